@@ -1,0 +1,123 @@
+//! The few C functions that the standard library does not wrap. Layouts are those of 64-bit Linux.
+#![allow(unsafe_code)]
+
+use std::{
+    ffi::{CStr, c_char, c_int, c_ulong},
+    io, ptr,
+    time::Duration,
+};
+
+pub const SIGKILL: c_int = 9;
+pub const SIGTERM: c_int = 15;
+pub const SIGCHLD: c_int = 17;
+pub const SIGCONT: c_int = 18;
+const SIGHUP: c_int = 1;
+const SIGINT: c_int = 2;
+const SIG_BLOCK: c_int = 0;
+const SIG_SETMASK: c_int = 2;
+const WNOHANG: c_int = 1;
+const PR_SET_CHILD_SUBREAPER: c_int = 36;
+
+/// Both `sigset_t` and `cpu_set_t` are 1024 bits.
+pub type BitSet = [u64; 16];
+
+unsafe extern "C" {
+    safe fn kill(pid: c_int, signal: c_int) -> c_int;
+    safe fn geteuid() -> u32;
+    fn prctl(option: c_int, ...) -> c_int;
+    fn sigprocmask(how: c_int, set: *const BitSet, old: *mut BitSet) -> c_int;
+    fn sigtimedwait(set: *const BitSet, info: *mut u8, timeout: *const [i64; 2]) -> c_int;
+    fn waitpid(pid: c_int, status: *mut c_int, options: c_int) -> c_int;
+    fn sched_getaffinity(pid: c_int, size: usize, set: *mut BitSet) -> c_int;
+    fn sched_setaffinity(pid: c_int, size: usize, set: *const BitSet) -> c_int;
+    fn statvfs(path: *const c_char, buffer: *mut [u64; 16]) -> c_int;
+}
+
+fn checked(result: c_int) -> io::Result<()> {
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+}
+
+/// The signals that the shim waits for. Blocking them is also what lets PID 1 receive them at all.
+pub struct Signals(BitSet);
+
+impl Signals {
+    /// Must come before any thread is started.
+    pub fn block() -> io::Result<Self> {
+        let mut set = BitSet::default();
+        set[0] = [SIGHUP, SIGINT, SIGTERM, SIGCHLD].iter().map(|signal| 1 << (signal - 1)).sum();
+        // SAFETY: `set` is a whole sigset_t, and the old mask is not asked for.
+        checked(unsafe { sigprocmask(SIG_BLOCK, &set, ptr::null_mut()) }).map(|()| Self(set))
+    }
+
+    /// `None` if the time passes first.
+    pub fn wait(&self, timeout: Duration) -> Option<c_int> {
+        let timeout = [timeout.as_secs() as i64, timeout.subsec_nanos().into()];
+        // SAFETY: both pointers are to live values of the right layout, and no details are asked for.
+        Some(unsafe { sigtimedwait(&self.0, ptr::null_mut(), &timeout) }).filter(|signal| *signal > 0)
+    }
+}
+
+/// A child would otherwise inherit the shim's mask, and never see TERM.
+pub fn unblock_signals_in(command: &mut std::process::Command) {
+    // SAFETY: sigprocmask may be called between fork and exec, and the closure allocates nothing.
+    unsafe {
+        std::os::unix::process::CommandExt::pre_exec(command, || {
+            checked(sigprocmask(SIG_SETMASK, &BitSet::default(), ptr::null_mut()))
+        });
+    }
+}
+
+/// Orphans then become the shim's children, so that none escapes it.
+pub fn become_subreaper() -> io::Result<()> {
+    // SAFETY: this option takes one integer.
+    checked(unsafe { prctl(PR_SET_CHILD_SUBREAPER, 1 as c_ulong) })
+}
+
+pub fn send(pid: u32, signal: c_int) {
+    kill(pid as c_int, signal);
+}
+
+pub fn is_root() -> bool {
+    geteuid() == 0
+}
+
+pub enum Reaped {
+    /// `code` is 128+N for signal N.
+    Child {
+        pid: u32,
+        code: i32,
+    },
+    NoneEnded,
+    NoneLeft,
+}
+
+pub fn reap() -> Reaped {
+    let mut status = 0;
+    // SAFETY: `status` is a live integer.
+    match unsafe { waitpid(-1, &mut status, WNOHANG) } {
+        0 => Reaped::NoneEnded,
+        ..0 => Reaped::NoneLeft,
+        pid => Reaped::Child {
+            pid: pid as u32,
+            code: if status & 0x7f == 0 { status >> 8 & 0xff } else { 128 + (status & 0x7f) },
+        },
+    }
+}
+
+pub fn affinity() -> io::Result<BitSet> {
+    let mut set = BitSet::default();
+    // SAFETY: the size given is that of `set`.
+    checked(unsafe { sched_getaffinity(0, size_of::<BitSet>(), &mut set) }).map(|()| set)
+}
+
+pub fn set_affinity(set: &BitSet) -> io::Result<()> {
+    // SAFETY: the size given is that of `set`.
+    checked(unsafe { sched_setaffinity(0, size_of::<BitSet>(), set) })
+}
+
+/// The file system's free and total blocks.
+pub fn blocks(path: &CStr) -> io::Result<(u64, u64)> {
+    let mut fields = [0; 16];
+    // SAFETY: `fields` is larger than a struct statvfs, which starts with bsize, frsize, blocks and bfree.
+    checked(unsafe { statvfs(path.as_ptr(), &mut fields) }).map(|()| (fields[3], fields[2]))
+}

@@ -1,0 +1,127 @@
+//! How a command ended, in words, and whose fault that is.
+
+use runyard_proto::{Outcome, OutcomeKind, text};
+
+use crate::{handoff::Exit, runtime::Ending};
+
+/// What PyTorch, NCCL and the C library say when `/dev/shm` runs out.
+const SHM_SIGNS: [&str; 3] = ["insufficient shared memory", "out of shared memory", "shared memory segment /dev/shm"];
+
+pub(super) struct Circumstances {
+    pub stop_requested: bool,
+    pub memory_limit: Option<u64>,
+    /// `None` outside a container.
+    pub shm_size: Option<u64>,
+    pub log_tail: String,
+}
+
+pub(super) fn judge(ending: Ending, circumstances: &Circumstances) -> Outcome {
+    use OutcomeKind::*;
+    let (kind, exit_code, reason) = match ending {
+        Ending::Exited(exit) if !exit.start_error.is_empty() => {
+            (UserFailure, None, format!("The command could not be started: {}.", exit.start_error))
+        }
+        Ending::Exited(exit) if exit.terminated && circumstances.stop_requested => {
+            (Stopped, Some(exit.code), describe_code(exit.code))
+        }
+        Ending::Exited(exit) if exit.terminated => (
+            PlatformFailure,
+            Some(exit.code),
+            "The command was stopped from outside Runyard, as when Docker or the machine shuts down.".into(),
+        ),
+        Ending::Exited(exit) => {
+            (if exit.code == 0 { Succeeded } else { UserFailure }, Some(exit.code), describe_exit(&exit, circumstances))
+        }
+        Ending::Killed { code, .. } if circumstances.stop_requested => {
+            (Stopped, code, "The command had to be killed.".into())
+        }
+        Ending::Killed { code, out_of_memory: true } => {
+            (UserFailure, code, format!("The command was killed. {}", describe_memory(circumstances)))
+        }
+        Ending::Killed { code, .. } => (PlatformFailure, code, "The command was killed from outside Runyard.".into()),
+        Ending::Missing => (PlatformFailure, None, "The run's container has disappeared.".into()),
+    };
+    Outcome { exit_code, ..Outcome::new(kind, reason) }
+}
+
+fn describe_exit(exit: &Exit, circumstances: &Circumstances) -> String {
+    let mut sentences = vec![describe_code(exit.code)];
+    let tail = &circumstances.log_tail;
+    let blames_shm = SHM_SIGNS.iter().any(|sign| tail.contains(sign))
+        || (tail.contains("/dev/shm") && tail.contains("No space left"));
+    if exit.memory_kills.is_some_and(|kills| kills > 0) {
+        sentences.push(describe_memory(circumstances));
+    } else if let Some(size) = circumstances.shm_size.filter(|_| exit.code != 0 && (exit.shm_was_full || blames_shm)) {
+        sentences.push(format!("It filled /dev/shm, which holds {}: raise `resources.shm_size`.", text::bytes(size)));
+    } else if let Some(line) = last_line(tail).filter(|_| exit.code != 0) {
+        sentences.push(format!("Its last line was: {line}"));
+    }
+    sentences.join(" ")
+}
+
+fn describe_code(code: i32) -> String {
+    let meaning = match code {
+        126 => " (not executable)",
+        127 => " (command not found)",
+        132 => " (SIGILL)",
+        134 => " (SIGABRT)",
+        135 => " (SIGBUS)",
+        137 => " (SIGKILL)",
+        139 => " (SIGSEGV)",
+        143 => " (SIGTERM)",
+        _ => "",
+    };
+    format!("The command exited with code {code}{meaning}.")
+}
+
+fn describe_memory(circumstances: &Circumstances) -> String {
+    match circumstances.memory_limit {
+        Some(limit) => format!(
+            "It ran out of memory: a process was killed at the limit of {}. Raise `resources.memory`, or use a larger node.",
+            text::bytes(limit)
+        ),
+        None => "It ran out of memory: a process was killed when the machine had none left. Use a larger node.".into(),
+    }
+}
+
+/// A reason is shown in tables and terminals, so nothing in it may move the cursor.
+fn last_line(tail: &str) -> Option<String> {
+    let line = tail.rsplit(['\n', '\r']).map(str::trim).find(|line| !line.is_empty())?;
+    Some(text::shorten(&text::printable(line), 300).into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn outcome(exit: Exit, stop_requested: bool, log_tail: &str) -> (OutcomeKind, String) {
+        let circumstances = Circumstances {
+            stop_requested,
+            memory_limit: Some(64 << 20),
+            shm_size: Some(1 << 20),
+            log_tail: log_tail.into(),
+        };
+        let outcome = judge(Ending::Exited(exit), &circumstances);
+        (outcome.kind(), outcome.reason)
+    }
+
+    #[test]
+    fn a_stop_that_the_scheduler_did_not_ask_for_is_the_platforms_failure_even_with_code_0() {
+        let exit = Exit { terminated: true, ..Exit::default() };
+        assert_eq!(outcome(exit.clone(), false, "").0, OutcomeKind::PlatformFailure);
+        assert_eq!(outcome(exit, true, "").0, OutcomeKind::Stopped);
+    }
+
+    #[test]
+    fn a_failure_quotes_the_last_line_without_its_colours() {
+        let (_, reason) =
+            outcome(Exit { code: 1, ..Exit::default() }, false, "Traceback\n\x1b[31mValueError\x1b[0m: no\n\n");
+        assert_eq!(reason, "The command exited with code 1. Its last line was: ValueError: no");
+    }
+
+    #[test]
+    fn pytorchs_complaint_counts_although_it_has_emptied_shm_by_the_time_it_exits() {
+        let tail = "It is possible that dataloader's workers are out of shared memory.";
+        assert!(outcome(Exit { code: 1, ..Exit::default() }, false, tail).1.contains("shm_size"));
+    }
+}

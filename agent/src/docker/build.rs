@@ -1,0 +1,120 @@
+//! Building images.
+
+use std::{
+    collections::HashSet,
+    io::{self, BufWriter, Write},
+    time::Duration,
+};
+
+use bollard::{
+    models::{BuildInfo, BuildInfoAux},
+    query_parameters::{BuildImageOptionsBuilder, BuilderVersion},
+};
+use futures::StreamExt;
+use runyard_client::OnProgress;
+use tokio_util::io::{ReaderStream, SyncIoBridge};
+
+use super::{Engine, engine_message, failed};
+use crate::failure::Failure;
+
+const PIPE_BYTES: usize = 1 << 20;
+/// The engine answers only once it has the whole context. The scheduler's time limit ends a build before this.
+const RESPONSE_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
+
+pub(crate) type BuildContext = tar::Builder<Box<dyn Write>>;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Builder {
+    /// For users' Dockerfiles, which may use `RUN --mount` and `COPY --chmod`.
+    BuildKit,
+    /// For Runyard's own, since it keeps no second copy of a large context in a cache.
+    Classic,
+}
+
+impl Engine {
+    /// `fill` writes the context, on a thread of its own. Dropping the future cancels the build.
+    pub async fn build_image(
+        &self,
+        name: &str,
+        builder: Builder,
+        dockerfile: &str,
+        fill: impl FnOnce(&mut BuildContext) -> io::Result<()> + Send + 'static,
+        on_progress: OnProgress,
+        mut log: impl FnMut(&[u8]),
+    ) -> Result<(), Failure> {
+        let (writer, reader) = tokio::io::duplex(PIPE_BYTES);
+        let writer = BufWriter::with_capacity(PIPE_BYTES, SyncIoBridge::new(writer));
+        let filling = tokio::task::spawn_blocking(move || {
+            let mut context: BuildContext = tar::Builder::new(Box::new(writer));
+            context.follow_symlinks(false);
+            context.sparse(false);
+            fill(&mut context)?;
+            context.into_inner()?.flush()
+        });
+        let mut sent = 0;
+        let body = ReaderStream::with_capacity(reader, PIPE_BYTES).inspect(move |chunk| {
+            sent += chunk.as_ref().map_or(0, |chunk| chunk.len() as u64);
+            on_progress(sent, 0);
+        });
+        let mut options = BuildImageOptionsBuilder::new()
+            .t(name)
+            .dockerfile(dockerfile)
+            .forcerm(true)
+            .networkmode("host")
+            .labels(&self.labels());
+        if builder == Builder::BuildKit {
+            options = options
+                .version(BuilderVersion::BuilderBuildKit)
+                .session(&format!("runyard-{:032x}", rand::random::<u128>()));
+        }
+        let client = self.client().map_err(failed("build"))?.clone().with_timeout(RESPONSE_TIMEOUT);
+        let mut events = client.build_image(options.build(), None, Some(bollard::body_try_stream(body)));
+        let (mut transcript, mut broken) = (Transcript::default(), None);
+        while let Some(event) = events.next().await {
+            match event {
+                Ok(event) => log(&transcript.describe(event)),
+                Err(error) => {
+                    broken = Some(error);
+                    break;
+                }
+            }
+        }
+        drop(events);
+        if let Some(answer) = broken.as_ref().and_then(engine_message) {
+            return Err(Failure::User(answer.into()));
+        }
+        if let Err(error) = filling.await.map_err(io::Error::from)? {
+            // An archive that was cut short may have built, and must not pass for a good image.
+            let _ = client.remove_image(name, None::<bollard::query_parameters::RemoveImageOptions>, None).await;
+            return Err(anyhow::Error::new(error).context("cannot send the build context").into());
+        }
+        // Text in the log proves nothing, and a complete stream can end in an error of bollard's own.
+        match (self.image_id(name).await?, broken) {
+            (Some(_), _) => Ok(()),
+            (None, Some(error)) => Err(failed("build")(error).into()),
+            (None, None) => Err(anyhow::anyhow!("Docker ended the build without an image").into()),
+        }
+    }
+}
+
+/// Both builders' events as plain text. BuildKit repeats each step's state many times.
+#[derive(Default)]
+struct Transcript {
+    announced: HashSet<String>,
+}
+
+impl Transcript {
+    fn describe(&mut self, event: BuildInfo) -> Vec<u8> {
+        let mut text = event.stream.unwrap_or_default().into_bytes();
+        let Some(BuildInfoAux::BuildKit(status)) = event.aux else { return text };
+        for step in
+            status.vertexes.into_iter().filter(|step| step.started.is_some() && !step.name.starts_with("[internal]"))
+        {
+            if self.announced.insert(step.digest) {
+                text.extend(format!("==> {}{}\n", step.name, if step.cached { " (cached)" } else { "" }).bytes());
+            }
+        }
+        text.extend(status.logs.into_iter().flat_map(|log| log.msg));
+        text
+    }
+}

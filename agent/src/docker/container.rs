@@ -1,0 +1,198 @@
+//! Containers. They have fixed names and are never auto-removed, so that a restarted agent finds them.
+
+use std::{collections::HashMap, path::PathBuf, time::Duration};
+
+use bollard::{
+    errors::Error,
+    models::{self, ContainerCreateBody, DeviceRequest, HostConfig, HostConfigLogConfig, MountType},
+    query_parameters::{
+        CreateContainerOptionsBuilder, DownloadFromContainerOptionsBuilder, KillContainerOptionsBuilder,
+        ListContainersOptionsBuilder, RemoveContainerOptionsBuilder, StatsOptionsBuilder,
+    },
+};
+use futures::{StreamExt, TryStreamExt};
+
+use super::{Engine, INSTALLATION_LABEL, NODE_LABEL, failed, has_status};
+use crate::{retry::Backoff, runtime::Usage};
+
+#[derive(Default)]
+pub(crate) struct ContainerSpec {
+    pub image: String,
+    pub command: Vec<String>,
+    pub mounts: Vec<Mount>,
+    pub labels: Vec<(&'static str, String)>,
+    pub cpus: Option<f64>,
+    pub memory: Option<u64>,
+    pub shm_size: Option<u64>,
+    pub gpu_uuids: Vec<String>,
+    pub grace_seconds: u32,
+}
+
+pub(crate) struct Mount {
+    pub source: PathBuf,
+    pub target: &'static str,
+    pub writable: bool,
+}
+
+pub(crate) enum ContainerEnd {
+    Exited {
+        code: i32,
+        out_of_memory: bool,
+    },
+    /// Removed, or never started.
+    Missing,
+}
+
+impl Engine {
+    /// Replaces a container of the same name, which a crash between creating and starting can leave.
+    pub async fn create_container(&self, name: &str, spec: ContainerSpec) -> anyhow::Result<()> {
+        let body = self.container_body(spec);
+        let options = CreateContainerOptionsBuilder::new().name(name).build();
+        let create = async || self.client()?.create_container(Some(options.clone()), body.clone()).await;
+        let mut created = create().await;
+        if created.as_ref().is_err_and(|error| has_status(error, 409)) {
+            self.remove_container(name).await?;
+            created = create().await;
+        }
+        created.map(drop).map_err(failed("create the container"))
+    }
+
+    fn container_body(&self, spec: ContainerSpec) -> ContainerCreateBody {
+        let mount = |mount: Mount| models::Mount {
+            typ: Some(MountType::BIND),
+            source: Some(mount.source.display().to_string()),
+            target: Some(mount.target.into()),
+            read_only: Some(!mount.writable),
+            ..Default::default()
+        };
+        // A count would always mean the first devices, and two runs would collide.
+        let gpus = (!spec.gpu_uuids.is_empty()).then(|| DeviceRequest {
+            driver: Some("nvidia".into()),
+            device_ids: Some(spec.gpu_uuids),
+            capabilities: Some(vec![["gpu", "compute", "utility"].map(Into::into).into()]),
+            ..Default::default()
+        });
+        let mut labels = self.labels();
+        labels.extend(
+            spec.labels.into_iter().chain([(NODE_LABEL, self.node.clone())]).map(|(key, value)| (key.into(), value)),
+        );
+        ContainerCreateBody {
+            image: Some(spec.image),
+            entrypoint: Some(spec.command),
+            cmd: Some(Vec::new()),
+            user: Some("0:0".into()),
+            working_dir: Some("/".into()),
+            // CUDA images ask for every GPU, and get them where NVIDIA's runtime is the default.
+            env: gpus.is_none().then(|| vec!["NVIDIA_VISIBLE_DEVICES=void".into()]),
+            labels: Some(labels),
+            healthcheck: Some(models::HealthConfig { test: Some(vec!["NONE".into()]), ..Default::default() }),
+            stop_signal: Some("SIGTERM".into()),
+            stop_timeout: Some(i64::from(spec.grace_seconds) + 5),
+            host_config: Some(HostConfig {
+                mounts: Some(spec.mounts.into_iter().map(mount).collect()),
+                network_mode: Some("host".into()),
+                // The shim keeps the log. Docker's drivers alter bytes, hold back `\r` updates, and rotate.
+                log_config: Some(HostConfigLogConfig { typ: Some("none".into()), config: None }),
+                init: Some(false),
+                nano_cpus: spec.cpus.map(|cpus| (cpus * 1e9) as i64),
+                memory: spec.memory.map(|bytes| bytes as i64),
+                // Otherwise as much again could go to swap.
+                memory_swap: spec.memory.map(|bytes| bytes as i64),
+                shm_size: spec.shm_size.map(|bytes| bytes.min(i64::MAX as u64) as i64),
+                device_requests: gpus.map(|request| vec![request]),
+                ..Default::default()
+            }),
+            ..Default::default()
+        }
+    }
+
+    pub async fn start_container(&self, name: &str) -> anyhow::Result<()> {
+        async { self.client()?.start_container(name, None).await }.await.map_err(failed("start the container"))
+    }
+
+    /// Waits out an engine that is away.
+    pub async fn wait_for_container(&self, name: &str) -> ContainerEnd {
+        let mut backoff = Backoff::new();
+        loop {
+            let inspected = async {
+                // How the wait ends says little: a non-zero exit and a broken stream are both errors.
+                let _ = self.client()?.wait_container(name, None).next().await;
+                self.client()?.inspect_container(name, None).await
+            };
+            match inspected.await.map(|container| container.state.unwrap_or_default()) {
+                Ok(state) if state.status == Some(models::ContainerStateStatusEnum::CREATED) => {
+                    return ContainerEnd::Missing;
+                }
+                Ok(state) if state.running != Some(true) => {
+                    let (code, out_of_memory) = (state.exit_code.unwrap_or(-1) as i32, state.oom_killed == Some(true));
+                    return ContainerEnd::Exited { code, out_of_memory };
+                }
+                Err(error) if has_status(&error, 404) => return ContainerEnd::Missing,
+                Ok(_) | Err(_) => backoff.pause().await,
+            }
+        }
+    }
+
+    /// A container that is gone or has stopped needs no signal.
+    pub async fn signal_container(&self, name: &str, signal: &str) -> anyhow::Result<()> {
+        let options = KillContainerOptionsBuilder::new().signal(signal).build();
+        match async { self.client()?.kill_container(name, Some(options)).await }.await {
+            Err(error) if has_status(&error, 404) || has_status(&error, 409) => Ok(()),
+            sent => sent.map_err(failed("signal the container")),
+        }
+    }
+
+    pub async fn remove_container(&self, name: &str) -> anyhow::Result<()> {
+        let options = RemoveContainerOptionsBuilder::new().force(true).v(true).build();
+        for _ in 0..100 {
+            match async { self.client()?.remove_container(name, Some(options.clone())).await }.await {
+                // Another removal is under way.
+                Err(error) if has_status(&error, 409) => tokio::time::sleep(Duration::from_millis(100)).await,
+                Err(error) if has_status(&error, 404) => return Ok(()),
+                removed => return removed.map_err(failed("remove the container")),
+            }
+        }
+        anyhow::bail!("Docker is still removing the container {name}")
+    }
+
+    pub async fn remove_containers_of_node(&self) -> anyhow::Result<()> {
+        let labels = vec![format!("{INSTALLATION_LABEL}={}", self.installation), format!("{NODE_LABEL}={}", self.node)];
+        let options =
+            ListContainersOptionsBuilder::new().all(true).filters(&HashMap::from([("label", labels)])).build();
+        let listed =
+            async { self.client()?.list_containers(Some(options)).await }.await.map_err(failed("list containers"))?;
+        for id in listed.into_iter().filter_map(|container| container.id) {
+            self.remove_container(&id).await?;
+        }
+        Ok(())
+    }
+
+    /// A tar archive of one path in a container.
+    pub async fn copy_from_container(&self, name: &str, path: &str) -> anyhow::Result<Vec<u8>> {
+        let options = DownloadFromContainerOptionsBuilder::new().path(path).build();
+        let archive =
+            async { self.client()?.download_from_container(name, Some(options)).map_ok(Vec::from).try_concat().await };
+        archive.await.map_err(|error: Error| failed("copy a file out of an image")(error))
+    }
+
+    pub async fn container_usage(&self, name: &str) -> Option<Usage> {
+        let options = StatsOptionsBuilder::new().stream(false).one_shot(true).build();
+        let stats = self.client().ok()?.stats(name, Some(options)).next().await?.ok()?;
+        let memory = stats.memory_stats?;
+        // Page cache that could be dropped is not the job's need. The keys are those of cgroup v1 and v2.
+        let droppable =
+            memory.stats.and_then(|stats| stats.get("total_inactive_file").or(stats.get("inactive_file")).copied());
+        let transfers = stats.blkio_stats.and_then(|stats| stats.io_service_bytes_recursive).unwrap_or_default();
+        let bytes = |direction: &str| {
+            let matching =
+                transfers.iter().filter(|entry| entry.op.as_ref().is_some_and(|op| op.eq_ignore_ascii_case(direction)));
+            matching.filter_map(|entry| entry.value).sum()
+        };
+        Some(Usage {
+            cpu_time: Duration::from_nanos(stats.cpu_stats?.cpu_usage?.total_usage?),
+            memory: memory.usage?.saturating_sub(droppable.unwrap_or(0)),
+            disk_read: bytes("read"),
+            disk_written: bytes("write"),
+        })
+    }
+}

@@ -1,0 +1,37 @@
+//! The base for environments that name no image. It is assembled from conda packages, so it needs no registry.
+
+use std::path::Path;
+
+use runyard_proto::blob;
+
+use super::{conda::image_from_folder, mirrors, step::Step};
+use crate::{attempt::Attempt, docker::Engine, failure::Failure};
+
+const SCRIPT: &str = include_str!("scripts/base.sh");
+const DOCKERFILE: &str = "FROM scratch
+COPY content /
+ENV PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin LANG=C.UTF-8
+CMD [\"bash\"]
+";
+
+fn channel(attempt: &Attempt) -> String {
+    mirrors::channel(mirrors::DEFAULT_CHANNEL, &attempt.work)
+}
+
+pub(super) fn key(attempt: &Attempt) -> String {
+    blob::hash([SCRIPT, DOCKERFILE, &channel(attempt)].concat().as_bytes())[..16].into()
+}
+
+/// Returns the image's name.
+pub(super) async fn ensure(attempt: &Attempt, engine: &Engine, micromamba: &Path) -> Result<String, Failure> {
+    let key = key(attempt);
+    let name = engine.own_image("base", &key);
+    let _lock = attempt.node.cache.lock(&key).await?;
+    if engine.image_id(&name).await?.is_none() {
+        let variables = vec![("KEY", key.clone()), ("TOOLS_CHANNEL", channel(attempt))];
+        Step { script: SCRIPT, variables, micromamba: Some(micromamba.into()), ..Step::default() }.run(attempt).await?;
+        let root = attempt.node.cache.path("conda/builds").join(&key).join("root");
+        image_from_folder(attempt, engine, &name, DOCKERFILE.into(), root).await?;
+    }
+    Ok(name)
+}

@@ -1,0 +1,165 @@
+//! Just enough of the Dockerfile format to find its base images and its commands. Edits keep every line's number.
+
+use std::{collections::HashMap, ops::Range};
+
+pub(super) struct Dockerfile(String);
+
+/// The places of an instruction's words, the keyword first.
+type Instruction = Vec<Range<usize>>;
+
+impl Dockerfile {
+    pub fn new(bytes: &[u8]) -> Self {
+        Self(encoding_rs::UTF_8.decode(bytes).0.replace("\r\n", "\n"))
+    }
+
+    pub fn text(&self) -> &str {
+        &self.0
+    }
+
+    pub fn base_images(&self) -> Vec<String> {
+        self.bases().into_iter().map(|(_, name)| name).collect()
+    }
+
+    pub fn with_images(mut self, replace: impl Fn(&str) -> String) -> Self {
+        for (place, name) in self.bases().into_iter().rev() {
+            self.0.replace_range(place, &replace(&name));
+        }
+        self
+    }
+
+    /// Puts text between each `RUN`'s flags and its command, where a POSIX shell is to run that.
+    pub fn with_before_each_command(mut self, addition: &str) -> Self {
+        let (mut places, mut has_shell) = (Vec::new(), true);
+        for words in self.instructions() {
+            match self.word(&words, 0).to_uppercase().as_str() {
+                "FROM" => has_shell = true,
+                "SHELL" => {
+                    has_shell = words.iter().any(|word| {
+                        ["/sh\"", "\"sh\"", "ash\""].iter().any(|shell| self.0[word.clone()].contains(shell))
+                    })
+                }
+                "RUN" if has_shell => {
+                    let command = words[1..].iter().find(|word| !self.0[(*word).clone()].starts_with("--"));
+                    let is_shell_form = |word: &&Range<usize>| {
+                        let rest = &self.0[word.start..];
+                        !rest.starts_with("<<")
+                            && !rest.strip_prefix('[').is_some_and(|list| {
+                                list.trim_start_matches([' ', '\\', '\n']).starts_with('"') && !list.starts_with(" \"$")
+                            })
+                    };
+                    places.extend(command.filter(is_shell_form).map(|word| word.start));
+                }
+                _ => {}
+            }
+        }
+        places.into_iter().rev().for_each(|place| self.0.insert_str(place, addition));
+        self
+    }
+
+    /// Each image that a stage starts from, with the defaults of the leading `ARG`s filled in.
+    fn bases(&self) -> Vec<(Range<usize>, String)> {
+        let (mut arguments, mut stages, mut bases) = (HashMap::new(), vec!["scratch".to_owned()], Vec::new());
+        let mut in_stage = false;
+        for words in self.instructions() {
+            match self.word(&words, 0).to_uppercase().as_str() {
+                "ARG" if !in_stage => {
+                    for (name, value) in words[1..].iter().filter_map(|word| self.0[word.clone()].split_once('=')) {
+                        arguments.insert(name, expand(value.trim_matches(['"', '\'']), &arguments));
+                    }
+                }
+                "FROM" => {
+                    in_stage = true;
+                    let Some(index) = (1..words.len()).find(|index| !self.word(&words, *index).starts_with("--"))
+                    else {
+                        continue;
+                    };
+                    let name = expand(self.word(&words, index), &arguments);
+                    // Anything still unexpanded, or for another platform, is left to the builder.
+                    if index == 1 && !name.contains('$') && !stages.contains(&name.to_lowercase()) {
+                        bases.push((words[index].clone(), name));
+                    }
+                    stages.push(self.word(&words, index + 2).to_lowercase());
+                }
+                _ => {}
+            }
+        }
+        bases
+    }
+
+    fn word(&self, words: &Instruction, index: usize) -> &str {
+        words.get(index).map_or("", |word| &self.0[word.clone()])
+    }
+
+    fn instructions(&self) -> Vec<Instruction> {
+        let (mut all, mut words, mut here_documents) = (Vec::new(), Instruction::new(), Vec::new());
+        for line in self.0.lines() {
+            if words.is_empty() && !here_documents.is_empty() {
+                if here_documents[0] == line.trim() {
+                    here_documents.remove(0);
+                }
+                continue;
+            }
+            if line.trim().is_empty() || line.trim_start().starts_with('#') {
+                continue;
+            }
+            let continued = line.trim_end().strip_suffix('\\');
+            for word in continued.unwrap_or(line).split_whitespace() {
+                let start = word.as_ptr().addr() - self.0.as_ptr().addr();
+                words.push(start..start + word.len());
+                let delimiter = word.strip_prefix("<<").map(|rest| rest.trim_matches(['-', '"', '\'']));
+                here_documents.extend(delimiter.filter(|delimiter| delimiter.starts_with(char::is_alphabetic)));
+            }
+            if continued.is_none() {
+                all.push(std::mem::take(&mut words));
+            }
+        }
+        all
+    }
+}
+
+fn expand(text: &str, arguments: &HashMap<&str, String>) -> String {
+    let mut pieces = text.split('$');
+    let first = pieces.next().unwrap_or_default().to_owned();
+    pieces.fold(first, |expanded, piece| {
+        let bare = || piece.split_at(piece.find(|c: char| !c.is_alphanumeric() && c != '_').unwrap_or(piece.len()));
+        let (name, rest) = piece.strip_prefix('{').and_then(|braced| braced.split_once('}')).unwrap_or_else(bare);
+        expanded + &arguments.get(name).map_or(format!("${piece}"), |value| format!("{value}{rest}"))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Dockerfile;
+
+    #[test]
+    fn stages_and_scratch_are_not_images_and_arguments_are_filled_in() {
+        let text = "\u{feff}# c\r\nARG TAG=\"3.12\"\r\nfrom python:${TAG}-slim AS Build\r\nRUN <<E\r\nFROM no\r\nE\r\nFROM build\r\nFROM scratch\r\nFROM \\\r\n  other\r\nFROM $UNSET\r\n";
+        let dockerfile = Dockerfile::new(text.as_bytes());
+        assert_eq!(dockerfile.base_images(), ["python:3.12-slim", "other"]);
+        assert_eq!(
+            dockerfile.with_images(|name| format!("site/{name}")).base_images(),
+            ["site/python:3.12-slim", "site/other"]
+        );
+    }
+
+    #[test]
+    fn only_shell_commands_get_the_addition() {
+        let lines = [
+            "FROM a",
+            "RUN @x \\",
+            " && y",
+            "RUN --mount=type=cache,target=/c \\",
+            " # why",
+            " @z",
+            "RUN [\"x\"]",
+            "RUN @[ -f a ]",
+            "SHELL [\"python\", \"-c\"]",
+            "RUN pass",
+        ];
+        let expected = lines.join("\n");
+        assert_eq!(
+            Dockerfile::new(expected.replace('@', "").as_bytes()).with_before_each_command("@").text(),
+            expected
+        );
+    }
+}

@@ -1,0 +1,42 @@
+//! The recipes that this machine has built, so that a rebuild can say what changed.
+
+use std::{collections::BTreeSet, fs, io};
+
+use crate::{cache::Cache, files};
+
+/// More differences than this, and it is another environment altogether.
+const MOST_CHANGES: usize = 12;
+
+pub(super) fn record(cache: &Cache, key: &str, recipe: &[String]) -> io::Result<()> {
+    files::write_atomically(&cache.path("recipes").join(key), shown(recipe).join("\n").as_bytes(), 0o644)
+}
+
+pub(super) fn explain(cache: &Cache, recipe: &[String]) -> String {
+    let earlier = fs::read_dir(cache.path("recipes")).into_iter().flatten().flatten();
+    let mut earlier: Vec<_> = earlier
+        .filter_map(|entry| Some((entry.metadata().ok()?.modified().ok()?, fs::read_to_string(entry.path()).ok()?)))
+        .collect();
+    earlier.sort_by(|a, b| b.cmp(a));
+    let recipe = shown(recipe);
+    let nearest = earlier.iter().filter_map(|(_, text)| changes(text, &recipe)).min_by_key(Vec::len);
+    match nearest.filter(|changes| changes.len() <= MOST_CHANGES) {
+        None => "==> Building a new environment".into(),
+        Some(changes) if changes.is_empty() => "==> Building the environment again, since it has been removed".into(),
+        Some(changes) => {
+            format!("==> Building, since this changed from the nearest earlier environment:\n{}", changes.join("\n"))
+        }
+    }
+}
+
+/// `None` if the two have nothing in common.
+fn changes(earlier: &str, recipe: &[String]) -> Option<Vec<String>> {
+    let (old, new): (BTreeSet<_>, BTreeSet<_>) =
+        (earlier.lines().collect(), recipe.iter().map(String::as_str).collect());
+    let removed = old.difference(&new).map(|line| format!("    - {line}"));
+    (!old.is_disjoint(&new)).then(|| removed.chain(new.difference(&old).map(|line| format!("    + {line}"))).collect())
+}
+
+/// Without the passwords that an index's or a channel's URL may hold.
+fn shown(recipe: &[String]) -> Vec<String> {
+    recipe.iter().map(|line| super::step::without_passwords(line)).collect()
+}

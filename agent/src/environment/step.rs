@@ -1,0 +1,126 @@
+//! Running one script of a build under the shim, and saying why it failed.
+
+use std::path::PathBuf;
+
+use runyard_proto::text;
+
+use super::{CA_MOUNT, CONDA_MOUNT};
+use crate::{
+    attempt::Attempt,
+    docker::{Engine, Mount},
+    failure::Failure,
+    handoff::Launch,
+    runtime::{Confinement, Ending, Sandbox},
+};
+
+const MICROMAMBA_MOUNT: &str = "/runyard/micromamba";
+const QUOTED_LINES: usize = 10;
+
+#[derive(Default)]
+pub(super) struct Step<'a> {
+    pub script: &'static str,
+    pub arguments: Vec<String>,
+    pub variables: Vec<(&'static str, String)>,
+    pub micromamba: Option<PathBuf>,
+    /// The engine and the image to run in. `None` runs on the node itself.
+    pub container: Option<(&'a Engine, String)>,
+}
+
+impl Step<'_> {
+    /// The script finds the cache's `conda` folder at `$ROOT`, and starts in the attempt's working folder.
+    pub async fn run(self, attempt: &Attempt) -> Result<(), Failure> {
+        let node = &attempt.node;
+        let sandbox = Sandbox::new(node, &attempt.folder, self.container.as_ref().map(|(engine, _)| *engine));
+        let ca_bundle = if sandbox.is_container() { node.site.any_ca_bundle() } else { node.site.ca_bundle.clone() };
+        let mut variables =
+            node.site.variables(ca_bundle.as_ref().map(|bundle| sandbox.seen(bundle, CA_MOUNT)).as_deref());
+        variables.extend(self.variables.into_iter().map(|(name, value)| (name.into(), value)));
+        // The caches and the new folder share one mount, so that installing is making hard links.
+        let shared = [
+            ("ROOT", Some(node.cache.path("conda")), CONDA_MOUNT, true),
+            ("MICROMAMBA", self.micromamba, MICROMAMBA_MOUNT, false),
+            ("CA_BUNDLE", ca_bundle, CA_MOUNT, false),
+        ];
+        let mut mounts = Vec::new();
+        for (name, source, target, writable) in shared {
+            let Some(source) = source else { continue };
+            variables.push((name.into(), sandbox.seen(&source, target).display().to_string()));
+            mounts.push(Mount { source, target, writable });
+        }
+        let launch = Launch {
+            script: [include_str!("scripts/common.sh"), self.script].concat(),
+            arguments: self.arguments,
+            folder: sandbox.job_folder().join("work").display().to_string(),
+            variables,
+            // What it leaves in the cache must belong to the agent.
+            as_owner: true,
+            ..Launch::default()
+        };
+        let image = self.container.map(|(_, image)| image).unwrap_or_default();
+        sandbox
+            .create(
+                launch,
+                Confinement { image, mounts, run_name: attempt.work.run_name.clone(), ..Confinement::default() },
+            )
+            .await?;
+        sandbox.start().await?;
+        match sandbox.wait().await {
+            Ending::Exited(exit) if !exit.start_error.is_empty() => {
+                Err(Failure::User(format!("The build could not be started: {}.", exit.start_error)))
+            }
+            Ending::Exited(exit) if !exit.terminated && exit.code == 0 => Ok(()),
+            Ending::Exited(exit) if !exit.terminated => Err(failure(attempt, "Installing its packages failed")),
+            _ => Err(anyhow::anyhow!("the build was stopped from outside Runyard").into()),
+        }
+    }
+}
+
+/// `what`, and the part of the build's log that says why.
+pub(super) fn failure(attempt: &Attempt, what: &str) -> Failure {
+    Failure::User(format!("{}:\n{}", what.trim_end_matches('.'), cause(&attempt.folder.log_tail(256 << 10))))
+}
+
+fn cause(log: &str) -> String {
+    let log = without_passwords(&text::printable(&log.replace('\r', "\n")));
+    let step = log.rfind("\n==> ").map_or(log.as_str(), |start| &log[start + 1..]);
+    let lines: Vec<_> = match step.split_once("Could not solve for environment specs") {
+        // The top of the solver's tree names the packages. Its branches can run to hundreds of lines.
+        Some((_, tree)) => tree
+            .lines()
+            .filter_map(|line| line.strip_prefix("    "))
+            .filter(|line| !line.starts_with([' ', '│']))
+            .collect(),
+        None => step.lines().filter(|line| !line.trim().is_empty()).collect(),
+    };
+    let quoted = lines[lines.len().saturating_sub(QUOTED_LINES)..].iter().map(|line| text::shorten(line, 300));
+    quoted.collect::<Vec<_>>().join("\n")
+}
+
+/// Hides the `user:password` of every URL.
+pub(super) fn without_passwords(text: &str) -> String {
+    let hide = |after_scheme: &str| {
+        let host_end = after_scheme.find(|c: char| c == '/' || c.is_whitespace()).unwrap_or(after_scheme.len());
+        after_scheme[..host_end].rfind('@').map_or(after_scheme.into(), |at| format!("****{}", &after_scheme[at..]))
+    };
+    let mut pieces = text.split("://");
+    pieces.next().map(str::to_owned).into_iter().chain(pieces.map(hide)).collect::<Vec<_>>().join("://")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_conflict_is_cut_down_to_the_packages_at_its_top() {
+        let log = "==> Installing\nerror    libmamba Could not solve for environment specs\n    These clash\n    ├─ a >=2\n    │  └─ detail\n    └─ b =1\n       └─ detail\ncritical";
+        assert_eq!(cause(log), "These clash\n├─ a >=2\n└─ b =1");
+    }
+
+    #[test]
+    fn passwords_in_urls_are_hidden() {
+        assert_eq!(
+            without_passwords("me@home https://u:p@ss@host/a@1 git://h/x@v"),
+            "me@home https://****@host/a@1 git://h/x@v"
+        );
+    }
+}

@@ -1,0 +1,33 @@
+//! Whose fault it is, which decides whether the run is retried.
+
+use runyard_proto::{Outcome, OutcomeKind};
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Failure {
+    /// Whole sentences: the cause, and what to do.
+    #[error("{0}")]
+    User(String),
+    #[error("{0:#}")]
+    Platform(anyhow::Error),
+}
+
+impl From<anyhow::Error> for Failure {
+    fn from(error: anyhow::Error) -> Self {
+        Self::Platform(error)
+    }
+}
+
+impl From<std::io::Error> for Failure {
+    fn from(error: std::io::Error) -> Self {
+        Self::Platform(error.into())
+    }
+}
+
+impl From<Failure> for Outcome {
+    fn from(failure: Failure) -> Self {
+        match failure {
+            Failure::User(reason) => Self::new(OutcomeKind::UserFailure, reason),
+            Failure::Platform(error) => Self::new(OutcomeKind::PlatformFailure, format!("The node failed: {error:#}.")),
+        }
+    }
+}

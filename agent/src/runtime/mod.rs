@@ -1,0 +1,210 @@
+//! Running one command under the shim: in a container, or as a plain process.
+
+mod process;
+
+use std::{
+    fs,
+    io::Read,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+pub(crate) use self::process::kill_all;
+use crate::{
+    Node,
+    attempt::Folder,
+    docker::{ContainerEnd, ContainerSpec, Engine, Mount},
+    files,
+    handoff::{EXIT_FILE, Exit, LAUNCH_FILE, Launch, PID_FILE},
+};
+
+pub(crate) const SHIM_MOUNT: &str = "/runyard/shim";
+const CONTROL_MOUNT: &str = "/runyard/control";
+pub(crate) const JOB_MOUNT: &str = "/runyard/job";
+/// Past the grace period, the shim has had its chance.
+const KILL_MARGIN: Duration = Duration::from_secs(40);
+
+/// One attempt's command, running or not. It holds no state, so an adopting agent makes the same one.
+pub(crate) struct Sandbox<'a> {
+    node: &'a Node,
+    folder: &'a Folder,
+    /// `None` for a plain process.
+    engine: Option<&'a Engine>,
+}
+
+/// What a command is held to, and what else its container sees.
+#[derive(Default)]
+pub(crate) struct Confinement {
+    pub image: String,
+    pub run_name: String,
+    pub mounts: Vec<Mount>,
+    pub cpus: Option<f64>,
+    pub memory: Option<u64>,
+    pub shm_size: Option<u64>,
+    pub gpu_uuids: Vec<String>,
+}
+
+pub(crate) enum Ending {
+    Exited(Exit),
+    /// The shim did not live to say how the command ended.
+    Killed {
+        code: Option<i32>,
+        out_of_memory: bool,
+    },
+    Missing,
+}
+
+/// Totals since the command's start, and its memory now.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Usage {
+    pub cpu_time: Duration,
+    pub memory: u64,
+    pub disk_read: u64,
+    pub disk_written: u64,
+}
+
+impl<'a> Sandbox<'a> {
+    pub fn new(node: &'a Node, folder: &'a Folder, engine: Option<&'a Engine>) -> Self {
+        Self { node, folder, engine }
+    }
+
+    pub fn is_container(&self) -> bool {
+        self.engine.is_some()
+    }
+
+    /// The path by which the command knows something that a container has mounted at `mount`.
+    pub fn seen(&self, on_host: &Path, mount: &str) -> PathBuf {
+        if self.is_container() { mount.into() } else { on_host.into() }
+    }
+
+    pub fn job_folder(&self) -> PathBuf {
+        self.seen(&self.folder.job(), JOB_MOUNT)
+    }
+
+    /// Everything short of starting. It can be repeated.
+    pub async fn create(&self, mut launch: Launch, mut confinement: Confinement) -> anyhow::Result<()> {
+        let control = self.folder.control();
+        for stale in [EXIT_FILE, PID_FILE] {
+            let _ = fs::remove_file(control.join(stale));
+        }
+        let Some(engine) = self.engine else {
+            launch.memory_limit = confinement.memory.unwrap_or(0);
+            launch.cpu_count = confinement.cpus.map_or(0, |cpus| cpus.ceil() as u64);
+            if self.node.machine.has_gpus() {
+                launch.variables.push(("CUDA_VISIBLE_DEVICES".into(), confinement.gpu_uuids.join(",")));
+            }
+            return Ok(files::write_atomically(&control.join(LAUNCH_FILE), launch.encode().as_bytes(), 0o600)?);
+        };
+        (launch.contained, launch.reclaim) = (true, JOB_MOUNT.into());
+        // In a file, the variables stay out of `docker inspect`.
+        files::write_atomically(&control.join(LAUNCH_FILE), launch.encode().as_bytes(), 0o600)?;
+        self.folder.note_image(&confinement.image)?;
+        confinement.mounts.extend([
+            Mount { source: self.node.cache.shim.to_path_buf(), target: SHIM_MOUNT, writable: false },
+            Mount { source: control, target: CONTROL_MOUNT, writable: true },
+            Mount { source: self.folder.job(), target: JOB_MOUNT, writable: true },
+        ]);
+        let spec = ContainerSpec {
+            image: confinement.image,
+            command: [SHIM_MOUNT, "run", CONTROL_MOUNT].map(Into::into).into(),
+            mounts: confinement.mounts,
+            labels: vec![("runyard.run", confinement.run_name), ("runyard.attempt", self.folder.id.number.to_string())],
+            cpus: confinement.cpus,
+            memory: confinement.memory,
+            shm_size: confinement.shm_size,
+            gpu_uuids: confinement.gpu_uuids,
+            grace_seconds: launch.grace_seconds as u32,
+        };
+        engine.create_container(&self.folder.name, spec).await
+    }
+
+    pub async fn start(&self) -> anyhow::Result<()> {
+        match self.engine {
+            Some(engine) => engine.start_container(&self.folder.name).await,
+            None => process::start(&self.node.cache.shim, self.folder),
+        }
+    }
+
+    /// Returns once none of the command's processes is left.
+    pub async fn wait(&self) -> Ending {
+        let mut changes = self.node.watcher.watch(&self.folder.control());
+        let Some(engine) = self.engine else {
+            while self.recorded_exit().is_none() && process::shim_is_alive(self.folder) {
+                changes.next().await;
+            }
+            return match self.recorded_exit() {
+                Some(exit) => Ending::Exited(exit),
+                None => {
+                    kill_all(self.folder).await;
+                    Ending::Killed { code: None, out_of_memory: false }
+                }
+            };
+        };
+        // The shim's word comes well before the engine has taken the container down.
+        let recorded = async {
+            loop {
+                match self.recorded_exit().filter(|exit| exit.memory_kills.is_some()) {
+                    Some(exit) => return exit,
+                    None => changes.next().await,
+                }
+            }
+        };
+        let end = tokio::select! {
+            exit = recorded => return Ending::Exited(exit),
+            end = engine.wait_for_container(&self.folder.name) => end,
+        };
+        match (self.recorded_exit(), end) {
+            (Some(exit), ContainerEnd::Exited { out_of_memory, .. }) => {
+                Ending::Exited(Exit { memory_kills: exit.memory_kills.or(Some(out_of_memory.into())), ..exit })
+            }
+            (Some(exit), ContainerEnd::Missing) => Ending::Exited(exit),
+            (None, ContainerEnd::Exited { code, out_of_memory }) => Ending::Killed { code: Some(code), out_of_memory },
+            (None, ContainerEnd::Missing) => Ending::Missing,
+        }
+    }
+
+    fn recorded_exit(&self) -> Option<Exit> {
+        let mut text = String::new();
+        files::open_without_following(&self.folder.control().join(EXIT_FILE))
+            .ok()?
+            .take(1 << 16)
+            .read_to_string(&mut text)
+            .ok()?;
+        Exit::decode(&text)
+    }
+
+    /// Asks the shim to end the command, and in the end kills it. Never returns: race it with [`Self::wait`].
+    pub async fn stop(&self, grace_seconds: u32) -> std::convert::Infallible {
+        // Until it has written its id, the shim is not listening for the signal.
+        let mut changes = self.node.watcher.watch(&self.folder.control());
+        while process::shim_pid(self.folder).is_none() {
+            changes.next().await;
+        }
+        let mut force = false;
+        loop {
+            let sent = match self.engine {
+                Some(engine) => {
+                    engine.signal_container(&self.folder.name, if force { "SIGKILL" } else { "SIGTERM" }).await
+                }
+                None => process::signal_shim(self.folder, force),
+            };
+            match sent {
+                Ok(()) => {
+                    tokio::time::sleep(Duration::from_secs(grace_seconds.into()) + KILL_MARGIN).await;
+                    force = true;
+                }
+                Err(error) => {
+                    tracing::warn!(error = format!("{error:#}"), "cannot stop the command yet");
+                    tokio::time::sleep(Duration::from_secs(1)).await;
+                }
+            }
+        }
+    }
+
+    pub async fn usage(&self) -> Option<Usage> {
+        match self.engine {
+            Some(engine) => engine.container_usage(&self.folder.name).await,
+            None => process::usage(self.folder).await,
+        }
+    }
+}

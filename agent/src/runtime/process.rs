@@ -1,0 +1,136 @@
+//! The shim as a plain process. It holds a lock for as long as it lives, which is how any agent can tell.
+
+use std::{
+    collections::HashMap,
+    fs,
+    io::{self, Read},
+    process::Stdio,
+    time::Duration,
+};
+
+use anyhow::Context;
+use rustix::process::{Pid, Signal, kill_process};
+
+use super::Usage;
+use crate::{attempt::Folder, files, handoff::PID_FILE};
+
+const LOCK_FILE: &str = "shim.lock";
+/// Marks every process of an attempt, for when the shim is not there to end them.
+const MARKER: &str = "RUNYARD_ATTEMPT";
+/// What lets the agent or its user in, and is none of a job's business.
+const WITHHELD: [&str; 3] = ["RUNYARD_JOIN", "RUNYARD_TOKEN", "RUNYARD_SERVER"];
+
+pub(super) fn start(shim: &std::path::Path, folder: &Folder) -> anyhow::Result<()> {
+    // Taken before the shim exists and handed over as its standard input, the lock has no gap.
+    let path = folder.control().join(LOCK_FILE);
+    let _ = fs::remove_file(&path);
+    let lock = fs::File::create(path)?;
+    lock.try_lock()?;
+    let mut command = tokio::process::Command::new(shim);
+    command.arg("run").arg(folder.control()).env(MARKER, &folder.name).process_group(0);
+    for name in WITHHELD {
+        command.env_remove(name);
+    }
+    let mut child =
+        command.stdin(lock).stdout(Stdio::null()).stderr(Stdio::null()).spawn().context("cannot start the shim")?;
+    tokio::spawn(async move { child.wait().await });
+    Ok(())
+}
+
+pub(super) fn shim_is_alive(folder: &Folder) -> bool {
+    fs::File::open(folder.control().join(LOCK_FILE)).is_ok_and(|file| file.try_lock_shared().is_err())
+}
+
+pub(super) fn shim_pid(folder: &Folder) -> Option<Pid> {
+    let mut text = String::new();
+    files::open_without_following(&folder.control().join(PID_FILE)).ok()?.take(32).read_to_string(&mut text).ok()?;
+    Pid::from_raw(text.strip_suffix('\n')?.parse().ok().filter(|pid| *pid > 0)?)
+}
+
+pub(super) fn signal_shim(folder: &Folder, force: bool) -> anyhow::Result<()> {
+    match shim_pid(folder).filter(|_| shim_is_alive(folder)) {
+        Some(pid) => Ok(kill_process(pid, if force { Signal::KILL } else { Signal::TERM })?),
+        None => Ok(()),
+    }
+}
+
+/// Kills whatever is left of an attempt's plain processes, the shim last.
+pub(crate) async fn kill_all(folder: &Folder) {
+    if !folder.control().join(LOCK_FILE).exists() {
+        return;
+    }
+    let marker = format!("{MARKER}={}", folder.name);
+    // A process stuck in the kernel cannot be killed, and must not hold the agent up for ever.
+    for _ in 0..500 {
+        let (shim, marker) = (shim_pid(folder).filter(|_| shim_is_alive(folder)), marker.clone());
+        let find = move || {
+            let is_marked =
+                |pid: &Pid| read(*pid, "environ").is_ok_and(|all| all.split('\0').any(|variable| variable == marker));
+            let mut pids: Vec<_> = all_pids().filter(is_marked).chain(shim.map(family).unwrap_or_default()).collect();
+            if pids.iter().any(|pid| Some(*pid) != shim) {
+                pids.retain(|pid| Some(*pid) != shim);
+            }
+            Ok(pids)
+        };
+        let pids = files::blocking(find).await.unwrap_or_default();
+        if pids.is_empty() {
+            return;
+        }
+        for pid in pids {
+            let _ = kill_process(pid, Signal::KILL);
+        }
+        tokio::time::sleep(Duration::from_millis(20)).await;
+    }
+}
+
+pub(super) async fn usage(folder: &Folder) -> Option<Usage> {
+    let shim = shim_pid(folder).filter(|_| shim_is_alive(folder))?;
+    files::blocking(move || Ok(family(shim).into_iter().fold(Usage::default(), add_usage))).await.ok()
+}
+
+/// The kernel adds a child's totals to its parent's when it is reaped, so short-lived processes count too.
+fn add_usage(total: Usage, pid: Pid) -> Usage {
+    let ticks: u64 = stat(pid).iter().skip(11).take(4).filter_map(|field| field.parse::<u64>().ok()).sum();
+    let (memory, transfers) = (read(pid, "status").unwrap_or_default(), read(pid, "io").unwrap_or_default());
+    let value = |text: &str, key: &str| {
+        text.lines()
+            .find_map(|line| line.strip_prefix(key)?.split_whitespace().next()?.parse::<u64>().ok())
+            .unwrap_or(0)
+    };
+    Usage {
+        cpu_time: total.cpu_time
+            + Duration::from_secs_f64(ticks as f64 / rustix::param::clock_ticks_per_second() as f64),
+        memory: total.memory + (value(&memory, "RssAnon:") + value(&memory, "RssShmem:")) * 1024,
+        disk_read: total.disk_read + value(&transfers, "read_bytes:"),
+        disk_written: total.disk_written + value(&transfers, "write_bytes:"),
+    }
+}
+
+fn read(pid: Pid, file: &str) -> io::Result<String> {
+    fs::read(format!("/proc/{pid}/{file}")).map(|bytes| String::from_utf8_lossy(&bytes).into_owned())
+}
+
+/// The fields after the program's name, starting with the state.
+fn stat(pid: Pid) -> Vec<String> {
+    let text = read(pid, "stat").unwrap_or_default();
+    text.rsplit_once(')').map(|(_, fields)| fields.split_whitespace().map(Into::into).collect()).unwrap_or_default()
+}
+
+fn all_pids() -> impl Iterator<Item = Pid> {
+    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+    entries.filter_map(|entry| Pid::from_raw(entry.file_name().to_str()?.parse().ok()?))
+}
+
+/// A process and all its descendants.
+fn family(root: Pid) -> Vec<Pid> {
+    let mut children = HashMap::<_, Vec<_>>::new();
+    for pid in all_pids() {
+        children.entry(stat(pid).into_iter().nth(1)).or_default().push(pid);
+    }
+    let (mut found, mut unvisited) = (Vec::new(), vec![root]);
+    while let Some(pid) = unvisited.pop() {
+        unvisited.extend(children.remove(&Some(pid.to_string())).unwrap_or_default());
+        found.push(pid);
+    }
+    found
+}

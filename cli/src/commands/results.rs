@@ -1,0 +1,101 @@
+//! Reading what a run has produced: its log, its metrics and the list of its files.
+
+use std::io::{self, Write};
+
+use clap::Args;
+use futures::TryStreamExt;
+use runyard_proto::{
+    FollowRunRequest, ListRunFilesRequest, LogPosition, LogStream, ReadLogRequest, ReadMetricsRequest, RunFile,
+};
+use serde_json::{Map, Value};
+
+use crate::{
+    connect::Context,
+    follow::{self, Display},
+    output::json,
+};
+
+#[derive(Args)]
+pub struct NamedAttempt {
+    /// The run's name
+    #[arg(short, long)]
+    pub name: String,
+    /// [default: the last]
+    #[arg(long, value_name = "NUMBER", value_parser = clap::value_parser!(u32).range(1..))]
+    attempt: Option<u32>,
+}
+
+#[derive(Args)]
+pub struct Logs {
+    #[command(flatten)]
+    of: NamedAttempt,
+    /// Go on until the run has ended
+    #[arg(short, long)]
+    follow: bool,
+    /// Only this many lines from the end
+    #[arg(long, value_name = "LINES")]
+    tail: Option<u64>,
+    #[arg(long, default_value_t = 0)]
+    rank: u32,
+}
+
+impl NamedAttempt {
+    /// As the API takes it.
+    pub fn number(&self) -> u32 {
+        self.attempt.unwrap_or(0)
+    }
+}
+
+pub async fn logs(context: &Context, arguments: Logs) -> anyhow::Result<()> {
+    let Logs { of, follow, tail, rank } = arguments;
+    let log =
+        LogPosition { run: of.name.clone(), attempt: of.number(), rank, stream: LogStream::User.into(), offset: 0 };
+    let end = copy_log(context, log, tail, &mut io::stdout()).await?;
+    if follow {
+        let request = FollowRunRequest {
+            name: of.name,
+            skip_system_log: true,
+            skip_build_log: true,
+            first_attempt: end.attempt,
+            resume: vec![end],
+            ..<_>::default()
+        };
+        follow::follow(context, request, &Display::log_alone()).await?;
+    }
+    Ok(())
+}
+
+/// Returns where the log ends for now.
+pub async fn copy_log(
+    context: &Context,
+    log: LogPosition,
+    tail_lines: Option<u64>,
+    to: &mut impl Write,
+) -> anyhow::Result<LogPosition> {
+    let LogPosition { run: name, attempt, rank, stream, .. } = log.clone();
+    let request = ReadLogRequest { workspace: context.workspace.clone(), name, attempt, rank, stream, tail_lines };
+    let (mut chunks, mut end) = (context.connect().await?.runs().read_log(request).await?.into_inner(), log);
+    while let Some(chunk) = chunks.message().await? {
+        to.write_all(&chunk.data)?;
+        end = chunk.position.unwrap_or_default();
+        end.offset += chunk.data.len() as u64;
+    }
+    to.flush()?;
+    Ok(end)
+}
+
+pub async fn metrics(context: &Context, name: &str, attempt: u32, system: bool) -> anyhow::Result<Value> {
+    let request = ReadMetricsRequest { workspace: context.workspace.clone(), name: name.into(), attempt, system };
+    let (mut pieces, mut all) = (context.connect().await?.runs().read_metrics(request).await?.into_inner(), Map::new());
+    while let Some(series) = pieces.message().await? {
+        if let Value::Array(points) = all.entry(series.name).or_insert(Value::Array(Vec::new())) {
+            points.extend(series.points.iter().map(json::point));
+        }
+    }
+    Ok(all.into())
+}
+
+pub async fn files(context: &Context, name: &str, attempt: u32) -> anyhow::Result<Vec<RunFile>> {
+    let request = ListRunFilesRequest { workspace: context.workspace.clone(), name: name.into(), attempt };
+    Ok(context.connect().await?.runs().list_run_files(request).await?.into_inner().try_collect().await?)
+}

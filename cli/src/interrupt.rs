@@ -1,0 +1,41 @@
+//! Ctrl-C ends the command, never a run.
+
+use std::sync::{Mutex, PoisonError};
+
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::terminal;
+
+const INTERRUPTED: i32 = 130;
+
+static FOLLOWED: Mutex<Vec<String>> = Mutex::new(Vec::new());
+
+/// The handler is a task of its own, so that it works while the command is blocked on a full pipe.
+pub fn exit_on_ctrl_c() -> std::io::Result<()> {
+    let mut interrupts = signal(SignalKind::interrupt())?;
+    tokio::spawn(async move {
+        interrupts.recv().await;
+        // Standard error may be that full pipe.
+        let farewell = tokio::task::spawn_blocking(say_how_to_return);
+        let _ = tokio::time::timeout(std::time::Duration::from_secs(1), farewell).await;
+        std::process::exit(INTERRUPTED);
+    });
+    Ok(())
+}
+
+/// From now on, Ctrl-C says how to return to this run.
+pub fn note_run(name: &str) {
+    let mut followed = FOLLOWED.lock().unwrap_or_else(PoisonError::into_inner);
+    if !followed.iter().any(|other| other == name) {
+        followed.push(name.into());
+    }
+}
+
+fn say_how_to_return() {
+    terminal::say("");
+    for name in FOLLOWED.lock().unwrap_or_else(PoisonError::into_inner).iter() {
+        terminal::say(format!(
+            "{name} goes on.\n  Return to it:  runyard job stream -n {name}\n  Cancel it:     runyard job cancel -n {name}"
+        ));
+    }
+}

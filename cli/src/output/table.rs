@@ -1,0 +1,123 @@
+//! The same JSON, laid out for a person.
+
+use comfy_table::{Attribute, Cell, Color, ContentArrangement, Table, presets};
+use runyard_proto::text;
+use serde_json::{Value, json};
+
+const LONGEST_CELL: usize = 2000;
+
+fn blank() -> Table {
+    let mut table = Table::new();
+    table.load_style(presets::NOTHING).set_content_arrangement(ContentArrangement::Dynamic);
+    table
+}
+
+fn finish(mut table: Table) -> String {
+    for column in table.column_iter_mut() {
+        column.set_padding((0, 2));
+    }
+    table.trim_fmt()
+}
+
+fn is_blank(value: &Value) -> bool {
+    match value {
+        Value::Null => true,
+        Value::String(text) => text.is_empty(),
+        Value::Array(items) => items.is_empty(),
+        Value::Object(fields) => fields.values().all(is_blank),
+        _ => false,
+    }
+}
+
+/// The key says what a number or a string means.
+fn words(key: &str, value: &Value) -> String {
+    let is_bytes = matches!(key, "size" | "memory" | "disk" | "disk_free");
+    match value {
+        Value::Null => String::new(),
+        Value::Number(number) if let Some(count) = number.as_u64().filter(|_| is_bytes) => text::bytes(count),
+        Value::Number(number)
+            if let Some(real) = number.as_f64().filter(|real| number.is_f64() && real.abs() >= 0.01) =>
+        {
+            format!("{}", format!("{real:.4}").parse().unwrap_or(real))
+        }
+        Value::String(time) if key.ends_with("_at") => format!("{:.19} UTC", time.replace('T', " ")),
+        Value::String(text) => text::printable(text),
+        Value::Array(items) => items
+            .iter()
+            .map(|item| words(key, item))
+            .collect::<Vec<_>>()
+            .join(if items.iter().any(Value::is_object) { "\n" } else { ", " }),
+        Value::Object(fields) => {
+            let pairs = fields.iter().filter(|(_, value)| !is_blank(value));
+            pairs
+                .map(|(key, value)| format!("{}: {}", text::printable(key), words(key, value)))
+                .collect::<Vec<_>>()
+                .join(", ")
+        }
+        other => other.to_string(),
+    }
+}
+
+fn cell(key: &str, value: &Value) -> Cell {
+    let cell = Cell::new(text::shorten(&words(key, value), LONGEST_CELL));
+    match (key, value.as_str()) {
+        ("status", Some("Completed")) => cell.fg(Color::Green),
+        ("status", Some("Failed")) | ("state", Some("unreachable")) => cell.fg(Color::Red),
+        ("status", Some("Running")) | ("state", Some("busy")) => cell.fg(Color::Cyan),
+        ("status", _) => cell.fg(Color::Yellow),
+        _ => cell,
+    }
+}
+
+fn heading(key: &str) -> Cell {
+    Cell::new(text::printable(&key.replace('_', " "))).add_attribute(Attribute::Bold)
+}
+
+/// One object, a field a line.
+pub fn fields(value: &Value) -> String {
+    let mut table = blank();
+    for (key, value) in value.as_object().into_iter().flatten().filter(|(_, value)| !is_blank(value)) {
+        table.add_row([heading(key), cell(key, value)]);
+    }
+    finish(table)
+}
+
+/// A list of objects, by the given fields.
+pub fn rows(list: &Value, columns: &[&str]) -> String {
+    let mut table = blank();
+    table.set_header(columns.iter().map(|column| heading(&column.to_uppercase())));
+    for row in list.as_array().into_iter().flatten() {
+        table.add_row(columns.iter().map(|column| cell(column, &row[column])));
+    }
+    // Names are for copying, so other columns are wrapped first.
+    if let Some(first) = table.column_mut(0) {
+        first.set_constraint(comfy_table::ColumnConstraint::ContentWidth);
+    }
+    finish(table)
+}
+
+/// Whatever a query has selected.
+pub fn any(value: &Value) -> String {
+    match (value, value[0].as_object()) {
+        (Value::Object(_), _) => fields(value),
+        (_, Some(first)) => rows(value, &first.keys().map(String::as_str).collect::<Vec<_>>()),
+        (Value::Array(items), _) => items.iter().map(|item| words("", item)).collect::<Vec<_>>().join("\n"),
+        (other, _) => words("", other),
+    }
+}
+
+/// Each metric's last point.
+pub fn metrics(all: &Value) -> String {
+    let summary = |(name, points): (&String, &Value)| {
+        let points = points.as_array().map_or(&[][..], Vec::as_slice);
+        let last = points.last().unwrap_or(&Value::Null);
+        let bytes =
+            last["value"].as_f64().filter(|_| name.ends_with("_bytes")).map(|count| json!(text::bytes(count as u64)));
+        json!({"metric": name, "last_value": bytes.as_ref().unwrap_or(&last["value"]), "step": last["step"], "points": points.len()})
+    };
+    rows(&all.as_object().into_iter().flatten().map(summary).collect(), &["metric", "last_value", "step", "points"])
+}
+
+pub fn files(list: &Value) -> String {
+    rows(list, &["path", "size"])
+}

@@ -1,0 +1,6 @@
+mod builds;
+mod histories;
+mod queueing;
+mod recovery;
+mod scaling;
+mod world;

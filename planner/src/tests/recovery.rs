@@ -1,0 +1,78 @@
+use runyard_proto::{Outcome, OutcomeKind, Phase, RunStatus};
+
+use super::world::*;
+use crate::{Input, Report, Request, RunId};
+
+fn with_a_running_run() -> (World, RunId) {
+    let mut world = World::new(policy(0, 1));
+    let run = world.submit(Request::WholeNode);
+    world.provide();
+    world.reach(run, Phase::Running);
+    (world, run)
+}
+
+#[test]
+fn a_node_that_returns_in_time_keeps_its_run() {
+    let (mut world, run) = with_a_running_run();
+    world.disconnect(&"c-1".into());
+    world.pass(299);
+    assert_eq!(world.reason(run), "Node c-1 is unreachable. Unless it returns within 1 s, this attempt is lost.");
+    world.connect(&"c-1".into(), vec![world.report_of(run, Phase::Running)]).unwrap();
+    world.pass(1000);
+    assert_eq!((world.status(run), world.runs[&run].attempts.len()), (RunStatus::Running, 1));
+}
+
+#[test]
+fn a_lost_nodes_run_is_retried_a_bounded_number_of_times() {
+    let (mut world, run) = with_a_running_run();
+    for attempt in 1..=3 {
+        assert_eq!(world.runs[&run].attempts.len(), attempt);
+        world.disconnect(&world.node_of(run));
+        world.pass(300);
+        world.provide();
+    }
+    assert_eq!(world.status(run), RunStatus::Failed);
+    assert_eq!(world.reason(run), "Gave up after 3 attempts. Node c-3 was lost: its agent was silent for 5 min.");
+}
+
+#[test]
+fn the_users_failure_is_not_retried() {
+    let (mut world, run) = with_a_running_run();
+    world.finish(run, OutcomeKind::UserFailure, "It exited with 3.");
+    assert_eq!((world.status(run), world.reason(run)), (RunStatus::Failed, "It exited with 3.".into()));
+}
+
+#[test]
+fn an_earlier_attempts_result_is_refused() {
+    let (mut world, run) = with_a_running_run();
+    let late = Report { outcome: Some(Outcome::new(OutcomeKind::Succeeded, "")), ..world.report_of(run, Phase::Done) };
+    world.connect(&"c-1".into(), Vec::new()).unwrap();
+    world.send("c-1".into(), late);
+    assert_eq!((world.status(run), world.runs[&run].attempts.len()), (RunStatus::Preparing, 2));
+}
+
+#[test]
+fn the_end_of_an_evicted_session_is_ignored() {
+    let (mut world, run) = with_a_running_run();
+    let old = world.session(&"c-1".into());
+    world.connect(&"c-1".into(), vec![world.report_of(run, Phase::Running)]).unwrap();
+    world.apply(Input::Disconnected { node: "c-1".into(), session: old }).unwrap();
+    assert_eq!(world.reason(run), "Running on c-1.");
+}
+
+#[test]
+fn a_restart_grants_a_fresh_grace_period_but_no_fresh_idle_time() {
+    let (mut world, run) = with_a_running_run();
+    world.disconnect(&"c-1".into());
+    world.pass(299);
+    world.restart();
+    world.pass(299);
+    world.connect(&"c-1".into(), vec![world.report_of(run, Phase::Running)]).unwrap();
+    world.succeed(run);
+    world.pass(100);
+    world.restart();
+    world.connect(&"c-1".into(), Vec::new()).unwrap();
+    world.pass(20);
+    world.provide();
+    assert!(world.nodes.is_empty());
+}

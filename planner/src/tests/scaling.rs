@@ -1,0 +1,103 @@
+use runyard_proto::{OutcomeKind, RunStatus};
+
+use super::world::*;
+use crate::{Effect, Input, Refusal, Request};
+
+#[test]
+fn nodes_that_are_starting_count_towards_what_the_queue_needs() {
+    let mut world = World::new(policy(0, 10));
+    for _ in 0..5 {
+        world.submit(cpus(1));
+    }
+    assert_eq!(world.nodes.len(), 2);
+}
+
+#[test]
+fn an_idle_node_goes_after_the_idle_time_and_only_once_the_provider_confirms() {
+    let mut world = World::new(policy(0, 1));
+    let run = world.submit(Request::WholeNode);
+    world.provide();
+    world.pass(1000);
+    world.succeed(run);
+    world.pass(119);
+    assert!(world.effects.is_empty());
+    world.pass(1);
+    assert_eq!(world.effects, [Effect::DeleteNode { node: "c-1".into(), provider: "test".into() }]);
+    assert_eq!(world.connect(&"c-1".into(), Vec::new()), Err(Refusal::NodeReleased("c-1".into())));
+
+    let next = world.submit(Request::WholeNode);
+    assert!(world.reason(next).contains("c-1 is being released"));
+    world.provide();
+    assert_eq!(world.node_of(next).as_str(), "c-2");
+}
+
+#[test]
+fn the_minimum_is_kept() {
+    let mut world = World::new(policy(1, 3));
+    let runs = [(); 3].map(|()| world.submit(Request::WholeNode));
+    world.provide();
+    runs.into_iter().for_each(|run| world.succeed(run));
+    world.pass(10_000);
+    world.provide();
+    assert_eq!(world.nodes.len(), 1);
+    assert_eq!(world.planner.next_deadline(), None);
+}
+
+#[test]
+fn a_providers_error_is_shown_with_the_next_try() {
+    let mut world = World::new(policy(0, 1));
+    let run = world.submit(Request::WholeNode);
+    world.effects.clear();
+    world.apply(Input::NodeFailedToStart { node: "c-1".into(), error: "quota exceeded".into() }).unwrap();
+    world.provide();
+    assert!(world.reason(run).ends_with("A node could not be started: quota exceeded. The next try is in 2 s."));
+    world.pass(2);
+    world.provide();
+    assert_eq!(world.status(run), RunStatus::Preparing);
+}
+
+#[test]
+fn a_node_that_never_connects_is_replaced() {
+    let mut world = World::new(policy(0, 1));
+    let run = world.submit(Request::WholeNode);
+    world.effects.clear();
+    world.pass(SETTINGS.node_start_timeout_seconds + 2);
+    world.provide();
+    assert_eq!(world.node_of(run).as_str(), "c-2");
+}
+
+#[test]
+fn a_lowered_maximum_takes_nodes_as_they_come_free() {
+    let mut world = World::new(policy(0, 2));
+    let runs = [(); 3].map(|()| world.submit(Request::WholeNode));
+    world.provide();
+    world.apply(Input::PutCompute { name: "c".into(), policy: policy(0, 1) }).unwrap();
+    world.succeed(runs[0]);
+    world.provide();
+    assert_eq!((world.nodes.len(), world.status(runs[2])), (1, RunStatus::Queued));
+}
+
+#[test]
+fn a_compute_with_live_runs_is_not_deleted() {
+    let mut world = World::new(policy(1, 1));
+    let run = world.submit(Request::WholeNode);
+    world.provide();
+    assert_eq!(world.apply(Input::DeleteCompute("c".into())), Err(Refusal::LiveRuns("r1".into())));
+    world.succeed(run);
+    world.apply(Input::DeleteCompute("c".into())).unwrap();
+    world.provide();
+    assert_eq!(world.try_submit(cpus(1), None, None), Err(Refusal::UnknownCompute("c".into())));
+}
+
+#[test]
+fn a_forced_halt_cancels_placed_runs_and_keeps_queued_ones() {
+    let mut world = World::new(policy(1, 1));
+    let [running, queued] = [(); 2].map(|()| world.submit(Request::WholeNode));
+    world.provide();
+    assert_eq!(world.apply(Input::Halt { force: false }), Err(Refusal::LiveRuns("r1".into())));
+    world.apply(Input::Halt { force: true }).unwrap();
+    world.finish(running, OutcomeKind::Stopped, "");
+    world.provide();
+    assert!(world.nodes.is_empty());
+    assert_eq!([running, queued].map(|run| world.status(run)), [RunStatus::Canceled, RunStatus::Queued]);
+}

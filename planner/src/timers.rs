@@ -1,0 +1,62 @@
+//! When the planner next has something to do. Every deadline is derived from state, so none is stored.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::{ComputeName, NodeName, NodeState, Planner, Run, RunId, Timestamp};
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Timer {
+    Run(RunId),
+    Node(NodeName),
+    Compute(ComputeName),
+}
+
+#[derive(Default)]
+pub(crate) struct Timers {
+    by_timer: BTreeMap<Timer, Timestamp>,
+    by_time: BTreeSet<(Timestamp, Timer)>,
+}
+
+impl Timers {
+    pub fn set(&mut self, timer: Timer, deadline: Option<Timestamp>) {
+        if let Some(old) = self.by_timer.remove(&timer) {
+            self.by_time.remove(&(old, timer.clone()));
+        }
+        if let Some(deadline) = deadline {
+            self.by_timer.insert(timer.clone(), deadline);
+            self.by_time.insert((deadline, timer));
+        }
+    }
+
+    pub fn next(&self) -> Option<Timestamp> {
+        self.by_time.first().map(|(deadline, _)| *deadline)
+    }
+
+    pub fn pop_due(&mut self, now: Timestamp) -> Option<Timer> {
+        let (_, timer) = self.by_time.first().filter(|(deadline, _)| *deadline <= now)?.clone();
+        self.set(timer.clone(), None);
+        Some(timer)
+    }
+}
+
+impl Planner {
+    /// A compute's own timer is set when it is resized.
+    pub(crate) fn refresh_timers(&mut self) {
+        for run in &self.touched.runs {
+            self.timers.set(Timer::Run(*run), self.runs.get(run).and_then(Run::deadline));
+        }
+        for name in &self.touched.nodes {
+            let deadline = self.nodes.get(name).and_then(|node| self.node_deadline(&node.record.state));
+            self.timers.set(Timer::Node(name.clone()), deadline);
+        }
+    }
+
+    /// When a node in this state is given up.
+    pub(crate) fn node_deadline(&self, state: &NodeState) -> Option<Timestamp> {
+        match state {
+            NodeState::Starting { since } => Some(since.after(self.settings.node_start_timeout_seconds)),
+            NodeState::Unreachable { since } => Some(since.after(self.settings.node_lost_after_seconds)),
+            NodeState::Connected | NodeState::Releasing { .. } => None,
+        }
+    }
+}

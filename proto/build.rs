@@ -1,0 +1,22 @@
+use std::{env, error::Error, fs, path::PathBuf};
+
+use prost::Message;
+
+const SERDE: &str = "#[derive(serde::Serialize, serde::Deserialize)]";
+
+fn main() -> Result<(), Box<dyn Error>> {
+    println!("cargo::rerun-if-changed=runyard");
+    let mut files = fs::read_dir("runyard/v1")?.map(|entry| Ok(entry?.path())).collect::<std::io::Result<Vec<_>>>()?;
+    files.sort();
+    let descriptors = protox::compile(files, ["."])?;
+    fs::write(PathBuf::from(env::var("OUT_DIR")?).join("descriptors.bin"), descriptors.encode_to_vec())?;
+    tonic_prost_build::configure()
+        // Ordered maps make equal messages encode to equal bytes, which hashing relies on.
+        .btree_map(".")
+        .bytes(".")
+        // The planner's stored records hold these two.
+        .enum_attribute("runyard.v1.Phase", SERDE)
+        .enum_attribute("runyard.v1.RunStatus", SERDE)
+        .compile_fds(descriptors)?;
+    Ok(())
+}

@@ -1,0 +1,188 @@
+//! The `Computes` service, and the computes that exist without being asked for.
+
+use std::sync::Arc;
+
+use runyard_planner::{self as planner, ComputeName, ComputeView, Input, Policy, Refusal};
+use runyard_proto::{computes_server::Computes, *};
+use runyard_spec::{check, sizes};
+use tonic::{Request, Response, Status};
+
+use super::{Api, Reply};
+use crate::{
+    Shared,
+    error::{OrUnavailable, invalid, refused},
+    now, provider,
+};
+
+pub(super) const LOCAL_COMPUTE: &str = "local";
+const SERVERLESS: &str = "serverless";
+
+#[tonic::async_trait]
+impl Computes for Api {
+    async fn put_compute(&self, request: Request<PutComputeRequest>) -> Reply<Compute> {
+        let spec = request.into_inner().compute.unwrap_or_default();
+        if is_serverless(&spec.name) {
+            return Err(invalid(format!("the name {} is kept for serverless jobs; choose another", spec.name)));
+        }
+        let spec = self.put(spec).await?;
+        Ok(Response::new(self.describe_compute(spec).await?))
+    }
+
+    async fn get_compute(&self, request: Request<GetComputeRequest>) -> Reply<Compute> {
+        let spec = self.compute_spec(&request.get_ref().name).await?;
+        Ok(Response::new(self.describe_compute(spec).await?))
+    }
+
+    async fn list_computes(&self, _: Request<ListComputesRequest>) -> Reply<ListComputesResponse> {
+        let mut computes = Vec::new();
+        for spec in
+            self.store.compute_specs(None).await.or_unavailable()?.into_iter().filter(|spec| !is_serverless(&spec.name))
+        {
+            computes.push(self.describe_compute(spec).await?);
+        }
+        Ok(Response::new(ListComputesResponse { computes }))
+    }
+
+    async fn delete_compute(&self, request: Request<DeleteComputeRequest>) -> Reply<DeleteComputeResponse> {
+        let name = ComputeName::from(request.into_inner().name);
+        self.engine.apply(Input::DeleteCompute(name.clone())).await?;
+        self.wait_for_compute(name, |view| view.is_none_or(|view| !view.compute.deleting)).await?;
+        Ok(Response::new(DeleteComputeResponse {}))
+    }
+
+    async fn list_nodes(&self, request: Request<ListNodesRequest>) -> Reply<ListNodesResponse> {
+        let view = self.view_compute(&request.get_ref().compute).await?;
+        let describe = |view: planner::NodeView| {
+            let (machine, usage) = self.fleet.describe(&view.node.name);
+            Node {
+                name: view.node.name.to_string(),
+                state: view.state.into(),
+                reason: view.reason,
+                capacity: Some(shown(view.node.capacity)),
+                runs: view.runs.iter().map(ToString::to_string).collect(),
+                machine,
+                usage,
+            }
+        };
+        Ok(Response::new(ListNodesResponse { nodes: view.nodes.into_iter().map(describe).collect() }))
+    }
+}
+
+impl Api {
+    async fn put(&self, mut spec: ComputeSpec) -> Result<ComputeSpec, Status> {
+        if spec.provider.is_empty() {
+            spec.provider = provider::LOCAL.into();
+        }
+        if spec.size.is_empty() {
+            spec.size = sizes::DEFAULT.into();
+        }
+        check::compute(&spec).map_err(invalid)?;
+        let provider = self.providers.get(&spec.provider).map_err(|error| invalid(error.to_string()))?;
+        let capacity = provider.node_capacity(sizes::capacity(&spec.size).unwrap_or_default());
+        let policy = Policy {
+            provider: spec.provider.clone(),
+            node_capacity: planner::Capacity {
+                cpu_millis: millis(capacity.cpus),
+                memory: capacity.memory,
+                gpus: capacity.gpus,
+            },
+            min_nodes: spec.min_instances,
+            max_nodes: spec.max_instances,
+            idle_seconds: spec.idle_seconds_before_scale_down,
+        };
+        self.engine.put_compute(spec.clone(), policy).await?;
+        Ok(spec)
+    }
+
+    async fn compute_spec(&self, name: &str) -> Result<ComputeSpec, Status> {
+        let spec = self.store.compute_specs(Some(name)).await.or_unavailable()?.pop();
+        spec.ok_or_else(|| refused(Refusal::UnknownCompute(name.into())))
+    }
+
+    /// The compute that a job is to run on. The built-in ones are made on first use.
+    pub(super) async fn compute_for(&self, job: &JobSpec) -> Result<ComputeSpec, Status> {
+        let resources = job.command().and_then(|command| command.resources.clone()).unwrap_or_default();
+        let size = resources.instance_type.to_lowercase();
+        let (name, size) = match (job.compute.as_str(), size.as_str()) {
+            (LOCAL_COMPUTE, _) => (LOCAL_COMPUTE.into(), sizes::MACHINE),
+            // As in Azure, a job gets GPUs only by asking for them.
+            ("" | SERVERLESS, "") if resources.gpus == 0 => (SERVERLESS.into(), sizes::MACHINE_WITHOUT_GPUS),
+            ("" | SERVERLESS, "") => (format!("{SERVERLESS}-{}", sizes::MACHINE), sizes::MACHINE),
+            ("" | SERVERLESS, size) => (format!("{SERVERLESS}-{size}"), size),
+            (name, _) => return self.compute_spec(name).await,
+        };
+        match self.store.compute_specs(Some(&name)).await.or_unavailable()?.pop() {
+            Some(spec) => Ok(spec),
+            None => self.put(self.built_in(name, size.into())).await,
+        }
+    }
+
+    fn built_in(&self, name: String, size: String) -> ComputeSpec {
+        ComputeSpec {
+            max_instances: if name == LOCAL_COMPUTE { 1 } else { self.config.serverless_max_nodes },
+            idle_seconds_before_scale_down: self.config.serverless_idle_seconds,
+            name,
+            size,
+            ..ComputeSpec::default()
+        }
+    }
+
+    async fn view_compute(&self, name: &str) -> Result<ComputeView, Status> {
+        let key = ComputeName::from(name);
+        let view = self.engine.read(move |planner| planner.view_compute(now(), &key)).await?;
+        view.ok_or_else(|| refused(Refusal::UnknownCompute(name.into())))
+    }
+
+    async fn describe_compute(&self, spec: ComputeSpec) -> Result<Compute, Status> {
+        let view = self.view_compute(&spec.name).await?;
+        let count =
+            |state: NodeState| (state.name(), view.nodes.iter().filter(|node| node.state == state).count() as u32);
+        Ok(Compute {
+            spec: Some(spec),
+            node_capacity: Some(shown(view.compute.policy.node_capacity)),
+            node_counts: NodeState::ALL.map(count).into(),
+            queued_runs: view.queued_runs as u64,
+            provider_error: view.compute.failure.map(|failure| failure.error).unwrap_or_default(),
+        })
+    }
+
+    pub(super) async fn wait_for_compute(
+        &self,
+        name: ComputeName,
+        is_done: fn(Option<ComputeView>) -> bool,
+    ) -> Result<(), Status> {
+        let mut changed = self.compute_changed.subscribe(name.clone());
+        loop {
+            let name = name.clone();
+            if self.engine.read(move |planner| is_done(planner.view_compute(now(), &name))).await? {
+                return Ok(());
+            }
+            changed.woken().await;
+        }
+    }
+}
+
+/// The machine and the configuration may have changed since the computes were stored.
+pub(crate) async fn refresh_computes(shared: &Arc<Shared>) -> anyhow::Result<()> {
+    let api = Api(shared.clone());
+    for spec in api.store.compute_specs(None).await? {
+        let spec = if is_serverless(&spec.name) { api.built_in(spec.name, spec.size) } else { spec };
+        if let Err(status) = api.put(spec).await {
+            tracing::warn!(why = status.message(), "a compute keeps its stored size");
+        }
+    }
+    Ok(())
+}
+
+fn is_serverless(name: &str) -> bool {
+    name.strip_prefix(SERVERLESS)
+        .is_some_and(|rest| rest.is_empty() || rest.strip_prefix('-').and_then(sizes::capacity).is_some())
+}
+
+pub(super) fn millis(cpus: f64) -> u64 {
+    (cpus * 1000.0).round() as u64
+}
+
+fn shown(capacity: planner::Capacity) -> Capacity {
+    Capacity { cpus: capacity.cpu_millis as f64 / 1000.0, memory: capacity.memory, gpus: capacity.gpus }
+}

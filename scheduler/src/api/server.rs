@@ -1,0 +1,48 @@
+//! The `Server` service.
+
+use runyard_planner::Input;
+use runyard_proto::{
+    GetServerStatusRequest, ServerStatus, StopServerRequest, StopServerResponse, refusal::refuse, server_server::Server,
+};
+use tonic::{Code, Request, Response, Status};
+
+use super::{Api, Reply};
+
+#[tonic::async_trait]
+impl Server for Api {
+    async fn get_server_status(&self, _: Request<GetServerStatusRequest>) -> Reply<ServerStatus> {
+        let (live_runs, nodes) = self.engine.read(|planner| (planner.live_run_count(), planner.node_count())).await?;
+        Ok(Response::new(ServerStatus {
+            url: self.url.clone(),
+            pid: std::process::id(),
+            version: env!("CARGO_PKG_VERSION").into(),
+            installation: self.installation.clone(),
+            live_runs: live_runs as u64,
+            nodes: nodes as u32,
+        }))
+    }
+
+    async fn stop_server(&self, request: Request<StopServerRequest>) -> Reply<StopServerResponse> {
+        let (api, force) = (self.clone(), request.get_ref().force);
+        // On a task of its own, so that a caller who hangs up does not leave the scheduler halted but alive.
+        let stopping = tokio::spawn(async move { api.stop(force).await });
+        stopping.await.map_err(|error| Status::internal(error.to_string()))??;
+        Ok(Response::new(StopServerResponse {}))
+    }
+}
+
+impl Api {
+    async fn stop(&self, force: bool) -> Result<(), Status> {
+        self.engine.apply(Input::Halt { force }).await.map_err(|status| match status.code() {
+            Code::FailedPrecondition => {
+                refuse(status.code(), status.message(), "wait for them, or cancel them with `--force`")
+            }
+            _ => status,
+        })?;
+        for compute in self.engine.read(|planner| planner.compute_names().cloned().collect::<Vec<_>>()).await? {
+            self.wait_for_compute(compute, |view| view.is_none_or(|view| view.nodes.is_empty())).await?;
+        }
+        self.shutdown.cancel();
+        Ok(())
+    }
+}

@@ -1,0 +1,91 @@
+//! What is known of the agents but never stored: sessions, desired sets, usage, and what attempts are doing.
+
+use std::{collections::HashMap, sync::Mutex};
+
+use runyard_planner::{NodeName, RunId, SessionId};
+use runyard_proto::{Assignment, AttemptId, AttemptReport, Machine, MachineUsage};
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
+
+use crate::wakers::lock;
+
+#[derive(Default)]
+pub(crate) struct Fleet {
+    nodes: Mutex<HashMap<NodeName, Link>>,
+    activities: Mutex<HashMap<RunId, AttemptReport>>,
+}
+
+#[derive(Default)]
+struct Link {
+    /// Only ever holds what has been committed.
+    desired: watch::Sender<Vec<Assignment>>,
+    session: Option<(SessionId, CancellationToken)>,
+    machine: Option<Machine>,
+    usage: Option<MachineUsage>,
+}
+
+pub(crate) struct Session {
+    pub desired: watch::Receiver<Vec<Assignment>>,
+    pub evicted: CancellationToken,
+}
+
+impl Fleet {
+    pub fn set_desired(&self, node: NodeName, assignments: Vec<Assignment>) {
+        lock(&self.nodes).entry(node).or_default().desired.send_if_modified(|current| {
+            let changed = *current != assignments;
+            *current = assignments;
+            changed
+        });
+    }
+
+    pub fn remove(&self, node: &NodeName) {
+        if let Some(Link { session: Some((_, evicted)), .. }) = lock(&self.nodes).remove(node) {
+            evicted.cancel();
+        }
+    }
+
+    /// Evicts the node's older session. Of two that race, the one with the later id stays.
+    pub fn open_session(&self, node: &NodeName, id: SessionId, machine: Machine) -> Option<Session> {
+        let mut nodes = lock(&self.nodes);
+        let link = nodes.get_mut(node).filter(|link| link.session.as_ref().is_none_or(|(other, _)| other.0 < id.0))?;
+        let evicted = CancellationToken::new();
+        if let Some((_, old)) = link.session.replace((id, evicted.clone())) {
+            old.cancel();
+        }
+        link.machine = Some(machine);
+        Some(Session { desired: link.desired.subscribe(), evicted })
+    }
+
+    /// Makes every agent say hello again.
+    pub fn evict_all(&self) {
+        lock(&self.nodes).values().flat_map(|link| &link.session).for_each(|(_, evicted)| evicted.cancel());
+    }
+
+    /// The fence: only the node that holds an attempt may write its results.
+    pub fn holds(&self, node: &NodeName, id: AttemptId) -> bool {
+        let nodes = lock(&self.nodes);
+        nodes.get(node).is_some_and(|link| link.desired.borrow().iter().any(|assignment| assignment.id == Some(id)))
+    }
+
+    pub fn set_usage(&self, node: &NodeName, usage: Option<MachineUsage>) {
+        if let Some(link) = lock(&self.nodes).get_mut(node) {
+            link.usage = usage;
+        }
+    }
+
+    pub fn describe(&self, node: &NodeName) -> (Option<Machine>, Option<MachineUsage>) {
+        lock(&self.nodes).get(node).map(|link| (link.machine.clone(), link.usage.clone())).unwrap_or_default()
+    }
+
+    /// Returns whether that changes what is shown.
+    pub fn set_activity(&self, run: RunId, report: Option<AttemptReport>) -> bool {
+        match report.filter(|report| !report.activity.is_empty()) {
+            Some(report) => lock(&self.activities).insert(run, report.clone()) != Some(report),
+            None => lock(&self.activities).remove(&run).is_some(),
+        }
+    }
+
+    pub fn activity(&self, run: RunId) -> Option<AttemptReport> {
+        lock(&self.activities).get(&run).cloned()
+    }
+}

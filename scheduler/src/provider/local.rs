@@ -1,0 +1,192 @@
+//! Nodes on the scheduler's own machine: an agent process and a folder each.
+//!
+//! Agents outlive the scheduler. One that exits is started again, as a service manager would on a real machine.
+
+use std::{
+    collections::HashMap,
+    fs,
+    io::{self, Read, Seek},
+    os::fd::OwnedFd,
+    path::{Path, PathBuf},
+    process::Stdio,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use anyhow::{Context, ensure};
+use async_trait::async_trait;
+use runyard_planner::{Input, NodeName};
+use runyard_proto::{AGENT_LOCK_FILE, Capacity, JoinToken};
+use rustix::process::{Flock, FlockType, PidfdFlags, Signal};
+use tokio::{io::unix::AsyncFd, process::Command, task::JoinHandle};
+use tokio_util::sync::CancellationToken;
+
+use super::Provider;
+use crate::{engine::EngineHandle, wakers::lock};
+
+const RESTART_PAUSE: Duration = Duration::from_secs(1);
+const PURGE_TIMEOUT: Duration = Duration::from_secs(600);
+
+pub(crate) struct LocalProvider {
+    launcher: Arc<Launcher>,
+    machine: Capacity,
+    shutdown: CancellationToken,
+    supervisors: Mutex<HashMap<NodeName, (CancellationToken, JoinHandle<()>)>>,
+}
+
+struct Launcher {
+    program: PathBuf,
+    nodes: PathBuf,
+    cache: PathBuf,
+    log: PathBuf,
+    engine: EngineHandle,
+}
+
+impl LocalProvider {
+    pub fn new(
+        home: &Path,
+        cache: PathBuf,
+        machine: Capacity,
+        engine: EngineHandle,
+        shutdown: CancellationToken,
+    ) -> io::Result<Self> {
+        let (nodes, log) = (home.join("nodes"), home.join("agents.log"));
+        fs::create_dir_all(&nodes)?;
+        let launcher = Arc::new(Launcher { program: std::env::current_exe()?, nodes, cache, log, engine });
+        Ok(Self { launcher, machine, shutdown, supervisors: Mutex::default() })
+    }
+
+    async fn supervise(&self, node: &NodeName, token: Option<String>) {
+        self.stop_supervising(node).await;
+        self.start_supervising(node, token);
+    }
+
+    fn start_supervising(&self, node: &NodeName, token: Option<String>) {
+        let stop = self.shutdown.child_token();
+        let task = tokio::spawn(self.launcher.clone().keep_running(node.clone(), token, stop.clone()));
+        lock(&self.supervisors).insert(node.clone(), (stop, task));
+    }
+
+    async fn stop_supervising(&self, node: &NodeName) {
+        let supervisor = lock(&self.supervisors).remove(node);
+        if let Some((stop, task)) = supervisor {
+            stop.cancel();
+            let _ = task.await;
+        }
+    }
+}
+
+#[async_trait]
+impl Provider for LocalProvider {
+    /// Here a size is an upper limit.
+    fn node_capacity(&self, size: Capacity) -> Capacity {
+        let machine = self.machine;
+        Capacity {
+            cpus: size.cpus.min(machine.cpus),
+            memory: size.memory.min(machine.memory),
+            gpus: size.gpus.min(machine.gpus),
+        }
+    }
+
+    async fn create(&self, node: &NodeName, token: &JoinToken) -> anyhow::Result<()> {
+        let folder = self.launcher.folder(node);
+        fs::create_dir_all(&folder).with_context(|| format!("cannot create {}", folder.display()))?;
+        self.supervise(node, Some(token.to_text())).await;
+        Ok(())
+    }
+
+    async fn delete(&self, node: &NodeName) -> anyhow::Result<()> {
+        self.stop_supervising(node).await;
+        if let Some(agent) = self.launcher.find_agent(node)? {
+            // It holds nothing that is still wanted, and it may be frozen.
+            let _ = rustix::process::pidfd_send_signal(&agent, Signal::KILL);
+            exited(agent).await?;
+        }
+        // Only the agent's own code knows the containers and processes of a node.
+        let purge = self.launcher.agent(node).arg("--purge").kill_on_drop(true).output();
+        let output = tokio::time::timeout(PURGE_TIMEOUT, purge).await.context("cleaning up took too long")??;
+        ensure!(output.status.success(), "cannot clean up: {}", String::from_utf8_lossy(&output.stderr).trim());
+        Ok(())
+    }
+
+    async fn list(&self) -> anyhow::Result<Vec<NodeName>> {
+        let entries = fs::read_dir(&self.launcher.nodes)?.collect::<io::Result<Vec<_>>>()?;
+        let folders = entries.iter().filter(|entry| entry.path().is_dir());
+        Ok(folders.filter_map(|entry| entry.file_name().into_string().ok()).map(NodeName::from).collect())
+    }
+
+    fn adopt(&self, node: &NodeName) {
+        self.start_supervising(node, None);
+    }
+}
+
+impl Launcher {
+    fn folder(&self, node: &NodeName) -> PathBuf {
+        self.nodes.join(node.as_str())
+    }
+
+    fn agent(&self, node: &NodeName) -> Command {
+        // The binary may have been removed since the scheduler started, by `cargo clean` say.
+        let mut command = Command::new(if self.program.exists() { &self.program } else { Path::new("/proc/self/exe") });
+        command.arg("agent").arg("--dir").arg(self.folder(node)).arg("--cache-dir").arg(&self.cache);
+        // In a group of its own, it is spared the Ctrl-C that stops a scheduler in the foreground.
+        command.current_dir("/").stdin(Stdio::null()).process_group(0);
+        command
+    }
+
+    async fn keep_running(self: Arc<Self>, node: NodeName, token: Option<String>, stop: CancellationToken) {
+        let supervise = async {
+            loop {
+                let error = self.run_agent(&node, token.as_deref()).await.unwrap_or_else(|error| format!("{error:#}"));
+                tracing::warn!(%node, error, "an agent has exited, and will be started again");
+                // The planner takes notice only if the node has never connected.
+                self.engine.tell(Input::NodeFailedToStart { node: node.clone(), error }).await;
+                tokio::time::sleep(RESTART_PAUSE).await;
+            }
+        };
+        stop.run_until_cancelled(supervise).await;
+    }
+
+    /// Waits for the node's agent to exit, having started one if there is none. Returns its last words.
+    async fn run_agent(&self, node: &NodeName, token: Option<&str>) -> anyhow::Result<String> {
+        if let Some(agent) = self.find_agent(node)? {
+            exited(agent).await?;
+            return Ok("its agent exited".into());
+        }
+        let mut log = fs::File::options().create(true).read(true).append(true).open(&self.log)?;
+        let start = log.metadata()?.len();
+        // In the environment, the token stays out of process listings.
+        let mut command = self.agent(node);
+        command.envs(token.map(|token| ("RUNYARD_JOIN", token))).stdout(log.try_clone()?).stderr(log.try_clone()?);
+        let status = command.spawn().context("cannot start an agent")?.wait().await?;
+        let mut tail = Vec::new();
+        log.seek(io::SeekFrom::Start(start.max(log.metadata()?.len().saturating_sub(4096))))?;
+        log.read_to_end(&mut tail)?;
+        let tail = String::from_utf8_lossy(&tail);
+        let last_error = tail.lines().rev().find_map(|line| line.strip_prefix("error: "));
+        Ok(last_error.map_or_else(|| format!("its agent ended with {status}"), Into::into))
+    }
+
+    /// The process that holds the node's lock. The descriptor stays tied to it, whatever becomes of its id.
+    fn find_agent(&self, node: &NodeName) -> io::Result<Option<OwnedFd>> {
+        let file = match fs::File::open(self.folder(node).join(AGENT_LOCK_FILE)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+            file => file?,
+        };
+        let holder = || {
+            io::Result::Ok(
+                rustix::process::fcntl_getlk(&file, &Flock::from(FlockType::WriteLock))?.and_then(|lock| lock.pid),
+            )
+        };
+        let Some(pid) = holder()? else { return Ok(None) };
+        let process = rustix::process::pidfd_open(pid, PidfdFlags::empty());
+        Ok(if holder()? == Some(pid) { Some(process?) } else { None })
+    }
+}
+
+#[allow(unsafe_code)]
+async fn exited(process: OwnedFd) -> io::Result<()> {
+    // SAFETY: an `OwnedFd` keeps the same open descriptor for as long as it lives.
+    let process = unsafe { AsyncFd::register_with_interest(process, tokio::io::Interest::READABLE) }?;
+    process.readable().await.map(drop)
+}

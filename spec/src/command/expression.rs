@@ -1,0 +1,77 @@
+//! Finding `${{…}}` and `$[[…]]` in text.
+
+use runyard_proto::{CommandJob, input, piece::Piece};
+
+use super::Error;
+use crate::diagnostic::suggest;
+
+/// Far above real use, and it bounds what a long value named over and over expands to.
+const MAX_EXPRESSIONS: usize = 2000;
+
+pub(super) enum Part {
+    Text(String),
+    /// With the expression as it was written.
+    Value(Value, String),
+}
+
+#[derive(Clone)]
+pub(super) enum Value {
+    Literal(String),
+    Path(Piece),
+}
+
+pub(super) fn parse(text: &str, job: &CommandJob) -> Result<Vec<Part>, Error> {
+    if text.matches("${{").count() > MAX_EXPRESSIONS {
+        return Err(Error::new("", format!("there are more than {MAX_EXPRESSIONS} expressions"), "use a script"));
+    }
+    let (mut parts, mut rest) = (Vec::new(), text);
+    while let Some((before, after)) = rest.split_once("$[[") {
+        let unclosed = || Error::new("$[[", "`$[[` is never closed", "end it with `]]`");
+        let (optional, after) = after.split_once("]]").ok_or_else(unclosed)?;
+        parts.extend(parse_expressions(before, job)?);
+        // It is left out if it names an input that the job does not give.
+        let names =
+            optional.split("${{").skip(1).filter_map(|rest| rest.split_once("}}")?.0.trim().strip_prefix("inputs."));
+        if names.into_iter().all(|name| job.inputs.contains_key(name)) {
+            parts.extend(parse_expressions(optional, job)?);
+        }
+        rest = after;
+    }
+    parts.extend(parse_expressions(rest, job)?);
+    Ok(parts)
+}
+
+fn parse_expressions(text: &str, job: &CommandJob) -> Result<Vec<Part>, Error> {
+    let (mut parts, mut rest) = (Vec::new(), text);
+    while let Some((before, after)) = rest.split_once("${{") {
+        let word = after.split_whitespace().next().unwrap_or_default();
+        let unclosed = || Error::new(word, format!("`${{{{{word}` is never closed"), "end it with `}}`");
+        let (inside, after) =
+            after.split_once("}}").filter(|(inside, _)| !inside.contains("${{")).ok_or_else(unclosed)?;
+        parts.push(Part::Text(before.into()));
+        parts.push(Part::Value(look_up(inside.trim(), job)?, inside.trim().into()));
+        rest = after;
+    }
+    parts.push(Part::Text(rest.into()));
+    Ok(parts)
+}
+
+fn look_up(expression: &str, job: &CommandJob) -> Result<Value, Error> {
+    let input = |name| job.inputs.get(name).and_then(|input| input.value.as_ref());
+    match expression.split_once('.') {
+        Some(("inputs", name)) if let Some(value) = input(name) => Ok(match value {
+            input::Value::Literal(text) => Value::Literal(text.clone()),
+            input::Value::Data(_) => Value::Path(Piece::InputPath(name.into())),
+        }),
+        Some(("outputs", name)) if job.outputs.contains_key(name) => Ok(Value::Path(Piece::OutputPath(name.into()))),
+        _ => {
+            let inputs = job.inputs.keys().map(|name| format!("inputs.{name}"));
+            let declared: Vec<_> = inputs.chain(job.outputs.keys().map(|name| format!("outputs.{name}"))).collect();
+            let hint = match declared.is_empty() {
+                true => "declare it under `inputs` or `outputs`".into(),
+                false => suggest(expression, declared.iter().map(String::as_str)),
+            };
+            Err(Error::new(expression, format!("`${{{{{expression}}}}}` names no input or output of this job"), hint))
+        }
+    }
+}

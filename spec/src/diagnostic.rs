@@ -1,0 +1,85 @@
+//! An error or a warning that points at a place in a file.
+
+use std::{fmt, path::PathBuf, sync::Arc};
+
+use runyard_proto::text;
+
+pub(crate) type Result<T> = std::result::Result<T, Diagnostic>;
+
+/// A file's text, or a command-line argument.
+#[derive(Debug)]
+pub(crate) struct Source {
+    pub name: String,
+    pub text: String,
+    /// What relative paths in it are relative to.
+    pub folder: PathBuf,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Place {
+    pub source: Arc<Source>,
+    /// From 1, or 0 for the source as a whole.
+    pub line: usize,
+}
+
+#[derive(Clone, Debug)]
+pub struct Diagnostic {
+    pub message: String,
+    pub hint: Option<String>,
+    place: Place,
+}
+
+impl Place {
+    pub fn whole(source: Source) -> Self {
+        Self { source: Arc::new(source), line: 0 }
+    }
+
+    pub fn at_line(&self, line: usize) -> Self {
+        Self { source: self.source.clone(), line }
+    }
+
+    pub fn error(&self, message: impl Into<String>) -> Diagnostic {
+        Diagnostic { message: message.into(), hint: None, place: self.clone() }
+    }
+}
+
+impl Diagnostic {
+    pub(crate) fn with_hint(self, hint: impl Into<String>) -> Self {
+        Self { hint: Some(hint.into()), ..self }
+    }
+
+    /// The line that it is about, under its number.
+    pub fn excerpt(&self) -> Option<String> {
+        let line = self.place.source.text.lines().nth(self.place.line.checked_sub(1)?)?;
+        Some(format!("{:>5} | {}", self.place.line, text::shorten(line, 160)))
+    }
+
+    /// On one line, with the hint.
+    pub fn summary(&self) -> String {
+        self.hint.as_ref().map_or_else(|| self.to_string(), |hint| format!("{self} ({hint})"))
+    }
+}
+
+impl fmt::Display for Diagnostic {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let message = text::shorten(&self.message, 600);
+        match self.place.line {
+            0 => write!(f, "{}: {message}", self.place.source.name),
+            line => write!(f, "{}:{line}: {message}", self.place.source.name),
+        }
+    }
+}
+
+impl std::error::Error for Diagnostic {}
+
+/// A hint for a word that is none of `known`: the nearest one, or else all of them.
+pub fn suggest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> String {
+    let known: Vec<_> = known.into_iter().collect();
+    let word = text::shorten(word, 100).to_lowercase();
+    let likeness = |candidate: &str| strsim::jaro_winkler(&word, &candidate.to_lowercase());
+    match known.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))) {
+        Some(nearest) if likeness(nearest) > 0.8 => format!("did you mean `{nearest}`?"),
+        Some(_) => format!("use one of: {}", known.join(", ")),
+        None => "there are none to choose from".into(),
+    }
+}

@@ -1,0 +1,110 @@
+//! Environment files, and a job's `environment`.
+
+use runyard_proto::{Asset, DockerBuild, EnvironmentSpec, JobEnvironment, asset, blob};
+
+use crate::{
+    Paths, conda, data,
+    diagnostic::Result,
+    fields::{Fields, Keys},
+    names,
+    reader::Reader,
+    reference::{self, Reference},
+    yaml::Node,
+};
+
+const KEYS: Keys = Keys {
+    azure_only: &["datastore"],
+    ..Keys::new(
+        "an environment",
+        &[
+            "name",
+            "version",
+            "description",
+            "tags",
+            "properties",
+            "image",
+            "conda_file",
+            "build",
+            "os_type",
+            "inference_config",
+        ],
+    )
+};
+const BUILD_KEYS: Keys = Keys::new("`build`", &["path", "dockerfile_path"]);
+
+pub(crate) fn read_asset(reader: &mut Reader, root: &Node) -> Result<Asset> {
+    let fields = Fields::open(reader, root, &KEYS)?;
+    let spec = read_spec(reader, root, &fields)?;
+    data::asset_of(&fields, asset::Spec::Environment(spec))
+}
+
+pub(crate) fn read_for_job(reader: &mut Reader, node: &Node) -> Result<JobEnvironment> {
+    let inline = |reader: &mut Reader, node: &Node| {
+        let fields = Fields::open(reader, node, &KEYS)?;
+        Ok(JobEnvironment { spec: Some(read_spec(reader, node, &fields)?), ..JobEnvironment::default() })
+    };
+    if node.is_mapping() {
+        return inline(reader, node);
+    }
+    match reference::read(reader, node, "write the environment out, with `image` or `conda_file`")? {
+        Reference::Asset(asset) => Ok(JobEnvironment { asset: Some(asset), ..JobEnvironment::default() }),
+        Reference::Remote => Ok(JobEnvironment::default()),
+        Reference::Local("host") => Ok(JobEnvironment { host: true, ..JobEnvironment::default() }),
+        Reference::Local(text) if text.starts_with("file:") || text.ends_with(".yml") || text.ends_with(".yaml") => {
+            let file = reader.referenced_file(node)?;
+            inline(reader, &file)
+        }
+        Reference::Local(text) => Err(node.error(format!("`{text}` is not a reference to an environment")).with_hint(
+            format!("write `azureml:{text}` for a registered one, or `image: {text}` on the next line for an image"),
+        )),
+    }
+}
+
+fn read_spec(reader: &mut Reader, node: &Node, fields: &Fields) -> Result<EnvironmentSpec> {
+    if let Some(system) = fields.get("os_type")
+        && system.choice(&["linux", "windows"])? == "windows"
+    {
+        reader.unsupported(&system.place, "`os_type: windows`", "nodes run Linux");
+    }
+    match (fields.get("build"), fields.get("image").or(fields.get("conda_file"))) {
+        (None, None) => {
+            let error = node.error("an environment needs `image`, `conda_file` or `build`");
+            Err(error.with_hint("add a line such as `conda_file: conda.yml`"))
+        }
+        (Some(_), Some(other)) => {
+            let error = other.error("`build` cannot be combined with `image` or `conda_file`");
+            Err(error.with_hint("name the image and install the packages in the Dockerfile"))
+        }
+        _ => Ok(EnvironmentSpec {
+            image: fields.read("image", |node| reference::name(node, names::image))?.unwrap_or_default(),
+            conda: fields.read("conda_file", |node| conda::read(reader, node))?,
+            build: fields.read("build", |node| read_build(reader, node))?,
+        }),
+    }
+}
+
+fn read_build(reader: &mut Reader, node: &Node) -> Result<DockerBuild> {
+    let fields = Fields::open(reader, node, &BUILD_KEYS)?;
+    let path = fields.require("path", "./docker")?;
+    let dockerfile_path = fields.text("dockerfile_path")?.replace('\\', "/").trim_start_matches("./").into();
+    let mut build = DockerBuild { context: None, dockerfile_path };
+    let blamed = fields.get("dockerfile_path").unwrap_or(path);
+    let misplaced = |message| blamed.error(message).with_hint("`dockerfile_path` is a path inside the folder `path`");
+    if !blob::is_contained_path(build.dockerfile()) {
+        return Err(misplaced(format!("{} is outside the build context", build.dockerfile())));
+    }
+    match reference::read(reader, path, "use a local folder")? {
+        Reference::Local(written) => {
+            let (content, folder) = reader.local_content(&path.place, written)?;
+            if reader.paths == Paths::MustExist && !folder.join(build.dockerfile()).is_file() {
+                return Err(misplaced(format!("{} has no {}", folder.display(), build.dockerfile())));
+            }
+            build.context = Some(content);
+        }
+        Reference::Asset(_) => {
+            return Err(path.error("a build context cannot be an asset").with_hint("use a local folder"));
+        }
+        Reference::Remote => {}
+    }
+    Ok(build)
+}

@@ -1,0 +1,90 @@
+//! What kind of thing a file describes.
+
+use std::str::FromStr;
+
+use crate::{
+    diagnostic::{Result, suggest},
+    yaml::Node,
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Kind {
+    Compute,
+    Environment,
+    Data,
+    Job,
+    Component,
+    Model,
+    Datastore,
+    Schedule,
+    OnlineEndpoint,
+    OnlineDeployment,
+    BatchEndpoint,
+    BatchDeployment,
+}
+
+/// Each kind's name, and the words that mark it in a schema's file name. The first match wins.
+const KINDS: [(Kind, &str, &[&str]); 12] = [
+    (Kind::Schedule, "schedule", &["schedule"]),
+    (Kind::OnlineEndpoint, "online_endpoint", &["onlineendpoint"]),
+    (Kind::OnlineDeployment, "online_deployment", &["onlinedeployment"]),
+    (Kind::BatchEndpoint, "batch_endpoint", &["batchendpoint"]),
+    (Kind::BatchDeployment, "batch_deployment", &["batchdeployment"]),
+    (Kind::Component, "component", &["component"]),
+    (Kind::Job, "job", &["job"]),
+    (Kind::Compute, "compute", &["compute"]),
+    (Kind::Environment, "environment", &["environment"]),
+    (Kind::Datastore, "datastore", &["datastore", "azureblob", "azurefile", "datalake"]),
+    (Kind::Data, "data", &["data"]),
+    (Kind::Model, "model", &["model"]),
+];
+
+impl Kind {
+    pub fn name(self) -> &'static str {
+        KINDS.iter().find(|(kind, ..)| *kind == self).map_or("", |(_, name, _)| name)
+    }
+}
+
+impl FromStr for Kind {
+    type Err = String;
+
+    fn from_str(text: &str) -> std::result::Result<Self, String> {
+        let wanted = text.to_lowercase().replace('-', "_");
+        let found = KINDS.iter().find(|(_, name, _)| *name == wanted);
+        found.map(|(kind, ..)| *kind).ok_or_else(|| suggest(text, KINDS.map(|(_, name, _)| name)))
+    }
+}
+
+pub(crate) fn detect(root: &Node) -> Result<Kind> {
+    root.entries()?;
+    let lower = |key| root.get(key).and_then(|node| node.text().ok()).unwrap_or_default().to_lowercase();
+    let schema = lower("$schema");
+    let schema_file = schema.rsplit('/').next().unwrap_or_default();
+    if let Some((kind, ..)) = KINDS.iter().find(|(.., marks)| marks.iter().any(|mark| schema_file.contains(mark))) {
+        return Ok(*kind);
+    }
+    let has = |keys: &[&str]| keys.iter().any(|key| root.get(key).is_some());
+    Ok(match lower("type").as_str() {
+        "amlcompute" | "computeinstance" | "kubernetes" | "virtualmachine" | "synapsespark" | "attached" => {
+            Kind::Compute
+        }
+        "uri_file" | "uri_folder" | "mltable" => Kind::Data,
+        "custom_model" | "mlflow_model" | "triton_model" => Kind::Model,
+        "command" | "sweep" | "pipeline" | "automl" | "spark" => Kind::Job,
+        _ if has(&["trigger"]) => Kind::Schedule,
+        _ if has(&["command", "environment", "code", "inputs", "compute"]) => Kind::Job,
+        _ if has(&["image", "build", "conda_file"]) => Kind::Environment,
+        _ if has(&["size", "min_instances", "max_instances"]) => Kind::Compute,
+        _ if has(&["path"]) => Kind::Data,
+        _ if has(&["dependencies"]) => {
+            let error = root.error("this is a conda file, which is not run by itself");
+            return Err(error.with_hint("name it as `conda_file` in an environment"));
+        }
+        _ => {
+            let error = root.error("cannot tell what this file describes");
+            return Err(
+                error.with_hint("a job needs `command` and `environment`; other files need `$schema` or `type`")
+            );
+        }
+    })
+}

@@ -1,0 +1,56 @@
+//! What may be called what. Each check returns the rule that a name breaks.
+
+pub type Rule = fn(&str) -> Result<(), String>;
+
+fn require(holds: bool, name: &str, what: &str, rule: &str) -> Result<(), String> {
+    if holds {
+        Ok(())
+    } else {
+        Err(format!("`{}` cannot be {what}: use {rule}", runyard_proto::text::shorten(name, 80)))
+    }
+}
+
+fn made_of(name: &str, max: usize, first: fn(&char) -> bool, punctuation: &str) -> bool {
+    name.len() <= max
+        && name.chars().next().is_some_and(|c| first(&c))
+        && name.chars().all(|c| c.is_ascii_alphanumeric() || punctuation.contains(c))
+}
+
+/// It is also the MLflow run id, so it follows MLflow's pattern.
+pub fn run(name: &str) -> Result<(), String> {
+    let rule = "up to 255 letters, digits, `-` and `_`, starting with a letter or digit";
+    require(made_of(name, 255, char::is_ascii_alphanumeric, "-_"), name, "a job's name", rule)
+}
+
+pub fn asset(name: &str) -> Result<(), String> {
+    let rule = "up to 255 letters, digits, `-`, `_` and `.`, starting with a letter or digit";
+    require(made_of(name, 255, char::is_ascii_alphanumeric, "-_."), name, "an asset's name", rule)
+}
+
+pub fn version(version: &str) -> Result<(), String> {
+    let holds =
+        (1..=100).contains(&version.len()) && version.chars().all(|c| c.is_ascii_graphic() && !":@/".contains(c));
+    require(holds, version, "a version", "up to 100 ASCII characters, with no space, `:`, `@` or `/`")
+}
+
+pub fn compute(name: &str) -> Result<(), String> {
+    let rule = "up to 63 letters, digits, `-` and `_`, starting with a letter";
+    require(made_of(name, 63, char::is_ascii_alphabetic, "-_"), name, "a compute's name", rule)
+}
+
+/// It becomes a folder's name and part of a variable's.
+pub fn port(name: &str) -> Result<(), String> {
+    let rule = "up to 200 letters, digits and `_`, not starting with a digit";
+    require(made_of(name, 200, |c| !c.is_ascii_digit(), "_"), name, "the name of an input or output", rule)
+}
+
+pub fn variable(name: &str) -> Result<(), String> {
+    require(!name.is_empty() && !name.contains(['=', '\0']), name, "a variable's name", "a name without `=`")
+}
+
+/// It goes into the path of requests to the engine.
+pub fn image(name: &str) -> Result<(), String> {
+    let holds =
+        made_of(name, 512, char::is_ascii_alphanumeric, "-_./:@") && !name.contains("..") && !name.contains("//");
+    require(holds, name, "an image's name", "the form `registry/name:tag`, with no `https://`")
+}

@@ -1,0 +1,92 @@
+//! The lines under `pip:`, and the files beside the conda file that they name.
+
+use runyard_proto::CondaSpec;
+
+use crate::{
+    Paths,
+    diagnostic::{Place, Result},
+    reader::{Reader, resolve},
+    yaml::read_source,
+};
+
+const MAX_INCLUDE_DEPTH: usize = 8;
+const MAX_LINES: usize = 20_000;
+
+pub(crate) fn add_line(
+    reader: &mut Reader,
+    conda: &mut CondaSpec,
+    place: &Place,
+    line: &str,
+    depth: usize,
+) -> Result<()> {
+    let words: Vec<_> = line.split_whitespace().take_while(|word| !word.starts_with('#')).collect();
+    let line = words.join(" ");
+    let local = |short, long| option_value(&line, short, long).filter(|value| !is_url(value));
+    if let Some(file) = local("-r", "--requirement") {
+        return include(reader, conda, place, file, depth);
+    }
+    let line = if let Some(file) = local("-c", "--constraint") {
+        format!("-c {}", attach(reader, conda, place, file)?)
+    } else if let Some(folder) = local("-f", "--find-links") {
+        format!("-f {}", attach(reader, conda, place, folder)?)
+    } else {
+        // The source is not there when the job runs, so an editable install becomes an ordinary one.
+        let requirement = option_value(&line, "-e", "--editable").unwrap_or(&line);
+        let is_path =
+            requirement.starts_with(['.', '/']) || requirement.ends_with(".whl") || requirement.ends_with(".tar.gz");
+        if !is_url(requirement) && (is_path || requirement != line) {
+            let (path, extras) = requirement.split_at(requirement.find('[').unwrap_or(requirement.len()));
+            attach(reader, conda, place, path)? + extras
+        } else {
+            requirement.into()
+        }
+    };
+    if !line.is_empty() {
+        conda.pip.push(line);
+    }
+    Ok(())
+}
+
+fn option_value<'a>(line: &'a str, short: &str, long: &str) -> Option<&'a str> {
+    let value = line.strip_prefix(long).or(line.strip_prefix(short))?;
+    Some(value.trim_start_matches([' ', '=']).trim_matches(['"', '\'']))
+}
+
+fn is_url(text: &str) -> bool {
+    text.contains("://") && !text.starts_with("file:")
+}
+
+/// Reads a requirements file in, so that its comments and order do not count as changes.
+fn include(reader: &mut Reader, conda: &mut CondaSpec, place: &Place, written: &str, depth: usize) -> Result<()> {
+    if depth == MAX_INCLUDE_DEPTH || conda.pip.len() > MAX_LINES {
+        return Err(place.error("requirement files include each other without end").with_hint("remove one `-r` line"));
+    }
+    if reader.paths == Paths::Unchecked && !resolve(place, written).exists() {
+        conda.pip.push(format!("-r {written}"));
+        return Ok(());
+    }
+    let (_, path) = reader.local_content(place, written)?;
+    let file = read_source(&path)?;
+    let mut logical = String::new();
+    for (index, line) in file.source.text.lines().chain([""]).enumerate() {
+        match line.strip_suffix('\\') {
+            Some(start) => logical += start,
+            None => {
+                add_line(reader, conda, &file.at_line(index + 1), &(std::mem::take(&mut logical) + line), depth + 1)?
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Makes a file or folder travel with the environment. Returns its path within the build.
+fn attach(reader: &Reader, conda: &mut CondaSpec, place: &Place, written: &str) -> Result<String> {
+    let (content, path) = reader.local_content(place, written)?;
+    let folder = format!("local/{:.12}", runyard_proto::blob::hash(written.as_bytes()));
+    let within = match path.file_name().filter(|_| path.is_file()) {
+        Some(name) => format!("./{folder}/{}", name.to_string_lossy()),
+        None => format!("./{folder}"),
+    };
+    conda.local_files.insert(folder, content);
+    Ok(within)
+}

@@ -1,0 +1,125 @@
+//! A YAML tree that remembers where each value stood, and each scalar exactly as it was typed.
+
+mod edit;
+mod parse;
+mod scalar;
+mod source;
+
+pub(crate) use self::{
+    edit::{set, set_text},
+    parse::parse_file,
+    scalar::{Scalar, ScalarType},
+    source::read_source,
+};
+use crate::diagnostic::{Diagnostic, Place, Result, Source, suggest};
+
+#[derive(Clone, Debug)]
+pub(crate) struct Node {
+    pub value: Value,
+    pub place: Place,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Value {
+    Scalar(Scalar),
+    List(Vec<Node>),
+    /// In the file's order. A key may repeat, and then the last one counts.
+    Mapping(Vec<Entry>),
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Entry {
+    pub key: String,
+    pub place: Place,
+    pub node: Node,
+}
+
+impl Node {
+    pub fn empty_mapping() -> Self {
+        let source = Source { name: "the command line".into(), text: String::new(), folder: ".".into() };
+        Self { value: Value::Mapping(Vec::new()), place: Place::whole(source) }
+    }
+
+    pub fn error(&self, message: impl Into<String>) -> Diagnostic {
+        self.place.error(message)
+    }
+
+    pub fn is_null(&self) -> bool {
+        matches!(&self.value, Value::Scalar(scalar) if scalar.r#type() == ScalarType::Null)
+    }
+
+    pub fn is_mapping(&self) -> bool {
+        matches!(self.value, Value::Mapping(_))
+    }
+
+    /// A key whose value is null counts as absent.
+    pub fn get(&self, key: &str) -> Option<&Node> {
+        let Value::Mapping(entries) = &self.value else { return None };
+        entries.iter().rfind(|entry| entry.key == key).map(|entry| &entry.node).filter(|node| !node.is_null())
+    }
+
+    pub fn entries(&self) -> Result<&[Entry]> {
+        match &self.value {
+            Value::Mapping(entries) => Ok(entries),
+            _ => Err(self
+                .mismatch("`key: value` pairs")
+                .with_hint("check the indentation, and the space after each `:`")),
+        }
+    }
+
+    pub fn items(&self) -> Result<&[Node]> {
+        match &self.value {
+            Value::List(items) => Ok(items),
+            _ => Err(self.mismatch("a list").with_hint("start each item with `- `")),
+        }
+    }
+
+    /// Any scalar, as typed.
+    pub fn text(&self) -> Result<&str> {
+        self.scalar().map(|scalar| scalar.text.as_str())
+    }
+
+    pub fn scalar(&self) -> Result<&Scalar> {
+        match &self.value {
+            Value::Scalar(scalar) => Ok(scalar),
+            _ => Err(self
+                .mismatch("a single value")
+                .with_hint("put it in quotes if it holds `: ` or starts with `[` or `{`")),
+        }
+    }
+
+    pub fn boolean(&self) -> Result<bool> {
+        match Scalar::plain(self.text()?).r#type() {
+            ScalarType::Boolean(value) => Ok(value),
+            _ => Err(self.mismatch("true or false")),
+        }
+    }
+
+    /// Quotes around it do not matter.
+    pub fn whole_number<T: std::str::FromStr>(&self) -> Result<T> {
+        let digits = self.text()?.trim().replace('_', "");
+        let digits = digits.strip_suffix(".0").unwrap_or(&digits);
+        digits
+            .parse()
+            .map_err(|_| self.mismatch("a whole number, 0 or more").with_hint("write digits only, with no unit"))
+    }
+
+    /// One of `choices`, in any letter case.
+    pub fn choice(&self, choices: &[&'static str]) -> Result<&'static str> {
+        let text = self.text()?;
+        choices.iter().copied().find(|choice| choice.eq_ignore_ascii_case(text.trim())).ok_or_else(|| {
+            self.error(format!("`{text}` is not a value that this key takes"))
+                .with_hint(suggest(text, choices.iter().copied()))
+        })
+    }
+
+    pub fn mismatch(&self, expected: &str) -> Diagnostic {
+        let found = match &self.value {
+            _ if self.is_null() => "nothing".into(),
+            Value::Scalar(scalar) => format!("`{}`", runyard_proto::text::shorten(&scalar.text, 60)),
+            Value::List(_) => "a list".into(),
+            Value::Mapping(_) => "`key: value` pairs".into(),
+        };
+        self.error(format!("expected {expected}, but found {found}"))
+    }
+}

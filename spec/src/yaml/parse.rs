@@ -1,0 +1,161 @@
+//! Parser events to a tree, with anchors and merge keys resolved.
+
+use std::{collections::HashMap, path::Path};
+
+use saphyr_parser::{Event, Parser, ScalarStyle, ScanError, StrInput};
+
+use super::{Entry, Node, Scalar, Value, read_source};
+use crate::diagnostic::{Diagnostic, Place, Result};
+
+const MAX_DEPTH: usize = 64;
+/// Bounds what aliases may expand to, in bytes of memory, roughly.
+const MAX_WEIGHT: usize = 64 << 20;
+
+pub(crate) fn parse_file(path: &Path) -> Result<Node> {
+    parse(&read_source(path)?)
+}
+
+pub(super) fn parse(file: &Place) -> Result<Node> {
+    let mut builder =
+        Builder { parser: Parser::new_from_str(&file.source.text), file, anchors: HashMap::new(), weight: 0 };
+    let mut document = None;
+    loop {
+        match builder.next()? {
+            (Event::StreamEnd, _) => break,
+            (Event::StreamStart | Event::DocumentStart(_) | Event::DocumentEnd, _) => {}
+            (event, place) => {
+                let node = builder.node(event, place, 0)?;
+                if !node.is_null() && document.replace(node.clone()).is_some() {
+                    let error = node.error("a second YAML document starts here");
+                    return Err(error.with_hint("put each document in a file of its own"));
+                }
+            }
+        }
+    }
+    document.ok_or_else(|| file.error("it is empty").with_hint("`runyard init DIR` writes example files"))
+}
+
+struct Builder<'a> {
+    parser: Parser<'a, StrInput<'a>>,
+    file: &'a Place,
+    anchors: HashMap<usize, Anchor>,
+    weight: usize,
+}
+
+struct Anchor {
+    node: Node,
+    weight: usize,
+}
+
+impl<'a> Builder<'a> {
+    fn next(&mut self) -> Result<(Event<'a>, Place)> {
+        match self.parser.next_event() {
+            Some(Ok((event, span))) => Ok((event, self.file.at_line(span.start.line()))),
+            Some(Err(error)) => Err(self.syntax_error(&error)),
+            None => Ok((Event::StreamEnd, self.file.clone())),
+        }
+    }
+
+    fn node(&mut self, event: Event<'a>, place: Place, depth: usize) -> Result<Node> {
+        let too_deep =
+            || place.error(format!("values are nested more than {MAX_DEPTH} deep")).with_hint("flatten them");
+        if depth > MAX_DEPTH {
+            return Err(too_deep());
+        }
+        let weight_before = self.weight;
+        self.charge(size_of::<Entry>(), &place)?;
+        let (value, anchor) = match event {
+            Event::Scalar(text, style, anchor, tag) => {
+                self.charge(text.len(), &place)?;
+                let plain = style == ScalarStyle::Plain && tag.is_none_or(|tag| tag.suffix != "str");
+                (Value::Scalar(Scalar { text: text.into_owned(), plain }), anchor)
+            }
+            Event::SequenceStart(anchor, _) => (Value::List(self.items(depth)?), anchor),
+            Event::MappingStart(anchor, _) => (Value::Mapping(self.entries(depth)?), anchor),
+            Event::Alias(anchor) if self.anchors.contains_key(&anchor) => {
+                self.charge(self.anchors[&anchor].weight, &place)?;
+                let node = &self.anchors[&anchor].node;
+                return if depth + height(node) > MAX_DEPTH { Err(too_deep()) } else { Ok(node.clone()) };
+            }
+            _ => {
+                return Err(place.error("an alias refers to the value that holds it").with_hint("write the value out"));
+            }
+        };
+        let node = Node { value, place };
+        if anchor != 0 {
+            let weight = self.weight - weight_before;
+            self.charge(weight, &node.place)?;
+            self.anchors.insert(anchor, Anchor { node: node.clone(), weight });
+        }
+        Ok(node)
+    }
+
+    fn items(&mut self, depth: usize) -> Result<Vec<Node>> {
+        let mut items = Vec::new();
+        loop {
+            match self.next()? {
+                (Event::SequenceEnd, _) => return Ok(items),
+                (event, place) => items.push(self.node(event, place, depth + 1)?),
+            }
+        }
+    }
+
+    fn entries(&mut self, depth: usize) -> Result<Vec<Entry>> {
+        let (mut entries, mut merged) = (Vec::new(), Vec::new());
+        loop {
+            let key = match self.next()? {
+                (Event::MappingEnd, _) => break,
+                (event, place) => self.node(event, place, depth + 1)?,
+            };
+            let (event, place) = self.next()?;
+            let mut node = self.node(event, place, depth + 1)?;
+            if node.is_null() {
+                // The parser places an empty value at whatever follows it.
+                node.place = key.place.clone();
+            }
+            match (key.scalar()?, &node.value) {
+                (Scalar { text, plain: true }, Value::List(sources)) if text == "<<" => {
+                    merged.extend_from_slice(sources)
+                }
+                (Scalar { text, plain: true }, _) if text == "<<" => merged.push(node),
+                (Scalar { text, .. }, _) => entries.push(Entry { key: text.clone(), place: key.place.clone(), node }),
+            }
+        }
+        let mut keys: std::collections::HashSet<_> = entries.iter().map(|entry| entry.key.clone()).collect();
+        for source in &merged {
+            entries.extend(source.entries()?.iter().rev().filter(|entry| keys.insert(entry.key.clone())).cloned());
+        }
+        Ok(entries)
+    }
+
+    fn charge(&mut self, weight: usize, place: &Place) -> Result<()> {
+        self.weight += weight;
+        if self.weight > MAX_WEIGHT {
+            let error = place.error(format!("the file expands to more than {} MiB of values", MAX_WEIGHT >> 20));
+            return Err(error.with_hint("use fewer values, or fewer nested aliases"));
+        }
+        Ok(())
+    }
+
+    fn syntax_error(&self, error: &ScanError) -> Diagnostic {
+        let lines: Vec<_> = self.file.source.text.lines().collect();
+        let line = error.marker().line().clamp(1, lines.len().max(1));
+        let is_tabbed =
+            |number: &usize| lines.get(number - 1).is_some_and(|text| text.trim_start_matches(' ').starts_with('\t'));
+        let (line, hint) = match [line, line + 1].into_iter().find(is_tabbed) {
+            Some(line) => (line, "indent with spaces, not tabs"),
+            None => {
+                (line, "check the indentation and quotes here and just above; a value that holds `: ` needs quotes")
+            }
+        };
+        self.file.at_line(line).error(format!("this is not valid YAML: {}", error.info())).with_hint(hint)
+    }
+}
+
+fn height(node: &Node) -> usize {
+    match &node.value {
+        Value::Scalar(_) => 0,
+        Value::List(items) => 1 + items.iter().map(height).max().unwrap_or(0),
+        Value::Mapping(entries) => 1 + entries.iter().map(|entry| height(&entry.node)).max().unwrap_or(0),
+    }
+}

@@ -1,0 +1,40 @@
+//! Reading a text file as editors and shells save it.
+
+use std::{fs::File, io::Read, path::Path};
+
+use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
+use runyard_proto::text;
+
+use crate::diagnostic::{Place, Result, Source};
+
+const MAX_FILE_BYTES: u64 = 4 << 20;
+
+/// The file's text, with `\n` for every line end.
+pub(crate) fn read_source(path: &Path) -> Result<Place> {
+    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let place = |text| Place::whole(Source { name: path.display().to_string(), text, folder: folder.into() });
+    let mut bytes = Vec::new();
+    if let Err(error) = File::open(path).and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)) {
+        return Err(place(String::new()).error(format!("cannot read it: {error}")).with_hint("check the path"));
+    }
+    if bytes.len() as u64 > MAX_FILE_BYTES {
+        let error = place(String::new()).error(format!("it is larger than {}", text::bytes(MAX_FILE_BYTES)));
+        return Err(error.with_hint("pass large values to the job as data"));
+    }
+    let (encoding, mark) = Encoding::for_bom(&bytes).unwrap_or(match bytes[..] {
+        [1..=255, 0, ..] => (UTF_16LE, 0),
+        [0, 1..=255, ..] => (UTF_16BE, 0),
+        _ => (UTF_8, 0),
+    });
+    let (decoded, malformed) = encoding.decode_without_bom_handling(&bytes[mark..]);
+    let place = place(decoded.replace("\r\n", "\n").replace('\r', "\n"));
+    // The parser would take a NUL for the end of the file.
+    let is_damaged = |line: &str| line.contains('\0') || (malformed && line.contains(char::REPLACEMENT_CHARACTER));
+    match place.source.text.lines().position(is_damaged) {
+        Some(index) => {
+            let error = place.at_line(index + 1).error(format!("this line is not {} text", encoding.name()));
+            Err(error.with_hint("save the file as UTF-8"))
+        }
+        None => Ok(place),
+    }
+}

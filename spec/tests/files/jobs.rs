@@ -1,0 +1,86 @@
+use runyard_proto::input;
+use runyard_spec::Definition;
+
+use crate::{command, job, load, load_with};
+
+const MINIMAL: &str = "command: echo hi\nenvironment: host\n";
+
+#[test]
+fn numbers_stay_as_typed_and_booleans_are_pythons() {
+    let yaml =
+        format!("{MINIMAL}inputs: {{a: 1.10, b: 007, c: 25921e05, d: yes, e: off, f: 'true', g: {{value: 1e-3}}}}");
+    let values: Vec<_> = command(load(&yaml)).inputs.into_values().map(|input| input.value.unwrap()).collect();
+    let expected = ["1.10", "007", "25921e05", "True", "False", "true", "1e-3"];
+    assert_eq!(values, expected.map(|text| input::Value::Literal(text.into())));
+}
+
+#[test]
+fn set_edits_the_document_before_it_is_validated() {
+    let overrides =
+        ["environment=host", "inputs.rate=0.10", "resources.memory=64m", "limits.timeout=30", "compute=null"];
+    let job = job(load_with(&[("job.yml", b"command: echo ${{inputs.rate}}\ncompute: azureml:cpu")], &overrides));
+    let command = job.command().unwrap();
+    assert_eq!(command.inputs["rate"].value, Some(input::Value::Literal("0.10".into())));
+    assert_eq!((command.resources.as_ref().unwrap().memory, command.timeout_seconds), (64 << 20, 30));
+    assert_eq!(job.compute, "");
+}
+
+#[test]
+fn set_does_not_descend_into_a_reference() {
+    let error = load_with(&[("job.yml", MINIMAL.as_bytes())], &["environment.image=python"]).err().unwrap();
+    assert_eq!(
+        error.to_string(),
+        "--set environment.image: `environment` is not `key: value` pairs, so it has no `image`"
+    );
+}
+
+#[test]
+fn a_file_reads_the_same_however_it_was_saved() {
+    let text = "command: |\n  echo é\n  echo 2\nenvironment: host\n";
+    let utf16 =
+        |order: fn(u16) -> [u8; 2]| format!("\u{feff}{text}").encode_utf16().flat_map(order).collect::<Vec<_>>();
+    let saved = [
+        format!("\u{feff}{text}").into_bytes(),
+        text.replace('\n', "\r\n").into_bytes(),
+        format!("---\n{text}---\n").into_bytes(),
+        utf16(u16::to_le_bytes),
+        utf16(u16::to_be_bytes),
+    ];
+    for bytes in saved {
+        assert_eq!(job(load_with(&[("job.yml", &bytes)], &[])), job(load(text)));
+    }
+}
+
+#[test]
+fn merge_keys_yield_to_the_mappings_own_keys() {
+    let yaml = format!("{MINIMAL}tags: &shared {{A: one, B: two}}\nenvironment_variables: {{B: mine, <<: *shared}}");
+    let document = load(&yaml).unwrap();
+    assert!(document.warnings.is_empty());
+    let variables = command(Ok(document)).environment_variables;
+    assert_eq!((variables["A"].as_str(), variables["B"].as_str()), ("one", "mine"));
+}
+
+#[test]
+fn a_duplicate_key_warns_with_both_lines_and_the_last_wins() {
+    let document = load(&format!("{MINIMAL}command: echo last")).unwrap();
+    assert_eq!(document.warnings[0].message, "`command` is also on line 1; the one on line 3 counts");
+    assert_eq!(command(Ok(document)).command, "echo last");
+}
+
+#[test]
+fn azures_own_keys_get_one_notice_and_unsupported_ones_are_named() {
+    let yaml = format!("{MINIMAL}identity: {{type: managed}}\nresources: {{locations: [x], docker_args: -v}}");
+    let document = load(&yaml).unwrap();
+    let messages = |all: &[runyard_spec::Diagnostic]| all.iter().map(|one| one.message.clone()).collect::<Vec<_>>();
+    assert_eq!(messages(&document.warnings), ["ignored, as meaningful only inside Azure: `identity`, `locations`"]);
+    assert_eq!(messages(&document.unsupported), ["`docker_args` is not supported yet"]);
+}
+
+#[test]
+fn a_cluster_has_azures_defaults() {
+    let Definition::Compute(compute) = load("name: cpu\ntype: AmlCompute").unwrap().definition else { panic!() };
+    assert_eq!(
+        (compute.size.as_str(), compute.min_instances, compute.max_instances, compute.idle_seconds_before_scale_down),
+        ("Standard_DS3_v2", 0, 4, 120)
+    );
+}
