@@ -67,7 +67,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let Options { folder, cache, join_token } = options;
     let _lock = identity::lock_folder(&folder)?;
     let identity = Identity::load_or_join(&folder, join_token.as_deref()).await?;
-    let span = tracing::info_span!("node", name = identity.token.node);
+    let span = tracing::info_span!("node", node = identity.token.node);
     let node = Arc::new(Node {
         connection: identity.connect()?,
         docker: identity.engine(),

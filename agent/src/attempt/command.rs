@@ -34,7 +34,10 @@ impl Attempt {
             let (launch, confinement) = self.describe_launch(command, &sandbox, &assignment, ready, &paths)?;
             sandbox.create(launch, confinement).await?;
             self.folder.mark_started()?;
-            sandbox.start().await?;
+            sandbox.start().await.map_err(|error| match assignment.gpu_uuids.len() {
+                0 => error,
+                _ => anyhow::anyhow!("{error:#}; for GPUs, Docker needs the NVIDIA Container Toolkit"),
+            })?;
         }
         self.reporter.enter(Phase::Running);
         let stop = async {

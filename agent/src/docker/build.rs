@@ -14,7 +14,7 @@ use futures::StreamExt;
 use runyard_client::OnProgress;
 use tokio_util::io::{ReaderStream, SyncIoBridge};
 
-use super::{Engine, engine_message, failed};
+use super::{Engine, INSTALLATION_LABEL, engine_message, failed};
 use crate::failure::Failure;
 
 const PIPE_BYTES: usize = 1 << 20;
@@ -32,6 +32,13 @@ pub(crate) enum Builder {
 }
 
 impl Engine {
+    /// For the classic builder: the context's folder `content` at `target`, on top of `base`.
+    /// The copy comes last, because that builder compares the whole file system after each later step.
+    pub fn own_dockerfile(&self, base: &str, variables: &str, target: &str) -> String {
+        let variables = if variables.is_empty() { String::new() } else { format!("ENV {variables}\n") };
+        format!("FROM {base}\nLABEL {INSTALLATION_LABEL}={}\n{variables}COPY content {target}\n", self.installation)
+    }
+
     /// `fill` writes the context, on a thread of its own. Dropping the future cancels the build.
     pub async fn build_image(
         &self,
@@ -56,14 +63,11 @@ impl Engine {
             sent += chunk.as_ref().map_or(0, |chunk| chunk.len() as u64);
             on_progress(sent, 0);
         });
-        let mut options = BuildImageOptionsBuilder::new()
-            .t(name)
-            .dockerfile(dockerfile)
-            .forcerm(true)
-            .networkmode("host")
-            .labels(&self.labels());
+        let mut options =
+            BuildImageOptionsBuilder::new().t(name).dockerfile(dockerfile).forcerm(true).networkmode("host");
         if builder == Builder::BuildKit {
             options = options
+                .labels(&self.labels())
                 .version(BuilderVersion::BuilderBuildKit)
                 .session(&format!("runyard-{:032x}", rand::random::<u128>()));
         }

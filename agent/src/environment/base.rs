@@ -8,18 +8,14 @@ use super::{conda::image_from_folder, mirrors, step::Step};
 use crate::{attempt::Attempt, docker::Engine, failure::Failure};
 
 const SCRIPT: &str = include_str!("scripts/base.sh");
-const DOCKERFILE: &str = "FROM scratch
-COPY content /
-ENV PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin LANG=C.UTF-8
-CMD [\"bash\"]
-";
+const VARIABLES: &str = "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin LANG=C.UTF-8";
 
 fn channel(attempt: &Attempt) -> String {
     mirrors::channel(mirrors::DEFAULT_CHANNEL, &attempt.work)
 }
 
 pub(super) fn key(attempt: &Attempt) -> String {
-    blob::hash([SCRIPT, DOCKERFILE, &channel(attempt)].concat().as_bytes())[..16].into()
+    blob::hash([SCRIPT, VARIABLES, &channel(attempt)].concat().as_bytes())[..16].into()
 }
 
 /// Returns the image's name.
@@ -31,7 +27,7 @@ pub(super) async fn ensure(attempt: &Attempt, engine: &Engine, micromamba: &Path
         let variables = vec![("KEY", key.clone()), ("TOOLS_CHANNEL", channel(attempt))];
         Step { script: SCRIPT, variables, micromamba: Some(micromamba.into()), ..Step::default() }.run(attempt).await?;
         let root = attempt.node.cache.path("conda/builds").join(&key).join("root");
-        image_from_folder(attempt, engine, &name, DOCKERFILE.into(), root).await?;
+        image_from_folder(attempt, engine, &name, engine.own_dockerfile("scratch", VARIABLES, "/"), root).await?;
     }
     Ok(name)
 }

@@ -34,7 +34,7 @@ pub(super) async fn build_image(
     attempt.say("==> Building the image");
     let prefix = format!("{CONDA_MOUNT}/envs/{key}");
     // The shim activates it for a job. The variable is for someone who runs the image by hand.
-    let dockerfile = format!("FROM {base}\nCOPY content {prefix}\nENV PATH={prefix}/bin:${{PATH}}\n");
+    let dockerfile = engine.own_dockerfile(&base, &format!("PATH={prefix}/bin:${{PATH}}"), &prefix);
     let folder = attempt.node.cache.path("conda/envs").join(key);
     image_from_folder(attempt, engine, &engine.own_image("environment", key), dockerfile, folder).await
 }

@@ -93,10 +93,11 @@ async fn site_image(attempt: &Attempt, engine: &Engine) -> Result<Option<String>
     let name = engine.own_image("site", &key);
     let _lock = attempt.node.cache.lock(&key[..16]).await?;
     if engine.image_id(&name).await?.is_none() {
+        let dockerfile = engine.own_dockerfile("scratch", "", "/");
         let fill = move |context: &mut BuildContext| {
-            append_text(context, "Dockerfile", b"FROM scratch\nCOPY settings ca-bundle.crt /\n")?;
-            append_text(context, "settings", settings.as_bytes())?;
-            append_text(context, "ca-bundle.crt", &bundle)
+            append_text(context, "Dockerfile", dockerfile.as_bytes())?;
+            append_text(context, "content/settings", settings.as_bytes())?;
+            append_text(context, "content/ca-bundle.crt", &bundle)
         };
         engine.build_image(&name, Builder::Classic, "Dockerfile", fill, Arc::new(|_, _| ()), |_| ()).await?;
     }

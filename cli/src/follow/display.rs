@@ -2,7 +2,7 @@
 
 use std::{
     cell::RefCell,
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     io::{self, IsTerminal, Write},
 };
 
@@ -29,8 +29,8 @@ pub struct Display {
 
 #[derive(Default)]
 struct State {
-    /// The last stage that got a line of its own, for each run.
-    stages: HashMap<String, (RunStatus, String)>,
+    /// Each run's status as last shown, and the lines that it has had since it entered that.
+    stages: HashMap<String, (RunStatus, HashSet<String>)>,
     /// How much of each log is shown. Runs that wait for one build all get its log.
     logs: HashMap<LogPosition, (u64, Lines)>,
     bar: Option<ProgressBar>,
@@ -62,14 +62,12 @@ impl Display {
         }
         let whose = if self.is_shared { format!("{}: ", run.name) } else { String::new() };
         let word = if status == RunStatus::CancelRequested { "Canceling" } else { status.name() };
-        let line = terminal::step_line(
-            word,
-            format!("{whose}{}", text::printable(&run.reason).replace('\n', "\n           ")),
-        );
-        let previous = state.stages.get(&run.name);
-        let is_same_stage = previous.is_some_and(|(before, _)| *before == status);
-        let is_redrawn =
-            io::stderr().is_terminal() && (run.progress.is_some() || (status == RunStatus::Queued && is_same_stage));
+        let reason = run.reason.strip_prefix(word).and_then(|rest| rest.strip_prefix(' ')).unwrap_or(&run.reason);
+        let line =
+            terminal::step_line(word, format!("{whose}{}", text::printable(reason).replace('\n', "\n           ")));
+        let mut shown = state.stages.remove(&run.name).filter(|(before, _)| *before == status).unwrap_or_default().1;
+        let is_redrawn = io::stderr().is_terminal()
+            && (run.progress.is_some() || (status == RunStatus::Queued && !shown.is_empty()));
         match (status, run.progress) {
             _ if !self.shows_stages => {}
             // The screen is the command's while it runs, and storing its results is worth a word only if it takes time.
@@ -84,12 +82,10 @@ impl Display {
                     progress.total_bytes,
                 );
             }
-            _ if previous.is_some_and(|(_, shown)| *shown == line) => state.bar = None,
-            _ => {
-                self.say(state, &line);
-                state.stages.insert(run.name.clone(), (status, line));
-            }
+            _ if shown.insert(line.clone()) => self.say(state, &line),
+            _ => state.bar = None,
         }
+        state.stages.insert(run.name.clone(), (status, shown));
     }
 
     pub fn show_log(&self, followed: &str, position: &LogPosition, data: &[u8]) -> io::Result<()> {

@@ -88,8 +88,10 @@ fn steps(run: &StoredRun, request: &FollowRunRequest, mut news: Option<Run>) -> 
         };
         let own = |stream| Step::Log(state.name.clone(), LogKey::new(state.id, number, 0, stream));
         let build = attempt.build.clone().filter(|_| !request.skip_build_log);
+        let mut build_log = build.map(|(id, name)| Step::Log(name, LogKey::new(id, 1, 0, LogStream::User)));
+        steps.extend(build_log.take_if(|_| attempt.environment_built));
         announce(&mut steps, RunStatus::Preparing);
-        steps.extend(build.map(|(id, name)| Step::Log(name, LogKey::new(id, 1, 0, LogStream::User))));
+        steps.extend(build_log);
         steps.extend((!request.skip_system_log).then(|| own(LogStream::System)));
         announce(&mut steps, RunStatus::Running);
         steps.extend((!request.skip_user_log).then(|| own(LogStream::User)));

@@ -15,9 +15,26 @@ step() {
     echo "==> $*"
 }
 
+# With a home of its own, it does not register its folders in the user's ~/.conda.
+run_micromamba() {
+    HOME=$scratch MAMBA_ROOT_PREFIX=$ROOT CONDA_PKGS_DIRS=$ROOT/pkgs "$MICROMAMBA" "$@" --no-rc
+}
+
+# Its advice on activating is of no use here, and the rest would bury what matters.
+without_chatter() {
+    while IFS= read -r line || [ -n "$line" ]; do
+        case $line in
+        "" | Linking\ * | *──────* | *Shard\ Index* | *\ Starting | *Security\ Warning*) ;;
+        To\ activate* | Or\ to\ execute* | *micromamba\ activate\ * | *micromamba\ run\ *) ;;
+        *) printf '%s\n' "$line" ;;
+        esac
+    done
+}
+
 # Usage: create PREFIX ARGUMENT...
 create() {
-    # With a home of its own, it does not register the folder in the user's ~/.conda.
-    HOME=$scratch MAMBA_ROOT_PREFIX=$ROOT CONDA_PKGS_DIRS=$ROOT/pkgs \
-        "$MICROMAMBA" create --yes --no-rc --override-channels --prefix "$@"
+    # A POSIX pipeline has only its last command's status.
+    rm -f "$scratch/created"
+    { run_micromamba create --yes --override-channels --prefix "$@" 2>&1 && : >"$scratch/created"; } | without_chatter
+    [ -f "$scratch/created" ]
 }

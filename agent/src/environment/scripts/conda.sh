@@ -8,7 +8,7 @@ fi
 
 step "Installing conda packages"
 create "$prefix" "$@"
-HOME=$scratch MAMBA_ROOT_PREFIX=$ROOT "$MICROMAMBA" env export --no-rc --explicit --prefix "$prefix" >outputs/conda-packages.txt
+run_micromamba env export --explicit --prefix "$prefix" >outputs/conda-packages.txt
 
 [ -f requirements.txt ] || exit 0
 step "Installing pip packages"

@@ -1,0 +1,96 @@
+//! Environments from conda files.
+
+use std::{fs, thread};
+
+use crate::{
+    needs,
+    support::{
+        Yard, assert_contains,
+        bed::{self, IMAGE},
+    },
+};
+
+const CONDA: &str = "environment: {conda_file: conda.yml}";
+
+#[test]
+fn only_a_change_that_matters_rebuilds_and_twenty_runs_share_one_build() {
+    needs!("docker", "micromamba");
+    let yard = Yard::new();
+    yard.write("conda.yml", "name: a\nchannels: [conda-forge]\ndependencies:\n- zstd=1.5.6\n- bzip2\n");
+    assert_contains(yard.complete("zstd --version", CONDA), &["1.5.6"]);
+
+    let reworded = "# tools\r\nname: b\r\nprefix: /x\r\ndependencies:\r\n  - bzip2  # why\r\n  - zstd=1.5.6\r\nchannels:\r\n  - conda-forge\r\n";
+    yard.write("conda.yml", reworded);
+    yard.complete("zstd --version", CONDA);
+    assert_eq!(yard.builds().len(), 1);
+
+    yard.write("conda.yml", reworded.replace("1.5.6", "1.5.7"));
+    let shared = format!("{CONDA}\nresources: {{cpu: 0.25}}");
+    thread::scope(|scope| {
+        for _ in 0..20 {
+            scope.spawn(|| assert_contains(yard.complete("zstd --version", &shared), &["1.5.7"]));
+        }
+    });
+    let [newest, _] = &yard.builds()[..] else { panic!("expected one more build") };
+    assert_contains(yard.logs(newest), &["- conda zstd=1.5.6", "+ conda zstd=1.5.7"]);
+    yard.assert_nothing_is_left();
+}
+
+#[test]
+fn a_conflict_is_streamed_and_fails_every_waiting_run() {
+    needs!("docker", "micromamba");
+    let yard = Yard::with_config("serverless_max_nodes = 2");
+    yard.write("conda.yml", "dependencies: [python=3.7, numpy>=2]");
+    let runs = [(); 3].map(|()| yard.submit("true", CONDA));
+    let follower = yard.start(&format!("job stream -n {}", runs[0]));
+    for name in &runs {
+        assert_contains(yard.expect(name, "Failed"), &["incompatible", "numpy >=2", "python =3.7"]);
+    }
+    follower.stderr.wait_for("==> Installing conda packages");
+    assert_eq!((follower.finish().status.code(), yard.builds().len()), (Some(1), 1));
+    yard.assert_nothing_is_left();
+}
+
+#[test]
+fn a_node_without_micromamba_takes_it_from_an_image_and_need_not_be_root() {
+    needs!("docker", "micromamba");
+    let stand_in = "localhost/runyard-test/micromamba:1";
+    let yard = Yard::with_config(&format!("[images]\n'mambaorg/micromamba*' = '{stand_in}'")).without_micromamba();
+    yard.write("maker/Dockerfile", format!("FROM {IMAGE}\nCOPY micromamba /bin/"));
+    let installed = std::env::split_paths(&std::env::var_os("PATH").unwrap())
+        .map(|folder| folder.join("micromamba"))
+        .find(|path| path.exists());
+    fs::copy(installed.unwrap(), yard.path("maker/micromamba")).unwrap();
+    bed::docker(&["build", "--tag", stand_in, yard.path("maker").to_str().unwrap()]);
+
+    let yard = yard.unprivileged();
+    yard.write("conda.yml", "dependencies: [zstd]\nvariables: {GREETING: hello}");
+    assert_contains(yard.complete("echo $GREETING; command -v zstd", CONDA), &["hello\n/opt/runyard/envs/"]);
+    bed::docker(&["rmi", stand_in]);
+
+    let on_busybox = yard.submit("true", &format!("environment: {{conda_file: conda.yml, image: '{IMAGE}'}}"));
+    assert_contains(yard.expect(&on_busybox, "Failed"), &["needs an image with glibc"]);
+    yard.assert_nothing_is_left();
+}
+
+#[test]
+fn files_beside_the_conda_file_are_installed_and_a_bad_package_is_named() {
+    needs!("micromamba");
+    let yard = Yard::new().without_docker();
+    yard.write(
+        "conda.yml",
+        "channels: [defaults]\ndependencies:\n- python=3.11\n- pip: [-r requirements.txt, -e ./pkg]",
+    );
+    yard.write("requirements.txt", "six==1.16.0\n");
+    yard.write("pkg/pyproject.toml", "[project]\nname = 'ours'\nversion = '1'\n");
+    yard.write("pkg/ours.py", "ANSWER = 42\n");
+    assert_eq!(
+        yard.complete("python -c 'import ours, six; print(ours.ANSWER, six.__version__)'", CONDA),
+        "42 1.16.0\n"
+    );
+
+    yard.write("requirements.txt", "six==0.0.404\n");
+    assert_contains(yard.expect(&yard.submit("true", CONDA), "Failed"), &["six==0.0.404"]);
+    yard.assert_nothing_is_left();
+    assert_eq!(fs::read_dir(yard.path("home/cache/conda/envs")).unwrap().count(), 1, "the failed one is gone");
+}

@@ -1,0 +1,86 @@
+//! The README's first command.
+
+use serde_json::Value;
+
+use crate::{
+    needs,
+    support::{Yard, assert_contains, bed, text, wait_until},
+};
+
+/// Returns the run, and what was shown on the way.
+fn run_example(yard: &Yard) -> (Value, String) {
+    let output = yard.command("run").arg(bed::repository().join("examples/diabetes")).output().unwrap();
+    let shown = text(&output.stderr);
+    assert!(output.status.success(), "{shown}");
+    let run = serde_json::from_slice::<Value>(&output.stdout).unwrap()[0].take();
+    assert_eq!((run["status"].as_str(), run["compute"].as_str()), (Some("Completed"), Some("cpu-cluster")));
+    assert_eq!((&run["parameters"]["regularization_rate"], &run["tags"]["model"]), (&"0.1".into(), &"ridge".into()));
+    assert_eq!(run["metrics"]["fold_r2"].as_array().unwrap().len(), 5);
+    assert!((run["metrics"]["r2"][0]["value"].as_f64().unwrap() - 0.491).abs() < 0.005, "{run:#}");
+    assert_contains(
+        run["files"].to_string(),
+        &["predictions.png", "named-outputs/model/model.joblib", "user_logs/std_log.txt"],
+    );
+    (run, shown)
+}
+
+fn trains_once_built_and_releases_its_node(yard: &Yard, runtime: &str, also_shown: &[&str]) {
+    let (first, shown) = run_example(yard);
+    assert_contains(&shown, also_shown);
+    let stages = [
+        "Started a scheduler",
+        "Created cluster cpu-cluster, of 0 to 2 nodes",
+        "Registered environment diabetes-sklearn:1",
+        "Registered data diabetes:1",
+        "Queued Waiting for node cpu-cluster-1 to start",
+        "to build its environment",
+        "==> Installing pip packages",
+        "Running on cpu-cluster-1",
+        "Held out: R2",
+        "Completed",
+    ];
+    stages.iter().fold(shown.as_str(), |rest, stage| {
+        rest.split_once(stage).unwrap_or_else(|| panic!("no {stage:?} in order in:\n{shown}")).1
+    });
+
+    let (_, shown) = run_example(yard);
+    assert_contains(&shown, &["Found cluster", "Found environment diabetes-sklearn:1", "Found data diabetes:1"]);
+    let [build] = &yard.builds()[..] else { panic!("the second run built again") };
+    yard.ok(&format!("job download -n {build} --download-path build"));
+    assert_contains(yard.read("build/artifacts/outputs/pip-packages.txt"), &["scikit-learn=="]);
+
+    yard.ok(&format!("job download -n {} --all --download-path results", first["name"].as_str().unwrap()));
+    assert_contains(yard.read("results/artifacts/predictions.png"), &["PNG"]);
+    assert_contains(yard.read("results/named-outputs/model/model.joblib"), &["Ridge"]);
+
+    let [node] = &yard.list("compute list-nodes -n cpu-cluster")[..] else { panic!("expected one node") };
+    assert_eq!((node["state"].as_str(), node["runtime"].as_str()), (Some("idle"), Some(runtime)));
+    yard.ok("compute update -n cpu-cluster --idle-time-before-scale-down 3");
+    wait_until("the node's release", || yard.list("compute list-nodes -n cpu-cluster").is_empty());
+    assert_eq!(yard.processes().len(), 1, "only the scheduler is left");
+    yard.assert_nothing_is_left();
+}
+
+#[test]
+fn on_docker() {
+    needs!("docker", "micromamba");
+    trains_once_built_and_releases_its_node(
+        &Yard::new(),
+        "docker",
+        &["Assembling the base image", "Building the image"],
+    );
+}
+
+#[test]
+fn where_no_engine_answers() {
+    needs!("micromamba");
+    let shown = ["nothing isolates it", "Installing conda packages"];
+    trains_once_built_and_releases_its_node(&Yard::new().without_docker(), "process", &shown);
+}
+
+#[test]
+fn with_neither_an_engine_nor_micromamba() {
+    needs!("python3");
+    let yard = Yard::new().without_docker().without_micromamba();
+    trains_once_built_and_releases_its_node(&yard, "process", &["Making a virtual environment"]);
+}

@@ -1,0 +1,131 @@
+//! Code and data in, and results out.
+
+use std::{fs, os::unix::fs::PermissionsExt};
+
+use crate::{
+    needs,
+    support::{
+        GATE, Yard, assert_contains,
+        bed::{IN_CONTAINER, ON_HOST},
+        stdout, wait_until,
+    },
+};
+
+#[test]
+fn code_and_inputs_go_in_and_outputs_come_out_even_on_failure() {
+    needs!("docker");
+    let yard = Yard::new();
+    let script = r#"#!/bin/sh
+        ls -A | grep -v '^logs$' | xargs; basename "$1"; cat "$1" "$AZURE_ML_INPUT_FOLDER/deep/b.txt"
+        echo "$GREETING $AZUREML_PARAMETER_rate $AZUREML_RUN_ID"
+        echo changed >>helper.txt; mkdir outputs/sub; cp helper.txt 'outputs/sub/é 1.txt'; echo logged >logs/train.log
+        echo weights >"$2/model.bin"; echo single >"$3"
+        ln -s "$PWD/outputs/sub/é 1.txt" outputs/latest; ln -s /etc/hostname outputs/leak; mkfifo outputs/pipe
+        exit 4"#;
+    for (path, content) in [
+        ("src/run.sh", script),
+        ("src/helper.txt", ""),
+        ("src/.git/HEAD", ""),
+        ("src/.amlignore", "*.tmp"),
+        ("src/x.tmp", ""),
+    ] {
+        yard.write(path, content);
+    }
+    fs::set_permissions(yard.path("src/run.sh"), fs::Permissions::from_mode(0o755)).unwrap();
+    yard.write("my data.csv", "a\n");
+    yard.write("folder/deep/b.txt", "b\n");
+    yard.ok("data create -n tree --path folder");
+    let rest = "code: src
+inputs: {file: {type: uri_file, path: my data.csv}, folder: {path: 'azureml:tree:1'}, rate: 0.10}
+outputs: {model: , note: {type: uri_file}}
+environment_variables: {GREETING: yes}";
+
+    for environment in [IN_CONTAINER, ON_HOST] {
+        let name = yard.submit(
+            "./run.sh ${{inputs.file}} ${{outputs.model}} ${{outputs.note}}",
+            &format!("{environment}\n{rest}"),
+        );
+        assert_contains(yard.expect(&name, "Failed"), &["code 4"]);
+        assert_eq!(
+            yard.logs(&name),
+            format!(".amlignore helper.txt outputs run.sh\nmy data.csv\na\nb\nTrue 0.10 {name}\n")
+        );
+        yard.ok(&format!("job download -n {name} --all --download-path {name}"));
+        for (path, content) in [
+            ("artifacts/outputs/sub/é 1.txt", "changed\n"),
+            ("artifacts/outputs/latest", "changed\n"),
+            ("artifacts/logs/train.log", "logged\n"),
+            ("artifacts/user_logs/std_log.txt", &yard.logs(&name)),
+            ("named-outputs/model/model.bin", "weights\n"),
+            ("named-outputs/note/note", "single\n"),
+        ] {
+            assert_eq!(yard.read(&format!("{name}/{path}")), content);
+        }
+        assert_eq!(yard.file_paths(&name).len(), 7);
+        assert_contains(
+            yard.read(&format!("{name}/artifacts/system_logs/runyard.txt")),
+            &["outputs/leak", "outputs/pipe"],
+        );
+    }
+    yard.assert_nothing_is_left();
+}
+
+#[test]
+fn a_job_cannot_change_an_input_for_the_next() {
+    needs!("docker");
+    let yard = Yard::new();
+    yard.write("data.txt", "original\n");
+    for environment in [IN_CONTAINER, ON_HOST, IN_CONTAINER] {
+        let command =
+            "cat ${{inputs.data}}; (chmod u+w ${{inputs.data}} && echo tampered >${{inputs.data}}) 2>/dev/null || true";
+        assert_eq!(
+            yard.complete(command, &format!("{environment}\ninputs: {{data: {{type: uri_file, path: data.txt}}}}")),
+            "original\n"
+        );
+    }
+}
+
+#[test]
+fn the_logs_folder_is_uploaded_while_the_job_runs() {
+    let yard = Yard::new();
+    let name = yard.submit(&format!("echo early >logs/events; {GATE}; echo late >>logs/events"), ON_HOST);
+    wait_until("the file", || yard.file_paths(&name).contains(&"logs/events".into()));
+    yard.open_gates();
+    yard.expect(&name, "Completed");
+    yard.ok(&format!("job download -n {name}"));
+    assert_eq!(yard.read("artifacts/logs/events"), "early\nlate\n");
+}
+
+#[test]
+fn an_input_is_text_in_quotes_and_plain_words_without() {
+    needs!("docker");
+    let yard = Yard::new();
+    let value = r#"it's a "b" $HOME; echo x"#;
+    let command = r#"printf '<%s>' "${{inputs.v}}" '${{inputs.v}}'; echo; printf '<%s>' ${{inputs.v}}"#;
+    for environment in [IN_CONTAINER, ON_HOST] {
+        let log = yard.complete(command, &format!("{environment}\ninputs:\n  v: {value}"));
+        assert_eq!(log, format!("<{value}><{value}>\n<it's><a><\"b\"><$HOME;><echo><x>"));
+    }
+}
+
+#[test]
+fn an_agent_that_is_not_root_uploads_and_removes_what_a_job_wrote_as_root() {
+    needs!("docker");
+    let yard = Yard::with_config("max_attempts = 1").unprivileged();
+    let write = "umask 077; mkdir -p outputs/private scratch/deep; id -u >outputs/private/uid; touch scratch/deep/x; chmod 0 outputs/private/uid; echo up";
+    let finished = yard.submit(write, IN_CONTAINER);
+    yard.expect(&finished, "Completed");
+
+    // Killed, the shim has no chance to hand the files over.
+    wait_until("the first container to go", || yard.owned("containers").is_empty());
+    let killed = yard.submit(&format!("{write}; sleep 999"), IN_CONTAINER);
+    yard.wait_for_log(&killed, "up");
+    stdout(&mut yard.docker(&["kill", &yard.owned("containers")[0]]));
+    yard.expect(&killed, "Failed");
+
+    for name in [finished, killed] {
+        yard.ok(&format!("job download -n {name} --download-path {name}"));
+        assert_eq!(yard.read(&format!("{name}/artifacts/outputs/private/uid")), "0\n");
+    }
+    yard.assert_nothing_is_left();
+}

@@ -1,0 +1,112 @@
+//! CPU, memory and shared memory.
+
+use std::fs;
+
+use crate::{
+    needs,
+    support::{
+        GATE, Yard, assert_contains,
+        bed::{IN_CONTAINER, ON_HOST},
+        wait_for,
+    },
+};
+
+/// Fills a buffer of 200 MiB, again and again.
+const HOG: &str = "dd if=/dev/zero of=/dev/null bs=200M count=100";
+
+#[test]
+fn only_a_run_that_passes_its_memory_limit_is_told_so() {
+    needs!("docker");
+    let yard = Yard::with_config("cancel_grace_seconds = 1");
+    for environment in [IN_CONTAINER, ON_HOST] {
+        let submit = |command: &str| yard.submit(command, &format!("{environment}\nresources: {{memory: 64m}}"));
+        for (command, code) in [(format!("exec {HOG}"), 137), (format!("{HOG} || exit 3"), 3)] {
+            let name = submit(&command);
+            assert_contains(yard.expect(&name, "Failed"), &["memory", "64 MiB"]);
+            assert_eq!(yard.show(&name)["exit_code"], code);
+        }
+        assert_eq!(yard.expect(&submit("exit 137"), "Failed"), "The command exited with code 137 (SIGKILL).");
+
+        let stubborn = submit("trap '' TERM; echo up; while true; do sleep 1; done");
+        yard.wait_for_log(&stubborn, "up");
+        yard.ok(&format!("job cancel -n {stubborn}"));
+        assert_eq!(
+            yard.expect(&stubborn, "Canceled"),
+            "Canceled on request. The command exited with code 137 (SIGKILL)."
+        );
+    }
+    yard.assert_nothing_is_left();
+}
+
+#[test]
+fn shared_memory_is_ample_by_default_and_a_full_one_names_its_key() {
+    needs!("docker");
+    let yard = Yard::new();
+    let fill = "dd if=/dev/zero of=/dev/shm/block bs=1M count=256";
+    yard.complete(fill, IN_CONTAINER);
+    let cramped = yard.submit(fill, &format!("{IN_CONTAINER}\nresources: {{shm_size: 64m}}"));
+    assert_contains(yard.expect(&cramped, "Failed"), &["/dev/shm", "64 MiB", "resources.shm_size"]);
+}
+
+#[test]
+fn a_cpu_share_is_a_limit() {
+    needs!("docker");
+    let yard = Yard::new();
+    let quota = "cat /sys/fs/cgroup/cpu.max 2>/dev/null || cat /sys/fs/cgroup/cpu/cpu.cfs_quota_us";
+    assert!(
+        yard.complete(quota, &format!("{IN_CONTAINER}\nresources: {{cpu: 500m}}")).split_whitespace().next()
+            == Some("50000")
+    );
+    assert_eq!(yard.complete("OMP_NUM_THREADS= nproc", &format!("{ON_HOST}\nresources: {{cpu: 1}}")), "1\n");
+}
+
+#[test]
+fn what_a_run_uses_is_sampled() {
+    needs!("docker");
+    let yard = Yard::with_config("sample_seconds = 1");
+    for environment in [IN_CONTAINER, ON_HOST] {
+        let name = yard.submit(&format!("dd if=/dev/zero of=/dev/null bs=50M & {GATE}"), environment);
+        let samples = wait_for("samples that show the work", || {
+            let samples = yard.json(&format!("job metrics --system -n {name}"));
+            let last = |metric: &str| samples[metric].as_array()?.last()?["value"].as_f64();
+            (last("memory_bytes")? > f64::from(50 << 20) && last("cpus")? > 0.0).then_some(samples)
+        });
+        assert!(samples["disk_free_bytes"][0]["value"].as_f64() > Some(0.0));
+        assert_eq!(yard.json(&format!("job metrics -n {name}")), serde_json::json!({}));
+        yard.open_gates();
+        yard.expect(&name, "Completed");
+    }
+}
+
+/// The parser's own tests cover both versions of cgroups. This checks it against the machine's real tree.
+#[test]
+fn a_node_offers_no_more_than_its_control_groups_ancestors_allow() {
+    needs!("root");
+    let yard = Yard::new();
+    let name = format!("runyard-test-{}", std::process::id());
+    let limits: &[_] = if fs::exists("/sys/fs/cgroup/cgroup.controllers").unwrap() {
+        &[("", "cpu.max", "50000 100000"), ("", "memory.max", "536870912")]
+    } else {
+        &[("cpu", "cpu.cfs_quota_us", "50000"), ("memory", "memory.limit_in_bytes", "536870912")]
+    };
+    let parent = |controller: &str| format!("/sys/fs/cgroup/{controller}/{name}");
+    let mut script = String::new();
+    for (controller, file, limit) in limits {
+        fs::create_dir_all(parent(controller) + "/child").unwrap();
+        fs::write(format!("{}/{file}", parent(controller)), limit).unwrap();
+        script += &format!("echo $$ >{}/child/cgroup.procs && ", parent(controller));
+    }
+    let confined = yard.command("compute create -n confined --min-instances 1 --size machine");
+    let mut shell = std::process::Command::new("sh");
+    shell.args(["-c", &format!("{script}exec \"$@\""), "sh"]).arg(confined.get_program()).args(confined.get_args());
+    crate::support::stdout(shell.env("RUNYARD_HOME", yard.path("home")));
+
+    let machine = wait_for("the node", || {
+        Some(yard.list("compute list-nodes -n confined").first()?["machine"].clone()).filter(|it| !it.is_null())
+    });
+    yard.assert_nothing_is_left();
+    for (controller, ..) in limits {
+        let _ = fs::remove_dir(parent(controller) + "/child").and_then(|()| fs::remove_dir(parent(controller)));
+    }
+    assert_eq!((machine["cpus"].as_f64(), machine["memory"].as_u64()), (Some(0.5), Some(512 << 20)));
+}

@@ -1,0 +1,78 @@
+//! Real MLflow clients, in an unmodified script.
+
+use rustix::process::Signal;
+use serde_json::{Value, json};
+
+use crate::{
+    needs,
+    support::{
+        Yard, assert_contains,
+        bed::{self, ON_HOST},
+        signal, wait_until,
+    },
+};
+
+fn submit(yard: &Yard, python: &str, arguments: &str) -> String {
+    let rest = format!("{ON_HOST}\ncode: {}", bed::repository().join("tests/fixtures/log_with_mlflow.py").display());
+    yard.submit(&format!("'{}' log_with_mlflow.py {arguments}", bed::tool(python).display()), &rest)
+}
+
+fn values(yard: &Yard, name: &str, metric: &str) -> Value {
+    yard.json(&format!("job metrics -n {name}"))[metric]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .map(|point| json!([point["step"], point["value"]]))
+        .collect()
+}
+
+#[test]
+fn what_a_script_logs_lands_on_its_run_while_it_trains() {
+    needs!("python-mlflow2", "python-mlflow3");
+    let yard = Yard::new();
+    for python in ["python-mlflow2", "python-mlflow3"] {
+        let name = submit(&yard, python, "");
+        yard.wait_for_log(&name, "refused: INVALID_PARAMETER_VALUE\nread back: {'rate': '0.1'}");
+        wait_until("the artifact", || yard.file_paths(&name).contains(&"reports/é report.txt".into()));
+        let run = yard.show(&name);
+        assert_eq!(
+            (&run["status"], &run["parameters"], &run["tags"]["note"]),
+            (&json!("Running"), &json!({"rate": "0.1"}), &json!("it's <b>"))
+        );
+        let losses = json!([[0, 0.9], [1, 0.1 + 0.2], [2, "NaN"], [3, "Infinity"]]);
+        assert_eq!(values(&yard, &name, "train loss"), losses);
+
+        // The next call finds no agent, and is held until there is one.
+        signal(yard.agent_pid("serverless-1"), Signal::KILL);
+        yard.open_gates();
+        yard.expect(&name, "Completed");
+        assert_eq!(
+            (values(&yard, &name, "train loss"), values(&yard, &name, "accuracy")),
+            (losses, json!([[0, 0.75]]))
+        );
+    }
+}
+
+#[test]
+fn a_script_that_raises_fails_although_its_client_reports_finished() {
+    needs!("python-mlflow3");
+    let yard = Yard::new();
+    let name = submit(&yard, "python-mlflow3", "raise");
+    yard.wait_for_log(&name, "read back");
+    yard.open_gates();
+    assert_contains(yard.expect(&name, "Failed"), &["code 1", "RuntimeError: the loss diverged"]);
+    assert_eq!(values(&yard, &name, "accuracy"), json!([[0, 0.75]]));
+}
+
+#[test]
+fn the_tracking_port_needs_the_jobs_token_and_keeps_artifacts_within_the_run() {
+    let yard = Yard::new();
+    let script = r#"
+        call() { printf '%s HTTP/1.0\r\nAuthorization: Bearer %s\r\nContent-Length: 0\r\n\r\n' "$1" "$2" >&3; head -1 <&3; } 3<>/dev/tcp/127.0.0.1/${MLFLOW_TRACKING_URI##*:}
+        call "GET /api/2.0/mlflow/runs/get?run_id=$MLFLOW_RUN_ID" wrong
+        call "GET /api/2.0/mlflow/runs/get?run_id=$MLFLOW_RUN_ID" $MLFLOW_TRACKING_TOKEN
+        call "GET /api/2.0/mlflow/runs/get?run_id=another" $MLFLOW_TRACKING_TOKEN
+        call "PUT /api/2.0/mlflow-artifacts/artifacts/$MLFLOW_EXPERIMENT_ID/$MLFLOW_RUN_ID/artifacts/..%2Fout" $MLFLOW_TRACKING_TOKEN"#;
+    let log = yard.complete(script, ON_HOST);
+    assert!(log.lines().map(|line| line.split(' ').nth(1).unwrap()).eq(["401", "200", "404", "400"]), "{log}");
+}

@@ -1,0 +1,73 @@
+//! Agents and schedulers that die, and nodes that are lost.
+
+use rustix::process::Signal;
+
+use crate::{
+    needs,
+    support::{
+        GATE, Yard, assert_contains,
+        bed::{IN_CONTAINER, ON_HOST},
+        signal, stdout, text, wait_until,
+    },
+};
+
+fn attempts(yard: &Yard, name: &str) -> Vec<serde_json::Value> {
+    yard.show(name)["attempts"].as_array().unwrap().clone()
+}
+
+#[test]
+fn a_lost_nodes_run_is_retried_on_another_and_both_logs_are_kept() {
+    needs!("docker");
+    for environment in [IN_CONTAINER, ON_HOST] {
+        let yard = Yard::with_config("node_lost_after_seconds = 2");
+        let name = yard.submit("echo on $RUNYARD_NODE; [ $RUNYARD_ATTEMPT_NUMBER -gt 1 ] || sleep 999", environment);
+        yard.wait_for_log(&name, "on serverless-1");
+        signal(yard.agent_pid("serverless-1"), Signal::STOP);
+
+        yard.expect(&name, "Completed");
+        assert_contains(attempts(&yard, &name)[0]["reason"].as_str().unwrap(), &["serverless-1 was lost"]);
+        assert_eq!(yard.logs(&name), "on serverless-2\n");
+        assert_eq!(yard.ok(&format!("job logs --attempt 1 -n {name}")), "on serverless-1\n");
+        yard.assert_nothing_is_left();
+    }
+}
+
+#[test]
+fn a_run_and_its_follower_outlive_the_agent_and_the_scheduler() {
+    needs!("docker");
+    for environment in [IN_CONTAINER, ON_HOST] {
+        let yard = Yard::new();
+        let name = yard.submit(
+            &format!("seq 1 5000; {GATE}; rm go; seq 5001 10000; {GATE}; seq 10001 15000; exit 7"),
+            environment,
+        );
+        let follower = yard.start(&format!("job stream -n {name}"));
+        follower.stdout.wait_for("\n5000\n");
+        signal(yard.agent_pid("serverless-1"), Signal::KILL);
+        yard.open_gates();
+        follower.stdout.wait_for("\n10000\n");
+        signal(yard.server_pid(), Signal::KILL);
+        follower.stderr.wait_for("The scheduler is away");
+        yard.open_gates();
+        wait_until("the scheduler's lock to go", || {
+            text(&yard.output("server status").stderr).contains("no scheduler")
+        });
+
+        assert_eq!((&yard.wait(&name)["exit_code"], attempts(&yard, &name).len()), (&7.into(), 1));
+        let expected: String = (1..=15_000).map(|line| format!("{line}\n")).collect();
+        assert!(yard.logs(&name) == expected && text(&follower.finish().stdout) == expected);
+        yard.assert_nothing_is_left();
+    }
+}
+
+#[test]
+fn a_container_that_someone_removes_is_the_platforms_failure() {
+    needs!("docker");
+    let yard = Yard::new();
+    let name = yard.submit("echo up; [ $RUNYARD_ATTEMPT_NUMBER -gt 1 ] || sleep 999", IN_CONTAINER);
+    yard.wait_for_log(&name, "up");
+    stdout(&mut yard.docker(&["rm", "--force", &yard.owned("containers")[0]]));
+    yard.expect(&name, "Completed");
+    assert_eq!(attempts(&yard, &name).len(), 2);
+    yard.assert_nothing_is_left();
+}

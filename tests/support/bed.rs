@@ -1,0 +1,177 @@
+//! Real components to test against. `scripts/setup` provides the programs.
+
+use std::{
+    fs,
+    io::Write,
+    os::unix::fs::{MetadataExt, PermissionsExt},
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+    sync::Once,
+};
+
+use tempfile::TempDir;
+
+use super::{Background, Owned, stdout, text, wait_for, wait_until};
+
+/// BusyBox and nothing else. It is under `localhost`, so that a missing one is not sought in a public registry.
+pub const IMAGE: &str = "localhost/runyard-test/busybox:1";
+pub const IN_CONTAINER: &str = "environment: {image: 'localhost/runyard-test/busybox:1'}";
+pub const ON_HOST: &str = "environment: host";
+
+/// Ends the test as skipped if a component is missing. With `CI=true` that is a failure.
+#[macro_export]
+macro_rules! needs {
+    ($($component:literal),*) => {
+        if !($($crate::support::bed::has($component))&&*) {
+            return;
+        }
+    };
+}
+
+pub fn has(component: &str) -> bool {
+    let works = |program: &str, argument| {
+        Command::new(program).arg(argument).output().is_ok_and(|output| output.status.success())
+    };
+    let is_there = match component {
+        "docker" => works("docker", "version") && has("busybox"),
+        "root" => rustix::process::geteuid().is_root(),
+        "cc" | "dockerd" | "micromamba" | "python3" => works(component, "--version"),
+        _ => tool(component).exists(),
+    };
+    if !is_there {
+        assert!(std::env::var("CI").as_deref() != Ok("true"), "{component} is missing; see scripts/setup");
+        // Written past the test harness, which would hide it.
+        let _ = writeln!(
+            std::io::stderr(),
+            "skipped {}: {component} is missing",
+            std::thread::current().name().unwrap_or_default()
+        );
+    } else if component == "docker" {
+        static IMPORTED: Once = Once::new();
+        IMPORTED.call_once(|| import_busybox(None));
+    }
+    is_there
+}
+
+pub fn repository() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
+}
+
+pub fn tool(name: &str) -> PathBuf {
+    repository().join(".tools/bin").join(name)
+}
+
+pub fn docker(arguments: &[&str]) -> String {
+    stdout(Command::new("docker").args(arguments))
+}
+
+pub fn docker_group() -> u32 {
+    let host = std::env::var("DOCKER_HOST").unwrap_or("unix:///var/run/docker.sock".into());
+    fs::metadata(host.trim_start_matches("unix://")).unwrap().gid()
+}
+
+fn import_busybox(host: Option<&str>) {
+    let docker = || {
+        let mut command = Command::new("docker");
+        command.envs(host.map(|host| ("DOCKER_HOST", host)));
+        command
+    };
+    if docker().args(["image", "inspect", IMAGE]).output().unwrap().status.success() {
+        return;
+    }
+    let root = tempfile::tempdir().unwrap();
+    for (folder, mode) in [("", 0o755), ("bin", 0o755), ("tmp", 0o1777)] {
+        fs::create_dir_all(root.path().join(folder)).unwrap();
+        fs::set_permissions(root.path().join(folder), fs::Permissions::from_mode(mode)).unwrap();
+    }
+    fs::copy(tool("busybox"), root.path().join("bin/busybox")).unwrap();
+    for applet in stdout(Command::new(tool("busybox")).arg("--list")).lines().filter(|applet| *applet != "busybox") {
+        std::os::unix::fs::symlink("busybox", root.path().join("bin").join(applet)).unwrap();
+    }
+    let mut tar =
+        Owned(Command::new("tar").arg("-C").arg(root.path()).args(["-c", "."]).stdout(Stdio::piped()).spawn().unwrap());
+    stdout(docker().args(["import", "-", IMAGE]).stdin(tar.0.stdout.take().unwrap()));
+}
+
+/// An image registry on loopback.
+pub struct Registry {
+    pub address: String,
+    _process: Background,
+    _folder: TempDir,
+}
+
+impl Registry {
+    pub fn start() -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        let config = format!(
+            "version: 0.1\nstorage: {{filesystem: {{rootdirectory: {}}}}}\nhttp: {{addr: '127.0.0.1:0'}}",
+            folder.path().display()
+        );
+        fs::write(folder.path().join("config.yml"), config).unwrap();
+        let process = Background::start(
+            Command::new(tool("docker-registry"))
+                .arg("serve")
+                .arg(folder.path().join("config.yml"))
+                .env("OTEL_TRACES_EXPORTER", "none"),
+        );
+        let address = wait_for("the registry", || {
+            Some(text(&process.stderr.so_far()).split_once("listening on ")?.1.split_once('"')?.0.to_owned())
+        });
+        Self { address, _process: process, _folder: folder }
+    }
+}
+
+/// A second Docker engine, with settings of its own and the test image.
+pub struct Engine {
+    pub host: String,
+    _process: Background,
+    _folder: TempDir,
+}
+
+impl Engine {
+    pub fn start(settings: &[&str]) -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        let path = |name: &str| folder.path().join(name).display().to_string();
+        let host = format!("unix://{}", path("docker.sock"));
+        fs::write(path("daemon.json"), "{}").unwrap();
+        // In namespaces of its own, it can touch neither the machine's bridges nor its mounts.
+        let mut command = Command::new("unshare");
+        command
+            .args([
+                "--net",
+                "--mount",
+                "--propagation=slave",
+                "sh",
+                "-c",
+                r#""$0" ip link set lo up && exec dockerd "$@""#,
+            ])
+            .arg(tool("busybox"));
+        command.args([
+            "--host",
+            &host,
+            "--config-file",
+            &path("daemon.json"),
+            "--data-root",
+            &path("data"),
+            "--exec-root",
+            &path("run"),
+        ]);
+        command
+            .args([
+                "--pidfile",
+                &path("pid"),
+                "--bridge=none",
+                "--iptables=false",
+                "--storage-driver=vfs",
+                "--containerd-namespace=runyard-test",
+            ])
+            .args(settings);
+        let mut process = Background::start(&mut command);
+        wait_until("the second engine", || {
+            assert!(process.child.0.try_wait().unwrap().is_none(), "{}", text(&process.stderr.so_far()));
+            Command::new("docker").args(["--host", &host, "info"]).output().unwrap().status.success()
+        });
+        import_busybox(Some(&host));
+        Self { host, _process: process, _folder: folder }
+    }
+}

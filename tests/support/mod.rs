@@ -1,0 +1,149 @@
+//! Drives the real binary, each time in a home of its own. Shared by the tests and the benchmark.
+#![allow(dead_code)]
+
+pub mod bed;
+mod yard;
+
+use std::{
+    fs,
+    io::Read,
+    process::{Child, Command, Output, Stdio},
+    sync::{Arc, Mutex},
+    thread::{self, JoinHandle},
+    time::{Duration, Instant},
+};
+
+use rustix::process::{Pid, Signal};
+
+pub use self::yard::Yard;
+
+/// Only a failing test waits this long.
+const PATIENCE: Duration = Duration::from_secs(240);
+
+/// A job's shell waits here until [`Yard::open_gates`].
+pub const GATE: &str = "until [ -f go ]; do sleep 0.05; done";
+
+#[track_caller]
+pub fn wait_for<T>(what: &str, mut find: impl FnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        if let Some(found) = find() {
+            return found;
+        }
+        assert!(Instant::now() < deadline, "gave up waiting for {what}");
+        thread::sleep(Duration::from_millis(50));
+    }
+}
+
+#[track_caller]
+pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
+    wait_for(what, || holds().then_some(()));
+}
+
+#[track_caller]
+pub fn assert_contains(text: impl AsRef<str>, parts: &[&str]) {
+    for part in parts {
+        assert!(text.as_ref().contains(part), "{part:?} is not in:\n{}", text.as_ref());
+    }
+}
+
+pub fn text(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes).into_owned()
+}
+
+/// The standard output of a command that must succeed.
+#[track_caller]
+pub fn stdout(command: &mut Command) -> String {
+    let output = command.output().unwrap();
+    assert!(output.status.success(), "{command:?} ended with {}:\n{}", output.status, text(&output.stderr));
+    text(&output.stdout)
+}
+
+pub fn signal(pid: u32, signal: Signal) {
+    rustix::process::kill_process(Pid::from_raw(pid as i32).unwrap(), signal).unwrap();
+}
+
+/// The ids and command lines of the processes whose environment holds `variable`, as `NAME=value`.
+pub fn processes_with(variable: &str) -> Vec<(u32, String)> {
+    let read = |pid: u32, file: &str| text(&fs::read(format!("/proc/{pid}/{file}")).unwrap_or_default());
+    let pids = fs::read_dir("/proc").unwrap().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+    let matching = pids.filter(|pid| read(*pid, "environ").split('\0').any(|entry| entry == variable));
+    matching.map(|pid| (pid, read(pid, "cmdline").replace('\0', " "))).collect()
+}
+
+/// Bytes that a thread collects as they come.
+pub struct Collected {
+    bytes: Arc<Mutex<Vec<u8>>>,
+    reading: JoinHandle<()>,
+}
+
+impl Collected {
+    pub fn from(mut source: impl Read + Send + 'static) -> Self {
+        let bytes = Arc::<Mutex<Vec<u8>>>::default();
+        let sink = bytes.clone();
+        let reading = thread::spawn(move || {
+            let mut buffer = vec![0; 1 << 16];
+            while let Ok(length @ 1..) = source.read(&mut buffer) {
+                sink.lock().unwrap().extend(&buffer[..length]);
+            }
+        });
+        Self { bytes, reading }
+    }
+
+    pub fn so_far(&self) -> Vec<u8> {
+        self.bytes.lock().unwrap().clone()
+    }
+
+    #[track_caller]
+    pub fn wait_for(&self, part: &str) {
+        wait_until(&format!("{part:?} in a command's output"), || {
+            let had_ended = self.reading.is_finished();
+            let text = text(&self.so_far());
+            assert!(text.contains(part) || !had_ended, "the output ended without {part:?}:\n{text}");
+            text.contains(part)
+        });
+    }
+
+    pub fn finish(self) -> Vec<u8> {
+        self.reading.join().unwrap();
+        std::mem::take(&mut self.bytes.lock().unwrap())
+    }
+}
+
+/// A child that is stopped when the test ends, however it ends.
+pub struct Owned(pub Child);
+
+impl Owned {
+    pub fn wait(&mut self) -> std::process::ExitStatus {
+        wait_for("a command to exit", || self.0.try_wait().unwrap())
+    }
+}
+
+impl Drop for Owned {
+    fn drop(&mut self) {
+        if let Ok(None) = self.0.try_wait() {
+            signal(self.0.id(), Signal::TERM);
+            let _ = self.0.wait();
+        }
+    }
+}
+
+/// A command whose output can be watched while it runs.
+pub struct Background {
+    pub child: Owned,
+    pub stdout: Collected,
+    pub stderr: Collected,
+}
+
+impl Background {
+    pub fn start(command: &mut Command) -> Self {
+        let mut child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        let (stdout, stderr) =
+            (Collected::from(child.stdout.take().unwrap()), Collected::from(child.stderr.take().unwrap()));
+        Self { child: Owned(child), stdout, stderr }
+    }
+
+    pub fn finish(mut self) -> Output {
+        Output { status: self.child.wait(), stdout: self.stdout.finish(), stderr: self.stderr.finish() }
+    }
+}
