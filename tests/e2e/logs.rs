@@ -113,7 +113,8 @@ fn ten_thousand_updates_redraw_one_line_of_a_terminal_live() {
         screen.screen().contents().lines().filter(|line| line.contains("step ")).map(String::from).collect::<Vec<_>>()
     };
 
-    wait_until("the half-way update", || progress_lines(&written.so_far()) == ["step 5000."]);
+    written.wait_for("step 5000.");
+    assert_eq!(progress_lines(&written.so_far()), ["step 5000."]);
     yard.open_gates();
     assert!(follower.wait().success());
     let written = written.finish();

@@ -67,11 +67,11 @@ impl Attempt {
 
 impl Paths {
     pub fn fill(&self, template: &Template) -> String {
-        let path = |paths: &BTreeMap<_, PathBuf>, name| {
+        let path = |paths: &BTreeMap<String, PathBuf>, name: &str| {
             paths.get(name).map(|path| path.display().to_string()).unwrap_or_default()
         };
-        let text = |piece| match piece {
-            &Piece::Text(ref text) => text.clone(),
+        let text = |piece: &Piece| match piece {
+            Piece::Text(text) => text.clone(),
             Piece::InputPath(name) => path(&self.inputs, name),
             Piece::OutputPath(name) => path(&self.outputs, name),
         };

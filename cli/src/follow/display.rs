@@ -67,7 +67,7 @@ impl Display {
             terminal::step_line(word, format!("{whose}{}", text::printable(reason).replace('\n', "\n           ")));
         let mut shown = state.stages.remove(&run.name).filter(|(before, _)| *before == status).unwrap_or_default().1;
         let is_redrawn = io::stderr().is_terminal()
-            && (run.progress.is_some() || (status == RunStatus::Queued && !shown.is_empty()));
+            && (run.progress.is_some() || (status == RunStatus::Queued && !shown.is_empty() && !shown.contains(&line)));
         match (status, run.progress) {
             _ if !self.shows_stages => {}
             // The screen is the command's while it runs, and storing its results is worth a word only if it takes time.

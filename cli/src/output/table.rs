@@ -5,10 +5,15 @@ use runyard_proto::text;
 use serde_json::{Value, json};
 
 const LONGEST_CELL: usize = 2000;
+const NARROWEST_WRAPPED: u16 = 40;
 
 fn blank() -> Table {
     let mut table = Table::new();
-    table.load_style(presets::NOTHING).set_content_arrangement(ContentArrangement::Dynamic);
+    table.load_style(presets::NOTHING);
+    // A terminal that was never given a size reports a width of 0.
+    if table.width().is_some_and(|width| width >= NARROWEST_WRAPPED) {
+        table.set_content_arrangement(ContentArrangement::Dynamic);
+    }
     table
 }
 

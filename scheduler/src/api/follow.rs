@@ -94,7 +94,9 @@ fn steps(run: &StoredRun, request: &FollowRunRequest, mut news: Option<Run>) -> 
         steps.extend(build_log);
         steps.extend((!request.skip_system_log).then(|| own(LogStream::System)));
         announce(&mut steps, RunStatus::Running);
-        steps.extend((!request.skip_user_log).then(|| own(LogStream::User)));
+        // The first bytes can overtake the word that the command has started, which would then land inside a line.
+        let has_started = attempt.status() != RunStatus::Preparing;
+        steps.extend((has_started && !request.skip_user_log).then(|| own(LogStream::User)));
     }
     steps.extend(news.map(|view| Step::Run(Box::new(view))));
     steps
