@@ -42,6 +42,16 @@ pub(crate) fn lock_folder(folder: &Path) -> anyhow::Result<fs::File> {
     Ok(file)
 }
 
+/// Makes the folder no node, and removes it if that leaves it empty.
+pub(crate) fn leave(folder: &Path) -> io::Result<()> {
+    if folder.join(IDENTITY_FILE).exists() {
+        fs::remove_file(folder.join(IDENTITY_FILE))?;
+    }
+    fs::remove_file(folder.join(AGENT_LOCK_FILE))?;
+    let _ = fs::remove_dir(folder);
+    Ok(())
+}
+
 impl Identity {
     pub fn load(folder: &Path) -> anyhow::Result<Option<Self>> {
         let path = folder.join(IDENTITY_FILE);

@@ -93,6 +93,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
 }
 
 /// Removes every container, process and file of a node whose agent is not running.
+/// Anything else in the folder stays, since it may not be Runyard's.
 pub async fn purge(options: Options) -> anyhow::Result<()> {
     let Options { folder, cache, .. } = options;
     let _lock = identity::lock_folder(&folder)?;
@@ -101,6 +102,7 @@ pub async fn purge(options: Options) -> anyhow::Result<()> {
         for id in attempt::Folder::list(&folder)? {
             attempt::Folder::new(&folder, &identity, id).remove(engine.as_ref(), &cache).await?;
         }
+        attempt::Folder::remove_parent(&folder)?;
         // An engine that is away would otherwise keep the node from ever being released.
         if let Some(engine) = engine
             && let Err(error) = engine.remove_containers_of_node().await
@@ -108,5 +110,5 @@ pub async fn purge(options: Options) -> anyhow::Result<()> {
             tracing::warn!(%error, "cannot look for stray containers");
         }
     }
-    files::remove_tree(&folder).with_context(|| format!("cannot remove {}", folder.display()))
+    identity::leave(&folder).with_context(|| format!("cannot clear {}", folder.display()))
 }

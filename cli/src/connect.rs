@@ -9,7 +9,7 @@ use std::{
 
 use anyhow::Context as _;
 use runyard_client::Connection;
-use tokio::sync::OnceCell;
+use tokio::sync::Mutex;
 
 use crate::{
     error::{bad_input, refused},
@@ -24,21 +24,33 @@ pub const LOOK_AGAIN: Duration = Duration::from_millis(5);
 pub struct Context {
     pub workspace: String,
     pub output: Output,
-    connection: OnceCell<Connection>,
+    connection: Mutex<Option<Connection>>,
 }
 
 impl Context {
     pub fn new(workspace: String, output: Output) -> Self {
-        Self { workspace, output, connection: OnceCell::new() }
+        Self { workspace, output, connection: Mutex::default() }
     }
 
     /// Starts the home's scheduler if none is configured or running.
-    pub async fn connect(&self) -> anyhow::Result<&Connection> {
-        let connect = async || match find_scheduler().await? {
-            Some(connection) => Ok(connection),
-            None => start_scheduler(&Home::locate()?).await,
+    pub async fn connect(&self) -> anyhow::Result<Connection> {
+        let mut current = self.connection.lock().await;
+        if let Some(connection) = &*current {
+            return Ok(connection.clone());
+        }
+        let connection = match find_scheduler().await? {
+            Some(connection) => connection,
+            None => start_scheduler(&Home::locate()?).await?,
         };
-        self.connection.get_or_try_init(connect).await
+        Ok(current.insert(connection).clone())
+    }
+
+    /// A scheduler that was started again may have another port. One that was stopped is not started.
+    pub async fn look_again(&self) -> anyhow::Result<()> {
+        if let Some(connection) = find_scheduler().await? {
+            *self.connection.lock().await = Some(connection);
+        }
+        Ok(())
     }
 }
 

@@ -76,7 +76,7 @@ async fn upload(connection: &Connection, contents: Vec<(ContentRole, &mut Conten
 
 pub async fn create_asset(context: &Context, mut asset: Asset) -> anyhow::Result<CreateAssetResponse> {
     let connection = context.connect().await?;
-    upload(connection, asset.contents_mut()).await?;
+    upload(&connection, asset.contents_mut()).await?;
     let request = CreateAssetRequest { workspace: context.workspace.clone(), asset: Some(asset) };
     Ok(connection.assets().create_asset(request).await?.into_inner())
 }
@@ -84,7 +84,7 @@ pub async fn create_asset(context: &Context, mut asset: Asset) -> anyhow::Result
 pub async fn submit(context: &Context, mut job: JobSpec, warnings: &[Diagnostic]) -> anyhow::Result<Run> {
     let connection = context.connect().await?;
     let mut warnings: Vec<_> = warnings.iter().map(Diagnostic::summary).collect();
-    warnings.extend(upload(connection, job.contents_mut()).await?);
+    warnings.extend(upload(&connection, job.contents_mut()).await?);
     if job.experiment_name.is_empty() {
         // As in Azure, it is named after the current folder.
         let folder = std::env::current_dir().unwrap_or_default();

@@ -8,6 +8,7 @@ mod follow;
 mod home;
 mod interrupt;
 mod output;
+mod project;
 mod terminal;
 
 use std::process::ExitCode;

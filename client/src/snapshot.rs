@@ -127,6 +127,8 @@ struct Exclusions {
     patterns: Gitignore,
     /// What the `!` lines name. An excluded folder is walked only if one of these lies in it.
     exceptions: Vec<String>,
+    /// Docker also looks in every excluded folder, if an exception such as `!**/*.py` could match there.
+    walks_everything: bool,
 }
 
 impl Exclusions {
@@ -165,12 +167,19 @@ impl Exclusions {
         }
         let exceptions =
             lines.iter().filter_map(|line| Some(line.strip_prefix('!')?.trim_start_matches('/').into())).collect();
-        Ok(Self { patterns: builder.build()?, exceptions })
+        let spans_folders = |line: &String| {
+            line.starts_with('!') && line.rsplit_once('/').is_some_and(|(folder, _)| folder.contains(['*', '?']))
+        };
+        let walks_everything = file.ends_with(".dockerignore") && lines.iter().any(spans_folders);
+        Ok(Self { patterns: builder.build()?, exceptions, walks_everything })
     }
 
     fn excludes(&self, path: &Path, is_folder: bool) -> bool {
-        let holds_exception =
-            || is_folder && self.exceptions.iter().any(|exception| Path::new(exception).starts_with(path));
+        let holds_exception = || {
+            is_folder
+                && (self.walks_everything
+                    || self.exceptions.iter().any(|exception| Path::new(exception).starts_with(path)))
+        };
         path.ends_with(".git")
             || (self.patterns.matched_path_or_any_parents(path, is_folder).is_ignore() && !holds_exception())
     }
@@ -224,5 +233,14 @@ mod tests {
         let snapshot = Snapshot::take(folder.path(), &ContentRole::Code).unwrap();
         assert!(snapshot.manifest.files.iter().map(|file| &file.path).eq(["file", "good"]));
         assert_eq!((snapshot.manifest.empty_folders, snapshot.warnings.len()), (vec!["empty".into()], 2));
+    }
+
+    #[test]
+    fn a_dockerignore_exception_can_match_in_any_folder() {
+        let files = [(".dockerignore", "*\n!**/*.py"), ("Dockerfile", ""), ("a/b/c.py", ""), ("a/d.txt", "")];
+        assert_eq!(
+            paths(ContentRole::BuildContext { dockerfile: "Dockerfile".into() }, &files),
+            ["Dockerfile", "a/b/c.py"]
+        );
     }
 }

@@ -47,7 +47,6 @@ impl Planner {
         for gpu in gpus {
             self.taken_gpus.remove(&(machine.clone(), gpu));
         }
-        self.stop_build_if_unneeded(now, id, machine);
     }
 
     pub(crate) fn report(&mut self, now: Timestamp, node: &NodeName, report: Report) {

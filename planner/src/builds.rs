@@ -58,17 +58,16 @@ impl Planner {
         }
     }
 
-    /// To be called when an attempt of `former_waiter` on that machine has ended.
-    pub(crate) fn stop_build_if_unneeded(&mut self, now: Timestamp, former_waiter: RunId, machine: MachineId) {
-        let Some(environment) = self.runs[&former_waiter].environment.clone() else { return };
-        let key = (machine, environment);
-        let Some(&build) = self.builds.get(&key) else { return };
-        // A queued run may be placed here next, so it counts too.
-        let wanted = self.users(&key).any(|run| match run.live_attempt() {
-            Some(_) => self.waits_on(run, &key),
-            None => run.id != former_waiter && run.compute == self.runs[&build].compute,
-        });
-        if !wanted && self.runs[&build].stop.is_none() {
+    /// To be called when a run that needed the environment has ended.
+    pub(crate) fn stop_unneeded_builds(&mut self, now: Timestamp, environment: &EnvironmentKey) {
+        let is_wanted = |key: &BuildKey, build: &Run| {
+            // A queued run may be placed there next, so it counts too.
+            self.users(key)
+                .any(|run| self.waits_on(run, key) || (run.live_attempt().is_none() && run.compute == build.compute))
+        };
+        let builds = self.builds.iter().filter(|(key, build)| key.1 == *environment && self.runs[build].stop.is_none());
+        let unneeded = builds.filter(|(key, build)| !is_wanted(key, &self.runs[build]));
+        for (key, build) in unneeded.map(|(key, build)| (key.clone(), *build)).collect::<Vec<_>>() {
             self.builds.remove(&key);
             self.stop_run(now, build, Stop::Unneeded);
         }
@@ -101,10 +100,13 @@ impl Planner {
                 self.conclude(now, waiter, Outcome::new(OutcomeKind::PlatformFailure, &reason));
             }
         } else {
-            // Queued runs would only repeat the same build, one after another.
-            computes.extend(waiters.iter().map(|id| self.runs[id].compute.clone()));
-            let queued = self.users(&key).filter(|run| run.live_attempt().is_none() && computes.contains(&run.compute));
-            waiters.extend(queued.map(|run| run.id));
+            // Queued runs would only repeat a failed build, one after another. A cancelled one says nothing of theirs.
+            if end.status == RunStatus::Failed {
+                computes.extend(waiters.iter().map(|id| self.runs[id].compute.clone()));
+                let queued =
+                    self.users(&key).filter(|run| run.live_attempt().is_none() && computes.contains(&run.compute));
+                waiters.extend(queued.map(|run| run.id));
+            }
             for waiter in waiters {
                 self.end_run(now, waiter, End::new(now, RunStatus::Failed, &reason));
             }

@@ -76,6 +76,7 @@ impl Planner {
         self.unindex_environment(id);
         self.touched.runs.insert(id);
         let Some(run) = self.runs.remove(&id) else { return };
+        run.environment.iter().for_each(|environment| self.stop_unneeded_builds(now, environment));
         self.touched.ended.push(Run { end: Some(end), ..run });
     }
 

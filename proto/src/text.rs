@@ -67,6 +67,21 @@ pub fn printable(text: &str) -> String {
         .collect()
 }
 
+/// Hides what may be a secret in each URL: a user and password, a conda token, and the query.
+pub fn without_secrets(text: &str) -> String {
+    let hide = |piece: &str| {
+        let (url, rest) =
+            piece.split_at(piece.find(|c: char| c.is_whitespace() || "\"'".contains(c)).unwrap_or(piece.len()));
+        let (url, query) = url.split_once('?').map_or((url, ""), |(url, _)| (url, "?****"));
+        let (host, path) = url.split_at(url.find('/').unwrap_or(url.len()));
+        let host = host.rsplit_once('@').map_or(host.into(), |(_, host)| format!("****@{host}"));
+        let after_token = path.strip_prefix("/t/").and_then(|path| path.split_once('/'));
+        format!("{host}{}{query}{rest}", after_token.map_or(path.into(), |(_, path)| format!("/t/****/{path}")))
+    };
+    let mut pieces = text.split("://");
+    pieces.next().map(str::to_owned).into_iter().chain(pieces.map(hide)).collect::<Vec<_>>().join("://")
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -78,5 +93,12 @@ mod tests {
         assert_eq!([counted(1.0, "CPU"), counted(0.5, "CPU")], ["1 CPU", "0.5 CPUs"]);
         assert_eq!(some_of(["a", "b", "c", "d", "e"]), "a, b, c and 2 more");
         assert_eq!(shorten("ééé", 2), "éé…");
+    }
+
+    #[test]
+    fn secrets_in_urls_are_hidden_and_the_rest_is_kept() {
+        let shown =
+            without_secrets("me@home https://u:p@ss@host/a@1 git://h/x@v 'https://h/f?sig=1' https://h/t/k/c why?");
+        assert_eq!(shown, "me@home https://****@host/a@1 git://h/x@v 'https://h/f?****' https://h/t/****/c why?");
     }
 }

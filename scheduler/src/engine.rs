@@ -111,6 +111,8 @@ impl Engine {
                     let status = unavailable(&error);
                     answers.into_iter().for_each(|answer| answer(Err(status.clone())));
                     self.reload().await;
+                    // If the next commit fails too, those who wait are told so.
+                    messages.extend(std::iter::from_fn(|| inbox.try_recv().ok()).take(INBOX_CAPACITY));
                     continue;
                 }
             }

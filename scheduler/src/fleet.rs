@@ -22,6 +22,8 @@ struct Link {
     session: Option<(SessionId, CancellationToken)>,
     machine: Option<Machine>,
     usage: Option<MachineUsage>,
+    /// Why the provider has not removed the node yet.
+    release_error: Option<String>,
 }
 
 pub(crate) struct Session {
@@ -71,6 +73,16 @@ impl Fleet {
         if let Some(link) = lock(&self.nodes).get_mut(node) {
             link.usage = usage;
         }
+    }
+
+    pub fn set_release_error(&self, node: &NodeName, error: String) {
+        if let Some(link) = lock(&self.nodes).get_mut(node) {
+            link.release_error = Some(error);
+        }
+    }
+
+    pub fn release_error(&self, node: &NodeName) -> Option<String> {
+        lock(&self.nodes).get(node)?.release_error.clone()
     }
 
     pub fn describe(&self, node: &NodeName) -> (Option<Machine>, Option<MachineUsage>) {

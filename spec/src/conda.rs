@@ -36,7 +36,6 @@ pub(crate) fn read(reader: &mut Reader, node: &Node) -> Result<CondaSpec> {
     for channel in root.get("channels").map(Node::items).transpose()?.unwrap_or_default() {
         conda.channels.push(read_word(channel)?);
     }
-    conda.channels.retain(|channel| channel != "nodefaults");
     for item in dependencies.items()?.iter().filter(|item| !item.is_null()) {
         if !item.is_mapping() {
             conda.dependencies.push(read_word(item)?);

@@ -8,7 +8,7 @@ use crate::{
     yaml::Node,
 };
 
-/// Present in `show` output, and dropped so that such output can be submitted again.
+/// Present in what `az ml` shows, and dropped so that such output can be submitted.
 const READ_ONLY: &[&str] =
     &["$schema", "id", "status", "creation_context", "log_files", "provisioning_state", "resourceGroup"];
 

@@ -1,10 +1,10 @@
 //! What kind of thing a file describes.
 
-use std::str::FromStr;
+use std::{path::Path, str::FromStr};
 
 use crate::{
     diagnostic::{Result, suggest},
-    yaml::Node,
+    yaml::{Node, read_source},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -53,6 +53,20 @@ impl FromStr for Kind {
         let found = KINDS.iter().find(|(_, name, _)| *name == wanted);
         found.map(|(kind, ..)| *kind).ok_or_else(|| suggest(text, KINDS.map(|(_, name, _)| name)))
     }
+}
+
+/// Whether a file that is not valid was meant to be one of these kinds. It goes by the text, since the file may
+/// not even parse. One key such as `path` or `environment` is common in other programs' settings too.
+pub fn looks_like_azure_ml(path: &Path) -> bool {
+    let Ok(file) = read_source(path) else { return true };
+    let top_level = || file.source.text.lines().filter_map(|line| line.split_once(':'));
+    let count = |keys: &[&str]| top_level().filter(|(key, _)| keys.contains(key)).count();
+    let is_azure_value =
+        |value: &str| ["azureml", "amlcompute", "uri_f"].iter().any(|sign| value.to_lowercase().contains(sign));
+    count(&["command", "conda_file", "max_instances"]) > 0
+        || top_level().any(|(_, value)| is_azure_value(value))
+        || count(&["code", "compute", "environment", "inputs", "jobs", "outputs", "trial"]) > 1
+        || (count(&["name"]) > 0 && count(&["build", "image", "path"]) > 0)
 }
 
 pub(crate) fn detect(root: &Node) -> Result<Kind> {

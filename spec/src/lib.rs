@@ -26,7 +26,7 @@ use runyard_proto::{Asset, ComputeSpec, JobSpec};
 use crate::{diagnostic::Result, reader::Reader, yaml::Node};
 pub use crate::{
     diagnostic::{Diagnostic, suggest},
-    kind::Kind,
+    kind::{Kind, looks_like_azure_ml},
 };
 
 /// A parsed file that may still be edited, and has not been validated.
@@ -72,10 +72,6 @@ impl Draft {
     /// Sets a key to a flag's value, which stays text whatever it looks like.
     pub fn set_from_flag(&mut self, flag: &str, key: &str, value: &str) -> Result<()> {
         yaml::set_text(&mut self.0, flag, key, value)
-    }
-
-    pub fn is_conda_file(&self) -> bool {
-        self.0.get("dependencies").is_some() && self.0.get("$schema").is_none()
     }
 
     /// From the file name in `$schema`, else from the keys.

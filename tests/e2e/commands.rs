@@ -124,3 +124,51 @@ fn a_bad_configuration_or_address_is_named() {
     assert_contains(yard.refused("job list", 1), &["cannot reach the scheduler", "RUNYARD_SERVER"]);
     assert!(yard.processes().is_empty());
 }
+
+#[test]
+fn a_folders_other_yaml_files_are_skipped_and_set_may_come_first() {
+    let yard = Yard::new();
+    yard.write("project/job.yml", format!("command: echo ${{{{inputs.a}}}}\n{ON_HOST}"));
+    for (name, content) in [
+        ("yolo", "path: ../coco\ntrain: images"),
+        ("stage", "environment: prod"),
+        ("empty", ""),
+        ("two", "a: 1\n---\nb: 2"),
+    ] {
+        yard.write(&format!("project/{name}.yaml"), content);
+    }
+    let output = yard.output("run --set inputs.a=seen project");
+    assert!(output.status.success(), "{}", text(&output.stderr));
+    assert_eq!(text(&output.stderr).matches("Skipped").count(), 4);
+    assert_contains(text(&output.stderr), &["\nseen\n"]);
+
+    yard.write("project/second.yml", "comand: echo\nenvironment: host\ncode: .");
+    assert_contains(yard.refused("run project --set inputs.a=1", 2), &["second.yml:1", "did you mean `command`?"]);
+}
+
+#[test]
+fn a_secret_in_a_url_is_not_shown() {
+    let yard = Yard::new();
+    yard.write("conda.yml", "dependencies:\n- pip: ['--extra-index-url https://me:hunter2@127.0.0.1:1/simple']");
+    let registered = yard.ok("environment create -n private --conda-file conda.yml");
+    let job = yard.job("true", &format!("{ON_HOST}\ninputs: {{a: {{path: 'https://127.0.0.1:1/a?sig=hunter2'}}}}"));
+    for shown in [registered, yard.refused(&format!("job create -f {job}"), 2)] {
+        assert!(shown.contains("127.0.0.1:1") && !shown.contains("hunter2"), "{shown}");
+    }
+}
+
+#[test]
+fn folders_that_are_not_nodes_are_left_alone() {
+    let yard = Yard::new();
+    for folder in ["project", "home/nodes/mine"] {
+        yard.write(&format!("{folder}/attempts/1-1/notes"), "precious");
+    }
+    yard.ok("agent --dir project --purge");
+    yard.complete("true", ON_HOST);
+    yard.ok("server stop");
+    assert!(
+        ["project", "home/nodes/mine"]
+            .iter()
+            .all(|folder| yard.read(&format!("{folder}/attempts/1-1/notes")) == "precious")
+    );
+}

@@ -129,3 +129,11 @@ fn an_agent_that_is_not_root_uploads_and_removes_what_a_job_wrote_as_root() {
     }
     yard.assert_nothing_is_left();
 }
+
+#[test]
+fn an_outputs_folder_that_links_elsewhere_is_not_dropped_in_silence() {
+    let yard = Yard::new();
+    let output =
+        yard.output(&format!("job create --stream -f {}", yard.job("rmdir outputs; ln -s /etc outputs", ON_HOST)));
+    assert_contains(crate::support::text(&output.stderr), &["Not kept with the run: outputs/ (it links to outside"]);
+}

@@ -110,3 +110,13 @@ fn a_node_offers_no_more_than_its_control_groups_ancestors_allow() {
     }
     assert_eq!((machine["cpus"].as_f64(), machine["memory"].as_u64()), (Some(0.5), Some(512 << 20)));
 }
+
+#[test]
+fn plain_processes_get_different_cpus_while_there_are_enough() {
+    let yard = Yard::new();
+    let cpus = std::thread::available_parallelism().unwrap().get().min(4);
+    let command = format!("grep Cpus_allowed_list /proc/self/status; {GATE}");
+    let runs: Vec<_> = (0..cpus).map(|_| yard.submit(&command, &format!("{ON_HOST}\nresources: {{cpu: 1}}"))).collect();
+    runs.iter().for_each(|name| yard.wait_for_log(name, "\n"));
+    assert_eq!(runs.iter().map(|name| yard.logs(name)).collect::<std::collections::BTreeSet<_>>().len(), cpus);
+}

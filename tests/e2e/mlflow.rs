@@ -76,3 +76,12 @@ fn the_tracking_port_needs_the_jobs_token_and_keeps_artifacts_within_the_run() {
     let log = yard.complete(script, ON_HOST);
     assert!(log.lines().map(|line| line.split(' ').nth(1).unwrap()).eq(["401", "200", "404", "400"]), "{log}");
 }
+
+#[test]
+fn a_job_that_names_its_own_server_keeps_it() {
+    let rest = format!("{ON_HOST}\nenvironment_variables: {{MLFLOW_TRACKING_URI: 'http://127.0.0.1:1'}}");
+    assert_eq!(
+        Yard::new().complete("echo $MLFLOW_TRACKING_URI$MLFLOW_RUN_ID$MLFLOW_TRACKING_TOKEN", &rest),
+        "http://127.0.0.1:1\n"
+    );
+}

@@ -20,6 +20,10 @@ pub fn prepare(control: &Path, launch: &Launch) -> io::Result<Command> {
     let inherited = env::var("PATH").unwrap_or(DEFAULT_PATH.into());
     let shell = find_shell(&inherited)?;
     let mut command = Command::new(&shell);
+    if !launch.prefix.is_empty() && !launch.contained {
+        // The node's own Python packages would shadow the environment's.
+        command.env_remove("PYTHONPATH").env_remove("PYTHONHOME").env("PYTHONNOUSERSITE", "1");
+    }
     command.envs(launch.variables.iter().map(|(name, value)| (name, value)));
     let path = launch.variables.iter().rfind(|(name, _)| name == "PATH").map_or(&inherited, |(_, path)| path);
     if launch.prefix.is_empty() {

@@ -8,6 +8,8 @@ pub const PID_FILE: &str = "pid";
 pub const LOG_FILE: &str = "log";
 pub const EXIT_FILE: &str = "exit";
 pub const TRACKING_SOCKET: &str = "tracking.sock";
+/// The shim's own exit code when it could not use these files.
+pub const SHIM_FAILED: u8 = 125;
 
 /// Paths are as the shim sees them.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -31,6 +33,8 @@ pub struct Launch {
     /// Limits for the shim to enforce, where no container does. 0 means none.
     pub memory_limit: u64,
     pub cpu_count: u64,
+    /// A folder in which the shims of a machine claim CPUs.
+    pub cpu_claims: String,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -67,6 +71,7 @@ impl Launch {
             ("reclaim", self.reclaim.clone()),
             ("memory_limit", self.memory_limit.to_string()),
             ("cpu_count", self.cpu_count.to_string()),
+            ("cpu_claims", self.cpu_claims.clone()),
         ];
         let arguments = self.arguments.iter().map(|argument| ("argument", argument.clone()));
         let variables = self.variables.iter().map(|(name, value)| ("variable", format!("{name}={value}")));
@@ -91,6 +96,7 @@ impl Launch {
                 "reclaim" => launch.reclaim = value.into(),
                 "memory_limit" => launch.memory_limit = value.parse().unwrap_or_default(),
                 "cpu_count" => launch.cpu_count = value.parse().unwrap_or_default(),
+                "cpu_claims" => launch.cpu_claims = value.into(),
                 _ => {}
             }
         }

@@ -1,20 +1,36 @@
 //! Limits that the shim enforces for plain processes, and those that it only observes in a container.
 
-use std::{fs, io};
+use std::{fs, io, path::Path};
 
 use crate::{processes, sys};
 
-/// Confines the shim, and so all that it starts, to `count` of the CPUs that it may use.
-pub fn confine_to_cpus(count: u64) -> io::Result<()> {
+/// Confines the shim, and so all that it starts, to `count` of the CPUs that other runs use least.
+/// The returned locks are its claim on them.
+pub fn confine_to_cpus(count: u64, claims: &Path) -> io::Result<Vec<fs::File>> {
     let current = sys::affinity()?;
-    let allowed: Vec<_> = (0..1024).filter(|cpu| current[cpu / 64] >> (cpu % 64) & 1 == 1).collect();
-    // Runs that share a machine should not all get its first CPUs.
-    let first = std::process::id() as usize * count as usize % allowed.len();
-    let mut chosen = sys::BitSet::default();
-    for cpu in allowed.iter().cycle().skip(first).take(allowed.len().min(count as usize)) {
-        chosen[cpu / 64] |= 1 << (cpu % 64);
+    let mut candidates: Vec<_> = (0..1024).filter(|cpu| current[cpu / 64] >> (cpu % 64) & 1 == 1).collect();
+    let (mut chosen, mut locks) = (sys::BitSet::default(), Vec::new());
+    // A CPU is claimed a second time only when every one has been claimed once.
+    for turn in 0.. {
+        if locks.len() == count as usize || candidates.is_empty() {
+            break;
+        }
+        for cpu in std::mem::take(&mut candidates) {
+            let lock = fs::File::create(claims.join(format!("cpu-{cpu}-{turn}")))?;
+            match lock.try_lock() {
+                Ok(()) => {
+                    chosen[cpu / 64] |= 1 << (cpu % 64);
+                    locks.push(lock);
+                }
+                Err(fs::TryLockError::WouldBlock) => candidates.push(cpu),
+                Err(fs::TryLockError::Error(error)) => return Err(error),
+            }
+            if locks.len() == count as usize {
+                break;
+            }
+        }
     }
-    sys::set_affinity(&chosen)
+    sys::set_affinity(&chosen).map(|()| locks)
 }
 
 /// Kills the largest descendant if together they are over the limit, as the kernel would. Returns which.

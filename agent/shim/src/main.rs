@@ -15,7 +15,13 @@ mod relay;
 mod supervise;
 mod sys;
 
-use std::{env, fs, io, path::Path, process::ExitCode};
+use std::{
+    env, fs,
+    io::{self, Write},
+    os::unix::fs::FileExt,
+    path::Path,
+    process::ExitCode,
+};
 
 use crate::handoff::{Exit, Launch};
 
@@ -28,13 +34,17 @@ fn main() -> ExitCode {
     };
     ExitCode::from(result.unwrap_or_else(|error| {
         eprintln!("runyard shim: {error}");
-        125
+        handoff::SHIM_FAILED
     }))
 }
 
 fn run(control: &Path) -> io::Result<u8> {
     let signals = sys::Signals::block()?;
     fs::write(control.join(handoff::PID_FILE), format!("{}\n", std::process::id()))?;
+    // Its space is taken now, so that a job which fills the disk does not lose its exit status.
+    let partial = control.join("exit.partial");
+    let mut exit_file = fs::File::create(&partial)?;
+    exit_file.write_all(&[0; 4096])?;
     let launch = Launch::decode(&fs::read_to_string(control.join(handoff::LAUNCH_FILE))?);
     let exit = supervise::run(control, &launch, &signals).unwrap_or_else(|error| Exit {
         code: 127,
@@ -45,9 +55,8 @@ fn run(control: &Path) -> io::Result<u8> {
         // The agent has another way, and the exit status matters more.
         let _ = ownership::reclaim(Path::new(&launch.reclaim));
     }
+    exit_file.write_all_at(exit.encode().as_bytes(), 0)?;
     // The rename makes it appear whole.
-    let partial = control.join("exit.partial");
-    fs::write(&partial, exit.encode())?;
     fs::rename(partial, control.join(handoff::EXIT_FILE))?;
     Ok(exit.code as u8)
 }

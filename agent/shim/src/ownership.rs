@@ -9,15 +9,14 @@ use std::{
 /// The owner is read off the folder, which also gives the right answer where user ids are remapped.
 pub fn reclaim(root: &Path) -> io::Result<()> {
     let owner = fs::metadata(root)?;
-    if owner.uid() == 0 {
-        return Ok(());
-    }
     let mut folders = vec![root.to_owned()];
     while let Some(folder) = folders.pop() {
         for entry in fs::read_dir(folder)? {
             let path = entry?.path();
             let metadata = fs::symlink_metadata(&path)?;
-            lchown(&path, Some(owner.uid()), Some(owner.gid()))?;
+            if metadata.uid() != owner.uid() {
+                lchown(&path, Some(owner.uid()), Some(owner.gid()))?;
+            }
             let needed = if metadata.is_dir() { 0o700 } else { 0o400 };
             if !metadata.is_symlink() && metadata.mode() & needed != needed {
                 fs::set_permissions(&path, fs::Permissions::from_mode(metadata.mode() | needed))?;

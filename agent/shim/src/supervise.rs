@@ -25,9 +25,8 @@ const LONGEST_LEFTOVER_GRACE: Duration = Duration::from_secs(5);
 
 pub fn run(control: &Path, launch: &Launch, signals: &Signals) -> io::Result<Exit> {
     sys::become_subreaper()?;
-    if launch.cpu_count > 0 {
-        limits::confine_to_cpus(launch.cpu_count)?;
-    }
+    let confine = || limits::confine_to_cpus(launch.cpu_count, Path::new(&launch.cpu_claims));
+    let _cpu_claims = (launch.cpu_count > 0).then(confine).transpose()?;
     let mut command = command::prepare(control, launch)?;
     if launch.tracking {
         command.env("MLFLOW_TRACKING_URI", format!("http://127.0.0.1:{}", relay::start(control)?));

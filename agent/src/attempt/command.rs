@@ -97,7 +97,11 @@ impl Attempt {
             let inputs = Mount { source: self.folder.inputs(), target: INPUTS_MOUNT, writable: false };
             mounts.extend((!command.inputs.is_empty()).then_some(inputs));
         }
-        variables.extend(self.standard_variables()?.map(|(name, value)| (name.to_owned(), value)));
+        // A job that names its own MLflow server must not be sent there with Runyard's run id and token.
+        let tracking = !command.variables.contains_key("MLFLOW_TRACKING_URI");
+        let standard =
+            self.standard_variables()?.into_iter().filter(|(name, _)| tracking || !name.starts_with("MLFLOW_"));
+        variables.extend(standard.map(|(name, value)| (name.to_owned(), value)));
         variables.extend(
             self.work.environment.iter().flat_map(|spec| &spec.conda).flat_map(|conda| conda.variables.clone()),
         );
@@ -119,7 +123,7 @@ impl Attempt {
             variables: variables.into_iter().collect(),
             prefix: ready.prefix,
             grace_seconds: self.work.grace_seconds.into(),
-            tracking: true,
+            tracking,
             ..Launch::default()
         };
         let confinement = Confinement {
@@ -135,12 +139,14 @@ impl Attempt {
     }
 
     /// What scripts written for Azure ML and MLflow expect. The job's own variables override these.
-    fn standard_variables(&self) -> std::io::Result<[(&'static str, String); 14]> {
+    fn standard_variables(&self) -> std::io::Result<[(&'static str, String); 16]> {
         let (run, experiment) = (&self.work.run_name, &self.work.experiment_name);
         Ok([
             ("PYTHONUNBUFFERED", "1".into()),
             ("AZUREML_RUN_ID", run.clone()),
             ("AZUREML_ROOT_RUN_ID", run.clone()),
+            ("AZUREML_ARM_SUBSCRIPTION", "runyard".into()),
+            ("AZUREML_ARM_RESOURCEGROUP", "runyard".into()),
             ("AZUREML_CR_NODE_RANK", "0".into()),
             ("AZUREML_NODE_COUNT", "1".into()),
             ("MLFLOW_RUN_ID", run.clone()),

@@ -52,6 +52,11 @@ impl Folder {
         fs::read_dir(node_folder.join(ATTEMPTS))?.filter_map(|entry| entry.map(parse).transpose()).collect()
     }
 
+    /// Once every attempt is removed.
+    pub fn remove_parent(node_folder: &Path) -> io::Result<()> {
+        files::remove_tree(&node_folder.join(ATTEMPTS))
+    }
+
     pub fn create(&self) -> io::Result<()> {
         for stream in [LogStream::User, LogStream::System] {
             fs::create_dir_all(self.log_folder(stream))?;

@@ -110,14 +110,13 @@ impl Attempt {
         );
         match collected.and(user_log).and(system_log).and(records) {
             Ok(()) => outcome,
-            // Running a long job again would most likely end the same way.
-            Err(error) => Outcome {
-                exit_code: outcome.exit_code,
-                ..Outcome::new(
-                    OutcomeKind::UserFailure,
-                    format!("{} Not all of its results could be stored: {error:#}.", outcome.reason),
-                )
-            },
+            Err(error) => {
+                // It has not succeeded, and running a long job again would most likely end the same way.
+                let kind =
+                    if outcome.kind() == OutcomeKind::Succeeded { OutcomeKind::UserFailure } else { outcome.kind() };
+                let reason = format!("{} Not all of its results could be stored: {error:#}.", outcome.reason);
+                Outcome { exit_code: outcome.exit_code, ..Outcome::new(kind, reason) }
+            }
         }
     }
 

@@ -2,7 +2,10 @@
 
 use runyard_proto::{Outcome, OutcomeKind, text};
 
-use crate::{handoff::Exit, runtime::Ending};
+use crate::{
+    handoff::{Exit, SHIM_FAILED},
+    runtime::Ending,
+};
 
 /// What PyTorch, NCCL and the C library say when `/dev/shm` runs out.
 const SHM_SIGNS: [&str; 3] = ["insufficient shared memory", "out of shared memory", "shared memory segment /dev/shm"];
@@ -38,6 +41,11 @@ pub(super) fn judge(ending: Ending, circumstances: &Circumstances) -> Outcome {
         Ending::Killed { code, out_of_memory: true } => {
             (UserFailure, code, format!("The command was killed. {}", describe_memory(circumstances)))
         }
+        Ending::Killed { code: Some(code), .. } if code == i32::from(SHIM_FAILED) => (
+            PlatformFailure,
+            None,
+            "The container could not write in the run's folder. Check the node's disk, and SELinux if it is on.".into(),
+        ),
         Ending::Killed { code, .. } => (PlatformFailure, code, "The command was killed from outside Runyard.".into()),
         Ending::Missing => (PlatformFailure, None, "The run's container has disappeared.".into()),
     };

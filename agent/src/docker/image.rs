@@ -56,13 +56,22 @@ impl Engine {
         // A complete stream can end in an error of bollard's own, so the image has the last word.
         match (self.image_id(name).await?, broken) {
             (Some(id), _) => Ok(id),
-            (None, Some(ref error)) if let Some(answer) = engine_message(error) => Err(Failure::User(format!(
-                "The image {name} could not be pulled: {answer}. Check its name and tag, or map it to a mirror under [images] in config.toml."
-            ))),
-            (None, Some(error)) => Err(failed("pull")(error).into()),
+            (None, Some(ref error)) if let Some(answer) = engine_message(error).filter(|answer| !may_pass(answer)) => {
+                Err(Failure::User(format!(
+                    "The image {name} could not be pulled: {answer}. Check its name and tag, or map it to a mirror under [images] in config.toml."
+                )))
+            }
+            (None, Some(error)) => Err(failed(&format!("pull {name}"))(error).into()),
             (None, None) => Err(anyhow::anyhow!("Docker pulled {name} but does not have it").into()),
         }
     }
+}
+
+/// Whether the fault is the network's, the registry's or the disk's, and not the name's.
+fn may_pass(answer: &str) -> bool {
+    const SIGNS: [&str; 5] =
+        ["connection reset", "unexpected EOF", "TLS handshake timeout", "HTTP status: 5", "no space left"];
+    SIGNS.iter().any(|sign| answer.contains(sign))
 }
 
 /// Without a tag or a digest, the engine would pull every tag.
@@ -78,5 +87,11 @@ mod tests {
         assert_eq!(super::split_reference("host:5000/a/b"), ("host:5000/a/b", "latest"));
         assert_eq!(super::split_reference("host:5000/a:1"), ("host:5000/a", "1"));
         assert_eq!(super::split_reference("a@sha256:00"), ("a", "sha256:00"));
+    }
+
+    #[test]
+    fn only_a_fault_that_may_pass_is_retried() {
+        assert!(super::may_pass("received unexpected HTTP status: 503 Service Unavailable"));
+        assert!(!super::may_pass("manifest for a:1 not found: manifest unknown"));
     }
 }

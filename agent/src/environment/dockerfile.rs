@@ -7,6 +7,17 @@ pub(super) struct Dockerfile(String);
 /// The places of an instruction's words, the keyword first.
 type Instruction = Vec<Range<usize>>;
 
+const NATIVE_PLATFORM: &str = if cfg!(target_arch = "aarch64") { "linux/arm64" } else { "linux/amd64" };
+
+struct Stage {
+    alias: String,
+    /// Where its image is named, and the name. `None` if it starts from nothing or from another stage.
+    image: Option<(Range<usize>, String)>,
+    is_native: bool,
+    /// What it starts from, copies from or mounts.
+    uses: Vec<String>,
+}
+
 impl Dockerfile {
     pub fn new(bytes: &[u8]) -> Self {
         Self(encoding_rs::UTF_8.decode(bytes).0.replace("\r\n", "\n"))
@@ -16,12 +27,22 @@ impl Dockerfile {
         &self.0
     }
 
+    /// The images of the stages that the last one needs, where they are for this machine's platform.
     pub fn base_images(&self) -> Vec<String> {
-        self.bases().into_iter().map(|(_, name)| name).collect()
+        let stages = self.stages();
+        let (mut needed, mut images) = (Vec::new(), Vec::new());
+        for (index, stage) in stages.iter().enumerate().rev() {
+            if index + 1 == stages.len() || needed.contains(&&stage.alias) || needed.contains(&&index.to_string()) {
+                needed.extend(&stage.uses);
+                images.extend(stage.image.iter().filter(|_| stage.is_native).map(|(_, name)| name.clone()));
+            }
+        }
+        images.reverse();
+        images
     }
 
     pub fn with_images(mut self, replace: impl Fn(&str) -> String) -> Self {
-        for (place, name) in self.bases().into_iter().rev() {
+        for (place, name) in self.stages().into_iter().rev().filter_map(|stage| stage.image) {
             self.0.replace_range(place, &replace(&name));
         }
         self
@@ -56,34 +77,38 @@ impl Dockerfile {
         self
     }
 
-    /// Each image that a stage starts from, with the defaults of the leading `ARG`s filled in.
-    fn bases(&self) -> Vec<(Range<usize>, String)> {
-        let (mut arguments, mut stages, mut bases) = (HashMap::new(), vec!["scratch".to_owned()], Vec::new());
-        let mut in_stage = false;
+    /// With the defaults of the leading `ARG`s filled in.
+    fn stages(&self) -> Vec<Stage> {
+        let (mut arguments, mut stages) = (HashMap::new(), Vec::<Stage>::new());
         for words in self.instructions() {
-            match self.word(&words, 0).to_uppercase().as_str() {
-                "ARG" if !in_stage => {
-                    for (name, value) in words[1..].iter().filter_map(|word| self.0[word.clone()].split_once('=')) {
+            let texts = || words[1..].iter().map(|word| &self.0[word.clone()]);
+            let flags = || texts().take_while(|word| word.starts_with("--"));
+            match (self.word(&words, 0).to_uppercase().as_str(), stages.last_mut()) {
+                ("ARG", None) => {
+                    for (name, value) in texts().filter_map(|word| word.split_once('=')) {
                         arguments.insert(name, expand(value.trim_matches(['"', '\'']), &arguments));
                     }
                 }
-                "FROM" => {
-                    in_stage = true;
-                    let Some(index) = (1..words.len()).find(|index| !self.word(&words, *index).starts_with("--"))
-                    else {
-                        continue;
-                    };
+                ("FROM", _) => {
+                    let index = 1 + flags().count();
+                    let Some(place) = words.get(index) else { continue };
                     let name = expand(self.word(&words, index), &arguments);
-                    // Anything still unexpanded, or for another platform, is left to the builder.
-                    if index == 1 && !name.contains('$') && !stages.contains(&name.to_lowercase()) {
-                        bases.push((words[index].clone(), name));
-                    }
-                    stages.push(self.word(&words, index + 2).to_lowercase());
+                    let uses = vec![name.to_lowercase()];
+                    // What is still unexpanded is left to the builder.
+                    let is_image =
+                        name != "scratch" && !name.contains('$') && !stages.iter().any(|stage| stage.alias == uses[0]);
+                    let is_native = flags().all(|flag| flag.ends_with(NATIVE_PLATFORM) || flag.contains("PLATFORM"));
+                    let alias = self.word(&words, index + 2).to_lowercase();
+                    stages.push(Stage { alias, image: is_image.then(|| (place.clone(), name)), is_native, uses });
+                }
+                ("COPY" | "RUN", Some(stage)) => {
+                    let sources = flags().filter_map(|flag| flag.split_once("from=")?.1.split(',').next());
+                    stage.uses.extend(sources.map(str::to_lowercase));
                 }
                 _ => {}
             }
         }
-        bases
+        stages
     }
 
     fn word(&self, words: &Instruction, index: usize) -> &str {
@@ -109,7 +134,7 @@ impl Dockerfile {
                 let delimiter = word.strip_prefix("<<").map(|rest| rest.trim_matches(['-', '"', '\'']));
                 here_documents.extend(delimiter.filter(|delimiter| delimiter.starts_with(char::is_alphabetic)));
             }
-            if continued.is_none() {
+            if continued.is_none() && !words.is_empty() {
                 all.push(std::mem::take(&mut words));
             }
         }
@@ -133,7 +158,7 @@ mod tests {
 
     #[test]
     fn stages_and_scratch_are_not_images_and_arguments_are_filled_in() {
-        let text = "\u{feff}# c\r\nARG TAG=\"3.12\"\r\nfrom python:${TAG}-slim AS Build\r\nRUN <<E\r\nFROM no\r\nE\r\nFROM build\r\nFROM scratch\r\nFROM \\\r\n  other\r\nFROM $UNSET\r\n";
+        let text = "\u{feff}# c\r\nARG TAG=\"3.12\"\r\nfrom python:${TAG}-slim AS Build\r\nRUN <<E\r\nFROM no\r\nE\r\nFROM build\r\nFROM scratch\r\nFROM \\\r\n  other\r\nFROM $UNSET\r\nCOPY --from=1 a b\r\nRUN --mount=from=3,target=/a b\r\n";
         let dockerfile = Dockerfile::new(text.as_bytes());
         assert_eq!(dockerfile.base_images(), ["python:3.12-slim", "other"]);
         assert_eq!(
@@ -160,6 +185,19 @@ mod tests {
         assert_eq!(
             Dockerfile::new(expected.replace('@', "").as_bytes()).with_before_each_command("@").text(),
             expected
+        );
+    }
+
+    #[test]
+    fn every_image_gets_its_mirror_but_only_those_in_use_here_are_pulled() {
+        let text = format!(
+            "FROM big AS unused\nFROM --platform=linux/s390x far AS far\nFROM --platform={} near\nCOPY --from=far a b",
+            super::NATIVE_PLATFORM
+        );
+        let dockerfile = Dockerfile::new(text.as_bytes()).with_images(|name| format!("site/{name}"));
+        assert_eq!(
+            (dockerfile.text().matches("site/").count(), dockerfile.base_images()),
+            (3, vec!["site/near".into()])
         );
     }
 }

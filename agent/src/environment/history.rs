@@ -38,5 +38,5 @@ fn changes(earlier: &str, recipe: &[String]) -> Option<Vec<String>> {
 
 /// Without the passwords that an index's or a channel's URL may hold.
 fn shown(recipe: &[String]) -> Vec<String> {
-    recipe.iter().map(|line| super::step::without_passwords(line)).collect()
+    recipe.iter().map(|line| runyard_proto::text::without_secrets(line)).collect()
 }

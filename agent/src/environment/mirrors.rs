@@ -6,6 +6,8 @@ use runyard_proto::{EnvironmentSpec, Work};
 
 pub(super) const DEFAULT_CHANNEL: &str = "conda-forge";
 
+const NO_DEFAULTS: &str = "nodefaults";
+
 pub(super) fn image(name: &str, work: &Work) -> String {
     replace(name, &work.image_mirrors)
 }
@@ -20,8 +22,11 @@ pub(super) fn apply(spec: &EnvironmentSpec, work: &Work) -> EnvironmentSpec {
         spec.image = image(&spec.image, work);
     }
     if let Some(conda) = &mut spec.conda {
-        let written =
-            if conda.channels.is_empty() { vec![DEFAULT_CHANNEL.into()] } else { std::mem::take(&mut conda.channels) };
+        let mut written = std::mem::take(&mut conda.channels);
+        // Files such as `channels: [pytorch]` count on conda adding a channel that has Python.
+        let wants_default = written.len() == 1 || !written.iter().any(|name| name == NO_DEFAULTS);
+        written.retain(|name| name != NO_DEFAULTS);
+        written.extend(wants_default.then(|| DEFAULT_CHANNEL.into()));
         for mapped in written.iter().map(|name| channel(name, work)) {
             if !conda.channels.contains(&mapped) {
                 conda.channels.push(mapped);
@@ -76,5 +81,22 @@ mod tests {
         let work = Work { channel_mirrors: mirrors(&[("*", "site")]), ..Work::default() };
         let conda = apply(&EnvironmentSpec { conda: Some(conda), ..EnvironmentSpec::default() }, &work).conda.unwrap();
         assert_eq!((conda.channels, conda.dependencies), (vec!["site".into()], vec!["site::x=1".into()]));
+    }
+
+    #[test]
+    fn the_default_channel_comes_last_unless_the_file_declines_it() {
+        let channels = |written: &[&str]| {
+            let conda =
+                CondaSpec { channels: written.iter().map(ToString::to_string).collect(), ..CondaSpec::default() };
+            apply(&EnvironmentSpec { conda: Some(conda), ..<_>::default() }, &Work::default())
+                .conda
+                .unwrap()
+                .channels
+                .join(" ")
+        };
+        assert_eq!(
+            [channels(&[]), channels(&["a"]), channels(&["a", "nodefaults"])],
+            ["conda-forge", "a conda-forge", "a"]
+        );
     }
 }

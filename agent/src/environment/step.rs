@@ -81,7 +81,7 @@ pub(super) fn failure(attempt: &Attempt, what: &str) -> Failure {
 }
 
 fn cause(log: &str) -> String {
-    let log = without_passwords(&text::printable(&log.replace('\r', "\n")));
+    let log = text::without_secrets(&text::printable(&log.replace('\r', "\n")));
     let step = log.rfind("\n==> ").map_or(log.as_str(), |start| &log[start + 1..]);
     let lines: Vec<_> = match step.split_once("Could not solve for environment specs") {
         // The top of the solver's tree names the packages. Its branches can run to hundreds of lines.
@@ -96,16 +96,6 @@ fn cause(log: &str) -> String {
     quoted.collect::<Vec<_>>().join("\n")
 }
 
-/// Hides the `user:password` of every URL.
-pub(super) fn without_passwords(text: &str) -> String {
-    let hide = |after_scheme: &str| {
-        let host_end = after_scheme.find(|c: char| c == '/' || c.is_whitespace()).unwrap_or(after_scheme.len());
-        after_scheme[..host_end].rfind('@').map_or(after_scheme.into(), |at| format!("****{}", &after_scheme[at..]))
-    };
-    let mut pieces = text.split("://");
-    pieces.next().map(str::to_owned).into_iter().chain(pieces.map(hide)).collect::<Vec<_>>().join("://")
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -114,13 +104,5 @@ mod tests {
     fn a_conflict_is_cut_down_to_the_packages_at_its_top() {
         let log = "==> Installing\nerror    libmamba Could not solve for environment specs\n    These clash\n    ├─ a >=2\n    │  └─ detail\n    └─ b =1\n       └─ detail\ncritical";
         assert_eq!(cause(log), "These clash\n├─ a >=2\n└─ b =1");
-    }
-
-    #[test]
-    fn passwords_in_urls_are_hidden() {
-        assert_eq!(
-            without_passwords("me@home https://u:p@ss@host/a@1 git://h/x@v"),
-            "me@home https://****@host/a@1 git://h/x@v"
-        );
     }
 }

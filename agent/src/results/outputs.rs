@@ -6,7 +6,7 @@ use std::{
     fs, io,
     os::{fd::AsRawFd, unix::fs::MetadataExt},
     path::{Path, PathBuf},
-    sync::Arc,
+    sync::{Arc, PoisonError},
     time::{Duration, Instant},
 };
 
@@ -36,7 +36,9 @@ struct Collector {
     is_final: bool,
     /// The size and time at which each file was last spooled, and when that was.
     seen: HashMap<PathBuf, ((u64, i64, i64), Instant)>,
+    /// What cannot be kept by its nature, and what should have been but could not.
     left_out: Vec<String>,
+    failed: Vec<String>,
 }
 
 /// `./outputs`, `./logs` and the named outputs, however the command ended.
@@ -50,12 +52,15 @@ pub(crate) async fn collect_outputs(attempt: &Attempt) -> anyhow::Result<()> {
         });
     }
     let mut collector = Collector::new(attempt, true)?;
-    let left_out =
-        files::blocking(move || trees.iter().try_for_each(|tree| collector.collect(tree)).map(|()| collector.left_out))
-            .await?;
+    let collect_all = move || {
+        trees.iter().for_each(|tree| collector.collect(tree));
+        Ok(collector)
+    };
+    let Collector { left_out, failed, .. } = files::blocking(collect_all).await?;
     if !left_out.is_empty() {
         attempt.say(format!("Not kept with the run: {}.", text::some_of(left_out)));
     }
+    anyhow::ensure!(failed.is_empty(), "{}", text::some_of(failed));
     Ok(())
 }
 
@@ -66,8 +71,11 @@ pub(crate) async fn sync_logs_folder(attempt: &Attempt) -> Infallible {
         tokio::time::sleep(SYNC_INTERVAL).await;
         let Some(mut collector) = kept.take().or_else(|| Collector::new(attempt, false).ok()) else { continue };
         let tree = artifacts(attempt, "logs/");
-        collector.left_out.clear();
-        kept = files::blocking(move || collector.collect(&tree).map(|()| collector)).await.ok();
+        let collect = move || {
+            collector.collect(&tree);
+            Ok(Collector { left_out: Vec::new(), failed: Vec::new(), ..collector })
+        };
+        kept = files::blocking(collect).await.ok();
     }
 }
 
@@ -78,11 +86,31 @@ fn artifacts(attempt: &Attempt, prefix: &'static str) -> Tree {
 impl Collector {
     fn new(attempt: &Attempt, is_final: bool) -> io::Result<Self> {
         let root = attempt.folder.root.canonicalize()?.join("job");
-        Ok(Self { root, spool: attempt.spool.clone(), is_final, seen: HashMap::new(), left_out: Vec::new() })
+        Ok(Self {
+            root,
+            spool: attempt.spool.clone(),
+            is_final,
+            seen: HashMap::new(),
+            left_out: Vec::new(),
+            failed: Vec::new(),
+        })
     }
 
-    fn collect(&mut self, tree: &Tree) -> io::Result<()> {
-        let Ok(folder) = self.resolve(&tree.folder) else { return Ok(()) };
+    fn collect(&mut self, tree: &Tree) {
+        // A pass that began while the command ran must not put an older copy after the final one.
+        let spool = self.spool.clone();
+        let mut is_collected = spool.is_collected.lock().unwrap_or_else(PoisonError::into_inner);
+        if *is_collected && !self.is_final {
+            return;
+        }
+        *is_collected = self.is_final;
+        let folder = match self.resolve(&tree.folder) {
+            Ok(folder) => folder,
+            Err(why) if tree.folder.is_symlink() => {
+                return self.left_out.push(format!("{}{} ({why})", tree.output, tree.prefix));
+            }
+            Err(_) => return,
+        };
         for entry in WalkDir::new(&folder).min_depth(1).sort_by_file_name() {
             let source =
                 entry.as_ref().map_or_else(|error| error.path().unwrap_or(&folder), |entry| entry.path()).to_owned();
@@ -94,12 +122,13 @@ impl Collector {
                 Ok(_) => self.open(&source),
                 Err(error) => Err(error.into()),
             };
-            match opened {
-                Ok(file) => self.keep(file, source, &tree.output, path)?,
-                Err(why) => self.left_out.push(format!("{} ({why})", text::printable(&path))),
+            let shown = text::printable(&path);
+            match opened.map(|file| self.keep(file, source, &tree.output, path)) {
+                Ok(Ok(())) => {}
+                Ok(Err(why)) => self.failed.push(format!("{shown} ({why})")),
+                Err(why) => self.left_out.push(format!("{shown} ({why})")),
             }
         }
-        Ok(())
     }
 
     /// A link that was made in a container knows the job's folder by its mount point.

@@ -26,6 +26,8 @@ pub(crate) struct Spool {
     staged: PathBuf,
     summary: Mutex<Summary>,
     length: watch::Sender<u64>,
+    /// Held while the command's files are collected, and set once that has been done for the last time.
+    pub(super) is_collected: Mutex<bool>,
 }
 
 /// What an MLflow client can read back.
@@ -61,8 +63,13 @@ impl Spool {
     pub fn open(folder: &Folder) -> io::Result<Self> {
         let file =
             File::options().create(true).truncate(false).read(true).write(true).open(folder.root.join("spool"))?;
-        let spool =
-            Self { file, staged: folder.root.join("staged"), summary: Mutex::default(), length: watch::Sender::new(0) };
+        let spool = Self {
+            file,
+            staged: folder.root.join("staged"),
+            summary: Mutex::default(),
+            length: watch::Sender::new(0),
+            is_collected: Mutex::default(),
+        };
         fs::create_dir_all(&spool.staged)?;
         let (on_disk, mut length) = (spool.file.metadata()?.len(), 0);
         while let (records, next) = spool.read(length, on_disk)?

@@ -90,6 +90,7 @@ impl<'a> Sandbox<'a> {
         let Some(engine) = self.engine else {
             launch.memory_limit = confinement.memory.unwrap_or(0);
             launch.cpu_count = confinement.cpus.map_or(0, |cpus| cpus.ceil() as u64);
+            launch.cpu_claims = self.node.cache.path("locks").display().to_string();
             if self.node.machine.has_gpus() {
                 launch.variables.push(("CUDA_VISIBLE_DEVICES".into(), confinement.gpu_uuids.join(",")));
             }

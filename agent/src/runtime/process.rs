@@ -17,8 +17,9 @@ use crate::{attempt::Folder, files, handoff::PID_FILE};
 const LOCK_FILE: &str = "shim.lock";
 /// Marks every process of an attempt, for when the shim is not there to end them.
 const MARKER: &str = "RUNYARD_ATTEMPT";
-/// What lets the agent or its user in, and is none of a job's business.
-const WITHHELD: [&str; 3] = ["RUNYARD_JOIN", "RUNYARD_TOKEN", "RUNYARD_SERVER"];
+/// The agent's and its user's credentials. MLflow's client would also prefer these to the job's own token.
+const WITHHELD: [&str; 5] =
+    ["RUNYARD_JOIN", "RUNYARD_TOKEN", "RUNYARD_SERVER", "MLFLOW_TRACKING_USERNAME", "MLFLOW_TRACKING_PASSWORD"];
 
 pub(super) fn start(shim: &std::path::Path, folder: &Folder) -> anyhow::Result<()> {
     // Taken before the shim exists and handed over as its standard input, the lock has no gap.

@@ -18,7 +18,7 @@ pub struct Arguments {
     /// For packages, environments and data [default: DIR/cache]
     #[arg(long, value_name = "DIR")]
     cache_dir: Option<PathBuf>,
-    /// End everything that the node runs, remove its folder, and exit
+    /// End everything that the node runs, remove its files but for the cache, and exit
     #[arg(long)]
     purge: bool,
 }

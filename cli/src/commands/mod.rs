@@ -78,7 +78,7 @@ impl Command {
         }
         match self {
             Self::Init(arguments) => init::run(&arguments),
-            Self::Run(arguments) => run::run(context, &arguments).await,
+            Self::Run(arguments) => run::run(context, arguments).await,
             Self::Validate(arguments) => validate::run(context, &arguments),
             Self::Job(command) => job::run(context, command).await,
             Self::Compute(command) => compute::run(context, command).await,

@@ -1,14 +1,11 @@
 //! `runyard run`: from a folder of files to results, in one command.
 
-use std::{
-    fs,
-    path::{Path, PathBuf},
-};
+use std::path::{Path, PathBuf};
 
 use clap::Args;
 use console::style;
 use runyard_proto::{ComputeSpec, FollowRunRequest, GetComputeRequest, PutComputeRequest, Run, text};
-use runyard_spec::{Definition, Diagnostic, Document, Draft, Kind, Paths};
+use runyard_spec::Definition;
 use serde_json::Value;
 use tonic::Code;
 
@@ -16,10 +13,9 @@ use super::{Exit, results};
 use crate::{
     connect::Context,
     documents::{self, Overrides},
-    error::bad_input,
     follow::{self, Display, LogTarget},
     output::{json, table},
-    terminal,
+    project, terminal,
 };
 
 const MOST_FILES_LISTED: usize = 30;
@@ -27,15 +23,19 @@ const MOST_FILES_LISTED: usize = 30;
 #[derive(Args)]
 pub struct Arguments {
     /// YAML files of any kind, or folders with such files at their top
-    #[arg(required = true, value_name = "PATH")]
+    #[arg(required_unless_present = "set", value_name = "PATH")]
     paths: Vec<PathBuf>,
     #[command(flatten)]
     overrides: Overrides,
 }
 
-pub async fn run(context: &Context, arguments: &Arguments) -> Exit {
+pub async fn run(context: &Context, Arguments { mut paths, mut overrides }: Arguments) -> Exit {
+    // `--set` takes several values, and so also the paths that follow it.
+    paths.extend(
+        overrides.set.extract_if(.., |value| !value.contains('=') && Path::new(value).exists()).map(PathBuf::from),
+    );
     let mut submitted = Vec::new();
-    for document in load_all(arguments)? {
+    for document in project::load(&paths, &overrides)? {
         match document.definition {
             Definition::Compute(spec) => get_or_create_compute(context, spec).await?,
             Definition::Asset(asset) => {
@@ -74,82 +74,6 @@ pub async fn run(context: &Context, arguments: &Arguments) -> Exit {
         .output
         .print(all.into(), |all| all.as_array().into_iter().flatten().map(summarize).collect::<Vec<_>>().join("\n"))?;
     Ok(follow::exit_code(&ended))
-}
-
-/// Every file is checked before anything is done. Computes come first, then assets, then jobs.
-fn load_all(arguments: &Arguments) -> anyhow::Result<Vec<Document>> {
-    let mut loaded = Vec::new();
-    for path in &arguments.paths {
-        let in_folder = path.is_dir();
-        for file in if in_folder { yaml_files(path)? } else { vec![path.clone()] } {
-            let mut draft = Draft::from_file(&file)?;
-            let kind = match draft.kind() {
-                Err(_) if in_folder => {
-                    loaded.push(Loaded { file, in_folder, kind: None, document: None });
-                    continue;
-                }
-                kind => kind?,
-            };
-            if kind == Kind::Job {
-                arguments.overrides.apply(&mut draft)?;
-            }
-            loaded.push(Loaded {
-                file,
-                in_folder,
-                kind: Some(kind),
-                document: Some(draft.validate(kind, Paths::MustExist)),
-            });
-        }
-    }
-    let referenced: Vec<_> = loaded
-        .iter()
-        .flat_map(|file| file.document.iter().flatten())
-        .flat_map(|document| &document.referenced_files)
-        .flat_map(fs::canonicalize)
-        .collect();
-    loaded.retain(|it| !(it.in_folder && fs::canonicalize(&it.file).is_ok_and(|file| referenced.contains(&file))));
-    loaded.sort_by_key(|file| file.kind);
-    // A broken job hides what it refers to, which may not be valid alone. So its error comes first.
-    if let Some(error) = loaded.iter().rev().find_map(|file| file.document.as_ref()?.as_ref().err()) {
-        return Err(error.clone().into());
-    }
-    let mut documents = Vec::new();
-    for Loaded { file, document, .. } in loaded {
-        match document {
-            Some(document) => documents.push(document?),
-            None if Draft::from_file(&file)?.is_conda_file() => {}
-            None => terminal::warn(format!(
-                "{} is left out: it is not a job, compute, environment or data file",
-                file.display()
-            )),
-        }
-    }
-    if documents.is_empty() {
-        return Err(bad_input(
-            "there is no job, compute, environment or data file there",
-            "`runyard init DIR` writes an example",
-        ));
-    }
-    documents.iter().try_for_each(documents::accept)?;
-    Ok(documents)
-}
-
-struct Loaded {
-    file: PathBuf,
-    in_folder: bool,
-    /// Both `None` for a file in a folder that is something else, such as a script's own settings.
-    kind: Option<Kind>,
-    document: Option<Result<Document, Diagnostic>>,
-}
-
-fn yaml_files(folder: &Path) -> anyhow::Result<Vec<PathBuf>> {
-    let entries = fs::read_dir(folder)
-        .map_err(|error| bad_input(format!("cannot read {}: {error}", folder.display()), "check its permissions"))?;
-    let is_yaml = |name: String| !name.starts_with('.') && (name.ends_with(".yml") || name.ends_with(".yaml"));
-    let files = entries.flatten().filter(|entry| is_yaml(entry.file_name().to_string_lossy().to_lowercase()));
-    let mut files: Vec<_> = files.map(|entry| entry.path()).filter(|path| path.is_file()).collect();
-    files.sort();
-    Ok(files)
 }
 
 /// Others may be using a compute that exists, so a job's folder does not change it.

@@ -11,16 +11,18 @@ use tonic::Status;
 pub use self::display::{Display, LogTarget};
 use crate::{connect::Context, interrupt};
 
+const AWAY: &str = "The scheduler is away. The run goes on, and so will this, from the same byte.
+If the scheduler is this machine's, any other command, such as `runyard job list`, starts it again.";
 const RECONNECT_PAUSE: Duration = Duration::from_millis(500);
 
 /// Returns the run in its final state.
 pub async fn follow(context: &Context, mut request: FollowRunRequest, display: &Display) -> anyhow::Result<Run> {
-    let connection = context.connect().await?;
     request.workspace.clone_from(&context.workspace);
     // `None` until the scheduler has answered once: only then is it worth waiting for.
     let mut is_connected = None;
     loop {
-        let mut events = connection.runs().follow_run(request.clone()).await.map(tonic::Response::into_inner);
+        let mut events =
+            context.connect().await?.runs().follow_run(request.clone()).await.map(tonic::Response::into_inner);
         let status = loop {
             let next = match &mut events {
                 Ok(events) => events.message().await,
@@ -53,10 +55,11 @@ pub async fn follow(context: &Context, mut request: FollowRunRequest, display: &
         match is_connected {
             Some(was_connected) if runyard_client::is_transient(&status) => {
                 if was_connected {
-                    display.notice("The scheduler is away. The run goes on, and this will go on from the same byte when it is back.");
+                    display.notice(AWAY);
                 }
                 is_connected = Some(false);
                 tokio::time::sleep(RECONNECT_PAUSE).await;
+                context.look_again().await?;
             }
             _ => return Err(status.into()),
         }

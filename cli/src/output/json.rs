@@ -93,8 +93,10 @@ fn job_environment(environment: &JobEnvironment) -> Value {
 
 fn environment_spec(spec: &EnvironmentSpec) -> Value {
     let conda_file = |conda: &CondaSpec| {
-        let pip = (!conda.pip.is_empty()).then(|| json!({"pip": conda.pip}));
-        json!({"channels": conda.channels, "dependencies": conda.dependencies.iter().map(|package| json!(package)).chain(pip).collect::<Value>()})
+        let shown = |lines: &[String]| lines.iter().map(|line| json!(text::without_secrets(line))).collect::<Vec<_>>();
+        let mut dependencies = shown(&conda.dependencies);
+        dependencies.extend((!conda.pip.is_empty()).then(|| json!({"pip": shown(&conda.pip)})));
+        json!({"channels": shown(&conda.channels), "dependencies": dependencies})
     };
     json!({
         "image": optional(&spec.image),

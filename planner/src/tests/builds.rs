@@ -79,3 +79,25 @@ fn a_build_lost_with_its_node_is_started_again() {
     assert_eq!(world.builds().len(), 2);
     assert!(runs.iter().all(|run| !world.status(*run).is_final()));
 }
+
+#[test]
+fn a_build_is_stopped_when_its_last_run_is_canceled_in_the_queue() {
+    let mut world = World::new(policy(0, 1));
+    let runs =
+        ["a", "b", "a"].map(|environment| world.try_submit(Request::WholeNode, Some(environment), None).unwrap());
+    world.provide();
+    world.reach(runs[0], Phase::NeedsBuild);
+    world.apply(Input::Cancel(runs[0])).unwrap();
+    world.finish(runs[0], OutcomeKind::Stopped, "");
+    assert!(!world.assignment(world.builds()[0]).stop);
+    world.apply(Input::Cancel(runs[2])).unwrap();
+    assert!(world.assignment(world.builds()[0]).stop);
+}
+
+#[test]
+fn a_forced_halt_during_a_build_leaves_queued_runs_queued() {
+    let (mut world, runs, build) = waiting_for_a_build();
+    world.apply(Input::Halt { force: true }).unwrap();
+    world.finish(build, OutcomeKind::Stopped, "");
+    assert_eq!(world.status(runs[2]), RunStatus::Queued);
+}

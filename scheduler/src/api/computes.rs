@@ -1,11 +1,12 @@
 //! The `Computes` service, and the computes that exist without being asked for.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use runyard_planner::{self as planner, ComputeName, ComputeView, Input, Policy, Refusal};
 use runyard_proto::{computes_server::Computes, *};
 use runyard_spec::{check, sizes};
-use tonic::{Request, Response, Status};
+use tokio::time::Instant;
+use tonic::{Code, Request, Response, Status};
 
 use super::{Api, Reply};
 use crate::{
@@ -16,6 +17,8 @@ use crate::{
 
 pub(super) const LOCAL_COMPUTE: &str = "local";
 const SERVERLESS: &str = "serverless";
+/// How long a caller waits for nodes to go, beyond the grace period of their runs.
+const RELEASE_PATIENCE: Duration = Duration::from_secs(60);
 
 #[tonic::async_trait]
 impl Computes for Api {
@@ -46,7 +49,7 @@ impl Computes for Api {
     async fn delete_compute(&self, request: Request<DeleteComputeRequest>) -> Reply<DeleteComputeResponse> {
         let name = ComputeName::from(request.into_inner().name);
         self.engine.apply(Input::DeleteCompute(name.clone())).await?;
-        self.wait_for_compute(name, |view| view.is_none_or(|view| !view.compute.deleting)).await?;
+        self.wait_for_compute(name, |view| !view.compute.deleting).await?;
         Ok(Response::new(DeleteComputeResponse {}))
     }
 
@@ -57,7 +60,7 @@ impl Computes for Api {
             Node {
                 name: view.node.name.to_string(),
                 state: view.state.into(),
-                reason: view.reason,
+                reason: self.explain_node(&view),
                 capacity: Some(shown(view.node.capacity)),
                 runs: view.runs.iter().map(ToString::to_string).collect(),
                 machine,
@@ -146,18 +149,28 @@ impl Api {
         })
     }
 
+    fn explain_node(&self, view: &planner::NodeView) -> String {
+        let error = self.fleet.release_error(&view.node.name);
+        error.map_or(view.reason.clone(), |error| format!("{} That has failed so far: {error}.", view.reason))
+    }
+
+    /// Waits for the compute to go, or to be as `is_done` wants it, while its nodes are released.
     pub(super) async fn wait_for_compute(
         &self,
         name: ComputeName,
-        is_done: fn(Option<ComputeView>) -> bool,
+        is_done: fn(&ComputeView) -> bool,
     ) -> Result<(), Status> {
+        let deadline = Instant::now() + Duration::from_secs(self.config.cancel_grace_seconds.into()) + RELEASE_PATIENCE;
         let mut changed = self.compute_changed.subscribe(name.clone());
         loop {
             let name = name.clone();
-            if self.engine.read(move |planner| is_done(planner.view_compute(now(), &name))).await? {
-                return Ok(());
+            let view = self.engine.read(move |planner| planner.view_compute(now(), &name)).await?;
+            let Some(view) = view.filter(|view| !is_done(view)) else { return Ok(()) };
+            if tokio::time::timeout_at(deadline, changed.woken()).await.is_err() {
+                let nodes = view.nodes.iter().map(|node| format!("{} ({})", node.node.name, self.explain_node(node)));
+                let message = format!("not every node is gone yet: {}", text::some_of(nodes));
+                return Err(refusal::refuse(Code::Aborted, message, "the scheduler keeps trying whenever it runs"));
             }
-            changed.woken().await;
         }
     }
 }

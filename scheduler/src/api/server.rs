@@ -39,10 +39,10 @@ impl Api {
             }
             _ => status,
         })?;
-        for compute in self.engine.read(|planner| planner.compute_names().cloned().collect::<Vec<_>>()).await? {
-            self.wait_for_compute(compute, |view| view.is_none_or(|view| view.nodes.is_empty())).await?;
-        }
-        self.shutdown.cancel();
-        Ok(())
+        // A node that cannot be released now stays in the store, for the next start to release.
+        let _then_exit = self.shutdown.clone().drop_guard();
+        let computes = self.engine.read(|planner| planner.compute_names().cloned().collect::<Vec<_>>()).await?;
+        let emptied = computes.into_iter().map(|compute| self.wait_for_compute(compute, |view| view.nodes.is_empty()));
+        futures::future::join_all(emptied).await.into_iter().collect()
     }
 }

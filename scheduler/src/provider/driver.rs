@@ -77,7 +77,9 @@ async fn delete(shared: &Shared, node: NodeName, provider: &str) {
     tracing::info!(%node, provider, "releasing a node");
     let mut pause = Duration::from_secs(1);
     while let Err(error) = async { shared.providers.get(provider)?.delete(&node).await }.await {
-        tracing::warn!(%node, error = format!("{error:#}"), "a node could not be released yet");
+        let error = format!("{error:#}");
+        tracing::warn!(%node, error, "a node could not be released yet");
+        shared.fleet.set_release_error(&node, error);
         tokio::time::sleep(pause).await;
         pause = LONGEST_RETRY.min(pause * 2);
     }

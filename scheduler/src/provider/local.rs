@@ -8,7 +8,7 @@ use std::{
     io::{self, Read, Seek},
     os::fd::OwnedFd,
     path::{Path, PathBuf},
-    process::Stdio,
+    process::{ExitStatus, Stdio},
     sync::{Arc, Mutex},
     time::Duration,
 };
@@ -105,13 +105,13 @@ impl Provider for LocalProvider {
         // Only the agent's own code knows the containers and processes of a node.
         let purge = self.launcher.agent(node).arg("--purge").kill_on_drop(true).output();
         let output = tokio::time::timeout(PURGE_TIMEOUT, purge).await.context("cleaning up took too long")??;
-        ensure!(output.status.success(), "cannot clean up: {}", String::from_utf8_lossy(&output.stderr).trim());
+        ensure!(output.status.success(), "{}", last_words(&output.stderr, output.status));
         Ok(())
     }
 
     async fn list(&self) -> anyhow::Result<Vec<NodeName>> {
         let entries = fs::read_dir(&self.launcher.nodes)?.collect::<io::Result<Vec<_>>>()?;
-        let folders = entries.iter().filter(|entry| entry.path().is_dir());
+        let folders = entries.iter().filter(|entry| entry.path().join(AGENT_LOCK_FILE).exists());
         Ok(folders.filter_map(|entry| entry.file_name().into_string().ok()).map(NodeName::from).collect())
     }
 
@@ -162,9 +162,7 @@ impl Launcher {
         let mut tail = Vec::new();
         log.seek(io::SeekFrom::Start(start.max(log.metadata()?.len().saturating_sub(4096))))?;
         log.read_to_end(&mut tail)?;
-        let tail = String::from_utf8_lossy(&tail);
-        let last_error = tail.lines().rev().find_map(|line| line.strip_prefix("error: "));
-        Ok(last_error.map_or_else(|| format!("its agent ended with {status}"), Into::into))
+        Ok(last_words(&tail, status))
     }
 
     /// The process that holds the node's lock. The descriptor stays tied to it, whatever becomes of its id.
@@ -182,6 +180,12 @@ impl Launcher {
         let process = rustix::process::pidfd_open(pid, PidfdFlags::empty());
         Ok(if holder()? == Some(pid) { Some(process?) } else { None })
     }
+}
+
+fn last_words(log: &[u8], status: ExitStatus) -> String {
+    let log = String::from_utf8_lossy(log);
+    let last_error = log.lines().rev().find_map(|line| line.strip_prefix("error: "));
+    last_error.map_or_else(|| format!("its agent ended with {status}"), Into::into)
 }
 
 #[allow(unsafe_code)]

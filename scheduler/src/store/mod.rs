@@ -9,7 +9,7 @@ mod runs;
 pub(crate) mod testing;
 mod tokens;
 
-use std::{path::Path, time::Duration};
+use std::{fs, os::unix::fs::OpenOptionsExt, path::Path, time::Duration};
 
 use anyhow::Context;
 use sqlx::{
@@ -38,9 +38,12 @@ pub(crate) struct Store {
 impl Store {
     pub async fn open(path: &Path) -> anyhow::Result<Self> {
         let failed = || format!("cannot open the store {}", path.display());
+        // It holds jobs' variables. SQLite gives its side files the same mode.
+        if !path.exists() {
+            fs::File::options().write(true).create_new(true).mode(0o600).open(path).with_context(failed)?;
+        }
         let options = SqliteConnectOptions::new()
             .filename(path)
-            .create_if_missing(true)
             .journal_mode(SqliteJournalMode::Wal)
             // What is acknowledged must survive a power cut.
             .synchronous(SqliteSynchronous::Full)

@@ -10,7 +10,7 @@ create "$packages" --quiet --relocate-prefix /usr --channel "$TOOLS_CHANNEL" "sy
     bash ca-certificates coreutils findutils gawk grep gzip sed tar libgcc libgomp libstdcxx libzlib
 
 mkdir -p "$scratch/root"
-cd "$scratch/root"
+cd "$scratch/root" || exit
 mkdir -p etc/ssl/certs root tmp usr/share var/tmp
 chmod 1777 tmp var/tmp
 mv "$packages/bin" "$packages/lib" "$packages/libexec" "$packages/ssl" usr/

@@ -1,6 +1,8 @@
 # shellcheck shell=sh
 # Comes before each of the other scripts. The agent sets ROOT, KEY, MICROMAMBA and TOOLS_CHANNEL.
 set -eu
+# What is installed must be readable by whoever runs in the image.
+umask 022
 prefix=$ROOT/envs/$KEY
 scratch=$ROOT/builds/$KEY
 rm -rf "$prefix" "$scratch"

@@ -1,0 +1,81 @@
+//! The files that `runyard run` is given, or finds at the top of a folder.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
+
+use runyard_spec::{Diagnostic, Document, Draft, Kind, Paths};
+
+use crate::{
+    documents::{self, Overrides},
+    error::bad_input,
+    terminal,
+};
+
+struct Candidate {
+    file: PathBuf,
+    /// It was not named, so it may be something else: a conda file, or a script's own settings.
+    in_folder: bool,
+    kind: Option<Kind>,
+    document: Result<Document, Diagnostic>,
+}
+
+/// Every file is checked before anything is done. Computes come first, then assets, then jobs.
+pub fn load(paths: &[PathBuf], overrides: &Overrides) -> anyhow::Result<Vec<Document>> {
+    let mut candidates = Vec::new();
+    for path in paths {
+        let in_folder = path.is_dir();
+        let files = if in_folder { yaml_files(path)? } else { vec![path.clone()] };
+        candidates.extend(files.into_iter().map(|file| Candidate::read(file, in_folder, overrides)));
+    }
+    let valid = candidates.iter().flat_map(|candidate| &candidate.document);
+    let referenced: Vec<_> = valid.flat_map(|document| &document.referenced_files).flat_map(fs::canonicalize).collect();
+    candidates.retain(|it| !(it.in_folder && fs::canonicalize(&it.file).is_ok_and(|file| referenced.contains(&file))));
+    candidates.sort_by_key(|candidate| candidate.kind);
+
+    let (mut documents, mut left_out) = (Vec::new(), Vec::new());
+    // A broken job hides what it refers to, which may not be valid alone. So its error comes first.
+    for Candidate { file, in_folder, document, .. } in candidates.into_iter().rev() {
+        match document {
+            Ok(document) => documents.insert(0, document),
+            Err(_) if in_folder && !runyard_spec::looks_like_azure_ml(&file) => left_out.push(file),
+            Err(error) => return Err(error.into()),
+        }
+    }
+    for file in left_out {
+        terminal::step("Skipped", format!("{}, which is not a job, compute, environment or data file", file.display()));
+    }
+    if documents.is_empty() {
+        return Err(bad_input(
+            "there is no job, compute, environment or data file to run",
+            "`runyard init DIR` writes an example",
+        ));
+    }
+    documents.iter().try_for_each(documents::accept)?;
+    Ok(documents)
+}
+
+impl Candidate {
+    fn read(file: PathBuf, in_folder: bool, overrides: &Overrides) -> Self {
+        let mut kind = None;
+        let document = Draft::from_file(&file).and_then(|mut draft| {
+            let found = *kind.insert(draft.kind()?);
+            if found == Kind::Job {
+                overrides.apply(&mut draft)?;
+            }
+            draft.validate(found, Paths::MustExist)
+        });
+        Self { file, in_folder, kind, document }
+    }
+}
+
+fn yaml_files(folder: &Path) -> anyhow::Result<Vec<PathBuf>> {
+    let unreadable = |error| bad_input(format!("cannot read {}: {error}", folder.display()), "check its permissions");
+    let is_yaml = |name: String| !name.starts_with('.') && (name.ends_with(".yml") || name.ends_with(".yaml"));
+    let entries = fs::read_dir(folder).map_err(unreadable)?.flatten();
+    let files = entries.filter(|entry| is_yaml(entry.file_name().to_string_lossy().to_lowercase()));
+    let mut files: Vec<_> = files.map(|entry| entry.path()).filter(|path| path.is_file()).collect();
+    files.sort();
+    Ok(files)
+}
