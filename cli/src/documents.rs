@@ -67,7 +67,7 @@ async fn upload(connection: &Connection, contents: Vec<(ContentRole, &mut Conten
         let snapshot = Snapshot::take(Path::new(path), &role)
             .map_err(|error| bad_input(format!("{error:#}"), "nothing was submitted"))?;
         snapshot.warnings.iter().for_each(terminal::warn);
-        upload_blobs(connection, &snapshot.blobs, terminal::transfer("Uploading", path)).await?;
+        upload_blobs(connection, &snapshot.blobs, terminal::transfer(format!("uploading {path}"))).await?;
         warnings.extend(snapshot.warnings);
         *content = Content::uploaded(snapshot.hash);
     }

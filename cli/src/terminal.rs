@@ -3,10 +3,12 @@
 use std::{
     fmt::Display,
     io::{self, Write},
+    sync::{Arc, OnceLock},
+    time::Duration,
 };
 
 use console::style;
-use indicatif::{ProgressBar, ProgressStyle};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use runyard_client::OnProgress;
 
 /// A closed standard error is no reason to fail.
@@ -32,34 +34,46 @@ pub fn step_line(word: &str, message: impl Display) -> String {
     format!("{} {message}", if matches!(word, "Failed" | "Canceled") { styled.red() } else { styled.green() })
 }
 
-/// Draws nothing unless standard error is a terminal, and nothing until it is first moved.
-pub fn progress_bar() -> ProgressBar {
-    ProgressBar::no_length().with_finish(indicatif::ProgressFinish::AndClear)
-}
+/// The bottom line of a terminal: a spinner, how long it has been there, and what is under way.
+/// It is cleared when dropped, and draws nothing unless standard error is a terminal.
+pub struct StatusLine(ProgressBar);
 
-/// A `total` of 0 is unknown. With no `done` either, only the message shows.
-pub fn show_progress(bar: &ProgressBar, message: &str, done: u64, total: u64) {
-    let template = match (done, total) {
-        (0, 0) => "{wide_msg}",
-        (_, 0) => "{wide_msg} {binary_bytes}",
-        _ => "{wide_msg} [{bar:24}] {binary_bytes}/{binary_total_bytes}",
-    };
-    if let Ok(style) = ProgressStyle::with_template(template) {
-        bar.set_style(style.progress_chars("=> "));
-    }
-    bar.update(|state| {
-        state.set_len(total);
-        state.set_pos(done);
-    });
-    bar.set_message(message.to_owned());
-}
-
-/// The bar is cleared when the last clone is dropped.
-pub fn transfer(word: &str, what: impl Display) -> OnProgress {
-    let (bar, message) = (progress_bar(), step_line(word, what));
-    std::sync::Arc::new(move |done, total| {
-        if !bar.is_hidden() {
-            show_progress(&bar, &message, done, total);
+impl StatusLine {
+    pub fn new() -> Self {
+        let line = Self(ProgressBar::no_length().with_finish(ProgressFinish::AndClear));
+        if !line.0.is_hidden() {
+            line.show("", 0, 0);
+            line.0.enable_steady_tick(Duration::from_millis(100));
         }
-    })
+        line
+    }
+
+    /// A `total` of 0 is unknown. With no `done` either, only the message shows.
+    pub fn show(&self, message: &str, done: u64, total: u64) {
+        let amount = match (done, total) {
+            _ if self.0.is_hidden() => return,
+            (0, 0) => "",
+            (_, 0) => " {binary_bytes}",
+            _ => " [{bar:20}] {binary_bytes}/{binary_total_bytes}",
+        };
+        if let Ok(style) = ProgressStyle::with_template(&["{elapsed:>8} {spinner:.green} {wide_msg}", amount].concat())
+        {
+            self.0.set_style(style.progress_chars("=> "));
+        }
+        self.0.update(|state| {
+            state.set_len(total);
+            state.set_pos(done);
+        });
+        self.0.set_message(message.to_owned());
+    }
+
+    pub fn say_above(&self, line: &str) {
+        self.0.suspend(|| say(line));
+    }
+}
+
+/// A bar that appears with the first bytes, and goes when the last clone is dropped.
+pub fn transfer(message: String) -> OnProgress {
+    let line = OnceLock::new();
+    Arc::new(move |done, total| line.get_or_init(StatusLine::new).show(&message, done, total))
 }

@@ -91,7 +91,7 @@ impl Fleet {
 
     /// Returns whether that changes what is shown.
     pub fn set_activity(&self, run: RunId, report: Option<AttemptReport>) -> bool {
-        match report.filter(|report| !report.activity.is_empty()) {
+        match report.filter(|report| report.progress.is_some()) {
             Some(report) => lock(&self.activities).insert(run, report.clone()) != Some(report),
             None => lock(&self.activities).remove(&run).is_some(),
         }

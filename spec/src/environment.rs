@@ -49,7 +49,9 @@ pub(crate) fn read_for_job(reader: &mut Reader, node: &Node) -> Result<JobEnviro
     match reference::read(reader, node, "write the environment out, with `image` or `conda_file`")? {
         Reference::Asset(asset) => Ok(JobEnvironment { asset: Some(asset), ..JobEnvironment::default() }),
         Reference::Remote => Ok(JobEnvironment::default()),
-        Reference::Local("host") => Ok(JobEnvironment { host: true, ..JobEnvironment::default() }),
+        Reference::Local(text) if text.eq_ignore_ascii_case("host") => {
+            Ok(JobEnvironment { host: true, ..JobEnvironment::default() })
+        }
         Reference::Local(text) if text.starts_with("file:") || text.ends_with(".yml") || text.ends_with(".yaml") => {
             let file = reader.referenced_file(node)?;
             inline(reader, &file)

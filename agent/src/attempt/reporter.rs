@@ -72,18 +72,22 @@ impl Reporter {
 impl Activity {
     /// For what is known to take long.
     pub fn shown(self) -> Self {
-        self.reporter.update(|report| report.activity.clone_from(&self.text));
+        self.reporter
+            .update(|report| report.progress = Some(Progress { activity: self.text.clone(), ..Progress::default() }));
         self
     }
 
     pub fn on_progress(&self) -> OnProgress {
         let (reporter, text, last_shown) = (self.reporter.clone(), self.text.clone(), self.last_shown.clone());
+        let began = Instant::now();
         Arc::new(move |done_bytes, total_bytes| {
             let mut last_shown = last_shown.lock().unwrap_or_else(PoisonError::into_inner);
-            if last_shown.is_some_and(|at| at.elapsed() >= PROGRESS_INTERVAL) {
+            // A bar that has appeared should not stop short of its end.
+            let is_last = done_bytes == total_bytes && began.elapsed() >= PROGRESS_INTERVAL;
+            if last_shown.is_some_and(|at| is_last || at.elapsed() >= PROGRESS_INTERVAL) {
                 *last_shown = Some(Instant::now());
                 reporter.update(|report| {
-                    (report.activity, report.progress) = (text.clone(), Some(Progress { done_bytes, total_bytes }))
+                    report.progress = Some(Progress { done_bytes, total_bytes, activity: text.clone() })
                 });
             }
         })
@@ -93,6 +97,6 @@ impl Activity {
 impl Drop for Activity {
     fn drop(&mut self) {
         *self.last_shown.lock().unwrap_or_else(PoisonError::into_inner) = None;
-        self.reporter.update(|report| (report.activity, report.progress) = (String::new(), None));
+        self.reporter.update(|report| report.progress = None);
     }
 }

@@ -1,8 +1,9 @@
 //! A conda file becomes a folder, and under Docker the folder becomes an image.
 
-use std::{fs, path::PathBuf};
+use std::{fs, path::PathBuf, sync::Arc};
 
 use runyard_proto::{CondaSpec, blob};
+use walkdir::WalkDir;
 
 use super::{CONDA_MOUNT, READY_MARKER, base, micromamba, mirrors, step::Step};
 use crate::{
@@ -98,14 +99,18 @@ pub(super) async fn image_from_folder(
     dockerfile: String,
     folder: PathBuf,
 ) -> Result<(), Failure> {
-    let activity = attempt.reporter.activity("sending the packages to Docker");
+    let measured = folder.clone();
+    let sizes = move || WalkDir::new(measured).into_iter().map(|entry| Ok(entry?.metadata()?.len())).sum();
+    let total: u64 = files::blocking(sizes).await?;
+    let activity = attempt.reporter.activity("making the image").shown();
+    let report = activity.on_progress();
+    let on_progress = Arc::new(move |sent: u64, _| report(sent.min(total), total));
     let fill = move |context: &mut _| {
         super::context::append_text(context, "Dockerfile", dockerfile.as_bytes())?;
         context.append_dir_all("content", folder)
     };
-    let built = engine.build_image(name, Builder::Classic, "Dockerfile", fill, activity.on_progress(), |text| {
-        attempt.write_to_journal(text)
-    });
+    let built = engine
+        .build_image(name, Builder::Classic, "Dockerfile", fill, on_progress, |text| attempt.write_to_journal(text));
     built.await.map_err(|failure| match failure {
         Failure::User(answer) => Failure::User(format!("Docker could not make an image of its packages: {answer}.")),
         other => other,

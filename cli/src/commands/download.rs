@@ -67,7 +67,7 @@ pub async fn run(context: &Context, arguments: Arguments) -> anyhow::Result<()> 
         }
         Ok(())
     });
-    download_blobs(&context.connect().await?, &blobs, &root, place, terminal::transfer("Fetching", &of.name)).await?;
+    download_blobs(&context.connect().await?, &blobs, &root, place, terminal::transfer("downloading".into())).await?;
     let size = text::bytes(files.iter().map(|file| file.size).sum());
     terminal::step("Downloaded", format!("{} ({size}) to {}", text::counted(files.len(), "file"), root.display()));
     Ok(())

@@ -7,11 +7,10 @@ use std::{
 };
 
 use console::style;
-use indicatif::ProgressBar;
-use runyard_proto::{LogPosition, LogStream, Run, RunStatus, text};
+use runyard_proto::{LogPosition, LogStream, Progress, Run, RunStatus, text};
 
 use super::{lines::Lines, start_of};
-use crate::terminal;
+use crate::terminal::{self, StatusLine};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum LogTarget {
@@ -33,7 +32,8 @@ struct State {
     stages: HashMap<String, (RunStatus, HashSet<String>)>,
     /// How much of each log is shown. Runs that wait for one build all get its log.
     logs: HashMap<LogPosition, (u64, Lines)>,
-    bar: Option<ProgressBar>,
+    /// There while a run waits for something, and never while its command has the screen.
+    status_line: Option<StatusLine>,
     /// The command's output has stopped in the middle of a line.
     is_mid_line: bool,
 }
@@ -54,45 +54,58 @@ impl Display {
     pub fn show_run(&self, run: &Run) {
         let (state, status) = (&mut *self.state.borrow_mut(), run.status());
         if status.is_final() {
+            state.status_line = None;
             let unfinished =
                 state.logs.iter_mut().filter(|(log, _)| log.run == run.name && log.stream() == LogStream::User);
             for line in unfinished.filter_map(|(_, (_, lines))| lines.finish()) {
                 let _ = self.write_labelled(&run.name, &line);
             }
         }
+        if self.shows_stages {
+            self.show_stage(state, run);
+        }
+    }
+
+    /// A new stage gets a line of its own. On a terminal, what changes within a stage is redrawn in place.
+    fn show_stage(&self, state: &mut State, run: &Run) {
+        let status = run.status();
         let whose = if self.is_shared { format!("{}: ", run.name) } else { String::new() };
         let word = if status == RunStatus::CancelRequested { "Canceling" } else { status.name() };
         let reason = run.reason.strip_prefix(word).and_then(|rest| rest.strip_prefix(' ')).unwrap_or(&run.reason);
-        let line =
-            terminal::step_line(word, format!("{whose}{}", text::printable(reason).replace('\n', "\n           ")));
+        let mut reason = format!("{whose}{}", text::printable(reason).replace('\n', "\n           "));
+        let progress = run.progress.clone().filter(|_| status != RunStatus::Running);
+        if let Some(progress) =
+            run.progress.as_ref().filter(|_| status == RunStatus::Running || io::stderr().is_terminal())
+        {
+            reason = reason.replace(&format!(": {}.", progress.activity), ".");
+        }
+
         let mut shown = state.stages.remove(&run.name).filter(|(before, _)| *before == status).unwrap_or_default().1;
-        let is_redrawn = io::stderr().is_terminal()
-            && (run.progress.is_some() || (status == RunStatus::Queued && !shown.is_empty() && !shown.contains(&line)));
-        match (status, run.progress) {
-            _ if !self.shows_stages => {}
-            // The screen is the command's while it runs, and storing its results is worth a word only if it takes time.
-            (RunStatus::Running, Some(_)) | (RunStatus::Finalizing, None) => state.bar = None,
-            (_, progress) if is_redrawn => {
-                self.end_line(state);
-                let progress = progress.unwrap_or_default();
-                terminal::show_progress(
-                    state.bar.get_or_insert_with(terminal::progress_bar),
-                    &line,
-                    progress.done_bytes,
-                    progress.total_bytes,
-                );
-            }
-            _ if shown.insert(line.clone()) => self.say(state, &line),
-            _ => state.bar = None,
+        let has_moved_in_queue =
+            status == RunStatus::Queued && !shown.is_empty() && !shown.contains(&reason) && io::stderr().is_terminal();
+        // Storing the results is worth a word only if it takes time.
+        let is_quiet = has_moved_in_queue || (status == RunStatus::Finalizing && progress.is_none());
+        let waits = matches!(status, RunStatus::Queued | RunStatus::Preparing) || progress.is_some();
+        if !waits {
+            state.status_line = None;
+        }
+        if !is_quiet && shown.insert(reason.clone()) {
+            self.say(state, &terminal::step_line(word, &reason));
         }
         state.stages.insert(run.name.clone(), (status, shown));
+        if waits {
+            self.end_line(state);
+            let Progress { activity, done_bytes, total_bytes } = progress.unwrap_or_default();
+            let message = if has_moved_in_queue { reason } else { text::printable(&activity) };
+            state.status_line.get_or_insert_with(StatusLine::new).show(&message, done_bytes, total_bytes);
+        }
     }
 
     pub fn show_log(&self, followed: &str, position: &LogPosition, data: &[u8]) -> io::Result<()> {
         let state = &mut *self.state.borrow_mut();
         let is_own_output = position.run == followed && position.stream() != LogStream::System;
         if is_own_output && !self.is_shared {
-            state.bar = None;
+            state.status_line = None;
             state.is_mid_line = data.last().map_or(state.is_mid_line, |last| *last != b'\n');
             return self.write(data);
         }
@@ -101,7 +114,7 @@ impl Display {
         *shown += new.len() as u64;
         for line in lines.push(new) {
             if is_own_output {
-                state.bar = None;
+                state.status_line = None;
                 self.write_labelled(followed, &line)?;
             } else if !line.trim().is_empty() {
                 self.say(
@@ -125,9 +138,8 @@ impl Display {
     }
 
     fn say(&self, state: &mut State, line: &str) {
-        state.bar = None;
         self.end_line(state);
-        terminal::say(line);
+        state.status_line.as_ref().map_or_else(|| terminal::say(line), |status| status.say_above(line));
     }
 
     fn end_line(&self, state: &mut State) {

@@ -157,7 +157,7 @@ impl Api {
                 }
                 Message::Attempt(report) => {
                     let Some(id) = report.id.filter(|id| self.fleet.holds(node, *id)) else { continue };
-                    let is_progress = report.progress.is_some_and(|progress| progress.done_bytes > 0)
+                    let is_progress = report.progress.is_some()
                         && self.fleet.activity(RunId(id.run)).is_some_and(|last| last.phase == report.phase);
                     if self.fleet.set_activity(RunId(id.run), Some(report.clone())) {
                         self.run_changed.wake(&RunId(id.run));

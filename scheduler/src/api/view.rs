@@ -43,15 +43,14 @@ impl Api {
 
     fn view(&self, run: &StoredRun, mut reason: String) -> Run {
         let state = &run.state;
-        let mut progress = None;
         let activity = |attempt: &planner::Attempt| {
             let of_build =
                 || self.fleet.activity(attempt.build.as_ref().filter(|_| attempt.phase == Phase::NeedsBuild)?.0);
             self.fleet.activity(state.id).filter(|report| report.phase() == attempt.phase).or_else(of_build)
         };
-        if let Some(report) = state.live_attempt().and_then(activity) {
-            reason = format!("{}: {}.", reason.trim_end_matches('.'), report.activity);
-            progress = report.progress;
+        let progress = state.live_attempt().and_then(activity).and_then(|report| report.progress);
+        if let Some(progress) = &progress {
+            reason = format!("{}: {}.", reason.trim_end_matches('.'), progress.activity);
         }
         let (run_type, mut job) = match state.kind {
             RunKind::Command(_) => (RunType::Command, run.job.clone()),

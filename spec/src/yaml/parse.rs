@@ -140,14 +140,21 @@ impl<'a> Builder<'a> {
     fn syntax_error(&self, error: &ScanError) -> Diagnostic {
         let lines: Vec<_> = self.file.source.text.lines().collect();
         let line = error.marker().line().clamp(1, lines.len().max(1));
-        let is_tabbed =
-            |number: &usize| lines.get(number - 1).is_some_and(|text| text.trim_start_matches(' ').starts_with('\t'));
-        let (line, hint) = match [line, line + 1].into_iter().find(is_tabbed) {
-            Some(line) => (line, "indent with spaces, not tabs"),
-            None => {
-                (line, "check the indentation and quotes here and just above; a value that holds `: ` needs quotes")
+        // What was pasted or typed by habit is the likelier cause, wherever the parser stumbled.
+        let suspect = |text: &str| match text.trim_start_matches(' ') {
+            rest if rest.starts_with('\t') => Some("indent with spaces, not tabs"),
+            rest if rest.starts_with('\u{a0}') || rest.contains(":\u{a0}") => {
+                Some("this line has a no-break space; type an ordinary one")
             }
+            _ if text.starts_with("```") => Some("remove the Markdown fence"),
+            _ => None,
         };
+        let mut nearby = [line, line + 1, line - 1, line.saturating_sub(2)].into_iter();
+        let found = nearby.find_map(|number| Some((number, suspect(lines.get(number.checked_sub(1)?)?)?)));
+        let (line, hint) = found.unwrap_or((
+            line,
+            "check the indentation and quotes here and just above; a value that holds `: ` needs quotes",
+        ));
         self.file.at_line(line).error(format!("this is not valid YAML: {}", error.info())).with_hint(hint)
     }
 }

@@ -17,6 +17,8 @@ fn a_mistake_gets_its_line_and_a_suggestion() {
     assert_refused(&with("resources:\n  memroy: 1g"), 4, "`memroy`", "`memory`");
     assert_refused(&with("resources:\n  memory: 4"), 4, "at least 6 MiB", "give a unit");
     assert_refused(&with("resources:\n\tcpu: 1"), 4, "not valid YAML", "not tabs");
+    assert_refused(&with("code:\u{a0}src\nname: x"), 3, "not valid YAML", "no-break space");
+    assert_refused(&format!("```yaml\n{}```", with("")), 1, "not valid YAML", "Markdown fence");
     assert_refused(&with("limits:\n  timeout: 1h"), 4, "whole number", "no unit");
     assert_refused(&with("inputs:\n  a:\n  b: 1"), 4, "found nothing", "quotes");
     assert_refused(&with("inputs:\n  a: {type: uri_fiel, path: .}"), 4, "`uri_fiel`", "`uri_file`");
