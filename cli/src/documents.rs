@@ -9,11 +9,16 @@ use clap::Args;
 use runyard_client::{Connection, Snapshot, upload_blobs};
 use runyard_proto::{
     Asset, Content, ContentRole, CreateAssetRequest, CreateAssetResponse, JobSpec, Run, SubmitRunRequest,
-    content::Location,
+    content::Location, text,
 };
 use runyard_spec::{Diagnostic, Document, Draft, Kind, Paths};
 
-use crate::{connect::Context, error::bad_input, interrupt, terminal};
+use crate::{
+    connect::Context,
+    error::bad_input,
+    interrupt,
+    terminal::{self, StatusLine},
+};
 
 const SUBMIT_TRIES: u32 = 5;
 
@@ -39,7 +44,13 @@ impl Overrides {
             value.iter().try_for_each(|value| draft.set_from_flag(flag, key, value))?;
         }
         self.apply(&mut draft)?;
-        let document = draft.validate(kind, Paths::MustExist)?;
+        let document = draft.validate(kind, Paths::MustExist).map_err(|error| match (file, draft.kind()) {
+            (Some(file), Ok(other)) if other != kind && draft.validate(other, Paths::Unchecked).is_ok() => bad_input(
+                format!("{} is a {} file", file.display(), other.name()),
+                format!("use `runyard {} create`, or `runyard run`", other.name()),
+            ),
+            _ => error.into(),
+        })?;
         accept(&document)?;
         Ok(document)
     }
@@ -64,10 +75,18 @@ async fn upload(connection: &Connection, contents: Vec<(ContentRole, &mut Conten
     let mut warnings = Vec::new();
     for (role, content) in contents {
         let Some(Location::LocalPath(path)) = &content.location else { continue };
+        let reading = StatusLine::new();
+        reading.show(&format!("reading {path}"), 0, 0);
         let snapshot = Snapshot::take(Path::new(path), &role)
             .map_err(|error| bad_input(format!("{error:#}"), "nothing was submitted"))?;
+        drop(reading);
         snapshot.warnings.iter().for_each(terminal::warn);
-        upload_blobs(connection, &snapshot.blobs, terminal::transfer(format!("uploading {path}"))).await?;
+        upload_blobs(
+            connection,
+            &snapshot.blobs,
+            terminal::transfer(format!("uploading {path} ({})", text::counted(snapshot.manifest.files.len(), "file"))),
+        )
+        .await?;
         warnings.extend(snapshot.warnings);
         *content = Content::uploaded(snapshot.hash);
     }
@@ -81,7 +100,8 @@ pub async fn create_asset(context: &Context, mut asset: Asset) -> anyhow::Result
     Ok(connection.assets().create_asset(request).await?.into_inner())
 }
 
-pub async fn submit(context: &Context, mut job: JobSpec, warnings: &[Diagnostic]) -> anyhow::Result<Run> {
+/// Uploads what the job refers to.
+pub async fn prepare(context: &Context, mut job: JobSpec, warnings: &[Diagnostic]) -> anyhow::Result<SubmitRunRequest> {
     let connection = context.connect().await?;
     let mut warnings: Vec<_> = warnings.iter().map(Diagnostic::summary).collect();
     warnings.extend(upload(&connection, job.contents_mut()).await?);
@@ -91,7 +111,17 @@ pub async fn submit(context: &Context, mut job: JobSpec, warnings: &[Diagnostic]
         job.experiment_name = folder.file_stem().unwrap_or_default().to_string_lossy().replace(' ', "");
     }
     let idempotency_key = format!("{:032x}", rand::random::<u128>());
-    let request = SubmitRunRequest { workspace: context.workspace.clone(), job: Some(job), idempotency_key, warnings };
+    Ok(SubmitRunRequest {
+        workspace: context.workspace.clone(),
+        job: Some(job),
+        idempotency_key,
+        warnings,
+        validate_only: false,
+    })
+}
+
+pub async fn submit(context: &Context, request: SubmitRunRequest) -> anyhow::Result<Run> {
+    let connection = context.connect().await?;
     let mut tries = 1;
     loop {
         match connection.runs().submit_run(request.clone()).await {

@@ -1,6 +1,9 @@
 //! Ctrl-C ends the command, never a run.
 
-use std::sync::{Mutex, PoisonError};
+use std::{
+    path::{Path, PathBuf},
+    sync::{Mutex, OnceLock, PoisonError},
+};
 
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -8,6 +11,7 @@ use crate::terminal;
 
 const INTERRUPTED: i32 = 130;
 
+static UNFINISHED_DOWNLOAD: OnceLock<PathBuf> = OnceLock::new();
 static FOLLOWED: Mutex<Vec<String>> = Mutex::new(Vec::new());
 
 /// The handler is a task of its own, so that it works while the command is blocked on a full pipe.
@@ -16,7 +20,7 @@ pub fn exit_on_ctrl_c() -> std::io::Result<()> {
     tokio::spawn(async move {
         interrupts.recv().await;
         // Standard error may be that full pipe.
-        let farewell = tokio::task::spawn_blocking(say_how_to_return);
+        let farewell = tokio::task::spawn_blocking(take_leave);
         let _ = tokio::time::timeout(std::time::Duration::from_secs(1), farewell).await;
         std::process::exit(INTERRUPTED);
     });
@@ -31,8 +35,18 @@ pub fn note_run(name: &str) {
     }
 }
 
-fn say_how_to_return() {
+/// From now on, Ctrl-C removes this folder of partial files.
+pub fn note_download(staging: &Path) {
+    let _ = UNFINISHED_DOWNLOAD.set(staging.into());
+}
+
+fn take_leave() {
     terminal::say("");
+    if let Some(staging) = UNFINISHED_DOWNLOAD.get() {
+        // The download goes on meanwhile, and may add a file.
+        let _ = (0..10).any(|_| std::fs::remove_dir_all(staging).is_ok());
+        terminal::say("The download is incomplete.");
+    }
     for name in FOLLOWED.lock().unwrap_or_else(PoisonError::into_inner).iter() {
         terminal::say(format!(
             "{name} goes on.\n  Return to it:  runyard job stream -n {name}\n  Cancel it:     runyard job cancel -n {name}"

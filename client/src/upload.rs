@@ -44,7 +44,9 @@ pub async fn upload_blobs(
         return Ok(());
     }
     let (sender, receiver) = mpsc::channel(4);
-    let reading = tokio::task::spawn_blocking(move || read_chunks(missing, &sender, &on_progress));
+    // The original outlives the call, so that a bar stays up while the scheduler makes the blobs durable.
+    let report = on_progress.clone();
+    let reading = tokio::task::spawn_blocking(move || read_chunks(missing, &sender, &report));
     let sent = connection.blobs().upload_blobs(ReceiverStream::new(receiver)).await;
     // A file that could not be read is the cause of the broken upload, so it is reported first.
     reading.await??;

@@ -126,8 +126,9 @@ impl Planner {
     pub fn apply(&mut self, now: Timestamp, input: Input) -> Result<(), Refusal> {
         match input {
             Input::Submit { name, compute, request, environment, timeout_seconds } => {
+                self.check_submit(compute.clone(), request)?;
                 let run = Run::new(self.next_run_id(), name, compute, RunKind::Command(request));
-                self.submit(Run { environment, timeout_seconds, ..run })?;
+                self.admit(Run { environment, timeout_seconds, ..run });
             }
             Input::Cancel(run) => self.stop_run(now, run, Stop::Cancel),
             Input::PutCompute { name, policy } => self.put_compute(name, policy)?,

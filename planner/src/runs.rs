@@ -2,11 +2,11 @@
 
 use runyard_proto::RunStatus;
 
-use crate::{End, Planner, Refusal, Run, RunId, Stop, Timestamp, fit::Room};
+use crate::{ComputeName, End, Planner, Refusal, Request, Run, RunId, Stop, Timestamp, fit::Room};
 
 impl Planner {
-    pub(crate) fn submit(&mut self, run: Run) -> Result<(), Refusal> {
-        let compute = run.compute.clone();
+    /// Whether a run with this request would be accepted.
+    pub fn check_submit(&self, compute: ComputeName, request: Request) -> Result<(), Refusal> {
         let Some(entry) = self.computes.get(&compute) else { return Err(Refusal::UnknownCompute(compute)) };
         let policy = &entry.record.policy;
         if entry.record.deleting {
@@ -15,12 +15,10 @@ impl Planner {
         if policy.max_nodes == 0 {
             return Err(Refusal::NoNodesAllowed(compute));
         }
-        if let Some(Err(shortfall)) = run.request().map(|request| Room::empty(policy.node_capacity).fit(request)) {
+        Room::empty(policy.node_capacity).fit(request).map_err(|shortfall| {
             let (wanted, offered) = shortfall.describe();
-            return Err(Refusal::NeverFits { compute, wanted, offered });
-        }
-        self.admit(run);
-        Ok(())
+            Refusal::NeverFits { compute, wanted, offered }
+        })
     }
 
     /// Takes in a new run.

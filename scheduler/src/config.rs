@@ -61,7 +61,13 @@ impl Config {
         // The parser's own report quotes the line, which may hold a password.
         let config: Self = toml::from_str(text).map_err(|error| {
             let line = error.span().map_or(1, |span| text[..span.start].matches('\n').count() + 1);
-            anyhow::anyhow!("line {line}: {}", error.message())
+            let mut quoted = error.message().split('`').skip(1).step_by(2);
+            match quoted.next().filter(|_| error.message().starts_with("unknown field")) {
+                Some(key) => {
+                    anyhow::anyhow!("line {line}: `{key}` is not a key ({})", runyard_spec::suggest(key, quoted))
+                }
+                None => anyhow::anyhow!("line {line}: {}", error.message()),
+            }
         })?;
         for (key, value) in [
             ("node_lost_after_seconds", config.node_lost_after_seconds),
@@ -103,7 +109,7 @@ mod tests {
     fn a_mistake_names_its_line_and_the_valid_keys_but_not_its_value() {
         let error = Config::parse("max_attempts = 2\nstroe = \"postgres://u:hunter2@db\"").unwrap_err().to_string();
         assert!(
-            error.starts_with("line 2: unknown field `stroe`, expected one of") && !error.contains("hunter2"),
+            error.starts_with("line 2: `stroe` is not a key (use one of: ") && !error.contains("hunter2"),
             "{error}"
         );
         assert!(Config::parse("sample_seconds = 0").unwrap_err().to_string().contains("must be from 1"));

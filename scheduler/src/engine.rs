@@ -6,13 +6,13 @@
 use std::{sync::Arc, time::Duration};
 
 use runyard_planner::{Changes, ComputeName, Input, Planner, Policy, RunId};
-use runyard_proto::{ComputeSpec, refusal::refuse};
+use runyard_proto::ComputeSpec;
 use tokio::sync::{mpsc, oneshot};
-use tonic::{Code, Status};
+use tonic::Status;
 
 use crate::{
     Shared,
-    error::{refused, unavailable},
+    error::{name_taken, refused, unavailable},
     now, provider,
     store::{Batch, Existing, NewRun},
 };
@@ -160,10 +160,7 @@ impl Engine {
     async fn submit(&mut self, batch: &mut Batch, run: NewRun, input: Input) -> anyhow::Result<Result<RunId, Status>> {
         match batch.find_existing(&run).await? {
             Some(Existing::SameKey(id)) => return Ok(Ok(id)),
-            Some(Existing::SameName) => {
-                let message = format!("there is already a run named {}", run.name);
-                return Ok(Err(refuse(Code::AlreadyExists, message, "give another `--name`, or leave the name out")));
-            }
+            Some(Existing::SameName) => return Ok(Err(name_taken(&run.name))),
             None => {}
         }
         let id = self.planner.next_run_id();

@@ -24,6 +24,14 @@ pub(crate) fn invalid(message: impl AsRef<str>) -> Status {
     refuse(Code::InvalidArgument, message, "")
 }
 
+pub(crate) fn name_taken(name: &str) -> Status {
+    refuse(
+        Code::AlreadyExists,
+        format!("there is already a run named {name}"),
+        "give another `--name`, or leave the name out",
+    )
+}
+
 pub(crate) fn refused(refusal: Refusal) -> Status {
     let (code, hint) = match &refusal {
         Refusal::UnknownCompute(name) => (

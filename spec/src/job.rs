@@ -4,7 +4,7 @@ use runyard_proto::{CommandJob, Content, JobSpec, job_spec};
 
 use crate::{
     command::{self, Origin},
-    diagnostic::{Diagnostic, Result},
+    diagnostic::{Diagnostic, Result, suggest},
     environment,
     fields::{Fields, Keys},
     names, ports,
@@ -70,6 +70,7 @@ pub(crate) fn read(reader: &mut Reader, root: &Node) -> Result<JobSpec> {
         timeout_seconds: limits.and_then(|limits| limits.get("timeout")).map_or(Ok(0), Node::whole_number)?,
     };
     command::render(&command).map_err(|error| locate(&fields, script, error))?;
+    warn_of_likely_typos(reader, &fields, script, &command)?;
     Ok(JobSpec {
         name: fields.read("name", |node| reference::name(node, names::run))?.unwrap_or_default(),
         display_name: fields.text("display_name")?,
@@ -80,6 +81,31 @@ pub(crate) fn read(reader: &mut Reader, root: &Node) -> Result<JobSpec> {
         compute,
         r#type: Some(job_spec::Type::Command(command)),
     })
+}
+
+/// Mistakes that are valid, and would run with a wrong value in silence.
+fn warn_of_likely_typos(reader: &mut Reader, fields: &Fields, script: &Node, job: &CommandJob) -> Result<()> {
+    let texts = || [&job.command].into_iter().chain(job.environment_variables.values());
+    let inputs = fields.read("inputs", Node::entries)?.unwrap_or_default();
+    let (added, declared): (Vec<_>, Vec<_>) = inputs.iter().partition(|input| input.place.line == 0);
+    for input in added {
+        let is_used =
+            |text: &String| text.split("}}").any(|part| part.trim_end().ends_with(&format!("inputs.{}", input.key)));
+        if !texts().any(is_used) {
+            let warning =
+                input.place.error(format!("the file has no input `{}`, and the command does not use one", input.key));
+            reader.warn(warning.with_hint(suggest(&input.key, declared.iter().map(|input| input.key.as_str()))));
+        }
+    }
+    let outside_expressions = job.command.replace("${{", "").replace(' ', "");
+    if ["{inputs.", "{outputs."].iter().any(|start| outside_expressions.contains(start)) {
+        reader.warn(
+            script
+                .error("the command has something like an expression that is not one")
+                .with_hint("write `${{inputs.NAME}}`"),
+        );
+    }
+    Ok(())
 }
 
 /// Empty for serverless.

@@ -25,7 +25,7 @@ use runyard_proto::{Asset, ComputeSpec, JobSpec};
 
 use crate::{diagnostic::Result, reader::Reader, yaml::Node};
 pub use crate::{
-    diagnostic::{Diagnostic, suggest},
+    diagnostic::{Diagnostic, nearest, suggest},
     kind::{Kind, looks_like_azure_ml},
 };
 

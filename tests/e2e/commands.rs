@@ -172,3 +172,32 @@ fn folders_that_are_not_nodes_are_left_alone() {
             .all(|folder| yard.read(&format!("{folder}/attempts/1-1/notes")) == "precious")
     );
 }
+
+#[test]
+fn run_submits_none_of_its_jobs_if_one_would_be_refused() {
+    let yard = Yard::new();
+    yard.ok("compute create -n cpu-cluster");
+    let good = yard.job("true", ON_HOST);
+    for (rest, complaint) in
+        [("compute: cpu-clustr", "did you mean cpu-cluster?"), ("resources: {cpu: 9999}", "9999 CPUs")]
+    {
+        let bad = yard.job("true", &format!("{ON_HOST}\n{rest}"));
+        assert_contains(yard.refused(&format!("run {good} {bad}"), 1), &[complaint]);
+    }
+    assert!(yard.list("job list").is_empty());
+}
+
+#[test]
+fn local_is_built_in_and_a_file_of_another_kind_is_named() {
+    let yard = Yard::new();
+    assert!(yard.list("compute list-nodes -n local").is_empty());
+    assert_contains(yard.refused("compute create -n local", 2), &["built in"]);
+    yard.ok("init project");
+    assert_contains(
+        yard.refused("job create -f project/compute.yml", 2),
+        &["is a compute file", "runyard compute create"],
+    );
+    yard.ok("compute create -f project/compute.yml");
+    assert_eq!(text(&yard.output("compute create -f project/compute.yml").stderr), "");
+    assert_contains(text(&yard.output("compute create -n cpu-cluster").stderr), &["max_instances changes from 2 to 4"]);
+}

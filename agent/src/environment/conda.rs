@@ -109,8 +109,7 @@ pub(super) async fn image_from_folder(
         super::context::append_text(context, "Dockerfile", dockerfile.as_bytes())?;
         context.append_dir_all("content", folder)
     };
-    let built = engine
-        .build_image(name, Builder::Classic, "Dockerfile", fill, on_progress, |text| attempt.write_to_journal(text));
+    let built = engine.build_image(name, Builder::Classic, "Dockerfile", fill, on_progress, |_| ());
     built.await.map_err(|failure| match failure {
         Failure::User(answer) => Failure::User(format!("Docker could not make an image of its packages: {answer}.")),
         other => other,

@@ -28,12 +28,14 @@ pub(super) fn explain(cache: &Cache, recipe: &[String]) -> String {
     }
 }
 
-/// `None` if the two have nothing in common.
+/// `None` if one is a Dockerfile and the other a conda file.
 fn changes(earlier: &str, recipe: &[String]) -> Option<Vec<String>> {
     let (old, new): (BTreeSet<_>, BTreeSet<_>) =
         (earlier.lines().collect(), recipe.iter().map(String::as_str).collect());
+    let is_dockerfile = |lines: &BTreeSet<&str>| lines.iter().any(|line| line.starts_with("dockerfile "));
     let removed = old.difference(&new).map(|line| format!("    - {line}"));
-    (!old.is_disjoint(&new)).then(|| removed.chain(new.difference(&old).map(|line| format!("    + {line}"))).collect())
+    (is_dockerfile(&old) == is_dockerfile(&new))
+        .then(|| removed.chain(new.difference(&old).map(|line| format!("    + {line}"))).collect())
 }
 
 /// Without the passwords that an index's or a channel's URL may hold.

@@ -12,7 +12,7 @@ use axum::{
     routing::{get, post, put},
 };
 use futures::StreamExt;
-use runyard_proto::{File, FileRecord, MAX_MESSAGE_BYTES, Work, blob, record::Record, unix_millis};
+use runyard_proto::{File, FileRecord, LogStream, MAX_MESSAGE_BYTES, Work, blob, record::Record, unix_millis};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::{io::AsyncWriteExt, net::UnixListener};
@@ -21,7 +21,10 @@ use super::{
     Spool,
     mlflow::{Batch, Error, RunId, labels_json, metric_json, parse},
 };
-use crate::{attempt::Attempt, handoff::TRACKING_SOCKET};
+use crate::{
+    attempt::{Attempt, Folder},
+    handoff::TRACKING_SOCKET,
+};
 
 type Reply = Result<Json<Value>, Error>;
 type Shared = State<Arc<Run>>;
@@ -33,6 +36,7 @@ pub(crate) struct Tracking {
 
 struct Run {
     work: Work,
+    folder: Folder,
     token: blake3::Hash,
     started_at: i64,
     spool: Arc<Spool>,
@@ -50,7 +54,13 @@ impl Tracking {
         let socket = format!("/proc/self/fd/{}/{TRACKING_SOCKET}", control.as_raw_fd());
         let _ = fs::remove_file(&socket);
         let token = blake3::hash(format!("Bearer {}", attempt.folder.token()?).as_bytes());
-        let run = Run { work: attempt.work.clone(), token, started_at: unix_millis(), spool: attempt.spool.clone() };
+        let run = Run {
+            work: attempt.work.clone(),
+            folder: attempt.folder.clone(),
+            token,
+            started_at: unix_millis(),
+            spool: attempt.spool.clone(),
+        };
         Ok(Self { listener: UnixListener::bind(socket)?, run: Arc::new(run) })
     }
 
@@ -118,16 +128,17 @@ async fn update_run(State(run): Shared, body: Bytes) -> Reply {
 
 #[derive(Deserialize)]
 struct ExperimentQuery {
-    experiment_id: Option<String>,
     experiment_name: Option<String>,
 }
 
+/// Any name gives the job's own experiment, so that a script's `set_experiment` does not end its run.
 async fn get_experiment(State(run): Shared, Query(query): Query<ExperimentQuery>) -> Reply {
     let (name, id) = (&run.work.experiment_name, experiment_id(&run.work.experiment_name));
-    if query.experiment_name.as_ref() != Some(name) && query.experiment_id.as_ref() != Some(&id) {
-        return Err(Error::invalid(format!(
-            "this job belongs to the experiment {name}; set `experiment_name` in its file to choose another"
-        )));
+    if let Some(other) = query.experiment_name.filter(|other| other != name) {
+        let notice = format!(
+            "The script asked for the experiment {other:?}, but the run stays in {name:?}. `experiment_name` in the job's file sets that.\n"
+        );
+        io::Write::write_all(&mut run.folder.open_log(LogStream::System)?, notice.as_bytes())?;
     }
     let location = format!("mlflow-artifacts:/{id}");
     Ok(Json(

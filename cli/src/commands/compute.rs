@@ -4,9 +4,11 @@ use std::path::PathBuf;
 
 use clap::{Args, Subcommand};
 use runyard_proto::{
-    ComputeSpec, DeleteComputeRequest, GetComputeRequest, ListComputesRequest, ListNodesRequest, PutComputeRequest,
+    Compute, ComputeSpec, DeleteComputeRequest, GetComputeRequest, ListComputesRequest, ListNodesRequest,
+    PutComputeRequest,
 };
 use runyard_spec::{Definition, Kind};
+use serde_json::Value;
 
 use super::{DONE, Exit};
 use crate::{
@@ -79,7 +81,13 @@ pub struct Description {
 pub async fn run(context: &Context, command: Command) -> Exit {
     let computes = async || anyhow::Ok(context.connect().await?.computes());
     let spec = match command {
-        Command::Create(description) => description.load(&[])?,
+        Command::Create(description) => {
+            let spec = description.load(&[])?;
+            if let Ok(existing) = computes().await?.get_compute(GetComputeRequest { name: spec.name.clone() }).await {
+                warn_of_changes(existing.into_inner().spec.unwrap_or_default(), spec.clone());
+            }
+            spec
+        }
         Command::Update(description) => {
             let name = description.name.clone().map_or_else(|| description.load(&[]).map(|spec| spec.name), Ok)?;
             let current = computes().await?.get_compute(GetComputeRequest { name }).await?.into_inner();
@@ -121,6 +129,31 @@ pub async fn run(context: &Context, command: Command) -> Exit {
     DONE
 }
 
+/// By their keys in a file.
+fn settings(spec: ComputeSpec) -> [(&'static str, Option<String>); 7] {
+    let shown = json::compute(&Compute { spec: Some(spec), ..Compute::default() });
+    let text = |value: &Value| value.as_str().map(Into::into).or((!value.is_null()).then(|| value.to_string()));
+    [
+        "size",
+        "min_instances",
+        "max_instances",
+        "idle_time_before_scale_down",
+        "tier",
+        "allow_host_environment",
+        "description",
+    ]
+    .map(|key| (key, text(&shown[key])))
+}
+
+/// As in Azure, creating a compute that exists resets what is not given, which should not pass unseen.
+fn warn_of_changes(old: ComputeSpec, new: ComputeSpec) {
+    let name = new.name.clone();
+    for ((key, old), (_, new)) in settings(old).into_iter().zip(settings(new)).filter(|(old, new)| old != new) {
+        let [old, new] = [old, new].map(|value| value.unwrap_or("nothing".into()));
+        terminal::warn(format!("{name} exists, and its {key} changes from {old} to {new}"));
+    }
+}
+
 impl Description {
     /// `beneath` holds values that the flags override.
     fn load(&self, beneath: &[Flag]) -> anyhow::Result<ComputeSpec> {
@@ -146,26 +179,15 @@ impl Description {
 
     /// A file describes the whole compute. Flags change only what they name.
     fn change(&self, current: ComputeSpec) -> anyhow::Result<ComputeSpec> {
-        let shown = json::compute(&runyard_proto::Compute { spec: Some(current.clone()), ..<_>::default() });
-        let keys = [
-            "size",
-            "min_instances",
-            "max_instances",
-            "idle_time_before_scale_down",
-            "tier",
-            "provider",
-            "allow_host_environment",
-            "description",
-        ];
-        let text = |value: &serde_json::Value| {
-            value.as_str().map(Into::into).or((!value.is_null()).then(|| value.to_string()))
-        };
-        let kept = keys.map(|key| ("the compute as it is", key, text(&shown[key]).filter(|_| self.file.is_none())));
+        let kept = settings(current.clone())
+            .map(|(key, value)| ("the compute as it is", key, value.filter(|_| self.file.is_none())));
         let mut changed = self.load(&kept)?;
         if changed.name != current.name {
             return Err(bad_input("a compute's name cannot change", "create another compute"));
         }
         if self.file.is_none() {
+            changed.provider =
+                Some(changed.provider).filter(|provider| !provider.is_empty()).unwrap_or(current.provider);
             changed.tags = current.tags.into_iter().chain(changed.tags).collect();
         }
         Ok(changed)

@@ -13,7 +13,7 @@ use runyard_client::{BlobSink, download_blobs};
 use runyard_proto::{RunFile, blob, run_file::Source, text};
 
 use super::results::{self, NamedAttempt};
-use crate::{connect::Context, error::refused, terminal};
+use crate::{connect::Context, error::refused, interrupt, terminal};
 
 #[derive(Args)]
 pub struct Arguments {
@@ -67,7 +67,10 @@ pub async fn run(context: &Context, arguments: Arguments) -> anyhow::Result<()> 
         }
         Ok(())
     });
-    download_blobs(&context.connect().await?, &blobs, &root, place, terminal::transfer("downloading".into())).await?;
+    let staging = tempfile::Builder::new().prefix(".runyard-partial-").tempdir_in(&root)?;
+    interrupt::note_download(staging.path());
+    download_blobs(&context.connect().await?, &blobs, staging.path(), place, terminal::transfer("downloading".into()))
+        .await?;
     let size = text::bytes(files.iter().map(|file| file.size).sum());
     terminal::step("Downloaded", format!("{} ({size}) to {}", text::counted(files.len(), "file"), root.display()));
     Ok(())

@@ -128,13 +128,19 @@ pub async fn run(context: &Context, command: Command) -> Exit {
 }
 
 fn print_run(context: &Context, run: &Run) -> anyhow::Result<()> {
-    context.output.print(json::run(run), table::fields)
+    context.output.print(json::run(run), |shown| {
+        let mut shown = shown.clone();
+        let attempts = shown["attempts"].take();
+        let attempts = (!run.attempts.is_empty())
+            .then(|| table::rows(&attempts, &["number", "status", "nodes", "started_at", "exit_code", "build"]));
+        [table::fields(&shown)].into_iter().chain(attempts).collect::<Vec<_>>().join("\n\nattempts\n")
+    })
 }
 
 async fn create(context: &Context, arguments: Create) -> Exit {
     let document = arguments.overrides.load(Some(&arguments.file), &[("--name", "name", arguments.name)], Kind::Job)?;
     let Definition::Job(job) = document.definition else { unreachable!("it was validated as a job") };
-    let run = documents::submit(context, *job, &document.warnings).await?;
+    let run = documents::submit(context, documents::prepare(context, *job, &document.warnings).await?).await?;
     if arguments.stream {
         terminal::step("Submitted", format!("{} to {}", run.name, run.compute));
         return stream(context, run.name.clone(), Some(run)).await;
@@ -166,5 +172,5 @@ async fn list(context: &Context, arguments: &List) -> anyhow::Result<()> {
     }
     context
         .output
-        .print(runs.into(), |runs| table::rows(runs, &["name", "status", "compute", "experiment_name", "created_at"]))
+        .print(runs.into(), |runs| table::rows(runs, &["name", "status", "display_name", "compute", "created_at"]))
 }

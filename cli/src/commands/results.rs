@@ -1,11 +1,12 @@
 //! Reading what a run has produced: its log, its metrics and the list of its files.
 
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
 
 use clap::Args;
 use futures::TryStreamExt;
 use runyard_proto::{
-    FollowRunRequest, ListRunFilesRequest, LogPosition, LogStream, ReadLogRequest, ReadMetricsRequest, RunFile,
+    FollowRunRequest, GetRunRequest, ListRunFilesRequest, LogPosition, LogStream, ReadLogRequest, ReadMetricsRequest,
+    RunFile, text,
 };
 use serde_json::{Map, Value};
 
@@ -13,6 +14,7 @@ use crate::{
     connect::Context,
     follow::{self, Display},
     output::json,
+    terminal,
 };
 
 #[derive(Args)]
@@ -61,6 +63,10 @@ pub async fn logs(context: &Context, arguments: Logs) -> anyhow::Result<()> {
             ..<_>::default()
         };
         follow::follow(context, request, &Display::log_alone()).await?;
+    } else if end.offset == 0 && io::stderr().is_terminal() {
+        let request = GetRunRequest { workspace: context.workspace.clone(), name: of.name };
+        let run = context.connect().await?.runs().get_run(request).await?.into_inner();
+        terminal::say(format!("The log is empty. {}", text::printable(&run.reason)));
     }
     Ok(())
 }

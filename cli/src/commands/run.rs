@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use clap::Args;
 use console::style;
-use runyard_proto::{ComputeSpec, FollowRunRequest, GetComputeRequest, PutComputeRequest, Run, text};
+use runyard_proto::{ComputeSpec, FollowRunRequest, GetComputeRequest, PutComputeRequest, Run, SubmitRunRequest, text};
 use runyard_spec::Definition;
 use serde_json::Value;
 use tonic::Code;
@@ -34,7 +34,7 @@ pub async fn run(context: &Context, Arguments { mut paths, mut overrides }: Argu
     paths.extend(
         overrides.set.extract_if(.., |value| !value.contains('=') && Path::new(value).exists()).map(PathBuf::from),
     );
-    let mut submitted = Vec::new();
+    let mut requests = Vec::new();
     for document in project::load(&paths, &overrides)? {
         match document.definition {
             Definition::Compute(spec) => get_or_create_compute(context, spec).await?,
@@ -46,12 +46,18 @@ pub async fn run(context: &Context, Arguments { mut paths, mut overrides }: Argu
                     format!("{} {}:{}", asset.kind().name(), asset.name, asset.version),
                 );
             }
-            Definition::Job(job) => {
-                let run = documents::submit(context, *job, &document.warnings).await?;
-                terminal::step("Submitted", format!("{} to {}", run.name, run.compute));
-                submitted.push(run);
-            }
+            Definition::Job(job) => requests.push(documents::prepare(context, *job, &document.warnings).await?),
         }
+    }
+    // If one would be refused, none is submitted.
+    for request in requests.iter().skip(1) {
+        context.connect().await?.runs().submit_run(SubmitRunRequest { validate_only: true, ..request.clone() }).await?;
+    }
+    let mut submitted = Vec::new();
+    for request in requests {
+        let run = documents::submit(context, request).await?;
+        terminal::step("Submitted", format!("{} to {}", title(&json::run(&run)), run.compute));
+        submitted.push(run);
     }
     let display = Display::with_stages(
         if context.output.is_for_a_person() { LogTarget::Stdout } else { LogTarget::Stderr },
@@ -107,9 +113,15 @@ async fn get_or_create_compute(context: &Context, spec: ComputeSpec) -> anyhow::
     Ok(())
 }
 
+/// The run's name, and what its file calls it.
+fn title(run: &Value) -> String {
+    let [name, display_name] = ["name", "display_name"].map(|key| run[key].as_str().unwrap_or_default());
+    if name == display_name { name.into() } else { format!("{name} ({})", text::printable(display_name)) }
+}
+
 fn summarize(run: &Value) -> String {
     let name = run["name"].as_str().unwrap_or_default();
-    let mut sections = vec![format!("\n{} {}", style(name).bold(), run["status"].as_str().unwrap_or_default())];
+    let mut sections = vec![format!("\n{} {}", style(title(run)).bold(), run["status"].as_str().unwrap_or_default())];
     if run["metrics"].as_object().is_some_and(|metrics| !metrics.is_empty()) {
         sections.push(table::metrics(&run["metrics"]));
     }
@@ -118,7 +130,7 @@ fn summarize(run: &Value) -> String {
         sections.push(table::files(&files.iter().take(MOST_FILES_LISTED).cloned().collect()));
         let more = files.len().saturating_sub(MOST_FILES_LISTED);
         sections.extend((more > 0).then(|| format!("… and {more} more: runyard job files -n {name}")));
-        sections.push(format!("To download them: runyard job download -n {name} --all --download-path {name}"));
+        sections.extend((files.len() > 1).then(|| format!("To get them: runyard job download --all -n {name}")));
     }
     sections.join("\n\n")
 }

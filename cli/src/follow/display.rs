@@ -4,6 +4,7 @@ use std::{
     cell::RefCell,
     collections::{HashMap, HashSet},
     io::{self, IsTerminal, Write},
+    os::unix::fs::MetadataExt,
 };
 
 use console::style;
@@ -143,8 +144,14 @@ impl Display {
     }
 
     fn end_line(&self, state: &mut State) {
-        if std::mem::take(&mut state.is_mid_line) && (self.target == LogTarget::Stderr || io::stdout().is_terminal()) {
+        if std::mem::take(&mut state.is_mid_line) && (self.target == LogTarget::Stderr || outputs_are_one()) {
             terminal::say("");
         }
     }
+}
+
+/// Whether standard output and standard error go to the same terminal, pipe or file.
+fn outputs_are_one() -> bool {
+    let identity = |path| std::fs::metadata(path).map(|file| (file.dev(), file.ino())).ok();
+    identity("/dev/stdout") == identity("/dev/stderr")
 }

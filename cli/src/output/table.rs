@@ -40,10 +40,8 @@ fn words(key: &str, value: &Value) -> String {
     match value {
         Value::Null => String::new(),
         Value::Number(number) if let Some(count) = number.as_u64().filter(|_| is_bytes) => text::bytes(count),
-        Value::Number(number)
-            if let Some(real) = number.as_f64().filter(|real| number.is_f64() && real.abs() >= 0.01) =>
-        {
-            format!("{}", format!("{real:.4}").parse().unwrap_or(real))
+        Value::Number(number) if let Some(real) = number.as_f64().filter(|_| number.is_f64()) => {
+            format!("{real:.4e}").parse::<f64>().map_or(number.to_string(), |rounded| json!(rounded).to_string())
         }
         Value::String(time) if key.ends_with("_at") => format!("{:.19} UTC", time.replace('T', " ")),
         Value::String(text) => text::printable(text),

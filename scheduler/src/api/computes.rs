@@ -15,7 +15,7 @@ use crate::{
     now, provider,
 };
 
-pub(super) const LOCAL_COMPUTE: &str = "local";
+const LOCAL_COMPUTE: &str = "local";
 const SERVERLESS: &str = "serverless";
 /// How long a caller waits for nodes to go, beyond the grace period of their runs.
 const RELEASE_PATIENCE: Duration = Duration::from_secs(60);
@@ -24,8 +24,8 @@ const RELEASE_PATIENCE: Duration = Duration::from_secs(60);
 impl Computes for Api {
     async fn put_compute(&self, request: Request<PutComputeRequest>) -> Reply<Compute> {
         let spec = request.into_inner().compute.unwrap_or_default();
-        if is_serverless(&spec.name) {
-            return Err(invalid(format!("the name {} is kept for serverless jobs; choose another", spec.name)));
+        if is_built_in(&spec.name) {
+            return Err(invalid(format!("{} is built in, and is set in config.toml; choose another name", spec.name)));
         }
         let spec = self.put(spec).await?;
         Ok(Response::new(self.describe_compute(spec).await?))
@@ -48,13 +48,16 @@ impl Computes for Api {
 
     async fn delete_compute(&self, request: Request<DeleteComputeRequest>) -> Reply<DeleteComputeResponse> {
         let name = ComputeName::from(request.into_inner().name);
-        self.engine.apply(Input::DeleteCompute(name.clone())).await?;
+        self.engine.apply(Input::DeleteCompute(name.clone())).await.map_err(|status| match status.code() {
+            Code::NotFound => refusal::refuse(Code::NotFound, status.message(), "see `runyard compute list`"),
+            _ => status,
+        })?;
         self.wait_for_compute(name, |view| !view.compute.deleting).await?;
         Ok(Response::new(DeleteComputeResponse {}))
     }
 
     async fn list_nodes(&self, request: Request<ListNodesRequest>) -> Reply<ListNodesResponse> {
-        let view = self.view_compute(&request.get_ref().compute).await?;
+        let view = self.view_compute(&self.compute_spec(&request.get_ref().compute).await?.name).await?;
         let describe = |view: planner::NodeView| {
             let (machine, usage) = self.fleet.describe(&view.node.name);
             Node {
@@ -97,35 +100,51 @@ impl Api {
         Ok(spec)
     }
 
+    /// The built-in ones are made on first use.
     async fn compute_spec(&self, name: &str) -> Result<ComputeSpec, Status> {
-        let spec = self.store.compute_specs(Some(name)).await.or_unavailable()?.pop();
-        spec.ok_or_else(|| refused(Refusal::UnknownCompute(name.into())))
+        if let Some(spec) = self.store.compute_specs(Some(name)).await.or_unavailable()?.pop() {
+            return Ok(spec);
+        }
+        if is_built_in(name) {
+            return self.put(self.built_in(name)).await;
+        }
+        let unknown = refused(Refusal::UnknownCompute(name.into()));
+        let others = self.store.compute_specs(None).await.or_unavailable()?;
+        let nearest = runyard_spec::nearest(name, others.iter().map(|other| other.name.as_str()));
+        let create = refusal::hint(&unknown).unwrap_or_default();
+        Err(nearest.map_or(unknown.clone(), |nearest| {
+            refusal::refuse(Code::NotFound, unknown.message(), format!("did you mean {nearest}? If not, {create}"))
+        }))
     }
 
-    /// The compute that a job is to run on. The built-in ones are made on first use.
+    /// The compute that a job is to run on.
     pub(super) async fn compute_for(&self, job: &JobSpec) -> Result<ComputeSpec, Status> {
         let resources = job.command().and_then(|command| command.resources.clone()).unwrap_or_default();
-        let size = resources.instance_type.to_lowercase();
-        let (name, size) = match (job.compute.as_str(), size.as_str()) {
-            (LOCAL_COMPUTE, _) => (LOCAL_COMPUTE.into(), sizes::MACHINE),
+        let name = match (job.compute.as_str(), resources.instance_type.to_lowercase().as_str()) {
             // As in Azure, a job gets GPUs only by asking for them.
-            ("" | SERVERLESS, "") if resources.gpus == 0 => (SERVERLESS.into(), sizes::MACHINE_WITHOUT_GPUS),
-            ("" | SERVERLESS, "") => (format!("{SERVERLESS}-{}", sizes::MACHINE), sizes::MACHINE),
-            ("" | SERVERLESS, size) => (format!("{SERVERLESS}-{size}"), size),
-            (name, _) => return self.compute_spec(name).await,
+            ("" | SERVERLESS, "") if resources.gpus == 0 => SERVERLESS.into(),
+            ("" | SERVERLESS, "") => format!("{SERVERLESS}-{}", sizes::MACHINE),
+            ("" | SERVERLESS, size) if sizes::capacity(size).is_none() => {
+                return Err(invalid(format!("the size `{size}` is unknown: {}", sizes::HINT)));
+            }
+            ("" | SERVERLESS, size) => format!("{SERVERLESS}-{size}"),
+            (name, _) => name.to_owned(),
         };
-        match self.store.compute_specs(Some(&name)).await.or_unavailable()?.pop() {
-            Some(spec) => Ok(spec),
-            None => self.put(self.built_in(name, size.into())).await,
-        }
+        self.compute_spec(&name).await
     }
 
-    fn built_in(&self, name: String, size: String) -> ComputeSpec {
+    fn built_in(&self, name: &str) -> ComputeSpec {
+        let (size, max_instances) = match name.split_once('-') {
+            None if name == LOCAL_COMPUTE => (sizes::MACHINE, 1),
+            None => (sizes::MACHINE_WITHOUT_GPUS, self.config.serverless_max_nodes),
+            Some((_, size)) => (size, self.config.serverless_max_nodes),
+        };
         ComputeSpec {
-            max_instances: if name == LOCAL_COMPUTE { 1 } else { self.config.serverless_max_nodes },
+            name: name.into(),
+            size: size.into(),
+            max_instances,
             idle_seconds_before_scale_down: self.config.serverless_idle_seconds,
-            name,
-            size,
+            allow_host_environment: name == LOCAL_COMPUTE,
             ..ComputeSpec::default()
         }
     }
@@ -179,12 +198,16 @@ impl Api {
 pub(crate) async fn refresh_computes(shared: &Arc<Shared>) -> anyhow::Result<()> {
     let api = Api(shared.clone());
     for spec in api.store.compute_specs(None).await? {
-        let spec = if is_serverless(&spec.name) { api.built_in(spec.name, spec.size) } else { spec };
+        let spec = if is_built_in(&spec.name) { api.built_in(&spec.name) } else { spec };
         if let Err(status) = api.put(spec).await {
             tracing::warn!(why = status.message(), "a compute keeps its stored size");
         }
     }
     Ok(())
+}
+
+fn is_built_in(name: &str) -> bool {
+    name == LOCAL_COMPUTE || is_serverless(name)
 }
 
 fn is_serverless(name: &str) -> bool {

@@ -26,7 +26,9 @@ impl Runs for Api {
     type ListRunFilesStream = Stream<RunFile>;
 
     async fn submit_run(&self, request: Request<SubmitRunRequest>) -> Reply<Run> {
-        let id = self.submit(auth::user(&request)?, request.into_inner()).await?;
+        let Some(id) = self.submit(auth::user(&request)?, request.into_inner()).await? else {
+            return Ok(Response::new(Run::default()));
+        };
         Ok(Response::new(self.view_run(&mut self.store.run(id).await.or_unavailable()?).await?))
     }
 

@@ -1,21 +1,22 @@
 //! From a client's job to a queued run.
 
 use rand::seq::IndexedRandom;
-use runyard_planner::{Input, Request, RunId};
+use runyard_planner::{ComputeName, Input, Request, RunId};
 use runyard_proto::{refusal::refuse, *};
 use runyard_spec::check;
 use tonic::{Code, Status};
 
-use super::{
-    Api,
-    computes::{LOCAL_COMPUTE, millis},
+use super::{Api, computes::millis};
+use crate::{
+    error::{OrUnavailable, invalid, name_taken, refused},
+    store::NewRun,
 };
-use crate::{error::invalid, store::NewRun};
 
 const MAX_JOB_BYTES: usize = 1 << 20;
 
 impl Api {
-    pub(super) async fn submit(&self, owner: String, request: SubmitRunRequest) -> Result<RunId, Status> {
+    /// `None` if it was only to be validated.
+    pub(super) async fn submit(&self, owner: String, request: SubmitRunRequest) -> Result<Option<RunId>, Status> {
         if prost::Message::encoded_len(&request) > MAX_JOB_BYTES {
             let message = format!("the job is larger than {}", text::bytes(MAX_JOB_BYTES as u64));
             return Err(refuse(Code::InvalidArgument, message, "pass large values as data"));
@@ -31,7 +32,7 @@ impl Api {
         let command = job.command_mut().ok_or_else(|| invalid("the job has no command"))?;
         self.resolve(&workspace, command).await?;
         let on_host = command.environment.as_ref().is_some_and(|environment| environment.host);
-        if on_host && !(self.personal || compute.allow_host_environment || compute.name == LOCAL_COMPUTE) {
+        if on_host && !(self.personal || compute.allow_host_environment) {
             let hint = "use `compute: local`, or a compute with `allow_host_environment: true`";
             return Err(refuse(
                 Code::PermissionDenied,
@@ -39,10 +40,22 @@ impl Api {
                 hint,
             ));
         }
+        let (compute, share) = (ComputeName::from(compute.name), share(&command.resources.clone().unwrap_or_default()));
+        if request.validate_only {
+            if self.store.find_run(&workspace, &name).await.or_unavailable()?.is_some() {
+                return Err(name_taken(&name));
+            }
+            return self
+                .engine
+                .read(move |planner| planner.check_submit(compute, share))
+                .await?
+                .map(|()| None)
+                .map_err(refused);
+        }
         let input = Input::Submit {
             name: name.as_str().into(),
-            compute: compute.name.into(),
-            request: share(&command.resources.clone().unwrap_or_default()),
+            compute,
+            request: share,
             timeout_seconds: Some(command.timeout_seconds).filter(|seconds| *seconds > 0),
             environment: job.environment().filter(|spec| spec.needs_build()).map(|spec| spec.recipe_key().into()),
         };
@@ -50,6 +63,7 @@ impl Api {
         self.engine
             .submit(NewRun { workspace, owner, name, job, idempotency_key, warnings: request.warnings }, input)
             .await
+            .map(Some)
     }
 
     /// Pins each asset to a version, so that the run means the same whenever it starts.

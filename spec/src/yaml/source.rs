@@ -15,7 +15,9 @@ pub(crate) fn read_source(path: &Path) -> Result<Place> {
     let place = |text| Place::whole(Source { name: path.display().to_string(), text, folder: folder.into() });
     let mut bytes = Vec::new();
     if let Err(error) = File::open(path).and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)) {
-        return Err(place(String::new()).error(format!("cannot read it: {error}")).with_hint("check the path"));
+        return Err(place(String::new())
+            .error(format!("cannot read it: {error}"))
+            .with_hint("give the path of a YAML file"));
     }
     if bytes.len() as u64 > MAX_FILE_BYTES {
         let error = place(String::new()).error(format!("it is larger than {}", text::bytes(MAX_FILE_BYTES)));

@@ -84,3 +84,20 @@ fn a_cluster_has_azures_defaults() {
         ("Standard_DS3_v2", 0, 4, 120)
     );
 }
+
+#[test]
+fn mistakes_that_would_run_with_a_wrong_value_get_a_warning() {
+    let warnings = |command: &str, assignment| {
+        let yaml = format!("command: {command}\nenvironment: host\ninputs: {{rate: 1}}");
+        load_with(&[("job.yml", yaml.as_bytes())], &[assignment])
+            .unwrap()
+            .warnings
+            .iter()
+            .map(|it| it.summary())
+            .collect::<String>()
+    };
+    assert_eq!(warnings("echo ${{ inputs.rate }}", "inputs.rate=2"), "");
+    assert_eq!(warnings("echo ${{inputs.extra}}", "inputs.extra=2"), "");
+    assert!(warnings("echo ${{inputs.rate}}", "inputs.rat=2").ends_with("(did you mean `rate`?)"));
+    assert!(warnings("echo ${inputs.rate}", "inputs.rate=2").contains("like an expression"));
+}

@@ -26,7 +26,7 @@ run_micromamba() {
 without_chatter() {
     while IFS= read -r line || [ -n "$line" ]; do
         case $line in
-        "" | Linking\ * | *──────* | *Shard\ Index* | *\ Starting | *Security\ Warning*) ;;
+        "" | Linking\ * | *──────* | *Shard\ Index* | *\ Starting | *✔\ Done* | *Security\ Warning*) ;;
         To\ activate* | Or\ to\ execute* | *micromamba\ activate\ * | *micromamba\ run\ *) ;;
         *) printf '%s\n' "$line" ;;
         esac

@@ -1,12 +1,12 @@
 # shellcheck shell=sh disable=SC2154
 # Installs the channels and packages that the arguments name, and then ./requirements.txt.
+step "Installing conda packages"
 if ! "$MICROMAMBA" --version >/dev/null; then
     echo "micromamba cannot run here. A conda file needs an image with glibc, which Alpine and BusyBox lack."
     exit 1
 fi
 [ -w "${HOME:-}" ] || export HOME="$scratch"
 
-step "Installing conda packages"
 create "$prefix" "$@"
 run_micromamba env export --explicit --prefix "$prefix" >outputs/conda-packages.txt
 
