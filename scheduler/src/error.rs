@@ -17,7 +17,8 @@ impl<T, E: Into<anyhow::Error>> OrUnavailable<T> for Result<T, E> {
 
 pub(crate) fn unavailable(error: &anyhow::Error) -> Status {
     tracing::error!(error = format!("{error:#}"), "storage failed");
-    refuse(Code::Unavailable, format!("the scheduler's storage failed: {error:#}"), "check its disk, and try again")
+    let cause = error.root_cause();
+    refuse(Code::Unavailable, format!("the scheduler's storage failed: {cause}"), "check its disk, and try again")
 }
 
 pub(crate) fn invalid(message: impl AsRef<str>) -> Status {

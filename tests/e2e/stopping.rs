@@ -94,7 +94,7 @@ fn the_scheduler_stops_under_live_runs_only_if_forced() {
 
 #[test]
 fn a_personal_scheduler_exits_after_a_quiet_spell_once_its_nodes_are_gone() {
-    let yard = Yard::with_config("exit_after_quiet_seconds = 2\nserverless_idle_seconds = 4");
+    let yard = Yard::with_config("exit_after_quiet_seconds = 5\nserverless_idle_seconds = 7");
     yard.complete("true", ON_HOST);
     wait_until("every process to exit", || yard.processes().is_empty());
     assert_eq!(std::fs::read_dir(yard.path("home/nodes")).unwrap().count(), 0);
