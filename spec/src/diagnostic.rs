@@ -51,7 +51,7 @@ impl Diagnostic {
     /// The line that it is about, under its number.
     pub fn excerpt(&self) -> Option<String> {
         let line = self.place.source.text.lines().nth(self.place.line.checked_sub(1)?)?;
-        Some(format!("{:>5} | {}", self.place.line, text::shorten(&text::without_secrets(line), 160)))
+        Some(format!("{:>5} | {}", self.place.line, quoted(line, 160)))
     }
 
     /// On one line, with the hint.
@@ -62,7 +62,7 @@ impl Diagnostic {
 
 impl fmt::Display for Diagnostic {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let message = text::without_secrets(&text::shorten(&self.message, 600));
+        let message = quoted(&self.message, 600);
         match self.place.line {
             0 => write!(f, "{}: {message}", self.place.source.name),
             line => write!(f, "{}:{line}: {message}", self.place.source.name),
@@ -71,6 +71,11 @@ impl fmt::Display for Diagnostic {
 }
 
 impl std::error::Error for Diagnostic {}
+
+/// Secrets go first: a URL that was cut before its `@` would no longer show that it has one.
+fn quoted(text: &str, max_characters: usize) -> String {
+    text::shorten(&text::without_secrets(text), max_characters).into()
+}
 
 /// The one of `known` that `word` may be a misspelling of.
 pub fn nearest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {

@@ -49,7 +49,7 @@ pub async fn run(context: &Context, Arguments { mut paths, mut overrides }: Argu
             Definition::Job(job) => requests.push(documents::prepare(context, *job, &document.warnings).await?),
         }
     }
-    // If one would be refused, none is submitted.
+    // If one would be refused, none is submitted. The first needs no trial, since nothing comes before it.
     for request in requests.iter().skip(1) {
         context.connect().await?.runs().submit_run(SubmitRunRequest { validate_only: true, ..request.clone() }).await?;
     }

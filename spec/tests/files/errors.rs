@@ -61,3 +61,11 @@ fn files_that_would_exhaust_memory_or_the_stack_are_refused() {
     assert!(message(&"- ".repeat(10_000)).contains("nested more than 64 deep"));
     assert!(message(&"#".repeat(5 << 20)).contains("larger than 4 MiB"));
 }
+
+#[test]
+fn a_password_is_hidden_even_where_a_long_message_is_cut() {
+    let yaml = format!("command: echo\nenvironment: host\nhttps://me:{}@host: 1", "hunter2".repeat(100));
+    let error = load(&yaml).err().unwrap();
+    let shown = error.summary() + &error.excerpt().unwrap();
+    assert!(shown.contains("****@host") && !shown.contains("hunter2"), "{shown}");
+}
