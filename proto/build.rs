@@ -3,6 +3,7 @@ use std::{env, error::Error, fs, path::PathBuf};
 use prost::Message;
 
 const SERDE: &str = "#[derive(serde::Serialize, serde::Deserialize)]";
+const MESSAGE_SERDE: &str = "#[derive(serde::Serialize, serde::Deserialize)] #[serde(default)]";
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=runyard");
@@ -14,7 +15,11 @@ fn main() -> Result<(), Box<dyn Error>> {
         // Ordered maps make equal messages encode to equal bytes, which hashing relies on.
         .btree_map(".")
         .bytes(".")
-        // The planner's stored records hold these two.
+        // The planner's stored records hold these.
+        .message_attribute("runyard.v1.Contact", MESSAGE_SERDE)
+        .message_attribute("runyard.v1.Outcome", MESSAGE_SERDE)
+        .enum_attribute("runyard.v1.Priority", SERDE)
+        .enum_attribute("runyard.v1.Standing", SERDE)
         .enum_attribute("runyard.v1.Phase", SERDE)
         .enum_attribute("runyard.v1.RunStatus", SERDE)
         .compile_fds(descriptors)?;

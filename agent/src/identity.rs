@@ -1,20 +1,27 @@
-//! What makes a folder a node: its credential, and the runtime that it chose at its first start.
+//! What makes a folder a node: its credential, its runtime, and where its schedulers are.
 
-use std::{fs, io, path::Path};
+use std::{
+    fs, io,
+    path::{Path, PathBuf},
+    sync::Mutex,
+};
 
 use anyhow::{Context, bail};
-use runyard_client::Connection;
-use runyard_proto::{AGENT_LOCK_FILE, JoinToken};
+use runyard_client::{Connection, Target};
+use runyard_proto::{AGENT_LOCK_FILE, JoinToken, lock};
 use rustix::fs::FlockOperation;
 use serde::{Deserialize, Serialize};
 
 use crate::{docker::Engine, files};
 
-const IDENTITY_FILE: &str = "node.json";
+pub(crate) const IDENTITY_FILE: &str = "node.json";
 
 pub(crate) struct Identity {
     pub token: JoinToken,
     pub runtime: Runtime,
+    path: PathBuf,
+    /// Addresses beside the token's, which the scheduler has named since.
+    learned: Mutex<Vec<String>>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -28,6 +35,13 @@ pub(crate) enum Runtime {
 struct Stored {
     token: String,
     runtime: Runtime,
+    #[serde(default)]
+    addresses: Vec<String>,
+}
+
+/// Marks what a node runs. A name would not do: a restored backup beside its original has the same names and ids.
+pub(crate) fn owner_id(token: &JoinToken) -> String {
+    runyard_proto::blob::hash(format!("owner {}", token.secret).as_bytes())[..12].into()
 }
 
 /// Held for as long as the file stays open.
@@ -59,33 +73,47 @@ impl Identity {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
             read => read.with_context(|| format!("cannot read {}", path.display()))?,
         };
-        let identity = serde_json::from_slice(&bytes)
-            .ok()
-            .and_then(|Stored { token, runtime }| Some(Self { token: JoinToken::from_text(&token)?, runtime }));
+        let identity = serde_json::from_slice(&bytes).ok().and_then(|Stored { token, runtime, addresses }| {
+            Some(Self { learned: addresses.into(), ..Self::new(folder, JoinToken::from_text(&token)?, runtime) })
+        });
         identity
             .map(Some)
             .with_context(|| format!("{} is damaged; join again with a new token and folder", path.display()))
     }
 
-    pub async fn load_or_join(folder: &Path, join_token: Option<&str>) -> anyhow::Result<Self> {
-        if let Some(identity) = Self::load(folder)? {
-            return Ok(identity);
+    pub fn new(folder: &Path, token: JoinToken, runtime: Runtime) -> Self {
+        Self { token, runtime, path: folder.join(IDENTITY_FILE), learned: Mutex::default() }
+    }
+
+    pub fn save(&self) -> anyhow::Result<()> {
+        let (token, runtime, addresses) = (self.token.to_text(), self.runtime.clone(), lock(&self.learned).clone());
+        files::write_durably(&self.path, &serde_json::to_vec(&Stored { token, runtime, addresses })?, 0o600)
+            .with_context(|| format!("cannot write {}", self.path.display()))
+    }
+
+    pub fn addresses(&self) -> Vec<String> {
+        [&self.token.addresses[..], &lock(&self.learned)].concat()
+    }
+
+    /// Returns whether that changes anything.
+    pub fn learn(&self, mut addresses: Vec<String>) -> bool {
+        // The credential must not go in plain text to whatever has a scheduler's loopback port on this machine.
+        let is_secure = |address: &String| address.starts_with("https://");
+        let needs_tls = self.token.addresses.iter().all(is_secure);
+        addresses.retain(|address| {
+            (is_secure(address) || !needs_tls)
+                && !self.token.addresses.contains(address)
+                && Target::check_address(address).is_ok()
+        });
+        let is_new = std::mem::replace(&mut *lock(&self.learned), addresses.clone()) != addresses;
+        if is_new && let Err(error) = self.save() {
+            tracing::warn!(error = format!("{error:#}"), "the schedulers' addresses are kept in memory only");
         }
-        let text = join_token.with_context(|| format!("{} is not a node yet; give --join TOKEN", folder.display()))?;
-        let token = JoinToken::from_text(text).context("that is not a join token; copy it again, whole")?;
-        let address = Engine::configured_address();
-        let runtime = match Engine::new(address.clone(), &token).check().await {
-            Ok(()) => Runtime::Docker { address },
-            Err(why) => Runtime::Process { why },
-        };
-        let stored = serde_json::to_vec(&Stored { token: text.into(), runtime: runtime.clone() })?;
-        files::write_durably(&folder.join(IDENTITY_FILE), &stored, 0o600)
-            .with_context(|| format!("cannot write in {}", folder.display()))?;
-        Ok(Self { token, runtime })
+        is_new
     }
 
     pub fn connect(&self) -> anyhow::Result<Connection> {
-        Connection::new(&self.token.addresses[0], &self.token.secret)
+        Connection::with_token(&JoinToken { addresses: self.addresses(), ..self.token.clone() })
     }
 
     pub fn engine(&self) -> Option<Engine> {

@@ -5,6 +5,8 @@
 mod attempt;
 mod cache;
 mod docker;
+pub mod doctor;
+pub mod engine_stamp;
 mod environment;
 mod failure;
 mod files;
@@ -12,35 +14,68 @@ mod files;
 #[allow(dead_code)]
 #[path = "../shim/src/handoff.rs"]
 mod handoff;
+mod housekeeping;
 mod identity;
+mod joining;
 mod machine;
+#[path = "../shim/src/mask.rs"]
+#[allow(dead_code)]
+mod mask;
+mod power;
+mod remote;
 mod results;
 mod retry;
 mod runtime;
+pub mod service;
 mod session;
 mod site;
 mod supervisor;
+mod tunnels;
 mod watcher;
 
-use std::{path::PathBuf, sync::Arc};
+use std::{
+    path::{Path, PathBuf},
+    sync::{Arc, Mutex},
+};
 
 use anyhow::Context;
 use runyard_client::Connection;
-use runyard_proto::Capacity;
+use runyard_proto::{Capacity, JoinToken};
+use tokio::sync::{OnceCell, watch};
+use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
+pub use crate::power::PowerOff;
 use crate::{
-    cache::Cache, docker::Engine, identity::Identity, machine::Monitor, site::Site, supervisor::Supervisor,
+    cache::Cache,
+    docker::Engine,
+    housekeeping::{Condition, OwnContainers},
+    identity::Identity,
+    machine::{Monitor, mounts::Mounts},
+    site::Site,
+    supervisor::Supervisor,
+    tunnels::Tunnels,
     watcher::Watcher,
 };
+
+/// In place of `--gpus`. The agents that a scheduler starts inherit it.
+pub const GPUS_VARIABLE: &str = "RUNYARD_GPUS";
 
 pub struct Options {
     /// An absolute path. The same folder is the same node.
     pub folder: PathBuf,
     /// An absolute path, shared by the installation's nodes on this machine.
     pub cache: PathBuf,
-    /// Needed the first time only.
+    /// In place of the scheduler's.
+    pub cache_budget: Option<u64>,
+    /// Both are needed the first time only. The name is by default the host's.
     pub join_token: Option<String>,
+    pub name: Option<String>,
+    pub power_off: Option<PowerOff>,
+    /// The GPUs to offer, by number or UUID. Empty means all.
+    pub gpus: Vec<String>,
+    /// For `sh -c`. While it succeeds, the machine is about to be taken away.
+    pub evicted_when: Option<String>,
 }
 
 /// What every attempt on the node can reach.
@@ -53,62 +88,107 @@ pub(crate) struct Node {
     docker: Option<Engine>,
     cache: Cache,
     machine: Monitor,
+    mounts: Mounts,
     site: Site,
     watcher: Watcher,
+    condition: watch::Sender<Condition>,
+    /// The GPUs of the attempts that it holds.
+    assigned_gpus: Mutex<Vec<String>>,
+    /// Marked as changed whenever the scheduler speaks.
+    heard: watch::Sender<()>,
+    can_mount_overlays: OnceCell<bool>,
+    own_containers: OwnContainers,
+    tunnels: Tunnels,
+    /// Ends what it does in the background, before it is cleared.
+    leaving: CancellationToken,
 }
 
 /// What an agent started here would report.
 pub fn machine_capacity() -> anyhow::Result<Capacity> {
-    Ok(Monitor::discover()?.capacity())
+    let gpus = std::env::var(GPUS_VARIABLE).unwrap_or_default();
+    Ok(Monitor::discover(&gpus.split_terminator(',').map(Into::into).collect::<Vec<_>>())?.capacity())
 }
 
-/// Returns if the scheduler no longer knows the node. Dropping the future leaves the node's runs going.
+/// Returns once the node has been removed and cleared, or powers off. Dropping the future leaves the node's runs going.
 pub async fn run(options: Options) -> anyhow::Result<()> {
-    let Options { folder, cache, join_token } = options;
-    let _lock = identity::lock_folder(&folder)?;
-    let identity = Identity::load_or_join(&folder, join_token.as_deref()).await?;
+    let token = options.join_token.as_deref().and_then(JoinToken::from_text);
+    // Removed while its agent was not running, and now told to join.
+    if !serve(&options).await? && token.is_some_and(|token| token.node.is_empty()) {
+        serve(&options).await?;
+    }
+    match &options.power_off {
+        Some(power_off) => power_off.now().await,
+        None => Ok(()),
+    }
+}
+
+/// Returns whether the scheduler ever accepted the node.
+async fn serve(options: &Options) -> anyhow::Result<bool> {
+    let _lock = identity::lock_folder(&options.folder)?;
+    let cache = Cache::open(options.cache.clone(), options.cache_budget)
+        .with_context(|| format!("cannot use the cache folder {}", options.cache.display()))?;
+    let machine = Monitor::discover(&options.gpus)?;
+    let identity = joining::become_node(options, &machine).await?;
     let span = tracing::info_span!("node", node = identity.token.node);
     let node = Arc::new(Node {
         connection: identity.connect()?,
         docker: identity.engine(),
-        cache: Cache::open(cache.clone())
-            .with_context(|| format!("cannot use the cache folder {}", cache.display()))?,
-        machine: Monitor::discover()?,
+        mounts: Mounts::default(),
         site: Site::from_environment(),
         watcher: Watcher::start(),
+        condition: watch::Sender::default(),
+        assigned_gpus: Mutex::default(),
+        heard: watch::Sender::default(),
+        can_mount_overlays: OnceCell::new(),
+        own_containers: OwnContainers::default(),
+        tunnels: Tunnels::default(),
+        leaving: CancellationToken::new(),
+        folder: options.folder.clone(),
+        cache,
+        machine,
         identity,
-        folder,
     });
     let serve = async {
         let mut supervisor = Supervisor::adopt(node.clone())?;
-        session::stay_connected(&node, &mut supervisor).await?;
-        tracing::info!("the node has been released");
-        supervisor.remove_all().await;
-        anyhow::bail!(
-            "the scheduler no longer knows node {}; join again with a new token and folder",
-            node.identity.token.node
-        )
+        housekeeping::check_readiness(&node).await;
+        let forsaken = power::forsaken(options.power_off.as_ref(), node.heard.subscribe(), supervisor.reports());
+        let was_connected = tokio::select! {
+            () = forsaken => return Ok(true),
+            was_connected = session::stay_connected(&node, &mut supervisor) => was_connected,
+            never = tunnels::keep_offering(&node) => match never {},
+            never = housekeeping::run(&node) => match never {},
+            never = power::watch_for_eviction(options.evicted_when.as_deref(), &node.condition) => match never {},
+        };
+        tracing::warn!("the scheduler has removed this node; ending its runs and clearing its folder");
+        node.leaving.cancel();
+        supervisor.abandon().await;
+        clear(&node.folder, Some(&node.identity), &node.cache).await.map(|()| was_connected)
     };
     serve.instrument(span).await
 }
 
 /// Removes every container, process and file of a node whose agent is not running.
-/// Anything else in the folder stays, since it may not be Runyard's.
 pub async fn purge(options: Options) -> anyhow::Result<()> {
-    let Options { folder, cache, .. } = options;
-    let _lock = identity::lock_folder(&folder)?;
-    if let Some(identity) = Identity::load(&folder)? {
-        let (engine, cache) = (identity.engine(), Cache::open(cache)?);
-        for id in attempt::Folder::list(&folder)? {
-            attempt::Folder::new(&folder, &identity, id).remove(engine.as_ref(), &cache).await?;
+    let _lock = identity::lock_folder(&options.folder)?;
+    clear(&options.folder, Identity::load(&options.folder)?.as_ref(), &Cache::open(options.cache, None)?).await
+}
+
+/// Anything else in the folder stays, since it may not be Runyard's.
+async fn clear(folder: &Path, identity: Option<&Identity>, cache: &Cache) -> anyhow::Result<()> {
+    if let Some(identity) = identity {
+        let engine = identity.engine();
+        for id in attempt::Folder::list(folder)? {
+            attempt::Folder::new(folder, identity, id).remove(engine.as_ref(), cache).await?;
         }
-        attempt::Folder::remove_parent(&folder)?;
         // An engine that is away would otherwise keep the node from ever being released.
         if let Some(engine) = engine
-            && let Err(error) = engine.remove_containers_of_node().await
+            && let Err(error) =
+                housekeeping::remove_stray_containers(&engine, folder, identity, &OwnContainers::default()).await
         {
             tracing::warn!(%error, "cannot look for stray containers");
         }
+        environment::sweep(cache).await?;
+        attempt::Folder::remove_parent(folder)?;
     }
-    identity::leave(&folder).with_context(|| format!("cannot clear {}", folder.display()))
+    identity::leave(folder).with_context(|| format!("cannot clear {}", folder.display()))
 }

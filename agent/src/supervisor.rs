@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, sync::Arc};
 
-use runyard_proto::{Assignment, AttemptId, AttemptReport};
+use runyard_proto::{Assignment, AttemptId, AttemptReport, lock};
 use tokio::{sync::watch, task::JoinHandle};
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
@@ -23,7 +23,10 @@ pub(crate) struct Supervisor {
 struct Held {
     /// `None` for an adopted attempt, until the first desired set.
     assignment: watch::Sender<Option<Assignment>>,
+    reporter: Reporter,
     unwanted: CancellationToken,
+    /// It has left the desired set, and is no longer reported.
+    is_withdrawn: bool,
     task: JoinHandle<()>,
 }
 
@@ -41,38 +44,43 @@ impl Supervisor {
         self.reports.subscribe()
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.held.values().all(|held| held.unwanted.is_cancelled())
-    }
-
     pub fn reconcile(&mut self, assignments: Vec<Assignment>) {
+        *lock(&self.node.assigned_gpus) = assignments.iter().flat_map(|it| it.gpu_uuids.clone()).collect();
         let mut wanted: HashMap<_, _> =
             assignments.into_iter().filter_map(|assignment| Some((assignment.id?, assignment))).collect();
-        self.held.retain(|id, held| {
+        self.held.retain(|_, held| !(held.is_withdrawn && held.task.is_finished()));
+        for (id, held) in &mut self.held {
             match wanted.remove(id) {
+                Some(assignment) if assignment.discard => held.unwanted.cancel(),
                 Some(assignment) => drop(held.assignment.send_replace(Some(assignment))),
-                None => held.unwanted.cancel(),
+                None => {
+                    held.reporter.withdraw();
+                    held.unwanted.cancel();
+                    held.is_withdrawn = true;
+                }
             }
-            !(held.unwanted.is_cancelled() && held.task.is_finished())
-        });
+        }
         for (id, assignment) in wanted {
             self.hold(id, Some(assignment));
         }
     }
 
-    pub async fn remove_all(mut self) {
-        self.reconcile(Vec::new());
+    /// Ends the tasks, and leaves what they ran to the caller.
+    pub async fn abandon(self) {
         for held in self.held.into_values() {
+            held.task.abort();
             let _ = held.task.await;
         }
     }
 
     fn hold(&mut self, id: AttemptId, assignment: Option<Assignment>) {
+        let (reporter, unwanted) = (Reporter::new(id, self.reports.clone()), CancellationToken::new());
+        if assignment.as_ref().is_some_and(|assignment| assignment.discard) {
+            unwanted.cancel();
+        }
         let (assignment, assigned) = watch::channel(assignment);
-        let unwanted = CancellationToken::new();
-        let life =
-            attempt::live(self.node.clone(), id, assigned, Reporter::new(id, self.reports.clone()), unwanted.clone());
+        let life = attempt::live(self.node.clone(), id, assigned, reporter.clone(), unwanted.clone());
         let task = tokio::spawn(life.instrument(tracing::info_span!("attempt", %id)));
-        self.held.insert(id, Held { assignment, unwanted, task });
+        self.held.insert(id, Held { assignment, reporter, unwanted, is_withdrawn: false, task });
     }
 }

@@ -1,19 +1,21 @@
 //! Which scheduler a command talks to, and starting one where there is none.
 
 use std::{
-    env, fs,
+    cell::Cell,
+    env,
     io::{Read, Seek, SeekFrom},
     process::{Command, Stdio},
     time::Duration,
 };
 
 use anyhow::Context as _;
-use runyard_client::Connection;
+use runyard_client::{Connection, Patience, Target};
+use runyard_proto::JoinToken;
 use tokio::sync::Mutex;
 
 use crate::{
     error::{bad_input, refused},
-    home::{Home, ServerState},
+    home::{Home, Presence, ServerState},
     output::Output,
     terminal,
 };
@@ -24,12 +26,16 @@ pub const LOOK_AGAIN: Duration = Duration::from_millis(5);
 pub struct Context {
     pub workspace: String,
     pub output: Output,
+    /// For a deployment or an instance to be ready.
+    pub waits: bool,
+    /// Set once the scheduler has answered, or may have a run of this command's. Until then a failure is final.
+    pub is_committed: Cell<bool>,
     connection: Mutex<Option<Connection>>,
 }
 
 impl Context {
     pub fn new(workspace: String, output: Output) -> Self {
-        Self { workspace, output, connection: Mutex::default() }
+        Self { workspace, output, waits: true, is_committed: Cell::new(false), connection: Mutex::default() }
     }
 
     /// Starts the home's scheduler if none is configured or running.
@@ -46,58 +52,122 @@ impl Context {
     }
 
     /// A scheduler that was started again may have another port. One that was stopped is not started.
-    pub async fn look_again(&self) -> anyhow::Result<()> {
-        if let Some(connection) = find_scheduler().await? {
+    pub async fn look_again(&self) {
+        if let Ok(Some(connection)) = find_scheduler().await {
             *self.connection.lock().await = Some(connection);
         }
-        Ok(())
+    }
+
+    /// Repeats a call through a restart or a takeover. `done` says how far it has come.
+    pub async fn patiently<T>(
+        &self,
+        done: impl Fn() -> u64,
+        call: impl AsyncFn(Connection) -> anyhow::Result<T>,
+    ) -> anyhow::Result<T> {
+        let (mut patience, mut has_warned) = (Patience::default(), false);
+        loop {
+            let error = match call(self.connect().await?).await {
+                Ok(value) => return Ok(value),
+                Err(error) if !self.is_committed.get() => return Err(error),
+                Err(error) => error,
+            };
+            let cause = error.downcast_ref().map(runyard_client::cause).unwrap_or_default();
+            patience.bear(error, done()).await?;
+            if !std::mem::replace(&mut has_warned, true) {
+                terminal::warn(format!("{cause}; trying again for a minute"));
+            }
+            self.look_again().await;
+        }
     }
 }
 
-fn variable(name: &str) -> Option<String> {
+pub fn variable(name: &str) -> Option<String> {
     env::var(name).ok().filter(|value| !value.is_empty())
 }
 
-pub fn configured_server() -> Option<String> {
-    variable("RUNYARD_SERVER").map(|url| if url.contains("://") { url } else { format!("http://{url}") })
+/// The addresses of the scheduler that is used in place of the home's.
+pub fn configured_server() -> Option<Vec<String>> {
+    variable("RUNYARD_SERVER")
+        .map(|text| parse_addresses(&text))
+        .or_else(|| Some(Home::locate().ok()?.login().ok()??.addresses))
+}
+
+/// One address, or several with commas between.
+pub fn parse_addresses(text: &str) -> Vec<String> {
+    let with_scheme = |address: &str| {
+        let is_loopback = ["localhost:", "127.", "[::1]"].iter().any(|start| address.starts_with(start));
+        let scheme = if address.contains("://") {
+            ""
+        } else if is_loopback {
+            "http://"
+        } else {
+            "https://"
+        };
+        format!("{scheme}{address}")
+    };
+    text.split([',', ' ']).filter(|address| !address.is_empty()).map(with_scheme).collect()
 }
 
 pub async fn find_scheduler() -> anyhow::Result<Option<Connection>> {
-    if let Some(url) = configured_server() {
+    if let Some(addresses) = variable("RUNYARD_SERVER").map(|text| parse_addresses(&text)) {
         let missing = || {
             bad_input(
                 "RUNYARD_SERVER is set, but RUNYARD_TOKEN is not",
-                "set it to the content of `token` in that scheduler's home",
+                "set it to a token from `runyard token create`, or use `runyard login`",
             )
         };
-        return Connection::new(&url, &variable("RUNYARD_TOKEN").ok_or_else(missing)?).map(Some);
+        let fingerprint = variable("RUNYARD_FINGERPRINT").unwrap_or_default();
+        let target = Target { addresses, fingerprint, ..Target::default() };
+        return Connection::new(&target, &variable("RUNYARD_TOKEN").ok_or_else(missing)?).map(Some);
     }
-    find_local_scheduler(&Home::locate()?).await
+    let home = Home::locate()?;
+    match home.login()? {
+        Some(login) => {
+            Connection::with_token(&JoinToken { secret: variable("RUNYARD_TOKEN").unwrap_or(login.secret), ..login })
+                .map(Some)
+        }
+        None => find_local_scheduler(&home).await,
+    }
 }
 
-async fn find_local_scheduler(home: &Home) -> anyhow::Result<Option<Connection>> {
+/// Waits for a scheduler that is starting.
+pub async fn presence(home: &Home) -> anyhow::Result<Option<Presence>> {
     loop {
         match home.server_state()? {
             ServerState::Stopped => return Ok(None),
             ServerState::Starting => tokio::time::sleep(LOOK_AGAIN).await,
-            ServerState::Running { url } => {
-                return Connection::new(&url, &variable("RUNYARD_TOKEN").map_or_else(|| home.token(), Ok)?).map(Some);
+            ServerState::Running(presence) => return Ok(Some(presence)),
+            ServerState::Busy(command) => {
+                return Err(refused(
+                    format!("`{command}` is at work on {}", home.path().display()),
+                    "wait for it to end",
+                ));
             }
         }
     }
 }
 
+async fn find_local_scheduler(home: &Home) -> anyhow::Result<Option<Connection>> {
+    let Some(Presence { addresses, fingerprint, installation, .. }) = presence(home).await? else { return Ok(None) };
+    let token = variable("RUNYARD_TOKEN").map_or_else(|| home.token(), Ok)?;
+    Connection::new(&Target { addresses, fingerprint, installation }, &token).map(Some)
+}
+
 async fn start_scheduler(home: &Home) -> anyhow::Result<Connection> {
+    #[cfg(target_os = "linux")]
+    runyard_scheduler::check_home(home.path(), &crate::commands::load_config(home)?).await?;
     home.create()?;
     let log_path = home.path().join("server.log");
-    let opened = fs::File::options().create(true).read(true).append(true).open(&log_path);
+    let opened = runyard_client::open_daemon_log(&log_path);
     let mut log = opened.with_context(|| format!("cannot write {}", log_path.display()))?;
     // Of several commands that start at once, one starts the scheduler and the rest find it.
-    let turn = fs::File::create(home.path().join("start.lock"))?;
+    let turn = std::fs::File::create(home.path().join("start.lock"))?;
     turn.lock()?;
     if let Some(connection) = find_local_scheduler(home).await? {
         return Ok(connection);
     }
+    let last_address = || std::fs::read_to_string(home.path().join("listen")).ok();
+    let address_before = last_address();
     let logged_before = log.metadata()?.len();
     let mut command = Command::new(env::current_exe()?);
     command.args(["server", "--personal"]).env("RUNYARD_HOME", home.path()).current_dir("/");
@@ -114,6 +184,11 @@ async fn start_scheduler(home: &Home) -> anyhow::Result<Connection> {
                 "Started",
                 format!("a scheduler in the background for {}; `runyard server stop` ends it", home.path().display()),
             );
+            if let Some(before) = address_before.filter(|before| last_address().as_ref() != Some(before)) {
+                terminal::warn(format!(
+                    "{before} is taken, so it has another port, which earlier nodes and join tokens do not know"
+                ));
+            }
             return Ok(connection);
         }
         if has_exited {

@@ -7,13 +7,40 @@ use std::{
 };
 
 use anyhow::Context;
+use runyard_proto::JoinToken;
+use serde::{Deserialize, Serialize};
 
 pub struct Home(PathBuf);
 
 pub enum ServerState {
     Stopped,
     Starting,
-    Running { url: String },
+    Running(Presence),
+    /// A restore or a migration has the home.
+    Busy(String),
+}
+
+/// What the process that has a home says of itself.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Presence {
+    pub pid: u32,
+    /// Where that id means this process: see [`process_namespace`].
+    pub namespace: String,
+    /// The command that has the home, if it is not a scheduler.
+    pub busy: Option<String>,
+    /// Why the scheduler does not lead, if it does not.
+    pub waits_for: Option<String>,
+    /// Its own URL, and then the other schedulers' addresses.
+    pub addresses: Vec<String>,
+    pub fingerprint: String,
+    pub installation: String,
+}
+
+/// A home can be shared with a container, or with another machine.
+pub fn process_namespace() -> String {
+    let namespace = fs::read_link("/proc/self/ns/pid").unwrap_or_default();
+    format!("{} {}", rustix::system::uname().nodename().to_string_lossy(), namespace.display())
 }
 
 impl Home {
@@ -40,6 +67,24 @@ impl Home {
         self.0.join("token")
     }
 
+    pub fn login_file(&self) -> PathBuf {
+        self.0.join("login")
+    }
+
+    /// What `runyard login` has kept.
+    pub fn login(&self) -> anyhow::Result<Option<JoinToken>> {
+        let text = match fs::read_to_string(self.login_file()) {
+            Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => {
+                return Ok(None);
+            }
+            read => read.with_context(|| format!("cannot read {}", self.login_file().display()))?,
+        };
+        let login = JoinToken::decode_text(&text).filter(|login| !login.addresses.is_empty());
+        login
+            .map(Some)
+            .with_context(|| format!("{} is damaged; use `runyard login` again", self.login_file().display()))
+    }
+
     pub fn token(&self) -> anyhow::Result<String> {
         let path = self.token_file();
         Ok(fs::read_to_string(&path)
@@ -48,7 +93,7 @@ impl Home {
             .into())
     }
 
-    /// A running scheduler keeps this file locked, and once it is ready has its URL in it.
+    /// A running scheduler keeps this file locked, and once it is ready has its [`Presence`] in it.
     pub fn server_file(&self) -> PathBuf {
         self.0.join("server.lock")
     }
@@ -61,8 +106,10 @@ impl Home {
         if file.try_lock_shared().is_ok() {
             return Ok(ServerState::Stopped);
         }
-        Ok(io::read_to_string(file)?
-            .strip_suffix('\n')
-            .map_or(ServerState::Starting, |url| ServerState::Running { url: url.into() }))
+        Ok(match serde_json::from_str(&io::read_to_string(file)?) {
+            Ok(Presence { busy: Some(command), .. }) => ServerState::Busy(command),
+            Ok(presence) => ServerState::Running(presence),
+            Err(_) => ServerState::Starting,
+        })
     }
 }

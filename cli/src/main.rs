@@ -5,10 +5,15 @@ mod connect;
 mod documents;
 mod error;
 mod follow;
+mod git;
 mod home;
+mod input;
 mod interrupt;
 mod output;
 mod project;
+mod shell;
+mod ssh;
+mod stand_in;
 mod terminal;
 
 use std::process::ExitCode;
@@ -26,7 +31,7 @@ struct Arguments {
     command: Command,
     #[command(flatten, next_help_heading = "Global options")]
     output: Output,
-    /// The workspace [default: default]
+    /// The workspace [default: RUNYARD_WORKSPACE, or what `configure` has set, or default]
     #[arg(short, long = "workspace-name", alias = "workspace", global = true, value_name = "NAME")]
     workspace: Option<String>,
     /// Accepted as in `az ml`, and ignored
@@ -35,15 +40,23 @@ struct Arguments {
     /// Accepted as in `az ml`, and ignored
     #[arg(long, global = true, hide = true)]
     subscription: Option<String>,
+    /// Do not wait for a deployment or an instance to be ready
+    #[arg(long, global = true, num_args = 0..=1, default_missing_value = "true", value_name = "BOOLEAN")]
+    no_wait: Option<String>,
+    /// Accepted as in `az ml`, and ignored
+    #[arg(long, aliases = ["debug", "verbose"], global = true, hide = true, action = clap::ArgAction::Count)]
+    only_show_errors: u8,
 }
 
 fn main() -> ExitCode {
-    let arguments = Arguments::parse();
     let run = || {
+        let Some(arguments) = stand_in::arguments()?.map(Arguments::parse_from) else { return Ok(ExitCode::SUCCESS) };
         let mut runtime = tokio::runtime::Builder::new_multi_thread();
         runtime.worker_threads(arguments.command.worker_threads()).enable_all();
         let runtime = runtime.build()?;
-        let context = Context::new(arguments.workspace.unwrap_or_default(), arguments.output);
+        let mut context =
+            Context::new(arguments.workspace.unwrap_or_else(commands::default_workspace), arguments.output);
+        context.waits = arguments.no_wait.is_none_or(|given| given.eq_ignore_ascii_case("false"));
         let result = runtime.block_on(arguments.command.run(&context));
         // A file that is still being hashed must not hold up the exit.
         runtime.shutdown_background();

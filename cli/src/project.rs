@@ -21,7 +21,7 @@ struct Candidate {
     document: Result<Document, Diagnostic>,
 }
 
-/// Every file is checked before anything is done. Computes come first, then assets, then jobs.
+/// Every file is checked before anything is done. They come in the order of their kinds, jobs last.
 pub fn load(paths: &[PathBuf], overrides: &Overrides) -> anyhow::Result<Vec<Document>> {
     let mut candidates = Vec::new();
     for path in paths {
@@ -44,7 +44,7 @@ pub fn load(paths: &[PathBuf], overrides: &Overrides) -> anyhow::Result<Vec<Docu
         }
     }
     for file in left_out {
-        terminal::step("Skipped", format!("{}, which is not a job, compute, environment or data file", file.display()));
+        terminal::step("Skipped", format!("{}, which is not a file of Azure ML's", file.display()));
     }
     if documents.is_empty() {
         return Err(bad_input(

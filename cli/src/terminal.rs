@@ -67,6 +67,17 @@ impl StatusLine {
         self.0.set_message(message.to_owned());
     }
 
+    /// Each is cut to the terminal's width, and the spinner is before the first.
+    pub fn show_lines(&self, lines: &[String]) {
+        if let Ok(style) = ProgressStyle::with_template("\n{spinner:.green} {msg}") {
+            self.0.set_style(style);
+        }
+        let width = usize::from(console::Term::stderr().size().1).saturating_sub(3);
+        self.0.set_message(
+            lines.iter().map(|line| console::truncate_str(line, width, "…")).collect::<Vec<_>>().join("\n  "),
+        );
+    }
+
     pub fn say_above(&self, line: &str) {
         self.0.suspend(|| say(line));
     }

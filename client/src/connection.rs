@@ -1,22 +1,40 @@
 //! One HTTP/2 connection that puts the token on every call.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use anyhow::Context;
+use hyper_util::rt::TokioIo;
 use runyard_proto::{
-    MAX_MESSAGE_BYTES, agents_client::AgentsClient, assets_client::AssetsClient, blobs_client::BlobsClient,
-    computes_client::ComputesClient, runs_client::RunsClient, server_client::ServerClient,
+    FRAME_BYTES, MAX_MESSAGE_BYTES, STREAM_WINDOW_BYTES, agents_client::AgentsClient, assets_client::AssetsClient,
+    blobs_client::BlobsClient, computes_client::ComputesClient, endpoints_client::EndpointsClient,
+    instances_client::InstancesClient, people_client::PeopleClient, runs_client::RunsClient,
+    schedules_client::SchedulesClient, secrets_client::SecretsClient, server_client::ServerClient,
+    tunnels_client::TunnelsClient, views_client::ViewsClient, webhooks_client::WebhooksClient,
+    workspaces_client::WorkspacesClient,
 };
 use tonic::{
-    Code, Request, Status,
+    Request, Status,
     metadata::AsciiMetadataValue,
     service::{Interceptor, interceptor::InterceptedService},
     transport::{Channel, Endpoint},
 };
 
+use crate::dial::Dialer;
+
+/// Where an installation's schedulers are.
+#[derive(Clone, Default)]
+pub struct Target {
+    pub addresses: Vec<String>,
+    /// Of the certificate that `https` addresses must show. If empty, the system's roots decide.
+    pub fingerprint: String,
+    /// If given, a scheduler of another installation is passed over.
+    pub installation: String,
+}
+
 #[derive(Clone)]
 pub struct Connection {
     channel: Channel,
+    dialer: Arc<Dialer>,
     bearer: Bearer,
 }
 
@@ -40,18 +58,36 @@ macro_rules! services {
 
 impl Connection {
     /// Connects on first use, and again after a break.
-    pub fn new(url: &str, token: &str) -> anyhow::Result<Self> {
-        let channel = Endpoint::from_shared(url.to_owned())
-            .with_context(|| format!("`{url}` is not a URL such as http://127.0.0.1:7070"))?
-            .connect_timeout(Duration::from_secs(10))
+    pub fn new(target: &Target, token: &str) -> anyhow::Result<Self> {
+        let dialer = Arc::new(Dialer::new(target)?);
+        let connector = dialer.clone();
+        // The dialer chooses the address and does TLS. This one only names the host, for a proxy in front.
+        let host = target.addresses[0].split_once("://").map_or("", |(_, host)| host);
+        let channel = Endpoint::from_shared(format!("http://{host}"))?
             // Without pings, a peer that vanished would leave a stream waiting for ever.
-            .http2_keep_alive_interval(Duration::from_secs(15))
-            .keep_alive_timeout(Duration::from_secs(30))
-            .connect_lazy();
+            .http2_keep_alive_interval(Duration::from_secs(4))
+            .keep_alive_timeout(Duration::from_secs(10))
+            .initial_stream_window_size(STREAM_WINDOW_BYTES)
+            .initial_connection_window_size(2 * STREAM_WINDOW_BYTES)
+            .max_frame_size(FRAME_BYTES)
+            .connect_with_connector_lazy(tower::service_fn(move |_| {
+                let dialer = connector.clone();
+                async move { dialer.connect().await.map(TokioIo::new) }
+            }));
         let mut header: AsciiMetadataValue =
             format!("Bearer {}", token.trim()).parse().ok().context("the token holds characters that no token has")?;
         header.set_sensitive(true);
-        Ok(Self { channel, bearer: Bearer(header) })
+        Ok(Self { channel, dialer, bearer: Bearer(header) })
+    }
+
+    pub fn with_token(token: &runyard_proto::JoinToken) -> anyhow::Result<Self> {
+        let runyard_proto::JoinToken { addresses, fingerprint, installation, secret, .. } = token.clone();
+        Self::new(&Target { addresses, fingerprint, installation }, &secret)
+    }
+
+    /// For the next time that it connects.
+    pub fn set_addresses(&self, addresses: &[String]) -> anyhow::Result<()> {
+        self.dialer.set_addresses(addresses)
     }
 
     services!(
@@ -59,15 +95,16 @@ impl Connection {
         assets: AssetsClient,
         blobs: BlobsClient,
         computes: ComputesClient,
+        endpoints: EndpointsClient,
+        instances: InstancesClient,
+        people: PeopleClient,
         runs: RunsClient,
-        server: ServerClient
+        schedules: SchedulesClient,
+        secrets: SecretsClient,
+        server: ServerClient,
+        tunnels: TunnelsClient,
+        views: ViewsClient,
+        webhooks: WebhooksClient,
+        workspaces: WorkspacesClient
     );
-}
-
-/// Whether the same call may succeed later. A broken connection shows as any of these.
-pub fn is_transient(status: &Status) -> bool {
-    matches!(
-        status.code(),
-        Code::Unavailable | Code::Unknown | Code::Cancelled | Code::Internal | Code::DeadlineExceeded
-    )
 }

@@ -1,21 +1,22 @@
 //! Downloading blobs, each checked against its hash.
 
-use std::{io::Write, path::Path};
+use std::path::Path;
 
 use anyhow::{Context, ensure};
 use prost::Message;
 use runyard_proto::{BlobChunk, DownloadBlobsRequest, Manifest, blob};
 use tempfile::NamedTempFile;
 use tokio::sync::mpsc;
+use tonic::Status;
 
-use crate::{Connection, OnProgress};
+use crate::{Connection, IncomingBlob, OnProgress, Patience, RESUMABLE_BYTES};
 
 const HASHES_A_CALL: usize = 20_000;
 
 /// Gets each blob's hash and a temporary file that holds it whole.
 pub type BlobSink = Box<dyn FnMut(&str, NamedTempFile) -> anyhow::Result<()> + Send>;
 
-/// `blobs` holds hashes and sizes. Temporary files are made in `staging`.
+/// `blobs` holds hashes and sizes. Unfinished files are kept in `staging`. A broken download goes on where it was.
 pub async fn download_blobs(
     connection: &Connection,
     blobs: &[(String, u64)],
@@ -24,51 +25,112 @@ pub async fn download_blobs(
     on_progress: OnProgress,
 ) -> anyhow::Result<()> {
     let (sender, receiver) = mpsc::channel(4);
-    let staging = staging.to_owned();
-    let writing = tokio::task::spawn_blocking(move || write_chunks(receiver, &staging, sink));
-    let (mut done, total) = (0, blobs.iter().map(|(_, size)| size).sum());
-    'calls: for blobs in blobs.chunks(HASHES_A_CALL) {
-        let hashes = blobs.iter().map(|(hash, _)| hash.clone()).collect();
-        let mut chunks = connection.blobs().download_blobs(DownloadBlobsRequest { hashes }).await?.into_inner();
-        while let Some(chunk) = chunks.message().await? {
-            done += chunk.data.len() as u64;
-            if sender.send(chunk).await.is_err() {
-                break 'calls;
+    let folder = staging.to_owned();
+    let writing = tokio::task::spawn_blocking(move || write_pieces(receiver, &folder, sink));
+    let total = blobs.iter().map(|(_, size)| size).sum();
+    let mut download = Download { connection, staging, sender, rest: blobs, offset: None, done: 0 };
+    let mut patience = Patience::default();
+    let fetched = async {
+        while !download.rest.is_empty() {
+            if let Err(error) = download.call(|done| on_progress(done, total)).await {
+                patience.bear(error, download.done).await?;
             }
-            on_progress(done, total);
         }
-    }
-    drop(sender);
-    let received = writing.await??;
-    ensure!(received == blobs.len(), "the scheduler sent {received} of {} files", blobs.len());
-    Ok(())
+        Ok(())
+    };
+    let fetched = fetched.await;
+    drop(download);
+    // A file that could not be written is the cause of the broken download, so it is reported first.
+    writing.await?.and(fetched)
 }
 
-fn write_chunks(mut chunks: mpsc::Receiver<BlobChunk>, staging: &Path, mut sink: BlobSink) -> anyhow::Result<usize> {
-    let failed = || format!("cannot write in {}", staging.display());
-    let (mut count, mut current) = (0, None);
-    while let Some(chunk) = chunks.blocking_recv() {
-        let (mut file, mut hasher) = match current.take() {
-            Some(partial) => partial,
-            None => (NamedTempFile::new_in(staging).with_context(failed)?, blake3::Hasher::new()),
+enum Piece {
+    Resumed(Box<IncomingBlob>),
+    Chunk(BlobChunk),
+}
+
+struct Download<'a> {
+    connection: &'a Connection,
+    staging: &'a Path,
+    sender: mpsc::Sender<Piece>,
+    rest: &'a [(String, u64)],
+    /// How much of the first of the rest has been passed on, once it has been begun.
+    offset: Option<u64>,
+    done: u64,
+}
+
+impl Download<'_> {
+    /// Fetches some of the rest.
+    async fn call(&mut self, on_progress: impl Fn(u64)) -> anyhow::Result<()> {
+        let (hash, size) = self.rest[0].clone();
+        if self.offset.is_none() && size >= RESUMABLE_BYTES {
+            let staging = self.staging.to_owned();
+            let begun = tokio::task::spawn_blocking(move || IncomingBlob::begin(&staging, &hash, size, size)).await?;
+            let begun = begun.with_context(|| cannot_write(self.staging))?;
+            (self.offset, self.done) = (Some(begun.length()), self.done + begun.length());
+            self.pass_on(Piece::Resumed(begun.into())).await?;
+        }
+        // Only a call's first blob can be resumed, so each large one starts a call.
+        let small = self.rest[1..].iter().take(HASHES_A_CALL).take_while(|(_, size)| *size < RESUMABLE_BYTES).count();
+        let hashes = self.rest[..=small].iter().map(|(hash, _)| hash.clone()).collect();
+        let request = DownloadBlobsRequest { hashes, offset: self.offset.unwrap_or(0) };
+        let mut chunks = self.connection.blobs().download_blobs(request).await?.into_inner();
+        for _ in 0..=small {
+            let mut is_whole = false;
+            while !is_whole {
+                let chunk = chunks.message().await?.ok_or_else(|| Status::unavailable("the download broke off"))?;
+                ensure!(chunk.hash == self.rest[0].0, "the scheduler sent a file that was not asked for");
+                self.done += chunk.data.len() as u64;
+                *self.offset.get_or_insert(0) += chunk.data.len() as u64;
+                is_whole = chunk.last;
+                self.pass_on(Piece::Chunk(chunk)).await?;
+                on_progress(self.done);
+            }
+            (self.rest, self.offset) = (&self.rest[1..], None);
+        }
+        // Read to its end, a stream need not be reset, and many resets look like an attack.
+        let _ = chunks.message().await;
+        Ok(())
+    }
+
+    async fn pass_on(&self, piece: Piece) -> anyhow::Result<()> {
+        self.sender.send(piece).await.ok().context("the download cannot be written")
+    }
+}
+
+fn cannot_write(folder: &Path) -> String {
+    format!("cannot write in {}", folder.display())
+}
+
+fn write_pieces(mut pieces: mpsc::Receiver<Piece>, staging: &Path, mut sink: BlobSink) -> anyhow::Result<()> {
+    let mut current = None;
+    while let Some(piece) = pieces.blocking_recv() {
+        let chunk = match piece {
+            Piece::Chunk(chunk) => chunk,
+            Piece::Resumed(begun) => {
+                current = Some(*begun);
+                continue;
+            }
         };
-        hasher.update(&chunk.data);
-        file.write_all(&chunk.data).with_context(failed)?;
+        let begun = current.take().map_or_else(|| IncomingBlob::begin(staging, &chunk.hash, 0, 0), Ok);
+        let mut blob = begun.with_context(|| cannot_write(staging))?;
+        blob.write(&chunk.data).with_context(|| cannot_write(staging))?;
         if chunk.last {
-            ensure!(hasher.finalize().to_hex().as_str() == chunk.hash, "the stored blob {} is damaged", chunk.hash);
-            sink(&chunk.hash, file)?;
-            count += 1;
+            sink(&chunk.hash, blob.finish()?.with_context(|| format!("the stored blob {} is damaged", chunk.hash))?)?;
         } else {
-            current = Some((file, hasher));
+            current = Some(blob);
         }
     }
-    Ok(count)
+    Ok(())
 }
 
 /// Its paths are safe to join to a folder.
 pub async fn download_manifest(connection: &Connection, hash: &str) -> anyhow::Result<Manifest> {
-    let mut chunks =
-        connection.blobs().download_blobs(DownloadBlobsRequest { hashes: vec![hash.into()] }).await?.into_inner();
+    let mut chunks = connection
+        .blobs()
+        .download_blobs(DownloadBlobsRequest { hashes: vec![hash.into()], offset: 0 })
+        .await?
+        .into_inner();
     let mut bytes = Vec::new();
     while let Some(chunk) = chunks.message().await? {
         bytes.extend_from_slice(&chunk.data);

@@ -1,15 +1,25 @@
-//! What the command line and the agent share: a connection to the scheduler, and file transfer over it.
+//! The way to the scheduler, and file transfer over it.
 
 mod connection;
+mod daemon_log;
+mod dial;
 mod download;
+mod hashes;
+mod incoming;
+mod retry;
 mod snapshot;
+pub mod tls;
+pub mod tunnel;
 mod upload;
 
 pub use crate::{
-    connection::{Connection, is_transient},
+    connection::{Connection, Target},
+    daemon_log::open_daemon_log,
     download::{BlobSink, download_blobs, download_manifest},
+    incoming::{IncomingBlob, RESUMABLE_BYTES},
+    retry::{Backoff, Patience, cause, is_transient},
     snapshot::{Snapshot, hash_file},
-    upload::{BlobSource, upload_blobs},
+    upload::{BlobSource, upload_blobs, upload_snapshot},
 };
 
 /// Called with the bytes moved so far, and the total.

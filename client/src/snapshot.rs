@@ -2,28 +2,69 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    ffi::OsStr,
     fs, io,
-    os::unix::fs::PermissionsExt,
-    path::Path,
+    os::unix::{ffi::OsStrExt, fs::PermissionsExt},
+    path::{Path, PathBuf},
 };
 
-use anyhow::{Context, bail};
+use anyhow::{Context, bail, ensure};
+use bytes::Bytes;
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
 use prost::Message;
 use runyard_proto::{ContentRole, File, Manifest, blob, text};
 use walkdir::WalkDir;
 
-use crate::BlobSource;
+use crate::{
+    BlobSource,
+    hashes::{Hashed, KnownHashes},
+};
 
 const LARGE_CODE_BYTES: u64 = 100 << 20;
+/// Not worth a thread.
+const FEW_FILES: usize = 64;
+const MOST_THREADS: usize = 8;
 
+#[derive(Default)]
 pub struct Snapshot {
     pub manifest: Manifest,
     /// The manifest's hash.
     pub hash: String,
-    /// Every file and the manifest itself, by hash.
-    pub blobs: BTreeMap<String, BlobSource>,
     pub warnings: Vec<String>,
+    encoded: Bytes,
+    /// What the manifest's paths are relative to.
+    folder: PathBuf,
+}
+
+/// Each thread gets a stretch of the items. Returns the first error, in their order.
+fn in_parallel<T: Send, U: Send>(
+    items: &mut [T],
+    work: impl Fn(&mut T) -> anyhow::Result<U> + Sync,
+) -> anyhow::Result<Vec<U>> {
+    let threads = std::thread::available_parallelism().map_or(1, |cores| cores.get().min(MOST_THREADS));
+    let work_on = |stretch: &mut [T]| stretch.iter_mut().map(&work).collect::<anyhow::Result<Vec<_>>>();
+    if items.len() < FEW_FILES {
+        return work_on(items);
+    }
+    std::thread::scope(|scope| {
+        let stretches = items.chunks_mut(items.len().div_ceil(threads));
+        let running: Vec<_> = stretches.map(|stretch| scope.spawn(|| work_on(stretch))).collect();
+        let mut all = Vec::new();
+        for thread in running {
+            all.extend(thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?);
+        }
+        Ok(all)
+    })
+}
+
+fn look_at(source: &Path) -> anyhow::Result<fs::Metadata> {
+    let metadata = fs::metadata(source).with_context(|| format!("cannot read {}", source.display()))?;
+    ensure!(metadata.is_file(), "{} is a socket, pipe or device; save its content to a file", source.display());
+    if metadata.len() > blob::MAX_FILE_BYTES {
+        let (size, limit) = (text::bytes(metadata.len()), text::bytes(blob::MAX_FILE_BYTES));
+        bail!("{} is {size}, and a file may be at most {limit}; split it", source.display());
+    }
+    Ok(metadata)
 }
 
 /// Returns its hash and size.
@@ -35,25 +76,60 @@ pub fn hash_file(file: impl io::Read) -> io::Result<(String, u64)> {
 
 impl Snapshot {
     /// Links are followed. `.git` is left out, and so is what the folder's ignore file names.
-    pub fn take(root: &Path, role: &ContentRole) -> anyhow::Result<Self> {
-        let mut snapshot =
-            Self { manifest: Manifest::default(), hash: String::new(), blobs: BTreeMap::new(), warnings: Vec::new() };
-        match root.file_name().filter(|_| !root.is_dir()) {
-            Some(name) => snapshot.add_file(root, utf8(Path::new(name))?)?,
+    /// `memory` is a folder in which hashes are kept for the next time.
+    pub fn take(root: &Path, role: &ContentRole, memory: Option<&Path>) -> anyhow::Result<Self> {
+        let name = root.file_name().filter(|_| !root.is_dir());
+        let folder = root.parent().filter(|_| name.is_some()).unwrap_or(root).to_owned();
+        let mut snapshot = Self { folder, ..Self::default() };
+        match name {
+            Some(name) => snapshot.add_file(utf8(Path::new(name))?)?,
             None => snapshot.add_folder(root, &Exclusions::read(root, role)?)?,
         }
-        snapshot.manifest.files.sort_by(|a, b| a.path.cmp(&b.path));
-        if *role == ContentRole::Code {
+        snapshot.hash_files(KnownHashes::of(root, memory))?;
+        snapshot.manifest.files.sort_unstable_by(|a, b| a.path.cmp(&b.path));
+        if matches!(role, ContentRole::Code | ContentRole::ComponentCode) {
             snapshot.warn_if_large(root);
         }
-        let encoded = snapshot.manifest.encode_to_vec();
-        snapshot.hash = blob::hash(&encoded);
-        snapshot.blobs.insert(snapshot.hash.clone(), BlobSource::Memory(encoded.into()));
+        snapshot.encoded = snapshot.manifest.encode_to_vec().into();
+        snapshot.hash = blob::hash(&snapshot.encoded);
         Ok(snapshot)
     }
 
+    /// Every file and the manifest itself, by hash.
+    pub fn blobs(&self) -> BTreeMap<String, BlobSource> {
+        let source = |file: &File| BlobSource::File { path: self.folder.join(&file.path), size: file.size };
+        let files = self.manifest.files.iter().map(|file| (file.hash.clone(), source(file)));
+        files.chain([(self.hash.clone(), BlobSource::Memory(self.encoded.clone()))]).collect()
+    }
+
+    /// Nothing is read until all is known to be within the limits.
+    fn hash_files(&mut self, known: KnownHashes) -> anyhow::Result<()> {
+        let (folder, files) = (&self.folder, &mut self.manifest.files);
+        let recalled = in_parallel(files, |file| {
+            let metadata = look_at(&folder.join(&file.path))?;
+            file.executable = metadata.permissions().mode() & 0o100 != 0;
+            Ok(known.recall(&metadata))
+        })?;
+        let has_news = recalled.iter().any(Option::is_none);
+        let hashed = in_parallel(&mut files.iter_mut().zip(recalled).collect::<Vec<_>>(), |(file, recalled)| {
+            let read = || {
+                let path = folder.join(&file.path);
+                Hashed::read(&path).with_context(|| format!("cannot read {}", path.display()))
+            };
+            let hashed = recalled.take().map_or_else(read, Ok)?;
+            (file.hash, file.size) = (hashed.hash.to_hex().as_str().into(), hashed.size);
+            Ok(hashed)
+        })?;
+        let _ = known.save(&hashed, has_news);
+        Ok(())
+    }
+
     fn add_folder(&mut self, root: &Path, exclusions: &Exclusions) -> anyhow::Result<()> {
-        let relative = |path: &Path| path.strip_prefix(root).unwrap_or(path).to_owned();
+        // Comparing them part by part would cost as much as the walk.
+        let start = root.join("").as_os_str().len();
+        let relative = |path: &Path| {
+            PathBuf::from(OsStr::from_bytes(path.as_os_str().as_bytes().get(start..).unwrap_or_default()))
+        };
         let walk = WalkDir::new(root).min_depth(1).follow_links(true).into_iter();
         let mut empty_folders = BTreeSet::new();
         for entry in
@@ -76,7 +152,7 @@ impl Snapshot {
             if entry.file_type().is_dir() {
                 empty_folders.insert(path);
             } else if entry.file_type().is_file() {
-                self.add_file(entry.path(), path)?;
+                self.add_file(path)?;
             } else {
                 self.warnings.push(format!("{} was left out: it is a socket, pipe or device", entry.path().display()));
             }
@@ -85,17 +161,15 @@ impl Snapshot {
         Ok(())
     }
 
-    fn add_file(&mut self, source: &Path, path: String) -> anyhow::Result<()> {
-        let failed = || format!("cannot read {}", source.display());
-        let metadata = fs::metadata(source).with_context(failed)?;
-        anyhow::ensure!(
-            metadata.is_file(),
-            "{} is a socket, pipe or device; save its content to a file",
-            source.display()
-        );
-        let (hash, size) = fs::File::open(source).and_then(hash_file).with_context(failed)?;
-        self.blobs.insert(hash.clone(), BlobSource::File { path: source.into(), size });
-        self.manifest.files.push(File { path, size, hash, executable: metadata.permissions().mode() & 0o100 != 0 });
+    fn add_file(&mut self, path: String) -> anyhow::Result<()> {
+        if self.manifest.files.len() == blob::MAX_FILES {
+            let (limit, source) = (blob::MAX_FILES, self.folder.join(path));
+            bail!(
+                "a folder may have at most {limit} files, and {} is one more; pack them into archives",
+                source.display()
+            );
+        }
+        self.manifest.files.push(File { path, ..File::default() });
         Ok(())
     }
 
@@ -118,6 +192,10 @@ impl Snapshot {
 }
 
 fn utf8(path: &Path) -> anyhow::Result<String> {
+    if path.as_os_str().len() > blob::MAX_PATH_BYTES {
+        let (start, limit) = (text::shorten(&path.to_string_lossy(), 80).into_owned(), blob::MAX_PATH_BYTES);
+        bail!("the path {start} is longer than {limit} bytes; shorten it, or list it in .amlignore");
+    }
     path.to_str()
         .map(Into::into)
         .with_context(|| format!("the name {} is not UTF-8; rename it, or list it in .amlignore", path.display()))
@@ -135,7 +213,7 @@ impl Exclusions {
     /// One file applies, and only at the root.
     fn read(root: &Path, role: &ContentRole) -> anyhow::Result<Self> {
         let names: &[_] = match role {
-            ContentRole::Code => &[".amlignore", ".gitignore"],
+            ContentRole::Code | ContentRole::ComponentCode => &[".amlignore", ".gitignore"],
             // Data is what a .gitignore usually lists.
             ContentRole::Data => &[".amlignore"],
             ContentRole::BuildContext { .. } => &[".dockerignore", ".amlignore", ".gitignore"],
@@ -159,6 +237,7 @@ impl Exclusions {
         if let ContentRole::BuildContext { dockerfile } = role {
             lines.push(format!("!/{dockerfile}"));
         }
+        lines.extend((*role == ContentRole::ComponentCode).then(|| "__pycache__/".into()));
         let mut builder = GitignoreBuilder::new("");
         for line in &lines {
             builder
@@ -202,7 +281,7 @@ mod tests {
             fs::create_dir_all(path.parent().unwrap()).unwrap();
             fs::write(path, content).unwrap();
         }
-        Snapshot::take(folder.path(), &role).unwrap().manifest.files.into_iter().map(|file| file.path).collect()
+        Snapshot::take(folder.path(), &role, None).unwrap().manifest.files.into_iter().map(|file| file.path).collect()
     }
 
     #[test]
@@ -230,7 +309,7 @@ mod tests {
         for (link, target) in [("broken", "nowhere"), ("circle", "."), ("good", "file")] {
             std::os::unix::fs::symlink(target, folder.path().join(link)).unwrap();
         }
-        let snapshot = Snapshot::take(folder.path(), &ContentRole::Code).unwrap();
+        let snapshot = Snapshot::take(folder.path(), &ContentRole::Code, None).unwrap();
         assert!(snapshot.manifest.files.iter().map(|file| &file.path).eq(["file", "good"]));
         assert_eq!((snapshot.manifest.empty_folders, snapshot.warnings.len()), (vec!["empty".into()], 2));
     }

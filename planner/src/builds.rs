@@ -7,14 +7,14 @@ use std::collections::BTreeSet;
 
 use runyard_proto::{Outcome, OutcomeKind, Phase, RunStatus};
 
-use crate::{Attempt, End, EnvironmentKey, MachineId, Planner, Run, RunId, RunKind, Stop, Timestamp};
+use crate::{Attempt, End, EnvironmentKey, MachineId, Planner, Rank, Run, RunId, RunKind, Stop, Timestamp};
 
 type BuildKey = (MachineId, EnvironmentKey);
 
 impl Planner {
     pub(crate) fn index_environment(&mut self, id: RunId) {
         let run = &self.runs[&id];
-        match (run.kind, &run.environment, self.build_key(run)) {
+        match (run.kind, &run.environment, self.build_key(run, 0)) {
             (RunKind::Command(_), Some(environment), _) => {
                 self.environment_users.entry(environment.clone()).or_default().insert(id);
             }
@@ -35,11 +35,12 @@ impl Planner {
         }
     }
 
-    /// Joins the build that is under way, or starts one on the attempt's node.
-    pub(crate) fn request_build(&mut self, now: Timestamp, id: RunId) {
-        let run = &self.runs[&id];
-        let attempt = run.live_attempt().filter(|attempt| attempt.may_need_build() && run.stop.is_none());
-        let (Some(attempt), Some(key)) = (attempt, self.build_key(run)) else { return };
+    /// Joins the build that is under way, or starts one on the rank's node.
+    pub(crate) fn request_build(&mut self, now: Timestamp, id: RunId, number: usize) {
+        let (run, rank) = (&self.runs[&id], self.rank(id, number));
+        let Some(key) = self.build_key(run, number).filter(|_| rank.may_need_build() && run.stop.is_none()) else {
+            return;
+        };
         if !self.builds.contains_key(&key) {
             let build_id = self.next_run_id();
             // No job's name can hold a dot, so this one is free.
@@ -47,14 +48,14 @@ impl Planner {
             self.admit(Run {
                 environment: Some(key.1.clone()),
                 timeout_seconds: Some(self.settings.build_timeout_seconds),
-                attempts: vec![Attempt::new(now, attempt.node.clone(), Vec::new())],
+                attempts: vec![Attempt::new(now, vec![Rank::new(rank.node.clone(), Vec::new())])],
                 ..Run::new(build_id, name, run.compute.clone(), RunKind::Build { started_for: id })
             });
         }
         let build = &self.runs[&self.builds[&key]];
         let build = (build.id, build.name.clone());
         if let Some(attempt) = self.run_mut(id).live_attempt_mut() {
-            attempt.build = Some(build);
+            attempt.ranks[number].build = Some(build);
         }
     }
 
@@ -62,8 +63,10 @@ impl Planner {
     pub(crate) fn stop_unneeded_builds(&mut self, now: Timestamp, environment: &EnvironmentKey) {
         let is_wanted = |key: &BuildKey, build: &Run| {
             // A queued run may be placed there next, so it counts too.
-            self.users(key)
-                .any(|run| self.waits_on(run, key) || (run.live_attempt().is_none() && run.compute == build.compute))
+            self.users(key).any(|run| {
+                self.waiting_ranks(run, key).next().is_some()
+                    || (run.live_attempt().is_none() && run.compute == build.compute)
+            })
         };
         let builds = self.builds.iter().filter(|(key, build)| key.1 == *environment && self.runs[build].stop.is_none());
         let unneeded = builds.filter(|(key, build)| !is_wanted(key, &self.runs[build]));
@@ -73,33 +76,47 @@ impl Planner {
         }
     }
 
+    /// The environment is ready on the build's machine. Whatever else the build does, no run there depends on it.
+    pub(crate) fn release_waiters(&mut self, build: RunId) {
+        let Some(key) = self.build_key(&self.runs[&build], 0).filter(|key| self.builds.get(key) == Some(&build)) else {
+            return;
+        };
+        self.builds.remove(&key);
+        for (waiter, number) in self.waiters(&key) {
+            let Some(attempt) = self.run_mut(waiter).live_attempt_mut() else { continue };
+            attempt.ranks[number].environment_built = true;
+            self.tell_ranks(waiter);
+        }
+    }
+
+    fn waiters(&self, key: &BuildKey) -> Vec<(RunId, usize)> {
+        self.users(key).flat_map(|run| self.waiting_ranks(run, key).map(|number| (run.id, number))).collect()
+    }
+
     pub(crate) fn end_build(&mut self, now: Timestamp, id: RunId, end: End, platform_failed: bool) {
+        if end.status == RunStatus::Completed {
+            self.release_waiters(id);
+        }
         let build = &self.runs[&id];
         let name = build.name.clone();
         let mut computes = BTreeSet::from([build.compute.clone()]);
-        let key = self.build_key(build).filter(|key| self.builds.get(key) == Some(&id));
+        let key = self.build_key(build, 0).filter(|key| self.builds.get(key) == Some(&id));
         if let Some(key) = &key {
             self.builds.remove(key);
         }
         self.end_run(now, id, end.clone());
         let Some(key) = key else { return };
 
-        let mut waiters: Vec<_> = self.users(&key).filter(|run| self.waits_on(run, &key)).map(|run| run.id).collect();
+        let mut waiters = self.waiters(&key);
         let reason = format!("Its environment was not built (see `runyard job logs -n {name}`). {}", end.reason);
-        if end.status == RunStatus::Completed {
-            for waiter in waiters {
-                let Some(attempt) = self.run_mut(waiter).live_attempt_mut() else { continue };
-                attempt.environment_built = true;
-                let node = attempt.node.clone();
-                self.touched.desired.insert(node);
-            }
-        } else if platform_failed {
+        if platform_failed {
             // An attempt that has not asked yet will ask for a build of its own.
-            waiters.retain(|id| self.runs[id].live_attempt().is_some_and(|attempt| attempt.phase == Phase::NeedsBuild));
-            for waiter in waiters {
-                self.conclude(now, waiter, Outcome::new(OutcomeKind::PlatformFailure, &reason));
+            waiters.retain(|(id, number)| self.rank(*id, *number).phase == Phase::NeedsBuild);
+            for (waiter, number) in waiters {
+                self.end_rank(now, waiter, number, Outcome::new(OutcomeKind::PlatformFailure, &reason));
             }
         } else {
+            let mut waiters: BTreeSet<_> = waiters.into_iter().map(|(id, _)| id).collect();
             // Queued runs would only repeat a failed build, one after another. A cancelled one says nothing of theirs.
             if end.status == RunStatus::Failed {
                 computes.extend(waiters.iter().map(|id| self.runs[id].compute.clone()));
@@ -114,17 +131,19 @@ impl Planner {
     }
 
     fn users(&self, key: &BuildKey) -> impl Iterator<Item = &Run> {
-        self.environment_users.get(&key.1).into_iter().flatten().map(|id| &self.runs[id])
+        self.environment_users.get(&key.1).into_iter().flatten().map(|id| &*self.runs[id])
     }
 
-    fn waits_on(&self, run: &Run, key: &BuildKey) -> bool {
-        run.stop.is_none()
-            && run.live_attempt().is_some_and(Attempt::may_need_build)
-            && self.build_key(run).as_ref() == Some(key)
+    fn waiting_ranks(&self, run: &Run, key: &BuildKey) -> impl Iterator<Item = usize> {
+        let ranks = run.live_attempt().filter(|_| run.stop.is_none()).into_iter().flat_map(Attempt::present);
+        let waits = move |(number, rank): &(usize, &Rank)| {
+            rank.may_need_build() && self.build_key(run, *number).as_ref() == Some(key)
+        };
+        ranks.filter(waits).map(|(number, _)| number)
     }
 
-    fn build_key(&self, run: &Run) -> Option<BuildKey> {
-        let machine = self.nodes.get(&run.live_attempt()?.node)?.machine_id()?;
+    fn build_key(&self, run: &Run, rank: usize) -> Option<BuildKey> {
+        let machine = self.nodes.get(&run.live_attempt()?.ranks[rank].node)?.machine_id()?;
         Some((machine.clone(), run.environment.clone()?))
     }
 }

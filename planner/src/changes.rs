@@ -2,9 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use runyard_proto::{Assignment, AttemptId};
+use runyard_proto::{Assignment, AttemptId, Phase};
 
-use crate::{Compute, ComputeName, Counters, Node, NodeName, Planner, Run, RunId, node::NodeEntry};
+use crate::{
+    Account, Compute, ComputeName, Counters, Node, NodeName, NodeSpan, Planner, Request, Run, RunId, UserName,
+    node::NodeEntry,
+};
 
 #[derive(Debug, Default)]
 pub struct Changes {
@@ -12,12 +15,17 @@ pub struct Changes {
     pub runs: Vec<Run>,
     pub nodes: Vec<Node>,
     pub computes: Vec<Compute>,
+    pub accounts: Vec<Account>,
+    /// To remove first, with their credentials: a machine that has joined since may have the same name.
     pub removed_nodes: Vec<NodeName>,
     pub removed_computes: Vec<ComputeName>,
     pub counters: Counters,
+    /// Of the removed nodes.
+    pub spans: Vec<NodeSpan>,
+    pub lost_nodes: Vec<LostNode>,
     /// To carry out once the records are stored.
     pub effects: Vec<Effect>,
-    /// The whole desired set of each node for which it may have changed.
+    /// The whole desired set of each agent for which it may have changed.
     pub desired: Vec<(NodeName, Vec<Assignment>)>,
     /// Computes whose queued runs may have another reason now.
     pub rescheduled: Vec<ComputeName>,
@@ -33,6 +41,13 @@ impl Changes {
     }
 }
 
+#[derive(Clone, Debug)]
+pub struct LostNode {
+    pub node: NodeName,
+    pub compute: ComputeName,
+    pub why: String,
+}
+
 /// Both are safe to repeat: the node's name is the provider's idempotency key.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Effect {
@@ -46,7 +61,11 @@ pub(crate) struct Touched {
     pub runs: BTreeSet<RunId>,
     pub ended: Vec<Run>,
     pub nodes: BTreeSet<NodeName>,
+    pub forgotten: Vec<NodeName>,
+    pub spans: Vec<NodeSpan>,
+    pub lost: Vec<LostNode>,
     pub computes: BTreeSet<ComputeName>,
+    pub accounts: BTreeSet<UserName>,
     pub desired: BTreeSet<NodeName>,
     pub to_schedule: BTreeSet<ComputeName>,
     pub scheduled: BTreeSet<ComputeName>,
@@ -71,17 +90,22 @@ impl Planner {
         let touched = std::mem::take(&mut self.touched);
         let mut changes = Changes {
             runs: touched.ended,
+            accounts: touched.accounts.iter().map(|user| self.accounts[user].record.clone()).collect(),
+            removed_nodes: touched.forgotten,
+            spans: touched.spans,
+            lost_nodes: touched.lost,
             counters: self.counters,
             effects: touched.effects,
             rescheduled: touched.scheduled.into_iter().collect(),
             ..Changes::default()
         };
-        changes.runs.extend(touched.runs.iter().filter_map(|run| self.runs.get(run).cloned()));
+        changes.runs.extend(touched.runs.iter().filter_map(|run| self.run(*run).cloned()));
         changes.runs.sort_by_key(|run| run.id);
-        for name in touched.nodes {
-            match self.nodes.get(&name) {
-                Some(node) => changes.nodes.push(node.record.clone()),
-                None => changes.removed_nodes.push(name),
+        for name in &touched.nodes {
+            if self.nodes.get(name).is_some_and(|node| node.stored.as_ref() != Some(&node.record))
+                && let Some(node) = self.nodes.get_mut(name)
+            {
+                changes.nodes.push(node.stored.insert(node.record.clone()).clone());
             }
         }
         for name in touched.computes {
@@ -90,24 +114,44 @@ impl Planner {
                 None => changes.removed_computes.push(name),
             }
         }
-        let nodes = touched.desired.iter().filter_map(|name| self.nodes.get(name));
-        changes.desired = nodes.map(|node| (node.record.name.clone(), self.assignments(node))).collect();
+        let agents: BTreeSet<_> =
+            touched.desired.iter().filter_map(|name| Some(self.nodes.get(name)?.agent())).collect();
+        let assignments =
+            |agent| self.with_slices(agent).iter().flat_map(|node| self.assignments(&self.nodes[node])).collect();
+        changes.desired = agents.into_iter().map(|agent| (agent.clone(), assignments(agent))).collect();
         changes
     }
 
     fn assignments(&self, node: &NodeEntry) -> Vec<Assignment> {
         let assignment = |run: &Run| {
             let attempt = run.live_attempt()?;
-            let limits = run.request().map(|request| request.limits(node.record.capacity)).unwrap_or_default();
+            let number = attempt.rank_on(&node.record.name)?;
+            let (rank, request) = (&attempt.ranks[number], run.request());
+            let limits = request.map(|request| request.limits(node.record.capacity)).unwrap_or_default();
+            let has_started = attempt.started_at.is_some() && rank.phase >= Phase::Running;
+            let peers = attempt.ranks.iter().filter(|_| !has_started).map(|peer| peer.contact.clone());
+            let host = request.filter(|it| *it == Request::Guest).and_then(|_| self.host_on(node)?.live_attempt());
+            let gpus = host.map_or(&rank.gpus, |host| &host.ranks[0].gpus);
             Some(Assignment {
-                id: Some(AttemptId { run: run.id.0, number: run.attempts.len() as u32 }),
-                stop: run.stop.is_some(),
-                environment_built: attempt.environment_built,
+                id: Some(AttemptId { run: run.id.0, number: run.attempts.len() as u32, rank: number as u32 }),
+                stop: run.stop.is_some() || (attempt.is_winding_down() && !rank.has_ended_by_itself()),
+                is_preempted: attempt.is_preempted(),
+                environment_built: rank.environment_built,
                 cpu_limit: limits.cpu_millis as f64 / 1000.0,
                 memory_limit: limits.memory,
-                gpu_uuids: attempt.gpus.iter().map(ToString::to_string).collect(),
+                gpu_uuids: gpus.iter().map(ToString::to_string).collect(),
+                shares_gpu: host.is_some() || request.is_some_and(|request| request.fraction().is_some()),
+                discard: false,
+                has_started,
+                node: rank.node.to_string(),
+                peers: peers.collect::<Option<_>>().unwrap_or_default(),
             })
         };
-        node.runs.iter().filter_map(|run| assignment(&self.runs[run])).collect()
+        let discarded = node.record.abandoned.iter().map(|abandoned| Assignment {
+            id: Some(AttemptId { run: abandoned.run.0, number: abandoned.attempt, rank: abandoned.rank }),
+            discard: true,
+            ..Assignment::default()
+        });
+        node.runs.iter().filter_map(|run| assignment(&self.runs[run])).chain(discarded).collect()
     }
 }

@@ -1,11 +1,14 @@
 //! A compute, and its creation and deletion.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use runyard_proto::text;
 use serde::{Deserialize, Serialize};
 
-use crate::{Capacity, ComputeName, NodeName, Planner, Refusal, RunId, Timestamp, queue::Queue};
+use crate::{
+    Capacity, ComputeName, NodeName, Planner, Quota, Refusal, RunId, Timestamp, UserName, queue::Queue,
+    quotas::Tenancy, reservation::Reservation,
+};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Compute {
@@ -18,11 +21,62 @@ pub struct Compute {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Policy {
-    pub provider: String,
+    /// `None` for an attached compute, whose machines join by themselves and are never released.
+    pub provider: Option<String>,
     pub node_capacity: Capacity,
     pub min_nodes: u32,
     pub max_nodes: u32,
     pub idle_seconds: u64,
+    /// Its nodes are parts of attached machines, which the planner carves out itself.
+    #[serde(default)]
+    pub pool: Option<Pool>,
+    /// In place of the setting.
+    #[serde(default)]
+    pub start_timeout_seconds: Option<u64>,
+    /// For a node and an hour.
+    #[serde(default)]
+    pub price: Option<f64>,
+    /// Its nodes are on a machine that other computes' nodes may be on too.
+    #[serde(default)]
+    pub shares_machine: bool,
+    /// Its nodes may be taken away.
+    #[serde(default)]
+    pub is_low_priority: bool,
+    /// `*` stands for each user who is not named.
+    #[serde(default)]
+    pub quotas: BTreeMap<UserName, Quota>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Pool {
+    /// The attached computes whose machines it uses. Empty means all.
+    pub of: Vec<ComputeName>,
+}
+
+impl Policy {
+    /// It cannot grow, and its nodes offer all that their machines have.
+    pub const ATTACHED: Self = Self {
+        provider: None,
+        node_capacity: Capacity { cpu_millis: u64::MAX, memory: u64::MAX, gpus: u32::MAX },
+        min_nodes: 0,
+        max_nodes: 0,
+        idle_seconds: 0,
+        pool: None,
+        start_timeout_seconds: None,
+        price: None,
+        shares_machine: false,
+        is_low_priority: false,
+        quotas: BTreeMap::new(),
+    };
+
+    /// All such computes are served as one queue.
+    pub(crate) fn competes_for_machines(&self) -> bool {
+        self.is_attached() || self.pool.is_some() || self.shares_machine
+    }
+
+    pub fn is_attached(&self) -> bool {
+        self.provider.is_none()
+    }
 }
 
 /// Kept until a node of the compute next starts.
@@ -37,11 +91,27 @@ pub(crate) struct ComputeEntry {
     pub record: Compute,
     pub nodes: BTreeSet<NodeName>,
     pub queue: Queue,
+    /// Of the users who have live commands on it.
+    pub tenancies: BTreeMap<UserName, Tenancy>,
+    /// As they were last worked out.
+    pub reservations: Vec<Reservation>,
+    /// The nodes of those before them.
+    pub kept_before: BTreeSet<NodeName>,
+    /// When a run last succeeded on it.
+    pub last_success: Option<Timestamp>,
 }
 
 impl ComputeEntry {
     pub fn new(record: Compute) -> Self {
-        Self { record, nodes: BTreeSet::new(), queue: Queue::default() }
+        Self {
+            record,
+            nodes: BTreeSet::new(),
+            queue: Queue::default(),
+            tenancies: BTreeMap::new(),
+            reservations: Vec::new(),
+            kept_before: BTreeSet::new(),
+            last_success: None,
+        }
     }
 }
 
@@ -52,7 +122,9 @@ impl Planner {
             if entry.record.deleting {
                 return Err(Refusal::ComputeBeingDeleted(name));
             }
-            let reshaped = old.node_capacity != policy.node_capacity || old.provider != policy.provider;
+            let reshaped = old.node_capacity != policy.node_capacity
+                || old.provider != policy.provider
+                || old.pool.is_some() != policy.pool.is_some();
             if reshaped && !(entry.nodes.is_empty() && entry.queue.is_empty()) {
                 return Err(Refusal::ComputeInUse(name));
             }
@@ -67,7 +139,7 @@ impl Planner {
 
     pub(crate) fn delete_compute(&mut self, name: &ComputeName) -> Result<(), Refusal> {
         let entry = self.computes.get(name).ok_or_else(|| Refusal::UnknownCompute(name.clone()))?;
-        let placed = entry.nodes.iter().flat_map(|node| &self.nodes[node].runs).copied();
+        let placed = entry.nodes.iter().flat_map(|node| self.runs_on_machine_of(node));
         self.refuse_if_any(placed.chain(entry.queue.runs()))?;
         self.compute_mut(name).record.deleting = true;
         self.touched.compute(name);
@@ -77,6 +149,10 @@ impl Planner {
     pub(crate) fn refuse_if_any(&self, runs: impl Iterator<Item = RunId>) -> Result<(), Refusal> {
         let names = text::some_of(runs.map(|run| self.runs[&run].name.as_str()));
         if names.is_empty() { Ok(()) } else { Err(Refusal::LiveRuns(names)) }
+    }
+
+    pub(crate) fn policy_of(&self, node: &NodeName) -> &Policy {
+        &self.computes[&self.nodes[node].record.compute].record.policy
     }
 
     pub(crate) fn compute_mut(&mut self, name: &ComputeName) -> &mut ComputeEntry {

@@ -1,136 +1,226 @@
-//! Why things are as they are. Reasons are worked out when read, so that keeping them true costs nothing.
+//! Why a run is as it is. Reasons are worked out when read, so that keeping them true costs nothing.
 
-use runyard_proto::{self as proto, Phase, text};
+use runyard_proto::{Explanation, NodeVerdict, Phase, Priority, RunStatus, text};
 
 use crate::{
-    Compute, ComputeName, Node, NodeState, Planner, Request, Run, RunKind, RunName, Stop, Timestamp, node::NodeEntry,
+    Attempt, Interruption, NodeState, Planner, Rank, Request, Run, RunKind, Stop, Timestamp,
+    node::NodeEntry,
+    order::{Claim, Class},
+    queue::Group,
+    quotas::Excess,
+    reservation::Reservation,
 };
-
-pub struct ComputeView {
-    pub compute: Compute,
-    pub nodes: Vec<NodeView>,
-    pub queued_runs: usize,
-}
-
-pub struct NodeView {
-    pub node: Node,
-    pub state: proto::NodeState,
-    pub reason: String,
-    pub runs: Vec<RunName>,
-}
 
 impl Planner {
     /// What a live run is doing or waiting for.
     pub fn explain(&self, now: Timestamp, run: &Run) -> String {
-        let Some(attempt) = run.live_attempt() else {
-            let waiting = run.request().map(|request| self.explain_wait(now, run, request)).unwrap_or_default();
-            return match run.attempts.last().and_then(|attempt| attempt.end.as_ref()) {
-                Some(end) => format!("{waiting} This is a retry: {}", end.reason),
-                None => waiting,
-            };
-        };
-        let node = &attempt.node;
-        if let state @ NodeState::Unreachable { .. } = &self.nodes[node].record.state {
-            let left = self.time_left(now, state);
-            return format!("Node {node} is unreachable. Unless it returns within {left}, this attempt is lost.");
+        if run.is_controlled() {
+            return self.explain_controlled(now, run);
         }
-        match (run.stop, attempt.phase, &attempt.build) {
-            (_, Phase::Finalizing | Phase::Done, _) => format!("Storing its results from {node}."),
-            (Some(Stop::Timeout), ..) => format!("Stopping on {node}, since its time limit has passed."),
-            (Some(_), ..) => format!("Stopping on {node}: it gets TERM, and KILL after the grace period."),
-            _ if matches!(run.kind, RunKind::Build { .. }) => format!("Building on {node}."),
-            (None, Phase::Running, _) => format!("Running on {node}."),
-            (None, _, Some((_, build))) if attempt.may_need_build() => {
-                format!("Waiting on {node} for {build} to build its environment.")
-            }
-            (None, ..) => format!("Preparing on {node}."),
+        if let Some(attempt) = run.live_attempt() {
+            return self.explain_attempt(now, run, attempt);
+        }
+        let waiting = run.group().map(|group| self.explain_wait(now, run, &group)).unwrap_or_default();
+        match run.attempts.last().and_then(|attempt| attempt.end.as_ref()) {
+            Some(end) => format!("{waiting} This is a retry: {}", end.reason),
+            None => waiting,
         }
     }
 
-    fn explain_wait(&self, now: Timestamp, run: &Run, request: Request) -> String {
+    fn explain_attempt(&self, now: Timestamp, run: &Run, attempt: &Attempt) -> String {
+        let ranks = || attempt.present().map(|(_, rank)| rank);
+        let mut records = ranks().map(|rank| &self.nodes[&rank.node].record);
+        if let Some(node) = records.find(|node| matches!(node.state, NodeState::Unreachable { .. })) {
+            let (name, left) = (&node.name, self.time_left(now, node));
+            return format!("Node {name} is unreachable. Unless it returns within {left}, this attempt is lost.");
+        }
+        let names =
+            |wanted: fn(&Rank) -> bool| text::some_of(ranks().filter(|it| wanted(it)).map(|it| it.node.as_str()));
+        let (nodes, building) = (names(|_| true), ranks().find(|rank| rank.build.is_some() && rank.may_need_build()));
+        let failed = attempt.ranks.iter().find(|rank| rank.has_ended_by_itself() && !rank.has_succeeded());
+        match (run.stop, attempt.phase(), &attempt.interruption) {
+            (_, Phase::Finalizing | Phase::Done, _) => format!("Storing its results from {nodes}."),
+            (Some(Stop::Timeout), ..) => format!("Stopping on {nodes}, since its time limit has passed."),
+            (Some(_), ..) => format!("Stopping on {nodes}: it gets TERM, and KILL after the grace period."),
+            (.., Some(Interruption::Preempted(why))) => {
+                format!(
+                    "Being preempted on {nodes} {why}: it gets TERM, and is queued again once its outputs are saved."
+                )
+            }
+            (.., Some(Interruption::Hung)) => format!("Stopping on {nodes}, since it makes no progress."),
+            _ if let Some(rank) = failed => format!("Stopping on {nodes}, since it has failed on {}.", rank.node),
+            _ if matches!(run.kind, RunKind::Build { .. }) => format!("Building on {nodes}."),
+            (_, Phase::Running, _) => format!("Running on {nodes}."),
+            _ if let Some(Rank { node, build: Some((_, build)), .. }) = building => {
+                format!("Waiting on {node} for {build} to build its environment.")
+            }
+            _ if ranks().all(|rank| rank.contact.is_some()) => format!("Preparing on {nodes}."),
+            _ => format!("Preparing on {}.", names(|rank| rank.contact.is_none())),
+        }
+    }
+
+    fn explain_wait(&self, now: Timestamp, run: &Run, group: &Group) -> String {
         let compute = &run.compute;
-        let entry = &self.computes[compute];
+        let (entry, policy) = (&self.computes[compute], &self.computes[compute].record.policy);
         if self.halting {
             return "The scheduler is stopping. The run stays queued until it is started again.".into();
         }
-        let place =
-            format!("Place {} of {} in the queue of {compute}", entry.queue.place_of(run.id), entry.queue.len());
-        let forecast = self.forecast(compute).places.into_iter().find(|(id, _)| *id == run.id);
+        let mut place =
+            format!("Place {} of {} in the queue of {compute}", self.place_of(now, run, group), entry.queue.len());
+        if let Some(over_quota) = self.explain_quota(now, run, group) {
+            return format!("{place}. {over_quota}");
+        }
+        if group.demand.nodes > 1 {
+            place = format!("It needs {} nodes at once. {place}", group.demand.nodes);
+        }
+        let obstacles = || {
+            let (first, more) = self.verdicts(now, run, group, text::MOST_NAMED);
+            text::and_more(&first.iter().map(|it| format!("{} {}", it.node, it.obstacle)).collect::<Vec<_>>(), more)
+        };
+        if policy.pool.is_some() && self.has_headroom(compute) {
+            return match obstacles() {
+                none if none.is_empty() => {
+                    format!("{place}, whose pool has no machine. `runyard compute attach` adds one.")
+                }
+                obstacles => format!("{place}, whose pool has no room for a node: {obstacles}."),
+            };
+        }
+        let places = if policy.is_attached() { Vec::new() } else { self.forecast(now, compute).places };
+        let forecast = places.into_iter().find(|(id, _)| *id == run.id);
         match (forecast.map(|(_, node)| node), &entry.record.failure) {
-            (Some(Some(node)), _) if self.nodes[&node].is_starting() => format!("Waiting for node {node} to start."),
+            (Some(Some(node)), failure) if self.nodes[&node].is_starting() => {
+                let last = failure
+                    .as_ref()
+                    .map(|it| format!(" The last could not be started: {}.", it.error.trim_end_matches('.')));
+                format!("Waiting for node {node} to start.{}", last.unwrap_or_default())
+            }
+            (None, Some(failure)) if self.nodes_of(compute).any(NodeEntry::is_releasing) => format!(
+                "{place}. A node could not be started: {}. The next try is in {}, once the provider has cleared that away.",
+                failure.error.trim_end_matches('.'),
+                text::seconds(now.seconds_until(failure.retry_at)),
+            ),
             (Some(None), Some(failure)) => format!(
                 "{place}. A node could not be started: {}. The next try is in {}.",
                 failure.error.trim_end_matches('.'),
                 text::seconds(now.seconds_until(failure.retry_at)),
             ),
+            _ if policy.is_attached() && entry.nodes.is_empty() => {
+                format!("{place}, which no machine has joined. `runyard compute join-token -n {compute}` says how.")
+            }
+            _ if policy.is_attached() => format!("{place}: {}.", obstacles()),
             _ if entry.nodes.is_empty() => {
-                format!("{place}, which has max_instances {}.", entry.record.policy.max_nodes)
+                format!("{place}, which has max_instances {}.", policy.max_nodes)
             }
             _ => format!(
                 "{place}, which has {} of at most {}: {}.",
                 entry.nodes.len(),
-                text::counted(entry.record.policy.max_nodes, "node"),
-                text::some_of(self.nodes_of(compute).map(|node| self.explain_obstacle(node, request))),
+                text::counted(policy.max_nodes, "node"),
+                obstacles(),
             ),
         }
     }
 
-    fn explain_obstacle(&self, node: &NodeEntry, request: Request) -> String {
-        let name = &node.record.name;
-        match (&node.record.state, &node.unready) {
-            (NodeState::Starting { .. }, _) => return format!("{name} is starting for runs ahead of it"),
-            (NodeState::Unreachable { .. }, _) => return format!("{name} is unreachable"),
-            (NodeState::Releasing { .. }, _) => return format!("{name} is being released"),
-            (NodeState::Connected, Some(why)) => return format!("{name} takes no work ({why})"),
-            (NodeState::Connected, None) => {}
+    fn explain_quota(&self, now: Timestamp, run: &Run, group: &Group) -> Option<String> {
+        let (owner, allowance) = (&group.owner, self.allowance(&run.compute, &group.owner));
+        if let Some(Excess { limit, held, wanted }) = self.excess(&run.compute, &group.demand, allowance) {
+            return Some(format!(
+                "The quota of {owner} there is {limit}. Their runs hold {held}, and this needs {wanted}."
+            ));
         }
-        let holders = node.runs.iter().map(|run| &self.runs[run]).filter(|run| run.request().is_some());
-        let holders = text::some_of(holders.map(|run| run.name.as_str()));
-        match (node.room.fit(request), self.real_room(node).fit(request)) {
-            (_, Ok(())) => format!("{name} is kept for a larger run ahead of it"),
-            (Ok(()), Err(_)) => format!("{name} shares its machine's GPUs, which other runs hold"),
-            (Err(shortfall), _) if holders.is_empty() => format!("{name} has only {}", shortfall.describe().1),
-            (Err(_), _) => format!("{name} is held by {holders}"),
-        }
+        let own = self.turn(now, &run.compute, group, run.id);
+        let groups = self.computes[&run.compute].queue.groups().filter(|_| !allowance.is_unlimited());
+        let mut earlier =
+            groups.filter(|(it, runs)| it.owner == *owner && self.turn(now, &run.compute, it, runs[0]) < own);
+        let (_, runs) = earlier.find(|(other, _)| {
+            let wanted = self.least_holding(&run.compute, &other.demand);
+            !allowance.allows(wanted)
+                && allowance.untouched().allows(wanted)
+                && self.excess(&run.compute, &group.demand, allowance.less(wanted)).is_some()
+        })?;
+        Some(format!("What is left of the quota of {owner} is kept for {}, which is ahead.", self.runs[&runs[0]].name))
     }
 
-    pub fn compute_names(&self) -> impl Iterator<Item = &ComputeName> {
-        self.computes.keys()
-    }
-
-    pub fn view_compute(&self, now: Timestamp, name: &ComputeName) -> Option<ComputeView> {
-        let entry = self.computes.get(name)?;
-        let releases = self.planned_releases(name);
-        let view = |node: &NodeEntry| {
-            let release = releases.iter().find(|(_, name)| *name == node.record.name).map(|(due, _)| *due);
-            let (state, reason) = self.explain_node(now, node, release);
-            let runs = node.runs.iter().map(|run| self.runs[run].name.clone()).collect();
-            NodeView { node: node.record.clone(), state, reason, runs }
+    /// For a run that makes children, it is about the first of them that waits.
+    pub fn explain_fully(&self, now: Timestamp, run: &Run) -> Explanation {
+        let run = self.first_queued(run).unwrap_or(run);
+        let brief = Explanation {
+            name: run.name.to_string(),
+            status: run.status().into(),
+            reason: self.explain(now, run),
+            request: run.demand().map(|demand| demand.describe()).unwrap_or_default(),
+            ..Explanation::default()
         };
-        let nodes = self.nodes_of(name).map(view).collect();
-        Some(ComputeView { compute: entry.record.clone(), nodes, queued_runs: entry.queue.len() })
-    }
-
-    fn explain_node(&self, now: Timestamp, node: &NodeEntry, release: Option<Timestamp>) -> (proto::NodeState, String) {
-        use proto::NodeState as Shown;
-        let state = &node.record.state;
-        match (state, &node.unready, release) {
-            (NodeState::Starting { .. }, ..) => (Shown::Starting, "Its agent has not connected yet.".into()),
-            (NodeState::Unreachable { .. }, ..) => {
-                (Shown::Unreachable, format!("Its agent is silent. It is given up in {}.", self.time_left(now, state)))
-            }
-            (NodeState::Releasing { why }, ..) => (Shown::Releasing, format!("Being released, since {why}.")),
-            (_, Some(why), _) => (Shown::Draining, format!("It takes no work: {why}.")),
-            _ if !node.runs.is_empty() => (Shown::Busy, String::new()),
-            (.., Some(due)) => (Shown::Idle, format!("To be released in {}.", text::seconds(now.seconds_until(due)))),
-            _ if self.computes[&node.record.compute].queue.is_empty() => {
-                (Shown::Idle, "Kept to satisfy min_instances.".into())
-            }
-            _ => (Shown::Idle, "Kept for a queued run.".into()),
+        let Some(group) = run.group().filter(|_| run.status() == RunStatus::Queued) else { return brief };
+        let (nodes, _) = self.verdicts(now, run, &group, usize::MAX);
+        Explanation {
+            place: self.place_of(now, run, &group) as u64,
+            standing: self.explain_standing(now, run, &group),
+            remedies: self.remedies(now, run, &group, &nodes),
+            starts_by: self.own_reservation(run).and_then(|kept| kept.starts_by).map_or(0, |at| at.0),
+            nodes,
+            ..brief
         }
     }
 
-    fn time_left(&self, now: Timestamp, state: &NodeState) -> String {
-        text::seconds(self.node_deadline(state).map_or(0, |deadline| now.seconds_until(deadline)))
+    fn own_reservation(&self, run: &Run) -> Option<&Reservation> {
+        self.computes[&run.compute].reservations.iter().find(|kept| kept.run == run.id)
+    }
+
+    fn explain_standing(&self, now: Timestamp, run: &Run, group: &Group) -> String {
+        let (turn, owner, priority) =
+            (self.turn(now, &run.compute, group, run.id), &group.owner, group.priority.name());
+        let class = match turn.class {
+            Class::Overdue => return "It has waited so long that it goes ahead of every priority.".into(),
+            Class::Ordinary(_) => format!("Its priority is {priority}."),
+            Class::Spot(_) => format!("It is a spot run of {priority} priority, and waits behind all others."),
+        };
+        let claim = match turn.claim {
+            Claim::Head => "Within that it is first, since nodes are being kept for it.".into(),
+            Claim::Age => format!("Within that it goes by its age, since {owner} had nothing else on the compute."),
+            Claim::FairShare { score } => format!(
+                "Within that, whoever uses least goes first, and {owner} is at {:.1} (GPUs held now, plus their recent mean).",
+                score as f64 / 1000.0
+            ),
+        };
+        let overdue = self.overdue_at(&run.compute, group, run.id);
+        let overdue = overdue.map(|at| format!(" In {} it goes ahead of all.", text::seconds(now.seconds_until(at))));
+        format!("{class} {claim}{}", overdue.unwrap_or_default())
+    }
+
+    fn remedies(&self, now: Timestamp, run: &Run, group: &Group, nodes: &[NodeVerdict]) -> Vec<String> {
+        let (compute, policy) = (&run.compute, &self.computes[&run.compute].record.policy);
+        if self.explain_quota(now, run, group).is_some() {
+            let end = format!("Let other runs of {} on {compute} end, or cancel them.", group.owner);
+            return vec![end, format!("An admin can raise `quotas` with `runyard compute update -n {compute}`.")];
+        }
+        let is_behind = self.place_of(now, run, group) > 1;
+        let headroom = if policy.pool.is_some() { self.slices_allowed(compute, 0) } else { self.headroom(compute) };
+        let is_full = headroom < group.demand.nodes as usize;
+        let remedies = [
+            (
+                group.is_spot && !nodes.is_empty(),
+                "Without `job_tier: spot` it would not wait behind other runs.".into(),
+            ),
+            (
+                is_behind && group.priority != Priority::High,
+                "With `queue_settings.priority: high` it would go ahead of runs of lower priority.".into(),
+            ),
+            (
+                group.demand.request == Request::WholeNode && !nodes.is_empty(),
+                "With `resources: {gpu: N}` or `{cpu: N}` it would need only a part of a node.".into(),
+            ),
+            (
+                !policy.is_attached() && is_full,
+                format!(
+                    "`runyard compute update -n {compute} --max-instances N` allows more than {}.",
+                    text::counted(policy.max_nodes, "node")
+                ),
+            ),
+            (
+                policy.is_attached() || (policy.pool.is_some() && !is_full),
+                "`runyard compute attach` adds a machine.".into(),
+            ),
+        ];
+        remedies.into_iter().filter_map(|(applies, remedy)| applies.then_some(remedy)).collect()
     }
 }

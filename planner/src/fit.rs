@@ -1,7 +1,11 @@
 //! The one test of whether a run fits a node. Placement, scale-up and explanations all use it.
 
+use std::collections::BTreeMap;
+
 use runyard_proto::text;
 use serde::{Deserialize, Serialize};
+
+use crate::GpuId;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Capacity {
@@ -18,26 +22,85 @@ pub enum Request {
         cpu_millis: Option<u64>,
         memory: u64,
         gpus: u32,
+        /// If above 0, `gpus` is 1, and other such runs on the node may have the rest of that GPU.
+        #[serde(default)]
+        gpu_thousandths: u32,
     },
+    /// A job on an instance. It takes all the CPUs, and so waits for the one before it. It starts only beside the
+    /// instance's own run, which takes none, and uses that run's GPUs.
+    Guest,
+}
+
+impl Capacity {
+    /// The request for exactly this much.
+    pub(crate) fn as_share(self) -> Request {
+        Request::Share { cpu_millis: Some(self.cpu_millis), memory: self.memory, gpus: self.gpus, gpu_thousandths: 0 }
+    }
+
+    /// The largest part that it is of any of `whole`'s resources.
+    pub(crate) fn part_of(self, whole: Self) -> f64 {
+        let parts =
+            [(self.cpu_millis, whole.cpu_millis), (self.memory, whole.memory), (self.gpus.into(), whole.gpus.into())];
+        parts.into_iter().map(|(part, whole)| part as f64 / whole.max(1) as f64).fold(0.0, f64::max)
+    }
 }
 
 impl Request {
+    /// That of an instance's own run.
+    pub fn hosting(gpus: u32) -> Self {
+        Self::Share { cpu_millis: Some(0), memory: 0, gpus, gpu_thousandths: 0 }
+    }
+
+    pub(crate) fn is_hosting(self) -> bool {
+        matches!(self, Self::Share { cpu_millis: Some(0), .. })
+    }
+
     /// What it takes of a node of this capacity.
     pub(crate) fn need(self, node: Capacity) -> Capacity {
         match self {
             Self::WholeNode => node,
-            Self::Share { cpu_millis, memory, gpus } => {
+            Self::Guest => Capacity { cpu_millis: node.cpu_millis, ..Capacity::default() },
+            Self::Share { cpu_millis, memory, gpus, .. } => {
                 Capacity { cpu_millis: cpu_millis.unwrap_or(node.cpu_millis.min(1000)), memory, gpus }
             }
         }
     }
 
+    /// The request for what it takes of a node of this capacity, on any node.
+    pub(crate) fn as_on(self, node: Capacity) -> Self {
+        let Capacity { cpu_millis, memory, gpus } = self.need(node);
+        Self::Share { cpu_millis: Some(cpu_millis), memory, gpus, gpu_thousandths: self.fraction().unwrap_or(0) }
+    }
+
+    /// In thousandths of one GPU.
+    pub fn fraction(self) -> Option<u32> {
+        match self {
+            Self::Share { gpu_thousandths: part @ 1.., .. } => Some(part),
+            _ => None,
+        }
+    }
+
+    /// How much of such a node it holds, from 0 to 1.
+    pub(crate) fn part_of(self, node: Capacity) -> f64 {
+        let of_gpus = self.gpu_thousandths(node) as f64 / 1000.0 / f64::from(node.gpus.max(1));
+        match self {
+            // An instance's user pays for its node once, whether it has jobs or not.
+            Self::Guest => 0.0,
+            _ if self.is_hosting() => 1.0,
+            _ => Capacity { gpus: 0, ..self.need(node) }.part_of(node).max(of_gpus),
+        }
+    }
+
+    pub(crate) fn gpu_thousandths(self, node: Capacity) -> u64 {
+        self.fraction().map_or(u64::from(self.need(node).gpus) * 1000, u64::from)
+    }
+
     /// What its processes are held to.
     pub(crate) fn limits(self, node: Capacity) -> Capacity {
         match self {
-            Self::WholeNode => node,
-            Self::Share { cpu_millis, memory, gpus } => Capacity {
-                cpu_millis: cpu_millis.unwrap_or(node.cpu_millis),
+            Self::WholeNode | Self::Guest => node,
+            Self::Share { cpu_millis, memory, gpus, .. } => Capacity {
+                cpu_millis: cpu_millis.filter(|millis| *millis > 0).unwrap_or(node.cpu_millis),
                 memory: if memory == 0 { node.memory } else { memory },
                 gpus,
             },
@@ -67,15 +130,17 @@ impl Shortfall {
 }
 
 /// What is left of a node, real or imagined.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Room {
     pub capacity: Capacity,
     pub free: Capacity,
+    /// The thousandths that are taken of each GPU that holds fractions. None of these counts as free.
+    pub shared: BTreeMap<GpuId, u32>,
 }
 
 impl Room {
     pub fn empty(capacity: Capacity) -> Self {
-        Self { capacity, free: capacity }
+        Self { capacity, free: capacity, shared: BTreeMap::new() }
     }
 
     pub fn fit(&self, request: Request) -> Result<(), Shortfall> {
@@ -84,22 +149,44 @@ impl Room {
             Err(Shortfall::CpuMillis { wanted: need.cpu_millis, free: free.cpu_millis })
         } else if need.memory > free.memory {
             Err(Shortfall::Memory { wanted: need.memory, free: free.memory })
-        } else if need.gpus > free.gpus {
+        } else if need.gpus > free.gpus && self.joinable(request).next().is_none() {
             Err(Shortfall::Gpus { wanted: need.gpus, free: free.gpus })
         } else {
             Ok(())
         }
     }
 
+    /// The shared GPUs that have room for the request's fraction.
+    pub fn joinable(&self, request: Request) -> impl Iterator<Item = &GpuId> {
+        let has_room = move |taken: u32| request.fraction().is_some_and(|part| taken + part <= 1000);
+        self.shared.iter().filter(move |(_, taken)| has_room(**taken)).map(|(gpu, _)| gpu)
+    }
+
+    /// For a run that has been given no GPUs.
     pub fn take(&mut self, request: Request) {
-        let need = request.need(self.capacity);
+        let imagined = || self.joinable(request).next().cloned().unwrap_or(self.shared.len().to_string().into());
+        self.book(request, request.fraction().map(|_| imagined()).as_slice());
+    }
+
+    pub fn book(&mut self, request: Request, gpus: &[GpuId]) {
+        let mut need = request.need(self.capacity);
+        if let Some((part, gpu)) = request.fraction().zip(gpus.first()) {
+            let taken = self.shared.entry(gpu.clone()).or_default();
+            need.gpus = (*taken == 0).into();
+            *taken += part;
+        }
         self.free.cpu_millis -= need.cpu_millis;
         self.free.memory -= need.memory;
         self.free.gpus -= need.gpus;
     }
 
-    pub fn give_back(&mut self, request: Request) {
-        let need = request.need(self.capacity);
+    pub fn give_back(&mut self, request: Request, gpus: &[GpuId]) {
+        let mut need = request.need(self.capacity);
+        if let Some((part, gpu)) = request.fraction().zip(gpus.first()) {
+            let left = self.shared.remove(gpu).unwrap_or(part) - part;
+            self.shared.extend((left > 0).then(|| (gpu.clone(), left)));
+            need.gpus = (left == 0).into();
+        }
         self.free.cpu_millis += need.cpu_millis;
         self.free.memory += need.memory;
         self.free.gpus += need.gpus;

@@ -34,19 +34,23 @@ names!(
     RunName,
     ComputeName,
     NodeName,
+    #[derive(Default)]
+    UserName,
     /// Nodes on one machine share its GPUs and its built environments.
     MachineId,
     GpuId,
     /// Equal for environments that build to the same thing.
     EnvironmentKey,
+    /// Names something that a node caches.
+    ContentKey,
 );
 
 /// Rises in order of submission.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct RunId(pub u64);
 
-/// One connection of one agent.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// One connection of one agent. Rises in the order in which the agent made them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct SessionId(pub u64);
 
 /// Unix milliseconds.
@@ -56,6 +60,10 @@ pub struct Timestamp(pub i64);
 impl Timestamp {
     pub fn after(self, seconds: u64) -> Self {
         Self(self.0.saturating_add_unsigned(seconds.saturating_mul(1000)))
+    }
+
+    pub(crate) fn before(self, seconds: u64) -> Self {
+        Self(self.0.saturating_sub_unsigned(seconds.saturating_mul(1000)))
     }
 
     /// Rounded up, and 0 if `later` has passed.

@@ -4,44 +4,75 @@
 //! makes the returned [`Changes`] durable, and only then acts on them. It decides again no later than
 //! [`Planner::next_deadline`].
 
-mod attempts;
+mod accounts;
+mod admission;
+mod attached;
+mod attempt;
 mod builds;
 mod changes;
 mod compute;
 mod explain;
+mod family;
 mod fit;
+mod gpus;
 mod ids;
 mod input;
+mod needs;
 mod node;
 mod nodes;
+mod obstacles;
+mod order;
 mod placement;
+mod pools;
+mod preemption;
 mod queue;
+mod quotas;
+mod reports;
+mod reservation;
+mod roster;
 mod run;
 mod runs;
 mod scaling;
+mod shares;
+mod strikes;
+mod targets;
 #[cfg(test)]
 mod tests;
 mod timers;
+mod usage;
+mod vacancy;
+mod verdict;
+mod views;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
 use crate::{
+    accounts::AccountEntry,
     changes::Touched,
     compute::ComputeEntry,
-    node::NodeEntry,
+    roster::Roster,
     timers::{Timer, Timers},
 };
 pub use crate::{
-    changes::{Changes, Effect},
-    compute::{Compute, Policy, ProviderFailure},
-    explain::{ComputeView, NodeView},
+    accounts::{Account, UserView},
+    attempt::{Attempt, Blame, Interruption, Rank},
+    changes::{Changes, Effect, LostNode},
+    compute::{Compute, Policy, Pool, ProviderFailure},
     fit::{Capacity, Request},
-    ids::{ComputeName, EnvironmentKey, GpuId, MachineId, NodeName, RunId, RunName, SessionId, Timestamp},
+    gpus::GpuKind,
+    ids::{
+        ComputeName, ContentKey, EnvironmentKey, GpuId, MachineId, NodeName, RunId, RunName, SessionId, Timestamp,
+        UserName,
+    },
     input::{Input, Refusal, Report},
-    node::{Machine, Node, NodeState},
-    run::{Attempt, End, Run, RunKind, Stop},
+    needs::Needs,
+    node::{Abandoned, Machine, Node, NodeState},
+    quotas::Quota,
+    run::{ChildOf, End, Run, RunKind, Stop, Terms},
+    usage::NodeSpan,
+    views::{ComputeView, NodeView},
 };
 
 #[derive(Clone, Copy, Debug)]
@@ -49,8 +80,15 @@ pub struct Settings {
     pub node_lost_after_seconds: u64,
     pub node_start_timeout_seconds: u64,
     pub build_timeout_seconds: u64,
+    /// How long storing an attempt's results may make no headway.
+    pub finalize_timeout_seconds: u64,
     /// How many attempts a run gets when the platform fails it.
     pub max_attempts: u32,
+    /// From TERM to KILL.
+    pub grace_seconds: u64,
+    /// How long a user's oldest run may wait, with nothing moving, before it goes ahead of all others.
+    pub queue_patience_seconds: u64,
+    pub fair_share_half_life_seconds: u64,
 }
 
 /// The last ids handed out. Stored, so that none is used twice.
@@ -60,6 +98,13 @@ pub struct Counters {
     nodes: u64,
 }
 
+impl Counters {
+    /// For a restored backup: agents may hold attempts of later runs, whose ids must not be used again.
+    pub fn skipping_to(self, now: Timestamp) -> Self {
+        Self { runs: self.runs.max(now.0.unsigned_abs()), ..self }
+    }
+}
+
 /// What the store holds for the planner: everything that is live.
 #[derive(Clone, Debug, Default)]
 pub struct Snapshot {
@@ -67,14 +112,17 @@ pub struct Snapshot {
     pub computes: Vec<Compute>,
     pub nodes: Vec<Node>,
     pub runs: Vec<Run>,
+    pub accounts: Vec<Account>,
 }
 
 pub struct Planner {
     settings: Settings,
     counters: Counters,
-    runs: BTreeMap<RunId, Run>,
-    nodes: BTreeMap<NodeName, NodeEntry>,
+    /// Boxed, since a tree that is filled in order is half empty.
+    runs: BTreeMap<RunId, Box<Run>>,
+    nodes: Roster,
     computes: BTreeMap<ComputeName, ComputeEntry>,
+    accounts: BTreeMap<UserName, AccountEntry>,
     /// Set by [`Input::Halt`]: nothing more is placed, and nodes go as they fall idle.
     halting: bool,
 
@@ -83,7 +131,12 @@ pub struct Planner {
     builds: BTreeMap<(MachineId, EnvironmentKey), RunId>,
     /// The command runs that use each environment that needs building.
     environment_users: BTreeMap<EnvironmentKey, BTreeSet<RunId>>,
-    taken_gpus: BTreeSet<(MachineId, GpuId)>,
+    /// Each live child, after its parent.
+    children: BTreeSet<(RunId, RunId)>,
+    /// With the node that has each, wholly or in fractions.
+    taken_gpus: BTreeMap<(MachineId, GpuId), NodeName>,
+    /// How many ranks of spot runs are on nodes.
+    spot_ranks: usize,
     timers: Timers,
     touched: Touched,
 }
@@ -91,16 +144,21 @@ pub struct Planner {
 impl Planner {
     /// Carries on from stored state. Agents get a fresh grace period, and unconfirmed effects are repeated.
     pub fn restore(now: Timestamp, settings: Settings, snapshot: Snapshot) -> Self {
+        let accounts =
+            snapshot.accounts.into_iter().map(|record| (record.user.clone(), AccountEntry { record, held: 0 }));
         let mut planner = Self {
+            accounts: accounts.collect(),
             settings,
             counters: snapshot.counters,
             runs: BTreeMap::new(),
-            nodes: BTreeMap::new(),
+            nodes: Roster::default(),
             computes: BTreeMap::new(),
             halting: false,
             builds: BTreeMap::new(),
             environment_users: BTreeMap::new(),
-            taken_gpus: BTreeSet::new(),
+            children: BTreeSet::new(),
+            taken_gpus: BTreeMap::new(),
+            spot_ranks: 0,
             timers: Timers::default(),
             touched: Touched::default(),
         };
@@ -108,7 +166,8 @@ impl Planner {
             planner.touched.to_schedule.insert(compute.name.clone());
             planner.computes.insert(compute.name.clone(), ComputeEntry::new(compute));
         }
-        for node in snapshot.nodes {
+        let (hosts, slices): (Vec<_>, Vec<_>) = snapshot.nodes.into_iter().partition(|node| node.host.is_none());
+        for node in hosts.into_iter().chain(slices) {
             planner.restore_node(now, node);
         }
         for run in snapshot.runs {
@@ -122,31 +181,72 @@ impl Planner {
         RunId(self.counters.runs + 1)
     }
 
+    /// For a run that is none of the planner's business. The caller stores the next decision's counters with it.
+    pub fn take_run_id(&mut self) -> RunId {
+        self.counters.runs += 1;
+        RunId(self.counters.runs)
+    }
+
     /// A refusal changes nothing.
     pub fn apply(&mut self, now: Timestamp, input: Input) -> Result<(), Refusal> {
         match input {
-            Input::Submit { name, compute, request, environment, timeout_seconds } => {
-                self.check_submit(compute.clone(), request)?;
+            Input::Submit { name, compute, request, needs, terms, uses, environment, timeout_seconds, child_of } => {
+                self.check_parent(child_of.as_ref())?;
+                self.check_submit(compute.clone(), request, &needs, &terms)?;
+                let is_lone = self.computes[&compute].tenancies.get(&terms.owner).is_none_or(|it| it.live == 0);
                 let run = Run::new(self.next_run_id(), name, compute, RunKind::Command(request));
-                self.admit(Run { environment, timeout_seconds, ..run });
+                self.admit(Run { needs, terms, is_lone, uses, environment, timeout_seconds, child_of, ..run });
             }
-            Input::Cancel(run) => self.stop_run(now, run, Stop::Cancel),
+            Input::SubmitControlled { name, compute, child_of, reuses, refused } => {
+                self.check_parent(child_of.as_ref())?;
+                let id = self.next_run_id();
+                self.admit(Run { child_of, ..Run::new(id, name, compute, RunKind::Controlled { reuses }) });
+                if let Some(reason) = refused {
+                    self.end_run(now, id, End::new(now, runyard_proto::RunStatus::Failed, reason));
+                }
+            }
+            Input::Conclude { run, status, reason } => self.conclude_controlled(now, run, status, reason)?,
+            Input::Cancel(run) => self.cancel(now, run, None),
+            Input::Dismiss { run, reason } => self.cancel(now, run, Some(reason)),
+            Input::Preempt(run) => self.preempt_on_request(run)?,
             Input::PutCompute { name, policy } => self.put_compute(name, policy)?,
             Input::DeleteCompute(name) => self.delete_compute(&name)?,
-            Input::Connected { node, session, machine, unready, attempts } => {
+            Input::Join { node, compute, machine } => self.join(now, node, compute, machine)?,
+            Input::RemoveNode { node, compute, force } => self.remove_node(now, node, compute, force)?,
+            Input::Drain { node, compute, drained } => self.drain(node, compute, drained)?,
+            // What an agent says is said of its slices too.
+            Input::Connected { node, session, machine, unready, withheld, attempts } => {
                 self.connect(now, &node, session, machine)?;
-                self.set_unready(&node, unready);
-                self.reconcile_attempts(now, &node, attempts);
+                self.set_withheld(&node, withheld);
+                for node in self.with_slices(&node) {
+                    self.set_unready(&node, unready.clone());
+                    self.reconcile_attempts(now, &node, &attempts);
+                }
             }
-            Input::Disconnected { node, session } if self.is_current(&node, session) => self.disconnect(now, &node),
+            Input::Disconnected { node, session } if self.is_current(&node, session) => {
+                self.with_slices(&node).iter().for_each(|node| self.disconnect(now, node));
+            }
             Input::Readiness { node, session, unready } if self.is_current(&node, session) => {
-                self.set_unready(&node, unready);
+                self.with_slices(&node).iter().for_each(|node| self.set_unready(node, unready.clone()));
             }
             Input::Reported { node, session, report } if self.is_current(&node, session) => {
-                self.report(now, &node, report);
+                self.with_slices(&node).iter().for_each(|node| self.report(now, node, report.clone()));
             }
-            Input::Disconnected { .. } | Input::Readiness { .. } | Input::Reported { .. } => {}
+            Input::Folders { node, session, folders } if self.is_current(&node, session) => {
+                self.with_slices(&node).iter().for_each(|node| self.set_folders(node, folders.clone()));
+            }
+            Input::Withheld { node, session, withheld } if self.is_current(&node, session) => {
+                self.set_withheld(&node, withheld)
+            }
+            Input::Evicted { node, session } if self.is_current(&node, session) => self.evict(&node),
+            Input::Withheld { .. }
+            | Input::Evicted { .. }
+            | Input::Disconnected { .. }
+            | Input::Readiness { .. }
+            | Input::Folders { .. }
+            | Input::Reported { .. } => {}
             Input::NodeFailedToStart { node, error } => self.fail_start(now, &node, error),
+            Input::NodeVanished(node) => self.lose_if_unreachable(now, &node),
             Input::NodeDeleted(node) => self.forget_node(&node),
             Input::Halt { force } => self.halt(now, force)?,
         }
@@ -159,15 +259,28 @@ impl Planner {
         while let Some(timer) = self.timers.pop_due(now) {
             match timer {
                 Timer::Run(run) => self.expire_run(now, run),
+                Timer::Stall(run) => self.give_up_finalizing(now, run),
                 Timer::Node(node) => self.expire_node(now, &node),
+                Timer::Rest(node) if self.nodes.contains_key(&node) => self.set_rest(&node, None),
+                Timer::Rest(_) => {}
                 Timer::Compute(compute) => drop(self.touched.to_schedule.insert(compute)),
             }
         }
-        for compute in std::mem::take(&mut self.touched.to_schedule) {
+        // First, since removing a node can free GPUs for any compute.
+        for compute in self.touched.to_schedule.clone() {
             self.release_surplus(&compute);
-            self.place_queued(now, &compute);
-            self.resize(now, &compute);
-            self.touched.scheduled.insert(compute);
+        }
+        // The room of a slice that has idled out is free at once, for computes that were served before.
+        let mut has_new_room = true;
+        while std::mem::take(&mut has_new_room) {
+            let sharers = self.share_machines(now);
+            for compute in std::mem::take(&mut self.touched.to_schedule) {
+                if !sharers.contains(&compute) {
+                    self.place_queued(now, std::slice::from_ref(&compute));
+                }
+                has_new_room |= self.resize(now, &compute);
+                self.touched.scheduled.insert(compute);
+            }
         }
         // What scheduling itself touched is already accounted for.
         self.touched.to_schedule.clear();
@@ -181,7 +294,11 @@ impl Planner {
 
     /// `None` once the run is final.
     pub fn run(&self, id: RunId) -> Option<&Run> {
-        self.runs.get(&id)
+        self.runs.get(&id).map(Box::as_ref)
+    }
+
+    pub fn live_runs(&self) -> impl Iterator<Item = &Run> {
+        self.runs.values().map(Box::as_ref)
     }
 
     pub fn live_run_count(&self) -> usize {

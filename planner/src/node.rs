@@ -1,10 +1,14 @@
 //! A node, as stored and as held in memory.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
+use runyard_proto::WithheldGpu;
 use serde::{Deserialize, Serialize};
 
-use crate::{Capacity, ComputeName, GpuId, MachineId, NodeName, RunId, SessionId, Timestamp, fit::Room};
+use crate::{
+    Capacity, Compute, ComputeName, GpuId, GpuKind, MachineId, NodeName, Request, RunId, SessionId, Timestamp,
+    fit::Room, needs::Holdings, strikes::Strikes,
+};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Node {
@@ -16,6 +20,48 @@ pub struct Node {
     pub machine: Option<Machine>,
     /// `None` while it has attempts, and until its agent first connects.
     pub idle_since: Option<Timestamp>,
+    pub abandoned: Vec<Abandoned>,
+    /// For a slice: the attached node that it is carved from, whose agent serves it.
+    #[serde(default)]
+    pub host: Option<NodeName>,
+    #[serde(default)]
+    pub drained: bool,
+    #[serde(default)]
+    pub created_at: Option<Timestamp>,
+    /// Its compute's, when it was created.
+    #[serde(default)]
+    pub price: Option<f64>,
+}
+
+impl Node {
+    pub(crate) fn new(now: Timestamp, name: NodeName, compute: &Compute, state: NodeState) -> Self {
+        Self {
+            name,
+            compute: compute.name.clone(),
+            state,
+            capacity: compute.policy.node_capacity,
+            machine: None,
+            idle_since: None,
+            abandoned: Vec::new(),
+            host: None,
+            drained: false,
+            created_at: Some(now),
+            price: compute.policy.price,
+        }
+    }
+}
+
+/// An attempt that was given up, but may still be running. It keeps its share until it is known to be gone.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Abandoned {
+    pub run: RunId,
+    pub attempt: u32,
+    #[serde(default)]
+    pub rank: u32,
+    pub request: Option<Request>,
+    pub gpus: Vec<GpuId>,
+    /// It was given up for its node's silence, and the agent has not been told since.
+    pub may_return: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -27,6 +73,8 @@ pub enum NodeState {
     Unreachable {
         since: Timestamp,
     },
+    /// An attached machine that was silent for so long that its attempts were given up. It may connect again.
+    Lost,
     /// There is no way back from here.
     Releasing {
         why: String,
@@ -38,26 +86,89 @@ pub struct Machine {
     pub id: MachineId,
     pub cpu_millis: u64,
     pub memory: u64,
+    /// 0 if unknown.
+    #[serde(default)]
+    pub disk: u64,
     pub gpus: Vec<GpuId>,
+    #[serde(default)]
+    pub gpu_kinds: BTreeMap<GpuId, GpuKind>,
+}
+
+impl Machine {
+    pub(crate) fn capacity_within(&self, size: Capacity) -> Capacity {
+        Capacity {
+            cpu_millis: size.cpu_millis.min(self.cpu_millis).max(1),
+            memory: size.memory.min(self.memory),
+            gpus: size.gpus.min(self.gpus.len() as u32),
+        }
+    }
 }
 
 pub(crate) struct NodeEntry {
     pub record: Node,
+    /// As it was last handed over. Most runs come and go without changing it.
+    pub stored: Option<Node>,
     pub session: Option<SessionId>,
+    /// The hello of an earlier one may arrive late, and would deny attempts that have started since.
+    pub latest_session: Option<SessionId>,
     /// Why its agent can take no new work.
     pub unready: Option<String>,
-    /// Runs with a live attempt here, builds included.
+    /// False for a provider's node until it can first take work.
+    pub has_been_ready: bool,
+    /// Of a provider's node.
+    pub first_connected_at: Option<Timestamp>,
+    /// Its machine is about to be taken away.
+    pub is_evicted: bool,
+    /// These three are kept on the node that has the agent.
+    pub withheld: BTreeMap<GpuId, WithheldGpu>,
+    /// GPUs that the agent offered when the node was last empty, and no longer does.
+    pub vanished: BTreeMap<GpuId, WithheldGpu>,
+    pub strikes: Strikes,
+    /// It, or its host, has failed too many runs in a row.
+    pub rests_until: Option<Timestamp>,
+    /// Runs of which a rank is here, builds included.
     pub runs: BTreeSet<RunId>,
+    /// Each has its capacity booked in `room`.
+    pub slices: BTreeSet<NodeName>,
     pub room: Room,
+    pub holdings: Holdings,
 }
 
 impl NodeEntry {
     pub fn new(record: Node) -> Self {
-        Self { room: Room::empty(record.capacity), record, session: None, unready: None, runs: BTreeSet::new() }
+        Self {
+            room: Room::empty(record.capacity),
+            has_been_ready: !matches!(record.state, NodeState::Starting { .. }),
+            record,
+            stored: None,
+            session: None,
+            latest_session: None,
+            unready: None,
+            first_connected_at: None,
+            is_evicted: false,
+            withheld: BTreeMap::new(),
+            vanished: BTreeMap::new(),
+            strikes: Strikes::default(),
+            rests_until: None,
+            runs: BTreeSet::new(),
+            slices: BTreeSet::new(),
+            holdings: Holdings::default(),
+        }
     }
 
     pub fn takes_work(&self) -> bool {
-        self.record.state == NodeState::Connected && self.unready.is_none()
+        let is_barred = self.record.drained || self.is_evicted || self.rests_until.is_some();
+        self.record.state == NodeState::Connected && self.unready.is_none() && !is_barred
+    }
+
+    /// Whether anything runs on it, or may.
+    pub fn is_used(&self) -> bool {
+        !(self.runs.is_empty() && self.record.abandoned.is_empty() && self.slices.is_empty())
+    }
+
+    /// The node whose agent serves it.
+    pub fn agent(&self) -> &NodeName {
+        self.record.host.as_ref().unwrap_or(&self.record.name)
     }
 
     pub fn is_starting(&self) -> bool {

@@ -1,73 +1,144 @@
-//! Which queued run goes to which node.
+//! Starting queued runs.
 
-use crate::{Attempt, ComputeName, GpuId, NodeName, Planner, Request, RunId, Timestamp, fit::Room, node::NodeEntry};
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::{
+    Attempt, ComputeName, Planner, Rank, RunId, Timestamp, UserName,
+    node::NodeEntry,
+    order::{Class, Turns},
+    queue::Group,
+    quotas::{Allowance, Holding},
+    reservation::Reservation,
+    targets::{Search, Target},
+};
+
+/// What a run is held to by those that were offered room before it.
+#[derive(Default)]
+struct Round {
+    reservations: Vec<Reservation>,
+    /// The computes whose first blocked run has its reservation.
+    has_head: BTreeSet<ComputeName>,
+    /// Quota that a user's earlier runs wait for. Small runs would otherwise keep it from a large one for ever.
+    promised: BTreeMap<(ComputeName, UserName), Holding>,
+}
 
 impl Planner {
-    /// Places runs oldest first. A later run may pass one that does not fit, but not onto the node kept for it.
-    pub(crate) fn place_queued(&mut self, now: Timestamp, compute: &ComputeName) {
+    /// Goes through the queues of computes that draw on the same machines, or of one compute.
+    pub(crate) fn place_queued(&mut self, now: Timestamp, computes: &[ComputeName]) {
+        for compute in computes {
+            let entry = self.compute_mut(compute);
+            entry.queue.refresh_fronts(now);
+            entry.kept_before = entry.reservations.drain(..).flat_map(|it| it.nodes.into_keys()).collect();
+        }
         if self.halting {
             return;
         }
-        let queue = std::mem::take(&mut self.compute_mut(compute).queue);
-        let mut placed = Vec::new();
-        let mut kept = None;
-        queue.offer(|run, request| {
-            let Some(node) = self.tightest_fit(compute, request, kept.as_ref()) else {
-                kept = kept.take().or_else(|| self.node_to_keep(compute, request));
-                return false;
-            };
-            self.assign(now, run, request, node);
-            placed.push((request, run));
-            true
+        let (mut round, mut turns) = (Round::default(), Turns::new(self, now, computes));
+        while let Some((id, group)) = turns.next(self, now) {
+            if self.serve(now, id, &group, &mut round) {
+                turns.go_on(self, now, id, group);
+            }
+        }
+        for compute in computes {
+            self.compute_mut(compute).queue.refresh_fronts(now);
+        }
+        for reservation in round.reservations {
+            let compute = reservation.compute.clone();
+            self.compute_mut(&compute).reservations.push(reservation);
+        }
+    }
+
+    /// Returns whether the run has started, or will as soon as room that is being cleared for it is free.
+    fn serve(&mut self, now: Timestamp, id: RunId, group: &Group, round: &mut Round) -> bool {
+        self.nodes.refresh();
+        let compute = self.runs[&id].compute.clone();
+        let tenant = (compute.clone(), group.owner.clone());
+        let whole = self.allowance(&compute, &group.owner);
+        let allowance = whole.less(round.promised.get(&tenant).copied().unwrap_or_default());
+        let is_within_quota = self.excess(&compute, &group.demand, allowance).is_none();
+        if is_within_quota && self.try_to_start(now, id, group, allowance, &round.reservations) {
+            return true;
+        }
+        let may_reserve = is_within_quota && (!round.has_head.contains(&compute) || self.may_preempt(group));
+        let reservation = may_reserve
+            .then(|| self.reserve(now, id, group, allowance, &round.reservations))
+            .flatten()
+            .filter(|reservation| reservation.is_being_cleared || round.has_head.insert(compute.clone()));
+        // One that a lowered quota will never let start holds nothing up.
+        let waits_for_quota = !is_within_quota && self.excess(&compute, &group.demand, whole.untouched()).is_none();
+        if waits_for_quota || (reservation.is_some() && !whole.is_unlimited()) {
+            let promised = round.promised.entry(tenant).or_default();
+            *promised = *promised + self.least_holding(&compute, &group.demand);
+        }
+        let Some(reservation) = reservation else { return false };
+        let is_being_cleared = reservation.is_being_cleared;
+        for victim in reservation.victims.iter().filter(|_| is_being_cleared) {
+            self.preempt(*victim, format!("for {}", self.runs[&id].name));
+        }
+        round.reservations.push(reservation);
+        is_being_cleared
+    }
+
+    /// Room that is kept for another run is the last resort, and only for a run that will be gone in time.
+    fn try_to_start(
+        &mut self,
+        now: Timestamp,
+        id: RunId,
+        group: &Group,
+        left: Allowance,
+        kept: &[Reservation],
+    ) -> bool {
+        let find = |kept: &[&Reservation]| {
+            self.find_targets(&Search { run: &self.runs[&id], demand: &group.demand, allowance: left, kept })
+        };
+        let Some(anywhere) = find(&[]) else { return false };
+        let hindered = |targets: &[Target]| -> Vec<_> {
+            kept.iter().filter(|it| self.is_hindered(it, &self.runs[&id], &group.demand, targets)).collect()
+        };
+        let in_the_way = hindered(&anywhere);
+        let outlasted: Vec<_> = kept.iter().filter(|it| !self.ends_before(now, group, it)).collect();
+        let targets = match in_the_way.is_empty() {
+            true => Some(anywhere),
+            false => find(&kept.iter().collect::<Vec<_>>()).or_else(|| find(&outlasted)),
+        };
+        let Some(targets) = targets else {
+            for reservation in in_the_way {
+                self.compute_mut(&reservation.compute).queue.head = Some(reservation.run);
+            }
+            return false;
+        };
+        let promise = hindered(&targets).into_iter().filter_map(|it| Some((it.run, self.leaving_time(it)?)));
+        let gives_way = promise.min_by_key(|(_, at)| *at);
+        self.start(now, id, group, targets, gives_way);
+        true
+    }
+
+    fn start(
+        &mut self,
+        now: Timestamp,
+        id: RunId,
+        group: &Group,
+        targets: Vec<Target>,
+        gives_way: Option<(RunId, Timestamp)>,
+    ) {
+        let compute = self.runs[&id].compute.clone();
+        let is_overdue = self.turn(now, &compute, group, id).class == Class::Overdue;
+        let safe_until = (group.is_spot && is_overdue).then(|| now.after(self.settings.queue_patience_seconds));
+        let ranks = self.make_room(now, &compute, &group.demand, targets).into_iter().map(|(name, gpus)| {
+            let node = &self.nodes[&name].record;
+            let node_boot = node.created_at.zip(self.nodes[&name].first_connected_at);
+            Rank {
+                part: group.demand.request.part_of(node.capacity),
+                price: node.price,
+                node_boot,
+                ..Rank::new(name, gpus)
+            }
         });
-        let entry = self.compute_mut(compute);
-        entry.queue = queue;
-        for (request, run) in placed {
-            entry.queue.remove(request, run);
-        }
-    }
-
-    /// Packing small runs lets whole nodes stay free or fall idle.
-    fn tightest_fit(&self, compute: &ComputeName, request: Request, kept: Option<&NodeName>) -> Option<NodeName> {
-        self.nodes_of(compute)
-            .filter(|node| node.takes_work() && Some(&node.record.name) != kept)
-            .filter(|node| node.room.fit(request).is_ok() && self.real_room(node).fit(request).is_ok())
-            .min_by_key(|node| (node.room.free.gpus, node.room.free.cpu_millis, node.room.free.memory))
-            .map(|node| node.record.name.clone())
-    }
-
-    /// The node nearest to fitting a blocked run, if no new node will come for it. Without this, a steady
-    /// stream of small runs would keep a large one waiting for ever.
-    pub(crate) fn node_to_keep(&self, compute: &ComputeName, request: Request) -> Option<NodeName> {
-        let entry = &self.computes[compute];
-        let may_grow = entry.nodes.len() < entry.record.policy.max_nodes as usize && entry.record.failure.is_none();
-        if may_grow || self.nodes_of(compute).any(NodeEntry::is_starting) {
-            return None;
-        }
-        self.nodes_of(compute)
-            .filter(|node| node.takes_work() && Room::empty(node.record.capacity).fit(request).is_ok())
-            .max_by_key(|node| (node.room.free.gpus, node.room.free.cpu_millis, node.room.free.memory))
-            .map(|node| node.record.name.clone())
-    }
-
-    fn assign(&mut self, now: Timestamp, run: RunId, request: Request, name: NodeName) {
-        let node = &self.nodes[&name];
-        let gpus = self.free_gpus(node).take(request.need(node.record.capacity).gpus as usize).cloned().collect();
-        self.run_mut(run).attempts.push(Attempt::new(now, name, gpus));
-        self.occupy(run);
-    }
-
-    /// The node's room, less the GPUs that other nodes on its machine have taken.
-    pub(crate) fn real_room(&self, node: &NodeEntry) -> Room {
-        let mut room = node.room;
-        room.free.gpus = self.free_gpus(node).take(room.free.gpus as usize).count() as u32;
-        room
-    }
-
-    fn free_gpus<'a>(&'a self, node: &'a NodeEntry) -> impl Iterator<Item = &'a GpuId> {
-        node.record.machine.iter().flat_map(move |machine| {
-            machine.gpus.iter().filter(move |gpu| !self.taken_gpus.contains(&(machine.id.clone(), (*gpu).clone())))
-        })
+        let attempt = Attempt { gives_way, safe_until, ..Attempt::new(now, ranks.collect()) };
+        self.compute_mut(&compute).queue.remove(group, id);
+        self.run_mut(id).attempts.push(attempt);
+        self.bring_account_to(now, id);
+        self.occupy(id);
     }
 
     pub(crate) fn nodes_of(&self, compute: &ComputeName) -> impl Iterator<Item = &NodeEntry> {

@@ -1,33 +1,64 @@
-//! A compute's waiting runs, grouped by request, so that a decision looks at groups and not at every run.
+//! A compute's waiting runs, in groups of equals, so that a decision looks at groups and not at every run.
 
 use std::{
-    cmp::Reverse,
-    collections::{BTreeMap, BinaryHeap, VecDeque},
+    collections::{BTreeMap, VecDeque},
+    sync::Arc,
 };
 
-use crate::{Request, RunId};
+use runyard_proto::Priority;
+
+use crate::{Run, RunId, Timestamp, UserName, needs::Demand};
+
+/// All that bears on whether a run can start, but for its age.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Group {
+    pub owner: UserName,
+    pub priority: Priority,
+    pub is_spot: bool,
+    pub is_lone: bool,
+    pub demand: Demand,
+    pub timeout_seconds: Option<u64>,
+}
 
 #[derive(Default)]
 pub(crate) struct Queue {
-    /// Each group is sorted, and none is empty.
-    groups: BTreeMap<Request, VecDeque<RunId>>,
+    /// Each is sorted, and none is empty.
+    groups: BTreeMap<Arc<Group>, VecDeque<RunId>>,
+    /// Each user's oldest run, and since when it has waited with nothing moving.
+    pub fronts: BTreeMap<UserName, (RunId, Timestamp)>,
+    /// The run for which room has been kept from others. It stays ahead, or that would have been for nothing.
+    pub head: Option<RunId>,
+}
+
+impl Run {
+    pub(crate) fn group(&self) -> Option<Group> {
+        Some(Group {
+            owner: self.terms.owner.clone(),
+            priority: self.terms.priority,
+            is_spot: self.terms.is_spot,
+            is_lone: self.is_lone,
+            demand: self.demand()?,
+            timeout_seconds: self.timeout_seconds,
+        })
+    }
 }
 
 impl Queue {
     /// A retried run gets its old place back.
-    pub fn insert(&mut self, request: Request, run: RunId) {
-        let group = self.groups.entry(request).or_default();
-        group.insert(group.partition_point(|other| *other < run), run);
+    pub fn insert(&mut self, group: Group, run: RunId) {
+        let runs = self.groups.entry(group.into()).or_default();
+        runs.insert(runs.partition_point(|other| *other < run), run);
     }
 
-    pub fn remove(&mut self, request: Request, run: RunId) {
-        let Some(group) = self.groups.get_mut(&request) else { return };
-        if let Ok(index) = group.binary_search(&run) {
-            group.remove(index);
+    pub fn remove(&mut self, group: &Group, run: RunId) {
+        let Some(runs) = self.groups.get_mut(group) else { return };
+        if let Ok(index) = runs.binary_search(&run) {
+            runs.remove(index);
         }
-        if group.is_empty() {
-            self.groups.remove(&request);
+        if runs.is_empty() {
+            self.groups.remove(group);
         }
+        self.head.take_if(|head| *head == run);
     }
 
     pub fn is_empty(&self) -> bool {
@@ -38,29 +69,29 @@ impl Queue {
         self.groups.values().map(VecDeque::len).sum()
     }
 
-    /// From 1.
-    pub fn place_of(&self, run: RunId) -> usize {
-        1 + self.groups.values().map(|group| group.partition_point(|other| *other < run)).sum::<usize>()
-    }
-
-    pub fn requests(&self) -> impl Iterator<Item = Request> {
-        self.groups.keys().copied()
+    pub fn groups(&self) -> impl Iterator<Item = (&Arc<Group>, &VecDeque<RunId>)> {
+        self.groups.iter()
     }
 
     pub fn runs(&self) -> impl Iterator<Item = RunId> {
         self.groups.values().flatten().copied()
     }
 
-    /// Offers runs oldest first. Once one is declined, the rest of its group is passed over.
-    pub fn offer(&self, mut accept: impl FnMut(RunId, Request) -> bool) {
-        let mut heads: BinaryHeap<_> =
-            self.groups.iter().map(|(request, group)| Reverse((group[0], *request, 0))).collect();
-        while let Some(Reverse((run, request, index))) = heads.pop() {
-            if accept(run, request)
-                && let Some(next) = self.groups[&request].get(index + 1)
-            {
-                heads.push(Reverse((*next, request, index + 1)));
-            }
+    /// `run` itself may have left the group.
+    pub fn next_in(&self, group: &Group, run: RunId) -> Option<RunId> {
+        let runs = self.groups.get(group)?;
+        runs.get(runs.partition_point(|other| *other <= run)).copied()
+    }
+
+    pub fn refresh_fronts(&mut self, now: Timestamp) {
+        let mut fronts = BTreeMap::new();
+        for (group, runs) in &self.groups {
+            let (oldest, _) = fronts.entry(group.owner.clone()).or_insert((runs[0], now));
+            *oldest = runs[0].min(*oldest);
         }
+        for (user, front) in &mut fronts {
+            *front = self.fronts.get(user).copied().filter(|(run, _)| *run == front.0).unwrap_or(*front);
+        }
+        self.fronts = fronts;
     }
 }

@@ -1,9 +1,9 @@
-//! A run and its attempts, as stored.
+//! A run, as stored.
 
-use runyard_proto::{Phase, RunStatus};
+use runyard_proto::{Phase, Priority, RunStatus};
 use serde::{Deserialize, Serialize};
 
-use crate::{ComputeName, EnvironmentKey, GpuId, NodeName, Request, RunId, RunName, Timestamp};
+use crate::{Attempt, ComputeName, ContentKey, EnvironmentKey, Needs, Request, RunId, RunName, Timestamp, UserName};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Run {
@@ -11,13 +11,53 @@ pub struct Run {
     pub name: RunName,
     pub compute: ComputeName,
     pub kind: RunKind,
+    #[serde(default)]
+    pub needs: Needs,
+    #[serde(default)]
+    pub terms: Terms,
+    /// When it was submitted, its owner had nothing else on the compute.
+    #[serde(default)]
+    pub is_lone: bool,
+    /// What it has a node fetch, with the size of each.
+    #[serde(default)]
+    pub uses: Vec<(ContentKey, u64)>,
     /// What a command run needs built, or what a build makes.
     pub environment: Option<EnvironmentKey>,
     pub timeout_seconds: Option<u64>,
     /// Only the last can be live.
     pub attempts: Vec<Attempt>,
     pub stop: Option<Stop>,
+    /// What to say if it ends by [`Stop::Cancel`], where that was not a person's request.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub dismissal: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub child_of: Option<ChildOf>,
     pub end: Option<End>,
+}
+
+/// Whose a command is, and how it is to be scheduled.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Terms {
+    pub owner: UserName,
+    /// It gets them all at once, or none.
+    pub nodes: u32,
+    pub priority: Priority,
+    pub is_spot: bool,
+    /// For its own failures.
+    pub retries: u32,
+}
+
+impl Default for Terms {
+    fn default() -> Self {
+        Self { owner: UserName::default(), nodes: 1, priority: Priority::Medium, is_spot: false, retries: 0 }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ChildOf {
+    pub parent: RunId,
+    /// What its parent's controller knows it by.
+    pub key: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -26,6 +66,12 @@ pub enum RunKind {
     /// Takes no share of its node, or it could wait for ever behind the runs that wait for it.
     Build {
         started_for: RunId,
+    },
+    /// It only holds what an MLflow client logs, and is never in the planner.
+    Mlflow,
+    /// It has no attempts. A controller makes its children, or gives it the results of the run that it `reuses`.
+    Controlled {
+        reuses: Option<RunId>,
     },
 }
 
@@ -39,20 +85,6 @@ pub enum Stop {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Attempt {
-    pub node: NodeName,
-    pub gpus: Vec<GpuId>,
-    /// `Unspecified` until the agent first reports it.
-    pub phase: Phase,
-    /// The build that it has waited for.
-    pub build: Option<(RunId, RunName)>,
-    pub environment_built: bool,
-    pub assigned_at: Timestamp,
-    pub started_at: Option<Timestamp>,
-    pub end: Option<End>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct End {
     pub status: RunStatus,
     pub exit_code: Option<i32>,
@@ -61,16 +93,22 @@ pub struct End {
 }
 
 impl Run {
-    pub(crate) fn new(id: RunId, name: RunName, compute: ComputeName, kind: RunKind) -> Self {
+    pub fn new(id: RunId, name: RunName, compute: ComputeName, kind: RunKind) -> Self {
         Self {
             id,
             name,
             compute,
             kind,
+            needs: Needs::default(),
+            terms: Terms::default(),
+            is_lone: false,
+            uses: Vec::new(),
             environment: None,
             timeout_seconds: None,
             attempts: Vec::new(),
             stop: None,
+            dismissal: None,
+            child_of: None,
             end: None,
         }
     }
@@ -78,10 +116,15 @@ impl Run {
     pub fn status(&self) -> RunStatus {
         match (&self.end, self.live_attempt()) {
             (Some(end), _) => end.status,
+            (None, _) if self.stop.is_some() => RunStatus::CancelRequested,
+            (None, None) if self.kind == RunKind::Mlflow || self.is_controlled() => RunStatus::Running,
             (None, None) => RunStatus::Queued,
-            (None, Some(_)) if self.stop.is_some() => RunStatus::CancelRequested,
             (None, Some(attempt)) => attempt.status(),
         }
+    }
+
+    pub fn is_controlled(&self) -> bool {
+        matches!(self.kind, RunKind::Controlled { .. })
     }
 
     pub fn live_attempt(&self) -> Option<&Attempt> {
@@ -96,52 +139,29 @@ impl Run {
     pub fn request(&self) -> Option<Request> {
         match self.kind {
             RunKind::Command(request) => Some(request),
-            RunKind::Build { .. } => None,
+            RunKind::Build { .. } | RunKind::Mlflow | RunKind::Controlled { .. } => None,
         }
     }
 
     /// When its time limit passes.
     pub(crate) fn deadline(&self) -> Option<Timestamp> {
-        let attempt = self.live_attempt().filter(|attempt| self.stop.is_none() && attempt.phase <= Phase::Running)?;
+        let attempt = self.live_attempt().filter(|attempt| self.stop.is_none() && attempt.phase() <= Phase::Running)?;
         let counted_from = match self.kind {
-            RunKind::Command(_) => attempt.started_at?,
             RunKind::Build { .. } => attempt.assigned_at,
+            _ => attempt.started_at?,
         };
         Some(counted_from.after(self.timeout_seconds?))
     }
-}
 
-impl Attempt {
-    pub(crate) fn new(now: Timestamp, node: NodeName, gpus: Vec<GpuId>) -> Self {
-        Self {
-            node,
-            gpus,
-            phase: Phase::Unspecified,
-            build: None,
-            environment_built: false,
-            assigned_at: now,
-            started_at: None,
-            end: None,
-        }
-    }
-
-    pub fn status(&self) -> RunStatus {
-        match (&self.end, self.phase) {
-            (Some(end), _) => end.status,
-            (None, Phase::Running) => RunStatus::Running,
-            (None, Phase::Finalizing | Phase::Done) => RunStatus::Finalizing,
-            (None, _) => RunStatus::Preparing,
-        }
-    }
-
-    /// Whether it has asked for a build, or may yet.
-    pub(crate) fn may_need_build(&self) -> bool {
-        self.phase <= Phase::NeedsBuild && !self.environment_built
+    /// When the planner must look at it, whatever else happens.
+    pub(crate) fn next_event(&self) -> Option<Timestamp> {
+        let attempt = self.live_attempt()?;
+        [self.deadline(), attempt.gives_way.map(|(_, at)| at), attempt.safe_until].into_iter().flatten().min()
     }
 }
 
 impl End {
-    pub(crate) fn new(at: Timestamp, status: RunStatus, reason: impl Into<String>) -> Self {
+    pub fn new(at: Timestamp, status: RunStatus, reason: impl Into<String>) -> Self {
         Self { status, exit_code: None, reason: reason.into(), at }
     }
 }

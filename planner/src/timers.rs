@@ -1,13 +1,16 @@
-//! When the planner next has something to do. Every deadline is derived from state, so none is stored.
+//! When the planner next has something to do. No deadline is stored: each follows from state, or starts afresh.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::{ComputeName, NodeName, NodeState, Planner, Run, RunId, Timestamp};
+use crate::{ComputeName, Node, NodeName, NodeState, Planner, RunId, Timestamp};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Timer {
     Run(RunId),
+    /// Put off by every report from an attempt that is storing its results.
+    Stall(RunId),
     Node(NodeName),
+    Rest(NodeName),
     Compute(ComputeName),
 }
 
@@ -43,20 +46,21 @@ impl Planner {
     /// A compute's own timer is set when it is resized.
     pub(crate) fn refresh_timers(&mut self) {
         for run in &self.touched.runs {
-            self.timers.set(Timer::Run(*run), self.runs.get(run).and_then(Run::deadline));
+            self.timers.set(Timer::Run(*run), self.runs.get(run).and_then(|run| run.next_event()));
         }
         for name in &self.touched.nodes {
-            let deadline = self.nodes.get(name).and_then(|node| self.node_deadline(&node.record.state));
+            let deadline = self.nodes.get(name).and_then(|node| self.node_deadline(&node.record));
             self.timers.set(Timer::Node(name.clone()), deadline);
+            self.timers.set(Timer::Rest(name.clone()), self.nodes.get(name).and_then(|node| node.rests_until));
         }
     }
 
-    /// When a node in this state is given up.
-    pub(crate) fn node_deadline(&self, state: &NodeState) -> Option<Timestamp> {
-        match state {
-            NodeState::Starting { since } => Some(since.after(self.settings.node_start_timeout_seconds)),
+    /// When a node is given up, if it stays as it is.
+    pub(crate) fn node_deadline(&self, node: &Node) -> Option<Timestamp> {
+        match node.state {
+            NodeState::Starting { since } => Some(since.after(self.start_timeout(&node.name))),
             NodeState::Unreachable { since } => Some(since.after(self.settings.node_lost_after_seconds)),
-            NodeState::Connected | NodeState::Releasing { .. } => None,
+            NodeState::Connected | NodeState::Lost | NodeState::Releasing { .. } => None,
         }
     }
 }

@@ -3,8 +3,8 @@
 use std::fmt;
 
 use crate::{
-    Asset, AssetKind, AssetRef, AttemptId, CommandJob, Content, DataType, EnvironmentSpec, JobSpec, NodeState, Outcome,
-    OutcomeKind, RunStatus, RunType, asset, content::Location, input, job_spec,
+    Asset, AssetKind, AssetRef, AttemptId, ComputeType, DataSpec, DataType, NodeState, Outcome, OutcomeKind, RunStatus,
+    RunType, asset,
 };
 
 impl RunStatus {
@@ -33,7 +33,99 @@ impl RunType {
         match self {
             Self::Unspecified | Self::Command => "command",
             Self::Build => "build",
+            Self::Mlflow => "mlflow",
+            Self::Sweep => "sweep",
+            Self::Pipeline => "pipeline",
+            Self::Parallel => "parallel",
+            Self::Automl => "automl",
+            Self::Service => "service",
         }
+    }
+}
+
+impl crate::ComputeSpec {
+    pub fn is_attached(&self) -> bool {
+        matches!(self.r#type(), ComputeType::Attached | ComputeType::VirtualMachine)
+    }
+
+    /// As in its file.
+    pub fn type_name(&self) -> &'static str {
+        match self.r#type() {
+            ComputeType::Unspecified | ComputeType::Cluster => "amlcompute",
+            ComputeType::Attached => "attached",
+            ComputeType::VirtualMachine => "virtualmachine",
+            ComputeType::Instance => "computeinstance",
+        }
+    }
+
+    pub fn is_instance(&self) -> bool {
+        self.r#type() == ComputeType::Instance
+    }
+}
+
+impl crate::ServiceType {
+    /// As in a job's file.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Unspecified => "custom",
+            Self::JupyterLab => "jupyter_lab",
+            Self::TensorBoard => "tensor_board",
+            Self::Ssh => "ssh",
+            Self::VsCode => "vs_code",
+        }
+    }
+
+    pub fn is_page(self) -> bool {
+        !matches!(self, Self::Ssh | Self::VsCode)
+    }
+}
+
+impl crate::AuthMode {
+    /// As in an endpoint's file.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Unspecified | Self::Key => "key",
+            Self::AmlToken => "aml_token",
+            Self::AadToken => "aad_token",
+        }
+    }
+
+    pub fn is_key(self) -> bool {
+        matches!(self, Self::Unspecified | Self::Key)
+    }
+}
+
+impl crate::Endpoint {
+    /// The command-line noun.
+    pub fn noun(&self) -> &'static str {
+        if self.is_batch { "batch-endpoint" } else { "online-endpoint" }
+    }
+}
+
+impl crate::Deployment {
+    pub fn online(&self) -> Option<&crate::OnlineSettings> {
+        match &self.kind {
+            Some(crate::deployment::Kind::Online(settings)) => Some(settings),
+            _ => None,
+        }
+    }
+}
+
+impl crate::Role {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Unspecified => "none",
+            Self::Viewer => "viewer",
+            Self::Member => "member",
+            Self::Admin => "admin",
+        }
+    }
+}
+
+/// As Docker's `-v` takes it.
+impl fmt::Display for crate::Mount {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}{}", self.source, self.target, if self.read_only { ":ro" } else { "" })
     }
 }
 
@@ -49,6 +141,10 @@ impl NodeState {
 impl DataType {
     pub const ALL: [Self; 6] =
         [Self::UriFolder, Self::UriFile, Self::Mltable, Self::MlflowModel, Self::CustomModel, Self::TritonModel];
+
+    pub fn is_model(self) -> bool {
+        Self::ALL[3..].contains(&self)
+    }
 
     pub fn name(self) -> &'static str {
         match self {
@@ -69,6 +165,8 @@ impl AssetKind {
             Self::Unspecified => "asset",
             Self::Environment => "environment",
             Self::Data => "data",
+            Self::Model => "model",
+            Self::Component => "component",
         }
     }
 }
@@ -78,23 +176,38 @@ impl Asset {
         match self.spec {
             Some(asset::Spec::Environment(_)) => AssetKind::Environment,
             Some(asset::Spec::Data(_)) => AssetKind::Data,
+            Some(asset::Spec::Model(_)) => AssetKind::Model,
+            Some(asset::Spec::Component(_)) => AssetKind::Component,
             None => AssetKind::Unspecified,
         }
     }
 
-    pub fn contents_mut(&mut self) -> Vec<(ContentRole, &mut Content)> {
-        match &mut self.spec {
-            Some(asset::Spec::Environment(environment)) => environment.contents_mut(),
-            Some(asset::Spec::Data(data)) => data.content.iter_mut().map(|data| (ContentRole::Data, data)).collect(),
-            None => Vec::new(),
+    /// A data set's or a model's.
+    pub fn data(&self) -> Option<&DataSpec> {
+        match &self.spec {
+            Some(asset::Spec::Data(data) | asset::Spec::Model(data)) => Some(data),
+            _ => None,
         }
+    }
+}
+
+impl AssetRef {
+    pub fn new(name: impl Into<String>, version: impl Into<String>) -> Self {
+        Self { name: name.into(), version: version.into(), label: String::new() }
+    }
+}
+
+impl crate::DatastoreType {
+    /// As in a datastore's file.
+    pub fn name(self) -> String {
+        self.as_str_name().trim_start_matches("DATASTORE_TYPE_").to_lowercase()
     }
 }
 
 impl fmt::Display for AssetRef {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.version.as_str() {
-            "" => write!(f, "{}@latest", self.name),
+            "" => write!(f, "{}@{}", self.name, if self.label.is_empty() { "latest" } else { &self.label }),
             version => write!(f, "{}:{version}", self.name),
         }
     }
@@ -102,67 +215,27 @@ impl fmt::Display for AssetRef {
 
 impl fmt::Display for AttemptId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}-{}", self.run, self.number)
-    }
-}
-
-/// What a specification uses a file or folder for, which decides what is left out of it.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum ContentRole {
-    Code,
-    Data,
-    BuildContext { dockerfile: String },
-}
-
-impl Content {
-    pub fn uploaded(manifest: String) -> Self {
-        Self { location: Some(Location::Manifest(manifest)) }
-    }
-
-    /// Empty unless it has been uploaded.
-    pub fn manifest(&self) -> &str {
-        match &self.location {
-            Some(Location::Manifest(hash)) => hash,
-            _ => "",
+        match self.rank {
+            0 => write!(f, "{}-{}", self.run, self.number),
+            rank => write!(f, "{}-{}-{rank}", self.run, self.number),
         }
     }
 }
 
-impl JobSpec {
-    pub fn command(&self) -> Option<&CommandJob> {
-        self.r#type.as_ref().map(|job_spec::Type::Command(command)| command)
-    }
-
-    pub fn command_mut(&mut self) -> Option<&mut CommandJob> {
-        self.r#type.as_mut().map(|job_spec::Type::Command(command)| command)
-    }
-
-    /// `None` for `environment: host`, and for a registered environment that is not resolved yet.
-    pub fn environment(&self) -> Option<&EnvironmentSpec> {
-        self.command()?.environment.as_ref()?.spec.as_ref()
-    }
-
-    /// Every file and folder that the job refers to.
-    pub fn contents_mut(&mut self) -> Vec<(ContentRole, &mut Content)> {
-        let Some(command) = self.command_mut() else { return Vec::new() };
-        let code = command.code.iter_mut().map(|code| (ContentRole::Code, code));
-        let data = command.inputs.values_mut().filter_map(|input| match &mut input.value {
-            Some(input::Value::Data(data)) => Some((ContentRole::Data, data.content.as_mut()?)),
-            _ => None,
-        });
-        let environment = command.environment.iter_mut().flat_map(|environment| &mut environment.spec);
-        code.chain(data).chain(environment.flat_map(EnvironmentSpec::contents_mut)).collect()
+impl AttemptId {
+    /// Of rank 0, under which the results of all ranks are kept.
+    pub fn new(run: u64, number: u32) -> Self {
+        Self { run, number, rank: 0 }
     }
 }
 
-impl EnvironmentSpec {
-    pub fn contents_mut(&mut self) -> Vec<(ContentRole, &mut Content)> {
-        let packages = self.conda.iter_mut().flat_map(|conda| conda.local_files.values_mut());
-        let context = self.build.iter_mut().filter_map(|build| {
-            let dockerfile = build.dockerfile().to_owned();
-            Some((ContentRole::BuildContext { dockerfile }, build.context.as_mut()?))
-        });
-        packages.map(|package| (ContentRole::Code, package)).chain(context).collect()
+impl crate::Priority {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Low => "low",
+            Self::Unspecified | Self::Medium => "medium",
+            Self::High => "high",
+        }
     }
 }
 
@@ -174,6 +247,6 @@ impl crate::DockerBuild {
 
 impl Outcome {
     pub fn new(kind: OutcomeKind, reason: impl Into<String>) -> Self {
-        Self { kind: kind.into(), exit_code: None, reason: reason.into() }
+        Self { kind: kind.into(), reason: reason.into(), ..Self::default() }
     }
 }

@@ -10,8 +10,13 @@ impl JoinToken {
         URL_SAFE_NO_PAD.encode(self.encode_to_vec())
     }
 
+    pub fn decode_text(text: &str) -> Option<Self> {
+        Self::decode(URL_SAFE_NO_PAD.decode(text.trim()).ok()?.as_slice()).ok()
+    }
+
+    /// `None` also for one that was cut short in copying.
     pub fn from_text(text: &str) -> Option<Self> {
-        let token = Self::decode(URL_SAFE_NO_PAD.decode(text.trim()).ok()?.as_slice()).ok()?;
-        (!token.addresses.is_empty() && !token.secret.is_empty()).then_some(token)
+        let token = Self::decode_text(text)?;
+        (!token.addresses.is_empty() && !token.secret.is_empty() && !token.fingerprint.is_empty()).then_some(token)
     }
 }

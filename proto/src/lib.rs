@@ -2,16 +2,20 @@
 
 mod accessors;
 pub mod blob;
+mod contents;
+mod job;
 mod join;
+mod layout;
 mod recipe;
 pub mod refusal;
+pub mod shell;
 pub mod text;
 
 #[allow(clippy::large_enum_variant)]
 mod generated {
     tonic::include_proto!("runyard.v1");
 }
-pub use crate::{accessors::ContentRole, generated::*};
+pub use crate::{contents::ContentRole, generated::*, job::JobPart, layout::Layout};
 
 /// The API's own description, for gRPC reflection.
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
@@ -24,6 +28,43 @@ pub const AGENT_LOCK_FILE: &str = "agent.lock";
 
 /// The largest gRPC message that either end accepts.
 pub const MAX_MESSAGE_BYTES: usize = 16 << 20;
+/// HTTP/2's defaults would cut a chunk into 64 frames, and stop the sender after each chunk.
+pub const FRAME_BYTES: u32 = 1 << 20;
+pub const STREAM_WINDOW_BYTES: u32 = 4 << 20;
+
+/// On an UNAUTHENTICATED answer. By it an agent tells being removed from having reached a stranger.
+pub const INSTALLATION_HEADER: &str = "runyard-installation";
+
+/// The variable, and the key of `Work.secrets`, for what JupyterLab asks of its callers. Other jobs can reach its port.
+pub const SERVICE_KEY: &str = "RUNYARD_SERVICE_KEY";
+
+/// How an outcome's reason begins if an instance has stopped without its home folder.
+pub const HOME_UNSAVED: &str = "The last changes to its home folder could not be saved";
+
+/// The key of `Work.secrets` for the token that an instance is signed in with.
+pub const INSTANCE_TOKEN: &str = "RUNYARD_TOKEN";
+
+/// Of the jobs that a batch endpoint makes.
+pub const ENDPOINT_PROPERTY: &str = "azureml.endpointname";
+pub const DEPLOYMENT_PROPERTY: &str = "azureml.deploymentname";
+
+/// Of one attempt.
+pub const MAX_NODES: u32 = 1000;
+
+/// After the name of a file or a folder that was being written when its command was stopped. No attempt resumes from it.
+pub const UNFINISHED_SUFFIX: &str = ".partial";
+
+/// The longest reason that an attempt keeps, in characters.
+pub const MAX_REASON_CHARACTERS: usize = 4000;
+
+/// Of the name of a metric, parameter or tag, and of a value. MLflow's own limits are 250 and 8000.
+pub const MAX_KEY_BYTES: usize = 1000;
+pub const MAX_VALUE_BYTES: usize = 64 << 10;
+
+/// No holder of these locks leaves the data half changed, so a panic elsewhere need not spread.
+pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}
 
 /// The time as the API gives it.
 pub fn unix_millis() -> i64 {

@@ -1,6 +1,19 @@
 //! What makes two environments the same build.
 
-use crate::{EnvironmentSpec, blob};
+use crate::{CondaSpec, EnvironmentSpec, blob};
+
+impl CondaSpec {
+    /// As one of pip's.
+    pub fn add_unless_named(&mut self, package: &str) {
+        let is_it = |line: &String| {
+            let line = line.rsplit("::").next().unwrap_or_default().to_lowercase().replace('_', "-");
+            line.split(|c: char| !c.is_ascii_alphanumeric() && c != '-').next() == Some(package)
+        };
+        if !self.dependencies.iter().chain(&self.pip).any(is_it) {
+            self.pip.push(package.into());
+        }
+    }
+}
 
 impl EnvironmentSpec {
     /// A bare image is only pulled.
@@ -14,6 +27,8 @@ impl EnvironmentSpec {
         if !self.image.is_empty() {
             lines.push(format!("image {}", self.image));
         }
+        lines.extend((self.generation > 0).then(|| format!("rebuild {}", self.generation)));
+        lines.extend(self.secrets.iter().map(|name| format!("secret {name} of {}", self.secrets_of)));
         if let Some(build) = &self.build {
             lines.push(format!("dockerfile {}", build.dockerfile()));
             lines.extend(build.context.iter().map(|context| format!("context {}", context.manifest())));

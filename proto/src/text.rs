@@ -10,6 +10,18 @@ pub fn bytes(count: u64) -> String {
     format!("{} {}", (amount * 10.0).round() / 10.0, UNITS[power])
 }
 
+/// Every unit is base 1024, however it is spelt.
+pub fn parse_bytes(text: &str) -> Option<u64> {
+    let text = text.trim().to_lowercase();
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let power = ["", "k", "m", "g", "t"].iter().position(|prefix| {
+        unit.strip_prefix(prefix)
+            .is_some_and(|rest| matches!(rest, "" | "b") || (!prefix.is_empty() && matches!(rest, "i" | "ib")))
+    })?;
+    let bytes = number.trim().parse::<f64>().ok()? * 1024f64.powi(power as i32);
+    (bytes >= 0.0).then_some(bytes as u64)
+}
+
 /// `2 min 5 s`.
 pub fn seconds(count: u64) -> String {
     match (count / 3600, count / 60 % 60, count % 60) {
@@ -36,14 +48,17 @@ pub fn counted(count: impl std::fmt::Display, noun: &str) -> String {
     format!("{count} {noun}{}", if count == "1" { "" } else { "s" })
 }
 
+pub const MOST_NAMED: usize = 3;
+
 /// `a, b, c and 4 more`.
 pub fn some_of<S: AsRef<str>>(items: impl IntoIterator<Item = S>) -> String {
     let mut items = items.into_iter();
-    let shown: Vec<_> = items.by_ref().take(3).map(|item| item.as_ref().to_owned()).collect();
-    match items.count() {
-        0 => shown.join(", "),
-        rest => format!("{} and {rest} more", shown.join(", ")),
-    }
+    let named: Vec<_> = items.by_ref().take(MOST_NAMED).map(|item| item.as_ref().to_owned()).collect();
+    and_more(&named, items.count())
+}
+
+pub fn and_more(named: &[String], more: usize) -> String {
+    if more == 0 { named.join(", ") } else { format!("{} and {more} more", named.join(", ")) }
 }
 
 pub fn shorten(text: &str, max_characters: usize) -> Cow<'_, str> {
@@ -67,19 +82,47 @@ pub fn printable(text: &str) -> String {
         .collect()
 }
 
+/// `name=version=build`, from the URL of a conda package.
+pub fn conda_package(url: &str) -> String {
+    let file = url.split('#').next().and_then(|url| url.rsplit('/').next()).unwrap_or_default();
+    let mut parts: Vec<_> = file.trim_end_matches(".conda").trim_end_matches(".tar.bz2").rsplitn(3, '-').collect();
+    parts.reverse();
+    parts.join("=")
+}
+
 /// Hides what may be a secret in each URL: a user and password, a conda token, and the query.
 pub fn without_secrets(text: &str) -> String {
-    let hide = |piece: &str| {
-        let (url, rest) =
-            piece.split_at(piece.find(|c: char| c.is_whitespace() || "\"'".contains(c)).unwrap_or(piece.len()));
-        let (url, query) = url.split_once('?').map_or((url, ""), |(url, _)| (url, "?****"));
+    let (mut shown, mut rest) = (String::new(), text);
+    while let Some(scheme_end) = rest.find("://") {
+        let (before, after) = rest.split_at(scheme_end + 3);
+        let (word, _) =
+            after.split_at(after.find(|c: char| c.is_whitespace() || "\"'".contains(c)).unwrap_or(after.len()));
+        // A URL inside a query is hidden with it. One inside a path has secrets of its own.
+        let (url, query) = word.split_once('?').map_or((word, ""), |(url, _)| (url, "?****"));
+        let (url, query, length) = url.find("://").map_or((url, query, word.len()), |inner| (&url[..inner], "", inner));
         let (host, path) = url.split_at(url.find('/').unwrap_or(url.len()));
-        let host = host.rsplit_once('@').map_or(host.into(), |(_, host)| format!("****@{host}"));
+        // In Azure's schemes, what comes before the `@` is a container.
+        let is_azures = ["wasb://", "wasbs://", "abfs://", "abfss://"].iter().any(|scheme| before.ends_with(scheme));
+        let secret = host.rsplit_once('@').filter(|(user, _)| !is_azures || user.contains(':'));
+        let host = secret.map_or(host.into(), |(_, host)| format!("****@{host}"));
         let after_token = path.strip_prefix("/t/").and_then(|path| path.split_once('/'));
-        format!("{host}{}{query}{rest}", after_token.map_or(path.into(), |(_, path)| format!("/t/****/{path}")))
-    };
-    let mut pieces = text.split("://");
-    pieces.next().map(str::to_owned).into_iter().chain(pieces.map(hide)).collect::<Vec<_>>().join("://")
+        shown +=
+            &format!("{before}{host}{}{query}", after_token.map_or(path.into(), |(_, path)| format!("/t/****/{path}")));
+        rest = &after[length..];
+    }
+    shown + rest
+}
+
+/// One word to a POSIX shell, whatever it holds.
+pub fn shell_word(text: &str) -> String {
+    let is_plain = !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || "-_./:@".contains(c));
+    if is_plain { text.into() } else { format!("'{}'", text.replace('\'', r"'\''")) }
+}
+
+/// To six significant digits.
+pub fn number(value: f64) -> String {
+    let rounded: f64 = format!("{value:.5e}").parse().unwrap_or(value);
+    if rounded == 0.0 || (1e-5..1e9).contains(&rounded.abs()) { rounded.to_string() } else { format!("{rounded:e}") }
 }
 
 #[cfg(test)]
@@ -96,9 +139,22 @@ mod tests {
     }
 
     #[test]
+    fn every_spelling_of_a_unit_is_base_1024() {
+        for text in ["64m", "64Mi", "64MB", "64 MiB", "65536k", "0.0625g", "67108864"] {
+            assert_eq!(parse_bytes(text), Some(64 << 20), "{text}");
+        }
+        for text in ["", "m", "64x", "-1g", "1,5g", "64i"] {
+            assert_eq!(parse_bytes(text), None, "{text}");
+        }
+    }
+
+    #[test]
     fn secrets_in_urls_are_hidden_and_the_rest_is_kept() {
         let shown =
             without_secrets("me@home https://u:p@ss@host/a@1 git://h/x@v 'https://h/f?sig=1' https://h/t/k/c why?");
         assert_eq!(shown, "me@home https://****@host/a@1 git://h/x@v 'https://h/f?****' https://h/t/****/c why?");
+        assert_eq!(without_secrets("wasbs://data@a.blob/x?sig=1"), "wasbs://data@a.blob/x?****");
+        let nested = without_secrets("s3://b?endpoint=http://h&key=secret, https://h/via/https://u:p@far/a?b");
+        assert_eq!(nested, "s3://b?**** https://h/via/https://****@far/a?****");
     }
 }

@@ -8,43 +8,160 @@ use std::{
 
 use anyhow::{Context, ensure};
 use runyard_planner::Settings;
+use runyard_proto::{Capacity, Size};
+use runyard_spec::sizes;
 use serde::Deserialize;
 
-/// Each key is described in docs/configuration.md.
-#[derive(Clone, Debug, Deserialize)]
+use crate::{blobs::BlobLocation, provider, store::StoreLocation};
+
+/// Each key is described in docs/configuration.md. It is not `Debug`, since its URLs may hold passwords.
+#[derive(Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
+    pub(crate) store: Option<String>,
+    pub(crate) blobs: Option<String>,
+    pub listen: Option<String>,
+    pub(crate) addresses: Vec<String>,
+    pub(crate) page_ports: Option<[u16; 2]>,
+    pub(crate) tls: bool,
+    tls_certificate: Option<PathBuf>,
+    tls_key: Option<PathBuf>,
+    finalize_timeout_seconds: u64,
+    retention_days: Option<f64>,
+    upload_grace_seconds: u32,
+    #[serde(deserialize_with = "size")]
+    pub(crate) cache_budget: u64,
+    #[serde(deserialize_with = "size")]
+    pub(crate) max_log_size: u64,
+    pub(crate) max_calls_per_second: u32,
     pub(crate) node_lost_after_seconds: u64,
     pub(crate) node_start_timeout_seconds: u64,
     pub(crate) cancel_grace_seconds: u32,
     pub(crate) build_timeout_seconds: u64,
     pub(crate) max_attempts: u32,
     pub(crate) sample_seconds: u32,
+    pub(crate) idle_gpu_warning_seconds: u32,
+    pub(crate) save_outputs_seconds: u32,
+    queue_patience_seconds: u64,
+    fair_share_half_life_seconds: u64,
     pub(crate) serverless_max_nodes: u32,
     pub(crate) serverless_idle_seconds: u64,
     pub(crate) exit_after_quiet_seconds: u64,
-    pub(crate) cache_dir: Option<PathBuf>,
+    pub(crate) cache_dir: PathBuf,
     pub(crate) images: BTreeMap<String, String>,
     pub(crate) channels: BTreeMap<String, String>,
+    pub(crate) registry: Option<String>,
+    sizes: BTreeMap<String, Figures>,
+    pub(crate) run_jobs_here: Option<bool>,
+    pub(crate) default_provider: Option<String>,
+    pub(crate) providers: BTreeMap<String, provider::Settings>,
+    pub(crate) serverless_size: String,
+    pub(crate) serverless_sizes: Vec<String>,
+    prices: BTreeMap<String, Price>,
+}
+
+#[derive(Clone, Deserialize)]
+#[serde(
+    untagged,
+    deny_unknown_fields,
+    expecting = "a price such as 3.06, or { dedicated = 3.06, low_priority = 0.61 }"
+)]
+enum Price {
+    Flat(f64),
+    ByTier { dedicated: f64, low_priority: f64 },
+}
+
+impl Price {
+    fn of_tier(&self, is_low_priority: bool) -> f64 {
+        match *self {
+            Self::ByTier { low_priority, .. } if is_low_priority => low_priority,
+            Self::ByTier { dedicated: price, .. } | Self::Flat(price) => price,
+        }
+    }
+}
+
+#[derive(Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Figures {
+    cpus: f64,
+    #[serde(deserialize_with = "size")]
+    memory: u64,
+    #[serde(default)]
+    gpus: u32,
+    #[serde(default)]
+    gpu_model: String,
 }
 
 impl Default for Config {
     fn default() -> Self {
         Self {
+            store: None,
+            blobs: None,
+            listen: None,
+            addresses: Vec::new(),
+            page_ports: None,
+            tls: true,
+            tls_certificate: None,
+            tls_key: None,
+            finalize_timeout_seconds: 6 * 3600,
+            retention_days: None,
+            upload_grace_seconds: 24 * 3600,
+            cache_budget: 100 << 30,
+            max_log_size: 1 << 40,
+            max_calls_per_second: 10_000,
             node_lost_after_seconds: 300,
             node_start_timeout_seconds: 600,
             cancel_grace_seconds: 30,
             build_timeout_seconds: 3600,
             max_attempts: 3,
             sample_seconds: 10,
+            idle_gpu_warning_seconds: 1800,
+            save_outputs_seconds: 300,
+            queue_patience_seconds: 4 * 3600,
+            fair_share_half_life_seconds: 24 * 3600,
             serverless_max_nodes: 4,
             serverless_idle_seconds: 120,
             exit_after_quiet_seconds: 3600,
-            cache_dir: None,
+            cache_dir: "cache".into(),
             images: BTreeMap::new(),
             channels: BTreeMap::new(),
+            registry: None,
+            sizes: BTreeMap::new(),
+            run_jobs_here: None,
+            default_provider: None,
+            providers: BTreeMap::new(),
+            serverless_size: sizes::DEFAULT.into(),
+            serverless_sizes: Vec::new(),
+            prices: BTreeMap::new(),
         }
     }
+}
+
+/// Without the user, the password and the query.
+pub(crate) fn shown_url(url: &url::Url) -> String {
+    format!("{}://{}", url.scheme(), &url[url::Position::BeforeHost..url::Position::AfterPath])
+}
+
+fn size<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<u64, D::Error> {
+    let bytes = match toml::Value::deserialize(deserializer)? {
+        toml::Value::Integer(bytes) => u64::try_from(bytes).ok(),
+        other => other.as_str().and_then(runyard_proto::text::parse_bytes),
+    };
+    bytes.filter(|bytes| *bytes > 0).ok_or_else(|| serde::de::Error::custom("expected a size such as \"100GB\""))
+}
+
+/// In TOML, a line that is added at the end of the file belongs to the last table.
+fn refuse_misplaced_settings(text: &str) -> anyhow::Result<()> {
+    let is_setting = |key: &&String| {
+        let alone = toml::Table::from_iter([((*key).clone(), toml::Value::Boolean(true))]).try_into::<Config>();
+        !alone.is_err_and(|error| error.message().starts_with("unknown field"))
+    };
+    for (name, value) in &text.parse::<toml::Table>().unwrap_or_default() {
+        if let Some(key) = value.as_table().and_then(|table| table.keys().find(is_setting)) {
+            anyhow::bail!("`{key}` is under [{name}]; move it above the first line that starts with `[`");
+        }
+    }
+    Ok(())
 }
 
 impl Config {
@@ -57,7 +174,8 @@ impl Config {
         Self::parse(&text).with_context(|| format!("{} is not valid", path.display()))
     }
 
-    fn parse(text: &str) -> anyhow::Result<Self> {
+    pub(crate) fn parse(text: &str) -> anyhow::Result<Self> {
+        refuse_misplaced_settings(text)?;
         // The parser's own report quotes the line, which may hold a password.
         let config: Self = toml::from_str(text).map_err(|error| {
             let line = error.span().map_or(1, |span| text[..span.start].matches('\n').count() + 1);
@@ -66,7 +184,7 @@ impl Config {
                 Some(key) => {
                     anyhow::anyhow!("line {line}: `{key}` is not a key ({})", runyard_spec::suggest(key, quoted))
                 }
-                None => anyhow::anyhow!("line {line}: {}", error.message()),
+                None => anyhow::anyhow!("line {line}: {}", runyard_proto::text::without_secrets(error.message())),
             }
         })?;
         for (key, value) in [
@@ -74,16 +192,108 @@ impl Config {
             ("node_start_timeout_seconds", config.node_start_timeout_seconds),
             ("build_timeout_seconds", config.build_timeout_seconds),
             ("exit_after_quiet_seconds", config.exit_after_quiet_seconds),
+            ("finalize_timeout_seconds", config.finalize_timeout_seconds),
+            ("max_calls_per_second", config.max_calls_per_second.into()),
             ("max_attempts", config.max_attempts.into()),
             ("sample_seconds", config.sample_seconds.into()),
+            ("idle_gpu_warning_seconds", config.idle_gpu_warning_seconds.into()),
+            ("save_outputs_seconds", config.save_outputs_seconds.into()),
+            ("queue_patience_seconds", config.queue_patience_seconds),
+            ("fair_share_half_life_seconds", config.fair_share_half_life_seconds),
             ("serverless_max_nodes", config.serverless_max_nodes.into()),
         ] {
             ensure!((1..=u32::MAX.into()).contains(&value), "`{key}` must be from 1 to {}", u32::MAX);
         }
-        for image in config.images.values() {
+        for (name, figures) in &config.sizes {
+            runyard_spec::names::size(name).map_err(anyhow::Error::msg)?;
+            ensure!(figures.cpus >= runyard_spec::check::MIN_CPUS, "the size {name} needs `cpus` above 0");
+        }
+        for size in config.prices.keys().chain(&config.serverless_sizes).chain([&config.serverless_size]) {
+            ensure!(config.capacity_of(size).is_some(), "the size `{size}` is unknown: {}", sizes::HINT);
+        }
+        for (size, price) in &config.prices {
+            let is_valid = [false, true].iter().all(|tier| (0.0..1e9).contains(&price.of_tier(*tier)));
+            ensure!(is_valid, "the price of {size} must be a number, and at least 0");
+        }
+        provider::check_settings(&config)?;
+        for image in config.images.values().chain(&config.registry) {
             runyard_spec::names::image(image).map_err(anyhow::Error::msg)?;
         }
+        ensure!(
+            config.retention_days.is_none_or(|days| days > 0.0 && days <= 100_000.0),
+            "`retention_days` must be above 0 and at most 100000; leave it out to keep runs for ever"
+        );
+        ensure!(
+            config.tls_certificate.is_some() == config.tls_key.is_some(),
+            "`tls_certificate` and `tls_key` go together"
+        );
+        config.addresses.iter().try_for_each(|address| runyard_client::Target::check_address(address))?;
+        config.store.as_deref().map(StoreLocation::parse).transpose()?;
+        config.blobs.as_deref().map(BlobLocation::parse).transpose()?;
         Ok(config)
+    }
+
+    pub(crate) fn store_location(&self, home: &Path) -> anyhow::Result<StoreLocation> {
+        self.store.as_deref().map_or(Ok(StoreLocation::in_home(home)), StoreLocation::parse)
+    }
+
+    pub(crate) fn blob_location(&self, home: &Path) -> anyhow::Result<BlobLocation> {
+        self.blobs.as_deref().map_or(Ok(BlobLocation::in_home(home)), BlobLocation::parse)
+    }
+
+    /// Whether the environment variable may hold a secret of the store or the bucket.
+    pub(crate) fn is_storage_credential(&self, name: &str) -> bool {
+        let scheme = self.blobs.as_deref().and_then(|url| url.trim().split_once("://")).map(|(scheme, _)| scheme);
+        let of_bucket = [("s3", "AWS_"), ("az", "AZURE_"), ("gs", "GOOGLE_")];
+        (self.store.is_some() && name == "PGPASSWORD")
+            || of_bucket.iter().any(|(own, prefix)| scheme == Some(own) && name.starts_with(prefix))
+    }
+
+    /// The files of the certificate and of its key.
+    pub(crate) fn site_certificate(&self, home: &Path) -> Option<(PathBuf, PathBuf)> {
+        Some((home.join(self.tls_certificate.as_ref()?), home.join(self.tls_key.as_ref()?)))
+    }
+
+    /// The configured ones first, which take the place of Azure's.
+    pub(crate) fn listed_sizes(&self) -> Vec<Size> {
+        let own = self.sizes.iter().map(|(name, Figures { cpus, memory, gpus, gpu_model })| Size {
+            name: name.clone(),
+            capacity: Some(Capacity { cpus: *cpus, memory: *memory, gpus: *gpus }),
+            gpu_model: gpu_model.clone(),
+        });
+        let is_replaced = |size: &Size| self.sizes.keys().any(|name| name.eq_ignore_ascii_case(&size.name));
+        own.chain(sizes::LISTED.iter().filter(|size| !is_replaced(size)).cloned()).collect()
+    }
+
+    /// As it is listed, whatever letter case a file has it in.
+    pub(crate) fn spelling_of(&self, size: &str) -> String {
+        self.listed_sizes()
+            .into_iter()
+            .map(|it| it.name)
+            .find(|name| name.eq_ignore_ascii_case(size))
+            .unwrap_or(size.into())
+    }
+
+    pub(crate) fn capacity_of(&self, size: &str) -> Option<Capacity> {
+        let own = self.sizes.iter().find(|(name, _)| name.eq_ignore_ascii_case(size));
+        own.map(|(_, own)| Capacity { cpus: own.cpus, memory: own.memory, gpus: own.gpus })
+            .or_else(|| sizes::capacity(size))
+    }
+
+    /// For a node and an hour.
+    pub(crate) fn price_of(&self, size: &str, is_low_priority: bool) -> Option<f64> {
+        self.prices
+            .iter()
+            .find(|(name, _)| name.eq_ignore_ascii_case(size))
+            .map(|(_, price)| price.of_tier(is_low_priority))
+    }
+
+    pub(crate) fn retention(&self) -> Option<Duration> {
+        self.retention_days.map(|days| Duration::from_secs_f64(days * 24.0 * 3600.0))
+    }
+
+    pub(crate) fn upload_grace(&self) -> Duration {
+        Duration::from_secs(self.upload_grace_seconds.into())
     }
 
     pub(crate) fn planner_settings(&self) -> Settings {
@@ -91,13 +301,17 @@ impl Config {
             node_lost_after_seconds: self.node_lost_after_seconds,
             node_start_timeout_seconds: self.node_start_timeout_seconds,
             build_timeout_seconds: self.build_timeout_seconds,
+            finalize_timeout_seconds: self.finalize_timeout_seconds,
             max_attempts: self.max_attempts,
+            grace_seconds: self.cancel_grace_seconds.into(),
+            queue_patience_seconds: self.queue_patience_seconds,
+            fair_share_half_life_seconds: self.fair_share_half_life_seconds,
         }
     }
 
     /// Short enough that silence is noticed well within the time after which a node is lost.
     pub(crate) fn heartbeat(&self) -> Duration {
-        Duration::from_secs((self.node_lost_after_seconds / 6).clamp(1, 10))
+        Duration::from_secs((self.node_lost_after_seconds / 6).clamp(1, 3))
     }
 }
 
@@ -107,11 +321,31 @@ mod tests {
 
     #[test]
     fn a_mistake_names_its_line_and_the_valid_keys_but_not_its_value() {
-        let error = Config::parse("max_attempts = 2\nstroe = \"postgres://u:hunter2@db\"").unwrap_err().to_string();
+        let error = Config::parse("max_attempts = 2\nstroe = \"postgres://u:hunter2@db\"").err().unwrap().to_string();
         assert!(
-            error.starts_with("line 2: `stroe` is not a key (use one of: ") && !error.contains("hunter2"),
+            error.starts_with("line 2: `stroe` is not a key (did you mean `store`?)") && !error.contains("hunter2"),
             "{error}"
         );
-        assert!(Config::parse("sample_seconds = 0").unwrap_err().to_string().contains("must be from 1"));
+        assert!(Config::parse("sample_seconds = 0").err().unwrap().to_string().contains("must be from 1"));
+    }
+
+    #[test]
+    fn a_url_under_the_wrong_key_or_scheme_is_refused_without_its_password() {
+        for key in ["store", "blobs", "max_attempts", "cache_budget", "addresses"] {
+            let error = Config::parse(&format!("{key} = 'mysql://u:hunter2@db'")).err().unwrap().to_string();
+            assert!(!error.contains("hunter2"), "{error}");
+        }
+    }
+
+    #[test]
+    fn a_setting_that_was_added_below_a_table_is_not_taken_for_a_mirror() {
+        let error = Config::parse("[channels]\n'*' = 'conda-forge'\nstore = 'postgres://db/x'").err().unwrap();
+        assert!(error.to_string().starts_with("`store` is under [channels]"), "{error}");
+    }
+
+    #[test]
+    fn a_size_is_text_or_bytes() {
+        let config = Config::parse("cache_budget = '2GB'\nmax_log_size = 1000").unwrap();
+        assert_eq!((config.cache_budget, config.max_log_size), (2 << 30, 1000));
     }
 }

@@ -5,31 +5,60 @@
 
 use std::{sync::Arc, time::Duration};
 
-use runyard_planner::{Changes, ComputeName, Input, Planner, Policy, RunId};
-use runyard_proto::ComputeSpec;
+use anyhow::Context;
+use runyard_planner::{Changes, ComputeName, Input, Machine, NodeName, Planner, Policy, Run, RunId};
+use runyard_proto::{AuditEntry, ComputeSpec};
 use tokio::sync::{mpsc, oneshot};
 use tonic::Status;
 
 use crate::{
-    Shared,
-    error::{name_taken, refused, unavailable},
+    Shared, api,
+    auth::Caller,
+    error::{invalid, name_taken, refused, unavailable},
     now, provider,
     store::{Batch, Existing, NewRun},
 };
 
-const INBOX_CAPACITY: usize = 1024;
+const INBOX_CAPACITY: usize = 2048;
 /// Deadlines are in wall-clock time, which can jump.
 const LONGEST_SLEEP: Duration = Duration::from_secs(10);
+/// Waking this much too late shows that the process was paused, and not that its agents were silent.
+const LONGEST_OVERSLEEP: Duration = Duration::from_secs(20);
+const COMMIT_TIMEOUT: Duration = Duration::from_secs(60);
 
 type Reply<T> = oneshot::Sender<Result<T, Status>>;
 /// Called once the batch's fate is known.
 type Answer = Box<dyn FnOnce(Result<&Planner, Status>) + Send>;
+type SubmitAnswer = Box<dyn FnOnce(Result<(&Planner, Accepted), Status>) + Send>;
 
 pub(crate) enum Message {
-    Apply(Input, Reply<()>),
-    Submit(Box<NewRun>, Input, Reply<RunId>),
-    PutCompute(ComputeSpec, Policy, Reply<()>),
+    Apply(Box<Input>, Reply<()>),
+    Submit(Box<Submission>, SubmitAnswer),
+    PutCompute(Box<ComputeSpec>, Policy, Reply<()>),
+    Join(Joiner, Reply<NodeName>),
     Read(Answer),
+}
+
+pub(crate) struct Submission {
+    pub run: NewRun,
+    /// With none, the run is an MLflow client's, and only needs an id.
+    pub input: Option<Input>,
+    /// Stored with the run, if that is new.
+    pub audit_entry: Option<AuditEntry>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Accepted {
+    pub id: RunId,
+    /// Otherwise it is an earlier run with the same idempotency key.
+    pub is_new: bool,
+}
+
+pub(crate) struct Joiner {
+    pub compute: ComputeName,
+    pub name: String,
+    pub machine: Machine,
+    pub credential_hash: String,
 }
 
 #[derive(Clone)]
@@ -43,20 +72,38 @@ impl EngineHandle {
 
     /// Returns once what follows from the input is durable.
     pub async fn apply(&self, input: Input) -> Result<(), Status> {
-        self.call(|reply| Message::Apply(input, reply)).await
+        self.call(|reply| Message::Apply(input.into(), reply)).await
     }
 
     /// Does not wait for the commit. If that fails, agents are made to tell everything again.
     pub async fn tell(&self, input: Input) {
-        let _ = self.0.send(Message::Apply(input, oneshot::channel().0)).await;
+        let _ = self.0.send(Message::Apply(input.into(), oneshot::channel().0)).await;
     }
 
-    pub async fn submit(&self, run: NewRun, input: Input) -> Result<RunId, Status> {
-        self.call(|reply| Message::Submit(Box::new(run), input, reply)).await
+    pub async fn submit(&self, run: NewRun, input: Option<Input>) -> Result<RunId, Status> {
+        self.submit_and_read(Submission { run, input, audit_entry: None }, |_, accepted| accepted.id).await
+    }
+
+    /// Reads once the run is durable.
+    pub async fn submit_and_read<T: Send + 'static>(
+        &self,
+        submission: Submission,
+        read: impl FnOnce(&Planner, Accepted) -> T + Send + 'static,
+    ) -> Result<T, Status> {
+        self.call(|reply| {
+            let answer =
+                move |result: Result<(&Planner, _), _>| drop(reply.send(result.map(|(it, run)| read(it, run))));
+            Message::Submit(submission.into(), Box::new(answer))
+        })
+        .await
     }
 
     pub async fn put_compute(&self, spec: ComputeSpec, policy: Policy) -> Result<(), Status> {
-        self.call(|reply| Message::PutCompute(spec, policy, reply)).await
+        self.call(|reply| Message::PutCompute(spec.into(), policy, reply)).await
+    }
+
+    pub async fn join(&self, joiner: Joiner) -> Result<NodeName, Status> {
+        self.call(|reply| Message::Join(joiner, reply)).await
     }
 
     /// Sees only what is durable.
@@ -83,16 +130,17 @@ pub(crate) struct Engine {
 impl Engine {
     pub async fn start(shared: Arc<Shared>, inbox: mpsc::Receiver<Message>) -> anyhow::Result<()> {
         let snapshot = shared.store.load_snapshot().await?;
+        shared.computes.update(shared.store.compute_specs().await?, &[]);
         let mut providers = provider::Driver::new(shared.clone());
-        providers.take_over(&snapshot.nodes).await?;
-        let planner = Planner::restore(now(), shared.config.planner_settings(), snapshot);
-        let shutdown = shared.shutdown.clone();
-        let task = tokio::spawn(Self { shared, planner, providers }.run(inbox));
+        let news = providers.take_over(&snapshot).await?;
+        let mut planner = Planner::restore(now(), shared.config.planner_settings(), snapshot);
+        news.into_iter().try_for_each(|input| planner.apply(now(), input))?;
+        planner.live_runs().for_each(|run| api::track(&shared, run));
+        let task = shared.spawn(Self { shared: shared.clone(), planner, providers }.run(inbox));
         // Serving without a planner would only look alive.
         tokio::spawn(async move {
             if let Err(error) = task.await {
-                tracing::error!(%error, "the planner's task failed");
-                shutdown.cancel();
+                shared.end_term(Status::unavailable(format!("the planner's task failed: {error}")));
             }
         });
         Ok(())
@@ -102,98 +150,121 @@ impl Engine {
         let mut messages = Vec::new();
         loop {
             let mut answers = Vec::new();
-            match self.commit(std::mem::take(&mut messages), &mut answers).await {
-                Ok(changes) => {
-                    self.act(changes);
-                    answers.into_iter().for_each(|answer| answer(Ok(&self.planner)));
-                }
+            let commit = tokio::time::timeout(COMMIT_TIMEOUT, self.commit(std::mem::take(&mut messages), &mut answers));
+            match commit.await.context("the store does not answer").flatten() {
+                Ok(changes) => self.act(changes),
                 Err(error) => {
                     let status = unavailable(&error);
                     answers.into_iter().for_each(|answer| answer(Err(status.clone())));
-                    self.reload().await;
-                    // If the next commit fails too, those who wait are told so.
-                    messages.extend(std::iter::from_fn(|| inbox.try_recv().ok()).take(INBOX_CAPACITY));
-                    continue;
+                    return self.shared.end_term(status);
                 }
             }
-            let deadline = self.planner.next_deadline();
-            let sleep =
-                deadline.map(|deadline| Duration::from_millis((deadline.0 - now().0).max(0) as u64).min(LONGEST_SLEEP));
+            answers.into_iter().for_each(|answer| answer(Ok(&self.planner)));
+
+            let (deadline, asleep_at) = (self.planner.next_deadline(), now());
+            let sleep = deadline
+                .map(|deadline| Duration::from_millis((deadline.0 - asleep_at.0).max(0) as u64).min(LONGEST_SLEEP));
             tokio::select! {
                 _ = inbox.recv_many(&mut messages, INBOX_CAPACITY) => {}
                 () = tokio::time::sleep(sleep.unwrap_or_default()), if sleep.is_some() => {}
-                () = self.shared.shutdown.cancelled() => return,
+            }
+            if sleep.is_some_and(|sleep| now().0 - asleep_at.0 > (sleep + LONGEST_OVERSLEEP).as_millis() as i64) {
+                // A new term gives every node its full time to return.
+                return self.shared.end_term(Status::unavailable("the scheduler was paused, and is catching up"));
             }
         }
     }
 
     async fn commit(&mut self, messages: Vec<Message>, answers: &mut Vec<Answer>) -> anyhow::Result<Changes> {
+        self.shared.reserve.tend();
         let mut batch = self.shared.store.batch();
-        let mut failure = None;
+        let new_runs =
+            messages.iter().filter_map(|it| if let Message::Submit(it, _) = it { Some(&it.run) } else { None });
+        // A failure comes last, so that every caller hears of it.
+        let looked_up = batch.look_up(&new_runs.collect::<Vec<_>>()).await;
         for message in messages {
-            let answer = match message {
-                Message::Apply(input, reply) => answer(reply, self.planner.apply(now(), input).map_err(refused)),
+            match message {
+                Message::Apply(input, reply) => {
+                    answers.push(answer(reply, self.planner.apply(now(), *input).map_err(refused)));
+                }
                 Message::PutCompute(spec, policy, reply) => {
                     let name = ComputeName::from(spec.name.as_str());
                     let applied = self.planner.apply(now(), Input::PutCompute { name, policy });
-                    answer(reply, applied.map(|()| batch.put_compute_spec(spec)).map_err(refused))
+                    answers.push(answer(reply, applied.map(|()| batch.put_compute_spec(*spec)).map_err(refused)));
                 }
-                Message::Submit(run, input, reply) => {
-                    let submitted = self.submit(&mut batch, *run, input).await;
-                    answer(
-                        reply,
-                        submitted.map_err(|error| failure = Some(error)).unwrap_or(Err(Status::unavailable(""))),
-                    )
+                Message::Submit(submission, answer) => {
+                    let accepted = self.submit(&mut batch, *submission);
+                    answers.push(Box::new(move |committed| answer(committed.and_then(|it| Ok((it, accepted?))))));
                 }
-                Message::Read(read) => read,
-            };
-            answers.push(answer);
+                Message::Join(joiner, reply) => {
+                    answer_unless_failed(answers, reply, self.join(&mut batch, joiner).await)?
+                }
+                Message::Read(read) => answers.push(read),
+            }
         }
-        if let Some(error) = failure {
-            return Err(error);
-        }
-        let changes = self.planner.decide(now());
+        looked_up?;
+        let (changes, specs) = (self.planner.decide(now()), batch.compute_specs.clone());
+        let began = std::time::Instant::now();
         batch.commit(&changes).await?;
+        self.shared.computes.update(specs.into_values(), &changes.removed_computes);
+        if changes.has_records() {
+            self.shared.metrics.commit_seconds.observe(began.elapsed().as_secs_f64());
+        }
         Ok(changes)
     }
 
-    async fn submit(&mut self, batch: &mut Batch, run: NewRun, input: Input) -> anyhow::Result<Result<RunId, Status>> {
-        match batch.find_existing(&run).await? {
-            Some(Existing::SameKey(id)) => return Ok(Ok(id)),
-            Some(Existing::SameName) => return Ok(Err(name_taken(&run.name))),
+    async fn join(&mut self, batch: &mut Batch, joiner: Joiner) -> anyhow::Result<Result<NodeName, Status>> {
+        let Joiner { compute, name, machine, credential_hash } = joiner;
+        match batch.find_token(&credential_hash).await? {
+            Some(Caller::Node(node)) => return Ok(Ok(node)),
+            Some(_) => return Ok(Err(invalid("the credential must be a new secret"))),
             None => {}
         }
-        let id = self.planner.next_run_id();
-        if let Err(refusal) = self.planner.apply(now(), input) {
-            return Ok(Err(refused(refusal)));
+        let node = self.planner.free_node_name(&name);
+        let joined = self.planner.apply(now(), Input::Join { node: node.clone(), compute, machine });
+        Ok(joined.map(|()| batch.add_credential(credential_hash, node.clone())).map(|()| node).map_err(refused))
+    }
+
+    fn submit(&mut self, batch: &mut Batch, submission: Submission) -> Result<Accepted, Status> {
+        let Submission { run, input, audit_entry } = submission;
+        let accepted = match (batch.submissions.existing(&run), input) {
+            (Some(Existing::SameKey(id)), _) => Accepted { id, is_new: false },
+            (Some(Existing::SameName), _) => return Err(name_taken(&run.name)),
+            (Some(Existing::NoWorkspace), _) => return Err(Status::not_found("the workspace has just been deleted")),
+            (None, None) => Accepted { id: self.planner.take_run_id(), is_new: true },
+            (None, Some(input)) => {
+                let id = self.planner.next_run_id();
+                self.planner.apply(now(), input).map_err(refused)?;
+                self.shared.metrics.submitted.inc();
+                Accepted { id, is_new: true }
+            }
+        };
+        if accepted.is_new {
+            batch.audit_entries.extend(audit_entry);
+            batch.submissions.add(accepted.id, run);
         }
-        batch.insert_run(id, &run).await?;
-        Ok(Ok(id))
+        Ok(accepted)
     }
 
     fn act(&mut self, changes: Changes) {
         let shared = &self.shared;
-        for (node, assignments) in changes.desired {
-            shared.fleet.set_desired(node, assignments);
-        }
-        for run in &changes.runs {
-            let reason = run.end.as_ref().map(|end| end.reason.lines().next().unwrap_or_default());
-            tracing::info!(run = %run.name, attempt = run.attempts.len(), status = run.status().name(), reason, "a run changed");
-            let live_attempt = run.live_attempt().map(|_| run.attempts.len() as u32);
-            if live_attempt.is_none() {
-                shared.fleet.set_activity(run.id, None);
-            }
-            for key in shared.logs.open_logs(run.id).into_iter().filter(|key| Some(key.attempt) != live_attempt) {
-                let shared = shared.clone();
-                tokio::spawn(async move { shared.logs.close(key).await.map_err(|error| unavailable(&error)) });
-            }
-            shared.run_changed.wake(&run.id);
+        if changes.has_records() {
+            shared.anything_changed.wake(&());
         }
         for node in &changes.removed_nodes {
             tracing::info!(%node, "a node is gone");
             shared.fleet.remove(node);
+            shared.berths.remove(node);
             shared.gate.forget_node(node);
         }
+        for (node, assignments) in changes.desired {
+            shared.fleet.set_desired(node, assignments);
+        }
+        if !changes.lost_nodes.is_empty() || changes.runs.iter().any(|run| run.end.is_some() && run.child_of.is_none())
+        {
+            shared.event_happened.notify_one();
+        }
+        changes.runs.iter().for_each(|run| announce(shared, run));
         for compute in &changes.rescheduled {
             shared.compute_changed.wake(compute);
         }
@@ -201,20 +272,47 @@ impl Engine {
             self.providers.carry_out(effect);
         }
     }
+}
 
-    /// After a failed commit, memory is ahead of the store, so it is dropped.
-    async fn reload(&mut self) {
-        loop {
-            tokio::time::sleep(Duration::from_secs(1)).await;
-            match self.shared.store.load_snapshot().await {
-                Ok(snapshot) => {
-                    self.planner = Planner::restore(now(), self.shared.config.planner_settings(), snapshot);
-                    return self.shared.fleet.evict_all();
-                }
-                Err(error) => drop(unavailable(&error)),
-            }
-        }
+fn announce(shared: &Arc<Shared>, run: &Run) {
+    let reason = run.end.as_ref().map(|end| end.reason.lines().next().unwrap_or_default());
+    let (attempt, status) = (run.attempts.len(), run.status().name());
+    if run.end.is_none() && attempt <= 1 {
+        tracing::debug!(run = %run.name, attempt, status, "a run changed");
+    } else {
+        tracing::info!(run = %run.name, attempt, status, reason, "a run changed");
     }
+    if run.end.is_some() {
+        shared.metrics.count_ended(run.status(), 1);
+        shared.metrics.retried.inc_by(run.attempts.len().saturating_sub(1) as u64);
+    }
+    let live_attempt = run.live_attempt().map(|_| run.attempts.len() as u32);
+    if live_attempt.is_none() {
+        shared.fleet.set_activity(run.id, None);
+    }
+    for key in shared.logs.open_logs(run.id).into_iter().filter(|key| Some(key.attempt) != live_attempt) {
+        let owned = shared.clone();
+        shared.spawn(async move {
+            while let Err(error) = owned.logs.close(key).await {
+                unavailable(&error);
+                tokio::time::sleep(Duration::from_secs(5)).await;
+            }
+        });
+    }
+    api::track(shared, run);
+    shared.run_changed.wake(&run.id);
+}
+
+/// A failure of the store is passed on. The caller hears of it with the rest of the batch.
+fn answer_unless_failed<T: Send + 'static>(
+    answers: &mut Vec<Answer>,
+    reply: Reply<T>,
+    result: anyhow::Result<Result<T, Status>>,
+) -> anyhow::Result<()> {
+    let (result, failure) =
+        result.map_or_else(|error| (Err(Status::unavailable("")), Err(error)), |result| (result, Ok(())));
+    answers.push(answer(reply, result));
+    failure
 }
 
 fn answer<T: Send + 'static>(reply: Reply<T>, result: Result<T, Status>) -> Answer {

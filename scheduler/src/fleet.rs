@@ -3,11 +3,9 @@
 use std::{collections::HashMap, sync::Mutex};
 
 use runyard_planner::{NodeName, RunId, SessionId};
-use runyard_proto::{Assignment, AttemptId, AttemptReport, Machine, MachineUsage};
+use runyard_proto::{Assignment, AttemptId, AttemptReport, Machine, MachineUsage, lock};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
-
-use crate::wakers::lock;
 
 #[derive(Default)]
 pub(crate) struct Fleet {
@@ -20,6 +18,8 @@ struct Link {
     /// Only ever holds what has been committed.
     desired: watch::Sender<Vec<Assignment>>,
     session: Option<(SessionId, CancellationToken)>,
+    /// The agent process that has the session.
+    process: u64,
     machine: Option<Machine>,
     usage: Option<MachineUsage>,
     /// Why the provider has not removed the node yet.
@@ -46,27 +46,42 @@ impl Fleet {
         }
     }
 
+    /// Two agents with copies of one folder would take turns, and each would seem to have lost the other's runs.
+    pub fn has_other_agent(&self, node: &NodeName, process: u64) -> bool {
+        let is_live = |link: &&Link| link.session.as_ref().is_some_and(|(_, evicted)| !evicted.is_cancelled());
+        lock(&self.nodes).get(node).filter(is_live).is_some_and(|link| link.process != process)
+    }
+
     /// Evicts the node's older session. Of two that race, the one with the later id stays.
-    pub fn open_session(&self, node: &NodeName, id: SessionId, machine: Machine) -> Option<Session> {
+    pub fn open_session(&self, node: &NodeName, id: SessionId, process: u64, machine: Machine) -> Option<Session> {
         let mut nodes = lock(&self.nodes);
         let link = nodes.get_mut(node).filter(|link| link.session.as_ref().is_none_or(|(other, _)| other.0 < id.0))?;
         let evicted = CancellationToken::new();
         if let Some((_, old)) = link.session.replace((id, evicted.clone())) {
             old.cancel();
         }
-        link.machine = Some(machine);
+        (link.machine, link.process) = (Some(machine), process);
         Some(Session { desired: link.desired.subscribe(), evicted })
-    }
-
-    /// Makes every agent say hello again.
-    pub fn evict_all(&self) {
-        lock(&self.nodes).values().flat_map(|link| &link.session).for_each(|(_, evicted)| evicted.cancel());
     }
 
     /// The fence: only the node that holds an attempt may write its results.
     pub fn holds(&self, node: &NodeName, id: AttemptId) -> bool {
         let nodes = lock(&self.nodes);
-        nodes.get(node).is_some_and(|link| link.desired.borrow().iter().any(|assignment| assignment.id == Some(id)))
+        nodes.get(node).is_some_and(|link| {
+            link.desired.borrow().iter().any(|assignment| assignment.id == Some(id) && !assignment.discard)
+        })
+    }
+
+    pub fn has_work(&self, node: &NodeName) -> bool {
+        lock(&self.nodes)
+            .get(node)
+            .is_some_and(|link| link.desired.borrow().iter().any(|assignment| !assignment.discard))
+    }
+
+    pub fn has_several_machines(&self) -> bool {
+        let nodes = lock(&self.nodes);
+        let mut ids = nodes.values().filter_map(|link| Some(&link.machine.as_ref()?.id));
+        ids.next().is_some_and(|first| ids.any(|id| id != first))
     }
 
     pub fn set_usage(&self, node: &NodeName, usage: Option<MachineUsage>) {

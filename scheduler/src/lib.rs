@@ -2,38 +2,41 @@
 
 mod api;
 mod auth;
+mod berths;
 mod blobs;
 mod config;
+mod courier;
+mod election;
 mod engine;
 mod error;
 mod fleet;
+mod janitor;
+mod known_computes;
 mod logs;
+mod metrics;
+mod net;
 mod provider;
+mod reserve;
+mod site;
 mod store;
+#[cfg(test)]
+mod suites;
+mod term;
+pub mod transfer;
+mod vault;
 mod wakers;
 
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::{path::PathBuf, sync::Arc};
 
-use anyhow::Context;
-use runyard_planner::{ComputeName, RunId, Timestamp};
+use runyard_planner::Timestamp;
 use runyard_proto::Capacity;
-use tokio::net::TcpListener;
-use tokio_util::sync::CancellationToken;
+use tokio::{net::TcpListener, sync::watch};
 
-use crate::{
-    auth::Gate,
-    blobs::Blobs,
-    engine::{Engine, EngineHandle},
-    fleet::Fleet,
-    logs::Logs,
-    provider::{LocalProvider, Providers},
-    store::Store,
-    wakers::Wakers,
-};
-pub use crate::{auth::new_secret, config::Config};
+pub use crate::{auth::new_secret, config::Config, site::check_home};
+use crate::{election::Candidate, net::Listener, site::Site, term::Shared};
 
 pub struct Options {
-    /// An absolute path. The store, the blobs and the local nodes' folders go here.
+    /// An absolute path. The local nodes' folders go here, and by default the store and the blobs.
     pub home: PathBuf,
     pub config: Config,
     /// Who `token` belongs to.
@@ -45,27 +48,20 @@ pub struct Options {
     pub machine: Capacity,
 }
 
-/// What every part of the scheduler can reach.
-pub(crate) struct Shared {
-    config: Config,
-    personal: bool,
-    url: String,
-    installation: String,
-    store: Store,
-    blobs: Blobs,
-    logs: Logs,
-    engine: EngineHandle,
-    fleet: Fleet,
-    gate: Gate,
-    providers: Providers,
-    run_changed: Wakers<RunId>,
-    compute_changed: Wakers<ComputeName>,
-    shutdown: CancellationToken,
+/// What commands on this machine need to know of a scheduler.
+#[derive(Clone, Default, PartialEq)]
+pub struct Standing {
+    /// Why it does not lead, if it does not.
+    pub waits_for: Option<String>,
+    /// Its own URL, and then the other schedulers' addresses.
+    pub addresses: Vec<String>,
+    pub fingerprint: String,
+    pub installation: String,
 }
 
 pub struct Scheduler {
-    shared: Arc<Shared>,
-    listener: TcpListener,
+    site: Arc<Site>,
+    listener: Listener,
 }
 
 pub(crate) fn now() -> Timestamp {
@@ -73,75 +69,46 @@ pub(crate) fn now() -> Timestamp {
 }
 
 impl Scheduler {
-    /// Loads the home's state and starts to act on it. Calls wait until [`Self::serve`].
-    pub async fn start(options: Options, listener: TcpListener) -> anyhow::Result<Self> {
-        let Options { home, config, user, token, personal, machine } = options;
-        let store = Store::open(&home.join("runyard.db")).await?;
-        store.set_local_token(&user, &auth::hash_token(&token)).await?;
-        let blobs = Blobs::open(home.join("blobs")).context("cannot open the blob folder")?;
-        let (engine, inbox) = EngineHandle::new();
-        let shutdown = CancellationToken::new();
-        let cache = config.cache_dir.as_ref().map_or(home.join("cache"), |folder| home.join(folder));
-        let local = LocalProvider::new(&home, cache, machine, engine.clone(), shutdown.clone())?;
-        let shared = Arc::new(Shared {
-            url: format!("http://{}", listener.local_addr()?),
-            installation: store.installation().await?,
-            logs: Logs::new(store.clone(), blobs.clone()),
-            providers: Providers::new(local),
-            fleet: Fleet::default(),
-            gate: Gate::default(),
-            run_changed: Wakers::default(),
-            compute_changed: Wakers::default(),
-            config,
-            personal,
-            store,
-            blobs,
-            engine,
-            shutdown,
-        });
-        Engine::start(shared.clone(), inbox).await?;
-        api::refresh_computes(&shared).await?;
-        Ok(Self { shared, listener })
+    /// Opens the store and the blobs. Calls wait until [`Self::serve`].
+    pub async fn open(options: Options, listener: TcpListener) -> anyhow::Result<Self> {
+        net::allow_many_connections();
+        let site = Site::open(options, listener.local_addr()?).await?;
+        let listener = Listener::start(listener, site.tls.clone(), site.config.tls);
+        Ok(Self { site: Arc::new(site), listener })
     }
 
-    pub fn url(&self) -> &str {
-        &self.shared.url
+    /// That of the nodes on its own machine, if it may start any.
+    pub fn local_cache(&self) -> Option<PathBuf> {
+        self.site.runs_jobs_here.then(|| self.site.cache_folder())
     }
 
-    /// Returns after `stop`, a `StopServer` call, or a personal scheduler's quiet spell.
-    /// Nodes and their runs are left as they are, for the next start to take over.
+    /// It first changes once calls are answered.
+    pub fn standing(&self) -> watch::Receiver<Standing> {
+        self.site.standing.subscribe()
+    }
+
+    /// Stands by and leads in turn, until `stop`, a `StopServer` call, or a personal scheduler's quiet spell.
+    /// Nodes and their runs are left as they are, for the next leader to take over.
     pub async fn serve(self, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
-        let Self { shared, listener } = self;
-        tracing::info!(url = shared.url, installation = shared.installation, "the scheduler is listening");
-        let ending = async {
-            tokio::select! {
-                () = stop => {}
-                () = shared.shutdown.cancelled() => {}
-                () = quiet_spell(&shared), if shared.personal => tracing::info!("exiting after a quiet spell"),
+        let Self { site, mut listener } = self;
+        tracing::info!(url = site.url, installation = site.installation, "the scheduler is listening");
+        let mut candidate = Candidate::new(site.clone());
+        let terms = async {
+            while let Some(term) = candidate.win(&mut listener).await? {
+                candidate.note_end(term.serve(&mut listener).await);
             }
-            shared.shutdown.cancel();
-            // A client that has stopped reading must not keep the process alive.
-            tokio::time::sleep(Duration::from_secs(2)).await;
+            anyhow::Ok(())
+        };
+        let stopping = async {
+            stop.await;
+            site.exit.cancel();
+            std::future::pending().await
         };
         tokio::select! {
-            served = api::serve(shared.clone(), listener) => served?,
-            () = ending => {}
+            ended = terms => ended?,
+            () = stopping => {}
         }
-        shared.store.close().await;
         tracing::info!("the scheduler has stopped");
         Ok(())
-    }
-}
-
-async fn quiet_spell(shared: &Shared) {
-    let spell = Duration::from_secs(shared.config.exit_after_quiet_seconds);
-    loop {
-        tokio::time::sleep(spell.saturating_sub(shared.gate.quiet_for())).await;
-        let is_unused = shared.engine.read(|planner| planner.node_count() + planner.live_run_count() == 0).await;
-        match is_unused {
-            Ok(true) if shared.gate.quiet_for() >= spell => return,
-            Ok(true) => {}
-            _ => shared.gate.note_activity(),
-        }
     }
 }

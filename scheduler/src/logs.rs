@@ -7,16 +7,16 @@ use std::{
 
 use bytes::Bytes;
 use runyard_planner::RunId;
-use runyard_proto::{AppendLogResponse, LogStream, blob::CHUNK_BYTES};
+use runyard_proto::{AppendLogResponse, LogStream, blob::CHUNK_BYTES, lock};
 
 use crate::{
     blobs::Blobs,
     store::{Segment, SegmentData, Store},
-    wakers::{Wakers, lock},
+    wakers::Wakers,
 };
 
 const SEGMENT_BYTES: usize = 4 << 20;
-const LONGEST_ROW_BYTES: usize = 32 << 10;
+pub(crate) const LONGEST_ROW_BYTES: usize = 32 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct LogKey {
@@ -71,6 +71,10 @@ impl Logs {
             }
         };
         let mut tail = tail.lock().await;
+        // While the store fails, the rest waits on the agent's disk.
+        if tail.pending.len() >= SEGMENT_BYTES {
+            self.flush(key, &mut tail).await?;
+        }
         let overlap = tail.received().checked_sub(offset);
         if let Some(new) = overlap.and_then(|overlap| data.get(overlap as usize..)).filter(|new| !new.is_empty()) {
             tail.pending.extend_from_slice(new);
@@ -83,10 +87,13 @@ impl Logs {
     }
 
     async fn flush(&self, key: LogKey, tail: &mut Tail) -> anyhow::Result<()> {
-        let data = match tail.pending.len() {
+        let (data, _pin) = match tail.pending.len() {
             0 => return Ok(()),
-            1..=LONGEST_ROW_BYTES => SegmentData::Row(tail.pending.clone()),
-            _ => SegmentData::Blob(self.blobs.put(Bytes::copy_from_slice(&tail.pending)).await?),
+            1..=LONGEST_ROW_BYTES => (SegmentData::Row(tail.pending.clone()), None),
+            _ => {
+                let (hash, pin) = self.blobs.put(Bytes::copy_from_slice(&tail.pending)).await?;
+                (SegmentData::Blob(hash), Some(pin))
+            }
         };
         self.store.add_log_segment(key, Segment { start: tail.stored, end: tail.received(), data }).await?;
         *tail = Tail { stored: tail.received(), pending: Vec::new() };
@@ -104,6 +111,19 @@ impl Logs {
         if let Some(tail) = self.tail(key) {
             self.flush(key, &mut *tail.lock().await).await?;
             lock(&self.open).remove(&key);
+        }
+        Ok(())
+    }
+
+    /// Of a run that is deleted.
+    pub fn discard(&self, run: RunId) {
+        lock(&self.open).retain(|key, _| key.run != run);
+    }
+
+    pub async fn close_all(&self) -> anyhow::Result<()> {
+        let keys: Vec<_> = lock(&self.open).keys().copied().collect();
+        for key in keys {
+            self.close(key).await?;
         }
         Ok(())
     }
@@ -130,12 +150,24 @@ impl Logs {
             match segment.data {
                 SegmentData::Row(bytes) => data.extend_from_slice(bytes.get(skip as usize..).unwrap_or_default()),
                 SegmentData::Blob(hash) if data.is_empty() => {
-                    return Ok(self.blobs.read(&hash, skip, CHUNK_BYTES).await?);
+                    return Ok(self.blobs.read(&hash, skip..skip + CHUNK_BYTES as u64).await?);
                 }
                 SegmentData::Blob(_) => break,
             }
         }
         Ok(data.into())
+    }
+
+    /// The log must reach to the range's end.
+    pub async fn read_all(&self, key: LogKey, range: std::ops::Range<u64>) -> anyhow::Result<Vec<u8>> {
+        let mut all = Vec::new();
+        while range.start + (all.len() as u64) < range.end {
+            let data = self.read(key, range.start + all.len() as u64).await?;
+            anyhow::ensure!(!data.is_empty(), "a segment of the log is missing");
+            all.extend_from_slice(&data);
+        }
+        all.truncate((range.end - range.start) as usize);
+        Ok(all)
     }
 
     /// Where the last `lines` lines before `end` begin. It reads backwards, so a long log costs no more.
@@ -147,13 +179,7 @@ impl Logs {
         let (mut window_end, mut wanted) = (end.saturating_sub(1), lines);
         while window_end > 0 {
             let start = window_end.saturating_sub(CHUNK_BYTES as u64 / 4);
-            let mut window = Vec::new();
-            while start + (window.len() as u64) < window_end {
-                let data = self.read(key, start + window.len() as u64).await?;
-                anyhow::ensure!(!data.is_empty(), "a segment of the log is missing");
-                window.extend_from_slice(&data);
-            }
-            window.truncate((window_end - start) as usize);
+            let window = self.read_all(key, start..window_end).await?;
             for (index, _) in window.iter().enumerate().rev().filter(|(_, byte)| **byte == b'\n') {
                 wanted -= 1;
                 if wanted == 0 {
@@ -167,52 +193,5 @@ impl Logs {
 
     fn tail(&self, key: LogKey) -> Option<Arc<tokio::sync::Mutex<Tail>>> {
         lock(&self.open).get(&key).cloned()
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::store::testing::store_with_a_run;
-
-    async fn whole(logs: &Logs, key: LogKey) -> Vec<u8> {
-        let mut all = Vec::new();
-        while let data = logs.read(key, all.len() as u64).await.unwrap()
-            && !data.is_empty()
-        {
-            all.extend_from_slice(&data);
-        }
-        all
-    }
-
-    #[tokio::test]
-    async fn overlaps_are_trimmed_gaps_are_refused_and_only_flushed_bytes_count_as_stored() {
-        let (folder, store, run) = store_with_a_run().await;
-        let open = || Logs::new(store.clone(), Blobs::open(folder.path().join("blobs")).unwrap());
-        let (logs, key) = (open(), LogKey::new(run, 1, 0, LogStream::User));
-        let at = |received, stored| AppendLogResponse { received, stored };
-        assert_eq!(logs.append(key, 0, b"abc", true).await.unwrap(), at(3, 3));
-        assert_eq!(logs.append(key, 1, b"bcde", false).await.unwrap(), at(5, 3));
-        assert_eq!(logs.append(key, 9, b"zzz", false).await.unwrap(), at(5, 3));
-        assert_eq!(whole(&logs, key).await, b"abcde");
-
-        let restarted = open();
-        assert_eq!(restarted.append(key, 5, b"f", true).await.unwrap(), at(3, 3));
-    }
-
-    #[tokio::test]
-    async fn rows_blobs_and_the_tail_read_as_one_log() {
-        let (folder, store, run) = store_with_a_run().await;
-        let logs = Logs::new(store, Blobs::open(folder.path().join("blobs")).unwrap());
-        let key = LogKey::new(run, 1, 0, LogStream::User);
-        let text: String = (0..300_000).map(|line| format!("{line:07}\n")).collect();
-        let cuts = [0, 10, 30, 2_000_001, 2_000_100, 2_399_990, text.len()];
-        for cut in cuts.windows(2) {
-            logs.append(key, cut[0] as u64, &text.as_bytes()[cut[0]..cut[1]], cut[1] < text.len()).await.unwrap();
-        }
-        assert!(whole(&logs, key).await == text.as_bytes());
-        for (lines, start) in [(0, 2_400_000), (1, 2_399_992), (299_999, 8), (1_000_000, 0)] {
-            assert_eq!(logs.start_of_last_lines(key, text.len() as u64, lines).await.unwrap(), start);
-        }
     }
 }

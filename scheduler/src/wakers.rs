@@ -3,15 +3,11 @@
 use std::{
     collections::HashMap,
     hash::Hash,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex},
 };
 
+use runyard_proto::lock;
 use tokio::sync::watch;
-
-/// No holder of these locks leaves the data half changed, so a panic elsewhere need not spread.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 pub(crate) struct Wakers<K>(Arc<Mutex<HashMap<K, watch::Sender<()>>>>);
 

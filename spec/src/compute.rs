@@ -1,11 +1,13 @@
 //! Compute files.
 
-use runyard_proto::ComputeSpec;
+use runyard_proto::{ComputeSpec, ComputeType, Quota};
 
 use crate::{
+    Definition, Kind,
     diagnostic::Result,
+    docker_args,
     fields::{Fields, Keys},
-    names,
+    grammar, hosts, names, ports,
     reader::Reader,
     reference, sizes,
     yaml::Node,
@@ -35,21 +37,98 @@ const KEYS: Keys = Keys {
             "tier",
             "provider",
             "allow_host_environment",
+            "allow_docker_args",
+            "allow_host_mounts",
+            "mounts",
+            "caches",
+            "environment_variables",
+            "run_as_submitter",
+            "quotas",
+            "network_interface",
         ],
     )
 };
+
+const ATTACHED_KEYS: Keys = Keys::new(
+    "an attached compute",
+    &[
+        "name",
+        "type",
+        "description",
+        "tags",
+        "hosts",
+        "allow_host_environment",
+        "allow_docker_args",
+        "allow_host_mounts",
+        "mounts",
+        "caches",
+        "environment_variables",
+        "run_as_submitter",
+        "quotas",
+        "network_interface",
+    ],
+);
+
+const QUOTA_KEYS: Keys = Keys::new("a quota", &["gpu", "cpu", "runs"]);
 
 const TYPES: &[&str] = &["amlcompute", "computeinstance", "kubernetes", "virtualmachine", "synapsespark", "attached"];
 const DEFAULT_MAX_INSTANCES: u32 = 4;
 const DEFAULT_IDLE_SECONDS: u64 = 120;
 
-pub(crate) fn read(reader: &mut Reader, root: &Node) -> Result<ComputeSpec> {
-    if let Some(node) = root.get("type")
-        && let other = node.choice(TYPES)?
-        && other != "amlcompute"
-    {
-        return Err(node.error(format!("Runyard cannot read `{other}` computes yet")).with_hint("use `amlcompute`"));
-    }
+pub(crate) fn read(reader: &mut Reader, root: &Node) -> Result<Definition> {
+    Ok(Definition::Compute(match root.get("type").map(|node| node.choice(TYPES)).transpose()? {
+        None | Some("amlcompute") => read_cluster(reader, root)?,
+        Some("attached") => {
+            let fields = Fields::open(reader, root, &ATTACHED_KEYS)?;
+            let hosts = fields.list("hosts", |node| hosts::read(reader, node))?;
+            ComputeSpec { hosts, ..read_common(reader, &fields, ComputeType::Attached)? }
+        }
+        Some("virtualmachine") => {
+            reader.tentatively(|reader| grammar::read(reader, root, Kind::Compute))?;
+            let fields = Fields::checked(root, "a virtual machine");
+            let hosts = vec![hosts::of_virtual_machine(reader, &fields)?];
+            ComputeSpec { hosts, ..read_common(reader, &fields, ComputeType::VirtualMachine)? }
+        }
+        Some(_) => return grammar::read(reader, root, Kind::Compute),
+    }))
+}
+
+pub(crate) fn read_common(reader: &mut Reader, fields: &Fields, of: ComputeType) -> Result<ComputeSpec> {
+    let switch = |key| Ok(fields.read(key, Node::boolean)?.unwrap_or(false));
+    let folder = |node: &Node| match node.text()?.trim_end_matches('/') {
+        "" => Ok("/".into()),
+        path => docker_args::check_path(path).map(|()| path.into()).map_err(|why| node.error(why)),
+    };
+    let quotas = fields.read("quotas", Node::entries)?.unwrap_or_default().iter();
+    let quotas = quotas.filter(|it| !it.node.is_null()).map(|it| Ok((it.key.clone(), read_quota(reader, &it.node)?)));
+    Ok(ComputeSpec {
+        r#type: of.into(),
+        name: reference::name(fields.require("name", "cpu-cluster")?, names::compute)?,
+        description: fields.text("description")?,
+        tags: fields.text_map("tags")?,
+        allow_host_environment: switch("allow_host_environment")?,
+        allow_docker_args: switch("allow_docker_args")?,
+        allow_host_mounts: fields.list("allow_host_mounts", folder)?,
+        mounts: fields.list("mounts", |node| docker_args::mount(node.text()?.trim()).map_err(|why| node.error(why)))?,
+        caches: fields.list("caches", |node| reference::name(node, names::cache))?,
+        environment_variables: ports::read_variables(fields.get("environment_variables"))?,
+        run_as_submitter: switch("run_as_submitter")?,
+        quotas: quotas.collect::<Result<_>>()?,
+        network_interface: fields.text("network_interface")?.trim().into(),
+        ..ComputeSpec::default()
+    })
+}
+
+fn read_quota(reader: &mut Reader, node: &Node) -> Result<Quota> {
+    let fields = Fields::open(reader, node, &QUOTA_KEYS)?;
+    Ok(Quota {
+        gpus: fields.read("gpu", grammar::number)?,
+        cpus: fields.read("cpu", grammar::number)?,
+        runs: fields.read("runs", Node::whole_number)?,
+    })
+}
+
+fn read_cluster(reader: &mut Reader, root: &Node) -> Result<ComputeSpec> {
     let fields = Fields::open(reader, root, &KEYS)?;
     fields.require("type", "amlcompute")?;
     let min_instances = fields.read("min_instances", Node::whole_number)?.unwrap_or(0);
@@ -58,10 +137,8 @@ pub(crate) fn read(reader: &mut Reader, root: &Node) -> Result<ComputeSpec> {
         let error = node.error(format!("min_instances is {min_instances}, but max_instances is {max_instances}"));
         return Err(error.with_hint("raise max_instances, or lower min_instances"));
     }
+    let common = read_common(reader, &fields, ComputeType::Cluster)?;
     Ok(ComputeSpec {
-        name: reference::name(fields.require("name", "cpu-cluster")?, names::compute)?,
-        description: fields.text("description")?,
-        tags: fields.text_map("tags")?,
         size: fields.read("size", |node| read_size(reader, node))?.unwrap_or(sizes::DEFAULT.into()),
         min_instances,
         max_instances,
@@ -70,14 +147,14 @@ pub(crate) fn read(reader: &mut Reader, root: &Node) -> Result<ComputeSpec> {
             .unwrap_or(DEFAULT_IDLE_SECONDS),
         low_priority: fields.read("tier", |node| node.choice(&["dedicated", "low_priority"]))? == Some("low_priority"),
         provider: fields.text("provider")?,
-        allow_host_environment: fields.read("allow_host_environment", Node::boolean)?.unwrap_or(false),
+        ..common
     })
 }
 
 pub(crate) fn read_size(reader: &mut Reader, node: &Node) -> Result<String> {
     let size = node.text()?.trim();
     if sizes::capacity(size).is_none() {
-        reader.unsupported(&node.place, &format!("the size `{size}`"), sizes::HINT);
+        reader.warn(node.error(format!("`{size}` is none of Azure's known sizes, so the scheduler must define it")));
     }
-    Ok(size.into())
+    Ok(reader.name_for_submit(node, size, names::size))
 }

@@ -1,8 +1,11 @@
-//! Data files, and the `type` and `path` that they share with a job's inputs.
+//! Data and model files, and the `type` and `path` that they share with a job's inputs.
 
-use runyard_proto::{Asset, Content, DataSpec, DataType, asset};
+use std::path::Path;
+
+use runyard_proto::{Asset, Content, DataSpec, DataType, asset, content::Location};
 
 use crate::{
+    Paths,
     diagnostic::Result,
     fields::{Fields, Keys},
     names,
@@ -11,25 +14,63 @@ use crate::{
     yaml::Node,
 };
 
-const KEYS: Keys = Keys {
-    unsupported: &["datastore"],
+const DATA_KEYS: Keys = Keys {
+    azure_only: &["datastore", "auto_delete_setting", "latest_version", "stage"],
     ..Keys::new("a data asset", &["name", "version", "description", "tags", "properties", "type", "path"])
 };
+const MODEL_KEYS: Keys = Keys {
+    azure_only: &[
+        "datastore",
+        "flavors",
+        "job_name",
+        "system_metadata",
+        "default_deployment_template",
+        "allowed_deployment_templates",
+    ],
+    ..Keys::new("a model", &["name", "version", "description", "tags", "properties", "type", "path", "stage"])
+};
 
-pub(crate) const PATH_HINT: &str = "use a local path, or a data asset registered from one";
+pub(crate) fn read_data(reader: &mut Reader, root: &Node) -> Result<Asset> {
+    let fields = Fields::open(reader, root, &DATA_KEYS)?;
+    let data_type = read_type(&fields, &DataType::ALL[..3])?.unwrap_or(DataType::UriFolder);
+    asset_of(&fields, asset::Spec::Data(read_spec(reader, fields.require("path", "./data")?, data_type)?))
+}
 
-pub(crate) fn read_asset(reader: &mut Reader, root: &Node) -> Result<Asset> {
-    let fields = Fields::open(reader, root, &KEYS)?;
-    let data_type = read_type(&fields, &DataType::ALL[..3])?;
-    let path = fields.require("path", "./data")?;
-    let content = match reference::read(reader, path, PATH_HINT)? {
-        Reference::Local(written) => Some(local_data(reader, path, written, data_type)?),
-        Reference::Remote => None,
-        Reference::Asset(_) => {
-            return Err(path.error("a data asset cannot be another asset").with_hint("use a local path"));
+pub(crate) fn read_model(reader: &mut Reader, root: &Node) -> Result<Asset> {
+    let fields = Fields::open(reader, root, &MODEL_KEYS)?;
+    let data_type = read_type(&fields, &DataType::ALL[3..])?.unwrap_or(DataType::CustomModel);
+    // Azure's loader does without it.
+    let spec = match fields.require("path", "./model") {
+        Ok(path) => read_spec(reader, path, data_type)?,
+        Err(missing) => {
+            reader.refuse_at_submit(missing);
+            DataSpec { r#type: data_type.into(), content: None }
         }
     };
-    asset_of(&fields, asset::Spec::Data(DataSpec { r#type: data_type.into(), content }))
+    let folder_name = folder_name(&spec);
+    Ok(Asset { stage: fields.text("stage")?, folder_name, ..asset_of(&fields, asset::Spec::Model(spec))? })
+}
+
+/// Of what is on this machine. A file has `.`.
+pub(crate) fn folder_name(spec: &DataSpec) -> String {
+    let Some(Content { location: Some(Location::LocalPath(path)) }) = &spec.content else { return String::new() };
+    // A link is known by its own name, but `.` and `..` by the folder's.
+    let path = Path::new(path);
+    let name = path.file_name().map(Into::into).or_else(|| Some(path.canonicalize().ok()?.file_name()?.to_owned()));
+    name.filter(|_| !path.is_file()).map_or(".".into(), |name| name.to_string_lossy().into())
+}
+
+pub(crate) fn read_spec(reader: &mut Reader, path: &Node, data_type: DataType) -> Result<DataSpec> {
+    let content = match reference::read_data(reader, path)? {
+        Reference::Local(written) => Some(local_data(reader, path, written, data_type)?),
+        Reference::Uri(uri) => Some(Content::at_uri(uri)),
+        Reference::Remote => None,
+        Reference::Asset(_) => {
+            reader.refuse_at_submit(path.error("an asset cannot be another asset").with_hint("use a path or a URI"));
+            None
+        }
+    };
+    Ok(DataSpec { r#type: data_type.into(), content })
 }
 
 /// The keys that every asset has.
@@ -39,22 +80,33 @@ pub(crate) fn asset_of(fields: &Fields, spec: asset::Spec) -> Result<Asset> {
         version: fields.read("version", |node| reference::name(node, names::version))?.unwrap_or_default(),
         description: fields.text("description")?,
         tags: fields.text_map("tags")?,
+        properties: fields.text_map("properties")?,
         spec: Some(spec),
         ..Asset::default()
     })
 }
 
-pub(crate) fn read_type(fields: &Fields, allowed: &[DataType]) -> Result<DataType> {
+pub(crate) fn read_type(fields: &Fields, allowed: &[DataType]) -> Result<Option<DataType>> {
     let names: Vec<_> = allowed.iter().map(|data_type| data_type.name()).collect();
     let name = fields.read("type", |node| node.choice(&names))?;
-    Ok(allowed.iter().copied().find(|data_type| Some(data_type.name()) == name).unwrap_or(DataType::UriFolder))
+    Ok(allowed.iter().copied().find(|data_type| Some(data_type.name()) == name))
 }
 
-pub(crate) fn local_data(reader: &Reader, node: &Node, written: &str, data_type: DataType) -> Result<Content> {
+pub(crate) fn local_data(reader: &mut Reader, node: &Node, written: &str, data_type: DataType) -> Result<Content> {
     let (content, path) = reader.local_content(&node.place, written)?;
     if data_type == DataType::UriFile && path.is_dir() {
         let error = node.error(format!("{} is a folder, but the type is uri_file", path.display()));
         return Err(error.with_hint("use `type: uri_folder`, or name a file"));
+    }
+    let mark = match data_type {
+        DataType::Mltable => "MLTable",
+        DataType::MlflowModel => "MLmodel",
+        _ => return Ok(content),
+    };
+    if reader.paths == Paths::MustExist && !path.join(mark).is_file() {
+        let warning =
+            node.error(format!("{} holds no file named {mark}, as an {} should", path.display(), data_type.name()));
+        reader.warn(warning.with_hint("name the folder that has it"));
     }
     Ok(content)
 }

@@ -27,6 +27,7 @@ pub struct Diagnostic {
     pub message: String,
     pub hint: Option<String>,
     place: Place,
+    has_excerpt: bool,
 }
 
 impl Place {
@@ -39,7 +40,7 @@ impl Place {
     }
 
     pub fn error(&self, message: impl Into<String>) -> Diagnostic {
-        Diagnostic { message: message.into(), hint: None, place: self.clone() }
+        Diagnostic { message: message.into(), hint: None, place: self.clone(), has_excerpt: true }
     }
 }
 
@@ -48,9 +49,19 @@ impl Diagnostic {
         Self { hint: Some(hint.into()), ..self }
     }
 
+    /// For a line that may hold a secret.
+    pub(crate) fn without_excerpt(self) -> Self {
+        Self { has_excerpt: false, ..self }
+    }
+
+    /// From 1, or 0 for the file as a whole.
+    pub fn line(&self) -> usize {
+        self.place.line
+    }
+
     /// The line that it is about, under its number.
     pub fn excerpt(&self) -> Option<String> {
-        let line = self.place.source.text.lines().nth(self.place.line.checked_sub(1)?)?;
+        let line = self.place.source.text.lines().nth(self.place.line.checked_sub(1)?).filter(|_| self.has_excerpt)?;
         Some(format!("{:>5} | {}", self.place.line, quoted(line, 160)))
     }
 

@@ -1,12 +1,12 @@
 //! Environment files, and a job's `environment`.
 
-use runyard_proto::{Asset, DockerBuild, EnvironmentSpec, JobEnvironment, asset, blob};
+use runyard_proto::{Asset, DockerBuild, EnvironmentSpec, InferenceConfig, JobEnvironment, Route, asset, blob};
 
 use crate::{
-    Paths, conda, data,
+    Paths, conda, curated, data,
     diagnostic::Result,
     fields::{Fields, Keys},
-    names,
+    grammar, names,
     reader::Reader,
     reference::{self, Reference},
     yaml::Node,
@@ -27,6 +27,7 @@ const KEYS: Keys = Keys {
             "build",
             "os_type",
             "inference_config",
+            "secrets",
         ],
     )
 };
@@ -46,9 +47,15 @@ pub(crate) fn read_for_job(reader: &mut Reader, node: &Node) -> Result<JobEnviro
     if node.is_mapping() {
         return inline(reader, node);
     }
+    if let spec @ Some(_) = reader.registered.environment(node) {
+        return Ok(JobEnvironment { spec, ..JobEnvironment::default() });
+    }
+    if let Some(environment) = curated::read(reader, node)? {
+        return Ok(environment);
+    }
     match reference::read(reader, node, "write the environment out, with `image` or `conda_file`")? {
         Reference::Asset(asset) => Ok(JobEnvironment { asset: Some(asset), ..JobEnvironment::default() }),
-        Reference::Remote => Ok(JobEnvironment::default()),
+        Reference::Remote | Reference::Uri(_) => Ok(JobEnvironment::default()),
         Reference::Local(text) if text.eq_ignore_ascii_case("host") => {
             Ok(JobEnvironment { host: true, ..JobEnvironment::default() })
         }
@@ -63,6 +70,7 @@ pub(crate) fn read_for_job(reader: &mut Reader, node: &Node) -> Result<JobEnviro
 }
 
 fn read_spec(reader: &mut Reader, node: &Node, fields: &Fields) -> Result<EnvironmentSpec> {
+    fields.read("inference_config", |node| grammar::INFERENCE_CONFIG.check(reader, node))?;
     if let Some(system) = fields.get("os_type")
         && system.choice(&["linux", "windows"])? == "windows"
     {
@@ -78,11 +86,30 @@ fn read_spec(reader: &mut Reader, node: &Node, fields: &Fields) -> Result<Enviro
             Err(error.with_hint("name the image and install the packages in the Dockerfile"))
         }
         _ => Ok(EnvironmentSpec {
-            image: fields.read("image", |node| reference::name(node, names::image))?.unwrap_or_default(),
+            image: fields
+                .read("image", |node| Ok(reader.name_for_submit(node, node.text()?.trim(), names::image)))?
+                .unwrap_or_default(),
             conda: fields.read("conda_file", |node| conda::read(reader, node))?,
             build: fields.read("build", |node| read_build(reader, node))?,
+            secrets: fields.list("secrets", |node| reference::name(node, names::secret))?,
+            inference_config: fields.read("inference_config", read_routes)?,
+            ..EnvironmentSpec::default()
         }),
     }
+}
+
+fn read_routes(node: &Node) -> Result<InferenceConfig> {
+    let route = |route: &Node| {
+        let fields = Fields::checked(route, "a route");
+        let path = format!("/{}", fields.text("path")?.trim().trim_start_matches('/'));
+        Ok(Route { port: fields.require("port", "8080")?.whole_number()?, path })
+    };
+    let fields = Fields::checked(node, "`inference_config`");
+    Ok(InferenceConfig {
+        liveness: fields.read("liveness_route", route)?,
+        readiness: fields.read("readiness_route", route)?,
+        scoring: fields.read("scoring_route", route)?,
+    })
 }
 
 fn read_build(reader: &mut Reader, node: &Node) -> Result<DockerBuild> {
@@ -106,7 +133,7 @@ fn read_build(reader: &mut Reader, node: &Node) -> Result<DockerBuild> {
         Reference::Asset(_) => {
             return Err(path.error("a build context cannot be an asset").with_hint("use a local folder"));
         }
-        Reference::Remote => {}
+        Reference::Remote | Reference::Uri(_) => {}
     }
     Ok(build)
 }

@@ -9,7 +9,7 @@ use crate::{
 };
 
 /// Present in what `az ml` shows, and dropped so that such output can be submitted.
-const READ_ONLY: &[&str] =
+pub(crate) const READ_ONLY: &[&str] =
     &["$schema", "id", "status", "creation_context", "log_files", "provisioning_state", "resourceGroup"];
 
 pub(crate) struct Keys {
@@ -40,17 +40,28 @@ impl<'a> Fields<'a> {
             let key = entry.key.as_str();
             if keys.azure_only.contains(&key) {
                 reader.azure_only(entry);
-            } else if keys.unsupported.contains(&key) {
-                if !entry.node.is_null() {
-                    reader.unsupported(&entry.place, &format!("`{key}`"), "remove the key to run the rest");
-                }
-            } else if !keys.used.contains(&key) && !READ_ONLY.contains(&key) {
+            } else if ![keys.used, keys.unsupported, READ_ONLY].iter().any(|known| known.contains(&key)) {
                 let known = keys.used.iter().chain(keys.azure_only).chain(keys.unsupported).copied();
                 let error = entry.place.error(format!("`{key}` is not a key of {}", keys.of));
                 return Err(error.with_hint(suggest(key, known)));
             }
         }
-        Ok(Self { node, of: keys.of })
+        let fields = Self { node, of: keys.of };
+        fields.refuse(reader, keys.unsupported);
+        Ok(fields)
+    }
+
+    /// Names those of `keys` that it has as unsupported.
+    pub fn refuse(&self, reader: &mut Reader, keys: &[&str]) {
+        let entries = self.node.entries().unwrap_or_default().iter();
+        for entry in entries.filter(|entry| keys.contains(&entry.key.as_str()) && !entry.node.is_null()) {
+            reader.unsupported(&entry.place, &format!("`{}`", entry.key), "remove the key to run the rest");
+        }
+    }
+
+    /// For a mapping whose keys the grammar has checked.
+    pub fn checked(node: &'a Node, of: &'static str) -> Self {
+        Self { node, of }
     }
 
     pub fn get(&self, key: &str) -> Option<&'a Node> {
@@ -70,6 +81,12 @@ impl<'a> Fields<'a> {
     /// Empty if absent.
     pub fn text(&self, key: &str) -> Result<String> {
         Ok(self.read(key, Node::text)?.unwrap_or_default().into())
+    }
+
+    /// Empty if absent. One value stands for a list of one.
+    pub fn list<T>(&self, key: &str, read: impl FnMut(&Node) -> Result<T>) -> Result<Vec<T>> {
+        let items = self.get(key).map_or(&[][..], |node| node.items().unwrap_or(std::slice::from_ref(node)));
+        items.iter().map(read).collect()
     }
 
     /// Empty if absent.

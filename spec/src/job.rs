@@ -3,14 +3,15 @@
 use runyard_proto::{CommandJob, Content, JobSpec, job_spec};
 
 use crate::{
+    Definition, Kind, check,
     command::{self, Origin},
     diagnostic::{Diagnostic, Result, suggest},
     environment,
     fields::{Fields, Keys},
-    names, ports,
+    grammar, names, ports,
     reader::Reader,
     reference::{self, Reference},
-    resources,
+    resources, scheduling, services,
     yaml::Node,
 };
 
@@ -34,43 +35,38 @@ const KEYS: Keys = Keys {
         "resources",
         "limits",
         "queue_settings",
+        "distribution",
+        "retries",
+        "resume",
+        "services",
     ],
     azure_only: &["identity"],
-    unsupported: &["distribution", "services", "parent_job_name"],
+    unsupported: &["parent_job_name"],
 };
-const LIMIT_KEYS: Keys = Keys::new("`limits`", &["timeout"]);
+const LIMIT_KEYS: Keys = Keys::new("`limits`", &["timeout", "no_progress_timeout"]);
 const QUEUE_KEYS: Keys = Keys::new("`queue_settings`", &["job_tier", "priority"]);
 
-pub(crate) fn read(reader: &mut Reader, root: &Node) -> Result<JobSpec> {
-    if let Some(node) = root.get("type")
-        && let other = node.choice(&["command", "sweep", "pipeline", "automl", "spark"])?
-        && other != "command"
-    {
-        return Err(node.error(format!("Runyard cannot read {other} jobs yet")).with_hint("it runs command jobs"));
+pub(crate) fn read_any(reader: &mut Reader, root: &Node) -> Result<Definition> {
+    match root.get("type").map(|node| node.choice(&["command", "sweep", "pipeline", "automl", "spark"])).transpose()? {
+        None | Some("command") => Ok(Definition::Job(Box::new(read(reader, root)?))),
+        Some(_) => grammar::read(reader, root, Kind::Job),
     }
+}
+
+fn read(reader: &mut Reader, root: &Node) -> Result<JobSpec> {
     let fields = Fields::open(reader, root, &KEYS)?;
-    let compute = fields.read("compute", read_compute)?.unwrap_or_default();
-    if let Some(node) = fields.get("queue_settings") {
-        Fields::open(reader, node, &QUEUE_KEYS)?;
-        reader.warn(node.error("`queue_settings` has no effect: runs start in the order submitted"));
-    }
-    let script = fields.require("command", "python train.py")?;
-    let limits = fields.read("limits", |node| Fields::open(reader, node, &LIMIT_KEYS))?;
-    let command = CommandJob {
-        command: script.text()?.into(),
-        environment: Some(environment::read_for_job(
-            reader,
-            fields.require("environment", "{conda_file: conda.yml}")?,
-        )?),
-        code: fields.read("code", |node| read_code(reader, node))?.flatten(),
-        inputs: ports::read_inputs(reader, fields.get("inputs"))?,
-        outputs: ports::read_outputs(reader, fields.get("outputs"))?,
-        environment_variables: ports::read_variables(fields.get("environment_variables"))?,
-        resources: fields.read("resources", |node| resources::read(reader, node, compute.is_empty()))?,
-        timeout_seconds: limits.and_then(|limits| limits.get("timeout")).map_or(Ok(0), Node::whole_number)?,
-    };
-    command::render(&command).map_err(|error| locate(&fields, script, error))?;
-    warn_of_likely_typos(reader, &fields, script, &command)?;
+    fields.read("distribution", |node| grammar::DISTRIBUTION.check(reader, node))?;
+    fields.read("services", |node| grammar::SERVICES.check(reader, node))?;
+    fields.read("queue_settings", |node| Fields::open(reader, node, &QUEUE_KEYS))?;
+    fields.read("limits", |node| Fields::open(reader, node, &LIMIT_KEYS))?;
+    let described = describe(reader, &fields)?;
+    let command = read_command(reader, &fields, described.compute.is_empty())?;
+    check_command(reader, &fields, &command)?;
+    Ok(JobSpec { r#type: Some(job_spec::Type::Command(command)), ..described })
+}
+
+/// What every type of job has.
+pub(crate) fn describe(reader: &mut Reader, fields: &Fields) -> Result<JobSpec> {
     Ok(JobSpec {
         name: fields.read("name", |node| reference::name(node, names::run))?.unwrap_or_default(),
         display_name: fields.text("display_name")?,
@@ -78,16 +74,67 @@ pub(crate) fn read(reader: &mut Reader, root: &Node) -> Result<JobSpec> {
         description: fields.text("description")?,
         tags: fields.text_map("tags")?,
         properties: fields.text_map("properties")?,
-        compute,
-        r#type: Some(job_spec::Type::Command(command)),
+        compute: fields.read("compute", |node| read_compute(reader, node))?.unwrap_or_default(),
+        r#type: None,
     })
+}
+
+pub(crate) fn read_command(reader: &mut Reader, fields: &Fields, is_serverless: bool) -> Result<CommandJob> {
+    let program = read_program(reader, fields, is_serverless)?;
+    let inputs = ports::read_inputs(reader, fields.get("inputs"))?;
+    Ok(CommandJob { inputs, outputs: ports::read_outputs(reader, fields.get("outputs"))?, ..program })
+}
+
+/// All but its inputs and outputs.
+pub(crate) fn read_program(reader: &mut Reader, fields: &Fields, is_serverless: bool) -> Result<CommandJob> {
+    Ok(CommandJob {
+        command: fields.require("command", "python train.py")?.text()?.into(),
+        environment: Some(environment::read_for_job(
+            reader,
+            fields.require("environment", "{conda_file: conda.yml}")?,
+        )?),
+        code: fields.read("code", |node| read_code(reader, node))?.flatten(),
+        ..read_settings(reader, fields, is_serverless)?
+    })
+}
+
+/// How it is run, apart from what it is.
+pub(crate) fn read_settings(reader: &mut Reader, fields: &Fields, is_serverless: bool) -> Result<CommandJob> {
+    fields.refuse(reader, KEYS.unsupported);
+    let limit = |key| fields.get("limits").and_then(|limits| limits.get(key)).map_or(Ok(0), Node::whole_number);
+    let settings = CommandJob {
+        environment_variables: ports::read_variables(fields.get("environment_variables"))?,
+        resources: fields.read("resources", |node| resources::read(reader, node, is_serverless))?,
+        timeout_seconds: limit("timeout")?,
+        no_progress_seconds: limit("no_progress_timeout")?,
+        distribution: fields.read("distribution", |node| scheduling::read_distribution(reader, node))?,
+        queue_settings: fields.read("queue_settings", scheduling::read_queue_settings)?,
+        retries: fields.read("retries", Node::whole_number)?.unwrap_or(0),
+        services: fields.read("services", |node| services::read(reader, node))?.unwrap_or_default(),
+        resume: fields.read("resume", Node::boolean)?,
+        ..CommandJob::default()
+    };
+    if let Some((node, why)) =
+        fields.get("distribution").or(fields.get("resources")).zip(check::layout(&settings).err())
+    {
+        reader.refuse_at_submit(node.error(why));
+    }
+    Ok(settings)
+}
+
+/// `command` was read from `fields`.
+pub(crate) fn check_command(reader: &mut Reader, fields: &Fields, command: &CommandJob) -> Result<()> {
+    let script = fields.require("command", "python train.py")?;
+    command::render(command).map_err(|error| locate(fields, script, error))?;
+    warn_of_likely_typos(reader, fields, script, command)
 }
 
 /// Mistakes that are valid, and would run with a wrong value in silence.
 fn warn_of_likely_typos(reader: &mut Reader, fields: &Fields, script: &Node, job: &CommandJob) -> Result<()> {
     let texts = || [&job.command].into_iter().chain(job.environment_variables.values());
     let inputs = fields.read("inputs", Node::entries)?.unwrap_or_default();
-    let (added, declared): (Vec<_>, Vec<_>) = inputs.iter().partition(|input| input.place.line == 0);
+    let (added, declared): (Vec<_>, Vec<_>) =
+        inputs.iter().partition(|input| input.place.source.name.starts_with("--"));
     for input in added {
         let is_used =
             |text: &String| text.split("}}").any(|part| part.trim_end().ends_with(&format!("inputs.{}", input.key)));
@@ -109,21 +156,23 @@ fn warn_of_likely_typos(reader: &mut Reader, fields: &Fields, script: &Node, job
 }
 
 /// Empty for serverless.
-fn read_compute(node: &Node) -> Result<String> {
+pub(crate) fn read_compute(reader: &mut Reader, node: &Node) -> Result<String> {
     let text = node.text()?.trim();
     let bare = text.strip_prefix("azureml:").unwrap_or(text);
     // A full Azure resource id ends in the name.
     let name = bare.rsplit_once("/computes/").map_or(bare, |(_, name)| name);
-    names::compute(name).map_err(|rule| node.error(rule))?;
-    Ok(if name == "serverless" { String::new() } else { name.into() })
+    Ok(if name == "serverless" { String::new() } else { reader.name_for_submit(node, name, names::compute) })
 }
 
-fn read_code(reader: &mut Reader, node: &Node) -> Result<Option<Content>> {
+pub(crate) fn read_code(reader: &mut Reader, node: &Node) -> Result<Option<Content>> {
     const HINT: &str = "use a local folder";
+    if let Some(code) = reader.registered.code(node) {
+        return Ok(Some(code));
+    }
     match reference::read(reader, node, HINT)? {
         Reference::Local(written) => return Ok(Some(reader.local_content(&node.place, written)?.0)),
         Reference::Asset(_) => reader.unsupported(&node.place, "a code asset", HINT),
-        Reference::Remote => {}
+        Reference::Remote | Reference::Uri(_) => {}
     }
     Ok(None)
 }

@@ -7,15 +7,17 @@ use crate::{
     yaml::{Node, read_source},
 };
 
+/// In the order in which they can need each other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Kind {
+    Workspace,
     Compute,
+    Datastore,
     Environment,
     Data,
-    Job,
-    Component,
     Model,
-    Datastore,
+    Component,
+    Job,
     Schedule,
     OnlineEndpoint,
     OnlineDeployment,
@@ -24,7 +26,8 @@ pub enum Kind {
 }
 
 /// Each kind's name, and the words that mark it in a schema's file name. The first match wins.
-const KINDS: [(Kind, &str, &[&str]); 12] = [
+const KINDS: [(Kind, &str, &[&str]); 13] = [
+    (Kind::Workspace, "workspace", &["workspace"]),
     (Kind::Schedule, "schedule", &["schedule"]),
     (Kind::OnlineEndpoint, "online_endpoint", &["onlineendpoint"]),
     (Kind::OnlineDeployment, "online_deployment", &["onlinedeployment"]),
@@ -78,7 +81,31 @@ pub(crate) fn detect(root: &Node) -> Result<Kind> {
         return Ok(*kind);
     }
     let has = |keys: &[&str]| keys.iter().any(|key| root.get(key).is_some());
+    // A job's inputs have values or paths, where a component's only have types.
+    let declares = |ports: &Node| {
+        let is_declared =
+            |port: &Node| port.is_mapping() && ["path", "value"].iter().all(|key| port.get(key).is_none());
+        ports.entries().is_ok_and(|ports| !ports.is_empty() && ports.iter().all(|port| is_declared(&port.node)))
+    };
+    let is_component =
+        has(&["name"]) && (has(&["version", "is_deterministic"]) || root.get("inputs").is_some_and(declares));
     Ok(match lower("type").as_str() {
+        "model" | "pipeline" if has(&["endpoint_name"]) => Kind::BatchDeployment,
+        _ if has(&["endpoint_name"]) && has(&["compute", "mini_batch_size", "output_action"]) => Kind::BatchDeployment,
+        _ if has(&["endpoint_name", "code_configuration"]) => Kind::OnlineDeployment,
+        _ if has(&["defaults"]) => Kind::BatchEndpoint,
+        _ if has(&["auth_mode", "traffic"]) => Kind::OnlineEndpoint,
+        "folder"
+        | "s3"
+        | "azure_blob"
+        | "azure_file"
+        | "azure_data_lake_gen1"
+        | "azure_data_lake_gen2"
+        | "one_lake" => Kind::Datastore,
+        "parallel" => Kind::Component,
+        _ if is_component && has(&["command", "jobs", "entry"]) && !has(&["compute", "experiment_name"]) => {
+            Kind::Component
+        }
         "amlcompute" | "computeinstance" | "kubernetes" | "virtualmachine" | "synapsespark" | "attached" => {
             Kind::Compute
         }

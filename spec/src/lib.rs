@@ -2,32 +2,51 @@
 
 pub mod check;
 pub mod command;
+mod component;
 mod compute;
 mod conda;
+mod curated;
 mod data;
+mod datastore;
+pub mod deployment;
 mod diagnostic;
+pub mod docker_args;
+mod endpoint;
 mod environment;
 mod fields;
+mod grammar;
+mod hosts;
+mod instance;
 mod job;
 mod kind;
 pub mod names;
+mod parents;
 mod ports;
 mod reader;
 mod reference;
 mod requirements;
 mod resources;
+mod schedule;
+mod scheduling;
+mod services;
 pub mod sizes;
+pub mod uri;
+mod workspace;
 mod yaml;
 
 use std::path::{Path, PathBuf};
 
-use runyard_proto::{Asset, ComputeSpec, JobSpec};
+use runyard_proto::{
+    Asset, AssetRef, ComponentSpec, ComputeSpec, CondaSpec, Datastore, Deployment, Endpoint, Instance, JobSpec,
+    Schedule, Workspace, asset, deployment::Kind as DeploymentKind,
+};
 
-use crate::{diagnostic::Result, reader::Reader, yaml::Node};
 pub use crate::{
+    curated::for_notebooks as notebook_environment,
     diagnostic::{Diagnostic, nearest, suggest},
     kind::{Kind, looks_like_azure_ml},
 };
+use crate::{diagnostic::Result, parents::Registered, reader::Reader, yaml::Node};
 
 /// A parsed file that may still be edited, and has not been validated.
 pub struct Draft(Node);
@@ -39,6 +58,30 @@ pub struct Document {
     pub unsupported: Vec<Diagnostic>,
     /// Other YAML files that were read for it.
     pub referenced_files: Vec<PathBuf>,
+    /// It names a registered component, and cannot be read to its end without it.
+    pub incomplete: Option<Box<Incomplete>>,
+}
+
+pub struct Incomplete {
+    pub component: AssetRef,
+    place: diagnostic::Place,
+    draft: Draft,
+    kind: Kind,
+    paths: Paths,
+    registered: Registered,
+}
+
+impl Incomplete {
+    /// Reads the file again. It may then need another component.
+    pub fn supply(mut self, component: ComponentSpec) -> Result<Document> {
+        self.registered.add(self.component, component);
+        self.draft.read(self.kind, self.paths, self.registered)
+    }
+
+    /// Blames the line that names the component.
+    pub fn error(&self, message: &str, hint: &str) -> Diagnostic {
+        self.place.error(message).with_hint(hint)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -46,17 +89,42 @@ pub enum Definition {
     Job(Box<JobSpec>),
     Compute(ComputeSpec),
     Asset(Box<Asset>),
+    Datastore(Datastore),
+    Workspace(Workspace),
+    Schedule(Box<Schedule>),
+    Instance(Box<Instance>),
+    Endpoint(Box<Endpoint>),
+    Deployment(Box<Deployment>),
+    /// Valid, but of a kind or type that cannot be created here, as [`Document::unsupported`] says, or
+    /// still [incomplete](Document::incomplete).
+    CheckedOnly {
+        type_name: Option<&'static str>,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Paths {
     MustExist,
     Unchecked,
+    /// For a file from another machine, which must learn nothing of this one's disk.
+    Refused,
 }
 
 impl Draft {
+    /// `-` is standard input, whose paths are relative to the current folder.
     pub fn from_file(path: &Path) -> Result<Self> {
+        if path == Path::new("-") {
+            return Self::from_reader("standard input", std::io::stdin());
+        }
         yaml::parse_file(path).map(Self)
+    }
+
+    pub fn from_reader(name: &str, from: impl std::io::Read) -> Result<Self> {
+        yaml::parse(&yaml::read_text(name, Path::new("."), Ok(from))?).map(Self)
+    }
+
+    pub fn to_json(&self) -> serde_json::Value {
+        component::json(&self.0)
     }
 
     /// To be filled in from flags. Its paths are relative to the current folder.
@@ -74,38 +142,71 @@ impl Draft {
         yaml::set_text(&mut self.0, flag, key, value)
     }
 
+    /// The same for one of the top level's `tags`, whose name may hold a dot.
+    pub fn set_tag(&mut self, name: &str, value: &str) -> Result<()> {
+        yaml::set_tag(&mut self.0, name, value)
+    }
+
     /// From the file name in `$schema`, else from the keys.
     pub fn kind(&self) -> Result<Kind> {
         kind::detect(&self.0)
     }
 
     pub fn validate(&self, kind: Kind, paths: Paths) -> Result<Document> {
+        self.read(kind, paths, Registered::default())
+    }
+
+    /// As a conda file that came from another machine.
+    pub fn as_conda_file(&self) -> Result<CondaSpec> {
+        self.0.entries()?;
+        conda::read(&mut Reader::new(Paths::Refused), &self.0)
+    }
+
+    fn read(&self, kind: Kind, paths: Paths, registered: Registered) -> Result<Document> {
         let mut reader = Reader::new(paths);
+        reader.registered = registered;
         let root = &self.0;
         reader.note_duplicate_keys(root);
         let definition = match kind {
-            Kind::Job => Definition::Job(Box::new(job::read(&mut reader, root)?)),
-            Kind::Compute => Definition::Compute(compute::read(&mut reader, root)?),
+            Kind::Job => job::read_any(&mut reader, root)?,
+            Kind::Compute => compute::read(&mut reader, root)?,
             Kind::Environment => Definition::Asset(Box::new(environment::read_asset(&mut reader, root)?)),
-            Kind::Data => Definition::Asset(Box::new(data::read_asset(&mut reader, root)?)),
-            other => {
-                let error = root.error(format!("Runyard cannot read {} files yet", other.name()));
-                return Err(error.with_hint("it reads command jobs, amlcompute clusters, environments and data"));
-            }
+            Kind::Data => Definition::Asset(Box::new(data::read_data(&mut reader, root)?)),
+            Kind::Model => Definition::Asset(Box::new(data::read_model(&mut reader, root)?)),
+            Kind::Component => Definition::Asset(Box::new(component::read(&mut reader, root)?)),
+            Kind::Datastore => datastore::read(&mut reader, root)?,
+            Kind::Workspace => Definition::Workspace(workspace::read(&mut reader, root)?),
+            other => grammar::read(&mut reader, root, other)?,
         };
-        Ok(reader.finish(definition))
+        let mut registered = std::mem::take(&mut reader.registered);
+        let wanted = registered.wanted.take();
+        let incomplete = wanted.map(|(component, place)| {
+            Incomplete { component, place, draft: Self(root.clone()), kind, paths, registered }.into()
+        });
+        Ok(Document { incomplete, ..reader.finish(definition) })
     }
 }
 
 impl Definition {
-    pub fn type_name(&self) -> Option<&'static str> {
-        match self {
-            Self::Job(_) => Some("command"),
-            Self::Compute(_) => Some("amlcompute"),
+    pub fn type_name(&self) -> Option<String> {
+        let name = match self {
+            Self::CheckedOnly { type_name } => (*type_name)?,
+            Self::Job(job) => job.run_type().name(),
+            Self::Schedule(_) => "job",
+            Self::Compute(compute) => compute.type_name(),
             Self::Asset(asset) => match &asset.spec {
-                Some(runyard_proto::asset::Spec::Data(data)) => Some(data.r#type().name()),
-                _ => None,
+                Some(asset::Spec::Component(component)) => &component.r#type,
+                _ => asset.data()?.r#type().name(),
             },
-        }
+            Self::Datastore(datastore) => return Some(datastore.r#type().name()),
+            Self::Instance(_) => "computeinstance",
+            Self::Deployment(deployment) => match deployment.kind.as_ref()? {
+                DeploymentKind::Online(_) => "Managed",
+                DeploymentKind::Batch(_) => "model",
+                DeploymentKind::Pipeline(_) => "pipeline",
+            },
+            Self::Workspace(_) | Self::Endpoint(_) => return None,
+        };
+        Some(name.into())
     }
 }

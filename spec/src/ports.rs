@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use runyard_proto::{DataInput, DataType, Input, Output, input};
+use runyard_proto::{AssetRef, Content, DataInput, DataType, Input, Output, input};
 
 use crate::{
     data,
@@ -11,15 +11,16 @@ use crate::{
     names,
     reader::Reader,
     reference::{self, Reference},
+    uri,
     yaml::{Node, Value},
 };
 
 const INPUT_KEYS: Keys = Keys {
-    unsupported: &["datastore", "path_on_compute"],
+    azure_only: &["datastore"],
+    unsupported: &["path_on_compute"],
     ..Keys::new("an input", &["type", "path", "mode", "value", "description"])
 };
-const OUTPUT_KEYS: Keys =
-    Keys { unsupported: &["path", "name", "version"], ..Keys::new("an output", &["type", "mode", "description"]) };
+const OUTPUT_KEYS: Keys = Keys::new("an output", &["type", "mode", "description", "path", "name", "version"]);
 
 /// Reads a mapping whose keys follow `rule`.
 fn read_each<T>(
@@ -44,17 +45,35 @@ pub(crate) fn read_inputs(reader: &mut Reader, node: Option<&Node>) -> Result<BT
 }
 
 pub(crate) fn read_outputs(reader: &mut Reader, node: Option<&Node>) -> Result<BTreeMap<String, Output>> {
-    read_each(node, names::port, |output| {
-        if output.is_null() {
-            return Ok(Output { r#type: DataType::UriFolder.into() });
-        }
-        let fields = Fields::open(reader, output, &OUTPUT_KEYS)?;
-        read_mode(reader, &fields, &["rw_mount", "upload", "mount", "direct"])?;
-        Ok(Output { r#type: data::read_type(&fields, &DataType::ALL)?.into() })
+    read_each(node, names::port, |output| read_output(reader, output))
+}
+
+pub(crate) fn read_output(reader: &mut Reader, node: &Node) -> Result<Output> {
+    if node.is_null() {
+        return Ok(Output { r#type: DataType::UriFolder.into(), ..Output::default() });
+    }
+    let fields = Fields::open(reader, node, &OUTPUT_KEYS)?;
+    let path = fields.text("path")?.trim().to_owned();
+    if let Some(node) = fields.get("path").filter(|_| !path.contains("parent."))
+        && let Err(why) = uri::for_output(&path, "run", "output")
+    {
+        reader.refuse_at_submit(node.error(why));
+    }
+    let mut name_of = |key, rule| fields.read(key, |node| Ok(reader.name_for_submit(node, node.text()?.trim(), rule)));
+    let (name, version) = (name_of("name", names::asset as names::Rule)?, name_of("version", names::version)?);
+    if let Some(version) = fields.get("version").filter(|_| name.is_none()) {
+        reader.refuse_at_submit(version.error("an output with a `version` needs a `name`").with_hint("add one"));
+    }
+    Ok(Output {
+        direct: read_mode(reader, &fields, &["rw_mount", "upload", "mount", "direct"])?,
+        r#type: data::read_type(&fields, &DataType::ALL)?.unwrap_or(DataType::UriFolder).into(),
+        asset: name.map(|name| AssetRef::new(name, version.unwrap_or_default())),
+        path,
+        ..Output::default()
     })
 }
 
-fn read_input(reader: &mut Reader, node: &Node) -> Result<input::Value> {
+pub(crate) fn read_input(reader: &mut Reader, node: &Node) -> Result<input::Value> {
     match &node.value {
         Value::Scalar(scalar) if !node.is_null() => return Ok(input::Value::Literal(scalar.for_script())),
         Value::Mapping(_) => {}
@@ -67,28 +86,26 @@ fn read_input(reader: &mut Reader, node: &Node) -> Result<input::Value> {
     if let Some(value) = fields.get("value") {
         return Ok(input::Value::Literal(value.scalar()?.for_script()));
     }
-    read_mode(reader, &fields, &["ro_mount", "download", "direct", "eval_mount", "eval_download"])?;
-    let data_type = data::read_type(&fields, &DataType::ALL)?;
-    let path = fields.require("path", "./data")?;
-    let mut input = DataInput { r#type: data_type.into(), ..DataInput::default() };
-    match reference::read(reader, path, data::PATH_HINT)? {
+    let direct = read_mode(reader, &fields, &["ro_mount", "download", "direct", "eval_mount", "eval_download"])?;
+    let given_type = data::read_type(&fields, &DataType::ALL)?;
+    let (data_type, path) = (given_type.unwrap_or(DataType::UriFolder), fields.require("path", "./data")?);
+    let mut input = DataInput { r#type: data_type.into(), direct, ..DataInput::default() };
+    match reference::read_data(reader, path)? {
         Reference::Local(written) => input.content = Some(data::local_data(reader, path, written, data_type)?),
-        Reference::Asset(asset) => {
-            // Left unspecified, the type is the asset's.
-            input =
-                DataInput { r#type: fields.get("type").map_or(0, |_| input.r#type), asset: Some(asset), content: None };
-        }
+        Reference::Uri(uri) => input.content = Some(Content::at_uri(uri)),
+        // Left unspecified, the type is the asset's.
+        Reference::Asset(asset) => (input.asset, input.r#type) = (Some(asset), given_type.unwrap_or_default().into()),
         Reference::Remote => {}
     }
     Ok(input::Value::Data(input))
 }
 
-/// Mounting and downloading look the same to a script. The other modes do not.
-fn read_mode(reader: &mut Reader, fields: &Fields, modes: &[&'static str]) -> Result<()> {
-    if let Some(node) = fields.get("mode")
-        && let mode @ ("direct" | "eval_mount" | "eval_download") = node.choice(modes)?
-    {
-        reader.unsupported(&node.place, &format!("`mode: {mode}`"), "remove the key to get a path on the node");
+/// Returns whether it is `direct`. Mounting and downloading look the same to a script.
+fn read_mode(reader: &mut Reader, fields: &Fields, modes: &[&'static str]) -> Result<bool> {
+    let Some(node) = fields.get("mode").filter(|node| !reader.is_binding(node)) else { return Ok(false) };
+    let mode = node.choice(modes)?;
+    if mode.starts_with("eval_") {
+        reader.unsupported(&node.place, &format!("`mode: {mode}`"), "remove the key to get the MLTable's own folder");
     }
-    Ok(())
+    Ok(mode == "direct")
 }

@@ -1,42 +1,81 @@
-//! `azureml:…` references and URLs.
+//! Telling a registered asset, a URI and a local path apart.
 
-use runyard_proto::AssetRef;
+use runyard_proto::{AssetRef, text};
 
-use crate::{diagnostic::Result, names, reader::Reader, yaml::Node};
+use crate::{diagnostic::Result, names, reader::Reader, uri, yaml::Node};
 
 pub(crate) enum Reference<'a> {
     Asset(AssetRef),
-    /// Already noted as unsupported.
+    /// Only from [`read_data`].
+    Uri(&'a str),
+    /// Already noted as unsupported, or a pipeline's binding.
     Remote,
     Local(&'a str),
 }
 
 /// `hint` says what to write in place of a reference that cannot be followed.
 pub(crate) fn read<'a>(reader: &mut Reader, node: &'a Node, hint: &str) -> Result<Reference<'a>> {
+    if reader.is_binding(node) {
+        return Ok(Reference::Remote);
+    }
     let text = node.text()?.trim();
     let mut remote = |what: &str| {
         reader.unsupported(&node.place, what, hint);
         Ok(Reference::Remote)
     };
     let Some(asset) = text.strip_prefix("azureml:") else {
-        return match text.split_once(":/") {
-            // The rest of a URL may hold a token.
-            Some((scheme, _)) if scheme.len() > 1 && scheme != "file" && !scheme.contains('/') => {
-                remote(&format!("a `{scheme}:` location"))
-            }
-            _ => Ok(Reference::Local(text)),
-        };
+        // The rest of a URL may hold a token.
+        return scheme(text).map_or(Ok(Reference::Local(text)), |scheme| remote(&format!("a `{scheme}:` location")));
     };
-    let (name, version) = match (asset.split_once('@'), asset.split_once(':')) {
-        _ if asset.starts_with('/') || asset.starts_with("AzureML-") => return remote(&format!("`{text}`")),
-        (Some((name, "latest")), _) => (name, None),
-        (Some((_, label)), _) => return remote(&format!("the label `@{label}`")),
-        (None, Some((name, version))) => (name, Some(version)),
-        (None, None) => (asset, None),
+    let parts: Vec<_> = asset.split('/').filter(|part| !part.is_empty()).collect();
+    let asset = match uri::within_workspace(&parts) {
+        _ if !asset.starts_with('/') => asset.into(),
+        ["data" | "models" | "environments" | "components", name, "versions", version] => format!("{name}:{version}"),
+        ["data" | "models" | "environments" | "components", name, "labels", label] => format!("{name}@{label}"),
+        ["registries", ..] => return remote(&format!("`{text}`, of one of Azure's registries,")),
+        _ => return remote(&format!("`{}`", text::without_secrets(text))),
     };
-    let checked = names::asset(name).and(version.map_or(Ok(()), names::version));
-    checked.map_err(|rule| node.error(rule).with_hint("write `azureml:NAME:VERSION` or `azureml:NAME@latest`"))?;
-    Ok(Reference::Asset(AssetRef { name: name.into(), version: version.unwrap_or_default().into() }))
+    warn_of_workspace(reader, node, text);
+    let hint = "write `azureml:NAME:VERSION` or `azureml:NAME@latest`";
+    uri::asset(&asset).map(Reference::Asset).map_err(|rule| node.error(rule).with_hint(hint))
+}
+
+/// Data can also be at a URI.
+pub(crate) fn read_data<'a>(reader: &mut Reader, node: &'a Node) -> Result<Reference<'a>> {
+    let text = node.text()?.trim();
+    // Azure takes `azureml:azureml://…` too.
+    let text = text.strip_prefix("azureml:").filter(|rest| scheme(rest).is_some()).unwrap_or(text);
+    let is_asset = text.starts_with("azureml:") && !text.contains("/datastores/") && !text.contains("/jobs/");
+    if reader.is_binding(node) || is_asset || !scheme(text).is_some_and(uri::knows_scheme) {
+        return read(reader, node, "download it, and register it with `runyard data create` or `runyard model create`");
+    }
+    warn_of_workspace(reader, node, text);
+    Ok(uri::parse(text).map_or_else(
+        |why| {
+            reader.refuse_at_submit(node.error(why));
+            Reference::Remote
+        },
+        |_| Reference::Uri(text),
+    ))
+}
+
+fn warn_of_workspace(reader: &mut Reader, node: &Node, text: &str) {
+    let is_long = ["azureml:/subscriptions/", "azureml://subscriptions/", "azureml://locations/"]
+        .iter()
+        .any(|start| text.starts_with(start));
+    if let Some(name) =
+        text.split('/').skip_while(|part| !part.eq_ignore_ascii_case("workspaces")).nth(1).filter(|_| is_long)
+    {
+        reader.warn(
+            node.error(format!("this names the workspace `{name}`, but is looked up in the one that `-w` selects")),
+        );
+    }
+}
+
+/// A Windows drive's letter is none.
+fn scheme(text: &str) -> Option<&str> {
+    let (scheme, _) = text.split_once(":/")?;
+    (scheme.len() > 1 && scheme != "file" && !scheme.contains('/')).then_some(scheme)
 }
 
 /// A scalar that must follow a naming rule.

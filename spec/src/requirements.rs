@@ -5,7 +5,7 @@ use runyard_proto::CondaSpec;
 use crate::{
     Paths,
     diagnostic::{Place, Result},
-    reader::{Reader, resolve},
+    reader::Reader,
     yaml::read_source,
 };
 
@@ -61,7 +61,7 @@ fn include(reader: &mut Reader, conda: &mut CondaSpec, place: &Place, written: &
     if depth == MAX_INCLUDE_DEPTH || conda.pip.len() > MAX_LINES {
         return Err(place.error("requirement files include each other without end").with_hint("remove one `-r` line"));
     }
-    if reader.paths == Paths::Unchecked && !resolve(place, written).exists() {
+    if reader.paths == Paths::Unchecked && !reader.resolve(place, written)?.exists() {
         conda.pip.push(format!("-r {written}"));
         return Ok(());
     }

@@ -1,39 +1,94 @@
 //! A job's `resources`.
 
-use runyard_proto::JobResources;
+use runyard_proto::{DockerOptions, JobResources};
 
 use crate::{
     check, compute,
     diagnostic::Result,
+    docker_args,
     fields::{Fields, Keys},
     reader::Reader,
-    yaml::Node,
+    yaml::{Node, Value},
 };
 
 const KEYS: Keys = Keys {
     azure_only: &["locations", "properties"],
-    unsupported: &["docker_args", "max_instance_count"],
-    ..Keys::new("`resources`", &["cpu", "memory", "gpu", "instance_count", "instance_type", "shm_size"])
+    unsupported: &["max_instance_count"],
+    ..Keys::new(
+        "`resources`",
+        &[
+            "cpu",
+            "memory",
+            "gpu",
+            "gpu_model",
+            "gpu_memory",
+            "instance_count",
+            "instance_type",
+            "shm_size",
+            "docker_args",
+        ],
+    )
 };
 
 /// `instance_type` only counts where the job is `serverless`.
 pub(crate) fn read(reader: &mut Reader, node: &Node, serverless: bool) -> Result<JobResources> {
     let fields = Fields::open(reader, node, &KEYS)?;
-    if let Some(count) = fields.get("instance_count") {
-        match count.whole_number::<u32>()? {
-            0 => return Err(count.error("a job needs at least one node").with_hint("use `instance_count: 1`")),
-            1 => {}
-            _ => reader.unsupported(&count.place, "a job on several nodes", "use `instance_count: 1`"),
-        }
-    }
+    let (gpus, gpu_thousandths) = fields.read("gpu", read_gpus)?.unwrap_or_default();
     let instance_type = fields.get("instance_type").filter(|_| serverless).map(|node| compute::read_size(reader, node));
+    let (docker, shm_size) = fields.read("docker_args", |node| read_docker_args(reader, node))?.unwrap_or_default();
     Ok(JobResources {
+        docker: Some(docker).filter(|options| *options != DockerOptions::default()),
         cpus: fields.read("cpu", read_cpus)?.unwrap_or(0.0),
         memory: fields.read("memory", |node| read_bytes(node, check::MIN_MEMORY))?.unwrap_or(0),
-        gpus: fields.read("gpu", Node::whole_number)?.unwrap_or(0),
+        gpus,
+        gpu_thousandths,
+        gpu_model: fields.text("gpu_model")?.trim().into(),
+        gpu_memory: fields.read("gpu_memory", |node| read_bytes(node, check::MIN_MEMORY))?.unwrap_or(0),
+        instance_count: fields.read("instance_count", read_node_count)?.filter(|count| *count > 1).unwrap_or(0),
         instance_type: instance_type.transpose()?.unwrap_or_default(),
-        shm_size: fields.read("shm_size", |node| read_bytes(node, 4096))?.unwrap_or(0),
+        shm_size: fields.read("shm_size", |node| read_bytes(node, 4096))?.or(shm_size).unwrap_or(0),
     })
+}
+
+/// Of a step, a trial or a deployment, where a binding can stand for any value.
+pub(crate) fn check(reader: &mut Reader, node: &Node) -> Result<()> {
+    let known = node
+        .entries()?
+        .iter()
+        .filter(|entry| !reader.is_binding(&entry.node) || !KEYS.used.contains(&entry.key.as_str()));
+    let known = Node { value: Value::Mapping(known.cloned().collect()), place: node.place.clone() };
+    // Whether it can have several nodes depends on its type.
+    known.get("instance_count").map(Node::whole_number::<u32>).transpose()?;
+    read(reader, &known.without(&["instance_count"]), false).map(drop)
+}
+
+/// A line, or a list of lines. Azure's loader does not look inside.
+fn read_docker_args(reader: &mut Reader, node: &Node) -> Result<(DockerOptions, Option<u64>)> {
+    let lines =
+        node.items().unwrap_or(std::slice::from_ref(node)).iter().map(Node::text).collect::<Result<Vec<_>>>()?;
+    let words = shlex::split(&lines.join(" ")).ok_or("`docker_args` has a quote that is never closed".into());
+    Ok(words.and_then(docker_args::parse).unwrap_or_else(|why| {
+        reader.refuse_at_submit(node.error(why));
+        Default::default()
+    }))
+}
+
+fn read_node_count(node: &Node) -> Result<u32> {
+    match node.whole_number()? {
+        0 => Err(node.error("a job needs at least one node").with_hint("use `instance_count: 1`")),
+        count => Ok(count),
+    }
+}
+
+/// How many, and the thousandths of the one if it is shared.
+fn read_gpus(node: &Node) -> Result<(u32, u32)> {
+    match node.text()?.trim().parse::<f64>() {
+        Ok(part @ 0.001..1.0) => Ok((1, (part * 1000.0 + 1e-6) as u32)),
+        Ok(number) if number.fract() != 0.0 => {
+            Err(node.mismatch("a whole number of GPUs, or a fraction of one").with_hint("write it as `2` or `0.5`"))
+        }
+        _ => Ok((node.whole_number()?, 0)),
+    }
 }
 
 /// `2`, `0.5`, or `500m` as in Kubernetes.
@@ -49,33 +104,6 @@ fn read_cpus(node: &Node) -> Result<f64> {
 
 fn read_bytes(node: &Node, least: u64) -> Result<u64> {
     let expected = || format!("a size of at least {}", runyard_proto::text::bytes(least));
-    let bytes = parse_bytes(node.text()?).filter(|bytes| *bytes >= least);
+    let bytes = runyard_proto::text::parse_bytes(node.text()?).filter(|bytes| *bytes >= least);
     bytes.ok_or_else(|| node.mismatch(&expected()).with_hint("give a unit, as in `512m`, `4Gi` or `4GB`"))
-}
-
-/// Every unit is base 1024, however it is spelt.
-fn parse_bytes(text: &str) -> Option<u64> {
-    let text = text.trim().to_lowercase();
-    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
-    let power = ["", "k", "m", "g", "t"].iter().position(|prefix| {
-        unit.strip_prefix(prefix)
-            .is_some_and(|rest| matches!(rest, "" | "b") || (!prefix.is_empty() && matches!(rest, "i" | "ib")))
-    })?;
-    let bytes = number.trim().parse::<f64>().ok()? * 1024f64.powi(power as i32);
-    (bytes >= 0.0).then_some(bytes as u64)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::parse_bytes;
-
-    #[test]
-    fn every_spelling_of_a_unit_is_base_1024() {
-        for text in ["64m", "64Mi", "64MB", "64 MiB", "65536k", "0.0625g", "67108864"] {
-            assert_eq!(parse_bytes(text), Some(64 << 20), "{text}");
-        }
-        for text in ["", "m", "64x", "-1g", "1,5g", "64i"] {
-            assert_eq!(parse_bytes(text), None, "{text}");
-        }
-    }
 }

@@ -22,14 +22,14 @@ fn a_broken_file_gets_its_name_line_and_a_suggestion_and_nothing_is_started() {
 #[test]
 fn what_cannot_run_is_valid_but_refused_by_name() {
     let yard = Yard::new();
-    let file = yard.job("true", &format!("{ON_HOST}\ndistribution: {{type: pytorch}}"));
+    let file = yard.job("true", &format!("{ON_HOST}\ndistribution: {{type: ray}}"));
     let verdict = yard.json(&format!("validate -f {file}"));
     assert_eq!(
         (&verdict["kind"], &verdict["type"], &verdict["warnings"]),
         (&json!("job"), &json!("command"), &json!([]))
     );
-    assert_contains(verdict["unsupported"].to_string(), &["`distribution`"]);
-    assert_contains(yard.refused(&format!("job create -f {file}"), 2), &["`distribution` is not supported"]);
+    assert_contains(verdict["unsupported"].to_string(), &["Ray"]);
+    assert_contains(yard.refused(&format!("job create -f {file}"), 2), &["a Ray distribution is not supported"]);
 }
 
 #[test]
@@ -117,9 +117,9 @@ fn commands_that_start_together_share_one_scheduler() {
 #[test]
 fn a_bad_configuration_or_address_is_named() {
     let yard = Yard::with_config("cancel_grace = 3");
-    assert_contains(yard.refused("job list", 1), &["config.toml", "line 1", "cancel_grace_seconds"]);
+    assert_contains(yard.refused("job list", 2), &["config.toml", "line 1", "cancel_grace_seconds"]);
     let yard = Yard::new();
-    assert_contains(yard.refused("server --listen 0.0.0.0:0", 2), &["not on loopback"]);
+    assert_contains(yard.refused("server --listen 7070", 2), &["not an address and a port"]);
     let yard = yard.with_variable("RUNYARD_SERVER", "127.0.0.1:1").with_variable("RUNYARD_TOKEN", "x");
     assert_contains(yard.refused("job list", 1), &["cannot reach the scheduler", "RUNYARD_SERVER"]);
     assert!(yard.processes().is_empty());
@@ -151,7 +151,7 @@ fn a_secret_in_a_url_is_not_shown() {
     let yard = Yard::new();
     yard.write("conda.yml", "dependencies:\n- pip: ['--extra-index-url https://me:hunter2@127.0.0.1:1/simple']");
     let registered = yard.ok("environment create -n private --conda-file conda.yml");
-    let job = yard.job("true", &format!("{ON_HOST}\ninputs: {{a: {{path: 'https://127.0.0.1:1/a?sig=hunter2'}}}}"));
+    let job = yard.job("true", &format!("{ON_HOST}\ninputs: {{a: {{path: 'wasbs://127.0.0.1:1/a?sig=hunter2'}}}}"));
     for shown in [registered, yard.refused(&format!("job create -f {job}"), 2)] {
         assert!(shown.contains("127.0.0.1:1") && !shown.contains("hunter2"), "{shown}");
     }

@@ -7,6 +7,7 @@ use crate::{
     support::{
         Yard, assert_contains,
         bed::{self, IMAGE},
+        wait_until,
     },
 };
 
@@ -34,6 +35,29 @@ fn only_a_change_that_matters_rebuilds_and_twenty_runs_share_one_build() {
     let [newest, _] = &yard.builds()[..] else { panic!("expected one more build") };
     assert_contains(yard.logs(newest), &["- conda zstd=1.5.6", "+ conda zstd=1.5.7"]);
     yard.assert_nothing_is_left();
+}
+
+#[test]
+fn a_job_may_change_its_environment_and_the_next_does_not_see_it() {
+    needs!("docker", "micromamba");
+    // An overlay cannot be made of a folder with a comma in its path.
+    for (cache, is_mounted) in [("cache", true), ("cache,2", false)] {
+        let yard = Yard::with_config(&format!("cache_dir = '{cache}'"));
+        yard.write("conda.yml", "dependencies: [python=3.11, pip: [six==1.16.0]]");
+        let version = "python -c 'import six; print(six.__version__)'";
+        let changing = yard.submit(&format!("{version} && pip install -qq six==1.17.0 && {version}"), CONDA);
+        yard.expect(&changing, "Completed");
+        assert_contains(yard.logs(&changing), &["1.16.0\n1.17.0\n"]);
+        assert_eq!(yard.show(&changing)["used"]["image"].is_null(), is_mounted);
+
+        let compiled = || fs::read_dir(yard.path(&format!("home/{cache}/conda/bytecode"))).map_or(0, Iterator::count);
+        // An image has its own copy, and the folder goes once that is made.
+        wait_until("the bytecode", || compiled() == usize::from(is_mounted));
+        let traced = yard.complete("python -Bvc 'import six; print(six.__version__)'", CONDA);
+        assert_contains(traced, &["__pycache__/six.cpython-311.pyc matches", "\n1.16.0\n"]);
+        assert_eq!(yard.builds().len(), 1);
+        yard.assert_nothing_is_left();
+    }
 }
 
 #[test]

@@ -64,11 +64,7 @@ fn trains_once_built_and_releases_its_node(yard: &Yard, runtime: &str, also_show
 #[test]
 fn on_docker() {
     needs!("docker", "micromamba");
-    trains_once_built_and_releases_its_node(
-        &Yard::new(),
-        "docker",
-        &["Assembling the base image", "Building the image"],
-    );
+    trains_once_built_and_releases_its_node(&Yard::new(), "docker", &["Assembling the base image"]);
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! GPU discovery and sampling, through the real NVML binding and a stub library.
+//! GPUs, through the real NVML binding and a stub library.
 
 use std::process::Command;
 
@@ -9,17 +9,19 @@ use crate::{
     support::{
         GATE, Yard, assert_contains,
         bed::{self, IN_CONTAINER, ON_HOST},
-        stdout, wait_for,
+        stdout,
+        tap::SocketTap,
+        wait_for, wait_until,
     },
 };
 
 /// The library is there only under its versioned name, as a driver installs it.
 fn with_nvml(init_result: u32) -> Yard {
-    let yard = Yard::new();
+    let yard = Yard::with_config("sample_seconds = 1\nidle_gpu_warning_seconds = 1");
     let (folder, source) = (yard.path(""), bed::repository().join("tests/fixtures/nvml.c"));
     stdout(
         Command::new("cc")
-            .args(["-shared", "-fPIC", &format!("-DINIT_RESULT={init_result}"), "-o"])
+            .args(["-shared", "-fPIC", &format!("-DINIT_RESULT={init_result}"), &format!("-DSTATE={folder:?}"), "-o"])
             .arg(yard.path("libnvidia-ml.so.1"))
             .arg(source),
     );
@@ -28,7 +30,9 @@ fn with_nvml(init_result: u32) -> Yard {
 
 fn node_of(yard: &Yard) -> Value {
     yard.ok("compute create -n gpu --size machine --min-instances 1");
-    wait_for("the node", || yard.list("compute list-nodes -n gpu").into_iter().find(|node| node["state"] == "idle"))
+    // Its machine is described once its session is open, a moment after it has become idle.
+    let is_ready = |node: &Value| node["state"] == "idle" && !node["machine"].is_null();
+    wait_for("the node", || yard.list("compute list-nodes -n gpu").into_iter().find(is_ready))
 }
 
 fn nvml_warnings(node: &Value) -> Vec<&str> {
@@ -47,7 +51,10 @@ fn gpus_are_found_given_out_by_uuid_and_sampled() {
     let yard = with_nvml(0);
     let node = node_of(&yard);
     assert_eq!((&node["gpus"], nvml_warnings(&node)), (&json!(2), vec![]));
-    assert_eq!(node["machine"]["gpus"][1], json!({"uuid": "GPU-stub-1", "model": "Stub GPU", "memory": 16u64 << 30}));
+    assert_eq!(
+        node["machine"]["gpus"][1],
+        json!({"uuid": "GPU-stub-1", "model": "Stub GPU", "memory": 16u64 << 30, "runs": [], "withheld": null})
+    );
 
     let job = format!("{ON_HOST}\ncompute: gpu\nresources: {{gpu: 1, cpu: 0.1}}");
     let runs = [(); 2].map(|()| yard.submit(&format!("echo $CUDA_VISIBLE_DEVICES; {GATE}"), &job));
@@ -56,6 +63,7 @@ fn gpus_are_found_given_out_by_uuid_and_sampled() {
     let sample = |metric: &str| yard.json(&format!("job metrics --system -n {}", runs[1]))[metric][0]["value"].as_f64();
     assert_eq!(wait_for("a sample", || sample("gpu_0_utilization_percent")), 42.0);
     assert_eq!(sample("gpu_0_memory_bytes"), Some(f64::from(1 << 30)));
+    assert_eq!([sample("gpu_0_power_watts"), sample("gpu_0_temperature_celsius")], [Some(250.5), Some(61.0)]);
     assert_eq!(
         yard.complete("echo \"[${CUDA_VISIBLE_DEVICES-unset}]\"", ON_HOST),
         "[]\n",
@@ -64,11 +72,18 @@ fn gpus_are_found_given_out_by_uuid_and_sampled() {
 }
 
 #[test]
-fn an_engine_that_cannot_give_gpus_says_so() {
+fn the_engine_is_asked_for_exactly_the_runs_gpu_and_one_that_cannot_give_it_says_so() {
     needs!("cc", "docker");
     let yard = with_nvml(0);
+    let tap = SocketTap::between(&yard.path("engine.sock"), bed::docker_socket());
+    let host = format!("unix://{}", yard.path("engine.sock").display());
+    let yard = yard.with_variable("DOCKER_HOST", host);
+    yard.write("gpu0.computing", "4711");
     let name = yard.submit("true", &format!("{IN_CONTAINER}\nresources: {{gpu: 1}}"));
     assert_contains(yard.expect(&name, "Failed"), &["nvidia", "NVIDIA Container Toolkit"]);
+    let request = r#""DeviceRequests":[{"Driver":"nvidia","DeviceIDs":["GPU-stub-1"],"Capabilities":[["gpu","compute","utility"]]}]"#;
+    assert_contains(tap.requests(), &[request]);
+    assert!(!tap.requests().contains("GPU-stub-0"));
     yard.assert_nothing_is_left();
 }
 
@@ -93,4 +108,91 @@ fn a_library_that_fails_to_start_gives_a_cpu_node_with_a_warning() {
     assert_eq!(node["gpus"], 0);
     assert_contains(nvml_warnings(&node).concat(), &["driver is not loaded", "nvidia-smi"]);
     yard.complete("true", &format!("{ON_HOST}\ncompute: gpu"));
+}
+
+fn on_gpu(yard: &Yard, share: &str) -> String {
+    let resources = format!("resources: {{cpu: 0.1, {share}}}");
+    yard.submit(&format!("echo $CUDA_VISIBLE_DEVICES; {GATE}"), &format!("{ON_HOST}\ncompute: pool\n{resources}"))
+}
+
+#[test]
+fn fractions_share_a_gpu_and_one_that_a_stranger_holds_is_not_given_out() {
+    needs!("cc");
+    let yard = with_nvml(0);
+    for (file, pid) in [("gpu0.computing", "4711"), ("gpu1.computing", "12"), ("gpu1.drawing", "12")] {
+        yard.write(file, pid);
+    }
+    let _agent = yard.attach("a", &yard.pool());
+    let halves = [(); 2].map(|()| on_gpu(&yard, "gpu: 0.5, gpu_model: stub, gpu_memory: 16GB"));
+    halves.iter().for_each(|half| yard.wait_for_log(half, "GPU-stub-1\n"));
+    let third = on_gpu(&yard, "gpu: 0.5");
+    assert_eq!(
+        yard.json(&format!("job explain -n {third}"))["nodes"],
+        json!([{"node": "a", "obstacle": "withholds GPU 0, which is used by process 4711", "remedy": "end that process"}])
+    );
+    assert_contains(
+        yard.ok("top -o table"),
+        &["1 of 2 GPUs given out", "withheld: it is used by process 4711", &halves[1], "0.5 GPUs"],
+    );
+    std::fs::remove_file(yard.path("gpu0.computing")).unwrap();
+    yard.wait_for_log(&third, "GPU-stub-0\n");
+
+    let other = yard.job("true", &format!("{ON_HOST}\ncompute: pool\nresources: {{gpu: 1, gpu_model: A100}}"));
+    assert_contains(yard.refused(&format!("job create -f {other}"), 1), &["1 GPU (A100)", "2 × Stub GPU with 16 GiB"]);
+    let odd = yard.job("true", &format!("{ON_HOST}\nresources: {{gpu: 1.5}}"));
+    assert_contains(yard.refused(&format!("validate -f {odd}"), 2), &["a fraction of one"]);
+}
+
+#[test]
+fn an_agent_offers_only_the_gpus_that_it_is_given() {
+    needs!("cc");
+    let yard = with_nvml(0);
+    let token = yard.pool();
+    let _agents = [("a", "1"), ("b", "GPU-stub-0,7"), ("c", "none")].map(|(name, gpus)| {
+        let mut command = yard.agent_command(name, &token);
+        command.args(["--gpus", gpus]);
+        yard.attach_with(name, command)
+    });
+    let offered = |node| {
+        wait_for("its machine", || yard.node(node)["machine"]["gpus"].as_array().cloned())
+            .iter()
+            .map(|gpu| gpu["uuid"].clone())
+            .collect::<Value>()
+    };
+    assert_eq!(["a", "b", "c"].map(offered), [json!(["GPU-stub-1"]), json!(["GPU-stub-0"]), json!([])]);
+    assert_contains(yard.node("b")["warnings"].to_string(), &["names 7"]);
+    assert_contains(yard.refused("agent --dir machines/d --gpus 0-1", 1), &["numbers or UUIDs"]);
+}
+
+#[test]
+fn a_run_whose_gpu_fails_is_retried_on_another_and_the_gpu_is_withdrawn() {
+    needs!("cc");
+    let yard = with_nvml(0);
+    let _agent = yard.attach("a", &yard.pool());
+    let run = on_gpu(&yard, "gpu: 1");
+    yard.wait_for_log(&run, "GPU-stub-0\n");
+    yard.write("gpu0.errors", "2");
+    yard.wait_for_log(&run, "GPU-stub-1\n");
+    assert_eq!(yard.attempts(&run)[0]["reason"], "Its GPU GPU-stub-0 on a has had 2 uncorrectable memory errors.");
+    yard.open_gates();
+    yard.expect(&run, "Completed");
+
+    // This command dies of it before the agent has looked.
+    let lose =
+        format!("[ $RUNYARD_ATTEMPT_NUMBER = 2 ] || {{ touch '{}'; exit 1; }}", yard.path("gpu1.lost").display());
+    let run = yard.submit(&lose, &format!("{ON_HOST}\ncompute: pool\nresources: {{gpu: 1}}"));
+    yard.wait_for_reason(&run, "This is a retry: Its GPU GPU-stub-1 on a has vanished");
+    std::fs::remove_file(yard.path("gpu0.errors")).unwrap();
+    yard.expect(&run, "Completed");
+    assert_eq!(yard.attempts(&run)[1]["gpus"], json!(["GPU-stub-0"]));
+}
+
+#[test]
+fn a_run_that_leaves_a_gpu_idle_is_warned() {
+    needs!("cc");
+    let yard = with_nvml(0);
+    yard.write("gpu1.idle", "");
+    let run = yard.submit(GATE, &format!("{ON_HOST}\nresources: {{gpu: 2}}"));
+    wait_until("a warning", || yard.show(&run)["warnings"] != json!([]));
+    assert_contains(yard.show(&run)["warnings"].to_string(), &["1 of its 2 GPUs stood idle", "(number 1)"]);
 }

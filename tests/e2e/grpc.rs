@@ -84,7 +84,7 @@ fn the_scheduler_checks_what_the_command_line_would_have() {
             json!({"command": "true", "environment": host, "code": {"local_path": "/etc"}}),
             "cannot read the client's paths",
         ),
-        (json!({"command": "true", "environment": host, "code": {"manifest": "../token"}}), "there is no blob"),
+        (json!({"command": "true", "environment": host, "code": {"manifest": "../token"}}), "is not a BLAKE3 hash"),
         (json!({"command": "true", "environment": host, "outputs": {"../x": {}}}), "cannot be the name"),
         (json!({"command": "true", "environment": host, "resources": {"cpus": "NaN"}}), "`cpus` must be"),
         (json!({"command": "true", "environment": {"spec": {"image": "a/../../b"}}}), "cannot be an image's name"),

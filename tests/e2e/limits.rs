@@ -6,8 +6,9 @@ use crate::{
     needs,
     support::{
         GATE, Yard, assert_contains,
-        bed::{IN_CONTAINER, ON_HOST},
-        wait_for,
+        bed::{self, IN_CONTAINER, ON_HOST},
+        tap::SocketTap,
+        wait_for, wait_until,
     },
 };
 
@@ -76,6 +77,22 @@ fn what_a_run_uses_is_sampled() {
         yard.open_gates();
         yard.expect(&name, "Completed");
     }
+}
+
+#[test]
+fn an_engine_that_gives_no_figures_is_named_and_the_rest_is_still_sampled() {
+    needs!("docker");
+    let yard = Yard::with_config("sample_seconds = 1");
+    let socket = yard.path("engine.sock");
+    let _tap = SocketTap::hiding(&socket, bed::docker_socket(), Some("/stats?"));
+    let yard = yard.with_variable("DOCKER_HOST", format!("unix://{}", socket.display()));
+    let name = yard.submit(GATE, IN_CONTAINER);
+    let samples = || yard.json(&format!("job metrics --system -n {name}"));
+    wait_until("samples", || samples()["disk_free_bytes"].as_array().is_some_and(|points| points.len() > 2));
+    assert!(samples()["memory_bytes"].is_null());
+    yard.open_gates();
+    let followed = yard.command(&format!("job stream -n {name}")).output().unwrap();
+    assert_contains(crate::support::text(&followed.stderr), &["does not say what the command uses"]);
 }
 
 /// The parser's own tests cover both versions of cgroups. This checks it against the machine's real tree.

@@ -11,10 +11,6 @@ use crate::{
     },
 };
 
-fn attempts(yard: &Yard, name: &str) -> Vec<serde_json::Value> {
-    yard.show(name)["attempts"].as_array().unwrap().clone()
-}
-
 #[test]
 fn a_lost_nodes_run_is_retried_on_another_and_both_logs_are_kept() {
     needs!("docker");
@@ -25,7 +21,7 @@ fn a_lost_nodes_run_is_retried_on_another_and_both_logs_are_kept() {
         signal(yard.agent_pid("serverless-1"), Signal::STOP);
 
         yard.expect(&name, "Completed");
-        assert_contains(attempts(&yard, &name)[0]["reason"].as_str().unwrap(), &["serverless-1 was lost"]);
+        assert_contains(yard.attempts(&name)[0]["reason"].as_str().unwrap(), &["serverless-1 was lost"]);
         assert_eq!(yard.logs(&name), "on serverless-2\n");
         assert_eq!(yard.ok(&format!("job logs --attempt 1 -n {name}")), "on serverless-1\n");
         yard.assert_nothing_is_left();
@@ -53,7 +49,7 @@ fn a_run_and_its_follower_outlive_the_agent_and_the_scheduler() {
             text(&yard.output("server status").stderr).contains("no scheduler")
         });
 
-        assert_eq!((&yard.wait(&name)["exit_code"], attempts(&yard, &name).len()), (&7.into(), 1));
+        assert_eq!((&yard.wait(&name)["exit_code"], yard.attempts(&name).len()), (&7.into(), 1));
         let expected: String = (1..=15_000).map(|line| format!("{line}\n")).collect();
         assert!(yard.logs(&name) == expected && text(&follower.finish().stdout) == expected);
         yard.assert_nothing_is_left();
@@ -68,6 +64,6 @@ fn a_container_that_someone_removes_is_the_platforms_failure() {
     yard.wait_for_log(&name, "up");
     stdout(&mut yard.docker(&["rm", "--force", &yard.owned("containers")[0]]));
     yard.expect(&name, "Completed");
-    assert_eq!(attempts(&yard, &name).len(), 2);
+    assert_eq!(yard.attempts(&name).len(), 2);
     yard.assert_nothing_is_left();
 }

@@ -4,14 +4,15 @@ use std::{
     fs,
     io::Write,
     os::unix::fs::{MetadataExt, PermissionsExt},
-    path::{Path, PathBuf},
+    path::Path,
     process::{Command, Stdio},
     sync::Once,
 };
 
 use tempfile::TempDir;
 
-use super::{Background, Owned, stdout, text, wait_for, wait_until};
+pub use super::services::tool;
+use super::{Background, Daemon, Owned, stdout, text, wait_for, wait_until};
 
 /// BusyBox and nothing else. It is under `localhost`, so that a missing one is not sought in a public registry.
 pub const IMAGE: &str = "localhost/runyard-test/busybox:1";
@@ -35,7 +36,9 @@ pub fn has(component: &str) -> bool {
     let is_there = match component {
         "docker" => works("docker", "version") && has("busybox"),
         "root" => rustix::process::geteuid().is_root(),
-        "cc" | "dockerd" | "micromamba" | "python3" => works(component, "--version"),
+        "ip" | "ssh" => works(component, "-V"),
+        "openssl" => works(component, "version"),
+        "cc" | "curl" | "git" | "jq" | "dockerd" | "micromamba" | "python3" => works(component, "--version"),
         _ => tool(component).exists(),
     };
     if !is_there {
@@ -57,17 +60,16 @@ pub fn repository() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
 }
 
-pub fn tool(name: &str) -> PathBuf {
-    repository().join(".tools/bin").join(name)
-}
-
 pub fn docker(arguments: &[&str]) -> String {
     stdout(Command::new("docker").args(arguments))
 }
 
+pub fn docker_socket() -> String {
+    std::env::var("DOCKER_HOST").map_or("/var/run/docker.sock".into(), |host| host.replace("unix://", ""))
+}
+
 pub fn docker_group() -> u32 {
-    let host = std::env::var("DOCKER_HOST").unwrap_or("unix:///var/run/docker.sock".into());
-    fs::metadata(host.trim_start_matches("unix://")).unwrap().gid()
+    fs::metadata(docker_socket()).unwrap().gid()
 }
 
 fn import_busybox(host: Option<&str>) {
@@ -102,16 +104,28 @@ pub struct Registry {
 
 impl Registry {
     pub fn start() -> Self {
+        Self::with_settings("")
+    }
+
+    /// For the user `runyard`, with [`super::services::PASSWORD`].
+    pub fn private() -> Self {
+        Self::with_settings("auth: {htpasswd: {realm: test, path: users}}")
+    }
+
+    fn with_settings(settings: &str) -> Self {
         let folder = tempfile::tempdir().unwrap();
         let config = format!(
-            "version: 0.1\nstorage: {{filesystem: {{rootdirectory: {}}}}}\nhttp: {{addr: '127.0.0.1:0'}}",
+            "version: 0.1\nstorage: {{filesystem: {{rootdirectory: {}}}}}\nhttp: {{addr: '127.0.0.1:0'}}\n{settings}",
             folder.path().display()
         );
+        fs::write(folder.path().join("users"), "runyard:$2b$04$fVc/P4IMjSSmiq62W6yJ6ebJEJnB8B2dGNrzC0VIuJb5XfiA7cBqW")
+            .unwrap();
         fs::write(folder.path().join("config.yml"), config).unwrap();
         let process = Background::start(
             Command::new(tool("docker-registry"))
                 .arg("serve")
                 .arg(folder.path().join("config.yml"))
+                .current_dir(folder.path())
                 .env("OTEL_TRACES_EXPORTER", "none"),
         );
         let address = wait_for("the registry", || {
@@ -124,7 +138,7 @@ impl Registry {
 /// A second Docker engine, with settings of its own and the test image.
 pub struct Engine {
     pub host: String,
-    _process: Background,
+    pub daemon: Daemon,
     _folder: TempDir,
 }
 
@@ -166,12 +180,22 @@ impl Engine {
                 "--containerd-namespace=runyard-test",
             ])
             .args(settings);
-        let mut process = Background::start(&mut command);
+        let daemon = Daemon::start(command, path("log").into());
+        let mut engine = Self { host, daemon, _folder: folder };
+        engine.wait_for_answer();
+        import_busybox(Some(&engine.host));
+        engine
+    }
+
+    pub fn start_again(&mut self) {
+        self.daemon.start_again();
+        self.wait_for_answer();
+    }
+
+    fn wait_for_answer(&mut self) {
         wait_until("the second engine", || {
-            assert!(process.child.0.try_wait().unwrap().is_none(), "{}", text(&process.stderr.so_far()));
-            Command::new("docker").args(["--host", &host, "info"]).output().unwrap().status.success()
+            assert!(self.daemon.is_running(), "{}", self.daemon.log());
+            Command::new("docker").args(["--host", &self.host, "info"]).output().unwrap().status.success()
         });
-        import_busybox(Some(&host));
-        Self { host, _process: process, _folder: folder }
     }
 }

@@ -2,6 +2,19 @@
 #![allow(dead_code)]
 
 pub mod bed;
+mod daemon;
+mod families;
+pub mod machines;
+mod page;
+pub mod proxy;
+pub mod sandbox;
+pub mod services;
+pub mod serving;
+pub mod tap;
+mod team;
+mod traces;
+pub mod training;
+pub mod web;
 mod yard;
 
 use std::{
@@ -15,7 +28,8 @@ use std::{
 
 use rustix::process::{Pid, Signal};
 
-pub use self::yard::Yard;
+#[allow(unused_imports)]
+pub use self::{daemon::Daemon, traces::children, yard::Yard};
 
 /// Only a failing test waits this long.
 const PATIENCE: Duration = Duration::from_secs(240);
@@ -23,16 +37,26 @@ const PATIENCE: Duration = Duration::from_secs(240);
 /// A job's shell waits here until [`Yard::open_gates`].
 pub const GATE: &str = "until [ -f go ]; do sleep 0.05; done";
 
-#[track_caller]
-pub fn wait_for<T>(what: &str, mut find: impl FnMut() -> Option<T>) -> T {
+pub fn eventually(mut holds: impl FnMut() -> bool) -> bool {
     let deadline = Instant::now() + PATIENCE;
-    loop {
-        if let Some(found) = find() {
-            return found;
+    while !holds() {
+        if Instant::now() > deadline {
+            return false;
         }
-        assert!(Instant::now() < deadline, "gave up waiting for {what}");
         thread::sleep(Duration::from_millis(50));
     }
+    true
+}
+
+#[track_caller]
+pub fn wait_for<T>(what: &str, mut find: impl FnMut() -> Option<T>) -> T {
+    let mut found = None;
+    eventually(|| {
+        found = find();
+        found.is_some()
+    });
+    let Some(found) = found else { panic!("gave up waiting for {what}") };
+    found
 }
 
 #[track_caller]
@@ -45,6 +69,16 @@ pub fn assert_contains(text: impl AsRef<str>, parts: &[&str]) {
     for part in parts {
         assert!(text.as_ref().contains(part), "{part:?} is not in:\n{}", text.as_ref());
     }
+}
+
+/// What `seq` prints.
+pub fn lines(numbers: std::ops::RangeInclusive<u64>) -> String {
+    numbers.map(|number| format!("{number}\n")).collect()
+}
+
+/// A benchmark's `--name VALUE`.
+pub fn option<T: std::str::FromStr<Err: std::fmt::Debug>>(name: &str, default: T) -> T {
+    std::env::args().skip_while(|argument| argument != name).nth(1).map_or(default, |value| value.parse().unwrap())
 }
 
 pub fn text(bytes: &[u8]) -> String {
@@ -123,6 +157,7 @@ impl Drop for Owned {
     fn drop(&mut self) {
         if let Ok(None) = self.0.try_wait() {
             signal(self.0.id(), Signal::TERM);
+            signal(self.0.id(), Signal::CONT);
             let _ = self.0.wait();
         }
     }
@@ -141,6 +176,14 @@ impl Background {
         let (stdout, stderr) =
             (Collected::from(child.stdout.take().unwrap()), Collected::from(child.stderr.take().unwrap()));
         Self { child: Owned(child), stdout, stderr }
+    }
+
+    /// One that does not end by itself is killed, so that its caller can go on.
+    pub fn finish_or_end(mut self) -> Output {
+        if !eventually(|| self.child.0.try_wait().unwrap().is_some()) {
+            self.child.0.kill().unwrap();
+        }
+        self.finish()
     }
 
     pub fn finish(mut self) -> Output {

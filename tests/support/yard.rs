@@ -13,12 +13,12 @@ use std::{
 use serde_json::Value;
 use tempfile::TempDir;
 
-use super::{Background, bed, processes_with, stdout, text, wait_for, wait_until};
+use super::{Background, bed, stdout, text, wait_until};
 
 pub struct Yard {
     root: TempDir,
     program: PathBuf,
-    variables: BTreeMap<String, OsString>,
+    pub(super) variables: BTreeMap<String, OsString>,
     /// A user id and a group id to run as.
     user: Option<(u32, u32)>,
     job_count: AtomicU32,
@@ -34,10 +34,14 @@ impl Yard {
         let root = tempfile::Builder::new().prefix("runyard test ").tempdir().unwrap();
         let program = env!("CARGO_BIN_EXE_runyard").into();
         let yard = Self { root, program, variables: BTreeMap::new(), user: None, job_count: AtomicU32::new(0) };
+        yard.configure(config);
+        yard.with_variable("AWS_EC2_METADATA_DISABLED", "true").with_variable("BROWSER", "true")
+    }
+
+    pub fn configure(&self, config: &str) {
         let images = if config.contains("[images]") { "" } else { "[images]" };
         let fences = format!("{images}\n'mambaorg/*' = 'localhost:1/none'\n[channels]\n'*' = 'conda-forge'");
-        yard.write("home/config.toml", format!("{config}\n{fences}"));
-        yard
+        self.write("home/config.toml", format!("{config}\n{fences}"));
     }
 
     /// Its nodes find no engine, and run plain processes.
@@ -62,6 +66,11 @@ impl Yard {
         });
         let path = std::env::join_paths(folders).unwrap();
         self.with_variable("PATH", path).with_variable("MAMBA_EXE", "")
+    }
+
+    pub fn with_program(mut self, program: PathBuf) -> Self {
+        self.program = program;
+        self
     }
 
     pub fn with_variable(mut self, name: &str, value: impl Into<OsString>) -> Self {
@@ -205,97 +214,22 @@ impl Yard {
         self.json(arguments).as_array().unwrap().clone()
     }
 
+    pub fn attempts(&self, name: &str) -> Vec<Value> {
+        self.show(name)["attempts"].as_array().unwrap().clone()
+    }
+
+    #[track_caller]
+    pub fn wait_for_reason(&self, name: &str, part: &str) {
+        wait_until(&format!("{part:?} in the reason of {name}"), || {
+            self.show(name)["reason"].as_str().unwrap().contains(part)
+        });
+    }
+
     pub fn builds(&self) -> Vec<String> {
         self.list("job list --type build").iter().map(|build| build["name"].as_str().unwrap().into()).collect()
     }
 
     pub fn file_paths(&self, name: &str) -> Vec<String> {
         self.list(&format!("job files -n {name}")).iter().map(|file| file["path"].as_str().unwrap().into()).collect()
-    }
-
-    pub fn attempt_folders(&self) -> Vec<PathBuf> {
-        let children = |folder: PathBuf| fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
-        children(self.path("home/nodes")).flat_map(|node| children(node.join("attempts"))).collect()
-    }
-
-    /// Lets every command that has started get past [`super::GATE`].
-    pub fn open_gates(&self) {
-        for folder in self.attempt_folders() {
-            let _ = fs::write(folder.join("job/work/go"), "");
-        }
-    }
-
-    pub fn server_pid(&self) -> u32 {
-        self.json("server status")["pid"].as_u64().unwrap() as u32
-    }
-
-    /// The scheduler, the agents, and the plain processes of jobs.
-    pub fn processes(&self) -> Vec<(u32, String)> {
-        processes_with(&format!("RUNYARD_HOME={}", self.path("home").display()))
-    }
-
-    pub fn agent_pid(&self, node: &str) -> u32 {
-        let is_it =
-            |(_, line): &(u32, String)| line.contains(" agent --dir ") && line.contains(&format!("/nodes/{node} "));
-        wait_for("an agent", || self.processes().into_iter().find(is_it)).0
-    }
-
-    pub fn docker(&self, arguments: &[&str]) -> Command {
-        let mut command = Command::new("docker");
-        command.args(arguments).envs(self.variables.get_key_value("DOCKER_HOST"));
-        command
-    }
-
-    fn label_filter(&self) -> Option<String> {
-        let status: Value = serde_json::from_slice(&self.output("server status").stdout).ok()?;
-        Some(format!("--filter=label=runyard.installation={}", status["installation"].as_str()?))
-    }
-
-    /// The ids of this installation's `containers` or `images`. None where no engine answers.
-    pub fn owned(&self, kind: &str) -> Vec<String> {
-        let list = |filter: String| {
-            self.docker(&[kind.trim_end_matches('s'), "ls", "--all", "--quiet", &filter]).output().ok()
-        };
-        self.label_filter()
-            .and_then(list)
-            .map_or(Vec::new(), |listed| text(&listed.stdout).lines().map(Into::into).collect())
-    }
-
-    /// Checks that finished runs have left nothing, and that stopping leaves no node and no process.
-    #[track_caller]
-    pub fn assert_nothing_is_left(&self) {
-        wait_until("the runs' folders to go", || self.attempt_folders().is_empty());
-        wait_until("the runs' containers to go", || self.owned("containers").is_empty());
-        assert_eq!(fs::read_dir(self.path("home/cache/conda/builds")).map_or(0, Iterator::count), 0);
-        self.remove_images();
-        self.ok("server stop");
-        assert_eq!(fs::read_dir(self.path("home/nodes")).unwrap().count(), 0);
-        wait_until("every process to exit", || self.processes().is_empty());
-    }
-
-    fn remove_images(&self) {
-        for image in self.owned("images") {
-            let _ = self.docker(&["rmi", "--force", &image]).output();
-        }
-    }
-}
-
-impl Drop for Yard {
-    fn drop(&mut self) {
-        if std::thread::panicking() {
-            for log in ["home/server.log", "home/agents.log"] {
-                let log = text(&fs::read(self.path(log)).unwrap_or_default());
-                eprintln!(
-                    "{}\n",
-                    log.lines().skip(log.lines().count().saturating_sub(15)).collect::<Vec<_>>().join("\n")
-                );
-            }
-        }
-        if !self.processes().is_empty() {
-            // This starts a scheduler if the test has killed it, so that there is one to release the nodes.
-            self.output("compute list");
-            self.remove_images();
-            self.output("server stop --force");
-        }
     }
 }

@@ -6,8 +6,21 @@
 pub const LAUNCH_FILE: &str = "launch";
 pub const PID_FILE: &str = "pid";
 pub const LOG_FILE: &str = "log";
+pub const MPI_LOG_FILE: &str = "log-mpi";
+/// There once all that is left of the command serves other nodes.
+pub const SERVING_FILE: &str = "serving";
+/// The agent asks which files are being written. The shim writes the answer, and then removes the question.
+pub const QUESTION_FILE: &str = "question";
+pub const ANSWER_FILE: &str = "answer";
+/// The files that were being written when the shim sent TERM or KILL.
+pub const UNFINISHED_FILE: &str = "unfinished";
 pub const EXIT_FILE: &str = "exit";
+pub const RESERVE_FILE: &str = "reserve";
 pub const TRACKING_SOCKET: &str = "tracking.sock";
+/// The shim listens here. A caller sends a port in two bytes, or 0 for a shell, and gets one byte: 0 if it is through.
+pub const DOOR_SOCKET: &str = "door.sock";
+/// A variable that says where shells start, if not in the command's folder.
+pub const SHELL_FOLDER: &str = "RUNYARD_SHELL_FOLDER";
 /// The shim's own exit code when it could not use these files.
 pub const SHIM_FAILED: u8 = 125;
 
@@ -15,12 +28,18 @@ pub const SHIM_FAILED: u8 = 125;
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Launch {
     pub script: String,
-    /// `$1` and on.
+    /// `$1` and on. With no script, a program and its arguments.
     pub arguments: Vec<String>,
     pub folder: String,
     pub variables: Vec<(String, String)>,
     /// An environment to activate.
     pub prefix: String,
+    /// A folder for the end of `PATH`.
+    pub tools: String,
+    /// Scripts that run beside the command. They have no log, and how they end does not count.
+    pub helpers: Vec<String>,
+    /// Goes at the end of `PYTHONPATH`, which may be the image's.
+    pub python_path: String,
     pub grace_seconds: u64,
     /// Relay a loopback port to the tracking socket, and give it to the command as `MLFLOW_TRACKING_URI`.
     pub tracking: bool,
@@ -28,6 +47,14 @@ pub struct Launch {
     pub contained: bool,
     /// Run the command as the owner of the control folder.
     pub as_owner: bool,
+    /// Run the command as this user, who gets what is in `reclaim`: a uid, a gid, and further groups.
+    pub account: Vec<u32>,
+    /// Folders that become that user's, without what they hold.
+    pub handed_over: Vec<String>,
+    /// Folders to create with that user's rights.
+    pub to_create: Vec<String>,
+    /// Kept out of the log.
+    pub hidden: Vec<String>,
     /// At the end, everything in this folder is given to the folder's owner.
     pub reclaim: String,
     /// Limits for the shim to enforce, where no container does. 0 means none.
@@ -35,6 +62,46 @@ pub struct Launch {
     pub cpu_count: u64,
     /// A folder in which the shims of a machine claim CPUs.
     pub cpu_claims: String,
+    /// The folder whose files may be asked about.
+    pub watched: String,
+    /// Empty means one.
+    pub processes: Vec<Process>,
+    /// Other nodes need this one until they have ended.
+    pub serves_peers: bool,
+    /// If not empty, the processes start when MPI asks for them at this address, with this key.
+    pub mpi_address: String,
+    pub mpi_key: String,
+    /// On the node that runs `mpirun`.
+    pub mpi_script: String,
+}
+
+/// One of several that each run the script, with a log of their own.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Process {
+    pub rank: u32,
+    /// It need not end.
+    pub is_server: bool,
+    pub variables: Vec<(String, String)>,
+}
+
+/// By a process's place in [`Launch::processes`].
+pub fn log_file(place: usize) -> String {
+    if place == 0 { LOG_FILE.into() } else { format!("{LOG_FILE}-{place}") }
+}
+
+/// Files that are open for writing, each by its path within [`Launch::watched`], with its inode.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct OpenFiles(pub std::collections::BTreeMap<String, u64>);
+
+impl OpenFiles {
+    pub fn encode(&self) -> String {
+        encode(self.0.iter().map(|(path, inode)| ("file", format!("{inode} {path}"))))
+    }
+
+    pub fn decode(text: &str) -> Self {
+        let files = decode(text).filter_map(|(_, value)| value.split_once(' '));
+        Self(files.filter_map(|(inode, path)| Some((path.into(), inode.parse().ok()?))).collect())
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -43,11 +110,18 @@ pub struct Exit {
     pub code: i32,
     /// The shim was asked to stop while the command ran.
     pub terminated: bool,
+    /// Not by the agent, which uses SIGINT.
+    pub from_outside: bool,
     /// How many processes were killed for lack of memory, if that is known.
     pub memory_kills: Option<u64>,
     pub shm_was_full: bool,
+    /// It was stopped while its last output waited for room on the disk.
+    pub log_is_cut: bool,
     /// Why the command never started.
     pub start_error: String,
+    /// Of the process whose code that is: its log's name, and when it failed, in Unix milliseconds.
+    pub failed_log: String,
+    pub failed_at: i64,
 }
 
 fn encode(records: impl IntoIterator<Item = (&'static str, String)>) -> String {
@@ -64,6 +138,8 @@ impl Launch {
             ("script", self.script.clone()),
             ("folder", self.folder.clone()),
             ("prefix", self.prefix.clone()),
+            ("tools", self.tools.clone()),
+            ("python_path", self.python_path.clone()),
             ("grace_seconds", self.grace_seconds.to_string()),
             ("tracking", self.tracking.to_string()),
             ("contained", self.contained.to_string()),
@@ -72,10 +148,27 @@ impl Launch {
             ("memory_limit", self.memory_limit.to_string()),
             ("cpu_count", self.cpu_count.to_string()),
             ("cpu_claims", self.cpu_claims.clone()),
+            ("watched", self.watched.clone()),
+            ("serves_peers", self.serves_peers.to_string()),
+            ("mpi_address", self.mpi_address.clone()),
+            ("mpi_key", self.mpi_key.clone()),
+            ("mpi_script", self.mpi_script.clone()),
         ];
-        let arguments = self.arguments.iter().map(|argument| ("argument", argument.clone()));
+        let lists = [
+            ("argument", &self.arguments),
+            ("handed_over", &self.handed_over),
+            ("to_create", &self.to_create),
+            ("hidden", &self.hidden),
+            ("helper", &self.helpers),
+        ];
+        let lists = lists.into_iter().flat_map(|(key, list)| list.iter().map(move |item| (key, item.clone())));
+        let account = self.account.iter().map(|id| ("account", id.to_string()));
         let variables = self.variables.iter().map(|(name, value)| ("variable", format!("{name}={value}")));
-        encode(single.into_iter().chain(arguments).chain(variables))
+        let processes = self.processes.iter().flat_map(|process| {
+            let own = process.variables.iter().map(|(name, value)| ("own_variable", format!("{name}={value}")));
+            [(if process.is_server { "server" } else { "worker" }, process.rank.to_string())].into_iter().chain(own)
+        });
+        encode(single.into_iter().chain(lists).chain(account).chain(variables).chain(processes))
     }
 
     pub fn decode(text: &str) -> Self {
@@ -84,11 +177,18 @@ impl Launch {
             match key {
                 "script" => launch.script = value.into(),
                 "argument" => launch.arguments.push(value.into()),
+                "account" => launch.account.extend(value.parse::<u32>()),
+                "handed_over" => launch.handed_over.push(value.into()),
+                "to_create" => launch.to_create.push(value.into()),
+                "hidden" => launch.hidden.push(value.into()),
+                "helper" => launch.helpers.push(value.into()),
+                "tools" => launch.tools = value.into(),
                 "folder" => launch.folder = value.into(),
                 "variable" => {
                     launch.variables.extend(value.split_once('=').map(|(name, value)| (name.into(), value.into())))
                 }
                 "prefix" => launch.prefix = value.into(),
+                "python_path" => launch.python_path = value.into(),
                 "grace_seconds" => launch.grace_seconds = value.parse().unwrap_or_default(),
                 "tracking" => launch.tracking = value == "true",
                 "contained" => launch.contained = value == "true",
@@ -97,6 +197,20 @@ impl Launch {
                 "memory_limit" => launch.memory_limit = value.parse().unwrap_or_default(),
                 "cpu_count" => launch.cpu_count = value.parse().unwrap_or_default(),
                 "cpu_claims" => launch.cpu_claims = value.into(),
+                "watched" => launch.watched = value.into(),
+                "serves_peers" => launch.serves_peers = value == "true",
+                "mpi_address" => launch.mpi_address = value.into(),
+                "mpi_key" => launch.mpi_key = value.into(),
+                "mpi_script" => launch.mpi_script = value.into(),
+                "worker" | "server" => {
+                    let rank = value.parse().unwrap_or_default();
+                    launch.processes.push(Process { rank, is_server: key == "server", variables: Vec::new() });
+                }
+                "own_variable" => {
+                    if let Some((process, (name, value))) = launch.processes.last_mut().zip(value.split_once('=')) {
+                        process.variables.push((name.into(), value.into()));
+                    }
+                }
                 _ => {}
             }
         }
@@ -109,9 +223,13 @@ impl Exit {
         encode([
             ("code", self.code.to_string()),
             ("terminated", self.terminated.to_string()),
+            ("from_outside", self.from_outside.to_string()),
             ("memory_kills", self.memory_kills.map(|count| count.to_string()).unwrap_or_default()),
             ("shm_was_full", self.shm_was_full.to_string()),
+            ("log_is_cut", self.log_is_cut.to_string()),
             ("start_error", self.start_error.clone()),
+            ("failed_log", self.failed_log.clone()),
+            ("failed_at", self.failed_at.to_string()),
         ])
     }
 
@@ -121,9 +239,13 @@ impl Exit {
         Some(Self {
             code: value("code").parse().ok()?,
             terminated: value("terminated") == "true",
+            from_outside: value("from_outside") == "true",
             memory_kills: value("memory_kills").parse().ok(),
             shm_was_full: value("shm_was_full") == "true",
+            log_is_cut: value("log_is_cut") == "true",
             start_error: value("start_error").into(),
+            failed_log: value("failed_log").into(),
+            failed_at: value("failed_at").parse().unwrap_or_default(),
         })
     }
 }
@@ -135,7 +257,9 @@ mod tests {
     #[test]
     fn awkward_text_survives_and_an_empty_exit_is_not_a_success() {
         let variables = vec![("A".into(), "b=c\nd".into()), ("EMPTY".into(), String::new())];
-        let launch = Launch { script: "x=1\necho 'é'".into(), variables, memory_limit: 7, ..Launch::default() };
+        let processes = vec![Process::default(), Process { rank: 3, is_server: true, variables: variables.clone() }];
+        let launch =
+            Launch { script: "x=1\necho 'é'".into(), variables, processes, memory_limit: 7, ..Launch::default() };
         assert_eq!(Launch::decode(&launch.encode()), launch);
         let exit = Exit { code: 137, memory_kills: Some(1), ..Exit::default() };
         assert_eq!(Exit::decode(&exit.encode()), Some(exit));

@@ -3,24 +3,36 @@
 //! It copies the command's output to a file, passes on a request to stop, ends every descendant, and records how
 //! the command ended. It needs nothing from the agent, which is why a dead agent harms no run.
 
+mod account;
+mod attend;
 mod command;
+mod crew;
+mod door;
 // The agent compiles this file too, and each side uses half of it.
 #[allow(dead_code)]
 mod handoff;
 mod limits;
+mod mask;
+mod mpi;
 mod output;
 mod ownership;
 mod processes;
 mod relay;
+#[path = "../../../proto/src/shell.rs"]
+mod shell;
 mod supervise;
 mod sys;
+mod writers;
 
 use std::{
     env, fs,
     io::{self, Write},
-    os::unix::fs::FileExt,
+    os::unix::{
+        fs::{FileExt, MetadataExt},
+        process::CommandExt,
+    },
     path::Path,
-    process::ExitCode,
+    process::{Command, ExitCode},
 };
 
 use crate::handoff::{Exit, Launch};
@@ -30,7 +42,21 @@ fn main() -> ExitCode {
     let result = match &arguments[..] {
         [mode, control] if mode == "run" => run(Path::new(control)),
         [mode, folder] if mode == "reclaim" => ownership::reclaim(Path::new(folder)).map(|()| 0),
-        _ => Err(io::Error::other("usage: shim run CONTROL_FOLDER | shim reclaim FOLDER")),
+        [mode, folders @ ..] if mode == "create" => {
+            folders.iter().try_for_each(|it| account::create_folder(it.as_ref())).map(|()| 0)
+        }
+        [mode, folder, program, arguments @ ..] if mode == "as-owner-of" => {
+            let owner = fs::metadata(folder);
+            owner.and_then(|it| Err(Command::new(program).args(arguments).uid(it.uid()).gid(it.gid()).exec()))
+        }
+        [mode, ticket] if mode == "redeem" => redeem(Path::new(ticket)).map(|()| 0),
+        [mode, arguments @ ..] if mode == "mpi-launch" => mpi::launch_daemon(arguments),
+        [mode] if mode == "mpi-process" => mpi::stand_in_for_process(),
+        [mode] if mode == "attend" => attend::attend().map(|()| 0),
+        _ => Err(io::Error::other(
+            "usage: shim run CONTROL_FOLDER | reclaim FOLDER | create FOLDER... | as-owner-of FOLDER COMMAND... | redeem TICKET \
+             | mpi-launch HOST COMMAND... | mpi-process | attend",
+        )),
     };
     ExitCode::from(result.unwrap_or_else(|error| {
         eprintln!("runyard shim: {error}");
@@ -38,9 +64,20 @@ fn main() -> ExitCode {
     }))
 }
 
+/// Prints what the agent hands over for a ticket, which is an address and a password.
+fn redeem(ticket: &Path) -> io::Result<()> {
+    let ticket = fs::read_to_string(ticket)?;
+    let (address, password) = ticket.split_once(' ').unwrap_or_default();
+    let mut stream = std::net::TcpStream::connect(address)?;
+    stream.write_all(password.as_bytes())?;
+    io::copy(&mut stream, &mut io::stdout()).map(drop)
+}
+
 fn run(control: &Path) -> io::Result<u8> {
     let signals = sys::Signals::block()?;
-    fs::write(control.join(handoff::PID_FILE), format!("{}\n", std::process::id()))?;
+    // Whoever starts the container a second time must not run the command a second time.
+    let mut pid_file = fs::File::create_new(control.join(handoff::PID_FILE))?;
+    pid_file.write_all(format!("{}\n", std::process::id()).as_bytes())?;
     // Its space is taken now, so that a job which fills the disk does not lose its exit status.
     let partial = control.join("exit.partial");
     let mut exit_file = fs::File::create(&partial)?;

@@ -6,21 +6,28 @@ use std::{
     fs::File,
     io::{self, PipeWriter, Read, Write},
     path::Path,
-    sync::mpsc::{self, Receiver},
+    sync::{
+        atomic::{AtomicBool, Ordering},
+        mpsc::{self, Receiver, RecvTimeoutError},
+    },
     thread,
-    time::Duration,
+    time::{Duration, Instant},
 };
+
+use crate::mask::Mask;
 
 const FULL_DISK_PAUSE: Duration = Duration::from_millis(500);
 /// Only a full disk, or a pipe passed to a stranger, keeps the copy going once every descendant has ended.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(30);
+
+static DISK_IS_FULL: AtomicBool = AtomicBool::new(false);
 
 pub struct Copier {
     done: Receiver<()>,
 }
 
 impl Copier {
-    pub fn start(log: &Path) -> io::Result<(Self, PipeWriter)> {
+    pub fn start(log: &Path, mut mask: Mask) -> io::Result<(Self, PipeWriter)> {
         let mut file = File::options().append(true).open(log)?;
         let (mut reader, writer) = io::pipe()?;
         let (finished, done) = mpsc::channel();
@@ -29,24 +36,37 @@ impl Copier {
             let mut buffer = vec![0; 64 << 10];
             loop {
                 match reader.read(&mut buffer) {
-                    Ok(length @ 1..) => write_patiently(&mut file, &buffer[..length]),
+                    Ok(length @ 1..) if mask.is_empty() => write_patiently(&mut file, &buffer[..length]),
+                    Ok(length @ 1..) => write_patiently(&mut file, &mask.pass(&buffer[..length], false)),
                     Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-                    Ok(0) | Err(_) => return,
+                    Ok(0) | Err(_) => return write_patiently(&mut file, &mask.pass(&[], true)),
                 }
             }
         });
         Ok((Self { done }, writer))
     }
 
-    pub fn finish(self) {
-        let _ = self.done.recv_timeout(DRAIN_TIMEOUT);
+    /// The last output waits for room on the disk for as long as it takes, unless the command is to stop.
+    /// Returns whether some of it is lost.
+    pub fn finish(self, mut is_stopped: impl FnMut() -> bool) -> bool {
+        let mut since = Instant::now();
+        while self.done.recv_timeout(FULL_DISK_PAUSE) == Err(RecvTimeoutError::Timeout)
+            && since.elapsed() < DRAIN_TIMEOUT
+        {
+            if DISK_IS_FULL.load(Ordering::Relaxed) && !is_stopped() {
+                since = Instant::now();
+            }
+        }
+        DISK_IS_FULL.load(Ordering::Relaxed)
     }
 }
 
 /// On a full disk the command is held up, and no byte is dropped.
 fn write_patiently(file: &mut File, mut data: &[u8]) {
     while !data.is_empty() {
-        match file.write(data) {
+        let written = file.write(data);
+        DISK_IS_FULL.store(written.is_err(), Ordering::Relaxed);
+        match written {
             Ok(written @ 1..) => data = &data[written..],
             Ok(0) | Err(_) => thread::sleep(FULL_DISK_PAUSE),
         }

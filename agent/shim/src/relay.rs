@@ -31,10 +31,14 @@ pub fn start(control: &Path) -> io::Result<u16> {
     Ok(port)
 }
 
+/// A socket's path may have only 107 bytes, so it is reached through the open folder.
+pub fn socket_path(folder: &File, name: &str) -> String {
+    format!("/proc/self/fd/{}/{name}", folder.as_raw_fd())
+}
+
 fn relay(client: TcpStream, control: &File) -> io::Result<()> {
     client.set_nodelay(true)?;
-    // A socket's path may have only 107 bytes, so it is reached through the open folder.
-    let socket = format!("/proc/self/fd/{}/{TRACKING_SOCKET}", control.as_raw_fd());
+    let socket = socket_path(control, TRACKING_SOCKET);
     let agent = loop {
         match UnixStream::connect(&socket) {
             Ok(agent) => break agent,
@@ -51,7 +55,7 @@ fn relay(client: TcpStream, control: &File) -> io::Result<()> {
     })
 }
 
-fn pump(mut from: impl Read, mut to: impl Write) -> io::Result<()> {
+pub fn pump(mut from: impl Read, mut to: impl Write) -> io::Result<()> {
     let mut buffer = vec![0; 64 << 10];
     loop {
         match from.read(&mut buffer)? {

@@ -4,16 +4,16 @@ use std::{
     collections::BTreeSet,
     fs, io,
     path::Path,
-    time::{Duration, Instant},
+    time::{Duration, Instant, UNIX_EPOCH},
 };
 
 use crate::{
-    command,
-    handoff::{Exit, LOG_FILE, Launch},
-    limits,
-    output::Copier,
-    processes, relay,
-    sys::{self, Reaped, SIGCHLD, SIGCONT, SIGKILL, SIGTERM, Signals},
+    account,
+    crew::Crew,
+    handoff::{Exit, Launch, OpenFiles, RESERVE_FILE, SERVING_FILE},
+    limits, processes,
+    sys::{self, Reaped, SIGCHLD, SIGCONT, SIGINT, SIGKILL, SIGSTOP, SIGTERM, Signals},
+    writers,
 };
 
 /// How often memory and `/dev/shm` are looked at.
@@ -27,50 +27,101 @@ pub fn run(control: &Path, launch: &Launch, signals: &Signals) -> io::Result<Exi
     sys::become_subreaper()?;
     let confine = || limits::confine_to_cpus(launch.cpu_count, Path::new(&launch.cpu_claims));
     let _cpu_claims = (launch.cpu_count > 0).then(confine).transpose()?;
-    let mut command = command::prepare(control, launch)?;
-    if launch.tracking {
-        command.env("MLFLOW_TRACKING_URI", format!("http://127.0.0.1:{}", relay::start(control)?));
+    account::prepare(launch)?;
+    let mut crew = Crew::start(control, launch).inspect_err(|_| processes::signal_all(&[SIGKILL]))?;
+    let mut exit = wait_for_all(control, &mut crew, launch, signals);
+    let _ = fs::remove_file(control.join(RESERVE_FILE));
+    let mut is_stopped = exit.terminated;
+    for copier in crew.copiers {
+        exit.log_is_cut |= copier.finish(|| {
+            is_stopped |= signals.wait(Duration::ZERO).is_some_and(|signal| signal != SIGCHLD);
+            is_stopped
+        });
     }
-    let (copier, pipe) = Copier::start(&control.join(LOG_FILE))?;
-    let main = command.stdout(pipe.try_clone()?).stderr(pipe).spawn()?.id();
-    // It holds this end of the pipe, which would then never close.
-    drop(command);
-    // Where memory runs out, the kernel should choose the job and not the shim or the agent.
-    let _ = fs::write(format!("/proc/{main}/oom_score_adj"), "500");
-    let exit = wait_for_all(main, launch, signals);
-    copier.finish();
     Ok(exit)
 }
 
-fn wait_for_all(main: u32, launch: &Launch, signals: &Signals) -> Exit {
-    let grace = Duration::from_secs(launch.grace_seconds);
-    let (mut exit, mut main_ended) = (Exit::default(), false);
-    let (mut term_at, mut kill_at) = (None, None);
+/// How whatever is left is being ended.
+struct Ending {
+    term_at: Option<Instant>,
+    kill_at: Instant,
+    /// The command has not done its work, so what it is writing will not be whole.
+    is_cut_short: bool,
+    unfinished: OpenFiles,
+}
+
+impl Ending {
+    fn cutting_short(launch: &Launch) -> Self {
+        Self { is_cut_short: true, ..Self::after(Duration::ZERO, Duration::from_secs(launch.grace_seconds)) }
+    }
+
+    fn of_leftovers(launch: &Launch) -> Self {
+        Self::after(LINGER, Duration::from_secs(launch.grace_seconds).min(LONGEST_LEFTOVER_GRACE))
+    }
+
+    fn after(delay: Duration, grace: Duration) -> Self {
+        let term_at = Instant::now() + delay;
+        Self { term_at: Some(term_at), kill_at: term_at + grace, is_cut_short: false, unfinished: OpenFiles::default() }
+    }
+
+    fn go_on(&mut self, now: Instant, control: &Path, launch: &Launch) {
+        let signals = match self.term_at.take_if(|at| *at <= now) {
+            Some(_) => [SIGTERM, SIGCONT].as_slice(),
+            None if self.kill_at <= now => &[SIGKILL],
+            None => return,
+        };
+        if self.is_cut_short {
+            processes::signal_all(&[SIGSTOP]);
+            writers::note_unfinished(control, launch, &mut self.unfinished);
+        }
+        processes::signal_all(signals);
+    }
+}
+
+fn wait_for_all(control: &Path, crew: &mut Crew, launch: &Launch, signals: &Signals) -> Exit {
+    let (mut exit, mut ending, mut is_serving) = (Exit::default(), None, false);
     let mut next_watch = Instant::now() + WATCH_INTERVAL;
     let mut killed_for_memory = BTreeSet::new();
     loop {
+        if ending.is_none() && !crew.is_at_work() {
+            if !launch.serves_peers {
+                ending = Some(Ending::of_leftovers(launch));
+            } else if !is_serving {
+                is_serving = fs::write(control.join(SERVING_FILE), "").is_ok();
+            }
+        }
         match sys::reap() {
-            Reaped::Child { pid, code } if pid == main && !main_ended => {
-                (exit.code, main_ended) = (code, true);
-                term_at = Some(Instant::now() + LINGER).filter(|_| !exit.terminated);
+            Reaped::Child { pid, code } => {
+                // The first failure stands. A server that is stopped once the work is done has not failed.
+                let counts = code != 0 && exit.code == 0 && !(is_serving && ending.is_some());
+                if let Some(log) = crew.note_exit(pid, code).filter(|_| counts) {
+                    let since_epoch = UNIX_EPOCH.elapsed().unwrap_or_default();
+                    (exit.code, exit.failed_log, exit.failed_at) = (code, log, since_epoch.as_millis() as i64);
+                    ending.get_or_insert(if crew.is_empty() {
+                        Ending::of_leftovers(launch)
+                    } else {
+                        Ending::cutting_short(launch)
+                    });
+                }
                 continue;
             }
-            Reaped::Child { .. } => continue,
-            Reaped::NoneLeft => break,
-            Reaped::NoneEnded => {}
+            Reaped::NoneLeft if ending.is_some() => break,
+            Reaped::NoneLeft | Reaped::NoneEnded => {}
         }
-        if signals.wait(WATCH_INTERVAL).is_some_and(|signal| signal != SIGCHLD) && !main_ended && !exit.terminated {
-            exit.terminated = true;
-            term_at = Some(Instant::now());
+        if let Some(signal) = signals.wait(WATCH_INTERVAL).filter(|signal| *signal != SIGCHLD && ending.is_none()) {
+            (exit.terminated, exit.from_outside) = (!is_serving, signal != SIGINT);
+            ending = Some(if is_serving { Ending::of_leftovers(launch) } else { Ending::cutting_short(launch) });
+        }
+        if let Some(Err(error)) = ending.is_none().then(|| crew.serve_requests()) {
+            (exit.start_error, ending) = (error.to_string(), Some(Ending::cutting_short(launch)));
+        }
+        if ending.is_none() {
+            crew.attend_visitors();
         }
         let now = Instant::now();
-        if term_at.take_if(|at| *at <= now).is_some() {
-            processes::signal_all(&[SIGTERM, SIGCONT]);
-            kill_at = Some(now + if exit.terminated { grace } else { grace.min(LONGEST_LEFTOVER_GRACE) });
-        } else if kill_at.is_some_and(|at| at <= now) {
-            processes::signal_all(&[SIGKILL]);
-        }
+        ending.iter_mut().for_each(|ending| ending.go_on(now, control, launch));
         if next_watch <= now {
+            writers::answer_if_asked(control, launch);
             exit.shm_was_full |= launch.contained && limits::shm_is_full();
             if launch.memory_limit > 0 {
                 killed_for_memory.extend(limits::enforce_memory(launch.memory_limit));

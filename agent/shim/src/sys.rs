@@ -3,7 +3,10 @@
 
 use std::{
     ffi::{CStr, c_char, c_int, c_ulong},
-    io, ptr,
+    fs::File,
+    io,
+    os::{fd::AsRawFd, unix::fs::OpenOptionsExt},
+    ptr,
     time::Duration,
 };
 
@@ -11,12 +14,18 @@ pub const SIGKILL: c_int = 9;
 pub const SIGTERM: c_int = 15;
 pub const SIGCHLD: c_int = 17;
 pub const SIGCONT: c_int = 18;
-const SIGHUP: c_int = 1;
-const SIGINT: c_int = 2;
+pub const SIGSTOP: c_int = 19;
+pub const SIGHUP: c_int = 1;
+pub const SIGINT: c_int = 2;
 const SIG_BLOCK: c_int = 0;
 const SIG_SETMASK: c_int = 2;
 const WNOHANG: c_int = 1;
 const PR_SET_CHILD_SUBREAPER: c_int = 36;
+const PR_SET_NO_NEW_PRIVS: c_int = 38;
+const O_NOCTTY: c_int = 0o400;
+const TIOCSCTTY: c_ulong = 0x540e;
+const TIOCSWINSZ: c_ulong = 0x5414;
+const TIOCGPTN: c_ulong = 0x8004_5430;
 
 /// Both `sigset_t` and `cpu_set_t` are 1024 bits.
 pub type BitSet = [u64; 16];
@@ -24,6 +33,14 @@ pub type BitSet = [u64; 16];
 unsafe extern "C" {
     safe fn kill(pid: c_int, signal: c_int) -> c_int;
     safe fn geteuid() -> u32;
+    safe fn setuid(uid: u32) -> c_int;
+    safe fn setgid(gid: u32) -> c_int;
+    safe fn setfsuid(uid: u32) -> c_int;
+    safe fn setfsgid(gid: u32) -> c_int;
+    safe fn setsid() -> c_int;
+    safe fn unlockpt(file: c_int) -> c_int;
+    fn ioctl(file: c_int, request: c_ulong, ...) -> c_int;
+    fn setgroups(count: usize, groups: *const u32) -> c_int;
     fn prctl(option: c_int, ...) -> c_int;
     fn sigprocmask(how: c_int, set: *const BitSet, old: *mut BitSet) -> c_int;
     fn sigtimedwait(set: *const BitSet, info: *mut u8, timeout: *const [i64; 2]) -> c_int;
@@ -67,6 +84,31 @@ pub fn unblock_signals_in(command: &mut std::process::Command) {
     }
 }
 
+/// `account` is a uid, a gid and further groups. It cannot become root again, not even through `sudo`.
+pub fn run_as(command: &mut std::process::Command, account: &[u32]) {
+    let [uid, gid, ..] = *account else { return };
+    let groups = account[1..].to_vec();
+    // SAFETY: these may be called between fork and exec, the count is that of `groups`, and nothing is allocated.
+    unsafe {
+        std::os::unix::process::CommandExt::pre_exec(command, move || {
+            checked(setgroups(groups.len(), groups.as_ptr()))?;
+            checked(setgid(gid))?;
+            checked(setuid(uid))?;
+            checked(prctl(PR_SET_NO_NEW_PRIVS, 1 as c_ulong, 0 as c_ulong, 0 as c_ulong, 0 as c_ulong))
+        });
+    }
+}
+
+/// In a container, root may not look at the open files of another user's processes, but that user may.
+pub fn looking_as<T>(account: &[u32], look: impl FnOnce() -> T) -> T {
+    let [uid, gid, ..] = *account else { return look() };
+    let (own_gid, own_uid) = (setfsgid(gid), setfsuid(uid));
+    let seen = look();
+    setfsuid(own_uid as u32);
+    setfsgid(own_gid as u32);
+    seen
+}
+
 /// Orphans then become the shim's children, so that none escapes it.
 pub fn become_subreaper() -> io::Result<()> {
     // SAFETY: this option takes one integer.
@@ -75,6 +117,37 @@ pub fn become_subreaper() -> io::Result<()> {
 
 pub fn send(pid: u32, signal: c_int) {
     kill(pid as c_int, signal);
+}
+
+pub fn send_to_group(leader: u32, signal: c_int) {
+    kill(-(leader as c_int), signal);
+}
+
+/// A new terminal: the end that the shim keeps, and the one that a program gets.
+pub fn open_terminal() -> io::Result<(File, File)> {
+    let open = |path: &str| File::options().read(true).write(true).custom_flags(O_NOCTTY).open(path);
+    let (own, mut number) = (open("/dev/ptmx")?, 0u32);
+    checked(unlockpt(own.as_raw_fd()))?;
+    // SAFETY: this request writes one integer.
+    checked(unsafe { ioctl(own.as_raw_fd(), TIOCGPTN, &raw mut number) })?;
+    Ok((own, open(&format!("/dev/pts/{number}"))?))
+}
+
+pub fn resize_terminal(terminal: &File, rows: u16, columns: u16) {
+    // SAFETY: this request reads a struct winsize, which is four of these.
+    unsafe { ioctl(terminal.as_raw_fd(), TIOCSWINSZ, [rows, columns, 0, 0].as_ptr()) };
+}
+
+/// It leads a session, which its standard input controls if that is a terminal.
+pub fn lead_session(command: &mut std::process::Command) {
+    // SAFETY: both may be called between fork and exec, and the request takes one integer.
+    unsafe {
+        std::os::unix::process::CommandExt::pre_exec(command, || {
+            checked(setsid())?;
+            ioctl(0, TIOCSCTTY, 0);
+            Ok(())
+        });
+    }
 }
 
 pub fn is_root() -> bool {

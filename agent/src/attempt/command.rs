@@ -1,17 +1,19 @@
 //! An attempt that runs the user's command.
 
-use std::{collections::BTreeMap, path::Path};
+use std::{
+    net::UdpSocket,
+    time::{Duration, Instant},
+};
 
-use runyard_proto::{Assignment, Command, Outcome, OutcomeKind, Phase};
+use runyard_proto::{Command, LogStream, Outcome, OutcomeKind, Phase, Preparation, record::Record};
 
 use super::{
-    Attempt,
+    Attempt, Folder, distribution,
     outcome::{Circumstances, judge},
-    staging::{INPUTS_MOUNT, Paths},
+    staging::Paths,
 };
 use crate::{
-    docker::Mount,
-    environment::{self, CA_MOUNT, Ready},
+    environment::{self, Ready},
     failure::Failure,
     handoff::Launch,
     identity::Runtime,
@@ -19,29 +21,49 @@ use crate::{
     runtime::{Confinement, Ending, Sandbox},
 };
 
+const LOG_CHECK_INTERVAL: Duration = Duration::from_secs(1);
+/// A preparation that is quicker is not worth a record.
+const NOTABLE_PREPARATION: Duration = Duration::from_millis(100);
+
 impl Attempt {
     pub(super) async fn run_command(&self, command: &Command) -> Result<Outcome, Failure> {
         let engine = self.node.docker.as_ref().filter(|_| self.work.environment.is_some());
         let sandbox = Sandbox::new(&self.node, &self.folder, engine);
-        let tracking = Tracking::listen(self)?;
+        let (tracking, mut ports) = (Tracking::new(self)?, Vec::new());
+        let home = results::Home::of(self);
+        let listening = self.claim_listeners(command)?;
         if !self.folder.has_started() {
-            let assignment = self.assignment(|_| true).await;
-            let (ready, paths) = tokio::select! {
+            if self.assignment(|_| true).await.has_started {
+                return Err(anyhow::anyhow!("it no longer has the run's folder").into());
+            }
+            let (ready, mut launch, mut confinement) = tokio::select! {
                 biased;
                 () = self.stop_requested() => return Ok(Outcome::new(OutcomeKind::Stopped, "The command had not started.")),
-                prepared = self.prepare(command, &sandbox) => prepared?,
+                prepared = async {
+                    let prepared = self.prepare(command, &sandbox, &mut ports).await?;
+                    home.restore().await.map(|()| prepared).map_err(Failure::from)
+                } => prepared?,
             };
-            let (launch, confinement) = self.describe_launch(command, &sandbox, &assignment, ready, &paths)?;
-            sandbox.create(launch, confinement).await?;
-            self.folder.mark_started()?;
-            sandbox.start().await.map_err(|error| match assignment.gpu_uuids.len() {
-                0 => error,
-                _ => anyhow::anyhow!("{error:#}; for GPUs, Docker needs the NVIDIA Container Toolkit"),
-            })?;
+            self.add_services(command, &sandbox, &listening, &mut launch, &mut confinement).await?;
+            self.start(command, &sandbox, &ready, launch, confinement).await?;
+        } else {
+            self.claim_ports_again(&mut ports);
+            // An earlier agent may have died just short of starting it. The shim itself refuses to run twice.
+            if !sandbox.shows_signs_of_life()
+                && !self.assignment(|_| true).await.has_started
+                && let Err(error) = sandbox.start().await
+            {
+                tracing::warn!(error = format!("{error:#}"), "cannot start an adopted command");
+            }
         }
+        let door = self.open_door(command, &sandbox, &listening);
         self.reporter.enter(Phase::Running);
         let stop = async {
-            self.stop_requested().await;
+            tokio::select! {
+                () = self.stop_requested() => {}
+                () = self.gpu_failure() => {}
+                () = async { while !self.log_is_too_long() { tokio::time::sleep(LOG_CHECK_INTERVAL).await } } => {}
+            }
             sandbox.stop(self.work.grace_seconds).await
         };
         let ending = tokio::select! {
@@ -49,121 +71,152 @@ impl Attempt {
             never = stop => match never {},
             never = tracking.serve() => match never {},
             never = self.sample(&sandbox) => match never {},
+            never = self.watch_standing(command.no_progress_seconds) => match never {},
             never = results::sync_logs_folder(self) => match never {},
+            never = results::save_outputs(self) => match never {},
+            never = home.keep_saved() => match never {},
         };
+        drop(door);
         if let (Ending::Killed { .. } | Ending::Missing, Some(engine)) = (&ending, engine)
             && let Err(error) = self.folder.reclaim(engine, &self.node.cache).await
         {
             self.say(format!("Files that the command wrote as root may be left out: {error:#}."));
         }
+        let outcome = self.outcome_of(ending, command, &sandbox).await;
+        home.put_away().await.map(|()| outcome)
+    }
+
+    async fn outcome_of(&self, ending: Ending, command: &Command, sandbox: &Sandbox<'_>) -> Outcome {
         let assignment = self.assignment(|_| true).await;
+        let exit = if let Ending::Exited(exit) = &ending { exit.clone() } else { Default::default() };
+        let failed =
+            self.logs.iter().find(|log| log.stream != LogStream::System && log.path.ends_with(&exit.failed_log));
         let circumstances = Circumstances {
             stop_requested: assignment.stop,
+            passed_log_limit: self.log_is_too_long().then_some(self.work.max_log_bytes),
             memory_limit: self.memory_limit(&assignment),
             shm_size: sandbox.is_container().then_some(command.shm_size),
-            log_tail: self.folder.log_tail(8 << 10),
+            log_tail: self.without_secrets(&failed.map(|log| Folder::tail_of(&log.path, 8 << 10)).unwrap_or_default()),
         };
-        Ok(judge(ending, &circumstances))
+        let outcome = judge(ending, &circumstances);
+        let is_failure = matches!(outcome.kind(), OutcomeKind::UserFailure | OutcomeKind::PlatformFailure);
+        if is_failure && let Some(reason) = self.broken_gpu().await {
+            return Outcome { exit_code: outcome.exit_code, ..Outcome::new(OutcomeKind::PlatformFailure, reason) };
+        }
+        let is_one_of_several = command.layout().is_distributed() && exit.failed_at > 0 && !exit.terminated;
+        let Some(log) = failed.filter(|_| is_failure && is_one_of_several) else { return outcome };
+        let who = if log.stream == LogStream::Mpi {
+            "MPI (see user_logs/mpi_log.txt)".into()
+        } else {
+            format!("Rank {}", log.rank)
+        };
+        let reason = format!("{who} failed first, on {}. {}", self.node_name(), outcome.reason);
+        Outcome { reason, failed_at: exit.failed_at, ..outcome }
     }
 
-    async fn prepare(&self, command: &Command, sandbox: &Sandbox<'_>) -> Result<(Ready, Paths), Failure> {
-        if let (Runtime::Process { why }, Some(_)) = (&self.node.identity.runtime, &self.work.environment) {
-            self.say(format!("This job runs as a plain process, and nothing isolates it: {why}."));
-        }
-        if let Some(ready) = environment::find(self).await? {
-            return Ok((ready, self.stage(command, sandbox).await?));
-        }
-        self.reporter.enter(Phase::NeedsBuild);
-        let paths = self.stage(command, sandbox).await?;
-        self.assignment(|assignment| assignment.environment_built).await;
-        self.reporter.enter(Phase::Preparing);
-        let vanished = || anyhow::anyhow!("the environment was built, but has been removed since");
-        Ok((environment::find(self).await?.ok_or_else(vanished)?, paths))
+    pub(super) fn output_lengths(&self) -> impl Iterator<Item = u64> {
+        let logs = self.logs.iter().filter(|log| log.stream != LogStream::System);
+        logs.map(|log| log.path.symlink_metadata().map_or(0, |file| file.len()))
     }
 
-    fn describe_launch(
+    fn log_is_too_long(&self) -> bool {
+        (1..self.output_lengths().sum()).contains(&self.work.max_log_bytes)
+    }
+
+    async fn prepare(
         &self,
         command: &Command,
         sandbox: &Sandbox<'_>,
-        assignment: &Assignment,
-        ready: Ready,
-        paths: &Paths,
-    ) -> Result<(Launch, Confinement), Failure> {
-        let (mut variables, mut mounts) = (BTreeMap::new(), Vec::new());
-        if sandbox.is_container() {
-            let ca_bundle = self.node.site.ca_bundle.clone();
-            variables.extend(self.node.site.variables(ca_bundle.as_ref().map(|_| Path::new(CA_MOUNT))));
-            mounts.extend(ca_bundle.map(|source| Mount { source, target: CA_MOUNT, writable: false }));
-            let inputs = Mount { source: self.folder.inputs(), target: INPUTS_MOUNT, writable: false };
-            mounts.extend((!command.inputs.is_empty()).then_some(inputs));
+        ports: &mut Vec<UdpSocket>,
+    ) -> Result<(Ready, Launch, Confinement), Failure> {
+        let (ready, paths) = self.fetch(command, sandbox).await?;
+        let (applied, assignment) = (self.apply_setting(command, sandbox).await?, self.assignment(|_| true).await);
+        let (mut launch, confinement) = self.describe_launch(command, sandbox, &assignment, &ready, &paths, applied)?;
+        if command.layout().is_distributed() {
+            let meeting = self.meet(command.layout(), ports).await?;
+            distribution::distribute(
+                &mut launch,
+                command.layout(),
+                self.folder.id.rank,
+                &meeting,
+                &self.work.launch_key,
+            );
         }
-        // A job that names its own MLflow server must not be sent there with Runyard's run id and token.
-        let tracking = !command.variables.contains_key("MLFLOW_TRACKING_URI");
-        let standard =
-            self.standard_variables()?.into_iter().filter(|(name, _)| tracking || !name.starts_with("MLFLOW_"));
-        variables.extend(standard.map(|(name, value)| (name.to_owned(), value)));
-        variables.extend(
-            self.work.environment.iter().flat_map(|spec| &spec.conda).flat_map(|conda| conda.variables.clone()),
-        );
-        variables.extend(command.variables.iter().map(|(name, value)| (name.clone(), paths.fill(value))));
-        // The tracking port must not be sought through a proxy.
-        let inherited = std::env::var("no_proxy").or(std::env::var("NO_PROXY")).ok();
-        let direct = variables
-            .get("no_proxy")
-            .or(variables.get("NO_PROXY"))
-            .cloned()
-            .or(inherited)
-            .filter(|hosts| !hosts.is_empty());
-        let direct = direct.map_or("127.0.0.1".into(), |hosts| if hosts == "*" { hosts } else { hosts + ",127.0.0.1" });
-        variables.extend(["no_proxy", "NO_PROXY"].map(|name| (name.into(), direct.clone())));
-
-        let launch = Launch {
-            script: command.script.as_ref().map(|script| paths.fill(script)).unwrap_or_default(),
-            folder: sandbox.job_folder().join("work").display().to_string(),
-            variables: variables.into_iter().collect(),
-            prefix: ready.prefix,
-            grace_seconds: self.work.grace_seconds.into(),
-            tracking,
-            ..Launch::default()
-        };
-        let confinement = Confinement {
-            image: ready.image,
-            run_name: self.work.run_name.clone(),
-            mounts,
-            cpus: Some(assignment.cpu_limit).filter(|cpus| *cpus > 0.0 && *cpus < self.node.machine.host_cpus),
-            memory: self.memory_limit(assignment),
-            shm_size: Some(command.shm_size),
-            gpu_uuids: assignment.gpu_uuids.clone(),
-        };
-        Ok((launch, confinement))
+        self.check_gpus(&assignment).await?;
+        Ok((ready, launch, confinement))
     }
 
-    /// What scripts written for Azure ML and MLflow expect. The job's own variables override these.
-    fn standard_variables(&self) -> std::io::Result<[(&'static str, String); 16]> {
-        let (run, experiment) = (&self.work.run_name, &self.work.experiment_name);
-        Ok([
-            ("PYTHONUNBUFFERED", "1".into()),
-            ("AZUREML_RUN_ID", run.clone()),
-            ("AZUREML_ROOT_RUN_ID", run.clone()),
-            ("AZUREML_ARM_SUBSCRIPTION", "runyard".into()),
-            ("AZUREML_ARM_RESOURCEGROUP", "runyard".into()),
-            ("AZUREML_CR_NODE_RANK", "0".into()),
-            ("AZUREML_NODE_COUNT", "1".into()),
-            ("MLFLOW_RUN_ID", run.clone()),
-            ("MLFLOW_EXPERIMENT_NAME", experiment.clone()),
-            ("MLFLOW_EXPERIMENT_ID", results::experiment_id(experiment)),
-            ("MLFLOW_TRACKING_TOKEN", self.folder.token()?),
-            // The shim holds a call while the agent is away, and the client must wait that out.
-            ("MLFLOW_HTTP_REQUEST_TIMEOUT", "900".into()),
-            ("MLFLOW_DISABLE_TELEMETRY", "true".into()),
-            // The client would print links to the job's own loopback port.
-            ("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true".into()),
-            ("RUNYARD_NODE", self.node.identity.token.node.clone()),
-            ("RUNYARD_ATTEMPT_NUMBER", self.folder.id.number.to_string()),
-        ])
+    async fn fetch(&self, command: &Command, sandbox: &Sandbox<'_>) -> Result<(Ready, Paths), Failure> {
+        if let (Runtime::Process { why }, Some(_)) = (&self.node.identity.runtime, &self.work.environment) {
+            self.say(format!("This job runs as a plain process, and nothing isolates it: {why}."));
+        }
+        let (began, found) = (Instant::now(), environment::find(self).await?);
+        if found.is_none() {
+            self.reporter.enter(Phase::NeedsBuild);
+        }
+        let (staging_began, paths) = (Instant::now(), self.stage(command, sandbox).await?);
+        let staging = staging_began.elapsed();
+        let ready = match found {
+            Some(ready) => ready,
+            None => self.built_environment().await?,
+        };
+        self.note_preparation(began.elapsed() - staging, staging);
+        Ok((ready, paths))
     }
 
-    fn memory_limit(&self, assignment: &Assignment) -> Option<u64> {
-        Some(assignment.memory_limit).filter(|bytes| (1..self.node.machine.host_memory).contains(bytes))
+    fn note_preparation(&self, image: Duration, data: Duration) {
+        let [image_milliseconds, data_milliseconds] = [image, data].map(|time| time.as_millis() as u64);
+        let record = Record::Preparation(Preparation { image_milliseconds, data_milliseconds });
+        if image + data >= NOTABLE_PREPARATION
+            && let Err(error) = self.spool.append(vec![record])
+        {
+            tracing::warn!(%error, "cannot record how long the preparation took");
+        }
+    }
+
+    async fn built_environment(&self) -> Result<Ready, Failure> {
+        self.assignment(|assignment| assignment.environment_built).await;
+        self.reporter.enter(Phase::Preparing);
+        let vanished = || anyhow::anyhow!("the environment was built, but has been removed since");
+        Ok(environment::find(self).await?.ok_or_else(vanished)?)
+    }
+
+    async fn start(
+        &self,
+        command: &Command,
+        sandbox: &Sandbox<'_>,
+        ready: &Ready,
+        launch: Launch,
+        confinement: Confinement,
+    ) -> Result<(), Failure> {
+        // Trying again would meet the same limits.
+        let blame = |error: anyhow::Error| match command.docker {
+            Some(_) => Failure::User(format!("{error:#}. Check its `docker_args`.")),
+            None => error.into(),
+        };
+        let create = |options| sandbox.create(launch.clone(), Confinement { options, ..confinement.clone() });
+        let wants_rdma = command.layout().nodes > 1 && sandbox.is_container();
+        let mut choices =
+            if wants_rdma { distribution::with_rdma(&confinement.options) } else { Vec::new() }.into_iter();
+        let first = choices.next().unwrap_or(confinement.options.clone());
+        let (created, noted) = tokio::join!(create(first), environment::note_use(self, ready));
+        created.map_err(blame)?;
+        noted?;
+        self.folder.mark_started()?;
+        let mut started = sandbox.start().await;
+        while started.is_err()
+            && !sandbox.shows_signs_of_life()
+            && let Some(options) = choices.next()
+        {
+            create(options).await.map_err(blame)?;
+            started = sandbox.start().await;
+            if started.is_ok() && choices.len() == 0 {
+                self.say("It has the RDMA devices, but Docker here may not let it lock much memory.");
+            }
+        }
+        started.map_err(|error| match confinement.gpu_uuids.len() {
+            0 => blame(error),
+            _ => blame(anyhow::anyhow!("{error:#}; for GPUs, Docker needs the NVIDIA Container Toolkit")),
+        })
     }
 }

@@ -2,31 +2,37 @@
 //!
 //! ```text
 //! work.pb, token, started, image   what it is, and how far it got
+//! contact.pb, saved.json           its ports, and which of its outputs are saved
 //! system/log, spool, staged/       results on their way to the scheduler
-//! control/                         shared with the shim: launch, log, exit, tracking.sock
+//! control/                         shared with the shim: launch, log, exit, reserve, tracking.sock
 //! job/work/, job/outputs/NAME      the command's own
 //! inputs/NAME                      read-only
+//! overlay/                         what it has changed in its environment
 //! ```
 
 use std::{
-    fs, io,
+    fs,
+    io::{self, Read},
     os::unix::fs::FileExt,
     path::{Path, PathBuf},
+    time::Duration,
 };
 
 use anyhow::Context;
-use runyard_proto::{AttemptId, LogStream};
+use runyard_proto::{AttemptId, Framework, Layout, LogStream};
 
 use crate::{
     cache::Cache,
     docker::{ContainerSpec, Engine, Mount},
     environment, files,
-    handoff::{EXIT_FILE, LOG_FILE},
-    identity::Identity,
+    handoff::{EXIT_FILE, LOG_FILE, MPI_LOG_FILE, log_file},
+    identity::{self, Identity},
     runtime::{self, JOB_MOUNT, SHIM_MOUNT},
 };
 
 const ATTEMPTS: &str = "attempts";
+/// For a container whose shim has ended. Removing it before the engine has noticed makes the engine kill it as well.
+const EXIT_PATIENCE: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
 pub(crate) struct Folder {
@@ -36,9 +42,22 @@ pub(crate) struct Folder {
     pub root: PathBuf,
 }
 
+pub(crate) struct Log {
+    pub stream: LogStream,
+    pub rank: u32,
+    pub path: PathBuf,
+}
+
+fn create_if_missing(path: &Path) -> io::Result<()> {
+    match fs::File::create_new(path) {
+        Err(error) if error.kind() != io::ErrorKind::AlreadyExists => Err(error),
+        _ => Ok(()),
+    }
+}
+
 impl Folder {
     pub fn new(node_folder: &Path, identity: &Identity, id: AttemptId) -> Self {
-        let name = format!("runyard-{}-{id}", identity.token.installation);
+        let name = format!("runyard-{}-{id}", identity::owner_id(&identity.token));
         Self { id, name, root: node_folder.join(ATTEMPTS).join(id.to_string()) }
     }
 
@@ -46,8 +65,9 @@ impl Folder {
         fs::create_dir_all(node_folder.join(ATTEMPTS))?;
         let parse = |entry: fs::DirEntry| {
             let name = entry.file_name();
-            let (run, number) = name.to_str()?.split_once('-')?;
-            Some(AttemptId { run: run.parse().ok()?, number: number.parse().ok()? })
+            let (run, rest) = name.to_str()?.split_once('-')?;
+            let (number, rank) = rest.split_once('-').unwrap_or((rest, "0"));
+            Some(AttemptId { run: run.parse().ok()?, number: number.parse().ok()?, rank: rank.parse().ok()? })
         };
         fs::read_dir(node_folder.join(ATTEMPTS))?.filter_map(|entry| entry.map(parse).transpose()).collect()
     }
@@ -58,14 +78,26 @@ impl Folder {
     }
 
     pub fn create(&self) -> io::Result<()> {
-        for stream in [LogStream::User, LogStream::System] {
+        [LogStream::User, LogStream::System].into_iter().try_for_each(|stream| {
             fs::create_dir_all(self.log_folder(stream))?;
-            match fs::File::create_new(self.log_folder(stream).join(LOG_FILE)) {
-                Err(error) if error.kind() != io::ErrorKind::AlreadyExists => return Err(error),
-                _ => {}
-            }
-        }
-        fs::create_dir_all(self.working_folder())
+            create_if_missing(&self.log_folder(stream).join(LOG_FILE))
+        })
+    }
+
+    /// Every log of the node's part of the attempt. They are created if they are not there.
+    pub fn logs(&self, layout: Layout) -> io::Result<Vec<Log>> {
+        let log = |stream, rank, name: &str| Log { stream, rank, path: self.log_folder(stream).join(name) };
+        let processes = layout.processes_on(self.id.rank).enumerate();
+        let mut logs: Vec<_> = processes.map(|(place, rank)| log(LogStream::User, rank, &log_file(place))).collect();
+        logs.push(log(LogStream::System, self.id.rank, LOG_FILE));
+        logs.extend((layout.framework() == Framework::Mpi).then(|| log(LogStream::Mpi, self.id.rank, MPI_LOG_FILE)));
+        logs.iter().try_for_each(|log| create_if_missing(&log.path)).map(|()| logs)
+    }
+
+    /// A file of the control folder, which the command can write in too.
+    pub fn read_from_shim(&self, name: &str) -> Option<String> {
+        let (mut text, file) = (String::new(), files::open_without_following(&self.control().join(name)).ok()?);
+        file.take(16 << 20).read_to_string(&mut text).ok().and(Some(text))
     }
 
     pub fn work_file(&self) -> PathBuf {
@@ -88,6 +120,10 @@ impl Folder {
         self.root.join("inputs")
     }
 
+    pub fn overlay(&self) -> PathBuf {
+        self.root.join("overlay")
+    }
+
     pub fn log_folder(&self, stream: LogStream) -> PathBuf {
         if stream == LogStream::System { self.root.join("system") } else { self.control() }
     }
@@ -98,8 +134,12 @@ impl Folder {
 
     /// Up to `limit` bytes from the end of the command's output.
     pub fn log_tail(&self, limit: u64) -> String {
+        Self::tail_of(&self.control().join(LOG_FILE), limit)
+    }
+
+    pub fn tail_of(log: &Path, limit: u64) -> String {
         let read = || {
-            let file = self.open_log(LogStream::User)?;
+            let file = files::open_without_following(log)?;
             let length = file.metadata()?.len();
             let mut tail = vec![0; length.min(limit) as usize];
             file.read_exact_at(&mut tail, length.saturating_sub(limit)).map(|()| tail)
@@ -113,7 +153,11 @@ impl Folder {
     }
 
     pub fn has_started(&self) -> bool {
-        self.root.join("started").exists()
+        Self::has_started_at(&self.root)
+    }
+
+    pub fn has_started_at(root: &Path) -> bool {
+        root.join("started").exists()
     }
 
     pub fn mark_as_build(&self) -> io::Result<()> {
@@ -126,7 +170,11 @@ impl Folder {
     }
 
     fn image(&self) -> Option<String> {
-        fs::read_to_string(self.root.join("image")).ok()
+        Self::image_at(&self.root)
+    }
+
+    pub fn image_at(root: &Path) -> Option<String> {
+        fs::read_to_string(root.join("image")).ok()
     }
 
     /// What the command's MLflow client must show. Other users of the machine can reach its port too.
@@ -140,21 +188,23 @@ impl Folder {
 
     /// Kills whatever of the attempt is running, and removes its container.
     pub async fn end_processes(&self, engine: Option<&Engine>) -> anyhow::Result<()> {
-        if !self.control().join(EXIT_FILE).exists() {
+        let has_exited = self.control().join(EXIT_FILE).exists();
+        if !has_exited {
             runtime::kill_all(self).await;
         }
-        match engine.filter(|_| self.image().is_some()) {
-            Some(engine) => engine.remove_container(&self.name).await,
-            None => Ok(()),
+        let Some(engine) = engine.filter(|_| self.image().is_some()) else { return Ok(()) };
+        if has_exited {
+            let _ = tokio::time::timeout(EXIT_PATIENCE, engine.wait_for_container(&self.name)).await;
         }
+        engine.remove_container(&self.name).await
     }
 
     /// Does what a shim that was killed could not: gives an agent that is not root what the job wrote as root.
     pub async fn reclaim(&self, engine: &Engine, cache: &Cache) -> anyhow::Result<()> {
         let Some(image) = self.image().filter(|_| !rustix::process::geteuid().is_root()) else { return Ok(()) };
         let mounts = vec![
-            Mount { source: cache.shim.to_path_buf(), target: SHIM_MOUNT, writable: false },
-            Mount { source: self.root.clone(), target: JOB_MOUNT, writable: true },
+            Mount { source: cache.shim()?, target: SHIM_MOUNT.into(), writable: false },
+            Mount { source: self.root.clone(), target: JOB_MOUNT.into(), writable: true },
         ];
         let command = [SHIM_MOUNT, "reclaim", JOB_MOUNT].map(Into::into).into();
         let name = format!("{}-reclaim", self.name);
@@ -170,13 +220,24 @@ impl Folder {
         if self.root.join("build").exists() {
             environment::sweep(cache).await?;
         }
-        let remove = |folder: PathBuf| files::blocking(move || files::remove_tree(&folder));
-        // These two go first, while the rest still says which image can help.
-        if (remove(self.job()).await.is_err() || remove(self.control()).await.is_err())
-            && let Some(engine) = engine
-        {
+        let folder = self.clone();
+        let remove = move || {
+            // The kernel leaves these to root, empty and closed.
+            for work in ["work/work", "trial/work/work"] {
+                let _ = fs::remove_dir(folder.overlay().join(work));
+            }
+            // These go first, while the rest still says which image can help.
+            [folder.job(), folder.control(), folder.overlay(), folder.root.clone()]
+                .iter()
+                .try_for_each(|folder| files::remove_tree(folder))
+        };
+        let mut removed = files::blocking(remove.clone()).await;
+        if let (Err(_), Some(engine)) = (&removed, engine) {
             self.reclaim(engine, cache).await?;
+            removed = files::blocking(remove).await;
         }
-        remove(self.root.clone()).await.with_context(|| format!("cannot remove {}", self.root.display()))
+        removed.with_context(|| format!("cannot remove {}", self.root.display()))?;
+        cache.unpin(self);
+        Ok(())
     }
 }

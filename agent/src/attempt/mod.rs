@@ -1,30 +1,43 @@
 //! One attempt, from its assignment until nothing of it is left on the node.
 
 mod command;
+mod distribution;
 mod folder;
+mod launch;
+mod meeting;
 mod outcome;
 mod reporter;
 mod sampling;
+mod serving;
+mod setting;
 mod staging;
+mod watching;
 
 use std::{fs, io::Write, sync::Arc, time::Duration};
 
 use anyhow::Context;
 use prost::Message;
-use runyard_proto::{Assignment, AttemptId, GetWorkRequest, LogStream, Outcome, OutcomeKind, Phase, Work};
-use tokio::sync::watch;
+use runyard_proto::{Assignment, AttemptId, Command, GetWorkRequest, LogStream, Outcome, OutcomeKind, Phase, Work};
+use tokio::sync::{oneshot, watch};
 use tokio_util::sync::CancellationToken;
 
-pub(crate) use self::{folder::Folder, reporter::Reporter};
+pub(crate) use self::{
+    folder::{Folder, Log},
+    reporter::Reporter,
+};
 use crate::{
     Node, environment,
     failure::Failure,
-    files,
+    files, housekeeping,
+    mask::Mask,
     results::{self, Spool},
     retry::persistently,
 };
 
-const REMOVAL_TRIES: u32 = 60;
+const OPENING_TRIES: u32 = 60;
+const RETRY_PAUSE: Duration = Duration::from_secs(1);
+/// An attempt whose results are stored sooner goes straight to its end, which spares the scheduler a commit.
+const FINALIZING_TOLD_AFTER: Duration = Duration::from_millis(20);
 
 pub(crate) struct Attempt {
     pub node: Arc<Node>,
@@ -32,6 +45,7 @@ pub(crate) struct Attempt {
     pub work: Work,
     pub reporter: Reporter,
     pub spool: Arc<Spool>,
+    logs: Vec<Log>,
     /// Where Runyard's own messages go: the system log, or a build's only log.
     journal: fs::File,
     assigned: watch::Receiver<Option<Assignment>>,
@@ -45,28 +59,58 @@ pub(crate) async fn live(
     unwanted: CancellationToken,
 ) {
     let folder = Folder::new(&node.folder, &node.identity, id);
+    let engine = node.docker.as_ref();
     let carry_out = async {
-        let outcome = match Attempt::open(node.clone(), folder.clone(), reporter.clone(), assigned).await {
+        let outcome = match Attempt::open_patiently(&node, &folder, &reporter, &assigned).await {
             Ok(attempt) => attempt.carry_out().await,
             Err(error) => Failure::from(error).into(),
         };
+        if outcome.kind() == OutcomeKind::PlatformFailure {
+            // Its share is about to be given out again, and the retry must not meet the same trouble here.
+            if folder.has_started() {
+                until_done(|| folder.end_processes(engine)).await;
+            }
+            housekeeping::check_readiness(&node).await;
+        }
         tracing::info!(outcome = ?outcome.kind(), exit_code = outcome.exit_code, "an attempt is done");
         reporter.done(outcome);
     };
     // The folder stays until the scheduler has stored the outcome, and shows so by no longer wanting the attempt.
     unwanted.run_until_cancelled(carry_out).await;
     unwanted.cancelled().await;
-    reporter.withdraw();
-    for _ in 0..REMOVAL_TRIES {
-        match folder.remove(node.docker.as_ref(), &node.cache).await {
-            Ok(()) => return,
-            Err(error) => tracing::warn!(error = format!("{error:#}"), "cannot clean up yet"),
-        }
-        tokio::time::sleep(Duration::from_secs(1)).await;
+    until_done(|| folder.end_processes(engine)).await;
+    reporter.done(Outcome::new(OutcomeKind::PlatformFailure, "The attempt was given up."));
+    until_done(|| folder.remove(engine, &node.cache)).await;
+    node.cache.note_attempt_gone();
+}
+
+async fn until_done<F: Future<Output = anyhow::Result<()>>>(clean_up: impl Fn() -> F) {
+    let mut pause = RETRY_PAUSE;
+    while let Err(error) = clean_up().await {
+        tracing::warn!(error = format!("{error:#}"), "cannot clean up yet");
+        tokio::time::sleep(pause).await;
+        pause = (pause * 2).min(RETRY_PAUSE * 10);
     }
 }
 
 impl Attempt {
+    /// A command that is running must not be given up for a passing fault.
+    async fn open_patiently(
+        node: &Arc<Node>,
+        folder: &Folder,
+        reporter: &Reporter,
+        assigned: &watch::Receiver<Option<Assignment>>,
+    ) -> anyhow::Result<Self> {
+        let mut tries = 1;
+        loop {
+            match Self::open(node.clone(), folder.clone(), reporter.clone(), assigned.clone()).await {
+                Err(_) if folder.has_started() && tries < OPENING_TRIES => tries += 1,
+                opened => return opened,
+            }
+            tokio::time::sleep(RETRY_PAUSE).await;
+        }
+    }
+
     async fn open(
         node: Arc<Node>,
         folder: Folder,
@@ -74,6 +118,7 @@ impl Attempt {
         assigned: watch::Receiver<Option<Assignment>>,
     ) -> anyhow::Result<Self> {
         folder.create().context("cannot create the run's folder")?;
+        node.cache.pin(&folder).context("cannot write in the cache folder")?;
         let work = match fs::read(folder.work_file()) {
             Ok(bytes) => Work::decode(bytes.as_slice())?,
             Err(_) => {
@@ -86,36 +131,50 @@ impl Attempt {
         };
         let journal = folder.open_log(if work.command.is_some() { LogStream::System } else { LogStream::User })?;
         let spool = Arc::new(Spool::open(&folder)?);
-        Ok(Self { node, folder, work, reporter, spool, journal, assigned })
+        let logs = folder.logs(work.command.as_ref().map(Command::layout).unwrap_or_default())?;
+        Ok(Self { node, folder, work, reporter, spool, logs, journal, assigned })
     }
 
     /// Returns once the work has ended and all that it produced is stored.
     async fn carry_out(&self) -> Outcome {
-        let ended = CancellationToken::new();
+        let (ended, (tell_outcome, told_outcome)) = (CancellationToken::new(), oneshot::channel());
         let execute = async {
             let _ended = ended.clone().drop_guard();
             let executed = match &self.work.command {
+                _ if !self.work.refusal.is_empty() => Err(Failure::User(self.work.refusal.clone())),
                 Some(command) => self.run_command(command).await,
                 None => self.build().await,
             };
-            self.reporter.enter(Phase::Finalizing);
-            let collected = results::collect_outputs(self).await;
-            (executed.unwrap_or_else(Outcome::from), collected)
+            let outcome = executed.unwrap_or_else(Outcome::from);
+            let outcome = Outcome { reason: self.without_secrets(&outcome.reason), ..outcome };
+            if outcome.kind() == OutcomeKind::PlatformFailure {
+                // The other ranks end when this is told, and the retry must not meet the same trouble here.
+                housekeeping::check_readiness(&self.node).await;
+            }
+            let _ = tell_outcome.send(outcome.clone());
+            let collected = results::collect_outputs(self, &outcome).await;
+            (outcome, collected)
         };
-        let ((outcome, collected), user_log, system_log, records) = tokio::join!(
-            execute,
-            results::ship_log(self, LogStream::User, &ended),
-            results::ship_log(self, LogStream::System, &ended),
-            results::ship_records(self, &ended),
-        );
-        match collected.and(user_log).and(system_log).and(records) {
+        let report_finalizing = async {
+            if let Ok(outcome) = told_outcome.await {
+                tokio::time::sleep(FINALIZING_TOLD_AFTER).await;
+                self.reporter.finalize(outcome);
+            }
+            std::future::pending().await
+        };
+        let ship_logs = futures::future::join_all(self.logs.iter().map(|log| results::ship_log(self, log, &ended)));
+        let ((outcome, collected), logs, records) = tokio::select! {
+            all = async { tokio::join!(execute, ship_logs, results::ship_records(self, &ended)) } => all,
+            never = report_finalizing => never,
+        };
+        match collected.and(logs.into_iter().collect::<anyhow::Result<()>>()).and(records) {
             Ok(()) => outcome,
             Err(error) => {
                 // It has not succeeded, and running a long job again would most likely end the same way.
                 let kind =
                     if outcome.kind() == OutcomeKind::Succeeded { OutcomeKind::UserFailure } else { outcome.kind() };
                 let reason = format!("{} Not all of its results could be stored: {error:#}.", outcome.reason);
-                Outcome { exit_code: outcome.exit_code, ..Outcome::new(kind, reason) }
+                Outcome { kind: kind.into(), reason, ..outcome }
             }
         }
     }
@@ -123,6 +182,7 @@ impl Attempt {
     async fn build(&self) -> Result<Outcome, Failure> {
         self.reporter.enter(Phase::Running);
         self.folder.mark_as_build()?;
+        fs::create_dir_all(self.folder.working_folder())?;
         // An earlier agent may have left a step running.
         self.folder.end_processes(self.node.docker.as_ref()).await?;
         let built = tokio::select! {
@@ -131,7 +191,12 @@ impl Attempt {
             built = environment::build(self) => built.map(|how| Outcome::new(OutcomeKind::Succeeded, how)),
         };
         self.folder.end_processes(self.node.docker.as_ref()).await?;
-        built
+        built.map_err(|failure| match failure {
+            Failure::User(why) if why.to_lowercase().contains("no space left") => {
+                Failure::Platform(anyhow::anyhow!("its disk filled up during the build. {}", why.trim_end_matches('.')))
+            }
+            other => other,
+        })
     }
 
     /// Waits until the scheduler's word on the attempt is one that `accept`s.
@@ -149,13 +214,31 @@ impl Attempt {
         }
     }
 
-    async fn stop_requested(&self) {
+    /// Whether another attempt may go on from this one's outputs.
+    pub fn may_be_resumed(&self) -> bool {
+        self.work.save_seconds > 0 || self.assigned.borrow().as_ref().is_some_and(|it| it.is_preempted)
+    }
+
+    fn node_name(&self) -> String {
+        let assigned = self.assigned.borrow().as_ref().map(|it| it.node.clone()).filter(|name| !name.is_empty());
+        assigned.unwrap_or_else(|| self.node.identity.token.node.clone())
+    }
+
+    fn gpu_uuids(&self) -> Vec<String> {
+        self.assigned.borrow().as_ref().map(|assignment| assignment.gpu_uuids.clone()).unwrap_or_default()
+    }
+
+    pub async fn stop_requested(&self) {
         self.assignment(|assignment| assignment.stop).await;
+    }
+
+    pub fn without_secrets(&self, text: &str) -> String {
+        String::from_utf8_lossy(&Mask::new(self.work.secrets.values()).pass(text.as_bytes(), true)).into_owned()
     }
 
     /// Tells the user something, apart from the command's output.
     pub fn say(&self, message: impl AsRef<str>) {
-        self.write_to_journal(format!("{}\n", message.as_ref()).as_bytes());
+        self.write_to_journal(format!("{}\n", self.without_secrets(message.as_ref())).as_bytes());
     }
 
     pub fn write_to_journal(&self, bytes: &[u8]) {

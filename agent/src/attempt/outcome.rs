@@ -12,6 +12,7 @@ const SHM_SIGNS: [&str; 3] = ["insufficient shared memory", "out of shared memor
 
 pub(super) struct Circumstances {
     pub stop_requested: bool,
+    pub passed_log_limit: Option<u64>,
     pub memory_limit: Option<u64>,
     /// `None` outside a container.
     pub shm_size: Option<u64>,
@@ -20,12 +21,25 @@ pub(super) struct Circumstances {
 
 pub(super) fn judge(ending: Ending, circumstances: &Circumstances) -> Outcome {
     use OutcomeKind::*;
-    let (kind, exit_code, reason) = match ending {
+    let log_is_cut = matches!(ending, Ending::Exited(Exit { log_is_cut: true, .. }));
+    let (kind, exit_code, mut reason) = match ending {
         Ending::Exited(exit) if !exit.start_error.is_empty() => {
             (UserFailure, None, format!("The command could not be started: {}.", exit.start_error))
         }
-        Ending::Exited(exit) if exit.terminated && circumstances.stop_requested => {
+        // When a machine goes down, the request to stop comes later, because its peers have failed for want of it.
+        Ending::Exited(exit) if exit.terminated && !exit.from_outside && circumstances.stop_requested => {
             (Stopped, Some(exit.code), describe_code(exit.code))
+        }
+        Ending::Exited(Exit { terminated: true, code, .. }) | Ending::Killed { code: Some(code), .. }
+            if let Some(limit) = circumstances.passed_log_limit =>
+        {
+            let limit = text::bytes(limit);
+            let remedy = "Print less, or raise `max_log_size` in the scheduler's config.toml.";
+            (
+                UserFailure,
+                Some(code),
+                format!("The command was stopped, since its log passed the limit of {limit}. {remedy}"),
+            )
         }
         Ending::Exited(exit) if exit.terminated => (
             PlatformFailure,
@@ -36,7 +50,7 @@ pub(super) fn judge(ending: Ending, circumstances: &Circumstances) -> Outcome {
             (if exit.code == 0 { Succeeded } else { UserFailure }, Some(exit.code), describe_exit(&exit, circumstances))
         }
         Ending::Killed { code, .. } if circumstances.stop_requested => {
-            (Stopped, code, "The command had to be killed.".into())
+            (PlatformFailure, code, "The command was killed before it could stop.".into())
         }
         Ending::Killed { code, out_of_memory: true } => {
             (UserFailure, code, format!("The command was killed. {}", describe_memory(circumstances)))
@@ -49,6 +63,9 @@ pub(super) fn judge(ending: Ending, circumstances: &Circumstances) -> Outcome {
         Ending::Killed { code, .. } => (PlatformFailure, code, "The command was killed from outside Runyard.".into()),
         Ending::Missing => (PlatformFailure, None, "The run's container has disappeared.".into()),
     };
+    if log_is_cut {
+        reason += " The end of its log is missing, since the node's disk was full.";
+    }
     Outcome { exit_code, ..Outcome::new(kind, reason) }
 }
 
@@ -94,7 +111,7 @@ fn describe_memory(circumstances: &Circumstances) -> String {
 
 /// A reason is shown in tables and terminals, so nothing in it may move the cursor.
 fn last_line(tail: &str) -> Option<String> {
-    let line = tail.rsplit(['\n', '\r']).map(str::trim).find(|line| !line.is_empty())?;
+    let line = tail.rsplit(['\n', '\r']).map(str::trim).find(|line| line.contains(char::is_alphanumeric))?;
     Some(text::shorten(&text::printable(line), 300).into())
 }
 
@@ -105,6 +122,7 @@ mod tests {
     fn outcome(exit: Exit, stop_requested: bool, log_tail: &str) -> (OutcomeKind, String) {
         let circumstances = Circumstances {
             stop_requested,
+            passed_log_limit: None,
             memory_limit: Some(64 << 20),
             shm_size: Some(1 << 20),
             log_tail: log_tail.into(),
@@ -118,6 +136,12 @@ mod tests {
         let exit = Exit { terminated: true, ..Exit::default() };
         assert_eq!(outcome(exit.clone(), false, "").0, OutcomeKind::PlatformFailure);
         assert_eq!(outcome(exit, true, "").0, OutcomeKind::Stopped);
+    }
+
+    #[test]
+    fn a_command_that_went_down_with_its_machine_was_not_stopped_by_a_later_request() {
+        let exit = Exit { terminated: true, from_outside: true, ..Exit::default() };
+        assert_eq!(outcome(exit, true, "").0, OutcomeKind::PlatformFailure);
     }
 
     #[test]

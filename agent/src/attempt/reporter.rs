@@ -1,12 +1,14 @@
 //! An attempt's latest state, for the session to pass on.
 
 use std::{
-    sync::{Arc, Mutex, PoisonError},
+    sync::{Arc, Mutex},
     time::{Duration, Instant},
 };
 
 use runyard_client::OnProgress;
-use runyard_proto::{AttemptId, AttemptReport, Outcome, Phase, Progress};
+use runyard_proto::{
+    AttemptId, AttemptReport, Contact, MAX_REASON_CHARACTERS, Outcome, Phase, Progress, Standing, lock, text,
+};
 use tokio::sync::watch;
 
 use crate::supervisor::Reports;
@@ -18,6 +20,7 @@ const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
 pub(crate) struct Reporter {
     id: AttemptId,
     reports: watch::Sender<Reports>,
+    last_headway: Arc<Mutex<Instant>>,
 }
 
 /// Shown for as long as it lives.
@@ -36,7 +39,7 @@ impl Reporter {
                 .insert(id, AttemptReport { id: Some(id), phase: Phase::Accepted.into(), ..AttemptReport::default() });
             false
         });
-        Self { id, reports }
+        Self { id, reports, last_headway: Arc::new(Instant::now().into()) }
     }
 
     fn update(&self, change: impl FnOnce(&mut AttemptReport)) {
@@ -52,11 +55,41 @@ impl Reporter {
         self.update(|report| report.set_phase(phase));
     }
 
+    pub fn offer(&self, contact: Contact) {
+        self.update(|report| report.contact = Some(contact));
+    }
+
+    pub fn stand(&self, standing: Standing) {
+        self.update(|report| report.set_standing(standing));
+    }
+
+    /// The outcome is told early, for the case that the results can never be stored.
+    pub fn finalize(&self, outcome: Outcome) {
+        self.conclude(Phase::Finalizing, outcome);
+    }
+
+    /// Only the first call counts.
     pub fn done(&self, outcome: Outcome) {
+        self.conclude(Phase::Done, outcome);
+    }
+
+    fn conclude(&self, phase: Phase, outcome: Outcome) {
+        let reason = text::shorten(&outcome.reason, MAX_REASON_CHARACTERS).into();
         self.update(|report| {
-            report.set_phase(Phase::Done);
-            report.outcome = Some(outcome);
+            if report.phase() < phase {
+                report.set_phase(phase);
+                report.outcome = Some(Outcome { reason, ..outcome });
+            }
         });
+    }
+
+    /// Something has been done that will not have to be done again.
+    pub fn note_headway(&self) {
+        let mut last = lock(&self.last_headway);
+        if last.elapsed() >= PROGRESS_INTERVAL {
+            *last = Instant::now();
+            self.update(|report| report.headway += u64::from(report.phase() == Phase::Finalizing));
+        }
     }
 
     pub fn withdraw(&self) {
@@ -81,7 +114,7 @@ impl Activity {
         let (reporter, text, last_shown) = (self.reporter.clone(), self.text.clone(), self.last_shown.clone());
         let began = Instant::now();
         Arc::new(move |done_bytes, total_bytes| {
-            let mut last_shown = last_shown.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut last_shown = lock(&last_shown);
             // A bar that has appeared should not stop short of its end.
             let is_last = done_bytes == total_bytes && began.elapsed() >= PROGRESS_INTERVAL;
             if last_shown.is_some_and(|at| is_last || at.elapsed() >= PROGRESS_INTERVAL) {
@@ -96,7 +129,7 @@ impl Activity {
 
 impl Drop for Activity {
     fn drop(&mut self) {
-        *self.last_shown.lock().unwrap_or_else(PoisonError::into_inner) = None;
+        *lock(&self.last_shown) = None;
         self.reporter.update(|report| report.progress = None);
     }
 }

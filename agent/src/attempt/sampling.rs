@@ -1,11 +1,12 @@
 //! What a running command uses, recorded as system metrics.
 
 use std::{
+    collections::{BTreeMap, BTreeSet},
     convert::Infallible,
     time::{Duration, Instant},
 };
 
-use runyard_proto::{MetricPoint, MetricRecord, record::Record, unix_millis};
+use runyard_proto::{GpuUsage, KeyValue, MetricPoint, MetricRecord, record::Record, text, unix_millis};
 
 use super::Attempt;
 use crate::{
@@ -16,56 +17,108 @@ use crate::{
 /// Soon enough that a short run has a sample, and late enough that a trivial one pays for none.
 const FIRST_SAMPLE: Duration = Duration::from_secs(1);
 
+/// One is usual, as the command ends.
+const MISSES_BEFORE_NOTICE: u64 = 3;
+
+const IDLE_PERCENT: u32 = 2;
+
+/// GPUs are numbered as the command sees them.
+#[derive(Default)]
+struct Idleness {
+    since: BTreeMap<usize, Instant>,
+    warned_of: BTreeSet<usize>,
+}
+
 impl Attempt {
     pub(super) async fn sample(&self, sandbox: &Sandbox<'_>) -> Infallible {
         let interval = Duration::from_millis(self.work.sample_milliseconds.into()).max(FIRST_SAMPLE);
         let mut step = self.spool.next_system_step();
         // An adopted command has used CPU time that belongs to no interval of this agent's.
         let mut previous = (step == 0).then(|| (Instant::now(), Usage::default()));
+        let prefix = if self.folder.id.rank == 0 { String::new() } else { format!("node_{}_", self.folder.id.rank) };
+        let mut idleness = Idleness::default();
         tokio::time::sleep(FIRST_SAMPLE).await;
+        let mut misses = 0;
         loop {
+            let mut values = vec![("disk_free_bytes".to_owned(), machine::disk_space(&self.folder.root).0 as f64)];
             if let Some(usage) = sandbox.usage().await {
-                let mut values = vec![
-                    ("memory_bytes".to_owned(), usage.memory as f64),
-                    ("disk_read_bytes".into(), usage.disk_read as f64),
-                    ("disk_written_bytes".into(), usage.disk_written as f64),
-                    ("disk_free_bytes".into(), machine::disk_space(&self.folder.root).0 as f64),
-                ];
-                if let Some((at, before)) = previous.replace((Instant::now(), usage)) {
-                    values.push((
-                        "cpus".into(),
-                        usage.cpu_time.saturating_sub(before.cpu_time).div_duration_f64(at.elapsed()),
+                values.extend(command_values(usage, previous.replace((Instant::now(), usage))));
+            } else {
+                misses += 1;
+                if misses == MISSES_BEFORE_NOTICE {
+                    self.say(format!(
+                        "The engine on {} does not say what the command uses, so samples of its CPU and memory are missing. See `docker stats` there.",
+                        self.node_name()
                     ));
                 }
-                values.extend(self.gpu_values());
-                let timestamp = unix_millis();
-                let record = |(name, value)| {
-                    Record::Metric(MetricRecord {
-                        name,
-                        point: Some(MetricPoint { step, value, timestamp }),
-                        system: true,
-                    })
-                };
-                if let Err(error) = self.spool.append(values.into_iter().map(record).collect()) {
-                    tracing::warn!(%error, "cannot record a sample");
-                }
-                step += 1;
             }
+            let gpus: Vec<_> = self.gpu_uuids().iter().map(|uuid| self.node.machine.gpus.usage(uuid)).collect();
+            values.extend(
+                gpus.iter().enumerate().filter_map(|(index, it)| Some(gpu_values(index, it.as_ref()?))).flatten(),
+            );
+            self.warn_of_idle_gpus(&gpus, &mut idleness);
+            let timestamp = unix_millis();
+            let record = |(name, value)| {
+                Record::Metric(MetricRecord {
+                    name: format!("{prefix}{name}"),
+                    point: Some(MetricPoint { step, value, timestamp }),
+                    system: true,
+                    ..MetricRecord::default()
+                })
+            };
+            if let Err(error) = self.spool.append(values.into_iter().map(record).collect()) {
+                tracing::warn!(%error, "cannot record a sample");
+            }
+            step += 1;
             tokio::time::sleep(interval).await;
         }
     }
 
-    /// Numbered as the command sees them.
-    fn gpu_values(&self) -> Vec<(String, f64)> {
-        let uuids = self.assigned.borrow().as_ref().map(|assignment| assignment.gpu_uuids.clone()).unwrap_or_default();
-        let usages =
-            uuids.iter().enumerate().filter_map(|(index, uuid)| Some((index, self.node.machine.gpu_usage(uuid)?)));
-        let values = usages.flat_map(|(index, usage)| {
-            [
-                (format!("gpu_{index}_utilization_percent"), usage.utilization_percent.into()),
-                (format!("gpu_{index}_memory_bytes"), usage.memory as f64),
-            ]
-        });
-        values.collect()
+    fn warn_of_idle_gpus(&self, gpus: &[Option<GpuUsage>], Idleness { since, warned_of }: &mut Idleness) {
+        let idle =
+            (0..gpus.len()).filter(|at| gpus[*at].as_ref().is_some_and(|it| it.utilization_percent <= IDLE_PERCENT));
+        *since = idle.map(|index| (index, since.get(&index).copied().unwrap_or_else(Instant::now))).collect();
+        let (limit, before) = (u64::from(self.work.idle_gpu_warning_seconds), warned_of.len());
+        warned_of.extend(
+            since.iter().filter(|(_, at)| limit > 0 && at.elapsed().as_secs() >= limit).map(|(index, _)| index),
+        );
+        if warned_of.len() == before {
+            return;
+        }
+        let value = format!(
+            "On {}, {} of its {} stood idle for {} or more (number {}). Check that the command uses them, or ask for fewer.",
+            self.node_name(),
+            warned_of.len(),
+            text::counted(gpus.len(), "GPU"),
+            text::seconds(limit),
+            text::some_of(warned_of.iter().map(usize::to_string)),
+        );
+        self.say(&value);
+        let key = format!("idle GPUs of rank {}", self.folder.id.rank);
+        if let Err(error) = self.spool.append(vec![Record::Warning(KeyValue { key, value })]) {
+            tracing::warn!(%error, "cannot record a warning");
+        }
     }
+}
+
+fn command_values(usage: Usage, previous: Option<(Instant, Usage)>) -> impl Iterator<Item = (String, f64)> {
+    let cpus =
+        previous.map(|(at, before)| usage.cpu_time.saturating_sub(before.cpu_time).div_duration_f64(at.elapsed()));
+    let values = [
+        ("cpus", cpus),
+        ("memory_bytes", Some(usage.memory as f64)),
+        ("disk_read_bytes", Some(usage.disk_read as f64)),
+        ("disk_written_bytes", Some(usage.disk_written as f64)),
+    ];
+    values.into_iter().filter_map(|(name, value)| Some((name.into(), value?)))
+}
+
+fn gpu_values(index: usize, usage: &GpuUsage) -> impl Iterator<Item = (String, f64)> {
+    let values = [
+        ("utilization_percent", Some(usage.utilization_percent.into())),
+        ("memory_bytes", Some(usage.memory as f64)),
+        ("power_watts", usage.power_watts),
+        ("temperature_celsius", usage.temperature_celsius.map(Into::into)),
+    ];
+    values.into_iter().filter_map(move |(name, value)| Some((format!("gpu_{index}_{name}"), value?)))
 }

@@ -1,17 +1,30 @@
 //! Putting code, inputs and output folders in place, and the paths by which the command knows them.
 
-use std::{collections::BTreeMap, fs, path::PathBuf};
+use std::{
+    collections::BTreeMap,
+    fs, io,
+    path::{Path, PathBuf},
+};
 
-use runyard_proto::{Command, Template, blob, piece::Piece};
+use runyard_proto::{Command, External, Port, Template, blob, piece::Piece};
 
 use super::Attempt;
-use crate::{cache::Access, failure::Failure, files, runtime::Sandbox};
+use crate::{cache::Access, docker::Mount, failure::Failure, files, remote, results, runtime::Sandbox};
 
 pub(super) const INPUTS_MOUNT: &str = "/runyard/inputs";
 
+#[derive(Default)]
 pub(super) struct Paths {
+    /// What a container must see at the node's own path, and whether it may write there.
+    in_place: BTreeMap<PathBuf, bool>,
+    /// Inputs that a container has at paths of their own.
+    moved: Vec<Mount>,
     inputs: BTreeMap<String, PathBuf>,
     outputs: BTreeMap<String, PathBuf>,
+    secrets: BTreeMap<String, String>,
+    /// The command has a user of its own, whose rights on a share the agent lacks, and must not go beyond.
+    has_account: bool,
+    pub to_create: Vec<String>,
 }
 
 impl Attempt {
@@ -24,7 +37,9 @@ impl Attempt {
         }
         // An earlier agent may have got half way.
         let stale = [folder.job(), folder.inputs()];
-        files::blocking(move || stale.iter().try_for_each(|folder| files::remove_tree(folder))).await?;
+        if stale.iter().any(|folder| folder.exists()) {
+            files::blocking(move || stale.iter().try_for_each(|folder| files::remove_tree(folder))).await?;
+        }
         if !command.code.is_empty() {
             let activity = self.reporter.activity("downloading its code");
             node.cache
@@ -42,30 +57,98 @@ impl Attempt {
             // The code may have a file of that name.
             let _ = fs::create_dir(folder.working_folder().join(name));
         }
+        results::restore_outputs(self).await?;
 
-        let mut paths = Paths { inputs: BTreeMap::new(), outputs: BTreeMap::new() };
+        let has_account = sandbox.is_container() && self.work.setting.as_ref().is_some_and(|it| it.account.is_some());
+        let mut paths = Paths { secrets: self.work.secrets.clone(), has_account, ..Paths::default() };
         for input in &command.inputs {
-            let activity = self.reporter.activity(format!("downloading the input {}", input.name));
-            let target = folder.inputs().join(&input.name);
-            let manifest = node
-                .cache
-                .lay_out(&node.connection, &input.manifest, target, Access::ReadOnly, activity.on_progress())
-                .await?;
-            let mut path = sandbox.seen(&folder.inputs(), INPUTS_MOUNT).join(&input.name);
-            path.extend(manifest.files.first().filter(|_| input.is_file).map(|file| &file.path));
+            let path = match &input.external {
+                Some(place) if place.url.is_empty() => paths.use_in_place(input, place, false).await?,
+                Some(place) if input.direct => place.url.clone().into(),
+                _ if sandbox.is_container() && !input.mount_at.is_empty() => {
+                    self.fetch_input(input, sandbox).await?;
+                    let (source, target) = (folder.inputs().join(&input.name), PathBuf::from(&input.mount_at));
+                    paths.moved.push(Mount { source, target: target.clone(), writable: false });
+                    target
+                }
+                _ => self.fetch_input(input, sandbox).await?,
+            };
             paths.inputs.insert(input.name.clone(), path);
         }
         for output in &command.outputs {
-            fs::create_dir_all(folder.job().join("outputs").join(&output.name))?;
-            let mut path = sandbox.job_folder().join("outputs").join(&output.name);
-            path.extend(output.is_file.then_some(&output.name));
+            let path = match &output.external {
+                Some(place) if place.url.is_empty() => paths.use_in_place(output, place, true).await?,
+                Some(place) if output.direct => place.url.clone().into(),
+                _ => {
+                    fs::create_dir_all(folder.job().join("outputs").join(&output.name))?;
+                    let mut path = sandbox.job_folder().join("outputs").join(&output.name);
+                    path.extend(output.is_file.then_some(&output.name));
+                    path
+                }
+            };
             paths.outputs.insert(output.name.clone(), path);
         }
         Ok(paths)
     }
+
+    async fn fetch_input(&self, input: &Port, sandbox: &Sandbox<'_>) -> Result<PathBuf, Failure> {
+        let (node, target) = (&self.node, self.folder.inputs().join(&input.name));
+        let activity = self.reporter.activity(format!("downloading the input {}", input.name));
+        let manifest = match input.external {
+            Some(_) => remote::download(&node.cache, input, target, activity.on_progress()).await?,
+            None => node
+                .cache
+                .lay_out(&node.connection, &input.manifest, target, Access::ReadOnly, activity.on_progress())
+                .await?
+                .into(),
+        };
+        let mut path = sandbox.seen(&self.folder.inputs(), INPUTS_MOUNT).join(&input.name);
+        path.extend(manifest.files.first().filter(|_| input.is_file).map(|file| &file.path));
+        Ok(path)
+    }
 }
 
 impl Paths {
+    /// Nothing is copied, and the path is the same on every node, in a container too.
+    async fn use_in_place(&mut self, port: &Port, place: &External, is_output: bool) -> Result<PathBuf, Failure> {
+        let (root, path, name) = (PathBuf::from(&place.folder), PathBuf::from(place.shown()), &port.name);
+        if !(root.is_absolute() && (place.path.is_empty() || blob::is_contained_path(&place.path))) {
+            return Err(Failure::User(format!("The path of {name} leaves its datastore.")));
+        }
+        let written = if port.is_file { path.parent().unwrap_or(&root) } else { &path }.to_owned();
+        let (top, checked, folder) = (root.clone(), path.clone(), written.clone());
+        if self.has_account {
+            *self.in_place.entry(root).or_insert(false) |= is_output;
+            self.to_create.extend(is_output.then(|| written.display().to_string()));
+            return Ok(path);
+        }
+        // A datastore's own folder is never created, since that would hide a missing mount.
+        let check = move || {
+            Ok(fs::metadata(&top)
+                .map(|_| if is_output { create_within(&top, &folder) } else { fs::metadata(checked).map(drop) }))
+        };
+        let usable =
+            files::blocking(check).await?.map_err(|why| anyhow::anyhow!("it no longer has {}: {why}", place.folder))?;
+        usable.map_err(|why| {
+            Failure::User(format!(
+                "Cannot use {} for {name}: {why}. Check its path in the datastore {}.",
+                path.display(),
+                place.datastore
+            ))
+        })?;
+        // The whole datastore, since data sets often hold links to each other.
+        self.in_place.entry(root).or_insert(false);
+        self.in_place.extend(is_output.then_some((written, true)));
+        Ok(path)
+    }
+
+    pub fn mounts(&self) -> impl Iterator<Item = Mount> {
+        let in_place = self.in_place.iter();
+        in_place
+            .map(|(path, writable)| Mount { source: path.clone(), target: path.clone(), writable: *writable })
+            .chain(self.moved.clone())
+    }
+
     pub fn fill(&self, template: &Template) -> String {
         let path = |paths: &BTreeMap<String, PathBuf>, name: &str| {
             paths.get(name).map(|path| path.display().to_string()).unwrap_or_default()
@@ -74,7 +157,17 @@ impl Paths {
             Piece::Text(text) => text.clone(),
             Piece::InputPath(name) => path(&self.inputs, name),
             Piece::OutputPath(name) => path(&self.outputs, name),
+            Piece::Secret(name) => self.secrets.get(name).cloned().unwrap_or_default(),
         };
         template.pieces.iter().flat_map(|piece| &piece.piece).map(text).collect()
+    }
+}
+
+/// A link that an earlier job has left must not lead the next one's writes out of the datastore.
+fn create_within(root: &Path, folder: &Path) -> io::Result<()> {
+    let existing = folder.ancestors().find(|path| path.symlink_metadata().is_ok()).unwrap_or(root);
+    match existing.canonicalize()?.starts_with(root.canonicalize()?) {
+        true => fs::create_dir_all(folder),
+        false => Err(io::Error::other("a link leads out of the datastore")),
     }
 }

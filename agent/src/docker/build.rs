@@ -26,7 +26,7 @@ pub(crate) type BuildContext = tar::Builder<Box<dyn Write>>;
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Builder {
     /// For users' Dockerfiles, which may use `RUN --mount` and `COPY --chmod`.
-    BuildKit,
+    BuildKit { ignores_cache: bool },
     /// For Runyard's own, since it keeps no second copy of a large context in a cache.
     Classic,
 }
@@ -65,8 +65,9 @@ impl Engine {
         });
         let mut options =
             BuildImageOptionsBuilder::new().t(name).dockerfile(dockerfile).forcerm(true).networkmode("host");
-        if builder == Builder::BuildKit {
+        if let Builder::BuildKit { ignores_cache } = builder {
             options = options
+                .nocache(ignores_cache)
                 .labels(&self.labels())
                 .version(BuilderVersion::BuilderBuildKit)
                 .session(&format!("runyard-{:032x}", rand::random::<u128>()));

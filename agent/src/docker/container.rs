@@ -1,6 +1,10 @@
 //! Containers. They have fixed names and are never auto-removed, so that a restarted agent finds them.
 
-use std::{collections::HashMap, path::PathBuf, time::Duration};
+use std::{
+    collections::HashMap,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use bollard::{
     errors::Error,
@@ -11,26 +15,33 @@ use bollard::{
     },
 };
 use futures::{StreamExt, TryStreamExt};
+use runyard_client::Backoff;
+use runyard_proto::{Device, DockerOptions, Ulimit};
 
-use super::{Engine, INSTALLATION_LABEL, NODE_LABEL, failed, has_status};
-use crate::{retry::Backoff, runtime::Usage};
+use super::{CHECK_TIMEOUT, Engine, NODE_LABEL, OWNER_LABEL, Overlay, engine_message, failed, has_status};
+use crate::runtime::Usage;
 
 #[derive(Default)]
 pub(crate) struct ContainerSpec {
     pub image: String,
     pub command: Vec<String>,
     pub mounts: Vec<Mount>,
+    pub overlay: Option<Overlay>,
     pub labels: Vec<(&'static str, String)>,
     pub cpus: Option<f64>,
     pub memory: Option<u64>,
     pub shm_size: Option<u64>,
     pub gpu_uuids: Vec<String>,
     pub grace_seconds: u32,
+    pub has_own_network: bool,
+    /// Its mounts are among the others.
+    pub options: DockerOptions,
 }
 
+#[derive(Clone)]
 pub(crate) struct Mount {
     pub source: PathBuf,
-    pub target: &'static str,
+    pub target: PathBuf,
     pub writable: bool,
 }
 
@@ -61,7 +72,7 @@ impl Engine {
         let mount = |mount: Mount| models::Mount {
             typ: Some(MountType::BIND),
             source: Some(mount.source.display().to_string()),
-            target: Some(mount.target.into()),
+            target: Some(mount.target.display().to_string()),
             read_only: Some(!mount.writable),
             ..Default::default()
         };
@@ -72,9 +83,23 @@ impl Engine {
             capabilities: Some(vec![["gpu", "compute", "utility"].map(Into::into).into()]),
             ..Default::default()
         });
+        let DockerOptions { ipc, ulimits, devices, capabilities, .. } = spec.options;
+        let ulimit = |Ulimit { name, soft, hard }| models::ResourcesUlimits {
+            name: Some(name),
+            soft: Some(soft),
+            hard: Some(hard),
+        };
+        let device = |Device { source, target, permissions }| models::DeviceMapping {
+            path_on_host: Some(source),
+            path_in_container: Some(target),
+            cgroup_permissions: Some(permissions),
+        };
         let mut labels = self.labels();
         labels.extend(
-            spec.labels.into_iter().chain([(NODE_LABEL, self.node.clone())]).map(|(key, value)| (key.into(), value)),
+            spec.labels
+                .into_iter()
+                .chain([(NODE_LABEL, self.node.clone()), (OWNER_LABEL, self.owner.clone())])
+                .map(|(key, value)| (key.into(), value)),
         );
         ContainerCreateBody {
             image: Some(spec.image),
@@ -89,8 +114,10 @@ impl Engine {
             stop_signal: Some("SIGTERM".into()),
             stop_timeout: Some(i64::from(spec.grace_seconds) + 5),
             host_config: Some(HostConfig {
-                mounts: Some(spec.mounts.into_iter().map(mount).collect()),
-                network_mode: Some("host".into()),
+                mounts: Some(
+                    spec.mounts.into_iter().map(mount).chain(spec.overlay.map(Overlay::into_volume)).collect(),
+                ),
+                network_mode: Some(if spec.has_own_network { "default" } else { "host" }.into()),
                 // The shim keeps the log. Docker's drivers alter bytes, hold back `\r` updates, and rotate.
                 log_config: Some(HostConfigLogConfig { typ: Some("none".into()), config: None }),
                 init: Some(false),
@@ -99,6 +126,10 @@ impl Engine {
                 // Otherwise as much again could go to swap.
                 memory_swap: spec.memory.map(|bytes| bytes as i64),
                 shm_size: spec.shm_size.map(|bytes| bytes.min(i64::MAX as u64) as i64),
+                ipc_mode: Some(ipc).filter(|mode| !mode.is_empty()),
+                ulimits: Some(ulimits.into_iter().map(ulimit).collect()),
+                devices: Some(devices.into_iter().map(device).collect()),
+                cap_add: Some(capabilities),
                 device_requests: gpus.map(|request| vec![request]),
                 ..Default::default()
             }),
@@ -112,7 +143,7 @@ impl Engine {
 
     /// Waits out an engine that is away.
     pub async fn wait_for_container(&self, name: &str) -> ContainerEnd {
-        let mut backoff = Backoff::new();
+        let mut backoff = Backoff::default();
         loop {
             let inspected = async {
                 // How the wait ends says little: a non-zero exit and a broken stream are both errors.
@@ -155,16 +186,23 @@ impl Engine {
         anyhow::bail!("Docker is still removing the container {name}")
     }
 
-    pub async fn remove_containers_of_node(&self) -> anyhow::Result<()> {
-        let labels = vec![format!("{INSTALLATION_LABEL}={}", self.installation), format!("{NODE_LABEL}={}", self.node)];
-        let options =
-            ListContainersOptionsBuilder::new().all(true).filters(&HashMap::from([("label", labels)])).build();
+    /// Their names.
+    pub async fn containers_of_node(&self) -> anyhow::Result<Vec<String>> {
+        let filters = HashMap::from([("label", vec![format!("{OWNER_LABEL}={}", self.owner)])]);
+        let options = ListContainersOptionsBuilder::new().all(true).filters(&filters).build();
         let listed =
             async { self.client()?.list_containers(Some(options)).await }.await.map_err(failed("list containers"))?;
-        for id in listed.into_iter().filter_map(|container| container.id) {
-            self.remove_container(&id).await?;
-        }
-        Ok(())
+        let names = listed.into_iter().filter_map(|container| container.names?.pop());
+        Ok(names.map(|name| name.trim_start_matches('/').to_owned()).collect())
+    }
+
+    /// The engine checks mounts before it looks for the image, so asking for one that is not there creates nothing.
+    pub async fn is_blind_to(&self, path: &Path) -> bool {
+        let mounts = vec![Mount { source: path.into(), target: "/probe".into(), writable: false }];
+        let spec = ContainerSpec { image: self.own_image("none", "none"), mounts, ..ContainerSpec::default() };
+        let create = async { self.client()?.create_container(None, self.container_body(spec)).await };
+        let refusal = tokio::time::timeout(CHECK_TIMEOUT, create).await.ok().and_then(Result::err);
+        refusal.as_ref().and_then(engine_message).is_some_and(|said| said.contains("bind source path does not exist"))
     }
 
     /// A tar archive of one path in a container.

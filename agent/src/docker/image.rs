@@ -2,11 +2,12 @@
 
 use std::{collections::HashMap, time::Duration};
 
-use bollard::query_parameters::CreateImageOptionsBuilder;
+use bollard::query_parameters::{CreateImageOptionsBuilder, RemoveImageOptions};
 use futures::StreamExt;
 use runyard_client::OnProgress;
+use runyard_proto::Image;
 
-use super::{Engine, engine_message, failed, has_status};
+use super::{Engine, engine_message, failed, has_status, login};
 use crate::failure::Failure;
 
 /// bollard's own timeout ends with the response's headers, and a stream can hang for ever.
@@ -15,15 +16,51 @@ const LONGEST_SILENCE: Duration = Duration::from_secs(600);
 impl Engine {
     /// `None` if the engine does not have it.
     pub async fn image_id(&self, name: &str) -> Result<Option<String>, Failure> {
+        Ok(self.image_id_and_size(name).await?.map(|(id, _)| id))
+    }
+
+    /// The size counts the layers that it shares with other images too.
+    pub async fn image_id_and_size(&self, name: &str) -> Result<Option<(String, u64)>, Failure> {
         // bollard puts the name into the request's path as it is.
         if !name.chars().all(|c| c.is_ascii_alphanumeric() || "-_./:@".contains(c)) || name.contains("..") {
             return Err(Failure::User(format!("`{name}` is not an image's name.")));
         }
         match async { self.client()?.inspect_image(name).await }.await {
-            Ok(image) => Ok(image.id),
+            Ok(image) => Ok(image.id.map(|id| (id, image.size.unwrap_or(0).max(0) as u64))),
             // A name that the engine finds malformed is left for the pull to explain.
             Err(error) if has_status(&error, 404) || has_status(&error, 400) => Ok(None),
             Err(error) => Err(failed("look for an image")(error).into()),
+        }
+    }
+
+    /// `name` is what it is known by, and `reference` that or its id.
+    pub async fn describe_image(&self, name: &str, reference: &str) -> Option<Image> {
+        let image = self.client().ok()?.inspect_image(reference).await.ok()?;
+        let digests = image.repo_digests.unwrap_or_default();
+        // Docker shortens the names of its own registry's images.
+        let is_for_name =
+            |digest: &&String| split_reference(name).0.ends_with(split_reference(digest).0) && !self.is_own_image(name);
+        Some(Image {
+            name: name.into(),
+            id: image.id?,
+            digest: digests.iter().find(is_for_name).cloned().unwrap_or_default(),
+        })
+    }
+
+    /// Its ENTRYPOINT and CMD, and its WORKDIR.
+    pub async fn image_command(&self, id: &str) -> anyhow::Result<(Vec<String>, String)> {
+        let image = async { self.client()?.inspect_image(id).await }.await.map_err(failed("look at an image"))?;
+        let config = image.config.unwrap_or_default();
+        let folder = config.working_dir.filter(|folder| !folder.is_empty()).unwrap_or("/".into());
+        Ok((config.entrypoint.into_iter().chain(config.cmd).flatten().collect(), folder))
+    }
+
+    /// Returns whether the name is gone. The engine keeps an image that any container uses.
+    pub async fn remove_image(&self, name: &str) -> anyhow::Result<bool> {
+        match async { self.client()?.remove_image(name, None::<RemoveImageOptions>, None).await }.await {
+            Err(error) if has_status(&error, 409) => Ok(false),
+            Err(error) if !has_status(&error, 404) => Err(failed("remove an image")(error)),
+            _ => Ok(true),
         }
     }
 
@@ -31,7 +68,9 @@ impl Engine {
     pub async fn pull(&self, name: &str, on_progress: OnProgress) -> Result<String, Failure> {
         let (repository, tag) = split_reference(name);
         let options = CreateImageOptionsBuilder::new().from_image(repository).tag(tag).build();
-        let mut events = std::pin::pin!(self.client().map_err(failed("pull"))?.create_image(Some(options), None, None));
+        let login = login::for_image(name).await;
+        let mut events =
+            std::pin::pin!(self.client().map_err(failed("pull"))?.create_image(Some(options), None, login));
         let (mut layers, mut broken) = (HashMap::new(), None);
         let stalled = |_| anyhow::anyhow!("the pull of {name} made no progress for {} s", LONGEST_SILENCE.as_secs());
         while let Some(event) = tokio::time::timeout(LONGEST_SILENCE, events.next()).await.map_err(stalled)? {
@@ -55,27 +94,35 @@ impl Engine {
         }
         // A complete stream can end in an error of bollard's own, so the image has the last word.
         match (self.image_id(name).await?, broken) {
-            (Some(id), _) => Ok(id),
-            (None, Some(ref error)) if let Some(answer) = engine_message(error).filter(|answer| !may_pass(answer)) => {
+            (Some(id), broken) if broken.as_ref().and_then(engine_message).is_none() => Ok(id),
+            (_, Some(ref error)) if let Some(answer) = engine_message(error).filter(|answer| !may_pass(answer)) => {
                 Err(Failure::User(format!(
-                    "The image {name} could not be pulled: {answer}. Check its name and tag, or map it to a mirror under [images] in config.toml."
+                    "The image {name} could not be pulled: {answer}. Check its name and tag, run `docker login` on the node if it is private, or map it to a mirror under [images] in config.toml."
                 )))
             }
-            (None, Some(error)) => Err(failed(&format!("pull {name}"))(error).into()),
-            (None, None) => Err(anyhow::anyhow!("Docker pulled {name} but does not have it").into()),
+            (_, Some(error)) => Err(failed(&format!("pull {name}"))(error).into()),
+            (_, None) => Err(anyhow::anyhow!("Docker pulled {name} but does not have it").into()),
         }
     }
 }
 
 /// Whether the fault is the network's, the registry's or the disk's, and not the name's.
 fn may_pass(answer: &str) -> bool {
-    const SIGNS: [&str; 5] =
-        ["connection reset", "unexpected EOF", "TLS handshake timeout", "HTTP status: 5", "no space left"];
+    const SIGNS: [&str; 8] = [
+        "connection reset",
+        "unexpected EOF",
+        "TLS handshake timeout",
+        "i/o timeout",
+        "Client.Timeout",
+        "network is unreachable",
+        "HTTP status: 5",
+        "no space left",
+    ];
     SIGNS.iter().any(|sign| answer.contains(sign))
 }
 
 /// Without a tag or a digest, the engine would pull every tag.
-fn split_reference(name: &str) -> (&str, &str) {
+pub(super) fn split_reference(name: &str) -> (&str, &str) {
     let tagged = name.rsplit_once(':').filter(|(_, tag)| !tag.contains('/'));
     name.split_once('@').or(tagged).unwrap_or((name, "latest"))
 }

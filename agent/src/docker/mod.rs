@@ -3,8 +3,20 @@
 mod build;
 mod container;
 mod image;
+mod login;
+mod overlay;
+mod transfer;
 
-use std::{collections::HashMap, sync::OnceLock, time::Duration};
+use std::{
+    collections::HashMap,
+    os::unix::fs::MetadataExt,
+    path::Path,
+    sync::{
+        OnceLock,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use bollard::{Docker, errors::Error};
 use runyard_proto::JoinToken;
@@ -12,6 +24,7 @@ use runyard_proto::JoinToken;
 pub(crate) use self::{
     build::{BuildContext, Builder},
     container::{ContainerEnd, ContainerSpec, Mount},
+    overlay::Overlay,
 };
 
 const DEFAULT_ADDRESS: &str = "unix:///var/run/docker.sock";
@@ -20,13 +33,16 @@ const CHECK_TIMEOUT: Duration = Duration::from_secs(10);
 
 const INSTALLATION_LABEL: &str = "runyard.installation";
 const NODE_LABEL: &str = "runyard.node";
+const OWNER_LABEL: &str = "runyard.owner";
 
 pub(crate) struct Engine {
     address: String,
     /// Made on first use, because bollard refuses to make one while the socket is missing.
     client: OnceLock<Docker>,
+    passed_last_check: AtomicBool,
     installation: String,
     node: String,
+    owner: String,
 }
 
 impl Engine {
@@ -36,7 +52,15 @@ impl Engine {
     }
 
     pub fn new(address: String, token: &JoinToken) -> Self {
-        Self { address, client: OnceLock::new(), installation: token.installation.clone(), node: token.node.clone() }
+        let owner = crate::identity::owner_id(token);
+        Self {
+            address,
+            owner,
+            client: OnceLock::new(),
+            passed_last_check: false.into(),
+            installation: token.installation.clone(),
+            node: token.node.clone(),
+        }
     }
 
     fn client(&self) -> Result<&Docker, Error> {
@@ -49,20 +73,45 @@ impl Engine {
 
     /// Says why the engine cannot be used.
     pub async fn check(&self) -> Result<(), String> {
+        // To tell its version, the engine starts runc and its init.
+        let checked = match self.passed_last_check.load(Relaxed) {
+            true => self.ask(async { self.client()?.ping().await }).await.map(drop),
+            false => self.check_version().await,
+        };
+        self.passed_last_check.store(checked.is_ok(), Relaxed);
+        checked
+    }
+
+    async fn ask<T>(&self, question: impl Future<Output = Result<T, Error>>) -> Result<T, String> {
         let silent = |why: String| format!("no Docker engine answers at {} ({why})", self.address);
-        let asked = tokio::time::timeout(CHECK_TIMEOUT, async { self.client()?.version().await }).await;
-        let version = asked.map_err(|_| silent("it timed out".into()))?.map_err(|error| silent(explain(&error)))?;
-        let api = version.api_version.unwrap_or_default();
+        let asked = tokio::time::timeout(CHECK_TIMEOUT, question).await;
+        asked.map_err(|_| silent("it timed out".into()))?.map_err(|error| silent(explain(&error)))
+    }
+
+    async fn check_version(&self) -> Result<(), String> {
+        let api = self.ask(async { self.client()?.version().await }).await?.api_version.unwrap_or_default();
         match api.split_once('.').and_then(|(major, minor)| Some((major.parse().ok()?, minor.parse().ok()?))) {
             Some(number) if number >= OLDEST_API => Ok(()),
             _ => Err(format!("the Docker engine's API {api} is older than {}.{}", OLDEST_API.0, OLDEST_API.1)),
         }
     }
 
+    /// Whether removing images makes room there.
+    pub async fn is_on_disk_of(&self, folder: &Path) -> bool {
+        let info = self.ask(async { self.client()?.info().await }).await;
+        let device = |path: &Path| path.metadata().ok().map(|found| found.dev());
+        let root = info.ok().and_then(|info| info.docker_root_dir);
+        root.and_then(|root| device(root.as_ref())).is_some_and(|own| Some(own) == device(folder))
+    }
+
     /// The name of one of this installation's own images. It is under `localhost`, so that no builder would
     /// look for it in a public registry.
     pub fn own_image(&self, kind: &str, key: &str) -> String {
         format!("localhost/runyard-{}/{kind}:{key:.16}", self.installation)
+    }
+
+    pub fn is_own_image(&self, name: &str) -> bool {
+        name.starts_with(&format!("localhost/runyard-{}/", self.installation))
     }
 
     fn labels(&self) -> HashMap<String, String> {

@@ -18,16 +18,20 @@ pub(super) fn key(attempt: &Attempt) -> String {
     blob::hash([SCRIPT, VARIABLES, &channel(attempt)].concat().as_bytes())[..16].into()
 }
 
+pub(super) fn name(attempt: &Attempt, engine: &Engine) -> String {
+    engine.own_image("base", &key(attempt))
+}
+
 /// Returns the image's name.
 pub(super) async fn ensure(attempt: &Attempt, engine: &Engine, micromamba: &Path) -> Result<String, Failure> {
-    let key = key(attempt);
-    let name = engine.own_image("base", &key);
+    let (key, name) = (key(attempt), name(attempt, engine));
     let _lock = attempt.node.cache.lock(&key).await?;
-    if engine.image_id(&name).await?.is_none() {
-        let variables = vec![("KEY", key.clone()), ("TOOLS_CHANNEL", channel(attempt))];
+    if attempt.node.cache.use_image(engine, &name).await?.is_none() {
+        let variables = vec![("BUILD_KEY", key.clone()), ("TOOLS_CHANNEL", channel(attempt))];
         Step { script: SCRIPT, variables, micromamba: Some(micromamba.into()), ..Step::default() }.run(attempt).await?;
         let root = attempt.node.cache.path("conda/builds").join(&key).join("root");
-        image_from_folder(attempt, engine, &name, engine.own_dockerfile("scratch", VARIABLES, "/"), root).await?;
+        image_from_folder(attempt, engine, &name, engine.own_dockerfile("scratch", VARIABLES, "/"), vec![root]).await?;
+        attempt.node.cache.own_image(engine, &name).await?;
     }
     Ok(name)
 }

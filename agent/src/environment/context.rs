@@ -2,13 +2,15 @@
 
 use std::{fs, io, path::Path, sync::Arc};
 
+use futures::future::OptionFuture;
 use runyard_proto::{DockerBuild, blob};
 
-use super::{dockerfile::Dockerfile, mirrors, step};
+use super::{dockerfile::Dockerfile, mirrors, secrets::Counter, step};
 use crate::{
     attempt::Attempt,
     docker::{BuildContext, Builder, Engine},
     failure::Failure,
+    mask::Mask,
 };
 
 const SITE_MOUNT: &str = "/run/runyard";
@@ -30,7 +32,9 @@ pub(super) async fn build(attempt: &Attempt, engine: &Engine, build: &DockerBuil
     let node = &attempt.node;
     let mut dockerfile = read_dockerfile(attempt, build).await?;
     let mut additions = Vec::new();
-    if let Some(image) = site_image(attempt, engine).await? {
+    let counter =
+        if attempt.work.secrets.is_empty() { None } else { Some(Counter::open(&attempt.work.secrets).await?) };
+    if let Some(image) = site_image(attempt, engine, counter.as_ref().map(Counter::ticket).transpose()?).await? {
         additions =
             vec![format!("--mount=type=bind,from={image},target={SITE_MOUNT} "), format!(". {SITE_MOUNT}/settings; ")];
         dockerfile = dockerfile.with_before_each_command(&additions.concat());
@@ -53,13 +57,21 @@ pub(super) async fn build(attempt: &Attempt, engine: &Engine, build: &DockerBuil
         }
         Ok(())
     };
-    let log = |bytes: &[u8]| match str::from_utf8(bytes) {
-        Ok(text) => attempt.write_to_journal(as_written(text).as_bytes()),
-        Err(_) => attempt.write_to_journal(bytes),
+    let mut mask = Mask::new(attempt.work.secrets.values());
+    let log = |bytes: &[u8]| {
+        let shown = str::from_utf8(bytes).map_or(bytes.into(), |text| as_written(text).into_bytes());
+        attempt.write_to_journal(&mask.pass(&shown, false));
     };
     let (name, activity) =
         (engine.own_image("environment", key), attempt.reporter.activity("sending the build context to Docker"));
-    match engine.build_image(&name, Builder::BuildKit, build.dockerfile(), fill, activity.on_progress(), log).await {
+    let builder =
+        Builder::BuildKit { ignores_cache: attempt.work.environment.as_ref().is_some_and(|spec| spec.generation > 0) };
+    let built = tokio::select! {
+        built = engine.build_image(&name, builder, build.dockerfile(), fill, activity.on_progress(), log) => built,
+        Some(never) = OptionFuture::from(counter.as_ref().map(Counter::serve)) => match never {},
+    };
+    attempt.write_to_journal(&mask.pass(&[], true));
+    match built {
         Err(Failure::User(answer)) => {
             let answer = as_written(&answer);
             let failure = step::failure(
@@ -73,9 +85,9 @@ pub(super) async fn build(attempt: &Attempt, engine: &Engine, build: &DockerBuil
     }
 }
 
-/// An image of the node's CA bundle, proxy and index settings, if it has any. `RUN` steps mount it, which leaves
+/// An image of the node's CA bundle, proxy and index settings, and of the ticket for secrets. `RUN` steps mount it, which leaves
 /// nothing of it in what they build, where build arguments would stay in the image's history.
-async fn site_image(attempt: &Attempt, engine: &Engine) -> Result<Option<String>, Failure> {
+async fn site_image(attempt: &Attempt, engine: &Engine, ticket: Option<String>) -> Result<Option<String>, Failure> {
     let site = &attempt.node.site;
     let bundle = site.ca_bundle.as_ref().map(fs::read).transpose()?;
     let mounted_bundle = Path::new(SITE_MOUNT).join("ca-bundle.crt");
@@ -83,23 +95,38 @@ async fn site_image(attempt: &Attempt, engine: &Engine) -> Result<Option<String>
     let export = |(name, value): (String, String)| {
         format!("[ -n \"${{{name}:-}}\" ] || export {name}='{}'\n", value.replace('\'', r"'\''"))
     };
-    let settings: String =
+    let mut settings: String =
         site.variables(bundle.as_ref().map(|_| mounted_bundle.as_path())).into_iter().map(export).collect();
+    let shim = ticket.as_ref().map(|_| fs::read(attempt.node.cache.shim()?)).transpose()?;
+    if ticket.is_some() {
+        settings += &format!(
+            "runyard_secrets=$({SITE_MOUNT}/shim redeem {SITE_MOUNT}/ticket) || exit\neval \"$runyard_secrets\"\n"
+        );
+    }
     if settings.is_empty() {
         return Ok(None);
     }
     let bundle = bundle.unwrap_or_default();
-    let key = blob::hash(&[settings.as_bytes(), &bundle].concat());
+    let key = blob::hash(&[settings.as_bytes(), &bundle, ticket.as_deref().unwrap_or_default().as_bytes()].concat());
     let name = engine.own_image("site", &key);
     let _lock = attempt.node.cache.lock(&key[..16]).await?;
-    if engine.image_id(&name).await?.is_none() {
+    if attempt.node.cache.use_image(engine, &name).await?.is_none() {
         let dockerfile = engine.own_dockerfile("scratch", "", "/");
         let fill = move |context: &mut BuildContext| {
             append_text(context, "Dockerfile", dockerfile.as_bytes())?;
             append_text(context, "content/settings", settings.as_bytes())?;
+            if let (Some(ticket), Some(shim)) = (ticket, shim) {
+                append_text(context, "content/ticket", ticket.as_bytes())?;
+                context.append_data(
+                    &mut header(tar::EntryType::Regular, 0o755, shim.len() as u64),
+                    "content/shim",
+                    &shim[..],
+                )?;
+            }
             append_text(context, "content/ca-bundle.crt", &bundle)
         };
         engine.build_image(&name, Builder::Classic, "Dockerfile", fill, Arc::new(|_, _| ()), |_| ()).await?;
+        attempt.node.cache.own_image(engine, &name).await?;
     }
     Ok(Some(name))
 }

@@ -4,7 +4,7 @@ use std::{env, io::Read, path::PathBuf};
 
 use anyhow::Context;
 
-use super::{ensure_image, mirrors};
+use super::{images, mirrors};
 use crate::{
     attempt::Attempt,
     cache::Cache,
@@ -31,7 +31,7 @@ pub(super) async fn obtain(attempt: &Attempt, engine: &Engine) -> Result<PathBuf
     }
     let name = mirrors::image(IMAGE, &attempt.work);
     attempt.say(format!("==> micromamba is not on the node's PATH, so it is taken from the image {name}"));
-    let image = ensure_image(attempt, engine, &name).await.map_err(|failure| match failure {
+    let image = images::ensure(attempt, engine, &name).await.map_err(|failure| match failure {
         Failure::User(why) => {
             Failure::User(format!("A conda file needs micromamba. Install it on the node's PATH. {why}"))
         }

@@ -1,31 +1,48 @@
 //! Finding and building environments: an image to pull, a Dockerfile, or conda packages on a base.
 
 mod base;
+mod bytecode;
 mod conda;
 mod context;
 mod dockerfile;
 mod history;
+mod images;
 mod micromamba;
 mod mirrors;
+mod overlay;
+mod packages;
+mod secrets;
+mod sharing;
 mod step;
 
 use std::{fs, io};
 
-use runyard_proto::{EnvironmentSpec, blob};
+use runyard_proto::{BuiltEnvironment, EnvironmentSpec, Packages, Standing, UsedEnvironment, blob, record::Record};
 
-use crate::{attempt::Attempt, cache::Cache, docker::Engine, failure::Failure, files};
+use crate::{
+    attempt::Attempt,
+    cache::Cache,
+    docker::{Engine, Overlay},
+    failure::Failure,
+    files,
+};
 
 pub(crate) const CA_MOUNT: &str = "/runyard/ca-bundle.crt";
 /// Where containers see the cache's `conda` folder, and so where an image has its packages.
 const CONDA_MOUNT: &str = "/opt/runyard";
-/// In a built folder that plain processes use. Without it, the folder is unfinished.
-const READY_MARKER: &str = ".runyard-ready";
+/// In a built folder. Without it, the folder is unfinished, or has served to make an image.
+pub(crate) const READY_MARKER: &str = ".runyard-ready";
 
 /// What a command runs in. Either part may be empty.
 #[derive(Default)]
 pub(crate) struct Ready {
     pub image: String,
     pub prefix: String,
+    /// What is at the prefix, unless the image has it.
+    pub overlay: Option<Overlay>,
+    /// Of a built environment: its key, and the image that its packages were put on.
+    key: String,
+    base: String,
 }
 
 /// An environment as it applies on this node: mirrors applied, and tied to the base images that are here.
@@ -33,29 +50,35 @@ struct Plan {
     spec: EnvironmentSpec,
     /// What goes into the key, one fact a line.
     recipe: Vec<String>,
-    /// Images that the build starts from, and that the engine lacks. With any, the key is not yet known.
-    missing_bases: Vec<String>,
+    /// The images that the build starts from. While the engine lacks one, the key is not yet known.
+    bases: Vec<String>,
+    lacks_base: bool,
 }
 
 impl Plan {
     async fn new(attempt: &Attempt, spec: &EnvironmentSpec) -> Result<Self, Failure> {
-        let spec = mirrors::apply(spec, &attempt.work);
-        let mut plan = Self { recipe: Vec::new(), missing_bases: Vec::new(), spec };
+        let mut plan = Self {
+            recipe: Vec::new(),
+            bases: Vec::new(),
+            lacks_base: false,
+            spec: mirrors::apply(spec, &attempt.work),
+        };
         match (&attempt.node.docker, &plan.spec.build) {
             (Some(engine), build) => {
                 let bases = match build {
                     Some(build) => context::read_dockerfile(attempt, build).await?.base_images(),
                     None if plan.spec.image.is_empty() => Vec::new(),
-                    None => vec![plan.spec.image.clone()],
+                    None => vec![images::choose(attempt, engine, spec).await?],
                 };
                 plan.recipe
                     .extend((build.is_none() && bases.is_empty()).then(|| format!("base {:.16}", base::key(attempt))));
-                for base in bases {
-                    match engine.image_id(&base).await? {
+                for base in &bases {
+                    match attempt.node.cache.use_image(engine, base).await? {
                         Some(id) => plan.recipe.push(format!("base {id}")),
-                        None => plan.missing_bases.push(base),
+                        None => plan.lacks_base = true,
                     }
                 }
+                plan.bases = bases;
             }
             (None, None) if plan.spec.conda.is_some() => {
                 plan.spec.image.clear();
@@ -66,7 +89,7 @@ impl Plan {
                 let what =
                     if build.is_some() { "A Dockerfile".into() } else { format!("The image {}", plan.spec.image) };
                 return Err(Failure::User(format!(
-                    "{what} needs Docker, and node {} has none. Start Docker and let the node be released, or use `conda_file` or `environment: host`.",
+                    "{what} needs Docker, and node {} has none. Start Docker and then a new node or agent, or use `conda_file` or `environment: host`.",
                     attempt.node.identity.token.node
                 )));
             }
@@ -79,21 +102,46 @@ impl Plan {
         blob::hash(self.recipe.join("\n").as_bytes())[..16].into()
     }
 
+    /// Equal where the same packages can be installed, whatever they are put on.
+    fn packages_key(&self, attempt: &Attempt) -> String {
+        let is_venv = attempt.node.docker.is_none() && micromamba::find(&attempt.node.cache).is_none();
+        // A virtual environment has whatever Python its machine has.
+        let machine = if is_venv {
+            attempt.node.machine.describe(&attempt.node.folder).id
+        } else {
+            std::env::consts::ARCH.into()
+        };
+        blob::hash(format!("{machine} {}", self.spec.recipe_key()).as_bytes())
+    }
+
     async fn find(&self, attempt: &Attempt) -> Result<Option<Ready>, Failure> {
         let key = self.key();
         let Some(engine) = &attempt.node.docker else {
-            let prefix = attempt.node.cache.path("conda/envs").join(key);
-            return Ok(prefix
-                .join(READY_MARKER)
-                .exists()
-                .then(|| Ready { prefix: prefix.display().to_string(), ..Ready::default() }));
+            let prefix = attempt.node.cache.path("conda/envs").join(&key);
+            return Ok(attempt.node.cache.use_file(prefix.join(READY_MARKER)).await?.then(|| Ready {
+                prefix: prefix.display().to_string(),
+                key,
+                ..Ready::default()
+            }));
         };
-        let (image, prefix) = (
-            engine.own_image("environment", &key),
-            self.spec.conda.as_ref().map(|_| format!("{CONDA_MOUNT}/envs/{key}")),
-        );
-        let is_built = self.missing_bases.is_empty() && engine.image_id(&image).await?.is_some();
-        Ok(is_built.then(|| Ready { image, prefix: prefix.unwrap_or_default() }))
+        if self.lacks_base {
+            return Ok(None);
+        }
+        let (cache, image) = (&attempt.node.cache, engine.own_image("environment", &key));
+        let prefix = self.spec.conda.as_ref().map(|_| format!("{CONDA_MOUNT}/envs/{key}")).unwrap_or_default();
+        let mut ready = Ready { prefix, base: self.bases.last().cloned().unwrap_or_default(), key, ..Ready::default() };
+        if cache.use_file(cache.path("conda/envs").join(&ready.key).join(READY_MARKER)).await?
+            && let Some(base) = cache.use_image(engine, &self.base_of_packages(attempt, engine)).await?
+            && overlay::is_possible(attempt, engine, &base).await?
+        {
+            ready.overlay = Some(overlay::of_environment(&attempt.node, &attempt.folder, &ready.key)?);
+            return Ok(Some(Ready { image: base, ..ready }));
+        }
+        Ok(cache.use_image(engine, &image).await?.map(|_| Ready { image, ..ready }))
+    }
+
+    fn base_of_packages(&self, attempt: &Attempt, engine: &Engine) -> String {
+        self.bases.last().cloned().unwrap_or_else(|| base::name(attempt, engine))
     }
 }
 
@@ -102,70 +150,134 @@ pub(crate) async fn find(attempt: &Attempt) -> Result<Option<Ready>, Failure> {
     match (&attempt.work.environment, &attempt.node.docker) {
         (None, _) => Ok(Some(Ready::default())),
         (Some(spec), Some(engine)) if !spec.needs_build() => {
-            let image = ensure_image(attempt, engine, &mirrors::image(&spec.image, &attempt.work)).await?;
-            Ok(Some(Ready { image, ..Ready::default() }))
+            let name = images::choose(attempt, engine, spec).await?;
+            images::refresh(attempt, engine, spec, &name).await?;
+            Ok(Some(Ready { image: images::ensure(attempt, engine, &name).await?, ..Ready::default() }))
         }
         (Some(spec), _) => Plan::new(attempt, spec).await?.find(attempt).await,
     }
+}
+
+/// Records with the run what its command is about to run in.
+pub(crate) async fn note_use(attempt: &Attempt, ready: &Ready) -> io::Result<()> {
+    let Some(spec) = &attempt.work.environment else { return Ok(()) };
+    let mut used =
+        UsedEnvironment { packages: packages::kept(&attempt.node.cache, &ready.key), ..UsedEnvironment::default() };
+    if let Some(engine) = &attempt.node.docker {
+        let named = Some(mirrors::image(&spec.image, &attempt.work)).filter(|_| !spec.image.is_empty());
+        let name = named.as_ref().filter(|_| !spec.needs_build()).unwrap_or(&ready.image);
+        match ready.overlay {
+            Some(_) => bytecode::start(&attempt.node, &ready.key, &ready.image),
+            None => used.image = engine.describe_image(name, &ready.image).await,
+        }
+        if !ready.base.is_empty() {
+            used.base = engine.describe_image(named.as_ref().unwrap_or(&ready.base), &ready.base).await;
+        }
+    }
+    attempt.spool.append(vec![Record::Used(used)])
 }
 
 /// Returns a sentence on how it went.
 pub(crate) async fn build(attempt: &Attempt) -> Result<&'static str, Failure> {
     let spec = attempt.work.environment.as_ref().ok_or_else(|| anyhow::anyhow!("the build has no environment"))?;
     let (node, mut plan) = (&attempt.node, Plan::new(attempt, spec).await?);
-    if let Some(engine) = node.docker.as_ref().filter(|_| !plan.missing_bases.is_empty()) {
-        for base in &plan.missing_bases {
-            ensure_image(attempt, engine, base).await?;
+    if let Some(engine) = &node.docker {
+        for base in &plan.bases {
+            images::refresh(attempt, engine, spec, base).await?;
+            images::ensure(attempt, engine, base).await?;
         }
         plan = Plan::new(attempt, spec).await?;
     }
-    let _lock = node.cache.lock(&plan.key()).await?;
+    let (key, packages_key) = (plan.key(), plan.packages_key(attempt));
+    let _lock = node.cache.lock(&key).await?;
     if plan.find(attempt).await?.is_some() {
+        // An earlier agent may have died just short of recording them.
+        sharing::record(
+            attempt,
+            &packages_key,
+            BuiltEnvironment { packages: packages::kept(&node.cache, &key), image: None },
+        )
+        .await?;
         return Ok("The environment was already built.");
     }
-    attempt.say(history::explain(&node.cache, &plan.recipe));
-    match (&node.docker, &plan.spec.build, &plan.spec.conda) {
-        (Some(engine), Some(build), _) => context::build(attempt, engine, build, &plan.key()).await?,
-        (Some(engine), None, Some(conda)) => {
-            conda::build_image(attempt, engine, conda, &plan.spec.image, &plan.key()).await?
-        }
-        (None, None, Some(conda)) => {
-            if !spec.image.is_empty() {
-                attempt.say(format!(
-                    "With no Docker, the image {} is not used. The packages go on the node's own system.",
-                    spec.image
-                ));
-            }
-            conda::build_folder(attempt, conda, &plan.key()).await?;
-        }
-        _ => return Err(anyhow::anyhow!("the environment needs no build").into()),
+    let claim = sharing::claim(attempt, &packages_key, if node.docker.is_some() { &key } else { "" }).await?;
+    let BuiltEnvironment { mut packages, image } = claim.built.unwrap_or_default();
+    if let (Some(engine), Some(image)) = (&node.docker, image)
+        && let Err(error) = sharing::take(attempt, engine, &image).await
+    {
+        attempt.say(format!("That failed, so it is built here: {error:#}"));
     }
-    history::record(&node.cache, &plan.key(), &plan.recipe)?;
+    // Finding it enters it in the cache's accounts.
+    let was_taken = plan.find(attempt).await?.is_some();
+    if !was_taken {
+        packages = make(attempt, &plan, packages.as_ref()).await?;
+        plan.find(attempt).await?;
+    }
+    packages.iter().try_for_each(|packages| packages::keep(&node.cache, &key, packages))?;
+    node.cache.look_at_budget();
+    history::record(&node.cache, &key, &plan.recipe)?;
+    if !was_taken {
+        let mut built = BuiltEnvironment { packages, image: None };
+        sharing::record(attempt, &packages_key, built.clone()).await?;
+        if let Some(engine) = node.docker.as_ref().filter(|_| claim.share) {
+            attempt.reporter.stand(Standing::Serving);
+            let hand_on = async {
+                if engine.image_id(&engine.own_image("environment", &key)).await?.is_none() {
+                    conda::make_image(attempt, engine, &key, &plan.base_of_packages(attempt, engine)).await?;
+                }
+                Ok::<_, Failure>(sharing::hand_on(attempt, engine, &key).await?)
+            };
+            let handed = hand_on.await;
+            built.image =
+                handed.inspect_err(|error| attempt.say(format!("That failed, so each builds its own: {error}"))).ok();
+            sharing::record(attempt, &packages_key, built).await?;
+        }
+    }
     attempt.say("==> The environment is ready");
-    Ok("The environment was built.")
+    Ok(if was_taken { "The environment was taken from an earlier build." } else { "The environment was built." })
 }
 
-/// Returns its id. An image that the engine has is used with no call to a registry.
-async fn ensure_image(attempt: &Attempt, engine: &Engine, name: &str) -> Result<String, Failure> {
-    if let Some(id) = engine.image_id(name).await? {
-        return Ok(id);
+/// Returns what it has installed, where that is known.
+async fn make(attempt: &Attempt, plan: &Plan, recorded: Option<&Packages>) -> Result<Option<Packages>, Failure> {
+    let (node, key) = (&attempt.node, plan.key());
+    attempt.say(history::explain(&node.cache, &plan.recipe));
+    let conda = match (&node.docker, &plan.spec.build, &plan.spec.conda) {
+        (Some(engine), Some(build), _) => return context::build(attempt, engine, build, &key).await.map(|()| None),
+        (_, None, Some(conda)) => conda::Install { conda, key: &key, recorded, is_rebuild: plan.spec.generation > 0 },
+        _ => return Err(anyhow::anyhow!("the environment needs no build").into()),
+    };
+    node.cache.use_packages().await?;
+    if recorded.is_some() {
+        attempt.say("==> Using the versions that its first build recorded. `--rebuild` would resolve them afresh");
     }
-    let activity = attempt.reporter.activity(format!("pulling {name}")).shown();
-    let id = engine.pull(name, activity.on_progress()).await?;
-    attempt.say(format!("Pulled {name} ({id:.19})."));
-    Ok(id)
+    match (&node.docker, attempt.work.environment.as_ref().filter(|spec| !spec.image.is_empty())) {
+        (Some(engine), _) => conda.build_for_containers(attempt, engine, plan.bases.last()).await?,
+        (None, named) => {
+            if let Some(EnvironmentSpec { image, .. }) = named {
+                attempt.say(format!(
+                    "With no Docker, the image {image} is not used. The packages go on the node's own system."
+                ));
+            }
+            conda.build_folder(attempt).await?;
+        }
+    }
+    Ok(packages::kept(&node.cache, &key))
 }
 
 /// Removes the folders that finished, failed and killed builds have left.
 pub(crate) async fn sweep(cache: &Cache) -> io::Result<()> {
     let cache = cache.clone();
     files::blocking(move || {
-        for entry in ["conda/envs", "conda/builds"].iter().flat_map(|folder| fs::read_dir(cache.path(folder))).flatten()
+        for entry in ["conda/envs", "conda/bytecode", "conda/builds"]
+            .iter()
+            .flat_map(|folder| fs::read_dir(cache.path(folder)))
+            .flatten()
         {
             let entry = entry?;
             // A build that is under way holds its key's lock.
-            let lock = fs::File::create(cache.path("locks").join(entry.file_name()))?;
-            if lock.try_lock().is_ok() && !entry.path().join(READY_MARKER).exists() {
+            let Some(_lock) = cache.try_lock(entry.file_name()) else { continue };
+            let is_ready = cache.path("conda/envs").join(entry.file_name()).join(READY_MARKER).exists();
+            if !is_ready || entry.path().starts_with(cache.path("conda/builds")) {
                 files::remove_tree(&entry.path())?;
             }
         }

@@ -14,6 +14,8 @@ use crate::{
 };
 
 const MICROMAMBA_MOUNT: &str = "/runyard/micromamba";
+const FOREIGN_EXPORT: &str = "\nNodes run Linux. If the file was exported on Windows or macOS, it pins packages and \
+                              builds of that system: export it with `conda env export --from-history`.";
 const QUOTED_LINES: usize = 10;
 
 #[derive(Default)]
@@ -27,17 +29,18 @@ pub(super) struct Step<'a> {
 }
 
 impl Step<'_> {
-    /// The script finds the cache's `conda` folder at `$ROOT`, and starts in the attempt's working folder.
+    /// The script finds the cache's `conda` folder at `$BUILD_ROOT`, and starts in the attempt's working folder.
     pub async fn run(self, attempt: &Attempt) -> Result<(), Failure> {
         let node = &attempt.node;
         let sandbox = Sandbox::new(node, &attempt.folder, self.container.as_ref().map(|(engine, _)| *engine));
         let ca_bundle = if sandbox.is_container() { node.site.any_ca_bundle() } else { node.site.ca_bundle.clone() };
         let mut variables =
             node.site.variables(ca_bundle.as_ref().map(|bundle| sandbox.seen(bundle, CA_MOUNT)).as_deref());
+        variables.extend(attempt.work.secrets.clone());
         variables.extend(self.variables.into_iter().map(|(name, value)| (name.into(), value)));
         // The caches and the new folder share one mount, so that installing is making hard links.
         let shared = [
-            ("ROOT", Some(node.cache.path("conda")), CONDA_MOUNT, true),
+            ("BUILD_ROOT", Some(node.cache.path("conda")), CONDA_MOUNT, true),
             ("MICROMAMBA", self.micromamba, MICROMAMBA_MOUNT, false),
             ("CA_BUNDLE", ca_bundle, CA_MOUNT, false),
         ];
@@ -45,7 +48,7 @@ impl Step<'_> {
         for (name, source, target, writable) in shared {
             let Some(source) = source else { continue };
             variables.push((name.into(), sandbox.seen(&source, target).display().to_string()));
-            mounts.push(Mount { source, target, writable });
+            mounts.push(Mount { source, target: target.into(), writable });
         }
         let launch = Launch {
             script: [include_str!("scripts/common.sh"), self.script].concat(),
@@ -54,6 +57,7 @@ impl Step<'_> {
             variables,
             // What it leaves in the cache must belong to the agent.
             as_owner: true,
+            hidden: attempt.work.secrets.values().cloned().collect(),
             ..Launch::default()
         };
         let image = self.container.map(|(_, image)| image).unwrap_or_default();
@@ -77,7 +81,9 @@ impl Step<'_> {
 
 /// `what`, and the part of the build's log that says why.
 pub(super) fn failure(attempt: &Attempt, what: &str) -> Failure {
-    Failure::User(format!("{}:\n{}", what.trim_end_matches('.'), cause(&attempt.folder.log_tail(256 << 10))))
+    let cause = cause(&attempt.folder.log_tail(256 << 10));
+    let remedy = if cause.contains("does not exist") { FOREIGN_EXPORT } else { "" };
+    Failure::User(format!("{}:\n{cause}{remedy}", what.trim_end_matches('.')))
 }
 
 fn cause(log: &str) -> String {

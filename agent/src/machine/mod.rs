@@ -2,22 +2,26 @@
 
 mod cgroup;
 mod gpus;
+pub(crate) mod mounts;
+pub(crate) mod network;
 
 use std::{
+    collections::BTreeMap,
     fs,
     path::Path,
-    sync::{Mutex, PoisonError},
+    sync::{Arc, Mutex, PoisonError},
 };
 
 use anyhow::Context;
-use runyard_proto::{Capacity, GpuUsage, Machine, MachineUsage, blob};
+use runyard_proto::{Capacity, Machine, MachineUsage, WithheldGpu, blob};
 use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
 
 use self::gpus::Gpus;
+use crate::files;
 
 pub(crate) struct Monitor {
     system: Mutex<System>,
-    gpus: Gpus,
+    pub gpus: Arc<Gpus>,
     limits: cgroup::Limits,
     /// The whole host's, whatever the agent is confined to.
     pub host_cpus: f64,
@@ -35,15 +39,24 @@ pub(crate) fn disk_space(folder: &Path) -> (u64, u64) {
     rustix::fs::statvfs(folder).map_or((0, 0), |disk| (disk.f_bavail * disk.f_frsize, disk.f_blocks * disk.f_frsize))
 }
 
+/// What a volume must have free for a node to take work.
+pub(crate) fn disk_margin(folder: &Path) -> u64 {
+    (disk_space(folder).1 / 10).min(256 << 20)
+}
+
+pub(crate) fn disk_is_low(folder: &Path) -> bool {
+    disk_space(folder).0 < disk_margin(folder)
+}
+
 impl Monitor {
-    pub fn discover() -> anyhow::Result<Self> {
+    pub fn discover(only_gpus: &[String]) -> anyhow::Result<Self> {
         let system =
             System::new_with_specifics(what_to_refresh()).context("cannot read the machine's CPUs and memory")?;
         Ok(Self {
             host_cpus: system.cpus().len() as f64,
             host_memory: system.total_memory(),
             system: system.into(),
-            gpus: Gpus::discover(),
+            gpus: Gpus::discover(only_gpus)?.into(),
             limits: cgroup::Limits::read(Path::new("/")),
         })
     }
@@ -78,16 +91,18 @@ impl Monitor {
             cpus: f64::from(system.global_cpu_usage()) / 100.0 * self.host_cpus,
             memory: system.used_memory(),
             disk_free: disk_space(folder).0,
-            gpus: self.gpus.found.iter().filter_map(|gpu| self.gpu_usage(&gpu.uuid)).collect(),
+            gpus: self.gpus.found.iter().filter_map(|gpu| self.gpus.usage(&gpu.uuid)).collect(),
         }
     }
 
-    pub fn has_gpus(&self) -> bool {
-        !self.gpus.found.is_empty()
-    }
-
-    pub fn gpu_usage(&self, uuid: &str) -> Option<GpuUsage> {
-        self.gpus.usage(uuid)
+    /// Those of the GPUs that are unfit for a new run. A failing one can take long to answer.
+    pub async fn gpu_troubles(&self, uuids: Vec<String>) -> BTreeMap<String, WithheldGpu> {
+        if uuids.is_empty() {
+            return BTreeMap::new();
+        }
+        let gpus = self.gpus.clone();
+        let look = move || Ok(uuids.into_iter().filter_map(|uuid| gpus.trouble(&uuid).map(|it| (uuid, it))).collect());
+        files::blocking(look).await.unwrap_or_default()
     }
 }
 

@@ -2,16 +2,16 @@
 //! the scheduler. A record's sequence number is its offset.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, HashSet, VecDeque},
     fs::{self, File},
     io,
     os::unix::fs::FileExt,
-    path::PathBuf,
-    sync::{Mutex, MutexGuard, PoisonError},
+    path::{Path, PathBuf},
+    sync::{Mutex, MutexGuard},
 };
 
 use prost::Message;
-use runyard_proto::{MetricPoint, Record, record};
+use runyard_proto::{MetricPoint, Record, lock, record};
 use tempfile::NamedTempFile;
 use tokio::sync::watch;
 
@@ -19,13 +19,18 @@ use crate::attempt::Folder;
 
 /// Far more than any one record.
 const BATCH_BYTES: usize = 512 << 10;
+/// Ten of MLflow's largest batches.
+const MOST_UNANSWERED: usize = 10_000;
 
 pub(crate) struct Spool {
     file: File,
+    /// How much of the spool is stored, as eight bytes.
+    shipped: PathBuf,
     /// Files that records name, by hash, until they are uploaded.
     staged: PathBuf,
     summary: Mutex<Summary>,
     length: watch::Sender<u64>,
+    stored: watch::Sender<u64>,
     /// Held while the command's files are collected, and set once that has been done for the last time.
     pub(super) is_collected: Mutex<bool>,
 }
@@ -35,57 +40,112 @@ pub(crate) struct Spool {
 pub(super) struct Summary {
     pub parameters: BTreeMap<String, String>,
     pub tags: BTreeMap<String, String>,
+    pub removed_tags: HashSet<String>,
     pub latest_metrics: BTreeMap<String, MetricPoint>,
+    pub label_bytes: usize,
     next_system_step: i64,
+    /// How many metrics, parameters and tags the command has logged.
+    logged: u64,
+    /// The last metrics that an earlier agent kept. It may have died before it answered, and the client then repeats them.
+    unanswered: HashSet<Vec<u8>>,
+}
+
+fn identity(record: &record::Record) -> Option<Vec<u8>> {
+    match record {
+        record::Record::Metric(metric) if !metric.system => Some(metric.encode_to_vec()),
+        _ => None,
+    }
+}
+
+fn open_or_create(path: &Path) -> io::Result<File> {
+    File::options().create(true).truncate(false).read(true).write(true).open(path)
 }
 
 impl Summary {
     fn note(&mut self, record: record::Record) {
+        let mut put = |labels: &mut BTreeMap<String, String>, label: runyard_proto::KeyValue| {
+            let key_bytes = label.key.len();
+            self.label_bytes += key_bytes + label.value.len();
+            self.label_bytes -= labels.insert(label.key, label.value).map_or(0, |old| key_bytes + old.len());
+        };
+        self.logged += u64::from(match &record {
+            record::Record::Metric(metric) => !metric.system,
+            other => matches!(other, record::Record::Parameter(_) | record::Record::Tag(_)),
+        });
         match record {
-            record::Record::Parameter(parameter) => drop(self.parameters.insert(parameter.key, parameter.value)),
-            record::Record::Tag(tag) => drop(self.tags.insert(tag.key, tag.value)),
+            record::Record::Parameter(parameter) => put(&mut self.parameters, parameter),
+            record::Record::Tag(tag) => put(&mut self.tags, tag),
+            record::Record::RemovedTag(key) => {
+                self.label_bytes -= self.tags.remove(&key).map_or(0, |old| key.len() + old.len());
+                self.removed_tags.insert(key);
+            }
             record::Record::Metric(metric) if metric.system => {
                 self.next_system_step = metric.point.unwrap_or_default().step + 1
             }
             record::Record::Metric(metric) => {
                 let point = metric.point.unwrap_or_default();
                 let latest = self.latest_metrics.entry(metric.name).or_insert(point);
-                if (point.step, point.timestamp) >= (latest.step, latest.timestamp) {
+                if runyard_mlflow::is_later(&point, latest) {
                     *latest = point;
                 }
             }
-            record::Record::File(_) => {}
+            _ => {}
         }
     }
 }
 
 impl Spool {
     pub fn open(folder: &Folder) -> io::Result<Self> {
-        let file =
-            File::options().create(true).truncate(false).read(true).write(true).open(folder.root.join("spool"))?;
         let spool = Self {
-            file,
+            file: open_or_create(&folder.root.join("spool"))?,
+            shipped: folder.root.join("shipped"),
             staged: folder.root.join("staged"),
             summary: Mutex::default(),
             length: watch::Sender::new(0),
+            stored: watch::Sender::new(0),
             is_collected: Mutex::default(),
         };
-        fs::create_dir_all(&spool.staged)?;
-        let (on_disk, mut length) = (spool.file.metadata()?.len(), 0);
+        let (on_disk, mut length, mut last) = (spool.file.metadata()?.len(), 0, VecDeque::new());
         while let (records, next) = spool.read(length, on_disk)?
             && next > length
         {
-            records.into_iter().flat_map(|record| record.record).for_each(|record| spool.summary().note(record));
+            for record in records.into_iter().flat_map(|record| record.record) {
+                last.extend(identity(&record));
+                last.drain(..last.len().saturating_sub(MOST_UNANSWERED));
+                spool.summary().note(record);
+            }
             length = next;
         }
+        spool.summary().unanswered = last.into_iter().collect();
         // A crash may have left half a record, which nobody was told had been kept.
         spool.file.set_len(length)?;
         spool.length.send_replace(length);
+        spool.stored.send_replace(spool.shipped());
         Ok(spool)
     }
 
-    pub fn append(&self, records: Vec<record::Record>) -> io::Result<()> {
+    pub(super) fn shipped(&self) -> u64 {
+        let bytes = fs::read(&self.shipped).ok().and_then(|bytes| bytes.try_into().ok());
+        bytes.map_or(0, u64::from_le_bytes).min(*self.length.borrow())
+    }
+
+    pub(super) fn note_shipped(&self, offset: u64) {
+        // Without it, an adopting agent only repeats more.
+        let _ = open_or_create(&self.shipped).and_then(|file| file.write_all_at(&offset.to_le_bytes(), 0));
+        self.stored.send_replace(offset);
+    }
+
+    /// Returns once the scheduler has all that is in the spool now.
+    pub(super) async fn drained(&self) {
+        let length = *self.length.borrow();
+        let _ = self.stored.subscribe().wait_for(|stored| *stored >= length).await;
+    }
+
+    pub fn append(&self, mut records: Vec<record::Record>) -> io::Result<()> {
         let mut summary = self.summary();
+        if !summary.unanswered.is_empty() {
+            records.retain(|record| identity(record).is_none_or(|metric| !summary.unanswered.contains(&metric)));
+        }
         let start = *self.length.borrow();
         let mut bytes = Vec::new();
         for record in &records {
@@ -118,7 +178,11 @@ impl Spool {
     }
 
     pub(super) fn summary(&self) -> MutexGuard<'_, Summary> {
-        self.summary.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.summary)
+    }
+
+    pub fn logged(&self) -> u64 {
+        self.summary().logged
     }
 
     pub fn next_system_step(&self) -> i64 {
@@ -130,7 +194,11 @@ impl Spool {
     }
 
     pub(super) fn temporary_file(&self) -> io::Result<NamedTempFile> {
-        NamedTempFile::new_in(&self.staged)
+        // Not with its parents, or a thread that outlives the attempt would bring its folder back.
+        match fs::create_dir(&self.staged) {
+            Err(error) if error.kind() != io::ErrorKind::AlreadyExists => Err(error),
+            _ => NamedTempFile::new_in(&self.staged),
+        }
     }
 }
 
@@ -155,5 +223,19 @@ mod tests {
         reopened.append(vec![parameter("next")]).unwrap();
         let (records, _) = reopened.read(before, *reopened.length.borrow()).unwrap();
         assert_eq!(records, [Record { sequence: before, record: Some(parameter("next")) }]);
+    }
+
+    #[test]
+    fn a_metric_that_a_client_repeats_to_the_next_agent_is_kept_once() {
+        let root = tempfile::tempdir().unwrap();
+        let folder = Folder { id: AttemptId::default(), name: String::new(), root: root.path().into() };
+        let metric = |step| {
+            let point = Some(MetricPoint { step, value: f64::NAN, timestamp: 7 });
+            record::Record::Metric(runyard_proto::MetricRecord { name: "loss".into(), point, ..<_>::default() })
+        };
+        Spool::open(&folder).unwrap().append(vec![metric(1), metric(2)]).unwrap();
+        let reopened = Spool::open(&folder).unwrap();
+        reopened.append(vec![metric(2), metric(3)]).unwrap();
+        assert_eq!(reopened.read(0, *reopened.length.borrow()).unwrap().0.len(), 3);
     }
 }

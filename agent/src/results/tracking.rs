@@ -1,220 +1,267 @@
-//! The MLflow server that one attempt's command talks to. It answers from the spool, with no scheduler.
+//! The MLflow server that one attempt's command talks to. What training logs to its own run is answered from the spool,
+//! with no scheduler. The rest is forwarded.
 
-use std::{convert::Infallible, fs, io, os::fd::AsRawFd, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    convert::Infallible,
+    fs,
+    future::ready,
+    io::{self, Write},
+    os::{fd::AsRawFd, unix::fs::FileExt},
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use axum::{
     Json, Router,
-    body::{Body, Bytes},
-    extract::{DefaultBodyLimit, Path, Query, Request, State},
-    http::{StatusCode, Uri},
-    middleware::{self, Next},
-    response::Response,
-    routing::{get, post, put},
+    body::Body,
+    extract::{Request, State},
+    http::Method,
+    response::{IntoResponse, Response},
 };
 use futures::StreamExt;
-use runyard_proto::{File, FileRecord, LogStream, MAX_MESSAGE_BYTES, Work, blob, record::Record, unix_millis};
-use serde::Deserialize;
+use runyard_mlflow::{Arguments, Batch, Error, NAME_TAG, Route, experiment_id};
+use runyard_proto::{
+    File, FileRecord, LogStream, MAX_MESSAGE_BYTES, MlflowCall, Work, blob, lock, record::Record, text, unix_millis,
+};
 use serde_json::{Value, json};
-use tokio::{io::AsyncWriteExt, net::UnixListener};
+use tempfile::TempPath;
+use tokio::net::UnixListener;
 
 use super::{
     Spool,
-    mlflow::{Batch, Error, RunId, labels_json, metric_json, parse},
+    experiment::AskedExperiment,
+    forwarding::{forward, respond},
 };
 use crate::{
+    Node,
     attempt::{Attempt, Folder},
+    files,
     handoff::TRACKING_SOCKET,
 };
 
-type Reply = Result<Json<Value>, Error>;
-type Shared = State<Arc<Run>>;
+const FULL_DISK_PAUSE: Duration = Duration::from_millis(500);
+/// For the scheduler's fuller view of the run, before the spool's will do.
+const FULLER_VIEW_PATIENCE: Duration = Duration::from_secs(2);
+/// What is left of a message beside the rest of a forwarded call.
+const MAX_BODY_BYTES: usize = MAX_MESSAGE_BYTES - (1 << 20);
 
 pub(crate) struct Tracking {
-    listener: UnixListener,
-    run: Arc<Run>,
-}
-
-struct Run {
+    node: Arc<Node>,
     work: Work,
     folder: Folder,
     token: blake3::Hash,
     started_at: i64,
     spool: Arc<Spool>,
-}
-
-/// Clients expect digits.
-pub(crate) fn experiment_id(name: &str) -> String {
-    u64::from_str_radix(&blob::hash(name.as_bytes())[..12], 16).unwrap_or_default().to_string()
+    asked: Mutex<AskedExperiment>,
+    /// The client has tied datasets or models to the run, which the spool does not know of.
+    has_linked: AtomicBool,
 }
 
 impl Tracking {
-    pub fn listen(attempt: &Attempt) -> io::Result<Self> {
-        // A socket's path may have only 107 bytes, so it is reached through the open folder.
-        let control = fs::File::open(attempt.folder.control())?;
-        let socket = format!("/proc/self/fd/{}/{TRACKING_SOCKET}", control.as_raw_fd());
-        let _ = fs::remove_file(&socket);
-        let token = blake3::hash(format!("Bearer {}", attempt.folder.token()?).as_bytes());
-        let run = Run {
+    pub fn new(attempt: &Attempt) -> io::Result<Self> {
+        Ok(Self {
+            node: attempt.node.clone(),
             work: attempt.work.clone(),
             folder: attempt.folder.clone(),
-            token,
+            token: blake3::hash(format!("Bearer {}", attempt.folder.token()?).as_bytes()),
             started_at: unix_millis(),
             spool: attempt.spool.clone(),
-        };
-        Ok(Self { listener: UnixListener::bind(socket)?, run: Arc::new(run) })
-    }
-
-    pub async fn serve(self) -> Infallible {
-        let log_one = |wrap: fn(&[u8]) -> Result<Batch, Error>| {
-            post(async move |State(run): Shared, body: Bytes| run.log(&body, wrap(&body)?))
-        };
-        let tracking = Router::new()
-            .route("/runs/get", get(get_run))
-            .route("/runs/update", post(update_run))
-            .route("/runs/log-batch", log_one(parse))
-            .route("/runs/log-metric", log_one(|body| Ok(Batch { metrics: vec![parse(body)?], ..Batch::default() })))
-            .route("/runs/log-parameter", log_one(|body| Ok(Batch { params: vec![parse(body)?], ..Batch::default() })))
-            .route("/runs/set-tag", log_one(|body| Ok(Batch { tags: vec![parse(body)?], ..Batch::default() })))
-            .route("/experiments/get", get(get_experiment))
-            .route("/experiments/get-by-name", get(get_experiment));
-        let routes = Router::new()
-            .nest("/api/2.0/mlflow", tracking)
-            .route("/api/2.0/mlflow-artifacts/artifacts/{*path}", put(put_artifact))
-            .fallback(unserved)
-            .method_not_allowed_fallback(unserved)
-            .layer(DefaultBodyLimit::max(MAX_MESSAGE_BYTES))
-            .layer(middleware::from_fn_with_state(self.run.clone(), require_token))
-            .with_state(self.run);
-        let _ = axum::serve(self.listener, routes).await;
-        std::future::pending().await
-    }
-}
-
-async fn require_token(State(run): Shared, request: Request, next: Next) -> Result<Response, Error> {
-    // Comparing these hashes takes constant time.
-    match request.headers().get("authorization").map(|header| blake3::hash(header.as_bytes())) {
-        Some(token) if token == run.token => Ok(next.run(request).await),
-        _ => Err(Error(
-            StatusCode::UNAUTHORIZED,
-            "UNAUTHENTICATED",
-            "send the job's MLFLOW_TRACKING_TOKEN as a bearer token".into(),
-        )),
-    }
-}
-
-async fn unserved(uri: Uri) -> Error {
-    let message = format!(
-        "Runyard does not serve {} yet. A job can log metrics, parameters, tags and artifacts to its own run.",
-        uri.path()
-    );
-    Error(StatusCode::NOT_FOUND, "ENDPOINT_NOT_FOUND", message)
-}
-
-async fn get_run(State(run): Shared, Query(id): Query<RunId>) -> Reply {
-    run.require_own(&id)?;
-    let summary = run.spool.summary();
-    let mut tags = run.work.tags.clone();
-    tags.extend(summary.tags.clone());
-    let metrics: Value = summary.latest_metrics.iter().map(metric_json).collect();
-    let data = json!({"metrics": metrics, "params": labels_json(&summary.parameters), "tags": labels_json(&tags)});
-    Ok(Json(json!({"run": {"info": run.info(), "data": data, "inputs": {}}})))
-}
-
-/// The status is not taken: clients report FINISHED even after an uncaught exception. The exit code decides.
-async fn update_run(State(run): Shared, body: Bytes) -> Reply {
-    run.require_own(&parse(&body)?)?;
-    Ok(Json(json!({"run_info": run.info()})))
-}
-
-#[derive(Deserialize)]
-struct ExperimentQuery {
-    experiment_name: Option<String>,
-}
-
-/// Any name gives the job's own experiment, so that a script's `set_experiment` does not end its run.
-async fn get_experiment(State(run): Shared, Query(query): Query<ExperimentQuery>) -> Reply {
-    let (name, id) = (&run.work.experiment_name, experiment_id(&run.work.experiment_name));
-    if let Some(other) = query.experiment_name.filter(|other| other != name) {
-        let notice = format!(
-            "The script asked for the experiment {other:?}, but the run stays in {name:?}. `experiment_name` in the job's file sets that.\n"
-        );
-        io::Write::write_all(&mut run.folder.open_log(LogStream::System)?, notice.as_bytes())?;
-    }
-    let location = format!("mlflow-artifacts:/{id}");
-    Ok(Json(
-        json!({"experiment": {"experiment_id": id, "name": name, "artifact_location": location, "lifecycle_stage": "active"}}),
-    ))
-}
-
-async fn put_artifact(State(run): Shared, Path(path): Path<String>, body: Body) -> Reply {
-    let within = path.strip_prefix(&run.artifact_root()).and_then(|path| path.strip_prefix('/'));
-    let path = within
-        .filter(|path| blob::is_contained_path(path))
-        .ok_or_else(|| Error::invalid(format!("{path} is not within this run's artifacts")))?;
-    let (file, staged) = run.spool.temporary_file()?.into_parts();
-    let (mut file, mut hasher, mut chunks) = (
-        tokio::io::BufWriter::with_capacity(blob::CHUNK_BYTES, tokio::fs::File::from_std(file)),
-        blake3::Hasher::new(),
-        body.into_data_stream(),
-    );
-    while let Some(chunk) = chunks.next().await {
-        let chunk = chunk.map_err(|error| Error::invalid(format!("the upload broke off: {error}")))?;
-        hasher.update(&chunk);
-        file.write_all(&chunk).await?;
-    }
-    file.flush().await?;
-    let file = File {
-        path: path.into(),
-        size: hasher.count(),
-        hash: hasher.finalize().to_hex().to_string(),
-        executable: false,
-    };
-    staged.persist(run.spool.staged(&file.hash)).map_err(io::Error::from)?;
-    run.spool.append(vec![Record::File(FileRecord { output: String::new(), file: Some(file) })])?;
-    Ok(Json(json!({})))
-}
-
-impl Run {
-    fn require_own(&self, id: &RunId) -> Result<(), Error> {
-        let own = &self.work.run_name;
-        if id.get() == own {
-            Ok(())
-        } else {
-            Err(Error::not_found(format!("this job can reach only its own run, {own}, and not {:?}", id.get())))
-        }
-    }
-
-    fn artifact_root(&self) -> String {
-        format!("{}/{}/artifacts", experiment_id(&self.work.experiment_name), self.work.run_name)
-    }
-
-    fn info(&self) -> Value {
-        let Work { run_name, display_name, experiment_name, .. } = &self.work;
-        json!({
-            "run_id": run_name,
-            "run_uuid": run_name,
-            "run_name": if display_name.is_empty() { run_name } else { display_name },
-            "experiment_id": experiment_id(experiment_name),
-            "status": "RUNNING",
-            "start_time": self.started_at,
-            "artifact_uri": format!("mlflow-artifacts:/{}", self.artifact_root()),
-            "lifecycle_stage": "active",
+            asked: AskedExperiment::load(attempt.folder.root.join("experiment")).into(),
+            has_linked: false.into(),
         })
     }
 
-    fn log(&self, body: &[u8], batch: Batch) -> Reply {
-        self.require_own(&parse(body)?)?;
-        for parameter in &batch.params {
-            if let Some(old) =
-                self.spool.summary().parameters.get(&parameter.key).filter(|old| **old != parameter.value)
-            {
-                let (key, new) = (&parameter.key, &parameter.value);
-                return Err(Error::invalid(format!(
-                    "the parameter {key:?} is already {old:?}, and cannot become {new:?}; use a tag or a metric for what changes"
-                )));
+    fn listen(&self) -> io::Result<UnixListener> {
+        // A socket's path may have only 107 bytes, so it is reached through the open folder.
+        let control = fs::File::open(self.folder.control())?;
+        let socket = format!("/proc/self/fd/{}/{TRACKING_SOCKET}", control.as_raw_fd());
+        let _ = fs::remove_file(&socket);
+        UnixListener::bind(socket)
+    }
+
+    /// Until it listens, the shim holds the command's calls.
+    pub async fn serve(self) -> Infallible {
+        let listener = loop {
+            match self.listen() {
+                Ok(listener) => break listener,
+                Err(error) => tracing::warn!(%error, "cannot serve MLflow calls yet"),
             }
+            tokio::time::sleep(FULL_DISK_PAUSE * 4).await;
+        };
+        let handle = async |State(tracking): State<Arc<Self>>, request: Request| tracking.handle(request).await;
+        let _ = axum::serve(listener, Router::new().fallback(handle).with_state(Arc::new(self))).await;
+        std::future::pending().await
+    }
+
+    async fn handle(&self, request: Request) -> Result<Response, Error> {
+        let (head, body) = request.into_parts();
+        // Comparing these hashes takes constant time.
+        if head.headers.get("authorization").map(|header| blake3::hash(header.as_bytes())) != Some(self.token) {
+            return Err(Error::unauthenticated("send the job's MLFLOW_TRACKING_TOKEN as a bearer token"));
         }
-        self.spool.append(batch.into_records()?)?;
-        Ok(Json(json!({})))
+        let path = head.uri.path_and_query().map(ToString::to_string).unwrap_or_default();
+        let mut call =
+            MlflowCall { id: Some(self.folder.id), method: head.method.to_string(), path, ..MlflowCall::default() };
+        let route = match Route::of(head.uri.path())? {
+            Route::Artifact(path) if head.method == Method::PUT => return self.put_artifact(&path, call, body).await,
+            Route::Artifact(_) => String::new(),
+            Route::Api(route) => route,
+        };
+        let too_large = |_| Error::invalid(format!("a request has at most {}", text::bytes(MAX_BODY_BYTES as u64)));
+        call.body = axum::body::to_bytes(body, MAX_BODY_BYTES).await.map_err(too_large)?;
+        let arguments = Arguments::new(head.uri.query().unwrap_or_default(), &call.body)?;
+        let is_own = arguments.run_id().is_ok_and(|run| run == self.work.run_name);
+        let answer = match is_own {
+            true if route == "runs/get" => Some(self.get_run(&call).await),
+            true => self.answer_for_run(&route, &arguments).await?,
+            false => self.own_experiment(&route, &arguments),
+        };
+        if let Some(answer) = answer {
+            return Ok(Json(answer).into_response());
+        }
+        let reply = forward(&self.node, &self.spool, call, None).await?;
+        match route.as_str() {
+            "runs/log-inputs" | "runs/outputs" | "runs/log-model" if is_own => self.has_linked.store(true, Relaxed),
+            "runs/search" | "runs/create" | "logged-models/search" => lock(&self.asked).forget_lookups(),
+            "experiments/get" | "experiments/get-by-name" if reply.status == 200 => {
+                lock(&self.asked)
+                    .note_lookup(&serde_json::from_slice::<Value>(&reply.json).unwrap_or_default()["experiment"]);
+            }
+            _ => {}
+        }
+        respond(&self.node, reply).await
+    }
+
+    async fn get_run(&self, call: &MlflowCall) -> Value {
+        let mut fuller = None;
+        if self.has_linked.load(Relaxed) {
+            let reply =
+                tokio::time::timeout(FULLER_VIEW_PATIENCE, forward(&self.node, &self.spool, call.clone(), None)).await;
+            let reply = reply.ok().and_then(Result::ok).filter(|reply| reply.status == 200);
+            fuller = reply.and_then(|reply| serde_json::from_slice(&reply.json).ok());
+            self.has_linked.store(fuller.is_some(), Relaxed);
+        }
+        let mut answer = fuller.unwrap_or_else(|| {
+            let (info, tags, summary) = (self.info(), self.tags(), self.spool.summary());
+            let data = runyard_mlflow::run_data(&summary.latest_metrics, &summary.parameters, &tags);
+            json!({"run": {"info": info, "data": data, "inputs": {}}})
+        });
+        if let Some(id) = lock(&self.asked).for_check() {
+            answer["run"]["info"]["experiment_id"] = id;
+        }
+        answer
+    }
+
+    /// `None` if the spool cannot answer.
+    async fn answer_for_run(&self, route: &str, arguments: &Arguments) -> Result<Option<Value>, Error> {
+        match route {
+            // The status is not taken: clients report FINISHED even after an uncaught exception. The exit code decides.
+            "runs/update" => {
+                self.note_start()?;
+                self.log(Batch::of_tags(arguments.required("run_name").map(|name| (NAME_TAG.into(), name.into()))))
+                    .await?;
+                return Ok(Some(json!({"run_info": self.info()})));
+            }
+            "runs/delete-tag" if self.tags().contains_key(arguments.text("key")) => {
+                self.append(vec![Record::RemovedTag(arguments.text("key").into())]).await?;
+            }
+            _ => match Batch::of(route, arguments)? {
+                Some(batch) => self.log(batch).await?,
+                None => return Ok(None),
+            },
+        }
+        Ok(Some(json!({})))
+    }
+
+    /// Clients look it up before they log anything.
+    fn own_experiment(&self, route: &str, arguments: &Arguments) -> Option<Value> {
+        let name = &self.work.experiment_name;
+        let is_own =
+            arguments.text("experiment_name") == name || arguments.text("experiment_id") == experiment_id(name);
+        (is_own && route.starts_with("experiments/get"))
+            .then(|| json!({"experiment": runyard_mlflow::new_experiment(name)}))
+    }
+
+    fn tags(&self) -> BTreeMap<String, String> {
+        let (summary, mut tags) = (self.spool.summary(), self.work.tags.clone());
+        tags.retain(|key, _| !summary.removed_tags.contains(key));
+        tags.extend(summary.tags.clone());
+        let name = if self.work.display_name.is_empty() { &self.work.run_name } else { &self.work.display_name };
+        tags.entry(NAME_TAG.into()).or_insert(name.clone());
+        tags
+    }
+
+    fn info(&self) -> Value {
+        runyard_mlflow::run_info(&self.work.run_name, &self.work.experiment_name, &self.tags(), self.started_at)
+    }
+
+    fn note_start(&self) -> io::Result<()> {
+        let (Some(other), own) = (lock(&self.asked).note_start(), &self.work.experiment_name) else { return Ok(()) };
+        let notice = format!(
+            "The script asked for the experiment {other}, but the run stays in {own:?}. `experiment_name` in the job's file sets that.\n"
+        );
+        self.folder.open_log(LogStream::System)?.write_all(notice.as_bytes())
+    }
+
+    async fn log(&self, batch: Batch) -> Result<(), Error> {
+        let records = {
+            let summary = self.spool.summary();
+            batch.into_records(&summary.parameters, summary.label_bytes)?
+        };
+        self.append(records).await
+    }
+
+    async fn append(&self, records: Vec<Record>) -> Result<(), Error> {
+        Ok(patiently(|| ready(self.spool.append(records.clone()))).await?)
+    }
+
+    async fn put_artifact(&self, path: &str, call: MlflowCall, body: Body) -> Result<Response, Error> {
+        let within = blob::below(&runyard_mlflow::artifact_root(&self.work.experiment_name, &self.work.run_name), path);
+        let within =
+            within.map(|path| path.split('/').filter(|part| !matches!(*part, "" | ".")).collect::<Vec<_>>().join("/"));
+        if within.as_ref().is_some_and(|path| !blob::is_contained_path(path)) {
+            return Err(Error::invalid(format!("{path} is not within this run's artifacts")));
+        }
+        let (file, staged) = self.receive(body).await?;
+        let Some(path) = within else {
+            let reply =
+                forward(&self.node, &self.spool, MlflowCall { file: Some(file), ..call }, Some(&staged)).await?;
+            return respond(&self.node, reply).await;
+        };
+        staged.persist(self.spool.staged(&file.hash)).map_err(io::Error::from)?;
+        self.append(vec![Record::File(FileRecord { output: String::new(), file: Some(File { path, ..file }) })])
+            .await?;
+        Ok(Json(json!({})).into_response())
+    }
+
+    async fn receive(&self, body: Body) -> Result<(File, TempPath), Error> {
+        let (file, staged) = patiently(|| ready(self.spool.temporary_file())).await?.into_parts();
+        let (file, mut hasher, mut chunks) = (Arc::new(file), blake3::Hasher::new(), body.into_data_stream());
+        while let Some(chunk) = chunks.next().await {
+            let chunk = chunk.map_err(|error| Error::invalid(format!("the upload broke off: {error}")))?;
+            let offset = hasher.count();
+            let write = || {
+                let (file, chunk) = (file.clone(), chunk.clone());
+                files::blocking(move || file.write_all_at(&chunk, offset))
+            };
+            patiently(write).await?;
+            hasher.update(&chunk);
+        }
+        Ok((File { size: hasher.count(), hash: hasher.finalize().to_hex().to_string(), ..File::default() }, staged))
+    }
+}
+
+/// On a full disk a call waits, as the command's output does.
+async fn patiently<T, F: Future<Output = io::Result<T>>>(write: impl Fn() -> F) -> io::Result<T> {
+    loop {
+        match write().await {
+            Err(error) if error.kind() == io::ErrorKind::StorageFull => {}
+            written => return written,
+        }
+        tokio::time::sleep(FULL_DISK_PAUSE).await;
     }
 }

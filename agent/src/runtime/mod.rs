@@ -4,7 +4,6 @@ mod process;
 
 use std::{
     fs,
-    io::Read,
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -13,14 +12,16 @@ pub(crate) use self::process::kill_all;
 use crate::{
     Node,
     attempt::Folder,
-    docker::{ContainerEnd, ContainerSpec, Engine, Mount},
+    docker::{ContainerEnd, ContainerSpec, Engine, Mount, Overlay},
     files,
-    handoff::{EXIT_FILE, Exit, LAUNCH_FILE, Launch, PID_FILE},
+    handoff::{EXIT_FILE, Exit, LAUNCH_FILE, Launch, PID_FILE, RESERVE_FILE},
 };
 
 pub(crate) const SHIM_MOUNT: &str = "/runyard/shim";
 const CONTROL_MOUNT: &str = "/runyard/control";
 pub(crate) const JOB_MOUNT: &str = "/runyard/job";
+/// Freed when the command ends, so that its last output and its list of files fit on a disk that it has filled.
+const RESERVE_BYTES: u64 = 1 << 20;
 /// Past the grace period, the shim has had its chance.
 const KILL_MARGIN: Duration = Duration::from_secs(40);
 
@@ -33,15 +34,18 @@ pub(crate) struct Sandbox<'a> {
 }
 
 /// What a command is held to, and what else its container sees.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Confinement {
     pub image: String,
     pub run_name: String,
     pub mounts: Vec<Mount>,
+    pub overlay: Option<Overlay>,
     pub cpus: Option<f64>,
     pub memory: Option<u64>,
     pub shm_size: Option<u64>,
     pub gpu_uuids: Vec<String>,
+    pub options: runyard_proto::DockerOptions,
+    pub has_own_network: bool,
 }
 
 pub(crate) enum Ending {
@@ -87,11 +91,15 @@ impl<'a> Sandbox<'a> {
         for stale in [EXIT_FILE, PID_FILE] {
             let _ = fs::remove_file(control.join(stale));
         }
+        // A file system that cannot set space aside goes without.
+        let reserve = fs::File::create(control.join(RESERVE_FILE));
+        let _ = reserve.map(|file| rustix::fs::fallocate(file, rustix::fs::FallocateFlags::empty(), 0, RESERVE_BYTES));
+        launch.watched = self.job_folder().display().to_string();
         let Some(engine) = self.engine else {
             launch.memory_limit = confinement.memory.unwrap_or(0);
             launch.cpu_count = confinement.cpus.map_or(0, |cpus| cpus.ceil() as u64);
             launch.cpu_claims = self.node.cache.path("locks").display().to_string();
-            if self.node.machine.has_gpus() {
+            if self.node.machine.gpus.has_driver() {
                 launch.variables.push(("CUDA_VISIBLE_DEVICES".into(), confinement.gpu_uuids.join(",")));
             }
             return Ok(files::write_atomically(&control.join(LAUNCH_FILE), launch.encode().as_bytes(), 0o600)?);
@@ -101,19 +109,22 @@ impl<'a> Sandbox<'a> {
         files::write_atomically(&control.join(LAUNCH_FILE), launch.encode().as_bytes(), 0o600)?;
         self.folder.note_image(&confinement.image)?;
         confinement.mounts.extend([
-            Mount { source: self.node.cache.shim.to_path_buf(), target: SHIM_MOUNT, writable: false },
-            Mount { source: control, target: CONTROL_MOUNT, writable: true },
-            Mount { source: self.folder.job(), target: JOB_MOUNT, writable: true },
+            Mount { source: self.node.cache.shim()?, target: SHIM_MOUNT.into(), writable: false },
+            Mount { source: control, target: CONTROL_MOUNT.into(), writable: true },
+            Mount { source: self.folder.job(), target: JOB_MOUNT.into(), writable: true },
         ]);
         let spec = ContainerSpec {
             image: confinement.image,
             command: [SHIM_MOUNT, "run", CONTROL_MOUNT].map(Into::into).into(),
             mounts: confinement.mounts,
+            overlay: confinement.overlay,
             labels: vec![("runyard.run", confinement.run_name), ("runyard.attempt", self.folder.id.number.to_string())],
             cpus: confinement.cpus,
             memory: confinement.memory,
             shm_size: confinement.shm_size,
             gpu_uuids: confinement.gpu_uuids,
+            options: confinement.options,
+            has_own_network: confinement.has_own_network,
             grace_seconds: launch.grace_seconds as u32,
         };
         engine.create_container(&self.folder.name, spec).await
@@ -122,8 +133,14 @@ impl<'a> Sandbox<'a> {
     pub async fn start(&self) -> anyhow::Result<()> {
         match self.engine {
             Some(engine) => engine.start_container(&self.folder.name).await,
-            None => process::start(&self.node.cache.shim, self.folder),
+            None => process::start(&self.node.cache.shim()?, self.folder),
         }
+    }
+
+    /// Whether the shim has ever run.
+    pub fn shows_signs_of_life(&self) -> bool {
+        [PID_FILE, EXIT_FILE].iter().any(|file| self.folder.control().join(file).exists())
+            || process::shim_is_alive(self.folder)
     }
 
     /// Returns once none of the command's processes is left.
@@ -165,13 +182,7 @@ impl<'a> Sandbox<'a> {
     }
 
     fn recorded_exit(&self) -> Option<Exit> {
-        let mut text = String::new();
-        files::open_without_following(&self.folder.control().join(EXIT_FILE))
-            .ok()?
-            .take(1 << 16)
-            .read_to_string(&mut text)
-            .ok()?;
-        Exit::decode(&text)
+        Exit::decode(&self.folder.read_from_shim(EXIT_FILE)?)
     }
 
     /// Asks the shim to end the command, and in the end kills it. Never returns: race it with [`Self::wait`].
@@ -185,7 +196,7 @@ impl<'a> Sandbox<'a> {
         loop {
             let sent = match self.engine {
                 Some(engine) => {
-                    engine.signal_container(&self.folder.name, if force { "SIGKILL" } else { "SIGTERM" }).await
+                    engine.signal_container(&self.folder.name, if force { "SIGKILL" } else { "SIGINT" }).await
                 }
                 None => process::signal_shim(self.folder, force),
             };

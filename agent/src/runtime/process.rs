@@ -20,6 +20,8 @@ const MARKER: &str = "RUNYARD_ATTEMPT";
 /// The agent's and its user's credentials. MLflow's client would also prefer these to the job's own token.
 const WITHHELD: [&str; 5] =
     ["RUNYARD_JOIN", "RUNYARD_TOKEN", "RUNYARD_SERVER", "MLFLOW_TRACKING_USERNAME", "MLFLOW_TRACKING_PASSWORD"];
+/// Set by the notebook that may have started the scheduler. With the first, a job cannot import matplotlib.
+const OF_A_NOTEBOOK: [&str; 4] = ["MPLBACKEND", "FORCE_COLOR", "CLICOLOR_FORCE", "JPY_PARENT_PID"];
 
 pub(super) fn start(shim: &std::path::Path, folder: &Folder) -> anyhow::Result<()> {
     // Taken before the shim exists and handed over as its standard input, the lock has no gap.
@@ -29,7 +31,7 @@ pub(super) fn start(shim: &std::path::Path, folder: &Folder) -> anyhow::Result<(
     lock.try_lock()?;
     let mut command = tokio::process::Command::new(shim);
     command.arg("run").arg(folder.control()).env(MARKER, &folder.name).process_group(0);
-    for name in WITHHELD {
+    for name in WITHHELD.iter().chain(&OF_A_NOTEBOOK) {
         command.env_remove(name);
     }
     let mut child =
@@ -50,7 +52,7 @@ pub(super) fn shim_pid(folder: &Folder) -> Option<Pid> {
 
 pub(super) fn signal_shim(folder: &Folder, force: bool) -> anyhow::Result<()> {
     match shim_pid(folder).filter(|_| shim_is_alive(folder)) {
-        Some(pid) => Ok(kill_process(pid, if force { Signal::KILL } else { Signal::TERM })?),
+        Some(pid) => Ok(kill_process(pid, if force { Signal::KILL } else { Signal::INT })?),
         None => Ok(()),
     }
 }

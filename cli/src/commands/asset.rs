@@ -1,16 +1,17 @@
-//! `runyard environment` and `runyard data`, which differ only in the flags that create one.
+//! `runyard environment`, `data`, `model` and `component`, which differ only in the flags that create one.
 
 use std::path::PathBuf;
 
 use clap::{Args, Subcommand};
-use runyard_proto::{ArchiveAssetRequest, AssetKind, AssetRef, GetAssetRequest, ListAssetsRequest};
-use runyard_spec::{Definition, Kind};
+use runyard_proto::{ArchiveAssetRequest, Asset, AssetRef, GetAssetRequest, ListAssetsRequest, UpdateAssetRequest};
+use runyard_spec::Definition;
 
-use super::{DONE, Exit};
+use super::{DONE, Exit, asset_flags::KindFlags, download};
 use crate::{
     connect::Context,
-    documents::{self, Flag, Overrides, path_flag},
-    output::{json, table},
+    documents::{self, Overrides, Tags},
+    error::{bad_input, refused},
+    output::{asset as json, table},
     terminal,
 };
 
@@ -25,136 +26,186 @@ pub enum Command<F: Args> {
         /// [default: the next number]
         #[arg(short, long)]
         version: Option<String>,
-        #[arg(short, long)]
+        #[arg(long)]
         description: Option<String>,
         #[command(flatten)]
         flags: F,
         #[command(flatten)]
+        tags: Tags,
+        #[command(flatten)]
         overrides: Overrides,
     },
     /// Print a version [default: the latest]
-    Show {
-        #[command(flatten)]
-        asset: Versioned,
-        #[arg(short, long, value_parser = ["latest"], conflicts_with = "version")]
-        label: Option<String>,
-    },
+    Show(Chosen),
     /// List the latest version of each, or every version of one
     List {
         #[arg(short, long)]
         name: Option<String>,
         #[arg(long)]
         include_archived: bool,
+        #[arg(long)]
+        archived_only: bool,
+        #[arg(short = 'r', long, value_name = "COUNT")]
+        max_results: Option<usize>,
     },
+    /// Change a version's labels, description, tags or stage [default: the latest]
+    Update(Update),
     /// Hide a version, or all versions, from lists and from @latest
-    Archive(Versioned),
+    Archive(Chosen),
     /// Undo archiving
-    Restore(Versioned),
+    Restore(Chosen),
+}
+
+#[derive(Subcommand)]
+pub enum WithFiles<F: Args> {
+    #[command(flatten)]
+    Common(Command<F>),
+    /// Download a version's files [default: the latest]
+    Download {
+        #[command(flatten)]
+        asset: Chosen,
+        /// Gets a folder with the asset's name
+        #[arg(short = 'p', long, default_value = ".", value_name = "DIR")]
+        download_path: PathBuf,
+    },
 }
 
 #[derive(Args)]
-pub struct Versioned {
+pub struct Chosen {
     #[arg(short, long)]
     name: String,
     #[arg(short, long)]
     version: Option<String>,
-}
-
-pub trait KindFlags: Args {
-    const KINDS: (Kind, AssetKind);
-    /// The field that lists show beside the name.
-    const COLUMN: &str;
-
-    fn flags(&self) -> anyhow::Result<Vec<Flag<'static>>>;
+    /// `latest`, or one that `update` has given
+    #[arg(short, long, conflicts_with = "version")]
+    label: Option<String>,
 }
 
 #[derive(Args)]
-pub struct EnvironmentFlags {
+pub struct Update {
+    #[command(flatten)]
+    asset: Chosen,
+    /// Lets jobs name this version as NAME@LABEL. It is taken from any other version
+    #[arg(long, value_name = "LABEL", num_args = 1..)]
+    add_label: Vec<String>,
+    #[arg(long, value_name = "LABEL", num_args = 1..)]
+    remove_label: Vec<String>,
+    /// description=TEXT, stage=NAME or tags.KEY=VALUE
+    #[arg(long, value_name = "KEY=VALUE", num_args = 1..)]
+    set: Vec<String>,
+    /// tags.KEY
+    #[arg(long, value_name = "KEY", num_args = 1..)]
+    remove: Vec<String>,
     #[arg(short, long)]
-    image: Option<String>,
-    #[arg(short, long)]
-    conda_file: Option<PathBuf>,
-    /// A folder with a Dockerfile
-    #[arg(short, long)]
-    build_context: Option<PathBuf>,
-    /// Within the build context [default: Dockerfile]
-    #[arg(long)]
-    dockerfile_path: Option<String>,
+    stage: Option<String>,
 }
 
-impl KindFlags for EnvironmentFlags {
-    const KINDS: (Kind, AssetKind) = (Kind::Environment, AssetKind::Environment);
-    const COLUMN: &str = "image";
-
-    fn flags(&self) -> anyhow::Result<Vec<Flag<'static>>> {
-        Ok(vec![
-            ("--image", "image", self.image.clone()),
-            ("--conda-file", "conda_file", path_flag(self.conda_file.as_ref())?),
-            ("--build-context", "build.path", path_flag(self.build_context.as_ref())?),
-            ("--dockerfile-path", "build.dockerfile_path", self.dockerfile_path.clone()),
-        ])
+impl Chosen {
+    fn reference(self) -> AssetRef {
+        let label = self.label.filter(|label| label != "latest").unwrap_or_default();
+        AssetRef { name: self.name, version: self.version.unwrap_or_default(), label }
     }
-}
 
-#[derive(Args)]
-pub struct DataFlags {
-    /// A local file or folder
-    #[arg(short, long)]
-    path: Option<PathBuf>,
-    /// uri_file, uri_folder or mltable [default: uri_folder]
-    #[arg(short = 't', long = "type", value_name = "TYPE")]
-    data_type: Option<String>,
-}
-
-impl KindFlags for DataFlags {
-    const KINDS: (Kind, AssetKind) = (Kind::Data, AssetKind::Data);
-    const COLUMN: &str = "type";
-
-    fn flags(&self) -> anyhow::Result<Vec<Flag<'static>>> {
-        Ok(vec![("--path", "path", path_flag(self.path.as_ref())?), ("--type", "type", self.data_type.clone())])
+    async fn get<F: KindFlags>(self, context: &Context) -> anyhow::Result<Asset> {
+        let request = GetAssetRequest {
+            workspace: context.workspace.clone(),
+            kind: F::KINDS.1.into(),
+            asset: Some(self.reference()),
+        };
+        Ok(context.connect().await?.assets().get_asset(request).await?.into_inner())
     }
 }
 
 pub async fn run<F: KindFlags>(context: &Context, command: Command<F>) -> Exit {
     let (workspace, kind) = (context.workspace.clone(), F::KINDS.1.into());
     let restore = matches!(command, Command::Restore(_));
-    match command {
-        Command::Create { file, name, version, description, flags, overrides } => {
+    let asset = match command {
+        Command::Create { file, name, version, description, flags, tags, overrides } => {
             let common = vec![
                 ("--name", "name", name),
                 ("--version", "version", version),
                 ("--description", "description", description),
             ];
-            let document = overrides.load(file.as_deref(), &[common, flags.flags()?].concat(), F::KINDS.0)?;
+            let document = overrides.load(file.as_deref(), &[common, flags.flags()?].concat(), &tags, F::KINDS.0)?;
             let Definition::Asset(asset) = document.definition else { unreachable!("it was validated as an asset") };
-            let asset = documents::create_asset(context, *asset).await?.asset.unwrap_or_default();
-            context.output.print(json::asset(&asset), table::fields)?;
+            documents::create_asset(context, *asset).await?.asset.unwrap_or_default()
         }
-        Command::Show { asset: Versioned { name, version }, .. } => {
-            let request = GetAssetRequest {
+        Command::Show(chosen) => chosen.get::<F>(context).await?,
+        Command::Update(update) => {
+            let request = UpdateAssetRequest { workspace, kind, ..update.into_request()? };
+            context.connect().await?.assets().update_asset(request).await?.into_inner()
+        }
+        Command::List { name, include_archived, archived_only, max_results } => {
+            let request = ListAssetsRequest {
                 workspace,
                 kind,
-                asset: Some(AssetRef { name, version: version.unwrap_or_default() }),
+                name: name.unwrap_or_default(),
+                include_archived: include_archived || archived_only,
             };
-            context.output.print(
-                json::asset(context.connect().await?.assets().get_asset(request).await?.get_ref()),
-                table::fields,
-            )?;
-        }
-        Command::List { name, include_archived } => {
-            let request = ListAssetsRequest { workspace, kind, name: name.unwrap_or_default(), include_archived };
             let assets = context.connect().await?.assets().list_assets(request).await?.into_inner().assets;
-            context.output.print(assets.iter().map(json::asset).collect(), |all| {
-                table::rows(all, &["name", "version", F::COLUMN, "created_at"])
-            })?;
+            let listed =
+                assets.iter().filter(|asset| asset.archived || !archived_only).take(max_results.unwrap_or(usize::MAX));
+            let columns = ["name", "version", "labels", F::COLUMN, "created_at"];
+            return context.output.print(listed.map(json::asset).collect(), |all| table::rows(all, &columns)).and(DONE);
         }
-        Command::Archive(Versioned { name, version }) | Command::Restore(Versioned { name, version }) => {
+        Command::Archive(chosen) | Command::Restore(chosen) => {
+            let name = chosen.name.clone();
+            let version =
+                if chosen.label.is_some() { Some(chosen.get::<F>(context).await?.version) } else { chosen.version };
             let which =
                 version.as_ref().map_or(format!("every version of {name}"), |version| format!("{name}:{version}"));
             let request = ArchiveAssetRequest { workspace, kind, name, version: version.unwrap_or_default(), restore };
             context.connect().await?.assets().archive_asset(request).await?;
             terminal::step(if restore { "Restored" } else { "Archived" }, which);
+            return DONE;
         }
+    };
+    context.output.print(json::asset(&asset), table::fields).and(DONE)
+}
+
+pub async fn run_with_files<F: KindFlags>(context: &Context, command: WithFiles<F>) -> Exit {
+    let (asset, folder) = match command {
+        WithFiles::Common(command) => return run(context, command).await,
+        WithFiles::Download { asset, download_path } => (asset.get::<F>(context).await?, download_path),
+    };
+    let content = asset.data().and_then(|data| data.content.clone()).unwrap_or_default();
+    if let Some(external) = content.external() {
+        let message =
+            format!("{}:{} is at {}, and not kept by the scheduler", asset.name, asset.version, external.shown());
+        return Err(refused(message, "copy it from there"));
     }
-    DONE
+    download::manifest(context, content.manifest(), &folder.join(&asset.name)).await.and(DONE)
+}
+
+impl Update {
+    fn into_request(self) -> anyhow::Result<UpdateAssetRequest> {
+        let fixed = |key: &str| {
+            bad_input(
+                format!("`{key}` cannot be changed"),
+                "description, stage and tags.KEY can; other changes need a new version",
+            )
+        };
+        let mut request = UpdateAssetRequest {
+            asset: Some(self.asset.reference()),
+            add_labels: self.add_label,
+            remove_labels: self.remove_label,
+            stage: self.stage,
+            ..UpdateAssetRequest::default()
+        };
+        for assignment in &self.set {
+            let unassigned =
+                || bad_input(format!("`{assignment}` has no `=`"), "write it as in `--set tags.team=vision`");
+            match assignment.split_once('=').ok_or_else(unassigned)? {
+                ("description", text) => request.description = Some(text.into()),
+                ("stage", stage) => request.stage = Some(stage.into()),
+                (key, value) => drop(
+                    request.set_tags.insert(key.strip_prefix("tags.").ok_or_else(|| fixed(key))?.into(), value.into()),
+                ),
+            }
+        }
+        for key in &self.remove {
+            request.remove_tags.push(key.strip_prefix("tags.").ok_or_else(|| fixed(key))?.into());
+        }
+        Ok(request)
+    }
 }

@@ -1,41 +1,93 @@
 //! `runyard compute`.
 
-use std::path::PathBuf;
-
 use clap::{Args, Subcommand};
 use runyard_proto::{
-    Compute, ComputeSpec, DeleteComputeRequest, GetComputeRequest, ListComputesRequest, ListNodesRequest,
-    PutComputeRequest,
+    DeleteComputeRequest, DrainNodeRequest, GetComputeRequest, ListComputesRequest, ListNodesRequest, ListSizesRequest,
+    Place, PutComputeRequest, RemoveNodeRequest,
 };
-use runyard_spec::{Definition, Kind};
-use serde_json::Value;
 
-use super::{DONE, Exit};
+use super::{
+    DONE, Exit, attach,
+    compute_flags::{Described, Description, warn_of_changes},
+    detach, instance, join_token, pages, prepare,
+};
 use crate::{
     connect::Context,
-    documents::{Flag, Overrides},
-    error::bad_input,
+    error::refused,
     output::{json, table},
     terminal,
 };
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Create a cluster from a file or from flags. One that exists is made to match
+    /// Create a cluster, an instance, or a pool for your own machines, from a file or from flags. One that exists is made to match
     Create(Description),
-    /// Change a cluster's limits
+    /// Change a compute. What no flag names stays as it is, whatever the defaults below
     Update(Description),
     /// Print a compute, with its nodes counted by state
     Show(Named),
     /// List computes
-    List,
+    List {
+        /// amlcompute, computeinstance or attached [default: all]
+        #[arg(short = 't', long = "type", value_name = "TYPE")]
+        compute_type: Option<String>,
+    },
+    /// List the VM sizes that are known by name, with their CPUs, memory and GPUs
+    ListSizes {
+        /// Accepted as in `az ml`, and ignored
+        #[arg(short, long, alias = "type", short_alias = 't', hide = true)]
+        location: Vec<String>,
+    },
+    /// Start an instance
+    Start(Named),
+    /// Stop an instance, and release its node. Its home folder stays
+    Stop(instance::Stopping),
+    /// Stop an instance, and start it again
+    Restart(instance::Stopping),
+    /// Open an instance's JupyterLab
+    Open {
+        #[command(flatten)]
+        instance: Named,
+        /// Print the link, and open nothing. It signs in one browser, within ten minutes
+        #[arg(long)]
+        print_url: bool,
+    },
+    /// Open a shell in an instance, or run one command there. It is also a ProxyCommand for ssh
+    ConnectSsh {
+        #[command(flatten)]
+        instance: Named,
+        #[command(flatten)]
+        visit: crate::shell::Arguments,
+    },
+    /// Build a job's environment on a compute, as a run, so that the job will start at once
+    Prepare(prepare::Prepare),
+    /// Print whether a job's environment has been built on a compute
+    IsPrepared(prepare::Arguments),
     /// List the nodes that a compute has now
     ListNodes(Named),
+    /// Print the token with which machines join an attached compute
+    JoinToken(join_token::Arguments),
+    /// Make machines nodes over SSH: check each, install its agent, and wait until it is ready
+    Attach(attach::Arguments),
+    /// Wait for a machine's runs, and then remove it and all that was installed on it
+    Detach(detach::Arguments),
+    /// Let a node finish its runs, and give it no others
+    Drain(NamedNode),
+    /// Give a drained node work again
+    Resume(NamedNode),
+    /// Revoke an attached node's credential. Its agent clears its folder, and exits
+    RemoveNode {
+        #[command(flatten)]
+        node: NamedNode,
+        /// Also if it has runs, which are retried elsewhere
+        #[arg(long)]
+        force: bool,
+    },
     /// Release a compute's nodes, and delete it
     Delete {
         #[command(flatten)]
         compute: Named,
-        /// Accepted as in `az ml`. There is no prompt, since a compute with live runs is refused
+        /// Needed for an instance, whose home folder goes with it
         #[arg(short, long)]
         yes: bool,
     },
@@ -49,66 +101,86 @@ pub struct Named {
 }
 
 #[derive(Args)]
-pub struct Description {
+pub struct NamedNode {
+    /// The compute's name
     #[arg(short, long)]
-    file: Option<PathBuf>,
-    #[arg(short, long, required_unless_present = "file")]
-    name: Option<String>,
-    /// [default: amlcompute]
-    #[arg(short = 't', long = "type", value_name = "TYPE")]
-    compute_type: Option<String>,
-    /// An Azure VM size, or `machine` [default: Standard_DS3_v2]
+    name: String,
     #[arg(long)]
-    size: Option<String>,
-    /// [default: 0]
-    #[arg(long, value_name = "COUNT")]
-    min_instances: Option<u32>,
-    /// [default: 4]
-    #[arg(long, value_name = "COUNT")]
-    max_instances: Option<u32>,
-    /// [default: 120]
-    #[arg(long, value_name = "SECONDS")]
-    idle_time_before_scale_down: Option<u64>,
-    /// dedicated or low_priority
-    #[arg(long)]
-    tier: Option<String>,
-    #[arg(long)]
-    description: Option<String>,
-    #[command(flatten)]
-    overrides: Overrides,
+    node: String,
 }
 
 pub async fn run(context: &Context, command: Command) -> Exit {
     let computes = async || anyhow::Ok(context.connect().await?.computes());
+    let (resume, start) = (matches!(command, Command::Resume(_)), matches!(command, Command::Restart(_)));
     let spec = match command {
+        Command::Start(Named { name }) => return instance::start(context, name).await,
+        Command::Stop(stopping) | Command::Restart(stopping) => return instance::stop(context, stopping, start).await,
+        Command::Open { instance, print_url } => return pages::open_instance(context, instance.name, print_url).await,
+        Command::ConnectSsh { instance, visit } => {
+            return crate::shell::run(context, Place { instance: instance.name, ..Place::default() }, visit).await;
+        }
         Command::Create(description) => {
-            let spec = description.load(&[])?;
+            let spec = match description.load(&[])? {
+                Described::Compute(spec) => *spec,
+                Described::Instance(new) => return instance::print(context, instance::put(context, *new).await?).await,
+            };
             if let Ok(existing) = computes().await?.get_compute(GetComputeRequest { name: spec.name.clone() }).await {
-                warn_of_changes(existing.into_inner().spec.unwrap_or_default(), spec.clone());
+                let existing = existing.into_inner().spec.unwrap_or_default();
+                if existing.is_attached() != spec.is_attached() {
+                    let kind = existing.type_name();
+                    let hint = format!("give `--type {kind}`, delete it first, or use another name");
+                    return Err(refused(format!("{} exists, and its type is {kind}", spec.name), hint));
+                }
+                warn_of_changes(existing, spec.clone());
             }
             spec
         }
         Command::Update(description) => {
-            let name = description.name.clone().map_or_else(|| description.load(&[]).map(|spec| spec.name), Ok)?;
+            let name = description.name.clone().map_or_else(|| description.load(&[]).map(Described::name), Ok)?;
+            if let Some(current) = instance::find(context, &name).await? {
+                return instance::print(context, instance::put(context, description.change_instance(current)?).await?)
+                    .await;
+            }
             let current = computes().await?.get_compute(GetComputeRequest { name }).await?.into_inner();
             description.change(current.spec.unwrap_or_default())?
         }
         Command::Show(Named { name }) => {
+            if let Ok(Some(found)) = instance::find(context, &name).await {
+                return instance::print(context, found).await;
+            }
             context.output.print(
                 json::compute(computes().await?.get_compute(GetComputeRequest { name }).await?.get_ref()),
                 table::fields,
             )?;
             return DONE;
         }
-        Command::List => {
+        Command::ListSizes { .. } => {
+            let sizes = computes().await?.list_sizes(ListSizesRequest {}).await?.into_inner().sizes;
+            let columns = ["name", "cpus", "memory", "gpus", "gpu_model"];
+            return context
+                .output
+                .print(sizes.iter().map(json::size).collect(), |all| table::rows(all, &columns))
+                .and(DONE);
+        }
+        Command::Prepare(arguments) => return prepare::prepare(context, arguments).await,
+        Command::IsPrepared(arguments) => return prepare::is_prepared(context, arguments).await,
+        Command::List { compute_type } => {
             let listed = computes().await?.list_computes(ListComputesRequest {}).await?.into_inner().computes;
-            let columns = ["name", "size", "node_count", "min_instances", "max_instances", "queued_runs"];
-            context.output.print(listed.iter().map(json::compute).collect(), |all| table::rows(all, &columns))?;
+            let is_wanted = |compute: &serde_json::Value| {
+                compute_type.as_ref().is_none_or(|of| compute["type"] == of.to_lowercase())
+            };
+            let mut columns =
+                vec!["name", "type", "size", "node_count", "min_instances", "max_instances", "queued_runs"];
+            let mut shown: Vec<_> = listed.iter().map(json::compute).filter(is_wanted).collect();
+            if instance::add_states(context, &mut shown).await {
+                columns.push("state");
+            }
+            context.output.print(shown.into(), |all| table::rows(all, &columns))?;
             return DONE;
         }
         Command::ListNodes(Named { name }) => {
             let nodes = computes().await?.list_nodes(ListNodesRequest { compute: name }).await?.into_inner().nodes;
-            let columns = ["name", "state", "cpus", "memory", "gpus", "runtime", "runs", "reason"];
+            let columns = ["name", "host", "state", "cpus", "memory", "gpus", "runtime", "runs", "reason"];
             context.output.print(nodes.iter().map(json::node).collect(), |all| table::rows(all, &columns))?;
             for node in nodes.iter().filter(|_| context.output.is_for_a_person()) {
                 node.machine
@@ -118,78 +190,37 @@ pub async fn run(context: &Context, command: Command) -> Exit {
             }
             return DONE;
         }
-        Command::Delete { compute: Named { name }, .. } => {
-            computes().await?.delete_compute(DeleteComputeRequest { name: name.clone() }).await?;
+        Command::JoinToken(arguments) => return join_token::run(context, arguments).await,
+        Command::Attach(arguments) => return attach::run(context, arguments).await,
+        Command::Detach(arguments) => return detach::run(context, arguments).await,
+        Command::Drain(NamedNode { name, node }) | Command::Resume(NamedNode { name, node }) => {
+            computes().await?.drain_node(DrainNodeRequest { compute: name, node: node.clone(), resume }).await?;
+            terminal::step(if resume { "Resumed" } else { "Draining" }, format!("node {node}"));
+            return DONE;
+        }
+        Command::RemoveNode { node: NamedNode { name, node }, force } => {
+            computes()
+                .await?
+                .remove_node(RemoveNodeRequest { compute: name.clone(), node: node.clone(), force })
+                .await?;
+            terminal::step("Removed", format!("node {node} from {name}"));
+            return DONE;
+        }
+        Command::Delete { compute: Named { name }, yes } => {
+            match instance::find(context, &name).await? {
+                Some(_) => instance::delete(context, &name, yes).await?,
+                None => drop(computes().await?.delete_compute(DeleteComputeRequest { name: name.clone() }).await?),
+            }
             terminal::step("Deleted", format!("compute {name}"));
             return DONE;
         }
     };
-    let compute = computes().await?.put_compute(PutComputeRequest { compute: Some(spec) }).await?;
+    let (name, hosts) = (spec.name.clone(), spec.hosts.clone());
+    let mut compute = computes().await?.put_compute(PutComputeRequest { compute: Some(spec) }).await?;
+    if let Some(actual) = compute.get_ref().spec.as_ref().filter(|_| !hosts.is_empty()) {
+        attach::attach_missing(&context.connect().await?, hosts, actual).await?;
+        compute = computes().await?.get_compute(GetComputeRequest { name }).await?;
+    }
     context.output.print(json::compute(compute.get_ref()), table::fields)?;
     DONE
-}
-
-/// By their keys in a file.
-fn settings(spec: ComputeSpec) -> [(&'static str, Option<String>); 7] {
-    let shown = json::compute(&Compute { spec: Some(spec), ..Compute::default() });
-    let text = |value: &Value| value.as_str().map(Into::into).or((!value.is_null()).then(|| value.to_string()));
-    [
-        "size",
-        "min_instances",
-        "max_instances",
-        "idle_time_before_scale_down",
-        "tier",
-        "allow_host_environment",
-        "description",
-    ]
-    .map(|key| (key, text(&shown[key])))
-}
-
-/// As in Azure, creating a compute that exists resets what is not given, which should not pass unseen.
-fn warn_of_changes(old: ComputeSpec, new: ComputeSpec) {
-    let name = new.name.clone();
-    for ((key, old), (_, new)) in settings(old).into_iter().zip(settings(new)).filter(|(old, new)| old != new) {
-        let [old, new] = [old, new].map(|value| value.unwrap_or("nothing".into()));
-        terminal::warn(format!("{name} exists, and its {key} changes from {old} to {new}"));
-    }
-}
-
-impl Description {
-    /// `beneath` holds values that the flags override.
-    fn load(&self, beneath: &[Flag]) -> anyhow::Result<ComputeSpec> {
-        let flags = [
-            ("--name", "name", self.name.clone()),
-            ("--type", "type", self.compute_type.clone().or(self.file.is_none().then(|| "amlcompute".into()))),
-            ("--size", "size", self.size.clone()),
-            ("--min-instances", "min_instances", self.min_instances.map(|count| count.to_string())),
-            ("--max-instances", "max_instances", self.max_instances.map(|count| count.to_string())),
-            (
-                "--idle-time-before-scale-down",
-                "idle_time_before_scale_down",
-                self.idle_time_before_scale_down.map(|seconds| seconds.to_string()),
-            ),
-            ("--tier", "tier", self.tier.clone()),
-            ("--description", "description", self.description.clone()),
-        ];
-        match self.overrides.load(self.file.as_deref(), &[beneath, &flags].concat(), Kind::Compute)?.definition {
-            Definition::Compute(spec) => Ok(spec),
-            _ => unreachable!("it was validated as a compute"),
-        }
-    }
-
-    /// A file describes the whole compute. Flags change only what they name.
-    fn change(&self, current: ComputeSpec) -> anyhow::Result<ComputeSpec> {
-        let kept = settings(current.clone())
-            .map(|(key, value)| ("the compute as it is", key, value.filter(|_| self.file.is_none())));
-        let mut changed = self.load(&kept)?;
-        if changed.name != current.name {
-            return Err(bad_input("a compute's name cannot change", "create another compute"));
-        }
-        if self.file.is_none() {
-            changed.provider =
-                Some(changed.provider).filter(|provider| !provider.is_empty()).unwrap_or(current.provider);
-            changed.tags = current.tags.into_iter().chain(changed.tags).collect();
-        }
-        Ok(changed)
-    }
 }

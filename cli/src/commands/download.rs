@@ -1,4 +1,4 @@
-//! `runyard job download`.
+//! Downloading a run's files, or an asset's.
 
 use std::{
     collections::BTreeMap,
@@ -10,10 +10,10 @@ use std::{
 use anyhow::{Context as _, ensure};
 use clap::Args;
 use runyard_client::{BlobSink, download_blobs};
-use runyard_proto::{RunFile, blob, run_file::Source, text};
+use runyard_proto::{File, RunFile, blob, run_file::Source, text};
 
 use super::results::{self, NamedAttempt};
-use crate::{connect::Context, error::refused, interrupt, terminal};
+use crate::{connect::Context, error::refused, interrupt, output::json, terminal};
 
 #[derive(Args)]
 pub struct Arguments {
@@ -28,23 +28,49 @@ pub struct Arguments {
     /// Only this named output
     #[arg(long, value_name = "NAME")]
     output_name: Option<String>,
+    /// Only this file, as `job files` names it
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["all", "output_name"])]
+    only: Option<String>,
 }
 
 pub async fn run(context: &Context, arguments: Arguments) -> anyhow::Result<()> {
-    let Arguments { of, download_path: root, all, output_name } = arguments;
+    let Arguments { of, download_path: root, all, output_name, only } = arguments;
     let mut files = results::files(context, &of.name, of.number()).await?;
-    files.retain(|file| all || file.output == output_name.as_deref().unwrap_or_default());
-    if let Some(output) = output_name.filter(|_| files.is_empty()) {
-        return Err(refused(
-            format!("{} has no files in an output named {output}", of.name),
-            format!("see `runyard job files -n {}`", of.name),
-        ));
+    files.retain(|file| match &only {
+        Some(path) => json::file(file)["path"] == **path,
+        None => all || file.output == output_name.as_deref().unwrap_or_default(),
+    });
+    let wanted =
+        only.map(|path| format!("file {path}")).or(output_name.map(|it| format!("files in an output named {it}")));
+    if let Some(wanted) = wanted.filter(|_| files.is_empty()) {
+        return Err(refused(format!("{} has no {wanted}", of.name), format!("see `runyard job files -n {}`", of.name)));
     }
-    create_folder(&root)?;
+    for file in &mut files {
+        let folder = if file.output.is_empty() { "artifacts".into() } else { format!("named-outputs/{}", file.output) };
+        file.path = format!("{folder}/{}", file.path);
+    }
+    save(context, &files, &root).await
+}
+
+pub async fn manifest(context: &Context, hash: &str, root: &Path) -> anyhow::Result<()> {
+    let manifest = runyard_client::download_manifest(&context.connect().await?, hash).await?;
+    manifest.empty_folders.iter().try_for_each(|folder| create_folder(&root.join(folder)))?;
+    let as_run_file = |File { path, size, hash, executable }| RunFile {
+        path,
+        size,
+        executable,
+        source: Some(Source::Hash(hash)),
+        ..<_>::default()
+    };
+    save(context, &manifest.files.into_iter().map(as_run_file).collect::<Vec<_>>(), root).await
+}
+
+async fn save(context: &Context, files: &[RunFile], root: &Path) -> anyhow::Result<()> {
+    create_folder(root)?;
     // Files with equal content are downloaded once.
     let mut targets = BTreeMap::<_, (u64, Vec<_>)>::new();
-    for file in &files {
-        let path = target(&root, file)?;
+    for file in files {
+        let path = target(root, file)?;
         match &file.source {
             Some(Source::Hash(hash)) => {
                 targets.entry(hash.clone()).or_insert((file.size, Vec::new())).1.push((path, file.executable))
@@ -67,7 +93,7 @@ pub async fn run(context: &Context, arguments: Arguments) -> anyhow::Result<()> 
         }
         Ok(())
     });
-    let staging = tempfile::Builder::new().prefix(".runyard-partial-").tempdir_in(&root)?;
+    let staging = tempfile::Builder::new().prefix(".runyard-partial-").tempdir_in(root)?;
     interrupt::note_download(staging.path());
     download_blobs(&context.connect().await?, &blobs, staging.path(), place, terminal::transfer("downloading".into()))
         .await?;
@@ -78,9 +104,8 @@ pub async fn run(context: &Context, arguments: Arguments) -> anyhow::Result<()> 
 
 /// Its folder is created.
 fn target(root: &Path, file: &RunFile) -> anyhow::Result<PathBuf> {
-    let folder = if file.output.is_empty() { "artifacts".into() } else { format!("named-outputs/{}", file.output) };
-    let relative = format!("{folder}/{}", file.path);
-    ensure!(blob::is_contained_path(&relative), "the scheduler named a file outside the run: {relative:?}");
+    let relative = &file.path;
+    ensure!(blob::is_contained_path(relative), "the scheduler named a file outside the run: {relative:?}");
     let path = root.join(relative);
     create_folder(path.parent().unwrap_or(root)).map(|()| path)
 }

@@ -1,9 +1,13 @@
 //! Reading what a run has produced: its log, its metrics and the list of its files.
 
-use std::io::{self, IsTerminal, Write};
+use std::{
+    cell::{Cell, RefCell},
+    io::{self, IsTerminal, Write},
+};
 
 use clap::Args;
 use futures::TryStreamExt;
+use runyard_client::Connection;
 use runyard_proto::{
     FollowRunRequest, GetRunRequest, ListRunFilesRequest, LogPosition, LogStream, ReadLogRequest, ReadMetricsRequest,
     RunFile, text,
@@ -37,6 +41,7 @@ pub struct Logs {
     /// Only this many lines from the end
     #[arg(long, value_name = "LINES")]
     tail: Option<u64>,
+    /// Of a distributed job, the process whose output it is
     #[arg(long, default_value_t = 0)]
     rank: u32,
 }
@@ -60,6 +65,7 @@ pub async fn logs(context: &Context, arguments: Logs) -> anyhow::Result<()> {
             skip_build_log: true,
             first_attempt: end.attempt,
             resume: vec![end],
+            rank,
             ..<_>::default()
         };
         follow::follow(context, request, &Display::log_alone()).await?;
@@ -78,16 +84,24 @@ pub async fn copy_log(
     tail_lines: Option<u64>,
     to: &mut impl Write,
 ) -> anyhow::Result<LogPosition> {
-    let LogPosition { run: name, attempt, rank, stream, .. } = log.clone();
-    let request = ReadLogRequest { workspace: context.workspace.clone(), name, attempt, rank, stream, tail_lines };
-    let (mut chunks, mut end) = (context.connect().await?.runs().read_log(request).await?.into_inner(), log);
-    while let Some(chunk) = chunks.message().await? {
-        to.write_all(&chunk.data)?;
-        end = chunk.position.unwrap_or_default();
-        end.offset += chunk.data.len() as u64;
-    }
-    to.flush()?;
-    Ok(end)
+    let (to, end, has_begun) = (RefCell::new(to), RefCell::new(log), Cell::new(false));
+    let copy_rest = async |connection: Connection| {
+        let LogPosition { run: name, attempt, rank, stream, offset } = end.borrow().clone();
+        let (workspace, tail_lines) = (context.workspace.clone(), tail_lines.filter(|_| !has_begun.get()));
+        let request = ReadLogRequest { workspace, name, attempt, rank, stream, tail_lines, offset, ..<_>::default() };
+        let mut chunks = connection.runs().read_log(request).await?.into_inner();
+        context.is_committed.set(true);
+        while let Some(chunk) = chunks.message().await? {
+            to.borrow_mut().write_all(&chunk.data)?;
+            let start = chunk.position.unwrap_or_default();
+            end.replace(LogPosition { offset: start.offset + chunk.data.len() as u64, ..start });
+            has_begun.set(true);
+        }
+        Ok(())
+    };
+    context.patiently(|| end.borrow().offset, copy_rest).await?;
+    to.into_inner().flush()?;
+    Ok(end.into_inner())
 }
 
 pub async fn metrics(context: &Context, name: &str, attempt: u32, system: bool) -> anyhow::Result<Value> {
@@ -101,7 +115,17 @@ pub async fn metrics(context: &Context, name: &str, attempt: u32, system: bool) 
     Ok(all.into())
 }
 
-pub async fn files(context: &Context, name: &str, attempt: u32) -> anyhow::Result<Vec<RunFile>> {
+pub async fn stream_files(context: &Context, name: &str, attempt: u32) -> anyhow::Result<tonic::Streaming<RunFile>> {
     let request = ListRunFilesRequest { workspace: context.workspace.clone(), name: name.into(), attempt };
-    Ok(context.connect().await?.runs().list_run_files(request).await?.into_inner().try_collect().await?)
+    Ok(context.connect().await?.runs().list_run_files(request).await?.into_inner())
+}
+
+pub async fn files(context: &Context, name: &str, attempt: u32) -> anyhow::Result<Vec<RunFile>> {
+    Ok(stream_files(context, name, attempt).await?.try_collect().await?)
+}
+
+impl Logs {
+    pub fn tail_of(name: String, lines: u64) -> Self {
+        Self { of: NamedAttempt { name, attempt: None }, follow: false, tail: Some(lines), rank: 0 }
+    }
 }

@@ -4,12 +4,15 @@ use std::path::{Path, PathBuf};
 
 use clap::Args;
 use console::style;
-use runyard_proto::{ComputeSpec, FollowRunRequest, GetComputeRequest, PutComputeRequest, Run, SubmitRunRequest, text};
+use runyard_proto::{
+    ComputeSpec, Datastore, DatastoreType, FollowRunRequest, GetComputeRequest, GetDatastoreRequest, PutComputeRequest,
+    PutDatastoreRequest, PutWorkspaceRequest, Run, RunStatus, SubmitRunRequest, text,
+};
 use runyard_spec::Definition;
 use serde_json::Value;
 use tonic::Code;
 
-use super::{Exit, results};
+use super::{Exit, instance, results, rollout};
 use crate::{
     connect::Context,
     documents::{self, Overrides},
@@ -25,19 +28,29 @@ pub struct Arguments {
     /// YAML files of any kind, or folders with such files at their top
     #[arg(required_unless_present = "set", value_name = "PATH")]
     paths: Vec<PathBuf>,
+    /// Resolve the environments afresh, as in `job create`
+    #[arg(long)]
+    rebuild: bool,
     #[command(flatten)]
     overrides: Overrides,
 }
 
-pub async fn run(context: &Context, Arguments { mut paths, mut overrides }: Arguments) -> Exit {
+pub async fn run(context: &Context, Arguments { mut paths, rebuild, mut overrides }: Arguments) -> Exit {
     // `--set` takes several values, and so also the paths that follow it.
     paths.extend(
         overrides.set.extract_if(.., |value| !value.contains('=') && Path::new(value).exists()).map(PathBuf::from),
     );
-    let mut requests = Vec::new();
+    let (mut requests, mut endpoints, mut deployments) = (Vec::new(), Vec::new(), Vec::new());
     for document in project::load(&paths, &overrides)? {
+        let document = documents::complete(context, document).await?;
         match document.definition {
+            Definition::Schedule(schedule) => {
+                terminal::step("Scheduled", super::schedule::put(context, *schedule).await?.name)
+            }
             Definition::Compute(spec) => get_or_create_compute(context, spec).await?,
+            Definition::Instance(new) => instance::get_or_create(context, *new).await?,
+            Definition::Endpoint(endpoint) => endpoints.push(*endpoint),
+            Definition::Deployment(deployment) => deployments.push(*deployment),
             Definition::Asset(asset) => {
                 let reply = documents::create_asset(context, *asset).await?;
                 let asset = reply.asset.unwrap_or_default();
@@ -46,7 +59,21 @@ pub async fn run(context: &Context, Arguments { mut paths, mut overrides }: Argu
                     format!("{} {}:{}", asset.kind().name(), asset.name, asset.version),
                 );
             }
-            Definition::Job(job) => requests.push(documents::prepare(context, *job, &document.warnings).await?),
+            Definition::Workspace(workspace) => {
+                terminal::step("Created", format!("workspace {}; `-w` selects it", workspace.name));
+                context
+                    .connect()
+                    .await?
+                    .workspaces()
+                    .put_workspace(PutWorkspaceRequest { workspace: Some(workspace) })
+                    .await?;
+            }
+            Definition::Datastore(datastore) => get_or_create_datastore(context, datastore).await?,
+            Definition::CheckedOnly { .. } => unreachable!("it was refused as unsupported"),
+            Definition::Job(job) => {
+                requests
+                    .push(SubmitRunRequest { rebuild, ..documents::prepare(context, *job, &document.warnings).await? });
+            }
         }
     }
     // If one would be refused, none is submitted. The first needs no trial, since nothing comes before it.
@@ -72,13 +99,19 @@ pub async fn run(context: &Context, Arguments { mut paths, mut overrides }: Argu
     let mut all = Vec::new();
     for run in &ended {
         let mut shown = json::run(run);
-        shown["metrics"] = results::metrics(context, &run.name, 0, false).await?;
-        shown["files"] = results::files(context, &run.name, 0).await?.iter().map(json::file).collect();
+        shown["metrics"] =
+            context.patiently(|| 0, async |_| results::metrics(context, &run.name, 0, false).await).await?;
+        let files = context.patiently(|| 0, async |_| results::files(context, &run.name, 0).await).await?;
+        shown["files"] = files.iter().map(json::file).collect();
         all.push(shown);
     }
     context
         .output
         .print(all.into(), |all| all.as_array().into_iter().flatten().map(summarize).collect::<Vec<_>>().join("\n"))?;
+    // They come last, since they may serve what the jobs have trained.
+    if ended.iter().all(|run| run.status() == RunStatus::Completed) {
+        rollout::set_up(context, endpoints, deployments).await?;
+    }
     Ok(follow::exit_code(&ended))
 }
 
@@ -92,15 +125,17 @@ async fn get_or_create_compute(context: &Context, spec: ComputeSpec) -> anyhow::
         found => ("Found", found?),
     };
     let actual = compute.into_inner().spec.unwrap_or_default();
-    terminal::step(
-        word,
-        format!(
+    let described = match actual.is_attached() {
+        true => format!("attached compute {}", actual.name),
+        false => format!(
             "cluster {}, of {} to {}",
             actual.name,
             actual.min_instances,
             text::counted(actual.max_instances, "node")
         ),
-    );
+    };
+    terminal::step(word, described);
+    super::attach::attach_missing(&context.connect().await?, spec.hosts.clone(), &actual).await?;
     let policy = |spec: &ComputeSpec| {
         (spec.size.to_lowercase(), spec.min_instances, spec.max_instances, spec.idle_seconds_before_scale_down)
     };
@@ -109,6 +144,28 @@ async fn get_or_create_compute(context: &Context, spec: ComputeSpec) -> anyhow::
             "{} differs from its file, and stays as it is; `runyard compute update -f FILE` changes it",
             spec.name
         ));
+    }
+    Ok(())
+}
+
+/// A file in a repository usually has no credentials, and must not take away those that are stored.
+async fn get_or_create_datastore(context: &Context, datastore: Datastore) -> anyhow::Result<()> {
+    let (mut workspaces, workspace, name) =
+        (context.connect().await?.workspaces(), context.workspace.clone(), datastore.name.clone());
+    let found = match workspaces
+        .get_datastore(GetDatastoreRequest { workspace: workspace.clone(), name: name.clone() })
+        .await
+    {
+        Err(status) if status.code() == Code::NotFound => None,
+        found => Some(found?.into_inner()).filter(|found| found.r#type() != DatastoreType::BuiltIn),
+    };
+    terminal::step(if found.is_some() { "Found" } else { "Created" }, format!("datastore {name}"));
+    match found {
+        None => drop(workspaces.put_datastore(PutDatastoreRequest { workspace, datastore: Some(datastore) }).await?),
+        Some(found) if found.location == datastore.location => {}
+        Some(_) => terminal::warn(format!(
+            "{name} differs from its file, and stays as it is; `runyard datastore create -f FILE` changes it"
+        )),
     }
     Ok(())
 }

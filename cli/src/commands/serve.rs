@@ -8,14 +8,17 @@ use std::{
 };
 
 use anyhow::Context;
-use runyard_scheduler::{Config, Options, Scheduler};
+use runyard_scheduler::{Options, Scheduler, Standing};
 use tokio::net::TcpListener;
 
-use super::{DONE, Exit, daemon};
+use super::{
+    DONE, Exit,
+    claim::{Claim, load_config},
+    daemon,
+};
 use crate::{
-    connect::LOOK_AGAIN,
-    error::{bad_input, refused},
-    home::Home,
+    error::bad_input,
+    home::{Home, Presence},
 };
 
 pub async fn run(listen: Option<String>, personal: bool) -> Exit {
@@ -26,15 +29,15 @@ pub async fn run(listen: Option<String>, personal: bool) -> Exit {
     daemon::start_logging();
     let stop = daemon::stop_signal()?;
     let home = Home::locate()?;
-    home.create()?;
-    let config = Config::load(&home.path().join("config.toml"))
-        .map_err(|error| bad_input(format!("{error:#}"), "docs/configuration.md lists its keys"))?;
-    let mut claim = claim(&home).await?;
-    let listener = match listen {
+    let config = load_config(&home)?;
+    runyard_scheduler::check_home(home.path(), &config).await?;
+    let claim =
+        Claim::take(&home, "end it with `runyard server stop --keep-nodes`, or set another RUNYARD_HOME").await?;
+    let listener = match listen.or(config.listen.clone()) {
         Some(address) => bind_chosen(&address).await?,
         None => bind_as_before(&home).await?,
     };
-    fs::write(home.path().join("port"), listener.local_addr()?.port().to_string())?;
+    let listening = listener.local_addr()?;
     let options = Options {
         home: home.path().into(),
         config,
@@ -46,59 +49,54 @@ pub async fn run(listen: Option<String>, personal: bool) -> Exit {
         personal,
         machine: runyard_agent::machine_capacity()?,
     };
-    let scheduler = Scheduler::start(options, listener).await?;
-    claim.write_all(format!("{}\n", scheduler.url()).as_bytes())?;
-    scheduler.serve(stop).await?;
-    claim.set_len(0)?;
-    DONE
-}
-
-/// Makes this process the home's only scheduler, for as long as the file stays open.
-async fn claim(home: &Home) -> anyhow::Result<fs::File> {
-    let file = fs::File::options()
-        .create(true)
-        .append(true)
-        .open(home.server_file())
-        .with_context(|| format!("cannot write in {}", home.path().display()))?;
-    // A command that is only looking holds the lock for a moment too.
-    for _ in 0..100 {
-        if file.try_lock().is_ok() {
-            file.set_len(0)?;
-            return Ok(file);
-        }
-        tokio::time::sleep(LOOK_AGAIN).await;
+    let scheduler = Scheduler::open(options, listener).await?;
+    if last_address(&home) != Some(listening) {
+        fs::write(home.path().join("listen"), listening.to_string())?;
     }
-    Err(refused(
-        format!("a scheduler is already running for {}", home.path().display()),
-        "end it with `runyard server stop`, or set another RUNYARD_HOME",
-    ))
+    if let Some(cache) = scheduler.local_cache() {
+        tokio::spawn(async move { runyard_agent::engine_stamp::keep_fresh(&cache).await });
+    }
+    let mut standing = scheduler.standing();
+    let announce = async {
+        while standing.changed().await.is_ok() {
+            let Standing { waits_for, addresses, fingerprint, installation } = standing.borrow_and_update().clone();
+            claim.announce(Presence { waits_for, addresses, fingerprint, installation, ..Presence::default() })?;
+        }
+        std::future::pending().await
+    };
+    tokio::select! {
+        served = scheduler.serve(stop) => served.and(DONE),
+        failed = announce => failed,
+    }
 }
 
 async fn bind_chosen(address: &str) -> anyhow::Result<TcpListener> {
     let resolved = tokio::net::lookup_host(address).await.ok().and_then(|mut all| all.next());
-    let resolved: SocketAddr = resolved.ok_or_else(|| {
-        bad_input(format!("`{address}` is not an address and a port"), "write it as in 127.0.0.1:7070")
-    })?;
-    if !resolved.ip().is_loopback() {
-        return Err(bad_input(
-            format!("{resolved} is not on loopback, and this version has no TLS"),
-            "listen on 127.0.0.1, and reach it through an SSH tunnel",
-        ));
-    }
+    let resolved: SocketAddr = resolved
+        .ok_or_else(|| bad_input(format!("`{address}` is not an address and a port"), "write it as in 0.0.0.0:7070"))?;
     TcpListener::bind(resolved).await.with_context(|| format!("cannot listen on {resolved}"))
 }
 
-/// Agents that are still running know the old port.
+fn last_address(home: &Home) -> Option<SocketAddr> {
+    fs::read_to_string(home.path().join("listen")).ok()?.trim().parse().ok()
+}
+
+/// Agents that are still running know the old address.
 async fn bind_as_before(home: &Home) -> anyhow::Result<TcpListener> {
-    let before =
-        fs::read_to_string(home.path().join("port")).ok().and_then(|port| port.trim().parse().ok()).unwrap_or(0);
-    match TcpListener::bind((Ipv4Addr::LOCALHOST, before)).await {
-        Ok(listener) => Ok(listener),
-        Err(error) => {
-            tracing::warn!(port = before, %error, "the last port is taken, so nodes that know only that one will be replaced");
-            TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.context("cannot listen on loopback")
+    if let Some(before) = last_address(home) {
+        match TcpListener::bind(before).await {
+            Ok(listener) => return Ok(listener),
+            Err(error) if !before.ip().is_loopback() => {
+                anyhow::bail!(
+                    "cannot listen on {before} as before: {error}; choose an address with `runyard server --listen`"
+                )
+            }
+            Err(error) => {
+                tracing::warn!(%before, %error, "the last port is taken, and earlier nodes and join tokens know no other")
+            }
         }
     }
+    TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.context("cannot listen on loopback")
 }
 
 fn ensure_token(home: &Home) -> anyhow::Result<String> {

@@ -14,7 +14,7 @@ use crate::{connect::Context, documents::Overrides};
 pub struct Arguments {
     #[arg(short, long)]
     file: PathBuf,
-    /// job, compute, environment or data [default: from $schema, or else from the keys]
+    /// Such as job, component, compute or online_deployment [default: from $schema, or else from the keys]
     #[arg(long)]
     kind: Option<Kind>,
     /// Do not check that code and data paths exist

@@ -11,7 +11,12 @@ use console::style;
 use runyard_proto::{LogPosition, LogStream, Progress, Run, RunStatus, text};
 
 use super::{lines::Lines, start_of};
-use crate::terminal::{self, StatusLine};
+use crate::{
+    output::board,
+    terminal::{self, StatusLine},
+};
+
+const MOST_BOARD_ROWS: usize = 12;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum LogTarget {
@@ -35,8 +40,18 @@ struct State {
     logs: HashMap<LogPosition, (u64, Lines)>,
     /// There while a run waits for something, and never while its command has the screen.
     status_line: Option<StatusLine>,
+    /// A parent's children, which take the place of the status line.
+    board: Vec<String>,
     /// The command's output has stopped in the middle of a line.
     is_mid_line: bool,
+}
+
+impl State {
+    fn show_board(&mut self) {
+        if !self.board.is_empty() && !self.is_mid_line {
+            self.status_line.get_or_insert_with(StatusLine::new).show_lines(&self.board);
+        }
+    }
 }
 
 impl Display {
@@ -62,9 +77,21 @@ impl Display {
                 let _ = self.write_labelled(&run.name, &line);
             }
         }
-        if self.shows_stages {
-            self.show_stage(state, run);
+        if !self.shows_stages {
+            return;
         }
+        let board = board::lines(run, MOST_BOARD_ROWS);
+        if status.is_final() && !board.is_empty() {
+            self.say(state, &format!("\n{}\n", board[1..].join("\n")));
+        }
+        // On a terminal the board has the reason, which begins with its summary and changes with every child.
+        state.board =
+            if status.is_final() || self.is_shared || !io::stderr().is_terminal() { Vec::new() } else { board };
+        match state.board.first_mut() {
+            Some(summary) => *summary = text::printable(&run.reason).replace('\n', " "),
+            None => self.show_stage(state, run),
+        }
+        state.show_board();
     }
 
     /// A new stage gets a line of its own. On a terminal, what changes within a stage is redrawn in place.
@@ -104,11 +131,14 @@ impl Display {
 
     pub fn show_log(&self, followed: &str, position: &LogPosition, data: &[u8]) -> io::Result<()> {
         let state = &mut *self.state.borrow_mut();
-        let is_own_output = position.run == followed && position.stream() != LogStream::System;
+        let is_own_output =
+            position.run == followed && !matches!(position.stream(), LogStream::System | LogStream::Mpi);
         if is_own_output && !self.is_shared {
             state.status_line = None;
             state.is_mid_line = data.last().map_or(state.is_mid_line, |last| *last != b'\n');
-            return self.write(data);
+            self.write(data)?;
+            state.show_board();
+            return Ok(());
         }
         let (shown, lines) = state.logs.entry(start_of(position)).or_default();
         let new = data.get(shown.saturating_sub(position.offset) as usize..).unwrap_or_default();

@@ -5,21 +5,24 @@ mod lines;
 
 use std::{process::ExitCode, time::Duration};
 
-use runyard_proto::{FollowRunRequest, LogPosition, Run, RunStatus, run_event::Event};
+use runyard_proto::{FollowRunRequest, LogPosition, Run, RunStatus, refusal, run_event::Event, text};
 use tonic::Status;
 
 pub use self::display::{Display, LogTarget};
-use crate::{connect::Context, interrupt};
+use crate::{
+    connect::{Context, configured_server},
+    interrupt,
+};
 
-const AWAY: &str = "The scheduler is away. The run goes on, and so will this, from the same byte.
-If the scheduler is this machine's, any other command, such as `runyard job list`, starts it again.";
+const AWAY: &str = "The scheduler is away. The run goes on, and so will this, from the same byte.";
+const RESTART: &str = "\nAny other command, such as `runyard job list`, starts it again.";
 const RECONNECT_PAUSE: Duration = Duration::from_millis(500);
 
 /// Returns the run in its final state.
 pub async fn follow(context: &Context, mut request: FollowRunRequest, display: &Display) -> anyhow::Result<Run> {
     request.workspace.clone_from(&context.workspace);
-    // `None` until the scheduler has answered once: only then is it worth waiting for.
-    let mut is_connected = None;
+    // What has been said of the present trouble. Only new bytes show that it is over.
+    let mut told = None;
     loop {
         let mut events =
             context.connect().await?.runs().follow_run(request.clone()).await.map(tonic::Response::into_inner);
@@ -33,9 +36,8 @@ pub async fn follow(context: &Context, mut request: FollowRunRequest, display: &
                 Ok(None) => break Status::unavailable("the stream ended before the run"),
                 Err(status) => break status,
             };
-            if is_connected.replace(true).is_none() {
-                interrupt::note_run(&request.name);
-            }
+            context.is_committed.set(true);
+            interrupt::note_run(&request.name);
             match event.event {
                 Some(Event::Run(run)) => {
                     display.show_run(&run);
@@ -44,6 +46,7 @@ pub async fn follow(context: &Context, mut request: FollowRunRequest, display: &
                     }
                 }
                 Some(Event::Log(chunk)) => {
+                    told = None;
                     let position = chunk.position.unwrap_or_default();
                     display.show_log(&request.name, &position, &chunk.data)?;
                     request.resume.retain(|other| start_of(other) != start_of(&position));
@@ -52,17 +55,20 @@ pub async fn follow(context: &Context, mut request: FollowRunRequest, display: &
                 None => {}
             }
         };
-        match is_connected {
-            Some(was_connected) if runyard_client::is_transient(&status) => {
-                if was_connected {
-                    display.notice(AWAY);
-                }
-                is_connected = Some(false);
-                tokio::time::sleep(RECONNECT_PAUSE).await;
-                context.look_again().await?;
-            }
-            _ => return Err(status.into()),
+        if !(context.is_committed.get() && runyard_client::is_transient(&status)) {
+            return Err(status.into());
         }
+        // Only the scheduler's own explanations have a hint.
+        let trouble = Some(status.message().to_owned()).filter(|_| refusal::hint(&status).is_some());
+        let notice = trouble
+            .map_or([AWAY, if configured_server().is_none() { RESTART } else { "" }].concat(), |trouble| {
+                format!("Waiting, since {}", text::printable(&trouble))
+            });
+        if told.replace(notice.clone()).as_ref() != Some(&notice) {
+            display.notice(&notice);
+        }
+        tokio::time::sleep(RECONNECT_PAUSE).await;
+        context.look_again().await;
     }
 }
 

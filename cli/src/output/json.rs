@@ -3,7 +3,9 @@
 use runyard_proto::*;
 use serde_json::{Map, Value, json};
 
-fn time(unix_millis: i64) -> Value {
+use super::asset::environment_spec;
+
+pub fn time(unix_millis: i64) -> Value {
     jiff::Timestamp::from_millisecond(unix_millis)
         .ok()
         .filter(|_| unix_millis > 0)
@@ -11,7 +13,7 @@ fn time(unix_millis: i64) -> Value {
         .into()
 }
 
-fn optional(text: &str) -> Value {
+pub fn optional(text: &str) -> Value {
     (!text.is_empty()).then_some(text).into()
 }
 
@@ -22,12 +24,14 @@ fn cpus(count: f64) -> Value {
 
 pub fn run(run: &Run) -> Value {
     let job = run.job.clone().unwrap_or_default();
-    let command = job.command().cloned().unwrap_or_default();
-    let mut tags = job.tags;
+    let command = job.template().cloned().unwrap_or_default();
+    let board = run.board.clone().unwrap_or_default();
+    let mut tags = job.tags.clone();
     tags.extend(run.logged_tags.clone());
-    let resources = command.resources.unwrap_or_default();
+    let resources = command.resources.clone().unwrap_or_default();
     json!({
         "name": run.name,
+        "id": format!("azureml:{}", run.name),
         "display_name": job.display_name,
         "type": run.r#type().name(),
         "status": run.status().name(),
@@ -38,31 +42,65 @@ pub fn run(run: &Run) -> Value {
         "description": optional(&job.description),
         "workspace": run.workspace,
         "owner": run.owner,
-        "parent_job_name": null,
-        "reused": false,
+        "parent_job_name": optional(&run.parent),
+        "archived": run.archived,
+        "reused": run.reused,
+        "reuse_reason": optional(&run.reuse_reason),
+        "best_child": optional(&board.best_child),
+        "children": run.board.as_ref().map(|board| board.rows.iter().map(super::board::json).collect::<Value>()),
+        "objective": job.objective().map(|it| json!({"primary_metric": it.primary_metric, "goal": if it.minimize { "minimize" } else { "maximize" }})),
+        "search_space": job.command().map(|command| &command.search_space).filter(|values| !values.is_empty()),
         "created_at": time(run.created_at),
         "ended_at": time(run.ended_at),
         "command": optional(&command.command),
         "environment": command.environment.as_ref().map(job_environment),
-        "inputs": command.inputs.iter().map(|(name, value)| (name.clone(), input(value))).collect::<Map<_, _>>(),
-        "outputs": command.outputs.iter().map(|(name, output)| (name.clone(), json!({"type": output.r#type().name()}))).collect::<Map<_, _>>(),
+        "inputs": job.inputs().iter().map(|(name, value)| (name.clone(), input(value))).collect::<Map<_, _>>(),
+        "outputs": job.outputs().iter().map(|(name, output)| (name.clone(), self::output(output, run.registered.get(name)))).collect::<Map<_, _>>(),
         "resources": {
             "cpu": (resources.cpus > 0.0).then(|| cpus(resources.cpus)),
             "memory": (resources.memory > 0).then_some(resources.memory),
-            "gpu": (resources.gpus > 0).then_some(resources.gpus),
+            "gpu": (resources.gpus > 0).then(|| match resources.gpu_thousandths {
+                0 => json!(resources.gpus),
+                part => json!(f64::from(part) / 1000.0),
+            }),
+            "gpu_model": optional(&resources.gpu_model),
+            "gpu_memory": (resources.gpu_memory > 0).then_some(resources.gpu_memory),
+            "instance_count": (resources.instance_count > 1).then_some(resources.instance_count),
         },
+        "distribution": command.distribution.map(|it| json!({
+            "type": it.framework().as_str_name().trim_start_matches("FRAMEWORK_").to_lowercase(),
+            "processes": command.layout().processes(),
+        })),
+        "queue_settings": command.queue_settings.map(queue_settings),
+        "retries": (command.retries > 0).then_some(command.retries),
+        "used": used(run, &command, &job.properties),
         "parameters": run.parameters,
         "tags": tags,
         "properties": job.properties,
         "warnings": run.warnings,
         "attempts": run.attempts.iter().map(attempt).collect::<Value>(),
+        "timeline": run.timeline.iter().map(stage).collect::<Value>(),
     })
+}
+
+pub fn stage_name(stage: &Stage) -> String {
+    stage.kind().as_str_name().trim_start_matches("STAGE_KIND_").to_lowercase()
+}
+
+fn stage(stage: &Stage) -> Value {
+    json!({"stage": stage_name(stage), "attempt": stage.attempt, "began_at": time(stage.began_at), "ended_at": time(stage.ended_at)})
+}
+
+pub fn queue_settings(settings: QueueSettings) -> Value {
+    json!({"priority": settings.priority().name(), "job_tier": if settings.spot { "spot" } else { "standard" }})
 }
 
 fn attempt(attempt: &Attempt) -> Value {
     json!({
         "number": attempt.number,
         "nodes": attempt.nodes,
+        "gpus": attempt.gpus,
+        "preempted": attempt.preempted,
         "status": attempt.status().name(),
         "exit_code": attempt.exit_code,
         "reason": attempt.reason,
@@ -73,76 +111,84 @@ fn attempt(attempt: &Attempt) -> Value {
     })
 }
 
-fn input(input: &Input) -> Value {
+pub fn input(input: &Input) -> Value {
     match &input.value {
         Some(input::Value::Literal(text)) => json!(text),
         Some(input::Value::Data(data)) => {
-            json!({"type": data.r#type().name(), "asset": data.asset.as_ref().map(AssetRef::to_string)})
+            let content = data.content.clone().unwrap_or_default();
+            json!({
+                "type": data.r#type().name(),
+                "asset": data.asset.as_ref().map(AssetRef::to_string),
+                "path": Some(data.source.clone()).filter(|source| !source.is_empty()).or(content.external().map(External::shown)),
+                "content_hash": optional(content.manifest()),
+            })
         }
         None => Value::Null,
     }
 }
 
-fn job_environment(environment: &JobEnvironment) -> Value {
+fn output(output: &Output, registered: Option<&AssetRef>) -> Value {
+    let built_in =
+        format!("azureml://datastores/{}/paths/{}", runyard_spec::uri::DEFAULT_DATASTORE, output.built_in_path);
+    json!({
+        "type": output.r#type().name(),
+        "path": output.external.as_ref().map(External::shown).or((!output.built_in_path.is_empty()).then_some(built_in)),
+        "asset": registered.map(AssetRef::to_string),
+    })
+}
+
+/// What `job rerun` repeats, beside the inputs.
+fn used(run: &Run, command: &CommandJob, properties: &std::collections::BTreeMap<String, String>) -> Value {
+    let UsedEnvironment { image, base, packages } = run.used.clone().unwrap_or_default();
+    let shown = |image: Image| json!({"name": image.name, "id": image.id, "digest": optional(&image.digest)});
+    let git = |key: &str| properties.get(&format!("mlflow.source.git.{key}"));
+    let is_dirty = properties.get("azureml.git.dirty").map(|dirty| dirty == "True");
+    json!({
+        "code_hash": command.code.as_ref().map(Content::manifest),
+        "git": is_dirty.map(|dirty| json!({"commit": git("commit"), "branch": git("branch"), "repository": git("repoURL"), "dirty": dirty})),
+        "image": image.map(shown),
+        "base_image": base.map(shown),
+        "packages": packages.map(|it| json!({"conda": it.conda.iter().map(|url| text::conda_package(url)).collect::<Value>(), "pip": it.pip})),
+    })
+}
+
+pub fn job_environment(environment: &JobEnvironment) -> Value {
     match (&environment.asset, &environment.spec) {
         (Some(asset), _) => json!(asset.to_string()),
+        _ if !environment.curated.is_empty() => json!(environment.curated),
         (None, Some(spec)) => environment_spec(spec),
         (None, None) => json!("host"),
     }
 }
 
-fn environment_spec(spec: &EnvironmentSpec) -> Value {
-    let conda_file = |conda: &CondaSpec| {
-        let shown = |lines: &[String]| lines.iter().map(|line| json!(text::without_secrets(line))).collect::<Vec<_>>();
-        let mut dependencies = shown(&conda.dependencies);
-        dependencies.extend((!conda.pip.is_empty()).then(|| json!({"pip": shown(&conda.pip)})));
-        json!({"channels": shown(&conda.channels), "dependencies": dependencies})
-    };
-    json!({
-        "image": optional(&spec.image),
-        "conda_file": spec.conda.as_ref().map(conda_file),
-        "build": spec.build.as_ref().map(|build| json!({"dockerfile_path": build.dockerfile()})),
-    })
-}
-
-pub fn asset(asset: &Asset) -> Value {
-    let details = match &asset.spec {
-        Some(asset::Spec::Environment(spec)) => environment_spec(spec),
-        Some(asset::Spec::Data(data)) => {
-            json!({"type": data.r#type().name(), "content_hash": data.content.as_ref().map(Content::manifest)})
-        }
-        None => json!({}),
-    };
-    let common = json!({
-        "name": asset.name,
-        "version": asset.version,
-        "description": optional(&asset.description),
-        "tags": asset.tags,
-        "created_at": time(asset.created_at),
-        "archived": asset.archived,
-    });
-    [common, details]
-        .iter()
-        .filter_map(Value::as_object)
-        .flatten()
-        .map(|(key, value)| (key.clone(), value.clone()))
-        .collect()
-}
-
 pub fn compute(compute: &Compute) -> Value {
     let (spec, capacity) = (compute.spec.clone().unwrap_or_default(), compute.node_capacity.unwrap_or_default());
     let count = |state: NodeState| compute.node_counts.get(&state.name()).copied().unwrap_or(0);
+    let quota = |(user, it): (&String, &Quota)| {
+        (user.clone(), json!({"gpu": it.gpus.map(cpus), "cpu": it.cpus.map(cpus), "runs": it.runs}))
+    };
+    let of_cluster = |value: Value| if spec.is_attached() { Value::Null } else { value };
     json!({
         "name": spec.name,
-        "type": "amlcompute",
+        "id": format!("azureml:{}", spec.name),
+        "type": spec.type_name(),
         "provisioning_state": "Succeeded",
-        "size": spec.size,
-        "min_instances": spec.min_instances,
-        "max_instances": spec.max_instances,
-        "idle_time_before_scale_down": spec.idle_seconds_before_scale_down,
-        "tier": if spec.low_priority { "low_priority" } else { "dedicated" },
-        "provider": spec.provider,
+        "size": of_cluster(json!(spec.size)),
+        "min_instances": of_cluster(json!(spec.min_instances)),
+        "max_instances": of_cluster(json!(spec.max_instances)),
+        "idle_time_before_scale_down": of_cluster(json!(spec.idle_seconds_before_scale_down)),
+        "tier": of_cluster(json!(if spec.low_priority { "low_priority" } else { "dedicated" })),
+        "provider": of_cluster(json!(spec.provider)),
         "allow_host_environment": spec.allow_host_environment,
+        "allow_docker_args": spec.allow_docker_args,
+        "allow_host_mounts": spec.allow_host_mounts,
+        "mounts": spec.mounts.iter().map(Mount::to_string).collect::<Value>(),
+        "caches": spec.caches,
+        "environment_variables": spec.environment_variables,
+        "run_as_submitter": spec.run_as_submitter,
+        "quotas": spec.quotas.iter().map(quota).collect::<Map<_, _>>(),
+        "network_interface": optional(&spec.network_interface),
+        "hosts": spec.hosts.iter().map(|host| json!({"ssh": host.destination, "node": host.node, "dir": host.folder})).collect::<Value>(),
         "description": optional(&spec.description),
         "tags": spec.tags,
         "node_size": {"cpus": cpus(capacity.cpus), "memory": capacity.memory, "gpus": capacity.gpus},
@@ -154,12 +200,31 @@ pub fn compute(compute: &Compute) -> Value {
     })
 }
 
+pub fn size(size: &Size) -> Value {
+    let Capacity { cpus: count, memory, gpus } = size.capacity.unwrap_or_default();
+    json!({
+        "name": size.name,
+        "cpus": cpus(count),
+        "memory": memory,
+        "gpus": gpus,
+        "gpu_model": optional(&size.gpu_model),
+        // As `az ml` names them.
+        "v_cp_us": cpus(count),
+        "memory_gb": memory as f64 / f64::from(1 << 30),
+    })
+}
+
 pub fn node(node: &Node) -> Value {
     let (capacity, machine) = (node.capacity.unwrap_or_default(), node.machine.as_ref());
-    let gpu = |gpu: &Gpu| json!({"uuid": gpu.uuid, "model": gpu.model, "memory": gpu.memory});
-    let gpu_usage = |gpu: &GpuUsage| json!({"uuid": gpu.uuid, "utilization_percent": gpu.utilization_percent, "memory": gpu.memory});
+    let gpu = |gpu: &Gpu| {
+        let GpuState { runs, withheld, .. } =
+            node.gpu_states.iter().find(|it| it.uuid == gpu.uuid).cloned().unwrap_or_default();
+        json!({"uuid": gpu.uuid, "model": gpu.model, "memory": gpu.memory, "runs": runs, "withheld": optional(&withheld)})
+    };
+    let gpu_usage = |gpu: &GpuUsage| json!({"uuid": gpu.uuid, "utilization_percent": gpu.utilization_percent, "memory": gpu.memory, "power_watts": gpu.power_watts, "temperature_celsius": gpu.temperature_celsius});
     json!({
         "name": node.name,
+        "host": optional(&node.host),
         "state": node.state().name(),
         "reason": node.reason,
         "cpus": cpus(capacity.cpus),

@@ -1,6 +1,12 @@
 //! Data on standard output: for a person at a terminal, and JSON for a pipe.
 
+pub mod asset;
+pub mod board;
+pub mod endpoint;
+pub mod instance;
 pub mod json;
+mod list;
+pub mod schedule;
 pub mod table;
 
 use std::io::{self, IsTerminal, Write};

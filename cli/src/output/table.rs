@@ -36,7 +36,7 @@ fn is_blank(value: &Value) -> bool {
 
 /// The key says what a number or a string means.
 fn words(key: &str, value: &Value) -> String {
-    let is_bytes = matches!(key, "size" | "memory" | "disk" | "disk_free");
+    let is_bytes = matches!(key, "size" | "memory" | "gpu_memory" | "disk" | "disk_free");
     match value {
         Value::Null => String::new(),
         Value::Number(number) if let Some(count) = number.as_u64().filter(|_| is_bytes) => text::bytes(count),

@@ -1,7 +1,7 @@
-use runyard_proto::{OutcomeKind, Phase, RunStatus};
+use runyard_proto::{OutcomeKind, Phase, RunStatus, Standing};
 
 use super::world::*;
-use crate::{Input, Request, RunId};
+use crate::{Input, Report, Request, RunId};
 
 /// Two runs wait on two nodes of one machine, and a third is queued.
 fn waiting_for_a_build() -> (World, [RunId; 3], RunId) {
@@ -25,6 +25,17 @@ fn one_build_serves_all_who_wait_and_takes_no_share_of_the_node() {
 }
 
 #[test]
+fn runs_do_not_wait_while_their_build_serves_other_machines_and_their_end_does_not_stop_it() {
+    let (mut world, runs, build) = waiting_for_a_build();
+    world.send(world.node_of(build), Report { standing: Standing::Serving, ..Report::new(build, 1, Phase::Running) });
+    assert!(world.assignment(runs[0]).environment_built && world.assignment(runs[1]).environment_built);
+    runs.into_iter().for_each(|run| world.succeed(run));
+    assert!(!world.assignment(build).stop);
+    world.succeed(build);
+    assert_eq!(world.status(build), RunStatus::Completed);
+}
+
+#[test]
 fn a_request_that_crosses_the_builds_end_starts_no_second_build() {
     let mut world = World::new(policy(1, 1));
     world.provide();
@@ -45,6 +56,7 @@ fn a_failed_build_fails_every_run_that_needs_it_and_no_other() {
         assert_eq!(world.status(run), RunStatus::Failed);
         assert!(world.reason(run).ends_with("numpy conflicts."));
     }
+    world.confirm_discards();
     assert_eq!(world.status(other), RunStatus::Preparing);
 }
 
@@ -75,6 +87,7 @@ fn a_build_lost_with_its_node_is_started_again() {
     world.disconnect(&"c-1".into());
     world.pass(300);
     world.provide();
+    world.confirm_discards();
     world.reach(runs[1], Phase::NeedsBuild);
     assert_eq!(world.builds().len(), 2);
     assert!(runs.iter().all(|run| !world.status(*run).is_final()));

@@ -1,6 +1,16 @@
+mod attached;
 mod builds;
-mod histories;
+mod fairness;
+mod gangs;
+mod gpus;
+mod instances;
+mod needs;
+mod pools;
+mod preemption;
 mod queueing;
 mod recovery;
 mod scaling;
+mod simulation;
+mod starvation;
+mod stored;
 mod world;

@@ -76,3 +76,51 @@ fn a_restart_grants_a_fresh_grace_period_but_no_fresh_idle_time() {
     world.provide();
     assert!(world.nodes.is_empty());
 }
+
+#[test]
+fn a_lost_nodes_gpus_are_not_given_out_until_its_machine_is_cleared() {
+    let mut world = World::new(policy(0, 2));
+    world.one_machine = true;
+    let run = world.submit(Request::WholeNode);
+    world.provide();
+    world.disconnect(&"c-1".into());
+    world.pass(300);
+    world.connect(&"c-2".into(), Vec::new()).unwrap();
+    assert_eq!(world.status(run), RunStatus::Queued);
+    world.apply(Input::NodeDeleted("c-1".into())).unwrap();
+    assert_eq!(world.node_of(run), "c-2".into());
+}
+
+#[test]
+fn storing_results_may_take_any_time_but_not_stand_still() {
+    let (mut world, run) = with_a_running_run();
+    let exited = Outcome { exit_code: Some(0), ..Outcome::new(OutcomeKind::Succeeded, "") };
+    for _ in 0..5 {
+        world.send("c-1".into(), Report { outcome: Some(exited.clone()), ..world.report_of(run, Phase::Finalizing) });
+        world.pass(1799);
+    }
+    assert_eq!(world.status(run), RunStatus::Finalizing);
+    world.pass(1);
+    assert_eq!((world.status(run), world.runs[&run].end.as_ref().unwrap().exit_code), (RunStatus::Failed, Some(0)));
+    assert!(world.reason(run).contains("no headway for 30 min"));
+}
+
+#[test]
+fn cancelling_a_run_whose_results_are_stuck_frees_its_node_within_a_minute() {
+    let (mut world, run) = with_a_running_run();
+    world.reach(run, Phase::Finalizing);
+    world.pass(100);
+    world.apply(Input::Cancel(run)).unwrap();
+    world.pass(60);
+    assert_eq!(world.status(run), RunStatus::Canceled);
+}
+
+#[test]
+fn a_node_whose_machine_is_known_to_be_gone_is_not_waited_for() {
+    let (mut world, run) = with_a_running_run();
+    world.apply(Input::NodeVanished("c-1".into())).unwrap();
+    assert_eq!(world.status(run), RunStatus::Running, "a node that is connected is there");
+    world.restart();
+    world.apply(Input::NodeVanished("c-1".into())).unwrap();
+    assert!(world.reason(run).ends_with("Node c-1 was lost: its machine is gone."));
+}

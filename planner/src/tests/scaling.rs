@@ -1,7 +1,7 @@
 use runyard_proto::{OutcomeKind, RunStatus};
 
 use super::world::*;
-use crate::{Effect, Input, Refusal, Request};
+use crate::*;
 
 #[test]
 fn nodes_that_are_starting_count_towards_what_the_queue_needs() {
@@ -100,4 +100,58 @@ fn a_forced_halt_cancels_placed_runs_and_keeps_queued_ones() {
     world.provide();
     assert!(world.nodes.is_empty());
     assert_eq!([running, queued].map(|run| world.status(run)), [RunStatus::Canceled, RunStatus::Queued]);
+}
+
+#[test]
+fn a_machine_with_less_than_its_size_is_not_started_again_and_again() {
+    let node_capacity = Capacity { cpu_millis: 4000, memory: 66 * GIB, gpus: 2 };
+    let mut world = World::new(Policy { node_capacity, ..policy(0, 1) });
+    let all_memory = Request::Share { cpu_millis: None, memory: 66 * GIB, gpus: 0, gpu_thousandths: 0 };
+    let run = world.submit(all_memory);
+    world.provide();
+    assert!(world.reason(run).starts_with("It asks for 66 GiB of memory, but c-1 has turned out to have 64 GiB"));
+    assert!(matches!(world.try_submit(all_memory, None, None), Err(Refusal::NeverFits { .. })));
+}
+
+#[test]
+fn a_machine_that_lacks_its_gpus_gets_no_work() {
+    let mut world =
+        World::new(Policy { node_capacity: Capacity { cpu_millis: 4000, memory: GIB, gpus: 4 }, ..policy(0, 1) });
+    let run = world.submit(Request::WholeNode);
+    world.provide();
+    assert!(world.reason(run).contains("c-1 found 2 GPUs, and its size has 4"), "{}", world.reason(run));
+}
+
+#[test]
+fn nodes_that_fail_together_lengthen_the_wait_once() {
+    let mut world = World::new(policy(0, 8));
+    let runs = [(); 8].map(|()| world.submit(Request::WholeNode));
+    for wait in [2, 4, 8] {
+        for effect in std::mem::take(&mut world.effects) {
+            let Effect::CreateNode { node, .. } = effect else { panic!("{effect:?}") };
+            world.apply(Input::NodeFailedToStart { node, error: "quota exceeded".into() }).unwrap();
+        }
+        world.provide();
+        assert!(world.reason(runs[0]).ends_with(&format!("The next try is in {wait} s.")));
+        world.pass(wait);
+    }
+}
+
+#[test]
+fn a_node_that_never_takes_work_is_a_failure_and_no_reason_to_start_more() {
+    let mut world = World::new(policy(0, 8));
+    world.unready = Some("its disk is full".into());
+    let run = world.submit(Request::WholeNode);
+    for (node, wait) in [("c-1", 2), ("c-2", 4)] {
+        world.provide();
+        assert_eq!(world.nodes.len(), 1);
+        world.pass(120);
+        world.provide();
+        let ending = format!("{node} never took work: its disk is full. The next try is in {wait} s.");
+        assert!(world.reason(run).ends_with(&ending), "{}", world.reason(run));
+        world.pass(wait);
+    }
+    world.unready = None;
+    world.provide();
+    assert_eq!((world.status(run), &world.computes[&"c".into()].failure), (RunStatus::Preparing, &None));
 }

@@ -1,41 +1,82 @@
 //! A planner with a clock, a store and obedient agents around it. Invariants are checked after every step.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{collections::BTreeMap, ops::Deref};
 
-use runyard_proto::{Assignment, Outcome, OutcomeKind, Phase, RunStatus};
+use runyard_proto::{Assignment, AttemptId, Outcome, OutcomeKind, Phase, RunStatus};
 
-use crate::{fit::Room, *};
+use super::stored::Stored;
+use crate::*;
 
 pub const GIB: u64 = 1 << 30;
 pub const SETTINGS: Settings = Settings {
     node_lost_after_seconds: 300,
     node_start_timeout_seconds: 600,
     build_timeout_seconds: 3600,
+    finalize_timeout_seconds: 1800,
     max_attempts: 3,
+    grace_seconds: 30,
+    queue_patience_seconds: 4 * 3600,
+    fair_share_half_life_seconds: 24 * 3600,
 };
 
 pub fn policy(min_nodes: u32, max_nodes: u32) -> Policy {
     let node_capacity = Capacity { cpu_millis: 4000, memory: 16 * GIB, gpus: 2 };
-    Policy { provider: "test".into(), node_capacity, min_nodes, max_nodes, idle_seconds: 120 }
+    Policy { provider: Some("test".into()), node_capacity, min_nodes, max_nodes, idle_seconds: 120, ..Policy::ATTACHED }
+}
+
+pub fn pooled(node_capacity: Capacity, min_nodes: u32, max_nodes: u32) -> Policy {
+    Policy { node_capacity, pool: Some(Pool { of: Vec::new() }), ..policy(min_nodes, max_nodes) }
 }
 
 pub fn cpus(count: u64) -> Request {
-    Request::Share { cpu_millis: Some(count * 1000), memory: 0, gpus: 0 }
+    Request::Share { cpu_millis: Some(count * 1000), memory: 0, gpus: 0, gpu_thousandths: 0 }
+}
+
+pub fn gpus(gpus: u32) -> Request {
+    Request::Share { cpu_millis: None, memory: 0, gpus, gpu_thousandths: 0 }
+}
+
+pub fn by(owner: &str) -> Terms {
+    Terms { owner: owner.into(), ..Terms::default() }
+}
+
+pub fn on_nodes(nodes: u32) -> Terms {
+    Terms { nodes, ..Terms::default() }
 }
 
 pub struct World {
     pub planner: Planner,
     pub now: Timestamp,
-    pub runs: BTreeMap<RunId, Run>,
-    pub nodes: BTreeMap<NodeName, Node>,
+    stored: Stored,
     pub desired: BTreeMap<NodeName, Vec<Assignment>>,
     pub effects: Vec<Effect>,
     /// Every node is on one machine, as with the local provider.
     pub one_machine: bool,
-    computes: BTreeMap<ComputeName, Compute>,
-    counters: Counters,
+    /// What agents say when they connect.
+    pub unready: Option<String>,
     sessions: BTreeMap<NodeName, SessionId>,
     last_session: u64,
+}
+
+impl Deref for World {
+    type Target = Stored;
+
+    fn deref(&self) -> &Stored {
+        &self.stored
+    }
+}
+
+pub fn machine(id: &str) -> Machine {
+    Machine {
+        id: id.into(),
+        cpu_millis: 8000,
+        memory: 64 * GIB,
+        disk: 100 * GIB,
+        gpus: vec!["gpu-a".into(), "gpu-b".into()],
+        gpu_kinds: [("gpu-a", "NVIDIA A10", 22), ("gpu-b", "NVIDIA A100-SXM4-80GB", 80)]
+            .map(|(gpu, model, size)| (gpu.into(), GpuKind { model: model.into(), memory: size * GIB }))
+            .into(),
+    }
 }
 
 impl World {
@@ -44,13 +85,11 @@ impl World {
         let mut world = Self {
             planner: Planner::restore(Timestamp(0), SETTINGS, Snapshot::default()),
             now: Timestamp(0),
-            runs: BTreeMap::new(),
-            nodes: BTreeMap::new(),
+            stored: Stored::default(),
             desired: BTreeMap::new(),
             effects: Vec::new(),
             one_machine: false,
-            computes: BTreeMap::new(),
-            counters: Counters::default(),
+            unready: None,
             sessions: BTreeMap::new(),
             last_session: 0,
         };
@@ -66,19 +105,10 @@ impl World {
 
     fn decide(&mut self) {
         let changes = self.planner.decide(self.now);
-        for run in changes.runs {
-            let was_final = self.runs.get(&run.id).is_some_and(|old| old.end.is_some());
-            assert!(!was_final, "{} changed after it was final", run.name);
-            self.runs.insert(run.id, run);
-        }
-        self.nodes.extend(changes.nodes.into_iter().map(|node| (node.name.clone(), node)));
-        self.nodes.retain(|name, _| !changes.removed_nodes.contains(name));
-        self.computes.extend(changes.computes.into_iter().map(|compute| (compute.name.clone(), compute)));
-        self.computes.retain(|name, _| !changes.removed_computes.contains(name));
-        self.counters = changes.counters;
+        self.stored.commit(&changes);
         self.desired.extend(changes.desired);
         self.effects.extend(changes.effects);
-        self.check_invariants();
+        self.stored.check(&self.planner, self.now, &self.desired);
     }
 
     /// Wakes the planner only when it has asked to be woken.
@@ -93,19 +123,7 @@ impl World {
 
     /// Drops the planner, and builds another from the stored text alone.
     pub fn restart(&mut self) {
-        fn stored<'a, T>(records: impl Iterator<Item = &'a T>) -> Vec<T>
-        where
-            T: serde::Serialize + serde::de::DeserializeOwned + 'a,
-        {
-            records.map(|record| serde_json::from_str(&serde_json::to_string(record).unwrap()).unwrap()).collect()
-        }
-        let snapshot = Snapshot {
-            counters: self.counters,
-            computes: stored(self.computes.values()),
-            nodes: stored(self.nodes.values()),
-            runs: stored(self.runs.values().filter(|run| run.end.is_none())),
-        };
-        self.planner = Planner::restore(self.now, SETTINGS, snapshot);
+        self.planner = Planner::restore(self.now, SETTINGS, self.stored.snapshot());
         self.effects.clear();
         self.decide();
     }
@@ -118,7 +136,59 @@ impl World {
     ) -> Result<RunId, Refusal> {
         let id = self.planner.next_run_id();
         let (name, environment) = (format!("r{}", id.0).into(), environment.map(Into::into));
-        self.apply(Input::Submit { name, compute: "c".into(), request, environment, timeout_seconds: timeout })?;
+        self.apply(Input::Submit {
+            child_of: None,
+            name,
+            compute: "c".into(),
+            request,
+            needs: <_>::default(),
+            terms: <_>::default(),
+            uses: Vec::new(),
+            environment,
+            timeout_seconds: timeout,
+        })?;
+        Ok(id)
+    }
+
+    /// With `count` machines that have joined `c`.
+    pub fn of_machines(count: usize) -> Self {
+        let mut world = Self::new(Policy::ATTACHED);
+        for name in (1..=count).map(|number| format!("m{number}")) {
+            world
+                .apply(Input::Join { node: name.as_str().into(), compute: "c".into(), machine: machine(&name) })
+                .unwrap();
+            world.connect(&name.into(), Vec::new()).unwrap();
+        }
+        world
+    }
+
+    pub fn submit_to(&mut self, compute: &str, request: Request) -> Result<RunId, Refusal> {
+        self.offer(compute, (request, Needs::default()), Terms::default(), None)
+    }
+
+    pub fn submit_on(&mut self, request: Request, terms: Terms) -> RunId {
+        self.offer("c", (request, Needs::default()), terms, None).unwrap()
+    }
+
+    pub fn offer(
+        &mut self,
+        compute: &str,
+        (request, needs): (Request, Needs),
+        terms: Terms,
+        timeout_seconds: Option<u64>,
+    ) -> Result<RunId, Refusal> {
+        let id = self.planner.next_run_id();
+        self.apply(Input::Submit {
+            name: format!("r{}", id.0).into(),
+            compute: compute.into(),
+            request,
+            needs,
+            terms,
+            uses: Vec::new(),
+            environment: None,
+            timeout_seconds,
+            child_of: None,
+        })?;
         Ok(id)
     }
 
@@ -140,9 +210,15 @@ impl World {
         self.last_session += 1;
         let session = SessionId(self.last_session);
         self.sessions.insert(node.clone(), session);
-        let id = if self.one_machine { "machine" } else { node.as_str() }.into();
-        let machine = Machine { id, cpu_millis: 64_000, memory: 64 * GIB, gpus: vec!["gpu-a".into(), "gpu-b".into()] };
-        self.apply(Input::Connected { node: node.clone(), session, machine, unready: None, attempts })
+        let machine = machine(if self.one_machine { "machine" } else { node.as_str() });
+        self.apply(Input::Connected {
+            node: node.clone(),
+            session,
+            machine,
+            unready: self.unready.clone(),
+            withheld: BTreeMap::new(),
+            attempts,
+        })
     }
 
     pub fn session(&self, node: &NodeName) -> SessionId {
@@ -154,20 +230,48 @@ impl World {
     }
 
     pub fn report_of(&self, run: RunId, phase: Phase) -> Report {
-        Report { run, attempt: self.runs[&run].attempts.len() as u32, phase, outcome: None }
+        Report::new(run, self.runs[&run].attempts.len() as u32, phase)
     }
 
     pub fn send(&mut self, node: NodeName, report: Report) {
+        let node = self.nodes.get(&node).and_then(|node| node.host.clone()).unwrap_or(node);
         self.apply(Input::Reported { session: self.session(&node), node, report }).unwrap();
     }
 
     pub fn reach(&mut self, run: RunId, phase: Phase) {
-        self.send(self.node_of(run), self.report_of(run, phase));
+        for (rank, node) in self.present(run) {
+            self.send(node, Report { rank, ..self.report_of(run, phase) });
+        }
+    }
+
+    /// The last attempt's ranks that are still on their nodes.
+    pub fn present(&self, run: RunId) -> Vec<(u32, NodeName)> {
+        let ranks = self.runs[&run].attempts.last().into_iter().flat_map(Attempt::present);
+        ranks.map(|(number, rank)| (number as u32, rank.node.clone())).collect()
+    }
+
+    pub fn end_rank(&mut self, run: RunId, rank: u32, outcome: Outcome) {
+        let node = self.runs[&run].attempts.last().unwrap().ranks[rank as usize].node.clone();
+        self.send(node, Report { rank, outcome: Some(outcome), ..self.report_of(run, Phase::Done) });
+    }
+
+    pub fn is_placed(&self, run: RunId) -> bool {
+        self.runs[&run].live_attempt().is_some()
     }
 
     pub fn finish(&mut self, run: RunId, kind: OutcomeKind, reason: &str) {
-        let report = Report { outcome: Some(Outcome::new(kind, reason)), ..self.report_of(run, Phase::Done) };
-        self.send(self.node_of(run), report);
+        for (rank, _) in self.present(run) {
+            self.end_rank(run, rank, Outcome::new(kind, reason));
+        }
+    }
+
+    /// Lets agents remove the attempts that were given up.
+    pub fn confirm_discards(&mut self) {
+        for node in self.nodes.values().cloned().collect::<Vec<_>>() {
+            for Abandoned { run, attempt, rank, .. } in node.abandoned {
+                self.send(node.name.clone(), Report { rank, ..Report::new(run, attempt, Phase::Done) });
+            }
+        }
     }
 
     pub fn succeed(&mut self, run: RunId) {
@@ -175,11 +279,17 @@ impl World {
     }
 
     pub fn node_of(&self, run: RunId) -> NodeName {
-        self.runs[&run].attempts.last().expect("the run has been placed").node.clone()
+        self.runs[&run].attempts.last().expect("the run has been placed").ranks[0].node.clone()
     }
 
     pub fn assignment(&self, run: RunId) -> &Assignment {
-        self.desired[&self.node_of(run)].iter().find(|assignment| assignment.id.unwrap().run == run.0).unwrap()
+        self.assignment_of(run, 0)
+    }
+
+    pub fn assignment_of(&self, run: RunId, rank: u32) -> &Assignment {
+        let present = self.desired.iter().filter(|(node, _)| self.nodes.contains_key(node)).flat_map(|(_, all)| all);
+        let attempt = self.runs[&run].attempts.len() as u32;
+        present.into_iter().find(|it| it.id == Some(AttemptId { run: run.0, number: attempt, rank })).unwrap()
     }
 
     pub fn status(&self, run: RunId) -> RunStatus {
@@ -193,48 +303,5 @@ impl World {
 
     pub fn builds(&self) -> Vec<RunId> {
         self.runs.values().filter(|run| run.request().is_none()).map(|run| run.id).collect()
-    }
-
-    fn check_invariants(&self) {
-        let planner = &self.planner;
-        let live: BTreeMap<_, _> = self.runs.clone().into_iter().filter(|(_, run)| run.end.is_none()).collect();
-        assert_eq!(planner.runs, live, "the store holds what the planner does");
-        assert!(planner.nodes.values().map(|node| &node.record).eq(self.nodes.values()));
-        assert!(planner.computes.values().map(|compute| &compute.record).eq(self.computes.values()));
-        assert!(planner.next_deadline().is_none_or(|deadline| deadline > self.now));
-
-        let mut gpus = BTreeSet::new();
-        for (name, node) in &planner.nodes {
-            let here = || live.values().filter(|run| run.live_attempt().is_some_and(|attempt| attempt.node == *name));
-            assert!(here().map(|run| &run.id).eq(&node.runs));
-            assert!(here().map(|run| run.id.0).eq(self.desired[name].iter().map(|wanted| wanted.id.unwrap().run)));
-            assert!(!node.is_releasing() || node.runs.is_empty());
-            let mut room = Room::empty(node.record.capacity);
-            for request in here().filter_map(Run::request) {
-                assert_eq!(room.fit(request), Ok(()), "{name} is overbooked");
-                room.take(request);
-            }
-            assert_eq!(room, node.room);
-            for gpu in here().flat_map(|run| &run.live_attempt().unwrap().gpus) {
-                assert!(gpus.insert((node.machine_id().unwrap().clone(), gpu.clone())), "{gpu} is given out twice");
-            }
-        }
-        assert_eq!(gpus, planner.taken_gpus);
-
-        let queued: BTreeSet<_> = planner.computes.values().flat_map(|compute| compute.queue.runs()).collect();
-        assert!(live.values().filter(|run| run.live_attempt().is_none()).map(|run| &run.id).eq(&queued));
-        for run in live.values() {
-            assert!(planner.explain(self.now, run).ends_with('.'), "{} has a reason", run.name);
-            let awaits_build = run.stop.is_none()
-                && run.environment.is_some()
-                && run
-                    .live_attempt()
-                    .is_some_and(|attempt| attempt.phase == Phase::NeedsBuild && !attempt.environment_built);
-            if awaits_build && run.request().is_some() {
-                let machine = planner.nodes[&self.node_of(run.id)].machine_id().unwrap().clone();
-                let build = planner.builds.get(&(machine, run.environment.clone().unwrap()));
-                assert!(build.is_some_and(|build| live.contains_key(build)), "{} waits for no build", run.name);
-            }
-        }
     }
 }

@@ -1,86 +1,124 @@
 //! The `Agents` service.
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use runyard_planner::{RunId, RunKind};
+use runyard_proto::{agents_server::Agents, *};
+use tonic::{Request, Response, Status, Streaming};
 
-use runyard_planner::{self as planner, Input, NodeName, Report, RunId, RunKind, SessionId};
-use runyard_proto::{agent_message::Message, agents_server::Agents, refusal::refuse, *};
-use tonic::{Code, Request, Response, Status, Streaming};
-
-use super::{Api, Reply, Stream, computes::millis};
+use super::{Api, Reply, Stream, session::machine_for_planner, submit::may_pass, with_target};
 use crate::{
     auth,
+    engine::Joiner,
     error::{OrUnavailable, invalid},
-    fleet::Session,
     logs::LogKey,
+    store::Note,
 };
 
-const MAX_REASON_CHARACTERS: usize = 4000;
+const SHORTEST_CREDENTIAL: usize = 32;
 
-static LAST_SESSION: AtomicU64 = AtomicU64::new(0);
+fn hash_of(credential: &str) -> Result<String, Status> {
+    let is_long = credential.trim().len() >= SHORTEST_CREDENTIAL;
+    is_long
+        .then(|| auth::hash_token(credential))
+        .ok_or_else(|| invalid(format!("a credential has at least {SHORTEST_CREDENTIAL} characters")))
+}
 
 #[tonic::async_trait]
 impl Agents for Api {
     type SessionStream = Stream<DesiredSet>;
+    type OfferTunnelStream = Stream<TunnelFrame>;
+
+    async fn join(&self, request: Request<JoinRequest>) -> Reply<JoinResponse> {
+        let compute = auth::joining(&request)?;
+        let JoinRequest { credential, name, machine } = request.into_inner();
+        runyard_spec::names::node(&name).map_err(invalid)?;
+        let machine = machine_for_planner(&machine.unwrap_or_default());
+        let node = self.engine.join(Joiner { compute, name, machine, credential_hash: hash_of(&credential)? }).await?;
+        tracing::info!(%node, "a machine has joined");
+        Ok(with_target(JoinResponse { node: node.to_string() }, node.to_string()))
+    }
+
+    async fn renew(&self, request: Request<RenewRequest>) -> Reply<RenewResponse> {
+        let (api, node, hash) = (self.clone(), auth::node(&request)?, hash_of(&request.get_ref().credential)?);
+        // On a task of its own, so that the old token is forgotten although the caller hangs up.
+        let replace = async move {
+            let replaced = api.store.replace_credentials(&node, &hash).await;
+            api.gate.forget_node(&node);
+            replaced
+        };
+        tokio::spawn(replace).await.or_unavailable()?.or_unavailable()?;
+        Ok(Response::new(RenewResponse {}))
+    }
 
     async fn session(&self, request: Request<Streaming<AgentMessage>>) -> Reply<Self::SessionStream> {
-        let node = auth::node(&request)?;
-        let mut messages = request.into_inner();
-        let Some(Message::Hello(hello)) = self.next_message(&mut messages).await else {
-            return Err(invalid("a session starts with a Hello"));
-        };
-        if hello.protocol_version > PROTOCOL_VERSION {
-            return Err(refuse(
-                Code::Unimplemented,
-                "this agent is newer than the scheduler",
-                "upgrade the scheduler first",
-            ));
-        }
-        let id = SessionId(LAST_SESSION.fetch_add(1, Ordering::Relaxed));
-        let (opened, session) = tokio::sync::oneshot::channel();
-        // On a task of its own, so that the planner hears of the session's end however early that comes.
-        let api = self.clone();
-        tokio::spawn(async move {
-            match api.open_session(&node, id, hello).await {
-                Ok(Session { desired, evicted }) => {
-                    let _ends_the_reply = evicted.clone().drop_guard();
-                    let _ = opened.send(Ok(Session { desired, evicted: evicted.clone() }));
-                    evicted.run_until_cancelled(api.listen(&node, id, messages)).await;
-                }
-                Err(status) => drop(opened.send(Err(status))),
-            }
-            api.engine.tell(Input::Disconnected { node, session: id }).await;
-        });
-        let Session { mut desired, evicted } =
-            session.await.map_err(|_| Status::unavailable("the scheduler is stopping"))??;
-        let (heartbeat_milliseconds, shutdown) = (self.config.heartbeat().as_millis() as u32, self.shutdown.clone());
-        Ok(Response::new(Box::pin(async_stream::stream! {
-            loop {
-                let assignments = desired.borrow_and_update().clone();
-                yield Ok(DesiredSet { assignments, heartbeat_milliseconds });
-                tokio::select! {
-                    Ok(()) = desired.changed() => {}
-                    () = evicted.cancelled() => break,
-                    () = shutdown.cancelled() => break,
-                }
-            }
-        })))
+        Ok(Response::new(self.converse(auth::node(&request)?, request.into_inner())))
+    }
+
+    async fn offer_tunnel(&self, request: Request<Streaming<TunnelFrame>>) -> Reply<Self::OfferTunnelStream> {
+        let answer = self.berths.park(&auth::node(&request)?, request.into_inner());
+        Ok(Response::new(Box::pin(futures::StreamExt::map(answer, Ok))))
+    }
+
+    async fn save_home(&self, request: Request<SaveHomeRequest>) -> Reply<SaveHomeResponse> {
+        let id = self.fence(&request, request.get_ref().id)?;
+        self.keep_home(RunId(id.run), request.into_inner().manifest).await?;
+        Ok(Response::new(SaveHomeResponse {}))
     }
 
     async fn get_work(&self, request: Request<GetWorkRequest>) -> Reply<Work> {
         let id = self.fence(&request, request.get_ref().id)?;
         let run = self.store.run(RunId(id.run)).await.or_unavailable()?;
+        let tags = super::mlflow::tags_of(&run, &Default::default());
         let command = run.job.command().filter(|_| matches!(run.state.kind, RunKind::Command(_)));
         let mut command =
             command.map(runyard_spec::command::render).transpose().map_err(|error| invalid(error.to_string()))?;
         if let Some(command) = &mut command {
-            command
-                .variables
-                .entry("AZUREML_ARM_WORKSPACE_NAME".into())
-                .or_insert(Template { pieces: vec![Piece { piece: Some(piece::Piece::Text(run.workspace)) }] });
+            for port in command.inputs.iter_mut().chain(&mut command.outputs) {
+                self.add_credentials(&run.workspace, port).await?;
+            }
+            let root = run.job.properties.get(super::family::ROOT).map(|root| ("AZUREML_ROOT_RUN_ID", root.clone()));
+            for (name, text) in root.into_iter().chain([("AZUREML_ARM_WORKSPACE_NAME", run.workspace.clone())]) {
+                let value = Template { pieces: vec![Piece { piece: Some(piece::Piece::Text(text)) }] };
+                command.variables.entry(name.into()).or_insert(value);
+            }
         }
+        let granted = async {
+            let needed = match run.job.command().filter(|_| command.is_some()) {
+                Some(job) => runyard_spec::command::secrets_of(job),
+                None => run.job.environment().map(|spec| spec.secrets.clone()).unwrap_or_default(),
+            };
+            let mut secrets = self.secret_values(&run.workspace, &run.owner, needed).await?;
+            secrets.extend(self.service_secrets(&run).await?);
+            Ok((secrets, self.setting_for(&run, auth::node(&request)?).await?))
+        };
+        let ((secrets, setting), refusal) = match granted.await {
+            Ok(granted) => (granted, String::new()),
+            Err(status) if may_pass(&status) => return Err(status),
+            Err(status) => {
+                let hint = refusal::hint(&status).map(|hint| format!("; {hint}")).unwrap_or_default();
+                // An agent that does not know of refusals must have nothing to run.
+                command = command.map(|_| Command::default());
+                (Default::default(), format!("It could not be started: {}{hint}.", status.message()))
+            }
+        };
+        let (attempt, resumes) = (AttemptId::new(id.run, id.number), self.resumes(&run));
+        let (resumed, resumed_order) =
+            if resumes && id.number > 1 { self.resume(attempt).await? } else { Default::default() };
+        let is_mpi = command.as_ref().is_some_and(|command| command.layout().framework() == Framework::Mpi);
         Ok(Response::new(Work {
+            save_seconds: if resumes { self.config.save_outputs_seconds } else { 0 },
+            resumed,
+            resumed_order,
+            idle_gpu_warning_seconds: self.config.idle_gpu_warning_seconds,
+            launch_key: if is_mpi { self.launch_key(attempt).await? } else { String::new() },
+            home: self.home_of(&run),
+            secrets,
+            setting,
+            refusal,
             run_name: run.state.name.to_string(),
             environment: run.job.environment().cloned(),
+            // Of a sweep's many trials, only one's are ever read.
+            caches_outputs: run.state.child_of.is_some()
+                && run.job.command().is_some_and(|it| it.search_space.is_empty()),
             experiment_name: run.job.experiment_name,
             command,
             image_mirrors: self.config.images.clone(),
@@ -88,109 +126,65 @@ impl Agents for Api {
             grace_seconds: self.config.cancel_grace_seconds,
             sample_milliseconds: self.config.sample_seconds.saturating_mul(1000),
             display_name: run.job.display_name,
-            tags: run.job.tags,
+            tags,
+            max_log_bytes: self.config.max_log_size,
+            registry: self.config.registry.clone().unwrap_or_default(),
         }))
     }
 
     async fn append_log(&self, request: Request<AppendLogRequest>) -> Reply<AppendLogResponse> {
         let id = self.fence(&request, request.get_ref().id)?;
         let request = request.into_inner();
-        let key = LogKey::new(RunId(id.run), id.number, 0, request.stream());
+        self.reserve.require_room_for(request.data.len())?;
+        self.metrics.log_bytes.inc_by(request.data.len() as u64);
+        let key = LogKey::new(RunId(id.run), id.number, request.rank, request.stream());
         Ok(Response::new(self.logs.append(key, request.offset, &request.data, request.flush).await.or_unavailable()?))
     }
 
     async fn store_records(&self, request: Request<StoreRecordsRequest>) -> Reply<StoreRecordsResponse> {
         let id = self.fence(&request, request.get_ref().id)?;
-        let records = request.into_inner().records;
-        let mut hashes = Vec::new();
-        for record in &records {
-            let Some(record::Record::File(FileRecord { output, file: Some(file) })) = &record.record else { continue };
-            if !blob::is_contained_path(&file.path) || !(output.is_empty() || runyard_spec::names::port(output).is_ok())
-            {
-                return Err(invalid(format!("the path {:?} leaves the run's folder", file.path)));
-            }
-            hashes.push(file.hash.clone());
-        }
-        self.require_blobs(hashes).await?;
-        self.store.add_records(id, &records).await.or_unavailable()?;
+        self.reserve.require_room_for(prost::Message::encoded_len(request.get_ref()))?;
+        self.keep_records(id, request.into_inner().records).await?;
         Ok(Response::new(StoreRecordsResponse {}))
+    }
+
+    async fn claim_build(&self, request: Request<ClaimBuildRequest>) -> Reply<BuildClaim> {
+        let claimant = (auth::node(&request)?, self.fence(&request, request.get_ref().id)?);
+        Ok(Response::new(self.claim(claimant, request.into_inner()).await?))
+    }
+
+    async fn record_build(&self, request: Request<RecordBuildRequest>) -> Reply<RecordBuildResponse> {
+        let id = self.fence(&request, request.get_ref().id)?;
+        if !matches!(self.store.run(RunId(id.run)).await.or_unavailable()?.state.kind, RunKind::Build { .. }) {
+            return Err(Status::failed_precondition("the attempt is not a build"));
+        }
+        self.note_build(request.into_inner()).await?;
+        Ok(Response::new(RecordBuildResponse {}))
+    }
+
+    async fn call_mlflow(&self, request: Request<MlflowCall>) -> Reply<MlflowReply> {
+        let id = AttemptId { rank: 0, ..self.fence(&request, request.get_ref().id)? };
+        let run = self.store.run(RunId(id.run)).await.or_unavailable()?;
+        let call = request.into_inner();
+        if call.path == super::family::LEASE_ROUTE {
+            return Ok(Response::new(self.lease_mini_batch(&run, id, &call.body).await?));
+        }
+        self.note_registry_use(&run, id, &call.path).await?;
+        Ok(Response::new(self.answer_job(run, call).await?))
     }
 }
 
 impl Api {
+    async fn launch_key(&self, id: AttemptId) -> Result<String, Status> {
+        let proposed = blob::hash(&rand::random::<[u8; 32]>()).into_bytes();
+        self.store.put_notes(id, vec![(Note::LaunchKey, String::new(), proposed)]).await.or_unavailable()?;
+        let first = self.store.note(id, Note::LaunchKey, "").await.or_unavailable()?;
+        String::from_utf8(first.unwrap_or_default()).or_unavailable()
+    }
+
     fn fence<T>(&self, request: &Request<T>, id: Option<AttemptId>) -> Result<AttemptId, Status> {
         let node = auth::node(request)?;
         id.filter(|id| self.fleet.holds(&node, *id))
             .ok_or_else(|| Status::failed_precondition("the attempt is not this node's"))
     }
-
-    async fn open_session(&self, node: &NodeName, id: SessionId, hello: Hello) -> Result<Session, Status> {
-        let machine = hello.machine.unwrap_or_default();
-        tracing::info!(%node, runtime = machine.runtime, attempts = hello.attempts.len(), "an agent has connected");
-        let connected = Input::Connected {
-            node: node.clone(),
-            session: id,
-            machine: planner::Machine {
-                id: machine.id.as_str().into(),
-                cpu_millis: millis(machine.cpus),
-                memory: machine.memory,
-                gpus: machine.gpus.iter().map(|gpu| gpu.uuid.as_str().into()).collect(),
-            },
-            unready: Some(hello.unready_reason).filter(|reason| !reason.is_empty()),
-            attempts: hello.attempts.into_iter().map(for_planner).collect(),
-        };
-        self.engine.apply(connected).await?;
-        self.fleet.open_session(node, id, machine).ok_or_else(|| Status::unavailable("the node has a newer session"))
-    }
-
-    /// Passes on only what a decision needs: a new phase, or a change in readiness.
-    async fn listen(&self, node: &NodeName, session: SessionId, mut messages: Streaming<AgentMessage>) {
-        let mut last_unready = None;
-        while let Some(message) = self.next_message(&mut messages).await {
-            match message {
-                Message::Heartbeat(Heartbeat { usage, unready_reason }) => {
-                    self.fleet.set_usage(node, usage);
-                    if last_unready.replace(unready_reason.clone()).as_ref() != Some(&unready_reason) {
-                        let unready = Some(unready_reason).filter(|reason| !reason.is_empty());
-                        self.engine.tell(Input::Readiness { node: node.clone(), session, unready }).await;
-                    }
-                }
-                Message::Attempt(report) => {
-                    let Some(id) = report.id.filter(|id| self.fleet.holds(node, *id)) else { continue };
-                    let is_progress = report.progress.is_some()
-                        && self.fleet.activity(RunId(id.run)).is_some_and(|last| last.phase == report.phase);
-                    if self.fleet.set_activity(RunId(id.run), Some(report.clone())) {
-                        self.run_changed.wake(&RunId(id.run));
-                    }
-                    if !is_progress {
-                        self.engine
-                            .tell(Input::Reported { node: node.clone(), session, report: for_planner(report) })
-                            .await;
-                    }
-                }
-                Message::Hello(_) => return,
-            }
-        }
-        tracing::info!(%node, "an agent has disconnected");
-    }
-
-    /// `None` if the agent has gone, or has missed three heartbeats.
-    async fn next_message(&self, messages: &mut Streaming<AgentMessage>) -> Option<Message> {
-        loop {
-            let next = tokio::time::timeout(self.config.heartbeat() * 3, messages.message());
-            let message = self.shutdown.run_until_cancelled(next).await?.ok()?.ok()??;
-            // A kind of message that this version does not know still shows that the agent is alive.
-            if message.message.is_some() {
-                return message.message;
-            }
-        }
-    }
-}
-
-fn for_planner(report: AttemptReport) -> Report {
-    let id = report.id.unwrap_or_default();
-    let phase = report.phase();
-    let shortened =
-        |outcome: Outcome| Outcome { reason: text::shorten(&outcome.reason, MAX_REASON_CHARACTERS).into(), ..outcome };
-    Report { run: RunId(id.run), attempt: id.number, phase, outcome: report.outcome.map(shortened) }
 }

@@ -1,40 +1,56 @@
 //! The `Assets` service.
 
 use runyard_proto::{assets_server::Assets, refusal::refuse, *};
-use runyard_spec::check;
+use runyard_spec::{check, names};
 use tonic::{Code, Request, Response, Status};
 
 use super::{Api, Reply};
 use crate::{
     auth,
     error::{OrUnavailable, invalid},
-    store::AssetCreation,
+    store::{AssetCreation, OnRepeat},
 };
 
 #[tonic::async_trait]
 impl Assets for Api {
     async fn create_asset(&self, request: Request<CreateAssetRequest>) -> Reply<CreateAssetResponse> {
-        let owner = auth::user(&request)?;
+        let owner = auth::user(&request)?.name.clone();
         let request = request.into_inner();
         let (workspace, asset) = (self.workspace(&request.workspace).await?, request.asset.unwrap_or_default());
+        let mut asset = Asset { source: String::new(), run: String::new(), idempotency_key: String::new(), ..asset };
         check::asset(&asset).map_err(invalid)?;
-        match &asset.spec {
-            Some(asset::Spec::Environment(environment)) => self.check_environment(environment).await?,
-            Some(asset::Spec::Data(data)) => {
-                self.check_data(data.r#type(), &data.content.clone().unwrap_or_default()).await?
+        self.reserve.require_room()?;
+        // Others will build it with their own rights, so it may name only secrets that its author has anyway.
+        let secrets = match &asset.spec {
+            Some(asset::Spec::Environment(spec)) => spec.secrets.clone(),
+            Some(asset::Spec::Component(it)) => {
+                it.environments.values().flat_map(|spec| spec.secrets.clone()).collect()
             }
-            None => {}
+            _ => Vec::new(),
+        };
+        self.secret_values(&workspace, &owner, secrets).await?;
+        let mut pins = Vec::new();
+        if let Some(asset::Spec::Data(data) | asset::Spec::Model(data)) = &mut asset.spec {
+            let located = self.locate(&workspace, data.r#type(), &data.content.take().unwrap_or_default()).await?;
+            (data.content, asset.source, asset.run, pins) =
+                (Some(located.content), located.source, located.run, located.pins);
+        }
+        if asset.data().is_none() {
+            for (_, content) in asset.contents_mut() {
+                pins.extend(self.check_folder(content).await?);
+            }
         }
         let conflict =
             format!("the {} {}:{} exists, with other content", asset.kind().name(), asset.name, asset.version);
-        let (asset, created) = match self.store.create_asset(&workspace, &owner, asset).await.or_unavailable()? {
-            AssetCreation::Created(asset) => (asset, true),
-            AssetCreation::Unchanged(asset) => (asset, false),
-            AssetCreation::Conflict => {
-                let hint = "a version never changes: give a new one, or leave `version` out to get the next";
-                return Err(refuse(Code::AlreadyExists, conflict, hint));
-            }
-        };
+        let (asset, created) =
+            match self.store.create_asset(&workspace, &owner, asset, OnRepeat::Keep).await.or_unavailable()? {
+                AssetCreation::Created(asset) => (asset, true),
+                AssetCreation::Unchanged(asset) => (asset, false),
+                AssetCreation::Conflict => {
+                    let hint = "a version never changes: give a new one, or leave `version` out to get the next";
+                    return Err(refuse(Code::AlreadyExists, conflict, hint));
+                }
+            };
         Ok(Response::new(CreateAssetResponse { asset: Some(asset), created }))
     }
 
@@ -51,10 +67,34 @@ impl Assets for Api {
         Ok(Response::new(ListAssetsResponse { assets: assets.or_unavailable()? }))
     }
 
-    async fn archive_asset(&self, request: Request<ArchiveAssetRequest>) -> Reply<ArchiveAssetResponse> {
-        let request = request.into_inner();
+    async fn update_asset(&self, request: Request<UpdateAssetRequest>) -> Reply<Asset> {
+        let (person, request) = (auth::user(&request)?, request.into_inner());
         let (workspace, kind) = (self.workspace(&request.workspace).await?, request.kind());
-        let asset = AssetRef { name: request.name, version: request.version };
+        let reference = request.asset.unwrap_or_default();
+        check::reference(&reference)
+            .and(request.add_labels.iter().try_for_each(|label| names::label(label)))
+            .map_err(invalid)?;
+        let reference = AssetRef::new(&reference.name, self.asset(&workspace, kind, &reference).await?.version);
+        self.require_own_asset(&person, &workspace, kind, &reference).await?;
+        let change = |asset: &mut Asset| {
+            asset.description = request.description.unwrap_or(asset.description.clone());
+            asset.stage = request.stage.unwrap_or(asset.stage.clone());
+            asset.tags.retain(|key, _| !request.remove_tags.contains(key));
+            asset.tags.extend(request.set_tags);
+            asset.labels.retain(|label| !request.remove_labels.contains(label));
+            asset.labels.extend(request.add_labels);
+            asset.updated_at = unix_millis();
+        };
+        let changed = self.store.change_asset(&workspace, kind, &reference, change).await.or_unavailable()?;
+        changed.map(Response::new).ok_or_else(|| unknown_asset(kind, &reference))
+    }
+
+    async fn archive_asset(&self, request: Request<ArchiveAssetRequest>) -> Reply<ArchiveAssetResponse> {
+        let (person, request) = (auth::user(&request)?, request.into_inner());
+        let (workspace, kind) = (self.workspace(&request.workspace).await?, request.kind());
+        let asset = AssetRef::new(request.name, request.version);
+        check::reference(&asset).map_err(invalid)?;
+        self.require_own_asset(&person, &workspace, kind, &asset).await?;
         match self.store.set_archived(&workspace, kind, &asset, !request.restore).await.or_unavailable()? {
             true => Ok(Response::new(ArchiveAssetResponse {})),
             false => Err(unknown_asset(kind, &asset)),
@@ -63,7 +103,22 @@ impl Assets for Api {
 }
 
 impl Api {
+    /// Each version has an owner. With an empty version, all must be theirs.
+    pub(super) async fn require_own_asset(
+        &self,
+        person: &auth::Person,
+        workspace: &str,
+        kind: AssetKind,
+        asset: &AssetRef,
+    ) -> Result<(), Status> {
+        let owners = self.store.asset_owners(workspace, kind, &asset.name, &asset.version).await.or_unavailable()?;
+        owners.iter().try_for_each(|owner| {
+            person.require_own(workspace, owner, &format!("a version of the {} {}", kind.name(), asset.name))
+        })
+    }
+
     pub(super) async fn asset(&self, workspace: &str, kind: AssetKind, asset: &AssetRef) -> Result<Asset, Status> {
+        check::reference(asset).map_err(invalid)?;
         self.store.find_asset(workspace, kind, asset).await.or_unavailable()?.ok_or_else(|| unknown_asset(kind, asset))
     }
 }

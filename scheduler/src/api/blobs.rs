@@ -1,34 +1,57 @@
-//! The `Blobs` service, and checks on content that a specification refers to.
+//! The `Blobs` service.
 
-use std::io;
+use std::{io, num::NonZero};
 
-use prost::Message;
+use futures::{StreamExt, TryStreamExt, stream};
+use runyard_client::IncomingBlob;
 use runyard_proto::{blob::CHUNK_BYTES, blobs_server::Blobs, refusal::refuse, *};
-use tokio::sync::mpsc;
+use rustix::fs::{Advice, fadvise};
+use tokio::{
+    runtime::Handle,
+    sync::{Semaphore, mpsc},
+};
 use tonic::{Code, Request, Response, Status, Streaming};
 
-use super::{Api, Reply, Stream};
-use crate::error::{OrUnavailable, invalid};
+use super::{
+    Api, Reply, Stream,
+    content::{not_uploaded, require_hashes},
+};
+use crate::{
+    blobs::Staged,
+    error::{OrUnavailable, disk_full, invalid},
+    reserve::free_bytes,
+};
 
 /// An upload that breaks keeps what it committed, so the next one need not send it again.
 const COMMIT_EVERY_BLOBS: usize = 2000;
-const COMMIT_EVERY_BYTES: usize = 256 << 20;
-/// About two million files.
-const MAX_MANIFEST_BYTES: usize = 256 << 20;
+const COMMIT_EVERY_BYTES: u64 = 256 << 20;
+const WRITE_BACK_BYTES: u64 = 16 << 20;
+/// Hides a bucket's latency.
+const READS_AT_ONCE: usize = 8;
+
+/// Each holds a blocking thread, and needs another to finish, so they must never take them all.
+static UPLOADS: Semaphore = Semaphore::const_new(128);
 
 #[tonic::async_trait]
 impl Blobs for Api {
     type DownloadBlobsStream = Stream<BlobChunk>;
 
     async fn find_missing_blobs(&self, request: Request<FindMissingBlobsRequest>) -> Reply<FindMissingBlobsResponse> {
+        require_hashes(&request.get_ref().hashes)?;
         let hashes = self.blobs.missing(request.into_inner().hashes).await.or_unavailable()?;
-        Ok(Response::new(FindMissingBlobsResponse { hashes }))
+        let arrived = hashes.iter().map(|hash| (hash.clone(), IncomingBlob::arrived(self.blobs.staging(), hash)));
+        let partial = arrived.filter(|(_, bytes)| *bytes > 0).collect();
+        Ok(Response::new(FindMissingBlobsResponse { hashes, partial }))
+    }
+
+    async fn find_manifest(&self, request: Request<FindManifestRequest>) -> Reply<FindManifestResponse> {
+        Ok(Response::new(FindManifestResponse { is_whole: self.blobs.keep_if_whole(&request.get_ref().hash) }))
     }
 
     async fn upload_blobs(&self, request: Request<Streaming<BlobChunk>>) -> Reply<UploadBlobsResponse> {
-        let (sender, receiver) = mpsc::channel(4);
-        let blobs = self.blobs.clone();
-        let writing = tokio::task::spawn_blocking(move || write_chunks(&blobs, receiver));
+        let busy = |_| refuse(Code::Unavailable, "the scheduler is busy with other uploads", "try again");
+        let (api, (sender, receiver), turn) = (self.clone(), mpsc::channel(4), UPLOADS.try_acquire().map_err(busy)?);
+        let writing = tokio::task::spawn_blocking(move || (api.write_chunks(receiver), turn).0);
         let mut chunks = request.into_inner();
         while let Some(chunk) = chunks.message().await?
             && sender.send(chunk).await.is_ok()
@@ -39,98 +62,90 @@ impl Blobs for Api {
     }
 
     async fn download_blobs(&self, request: Request<DownloadBlobsRequest>) -> Reply<Self::DownloadBlobsStream> {
+        let DownloadBlobsRequest { hashes, mut offset } = request.into_inner();
+        require_hashes(&hashes)?;
+        let found = self.store.find_blobs(&hashes).await.or_unavailable()?;
+        let pieces = hashes.into_iter().flat_map(move |hash| {
+            let size = found.get(&hash).map(|blob| blob.size);
+            let first = std::mem::take(&mut offset).min(size.unwrap_or(0));
+            // Even an empty blob has one piece.
+            let starts = (first..size.unwrap_or(0).max(first + 1)).step_by(CHUNK_BYTES);
+            starts.map(move |start| (hash.clone(), start, size))
+        });
         let api = self.clone();
-        Ok(Response::new(Box::pin(async_stream::try_stream! {
-            for hash in request.into_inner().hashes {
-                let (mut offset, mut last) = (0, false);
-                while !last {
-                    let data = api.read_blob(&hash, offset, CHUNK_BYTES).await?;
-                    offset += data.len() as u64;
-                    last = data.len() < CHUNK_BYTES;
-                    yield BlobChunk { hash: hash.clone(), data, last };
-                }
-            }
-        })))
+        let read = move |(hash, offset, size)| api.clone().read_piece(hash, offset, size);
+        Ok(Response::new(stream::iter(pieces).map(read).buffered(READS_AT_ONCE).into_stream().boxed()))
     }
-}
-
-fn write_chunks(blobs: &crate::blobs::Blobs, mut chunks: mpsc::Receiver<BlobChunk>) -> Result<(), Status> {
-    let (mut staged, mut staged_bytes, mut current) = (Vec::new(), 0, None);
-    while let Some(chunk) = chunks.blocking_recv() {
-        let mut writer = current.take().map_or_else(|| blobs.writer(), Ok).or_unavailable()?;
-        writer.write(&chunk.data).or_unavailable()?;
-        staged_bytes += chunk.data.len();
-        if !chunk.last {
-            current = Some(writer);
-            continue;
-        }
-        let blob = writer.finish();
-        if blob.hash != chunk.hash {
-            let hint = "a file may have changed while it was being uploaded; try again";
-            return Err(refuse(Code::DataLoss, "uploaded content does not match its hash", hint));
-        }
-        staged.push(blob);
-        if staged.len() >= COMMIT_EVERY_BLOBS || staged_bytes >= COMMIT_EVERY_BYTES {
-            blobs.commit(std::mem::take(&mut staged)).or_unavailable()?;
-            staged_bytes = 0;
-        }
-    }
-    blobs.commit(staged).or_unavailable()?;
-    current.map_or(Ok(()), |_| Err(invalid("the upload ended inside a blob")))
 }
 
 impl Api {
-    async fn read_blob(&self, hash: &str, offset: u64, length: usize) -> Result<bytes::Bytes, Status> {
-        match self.blobs.read(hash, offset, length).await {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Err(not_uploaded(hash)),
-            read => read.or_unavailable(),
+    async fn read_piece(self, hash: String, offset: u64, size: Option<u64>) -> Result<BlobChunk, Status> {
+        let size = size.ok_or_else(|| not_uploaded(&hash))?;
+        let end = size.min(offset + CHUNK_BYTES as u64);
+        match self.blobs.read(&hash, offset..end).await {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                let message = format!("the blob {hash} is gone from the scheduler's storage");
+                Err(refuse(Code::DataLoss, message, "submitting or registering the same file again brings it back"))
+            }
+            read => Ok(BlobChunk { data: read.or_unavailable()?, last: end == size, hash, offset, size }),
         }
     }
 
-    pub(super) async fn require_blobs(&self, hashes: Vec<String>) -> Result<(), Status> {
-        if hashes.is_empty() {
-            return Ok(());
+    fn write_chunks(&self, mut chunks: mpsc::Receiver<BlobChunk>) -> Result<(), Status> {
+        let keep = |staged| Handle::current().block_on(self.blobs.keep(staged)).or_unavailable();
+        let (mut staged, mut staged_bytes, mut current) = (Vec::new(), 0, None);
+        while let Some(chunk) = chunks.blocking_recv() {
+            let mut incoming = current.take().map_or_else(|| self.begin_blob(&chunk), Ok)?;
+            require_size(incoming.length() + chunk.data.len() as u64)?;
+            incoming.write(&chunk.data).or_unavailable()?;
+            self.metrics.uploaded_bytes.inc_by(chunk.data.len() as u64);
+            if !chunk.last {
+                start_writing_back(&incoming, chunk.data.len() as u64);
+                current = Some(incoming);
+                continue;
+            }
+            let Some(blob) = Staged::new(incoming).or_unavailable()? else {
+                let hint = "a file may have changed while it was being uploaded; try again";
+                return Err(refuse(Code::DataLoss, "uploaded content does not match its hash", hint));
+            };
+            staged_bytes += blob.size;
+            staged.push(blob);
+            if staged.len() >= COMMIT_EVERY_BLOBS || staged_bytes >= COMMIT_EVERY_BYTES {
+                keep(std::mem::take(&mut staged))?;
+                staged_bytes = 0;
+            }
         }
-        self.blobs.missing(hashes).await.or_unavailable()?.first().map_or(Ok(()), |hash| Err(not_uploaded(hash)))
+        keep(staged)?;
+        current.map_or(Ok(()), |_| Err(invalid("the upload ended inside a blob")))
     }
 
-    /// Checks that the content has been uploaded whole. Returns how many files it has.
-    pub(super) async fn check_content(&self, content: &Content) -> Result<usize, Status> {
-        if content.manifest().is_empty() {
-            let hint = "upload the files and a Manifest with Blobs.UploadBlobs, and give the manifest's hash";
-            return Err(refuse(Code::InvalidArgument, "the scheduler cannot read the client's paths", hint));
+    fn begin_blob(&self, first: &BlobChunk) -> Result<IncomingBlob, Status> {
+        require_size(first.size)?;
+        let rest = first.size.saturating_sub(first.offset);
+        self.reserve.require_room_for(rest as usize)?;
+        if rest > free_bytes(self.blobs.staging()) {
+            let message = format!("the scheduler's disk has no room for a file of {}", text::bytes(first.size));
+            return Err(refuse(Code::ResourceExhausted, message, refusal::hint(&disk_full()).unwrap_or_default()));
         }
-        let bytes = self.read_blob(content.manifest(), 0, MAX_MANIFEST_BYTES + 1).await?;
-        if bytes.len() > MAX_MANIFEST_BYTES {
-            return Err(invalid("a folder has more than about two million files; pack them into archives"));
+        let incoming =
+            IncomingBlob::begin(self.blobs.staging(), &first.hash, first.size, first.offset).or_unavailable()?;
+        if incoming.length() != first.offset {
+            return Err(refuse(Code::Unavailable, "another upload of the same content is under way", "try again"));
         }
-        let manifest = Manifest::decode(bytes)
-            .map_err(|_| invalid(format!("the blob {} is not a manifest", content.manifest())))?;
-        manifest.check().map_err(invalid)?;
-        let count = manifest.files.len();
-        self.require_blobs(manifest.files.into_iter().map(|file| file.hash).collect()).await?;
-        Ok(count)
-    }
-
-    pub(super) async fn check_data(&self, data_type: DataType, content: &Content) -> Result<(), Status> {
-        match self.check_content(content).await? {
-            count if count != 1 && data_type == DataType::UriFile => Err(refuse(
-                Code::InvalidArgument,
-                format!("a uri_file is one file, but this has {count}"),
-                "use `type: uri_folder`",
-            )),
-            _ => Ok(()),
-        }
-    }
-
-    pub(super) async fn check_environment(&self, environment: &EnvironmentSpec) -> Result<(), Status> {
-        for (_, content) in environment.clone().contents_mut() {
-            self.check_content(content).await?;
-        }
-        Ok(())
+        Ok(incoming)
     }
 }
 
-fn not_uploaded(hash: &str) -> Status {
-    refuse(Code::NotFound, format!("there is no blob {hash}"), "upload it first")
+/// Lets the disk work while the rest arrives, so that little is left for the sync at the end.
+fn start_writing_back(blob: &IncomingBlob, just_added: u64) {
+    let steps = blob.length() / WRITE_BACK_BYTES;
+    if steps > (blob.length() - just_added) / WRITE_BACK_BYTES {
+        // On pages that are not written yet, this advice starts the write, and does not wait for it.
+        let _ = fadvise(blob.file(), (steps - 1) * WRITE_BACK_BYTES, NonZero::new(WRITE_BACK_BYTES), Advice::DontNeed);
+    }
+}
+
+fn require_size(bytes: u64) -> Result<(), Status> {
+    let too_large = || format!("a file may be at most {}", text::bytes(blob::MAX_FILE_BYTES));
+    if bytes > blob::MAX_FILE_BYTES { Err(refuse(Code::InvalidArgument, too_large(), "split it")) } else { Ok(()) }
 }

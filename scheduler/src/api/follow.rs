@@ -35,7 +35,7 @@ impl Api {
                 if state_changed {
                     news = Some(api.view_run(&mut run).await?).filter(|view| sent.as_ref() != Some(view));
                     sent = news.clone().or(sent);
-                    let build = run.state.live_attempt().and_then(|attempt| attempt.build.as_ref());
+                    let build = run.state.live_attempt().and_then(|attempt| attempt.build());
                     build_changed = build.map(|(id, _)| api.run_changed.subscribe(*id));
                     build_log_grown = build.map(|(id, _)| api.logs.grown.subscribe(*id));
                 }
@@ -57,7 +57,7 @@ impl Api {
                         }
                         let position = Some(position(name.as_str(), key, *offset));
                         *offset += data.len() as u64;
-                        yield RunEvent { event: Some(Event::Log(LogChunk { position, data })) };
+                        yield RunEvent { event: Some(Event::Log(LogChunk { position, data, length: 0 })) };
                     }
                 }
                 if run.state.end.is_some() {
@@ -86,18 +86,24 @@ fn steps(run: &StoredRun, request: &FollowRunRequest, mut news: Option<Run>) -> 
         let mut announce = |steps: &mut Vec<_>, status| {
             steps.extend(news.take_if(|_| attempt.status() == status).map(|view| Step::Run(Box::new(view))));
         };
-        let own = |stream| Step::Log(state.name.clone(), LogKey::new(state.id, number, 0, stream));
-        let build = attempt.build.clone().filter(|_| !request.skip_build_log);
+        let own = |stream, rank| Step::Log(state.name.clone(), LogKey::new(state.id, number, rank, stream));
+        let build = attempt.build().cloned().filter(|_| !request.skip_build_log);
         let mut build_log = build.map(|(id, name)| Step::Log(name, LogKey::new(id, 1, 0, LogStream::User)));
-        steps.extend(build_log.take_if(|_| attempt.environment_built));
+        steps.extend(build_log.take_if(|_| attempt.ranks.iter().any(|rank| rank.environment_built)));
         announce(&mut steps, RunStatus::Preparing);
         steps.extend(build_log);
-        steps.extend((!request.skip_system_log).then(|| own(LogStream::System)));
+        let (node, _) = run.layout().place_of(request.rank);
+        steps.extend((!request.skip_system_log).then(|| own(LogStream::System, node)));
         announce(&mut steps, RunStatus::Running);
         // The first bytes can overtake the word that the command has started, which would then land inside a line.
         let has_started = attempt.status() != RunStatus::Preparing;
-        steps.extend((has_started && !request.skip_user_log).then(|| own(LogStream::User)));
+        let has_mpirun = has_started && run.layout().framework() == Framework::Mpi && !request.skip_system_log;
+        steps.extend(has_mpirun.then(|| own(LogStream::Mpi, 0)));
+        steps.extend((has_started && !request.skip_user_log).then(|| own(LogStream::User, request.rank)));
     }
+    // It has no attempts, but a log all the same: its children's comings and goings, or that of the run it reuses.
+    let has_log = state.is_controlled() && !request.skip_user_log;
+    steps.extend(has_log.then(|| Step::Log(state.name.clone(), LogKey::new(state.id, 1, 0, LogStream::User))));
     steps.extend(news.map(|view| Step::Run(Box::new(view))));
     steps
 }

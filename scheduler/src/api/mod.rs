@@ -3,30 +3,81 @@
 mod agents;
 mod assets;
 mod blobs;
+mod builds;
 mod computes;
+mod content;
+mod demand;
+mod endpoints;
+mod family;
 mod follow;
+mod instances;
+mod joining;
+mod last_words;
+mod locate;
+mod mlflow;
+mod overview;
+mod page;
+mod people;
+mod permissions;
+mod probes;
+mod programs;
+mod records;
+mod resolve;
+mod resuming;
 mod runs;
+mod schedules;
+mod secrets;
 mod server;
+mod serverless;
+mod session;
 mod submit;
+mod timeline;
+mod timetable;
+mod tunnels;
+mod usage;
 mod view;
+mod views;
+mod webhooks;
+mod workspaces;
 
 use std::{ops::Deref, sync::Arc, time::Duration};
 
 use runyard_proto::{
-    DESCRIPTORS, MAX_MESSAGE_BYTES, agents_server::AgentsServer, assets_server::AssetsServer,
-    blobs_server::BlobsServer, computes_server::ComputesServer, refusal::refuse, runs_server::RunsServer,
-    server_server::ServerServer,
+    DESCRIPTORS, FRAME_BYTES, MAX_MESSAGE_BYTES, STREAM_WINDOW_BYTES, agents_server::AgentsServer,
+    assets_server::AssetsServer, blobs_server::BlobsServer, computes_server::ComputesServer,
+    endpoints_server::EndpointsServer, instances_server::InstancesServer, people_server::PeopleServer,
+    runs_server::RunsServer, schedules_server::SchedulesServer, secrets_server::SecretsServer,
+    server_server::ServerServer, tunnels_server::TunnelsServer, views_server::ViewsServer,
+    webhooks_server::WebhooksServer, workspaces_server::WorkspacesServer,
 };
-use tokio::net::TcpListener;
-use tonic::{Code, Status, service::Routes, transport::server::TcpIncoming};
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
+use tonic::{Status, service::Routes, transport::Server};
 
-pub(crate) use self::computes::refresh_computes;
-use crate::{Shared, auth, error::OrUnavailable};
+pub(crate) use self::{
+    computes::refresh_computes,
+    endpoints::{KeptEndpoints, keep_endpoints},
+    family::{Families, ROOT, track},
+    instances::{KeptInstances, keep_instances},
+    joining::join_script,
+    timetable::{Timetable, keep_schedules},
+    tunnels::Pages,
+    workspaces::{DEFAULT_WORKSPACE, refresh_folders},
+};
+use crate::{Shared, Site, auth, net::Listener};
 
-const DEFAULT_WORKSPACE: &str = "default";
+/// For calls that are under way when serving ends. A client that has stopped reading must not hold it up.
+const LAST_WORDS: Duration = Duration::from_secs(1);
 
 type Reply<T> = Result<tonic::Response<T>, Status>;
 type Stream<T> = futures::stream::BoxStream<'static, Result<T, Status>>;
+
+/// Names for the audit list what the call has made.
+fn with_target<T>(reply: T, target: String) -> tonic::Response<T> {
+    let mut response = tonic::Response::new(reply);
+    response.extensions_mut().insert(auth::Target(target));
+    response
+}
 
 #[derive(Clone)]
 struct Api(Arc<Shared>);
@@ -39,7 +90,8 @@ impl Deref for Api {
     }
 }
 
-pub(crate) async fn serve(shared: Arc<Shared>, listener: TcpListener) -> anyhow::Result<()> {
+/// Until the term ends.
+pub(crate) async fn lead(shared: Arc<Shared>, listener: &mut Listener) -> anyhow::Result<()> {
     let api = Api(shared.clone());
     let (health, health_service) = tonic_health::server::health_reporter();
     let reflection = || {
@@ -55,27 +107,69 @@ pub(crate) async fn serve(shared: Arc<Shared>, listener: TcpListener) -> anyhow:
             health.set_serving::<$service<Api>>().await;
         )*};
     }
-    add!(AgentsServer, AssetsServer, BlobsServer, ComputesServer, RunsServer, ServerServer);
-    let router =
+    add!(
+        AgentsServer,
+        AssetsServer,
+        BlobsServer,
+        ComputesServer,
+        EndpointsServer,
+        InstancesServer,
+        TunnelsServer,
+        PeopleServer,
+        RunsServer,
+        SecretsServer,
+        WebhooksServer,
+        SchedulesServer,
+        ServerServer,
+        ViewsServer,
+        WorkspacesServer
+    );
+    let services =
         routes.into_axum_router().layer(axum::middleware::from_fn_with_state(shared.clone(), auth::require_token));
-    tonic::transport::Server::builder()
-        .tcp_keepalive(Some(Duration::from_secs(60)))
-        .add_routes(router.into())
-        .serve_with_incoming_shutdown(TcpIncoming::from(listener).with_nodelay(Some(true)), shared.shutdown.cancelled())
-        .await?;
-    Ok(())
+    let router = page::routes(shared.site.clone(), Some((api.clone(), services.clone())))
+        .merge(services)
+        .merge(probes::routes(shared.site.clone(), Some(shared.clone())))
+        .merge(endpoints::routes(api.clone()))
+        .merge(joining::routes(api.clone()))
+        .merge(mlflow::routes(api));
+    serve(Server::builder(), router, listener, shared.shutdown.clone()).await
 }
 
-impl Api {
-    /// The name of the workspace that a request means.
-    async fn workspace(&self, requested: &str) -> Result<String, Status> {
-        if matches!(requested, "" | DEFAULT_WORKSPACE) {
-            return Ok(DEFAULT_WORKSPACE.into());
-        }
-        if !self.store.has_workspace(requested).await.or_unavailable()? {
-            let hint = "leave `-w` out: this version has only the default workspace";
-            return Err(refuse(Code::NotFound, format!("there is no workspace named {requested}"), hint));
-        }
-        Ok(requested.into())
+/// Answers probes, and refuses every call, until `over`.
+pub(crate) async fn stand_by(
+    site: Arc<Site>,
+    refusal: watch::Receiver<Option<Status>>,
+    listener: &mut Listener,
+    over: CancellationToken,
+) -> anyhow::Result<()> {
+    let refuse =
+        async move || refusal.borrow().clone().unwrap_or(Status::unavailable("")).into_http::<axum::body::Body>();
+    // Only a client that connects again looks for the leader again.
+    let server = Server::builder().max_connection_age(Duration::from_secs(1));
+    serve(server, page::routes(site.clone(), None).merge(probes::routes(site, None)).fallback(refuse), listener, over)
+        .await
+}
+
+async fn serve(
+    server: Server,
+    router: axum::Router,
+    listener: &mut Listener,
+    over: CancellationToken,
+) -> anyhow::Result<()> {
+    let cut = CancellationToken::new();
+    let _cuts_what_is_left = cut.clone().drop_guard();
+    let serving = server
+        .accept_http1(true)
+        .initial_stream_window_size(STREAM_WINDOW_BYTES)
+        .initial_connection_window_size(2 * STREAM_WINDOW_BYTES)
+        .max_frame_size(FRAME_BYTES)
+        // A peer that has vanished must let go of its uploads, for the next try to resume them.
+        .http2_keepalive_interval(Some(Duration::from_secs(10)))
+        .http2_keepalive_timeout(Some(Duration::from_secs(30)))
+        .add_routes(router.into())
+        .serve_with_incoming_shutdown(listener.connections(cut), over.cancelled());
+    tokio::select! {
+        served = serving => Ok(served?),
+        () = async { over.cancelled().await; tokio::time::sleep(LAST_WORDS).await } => Ok(()),
     }
 }

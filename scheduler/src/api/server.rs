@@ -1,12 +1,11 @@
 //! The `Server` service.
 
 use runyard_planner::Input;
-use runyard_proto::{
-    GetServerStatusRequest, ServerStatus, StopServerRequest, StopServerResponse, refusal::refuse, server_server::Server,
-};
+use runyard_proto::{refusal::refuse, server_server::Server, *};
 use tonic::{Code, Request, Response, Status};
 
 use super::{Api, Reply};
+use crate::{blobs::Thoroughness, error::OrUnavailable, janitor};
 
 #[tonic::async_trait]
 impl Server for Api {
@@ -19,7 +18,13 @@ impl Server for Api {
             installation: self.installation.clone(),
             live_runs: live_runs as u64,
             nodes: nodes as u32,
+            addresses: self.addresses(),
+            fingerprint: self.fingerprint.clone(),
         }))
+    }
+
+    async fn get_time(&self, _: Request<GetTimeRequest>) -> Reply<GetTimeResponse> {
+        Ok(Response::new(GetTimeResponse { unix_millis: unix_millis() }))
     }
 
     async fn stop_server(&self, request: Request<StopServerRequest>) -> Reply<StopServerResponse> {
@@ -29,20 +34,30 @@ impl Server for Api {
         stopping.await.map_err(|error| Status::internal(error.to_string()))??;
         Ok(Response::new(StopServerResponse {}))
     }
+
+    async fn collect_garbage(&self, _: Request<CollectGarbageRequest>) -> Reply<CollectGarbageResponse> {
+        let tidied = self.shutdown.run_until_cancelled(janitor::tidy(self, Thoroughness::Everything)).await;
+        Ok(Response::new(tidied.ok_or_else(|| Status::unavailable("the scheduler is stopping"))?.or_unavailable()?))
+    }
 }
 
 impl Api {
     async fn stop(&self, force: bool) -> Result<(), Status> {
         self.engine.apply(Input::Halt { force }).await.map_err(|status| match status.code() {
             Code::FailedPrecondition => {
-                refuse(status.code(), status.message(), "wait for them, or cancel them with `--force`")
+                let hint = "wait for them, cancel them with `--force`, or leave them running with `--keep-nodes`";
+                refuse(status.code(), status.message(), hint)
             }
             _ => status,
         })?;
         // A node that cannot be released now stays in the store, for the next start to release.
-        let _then_exit = self.shutdown.clone().drop_guard();
+        let _then_exit = self.exit.clone().drop_guard();
         let computes = self.engine.read(|planner| planner.compute_names().cloned().collect::<Vec<_>>()).await?;
-        let emptied = computes.into_iter().map(|compute| self.wait_for_compute(compute, |view| view.nodes.is_empty()));
+        let emptied = computes.into_iter().map(|compute| {
+            self.wait_for_compute(compute, |view| {
+                view.nodes.is_empty() || view.compute.policy.is_attached() || view.compute.policy.pool.is_some()
+            })
+        });
         futures::future::join_all(emptied).await.into_iter().collect()
     }
 }

@@ -1,116 +1,282 @@
 //! From a client's job to a queued run.
 
 use rand::seq::IndexedRandom;
-use runyard_planner::{ComputeName, Input, Request, RunId};
-use runyard_proto::{refusal::refuse, *};
+use runyard_planner::{ChildOf, Input, Planner, RunId};
+use runyard_proto::{job_spec::Type, refusal::refuse, *};
 use runyard_spec::check;
 use tonic::{Code, Status};
 
-use super::{Api, computes::millis};
+use super::{Api, demand::Demand, family::INHERITED, resolve::Resolved, workspaces::add_folders};
 use crate::{
-    error::{OrUnavailable, invalid, name_taken, refused},
+    auth::{self, person_named},
+    engine::{Accepted, Submission},
+    error::{OrUnavailable, invalid, name_taken},
+    now,
     store::NewRun,
 };
 
 const MAX_JOB_BYTES: usize = 1 << 20;
+const MAX_KEY_BYTES: usize = 200;
+/// Marks a run that was refused before its job was resolved, so that nothing in that job can be trusted.
+pub(super) const UNRESOLVED_PROPERTY: &str = "runyard.unresolved";
+const RERUN_PROPERTY: &str = "runyard.rerun_of";
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Origin {
+    Client,
+    /// The job is an earlier run's, so what it refers to is fixed.
+    Rerun,
+}
+
+pub(super) struct Submitted {
+    pub id: RunId,
+    /// Its audit entry has then been stored with it.
+    pub is_new: bool,
+    /// Of a new command, which has nothing else in the store yet.
+    pub view: Option<Run>,
+}
 
 impl Api {
     /// `None` if it was only to be validated.
-    pub(super) async fn submit(&self, owner: String, request: SubmitRunRequest) -> Result<Option<RunId>, Status> {
+    pub(super) async fn submit(
+        &self,
+        owner: String,
+        request: SubmitRunRequest,
+        origin: Origin,
+        audit_entry: Option<AuditEntry>,
+    ) -> Result<Option<Submitted>, Status> {
         if prost::Message::encoded_len(&request) > MAX_JOB_BYTES {
             let message = format!("the job is larger than {}", text::bytes(MAX_JOB_BYTES as u64));
             return Err(refuse(Code::InvalidArgument, message, "pass large values as data"));
         }
+        if request.idempotency_key.len() > MAX_KEY_BYTES || request.idempotency_key.contains(char::is_control) {
+            return Err(invalid(format!(
+                "`idempotency_key` has at most {MAX_KEY_BYTES} bytes, and no control characters"
+            )));
+        }
+        self.reserve.require_room()?;
         let workspace = self.workspace(&request.workspace).await?;
+        // A schedule's owner may have lost the role since.
+        person_named(self, &owner).require(Role::Member, &workspace)?;
         let mut job = request.job.ok_or_else(|| invalid("the request has no job"))?;
+        forget_places(&mut job);
+        for part in job.parts_mut().into_iter().filter(|_| origin == Origin::Client) {
+            if let JobPart::Command { command, .. } = part {
+                command.keeper = None;
+            }
+        }
         check::job(&job).map_err(invalid)?;
-        let compute = self.compute_for(&job).await?;
-        let name = Some(std::mem::take(&mut job.name)).filter(|name| !name.is_empty()).unwrap_or_else(generate_name);
-        if job.experiment_name.is_empty() {
-            job.experiment_name = "Default".into();
+        let mut run = NewRun { warnings: request.warnings, ..new_run(workspace, owner, job, request.idempotency_key) };
+        let (mut resolved, _parts) = self.resolve_job(&mut run, origin).await?;
+        if request.rebuild && !request.validate_only {
+            for spec in run.job.environments_mut().collect::<Vec<_>>() {
+                (spec.generation, spec.pinned_image) = (self.generation("", spec).await? + 1, None);
+            }
         }
-        let command = job.command_mut().ok_or_else(|| invalid("the job has no command"))?;
-        self.resolve(&workspace, command).await?;
-        let on_host = command.environment.as_ref().is_some_and(|environment| environment.host);
-        if on_host && !(self.personal || compute.allow_host_environment) {
-            let hint = "use `compute: local`, or a compute with `allow_host_environment: true`";
-            return Err(refuse(
-                Code::PermissionDenied,
-                format!("{} does not allow `environment: host`", compute.name),
-                hint,
-            ));
-        }
-        let (compute, share) = (ComputeName::from(compute.name), share(&command.resources.clone().unwrap_or_default()));
+        let input = self.plan(&mut run, &mut resolved, None).await?;
         if request.validate_only {
-            if self.store.find_run(&workspace, &name).await.or_unavailable()?.is_some() {
-                return Err(name_taken(&name));
+            if let Input::Submit { compute, request, needs, terms, .. } = input {
+                self.check_demand(Demand { compute, request, needs, terms }).await?;
             }
-            return self
-                .engine
-                .read(move |planner| planner.check_submit(compute, share))
-                .await?
-                .map(|()| None)
-                .map_err(refused);
+            let taken = self.store.find_run(&run.workspace, &run.name).await.or_unavailable()?;
+            return taken.map_or(Ok(None), |_| Err(name_taken(&run.name)));
         }
-        let input = Input::Submit {
-            name: name.as_str().into(),
-            compute,
-            request: share,
-            timeout_seconds: Some(command.timeout_seconds).filter(|seconds| *seconds > 0),
-            environment: job.environment().filter(|spec| spec.needs_build()).map(|spec| spec.recipe_key().into()),
+        let audit_entry =
+            audit_entry.map(|entry| auth::concluded(AuditEntry { target: run.name.clone(), ..entry }, Code::Ok));
+        let read = |planner: &Planner, Accepted { id, is_new }| {
+            let command = planner.run(id).filter(|run| is_new && !run.is_controlled());
+            (id, is_new, command.map(|run| (run.clone(), planner.explain(now(), run))))
         };
-        let idempotency_key = Some(request.idempotency_key).filter(|key| !key.is_empty());
-        self.engine
-            .submit(NewRun { workspace, owner, name, job, idempotency_key, warnings: request.warnings }, input)
-            .await
-            .map(Some)
+        let submission = Submission { run: run.clone(), input: Some(input), audit_entry };
+        let (id, is_new, command) = self.engine.submit_and_read(submission, read).await?;
+        if request.rebuild {
+            let mut stored = self.store.run(id).await.or_unavailable()?;
+            for spec in stored.job.environments_mut().collect::<Vec<_>>() {
+                self.adopt_generation(&stored.workspace, spec).await?;
+            }
+        }
+        let view = command.map(|(state, reason)| self.view(&run.with_state(state), reason));
+        Ok(Some(Submitted { id, is_new, view }))
     }
 
-    /// Pins each asset to a version, so that the run means the same whenever it starts.
-    async fn resolve(&self, workspace: &str, job: &mut CommandJob) -> Result<(), Status> {
-        if let Some(code) = &job.code {
-            self.check_content(code).await?;
-        }
-        match &mut job.environment {
-            Some(JobEnvironment { asset: Some(reference), spec, .. }) => {
-                let asset = self.asset(workspace, AssetKind::Environment, reference).await?;
-                reference.version = asset.version;
-                if let Some(asset::Spec::Environment(environment)) = asset.spec {
-                    *spec = Some(environment);
+    /// Returns what a command needs. For any other job, that is empty, and beside it is what holds its parts' blobs.
+    async fn resolve_job(&self, run: &mut NewRun, origin: Origin) -> Result<(Resolved, Vec<Resolved>), Status> {
+        let (workspace, is_command, mut all) = (&run.workspace, run.job.command().is_some(), Vec::new());
+        for part in run.job.parts_mut() {
+            all.push(match part {
+                JobPart::PipelineInputs(inputs) => {
+                    let mut resolved = Resolved::default();
+                    self.resolve_inputs(workspace, inputs, origin, &mut resolved).await.map(|()| resolved)?
                 }
-            }
-            Some(JobEnvironment { spec: Some(spec), .. }) => self.check_environment(spec).await?,
-            _ => {}
-        }
-        for input in job.inputs.values_mut() {
-            let Some(input::Value::Data(input)) = &mut input.value else { continue };
-            if let Some(reference) = &mut input.asset {
-                let asset = self.asset(workspace, AssetKind::Data, reference).await?;
-                reference.version = asset.version;
-                let Some(asset::Spec::Data(data)) = asset.spec else { continue };
-                input.content = data.content;
-                if input.r#type() == DataType::Unspecified || input.r#type == data.r#type {
-                    input.r#type = data.r#type;
-                    continue;
+                JobPart::Command { command, .. } if is_command => {
+                    return Ok((self.resolve(workspace, command, origin).await?, all));
                 }
-            }
-            self.check_data(input.r#type(), &input.content.clone().unwrap_or_default()).await?;
+                // A step that cannot run is refused now, and not days into its pipeline.
+                JobPart::Command { step, compute, command } => {
+                    let check = async {
+                        let mut resolved = self.resolve(workspace, command, origin).await?;
+                        self.place_outputs((workspace, &run.name), command.clone().outputs.iter_mut(), &mut resolved)
+                            .await?;
+                        self.check_demand(self.demand_of((workspace, &run.owner), compute, command, &resolved).await?)
+                            .await?;
+                        Ok(resolved)
+                    };
+                    check.await.map_err(|status| of_step(&step, status))?
+                }
+            });
         }
-        Ok(())
+        Ok((Resolved::default(), all))
+    }
+
+    /// Places the outputs of a run whose job is resolved, and says what the planner must know of it.
+    pub(super) async fn plan(
+        &self,
+        run: &mut NewRun,
+        resolved: &mut Resolved,
+        child_of: Option<ChildOf>,
+    ) -> Result<Input, Status> {
+        // A pipeline's outputs lie where its steps put them.
+        if run.job.run_type() != RunType::Pipeline {
+            self.place_outputs((&run.workspace, &run.name), run.job.outputs_mut(), resolved).await?;
+        }
+        run.warnings.append(&mut resolved.warnings);
+        let name = run.name.as_str().into();
+        if let Some(Type::Sweep(sweep)) = &mut run.job.r#type {
+            sweep.sampling.get_or_insert_default().seed.get_or_insert_with(|| rand::random::<u32>().into());
+        }
+        let Some(command) = run.job.command() else {
+            return Ok(controlled(run, child_of, None, None));
+        };
+        let Demand { compute, request, needs, terms } =
+            self.demand_of((&run.workspace, &run.owner), &run.job.compute, command, resolved).await?;
+        add_folders(self, needs.folders.clone());
+        Ok(Input::Submit {
+            timeout_seconds: Some(command.timeout_seconds).filter(|seconds| *seconds > 0),
+            needs,
+            terms,
+            uses: resolved.uses(&run.name, &run.job),
+            environment: run.job.environment().filter(|spec| spec.needs_build()).map(|spec| spec.recipe_key().into()),
+            name,
+            compute,
+            request,
+            child_of,
+        })
+    }
+
+    pub(super) async fn rerun(
+        &self,
+        owner: String,
+        request: RerunRunRequest,
+        audit_entry: Option<AuditEntry>,
+    ) -> Result<Option<Submitted>, Status> {
+        let RerunRunRequest { workspace, name, new_name, idempotency_key, rebuild, compute } = request;
+        let mut job = JobSpec { name: new_name, ..self.job_to_repeat(&workspace, &name).await? };
+        if !compute.is_empty() {
+            move_to(&mut job, &compute);
+        }
+        let request =
+            SubmitRunRequest { workspace, job: Some(job), idempotency_key, rebuild, ..SubmitRunRequest::default() };
+        self.submit(owner, request, Origin::Rerun, audit_entry).await
+    }
+
+    pub(super) async fn job_to_repeat(&self, workspace: &str, name: &str) -> Result<JobSpec, Status> {
+        let mut stored = self.stored_run(workspace, name).await?;
+        let first = self.view_run(&mut stored).await?;
+        if matches!(first.r#type(), RunType::Build | RunType::Mlflow) {
+            let message = format!("{name} is of the type {}, and has no command to run again", first.r#type().name());
+            return Err(refuse(Code::FailedPrecondition, message, "see `runyard job list`"));
+        }
+        if first.r#type() == RunType::Service {
+            let message = format!("{name} belongs to a deployment or an instance, which starts its own runs");
+            return Err(refuse(Code::FailedPrecondition, message, "see `runyard job list`"));
+        }
+        if stored.job.properties.contains_key(UNRESOLVED_PROPERTY) {
+            let message = format!("{name} was refused when its schedule fired, so there is no run to repeat");
+            return Err(refuse(Code::FailedPrecondition, message, "use `runyard schedule trigger`"));
+        }
+        let mut job = stored.job;
+        job.properties.retain(|key, _| !key.starts_with("runyard.") && !INHERITED.contains(&key.as_str()));
+        job.properties.insert(RERUN_PROPERTY.into(), name.into());
+        if let (Some(spec), Some(used)) =
+            (job.command_mut().and_then(|command| command.environment.as_mut()?.spec.as_mut()), first.used)
+            && !spec.image.is_empty()
+            && spec.build.is_none()
+        {
+            spec.pinned_image = if spec.needs_build() { used.base } else { used.image };
+        }
+        Ok(job)
     }
 }
 
-fn share(resources: &JobResources) -> Request {
-    match (resources.cpus > 0.0, resources.memory, resources.gpus) {
-        (false, 0, 0) => Request::WholeNode,
-        (has_cpus, memory, gpus) => {
-            Request::Share { cpu_millis: has_cpus.then(|| millis(resources.cpus)), memory, gpus }
-        }
+/// An empty `key` is none.
+pub(super) fn new_run(workspace: String, owner: String, mut job: JobSpec, key: String) -> NewRun {
+    let name = Some(std::mem::take(&mut job.name)).filter(|name| !name.is_empty()).unwrap_or_else(generate_name);
+    if job.experiment_name.is_empty() {
+        job.experiment_name = runyard_mlflow::DEFAULT_EXPERIMENT.into();
+    }
+    let idempotency_key = Some(key).filter(|key| !key.is_empty());
+    NewRun {
+        workspace,
+        owner,
+        name,
+        job,
+        idempotency_key,
+        warnings: Vec::new(),
+        parent: String::new(),
+        created_at: unix_millis(),
     }
 }
 
-/// In the form that Azure uses. The suffix has no vowels, so that it spells nothing.
-fn generate_name() -> String {
+/// A run with no attempts. With a `refusal`, it is the record of one that nobody was there to be refused.
+pub(super) fn controlled(
+    run: &NewRun,
+    child_of: Option<ChildOf>,
+    reuses: Option<RunId>,
+    refusal: Option<&Status>,
+) -> Input {
+    let refused = refusal.map(|status| {
+        let hint = refusal::hint(status).map(|hint| format!("; {hint}")).unwrap_or_default();
+        format!("It could not be submitted: {}{hint}.", status.message())
+    });
+    let compute = if run.job.compute.is_empty() { super::serverless::SERVERLESS } else { &run.job.compute };
+    Input::SubmitControlled { name: run.name.as_str().into(), compute: compute.into(), child_of, reuses, refused }
+}
+
+/// Whether the same call may succeed later.
+pub(super) fn may_pass(status: &Status) -> bool {
+    matches!(status.code(), Code::Unavailable | Code::ResourceExhausted | Code::Aborted)
+}
+
+fn of_step(step: &str, status: Status) -> Status {
+    match step {
+        "" => status,
+        step => refuse(
+            status.code(),
+            format!("the step {step}: {}", status.message()),
+            refusal::hint(&status).unwrap_or_default(),
+        ),
+    }
+}
+
+/// Where an output lies is the scheduler's to say. A client could otherwise name any folder of a node.
+fn forget_places(job: &mut JobSpec) {
+    job.outputs_mut().for_each(|(_, output)| (output.external, output.built_in_path) = (None, String::new()));
+    if let Some(Type::Pipeline(pipeline)) = &mut job.r#type {
+        pipeline.steps.iter_mut().flat_map(|step| &mut step.job).for_each(forget_places);
+    }
+}
+
+/// Steps that name another compute than their pipeline's keep it.
+fn move_to(job: &mut JobSpec, compute: &str) {
+    let old = std::mem::replace(&mut job.compute, compute.into());
+    if let Some(Type::Pipeline(pipeline)) = &mut job.r#type {
+        let steps = pipeline.steps.iter_mut().flat_map(|step| &mut step.job);
+        steps.filter(|step| step.compute == old).for_each(|step| move_to(step, compute));
+    }
+}
+
+/// In the form that Azure uses.
+pub(super) fn generate_name() -> String {
     const ADJECTIVES: &str =
         "amber bold brisk calm clever eager gentle keen lucid mellow nimble patient quiet steady sunny tidy";
     const NOUNS: &str =
@@ -118,8 +284,11 @@ fn generate_name() -> String {
     let mut random = rand::rng();
     let mut word =
         |words: &'static str| words.split(' ').collect::<Vec<_>>().choose(&mut random).copied().unwrap_or_default();
-    let prefix = format!("{}_{}_", word(ADJECTIVES), word(NOUNS));
-    let suffix =
-        (0..10).filter_map(|_| b"bcdfghjklmnpqrstvwxyz0123456789".choose(&mut random).map(|byte| char::from(*byte)));
-    prefix.chars().chain(suffix).collect()
+    format!("{}_{}_{}", word(ADJECTIVES), word(NOUNS), name_suffix())
+}
+
+/// It has no vowels, so that it spells nothing.
+pub(super) fn name_suffix() -> String {
+    let letter = |_| b"bcdfghjklmnpqrstvwxyz0123456789".choose(&mut rand::rng()).map(|byte| char::from(*byte));
+    (0..10).filter_map(letter).collect()
 }

@@ -1,11 +1,15 @@
 //! Carries out the planner's effects, one at a time for each node, and tells it how they went.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+    time::Duration,
+};
 
-use runyard_planner::{Effect, Input, Node, NodeName};
-use runyard_proto::JoinToken;
+use runyard_planner::{Effect, Input, Node, NodeName, NodeState, Snapshot};
 use tokio::task::JoinHandle;
 
+use super::{LOCAL, Order, Provider};
 use crate::{Shared, auth};
 
 const LONGEST_RETRY: Duration = Duration::from_secs(60);
@@ -13,7 +17,7 @@ const LONGEST_RETRY: Duration = Duration::from_secs(60);
 pub(crate) struct Driver {
     shared: Arc<Shared>,
     /// Each node's latest operation, for which the next one waits.
-    latest: HashMap<NodeName, JoinHandle<()>>,
+    latest: HashMap<NodeName, JoinHandle<Option<()>>>,
 }
 
 impl Driver {
@@ -21,18 +25,28 @@ impl Driver {
         Self { shared, latest: HashMap::new() }
     }
 
-    /// Adopts the machines of `known` nodes, and deletes any other, which would have leaked.
-    pub async fn take_over(&mut self, known: &[Node]) -> anyhow::Result<()> {
-        for (name, provider) in &self.shared.clone().providers.0 {
-            for node in provider.list().await? {
-                if known.iter().any(|known| known.name == node) {
-                    provider.adopt(&node);
-                } else {
-                    self.carry_out(Effect::DeleteNode { node, provider: (*name).into() });
-                }
+    /// Adopts this machine's stored nodes, and deletes any other, which would have leaked.
+    /// Returns what the planner must hear of the nodes that are not here.
+    pub async fn take_over(&mut self, stored: &Snapshot) -> anyhow::Result<Vec<Input>> {
+        let shared = self.shared.clone();
+        let computes = stored.computes.iter().filter(|compute| compute.policy.provider.as_deref() == Some(LOCAL));
+        let computes: HashSet<_> = computes.map(|compute| &compute.name).collect();
+        let nodes = stored.nodes.iter().filter(|node| computes.contains(&node.compute));
+        let mut unlisted: HashSet<_> = nodes.map(|node| node.name.clone()).collect();
+        for node in shared.providers.local.list().await? {
+            if unlisted.remove(&node) {
+                shared.providers.local.adopt(&node);
+            } else {
+                self.carry_out(Effect::DeleteNode { node, provider: LOCAL.into() });
             }
         }
-        Ok(())
+        // With other schedulers they may be on another's machine, where a second start would make two of them.
+        let is_alone = shared.peers.borrow().len() == 1;
+        let news = |node| match is_alone {
+            true => Input::NodeVanished(node),
+            false => Input::NodeFailedToStart { node, error: "another scheduler took over meanwhile".into() },
+        };
+        Ok(unlisted.into_iter().map(news).collect())
     }
 
     pub fn carry_out(&mut self, effect: Effect) {
@@ -49,21 +63,23 @@ impl Driver {
                 Effect::DeleteNode { node, provider } => delete(&shared, node, &provider).await,
             }
         };
-        self.latest.insert(node, tokio::spawn(operation));
+        self.latest.insert(node, self.shared.spawn(operation));
     }
 }
 
 async fn create(shared: &Shared, node: NodeName, provider: &str) {
     tracing::info!(%node, provider, "creating a node");
-    let token = JoinToken {
-        addresses: vec![shared.url.clone()],
-        secret: auth::new_secret(),
-        installation: shared.installation.clone(),
-        node: node.to_string(),
-    };
     let created = async {
-        shared.store.add_node_token(&node, &auth::hash_token(&token.secret)).await?;
-        shared.providers.get(provider)?.create(&node, &token).await
+        let name = node.clone();
+        // Its agent may have connected since a restart asked for it again.
+        let is_wanted = |node: &&Node| matches!(node.state, NodeState::Starting { .. });
+        let read =
+            shared.engine.read(move |planner| planner.node(&name).filter(is_wanted).map(|node| node.compute.clone()));
+        let Some(compute) = read.await? else { return Ok(()) };
+        let compute = shared.computes.get(compute.as_str()).unwrap_or_default();
+        let secret = auth::new_secret();
+        shared.store.add_token(&auth::hash_token(&secret), &auth::Caller::Node(node.clone()), None).await?;
+        shared.providers.get(provider)?.create(Order { node: node.clone(), compute, secret }).await
     };
     if let Err(error) = created.await {
         let error = format!("{error:#}");
@@ -84,4 +100,41 @@ async fn delete(shared: &Shared, node: NodeName, provider: &str) {
         pause = LONGEST_RETRY.min(pause * 2);
     }
     shared.engine.tell(Input::NodeDeleted(node)).await;
+}
+
+/// Compares each command provider's list with the planner's, now and then. A `create` that timed out may yet make its
+/// machine, and a cloud takes machines away.
+pub(crate) fn keep_in_step(shared: &Arc<Shared>) {
+    for name in shared.providers.commands.keys() {
+        let (owned, name) = (shared.clone(), name.clone());
+        shared.spawn(async move {
+            loop {
+                if let Err(error) = compare(&owned, &name).await {
+                    tracing::warn!(provider = name, error = format!("{error:#}"), "cannot look for leaked machines");
+                }
+                tokio::time::sleep(owned.providers.commands[&name].list_interval()).await;
+            }
+        });
+    }
+}
+
+async fn compare(shared: &Shared, name: &str) -> anyhow::Result<()> {
+    let (provider, key) = (&shared.providers.commands[name], name.to_owned());
+    // The planner is asked before the listing for what may be missing, and after it for what may be too many.
+    let is_silent = |node: &&Node| matches!(node.state, NodeState::Unreachable { .. });
+    let silent = shared
+        .engine
+        .read(move |it| it.nodes_from(&key).filter(is_silent).map(|node| node.name.clone()).collect::<Vec<_>>());
+    let (silent, listed) = (silent.await?, provider.list().await?);
+    for node in silent.into_iter().filter(|node| !listed.contains(node)) {
+        shared.engine.tell(Input::NodeVanished(node)).await;
+    }
+    let leaked = shared
+        .engine
+        .read(|planner| listed.into_iter().filter(|node| planner.node(node).is_none()).collect::<Vec<_>>());
+    let delete = async |node: NodeName| {
+        tracing::warn!(%node, provider = name, "deleting a machine that is no node");
+        provider.delete(&node).await
+    };
+    futures::future::join_all(leaked.await?.into_iter().map(delete)).await.into_iter().collect()
 }

@@ -4,6 +4,7 @@
 
 use std::{
     collections::HashMap,
+    ffi::OsString,
     fs,
     io::{self, Read, Seek},
     os::fd::OwnedFd,
@@ -16,20 +17,20 @@ use std::{
 use anyhow::{Context, ensure};
 use async_trait::async_trait;
 use runyard_planner::{Input, NodeName};
-use runyard_proto::{AGENT_LOCK_FILE, Capacity, JoinToken};
+use runyard_proto::{AGENT_LOCK_FILE, JoinToken, lock};
 use rustix::process::{Flock, FlockType, PidfdFlags, Signal};
 use tokio::{io::unix::AsyncFd, process::Command, task::JoinHandle};
 use tokio_util::sync::CancellationToken;
 
-use super::Provider;
-use crate::{engine::EngineHandle, wakers::lock};
+use super::{Order, Provider};
+use crate::{Site, engine::EngineHandle};
 
 const RESTART_PAUSE: Duration = Duration::from_secs(1);
 const PURGE_TIMEOUT: Duration = Duration::from_secs(600);
 
 pub(crate) struct LocalProvider {
     launcher: Arc<Launcher>,
-    machine: Capacity,
+    site: Arc<Site>,
     shutdown: CancellationToken,
     supervisors: Mutex<HashMap<NodeName, (CancellationToken, JoinHandle<()>)>>,
 }
@@ -39,21 +40,32 @@ struct Launcher {
     nodes: PathBuf,
     cache: PathBuf,
     log: PathBuf,
+    /// The scheduler's own credentials, which a plain process would inherit.
+    withheld: Vec<OsString>,
     engine: EngineHandle,
 }
 
 impl LocalProvider {
-    pub fn new(
-        home: &Path,
-        cache: PathBuf,
-        machine: Capacity,
-        engine: EngineHandle,
-        shutdown: CancellationToken,
-    ) -> io::Result<Self> {
-        let (nodes, log) = (home.join("nodes"), home.join("agents.log"));
+    pub fn new(site: &Arc<Site>, engine: EngineHandle, shutdown: CancellationToken) -> io::Result<Self> {
+        let (nodes, log) = (site.home.join("nodes"), site.home.join("agents.log"));
         fs::create_dir_all(&nodes)?;
-        let launcher = Arc::new(Launcher { program: std::env::current_exe()?, nodes, cache, log, engine });
-        Ok(Self { launcher, machine, shutdown, supervisors: Mutex::default() })
+        let (program, cache) = (site.program.clone(), site.cache_folder());
+        let is_withheld = |name: &OsString| name.to_str().is_some_and(|name| site.config.is_storage_credential(name));
+        let withheld = std::env::vars_os().map(|(name, _)| name).filter(is_withheld).collect();
+        let launcher = Arc::new(Launcher { withheld, program, nodes, cache, log, engine });
+        Ok(Self { launcher, site: site.clone(), shutdown, supervisors: Mutex::default() })
+    }
+
+    /// For a standby: the leader cannot start again an agent that is on this machine, or clear up after it.
+    pub async fn keep_agents_running(site: &Arc<Site>, until: CancellationToken) -> anyhow::Result<()> {
+        let provider = Self::new(site, EngineHandle::new().0, until)?;
+        provider.list().await?.iter().for_each(|node| provider.adopt(node));
+        Ok(())
+    }
+
+    /// For each node that an earlier scheduler process created.
+    pub(super) fn adopt(&self, node: &NodeName) {
+        self.start_supervising(node, None);
     }
 
     async fn supervise(&self, node: &NodeName, token: Option<String>) {
@@ -78,17 +90,13 @@ impl LocalProvider {
 
 #[async_trait]
 impl Provider for LocalProvider {
-    /// Here a size is an upper limit.
-    fn node_capacity(&self, size: Capacity) -> Capacity {
-        let machine = self.machine;
-        Capacity {
-            cpus: size.cpus.min(machine.cpus),
-            memory: size.memory.min(machine.memory),
-            gpus: size.gpus.min(machine.gpus),
-        }
-    }
-
-    async fn create(&self, node: &NodeName, token: &JoinToken) -> anyhow::Result<()> {
+    async fn create(&self, Order { ref node, secret, .. }: Order) -> anyhow::Result<()> {
+        ensure!(
+            self.site.runs_jobs_here,
+            "this scheduler runs no jobs on its own machine (`run_jobs_here` in config.toml)"
+        );
+        let token =
+            JoinToken { addresses: self.site.local_addresses(), ..self.site.token_for(secret, node.to_string()) };
         let folder = self.launcher.folder(node);
         fs::create_dir_all(&folder).with_context(|| format!("cannot create {}", folder.display()))?;
         self.supervise(node, Some(token.to_text())).await;
@@ -114,10 +122,6 @@ impl Provider for LocalProvider {
         let folders = entries.iter().filter(|entry| entry.path().join(AGENT_LOCK_FILE).exists());
         Ok(folders.filter_map(|entry| entry.file_name().into_string().ok()).map(NodeName::from).collect())
     }
-
-    fn adopt(&self, node: &NodeName) {
-        self.start_supervising(node, None);
-    }
 }
 
 impl Launcher {
@@ -129,6 +133,9 @@ impl Launcher {
         // The binary may have been removed since the scheduler started, by `cargo clean` say.
         let mut command = Command::new(if self.program.exists() { &self.program } else { Path::new("/proc/self/exe") });
         command.arg("agent").arg("--dir").arg(self.folder(node)).arg("--cache-dir").arg(&self.cache);
+        for name in &self.withheld {
+            command.env_remove(name);
+        }
         // In a group of its own, it is spared the Ctrl-C that stops a scheduler in the foreground.
         command.current_dir("/").stdin(Stdio::null()).process_group(0);
         command
@@ -138,6 +145,10 @@ impl Launcher {
         let supervise = async {
             loop {
                 let error = self.run_agent(&node, token.as_deref()).await.unwrap_or_else(|error| format!("{error:#}"));
+                if token.is_none() && !self.folder(&node).join(AGENT_LOCK_FILE).exists() {
+                    // It was told that its node is released, and has cleared up.
+                    return;
+                }
                 tracing::warn!(%node, error, "an agent has exited, and will be started again");
                 // The planner takes notice only if the node has never connected.
                 self.engine.tell(Input::NodeFailedToStart { node: node.clone(), error }).await;
@@ -153,7 +164,7 @@ impl Launcher {
             exited(agent).await?;
             return Ok("its agent exited".into());
         }
-        let mut log = fs::File::options().create(true).read(true).append(true).open(&self.log)?;
+        let mut log = runyard_client::open_daemon_log(&self.log)?;
         let start = log.metadata()?.len();
         // In the environment, the token stays out of process listings.
         let mut command = self.agent(node);

@@ -1,50 +1,114 @@
 //! What creates and releases a compute's nodes.
 
+mod command;
 mod driver;
 mod local;
 
 use std::{collections::BTreeMap, sync::Arc};
 
+use anyhow::ensure;
 use async_trait::async_trait;
-use runyard_planner::NodeName;
-use runyard_proto::{Capacity, JoinToken};
+use runyard_planner::{NodeName, Pool};
+use runyard_proto::{Capacity, ComputeSpec};
+use serde::Deserialize;
 
-pub(crate) use self::{driver::Driver, local::LocalProvider};
+pub(crate) use self::{
+    driver::{Driver, keep_in_step},
+    local::LocalProvider,
+};
+use crate::{Config, Site};
 
 pub(crate) const LOCAL: &str = "local";
+pub(crate) const POOL: &str = "pool";
+
+/// A table under `[providers]`.
+#[derive(Clone, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case", deny_unknown_fields)]
+pub(crate) enum Settings {
+    Pool { computes: Vec<String> },
+    Command(command::Settings),
+}
+
+/// A machine to create.
+pub(crate) struct Order {
+    pub node: NodeName,
+    pub compute: ComputeSpec,
+    /// The node's credential.
+    pub secret: String,
+}
 
 /// Every call can be repeated: a node's name is its idempotency key.
 #[async_trait]
 pub(crate) trait Provider: Send + Sync {
-    /// What a node of this size really has.
-    fn node_capacity(&self, size: Capacity) -> Capacity;
-
-    /// Returns once the machine is on its way. Its agent joins with `token`.
-    async fn create(&self, node: &NodeName, token: &JoinToken) -> anyhow::Result<()>;
+    /// Returns once the machine is on its way.
+    async fn create(&self, order: Order) -> anyhow::Result<()>;
 
     /// Returns once nothing of the node is left.
     async fn delete(&self, node: &NodeName) -> anyhow::Result<()>;
 
     async fn list(&self) -> anyhow::Result<Vec<NodeName>>;
-
-    /// Called for each node that an earlier scheduler process created.
-    fn adopt(&self, node: &NodeName);
 }
 
-pub(crate) struct Providers(BTreeMap<&'static str, Arc<dyn Provider>>);
+pub(crate) struct Providers {
+    local: LocalProvider,
+    commands: BTreeMap<String, command::CommandProvider>,
+}
 
 impl Providers {
-    pub fn new(local: LocalProvider) -> Self {
-        Self(BTreeMap::from([(LOCAL, Arc::new(local) as _)]))
+    pub fn new(site: &Arc<Site>, local: LocalProvider) -> Self {
+        let commands = site.config.providers.iter().filter_map(|(name, settings)| match settings {
+            Settings::Command(settings) => {
+                Some((name.clone(), command::CommandProvider::new(site.clone(), settings.clone())))
+            }
+            Settings::Pool { .. } => None,
+        });
+        Self { local, commands: commands.collect() }
     }
 
-    pub fn get(&self, name: &str) -> anyhow::Result<&Arc<dyn Provider>> {
-        let unknown = || {
-            anyhow::anyhow!(
-                "there is no provider named {name}: {}",
-                runyard_spec::suggest(name, self.0.keys().copied())
-            )
-        };
-        self.0.get(name).ok_or_else(unknown)
+    /// A pool is none of these: the planner carves its nodes itself.
+    fn get(&self, name: &str) -> anyhow::Result<&dyn Provider> {
+        match self.commands.get(name) {
+            Some(provider) => Ok(provider),
+            None if name == LOCAL => Ok(&self.local),
+            None => anyhow::bail!("config.toml no longer has the provider {name}; put it back"),
+        }
     }
+}
+
+/// What the planner must know of a provider.
+#[derive(Default)]
+pub(crate) struct Traits {
+    pub pool: Option<Pool>,
+    pub start_timeout_seconds: Option<u64>,
+}
+
+pub(crate) fn traits(config: &Config, name: &str) -> anyhow::Result<Traits> {
+    let pool = |computes: &[String]| Traits {
+        pool: Some(Pool { of: computes.iter().map(|name| name.as_str().into()).collect() }),
+        ..Traits::default()
+    };
+    match config.providers.get(name) {
+        Some(Settings::Pool { computes }) => Ok(pool(computes)),
+        Some(Settings::Command(it)) => Ok(Traits {
+            start_timeout_seconds: it.start_timeout_seconds.map(|it| it.get().into()),
+            ..Traits::default()
+        }),
+        None if name == POOL => Ok(pool(&[])),
+        None if name == LOCAL => Ok(Traits::default()),
+        None => {
+            let known = config.providers.keys().map(String::as_str).chain([LOCAL, POOL]);
+            anyhow::bail!("there is no provider named {name}: {}", runyard_spec::suggest(name, known))
+        }
+    }
+}
+
+/// What a node of this size is expected to have. On the scheduler's own machine, a size is an upper limit.
+pub(crate) fn node_capacity(site: &Site, provider: &str, size: Capacity) -> Capacity {
+    let Capacity { cpus, memory, gpus } = if provider == LOCAL { site.machine } else { size };
+    Capacity { cpus: size.cpus.min(cpus), memory: size.memory.min(memory), gpus: size.gpus.min(gpus) }
+}
+
+pub(crate) fn check_settings(config: &Config) -> anyhow::Result<()> {
+    ensure!(!config.providers.contains_key(LOCAL), "the provider `{LOCAL}` is built in; choose another name");
+    config.default_provider.iter().try_for_each(|name| traits(config, name).map(drop))
 }

@@ -1,8 +1,8 @@
-//! Assets and their versions.
+//! Assets, their versions and their labels.
 
 use prost::Message;
 use runyard_proto::{Asset, AssetKind, AssetRef, unix_millis};
-use sqlx::{Sqlite, query, query_as, query_scalar};
+use sqlx::{AnyConnection, query, query_as, query_scalar};
 
 use super::Store;
 
@@ -13,20 +13,90 @@ pub(crate) enum AssetCreation {
     Conflict,
 }
 
-fn decode((spec, archived): (Vec<u8>, bool)) -> anyhow::Result<Asset> {
-    Ok(Asset { archived, ..Asset::decode(spec.as_slice())? })
+/// What to do if no version is given, and the latest has the same content.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum OnRepeat {
+    Keep,
+    /// For what a run has made, where each version stands for its run.
+    AddVersion,
 }
 
-async fn find<'e>(
-    executor: impl sqlx::Executor<'e, Database = Sqlite>,
+/// Runs a statement whose first three parameters say whose versions it is about.
+macro_rules! about {
+    ($query:expr, $workspace:expr, $kind:expr, $name:expr) => {
+        $query.bind($workspace).bind($kind.name()).bind($name)
+    };
+}
+
+async fn with_labels(
+    connection: &mut AnyConnection,
+    workspace: &str,
+    (kind, name): (AssetKind, &str),
+    rows: Vec<(Vec<u8>, i64)>,
+) -> anyhow::Result<Vec<Asset>> {
+    let sql = "SELECT name, version, label FROM asset_labels
+               WHERE workspace = $1 AND kind = $2 AND ($3 = '' OR name = $3) ORDER BY label";
+    let labels: Vec<(String, String, String)> =
+        about!(query_as(sql), workspace, kind, name).fetch_all(connection).await?;
+    let decode = |(spec, archived): (Vec<u8>, i64)| {
+        let asset = Asset::decode(spec.as_slice())?;
+        let own = labels.iter().filter(|(name, version, _)| (name, version) == (&asset.name, &asset.version));
+        Ok(Asset { archived: archived != 0, labels: own.map(|(.., label)| label.clone()).collect(), ..asset })
+    };
+    rows.into_iter().map(decode).collect()
+}
+
+async fn find(
+    connection: &mut AnyConnection,
     workspace: &str,
     kind: AssetKind,
     asset: &AssetRef,
 ) -> anyhow::Result<Option<Asset>> {
-    let sql = "SELECT spec, archived FROM assets WHERE workspace = $1 AND kind = $2 AND name = $3
-               AND (version = $4 OR ($4 = '' AND NOT archived)) ORDER BY id DESC LIMIT 1";
-    let query = query_as(sql).bind(workspace).bind(kind.name()).bind(&asset.name).bind(&asset.version);
-    query.fetch_optional(executor).await?.map(decode).transpose()
+    let sql = "SELECT spec, archived FROM assets WHERE workspace = $1 AND kind = $2 AND name = $3 AND CASE
+                   WHEN $4 <> '' THEN version = $4
+                   WHEN $5 = '' THEN archived = 0
+                   ELSE version IN (
+                       SELECT version FROM asset_labels WHERE workspace = $1 AND kind = $2 AND name = $3 AND label = $5)
+               END ORDER BY id DESC LIMIT 1";
+    let query = about!(query_as(sql), workspace, kind, &asset.name).bind(&asset.version).bind(&asset.label);
+    let rows = query.fetch_all(&mut *connection).await?;
+    Ok(with_labels(connection, workspace, (kind, &asset.name), rows).await?.pop())
+}
+
+/// Assets are read before they are written, so their writers take turns, until the transaction ends.
+async fn take_turn(connection: &mut AnyConnection) -> sqlx::Result<()> {
+    super::put_setting(connection, "asset_turn", "").await
+}
+
+pub(super) async fn create(
+    connection: &mut AnyConnection,
+    (workspace, owner): (&str, &str),
+    mut asset: Asset,
+    on_repeat: OnRepeat,
+) -> anyhow::Result<AssetCreation> {
+    take_turn(connection).await?;
+    let (kind, has_version) = (asset.kind(), !asset.version.is_empty());
+    let is_repeat = |existing: &Asset| existing.spec == asset.spec && (has_version || on_repeat == OnRepeat::Keep);
+    match find(connection, workspace, kind, &AssetRef::new(&asset.name, &asset.version)).await? {
+        Some(existing) if is_repeat(&existing) => return Ok(AssetCreation::Unchanged(existing)),
+        Some(_) if has_version => return Ok(AssetCreation::Conflict),
+        _ => {}
+    }
+    if !has_version {
+        let sql = "SELECT version FROM assets WHERE workspace = $1 AND kind = $2 AND name = $3";
+        let versions: Vec<String> =
+            about!(query_scalar(sql), workspace, kind, &asset.name).fetch_all(&mut *connection).await?;
+        let highest = versions.iter().filter_map(|version| version.parse::<u64>().ok()).max().unwrap_or(0);
+        let numbers = (u128::from(highest) + 1..).map(|number| number.to_string());
+        asset.version = numbers.into_iter().find(|number| !versions.contains(number)).unwrap_or_default();
+    }
+    let now = unix_millis();
+    let asset = Asset { created_at: now, updated_at: now, archived: false, labels: Vec::new(), ..asset };
+    let sql = "INSERT INTO assets (id, workspace, kind, name, version, owner, archived, spec)
+               SELECT COALESCE(MAX(id), 0) + 1, $1, $2, $3, $4, $5, 0, $6 FROM assets";
+    let insert = about!(query(sql), workspace, kind, &asset.name).bind(&asset.version).bind(owner);
+    insert.bind(asset.encode_to_vec()).execute(connection).await?;
+    Ok(AssetCreation::Created(asset))
 }
 
 impl Store {
@@ -36,40 +106,61 @@ impl Store {
         kind: AssetKind,
         asset: &AssetRef,
     ) -> anyhow::Result<Option<Asset>> {
-        find(&self.readers, workspace, kind, asset).await
+        find(&mut *self.readers.acquire().await?, workspace, kind, asset).await
     }
 
-    pub async fn create_asset(&self, workspace: &str, owner: &str, mut asset: Asset) -> anyhow::Result<AssetCreation> {
-        let mut transaction = self.writer.begin().await?;
-        let (kind, reference) = (asset.kind(), AssetRef { name: asset.name.clone(), version: asset.version.clone() });
-        match find(&mut *transaction, workspace, kind, &reference).await? {
-            Some(existing) if existing.spec == asset.spec => return Ok(AssetCreation::Unchanged(existing)),
-            Some(_) if !asset.version.is_empty() => return Ok(AssetCreation::Conflict),
-            _ => {}
-        }
-        if asset.version.is_empty() {
-            let sql = "SELECT version FROM assets WHERE workspace = $1 AND kind = $2 AND name = $3";
-            let versions: Vec<String> = query_scalar(sql)
-                .bind(workspace)
-                .bind(kind.name())
-                .bind(&asset.name)
-                .fetch_all(&mut *transaction)
-                .await?;
-            let highest = versions.iter().filter_map(|version| version.parse::<u64>().ok()).max().unwrap_or(0);
-            asset.version = (u128::from(highest) + 1).to_string();
-        }
-        let asset = Asset { created_at: unix_millis(), archived: false, ..asset };
-        query("INSERT INTO assets (workspace, kind, name, version, owner, spec) VALUES ($1, $2, $3, $4, $5, $6)")
-            .bind(workspace)
-            .bind(kind.name())
-            .bind(&asset.name)
-            .bind(&asset.version)
-            .bind(owner)
+    /// Of one version, or with an empty version of all.
+    pub async fn asset_owners(
+        &self,
+        workspace: &str,
+        kind: AssetKind,
+        name: &str,
+        version: &str,
+    ) -> anyhow::Result<Vec<String>> {
+        let sql = "SELECT DISTINCT owner FROM assets WHERE workspace = $1 AND kind = $2 AND name = $3 AND ($4 = '' OR version = $4)";
+        Ok(about!(query_scalar(sql), workspace, kind, name).bind(version).fetch_all(&self.readers).await?)
+    }
+
+    pub async fn create_asset(
+        &self,
+        workspace: &str,
+        owner: &str,
+        asset: Asset,
+        on_repeat: OnRepeat,
+    ) -> anyhow::Result<AssetCreation> {
+        let mut transaction = self.begin().await?;
+        let creation = create(&mut transaction, (workspace, owner), asset, on_repeat).await?;
+        Ok(transaction.commit().await.map(|()| creation)?)
+    }
+
+    /// Stores what `change` makes of the version, its labels and archiving too. `None` if there is no such version.
+    pub async fn change_asset(
+        &self,
+        workspace: &str,
+        kind: AssetKind,
+        reference: &AssetRef,
+        change: impl FnOnce(&mut Asset),
+    ) -> anyhow::Result<Option<Asset>> {
+        let mut transaction = self.begin().await?;
+        take_turn(&mut transaction).await?;
+        let Some(mut asset) = find(&mut transaction, workspace, kind, reference).await? else { return Ok(None) };
+        change(&mut asset);
+        asset.labels.sort();
+        asset.labels.dedup();
+        let statement = |sql| about!(query(sql), workspace, kind, asset.name.clone()).bind(asset.version.clone());
+        statement("UPDATE assets SET spec = $5, archived = $6 WHERE workspace = $1 AND kind = $2 AND name = $3 AND version = $4")
             .bind(asset.encode_to_vec())
+            .bind(i64::from(asset.archived))
             .execute(&mut *transaction)
             .await?;
-        transaction.commit().await?;
-        Ok(AssetCreation::Created(asset))
+        let sql = "DELETE FROM asset_labels WHERE workspace = $1 AND kind = $2 AND name = $3 AND version = $4";
+        statement(sql).execute(&mut *transaction).await?;
+        for label in &asset.labels {
+            let sql = "INSERT INTO asset_labels (workspace, kind, name, version, label) VALUES ($1, $2, $3, $4, $5)
+                       ON CONFLICT (workspace, kind, name, label) DO UPDATE SET version = $4";
+            statement(sql).bind(label).execute(&mut *transaction).await?;
+        }
+        Ok(transaction.commit().await.map(|()| Some(asset))?)
     }
 
     /// Every version of `name`, or with no name the latest of each.
@@ -80,18 +171,33 @@ impl Store {
         name: &str,
         archived_too: bool,
     ) -> anyhow::Result<Vec<Asset>> {
-        let sql = "WITH listed AS (SELECT * FROM assets WHERE workspace = $1 AND kind = $2 AND ($4 OR NOT archived))
+        let sql = "WITH listed AS (SELECT * FROM assets WHERE workspace = $1 AND kind = $2 AND archived <= $4)
                    SELECT spec, archived FROM listed
                    WHERE name = $3 OR ($3 = '' AND id IN (SELECT MAX(id) FROM listed GROUP BY name))
                    ORDER BY name, id DESC";
-        let rows = query_as(sql)
-            .bind(workspace)
-            .bind(kind.name())
-            .bind(name)
-            .bind(archived_too)
-            .fetch_all(&self.readers)
+        self.select_assets(sql, workspace, (kind, name), archived_too).await
+    }
+
+    /// Of `name`, or with no name of all models. By name, and then newest first.
+    pub async fn model_versions(&self, workspace: &str, name: &str) -> anyhow::Result<Vec<Asset>> {
+        let sql = "SELECT spec, archived FROM assets
+                   WHERE workspace = $1 AND kind = $2 AND ($3 = '' OR name = $3) AND archived <= $4 ORDER BY name, id DESC";
+        self.select_assets(sql, workspace, (AssetKind::Model, name), false).await
+    }
+
+    async fn select_assets(
+        &self,
+        sql: &'static str,
+        workspace: &str,
+        of: (AssetKind, &str),
+        archived_too: bool,
+    ) -> anyhow::Result<Vec<Asset>> {
+        let mut connection = self.readers.acquire().await?;
+        let rows = about!(query_as(sql), workspace, of.0, of.1)
+            .bind(i64::from(archived_too))
+            .fetch_all(&mut *connection)
             .await?;
-        rows.into_iter().map(decode).collect()
+        with_labels(&mut connection, workspace, of, rows).await
     }
 
     /// An empty version means all. Returns whether there was any.
@@ -102,8 +208,20 @@ impl Store {
         asset: &AssetRef,
         archived: bool,
     ) -> anyhow::Result<bool> {
-        let sql = "UPDATE assets SET archived = $1 WHERE workspace = $2 AND kind = $3 AND name = $4 AND ($5 = '' OR version = $5)";
-        let query = query(sql).bind(archived).bind(workspace).bind(kind.name()).bind(&asset.name).bind(&asset.version);
-        Ok(query.execute(&self.writer).await?.rows_affected() > 0)
+        let sql = "UPDATE assets SET archived = $5 WHERE workspace = $1 AND kind = $2 AND name = $3 AND ($4 = '' OR version = $4)";
+        let update = about!(query(sql), workspace, kind, &asset.name).bind(&asset.version).bind(i64::from(archived));
+        Ok(self.write(update).await? > 0)
+    }
+
+    /// Archives every version, and takes their labels away. The numbers are not used again.
+    pub async fn retire_model(&self, workspace: &str, name: &str) -> anyhow::Result<()> {
+        let mut transaction = self.begin().await?;
+        for sql in [
+            "UPDATE assets SET archived = 1 WHERE workspace = $1 AND kind = $2 AND name = $3",
+            "DELETE FROM asset_labels WHERE workspace = $1 AND kind = $2 AND name = $3",
+        ] {
+            about!(query(sql), workspace, AssetKind::Model, name).execute(&mut *transaction).await?;
+        }
+        Ok(transaction.commit().await?)
     }
 }

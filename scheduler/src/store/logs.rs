@@ -1,6 +1,10 @@
 //! The index of log segments.
 
-use sqlx::{Row, Sqlite, query::Query, sqlite::SqliteArguments};
+use sqlx::{
+    Any, Row,
+    any::{AnyArguments, AnyRow},
+    query::Query,
+};
 
 use super::Store;
 use crate::logs::LogKey;
@@ -17,8 +21,12 @@ pub(crate) enum SegmentData {
 }
 
 /// Binds the key as `$1` to `$4`.
-fn query_log(sql: &'static str, key: LogKey) -> Query<'static, Sqlite, SqliteArguments> {
-    sqlx::query(sql).bind(key.run.0 as i64).bind(key.attempt).bind(key.rank).bind(i32::from(key.stream))
+fn query_log(sql: &'static str, key: LogKey) -> Query<'static, Any, AnyArguments> {
+    sqlx::query(sql)
+        .bind(key.run.0 as i64)
+        .bind(i64::from(key.attempt))
+        .bind(i64::from(key.rank))
+        .bind(key.stream as i64)
 }
 
 impl Store {
@@ -29,14 +37,15 @@ impl Store {
         };
         let sql = "INSERT INTO log_segments (run, attempt, rank, stream, start_offset, end_offset, data, blob_hash)
                    VALUES ($1, $2, $3, $4, $5, $6, $7, $8) ON CONFLICT DO NOTHING";
+        let mut transaction = self.begin().await?;
         query_log(sql, key)
             .bind(segment.start as i64)
             .bind(segment.end as i64)
             .bind(data)
             .bind(hash)
-            .execute(&self.writer)
+            .execute(&mut *transaction)
             .await?;
-        Ok(())
+        Ok(transaction.commit().await?)
     }
 
     pub async fn log_length(&self, key: LogKey) -> anyhow::Result<u64> {
@@ -53,12 +62,13 @@ impl Store {
                    ORDER BY end_offset LIMIT $6";
         let offset = i64::try_from(offset).unwrap_or(i64::MAX);
         let rows = query_log(sql, key).bind(offset).bind(limit as i64).fetch_all(&self.readers).await?;
-        let decode = |row: &sqlx::sqlite::SqliteRow| {
+        let decode = |row: &AnyRow| {
             let data = match row.try_get("blob_hash")? {
                 Some(hash) => SegmentData::Blob(hash),
                 None => SegmentData::Row(row.try_get("data")?),
             };
-            Ok(Segment { start: row.try_get("start_offset")?, end: row.try_get("end_offset")?, data })
+            let offset = |column| row.try_get::<i64, _>(column).map(|offset| offset as u64);
+            Ok(Segment { start: offset("start_offset")?, end: offset("end_offset")?, data })
         };
         rows.iter().map(decode).collect()
     }

@@ -1,100 +1,176 @@
-//! Everything durable but blobs, in SQLite.
+//! Everything durable but blobs: one set of queries, on SQLite or PostgreSQL.
 
 mod assets;
+mod audit;
+mod blobs;
+mod charges;
+mod children;
+mod copy;
+mod deletion;
+mod endpoints;
+mod environments;
+mod inheritance;
+mod instances;
+mod lease;
+mod location;
 mod logs;
+mod paths;
+mod people;
 mod planning;
+mod publications;
 mod results;
+mod rows;
 mod runs;
-#[cfg(test)]
-pub(crate) mod testing;
+mod schedules;
+mod schema;
+mod search;
+mod secrets;
+mod series;
+mod submissions;
 mod tokens;
+mod tracked;
+mod webhooks;
+mod workspaces;
 
-use std::{fs, os::unix::fs::OpenOptionsExt, path::Path, time::Duration};
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use anyhow::Context;
-use sqlx::{
-    SqlSafeStr, SqlitePool,
-    migrate::{MigrateError, Migration, MigrationType, Migrator},
-    sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteSynchronous},
-};
+use sqlx::{Any, AnyPool, query, query_scalar};
 
 pub(crate) use self::{
-    assets::AssetCreation,
+    assets::{AssetCreation, OnRepeat},
+    blobs::IndexedBlob,
+    charges::{Charge, Charged},
+    children::{Copied, PastStep},
+    endpoints::{DeploymentRecord, EndpointRecord, Revision},
+    environments::Fact,
+    instances::InstanceRecord,
+    lease::{Deposed, Lease, Peer},
+    location::StoreLocation,
     logs::{Segment, SegmentData},
-    planning::{Batch, Existing, NewRun},
-    runs::StoredRun,
+    paths::Tree,
+    planning::Batch,
+    publications::Publication,
+    results::{Labels, Note, merge_ranks},
+    runs::{RunFilter, StoredRun},
+    search::Condition,
+    series::Marks,
+    submissions::{Existing, NewRun},
+    tracked::Tracked,
+    webhooks::{Delivery, EVENTS},
 };
 
-/// In order. One that has been released is never edited.
-const MIGRATIONS: &[(&str, &str)] = &[("initial", include_str!("../../migrations/0001_initial.sql"))];
+type Transaction = sqlx::Transaction<'static, Any>;
 
 #[derive(Clone)]
 pub(crate) struct Store {
-    /// One connection, so that writers queue here and not in SQLite's sleeping busy handler.
-    writer: SqlitePool,
-    readers: SqlitePool,
+    is_postgres: bool,
+    /// For the planner and the lease, so that on PostgreSQL logs and metrics cannot crowd them out.
+    urgent: AnyPool,
+    writer: AnyPool,
+    readers: AnyPool,
+    /// Writes fail once the lease has another.
+    epoch: i64,
 }
 
 impl Store {
-    pub async fn open(path: &Path) -> anyhow::Result<Self> {
-        let failed = || format!("cannot open the store {}", path.display());
-        // It holds jobs' variables. SQLite gives its side files the same mode.
-        if !path.exists() {
-            fs::File::options().write(true).create_new(true).mode(0o600).open(path).with_context(failed)?;
+    /// Creates or upgrades the schema. It cannot write until it has [taken the lease](Self::take_lease).
+    pub async fn open(location: &StoreLocation) -> anyhow::Result<Self> {
+        let version = schema::version(location).await?;
+        let store = Self::connect(location)?;
+        if version < schema::VERSION {
+            location.create()?;
+            schema::upgrade(&store).await.with_context(|| format!("cannot set up {location}"))?;
         }
-        let options = SqliteConnectOptions::new()
-            .filename(path)
-            .journal_mode(SqliteJournalMode::Wal)
-            // What is acknowledged must survive a power cut.
-            .synchronous(SqliteSynchronous::Full)
-            .busy_timeout(Duration::from_secs(30));
-        let pool = |size| SqlitePoolOptions::new().max_connections(size).test_before_acquire(false);
-        let writer = pool(1).connect_with(options.clone()).await.with_context(failed)?;
-        let migrations = MIGRATIONS.iter().zip(1..).map(|((name, sql), version)| {
-            Migration::new(version, (*name).into(), MigrationType::Simple, (*sql).into_sql_str(), false)
-        });
-        match Migrator::with_migrations(migrations.collect()).run(&writer).await {
-            Err(MigrateError::VersionMissing(_)) => {
-                anyhow::bail!("{} was written by a newer Runyard; upgrade this one to use it", path.display())
-            }
-            migrated => migrated.with_context(failed)?,
+        schema::fill_in_experiments(&store).await.with_context(|| format!("cannot upgrade {location}"))?;
+        schema::fill_in_search(&store).await.with_context(|| format!("cannot upgrade {location}"))?;
+        Ok(store)
+    }
+
+    /// For reading beside a running scheduler, so it changes nothing.
+    pub async fn open_as_it_is(location: &StoreLocation) -> anyhow::Result<Self> {
+        match schema::version(location).await? {
+            schema::VERSION => Self::connect(location),
+            0 => anyhow::bail!("{location} holds no data of Runyard's"),
+            _ => anyhow::bail!("{location} has an older format; start this version's scheduler once to upgrade it"),
         }
-        Ok(Self { writer, readers: pool(4).connect_lazy_with(options.read_only(true)) })
+    }
+
+    /// Fails if a newer version wrote it, and leaves it untouched.
+    pub async fn exists(location: &StoreLocation) -> anyhow::Result<bool> {
+        Ok(schema::version(location).await? > 0)
+    }
+
+    /// Lazily, to a store that has been opened before.
+    pub fn connect(location: &StoreLocation) -> anyhow::Result<Self> {
+        let is_postgres = location.is_postgres();
+        // SQLite's writers queue here, and not in its sleeping busy handler.
+        let writer = location.pool(if is_postgres { 6 } else { 1 })?;
+        Ok(Self {
+            urgent: if is_postgres { location.pool(2)? } else { writer.clone() },
+            readers: location.pool(if is_postgres { 6 } else { 4 })?,
+            writer,
+            is_postgres,
+            epoch: -1,
+        })
+    }
+
+    /// Fails at once and with the cause, where a pool would wait.
+    pub async fn check_reachable(&self, location: &StoreLocation) -> anyhow::Result<()> {
+        if self.urgent.size() == 0 {
+            anyhow::ensure!(Self::exists(location).await?, "{location} is empty");
+        }
+        Ok(())
+    }
+
+    pub async fn has_this_format(&self) -> anyhow::Result<bool> {
+        let version: i64 = query_scalar(schema::SELECT_VERSION).fetch_one(&self.urgent).await?;
+        Ok(version == schema::VERSION)
     }
 
     pub async fn close(&self) {
         self.readers.close().await;
+        self.urgent.close().await;
         self.writer.close().await;
     }
 
-    /// Tells this home's containers and images from those of another on the same engine.
-    pub async fn installation(&self) -> anyhow::Result<String> {
-        let sql = "INSERT INTO settings (name, value) VALUES ('installation', $1)
-                   ON CONFLICT (name) DO UPDATE SET value = settings.value RETURNING value";
-        let values: Vec<String> =
-            sqlx::query_scalar(sql).bind(&crate::new_secret()[..12]).fetch_all(&self.writer).await?;
-        values.into_iter().next().context("the installation's id was not stored")
+    /// Stores `value` unless there is one, and returns the one that stands. It needs no lease.
+    pub async fn setting_or(&self, name: &str, value: &str) -> anyhow::Result<String> {
+        if let Some(value) = self.setting(name).await? {
+            return Ok(value);
+        }
+        let sql = "INSERT INTO settings (name, value) VALUES ($1, $2) ON CONFLICT DO NOTHING";
+        query(sql).bind(name).bind(value).execute(&self.writer).await?;
+        self.setting(name).await?.with_context(|| format!("the setting {name} was not stored"))
     }
 
-    pub async fn has_workspace(&self, name: &str) -> anyhow::Result<bool> {
-        Ok(sqlx::query("SELECT 1 FROM workspaces WHERE name = $1")
-            .bind(name)
-            .fetch_optional(&self.readers)
-            .await?
-            .is_some())
+    pub async fn setting(&self, name: &str) -> anyhow::Result<Option<String>> {
+        Ok(query_scalar("SELECT value FROM settings WHERE name = $1").bind(name).fetch_optional(&self.readers).await?)
+    }
+
+    /// One statement, under the lease. Returns how many rows it changed.
+    async fn write(&self, statement: sqlx::query::Query<'_, Any, sqlx::any::AnyArguments>) -> anyhow::Result<u64> {
+        let mut transaction = self.begin().await?;
+        let changed = statement.execute(&mut *transaction).await?.rows_affected();
+        Ok(transaction.commit().await.map(|()| changed)?)
+    }
+
+    pub async fn replace_setting(&self, name: &str, value: &str) -> anyhow::Result<()> {
+        let mut transaction = self.begin().await?;
+        put_setting(&mut transaction, name, value).await?;
+        Ok(transaction.commit().await?)
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
+/// The first of `count` sequence numbers, for records that do not come from an agent's spool. They are microseconds,
+/// so they rise across restarts, and lie above every offset in a spool.
+pub(crate) fn outside_sequence(count: usize) -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(0);
+    NEXT.fetch_max(runyard_proto::unix_millis() as u64 * 1000, Ordering::Relaxed);
+    NEXT.fetch_add(count as u64, Ordering::Relaxed)
+}
 
-    #[tokio::test]
-    async fn a_store_from_a_newer_version_is_refused() {
-        let (folder, store, _) = testing::store_with_a_run().await;
-        let newer = "INSERT INTO _sqlx_migrations (version, description, success, checksum, execution_time) VALUES (999, '', 1, x'', 0)";
-        sqlx::query(newer).execute(&store.writer).await.unwrap();
-        let error = Store::open(&folder.path().join("runyard.db")).await.err().unwrap();
-        assert!(error.to_string().contains("written by a newer Runyard"));
-    }
+async fn put_setting(connection: &mut sqlx::AnyConnection, name: &str, value: &str) -> sqlx::Result<()> {
+    let sql = "INSERT INTO settings (name, value) VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET value = $2";
+    query(sql).bind(name).bind(value).execute(connection).await.map(drop)
 }

@@ -1,13 +1,52 @@
 //! What attempts produce: metrics, parameters, tags and files. Every write can be repeated.
 
-use std::collections::BTreeMap;
+use std::{
+    collections::{BTreeMap, HashMap},
+    ops::RangeInclusive,
+};
 
-use runyard_proto::{AttemptId, FileRecord, KeyValue, MetricPoint, Record, RunFile, record, run_file};
-use sqlx::{SqliteConnection, query, query_as};
+use prost::Message;
+use runyard_mlflow::{NAME_TAG, is_later};
+use runyard_proto::{AttemptId, FileRecord, KeyValue, MAX_NODES, MetricPoint, Record, RunFile, record, run_file};
+use sqlx::{AnyConnection, FromRow, query, query_as};
 
-use super::Store;
+use super::{
+    Store,
+    rows::{self, Cell},
+    search,
+};
 
-const PAGE_ROWS: u32 = 5000;
+const PAGE_ROWS: i64 = 5000;
+
+const ADD_METRICS: &str = "INSERT INTO metrics (run, attempt, sequence, name, system, step, value_bits, logged_at)
+    VALUES ? ON CONFLICT DO NOTHING";
+/// Here and for files, a sequence above 1e15 is an [outside one](super::outside_sequence). It has no order with a spool's,
+/// so of those two the later write wins.
+const ADD_LABELS: &str = "INSERT INTO labels (run, attempt, sequence, kind, name, value) VALUES ?
+    ON CONFLICT (run, attempt, kind, name) DO UPDATE SET sequence = excluded.sequence, value = excluded.value
+    WHERE labels.sequence < excluded.sequence OR (labels.sequence > 1e15 AND excluded.sequence < 1e15)";
+const ADD_LATEST: &str = "INSERT INTO latest_metrics (run, attempt, name, step, logged_at, value_bits) VALUES ?
+    ON CONFLICT (run, attempt, name) DO UPDATE
+    SET step = excluded.step, logged_at = excluded.logged_at, value_bits = excluded.value_bits
+    WHERE (latest_metrics.step, latest_metrics.logged_at) <= (excluded.step, excluded.logged_at)";
+const ADD_FILES: &str = "INSERT INTO files (run, attempt, sequence, output, path, hash, size, executable) VALUES ?
+    ON CONFLICT (run, attempt, output, path) DO UPDATE
+    SET sequence = excluded.sequence, hash = excluded.hash, size = excluded.size, executable = excluded.executable
+    WHERE files.sequence < excluded.sequence OR (files.sequence > 1e15 AND excluded.sequence < 1e15)";
+
+/// Only one that the rank has sent itself, or that the attempt has inherited.
+const REMOVE_FILE: &str = "DELETE FROM files WHERE run = $1 AND attempt = $2 AND output = $3 AND path = $4
+    AND (sequence < $5 OR sequence BETWEEN $6 AND $7)";
+/// Each rank's sequences are moved into a band of this width, so that ranks share an attempt's rows.
+pub(super) const BAND: u64 = 1 << 39;
+
+/// A file or a label of a lower rank wins, and the lowest band is for inherited files.
+pub(crate) fn merge_ranks(rank: u32, records: &mut [Record]) {
+    for Record { sequence, record } in records {
+        let is_metric = matches!(record, Some(record::Record::Metric(_)));
+        *sequence = u64::from(if is_metric { rank } else { MAX_NODES - rank }) * BAND + *sequence % BAND;
+    }
+}
 
 pub(crate) struct MetricRow {
     pub name: String,
@@ -15,17 +54,160 @@ pub(crate) struct MetricRow {
     pub point: MetricPoint,
 }
 
+/// The value of a tag that has been removed. It is not UTF-8, so no tag has it.
+const REMOVED: &[u8] = &[0xff];
+
+/// What else is kept of an attempt by name, beside its parameters and tags.
+#[derive(Clone, Copy)]
+pub(crate) enum Note {
+    /// The hash of its UsedEnvironment.
+    Used,
+    /// By output, an AssetRef.
+    Registered,
+    /// By output, the External where the child wrote it that it comes from.
+    Place,
+    /// A parent's last Board.
+    Board,
+    /// Into how many mini-batches the input splits, and the workers' digest of them.
+    Split,
+    /// It, or a run below it, has called the model registry.
+    UsedRegistry,
+    /// It has been given what the last attempt stored.
+    Resumed,
+    /// By rank: every file of its named outputs is stored.
+    Collected,
+    /// Its nodes know each other by this.
+    LaunchKey,
+    /// A text for the run's warnings.
+    Warning,
+    /// The agent's Preparation.
+    Preparation,
+    /// These three are MLflow's JSON.
+    DatasetInput,
+    ModelInput,
+    ModelOutput,
+}
+
+impl Note {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Used => "used",
+            Self::Registered => "registered",
+            Self::Place => "place",
+            Self::Board => "board",
+            Self::Split => "split",
+            Self::UsedRegistry => "used_registry",
+            Self::Resumed => "resumed",
+            Self::Collected => "collected",
+            Self::LaunchKey => "launch_key",
+            Self::Warning => "warning",
+            Self::Preparation => "preparation",
+            Self::DatasetInput => "dataset_input",
+            Self::ModelInput => "model_input",
+            Self::ModelOutput => "model_output",
+        }
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Labels {
     pub parameters: BTreeMap<String, String>,
     pub tags: BTreeMap<String, String>,
+    removed_tags: Vec<String>,
+    /// Each with its kind's name and its own, in the order stored.
+    notes: Vec<(String, String, Vec<u8>)>,
+}
+
+impl Labels {
+    pub fn notes(&self, kind: Note) -> impl Iterator<Item = (&str, &[u8])> {
+        self.notes.iter().filter(move |(of, ..)| of == kind.name()).map(|(_, name, value)| (name.as_str(), &value[..]))
+    }
+
+    pub fn is_removed(&self, tag: &String) -> bool {
+        self.removed_tags.contains(tag)
+    }
+}
+
+pub(super) async fn put_notes(
+    connection: &mut AnyConnection,
+    id: AttemptId,
+    notes: Vec<(Note, String, Vec<u8>)>,
+) -> sqlx::Result<()> {
+    let first = super::outside_sequence(notes.len());
+    let row = |((kind, name, value), sequence): ((Note, String, Vec<u8>), u64)| {
+        let numbers = [id.run as i64, id.number.into(), sequence as i64].map(Cell::from);
+        let cells = [kind.name().into(), name.as_bytes().into(), value.as_slice().into()];
+        ((kind.name(), name), numbers.into_iter().chain(cells).collect())
+    };
+    let rows: BTreeMap<_, _> = notes.into_iter().zip(first..).map(row).collect();
+    let sql = "INSERT INTO labels (run, attempt, sequence, kind, name, value) VALUES ? ON CONFLICT DO NOTHING";
+    rows::execute(connection, sql, &rows.into_values().collect::<Vec<_>>()).await
 }
 
 impl Store {
     pub async fn add_records(&self, id: AttemptId, records: &[Record]) -> anyhow::Result<()> {
-        let mut transaction = self.writer.begin().await?;
-        for record in records {
-            add_record(&mut transaction, id, record).await?;
+        let (mut metrics, mut labels, mut files) = (Vec::new(), BTreeMap::new(), BTreeMap::new());
+        let (mut latest, mut removed, mut title, no_key) = (BTreeMap::new(), Vec::new(), None, String::new());
+        for Record { sequence, record } in records {
+            let row = |rest: Vec<Cell>| {
+                [id.run as i64, id.number.into(), *sequence as i64].map(Cell::from).into_iter().chain(rest).collect()
+            };
+            match record {
+                Some(record::Record::Metric(metric)) => {
+                    let point @ MetricPoint { step, value, timestamp } = metric.point.unwrap_or_default();
+                    if !metric.system && latest.get(&metric.name).is_none_or(|other| is_later(&point, other)) {
+                        latest.insert(&metric.name, point);
+                    }
+                    let numbers = [metric.system.into(), step, value.to_bits() as i64, timestamp].map(Cell::from);
+                    metrics.push(row([metric.name.as_bytes().into()].into_iter().chain(numbers).collect()));
+                }
+                // One statement may not change a row twice, so of several for one key only the last is kept.
+                Some(kind @ (record::Record::Parameter(label) | record::Record::Tag(label))) => {
+                    let kind = if matches!(kind, record::Record::Tag(_)) { "tag" } else { "parameter" };
+                    let cells = vec![kind.into(), label.key.as_bytes().into(), label.value.as_bytes().into()];
+                    labels.insert((kind, &label.key), row(cells));
+                    title = (kind == "tag" && label.key == NAME_TAG).then(|| search::title(&label.value)).or(title);
+                }
+                Some(record::Record::File(FileRecord { output, file: Some(file) })) => {
+                    let texts = [output, &file.path, &file.hash].map(|text| Cell::from(text.as_str()));
+                    let numbers = [file.size as i64, file.executable.into()].map(Cell::from);
+                    files.insert((output, &file.path), row(texts.into_iter().chain(numbers).collect()));
+                }
+                Some(record::Record::RemovedTag(key)) => {
+                    labels.insert(("tag", key), row(vec!["tag".into(), key.as_bytes().into(), REMOVED.into()]));
+                }
+                Some(record::Record::Warning(KeyValue { key, value })) => {
+                    let kind = Note::Warning.name();
+                    labels.insert((kind, key), row(vec![kind.into(), key.as_bytes().into(), value.as_bytes().into()]));
+                }
+                Some(record::Record::Preparation(preparation)) => {
+                    let (kind, value) = (Note::Preparation.name(), Cell::Bytes(Some(preparation.encode_to_vec())));
+                    labels.insert((kind, &no_key), row(vec![kind.into(), no_key.as_bytes().into(), value]));
+                }
+                Some(record::Record::RemovedFile(FileRecord { output, file: Some(file) })) => {
+                    removed.push((output, &file.path, *sequence));
+                }
+                _ => {}
+            }
+        }
+        let (labels, files): (Vec<_>, Vec<_>) = (labels.into_values().collect(), files.into_values().collect());
+        let latest = latest.into_iter().map(|(name, point)| {
+            let key = [(id.run as i64).into(), i64::from(id.number).into(), name.as_bytes().into()];
+            key.into_iter().chain([point.step, point.timestamp, point.value.to_bits() as i64].map(Cell::from)).collect()
+        });
+        let latest = latest.collect();
+        let mut transaction = self.begin().await?;
+        for (sql, rows) in [(ADD_METRICS, metrics), (ADD_LATEST, latest), (ADD_LABELS, labels), (ADD_FILES, files)] {
+            rows::execute(&mut transaction, sql, &rows).await?;
+        }
+        if let Some(title) = title {
+            let rename = query("UPDATE runs SET title = $1 WHERE id = $2").bind(title).bind(id.run as i64);
+            rename.execute(&mut *transaction).await?;
+        }
+        for (output, path, sequence) in removed {
+            let remove = query(REMOVE_FILE).bind(id.run as i64).bind(i64::from(id.number)).bind(output).bind(path);
+            let remove = remove.bind(BAND as i64).bind((sequence / BAND * BAND) as i64).bind(sequence as i64);
+            remove.execute(&mut *transaction).await?;
         }
         Ok(transaction.commit().await?)
     }
@@ -37,135 +219,132 @@ impl Store {
         system: bool,
         last: Option<&MetricRow>,
     ) -> anyhow::Result<Vec<MetricRow>> {
-        let rows: Vec<(String, i64, i64, i64, i64)> = query_as(
+        let rows: Vec<(Vec<u8>, i64, i64, i64, i64)> = query_as(
             "SELECT name, sequence, step, value_bits, logged_at FROM metrics
              WHERE run = $1 AND attempt = $2 AND system = $3 AND (name, sequence) > ($4, $5)
              ORDER BY name, sequence LIMIT $6",
         )
         .bind(id.run as i64)
-        .bind(id.number)
-        .bind(system)
-        .bind(last.map_or("", |last| &last.name))
+        .bind(i64::from(id.number))
+        .bind(i64::from(system))
+        .bind(last.map_or("", |last| &last.name).as_bytes())
         .bind(last.map_or(-1, |last| last.sequence))
         .bind(PAGE_ROWS)
         .fetch_all(&self.readers)
         .await?;
         let decode = |(name, sequence, step, bits, timestamp): (_, _, _, i64, _)| MetricRow {
-            name,
+            name: text(name),
             sequence,
-            point: MetricPoint { step, value: f64::from_bits(bits as u64), timestamp },
+            point: point((step, bits, timestamp)),
         };
         Ok(rows.into_iter().map(decode).collect())
     }
 
     /// By output, then by path. Empty after the last page.
     pub async fn files_after(&self, id: AttemptId, last: Option<&RunFile>) -> anyhow::Result<Vec<RunFile>> {
-        let rows: Vec<(String, String, u64, String, bool)> = query_as(
+        let rows: Vec<(String, String, i64, String, i64)> = query_as(
             "SELECT output, path, size, hash, executable FROM files
              WHERE run = $1 AND attempt = $2 AND (output, path) > ($3, $4) ORDER BY output, path LIMIT $5",
         )
         .bind(id.run as i64)
-        .bind(id.number)
+        .bind(i64::from(id.number))
         .bind(last.map_or("", |last| &last.output))
         .bind(last.map_or("", |last| &last.path))
         .bind(PAGE_ROWS)
         .fetch_all(&self.readers)
         .await?;
-        let decode = |(output, path, size, hash, executable)| RunFile {
+        let decode = |(output, path, size, hash, executable): (_, _, i64, _, i64)| RunFile {
             output,
             path,
-            size,
-            executable,
+            size: size as u64,
+            executable: executable != 0,
             source: Some(run_file::Source::Hash(hash)),
         };
         Ok(rows.into_iter().map(decode).collect())
     }
 
+    /// One metric's points in the order logged, of those whose time is in the range.
+    pub async fn metric_points(
+        &self,
+        id: AttemptId,
+        name: &str,
+        times: RangeInclusive<i64>,
+        (skip, most): (i64, i64),
+    ) -> anyhow::Result<Vec<MetricPoint>> {
+        // As one text, since fetching a row costs several times as much as finding it.
+        let sql = "SELECT string_agg(step || ' ' || value_bits || ' ' || logged_at, ' ' ORDER BY sequence) FROM (
+                       SELECT sequence, step, value_bits, logged_at FROM metrics
+                       WHERE run = $1 AND attempt = $2 AND system = 0 AND name = $3 AND logged_at BETWEEN $4 AND $5
+                       ORDER BY sequence LIMIT $6 OFFSET $7
+                   ) AS page";
+        let query = sqlx::query_scalar(sql).bind(id.run as i64).bind(i64::from(id.number)).bind(name.as_bytes());
+        let query = query.bind(times.start()).bind(times.end()).bind(most).bind(skip);
+        let text: Option<String> = query.fetch_one(&self.readers).await?;
+        let numbers =
+            text.unwrap_or_default().split_ascii_whitespace().map(str::parse).collect::<Result<Vec<_>, _>>()?;
+        Ok(numbers.as_chunks().0.iter().map(|&[step, bits, timestamp]| point((step, bits, timestamp))).collect())
+    }
+
+    pub async fn latest_metrics(
+        &self,
+        ids: &[AttemptId],
+    ) -> anyhow::Result<HashMap<AttemptId, BTreeMap<String, MetricPoint>>> {
+        let sql = "SELECT run, attempt, name, step, value_bits, logged_at FROM latest_metrics WHERE run IN (?)";
+        let mut all = HashMap::<_, BTreeMap<_, _>>::new();
+        for row in self.rows_of_runs(sql, ids).await? {
+            let (run, attempt, name, step, bits, timestamp) = FromRow::from_row(&row)?;
+            all.entry(attempt_id(run, attempt)).or_default().insert(text(name), point((step, bits, timestamp)));
+        }
+        Ok(all)
+    }
+
+    pub async fn put_notes(&self, id: AttemptId, notes: Vec<(Note, String, Vec<u8>)>) -> anyhow::Result<()> {
+        let mut transaction = self.begin().await?;
+        put_notes(&mut transaction, id, notes).await?;
+        Ok(transaction.commit().await?)
+    }
+
+    /// The first that was put stands.
+    pub async fn note(&self, id: AttemptId, kind: Note, name: &str) -> anyhow::Result<Option<Vec<u8>>> {
+        let sql = "SELECT value FROM labels WHERE run = $1 AND attempt = $2 AND kind = $3 AND name = $4";
+        let query = sqlx::query_scalar(sql).bind(id.run as i64).bind(i64::from(id.number)).bind(kind.name());
+        Ok(query.bind(name.as_bytes()).fetch_optional(&self.readers).await?)
+    }
+
     pub async fn labels(&self, id: AttemptId) -> anyhow::Result<Labels> {
-        let rows: Vec<(String, String, String)> =
-            query_as("SELECT kind, name, value FROM labels WHERE run = $1 AND attempt = $2")
-                .bind(id.run as i64)
-                .bind(id.number)
-                .fetch_all(&self.readers)
-                .await?;
-        let mut labels = Labels::default();
-        for (kind, name, value) in rows {
-            if kind == "tag" { &mut labels.tags } else { &mut labels.parameters }.insert(name, value);
+        Ok(self.labels_of(&[id]).await?.remove(&id).unwrap_or_default())
+    }
+
+    pub async fn labels_of(&self, ids: &[AttemptId]) -> anyhow::Result<HashMap<AttemptId, Labels>> {
+        let sql = "SELECT run, attempt, kind, name, value FROM labels WHERE run IN (?) ORDER BY sequence";
+        let mut all = HashMap::<_, Labels>::new();
+        for row in self.rows_of_runs(sql, ids).await? {
+            let (run, attempt, kind, name, value): (_, _, String, _, Vec<u8>) = FromRow::from_row(&row)?;
+            let labels = all.entry(attempt_id(run, attempt)).or_default();
+            match kind.as_str() {
+                "tag" if value == REMOVED => labels.removed_tags.push(text(name)),
+                "tag" => drop(labels.tags.insert(text(name), text(value))),
+                "parameter" => drop(labels.parameters.insert(text(name), text(value))),
+                _ => labels.notes.push((kind, text(name), value)),
+            }
         }
-        Ok(labels)
+        Ok(all)
+    }
+
+    async fn rows_of_runs(&self, sql: &str, ids: &[AttemptId]) -> sqlx::Result<Vec<sqlx::any::AnyRow>> {
+        let runs: Vec<_> = ids.iter().map(|id| vec![(id.run as i64).into()]).collect();
+        rows::fetch(&mut *self.readers.acquire().await?, sql, &runs).await
     }
 }
 
-async fn add_record(connection: &mut SqliteConnection, id: AttemptId, record: &Record) -> anyhow::Result<()> {
-    let insert = |sql: &'static str| query(sql).bind(id.run as i64).bind(id.number).bind(record.sequence as i64);
-    let label = |kind: &'static str, label: &KeyValue| {
-        insert(
-            "INSERT INTO labels (run, attempt, sequence, kind, name, value) VALUES ($1, $2, $3, $4, $5, $6)
-             ON CONFLICT (run, attempt, kind, name) DO UPDATE SET sequence = $3, value = $6 WHERE labels.sequence < $3",
-        )
-        .bind(kind)
-        .bind(label.key.clone())
-        .bind(label.value.clone())
-    };
-    let statement = match &record.record {
-        Some(record::Record::Metric(metric)) => {
-            let point = metric.point.unwrap_or_default();
-            insert(
-                "INSERT INTO metrics (run, attempt, sequence, system, name, step, value_bits, logged_at)
-                 VALUES ($1, $2, $3, $4, $5, $6, $7, $8) ON CONFLICT DO NOTHING",
-            )
-            .bind(metric.system)
-            .bind(&metric.name)
-            .bind(point.step)
-            .bind(point.value.to_bits() as i64)
-            .bind(point.timestamp)
-        }
-        Some(record::Record::Parameter(parameter)) => label("parameter", parameter),
-        Some(record::Record::Tag(tag)) => label("tag", tag),
-        Some(record::Record::File(FileRecord { output, file: Some(file) })) => insert(
-            "INSERT INTO files (run, attempt, sequence, output, path, size, hash, executable)
-             VALUES ($1, $2, $3, $4, $5, $6, $7, $8) ON CONFLICT (run, attempt, output, path)
-             DO UPDATE SET sequence = $3, size = $6, hash = $7, executable = $8 WHERE files.sequence < $3",
-        )
-        .bind(output)
-        .bind(&file.path)
-        .bind(file.size as i64)
-        .bind(&file.hash)
-        .bind(file.executable),
-        Some(record::Record::File(_)) | None => return Ok(()),
-    };
-    statement.execute(connection).await?;
-    Ok(())
+fn attempt_id(run: i64, attempt: i64) -> AttemptId {
+    AttemptId::new(run as u64, attempt as u32)
 }
 
-#[cfg(test)]
-mod tests {
-    use runyard_proto::MetricRecord;
+pub(super) fn point((step, bits, timestamp): (i64, i64, i64)) -> MetricPoint {
+    MetricPoint { step, value: f64::from_bits(bits as u64), timestamp }
+}
 
-    use super::*;
-    use crate::store::testing::store_with_a_run;
-
-    #[tokio::test]
-    async fn records_sent_again_change_nothing_and_values_come_back_exactly() {
-        let (_folder, store, run) = store_with_a_run().await;
-        let id = AttemptId { run: run.0, number: 1 };
-        let values = [f64::NAN, f64::NAN, f64::INFINITY, f64::NEG_INFINITY, -0.0, 0.1];
-        let metric = |value| MetricRecord {
-            name: "m".into(),
-            point: Some(MetricPoint { value, ..<_>::default() }),
-            system: false,
-        };
-        let tag = |value: &str| record::Record::Tag(KeyValue { key: "t".into(), value: value.into() });
-        let records = values.map(metric).map(record::Record::Metric).into_iter().chain([tag("old"), tag("new")]);
-        let records: Vec<_> =
-            records.zip(0..).map(|(record, sequence)| Record { sequence, record: Some(record) }).collect();
-
-        store.add_records(id, &records).await.unwrap();
-        store.add_records(id, &records[..7]).await.unwrap();
-
-        let rows = store.metrics_after(id, false, None).await.unwrap();
-        assert!(rows.iter().map(|row| row.point.value.to_bits()).eq(values.map(f64::to_bits)));
-        assert!(store.metrics_after(id, false, rows.last()).await.unwrap().is_empty());
-        assert_eq!(store.labels(id).await.unwrap().tags["t"], "new");
-    }
+fn text(bytes: Vec<u8>) -> String {
+    String::from_utf8_lossy(&bytes).into_owned()
 }

@@ -1,12 +1,15 @@
 //! Reading runs.
 
 use anyhow::Context;
+use futures::TryStreamExt;
 use prost::Message;
 use runyard_planner::{Run, RunId};
-use runyard_proto::{JobSpec, RunType};
-use sqlx::{Row, query, sqlite::SqliteRow};
+use runyard_proto::{JobSpec, MAX_MESSAGE_BYTES, RunType};
+use sqlx::{Row, any::AnyRow, query};
 
-use super::Store;
+use super::{Store, rows};
+
+const ROOM_FOR_REASONS: usize = 16 << 10;
 
 #[derive(Clone)]
 pub(crate) struct StoredRun {
@@ -16,23 +19,59 @@ pub(crate) struct StoredRun {
     pub warnings: Vec<String>,
     pub created_at: i64,
     pub state: Run,
+    pub parent: String,
+    pub archived: bool,
+}
+
+pub(crate) struct RunFilter<'a> {
+    /// Unspecified means every type of job. Not looked at if there is a parent.
+    pub of: RunType,
+    pub parent: &'a str,
+    pub archived_too: bool,
 }
 
 macro_rules! select_runs {
     ($rest:literal) => {
-        concat!("SELECT workspace, owner, spec, warnings, created_at, state FROM runs JOIN jobs ON job = hash ", $rest)
+        concat!("SELECT workspace, owner, spec, warnings, created_at, state, parent, archived FROM runs JOIN jobs ON job = hash ", $rest)
     };
 }
 
-fn decode(row: SqliteRow) -> anyhow::Result<StoredRun> {
+fn decode(row: AnyRow) -> anyhow::Result<StoredRun> {
+    decode_with(&row, serde_json::from_str(row.try_get("state")?)?)
+}
+
+fn decode_with(row: &AnyRow, state: Run) -> anyhow::Result<StoredRun> {
     Ok(StoredRun {
         workspace: row.try_get("workspace")?,
         owner: row.try_get("owner")?,
         job: JobSpec::decode(row.try_get::<&[u8], _>("spec")?)?,
         warnings: serde_json::from_str(row.try_get("warnings")?)?,
         created_at: row.try_get("created_at")?,
-        state: serde_json::from_str(row.try_get("state")?)?,
+        parent: row.try_get("parent")?,
+        archived: row.try_get::<i64, _>("archived")? != 0,
+        state,
     })
+}
+
+/// For states that are at hand, in order of id.
+pub(super) async fn with_states(
+    connection: &mut sqlx::AnyConnection,
+    states: Vec<&Run>,
+) -> anyhow::Result<Vec<StoredRun>> {
+    let ids: Vec<_> = states.iter().map(|run| vec![(run.id.0 as i64).into()]).collect();
+    let sql = "SELECT workspace, owner, spec, warnings, created_at, parent, archived FROM runs JOIN jobs ON job = hash
+               WHERE id IN (?) ORDER BY id";
+    let found = rows::fetch(connection, sql, &ids).await?;
+    anyhow::ensure!(found.len() == states.len(), "a run of the planner's is not in the store");
+    found.iter().zip(states).map(|(row, state)| decode_with(row, state.clone())).collect()
+}
+
+impl StoredRun {
+    /// The name of the run that was submitted: its own, unless it is a child.
+    pub fn root(&self) -> &str {
+        let of_family = self.job.properties.get(crate::api::ROOT).filter(|_| self.state.child_of.is_some());
+        of_family.map_or(self.state.name.as_str(), String::as_str)
+    }
 }
 
 impl Store {
@@ -42,20 +81,106 @@ impl Store {
     }
 
     pub async fn find_run(&self, workspace: &str, name: &str) -> anyhow::Result<Option<StoredRun>> {
-        let query = query(select_runs!("WHERE workspace = $1 AND name = $2")).bind(workspace).bind(name);
+        let query =
+            query(select_runs!("WHERE workspace = $1 AND name = $2 AND type <> 'deleted'")).bind(workspace).bind(name);
         query.fetch_optional(&self.readers).await?.map(decode).transpose()
     }
 
-    /// Newest first.
+    /// `None` if it has been deleted.
+    pub async fn kept_run(&self, id: RunId) -> anyhow::Result<Option<StoredRun>> {
+        let query = query(select_runs!("WHERE id = $1 AND type <> 'deleted'")).bind(id.0 as i64);
+        query.fetch_optional(&self.readers).await?.map(decode).transpose()
+    }
+
+    /// Its trials, steps or workers, oldest first. Not the runs that a script has nested in it.
+    pub async fn children(&self, parent: &StoredRun) -> anyhow::Result<Vec<RunId>> {
+        let sql = "SELECT id FROM runs WHERE workspace = $1 AND parent = $2 AND parent <> '' AND id > $3
+                   AND type NOT IN ('mlflow', 'deleted') ORDER BY id";
+        let query = sqlx::query_scalar(sql)
+            .bind(&parent.workspace)
+            .bind(parent.state.name.as_str())
+            .bind(parent.state.id.0 as i64);
+        Ok(query.fetch_all(&self.readers).await?.into_iter().map(|id: i64| RunId(id as u64)).collect())
+    }
+
+    /// Newest first, as many as fit in a message, and whether there may be more.
     pub async fn list_runs(
         &self,
         workspace: &str,
-        of: RunType,
+        filter: RunFilter<'_>,
         before: i64,
         limit: u32,
+    ) -> anyhow::Result<(Vec<StoredRun>, bool)> {
+        let query = match filter.parent {
+            "" if filter.of == RunType::Unspecified => query(select_runs!(
+                "WHERE type NOT IN ($1, 'mlflow', 'service', 'deleted') AND parent = '' AND workspace = $2 AND archived <= $3 AND id < $4
+                 ORDER BY id DESC LIMIT $5"
+            ))
+            .bind(RunType::Build.name()),
+            "" => query(select_runs!("WHERE type = $1 AND parent = '' AND workspace = $2 AND archived <= $3 AND id < $4 ORDER BY id DESC LIMIT $5")).bind(filter.of.name()),
+            parent => query(select_runs!(
+                "WHERE parent = $1 AND parent <> '' AND type <> 'deleted' AND workspace = $2 AND archived <= $3 AND id < $4
+                 ORDER BY id DESC LIMIT $5"
+            ))
+            .bind(parent),
+        };
+        let query = query.bind(workspace).bind(i64::from(filter.archived_too)).bind(before).bind(i64::from(limit));
+        let mut rows = query.fetch(&self.readers);
+        let (mut runs, mut bytes) = (Vec::new(), 0);
+        while let Some(row) = rows.try_next().await? {
+            let run = decode(row)?;
+            bytes += run.job.encoded_len() + run.warnings.iter().map(String::len).sum::<usize>() + ROOM_FOR_REASONS;
+            runs.push(run);
+            if bytes > MAX_MESSAGE_BYTES / 2 {
+                return Ok((runs, true));
+            }
+        }
+        let may_have_more = runs.len() == limit as usize;
+        Ok((runs, may_have_more))
+    }
+
+    /// Some of the experiment's runs that come after `after`, by id. Empty after the last page.
+    pub async fn runs_in_experiment(
+        &self,
+        workspace: &str,
+        experiment: &str,
+        after: RunId,
     ) -> anyhow::Result<Vec<StoredRun>> {
-        let query = query(select_runs!("WHERE workspace = $1 AND type = $2 AND id < $3 ORDER BY id DESC LIMIT $4"));
-        let rows = query.bind(workspace).bind(of.name()).bind(before).bind(limit).fetch_all(&self.readers).await?;
+        let sql = select_runs!(
+            "WHERE experiment = $1 AND workspace = $2 AND id > $3 AND type NOT IN ('build', 'service', 'deleted') ORDER BY id LIMIT 256"
+        );
+        let rows = query(sql).bind(experiment).bind(workspace).bind(after.0 as i64).fetch_all(&self.readers).await?;
         rows.into_iter().map(decode).collect()
+    }
+
+    pub async fn run_owners(&self, workspace: &str, experiment: &str) -> anyhow::Result<Vec<String>> {
+        let sql = "SELECT DISTINCT owner FROM runs WHERE experiment = $1 AND workspace = $2 AND type <> 'deleted'";
+        Ok(sqlx::query_scalar(sql).bind(experiment).bind(workspace).fetch_all(&self.readers).await?)
+    }
+
+    pub async fn archive_run(&self, id: RunId, archived: bool) -> anyhow::Result<()> {
+        self.write(query("UPDATE runs SET archived = $1 WHERE id = $2").bind(i64::from(archived)).bind(id.0 as i64))
+            .await
+            .map(drop)
+    }
+
+    pub async fn archive_experiment(&self, workspace: &str, experiment: &str, archived: bool) -> anyhow::Result<()> {
+        // Rows are locked in the planner's order, or the two could deadlock.
+        let sql = format!(
+            "UPDATE runs SET archived = $1 WHERE id IN
+             (SELECT id FROM runs WHERE experiment = $2 AND workspace = $3 AND type <> 'build' ORDER BY id {})",
+            if self.is_postgres { "FOR NO KEY UPDATE" } else { "" }
+        );
+        self.write(query(sqlx::AssertSqlSafe(sql)).bind(i64::from(archived)).bind(experiment).bind(workspace))
+            .await
+            .map(drop)
+    }
+
+    /// Of a run that an MLflow client made. Its retention counts from now, whatever time the client gives.
+    pub async fn put_mlflow_state(&self, run: &Run) -> anyhow::Result<()> {
+        let sql = "UPDATE runs SET state = $1, ended_at = $2, status = $3 WHERE id = $4 AND type = 'mlflow'";
+        let update =
+            query(sql).bind(serde_json::to_string(run)?).bind(run.end.as_ref().map(|_| runyard_proto::unix_millis()));
+        self.write(update.bind(run.status() as i64).bind(run.id.0 as i64)).await.map(drop)
     }
 }

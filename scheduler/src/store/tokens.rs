@@ -1,43 +1,59 @@
-//! Tokens, of which only hashes are stored.
+//! Nodes' credentials and join tokens, of which only hashes are stored. Each goes with its node or its compute.
 
 use runyard_planner::NodeName;
+use runyard_proto::unix_millis;
+use sqlx::{AnyConnection, query, query_as};
 
 use super::Store;
 use crate::auth::Caller;
 
 impl Store {
-    /// The token in the home's `token` file. Replacing that file revokes the old one.
-    pub async fn set_local_token(&self, user: &str, hash: &str) -> anyhow::Result<()> {
-        let mut transaction = self.writer.begin().await?;
-        sqlx::query("INSERT INTO users (name) VALUES ($1) ON CONFLICT DO NOTHING")
-            .bind(user)
-            .execute(&mut *transaction)
-            .await?;
-        sqlx::query("DELETE FROM tokens WHERE user_name IS NOT NULL").execute(&mut *transaction).await?;
-        sqlx::query("INSERT INTO tokens (hash, user_name) VALUES ($1, $2)")
-            .bind(hash)
-            .bind(user)
-            .execute(&mut *transaction)
-            .await?;
+    pub async fn add_token(&self, hash: &str, caller: &Caller, expires_at: Option<i64>) -> anyhow::Result<()> {
+        let mut transaction = self.begin().await?;
+        query("DELETE FROM tokens WHERE expires_at <= $1").bind(unix_millis()).execute(&mut *transaction).await?;
+        add(&mut transaction, hash, caller, expires_at).await?;
         Ok(transaction.commit().await?)
     }
 
-    /// It goes with the node's row.
-    pub async fn add_node_token(&self, node: &NodeName, hash: &str) -> anyhow::Result<()> {
-        sqlx::query("INSERT INTO tokens (hash, node) VALUES ($1, $2)")
-            .bind(hash)
-            .bind(node.as_str())
-            .execute(&self.writer)
-            .await?;
-        Ok(())
+    pub async fn replace_credentials(&self, node: &NodeName, hash: &str) -> anyhow::Result<()> {
+        let mut transaction = self.begin().await?;
+        query("DELETE FROM tokens WHERE node = $1").bind(node.as_str()).execute(&mut *transaction).await?;
+        add(&mut transaction, hash, &Caller::Node(node.clone()), None).await?;
+        Ok(transaction.commit().await?)
+    }
+
+    /// Returns how many were still good.
+    pub async fn revoke_join_tokens(&self, compute: &str) -> anyhow::Result<u64> {
+        let sql = "DELETE FROM tokens WHERE compute = $1 AND (expires_at IS NULL OR expires_at > $2)";
+        self.write(query(sql).bind(compute).bind(unix_millis())).await
     }
 
     pub async fn find_token(&self, hash: &str) -> anyhow::Result<Option<Caller>> {
-        let row: Option<(Option<String>, Option<String>)> =
-            sqlx::query_as("SELECT user_name, node FROM tokens WHERE hash = $1")
-                .bind(hash)
-                .fetch_optional(&self.readers)
-                .await?;
-        Ok(row.and_then(|(user, node)| user.map(Caller::User).or(node.map(|node| Caller::Node(node.into())))))
+        find(&mut *self.readers.acquire().await?, hash).await
     }
+}
+
+pub(super) async fn add(
+    connection: &mut AnyConnection,
+    hash: &str,
+    caller: &Caller,
+    expires_at: Option<i64>,
+) -> anyhow::Result<()> {
+    let (sql, name) = match caller {
+        Caller::Node(node) => ("INSERT INTO tokens (hash, node, expires_at) VALUES ($1, $2, $3)", node.as_str()),
+        Caller::Joining(compute) => {
+            ("INSERT INTO tokens (hash, compute, expires_at) VALUES ($1, $2, $3)", compute.as_str())
+        }
+        Caller::User(_) => anyhow::bail!("a user's token is kept with the users"),
+    };
+    query(sql).bind(hash).bind(name).bind(expires_at).execute(connection).await?;
+    Ok(())
+}
+
+pub(super) async fn find(connection: &mut AnyConnection, hash: &str) -> anyhow::Result<Option<Caller>> {
+    let sql = "SELECT node, compute FROM tokens WHERE hash = $1 AND (expires_at IS NULL OR expires_at > $2)";
+    let row: Option<(Option<String>, Option<String>)> =
+        query_as(sql).bind(hash).bind(unix_millis()).fetch_optional(connection).await?;
+    let (node, compute) = row.unwrap_or_default();
+    Ok(node.map(|node| Caller::Node(node.into())).or(compute.map(|compute| Caller::Joining(compute.into()))))
 }

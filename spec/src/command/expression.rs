@@ -17,6 +17,7 @@ pub(super) enum Part {
 #[derive(Clone)]
 pub(super) enum Value {
     Literal(String),
+    /// Or a secret: only the node knows it.
     Path(Piece),
 }
 
@@ -64,8 +65,16 @@ fn look_up(expression: &str, job: &CommandJob) -> Result<Value, Error> {
             input::Value::Data(_) => Value::Path(Piece::InputPath(name.into())),
         }),
         Some(("outputs", name)) if job.outputs.contains_key(name) => Ok(Value::Path(Piece::OutputPath(name.into()))),
+        Some(("secrets", name)) => match crate::names::secret(name) {
+            Ok(()) => Ok(Value::Path(Piece::Secret(name.into()))),
+            Err(rule) => Err(Error::new(expression, rule, "see `runyard secret list`")),
+        },
+        Some(("search_space", name)) if let Some(value) = job.search_space.get(name) => {
+            Ok(Value::Literal(value.clone()))
+        }
         _ => {
             let inputs = job.inputs.keys().map(|name| format!("inputs.{name}"));
+            let inputs = inputs.chain(job.search_space.keys().map(|name| format!("search_space.{name}")));
             let declared: Vec<_> = inputs.chain(job.outputs.keys().map(|name| format!("outputs.{name}"))).collect();
             let hint = match declared.is_empty() {
                 true => "declare it under `inputs` or `outputs`".into(),

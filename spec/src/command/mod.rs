@@ -44,6 +44,7 @@ pub fn render(job: &CommandJob) -> Result<Command, Error> {
     if job.command.trim().is_empty() {
         return Err(Error::new("", "the command is empty", "write one, such as `python train.py`"));
     }
+    let keeper = job.keeper.clone().unwrap_or_default();
     let mut command = Command {
         code: job.code.as_ref().map(|code| code.manifest().into()).unwrap_or_default(),
         shm_size: job
@@ -52,6 +53,13 @@ pub fn render(job: &CommandJob) -> Result<Command, Error> {
             .map(|resources| resources.shm_size)
             .filter(|size| *size > 0)
             .unwrap_or(DEFAULT_SHM_BYTES),
+        docker: job.resources.as_ref().and_then(|resources| resources.docker.clone()),
+        instance_count: job.layout().nodes,
+        distribution: job.distribution,
+        no_progress_seconds: job.no_progress_seconds,
+        listeners: crate::services::listeners(job),
+        has_own_network: keeper.runs_image,
+        runs_image: keeper.runs_image,
         ..Command::default()
     };
     let mut variables = BTreeMap::new();
@@ -66,7 +74,15 @@ pub fn render(job: &CommandJob) -> Result<Command, Error> {
         match &input.value {
             Some(input::Value::Data(data)) => {
                 let manifest = data.content.as_ref().map(|content| content.manifest().into()).unwrap_or_default();
-                command.inputs.push(Port { name: name.clone(), is_file: data.r#type() == DataType::UriFile, manifest });
+                command.inputs.push(Port {
+                    name: name.clone(),
+                    is_file: data.r#type() == DataType::UriFile,
+                    manifest,
+                    external: data.content.as_ref().and_then(|content| content.external()).cloned(),
+                    direct: data.direct,
+                    mount_at: if name == crate::deployment::MODEL { keeper.model_path.clone() } else { String::new() },
+                    ..Port::default()
+                });
                 path_variables("AZURE_ML_INPUT_", name, piece::Piece::InputPath(name.clone()));
             }
             Some(input::Value::Literal(value)) => {
@@ -83,17 +99,30 @@ pub fn render(job: &CommandJob) -> Result<Command, Error> {
         command.outputs.push(Port {
             name: name.clone(),
             is_file: output.r#type() == DataType::UriFile,
+            external: output.external.clone(),
+            direct: output.direct,
             ..Port::default()
         });
         path_variables("AZURE_ML_OUTPUT_", name, piece::Piece::OutputPath(name.clone()));
     }
     variables.extend(parameters);
+    for (name, value) in &job.search_space {
+        variables.insert(format!("AZUREML_SWEEP_{name}"), checked(template([piece::Piece::Text(value.clone())]))?);
+    }
     for (name, value) in &job.environment_variables {
         let rendered =
             expression::parse(value, job).and_then(|parts| checked(template(parts.into_iter().map(Part::pasted))));
         variables.insert(name.clone(), rendered.map_err(|error| error.from(Origin::Variable(name.clone())))?);
     }
-    let script = shell::substitute(&expression::parse(&job.command, job)?)?;
+    let parts = expression::parse(&job.command, job)?;
+    for part in &parts {
+        if let Part::Value(Value::Path(piece::Piece::Secret(name)), expression) = part {
+            let hint =
+                format!("put `{name}: ${{{{secrets.{name}}}}}` under `environment_variables`, and use \"${name}\"");
+            return Err(Error::new(expression, "a secret cannot stand in the command, which process lists show", hint));
+        }
+    }
+    let script = shell::substitute(&parts)?;
     variables.extend(
         script
             .variables
@@ -101,6 +130,14 @@ pub fn render(job: &CommandJob) -> Result<Command, Error> {
             .map(|(name, value)| (name, template([Part::Value(value, String::new()).pasted()]))),
     );
     Ok(Command { script: Some(checked(template(script.pieces))?), variables, ..command })
+}
+
+/// The names of those that the job's variables refer to.
+pub fn secrets_of(job: &CommandJob) -> Vec<String> {
+    let parts = job.environment_variables.values().flat_map(|value| expression::parse(value, job)).flatten();
+    let name =
+        |part| if let Part::Value(Value::Path(piece::Piece::Secret(name)), _) = part { Some(name) } else { None };
+    parts.filter_map(name).collect()
 }
 
 impl Part {

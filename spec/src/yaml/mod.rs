@@ -1,15 +1,17 @@
 //! A YAML tree that remembers where each value stood, and each scalar exactly as it was typed.
 
+mod compose;
 mod edit;
+mod indent;
 mod parse;
 mod scalar;
 mod source;
 
 pub(crate) use self::{
-    edit::{set, set_text},
-    parse::parse_file,
+    edit::{set, set_tag, set_text},
+    parse::{parse, parse_built_in, parse_file},
     scalar::{Scalar, ScalarType},
-    source::read_source,
+    source::{read_source, read_text},
 };
 use crate::diagnostic::{Diagnostic, Place, Result, Source, suggest};
 

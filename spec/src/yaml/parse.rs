@@ -4,7 +4,7 @@ use std::{collections::HashMap, path::Path};
 
 use saphyr_parser::{Event, Parser, ScalarStyle, ScanError, StrInput};
 
-use super::{Entry, Node, Scalar, Value, read_source};
+use super::{Entry, Node, Scalar, Value, indent, read_source};
 use crate::diagnostic::{Diagnostic, Place, Result};
 
 const MAX_DEPTH: usize = 64;
@@ -15,9 +15,17 @@ pub(crate) fn parse_file(path: &Path) -> Result<Node> {
     parse(&read_source(path)?)
 }
 
-pub(super) fn parse(file: &Place) -> Result<Node> {
-    let mut builder =
-        Builder { parser: Parser::new_from_str(&file.source.text), file, anchors: HashMap::new(), weight: 0 };
+pub(crate) fn parse_built_in(name: &str, text: &str) -> Result<Node> {
+    parse(&Place::whole(crate::diagnostic::Source { name: name.into(), text: text.into(), folder: ".".into() }))
+}
+
+pub(crate) fn parse(file: &Place) -> Result<Node> {
+    let text = &file.source.text;
+    parse_text(file, text).or_else(|error| indent::repaired(text).map_or(Err(error), |text| parse_text(file, &text)))
+}
+
+fn parse_text(file: &Place, text: &str) -> Result<Node> {
+    let mut builder = Builder { parser: Parser::new_from_str(text), file, anchors: HashMap::new(), weight: 0 };
     let mut document = None;
     loop {
         match builder.next()? {
@@ -57,10 +65,8 @@ impl<'a> Builder<'a> {
     }
 
     fn node(&mut self, event: Event<'a>, place: Place, depth: usize) -> Result<Node> {
-        let too_deep =
-            || place.error(format!("values are nested more than {MAX_DEPTH} deep")).with_hint("flatten them");
         if depth > MAX_DEPTH {
-            return Err(too_deep());
+            return Err(too_deep(&place));
         }
         let weight_before = self.weight;
         self.charge(size_of::<Entry>(), &place)?;
@@ -75,7 +81,7 @@ impl<'a> Builder<'a> {
             Event::Alias(anchor) if self.anchors.contains_key(&anchor) => {
                 self.charge(self.anchors[&anchor].weight, &place)?;
                 let node = &self.anchors[&anchor].node;
-                return if depth + height(node) > MAX_DEPTH { Err(too_deep()) } else { Ok(node.clone()) };
+                return if depth + height(node) > MAX_DEPTH { Err(too_deep(&place)) } else { Ok(node.clone()) };
             }
             _ => {
                 return Err(place.error("an alias refers to the value that holds it").with_hint("write the value out"));
@@ -140,6 +146,10 @@ impl<'a> Builder<'a> {
     fn syntax_error(&self, error: &ScanError) -> Diagnostic {
         let lines: Vec<_> = self.file.source.text.lines().collect();
         let line = error.marker().line().clamp(1, lines.len().max(1));
+        // The scanner reads brackets ahead, and so meets its own limit first.
+        if error.info() == "recursion limit exceeded" {
+            return too_deep(&self.file.at_line(line));
+        }
         // What was pasted or typed by habit is the likelier cause, wherever the parser stumbled.
         let suspect = |text: &str| match text.trim_start_matches(' ') {
             rest if rest.starts_with('\t') => Some("indent with spaces, not tabs"),
@@ -157,6 +167,10 @@ impl<'a> Builder<'a> {
         ));
         self.file.at_line(line).error(format!("this is not valid YAML: {}", error.info())).with_hint(hint)
     }
+}
+
+fn too_deep(place: &Place) -> Diagnostic {
+    place.error(format!("values are nested more than {MAX_DEPTH} deep")).with_hint("flatten them")
 }
 
 fn height(node: &Node) -> usize {

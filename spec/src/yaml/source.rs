@@ -1,6 +1,10 @@
 //! Reading a text file as editors and shells save it.
 
-use std::{fs::File, io::Read, path::Path};
+use std::{
+    fs::File,
+    io::{self, Read},
+    path::Path,
+};
 
 use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
 use runyard_proto::text;
@@ -9,12 +13,16 @@ use crate::diagnostic::{Place, Result, Source};
 
 const MAX_FILE_BYTES: u64 = 4 << 20;
 
-/// The file's text, with `\n` for every line end.
 pub(crate) fn read_source(path: &Path) -> Result<Place> {
     let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    let place = |text| Place::whole(Source { name: path.display().to_string(), text, folder: folder.into() });
+    read_text(&path.display().to_string(), folder, File::open(path))
+}
+
+/// With `\n` for every line end.
+pub(crate) fn read_text(name: &str, folder: &Path, from: io::Result<impl Read>) -> Result<Place> {
+    let place = |text| Place::whole(Source { name: name.into(), text, folder: folder.into() });
     let mut bytes = Vec::new();
-    if let Err(error) = File::open(path).and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)) {
+    if let Err(error) = from.and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)) {
         return Err(place(String::new())
             .error(format!("cannot read it: {error}"))
             .with_hint("give the path of a YAML file"));

@@ -1,37 +1,49 @@
 //! Real Azure ML files, with the official loader's verdicts. They are not part of this repository.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use runyard_spec::{Draft, Kind, Paths};
+use runyard_spec::{Diagnostic, Draft, Paths};
+use serde_json::Value;
 
-#[test]
-fn every_accepted_file_of_a_kind_that_runyard_reads_is_valid() {
-    let corpus = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../shared/corpus");
-    let Ok(verdicts) = std::fs::read_to_string(corpus.join("expected.jsonl")) else {
+/// Empty where there is no corpus. `RUNYARD_CORPUS` names another folder of the same form.
+fn verdicts(pick: impl Fn(&Value) -> bool) -> Vec<(PathBuf, Value)> {
+    let usual = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../shared/corpus");
+    let corpus = std::env::var_os("RUNYARD_CORPUS").map_or(usual, PathBuf::from);
+    let Ok(lines) = std::fs::read_to_string(corpus.join("expected.jsonl")) else {
         // Written past the test harness, which would hide it.
         let notice = format!("skipped: there is no corpus at {}\n", corpus.display());
-        return std::io::Write::write_all(&mut std::io::stderr(), notice.as_bytes()).unwrap();
+        std::io::Write::write_all(&mut std::io::stderr(), notice.as_bytes()).unwrap();
+        return Vec::new();
     };
-    let (mut checked, mut failures) = (0, Vec::new());
-    for verdict in verdicts.lines().map(|line| serde_json::from_str::<serde_json::Value>(line).unwrap()) {
-        let (kind, type_name) = (verdict["kind"].as_str().unwrap(), verdict["type"].as_str());
-        let is_read = matches!(
-            (kind, type_name),
-            ("environment" | "data", _) | ("job", Some("command")) | (_, Some("amlcompute"))
-        );
-        if verdict["accepted"] != true || !is_read {
-            continue;
-        }
-        checked += 1;
-        let found = Draft::from_file(&corpus.join(verdict["path"].as_str().unwrap())).and_then(|draft| {
-            let kind = draft.kind()?;
-            Ok((kind, draft.validate(kind, Paths::Unchecked)?.definition.type_name()))
-        });
-        match found {
-            Ok(found) if found == (kind.parse::<Kind>().unwrap(), type_name) => {}
-            Ok(found) => failures.push(format!("{}: read as {found:?}", verdict["path"])),
-            Err(error) => failures.push(error.summary()),
-        }
+    let picked = lines.lines().map(|line| serde_json::from_str(line).unwrap()).filter(pick);
+    let picked: Vec<_> =
+        picked.map(|verdict: Value| (corpus.join(verdict["path"].as_str().unwrap()), verdict)).collect();
+    assert!(!picked.is_empty());
+    picked
+}
+
+fn kind_and_type(path: &Path) -> Result<(&'static str, Option<String>), Diagnostic> {
+    let draft = Draft::from_file(path)?;
+    let kind = draft.kind()?;
+    Ok((kind.name(), draft.validate(kind, Paths::Unchecked)?.definition.type_name()))
+}
+
+#[test]
+fn every_file_that_the_official_loader_accepts_is_valid_with_its_kind_and_type() {
+    let accepted = verdicts(|verdict| verdict["accepted"] == true);
+    let failure = |(path, verdict): &(PathBuf, Value)| match kind_and_type(path) {
+        Ok((kind, type_name)) if verdict["kind"] == kind && verdict["type"].as_str() == type_name.as_deref() => None,
+        Ok(found) => Some(format!("{verdict}: read as {found:?}")),
+        Err(error) => Some(error.summary()),
+    };
+    let failures: Vec<_> = accepted.iter().filter_map(failure).collect();
+    assert!(failures.is_empty(), "{} of {} files:\n{}", failures.len(), accepted.len(), failures.join("\n"));
+}
+
+#[test]
+fn the_invalid_files_are_refused_at_the_line_that_is_wrong() {
+    for (path, _) in verdicts(|verdict| verdict["why"] == "schema") {
+        let excerpt = kind_and_type(&path).unwrap_err().excerpt().unwrap();
+        assert!(excerpt.contains("< your ") || excerpt.contains("instance_type="), "{excerpt}");
     }
-    assert!(checked > 0 && failures.is_empty(), "of {checked} files:\n{}", failures.join("\n"));
 }

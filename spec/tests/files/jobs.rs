@@ -69,11 +69,17 @@ fn a_duplicate_key_warns_with_both_lines_and_the_last_wins() {
 
 #[test]
 fn azures_own_keys_get_one_notice_and_unsupported_ones_are_named() {
-    let yaml = format!("{MINIMAL}identity: {{type: managed}}\nresources: {{locations: [x], docker_args: -v}}");
+    let yaml =
+        format!("{MINIMAL}identity: {{type: managed}}\nresources: {{locations: [x], docker_args: --privileged}}");
     let document = load(&yaml).unwrap();
     let messages = |all: &[runyard_spec::Diagnostic]| all.iter().map(|one| one.message.clone()).collect::<Vec<_>>();
     assert_eq!(messages(&document.warnings), ["ignored, as meaningful only inside Azure: `identity`, `locations`"]);
-    assert_eq!(messages(&document.unsupported), ["`docker_args` is not supported yet"]);
+    assert_eq!(
+        messages(&document.unsupported),
+        [
+            "`docker_args` cannot have `--privileged`: it can have -v, --ipc, --ulimit, --device, --cap-add and --shm-size"
+        ]
+    );
 }
 
 #[test]
@@ -100,4 +106,14 @@ fn mistakes_that_would_run_with_a_wrong_value_get_a_warning() {
     assert_eq!(warnings("echo ${{inputs.extra}}", "inputs.extra=2"), "");
     assert!(warnings("echo ${{inputs.rate}}", "inputs.rat=2").ends_with("(did you mean `rate`?)"));
     assert!(warnings("echo ${inputs.rate}", "inputs.rate=2").contains("like an expression"));
+}
+
+#[test]
+fn quotes_and_brackets_may_go_on_at_any_indentation_as_in_azure() {
+    let yaml = "environment: host\ninputs:\n  a: 'it''s\n  \"two\"\nlines'\ntags: {\nx: y\n}\ncommand: \"echo \\\"a\\\"\nb\\\nc\"";
+    let read = job(load(yaml));
+    let command = read.command().unwrap();
+    assert_eq!((command.command.as_str(), read.tags["x"].as_str()), ("echo \"a\" bc", "y"));
+    assert_eq!(command.inputs["a"].value, Some(runyard_proto::input::Value::Literal("it's \"two\" lines".into())));
+    assert!(load("environment: host\ncommand: \"echo\ncode: .").err().unwrap().to_string().contains("not valid YAML"));
 }

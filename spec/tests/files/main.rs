@@ -5,6 +5,7 @@ mod corpus;
 mod environments;
 mod errors;
 mod jobs;
+mod kinds;
 mod quoting;
 
 use runyard_proto::{CommandJob, JobSpec};

@@ -14,6 +14,6 @@ fi
 
 if [ -f requirements.txt ]; then
     step "Installing pip packages"
-    "$prefix/bin/python" -m pip install --requirement requirements.txt
+    "$prefix/bin/python" -m pip install --requirement requirements.txt --constraint constraints.txt
 fi
 "$prefix/bin/python" -m pip list --format=freeze >outputs/pip-packages.txt

@@ -1,0 +1,49 @@
+//! Making a container ready for a command that is not root.
+
+use std::{
+    env, fs,
+    io::{self, Write},
+    os::unix::fs::{PermissionsExt, chown},
+    path::Path,
+    process::Command,
+};
+
+use crate::{handoff::Launch, ownership, sys};
+
+pub fn prepare(launch: &Launch) -> io::Result<()> {
+    let [uid, gid, ..] = launch.account[..] else { return Ok(()) };
+    let variable = |wanted| launch.variables.iter().find(|(name, _)| name == wanted).map_or("", |(_, value)| value);
+    let job = Path::new(&launch.reclaim);
+    fs::create_dir_all(job.join("home"))?;
+    fs::set_permissions(job, fs::Permissions::from_mode(0o755))?;
+    ownership::give_contents(job, uid, gid)?;
+    launch.handed_over.iter().try_for_each(|folder| chown(folder, Some(uid), Some(gid)))?;
+    // PyTorch and ssh, among others, fail for a uid that has no name.
+    let name = variable("USER").replace([':', '\n'], "_");
+    let _ = add_entry("/etc/passwd", uid, &format!("{name}:x:{uid}:{gid}::{}/home:/bin/sh", job.display()));
+    let _ = add_entry("/etc/group", gid, &format!("{name}:x:{gid}:"));
+    if launch.to_create.is_empty() {
+        return Ok(());
+    }
+    let mut create = Command::new(env::current_exe()?);
+    sys::run_as(create.arg("create").args(&launch.to_create), &launch.account);
+    let output = create.output()?;
+    output
+        .status
+        .success()
+        .then_some(())
+        .ok_or_else(|| io::Error::other(String::from_utf8_lossy(&output.stderr).trim().to_owned()))
+}
+
+fn add_entry(path: &str, id: u32, line: &str) -> io::Result<()> {
+    let known = fs::read_to_string(path).unwrap_or_default();
+    if known.lines().any(|line| line.split(':').nth(2) == Some(&id.to_string())) {
+        return Ok(());
+    }
+    writeln!(fs::File::options().create(true).append(true).open(path)?, "{line}")
+}
+
+pub fn create_folder(path: &Path) -> io::Result<()> {
+    fs::create_dir_all(path)
+        .map_err(|error| io::Error::other(format!("its user cannot create {}: {error}", path.display())))
+}

@@ -1,0 +1,52 @@
+//! Credentials for registries, from the node's own `docker login` and credential helpers.
+
+use std::time::Duration;
+
+use bollard::auth::DockerCredentials;
+use docker_credential::{CredentialRetrievalError, DockerCredential};
+
+/// Under this name Docker keeps the login for its own registry.
+const DOCKER_HUB: &str = "https://index.docker.io/v1/";
+/// A helper may be waiting for a keyring's prompt, which nobody sees.
+const HELPER_PATIENCE: Duration = Duration::from_secs(60);
+
+/// They are read each time, since a helper's expire.
+pub(super) async fn for_image(image: &str) -> Option<DockerCredentials> {
+    let server = registry_of(image).to_owned();
+    let serveraddress = Some(server.clone());
+    let looked_up = tokio::task::spawn_blocking(move || docker_credential::get_credential(&server));
+    match tokio::time::timeout(HELPER_PATIENCE, looked_up).await.ok()?.ok()? {
+        Ok(DockerCredential::UsernamePassword(user, password)) => {
+            Some(DockerCredentials { username: Some(user), password: Some(password), serveraddress, ..<_>::default() })
+        }
+        Ok(DockerCredential::IdentityToken(token)) => {
+            Some(DockerCredentials { identitytoken: Some(token), serveraddress, ..<_>::default() })
+        }
+        // What it printed may hold a secret.
+        Err(CredentialRetrievalError::HelperFailure { helper, .. }) => {
+            tracing::info!(helper, registry = serveraddress, "Docker's credential helper has no login");
+            None
+        }
+        Err(_) => None,
+    }
+}
+
+pub(super) fn registry_of(image: &str) -> &str {
+    let first = image.split_once('/').map(|(first, _)| first);
+    first
+        .filter(|host| {
+            (host.contains(['.', ':']) || *host == "localhost") && !["docker.io", "index.docker.io"].contains(host)
+        })
+        .unwrap_or(DOCKER_HUB)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_login_goes_only_to_its_own_registry() {
+        let images = ["python:3", "team/app", "docker.io/team/app", "localhost:5000/a", "notdocker.io/a/b:1"];
+        assert_eq!(images.map(registry_of), [DOCKER_HUB, DOCKER_HUB, DOCKER_HUB, "localhost:5000", "notdocker.io"]);
+    }
+}

@@ -1,0 +1,149 @@
+//! Whether a machine is fit to be a node.
+
+use std::path::Path;
+
+use futures::TryFutureExt;
+use runyard_client::Connection;
+use runyard_proto::{GetTimeRequest, JoinToken, text, unix_millis};
+
+use crate::{
+    docker::Engine,
+    identity::Identity,
+    machine::{self, Monitor},
+};
+
+/// Less than a PyTorch image and its packages take.
+const LITTLE_DISK: u64 = 20 << 30;
+/// Beyond the first, metrics and logs are out of order. Buckets refuse requests at about the second.
+const SKEW_SECONDS: [u64; 2] = [5, 300];
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Verdict {
+    Ok,
+    Warning,
+    Failed,
+}
+
+pub struct Finding {
+    pub check: &'static str,
+    pub verdict: Verdict,
+    pub detail: String,
+    /// Empty if all is well.
+    pub remedy: &'static str,
+}
+
+fn finding(check: &'static str, verdict: Verdict, detail: impl Into<String>, remedy: &'static str) -> Finding {
+    Finding { check, verdict, detail: detail.into(), remedy: if verdict == Verdict::Ok { "" } else { remedy } }
+}
+
+pub async fn docker() -> Finding {
+    let address = Engine::configured_address();
+    match Engine::new(address.clone(), &JoinToken::default()).check().await {
+        Ok(()) => finding("docker", Verdict::Ok, format!("an engine answers at {address}"), ""),
+        Err(why) if why.to_lowercase().contains("permission denied") => {
+            finding("docker", Verdict::Failed, why, "add this user to the group `docker`, and log in again")
+        }
+        Err(why) => {
+            finding("docker", Verdict::Failed, why, "install and start Docker 20.10 or later, or set DOCKER_HOST")
+        }
+    }
+}
+
+pub fn gpus() -> anyhow::Result<Finding> {
+    let machine = Monitor::discover(&[])?.describe(Path::new("/"));
+    let found = format!(
+        "{}: {}",
+        text::counted(machine.gpus.len(), "GPU"),
+        text::some_of(machine.gpus.iter().map(|gpu| &gpu.model))
+    );
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let has_toolkit = std::env::split_paths(&path).any(|folder| folder.join("nvidia-container-runtime-hook").exists());
+    Ok(match machine.warnings.first() {
+        Some(warning) => {
+            finding("gpus", Verdict::Failed, warning, "reinstall the NVIDIA driver, or reboot after its upgrade")
+        }
+        None if machine.gpus.is_empty() => finding("gpus", Verdict::Ok, "none, so this is a CPU node", ""),
+        None if has_toolkit => finding("gpus", Verdict::Ok, found, ""),
+        None => finding(
+            "gpus",
+            Verdict::Warning,
+            found,
+            "install the NVIDIA Container Toolkit, without which containers get none",
+        ),
+    })
+}
+
+pub fn disk(folder: &Path) -> Finding {
+    let existing = folder.ancestors().find(|path| path.exists()).unwrap_or(Path::new("/"));
+    let (free, total) = machine::disk_space(existing);
+    let verdict = match machine::disk_is_low(existing) {
+        true => Verdict::Failed,
+        false if free < LITTLE_DISK => Verdict::Warning,
+        false => Verdict::Ok,
+    };
+    let detail = format!("{} of {} is free for {}", text::bytes(free), text::bytes(total), folder.display());
+    finding("disk", verdict, detail, "free some space, or give `--dir` a folder on a larger disk")
+}
+
+/// The connection of the node whose folder that is, if it is one.
+pub fn connection_of(folder: &Path) -> anyhow::Result<Option<Connection>> {
+    Identity::load(folder)?.map(|identity| identity.connect()).transpose()
+}
+
+/// The way to the scheduler, and the clock beside the scheduler's.
+pub async fn scheduler(connection: Option<&Connection>) -> Vec<Finding> {
+    let Some(connection) = connection else {
+        return vec![finding(
+            "scheduler",
+            Verdict::Warning,
+            "none is known, so the clock is not checked either",
+            "give `--join TOKEN`, or use `runyard login`",
+        )];
+    };
+    let ask = async || {
+        let before = unix_millis();
+        let there = connection.server().get_time(GetTimeRequest {}).await?.into_inner().unix_millis;
+        Ok((unix_millis() - before, (before + unix_millis()) / 2 - there))
+    };
+    // The first call also connects.
+    let (round_trip, ahead) = match ask().and_then(|_| ask()).await {
+        Ok(measured) => measured,
+        Err(status) => {
+            let remedy = match tonic::Status::code(&status) {
+                tonic::Code::Unauthenticated => "get a new token",
+                _ => {
+                    "it needs `--listen` or `addresses` with an address that this machine can reach, and that port open"
+                }
+            };
+            return vec![finding("scheduler", Verdict::Failed, runyard_client::cause(&status), remedy)];
+        }
+    };
+    vec![finding("scheduler", Verdict::Ok, format!("it answers in {round_trip} ms"), ""), clock(ahead)]
+}
+
+fn clock(millis_ahead: i64) -> Finding {
+    let skew = millis_ahead.unsigned_abs() / 1000;
+    let verdict =
+        [Verdict::Ok, Verdict::Warning, Verdict::Failed][SKEW_SECONDS.iter().filter(|limit| skew > **limit).count()];
+    let detail = match skew {
+        0 => "within a second of the scheduler's".into(),
+        _ => {
+            format!("{} {} the scheduler's", text::seconds(skew), if millis_ahead > 0 { "ahead of" } else { "behind" })
+        }
+    };
+    finding("clock", verdict, detail, "turn on NTP, as with `timedatectl set-ntp true`")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_clock_that_is_far_off_fails() {
+        assert!(
+            [900, 6_000, -600_000].map(|millis| clock(millis).verdict)
+                == [Verdict::Ok, Verdict::Warning, Verdict::Failed]
+        );
+        assert_eq!(clock(-600_000).detail, "10 min behind the scheduler's");
+    }
+}

@@ -1,0 +1,142 @@
+//! What a node does between runs: checking that it can take work, and clearing away what should not be there.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    convert::Infallible,
+    ops::Deref,
+    path::Path,
+    sync::Mutex,
+    time::Duration,
+};
+
+use runyard_proto::{WithheldGpu, lock, text};
+use tokio::time::{Instant, sleep};
+
+use crate::{Node, attempt::Folder, docker::Engine, engine_stamp, identity::Identity, machine};
+
+const CHECK_EVERY: Duration = Duration::from_secs(2);
+const SWEEP_EVERY: Duration = Duration::from_secs(10);
+
+/// What the scheduler must know before it gives the node work.
+#[derive(Clone, Default, PartialEq)]
+pub(crate) struct Condition {
+    /// Empty if all is well.
+    trouble: String,
+    pub withheld_gpus: BTreeMap<String, WithheldGpu>,
+    pub is_evicted: bool,
+}
+
+/// The names of the containers that the agent runs for itself, and not for an attempt.
+#[derive(Default)]
+pub(crate) struct OwnContainers(Mutex<BTreeSet<String>>);
+
+/// Once it is dropped, a container of that name is a stray.
+pub(crate) struct OwnName<'a>(&'a OwnContainers, String);
+
+impl OwnContainers {
+    pub fn enter(&self, name: String) -> OwnName<'_> {
+        lock(&self.0).insert(name.clone());
+        OwnName(self, name)
+    }
+}
+
+impl Deref for OwnName<'_> {
+    type Target = str;
+
+    fn deref(&self) -> &str {
+        &self.1
+    }
+}
+
+impl Drop for OwnName<'_> {
+    fn drop(&mut self) {
+        lock(&self.0.0).remove(&self.1);
+    }
+}
+
+impl Condition {
+    /// Empty if the node can take new work.
+    pub fn unready_reason(&self) -> String {
+        if self.is_evicted { "its machine is being taken away".into() } else { self.trouble.clone() }
+    }
+}
+
+pub(crate) async fn run(node: &Node) -> Infallible {
+    let check = async {
+        loop {
+            sleep(CHECK_EVERY).await;
+            check_readiness(node).await;
+        }
+    };
+    let sweep = async {
+        loop {
+            if let Some(engine) = &node.docker {
+                // An engine that is away shows in the node's readiness.
+                let _ = remove_stray_containers(engine, &node.folder, &node.identity, &node.own_containers).await;
+            }
+            sleep(SWEEP_EVERY).await;
+        }
+    };
+    let evict = async {
+        loop {
+            node.cache.may_be_over_budget().await;
+            let began = Instant::now();
+            if let Err(error) = node.cache.evict(node.docker.as_ref()).await {
+                tracing::warn!(%error, "cannot bring the cache within its budget");
+            }
+            // A pass looks at every cached file.
+            sleep(began.elapsed() * 10).await;
+        }
+    };
+    tokio::select! {
+        never = check => never,
+        never = sweep => never,
+        never = evict => never,
+        never = node.mounts.keep_looking() => never,
+    }
+}
+
+pub(crate) async fn check_readiness(node: &Node) {
+    let mut unready = match &node.docker {
+        Some(engine) => engine.check().await.err(),
+        None => None,
+    };
+    if node.docker.is_some() && unready.is_none() {
+        engine_stamp::renew(&node.cache.path(""));
+    }
+    if machine::disk_is_low(&node.folder) {
+        node.cache.look_at_budget();
+        let free = text::bytes(machine::disk_space(&node.folder).0);
+        // The figure is the first, so that the reason does not change with every write.
+        let earlier = Some(node.condition.borrow().trouble.clone()).filter(|why| why.starts_with("its disk"));
+        unready =
+            unready.or(earlier).or(Some(format!("its disk is full, with {free} free in {}", node.folder.display())));
+    }
+    // Whose a process is cannot be told from inside a container, so one on a run's GPU is taken for that run's.
+    let mut own = lock(&node.assigned_gpus).clone();
+    let mut withheld_gpus =
+        node.machine.gpu_troubles(node.machine.gpus.found.iter().map(|it| it.uuid.clone()).collect()).await;
+    own.extend(lock(&node.assigned_gpus).iter().cloned());
+    withheld_gpus.retain(|uuid, why| why.is_broken || !own.contains(uuid));
+    node.condition.send_if_modified(|current| {
+        let new = Condition { trouble: unready.unwrap_or_default(), withheld_gpus, is_evicted: current.is_evicted };
+        std::mem::replace(current, new) != *current
+    });
+}
+
+/// The engine may go on creating a container after the request's sender has died, or has given the attempt up.
+pub(crate) async fn remove_stray_containers(
+    engine: &Engine,
+    folder: &Path,
+    identity: &Identity,
+    own: &OwnContainers,
+) -> anyhow::Result<()> {
+    // In this order, since an attempt's folder comes before its container and goes after it.
+    let containers = engine.containers_of_node().await?;
+    let mut held: Vec<_> = Folder::list(folder)?.into_iter().map(|id| Folder::new(folder, identity, id).name).collect();
+    held.extend(lock(&own.0).iter().cloned());
+    for name in containers.iter().filter(|name| !held.iter().any(|held| held == name.trim_end_matches("-reclaim"))) {
+        engine.remove_container(name).await?;
+    }
+    Ok(())
+}

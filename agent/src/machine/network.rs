@@ -1,0 +1,83 @@
+//! The address and the ports at which other nodes reach this one.
+
+use std::{
+    io,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpListener, UdpSocket},
+    ops::Range,
+};
+
+use sysinfo::{IpNetwork, Networks};
+
+/// Below the ports that Linux gives to outgoing connections, and below Kubernetes' node ports.
+const PORTS: Range<u16> = 20_000..29_500;
+
+pub(crate) struct Interface {
+    pub name: String,
+    pub network: IpNetwork,
+}
+
+/// Those with IPv4 first.
+pub(crate) fn interfaces() -> Vec<Interface> {
+    let mut all = Vec::new();
+    for (name, data) in Networks::new_with_refreshed_list().iter().flatten() {
+        let networks =
+            data.ip_networks().iter().filter(|it| !matches!(it.addr, IpAddr::V6(it) if it.is_unicast_link_local()));
+        all.extend(networks.map(|network| Interface { name: name.to_string_lossy().into(), network: *network }));
+    }
+    all.sort_by_key(|it| (it.network.addr.is_ipv6(), it.name.clone()));
+    all
+}
+
+impl Interface {
+    /// As in `10.0.0.0/24`.
+    pub fn subnet(&self) -> String {
+        let IpNetwork { addr, prefix } = self.network;
+        let first = match addr {
+            IpAddr::V4(it) => IpAddr::V4((it.to_bits() & !u32::MAX.unbounded_shr(prefix.into())).into()),
+            IpAddr::V6(it) => IpAddr::V6((it.to_bits() & !u128::MAX.unbounded_shr(prefix.into())).into()),
+        };
+        format!("{first}/{prefix}")
+    }
+}
+
+/// This machine's address on the way to the first of the URLs that has one, and that URL's. Nothing is sent.
+pub(crate) fn route_to(urls: &[String]) -> io::Result<(IpAddr, IpAddr)> {
+    let mut remotes: Vec<_> =
+        urls.iter().filter_map(|url| url::Url::parse(url).ok()?.socket_addrs(|| None).ok()).flatten().collect();
+    remotes.sort_by_key(|remote| remote.is_ipv6());
+    let route = |remote: std::net::SocketAddr| {
+        let any = if remote.is_ipv4() { IpAddr::V4(Ipv4Addr::UNSPECIFIED) } else { Ipv6Addr::UNSPECIFIED.into() };
+        let socket = UdpSocket::bind((any, 0)).ok()?;
+        socket.connect(remote).ok().and(Some((socket.local_addr().ok()?.ip(), remote.ip())))
+    };
+    remotes.into_iter().find_map(route).ok_or_else(|| io::Error::other("it has no route to the scheduler"))
+}
+
+/// A TCP port is claimed by holding the UDP port of its number. That shows to every agent on the machine, of whatever
+/// user or installation, and leaves the port itself free for the command.
+pub(crate) fn claim_port(port: u16) -> io::Result<UdpSocket> {
+    UdpSocket::bind((Ipv4Addr::UNSPECIFIED, port))
+}
+
+pub(crate) fn claim_free_ports(count: usize) -> io::Result<Vec<UdpSocket>> {
+    let start = rand::random_range(PORTS);
+    let claims = (start..PORTS.end)
+        .chain(PORTS.start..start)
+        .filter_map(|port| claim_port(port).ok().filter(|_| TcpListener::bind((Ipv4Addr::UNSPECIFIED, port)).is_ok()));
+    Some(claims.take(count).collect::<Vec<_>>())
+        .filter(|claims| claims.len() == count)
+        .ok_or_else(|| io::Error::other(format!("too few ports are free from {} to {}", PORTS.start, PORTS.end - 1)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_claimed_port_cannot_be_claimed_again_but_can_be_listened_on() {
+        let claim = claim_free_ports(1).unwrap().remove(0);
+        let port = claim.local_addr().unwrap().port();
+        assert!(claim_port(port).is_err());
+        TcpListener::bind((Ipv4Addr::LOCALHOST, port)).unwrap();
+    }
+}

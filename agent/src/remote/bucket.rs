@@ -1,0 +1,233 @@
+//! Files in S3 and in Azure's storage.
+
+use std::{
+    collections::{BTreeMap, HashSet},
+    env, fs, io,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use futures::{StreamExt, TryStreamExt, stream};
+use object_store::{
+    GetOptions, ObjectMeta, ObjectStore, ObjectStoreExt, RetryConfig, aws::AmazonS3Builder,
+    azure::MicrosoftAzureBuilder, buffered::BufWriter, path::Path as Key,
+};
+use percent_encoding::percent_decode_str;
+use runyard_proto::{File, Port, blob};
+use tokio::io::AsyncWriteExt;
+use url::Url;
+
+use super::{Refused, Transfer, explain, url_of};
+use crate::{attempt::Reporter, failure::Failure};
+
+pub(super) const DENIED: &str =
+    "access is denied. Check the credentials of its datastore, or add one with `runyard datastore create`";
+
+const FILES_AT_ONCE: usize = 8;
+/// S3 allows 10,000.
+const MOST_PARTS: u64 = 9000;
+const SMALLEST_PART: u64 = 8 << 20;
+
+/// With none of these on the node, and no credentials of a datastore's, a bucket is taken to be public. Left to
+/// itself, the library would ask the machine's metadata service.
+const AWS_SIGNS: [&str; 3] =
+    ["AWS_ACCESS_KEY_ID", "AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI"];
+const AZURE_DOMAINS: [&str; 3] =
+    [".blob.core.windows.net", ".blob.core.usgovcloudapi.net", ".blob.core.chinacloudapi.cn"];
+
+pub(super) struct Bucket {
+    store: Arc<dyn ObjectStore>,
+    key: Key,
+    /// Tells this bucket from every other.
+    identity: String,
+}
+
+impl Bucket {
+    /// `None` for a plain web address.
+    pub fn at(url: &Url, port: &Port) -> Result<Option<Self>, Failure> {
+        let is_blob_folder =
+            !port.is_file && url.host_str().is_some_and(|host| host.ends_with(".blob.core.windows.net"));
+        if url.scheme().starts_with("http") && !is_blob_folder {
+            return Ok(None);
+        }
+        let unusable = |error: anyhow::Error| {
+            explain(Refused(runyard_proto::text::without_secrets(&error.to_string())).into(), "use", port)
+        };
+        Self::open(url, port).map(Some).map_err(unusable)
+    }
+
+    fn open(url: &Url, port: &Port) -> anyhow::Result<Self> {
+        let (mut settings, host) = (port.settings.clone(), url.host_str().unwrap_or_default());
+        // A bucket's URL has its path as it is, with no escapes. Only Azure's can have a query.
+        let written =
+            port.external.as_ref().and_then(|external| external.url.splitn(4, '/').nth(3)).unwrap_or_default();
+        let mut path =
+            if url.scheme() == "s3" { written } else { written.split('?').next().unwrap_or_default() }.to_owned();
+        let retry = RetryConfig { retry_timeout: Duration::from_secs(120), ..RetryConfig::default() };
+        macro_rules! build {
+            ($builder:ty, $may_use_nodes:expr) => {{
+                let has_own = settings
+                    .keys()
+                    .any(|key| ["access_key_id", "account_key", "sas_token", "client_secret"].contains(&key.as_str()));
+                let is_public = !has_own && !$may_use_nodes;
+                let is_plain = has_own || (is_public && url.scheme() != "s3");
+                let mut builder = if is_plain { <$builder>::new() } else { <$builder>::from_env() }.with_retry(retry);
+                // A whole large file takes longer than any limit on a request.
+                let fixed = [
+                    ("allow_http", "true".into()),
+                    ("timeout", "24h".into()),
+                    ("read_timeout", "2m".into()),
+                    ("skip_signature", is_public.to_string()),
+                ];
+                for (key, value) in settings.iter().map(|(key, value)| (key.as_str(), value.clone())).chain(fixed) {
+                    builder = builder.with_config(key.parse()?, value);
+                }
+                Arc::new(builder.build()?) as Arc<dyn ObjectStore>
+            }};
+        }
+        let store = if url.scheme() == "s3" {
+            settings.insert("bucket".into(), host.into());
+            // The node's own `AWS_ENDPOINT_URL_S3` would win over the plain key.
+            settings.extend(settings.get("endpoint").cloned().map(|endpoint| ("aws_endpoint_url_s3".into(), endpoint)));
+            build!(AmazonS3Builder, AWS_SIGNS.iter().any(is_set))
+        } else {
+            let mut container = url.username().to_owned();
+            if container.is_empty() {
+                let decoded = percent_decode_str(&path).decode_utf8()?.into_owned();
+                (container, path) = decoded
+                    .split_once('/')
+                    .map_or((decoded.clone(), String::new()), |(top, rest)| (top.into(), rest.into()));
+            }
+            settings.extend(azure_settings(url, container));
+            settings.entry("endpoint".into()).or_insert(format!("https://{}", host.replacen(".dfs.", ".blob.", 1)));
+            build!(MicrosoftAzureBuilder, node_has_key_for(&settings))
+        };
+        let identity = format!("{host} {:?}", ["endpoint", "container_name"].map(|key| settings.get(key)));
+        Ok(Self { store, key: Key::parse(path)?, identity })
+    }
+
+    pub async fn download(&self, transfer: &Transfer<'_>, is_file: bool) -> anyhow::Result<Vec<File>> {
+        let objects = self.list(is_file).await?;
+        let file = |object: &ObjectMeta| {
+            let below = blob::below(self.key.as_ref(), object.location.as_ref()).filter(|rest| !rest.is_empty());
+            let version = format!("{} {} {:?} {}", self.identity, object.location, object.e_tag, object.last_modified);
+            Transfer::file(below.or(object.location.filename()).unwrap_or_default().into(), object.size, &version)
+        };
+        let files: Vec<_> = objects.iter().map(file).collect();
+        let missing: Vec<_> =
+            (0..files.len()).filter(|index| !transfer.cache.has(&files[*index].hash, files[*index].size)).collect();
+        transfer.expect(&missing.iter().map(|index| &files[*index]).collect::<Vec<_>>()).await?;
+        let (objects, wanted) = (&objects, &files);
+        let fetch = |index: usize| async move {
+            // What is kept under a version must be that version.
+            let options = GetOptions { if_match: objects[index].e_tag.clone(), ..GetOptions::default() };
+            transfer
+                .keep(&wanted[index].hash, self.store.get_opts(&objects[index].location, options).await?.into_stream())
+                .await
+        };
+        stream::iter(missing).map(fetch).buffer_unordered(FILES_AT_ONCE).try_for_each(|_| async { Ok(()) }).await?;
+        Ok(files)
+    }
+
+    /// What is below the key, or else the one object at it.
+    async fn list(&self, is_file: bool) -> anyhow::Result<Vec<ObjectMeta>> {
+        let mut objects = Vec::new();
+        if !is_file {
+            objects = self.store.list(Some(&self.key)).take(blob::MAX_FILES + 1).try_collect().await?;
+            anyhow::ensure!(
+                objects.len() <= blob::MAX_FILES,
+                Refused(format!("it has more than {} files; mount it, or pack them", blob::MAX_FILES))
+            );
+            objects = self.without_folder_marks(objects).await?;
+        }
+        if objects.is_empty() {
+            objects.push(self.store.head(&self.key).await?);
+        }
+        Ok(objects)
+    }
+
+    /// Some tools mark a folder with an empty object. One whose key ends in `/` is listed without that, and so is not
+    /// found under its listed key.
+    async fn without_folder_marks(&self, objects: Vec<ObjectMeta>) -> anyhow::Result<Vec<ObjectMeta>> {
+        let keys = objects.iter().map(|object| object.location.as_ref());
+        let folders: HashSet<_> =
+            keys.flat_map(|key| key.match_indices('/').map(|(end, _)| key[..end].to_owned())).collect();
+        let folders = &folders;
+        let keep = |object: ObjectMeta| async move {
+            match object.size {
+                1.. => Ok(Some(object)),
+                _ if folders.contains(object.location.as_ref()) => Ok(None),
+                _ => match self.store.head(&object.location).await {
+                    Err(object_store::Error::NotFound { .. }) => Ok(None),
+                    found => found.map(|_| Some(object)),
+                },
+            }
+        };
+        let kept: Vec<_> = stream::iter(objects).map(keep).buffered(FILES_AT_ONCE).try_collect().await?;
+        Ok(kept.into_iter().flatten().collect())
+    }
+}
+
+fn is_set(name: &&str) -> bool {
+    env::var_os(name).is_some()
+}
+
+/// The node's own secrets go only to Azure, and an account's only to that account.
+fn node_has_key_for(settings: &BTreeMap<String, String>) -> bool {
+    let is_own_account = env::var("AZURE_STORAGE_ACCOUNT_NAME").ok().as_ref() == settings.get("account_name");
+    let is_azure = |endpoint: Url| {
+        AZURE_DOMAINS.iter().any(|domain| endpoint.host_str().is_some_and(|host| host.ends_with(domain)))
+    };
+    let has_key = ["AZURE_STORAGE_ACCOUNT_KEY", "AZURE_STORAGE_SAS_KEY"].iter().any(is_set);
+    let has_principal = ["AZURE_CLIENT_ID", "AZURE_TENANT_ID"].iter().all(is_set)
+        && ["AZURE_CLIENT_SECRET", "AZURE_FEDERATED_TOKEN_FILE"].iter().any(is_set);
+    settings.get("endpoint").and_then(|endpoint| endpoint.parse().ok()).is_some_and(is_azure)
+        && if has_key { is_own_account } else { has_principal }
+}
+
+fn azure_settings(url: &Url, container: String) -> BTreeMap<String, String> {
+    let account = url.host_str().and_then(|host| host.split('.').next()).unwrap_or_default();
+    let token = url.query().map(|query| ("sas_token".into(), query.into()));
+    [("account_name".into(), account.into()), ("container_name".into(), container)].into_iter().chain(token).collect()
+}
+
+/// A refused listing is told only in words.
+pub(super) fn lasting_cause(error: &anyhow::Error) -> Option<String> {
+    let said = format!("{error:#}");
+    let causes = [
+        ("403 Forbidden", DENIED),
+        ("401 Unauthorized", DENIED),
+        ("404 Not Found", "it does not exist"),
+        ("redirect without LOCATION", "the bucket is in another region. Name that in a datastore"),
+    ];
+    causes.into_iter().find(|(sign, _)| said.contains(sign)).map(|(_, cause)| cause.into())
+}
+
+/// Each file goes to its path below the output's URL. For an output that is one file, the path is empty.
+pub(crate) async fn upload(
+    port: &Port,
+    files: Vec<(String, PathBuf)>,
+    open: &(impl Fn(&Path) -> io::Result<fs::File> + Sync),
+    reporter: &Reporter,
+) -> Result<(), Failure> {
+    let Some(bucket) = Bucket::at(&url_of(port)?, port)? else {
+        return Err(Failure::User("An output cannot go to a web address.".into()));
+    };
+    let (bucket, activity) = (&bucket, reporter.activity(format!("uploading the output {}", port.name)).shown());
+    let send = |(path, source): (String, PathBuf)| async move {
+        let mut file = tokio::fs::File::from_std(open(&source)?);
+        let part = SMALLEST_PART.max(file.metadata().await?.len() / MOST_PARTS);
+        let key = Key::parse(blob::join(bucket.key.as_ref(), &path)).map_err(|error| Refused(error.to_string()))?;
+        let mut writer = BufWriter::with_capacity(bucket.store.clone(), key, part as usize).with_max_concurrency(2);
+        let mut buffer = vec![0; 1 << 20];
+        while let length @ 1.. = tokio::io::AsyncReadExt::read(&mut file, &mut buffer).await? {
+            writer.write_all(&buffer[..length]).await?;
+            reporter.note_headway();
+        }
+        anyhow::Ok(writer.shutdown().await?)
+    };
+    let sent = stream::iter(files).map(send).buffer_unordered(4).try_collect::<()>().await;
+    drop(activity);
+    sent.map_err(|error| explain(error, "write", port))
+}

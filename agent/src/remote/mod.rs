@@ -1,0 +1,114 @@
+//! Inputs and outputs at URLs. A download is cached under the version that its server gives, so that an unchanged
+//! file is fetched once.
+
+mod bucket;
+mod web;
+
+use std::{
+    path::PathBuf,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+};
+
+use bytes::Bytes;
+use futures::{Stream, StreamExt};
+use runyard_client::OnProgress;
+use runyard_proto::{File, Manifest, Port, blob, text};
+use tokio::io::AsyncWriteExt;
+use url::Url;
+
+pub(crate) use self::bucket::upload;
+use crate::{
+    cache::{Access, Cache},
+    failure::Failure,
+};
+
+/// Lays the input out in `folder`, and returns what it holds.
+pub(crate) async fn download(
+    cache: &Cache,
+    port: &Port,
+    folder: PathBuf,
+    on_progress: OnProgress,
+) -> Result<Arc<Manifest>, Failure> {
+    let (url, name) = (url_of(port)?, &port.name);
+    let transfer = Transfer { cache, on_progress, done: 0.into(), total: 0.into() };
+    let fetched = match bucket::Bucket::at(&url, port)? {
+        Some(bucket) => bucket.download(&transfer, port.is_file).await,
+        None => web::download(&transfer, &url).await.map(|file| vec![file]),
+    };
+    cache.look_at_budget();
+    let manifest = Manifest { files: fetched.map_err(|error| explain(error, "read", port))?, ..Manifest::default() };
+    manifest.check().map_err(|why| Failure::User(format!("The input {name} cannot be laid out: {why}.")))?;
+    let manifest = Arc::new(manifest);
+    cache.lay_out_cached(manifest.clone(), folder, Access::ReadOnly).await?;
+    Ok(manifest)
+}
+
+fn url_of(port: &Port) -> Result<Url, Failure> {
+    let _ = Arc::unwrap_or_clone(runyard_client::tls::provider()).install_default();
+    let external = port.external.clone().unwrap_or_default();
+    Url::parse(&external.url).map_err(|why| Failure::User(format!("{} is not a URL: {why}.", external.shown())))
+}
+
+/// Trying again would not help.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct Refused(String);
+
+fn explain(error: anyhow::Error, verb: &str, port: &Port) -> Failure {
+    use object_store::Error::{NotFound, PermissionDenied, Unauthenticated};
+    let place = port.external.clone().unwrap_or_default().shown();
+    let cause = match error.downcast_ref() {
+        Some(PermissionDenied { .. } | Unauthenticated { .. }) => Some(bucket::DENIED.into()),
+        Some(NotFound { .. }) => Some("it does not exist".into()),
+        _ => error.downcast_ref::<Refused>().map(ToString::to_string).or_else(|| bucket::lasting_cause(&error)),
+    };
+    match cause {
+        Some(cause) => Failure::User(format!("Cannot {verb} {place}, for {}: {cause}.", port.name)),
+        None => {
+            anyhow::anyhow!("cannot {verb} {place}: {}", text::without_secrets(&error.root_cause().to_string())).into()
+        }
+    }
+}
+
+struct Transfer<'a> {
+    cache: &'a Cache,
+    on_progress: OnProgress,
+    done: AtomicU64,
+    total: AtomicU64,
+}
+
+impl Transfer<'_> {
+    /// `version` tells one state of a remote file from another, and from every other file.
+    fn file(path: String, size: u64, version: &str) -> File {
+        File { path, size, hash: blob::hash(format!("remote {size} {version}").as_bytes()), executable: false }
+    }
+
+    async fn expect(&self, files: &[&File]) -> anyhow::Result<()> {
+        self.total.store(files.iter().map(|file| file.size).sum(), Ordering::Relaxed);
+        self.cache.make_room(&files.iter().map(|file| (file.hash.clone(), file.size)).collect::<Vec<_>>()).await
+    }
+
+    /// Returns its size.
+    async fn keep<E: Into<anyhow::Error>>(
+        &self,
+        key: &str,
+        chunks: impl Stream<Item = Result<Bytes, E>>,
+    ) -> anyhow::Result<u64> {
+        let staged = tempfile::NamedTempFile::new_in(self.cache.path("blobs"))?;
+        let (mut file, mut chunks, mut size) = (tokio::fs::File::from_std(staged.reopen()?), std::pin::pin!(chunks), 0);
+        while let Some(chunk) = chunks.next().await.transpose().map_err(Into::into)? {
+            file.write_all(&chunk).await?;
+            let length = chunk.len() as u64;
+            size += length;
+            (self.on_progress)(
+                self.done.fetch_add(length, Ordering::Relaxed) + length,
+                self.total.load(Ordering::Relaxed),
+            );
+        }
+        file.flush().await?;
+        Ok(self.cache.admit(key, staged).map(|()| size)?)
+    }
+}

@@ -1,0 +1,69 @@
+//! One file over HTTP.
+
+use std::time::Duration;
+
+use percent_encoding::percent_decode_str;
+use reqwest::{Client, Response, StatusCode, header};
+use runyard_proto::{File, blob};
+use url::Url;
+
+use super::{Refused, Transfer};
+
+const TRIES: u32 = 4;
+const LONGEST_SILENCE: Duration = Duration::from_secs(120);
+
+pub(super) async fn download(transfer: &Transfer<'_>, url: &Url) -> anyhow::Result<File> {
+    let client = Client::builder()
+        .user_agent("runyard")
+        .connect_timeout(LONGEST_SILENCE)
+        .read_timeout(LONGEST_SILENCE)
+        .build()?;
+    // A URL that is signed for GET refuses this, and then the answer to that says the same.
+    let head = client.head(url.clone()).send().await.ok().filter(|response| response.status().is_success());
+    if let Some(file) = head.map(|head| describe(url, &head)).filter(|file| transfer.cache.has(&file.hash, file.size)) {
+        return Ok(file);
+    }
+    let mut pauses = (1..TRIES).map(|number| Duration::from_secs(number.into()));
+    loop {
+        match get(transfer, &client, url).await {
+            Err(error)
+                if error.is::<reqwest::Error>()
+                    && let Some(pause) = pauses.next() =>
+            {
+                tokio::time::sleep(pause).await
+            }
+            got => return got,
+        }
+    }
+}
+
+async fn get(transfer: &Transfer<'_>, client: &Client, url: &Url) -> anyhow::Result<File> {
+    let response = client.get(url.clone()).send().await?;
+    let status = response.status();
+    if status.is_client_error() && ![StatusCode::REQUEST_TIMEOUT, StatusCode::TOO_MANY_REQUESTS].contains(&status) {
+        return Err(Refused(format!("its server answers {status}")).into());
+    }
+    let response = response.error_for_status()?;
+    let file = describe(url, &response);
+    if transfer.cache.has(&file.hash, file.size) {
+        return Ok(file);
+    }
+    transfer.expect(&[&file]).await?;
+    let chunks = futures::stream::try_unfold(response, async |mut response| {
+        reqwest::Result::Ok(response.chunk().await?.map(|chunk| (chunk, response)))
+    });
+    Ok(File { size: transfer.keep(&file.hash, chunks).await?, ..file })
+}
+
+/// A file whose server does not say when it changes is a new one each time.
+fn describe(url: &Url, response: &Response) -> File {
+    let value = |name| response.headers().get(name).and_then(|value| value.to_str().ok());
+    let version = match [value(header::ETAG), value(header::LAST_MODIFIED)] {
+        [None, None] => rand::random::<u128>().to_string(),
+        marks => format!("{url} {marks:?}"),
+    };
+    let last = url.path_segments().into_iter().flatten().rfind(|part| !part.is_empty()).unwrap_or_default();
+    let name = percent_decode_str(last).decode_utf8_lossy().replace('/', "_");
+    let name = if blob::is_contained_path(&name) && name.len() <= 255 { name } else { "download".into() };
+    Transfer::file(name, value(header::CONTENT_LENGTH).and_then(|length| length.parse().ok()).unwrap_or(0), &version)
+}

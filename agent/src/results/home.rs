@@ -1,0 +1,250 @@
+//! An instance's home folder, where that comes and goes with the attempt.
+//!
+//! It is saved as a manifest whose files are named by their hashes, beside an index with what a manifest cannot hold:
+//! links, modes, times, and names that are not UTF-8.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    convert::Infallible,
+    ffi::OsStr,
+    fs, io,
+    os::unix::{
+        ffi::OsStrExt,
+        fs::{PermissionsExt, symlink},
+    },
+    path::{Component, Path, PathBuf},
+    sync::{Arc, Mutex},
+    time::{Duration, SystemTime},
+};
+
+use prost::Message;
+use runyard_client::{BlobSource, upload_blobs};
+use runyard_proto::{File, HOME_UNSAVED, Manifest, SaveHomeRequest, blob, lock};
+use tempfile::TempPath;
+use walkdir::WalkDir;
+
+use super::{collector::Collector, ledger::Stamp};
+use crate::{attempt::Attempt, cache::Access, failure::Failure, files, retry::persistently};
+
+const INDEX: &str = "index";
+
+#[derive(Clone, Message)]
+struct Index {
+    /// A folder comes before what is in it.
+    #[prost(message, repeated, tag = "1")]
+    entries: Vec<Entry>,
+}
+
+/// With neither `hash` nor `link`, a folder.
+#[derive(Clone, Message)]
+struct Entry {
+    #[prost(bytes = "vec", tag = "1")]
+    path: Vec<u8>,
+    #[prost(uint32, tag = "2")]
+    mode: u32,
+    #[prost(uint64, tag = "3")]
+    modified_nanoseconds: u64,
+    #[prost(string, tag = "4")]
+    hash: String,
+    #[prost(bytes = "vec", tag = "5")]
+    link: Vec<u8>,
+}
+
+/// The files that the scheduler has, by path.
+type Known = HashMap<PathBuf, (Stamp, File)>;
+
+#[derive(Clone, Default)]
+struct Saved {
+    index: Index,
+    known: Known,
+    manifest: String,
+}
+
+#[derive(Default)]
+struct Listing {
+    index: Index,
+    known: Known,
+    /// Copies of the files that have changed, by hash.
+    staged: BTreeMap<String, (TempPath, u64)>,
+}
+
+pub(crate) struct Home<'a> {
+    attempt: &'a Attempt,
+    /// `None` unless there is one to save.
+    settings: Option<&'a runyard_proto::Home>,
+    saved: Mutex<Saved>,
+}
+
+impl<'a> Home<'a> {
+    pub fn of(attempt: &'a Attempt) -> Self {
+        Self {
+            attempt,
+            settings: attempt.work.home.as_ref().filter(|home| home.folder.is_empty()),
+            saved: <_>::default(),
+        }
+    }
+
+    pub async fn restore(&self) -> anyhow::Result<()> {
+        let Some(saved) = self.settings.map(|home| &home.saved).filter(|hash| !hash.is_empty()) else { return Ok(()) };
+        let (Attempt { node, folder, reporter, .. }, name) = (self.attempt, "downloading its home folder");
+        let (by_hash, activity) = (folder.root.join("saved-home"), reporter.activity(name));
+        node.cache.lay_out(&node.connection, saved, by_hash.clone(), Access::ReadOnly, activity.on_progress()).await?;
+        let home = folder.root.canonicalize()?.join("job/home");
+        let unpacked =
+            files::blocking(move || unpack(&by_hash, &home).and_then(|it| files::remove_tree(&by_hash).and(Ok(it))));
+        *lock(&self.saved) = Saved { manifest: saved.clone(), ..unpacked.await? };
+        Ok(())
+    }
+
+    pub async fn keep_saved(&self) -> Infallible {
+        let Some(settings) = self.settings else { return std::future::pending().await };
+        loop {
+            tokio::time::sleep(Duration::from_secs(settings.save_seconds.max(1).into())).await;
+            if let Err(error) = self.save(false).await {
+                self.attempt.say(format!("Its home folder could not be saved this time: {error:#}."));
+            }
+        }
+    }
+
+    /// Once the command has ended. A home that cannot be saved is left on the node.
+    pub async fn put_away(&self) -> Result<(), Failure> {
+        let Err(error) = (if self.settings.is_some() { self.save(true).await } else { Ok(()) }) else { return Ok(()) };
+        let refuge = self.attempt.node.cache.path(format!("unsaved-home-{}", self.attempt.folder.name));
+        let moved = fs::rename(self.attempt.folder.job().join("home"), &refuge);
+        let place = moved.map_or(String::new(), |()| {
+            format!(" It is in {} on its machine, unless that is released.", refuge.display())
+        });
+        Err(Failure::User(format!("{HOME_UNSAVED}: {error:#}.{place}")))
+    }
+
+    async fn save(&self, is_final: bool) -> anyhow::Result<()> {
+        let Attempt { node, folder, reporter, .. } = self.attempt;
+        let (collector, before) = (Collector::new(self.attempt, is_final)?, lock(&self.saved).clone());
+        let last = before.manifest.clone();
+        let _activity = is_final.then(|| reporter.activity("saving its home folder").shown());
+        let Listing { index, known, staged } = files::blocking(move || list(&collector, &before, is_final)).await?;
+        let by_hash: BTreeMap<_, _> = known.values().map(|(_, file)| (&file.hash, file.size)).collect();
+        let file =
+            |path: &str, hash: &str, size| File { path: path.into(), hash: hash.into(), size, executable: false };
+        let mut files: Vec<_> = by_hash.into_iter().map(|(hash, size)| file(hash, hash, size)).collect();
+        let encoded = index.encode_to_vec();
+        files.push(file(INDEX, &blob::hash(&encoded), encoded.len() as u64));
+        let manifest = Manifest { files, ..Manifest::default() }.encode_to_vec();
+        let hash = blob::hash(&manifest);
+        if hash != last {
+            let on_disk = staged
+                .iter()
+                .map(|(hash, (path, size))| (hash.clone(), BlobSource::File { path: path.into(), size: *size }));
+            let in_memory = [encoded, manifest].map(|bytes| (blob::hash(&bytes), BlobSource::Memory(bytes.into())));
+            let (blobs, request) =
+                (on_disk.chain(in_memory).collect(), SaveHomeRequest { id: Some(folder.id), manifest: hash.clone() });
+            persistently(|| upload_blobs(&node.connection, &blobs, Arc::new(|_, _| ()))).await?;
+            persistently(|| async { node.connection.agents().save_home(request.clone()).await }).await?;
+        }
+        *lock(&self.saved) = Saved { index, known, manifest: hash };
+        Ok(())
+    }
+}
+
+fn list(collector: &Collector, before: &Saved, is_final: bool) -> io::Result<Listing> {
+    let (home, mut listing) = (collector.root.join("home"), Listing::default());
+    // An empty listing would replace what is saved.
+    if !fs::symlink_metadata(&home)?.is_dir() {
+        return Err(io::Error::other("it is no longer a folder"));
+    }
+    for found in WalkDir::new(&home).min_depth(1).follow_root_links(false).sort_by_file_name() {
+        let path = found.as_ref().map_or_else(|error| error.path(), |found| Some(found.path())).map(Path::to_owned);
+        let added = found.map_err(io::Error::from).and_then(|it| listing.add(collector, &before.known, &home, &it));
+        match added {
+            Err(error) if error.kind() == io::ErrorKind::NotFound && !is_final => {}
+            // A container's root owns it, until the command has ended.
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied && !is_final => {
+                listing.keep_as_saved(before, &home, &path.ok_or(error)?);
+            }
+            added => added?,
+        }
+    }
+    Ok(listing)
+}
+
+impl Listing {
+    /// A folder that cannot be read has been listed itself, and only its content is missing.
+    fn keep_as_saved(&mut self, before: &Saved, home: &Path, unread: &Path) {
+        let is_folder = unread.is_dir();
+        for entry in &before.index.entries {
+            let path = home.join(OsStr::from_bytes(&entry.path));
+            if path.starts_with(unread) && (path != unread) == is_folder {
+                self.known.extend(before.known.get(&path).map(|file| (path.clone(), file.clone())));
+                self.index.entries.push(entry.clone());
+            }
+        }
+    }
+
+    fn add(&mut self, collector: &Collector, before: &Known, home: &Path, found: &walkdir::DirEntry) -> io::Result<()> {
+        let (path, metadata) = (found.path(), found.metadata()?);
+        let since_epoch = metadata.modified()?.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+        let mut entry = Entry {
+            path: path.strip_prefix(home).unwrap_or(path).as_os_str().as_bytes().into(),
+            mode: metadata.permissions().mode() & 0o777,
+            modified_nanoseconds: since_epoch.as_nanos() as u64,
+            ..Entry::default()
+        };
+        if metadata.is_symlink() {
+            entry.link = fs::read_link(path)?.as_os_str().as_bytes().into();
+        } else if metadata.is_file() {
+            let stamp = Stamp::of(&metadata);
+            let file = match before.get(path).filter(|(old, _)| *old == stamp) {
+                Some((_, file)) => file.clone(),
+                None => {
+                    let (file, copy) = collector.stage(&collector.open(path)?)?;
+                    self.staged.insert(file.hash.clone(), (copy, file.size));
+                    file
+                }
+            };
+            entry.hash.clone_from(&file.hash);
+            self.known.insert(path.into(), (stamp, file));
+        } else if !metadata.is_dir() {
+            return Ok(());
+        }
+        self.index.entries.push(entry);
+        Ok(())
+    }
+}
+
+/// Links come last, so that nothing is written through one.
+fn unpack(by_hash: &Path, home: &Path) -> io::Result<Saved> {
+    let (Index { entries }, mut known) = (Index::decode(fs::read(by_hash.join(INDEX))?.as_slice())?, Known::new());
+    let path_of = |entry: &Entry| {
+        let path = Path::new(OsStr::from_bytes(&entry.path));
+        let is_within = path.components().all(|part| matches!(part, Component::Normal(_)));
+        let is_valid = is_within && (entry.hash.is_empty() || blob::is_hash(&entry.hash));
+        is_valid.then(|| home.join(path)).ok_or_else(|| io::Error::other("the saved home folder is damaged"))
+    };
+    let (links, others): (Vec<_>, Vec<_>) = entries.iter().partition(|entry| !entry.link.is_empty());
+    fs::create_dir_all(home)?;
+    for entry in &others {
+        match entry.hash.as_str() {
+            "" => fs::create_dir(path_of(entry)?)?,
+            hash => drop(fs::copy(by_hash.join(hash), path_of(entry)?)?),
+        }
+    }
+    for entry in links {
+        let path = path_of(entry)?;
+        if path.parent().map(Path::canonicalize).transpose()?.is_some_and(|parent| parent.starts_with(home)) {
+            symlink(OsStr::from_bytes(&entry.link), path)?;
+        }
+    }
+    for entry in others.into_iter().rev() {
+        let (path, opened) = (path_of(entry)?, fs::File::open(path_of(entry)?)?);
+        opened.set_modified(SystemTime::UNIX_EPOCH + Duration::from_nanos(entry.modified_nanoseconds))?;
+        opened.set_permissions(fs::Permissions::from_mode(entry.mode & 0o777))?;
+        if !entry.hash.is_empty() {
+            let metadata = opened.metadata()?;
+            known.insert(
+                path,
+                (Stamp::of(&metadata), File { hash: entry.hash.clone(), size: metadata.len(), ..<_>::default() }),
+            );
+        }
+    }
+    Ok(Saved { index: Index { entries }, known, ..Saved::default() })
+}

@@ -1,0 +1,174 @@
+//! Ways from the scheduler into running commands, over calls that this node has made.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    convert::Infallible,
+    io,
+    net::Ipv4Addr,
+    os::fd::AsRawFd,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use futures::StreamExt;
+use prost::Message;
+use runyard_client::{
+    Backoff, Connection,
+    tunnel::{self, Wire},
+};
+use runyard_proto::{Activity, AttemptId, TunnelFrame, TunnelOpening, lock, tunnel_opening::Target};
+use rustix::fs::{FileType, Mode, OFlags};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::{TcpStream, UnixStream},
+    sync::watch,
+};
+use tonic::Status;
+
+use crate::{Node, attempt::Folder, handoff::DOOR_SOCKET, runtime::Sandbox};
+
+const OFFERS: usize = 8;
+/// The command can replace the shim's socket with one that never answers.
+const KNOCK_TIMEOUT: Duration = Duration::from_secs(10);
+
+#[derive(Default)]
+pub(crate) struct Tunnels {
+    is_wanted: watch::Sender<bool>,
+    doors: Mutex<HashMap<AttemptId, Arc<Door>>>,
+}
+
+/// How one command is reached.
+pub(crate) struct Door {
+    pub folder: Folder,
+    pub is_container: bool,
+    pub has_own_network: bool,
+    pub gpu_uuids: Vec<String>,
+    /// By service.
+    pub ports: BTreeMap<String, u16>,
+}
+
+/// Dropping it lets no more in, since the command's ports may soon be another's.
+pub(crate) struct OpenDoor<'a>(&'a Tunnels, AttemptId);
+
+impl Tunnels {
+    pub fn set_wanted(&self, is_wanted: bool) {
+        self.is_wanted.send_if_modified(|was| std::mem::replace(was, is_wanted) != is_wanted);
+    }
+
+    pub fn open(&self, door: Door) -> OpenDoor<'_> {
+        let id = door.folder.id;
+        lock(&self.doors).insert(id, door.into());
+        OpenDoor(self, id)
+    }
+}
+
+impl Drop for OpenDoor<'_> {
+    fn drop(&mut self) {
+        lock(&self.0.doors).remove(&self.1);
+    }
+}
+
+pub(crate) async fn keep_offering(node: &Arc<Node>) -> Infallible {
+    let mut wanted = node.tunnels.is_wanted.subscribe();
+    loop {
+        let _ = wanted.wait_for(|is_wanted| *is_wanted).await;
+        // Its own, so that a request does not wait behind an upload.
+        let Ok(connection) = node.identity.connect() else { return std::future::pending().await };
+        let offers = (0..OFFERS).map(|_| async {
+            let mut backoff = Backoff::default();
+            while *node.tunnels.is_wanted.borrow() {
+                match offer(node, &connection).await {
+                    Ok(()) => backoff = Backoff::default(),
+                    Err(_) => {
+                        backoff.pause().await;
+                        let _ = connection.set_addresses(&node.identity.addresses());
+                    }
+                }
+            }
+        });
+        tokio::select! {
+            _ = futures::future::join_all(offers) => {}
+            _ = wanted.wait_for(|is_wanted| !is_wanted) => {}
+        }
+    }
+}
+
+/// Returns once the scheduler has taken it.
+async fn offer(node: &Arc<Node>, connection: &Connection) -> Result<(), Status> {
+    let (outgoing, request) = tunnel::frames();
+    let mut incoming = connection.agents().offer_tunnel(request).await?.into_inner();
+    let mut first = incoming.message().await?.ok_or_else(|| Status::unavailable("the offer was turned down"))?;
+    let (node, opening) = (node.clone(), first.open.take().unwrap_or_default());
+    tokio::spawn(node.leaving.clone().run_until_cancelled_owned(async move {
+        match enter(&node, opening).await {
+            Ok(wire) => {
+                let mut incoming = futures::stream::iter([Ok(first)]).chain(&mut incoming);
+                let _ = tunnel::splice(wire, None, &mut incoming, &outgoing).await;
+            }
+            Err(why) => drop(outgoing.send(TunnelFrame { refusal: why.to_string(), ..TunnelFrame::default() }).await),
+        }
+        // Hanging up first would lose what is still on its way.
+        drop(outgoing);
+        while let Ok(Some(_)) = incoming.message().await {}
+    }));
+    Ok(())
+}
+
+async fn enter(node: &Node, opening: TunnelOpening) -> io::Result<Box<dyn Wire>> {
+    let door = opening.attempt.and_then(|id| lock(&node.tunnels.doors).get(&id).cloned());
+    let door = door.ok_or_else(|| io::Error::other("its command is not running"))?;
+    let port = match opening.target {
+        Some(Target::Shell(_)) => return Ok(Box::new(door.knock(0).await?)),
+        Some(Target::Activity(_)) => {
+            let activity = door.activity(node).await.encode_to_vec();
+            return Ok(Box::new(tokio::io::join(io::Cursor::new(activity), tokio::io::sink())));
+        }
+        Some(Target::Service(name)) => door.ports.get(&name).copied(),
+        Some(Target::Port(port)) => port.try_into().ok(),
+        None => None,
+    };
+    let port = port.filter(|port| *port > 0).ok_or_else(|| io::Error::other("it has no such service on this node"))?;
+    if door.has_own_network {
+        return Ok(Box::new(door.knock(port).await?));
+    }
+    let stream = TcpStream::connect((Ipv4Addr::LOCALHOST, port)).await.map_err(|_| nothing_listens(port))?;
+    stream.set_nodelay(true)?;
+    Ok(Box::new(stream))
+}
+
+fn nothing_listens(port: u16) -> io::Error {
+    io::Error::other(format!("nothing listens on its port {port}"))
+}
+
+impl Door {
+    /// Port 0 is a shell.
+    async fn knock(&self, port: u16) -> io::Result<UnixStream> {
+        let knock = async {
+            // The command can write in this folder, and a link must not lead to a socket of the node's.
+            let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+            let socket = rustix::fs::open(self.folder.control().join(DOOR_SOCKET), flags, Mode::empty())?;
+            if FileType::from_raw_mode(rustix::fs::fstat(&socket)?.st_mode) != FileType::Socket {
+                return Err(io::ErrorKind::InvalidInput.into());
+            }
+            let mut stream = UnixStream::connect(format!("/proc/self/fd/{}", socket.as_raw_fd())).await?;
+            stream.write_u16(port).await?;
+            io::Result::Ok((stream.read_u8().await?, stream))
+        };
+        match tokio::time::timeout(KNOCK_TIMEOUT, knock).await.map_err(io::Error::from).flatten() {
+            Ok((0, stream)) => Ok(stream),
+            Ok(_) => Err(nothing_listens(port)),
+            Err(error) => Err(io::Error::other(format!("its command cannot be reached: {error}"))),
+        }
+    }
+
+    async fn activity(&self, node: &Node) -> Activity {
+        let engine = node.docker.as_ref().filter(|_| self.is_container);
+        let usage = Sandbox::new(node, &self.folder, engine).usage().await.unwrap_or_default();
+        let gpus = node.machine.usage(&node.folder).gpus.into_iter().filter(|gpu| self.gpu_uuids.contains(&gpu.uuid));
+        Activity {
+            cpu_milliseconds: usage.cpu_time.as_millis() as u64,
+            written_bytes: usage.disk_written,
+            gpu_percent: gpus.map(|gpu| gpu.utilization_percent).max().unwrap_or(0),
+        }
+    }
+}

@@ -1,0 +1,46 @@
+//! `runyard audit`.
+
+use clap::Args;
+use runyard_proto::ListAuditRequest;
+use serde_json::json;
+
+use super::{DONE, Exit};
+use crate::{connect::Context, input, output::json};
+
+#[derive(Args)]
+pub struct Arguments {
+    /// Only what this user did
+    #[arg(long)]
+    user: Option<String>,
+    /// Everything since then, as in 2026-03-01 or 7d [default: the newest 100 entries]
+    #[arg(long, value_name = "TIME", value_parser = input::moment)]
+    since: Option<i64>,
+}
+
+pub async fn run(context: &Context, Arguments { user, since }: Arguments) -> Exit {
+    let (mut people, mut list) = (
+        context.connect().await?.people(),
+        context.output.list(&["happened_at", "user", "action", "target", "outcome"]),
+    );
+    let mut request = ListAuditRequest {
+        workspace: context.workspace.clone(),
+        user: user.unwrap_or_default(),
+        ..ListAuditRequest::default()
+    };
+    loop {
+        let mut entries = people.list_audit(request.clone()).await?.into_inner().entries;
+        entries.retain(|entry| entry.at >= since.unwrap_or(0));
+        for entry in &entries {
+            list.push(json!({
+                "happened_at": json::time(entry.at),
+                "user": entry.user,
+                "action": entry.action,
+                "target": entry.target,
+                "outcome": entry.outcome,
+                "workspace": json::optional(&entry.workspace),
+            }))?;
+        }
+        let Some(last) = entries.last().filter(|_| since.is_some()) else { return list.finish().and(DONE) };
+        request.before = last.id;
+    }
+}

@@ -1,0 +1,82 @@
+//! `runyard compute prepare` and `is-prepared`.
+
+use std::path::PathBuf;
+
+use clap::Args;
+use runyard_proto::{CommandJob, FollowRunRequest, JobResources, JobSpec, SubmitRunRequest, job_spec};
+use runyard_spec::{Definition, Kind, check::MIN_CPUS};
+
+use super::{DONE, Exit, job::print_run};
+use crate::{
+    connect::Context,
+    documents::{self, Overrides, Tags},
+    follow::{self, Display, LogTarget},
+};
+
+#[derive(Args)]
+pub struct Arguments {
+    /// The compute [default: the job's]
+    #[arg(short, long)]
+    name: Option<String>,
+    /// A job's file
+    #[arg(short, long)]
+    file: PathBuf,
+    #[command(flatten)]
+    overrides: Overrides,
+}
+
+#[derive(Args)]
+pub struct Prepare {
+    #[command(flatten)]
+    arguments: Arguments,
+    /// Print the run once it is submitted, and do not follow it
+    #[arg(long)]
+    detach: bool,
+}
+
+/// A job that does nothing in the same environment, on as little of a node as can be had.
+async fn request(
+    context: &Context,
+    Arguments { name, file, overrides }: Arguments,
+) -> anyhow::Result<SubmitRunRequest> {
+    let document = overrides.load(Some(&file), &[("--name", "compute", name)], &Tags::default(), Kind::Job)?;
+    let Definition::Job(job) = documents::complete(context, document).await?.definition else {
+        unreachable!("it was validated as a job")
+    };
+    let several =
+        || crate::error::bad_input("a pipeline's steps have environments of their own", "give a command job for each");
+    let CommandJob { environment, resources, .. } = job.template().cloned().ok_or_else(several)?;
+    let JobResources { instance_type, gpus, .. } = resources.unwrap_or_default();
+    // Asking for GPUs chooses another serverless compute, which this must reach without holding one.
+    let is_serverless_with_gpus = job.compute.is_empty() && instance_type.is_empty() && gpus > 0;
+    let instance_type = if is_serverless_with_gpus { runyard_spec::sizes::MACHINE.into() } else { instance_type };
+    let resources = Some(JobResources { cpus: MIN_CPUS * 10.0, instance_type, ..JobResources::default() });
+    let command = CommandJob { command: "true".into(), environment, resources, ..CommandJob::default() };
+    let job = JobSpec {
+        display_name: format!("prepare {}", file.file_name().unwrap_or_default().to_string_lossy()),
+        compute: job.compute,
+        experiment_name: "prepare_image".into(),
+        r#type: Some(job_spec::Type::Command(command)),
+        ..JobSpec::default()
+    };
+    documents::prepare(context, job, &[]).await
+}
+
+pub async fn prepare(context: &Context, Prepare { arguments, detach }: Prepare) -> Exit {
+    let run = documents::submit(context, request(context, arguments).await?).await?;
+    if detach {
+        return print_run(context, &run).and(DONE);
+    }
+    let display = Display::with_stages(LogTarget::Stderr, 1);
+    display.show_run(&run);
+    let run =
+        follow::follow(context, FollowRunRequest { name: run.name, ..FollowRunRequest::default() }, &display).await?;
+    print_run(context, &run)?;
+    Ok(follow::exit_code(&[run]))
+}
+
+pub async fn is_prepared(context: &Context, arguments: Arguments) -> Exit {
+    let request = request(context, arguments).await?;
+    let prepared = context.connect().await?.runs().is_prepared(request).await?.into_inner().prepared;
+    context.output.print(prepared.into(), ToString::to_string).and(DONE)
+}

@@ -1,0 +1,101 @@
+//! `runyard schedule`.
+
+use std::path::PathBuf;
+
+use clap::{Args, Subcommand};
+use runyard_proto::{
+    EnableScheduleRequest, ListSchedulesRequest, PutScheduleRequest, Schedule, ScheduleName, TriggerScheduleRequest,
+};
+use runyard_spec::{Definition, Kind};
+
+use super::{DONE, Exit, job::print_run};
+use crate::{
+    connect::Context,
+    documents::{self, Overrides, Tags},
+    output::{schedule, table},
+    terminal,
+};
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Submit a job at set times. A schedule that exists is made to match
+    #[command(alias = "update")]
+    Create {
+        #[arg(short, long)]
+        file: PathBuf,
+        #[arg(short, long)]
+        name: Option<String>,
+        #[command(flatten)]
+        overrides: Overrides,
+    },
+    /// Print a schedule, with its next time and its last run
+    Show(Named),
+    /// List schedules
+    List,
+    /// Let it fire again. The times in between are not made up for
+    Enable(Named),
+    /// Keep it from firing
+    Disable(Named),
+    /// Submit its job now
+    Trigger(Named),
+    /// Delete a schedule. Its runs stay
+    Delete(Named),
+}
+
+#[derive(Args)]
+pub struct Named {
+    #[arg(short, long)]
+    name: String,
+    /// Accepted as in `az ml`. There is no prompt
+    #[arg(short, long, hide = true)]
+    yes: bool,
+}
+
+pub async fn run(context: &Context, command: Command) -> Exit {
+    let (workspace, disable) = (context.workspace.clone(), matches!(command, Command::Disable(_)));
+    let schedules = async || anyhow::Ok(context.connect().await?.schedules());
+    let shown = match command {
+        Command::Create { file, name, overrides } => {
+            let document =
+                overrides.load(Some(&file), &[("--name", "name", name)], &Tags::default(), Kind::Schedule)?;
+            let Definition::Schedule(schedule) = documents::complete(context, document).await?.definition else {
+                unreachable!("it was validated as a schedule")
+            };
+            put(context, *schedule).await?
+        }
+        Command::Show(Named { name, .. }) => {
+            schedules().await?.get_schedule(ScheduleName { workspace, name }).await?.into_inner()
+        }
+        Command::Enable(Named { name, .. }) | Command::Disable(Named { name, .. }) => {
+            schedules().await?.enable_schedule(EnableScheduleRequest { workspace, name, disable }).await?.into_inner()
+        }
+        Command::List => {
+            let mut list = context.output.list(&["name", "is_enabled", "next_at", "last_run"]);
+            let all = schedules().await?.list_schedules(ListSchedulesRequest { workspace }).await?.into_inner();
+            all.schedules.iter().try_for_each(|it| list.push(schedule::json(it)))?;
+            return list.finish().and(DONE);
+        }
+        Command::Trigger(Named { name, .. }) => {
+            let request = TriggerScheduleRequest { workspace, name, idempotency_key: documents::idempotency_key() };
+            return print_run(context, schedules().await?.trigger_schedule(request).await?.get_ref()).and(DONE);
+        }
+        Command::Delete(Named { name, .. }) => {
+            schedules().await?.delete_schedule(ScheduleName { workspace, name: name.clone() }).await?;
+            terminal::step("Deleted", format!("schedule {name}"));
+            return DONE;
+        }
+    };
+    context.output.print(schedule::json(&shown), table::fields).and(DONE)
+}
+
+pub async fn put(context: &Context, mut schedule: Schedule) -> anyhow::Result<Schedule> {
+    if let Some(job) = schedule.job.take() {
+        schedule.job = documents::prepare(context, job, &[]).await?.job;
+    }
+    let request = PutScheduleRequest { workspace: context.workspace.clone(), schedule: Some(schedule) };
+    let schedule = context.connect().await?.schedules().put_schedule(request).await?.into_inner();
+    if schedule.next_at == 0 && !schedule.disabled {
+        terminal::warn(format!("{} has no time left at which to fire; look at its `end_time`", schedule.name));
+    }
+    Ok(schedule)
+}

@@ -1,0 +1,126 @@
+//! `runyard workspace`.
+
+use std::path::PathBuf;
+
+use clap::{Args, Subcommand};
+use runyard_proto::{
+    GetServerStatusRequest, GetWorkspaceRequest, ListWorkspacesRequest, PutWorkspaceRequest, Workspace,
+};
+use runyard_spec::{Definition, Kind};
+use serde_json::{Value, json};
+
+use super::{DONE, Exit};
+use crate::{
+    connect::{Context, configured_server},
+    documents::{Overrides, Tags},
+    output::table,
+    terminal,
+};
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Create a workspace, from a file or from flags. One that exists is made to match
+    #[command(alias = "update")]
+    Create(Create),
+    /// Print a workspace, with the address of its MLflow server
+    Show(Named),
+    /// List workspaces
+    List,
+    /// Delete a workspace that holds nothing
+    Delete {
+        #[arg(short, long)]
+        name: String,
+        /// Accepted as in `az ml`. There is no prompt
+        #[arg(short, long)]
+        yes: bool,
+    },
+}
+
+#[derive(Args)]
+pub struct Named {
+    /// [default: the one in use]
+    #[arg(short, long)]
+    name: Option<String>,
+}
+
+#[derive(Args)]
+pub struct Create {
+    #[arg(short, long)]
+    file: Option<PathBuf>,
+    #[arg(short, long, required_unless_present = "file")]
+    name: Option<String>,
+    #[arg(long)]
+    display_name: Option<String>,
+    #[arg(long)]
+    description: Option<String>,
+    #[command(flatten)]
+    tags: Tags,
+    #[command(flatten)]
+    overrides: Overrides,
+    /// Accepted as in `az ml`, and ignored
+    #[arg(short, long, hide = true, aliases = ["storage-account", "key-vault", "application-insights", "container-registry", "image-build-compute", "public-network-access", "managed-network"])]
+    location: Vec<String>,
+}
+
+pub async fn run(context: &Context, command: Command) -> Exit {
+    let workspaces = async || anyhow::Ok(context.connect().await?.workspaces());
+    let workspace = match command {
+        Command::Create(Create { file, name, display_name, description, tags, overrides, .. }) => {
+            let flags = [
+                ("--name", "name", name),
+                ("--display-name", "display_name", display_name),
+                ("--description", "description", description),
+            ];
+            let Definition::Workspace(workspace) =
+                overrides.load(file.as_deref(), &flags, &tags, Kind::Workspace)?.definition
+            else {
+                unreachable!("it was validated as a workspace")
+            };
+            workspaces().await?.put_workspace(PutWorkspaceRequest { workspace: Some(workspace) }).await?
+        }
+        Command::Show(Named { name }) => {
+            workspaces()
+                .await?
+                .get_workspace(GetWorkspaceRequest { name: name.unwrap_or(context.workspace.clone()) })
+                .await?
+        }
+        Command::List => {
+            let (all, url) = (
+                workspaces().await?.list_workspaces(ListWorkspacesRequest {}).await?.into_inner().workspaces,
+                server_url(context).await?,
+            );
+            let shown = all.iter().map(|workspace| show(workspace, &url)).collect();
+            return context
+                .output
+                .print(shown, |all| table::rows(all, &["name", "description", "mlflow_tracking_uri"]))
+                .and(DONE);
+        }
+        Command::Delete { name, .. } => {
+            workspaces().await?.delete_workspace(GetWorkspaceRequest { name: name.clone() }).await?;
+            terminal::step("Deleted", format!("workspace {name}"));
+            return DONE;
+        }
+    };
+    context.output.print(show(workspace.get_ref(), &server_url(context).await?), table::fields).and(DONE)
+}
+
+/// As this machine reaches it.
+pub async fn server_url(context: &Context) -> anyhow::Result<String> {
+    match configured_server().and_then(|addresses| addresses.into_iter().next()) {
+        Some(address) => Ok(address.trim_end_matches('/').into()),
+        None => {
+            Ok(context.connect().await?.server().get_server_status(GetServerStatusRequest {}).await?.into_inner().url)
+        }
+    }
+}
+
+fn show(workspace: &Workspace, url: &str) -> Value {
+    json!({
+        "name": workspace.name,
+        "display_name": if workspace.display_name.is_empty() { &workspace.name } else { &workspace.display_name },
+        "description": crate::output::json::optional(&workspace.description),
+        "tags": workspace.tags,
+        "mlflow_tracking_uri": format!("{url}{}", workspace.mlflow_path),
+        "studio_url": super::ui::page_url(url, &workspace.name),
+    })
+}

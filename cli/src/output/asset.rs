@@ -1,0 +1,73 @@
+//! The JSON of assets. Programs rely on these fields, so they are only ever added to.
+
+use runyard_proto::*;
+use serde_json::{Value, json};
+
+use super::json::{optional, time};
+
+pub fn asset(asset: &Asset) -> Value {
+    let details = match &asset.spec {
+        Some(asset::Spec::Environment(spec)) => environment_spec(spec),
+        Some(asset::Spec::Data(data)) => data_spec(asset, data),
+        Some(asset::Spec::Model(model)) => merged(data_spec(asset, model), json!({"stage": optional(&asset.stage)})),
+        Some(asset::Spec::Component(component)) => component_spec(component),
+        None => json!({}),
+    };
+    let common = json!({
+        "name": asset.name,
+        "version": asset.version,
+        "id": format!("azureml:{}:{}", asset.name, asset.version),
+        "labels": asset.labels,
+        "description": optional(&asset.description),
+        "tags": asset.tags,
+        "properties": asset.properties,
+        "created_at": time(asset.created_at),
+        "archived": asset.archived,
+    });
+    merged(common, details)
+}
+
+/// The first one's fields stand.
+fn merged(mut first: Value, second: Value) -> Value {
+    if let (Value::Object(fields), Value::Object(more)) = (&mut first, second) {
+        for (key, value) in more {
+            fields.entry(key).or_insert(value);
+        }
+    }
+    first
+}
+
+fn data_spec(asset: &Asset, data: &DataSpec) -> Value {
+    let content = data.content.clone().unwrap_or_default();
+    json!({
+        "type": data.r#type().name(),
+        "path": Some(asset.source.clone()).filter(|source| !source.is_empty()).or(content.external().map(External::shown)),
+        "content_hash": optional(content.manifest()),
+        "job_name": optional(&asset.run),
+    })
+}
+
+fn component_spec(component: &ComponentSpec) -> Value {
+    let mut definition: Value = serde_json::from_str(&component.definition).unwrap_or_default();
+    let code = component.code.iter().map(|(pointer, code)| (pointer, json!({"content_hash": code.manifest()})));
+    for (pointer, value) in
+        code.chain(component.environments.iter().map(|(pointer, spec)| (pointer, environment_spec(spec))))
+    {
+        definition.pointer_mut(pointer).into_iter().for_each(|place| *place = value.clone());
+    }
+    merged(json!({"type": component.r#type}), definition)
+}
+
+pub(super) fn environment_spec(spec: &EnvironmentSpec) -> Value {
+    let conda_file = |conda: &CondaSpec| {
+        let shown = |lines: &[String]| lines.iter().map(|line| json!(text::without_secrets(line))).collect::<Vec<_>>();
+        let mut dependencies = shown(&conda.dependencies);
+        dependencies.extend((!conda.pip.is_empty()).then(|| json!({"pip": shown(&conda.pip)})));
+        json!({"channels": shown(&conda.channels), "dependencies": dependencies})
+    };
+    json!({
+        "image": optional(&spec.image),
+        "conda_file": spec.conda.as_ref().map(conda_file),
+        "build": spec.build.as_ref().map(|build| json!({"dockerfile_path": build.dockerfile()})),
+    })
+}

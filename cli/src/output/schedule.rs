@@ -1,0 +1,46 @@
+//! A schedule as JSON.
+
+use runyard_proto::{Schedule, Trigger, trigger::Kind};
+use serde_json::{Value, json};
+
+use super::json::{optional, time};
+
+const WEEK_DAYS: [&str; 7] = ["monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday"];
+
+pub fn trigger(written: Trigger) -> Value {
+    let mut trigger = match written.kind {
+        Some(Kind::Cron(expression)) => json!({"type": "cron", "expression": expression}),
+        Some(Kind::Recurrence(rule)) => json!({
+            "type": "recurrence",
+            "frequency": rule.frequency().as_str_name().trim_start_matches("FREQUENCY_").to_lowercase(),
+            "interval": rule.interval.max(1),
+            "schedule": {
+                "hours": rule.hours,
+                "minutes": rule.minutes,
+                "week_days": rule.week_days.iter().filter_map(|day| WEEK_DAYS.get(*day as usize - 1).copied()).collect::<Value>(),
+                "month_days": rule.month_days,
+            },
+        }),
+        None => json!({}),
+    };
+    (trigger["start_time"], trigger["end_time"]) = (optional(&written.start_time), optional(&written.end_time));
+    trigger["time_zone"] = if written.time_zone.is_empty() { "UTC" } else { &written.time_zone }.into();
+    trigger
+}
+
+pub fn json(schedule: &Schedule) -> Value {
+    json!({
+        "name": schedule.name,
+        "id": format!("azureml:{}", schedule.name),
+        "display_name": optional(&schedule.display_name),
+        "description": optional(&schedule.description),
+        "provisioning_state": "Succeeded",
+        "owner": schedule.owner,
+        "is_enabled": !schedule.disabled,
+        "trigger": trigger(schedule.trigger.clone().unwrap_or_default()),
+        "next_at": time(schedule.next_at),
+        "last_run": optional(&schedule.last_run),
+        "created_at": time(schedule.created_at),
+        "tags": schedule.tags,
+    })
+}

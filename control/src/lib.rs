@@ -1,0 +1,153 @@
+//! What the runs that make other runs should do next. There is no I/O and no clock, and randomness comes from a seed.
+//!
+//! [`decide`] looks at a parent and its children, and remembers nothing. Each child has a key that is unique under its
+//! parent, so acting twice on one decision is harmless, and recovery from a crash is only deciding again.
+
+pub mod automl;
+pub mod batches;
+pub mod parallel;
+mod pipeline;
+pub mod replicas;
+pub mod reuse;
+pub mod sampling;
+mod stopping;
+pub mod sweep;
+#[cfg(test)]
+mod tests;
+pub mod trigger;
+
+use runyard_proto::{JobSpec, Objective, RunStatus, job_spec::Type};
+
+#[derive(Clone, Debug, Default)]
+pub struct Child {
+    /// A trial's or a worker's number, or a step's name.
+    pub key: String,
+    pub name: String,
+    pub status: RunStatus,
+    /// These two say how and when it ended.
+    pub reason: String,
+    pub ended_at: i64,
+    /// Of the primary metric, in the order in which its last attempt logged them.
+    pub reports: Vec<f64>,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Situation<'a> {
+    pub now: i64,
+    pub created_at: i64,
+    pub is_canceled: bool,
+    /// In the order of their creation.
+    pub children: &'a [Child],
+    pub batches: Option<&'a batches::Tally>,
+}
+
+#[derive(Debug, Default, PartialEq)]
+pub struct Decision {
+    /// By key.
+    pub start: Vec<String>,
+    /// By key, each with the reason that the child will give.
+    pub stop: Vec<(String, String)>,
+    /// Only once no child is live.
+    pub verdict: Option<Verdict>,
+    /// When to decide again, if nothing happens before.
+    pub wake_at: Option<i64>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Verdict {
+    pub status: RunStatus,
+    pub reason: String,
+}
+
+pub fn decide(job: &JobSpec, situation: Situation) -> Decision {
+    let mut decision = match &job.r#type {
+        _ if situation.is_canceled => Decision::end(RunStatus::Canceled, "Canceled on request."),
+        Some(Type::Sweep(sweep)) => sweep::decide(sweep, situation),
+        Some(Type::Pipeline(pipeline)) => pipeline::decide(pipeline, situation),
+        Some(Type::Parallel(parallel)) => parallel::decide(parallel, situation),
+        Some(Type::Automl(automl)) => automl::decide(automl, situation),
+        Some(Type::Command(_)) | None => Decision::end(RunStatus::Failed, "A command makes no children."),
+    };
+    if let Some(verdict) = decision.verdict.take_if(|_| situation.live().next().is_some()) {
+        let reason = format!("Canceled, since its parent is ending. {}", verdict.reason);
+        decision.stop.extend(situation.live().map(|child| (child.key.clone(), reason.clone())));
+    }
+    let needs_telling = |child: &Child| child.status != RunStatus::CancelRequested && !child.status.is_final();
+    decision.stop.retain(|(key, _)| situation.child(key).is_some_and(needs_telling));
+    decision
+}
+
+impl Decision {
+    /// Children that are still live are stopped first.
+    fn end(status: RunStatus, reason: impl Into<String>) -> Self {
+        Self { verdict: Some(Verdict { status, reason: reason.into() }), ..Self::default() }
+    }
+
+    fn start(keys: impl IntoIterator<Item = impl ToString>) -> Self {
+        Self { start: keys.into_iter().map(|key| key.to_string()).collect(), ..Self::default() }
+    }
+
+    /// Sees through a child that its parent cannot do without. `None` once that has completed.
+    fn awaiting(key: &str, situation: Situation) -> Option<Self> {
+        match situation.child(key) {
+            None => Some(Self::start([key])),
+            Some(child) if child.status == RunStatus::Completed => None,
+            Some(child) if child.status.is_final() => Some(Self::end(RunStatus::Failed, child.blame())),
+            Some(_) => Some(Self::default()),
+        }
+    }
+}
+
+impl<'a> Situation<'a> {
+    pub fn child(&self, key: &str) -> Option<&'a Child> {
+        self.children.iter().find(|child| child.key == key)
+    }
+
+    fn live(&self) -> impl Iterator<Item = &'a Child> + use<'a> {
+        self.children.iter().filter(|child| !child.status.is_final())
+    }
+
+    /// The trials or workers.
+    pub fn numbered(&self) -> Vec<&'a Child> {
+        self.children.iter().filter(|child| child.key.parse::<u32>().is_ok()).collect()
+    }
+}
+
+impl Child {
+    pub fn score(&self) -> Option<f64> {
+        self.reports.last().copied().filter(|score| !score.is_nan())
+    }
+
+    fn blame(&self) -> String {
+        let fate = if self.status == RunStatus::Failed { "failed" } else { "was canceled" };
+        format!("{} {fate}: {}", self.name, self.reason)
+    }
+}
+
+/// Higher is better, and NaN is worst.
+fn merit(objective: &Objective, value: f64) -> f64 {
+    match value {
+        _ if value.is_nan() => f64::NEG_INFINITY,
+        _ if objective.minimize => -value,
+        _ => value,
+    }
+}
+
+/// Best first. Of equals the earlier leads, and those with no score come last.
+pub fn ranked<'a>(objective: &Objective, children: impl IntoIterator<Item = &'a Child>) -> Vec<&'a Child> {
+    let mut ranked: Vec<_> = children.into_iter().collect();
+    let rank = |child: &Child| child.score().map(|score| merit(objective, score));
+    ranked.sort_by(|a, b| rank(b).partial_cmp(&rank(a)).unwrap_or(std::cmp::Ordering::Equal));
+    ranked
+}
+
+/// The numbers of the trials that the limits leave room for.
+fn next_trials(trials: &[&Child], total: u64, at_once: u32) -> std::ops::Range<u64> {
+    let (made, live) = (trials.len() as u64, trials.iter().filter(|trial| !trial.status.is_final()).count() as u64);
+    let room = if at_once == 0 { total } else { u64::from(at_once).saturating_sub(live) };
+    made..total.min(made + room)
+}
+
+fn after(time: i64, seconds: u64) -> i64 {
+    time.saturating_add_unsigned(seconds.saturating_mul(1000))
+}

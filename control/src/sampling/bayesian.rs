@@ -1,0 +1,121 @@
+//! Bayesian sampling: a Gaussian process over the trials so far, and the point with the highest expected improvement.
+
+use nalgebra::{DMatrix, DVector};
+use rand::{Rng, RngExt};
+use runyard_proto::Objective;
+use statrs::distribution::{Continuous, ContinuousCDF, Normal};
+
+use super::{Outcome, Space, Tried};
+use crate::merit;
+
+/// Fitting costs the cube of this. Beyond it, the best and the latest trials are kept.
+const MOST_POINTS: usize = 200;
+const CANDIDATES: usize = 1000;
+const LENGTH_SCALES: [f64; 6] = [0.07, 0.14, 0.25, 0.4, 0.7, 1.2];
+const NOISES: [f64; 3] = [1e-5, 1e-2, 0.2];
+
+/// `spread` is used until enough trials have a score.
+pub(super) fn propose(
+    space: &Space,
+    objective: &Objective,
+    tried: &[Tried],
+    spread: Vec<f64>,
+    random: &mut impl Rng,
+) -> Vec<f64> {
+    let known: Vec<_> = tried.iter().map(|trial| space.features(&trial.point)).collect();
+    let is_new = |point: &Vec<f64>| !known.contains(&space.features(point));
+    let mut candidates = vec![spread.clone()];
+    candidates.extend((0..CANDIDATES).map(|_| spread.iter().map(|_| random.random()).collect::<Vec<f64>>()));
+    let merits = standardised(objective, tried, (space.dimensions() + 3).clamp(5, 12));
+    let mut order: Vec<_> = (0..merits.len()).collect();
+    order.sort_by(|a, b| merits[*b].total_cmp(&merits[*a]));
+    if order.len() > MOST_POINTS {
+        order[MOST_POINTS / 2..].sort_by(|a, b| b.cmp(a));
+        order.truncate(MOST_POINTS);
+    }
+    let points: Vec<_> = order.iter().map(|index| known[*index].as_slice()).collect();
+    let Some(process) =
+        Process::fit(&points, &DVector::from_iterator(order.len(), order.iter().map(|index| merits[*index])))
+    else {
+        return candidates.into_iter().find(is_new).unwrap_or(spread);
+    };
+    for _ in 0..CANDIDATES {
+        let (leader, reach) = (&tried[order[random.random_range(0..3)]].point, 0.4 * random.random::<f64>().powi(2));
+        candidates
+            .push(leader.iter().map(|at| (at + reach * random.random_range(-1.0..1.0)).clamp(0.0, 1.0)).collect());
+    }
+    let promise = |point: Vec<f64>| (process.expected_improvement(&space.features(&point), merits[order[0]]), point);
+    candidates
+        .into_iter()
+        .filter(is_new)
+        .map(promise)
+        .max_by(|a, b| a.0.total_cmp(&b.0))
+        .map_or(spread, |(_, point)| point)
+}
+
+/// With mean 0 and deviation 1. Empty if fewer than `least` have a score.
+///
+/// A trial that failed counts as the worst. One that still runs counts as middling, so that the next goes elsewhere.
+fn standardised(objective: &Objective, tried: &[Tried], least: usize) -> Vec<f64> {
+    let merit_of = |trial: &Tried| match trial.result {
+        Outcome::Score(score) if score.is_finite() => Some(merit(objective, score)),
+        _ => None,
+    };
+    let mut scored: Vec<_> = tried.iter().filter_map(merit_of).collect();
+    if scored.len() < least {
+        return Vec::new();
+    }
+    scored.sort_by(f64::total_cmp);
+    let (worst, median, best) = (scored[0], scored[scored.len() / 2], scored[scored.len() - 1]);
+    // A loss that has diverged must not flatten all the rest.
+    let unit = if best > median { best - median } else { (best - worst).max(f64::MIN_POSITIVE) };
+    let warped = |trial: &Tried| {
+        let merit = merit_of(trial).unwrap_or(if matches!(trial.result, Outcome::Pending) { median } else { worst });
+        -((best - merit) / unit).ln_1p()
+    };
+    let merits = DVector::from_iterator(tried.len(), tried.iter().map(warped));
+    let (mean, deviation) = (merits.mean(), merits.variance().sqrt().max(1e-12));
+    merits.iter().map(|merit| (merit - mean) / deviation).collect()
+}
+
+struct Process<'a> {
+    points: &'a [&'a [f64]],
+    length_scale: f64,
+    /// The Cholesky factor of the points' covariance, and its inverse times their merits.
+    factor: DMatrix<f64>,
+    whitened: DVector<f64>,
+}
+
+impl<'a> Process<'a> {
+    /// With the length scale and the noise that explain the merits best.
+    fn fit(points: &'a [&'a [f64]], merits: &DVector<f64>) -> Option<Self> {
+        let (count, diagonal) = (points.len(), (points.first()?.len() as f64).sqrt().max(1.0));
+        let fit = |(scale, noise): (f64, f64)| {
+            let length_scale = scale * diagonal;
+            let entry =
+                |a: usize, b: usize| matern(points[a], points[b], length_scale) + if a == b { noise } else { 0.0 };
+            let factor = DMatrix::from_fn(count, count, entry).cholesky()?.unpack();
+            let whitened = factor.solve_lower_triangular(merits)?;
+            let cost = whitened.norm_squared() / 2.0 + factor.diagonal().map(f64::ln).sum();
+            Some((cost, Self { points, length_scale, factor, whitened }))
+        };
+        let fits = LENGTH_SCALES.into_iter().flat_map(|scale| NOISES.map(|noise| (scale, noise))).filter_map(fit);
+        fits.min_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, process)| process)
+    }
+
+    fn expected_improvement(&self, point: &[f64], best: f64) -> f64 {
+        let mut near = DVector::from_iterator(
+            self.points.len(),
+            self.points.iter().map(|other| matern(point, other, self.length_scale)),
+        );
+        self.factor.solve_lower_triangular_mut(&mut near);
+        let (gain, deviation) = (near.dot(&self.whitened) - best, (1.0 - near.norm_squared()).max(1e-12).sqrt());
+        gain * Normal::standard().cdf(gain / deviation) + deviation * Normal::standard().pdf(gain / deviation)
+    }
+}
+
+/// The Matérn 5/2 kernel.
+fn matern(a: &[f64], b: &[f64], length_scale: f64) -> f64 {
+    let distance = (5.0 * a.iter().zip(b).map(|(a, b)| (a - b).powi(2)).sum::<f64>()).sqrt() / length_scale;
+    (1.0 + distance + distance * distance / 3.0) * (-distance).exp()
+}

@@ -1,0 +1,5 @@
+mod batches;
+mod deciding;
+mod replicas;
+mod sampling;
+mod trigger;

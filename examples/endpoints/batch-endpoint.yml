@@ -1,0 +1,2 @@
+$schema: https://azuremlschemas.azureedge.net/latest/batchEndpoint.schema.json
+name: diabetes-batch

@@ -1,0 +1,193 @@
+//! An attempt and its ranks, as stored.
+
+use runyard_proto::{Contact, Outcome, OutcomeKind, Phase, RunStatus, Standing};
+use serde::{Deserialize, Serialize};
+
+use crate::{End, GpuId, NodeName, RunId, RunName, Timestamp};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Attempt {
+    /// Each is on a node of its own.
+    #[serde(flatten, with = "stored_ranks")]
+    pub ranks: Vec<Rank>,
+    pub assigned_at: Timestamp,
+    pub started_at: Option<Timestamp>,
+    /// When the last of its commands ended, if storing their results took a while.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub exited_at: Option<Timestamp>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub interruption: Option<Interruption>,
+    /// It was let onto nodes that are kept for this run, and must begin to leave them by then.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub gives_way: Option<(RunId, Timestamp)>,
+    /// A spot run that has waited very long is not preempted before this.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub safe_until: Option<Timestamp>,
+    /// Of one that was followed by another.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub blame: Option<Blame>,
+    pub end: Option<End>,
+}
+
+/// The part of an attempt that is on one node.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Rank {
+    pub node: NodeName,
+    pub gpus: Vec<GpuId>,
+    /// `Unspecified` until the agent first reports it.
+    pub phase: Phase,
+    /// The build that it has waited for.
+    pub build: Option<(RunId, RunName)>,
+    pub environment_built: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub contact: Option<Contact>,
+    #[serde(default)]
+    pub standing: Standing,
+    /// Known before its results are stored.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub outcome: Option<Outcome>,
+    /// When it was done, or was given up.
+    #[serde(default)]
+    pub left_at: Option<Timestamp>,
+    /// How much of its node it holds, from 0 to 1, and what the whole node costs an hour.
+    #[serde(default)]
+    pub part: f64,
+    #[serde(default)]
+    pub price: Option<f64>,
+    /// When its node was created and when that first connected, if this scheduler saw both.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub node_boot: Option<(Timestamp, Timestamp)>,
+}
+
+/// Why an attempt is being stopped, although its run is not.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Interruption {
+    /// As in "for train-3".
+    Preempted(String),
+    Hung,
+}
+
+/// Each has its own limit on the number of attempts.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Blame {
+    User,
+    Platform,
+    Preemption,
+}
+
+impl Attempt {
+    pub(crate) fn new(now: Timestamp, ranks: Vec<Rank>) -> Self {
+        Self {
+            ranks,
+            assigned_at: now,
+            started_at: None,
+            exited_at: None,
+            interruption: None,
+            gives_way: None,
+            safe_until: None,
+            blame: None,
+            end: None,
+        }
+    }
+
+    /// That of the rank which is furthest behind, unless a command has started.
+    pub fn phase(&self) -> Phase {
+        let least = self.present().map(|(_, rank)| rank.phase).min().unwrap_or(Phase::Done);
+        if self.started_at.is_some() { least.max(Phase::Running) } else { least }
+    }
+
+    pub fn status(&self) -> RunStatus {
+        match (&self.end, self.phase()) {
+            (Some(end), _) => end.status,
+            (None, Phase::Running) => RunStatus::Running,
+            (None, Phase::Finalizing | Phase::Done) => RunStatus::Finalizing,
+            (None, _) => RunStatus::Preparing,
+        }
+    }
+
+    /// The ranks that have not left their nodes, with their numbers.
+    pub fn present(&self) -> impl Iterator<Item = (usize, &Rank)> {
+        self.ranks.iter().enumerate().filter(|(_, rank)| rank.left_at.is_none())
+    }
+
+    pub(crate) fn rank_on(&self, node: &NodeName) -> Option<usize> {
+        self.present().find(|(_, rank)| rank.node == *node).map(|(number, _)| number)
+    }
+
+    /// The first that any rank has waited for.
+    pub fn build(&self) -> Option<&(RunId, RunName)> {
+        self.ranks.iter().filter_map(|rank| rank.build.as_ref()).min()
+    }
+
+    pub fn is_preempted(&self) -> bool {
+        matches!(self.interruption, Some(Interruption::Preempted(_)))
+    }
+
+    /// Whether what is left of it has no reason to go on.
+    pub(crate) fn is_winding_down(&self) -> bool {
+        let has_failed = |rank: &Rank| rank.outcome.is_some() && !rank.has_succeeded();
+        self.interruption.is_some() || self.ranks.iter().any(has_failed) || !self.ranks.iter().any(Rank::is_at_work)
+    }
+}
+
+impl Rank {
+    pub(crate) fn new(node: NodeName, gpus: Vec<GpuId>) -> Self {
+        Self {
+            node,
+            gpus,
+            phase: Phase::Unspecified,
+            build: None,
+            environment_built: false,
+            contact: None,
+            standing: Standing::Unspecified,
+            outcome: None,
+            left_at: None,
+            part: 0.0,
+            price: None,
+            node_boot: None,
+        }
+    }
+
+    pub(crate) fn has_succeeded(&self) -> bool {
+        self.outcome.as_ref().is_some_and(|outcome| outcome.kind() == OutcomeKind::Succeeded)
+    }
+
+    /// Such a rank is not told to stop, which would make it give up results that wait for room on its disk.
+    pub(crate) fn has_ended_by_itself(&self) -> bool {
+        self.outcome.as_ref().is_some_and(|outcome| outcome.kind() != OutcomeKind::Stopped)
+    }
+
+    pub(crate) fn is_at_work(&self) -> bool {
+        self.outcome.is_none() && self.standing != Standing::Serving
+    }
+
+    /// Whether it has asked for a build, or may yet.
+    pub(crate) fn may_need_build(&self) -> bool {
+        self.phase <= Phase::NeedsBuild && !self.environment_built && self.left_at.is_none()
+    }
+}
+
+/// Up to store format 4, an attempt had one rank, whose fields stood among its own.
+mod stored_ranks {
+    use serde::{Deserialize, Deserializer, Serializer};
+
+    use super::Rank;
+
+    #[derive(Deserialize)]
+    #[serde(untagged)]
+    enum Stored {
+        Several { ranks: Vec<Rank> },
+        One(Box<Rank>),
+    }
+
+    pub fn serialize<S: Serializer>(ranks: &[Rank], serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_map([("ranks", ranks)])
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Rank>, D::Error> {
+        Ok(match Stored::deserialize(deserializer)? {
+            Stored::Several { ranks } => ranks,
+            Stored::One(rank) => vec![*rank],
+        })
+    }
+}

@@ -1,0 +1,164 @@
+//! What one user's runs may hold of a compute at once.
+
+use std::{
+    collections::BTreeMap,
+    ops::{Add, Sub},
+};
+
+use runyard_proto::text;
+use serde::{Deserialize, Serialize};
+
+use crate::{Capacity, ComputeName, Planner, Request, RunId, UserName, needs::Demand, node::NodeEntry};
+
+/// `None` means no limit.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Quota {
+    pub gpu_thousandths: Option<u64>,
+    pub cpu_millis: Option<u64>,
+    pub runs: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Holding {
+    pub gpu_thousandths: u64,
+    pub cpu_millis: u64,
+    pub runs: u64,
+}
+
+/// One user's commands on one compute.
+#[derive(Default)]
+pub(crate) struct Tenancy {
+    /// Queued ones too.
+    pub live: usize,
+    /// How many ranks each has on nodes, and what those hold.
+    pub placed: BTreeMap<RunId, u32>,
+    pub held: Holding,
+}
+
+/// What is left of a quota.
+#[derive(Clone, Copy)]
+pub(crate) struct Allowance {
+    quota: Quota,
+    pub held: Holding,
+}
+
+/// The first limit that a run would pass, with each figure in words.
+pub(crate) struct Excess {
+    pub limit: String,
+    pub held: String,
+    pub wanted: String,
+}
+
+impl Holding {
+    pub fn of(request: Request, node: Capacity, nodes: u32) -> Self {
+        let all = |each: u64| each.saturating_mul(nodes.into());
+        Self {
+            gpu_thousandths: all(request.gpu_thousandths(node)),
+            cpu_millis: all(request.need(node).cpu_millis),
+            runs: 1,
+        }
+    }
+
+    fn combine(self, other: Self, by: fn(u64, u64) -> u64) -> Self {
+        Self {
+            gpu_thousandths: by(self.gpu_thousandths, other.gpu_thousandths),
+            cpu_millis: by(self.cpu_millis, other.cpu_millis),
+            runs: by(self.runs, other.runs),
+        }
+    }
+}
+
+impl Add for Holding {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        self.combine(other, u64::saturating_add)
+    }
+}
+
+impl Sub for Holding {
+    type Output = Self;
+
+    fn sub(self, other: Self) -> Self {
+        self.combine(other, u64::saturating_sub)
+    }
+}
+
+impl Allowance {
+    pub fn allows(self, wanted: Holding) -> bool {
+        self.passed_by(wanted).is_none()
+    }
+
+    pub fn excess(self, wanted: Holding) -> Option<Excess> {
+        let (figures, (scale, noun)) = self.passed_by(wanted)?;
+        let [limit, held, wanted] = figures.map(|amount| text::counted(amount as f64 / scale, noun));
+        Some(Excess { limit, held, wanted })
+    }
+
+    /// A limit does not bear on a run that wants none of what it limits.
+    fn passed_by(self, wanted: Holding) -> Option<([u64; 3], (f64, &'static str))> {
+        let (quota, held) = (self.quota, self.held);
+        let limits = [
+            (quota.gpu_thousandths, held.gpu_thousandths, wanted.gpu_thousandths, (1000.0, "GPU")),
+            (quota.cpu_millis, held.cpu_millis, wanted.cpu_millis, (1000.0, "CPU")),
+            (quota.runs, held.runs, wanted.runs, (1.0, "run")),
+        ];
+        limits.into_iter().find_map(|(limit, held, wanted, unit)| {
+            Some(([limit.filter(|limit| wanted > 0 && held.saturating_add(wanted) > *limit)?, held, wanted], unit))
+        })
+    }
+
+    pub fn less(self, promised: Holding) -> Self {
+        Self { held: self.held + promised, ..self }
+    }
+
+    pub fn untouched(self) -> Self {
+        Self { held: Holding::default(), ..self }
+    }
+
+    pub fn is_unlimited(self) -> bool {
+        self.quota == Quota::default()
+    }
+}
+
+impl Planner {
+    pub(crate) fn allowance(&self, compute: &ComputeName, user: &UserName) -> Allowance {
+        let entry = &self.computes[compute];
+        let quotas = &entry.record.policy.quotas;
+        let quota = quotas.get(user).or_else(|| quotas.get(&"*".into())).copied().unwrap_or_default();
+        let held = entry.tenancies.get(user).map(|it| Holding { runs: it.placed.len() as u64, ..it.held });
+        Allowance { quota, held: held.unwrap_or_default() }
+    }
+
+    /// What the demand would hold on the smallest nodes that could take it.
+    pub(crate) fn least_holding(&self, compute: &ComputeName, demand: &Demand) -> Holding {
+        if let Request::Share { cpu_millis: Some(_), .. } = demand.request {
+            return Holding::of(demand.request, Capacity::default(), demand.nodes);
+        }
+        let policy = &self.computes[compute].record.policy;
+        let could_take = |node: &&NodeEntry| self.ranks_on(compute, node, demand) > 0;
+        let sizes: Vec<_> = match policy.pool {
+            Some(_) => self
+                .machines_for(compute)
+                .filter(could_take)
+                .filter_map(|it| self.slice_for(compute, it, demand.request))
+                .collect(),
+            None => self.nodes_of(compute).filter(could_take).map(|it| it.record.capacity).collect(),
+        };
+        // Until a machine is known, a size with no limit says nothing.
+        let unknown = Capacity { cpu_millis: 1, ..Capacity::default() };
+        let size = if policy.node_capacity.memory == u64::MAX { unknown } else { policy.node_capacity };
+        let holding = |size| Holding::of(demand.request, size, demand.nodes);
+        sizes.into_iter().map(holding).min().unwrap_or(holding(size))
+    }
+
+    /// Why the demand cannot start within the allowance, wherever it goes.
+    pub(crate) fn excess(&self, compute: &ComputeName, demand: &Demand, allowance: Allowance) -> Option<Excess> {
+        if allowance.is_unlimited() { None } else { allowance.excess(self.least_holding(compute, demand)) }
+    }
+
+    pub(crate) fn tenancy_mut(&mut self, id: RunId) -> &mut Tenancy {
+        let (compute, user) = (self.runs[&id].compute.clone(), self.runs[&id].terms.owner.clone());
+        self.compute_mut(&compute).tenancies.entry(user).or_default()
+    }
+}

@@ -1,0 +1,132 @@
+//! A machine with an agent that follows the protocol, at a pace of its own.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+
+use rand::RngExt;
+use runyard_proto::{Assignment, Contact, Outcome, OutcomeKind, Phase, WithheldGpu};
+
+use super::Simulation;
+use crate::{EnvironmentKey, GpuId, Input, Machine, NodeName, Report, RunId, SessionId};
+
+/// A run, an attempt's number, and a rank.
+pub type Id = (RunId, u32, u32);
+
+/// Every machine has it, which the scheduler learns only after the hello.
+pub const MOUNT: &str = "/nfs";
+
+pub struct Agent {
+    pub machine: Machine,
+    pub held: BTreeMap<Id, Held>,
+    pub link: Option<Link>,
+    /// It cannot connect, but what it has started goes on.
+    pub is_cut_off: bool,
+    pub unready: Option<String>,
+    pub withheld: BTreeMap<GpuId, WithheldGpu>,
+    built: BTreeSet<EnvironmentKey>,
+}
+
+pub struct Held {
+    pub assignment: Assignment,
+    pub phase: Phase,
+    outcome: Option<Outcome>,
+    /// Left out of the desired set, and not removed yet.
+    is_unwanted: bool,
+}
+
+/// Each direction keeps its order, and delivers whenever it likes.
+pub struct Link {
+    pub session: SessionId,
+    pub up: VecDeque<Input>,
+    pub down: VecDeque<Vec<Assignment>>,
+}
+
+impl Agent {
+    pub fn new(machine: Machine) -> Self {
+        Self {
+            machine,
+            held: BTreeMap::new(),
+            link: None,
+            is_cut_off: false,
+            unready: None,
+            withheld: BTreeMap::new(),
+            built: BTreeSet::new(),
+        }
+    }
+
+    pub fn connect(&mut self, node: NodeName, session: SessionId) {
+        let attempts = self.held.keys().filter_map(|id| self.report(*id)).collect();
+        let (machine, unready) = (self.machine.clone(), self.unready.clone());
+        let hello = Input::Connected {
+            node: node.clone(),
+            session,
+            machine,
+            unready,
+            withheld: self.withheld.clone(),
+            attempts,
+        };
+        let mounts = Input::Folders { node, session, folders: [(MOUNT.into(), true)].into() };
+        self.link = Some(Link { session, up: [hello, mounts].into(), down: VecDeque::new() });
+    }
+
+    pub fn receive(&mut self, desired: Vec<Assignment>) {
+        self.held.values_mut().for_each(|held| held.is_unwanted = true);
+        for assignment in desired {
+            let id = assignment.id.map(|id| (RunId(id.run), id.number, id.rank)).unwrap();
+            let (phase, outcome) =
+                self.held.remove(&id).map_or((Phase::Accepted, None), |old| (old.phase, old.outcome));
+            self.held.insert(id, Held { assignment, phase, outcome, is_unwanted: false });
+        }
+    }
+
+    fn report(&self, id: Id) -> Option<Report> {
+        let held = self.held.get(&id).filter(|held| !held.is_unwanted)?;
+        let contact = (held.phase == Phase::Preparing).then(Contact::default);
+        Some(Report { rank: id.2, contact, outcome: held.outcome.clone(), ..Report::new(id.0, id.1, held.phase) })
+    }
+}
+
+impl Simulation {
+    /// Takes one attempt one step further, if it can go on.
+    pub(super) fn work(&mut self, node: &NodeName, id: Id) {
+        let failure = [OutcomeKind::UserFailure, OutcomeKind::PlatformFailure].into_iter().find(|_| self.fails(0.1));
+        let takes_longer = self.is_stormy && self.random.random_bool(0.6);
+        let (run, agent) = (&self.stored.runs[&id.0], self.agents.get_mut(node).unwrap());
+        let held = agent.held.get_mut(&id).unwrap();
+        if held.is_unwanted {
+            return drop(agent.held.remove(&id));
+        }
+        let is_build = run.request().is_none();
+        let lacks_environment = !is_build && run.environment.as_ref().is_some_and(|key| !agent.built.contains(key));
+        let (phase, ending) = match held.phase {
+            Phase::Done => return,
+            _ if held.assignment.discard => (Phase::Done, Some(OutcomeKind::Stopped)),
+            Phase::Finalizing if takes_longer => return,
+            Phase::Finalizing => (Phase::Done, None),
+            _ if held.assignment.stop => (Phase::Finalizing, Some(OutcomeKind::Stopped)),
+            Phase::Running if takes_longer => return,
+            Phase::Running => (Phase::Finalizing, failure.or(Some(OutcomeKind::Succeeded))),
+            Phase::NeedsBuild if !held.assignment.environment_built => return,
+            Phase::Accepted if lacks_environment => (Phase::NeedsBuild, None),
+            Phase::Preparing if held.assignment.peers.is_empty() => return,
+            Phase::Accepted | Phase::NeedsBuild if run.terms.nodes > 1 => (Phase::Preparing, None),
+            _ => (Phase::Running, None),
+        };
+        held.phase = phase;
+        if let Some(kind) = ending {
+            let exit_code = (kind == OutcomeKind::UserFailure).then_some(1);
+            held.outcome =
+                Some(Outcome { exit_code, ..Outcome::new(kind, format!("Attempt {} said {kind:?}.", id.1)) });
+            agent.built.extend(run.environment.clone().filter(|_| is_build && kind == OutcomeKind::Succeeded));
+        }
+        if let (Some(report), Some(link)) = (agent.report(id), &mut agent.link) {
+            link.up.push_back(Input::Reported { node: node.clone(), session: link.session, report });
+        }
+        match phase {
+            Phase::Preparing => drop(self.witness.ready.insert(id)),
+            Phase::Running => self.witness.note_start(node, id, run.terms.nodes),
+            Phase::Finalizing if ending == Some(OutcomeKind::Succeeded) => drop(self.witness.successes.insert(id)),
+            _ => {}
+        }
+        self.trace(format_args!("{node} takes {id:?} to {phase:?} {ending:?}"));
+    }
+}

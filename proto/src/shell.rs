@@ -1,0 +1,71 @@
+//! What a tunnel to a shell carries. The shim compiles this file too, so it uses only the standard library.
+
+use std::io::{self, Read};
+
+const LONGEST_BODY: usize = 1 << 20;
+pub const HEAD_BYTES: usize = 5;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Message {
+    /// Asks for a terminal of this type.
+    Terminal(String),
+    Size {
+        rows: u16,
+        columns: u16,
+    },
+    /// Starts the process. An empty command is an interactive shell.
+    Command(String),
+    Input(Vec<u8>),
+    EndOfInput,
+    Output(Vec<u8>),
+    Errors(Vec<u8>),
+    Exit(u8),
+}
+
+impl Message {
+    pub fn encode(&self) -> Vec<u8> {
+        let framed = |kind: u8, body: &[u8]| [&[kind][..], &(body.len() as u32).to_be_bytes(), body].concat();
+        match self {
+            Self::Terminal(name) => framed(b't', name.as_bytes()),
+            Self::Size { rows, columns } => framed(b'w', &[rows.to_be_bytes(), columns.to_be_bytes()].concat()),
+            Self::Command(command) => framed(b'x', command.as_bytes()),
+            Self::Input(bytes) => framed(b'i', bytes),
+            Self::EndOfInput => framed(b'c', &[]),
+            Self::Output(bytes) => framed(b'o', bytes),
+            Self::Errors(bytes) => framed(b'e', bytes),
+            Self::Exit(code) => framed(b'q', &[*code]),
+        }
+    }
+
+    /// Room for the body that follows this head.
+    pub fn body_for([_, length @ ..]: [u8; HEAD_BYTES]) -> io::Result<Vec<u8>> {
+        match u32::from_be_bytes(length) as usize {
+            length @ ..=LONGEST_BODY => Ok(vec![0; length]),
+            _ => Err(io::ErrorKind::InvalidData.into()),
+        }
+    }
+
+    pub fn decode([kind, ..]: [u8; HEAD_BYTES], body: Vec<u8>) -> io::Result<Self> {
+        Ok(match (kind, &body[..]) {
+            (b't', name) => Self::Terminal(String::from_utf8_lossy(name).into()),
+            (b'w', &[a, b, c, d]) => {
+                Self::Size { rows: u16::from_be_bytes([a, b]), columns: u16::from_be_bytes([c, d]) }
+            }
+            (b'x', command) => Self::Command(String::from_utf8_lossy(command).into()),
+            (b'i', _) => Self::Input(body),
+            (b'c', _) => Self::EndOfInput,
+            (b'o', _) => Self::Output(body),
+            (b'e', _) => Self::Errors(body),
+            (b'q', &[code]) => Self::Exit(code),
+            _ => return Err(io::ErrorKind::InvalidData.into()),
+        })
+    }
+
+    pub fn read(from: &mut impl Read) -> io::Result<Self> {
+        let mut head = [0; HEAD_BYTES];
+        from.read_exact(&mut head)?;
+        let mut body = Self::body_for(head)?;
+        from.read_exact(&mut body)?;
+        Self::decode(head, body)
+    }
+}

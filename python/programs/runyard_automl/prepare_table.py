@@ -1,0 +1,122 @@
+"""Prepares a classification or a regression."""
+
+from __future__ import annotations
+
+import numpy as np
+import pandas as pd
+
+from . import columns, splits, targets
+from .messages import InputError, Notices, counted, listed
+from .model.members import Rows
+from .model.values import Array, Column, read_columns
+from .prepared import Prepared
+from .settings import Settings
+
+FEWEST_ROWS = 5
+
+
+def prepare(tables: dict[str, pd.DataFrame], settings: Settings, notices: Notices) -> Prepared:
+    """`tables` are under their keys in the job file."""
+    target, classifies = settings.target, settings.task == "classification"
+    columns.target_filler(tables["training_data"], settings, notices)
+    tables = {source: targets.with_targets(table, source, settings, notices) for source, table in tables.items()}
+    training = tables["training_data"]
+    if len(training) < FEWEST_ROWS:
+        raise InputError(f"`training_data` has {counted(len(training), 'usable row')}. It needs {FEWEST_ROWS} or more.")
+    labels = targets.labels_of(training[target], target) if classifies else np.empty(0)
+    if not classifies:
+        require_variation(training[target], target)
+
+    def strata(table: pd.DataFrame) -> Array:
+        return targets.class_numbers(table[target], labels) if classifies else np.zeros(len(table), dtype=int)
+
+    if "test_data" in tables:
+        splits.note_overridden(settings, ("test_data_size",), "test_data", notices)
+    elif share := settings.share("test_data_size"):
+        tested = splits.held_out(strata(training), share, seed=0)
+        tables["test_data"], tables["training_data"] = training[tested], training[~tested]
+        training = tables["training_data"]
+
+    reserved = {target, *settings.texts("weight_column_name"), *settings.texts("cv_split_column_names")}
+    features = columns.decide(training, reserved, settings, notices)
+    if not features:
+        raise InputError(f"No column is left to predict `{target}` from. Check the table's columns and its delimiter.")
+    rows = {source: rows_of(table, source, features, labels, settings, notices) for source, table in tables.items()}
+
+    everything = rows["training_data"]
+    if "validation_data" in rows:
+        splits.note_overridden(settings, splits.VALIDATION_KEYS, "validation_data", notices)
+        everything = joined(everything, rows["validation_data"])
+        folds, description = [splits.fold_of(np.arange(len(everything)) >= len(training))], "`validation_data`"
+    else:
+        if classifies and (np.bincount(everything.target) > 1).sum() < 2:
+            raise InputError(
+                f"Fewer than two classes of `{target}` have two rows, one to train and one to validate. Add rows."
+            )
+        if not classifies and len(training) < 2:
+            raise InputError("`test_data_size` leaves one row to train on. Lower it.")
+        folds, description = splits.folds(training, strata(training), settings, notices)
+
+    prepared = Prepared(settings, features, everything, folds, description, rows.get("test_data"), labels)
+    if classifies:
+        prepared.positive = targets.positive_class(settings, labels)
+        _check_classes(prepared, notices)
+    return prepared
+
+
+def require_variation(values: pd.Series, name: str) -> None:
+    if values.nunique() < 2:
+        raise InputError(f"The target `{name}` is {values.iloc[0]:g} in every row, so there is nothing to learn.")
+
+
+def require_features(table: pd.DataFrame, source: str, names: list[str]) -> None:
+    missing = [name for name in names if name not in table]
+    if missing:
+        raise InputError(f"`{source}` lacks {listed(missing)}. It needs the columns of `training_data`.")
+
+
+def rows_of(
+    table: pd.DataFrame, source: str, features: list[Column], labels: Array, settings: Settings, notices: Notices
+) -> Rows:
+    require_features(table, source, [column.name for column in features])
+    values = table[settings.target]
+    target = targets.class_numbers(values, labels) if len(labels) else values.to_numpy(float)
+    rows = Rows(read_columns(table, features), target, targets.weights_of(table, source, settings))
+    known = target >= 0 if len(labels) else np.ones(len(rows), dtype=bool)
+    if not known.any():
+        raise InputError(
+            f"`{source}` has no row of the classes in `training_data`, which are {listed(labels)}. "
+            "Use the same labels in both."
+        )
+    if not known.all():
+        notices.add(
+            f"Left out of `{source}`, and so of its scores: {counted(int((~known).sum()), 'row')} of classes that "
+            f"`training_data` lacks ({listed(values[~known].unique())})."
+        )
+    return rows.take(np.flatnonzero(known))
+
+
+def joined(first: Rows, second: Rows) -> Rows:
+    return Rows(
+        pd.concat([first.table, second.table], ignore_index=True),
+        np.concatenate([first.target, second.target]),
+        np.concatenate([first.weights, second.weights]),
+    )
+
+
+def _check_classes(prepared: Prepared, notices: Notices) -> None:
+    labels, target = prepared.labels, prepared.rows.target
+    validated = np.bincount(target[prepared.validated], minlength=len(labels))
+    if (validated > 0).sum() < 2:
+        raise InputError(
+            f"The validation rows all have the class `{labels[validated.argmax()]}`, so they cannot tell models "
+            "apart. Validate on rows of at least two classes."
+        )
+    if (validated == 0).any():
+        notices.add(f"No row of {listed(labels[validated == 0])} validates, so the scores say nothing of it. Add rows.")
+    rare = (validated > 0) & (validated < len(prepared.folds))
+    if rare.any():
+        notices.add(
+            f"There are fewer rows of {listed(labels[rare])} than the {len(prepared.folds)} folds, so their scores are "
+            "rough. Add rows, or merge rare classes."
+        )

@@ -1,0 +1,1 @@
+"""The package that Azure ML gives the entry script of a parallel step."""

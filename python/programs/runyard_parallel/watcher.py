@@ -1,0 +1,50 @@
+"""Which paths changed, from inotify. Looking at every output after each mini-batch would take quadratic time."""
+
+from __future__ import annotations
+
+import os
+import struct
+from contextlib import suppress
+
+from .machine import call_libc
+
+_MODIFY, _CLOSE_WRITE, _MOVED_FROM, _MOVED_TO, _CREATE, _DELETE = 0x2, 0x8, 0x40, 0x80, 0x100, 0x200
+_OVERFLOW = 0x4000
+_EVENT = struct.Struct("iIII")
+
+
+class Watcher:
+    def __init__(self) -> None:
+        self._descriptor = call_libc("inotify_init1", os.O_NONBLOCK | os.O_CLOEXEC)
+        # Links and renames give a folder several paths.
+        self._folders: dict[int, set[str]] = {}
+
+    def add(self, folder: str) -> None:
+        mask = _MODIFY | _CLOSE_WRITE | _MOVED_FROM | _MOVED_TO | _CREATE | _DELETE
+        watch = call_libc("inotify_add_watch", self._descriptor, os.fsencode(folder), mask)
+        if watch < 0:
+            self.close()
+        else:
+            self._folders.setdefault(watch, set()).add(folder)
+
+    def take(self) -> set[str] | None:
+        """Since the last call. None if anything may have changed, as when a limit of the kernel was reached."""
+        if self._descriptor < 0:
+            return None
+        paths: set[str] = set()
+        is_complete = True
+        with suppress(BlockingIOError):
+            while True:
+                events, offset = os.read(self._descriptor, 1 << 16), 0
+                while offset < len(events):
+                    watch, mask, _, length = _EVENT.unpack_from(events, offset)
+                    offset += _EVENT.size + length
+                    name = os.fsdecode(events[offset - length : offset].rstrip(b"\0"))
+                    is_complete &= not mask & _OVERFLOW
+                    paths.update(f"{folder}/{name}" for folder in self._folders.get(watch, ()) if name)
+        return paths if is_complete else None
+
+    def close(self) -> None:
+        if self._descriptor >= 0:
+            os.close(self._descriptor)
+        self._descriptor = -1

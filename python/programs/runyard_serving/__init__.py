@@ -1,0 +1,1 @@
+"""What replicas, instances and the services of jobs share."""

@@ -1,0 +1,152 @@
+//! Artifacts, whose paths are `EXPERIMENT/RUN/artifacts/…`, `EXPERIMENT/models/ID/artifacts/…` for a logged model,
+//! and `registry/NAME/VERSION/…` for a registered one.
+
+use std::collections::BTreeMap;
+
+use runyard_mlflow::{Error, artifact_root};
+use runyard_planner::RunId;
+use runyard_proto::{AssetKind, AssetRef, File, FileRecord, Record, blob, record};
+use serde_json::{Value, json};
+
+use super::{Answer, Call, OrUnavailable, Result, done};
+use crate::{
+    api::locate::Located,
+    store::{Tree, outside_sequence},
+};
+
+pub(super) const REGISTRY: &str = "registry";
+
+enum Root<'a> {
+    Tree(Tree<'a>),
+    Version(AssetRef),
+}
+
+impl Call<'_> {
+    pub(super) async fn artifact(&self, path: &str, upload: Option<File>) -> Result<Answer> {
+        if path.is_empty() {
+            return self.list_artifacts(self.arguments.text("path"), "").await.map(Answer::from);
+        }
+        let (root, within) = self.artifact_root(path).await?;
+        match root {
+            _ if self.method == "GET" => {}
+            Root::Tree(Tree::Run { id, .. }) => {
+                self.require_writable(&self.api.store.run(RunId(id.run)).await.stored()?)?
+            }
+            Root::Tree(Tree::LoggedModel { id, .. }) => {
+                self.require_own_record(&self.logged_model(id).await?, "the logged model")?
+            }
+            Root::Tree(Tree::Datastore { .. }) | Root::Version(_) => {}
+        }
+        match (self.method, root, upload) {
+            ("GET", root, _) => {
+                let file = self.artifacts_at(&root, &within).await?.into_iter().find(|file| file.path == within);
+                return file.map(Answer::File).ok_or_else(|| Error::not_found(format!("there is no artifact {path}")));
+            }
+            (_, Root::Version(asset), _) => {
+                return Err(Error::invalid(format!("the files of the model {asset} never change")));
+            }
+            ("PUT", Root::Tree(tree), Some(file)) if !within.is_empty() => {
+                self.put_artifact(tree, File { path: within, ..file }).await?
+            }
+            ("DELETE", Root::Tree(tree), _) => self.api.store.remove_files(tree, &within).await.stored()?,
+            _ => return Err(Error::unserved(&format!("{} on the artifact {path}", self.method))),
+        }
+        Ok(done().into())
+    }
+
+    /// Returns the rest of the path too.
+    async fn artifact_root<'a>(&'a self, path: &'a str) -> Result<(Root<'a>, String)> {
+        let parts: Vec<_> = path.split('/').filter(|part| !matches!(*part, "" | ".")).collect();
+        let (root, rest) = match parts[..] {
+            [REGISTRY, name, version, ref rest @ ..] => (Root::Version(AssetRef::new(name, version)), rest),
+            [_, "models", id, "artifacts", ref rest @ ..] if id.starts_with("m-") => {
+                self.logged_model(id).await?;
+                (Root::Tree(Tree::LoggedModel { workspace: self.workspace, id }), rest)
+            }
+            [_, run, "artifacts", ref rest @ ..] => (
+                Root::Tree(Tree::Run {
+                    id: self.api.stored_run(self.workspace, run).await?.attempt_id(0)?,
+                    output: "",
+                }),
+                rest,
+            ),
+            _ => return Err(Error::not_found(format!("{path} is not within a run's or a model's artifacts"))),
+        };
+        let within = rest.join("/");
+        match within.is_empty() || blob::is_contained_path(&within) {
+            true => Ok((root, within)),
+            false => Err(Error::invalid(format!("{path} is too long, or leaves its run's artifacts"))),
+        }
+    }
+
+    async fn artifacts_at(&self, root: &Root<'_>, path: &str) -> Result<Vec<File>> {
+        match root {
+            Root::Tree(tree) => self.api.store.files_at(*tree, path).await.stored(),
+            Root::Version(reference) => {
+                let asset = self.api.asset(self.workspace, AssetKind::Model, reference).await?;
+                let mut files = self
+                    .api
+                    .manifest(&asset.data().and_then(|data| data.content.clone()).unwrap_or_default())
+                    .await?
+                    .0
+                    .files;
+                files.retain(|file| blob::below(path, &file.path).is_some());
+                Ok(files)
+            }
+        }
+    }
+
+    async fn put_artifact(&self, tree: Tree<'_>, file: File) -> Result<()> {
+        let _pin = self.api.require_blobs(std::slice::from_ref(&file.hash)).await?;
+        match tree {
+            Tree::Run { id, .. } => {
+                let record = Some(record::Record::File(FileRecord { output: String::new(), file: Some(file) }));
+                self.api.store.add_records(id, &[Record { sequence: outside_sequence(1), record }]).await.stored()?;
+                self.api.results_changed.wake(&runyard_planner::RunId(id.run));
+                Ok(())
+            }
+            Tree::LoggedModel { id, .. } => self.api.store.put_files(self.workspace, id, "", &[file]).await.stored(),
+            Tree::Datastore { .. } => Err(Error::invalid("a datastore holds no artifacts")),
+        }
+    }
+
+    /// What is directly in a folder, each name after `prefix`. A file holds nothing.
+    pub(super) async fn list_artifacts(&self, folder: &str, prefix: &str) -> Result {
+        let (root, within) = self.artifact_root(folder).await?;
+        let mut entries = BTreeMap::new();
+        for file in self.artifacts_at(&root, &within).await? {
+            match blob::below(&within, &file.path)
+                .filter(|rest| !rest.is_empty())
+                .map(|rest| (rest, rest.split_once('/')))
+            {
+                Some((_, Some((name, _)))) => {
+                    entries.insert(name.to_owned(), json!({"path": blob::join(prefix, name), "is_dir": true}))
+                }
+                Some((name, None)) => entries.insert(
+                    name.into(),
+                    json!({"path": blob::join(prefix, name), "is_dir": false, "file_size": file.size}),
+                ),
+                None => None,
+            };
+        }
+        Ok(if entries.is_empty() { done() } else { json!({"files": entries.into_values().collect::<Value>()}) })
+    }
+
+    pub(super) async fn list_run_artifacts(&self) -> Result {
+        let (run, path) = (self.run().await?, self.arguments.text("path"));
+        let root = artifact_root(&run.job.experiment_name, run.state.name.as_str());
+        let mut listing = self.list_artifacts(&blob::join(&root, path), path).await?;
+        listing["root_uri"] = format!("mlflow-artifacts:/{root}").into();
+        Ok(listing)
+    }
+
+    /// For a `mlflow-artifacts:` URI's path.
+    pub(super) async fn snapshot_artifacts(&self, path: &str) -> Result<Option<Located>> {
+        Ok(match self.artifact_root(path).await? {
+            (Root::Tree(tree), within) => self.api.snapshot(tree, &within).await?,
+            (Root::Version(asset), _) => {
+                self.api.follow_uri(self.workspace, runyard_spec::uri::Uri::Model(asset)).await?
+            }
+        })
+    }
+}

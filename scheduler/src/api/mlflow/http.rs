@@ -1,0 +1,91 @@
+//! The way in for clients outside any job: `/api/…` for the default workspace, and `/workspaces/NAME/api/…`.
+
+use std::io::Write;
+
+use axum::{
+    Router,
+    body::Body,
+    extract::{Request, State},
+    http::{Method, header},
+    response::{IntoResponse, Response},
+    routing::any,
+};
+use futures::{StreamExt, TryStreamExt, stream};
+use runyard_mlflow::{Error, Route};
+use runyard_proto::{File, MAX_MESSAGE_BYTES, MlflowCall, Role, blob, text};
+
+use super::{Answer, Api, OrUnavailable, Result};
+use crate::{auth, blobs::Staged};
+
+pub(in crate::api) fn routes(api: Api) -> Router {
+    Router::new().route("/api/{*rest}", any(serve)).route("/workspaces/{name}/api/{*rest}", any(serve)).with_state(api)
+}
+
+async fn serve(State(api): State<Api>, request: Request) -> Result<Response> {
+    tokio::select! {
+        biased;
+        response = respond(&api, request) => response,
+        failure = api.failed() => Err(failure.into()),
+    }
+}
+
+async fn respond(api: &Api, request: Request) -> Result<Response> {
+    let (head, body) = request.into_parts();
+    let user = auth::http_user(api, &head.headers).await?;
+    let sent = head.uri.path_and_query().map_or("", |sent| sent.as_str());
+    let (workspace, path) = match sent.strip_prefix("/workspaces/") {
+        Some(rest) => rest.split_at(rest.find('/').unwrap_or(0)),
+        None => ("", sent),
+    };
+    // Before a body is taken in, and before it shows whether the workspace exists.
+    let needed = if head.method == Method::PUT { Role::Member } else { Role::Viewer };
+    user.require(needed, if workspace.is_empty() { crate::api::DEFAULT_WORKSPACE } else { workspace })?;
+    let workspace = api.workspace(workspace).await?;
+    let mut call = MlflowCall {
+        method: head.method.to_string(),
+        path: path.into(),
+        idempotency_key: auth::new_secret(),
+        ..<_>::default()
+    };
+    if head.method == Method::PUT
+        && matches!(Route::of(path.split('?').next().unwrap_or_default())?, Route::Artifact(_))
+    {
+        call.file = Some(receive(api, body).await?);
+    } else {
+        let too_large = |_| Error::invalid(format!("a request has at most {}", text::bytes(MAX_MESSAGE_BYTES as u64)));
+        call.body = axum::body::to_bytes(body, MAX_MESSAGE_BYTES).await.map_err(too_large)?;
+    }
+    Ok(match api.answer(&workspace, &user, None, call).await? {
+        Answer::Text(text) => ([(header::CONTENT_TYPE, "application/json")], text).into_response(),
+        Answer::File(file) => send(api.clone(), file),
+    })
+}
+
+async fn receive(api: &Api, body: Body) -> Result<File> {
+    let (mut staged, mut hasher) = (tempfile::NamedTempFile::new_in(api.blobs.staging())?, blake3::Hasher::new());
+    let mut chunks = body.into_data_stream();
+    while let Some(chunk) =
+        chunks.try_next().await.map_err(|error| Error::invalid(format!("the upload broke off: {error}")))?
+    {
+        api.reserve.require_room_for(chunk.len())?;
+        if hasher.update(&chunk).count() > blob::MAX_FILE_BYTES {
+            return Err(Error::invalid(format!("a file may be at most {}", text::bytes(blob::MAX_FILE_BYTES))));
+        }
+        let write = move || staged.write_all(&chunk).map(|()| staged);
+        staged = tokio::task::spawn_blocking(write).await.map_err(std::io::Error::from)??;
+    }
+    let file = File { hash: hasher.finalize().to_hex().to_string(), size: hasher.count(), ..File::default() };
+    api.blobs.keep(vec![Staged::hashed(staged.into_temp_path(), file.hash.clone(), file.size)]).await.stored()?;
+    Ok(file)
+}
+
+/// A browser must not take it for a page of the scheduler's.
+fn send(api: Api, File { hash, size, .. }: File) -> Response {
+    let read = move |start: u64| {
+        let (api, hash) = (api.clone(), hash.clone());
+        async move { api.blobs.read(&hash, start..size.min(start + blob::CHUNK_BYTES as u64)).await }
+    };
+    let body = Body::from_stream(stream::iter((0..size).step_by(blob::CHUNK_BYTES)).map(read).buffered(4));
+    let kind = [(header::CONTENT_TYPE, "application/octet-stream"), (header::X_CONTENT_TYPE_OPTIONS, "nosniff")];
+    (kind, [(header::CONTENT_LENGTH, size)], body).into_response()
+}

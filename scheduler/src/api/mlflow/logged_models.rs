@@ -1,0 +1,148 @@
+//! `logged-models/…`, where MLflow 3 keeps a model until it is registered.
+
+use runyard_mlflow::{
+    Error, edit_labels, labels_json,
+    search::{self, Attributes, Fact, Key, Scope, Search},
+};
+use runyard_proto::{blob, unix_millis};
+use serde_json::{Value, json};
+
+use super::{Call, OrUnavailable, Result, done};
+use crate::store::{Tracked, Tree};
+
+const ATTRIBUTES: Attributes = &[
+    ("name", "/info/name"),
+    ("model_id", "/info/model_id"),
+    ("model_type", "/info/model_type"),
+    ("status", "/info/status"),
+    ("source_run_id", "/info/source_run_id"),
+    ("creation_time creation_timestamp creation_timestamp_ms", "/info/creation_timestamp_ms"),
+    ("last_updated_time last_updated_timestamp last_updated_timestamp_ms", "/info/last_updated_timestamp_ms"),
+];
+
+impl Call<'_> {
+    pub(super) async fn logged_models(&self, rest: &str) -> Result<Option<Value>> {
+        let (store, arguments) = (&self.api.store, &self.arguments);
+        let (id, part) = match (self.method, rest) {
+            ("POST", "") => return self.create_logged_model().await.map(Some),
+            ("POST", "search") => return self.search_logged_models().await.map(Some),
+            _ => rest.split_once('/').unwrap_or((rest, "")),
+        };
+        let mut model = self.logged_model(id).await?;
+        if self.method != "GET" {
+            self.require_own_record(&model, "the logged model")?;
+        }
+        match (self.method, part) {
+            ("GET", "") => return Ok(Some(json!({"model": self.with_metrics(model).await?}))),
+            ("GET", "artifacts/directories") => {
+                let path = arguments.text("artifact_directory_path");
+                return self
+                    .list_artifacts(&blob::join(&format!("0/models/{id}/artifacts"), path), path)
+                    .await
+                    .map(Some);
+            }
+            ("DELETE", "") => {
+                store.remove_files(Tree::LoggedModel { workspace: self.workspace, id }, "").await.stored()?;
+                return store
+                    .remove_tracked(self.workspace, Tracked::LoggedModel, id)
+                    .await
+                    .stored()
+                    .map(|()| Some(done()));
+            }
+            ("PATCH", "") => model["info"]["status"] = arguments.required("status")?.into(),
+            ("PATCH", "tags") => edit_labels(&mut model["info"]["tags"], |tags| tags.extend(arguments.labels("tags"))),
+            ("POST", "params") => {
+                edit_labels(&mut model["data"]["params"], |params| params.extend(arguments.labels("params")))
+            }
+            ("DELETE", _) if let Some(key) = part.strip_prefix("tags/") => {
+                edit_labels(&mut model["info"]["tags"], |tags| drop(tags.remove(key)))
+            }
+            _ => return Ok(None),
+        }
+        model["info"]["last_updated_timestamp_ms"] = unix_millis().into();
+        store.put_tracked(self.workspace, Tracked::LoggedModel, id, None, &model).await.stored()?;
+        Ok(Some(json!({"model": self.with_metrics(model).await?})))
+    }
+
+    pub(super) async fn logged_model(&self, id: &str) -> Result {
+        let missing = || Error::not_found(format!("there is no logged model with the id {id}"));
+        runyard_spec::names::asset(id).map_err(|_| missing())?;
+        self.api.store.tracked(self.workspace, Tracked::LoggedModel, id).await.stored()?.ok_or_else(missing)
+    }
+
+    async fn with_metrics(&self, mut model: Value) -> Result {
+        let start = format!("{}/", model["info"]["model_id"].as_str().unwrap_or_default());
+        let mut metrics = self.api.store.all_tracked(self.workspace, Tracked::ModelMetric, &start).await.stored()?;
+        metrics.sort_by_key(|metric| (metric["step"].as_i64(), metric["timestamp"].as_i64()));
+        model["data"]["metrics"] = metrics.into();
+        model.as_object_mut().and_then(|fields| fields.shift_remove("owner"));
+        Ok(model)
+    }
+
+    async fn create_logged_model(&self) -> Result {
+        let (arguments, id, now) = (&self.arguments, format!("m-{}", self.new_id()), unix_millis());
+        let experiment = self.active_experiment().await?["experiment_id"].take();
+        let run = match arguments.text("source_run_id") {
+            "" => None,
+            name => {
+                // Its files appear among that run's.
+                let run = self.api.stored_run(self.workspace, name).await?;
+                self.require_writable(&run).map(|()| Some(run.state.id))?
+            }
+        };
+        let info = json!({
+            "model_id": id,
+            "experiment_id": experiment,
+            "name": arguments.required("name").unwrap_or("model"),
+            "creation_timestamp_ms": now,
+            "last_updated_timestamp_ms": now,
+            "artifact_uri": format!("mlflow-artifacts:/{}/models/{id}/artifacts", experiment.as_str().unwrap_or_default()),
+            "status": "LOGGED_MODEL_PENDING",
+            "model_type": arguments.text("model_type"),
+            "source_run_id": arguments.text("source_run_id"),
+            "tags": labels_json(&arguments.labels("tags")),
+        });
+        let mut model = json!({"info": info, "data": {"params": labels_json(&arguments.labels("params"))}, "owner": self.user.name});
+        self.api.store.put_tracked(self.workspace, Tracked::LoggedModel, &id, run, &model).await.stored()?;
+        model.as_object_mut().and_then(|fields| fields.shift_remove("owner"));
+        Ok(json!({"model": model}))
+    }
+
+    async fn search_logged_models(&self) -> Result {
+        let ordering = |order: &Value| {
+            let field = order["field_name"].as_str().unwrap_or_default();
+            let key = field.split_once('.').map_or(field.into(), |(scope, name)| {
+                format!("{scope}.`{}`", name.trim_matches('`').replace('`', "``"))
+            });
+            format!("{key} {}", if order["ascending"] == false { "DESC" } else { "ASC" })
+        };
+        let order: Vec<_> = self.arguments.list("order_by").iter().map(ordering).collect();
+        let order = order.iter().map(String::as_str).chain(["creation_time DESC", "model_id"]);
+        let search = Search::new(ATTRIBUTES, self.arguments.text("filter"), order)?;
+        let mut found = Vec::new();
+        for model in self.api.store.all_tracked(self.workspace, Tracked::LoggedModel, "").await.stored()? {
+            if self.arguments.list("experiment_ids").contains(&model["info"]["experiment_id"]) {
+                let model = self.with_metrics(model).await?;
+                found.extend(search.rank(&model, |key| self.model_facts(&model, key)).map(|rank| (rank, model)));
+            }
+        }
+        Ok(search::reply("models", search.page(found, &self.arguments, 100)?))
+    }
+
+    fn model_facts(&self, model: &Value, key: &Key) -> Vec<Fact> {
+        let datasets = self.arguments.list("datasets");
+        let is_on = |metric: &Value, dataset: &Value| {
+            ["dataset_name", "dataset_digest"].iter().all(|key| dataset[key].is_null() || dataset[key] == metric[key])
+        };
+        let counts = |metric: &&Value| datasets.is_empty() || datasets.iter().any(|dataset| is_on(metric, dataset));
+        match key.scope {
+            Scope::Metric => search::labelled(
+                &model["data"]["metrics"].as_array().into_iter().flatten().filter(counts).cloned().collect(),
+                &key.name,
+                Fact::number,
+            ),
+            Scope::Parameter => search::labelled(&model["data"]["params"], &key.name, Fact::of),
+            _ => search::labelled(&model["info"]["tags"], &key.name, Fact::of),
+        }
+    }
+}

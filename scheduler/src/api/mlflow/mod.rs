@@ -1,0 +1,150 @@
+//! MLflow's server. Jobs reach it through their agents, and notebooks over HTTP.
+
+mod access;
+mod artifacts;
+mod experiments;
+mod http;
+mod logged_models;
+mod registry;
+mod run_search;
+mod runs;
+mod versions;
+
+use runyard_mlflow::{Arguments, Error, Route};
+use runyard_proto::{File, MlflowCall, MlflowReply};
+use serde_json::Value;
+use tonic::Status;
+
+pub(super) use self::{http::routes, run_search::tags_of};
+use super::Api;
+use crate::{
+    auth::{Person, person_named},
+    store::StoredRun,
+};
+
+type Result<T = Value> = std::result::Result<T, Error>;
+
+struct Call<'a> {
+    api: &'a Api,
+    workspace: &'a str,
+    user: &'a Person,
+    /// The run whose script makes the call, if one does.
+    job: Option<&'a StoredRun>,
+    method: &'a str,
+    arguments: Arguments,
+    /// The same for every try of one request.
+    key: &'a str,
+}
+
+enum Answer {
+    /// JSON.
+    Text(String),
+    File(File),
+}
+
+impl From<Value> for Answer {
+    fn from(body: Value) -> Self {
+        Self::Text(body.to_string())
+    }
+}
+
+trait OrUnavailable<T> {
+    fn stored(self) -> Result<T>;
+}
+
+impl<T> OrUnavailable<T> for anyhow::Result<T> {
+    fn stored(self) -> Result<T> {
+        self.map_err(|error| crate::error::unavailable(&error).into())
+    }
+}
+
+impl Api {
+    /// A fault that may pass is the gRPC call's, so that the agent tries again and the script never sees it.
+    pub(super) async fn answer_job(
+        &self,
+        run: StoredRun,
+        call: MlflowCall,
+    ) -> std::result::Result<MlflowReply, Status> {
+        let json = |status: u16, text: String| MlflowReply { status: status.into(), json: text.into(), file: None };
+        let may_be_done = call.is_repeat && (call.method == "DELETE" || call.path.ends_with("/delete-tag"));
+        match self.answer(&run.workspace, &person_named(self, &run.owner).for_live_job(), Some(&run), call).await {
+            Err(error) if may_be_done && error.0 == axum::http::StatusCode::NOT_FOUND => {
+                Ok(json(200, done().to_string()))
+            }
+            Ok(Answer::Text(text)) => Ok(json(200, text)),
+            Ok(Answer::File(file)) => Ok(MlflowReply { status: 200, file: Some(file), ..MlflowReply::default() }),
+            Err(error) if error.may_pass() => Err(Status::unavailable(error.2)),
+            Err(error) => Ok(json(error.0.as_u16(), error.json().to_string())),
+        }
+    }
+
+    async fn answer(
+        &self,
+        workspace: &str,
+        user: &Person,
+        job: Option<&StoredRun>,
+        request: MlflowCall,
+    ) -> Result<Answer> {
+        let (path, query) = request.path.split_once('?').unwrap_or((&request.path, ""));
+        let (route, arguments) = (Route::of(path)?, Arguments::new(query, &request.body)?);
+        let call =
+            Call { api: self, workspace, user, job, method: &request.method, arguments, key: &request.idempotency_key };
+        user.require(runyard_proto::Role::Viewer, workspace)?;
+        let (answer, route) = match route {
+            Route::Artifact(path) => (call.artifact(&path, request.file).await, format!("artifacts/{path}")),
+            Route::Api(route) => (call.dispatch(&route).await, route),
+        };
+        call.audit(&route, answer.as_ref().err()).await;
+        answer
+    }
+}
+
+impl Call<'_> {
+    async fn dispatch(&self, route: &str) -> Result<Answer> {
+        let (noun, verb) = route.split_once('/').unwrap_or((route, ""));
+        let is_read = self.is_read(noun, verb);
+        let is_named_as_read =
+            verb.starts_with("get") || ["list", "search", "alias"].contains(&verb) || noun == "logged-models";
+        if self.method == "GET" && !is_named_as_read {
+            return Err(Error::unserved(&format!("GET {route}")));
+        }
+        if !is_read {
+            self.require_member()?;
+            self.api.reserve.require_room()?;
+        }
+        let _turn = if is_read || noun == "runs" { None } else { Some(self.api.tracking_turn.lock().await) };
+        let answer = match noun {
+            "runs" if verb == "search" => Some(self.search_runs().await?),
+            "runs" => self.runs(verb).await?,
+            "metrics" if verb == "get-history" => return self.metric_history().await.map(Answer::Text),
+            "artifacts" if verb == "list" => Some(self.list_run_artifacts().await?),
+            "experiments" => self.experiments(verb).await?,
+            "logged-models" => self.logged_models(verb).await?,
+            "registered-models" => self.registered_models(verb).await?,
+            "model-versions" => self.model_versions(verb).await?,
+            _ => None,
+        };
+        if !is_read {
+            self.api.anything_changed.wake(&());
+        }
+        answer.map(Answer::from).ok_or_else(|| Error::unserved(&format!("{} {route}", self.method)))
+    }
+
+    /// Whether the request's view takes in something that is deleted, or something that is not.
+    fn is_in_view(&self, key: &str, is_deleted: bool) -> bool {
+        match self.arguments.text(key) {
+            "ALL" => true,
+            "DELETED_ONLY" => is_deleted,
+            _ => !is_deleted,
+        }
+    }
+
+    /// 32 hex digits that a repeat of the request gets too.
+    fn new_id(&self) -> String {
+        runyard_proto::blob::hash(self.key.as_bytes())[..32].into()
+    }
+}
+
+fn done() -> Value {
+    serde_json::json!({})
+}

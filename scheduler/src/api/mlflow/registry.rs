@@ -1,0 +1,180 @@
+//! `registered-models/…`. A registered model is the name of a model asset, and its aliases are that asset's labels.
+
+use std::collections::BTreeMap;
+
+use runyard_mlflow::{
+    Error, edit_labels, labels_json,
+    search::{self, Attributes, Fact, Search},
+};
+use runyard_proto::{Asset, unix_millis};
+use runyard_spec::names;
+use serde_json::{Value, json};
+
+use super::{
+    Call, OrUnavailable, Result, done,
+    versions::{show_version, stage_named, stage_of},
+};
+use crate::store::Tracked;
+
+const ATTRIBUTES: Attributes = &[
+    ("name", "/name"),
+    ("creation_timestamp", "/creation_timestamp"),
+    ("last_updated_timestamp timestamp", "/last_updated_timestamp"),
+];
+
+pub(super) struct Registered {
+    /// What is kept of it apart from its versions.
+    record: Value,
+    /// Newest first.
+    pub versions: Vec<Asset>,
+}
+
+impl Registered {
+    /// A model that was made as an asset has no record of its own.
+    fn new(record: Option<Value>, versions: Vec<Asset>) -> Option<Self> {
+        let implied = versions.last().map(|first| json!({"name": first.name, "creation_timestamp": first.created_at}));
+        Some(Self { record: record.or(implied)?, versions })
+    }
+
+    /// The newest of each stage.
+    fn latest(&self) -> Vec<&Asset> {
+        self.versions
+            .iter()
+            .rev()
+            .map(|version| (stage_of(version), version))
+            .collect::<BTreeMap<_, _>>()
+            .into_values()
+            .collect()
+    }
+
+    fn show(&self) -> Value {
+        let mut shown = self.record.clone();
+        let aliases = self
+            .versions
+            .iter()
+            .flat_map(|it| it.labels.iter().map(|alias| json!({"alias": alias, "version": it.version})));
+        let changes = self.versions.iter().map(|version| version.updated_at.max(version.created_at));
+        shown["last_updated_timestamp"] = changes.chain(shown["last_updated_timestamp"].as_i64()).max().into();
+        (shown["latest_versions"], shown["aliases"]) =
+            (self.latest().into_iter().map(show_version).collect(), aliases.collect());
+        shown.as_object_mut().and_then(|fields| fields.shift_remove("owner"));
+        shown
+    }
+}
+
+impl Call<'_> {
+    pub(super) async fn registered_models(&self, verb: &str) -> Result<Option<Value>> {
+        let (store, arguments) = (&self.api.store, &self.arguments);
+        let mut model = match verb {
+            "search" | "list" => return self.search_registered_models().await.map(Some),
+            "create" => self.new_registered_model().await?,
+            _ => self.registered().await?,
+        };
+        let name = arguments.text("name");
+        if ["delete", "update", "set-tag", "delete-tag"].contains(&verb) {
+            if model.record["owner"].is_string() {
+                self.require_own_record(&model.record, &format!("the model {name}"))?;
+            }
+            if verb == "delete" || model.record["owner"].is_null() {
+                self.require_own_versions(name, "").await?;
+            }
+        }
+        match verb {
+            "get" => return Ok(Some(json!({"registered_model": model.show()}))),
+            "get-latest-versions" => {
+                let stages = arguments.texts("stages").into_iter().map(stage_named).collect::<Result<Vec<_>>>()?;
+                let wanted = model
+                    .latest()
+                    .into_iter()
+                    .filter(|version| stages.is_empty() || stages.contains(&stage_of(version)));
+                return Ok(Some(json!({"model_versions": wanted.map(show_version).collect::<Value>()})));
+            }
+            "alias" => return self.alias(&model).await.map(Some),
+            "delete" => {
+                store.retire_model(self.workspace, name).await.stored()?;
+                return store
+                    .remove_tracked(self.workspace, Tracked::RegisteredModel, name)
+                    .await
+                    .stored()
+                    .map(|()| Some(done()));
+            }
+            "create" => {}
+            "update" => model.record["description"] = arguments.text("description").into(),
+            "set-tag" => {
+                let (key, value) = (arguments.required("key")?.into(), arguments.text("value").into());
+                edit_labels(&mut model.record["tags"], |tags| drop(tags.insert(key, value)));
+            }
+            "delete-tag" => edit_labels(&mut model.record["tags"], |tags| drop(tags.remove(arguments.text("key")))),
+            "rename" => {
+                return Err(Error::invalid("a model cannot be renamed, since jobs name it; use `copy_model_version`"));
+            }
+            _ => return Ok(None),
+        }
+        model.record["last_updated_timestamp"] = unix_millis().into();
+        store.put_tracked(self.workspace, Tracked::RegisteredModel, name, None, &model.record).await.stored()?;
+        Ok(Some(json!({"registered_model": model.show()})))
+    }
+
+    pub(super) async fn registered(&self) -> Result<Registered> {
+        let name = self.arguments.required("name")?;
+        let found = if names::asset(name).is_ok() { self.find_registered(name).await? } else { None };
+        found.ok_or_else(|| Error::not_found(format!("there is no registered model named {name:?}")))
+    }
+
+    async fn find_registered(&self, name: &str) -> Result<Option<Registered>> {
+        let record = self.api.store.tracked(self.workspace, Tracked::RegisteredModel, name).await.stored()?;
+        Ok(Registered::new(record, self.api.store.model_versions(self.workspace, name).await.stored()?))
+    }
+
+    async fn new_registered_model(&self) -> Result<Registered> {
+        let name = self.arguments.required("name")?;
+        names::asset(name).map_err(Error::invalid)?;
+        if self.find_registered(name).await?.is_some_and(|existing| existing.record["created_by"] != self.new_id()) {
+            return Err(Error::exists(format!("the registered model {name} exists")));
+        }
+        let (description, tags) = (self.arguments.text("description"), labels_json(&self.arguments.labels("tags")));
+        let record = json!({"name": name, "creation_timestamp": unix_millis(), "description": description, "tags": tags, "created_by": self.new_id(), "owner": self.user.name});
+        Ok(Registered { record, versions: Vec::new() })
+    }
+
+    async fn alias(&self, model: &Registered) -> Result {
+        let alias = self.arguments.required("alias")?.to_owned();
+        let holder = model.versions.iter().find(|version| version.labels.contains(&alias));
+        match self.method {
+            "GET" => {
+                let found = holder.or(model.versions.first().filter(|_| alias.eq_ignore_ascii_case("latest")));
+                let found =
+                    found.ok_or_else(|| Error::invalid(format!("no version of the model has the alias {alias:?}")))?;
+                return Ok(json!({"model_version": show_version(found)}));
+            }
+            "DELETE" if let Some(holder) = holder => {
+                drop(self.change_version(holder, |it| it.labels.retain(|label| *label != alias)).await?)
+            }
+            "DELETE" => {}
+            _ => {
+                names::label(&alias).map_err(Error::invalid)?;
+                self.change_version(self.version_in(model)?, |version| version.labels.push(alias)).await?;
+            }
+        }
+        Ok(done())
+    }
+
+    async fn search_registered_models(&self) -> Result {
+        let search = Search::new(
+            ATTRIBUTES,
+            self.arguments.text("filter"),
+            self.arguments.texts("order_by").into_iter().chain(["name"]),
+        )?;
+        let mut all = BTreeMap::<String, (Option<Value>, Vec<Asset>)>::new();
+        for record in self.api.store.all_tracked(self.workspace, Tracked::RegisteredModel, "").await.stored()? {
+            all.insert(record["name"].as_str().unwrap_or_default().into(), (Some(record), Vec::new()));
+        }
+        for version in self.api.store.model_versions(self.workspace, "").await.stored()? {
+            all.entry(version.name.clone()).or_default().1.push(version);
+        }
+        let shown = all.into_values().filter_map(|(record, versions)| Some(Registered::new(record, versions)?.show()));
+        let ranked =
+            |it: Value| Some((search.rank(&it, |key| search::labelled(&it["tags"], &key.name, Fact::of))?, it));
+        Ok(search::reply("registered_models", search.page(shown.filter_map(ranked).collect(), &self.arguments, 100)?))
+    }
+}

@@ -1,0 +1,191 @@
+//! `model-versions/…`. Each is a version of a model asset, and one that MLflow deletes is archived.
+
+use runyard_mlflow::{
+    Error, labels_json,
+    search::{self, Attributes, Fact, Search},
+};
+use runyard_proto::{Asset, AssetKind, AssetRef, DataSpec, DataType, asset, blob, text, unix_millis};
+use runyard_spec::uri;
+use serde_json::{Value, json};
+
+use super::{Call, OrUnavailable, Result, artifacts::REGISTRY, done, registry::Registered};
+use crate::store::{AssetCreation, OnRepeat};
+
+const ATTRIBUTES: Attributes = &[
+    ("name", "/name"),
+    ("version_number", "/version"),
+    ("run_id", "/run_id"),
+    ("source_path source", "/source"),
+    ("creation_timestamp", "/creation_timestamp"),
+    ("last_updated_timestamp", "/last_updated_timestamp"),
+];
+const STAGES: [&str; 4] = ["None", "Staging", "Production", "Archived"];
+/// In the asset's properties.
+const RUN_LINK: &str = "mlflow.run_link";
+
+pub(super) fn stage_named(name: &str) -> Result<&'static str> {
+    let known = STAGES.into_iter().find(|stage| stage.eq_ignore_ascii_case(name));
+    known.ok_or_else(|| Error::invalid(format!("{name:?} is none of the stages {}", STAGES.join(", "))))
+}
+
+pub(super) fn stage_of(version: &Asset) -> &'static str {
+    stage_named(&version.stage).unwrap_or(STAGES[0])
+}
+
+fn files_uri(version: &Asset) -> String {
+    format!("mlflow-artifacts:/{REGISTRY}/{}/{}", version.name, version.version)
+}
+
+pub(super) fn show_version(version: &Asset) -> Value {
+    let is_for_mlflow =
+        ["runs:", "models:", "mlflow-artifacts:"].iter().any(|scheme| version.source.starts_with(scheme));
+    json!({
+        "name": version.name,
+        "version": version.version,
+        "creation_timestamp": version.created_at,
+        "last_updated_timestamp": version.updated_at,
+        "current_stage": stage_of(version),
+        "description": version.description,
+        "source": if is_for_mlflow { version.source.clone() } else { files_uri(version) },
+        "run_id": version.run,
+        "run_link": version.properties.get(RUN_LINK).map_or("", String::as_str),
+        "status": "READY",
+        "tags": labels_json(&version.tags),
+        "aliases": version.labels,
+    })
+}
+
+impl Call<'_> {
+    pub(super) async fn model_versions(&self, verb: &str) -> Result<Option<Value>> {
+        if verb == "search" {
+            return self.search_versions().await.map(Some);
+        }
+        let (model, arguments) = (self.registered().await?, &self.arguments);
+        if verb == "create" {
+            let version = match model.versions.into_iter().find(|version| version.idempotency_key == self.new_id()) {
+                Some(made_by_an_earlier_try) => made_by_an_earlier_try,
+                None => self.create_version().await?,
+            };
+            return Ok(Some(json!({"model_version": show_version(&version)})));
+        }
+        let version = self.version_in(&model)?;
+        let changed = match verb {
+            "get" => version.clone(),
+            "get-download-uri" => return Ok(Some(json!({"artifact_uri": self.download_uri(version).await?}))),
+            "update" => {
+                self.change_version(version, |it| it.description = arguments.text("description").into()).await?
+            }
+            "set-tag" => {
+                let (key, value) = (arguments.required("key")?.into(), arguments.text("value").into());
+                self.change_version(version, |it| drop(it.tags.insert(key, value))).await?
+            }
+            "delete-tag" => self.change_version(version, |it| drop(it.tags.remove(arguments.text("key")))).await?,
+            "delete" => {
+                return self
+                    .change_version(version, |it| (it.archived, it.labels) = (true, Vec::new()))
+                    .await
+                    .map(|_| Some(done()));
+            }
+            "transition-stage" => {
+                self.require_own_versions(&version.name, &version.version).await?;
+                let stage = stage_named(arguments.required("stage")?)?;
+                let displaces = arguments.0["archive_existing_versions"] == true && STAGES[1..3].contains(&stage);
+                for other in model
+                    .versions
+                    .iter()
+                    .filter(|it| displaces && stage_of(it) == stage && it.version != version.version)
+                {
+                    self.change_version(other, |it| it.stage = STAGES[3].into()).await?;
+                }
+                self.change_version(version, |it| it.stage = stage.into()).await?
+            }
+            _ => return Ok(None),
+        };
+        Ok(Some(json!({"model_version": show_version(&changed)})))
+    }
+
+    pub(super) fn version_in<'a>(&self, model: &'a Registered) -> Result<&'a Asset> {
+        let wanted = self.arguments.required("version")?;
+        let missing = || Error::not_found(format!("the model {} has no version {wanted}", self.arguments.text("name")));
+        model.versions.iter().find(|version| version.version == wanted).ok_or_else(missing)
+    }
+
+    pub(super) async fn change_version(&self, version: &Asset, change: impl FnOnce(&mut Asset)) -> Result<Asset> {
+        self.require_own_versions(&version.name, &version.version).await?;
+        let reference = AssetRef::new(&version.name, &version.version);
+        let change = |asset: &mut Asset| {
+            change(asset);
+            asset.updated_at = unix_millis();
+        };
+        let changed =
+            self.api.store.change_asset(self.workspace, AssetKind::Model, &reference, change).await.stored()?;
+        changed.ok_or_else(|| Error::not_found(format!("there is no model {reference}")))
+    }
+
+    /// A model that is one file is that file, and not a folder with it.
+    async fn download_uri(&self, version: &Asset) -> Result<String> {
+        let located = self.api.stored(version.data().and_then(|data| data.content.clone()).unwrap_or_default()).await?;
+        Ok(match (located.content.external(), &located.manifest.files[..]) {
+            (Some(external), _) => external.shown(),
+            (None, [file]) if !file.path.contains('/') && file.path != "MLmodel" => {
+                blob::join(&files_uri(version), &file.path)
+            }
+            (None, _) => files_uri(version),
+        })
+    }
+
+    /// The files are the source's as they are now, and stay when its run is deleted.
+    async fn create_version(&self) -> Result<Asset> {
+        let (arguments, source) = (&self.arguments, self.arguments.required("source")?);
+        let shown = text::without_secrets(source);
+        let located = match (source.strip_prefix("mlflow-artifacts:"), uri::parse(source)) {
+            (Some(path), _) => self.snapshot_artifacts(path).await?,
+            (None, Ok(uri)) => self.api.follow_uri(self.workspace, uri).await?,
+            (None, Err(_)) => {
+                let remedy = "log it with `log_model` or `log_artifacts`, and register `runs:/RUN_ID/PATH`";
+                return Err(Error::invalid(format!("the server cannot read {shown}: {remedy}")));
+            }
+        };
+        let located = located.ok_or_else(|| Error::not_found(format!("there are no files at {shown}")))?;
+        let is_mlflow_model = located.manifest.files.iter().any(|file| file.path == "MLmodel");
+        let data_type = if is_mlflow_model { DataType::MlflowModel } else { DataType::CustomModel };
+        let asset = Asset {
+            name: arguments.text("name").into(),
+            description: arguments.text("description").into(),
+            tags: arguments.labels("tags"),
+            properties: arguments.required("run_link").into_iter().map(|link| (RUN_LINK.into(), link.into())).collect(),
+            spec: Some(asset::Spec::Model(DataSpec { r#type: data_type.into(), content: Some(located.content) })),
+            source: shown,
+            run: arguments.required("run_id").map_or(located.run, Into::into),
+            idempotency_key: self.new_id(),
+            ..Asset::default()
+        };
+        match self
+            .api
+            .store
+            .create_asset(self.workspace, &self.user.name, asset, OnRepeat::AddVersion)
+            .await
+            .stored()?
+        {
+            AssetCreation::Created(asset) | AssetCreation::Unchanged(asset) => Ok(asset),
+            AssetCreation::Conflict => Err(Error::exists("that version exists")),
+        }
+    }
+
+    async fn search_versions(&self) -> Result {
+        let given = self.arguments.texts("order_by");
+        let first = if given.is_empty() { vec!["last_updated_timestamp DESC"] } else { given };
+        let search = Search::new(
+            ATTRIBUTES,
+            self.arguments.text("filter"),
+            first.into_iter().chain(["name", "version_number DESC"]),
+        )?;
+        let all = self.api.store.model_versions(self.workspace, "").await.stored()?;
+        let ranked =
+            |it: Value| Some((search.rank(&it, |key| search::labelled(&it["tags"], &key.name, Fact::of))?, it));
+        Ok(search::reply(
+            "model_versions",
+            search.page(all.iter().map(show_version).filter_map(ranked).collect(), &self.arguments, 10_000)?,
+        ))
+    }
+}

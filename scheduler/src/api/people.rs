@@ -1,0 +1,185 @@
+//! The `People` service.
+
+use runyard_proto::{people_server::People, refusal::refuse, *};
+use runyard_spec::names;
+use tonic::{Code, Request, Response, Status};
+
+use super::{Api, Reply, with_target};
+use crate::{
+    auth::{self, person_named},
+    error::{OrUnavailable, invalid},
+};
+
+const USUAL_LIFETIME_SECONDS: u64 = 90 * 24 * 3600;
+const MOST_TOKENS_EACH: usize = 200;
+
+#[tonic::async_trait]
+impl People for Api {
+    async fn who_am_i(&self, request: Request<WhoAmIRequest>) -> Reply<User> {
+        Ok(Response::new(User::clone(&*auth::user(&request)?)))
+    }
+
+    async fn create_user(&self, request: Request<CreateUserRequest>) -> Reply<User> {
+        let (api, mut user) = (self.clone(), request.into_inner().user.unwrap_or_default());
+        names::user(&user.name).map_err(invalid)?;
+        user.account.iter().try_for_each(check_account)?;
+        let create = async move {
+            if api.people.now().users.contains_key(&user.name) {
+                let hint = "change it with `runyard user update` or `runyard user grant`";
+                return Err(refuse(Code::AlreadyExists, format!("there is already a user named {}", user.name), hint));
+            }
+            for (workspace, role) in std::mem::take(&mut user.roles) {
+                user.roles.insert(api.workspace(&workspace).await?, role);
+            }
+            api.store.put_user(&user).await.or_unavailable().map(|()| user)
+        };
+        Ok(Response::new(auth::People::change(&self.0, create).await?))
+    }
+
+    async fn update_user(&self, request: Request<UpdateUserRequest>) -> Reply<User> {
+        let (api, UpdateUserRequest { name, admin, disabled, account }) = (self.clone(), request.into_inner());
+        account.iter().try_for_each(check_account)?;
+        if (admin == Some(false) || disabled == Some(true)) && self.peers.borrow().iter().any(|peer| peer.user == name)
+        {
+            let message = format!("{name} runs the scheduler, and so is always an admin");
+            return Err(refuse(
+                Code::FailedPrecondition,
+                message,
+                "to revoke the token in its home, remove that file and start it again",
+            ));
+        }
+        let update = async move {
+            let old = api.known_user(&name)?;
+            let (admin, disabled) = (admin.unwrap_or(old.admin), disabled.unwrap_or(old.disabled));
+            let user = User { admin, disabled, account: account.or(old.account), ..old };
+            api.store.put_user(&user).await.or_unavailable()?;
+            if disabled {
+                api.disable_schedules_of(&name).await?;
+            }
+            Ok(user)
+        };
+        Ok(Response::new(auth::People::change(&self.0, update).await?))
+    }
+
+    async fn list_users(&self, request: Request<ListUsersRequest>) -> Reply<ListUsersResponse> {
+        let person = auth::user(&request)?;
+        let shown = |name: &String| {
+            let mut user = User::clone(&person_named(self, name));
+            user.roles.retain(|workspace, _| person.role_in(workspace) >= Role::Viewer);
+            user
+        };
+        Ok(Response::new(ListUsersResponse { users: self.people.now().users.keys().map(shown).collect() }))
+    }
+
+    async fn set_role(&self, request: Request<SetRoleRequest>) -> Reply<SetRoleResponse> {
+        let (store, request) = (self.store.clone(), request.into_inner());
+        let (workspace, user) = (self.workspace(&request.workspace).await?, self.known_user(&request.user)?);
+        auth::People::change(&self.0, async move {
+            store.set_role(&user.name, &workspace, request.role()).await.or_unavailable()
+        })
+        .await?;
+        Ok(Response::new(SetRoleResponse {}))
+    }
+
+    async fn create_token(&self, request: Request<CreateTokenRequest>) -> Reply<CreateTokenResponse> {
+        let made = self.issue_token(&auth::user(&request)?, request.into_inner()).await?;
+        let target = made.token.as_ref().map(|token| format!("{} {}", token.user, token.id));
+        Ok(with_target(made, target.unwrap_or_default()))
+    }
+
+    async fn create_ticket(&self, request: Request<CreateTicketRequest>) -> Reply<CreateTicketResponse> {
+        let (person, headers) = (auth::user(&request)?, request.metadata().clone().into_headers());
+        if person.service_account {
+            person.require_admin("make a token for a service account")?;
+        }
+        let ticket = self.tickets.issue(auth::presented(&headers).unwrap_or_default())?;
+        Ok(with_target(CreateTicketResponse { ticket }, person.name.clone()))
+    }
+
+    async fn list_tokens(&self, request: Request<ListTokensRequest>) -> Reply<ListTokensResponse> {
+        let (person, wanted) = (auth::user(&request)?, &request.get_ref().user);
+        let is_listed = |token: &&Token| {
+            (person.admin || token.user == person.name) && (wanted.is_empty() || token.user == *wanted)
+        };
+        let mut tokens: Vec<_> = self.people.now().tokens.values().filter(is_listed).cloned().collect();
+        tokens.sort_by_key(|token| (token.user.clone(), token.created_at));
+        Ok(Response::new(ListTokensResponse { tokens }))
+    }
+
+    async fn revoke_token(&self, request: Request<RevokeTokenRequest>) -> Reply<RevokeTokenResponse> {
+        let (person, store, directory) = (auth::user(&request)?, self.store.clone(), self.people.now());
+        let found = directory
+            .tokens
+            .iter()
+            .find(|(_, it)| it.id == request.get_ref().id && (person.admin || it.user == person.name));
+        // It may be the secret that was given by mistake, so it is not repeated.
+        let unknown = || refuse(Code::NotFound, "no token of yours has that id", "see `runyard token list`");
+        let (hash, target) =
+            found.map(|(hash, token)| (hash.clone(), format!("{} {}", token.user, token.id))).ok_or_else(unknown)?;
+        auth::People::change(&self.0, async move { store.remove_user_token(&hash).await.or_unavailable() }).await?;
+        Ok(with_target(RevokeTokenResponse {}, target))
+    }
+
+    async fn list_audit(&self, request: Request<ListAuditRequest>) -> Reply<ListAuditResponse> {
+        let (person, ListAuditRequest { workspace, user, before, page_size }) =
+            (auth::user(&request)?, request.into_inner());
+        let workspace = self.workspace(&workspace).await?;
+        let (before, limit) =
+            (if before == 0 { i64::MAX } else { before }, if page_size == 0 { 100 } else { page_size.min(1000) });
+        let workspaces = [workspace.as_str(), if person.admin { "" } else { &workspace }];
+        let entries =
+            self.store.audit_entries(workspaces, &text::printable(&user), before, limit).await.or_unavailable()?;
+        Ok(Response::new(ListAuditResponse { entries }))
+    }
+}
+
+fn check_account(UnixAccount { uid, gid, groups }: &UnixAccount) -> Result<(), Status> {
+    let is_valid = groups.len() <= 1000 && [uid, gid].into_iter().chain(groups).all(|id| *id != u32::MAX);
+    is_valid.then_some(()).ok_or_else(|| invalid("an account has up to 1000 groups, and ids below 4294967295"))
+}
+
+impl Api {
+    pub(super) async fn issue_token(
+        &self,
+        person: &auth::Person,
+        request: CreateTokenRequest,
+    ) -> Result<CreateTokenResponse, Status> {
+        let CreateTokenRequest { user, description, lifetime_seconds } = request;
+        let user = if user.is_empty() { person.name.clone() } else { user };
+        if user != person.name || person.service_account {
+            person.require_admin("make a token for a service account or for another user")?;
+            self.known_user(&user)?;
+        }
+        let (created_at, mut expires_at) = (unix_millis(), auth::expiry(lifetime_seconds, USUAL_LIFETIME_SECONDS)?);
+        // A stolen token could otherwise renew itself for ever.
+        if let Some(own) = person.expires_at.filter(|_| !person.admin) {
+            expires_at = expires_at.min(own);
+        }
+        if self.people.now().tokens.values().filter(|it| it.user == user && it.expires_at > created_at).count()
+            >= MOST_TOKENS_EACH
+        {
+            return Err(refuse(
+                Code::FailedPrecondition,
+                format!("{user} has {MOST_TOKENS_EACH} tokens"),
+                "revoke some with `runyard token revoke`",
+            ));
+        }
+        let (secret, id) = (format!("runyard_{}", auth::new_secret()), auth::new_secret()[..12].to_owned());
+        let token = Token { id, user, description: text::shorten(&description, 200).into(), created_at, expires_at };
+        let (store, hash, stored) = (self.store.clone(), auth::hash_token(&secret), token.clone());
+        auth::People::change(&self.0, async move { store.add_user_token(&hash, &stored).await.or_unavailable() })
+            .await?;
+        let login = self.token_for(secret.clone(), String::new()).to_text();
+        Ok(CreateTokenResponse { token: Some(token), secret, login })
+    }
+
+    pub(super) fn known_user(&self, name: &str) -> Result<User, Status> {
+        let hint = "see `runyard user list`, or add one with `runyard user create`";
+        self.people
+            .now()
+            .users
+            .get(name)
+            .cloned()
+            .ok_or_else(|| refuse(Code::NotFound, format!("there is no user named {name}"), hint))
+    }
+}

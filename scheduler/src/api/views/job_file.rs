@@ -1,0 +1,68 @@
+//! Reading YAML for a client that has no parser.
+
+use runyard_proto::*;
+use runyard_spec::{Definition, Diagnostic, Document, Draft, Kind, Paths};
+use tokio::task::spawn_blocking;
+use tonic::{Code, Status};
+
+use crate::{
+    api::Api,
+    error::{OrUnavailable, invalid},
+};
+
+const LARGEST_FILE: usize = 256 << 10;
+
+impl Api {
+    pub(super) async fn job_file(&self, request: ReadJobFileRequest) -> Result<ReadJobFileResponse, Status> {
+        let (workspace, content) = (self.workspace(&request.workspace).await?, request.content);
+        if content.len() > LARGEST_FILE {
+            let limit = text::bytes(LARGEST_FILE as u64);
+            return Err(invalid(format!("the file is larger than {limit}; submit it with `runyard job create`")));
+        }
+        let read = move || match Draft::from_reader("the file", &content[..]) {
+            Ok(draft) => (draft.to_json().to_string(), draft.validate(Kind::Job, Paths::Refused)),
+            Err(problem) => (String::new(), Err(problem)),
+        };
+        let (json, document) = spawn_blocking(read).await.or_unavailable()?;
+        if json.len() > MAX_MESSAGE_BYTES / 4 {
+            return Err(invalid("the file's aliases expand to too much; submit it with `runyard job create`"));
+        }
+        let mut response = ReadJobFileResponse { json, ..<_>::default() };
+        match self.with_components(&workspace, document).await? {
+            Ok(Document { definition: Definition::Job(job), warnings, unsupported, .. }) if unsupported.is_empty() => {
+                (response.job, response.warnings) = (Some(*job), warnings.iter().map(Diagnostic::summary).collect());
+            }
+            Ok(Document { unsupported, .. }) => response.problem = unsupported.first().map(problem),
+            Err(error) => response.problem = Some(problem(&error)),
+        }
+        Ok(response)
+    }
+
+    pub(in crate::api) async fn with_components(
+        &self,
+        workspace: &str,
+        mut read: Result<Document, Diagnostic>,
+    ) -> Result<Result<Document, Diagnostic>, Status> {
+        while let Some(incomplete) = read.as_mut().ok().and_then(|document| document.incomplete.take()) {
+            read = match self.asset(workspace, AssetKind::Component, &incomplete.component).await.map(|it| it.spec) {
+                Ok(Some(asset::Spec::Component(component))) => {
+                    spawn_blocking(move || incomplete.supply(component)).await.or_unavailable()?
+                }
+                Ok(_) => return Err(Status::data_loss(format!("{} is not a component", incomplete.component))),
+                Err(status) if status.code() == Code::NotFound => {
+                    Err(incomplete.error(status.message(), "register it with `runyard component create -f FILE`"))
+                }
+                Err(status) => return Err(status),
+            };
+        }
+        Ok(read)
+    }
+}
+
+fn problem(diagnostic: &Diagnostic) -> FileProblem {
+    FileProblem {
+        message: text::without_secrets(&diagnostic.message),
+        hint: diagnostic.hint.clone().unwrap_or_default(),
+        line: diagnostic.line() as u32,
+    }
+}

@@ -1,0 +1,57 @@
+//! Word of changes. It carries no data, so a watcher that was away only has to read again.
+
+use std::time::Duration;
+
+use futures::future::{BoxFuture, FutureExt, select_all};
+use runyard_proto::Change;
+use tonic::Status;
+
+use crate::{
+    api::{Api, Stream},
+    store::StoredRun,
+};
+
+const SHORTEST_GAP: Duration = Duration::from_millis(200);
+const LONGEST_GAP: Duration = Duration::from_secs(5);
+
+const STATE: Change = Change { state: true, results: false, log: false };
+const RESULTS: Change = Change { state: false, results: true, log: false };
+const LOG: Change = Change { state: false, results: false, log: true };
+const ALL: Change = Change { state: true, results: true, log: true };
+
+fn both(a: Change, b: Change) -> Change {
+    Change { state: a.state || b.state, results: a.results || b.results, log: a.log || b.log }
+}
+
+impl Api {
+    pub(super) fn changes(&self, run: Option<&StoredRun>) -> Stream<Change> {
+        let api = self.clone();
+        let mut of_all = run.is_none().then(|| api.anything_changed.subscribe(()));
+        let mut of_run = run.map(|StoredRun { state, .. }| {
+            let by_id = [(&api.run_changed, STATE), (&api.results_changed, RESULTS), (&api.logs.grown, LOG)];
+            let by_id = by_id.map(|(wakers, change)| (wakers.subscribe(state.id), change));
+            (by_id, api.compute_changed.subscribe(state.compute.clone()))
+        });
+        Box::pin(async_stream::try_stream! {
+            yield ALL;
+            loop {
+                tokio::time::sleep(SHORTEST_GAP).await;
+                let mut wake_ups: Vec<BoxFuture<Change>> = Vec::new();
+                wake_ups.extend(of_all.as_mut().map(|it| it.woken().map(|()| ALL).boxed()));
+                if let Some((by_id, compute)) = &mut of_run {
+                    wake_ups.extend(by_id.iter_mut().map(|(it, change)| it.woken().map(|()| *change).boxed()));
+                    wake_ups.push(compute.woken().map(|()| STATE).boxed());
+                }
+                let next = tokio::time::timeout(LONGEST_GAP - SHORTEST_GAP, select_all(wake_ups));
+                let change = match api.shutdown.run_until_cancelled(next).await {
+                    Some(Ok((first, _, rest))) => Ok(rest.into_iter().filter_map(FutureExt::now_or_never).fold(first, both)),
+                    Some(Err(_)) => Ok(Change::default()),
+                    None => Err(Status::unavailable("the scheduler is stopping")),
+                };
+                // A scheduler that started by itself must not leave while somebody looks at it.
+                api.gate.note_activity();
+                yield change?;
+            }
+        })
+    }
+}

@@ -1,0 +1,203 @@
+//! The `Workspaces` service: workspaces and their datastores.
+
+use std::collections::BTreeSet;
+
+use runyard_proto::{refusal::refuse, workspaces_server::Workspaces, *};
+use runyard_spec::{check, names, uri};
+use tonic::{Code, Request, Response, Status};
+
+use super::{Api, Reply};
+use crate::{
+    Shared, auth,
+    error::{OrUnavailable, invalid},
+};
+
+pub(crate) const DEFAULT_WORKSPACE: &str = "default";
+
+#[tonic::async_trait]
+impl Workspaces for Api {
+    async fn put_workspace(&self, request: Request<PutWorkspaceRequest>) -> Reply<Workspace> {
+        let workspace = request.into_inner().workspace.unwrap_or_default();
+        names::workspace(&workspace.name).map_err(invalid)?;
+        self.store.put_workspace(&workspace).await.or_unavailable()?;
+        Ok(Response::new(shown(workspace)))
+    }
+
+    async fn get_workspace(&self, request: Request<GetWorkspaceRequest>) -> Reply<Workspace> {
+        let name = self.workspace(&request.get_ref().name).await?;
+        Ok(Response::new(shown(self.store.workspaces(Some(&name)).await.or_unavailable()?.pop().unwrap_or_default())))
+    }
+
+    async fn list_workspaces(&self, request: Request<ListWorkspacesRequest>) -> Reply<ListWorkspacesResponse> {
+        let (person, all) = (auth::user(&request)?, self.store.workspaces(None).await.or_unavailable()?);
+        let workspaces = all.into_iter().filter(|it| person.role_in(&it.name) >= Role::Viewer).map(shown).collect();
+        Ok(Response::new(ListWorkspacesResponse { workspaces }))
+    }
+
+    async fn delete_workspace(&self, request: Request<GetWorkspaceRequest>) -> Reply<DeleteWorkspaceResponse> {
+        let name = self.workspace(&request.get_ref().name).await?;
+        if name == DEFAULT_WORKSPACE {
+            return Err(refuse(Code::FailedPrecondition, "the default workspace always exists", "name another one"));
+        }
+        crate::janitor::tidy(self, crate::blobs::Thoroughness::Indexed).await.or_unavailable()?;
+        // Its roles go with it.
+        let (store, deleted) = (self.store.clone(), name.clone());
+        if !auth::People::change(&self.0, async move { store.delete_workspace(&deleted).await.or_unavailable() })
+            .await?
+        {
+            let hint = "only an empty workspace can be deleted, so that no work is lost by a slip";
+            return Err(refuse(
+                Code::FailedPrecondition,
+                format!("{name} has runs, assets, datastores, endpoints, instances or secrets"),
+                hint,
+            ));
+        }
+        Ok(Response::new(DeleteWorkspaceResponse {}))
+    }
+
+    async fn put_datastore(&self, request: Request<PutDatastoreRequest>) -> Reply<Datastore> {
+        let (person, request) = (auth::user(&request)?, request.into_inner());
+        let (workspace, datastore) = (self.workspace(&request.workspace).await?, request.datastore.unwrap_or_default());
+        check::datastore(&datastore).map_err(invalid)?;
+        if datastore.r#type() == DatastoreType::Folder {
+            person.require_admin("make a datastore of a folder on the nodes")?;
+        }
+        if let Ok(old) = self.datastore(&workspace, &datastore.name).await {
+            person.require_own(&workspace, &old.owner, &format!("the datastore {}", old.name))?;
+        }
+        // The file in a repository usually has no secrets.
+        let is_same = |old: &Datastore| {
+            (&old.name, &old.location, &old.settings) == (&datastore.name, &datastore.location, &datastore.settings)
+        };
+        let old =
+            self.datastores(&workspace).await?.into_iter().find(is_same).filter(|_| datastore.credentials.is_empty());
+        let datastore = Datastore {
+            credentials: old.map_or(datastore.credentials, |old| old.credentials),
+            owner: person.name.clone(),
+            ..datastore
+        };
+        self.store.put_datastore(&workspace, &datastore).await.or_unavailable()?;
+        refresh_folders(self).await.or_unavailable()?;
+        Ok(Response::new(without_secrets(datastore)))
+    }
+
+    async fn get_datastore(&self, request: Request<GetDatastoreRequest>) -> Reply<Datastore> {
+        let GetDatastoreRequest { workspace, name } = request.into_inner();
+        Ok(Response::new(without_secrets(self.datastore(&self.workspace(&workspace).await?, &name).await?)))
+    }
+
+    async fn list_datastores(&self, request: Request<ListDatastoresRequest>) -> Reply<ListDatastoresResponse> {
+        let datastores = self.datastores(&self.workspace(&request.get_ref().workspace).await?).await?;
+        Ok(Response::new(ListDatastoresResponse { datastores: datastores.into_iter().map(without_secrets).collect() }))
+    }
+
+    async fn delete_datastore(&self, request: Request<GetDatastoreRequest>) -> Reply<DeleteDatastoreResponse> {
+        let (person, GetDatastoreRequest { workspace, name }) = (auth::user(&request)?, request.into_inner());
+        let workspace = self.workspace(&workspace).await?;
+        let datastore = self.datastore(&workspace, &name).await?;
+        person.require_own(&workspace, &datastore.owner, &format!("the datastore {name}"))?;
+        if datastore.r#type() == DatastoreType::BuiltIn {
+            return Err(refuse(
+                Code::FailedPrecondition,
+                format!("{name} is built in"),
+                "create one of that name to replace it",
+            ));
+        }
+        self.store.delete_datastore(&workspace, &name).await.or_unavailable()?;
+        Ok(Response::new(DeleteDatastoreResponse {}))
+    }
+
+    async fn add_datastore_files(
+        &self,
+        request: Request<AddDatastoreFilesRequest>,
+    ) -> Reply<AddDatastoreFilesResponse> {
+        let AddDatastoreFilesRequest { workspace, name, path, content } = request.into_inner();
+        let workspace = self.workspace(&workspace).await?;
+        let datastore = self.datastore(&workspace, &name).await?;
+        if datastore.r#type() != DatastoreType::BuiltIn {
+            let message = format!("{name} is at {}, which the scheduler does not write to", datastore.location);
+            return Err(refuse(Code::FailedPrecondition, message, "copy the files there with your usual tools"));
+        }
+        let folder = uri::relative_path(&path).map_err(invalid)?;
+        let (manifest, _pins) = self.checked_manifest(&content.unwrap_or_default()).await?;
+        require_fitting_paths(&folder, &manifest.files)?;
+        self.store.put_files(&workspace, "", &folder, &manifest.files).await.or_unavailable()?;
+        Ok(Response::new(AddDatastoreFilesResponse {}))
+    }
+}
+
+pub(super) fn require_fitting_paths(folder: &str, files: &[File]) -> Result<(), Status> {
+    match files.iter().find(|file| !blob::is_contained_path(&blob::join(folder, &file.path))) {
+        Some(file) => {
+            Err(invalid(format!("in the datastore, the path of {} would be too long", text::shorten(&file.path, 80))))
+        }
+        None => Ok(()),
+    }
+}
+
+impl Api {
+    /// The name of the workspace that a request means.
+    pub(super) async fn workspace(&self, requested: &str) -> Result<String, Status> {
+        if matches!(requested, "" | DEFAULT_WORKSPACE) {
+            return Ok(DEFAULT_WORKSPACE.into());
+        }
+        names::workspace(requested).map_err(invalid)?;
+        if !self.store.workspaces(Some(requested)).await.or_unavailable()?.is_empty() {
+            return Ok(requested.into());
+        }
+        let others = self.store.workspaces(None).await.or_unavailable()?;
+        let create = format!("create it with `runyard workspace create --name {requested}`");
+        let hint = runyard_spec::nearest(requested, others.iter().map(|other| other.name.as_str()))
+            .map_or(create.clone(), |nearest| format!("did you mean {nearest}? If not, {create}"));
+        Err(refuse(Code::NotFound, format!("there is no workspace named {requested}"), hint))
+    }
+
+    /// With their credentials.
+    pub(super) async fn datastores(&self, workspace: &str) -> Result<Vec<Datastore>, Status> {
+        let mut all = self.store.datastores(Some(workspace)).await.or_unavailable()?;
+        if all.iter().all(|datastore| datastore.name != uri::DEFAULT_DATASTORE) {
+            all.push(Datastore {
+                name: uri::DEFAULT_DATASTORE.into(),
+                r#type: DatastoreType::BuiltIn.into(),
+                ..<_>::default()
+            });
+        }
+        Ok(all)
+    }
+
+    pub(super) async fn datastore(&self, workspace: &str, name: &str) -> Result<Datastore, Status> {
+        let hint = "see `runyard datastore list`, or add it with `runyard datastore create -f FILE`";
+        let found = self.datastores(workspace).await?.into_iter().find(|datastore| datastore.name == name);
+        found.ok_or_else(|| refuse(Code::NotFound, format!("there is no datastore named {name}"), hint))
+    }
+}
+
+/// Has agents look for them. None is dropped within a term, since a queued run may still need it.
+pub(super) fn add_folders(shared: &Shared, folders: impl IntoIterator<Item = String>) {
+    shared.folders.send_if_modified(|known| {
+        let all: BTreeSet<_> = known.iter().cloned().chain(folders).collect();
+        std::mem::replace(known, all.into_iter().collect()).len() != known.len()
+    });
+}
+
+pub(crate) async fn refresh_folders(shared: &Shared) -> anyhow::Result<()> {
+    let datastores = shared.store.datastores(None).await?.into_iter();
+    add_folders(shared, datastores.filter(|it| it.r#type() == DatastoreType::Folder).map(|it| it.location));
+    let needed = |planner: &runyard_planner::Planner| {
+        planner.live_runs().flat_map(|run| run.needs.folders.clone()).collect::<Vec<_>>()
+    };
+    add_folders(shared, shared.engine.read(needed).await?);
+    Ok(())
+}
+
+fn shown(workspace: Workspace) -> Workspace {
+    let mlflow_path =
+        if workspace.name == DEFAULT_WORKSPACE { String::new() } else { format!("/workspaces/{}", workspace.name) };
+    Workspace { mlflow_path, ..workspace }
+}
+
+fn without_secrets(mut datastore: Datastore) -> Datastore {
+    datastore.credentials.values_mut().for_each(String::clear);
+    datastore.settings.values_mut().for_each(|value| *value = text::without_secrets(value));
+    datastore
+}

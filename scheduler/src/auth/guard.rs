@@ -1,0 +1,203 @@
+//! The layer around every gRPC route: it applies the method's rule, and adds to the audit list.
+
+use std::sync::{Arc, LazyLock};
+
+use axum::{
+    body::Body,
+    extract::{Request, State},
+    middleware::Next,
+    response::Response,
+};
+use futures::StreamExt;
+use http_body_util::{BodyStream, StreamBody};
+use prost_reflect::{DescriptorPool, DynamicMessage, MethodDescriptor, ReflectMessage, Value};
+use runyard_proto::{AuditEntry, DESCRIPTORS, INSTALLATION_HEADER, MAX_MESSAGE_BYTES, Role, text};
+use tonic::{Code, Status};
+
+use super::{
+    Caller, hash_token, identify, people, presented,
+    rules::{self, Need},
+};
+use crate::{
+    Shared,
+    api::DEFAULT_WORKSPACE,
+    error::{invalid, unavailable},
+};
+
+pub(super) static API: LazyLock<DescriptorPool> =
+    LazyLock::new(|| DescriptorPool::decode(DESCRIPTORS).expect("they were compiled with the program"));
+
+/// In a response: what the call changed, where the request does not say.
+#[derive(Clone)]
+pub(crate) struct Target(pub String);
+
+/// In a response: the method has stored the request's [`AuditEntry`] itself, in the commit that made the change.
+#[derive(Clone)]
+pub(crate) struct Audited;
+
+pub(crate) async fn require_token(State(shared): State<Arc<Shared>>, request: Request, next: Next) -> Response {
+    let refuse = |mut status: Status| {
+        if let Ok(installation) = shared.installation.parse() {
+            status.metadata_mut().insert(INSTALLATION_HEADER, installation);
+        }
+        status.into_http()
+    };
+    tokio::select! {
+        biased;
+        response = pass_on(&shared, request, next) => response.unwrap_or_else(refuse),
+        // A call that waits for a store which is away should hear that, and not of a broken connection.
+        failure = shared.failed() => failure.into_http(),
+    }
+}
+
+async fn pass_on(shared: &Arc<Shared>, request: Request, next: Next) -> Result<Response, Status> {
+    let (mut head, mut body) = request.into_parts();
+    let caller = identify(shared, &head.headers).await?;
+    head.extensions.insert(caller.clone());
+    let Some(name) = head.uri.path().strip_prefix("/runyard.v1.").map(str::to_owned) else {
+        // Health and reflection.
+        admit(shared, &caller, Need::AnyUser, "")?;
+        return Ok(next.run(Request::from_parts(head, body)).await);
+    };
+    let unknown = || Status::unimplemented("this scheduler has no such call; it may need upgrading");
+    let (need, changed) = rules::of(&name).ok_or_else(unknown)?;
+    let mut message = None;
+    if changed.is_some() || matches!(need, Need::In(..)) {
+        let bytes = axum::body::to_bytes(body, MAX_MESSAGE_BYTES).await;
+        let bytes = bytes.map_err(|_| {
+            invalid(format!("the request broke off, or has more than {}", text::bytes(MAX_MESSAGE_BYTES as u64)))
+        })?;
+        message = Some(
+            decode(describe(&name).ok_or_else(unknown)?, &bytes)
+                .ok_or_else(|| invalid("the request is not one plain message"))?,
+        );
+        body = bytes.into();
+    }
+    let field = |path: &str| message.as_ref().and_then(|message| field(message, path));
+    let workspace = match need {
+        Need::In(_, path) => field(path).unwrap_or(DEFAULT_WORKSPACE.into()),
+        _ => String::new(),
+    };
+    let hash = presented(&head.headers).map(hash_token).unwrap_or_default();
+    let admitted = admit(shared, &caller, need, &workspace);
+    let respond = async move |audit_entry: Option<AuditEntry>| {
+        if let Some(entry) = audit_entry {
+            head.extensions.insert(entry);
+        }
+        match admitted {
+            Ok(()) => next.run(Request::from_parts(head, body)).await,
+            Err(status) => status.into_http(),
+        }
+    };
+    if let Some(paths) = changed.filter(|_| field("validate_only").is_none()) {
+        let entry = AuditEntry {
+            user: match &caller {
+                Caller::User(person) => person.name.clone(),
+                Caller::Node(node) => format!("node {node}"),
+                Caller::Joining(compute) => format!("join token of {compute}"),
+            },
+            action: name.rsplit('/').next().unwrap_or_default().into(),
+            target: paths.split_whitespace().filter_map(field).collect::<Vec<_>>().join(" "),
+            workspace,
+            ..AuditEntry::default()
+        };
+        // On a task of its own, so that hanging up does not keep a change off the list.
+        return tokio::spawn(respond_and_audit(shared.clone(), respond(Some(entry.clone())), entry))
+            .await
+            .map_err(|error| Status::internal(error.to_string()));
+    }
+    let response = respond(None).await;
+    if matches!(need, Need::In(..)) && describe(&name).is_some_and(|method| method.is_server_streaming()) {
+        let lapse = people::lapse(shared.clone(), hash, workspace);
+        return Ok(response.map(|body| Body::new(StreamBody::new(BodyStream::new(body).take_until(lapse)))));
+    }
+    Ok(response)
+}
+
+async fn respond_and_audit(
+    shared: Arc<Shared>,
+    respond: impl Future<Output = Response>,
+    entry: AuditEntry,
+) -> Response {
+    let response = tokio::select! {
+        response = respond => response,
+        failure = shared.failed() => return failure.into_http(),
+    };
+    shared.anything_changed.wake(&());
+    if response.extensions().get::<Audited>().is_some() {
+        return response;
+    }
+    // A call that succeeds has its status in the trailers.
+    let code = response.headers().get("grpc-status").map_or(Code::Ok, |code| Code::from_bytes(code.as_bytes()));
+    let target = response.extensions().get().map_or(entry.target, |Target(target)| target.clone());
+    audit(&shared, AuditEntry { target, ..entry }, code).await;
+    response
+}
+
+fn admit(shared: &Shared, caller: &Caller, need: Need, workspace: &str) -> Result<(), Status> {
+    match (need, caller) {
+        (Need::AnyToken, _)
+        | (Need::AnyUser, Caller::User(_))
+        | (Need::Agent, Caller::Node(_))
+        | (Need::JoinToken, Caller::Joining(_)) => Ok(()),
+        (Need::In(role, _), Caller::User(person)) => person.require(role, workspace),
+        (Need::ServerAdmin, Caller::User(person)) => person.require_admin("do that"),
+        (Need::Blobs(role), Caller::User(person)) => {
+            let best = person.roles.keys().max_by_key(|workspace| person.role_in(workspace));
+            person.require(role, best.map_or(DEFAULT_WORKSPACE, String::as_str))
+        }
+        (Need::Blobs(_), Caller::Node(node)) if shared.fleet.has_work(node) => Ok(()),
+        (Need::Blobs(_), Caller::Node(_)) => Err(Status::failed_precondition("this node has no attempt")),
+        _ => Err(Status::permission_denied("this kind of token cannot make this call")),
+    }
+}
+
+/// The call has had its effect, so a failure here does not fail it.
+pub(crate) async fn audit(shared: &Shared, entry: AuditEntry, code: Code) {
+    if let Err(error) = shared.store.add_audit_entry(concluded(entry, code)).await {
+        unavailable(&error.context("cannot add to the audit list"));
+    }
+}
+
+pub(crate) fn concluded(mut entry: AuditEntry, code: Code) -> AuditEntry {
+    for text in [&mut entry.target, &mut entry.workspace, &mut entry.action] {
+        *text = text::printable(&text::shorten(text, 400));
+    }
+    entry.outcome = match code {
+        Code::Ok => "done",
+        Code::PermissionDenied => "denied",
+        _ => "failed",
+    }
+    .into();
+    entry
+}
+
+pub(crate) fn describe(name: &str) -> Option<MethodDescriptor> {
+    let (service, method) = name.split_once('/')?;
+    API.get_service_by_name(&format!("runyard.v1.{service}"))?.methods().find(|it| it.name() == method)
+}
+
+/// The body must be exactly one uncompressed message, so that what is checked is what the method will read.
+fn decode(method: MethodDescriptor, body: &[u8]) -> Option<DynamicMessage> {
+    let ([0, length @ ..], message) = body.split_first_chunk::<5>()? else { return None };
+    DynamicMessage::decode(method.input(), message)
+        .ok()
+        .filter(|_| u32::from_be_bytes(*length) as usize == message.len())
+}
+
+/// As text, if it is set. Anything but a name has its field's name before it.
+fn field(message: &DynamicMessage, path: &str) -> Option<String> {
+    let (name, rest) = path.split_once('.').unwrap_or((path, ""));
+    let is_role = message.descriptor().get_field_by_name(name)?.kind().as_enum().is_some();
+    let value = message.get_field_by_name(name).filter(|_| is_role || message.has_field_by_name(name))?;
+    Some(match &*value {
+        Value::Message(inner) => field(inner, rest)?,
+        Value::String(text) => text.clone(),
+        Value::EnumNumber(number) => format!("{name}={}", Role::try_from(*number).unwrap_or_default().name()),
+        Value::List(items) => {
+            format!("{name}={}", items.iter().filter_map(Value::as_str).collect::<Vec<_>>().join(","))
+        }
+        Value::Bool(is_on) => format!("{name}={is_on}"),
+        other => format!("{name}={}", other.as_u32()?),
+    })
+}

@@ -1,0 +1,187 @@
+//! A token on every call: whose it is, and what they may do.
+
+mod guard;
+mod people;
+mod rules;
+mod tickets;
+
+use std::{
+    collections::HashMap,
+    sync::Mutex,
+    time::{Duration, Instant},
+};
+
+use axum::http::HeaderMap;
+use runyard_planner::{ComputeName, NodeName};
+use runyard_proto::{blob, lock, refusal::refuse};
+use tonic::{Code, Status};
+
+pub(crate) use self::{
+    guard::{Audited, Target, audit, concluded, describe, require_token},
+    people::{People, Person, holder_of, lapse, person_named},
+    tickets::{TICKET_PREFIX, Tickets},
+};
+use crate::{Shared, Site, error::OrUnavailable};
+
+pub(crate) const TOKEN_HINT: &str = "use `runyard login`, or send `authorization: Bearer TOKEN` with a token from `runyard token create` \
+     or the content of the file `token` in the scheduler's home";
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Caller {
+    User(Person),
+    Node(NodeName),
+    /// A machine with a compute's join token.
+    Joining(ComputeName),
+}
+
+pub(crate) struct Gate {
+    nodes: Mutex<KnownNodes>,
+    /// When each user's current second began, and their calls in it.
+    rates: Mutex<HashMap<String, (Instant, u32)>>,
+    last_call: Mutex<Instant>,
+}
+
+/// Spares the store a query on every call.
+#[derive(Default)]
+struct KnownNodes {
+    by_hash: HashMap<String, NodeName>,
+    /// What was read before a removal must not be remembered after it.
+    removals: u64,
+}
+
+/// 256 random bits.
+pub fn new_secret() -> String {
+    blob::hash(&rand::random::<[u8; 32]>())
+}
+
+/// When a token that is made now expires. A lifetime of 0 means `usual`.
+pub(crate) fn expiry(lifetime_seconds: u64, usual: u64) -> Result<i64, Status> {
+    const LONGEST_SECONDS: u64 = 3650 * 24 * 3600;
+    let seconds = if lifetime_seconds == 0 { usual } else { lifetime_seconds };
+    if seconds > LONGEST_SECONDS {
+        return Err(crate::error::invalid("a token lasts at most 3650 days"));
+    }
+    Ok(runyard_proto::unix_millis() + seconds as i64 * 1000)
+}
+
+/// Tokens are random, so a fast hash gives nothing away.
+pub(crate) fn hash_token(token: &str) -> String {
+    blob::hash(token.trim().as_bytes())
+}
+
+impl Default for Gate {
+    fn default() -> Self {
+        Self { nodes: Mutex::default(), rates: Mutex::default(), last_call: Mutex::new(Instant::now()) }
+    }
+}
+
+impl Gate {
+    pub fn forget_node(&self, node: &NodeName) {
+        let mut nodes = lock(&self.nodes);
+        nodes.by_hash.retain(|_, name| name != node);
+        nodes.removals += 1;
+    }
+
+    fn count_call(&self, user: &str, limit: u32) -> Result<(), Status> {
+        let mut rates = lock(&self.rates);
+        let (since, calls) = rates.entry(user.into()).or_insert((Instant::now(), 0));
+        if since.elapsed() >= Duration::from_secs(1) {
+            (*since, *calls) = (Instant::now(), 0);
+        }
+        *calls = calls.saturating_add(1);
+        if *calls <= limit {
+            return Ok(());
+        }
+        let hint = "try again in a second, or raise `max_calls_per_second` in the scheduler's config.toml";
+        Err(refuse(Code::ResourceExhausted, format!("{user} has made more than {limit} calls in a second"), hint))
+    }
+
+    pub fn note_activity(&self) {
+        *lock(&self.last_call) = Instant::now();
+    }
+
+    pub fn quiet_for(&self) -> Duration {
+        lock(&self.last_call).elapsed()
+    }
+}
+
+pub(crate) fn presented(headers: &HeaderMap) -> Option<&str> {
+    let (scheme, token) = headers.get("authorization")?.to_str().ok()?.split_once(' ')?;
+    scheme.eq_ignore_ascii_case("bearer").then(|| token.trim())
+}
+
+/// For a token that came in a request's body. One that no header could hold counts as none.
+pub(crate) fn bearing(token: &str) -> HeaderMap {
+    format!("Bearer {token}").parse().into_iter().map(|value| (axum::http::header::AUTHORIZATION, value)).collect()
+}
+
+/// The token in any scheduler's home is good for all of them.
+pub(crate) fn home_owner(site: &Site, hash: &str) -> Option<String> {
+    site.peers.borrow().iter().find(|peer| peer.token_hash == hash).map(|peer| peer.user.clone())
+}
+
+pub(crate) async fn identify(shared: &Shared, headers: &HeaderMap) -> Result<Caller, Status> {
+    let token =
+        presented(headers).ok_or_else(|| refuse(Code::Unauthenticated, "this call needs a token", TOKEN_HINT))?;
+    let caller = look_up(shared, hash_token(token)).await?;
+    if let Caller::User(person) = &caller {
+        shared.gate.count_call(&person.name, shared.config.max_calls_per_second)?;
+    }
+    shared.gate.note_activity();
+    Ok(caller)
+}
+
+async fn look_up(shared: &Shared, hash: String) -> Result<Caller, Status> {
+    let (node, removals) = {
+        let nodes = lock(&shared.gate.nodes);
+        (nodes.by_hash.get(&hash).cloned(), nodes.removals)
+    };
+    if let Some(node) = node {
+        return Ok(Caller::Node(node));
+    }
+    if let Some(person) = people::holder_of(shared, &hash)? {
+        return Ok(Caller::User(person));
+    }
+    let Some(caller) = shared.store.find_token(&hash).await.or_unavailable()? else {
+        // A standby may have only just started.
+        shared.read_peers(&shared.store).await.or_unavailable()?;
+        let invalid = || refuse(Code::Unauthenticated, "the token is not valid for this scheduler", TOKEN_HINT);
+        return people::holder_of(shared, &hash)?.map(Caller::User).ok_or_else(invalid);
+    };
+    let mut nodes = lock(&shared.gate.nodes);
+    if let Caller::Node(node) = &caller
+        && nodes.removals == removals
+    {
+        nodes.by_hash.insert(hash, node.clone());
+    }
+    Ok(caller)
+}
+
+/// For plain HTTP, which only users call.
+pub(crate) async fn http_user(shared: &Shared, headers: &HeaderMap) -> Result<Person, Status> {
+    match identify(shared, headers).await? {
+        Caller::User(person) => Ok(person),
+        _ => Err(Status::permission_denied("this call needs a user's token")),
+    }
+}
+
+pub(crate) fn joining<T>(request: &tonic::Request<T>) -> Result<ComputeName, Status> {
+    match request.extensions().get() {
+        Some(Caller::Joining(compute)) => Ok(compute.clone()),
+        _ => Err(Status::permission_denied("this call needs a compute's join token")),
+    }
+}
+
+pub(crate) fn user<T>(request: &tonic::Request<T>) -> Result<Person, Status> {
+    match request.extensions().get() {
+        Some(Caller::User(person)) => Ok(person.clone()),
+        _ => Err(Status::permission_denied("this call needs a user's token")),
+    }
+}
+
+pub(crate) fn node<T>(request: &tonic::Request<T>) -> Result<NodeName, Status> {
+    match request.extensions().get() {
+        Some(Caller::Node(name)) => Ok(name.clone()),
+        _ => Err(Status::permission_denied("this call needs an agent's token")),
+    }
+}

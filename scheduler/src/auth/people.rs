@@ -1,0 +1,174 @@
+//! Users and their tokens, held in memory so that no call waits for the store to say who makes it.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    ops::Deref,
+    sync::Arc,
+    time::Duration,
+};
+
+use runyard_proto::{Role, Token, User, refusal::refuse, unix_millis};
+use tokio::sync::{Mutex, watch};
+use tonic::{Code, Status};
+
+use crate::{
+    Shared,
+    error::{OrUnavailable, unavailable},
+    store::Store,
+};
+
+pub(crate) struct Directory {
+    pub users: BTreeMap<String, User>,
+    /// By hash.
+    pub tokens: HashMap<String, Token>,
+}
+
+pub(crate) struct People {
+    directory: watch::Sender<Arc<Directory>>,
+    turn: Mutex<()>,
+}
+
+/// A user who is making a call, or for whom a run or a schedule acts.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Person {
+    user: User,
+    /// Of the token that they have shown, unless that is a home's.
+    pub expires_at: Option<i64>,
+}
+
+impl Deref for Person {
+    type Target = User;
+
+    fn deref(&self) -> &User {
+        &self.user
+    }
+}
+
+impl Person {
+    pub fn role_in(&self, workspace: &str) -> Role {
+        match (self.disabled, self.admin) {
+            (true, _) => Role::Unspecified,
+            (_, true) => Role::Admin,
+            _ => self.roles.get(workspace).and_then(|role| Role::try_from(*role).ok()).unwrap_or_default(),
+        }
+    }
+
+    /// A disabled user's training that is under way must still be able to save its model.
+    pub fn for_live_job(mut self) -> Self {
+        self.user.disabled = false;
+        self
+    }
+
+    pub fn require(&self, role: Role, workspace: &str) -> Result<(), Status> {
+        let (name, needed) = (&self.name, role.name());
+        let message = match self.role_in(workspace) {
+            own if own >= role => return Ok(()),
+            _ if self.disabled => return Err(disabled(name, Code::PermissionDenied)),
+            Role::Unspecified => format!("{name} has no role in the workspace {workspace}"),
+            own => format!("that needs the role {needed}, and {name} has {} in the workspace {workspace}", own.name()),
+        };
+        let hint = format!(
+            "choose another with `-w`, or ask an admin for `runyard user grant -n {name} --role {needed} -w {workspace}`"
+        );
+        Err(refuse(Code::PermissionDenied, message, hint))
+    }
+
+    pub fn require_admin(&self, what: &str) -> Result<(), Status> {
+        let message = || format!("only the server's admins can {what}, and {} is not one", self.name);
+        if self.admin {
+            Ok(())
+        } else {
+            Err(refuse(Code::PermissionDenied, message(), "`runyard user list` shows who is"))
+        }
+    }
+
+    /// Members change only what they own. What has an empty `owner` is the admins'.
+    pub fn require_own(&self, workspace: &str, owner: &str, what: &str) -> Result<(), Status> {
+        if owner == self.name || self.role_in(workspace) == Role::Admin {
+            return Ok(());
+        }
+        let owner = if owner.is_empty() { "the workspace" } else { owner };
+        Err(refuse(
+            Code::PermissionDenied,
+            format!("{what} belongs to {owner}"),
+            "only its owner or an admin can change it",
+        ))
+    }
+}
+
+fn disabled(name: &str, code: Code) -> Status {
+    refuse(
+        code,
+        format!("the user {name} is disabled"),
+        format!("an admin can undo that with `runyard user enable -n {name}`"),
+    )
+}
+
+async fn read(store: &Store) -> anyhow::Result<Arc<Directory>> {
+    Ok(Arc::new(Directory { users: store.users().await?, tokens: store.user_tokens().await? }))
+}
+
+impl People {
+    pub async fn load(store: &Store) -> anyhow::Result<Self> {
+        Ok(Self { directory: watch::Sender::new(read(store).await?), turn: Mutex::default() })
+    }
+
+    pub fn now(&self) -> Arc<Directory> {
+        self.directory.borrow().clone()
+    }
+
+    /// Makes one change at a time. It runs on a task of its own, since a caller who hung up between the write and
+    /// the reading back would leave a revoked token good.
+    pub async fn change<T: Send + 'static>(
+        shared: &Arc<Shared>,
+        write: impl Future<Output = Result<T, Status>> + Send + 'static,
+    ) -> Result<T, Status> {
+        let shared = shared.clone();
+        let changing = tokio::spawn(async move {
+            let _turn = shared.people.turn.lock().await;
+            let written = write.await;
+            let directory = read(&shared.store).await.inspect_err(|error| shared.end_term(unavailable(error)));
+            shared.people.directory.send_replace(directory.or_unavailable()?);
+            written
+        });
+        changing.await.or_unavailable()?
+    }
+}
+
+/// Whoever runs a scheduler has its store, and so is an admin whatever that says.
+pub(crate) fn person_named(shared: &Shared, name: &str) -> Person {
+    let known = shared.people.now().users.get(name).cloned();
+    let mut user = known.unwrap_or_else(|| User { name: name.into(), ..User::default() });
+    if shared.peers.borrow().iter().any(|peer| peer.user == name) {
+        (user.admin, user.disabled) = (true, false);
+    }
+    Person { user, expires_at: None }
+}
+
+/// `None` if the token is no user's.
+pub(crate) fn holder_of(shared: &Shared, hash: &str) -> Result<Option<Person>, Status> {
+    if let Some(name) = super::home_owner(shared, hash) {
+        return Ok(Some(person_named(shared, &name)));
+    }
+    let Some(Token { user, expires_at, .. }) = shared.people.now().tokens.get(hash).cloned() else { return Ok(None) };
+    match person_named(shared, &user) {
+        person if person.disabled => Err(disabled(&user, Code::Unauthenticated)),
+        _ if expires_at <= unix_millis() => {
+            let hint =
+                format!("ask an admin for `runyard token create --user {user}`, and give that to `runyard login`");
+            Err(refuse(Code::Unauthenticated, "the token has expired", hint))
+        }
+        person => Ok(Some(Person { expires_at: Some(expires_at), ..person })),
+    }
+}
+
+/// Returns once the token is no longer good for reading the workspace.
+pub(crate) async fn lapse(shared: Arc<Shared>, hash: String, workspace: String) {
+    let mut changes = shared.people.directory.subscribe();
+    while let Ok(Some(person)) = holder_of(&shared, &hash)
+        && person.role_in(&workspace) >= Role::Viewer
+    {
+        let left = person.expires_at.map_or(u64::MAX, |at| (at - unix_millis()).max(0) as u64);
+        let _ = tokio::time::timeout(Duration::from_millis(left), changes.changed()).await;
+    }
+}

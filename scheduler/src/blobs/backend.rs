@@ -1,0 +1,134 @@
+//! A place for immutable content, named by hash. A blob that is visible there is whole and durable.
+
+use std::{
+    fmt, fs, io,
+    ops::Range,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use anyhow::{Context, bail};
+use async_trait::async_trait;
+use bytes::Bytes;
+use futures::stream::BoxStream;
+use runyard_client::{IncomingBlob, RESUMABLE_BYTES};
+use tempfile::TempPath;
+use url::Url;
+
+use super::{bucket::Bucket, folder::Folder};
+
+/// Beside the blobs. It says whose they are, since collecting another installation's would destroy them.
+pub(super) const MARKER: &str = "runyard-owner";
+
+#[async_trait]
+pub(crate) trait Backend: Send + Sync {
+    /// The local folder in which blobs are received and checked.
+    fn staging(&self) -> &Path;
+
+    async fn keep(&self, blobs: Vec<Staged>) -> io::Result<()>;
+
+    /// The caller has computed the hash.
+    async fn put(&self, hash: &str, data: Bytes) -> io::Result<()>;
+
+    /// The range is not empty, and is cut at the blob's end. A missing blob is `NotFound`.
+    async fn read(&self, hash: &str, range: Range<u64>) -> io::Result<Bytes>;
+
+    async fn has(&self, hash: &str) -> io::Result<bool>;
+
+    /// One that is missing counts as deleted.
+    async fn delete(&self, hashes: Vec<String>) -> io::Result<()>;
+
+    /// Each blob's hash, and when it was written. Files that are not named as blobs are left out.
+    fn list(&self) -> BoxStream<'static, io::Result<(String, i64)>>;
+
+    async fn marker(&self) -> io::Result<Option<String>>;
+
+    async fn set_marker(&self, text: &str) -> io::Result<()>;
+}
+
+/// Checked against its hash, but neither durable nor visible yet.
+pub(crate) struct Staged {
+    pub hash: String,
+    pub size: u64,
+    pub(super) path: TempPath,
+    /// A large blob stays locked, and if it cannot be kept, stays in staging for the next try.
+    pub(super) lock: Option<fs::File>,
+}
+
+impl Staged {
+    /// For a file in the staging folder whose hash was worked out as it was written.
+    pub fn hashed(path: TempPath, hash: String, size: u64) -> Self {
+        Self { hash, size, path, lock: None }
+    }
+
+    /// `None` if the content does not match its hash.
+    pub fn new(blob: IncomingBlob) -> io::Result<Option<Self>> {
+        let (hash, size) = (blob.hash().to_owned(), blob.length());
+        let Some((file, mut path)) = blob.finish()?.map(tempfile::NamedTempFile::into_parts) else { return Ok(None) };
+        path.disable_cleanup(size >= RESUMABLE_BYTES);
+        Ok(Some(Self { hash, size, path, lock: (size >= RESUMABLE_BYTES).then_some(file) }))
+    }
+}
+
+#[derive(Clone, PartialEq)]
+pub(crate) enum BlobLocation {
+    Folder(PathBuf),
+    Bucket(Url),
+}
+
+impl BlobLocation {
+    pub fn in_home(home: &Path) -> Self {
+        Self::Folder(home.join("blobs"))
+    }
+
+    pub fn parse(text: &str) -> anyhow::Result<Self> {
+        match Url::parse(text.trim()) {
+            Ok(url) if matches!(url.scheme(), "s3" | "az" | "gs") && url.has_host() => Ok(Self::Bucket(url)),
+            Ok(url) if let ("file", Ok(path)) = (url.scheme(), url.to_file_path()) => Ok(Self::Folder(path)),
+            _ => bail!(
+                "blobs must be at a URL such as s3://bucket/prefix, az://container, gs://bucket or file:///folder"
+            ),
+        }
+    }
+
+    /// The blobs in a home or a backup, in which nothing is created.
+    pub fn read_only(home: &Path) -> Arc<dyn Backend> {
+        Arc::new(Folder::new(&home.join("blobs")))
+    }
+
+    /// A bucket's blobs pass through a folder in `home`.
+    pub fn open(&self, home: &Path) -> anyhow::Result<Arc<dyn Backend>> {
+        let opened = || -> anyhow::Result<_> {
+            let backend: Arc<dyn Backend> = match self {
+                Self::Folder(root) => Arc::new(Folder::new(root)),
+                Self::Bucket(url) => Arc::new(Bucket::new(url, home.join("staging"))?),
+            };
+            fs::create_dir_all(backend.staging())?;
+            Ok(backend)
+        };
+        opened().with_context(|| format!("cannot use {self} for blobs"))
+    }
+}
+
+impl fmt::Display for BlobLocation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Folder(path) => path.display().fmt(f),
+            Self::Bucket(url) => f.write_str(&crate::config::shown_url(url)),
+        }
+    }
+}
+
+/// Relative to the backend's root.
+pub(super) fn path_of(hash: &str) -> io::Result<String> {
+    match runyard_proto::blob::is_hash(hash) {
+        true => Ok(format!("{}/{hash}", &hash[..2])),
+        false => Err(io::Error::new(io::ErrorKind::NotFound, "that is not a hash")),
+    }
+}
+
+/// `None` for what is not a blob.
+pub(super) fn hash_at(relative: &str) -> Option<String> {
+    let hash = relative.get(3..)?;
+    (path_of(hash).ok()? == relative).then(|| hash.into())
+}

@@ -1,0 +1,105 @@
+//! Deleting the blobs that nothing refers to.
+
+use std::{
+    collections::HashSet,
+    fs,
+    os::unix::fs::MetadataExt,
+    time::{Duration, Instant},
+};
+
+use futures::{StreamExt, TryStreamExt, stream};
+use runyard_proto::{blob, unix_millis};
+
+use super::{Blobs, pins::Sweep};
+
+/// Shorter than the lease. After a longer pause another leader may have stored the same content again.
+const LONGEST_HESITATION: Duration = Duration::from_secs(4);
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Thoroughness {
+    Indexed,
+    /// Also what a crash has left, which takes a listing of the whole backend.
+    Everything,
+}
+
+impl Blobs {
+    /// Returns how many blobs and bytes it freed. Only one may run at a time.
+    pub async fn collect(&self, thoroughness: Thoroughness) -> anyhow::Result<(u64, u64)> {
+        let (sweep, now) = (self.pins.begin_sweep(), unix_millis());
+        let referred = self.referred().await?;
+        let (mut count, mut bytes, mut last) = (0, 0, String::new());
+        while let mut page = self.store.blobs_after(&last).await?
+            && let Some(end) = page.last()
+        {
+            last = end.hash.clone();
+            page.retain(|blob| blob.kept_until < now && !referred.contains(&blob::short(&blob.hash)));
+            let condemned = sweep.condemn(page.iter().map(|blob| blob.hash.clone()).collect());
+            count += condemned.len() as u64;
+            bytes += page
+                .iter()
+                .filter(|blob| condemned.binary_search(&blob.hash).is_ok())
+                .map(|blob| blob.size)
+                .sum::<u64>();
+            self.delete(condemned).await?;
+        }
+        if thoroughness == Thoroughness::Everything {
+            count += self.delete_unindexed(&sweep, &referred, now - self.grace_millis).await?;
+            self.clear_staging(now - self.grace_millis)?;
+        }
+        Ok((count, bytes))
+    }
+
+    async fn referred(&self) -> anyhow::Result<HashSet<u64>> {
+        let mut referred = HashSet::new();
+        let mut manifests = self.store.visit_references(|hash| referred.extend([blob::short(hash)])).await?;
+        self.whole.reconcile(&mut manifests, unix_millis());
+        let manifests: Vec<_> = manifests.into_iter().collect();
+        referred.extend(manifests.iter().map(|hash| blob::short(hash)));
+        for manifests in manifests.chunks(1000) {
+            let found = self.store.find_blobs(manifests).await?.into_values();
+            let mut read =
+                stream::iter(found).map(|blob| async move { self.read_manifest(&blob).await }).buffer_unordered(4);
+            while let Some(manifest) = read.try_next().await? {
+                referred
+                    .extend(manifest.iter().flat_map(|manifest| &manifest.files).map(|file| blob::short(&file.hash)));
+            }
+        }
+        Ok(referred)
+    }
+
+    async fn delete(&self, hashes: Vec<String>) -> anyhow::Result<()> {
+        if hashes.is_empty() {
+            return Ok(());
+        }
+        let began = Instant::now();
+        self.store.unindex_blobs(&hashes).await?;
+        anyhow::ensure!(began.elapsed() < LONGEST_HESITATION, "the store was too slow for deleting to be safe");
+        Ok(self.backend.delete(hashes).await?)
+    }
+
+    async fn delete_unindexed(&self, sweep: &Sweep<'_>, referred: &HashSet<u64>, before: i64) -> anyhow::Result<u64> {
+        let (mut pages, mut count) = (self.backend.list().try_chunks(1000), 0);
+        while let Some(mut page) = pages.try_next().await.map_err(|error| error.1)? {
+            page.retain(|(hash, written_at)| *written_at < before && !referred.contains(&blob::short(hash)));
+            let mut hashes: Vec<_> = page.into_iter().map(|(hash, _)| hash).collect();
+            let indexed = self.store.find_blobs(&hashes).await?;
+            hashes.retain(|hash| !indexed.contains_key(hash));
+            let condemned = sweep.condemn(hashes);
+            count += condemned.len() as u64;
+            self.delete(condemned).await?;
+        }
+        Ok(count)
+    }
+
+    /// Of uploads that nobody went on with.
+    fn clear_staging(&self, before: i64) -> std::io::Result<()> {
+        for entry in fs::read_dir(self.staging())? {
+            let path = entry?.path();
+            // However short the grace, an upload that is under way keeps its files.
+            if fs::metadata(&path).is_ok_and(|file| file.mtime() * 1000 < before.min(unix_millis() - 3_600_000)) {
+                super::folder::if_found(fs::remove_file(path))?;
+            }
+        }
+        Ok(())
+    }
+}

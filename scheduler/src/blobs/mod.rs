@@ -1,0 +1,152 @@
+//! Immutable content: a backend that holds it, and an index in the store that says what is there.
+//!
+//! A blob is written before it is indexed, and unindexed before it is deleted, so the index promises nothing false.
+
+mod backend;
+mod bucket;
+mod collect;
+mod folder;
+pub(crate) mod owner;
+mod pins;
+mod whole;
+
+use std::{
+    collections::{HashMap, HashSet},
+    io,
+    ops::Range,
+    path::Path,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use anyhow::Context;
+use bytes::Bytes;
+use prost::Message;
+use runyard_proto::{Manifest, blob, lock, unix_millis};
+
+pub(crate) use self::{
+    backend::{Backend, BlobLocation, Staged},
+    collect::Thoroughness,
+    pins::Pin,
+};
+use self::{pins::Pins, whole::WholeManifests};
+use crate::store::{IndexedBlob, Store};
+
+/// Room for the most files that a folder may have.
+pub(crate) const MAX_MANIFEST_BYTES: u64 = 256 << 20;
+
+#[derive(Clone)]
+pub(crate) struct Blobs {
+    backend: Arc<dyn Backend>,
+    store: Store,
+    pins: Arc<Pins>,
+    whole: Arc<WholeManifests>,
+    vanished: Arc<Mutex<HashSet<String>>>,
+    /// How long an upload is kept for what is to refer to it.
+    grace_millis: i64,
+}
+
+impl Blobs {
+    pub fn new(backend: Arc<dyn Backend>, store: Store, grace: Duration) -> Self {
+        Self {
+            backend,
+            store,
+            pins: Arc::default(),
+            whole: Arc::default(),
+            vanished: Arc::default(),
+            grace_millis: grace.as_millis() as i64,
+        }
+    }
+
+    pub fn staging(&self) -> &Path {
+        self.backend.staging()
+    }
+
+    pub async fn keep(&self, staged: Vec<Staged>) -> anyhow::Result<()> {
+        if staged.is_empty() {
+            return Ok(());
+        }
+        let _pin = self.pins.pin(staged.iter().map(|blob| blob.hash.as_str())).await;
+        let rows: Vec<_> = staged.iter().map(|blob| self.fresh(&blob.hash, blob.size)).collect();
+        self.backend.keep(staged).await?;
+        for row in &rows {
+            lock(&self.vanished).remove(&row.hash);
+        }
+        self.store.index_blobs(rows).await
+    }
+
+    /// Returns the hash, and a pin to hold until something refers to it.
+    pub async fn put(&self, data: Bytes) -> anyhow::Result<(String, Pin)> {
+        let (hash, size) = (blob::hash(&data), data.len() as u64);
+        let pin = self.pins.pin([hash.as_str()].into_iter()).await;
+        self.backend.put(&hash, data).await?;
+        self.store.index_blobs(vec![self.fresh(&hash, size)]).await?;
+        Ok((hash, pin))
+    }
+
+    fn fresh(&self, hash: &str, size: u64) -> IndexedBlob {
+        IndexedBlob { hash: hash.into(), size, kept_until: unix_millis().saturating_add(self.grace_millis) }
+    }
+
+    /// Those that are there. None of them is collected while the pin is held.
+    pub async fn find(&self, hashes: &[String]) -> anyhow::Result<(HashMap<String, IndexedBlob>, Pin)> {
+        let pin = self.pins.pin(hashes.iter().map(String::as_str)).await;
+        Ok((self.store.find_blobs(hashes).await?, pin))
+    }
+
+    /// Returns the first of the manifest's files that is not there, or else a pin on them all. The caller pins `hash`.
+    pub async fn find_files(&self, hash: &str, manifest: &Manifest) -> anyhow::Result<Result<Pin, String>> {
+        let hashes = || manifest.files.iter().map(|file| &file.hash);
+        let pin = self.pins.pin(hashes().map(String::as_str)).await;
+        if !self.whole.promise(hash, 0) {
+            let found = self.store.find_blobs(&hashes().cloned().collect::<Vec<_>>()).await?;
+            if let Some(missing) = hashes().find(|hash| !found.contains_key(*hash)) {
+                return Ok(Err(missing.clone()));
+            }
+            let vanished = lock(&self.vanished);
+            if manifest.files.len() >= blob::MANY_FILES && !hashes().any(|hash| vanished.contains(hash)) {
+                self.whole.add(hash);
+            }
+        }
+        Ok(Ok(pin))
+    }
+
+    /// Whether the manifest is known to be there with all its files. They are then kept as if just uploaded.
+    pub fn keep_if_whole(&self, hash: &str) -> bool {
+        self.whole.promise(hash, unix_millis().saturating_add(self.grace_millis))
+    }
+
+    /// For someone who is about to upload, and so will rely on the others for a while.
+    pub async fn missing(&self, mut hashes: Vec<String>) -> anyhow::Result<Vec<String>> {
+        let (found, _pin) = self.find(&hashes).await?;
+        let soon = unix_millis().saturating_add(self.grace_millis / 2);
+        let expiring = found.values().filter(|blob| blob.kept_until < soon);
+        let renewed: Vec<_> = expiring.map(|blob| self.fresh(&blob.hash, blob.size)).collect();
+        if !renewed.is_empty() {
+            self.store.index_blobs(renewed).await?;
+        }
+        hashes.retain(|hash| !found.contains_key(hash) || lock(&self.vanished).contains(hash));
+        Ok(hashes)
+    }
+
+    /// The range is cut at the blob's end, but must begin inside it unless it is empty.
+    pub async fn read(&self, hash: &str, range: Range<u64>) -> io::Result<Bytes> {
+        let read = if range.is_empty() { Ok(Bytes::new()) } else { self.backend.read(hash, range).await };
+        // The next upload of it is then not skipped. It stays indexed, since a mount or a bucket may only be away.
+        if read.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::NotFound) {
+            lock(&self.vanished).insert(hash.into());
+            self.whole.forget_all();
+        }
+        read
+    }
+
+    /// `None` if that blob is no manifest.
+    pub async fn read_manifest(&self, blob: &IndexedBlob) -> anyhow::Result<Option<Manifest>> {
+        if blob.size > MAX_MANIFEST_BYTES {
+            return Ok(None);
+        }
+        let bytes = self.read(&blob.hash, 0..blob.size).await.with_context(|| format!("cannot read {}", blob.hash))?;
+        anyhow::ensure!(blob::hash(&bytes) == blob.hash, "the stored blob {} is damaged", blob.hash);
+        Ok(Manifest::decode(bytes).ok())
+    }
+}

@@ -1,0 +1,51 @@
+//! Ties a store to the one place that holds its blobs.
+//!
+//! The store and the place hold the same mark: the installation's id, and a part that changes when the blobs move.
+
+use anyhow::{Context, bail};
+
+use super::{Backend, BlobLocation};
+use crate::{auth::new_secret, store::Store};
+
+pub(crate) const SETTING: &str = "blobs";
+
+pub(crate) fn new_mark(installation: &str) -> String {
+    format!("{installation} {:.12}\n", new_secret())
+}
+
+/// The place's mark, unless it is another installation's.
+pub(crate) async fn mark_at(
+    backend: &dyn Backend,
+    location: &BlobLocation,
+    installation: &str,
+) -> anyhow::Result<Option<String>> {
+    let mark = backend.marker().await.with_context(|| format!("cannot read {location}"))?;
+    if mark.as_ref().is_some_and(|mark| mark.split(' ').next() != Some(installation)) {
+        bail!("{location} holds the blobs of another installation; give this one a place of its own");
+    }
+    Ok(mark)
+}
+
+/// Marks the place, for a new store, and otherwise checks that it is the store's.
+pub(crate) async fn claim(
+    backend: &dyn Backend,
+    location: &BlobLocation,
+    store: &Store,
+    installation: &str,
+) -> anyhow::Result<()> {
+    let expected = store.setting(SETTING).await?;
+    let found = mark_at(backend, location, installation).await?;
+    match expected {
+        Some(expected) if found.as_ref() == Some(&expected) => Ok(()),
+        Some(_) => bail!(
+            "{location} is not where this store's blobs are. Set `blobs` in config.toml as it is for the other \
+             schedulers or was before, and move blobs only with `runyard server migrate`"
+        ),
+        None => {
+            // The same for two schedulers that start at once.
+            let mark = format!("{installation} first\n");
+            backend.set_marker(&mark).await.with_context(|| format!("cannot write to {location}"))?;
+            store.setting_or(SETTING, &mark).await.map(drop)
+        }
+    }
+}

@@ -1,0 +1,35 @@
+//! Large manifests whose files are all known to be stored, so that using one again looks none of them up.
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    sync::Mutex,
+};
+
+use runyard_proto::lock;
+
+/// Each with the time until which it has been promised to stay.
+#[derive(Default)]
+pub(super) struct WholeManifests(Mutex<HashMap<String, i64>>);
+
+impl WholeManifests {
+    /// The caller has found the manifest and its files, and still pins them.
+    pub fn add(&self, hash: &str) {
+        lock(&self.0).entry(hash.into()).or_default();
+    }
+
+    /// Returns whether it is whole.
+    pub fn promise(&self, hash: &str, until: i64) -> bool {
+        lock(&self.0).get_mut(hash).map(|promised| *promised = until.max(*promised)).is_some()
+    }
+
+    /// Before a collection: adds the promised ones to those that it will spare, and forgets the rest.
+    pub fn reconcile(&self, spared: &mut BTreeSet<String>, now: i64) {
+        let mut whole = lock(&self.0);
+        whole.retain(|hash, promised| *promised > now || spared.contains(hash));
+        spared.extend(whole.keys().cloned());
+    }
+
+    pub fn forget_all(&self) {
+        lock(&self.0).clear();
+    }
+}

@@ -1,0 +1,77 @@
+//! Sending events to webhooks. One that is not answered with a 2xx is sent again, ever more rarely, for a day.
+
+use std::{sync::Arc, time::Duration};
+
+use anyhow::{Context, ensure};
+use futures::future::try_join_all;
+use ring::hmac;
+use runyard_proto::unix_millis;
+use serde::{Deserialize, Serialize};
+
+use crate::{Shared, error::unavailable, store::Delivery, vault};
+
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
+const LONGEST_SLEEP: Duration = Duration::from_secs(60);
+const HOUR_MILLIS: i64 = 3600 * 1000;
+
+/// Kept sealed.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Address {
+    pub url: String,
+    pub signing_key: String,
+}
+
+pub(crate) fn place(workspace: &str, name: &str) -> String {
+    format!("webhook {name} of {workspace}")
+}
+
+pub(crate) async fn keep_delivering(shared: Arc<Shared>) {
+    loop {
+        let sleep = match deliver_due(&shared).await {
+            Ok(None) => Duration::MAX,
+            Ok(Some(next)) => Duration::from_millis((next - unix_millis()).max(0) as u64).min(LONGEST_SLEEP),
+            Err(error) => {
+                unavailable(&error);
+                Duration::from_secs(5)
+            }
+        };
+        let _ = tokio::time::timeout(sleep, shared.event_happened.notified()).await;
+    }
+}
+
+/// Returns when the next is due.
+async fn deliver_due(shared: &Shared) -> anyhow::Result<Option<i64>> {
+    let deliver = async |delivery: Delivery| {
+        let error = send(shared, &delivery).await.err().map(|error| format!("{error:#}"));
+        let (now, webhook) = (unix_millis(), &delivery.webhook);
+        let age = now - delivery.created_at;
+        let is_given_up = age > 24 * HOUR_MILLIS;
+        error.iter().for_each(|error| tracing::warn!(webhook, error, is_given_up, "an event could not be delivered"));
+        let again = error.filter(|_| !is_given_up).map(|error| (now + age.clamp(1000, HOUR_MILLIS), error));
+        shared.store.settle_delivery(&delivery, again).await
+    };
+    try_join_all(shared.store.due_deliveries().await?.into_iter().map(deliver)).await?;
+    shared.store.next_delivery_time().await
+}
+
+/// No error holds the URL.
+pub(crate) async fn send(shared: &Shared, delivery: &Delivery) -> anyhow::Result<()> {
+    let Delivery { workspace, webhook, body, .. } = delivery;
+    let (_, sealed) = shared.store.webhooks(workspace, Some(webhook)).await?.pop().context("it has been deleted")?;
+    let Address { url, signing_key } =
+        serde_json::from_slice(&vault::open(&shared.home, &place(workspace, webhook), &sealed)?)?;
+    let _ = Arc::unwrap_or_clone(runyard_client::tls::provider()).install_default();
+    let client =
+        reqwest::Client::builder().redirect(reqwest::redirect::Policy::none()).timeout(REQUEST_TIMEOUT).build()?;
+    let mut request = client.post(url).header("content-type", "application/json").header("user-agent", "runyard");
+    if !signing_key.is_empty() {
+        let tag = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, signing_key.as_bytes()), body.as_bytes());
+        let digits: String = tag.as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
+        request = request.header("runyard-signature", format!("sha256={digits}"));
+    }
+    let sent = request.body(body.clone()).send().await;
+    let status =
+        sent.map_err(|error| anyhow::anyhow!("{}", anyhow::Error::new(error.without_url()).root_cause()))?.status();
+    ensure!(status.is_success(), "it answered {status}");
+    Ok(())
+}

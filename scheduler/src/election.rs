@@ -1,0 +1,194 @@
+//! Winning the lease, and keeping it.
+//!
+//! No clocks are compared. A standby takes a lease that it has watched stand still, and every write checks the
+//! epoch, so a wrong guess costs a reconnection and nothing else.
+
+use std::{sync::Arc, time::Duration};
+
+use anyhow::{Context, ensure};
+use runyard_proto::refusal::refuse;
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep, timeout},
+};
+use tonic::{Code, Status};
+
+use crate::{
+    Site, api,
+    blobs::owner,
+    error::storage_failure,
+    net::Listener,
+    provider::LocalProvider,
+    store::{Deposed, Lease, Store},
+    term::Term,
+};
+
+pub(crate) const RENEW_EVERY: Duration = Duration::from_secs(1);
+const LEASE: Duration = Duration::from_secs(7);
+const LOOK_EVERY: Duration = Duration::from_millis(250);
+const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(1);
+/// Far more often than a scheduler is forgotten.
+const ANNOUNCE_EVERY: Duration = Duration::from_secs(3600);
+
+/// Why this process must never lead, and so exits.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct Unfit(&'static str);
+
+pub(crate) struct Candidate {
+    site: Arc<Site>,
+    /// The answer to every call while it does not lead. `None` until it has first looked at the lease.
+    refusal: watch::Sender<Option<Status>>,
+    last_epoch: Option<i64>,
+    /// The lease as last seen, and since when it has been so.
+    watched: Option<(Lease, Instant)>,
+    announced: Instant,
+}
+
+impl Candidate {
+    pub fn new(site: Arc<Site>) -> Self {
+        Self { site, refusal: watch::Sender::new(None), last_epoch: None, watched: None, announced: Instant::now() }
+    }
+
+    /// `None` if the process is to exit. A passing failure is an error only at the very first try.
+    pub async fn win(&mut self, listener: &mut Listener) -> anyhow::Result<Option<Term>> {
+        let (site, refusal) = (self.site.clone(), self.refusal.subscribe());
+        if site.exit.is_cancelled() {
+            return Ok(None);
+        }
+        if refusal.borrow().is_none()
+            && let Some(term) = self.try_to_lead(&Store::connect(&site.location)?).await?
+        {
+            return Ok(Some(term));
+        }
+        let over = site.exit.child_token();
+        if let Err(error) = LocalProvider::keep_agents_running(&site, over.clone()).await {
+            tracing::warn!(%error, "cannot look after this machine's nodes");
+        }
+        let campaign = async {
+            let _ends_standing_by = over.clone().drop_guard();
+            site.exit.run_until_cancelled(self.campaign()).await
+        };
+        let (won, served) = tokio::join!(campaign, api::stand_by(site.clone(), refusal, listener, over.clone()));
+        served.and(won.transpose())
+    }
+
+    pub fn note_end(&mut self, failure: Option<Status>) {
+        failure.into_iter().for_each(|failure| self.refuse_with(failure));
+    }
+
+    async fn campaign(&mut self) -> anyhow::Result<Term> {
+        loop {
+            sleep(PAUSE_AFTER_FAILURE).await;
+            // New connections each time, since those of the last try may hang.
+            let watch = async {
+                let store = Store::connect(&self.site.location)?;
+                loop {
+                    if let Some(term) = self.try_to_lead(&store).await? {
+                        return anyhow::Ok(term);
+                    }
+                    sleep(LOOK_EVERY).await;
+                }
+            };
+            match watch.await {
+                Ok(term) => return Ok(term),
+                Err(error) if error.is::<Unfit>() => return Err(error),
+                Err(error) => {
+                    // The leader could not renew either, and gets its full time once the store is back.
+                    self.watched = None;
+                    self.refuse_with(storage_failure(&error));
+                }
+            }
+        }
+    }
+
+    async fn try_to_lead(&mut self, store: &Store) -> anyhow::Result<Option<Term>> {
+        self.site.reserve.tend();
+        let Some(store) = timeout(LEASE, self.try_to_take(store)).await.context("the store does not answer")?? else {
+            return Ok(None);
+        };
+        self.last_epoch = Some(store.epoch());
+        Term::begin(self.site.clone(), store).await.map(Some)
+    }
+
+    async fn try_to_take(&mut self, store: &Store) -> anyhow::Result<Option<Store>> {
+        let site = self.site.clone();
+        store.check_reachable(&site.location).await?;
+        // Whoever changes what is checked here changes the lease afterwards, so that is read first.
+        let lease = store.lease().await?;
+        ensure!(store.has_this_format().await?, Unfit("a newer Runyard has upgraded the store; upgrade this one too"));
+        let has_blobs = store.setting(owner::SETTING).await? == site.blob_mark;
+        ensure!(has_blobs, Unfit("the blobs have been moved; set `blobs` in config.toml to their new place"));
+        let has_live_leader = self.watched.as_ref().is_some_and(|(seen, _)| *seen != lease && !lease.holder.is_empty());
+        ensure!(
+            !(has_live_leader && site.config.blobs.is_none()),
+            Unfit("a standby must share the leader's blobs; move them with `runyard server migrate --blobs URL`")
+        );
+        // Otherwise two copies of one home, with one id, would depose each other for ever.
+        let may_be_own = self.refusal.borrow().is_none() || self.last_epoch == Some(lease.epoch);
+        let since = self.watched.take().filter(|(seen, _)| *seen == lease).map_or(Instant::now(), |(_, since)| since);
+        let is_free = lease.holder.is_empty() || (lease.holder == site.own.id && may_be_own) || since.elapsed() > LEASE;
+        if (is_free || !site.location.is_postgres())
+            && let Some(store) = store.take_lease(&lease, &site.own.id).await?
+        {
+            return Ok(Some(store));
+        }
+        site.read_peers(store).await?;
+        announce_if_due(&site, store, &mut self.announced).await?;
+        let hint = "name every scheduler in RUNYARD_SERVER, with commas between";
+        self.refuse_with(refuse(Code::Unavailable, format!("this scheduler stands by for {}", lease.holder), hint));
+        self.watched = Some((lease, since));
+        Ok(None)
+    }
+
+    fn refuse_with(&self, refusal: Status) {
+        let why = refusal.message().to_owned();
+        if self.refusal.send_replace(Some(refusal)).is_none_or(|before| before.message() != why) {
+            tracing::warn!(why, "not leading");
+        }
+        self.site.publish_standing(Some(why));
+    }
+}
+
+/// Returns why it no longer leads.
+pub(crate) async fn keep_lease(site: &Site, store: &Store) -> anyhow::Error {
+    if !site.location.is_postgres() {
+        return std::future::pending().await;
+    }
+    let renew = async {
+        loop {
+            sleep(RENEW_EVERY).await;
+            let (mut failure, deadline) = (anyhow::anyhow!("the store does not answer"), Instant::now() + LEASE);
+            loop {
+                match tokio::time::timeout_at(deadline, store.renew_lease()).await {
+                    Ok(Ok(())) => break,
+                    Ok(Err(error)) if error.is::<Deposed>() => return error,
+                    Ok(Err(error)) => failure = error,
+                    Err(_) => return failure,
+                }
+                sleep(LOOK_EVERY).await;
+            }
+        }
+    };
+    let watch_peers = async {
+        let mut announced = Instant::now();
+        loop {
+            // A store that fails here fails the renewal too.
+            let _ = site.read_peers(store).await;
+            let _ = announce_if_due(site, store, &mut announced).await;
+            sleep(RENEW_EVERY).await;
+        }
+    };
+    tokio::select! {
+        error = renew => error,
+        error = watch_peers => error,
+    }
+}
+
+async fn announce_if_due(site: &Site, store: &Store, last: &mut Instant) -> anyhow::Result<()> {
+    if last.elapsed() > ANNOUNCE_EVERY || !site.peers.borrow().iter().any(|peer| peer.id == site.own.id) {
+        store.announce(&site.own).await?;
+        *last = Instant::now();
+    }
+    Ok(())
+}

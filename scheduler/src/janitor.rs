@@ -1,0 +1,57 @@
+//! Removing what is no longer wanted: deleted runs, runs past their retention, and blobs that nothing refers to.
+
+use std::{sync::Arc, time::Duration};
+
+use runyard_proto::{CollectGarbageResponse, unix_millis};
+use tokio::{
+    sync::{Mutex, Notify},
+    time::{Instant, sleep, timeout},
+};
+
+use crate::{Shared, blobs::Thoroughness, error::unavailable};
+
+const HOUR: Duration = Duration::from_secs(3600);
+/// Soon enough for a personal scheduler, which may not live for a day.
+const FIRST_SWEEP: Duration = Duration::from_secs(600);
+const SWEEP_EVERY: Duration = Duration::from_secs(24 * 3600);
+
+#[derive(Default)]
+pub(crate) struct Janitor {
+    turn: Mutex<()>,
+    pub run_deleted: Notify,
+}
+
+pub(crate) async fn keep_tidy(shared: Arc<Shared>) {
+    let interval = shared.config.retention().map_or(HOUR, |kept| (kept / 2).clamp(Duration::from_secs(1), HOUR));
+    let mut next_sweep = Instant::now() + FIRST_SWEEP;
+    loop {
+        let began = Instant::now();
+        let thoroughness = if began < next_sweep { Thoroughness::Indexed } else { Thoroughness::Everything };
+        if thoroughness == Thoroughness::Everything {
+            next_sweep = began + SWEEP_EVERY;
+        }
+        if let Err(error) = tidy(&shared, thoroughness).await {
+            unavailable(&error.context("cannot collect garbage"));
+        }
+        // A collection reads every reference, so a script that deletes many runs gets few of them.
+        sleep(HOUR.min(began.elapsed() * 10)).await;
+        let pause = interval.min(next_sweep.saturating_duration_since(Instant::now()));
+        let _ = timeout(pause, shared.janitor.run_deleted.notified()).await;
+    }
+}
+
+pub(crate) async fn tidy(shared: &Shared, thoroughness: Thoroughness) -> anyhow::Result<CollectGarbageResponse> {
+    let _turn = shared.janitor.turn.lock().await;
+    shared.reserve.tend();
+    if let Some(kept) = shared.config.retention() {
+        shared.store.delete_runs_ended_before(unix_millis().saturating_sub(kept.as_millis() as i64)).await?;
+    }
+    let runs = shared.store.purge_deleted_runs().await?;
+    if runs == 0 && thoroughness == Thoroughness::Indexed {
+        return Ok(CollectGarbageResponse::default());
+    }
+    let (blobs, bytes) = shared.blobs.collect(thoroughness).await?;
+    tracing::info!(runs, blobs, bytes, "collected garbage");
+    shared.metrics.collected_bytes.inc_by(bytes);
+    Ok(CollectGarbageResponse { runs, blobs, bytes })
+}

@@ -1,0 +1,68 @@
+//! Disk space held back beside a SQLite store, so that runs can be cancelled and deleted when the disk is full.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    sync::Mutex,
+};
+
+use runyard_proto::lock;
+use rustix::fs::{FallocateFlags, fallocate, statvfs};
+use tonic::Status;
+
+use crate::error::disk_full;
+
+const LARGEST_RESERVE: u64 = 32 << 20;
+/// An agent's write of up to this much may use half of the reserve, so that runs can end.
+const SMALL_WRITE: usize = 64 << 10;
+
+pub(crate) struct Reserve {
+    home: PathBuf,
+    size: u64,
+    is_held: Mutex<bool>,
+}
+
+/// As much as is wanted, if that cannot be told.
+pub(crate) fn free_bytes(folder: &Path) -> u64 {
+    statvfs(folder).map_or(u64::MAX, |disk| disk.f_bavail.saturating_mul(disk.f_frsize))
+}
+
+impl Reserve {
+    pub fn new(home: &Path, is_needed: bool) -> Self {
+        let disk = statvfs(home).map_or(0, |disk| disk.f_blocks.saturating_mul(disk.f_frsize));
+        let size = if is_needed { LARGEST_RESERVE.min(disk / 8) } else { 0 };
+        let reserve = Self { home: home.into(), size, is_held: Mutex::new(home.join("reserve").exists()) };
+        reserve.tend();
+        reserve
+    }
+
+    /// Gives the space up if the disk is full, and takes it back once there is room. Returns whether there is.
+    pub fn tend(&self) -> bool {
+        if self.size == 0 {
+            return true;
+        }
+        let (mut is_held, path, free) = (lock(&self.is_held), self.home.join("reserve"), free_bytes(&self.home));
+        if *is_held && free < self.size / 4 {
+            tracing::error!(home = %self.home.display(), "the disk is full, so new runs and results must wait");
+            let _ = fs::remove_file(path);
+            *is_held = false;
+        } else if !*is_held && free >= self.size * 2 {
+            // A file system that cannot set space aside goes without.
+            let _ = fs::File::create(path).map(|file| fallocate(file, FallocateFlags::empty(), 0, self.size));
+            *is_held = true;
+        }
+        *is_held
+    }
+
+    /// For new work.
+    pub fn require_room(&self) -> Result<(), Status> {
+        if self.tend() { Ok(()) } else { Err(disk_full()) }
+    }
+
+    /// For the results of work that is under way.
+    pub fn require_room_for(&self, bytes: usize) -> Result<(), Status> {
+        self.require_room().or_else(|full| {
+            if bytes <= SMALL_WRITE && free_bytes(&self.home) > self.size / 2 { Ok(()) } else { Err(full) }
+        })
+    }
+}

@@ -1,0 +1,45 @@
+//! Who did what. Entries are only ever added.
+
+use prost::Message;
+use runyard_proto::{AuditEntry, unix_millis};
+use sqlx::{AnyConnection, query_scalar};
+
+use super::{
+    Store, outside_sequence,
+    rows::{self, Cell},
+};
+
+/// Gives each its id and its time.
+pub(super) async fn add(connection: &mut AnyConnection, entries: &[AuditEntry]) -> sqlx::Result<()> {
+    let row = |(entry, id): (&AuditEntry, u64)| {
+        let entry = AuditEntry { id: id as i64, at: unix_millis(), ..entry.clone() };
+        let (workspace, user) = (entry.workspace.as_str(), entry.user.as_str());
+        vec![entry.id.into(), workspace.into(), user.into(), Cell::Bytes(Some(entry.encode_to_vec()))]
+    };
+    let rows: Vec<_> = entries.iter().zip(outside_sequence(entries.len())..).map(row).collect();
+    rows::execute(connection, "INSERT INTO audit (id, workspace, user_name, spec) VALUES ?", &rows).await
+}
+
+impl Store {
+    pub async fn add_audit_entry(&self, entry: AuditEntry) -> anyhow::Result<()> {
+        let mut transaction = self.begin().await?;
+        add(&mut transaction, &[entry]).await?;
+        Ok(transaction.commit().await?)
+    }
+
+    /// Of either workspace, newest first. An empty `user` is anyone.
+    pub async fn audit_entries(
+        &self,
+        workspaces: [&str; 2],
+        user: &str,
+        before: i64,
+        limit: u32,
+    ) -> anyhow::Result<Vec<AuditEntry>> {
+        let sql = "SELECT spec FROM audit WHERE workspace IN ($1, $2) AND ($3 = '' OR user_name = $3) AND id < $4
+                   ORDER BY id DESC LIMIT $5";
+        let query =
+            query_scalar(sql).bind(workspaces[0]).bind(workspaces[1]).bind(user).bind(before).bind(i64::from(limit));
+        let rows: Vec<Vec<u8>> = query.fetch_all(&self.readers).await?;
+        rows.iter().map(|spec| Ok(AuditEntry::decode(&spec[..])?)).collect()
+    }
+}

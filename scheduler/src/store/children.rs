@@ -1,0 +1,100 @@
+//! What parents keep: their children's results, mini-batches, and the steps that later ones can reuse.
+
+use runyard_control::{batches::Batch, reuse::Fingerprint};
+use runyard_planner::RunId;
+use runyard_proto::{AttemptId, RunStatus};
+use serde::{Deserialize, Serialize};
+use sqlx::{AssertSqlSafe, query, query_scalar};
+
+use super::Store;
+
+/// Of an attempt's results.
+#[derive(Clone, Copy)]
+pub(crate) enum Copied<'a> {
+    /// An empty name is the artifacts. A `uri_file` has its output's name, and so is renamed with it.
+    Output {
+        from: &'a str,
+        to: &'a str,
+        is_file: bool,
+    },
+    Metrics,
+    /// With the metrics, and every file, label and log.
+    Everything,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct PastStep {
+    pub run: RunId,
+    pub name: String,
+    pub status: RunStatus,
+    pub fingerprint: Fingerprint,
+    /// Why its results cannot stand for another's, although it completed.
+    pub flaw: Option<String>,
+}
+
+impl Store {
+    /// Only rows are copied, since blobs are shared. It can be repeated.
+    pub async fn copy_results(&self, from: AttemptId, to: RunId, what: Copied<'_>) -> anyhow::Result<()> {
+        let statement = |table: &str, columns: &str, values: &str, condition: &str| {
+            let sql = format!(
+                "INSERT INTO {table} (run, attempt, {columns}) SELECT $1, 1, {values} FROM {table}
+                 WHERE run = $2 AND attempt = $3 {condition} ON CONFLICT DO NOTHING"
+            );
+            query(AssertSqlSafe(sql)).bind(to.0 as i64).bind(from.run as i64).bind(i64::from(from.number))
+        };
+        const FILE: &str = "output, path, sequence, size, hash, executable";
+        let tables = [
+            ("metrics", "system, name, sequence, step, value_bits, logged_at", "AND system = 0"),
+            ("latest_metrics", "name, step, logged_at, value_bits", ""),
+            ("files", FILE, ""),
+            ("labels", "kind, name, sequence, value", "AND kind <> 'registered'"),
+            ("log_segments", "rank, stream, end_offset, start_offset, data, blob_hash", ""),
+        ];
+        let tables = match what {
+            Copied::Output { from, to, is_file } => {
+                let path = if is_file { "CASE path WHEN $5 THEN $4 ELSE path END" } else { "path" };
+                let copy =
+                    statement("files", FILE, &FILE.replace("output, path", &format!("$4, {path}")), "AND output = $5");
+                return self.write(copy.bind(to).bind(from)).await.map(drop);
+            }
+            Copied::Metrics => &tables[..2],
+            Copied::Everything => &tables,
+        };
+        for (table, columns, condition) in tables {
+            self.write(statement(table, columns, columns, condition)).await?;
+        }
+        Ok(())
+    }
+
+    pub async fn mini_batches(&self, run: RunId) -> anyhow::Result<Vec<Batch>> {
+        let sql = "SELECT state FROM mini_batches WHERE run = $1 ORDER BY number";
+        let rows: Vec<String> = query_scalar(sql).bind(run.0 as i64).fetch_all(&self.readers).await?;
+        rows.iter().map(|state| Ok(serde_json::from_str(state)?)).collect()
+    }
+
+    /// In order, and all or none.
+    pub async fn put_mini_batches(&self, run: RunId, batches: &[Batch]) -> anyhow::Result<()> {
+        let mut transaction = self.begin().await?;
+        for batch in batches {
+            let sql = "INSERT INTO mini_batches (run, number, state) VALUES ($1, $2, $3) ON CONFLICT (run, number) DO UPDATE SET state = $3";
+            query(sql)
+                .bind(run.0 as i64)
+                .bind(batch.number as i64)
+                .bind(serde_json::to_string(batch)?)
+                .execute(&mut *transaction)
+                .await?;
+        }
+        Ok(transaction.commit().await?)
+    }
+
+    pub async fn past_step(&self, workspace: &str, hash: &str) -> anyhow::Result<Option<PastStep>> {
+        let sql = "SELECT step FROM past_steps WHERE workspace = $1 AND hash = $2";
+        let step: Option<String> = query_scalar(sql).bind(workspace).bind(hash).fetch_optional(&self.readers).await?;
+        Ok(step.map(|step| serde_json::from_str(&step)).transpose()?)
+    }
+
+    pub async fn put_past_step(&self, workspace: &str, hash: &str, step: &PastStep) -> anyhow::Result<()> {
+        let sql = "INSERT INTO past_steps (workspace, hash, step) VALUES ($1, $2, $3) ON CONFLICT (workspace, hash) DO UPDATE SET step = $3";
+        self.write(query(sql).bind(workspace).bind(hash).bind(serde_json::to_string(step)?)).await.map(drop)
+    }
+}

@@ -1,0 +1,53 @@
+//! What is known of environments, for every workspace and node alike.
+
+use prost::Message;
+use sqlx::{query, query_scalar};
+
+use super::Store;
+
+#[derive(Clone, Copy)]
+pub(crate) enum Fact {
+    /// By workspace and recipe: which resolving of it jobs get.
+    Generation,
+    /// By an agent's key: a BuiltEnvironment.
+    Built,
+    /// By its own hash, since many runs share one: a UsedEnvironment.
+    Used,
+    /// By compute and recipe: a run has found it ready there.
+    Prepared,
+}
+
+impl Fact {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Generation => "generation",
+            Self::Built => "built",
+            Self::Used => "used",
+            Self::Prepared => "prepared",
+        }
+    }
+}
+
+impl Store {
+    pub async fn fact<T: Message + Default>(&self, kind: Fact, hash: &str) -> anyhow::Result<Option<T>> {
+        let sql = "SELECT value FROM environment_facts WHERE kind = $1 AND hash = $2";
+        let value: Option<Vec<u8>> =
+            query_scalar(sql).bind(kind.name()).bind(hash).fetch_optional(&self.readers).await?;
+        Ok(value.map(|value| T::decode(value.as_slice())).transpose()?)
+    }
+
+    /// Writes nothing if it is known.
+    pub async fn put_fact<T: Message + Default + PartialEq>(
+        &self,
+        kind: Fact,
+        hash: &str,
+        value: &T,
+    ) -> anyhow::Result<()> {
+        if self.fact(kind, hash).await?.as_ref() != Some(value) {
+            let sql = "INSERT INTO environment_facts (kind, hash, value) VALUES ($1, $2, $3)
+                       ON CONFLICT (kind, hash) DO UPDATE SET value = $3";
+            self.write(query(sql).bind(kind.name()).bind(hash).bind(value.encode_to_vec())).await?;
+        }
+        Ok(())
+    }
+}

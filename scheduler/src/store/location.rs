@@ -1,0 +1,102 @@
+//! Where a store is, and how connections to it are set up.
+
+use std::{
+    fmt, fs,
+    os::unix::fs::OpenOptionsExt,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use anyhow::{Context, bail};
+use sqlx::{AnyConnection, AnyPool, Connection, any::AnyPoolOptions, raw_sql};
+use url::Url;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// What is acknowledged must survive a power cut.
+const SQLITE_SETTINGS: &str = "PRAGMA busy_timeout = 30000; PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;
+                               PRAGMA journal_size_limit = 8388608";
+/// The timeout is shorter than the lease, so that a leader which is paused inside a transaction blocks nobody.
+const POSTGRES_SETTINGS: &str = "SET idle_in_transaction_session_timeout = '5s';
+    SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'";
+
+#[derive(Clone, PartialEq)]
+pub(crate) enum StoreLocation {
+    Sqlite(PathBuf),
+    Postgres(Url),
+}
+
+impl StoreLocation {
+    pub fn in_home(home: &Path) -> Self {
+        Self::Sqlite(home.join("runyard.db"))
+    }
+
+    pub fn parse(text: &str) -> anyhow::Result<Self> {
+        match Url::parse(text.trim()) {
+            Ok(url) if matches!(url.scheme(), "postgres" | "postgresql") => Ok(Self::Postgres(url)),
+            _ => bail!(
+                "the store must be a URL such as postgres://user:password@host/database, \
+                 with any `/`, `#` or `?` in the password percent-encoded"
+            ),
+        }
+    }
+
+    pub fn is_postgres(&self) -> bool {
+        matches!(self, Self::Postgres(_))
+    }
+
+    pub(super) fn create(&self) -> anyhow::Result<()> {
+        let Self::Sqlite(path) = self else { return Ok(()) };
+        // It holds jobs' variables. SQLite gives its side files the same mode.
+        let created = fs::File::options().append(true).create(true).mode(0o600).open(path);
+        created.map(drop).with_context(|| format!("cannot create {self}"))
+    }
+
+    /// One connection that leaves no trace, or `None` if there is no file. A pool would hide why it cannot connect.
+    pub(super) async fn connect_to_look(&self) -> anyhow::Result<Option<AnyConnection>> {
+        let url = match self {
+            Self::Sqlite(path) if !path.exists() => return Ok(None),
+            Self::Sqlite(path) if path.with_extension("db-wal").exists() => self.url()? + "?mode=ro",
+            // Nobody has it open, and a reader would otherwise leave side files.
+            Self::Sqlite(_) => self.url()? + "?mode=ro&immutable=1",
+            Self::Postgres(_) => self.url()?,
+        };
+        let connected = tokio::time::timeout(CONNECT_TIMEOUT, AnyConnection::connect(&url)).await;
+        let cause = match connected {
+            Ok(Ok(connection)) => return Ok(Some(connection)),
+            Ok(Err(sqlx::Error::Database(error))) => error.message().into(),
+            Ok(Err(error)) => anyhow::Error::from(error).root_cause().to_string(),
+            Err(_) => "it does not answer".into(),
+        };
+        bail!("cannot open {self}: {cause}")
+    }
+
+    pub(super) fn pool(&self, size: u32) -> anyhow::Result<AnyPool> {
+        let is_postgres = self.is_postgres();
+        let settings = if is_postgres { POSTGRES_SETTINGS } else { SQLITE_SETTINGS };
+        let options = AnyPoolOptions::new().max_connections(size).test_before_acquire(is_postgres).after_connect(
+            move |connection, _| Box::pin(async move { raw_sql(settings).execute(connection).await.map(drop) }),
+        );
+        Ok(options.connect_lazy(&self.url()?)?)
+    }
+
+    fn url(&self) -> anyhow::Result<String> {
+        sqlx::any::install_default_drivers();
+        match self {
+            Self::Postgres(url) => Ok(url.to_string()),
+            Self::Sqlite(path) => {
+                let url = Url::from_file_path(path).ok().with_context(|| format!("{self} is not an absolute path"))?;
+                Ok(format!("sqlite://{}", url.path()))
+            }
+        }
+    }
+}
+
+impl fmt::Display for StoreLocation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Sqlite(path) => path.display().fmt(f),
+            Self::Postgres(url) => f.write_str(&crate::config::shown_url(url)),
+        }
+    }
+}

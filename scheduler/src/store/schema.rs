@@ -1,0 +1,110 @@
+//! Numbered migrations, written once for both databases.
+
+use anyhow::{Context, ensure};
+use prost::Message;
+use runyard_planner::Run;
+use runyard_proto::JobSpec;
+use sqlx::{
+    AssertSqlSafe, Connection, SqlSafeStr,
+    migrate::{Migration, MigrationType, Migrator},
+    query, query_scalar,
+};
+
+use super::{Store, StoreLocation, rows, search};
+
+/// In order. One that has been released is never edited, and neither is [`FOR_POSTGRES`].
+const MIGRATIONS: &[(&str, &str)] = &[
+    ("initial", include_str!("../../migrations/0001_initial.sql")),
+    ("workspaces", include_str!("../../migrations/0002_workspaces.sql")),
+    ("children", include_str!("../../migrations/0003_children.sql")),
+    ("team", include_str!("../../migrations/0004_team.sql")),
+    ("fair_share", include_str!("../../migrations/0005_fair_share.sql")),
+    ("search", include_str!("../../migrations/0006_search.sql")),
+    ("services", include_str!("../../migrations/0007_services.sql")),
+];
+pub(super) const VERSION: i64 = MIGRATIONS.len() as i64;
+
+pub(super) const SELECT_VERSION: &str = "SELECT COALESCE(MAX(version), 0) FROM _sqlx_migrations";
+
+/// The collation makes text sort by its bytes, as in SQLite.
+const FOR_POSTGRES: [(&str, &str); 4] =
+    [(" BLOB", " BYTEA"), (" INTEGER", " BIGINT"), (" TEXT", " TEXT COLLATE \"C\""), (" WITHOUT ROWID", "")];
+
+/// 0 if there is no schema yet. One that is newer than this program's is refused.
+pub(super) async fn version(location: &StoreLocation) -> anyhow::Result<i64> {
+    let Some(mut connection) = location.connect_to_look().await? else { return Ok(0) };
+    let find_table = match location {
+        StoreLocation::Sqlite(_) => "SELECT 1 FROM sqlite_master WHERE name = '_sqlx_migrations'",
+        StoreLocation::Postgres(_) => "SELECT 1 WHERE to_regclass('_sqlx_migrations') IS NOT NULL",
+    };
+    let read = async {
+        match query(find_table).fetch_optional(&mut connection).await? {
+            Some(_) => query_scalar(SELECT_VERSION).fetch_one(&mut connection).await,
+            None => Ok(0),
+        }
+    };
+    let version = read.await.with_context(|| format!("cannot read {location}"))?;
+    let _ = connection.close().await;
+    ensure!(
+        version <= VERSION,
+        "{location} was written by a newer Runyard (format {version}, and this one reads up to {VERSION}). \
+         It is untouched; upgrade to use it"
+    );
+    Ok(version)
+}
+
+pub(super) async fn upgrade(store: &Store) -> anyhow::Result<()> {
+    let migrations = MIGRATIONS.iter().zip(1..).map(|((name, sql), version)| {
+        let changes = if store.is_postgres { &FOR_POSTGRES[..] } else { &[] };
+        let sql = changes.iter().fold(sql.to_string(), |sql, (from, to)| sql.replace(from, to));
+        Migration::new(version, (*name).into(), MigrationType::Simple, AssertSqlSafe(sql).into_sql_str(), false)
+    });
+    Migrator::with_migrations(migrations.collect()).run(&store.writer).await?;
+    // A leader of the older version must write no more.
+    query("UPDATE lease SET epoch = epoch + 1, holder = ''").execute(&store.writer).await?;
+    Ok(())
+}
+
+/// What SQL cannot do of an upgrade. It goes on where it was cut off.
+pub(super) async fn fill_in_experiments(store: &Store) -> anyhow::Result<()> {
+    let sql = "SELECT workspace, hash, spec FROM runs JOIN jobs ON job = hash WHERE experiment IS NULL LIMIT 200";
+    while let jobs = sqlx::query_as::<_, (String, String, Vec<u8>)>(sql).fetch_all(&store.readers).await?
+        && !jobs.is_empty()
+    {
+        let mut transaction = store.writer.begin().await?;
+        for (workspace, hash, spec) in jobs {
+            let name = JobSpec::decode(spec.as_slice())?.experiment_name;
+            let id = super::tracked::ensure_experiment(&mut transaction, &workspace, &name).await?;
+            let sql = "UPDATE runs SET experiment = $1 WHERE job = $2 AND workspace = $3";
+            query(sql).bind(id).bind(hash).bind(workspace).execute(&mut *transaction).await?;
+        }
+        transaction.commit().await?;
+    }
+    Ok(())
+}
+
+/// The same for the columns that lists search.
+pub(super) async fn fill_in_search(store: &Store) -> anyhow::Result<()> {
+    let sql =
+        "SELECT owner, state, spec, (SELECT value FROM labels WHERE run = id AND kind = 'tag' AND labels.name = $1
+                                           ORDER BY attempt DESC LIMIT 1)
+               FROM runs JOIN jobs ON job = hash WHERE words IS NULL ORDER BY id LIMIT 1000";
+    let unfilled = || sqlx::query_as::<_, (String, String, Vec<u8>, Option<Vec<u8>>)>(sql);
+    while let runs = unfilled().bind(runyard_mlflow::NAME_TAG.as_bytes()).fetch_all(&store.readers).await?
+        && !runs.is_empty()
+    {
+        let mut filled = Vec::new();
+        for (owner, state, spec, renamed) in runs {
+            let (run, mut job) = (serde_json::from_str::<Run>(&state)?, JobSpec::decode(spec.as_slice())?);
+            job.display_name = renamed.and_then(|name| String::from_utf8(name).ok()).unwrap_or(job.display_name);
+            let texts = search::text_cells(run.name.as_str(), &owner, run.compute.as_str(), &job);
+            filled.push([(run.id.0 as i64).into()].into_iter().chain(search::state_cells(&run)).chain(texts).collect());
+        }
+        let sql = "UPDATE runs SET status = column2, last_attempt = column3, title = column4, words = column5
+                   FROM (VALUES ?) AS new WHERE id = column1 AND words IS NULL";
+        let mut transaction = store.writer.begin().await?;
+        rows::execute(&mut transaction, sql, &filled).await?;
+        transaction.commit().await?;
+    }
+    Ok(())
+}

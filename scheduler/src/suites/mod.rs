@@ -1,0 +1,149 @@
+//! One store suite and one blob suite, each test on every backend.
+
+mod blobs;
+mod logs;
+#[path = "../../../tests/support/services.rs"]
+mod services;
+mod store;
+
+use std::{io::Write, time::Duration};
+
+use runyard_planner::{Input, Planner, Policy, Request, RunId, Snapshot};
+use runyard_proto::{AttemptId, ComputeSpec, JobSpec};
+use tempfile::TempDir;
+
+use self::services::{Minio, Postgres};
+use crate::{
+    Config,
+    blobs::{BlobLocation, Blobs},
+    now,
+    store::{NewRun, Peer, Store, StoreLocation},
+};
+
+/// Makes a module of tests from each `async fn(Bed)`.
+macro_rules! on_every_backend {
+    ($($test:ident),* $(,)?) => {$(
+        mod $test {
+            #[tokio::test]
+            async fn sqlite_and_a_folder() {
+                super::$test($crate::suites::Bed::open(None).await).await;
+            }
+
+            #[cfg(feature = "e2e")]
+            #[tokio::test]
+            async fn postgres_and_s3() {
+                if let Some(services) = $crate::suites::start_services() {
+                    super::$test($crate::suites::Bed::open(Some(services)).await).await;
+                }
+            }
+        }
+    )*};
+}
+use on_every_backend;
+
+struct Bed {
+    location: StoreLocation,
+    blob_location: BlobLocation,
+    store: Store,
+    /// With no grace for uploads.
+    blobs: Blobs,
+    planner: Planner,
+    home: TempDir,
+    _services: Option<(Postgres, Minio)>,
+}
+
+#[cfg_attr(not(feature = "e2e"), allow(dead_code))]
+fn start_services() -> Option<(Postgres, Minio)> {
+    if ["postgres", "minio"].iter().all(|name| services::tool(name).exists()) {
+        return Some((Postgres::start(), Minio::start()));
+    }
+    assert!(std::env::var("CI").as_deref() != Ok("true"), "PostgreSQL or MinIO is missing; see scripts/setup");
+    let _ = writeln!(std::io::stderr(), "skipped: PostgreSQL or MinIO is missing");
+    None
+}
+
+impl Bed {
+    /// With the lease, a user, and the compute `pool`.
+    async fn open(services: Option<(Postgres, Minio)>) -> Self {
+        let home = tempfile::tempdir().unwrap();
+        let (location, blob_location) = match &services {
+            Some((postgres, minio)) => {
+                (StoreLocation::parse(&postgres.url()).unwrap(), BlobLocation::parse(&minio.url()).unwrap())
+            }
+            None => (StoreLocation::in_home(home.path()), BlobLocation::in_home(home.path())),
+        };
+        let store = Store::open(&location).await.unwrap().take_lease_at_once().await.unwrap();
+        let own = Peer { id: "own".into(), addresses: Vec::new(), user: "user".into(), token_hash: String::new() };
+        store.announce(&own).await.unwrap();
+        let mut planner = Planner::restore(now(), Config::default().planner_settings(), Snapshot::default());
+        planner.apply(now(), Input::PutCompute { name: "pool".into(), policy: Policy::ATTACHED }).unwrap();
+        let mut batch = store.batch();
+        batch.put_compute_spec(ComputeSpec { name: "pool".into(), ..ComputeSpec::default() });
+        batch.commit(&planner.decide(now())).await.unwrap();
+        let blobs = Blobs::new(blob_location.open(home.path()).unwrap(), store.clone(), Duration::ZERO);
+        Self { location, blob_location, store, blobs, planner, home, _services: services }
+    }
+
+    /// Its idempotency key is its name in capitals.
+    fn new_run(name: &str, job: JobSpec) -> NewRun {
+        let (workspace, owner, idempotency_key) = ("default".into(), "user".into(), Some(name.to_uppercase()));
+        NewRun {
+            workspace,
+            owner,
+            name: name.into(),
+            job,
+            idempotency_key,
+            warnings: vec!["it's \0 odd".into()],
+            parent: String::new(),
+            created_at: runyard_proto::unix_millis(),
+        }
+    }
+
+    async fn submit(&mut self, name: &str, job: JobSpec) -> RunId {
+        let (id, request) = (self.planner.next_run_id(), Request::WholeNode);
+        let submit = Input::Submit {
+            child_of: None,
+            name: name.into(),
+            compute: "pool".into(),
+            request,
+            needs: <_>::default(),
+            terms: <_>::default(),
+            uses: Vec::new(),
+            environment: None,
+            timeout_seconds: None,
+        };
+        self.planner.apply(now(), submit).unwrap();
+        let mut batch = self.store.batch();
+        batch.submissions.add(id, Self::new_run(name, job));
+        batch.commit(&self.planner.decide(now())).await.unwrap();
+        id
+    }
+
+    async fn attempt(&mut self, name: &str) -> AttemptId {
+        AttemptId::new(self.submit(name, JobSpec::default()).await.0, 1)
+    }
+
+    async fn apply(&mut self, input: Input) {
+        self.planner.apply(now(), input).unwrap();
+        self.store.batch().commit(&self.planner.decide(now())).await.unwrap();
+    }
+
+    async fn delete(&mut self, run: RunId) {
+        self.apply(Input::Cancel(run)).await;
+        self.store.delete_run(run).await.unwrap();
+        assert_eq!(self.store.purge_deleted_runs().await.unwrap(), 1);
+    }
+}
+
+fn numbered(records: impl IntoIterator<Item = runyard_proto::record::Record>) -> Vec<runyard_proto::Record> {
+    records
+        .into_iter()
+        .zip(0..)
+        .map(|(record, sequence)| runyard_proto::Record { sequence, record: Some(record) })
+        .collect()
+}
+
+fn file_record(path: &str, hash: &str) -> runyard_proto::record::Record {
+    let file = runyard_proto::File { path: path.into(), hash: hash.into(), size: 1 << 40, executable: true };
+    runyard_proto::record::Record::File(runyard_proto::FileRecord { output: String::new(), file: Some(file) })
+}

@@ -1,0 +1,210 @@
+//! One spell as the leader.
+//!
+//! A term builds all that it knows from the store, and ends if a commit fails, since memory is then ahead of the
+//! store. So recovery from a failure, a restart and a takeover are the same code.
+
+use std::{
+    collections::HashMap,
+    ops::Deref,
+    sync::{Arc, Mutex, OnceLock},
+    time::Duration,
+};
+
+use runyard_planner::{ComputeName, NodeName, RunId};
+use runyard_proto::AttemptId;
+use tokio::{sync::watch, time::timeout};
+use tokio_util::sync::CancellationToken;
+use tonic::Status;
+
+use crate::{
+    Site, api,
+    auth::{Gate, People, Tickets},
+    berths::Berths,
+    blobs::Blobs,
+    election,
+    engine::{Engine, EngineHandle},
+    error::unavailable,
+    fleet::Fleet,
+    janitor::{self, Janitor},
+    known_computes::KnownComputes,
+    logs::Logs,
+    net::Listener,
+    provider::{LocalProvider, Providers},
+    store::Store,
+    wakers::Wakers,
+};
+
+/// For each step of winding down, so that a store that is away cannot hold it up.
+const FAREWELL: Duration = Duration::from_secs(3);
+
+/// What every part of a leading scheduler can reach.
+pub(crate) struct Shared {
+    pub site: Arc<Site>,
+    pub store: Store,
+    pub blobs: Blobs,
+    pub logs: Logs,
+    pub engine: EngineHandle,
+    pub computes: KnownComputes,
+    pub fleet: Fleet,
+    pub berths: Berths,
+    pub endpoints: api::KeptEndpoints,
+    pub instances: api::KeptInstances,
+    pub pages: api::Pages,
+    pub gate: Gate,
+    pub people: People,
+    pub tickets: Tickets,
+    /// Webhooks may have something to hear.
+    pub event_happened: tokio::sync::Notify,
+    /// Secrets, and an attached compute's hosts, are read before they are written.
+    pub settings_turn: tokio::sync::Mutex<()>,
+    pub janitor: Janitor,
+    pub families: api::Families,
+    pub timetable: api::Timetable,
+    pub providers: Providers,
+    pub run_changed: Wakers<RunId>,
+    pub compute_changed: Wakers<ComputeName>,
+    /// Metrics, parameters, tags and files.
+    pub results_changed: Wakers<RunId>,
+    /// Of what lists show.
+    pub anything_changed: Wakers<()>,
+    /// Those that datastores name, for agents to look for.
+    pub folders: watch::Sender<Vec<String>>,
+    /// Who is building each environment, by the agents' key.
+    pub builders: Mutex<HashMap<String, (NodeName, AttemptId)>>,
+    /// MLflow's experiments and models are read before they are written.
+    pub tracking_turn: tokio::sync::Mutex<()>,
+    /// Ends the term.
+    pub shutdown: CancellationToken,
+    failure: OnceLock<Status>,
+}
+
+impl Deref for Shared {
+    type Target = Site;
+
+    fn deref(&self) -> &Site {
+        &self.site
+    }
+}
+
+impl Shared {
+    pub fn end_term(&self, why: Status) {
+        let _ = self.failure.set(why);
+        self.shutdown.cancel();
+    }
+
+    /// Never returns if the term ends in good order.
+    pub async fn failed(&self) -> Status {
+        self.shutdown.cancelled().await;
+        match self.failure.get() {
+            Some(failure) => failure.clone(),
+            None => std::future::pending().await,
+        }
+    }
+
+    /// The task ends with the term.
+    pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) -> tokio::task::JoinHandle<Option<()>> {
+        tokio::spawn(self.shutdown.clone().run_until_cancelled_owned(task))
+    }
+}
+
+pub(crate) struct Term(Arc<Shared>);
+
+impl Term {
+    /// Loads the state, and starts to act on it. `store` holds the lease.
+    pub async fn begin(site: Arc<Site>, store: Store) -> anyhow::Result<Self> {
+        let (engine, inbox) = EngineHandle::new();
+        let shutdown = site.exit.child_token();
+        let blobs = Blobs::new(site.backend.clone(), store.clone(), site.config.upload_grace());
+        let local = LocalProvider::new(&site, engine.clone(), shutdown.clone())?;
+        let term = Self(Arc::new(Shared {
+            logs: Logs::new(store.clone(), blobs.clone()),
+            providers: Providers::new(&site, local),
+            computes: KnownComputes::default(),
+            fleet: Fleet::default(),
+            berths: Berths::default(),
+            endpoints: api::KeptEndpoints::default(),
+            instances: api::KeptInstances::default(),
+            pages: api::Pages::default(),
+            gate: Gate::default(),
+            people: People::load(&store).await?,
+            event_happened: tokio::sync::Notify::new(),
+            settings_turn: tokio::sync::Mutex::default(),
+            janitor: Janitor::default(),
+            families: api::Families::default(),
+            timetable: api::Timetable::default(),
+            run_changed: Wakers::default(),
+            compute_changed: Wakers::default(),
+            results_changed: Wakers::default(),
+            anything_changed: Wakers::default(),
+            tickets: Tickets::default(),
+            folders: watch::Sender::default(),
+            builders: Mutex::default(),
+            tracking_turn: tokio::sync::Mutex::default(),
+            failure: OnceLock::new(),
+            site,
+            store,
+            blobs,
+            engine,
+            shutdown,
+        }));
+        let shared = term.0.clone();
+        term.0.spawn(async move { shared.end_term(unavailable(&election::keep_lease(&shared, &shared.store).await)) });
+        let start = async {
+            Engine::start(term.0.clone(), inbox).await?;
+            api::refresh_folders(&term.0).await?;
+            api::refresh_computes(&term.0).await?;
+            api::keep_endpoints(&term.0).await?;
+            api::keep_instances(&term.0).await
+        };
+        term.0.shutdown.run_until_cancelled(start).await.transpose()?;
+        term.0.spawn(janitor::keep_tidy(term.0.clone()));
+        term.0.spawn(api::keep_schedules(term.0.clone()));
+        term.0.spawn(crate::courier::keep_delivering(term.0.clone()));
+        crate::provider::keep_in_step(&term.0);
+        Ok(term)
+    }
+
+    /// Returns the failure that ended the term, if one did.
+    pub async fn serve(self, listener: &mut Listener) -> Option<Status> {
+        let shared = &self.0;
+        tracing::info!(epoch = shared.store.epoch(), "leading");
+        shared.metrics.terms.inc();
+        shared.publish_standing(None);
+        if shared.personal {
+            shared.spawn(exit_after_quiet_spell(shared.clone()));
+        }
+        if let Err(error) = api::lead(shared.clone(), listener).await {
+            shared.end_term(Status::internal(format!("{error:#}")));
+        }
+        // Followers have seen these bytes. Agents have them too, but an agent may never return.
+        let _ = timeout(FAREWELL, shared.logs.close_all()).await;
+        if shared.exit.is_cancelled() && shared.location.is_postgres() {
+            let _ = timeout(FAREWELL, shared.store.give_up_lease()).await;
+        }
+        let _ = timeout(FAREWELL, shared.store.close()).await;
+        shared.failure.get().cloned()
+    }
+}
+
+impl Drop for Term {
+    fn drop(&mut self) {
+        self.0.shutdown.cancel();
+    }
+}
+
+async fn exit_after_quiet_spell(shared: Arc<Shared>) {
+    let spell = Duration::from_secs(shared.config.exit_after_quiet_seconds);
+    loop {
+        tokio::time::sleep(spell.saturating_sub(shared.gate.quiet_for())).await;
+        let is_unused = shared.engine.read(|planner| planner.node_count() + planner.live_run_count() == 0).await;
+        let is_awaited =
+            !shared.timetable.is_empty() || shared.endpoints.any_is_online() || shared.instances.any_is_scheduled();
+        match is_unused.map(|is_unused| is_unused && !is_awaited) {
+            Ok(true) if shared.gate.quiet_for() >= spell => break,
+            Ok(true) => {}
+            _ => shared.gate.note_activity(),
+        }
+    }
+    tracing::info!("exiting after a quiet spell");
+    shared.exit.cancel();
+}

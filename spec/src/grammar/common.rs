@@ -1,0 +1,123 @@
+//! What several kinds of job, step and component share.
+
+use super::shape::{Keys, Object, Shape, Shape::*};
+use crate::{diagnostic::Result, environment, job, names, ports, reader::Reader, reference, resources, yaml::Node};
+
+pub(super) const ENVIRONMENT: Shape = By(|reader, node| environment::read_for_job(reader, node).map(drop));
+pub(super) const CODE: Shape = By(|reader, node| job::read_code(reader, node).map(drop));
+pub(super) const COMPUTE: Shape = By(|reader, node| job::read_compute(reader, node).map(drop));
+pub(super) const RESOURCES: Shape = By(resources::check);
+pub(super) const VARIABLES: Shape = Map(&Text);
+pub(super) const TEXTS: Shape = List(&Text);
+pub(super) const PATH: Shape = By(check_path);
+pub(super) const INPUT: Shape = By(check_input);
+pub(super) const INPUTS: Shape = By(|reader, node| check_named(reader, node, names::pipeline_port, &INPUT));
+pub(super) const OUTPUTS: Shape = By(|reader, node| {
+    check_named(reader, node, names::pipeline_port, &By(|reader, node| ports::read_output(reader, node).map(drop)))
+});
+
+pub(super) const DESCRIBED: Keys = &[("description", Text), ("tags", Map(&Any)), ("properties", Map(&Any))];
+
+pub(super) const ANY_JOB: Keys = &[
+    ("name", Name(names::run)),
+    ("display_name", Text),
+    ("experiment_name", Text),
+    ("compute", COMPUTE),
+    ("identity", AzureOnly),
+    ("services", SERVICES),
+    ("outputs", OUTPUTS),
+];
+
+/// How a command is run, apart from what it is.
+pub(super) const RUN_SETTINGS: Keys = &[
+    ("environment", ENVIRONMENT),
+    ("environment_variables", VARIABLES),
+    ("resources", RESOURCES),
+    ("distribution", DISTRIBUTION),
+    ("queue_settings", QUEUE_SETTINGS),
+    ("retries", Count),
+    ("resume", Boolean),
+];
+
+pub(super) const COMMAND: Keys = &[("command*", Text), ("environment*", ENVIRONMENT), ("code", CODE)];
+
+pub(super) const QUEUE_SETTINGS: Shape = Is(Object::new(
+    "`queue_settings`",
+    &[&[
+        ("job_tier", Choice(&["spot", "basic", "standard", "premium", "null"])),
+        ("priority", Choice(&["low", "medium", "high"])),
+    ]],
+));
+
+const PER_INSTANCE: Keys = &[("process_count_per_instance", Count)];
+
+pub(crate) const DISTRIBUTION: Shape = Typed(&[
+    ("pytorch", Object::new("a PyTorch distribution", &[PER_INSTANCE])),
+    ("mpi", Object::new("an MPI distribution", &[PER_INSTANCE])),
+    (
+        "tensorflow",
+        Object::new("a TensorFlow distribution", &[&[("worker_count", Count), ("parameter_server_count", Count)]]),
+    ),
+    (
+        "ray",
+        Object::new(
+            "a Ray distribution",
+            &[
+                &[("port", PORT), ("address", Text), ("include_dashboard", Boolean), ("dashboard_port", PORT)],
+                &[("head_node_additional_args", Text), ("worker_node_additional_args", Text)],
+            ],
+        ),
+    ),
+]);
+
+pub(super) const PORT: Shape = Between(1, 65535);
+
+pub(crate) const SERVICES: Shape = Map(&Is(Object::new(
+    "a service",
+    &[
+        &[("port", PORT), ("nodes", Text), ("properties", Map(&Any)), ("log_dir", Text), ("ssh_public_keys", Text)],
+        &[("endpoint", Any), ("error_message", Any)],
+    ],
+)));
+
+/// A mapping whose keys follow `rule`.
+pub(super) fn check_named(reader: &mut Reader, node: &Node, rule: names::Rule, value: &Shape) -> Result<()> {
+    node.entries()?.iter().try_for_each(|entry| {
+        rule(&entry.key).map_err(|rule| entry.place.error(rule))?;
+        value.check(reader, &entry.node)
+    })
+}
+
+/// A pipeline's data input may leave its path to `--set`, or to whoever invokes its endpoint.
+fn check_input(reader: &mut Reader, node: &Node) -> Result<()> {
+    let keys = node.entries().unwrap_or_default().iter().map(|entry| entry.key.as_str());
+    if node.get("type").is_some() && keys.into_iter().all(|key| ["type", "mode", "description"].contains(&key)) {
+        reader.refuse_at_submit(
+            node.error("an input needs `path`").with_hint("add it, or give `--set inputs.NAME.path=…`"),
+        );
+        return Ok(());
+    }
+    ports::read_input(reader, node).map(drop)
+}
+
+fn check_path(reader: &mut Reader, node: &Node) -> Result<()> {
+    match reference::read_data(reader, node)? {
+        reference::Reference::Local(written) => reader.local_content(&node.place, written).map(drop),
+        _ => Ok(()),
+    }
+}
+
+/// Something that is written in place, kept in another file, or registered. Returns what `check` does, if it ran.
+pub(super) fn check_included<T>(
+    reader: &mut Reader,
+    node: &Node,
+    check: impl FnOnce(&mut Reader, &Node) -> Result<T>,
+) -> Result<Option<T>> {
+    if node.is_mapping() {
+        return check(reader, node).map(Some);
+    }
+    match reference::read(reader, node, "write it out, or name a file that holds it")? {
+        reference::Reference::Local(_) => reader.within_file(node, check).map(Some),
+        _ => Ok(None),
+    }
+}

@@ -1,0 +1,111 @@
+//! Components.
+
+use super::{
+    common::*,
+    parallel, pipeline,
+    shape::{Keys, Object, Shape, Shape::*, check_tagged, choose},
+    spark,
+};
+use crate::{diagnostic::Result, names, reader::Reader, reference, yaml::Node};
+
+/// A step's. Its name is not looked at, since it is discarded.
+pub(super) const INCLUDED: Shape = By(|reader, node| check_included(reader, node, check_unnamed).map(drop));
+
+const ANY_COMPONENT: Keys = &[
+    ("name", Text),
+    ("version", Text),
+    ("display_name", Text),
+    ("is_deterministic", Boolean),
+    ("inputs", By(|reader, node| check_named(reader, node, names::pipeline_port, &DECLARED_INPUT))),
+    ("outputs", By(|reader, node| check_named(reader, node, names::pipeline_port, &DECLARED_OUTPUT))),
+    ("additional_includes", List(&Any)),
+    ("auto_delete_setting", AzureOnly),
+    ("latest_version", Any),
+];
+
+const TYPES: &[(&str, Object)] = &[
+    ("command", Object::new("a command component", &[COMMAND, RUN_SETTINGS, ANY_COMPONENT, DESCRIBED]).lenient()),
+    (
+        "spark",
+        Object::new("a Spark component", &[spark::REQUIRED, spark::SETTINGS, ANY_COMPONENT, DESCRIBED]).lenient(),
+    ),
+    ("parallel", Object::new("a parallel component", &[parallel::SETTINGS, ANY_COMPONENT, DESCRIBED]).lenient()),
+    (
+        "pipeline",
+        Object::new("a pipeline component", &[&[("jobs*", Any)], ANY_COMPONENT, DESCRIBED])
+            .lenient()
+            .then(pipeline::check_steps),
+    ),
+];
+
+const PORT_TYPES: &[&str] = &[
+    "string",
+    "integer",
+    "number",
+    "boolean",
+    "uri_file",
+    "uri_folder",
+    "mltable",
+    "mlflow_model",
+    "custom_model",
+    "triton_model",
+    "path",
+];
+
+const ANY_PORT: Keys = &[
+    ("type*", Choice(PORT_TYPES)),
+    ("description", Text),
+    (
+        "mode",
+        Choice(&[
+            "ro_mount",
+            "rw_mount",
+            "mount",
+            "download",
+            "upload",
+            "direct",
+            "eval_mount",
+            "eval_download",
+            "link",
+        ]),
+    ),
+];
+
+const DECLARED_OUTPUT: Shape = Is(Object::new("a component's output", &[ANY_PORT]).lenient());
+
+const DECLARED_INPUT: Shape = Is(Object::new(
+    "a component's input",
+    &[ANY_PORT, &[("optional", Boolean), ("default", Any), ("min", Number), ("max", Number), ("enum", TEXTS)]],
+)
+.lenient()
+.then(check_default));
+
+fn check_default(reader: &mut Reader, input: &Node) -> Result<()> {
+    let (Some(declared), Some(default)) = (input.get("type"), input.get("default")) else { return Ok(()) };
+    match choose(declared, PORT_TYPES.iter().copied())? {
+        "integer" => default.whole_number::<i128>().map(drop).map_err(|_| default.mismatch("an integer")),
+        "number" => Number.check(reader, default),
+        "boolean" => Boolean.check(reader, default),
+        _ => Ok(()),
+    }
+}
+
+fn check_unnamed(reader: &mut Reader, node: &Node) -> Result<&'static str> {
+    // A prompt flow has no `type`, and none of a component's keys.
+    if node.get("type").is_none() && ["nodes", "flow"].iter().any(|key| node.get(key).is_some()) {
+        reader.unsupported(&node.place, "a prompt flow", "run it from a command component");
+        return Ok("parallel");
+    }
+    check_tagged(reader, node, "type", Some("command"), TYPES)
+}
+
+/// Returns its type.
+pub(crate) fn check_file(reader: &mut Reader, root: &Node) -> Result<&'static str> {
+    let type_name = check_unnamed(reader, root)?;
+    let name = root
+        .get("name")
+        .ok_or_else(|| root.error("a component needs `name`").with_hint("add a line such as `name: train`"))?;
+    reference::name(name, names::component)?;
+    root.get("version").map(|version| reference::name(version, names::version)).transpose()?;
+    Ok(type_name)
+}

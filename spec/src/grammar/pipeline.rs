@@ -1,0 +1,100 @@
+//! Pipelines and their steps.
+
+use super::{
+    automl,
+    common::*,
+    component, graph, parallel,
+    shape::{Keys, Object, Shape, Shape::*, check_tagged, choose, require},
+    spark, sweep,
+};
+use crate::{diagnostic::Result, names, reader::Reader, yaml::Node};
+
+pub(super) const JOB: Object = Object::new(
+    "a pipeline job",
+    &[
+        &[("jobs", Any), ("component", component::INCLUDED), ("inputs", INPUTS), ("settings", SETTINGS)],
+        ANY_JOB,
+        DESCRIBED,
+    ],
+)
+.then(|reader, root| {
+    let has_one = root.get("jobs").is_some() != root.get("component").is_some();
+    require(
+        has_one,
+        root,
+        "component",
+        "a pipeline job needs either `jobs` or `component`",
+        "list its steps under `jobs`",
+    )?;
+    check_steps(reader, root)
+});
+
+pub(super) const SETTINGS: Shape = Is(Object::new(
+    "a pipeline's `settings`",
+    &[&[
+        ("default_compute", Text),
+        ("default_datastore", Text),
+        ("force_rerun", Boolean),
+        ("continue_on_step_failure", Boolean),
+    ]],
+)
+.lenient());
+
+pub(super) const ANY_STEP: Keys = &[
+    ("inputs", INPUTS),
+    ("outputs", OUTPUTS),
+    ("compute", COMPUTE),
+    ("identity", AzureOnly),
+    ("services", SERVICES),
+    ("comment", Text),
+    ("name", Text),
+    ("display_name", Text),
+    ("experiment_name", Text),
+    ("description", Text),
+    ("tags", Map(&Any)),
+    ("properties", Map(&Any)),
+];
+
+const LIMITS: Keys =
+    &[("limits", Is(Object::new("`limits`", &[&[("timeout", Count), ("no_progress_timeout", Count)]])))];
+const OF_COMPONENT: Keys = &[("component*", component::INCLUDED)];
+const SPARK_CLUSTER: Keys = &[("resources", spark::CLUSTER)];
+
+const INLINE: &[(&str, Object)] = &[
+    ("command", Object::new("a command step", &[COMMAND, RUN_SETTINGS, LIMITS, ANY_STEP])),
+    ("sweep", sweep::STEP),
+    ("parallel", Object::new("a parallel step", &[parallel::SETTINGS, ANY_STEP])),
+    ("spark", Object::new("a Spark step", &[spark::REQUIRED, spark::SETTINGS, SPARK_CLUSTER, ANY_STEP])),
+    ("automl", automl::JOB),
+    ("pipeline", PIPELINE_STEP),
+];
+
+const WITH_COMPONENT: &[(&str, Object)] = &[
+    ("command", Object::new("a command step", &[OF_COMPONENT, RUN_SETTINGS, LIMITS, ANY_STEP]).lenient()),
+    ("parallel", Object::new("a parallel step", &[OF_COMPONENT, parallel::SETTINGS, ANY_STEP]).lenient()),
+    ("spark", Object::new("a Spark step", &[OF_COMPONENT, spark::SETTINGS, SPARK_CLUSTER, ANY_STEP]).lenient()),
+    ("pipeline", PIPELINE_STEP),
+];
+
+const PIPELINE_STEP: Object = Object::new("a pipeline step", &[OF_COMPONENT, ANY_STEP]).lenient();
+
+/// Azure's own services, and control flow that it keeps behind a preview flag. Their keys are not looked at.
+const ELSEWHERE: [&str; 5] = ["import", "data_transfer", "if_else", "do_while", "parallel_for"];
+
+/// Of a pipeline job or component.
+pub(super) fn check_steps(reader: &mut Reader, pipeline: &Node) -> Result<()> {
+    let Some(steps) = pipeline.get("jobs") else { return Ok(()) };
+    reader.with_bindings(|reader| check_named(reader, steps, names::step, &By(check_step)))?;
+    graph::check(pipeline, steps.entries()?)
+}
+
+fn check_step(reader: &mut Reader, step: &Node) -> Result<()> {
+    if let Some(tag) = step.get("type")
+        && let Ok(name) = choose(tag, ELSEWHERE.into_iter())
+    {
+        reader.unsupported(&tag.place, &format!("a step of `type: {name}`"), "use a command step");
+        return Ok(());
+    }
+    let types = if step.get("component").is_some() { WITH_COMPONENT } else { INLINE };
+    check_tagged(reader, step, "type", Some("command"), types).map(drop)
+}

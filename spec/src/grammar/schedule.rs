@@ -1,0 +1,104 @@
+//! Schedules.
+
+use super::{
+    common::*,
+    pipeline,
+    shape::{Keys, Object, Shape, Shape::*, require},
+};
+use crate::{diagnostic::Result, job, names, reader::Reader, yaml::Node};
+
+const PERIOD: Keys = &[("start_time", Text), ("end_time", Text), ("time_zone", Text)];
+const HOUR: Shape = Between(0, 23);
+const MINUTE: Shape = Between(0, 59);
+const MONTH_DAY: Shape = Between(-31, 31);
+const WEEK_DAY: Shape = Choice(&["monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday"]);
+
+const TIMES: Shape = Is(Object::new(
+    "a recurrence's `schedule`",
+    &[&[
+        ("hours", Either(&[HOUR, List(&HOUR)])),
+        ("minutes", Either(&[MINUTE, List(&MINUTE)])),
+        ("week_days", Either(&[WEEK_DAY, List(&WEEK_DAY)])),
+        ("month_days", Either(&[MONTH_DAY, List(&MONTH_DAY)])),
+    ]],
+));
+
+pub(super) const TRIGGER: Shape = Typed(&[
+    ("cron", Object::new("a cron trigger", &[&[("expression*", By(check_cron))], PERIOD])),
+    (
+        "recurrence",
+        Object::new(
+            "a recurrence",
+            &[
+                &[
+                    ("frequency*", Choice(&["minute", "hour", "day", "week", "month"])),
+                    ("interval", Between(1, i64::MAX)),
+                    ("schedule", TIMES),
+                ],
+                PERIOD,
+            ],
+        ),
+    ),
+]);
+
+const SCHEDULE: Object = Object::new(
+    "a schedule",
+    &[
+        &[("name*", Name(names::asset)), ("trigger*", TRIGGER), ("display_name", Text), ("is_enabled", Boolean)],
+        &[("create_job", By(check_created_job)), ("import_data", Any), ("create_monitor", Any)],
+        DESCRIBED,
+    ],
+);
+
+/// What a schedule may change in the job that it names.
+const CHANGED_JOB: Object = Object::new(
+    "`create_job`",
+    &[
+        &[("job*", By(check_created_job)), ("inputs", INPUTS), ("settings", pipeline::SETTINGS), ("limits", Map(&Any))],
+        &[("command", Text), ("code", CODE), ("conf", Map(&Any))],
+        RUN_SETTINGS,
+        ANY_JOB,
+        DESCRIBED,
+    ],
+);
+
+fn check_cron(_: &mut Reader, node: &Node) -> Result<()> {
+    let has_five = node.text()?.split_whitespace().count() == 5;
+    require(
+        has_five,
+        node,
+        "",
+        "a cron expression has five fields",
+        "give minute, hour, day, month and weekday, as in \"0 4 * * *\"",
+    )
+}
+
+fn check_created_job(reader: &mut Reader, node: &Node) -> Result<()> {
+    if node.get("job").is_some() {
+        return CHANGED_JOB.check(reader, node);
+    }
+    if crate::schedule::run_named(node).is_some() {
+        return Ok(());
+    }
+    // Only with the schedule's changes need it be whole, so the job is judged when it is read with those.
+    reader.tentatively(|reader| check_included(reader, node, job::read_any)).map(drop)
+}
+
+/// Returns its type.
+pub(super) fn check(reader: &mut Reader, root: &Node) -> Result<&'static str> {
+    SCHEDULE.check(reader, root)?;
+    for (key, type_name) in [("import_data", "data_import"), ("create_monitor", "monitor")] {
+        if let Some(node) = root.get(key) {
+            reader.unsupported(&node.place, &format!("`{key}`"), "schedule a job that does the same");
+            return Ok(type_name);
+        }
+    }
+    require(
+        root.get("create_job").is_some(),
+        root,
+        "",
+        "a schedule needs `create_job`",
+        "add a line such as `create_job: ./job.yml`",
+    )?;
+    Ok("job")
+}

@@ -1,0 +1,185 @@
+//! What a value may look like, and checking one against that.
+
+use crate::{
+    diagnostic::{Result, suggest},
+    fields::READ_ONLY,
+    names,
+    reader::Reader,
+    yaml::{Node, Value},
+};
+
+pub(super) type Check = fn(&mut Reader, &Node) -> Result<()>;
+
+/// A name that ends in `*` is required.
+pub(super) type Keys = &'static [(&'static str, Shape)];
+
+pub(crate) enum Shape {
+    Any,
+    Text,
+    /// A whole number, 0 or more.
+    Count,
+    Between(i64, i64),
+    Number,
+    Boolean,
+    /// In any letter case, with or without underscores, as Azure takes `LightGBM` for `light_gbm`.
+    Choice(&'static [&'static str]),
+    Name(names::Rule),
+    List(&'static Shape),
+    /// With any keys.
+    Map(&'static Shape),
+    Is(Object),
+    /// By its `type`.
+    Typed(&'static [(&'static str, Object)]),
+    /// The first that is of the value's form (a scalar, a list or a mapping) and accepts it.
+    Either(&'static [Shape]),
+    /// Accepted with a notice, since it means something only inside Azure.
+    AzureOnly,
+    By(Check),
+}
+
+pub(crate) struct Object {
+    /// As in "not a key of a sweep job".
+    of: &'static str,
+    /// Of two keys with one name, the first counts.
+    parts: &'static [Keys],
+    is_lenient: bool,
+    is_open: bool,
+    /// For rules that span several keys.
+    then: Option<Check>,
+}
+
+impl Object {
+    pub(super) const fn new(of: &'static str, parts: &'static [Keys]) -> Self {
+        Self { of, parts, is_lenient: false, is_open: false, then: None }
+    }
+
+    /// One whose keys are all left to `check`.
+    pub(super) const fn open(check: Check) -> Self {
+        Self { is_open: true, ..Self::new("", &[]).then(check) }
+    }
+
+    /// Where Azure tolerates an unknown key, it gets a warning.
+    pub(super) const fn lenient(self) -> Self {
+        Self { is_lenient: true, ..self }
+    }
+
+    pub(super) const fn then(self, check: Check) -> Self {
+        Self { then: Some(check), ..self }
+    }
+
+    fn keys(&self) -> impl Iterator<Item = &'static (&'static str, Shape)> {
+        self.parts.iter().copied().flatten()
+    }
+
+    fn find(&self, name: &str) -> Option<&'static (&'static str, Shape)> {
+        self.keys().find(|(key, _)| key.trim_end_matches('*') == name)
+    }
+
+    /// Unknown keys are reported first: a missing key is usually a misspelt one.
+    pub(super) fn check(&self, reader: &mut Reader, node: &Node) -> Result<()> {
+        let entries = node.entries()?;
+        let is_unknown = |key: &str| key != "type" && self.find(key).is_none() && !READ_ONLY.contains(&key);
+        for entry in entries.iter().filter(|entry| !self.is_open && is_unknown(&entry.key)) {
+            let error = entry.place.error(format!("`{}` is not a key of {}", entry.key, self.of));
+            let error = error.with_hint(suggest(&entry.key, self.keys().map(|(key, _)| key.trim_end_matches('*'))));
+            if self.is_lenient { reader.warn(error) } else { return Err(error) }
+        }
+        let is_required = |name: &&str| self.find(name).is_some_and(|(key, _)| key.ends_with('*'));
+        let mut required = self.keys().map(|(key, _)| key.trim_end_matches('*')).filter(is_required);
+        if let Some(missing) = required.find(|name| node.get(name).is_none()) {
+            return Err(node
+                .error(format!("{} needs `{missing}`", self.of))
+                .with_hint(format!("add a line `{missing}: …`")));
+        }
+        for entry in
+            entries.iter().filter(|entry| node.get(&entry.key).is_some_and(|last| std::ptr::eq(last, &entry.node)))
+        {
+            match self.find(&entry.key) {
+                Some((_, Shape::AzureOnly)) => reader.azure_only(entry),
+                Some((_, shape)) => shape.check(reader, &entry.node)?,
+                None => {}
+            }
+        }
+        self.then.map_or(Ok(()), |check| check(reader, node))
+    }
+}
+
+impl Shape {
+    pub(crate) fn check(&self, reader: &mut Reader, node: &Node) -> Result<()> {
+        // What fills it is known only when the pipeline runs.
+        if reader.is_binding(node) {
+            return Ok(());
+        }
+        match self {
+            Self::Any | Self::AzureOnly => Ok(()),
+            Self::Text => node.text().map(drop),
+            Self::Count => node.whole_number::<u64>().map(drop),
+            Self::Between(least, most) => match node.whole_number::<i64>() {
+                Ok(number) if (*least..=*most).contains(&number) => Ok(()),
+                _ if *most == i64::MAX => Err(node.mismatch(&format!("a whole number, {least} or more"))),
+                _ => Err(node.mismatch(&format!("a whole number from {least} to {most}"))),
+            },
+            Self::Number => number(node).map(drop),
+            Self::Boolean => node.boolean().map(drop),
+            Self::Choice(choices) => choose(node, choices.iter().copied()).map(drop),
+            Self::Name(rule) => node.text().map(|name| drop(reader.name_for_submit(node, name.trim(), *rule))),
+            Self::List(item) => node.items()?.iter().try_for_each(|node| item.check(reader, node)),
+            Self::Map(value) => {
+                let values = node.entries()?.iter().map(|entry| &entry.node);
+                values.filter(|node| !node.is_null()).try_for_each(|node| value.check(reader, node))
+            }
+            Self::Is(object) => object.check(reader, node),
+            Self::Typed(types) => check_tagged(reader, node, "type", None, types).map(drop),
+            Self::Either(shapes) => {
+                let mut fitting = shapes.iter().filter(|shape| shape.has_form_of(node));
+                let first = fitting.next().unwrap_or(&shapes[0]).check(reader, node);
+                first.or_else(
+                    |error| if fitting.any(|shape| shape.check(reader, node).is_ok()) { Ok(()) } else { Err(error) },
+                )
+            }
+            Self::By(check) => check(reader, node),
+        }
+    }
+
+    fn has_form_of(&self, node: &Node) -> bool {
+        match self {
+            Self::List(_) => matches!(node.value, Value::List(_)),
+            Self::Map(_) | Self::Is(_) | Self::Typed(_) => node.is_mapping(),
+            Self::Either(shapes) => shapes.iter().any(|shape| shape.has_form_of(node)),
+            _ => node.scalar().is_ok(),
+        }
+    }
+}
+
+pub(crate) fn number(node: &Node) -> Result<f64> {
+    let parsed = node.text()?.trim().replace('_', "").parse::<f64>().ok();
+    parsed.filter(|number| number.is_finite()).ok_or_else(|| node.mismatch("a number"))
+}
+
+pub(crate) fn choose(node: &Node, choices: impl Iterator<Item = &'static str> + Clone) -> Result<&'static str> {
+    let folded = |text: &str| text.trim().replace('_', "").to_lowercase();
+    let wanted = folded(node.text()?);
+    let found = choices.clone().find(|choice| folded(choice) == wanted);
+    found.map_or_else(|| node.choice(&choices.collect::<Vec<_>>()), Ok)
+}
+
+/// Checks the mapping as the object that its key `tag` names, and returns that name.
+pub(super) fn check_tagged(
+    reader: &mut Reader,
+    node: &Node,
+    tag: &str,
+    default: Option<&'static str>,
+    objects: &'static [(&'static str, Object)],
+) -> Result<&'static str> {
+    node.entries()?;
+    let names = objects.iter().map(|(name, _)| *name);
+    let missing = || node.error(format!("this needs `{tag}`")).with_hint(suggest("", names.clone()));
+    let chosen = node.get(tag).map(|tag| choose(tag, names.clone())).transpose()?.or(default).ok_or_else(missing)?;
+    objects.iter().filter(|(name, _)| *name == chosen).try_for_each(|(_, object)| object.check(reader, node))?;
+    Ok(chosen)
+}
+
+/// Blames `key` if that is there, and else the mapping.
+pub(super) fn require(holds: bool, node: &Node, key: &str, message: &str, hint: &str) -> Result<()> {
+    if holds { Ok(()) } else { Err(node.get(key).unwrap_or(node).error(message).with_hint(hint)) }
+}

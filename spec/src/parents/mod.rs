@@ -1,0 +1,39 @@
+//! Jobs that make child runs, from files that the grammar has accepted to messages.
+
+mod automl;
+mod binding;
+mod declared;
+mod parallel;
+mod pipeline;
+mod registered;
+mod sweep;
+
+use runyard_proto::{JobSpec, job_spec::Type};
+
+pub(crate) use self::{binding::replace_expressions, registered::Registered};
+use crate::{diagnostic::Result, fields::Fields, job, reader::Reader, yaml::Node};
+
+pub(crate) fn read(reader: &mut Reader, root: &Node, type_name: &str) -> Result<JobSpec> {
+    let fields = Fields::checked(root, "a job");
+    let mut described = job::describe(reader, &fields)?;
+    let is_serverless = described.compute.is_empty();
+    described.r#type = Some(match type_name {
+        "sweep" => Type::Sweep(sweep::read_job(reader, root, is_serverless)?),
+        "automl" => Type::Automl(automl::read(reader, &automl::with_inputs(root), is_serverless)?),
+        _ => Type::Pipeline(pipeline::read_job(reader, root, &mut described.compute)?),
+    });
+    Ok(described)
+}
+
+/// 0 if absent.
+fn count<T: std::str::FromStr + Default>(node: Option<&Node>, key: &str) -> Result<T> {
+    node.and_then(|node| node.get(key)).map_or(Ok(T::default()), Node::whole_number)
+}
+
+fn flag(node: Option<&Node>, key: &str) -> Result<Option<bool>> {
+    node.and_then(|node| node.get(key)).map(Node::boolean).transpose()
+}
+
+fn decimal(node: Option<&Node>, key: &str) -> Result<Option<f64>> {
+    node.and_then(|node| node.get(key)).map(crate::grammar::number).transpose()
+}

@@ -1,0 +1,96 @@
+//! Schedule files.
+
+use runyard_control::trigger::Times;
+use runyard_proto::{Frequency, Recurrence, Schedule, Trigger, trigger};
+
+use crate::{
+    Definition,
+    diagnostic::Result,
+    fields::Fields,
+    grammar, job,
+    reader::Reader,
+    reference::{self, Reference},
+    yaml::Node,
+};
+
+const WEEK_DAYS: [&str; 7] = ["monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday"];
+
+/// For a file that the grammar has accepted.
+pub(crate) fn read(reader: &mut Reader, root: &Node) -> Result<Schedule> {
+    let fields = Fields::checked(root, "a schedule");
+    let created = fields.require("create_job", "./job.yml")?;
+    let (named, changes) =
+        created.get("job").map_or((created, created.only(&[])), |job| (job, created.without(&["job"])));
+    let mut schedule = Schedule {
+        name: fields.text("name")?.trim().into(),
+        display_name: fields.text("display_name")?,
+        description: fields.text("description")?,
+        tags: fields.text_map("tags")?,
+        trigger: Some(read_trigger(fields.require("trigger", "{type: cron, expression: \"0 4 * * *\"}")?)?),
+        disabled: fields.read("is_enabled", Node::boolean)? == Some(false),
+        ..Schedule::default()
+    };
+    let job = match named.is_mapping() {
+        true => named.clone(),
+        false if let Some(run) = run_named(named) => {
+            if let Some(change) = changes.entries()?.iter().find(|entry| entry.key != "type") {
+                return Err(change
+                    .place
+                    .error("an earlier run's job cannot be changed")
+                    .with_hint("name its file under `job`"));
+            }
+            return Ok(Schedule { job_of_run: run.into(), ..schedule });
+        }
+        false if let Reference::Local(_) = reference::read(reader, named, "")? => reader.referenced_file(named)?,
+        false => return Err(named.error("this job cannot be read")),
+    };
+    match job::read_any(reader, &job.overlaid(&changes))? {
+        Definition::Job(job) => schedule.job = Some(*job),
+        _ => return Err(named.error("this job cannot be run")),
+    }
+    Ok(schedule)
+}
+
+/// As `azureml:NAME`.
+pub(crate) fn run_named(node: &Node) -> Option<&str> {
+    node.text().ok()?.trim().strip_prefix("azureml:")?.rsplit('/').next()
+}
+
+pub(crate) fn read_trigger(node: &Node) -> Result<Trigger> {
+    let fields = Fields::checked(node, "a trigger");
+    let kind = match fields.get("frequency") {
+        Some(frequency) => trigger::Kind::Recurrence(read_recurrence(node, frequency)?),
+        None => trigger::Kind::Cron(fields.text("expression")?.trim().into()),
+    };
+    let trigger = Trigger {
+        kind: Some(kind),
+        start_time: fields.text("start_time")?,
+        end_time: fields.text("end_time")?,
+        time_zone: fields.text("time_zone")?,
+    };
+    Times::new(&trigger, 0).map(|_| trigger).map_err(|(key, why)| node.get(key).unwrap_or(node).error(why))
+}
+
+fn read_recurrence(node: &Node, frequency: &Node) -> Result<Recurrence> {
+    let listed = |key, read: fn(&Node) -> Result<i32>| {
+        let given = node.get("schedule").and_then(|times| times.get(key));
+        given
+            .map_or(&[][..], |given| given.items().unwrap_or(std::slice::from_ref(given)))
+            .iter()
+            .map(read)
+            .collect::<Result<_>>()
+    };
+    let week_day = |day: &Node| {
+        grammar::choose(day, WEEK_DAYS.into_iter())
+            .map(|day| 1 + WEEK_DAYS.iter().take_while(|it| **it != day).count() as i32)
+    };
+    let name = format!("FREQUENCY_{}", frequency.text()?.trim().to_uppercase());
+    Ok(Recurrence {
+        frequency: Frequency::from_str_name(&name).unwrap_or_default().into(),
+        interval: node.get("interval").map_or(Ok(1), Node::whole_number)?,
+        hours: listed("hours", Node::whole_number)?,
+        minutes: listed("minutes", Node::whole_number)?,
+        week_days: listed("week_days", week_day)?,
+        month_days: listed("month_days", Node::whole_number)?,
+    })
+}

@@ -1,0 +1,175 @@
+//! Peak memory for very large things, beside that for a tenth of the size. Every result is checked too.
+//!
+//! Usage: cargo bench --bench sizes [-- --divide N] [--only WORD] [--store sqlite|postgres]
+#![allow(clippy::unwrap_used)]
+
+#[path = "../support/mod.rs"]
+mod support;
+
+use std::{
+    fs,
+    process::{Command, Stdio},
+    time::{Duration, Instant},
+};
+
+use futures::{StreamExt, stream};
+use runyard_client::{Connection, Target};
+use runyard_proto::{CancelRunRequest, CommandJob, JobEnvironment, JobSpec, SubmitRunRequest, job_spec};
+use support::{
+    Yard,
+    bed::ON_HOST,
+    children, option,
+    services::{Minio, Postgres},
+    stdout, text,
+};
+
+const GB: u64 = 1_000_000_000;
+const ON_POOL: &str = "compute: pool";
+
+/// Returns the command line's peak, in KiB.
+type Case = fn(&Yard, u64) -> u64;
+
+const CASES: [(&str, u64, Case); 6] = [
+    ("bytes of log", 10 * GB, log),
+    ("bytes of data", 10 * GB, data),
+    ("bytes in one line", GB, line),
+    ("bytes of error", GB, error),
+    ("files", 100_000, files),
+    ("runs listed", 100_000, runs),
+];
+
+fn main() {
+    let (divisor, only, store) =
+        (option("--divide", 1), option("--only", String::new()), option("--store", "sqlite".to_owned()));
+    println!("Peak MiB on {store}, at a tenth of the size and then at the size.");
+    println!("{:32} {:>22} {:>22} {:>22} {:>8}", "", "scheduler", "agent", "command line", "seconds");
+    for (name, size, case) in CASES.into_iter().filter(|(name, ..)| name.contains(&only)) {
+        let [(small, _), (large, seconds)] =
+            [size / divisor / 10, size / divisor].map(|size| measure(case, size, store == "postgres"));
+        let mib = |kib: u64| kib as f64 / 1024.0;
+        let columns = small.iter().zip(large).map(|(small, large)| {
+            format!(" {:>22}", format!("{:.0}, {:.0} ({:.2}x)", mib(*small), mib(large), large as f64 / *small as f64))
+        });
+        println!("{:32}{} {seconds:8.0}", format!("{} {name}", size / divisor), columns.collect::<String>());
+    }
+}
+
+fn measure(case: Case, size: u64, on_postgres: bool) -> ([u64; 3], f64) {
+    let services = on_postgres.then(|| (Postgres::start(), Minio::start()));
+    let places =
+        services.as_ref().map(|(postgres, minio)| format!("store = '{}'\nblobs = '{}'", postgres.url(), minio.url()));
+    let yard = Yard::with_config(&format!("max_calls_per_second = 1000000\n{}", places.unwrap_or_default()));
+    let server = yard.serve("127.0.0.1:0");
+    let (agent, began) = (yard.attach("a", &yard.pool()), Instant::now());
+    let client = case(&yard, size);
+    ([peak(server.process.0.id()), peak(agent.process.0.id()), client], began.elapsed().as_secs_f64())
+}
+
+fn peak(pid: u32) -> u64 {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
+    status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.trim().strip_suffix(" kB")?.parse().ok()).unwrap_or(0)
+}
+
+fn shell(yard: &Yard, script: &str) -> Command {
+    let mut command = Command::new("sh");
+    command.args(["-c", script]).current_dir(yard.path(""));
+    command
+}
+
+/// Runs a command of Runyard's into a shell's. Returns what that prints, and the first one's peak.
+fn piped(yard: &Yard, arguments: &str, into: &str) -> (String, u64) {
+    let mut client = yard.command(arguments).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+    let reader = shell(yard, into).stdin(client.stdout.take().unwrap()).stdout(Stdio::piped()).spawn().unwrap();
+    let mut most = 0;
+    while client.try_wait().unwrap().is_none() {
+        most = most.max(peak(client.id()));
+        std::thread::sleep(Duration::from_millis(2));
+    }
+    (text(&reader.wait_with_output().unwrap().stdout), most)
+}
+
+fn stream(yard: &Yard, command: &str, rest: &str, into: &str) -> (String, u64) {
+    piped(
+        yard,
+        &format!("job create --stream -n large -f {}", yard.job(command, &format!("{ON_HOST}\n{ON_POOL}\n{rest}"))),
+        into,
+    )
+}
+
+/// What `command` prints must be both followed and stored as it is.
+fn printed(yard: &Yard, command: &str) -> u64 {
+    let expected = stdout(&mut shell(yard, &format!("({command}) 2>&1 | cksum")));
+    let (followed, stored) = (stream(yard, command, "", "cksum"), piped(yard, "job logs -n large", "cksum"));
+    assert_eq!([&followed.0, &stored.0], [&expected; 2]);
+    followed.1.max(stored.1)
+}
+
+/// No part of it repeats, so none can be stored once.
+fn numbers(bytes: u64) -> String {
+    format!("seq {bytes} | head -c {bytes}")
+}
+
+fn log(yard: &Yard, bytes: u64) -> u64 {
+    printed(yard, &numbers(bytes))
+}
+
+fn line(yard: &Yard, bytes: u64) -> u64 {
+    let whole = printed(yard, &format!("{} | tr '\\n' ' '", numbers(bytes)));
+    let (length, tail) = piped(yard, "job logs -n large --tail 1", "wc -c");
+    assert_eq!(length.trim(), bytes.to_string());
+    whole.max(tail)
+}
+
+fn error(yard: &Yard, bytes: u64) -> u64 {
+    let most = printed(yard, &format!("{} | tr '\\n' ' ' >&2; exit 1", numbers(bytes)));
+    let reason = yard.expect("large", "Failed");
+    assert!(reason.contains("Its last line was") && reason.len() < 1000, "{reason}");
+    most
+}
+
+fn data(yard: &Yard, bytes: u64) -> u64 {
+    let expected = stdout(&mut shell(yard, &format!("{} | tee data | cksum", numbers(bytes))));
+    let (seen, most) = stream(yard, "cksum <'${{inputs.data}}'", "inputs: {data: {type: uri_file, path: data}}", "cat");
+    assert_eq!(seen, expected);
+    most
+}
+
+/// Up as an input, back as other content, listed, and downloaded.
+fn files(yard: &Yard, count: u64) -> u64 {
+    stdout(&mut shell(yard, &format!("mkdir data && seq {count} | split -l 1 -a 6 - data/")));
+    let command = format!("ls '${{{{inputs.data}}}}' | wc -l; seq -f 'out %g' {count} | split -l 1 -a 6 - outputs/");
+    let (seen, running) = stream(yard, &command, "inputs: {data: {type: uri_folder, path: data}}", "cat");
+    let (listed, listing) = piped(yard, "job files -n large -o tsv", "grep -c ^outputs/");
+    let (_, downloading) = piped(yard, "job download -n large -p got", "cat");
+    let downloaded = children(yard.path("got/artifacts/outputs")).count().to_string();
+    assert_eq!([seen.trim(), listed.trim(), &downloaded], [count.to_string().as_str(); 3]);
+    running.max(listing).max(downloading)
+}
+
+fn runs(yard: &Yard, count: u64) -> u64 {
+    yard.ok("compute create --name empty --type attached --set allow_host_environment=true");
+    let addresses = vec![yard.json("server status")["url"].as_str().unwrap().into()];
+    tokio::runtime::Runtime::new().unwrap().block_on(async {
+        let connection = Connection::new(&Target { addresses, ..Target::default() }, &yard.read("home/token")).unwrap();
+        let submit_and_cancel = async |number| {
+            let environment = Some(JobEnvironment { host: true, ..JobEnvironment::default() });
+            let command = CommandJob { command: format!("echo {number}"), environment, ..CommandJob::default() };
+            let job = JobSpec {
+                compute: "empty".into(),
+                r#type: Some(job_spec::Type::Command(command)),
+                ..JobSpec::default()
+            };
+            let run =
+                connection.runs().submit_run(SubmitRunRequest { job: Some(job), ..<_>::default() }).await.unwrap();
+            connection
+                .runs()
+                .cancel_run(CancelRunRequest { name: run.into_inner().name, ..<_>::default() })
+                .await
+                .unwrap();
+        };
+        stream::iter(0..count).for_each_concurrent(64, submit_and_cancel).await;
+    });
+    let (listed, most) = piped(yard, "job list --all-results", r#"grep '^    "command"' | sort -u | wc -l"#);
+    assert_eq!(listed.trim(), count.to_string());
+    most
+}

@@ -1,0 +1,58 @@
+//! The runs. Each leaves marks by which a gap, a repeat or a mix of two executions shows.
+
+use std::process::Output;
+
+use rand::{RngExt, rngs::StdRng, seq::IndexedRandom};
+
+use crate::support::{Yard, bed, lines};
+
+pub const STEPS: u64 = 4;
+
+pub struct Job {
+    pub number: usize,
+    pub is_in_container: bool,
+    pub exit_code: i32,
+    compute: &'static str,
+    lines_a_step: u64,
+}
+
+impl Job {
+    pub fn draw(number: usize, random: &mut StdRng) -> Self {
+        Self {
+            number,
+            is_in_container: random.random(),
+            exit_code: if random.random_bool(0.1) { 3 } else { 0 },
+            compute: ["pool", "cluster"].choose(random).unwrap(),
+            lines_a_step: *[1, 100, 100, 30_000].choose(random).unwrap(),
+        }
+    }
+
+    /// `mark` is new for each execution.
+    pub fn log(&self, mark: &str) -> String {
+        format!("{mark}\n{}{mark}\n", lines(1..=STEPS * self.lines_a_step))
+    }
+
+    /// The same command a person would use, which must ride out every fault by itself.
+    pub fn submit_and_follow(&self, client: &Yard) -> Output {
+        let Self { number, exit_code, compute, lines_a_step: count, .. } = self;
+        let (environment, wget, ledger) = match self.is_in_container {
+            true => (bed::IN_CONTAINER, "wget".into(), "/dev/null".into()),
+            false => (bed::ON_HOST, format!("'{}' wget", bed::tool("busybox").display()), client.path("ledger")),
+        };
+        // It repeats a call that broke, as MLflow's clients do.
+        let command = format!(
+            r#"mark=$(cat /proc/sys/kernel/random/uuid); echo $mark; echo {number} $RUNYARD_ATTEMPT_NUMBER >>'{}'
+            for step in $(seq {STEPS}); do
+                seq $((step * {count} - {count} + 1)) $((step * {count}))
+                metric='{{"run_id": "'$MLFLOW_RUN_ID'", "key": "loss", "value": 1, "timestamp": 1, "step": '$step'}}'
+                until {wget} -Y off -qO /dev/null --header "authorization: Bearer $MLFLOW_TRACKING_TOKEN" --post-data "$metric" \
+                    $MLFLOW_TRACKING_URI/api/2.0/mlflow/runs/log-metric 2>/dev/null; do sleep 0.2; done
+                sleep 0.4
+            done
+            echo $mark | tee outputs/mark; exit {exit_code}"#,
+            ledger.display()
+        );
+        let rest = format!("{environment}\ncompute: {compute}\ndisplay_name: '{number}'\nresources: {{cpu: 0.4}}");
+        client.start(&format!("job create --stream -f {}", client.job(&command, &rest))).finish_or_end()
+    }
+}

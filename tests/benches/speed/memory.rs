@@ -1,0 +1,67 @@
+//! The proportional set size of each daemon, once a job has started and nothing happens.
+
+use std::{fs, process::Command};
+
+use crate::{
+    peers::{Nomad, Slurm},
+    site::{ON_HOST, Site},
+    support::{Daemon, bed, stdout},
+    table::{Target, figure, row},
+};
+
+const MIB: f64 = 1024.0 * 1024.0;
+
+/// In bytes.
+pub fn of_process(pid: u32) -> f64 {
+    sum_of(pid, "Pss:")
+}
+
+fn sum_of(pid: u32, field: &str) -> f64 {
+    let sums = fs::read_to_string(format!("/proc/{pid}/smaps_rollup")).unwrap_or_default();
+    let kib = sums.lines().find_map(|line| line.strip_prefix(field)?.trim().strip_suffix(" kB")?.parse::<f64>().ok());
+    kib.unwrap_or(0.0) * 1024.0
+}
+
+fn mib(pids: impl IntoIterator<Item = u32>) -> f64 {
+    pids.into_iter().map(of_process).sum::<f64>() / MIB
+}
+
+/// All of it, and the part that is not pages of files, which the kernel can take back.
+fn mib_with_data(pids: Vec<u32>) -> (f64, f64) {
+    (mib(pids.clone()), pids.into_iter().map(|pid| sum_of(pid, "Pss_Anon:")).sum::<f64>() / MIB)
+}
+
+fn pid(daemon: &Daemon) -> u32 {
+    daemon.process.0.id()
+}
+
+fn children_of(daemon: &Daemon) -> Vec<u32> {
+    let listed = stdout(Command::new("pgrep").args(["-P", &pid(daemon).to_string()]));
+    listed.lines().map(|pid| pid.parse().unwrap()).collect()
+}
+
+pub fn measure() {
+    let site = Site::start();
+    stdout(&mut site.job("true", &format!("{}\ncompute: pool", bed::IN_CONTAINER)));
+    let name = site.yard.submit("echo started; exec sleep 600", ON_HOST);
+    site.yard.wait_for_log(&name, "started");
+    let own = [vec![pid(&site.server)], vec![pid(&site.agent)], children_of(&site.agent)].map(mib_with_data);
+    site.yard.ok(&format!("job cancel -n {name}"));
+    site.yard.expect(&name, "Canceled");
+
+    let (nomad, slurm) = (Nomad::start(), Slurm::start());
+    let end_job = nomad.start_waiting_job();
+    let shown = |mib: f64| format!("{} MiB", figure(mib));
+    let beside = [
+        vec![("Nomad's server and client in one", shown(mib([pid(&nomad.agent)])))],
+        vec![("all of Slurm", shown(mib(slurm.daemons.iter().map(pid))))],
+        vec![("Nomad's helpers of one task", shown(mib(children_of(&nomad.agent))))],
+    ];
+    end_job();
+    for ((part, most), ((own, data), others)) in
+        [("scheduler", 30.0), ("agent", 15.0), ("shim", 2.0)].into_iter().zip(own.into_iter().zip(beside))
+    {
+        let both = format!("{}, of which {} is data", shown(own), figure(data));
+        row(&format!("Idle memory of the {part}"), both, &others, own, Target::AtMost(most, "MiB"));
+    }
+}

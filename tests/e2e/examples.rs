@@ -1,0 +1,117 @@
+//! The sweep, the pipeline, the AutoML job and the endpoints in examples/, each on its cluster of two nodes.
+
+use std::collections::BTreeSet;
+
+use serde_json::{Value, json};
+
+use crate::{
+    needs,
+    support::{Yard, assert_contains, bed, stdout, text},
+};
+
+#[track_caller]
+fn run_example(yard: &Yard, example: &str, options: &str) -> (String, Value) {
+    let output = yard.command(&format!("run {options}")).arg(bed::repository().join("examples").join(example)).output();
+    let output = output.unwrap();
+    assert!(output.status.success(), "{}", text(&output.stderr));
+    let run = serde_json::from_slice::<Value>(&output.stdout).unwrap()[0].take();
+    (run["name"].as_str().unwrap().into(), run)
+}
+
+fn nodes_used_by(yard: &Yard, parent: &str) -> usize {
+    let nodes = yard.list(&format!("job list -p {parent} --query [].attempts[].nodes[]"));
+    nodes.iter().filter_map(Value::as_str).collect::<BTreeSet<_>>().len()
+}
+
+fn last(run: &Value, metric: &str) -> f64 {
+    run["metrics"][metric]
+        .as_array()
+        .and_then(|points| points.last()?["value"].as_f64())
+        .unwrap_or_else(|| panic!("{run:#}"))
+}
+
+/// They share an environment, so one build serves both.
+#[test]
+fn the_sweep_and_the_pipeline() {
+    needs!("docker", "micromamba");
+    let yard = Yard::new();
+    let (sweep, run) = run_example(&yard, "sweep", "");
+    assert_eq!((run["children"].as_array().unwrap().len(), nodes_used_by(&yard, &sweep)), (8, 2));
+    assert!(last(&run, "accuracy") > 0.95 && run["best_child"] == run["children"][0]["name"], "{run:#}");
+    assert_contains(yard.output_file(&sweep, "model/model.joblib"), &["MLPClassifier"]);
+
+    let (pipeline, _) = run_example(&yard, "pipeline", "");
+    assert_eq!(nodes_used_by(&yard, &format!("{pipeline}_predict")), 2);
+    let predictions = yard.output_file(&pipeline, "predictions/predictions");
+    let rows: Vec<_> = predictions.lines().map(|row| row.split_once(',').unwrap()).collect();
+    let patients: Vec<_> = (0..442).step_by(4).map(|number| format!("patient-{number:03}")).collect();
+    assert_eq!(rows.iter().map(|row| row.0).collect::<Vec<_>>(), patients);
+    assert!(rows.iter().all(|row| (25.0..350.0).contains(&row.1.parse::<f64>().unwrap())), "{predictions}");
+
+    let (again, _) = run_example(&yard, "pipeline", "--set inputs.regularization_rate=0.5");
+    assert_eq!(yard.of_children(&again, "reused"), json!([true, false, false]));
+    assert_ne!(yard.output_file(&again, "predictions/predictions"), predictions);
+    assert_eq!(yard.builds().len(), 1);
+    yard.assert_nothing_is_left();
+}
+
+#[test]
+fn the_diabetes_model_goes_from_training_to_both_kinds_of_endpoint() {
+    needs!("docker", "micromamba");
+    let (yard, examples) = (Yard::new(), bed::repository().join("examples"));
+    run_example(&yard, "endpoints", "");
+    let mut invoke = yard.command("online-endpoint invoke -n diabetes -r");
+    let online: [f64; 2] = serde_json::from_str(&stdout(invoke.arg(examples.join("endpoints/request.json")))).unwrap();
+    assert!((190.0..215.0).contains(&online[0]) && (60.0..85.0).contains(&online[1]), "{online:?}");
+
+    let mut invoke = yard.command("batch-endpoint invoke -n diabetes-batch --job-name scoring --stream --input");
+    stdout(invoke.arg(examples.join("diabetes/data")));
+    let predictions = yard.output_file("scoring", "score/predictions.csv");
+    assert!(predictions.starts_with(&format!("diabetes.csv,0,{:.1}\ndiabetes.csv,1,{:.1}\n", online[0], online[1])));
+    assert_eq!((predictions.lines().count(), yard.builds().len()), (442, 1));
+    yard.ok("online-endpoint delete -n diabetes");
+    yard.assert_nothing_is_left();
+}
+
+#[test]
+fn automl_whose_model_a_pipeline_then_loads() {
+    needs!("docker", "micromamba");
+    let yard = Yard::new();
+    let (name, run) = run_example(&yard, "automl", "");
+    assert_eq!((run["children"].as_array().unwrap().len(), nodes_used_by(&yard, &name)), (6, 2));
+    assert!(last(&run, "r2_score") > 0.4, "{run:#}");
+    assert_contains(yard.output_file(&name, "best_model/MLmodel"), &["python_function"]);
+
+    // As a step, on a table as a German spreadsheet saves it.
+    let rows = (0..200).map(|row| format!("{},5;{};{}\r\n", row % 50, row % 7, ["klein", "groß"][row % 50 / 25]));
+    yard.write("table.csv", format!("\u{feff}Länge;Tag;Art\r\n{};;\r\n", rows.collect::<String>()));
+    yard.write(
+        "src/use.py",
+        "import sys, mlflow, pandas
+rows = pandas.DataFrame({'Länge': [2.5, 48.5], 'Tag': [1, 1]})
+print('Predicted', *mlflow.pyfunc.load_model(sys.argv[1]).predict(rows))",
+    );
+    yard.write("conda.yml", yard.output_file(&name, "best_model/conda.yaml"));
+    let pipeline = "type: pipeline\ncompute: cpu-cluster\njobs:
+  search:
+    type: automl
+    task: classification
+    target_column_name: Art
+    training_data: {type: uri_file, path: table.csv}
+    training: {allowed_training_algorithms: [DecisionTree], enable_model_explainability: true}
+    limits: {max_trials: 50, exit_score: 0.9}
+    outputs: {best_model: {type: mlflow_model}}
+  use:
+    environment: {conda_file: conda.yml}
+    code: src
+    command: python use.py ${{inputs.model}}
+    inputs: {model: '${{parent.jobs.search.outputs.best_model}}'}";
+    yard.write("p.yml", pipeline);
+    yard.ok("job create -n p -f p.yml --stream");
+    assert_contains(yard.logs("p_use"), &["Predicted klein groß"]);
+    assert_contains(yard.show("p_search").to_string(), &["it reached exit_score", "enable_model_explainability"]);
+
+    yard.ok("job create -n typo -f p.yml --set jobs.search.target_column_name=art");
+    assert_contains(yard.expect("typo", "Failed"), &["Länge", "Tag", "Art"]);
+    yard.assert_nothing_is_left();
+}

@@ -1,0 +1,120 @@
+//! Parallel steps on real nodes. The runner alone is tested in python/tests.
+
+use rustix::process::Signal;
+use serde_json::json;
+
+use crate::{
+    needs,
+    support::{Yard, assert_contains, lines, services::Postgres, signal, wait_until},
+};
+
+/// Over 40 files that each hold their number, in 20 mini-batches on two nodes.
+fn create(yard: &Yard, name: &str, body: &str, settings: &str) {
+    (1..=40).for_each(|number| yard.write(&format!("data/{number:02}"), number.to_string()));
+    let script = format!(
+        "import os, time
+def init():
+    print('ready', flush=True)
+def run(batch):
+    numbers = [int(open(path).read()) for path in batch]
+    {body}
+    return numbers"
+    );
+    yard.write("src/score.py", script);
+    let pipeline = "type: pipeline\ncompute: c\noutputs: {rows: {type: uri_file}}\njobs:
+  score:
+    type: parallel
+    inputs: {data: {type: uri_folder, path: data}}
+    outputs: {rows: '${{parent.outputs.rows}}'}
+    input_data: ${{inputs.data}}
+    mini_batch_size: '2'
+    resources: {instance_count: 2}
+    max_concurrency_per_instance: 2
+    task: {type: run_function, code: src, entry_script: score.py, environment: host, append_row_to: '${{outputs.rows}}'}";
+    yard.create(name, &format!("{pipeline}\n    {}", settings.replace('\n', "\n    ")));
+}
+
+/// Mini-batches from the sixth on are held until the file `go` is in the test's folder.
+fn hold(yard: &Yard) -> String {
+    let go = yard.path("go");
+    format!(
+        "if numbers[0] > 10: print('holding', flush=True)
+    while numbers[0] > 10 and not os.path.exists({go:?}): time.sleep(0.05)"
+    )
+}
+
+fn wait_for_both_workers(yard: &Yard) {
+    yard.wait_for_child_log("p_score_0", "holding");
+    yard.wait_for_child_log("p_score_1", "holding");
+}
+
+fn each_row_is_there_once_after_a_node_and_the_scheduler_have_died(yard: &Yard) {
+    yard.cluster("c", 2);
+    create(yard, "p", &hold(yard), "retry_settings: {timeout: 600, max_retries: 0}");
+    wait_for_both_workers(yard);
+    wait_until("five to be done", || yard.show("p_score")["reason"].to_string().contains("5 of 20 mini-batches"));
+    yard.crash_scheduler();
+
+    // An agent that exits would be started again, so it is frozen, and its work killed.
+    let node = yard.attempts("p_score_0")[0]["nodes"][0].as_str().unwrap().to_owned();
+    signal(yard.agent_pid(&node), Signal::STOP);
+    let of_worker = crate::support::processes_with(&format!("RUNYARD_NODE={node}"));
+    let ours = yard.processes();
+    of_worker.iter().filter(|it| ours.contains(it)).for_each(|(pid, _)| signal(*pid, Signal::KILL));
+    yard.write("go", "");
+    yard.expect("p", "Completed");
+    assert_contains(yard.show("p_score")["reason"].to_string(), &["20 of 20 mini-batches succeeded."]);
+    assert_eq!(yard.output_file("p", "rows/rows"), lines(1..=40));
+    assert_eq!(yard.attempts("p_score_0")[0]["status"], "Failed");
+}
+
+const SOON_LOST: &str = "node_lost_after_seconds = 8";
+
+#[test]
+fn each_mini_batch_is_in_the_result_once_whatever_dies() {
+    needs!("python3");
+    each_row_is_there_once_after_a_node_and_the_scheduler_have_died(&Yard::with_config(SOON_LOST));
+}
+
+#[test]
+fn on_postgresql_too() {
+    needs!("python3", "postgres");
+    let postgres = Postgres::start();
+    let yard = Yard::with_config(&format!("{SOON_LOST}\nstore = '{}'", postgres.url()));
+    each_row_is_there_once_after_a_node_and_the_scheduler_have_died(&yard);
+}
+
+#[test]
+fn a_mini_batch_is_retried_and_the_thresholds_decide_what_its_failure_means() {
+    needs!("python3");
+    let yard = Yard::new();
+    yard.cluster("c", 2);
+    let once = yard.path("failed once");
+    let body = format!(
+        "if 1 in numbers and not os.path.exists({once:?}): open({once:?}, 'w'); os._exit(9)
+    if 39 in numbers: raise ValueError('bad row')"
+    );
+    create(&yard, "lenient", &body, "mini_batch_error_threshold: 1");
+    yard.expect("lenient", "Completed");
+    assert_contains(yard.expect("lenient_score", "Completed"), &["19 of 20", "ValueError: bad row"]);
+    assert_eq!(yard.output_file("lenient", "rows/rows"), lines(1..=38));
+
+    create(&yard, "strict", &body, "error_threshold: 1");
+    assert_contains(yard.expect("strict", "Failed"), &["error_threshold allows 1", "ValueError: bad row"]);
+    let hangs = "if 3 in numbers: time.sleep(999)";
+    create(&yard, "slow", hangs, "mini_batch_error_threshold: 0\nretry_settings: {timeout: 1, max_retries: 1}");
+    assert_contains(yard.expect("slow", "Failed"), &["mini_batch_error_threshold allows 0", "timeout"]);
+}
+
+#[test]
+fn cancelling_the_pipeline_ends_the_workers() {
+    needs!("python3");
+    let yard = Yard::new();
+    yard.cluster("c", 2);
+    create(&yard, "p", &hold(&yard), "retry_settings: {timeout: 600}");
+    wait_for_both_workers(&yard);
+    yard.ok("job cancel -n p");
+    yard.expect("p", "Canceled");
+    assert_eq!(yard.of_children("p_score", "status"), json!(["Canceled", "Canceled"]));
+    yard.assert_nothing_is_left();
+}

@@ -1,0 +1,228 @@
+//! The recipes in deploy/providers: on a real Slurm, with the real `aws` on moto, and with recorders for `az` and `gcloud`.
+
+use std::{net::TcpStream, process::Command};
+
+use serde_json::{Value, json};
+
+use crate::{
+    needs,
+    support::{
+        Daemon, GATE, Yard, assert_contains,
+        bed::{self, tool},
+        machines::Lab,
+        services::free_port,
+        stdout, wait_for, wait_until,
+    },
+};
+
+fn provider(recipe: &str, variables: &str) -> String {
+    let folder = bed::repository().join("deploy/providers").join(recipe);
+    let programs =
+        ["create", "list", "delete"].map(|name| format!("{name} = '{}'\n", folder.join(name).display())).concat();
+    format!("[providers.{recipe}]\ntype = 'command'\n{programs}[providers.{recipe}.variables]\n{variables}")
+}
+
+/// One spot node with a GPU.
+fn order(yard: &Yard, recipe: &str) {
+    yard.ok(&format!(
+        "compute create -n GPU_cluster --provider {recipe} --size standard_nc4as_t4_v3 --tier low_priority --min-instances 1 --tags 1Team=a,b=$(c)"
+    ));
+}
+
+#[test]
+fn slurm_goes_from_no_nodes_to_a_finished_job_and_back() {
+    needs!("root", "docker", "ssh", "jq", "machine.tar");
+    let lab = Lab::start(&provider("slurm", "OPTIONS = '--partition main --time 60'"));
+    let (yard, slurm) = (&lab.yard, lab.switch_on("slurm", "slurm"));
+    for program in ["sbatch", "squeue", "scancel"] {
+        yard.write_program(
+            &format!("bin/{program}"),
+            &format!("exec docker exec -i {} {program} \"$@\"", slurm.name()),
+        );
+    }
+    yard.ok("compute create -n hpc --provider slurm --size Standard_F2s_v2 --idle-time-before-scale-down 1 --set allow_host_environment=true");
+    let name = yard.submit(&format!("echo job $SLURM_JOB_ID; {GATE}"), "environment: host\ncompute: hpc");
+    yard.wait_for_log(&name, "job 1\n");
+    assert_eq!(slurm.sh("squeue --noheader --format '%T %C %m %l'"), "RUNNING 2 4G 1:00:00\n");
+    slurm.sh("cd /tmp/runyard.*/node/attempts/*/job/work && touch go");
+    yard.expect(&name, "Completed");
+    wait_until("the node to go", || yard.list("compute list-nodes -n hpc").is_empty());
+    assert_eq!(slurm.sh("squeue --noheader; find /tmp -maxdepth 1 -name 'runyard.*'; pgrep -x runyard || true"), "");
+
+    yard.ok("compute create -n huge --provider slurm --size Standard_NC4as_T4_v3 --min-instances 1");
+    let error =
+        wait_for("Slurm's refusal", || yard.json("compute show -n huge")["provider_error"].as_str().map(String::from));
+    assert_contains(error, &["sbatch: error"]);
+    yard.ok("compute delete -n huge");
+}
+
+#[test]
+fn ec2_instances_are_created_once_tagged_and_terminated() {
+    needs!("python-aws", "jq");
+    let (port, yard) = (free_port(), Yard::new().with_own_programs());
+    let mut moto = Command::new(tool("python-aws"));
+    moto.args(["-m", "moto.server", "--host", "127.0.0.1", "--port", &port.to_string()]);
+    let _moto = Daemon::start(moto, yard.path("moto.log"));
+    wait_until("moto", || TcpStream::connect(("127.0.0.1", port)).is_ok());
+    let settings = "AWS_ACCESS_KEY_ID=a AWS_SECRET_ACCESS_KEY=b AWS_DEFAULT_REGION=eu-west-1 AWS_EC2_METADATA_DISABLED=true NO_PROXY=*";
+    let real = format!("'{}' -m awscli --endpoint-url http://127.0.0.1:{port}", tool("python-aws").display());
+    yard.write_program("bin/aws", &format!("echo \"$*\" >>\"$0.calls\"; {settings} exec {real} \"$@\""));
+    let ec2 = |arguments: &str| {
+        stdout(Command::new(yard.path("bin/aws")).arg("ec2").args(arguments.split(' '))).trim().to_owned()
+    };
+    let first = |what: &str, id: &str| ec2(&format!("describe-{what} --query {id} --output text"));
+    let image = first("images", "Images[0].ImageId");
+    let (subnet, group) =
+        (first("subnets", "Subnets[0].SubnetId"), first("security-groups", "SecurityGroups[0].GroupId"));
+    let stranger = ec2(&format!("run-instances --image-id {image} --query Instances[0].InstanceId --output text"));
+    yard.configure(&provider(
+        "aws",
+        &format!("IMAGE = 'none'\nGPU_IMAGE = '{image}'\nSUBNET = '{subnet}'\nSECURITY_GROUP = '{group}'"),
+    ));
+    let ours = || -> Value {
+        serde_json::from_str(&ec2(
+            "describe-instances --filters Name=tag-key,Values=runyard-node --query Reservations[].Instances[]",
+        ))
+        .unwrap()
+    };
+
+    order(&yard, "aws");
+    let instance = wait_for("the instance", || {
+        assert_eq!(yard.json("compute show -n GPU_cluster")["provider_error"], Value::Null);
+        ours().get(0).cloned()
+    });
+    assert_eq!([&instance["InstanceType"], &instance["InstanceLifecycle"]], ["g4dn.xlarge", "spot"]);
+    for tag in [json!({"Key": "1Team", "Value": "a,b=$(c)"}), json!({"Key": "runyard-node", "Value": "GPU_cluster-1"})]
+    {
+        assert!(instance["Tags"].as_array().unwrap().contains(&tag), "{}", instance["Tags"]);
+    }
+    let id = instance["InstanceId"].as_str().unwrap();
+    yard.write(
+        "boot.64",
+        ec2(&format!(
+            "describe-instance-attribute --instance-id {id} --attribute userData --query UserData.Value --output text"
+        )),
+    );
+    let boot = stdout(Command::new("base64").arg("-d").arg(yard.path("boot.64")));
+    assert!(boot.starts_with("#!/bin/bash\n") && boot.contains("--power-off-after") && boot.len() < 16 << 10);
+
+    // The next scheduler orders the node again, and the release waits its turn.
+    yard.crash_scheduler();
+    yard.ok("compute delete -n GPU_cluster");
+    assert_eq!(yard.read("bin/aws.calls").matches("--client-token").count(), 1);
+    assert_eq!(ours()[0]["State"]["Name"], "terminated");
+    assert_eq!(
+        ec2(&format!(
+            "describe-instances --instance-ids {stranger} --query Reservations[0].Instances[0].State.Name --output text"
+        )),
+        "running"
+    );
+}
+
+/// Takes a node through its life, and returns each call's arguments. `listing` is what the CLI prints while it exists.
+fn recorded(recipe: &str, program: &str, variables: &str, listing: &str, empty: &str) -> Vec<String> {
+    let yard = Yard::with_config(&provider(recipe, variables)).with_own_programs();
+    let script = format!(
+        r#"echo "$(printf '%s|' "$@")" >>"$0.calls"
+           case " $* " in
+           *" create "*) touch "$0.exists" ;;
+           *" delete "*) rm "$0.exists" ;;
+           *) if [ -e "$0.exists" ]; then echo "{listing}"; else echo '{empty}'; fi ;;
+           esac"#
+    );
+    yard.write_program(&format!("bin/{program}"), &script);
+    order(&yard, recipe);
+    wait_until("the machine", || {
+        assert_eq!(yard.json("compute show -n GPU_cluster")["provider_error"], Value::Null);
+        yard.path(&format!("bin/{program}.exists")).exists()
+    });
+    yard.ok("compute delete -n GPU_cluster");
+    assert!(!yard.path(&format!("bin/{program}.exists")).exists());
+    yard.read(&format!("bin/{program}.calls")).lines().map(Into::into).collect()
+}
+
+/// Each flag must be one that the CLI's help lists for that command. Returns the call that creates.
+fn check_flags(calls: &[String], documented: &[(&str, &str)]) -> String {
+    for call in calls {
+        let (_, flags) =
+            documented.iter().find(|(command, _)| call.starts_with(&command.replace(' ', "|"))).expect(call);
+        for flag in call.split('|').filter(|word| word.starts_with("--")) {
+            assert!(flags.split_whitespace().any(|known| known == flag), "{flag} in {call}");
+        }
+    }
+    let [create, delete] = ["|create|", "|delete|"].map(|verb| calls.iter().find(|call| call.contains(verb)).unwrap());
+    let name = create.split('|').find(|word| word.starts_with("runyard-gpu-cluster-1-")).unwrap();
+    assert!(delete.contains(name));
+    create.clone()
+}
+
+#[test]
+fn azure_is_called_with_documented_flags() {
+    needs!("jq");
+    let listing = r#"[{\"tags\": null}, {\"tags\": {\"runyard-installation\": \"other\", \"runyard-node\": \"x-1\"}},
+        {\"tags\": {\"runyard-installation\": \"$RUNYARD_INSTALLATION\", \"runyard-node\": \"GPU_cluster-1\"}}]"#;
+    let calls = recorded(
+        "azure",
+        "az",
+        "RESOURCE_GROUP = 'g'\nSUBNET = '/s'\nSSH_PUBLIC_KEY = 'k.pub'\nIDENTITY = '/i'",
+        listing,
+        "[]",
+    );
+    let create = "--resource-group --name --size --image --subnet --public-ip-address --nsg --admin-username --ssh-key-values \
+                  --os-disk-size-gb --os-disk-delete-option --nic-delete-option --custom-data --tags --priority \
+                  --eviction-policy --max-price --assign-identity --only-show-errors --output";
+    let documented = [
+        ("vm create", create),
+        ("vm list", "--resource-group --only-show-errors --output"),
+        ("vm delete", "--resource-group --name --yes --only-show-errors"),
+    ];
+    let parts = [
+        "|--size|Standard_NC4as_T4_v3|",
+        "|--priority|Spot|--eviction-policy|Delete|",
+        "|--tags|1Team=a,b=$(c)|",
+        "ubuntu-hpc",
+    ];
+    assert_contains(check_flags(&calls, &documented), &parts);
+}
+
+#[test]
+fn google_is_called_with_documented_flags() {
+    needs!("jq");
+    let calls = recorded("gcp", "gcloud", "PROJECT = 'p'\nZONE = 'z'\nGPU_IMAGE = 'images/cuda'", "GPU_cluster-1", "");
+    let create = "--project --zone --machine-type --image-project --image-family --boot-disk-size --description --labels \
+                  --metadata-from-file --maintenance-policy --accelerator --provisioning-model \
+                  --instance-termination-action --no-service-account --no-scopes --quiet";
+    let documented = [
+        ("compute instances create", create),
+        ("compute instances list", "--project --zones --filter --format --quiet"),
+        ("compute instances delete", "--project --zone --quiet"),
+    ];
+    let parts = [
+        "|n1-highmem-4|",
+        "|type=nvidia-tesla-t4,count=1|",
+        "|--provisioning-model|SPOT|",
+        "|--labels|x1team=a_b___c_,runyard-installation=",
+    ];
+    assert_contains(check_flags(&calls, &documented), &parts);
+}
+
+#[test]
+fn the_clouds_boot_script_makes_a_machine_a_node() {
+    needs!("root", "docker", "ssh", "jq", "machine.tar");
+    let lab = Lab::start(&provider(
+        "azure",
+        "RESOURCE_GROUP = 'g'\nSUBNET = '/s'\nSSH_PUBLIC_KEY = 'k.pub'\nPOWER_OFF_WITH = 'touch /is-off'",
+    ));
+    let (yard, machine) = (&lab.yard, lab.switch_on("vm", "systemd"));
+    let boot = format!(
+        r#"while [ "$1" != --custom-data ]; do shift; done; docker exec -i {} sh -c 'cat >/boot.sh; bash /boot.sh' <"$2""#,
+        machine.name()
+    );
+    yard.write_program("bin/az", &format!("case $2 in create) {boot} ;; list) echo [] ;; esac"));
+    yard.ok("compute create -n cloud --provider azure --max-instances 1");
+    assert_eq!(yard.complete("hostname", &format!("{}\ncompute: cloud", bed::IN_CONTAINER)), "vm\n");
+    machine.sh("bash /boot.sh && [ ! -e /is-off ]");
+    // This cloud deletes nothing, and the machine finds itself unwanted.
+    yard.ok("compute delete -n cloud");
+    machine.wait_until("[ -e /is-off ]");
+}

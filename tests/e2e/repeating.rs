@@ -1,0 +1,205 @@
+//! What a run records of itself, running it again, and building an environment only once.
+
+use std::{fs, os::unix::fs::PermissionsExt, process::Command};
+
+use serde_json::json;
+
+use crate::{
+    needs,
+    support::{
+        GATE, Yard, assert_contains,
+        bed::{self, Engine, IMAGE, ON_HOST, Registry},
+        services::PASSWORD,
+        stdout,
+    },
+};
+
+/// Each build of it prints another word.
+const BUILT: &str = "environment: {build: {path: docker}}";
+
+fn write_dockerfile(yard: &Yard) {
+    yard.write(
+        "docker/Dockerfile",
+        format!("FROM {IMAGE}\nRUN cat /proc/sys/kernel/random/uuid >/built # {}", yard.path("").display()),
+    );
+}
+
+fn rerun(yard: &Yard, arguments: &str) -> String {
+    yard.ok(&format!("job rerun --stream -n {arguments}"))
+}
+
+#[test]
+fn a_run_records_its_commit_and_versions_and_a_rerun_keeps_to_them() {
+    needs!("git");
+    let yard = Yard::new();
+    let git = |arguments: &str| {
+        let author = ["-c", "user.name=test", "-c", "user.email=test@localhost"];
+        stdout(Command::new("git").args(author).args(arguments.split(' ')).current_dir(yard.path("repo")))
+    };
+    let write = |word: &str| {
+        ["repo/src/code", "table"].iter().for_each(|path| yard.write(path, word));
+        yard.ok("data create -n table -t uri_file -p table");
+    };
+    write("1");
+    ["init -b work", "remote add origin https://me:hunter2@git.example/r", "add .", "commit -m first"]
+        .into_iter()
+        .for_each(|it| drop(git(it)));
+    let job = yard.job(
+        "cat code ${{inputs.data}}",
+        &format!("{ON_HOST}\ncode: repo/src\ninputs: {{data: {{path: 'azureml:table@latest'}}}}"),
+    );
+    assert_eq!(yard.ok(&format!("job create -s -n first -f {job}")), "11");
+    let expected = json!({"commit": git("rev-parse HEAD").trim(), "branch": "work", "repository": "https://****@git.example/r", "dirty": false});
+    assert_eq!(yard.json("job show -n first --query [used.git,inputs.data.asset]"), json!([expected, "table:1"]));
+
+    write("2");
+    assert_eq!(yard.ok(&format!("job create -s -n second -f {job}")), "22");
+    assert_eq!(yard.show("second")["properties"]["azureml.git.dirty"], "True");
+    assert_eq!(rerun(&yard, "first --new-name again"), "11");
+    assert_eq!(yard.show("again")["used"], yard.show("first")["used"]);
+}
+
+#[test]
+fn an_evicted_environment_is_built_again_with_the_recorded_versions_until_a_rebuild() {
+    needs!("micromamba", "python3");
+    let yard = Yard::new().without_docker();
+    let publish = |version: u32| {
+        let script = r#"
+import sys, zipfile
+version = sys.argv[1]
+with zipfile.ZipFile(f"{sys.argv[2]}/ours-{version}-py3-none-any.whl", "w") as wheel:
+    wheel.writestr("ours.py", f"print({version})")
+    wheel.writestr(f"ours-{version}.dist-info/METADATA", f"Metadata-Version: 2.1\nName: ours\nVersion: {version}")
+    wheel.writestr(f"ours-{version}.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any")
+    wheel.writestr(f"ours-{version}.dist-info/RECORD", "")"#;
+        stdout(Command::new("python3").args(["-c", script, &version.to_string()]).arg(yard.path("index")));
+    };
+    let port = crate::support::services::free_port().to_string();
+    yard.write(
+        "conda.yml",
+        format!("dependencies:\n- python=3.11\n- pip: [--no-index, '-f http://127.0.0.1:{port}/', ours]"),
+    );
+    fs::create_dir(yard.path("index")).unwrap();
+    let mut serve = Command::new("python3");
+    let _index = crate::support::Background::start(
+        serve.args(["-m", "http.server", "--bind", "127.0.0.1", &port]).current_dir(yard.path("index")),
+    );
+    publish(1);
+    let job = yard.job("python -m ours", "environment: {conda_file: conda.yml}");
+    assert_eq!(yard.ok(&format!("job create -s -n first -f {job}")), "1\n");
+    let packages = yard.show("first")["used"]["packages"].take();
+    assert_contains(packages.to_string(), &["\"ours==1\"", "\"python=3.11."]);
+
+    publish(2);
+    let evict = || fs::remove_dir_all(yard.path("home/cache/conda/envs")).unwrap();
+    evict();
+    assert_eq!(rerun(&yard, "first --new-name again"), "1\n");
+    assert_eq!((yard.builds().len(), &yard.show("again")["used"]["packages"]), (2, &packages));
+    assert_eq!(yard.ok(&format!("job create -s --rebuild -f {job}")), "2\n");
+    assert_eq!((yard.ok(&format!("job create -s -f {job}")), rerun(&yard, "first")), ("2\n".into(), "1\n".into()));
+    assert_eq!(yard.builds().len(), 3);
+}
+
+#[test]
+fn a_rerun_pulls_the_first_runs_image_by_its_digest_although_the_tag_has_moved() {
+    needs!("docker", "docker-registry");
+    let (yard, registry) = (Yard::new(), Registry::start());
+    let name = format!("{}/app:1", registry.address);
+    let publish = |word: &str| {
+        yard.write("app/Dockerfile", format!("FROM {IMAGE}\nENV WORD={word} AT={}", registry.address));
+        bed::docker(&["build", "--tag", &name, yard.path("app").to_str().unwrap()]);
+        bed::docker(&["push", &name]);
+        bed::docker(&["rmi", &name]);
+    };
+    let job = yard.job("echo $WORD", &format!("environment: {{image: '{name}'}}"));
+    publish("old");
+    assert_eq!(yard.ok(&format!("job create -s -n first -f {job}")), "old\n");
+    let digest = yard.show("first")["used"]["image"]["digest"].as_str().unwrap().to_owned();
+    yard.assert_attempts_are_gone();
+    bed::docker(&["rmi", &name]);
+    publish("new");
+    assert_eq!((yard.ok(&format!("job create -s -f {job}")), rerun(&yard, "first")), ("new\n".into(), "old\n".into()));
+    yard.assert_attempts_are_gone();
+    bed::docker(&["rmi", &digest, &name]);
+}
+
+#[test]
+fn prepare_builds_a_jobs_environment_for_one_compute_and_rebuild_builds_it_anew() {
+    needs!("docker");
+    let yard = Yard::new();
+    write_dockerfile(&yard);
+    yard.ok("compute create -n one --max-instances 1");
+    let job = yard.job("cat /built", BUILT);
+    let is_prepared = |compute: &str| yard.json(&format!("compute is-prepared -n {compute} -f {job}"));
+    assert_eq!(is_prepared("one"), false);
+    assert_eq!(yard.json(&format!("compute prepare -n one -f {job}"))["status"], "Completed");
+    assert_eq!([is_prepared("one"), is_prepared("local")], [true, false]);
+    let run = |flags: &str| yard.ok(&format!("job create -s -f {job} --set compute=one {flags}"));
+    let (first, builds) = (run(""), yard.builds().len());
+    let rebuilt = run("--rebuild");
+    assert!(builds == 1 && rebuilt != first && run("") == rebuilt, "{builds} {first} {rebuilt}");
+    yard.ok("workspace create -n prod");
+    assert_eq!(run("-w prod"), first);
+    yard.assert_nothing_is_left();
+}
+
+#[test]
+fn one_machine_builds_an_environment_and_the_other_takes_it_from_the_blobs() {
+    needs!("docker", "dockerd", "root");
+    let (engine, yard) = (Engine::start(&[]), Yard::new());
+    // Both need the very same base.
+    bed::docker(&["save", "--output", yard.path("base.tar").to_str().unwrap(), IMAGE]);
+    bed::docker(&["--host", &engine.host, "load", "--input", yard.path("base.tar").to_str().unwrap()]);
+    write_dockerfile(&yard);
+    let token = yard.pool();
+    let mut other = Command::new("unshare");
+    other.args(["--uts", "sh", "-c", r#"echo other >/proc/sys/kernel/hostname && exec "$@""#, "sh"]);
+    let mut other = yard.wrapped(other, &yard.agent_command("b", &token));
+    other.env("DOCKER_HOST", &engine.host);
+    let _agents = [yard.attach("a", &token), yard.attach_with("b", other)];
+
+    let runs = [(); 2].map(|()| yard.submit(&format!("cat /built; {GATE}"), &format!("{BUILT}\ncompute: pool")));
+    runs.iter().for_each(|run| yard.wait_for_log(run, "\n"));
+    assert_eq!(yard.logs(&runs[0]), yard.logs(&runs[1]));
+    assert_ne!(yard.attempts(&runs[0])[0]["nodes"], yard.attempts(&runs[1])[0]["nodes"]);
+    yard.open_gates();
+    runs.iter().for_each(|run| drop(yard.expect(run, "Completed")));
+}
+
+#[test]
+fn a_private_registry_is_reached_through_dockers_login_or_helper_and_carries_built_images() {
+    needs!("docker", "docker-registry");
+    let registry = Registry::private();
+    let yard = Yard::with_config(&format!("registry = '{}/built'", registry.address));
+    let (path, config) =
+        (format!("{}:{}", yard.path("bin").display(), std::env::var("PATH").unwrap()), yard.path("docker-home"));
+    let yard = yard.with_variable("PATH", path).with_variable("DOCKER_CONFIG", &config);
+    let docker = |arguments: &[&str]| bed::docker(&[&["--config", config.to_str().unwrap()], arguments].concat());
+    let name = format!("{}/private:1", registry.address);
+    docker(&["login", "--username", "runyard", "--password", PASSWORD, &registry.address]);
+    [&["tag", IMAGE, &name][..], &["push", &name], &["rmi", &name]].into_iter().for_each(|it| drop(docker(it)));
+    let private = format!("environment: {{image: '{name}'}}");
+    assert_eq!(yard.complete("echo pulled", &private), "pulled\n");
+    yard.assert_attempts_are_gone();
+    docker(&["rmi", &name]);
+    yard.write("docker-home/config.json", "{}");
+    assert_contains(yard.expect(&yard.submit("true", &private), "Failed"), &["docker login"]);
+
+    yard.write("docker-home/config.json", json!({"credHelpers": {&registry.address: "test"}}).to_string());
+    yard.write(
+        "bin/docker-credential-test",
+        format!("#!/bin/sh\ncat >/dev/null\necho '{}'", json!({"Username": "runyard", "Secret": PASSWORD})),
+    );
+    fs::set_permissions(yard.path("bin/docker-credential-test"), fs::Permissions::from_mode(0o755)).unwrap();
+    write_dockerfile(&yard);
+    let first = yard.complete("cat /built", BUILT);
+    yard.assert_attempts_are_gone();
+    yard.remove_images();
+    assert_eq!(yard.complete("cat /built", BUILT), first);
+    assert_eq!(
+        yard.json("job list --type build --query [0].reason"),
+        "The environment was taken from an earlier build."
+    );
+    assert!(!yard.read("home/agents.log").contains(PASSWORD));
+    yard.assert_nothing_is_left();
+}

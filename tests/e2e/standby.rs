@@ -1,0 +1,192 @@
+//! PostgreSQL and S3 under the real binary: outages, and a standby that takes over.
+
+use rustix::process::Signal;
+
+use crate::{
+    needs,
+    support::{
+        Daemon, GATE, Yard, assert_contains,
+        bed::ON_HOST,
+        children, lines,
+        proxy::Proxy,
+        services::{Minio, PASSWORD, Postgres, free_port, http_status},
+        text,
+        training::Training,
+        wait_until,
+    },
+};
+
+struct Scheduler {
+    daemon: Daemon,
+    yard: Yard,
+    port: u16,
+}
+
+impl Scheduler {
+    fn start(store: &str, minio: &Minio) -> Self {
+        let config = format!("store = '{store}'\nblobs = '{}'\nserverless_idle_seconds = 1", minio.url());
+        let (yard, port) = (Yard::with_config(&config), free_port());
+        Self { daemon: yard.serve(&format!("127.0.0.1:{port}")), yard, port }
+    }
+
+    #[track_caller]
+    fn wait_until_it(&self, leads: bool) {
+        wait_until("a scheduler's role to change", || {
+            http_status(self.port, "/readyz") == Some(if leads { 200 } else { 503 })
+        });
+    }
+}
+
+#[test]
+fn a_standby_takes_over_from_a_killed_a_paused_and_a_stopped_leader_and_nothing_is_lost() {
+    needs!("postgres", "minio", "python-mlflow3");
+    let (postgres, minio) = (Postgres::start(), Minio::start());
+    let mut first = Scheduler::start(&postgres.url(), &minio);
+    // The agent's token names the first alone. It learns of the second.
+    let _agent = first.yard.attach("a", &first.yard.pool());
+    let mut second = Scheduler::start(&postgres.url(), &minio);
+    assert_eq!(second.yard.json("server status")["role"], "standby");
+    assert_eq!(second.yard.list("compute list-nodes -n pool").len(), 1, "a command in its home finds the leader");
+    wait_until("the agent to learn", || first.yard.read("machines/a/node.json").contains(&format!(":{}", second.port)));
+
+    let client = Yard::new()
+        .with_variable("RUNYARD_SERVER", format!("127.0.0.1:{},127.0.0.1:{}", first.port, second.port))
+        .with_variable("RUNYARD_TOKEN", first.yard.read("home/token"));
+    let training = Training::start(&first.yard);
+    let follower = client.start(&format!("job stream -n {}", training.name));
+    follower.stdout.wait_for("\n10\n");
+    let mut acknowledged = Vec::new();
+    let mut submit_and_see_it_train = || {
+        acknowledged.push(client.submit("true", &format!("{ON_HOST}\ncompute: pool\nresources: {{cpu: 0.2}}")));
+        let seen = follower.stdout.so_far().len();
+        wait_until("the follower to go on", || follower.stdout.so_far().len() > seen + 100);
+    };
+    submit_and_see_it_train();
+    first.daemon.end(Signal::KILL);
+    submit_and_see_it_train();
+    first.daemon.start_again();
+    first.wait_until_it(false);
+
+    second.daemon.signal(Signal::STOP);
+    first.wait_until_it(true);
+    submit_and_see_it_train();
+    second.daemon.signal(Signal::CONT);
+    second.wait_until_it(false);
+    assert_contains(second.daemon.log(), &["stands by for"]);
+
+    assert!(first.daemon.end(Signal::TERM).success());
+    submit_and_see_it_train();
+    first.daemon.start_again();
+    first.yard.wait_for_server(&mut first.daemon);
+    let log = training.finish(&first.yard);
+    assert!(text(&follower.finish().stdout) == log);
+    acknowledged.iter().for_each(|name| drop(client.expect(name, "Completed")));
+    assert_eq!(client.list("job list").len(), acknowledged.len() + 1);
+
+    first.yard.ok("server stop");
+    assert!(second.daemon.is_running(), "stopping a standby leaves the leader");
+    assert!(!(first.daemon.log() + &second.daemon.log()).contains(PASSWORD));
+}
+
+#[test]
+fn a_local_node_of_the_old_leader_finishes_its_run_and_leaves_nothing() {
+    needs!("postgres", "minio");
+    let (postgres, minio) = (Postgres::start(), Minio::start());
+    let [mut first, second] = [(); 2].map(|()| Scheduler::start(&postgres.url(), &minio));
+    wait_until("the leader to know", || first.yard.json("server status")["addresses"][1].is_string());
+    let name = first.yard.submit(&format!("echo up; {GATE}"), &format!("{ON_HOST}\ncompute: local"));
+    first.yard.wait_for_log(&name, "up");
+    first.daemon.end(Signal::TERM);
+    second.wait_until_it(true);
+    crate::support::signal(first.yard.agent_pid("local-1"), Signal::KILL);
+    first.daemon.start_again();
+    first.yard.open_gates();
+
+    second.yard.expect(&name, "Completed");
+    assert_eq!(second.yard.attempts(&name).len(), 1);
+    wait_until("the node to go", || {
+        children(first.yard.path("home/nodes")).count() == 0 && first.yard.processes().len() == 1
+    });
+}
+
+#[test]
+fn a_standby_with_a_copy_of_the_leaders_blobs_is_refused() {
+    needs!("postgres");
+    let postgres = Postgres::start();
+    let [first, second] = [(); 2].map(|()| Yard::with_config(&format!("store = '{}'", postgres.url())));
+    first.ok("compute list");
+    second.write("home/blobs/runyard-owner", first.read("home/blobs/runyard-owner"));
+    assert_contains(second.refused("server", 1), &["must share the leader's blobs"]);
+}
+
+#[test]
+fn the_schedulers_credentials_work_from_its_environment_and_reach_no_job() {
+    needs!("postgres", "minio");
+    let (postgres, minio) = (Postgres::start(), Minio::start());
+    let yard = Yard::with_config(&format!(
+        "store = '{}'\nblobs = 's3://bucket'",
+        postgres.url().replace(&format!(":{PASSWORD}"), "")
+    ))
+    .with_variable("PGPASSWORD", PASSWORD)
+    .with_variable("AWS_ENDPOINT", format!("http://127.0.0.1:{}", minio.port))
+    .with_variable("AWS_ACCESS_KEY_ID", "runyard")
+    .with_variable("AWS_SECRET_ACCESS_KEY", PASSWORD);
+    let log = yard.complete("env | tee outputs/variables", ON_HOST);
+    assert!(log.contains("RUNYARD_NODE") && !log.contains(PASSWORD));
+}
+
+#[test]
+fn a_database_and_a_bucket_that_go_away_and_return_cost_nothing() {
+    needs!("postgres", "minio", "python-mlflow3");
+    let (mut postgres, mut minio) = (Postgres::start(), Minio::start());
+    let proxy = Proxy::to(postgres.port);
+    let scheduler = Scheduler::start(&postgres.url_at(proxy.port), &minio);
+    let yard = &scheduler.yard;
+    let _agent = yard.attach("a", &yard.pool());
+    let training = Training::start(yard);
+    let small = format!("{ON_HOST}\ncompute: pool\nresources: {{cpu: 0.2}}");
+
+    // Commands then look for a leader among several addresses.
+    drop(Scheduler::start(&postgres.url(), &minio));
+    wait_until("the leader to know", || yard.json("server status")["addresses"][1].is_string());
+    postgres.crash();
+    assert_contains(yard.refused("job list", 1), &["storage failed"]);
+    scheduler.wait_until_it(false);
+    assert_contains(yard.refused("job list", 1), &["storage failed"]);
+    let submitted_meanwhile = yard.start(&format!("job create --stream -f {}", yard.job("echo at last", &small)));
+    submitted_meanwhile.stderr.wait_for("trying again");
+    Training::wait_for_more_steps(yard);
+    postgres.resume();
+    assert_eq!(text(&submitted_meanwhile.finish().stdout), "at last\n");
+
+    proxy.stall();
+    scheduler.wait_until_it(false);
+    proxy.resume();
+    scheduler.wait_until_it(true);
+
+    minio.crash();
+    let name = yard.submit("seq 2000000 | tee outputs/copy", &small);
+    yard.wait_for_reason(&name, "It may have to wait, since the scheduler's storage failed: Generic S3 error");
+    minio.resume();
+    yard.expect(&name, "Completed");
+    assert!(yard.logs(&name) == lines(1..=2_000_000));
+    training.finish(yard);
+    assert!(!scheduler.daemon.log().contains(PASSWORD));
+}
+
+#[test]
+fn a_wrong_password_or_bucket_is_named_at_the_start_without_the_secret() {
+    needs!("postgres", "minio");
+    let (postgres, minio) = (Postgres::start(), Minio::start());
+    let wrong = |url: String| url.replace(PASSWORD, "wrong-secret");
+    for (config, complaint) in [
+        (format!("store = '{}'", wrong(postgres.url())), "password authentication failed"),
+        (format!("store = '{}'", postgres.url_at(1)), "Connection refused"),
+        (format!("blobs = '{}'", wrong(minio.url())), "SignatureDoesNotMatch"),
+        (format!("blobs = '{}'", minio.url().replace("//bucket", "//absent")), "NoSuchBucket"),
+        (format!("blobs = 's3://bucket?endpoint=http://127.0.0.1:{}'", minio.port), "AWS_ACCESS_KEY_ID"),
+    ] {
+        let said = Yard::with_config(&config).refused("job list", 1);
+        assert!(said.contains(complaint) && !said.contains("wrong-secret") && !said.contains(PASSWORD), "{said}");
+    }
+}

@@ -1,0 +1,219 @@
+//! The whole of MLflow, in jobs and from outside them, beside a real MLflow server. Also Azure ML's first SDK.
+
+use std::process::Command;
+
+use rustix::process::Signal;
+use serde_json::{Value, json};
+
+use crate::{
+    needs,
+    support::{
+        Background, Yard, assert_contains,
+        bed::{self, ON_HOST},
+        services::{Minio, Postgres},
+        signal, stdout, text, wait_for,
+    },
+};
+
+const QUIET: [(&str, &str); 2] = [("MLFLOW_DISABLE_TELEMETRY", "true"), ("DO_NOT_TRACK", "1")];
+
+fn fixture(path: &str) -> String {
+    bed::repository().join("tests/fixtures").join(path).display().to_string()
+}
+
+fn python(client: &str, script: &str) -> Command {
+    let mut command = Command::new(bed::tool(client));
+    command.arg(fixture(script)).envs(QUIET);
+    command
+}
+
+/// As a notebook that uses the workspace `dev` would run it.
+fn outside(yard: &Yard, client: &str, script: &str) -> Command {
+    let (uri, mut command) =
+        (yard.json("workspace create -n dev")["mlflow_tracking_uri"].take(), python(client, script));
+    command
+        .env("MLFLOW_TRACKING_URI", uri.as_str().unwrap())
+        .env("MLFLOW_TRACKING_TOKEN", yard.read("home/token").trim());
+    command
+}
+
+fn in_job(client: &str, script: &str) -> String {
+    format!("'{}' '{}'", bed::tool(client).display(), fixture(script))
+}
+
+fn differences(path: &str, real: &Value, ours: &Value) -> Vec<String> {
+    match (real, ours) {
+        (Value::Object(fields), Value::Object(others)) => {
+            let keys = fields.keys().chain(others.keys().filter(|key| !fields.contains_key(*key)));
+            keys.flat_map(|key| differences(&format!("{path}/{key}"), &real[key], &ours[key])).collect()
+        }
+        _ if real == ours => Vec::new(),
+        _ => vec![format!("{path}: MLflow's {real}, but ours {ours}")],
+    }
+}
+
+/// `ours` runs the scenario with the prefix `p`, and returns what it prints.
+fn assert_like_the_real_server(client: &str, ours: impl FnOnce() -> String) {
+    assert_alike_with(client, &[], ours);
+}
+
+fn assert_alike_with(client: &str, flags: &[&str], ours: impl FnOnce() -> String) {
+    let folder = tempfile::tempdir().unwrap();
+    let server = Background::start(python("python-mlflow3", "mlflow/server.py").arg(folder.path()));
+    let ours: Value = serde_json::from_str(&ours()).unwrap();
+    let url = wait_for("MLflow's server", || text(&server.stdout.so_far()).strip_suffix('\n').map(String::from));
+    let real = stdout(python(client, "mlflow/scenario.py").arg("p").args(flags).env("MLFLOW_TRACKING_URI", url));
+    let differences = differences("", &serde_json::from_str(&real).unwrap(), &ours);
+    assert!(differences.is_empty() && ours.as_object().unwrap().len() > 8, "{}", differences.join("\n"));
+}
+
+fn scenario_from_outside(yard: &Yard, client: &str) -> String {
+    text(&outside(yard, client, "mlflow/scenario.py").arg("p").output().unwrap().stdout)
+}
+
+#[test]
+fn a_notebook_with_mlflow_1_gets_what_a_real_server_gives() {
+    needs!("python-mlflow1", "python-mlflow3");
+    let yard = Yard::new();
+    assert_like_the_real_server("python-mlflow1", || scenario_from_outside(&yard, "python-mlflow1"));
+    assert_ne!(yard.json("model list -w dev"), json!([]));
+    assert_eq!((yard.json("model list"), yard.json("job list --type mlflow")), (json!([]), json!([])));
+}
+
+#[test]
+fn a_job_with_mlflow_2_gets_what_a_real_server_gives() {
+    needs!("python-mlflow2", "python-mlflow3");
+    let (yard, scenario) = (Yard::new(), in_job("python-mlflow2", "mlflow/scenario.py"));
+    let command = format!(
+        "unset MLFLOW_RUN_ID MLFLOW_EXPERIMENT_NAME MLFLOW_EXPERIMENT_ID; {scenario} p --as-a-job 2>logs/errors || :"
+    );
+    assert_alike_with("python-mlflow2", &["--as-a-job"], || yard.complete(&command, ON_HOST));
+}
+
+#[test]
+fn a_notebook_with_mlflow_3_gets_what_a_real_server_gives_on_postgresql_and_s3() {
+    needs!("python-mlflow3", "postgres", "minio");
+    let (postgres, minio) = (Postgres::start(), Minio::start());
+    let yard = Yard::with_config(&format!("store = '{}'\nblobs = '{}'", postgres.url(), minio.url()));
+    assert_like_the_real_server("python-mlflow3", || scenario_from_outside(&yard, "python-mlflow3"));
+}
+
+#[test]
+fn a_model_that_a_script_registers_while_the_scheduler_is_down_is_an_asset_that_outlives_its_run() {
+    needs!("python-mlflow1", "python-mlflow2", "python-mlflow3");
+    let yard = Yard::new();
+    for (client, version) in ["python-mlflow1", "python-mlflow2", "python-mlflow3"].into_iter().zip(1..) {
+        let name = yard.submit(&format!("{} line", in_job(client, "mlflow/train.py")), ON_HOST);
+        yard.wait_for_log(&name, "trained\n");
+        signal(yard.server_pid(), Signal::KILL);
+        yard.open_gates();
+        let log = yard.attempt_folders().pop().unwrap().join("control/log");
+        wait_for("the script to go on", || {
+            std::fs::read_to_string(&log).ok().filter(|log| log.contains("registering"))
+        });
+        yard.expect(&name, "Completed");
+        assert_contains(yard.logs(&name), &["predicts 6"]);
+
+        let (run, metrics) = (yard.show(&name), yard.json(&format!("job metrics -n {name}")));
+        assert_eq!(
+            (&run["display_name"], &run["parameters"]["fit_intercept"]),
+            (&json!("named by the script"), &json!("True"))
+        );
+        assert_eq!(
+            ["loss", "training_score"].map(|metric| metrics[metric].as_array().map(Vec::len)),
+            [Some(1); 2],
+            "{client}"
+        );
+        let children = yard.json(&format!("job list --parent-job-name {name} --query [].[display_name,status,type]"));
+        assert_eq!(children, json!([["fold", "Completed", "mlflow"]]));
+        assert!(yard.file_paths(&name).contains(&"model/MLmodel".into()));
+        let model = yard.json("model show -n line --query [version,type,job_name]");
+        assert_eq!(model, json!([version.to_string(), "mlflow_model", name]));
+        yard.ok(&format!(
+            "model create -n copy -t mlflow_model -p azureml://jobs/{name}/outputs/artifacts/paths/model"
+        ));
+        yard.ok(&format!("job delete -n {name}"));
+        yard.assert_attempts_are_gone();
+    }
+    yard.ok("server gc");
+    let inputs = "inputs: {model: {type: mlflow_model, path: 'azureml:line@latest'}}";
+    assert_contains(yard.complete("ls ${{inputs.model}}", &format!("{ON_HOST}\n{inputs}")), &["MLmodel", "model.pkl"]);
+}
+
+#[test]
+fn every_script_of_a_job_can_choose_an_experiment_and_still_logs_to_the_jobs_run() {
+    needs!("python-mlflow3");
+    let yard = Yard::new();
+    yard.write(
+        "log.py",
+        "import mlflow, sys\nmlflow.set_experiment('other')\nwith mlflow.start_run(): mlflow.log_param(sys.argv[1], 1)",
+    );
+    let python = format!("'{}' log.py", bed::tool("python-mlflow3").display());
+    let name = yard.submit(&format!("{python} first && {python} second"), &format!("{ON_HOST}\ncode: log.py"));
+    yard.expect(&name, "Completed");
+    assert_eq!(yard.show(&name)["parameters"], json!({"first": "1", "second": "1"}));
+}
+
+#[test]
+fn odd_values_and_many_names_are_all_kept_in_a_job_and_outside() {
+    needs!("python-mlflow3");
+    let yard = Yard::new();
+    let name = yard.submit(&in_job("python-mlflow3", "mlflow/extremes.py"), ON_HOST);
+    yard.expect(&name, "Completed");
+    let from_outside = stdout(&mut outside(&yard, "python-mlflow3", "mlflow/extremes.py"));
+    let other = yard.ok("job list -w dev --type mlflow --query [0].name -o tsv");
+    for (printed, run) in [(yard.logs(&name), name), (from_outside, format!("{} -w dev", other.trim()))] {
+        assert_contains(printed, &["1000 502 3000\nnan nan inf -inf\n"]);
+        let metrics = yard.json(&format!("job metrics -n {run}"));
+        let odd: Vec<_> = metrics["odd"].as_array().unwrap().iter().map(|point| &point["value"]).collect();
+        assert_eq!(odd, ["NaN", "NaN", "Infinity", "-Infinity"]);
+        assert_eq!((metrics.as_object().unwrap().len(), &metrics["long"][2999]["value"]), (502, &json!(2999.0)));
+        assert_eq!(yard.show(&run)["parameters"].as_object().unwrap().len(), 1000);
+    }
+}
+
+#[test]
+fn the_schedulers_mlflow_routes_need_a_users_token() {
+    needs!("curl");
+    let yard = Yard::new();
+    let (join_token, url) = (yard.pool(), yard.ok("workspace show --query mlflow_tracking_uri -o tsv"));
+    let ask = |token: &str, path: &str| {
+        let header = format!("authorization: Bearer {token}");
+        stdout(Command::new("curl").args(["-s", "--noproxy", "*", "-H", &header, &format!("{}{path}", url.trim())]))
+    };
+    let (route, token) = ("/api/2.0/mlflow/experiments/get?experiment_id=0", yard.read("home/token"));
+    assert_contains(ask("wrong", route), &["UNAUTHENTICATED", "MLFLOW_TRACKING_TOKEN"]);
+    let of_machines = runyard_proto::JoinToken::from_text(&join_token).unwrap().secret;
+    assert_contains(ask(&of_machines, route), &["PERMISSION_DENIED", "a user's token"]);
+    assert_contains(ask(token.trim(), route), &["Default"]);
+    assert_contains(ask(token.trim(), &format!("/workspaces/none{route}")), &["runyard workspace create"]);
+    assert_contains(ask(token.trim(), "/api/2.0/mlflow/experiments/delete?experiment_id=0"), &["ENDPOINT_NOT_FOUND"]);
+}
+
+#[test]
+fn a_script_of_the_first_sdk_records_its_results_on_python_3_7_and_later() {
+    needs!("python-mlflow1", "python-mlflow3");
+    let yard = Yard::new();
+    yard.write("table.csv", "x,y\n1,2\n2,4\n3,6\n");
+    let rest = format!("{ON_HOST}\ninputs: {{training_data: {{type: uri_file, path: table.csv}}}}");
+    for (client, version) in [("python-mlflow1", 1), ("python-mlflow3", 2)] {
+        let name = yard.submit(&in_job(client, "sdk_v1/train.py"), &rest);
+        yard.expect(&name, "Completed");
+        let registered = format!("registered: v1-model {version}");
+        assert_contains(
+            yard.logs(&name),
+            &["header: x,y\nrows: 3", &registered, "refused: Workspace.from_config is not available"],
+        );
+        let values = yard.json(&format!(
+            "job metrics -n {name} --query [loss,scores,diverged,\"curve.y\",\"classes.count\"][*][*].value"
+        ));
+        assert_eq!(values, json!([[0.5, 0.25, 0.125], [1.0, 2.0, 3.0], ["NaN"], [0.5, 1.5], [3.0, 4.0]]));
+        assert_eq!(yard.show(&name)["tags"]["classes.label.1"], "dog");
+        assert_contains(
+            yard.file_paths(&name).join(" "),
+            &["images/fit.png", "reports/notes.txt", "reports/stream.txt"],
+        );
+    }
+    yard.ok("model download -n v1-model -p got");
+    assert_contains(yard.read("got/v1-model/model.json"), &["\"slope\": 2.0"]);
+}

@@ -1,0 +1,149 @@
+//! Other machines: containers on a network of the test's own, each with its own Docker engine and sshd.
+
+use std::{
+    cell::RefCell,
+    path::PathBuf,
+    process::{Command, Stdio},
+    sync::OnceLock,
+};
+
+use super::{
+    Daemon, Owned, Yard,
+    bed::{self, docker},
+    services::free_port,
+    stdout, wait_until,
+};
+
+/// A team's scheduler, and a user's ssh set-up with which to reach the machines.
+pub struct Lab {
+    network: String,
+    machines: RefCell<Vec<String>>,
+    // It is dropped before the yard.
+    _server: Daemon,
+    pub yard: Yard,
+}
+
+pub struct Machine {
+    container: String,
+    pub address: String,
+}
+
+pub fn image() -> &'static str {
+    static NAME: OnceLock<String> = OnceLock::new();
+    NAME.get_or_init(|| {
+        let archive = bed::tool("machine.tar");
+        let name = format!("localhost/runyard-test/machine:{}", archive.metadata().unwrap().len());
+        if docker(&["images", "--quiet", &name]).is_empty() {
+            docker(&["import", "-c", "ENV PATH=/usr/sbin:/usr/bin:/sbin:/bin", archive.to_str().unwrap(), &name]);
+        }
+        name
+    })
+}
+
+/// A conda environment with PyTorch and Open MPI, which every machine has at the same path.
+pub fn distributed_environment() -> Option<PathBuf> {
+    Some(std::fs::read_link(bed::tool("mpirun")).ok()?.parent()?.parent()?.into())
+}
+
+impl Lab {
+    pub fn start(config: &str) -> Self {
+        let network = format!("runyard-test-{:08x}", rand::random::<u32>());
+        docker(&["network", "create", &network]);
+        let gateway = docker(&["network", "inspect", "--format", "{{(index .IPAM.Config 0).Gateway}}", &network]);
+        let yard = Yard::with_config(config).with_own_programs();
+        stdout(Command::new("ssh-keygen").args(["-q", "-t", "ed25519", "-N", "", "-f"]).arg(yard.path("key")));
+        let ssh = stdout(Command::new("sh").args(["-c", "command -v ssh"]));
+        // It would read the real user's configuration, whatever HOME says. A jump's ssh is given this path unquoted.
+        yard.write_program(
+            "bin/ssh",
+            &format!("cd '{}' && exec {} -F ssh_config \"$@\"", yard.path("").display(), ssh.trim()),
+        );
+        yard.write(
+            "ssh_config",
+            "IdentityFile key\nUserKnownHostsFile known_hosts\nBatchMode yes\nStrictHostKeyChecking yes\n",
+        );
+        let server = yard.serve(&format!("{}:{}", gateway.trim(), free_port()));
+        Self { network, machines: RefCell::default(), _server: server, yard }
+    }
+
+    /// `kind` is what tests/fixtures/machine/boot.sh takes.
+    pub fn switch_on(&self, name: &str, kind: &str) -> Machine {
+        let container = format!("{}-{name}", self.network);
+        self.machines.borrow_mut().push(container.clone());
+        let mut run = Command::new("docker");
+        run.args(["run", "--detach", "--name", &container, "--hostname", name, "--network", &self.network]);
+        run.args(["--tmpfs", "/run:exec", "--volume", "/var/lib/docker", "--stop-timeout", "0"])
+            .args((kind != "systemd").then_some("--init"));
+        if kind != "slurm" {
+            run.args("--cap-add SYS_ADMIN --cap-add NET_ADMIN --security-opt seccomp=unconfined --security-opt systempaths=unconfined".split(' '));
+        }
+        run.arg(format!("--volume={}:/key.pub:ro", self.yard.path("key.pub").display()));
+        run.arg(format!("--volume={}:/fixture:ro", bed::repository().join("tests/fixtures/machine").display()));
+        // Its programs know their own path.
+        run.args(distributed_environment().map(|folder| format!("--volume={0}:{0}:ro", folder.display())));
+        stdout(run.args([image(), "/fixture/boot.sh", kind]));
+        let address =
+            docker(&["inspect", "--format", "{{range .NetworkSettings.Networks}}{{.IPAddress}}{{end}}", &container]);
+        let machine = Machine { container, address: address.trim().into() };
+        if kind == "slurm" {
+            machine.wait_until("sinfo | grep -w idle");
+            return machine;
+        }
+        machine.wait_until("docker info && pgrep -x sshd");
+        let mut image =
+            Owned(Command::new("docker").args(["save", bed::IMAGE]).stdout(Stdio::piped()).spawn().unwrap());
+        stdout(machine.command("docker load").stdin(image.0.stdout.take().unwrap()));
+        machine
+    }
+
+    /// Gives the machine a name in the user's configuration, and its key a place in their known hosts.
+    pub fn introduce(&self, machine: &Machine, name: &str, settings: &str) {
+        let add = |file: &str, text: String| {
+            self.yard.write(file, std::fs::read_to_string(self.yard.path(file)).unwrap_or_default() + &text)
+        };
+        add("ssh_config", format!("Host {name}\nHostName {}\n{settings}\n", machine.address));
+        add("known_hosts", format!("{} {}", machine.address, machine.sh("cat /etc/ssh/ssh_host_ed25519_key.pub")));
+    }
+
+    pub fn unplug(&self, machine: &Machine) {
+        docker(&["network", "disconnect", &self.network, &machine.container]);
+    }
+}
+
+impl Machine {
+    pub fn name(&self) -> &str {
+        &self.container
+    }
+
+    pub fn command(&self, script: &str) -> Command {
+        let mut command = Command::new("docker");
+        command.args(["exec", "--interactive", &self.container, "sh", "-c", script]).stdin(Stdio::null());
+        command
+    }
+
+    #[track_caller]
+    pub fn sh(&self, script: &str) -> String {
+        stdout(&mut self.command(script))
+    }
+
+    #[track_caller]
+    pub fn wait_until(&self, script: &str) {
+        wait_until(script, || {
+            let state = docker(&["inspect", "--format", "{{.State.Running}}", &self.container]);
+            assert_eq!(state, "true\n", "{:?}", Command::new("docker").args(["logs", &self.container]).output());
+            self.command(script).output().unwrap().status.success()
+        });
+    }
+
+    /// As by a power cut.
+    pub fn reboot(&self) {
+        docker(&["restart", &self.container]);
+    }
+}
+
+impl Drop for Lab {
+    fn drop(&mut self) {
+        let _ = Command::new("docker").args(["rm", "--force", "--volumes"]).args(self.machines.take()).output();
+        let _ = Command::new("docker").args(["network", "rm", &self.network]).output();
+    }
+}

@@ -1,0 +1,93 @@
+//! A small disk and a network of a test's own. Both need root.
+
+use std::{
+    fs,
+    io::Write,
+    path::PathBuf,
+    process::Command,
+    sync::atomic::{AtomicU32, Ordering},
+};
+
+use super::stdout;
+
+pub struct SmallDisk(PathBuf);
+
+impl SmallDisk {
+    pub fn mount(at: PathBuf, megabytes: u32) -> Self {
+        fs::create_dir_all(&at).unwrap();
+        stdout(Command::new("mount").args(["-t", "tmpfs", "-o", &format!("size={megabytes}m"), "tmpfs"]).arg(&at));
+        Self(at)
+    }
+
+    /// As another program would.
+    pub fn fill(&self) {
+        let mut file = fs::File::options().create(true).append(true).open(self.0.join("filler")).unwrap();
+        while file.write_all(&[1; 4096]).is_ok() {}
+    }
+
+    pub fn free(&self) {
+        fs::remove_file(self.0.join("filler")).unwrap();
+    }
+}
+
+impl Drop for SmallDisk {
+    fn drop(&mut self) {
+        let _ = Command::new("umount").arg("--lazy").arg(&self.0).output();
+    }
+}
+
+/// Another machine, as far as the network goes: a namespace at the far end of one cable.
+pub struct Network {
+    name: String,
+    /// This machine's address on the cable.
+    pub near: String,
+}
+
+fn ip(arguments: String) {
+    stdout(Command::new("ip").args(arguments.split(' ')));
+}
+
+impl Network {
+    pub fn make() -> Self {
+        static MADE: AtomicU32 = AtomicU32::new(0);
+        let (process, number) = (std::process::id(), MADE.fetch_add(1, Ordering::Relaxed));
+        // This range is set aside for tests.
+        let address = |end| format!("198.18.{}.{}", process % 256, number * 4 + end);
+        let network = Self { name: format!("ry{process}-{number}"), near: address(1) };
+        let name = &network.name;
+        ip(format!("netns add {name}"));
+        ip(format!("link add {name} type veth peer name far netns {name}"));
+        ip(format!("address add {}/30 dev {name}", network.near));
+        ip(format!("link set {name} up"));
+        ip(format!("-n {name} address add {}/30 dev far", address(2)));
+        ip(format!("-n {name} link set lo up"));
+        network.plug(true);
+        network
+    }
+
+    pub fn plug(&self, is_in: bool) {
+        ip(format!("-n {} link set far {}", self.name, if is_in { "up" } else { "down" }));
+    }
+
+    /// The same command, at the far end.
+    pub fn far(&self, near: &Command) -> Command {
+        let mut far = Command::new("nsenter");
+        far.arg(format!("--net=/run/netns/{}", self.name)).arg(near.get_program()).args(near.get_args());
+        for (name, value) in near.get_envs() {
+            match value {
+                Some(value) => far.env(name, value),
+                None => far.env_remove(name),
+            };
+        }
+        far.current_dir(near.get_current_dir().unwrap_or("/".as_ref()));
+        far
+    }
+}
+
+impl Drop for Network {
+    fn drop(&mut self) {
+        for kind in ["link", "netns"] {
+            let _ = Command::new("ip").args([kind, "delete", &self.name]).output();
+        }
+    }
+}

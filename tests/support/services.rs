@@ -1,0 +1,164 @@
+//! A real PostgreSQL and a real MinIO on loopback. The scheduler's own suites use this file too.
+#![allow(dead_code)]
+
+use std::{
+    fs,
+    io::{Read, Write},
+    net::{TcpListener, TcpStream},
+    os::unix::process::CommandExt,
+    path::{Path, PathBuf},
+    process::{Child, Command, Stdio},
+    sync::atomic::{AtomicU32, Ordering},
+    time::{Duration, Instant},
+};
+
+use rustix::process::{Pid, Signal, kill_process};
+use tempfile::TempDir;
+
+pub const PASSWORD: &str = "hunter2-of-the-test";
+
+pub fn tool(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../.tools/bin").join(name)
+}
+
+/// Below the range of outgoing connections, so that it is still free when its server restarts.
+pub fn free_port() -> u16 {
+    static TAKEN: AtomicU32 = AtomicU32::new(0);
+    let next = || (20_000 + (std::process::id() % 100 * 100 + TAKEN.fetch_add(1, Ordering::Relaxed)) % 10_000) as u16;
+    std::iter::repeat_with(next).find(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok()).unwrap()
+}
+
+fn spawn_and_wait(command: &mut Command, log: &Path, is_ready: impl Fn() -> bool) -> Child {
+    let file = fs::File::create(log).unwrap();
+    let mut child = command.stdin(Stdio::null()).stdout(file.try_clone().unwrap()).stderr(file).spawn().unwrap();
+    let deadline = Instant::now() + Duration::from_secs(240);
+    while !is_ready() {
+        let is_hopeless = child.try_wait().unwrap().is_some() || Instant::now() > deadline;
+        assert!(!is_hopeless, "{command:?} did not start:\n{}", fs::read_to_string(log).unwrap());
+        std::thread::sleep(Duration::from_millis(50));
+    }
+    child
+}
+
+fn end(child: &mut Option<Child>, signal: Signal) {
+    if let Some(mut child) = child.take() {
+        let _ = kill_process(Pid::from_child(&child), signal);
+        let _ = child.wait();
+    }
+}
+
+pub struct Postgres {
+    pub port: u16,
+    process: Option<Child>,
+    folder: TempDir,
+}
+
+impl Postgres {
+    pub fn start() -> Self {
+        let mut postgres = Self { port: free_port(), process: None, folder: tempfile::tempdir().unwrap() };
+        fs::write(postgres.folder.path().join("password"), PASSWORD).unwrap();
+        if rustix::process::geteuid().is_root() {
+            std::os::unix::fs::chown(postgres.folder.path(), Some(65534), None).unwrap();
+        }
+        let arguments =
+            "-D data -U runyard --pwfile password --auth scram-sha-256 --encoding UTF8 --no-locale --no-sync";
+        let made = postgres.command("initdb").args(arguments.split(' ')).output().unwrap();
+        assert!(made.status.success(), "{}", String::from_utf8_lossy(&made.stderr));
+        postgres.resume();
+        postgres
+    }
+
+    fn command(&self, program: &str) -> Command {
+        let mut command = Command::new(tool("postgres").canonicalize().unwrap().with_file_name(program));
+        command.current_dir(self.folder.path());
+        // It refuses to run as root.
+        if rustix::process::geteuid().is_root() {
+            command.uid(65534).gid(65534);
+        }
+        command
+    }
+
+    pub fn url(&self) -> String {
+        self.url_at(self.port)
+    }
+
+    pub fn url_at(&self, port: u16) -> String {
+        format!("postgres://runyard:{PASSWORD}@127.0.0.1:{port}/postgres")
+    }
+
+    /// With no checkpoint, so that it must recover as after a crash.
+    pub fn crash(&mut self) {
+        end(&mut self.process, Signal::QUIT);
+    }
+
+    pub fn resume(&mut self) {
+        let port = self.port.to_string();
+        let mut command = self.command("postgres");
+        command.args(["-D", "data", "-h", "127.0.0.1", "-k", "", "-p", &port]);
+        let is_ready = || {
+            self.command("pg_isready")
+                .args(["-q", "-h", "127.0.0.1", "-U", "runyard", "-d", "postgres", "-p", &port])
+                .status()
+                .unwrap()
+                .success()
+        };
+        self.process = Some(spawn_and_wait(&mut command, &self.folder.path().join("log"), is_ready));
+    }
+}
+
+impl Drop for Postgres {
+    fn drop(&mut self) {
+        self.crash();
+    }
+}
+
+pub struct Minio {
+    pub port: u16,
+    process: Option<Child>,
+    folder: TempDir,
+}
+
+impl Minio {
+    pub fn start() -> Self {
+        let mut minio = Self { port: free_port(), process: None, folder: tempfile::tempdir().unwrap() };
+        fs::create_dir_all(minio.folder.path().join("data/bucket")).unwrap();
+        minio.resume();
+        minio
+    }
+
+    /// With static keys, so that nothing asks a metadata service for any.
+    pub fn url(&self) -> String {
+        let (port, keys) = (self.port, format!("access_key_id=runyard&secret_access_key={PASSWORD}"));
+        format!("s3://bucket/some/prefix?endpoint=http://127.0.0.1:{port}&{keys}")
+    }
+
+    pub fn crash(&mut self) {
+        end(&mut self.process, Signal::KILL);
+    }
+
+    pub fn resume(&mut self) {
+        let mut command = Command::new(tool("minio"));
+        command
+            .args(["server", "data", "--address", &format!("127.0.0.1:{}", self.port)])
+            .current_dir(self.folder.path());
+        command.env("HOME", self.folder.path()).env("MINIO_UPDATE", "off").env("MINIO_BROWSER", "off");
+        command.env("MINIO_ROOT_USER", "runyard").env("MINIO_ROOT_PASSWORD", PASSWORD);
+        let is_ready = || http_status(self.port, "/minio/health/cluster") == Some(200);
+        self.process = Some(spawn_and_wait(&mut command, &self.folder.path().join("log"), is_ready));
+    }
+}
+
+impl Drop for Minio {
+    fn drop(&mut self) {
+        self.crash();
+    }
+}
+
+/// `None` if nothing answers.
+pub fn http_status(port: u16, path: &str) -> Option<u16> {
+    let (mut stream, mut start) = (TcpStream::connect(("127.0.0.1", port)).ok()?, [0; 12]);
+    stream.set_read_timeout(Some(Duration::from_secs(2))).ok()?;
+    stream.write_all(format!("GET {path} HTTP/1.1\r\nhost: 127.0.0.1:{port}\r\n\r\n").as_bytes()).ok()?;
+    stream.read_exact(&mut start).ok()?;
+    std::str::from_utf8(&start[9..]).ok()?.parse().ok()
+}

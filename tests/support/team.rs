@@ -1,0 +1,83 @@
+//! A yard's other users.
+
+use std::{
+    io::Write,
+    os::unix::fs::PermissionsExt,
+    process::{Command, Output, Stdio},
+};
+
+use super::{Yard, text};
+
+impl Yard {
+    /// Adds a user, and returns their bare token.
+    pub fn token_of(&self, name: &str, flags: &str) -> String {
+        self.ok(&format!("user create -n {name} {flags}"));
+        self.ok(&format!("token create --user {name} --query token -o tsv")).trim().into()
+    }
+
+    /// Adds a user, and returns a home of theirs that is logged in.
+    pub fn user(&self, name: &str, flags: &str) -> Yard {
+        self.ok(&format!("user create -n {name} {flags}"));
+        let own = Yard::new();
+        own.piped("login", &self.ok(&format!("token create --user {name} --query login -o tsv")));
+        own
+    }
+
+    pub fn try_piped(&self, arguments: &str, input: &str) -> Output {
+        let mut child = self
+            .command(arguments)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap();
+        child.stdin.take().unwrap().write_all(input.as_bytes()).unwrap();
+        child.wait_with_output().unwrap()
+    }
+
+    #[track_caller]
+    pub fn piped(&self, arguments: &str, input: &str) {
+        let output = self.try_piped(arguments, input);
+        assert!(output.status.success(), "{}", text(&output.stderr));
+    }
+
+    pub fn write_program(&self, relative: &str, script: &str) {
+        // Written by a child, since a file that this process has open for writing cannot be run by another's fork.
+        self.write(&format!("{relative}.text"), format!("#!/bin/bash\n{script}"));
+        super::stdout(Command::new("cp").arg(self.path(&format!("{relative}.text"))).arg(self.path(relative)));
+        std::fs::set_permissions(self.path(relative), std::fs::Permissions::from_mode(0o755)).unwrap();
+    }
+
+    /// Its commands and its scheduler find the programs in its `bin` first.
+    pub fn with_own_programs(self) -> Self {
+        let path = format!("{}:{}", self.path("bin").display(), std::env::var("PATH").unwrap());
+        self.with_variable("PATH", path)
+    }
+
+    /// The status and the body of a plain HTTP request to the scheduler.
+    pub fn http(&self, token: &str, method: &str, path: &str, body: &str) -> (u16, String) {
+        let url = format!("http://{}{path}", self.read("home/listen"));
+        let mut curl = Command::new("curl");
+        curl.args(["-s", "--noproxy", "*", "-w", "%{http_code}", &url]).args(if method == "HEAD" {
+            vec!["-I"]
+        } else {
+            vec!["-X", method]
+        });
+        curl.args((!token.is_empty()).then(|| format!("-Hauthorization: Bearer {token}")))
+            .args((!body.is_empty()).then(|| format!("-d{body}")));
+        let mut said = super::stdout(&mut curl);
+        (said.split_off(said.len() - 3).parse().unwrap(), said)
+    }
+
+    /// The files below a folder that hold the text.
+    pub fn files_with(&self, folder: &str, part: &str) -> String {
+        text(
+            &Command::new("grep")
+                .args(["-rlaF", "-D", "skip", "--", part])
+                .arg(self.path(folder))
+                .output()
+                .unwrap()
+                .stdout,
+        )
+    }
+}

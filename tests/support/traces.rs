@@ -1,0 +1,117 @@
+//! What a home has on the machine: folders, processes, containers and images. None of it outlives its test.
+
+use std::{fs, path::PathBuf, process::Command};
+
+use serde_json::Value;
+
+use super::{Yard, processes_with, text, wait_for, wait_until};
+
+impl Yard {
+    pub fn attempt_folders(&self) -> Vec<PathBuf> {
+        let nodes = children(self.path("home/nodes")).chain(children(self.path("machines")));
+        nodes.flat_map(|node| children(node.join("attempts"))).collect()
+    }
+
+    /// Lets every command that has started get past [`super::GATE`].
+    pub fn open_gates(&self) {
+        for folder in self.attempt_folders() {
+            let _ = fs::write(folder.join("job/work/go"), "");
+        }
+    }
+
+    pub fn server_pid(&self) -> u32 {
+        self.json("server status")["pid"].as_u64().unwrap() as u32
+    }
+
+    /// The scheduler, the agents, and the plain processes of jobs.
+    pub fn processes(&self) -> Vec<(u32, String)> {
+        processes_with(&format!("RUNYARD_HOME={}", self.path("home").display()))
+    }
+
+    pub fn agent_pid(&self, node: &str) -> u32 {
+        let is_it =
+            |(_, line): &(u32, String)| line.contains(" agent --dir ") && line.contains(&format!("/nodes/{node} "));
+        wait_for("an agent", || self.processes().into_iter().find(is_it)).0
+    }
+
+    pub fn docker(&self, arguments: &[&str]) -> Command {
+        let mut command = Command::new("docker");
+        command.args(arguments).envs(self.variables.get_key_value("DOCKER_HOST"));
+        command
+    }
+
+    fn label_filter(&self) -> Option<String> {
+        let status: Value = serde_json::from_slice(&self.output("server status").stdout).ok()?;
+        Some(format!("--filter=label=runyard.installation={}", status["installation"].as_str()?))
+    }
+
+    /// The ids of this installation's `containers` or `images`. None where no engine answers.
+    pub fn owned(&self, kind: &str) -> Vec<String> {
+        let list = |filter: String| {
+            self.docker(&[kind.trim_end_matches('s'), "ls", "--all", "--quiet", &filter]).output().ok()
+        };
+        self.label_filter()
+            .and_then(list)
+            .map_or(Vec::new(), |listed| text(&listed.stdout).lines().map(Into::into).collect())
+    }
+
+    /// Checks that finished runs have left nothing, and that stopping leaves no node and no process.
+    #[track_caller]
+    pub fn assert_attempts_are_gone(&self) {
+        wait_until("the runs' folders to go", || self.attempt_folders().is_empty());
+    }
+
+    pub fn assert_nothing_is_left(&self) {
+        self.assert_attempts_are_gone();
+        wait_until("the runs' containers to go", || self.owned("containers").is_empty());
+        assert_eq!(fs::read_dir(self.path("home/cache/conda/builds")).map_or(0, Iterator::count), 0);
+        self.remove_images();
+        self.ok("server stop");
+        assert_eq!(children(self.path("home/cache/pins")).count(), 0);
+        assert_eq!(fs::read_dir(self.path("home/nodes")).unwrap().count(), 0);
+        wait_until("every process to exit", || self.processes().is_empty());
+    }
+
+    pub fn remove_images(&self) {
+        for image in self.owned("images") {
+            let _ = self.docker(&["rmi", "--force", &image]).output();
+        }
+    }
+}
+
+pub fn children(folder: PathBuf) -> impl Iterator<Item = PathBuf> {
+    fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
+}
+
+impl Drop for Yard {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            let all = children(self.path("")).chain(children(self.path("home")));
+            for log in all.filter(|path| path.extension().is_some_and(|extension| extension == "log")) {
+                eprintln!("{}:", log.display());
+                let log = text(&fs::read(log).unwrap_or_default());
+                eprintln!(
+                    "{}\n",
+                    log.lines().skip(log.lines().count().saturating_sub(15)).collect::<Vec<_>>().join("\n")
+                );
+            }
+        }
+        for machine in children(self.path("machines")) {
+            let _ = self.command("agent --purge --dir").arg(machine).output();
+        }
+        if !self.processes().is_empty() {
+            // This starts a scheduler if the test has killed it, so that there is one to release the nodes.
+            self.output("compute list");
+            self.remove_images();
+            self.output("server stop --force");
+            // A scheduler whose database has gone releases nothing.
+            self.output("server stop --keep-nodes");
+            for (pid, _) in self.processes() {
+                let _ = Command::new("kill").args(["-KILL", &pid.to_string()]).output();
+            }
+            for node in children(self.path("home/nodes")) {
+                let _ = self.command("agent --purge --cache-dir home/cache --dir").arg(node).output();
+            }
+        }
+    }
+}
