@@ -66,6 +66,11 @@ fn open_up(root: &Path) {
     }
 }
 
+/// Whether another process holds it exclusively.
+pub(crate) fn is_locked(path: &Path) -> bool {
+    open_without_following(path).is_ok_and(|file| file.try_lock_shared().is_err())
+}
+
 /// A job can replace the files in its folder, and must not make the agent read another through a link.
 pub(crate) fn open_without_following(path: &Path) -> io::Result<fs::File> {
     use rustix::fs::{Mode, OFlags};

@@ -29,6 +29,7 @@ pub(crate) struct Identity {
 pub(crate) enum Runtime {
     Docker { address: String },
     Process { why: String },
+    Pod,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -119,7 +120,7 @@ impl Identity {
     pub fn engine(&self) -> Option<Engine> {
         match &self.runtime {
             Runtime::Docker { address } => Some(Engine::new(address.clone(), &self.token)),
-            Runtime::Process { .. } => None,
+            Runtime::Process { .. } | Runtime::Pod => None,
         }
     }
 }

@@ -122,6 +122,9 @@ async fn patiently<T, F: Future<Output = Result<T, Status>>>(call: impl Fn() -> 
 }
 
 async fn choose_runtime(token: &JoinToken, options: &Options) -> Runtime {
+    if options.is_in_pod {
+        return Runtime::Pod;
+    }
     let address = Engine::configured_address();
     match Engine::new(address.clone(), token).check().await {
         Err(why) if !engine_stamp::is_fresh(&options.cache) => Runtime::Process { why },

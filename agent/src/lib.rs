@@ -31,6 +31,9 @@ mod session;
 mod site;
 mod supervisor;
 mod tunnels;
+#[allow(dead_code)]
+#[path = "../shim/src/usage.rs"]
+mod usage;
 mod watcher;
 
 use std::{
@@ -45,7 +48,6 @@ use tokio::sync::{OnceCell, watch};
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
-pub use crate::power::PowerOff;
 use crate::{
     cache::Cache,
     docker::Engine,
@@ -57,6 +59,7 @@ use crate::{
     tunnels::Tunnels,
     watcher::Watcher,
 };
+pub use crate::{power::PowerOff, runtime::furnish_pod};
 
 /// In place of `--gpus`. The agents that a scheduler starts inherit it.
 pub const GPUS_VARIABLE: &str = "RUNYARD_GPUS";
@@ -76,6 +79,8 @@ pub struct Options {
     pub gpus: Vec<String>,
     /// For `sh -c`. While it succeeds, the machine is about to be taken away.
     pub evicted_when: Option<String>,
+    /// It is the sidecar of a pod, whose other container runs its one command.
+    pub is_in_pod: bool,
 }
 
 /// What every attempt on the node can reach.

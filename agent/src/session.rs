@@ -129,6 +129,7 @@ fn describe(node: &Node) -> Machine {
     let mut machine = node.machine.describe(&node.folder);
     machine.runtime = match &node.identity.runtime {
         Runtime::Docker { .. } => "docker".into(),
+        Runtime::Pod => runyard_proto::pod::RUNTIME.into(),
         Runtime::Process { why } => {
             machine.warnings.push(format!("{why}, so jobs run as plain processes, and nothing isolates them"));
             "process".into()

@@ -35,7 +35,8 @@ impl Planner {
     fn check_size(&self, compute: &ComputeName, Demand { request, needs, .. }: &Demand) -> Result<(), Refusal> {
         let policy = &self.computes[compute].record.policy;
         let nodes = || self.nodes_of(compute).chain(self.machines_for(compute));
-        if !nodes().any(|node| node.holds_on_disk(needs))
+        if policy.pods.is_none()
+            && !nodes().any(|node| node.holds_on_disk(needs))
             && let Some(offered) = nodes().filter_map(NodeEntry::disk).max()
         {
             return Err(Refusal::NoDiskHolds { compute: compute.clone(), wanted: needs.disk, offered });
@@ -47,6 +48,7 @@ impl Planner {
                 .find(|size| Room::empty(*size).fit(*request).is_ok())
                 .or_else(|| sizes().max_by_key(|size| (size.gpus, size.cpu_millis, size.memory))),
             false if policy.max_nodes == 0 => return Err(Refusal::NoNodesAllowed(compute.clone())),
+            false if policy.pods.is_some() => None,
             false if policy.pool.is_some() => self.largest_slice(compute, *request)?,
             // What a machine really has is known once one has connected.
             false => self.nodes_of(compute).find(|node| node.record.machine.is_some()).map(|node| node.record.capacity),

@@ -6,7 +6,7 @@ use runyard_proto::text;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Capacity, ComputeName, NodeName, Planner, Quota, Refusal, RunId, Timestamp, UserName, queue::Queue,
+    Capacity, ComputeName, NodeName, Planner, Pods, Quota, Refusal, RunId, Timestamp, UserName, queue::Queue,
     quotas::Tenancy, reservation::Reservation,
 };
 
@@ -30,6 +30,9 @@ pub struct Policy {
     /// Its nodes are parts of attached machines, which the planner carves out itself.
     #[serde(default)]
     pub pool: Option<Pool>,
+    /// Its nodes are pods, each the size of its run.
+    #[serde(default)]
+    pub pods: Option<Pods>,
     /// In place of the setting.
     #[serde(default)]
     pub start_timeout_seconds: Option<u64>,
@@ -62,6 +65,7 @@ impl Policy {
         max_nodes: 0,
         idle_seconds: 0,
         pool: None,
+        pods: None,
         start_timeout_seconds: None,
         price: None,
         shares_machine: false,
@@ -99,6 +103,8 @@ pub(crate) struct ComputeEntry {
     pub kept_before: BTreeSet<NodeName>,
     /// When a run last succeeded on it.
     pub last_success: Option<Timestamp>,
+    /// Runs that have given their pods back, and when they may ask again.
+    pub stepped_back: BTreeMap<RunId, Timestamp>,
 }
 
 impl ComputeEntry {
@@ -111,6 +117,7 @@ impl ComputeEntry {
             reservations: Vec::new(),
             kept_before: BTreeSet::new(),
             last_success: None,
+            stepped_back: BTreeMap::new(),
         }
     }
 }

@@ -65,6 +65,9 @@ impl Planner {
         if self.halting {
             return "The scheduler is stopping. The run stays queued until it is started again.".into();
         }
+        if let Some(of_pods) = self.explain_pods(now, run) {
+            return of_pods;
+        }
         let mut place =
             format!("Place {} of {} in the queue of {compute}", self.place_of(now, run, group), entry.queue.len());
         if let Some(over_quota) = self.explain_quota(now, run, group) {
@@ -72,6 +75,9 @@ impl Planner {
         }
         if group.demand.nodes > 1 {
             place = format!("It needs {} nodes at once. {place}", group.demand.nodes);
+        }
+        if policy.pods.is_some() {
+            return place + &self.explain_pod_limit(now, compute);
         }
         let obstacles = || {
             let (first, more) = self.verdicts(now, run, group, text::MOST_NAMED);
@@ -151,7 +157,8 @@ impl Planner {
             ..Explanation::default()
         };
         let Some(group) = run.group().filter(|_| run.status() == RunStatus::Queued) else { return brief };
-        let (nodes, _) = self.verdicts(now, run, &group, usize::MAX);
+        // Other runs' pods are no obstacles that the planner knows of.
+        let (nodes, _) = self.verdicts(now, run, &group, if self.has_pods(&run.compute) { 0 } else { usize::MAX });
         Explanation {
             place: self.place_of(now, run, &group) as u64,
             standing: self.explain_standing(now, run, &group),

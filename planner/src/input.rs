@@ -8,8 +8,8 @@ use runyard_proto::{
 };
 
 use crate::{
-    ChildOf, ComputeName, ContentKey, EnvironmentKey, GpuId, Machine, Needs, NodeName, Policy, Request, RunId, RunName,
-    SessionId, Terms, UserName,
+    ChildOf, ComputeName, ContentKey, EnvironmentKey, GpuId, Machine, Needs, NodeName, PodNews, Policy, Request, RunId,
+    RunName, SessionId, Terms, UserName,
 };
 
 #[derive(Clone, Debug)]
@@ -117,6 +117,10 @@ pub enum Input {
     },
     /// The provider has no machine for a node that was not released.
     NodeVanished(NodeName),
+    Pod {
+        node: NodeName,
+        news: PodNews,
+    },
     /// The provider has confirmed that the machine is gone.
     NodeDeleted(NodeName),
     /// Releases every node that a provider created, ahead of the scheduler's exit.

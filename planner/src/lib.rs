@@ -23,6 +23,7 @@ mod nodes;
 mod obstacles;
 mod order;
 mod placement;
+mod pods;
 mod pools;
 mod preemption;
 mod queue;
@@ -69,6 +70,7 @@ pub use crate::{
     input::{Input, Refusal, Report},
     needs::Needs,
     node::{Abandoned, Machine, Node, NodeState},
+    pods::{Hold, PodNews, Pods, Purpose},
     quotas::Quota,
     run::{ChildOf, End, Run, RunKind, Stop, Terms},
     usage::NodeSpan,
@@ -247,6 +249,7 @@ impl Planner {
             | Input::Reported { .. } => {}
             Input::NodeFailedToStart { node, error } => self.fail_start(now, &node, error),
             Input::NodeVanished(node) => self.lose_if_unreachable(now, &node),
+            Input::Pod { node, news } => self.hear_of_pod(now, &node, news),
             Input::NodeDeleted(node) => self.forget_node(&node),
             Input::Halt { force } => self.halt(now, force)?,
         }
@@ -275,7 +278,7 @@ impl Planner {
         while std::mem::take(&mut has_new_room) {
             let sharers = self.share_machines(now);
             for compute in std::mem::take(&mut self.touched.to_schedule) {
-                if !sharers.contains(&compute) {
+                if !sharers.contains(&compute) && !self.has_pods(&compute) {
                     self.place_queued(now, std::slice::from_ref(&compute));
                 }
                 has_new_room |= self.resize(now, &compute);

@@ -6,8 +6,8 @@ use runyard_proto::WithheldGpu;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Capacity, Compute, ComputeName, GpuId, GpuKind, MachineId, NodeName, Request, RunId, SessionId, Timestamp,
-    fit::Room, needs::Holdings, strikes::Strikes,
+    Capacity, Compute, ComputeName, GpuId, GpuKind, Hold, MachineId, NodeName, Purpose, Request, RunId, SessionId,
+    Timestamp, fit::Room, needs::Holdings, strikes::Strikes,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -31,6 +31,9 @@ pub struct Node {
     /// Its compute's, when it was created.
     #[serde(default)]
     pub price: Option<f64>,
+    /// Of a pod.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub purpose: Option<Purpose>,
 }
 
 impl Node {
@@ -47,6 +50,7 @@ impl Node {
             drained: false,
             created_at: Some(now),
             price: compute.policy.price,
+            purpose: None,
         }
     }
 }
@@ -119,6 +123,8 @@ pub(crate) struct NodeEntry {
     pub first_connected_at: Option<Timestamp>,
     /// Its machine is about to be taken away.
     pub is_evicted: bool,
+    /// Why its pod has no place yet.
+    pub hold: Option<Hold>,
     /// These three are kept on the node that has the agent.
     pub withheld: BTreeMap<GpuId, WithheldGpu>,
     /// GPUs that the agent offered when the node was last empty, and no longer does.
@@ -146,6 +152,7 @@ impl NodeEntry {
             unready: None,
             first_connected_at: None,
             is_evicted: false,
+            hold: None,
             withheld: BTreeMap::new(),
             vanished: BTreeMap::new(),
             strikes: Strikes::default(),

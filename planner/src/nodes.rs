@@ -69,7 +69,7 @@ impl Planner {
         if node.latest_session >= Some(session) {
             return Err(Refusal::StaleSession(name.clone()));
         }
-        let first_time = node.is_starting();
+        let (first_time, is_pod) = (node.is_starting(), node.record.purpose.is_some());
         let size = self.computes[&node.record.compute].record.policy.node_capacity;
         // A job that takes the whole node would otherwise run without them, in silence and at their price.
         if first_time && size.gpus != u32::MAX && machine.gpus.len() < size.gpus as usize {
@@ -91,13 +91,14 @@ impl Planner {
         // Shares were booked against the old figures.
         if !node.is_used() {
             node.vanished.clear();
-            node.record.capacity = machine.capacity_within(size);
+            // A pod's agent is in a container of its own, and sees nothing of what the job's has.
+            node.record.capacity = if is_pod { node.record.capacity } else { machine.capacity_within(size) };
             node.room = Room::empty(node.record.capacity);
             node.record.machine = Some(machine);
             node.record.idle_since.get_or_insert(now);
         }
         self.touched.node(&node.record);
-        if first_time {
+        if first_time && !is_pod {
             self.fail_oversized(now, name);
         }
         for slice in self.nodes[name].slices.clone() {

@@ -113,7 +113,7 @@ impl Planner {
         true
     }
 
-    fn start(
+    pub(crate) fn start(
         &mut self,
         now: Timestamp,
         id: RunId,

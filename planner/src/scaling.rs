@@ -49,7 +49,10 @@ impl Planner {
             self.computes.remove(compute);
             self.touched.compute(compute);
         } else if !entry.record.deleting && !self.halting {
-            deadline = [self.release_idle(now, compute), self.grow(now, compute)].into_iter().flatten().min();
+            deadline = match entry.record.policy.pods {
+                Some(pods) => self.serve_pods(now, compute, pods),
+                None => [self.release_idle(now, compute), self.grow(now, compute)].into_iter().flatten().min(),
+            };
         }
         self.timers.set(Timer::Compute(compute.clone()), deadline);
         // A provider's node stays until the provider says that it is gone.
@@ -76,7 +79,7 @@ impl Planner {
     pub(crate) fn planned_releases(&self, compute: &ComputeName) -> Vec<(Timestamp, NodeName)> {
         let entry = &self.computes[compute];
         let policy = &entry.record.policy;
-        if policy.is_attached() {
+        if policy.is_attached() || policy.pods.is_some() {
             return Vec::new();
         }
         let could_start = |group: &&Group| {
@@ -177,9 +180,11 @@ impl Planner {
 
     /// Whether the run is queued, and no node that the compute has or can add will take it before another run ends.
     pub fn is_crowded_out(&self, now: Timestamp, run: &crate::Run) -> bool {
-        let is_placed = || {
-            self.computes[&run.compute].record.policy.pool.is_none()
-                && self.forecast(now, &run.compute).places.iter().any(|(placed, _)| *placed == run.id)
+        let policy = &self.computes[&run.compute].record.policy;
+        let is_placed = || match (&policy.pool, policy.pods) {
+            (Some(_), _) => false,
+            (_, Some(_)) => !self.lacks_room_for_pods(run),
+            _ => self.forecast(now, &run.compute).places.iter().any(|(placed, _)| *placed == run.id),
         };
         run.live_attempt().is_none() && !is_placed()
     }

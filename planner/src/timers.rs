@@ -58,6 +58,7 @@ impl Planner {
     /// When a node is given up, if it stays as it is.
     pub(crate) fn node_deadline(&self, node: &Node) -> Option<Timestamp> {
         match node.state {
+            NodeState::Starting { .. } if self.nodes[&node.name].hold.is_some() => None,
             NodeState::Starting { since } => Some(since.after(self.start_timeout(&node.name))),
             NodeState::Unreachable { since } => Some(since.after(self.settings.node_lost_after_seconds)),
             NodeState::Connected | NodeState::Lost | NodeState::Releasing { .. } => None,

@@ -93,6 +93,7 @@ impl Planner {
             {
                 (Shown::Unreachable, "Its agent is silent. It takes work again once that connects.".into())
             }
+            (NodeState::Starting { .. }, ..) if let Some(hold) = &node.hold => (Shown::Starting, hold.why.clone()),
             (NodeState::Starting { .. }, ..) => (Shown::Starting, "Its agent has not connected yet.".into()),
             (NodeState::Unreachable { .. } | NodeState::Lost, ..) => (
                 Shown::Unreachable,

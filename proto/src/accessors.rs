@@ -55,7 +55,13 @@ impl crate::ComputeSpec {
             ComputeType::Attached => "attached",
             ComputeType::VirtualMachine => "virtualmachine",
             ComputeType::Instance => "computeinstance",
+            ComputeType::Kubernetes => "kubernetes",
         }
+    }
+
+    /// Whether their nodes come from the same kind of source.
+    pub fn is_of_the_kind_of(&self, other: &Self) -> bool {
+        self.is_attached() == other.is_attached() && self.kubernetes.is_some() == other.kubernetes.is_some()
     }
 
     pub fn is_instance(&self) -> bool {

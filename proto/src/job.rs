@@ -50,7 +50,13 @@ impl JobSpec {
 
     /// As lists show it.
     pub fn listed_type(&self) -> RunType {
-        self.keeper().map_or(self.run_type(), |_| RunType::Service)
+        let own = if self.publishes() { RunType::Build } else { self.run_type() };
+        self.keeper().map_or(own, |_| RunType::Service)
+    }
+
+    /// Whether it only makes its environment an image for pods.
+    pub fn publishes(&self) -> bool {
+        self.command().is_some_and(|command| command.publishes)
     }
 
     pub fn command(&self) -> Option<&CommandJob> {

@@ -3,9 +3,11 @@
 mod accessors;
 pub mod blob;
 mod contents;
+pub mod images;
 mod job;
 mod join;
 mod layout;
+pub mod pod;
 mod recipe;
 pub mod refusal;
 pub mod shell;

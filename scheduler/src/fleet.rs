@@ -3,7 +3,7 @@
 use std::{collections::HashMap, sync::Mutex};
 
 use runyard_planner::{NodeName, RunId, SessionId};
-use runyard_proto::{Assignment, AttemptId, AttemptReport, Machine, MachineUsage, lock};
+use runyard_proto::{Assignment, AttemptId, AttemptReport, Machine, MachineUsage, lock, pod};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
@@ -80,7 +80,9 @@ impl Fleet {
 
     pub fn has_several_machines(&self) -> bool {
         let nodes = lock(&self.nodes);
-        let mut ids = nodes.values().filter_map(|link| Some(&link.machine.as_ref()?.id));
+        // A pod takes no image from another node.
+        let mut ids =
+            nodes.values().flat_map(|link| &link.machine).filter(|it| it.runtime != pod::RUNTIME).map(|it| &it.id);
         ids.next().is_some_and(|first| ids.any(|id| id != first))
     }
 

@@ -71,6 +71,8 @@ pub(crate) struct Shared {
     pub folders: watch::Sender<Vec<String>>,
     /// Who is building each environment, by the agents' key.
     pub builders: Mutex<HashMap<String, (NodeName, AttemptId)>>,
+    /// Held while it is decided whether an image for pods needs a build.
+    pub publishing_turn: tokio::sync::Mutex<()>,
     /// MLflow's experiments and models are read before they are written.
     pub tracking_turn: tokio::sync::Mutex<()>,
     /// Ends the term.
@@ -139,6 +141,7 @@ impl Term {
             tickets: Tickets::default(),
             folders: watch::Sender::default(),
             builders: Mutex::default(),
+            publishing_turn: tokio::sync::Mutex::default(),
             tracking_turn: tokio::sync::Mutex::default(),
             failure: OnceLock::new(),
             site,

@@ -7,7 +7,7 @@ use crate::{
     diagnostic::Result,
     docker_args,
     fields::{Fields, Keys},
-    grammar, hosts, names, ports,
+    grammar, hosts, kubernetes, names, ports,
     reader::Reader,
     reference, sizes,
     yaml::Node,
@@ -76,7 +76,7 @@ const DEFAULT_MAX_INSTANCES: u32 = 4;
 const DEFAULT_IDLE_SECONDS: u64 = 120;
 
 pub(crate) fn read(reader: &mut Reader, root: &Node) -> Result<Definition> {
-    Ok(Definition::Compute(match root.get("type").map(|node| node.choice(TYPES)).transpose()? {
+    let compute = match root.get("type").map(|node| node.choice(TYPES)).transpose()? {
         None | Some("amlcompute") => read_cluster(reader, root)?,
         Some("attached") => {
             let fields = Fields::open(reader, root, &ATTACHED_KEYS)?;
@@ -89,8 +89,10 @@ pub(crate) fn read(reader: &mut Reader, root: &Node) -> Result<Definition> {
             let hosts = vec![hosts::of_virtual_machine(reader, &fields)?];
             ComputeSpec { hosts, ..read_common(reader, &fields, ComputeType::VirtualMachine)? }
         }
+        Some("kubernetes") => kubernetes::read(reader, root)?,
         Some(_) => return grammar::read(reader, root, Kind::Compute),
-    }))
+    };
+    Ok(Definition::Compute(compute.into()))
 }
 
 pub(crate) fn read_common(reader: &mut Reader, fields: &Fields, of: ComputeType) -> Result<ComputeSpec> {

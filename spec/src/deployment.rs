@@ -5,7 +5,7 @@ use std::str::FromStr;
 use runyard_proto::{deployment::Kind, *};
 
 use crate::{
-    check, component, compute, data,
+    check, component, data,
     diagnostic::Result,
     environment,
     fields::Fields,
@@ -46,7 +46,7 @@ pub(crate) fn read(reader: &mut Reader, root: &Node, type_name: &str) -> Result<
             let resources = of_worker.map(|node| resources::read(reader, &node, deployment.compute.is_empty()));
             (Some(Kind::Batch(read_batch(&flat)?)), resources.transpose()?)
         }
-        _ => (Some(Kind::Online(read_online(&flat)?)), Some(read_share(reader, &flat)?)),
+        _ => (Some(Kind::Online(read_online(&flat)?)), Some(read_share(reader, &flat, type_name == "Managed")?)),
     };
     check::deployment(&deployment).map(|()| deployment).map_err(|why| root.error(why))
 }
@@ -113,10 +113,11 @@ fn read_online(root: &Node) -> Result<OnlineSettings> {
 }
 
 /// A share is also a limit here, so `limits` comes before `requests`.
-fn read_share(reader: &mut Reader, root: &Node) -> Result<JobResources> {
+fn read_share(reader: &mut Reader, root: &Node, is_managed: bool) -> Result<JobResources> {
     let sides = ["requests", "limits"].into_iter().filter_map(|side| root.get("resources")?.get(side));
     let share = resources::read(reader, &sides.fold(root.only(&[]), |share, side| share.overlaid(side)), false)?;
-    let size = root.get("instance_type").map(|node| compute::read_size(reader, node)).transpose()?;
+    let is_serverless = is_managed && root.get("compute").is_none();
+    let size = root.get("instance_type").map(|node| resources::read_type(reader, node, is_serverless)).transpose()?;
     Ok(JobResources { instance_type: size.unwrap_or_default(), ..share })
 }
 

@@ -19,6 +19,7 @@ mod hosts;
 mod instance;
 mod job;
 mod kind;
+pub mod kubernetes;
 pub mod names;
 mod parents;
 mod ports;
@@ -87,7 +88,7 @@ impl Incomplete {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Definition {
     Job(Box<JobSpec>),
-    Compute(ComputeSpec),
+    Compute(Box<ComputeSpec>),
     Asset(Box<Asset>),
     Datastore(Datastore),
     Workspace(Workspace),

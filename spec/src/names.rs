@@ -119,6 +119,12 @@ pub fn ssh_destination(name: &str) -> Result<(), String> {
     require(holds, name, "a machine's address", "`host` or `user@host`, as for ssh")
 }
 
+/// A namespace, a claim or a secret.
+pub(crate) fn kubernetes_object(name: &str) -> Result<(), String> {
+    let holds = made_of(name, 253, char::is_ascii_alphanumeric, "-.") && name == name.to_lowercase();
+    require(holds, name, "a name in Kubernetes", "small letters, digits, `-` and `.`, starting with a letter or digit")
+}
+
 /// It goes into the path of requests to the engine.
 pub fn image(name: &str) -> Result<(), String> {
     let holds =

@@ -30,11 +30,10 @@ const KEYS: Keys = Keys {
     )
 };
 
-/// `instance_type` only counts where the job is `serverless`.
 pub(crate) fn read(reader: &mut Reader, node: &Node, serverless: bool) -> Result<JobResources> {
     let fields = Fields::open(reader, node, &KEYS)?;
     let (gpus, gpu_thousandths) = fields.read("gpu", read_gpus)?.unwrap_or_default();
-    let instance_type = fields.get("instance_type").filter(|_| serverless).map(|node| compute::read_size(reader, node));
+    let instance_type = fields.get("instance_type").map(|node| read_type(reader, node, serverless));
     let (docker, shm_size) = fields.read("docker_args", |node| read_docker_args(reader, node))?.unwrap_or_default();
     Ok(JobResources {
         docker: Some(docker).filter(|options| *options != DockerOptions::default()),
@@ -48,6 +47,11 @@ pub(crate) fn read(reader: &mut Reader, node: &Node, serverless: bool) -> Result
         instance_type: instance_type.transpose()?.unwrap_or_default(),
         shm_size: fields.read("shm_size", |node| read_bytes(node, 4096))?.or(shm_size).unwrap_or(0),
     })
+}
+
+/// A Kubernetes compute names its own types, and any other compute ignores the key.
+pub(crate) fn read_type(reader: &mut Reader, node: &Node, serverless: bool) -> Result<String> {
+    if serverless { compute::read_size(reader, node) } else { Ok(node.text()?.trim().into()) }
 }
 
 /// Of a step, a trial or a deployment, where a binding can stand for any value.
@@ -92,11 +96,14 @@ fn read_gpus(node: &Node) -> Result<(u32, u32)> {
 }
 
 /// `2`, `0.5`, or `500m` as in Kubernetes.
-fn read_cpus(node: &Node) -> Result<f64> {
-    let text = node.text()?.trim();
+pub(crate) fn parse_cpus(text: &str) -> Option<f64> {
     let (number, scale) = text.strip_suffix('m').map_or((text, 1.0), |millis| (millis, 1000.0));
     let cpus = number.parse::<f64>().ok().map(|number| number / scale);
-    cpus.filter(|cpus| cpus.is_finite() && *cpus >= check::MIN_CPUS).ok_or_else(|| {
+    cpus.filter(|cpus| cpus.is_finite() && *cpus >= check::MIN_CPUS)
+}
+
+fn read_cpus(node: &Node) -> Result<f64> {
+    parse_cpus(node.text()?.trim()).ok_or_else(|| {
         node.mismatch(&format!("a number of CPUs, at least {}", check::MIN_CPUS))
             .with_hint("write it as `2`, `0.5` or `500m`")
     })

@@ -5,6 +5,7 @@
 mod support;
 
 mod access;
+mod anywhere;
 mod assets;
 mod attached;
 mod batch;
@@ -24,6 +25,7 @@ mod grpc;
 mod homes;
 mod images;
 mod instances;
+mod kubernetes;
 mod limits;
 mod logs;
 mod migrating;

@@ -99,7 +99,8 @@ fn import_busybox(host: Option<&str>) {
 pub struct Registry {
     pub address: String,
     _process: Background,
-    _folder: TempDir,
+    /// Holds its images.
+    pub folder: TempDir,
 }
 
 impl Registry {
@@ -131,7 +132,7 @@ impl Registry {
         let address = wait_for("the registry", || {
             Some(text(&process.stderr.so_far()).split_once("listening on ")?.1.split_once('"')?.0.to_owned())
         });
-        Self { address, _process: process, _folder: folder }
+        Self { address, _process: process, folder }
     }
 }
 

@@ -58,8 +58,18 @@ impl Yard {
     /// `path` is below `named-outputs`.
     #[track_caller]
     pub fn output_file(&self, run: &str, path: &str) -> String {
+        self.downloaded(run, &format!("named-outputs/{path}"))
+    }
+
+    #[track_caller]
+    pub fn artifact(&self, run: &str, path: &str) -> String {
+        self.downloaded(run, &format!("artifacts/{path}"))
+    }
+
+    #[track_caller]
+    fn downloaded(&self, run: &str, path: &str) -> String {
         let folder = format!("got-{}", rand::random::<u64>());
         self.ok(&format!("job download --all -n {run} -p {folder}"));
-        self.read(&format!("{folder}/named-outputs/{path}"))
+        self.read(&format!("{folder}/{path}"))
     }
 }

@@ -2,6 +2,7 @@
 #![allow(dead_code)]
 
 pub mod bed;
+pub mod cluster;
 mod daemon;
 mod families;
 pub mod machines;

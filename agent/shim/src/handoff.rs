@@ -19,6 +19,11 @@ pub const RESERVE_FILE: &str = "reserve";
 pub const TRACKING_SOCKET: &str = "tracking.sock";
 /// The shim listens here. A caller sends a port in two bytes, or 0 for a shell, and gets one byte: 0 if it is through.
 pub const DOOR_SOCKET: &str = "door.sock";
+/// In a pod the shim is there first, and keeps this locked. It obeys the next two, and keeps the last up to date.
+pub const ALIVE_FILE: &str = "alive";
+pub const START_FILE: &str = "start";
+pub const STOP_FILE: &str = "stop";
+pub const USAGE_FILE: &str = "usage";
 /// A variable that says where shells start, if not in the command's folder.
 pub const SHELL_FOLDER: &str = "RUNYARD_SHELL_FOLDER";
 /// The shim's own exit code when it could not use these files.

@@ -16,12 +16,15 @@ mod mask;
 mod mpi;
 mod output;
 mod ownership;
+mod pod;
 mod processes;
 mod relay;
 #[path = "../../../proto/src/shell.rs"]
 mod shell;
 mod supervise;
 mod sys;
+#[allow(dead_code)]
+mod usage;
 mod writers;
 
 use std::{
@@ -35,12 +38,16 @@ use std::{
     process::{Command, ExitCode},
 };
 
-use crate::handoff::{Exit, Launch};
+use crate::{
+    handoff::{Exit, Launch},
+    sys::Signals,
+};
 
 fn main() -> ExitCode {
     let arguments: Vec<_> = env::args_os().skip(1).collect();
     let result = match &arguments[..] {
-        [mode, control] if mode == "run" => run(Path::new(control)),
+        [mode, control] if mode == "run" => Signals::block().and_then(|signals| run(control.as_ref(), &signals)),
+        [mode, control] if mode == "pod" => Signals::block().and_then(|signals| pod::serve(control.as_ref(), &signals)),
         [mode, folder] if mode == "reclaim" => ownership::reclaim(Path::new(folder)).map(|()| 0),
         [mode, folders @ ..] if mode == "create" => {
             folders.iter().try_for_each(|it| account::create_folder(it.as_ref())).map(|()| 0)
@@ -54,7 +61,7 @@ fn main() -> ExitCode {
         [mode] if mode == "mpi-process" => mpi::stand_in_for_process(),
         [mode] if mode == "attend" => attend::attend().map(|()| 0),
         _ => Err(io::Error::other(
-            "usage: shim run CONTROL_FOLDER | reclaim FOLDER | create FOLDER... | as-owner-of FOLDER COMMAND... | redeem TICKET \
+            "usage: shim run|pod CONTROL_FOLDER | reclaim FOLDER | create FOLDER... | as-owner-of FOLDER COMMAND... | redeem TICKET \
              | mpi-launch HOST COMMAND... | mpi-process | attend",
         )),
     };
@@ -73,8 +80,7 @@ fn redeem(ticket: &Path) -> io::Result<()> {
     io::copy(&mut stream, &mut io::stdout()).map(drop)
 }
 
-fn run(control: &Path) -> io::Result<u8> {
-    let signals = sys::Signals::block()?;
+fn run(control: &Path, signals: &Signals) -> io::Result<u8> {
     // Whoever starts the container a second time must not run the command a second time.
     let mut pid_file = fs::File::create_new(control.join(handoff::PID_FILE))?;
     pid_file.write_all(format!("{}\n", std::process::id()).as_bytes())?;
@@ -83,7 +89,7 @@ fn run(control: &Path) -> io::Result<u8> {
     let mut exit_file = fs::File::create(&partial)?;
     exit_file.write_all(&[0; 4096])?;
     let launch = Launch::decode(&fs::read_to_string(control.join(handoff::LAUNCH_FILE))?);
-    let exit = supervise::run(control, &launch, &signals).unwrap_or_else(|error| Exit {
+    let exit = supervise::run(control, &launch, signals).unwrap_or_else(|error| Exit {
         code: 127,
         start_error: error.to_string(),
         ..Exit::default()

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, ffi::c_int, fs};
 
-use crate::sys;
+use crate::{sys, usage};
 
 pub fn descendants() -> Vec<u32> {
     let mut children = BTreeMap::<u32, Vec<u32>>::new();
@@ -23,9 +23,7 @@ pub fn descendants() -> Vec<u32> {
 }
 
 fn parent_of(pid: u32) -> Option<u32> {
-    let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
-    // The program's name comes first, in parentheses, and may hold anything.
-    String::from_utf8_lossy(&stat).rsplit_once(')')?.1.split_whitespace().nth(1)?.parse().ok()
+    usage::stat(pid).get(1)?.parse().ok()
 }
 
 pub fn signal_all(signals: &[c_int]) {

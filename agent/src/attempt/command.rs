@@ -160,6 +160,7 @@ impl Attempt {
             Some(ready) => ready,
             None => self.built_environment().await?,
         };
+        sandbox.await_container(&self.reporter).await;
         self.note_preparation(began.elapsed() - staging, staging);
         Ok((ready, paths))
     }

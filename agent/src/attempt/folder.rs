@@ -9,6 +9,8 @@
 //! inputs/NAME                      read-only
 //! overlay/                         what it has changed in its environment
 //! ```
+//!
+//! A pod has `control/`, `job/` and `inputs/` in one fixed place, which its other container has mounted.
 
 use std::{
     fs,
@@ -19,14 +21,14 @@ use std::{
 };
 
 use anyhow::Context;
-use runyard_proto::{AttemptId, Framework, Layout, LogStream};
+use runyard_proto::{AttemptId, Framework, Layout, LogStream, pod};
 
 use crate::{
     cache::Cache,
     docker::{ContainerSpec, Engine, Mount},
     environment, files,
     handoff::{EXIT_FILE, LOG_FILE, MPI_LOG_FILE, log_file},
-    identity::{self, Identity},
+    identity::{self, Identity, Runtime},
     runtime::{self, JOB_MOUNT, SHIM_MOUNT},
 };
 
@@ -34,12 +36,15 @@ const ATTEMPTS: &str = "attempts";
 /// For a container whose shim has ended. Removing it before the engine has noticed makes the engine kill it as well.
 const EXIT_PATIENCE: Duration = Duration::from_secs(2);
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub(crate) struct Folder {
     pub id: AttemptId,
     /// Unique on the machine. It is also the container's name.
     pub name: String,
     pub root: PathBuf,
+    /// Holds the folders that the command sees.
+    pub shared: PathBuf,
+    pub is_in_pod: bool,
 }
 
 pub(crate) struct Log {
@@ -58,7 +63,10 @@ fn create_if_missing(path: &Path) -> io::Result<()> {
 impl Folder {
     pub fn new(node_folder: &Path, identity: &Identity, id: AttemptId) -> Self {
         let name = format!("runyard-{}-{id}", identity::owner_id(&identity.token));
-        Self { id, name, root: node_folder.join(ATTEMPTS).join(id.to_string()) }
+        let root = node_folder.join(ATTEMPTS).join(id.to_string());
+        let is_in_pod = matches!(identity.runtime, Runtime::Pod);
+        let shared = if is_in_pod { node_folder.join(pod::SHARED_FOLDER) } else { root.clone() };
+        Self { id, name, root, shared, is_in_pod }
     }
 
     pub fn list(node_folder: &Path) -> io::Result<Vec<AttemptId>> {
@@ -105,11 +113,11 @@ impl Folder {
     }
 
     pub fn control(&self) -> PathBuf {
-        self.root.join("control")
+        self.shared.join("control")
     }
 
     pub fn job(&self) -> PathBuf {
-        self.root.join("job")
+        self.shared.join("job")
     }
 
     pub fn working_folder(&self) -> PathBuf {
@@ -117,7 +125,7 @@ impl Folder {
     }
 
     pub fn inputs(&self) -> PathBuf {
-        self.root.join("inputs")
+        self.shared.join("inputs")
     }
 
     pub fn overlay(&self) -> PathBuf {

@@ -185,10 +185,13 @@ impl Attempt {
         fs::create_dir_all(self.folder.working_folder())?;
         // An earlier agent may have left a step running.
         self.folder.end_processes(self.node.docker.as_ref()).await?;
+        let build = async {
+            if self.work.publishes { environment::publish(self).await } else { environment::build(self).await }
+        };
         let built = tokio::select! {
             biased;
             () = self.stop_requested() => Ok(Outcome::new(OutcomeKind::Stopped, "")),
-            built = environment::build(self) => built.map(|how| Outcome::new(OutcomeKind::Succeeded, how)),
+            built = build => built.map(|how| Outcome::new(OutcomeKind::Succeeded, how)),
         };
         self.folder.end_processes(self.node.docker.as_ref()).await?;
         built.map_err(|failure| match failure {

@@ -87,10 +87,14 @@ impl Attempt {
             launch.hidden.extend(value.cloned());
         }
         if command.runs_image {
-            let no_engine =
-                || Failure::User("A custom container needs Docker, and its node runs plain processes.".into());
-            let engine = self.node.docker.as_ref().filter(|_| sandbox.is_container()).ok_or_else(no_engine)?;
-            (launch.arguments, launch.folder) = engine.image_command(&confinement.image).await?;
+            (launch.arguments, launch.folder) = match (&self.work.pod_image, &self.node.docker) {
+                (Some(image), _) => (image.command.clone(), image.folder.clone()),
+                (_, Some(engine)) if sandbox.is_container() => engine.image_command(&confinement.image).await?,
+                _ => {
+                    let why = "A custom container needs Docker, and its node runs plain processes.";
+                    return Err(Failure::User(why.into()));
+                }
+            };
             launch.script.clear();
             if launch.arguments.is_empty() {
                 return Err(Failure::User(

@@ -52,8 +52,14 @@ impl Attempt {
             }
             return Ok(applied);
         }
-        if let Some(UnixAccount { uid, gid, groups }) = account {
+        // In a pod both containers have the job's user from the start.
+        let has_own_user =
+            if self.folder.is_in_pod { !rustix::process::geteuid().is_root() } else { account.is_some() };
+        if let Some(UnixAccount { uid, gid, groups }) = account.filter(|_| !self.folder.is_in_pod) {
             applied.account = [uid, gid].into_iter().chain(groups).collect();
+        }
+        if has_own_user {
+            fs::create_dir_all(self.folder.job().join("home"))?;
             let names =
                 [("USER".into(), user.clone()), ("LOGNAME".into(), user), ("HOME".into(), format!("{JOB_MOUNT}/home"))];
             applied.variables.extend(names);

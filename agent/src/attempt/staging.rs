@@ -35,8 +35,11 @@ impl Attempt {
         {
             return Err(Failure::User(format!("{:?} cannot be the name of an input or output.", port.name)));
         }
-        // An earlier agent may have got half way.
-        let stale = [folder.job(), folder.inputs()];
+        // An earlier agent may have got half way. In a pod the upper folders are mounted, and must stay the same ones.
+        let stale = match folder.is_in_pod {
+            true => [folder.working_folder(), folder.job().join("outputs")],
+            false => [folder.job(), folder.inputs()],
+        };
         if stale.iter().any(|folder| folder.exists()) {
             files::blocking(move || stale.iter().try_for_each(|folder| files::remove_tree(folder))).await?;
         }
@@ -59,7 +62,9 @@ impl Attempt {
         }
         results::restore_outputs(self).await?;
 
-        let has_account = sandbox.is_container() && self.work.setting.as_ref().is_some_and(|it| it.account.is_some());
+        let has_account = sandbox.is_container()
+            && !folder.is_in_pod
+            && self.work.setting.as_ref().is_some_and(|it| it.account.is_some());
         let mut paths = Paths { secrets: self.work.secrets.clone(), has_account, ..Paths::default() };
         for input in &command.inputs {
             let path = match &input.external {

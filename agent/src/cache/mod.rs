@@ -21,7 +21,7 @@ use self::eviction::Budget;
 use crate::{files, retry::persistently};
 
 const MARKER: &str = "runyard-cache";
-const SHIM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/shim"));
+pub(crate) const SHIM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/shim"));
 /// Every cached blob has this time, so another shows that a job has written through a hard link.
 /// It is in the year 2000, because zip files cannot hold a date before 1980.
 const UNTOUCHED: Duration = Duration::from_secs(946_684_800);

@@ -5,7 +5,7 @@ use std::{collections::HashMap, time::Duration};
 use bollard::query_parameters::{CreateImageOptionsBuilder, RemoveImageOptions};
 use futures::StreamExt;
 use runyard_client::OnProgress;
-use runyard_proto::Image;
+use runyard_proto::{Image, images::pull_may_pass};
 
 use super::{Engine, engine_message, failed, has_status, login};
 use crate::failure::Failure;
@@ -95,7 +95,9 @@ impl Engine {
         // A complete stream can end in an error of bollard's own, so the image has the last word.
         match (self.image_id(name).await?, broken) {
             (Some(id), broken) if broken.as_ref().and_then(engine_message).is_none() => Ok(id),
-            (_, Some(ref error)) if let Some(answer) = engine_message(error).filter(|answer| !may_pass(answer)) => {
+            (_, Some(ref error))
+                if let Some(answer) = engine_message(error).filter(|answer| !pull_may_pass(answer)) =>
+            {
                 Err(Failure::User(format!(
                     "The image {name} could not be pulled: {answer}. Check its name and tag, run `docker login` on the node if it is private, or map it to a mirror under [images] in config.toml."
                 )))
@@ -104,21 +106,6 @@ impl Engine {
             (_, None) => Err(anyhow::anyhow!("Docker pulled {name} but does not have it").into()),
         }
     }
-}
-
-/// Whether the fault is the network's, the registry's or the disk's, and not the name's.
-fn may_pass(answer: &str) -> bool {
-    const SIGNS: [&str; 8] = [
-        "connection reset",
-        "unexpected EOF",
-        "TLS handshake timeout",
-        "i/o timeout",
-        "Client.Timeout",
-        "network is unreachable",
-        "HTTP status: 5",
-        "no space left",
-    ];
-    SIGNS.iter().any(|sign| answer.contains(sign))
 }
 
 /// Without a tag or a digest, the engine would pull every tag.
@@ -134,11 +121,5 @@ mod tests {
         assert_eq!(super::split_reference("host:5000/a/b"), ("host:5000/a/b", "latest"));
         assert_eq!(super::split_reference("host:5000/a:1"), ("host:5000/a", "1"));
         assert_eq!(super::split_reference("a@sha256:00"), ("a", "sha256:00"));
-    }
-
-    #[test]
-    fn only_a_fault_that_may_pass_is_retried() {
-        assert!(super::may_pass("received unexpected HTTP status: 503 Service Unavailable"));
-        assert!(!super::may_pass("manifest for a:1 not found: manifest unknown"));
     }
 }

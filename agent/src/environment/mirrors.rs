@@ -1,19 +1,17 @@
 //! `[images]` and `[channels]` from the scheduler's configuration.
 
-use std::collections::BTreeMap;
-
-use runyard_proto::{EnvironmentSpec, Work};
+use runyard_proto::{EnvironmentSpec, Work, images::mirrored};
 
 pub(super) const DEFAULT_CHANNEL: &str = "conda-forge";
 
 const NO_DEFAULTS: &str = "nodefaults";
 
 pub(super) fn image(name: &str, work: &Work) -> String {
-    replace(name, &work.image_mirrors)
+    mirrored(name, &work.image_mirrors)
 }
 
 pub(super) fn channel(name: &str, work: &Work) -> String {
-    replace(name, &work.channel_mirrors)
+    mirrored(name, &work.channel_mirrors)
 }
 
 pub(super) fn apply(spec: &EnvironmentSpec, work: &Work) -> EnvironmentSpec {
@@ -41,35 +39,11 @@ pub(super) fn apply(spec: &EnvironmentSpec, work: &Work) -> EnvironmentSpec {
     spec
 }
 
-fn replace(name: &str, mirrors: &BTreeMap<String, String>) -> String {
-    let longest = mirrors.iter().filter(|(pattern, _)| matches(pattern, name)).max_by_key(|(pattern, _)| pattern.len());
-    longest.map_or(name, |(_, replacement)| replacement).into()
-}
-
-fn matches(pattern: &str, name: &str) -> bool {
-    let mut parts: Vec<_> = pattern.split('*').collect();
-    let Some(rest) = name.strip_prefix(parts.remove(0)) else { return false };
-    let Some(last) = parts.pop() else { return rest.is_empty() };
-    parts.iter().try_fold(rest, |rest, part| Some(rest.split_once(part)?.1)).is_some_and(|rest| rest.ends_with(last))
-}
-
 #[cfg(test)]
 mod tests {
     use runyard_proto::CondaSpec;
 
     use super::*;
-
-    fn mirrors(pairs: &[(&str, &str)]) -> BTreeMap<String, String> {
-        pairs.iter().map(|(pattern, replacement)| (pattern.to_string(), replacement.to_string())).collect()
-    }
-
-    #[test]
-    fn the_longest_matching_pattern_wins() {
-        let mirrors = mirrors(&[("mcr.*", "short"), ("mcr.*/azureml/*:latest", "long"), ("python", "exact")]);
-        let mapped =
-            ["mcr.x/azureml/a:latest", "mcr.x/azureml/a:1", "python", "python:3"].map(|name| replace(name, &mirrors));
-        assert_eq!(mapped, ["long", "short", "exact", "python:3"]);
-    }
 
     #[test]
     fn a_channel_is_mapped_in_a_dependency_too() {
@@ -78,7 +52,7 @@ mod tests {
             dependencies: vec!["c::x=1".into()],
             ..CondaSpec::default()
         };
-        let work = Work { channel_mirrors: mirrors(&[("*", "site")]), ..Work::default() };
+        let work = Work { channel_mirrors: [("*".into(), "site".into())].into(), ..Work::default() };
         let conda = apply(&EnvironmentSpec { conda: Some(conda), ..EnvironmentSpec::default() }, &work).conda.unwrap();
         assert_eq!((conda.channels, conda.dependencies), (vec!["site".into()], vec!["site::x=1".into()]));
     }

@@ -11,14 +11,18 @@ mod micromamba;
 mod mirrors;
 mod overlay;
 mod packages;
+mod publishing;
 mod secrets;
 mod sharing;
 mod step;
 
 use std::{fs, io};
 
-use runyard_proto::{BuiltEnvironment, EnvironmentSpec, Packages, Standing, UsedEnvironment, blob, record::Record};
+use runyard_proto::{
+    BuiltEnvironment, EnvironmentSpec, Packages, PodImage, Standing, UsedEnvironment, blob, record::Record,
+};
 
+pub(crate) use self::publishing::publish;
 use crate::{
     attempt::Attempt,
     cache::Cache,
@@ -148,6 +152,9 @@ impl Plan {
 /// `None` if it has to be built first. A bare image is pulled here.
 pub(crate) async fn find(attempt: &Attempt) -> Result<Option<Ready>, Failure> {
     match (&attempt.work.environment, &attempt.node.docker) {
+        _ if let Some(image) = &attempt.work.pod_image => {
+            Ok(Some(Ready { prefix: image.prefix.clone(), ..Ready::default() }))
+        }
         (None, _) => Ok(Some(Ready::default())),
         (Some(spec), Some(engine)) if !spec.needs_build() => {
             let name = images::choose(attempt, engine, spec).await?;
@@ -163,7 +170,9 @@ pub(crate) async fn note_use(attempt: &Attempt, ready: &Ready) -> io::Result<()>
     let Some(spec) = &attempt.work.environment else { return Ok(()) };
     let mut used =
         UsedEnvironment { packages: packages::kept(&attempt.node.cache, &ready.key), ..UsedEnvironment::default() };
-    if let Some(engine) = &attempt.node.docker {
+    if let Some(PodImage { image, packages, .. }) = attempt.work.pod_image.clone() {
+        (used.image, used.packages) = (image, packages);
+    } else if let Some(engine) = &attempt.node.docker {
         let named = Some(mirrors::image(&spec.image, &attempt.work)).filter(|_| !spec.image.is_empty());
         let name = named.as_ref().filter(|_| !spec.needs_build()).unwrap_or(&ready.image);
         match ready.overlay {
@@ -219,7 +228,7 @@ pub(crate) async fn build(attempt: &Attempt) -> Result<&'static str, Failure> {
     if !was_taken {
         let mut built = BuiltEnvironment { packages, image: None };
         sharing::record(attempt, &packages_key, built.clone()).await?;
-        if let Some(engine) = node.docker.as_ref().filter(|_| claim.share) {
+        if let Some(engine) = node.docker.as_ref().filter(|_| claim.share && !attempt.work.publishes) {
             attempt.reporter.stand(Standing::Serving);
             let hand_on = async {
                 if engine.image_id(&engine.own_image("environment", &key)).await?.is_none() {

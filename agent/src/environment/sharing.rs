@@ -26,7 +26,8 @@ pub(super) async fn claim(attempt: &Attempt, key: &str, image_key: &str) -> anyh
 }
 
 pub(super) async fn record(attempt: &Attempt, key: &str, built: BuiltEnvironment) -> anyhow::Result<()> {
-    let request = RecordBuildRequest { id: Some(attempt.folder.id), key: key.into(), built: Some(built) };
+    let request =
+        RecordBuildRequest { id: Some(attempt.folder.id), key: key.into(), built: Some(built), published: None };
     persistently(|| async { attempt.node.connection.agents().record_build(request.clone()).await }).await.map(drop)
 }
 

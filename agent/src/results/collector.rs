@@ -70,7 +70,7 @@ impl Found {
 impl Collector {
     pub fn new(attempt: &Attempt, is_final: bool) -> io::Result<Self> {
         Ok(Self {
-            root: attempt.folder.root.canonicalize()?.join("job"),
+            root: attempt.folder.shared.canonicalize()?.join("job"),
             spool: attempt.spool.clone(),
             reporter: attempt.reporter.clone(),
             is_final,

@@ -89,7 +89,7 @@ impl<'a> Home<'a> {
         let (Attempt { node, folder, reporter, .. }, name) = (self.attempt, "downloading its home folder");
         let (by_hash, activity) = (folder.root.join("saved-home"), reporter.activity(name));
         node.cache.lay_out(&node.connection, saved, by_hash.clone(), Access::ReadOnly, activity.on_progress()).await?;
-        let home = folder.root.canonicalize()?.join("job/home");
+        let home = folder.shared.canonicalize()?.join("job/home");
         let unpacked =
             files::blocking(move || unpack(&by_hash, &home).and_then(|it| files::remove_tree(&by_hash).and(Ok(it))));
         *lock(&self.saved) = Saved { manifest: saved.clone(), ..unpacked.await? };

@@ -204,14 +204,14 @@ impl Spool {
 
 #[cfg(test)]
 mod tests {
-    use runyard_proto::{AttemptId, KeyValue};
+    use runyard_proto::KeyValue;
 
     use super::*;
 
     #[test]
     fn a_reopened_spool_remembers_all_but_a_torn_record() {
         let root = tempfile::tempdir().unwrap();
-        let folder = Folder { id: AttemptId::default(), name: String::new(), root: root.path().into() };
+        let folder = Folder { root: root.path().into(), ..Folder::default() };
         let parameter = |key: &str| record::Record::Parameter(KeyValue { key: key.into(), value: "v".repeat(1000) });
         let spool = Spool::open(&folder).unwrap();
         spool.append((0..1000).map(|key| parameter(&key.to_string())).collect()).unwrap();
@@ -228,7 +228,7 @@ mod tests {
     #[test]
     fn a_metric_that_a_client_repeats_to_the_next_agent_is_kept_once() {
         let root = tempfile::tempdir().unwrap();
-        let folder = Folder { id: AttemptId::default(), name: String::new(), root: root.path().into() };
+        let folder = Folder { root: root.path().into(), ..Folder::default() };
         let metric = |step| {
             let point = Some(MetricPoint { step, value: f64::NAN, timestamp: 7 });
             record::Record::Metric(runyard_proto::MetricRecord { name: "loss".into(), point, ..<_>::default() })

@@ -1,5 +1,6 @@
-//! Running one command under the shim: in a container, or as a plain process.
+//! Running one command under the shim: in a container, in a pod, or as a plain process.
 
+mod pod;
 mod process;
 
 use std::{
@@ -8,10 +9,12 @@ use std::{
     time::Duration,
 };
 
+pub use self::pod::furnish_pod;
 pub(crate) use self::process::kill_all;
+pub(crate) use crate::usage::Usage;
 use crate::{
     Node,
-    attempt::Folder,
+    attempt::{Folder, Reporter},
     docker::{ContainerEnd, ContainerSpec, Engine, Mount, Overlay},
     files,
     handoff::{EXIT_FILE, Exit, LAUNCH_FILE, Launch, PID_FILE, RESERVE_FILE},
@@ -29,7 +32,7 @@ const KILL_MARGIN: Duration = Duration::from_secs(40);
 pub(crate) struct Sandbox<'a> {
     node: &'a Node,
     folder: &'a Folder,
-    /// `None` for a plain process.
+    /// `None` for a plain process, and in a pod.
     engine: Option<&'a Engine>,
 }
 
@@ -58,22 +61,13 @@ pub(crate) enum Ending {
     Missing,
 }
 
-/// Totals since the command's start, and its memory now.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Usage {
-    pub cpu_time: Duration,
-    pub memory: u64,
-    pub disk_read: u64,
-    pub disk_written: u64,
-}
-
 impl<'a> Sandbox<'a> {
     pub fn new(node: &'a Node, folder: &'a Folder, engine: Option<&'a Engine>) -> Self {
         Self { node, folder, engine }
     }
 
     pub fn is_container(&self) -> bool {
-        self.engine.is_some()
+        self.engine.is_some() || self.folder.is_in_pod
     }
 
     /// The path by which the command knows something that a container has mounted at `mount`.
@@ -95,6 +89,11 @@ impl<'a> Sandbox<'a> {
         let reserve = fs::File::create(control.join(RESERVE_FILE));
         let _ = reserve.map(|file| rustix::fs::fallocate(file, rustix::fs::FallocateFlags::empty(), 0, RESERVE_BYTES));
         launch.watched = self.job_folder().display().to_string();
+        if self.folder.is_in_pod {
+            // Its limits and mounts are the pod's, and the command has the agent's own user.
+            launch.contained = true;
+            return Ok(files::write_atomically(&control.join(LAUNCH_FILE), launch.encode().as_bytes(), 0o600)?);
+        }
         let Some(engine) = self.engine else {
             launch.memory_limit = confinement.memory.unwrap_or(0);
             launch.cpu_count = confinement.cpus.map_or(0, |cpus| cpus.ceil() as u64);
@@ -133,7 +132,19 @@ impl<'a> Sandbox<'a> {
     pub async fn start(&self) -> anyhow::Result<()> {
         match self.engine {
             Some(engine) => engine.start_container(&self.folder.name).await,
+            None if self.folder.is_in_pod => Ok(pod::start(self.folder)?),
             None => process::start(&self.node.cache.shim()?, self.folder),
+        }
+    }
+
+    /// Returns once Kubernetes has started the job's container, if this is a pod.
+    pub async fn await_container(&self, reporter: &Reporter) {
+        if self.folder.is_in_pod && !pod::has_come(self.folder) {
+            let _activity = reporter.activity("waiting for Kubernetes to pull its image and start it").shown();
+            let mut changes = self.node.watcher.watch(&self.folder.control());
+            while !pod::has_come(self.folder) {
+                changes.next().await;
+            }
         }
     }
 
@@ -147,7 +158,8 @@ impl<'a> Sandbox<'a> {
     pub async fn wait(&self) -> Ending {
         let mut changes = self.node.watcher.watch(&self.folder.control());
         let Some(engine) = self.engine else {
-            while self.recorded_exit().is_none() && process::shim_is_alive(self.folder) {
+            let shim_is_alive = if self.folder.is_in_pod { pod::shim_is_alive } else { process::shim_is_alive };
+            while self.recorded_exit().is_none() && shim_is_alive(self.folder) {
                 changes.next().await;
             }
             return match self.recorded_exit() {
@@ -198,6 +210,7 @@ impl<'a> Sandbox<'a> {
                 Some(engine) => {
                     engine.signal_container(&self.folder.name, if force { "SIGKILL" } else { "SIGINT" }).await
                 }
+                None if self.folder.is_in_pod => pod::stop(self.folder, force).map_err(Into::into),
                 None => process::signal_shim(self.folder, force),
             };
             match sent {
@@ -216,6 +229,7 @@ impl<'a> Sandbox<'a> {
     pub async fn usage(&self) -> Option<Usage> {
         match self.engine {
             Some(engine) => engine.container_usage(&self.folder.name).await,
+            None if self.folder.is_in_pod => pod::usage(self.folder),
             None => process::usage(self.folder).await,
         }
     }

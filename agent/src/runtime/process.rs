@@ -1,19 +1,18 @@
 //! The shim as a plain process. It holds a lock for as long as it lives, which is how any agent can tell.
 
-use std::{
-    collections::HashMap,
-    fs,
-    io::{self, Read},
-    process::Stdio,
-    time::Duration,
-};
+use std::{collections::HashMap, fs, io::Read, process::Stdio, time::Duration};
 
 use anyhow::Context;
 use rustix::process::{Pid, Signal, kill_process};
 
-use super::Usage;
-use crate::{attempt::Folder, files, handoff::PID_FILE};
+use crate::{
+    attempt::Folder,
+    files,
+    handoff::PID_FILE,
+    usage::{self, Usage},
+};
 
+/// Out of a container's reach, or a job could pass any process of the machine off as its shim, and have it killed.
 const LOCK_FILE: &str = "shim.lock";
 /// Marks every process of an attempt, for when the shim is not there to end them.
 const MARKER: &str = "RUNYARD_ATTEMPT";
@@ -25,7 +24,7 @@ const OF_A_NOTEBOOK: [&str; 4] = ["MPLBACKEND", "FORCE_COLOR", "CLICOLOR_FORCE",
 
 pub(super) fn start(shim: &std::path::Path, folder: &Folder) -> anyhow::Result<()> {
     // Taken before the shim exists and handed over as its standard input, the lock has no gap.
-    let path = folder.control().join(LOCK_FILE);
+    let path = folder.root.join(LOCK_FILE);
     let _ = fs::remove_file(&path);
     let lock = fs::File::create(path)?;
     lock.try_lock()?;
@@ -41,7 +40,7 @@ pub(super) fn start(shim: &std::path::Path, folder: &Folder) -> anyhow::Result<(
 }
 
 pub(super) fn shim_is_alive(folder: &Folder) -> bool {
-    fs::File::open(folder.control().join(LOCK_FILE)).is_ok_and(|file| file.try_lock_shared().is_err())
+    files::is_locked(&folder.root.join(LOCK_FILE))
 }
 
 pub(super) fn shim_pid(folder: &Folder) -> Option<Pid> {
@@ -59,7 +58,7 @@ pub(super) fn signal_shim(folder: &Folder, force: bool) -> anyhow::Result<()> {
 
 /// Kills whatever is left of an attempt's plain processes, the shim last.
 pub(crate) async fn kill_all(folder: &Folder) {
-    if !folder.control().join(LOCK_FILE).exists() {
+    if !folder.root.join(LOCK_FILE).exists() {
         return;
     }
     let marker = format!("{MARKER}={}", folder.name);
@@ -68,7 +67,7 @@ pub(crate) async fn kill_all(folder: &Folder) {
         let (shim, marker) = (shim_pid(folder).filter(|_| shim_is_alive(folder)), marker.clone());
         let find = move || {
             let is_marked =
-                |pid: &Pid| read(*pid, "environ").is_ok_and(|all| all.split('\0').any(|variable| variable == marker));
+                |pid: &Pid| usage::read(number(*pid), "environ").split('\0').any(|variable| variable == marker);
             let mut pids: Vec<_> = all_pids().filter(is_marked).chain(shim.map(family).unwrap_or_default()).collect();
             if pids.iter().any(|pid| Some(*pid) != shim) {
                 pids.retain(|pid| Some(*pid) != shim);
@@ -88,35 +87,11 @@ pub(crate) async fn kill_all(folder: &Folder) {
 
 pub(super) async fn usage(folder: &Folder) -> Option<Usage> {
     let shim = shim_pid(folder).filter(|_| shim_is_alive(folder))?;
-    files::blocking(move || Ok(family(shim).into_iter().fold(Usage::default(), add_usage))).await.ok()
+    files::blocking(move || Ok(Usage::of(family(shim).into_iter().map(number)))).await.ok()
 }
 
-/// The kernel adds a child's totals to its parent's when it is reaped, so short-lived processes count too.
-fn add_usage(total: Usage, pid: Pid) -> Usage {
-    let ticks: u64 = stat(pid).iter().skip(11).take(4).filter_map(|field| field.parse::<u64>().ok()).sum();
-    let (memory, transfers) = (read(pid, "status").unwrap_or_default(), read(pid, "io").unwrap_or_default());
-    let value = |text: &str, key: &str| {
-        text.lines()
-            .find_map(|line| line.strip_prefix(key)?.split_whitespace().next()?.parse::<u64>().ok())
-            .unwrap_or(0)
-    };
-    Usage {
-        cpu_time: total.cpu_time
-            + Duration::from_secs_f64(ticks as f64 / rustix::param::clock_ticks_per_second() as f64),
-        memory: total.memory + (value(&memory, "RssAnon:") + value(&memory, "RssShmem:")) * 1024,
-        disk_read: total.disk_read + value(&transfers, "read_bytes:"),
-        disk_written: total.disk_written + value(&transfers, "write_bytes:"),
-    }
-}
-
-fn read(pid: Pid, file: &str) -> io::Result<String> {
-    fs::read(format!("/proc/{pid}/{file}")).map(|bytes| String::from_utf8_lossy(&bytes).into_owned())
-}
-
-/// The fields after the program's name, starting with the state.
-fn stat(pid: Pid) -> Vec<String> {
-    let text = read(pid, "stat").unwrap_or_default();
-    text.rsplit_once(')').map(|(_, fields)| fields.split_whitespace().map(Into::into).collect()).unwrap_or_default()
+fn number(pid: Pid) -> u32 {
+    pid.as_raw_pid().unsigned_abs()
 }
 
 fn all_pids() -> impl Iterator<Item = Pid> {
@@ -128,7 +103,7 @@ fn all_pids() -> impl Iterator<Item = Pid> {
 fn family(root: Pid) -> Vec<Pid> {
     let mut children = HashMap::<_, Vec<_>>::new();
     for pid in all_pids() {
-        children.entry(stat(pid).into_iter().nth(1)).or_default().push(pid);
+        children.entry(usage::stat(number(pid)).into_iter().nth(1)).or_default().push(pid);
     }
     let (mut found, mut unvisited) = (Vec::new(), vec![root]);
     while let Some(pid) = unvisited.pop() {

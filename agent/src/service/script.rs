@@ -75,6 +75,7 @@ mod tests {
 
     fn options(cache_budget: Option<u64>) -> Options {
         Options {
+            is_in_pod: false,
             folder: "/n".into(),
             cache: "/n/cache".into(),
             cache_budget,

@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::Context;
-use clap::Args;
+use clap::{Args, ValueEnum};
 use runyard_agent::{
     Options, PowerOff,
     doctor::{self, Finding, Verdict},
@@ -61,6 +61,15 @@ pub struct Arguments {
     /// Run this every second. While it succeeds, the node's runs are preempted and it takes no others
     #[arg(long, value_name = "COMMAND")]
     evicted_when: Option<String>,
+    /// What it does in a pod of a Kubernetes compute
+    #[arg(long, hide = true)]
+    pod: Option<PodRole>,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum PodRole {
+    Furnish,
+    Sidecar,
 }
 
 impl Arguments {
@@ -91,6 +100,7 @@ pub async fn run(arguments: Arguments) -> Exit {
         cache_budget: arguments.cache_budget,
         join_token: arguments.join,
         name: arguments.name,
+        is_in_pod: arguments.pod.is_some(),
         gpus: arguments.gpus.into_iter().filter(|name| !name.is_empty()).collect(),
         evicted_when: arguments.evicted_when.filter(|command| !command.trim().is_empty()),
         power_off: arguments
@@ -111,10 +121,15 @@ pub async fn run(arguments: Arguments) -> Exit {
         runyard_agent::purge(options).await?;
         return DONE;
     }
+    if arguments.pod == Some(PodRole::Furnish) {
+        runyard_agent::furnish_pod(&options.folder).context("cannot prepare the pod's volume")?;
+        return DONE;
+    }
     let stop = daemon::stop_signal()?;
     tokio::select! {
         ended = runyard_agent::run(options) => ended?,
-        () = stop => tracing::info!("the agent is exiting; its runs go on"),
+        // A pod's files go with it, so its agent stores them for as long as Kubernetes lets it.
+        () = stop, if arguments.pod.is_none() => tracing::info!("the agent is exiting; its runs go on"),
     }
     DONE
 }

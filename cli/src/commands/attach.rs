@@ -21,20 +21,21 @@ use crate::{
     ssh, terminal,
 };
 
+const KUBERNETES: &str = "Kubernetes";
 const TOKEN_SECONDS: u64 = 900;
 const READY_PATIENCE: Duration = Duration::from_secs(60);
 const LOOK_AGAIN: Duration = Duration::from_millis(200);
 
 #[derive(Args)]
 pub struct Arguments {
-    /// An `attached` compute with `hosts`, or a `virtualmachine`
+    /// An `attached` compute with `hosts`, a `virtualmachine`, or a `kubernetes` compute
     #[arg(short, long)]
     file: Option<PathBuf>,
-    /// The compute, which is created if there is none [default: machines]
+    /// The compute, which is created if there is none [default: machines, or kubernetes]
     #[arg(short, long)]
     name: Option<String>,
     /// A machine, as you would give it to ssh
-    #[arg(long, value_name = "USER@HOST", num_args = 1.., required_unless_present_any = ["file", "resource_id"])]
+    #[arg(long, value_name = "USER@HOST", num_args = 1.., required_unless_present_any = ["file", "resource_id", "namespace"])]
     ssh: Vec<String>,
     #[arg(long, value_name = "PORT")]
     ssh_port: Option<u16>,
@@ -54,8 +55,24 @@ pub struct Arguments {
     resource_id: Option<String>,
     #[arg(long, hide = true)]
     admin_username: Option<String>,
-    #[arg(short = 't', long = "type", hide = true)]
+    /// attached, virtualmachine or kubernetes [default: as the other flags suggest]
+    #[arg(short = 't', long = "type", value_name = "TYPE")]
     compute_type: Option<String>,
+    /// Where its pods go
+    #[arg(long, conflicts_with = "ssh", help_heading = KUBERNETES)]
+    namespace: Option<String>,
+    /// A file on the scheduler's machine [default: the scheduler's service account, or its user's file]
+    #[arg(long, value_name = "FILE", help_heading = KUBERNETES)]
+    kubeconfig: Option<PathBuf>,
+    /// [default: the kubeconfig's current one]
+    #[arg(long, help_heading = KUBERNETES)]
+    context: Option<String>,
+    /// From deploy/image.sh, where the cluster can pull it
+    #[arg(long, value_name = "IMAGE", help_heading = KUBERNETES)]
+    agent_image: Option<String>,
+    /// The compute that builds its environments, with Docker [default: local]
+    #[arg(long, value_name = "NAME", help_heading = KUBERNETES)]
+    build_compute: Option<String>,
     #[command(flatten)]
     overrides: Overrides,
 }
@@ -69,20 +86,30 @@ struct Installed {
 
 pub async fn run(context: &Context, arguments: Arguments) -> Exit {
     let is_described = arguments.file.is_some() || arguments.resource_id.is_some();
+    let (usual_name, usual_type) = match arguments.namespace {
+        Some(_) => ("kubernetes", "kubernetes"),
+        None => ("machines", if is_described { "virtualmachine" } else { "attached" }),
+    };
+    let kubeconfig = arguments.kubeconfig.map(std::path::absolute).transpose()?;
     let flags = [
-        ("--name", "name", arguments.name.or(arguments.file.is_none().then(|| "machines".into()))),
-        (
-            "--type",
-            "type",
-            arguments
-                .compute_type
-                .or(arguments.file.is_none().then(|| if is_described { "virtualmachine" } else { "attached" }.into())),
-        ),
+        ("--name", "name", arguments.name.or(arguments.file.is_none().then(|| usual_name.into()))),
+        ("--type", "type", arguments.compute_type.or(arguments.file.is_none().then(|| usual_type.into()))),
+        ("--namespace", "namespace", arguments.namespace),
+        ("--kubeconfig", "kubeconfig", kubeconfig.map(|path| path.display().to_string())),
+        ("--context", "context", arguments.context),
+        ("--agent-image", "agent_image", arguments.agent_image),
+        ("--build-compute", "build_compute", arguments.build_compute),
         ("--resource-id", "resource_id", arguments.resource_id),
         ("--admin-username", "ssh_settings.admin_username", arguments.admin_username),
     ];
     let document = arguments.overrides.load(arguments.file.as_deref(), &flags, &Tags::default(), Kind::Compute)?;
-    let Definition::Compute(mut spec) = document.definition else { unreachable!("it was validated as a compute") };
+    let Definition::Compute(spec) = document.definition else {
+        return Err(bad_input("an instance cannot be attached", "use `runyard compute create`"));
+    };
+    let mut spec = *spec;
+    if spec.kubernetes.is_some() {
+        return attach_namespace(context, spec).await;
+    }
     if !arguments.ssh.is_empty() {
         let like =
             spec.hosts.first().filter(|_| spec.r#type() == ComputeType::VirtualMachine).cloned().unwrap_or_default();
@@ -114,6 +141,20 @@ pub async fn run(context: &Context, arguments: Arguments) -> Exit {
     flags.extend(arguments.without_docker.then_some(" --without-docker"));
     attach_hosts(&connection, &spec.name, spec.hosts, &flags).await?;
     let compute = connection.computes().get_compute(GetComputeRequest { name: spec.name }).await?;
+    context.output.print(json::compute(compute.get_ref()), table::fields).and(DONE)
+}
+
+async fn attach_namespace(context: &Context, spec: ComputeSpec) -> Exit {
+    let mut computes = context.connect().await?.computes();
+    if let Ok(existing) = computes.get_compute(GetComputeRequest { name: spec.name.clone() }).await
+        && let Some(existing) = existing.into_inner().spec.filter(|it| !it.is_of_the_kind_of(&spec))
+    {
+        return Err(refused(
+            format!("{} exists, and its type is {}", spec.name, existing.type_name()),
+            "use another name",
+        ));
+    }
+    let compute = computes.put_compute(PutComputeRequest { compute: Some(spec) }).await?;
     context.output.print(json::compute(compute.get_ref()), table::fields).and(DONE)
 }
 

@@ -28,7 +28,7 @@ pub enum Command {
     Show(Named),
     /// List computes
     List {
-        /// amlcompute, computeinstance or attached [default: all]
+        /// amlcompute, computeinstance, attached or kubernetes [default: all]
         #[arg(short = 't', long = "type", value_name = "TYPE")]
         compute_type: Option<String>,
     },
@@ -67,7 +67,7 @@ pub enum Command {
     ListNodes(Named),
     /// Print the token with which machines join an attached compute
     JoinToken(join_token::Arguments),
-    /// Make machines nodes over SSH: check each, install its agent, and wait until it is ready
+    /// Make machines nodes over SSH, or a Kubernetes namespace a compute
     Attach(attach::Arguments),
     /// Wait for a machine's runs, and then remove it and all that was installed on it
     Detach(detach::Arguments),
@@ -126,7 +126,7 @@ pub async fn run(context: &Context, command: Command) -> Exit {
             };
             if let Ok(existing) = computes().await?.get_compute(GetComputeRequest { name: spec.name.clone() }).await {
                 let existing = existing.into_inner().spec.unwrap_or_default();
-                if existing.is_attached() != spec.is_attached() {
+                if !existing.is_of_the_kind_of(&spec) {
                     let kind = existing.type_name();
                     let hint = format!("give `--type {kind}`, delete it first, or use another name");
                     return Err(refused(format!("{} exists, and its type is {kind}", spec.name), hint));

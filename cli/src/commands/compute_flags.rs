@@ -10,7 +10,7 @@ use serde_json::Value;
 use crate::{
     documents::{Flag, Overrides, Tags},
     error::bad_input,
-    output::{instance, json},
+    output::{instance, json, kubernetes},
     terminal,
 };
 
@@ -32,7 +32,7 @@ pub struct Description {
     file: Option<PathBuf>,
     #[arg(short, long, required_unless_present = "file")]
     pub name: Option<String>,
-    /// amlcompute, computeinstance or attached [default: amlcompute]
+    /// amlcompute, computeinstance, attached or kubernetes [default: amlcompute]
     #[arg(short = 't', long = "type", value_name = "TYPE")]
     compute_type: Option<String>,
     /// An Azure VM size, or `machine` [default: Standard_DS3_v2]
@@ -72,6 +72,10 @@ pub struct Description {
 
 fn fixed_type() -> anyhow::Error {
     bad_input("a compute cannot become an instance, nor an instance anything else", "create another compute")
+}
+
+fn fixed_name() -> anyhow::Error {
+    bad_input("a compute's name cannot change", "create another compute")
 }
 
 /// By their keys in a file.
@@ -160,7 +164,7 @@ impl Description {
             .load_over(current, self.file.as_deref(), &[beneath, &flags].concat(), &self.tags, Kind::Compute)?
             .definition
         {
-            Definition::Compute(spec) => Ok(Described::Compute(spec.into())),
+            Definition::Compute(spec) => Ok(Described::Compute(spec)),
             Definition::Instance(instance) => Ok(Described::Instance(instance)),
             _ => unreachable!("it was validated as a compute"),
         }
@@ -181,6 +185,13 @@ impl Description {
 
     /// A file describes the whole compute. Flags change only what they name.
     pub fn change(&self, current: ComputeSpec) -> anyhow::Result<ComputeSpec> {
+        if current.kubernetes.is_some() {
+            return match self.load_over(&kubernetes::as_file(&current), &[])? {
+                Described::Compute(changed) if changed.name == current.name => Ok(*changed),
+                Described::Compute(_) => Err(fixed_name()),
+                Described::Instance(_) => Err(fixed_type()),
+            };
+        }
         // A virtual machine's file has none of the settings, and an attached compute's has them all.
         let like = if current.is_attached() { ComputeType::Attached } else { current.r#type() };
         let kept = settings(ComputeSpec { r#type: like.into(), ..current.clone() })
@@ -188,7 +199,7 @@ impl Description {
         let Described::Compute(changed) = self.load(&kept)? else { return Err(fixed_type()) };
         let mut changed = *changed;
         if changed.name != current.name {
-            return Err(bad_input("a compute's name cannot change", "create another compute"));
+            return Err(fixed_name());
         }
         if self.file.is_none() {
             changed.provider =

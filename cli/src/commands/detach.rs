@@ -40,13 +40,15 @@ pub async fn run(context: &Context, Arguments { name, node, force, .. }: Argumen
     let mut computes = connection.computes();
     let spec =
         computes.get_compute(GetComputeRequest { name: name.clone() }).await?.into_inner().spec.unwrap_or_default();
-    if !spec.is_attached() {
+    if !spec.is_attached() && spec.kubernetes.is_none() {
         return Err(refused(format!("{name} is a cluster"), format!("use `runyard compute delete -n {name}`")));
     }
     let nodes = match &node {
         Some(node) => {
             vec![spec.hosts.iter().find(|host| host.destination == *node).map_or(node, |host| &host.node).clone()]
         }
+        // Its pods go with their runs.
+        None if spec.kubernetes.is_some() => Vec::new(),
         None => computes
             .list_nodes(ListNodesRequest { compute: name.clone() })
             .await?

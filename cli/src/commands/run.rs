@@ -47,7 +47,7 @@ pub async fn run(context: &Context, Arguments { mut paths, rebuild, mut override
             Definition::Schedule(schedule) => {
                 terminal::step("Scheduled", super::schedule::put(context, *schedule).await?.name)
             }
-            Definition::Compute(spec) => get_or_create_compute(context, spec).await?,
+            Definition::Compute(spec) => get_or_create_compute(context, *spec).await?,
             Definition::Instance(new) => instance::get_or_create(context, *new).await?,
             Definition::Endpoint(endpoint) => endpoints.push(*endpoint),
             Definition::Deployment(deployment) => deployments.push(*deployment),

@@ -167,15 +167,15 @@ pub fn compute(compute: &Compute) -> Value {
     let quota = |(user, it): (&String, &Quota)| {
         (user.clone(), json!({"gpu": it.gpus.map(cpus), "cpu": it.cpus.map(cpus), "runs": it.runs}))
     };
-    let of_cluster = |value: Value| if spec.is_attached() { Value::Null } else { value };
-    json!({
+    let of_cluster = |value: Value| if spec.is_attached() || spec.kubernetes.is_some() { Value::Null } else { value };
+    let mut shown = json!({
         "name": spec.name,
         "id": format!("azureml:{}", spec.name),
         "type": spec.type_name(),
         "provisioning_state": "Succeeded",
         "size": of_cluster(json!(spec.size)),
         "min_instances": of_cluster(json!(spec.min_instances)),
-        "max_instances": of_cluster(json!(spec.max_instances)),
+        "max_instances": (!spec.is_attached()).then_some(spec.max_instances),
         "idle_time_before_scale_down": of_cluster(json!(spec.idle_seconds_before_scale_down)),
         "tier": of_cluster(json!(if spec.low_priority { "low_priority" } else { "dedicated" })),
         "provider": of_cluster(json!(spec.provider)),
@@ -197,7 +197,11 @@ pub fn compute(compute: &Compute) -> Value {
         "resizing": count(NodeState::Starting) + count(NodeState::Releasing) > 0,
         "queued_runs": compute.queued_runs,
         "provider_error": optional(&compute.provider_error),
-    })
+    });
+    if let Some(Value::Object(settings)) = spec.kubernetes.as_ref().map(super::kubernetes::settings) {
+        settings.into_iter().for_each(|(key, value)| shown[key] = value);
+    }
+    shown
 }
 
 pub fn size(size: &Size) -> Value {

@@ -5,6 +5,7 @@ pub mod board;
 pub mod endpoint;
 pub mod instance;
 pub mod json;
+pub mod kubernetes;
 mod list;
 pub mod schedule;
 pub mod table;

@@ -5,6 +5,7 @@ mod gangs;
 mod gpus;
 mod instances;
 mod needs;
+mod pods;
 mod pools;
 mod preemption;
 mod queueing;

@@ -28,6 +28,15 @@ pub fn pooled(node_capacity: Capacity, min_nodes: u32, max_nodes: u32) -> Policy
     Policy { node_capacity, pool: Some(Pool { of: Vec::new() }), ..policy(min_nodes, max_nodes) }
 }
 
+pub fn of_pods(max_nodes: u32) -> Policy {
+    Policy {
+        provider: Some("test".into()),
+        pods: Some(Pods { gang_timeout_seconds: 200 }),
+        max_nodes,
+        ..Policy::ATTACHED
+    }
+}
+
 pub fn cpus(count: u64) -> Request {
     Request::Share { cpu_millis: Some(count * 1000), memory: 0, gpus: 0, gpu_thousandths: 0 }
 }

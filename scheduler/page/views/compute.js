@@ -34,7 +34,7 @@ export function computeView(context) {
         nodes.length
           ? nodeTable(context, nodes)
           : empty(
-              isCluster(compute.spec)
+              isCluster(compute.spec) || compute.spec.kubernetes
                 ? "It has no nodes now. A run will start one."
                 : isInstance(compute.spec)
                   ? "It has no node now."
@@ -69,7 +69,9 @@ function heading(context, { spec, node_capacity, provider_error }, instance) {
     ? `${spec.min_instances} to ${spec.max_instances} nodes of ${spec.size} (${nodeSize(node_capacity)}), from the provider ${spec.provider}. An idle one is released after ${duration(spec.idle_seconds_before_scale_down * 1000)}.`
     : isInstance(spec)
       ? `The instance of ${spec.assigned_user}: ${spec.size} (${nodeSize(node_capacity)}), from the provider ${spec.provider}.`
-      : "Your own machines. They are never released.";
+      : spec.kubernetes
+        ? `Up to ${spec.max_instances} pods in the Kubernetes namespace ${spec.kubernetes.namespace}. Each goes with its run.`
+        : "Your own machines. They are never released.";
   return h(
     "div",
     { class: "heading" },

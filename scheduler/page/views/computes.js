@@ -2,7 +2,7 @@
 
 import { call } from "../core/api.js";
 import { h, patch } from "../core/dom.js";
-import { editCompute, isCluster, nodeSize } from "../parts/compute-form.js";
+import { editCompute, nodeSize } from "../parts/compute-form.js";
 import { isInstance } from "../parts/services.js";
 import { usage } from "../parts/usage.js";
 import { empty, table } from "../parts/widgets.js";
@@ -23,10 +23,10 @@ export function computesView(context) {
         isInstance(spec) && h("span", { class: "badge" }, `instance of ${spec.assigned_user}`),
       ],
     },
-    { title: "Size", cell: ({ spec }) => (isCluster(spec) || isInstance(spec) ? spec.size : "Attached machines") },
+    { title: "Size", cell: ({ spec }) => spec.size || (spec.kubernetes ? "Kubernetes pods" : "Attached machines") },
     { title: "Each node", cell: ({ node_capacity }) => node_capacity && nodeSize(node_capacity) },
     { title: "Nodes", cell: (compute) => counts(compute).join(", ") || h("span", { class: "quiet" }, "None") },
-    { title: "Limits", cell: ({ spec }) => isCluster(spec) && `${spec.min_instances} to ${spec.max_instances}` },
+    { title: "Limits", cell: ({ spec }) => spec.max_instances > 0 && !isInstance(spec) && `${spec.min_instances} to ${spec.max_instances}` },
     { title: "Queued", class: "number", cell: ({ queued_runs }) => queued_runs },
     {
       title: h("span", { class: "unseen" }, "Trouble"),

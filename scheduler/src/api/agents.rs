@@ -68,7 +68,7 @@ impl Agents for Api {
         let id = self.fence(&request, request.get_ref().id)?;
         let run = self.store.run(RunId(id.run)).await.or_unavailable()?;
         let tags = super::mlflow::tags_of(&run, &Default::default());
-        let command = run.job.command().filter(|_| matches!(run.state.kind, RunKind::Command(_)));
+        let command = run.job.command().filter(|it| matches!(run.state.kind, RunKind::Command(_)) && !it.publishes);
         let mut command =
             command.map(runyard_spec::command::render).transpose().map_err(|error| invalid(error.to_string()))?;
         if let Some(command) = &mut command {
@@ -104,7 +104,10 @@ impl Agents for Api {
         let (resumed, resumed_order) =
             if resumes && id.number > 1 { self.resume(attempt).await? } else { Default::default() };
         let is_mpi = command.as_ref().is_some_and(|command| command.layout().framework() == Framework::Mpi);
+        let pod_image = if self.is_kubernetes(&run.state.compute) { self.pod_image(&run).await? } else { None };
         Ok(Response::new(Work {
+            pod_image,
+            publishes: run.job.publishes(),
             save_seconds: if resumes { self.config.save_outputs_seconds } else { 0 },
             resumed,
             resumed_order,
@@ -155,10 +158,14 @@ impl Agents for Api {
 
     async fn record_build(&self, request: Request<RecordBuildRequest>) -> Reply<RecordBuildResponse> {
         let id = self.fence(&request, request.get_ref().id)?;
-        if !matches!(self.store.run(RunId(id.run)).await.or_unavailable()?.state.kind, RunKind::Build { .. }) {
+        let run = self.store.run(RunId(id.run)).await.or_unavailable()?;
+        if !matches!(run.state.kind, RunKind::Build { .. }) && !run.job.publishes() {
             return Err(Status::failed_precondition("the attempt is not a build"));
         }
-        self.note_build(request.into_inner()).await?;
+        match &request.get_ref().published {
+            Some(image) => self.note_published(&run, image).await?,
+            None => self.note_build(request.into_inner()).await?,
+        }
         Ok(Response::new(RecordBuildResponse {}))
     }
 

@@ -21,7 +21,7 @@ const RELEASE_PATIENCE: Duration = Duration::from_secs(60);
 #[tonic::async_trait]
 impl Computes for Api {
     async fn put_compute(&self, request: Request<PutComputeRequest>) -> Reply<Compute> {
-        let spec = request.into_inner().compute.unwrap_or_default();
+        let mut spec = request.into_inner().compute.unwrap_or_default();
         if self.is_built_in(&spec.name) {
             return Err(invalid(format!("{} is built in, and is set in config.toml; choose another name", spec.name)));
         }
@@ -30,7 +30,9 @@ impl Computes for Api {
             return Err(refusal::refuse(Code::FailedPrecondition, format!("{} is an instance", spec.name), hint));
         }
         self.check_provider(&spec)?;
+        self.check_kubernetes(&mut spec).await?;
         let spec = self.put(spec).await?;
+        provider::kubernetes::keep_watching(&self.0);
         Ok(Response::new(self.describe_compute(spec).await?))
     }
 
@@ -58,6 +60,7 @@ impl Computes for Api {
             _ => status,
         })?;
         self.wait_for_compute(name, |view| !view.compute.deleting).await?;
+        provider::kubernetes::keep_watching(&self.0);
         Ok(Response::new(DeleteComputeResponse {}))
     }
 
@@ -127,6 +130,10 @@ impl Api {
                 .await
                 .map(|()| spec);
         }
+        if let Some(settings) = &spec.kubernetes {
+            let policy = Policy { quotas: quotas_of(&spec), ..super::kubernetes::policy(&spec, settings) };
+            return self.engine.put_compute(spec.clone(), policy).await.map(|()| spec);
+        }
         if spec.provider.is_empty() {
             spec.provider = self.default_provider().into();
         }
@@ -147,6 +154,7 @@ impl Api {
             max_nodes: spec.max_instances,
             idle_seconds: spec.idle_seconds_before_scale_down,
             pool: traits.pool,
+            pods: None,
             start_timeout_seconds: traits.start_timeout_seconds,
             price: self.config.price_of(&spec.size, spec.low_priority),
             shares_machine: spec.provider == provider::LOCAL,
@@ -179,7 +187,7 @@ impl Api {
         self.config.capacity_of(size).ok_or_else(unknown)
     }
 
-    async fn view_compute(&self, name: &str) -> Result<ComputeView, Status> {
+    pub(super) async fn view_compute(&self, name: &str) -> Result<ComputeView, Status> {
         let key = ComputeName::from(name);
         let view = self.engine.read(move |planner| planner.view_compute(now(), &key)).await?;
         view.ok_or_else(|| refused(Refusal::UnknownCompute(name.into())))

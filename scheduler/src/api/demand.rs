@@ -29,13 +29,16 @@ impl Api {
             .await?;
         let (resources, queue) =
             (command.resources.clone().unwrap_or_default(), command.queue_settings.unwrap_or_default());
+        let needs =
+            Needs { gpu_model: resources.gpu_model.clone(), gpu_memory: resources.gpu_memory, ..resolved.needs() };
         let demand = Demand {
             compute: compute.name.as_str().into(),
-            request: match compute.is_instance() {
-                true => self.request_on_instance(owner, &compute, command)?,
-                false => share(&resources),
+            request: match &compute.kubernetes {
+                Some(settings) => self.request_on_kubernetes((&compute.name, settings), command, &needs)?,
+                None if compute.is_instance() => self.request_on_instance(owner, &compute, command)?,
+                None => share(&resources),
             },
-            needs: Needs { gpu_model: resources.gpu_model, gpu_memory: resources.gpu_memory, ..resolved.needs() },
+            needs,
             terms: Terms {
                 owner: owner.into(),
                 nodes: command.layout().nodes,

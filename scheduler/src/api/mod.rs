@@ -12,6 +12,7 @@ mod family;
 mod follow;
 mod instances;
 mod joining;
+mod kubernetes;
 mod last_words;
 mod locate;
 mod mlflow;
@@ -19,6 +20,7 @@ mod overview;
 mod page;
 mod people;
 mod permissions;
+mod pod_images;
 mod probes;
 mod programs;
 mod records;
@@ -60,6 +62,7 @@ pub(crate) use self::{
     family::{Families, ROOT, track},
     instances::{KeptInstances, keep_instances},
     joining::join_script,
+    pod_images::{ImageState, await_image, forget_published},
     timetable::{Timetable, keep_schedules},
     tunnels::Pages,
     workspaces::{DEFAULT_WORKSPACE, refresh_folders},

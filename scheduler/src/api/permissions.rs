@@ -55,7 +55,8 @@ impl Api {
             .iter()
             .find(|mount| !compute.allow_host_mounts.iter().any(|folder| is_within(folder, &mount.source)));
         match outside {
-            _ if self.has_free_hand(owner, compute) => Ok(()),
+            // No permission would get a pod these, and it is refused them in words of its own.
+            _ if self.has_free_hand(owner, compute) || compute.kubernetes.is_some() => Ok(()),
             _ if job.environment.as_ref().is_none_or(|it| it.spec.is_none()) && !compute.allow_host_environment => {
                 denied("`environment: host`", "allow_host_environment: true")
             }

@@ -107,8 +107,13 @@ impl Api {
     }
 
     async fn note_environment(&self, id: AttemptId, used: &UsedEnvironment) -> Result<(), Status> {
-        let (hash, run) = (blob::hash(&used.encode_to_vec()), self.store.run(RunId(id.run)).await.or_unavailable()?);
-        self.store.put_fact(Fact::Used, &hash, used).await.or_unavailable()?;
+        let (mut used, run) = (used.clone(), self.store.run(RunId(id.run)).await.or_unavailable()?);
+        let rank = run.state.live_attempt().and_then(|attempt| attempt.ranks.get(id.rank as usize));
+        if let Some((rank, image)) = rank.zip(used.image.as_mut()).filter(|_| self.is_kubernetes(&run.state.compute)) {
+            crate::provider::kubernetes::identify(self, &rank.node, image).await;
+        }
+        let hash = blob::hash(&used.encode_to_vec());
+        self.store.put_fact(Fact::Used, &hash, &used).await.or_unavailable()?;
         if let Some(spec) = run.job.environment() {
             self.store
                 .put_fact(Fact::Prepared, &prepared_key(run.state.compute.as_str(), spec), &true)

@@ -11,7 +11,7 @@ use tokio::sync::oneshot;
 use tonic::{Code, Status, Streaming};
 
 use super::{Api, Stream, computes::millis};
-use crate::{error::invalid, fleet::Session};
+use crate::{error::invalid, fleet::Session, provider::kubernetes};
 
 static LAST_SESSION: AtomicU64 = AtomicU64::new(0);
 
@@ -125,7 +125,7 @@ impl Api {
                         self.engine.tell(Input::Evicted { node: node.clone(), session }).await;
                     }
                 }
-                Message::Attempt(report) => {
+                Message::Attempt(mut report) => {
                     let (id, step) = (
                         report.id.unwrap_or_default(),
                         (report.phase, report.headway, report.standing, report.contact.is_some()),
@@ -137,6 +137,9 @@ impl Api {
                         passed_on.remove(&id);
                     } else if passed_on.insert(id, step) == Some(step) {
                         continue;
+                    }
+                    if let Some(outcome) = report.outcome.take_if(|it| it.kind() == OutcomeKind::PlatformFailure) {
+                        report.outcome = Some(kubernetes::review(self, node, outcome).await);
                     }
                     self.engine
                         .tell(Input::Reported { node: node.clone(), session, report: for_planner(report) })

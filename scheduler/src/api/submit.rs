@@ -62,7 +62,7 @@ impl Api {
         forget_places(&mut job);
         for part in job.parts_mut().into_iter().filter(|_| origin == Origin::Client) {
             if let JobPart::Command { command, .. } = part {
-                command.keeper = None;
+                (command.keeper, command.publishes) = (None, false);
             }
         }
         check::job(&job).map_err(invalid)?;
@@ -150,12 +150,17 @@ impl Api {
         let Demand { compute, request, needs, terms } =
             self.demand_of((&run.workspace, &run.owner), &run.job.compute, command, resolved).await?;
         add_folders(self, needs.folders.clone());
+        let builds_on_node = !command.publishes && !self.is_kubernetes(&compute);
         Ok(Input::Submit {
             timeout_seconds: Some(command.timeout_seconds).filter(|seconds| *seconds > 0),
             needs,
             terms,
             uses: resolved.uses(&run.name, &run.job),
-            environment: run.job.environment().filter(|spec| spec.needs_build()).map(|spec| spec.recipe_key().into()),
+            environment: run
+                .job
+                .environment()
+                .filter(|it| it.needs_build() && builds_on_node)
+                .map(|it| it.recipe_key().into()),
             name,
             compute,
             request,

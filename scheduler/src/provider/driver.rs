@@ -9,7 +9,7 @@ use std::{
 use runyard_planner::{Effect, Input, Node, NodeName, NodeState, Snapshot};
 use tokio::task::JoinHandle;
 
-use super::{LOCAL, Order, Provider};
+use super::{KUBERNETES, LOCAL, Order, Provider, kubernetes};
 use crate::{Shared, auth};
 
 const LONGEST_RETRY: Duration = Duration::from_secs(60);
@@ -67,7 +67,7 @@ impl Driver {
     }
 }
 
-async fn create(shared: &Shared, node: NodeName, provider: &str) {
+async fn create(shared: &Arc<Shared>, node: NodeName, provider: &str) {
     tracing::info!(%node, provider, "creating a node");
     let created = async {
         let name = node.clone();
@@ -79,7 +79,11 @@ async fn create(shared: &Shared, node: NodeName, provider: &str) {
         let compute = shared.computes.get(compute.as_str()).unwrap_or_default();
         let secret = auth::new_secret();
         shared.store.add_token(&auth::hash_token(&secret), &auth::Caller::Node(node.clone()), None).await?;
-        shared.providers.get(provider)?.create(Order { node: node.clone(), compute, secret }).await
+        let order = Order { node: node.clone(), compute, secret };
+        match provider {
+            KUBERNETES => kubernetes::create(shared, order).await,
+            _ => shared.providers.get(provider)?.create(order).await,
+        }
     };
     if let Err(error) = created.await {
         let error = format!("{error:#}");
@@ -92,7 +96,13 @@ async fn create(shared: &Shared, node: NodeName, provider: &str) {
 async fn delete(shared: &Shared, node: NodeName, provider: &str) {
     tracing::info!(%node, provider, "releasing a node");
     let mut pause = Duration::from_secs(1);
-    while let Err(error) = async { shared.providers.get(provider)?.delete(&node).await }.await {
+    let delete = || async {
+        match provider {
+            KUBERNETES => kubernetes::delete(shared, &node).await,
+            _ => shared.providers.get(provider)?.delete(&node).await,
+        }
+    };
+    while let Err(error) = delete().await {
         let error = format!("{error:#}");
         tracing::warn!(%node, error, "a node could not be released yet");
         shared.fleet.set_release_error(&node, error);
@@ -105,6 +115,7 @@ async fn delete(shared: &Shared, node: NodeName, provider: &str) {
 /// Compares each command provider's list with the planner's, now and then. A `create` that timed out may yet make its
 /// machine, and a cloud takes machines away.
 pub(crate) fn keep_in_step(shared: &Arc<Shared>) {
+    kubernetes::keep_watching(shared);
     for name in shared.providers.commands.keys() {
         let (owned, name) = (shared.clone(), name.clone());
         shared.spawn(async move {

@@ -2,6 +2,7 @@
 
 mod command;
 mod driver;
+pub(crate) mod kubernetes;
 mod local;
 
 use std::{collections::BTreeMap, sync::Arc};
@@ -19,6 +20,7 @@ pub(crate) use self::{
 use crate::{Config, Site};
 
 pub(crate) const LOCAL: &str = "local";
+pub(crate) const KUBERNETES: &str = "kubernetes";
 pub(crate) const POOL: &str = "pool";
 
 /// A table under `[providers]`.
@@ -52,6 +54,7 @@ pub(crate) trait Provider: Send + Sync {
 pub(crate) struct Providers {
     local: LocalProvider,
     commands: BTreeMap<String, command::CommandProvider>,
+    kubernetes: kubernetes::Clusters,
 }
 
 impl Providers {
@@ -62,10 +65,10 @@ impl Providers {
             }
             Settings::Pool { .. } => None,
         });
-        Self { local, commands: commands.collect() }
+        Self { local, commands: commands.collect(), kubernetes: kubernetes::Clusters::default() }
     }
 
-    /// A pool is none of these: the planner carves its nodes itself.
+    /// A pool is none of these, since the planner carves its nodes itself. Nor is Kubernetes, whose nodes depend on runs.
     fn get(&self, name: &str) -> anyhow::Result<&dyn Provider> {
         match self.commands.get(name) {
             Some(provider) => Ok(provider),
@@ -109,6 +112,8 @@ pub(crate) fn node_capacity(site: &Site, provider: &str, size: Capacity) -> Capa
 }
 
 pub(crate) fn check_settings(config: &Config) -> anyhow::Result<()> {
-    ensure!(!config.providers.contains_key(LOCAL), "the provider `{LOCAL}` is built in; choose another name");
+    for name in [LOCAL, KUBERNETES] {
+        ensure!(!config.providers.contains_key(name), "the provider `{name}` is built in; choose another name");
+    }
     config.default_provider.iter().try_for_each(|name| traits(config, name).map(drop))
 }

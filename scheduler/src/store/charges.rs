@@ -48,6 +48,8 @@ impl Charge {
     /// One for each rank that has held a share. One that still does counts until now.
     pub fn of_attempt(run: &StoredRun, index: usize, attempt: &Attempt) -> impl Iterator<Item = Self> {
         let fraction = run.state.request().and_then(Request::fraction).map(|part| f64::from(part) / 1000.0);
+        // A pod's GPUs are Kubernetes's to name.
+        let asked = if let Some(Request::Share { gpus, .. }) = run.state.request() { gpus } else { 0 };
         attempt.ranks.iter().enumerate().filter(|(_, rank)| rank.part > 0.0).map(move |(number, rank)| Self {
             id: format!(
                 "attempt {} {index}{}",
@@ -58,7 +60,7 @@ impl Charge {
             since: attempt.assigned_at.0,
             until: rank.left_at.or(attempt.end.as_ref().map(|end| end.at)).map_or_else(unix_millis, |at| at.0),
             nodes: rank.part,
-            gpus: fraction.unwrap_or(rank.gpus.len() as f64),
+            gpus: fraction.unwrap_or(f64::from(asked).max(rank.gpus.len() as f64)),
             price: rank.price,
             why_released: String::new(),
             charged: Charged::Run {

@@ -15,6 +15,9 @@ pub(crate) enum Fact {
     Used,
     /// By compute and recipe: a run has found it ready there.
     Prepared,
+    /// By registry and recipe: a PodImage, and the id of the run that was last asked to make it.
+    Published,
+    Publisher,
 }
 
 impl Fact {
@@ -24,6 +27,8 @@ impl Fact {
             Self::Built => "built",
             Self::Used => "used",
             Self::Prepared => "prepared",
+            Self::Published => "published",
+            Self::Publisher => "publisher",
         }
     }
 }

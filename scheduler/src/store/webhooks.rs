@@ -65,7 +65,8 @@ pub(super) async fn announce_ends(connection: &mut AnyConnection, ended: &[&Stor
 
 /// Children and builds are left out: their parents' ends tell of them. So is a service, unless it has failed.
 async fn announce_end(connection: &mut AnyConnection, run: &StoredRun) -> sqlx::Result<()> {
-    let is_submitted = run.state.child_of.is_none() && !matches!(run.state.kind, RunKind::Build { .. });
+    let is_submitted =
+        run.state.child_of.is_none() && !matches!(run.state.kind, RunKind::Build { .. }) && !run.job.publishes();
     let is_news = |status| run.job.keeper().is_none() || status == RunStatus::Failed;
     let Some(end) = run.state.end.as_ref().filter(|end| is_submitted && is_news(end.status)) else { return Ok(()) };
     let (name, status, schedule) = (&run.state.name, end.status.name(), run.job.properties.get("runyard.schedule"));

@@ -3,7 +3,9 @@
 mod job;
 mod serving;
 
-use runyard_proto::{Asset, AssetRef, ComputeSpec, Datastore, DatastoreType, EnvironmentSpec, asset, blob};
+use runyard_proto::{
+    Asset, AssetRef, ComputeSpec, ComputeType, Datastore, DatastoreType, EnvironmentSpec, asset, blob,
+};
 
 pub(crate) use self::job::{distribution, graph, layout, parallel, sweep};
 pub use self::{
@@ -115,7 +117,20 @@ pub fn compute(compute: &ComputeSpec) -> Checked {
         let is_bare = compute.size.is_empty() && compute.provider.is_empty() && compute.max_instances == 0;
         return require(is_bare, "an attached compute has no size, provider or max_instances");
     }
-    names::size(&compute.size)?;
+    let is_kubernetes = compute.r#type() == ComputeType::Kubernetes;
+    require(is_kubernetes == compute.kubernetes.is_some(), "`kubernetes` goes with the type of that name")?;
+    match &compute.kubernetes {
+        Some(kubernetes) => {
+            let is_bare = compute.size.is_empty() && compute.provider.is_empty() && compute.min_instances == 0;
+            let has_host_paths = !(compute.mounts.is_empty() && compute.caches.is_empty());
+            require(
+                is_bare && !has_host_paths,
+                "a Kubernetes compute has no size, provider, min_instances, mounts or caches",
+            )?;
+            crate::kubernetes::check(kubernetes)?;
+        }
+        None => names::size(&compute.size)?,
+    }
     require(compute.max_instances <= MAX_INSTANCES, &format!("max_instances may be at most {MAX_INSTANCES}"))?;
     let (min, max) = (compute.min_instances, compute.max_instances);
     require(min <= max, &format!("min_instances is {min}, but max_instances is {max}"))

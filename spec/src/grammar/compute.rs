@@ -10,10 +10,6 @@ use crate::names;
 pub(super) const TYPES: &[(&str, Object)] = &[
     ("computeinstance", Object::new("a compute instance", &[INSTANCE, ANY_COMPUTE])),
     (
-        "kubernetes",
-        Object::new("a Kubernetes compute", &[&[("namespace*", Text), ("properties", Map(&Any))], ANY_COMPUTE]),
-    ),
-    (
         "virtualmachine",
         Object::new("a virtual machine", &[&[("resource_id*", Text), ("ssh_settings", SSH)], ANY_COMPUTE]),
     ),

@@ -56,9 +56,6 @@ pub(crate) fn read(reader: &mut Reader, root: &Node, kind: Kind) -> Result<Defin
             let endpoint = reader.unless_refused(|reader| crate::endpoint::read(reader, root, kind));
             return Ok(endpoint.map_or(Definition::CheckedOnly { type_name }, |it| Definition::Endpoint(it.into())));
         }
-        (Kind::OnlineDeployment, Some("Kubernetes")) => {
-            ("`type: kubernetes`".into(), "remove the key, and name a `compute` or an `instance_type`")
-        }
         (Kind::OnlineDeployment | Kind::BatchDeployment, Some(name)) => {
             let deployment = reader.unless_refused(|reader| crate::deployment::read(reader, root, name));
             return Ok(deployment.map_or(Definition::CheckedOnly { type_name }, |it| Definition::Deployment(it.into())));
@@ -68,7 +65,7 @@ pub(crate) fn read(reader: &mut Reader, root: &Node, kind: Kind) -> Result<Defin
             return Ok(instance.map_or(Definition::CheckedOnly { type_name }, |it| Definition::Instance(it.into())));
         }
         (Kind::Compute, Some(name)) => {
-            (format!("`type: {name}`"), "use `amlcompute`, or `attached` for machines of your own")
+            (format!("`type: {name}`"), "use `amlcompute`, `kubernetes`, or `attached` for machines of your own")
         }
         (Kind::Datastore, Some(name)) => (format!("`type: {name}`"), "mount it on the nodes, and use `type: folder`"),
         _ => (format!("creating {}s", kind.name().replace('_', " ")), "this version only checks such files"),

@@ -38,12 +38,7 @@ fn each_kind_is_told_by_its_keys_alone_and_named_as_unsupported() {
     for (yaml, type_name, unsupported) in [
         ("type: spark\nentry: {file: a.py}", Some("spark"), "running Spark jobs"),
         ("name: d\ntype: azure_file\naccount_name: a\nfile_share_name: c", Some("azure_file"), "`type: azure_file`"),
-        ("name: k8s\ntype: Kubernetes\nnamespace: ml", Some("kubernetes"), "`type: kubernetes`"),
-        (
-            "name: blue\nendpoint_name: web\ntype: kubernetes\nmodel: azureml:m:1",
-            Some("Kubernetes"),
-            "`type: kubernetes`",
-        ),
+        ("name: pool\ntype: SynapseSpark", Some("synapsespark"), "`type: synapsespark`"),
     ] {
         let document = load(yaml).unwrap_or_else(|error| panic!("{}", error.summary()));
         assert_eq!(document.definition.type_name().as_deref(), type_name, "{yaml}");

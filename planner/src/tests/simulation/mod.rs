@@ -16,7 +16,7 @@ use rand::{RngExt, SeedableRng, rngs::Xoshiro256PlusPlus};
 use self::{agent::Agent, promises::Witness, scheduler::Scheduler};
 use super::{
     stored::Stored,
-    world::{GIB, machine, policy, pooled},
+    world::{GIB, machine, of_pods, policy, pooled},
 };
 use crate::{Capacity, Input, NodeName, Policy, Quota, Timestamp};
 
@@ -63,6 +63,7 @@ impl Simulation {
         simulation.start_scheduler();
         simulation.put_cluster(0, 3);
         simulation.tell(put_compute("pool", Policy::ATTACHED));
+        simulation.tell(put_compute("pods", of_pods(3)));
         for (name, gpus) in [("halves", 1), ("wholes", 2)] {
             let policy = pooled(Capacity { cpu_millis: 4000, memory: 16 * GIB, gpus }, 0, 2);
             simulation.tell(put_compute(name, policy));

@@ -8,7 +8,7 @@ use super::{LIMITED, QUOTA, Simulation, agent::Id};
 use crate::{Changes, NodeName, Request, Run, RunId, RunName, Timestamp, fit::Room, tests::world::SETTINGS};
 
 /// How many different texts [`Witness::events`] can hold.
-pub const KINDS_OF_EVENT: usize = 21;
+pub const KINDS_OF_EVENT: usize = 22;
 
 /// What really happened.
 #[derive(Default)]
@@ -115,6 +115,7 @@ impl Simulation {
                 );
                 let has_succeeded = |rank| self.witness.successes.contains(&(run.id, run.attempts.len() as u32, rank));
                 assert!((0..run.terms.nodes).all(has_succeeded), "{} completed without a rank", run.name);
+                self.witness.events.extend((run.compute.as_str() == "pods").then_some("a success in a pod"));
                 self.witness.events.extend((run.terms.nodes > 1).then_some("a gang's success"));
                 self.witness
                     .events
@@ -176,6 +177,7 @@ impl Simulation {
         assert_eq!(self.stored.live_runs().next().map(|run| (run.id, reason(run))), None, "a run that fits never ran");
         assert!(self.agents.keys().eq(self.stored.nodes.keys()), "a node has no machine");
         assert!(self.stored.nodes.values().all(|node| node.abandoned.is_empty()), "a share is leaked");
+        assert!(self.stored.nodes.values().all(|node| node.purpose.is_none()), "a pod is left");
         let cluster = &self.stored.computes[&"cluster".into()];
         let size = self.stored.nodes.values().filter(|node| node.compute == cluster.name).count();
         assert_eq!(size, cluster.policy.min_nodes as usize, "the cluster is not at its minimum");

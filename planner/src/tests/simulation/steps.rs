@@ -1,15 +1,15 @@
 //! What can happen next, and how it all comes to rest.
 
 use rand::RngExt;
-use runyard_proto::{Priority, WithheldGpu};
+use runyard_proto::{Outcome, OutcomeKind, Priority, WithheldGpu};
 
 use super::{LIMITED, Simulation, agent::MOUNT};
-use crate::{ChildOf, Input, Needs, NodeName, Request, Terms, tests::world::GIB};
+use crate::{ChildOf, Hold, Input, Needs, NodeName, PodNews, Request, Terms, tests::world::GIB};
 
 type Step = fn(&mut Simulation, &NodeName);
 
 /// With their weights. Each gets some node, which it may ignore.
-const STEPS: [(u32, Step); 22] = [
+const STEPS: [(u32, Step); 23] = [
     (45, |it, _| it.submit()),
     (6, |it, _| it.submit_parent()),
     (60, |it, _| it.control()),
@@ -32,6 +32,7 @@ const STEPS: [(u32, Step); 22] = [
     (15, |it, node| it.cut_or_mend(node)),
     (6, |it, node| it.harm(node)),
     (4, |it, node| it.drain_or_resume(node)),
+    (10, |it, _| it.hear_from_kubernetes()),
 ];
 
 impl Simulation {
@@ -86,7 +87,9 @@ impl Simulation {
     }
 
     pub(super) fn submit_as(&mut self, name: String, child_of: Option<ChildOf>) {
-        let compute = self.pick(vec!["cluster", "cluster", "cluster", "pool", "pool", "halves", "wholes"]).unwrap();
+        let compute =
+            self.pick(vec!["cluster", "cluster", "cluster", "pool", "pool", "halves", "wholes", "pods"]).unwrap();
+        let is_pod = compute == "pods";
         let gpus = self.random.random_range(0..=if compute == "halves" { 1 } else { 2 });
         // The planner cannot know that a cluster's nodes will share one machine, and the scheduler refuses such a gang.
         let may_be_gang = !(self.one_machine && compute == "cluster");
@@ -101,19 +104,23 @@ impl Simulation {
             cpu_millis: Some(self.random.random_range(1..=4) * 1000),
             memory: self.random.random_range(0..=8) * GIB,
             gpus,
-            gpu_thousandths: self.pick(vec![0, 0, 300, 500]).filter(|_| gpus == 1).unwrap_or(0),
+            gpu_thousandths: self.pick(vec![0, 0, 300, 500]).filter(|_| gpus == 1 && !is_pod).unwrap_or(0),
         };
         let input = Input::Submit {
             terms,
             name: name.into(),
             compute: compute.into(),
-            request: if self.random.random_bool(0.3) { Request::WholeNode } else { share },
+            request: if self.random.random_bool(0.3) && !is_pod { Request::WholeNode } else { share },
             needs: Needs {
                 folders: self.random.random_bool(0.2).then(|| MOUNT.into()).into_iter().collect(),
                 ..<_>::default()
             },
             uses: self.pick(vec!["x", "y"]).map(|data| (data.into(), GIB)).into_iter().collect(),
-            environment: self.pick(vec![None, None, Some("a"), Some("b")]).flatten().map(Into::into),
+            environment: self
+                .pick(vec![None, None, Some("a"), Some("b")])
+                .flatten()
+                .filter(|_| !is_pod)
+                .map(Into::into),
             timeout_seconds: self.pick(vec![None, None, None, Some(100), Some(500)]).flatten(),
             child_of,
         };
@@ -136,6 +143,21 @@ impl Simulation {
         if let Some(link) = &mut self.agents.get_mut(node).unwrap().link {
             link.up.push_back(Input::Evicted { node: node.clone(), session: link.session });
         }
+    }
+
+    fn hear_from_kubernetes(&mut self) {
+        let pods = self.stored.nodes.values().filter(|node| node.purpose.is_some());
+        let Some(node) = self.pick(pods.map(|node| node.name.clone()).collect()) else { return };
+        let ended = |kind| PodNews::Ended(Outcome::new(kind, "Its pod has ended."));
+        let news = vec![
+            PodNews::Held(Hold { why: "There is no room.".into(), lacks_room: true }),
+            PodNews::Placed,
+            PodNews::Disrupted("because its pod was deleted".into()),
+            ended(OutcomeKind::PlatformFailure),
+            ended(OutcomeKind::UserFailure),
+        ];
+        let news = self.pick(news).unwrap();
+        self.tell(Input::Pod { node, news });
     }
 
     fn withhold_or_free(&mut self, node: &NodeName) {

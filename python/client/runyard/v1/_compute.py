@@ -75,7 +75,7 @@ class ComputeTarget:
             compute = self._read()
         except ResourceNotFoundError as error:
             raise ComputeTargetException(error.message, "create it with `ComputeTarget.create`") from None
-        self.type = "AmlCompute" if compute.type == "amlcompute" else "VirtualMachine"
+        self.type = {"amlcompute": "AmlCompute", "kubernetes": "Kubernetes"}.get(compute.type, "VirtualMachine")
         if compute.type == "amlcompute":
             # Azure's tutorials check `type(target) is AmlCompute`.
             self.__class__ = AmlCompute

@@ -1,0 +1,51 @@
+//! The shim in another container of the agent's pod. Kubernetes starts it, and it waits for the agent's word.
+
+use std::{fs, io, path::Path};
+
+use runyard_proto::pod::{INPUTS_FOLDER, SHARED_FOLDER, WRITABLE_FOLDERS};
+use runyard_python::{PROGRAMS, SDK_V1};
+
+use crate::{
+    attempt::Folder,
+    cache::SHIM,
+    files,
+    handoff::{ALIVE_FILE, START_FILE, STOP_FILE, USAGE_FILE},
+    usage::Usage,
+};
+
+/// The agent cannot kill the command. It stops waiting, and the pod's deletion does the rest.
+const GIVEN_UP_FILE: &str = "given-up";
+
+/// Puts in place all that Docker's containers get as mounts, before the job's container starts.
+pub fn furnish_pod(node_folder: &Path) -> io::Result<()> {
+    let shared = node_folder.join(SHARED_FOLDER);
+    WRITABLE_FOLDERS.into_iter().chain([INPUTS_FOLDER]).try_for_each(|name| fs::create_dir_all(shared.join(name)))?;
+    for (name, texts) in [("python", SDK_V1), ("programs", PROGRAMS)] {
+        for (path, text) in texts.iter().map(|(path, text)| (shared.join(name).join(path), text)) {
+            path.parent().map(fs::create_dir_all).transpose()?;
+            fs::write(path, text)?;
+        }
+    }
+    files::write_atomically(&shared.join("shim"), SHIM, 0o755)
+}
+
+pub(super) fn has_come(folder: &Folder) -> bool {
+    folder.control().join(ALIVE_FILE).exists()
+}
+
+pub(super) fn shim_is_alive(folder: &Folder) -> bool {
+    files::is_locked(&folder.control().join(ALIVE_FILE)) && !folder.root.join(GIVEN_UP_FILE).exists()
+}
+
+pub(super) fn start(folder: &Folder) -> io::Result<()> {
+    files::write_atomically(&folder.control().join(START_FILE), b"", 0o644)
+}
+
+pub(super) fn stop(folder: &Folder, force: bool) -> io::Result<()> {
+    let path = if force { folder.root.join(GIVEN_UP_FILE) } else { folder.control().join(STOP_FILE) };
+    files::write_atomically(&path, b"", 0o644)
+}
+
+pub(super) fn usage(folder: &Folder) -> Option<Usage> {
+    Usage::decode(&folder.read_from_shim(USAGE_FILE)?)
+}

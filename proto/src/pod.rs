@@ -1,0 +1,15 @@
+//! Where things are in a pod. The scheduler describes its mounts, and the agent fills them.
+
+/// The agent's folder, which is a volume. It holds the node's credential, so the job's container sees only a part.
+pub const NODE_FOLDER: &str = "/var/lib/runyard";
+/// That part, within the volume.
+pub const SHARED_FOLDER: &str = "pod";
+/// Where the job's container has it. The paths below are those of a Docker container.
+pub const SHARED_MOUNT: &str = "/runyard";
+/// Only these can be written, and none can be replaced.
+pub const WRITABLE_FOLDERS: [&str; 2] = ["control", "job"];
+pub const INPUTS_FOLDER: &str = "inputs";
+pub const JOB_COMMAND: [&str; 3] = ["/runyard/shim", "pod", "/runyard/control"];
+
+/// As `Machine.runtime` has it.
+pub const RUNTIME: &str = "pod";

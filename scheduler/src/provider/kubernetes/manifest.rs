@@ -1,0 +1,167 @@
+//! A node as a pod: the job's container under the shim, and the agent beside it.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::api::core::v1::Pod;
+use runyard_planner::NodeName;
+use runyard_proto::{Command, InstanceType, KubernetesSpec, Toleration, UnixAccount, pod::*};
+use serde_json::{Value, json};
+
+pub(super) const INSTALLATION_LABEL: &str = "runyard/installation";
+pub(super) const NODE_ANNOTATION: &str = "runyard/node";
+pub(super) const JOB_CONTAINER: &str = "job";
+pub(super) const AGENT_CONTAINER: &str = "agent";
+/// Beyond the command's own grace period, for the agent of an evicted pod to store the results.
+const STORING_SECONDS: u32 = 300;
+
+pub(super) struct Manifest<'a> {
+    pub installation: &'a str,
+    pub settings: &'a KubernetesSpec,
+    pub node: &'a NodeName,
+    /// The first node of those that are admitted together.
+    pub gang: &'a NodeName,
+    pub run_name: &'a str,
+    pub command: &'a Command,
+    pub image: &'a str,
+    /// Its tag may have moved.
+    pub pulls_afresh: bool,
+    pub instance_type: &'a InstanceType,
+    pub account: Option<UnixAccount>,
+    pub join_token: &'a str,
+    pub grace_seconds: u32,
+}
+
+/// A node's number makes it unique within its installation. It is also a label's value, so it has at most 63 letters.
+pub(super) fn pod_name(installation: &str, node: &NodeName) -> String {
+    let (compute, number) = node.as_str().rsplit_once('-').unwrap_or(("node", node.as_str()));
+    format!("{compute:.32}-{number}-{installation:.6}").to_lowercase().replace('_', "-")
+}
+
+impl Manifest<'_> {
+    pub fn to_pod(&self) -> serde_json::Result<Pod> {
+        let (settings, InstanceType { node_selector, tolerations, .. }) = (self.settings, self.instance_type);
+        let given = |text: &str| (!text.is_empty()).then(|| text.to_owned());
+        let toleration = |Toleration { key, operator, value, effect }: &Toleration| json!({"key": given(key), "operator": given(operator), "value": given(value), "effect": given(effect)});
+        let mut volumes = vec![
+            json!({"name": "runyard", "emptyDir": {}}),
+            json!({"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": self.command.shm_size.to_string()}}),
+        ];
+        volumes.extend(settings.volumes.iter().enumerate().map(
+            |(index, it)| json!({"name": format!("claim-{index}"), "persistentVolumeClaim": {"claimName": it.claim}}),
+        ));
+        let mut sidecar = self.agent(AGENT_CONTAINER, "sidecar");
+        sidecar["restartPolicy"] = "Always".into();
+        sidecar["env"] =
+            json!([{"name": "RUNYARD_JOIN", "value": self.join_token}, {"name": "TMPDIR", "value": NODE_FOLDER}]);
+        serde_json::from_value(json!({
+            "metadata": self.metadata(),
+            "spec": {
+                "restartPolicy": "Never",
+                "terminationGracePeriodSeconds": self.grace_seconds.saturating_add(STORING_SECONDS),
+                "enableServiceLinks": false,
+                "serviceAccountName": given(&settings.service_account),
+                "automountServiceAccountToken": !settings.service_account.is_empty(),
+                "imagePullSecrets": settings.image_pull_secrets.iter().map(|name| json!({"name": name})).collect::<Value>(),
+                "nodeSelector": node_selector,
+                "tolerations": tolerations.iter().map(toleration).collect::<Value>(),
+                "securityContext": self.pod_security(),
+                "volumes": volumes,
+                "initContainers": [self.agent("furnish", "furnish"), sidecar],
+                "containers": [self.job()],
+            },
+        }))
+    }
+
+    fn metadata(&self) -> Value {
+        let (mut labels, mut annotations) = (self.settings.labels.clone(), self.settings.annotations.clone());
+        let put = |map: &mut BTreeMap<_, _>, key: &str, value: &str| drop(map.insert(key.to_owned(), value.to_owned()));
+        put(&mut labels, "app.kubernetes.io/managed-by", "runyard");
+        put(&mut labels, INSTALLATION_LABEL, self.installation);
+        put(&mut annotations, NODE_ANNOTATION, self.node.as_str());
+        put(&mut annotations, "runyard/run", self.run_name);
+        // A week's training is worth more than a node that could be given up a little sooner.
+        annotations.entry("cluster-autoscaler.kubernetes.io/safe-to-evict".into()).or_insert("false".into());
+        if !self.settings.queue.is_empty() {
+            put(&mut labels, "kueue.x-k8s.io/queue-name", &self.settings.queue);
+        }
+        if let nodes @ 2.. = self.command.layout().nodes {
+            put(&mut labels, "kueue.x-k8s.io/pod-group-name", &pod_name(self.installation, self.gang));
+            put(&mut annotations, "kueue.x-k8s.io/pod-group-total-count", &nodes.to_string());
+            // Otherwise Kueue keeps the group's quota for replacements, and a retry is a new group.
+            put(&mut annotations, "kueue.x-k8s.io/retriable-in-group", "false");
+        }
+        json!({"name": pod_name(self.installation, self.node), "labels": labels, "annotations": annotations})
+    }
+
+    fn user(&self) -> UnixAccount {
+        let uid = self.settings.run_as_user;
+        self.account.clone().unwrap_or(UnixAccount { uid, gid: uid, groups: Vec::new() })
+    }
+
+    /// One user for all containers, since they share their files.
+    fn pod_security(&self) -> Value {
+        let UnixAccount { uid, gid, groups } = self.user();
+        let mut security = json!({"runAsUser": uid, "runAsGroup": gid, "supplementalGroups": groups});
+        if uid > 0 {
+            security["runAsNonRoot"] = true.into();
+            security["seccompProfile"] = json!({"type": "RuntimeDefault"});
+        }
+        security
+    }
+
+    /// Root keeps the usual capabilities, as under Docker, since jobs install packages.
+    fn container_security(&self) -> Value {
+        let dropped = (self.user().uid > 0).then(|| json!({"drop": ["ALL"]}));
+        json!({"allowPrivilegeEscalation": false, "capabilities": dropped})
+    }
+
+    fn claim_mounts(&self) -> impl Iterator<Item = Value> {
+        let volumes = self.settings.volumes.iter().enumerate();
+        volumes.map(
+            |(index, it)| json!({"name": format!("claim-{index}"), "mountPath": it.path, "readOnly": it.read_only}),
+        )
+    }
+
+    fn agent(&self, name: &str, role: &str) -> Value {
+        let own = json!({"name": "runyard", "mountPath": NODE_FOLDER});
+        let mounts: Value = [own].into_iter().chain(self.claim_mounts()).collect();
+        json!({
+            "name": name,
+            "image": self.settings.agent_image,
+            "imagePullPolicy": "IfNotPresent",
+            "args": ["agent", "--dir", NODE_FOLDER, "--gpus", "none", "--pod", role],
+            "resources": {"requests": {"cpu": "50m", "memory": "64Mi"}, "limits": {"cpu": "1", "memory": "1Gi"}},
+            "securityContext": self.container_security(),
+            "terminationMessagePolicy": "FallbackToLogsOnError",
+            "volumeMounts": mounts,
+        })
+    }
+
+    fn job(&self) -> Value {
+        let mount = |within: String, path: &str, is_writable: bool| {
+            let within = format!("{SHARED_FOLDER}/{within}");
+            json!({"name": "runyard", "subPath": within.trim_end_matches('/'), "mountPath": path, "readOnly": !is_writable})
+        };
+        let mut mounts =
+            vec![mount(String::new(), SHARED_MOUNT, false), json!({"name": "shm", "mountPath": "/dev/shm"})];
+        mounts.extend(WRITABLE_FOLDERS.map(|name| mount(name.into(), &format!("{SHARED_MOUNT}/{name}"), true)));
+        let moved = self.command.inputs.iter().filter(|input| !input.mount_at.is_empty());
+        mounts.extend(moved.map(|input| mount(format!("{INPUTS_FOLDER}/{}", input.name), &input.mount_at, false)));
+        mounts.extend(self.claim_mounts());
+        let InstanceType { requests, limits, .. } = self.instance_type;
+        // CUDA images ask for every GPU, and get them where NVIDIA's runtime is the default.
+        let has_gpus = limits.iter().any(|(name, count)| name.starts_with("nvidia.com/") && count != "0");
+        json!({
+            "name": JOB_CONTAINER,
+            "image": self.image,
+            "imagePullPolicy": if self.pulls_afresh { "Always" } else { "IfNotPresent" },
+            "command": JOB_COMMAND,
+            "workingDir": "/",
+            "env": (!has_gpus).then(|| json!([{"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}])),
+            "resources": {"requests": requests, "limits": limits},
+            "securityContext": self.container_security(),
+            "terminationMessagePolicy": "FallbackToLogsOnError",
+            "volumeMounts": mounts,
+        })
+    }
+}
