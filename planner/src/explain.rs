@@ -200,6 +200,10 @@ impl Planner {
             let end = format!("Let other runs of {} on {compute} end, or cancel them.", group.owner);
             return vec![end, format!("An admin can raise `quotas` with `runyard compute update -n {compute}`.")];
         }
+        if policy.pods.is_some() && self.pods_of(run).next().is_some() {
+            let smaller = "With less in `resources`, or another `instance_type`, Kubernetes may find room sooner.";
+            return self.lacks_room_for_pods(run).then(|| smaller.into()).into_iter().collect();
+        }
         let is_behind = self.place_of(now, run, group) > 1;
         let headroom = if policy.pool.is_some() { self.slices_allowed(compute, 0) } else { self.headroom(compute) };
         let is_full = headroom < group.demand.nodes as usize;

@@ -187,7 +187,7 @@ impl Planner {
         }
     }
 
-    fn pods_of<'a>(&'a self, run: &'a Run) -> impl Iterator<Item = &'a NodeEntry> {
+    pub(crate) fn pods_of<'a>(&'a self, run: &'a Run) -> impl Iterator<Item = &'a NodeEntry> {
         let is_its = |node: &&NodeEntry| node.record.purpose.as_ref().is_some_and(|it| it.run == run.id);
         self.nodes_of(&run.compute).filter(move |node| is_its(node) && !node.is_releasing())
     }

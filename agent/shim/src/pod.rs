@@ -33,7 +33,8 @@ pub fn serve(control: &Path, signals: &Signals) -> io::Result<u8> {
     thread::spawn(move || stand_in_for_agent(folder));
     let code = crate::run(control, signals)?;
     // Kubernetes ends a sidecar soon after the main container, and the agent may have much to store.
-    while signals.wait(Duration::from_secs(3600)) != Some(SIGTERM) {}
+    // After TERM it must not stay, since a kubelet does not shorten a grace period that has begun.
+    signals.wait_for_term();
     Ok(code)
 }
 

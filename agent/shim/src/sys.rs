@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::{
+    cell::Cell,
     ffi::{CStr, c_char, c_int, c_ulong},
     fs::File,
     io,
@@ -55,7 +56,10 @@ fn checked(result: c_int) -> io::Result<()> {
 }
 
 /// The signals that the shim waits for. Blocking them is also what lets PID 1 receive them at all.
-pub struct Signals(BitSet);
+pub struct Signals {
+    set: BitSet,
+    has_had_term: Cell<bool>,
+}
 
 impl Signals {
     /// Must come before any thread is started.
@@ -63,14 +67,23 @@ impl Signals {
         let mut set = BitSet::default();
         set[0] = [SIGHUP, SIGINT, SIGTERM, SIGCHLD].iter().map(|signal| 1 << (signal - 1)).sum();
         // SAFETY: `set` is a whole sigset_t, and the old mask is not asked for.
-        checked(unsafe { sigprocmask(SIG_BLOCK, &set, ptr::null_mut()) }).map(|()| Self(set))
+        checked(unsafe { sigprocmask(SIG_BLOCK, &set, ptr::null_mut()) }).map(|()| Self { set, has_had_term: false.into() })
     }
 
     /// `None` if the time passes first.
     pub fn wait(&self, timeout: Duration) -> Option<c_int> {
         let timeout = [timeout.as_secs() as i64, timeout.subsec_nanos().into()];
         // SAFETY: both pointers are to live values of the right layout, and no details are asked for.
-        Some(unsafe { sigtimedwait(&self.0, ptr::null_mut(), &timeout) }).filter(|signal| *signal > 0)
+        let signal = unsafe { sigtimedwait(&self.set, ptr::null_mut(), &timeout) };
+        self.has_had_term.update(|has| has || signal == SIGTERM);
+        Some(signal).filter(|signal| *signal > 0)
+    }
+
+    /// Returns at once if an earlier wait has seen it.
+    pub fn wait_for_term(&self) {
+        while !self.has_had_term.get() {
+            self.wait(Duration::from_secs(3600));
+        }
     }
 }
 
