@@ -125,7 +125,7 @@ impl Attempt {
 
     /// Whether what is left of it has no reason to go on.
     pub(crate) fn is_winding_down(&self) -> bool {
-        let has_failed = |rank: &Rank| rank.outcome.is_some() && !rank.has_succeeded();
+        let has_failed = |rank: &Rank| rank.outcome.is_some() && !rank.has_succeeded() && !rank.is_spare();
         self.interruption.is_some() || self.ranks.iter().any(has_failed) || !self.ranks.iter().any(Rank::is_at_work)
     }
 }
@@ -158,7 +158,12 @@ impl Rank {
     }
 
     pub(crate) fn is_at_work(&self) -> bool {
-        self.outcome.is_none() && self.standing != Standing::Serving
+        self.outcome.is_none() && self.standing != Standing::Serving && !self.is_spare()
+    }
+
+    /// The attempt goes on without it, and is judged without it.
+    pub(crate) fn is_spare(&self) -> bool {
+        self.standing == Standing::Spare
     }
 
     /// Whether it has asked for a build, or may yet.

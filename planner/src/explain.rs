@@ -32,12 +32,15 @@ impl Planner {
         let mut records = ranks().map(|rank| &self.nodes[&rank.node].record);
         if let Some(node) = records.find(|node| matches!(node.state, NodeState::Unreachable { .. })) {
             let (name, left) = (&node.name, self.time_left(now, node));
-            return format!("Node {name} is unreachable. Unless it returns within {left}, this attempt is lost.");
+            let is_spare = ranks().any(|rank| rank.node == *name && rank.is_spare());
+            let fate = if is_spare { "goes on without it" } else { "is lost" };
+            return format!("Node {name} is unreachable. Unless it returns within {left}, this attempt {fate}.");
         }
         let names =
             |wanted: fn(&Rank) -> bool| text::some_of(ranks().filter(|it| wanted(it)).map(|it| it.node.as_str()));
         let (nodes, building) = (names(|_| true), ranks().find(|rank| rank.build.is_some() && rank.may_need_build()));
-        let failed = attempt.ranks.iter().find(|rank| rank.has_ended_by_itself() && !rank.has_succeeded());
+        let failed =
+            attempt.ranks.iter().find(|rank| rank.has_ended_by_itself() && !rank.has_succeeded() && !rank.is_spare());
         match (run.stop, attempt.phase(), &attempt.interruption) {
             (_, Phase::Finalizing | Phase::Done, _) => format!("Storing its results from {nodes}."),
             (Some(Stop::Timeout), ..) => format!("Stopping on {nodes}, since its time limit has passed."),

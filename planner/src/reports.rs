@@ -26,7 +26,8 @@ impl Planner {
         let rank = Rank {
             phase: report.phase,
             contact: known.contact.clone().or(report.contact),
-            standing: if is_build { Standing::Unspecified } else { report.standing },
+            // An agent that finds a spare rank dead after a restart does not know that it was one.
+            standing: if is_build || known.is_spare() { known.standing } else { report.standing },
             outcome: report.outcome.filter(|_| report.phase >= Phase::Finalizing),
             ..known.clone()
         };

@@ -65,7 +65,8 @@ impl Planner {
 fn outcome_of(run: &Run, attempt: &Attempt) -> Outcome {
     use OutcomeKind::*;
     let first = |kind: OutcomeKind| {
-        let outcomes = attempt.ranks.iter().filter_map(|rank| Some((&rank.node, rank.outcome.as_ref()?)));
+        let essential = attempt.ranks.iter().filter(|rank| !rank.is_spare());
+        let outcomes = essential.filter_map(|rank| Some((&rank.node, rank.outcome.as_ref()?)));
         outcomes.filter(|(_, outcome)| outcome.kind() == kind).min_by_key(|(_, outcome)| outcome.failed_at)
     };
     // Once one rank has been stopped, the others fail for want of it.
@@ -75,11 +76,22 @@ fn outcome_of(run: &Run, attempt: &Attempt) -> Outcome {
     };
     let Some((node, outcome)) = order.into_iter().find_map(first) else { return Outcome::default() };
     let is_unplaced = outcome.failed_at == 0 && !outcome.reason.contains(node.as_str());
-    match outcome.kind() {
+    let reason = match outcome.kind() {
         PlatformFailure | UserFailure if attempt.ranks.len() > 1 && is_unplaced => {
-            Outcome { reason: format!("On node {node}: {}", outcome.reason), ..outcome.clone() }
+            format!("On node {node}: {}", outcome.reason)
         }
-        _ => outcome.clone(),
+        _ => outcome.reason.clone(),
+    };
+    Outcome { reason: reason + &lost_spares(attempt), ..outcome.clone() }
+}
+
+/// A sentence to add to a reason, or nothing.
+fn lost_spares(attempt: &Attempt) -> String {
+    let has_failed = |outcome: &Outcome| !matches!(outcome.kind(), OutcomeKind::Succeeded | OutcomeKind::Stopped);
+    let lost = attempt.ranks.iter().filter(|rank| rank.is_spare() && rank.outcome.as_ref().is_some_and(has_failed));
+    match text::some_of(lost.map(|rank| rank.node.as_str())) {
+        nodes if nodes.is_empty() => nodes,
+        nodes => format!(" It went on without its workers on {nodes}."),
     }
 }
 

@@ -103,6 +103,36 @@ fn a_gang_is_hung_only_while_all_its_ranks_are_and_servers_go_with_the_workers()
 }
 
 #[test]
+fn a_gang_goes_on_without_a_spare_rank_but_not_without_the_one_that_it_serves() {
+    let (mut world, run) = running_pair();
+    stand(&mut world, run, 1, Standing::Spare);
+    world.disconnect(&"m2".into());
+    assert!(world.reason(run).ends_with("this attempt goes on without it."), "{}", world.reason(run));
+    world.pass(SETTINGS.node_lost_after_seconds);
+    assert_eq!((world.reason(run), world.assignment(run).stop), ("Running on m1.".into(), false));
+    world.end_rank(run, 0, Outcome::new(Succeeded, "Done."));
+    assert_eq!(
+        (world.status(run), world.reason(run)),
+        (RunStatus::Completed, "Done. It went on without its workers on m2.".into())
+    );
+
+    // The report of its end no longer says that it is spare.
+    let (mut world, run) = running_pair();
+    stand(&mut world, run, 1, Standing::Spare);
+    world.end_rank(run, 1, Outcome::new(PlatformFailure, "Killed."));
+    assert!(!world.assignment(run).stop);
+    world.end_rank(run, 0, failure("Bug.", 1));
+    assert_eq!((world.status(run), world.runs[&run].attempts.len()), (RunStatus::Failed, 1));
+
+    let (mut world, run) = running_pair();
+    stand(&mut world, run, 1, Standing::Spare);
+    world.end_rank(run, 0, Outcome::new(PlatformFailure, "Killed."));
+    assert!(world.assignment_of(run, 1).stop);
+    world.end_rank(run, 1, Outcome::new(Succeeded, ""));
+    assert_eq!(world.runs[&run].attempts.len(), 2);
+}
+
+#[test]
 fn a_pool_carves_all_of_a_gang_or_nothing_and_may_put_it_on_one_machine() {
     let mut world = World::of_machines(1);
     let policy = pooled(Capacity { cpu_millis: 4000, memory: 16 * GIB, gpus: 1 }, 0, 4);

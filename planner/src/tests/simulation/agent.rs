@@ -3,13 +3,18 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use rand::RngExt;
-use runyard_proto::{Assignment, Contact, Outcome, OutcomeKind, Phase, WithheldGpu};
+use runyard_proto::{Assignment, Contact, Outcome, OutcomeKind, Phase, Standing, WithheldGpu};
 
 use super::Simulation;
 use crate::{EnvironmentKey, GpuId, Input, Machine, NodeName, Report, RunId, SessionId};
 
 /// A run, an attempt's number, and a rank.
 pub type Id = (RunId, u32, u32);
+
+/// Every other gang is like a Spark job, which needs only its first rank once it runs.
+pub fn is_spare((run, _, rank): Id) -> bool {
+    rank > 0 && run.0 % 2 == 0
+}
 
 /// Every machine has it, which the scheduler learns only after the hello.
 pub const MOUNT: &str = "/nfs";
@@ -81,7 +86,10 @@ impl Agent {
     fn report(&self, id: Id) -> Option<Report> {
         let held = self.held.get(&id).filter(|held| !held.is_unwanted)?;
         let contact = (held.phase == Phase::Preparing).then(Contact::default);
-        Some(Report { rank: id.2, contact, outcome: held.outcome.clone(), ..Report::new(id.0, id.1, held.phase) })
+        let standing =
+            if is_spare(id) && held.phase == Phase::Running { Standing::Spare } else { Standing::Unspecified };
+        let outcome = held.outcome.clone();
+        Some(Report { rank: id.2, contact, standing, outcome, ..Report::new(id.0, id.1, held.phase) })
     }
 }
 

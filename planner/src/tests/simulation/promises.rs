@@ -4,11 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use runyard_proto::{Phase, RunStatus};
 
-use super::{LIMITED, QUOTA, Simulation, agent::Id};
+use super::{
+    LIMITED, QUOTA, Simulation,
+    agent::{Id, is_spare},
+};
 use crate::{Changes, NodeName, Request, Run, RunId, RunName, Timestamp, fit::Room, tests::world::SETTINGS};
 
 /// How many different texts [`Witness::events`] can hold.
-pub const KINDS_OF_EVENT: usize = 21;
+pub const KINDS_OF_EVENT: usize = 22;
 
 /// What really happened.
 #[derive(Default)]
@@ -108,13 +111,15 @@ impl Simulation {
             }
             if let Some(end) = run.end.as_ref().filter(|end| end.status == RunStatus::Completed && !run.is_controlled())
             {
-                assert_eq!(
-                    end.reason,
-                    format!("Attempt {} said Succeeded.", run.attempts.len()),
-                    "whose result counts"
-                );
-                let has_succeeded = |rank| self.witness.successes.contains(&(run.id, run.attempts.len() as u32, rank));
-                assert!((0..run.terms.nodes).all(has_succeeded), "{} completed without a rank", run.name);
+                let (verdict, lost) = end.reason.split_once(" It went on without").unwrap_or((&end.reason, ""));
+                assert_eq!(verdict, format!("Attempt {} said Succeeded.", run.attempts.len()), "whose result counts");
+                let has_done_its_part = |rank| {
+                    let id = (run.id, run.attempts.len() as u32, rank);
+                    let has_started = || self.witness.starts.iter().any(|(_, started)| *started == id);
+                    self.witness.successes.contains(&id) || (is_spare(id) && has_started())
+                };
+                assert!((0..run.terms.nodes).all(has_done_its_part), "{} completed without a rank", run.name);
+                self.witness.events.extend((!lost.is_empty()).then_some("a success without a spare rank"));
                 self.witness.events.extend((run.terms.nodes > 1).then_some("a gang's success"));
                 self.witness
                     .events
