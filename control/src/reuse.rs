@@ -25,6 +25,7 @@ impl Fingerprint {
         add("its resources", &command.resources.unwrap_or_default().encode_to_vec());
         add("its settings", &rest.encode_to_vec());
         command.distribution.iter().for_each(|it| add("its distribution", &it.encode_to_vec()));
+        command.spark.iter().for_each(|it| add("its Spark settings", &it.encode_to_vec()));
         for (name, value) in command.environment_variables {
             add(&format!("the variable {name}"), value.as_bytes());
         }

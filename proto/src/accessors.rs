@@ -39,6 +39,7 @@ impl RunType {
             Self::Parallel => "parallel",
             Self::Automl => "automl",
             Self::Service => "service",
+            Self::Spark => "spark",
         }
     }
 }

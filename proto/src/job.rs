@@ -50,7 +50,11 @@ impl JobSpec {
 
     /// As lists show it.
     pub fn listed_type(&self) -> RunType {
-        self.keeper().map_or(self.run_type(), |_| RunType::Service)
+        match self.command() {
+            Some(CommandJob { keeper: Some(_), .. }) => RunType::Service,
+            Some(CommandJob { spark: Some(_), .. }) => RunType::Spark,
+            _ => self.run_type(),
+        }
     }
 
     pub fn command(&self) -> Option<&CommandJob> {

@@ -10,7 +10,13 @@ pub struct Layout {
 
 impl CommandJob {
     pub fn layout(&self) -> Layout {
-        Layout::new(self.resources.as_ref().map_or(0, |resources| resources.instance_count), self.distribution)
+        Layout::new(self.resources.as_ref().map_or(0, |resources| resources.instance_count), self.distributed())
+    }
+
+    /// As an agent is told.
+    pub fn distributed(&self) -> Option<Distributed> {
+        let of_spark = Distributed { framework: Framework::Spark.into(), ..Distributed::default() };
+        self.spark.as_ref().map(|_| of_spark).or(self.distribution)
     }
 }
 
@@ -35,13 +41,18 @@ impl Layout {
         self.distribution.framework()
     }
 
+    pub fn is_spark(self) -> bool {
+        self.framework() == Framework::Spark
+    }
+
     pub fn is_distributed(self) -> bool {
         self.nodes > 1 || self.framework() != Framework::Unspecified
     }
 
-    /// The processes that must succeed. They come first, and the rest are parameter servers.
+    /// The processes that must succeed. They come first, and the rest are parameter servers, or Spark's workers.
     pub fn workers(self) -> u32 {
         match (self.framework(), self.distribution.worker_count) {
+            (Framework::Spark, _) => 1,
             (Framework::Tensorflow, 0) => self.nodes,
             (Framework::Tensorflow, workers) => workers,
             _ => self.nodes.saturating_mul(self.distribution.process_count_per_instance.max(1)),
@@ -49,14 +60,17 @@ impl Layout {
     }
 
     pub fn processes(self) -> u32 {
-        let has_servers = self.framework() == Framework::Tensorflow;
-        self.workers().saturating_add(if has_servers { self.distribution.parameter_server_count } else { 0 })
+        match self.framework() {
+            Framework::Spark => self.nodes,
+            Framework::Tensorflow => self.workers().saturating_add(self.distribution.parameter_server_count),
+            _ => self.workers(),
+        }
     }
 
     /// A process's node, and its place among the processes there.
     pub fn place_of(self, process: u32) -> (u32, u32) {
         match (self.framework(), self.workers() / self.nodes) {
-            (Framework::Tensorflow, _) => (process % self.nodes, process / self.nodes),
+            (Framework::Tensorflow | Framework::Spark, _) => (process % self.nodes, process / self.nodes),
             (_, each) => (process / each, process % each),
         }
     }

@@ -505,6 +505,44 @@ automl:
         - pyyaml<7
         - mlflow-skinny<3
 
+# What Spark jobs run in, by `runtime_version`. Java comes from conda, and so does `ps`, which Spark's scripts call. The
+# pandas API of Spark 3.4 needs pandas 1, and before 4.0 it needs NumPy 1 and distutils.
+spark-3.4:
+  dependencies:
+    - python=3.10
+    - openjdk=17
+    - procps-ng
+    - pip:
+        - pyspark==3.4.*
+        - numpy<2
+        - pandas<2
+        - pyarrow<21
+        - mlflow-skinny<3
+        - setuptools<81
+
+spark-3.5:
+  dependencies:
+    - python=3.11
+    - openjdk=17
+    - procps-ng
+    - pip:
+        - pyspark==3.5.*
+        - numpy<2
+        - pandas<2.2
+        - pyarrow<21
+        - mlflow-skinny<3
+        - setuptools<81
+
+spark-4.0:
+  dependencies:
+    - python=3.12
+    - openjdk=17
+    - procps-ng
+    - pip:
+        - pyspark[connect]==4.0.*
+        - pandas<3
+        - mlflow-skinny<4
+
 # What a compute instance has unless it names another environment.
 notebook:
   dependencies:

@@ -30,6 +30,7 @@ mod schedule;
 mod scheduling;
 mod services;
 pub mod sizes;
+pub mod spark;
 pub mod uri;
 mod workspace;
 mod yaml;
@@ -191,7 +192,7 @@ impl Definition {
     pub fn type_name(&self) -> Option<String> {
         let name = match self {
             Self::CheckedOnly { type_name } => (*type_name)?,
-            Self::Job(job) => job.run_type().name(),
+            Self::Job(job) => job.listed_type().name(),
             Self::Schedule(_) => "job",
             Self::Compute(compute) => compute.type_name(),
             Self::Asset(asset) => match &asset.spec {

@@ -104,7 +104,9 @@ impl Attempt {
             return Outcome { exit_code: outcome.exit_code, ..Outcome::new(OutcomeKind::PlatformFailure, reason) };
         }
         let is_one_of_several = command.layout().is_distributed() && exit.failed_at > 0 && !exit.terminated;
-        let Some(log) = failed.filter(|_| is_failure && is_one_of_several) else { return outcome };
+        let Some(log) = failed.filter(|_| is_failure && is_one_of_several && !command.layout().is_spark()) else {
+            return outcome;
+        };
         let who = if log.stream == LogStream::Mpi {
             "MPI (see user_logs/mpi_log.txt)".into()
         } else {
@@ -132,7 +134,9 @@ impl Attempt {
         let (ready, paths) = self.fetch(command, sandbox).await?;
         let (applied, assignment) = (self.apply_setting(command, sandbox).await?, self.assignment(|_| true).await);
         let (mut launch, confinement) = self.describe_launch(command, sandbox, &assignment, &ready, &paths, applied)?;
-        if command.layout().is_distributed() {
+        if command.layout().is_spark() {
+            self.join_spark(&mut launch, &self.meet(command.layout(), ports).await?, &assignment);
+        } else if command.layout().is_distributed() {
             let meeting = self.meet(command.layout(), ports).await?;
             distribution::distribute(
                 &mut launch,

@@ -10,6 +10,7 @@ mod reporter;
 mod sampling;
 mod serving;
 mod setting;
+mod spark;
 mod staging;
 mod watching;
 

@@ -74,7 +74,7 @@ impl Attempt {
             let helper = format!("export RUNYARD_PORT={port}; exec >{log} 2>&1; {}", listener.script);
             launch.helpers.extend((!listener.script.is_empty()).then_some(helper));
         }
-        if !launch.helpers.is_empty() {
+        if !launch.helpers.is_empty() || command.layout().is_spark() {
             let source = self.node.cache.programs()?;
             launch.variables.push(("RUNYARD_PROGRAMS".into(), shown(&sandbox.seen(&source, PROGRAMS_MOUNT))));
             confinement.mounts.push(Mount { source, target: PROGRAMS_MOUNT.into(), writable: false });

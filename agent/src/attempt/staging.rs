@@ -24,6 +24,8 @@ pub(super) struct Paths {
     secrets: BTreeMap<String, String>,
     /// The command has a user of its own, whose rights on a share the agent lacks, and must not go beyond.
     has_account: bool,
+    /// Spark refuses to write to a folder that exists.
+    creates_own_outputs: bool,
     pub to_create: Vec<String>,
 }
 
@@ -61,6 +63,7 @@ impl Attempt {
 
         let has_account = sandbox.is_container() && self.work.setting.as_ref().is_some_and(|it| it.account.is_some());
         let mut paths = Paths { secrets: self.work.secrets.clone(), has_account, ..Paths::default() };
+        paths.creates_own_outputs = command.layout().is_spark();
         for input in &command.inputs {
             let path = match &input.external {
                 Some(place) if place.url.is_empty() => paths.use_in_place(input, place, false).await?,
@@ -80,7 +83,9 @@ impl Attempt {
                 Some(place) if place.url.is_empty() => paths.use_in_place(output, place, true).await?,
                 Some(place) if output.direct => place.url.clone().into(),
                 _ => {
-                    fs::create_dir_all(folder.job().join("outputs").join(&output.name))?;
+                    let is_left_to_command = paths.creates_own_outputs && !output.is_file;
+                    let created = if is_left_to_command { "" } else { &output.name };
+                    fs::create_dir_all(folder.job().join("outputs").join(created))?;
                     let mut path = sandbox.job_folder().join("outputs").join(&output.name);
                     path.extend(output.is_file.then_some(&output.name));
                     path
@@ -115,7 +120,8 @@ impl Paths {
         if !(root.is_absolute() && (place.path.is_empty() || blob::is_contained_path(&place.path))) {
             return Err(Failure::User(format!("The path of {name} leaves its datastore.")));
         }
-        let written = if port.is_file { path.parent().unwrap_or(&root) } else { &path }.to_owned();
+        let is_left_to_command = port.is_file || (self.creates_own_outputs && !place.path.is_empty());
+        let written = if is_left_to_command { path.parent().unwrap_or(&root) } else { &path }.to_owned();
         let (top, checked, folder) = (root.clone(), path.clone(), written.clone());
         if self.has_account {
             *self.in_place.entry(root).or_insert(false) |= is_output;

@@ -40,7 +40,8 @@ impl Attempt {
             is_stalled = is_overdue(since);
             self.reporter.stand(if is_stalled { Standing::Stalled } else { Standing::Unspecified });
         }
-        self.reporter.stand(Standing::Serving);
+        let is_spare = self.work.command.as_ref().is_some_and(|command| command.layout().is_spark());
+        self.reporter.stand(if is_spare { Standing::Spare } else { Standing::Serving });
         std::future::pending().await
     }
 

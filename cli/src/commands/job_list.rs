@@ -30,6 +30,7 @@ enum ListedType {
     Pipeline,
     Automl,
     Parallel,
+    Spark,
     Build,
     /// A deployment's replica, or an instance's own run
     Service,
@@ -45,6 +46,7 @@ pub async fn run(context: &Context, arguments: &Arguments) -> anyhow::Result<()>
         Some(ListedType::Pipeline) => RunType::Pipeline,
         Some(ListedType::Automl) => RunType::Automl,
         Some(ListedType::Parallel) => RunType::Parallel,
+        Some(ListedType::Spark) => RunType::Spark,
         Some(ListedType::Service) => RunType::Service,
         Some(ListedType::Build) => RunType::Build,
         Some(ListedType::Mlflow) => RunType::Mlflow,

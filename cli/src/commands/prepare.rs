@@ -45,7 +45,15 @@ async fn request(
     };
     let several =
         || crate::error::bad_input("a pipeline's steps have environments of their own", "give a command job for each");
-    let CommandJob { environment, resources, .. } = job.template().cloned().ok_or_else(several)?;
+    let CommandJob { mut environment, resources, spark, .. } = job.template().cloned().ok_or_else(several)?;
+    if let Some(spark) = spark {
+        let environment = environment.get_or_insert_default();
+        let added = match environment.asset {
+            Some(_) => Err("Spark is added to a registered environment only when a job is submitted".into()),
+            None => runyard_spec::spark::add_runtime(environment, &spark.runtime_version),
+        };
+        added.map_err(|why| crate::error::bad_input(why, "run the job once instead"))?;
+    }
     let JobResources { instance_type, gpus, .. } = resources.unwrap_or_default();
     // Asking for GPUs chooses another serverless compute, which this must reach without holding one.
     let is_serverless_with_gpus = job.compute.is_empty() && instance_type.is_empty() && gpus > 0;

@@ -53,6 +53,7 @@ pub fn run(run: &Run) -> Value {
         "created_at": time(run.created_at),
         "ended_at": time(run.ended_at),
         "command": optional(&command.command),
+        "spark": command.spark.as_ref().map(spark),
         "environment": command.environment.as_ref().map(job_environment),
         "inputs": job.inputs().iter().map(|(name, value)| (name.clone(), input(value))).collect::<Map<_, _>>(),
         "outputs": job.outputs().iter().map(|(name, output)| (name.clone(), self::output(output, run.registered.get(name)))).collect::<Map<_, _>>(),
@@ -80,6 +81,19 @@ pub fn run(run: &Run) -> Value {
         "warnings": run.warnings,
         "attempts": run.attempts.iter().map(attempt).collect::<Value>(),
         "timeline": run.timeline.iter().map(stage).collect::<Value>(),
+    })
+}
+
+fn spark(spark: &Spark) -> Value {
+    json!({
+        "entry": {"file": optional(&spark.entry_file), "class_name": optional(&spark.entry_class)},
+        "args": optional(&spark.args),
+        "py_files": spark.py_files,
+        "jars": spark.jars,
+        "files": spark.files,
+        "archives": spark.archives,
+        "conf": spark.conf,
+        "runtime_version": optional(&spark.runtime_version),
     })
 }
 

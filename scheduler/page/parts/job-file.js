@@ -97,6 +97,15 @@ const TYPES = {
     ...scheduling(job),
     limits: sparse({ timeout: job.timeout_seconds, no_progress_timeout: job.no_progress_seconds }),
   }),
+  spark({ spark: { entry_file, entry_class, runtime_version, ...settings }, ...job }) {
+    return {
+      entry: sparse({ file: entry_file, class_name: entry_class }),
+      ...settings,
+      ...TYPES.command(job),
+      resources: sparse({ instance_type: job.resources?.instance_type, runtime_version }),
+      resume: undefined,
+    };
+  },
   sweep({ trial, search_space, sampling = { algorithm: "" }, objective, early_termination, limits }) {
     const algorithm = word(sampling.algorithm);
     return {
@@ -158,7 +167,8 @@ const TYPES = {
 };
 
 export function jobFile(job) {
-  const type = Object.keys(TYPES).find((name) => job[name]);
+  const kind = Object.keys(TYPES).find((name) => job[name]);
+  const type = job.command?.spark ? "spark" : kind;
   const { display_name, experiment_name, description, compute, tags } = job;
   return sparse({
     type,
@@ -167,7 +177,7 @@ export function jobFile(job) {
     description,
     compute: compute && `azureml:${compute}`,
     tags,
-    ...(type && TYPES[type](job[type])),
+    ...(type && TYPES[type](job[kind])),
   });
 }
 

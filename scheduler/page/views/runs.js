@@ -15,7 +15,7 @@ const STATUSES = {
   failed: ["FAILED"],
   canceled: ["CANCELED"],
 };
-const TYPES = ["command", "sweep", "pipeline", "automl", "mlflow", "build"];
+const TYPES = ["command", "sweep", "pipeline", "automl", "spark", "mlflow", "build"];
 const FIELDS = new Map(
   Object.entries({
     name: "DISPLAY_NAME",

@@ -103,13 +103,14 @@ impl Agents for Api {
         let (attempt, resumes) = (AttemptId::new(id.run, id.number), self.resumes(&run));
         let (resumed, resumed_order) =
             if resumes && id.number > 1 { self.resume(attempt).await? } else { Default::default() };
-        let is_mpi = command.as_ref().is_some_and(|command| command.layout().framework() == Framework::Mpi);
+        let framework = command.as_ref().map(|command| command.layout().framework());
+        let needs_key = matches!(framework, Some(Framework::Mpi | Framework::Spark));
         Ok(Response::new(Work {
             save_seconds: if resumes { self.config.save_outputs_seconds } else { 0 },
             resumed,
             resumed_order,
             idle_gpu_warning_seconds: self.config.idle_gpu_warning_seconds,
-            launch_key: if is_mpi { self.launch_key(attempt).await? } else { String::new() },
+            launch_key: if needs_key { self.launch_key(attempt).await? } else { String::new() },
             home: self.home_of(&run),
             secrets,
             setting,

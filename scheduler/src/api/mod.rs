@@ -30,6 +30,7 @@ mod secrets;
 mod server;
 mod serverless;
 mod session;
+mod spark;
 mod submit;
 mod timeline;
 mod timetable;

@@ -98,6 +98,9 @@ impl Api {
             (Origin::Rerun, Some(spec)) => self.check_environment(spec).await?,
             (Origin::Rerun, None) => Vec::new(),
         });
+        if origin == Origin::Client {
+            self.supply_spark(workspace, job).await?;
+        }
         self.resolve_inputs(workspace, &mut job.inputs, origin, &mut resolved).await.map(|()| resolved)
     }
 

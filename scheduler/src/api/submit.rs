@@ -139,6 +139,7 @@ impl Api {
         if run.job.run_type() != RunType::Pipeline {
             self.place_outputs((&run.workspace, &run.name), run.job.outputs_mut(), resolved).await?;
         }
+        self.arrange_spark(run, resolved).await?;
         run.warnings.append(&mut resolved.warnings);
         let name = run.name.as_str().into();
         if let Some(Type::Sweep(sweep)) = &mut run.job.r#type {

@@ -54,8 +54,11 @@ fn job_or_step(job: &JobSpec) -> Checked {
 }
 
 fn command(command: &CommandJob) -> Checked {
-    let chosen = command.environment.as_ref().ok_or("the job has no `environment`")?;
+    crate::spark::check(command)?;
+    let supplied = command.spark.as_ref().map(|_| JobEnvironment::default());
+    let chosen = command.environment.as_ref().or(supplied.as_ref()).ok_or("the job has no `environment`")?;
     match (chosen.host, &chosen.asset, &chosen.spec) {
+        (false, None, None) if supplied.is_some() => {}
         (true, None, None) | (false, Some(_), _) => {}
         (false, None, Some(spec)) => environment(spec)?,
         _ => return Err("the job's `environment` needs exactly one of `host`, `asset` and `spec`".into()),

@@ -41,6 +41,7 @@ impl Error {
 }
 
 pub fn render(job: &CommandJob) -> Result<Command, Error> {
+    let job = &*crate::spark::as_command(job).map_err(|why| Error::new("", why, "see its `conf`"))?;
     if job.command.trim().is_empty() {
         return Err(Error::new("", "the command is empty", "write one, such as `python train.py`"));
     }
@@ -55,7 +56,7 @@ pub fn render(job: &CommandJob) -> Result<Command, Error> {
             .unwrap_or(DEFAULT_SHM_BYTES),
         docker: job.resources.as_ref().and_then(|resources| resources.docker.clone()),
         instance_count: job.layout().nodes,
-        distribution: job.distribution,
+        distribution: job.distributed(),
         no_progress_seconds: job.no_progress_seconds,
         listeners: crate::services::listeners(job),
         has_own_network: keeper.runs_image,
@@ -134,7 +135,9 @@ pub fn render(job: &CommandJob) -> Result<Command, Error> {
 
 /// The names of those that the job's variables refer to.
 pub fn secrets_of(job: &CommandJob) -> Vec<String> {
-    let parts = job.environment_variables.values().flat_map(|value| expression::parse(value, job)).flatten();
+    let conf = job.spark.iter().flat_map(|spark| spark.conf.values());
+    let parts =
+        job.environment_variables.values().chain(conf).flat_map(|value| expression::parse(value, job)).flatten();
     let name =
         |part| if let Part::Value(Value::Path(piece::Piece::Secret(name)), _) = part { Some(name) } else { None };
     parts.filter_map(name).collect()

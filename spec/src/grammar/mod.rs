@@ -43,7 +43,10 @@ pub(crate) fn read(reader: &mut Reader, root: &Node, kind: Kind) -> Result<Defin
         }
     };
     let (what, hint) = match (kind, type_name) {
-        (Kind::Job, Some("spark")) => ("running Spark jobs".into(), "run PySpark from a command job"),
+        (Kind::Job, Some("spark")) => {
+            let job = reader.unless_refused(|reader| crate::spark::read_job(reader, root));
+            return Ok(job.map_or(Definition::CheckedOnly { type_name }, |job| Definition::Job(job.into())));
+        }
         (Kind::Job, Some(name)) => {
             let job = reader.unless_refused(|reader| parents::read(reader, root, name));
             return Ok(job.map_or(Definition::CheckedOnly { type_name }, |job| Definition::Job(job.into())));

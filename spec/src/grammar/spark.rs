@@ -22,6 +22,10 @@ pub(super) const SETTINGS: Keys = &[
     ("jars", TEXTS),
     ("files", TEXTS),
     ("archives", TEXTS),
+    ("environment_variables", VARIABLES),
+    ("queue_settings", QUEUE_SETTINGS),
+    ("retries", Count),
+    ("limits", Is(Object::new("`limits`", &[&[("timeout", Count), ("no_progress_timeout", Count)]]))),
 ];
 
 pub(super) const CLUSTER: Shape =

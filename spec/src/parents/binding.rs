@@ -16,7 +16,7 @@ use crate::{
 /// Steps whose inputs name each other's would otherwise never end.
 const MOST_HOPS: usize = 32;
 /// Texts for a shell, where a value must not be pasted.
-const SCRIPTS: [&str; 2] = ["command", "program_arguments"];
+const SCRIPTS: [&str; 3] = ["command", "program_arguments", "args"];
 
 /// What a pipeline's steps can refer to.
 pub(super) struct Scope<'a> {

@@ -17,6 +17,7 @@ use crate::{
     job,
     reader::Reader,
     reference::{self, Reference},
+    spark,
     uri::DEFAULT_DATASTORE,
     yaml::Node,
 };
@@ -146,6 +147,21 @@ impl Lowering<'_> {
                 Type::Sweep(sweep::read(reader, step, &fields, command)?)
             }
             "parallel" => Type::Parallel(parallel::read(reader, &whole, (inputs, outputs), is_serverless)?),
+            "spark" => {
+                // As in Azure, a size makes it serverless, whatever its pipeline's default.
+                if step.get("compute").is_none()
+                    && whole.get("resources").is_some_and(|it| it.get("instance_type").is_some())
+                {
+                    job.compute.clear();
+                }
+                Type::Command(spark::read(
+                    reader,
+                    &whole,
+                    component.as_ref(),
+                    (inputs, outputs),
+                    job.compute.is_empty(),
+                )?)
+            }
             "automl" => {
                 let mut automl = automl::read(reader, step, is_serverless)?;
                 for (name, model) in automl.task.iter_mut().flat_map(|task| &mut task.outputs) {

@@ -36,7 +36,6 @@ fn endpoints_and_deployments_are_told_by_their_keys_alone() {
 #[test]
 fn each_kind_is_told_by_its_keys_alone_and_named_as_unsupported() {
     for (yaml, type_name, unsupported) in [
-        ("type: spark\nentry: {file: a.py}", Some("spark"), "running Spark jobs"),
         ("name: d\ntype: azure_file\naccount_name: a\nfile_share_name: c", Some("azure_file"), "`type: azure_file`"),
         ("name: k8s\ntype: Kubernetes\nnamespace: ml", Some("kubernetes"), "`type: kubernetes`"),
         (

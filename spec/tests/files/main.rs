@@ -7,6 +7,7 @@ mod errors;
 mod jobs;
 mod kinds;
 mod quoting;
+mod spark;
 
 use runyard_proto::{CommandJob, JobSpec};
 use runyard_spec::{Definition, Diagnostic, Document, Draft, Paths};

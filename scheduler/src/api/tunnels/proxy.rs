@@ -132,6 +132,7 @@ async fn pass_on(api: &Api, site: &Site, port: u16, mut request: Request<Incomin
         |why: String| refuse(Code::Unavailable, format!("it does not answer: {why}"), "it may still be starting");
     let address = api.address_of(run, rank).await?.ok_or_else(|| starting("its command is not running".into()))?;
     let upgrade = request.headers().get(header::UPGRADE).cloned().map(|to| (to, hyper::upgrade::on(&mut request)));
+    let own_origin = format!("http://{}", text(request.headers(), "host"));
     let headers = request.headers_mut();
     let public = cookies(headers).filter(|cookie| !is_private(cookie.as_bytes())).collect::<Vec<_>>().join("; ");
     drop_hop_headers(headers);
@@ -164,6 +165,12 @@ async fn pass_on(api: &Api, site: &Site, port: u16, mut request: Request<Incomin
         None => drop_hop_headers(response.headers_mut()),
     }
     let headers = response.headers_mut();
+    // The page does not know of TLS, and would send the browser to plain HTTP.
+    let path =
+        text(headers, "location").strip_prefix(&own_origin).filter(|it| it.starts_with('/') && !it.starts_with("//"));
+    if let Some(path) = path.and_then(|path| path.parse().ok()) {
+        headers.insert(header::LOCATION, path);
+    }
     let set: Vec<_> =
         headers.get_all(header::SET_COOKIE).iter().filter(|it| !is_private(it.as_bytes())).cloned().collect();
     headers.remove(header::SET_COOKIE);

@@ -1,0 +1,1 @@
+"""Runs a Spark application on a standalone cluster that lives as long as its job."""
