@@ -10,6 +10,7 @@ from ._errors import JobFailedError, ResourceExistsError, ResourceNotFoundError,
 from ._poller import Poller
 from ._records import Asset, Component, Compute, Datastore, Deployment, Endpoint, Record, RegisteredEnvironment
 from ._run import Run
+from ._spark import ServerlessSpark
 
 __all__ = [
     "Asset",
@@ -27,6 +28,7 @@ __all__ = [
     "ResourceNotFoundError",
     "Run",
     "RunyardError",
+    "ServerlessSpark",
     "ValidationError",
 ]
 
