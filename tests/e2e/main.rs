@@ -42,6 +42,7 @@ mod reuse;
 mod schedules;
 mod secrets;
 mod settings;
+mod spark;
 mod ssh;
 mod standby;
 mod stopping;

@@ -2,7 +2,7 @@
 
 use std::{
     cell::RefCell,
-    path::PathBuf,
+    path::{Path, PathBuf},
     process::{Command, Stdio},
     sync::OnceLock,
 };
@@ -68,6 +68,11 @@ impl Lab {
 
     /// `kind` is what tests/fixtures/machine/boot.sh takes.
     pub fn switch_on(&self, name: &str, kind: &str) -> Machine {
+        self.switch_on_sharing(name, kind, &[])
+    }
+
+    /// It has the `folders` at their own paths.
+    pub fn switch_on_sharing(&self, name: &str, kind: &str, folders: &[&Path]) -> Machine {
         let container = format!("{}-{name}", self.network);
         self.machines.borrow_mut().push(container.clone());
         let mut run = Command::new("docker");
@@ -81,6 +86,7 @@ impl Lab {
         run.arg(format!("--volume={}:/fixture:ro", bed::repository().join("tests/fixtures/machine").display()));
         // Its programs know their own path.
         run.args(distributed_environment().map(|folder| format!("--volume={0}:{0}:ro", folder.display())));
+        run.args(folders.iter().map(|folder| format!("--volume={0}:{0}", folder.display())));
         stdout(run.args([image(), "/fixture/boot.sh", kind]));
         let address =
             docker(&["inspect", "--format", "{{range .NetworkSettings.Networks}}{{.IPAddress}}{{end}}", &container]);

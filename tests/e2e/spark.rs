@@ -1,0 +1,234 @@
+//! Real Spark: from its curated environment, on two machines, and as a notebook's session.
+
+use std::{fs, path::PathBuf, process::Command};
+
+use serde_json::{Value, json};
+
+use crate::{
+    needs,
+    support::{Yard, assert_contains, bed, machines::Lab, stdout, text, wait_until},
+};
+
+/// A conda environment with Spark 4 and Java.
+fn spark_folder() -> PathBuf {
+    bed::tool("python-spark").parent().unwrap().with_file_name("python-spark").canonicalize().unwrap()
+}
+
+fn spark_path() -> String {
+    format!("{}/bin:/usr/bin:/bin", spark_folder().display())
+}
+
+fn fixture(name: &str) -> PathBuf {
+    bed::repository().join("tests/fixtures/spark").join(name)
+}
+
+fn diabetes() -> PathBuf {
+    bed::repository().join("examples/diabetes/data/diabetes.csv")
+}
+
+/// What the example should write, worked out without Spark.
+fn summary_by_age() -> String {
+    let mut decades = std::collections::BTreeMap::<u32, (u32, f64)>::new();
+    for row in fs::read_to_string(diabetes()).unwrap().lines().skip(1) {
+        let decade = decades.entry(row.split(',').next().unwrap().parse::<u32>().unwrap() / 10 * 10).or_default();
+        *decade = (decade.0 + 1, decade.1 + row.rsplit(',').next().unwrap().parse::<f64>().unwrap());
+    }
+    let row = |(decade, (count, sum)): (u32, (u32, f64))| {
+        format!("{decade},{count},{:.1}\n", (sum * 10.0 / f64::from(count)).round() / 10.0)
+    };
+    format!("decade,patients,progression\n{}", decades.into_iter().map(row).collect::<String>())
+}
+
+fn only_csv_in(folder: PathBuf) -> String {
+    let paths = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
+    let [part] = &paths.filter(|path| path.extension().is_some_and(|it| it == "csv")).collect::<Vec<_>>()[..] else {
+        panic!("not one part")
+    };
+    fs::read_to_string(part).unwrap()
+}
+
+#[test]
+fn the_example_and_a_pipeline_run_in_the_curated_environment() {
+    needs!("docker", "micromamba", "python-spark");
+    let yard = Yard::new();
+    let output = yard.command("run").arg(bed::repository().join("examples/spark")).output().unwrap();
+    assert!(output.status.success(), "{}", text(&output.stderr));
+    let run = &serde_json::from_slice::<Value>(&output.stdout).unwrap()[0];
+    let name = run["name"].as_str().unwrap();
+    assert_eq!(json!([run["type"], run["attempts"][0]["nodes"].as_array().unwrap().len()]), json!(["spark", 1]));
+    assert_contains(text(&output.stderr), &["share one node, since the input patients", "|decade|patients|"]);
+    yard.ok(&format!("job download --all -n {name} -p got"));
+    assert_eq!(only_csv_in(yard.path("got/named-outputs/summary")), summary_by_age());
+    assert_contains(yard.file_paths(name).join(" "), &["logs/spark/master.log", "logs/spark/executor-0000-1.log"]);
+
+    // Each kind of file reaches an executor, which writes to a folder that its container has mounted.
+    yard.write("src/lib/shout.py", "def shout(word): return word.upper()");
+    yard.write("src/sent.txt", "file");
+    yard.write("packed.txt", "archive");
+    stdout(Command::new("tar").args(["-czf", "src/bundle.tar.gz", "packed.txt"]).current_dir(yard.path("")));
+    yard.write(
+        "src/write.py",
+        "import sys, pyspark, shout
+read = lambda name: shout.shout(open(pyspark.SparkFiles.get(name)).read())
+pyspark.SparkContext().parallelize(['sent.txt', 'unpacked/packed.txt'], 1).map(read).saveAsTextFile(sys.argv[1])",
+    );
+    let tool = |name: &str| {
+        let mut command = Command::new(spark_folder().join("bin").join(name));
+        command.current_dir(yard.path(""));
+        command
+    };
+    let jars = spark_folder().join("lib/python3.11/site-packages/pyspark/jars/*");
+    stdout(tool("javac").args(["-proc:none", "-d", "classes", "-cp"]).arg(jars).arg(fixture("Total.java")));
+    stdout(tool("jar").args(["cf", "src/total.jar", "-C", "classes", "."]));
+    fs::create_dir(yard.path("share")).unwrap();
+    yard.write("share.yml", format!("name: share\ntype: folder\npath: {}", yard.path("share").display()));
+    yard.ok("datastore create -f share.yml");
+    yard.write(
+        "write.yml",
+        "name: write\ntype: spark\ncode: src\nentry: {file: write.py}\nargs: ${{outputs.words}}
+py_files: [lib/shout.py]\nfiles: [sent.txt]\narchives: ['bundle.tar.gz#unpacked']
+outputs: {words: {type: uri_folder, mode: direct}}",
+    );
+    yard.ok("component create -f write.yml");
+    yard.create(
+        "p",
+        "type: pipeline\ninputs: {label: 'Lines; $HOME *'}\njobs:
+  write:
+    type: spark
+    component: azureml:write@latest
+    outputs: {words: {path: 'azureml://datastores/share/paths/deep/words'}}
+  count:
+    type: spark
+    code: src
+    entry: {class_name: Total}
+    jars: [total.jar]
+    inputs: {words: '${{parent.jobs.write.outputs.words}}'}
+    args: ${{inputs.words}} \"${{parent.inputs.label}}\"
+    conf: {spark.dynamicAllocation.enabled: True, spark.dynamicAllocation.maxExecutors: 1}",
+    );
+    for step in ["p_write", "p_count"] {
+        yard.wait_for_child(step);
+        yard.expect(step, "Completed");
+    }
+    yard.expect("p", "Completed");
+    assert_eq!(yard.read("share/deep/words/part-00000"), "FILE\nARCHIVE\n");
+    assert_contains(yard.logs("p_count"), &["Lines; $HOME * 2\n"]);
+    assert_eq!(yard.builds().len(), 1);
+    yard.assert_nothing_is_left();
+}
+
+#[test]
+fn executors_span_two_machines_that_share_a_folder_and_the_job_outlives_their_loss() {
+    needs!("root", "docker", "ssh", "curl", "machine.tar", "python-spark");
+    let (share, lab) = (tempfile::tempdir().unwrap(), Lab::start("cancel_grace_seconds = 2"));
+    let yard = &lab.yard;
+    let machines = ["a", "b"].map(|name| {
+        let machine = lab.switch_on_sharing(name, "cron", &[share.path(), &spark_folder()]);
+        lab.introduce(&machine, name, "User root");
+        machine
+    });
+    let settings = format!("allow_host_environment: true\nenvironment_variables: {{PATH: '{}'}}", spark_path());
+    yard.write("pool.yml", format!("name: pool\ntype: attached\nhosts: [a, b]\n{settings}"));
+    yard.ok("compute create -f pool.yml");
+    yard.write("share.yml", format!("name: share\ntype: folder\npath: {}", share.path().display()));
+    yard.ok("datastore create -f share.yml");
+    fs::copy(diabetes(), share.path().join("diabetes.csv")).unwrap();
+
+    let mut create = yard.command(
+        "job create -n example --set compute=pool --set environment=host \
+         --set inputs.patients.path=azureml://datastores/share/paths/diabetes.csv \
+         --set outputs.summary.path=azureml://datastores/share/paths/summaries/${{name}} -f",
+    );
+    stdout(create.arg(bed::repository().join("examples/spark/job.yml")));
+    yard.expect("example", "Completed");
+    assert_eq!(only_csv_in(share.path().join("summaries/example")), summary_by_age());
+    assert_contains(yard.logs("example"), &["Executors ran on: a b\n"]);
+    assert_eq!(yard.show("example")["warnings"], json!([]));
+
+    yard.create(
+        "hardy",
+        &format!(
+            "type: spark\ncompute: pool\nenvironment: host\ncode: {}\nentry: {{file: survive.py}}\n\
+             inputs: {{share: {{path: 'azureml://datastores/share/paths/'}}}}\nargs: ${{{{inputs.share}}}}\n\
+             conf: {{spark.executor.instances: 2, spark.shuffle.io.maxRetries: 0}}",
+            fixture("").display()
+        ),
+    );
+    yard.wait_for_log("hardy", "On both machines: [(0, 2450), (1, 2500)]");
+    let log = yard.logs("hardy");
+    assert_contains(
+        &log,
+        &["Lost executor", "After losing an executor: 4950", "('spark.authenticate.secret', '****')"],
+    );
+    let master = log.split_whitespace().rfind(|word| word.starts_with("spark://")).unwrap();
+    let driver = machines.iter().position(|machine| master.contains(&format!("/{}:", machine.address))).unwrap();
+    let (driver, other) = (&machines[driver], &machines[1 - driver]);
+
+    let link = yard.ok("job show-services -n hardy --query spark_ui.endpoint -o tsv");
+    let mut browse = Command::new("curl");
+    browse.args(["--silent", "--insecure", "--location", "--noproxy", "*", "--cookie", ""]).arg(link.trim());
+    assert_contains(stdout(&mut browse), &["Spark Jobs", "survive.py"]);
+
+    let defaults = driver.sh("cat $(find / -xdev -name spark-defaults.conf -path '*/job/spark/*')");
+    let secret = defaults.lines().find_map(|line| line.strip_prefix("spark.authenticate.secret ")).unwrap();
+    assert!(secret.len() >= 32 && !machines.iter().any(|machine| machine.sh("ps axww").contains(secret)));
+    let stranger = format!(
+        "export PATH={}; SPARK_LOCAL_IP={} SPARK_DAEMON_JAVA_OPTS='-Dspark.authenticate=true -Dspark.authenticate.secret=wrong' \
+         spark-class org.apache.spark.deploy.worker.Worker --work-dir /tmp/stranger {master} >/tmp/stranger.log 2>&1 & echo $!",
+        spark_path(),
+        other.address
+    );
+    let stranger = other.sh(&stranger);
+    wait_until("a worker with the wrong secret to be answered", || {
+        let log = other.sh("cat /tmp/stranger.log");
+        assert!(!log.contains("Successfully registered"), "{log}");
+        log.contains("SaslException")
+    });
+    other.sh(&format!("kill {stranger}"));
+
+    other.reboot();
+    wait_until("the other machine to have left the run", || {
+        !yard.show("hardy")["reason"].as_str().unwrap().contains(',')
+    });
+    fs::write(share.path().join("go"), "").unwrap();
+    assert_contains(yard.expect("hardy", "Completed"), &["It went on without its workers on "]);
+    assert_contains(yard.logs("hardy"), &["After losing a machine: [(0, 2450), (1, 2500)]"]);
+    assert_eq!(yard.attempts("hardy").len(), 1);
+}
+
+#[test]
+fn a_notebooks_session_answers_only_to_its_token_and_ends_when_idle() {
+    needs!("python-spark");
+    let program = PathBuf::from(env!("CARGO_BIN_EXE_runyard"));
+    let path = format!("{}:{}", program.parent().unwrap().display(), spark_path());
+    let yard = Yard::new().without_docker().with_variable("PATH", path);
+    let mut notebook = Command::new(bed::tool("python-spark"));
+    let model = yard.command("");
+    notebook.envs(model.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    notebook.env("PYTHONPATH", bed::repository().join("python/client")).arg("-B").arg(fixture("session.py"));
+    let printed = stdout(notebook.arg(diabetes()).current_dir(yard.path("")));
+    assert_contains(
+        printed,
+        &["Patients: 442 158\n", "UNAUTHENTICATED", "idle for 30 seconds, and ends", "has ended, as it does when idle"],
+    );
+    yard.assert_nothing_is_left();
+}
+
+#[test]
+fn a_job_fails_with_its_drivers_error_and_an_environment_without_spark_says_what_to_do() {
+    needs!("python-spark", "python-mlflow2");
+    let yard = Yard::new().without_docker();
+    yard.write("src/fail.py", "raise ValueError('no such column')");
+    let job = |path: &str| {
+        format!(
+            "type: spark\ncode: src\nentry: {{file: fail.py}}\nenvironment: host\nconf: {{spark.executor.instances: 2}}\n\
+             environment_variables: {{PATH: '{path}', SPARK_HOME: ''}}"
+        )
+    };
+    yard.create("bug", &job(&spark_path()));
+    assert_contains(yard.expect("bug", "Failed"), &["code 1", "ValueError: no such column"]);
+    assert_eq!(yard.json("job list --type spark --query [].attempts[].length(nodes)"), json!([2]));
+    yard.create("bare", &job(&format!("{}/bin", spark_folder().with_file_name("python-mlflow2").display())));
+    assert_contains(yard.expect("bare", "Failed"), &["The environment has no Spark", "Leave `environment` out"]);
+    yard.assert_nothing_is_left();
+}
