@@ -116,7 +116,8 @@ def test_automl_and_every_example_job_are_accepted_as_the_sdks_objects(yard, cli
         return {"model": step.outputs.best_model}
 
     own = command(command="true", environment=Environment(conda_file="conda.yml"), instance_type="Standard_DS3_v2")
-    loaded = [load_job(examples / name / "job.yml") for name in ["diabetes", "sweep", "pipeline", "distributed"]]
+    names = ["diabetes", "sweep", "pipeline", "distributed", "spark"]
+    loaded = [load_job(examples / name / "job.yml") for name in names]
     for job in [search, learn(table), own, *loaded]:
         assert client.jobs.validate(job).error_messages == {}
 

@@ -145,12 +145,14 @@ fn executors_span_two_machines_that_share_a_folder_and_the_job_outlives_their_lo
     assert_contains(yard.logs("example"), &["Executors ran on: a b\n"]);
     assert_eq!(yard.show("example")["warnings"], json!([]));
 
+    yard.write("word", "hunter2");
+    stdout(yard.command("secret set -n WORD").stdin(fs::File::open(yard.path("word")).unwrap()));
     yard.create(
         "hardy",
         &format!(
             "type: spark\ncompute: pool\nenvironment: host\ncode: {}\nentry: {{file: survive.py}}\n\
              inputs: {{share: {{path: 'azureml://datastores/share/paths/'}}}}\nargs: ${{{{inputs.share}}}}\n\
-             conf: {{spark.executor.instances: 2, spark.shuffle.io.maxRetries: 0}}",
+             conf: {{spark.executor.instances: 2, spark.shuffle.io.maxRetries: 0, spark.word: '${{{{secrets.WORD}}}}'}}",
             fixture("").display()
         ),
     );
@@ -166,8 +168,10 @@ fn executors_span_two_machines_that_share_a_folder_and_the_job_outlives_their_lo
 
     let link = yard.ok("job show-services -n hardy --query spark_ui.endpoint -o tsv");
     let mut browse = Command::new("curl");
-    browse.args(["--silent", "--insecure", "--location", "--noproxy", "*", "--cookie", ""]).arg(link.trim());
-    assert_contains(stdout(&mut browse), &["Spark Jobs", "survive.py"]);
+    browse.args(["--silent", "--insecure", "--location", "--noproxy", "*", "--cookie", "", link.trim()]);
+    let pages = stdout(browse.arg(format!("{}environment", link.split_once('?').unwrap().0)));
+    assert_contains(&pages, &["survive.py - Spark Jobs", "spark.word"]);
+    assert!(!pages.contains("hunter2") && log.contains("('spark.word', 'hunter2')"));
 
     let defaults = driver.sh("cat $(find / -xdev -name spark-defaults.conf -path '*/job/spark/*')");
     let secret = defaults.lines().find_map(|line| line.strip_prefix("spark.authenticate.secret ")).unwrap();

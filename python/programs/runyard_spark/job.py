@@ -27,6 +27,8 @@ class Application:
     driver_memory: int
     is_dynamic: bool
     conf: dict[str, str]
+    # Those of `conf` that hold one of the workspace's secrets.
+    secret_keys: list[str]
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import os
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ from pathlib import Path
 from .job import Application, Node
 
 LOG_LEVEL = "RUNYARD_SPARK_LOG_LEVEL"
+_USUAL_REDACTION = "(?i)secret|password|token|access[.]?key"
 _LOGGING = f"""\
 rootLogger.level = ${{env:{LOG_LEVEL}:-warn}}
 rootLogger.appenderRef.console.ref = console
@@ -77,6 +79,7 @@ def _defaults(application: Application, executors: int) -> dict[str, str]:
     defaults = {
         "spark.executor.cores": str(application.executor_cores),
         "spark.cores.max": str(executors * application.executor_cores),
+        "spark.redaction.regex": "|".join([_USUAL_REDACTION, *map(re.escape, application.secret_keys)]),
         "spark.ui.killEnabled": "false",
         "spark.master.ui.decommission.allow.mode": "DENY",
     }

@@ -69,7 +69,9 @@ fn listed_files(spark: &Spark) -> [(&'static str, &Vec<String>); 4] {
 pub(crate) fn as_command(job: &CommandJob) -> Result<Cow<'_, CommandJob>, String> {
     let Some(spark) = &job.spark else { return Ok(Cow::Borrowed(job)) };
     let (shape, mut lowered) = (Shape::of(spark)?, job.clone());
+    let secret_keys = spark.conf.iter().filter(|(_, value)| value.contains("secrets.")).map(|(key, _)| key);
     let settings = json!({
+        "secret_keys": secret_keys.collect::<Vec<_>>(),
         "entry_file": spark.entry_file,
         "entry_class": spark.entry_class,
         "py_files": spark.py_files,
