@@ -50,8 +50,12 @@ impl JobSpec {
 
     /// As lists show it.
     pub fn listed_type(&self) -> RunType {
-        let own = if self.publishes() { RunType::Build } else { self.run_type() };
-        self.keeper().map_or(own, |_| RunType::Service)
+        match self.command() {
+            Some(CommandJob { keeper: Some(_), .. }) => RunType::Service,
+            Some(CommandJob { spark: Some(_), .. }) => RunType::Spark,
+            Some(CommandJob { publishes: true, .. }) => RunType::Build,
+            _ => self.run_type(),
+        }
     }
 
     /// Whether it only makes its environment an image for pods.
