@@ -70,7 +70,7 @@ pub use crate::{
     input::{Input, Refusal, Report},
     needs::Needs,
     node::{Abandoned, Machine, Node, NodeState},
-    pods::{Hold, PodNews, Pods, Purpose},
+    pods::{Hold, HoldCause, PodNews, Pods, Purpose},
     quotas::Quota,
     run::{ChildOf, End, Run, RunKind, Stop, Terms},
     usage::NodeSpan,

@@ -131,7 +131,8 @@ impl Planner {
         match self.nodes.get(name).map(|node| &node.record.state) {
             Some(NodeState::Starting { .. }) => {
                 let limit = text::seconds(self.start_timeout(name));
-                self.fail_start(now, name, format!("the agent of {name} did not connect within {limit}"));
+                let hint = if self.policy_of(name).pods.is_some() { " (`kubectl get events` may say why)" } else { "" };
+                self.fail_start(now, name, format!("the agent of {name} did not connect within {limit}{hint}"));
             }
             Some(NodeState::Unreachable { .. }) => {
                 let limit = text::seconds(self.settings.node_lost_after_seconds);

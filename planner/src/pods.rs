@@ -45,8 +45,17 @@ pub enum PodNews {
 pub struct Hold {
     /// A sentence.
     pub why: String,
-    /// Another run's end may help.
-    pub lacks_room: bool,
+    pub cause: HoldCause,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum HoldCause {
+    /// The pod is there, but has no node.
+    Room,
+    /// The namespace will not take the pod.
+    Quota,
+    /// No other run's end would help.
+    Other,
 }
 
 impl Planner {
@@ -94,7 +103,12 @@ impl Planner {
     fn serve_gang(&mut self, now: Timestamp, id: RunId, nodes: &[NodeName], pods: Pods) -> Option<Option<Timestamp>> {
         let group = self.runs[&id].group()?;
         let first_came_at = nodes.iter().filter_map(|node| self.nodes[node].record.idle_since).min();
-        let deadline = first_came_at.map(|at| at.after(pods.gang_timeout_seconds));
+        // Pods that have no node yet count against a quota too, and Kueue gives none to a part of a group.
+        let is_over_quota =
+            |node: &&NodeName| self.nodes[*node].hold.as_ref().is_some_and(|it| it.cause == HoldCause::Quota);
+        let is_split = (1..nodes.len()).contains(&nodes.iter().filter(is_over_quota).count());
+        let split_at = self.nodes[&nodes[0]].record.created_at.filter(|_| is_split);
+        let deadline = first_came_at.or(split_at).map(|at| at.after(pods.gang_timeout_seconds));
         let why = if nodes.len() < group.demand.nodes as usize {
             "another pod of its run has gone"
         } else if nodes.iter().all(|node| self.nodes[node].takes_work()) {
@@ -194,7 +208,9 @@ impl Planner {
 
     pub(crate) fn lacks_room_for_pods(&self, run: &Run) -> bool {
         self.pods_of(run).next().is_none()
-            || self.pods_of(run).any(|node| node.is_starting() && node.hold.as_ref().is_some_and(|it| it.lacks_room))
+            || self
+                .pods_of(run)
+                .any(|node| node.is_starting() && node.hold.as_ref().is_some_and(|it| it.cause != HoldCause::Other))
     }
 
     /// `None` if its pods have not been asked for.

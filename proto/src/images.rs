@@ -15,21 +15,6 @@ fn matches(pattern: &str, name: &str) -> bool {
     parts.iter().try_fold(rest, |rest, part| Some(rest.split_once(part)?.1)).is_some_and(|rest| rest.ends_with(last))
 }
 
-/// Whether a pull failed for the network, the registry or the disk, and not for the name.
-pub fn pull_may_pass(answer: &str) -> bool {
-    const SIGNS: [&str; 8] = [
-        "connection reset",
-        "unexpected EOF",
-        "TLS handshake timeout",
-        "i/o timeout",
-        "Client.Timeout",
-        "network is unreachable",
-        "HTTP status: 5",
-        "no space left",
-    ];
-    SIGNS.iter().any(|sign| answer.contains(sign))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -41,11 +26,5 @@ mod tests {
         let mapped =
             ["mcr.x/azureml/a:latest", "mcr.x/azureml/a:1", "python", "python:3"].map(|name| mirrored(name, &mirrors));
         assert_eq!(mapped, ["long", "short", "exact", "python:3"]);
-    }
-
-    #[test]
-    fn only_a_fault_that_may_pass_is_retried() {
-        assert!(pull_may_pass("received unexpected HTTP status: 503 Service Unavailable"));
-        assert!(!pull_may_pass("manifest for a:1 not found: manifest unknown"));
     }
 }

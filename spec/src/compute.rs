@@ -147,10 +147,14 @@ fn read_cluster(reader: &mut Reader, root: &Node) -> Result<ComputeSpec> {
         idle_seconds_before_scale_down: fields
             .read("idle_time_before_scale_down", Node::whole_number)?
             .unwrap_or(DEFAULT_IDLE_SECONDS),
-        low_priority: fields.read("tier", |node| node.choice(&["dedicated", "low_priority"]))? == Some("low_priority"),
+        low_priority: is_low_priority(&fields)?,
         provider: fields.text("provider")?,
         ..common
     })
+}
+
+pub(crate) fn is_low_priority(fields: &Fields) -> Result<bool> {
+    Ok(fields.read("tier", |node| node.choice(&["dedicated", "low_priority"]))? == Some("low_priority"))
 }
 
 pub(crate) fn read_size(reader: &mut Reader, node: &Node) -> Result<String> {

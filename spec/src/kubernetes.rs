@@ -40,6 +40,7 @@ const KEYS: Keys = Keys {
             "agent_image",
             "build_compute",
             "max_instances",
+            "tier",
             "instance_types",
             "volumes",
             "image_pull_secrets",
@@ -88,6 +89,7 @@ pub(crate) fn read(reader: &mut Reader, root: &Node) -> Result<ComputeSpec> {
     Ok(ComputeSpec {
         kubernetes: Some(kubernetes),
         max_instances: fields.read("max_instances", Node::whole_number)?.unwrap_or(DEFAULT_MAX_PODS),
+        low_priority: compute::is_low_priority(&fields)?,
         ..compute::read_common(reader, &fields, ComputeType::Kubernetes)?
     })
 }

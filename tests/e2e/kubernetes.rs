@@ -61,6 +61,7 @@ fn mistakes_are_refused_at_once(cluster: &Cluster) {
     assert_contains(refusal("own-kubeconfig", "missing"), &["scheduler's machine", "missing"]);
     yard.write("broken", "users: [{name: a, user: {token: hunter2}");
     assert!(!refusal("own-kubeconfig", "broken").contains("hunter2"));
+    assert_contains(yard.refused(&format!("{attach} --set service_account=typo"), 1), &["typo", "not found"]);
     yard.ok(&format!("{attach} --build-compute nowhere"));
     for (job, parts) in [
         ("environment: host".into(), ["on Kubernetes", "`image`"]),
@@ -150,7 +151,7 @@ fn an_evicted_run_goes_on_in_another_pod(cluster: &Cluster) {
     let command = format!(
         "cat outputs/state 2>/dev/null && exit; trap 'echo step 7 >outputs/state; exit 1' TERM; echo up; {GATE}"
     );
-    let run = submit(cluster, &command, "resume: true");
+    let run = submit(cluster, &command, "");
     yard.wait_for_log(&run, "up");
     let pod = cluster.pod_name(&run);
     let eviction = json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}});
@@ -181,7 +182,8 @@ fn restricted_pods_use_a_datastore_on_a_volume(cluster: &Cluster) {
     wait_until("the standard to be enforced", || {
         text(&yard.output("compute update -n c").stderr).contains("`run_as_user`")
     });
-    let changed = yard.json("compute update -n c --set run_as_user=1234 volumes=data:/mnt/share");
+    let changed = yard.json("compute update -n c --set run_as_user=1234 volumes=data:/mnt/share tier=low_priority");
+    assert_eq!(changed["tier"], "low_priority");
     assert_eq!(
         (&changed["queue"], &changed["instance_types"]["gpu"]["nodeSelector"]),
         (&json!("research"), &json!({"accelerator": "a100"}))
@@ -212,9 +214,14 @@ fn a_pod_outlives_its_agent_its_scheduler_and_the_api_server() {
     let labels = stray["metadata"]["labels"].take();
     stray["metadata"] = json!({"name": "stray", "labels": labels, "annotations": {"runyard/node": "c-999"}});
     cluster.feed("create -f -", &stray.to_string());
+    // As a restored backup would find one of its original's. It is listed first.
+    stray["metadata"]["name"] = "foreign".into();
+    stray["metadata"]["labels"]["runyard/owner"] = "original".into();
+    cluster.feed("create -f -", &stray.to_string());
     cluster.server.start_again();
     cluster.yard.wait_for_server(&mut cluster.server);
     cluster.wait_until("get pod stray --ignore-not-found", str::is_empty);
+    cluster.kubectl("delete pod foreign");
     cluster.yard.wait_for_reason(&waiting, "no room");
 
     // A server that has started after the deletion cannot continue a watch from before it.

@@ -67,7 +67,8 @@ impl Signals {
         let mut set = BitSet::default();
         set[0] = [SIGHUP, SIGINT, SIGTERM, SIGCHLD].iter().map(|signal| 1 << (signal - 1)).sum();
         // SAFETY: `set` is a whole sigset_t, and the old mask is not asked for.
-        checked(unsafe { sigprocmask(SIG_BLOCK, &set, ptr::null_mut()) }).map(|()| Self { set, has_had_term: false.into() })
+        checked(unsafe { sigprocmask(SIG_BLOCK, &set, ptr::null_mut()) })
+            .map(|()| Self { set, has_had_term: false.into() })
     }
 
     /// `None` if the time passes first.

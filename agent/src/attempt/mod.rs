@@ -218,9 +218,12 @@ impl Attempt {
         }
     }
 
-    /// Whether another attempt may go on from this one's outputs.
-    pub fn may_be_resumed(&self) -> bool {
-        self.work.save_seconds > 0 || self.assigned.borrow().as_ref().is_some_and(|it| it.is_preempted)
+    /// Whether another attempt may go on from this one's outputs. In a pod, TERM comes before the word of a preemption.
+    pub fn may_be_resumed(&self, outcome: &Outcome) -> bool {
+        let may_be_evicted = self.folder.is_in_pod && outcome.kind() == OutcomeKind::PlatformFailure;
+        may_be_evicted
+            || self.work.save_seconds > 0
+            || self.assigned.borrow().as_ref().is_some_and(|it| it.is_preempted)
     }
 
     fn node_name(&self) -> String {

@@ -5,7 +5,7 @@ use std::{collections::HashMap, time::Duration};
 use bollard::query_parameters::{CreateImageOptionsBuilder, RemoveImageOptions};
 use futures::StreamExt;
 use runyard_client::OnProgress;
-use runyard_proto::{Image, images::pull_may_pass};
+use runyard_proto::Image;
 
 use super::{Engine, engine_message, failed, has_status, login};
 use crate::failure::Failure;
@@ -114,12 +114,34 @@ pub(super) fn split_reference(name: &str) -> (&str, &str) {
     name.split_once('@').or(tagged).unwrap_or((name, "latest"))
 }
 
+/// Whether a pull failed for the network, the registry or the disk, and not for the name.
+fn pull_may_pass(answer: &str) -> bool {
+    const SIGNS: [&str; 8] = [
+        "connection reset",
+        "unexpected EOF",
+        "TLS handshake timeout",
+        "i/o timeout",
+        "Client.Timeout",
+        "network is unreachable",
+        "HTTP status: 5",
+        "no space left",
+    ];
+    SIGNS.iter().any(|sign| answer.contains(sign))
+}
+
 #[cfg(test)]
 mod tests {
+    use super::*;
     #[test]
     fn a_port_is_not_a_tag() {
-        assert_eq!(super::split_reference("host:5000/a/b"), ("host:5000/a/b", "latest"));
-        assert_eq!(super::split_reference("host:5000/a:1"), ("host:5000/a", "1"));
-        assert_eq!(super::split_reference("a@sha256:00"), ("a", "sha256:00"));
+        assert_eq!(split_reference("host:5000/a/b"), ("host:5000/a/b", "latest"));
+        assert_eq!(split_reference("host:5000/a:1"), ("host:5000/a", "1"));
+        assert_eq!(split_reference("a@sha256:00"), ("a", "sha256:00"));
+    }
+
+    #[test]
+    fn only_a_fault_that_may_pass_is_retried() {
+        assert!(pull_may_pass("received unexpected HTTP status: 503 Service Unavailable"));
+        assert!(!pull_may_pass("manifest for a:1 not found: manifest unknown"));
     }
 }

@@ -45,7 +45,7 @@ pub(crate) async fn collect_outputs(attempt: &Attempt, outcome: &Outcome) -> any
         let tree = Tree::of_output(attempt, &output.name);
         let has_bucket = output.external.as_ref().is_some_and(|place| !place.url.is_empty() && !output.direct);
         // What does not go to its bucket is kept with the run, so that it is not lost.
-        if has_bucket && (has_succeeded || !attempt.may_be_resumed()) {
+        if has_bucket && (has_succeeded || !attempt.may_be_resumed(outcome)) {
             let must_exist = has_succeeded && attempt.work.command.iter().all(|it| it.layout().nodes == 1);
             match send_to_bucket(attempt, output, tree.folder.clone(), must_exist).await {
                 Ok(true) => continue,
@@ -65,7 +65,7 @@ pub(crate) async fn collect_outputs(attempt: &Attempt, outcome: &Outcome) -> any
     };
     let has_died = outcome.kind() != OutcomeKind::Stopped && outcome.exit_code.is_none_or(|code| code > 128);
     let resuming =
-        attempt.may_be_resumed().then(|| (Ledger::empty(&attempt.folder), Unfinished::after(attempt, has_died)));
+        attempt.may_be_resumed(outcome).then(|| (Ledger::empty(&attempt.folder), Unfinished::after(attempt, has_died)));
     let (give_up, logs) = (harvest.collector.give_up.clone().drop_guard(), Tree::of_artifacts(attempt, "logs/"));
     let collect_all = move || {
         drop(harvest.collector.take_turn());

@@ -56,8 +56,11 @@ async fn request(
     }
     let JobResources { instance_type, gpus, .. } = resources.unwrap_or_default();
     // Asking for GPUs chooses another serverless compute, which this must reach without holding one.
-    let is_serverless_with_gpus = job.compute.is_empty() && instance_type.is_empty() && gpus > 0;
-    let instance_type = if is_serverless_with_gpus { runyard_spec::sizes::MACHINE.into() } else { instance_type };
+    let instance_type = match job.compute.as_str() {
+        "" | "serverless" if instance_type.is_empty() && gpus > 0 => runyard_spec::sizes::MACHINE.into(),
+        "" | "serverless" => instance_type,
+        _ => String::new(),
+    };
     let resources = Some(JobResources { cpus: MIN_CPUS * 10.0, instance_type, ..JobResources::default() });
     let command = CommandJob { command: "true".into(), environment, resources, ..CommandJob::default() };
     let job = JobSpec {

@@ -191,7 +191,7 @@ pub fn compute(compute: &Compute) -> Value {
         "min_instances": of_cluster(json!(spec.min_instances)),
         "max_instances": (!spec.is_attached()).then_some(spec.max_instances),
         "idle_time_before_scale_down": of_cluster(json!(spec.idle_seconds_before_scale_down)),
-        "tier": of_cluster(json!(if spec.low_priority { "low_priority" } else { "dedicated" })),
+        "tier": (!spec.is_attached()).then_some(if spec.low_priority { "low_priority" } else { "dedicated" }),
         "provider": of_cluster(json!(spec.provider)),
         "allow_host_environment": spec.allow_host_environment,
         "allow_docker_args": spec.allow_docker_args,

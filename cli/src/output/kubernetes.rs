@@ -40,6 +40,6 @@ pub fn as_file(spec: &ComputeSpec) -> Value {
     let mut file = spec.kubernetes.as_ref().map(settings).unwrap_or_default();
     let all = shown::compute(&runyard_proto::Compute { spec: Some(spec.clone()), ..<_>::default() });
     let common = ["name", "type", "description", "tags", "max_instances", "environment_variables", "run_as_submitter"];
-    common.into_iter().chain(["quotas", "network_interface"]).for_each(|key| file[key] = all[key].clone());
+    common.into_iter().chain(["quotas", "network_interface", "tier"]).for_each(|key| file[key] = all[key].clone());
     file
 }

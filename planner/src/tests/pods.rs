@@ -16,7 +16,7 @@ fn hear(world: &mut World, node: &NodeName, news: PodNews) {
 }
 
 fn no_room() -> PodNews {
-    PodNews::Held(Hold { why: "No room.".into(), lacks_room: true })
+    PodNews::Held(Hold { why: "No room.".into(), cause: HoldCause::Room })
 }
 
 #[test]
@@ -47,7 +47,7 @@ fn a_pod_may_wait_for_room_for_ever_but_not_for_its_agent() {
     world.pass(SETTINGS.node_start_timeout_seconds - 1);
     assert_eq!(world.effects, []);
     world.pass(1);
-    assert!(world.reason(run).contains("did not connect"), "{}", world.reason(run));
+    assert!(world.reason(run).contains("did not connect within 10 min (`kubectl get events`"), "{}", world.reason(run));
 }
 
 #[test]
@@ -68,6 +68,19 @@ fn two_gangs_that_each_have_half_do_not_block_each_other_for_ever() {
     world.pass(60);
     world.provide();
     assert_eq!(runs.map(|run| world.runs[&run].attempts.len()), [1, 1]);
+}
+
+#[test]
+fn a_gang_that_a_quota_has_split_gives_back_pods_that_have_no_node_either() {
+    let mut world = World::new(of_pods(4));
+    let [split, whole] = [(); 2].map(|()| world.submit_on(gpus(1), on_nodes(2)));
+    let over_quota = PodNews::Held(Hold { why: "Over quota.".into(), cause: HoldCause::Quota });
+    for (pod, news) in ordered(&mut world).iter().zip([no_room(), over_quota.clone(), over_quota.clone(), over_quota]) {
+        hear(&mut world, pod, news);
+    }
+    world.pass(200);
+    assert!(world.reason(split).contains("has given the others back"), "{}", world.reason(split));
+    assert_eq!(world.reason(whole), "Over quota.");
 }
 
 #[test]

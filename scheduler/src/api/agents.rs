@@ -105,7 +105,7 @@ impl Agents for Api {
             if resumes && id.number > 1 { self.resume(attempt).await? } else { Default::default() };
         let framework = command.as_ref().map(|command| command.layout().framework());
         let needs_key = matches!(framework, Some(Framework::Mpi | Framework::Spark));
-        let pod_image = if self.is_kubernetes(&run.state.compute) { self.pod_image(&run).await? } else { None };
+        let pod_image = if self.is_kubernetes(&run.state.compute) { self.pinned_image(attempt).await? } else { None };
         Ok(Response::new(Work {
             pod_image,
             publishes: run.job.publishes(),

@@ -23,6 +23,7 @@ pub(super) fn policy(compute: &ComputeSpec, settings: &KubernetesSpec) -> Policy
         provider: Some(KUBERNETES.into()),
         pods: Some(Pods { gang_timeout_seconds: settings.gang_timeout_seconds.into() }),
         max_nodes: compute.max_instances,
+        is_low_priority: compute.low_priority,
         ..Policy::ATTACHED
     }
 }

@@ -63,7 +63,7 @@ pub(crate) use self::{
     family::{Families, ROOT, track},
     instances::{KeptInstances, keep_instances},
     joining::join_script,
-    pod_images::{ImageState, await_image, forget_published},
+    pod_images::{ImageState, await_image, forget_published, pin_image},
     timetable::{Timetable, keep_schedules},
     tunnels::Pages,
     workspaces::{DEFAULT_WORKSPACE, refresh_folders},

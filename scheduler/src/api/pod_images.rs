@@ -2,6 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
+use prost::Message;
 use runyard_planner::RunId;
 use runyard_proto::{images::mirrored, refusal::refuse, *};
 use runyard_spec::check::MIN_CPUS;
@@ -15,7 +16,7 @@ use super::{
 use crate::{
     Shared,
     error::OrUnavailable,
-    store::{Fact, StoredRun},
+    store::{Fact, Note, StoredRun},
 };
 
 pub(crate) enum ImageState {
@@ -69,6 +70,13 @@ pub(crate) async fn await_image(
     })
 }
 
+/// All of an attempt's pods start from the first image that is given, although that may be built again meanwhile.
+pub(crate) async fn pin_image(shared: &Arc<Shared>, attempt: AttemptId, image: &PodImage) -> Result<PodImage, Status> {
+    let note = (Note::PodImage, String::new(), image.encode_to_vec());
+    shared.store.put_notes(attempt, vec![note]).await.or_unavailable()?;
+    Ok(Api(shared.clone()).pinned_image(attempt).await?.unwrap_or_default())
+}
+
 /// The registry may have dropped the image, so the next run that needs it has it pushed again.
 pub(crate) async fn forget_published(shared: &Arc<Shared>, run: RunId) -> Result<(), Status> {
     let api = Api(shared.clone());
@@ -85,8 +93,13 @@ impl Api {
         blob::hash(format!("{:?} {:?} {recipe}", self.config.registry, self.config.images).as_bytes())
     }
 
+    pub(super) async fn pinned_image(&self, attempt: AttemptId) -> Result<Option<PodImage>, Status> {
+        let note = self.store.note(attempt, Note::PodImage, "").await.or_unavailable()?;
+        note.map(|bytes| PodImage::decode(&*bytes)).transpose().or_unavailable()
+    }
+
     /// `None` until it has been built.
-    pub(super) async fn pod_image(&self, run: &StoredRun) -> Result<Option<PodImage>, Status> {
+    async fn pod_image(&self, run: &StoredRun) -> Result<Option<PodImage>, Status> {
         if run.job.command().is_some_and(needs_docker) {
             let known: Option<PodImage> =
                 self.store.fact(Fact::Published, &self.published_key(run)).await.or_unavailable()?;
@@ -158,7 +171,8 @@ impl Api {
         let missing = [
             (!can_build).then(|| {
                 format!(
-                    "name a compute that has Docker with `runyard compute update -n {compute} --set build_compute=NAME`"
+                    "name a compute that has Docker with `runyard compute update -n {compute} --set build_compute=NAME` \
+                     (`local` needs `run_jobs_here = true` in config.toml)"
                 )
             }),
             (is_pushed && self.config.registry.is_none()).then(|| {

@@ -68,7 +68,7 @@ impl Api {
         id: SessionId,
         messages: &mut Streaming<AgentMessage>,
     ) -> Result<Session, Status> {
-        let hello = match self.next_message(messages).await {
+        let mut hello = match self.next_message(messages).await {
             Some(Message::Hello(hello)) => hello,
             Some(_) => return Err(invalid("a session starts with a Hello")),
             None => return Err(Status::unavailable("no Hello came in time")),
@@ -87,6 +87,12 @@ impl Api {
         }
         let machine = hello.machine.unwrap_or_default();
         tracing::info!(%node, runtime = machine.runtime, attempts = hello.attempts.len(), "an agent has connected");
+        if machine.runtime == pod::RUNTIME {
+            kubernetes::adopt(self, node);
+        }
+        for report in &mut hello.attempts {
+            self.review(node, report).await;
+        }
         let connected = Input::Connected {
             node: node.clone(),
             session: id,
@@ -138,9 +144,7 @@ impl Api {
                     } else if passed_on.insert(id, step) == Some(step) {
                         continue;
                     }
-                    if let Some(outcome) = report.outcome.take_if(|it| it.kind() == OutcomeKind::PlatformFailure) {
-                        report.outcome = Some(kubernetes::review(self, node, outcome).await);
-                    }
+                    self.review(node, &mut report).await;
                     self.engine
                         .tell(Input::Reported { node: node.clone(), session, report: for_planner(report) })
                         .await;
@@ -149,6 +153,12 @@ impl Api {
             }
         }
         tracing::info!(%node, "an agent has disconnected");
+    }
+
+    async fn review(&self, node: &NodeName, report: &mut AttemptReport) {
+        if let Some(outcome) = report.outcome.take_if(|it| it.kind() == OutcomeKind::PlatformFailure) {
+            report.outcome = Some(kubernetes::review(self, node, outcome).await);
+        }
     }
 
     /// `None` if the agent has gone, or has missed three heartbeats.

@@ -78,6 +78,8 @@ pub(crate) enum Note {
     Collected,
     /// Its nodes know each other by this.
     LaunchKey,
+    /// What its pods start from.
+    PodImage,
     /// A text for the run's warnings.
     Warning,
     /// The agent's Preparation.
@@ -100,6 +102,7 @@ impl Note {
             Self::Resumed => "resumed",
             Self::Collected => "collected",
             Self::LaunchKey => "launch_key",
+            Self::PodImage => "pod_image",
             Self::Warning => "warning",
             Self::Preparation => "preparation",
             Self::DatasetInput => "dataset_input",

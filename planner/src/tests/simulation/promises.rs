@@ -87,8 +87,13 @@ impl Simulation {
                 let event = match (&old.end, &run.attempts[index].end) {
                     (None, Some(end)) if end.reason.contains("environment was not built") => Some("a failed build"),
                     (None, Some(end)) if end.reason.starts_with("Preempted") => {
+                        // It may have been queued again and cancelled within one batch.
+                        let may_end = run.stop.is_some() || run.environment.is_some();
                         assert!(
-                            run.end.is_none() || run.stop.is_some() || run.environment.is_some(),
+                            may_end
+                                || run.end.as_ref().is_none_or(
+                                    |end| end.status == RunStatus::Canceled && !end.reason.contains("Preempted")
+                                ),
                             "{} ended of a preemption",
                             run.name
                         );

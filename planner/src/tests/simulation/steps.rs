@@ -4,7 +4,7 @@ use rand::RngExt;
 use runyard_proto::{Outcome, OutcomeKind, Priority, WithheldGpu};
 
 use super::{LIMITED, Simulation, agent::MOUNT};
-use crate::{ChildOf, Hold, Input, Needs, NodeName, PodNews, Request, Terms, tests::world::GIB};
+use crate::{ChildOf, Hold, HoldCause, Input, Needs, NodeName, PodNews, Request, Terms, tests::world::GIB};
 
 type Step = fn(&mut Simulation, &NodeName);
 
@@ -150,7 +150,8 @@ impl Simulation {
         let Some(node) = self.pick(pods.map(|node| node.name.clone()).collect()) else { return };
         let ended = |kind| PodNews::Ended(Outcome::new(kind, "Its pod has ended."));
         let news = vec![
-            PodNews::Held(Hold { why: "There is no room.".into(), lacks_room: true }),
+            PodNews::Held(Hold { why: "There is no room.".into(), cause: HoldCause::Room }),
+            PodNews::Held(Hold { why: "It is over a quota.".into(), cause: HoldCause::Quota }),
             PodNews::Placed,
             PodNews::Disrupted("because its pod was deleted".into()),
             ended(OutcomeKind::PlatformFailure),

@@ -165,12 +165,15 @@ impl Controller {
     /// Whether a worker gets any. The machines of an attached compute are taken to be alike.
     async fn has_gpus(&self) -> bool {
         let task = self.parent.job.template().cloned().unwrap_or_default();
-        let JobResources { cpus, memory, gpus, .. } = task.resources.clone().unwrap_or_default();
-        let (Ok(compute), true) =
-            (self.api.compute_for(&self.parent.job.compute, &task).await, cpus == 0.0 && memory == 0 && gpus == 0)
-        else {
+        let resources @ JobResources { cpus, memory, gpus, .. } = task.resources.clone().unwrap_or_default();
+        let Ok(compute) = self.api.compute_for(&self.parent.job.compute, &task).await else { return gpus > 0 };
+        if let Some(settings) = &compute.kubernetes {
+            let chosen = crate::provider::kubernetes::instance_type(&self.api.config, settings, &resources);
+            return chosen.is_ok_and(|chosen| runyard_spec::kubernetes::share_of(&chosen).gpus > 0);
+        }
+        if cpus > 0.0 || memory > 0 || gpus > 0 {
             return gpus > 0;
-        };
+        }
         let view = self.api.engine.read(move |planner| planner.view_compute(crate::now(), &compute.name.into())).await;
         view.ok().flatten().is_some_and(|view| match view.compute.policy.is_attached() {
             true => view.nodes.iter().any(|node| node.node.capacity.gpus > 0),

@@ -51,7 +51,7 @@ impl Failed {
     /// Waiting may help. An API server that has just started refuses what its roles allow.
     pub fn may_pass(&self) -> bool {
         let is_of_the_moment =
-            ["exceeded quota", "cannot create resource", "service account", "status unknown for quota"];
+            ["exceeded quota", r#"resource "pods" in API group"#, "service account", "status unknown for quota"];
         !matches!(self.code, 400 | 403 | 422) || is_of_the_moment.iter().any(|sign| self.message.contains(sign))
     }
 }
@@ -115,7 +115,7 @@ impl Access {
         }
         ensure!(denied.is_empty(), "its account may not {} pods in {namespace}", denied.join(", "));
         match call(pods.create(&PostParams { dry_run: true, ..PostParams::default() }, sample)).await {
-            Err(failed) if failed.code == 403 && failed.may_pass() => Ok(()),
+            Err(failed) if failed.code == 403 && failed.may_pass() && failed.message.contains("quota") => Ok(()),
             Err(failed) if failed.message.contains("violates PodSecurity") => {
                 Err(anyhow!("{namespace} admits only restricted pods: give the compute a `run_as_user` above 0"))
             }

@@ -3,11 +3,13 @@
 use std::collections::BTreeMap;
 
 use k8s_openapi::api::core::v1::Pod;
-use runyard_planner::NodeName;
-use runyard_proto::{Command, InstanceType, KubernetesSpec, Toleration, UnixAccount, pod::*};
+use runyard_planner::{NodeName, Timestamp};
+use runyard_proto::{Command, InstanceType, KubernetesSpec, Toleration, UnixAccount, blob, pod::*};
 use serde_json::{Value, json};
 
 pub(super) const INSTALLATION_LABEL: &str = "runyard/installation";
+/// A restored backup is the same installation as its original, but has another owner.
+pub(super) const OWNER_LABEL: &str = "runyard/owner";
 pub(super) const NODE_ANNOTATION: &str = "runyard/node";
 pub(super) const JOB_CONTAINER: &str = "job";
 pub(super) const AGENT_CONTAINER: &str = "agent";
@@ -16,6 +18,9 @@ const STORING_SECONDS: u32 = 300;
 
 pub(super) struct Manifest<'a> {
     pub installation: &'a str,
+    pub owner: &'a str,
+    /// Of the nodes of its gang.
+    pub created_at: Option<Timestamp>,
     pub settings: &'a KubernetesSpec,
     pub node: &'a NodeName,
     /// The first node of those that are admitted together.
@@ -31,10 +36,11 @@ pub(super) struct Manifest<'a> {
     pub grace_seconds: u32,
 }
 
-/// A node's number makes it unique within its installation. It is also a label's value, so it has at most 63 letters.
-pub(super) fn pod_name(installation: &str, node: &NodeName) -> String {
+/// It is also a label's value, so it has at most 63 letters. A restored backup uses the numbers of its original again.
+pub(super) fn pod_name(installation: &str, node: &NodeName, created_at: Option<Timestamp>) -> String {
+    let suffix = blob::hash(format!("{installation} {}", created_at.map_or(0, |at| at.0)).as_bytes());
     let (compute, number) = node.as_str().rsplit_once('-').unwrap_or(("node", node.as_str()));
-    format!("{compute:.32}-{number}-{installation:.6}").to_lowercase().replace('_', "-")
+    format!("{compute:.32}-{number}-{suffix:.6}").to_lowercase().replace('_', "-")
 }
 
 impl Manifest<'_> {
@@ -77,20 +83,25 @@ impl Manifest<'_> {
         let put = |map: &mut BTreeMap<_, _>, key: &str, value: &str| drop(map.insert(key.to_owned(), value.to_owned()));
         put(&mut labels, "app.kubernetes.io/managed-by", "runyard");
         put(&mut labels, INSTALLATION_LABEL, self.installation);
+        put(&mut labels, OWNER_LABEL, self.owner);
         put(&mut annotations, NODE_ANNOTATION, self.node.as_str());
         put(&mut annotations, "runyard/run", self.run_name);
         // A week's training is worth more than a node that could be given up a little sooner.
         annotations.entry("cluster-autoscaler.kubernetes.io/safe-to-evict".into()).or_insert("false".into());
+        // A mesh's proxy would stand between the nodes of a gang, and would keep the pod from ending.
+        labels.entry("sidecar.istio.io/inject".into()).or_insert("false".into());
+        annotations.entry("linkerd.io/inject".into()).or_insert("disabled".into());
+        let name_of = |node| pod_name(self.installation, node, self.created_at);
         if !self.settings.queue.is_empty() {
             put(&mut labels, "kueue.x-k8s.io/queue-name", &self.settings.queue);
         }
         if let nodes @ 2.. = self.command.layout().nodes {
-            put(&mut labels, "kueue.x-k8s.io/pod-group-name", &pod_name(self.installation, self.gang));
+            put(&mut labels, "kueue.x-k8s.io/pod-group-name", &name_of(self.gang));
             put(&mut annotations, "kueue.x-k8s.io/pod-group-total-count", &nodes.to_string());
             // Otherwise Kueue keeps the group's quota for replacements, and a retry is a new group.
             put(&mut annotations, "kueue.x-k8s.io/retriable-in-group", "false");
         }
-        json!({"name": pod_name(self.installation, self.node), "labels": labels, "annotations": annotations})
+        json!({"name": name_of(self.node), "labels": labels, "annotations": annotations})
     }
 
     fn user(&self) -> UnixAccount {

@@ -14,12 +14,13 @@ use std::{
 use anyhow::{Context, ensure};
 use k8s_openapi::api::core::v1::Pod;
 use kube::{
-    Api,
+    Api, ResourceExt,
     api::{DeleteParams, PostParams},
 };
-use runyard_planner::{Hold, Input, Node, NodeName, NodeState, PodNews};
+use runyard_planner::{Hold, HoldCause, Input, Node, NodeName, NodeState, PodNews};
 use runyard_proto::{
-    Command, ComputeSpec, Image, InstanceType, JobResources, JoinToken, KubernetesSpec, Outcome, OutcomeKind, lock,
+    AttemptId, Command, ComputeSpec, Image, InstanceType, JobResources, JoinToken, KubernetesSpec, Outcome,
+    OutcomeKind, blob, lock,
 };
 use tokio::{
     sync::Notify,
@@ -30,7 +31,7 @@ use tokio_util::sync::DropGuard;
 pub(crate) use self::{access::Access, watch::keep_watching};
 use self::{
     access::{Failed, call},
-    manifest::{Manifest, pod_name},
+    manifest::{Manifest, OWNER_LABEL, pod_name},
 };
 use super::{KUBERNETES, Order};
 use crate::{Config, Shared, api, auth::person_named};
@@ -39,6 +40,8 @@ use crate::{Config, Shared, api, auth::person_named};
 const ASK_AGAIN: Duration = Duration::from_secs(5);
 const LOOK_AGAIN: Duration = Duration::from_millis(250);
 const DELETION_PATIENCE: Duration = Duration::from_secs(20);
+/// A pod whose node has gone would be terminating for ever.
+const UNLIST_AFTER_SECONDS: i64 = 300;
 /// A kubelet reports what has happened to a container a second or two later.
 const STATUS_LAG: Duration = Duration::from_secs(5);
 
@@ -46,8 +49,8 @@ const STATUS_LAG: Duration = Duration::from_secs(5);
 pub(crate) struct Clusters {
     clients: tokio::sync::Mutex<HashMap<Access, Api<Pod>>>,
     watches: Mutex<HashMap<Access, DropGuard>>,
-    /// Until its agent connects, only this says that a node's pod should be there.
-    created: Mutex<HashSet<NodeName>>,
+    /// The nodes whose pods this scheduler has created, or whose agents have connected to it.
+    own: Mutex<HashSet<NodeName>>,
     pod_has_gone: Notify,
 }
 
@@ -59,6 +62,20 @@ impl Clusters {
         let pods = access.connect().await?;
         Ok(self.clients.lock().await.entry(access.clone()).or_insert(pods).clone())
     }
+}
+
+/// The mark of the blobs' place is new after a restore.
+fn owner(shared: &Shared) -> String {
+    format!("{:.12}", blob::hash(shared.blob_mark.as_deref().unwrap_or_default().as_bytes()))
+}
+
+fn has_own_label(shared: &Shared, pod: &impl ResourceExt) -> bool {
+    pod.labels().get(OWNER_LABEL) == Some(&owner(shared))
+}
+
+/// A pod whose agent has come here is this scheduler's, whoever created it.
+pub(crate) fn adopt(shared: &Shared, node: &NodeName) {
+    lock(&shared.providers.kubernetes.own).insert(node.clone());
 }
 
 pub(crate) fn instance_type(
@@ -78,6 +95,8 @@ pub(crate) async fn check(shared: &Shared, compute: &ComputeSpec, settings: &Kub
         let job = JobResources { instance_type: name, ..JobResources::default() };
         let manifest = Manifest {
             installation: &shared.installation,
+            owner: &owner(shared),
+            created_at: None,
             settings: &KubernetesSpec { run_as_user, ..settings.clone() },
             node: &node,
             gang: &node,
@@ -106,11 +125,14 @@ async fn known(shared: &Shared, node: &NodeName) -> anyhow::Result<Option<Node>>
 
 /// Returns once the pod is there, will never be, or is no longer wanted. Meanwhile it tells what it waits for.
 pub(super) async fn create(shared: &Arc<Shared>, Order { node, compute, secret }: Order) -> anyhow::Result<()> {
-    let (settings, clusters) = (compute.kubernetes.clone().unwrap_or_default(), &shared.providers.kubernetes);
+    let clusters = &shared.providers.kubernetes;
     // It is in the pod's specification, so the agent trades it at once.
     let token = JoinToken { is_exposed: true, ..shared.token_for(secret, node.to_string()) }.to_text();
     let is_wanted = |node: &Node| matches!(node.state, NodeState::Starting { .. });
-    while let Some(purpose) = known(shared, &node).await?.filter(is_wanted).and_then(|node| node.purpose) {
+    while let Some(Node { purpose: Some(purpose), created_at, .. }) = known(shared, &node).await?.filter(is_wanted) {
+        // An admin may be mending what the pod waits for.
+        let compute = shared.computes.get(&compute.name).context("the compute has been deleted")?;
+        let settings = compute.kubernetes.unwrap_or_default();
         let (mut changed, pod_has_gone) = (shared.run_changed.subscribe(purpose.run), clusters.pod_has_gone.notified());
         let (run, refuse) = (shared.store.run(purpose.run).await?, async |reason| {
             tell(shared, &node, PodNews::Ended(Outcome::new(OutcomeKind::UserFailure, reason))).await;
@@ -118,10 +140,13 @@ pub(super) async fn create(shared: &Arc<Shared>, Order { node, compute, secret }
         });
         let job = run.job.command().context("the run has no command")?;
         let image = match api::await_image(shared, &run, &settings, ASK_AGAIN).await? {
-            api::ImageState::Ready(image) => image.image.unwrap_or_default().name,
+            api::ImageState::Ready(image) => {
+                let attempt = AttemptId::new(purpose.run.0, purpose.attempt);
+                api::pin_image(shared, attempt, &image).await?.image.unwrap_or_default().name
+            }
             api::ImageState::Failed(reason) => return refuse(reason).await,
             api::ImageState::Building(why) => {
-                tell(shared, &node, PodNews::Held(Hold { why, lacks_room: false })).await;
+                tell(shared, &node, PodNews::Held(Hold { why, cause: HoldCause::Other })).await;
                 continue;
             }
         };
@@ -131,6 +156,8 @@ pub(super) async fn create(shared: &Arc<Shared>, Order { node, compute, secret }
         };
         let manifest = Manifest {
             installation: &shared.installation,
+            owner: &owner(shared),
+            created_at,
             settings: &settings,
             node: &node,
             gang: &purpose.gang,
@@ -145,20 +172,21 @@ pub(super) async fn create(shared: &Arc<Shared>, Order { node, compute, secret }
         };
         let pod = manifest.to_pod()?;
         let created = match clusters.pods(&Access::of(&settings)).await {
-            Ok(pods) => call(pods.create(&PostParams::default(), &pod)).await.map(drop),
+            Ok(pods) => create_once(shared, &pods, &pod).await,
             Err(error) => Err(Failed { code: 0, message: format!("{error:#}") }),
         };
         match created {
-            Err(failed) if !failed.message.ends_with("already exists") => {
+            Err(failed) => {
                 let said = failed.message.split_once(" is forbidden: ").map_or(&*failed.message, |(_, why)| why);
                 if !failed.may_pass() {
                     return refuse(format!("Kubernetes refuses its pod: {said}.")).await;
                 }
                 let why = format!("Kubernetes has not taken its pod yet: {said}.");
-                tell(shared, &node, PodNews::Held(Hold { why, lacks_room: said.contains("quota") })).await;
+                let cause = if said.contains("quota") { HoldCause::Quota } else { HoldCause::Other };
+                tell(shared, &node, PodNews::Held(Hold { why, cause })).await;
             }
-            _ => {
-                lock(&clusters.created).insert(node);
+            Ok(is_own) => {
+                lock(&clusters.own).extend(is_own.then_some(node));
                 return Ok(());
             }
         }
@@ -171,27 +199,45 @@ pub(super) async fn create(shared: &Arc<Shared>, Order { node, compute, secret }
     Ok(())
 }
 
-/// Its namespace's pods, and its own name there.
-async fn locate(shared: &Shared, node: &NodeName) -> anyhow::Result<Option<(Api<Pod>, String)>> {
-    let compute = known(shared, node).await?.and_then(|node| shared.computes.get(node.compute.as_str()));
-    let Some(settings) = compute.and_then(|compute| compute.kubernetes) else { return Ok(None) };
-    Ok(Some((shared.providers.kubernetes.pods(&Access::of(&settings)).await?, pod_name(&shared.installation, node))))
+/// Whether the pod of that name is this scheduler's. It looks first, since a full quota refuses a pod that is there too.
+async fn create_once(shared: &Shared, pods: &Api<Pod>, pod: &Pod) -> Result<bool, Failed> {
+    match call(pods.get_metadata_opt(&pod.name_any())).await? {
+        Some(found) => Ok(has_own_label(shared, &found)),
+        None => call(pods.create(&PostParams::default(), pod)).await.map(|_| true),
+    }
 }
 
-/// Nothing in it is wanted any more. With no grace at all it would be unlisted while it may still run.
-async fn remove(pods: &Api<Pod>, name: &str) -> Result<(), Failed> {
-    match call(pods.delete(name, &DeleteParams::default().grace_period(1))).await {
+/// Its namespace's pods, and its own name there.
+async fn locate(shared: &Shared, node: &NodeName) -> anyhow::Result<Option<(Api<Pod>, String)>> {
+    let Some(Node { compute, created_at, .. }) = known(shared, node).await? else { return Ok(None) };
+    let Some(settings) = shared.computes.get(compute.as_str()).and_then(|it| it.kubernetes) else { return Ok(None) };
+    let pods = shared.providers.kubernetes.pods(&Access::of(&settings)).await?;
+    Ok(Some((pods, pod_name(&shared.installation, node, created_at))))
+}
+
+/// Nothing in it is wanted any more. With no grace at all it is unlisted while it may still run.
+async fn remove(pods: &Api<Pod>, pod: &impl ResourceExt) -> Result<(), Failed> {
+    let seconds_late = pod.meta().deletion_timestamp.as_ref().map(|due| crate::now().0 / 1000 - due.0.as_second());
+    let grace = if seconds_late > Some(UNLIST_AFTER_SECONDS) { 0 } else { 1 };
+    match call(pods.delete(&pod.name_any(), &DeleteParams::default().grace_period(grace))).await {
         Err(failed) if failed.code != 404 => Err(failed),
         _ => Ok(()),
     }
 }
 
 pub(super) async fn delete(shared: &Shared, node: &NodeName) -> anyhow::Result<()> {
-    if let Some((pods, name)) = locate(shared, node).await? {
-        remove(&pods, &name).await?;
+    let clusters = &shared.providers.kubernetes;
+    if let Some((pods, name)) = locate(shared, node).await?
+        && let Some(pod) = call(pods.get_metadata_opt(&name)).await?
+    {
+        if !has_own_label(shared, &pod) && !lock(&clusters.own).contains(node) {
+            tracing::warn!(pod = name, "leaving a pod that the original of this restored installation may be using");
+            return Ok(());
+        }
+        remove(&pods, &pod).await?;
         let deadline = Instant::now() + DELETION_PATIENCE;
         loop {
-            let pod_has_gone = shared.providers.kubernetes.pod_has_gone.notified();
+            let pod_has_gone = clusters.pod_has_gone.notified();
             if call(pods.get_metadata_opt(&name)).await?.is_none() {
                 break;
             }
@@ -199,7 +245,7 @@ pub(super) async fn delete(shared: &Shared, node: &NodeName) -> anyhow::Result<(
             let _ = tokio::time::timeout(ASK_AGAIN, pod_has_gone).await;
         }
     }
-    lock(&shared.providers.kubernetes.created).remove(node);
+    lock(&clusters.own).remove(node);
     Ok(())
 }
 

@@ -1,12 +1,23 @@
 //! What a pod's status means for its run.
 
 use k8s_openapi::api::core::v1::{ContainerStatus, Pod, PodCondition};
-use runyard_planner::{Hold, PodNews};
-use runyard_proto::{Outcome, OutcomeKind, images::pull_may_pass, text};
+use runyard_planner::{Hold, HoldCause, PodNews};
+use runyard_proto::{Outcome, OutcomeKind, text};
 
 use super::manifest::JOB_CONTAINER;
 
 const PULL_FAILURES: [&str; 4] = ["ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull"];
+/// As containerd and CRI-O say that the name is at fault. Anything else may be one node's trouble, or the registry's.
+const WRONG_IMAGE: [&str; 8] = [
+    "not found",
+    "manifest unknown",
+    "name unknown",
+    "denied",
+    "unauthorized",
+    "authorization failed",
+    "403 forbidden",
+    "no match for platform",
+];
 
 pub(super) fn news_of(pod: &Pod) -> PodNews {
     let has_ended = pod.status.iter().flat_map(|it| &it.phase).any(|phase| phase == "Failed" || phase == "Succeeded");
@@ -14,11 +25,11 @@ pub(super) fn news_of(pod: &Pod) -> PodNews {
     match unplaced {
         _ if has_ended => PodNews::Ended(cause_of_end(pod).unwrap_or_else(|| lost("Its pod has ended."))),
         _ if let Some(why) = disruption(pod) => PodNews::Disrupted(why),
-        _ if let Some(outcome) = statuses(pod).find_map(failure_to_start) => PodNews::Ended(outcome),
+        _ if let Some(outcome) = could_not_start(pod) => PodNews::Ended(outcome),
         Some(it) if it.reason.as_deref() == Some("SchedulingGated") => {
             let gates = pod.spec.iter().flat_map(|spec| &spec.scheduling_gates).flatten().map(|gate| &gate.name);
             let why = format!("Its pod waits to be admitted by {}.", text::some_of(gates));
-            PodNews::Held(Hold { why, lacks_room: true })
+            PodNews::Held(Hold { why, cause: HoldCause::Room })
         }
         Some(it) => {
             // The rest is about what Kubernetes has tried in order to make room.
@@ -27,7 +38,7 @@ pub(super) fn news_of(pod: &Pod) -> PodNews {
                 .as_deref()
                 .and_then(|said| said.split(" no new claims").next()?.split(" preemption:").next());
             let why = format!("Kubernetes has no room for its pod: {}.", words(said.map(Into::into).as_ref()));
-            PodNews::Held(Hold { why, lacks_room: true })
+            PodNews::Held(Hold { why, cause: HoldCause::Room })
         }
         None => PodNews::Placed,
     }
@@ -76,6 +87,16 @@ pub(super) fn cause_of_end(pod: &Pod) -> Option<Outcome> {
     })
 }
 
+/// Once the job's container has run, the kubelet may take its time over restarting the agent.
+fn could_not_start(pod: &Pod) -> Option<Outcome> {
+    let state = job_status(pod).and_then(|job| job.state.as_ref());
+    match state.map(|state| (&state.running, &state.terminated)) {
+        Some((_, Some(end))) if end.reason.as_deref() == Some("StartError") => cause_of_end(pod),
+        Some((Some(_), _) | (_, Some(_))) => None,
+        _ => statuses(pod).find_map(failure_to_start),
+    }
+}
+
 /// Kubernetes would try for ever, while the pod holds its GPUs.
 fn failure_to_start(container: &ContainerStatus) -> Option<Outcome> {
     let waiting = container.state.as_ref()?.waiting.as_ref()?;
@@ -86,8 +107,13 @@ fn failure_to_start(container: &ContainerStatus) -> Option<Outcome> {
         _ if PULL_FAILURES.contains(&reason) && container.name != JOB_CONTAINER => lost(format!(
             "The agent's image {image} could not be pulled: {said}. Check the compute's `agent_image` and `image_pull_secrets`."
         )),
+        // Before 1.32 it does not repeat the cause, which the next try will show.
+        "ImagePullBackOff" if said.ends_with('"') && !said.contains(": ") => return None,
+        "ErrImagePull" | "ImagePullBackOff" if !WRONG_IMAGE.iter().any(|sign| said.to_lowercase().contains(sign)) => {
+            lost(format!("The image {image} could not be pulled: {said}."))
+        }
         _ if PULL_FAILURES.contains(&reason) => Outcome::new(
-            if pull_may_pass(&said) { OutcomeKind::PlatformFailure } else { OutcomeKind::UserFailure },
+            OutcomeKind::UserFailure,
             format!(
                 "The image {image} could not be pulled: {said}. Check its name and tag, give the compute `image_pull_secrets` if it is private, or map it to a mirror under [images] in config.toml."
             ),
@@ -156,13 +182,29 @@ mod tests {
     #[test]
     fn a_pull_is_retried_only_if_its_fault_may_pass() {
         let kind = |said| job("Pending", json!({"waiting": {"reason": "ErrImagePull", "message": said}})).0;
-        assert_eq!([kind("not found"), kind("i/o timeout")], [OutcomeKind::UserFailure, OutcomeKind::PlatformFailure]);
+        assert_eq!(["a:1: not found", "401 Unauthorized"].map(kind), [OutcomeKind::UserFailure; 2]);
+        assert_eq!(["connection refused", "429 Too Many Requests"].map(kind), [OutcomeKind::PlatformFailure; 2]);
+    }
+
+    #[test]
+    fn a_running_job_outlives_a_pull_that_fails_for_its_agent() {
+        let status = |name, state| json!([{"name": name, "image": "a:1", "imageID": "", "ready": false, "restartCount": 0, "state": state}]);
+        let agent = status("agent", json!({"waiting": {"reason": "ErrImagePull", "message": "not found"}}));
+        let beside = |job| news(json!({"initContainerStatuses": agent, "containerStatuses": status("job", job)}));
+        assert_eq!(beside(json!({"running": {}})), PodNews::Placed);
+        assert!(matches!(beside(json!({"waiting": {}})), PodNews::Ended(_)));
+    }
+
+    #[test]
+    fn a_container_that_cannot_start_ends_its_pod_before_the_agent_has_gone() {
+        let end = json!({"exitCode": 128, "reason": "StartError", "message": "no such mount"});
+        assert!(job("Running", json!({"terminated": end})).1.contains("(StartError): no such mount"));
     }
 
     #[test]
     fn a_gated_pod_names_who_holds_it() {
         let gated = json!({"conditions": [{"type": "PodScheduled", "status": "False", "reason": "SchedulingGated"}]});
         let why = "Its pod waits to be admitted by kueue.x-k8s.io/admission.".into();
-        assert_eq!(news(gated), PodNews::Held(Hold { why, lacks_room: true }));
+        assert_eq!(news(gated), PodNews::Held(Hold { why, cause: HoldCause::Room }));
     }
 }

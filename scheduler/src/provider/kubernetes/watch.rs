@@ -5,19 +5,19 @@ use std::{collections::HashSet, convert::Infallible, pin::pin, sync::Arc};
 use futures::StreamExt;
 use k8s_openapi::api::core::v1::Pod;
 use kube::{
-    Api, ResourceExt,
+    ResourceExt,
     runtime::{
         WatchStreamExt,
         watcher::{self, Event},
     },
 };
 use runyard_client::Backoff;
-use runyard_planner::{Input, NodeName, NodeState, PodNews};
+use runyard_planner::{Input, Node, NodeName, NodeState, PodNews};
 use runyard_proto::lock;
 
 use super::{
-    Access, KUBERNETES,
-    manifest::{INSTALLATION_LABEL, NODE_ANNOTATION},
+    Access, KUBERNETES, has_own_label, known,
+    manifest::{INSTALLATION_LABEL, NODE_ANNOTATION, pod_name},
     remove, status, tell,
 };
 use crate::{Shared, api};
@@ -65,8 +65,14 @@ async fn follow(shared: &Arc<Shared>, access: &Access) -> anyhow::Result<Infalli
                 continue;
             }
             Ok(Event::InitApply(pod) | Event::Apply(pod)) => {
-                unlisted.remove(&node_of(&pod));
-                consider(shared, &pods, &pod).await?;
+                if let Some(node) = node_of(shared, &pod).await? {
+                    unlisted.remove(&node.name);
+                    consider(shared, node, &pod).await?;
+                } else if has_own_label(shared, &pod) && pod.metadata.deletion_timestamp.is_none() {
+                    // A node is committed before its pod is created, and forgotten only after that has gone.
+                    tracing::warn!(pod = pod.name_any(), "deleting a pod that is no node");
+                    remove(&pods, &pod).await?;
+                }
             }
             Ok(Event::InitDone) => {
                 for node in std::mem::take(&mut unlisted) {
@@ -74,11 +80,12 @@ async fn follow(shared: &Arc<Shared>, access: &Access) -> anyhow::Result<Infalli
                 }
             }
             Ok(Event::Delete(pod)) => {
-                let node = node_of(&pod);
-                if let Some(why) = status::disruption(&pod) {
-                    tell(shared, &node, PodNews::Disrupted(why)).await;
+                if let Some(Node { name, .. }) = node_of(shared, &pod).await? {
+                    if let Some(why) = status::disruption(&pod) {
+                        tell(shared, &name, PodNews::Disrupted(why)).await;
+                    }
+                    tell(shared, &name, PodNews::Ended(status::lost("Its pod was deleted."))).await;
                 }
-                tell(shared, &node, PodNews::Ended(status::lost("Its pod was deleted."))).await;
                 shared.providers.kubernetes.pod_has_gone.notify_waiters();
             }
             Err(error) => {
@@ -100,33 +107,26 @@ fn describe(error: watcher::Error) -> String {
     }
 }
 
-fn node_of(pod: &Pod) -> NodeName {
-    pod.annotations().get(NODE_ANNOTATION).map_or("", String::as_str).into()
+async fn node_of(shared: &Shared, pod: &Pod) -> anyhow::Result<Option<Node>> {
+    let name = pod.annotations().get(NODE_ANNOTATION).map_or("", String::as_str).into();
+    let is_it = |node: &Node| pod_name(&shared.installation, &name, node.created_at) == pod.name_any();
+    Ok(known(shared, &name).await?.filter(is_it))
 }
 
 /// Those of the namespace's nodes whose pods are known to have been created.
 async fn nodes_with_pods(shared: &Shared, access: &Access) -> anyhow::Result<HashSet<NodeName>> {
-    let created = lock(&shared.providers.kubernetes.created).clone();
+    let own = lock(&shared.providers.kubernetes.own).clone();
     let nodes = shared.engine.read(|planner| planner.nodes_from(KUBERNETES).cloned().collect::<Vec<_>>()).await?;
     let is_here = |compute: &str| {
         shared.computes.get(compute).and_then(|it| it.kubernetes).is_some_and(|it| Access::of(&it) == *access)
     };
     let has_pod =
-        nodes.into_iter().filter(|it| created.contains(&it.name) || !matches!(it.state, NodeState::Starting { .. }));
+        nodes.into_iter().filter(|it| own.contains(&it.name) || !matches!(it.state, NodeState::Starting { .. }));
     Ok(has_pod.filter(|node| is_here(node.compute.as_str())).map(|node| node.name).collect())
 }
 
-async fn consider(shared: &Arc<Shared>, pods: &Api<Pod>, pod: &Pod) -> anyhow::Result<()> {
-    let (node, name) = (node_of(pod), node_of(pod));
-    // A node is committed before its pod is created, and forgotten only after that has gone.
-    let Some(known) = shared.engine.read(move |planner| planner.node(&name).cloned()).await? else {
-        if pod.metadata.deletion_timestamp.is_none() {
-            tracing::warn!(pod = pod.name_any(), "deleting a pod that is no node");
-            remove(pods, &pod.name_any()).await?;
-        }
-        return Ok(());
-    };
-    if let Some(purpose) = known.purpose.filter(|_| status::lacks_its_image(pod)) {
+async fn consider(shared: &Arc<Shared>, Node { name: node, purpose, .. }: Node, pod: &Pod) -> anyhow::Result<()> {
+    if let Some(purpose) = purpose.filter(|_| status::lacks_its_image(pod)) {
         api::forget_published(shared, purpose.run).await?;
     }
     if let Some(error) = status::last_words_of_agent(pod) {
