@@ -114,12 +114,13 @@ pub fn machine_capacity() -> anyhow::Result<Capacity> {
     Ok(Monitor::discover(&gpus.split_terminator(',').map(Into::into).collect::<Vec<_>>())?.capacity())
 }
 
-/// Returns once the node has been removed and cleared, or powers off. Dropping the future leaves the node's runs going.
-pub async fn run(options: Options) -> anyhow::Result<()> {
+/// Returns once the node has been removed and cleared, or powers off, or has no attempt left after `winding_down`.
+/// Dropping the future leaves the node's runs going.
+pub async fn run(options: Options, winding_down: CancellationToken) -> anyhow::Result<()> {
     let token = options.join_token.as_deref().and_then(JoinToken::from_text);
     // Removed while its agent was not running, and now told to join.
-    if !serve(&options).await? && token.is_some_and(|token| token.node.is_empty()) {
-        serve(&options).await?;
+    if !serve(&options, &winding_down).await? && token.is_some_and(|token| token.node.is_empty()) {
+        serve(&options, &winding_down).await?;
     }
     match &options.power_off {
         Some(power_off) => power_off.now().await,
@@ -128,7 +129,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
 }
 
 /// Returns whether the scheduler ever accepted the node.
-async fn serve(options: &Options) -> anyhow::Result<bool> {
+async fn serve(options: &Options, winding_down: &CancellationToken) -> anyhow::Result<bool> {
     let _lock = identity::lock_folder(&options.folder)?;
     let cache = Cache::open(options.cache.clone(), options.cache_budget)
         .with_context(|| format!("cannot use the cache folder {}", options.cache.display()))?;
@@ -157,8 +158,14 @@ async fn serve(options: &Options) -> anyhow::Result<bool> {
         let mut supervisor = Supervisor::adopt(node.clone())?;
         housekeeping::check_readiness(&node).await;
         let forsaken = power::forsaken(options.power_off.as_ref(), node.heard.subscribe(), supervisor.reports());
+        let mut reports = supervisor.reports();
+        let has_wound_down = async {
+            winding_down.cancelled().await;
+            let _ = reports.wait_for(|reports| reports.is_empty()).await;
+        };
         let was_connected = tokio::select! {
             () = forsaken => return Ok(true),
+            () = has_wound_down => return Ok(true),
             was_connected = session::stay_connected(&node, &mut supervisor) => was_connected,
             never = tunnels::keep_offering(&node) => match never {},
             never = housekeeping::run(&node) => match never {},

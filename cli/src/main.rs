@@ -9,6 +9,8 @@ mod git;
 mod home;
 mod input;
 mod interrupt;
+#[cfg(test)]
+mod manual;
 mod output;
 mod project;
 mod shell;

@@ -1,4 +1,4 @@
-# From deploy/image.sh. Agents use the same one.
+# From deploy/Dockerfile. Agents use the same one.
 image: ""
 imagePullSecrets: []
 

@@ -185,7 +185,7 @@ impl Planner {
                 (node.hold, node.record.state) = (None, NodeState::Starting { since: now });
             }
             (PodNews::Held(_) | PodNews::Placed, _) => {}
-            (PodNews::Disrupted(why), Some(run)) => drop(self.preempt(run, why)),
+            (PodNews::Disrupted(why), Some(run)) => self.vacate(run, name, why),
             (PodNews::Disrupted(_), None) => self.release(name, "its pod is being taken away"),
             (PodNews::Ended(outcome), _) => {
                 let compute = node.record.compute.clone();

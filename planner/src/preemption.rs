@@ -43,7 +43,15 @@ impl Planner {
         let has_provider = self.provider_of(name).is_some();
         self.node_mut(name).is_evicted = has_provider;
         for id in self.runs_on_machine_of(name).collect::<Vec<_>>() {
-            self.preempt(id, format!("because node {name} is being taken away"));
+            self.vacate(id, name, format!("because node {name} is being taken away"));
+        }
+    }
+
+    /// A run that can do without its rank there goes on.
+    pub(crate) fn vacate(&mut self, id: RunId, node: &NodeName, why: String) {
+        let attempt = self.runs[&id].live_attempt();
+        if !attempt.is_some_and(|it| it.rank_on(node).is_some_and(|rank| it.ranks[rank].is_spare())) {
+            self.preempt(id, why);
         }
     }
 

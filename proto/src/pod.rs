@@ -9,6 +9,8 @@ pub const SHARED_MOUNT: &str = "/runyard";
 /// Only these can be written, and none can be replaced.
 pub const WRITABLE_FOLDERS: [&str; 2] = ["control", "job"];
 pub const INPUTS_FOLDER: &str = "inputs";
+/// It takes the place of the image's, for a user other than root.
+pub const PASSWD_FILE: &str = "passwd";
 pub const JOB_COMMAND: [&str; 3] = ["/runyard/shim", "pod", "/runyard/control"];
 
 /// As `Machine.runtime` has it.

@@ -46,7 +46,10 @@ pub(crate) fn read(reader: &mut Reader, root: &Node, type_name: &str) -> Result<
             let resources = of_worker.map(|node| resources::read(reader, &node, deployment.compute.is_empty()));
             (Some(Kind::Batch(read_batch(&flat)?)), resources.transpose()?)
         }
-        _ => (Some(Kind::Online(read_online(&flat)?)), Some(read_share(reader, &flat, type_name == "Managed")?)),
+        _ => (
+            Some(Kind::Online(read_online(&flat, type_name)?)),
+            Some(read_share(reader, &flat, type_name == "Managed")?),
+        ),
     };
     check::deployment(&deployment).map(|()| deployment).map_err(|why| root.error(why))
 }
@@ -83,7 +86,7 @@ fn number<T: FromStr>(node: Option<&Node>, key: &str, usual: T) -> Result<T> {
     node.and_then(|node| node.get(key)).map_or(Ok(usual), Node::whole_number)
 }
 
-fn read_online(root: &Node) -> Result<OnlineSettings> {
+fn read_online(root: &Node, type_name: &str) -> Result<OnlineSettings> {
     let (scaling, requests) = (root.get("scale_settings"), root.get("request_settings"));
     let count = number(Some(root), "instance_count", 1)?;
     let min_instances = number(scaling, "min_instances", count)?;
@@ -98,6 +101,7 @@ fn read_online(root: &Node) -> Result<OnlineSettings> {
         }))
     };
     Ok(OnlineSettings {
+        is_written_for_kubernetes: type_name == "Kubernetes",
         min_instances,
         max_instances: number(scaling, "max_instances", count.max(min_instances))?,
         target_utilization_percent: number(scaling, "target_utilization_percentage", 70)?,

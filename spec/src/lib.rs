@@ -203,6 +203,7 @@ impl Definition {
             Self::Datastore(datastore) => return Some(datastore.r#type().name()),
             Self::Instance(_) => "computeinstance",
             Self::Deployment(deployment) => match deployment.kind.as_ref()? {
+                DeploymentKind::Online(settings) if settings.is_written_for_kubernetes => "Kubernetes",
                 DeploymentKind::Online(_) => "Managed",
                 DeploymentKind::Batch(_) => "model",
                 DeploymentKind::Pipeline(_) => "pipeline",

@@ -72,6 +72,16 @@ fn gpus_are_found_given_out_by_uuid_and_sampled() {
 }
 
 #[test]
+fn a_gpu_in_mig_mode_is_not_offered() {
+    needs!("cc");
+    let yard = with_nvml(0);
+    yard.write("gpu0.mig", "1");
+    let node = node_of(&yard);
+    assert_eq!(node["gpus"], 1);
+    assert_contains(node["warnings"].to_string(), &["GPU 0 cannot be used (it is in MIG mode)"]);
+}
+
+#[test]
 fn the_engine_is_asked_for_exactly_the_runs_gpu_and_one_that_cannot_give_it_says_so() {
     needs!("cc", "docker");
     let yard = with_nvml(0);
@@ -81,7 +91,7 @@ fn the_engine_is_asked_for_exactly_the_runs_gpu_and_one_that_cannot_give_it_says
     yard.write("gpu0.computing", "4711");
     let name = yard.submit("true", &format!("{IN_CONTAINER}\nresources: {{gpu: 1}}"));
     assert_contains(yard.expect(&name, "Failed"), &["nvidia", "NVIDIA Container Toolkit"]);
-    let request = r#""DeviceRequests":[{"Driver":"nvidia","DeviceIDs":["GPU-stub-1"],"Capabilities":[["gpu","compute","utility"]]}]"#;
+    let request = r#""DeviceRequests":[{"Driver":"nvidia","DeviceIDs":["GPU-stub-1"],"Capabilities":[["gpu"]]}]"#;
     assert_contains(tap.requests(), &[request]);
     assert!(!tap.requests().contains("GPU-stub-0"));
     yard.assert_nothing_is_left();

@@ -25,7 +25,7 @@ fn let_go(yard: &Yard, run: &str) {
 fn a_scheduler_that_no_pod_could_reach_says_so() {
     let yard = Yard::new();
     let attach = "compute attach --type kubernetes --namespace ml";
-    assert_contains(yard.refused(attach, 1), &["deploy/image.sh", "--agent-image"]);
+    assert_contains(yard.refused(attach, 1), &["deploy/Dockerfile", "--agent-image"]);
     assert_contains(yard.refused(&format!("{attach} --agent-image a:1"), 1), &["loopback", "--listen"]);
 }
 
@@ -172,7 +172,7 @@ fn restricted_pods_use_a_datastore_on_a_volume(cluster: &Cluster) {
     yard.write("share.yml", "name: share\ntype: folder\npath: /mnt/share");
     yard.ok("datastore create -f share.yml");
     let job = format!("{IN_CONTAINER}\ncompute: c\noutputs: {{out: {{path: 'azureml://datastores/share/paths/out'}}}}");
-    let command = "touch ~/mine && id -u >${{outputs.out}}/uid";
+    let command = "touch ~/mine && whoami && id -u >${{outputs.out}}/uid";
     assert_contains(
         yard.refused(&format!("job create -f {}", yard.job(command, &job)), 1),
         &["volumes: [CLAIM:/mnt/share]"],

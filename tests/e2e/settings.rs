@@ -60,6 +60,8 @@ fn docker_args_need_the_computes_permission_and_mounts_stay_within_its_folders()
 
     yard.write("c.yml", format!("name: c\ntype: amlcompute\nallow_docker_args: true\nallow_host_mounts: ['{open}']"));
     yard.ok("compute update -f c.yml");
+    let as_docker_29 = with("--ulimit nofile=1024:9000");
+    assert_eq!(ana.complete("ulimit -n", &as_docker_29), "9000\n");
     let command = "cat /set/note; ulimit -n; ls /dev/mine; readlink /proc/self/ns/ipc; echo $((0x$(awk '/CapEff/ {print $2}' /proc/self/status) >> 19 & 1))";
     let ipc = fs::read_link("/proc/self/ns/ipc").unwrap();
     assert_eq!(

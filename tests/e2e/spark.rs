@@ -152,7 +152,7 @@ fn executors_span_two_machines_that_share_a_folder_and_the_job_outlives_their_lo
         &format!(
             "type: spark\ncompute: pool\nenvironment: host\ncode: {}\nentry: {{file: survive.py}}\n\
              inputs: {{share: {{path: 'azureml://datastores/share/paths/'}}}}\nargs: ${{{{inputs.share}}}}\n\
-             conf: {{spark.executor.instances: 2, spark.shuffle.io.maxRetries: 0, spark.word: '${{{{secrets.WORD}}}}'}}",
+             conf: {{spark.executor.instances: 2, spark.shuffle.io.maxRetries: 0, spark.hadoop.word: '${{{{secrets.WORD}}}}'}}",
             fixture("").display()
         ),
     );
@@ -170,8 +170,8 @@ fn executors_span_two_machines_that_share_a_folder_and_the_job_outlives_their_lo
     let mut browse = Command::new("curl");
     browse.args(["--silent", "--insecure", "--location", "--noproxy", "*", "--cookie", "", link.trim()]);
     let pages = stdout(browse.arg(format!("{}environment", link.split_once('?').unwrap().0)));
-    assert_contains(&pages, &["survive.py - Spark Jobs", "spark.word"]);
-    assert!(!pages.contains("hunter2") && log.contains("('spark.word', 'hunter2')"));
+    assert_contains(&pages, &["survive.py - Spark Jobs", "spark.hadoop.word"]);
+    assert!(!pages.contains("hunter2") && log.contains("('spark.hadoop.word', 'hunter2')"));
 
     let defaults = driver.sh("cat $(find / -xdev -name spark-defaults.conf -path '*/job/spark/*')");
     let secret = defaults.lines().find_map(|line| line.strip_prefix("spark.authenticate.secret ")).unwrap();

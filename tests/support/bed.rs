@@ -4,7 +4,7 @@ use std::{
     fs,
     io::Write,
     os::unix::fs::{MetadataExt, PermissionsExt},
-    path::Path,
+    path::{Path, PathBuf},
     process::{Command, Stdio},
     sync::Once,
 };
@@ -72,6 +72,28 @@ pub fn docker_group() -> u32 {
     fs::metadata(docker_socket()).unwrap().gid()
 }
 
+/// Writes the program into `folder` without its debugging information, which would be most of it.
+pub fn stripped_program(folder: &Path) -> PathBuf {
+    stdout(Command::new("strip").arg("-o").arg(folder.join("runyard")).arg(env!("CARGO_BIN_EXE_runyard")));
+    folder.join("runyard")
+}
+
+/// From deploy/Dockerfile, on the test machines' Debian.
+pub fn build_own_image(name: &str) {
+    let context = tempfile::tempdir().unwrap();
+    stripped_program(context.path());
+    let mut build = Command::new("docker");
+    build.args([
+        "build",
+        "--network=none",
+        "--tag",
+        name,
+        "--build-arg",
+        &format!("BASE={}", super::machines::image()),
+    ]);
+    stdout(build.arg("--file").arg(repository().join("deploy/Dockerfile")).arg(context.path()));
+}
+
 fn import_busybox(host: Option<&str>) {
     let docker = || {
         let mut command = Command::new("docker");
@@ -119,7 +141,7 @@ impl Registry {
             "version: 0.1\nstorage: {{filesystem: {{rootdirectory: {}}}}}\nhttp: {{addr: '127.0.0.1:0'}}\n{settings}",
             folder.path().display()
         );
-        fs::write(folder.path().join("users"), "runyard:$2b$04$fVc/P4IMjSSmiq62W6yJ6ebJEJnB8B2dGNrzC0VIuJb5XfiA7cBqW")
+        fs::write(folder.path().join("users"), "runyard:$2b$04$d8wciu6ThPEDZQv4H4PrmewOQ3qQE7ts1A7DS9EMpz324266XWqj.")
             .unwrap();
         fs::write(folder.path().join("config.yml"), config).unwrap();
         let process = Background::start(

@@ -71,7 +71,7 @@ impl Cluster {
             run.arg(format!("--volume={}:{target}", source.display()));
         }
         stdout(run.args([machines::image(), "/fixture/kubernetes.sh", port]));
-        push_images(&yard, &repository);
+        push_images(&repository);
 
         let server = yard.serve(&format!("{}:{}", gateway.trim(), free_port()));
         let cluster = Self { _container: container, server, yard, repository, name, _registry: registry };
@@ -186,11 +186,9 @@ impl Cluster {
     }
 }
 
-fn push_images(yard: &Yard, repository: &str) {
+fn push_images(repository: &str) {
     let [agent, busybox, pause] = ["runyard", "busybox", "pause"].map(|name| format!("{repository}/{name}:1"));
-    // Its debugging information would be most of the image.
-    stdout(Command::new("strip").arg("-o").arg(yard.path("stripped")).arg(env!("CARGO_BIN_EXE_runyard")));
-    stdout(Command::new(bed::repository().join("deploy/image.sh")).arg(&agent).arg(yard.path("stripped")));
+    bed::build_own_image(&agent);
     docker(&["tag", bed::IMAGE, &busybox]);
     let container = docker(&["create", bed::IMAGE, "true"]);
     docker(&[

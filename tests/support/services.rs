@@ -15,7 +15,8 @@ use std::{
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 
-pub const PASSWORD: &str = "hunter2-of-the-test";
+/// One of the tildes becomes a `+` in standard base64, wherever they stand.
+pub const PASSWORD: &str = "hunter2~~~of-the-test";
 
 pub fn tool(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../.tools/bin").join(name)

@@ -89,6 +89,7 @@ fn run(control: &Path, signals: &Signals) -> io::Result<u8> {
     let mut exit_file = fs::File::create(&partial)?;
     exit_file.write_all(&[0; 4096])?;
     let launch = Launch::decode(&fs::read_to_string(control.join(handoff::LAUNCH_FILE))?);
+    sys::allow_many_files();
     let exit = supervise::run(control, &launch, signals).unwrap_or_else(|error| Exit {
         code: 127,
         start_error: error.to_string(),

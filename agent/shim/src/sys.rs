@@ -23,6 +23,7 @@ const SIG_SETMASK: c_int = 2;
 const WNOHANG: c_int = 1;
 const PR_SET_CHILD_SUBREAPER: c_int = 36;
 const PR_SET_NO_NEW_PRIVS: c_int = 38;
+const RLIMIT_NOFILE: c_int = 7;
 const O_NOCTTY: c_int = 0o400;
 const TIOCSCTTY: c_ulong = 0x540e;
 const TIOCSWINSZ: c_ulong = 0x5414;
@@ -48,11 +49,24 @@ unsafe extern "C" {
     fn waitpid(pid: c_int, status: *mut c_int, options: c_int) -> c_int;
     fn sched_getaffinity(pid: c_int, size: usize, set: *mut BitSet) -> c_int;
     fn sched_setaffinity(pid: c_int, size: usize, set: *const BitSet) -> c_int;
+    fn getrlimit(resource: c_int, limits: *mut [u64; 2]) -> c_int;
+    fn setrlimit(resource: c_int, limits: *const [u64; 2]) -> c_int;
     fn statvfs(path: *const c_char, buffer: *mut [u64; 16]) -> c_int;
 }
 
 fn checked(result: c_int) -> io::Result<()> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+}
+
+/// systemd and Docker 29 start a process with 1,024 open files, which a data loader's workers soon use up.
+pub fn allow_many_files() {
+    let mut limits = [0; 2];
+    // SAFETY: both calls get a whole rlimit.
+    unsafe {
+        if getrlimit(RLIMIT_NOFILE, &mut limits) == 0 && limits[0] == 1024 {
+            setrlimit(RLIMIT_NOFILE, &[limits[1].min(1 << 20), limits[1]]);
+        }
+    }
 }
 
 /// The signals that the shim waits for. Blocking them is also what lets PID 1 receive them at all.

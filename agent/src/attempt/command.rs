@@ -98,6 +98,9 @@ impl Attempt {
             shm_size: sandbox.is_container().then_some(command.shm_size),
             log_tail: self.without_secrets(&failed.map(|log| Folder::tail_of(&log.path, 8 << 10)).unwrap_or_default()),
         };
+        if command.layout().is_spark() && self.folder.id.rank > 0 && exit.from_outside {
+            return Outcome::new(OutcomeKind::PlatformFailure, "Its worker was stopped from outside Runyard.");
+        }
         let outcome = judge(ending, &circumstances);
         let is_failure = matches!(outcome.kind(), OutcomeKind::UserFailure | OutcomeKind::PlatformFailure);
         if is_failure && let Some(reason) = self.broken_gpu().await {

@@ -80,7 +80,8 @@ impl Engine {
         let gpus = (!spec.gpu_uuids.is_empty()).then(|| DeviceRequest {
             driver: Some("nvidia".into()),
             device_ids: Some(spec.gpu_uuids),
-            capabilities: Some(vec![["gpu", "compute", "utility"].map(Into::into).into()]),
+            // Any more would take the place of the image's NVIDIA_DRIVER_CAPABILITIES, which may ask for video.
+            capabilities: Some(vec![vec!["gpu".into()]]),
             ..Default::default()
         });
         let DockerOptions { ipc, ulimits, devices, capabilities, .. } = spec.options;

@@ -116,7 +116,7 @@ pub(super) fn split_reference(name: &str) -> (&str, &str) {
 
 /// Whether a pull failed for the network, the registry or the disk, and not for the name.
 fn pull_may_pass(answer: &str) -> bool {
-    const SIGNS: [&str; 8] = [
+    const SIGNS: [&str; 12] = [
         "connection reset",
         "unexpected EOF",
         "TLS handshake timeout",
@@ -124,6 +124,11 @@ fn pull_may_pass(answer: &str) -> bool {
         "Client.Timeout",
         "network is unreachable",
         "HTTP status: 5",
+        // As containerd's image store says the same.
+        "500 Internal Server Error",
+        "502 Bad Gateway",
+        "503 Service Unavailable",
+        "504 Gateway Time",
         "no space left",
     ];
     SIGNS.iter().any(|sign| answer.contains(sign))
@@ -142,6 +147,7 @@ mod tests {
     #[test]
     fn only_a_fault_that_may_pass_is_retried() {
         assert!(pull_may_pass("received unexpected HTTP status: 503 Service Unavailable"));
+        assert!(pull_may_pass("unexpected status from HEAD request to https://r/v2/a/manifests/1: 502 Bad Gateway"));
         assert!(!pull_may_pass("manifest for a:1 not found: manifest unknown"));
     }
 }

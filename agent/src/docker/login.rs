@@ -31,6 +31,15 @@ pub(super) async fn for_image(image: &str) -> Option<DockerCredentials> {
     }
 }
 
+/// bollard writes a login in standard base64. The engine reads the URL-safe kind, and drops a login that it cannot read.
+pub(super) fn mend_header(headers: &mut http::HeaderMap) {
+    if let Some(login) = headers.get_mut("x-registry-auth")
+        && let Ok(mended) = login.to_str().unwrap_or_default().replace('+', "-").replace('/', "_").parse()
+    {
+        *login = mended;
+    }
+}
+
 pub(super) fn registry_of(image: &str) -> &str {
     let first = image.split_once('/').map(|(first, _)| first);
     first

@@ -67,7 +67,10 @@ impl Engine {
         if let Some(client) = self.client.get() {
             return Ok(client);
         }
-        let client = Docker::connect_with_host(&self.address)?;
+        let client = Docker::connect_with_host(&self.address)?.with_request_modifier(|mut request| {
+            login::mend_header(request.headers_mut());
+            request
+        });
         Ok(self.client.get_or_init(|| client))
     }
 
@@ -100,7 +103,14 @@ impl Engine {
     pub async fn is_on_disk_of(&self, folder: &Path) -> bool {
         let info = self.ask(async { self.client()?.info().await }).await;
         let device = |path: &Path| path.metadata().ok().map(|found| found.dev());
-        let root = info.ok().and_then(|info| info.docker_root_dir);
+        let root = info.ok().and_then(|info| {
+            // Then they are in containerd's folder, whatever `data-root` says.
+            let is_containerds =
+                info.driver_status.iter().flatten().flatten().any(|it| it == "io.containerd.snapshotter.v1");
+            let of_containerd =
+                Some("/var/lib/containerd".to_owned()).filter(|it| is_containerds && Path::new(it).exists());
+            of_containerd.or(info.docker_root_dir)
+        });
         root.and_then(|root| device(root.as_ref())).is_some_and(|own| Some(own) == device(folder))
     }
 

@@ -11,8 +11,8 @@ const NATIVE_PLATFORM: &str = if cfg!(target_arch = "aarch64") { "linux/arm64" }
 
 struct Stage {
     alias: String,
-    /// Where its image is named, and the name. `None` if it starts from nothing or from another stage.
-    image: Option<(Range<usize>, String)>,
+    /// Of what it uses, those that are no stages: where each is named, and its name.
+    images: Vec<(Range<usize>, String)>,
     is_native: bool,
     /// What it starts from, copies from or mounts.
     uses: Vec<String>,
@@ -34,7 +34,7 @@ impl Dockerfile {
         for (index, stage) in stages.iter().enumerate().rev() {
             if index + 1 == stages.len() || needed.contains(&&stage.alias) || needed.contains(&&index.to_string()) {
                 needed.extend(&stage.uses);
-                images.extend(stage.image.iter().filter(|_| stage.is_native).map(|(_, name)| name.clone()));
+                images.extend(stage.images.iter().rev().filter(|_| stage.is_native).map(|(_, name)| name.clone()));
             }
         }
         images.reverse();
@@ -42,7 +42,7 @@ impl Dockerfile {
     }
 
     pub fn with_images(mut self, replace: impl Fn(&str) -> String) -> Self {
-        for (place, name) in self.stages().into_iter().rev().filter_map(|stage| stage.image) {
+        for (place, name) in self.stages().into_iter().flat_map(|stage| stage.images).rev() {
             self.0.replace_range(place, &replace(&name));
         }
         self
@@ -83,6 +83,10 @@ impl Dockerfile {
         for words in self.instructions() {
             let texts = || words[1..].iter().map(|word| &self.0[word.clone()]);
             let flags = || texts().take_while(|word| word.starts_with("--"));
+            let aliases: Vec<_> = stages.iter().map(|stage| stage.alias.clone()).collect();
+            // What is still unexpanded is left to the builder.
+            let is_image =
+                |name: &str| name != "scratch" && !name.contains('$') && !aliases.contains(&name.to_lowercase());
             match (self.word(&words, 0).to_uppercase().as_str(), stages.last_mut()) {
                 ("ARG", None) => {
                     for (name, value) in texts().filter_map(|word| word.split_once('=')) {
@@ -94,16 +98,23 @@ impl Dockerfile {
                     let Some(place) = words.get(index) else { continue };
                     let name = expand(self.word(&words, index), &arguments);
                     let uses = vec![name.to_lowercase()];
-                    // What is still unexpanded is left to the builder.
-                    let is_image =
-                        name != "scratch" && !name.contains('$') && !stages.iter().any(|stage| stage.alias == uses[0]);
                     let is_native = flags().all(|flag| flag.ends_with(NATIVE_PLATFORM) || flag.contains("PLATFORM"));
                     let alias = self.word(&words, index + 2).to_lowercase();
-                    stages.push(Stage { alias, image: is_image.then(|| (place.clone(), name)), is_native, uses });
+                    stages.push(Stage {
+                        alias,
+                        images: is_image(&name).then(|| (place.clone(), name)).into_iter().collect(),
+                        is_native,
+                        uses,
+                    });
                 }
                 ("COPY" | "RUN", Some(stage)) => {
-                    let sources = flags().filter_map(|flag| flag.split_once("from=")?.1.split(',').next());
-                    stage.uses.extend(sources.map(str::to_lowercase));
+                    for source in flags().filter_map(|flag| flag.split_once("from=")?.1.split(',').next()) {
+                        stage.uses.push(source.to_lowercase());
+                        // A bare word may be a stage's number, or a stage that comes later.
+                        let is_named_in_full = source.contains(['/', ':']) && !source.contains(['"', '\'']);
+                        let place = self.place_of(source);
+                        stage.images.extend((is_named_in_full && is_image(source)).then(|| (place, source.into())));
+                    }
                 }
                 _ => {}
             }
@@ -113,6 +124,12 @@ impl Dockerfile {
 
     fn word(&self, words: &Instruction, index: usize) -> &str {
         words.get(index).map_or("", |word| &self.0[word.clone()])
+    }
+
+    /// `part` is a slice of the text.
+    fn place_of(&self, part: &str) -> Range<usize> {
+        let start = part.as_ptr().addr() - self.0.as_ptr().addr();
+        start..start + part.len()
     }
 
     fn instructions(&self) -> Vec<Instruction> {
@@ -129,8 +146,7 @@ impl Dockerfile {
             }
             let continued = line.trim_end().strip_suffix('\\');
             for word in continued.unwrap_or(line).split_whitespace() {
-                let start = word.as_ptr().addr() - self.0.as_ptr().addr();
-                words.push(start..start + word.len());
+                words.push(self.place_of(word));
                 let delimiter = word.strip_prefix("<<").map(|rest| rest.trim_matches(['-', '"', '\'']));
                 here_documents.extend(delimiter.filter(|delimiter| delimiter.starts_with(char::is_alphabetic)));
             }
@@ -165,6 +181,14 @@ mod tests {
             dockerfile.with_images(|name| format!("site/{name}")).base_images(),
             ["site/python:3.12-slim", "site/other"]
         );
+    }
+
+    #[test]
+    fn an_image_that_is_copied_from_or_mounted_is_pulled_like_a_base() {
+        let text =
+            "FROM a AS b\nFROM c\nCOPY --from=r.io/d:1 x y\nRUN --mount=from=e:2,target=/e --mount=from=b,target=/b z";
+        let mirrored = Dockerfile::new(text.as_bytes()).with_images(|name| format!("site/{name}"));
+        assert_eq!(mirrored.base_images(), ["site/a", "site/c", "site/r.io/d:1", "site/e:2"]);
     }
 
     #[test]

@@ -36,7 +36,7 @@ impl Gpus {
                         (false, _) => {}
                         (true, Ok(gpu)) => gpus.found.push(gpu),
                         (true, Err(error)) => {
-                            gpus.warnings.push(format!("GPU {index} cannot be read ({error}), so it is not offered"))
+                            gpus.warnings.push(format!("GPU {index} cannot be used ({error}), so it is not offered"))
                         }
                     }
                 }
@@ -110,8 +110,9 @@ fn is_allotted(visible: u32, index: u32) -> bool {
     allotted.split(',').count() >= visible as usize || allotted.split(',').any(|number| number.parse() == Ok(index))
 }
 
-fn describe(nvml: &Nvml, index: u32) -> Result<Gpu, NvmlError> {
+fn describe(nvml: &Nvml, index: u32) -> anyhow::Result<Gpu> {
     let device = nvml.device_by_index(index)?;
+    ensure!(!device.mig_mode().is_ok_and(|mode| mode.current == 1), "it is in MIG mode");
     // A GPU that shares the host's memory reports none of its own.
     Ok(Gpu {
         uuid: device.uuid()?,

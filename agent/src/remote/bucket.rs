@@ -64,7 +64,8 @@ impl Bucket {
             port.external.as_ref().and_then(|external| external.url.splitn(4, '/').nth(3)).unwrap_or_default();
         let mut path =
             if url.scheme() == "s3" { written } else { written.split('?').next().unwrap_or_default() }.to_owned();
-        let retry = RetryConfig { retry_timeout: Duration::from_secs(120), ..RetryConfig::default() };
+        // It counts from a request's start, and a download is resumed only within it. The number of tries is the limit.
+        let retry = RetryConfig { retry_timeout: Duration::from_secs(24 * 3600), ..RetryConfig::default() };
         macro_rules! build {
             ($builder:ty, $may_use_nodes:expr) => {{
                 let has_own = settings
@@ -221,9 +222,17 @@ pub(crate) async fn upload(
         let key = Key::parse(blob::join(bucket.key.as_ref(), &path)).map_err(|error| Refused(error.to_string()))?;
         let mut writer = BufWriter::with_capacity(bucket.store.clone(), key, part as usize).with_max_concurrency(2);
         let mut buffer = vec![0; 1 << 20];
-        while let length @ 1.. = tokio::io::AsyncReadExt::read(&mut file, &mut buffer).await? {
-            writer.write_all(&buffer[..length]).await?;
-            reporter.note_headway();
+        let write_parts = async {
+            while let length @ 1.. = tokio::io::AsyncReadExt::read(&mut file, &mut buffer).await? {
+                writer.write_all(&buffer[..length]).await?;
+                reporter.note_headway();
+            }
+            io::Result::Ok(())
+        };
+        if let Err(error) = write_parts.await {
+            // Parts of an upload that is never ended are paid for.
+            let _ = writer.abort().await;
+            return Err(error.into());
         }
         anyhow::Ok(writer.shutdown().await?)
     };

@@ -2,7 +2,7 @@
 
 use std::{fs, io, path::Path};
 
-use runyard_proto::pod::{INPUTS_FOLDER, SHARED_FOLDER, WRITABLE_FOLDERS};
+use runyard_proto::pod::{INPUTS_FOLDER, PASSWD_FILE, SHARED_FOLDER, SHARED_MOUNT, WRITABLE_FOLDERS};
 use runyard_python::{PROGRAMS, SDK_V1};
 
 use crate::{
@@ -26,6 +26,10 @@ pub fn furnish_pod(node_folder: &Path) -> io::Result<()> {
             fs::write(path, text)?;
         }
     }
+    // Spark and ssh, among others, fail for a uid that has no name, and the shim may not write the image's file.
+    let (uid, gid) = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
+    let users = format!("root:x:0:0::/root:/bin/sh\nrunyard:x:{uid}:{gid}::{SHARED_MOUNT}/job/home:/bin/sh\n");
+    fs::write(shared.join(PASSWD_FILE), users)?;
     files::write_atomically(&shared.join("shim"), SHIM, 0o755)
 }
 

@@ -14,6 +14,7 @@ use runyard_agent::{
     service::{self, Keeper},
 };
 use runyard_proto::{JoinToken, text};
+use tokio_util::sync::CancellationToken;
 
 use super::{DONE, Exit, daemon};
 use crate::{
@@ -125,11 +126,18 @@ pub async fn run(arguments: Arguments) -> Exit {
         runyard_agent::furnish_pod(&options.folder).context("cannot prepare the pod's volume")?;
         return DONE;
     }
-    let stop = daemon::stop_signal()?;
-    tokio::select! {
-        ended = runyard_agent::run(options) => ended?,
+    let (signal, winding_down) = (daemon::stop_signal()?, CancellationToken::new());
+    let stop = async {
+        signal.await;
         // A pod's files go with it, so its agent stores them for as long as Kubernetes lets it.
-        () = stop, if arguments.pod.is_none() => tracing::info!("the agent is exiting; its runs go on"),
+        if arguments.pod.is_some() {
+            winding_down.cancel();
+            std::future::pending().await
+        }
+    };
+    tokio::select! {
+        ended = runyard_agent::run(options, winding_down.clone()) => ended?,
+        () = stop => tracing::info!("the agent is exiting; its runs go on"),
     }
     DONE
 }

@@ -67,7 +67,7 @@ pub struct Arguments {
     /// [default: the kubeconfig's current one]
     #[arg(long, help_heading = KUBERNETES)]
     context: Option<String>,
-    /// From deploy/image.sh, where the cluster can pull it
+    /// From deploy/Dockerfile, where the cluster can pull it
     #[arg(long, value_name = "IMAGE", help_heading = KUBERNETES)]
     agent_image: Option<String>,
     /// The compute that builds its environments, with Docker [default: local]

@@ -31,6 +31,7 @@ mod login;
 mod online_endpoint;
 mod pages;
 mod prepare;
+mod reference;
 mod results;
 mod rollout;
 mod run;
@@ -51,9 +52,9 @@ mod watch;
 mod webhook;
 mod workspace;
 
-use std::{io::Write, path::PathBuf, process::ExitCode};
+use std::{path::PathBuf, process::ExitCode};
 
-use clap::{CommandFactory, Subcommand};
+use clap::Subcommand;
 
 #[cfg(target_os = "linux")]
 pub use self::claim::load_config;
@@ -146,6 +147,11 @@ pub enum Command {
     Configure(configure::Arguments),
     /// Print a script of completions for a shell
     Completions { shell: clap_complete::Shell },
+    /// Write a manual page for each command into a folder
+    ManPages {
+        #[arg(value_name = "DIR")]
+        folder: PathBuf,
+    },
     /// Put an `az` into a folder that passes `az ml …` to Runyard
     StandIn {
         #[arg(value_name = "DIR")]
@@ -212,13 +218,8 @@ impl Command {
             #[cfg(target_os = "linux")]
             Self::Doctor(arguments) => doctor::run(context, arguments).await,
             Self::Configure(arguments) => configure::run(&arguments),
-            Self::Completions { shell } => {
-                // Straight to a closed pipe, it would panic.
-                let mut script = Vec::new();
-                clap_complete::generate(shell, &mut crate::Arguments::command(), "runyard", &mut script);
-                std::io::stdout().write_all(&script)?;
-                DONE
-            }
+            Self::Completions { shell } => reference::completions(shell),
+            Self::ManPages { folder } => reference::man_pages(&folder),
             Self::StandIn { folder } => stand_in::install(&folder).and(DONE),
             Self::Server(arguments) => server::run(context, arguments).await,
             #[cfg(target_os = "linux")]

@@ -55,7 +55,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: scheduler
-          image: {{ required "set `image` to one from deploy/image.sh" $.Values.image | quote }}
+          image: {{ required "set `image` to one from deploy/Dockerfile" $.Values.image | quote }}
           args: [server, --listen, "0.0.0.0:{{ .port }}"]
           env: {{ toJson (prepend .env (dict "name" "RUNYARD_HOME" "value" "/home/runyard")) }}
           ports:

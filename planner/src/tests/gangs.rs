@@ -119,6 +119,7 @@ fn a_gang_goes_on_without_a_spare_rank_but_not_without_the_one_that_it_serves() 
     // The report of its end no longer says that it is spare.
     let (mut world, run) = running_pair();
     stand(&mut world, run, 1, Standing::Spare);
+    world.apply(Input::Evicted { node: "m2".into(), session: world.session(&"m2".into()) }).unwrap();
     world.end_rank(run, 1, Outcome::new(PlatformFailure, "Killed."));
     assert!(!world.assignment(run).stop);
     world.end_rank(run, 0, failure("Bug.", 1));

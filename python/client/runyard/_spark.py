@@ -154,6 +154,8 @@ def _connect(run: Run, port: int, token: str) -> Any:
     from pyspark.sql.connect.client.retries import DefaultPolicy
     from pyspark.sql.connect.session import SparkSession
 
+    attempts = len(run.refresh().attempts)
+
     class WhileItRuns(DefaultPolicy):  # type: ignore[misc]
         """Spark's client would take the session's end for a passing fault, and try again for ten minutes."""
 
@@ -161,6 +163,10 @@ def _connect(run: Run, port: int, token: str) -> Any:
             may_pass = bool(super().can_retry(error))
             if may_pass and run.refresh().ended_at:
                 raise RunyardError(f"the Spark session {run.name} has ended, as it does when idle", "open another")
+            # A new driver has nothing of the session, and another token.
+            if may_pass and len(run.attempts) > attempts:
+                run.cancel()
+                raise RunyardError(f"the Spark session {run.name} has lost its driver", "open another")
             return may_pass
 
     # As `SparkSession.builder.remote` does, so that `pyspark.sql.functions` looks for no local JVM.

@@ -55,6 +55,7 @@ def configure(home: Path, scratch: Path, application: Application, node: Node, e
     # In a file, so that no command line shows the secret. A later line wins.
     with open(folder / "spark-defaults.conf", "a", encoding="utf-8") as defaults:
         properties = {**_defaults(application, executors), **application.conf, **_fixed(node)}
+        properties["spark.redaction.regex"] = _redaction(application)
         defaults.writelines(f"\n{_escaped(key)} {_escaped(value)}" for key, value in properties.items())
     # A plain process may have these from a notebook that has started its scheduler.
     for name in ("SPARK_REMOTE", "SPARK_CONNECT_MODE_ENABLED"):
@@ -79,7 +80,6 @@ def _defaults(application: Application, executors: int) -> dict[str, str]:
     defaults = {
         "spark.executor.cores": str(application.executor_cores),
         "spark.cores.max": str(executors * application.executor_cores),
-        "spark.redaction.regex": "|".join([_USUAL_REDACTION, *map(re.escape, application.secret_keys)]),
         "spark.ui.killEnabled": "false",
         "spark.master.ui.decommission.allow.mode": "DENY",
     }
@@ -88,6 +88,12 @@ def _defaults(application: Application, executors: int) -> dict[str, str]:
         return {**defaults, "spark.dynamicAllocation.shuffleTracking.enabled": "true"}
     # Otherwise a short job would be done by whichever executor came first.
     return {**defaults, "spark.scheduler.minRegisteredResourcesRatio": "1"}
+
+
+def _redaction(application: Application) -> str:
+    """Spark's pages show Hadoop's and Hive's properties a second time, without their prefix."""
+    names = [re.escape(re.sub(r"^spark\.(hadoop\.)?", "", key)) for key in application.secret_keys]
+    return "|".join(filter(None, [_USUAL_REDACTION, *names, application.conf.get("spark.redaction.regex")]))
 
 
 def _fixed(node: Node) -> dict[str, str]:

@@ -39,8 +39,7 @@ impl Api {
         check::compute(compute).map_err(invalid)?;
         let name = &compute.name;
         if settings.agent_image.is_empty() {
-            let hint =
-                "make one with deploy/image.sh, push it where the cluster can pull, and give it as `--agent-image`";
+            let hint = "build deploy/Dockerfile, push it where the cluster can pull, and give it as `--agent-image`";
             return Err(unfit(format!("{name} needs an image for its agents"), hint));
         }
         if self.listening.ip().is_loopback() && self.config.addresses.is_empty() {

@@ -45,10 +45,12 @@ impl Bucket {
     pub fn new(url: &Url, staging: PathBuf) -> anyhow::Result<Self> {
         let _ = Arc::unwrap_or_clone(runyard_client::tls::provider()).install_default();
         // Agents and clients try again themselves, and can say why they wait.
-        let retry = RetryConfig { max_retries: 3, retry_timeout: Duration::from_secs(10), ..RetryConfig::default() };
+        let retry = RetryConfig { max_retries: 3, retry_timeout: Duration::from_secs(180), ..RetryConfig::default() };
         macro_rules! configured {
             ($builder:ty) => {{
                 let mut builder = <$builder>::from_env().with_url(&url[..url::Position::AfterPath]).with_retry(retry);
+                // For a whole part, beside the others that share the line.
+                builder = builder.with_config("timeout".parse()?, "2m");
                 for (key, value) in url.query_pairs() {
                     let unknown = |_| anyhow::anyhow!("`{}` is not a setting of this store", text::shorten(&key, 40));
                     builder = builder.with_config(key.parse().map_err(unknown)?, value);

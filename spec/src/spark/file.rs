@@ -8,12 +8,12 @@ use super::{CONF_VARIABLE, Fault, check_application, listed_files};
 use crate::{
     Paths,
     command::{self, Origin},
-    compute,
     diagnostic::Result,
     environment,
     fields::Fields,
     job, ports,
     reader::Reader,
+    resources,
     yaml::Node,
 };
 
@@ -36,8 +36,8 @@ pub(crate) fn read(
     is_serverless: bool,
 ) -> Result<CommandJob> {
     let fields = Fields::checked(node, "a Spark job");
-    let size = node.get("resources").and_then(|resources| resources.get("instance_type")).filter(|_| is_serverless);
-    let size = size.map(|node| compute::read_size(reader, node)).transpose()?;
+    let size = node.get("resources").and_then(|resources| resources.get("instance_type"));
+    let size = size.map(|node| resources::read_type(reader, node, is_serverless)).transpose()?;
     let spark = read_application(node, component)?;
     let code = fields.read("code", |node| job::read_code(reader, node))?.flatten();
     let blame = |Fault { key, why }| {

@@ -87,8 +87,8 @@ impl Call<'_> {
         let (ids, mut token) = search.page(found, arguments, 1000)?;
         let (mut page, mut bytes) = (Vec::new(), 0);
         for ids in ids.chunks(64) {
-            // The reply may have to pass through an agent, as one message. Clients go on from a short page.
-            if bytes > MAX_MESSAGE_BYTES / 4 {
+            // A job's reply passes through its agent, as one message.
+            if self.job.is_some() && bytes > MAX_MESSAGE_BYTES / 4 {
                 token = Some((search::page_bounds(arguments, 1)?.0 + page.len()).to_string());
                 break;
             }

@@ -158,6 +158,7 @@ impl Manifest<'_> {
         mounts.extend(WRITABLE_FOLDERS.map(|name| mount(name.into(), &format!("{SHARED_MOUNT}/{name}"), true)));
         let moved = self.command.inputs.iter().filter(|input| !input.mount_at.is_empty());
         mounts.extend(moved.map(|input| mount(format!("{INPUTS_FOLDER}/{}", input.name), &input.mount_at, false)));
+        mounts.extend((self.user().uid > 0).then(|| mount(PASSWD_FILE.into(), "/etc/passwd", false)));
         mounts.extend(self.claim_mounts());
         let InstanceType { requests, limits, .. } = self.instance_type;
         // CUDA images ask for every GPU, and get them where NVIDIA's runtime is the default.

@@ -1,0 +1,75 @@
+//! The archive and the Debian package, installed as docs/install.md says.
+
+use std::process::Command;
+
+use serde_json::Value;
+
+use crate::{
+    needs,
+    support::{
+        GATE, Yard, assert_contains,
+        bed::{self, IN_CONTAINER},
+        lines,
+        machines::{Lab, Machine},
+        stdout,
+    },
+};
+
+#[test]
+fn the_archive_and_the_debian_package_work_outside_the_checkout() {
+    needs!("root", "docker", "ssh", "git", "jq", "micromamba", "machine.tar");
+    let (folder, lab) = (tempfile::tempdir().unwrap(), Lab::start(""));
+    let mut package = Command::new(bed::repository().join("scripts/package"));
+    let made = stdout(package.arg(bed::stripped_program(folder.path())).arg(folder.path()));
+    let [archive, debian] = made.lines().collect::<Vec<_>>()[..] else { panic!("{made}") };
+    the_archive_trains_the_example(archive);
+
+    let machine = lab.switch_on_sharing("server", "systemd", &[folder.path()]);
+    machine.sh(&format!("dpkg -i {debian} && systemd-analyze verify --man=no /usr/lib/systemd/system/runyard-*"));
+    assert_contains(machine.sh("zcat /usr/share/man/man1/runyard-job-create.1.gz"), &[r"\-\-stream"]);
+    machine.sh("bash -c '. /usr/share/bash-completion/completions/runyard && complete -p runyard'");
+    assert_contains(machine.sh("zcat /usr/share/doc/runyard/THIRD-PARTY-LICENSES.gz"), &["== tokio ", "Permission is"]);
+    a_run_outlives_its_services(&machine, debian);
+
+    machine.sh("dpkg --purge runyard && test -s /var/lib/runyard/runyard.db && ! pgrep -x runyard");
+}
+
+fn the_archive_trains_the_example(archive: &str) {
+    let yard = Yard::new().without_docker();
+    stdout(Command::new("tar").args(["--strip-components=1", "-xf", archive, "-C"]).arg(yard.path("")));
+    let program = yard.path("runyard");
+    let yard = yard.with_program(program);
+    yard.ok("init diabetes");
+    let run = &yard.list("run diabetes")[0];
+    assert!((run["metrics"]["r2"][0]["value"].as_f64().unwrap() - 0.491).abs() < 0.005, "{run:#}");
+}
+
+fn a_run_outlives_its_services(machine: &Machine, debian: &str) {
+    let as_service = "runuser -u runyard -- env RUNYARD_HOME=/var/lib/runyard runyard";
+    machine.sh("systemctl enable --now runyard-scheduler");
+    machine.wait_until(&format!("{as_service} server status"));
+    machine.sh(&format!("{as_service} token create --user runyard --query login -o tsv | runyard login"));
+    machine.sh("runyard compute create -n boxes --type attached");
+    machine.sh("echo RUNYARD_JOIN=$(runyard compute join-token -n boxes) >/etc/runyard/agent.env");
+    machine.sh("systemctl enable --now runyard-agent");
+    machine.sh("runyard compute update -n boxes --set allow_host_environment=true");
+
+    for (name, environment) in [("contained", IN_CONTAINER), ("plain", "environment: host")] {
+        let job = format!("command: seq 3; {GATE}; seq 4 6\ncompute: boxes\nresources: {{cpu: 0.1}}\n{environment}");
+        machine.sh(&format!("runyard job create --name {name} -f - <<END\n{job}\nEND"));
+        machine.wait_until(&format!("runyard job logs -n {name} | grep 3"));
+    }
+    // Installing again is an upgrade, which restarts what is running.
+    let scheduler = || machine.sh("systemctl show --property MainPID runyard-scheduler");
+    let before = scheduler();
+    machine.sh(&format!("systemctl stop runyard-agent && dpkg -i {debian} && ! systemctl is-active runyard-agent"));
+    assert_ne!(scheduler(), before);
+    machine.sh("systemctl start runyard-agent");
+    for name in ["contained", "plain"] {
+        machine
+            .wait_until(&format!("runyard job connect-ssh -n {name} -- touch go; runyard job logs -n {name} | grep 6"));
+        let run: Value = serde_json::from_str(&machine.sh(&format!("runyard job wait -n {name}"))).unwrap();
+        assert_eq!(run["attempts"].as_array().unwrap().len(), 1);
+        assert_eq!(machine.sh(&format!("runyard job logs -n {name}")), lines(1..=6));
+    }
+}
