@@ -11,7 +11,7 @@ x-agent: &agent
   <<: *runyard
   # Jobs are containers of the machine's own engine. They find their agent on loopback, and its files at the same path.
   network_mode: host
-  user: root
+  user: "0"
   restart: on-failure
   environment:
     RUNYARD_JOIN:

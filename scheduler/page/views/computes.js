@@ -26,7 +26,11 @@ export function computesView(context) {
     { title: "Size", cell: ({ spec }) => spec.size || (spec.kubernetes ? "Kubernetes pods" : "Attached machines") },
     { title: "Each node", cell: ({ node_capacity }) => node_capacity && nodeSize(node_capacity) },
     { title: "Nodes", cell: (compute) => counts(compute).join(", ") || h("span", { class: "quiet" }, "None") },
-    { title: "Limits", cell: ({ spec }) => spec.max_instances > 0 && !isInstance(spec) && `${spec.min_instances} to ${spec.max_instances}` },
+    {
+      title: "Limits",
+      cell: ({ spec }) =>
+        spec.max_instances > 0 && !isInstance(spec) && `${spec.min_instances} to ${spec.max_instances}`,
+    },
     { title: "Queued", class: "number", cell: ({ queued_runs }) => queued_runs },
     {
       title: h("span", { class: "unseen" }, "Trouble"),
