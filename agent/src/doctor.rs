@@ -49,8 +49,9 @@ pub async fn docker() -> Finding {
     }
 }
 
-pub fn gpus() -> anyhow::Result<Finding> {
-    let machine = Monitor::discover(&[])?.describe(Path::new("/"));
+/// `only` is as `--gpus` has it.
+pub fn gpus(only: &[String]) -> anyhow::Result<Finding> {
+    let machine = Monitor::discover(only)?.describe(Path::new("/"));
     let found = format!(
         "{}: {}",
         text::counted(machine.gpus.len(), "GPU"),
@@ -59,9 +60,11 @@ pub fn gpus() -> anyhow::Result<Finding> {
     let path = std::env::var_os("PATH").unwrap_or_default();
     let has_toolkit = std::env::split_paths(&path).any(|folder| folder.join("nvidia-container-runtime-hook").exists());
     Ok(match machine.warnings.first() {
-        Some(warning) => {
-            finding("gpus", Verdict::Failed, warning, "reinstall the NVIDIA driver, or reboot after its upgrade")
+        Some(warning) if machine.gpus.is_empty() && only.is_empty() => {
+            let remedy = "reinstall the NVIDIA driver, or reboot after its upgrade; `--gpus none` does without GPUs";
+            finding("gpus", Verdict::Failed, warning, remedy)
         }
+        Some(warning) => finding("gpus", Verdict::Warning, warning, "see `nvidia-smi`"),
         None if machine.gpus.is_empty() => finding("gpus", Verdict::Ok, "none, so this is a CPU node", ""),
         None if has_toolkit => finding("gpus", Verdict::Ok, found, ""),
         None => finding(

@@ -3,12 +3,13 @@
 use std::{
     collections::HashMap,
     path::Path,
-    sync::{Arc, Mutex, PoisonError},
+    sync::{Arc, Mutex},
     time::Duration,
 };
 
 use futures::StreamExt;
 use inotify::{EventMask, Inotify, WatchDescriptor, WatchMask, Watches};
+use runyard_proto::lock;
 use tokio::sync::watch;
 
 /// Covers an overflowed event queue and a file system that sends no events.
@@ -41,7 +42,7 @@ impl Watcher {
         let watcher = Self { watches: Some(events.watches()), senders: senders.clone() };
         tokio::spawn(async move {
             while let Some(Ok(event)) = events.next().await {
-                let mut senders = senders.lock().unwrap_or_else(PoisonError::into_inner);
+                let mut senders = lock(&senders);
                 if event.mask.contains(EventMask::IGNORED) {
                     senders.remove(&event.wd);
                 } else if let Some(sender) = senders.get(&event.wd) {
@@ -54,7 +55,7 @@ impl Watcher {
 
     /// The watch ends when the folder is removed.
     pub fn watch(&self, folder: &Path) -> Changes {
-        let mut senders = self.senders.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut senders = lock(&self.senders);
         let mask = WatchMask::MODIFY | WatchMask::MOVED_TO | WatchMask::CLOSE_WRITE;
         match self.watches.clone().and_then(|mut watches| watches.add(folder, mask).ok()) {
             Some(descriptor) => {

@@ -10,7 +10,7 @@ use std::{
 
 use anyhow::Context as _;
 use runyard_client::{Connection, Patience, Target};
-use runyard_proto::JoinToken;
+use runyard_proto::{GetServerStatusRequest, JoinToken};
 use tokio::sync::Mutex;
 
 use crate::{
@@ -92,6 +92,16 @@ pub fn configured_server() -> Option<Vec<String>> {
         .or_else(|| Some(Home::locate().ok()?.login().ok()??.addresses))
 }
 
+/// As this machine reaches it.
+pub async fn server_url(context: &Context) -> anyhow::Result<String> {
+    match configured_server().and_then(|addresses| addresses.into_iter().next()) {
+        Some(address) => Ok(address.trim_end_matches('/').into()),
+        None => {
+            Ok(context.connect().await?.server().get_server_status(GetServerStatusRequest {}).await?.into_inner().url)
+        }
+    }
+}
+
 /// One address, or several with commas between.
 pub fn parse_addresses(text: &str) -> Vec<String> {
     let with_scheme = |address: &str| {
@@ -155,7 +165,7 @@ async fn find_local_scheduler(home: &Home) -> anyhow::Result<Option<Connection>>
 
 async fn start_scheduler(home: &Home) -> anyhow::Result<Connection> {
     #[cfg(target_os = "linux")]
-    runyard_scheduler::check_home(home.path(), &crate::commands::load_config(home)?).await?;
+    runyard_scheduler::check_home(home.path(), &home.config()?).await?;
     home.create()?;
     let log_path = home.path().join("server.log");
     let opened = runyard_client::open_daemon_log(&log_path);

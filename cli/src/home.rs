@@ -63,6 +63,12 @@ impl Home {
         })
     }
 
+    #[cfg(target_os = "linux")]
+    pub fn config(&self) -> anyhow::Result<runyard_scheduler::Config> {
+        runyard_scheduler::Config::load(&self.0.join("config.toml"))
+            .map_err(|error| crate::error::bad_input(format!("{error:#}"), "docs/configuration.md lists its keys"))
+    }
+
     pub fn token_file(&self) -> PathBuf {
         self.0.join("token")
     }

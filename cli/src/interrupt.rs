@@ -2,9 +2,10 @@
 
 use std::{
     path::{Path, PathBuf},
-    sync::{Mutex, OnceLock, PoisonError},
+    sync::{Mutex, OnceLock},
 };
 
+use runyard_proto::lock;
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::terminal;
@@ -29,7 +30,7 @@ pub fn exit_on_ctrl_c() -> std::io::Result<()> {
 
 /// From now on, Ctrl-C says how to return to this run.
 pub fn note_run(name: &str) {
-    let mut followed = FOLLOWED.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut followed = lock(&FOLLOWED);
     if !followed.iter().any(|other| other == name) {
         followed.push(name.into());
     }
@@ -47,7 +48,7 @@ fn take_leave() {
         let _ = (0..10).any(|_| std::fs::remove_dir_all(staging).is_ok());
         terminal::say("The download is incomplete.");
     }
-    for name in FOLLOWED.lock().unwrap_or_else(PoisonError::into_inner).iter() {
+    for name in lock(&FOLLOWED).iter() {
         terminal::say(format!(
             "{name} goes on.\n  Return to it:  runyard job stream -n {name}\n  Cancel it:     runyard job cancel -n {name}"
         ));

@@ -12,13 +12,13 @@ use http::Uri;
 use runyard_proto::{lock, text};
 use rustls::{CertificateError, ClientConfig, pki_types::ServerName};
 use tokio::{
-    io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
+    io::{AsyncReadExt, AsyncWriteExt},
     net::TcpStream,
     time::{Instant, timeout},
 };
 use tokio_rustls::TlsConnector;
 
-use crate::{Target, tls};
+use crate::{Target, tls, tunnel::Wire};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// A paused scheduler still accepts connections, and must not hold up the search for its successor.
@@ -26,10 +26,6 @@ const PROBE_TIMEOUT: Duration = Duration::from_secs(3);
 const PROBE_PAUSE: Duration = Duration::from_millis(250);
 /// Longer than a standby needs.
 const TAKEOVER_PATIENCE: Duration = Duration::from_secs(12);
-
-pub(crate) trait Wire: AsyncRead + AsyncWrite + Send + Unpin {}
-
-impl<T: AsyncRead + AsyncWrite + Send + Unpin> Wire for T {}
 
 pub(crate) struct Dialer {
     addresses: Mutex<Vec<Uri>>,

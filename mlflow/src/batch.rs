@@ -10,7 +10,7 @@ use serde::{Deserialize, Deserializer};
 use crate::{Arguments, Error};
 
 /// All of a run's parameters and tags are sent in one message.
-pub const MAX_LABEL_BYTES: usize = 4 << 20;
+const MAX_LABEL_BYTES: usize = 4 << 20;
 
 #[derive(Default, Deserialize)]
 #[serde(default)]

@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 pub const DEFAULT_EXPERIMENT: &str = "Default";
 pub const NAME_TAG: &str = "mlflow.runName";
 pub const PARENT_TAG: &str = "mlflow.parentRunId";
+pub const ROOT_TAG: &str = "mlflow.rootRunId";
 
 /// It follows from the name, so that an agent knows it with no scheduler. Clients expect digits, and 0 for the default.
 pub fn experiment_id(name: &str) -> String {
@@ -93,7 +94,7 @@ impl<'a> Metric<'a> {
     }
 }
 
-pub fn metric_json(key: &str, point: &MetricPoint) -> Value {
+fn metric_json(key: &str, point: &MetricPoint) -> Value {
     json!(Metric::new(key, point))
 }
 

@@ -7,7 +7,7 @@ mod request;
 pub mod search;
 
 pub use crate::{
-    batch::{Batch, MAX_LABEL_BYTES},
+    batch::Batch,
     entities::*,
     error::Error,
     request::{Arguments, Route},

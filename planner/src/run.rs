@@ -135,7 +135,12 @@ impl Run {
         self.attempts.last_mut().filter(|attempt| attempt.end.is_none())
     }
 
-    /// `None` for a build.
+    /// Whether it has taken an earlier step's results in place of running.
+    pub fn is_reused(&self) -> bool {
+        matches!(self.kind, RunKind::Controlled { reuses: Some(_) })
+    }
+
+    /// `None` for all but a command.
     pub fn request(&self) -> Option<Request> {
         match self.kind {
             RunKind::Command(request) => Some(request),

@@ -129,3 +129,22 @@ pub(crate) fn refused(refusal: Refusal) -> Status {
     };
     refuse(code, refusal.to_string(), hint)
 }
+
+/// For a reason that is stored, and so has no place for a hint.
+pub(crate) fn with_hint(status: &Status) -> String {
+    let hint = runyard_proto::refusal::hint(status).map(|hint| format!("; {hint}")).unwrap_or_default();
+    format!("{}{hint}", status.message())
+}
+
+/// Whether the same call may succeed later.
+pub(crate) fn may_pass(status: &Status) -> bool {
+    matches!(status.code(), Code::Unavailable | Code::ResourceExhausted | Code::Aborted)
+}
+
+pub(crate) fn vault_failure(error: anyhow::Error) -> Status {
+    if error.is::<sqlx::Error>() {
+        unavailable(&error)
+    } else {
+        refuse(Code::FailedPrecondition, error.to_string(), "")
+    }
+}

@@ -117,7 +117,12 @@ impl Census {
             for (_, rank) in run.live_attempt().into_iter().flat_map(|attempt| attempt.present()) {
                 // Fractions of one GPU count as that one.
                 let new = rank.gpus.iter().filter(|gpu| assigned.insert((&rank.node, *gpu))).count();
-                census.assigned_gpus.get_or_create(&[compute()]).inc_by(new as i64);
+                // A pod's GPUs are Kubernetes's to name, and all are its run's.
+                let pod = planner.node(&rank.node).filter(|node| node.purpose.is_some());
+                census
+                    .assigned_gpus
+                    .get_or_create(&[compute()])
+                    .inc_by(pod.map_or(new as i64, |pod| pod.capacity.gpus.into()));
             }
         }
         census

@@ -55,7 +55,7 @@ pub(crate) struct Shared {
     pub tickets: Tickets,
     /// Webhooks may have something to hear.
     pub event_happened: tokio::sync::Notify,
-    /// Secrets, and an attached compute's hosts, are read before they are written.
+    /// Secrets, endpoints, instances and an attached compute's hosts are read before they are written.
     pub settings_turn: tokio::sync::Mutex<()>,
     pub janitor: Janitor,
     pub families: api::Families,

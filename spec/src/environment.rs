@@ -61,6 +61,10 @@ pub(crate) fn read_for_job(reader: &mut Reader, node: &Node) -> Result<JobEnviro
         }
         Reference::Local(text) if text.starts_with("file:") || text.ends_with(".yml") || text.ends_with(".yaml") => {
             let file = reader.referenced_file(node)?;
+            if file.get("dependencies").is_some() {
+                let hint = format!("write `environment: {{conda_file: {}}}`", text.trim_start_matches("file:"));
+                return Err(node.error("this names a conda file, and not an environment's").with_hint(hint));
+            }
             inline(reader, &file)
         }
         Reference::Local(text) => Err(node.error(format!("`{text}` is not a reference to an environment")).with_hint(

@@ -72,12 +72,26 @@ fn gpus_are_found_given_out_by_uuid_and_sampled() {
 }
 
 #[test]
+fn a_run_is_warned_of_gpus_that_its_size_has_and_the_machine_lacks_and_of_an_empty_output() {
+    needs!("cc");
+    let yard = with_nvml(9);
+    yard.ok("compute create -n gpu --size Standard_NC6");
+    let job = format!("{ON_HOST}\ncompute: gpu\noutputs: {{model: {{}}, plots: {{}}}}");
+    let name = yard.submit("touch model.pt ${{outputs.plots}}/a", &job);
+    yard.expect(&name, "Completed");
+    let warnings = yard.show(&name)["warnings"].to_string();
+    assert_contains(&warnings, &["Standard_NC6 has GPUs, but this machine has none", "The output model is empty"]);
+    assert!(!warnings.contains("plots"), "{warnings}");
+}
+
+#[test]
 fn a_gpu_in_mig_mode_is_not_offered() {
     needs!("cc");
     let yard = with_nvml(0);
     yard.write("gpu0.mig", "1");
     let node = node_of(&yard);
     assert_eq!(node["gpus"], 1);
+    assert!(!crate::support::text(&yard.output("doctor").stdout).contains("reinstall"));
     assert_contains(node["warnings"].to_string(), &["GPU 0 cannot be used (it is in MIG mode)"]);
 }
 

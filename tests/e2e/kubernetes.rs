@@ -115,6 +115,13 @@ fn half_a_gang_is_given_back(cluster: &Cluster) {
     cluster.kubectl(r#"patch node node --subresource status -p {"status":{"capacity":{"nvidia.com/gpu":"2"}}}"#);
     yard.expect(&pair, "Completed");
     assert_eq!(yard.attempts(&pair).len(), 1, "waiting costs no attempt");
+
+    let busy = submit(cluster, &format!("echo up; {GATE}"), "resources: {instance_type: gpu}");
+    yard.wait_for_log(&busy, "up");
+    let (_, metrics) = yard.http(yard.read("home/token").trim(), "GET", "/metrics", "");
+    assert_contains(metrics, &["runyard_gpus_assigned{compute=\"c\"} 1\n"]);
+    let_go(yard, &busy);
+    yard.expect(&busy, "Completed");
 }
 
 fn a_quota_is_waited_out(cluster: &Cluster) {

@@ -1,6 +1,6 @@
 //! What a command's processes use, as `/proc` tells it.
 
-use std::{fs, time::Duration};
+use std::{collections::BTreeMap, fs, time::Duration};
 
 /// Of the times in `/proc`, whatever the kernel's own clock does.
 const TICKS_A_SECOND: u64 = 100;
@@ -57,4 +57,26 @@ impl Usage {
             disk_written: numbers.next()??,
         })
     }
+}
+
+pub fn descendants_of(root: u32) -> Vec<u32> {
+    let mut children = BTreeMap::<u32, Vec<u32>>::new();
+    let pids =
+        fs::read_dir("/proc").into_iter().flatten().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+    for pid in pids {
+        if let Some(parent) = parent_of(pid) {
+            children.entry(parent).or_default().push(pid);
+        }
+    }
+    let mut found = children.remove(&root).unwrap_or_default();
+    let mut next = 0;
+    while let Some(pid) = found.get(next) {
+        found.extend(children.remove(pid).unwrap_or_default());
+        next += 1;
+    }
+    found
+}
+
+fn parent_of(pid: u32) -> Option<u32> {
+    stat(pid).get(1)?.parse().ok()
 }

@@ -93,7 +93,7 @@ impl Attempt {
             memory: self.memory_limit(assignment),
             shm_size: Some(command.shm_size),
             gpu_uuids: assignment.gpu_uuids.clone(),
-            has_own_network: command.has_own_network,
+            has_own_network: command.runs_image,
         };
         Ok((launch, confinement))
     }

@@ -80,8 +80,24 @@ fn describe_exit(exit: &Exit, circumstances: &Circumstances) -> String {
         sentences.push(format!("It filled /dev/shm, which holds {}: raise `resources.shm_size`.", text::bytes(size)));
     } else if let Some(line) = last_line(tail).filter(|_| exit.code != 0) {
         sentences.push(format!("Its last line was: {line}"));
+        sentences.extend(remedy_for(&line).map(|remedy| format!("({remedy})")));
     }
     sentences.join(" ")
+}
+
+/// For the mistakes of a first job.
+fn remedy_for(last_line: &str) -> Option<&'static str> {
+    const NO_PYTHON: &str = "the image has no Python: name one that has, or give the environment a `conda_file`";
+    let remedies = [
+        ("ModuleNotFoundError:", "add its package to the environment, or its file to `code`"),
+        (": can't open file '", "the command starts inside the folder that `code` names"),
+        ("FileNotFoundError:", "only `code` and `inputs` are sent to the node"),
+        (" python: not found", NO_PYTHON),
+        (" python: command not found", NO_PYTHON),
+        (": --", "under `command: |` each line is a command; `>-` joins the lines"),
+    ];
+    let applies = |sign: &str| last_line.contains(sign) && (sign != ": --" || last_line.ends_with("not found"));
+    remedies.into_iter().find(|(sign, _)| applies(sign)).map(|(_, remedy)| remedy)
 }
 
 fn describe_code(code: i32) -> String {
@@ -149,6 +165,14 @@ mod tests {
         let (_, reason) =
             outcome(Exit { code: 1, ..Exit::default() }, false, "Traceback\n\x1b[31mValueError\x1b[0m: no\n\n");
         assert_eq!(reason, "The command exited with code 1. Its last line was: ValueError: no");
+    }
+
+    #[test]
+    fn a_common_mistake_gets_its_remedy() {
+        let reason = |tail| outcome(Exit { code: 1, ..Exit::default() }, false, tail).1;
+        assert!(reason("sh: python: not found").contains("(the image has no Python"));
+        assert!(reason("bash: line 2: --data: command not found").ends_with("`>-` joins the lines)"));
+        assert!(reason("train.py: error: unrecognized arguments: --rate").ends_with("--rate"));
     }
 
     #[test]

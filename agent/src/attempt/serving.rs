@@ -54,7 +54,7 @@ impl Attempt {
         self.node.tunnels.open(Door {
             folder: self.folder.clone(),
             is_container: sandbox.is_container(),
-            has_own_network: command.has_own_network,
+            has_own_network: command.runs_image,
             gpu_uuids: self.gpu_uuids(),
             ports: listening.ports.clone(),
         })

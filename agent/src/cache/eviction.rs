@@ -14,10 +14,10 @@ use tokio::sync::Notify;
 use walkdir::WalkDir;
 
 use super::{
-    Cache,
+    Cache, READY_MARKER,
     usage::{OwnImage, PACKAGES_STAMP, REMOVAL_LOCK},
 };
-use crate::{docker::Engine, environment::READY_MARKER, files, machine};
+use crate::{docker::Engine, files, machine};
 
 const PACKAGE_CACHES: [&str; 4] = ["conda/pkgs", "conda/pip", "conda/uv", "conda/tools"];
 
@@ -195,8 +195,7 @@ impl Cache {
             }
         }
         // An environment with no marker is being built. Its bytecode has its time, and so goes when it does.
-        let marker =
-            |path: &Path| self.path("conda/envs").join(path.file_name().unwrap_or_default()).join(READY_MARKER);
+        let marker = |path: &Path| self.environment(path.file_name().unwrap_or_default()).join(READY_MARKER);
         let environments = children("conda/bytecode").chain(children("conda/envs")).map(|path| (marker(&path), path));
         let environments = environments.filter(|(stamp, _)| stamp.exists());
         let packages = PACKAGE_CACHES.map(|folder| (self.path(PACKAGES_STAMP), self.path(folder)));

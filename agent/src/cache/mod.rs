@@ -20,6 +20,9 @@ use tokio_util::sync::CancellationToken;
 use self::eviction::Budget;
 use crate::{files, retry::persistently};
 
+/// In a built folder. Without it, the folder is unfinished, or has served to make an image.
+pub(crate) const READY_MARKER: &str = ".runyard-ready";
+
 const MARKER: &str = "runyard-cache";
 pub(crate) const SHIM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/shim"));
 /// Every cached blob has this time, so another shows that a job has written through a hard link.
@@ -99,6 +102,11 @@ impl Cache {
 
     pub fn path(&self, relative: impl AsRef<Path>) -> PathBuf {
         self.root.join(relative)
+    }
+
+    /// A built environment's folder.
+    pub fn environment(&self, key: impl AsRef<Path>) -> PathBuf {
+        self.path("conda/envs").join(key)
     }
 
     pub fn blob(&self, hash: &str) -> PathBuf {

@@ -3,7 +3,6 @@
 use std::{
     collections::HashSet,
     io::{self, BufWriter, Write},
-    time::Duration,
 };
 
 use bollard::{
@@ -18,8 +17,6 @@ use super::{Engine, INSTALLATION_LABEL, engine_message, failed};
 use crate::failure::Failure;
 
 const PIPE_BYTES: usize = 1 << 20;
-/// The engine answers only once it has the whole context. The scheduler's time limit ends a build before this.
-const RESPONSE_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
 
 pub(crate) type BuildContext = tar::Builder<Box<dyn Write>>;
 
@@ -72,7 +69,7 @@ impl Engine {
                 .version(BuilderVersion::BuilderBuildKit)
                 .session(&format!("runyard-{:032x}", rand::random::<u128>()));
         }
-        let client = self.client().map_err(failed("build"))?.clone().with_timeout(RESPONSE_TIMEOUT);
+        let client = self.patient_client("build")?;
         let mut events = client.build_image(options.build(), None, Some(bollard::body_try_stream(body)));
         let (mut transcript, mut broken) = (Transcript::default(), None);
         while let Some(event) = events.next().await {

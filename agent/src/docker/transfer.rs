@@ -13,7 +13,7 @@ use super::{Engine, failed, image::split_reference, login};
 const RESPONSE_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
 
 impl Engine {
-    fn patient_client(&self, action: &str) -> anyhow::Result<bollard::Docker> {
+    pub(super) fn patient_client(&self, action: &str) -> anyhow::Result<bollard::Docker> {
         Ok(self.client().map_err(failed(action))?.clone().with_timeout(RESPONSE_TIMEOUT))
     }
 

@@ -7,7 +7,7 @@ use std::{fs, path::PathBuf, sync::Arc};
 
 use anyhow::ensure;
 
-use super::CONDA_MOUNT;
+use super::mounted_prefix;
 use crate::{
     Node,
     cache::Cache,
@@ -50,11 +50,11 @@ fn lock_name(key: &str) -> String {
 }
 
 async fn compile(node: &Node, engine: &Engine, key: &str, base: &str) -> anyhow::Result<()> {
-    let (layer, packages) = (layer(&node.cache, key), node.cache.path("conda/envs").join(key));
+    let (layer, packages) = (layer(&node.cache, key), node.cache.environment(key));
     if layer.exists() {
         return Ok(());
     }
-    let (scratch, prefix) = (node.cache.path("conda/builds").join(lock_name(key)), format!("{CONDA_MOUNT}/envs/{key}"));
+    let (scratch, prefix) = (node.cache.path("conda/builds").join(lock_name(key)), mounted_prefix(key));
     let stale = scratch.clone();
     files::blocking(move || files::remove_tree(&stale).and(fs::create_dir_all(stale))).await?;
     fs::create_dir_all(node.cache.path("conda/bytecode"))?;

@@ -5,10 +5,10 @@ use std::{fs, path::PathBuf, sync::Arc};
 use runyard_proto::{CondaSpec, Packages, blob, unix_millis};
 use walkdir::WalkDir;
 
-use super::{CONDA_MOUNT, READY_MARKER, base, bytecode, micromamba, mirrors, overlay, packages, step::Step};
+use super::{base, bytecode, micromamba, mirrors, mounted_prefix, overlay, packages, step::Step};
 use crate::{
     attempt::Attempt,
-    cache::Access,
+    cache::{Access, READY_MARKER},
     docker::{Builder, Engine},
     failure::Failure,
     files,
@@ -75,7 +75,7 @@ impl Install<'_> {
     }
 
     fn marker(self, attempt: &Attempt) -> PathBuf {
-        attempt.node.cache.path("conda/envs").join(self.key).join(READY_MARKER)
+        attempt.node.cache.environment(self.key).join(READY_MARKER)
     }
 
     async fn install(self, attempt: &Attempt, step: Step<'_>) -> Result<(), Failure> {
@@ -138,9 +138,8 @@ impl Install<'_> {
 /// Of the built folder, with its bytecode.
 pub(super) async fn make_image(attempt: &Attempt, engine: &Engine, key: &str, base: &str) -> Result<(), Failure> {
     attempt.say("==> Building the image");
-    let (node, name, prefix) =
-        (&attempt.node, engine.own_image("environment", key), format!("{CONDA_MOUNT}/envs/{key}"));
-    let folders = vec![node.cache.path("conda/envs").join(key), bytecode::ensure(node, engine, key, base).await?];
+    let (node, name, prefix) = (&attempt.node, engine.own_image("environment", key), mounted_prefix(key));
+    let folders = vec![node.cache.environment(key), bytecode::ensure(node, engine, key, base).await?];
     // The shim activates it for a job. The variable is for someone who runs the image by hand.
     let dockerfile = engine.own_dockerfile(base, &format!("PATH={prefix}/bin:${{PATH}}"), &prefix);
     image_from_folder(attempt, engine, &name, dockerfile, folders).await?;

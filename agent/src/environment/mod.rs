@@ -25,7 +25,7 @@ use runyard_proto::{
 pub(crate) use self::publishing::publish;
 use crate::{
     attempt::Attempt,
-    cache::Cache,
+    cache::{Cache, READY_MARKER},
     docker::{Engine, Overlay},
     failure::Failure,
     files,
@@ -34,8 +34,11 @@ use crate::{
 pub(crate) const CA_MOUNT: &str = "/runyard/ca-bundle.crt";
 /// Where containers see the cache's `conda` folder, and so where an image has its packages.
 const CONDA_MOUNT: &str = "/opt/runyard";
-/// In a built folder. Without it, the folder is unfinished, or has served to make an image.
-pub(crate) const READY_MARKER: &str = ".runyard-ready";
+
+/// Where a container has a built environment.
+fn mounted_prefix(key: &str) -> String {
+    format!("{CONDA_MOUNT}/envs/{key}")
+}
 
 /// What a command runs in. Either part may be empty.
 #[derive(Default)]
@@ -121,7 +124,7 @@ impl Plan {
     async fn find(&self, attempt: &Attempt) -> Result<Option<Ready>, Failure> {
         let key = self.key();
         let Some(engine) = &attempt.node.docker else {
-            let prefix = attempt.node.cache.path("conda/envs").join(&key);
+            let prefix = attempt.node.cache.environment(&key);
             return Ok(attempt.node.cache.use_file(prefix.join(READY_MARKER)).await?.then(|| Ready {
                 prefix: prefix.display().to_string(),
                 key,
@@ -132,9 +135,9 @@ impl Plan {
             return Ok(None);
         }
         let (cache, image) = (&attempt.node.cache, engine.own_image("environment", &key));
-        let prefix = self.spec.conda.as_ref().map(|_| format!("{CONDA_MOUNT}/envs/{key}")).unwrap_or_default();
+        let prefix = self.spec.conda.as_ref().map(|_| mounted_prefix(&key)).unwrap_or_default();
         let mut ready = Ready { prefix, base: self.bases.last().cloned().unwrap_or_default(), key, ..Ready::default() };
-        if cache.use_file(cache.path("conda/envs").join(&ready.key).join(READY_MARKER)).await?
+        if cache.use_file(cache.environment(&ready.key).join(READY_MARKER)).await?
             && let Some(base) = cache.use_image(engine, &self.base_of_packages(attempt, engine)).await?
             && overlay::is_possible(attempt, engine, &base).await?
         {
@@ -285,7 +288,7 @@ pub(crate) async fn sweep(cache: &Cache) -> io::Result<()> {
             let entry = entry?;
             // A build that is under way holds its key's lock.
             let Some(_lock) = cache.try_lock(entry.file_name()) else { continue };
-            let is_ready = cache.path("conda/envs").join(entry.file_name()).join(READY_MARKER).exists();
+            let is_ready = cache.environment(entry.file_name()).join(READY_MARKER).exists();
             if !is_ready || entry.path().starts_with(cache.path("conda/builds")) {
                 files::remove_tree(&entry.path())?;
             }

@@ -7,7 +7,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use super::{CONDA_MOUNT, bytecode};
+use super::{bytecode, mounted_prefix};
 use crate::{
     Node,
     attempt::{Attempt, Folder},
@@ -18,8 +18,8 @@ use crate::{
 
 pub(super) fn of_environment(node: &Node, folder: &Folder, key: &str) -> std::io::Result<Overlay> {
     let compiled = Some(bytecode::layer(&node.cache, key)).filter(|layer| layer.exists());
-    let lower = compiled.into_iter().chain([node.cache.path("conda/envs").join(key)]).collect();
-    over(lower, &folder.overlay(), format!("{CONDA_MOUNT}/envs/{key}").into())
+    let lower = compiled.into_iter().chain([node.cache.environment(key)]).collect();
+    over(lower, &folder.overlay(), mounted_prefix(key).into())
 }
 
 fn over(lower: Vec<PathBuf>, own: &Path, target: PathBuf) -> std::io::Result<Overlay> {

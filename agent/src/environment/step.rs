@@ -14,8 +14,8 @@ use crate::{
 };
 
 const MICROMAMBA_MOUNT: &str = "/runyard/micromamba";
-const FOREIGN_EXPORT: &str = "\nNodes run Linux. If the file was exported on Windows or macOS, it pins packages and \
-                              builds of that system: export it with `conda env export --from-history`.";
+const MISSING_PACKAGE: &str = "\nCheck its spelling, add its channel, or move it under `pip:`. A file that was exported on \
+                               Windows or macOS pins builds that Linux lacks: use `conda env export --from-history`.";
 const QUOTED_LINES: usize = 10;
 
 #[derive(Default)]
@@ -82,7 +82,7 @@ impl Step<'_> {
 /// `what`, and the part of the build's log that says why.
 pub(super) fn failure(attempt: &Attempt, what: &str) -> Failure {
     let cause = cause(&attempt.folder.log_tail(256 << 10));
-    let remedy = if cause.contains("does not exist") { FOREIGN_EXPORT } else { "" };
+    let remedy = if cause.contains("does not exist") { MISSING_PACKAGE } else { "" };
     Failure::User(format!("{}:\n{cause}{remedy}", what.trim_end_matches('.')))
 }
 

@@ -9,11 +9,11 @@ use std::{
     collections::BTreeMap,
     fs,
     path::Path,
-    sync::{Arc, Mutex, PoisonError},
+    sync::{Arc, Mutex},
 };
 
 use anyhow::Context;
-use runyard_proto::{Capacity, Machine, MachineUsage, WithheldGpu, blob};
+use runyard_proto::{Capacity, Machine, MachineUsage, WithheldGpu, blob, lock};
 use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
 
 use self::gpus::Gpus;
@@ -85,7 +85,7 @@ impl Monitor {
 
     /// CPU use is the mean since the last call.
     pub fn usage(&self, folder: &Path) -> MachineUsage {
-        let mut system = self.system.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut system = lock(&self.system);
         system.refresh_specifics(what_to_refresh());
         MachineUsage {
             cpus: f64::from(system.global_cpu_usage()) / 100.0 * self.host_cpus,

@@ -12,9 +12,9 @@ mod records;
 mod spool;
 mod tracking;
 
-pub(crate) use self::home::Home;
 pub(crate) use self::{
     checkpoints::{restore_outputs, save_outputs},
+    home::Home,
     logs::ship_log,
     outputs::{collect_outputs, sync_logs_folder},
     records::ship_records,

@@ -9,7 +9,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use runyard_proto::{Outcome, OutcomeKind, Port, record::Record, text};
+use runyard_proto::{KeyValue, Outcome, OutcomeKind, Port, record::Record, text};
 use walkdir::WalkDir;
 
 use super::{
@@ -93,7 +93,23 @@ pub(crate) async fn collect_outputs(attempt: &Attempt, outcome: &Outcome) -> any
     }
     anyhow::ensure!(failed.is_empty() && unsent.is_empty(), "{}", text::some_of(unsent.into_iter().chain(failed)));
     if has_succeeded && outputs().next().is_some() {
+        warn_of_empty_outputs(attempt)?;
         attempt.spool.append(vec![Record::OutputsCollected(true)])?;
+    }
+    Ok(())
+}
+
+/// The script has probably saved its model somewhere else. A step or one rank may have had nothing to write.
+fn warn_of_empty_outputs(attempt: &Attempt) -> anyhow::Result<()> {
+    let command = attempt.work.command.iter().filter(|it| it.layout().nodes == 1 && !attempt.work.caches_outputs);
+    for Port { name, .. } in command.flat_map(|it| &it.outputs).filter(|port| port.external.is_none()) {
+        if std::fs::read_dir(Tree::of_output(attempt, name).folder).is_ok_and(|mut files| files.next().is_none()) {
+            let value = format!(
+                "The output {name} is empty. Of what the command wrote, only ${{{{outputs.{name}}}}}, ./outputs and ./logs are kept."
+            );
+            attempt.say(&value);
+            attempt.spool.append(vec![Record::Warning(KeyValue { key: format!("empty output {name}"), value })])?;
+        }
     }
     Ok(())
 }

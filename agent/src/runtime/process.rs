@@ -1,6 +1,6 @@
 //! The shim as a plain process. It holds a lock for as long as it lives, which is how any agent can tell.
 
-use std::{collections::HashMap, fs, io::Read, process::Stdio, time::Duration};
+use std::{fs, io::Read, process::Stdio, time::Duration};
 
 use anyhow::Context;
 use rustix::process::{Pid, Signal, kill_process};
@@ -101,14 +101,6 @@ fn all_pids() -> impl Iterator<Item = Pid> {
 
 /// A process and all its descendants.
 fn family(root: Pid) -> Vec<Pid> {
-    let mut children = HashMap::<_, Vec<_>>::new();
-    for pid in all_pids() {
-        children.entry(usage::stat(number(pid)).into_iter().nth(1)).or_default().push(pid);
-    }
-    let (mut found, mut unvisited) = (Vec::new(), vec![root]);
-    while let Some(pid) = unvisited.pop() {
-        unvisited.extend(children.remove(&Some(pid.to_string())).unwrap_or_default());
-        found.push(pid);
-    }
-    found
+    let descendants = usage::descendants_of(number(root)).into_iter();
+    [root].into_iter().chain(descendants.filter_map(|pid| Pid::from_raw(pid as i32))).collect()
 }

@@ -145,7 +145,7 @@ pub async fn run(arguments: Arguments) -> Exit {
 async fn install(options: &Options, without_docker: bool) -> Exit {
     let docker = if without_docker { None } else { Some(doctor::docker().await) };
     for Finding { check, verdict, detail, remedy } in
-        docker.into_iter().chain([doctor::gpus()?, doctor::disk(&options.folder)])
+        docker.into_iter().chain([doctor::gpus(&options.gpus)?, doctor::disk(&options.folder)])
     {
         match verdict {
             Verdict::Ok => {}

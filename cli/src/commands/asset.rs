@@ -6,7 +6,7 @@ use clap::{Args, Subcommand};
 use runyard_proto::{ArchiveAssetRequest, Asset, AssetRef, GetAssetRequest, ListAssetsRequest, UpdateAssetRequest};
 use runyard_spec::Definition;
 
-use super::{DONE, Exit, asset_flags::KindFlags, download};
+use super::{DONE, Exit, asset_flags::KindFlags, job::download};
 use crate::{
     connect::Context,
     documents::{self, Overrides, Tags},

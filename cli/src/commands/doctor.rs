@@ -38,7 +38,7 @@ pub async fn run(context: &Context, Arguments { join, dir }: Arguments) -> Exit 
         (None, None) => find_scheduler().await?,
         (None, of_node) => of_node,
     };
-    let mut findings = vec![doctor::docker().await, doctor::gpus()?, doctor::disk(&folder)];
+    let mut findings = vec![doctor::docker().await, doctor::gpus(&[])?, doctor::disk(&folder)];
     findings.extend(doctor::scheduler(connection.as_ref()).await);
     let show = |Finding { check, verdict, detail, remedy }: &Finding| {
         let status = match verdict {

@@ -4,51 +4,30 @@
 mod agent;
 mod asset;
 mod asset_flags;
-mod attach;
 mod audit;
-mod batch_invoke;
-#[cfg(target_os = "linux")]
-mod claim;
 mod compute;
-mod compute_flags;
 mod configure;
 #[cfg(target_os = "linux")]
 mod daemon;
 mod datastore;
-mod deployment;
-mod detach;
 #[cfg(target_os = "linux")]
 mod doctor;
-mod download;
 mod endpoint;
-mod explain;
 mod init;
-mod instance;
 mod job;
-mod job_list;
-mod join_token;
 mod login;
-mod online_endpoint;
 mod pages;
-mod prepare;
 mod reference;
-mod results;
-mod rollout;
 mod run;
 mod schedule;
 mod secret;
-#[cfg(target_os = "linux")]
-mod serve;
 mod server;
 mod token;
 mod top;
-#[cfg(target_os = "linux")]
-mod transfer;
 mod ui;
 mod usage;
 mod user;
 mod validate;
-mod watch;
 mod webhook;
 mod workspace;
 
@@ -56,8 +35,6 @@ use std::{path::PathBuf, process::ExitCode};
 
 use clap::Subcommand;
 
-#[cfg(target_os = "linux")]
-pub use self::claim::load_config;
 pub use self::configure::default_workspace;
 use crate::{connect::Context, interrupt, stand_in};
 
@@ -86,16 +63,16 @@ pub enum Command {
     Compute(compute::Command),
     /// URLs at which models answer requests
     #[command(subcommand)]
-    OnlineEndpoint(online_endpoint::Command),
+    OnlineEndpoint(endpoint::online_endpoint::Command),
     /// The models behind an online endpoint
     #[command(subcommand)]
-    OnlineDeployment(deployment::Online),
+    OnlineDeployment(endpoint::deployment::Online),
     /// Names under which models and pipelines score files, in runs
     #[command(subcommand)]
     BatchEndpoint(endpoint::Batch),
     /// The models and pipelines behind a batch endpoint
     #[command(subcommand)]
-    BatchDeployment(deployment::Batch),
+    BatchDeployment(endpoint::deployment::Batch),
     /// Named, versioned environments
     #[command(subcommand)]
     Environment(asset::Command<asset_flags::Environment>),
@@ -194,10 +171,10 @@ impl Command {
             Self::Job(command) => job::run(context, command).await,
             Self::Schedule(command) => schedule::run(context, command).await,
             Self::Compute(command) => compute::run(context, command).await,
-            Self::OnlineEndpoint(command) => online_endpoint::run(context, command).await,
-            Self::OnlineDeployment(command) => deployment::run_online(context, command).await,
+            Self::OnlineEndpoint(command) => endpoint::online_endpoint::run(context, command).await,
+            Self::OnlineDeployment(command) => endpoint::deployment::run_online(context, command).await,
             Self::BatchEndpoint(command) => endpoint::run_batch(context, command).await,
-            Self::BatchDeployment(command) => deployment::run_batch(context, command).await,
+            Self::BatchDeployment(command) => endpoint::deployment::run_batch(context, command).await,
             Self::Environment(command) => asset::run(context, command).await,
             Self::Data(command) => asset::run_with_files(context, command).await,
             Self::Model(command) => asset::run_with_files(context, command).await,

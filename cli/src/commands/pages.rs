@@ -6,8 +6,11 @@ use clap::Args;
 use runyard_proto::{GetRunRequest, OpenPageRequest, Place};
 use serde_json::{Map, json};
 
-use super::{DONE, Exit, ui, workspace::server_url};
-use crate::{connect::Context, output::table};
+use super::{DONE, Exit, ui};
+use crate::{
+    connect::{Context, server_url},
+    output::table,
+};
 
 #[derive(Args)]
 pub struct NamedNode {

@@ -12,7 +12,7 @@ use runyard_spec::Definition;
 use serde_json::Value;
 use tonic::Code;
 
-use super::{Exit, instance, results, rollout};
+use super::{Exit, compute::instance, endpoint::rollout, job::results};
 use crate::{
     connect::Context,
     documents::{self, Overrides},
@@ -135,7 +135,7 @@ async fn get_or_create_compute(context: &Context, spec: ComputeSpec) -> anyhow::
         ),
     };
     terminal::step(word, described);
-    super::attach::attach_missing(&context.connect().await?, spec.hosts.clone(), &actual).await?;
+    super::compute::attach::attach_missing(&context.connect().await?, spec.hosts.clone(), &actual).await?;
     let policy = |spec: &ComputeSpec| {
         (spec.size.to_lowercase(), spec.min_instances, spec.max_instances, spec.idle_seconds_before_scale_down)
     };

@@ -8,9 +8,9 @@ use std::{
 use clap::Args;
 use runyard_proto::{CreateTicketRequest, GetWorkspaceRequest};
 
-use super::{DONE, Exit, workspace::server_url};
+use super::{DONE, Exit};
 use crate::{
-    connect::{Context, variable},
+    connect::{Context, server_url, variable},
     terminal,
 };
 

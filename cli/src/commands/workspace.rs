@@ -3,15 +3,13 @@
 use std::path::PathBuf;
 
 use clap::{Args, Subcommand};
-use runyard_proto::{
-    GetServerStatusRequest, GetWorkspaceRequest, ListWorkspacesRequest, PutWorkspaceRequest, Workspace,
-};
+use runyard_proto::{GetWorkspaceRequest, ListWorkspacesRequest, PutWorkspaceRequest, Workspace};
 use runyard_spec::{Definition, Kind};
 use serde_json::{Value, json};
 
 use super::{DONE, Exit};
 use crate::{
-    connect::{Context, configured_server},
+    connect::{Context, server_url},
     documents::{Overrides, Tags},
     output::table,
     terminal,
@@ -102,16 +100,6 @@ pub async fn run(context: &Context, command: Command) -> Exit {
         }
     };
     context.output.print(show(workspace.get_ref(), &server_url(context).await?), table::fields).and(DONE)
-}
-
-/// As this machine reaches it.
-pub async fn server_url(context: &Context) -> anyhow::Result<String> {
-    match configured_server().and_then(|addresses| addresses.into_iter().next()) {
-        Some(address) => Ok(address.trim_end_matches('/').into()),
-        None => {
-            Ok(context.connect().await?.server().get_server_status(GetServerStatusRequest {}).await?.into_inner().url)
-        }
-    }
 }
 
 fn show(workspace: &Workspace, url: &str) -> Value {

@@ -9,7 +9,9 @@ pub fn asset(asset: &Asset) -> Value {
     let details = match &asset.spec {
         Some(asset::Spec::Environment(spec)) => environment_spec(spec),
         Some(asset::Spec::Data(data)) => data_spec(asset, data),
-        Some(asset::Spec::Model(model)) => merged(data_spec(asset, model), json!({"stage": optional(&asset.stage)})),
+        Some(asset::Spec::Model(model)) => {
+            filled_from(data_spec(asset, model), json!({"stage": optional(&asset.stage)}))
+        }
         Some(asset::Spec::Component(component)) => component_spec(component),
         None => json!({}),
     };
@@ -24,11 +26,11 @@ pub fn asset(asset: &Asset) -> Value {
         "created_at": time(asset.created_at),
         "archived": asset.archived,
     });
-    merged(common, details)
+    filled_from(common, details)
 }
 
 /// The first one's fields stand.
-fn merged(mut first: Value, second: Value) -> Value {
+fn filled_from(mut first: Value, second: Value) -> Value {
     if let (Value::Object(fields), Value::Object(more)) = (&mut first, second) {
         for (key, value) in more {
             fields.entry(key).or_insert(value);
@@ -55,7 +57,7 @@ fn component_spec(component: &ComponentSpec) -> Value {
     {
         definition.pointer_mut(pointer).into_iter().for_each(|place| *place = value.clone());
     }
-    merged(json!({"type": component.r#type}), definition)
+    filled_from(json!({"type": component.r#type}), definition)
 }
 
 pub(super) fn environment_spec(spec: &EnvironmentSpec) -> Value {

@@ -3,18 +3,7 @@
 use runyard_proto::{deployment::Kind, *};
 use serde_json::{Value, json};
 
-use super::json::{input, job_environment, optional, time};
-
-pub fn merged(mut first: Value, second: Value) -> Value {
-    second.as_object().into_iter().flatten().for_each(|(key, value)| first[key] = value.clone());
-    first
-}
-
-/// `PROVISIONING_STATE_CREATING` becomes `Creating`.
-pub fn word(constant: &str) -> String {
-    let last = constant.rsplit('_').next().unwrap_or_default();
-    last[..1].to_owned() + &last[1..].to_lowercase()
-}
+use super::json::{input, job_environment, merged, optional, time, word};
 
 pub fn settings(endpoint: &Endpoint) -> Value {
     let Endpoint { name, description, tags, traffic, mirror_traffic, compute, default_deployment, .. } = endpoint;

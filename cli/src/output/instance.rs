@@ -4,8 +4,7 @@ use runyard_proto::{Instance, Mount, PowerSchedule};
 use serde_json::{Value, json};
 
 use super::{
-    endpoint::{merged, word},
-    json::{job_environment, optional, time},
+    json::{job_environment, merged, optional, time, word},
     schedule::trigger,
 };
 

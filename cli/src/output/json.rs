@@ -277,3 +277,15 @@ pub fn file(file: &RunFile) -> Value {
         if file.output.is_empty() { file.path.clone() } else { format!("named-outputs/{}/{}", file.output, file.path) };
     json!({"path": path, "size": file.size})
 }
+
+/// The second one's fields win.
+pub fn merged(mut first: Value, second: Value) -> Value {
+    second.as_object().into_iter().flatten().for_each(|(key, value)| first[key] = value.clone());
+    first
+}
+
+/// `PROVISIONING_STATE_CREATING` becomes `Creating`.
+pub fn word(constant: &str) -> String {
+    let last = constant.rsplit('_').next().unwrap_or_default();
+    last[..1].to_owned() + &last[1..].to_lowercase()
+}

@@ -43,7 +43,12 @@ fn words(key: &str, value: &Value) -> String {
         Value::Number(number) if let Some(real) = number.as_f64().filter(|_| number.is_f64()) => {
             format!("{real:.4e}").parse::<f64>().map_or(number.to_string(), |rounded| json!(rounded).to_string())
         }
-        Value::String(time) if key.ends_with("_at") => format!("{:.19} UTC", time.replace('T', " ")),
+        // A user's tag can have such a name too.
+        Value::String(time)
+            if key.ends_with("_at") && time.ends_with('Z') && time.parse::<jiff::Timestamp>().is_ok() =>
+        {
+            format!("{:.19} UTC", time.replace('T', " "))
+        }
         Value::String(text) => text::printable(text),
         Value::Array(items) => items
             .iter()
@@ -123,4 +128,15 @@ pub fn metrics(all: &Value) -> String {
 
 pub fn files(list: &Value) -> String {
     rows(list, &["path", "size"])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_time_is_shown_as_one() {
+        let shown = ["2030-01-31T04:30:00.123Z", "Tuesday"].map(|value| words("trained_at", &value.into()));
+        assert_eq!(shown, ["2030-01-31 04:30:00 UTC", "Tuesday"]);
+    }
 }

@@ -190,6 +190,22 @@ impl Api {
         Ok(models.iter().filter_map(folder).collect())
     }
 
+    /// Those of the models that the run has logged, at the paths at which its artifacts show them.
+    pub(super) async fn model_files(&self, run: &StoredRun, id: AttemptId) -> Result<Vec<File>, Status> {
+        let mut all = Vec::new();
+        for (folder, model) in self.model_folders(run, id).await? {
+            if self.store.files_at(Tree::Run { id, output: "" }, &folder).await.or_unavailable()?.is_empty() {
+                let files = self
+                    .store
+                    .files_at(Tree::LoggedModel { workspace: &run.workspace, id: &model }, "")
+                    .await
+                    .or_unavailable()?;
+                all.extend(files.into_iter().map(|file| File { path: blob::join(&folder, &file.path), ..file }));
+            }
+        }
+        Ok(all)
+    }
+
     /// A manifest of the file at `path`, or of those below it. `None` if there are none.
     pub(super) async fn snapshot(&self, tree: Tree<'_>, path: &str) -> Result<Option<Located>, Status> {
         let mut files = self.store.files_at(tree, path).await.or_unavailable()?;

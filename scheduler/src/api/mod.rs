@@ -1,44 +1,29 @@
-//! The gRPC services.
+//! All that a leader serves: gRPC, MLflow, the page and the gateway, and the tasks that submit runs of their own.
 
 mod agents;
 mod assets;
 mod blobs;
-mod builds;
 mod computes;
 mod content;
-mod demand;
 mod endpoints;
 mod family;
-mod follow;
 mod instances;
-mod joining;
-mod kubernetes;
-mod last_words;
 mod locate;
 mod mlflow;
-mod overview;
+mod naming;
 mod page;
 mod people;
-mod permissions;
 mod pod_images;
 mod probes;
 mod programs;
-mod records;
 mod resolve;
-mod resuming;
 mod runs;
 mod schedules;
 mod secrets;
 mod server;
 mod serverless;
-mod session;
-mod spark;
 mod submit;
-mod timeline;
-mod timetable;
 mod tunnels;
-mod usage;
-mod view;
 mod views;
 mod webhooks;
 mod workspaces;
@@ -58,15 +43,14 @@ use tokio_util::sync::CancellationToken;
 use tonic::{Status, service::Routes, transport::Server};
 
 pub(crate) use self::{
-    computes::refresh_computes,
+    computes::{joining::join_script, refresh_computes},
     endpoints::{KeptEndpoints, keep_endpoints},
-    family::{Families, ROOT, track},
+    family::{Families, track},
     instances::{KeptInstances, keep_instances},
-    joining::join_script,
     pod_images::{ImageState, await_image, forget_published, pin_image},
-    timetable::{Timetable, keep_schedules},
+    schedules::timetable::{Timetable, keep_schedules},
     tunnels::Pages,
-    workspaces::{DEFAULT_WORKSPACE, refresh_folders},
+    workspaces::refresh_folders,
 };
 use crate::{Shared, Site, auth, net::Listener};
 
@@ -134,7 +118,7 @@ pub(crate) async fn lead(shared: Arc<Shared>, listener: &mut Listener) -> anyhow
         .merge(services)
         .merge(probes::routes(shared.site.clone(), Some(shared.clone())))
         .merge(endpoints::routes(api.clone()))
-        .merge(joining::routes(api.clone()))
+        .merge(computes::joining::routes(api.clone()))
         .merge(mlflow::routes(api));
     serve(Server::builder(), router, listener, shared.shutdown.clone()).await
 }

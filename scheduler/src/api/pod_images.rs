@@ -8,14 +8,10 @@ use runyard_proto::{images::mirrored, refusal::refuse, *};
 use runyard_spec::check::MIN_CPUS;
 use tonic::{Code, Status};
 
-use super::{
-    Api,
-    serverless::LOCAL_COMPUTE,
-    submit::{Origin, may_pass, name_suffix},
-};
+use super::{Api, naming::name_suffix, serverless::LOCAL_COMPUTE, submit::Origin};
 use crate::{
     Shared,
-    error::OrUnavailable,
+    error::{OrUnavailable, may_pass, with_hint},
     store::{Fact, Note, StoredRun},
 };
 
@@ -49,8 +45,7 @@ pub(crate) async fn await_image(
     }
     let (build, is_new) = match api.build_for(run, settings).await {
         Err(status) if !may_pass(&status) => {
-            let hint = refusal::hint(&status).map(|hint| format!("; {hint}")).unwrap_or_default();
-            return Ok(ImageState::Failed(format!("Its environment cannot be built: {}{hint}.", status.message())));
+            return Ok(ImageState::Failed(format!("Its environment cannot be built: {}.", with_hint(&status))));
         }
         started => started?,
     };
@@ -146,7 +141,7 @@ impl Api {
             ..JobSpec::default()
         };
         let request = SubmitRunRequest { workspace: run.workspace.clone(), job: Some(job), ..<_>::default() };
-        let submitted = self.submit(run.owner.clone(), request, Origin::Rerun, None).await?;
+        let submitted = self.submit(run.owner.clone(), request, Origin::Scheduler, None).await?;
         let id = submitted.ok_or_else(|| Status::internal("the build was not submitted"))?.id;
         self.store.put_fact(Fact::Publisher, &key, &id.0).await.or_unavailable().map(|()| (id, true))
     }

@@ -95,8 +95,8 @@ impl Api {
         let environment = job.environment.get_or_insert_default();
         resolved._pins.extend(match (origin, &environment.spec) {
             (Origin::Client, _) => self.resolve_environment(workspace, environment).await?,
-            (Origin::Rerun, Some(spec)) => self.check_environment(spec).await?,
-            (Origin::Rerun, None) => Vec::new(),
+            (Origin::Scheduler, Some(spec)) => self.check_environment(spec).await?,
+            (Origin::Scheduler, None) => Vec::new(),
         });
         if origin == Origin::Client {
             self.supply_spark(workspace, job).await?;
@@ -119,9 +119,9 @@ impl Api {
             let located = match (origin, input.asset.clone(), content.external()) {
                 (Origin::Client, Some(reference), _) => self.locate_asset(workspace, reference, input).await?,
                 (Origin::Client, None, _) => self.locate(workspace, input.r#type(), &content).await?,
-                (Origin::Rerun, _, Some(external)) => external.clone().into(),
+                (Origin::Scheduler, _, Some(external)) => external.clone().into(),
                 // The earlier run may be deleted meanwhile, so all its files are pinned.
-                (Origin::Rerun, _, None) => self.locate("", DataType::UriFolder, &content).await?,
+                (Origin::Scheduler, _, None) => self.locate("", DataType::UriFolder, &content).await?,
             };
             if origin == Origin::Client {
                 input.source.clone_from(&located.source);

@@ -9,7 +9,7 @@ use tonic::{Code, Request, Response, Status};
 use super::{Api, Reply};
 use crate::{
     auth::{self, person_named},
-    error::{OrUnavailable, invalid},
+    error::{OrUnavailable, invalid, vault_failure},
     vault,
 };
 
@@ -17,14 +17,6 @@ const EVERYONE: &str = "*";
 
 fn place(workspace: &str, name: &str) -> String {
     format!("secret {name} of {workspace}")
-}
-
-pub(super) fn vault_failure(error: anyhow::Error) -> Status {
-    if error.is::<sqlx::Error>() {
-        crate::error::unavailable(&error)
-    } else {
-        refuse(Code::FailedPrecondition, error.to_string(), "")
-    }
 }
 
 #[tonic::async_trait]

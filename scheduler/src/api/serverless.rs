@@ -47,7 +47,7 @@ impl Api {
         if *gpus <= usual.gpus && *cpus <= usual.cpus && *memory <= usual.memory {
             return Ok(SERVERLESS.into());
         }
-        if provider == provider::LOCAL || provider::traits(&self.config, provider).is_ok_and(|it| it.pool.is_some()) {
+        if provider == provider::LOCAL || provider::is_pool(&self.config, provider) {
             return Ok(format!("{SERVERLESS}-{}", sizes::MACHINE));
         }
         let message =

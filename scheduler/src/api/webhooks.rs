@@ -4,10 +4,10 @@ use runyard_proto::{refusal::refuse, webhooks_server::Webhooks, *};
 use runyard_spec::names;
 use tonic::{Code, Request, Response, Status};
 
-use super::{Api, Reply, secrets::vault_failure};
+use super::{Api, Reply};
 use crate::{
     courier::{self, Address},
-    error::{OrUnavailable, invalid},
+    error::{OrUnavailable, invalid, vault_failure},
     store::{Delivery, EVENTS},
     vault,
 };

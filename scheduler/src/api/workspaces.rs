@@ -10,9 +10,8 @@ use super::{Api, Reply};
 use crate::{
     Shared, auth,
     error::{OrUnavailable, invalid},
+    store::DEFAULT_WORKSPACE,
 };
-
-pub(crate) const DEFAULT_WORKSPACE: &str = "default";
 
 #[tonic::async_trait]
 impl Workspaces for Api {

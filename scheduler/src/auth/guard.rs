@@ -20,8 +20,8 @@ use super::{
 };
 use crate::{
     Shared,
-    api::DEFAULT_WORKSPACE,
     error::{invalid, unavailable},
+    store::DEFAULT_WORKSPACE,
 };
 
 pub(super) static API: LazyLock<DescriptorPool> =

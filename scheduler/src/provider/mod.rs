@@ -105,6 +105,10 @@ pub(crate) fn traits(config: &Config, name: &str) -> anyhow::Result<Traits> {
     }
 }
 
+pub(crate) fn is_pool(config: &Config, name: &str) -> bool {
+    traits(config, name).is_ok_and(|traits| traits.pool.is_some())
+}
+
 /// What a node of this size is expected to have. On the scheduler's own machine, a size is an upper limit.
 pub(crate) fn node_capacity(site: &Site, provider: &str, size: Capacity) -> Capacity {
     let Capacity { cpus, memory, gpus } = if provider == LOCAL { site.machine } else { size };

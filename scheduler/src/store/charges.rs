@@ -1,4 +1,4 @@
-//! What was used, by whom and when: a charge for each attempt and for each node.
+//! What was used, by whom and when: a charge for each rank of an attempt and for each node.
 
 use std::collections::BTreeMap;
 

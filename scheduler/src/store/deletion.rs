@@ -44,10 +44,7 @@ impl Store {
     }
 
     async fn hide(&self, sql: &'static str, value: i64) -> anyhow::Result<u64> {
-        let mut transaction = self.begin().await?;
-        let hidden = query(sql).bind(value).bind(ROWS_A_STEP).execute(&mut *transaction).await?.rows_affected();
-        transaction.commit().await?;
-        Ok(hidden)
+        self.write(query(sql).bind(value).bind(ROWS_A_STEP)).await
     }
 
     /// Removes the rows of deleted runs, and returns how many runs those were.

@@ -60,6 +60,11 @@ pub(crate) struct Revision {
 }
 
 impl DeploymentRecord {
+    /// Its newest revision has neither served nor failed yet.
+    pub fn is_on_trial(&self) -> bool {
+        !self.is_proven && self.failure.is_empty()
+    }
+
     /// What its replicas should run.
     pub fn in_force(&self) -> Option<&Revision> {
         let revision = if self.failure.is_empty() { Some(&self.wanted) } else { self.fallback.as_ref() };

@@ -37,15 +37,8 @@ impl Store {
         };
         let sql = "INSERT INTO log_segments (run, attempt, rank, stream, start_offset, end_offset, data, blob_hash)
                    VALUES ($1, $2, $3, $4, $5, $6, $7, $8) ON CONFLICT DO NOTHING";
-        let mut transaction = self.begin().await?;
-        query_log(sql, key)
-            .bind(segment.start as i64)
-            .bind(segment.end as i64)
-            .bind(data)
-            .bind(hash)
-            .execute(&mut *transaction)
-            .await?;
-        Ok(transaction.commit().await?)
+        let insert = query_log(sql, key).bind(segment.start as i64).bind(segment.end as i64);
+        self.write(insert.bind(data).bind(hash)).await.map(drop)
     }
 
     pub async fn log_length(&self, key: LogKey) -> anyhow::Result<u64> {

@@ -53,11 +53,13 @@ pub(crate) use self::{
     publications::Publication,
     results::{Labels, Note, merge_ranks},
     runs::{RunFilter, StoredRun},
+    schedules::SCHEDULE_PROPERTY,
     search::Condition,
     series::Marks,
     submissions::{Existing, NewRun},
     tracked::Tracked,
     webhooks::{Delivery, EVENTS},
+    workspaces::DEFAULT_WORKSPACE,
 };
 
 type Transaction = sqlx::Transaction<'static, Any>;

@@ -69,7 +69,7 @@ pub(super) async fn with_states(
 impl StoredRun {
     /// The name of the run that was submitted: its own, unless it is a child.
     pub fn root(&self) -> &str {
-        let of_family = self.job.properties.get(crate::api::ROOT).filter(|_| self.state.child_of.is_some());
+        let of_family = self.job.properties.get(runyard_mlflow::ROOT_TAG).filter(|_| self.state.child_of.is_some());
         of_family.map_or(self.state.name.as_str(), String::as_str)
     }
 }

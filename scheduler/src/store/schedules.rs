@@ -6,6 +6,9 @@ use sqlx::{query, query_as};
 
 use super::Store;
 
+/// Names the schedule that submitted a run.
+pub(crate) const SCHEDULE_PROPERTY: &str = "runyard.schedule";
+
 impl Store {
     /// Each with its workspace. An absent name or workspace means all.
     pub async fn schedules(

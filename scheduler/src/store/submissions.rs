@@ -52,7 +52,8 @@ pub(crate) struct Submissions {
 
 impl Submissions {
     pub(super) async fn look_up(&mut self, connection: &mut AnyConnection, runs: &[&NewRun]) -> anyhow::Result<()> {
-        let workspaces: BTreeSet<_> = runs.iter().map(|run| &run.workspace).filter(|it| *it != "default").collect();
+        let workspaces: BTreeSet<_> =
+            runs.iter().map(|run| &run.workspace).filter(|it| *it != super::DEFAULT_WORKSPACE).collect();
         for workspace in workspaces {
             let hold = match rows::is_postgres(connection) {
                 true => "SELECT 1 FROM workspaces WHERE name = $1 FOR KEY SHARE",

@@ -69,7 +69,8 @@ async fn announce_end(connection: &mut AnyConnection, run: &StoredRun) -> sqlx::
         run.state.child_of.is_none() && !matches!(run.state.kind, RunKind::Build { .. }) && !run.job.publishes();
     let is_news = |status| run.job.keeper().is_none() || status == RunStatus::Failed;
     let Some(end) = run.state.end.as_ref().filter(|end| is_submitted && is_news(end.status)) else { return Ok(()) };
-    let (name, status, schedule) = (&run.state.name, end.status.name(), run.job.properties.get("runyard.schedule"));
+    let (name, status, schedule) =
+        (&run.state.name, end.status.name(), run.job.properties.get(super::SCHEDULE_PROPERTY));
     let details = json!({"workspace": run.workspace, "schedule": schedule, "run": {
         "name": name, "display_name": run.job.display_name, "experiment_name": run.job.experiment_name, "owner": run.owner,
         "compute": run.state.compute, "status": status, "exit_code": end.exit_code, "reason": end.reason,

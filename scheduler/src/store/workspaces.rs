@@ -6,6 +6,8 @@ use sqlx::{query, query_as, query_scalar};
 
 use super::Store;
 
+pub(crate) const DEFAULT_WORKSPACE: &str = "default";
+
 impl Store {
     /// Every one, or the named one.
     pub async fn workspaces(&self, name: Option<&str>) -> anyhow::Result<Vec<Workspace>> {
@@ -29,7 +31,8 @@ impl Store {
         // The other tables' references refuse it.
         match query("DELETE FROM workspaces WHERE name = $1").bind(name).execute(&mut *transaction).await {
             Err(sqlx::Error::Database(error)) if error.is_foreign_key_violation() => Ok(false),
-            deleted => Ok(deleted.map(drop).and(transaction.commit().await).map(|()| true)?),
+            Err(error) => Err(error.into()),
+            Ok(_) => Ok(transaction.commit().await.map(|()| true)?),
         }
     }
 

@@ -59,7 +59,6 @@ pub fn render(job: &CommandJob) -> Result<Command, Error> {
         distribution: job.distributed(),
         no_progress_seconds: job.no_progress_seconds,
         listeners: crate::services::listeners(job),
-        has_own_network: keeper.runs_image,
         runs_image: keeper.runs_image,
         ..Command::default()
     };

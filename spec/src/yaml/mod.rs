@@ -101,9 +101,10 @@ impl Node {
     pub fn whole_number<T: std::str::FromStr>(&self) -> Result<T> {
         let digits = self.text()?.trim().replace('_', "");
         let digits = digits.strip_suffix(".0").unwrap_or(&digits);
-        digits
-            .parse()
-            .map_err(|_| self.mismatch("a whole number, 0 or more").with_hint("write digits only, with no unit"))
+        digits.parse().map_err(|_| {
+            self.mismatch("a whole number, 0 or more")
+                .with_hint("write digits only, with no unit; a time is in seconds, unless its key says otherwise")
+        })
     }
 
     /// One of `choices`, in any letter case.

@@ -157,6 +157,9 @@ impl<'a> Builder<'a> {
                 Some("this line has a no-break space; type an ordinary one")
             }
             _ if text.starts_with("```") => Some("remove the Markdown fence"),
+            _ if error.info().contains("flow") && (text.contains(": ${{") || text.contains("[${{")) => {
+                Some("within `{…}` or `[…]`, put quotes around `${{…}}`")
+            }
             _ => None,
         };
         let mut nearby = [line, line + 1, line - 1, line.saturating_sub(2)].into_iter();

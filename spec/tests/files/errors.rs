@@ -20,6 +20,7 @@ fn a_mistake_gets_its_line_and_a_suggestion() {
     assert_refused(&with("code:\u{a0}src\nname: x"), 3, "not valid YAML", "no-break space");
     assert_refused(&format!("```yaml\n{}```", with("")), 1, "not valid YAML", "Markdown fence");
     assert_refused(&with("limits:\n  timeout: 1h"), 4, "whole number", "no unit");
+    assert_refused(&with("inputs: {a: ${{parent.inputs.a}}}"), 3, "not valid YAML", "quotes around `${{");
     assert_refused(&with("inputs:\n  a:\n  b: 1"), 4, "found nothing", "quotes");
     assert_refused(&with("inputs:\n  a: {type: uri_fiel, path: .}"), 4, "`uri_fiel`", "`uri_file`");
     assert_refused(&with("inputs:\n  a: {type: uri_file, path: .}"), 4, "is a folder", "uri_folder");
@@ -45,6 +46,26 @@ fn a_mistake_in_a_referenced_file_names_that_file() {
             .summary()
             .ends_with("conda.yml:2: `dependancies` is not a key of a conda file (did you mean `dependencies`?)")
     );
+}
+
+#[test]
+fn a_conda_file_in_place_of_an_environment_is_recognised() {
+    let files: [(_, &[u8]); 2] =
+        [("job.yml", b"command: echo\nenvironment: c.yml"), ("c.yml", b"dependencies: [python]")];
+    assert_eq!(load_with(&files, &[]).err().unwrap().hint.unwrap(), "write `environment: {conda_file: c.yml}`");
+}
+
+#[test]
+fn bounds_that_look_like_no_logarithms_get_a_warning() {
+    let warnings = |bounds: &str| {
+        let rest = "objective: {goal: minimize, primary_metric: loss}\nlimits: {max_total_trials: 2}\nsampling_algorithm: random";
+        let trial = "trial: {command: 'echo ${{search_space.lr}}', environment: host}";
+        load(&format!("type: sweep\n{trial}\n{rest}\nsearch_space: {{lr: {{type: loguniform, {bounds}}}}}"))
+            .unwrap()
+            .warnings
+    };
+    assert!(warnings("min_value: 0.0001, max_value: 0.1")[0].summary().contains("write -9.21 and -2.30"));
+    assert!(warnings("min_value: -9, max_value: -2").is_empty());
 }
 
 #[test]

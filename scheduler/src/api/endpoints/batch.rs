@@ -91,7 +91,7 @@ impl Api {
             Some(Kind::Pipeline(it)) => (self.pipeline_job(&workspace, it, &request).await?, Origin::Client),
             _ => {
                 self.resolve_inputs(&workspace, &mut request.inputs, Origin::Client, &mut resolved).await?;
-                (with_data(revision.job.clone(), &request)?, Origin::Rerun)
+                (with_data(revision.job.clone(), &request)?, Origin::Scheduler)
             }
         };
         (job.name, job.display_name) = (request.job_name, format!("{}/{name}", endpoint.name));

@@ -15,7 +15,7 @@ use super::{
     replica::{Ending, Minder, Replica},
 };
 use crate::{
-    api::{Api, submit::name_suffix},
+    api::{Api, naming::name_suffix},
     error::OrUnavailable,
     store::{DeploymentRecord, EndpointRecord},
 };
@@ -80,7 +80,7 @@ impl Keeper {
         let ready = seen.iter().filter(|replica| replica.is_current && replica.is_ready).count();
         let Some(revision) = record.in_force() else { return Ok(()) };
         let least = revision.deployment.online().map_or(1, |settings| settings.min_instances.max(1));
-        if !record.is_proven && record.failure.is_empty() && ready >= least as usize {
+        if record.is_on_trial() && ready >= least as usize {
             return self.change(|endpoint, name| prove(endpoint, name, revision.number)).await;
         }
         if ready >= wanted {
@@ -130,8 +130,7 @@ impl Keeper {
         self.change(|endpoint, name| {
             let Some(record) = endpoint.deployments.get_mut(name) else { return };
             record.replicas.remove(&replica.name);
-            let is_on_trial =
-                !record.is_proven && record.failure.is_empty() && record.wanted.number == replica.revision;
+            let is_on_trial = record.is_on_trial() && record.wanted.number == replica.revision;
             if ending.has_run && record.failure.is_empty() {
                 record.last_replica.clone_from(&replica.name);
             }
@@ -161,7 +160,7 @@ impl Keeper {
             return 0;
         }
         let (settings, elapsed) = (record.settings(), self.load_read_at.elapsed());
-        let is_on_trial = !record.is_proven && record.failure.is_empty();
+        let is_on_trial = record.is_on_trial();
         if elapsed.as_secs() >= settings.polling_seconds.max(1).into() {
             self.load_read_at = Instant::now();
             let load = self.pool.take_request_seconds() / elapsed.as_secs_f64();

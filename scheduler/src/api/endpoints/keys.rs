@@ -6,8 +6,9 @@ use tonic::{Code, Status};
 
 use super::Kept;
 use crate::{
-    api::{Api, secrets::vault_failure},
+    api::Api,
     auth::{self, hash_token},
+    error::vault_failure,
     store::EndpointRecord,
     vault,
 };

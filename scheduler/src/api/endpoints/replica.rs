@@ -15,11 +15,11 @@ use super::{pool::Pool, revision::SERVER};
 use crate::{
     api::{
         Api,
-        submit::{Origin, may_pass},
+        submit::Origin,
         tunnels::http::{Channel, Sent},
     },
     berths::Address,
-    error::{OrUnavailable, invalid},
+    error::{OrUnavailable, invalid, may_pass, with_hint},
     now,
     store::Revision,
 };
@@ -197,8 +197,7 @@ impl<S: Fn() -> OnlineSettings> Minder<S> {
                 Ok(ending) => break ending,
                 Err(status) if may_pass(&status) => self.replica.state().reason = status.message().into(),
                 Err(status) => {
-                    let hint = refusal::hint(&status).map(|hint| format!("; {hint}")).unwrap_or_default();
-                    let reason = format!("It could not be submitted: {}{hint}.", status.message());
+                    let reason = format!("It could not be submitted: {}.", with_hint(&status));
                     break Ending { is_failure: self.revision.is_some(), has_run: false, reason };
                 }
             }
@@ -217,7 +216,7 @@ impl<S: Fn() -> OnlineSettings> Minder<S> {
         let Revision { deployment, job, .. } = self.revision.clone().ok_or_else(|| invalid("it is outdated"))?;
         let (workspace, job) = (self.workspace.clone(), Some(JobSpec { name, ..job }));
         let request = SubmitRunRequest { workspace, job, ..SubmitRunRequest::default() };
-        let submitted = self.api.submit(deployment.owner, request, Origin::Rerun, None).await?;
+        let submitted = self.api.submit(deployment.owner, request, Origin::Scheduler, None).await?;
         Ok(submitted.ok_or_else(|| invalid("nothing was submitted"))?.id)
     }
 

@@ -94,7 +94,7 @@ impl Api {
         };
         let request =
             SubmitRunRequest { workspace: workspace.into(), job: Some(trial), validate_only: true, ..<_>::default() };
-        self.submit(deployment.owner.clone(), request, Origin::Rerun, None).await?;
+        self.submit(deployment.owner.clone(), request, Origin::Scheduler, None).await?;
         Ok((Revision { number: 0, deployment, job }, (resolved, pins)))
     }
 

@@ -3,7 +3,6 @@
 use std::collections::BTreeSet;
 
 use runyard_control::{Child, automl, parallel, ranked, sampling, sweep};
-use runyard_planner::RunKind;
 use runyard_proto::{job_spec::Type, *};
 use tonic::Status;
 
@@ -132,6 +131,6 @@ fn row(child: &Child, member: &Member) -> BoardRow {
         status: child.status.into(),
         score: child.score(),
         detail: text::shorten(detail.join(" ").trim(), LONGEST_DETAIL).into(),
-        reused: matches!(member.run.state.kind, RunKind::Controlled { reuses: Some(_) }),
+        reused: member.run.state.is_reused(),
     }
 }

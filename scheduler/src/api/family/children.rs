@@ -4,18 +4,19 @@ use runyard_control::{
     automl, parallel,
     sampling::{self, Outcome, Tried},
 };
+use runyard_mlflow::{PARENT_TAG, ROOT_TAG};
 use runyard_planner::{ChildOf, Input};
 use runyard_proto::{job_spec::Type, *};
 use tonic::{Code, Status};
 
-use super::{PARENT, POINT, ROOT, controller::Controller};
+use super::{POINT, controller::Controller};
 use crate::{
     api::{
         resolve::Resolved,
-        submit::{Origin, controlled, may_pass, new_run},
+        submit::{Origin, controlled, new_run},
     },
     blobs::Pin,
-    error::{OrUnavailable, invalid},
+    error::{OrUnavailable, invalid, may_pass},
     store::{NewRun, Tree},
 };
 
@@ -50,7 +51,7 @@ impl Controller {
 
     async fn plan(&self, key: &str, run: &mut NewRun, child_of: Option<ChildOf>) -> Result<(Input, Resolved), Status> {
         let mut resolved = match run.job.command_mut() {
-            Some(command) => self.api.resolve(&run.workspace, command, Origin::Rerun).await?,
+            Some(command) => self.api.resolve(&run.workspace, command, Origin::Scheduler).await?,
             None => Resolved::default(),
         };
         let input = self.api.plan(run, &mut resolved, child_of.clone()).await?;
@@ -70,8 +71,8 @@ impl Controller {
         (job.name, job.experiment_name) = (name.into(), parent.job.experiment_name.clone());
         let inherited = parent.job.properties.clone().into_iter().filter(|(key, _)| !key.starts_with("runyard."));
         job.properties =
-            [(ROOT.into(), parent_name.clone())].into_iter().chain(inherited).chain(job.properties).collect();
-        job.properties.insert(PARENT.into(), parent_name.clone());
+            [(ROOT_TAG.into(), parent_name.clone())].into_iter().chain(inherited).chain(job.properties).collect();
+        job.properties.insert(PARENT_TAG.into(), parent_name.clone());
         // No client's key can hold a tab.
         let key = format!("{}\t{key}", parent.state.id.0);
         NewRun { parent: parent_name, ..new_run(parent.workspace.clone(), parent.owner.clone(), job, key) }

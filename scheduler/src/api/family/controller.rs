@@ -14,8 +14,8 @@ use tonic::Status;
 
 use super::{Family, journal::Journal};
 use crate::{
-    api::{Api, submit::may_pass},
-    error::OrUnavailable,
+    api::Api,
+    error::{OrUnavailable, may_pass},
     store::{Note, StoredRun},
 };
 

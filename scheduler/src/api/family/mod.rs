@@ -15,6 +15,7 @@ use std::{
     sync::{Arc, Mutex},
 };
 
+use runyard_mlflow::{PARENT_TAG, ROOT_TAG};
 use runyard_planner::{Run, RunId};
 use runyard_proto::{Board, lock};
 use tokio::sync::Notify;
@@ -24,10 +25,8 @@ pub(super) use self::batches::LEASE_ROUTE;
 use super::Api;
 use crate::{Shared, error::OrUnavailable, store::StoredRun};
 
-/// Properties of a child's job. MLflow shows the first two as tags.
-const PARENT: &str = "mlflow.parentRunId";
-pub(crate) const ROOT: &str = "mlflow.rootRunId";
-pub(super) const INHERITED: [&str; 2] = [PARENT, ROOT];
+/// Properties of a child's job, which MLflow shows as tags.
+pub(super) const INHERITED: [&str; 2] = [PARENT_TAG, ROOT_TAG];
 /// Why a step was or was not reused.
 pub(super) const REUSE: &str = "runyard.reuse";
 /// Where a trial lies in its search space.

@@ -70,7 +70,7 @@ impl Api {
 
     /// MLflow 3 keeps them apart from the artifacts, among which they are shown.
     async fn adopt_logged_models(&self, from: &StoredRun, to: &StoredRun, output: &str) -> Result<(), Status> {
-        let files = self.model_files(from).await?;
+        let files = self.model_files(from, from.attempt_id(0)?).await?;
         let record = |(file, sequence)| Record {
             sequence,
             record: Some(record::Record::File(FileRecord { output: output.into(), file: Some(file) })),
@@ -82,21 +82,6 @@ impl Api {
         } else {
             self.store.add_records(to.attempt_id(0)?, &records).await.or_unavailable()
         }
-    }
-
-    async fn model_files(&self, run: &StoredRun) -> Result<Vec<File>, Status> {
-        let (id, mut all) = (run.attempt_id(0)?, Vec::new());
-        for (folder, model) in self.model_folders(run, id).await? {
-            if self.store.files_at(Tree::Run { id, output: "" }, &folder).await.or_unavailable()?.is_empty() {
-                let files = self
-                    .store
-                    .files_at(Tree::LoggedModel { workspace: &run.workspace, id: &model }, "")
-                    .await
-                    .or_unavailable()?;
-                all.extend(files.into_iter().map(|file| File { path: blob::join(&folder, &file.path), ..file }));
-            }
-        }
-        Ok(all)
     }
 
     /// For a step that reuses `original`.
@@ -157,7 +142,7 @@ impl Api {
             )));
         }
         if name.is_empty() {
-            files.extend(self.model_files(run).await?);
+            files.extend(self.model_files(run, run.attempt_id(0)?).await?);
             files.sort_by(|a, b| a.path.cmp(&b.path));
         }
         let located = self.keep_manifest(Manifest { files, ..Manifest::default() }).await?;

@@ -1,7 +1,7 @@
 //! A pipeline's steps: binding their data, and reusing earlier ones.
 
 use runyard_control::reuse::{Fingerprint, obstacle};
-use runyard_planner::{RunId, RunKind};
+use runyard_planner::RunId;
 use runyard_proto::{job_spec::Type, *};
 use tonic::Status;
 
@@ -114,7 +114,7 @@ impl Controller {
                 .then(|| "it used the model registry".into())
                 .or(bar.as_ref().map(|why| format!("then {why}"))),
         };
-        let has_run = !matches!(run.state.kind, RunKind::Controlled { reuses: Some(_) });
+        let has_run = !run.state.is_reused();
         let by_content =
             (past.status == RunStatus::Completed && has_run && bar.is_none()).then(|| past.fingerprint.key());
         for hash in by_content.into_iter().chain([self.name_hash(key)]) {

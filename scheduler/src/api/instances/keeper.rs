@@ -12,9 +12,9 @@ use tonic::Status;
 
 use super::{Kept, Seen, idleness::Sample, jobs_on};
 use crate::{
-    api::{Api, submit::may_pass, tunnels::Site},
+    api::{Api, tunnels::ServedPage},
     berths::Address,
-    error::OrUnavailable,
+    error::{OrUnavailable, may_pass, with_hint},
     now,
     store::InstanceRecord,
 };
@@ -33,7 +33,7 @@ pub(super) async fn keep(api: Api, kept: Arc<Kept>) {
     let name = kept.now().name().to_owned();
     let mut changes = api.compute_changed.subscribe(name.as_str().into());
     if api.instances.page_port(&name).is_some() {
-        let _ = api.open_site(Site::Instance(name)).await;
+        let _ = api.open_site(ServedPage::Instance(name)).await;
     }
     let mut keeper = Keeper { api, kept, last_look: None };
     while keeper.api.is_kept(&keeper.kept) {
@@ -145,10 +145,7 @@ impl Keeper {
             }
             Ok(None) => self.end(None).await,
             Err(status) if may_pass(&status) => Err(status),
-            Err(status) => {
-                let hint = refusal::hint(&status).map(|hint| format!("; {hint}")).unwrap_or_default();
-                self.end(Some(format!("It could not be started: {}{hint}.", status.message()))).await
-            }
+            Err(status) => self.end(Some(format!("It could not be started: {}.", with_hint(&status)))).await,
         }
     }
 

@@ -16,7 +16,7 @@ use runyard_proto::{refusal::refuse, *};
 use tokio::sync::{Notify, watch};
 use tonic::{Code, Status};
 
-use super::{Api, submit::name_suffix, tunnels::require_owner};
+use super::{Api, naming::name_suffix, tunnels::require_owner};
 use crate::{
     Shared,
     auth::{Person, person_named},

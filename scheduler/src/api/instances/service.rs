@@ -9,7 +9,7 @@ use tonic::{Code, Request, Response, Status};
 
 use super::{Kept, jobs_on};
 use crate::{
-    api::{Api, Reply, tunnels::Site},
+    api::{Api, Reply, tunnels::ServedPage},
     auth::{self, Person, person_named},
     error::{OrUnavailable, invalid},
     provider,
@@ -134,7 +134,7 @@ impl Instances for Api {
         let _turn = self.instances.turn.lock().await;
         self.store.delete_instance(&name).await.or_unavailable()?;
         lock(&self.instances.all).remove(&name);
-        self.pages.close(&Site::Instance(name));
+        self.pages.close(&ServedPage::Instance(name));
         kept.wake.notify_one();
         Ok(Response::new(DeleteInstanceResponse {}))
     }
@@ -209,7 +209,7 @@ impl Api {
         }
         person_named(self, &compute.assigned_user).require(Role::Member, &old.workspace)?;
         let fixed = |message: &str, hint: &str| Err(refuse(Code::FailedPrecondition, message, hint));
-        let is_pool = provider::traits(&self.config, &compute.provider).is_ok_and(|traits| traits.pool.is_some());
+        let is_pool = provider::is_pool(&self.config, &compute.provider);
         match () {
             () if old.compute.is_some() && compute.provider != before.provider => {
                 fixed("an instance's provider cannot change", "create another instance")

@@ -68,7 +68,7 @@ impl Api {
         };
         let (workspace, validate_only) = (instance.workspace.clone(), name.is_empty());
         let request = SubmitRunRequest { workspace, job: Some(job), validate_only, ..SubmitRunRequest::default() };
-        Ok(self.submit(record.user().into(), request, Origin::Rerun, None).await?.map(|run| run.id))
+        Ok(self.submit(record.user().into(), request, Origin::Scheduler, None).await?.map(|run| run.id))
     }
 
     /// What the run's JupyterLab and `runyard` are signed in with.

@@ -8,7 +8,7 @@ use runyard_planner::RunId;
 use runyard_proto::{AssetKind, AssetRef, File, FileRecord, Record, blob, record};
 use serde_json::{Value, json};
 
-use super::{Answer, Call, OrUnavailable, Result, done};
+use super::{Answer, Call, Result, Stored, done};
 use crate::{
     api::locate::Located,
     store::{Tree, outside_sequence},

@@ -7,7 +7,7 @@ use runyard_mlflow::{
 use runyard_proto::{MAX_KEY_BYTES, unix_millis};
 use serde_json::{Value, json};
 
-use super::{Call, OrUnavailable, Result, done};
+use super::{Call, Result, Stored, done};
 use crate::store::Tracked;
 
 const ATTRIBUTES: Attributes = &[

@@ -14,7 +14,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use runyard_mlflow::{Error, Route};
 use runyard_proto::{File, MAX_MESSAGE_BYTES, MlflowCall, Role, blob, text};
 
-use super::{Answer, Api, OrUnavailable, Result};
+use super::{Answer, Api, Result, Stored};
 use crate::{auth, blobs::Staged};
 
 pub(in crate::api) fn routes(api: Api) -> Router {
@@ -39,7 +39,7 @@ async fn respond(api: &Api, request: Request) -> Result<Response> {
     };
     // Before a body is taken in, and before it shows whether the workspace exists.
     let needed = if head.method == Method::PUT { Role::Member } else { Role::Viewer };
-    user.require(needed, if workspace.is_empty() { crate::api::DEFAULT_WORKSPACE } else { workspace })?;
+    user.require(needed, if workspace.is_empty() { crate::store::DEFAULT_WORKSPACE } else { workspace })?;
     let workspace = api.workspace(workspace).await?;
     let mut call = MlflowCall {
         method: head.method.to_string(),

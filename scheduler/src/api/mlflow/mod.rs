@@ -48,11 +48,11 @@ impl From<Value> for Answer {
     }
 }
 
-trait OrUnavailable<T> {
+trait Stored<T> {
     fn stored(self) -> Result<T>;
 }
 
-impl<T> OrUnavailable<T> for anyhow::Result<T> {
+impl<T> Stored<T> for anyhow::Result<T> {
     fn stored(self) -> Result<T> {
         self.map_err(|error| crate::error::unavailable(&error).into())
     }

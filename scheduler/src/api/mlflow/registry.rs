@@ -11,7 +11,7 @@ use runyard_spec::names;
 use serde_json::{Value, json};
 
 use super::{
-    Call, OrUnavailable, Result, done,
+    Call, Result, Stored, done,
     versions::{show_version, stage_named, stage_of},
 };
 use crate::store::Tracked;

@@ -10,7 +10,7 @@ use runyard_planner::RunId;
 use runyard_proto::{MAX_MESSAGE_BYTES, RunStatus};
 use serde_json::{Value, json};
 
-use super::{Call, OrUnavailable, Result};
+use super::{Call, Result, Stored};
 use crate::store::{Labels, Note, StoredRun};
 
 const ATTRIBUTES: Attributes = &[

@@ -8,9 +8,10 @@ use runyard_proto::{JobSpec, MAX_VALUE_BYTES, Record, RunStatus, record, unix_mi
 use serde_json::{Value, json};
 use tonic::Status;
 
-use super::{Api, Call, OrUnavailable, Result, done, run_search::tags_of};
+use super::{Api, Call, Result, Stored, done, run_search::tags_of};
 use crate::{
-    api::submit::generate_name,
+    api::naming::generate_name,
+    error::OrUnavailable,
     store::{Labels, NewRun, Note, StoredRun, outside_sequence},
 };
 
@@ -184,7 +185,7 @@ impl Api {
         run.state.end = status
             .is_final()
             .then(|| End::new(Timestamp(at), status, "It was made by an MLflow client, and has been ended."));
-        crate::error::OrUnavailable::or_unavailable(self.store.put_mlflow_state(&run.state).await)?;
+        self.store.put_mlflow_state(&run.state).await.or_unavailable()?;
         self.run_changed.wake(&run.state.id);
         Ok(())
     }

@@ -8,7 +8,7 @@ use runyard_proto::{Asset, AssetKind, AssetRef, DataSpec, DataType, asset, blob,
 use runyard_spec::uri;
 use serde_json::{Value, json};
 
-use super::{Call, OrUnavailable, Result, artifacts::REGISTRY, done, registry::Registered};
+use super::{Call, Result, Stored, artifacts::REGISTRY, done, registry::Registered};
 use crate::store::{AssetCreation, OnRepeat};
 
 const ATTRIBUTES: Attributes = &[

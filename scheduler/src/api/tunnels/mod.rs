@@ -11,7 +11,7 @@ use runyard_proto::{refusal::refuse, tunnel_opening::Target, tunnels_server::Tun
 use tonic::{Code, Request, Response, Status, Streaming};
 
 pub(crate) use self::pages::Pages;
-pub(super) use self::pages::Site;
+pub(super) use self::pages::ServedPage;
 use super::{Api, Reply, Stream};
 use crate::{
     auth::{self, Person},
@@ -32,7 +32,7 @@ impl Api {
             "" => {
                 person.require(
                     Role::Viewer,
-                    Some(&place.workspace).filter(|it| !it.is_empty()).map_or(super::DEFAULT_WORKSPACE, |it| it),
+                    Some(&place.workspace).filter(|it| !it.is_empty()).map_or(crate::store::DEFAULT_WORKSPACE, |it| it),
                 )?;
                 self.stored_run(&place.workspace, &place.run).await?
             }
@@ -69,8 +69,8 @@ impl Tunnels for Api {
         let place = place.ok_or_else(|| invalid("the request has no `place`"))?;
         let run = self.run_to_enter(&person, &place, true).await?;
         let site = match run.job.keeper().filter(|keeper| !keeper.instance.is_empty()) {
-            Some(keeper) => Site::Instance(keeper.instance.clone()),
-            None => Site::of_job(&run, place.node, service)?,
+            Some(keeper) => ServedPage::Instance(keeper.instance.clone()),
+            None => ServedPage::of_job(&run, place.node, service)?,
         };
         site.admit(self, &person)?;
         self.running_at(&run, place.node).await?;

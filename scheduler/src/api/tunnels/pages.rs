@@ -29,17 +29,17 @@ use crate::{
 #[derive(Default)]
 pub(crate) struct Pages {
     pub(super) tickets: Tickets,
-    open: Mutex<HashMap<Site, (u16, CancellationToken)>>,
+    open: Mutex<HashMap<ServedPage, (u16, CancellationToken)>>,
     secret: OnceCell<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(in crate::api) enum Site {
+pub(in crate::api) enum ServedPage {
     Instance(String),
     Job { workspace: String, owner: String, run: RunId, rank: u32, service: String, of: ServiceType },
 }
 
-impl Site {
+impl ServedPage {
     pub(super) fn of_job(run: &StoredRun, rank: u32, service: String) -> Result<Self, Status> {
         let services = run.job.command().filter(|it| it.keeper.is_none()).into_iter().flat_map(|it| &it.services);
         let mut pages = services.filter(|(_, it)| it.r#type().is_page() && (rank == 0 || it.on_all_nodes));
@@ -66,7 +66,7 @@ impl Site {
 }
 
 impl Pages {
-    pub(in crate::api) fn close(&self, site: &Site) {
+    pub(in crate::api) fn close(&self, site: &ServedPage) {
         lock(&self.open).remove(site).into_iter().for_each(|(_, closing)| closing.cancel());
     }
 }
@@ -85,20 +85,20 @@ impl Api {
     }
 
     /// Returns its port.
-    pub(in crate::api) async fn open_site(&self, site: Site) -> Result<u16, Status> {
+    pub(in crate::api) async fn open_site(&self, site: ServedPage) -> Result<u16, Status> {
         if let Some((port, _)) = lock(&self.pages.open).get(&site) {
             return Ok(*port);
         }
-        let earlier = if let Site::Instance(name) = &site { self.instances.page_port(name) } else { None };
+        let earlier = if let ServedPage::Instance(name) = &site { self.instances.page_port(name) } else { None };
         let socket = self.bind_page(earlier).await?;
         let (own, closing) = (socket.local_addr().or_unavailable()?.port(), self.shutdown.child_token());
         let port = lock(&self.pages.open).entry(site.clone()).or_insert((own, closing.clone())).0;
         if port == own {
             self.spawn(serve(self.clone(), site.clone(), socket, closing));
             match site {
-                Site::Instance(name) if earlier != Some(port) => self.note_page_port(&name, port).await?,
-                Site::Instance(_) => {}
-                Site::Job { run, .. } => drop(self.spawn(close_at_end(self.clone(), run, site))),
+                ServedPage::Instance(name) if earlier != Some(port) => self.note_page_port(&name, port).await?,
+                ServedPage::Instance(_) => {}
+                ServedPage::Job { run, .. } => drop(self.spawn(close_at_end(self.clone(), run, site))),
             }
         }
         Ok(port)
@@ -115,7 +115,7 @@ impl Api {
     }
 }
 
-async fn close_at_end(api: Api, run: RunId, site: Site) {
+async fn close_at_end(api: Api, run: RunId, site: ServedPage) {
     let mut changes = api.run_changed.subscribe(run);
     while api.engine.read(move |planner| planner.run(run).is_some()).await.unwrap_or(false) {
         changes.woken().await;
@@ -123,7 +123,7 @@ async fn close_at_end(api: Api, run: RunId, site: Site) {
     api.pages.close(&site);
 }
 
-async fn serve(api: Api, site: Site, socket: TcpListener, closing: CancellationToken) {
+async fn serve(api: Api, site: ServedPage, socket: TcpListener, closing: CancellationToken) {
     // WebSockets need HTTP/1.
     let mut tls = rustls::ServerConfig::clone(api.tls.config());
     tls.alpn_protocols = vec![b"http/1.1".into()];

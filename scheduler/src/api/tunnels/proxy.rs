@@ -16,7 +16,7 @@ use runyard_proto::{refusal::refuse, tunnel_opening::Target, *};
 use tonic::{Code, Status};
 
 use super::{
-    Site,
+    ServedPage,
     http::{Channel, Sent, drop_hop_headers},
 };
 use crate::{
@@ -32,7 +32,7 @@ const LIFETIME_SECONDS: i64 = 7 * 24 * 3600;
 
 pub(super) async fn answer(
     api: Api,
-    site: Arc<Site>,
+    site: Arc<ServedPage>,
     port: u16,
     request: Request<Incoming>,
 ) -> Result<Response, Infallible> {
@@ -59,16 +59,22 @@ fn not_signed_in() -> Status {
 }
 
 /// Returns the site's workspace.
-fn admit(api: &Api, site: &Site, token_hash: &str) -> Result<String, Status> {
+fn admit(api: &Api, site: &ServedPage, token_hash: &str) -> Result<String, Status> {
     site.admit(api, &auth::holder_of(api, token_hash)?.ok_or_else(not_signed_in)?)
 }
 
-async fn cookie_for(api: &Api, site: &Site, token_hash: &str, expires_at: i64) -> Result<String, Status> {
+async fn cookie_for(api: &Api, site: &ServedPage, token_hash: &str, expires_at: i64) -> Result<String, Status> {
     let claim = format!("{token_hash}.{expires_at}");
     Ok(format!("{claim}.{}", api.signature(&format!("{site:?} {claim}")).await?))
 }
 
-async fn sign_in(api: &Api, site: &Site, port: u16, ticket: &str, headers: &HeaderMap) -> Result<Response, Status> {
+async fn sign_in(
+    api: &Api,
+    site: &ServedPage,
+    port: u16,
+    ticket: &str,
+    headers: &HeaderMap,
+) -> Result<Response, Status> {
     let hash = api.pages.tickets.take(ticket).ok_or_else(not_signed_in)?;
     admit(api, site, &hash)?;
     let value = cookie_for(api, site, &hash, unix_millis() + LIFETIME_SECONDS * 1000).await?;
@@ -93,7 +99,7 @@ fn is_private(cookie: &[u8]) -> bool {
 }
 
 /// Returns the hash of the token that the browser was signed in with.
-async fn visitor(api: &Api, site: &Site, port: u16, headers: &HeaderMap) -> Result<String, Status> {
+async fn visitor(api: &Api, site: &ServedPage, port: u16, headers: &HeaderMap) -> Result<String, Status> {
     let name = format!("runyard_{port}=");
     for value in cookies(headers).filter_map(|cookie| cookie.strip_prefix(&name)).collect::<Vec<_>>() {
         if let [hash, time, _] = value.split('.').collect::<Vec<_>>()[..]
@@ -117,15 +123,17 @@ fn require_own_origin(method: &Method, headers: &HeaderMap) -> Result<(), Status
         .ok_or_else(|| Status::permission_denied("only the page itself may make this request"))
 }
 
-async fn pass_on(api: &Api, site: &Site, port: u16, mut request: Request<Incoming>) -> Result<Response, Status> {
+async fn pass_on(api: &Api, site: &ServedPage, port: u16, mut request: Request<Incoming>) -> Result<Response, Status> {
     let hash = visitor(api, site, port, request.headers()).await?;
     let workspace = admit(api, site, &hash)?;
     require_own_origin(request.method(), request.headers())?;
     let (run, rank, service, is_jupyter) = match site {
-        Site::Instance(name) => (api.live_run_of_instance(name)?, 0, JUPYTER.into(), true),
-        Site::Job { run, rank, service, of, .. } => (*run, *rank, service.clone(), *of == ServiceType::JupyterLab),
+        ServedPage::Instance(name) => (api.live_run_of_instance(name)?, 0, JUPYTER.into(), true),
+        ServedPage::Job { run, rank, service, of, .. } => {
+            (*run, *rank, service.clone(), *of == ServiceType::JupyterLab)
+        }
     };
-    if let (Site::Instance(name), false) = (site, request.method() == Method::GET) {
+    if let (ServedPage::Instance(name), false) = (site, request.method() == Method::GET) {
         api.instances.note_use(name);
     }
     let starting =

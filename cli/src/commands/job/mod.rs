@@ -1,0 +1,318 @@
+//! `runyard job`.
+
+pub(super) mod download;
+pub(super) mod explain;
+pub(super) mod job_list;
+pub(super) mod results;
+pub(super) mod watch;
+
+use std::path::{Path, PathBuf};
+
+use clap::{Args, Subcommand};
+use runyard_proto::{
+    ArchiveRunRequest, CancelRunRequest, DeleteRunRequest, FollowRunRequest, GetRunRequest, PreemptRunRequest,
+    RerunRunRequest, Run, SubmitRunRequest,
+};
+use runyard_spec::{Definition, Kind};
+
+use super::{DONE, Exit, pages, ui};
+use crate::{
+    connect::Context,
+    documents::{self, Overrides, Tags},
+    follow::{self, Display, LogTarget},
+    output::{board, json, table},
+    terminal,
+};
+
+const MOST_CHILDREN_SHOWN: usize = 50;
+
+#[derive(Subcommand)]
+#[command(defer = true)]
+pub enum Command {
+    /// Submit a job, and print its run
+    Create(Create),
+    /// Check a job's file, and that the scheduler would take it. Nothing is submitted
+    Validate {
+        #[arg(short, long)]
+        file: PathBuf,
+        #[command(flatten)]
+        overrides: Overrides,
+    },
+    /// Run a job again, with the code, data, asset versions, image and packages that it had
+    Rerun(Rerun),
+    /// Print a run, with what it used, and why it waits or how it ended
+    Show(Shown),
+    /// List runs, newest first
+    List(job_list::Arguments),
+    /// Follow a run's log, and exit by its status
+    Stream(Named),
+    /// Print a line of JSON whenever a run changes, until it ends: with its compute, its log's end and thinned metrics
+    Watch(Named),
+    /// Wait for a run to end, print it, and exit by its status
+    Wait(Named),
+    /// End a run and its children: TERM, a grace period, KILL
+    Cancel(Named),
+    /// Print why a run waits, node by node, and what would change that
+    Explain(Named),
+    /// Rehearse losing its node: TERM, a grace period, and a new attempt that starts with its outputs
+    Preempt(Named),
+    /// Open a shell beside a running command, or run one command there. It is also a ProxyCommand for ssh
+    ConnectSsh {
+        #[command(flatten)]
+        node: pages::NamedNode,
+        #[command(flatten)]
+        visit: crate::shell::Arguments,
+    },
+    /// Print links to a running job's `services`. Each signs in one browser, within ten minutes
+    ShowServices(pages::NamedNode),
+    /// Hide a run from lists
+    Archive(Named),
+    /// Undo archiving
+    Restore(Named),
+    /// Delete a run that has ended, with its logs, metrics, files and children
+    Delete {
+        #[command(flatten)]
+        run: Named,
+        /// Accepted as in `az ml`. There is no prompt
+        #[arg(short, long)]
+        yes: bool,
+    },
+    /// Print the command's own output, byte for byte
+    Logs(results::Logs),
+    /// Print what a run has logged, or what it has used
+    Metrics {
+        #[command(flatten)]
+        attempt: results::NamedAttempt,
+        /// The node's samples of its CPU, memory, disk and GPU use
+        #[arg(long)]
+        system: bool,
+    },
+    /// List a run's files
+    Files(results::NamedAttempt),
+    /// Download a run's files
+    Download(download::Arguments),
+}
+
+#[derive(Args)]
+pub struct Named {
+    /// The run's name
+    #[arg(short, long)]
+    pub name: String,
+}
+
+#[derive(Args)]
+pub struct Shown {
+    #[command(flatten)]
+    run: Named,
+    #[command(flatten)]
+    web: Web,
+}
+
+#[derive(Args)]
+struct Web {
+    /// Open the run's page too
+    #[arg(short = 'e', long)]
+    web: bool,
+}
+
+#[derive(Args)]
+pub struct Create {
+    #[arg(short, long)]
+    file: PathBuf,
+    /// The run's name [default: the file's, or a generated one]
+    #[arg(short, long)]
+    name: Option<String>,
+    #[command(flatten)]
+    manner: Manner,
+    #[command(flatten)]
+    overrides: Overrides,
+    /// Accepted as in `az ml`. The file is checked all the same
+    #[arg(long, hide = true)]
+    skip_validation: bool,
+}
+
+#[derive(Args)]
+struct Manner {
+    /// Follow it, as `job stream` does
+    #[arg(short, long)]
+    stream: bool,
+    /// Resolve its environment afresh: the newest packages and images that fit. Later runs get those too
+    #[arg(long)]
+    rebuild: bool,
+    #[command(flatten)]
+    web: Web,
+}
+
+#[derive(Args)]
+pub struct Rerun {
+    /// The earlier run's name
+    #[arg(short, long)]
+    name: String,
+    /// [default: a generated one]
+    #[arg(long, value_name = "NAME")]
+    new_name: Option<String>,
+    /// [default: the same]
+    #[arg(short, long)]
+    compute: Option<String>,
+    #[command(flatten)]
+    manner: Manner,
+}
+
+pub async fn run(context: &Context, command: Command) -> Exit {
+    let (workspace, restore) = (context.workspace.clone(), matches!(command, Command::Restore(_)));
+    match command {
+        Command::Validate { file, overrides } => {
+            let request = SubmitRunRequest { validate_only: true, ..prepare(context, &file, None, &overrides).await? };
+            context.connect().await?.runs().submit_run(request).await?;
+            context.output.print(serde_json::json!({"result": "Succeeded"}), |_| {
+                format!("{} can be submitted.", file.display())
+            })?;
+        }
+        Command::Rerun(arguments) => return rerun(context, arguments).await,
+        Command::Archive(Named { name }) | Command::Restore(Named { name }) => {
+            context
+                .connect()
+                .await?
+                .runs()
+                .archive_run(ArchiveRunRequest { workspace, name: name.clone(), restore })
+                .await?;
+            terminal::step(if restore { "Restored" } else { "Archived" }, format!("run {name}"));
+        }
+        Command::Create(arguments) => return create(context, arguments).await,
+        Command::Stream(Named { name }) => return stream(context, name, None).await,
+        Command::Watch(Named { name }) => watch::run(context, name).await?,
+        Command::Show(Shown { run: Named { name }, web }) => {
+            let run = context.connect().await?.runs().get_run(GetRunRequest { workspace, name }).await?.into_inner();
+            if web.web {
+                ui::show_run(context, &run.name).await;
+            }
+            print_run(context, &run)?;
+        }
+        Command::Cancel(Named { name }) => {
+            print_run(
+                context,
+                context.connect().await?.runs().cancel_run(CancelRunRequest { workspace, name }).await?.get_ref(),
+            )?;
+        }
+        Command::ConnectSsh { node, visit } => return crate::shell::run(context, node.place(context), visit).await,
+        Command::ShowServices(node) => pages::show_services(context, node).await?,
+        Command::Explain(Named { name }) => explain::run(context, name).await?,
+        Command::Preempt(Named { name }) => {
+            let run = context.connect().await?.runs().preempt_run(PreemptRunRequest { workspace, name }).await?;
+            print_run(context, run.get_ref())?;
+        }
+        Command::Delete { run: Named { name }, .. } => {
+            context.connect().await?.runs().delete_run(DeleteRunRequest { workspace, name: name.clone() }).await?;
+            terminal::step("Deleted", format!("run {name}"));
+        }
+        Command::Wait(Named { name }) => {
+            let request = FollowRunRequest {
+                name,
+                skip_user_log: true,
+                skip_system_log: true,
+                skip_build_log: true,
+                ..<_>::default()
+            };
+            let run = follow::follow(context, request, &Display::log_alone()).await?;
+            print_run(context, &run)?;
+            return Ok(follow::exit_code(&[run]));
+        }
+        Command::List(arguments) => job_list::run(context, &arguments).await?,
+        Command::Logs(arguments) => results::logs(context, arguments).await?,
+        Command::Metrics { attempt, system } => {
+            context
+                .output
+                .print(results::metrics(context, &attempt.name, attempt.number(), system).await?, table::metrics)?;
+        }
+        Command::Files(attempt) => {
+            let mut list = context.output.list(&["path", "size"]);
+            let mut files = results::stream_files(context, &attempt.name, attempt.number()).await?;
+            while let Some(file) = files.message().await? {
+                list.push(json::file(&file))?;
+            }
+            list.finish()?;
+        }
+        Command::Download(arguments) => download::run(context, arguments).await?,
+    }
+    DONE
+}
+
+pub fn print_run(context: &Context, run: &Run) -> anyhow::Result<()> {
+    context.output.print(json::run(run), |shown| {
+        let mut shown = shown.clone();
+        if let Some(packages) = shown.pointer_mut("/used/packages").filter(|packages| !packages.is_null()) {
+            let count = |of: &str| packages[of].as_array().map_or(0, Vec::len);
+            *packages = format!("{} conda and {} pip (see -o yaml)", count("conda"), count("pip")).into();
+        }
+        shown["id"].take();
+        shown["children"].take();
+        shown["timeline"] = time_spent(run).into();
+        let board = board::lines(run, MOST_CHILDREN_SHOWN).join("\n");
+        let attempts = shown["attempts"].take();
+        let attempts = (!run.attempts.is_empty())
+            .then(|| table::rows(&attempts, &["number", "status", "nodes", "started_at", "exit_code", "build"]));
+        [table::fields(&shown)].into_iter().chain(attempts).collect::<Vec<_>>().join("\n\nattempts\n")
+            + format!("\n\n{board}").trim_end()
+    })
+}
+
+/// As in "queue 2 s, image 1 min, script 3 h".
+fn time_spent(run: &Run) -> Option<String> {
+    let stages = run.timeline.iter().filter_map(|stage| {
+        let end = if stage.ended_at == 0 { runyard_proto::unix_millis() } else { stage.ended_at };
+        let seconds = u64::try_from((end - stage.began_at) / 1000).ok().filter(|seconds| *seconds > 0)?;
+        Some(format!("{} {}", json::stage_name(stage), runyard_proto::text::seconds(seconds)))
+    });
+    Some(stages.collect::<Vec<_>>().join(", ")).filter(|text| !text.is_empty())
+}
+
+async fn prepare(
+    context: &Context,
+    file: &Path,
+    name: Option<String>,
+    overrides: &Overrides,
+) -> anyhow::Result<SubmitRunRequest> {
+    let document = overrides.load(Some(file), &[("--name", "name", name)], &Tags::default(), Kind::Job)?;
+    let document = documents::complete(context, document).await?;
+    let Definition::Job(job) = document.definition else { unreachable!("it was validated as a job") };
+    documents::prepare(context, *job, &document.warnings).await
+}
+
+async fn create(context: &Context, Create { file, name, manner, overrides, .. }: Create) -> Exit {
+    let request = SubmitRunRequest { rebuild: manner.rebuild, ..prepare(context, &file, name, &overrides).await? };
+    show_submitted(context, documents::submit(context, request).await?, &manner).await
+}
+
+async fn rerun(context: &Context, Rerun { name, new_name, compute, manner }: Rerun) -> Exit {
+    let request = RerunRunRequest {
+        workspace: context.workspace.clone(),
+        name,
+        new_name: new_name.unwrap_or_default(),
+        idempotency_key: documents::idempotency_key(),
+        rebuild: manner.rebuild,
+        compute: compute.unwrap_or_default().trim_start_matches("azureml:").into(),
+    };
+    context.is_committed.set(true);
+    let run = context
+        .patiently(|| 0, async |connection| Ok(connection.runs().rerun_run(request.clone()).await?.into_inner()))
+        .await?;
+    show_submitted(context, run, &manner).await
+}
+
+async fn show_submitted(context: &Context, run: Run, manner: &Manner) -> Exit {
+    if manner.web.web {
+        ui::show_run(context, &run.name).await;
+    }
+    if manner.stream {
+        terminal::step("Submitted", format!("{} to {}", run.name, run.compute));
+        return stream(context, run.name.clone(), Some(run)).await;
+    }
+    print_run(context, &run).and(DONE)
+}
+
+pub async fn stream(context: &Context, name: String, as_submitted: Option<Run>) -> Exit {
+    let display = Display::with_stages(LogTarget::Stdout, 1);
+    as_submitted.iter().for_each(|run| display.show_run(run));
+    let run = follow::follow(context, FollowRunRequest { name, ..FollowRunRequest::default() }, &display).await?;
+    Ok(follow::exit_code(&[run]))
+}

@@ -1,0 +1,59 @@
+//! Having a home to oneself.
+
+use std::{fs, io, os::unix::fs::FileExt};
+
+use anyhow::Context;
+
+use crate::{
+    connect::LOOK_AGAIN,
+    error::refused,
+    home::{Home, Presence, process_namespace},
+};
+
+/// The file is overwritten and never shortened, so that it can be changed on a full disk.
+const FILE_BYTES: u64 = 4096;
+
+/// It lasts until it is dropped.
+pub struct Claim(fs::File);
+
+impl Claim {
+    /// `hint` is for when a scheduler has it.
+    pub async fn take(home: &Home, hint: &str) -> anyhow::Result<Self> {
+        let cannot_write = || format!("cannot write in {}", home.path().display());
+        home.create()?;
+        let file = fs::File::options().create(true).truncate(false).write(true).open(home.server_file());
+        let claim = Self(file.with_context(cannot_write)?);
+        // A command that is only looking holds the lock for a moment too.
+        for _ in 0..100 {
+            if claim.0.try_lock().is_ok() {
+                claim.write("").with_context(cannot_write)?;
+                return Ok(claim);
+            }
+            tokio::time::sleep(LOOK_AGAIN).await;
+        }
+        Err(refused(format!("a scheduler is already running for {}", home.path().display()), hint))
+    }
+
+    pub fn announce(&self, presence: Presence) -> io::Result<()> {
+        self.write(&serde_json::to_string(&Presence {
+            pid: std::process::id(),
+            namespace: process_namespace(),
+            ..presence
+        })?)
+    }
+
+    fn write(&self, text: &str) -> io::Result<()> {
+        let mut bytes = text.as_bytes().to_vec();
+        bytes.resize(bytes.len().max(self.0.metadata()?.len().max(FILE_BYTES) as usize), b' ');
+        self.0.write_all_at(&bytes, 0)
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        // The next holder must not be taken for this one. A claim that was never won writes nothing.
+        if self.0.try_lock().is_ok() {
+            let _ = self.write("");
+        }
+    }
+}

@@ -1,0 +1,176 @@
+//! `runyard server` and its subcommands. Only `gc` starts a scheduler.
+
+#[cfg(target_os = "linux")]
+pub(super) mod claim;
+#[cfg(target_os = "linux")]
+pub(super) mod serve;
+#[cfg(target_os = "linux")]
+pub(super) mod transfer;
+
+use std::time::{Duration, Instant};
+
+use clap::{Args, Subcommand};
+use runyard_proto::{CollectGarbageRequest, GetServerStatusRequest, ServerStatus, StopServerRequest, text};
+use serde_json::json;
+
+use super::{DONE, Exit};
+use crate::{
+    connect::{self, Context},
+    error::refused,
+    home::{Home, Presence, ServerState, process_namespace},
+    output::table,
+    terminal,
+};
+
+/// Longer than a scheduler takes to wind down with its store away.
+const EXIT_PATIENCE: Duration = Duration::from_secs(15);
+
+#[derive(Args)]
+pub struct Arguments {
+    #[command(subcommand)]
+    pub command: Option<Command>,
+    /// An address and a port, such as 0.0.0.0:7070. Off loopback it speaks TLS [default: as last time, or loopback]
+    #[arg(long, value_name = "ADDRESS")]
+    listen: Option<String>,
+    /// As started in the background by another command
+    #[arg(long, hide = true)]
+    personal: bool,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Print the scheduler's URL and process id, or exit with 1 if there is none
+    Status,
+    /// Release the nodes that it started, and stop it
+    Stop {
+        /// Cancel live runs, where it would otherwise refuse
+        #[arg(long)]
+        force: bool,
+        /// Leave nodes and runs going, for the next scheduler to take over. SIGTERM does the same
+        #[arg(long, conflicts_with = "force")]
+        keep_nodes: bool,
+    },
+    /// Delete now the runs past their retention, and the blobs that nothing refers to
+    Gc,
+    #[cfg(target_os = "linux")]
+    #[command(flatten)]
+    Transfer(transfer::Command),
+}
+
+pub async fn run(context: &Context, arguments: Arguments) -> Exit {
+    match arguments.command {
+        #[cfg(target_os = "linux")]
+        None => serve::run(arguments.listen, arguments.personal).await,
+        #[cfg(not(target_os = "linux"))]
+        None => {
+            Err(refused("the scheduler runs on Linux only", "set RUNYARD_SERVER and RUNYARD_TOKEN to use one there"))
+        }
+        #[cfg(target_os = "linux")]
+        Some(Command::Transfer(command)) => transfer::run(context, command).await,
+        Some(Command::Status) => status(context).await,
+        Some(Command::Stop { force, keep_nodes }) => stop(force, keep_nodes).await,
+        Some(Command::Gc) => {
+            let freed = context.connect().await?.server().collect_garbage(CollectGarbageRequest {}).await?.into_inner();
+            context.output.print(json!({"runs": freed.runs, "blobs": freed.blobs, "bytes": freed.bytes}), |_| {
+                let (runs, blobs) = (text::counted(freed.runs, "run"), text::counted(freed.blobs, "blob"));
+                format!("Deleted {runs} and {blobs}, which frees {}.", text::bytes(freed.bytes))
+            })?;
+            DONE
+        }
+    }
+}
+
+/// The home's scheduler, unless another is configured.
+async fn local_presence() -> anyhow::Result<Option<Presence>> {
+    if connect::configured_server().is_some() { Ok(None) } else { connect::presence(&Home::locate()?).await }
+}
+
+fn none_is_running() -> anyhow::Result<String> {
+    Ok(format!("no scheduler is running for {}", Home::locate()?.path().display()))
+}
+
+async fn status(context: &Context) -> Exit {
+    let presence = local_presence().await?;
+    let own_url = presence.as_ref().and_then(|presence| presence.addresses.first().cloned());
+    let (status, waits_for) = match presence {
+        Some(Presence { waits_for: why @ Some(_), pid, addresses, fingerprint, installation, .. }) => {
+            let (url, version) = (addresses.first().cloned().unwrap_or_default(), String::new());
+            (ServerStatus { url, pid, version, addresses, fingerprint, installation, ..ServerStatus::default() }, why)
+        }
+        _ => {
+            let Some(connection) = connect::find_scheduler().await? else {
+                return Err(refused(
+                    none_is_running()?,
+                    "any command that needs one starts it, and so does `runyard server`",
+                ));
+            };
+            (connection.server().get_server_status(GetServerStatusRequest {}).await?.into_inner(), None)
+        }
+    };
+    if let Some(own_url) = own_url.filter(|own_url| *own_url != status.url) {
+        terminal::warn(format!("this home's own scheduler, at {own_url}, does not answer; this is the one that leads"));
+    }
+    let leads = waits_for.is_none();
+    let shown = json!({
+        "url": status.url,
+        "pid": status.pid,
+        "role": if leads { "leader" } else { "standby" },
+        "reason": waits_for,
+        "version": leads.then_some(status.version),
+        "installation": status.installation,
+        "live_runs": leads.then_some(status.live_runs),
+        "nodes": leads.then_some(status.nodes),
+        "addresses": status.addresses,
+        "fingerprint": status.fingerprint,
+    });
+    context.output.print(shown, table::fields)?;
+    DONE
+}
+
+async fn stop(force: bool, keep_nodes: bool) -> Exit {
+    if connect::variable("RUNYARD_SERVER").is_none() && Home::locate()?.login()?.is_some() {
+        let hint = "use `runyard logout` to stop this machine's own, or stop that one on its machine";
+        return Err(refused("you are logged in to a scheduler that others may be using", hint));
+    }
+    let presence = local_presence().await?;
+    // A call would find the leader, which is another home's.
+    let what = match presence.as_ref().filter(|presence| keep_nodes || presence.waits_for.is_some()) {
+        Some(presence) if presence.namespace != process_namespace() => {
+            return Err(refused("the scheduler runs in a container or on another machine", "send it SIGTERM there"));
+        }
+        Some(presence) => {
+            let pid =
+                rustix::process::Pid::from_raw(presence.pid as i32).ok_or_else(|| anyhow::anyhow!("it has no id"))?;
+            rustix::process::kill_process(pid, rustix::process::Signal::TERM)?;
+            "the scheduler; its nodes and runs go on"
+        }
+        None if keep_nodes && connect::configured_server().is_some() => {
+            return Err(refused(
+                "`--keep-nodes` works on the scheduler's own machine",
+                "run it there, without RUNYARD_SERVER",
+            ));
+        }
+        None => {
+            let Some(connection) = connect::find_scheduler().await? else {
+                terminal::say(none_is_running()?);
+                return DONE;
+            };
+            connection.server().stop_server(StopServerRequest { force }).await?;
+            "the scheduler and the nodes that it started"
+        }
+    };
+    if let Some(stopping) = presence {
+        let home = Home::locate()?;
+        let deadline = Instant::now() + EXIT_PATIENCE;
+        while matches!(home.server_state()?, ServerState::Running(now) if now.pid == stopping.pid) {
+            if Instant::now() > deadline {
+                let message =
+                    format!("the scheduler, process {}, has been told to stop, but has not exited", stopping.pid);
+                return Err(refused(message, "it may be frozen; killing it harms no run"));
+            }
+            tokio::time::sleep(connect::LOOK_AGAIN).await;
+        }
+    }
+    terminal::step("Stopped", what);
+    DONE
+}

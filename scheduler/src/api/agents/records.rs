@@ -1,0 +1,213 @@
+//! Taking in an attempt's results.
+
+use std::collections::{BTreeMap, HashSet};
+
+use prost::Message;
+use runyard_planner::RunId;
+use runyard_proto::{record::Record as Kind, *};
+use tonic::Status;
+
+use crate::{
+    api::{Api, agents::builds::prepared_key, resolve::kind_of, workspaces::require_fitting_paths},
+    error::{OrUnavailable, invalid},
+    store::{Fact, Note, Publication, Tracked, Tree, merge_ranks},
+};
+
+/// They are entered in the built-in datastore while the planner waits.
+const MOST_PUBLISHED_FILES: usize = 20_000;
+
+impl Api {
+    /// Durable when it returns, and harmless to repeat.
+    pub(in crate::api) async fn keep_records(
+        &self,
+        of_rank: AttemptId,
+        mut records: Vec<Record>,
+    ) -> Result<(), Status> {
+        let id = AttemptId::new(of_rank.run, of_rank.number);
+        merge_ranks(of_rank.rank, &mut records);
+        let hashes = records.iter().filter_map(|record| check_record(record).transpose());
+        let _pin = self.require_blobs(&hashes.collect::<Result<Vec<_>, _>>()?).await?;
+        self.link_metrics_to_models(id, &records).await?;
+        // MLflow 3 sends a run's earlier points again, to tie them to a model. Those may be in this very batch.
+        let mut linked: Vec<_> =
+            records.extract_if(.., |record| metric(record).is_some_and(|it| !it.model_id.is_empty())).collect();
+        self.store.add_records(id, &records).await.or_unavailable()?;
+        if !linked.is_empty() {
+            self.drop_known_points(id, &mut linked).await?;
+            self.store.add_records(id, &linked).await.or_unavailable()?;
+        }
+        if !linked.is_empty() || records.iter().filter_map(metric).any(|metric| !metric.system) {
+            self.families.note_metrics(RunId(id.run));
+        }
+        let are_only_samples = linked.is_empty() && records.iter().all(|it| metric(it).is_some_and(|it| it.system));
+        for record in records {
+            match record.record {
+                Some(Kind::Used(used)) => self.note_environment(id, &used).await?,
+                Some(Kind::OutputsCollected(_)) if self.is_last_to_collect(id, of_rank.rank).await? => {
+                    self.plan_publications(id).await?
+                }
+                _ => {}
+            }
+        }
+        self.results_changed.wake(&RunId(id.run));
+        if !are_only_samples {
+            self.anything_changed.wake(&());
+        }
+        Ok(())
+    }
+
+    /// Of two ranks that come at once, at least one sees the other.
+    async fn is_last_to_collect(&self, id: AttemptId, rank: u32) -> Result<bool, Status> {
+        let nodes = self.store.run(RunId(id.run)).await.or_unavailable()?.state.terms.nodes as usize;
+        if nodes == 1 {
+            return Ok(true);
+        }
+        self.store.put_notes(id, vec![(Note::Collected, rank.to_string(), Vec::new())]).await.or_unavailable()?;
+        Ok(self.store.labels(id).await.or_unavailable()?.notes(Note::Collected).count() == nodes)
+    }
+
+    /// Those that the attempt has with the same step, time and value.
+    pub(in crate::api) async fn drop_known_points(
+        &self,
+        id: AttemptId,
+        records: &mut Vec<Record>,
+    ) -> Result<(), Status> {
+        let identity =
+            |name: &str, point: MetricPoint| (name.to_owned(), point.step, point.timestamp, point.value.to_bits());
+        let latest = self.store.latest_metrics(&[id]).await.or_unavailable()?.remove(&id).unwrap_or_default();
+        let mut spans = BTreeMap::new();
+        for (name, point) in
+            records.iter().filter_map(metric).map(|metric| (&metric.name, metric.point.unwrap_or_default()))
+        {
+            // The usual point comes after all others, and costs no look.
+            if latest.get(name).is_some_and(|last| (point.step, point.timestamp) <= (last.step, last.timestamp)) {
+                let (from, to) = spans.entry(name).or_insert((point.timestamp, point.timestamp));
+                (*from, *to) = (point.timestamp.min(*from), point.timestamp.max(*to));
+            }
+        }
+        let mut known = HashSet::new();
+        for (name, (from, to)) in spans {
+            let points = self.store.metric_points(id, name, from..=to, (0, i64::MAX)).await.or_unavailable()?;
+            known.extend(points.into_iter().map(|point| identity(name, point)));
+        }
+        records.retain(|record| {
+            metric(record)
+                .is_none_or(|metric| !known.contains(&identity(&metric.name, metric.point.unwrap_or_default())))
+        });
+        Ok(())
+    }
+
+    pub(in crate::api) async fn link_metrics_to_models(&self, id: AttemptId, records: &[Record]) -> Result<(), Status> {
+        let linked: Vec<_> =
+            records.iter().filter_map(metric).filter(|it| runyard_spec::names::asset(&it.model_id).is_ok()).collect();
+        if linked.is_empty() {
+            return Ok(());
+        }
+        let run = self.store.run(RunId(id.run)).await.or_unavailable()?;
+        let bodies = linked.into_iter().map(|metric| {
+            let body = runyard_mlflow::model_metric_json(metric, run.state.name.as_str());
+            (format!("{}/{:.32}", metric.model_id, blob::hash(body.to_string().as_bytes())), body)
+        });
+        self.store
+            .add_all_tracked(&run.workspace, Tracked::ModelMetric, run.state.id, bodies.collect())
+            .await
+            .or_unavailable()
+    }
+
+    async fn note_environment(&self, id: AttemptId, used: &UsedEnvironment) -> Result<(), Status> {
+        let (mut used, run) = (used.clone(), self.store.run(RunId(id.run)).await.or_unavailable()?);
+        let rank = run.state.live_attempt().and_then(|attempt| attempt.ranks.get(id.rank as usize));
+        if let Some((rank, image)) = rank.zip(used.image.as_mut()).filter(|_| self.is_kubernetes(&run.state.compute)) {
+            crate::provider::kubernetes::identify(self, &rank.node, image).await;
+        }
+        let hash = blob::hash(&used.encode_to_vec());
+        self.store.put_fact(Fact::Used, &hash, &used).await.or_unavailable()?;
+        if let Some(spec) = run.job.environment() {
+            self.store
+                .put_fact(Fact::Prepared, &prepared_key(run.state.compute.as_str(), spec), &true)
+                .await
+                .or_unavailable()?;
+        }
+        self.store.put_notes(id, vec![(Note::Used, String::new(), hash.into())]).await.or_unavailable()
+    }
+
+    pub(in crate::api) async fn plan_publications(&self, id: AttemptId) -> Result<(), Status> {
+        let run = self.store.run(RunId(id.run)).await.or_unavailable()?;
+        let outputs = self.outputs_of(&run).await?;
+        for (name, output) in outputs.into_iter().filter(|(_, it)| it.asset.is_some() || !it.built_in_path.is_empty()) {
+            let is_file = output.r#type() == DataType::UriFile;
+            let located = match output.external.clone() {
+                Some(external) => external.into(),
+                None => {
+                    let files =
+                        self.store.files_at(Tree::Run { id, output: &name }, if is_file { &name } else { "" }).await;
+                    self.keep_manifest(Manifest { files: files.or_unavailable()?, ..Manifest::default() }).await?
+                }
+            };
+            if output.external.is_none() {
+                check_output(&name, &output, &located.manifest)?;
+            }
+            require_fitting_paths(&output.built_in_path, &located.manifest.files)?;
+            let data = DataSpec { r#type: output.r#type, content: Some(located.content) };
+            let asset = output.asset.clone().map(|AssetRef { name: asset, version, .. }| Asset {
+                spec: Some(if kind_of(&output) == AssetKind::Model {
+                    asset::Spec::Model(data)
+                } else {
+                    asset::Spec::Data(data)
+                }),
+                source: format!("azureml://jobs/{}/outputs/{name}", run.state.name),
+                run: run.state.name.to_string(),
+                name: asset,
+                version,
+                ..Asset::default()
+            });
+            let publication = Publication { output: name, asset, path: output.built_in_path, is_file };
+            self.store.plan_publication(id, publication).await.or_unavailable()?;
+        }
+        Ok(())
+    }
+}
+
+fn check_output(name: &str, output: &Output, manifest: &Manifest) -> Result<(), Status> {
+    let most = if output.built_in_path.is_empty() { blob::MAX_FILES } else { MOST_PUBLISHED_FILES };
+    match &manifest.files[..] {
+        files if output.r#type() == DataType::UriFile && !matches!(files, [file] if file.path == name) => {
+            Err(invalid(format!("the output {name} is a uri_file, but the command wrote no file at its path")))
+        }
+        files if files.len() > most => {
+            Err(invalid(format!("the output {name} has more than {most} files, so it is only kept with the run")))
+        }
+        _ => Ok(()),
+    }
+}
+
+fn metric(record: &Record) -> Option<&MetricRecord> {
+    match &record.record {
+        Some(Kind::Metric(metric)) => Some(metric),
+        _ => None,
+    }
+}
+
+/// Returns the hash of the blob that it refers to, if any.
+fn check_record(record: &Record) -> Result<Option<String>, Status> {
+    let (key, value) = match &record.record {
+        Some(Kind::File(FileRecord { output, file: Some(file) })) => {
+            let is_inside = blob::is_contained_path(&file.path)
+                && (output.is_empty() || runyard_spec::names::pipeline_port(output).is_ok());
+            let leaves = || invalid(format!("the path {:?} leaves the run's folder", text::shorten(&file.path, 200)));
+            return is_inside.then(|| Some(file.hash.clone())).ok_or_else(leaves);
+        }
+        Some(Kind::Metric(MetricRecord { name, .. }) | Kind::RemovedTag(name)) => (name, ""),
+        Some(Kind::RemovedFile(FileRecord { output, file: Some(file) }))
+            if (file.path.clone() + output).contains('\0') =>
+        {
+            return Err(invalid("a path cannot hold a NUL character"));
+        }
+        Some(Kind::Parameter(label) | Kind::Tag(label) | Kind::Warning(label)) => (&label.key, label.value.as_str()),
+        _ => return Ok(None),
+    };
+    if key.len() > MAX_KEY_BYTES || value.len() > MAX_VALUE_BYTES {
+        return Err(invalid(format!("a name has at most {MAX_KEY_BYTES} bytes, and a value {MAX_VALUE_BYTES}")));
+    }
+    Ok(None)
+}

@@ -1,0 +1,212 @@
+//! An agent's session: its reports in, and its desired set out.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::atomic::{AtomicU64, Ordering},
+};
+
+use runyard_planner::{self as planner, GpuId, GpuKind, Input, NodeName, Report, RunId, SessionId};
+use runyard_proto::{agent_message::Message, refusal::refuse, *};
+use tokio::sync::oneshot;
+use tonic::{Code, Status, Streaming};
+
+use crate::{
+    api::{Api, Stream, computes::millis},
+    error::invalid,
+    fleet::Session,
+    provider::kubernetes,
+};
+
+static LAST_SESSION: AtomicU64 = AtomicU64::new(0);
+
+impl Api {
+    /// The id is taken before the agent hears anything, so a hello that was held up cannot outrank a later one.
+    pub(in crate::api) fn converse(&self, node: NodeName, mut messages: Streaming<AgentMessage>) -> Stream<DesiredSet> {
+        let id = SessionId(LAST_SESSION.fetch_add(1, Ordering::Relaxed));
+        let (opened, session) = oneshot::channel();
+        let (api, mut wants_tunnels) = (self.clone(), self.berths.demand(&node));
+        // On a task of its own, so that the planner hears of the session's end however early that comes.
+        self.spawn(async move {
+            match api.open_session(&node, id, &mut messages).await {
+                Ok(Session { desired, evicted }) => {
+                    let _ends_the_reply = evicted.clone().drop_guard();
+                    let _ = opened.send(Ok(Session { desired, evicted: evicted.clone() }));
+                    evicted.run_until_cancelled(api.listen(&node, id, messages)).await;
+                }
+                Err(status) => drop(opened.send(Err(status))),
+            }
+            api.berths.clear(&node);
+            api.engine.tell(Input::Disconnected { node, session: id }).await;
+        });
+        let (api, heartbeat) = (self.clone(), self.config.heartbeat());
+        Box::pin(async_stream::try_stream! {
+            let Session { mut desired, evicted } = session.await.map_err(|_| Status::unavailable("the scheduler is stopping"))??;
+            let mut folders = api.folders.subscribe();
+            loop {
+                let to_look_for = folders.borrow_and_update().clone();
+                let assignments = desired.borrow_and_update().clone();
+                let is_wanted = *wants_tunnels.borrow_and_update();
+                yield DesiredSet {
+                    wants_tunnels: is_wanted,
+                    assignments,
+                    heartbeat_milliseconds: heartbeat.as_millis() as u32,
+                    addresses: api.addresses(),
+                    cache_budget: api.config.cache_budget,
+                    folders: to_look_for,
+                };
+                tokio::select! {
+                    biased;
+                    () = evicted.cancelled() => break,
+                    Ok(()) = desired.changed() => {}
+                    Ok(()) = folders.changed() => {}
+                    Ok(()) = wants_tunnels.changed() => {}
+                    () = tokio::time::sleep(heartbeat) => {}
+                }
+            }
+        })
+    }
+
+    async fn open_session(
+        &self,
+        node: &NodeName,
+        id: SessionId,
+        messages: &mut Streaming<AgentMessage>,
+    ) -> Result<Session, Status> {
+        let mut hello = match self.next_message(messages).await {
+            Some(Message::Hello(hello)) => hello,
+            Some(_) => return Err(invalid("a session starts with a Hello")),
+            None => return Err(Status::unavailable("no Hello came in time")),
+        };
+        if hello.protocol_version > PROTOCOL_VERSION {
+            return Err(refuse(
+                Code::Unimplemented,
+                "this agent is newer than the scheduler",
+                "upgrade the scheduler first",
+            ));
+        }
+        if self.fleet.has_other_agent(node, hello.process) {
+            return Err(Status::unavailable(format!(
+                "another agent is connected as {node}; if this folder is a copy of its, join with an empty one"
+            )));
+        }
+        let machine = hello.machine.unwrap_or_default();
+        tracing::info!(%node, runtime = machine.runtime, attempts = hello.attempts.len(), "an agent has connected");
+        if machine.runtime == pod::RUNTIME {
+            kubernetes::adopt(self, node);
+        }
+        for report in &mut hello.attempts {
+            self.review(node, report).await;
+        }
+        let connected = Input::Connected {
+            node: node.clone(),
+            session: id,
+            machine: machine_for_planner(&machine),
+            unready: unready(&hello.unready_reason),
+            withheld: withheld(hello.withheld_gpus),
+            attempts: hello.attempts.into_iter().map(for_planner).collect(),
+        };
+        self.engine.apply(connected).await?;
+        self.fleet
+            .open_session(node, id, hello.process, machine)
+            .ok_or_else(|| Status::unavailable("the node has a newer session"))
+    }
+
+    /// Passes on only what a decision needs: a new phase or standing, headway in finalizing, or a change in readiness.
+    async fn listen(&self, node: &NodeName, session: SessionId, mut messages: Streaming<AgentMessage>) {
+        let (mut last_unready, mut last_folders, mut passed_on) = (None, None, HashMap::new());
+        let mut last_withheld = None;
+        while let Some(message) = self.next_message(&mut messages).await {
+            match message {
+                Message::Heartbeat(Heartbeat { usage, unready_reason, folders, withheld_gpus, is_evicted }) => {
+                    if last_withheld.replace(withheld_gpus.clone()).as_ref() != Some(&withheld_gpus) {
+                        self.engine
+                            .tell(Input::Withheld { node: node.clone(), session, withheld: withheld(withheld_gpus) })
+                            .await;
+                    }
+                    if last_folders.replace(folders.clone()).as_ref() != Some(&folders) {
+                        self.engine.tell(Input::Folders { node: node.clone(), session, folders }).await;
+                    }
+                    self.fleet.set_usage(node, usage);
+                    let unready = unready(&unready_reason);
+                    if last_unready.replace(unready.clone()).as_ref() != Some(&unready) {
+                        self.engine.tell(Input::Readiness { node: node.clone(), session, unready }).await;
+                    }
+                    if is_evicted {
+                        self.engine.tell(Input::Evicted { node: node.clone(), session }).await;
+                    }
+                }
+                Message::Attempt(mut report) => {
+                    let (id, step) = (
+                        report.id.unwrap_or_default(),
+                        (report.phase, report.headway, report.standing, report.contact.is_some()),
+                    );
+                    if self.fleet.holds(node, id) && self.fleet.set_activity(RunId(id.run), Some(report.clone())) {
+                        self.run_changed.wake(&RunId(id.run));
+                    }
+                    if report.phase() == Phase::Done {
+                        passed_on.remove(&id);
+                    } else if passed_on.insert(id, step) == Some(step) {
+                        continue;
+                    }
+                    self.review(node, &mut report).await;
+                    self.engine
+                        .tell(Input::Reported { node: node.clone(), session, report: for_planner(report) })
+                        .await;
+                }
+                Message::Hello(_) => return,
+            }
+        }
+        tracing::info!(%node, "an agent has disconnected");
+    }
+
+    async fn review(&self, node: &NodeName, report: &mut AttemptReport) {
+        if let Some(outcome) = report.outcome.take_if(|it| it.kind() == OutcomeKind::PlatformFailure) {
+            report.outcome = Some(kubernetes::review(self, node, outcome).await);
+        }
+    }
+
+    /// `None` if the agent has gone, or has missed three heartbeats.
+    async fn next_message(&self, messages: &mut Streaming<AgentMessage>) -> Option<Message> {
+        loop {
+            let message = tokio::time::timeout(self.config.heartbeat() * 3, messages.message()).await.ok()?.ok()??;
+            // A kind of message that this version does not know still shows that the agent is alive.
+            if message.message.is_some() {
+                return message.message;
+            }
+        }
+    }
+}
+
+pub(in crate::api) fn machine_for_planner(machine: &Machine) -> planner::Machine {
+    let kind = |gpu: &Gpu| (gpu.uuid.as_str().into(), GpuKind { model: gpu.model.clone(), memory: gpu.memory });
+    planner::Machine {
+        id: machine.id.as_str().into(),
+        cpu_millis: millis(machine.cpus),
+        memory: machine.memory,
+        disk: machine.disk,
+        gpus: machine.gpus.iter().map(|gpu| gpu.uuid.as_str().into()).collect(),
+        gpu_kinds: machine.gpus.iter().map(kind).collect(),
+    }
+}
+
+fn withheld(gpus: BTreeMap<String, WithheldGpu>) -> BTreeMap<GpuId, WithheldGpu> {
+    let shortened = |it: WithheldGpu| WithheldGpu { reason: text::shorten(&it.reason, 300).into(), ..it };
+    gpus.into_iter().map(|(uuid, why)| (uuid.into(), shortened(why))).collect()
+}
+
+fn unready(reason: &str) -> Option<String> {
+    (!reason.is_empty()).then(|| text::shorten(reason, MAX_REASON_CHARACTERS).into())
+}
+
+fn for_planner(report: AttemptReport) -> Report {
+    let (id, phase) = (report.id.unwrap_or_default(), report.phase());
+    let shortened =
+        |outcome: Outcome| Outcome { reason: text::shorten(&outcome.reason, MAX_REASON_CHARACTERS).into(), ..outcome };
+    Report {
+        rank: id.rank,
+        standing: report.standing(),
+        contact: report.contact,
+        outcome: report.outcome.map(shortened),
+        ..Report::new(RunId(id.run), id.number, phase)
+    }
+}

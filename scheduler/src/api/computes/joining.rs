@@ -1,0 +1,90 @@
+//! What a machine fetches to become a node: a script, and the program itself.
+
+use axum::{
+    Router,
+    body::Body,
+    extract::State,
+    http::{HeaderMap, StatusCode, header},
+    response::{IntoResponse, Response},
+    routing::get,
+};
+use runyard_planner::{ComputeName, Refusal};
+use runyard_proto::{CreateJoinTokenRequest, CreateJoinTokenResponse, JoinToken, refusal::refuse, text::shell_word};
+use tokio_util::io::ReaderStream;
+use tonic::{Code, Status};
+
+use crate::{
+    Site,
+    api::Api,
+    auth::{self, Caller},
+    error::{OrUnavailable, refused},
+};
+
+const USUAL_LIFETIME_SECONDS: u64 = 24 * 3600;
+
+pub(crate) fn join_script(site: &Site, token: &JoinToken) -> String {
+    let settings = [
+        ("addresses", token.addresses.iter().map(|it| it.trim_end_matches('/')).collect::<Vec<_>>().join(" ")),
+        ("architecture", std::env::consts::ARCH.into()),
+        ("pin", site.public_key_pin.clone()),
+        ("secret", token.secret.clone()),
+        ("token", token.to_text()),
+    ];
+    let settings: String = settings.iter().map(|(name, value)| format!("{name}={}\n", shell_word(value))).collect();
+    format!("#!/bin/sh\n{settings}{}", include_str!("join.sh"))
+}
+
+pub(in crate::api) fn routes(api: Api) -> Router {
+    Router::new().route("/join.sh", get(script)).route("/runyard", get(program)).with_state(api)
+}
+
+fn refusal(status: Status) -> (StatusCode, String) {
+    let code = match status.code() {
+        Code::Unauthenticated => StatusCode::UNAUTHORIZED,
+        Code::PermissionDenied => StatusCode::FORBIDDEN,
+        _ => StatusCode::SERVICE_UNAVAILABLE,
+    };
+    (code, format!("{}\n", status.message()))
+}
+
+async fn script(State(api): State<Api>, headers: HeaderMap) -> Result<String, (StatusCode, String)> {
+    match (auth::identify(&api, &headers).await.map_err(refusal)?, auth::presented(&headers)) {
+        (Caller::Joining(_), Some(secret)) => Ok(join_script(&api, &api.token_for(secret.into(), String::new()))),
+        _ => Err(refusal(Status::permission_denied("this needs a compute's join token"))),
+    }
+}
+
+/// The one that is running, even if its file has been replaced since: an agent must not be newer than its scheduler.
+async fn program(State(api): State<Api>, headers: HeaderMap) -> Result<Response, (StatusCode, String)> {
+    auth::identify(&api, &headers).await.map_err(refusal)?;
+    let file = tokio::fs::File::open("/proc/self/exe").await.or_unavailable().map_err(refusal)?;
+    let size = file.metadata().await.or_unavailable().map_err(refusal)?.len();
+    Ok(([(header::CONTENT_LENGTH, size)], Body::from_stream(ReaderStream::with_capacity(file, 256 << 10)))
+        .into_response())
+}
+
+impl Api {
+    pub(in crate::api) async fn require_attached(&self, compute: &str) -> Result<(), Status> {
+        let compute = ComputeName::from(compute);
+        self.engine.read(|planner| planner.check_join(compute)).await?.map_err(|refusal| match refusal {
+            Refusal::UnknownCompute(ref name) => {
+                let hint = format!("create it with `runyard compute create --name {name} --type attached`");
+                refuse(Code::NotFound, refusal.to_string(), hint)
+            }
+            other => refused(other),
+        })
+    }
+
+    pub(in crate::api) async fn new_join_token(
+        &self,
+        request: CreateJoinTokenRequest,
+    ) -> Result<CreateJoinTokenResponse, Status> {
+        self.require_attached(&request.compute).await?;
+        let expires_at = auth::expiry(request.lifetime_seconds, USUAL_LIFETIME_SECONDS)?;
+        let (token, caller) =
+            (self.token_for(auth::new_secret(), String::new()), Caller::Joining(request.compute.into()));
+        self.store.add_token(&auth::hash_token(&token.secret), &caller, Some(expires_at)).await.or_unavailable()?;
+        let (public_key_pin, script) = (self.public_key_pin.clone(), join_script(self, &token));
+        Ok(CreateJoinTokenResponse { token: token.to_text(), expires_at, public_key_pin, script })
+    }
+}

@@ -1,0 +1,285 @@
+//! The `Computes` service.
+
+pub(super) mod joining;
+pub(super) mod kubernetes;
+pub(super) mod overview;
+pub(super) mod usage;
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use runyard_planner::{self as planner, ComputeName, ComputeView, Input, Policy, Refusal, UserName};
+use runyard_proto::{computes_server::Computes, *};
+use runyard_spec::{check, sizes};
+use tokio::time::Instant;
+use tonic::{Code, Request, Response, Status};
+
+use super::{Api, Reply};
+use crate::{
+    Shared, auth,
+    error::{OrUnavailable, invalid, refused},
+    now, provider,
+};
+
+/// How long a caller waits for nodes to go, beyond the grace period of their runs.
+const RELEASE_PATIENCE: Duration = Duration::from_secs(60);
+
+#[tonic::async_trait]
+impl Computes for Api {
+    async fn put_compute(&self, request: Request<PutComputeRequest>) -> Reply<Compute> {
+        let mut spec = request.into_inner().compute.unwrap_or_default();
+        if self.is_built_in(&spec.name) {
+            return Err(invalid(format!("{} is built in, and is set in config.toml; choose another name", spec.name)));
+        }
+        if spec.is_instance() || self.computes.get(&spec.name).is_some_and(|old| old.is_instance()) {
+            let hint = "an instance is put with `type: computeinstance`, and no two computes share a name";
+            return Err(refusal::refuse(Code::FailedPrecondition, format!("{} is an instance", spec.name), hint));
+        }
+        self.check_provider(&spec)?;
+        self.check_kubernetes(&mut spec).await?;
+        let spec = self.put(spec).await?;
+        provider::kubernetes::keep_watching(&self.0);
+        Ok(Response::new(self.describe_compute(spec).await?))
+    }
+
+    async fn get_compute(&self, request: Request<GetComputeRequest>) -> Reply<Compute> {
+        let spec = self.compute_spec(&request.get_ref().name).await?;
+        Ok(Response::new(self.describe_compute(spec).await?))
+    }
+
+    async fn list_computes(&self, _: Request<ListComputesRequest>) -> Reply<ListComputesResponse> {
+        let mut computes = Vec::new();
+        for spec in self.computes.all().into_iter().filter(|spec| !self.is_serverless(&spec.name)) {
+            computes.push(self.describe_compute(spec).await?);
+        }
+        Ok(Response::new(ListComputesResponse { computes }))
+    }
+
+    async fn delete_compute(&self, request: Request<DeleteComputeRequest>) -> Reply<DeleteComputeResponse> {
+        let name = ComputeName::from(request.into_inner().name);
+        if self.instances.has(name.as_str()) {
+            let hint = format!("`runyard compute delete -n {name} --yes` deletes it with its home folder");
+            return Err(refusal::refuse(Code::FailedPrecondition, format!("{name} is an instance"), hint));
+        }
+        self.engine.apply(Input::DeleteCompute(name.clone())).await.map_err(|status| match status.code() {
+            Code::NotFound => refusal::refuse(Code::NotFound, status.message(), "see `runyard compute list`"),
+            _ => status,
+        })?;
+        self.wait_for_compute(name, |view| !view.compute.deleting).await?;
+        provider::kubernetes::keep_watching(&self.0);
+        Ok(Response::new(DeleteComputeResponse {}))
+    }
+
+    async fn list_nodes(&self, request: Request<ListNodesRequest>) -> Reply<ListNodesResponse> {
+        let view = self.view_compute(&self.compute_spec(&request.get_ref().compute).await?.name).await?;
+        Ok(Response::new(ListNodesResponse {
+            nodes: view.nodes.into_iter().map(|it| self.describe_node(it)).collect(),
+        }))
+    }
+
+    async fn list_node_history(&self, request: Request<ListNodesRequest>) -> Reply<ListNodeHistoryResponse> {
+        Ok(Response::new(ListNodeHistoryResponse { nodes: self.node_history(&request.get_ref().compute).await? }))
+    }
+
+    async fn get_overview(&self, request: Request<GetOverviewRequest>) -> Reply<Overview> {
+        Ok(Response::new(self.overview(request.into_inner().compute).await?))
+    }
+
+    async fn list_sizes(&self, _: Request<ListSizesRequest>) -> Reply<ListSizesResponse> {
+        Ok(Response::new(ListSizesResponse { sizes: self.config.listed_sizes() }))
+    }
+
+    async fn create_join_token(&self, request: Request<CreateJoinTokenRequest>) -> Reply<CreateJoinTokenResponse> {
+        Ok(Response::new(self.new_join_token(request.into_inner()).await?))
+    }
+
+    async fn revoke_join_tokens(&self, request: Request<RevokeJoinTokensRequest>) -> Reply<RevokeJoinTokensResponse> {
+        let compute = &request.get_ref().compute;
+        self.require_attached(compute).await?;
+        Ok(Response::new(RevokeJoinTokensResponse {
+            count: self.store.revoke_join_tokens(compute).await.or_unavailable()?,
+        }))
+    }
+
+    async fn remove_node(&self, request: Request<RemoveNodeRequest>) -> Reply<RemoveNodeResponse> {
+        let RemoveNodeRequest { compute, node, force } = request.into_inner();
+        self.engine.apply(Input::RemoveNode { node: node.into(), compute: compute.into(), force }).await?;
+        Ok(Response::new(RemoveNodeResponse {}))
+    }
+
+    async fn drain_node(&self, request: Request<DrainNodeRequest>) -> Reply<DrainNodeResponse> {
+        let DrainNodeRequest { compute, node, resume } = request.into_inner();
+        self.engine.apply(Input::Drain { node: node.into(), compute: compute.into(), drained: !resume }).await?;
+        Ok(Response::new(DrainNodeResponse {}))
+    }
+
+    async fn get_usage(&self, request: Request<GetUsageRequest>) -> Reply<GetUsageResponse> {
+        Ok(Response::new(GetUsageResponse { rows: self.usage(&auth::user(&request)?, request.get_ref()).await? }))
+    }
+}
+
+impl Api {
+    pub(super) async fn put(&self, mut spec: ComputeSpec) -> Result<ComputeSpec, Status> {
+        if spec.is_attached() {
+            check::compute(&spec).map_err(invalid)?;
+            let _turn = self.settings_turn.lock().await;
+            let old = self.computes.get(&spec.name).unwrap_or_default();
+            let known: BTreeMap<_, _> =
+                old.hosts.into_iter().chain(spec.hosts).map(|host| (host.node.clone(), host)).collect();
+            spec.hosts = known.into_values().collect();
+            if let Ok(view) = self.view_compute(&spec.name).await {
+                keep_present_hosts(&mut spec, &view);
+            }
+            return self
+                .engine
+                .put_compute(spec.clone(), Policy { quotas: quotas_of(&spec), ..Policy::ATTACHED })
+                .await
+                .map(|()| spec);
+        }
+        if let Some(settings) = &spec.kubernetes {
+            let policy = Policy { quotas: quotas_of(&spec), ..kubernetes::policy(&spec, settings) };
+            return self.engine.put_compute(spec.clone(), policy).await.map(|()| spec);
+        }
+        if spec.provider.is_empty() {
+            spec.provider = self.default_provider().into();
+        }
+        if spec.size.is_empty() {
+            spec.size = sizes::DEFAULT.into();
+        }
+        check::compute(&spec).map_err(invalid)?;
+        let traits = provider::traits(&self.config, &spec.provider).map_err(|error| invalid(error.to_string()))?;
+        let capacity = provider::node_capacity(self, &spec.provider, self.capacity_of(&spec.size)?);
+        let policy = Policy {
+            provider: Some(spec.provider.clone()),
+            node_capacity: planner::Capacity {
+                cpu_millis: millis(capacity.cpus),
+                memory: capacity.memory,
+                gpus: capacity.gpus,
+            },
+            min_nodes: spec.min_instances,
+            max_nodes: spec.max_instances,
+            idle_seconds: spec.idle_seconds_before_scale_down,
+            pool: traits.pool,
+            pods: None,
+            start_timeout_seconds: traits.start_timeout_seconds,
+            price: self.config.price_of(&spec.size, spec.low_priority),
+            shares_machine: spec.provider == provider::LOCAL,
+            is_low_priority: spec.low_priority,
+            quotas: quotas_of(&spec),
+        };
+        self.engine.put_compute(spec.clone(), policy).await?;
+        Ok(spec)
+    }
+
+    /// The built-in ones are made on first use.
+    pub(super) async fn compute_spec(&self, name: &str) -> Result<ComputeSpec, Status> {
+        if let Some(spec) = self.computes.get(name) {
+            return Ok(spec);
+        }
+        if self.is_built_in(name) {
+            return self.put(self.built_in(name)).await;
+        }
+        let unknown = refused(Refusal::UnknownCompute(name.into()));
+        let others = self.computes.all();
+        let nearest = runyard_spec::nearest(name, others.iter().map(|other| other.name.as_str()));
+        let create = refusal::hint(&unknown).unwrap_or_default();
+        Err(nearest.map_or(unknown.clone(), |nearest| {
+            refusal::refuse(Code::NotFound, unknown.message(), format!("did you mean {nearest}? If not, {create}"))
+        }))
+    }
+
+    pub(super) fn capacity_of(&self, size: &str) -> Result<Capacity, Status> {
+        let unknown = || refusal::refuse(Code::InvalidArgument, format!("the size `{size}` is unknown"), sizes::HINT);
+        self.config.capacity_of(size).ok_or_else(unknown)
+    }
+
+    pub(super) async fn view_compute(&self, name: &str) -> Result<ComputeView, Status> {
+        let key = ComputeName::from(name);
+        let view = self.engine.read(move |planner| planner.view_compute(now(), &key)).await?;
+        view.ok_or_else(|| refused(Refusal::UnknownCompute(name.into())))
+    }
+
+    async fn describe_compute(&self, mut spec: ComputeSpec) -> Result<Compute, Status> {
+        let view = self.view_compute(&spec.name).await?;
+        keep_present_hosts(&mut spec, &view);
+        if spec.is_instance() {
+            // Every user sees every compute, and these are for the instance's workspace.
+            spec.environment_variables.clear();
+        }
+        let count =
+            |state: NodeState| (state.name(), view.nodes.iter().filter(|node| node.state == state).count() as u32);
+        let most = |a: planner::Capacity, b: planner::Capacity| planner::Capacity {
+            cpu_millis: a.cpu_millis.max(b.cpu_millis),
+            memory: a.memory.max(b.memory),
+            gpus: a.gpus.max(b.gpus),
+        };
+        let node_capacity = match view.compute.policy.node_capacity.memory == u64::MAX {
+            true => view.nodes.iter().map(|node| node.node.capacity).reduce(most).unwrap_or_default(),
+            false => view.compute.policy.node_capacity,
+        };
+        Ok(Compute {
+            spec: Some(spec),
+            node_capacity: Some(shown(node_capacity)),
+            node_counts: NodeState::ALL.map(count).into(),
+            queued_runs: view.queued_runs as u64,
+            provider_error: view.compute.failure.map(|failure| failure.error).unwrap_or_default(),
+        })
+    }
+
+    pub(super) fn explain_node(&self, view: &planner::NodeView) -> String {
+        let error = self.fleet.release_error(&view.node.name);
+        error.map_or(view.reason.clone(), |error| format!("{} That has failed so far: {error}.", view.reason))
+    }
+
+    /// Waits for the compute to go, or to be as `is_done` wants it, while its nodes are released.
+    pub(super) async fn wait_for_compute(
+        &self,
+        name: ComputeName,
+        is_done: fn(&ComputeView) -> bool,
+    ) -> Result<(), Status> {
+        let deadline = Instant::now() + Duration::from_secs(self.config.cancel_grace_seconds.into()) + RELEASE_PATIENCE;
+        let mut changed = self.compute_changed.subscribe(name.clone());
+        loop {
+            let name = name.clone();
+            let view = self.engine.read(move |planner| planner.view_compute(now(), &name)).await?;
+            let Some(view) = view.filter(|view| !is_done(view)) else { return Ok(()) };
+            if tokio::time::timeout_at(deadline, changed.woken()).await.is_err() {
+                let nodes = view.nodes.iter().map(|node| format!("{} ({})", node.node.name, self.explain_node(node)));
+                let message = format!("not every node is gone yet: {}", text::some_of(nodes));
+                return Err(refusal::refuse(Code::Aborted, message, "the scheduler keeps trying whenever it runs"));
+            }
+        }
+    }
+}
+
+/// The machine and the configuration may have changed since the computes were stored.
+pub(crate) async fn refresh_computes(shared: &Arc<Shared>) -> anyhow::Result<()> {
+    let api = Api(shared.clone());
+    for spec in api.computes.all() {
+        let spec = if api.is_built_in(&spec.name) { api.built_in(&spec.name) } else { spec };
+        if let Err(status) = api.put(spec).await {
+            tracing::warn!(why = status.message(), "a compute keeps its stored size");
+        }
+    }
+    Ok(())
+}
+
+fn quotas_of(spec: &ComputeSpec) -> BTreeMap<UserName, planner::Quota> {
+    let for_planner = |Quota { gpus, cpus, runs }| planner::Quota {
+        gpu_thousandths: gpus.map(millis),
+        cpu_millis: cpus.map(millis),
+        runs: runs.map(Into::into),
+    };
+    spec.quotas.iter().map(|(user, quota)| (user.as_str().into(), for_planner(*quota))).collect()
+}
+
+fn keep_present_hosts(spec: &mut ComputeSpec, view: &ComputeView) {
+    spec.hosts.retain(|host| view.nodes.iter().any(|node| node.node.name.as_str() == host.node));
+}
+
+pub(super) fn millis(cpus: f64) -> u64 {
+    (cpus * 1000.0).round() as u64
+}
+
+pub(super) fn shown(capacity: planner::Capacity) -> Capacity {
+    Capacity { cpus: capacity.cpu_millis as f64 / 1000.0, memory: capacity.memory, gpus: capacity.gpus }
+}

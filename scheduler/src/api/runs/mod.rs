@@ -1,0 +1,262 @@
+//! The `Runs` service.
+
+pub(super) mod follow;
+pub(super) mod last_words;
+pub(super) mod timeline;
+pub(super) mod view;
+
+use runyard_planner::{Input, RunKind};
+use runyard_proto::{runs_server::Runs, *};
+use tonic::{Code, Request, Response};
+
+use self::follow::position;
+use super::{
+    Api, Reply, Stream,
+    submit::{Origin, Submitted},
+    with_target,
+};
+use crate::{
+    auth::{self, Person},
+    error::{OrUnavailable, invalid},
+    logs::LogKey,
+    now,
+    store::{RunFilter, StoredRun},
+};
+
+const DEFAULT_PAGE: u32 = 50;
+const LARGEST_PAGE: u32 = 500;
+
+/// Where logs appear among a run's files. Those of the command are where Azure puts them.
+fn log_files(layout: Layout) -> Vec<(String, LogStream, u32)> {
+    let of_process = |rank| match layout.is_distributed() {
+        true => (format!("user_logs/std_log_process_{rank}.txt"), LogStream::User, rank),
+        false => ("user_logs/std_log.txt".into(), LogStream::User, rank),
+    };
+    let of_nodes = |name: &'static str, stream| {
+        (0..layout.nodes).map(move |node| match node {
+            0 => (format!("{name}.txt"), stream, node),
+            _ => (format!("{name}_node_{node}.txt"), stream, node),
+        })
+    };
+    let of_mpi = of_nodes("user_logs/mpi_log", LogStream::Mpi).filter(|_| layout.framework() == Framework::Mpi);
+    (0..layout.processes())
+        .map(of_process)
+        .chain(of_mpi)
+        .chain(of_nodes("system_logs/runyard", LogStream::System))
+        .collect()
+}
+
+impl Api {
+    async fn own_run(&self, person: &Person, workspace: &str, name: &str) -> Result<StoredRun, tonic::Status> {
+        let run = self.stored_run(workspace, name).await?;
+        person.require_own(&run.workspace, &run.owner, &format!("the run {name}")).map(|()| run)
+    }
+
+    async fn submitted(&self, Submitted { id, is_new, view }: Submitted) -> Reply<Run> {
+        let run = match view {
+            Some(view) => view,
+            None => self.view_run(&mut self.store.run(id).await.or_unavailable()?).await?,
+        };
+        let name = run.name.clone();
+        let mut response = with_target(run, name);
+        if is_new {
+            response.extensions_mut().insert(auth::Audited);
+        }
+        Ok(response)
+    }
+}
+
+#[tonic::async_trait]
+impl Runs for Api {
+    type FollowRunStream = Stream<RunEvent>;
+    type ReadLogStream = Stream<LogChunk>;
+    type ReadMetricsStream = Stream<MetricSeries>;
+    type ListRunFilesStream = Stream<RunFile>;
+
+    async fn submit_run(&self, request: Request<SubmitRunRequest>) -> Reply<Run> {
+        let (owner, audit_entry) = (auth::user(&request)?.name.clone(), request.extensions().get().cloned());
+        match self.submit(owner, request.into_inner(), Origin::Client, audit_entry).await? {
+            Some(submitted) => self.submitted(submitted).await,
+            None => Ok(Response::new(Run::default())),
+        }
+    }
+
+    async fn rerun_run(&self, request: Request<RerunRunRequest>) -> Reply<Run> {
+        let (owner, audit_entry) = (auth::user(&request)?.name.clone(), request.extensions().get().cloned());
+        let submitted = self.rerun(owner, request.into_inner(), audit_entry).await?;
+        self.submitted(submitted.ok_or_else(|| invalid("nothing was submitted"))?).await
+    }
+
+    async fn is_prepared(&self, request: Request<SubmitRunRequest>) -> Reply<IsPreparedResponse> {
+        Ok(Response::new(IsPreparedResponse { prepared: self.has_prepared(request.into_inner()).await? }))
+    }
+
+    async fn archive_run(&self, request: Request<ArchiveRunRequest>) -> Reply<Run> {
+        let (person, ArchiveRunRequest { workspace, name, restore }) = (auth::user(&request)?, request.into_inner());
+        let mut run = self.own_run(&person, &workspace, &name).await?;
+        for member in self.family_of(run.clone()).await? {
+            self.store.archive_run(member, !restore).await.or_unavailable()?;
+        }
+        Ok(Response::new(Run { archived: !restore, ..self.view_run(&mut run).await? }))
+    }
+
+    async fn get_run(&self, request: Request<GetRunRequest>) -> Reply<Run> {
+        let GetRunRequest { workspace, name } = request.into_inner();
+        Ok(Response::new(self.view_run(&mut self.stored_run(&workspace, &name).await?).await?))
+    }
+
+    async fn list_runs(&self, request: Request<ListRunsRequest>) -> Reply<ListRunsResponse> {
+        let request = request.into_inner();
+        let workspace = self.workspace(&request.workspace).await?;
+        let limit = if request.page_size == 0 { DEFAULT_PAGE } else { request.page_size.min(LARGEST_PAGE) };
+        let before = match request.page_token.as_str() {
+            "" => i64::MAX,
+            token => token.parse().map_err(|_| invalid("`page_token` is not one that ListRuns gave"))?,
+        };
+        if !request.parent.is_empty() {
+            self.stored_run(&workspace, &request.parent).await?;
+        }
+        let filter =
+            RunFilter { of: request.r#type(), parent: &request.parent, archived_too: request.include_archived };
+        let (mut stored, may_have_more) =
+            self.store.list_runs(&workspace, filter, before, limit).await.or_unavailable()?;
+        let last = stored.last().filter(|_| may_have_more);
+        let next_page_token = last.map(|run| run.state.id.0.to_string()).unwrap_or_default();
+        Ok(Response::new(ListRunsResponse { runs: self.view_runs(&mut stored).await?, next_page_token }))
+    }
+
+    async fn cancel_run(&self, request: Request<CancelRunRequest>) -> Reply<Run> {
+        let (person, CancelRunRequest { workspace, name }) = (auth::user(&request)?, request.into_inner());
+        let mut run = self.own_run(&person, &workspace, &name).await?;
+        match run.state.kind {
+            RunKind::Mlflow if run.state.end.is_none() => {
+                self.set_mlflow_status(&mut run, RunStatus::Canceled, unix_millis()).await?
+            }
+            _ => self.engine.apply(Input::Cancel(run.state.id)).await?,
+        }
+        Ok(Response::new(self.view_run(&mut run).await?))
+    }
+
+    async fn preempt_run(&self, request: Request<PreemptRunRequest>) -> Reply<Run> {
+        let (person, PreemptRunRequest { workspace, name }) = (auth::user(&request)?, request.into_inner());
+        let mut run = self.own_run(&person, &workspace, &name).await?;
+        self.engine.apply(Input::Preempt(run.state.id)).await?;
+        Ok(Response::new(self.view_run(&mut run).await?))
+    }
+
+    async fn explain_run(&self, request: Request<GetRunRequest>) -> Reply<Explanation> {
+        let GetRunRequest { workspace, name } = request.into_inner();
+        let mut run = self.stored_run(&workspace, &name).await?;
+        let id = run.state.id;
+        if let Some(live) =
+            self.engine.read(move |planner| Some(planner.explain_fully(now(), planner.run(id)?))).await?
+        {
+            return Ok(Response::new(live));
+        }
+        let Run { status, reason, .. } = self.view_run(&mut run).await?;
+        Ok(Response::new(Explanation { name, status, reason, ..Explanation::default() }))
+    }
+
+    async fn delete_run(&self, request: Request<DeleteRunRequest>) -> Reply<DeleteRunResponse> {
+        let (person, DeleteRunRequest { workspace, name }) = (auth::user(&request)?, request.into_inner());
+        let run = self.own_run(&person, &workspace, &name).await?;
+        let parent = run.state.child_of.as_ref().map(|of| of.parent);
+        let has_live_parent =
+            self.engine.read(move |planner| parent.is_some_and(|id| planner.run(id).is_some())).await?;
+        if let Some(live) = has_live_parent.then_some(&run.parent).or(run.state.end.is_none().then_some(&name)) {
+            let hint = format!("wait for it, or end it with `runyard job cancel -n {live}`");
+            return Err(refusal::refuse(Code::FailedPrecondition, format!("{live} has not ended"), hint));
+        }
+        self.reserve.tend();
+        // Children go first, so that a call which breaks off can be repeated.
+        for member in self.family_of(run).await?.into_iter().rev() {
+            self.store.delete_run(member).await.or_unavailable()?;
+            self.logs.discard(member);
+        }
+        self.janitor.run_deleted.notify_one();
+        Ok(Response::new(DeleteRunResponse {}))
+    }
+
+    async fn follow_run(&self, request: Request<FollowRunRequest>) -> Reply<Self::FollowRunStream> {
+        let request = request.into_inner();
+        let run = self.stored_run(&request.workspace, &request.name).await?;
+        run.check_rank(LogStream::User, request.rank)?;
+        Ok(Response::new(self.follow(run, request)))
+    }
+
+    async fn read_log(&self, request: Request<ReadLogRequest>) -> Reply<Self::ReadLogStream> {
+        let (api, request) = (self.clone(), request.into_inner());
+        let run = self.stored_run(&request.workspace, &request.name).await?;
+        run.check_rank(request.stream(), request.rank)?;
+        let key = LogKey::new(run.state.id, run.attempt_id(request.attempt)?.number, request.rank, request.stream());
+        let whole = self.logs.length(key).await.or_unavailable()?;
+        let mut offset = match request.tail_lines {
+            Some(lines) => self.logs.start_of_last_lines(key, whole, lines).await.or_unavailable()?,
+            None => request.tail_bytes.map_or(request.offset, |bytes| whole.saturating_sub(bytes)),
+        };
+        let end = request.max_bytes.map_or(whole, |most| whole.min(offset.saturating_add(most)));
+        Ok(Response::new(Box::pin(async_stream::try_stream! {
+            loop {
+                let mut data = api.logs.read(key, offset).await.or_unavailable()?;
+                data.truncate(end.saturating_sub(offset) as usize);
+                let length = data.len() as u64;
+                yield LogChunk { position: Some(position(&request.name, key, offset)), data, length: whole };
+                offset += length;
+                if offset >= end {
+                    break;
+                }
+                if length == 0 {
+                    Err(tonic::Status::data_loss(format!("a part of the log of {} is missing from the store", request.name)))?;
+                }
+            }
+        })))
+    }
+
+    async fn read_metrics(&self, request: Request<ReadMetricsRequest>) -> Reply<Self::ReadMetricsStream> {
+        let (api, request) = (self.clone(), request.into_inner());
+        let id = self.stored_run(&request.workspace, &request.name).await?.attempt_id(request.attempt)?;
+        Ok(Response::new(Box::pin(async_stream::try_stream! {
+            let mut last = None;
+            loop {
+                let mut rows = api.store.metrics_after(id, request.system, last.as_ref()).await.or_unavailable()?;
+                for series in rows.chunk_by(|a, b| a.name == b.name) {
+                    yield MetricSeries { name: series[0].name.clone(), points: series.iter().map(|row| row.point).collect() };
+                }
+                last = rows.pop();
+                if last.is_none() {
+                    break;
+                }
+            }
+        })))
+    }
+
+    async fn list_run_files(&self, request: Request<ListRunFilesRequest>) -> Reply<Self::ListRunFilesStream> {
+        let (api, request) = (self.clone(), request.into_inner());
+        let run = self.stored_run(&request.workspace, &request.name).await?;
+        let id = run.attempt_id(request.attempt)?;
+        Ok(Response::new(Box::pin(async_stream::try_stream! {
+            for File { path, size, hash, executable } in api.model_files(&run, id).await? {
+                yield RunFile { path, size, executable, source: Some(run_file::Source::Hash(hash)), ..RunFile::default() };
+            }
+            let mut last = None;
+            loop {
+                let files = api.store.files_after(id, last.as_ref()).await.or_unavailable()?;
+                last = files.last().cloned();
+                if last.is_none() {
+                    break;
+                }
+                for file in files {
+                    yield file;
+                }
+            }
+            for (path, stream, rank) in log_files(run.layout()) {
+                let key = LogKey::new(run.state.id, id.number, rank, stream);
+                let size = api.logs.length(key).await.or_unavailable()?;
+                if size > 0 || (stream == LogStream::User && !run.state.attempts.is_empty()) {
+                    let source = Some(run_file::Source::Log(position(&request.name, key, 0)));
+                    yield RunFile { path, size, source, ..RunFile::default() };
+                }
+            }
+        })))
+    }
+}
