@@ -118,7 +118,9 @@ fn half_a_gang_is_given_back(cluster: &Cluster) {
 
     let busy = submit(cluster, &format!("echo up; {GATE}"), "resources: {instance_type: gpu}");
     yard.wait_for_log(&busy, "up");
-    let (_, metrics) = yard.http(yard.read("home/token").trim(), "GET", "/metrics", "");
+    let mut curl = std::process::Command::new("curl");
+    curl.args(["--silent", "--insecure", "--noproxy", "*", "--oauth2-bearer", yard.read("home/token").trim()]);
+    let metrics = stdout(curl.arg(format!("https://{}/metrics", yard.read("home/listen"))));
     assert_contains(metrics, &["runyard_gpus_assigned{compute=\"c\"} 1\n"]);
     let_go(yard, &busy);
     yard.expect(&busy, "Completed");

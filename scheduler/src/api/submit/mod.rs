@@ -156,7 +156,7 @@ impl Api {
         };
         let Demand { compute, request, needs, terms } =
             self.demand_of((&run.workspace, &run.owner), &run.job.compute, command, resolved).await?;
-        resolved.warnings.extend(self.missing_gpus(&compute));
+        run.warnings.extend(self.missing_gpus(&compute));
         add_folders(self, needs.folders.clone());
         let builds_on_node = !command.publishes && !self.is_kubernetes(&compute);
         Ok(Input::Submit {
