@@ -27,8 +27,13 @@ def test_its_user_runs_a_cell_and_another_is_refused(yard, serving, open_tab):
     lab.locator(".jp-LauncherCard[data-category=Notebook]").first.click()
     expect(lab.locator(".jp-Notebook-ExecutionIndicator")).to_have_attribute("data-status", "idle")
     cell = "import subprocess; print(6 * 7, subprocess.getoutput('runyard whoami --query name -o tsv'))"
-    lab.locator(".jp-Notebook .cm-content").fill(cell)
-    lab.keyboard.press("Shift+Enter")
+    editor = lab.locator(".jp-Notebook .cm-content").first
+    # JupyterLab can drop what is typed while the notebook is still loading.
+    for _ in range(20):
+        editor.fill(cell)
+        lab.keyboard.press("Control+Enter")
+        if "subprocess" in editor.inner_text():
+            break
     expect(lab.locator(".jp-OutputArea-output")).to_have_text("42 ana")
 
     ben = sign_in(yard, open_tab, "ben")
