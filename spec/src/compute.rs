@@ -3,73 +3,9 @@
 use runyard_proto::{ComputeSpec, ComputeType, Quota};
 
 use crate::{
-    Definition, Kind,
-    diagnostic::Result,
-    docker_args,
-    fields::{Fields, Keys},
-    grammar, hosts, kubernetes, names, ports,
-    reader::Reader,
-    reference, sizes,
-    yaml::Node,
+    Definition, Kind, diagnostic::Result, docker_args, fields::Fields, grammar, hosts, kubernetes, names, ports,
+    reader::Reader, reference, sizes, yaml::Node,
 };
-
-const KEYS: Keys = Keys {
-    azure_only: &[
-        "location",
-        "resource_id",
-        "identity",
-        "network_settings",
-        "ssh_public_access_enabled",
-        "ssh_settings",
-        "enable_node_public_ip",
-    ],
-    ..Keys::new(
-        "a cluster",
-        &[
-            "name",
-            "type",
-            "description",
-            "tags",
-            "size",
-            "min_instances",
-            "max_instances",
-            "idle_time_before_scale_down",
-            "tier",
-            "provider",
-            "allow_host_environment",
-            "allow_docker_args",
-            "allow_host_mounts",
-            "mounts",
-            "caches",
-            "environment_variables",
-            "run_as_submitter",
-            "quotas",
-            "network_interface",
-        ],
-    )
-};
-
-const ATTACHED_KEYS: Keys = Keys::new(
-    "an attached compute",
-    &[
-        "name",
-        "type",
-        "description",
-        "tags",
-        "hosts",
-        "allow_host_environment",
-        "allow_docker_args",
-        "allow_host_mounts",
-        "mounts",
-        "caches",
-        "environment_variables",
-        "run_as_submitter",
-        "quotas",
-        "network_interface",
-    ],
-);
-
-const QUOTA_KEYS: Keys = Keys::new("a quota", &["gpu", "cpu", "runs"]);
 
 const TYPES: &[&str] = &["amlcompute", "computeinstance", "kubernetes", "virtualmachine", "synapsespark", "attached"];
 const DEFAULT_MAX_INSTANCES: u32 = 4;
@@ -79,15 +15,15 @@ pub(crate) fn read(reader: &mut Reader, root: &Node) -> Result<Definition> {
     let compute = match root.get("type").map(|node| node.choice(TYPES)).transpose()? {
         None | Some("amlcompute") => read_cluster(reader, root)?,
         Some("attached") => {
-            let fields = Fields::open(reader, root, &ATTACHED_KEYS)?;
-            let hosts = fields.list("hosts", |node| hosts::read(reader, node))?;
-            ComputeSpec { hosts, ..read_common(reader, &fields, ComputeType::Attached)? }
+            let fields = Fields::open(reader, root, &grammar::compute::ATTACHED)?;
+            let hosts = fields.list("hosts", hosts::read)?;
+            ComputeSpec { hosts, ..read_common(&fields, ComputeType::Attached)? }
         }
         Some("virtualmachine") => {
             reader.tentatively(|reader| grammar::read(reader, root, Kind::Compute))?;
             let fields = Fields::checked(root, "a virtual machine");
             let hosts = vec![hosts::of_virtual_machine(reader, &fields)?];
-            ComputeSpec { hosts, ..read_common(reader, &fields, ComputeType::VirtualMachine)? }
+            ComputeSpec { hosts, ..read_common(&fields, ComputeType::VirtualMachine)? }
         }
         Some("kubernetes") => kubernetes::read(reader, root)?,
         Some(_) => return grammar::read(reader, root, Kind::Compute),
@@ -95,14 +31,14 @@ pub(crate) fn read(reader: &mut Reader, root: &Node) -> Result<Definition> {
     Ok(Definition::Compute(compute.into()))
 }
 
-pub(crate) fn read_common(reader: &mut Reader, fields: &Fields, of: ComputeType) -> Result<ComputeSpec> {
+pub(crate) fn read_common(fields: &Fields, of: ComputeType) -> Result<ComputeSpec> {
     let switch = |key| Ok(fields.read(key, Node::boolean)?.unwrap_or(false));
     let folder = |node: &Node| match node.text()?.trim_end_matches('/') {
         "" => Ok("/".into()),
         path => docker_args::check_path(path).map(|()| path.into()).map_err(|why| node.error(why)),
     };
     let quotas = fields.read("quotas", Node::entries)?.unwrap_or_default().iter();
-    let quotas = quotas.filter(|it| !it.node.is_null()).map(|it| Ok((it.key.clone(), read_quota(reader, &it.node)?)));
+    let quotas = quotas.filter(|it| !it.node.is_null()).map(|it| Ok((it.key.clone(), read_quota(&it.node)?)));
     Ok(ComputeSpec {
         r#type: of.into(),
         name: reference::name(fields.require("name", "cpu-cluster")?, names::compute)?,
@@ -121,8 +57,8 @@ pub(crate) fn read_common(reader: &mut Reader, fields: &Fields, of: ComputeType)
     })
 }
 
-fn read_quota(reader: &mut Reader, node: &Node) -> Result<Quota> {
-    let fields = Fields::open(reader, node, &QUOTA_KEYS)?;
+fn read_quota(node: &Node) -> Result<Quota> {
+    let fields = Fields::checked(node, "a quota");
     Ok(Quota {
         gpus: fields.read("gpu", grammar::number)?,
         cpus: fields.read("cpu", grammar::number)?,
@@ -131,7 +67,7 @@ fn read_quota(reader: &mut Reader, node: &Node) -> Result<Quota> {
 }
 
 fn read_cluster(reader: &mut Reader, root: &Node) -> Result<ComputeSpec> {
-    let fields = Fields::open(reader, root, &KEYS)?;
+    let fields = Fields::open(reader, root, &grammar::compute::CLUSTER)?;
     fields.require("type", "amlcompute")?;
     let min_instances = fields.read("min_instances", Node::whole_number)?.unwrap_or(0);
     let max_instances = fields.read("max_instances", Node::whole_number)?.unwrap_or(DEFAULT_MAX_INSTANCES);
@@ -139,7 +75,7 @@ fn read_cluster(reader: &mut Reader, root: &Node) -> Result<ComputeSpec> {
         let error = node.error(format!("min_instances is {min_instances}, but max_instances is {max_instances}"));
         return Err(error.with_hint("raise max_instances, or lower min_instances"));
     }
-    let common = read_common(reader, &fields, ComputeType::Cluster)?;
+    let common = read_common(&fields, ComputeType::Cluster)?;
     Ok(ComputeSpec {
         size: fields.read("size", |node| read_size(reader, node))?.unwrap_or(sizes::DEFAULT.into()),
         min_instances,

@@ -7,37 +7,22 @@ use runyard_proto::{Asset, Content, DataSpec, DataType, asset, content::Location
 use crate::{
     Paths,
     diagnostic::Result,
-    fields::{Fields, Keys},
+    fields::Fields,
+    grammar::asset::{DATA, MODEL},
     names,
     reader::Reader,
     reference::{self, Reference},
     yaml::Node,
 };
 
-const DATA_KEYS: Keys = Keys {
-    azure_only: &["datastore", "auto_delete_setting", "latest_version", "stage"],
-    ..Keys::new("a data asset", &["name", "version", "description", "tags", "properties", "type", "path"])
-};
-const MODEL_KEYS: Keys = Keys {
-    azure_only: &[
-        "datastore",
-        "flavors",
-        "job_name",
-        "system_metadata",
-        "default_deployment_template",
-        "allowed_deployment_templates",
-    ],
-    ..Keys::new("a model", &["name", "version", "description", "tags", "properties", "type", "path", "stage"])
-};
-
 pub(crate) fn read_data(reader: &mut Reader, root: &Node) -> Result<Asset> {
-    let fields = Fields::open(reader, root, &DATA_KEYS)?;
+    let fields = Fields::open(reader, root, &DATA)?;
     let data_type = read_type(&fields, &DataType::ALL[..3])?.unwrap_or(DataType::UriFolder);
     asset_of(&fields, asset::Spec::Data(read_spec(reader, fields.require("path", "./data")?, data_type)?))
 }
 
 pub(crate) fn read_model(reader: &mut Reader, root: &Node) -> Result<Asset> {
-    let fields = Fields::open(reader, root, &MODEL_KEYS)?;
+    let fields = Fields::open(reader, root, &MODEL)?;
     let data_type = read_type(&fields, &DataType::ALL[3..])?.unwrap_or(DataType::CustomModel);
     // Azure's loader does without it.
     let spec = match fields.require("path", "./model") {

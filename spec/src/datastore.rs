@@ -5,8 +5,12 @@ use runyard_proto::{Datastore, DatastoreType, blob};
 use crate::{
     Definition, Kind, check,
     diagnostic::{Diagnostic, Result},
-    fields::{Fields, Keys},
-    grammar, names,
+    fields::Fields,
+    grammar::{
+        self, Object, Shape,
+        datastore::{AZURE_CREDENTIALS, BLOB, FOLDER, LAKE, S3, S3_CREDENTIALS},
+    },
+    names,
     reader::Reader,
     reference, uri,
     yaml::Node,
@@ -15,33 +19,14 @@ use crate::{
 const TYPES: &[&str] =
     &["folder", "s3", "azure_blob", "azure_data_lake_gen2", "azure_file", "azure_data_lake_gen1", "one_lake"];
 
-macro_rules! keys {
-    ($of:literal, $($key:literal),*) => {
-        Keys::new($of, &["name", "type", "description", "tags", "properties", $($key),*])
-    };
-}
-const FOLDER_KEYS: Keys = keys!("a folder datastore", "path");
-const S3_KEYS: Keys = keys!("an S3 datastore", "bucket", "prefix", "endpoint", "region", "credentials");
-const BLOB_KEYS: Keys =
-    keys!("a blob datastore", "account_name", "container_name", "endpoint", "protocol", "credentials");
-const LAKE_KEYS: Keys = keys!("a data lake", "account_name", "filesystem", "endpoint", "protocol", "credentials");
-
-const S3_CREDENTIALS: Keys = Keys::new("`credentials`", &["access_key_id", "secret_access_key", "session_token"]);
-const AZURE_CREDENTIALS: Keys = Keys {
-    of: "`credentials`",
-    used: &["account_key", "sas_token", "tenant_id", "client_id", "client_secret"],
-    azure_only: &["authority_url", "resource_url", "type"],
-    unsupported: &["certificate", "thumbprint"],
-};
-
 pub(crate) fn read(reader: &mut Reader, root: &Node) -> Result<Definition> {
     let missing = || root.error("a datastore needs `type`").with_hint(format!("use one of: {}", TYPES[..4].join(", ")));
     root.entries()?;
     let (of, keys) = match root.get("type").ok_or_else(missing)?.choice(TYPES)? {
-        "folder" => (DatastoreType::Folder, &FOLDER_KEYS),
-        "s3" => (DatastoreType::S3, &S3_KEYS),
-        "azure_blob" => (DatastoreType::AzureBlob, &BLOB_KEYS),
-        "azure_data_lake_gen2" => (DatastoreType::AzureDataLakeGen2, &LAKE_KEYS),
+        "folder" => (DatastoreType::Folder, &FOLDER),
+        "s3" => (DatastoreType::S3, &S3),
+        "azure_blob" => (DatastoreType::AzureBlob, &BLOB),
+        "azure_data_lake_gen2" => (DatastoreType::AzureDataLakeGen2, &LAKE),
         _ => return grammar::read(reader, root, Kind::Datastore),
     };
     // A key that is indented wrongly may be a secret's.
@@ -92,14 +77,15 @@ pub(crate) fn read(reader: &mut Reader, root: &Node) -> Result<Definition> {
 }
 
 /// No error quotes a value.
-fn read_credentials(reader: &mut Reader, node: &Node, keys: &Keys) -> Result<Vec<(String, String)>> {
+fn read_credentials(reader: &mut Reader, node: &Node, object: &Object) -> Result<Vec<(String, String)>> {
+    let mut used = object.keys().filter(|(.., shape)| matches!(shape, Shape::Text)).map(|(key, ..)| key);
     if !node.is_mapping() {
         let error = node.error("`credentials` must be `key: value` pairs").without_excerpt();
-        return Err(error.with_hint(format!("write it as in `{}: KEY`", keys.used[0])));
+        return Err(error.with_hint(format!("write it as in `{}: KEY`", used.next().unwrap_or_default())));
     }
-    let fields = Fields::open(reader, node, keys).map_err(Diagnostic::without_excerpt)?;
-    let given = keys.used.iter().filter_map(|key| Some((key, fields.get(key)?)));
+    let fields = Fields::open(reader, node, object).map_err(Diagnostic::without_excerpt)?;
+    let given = used.filter_map(|key| Some((key, fields.get(key)?)));
     given
-        .map(|(key, value)| Ok(((*key).into(), value.text().map_err(Diagnostic::without_excerpt)?.trim().into())))
+        .map(|(key, value)| Ok((key.into(), value.text().map_err(Diagnostic::without_excerpt)?.trim().into())))
         .collect()
 }

@@ -24,7 +24,6 @@ pub(crate) fn read(reader: &mut Reader, root: &Node, type_name: &str) -> Result<
     // Azure has a batch deployment's settings at either level.
     let flat = root.get("settings").filter(|_| type_name == "model").map_or(root.clone(), |it| root.overlaid(it));
     let fields = Fields::checked(&flat, "a deployment");
-    fields.refuse(reader, &["data_collector", "job_definition"]);
     let code = |key| flat.get("code_configuration").and_then(|configuration| configuration.get(key));
     let mut deployment = Deployment {
         name: fields.text("name")?.trim().into(),

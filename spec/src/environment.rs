@@ -5,43 +5,23 @@ use runyard_proto::{Asset, DockerBuild, EnvironmentSpec, InferenceConfig, JobEnv
 use crate::{
     Paths, conda, curated, data,
     diagnostic::Result,
-    fields::{Fields, Keys},
-    grammar, names,
+    fields::Fields,
+    grammar::asset::AN_ENVIRONMENT,
+    names,
     reader::Reader,
     reference::{self, Reference},
     yaml::Node,
 };
 
-const KEYS: Keys = Keys {
-    azure_only: &["datastore"],
-    ..Keys::new(
-        "an environment",
-        &[
-            "name",
-            "version",
-            "description",
-            "tags",
-            "properties",
-            "image",
-            "conda_file",
-            "build",
-            "os_type",
-            "inference_config",
-            "secrets",
-        ],
-    )
-};
-const BUILD_KEYS: Keys = Keys::new("`build`", &["path", "dockerfile_path"]);
-
 pub(crate) fn read_asset(reader: &mut Reader, root: &Node) -> Result<Asset> {
-    let fields = Fields::open(reader, root, &KEYS)?;
+    let fields = Fields::open(reader, root, &AN_ENVIRONMENT)?;
     let spec = read_spec(reader, root, &fields)?;
     data::asset_of(&fields, asset::Spec::Environment(spec))
 }
 
 pub(crate) fn read_for_job(reader: &mut Reader, node: &Node) -> Result<JobEnvironment> {
     let inline = |reader: &mut Reader, node: &Node| {
-        let fields = Fields::open(reader, node, &KEYS)?;
+        let fields = Fields::open(reader, node, &AN_ENVIRONMENT)?;
         Ok(JobEnvironment { spec: Some(read_spec(reader, node, &fields)?), ..JobEnvironment::default() })
     };
     if node.is_mapping() {
@@ -74,7 +54,6 @@ pub(crate) fn read_for_job(reader: &mut Reader, node: &Node) -> Result<JobEnviro
 }
 
 fn read_spec(reader: &mut Reader, node: &Node, fields: &Fields) -> Result<EnvironmentSpec> {
-    fields.read("inference_config", |node| grammar::INFERENCE_CONFIG.check(reader, node))?;
     if let Some(system) = fields.get("os_type")
         && system.choice(&["linux", "windows"])? == "windows"
     {
@@ -117,7 +96,7 @@ fn read_routes(node: &Node) -> Result<InferenceConfig> {
 }
 
 fn read_build(reader: &mut Reader, node: &Node) -> Result<DockerBuild> {
-    let fields = Fields::open(reader, node, &BUILD_KEYS)?;
+    let fields = Fields::checked(node, "`build`");
     let path = fields.require("path", "./docker")?;
     let dockerfile_path = fields.text("dockerfile_path")?.replace('\\', "/").trim_start_matches("./").into();
     let mut build = DockerBuild { context: None, dockerfile_path };

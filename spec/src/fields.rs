@@ -2,31 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::{
-    diagnostic::{Result, suggest},
-    reader::Reader,
-    yaml::Node,
-};
-
-/// Present in what `az ml` shows, and dropped so that such output can be submitted.
-pub(crate) const READ_ONLY: &[&str] =
-    &["$schema", "id", "status", "creation_context", "log_files", "provisioning_state", "resourceGroup"];
-
-pub(crate) struct Keys {
-    /// As in "not a key of a command job".
-    pub of: &'static str,
-    pub used: &'static [&'static str],
-    /// Accepted with a notice, since they mean something only inside Azure.
-    pub azure_only: &'static [&'static str],
-    /// Would change the result, so they are refused by name at submit.
-    pub unsupported: &'static [&'static str],
-}
-
-impl Keys {
-    pub const fn new(of: &'static str, used: &'static [&'static str]) -> Self {
-        Self { of, used, azure_only: &[], unsupported: &[] }
-    }
-}
+use crate::{diagnostic::Result, grammar::Object, reader::Reader, yaml::Node};
 
 pub(crate) struct Fields<'a> {
     node: &'a Node,
@@ -34,29 +10,8 @@ pub(crate) struct Fields<'a> {
 }
 
 impl<'a> Fields<'a> {
-    /// Unknown keys are reported first: a missing key is usually a misspelt one.
-    pub fn open(reader: &mut Reader, node: &'a Node, keys: &Keys) -> Result<Self> {
-        for entry in node.entries()? {
-            let key = entry.key.as_str();
-            if keys.azure_only.contains(&key) {
-                reader.azure_only(entry);
-            } else if ![keys.used, keys.unsupported, READ_ONLY].iter().any(|known| known.contains(&key)) {
-                let known = keys.used.iter().chain(keys.azure_only).chain(keys.unsupported).copied();
-                let error = entry.place.error(format!("`{key}` is not a key of {}", keys.of));
-                return Err(error.with_hint(suggest(key, known)));
-            }
-        }
-        let fields = Self { node, of: keys.of };
-        fields.refuse(reader, keys.unsupported);
-        Ok(fields)
-    }
-
-    /// Names those of `keys` that it has as unsupported.
-    pub fn refuse(&self, reader: &mut Reader, keys: &[&str]) {
-        let entries = self.node.entries().unwrap_or_default().iter();
-        for entry in entries.filter(|entry| keys.contains(&entry.key.as_str()) && !entry.node.is_null()) {
-            reader.unsupported(&entry.place, &format!("`{}`", entry.key), "remove the key to run the rest");
-        }
+    pub fn open(reader: &mut Reader, node: &'a Node, object: &Object) -> Result<Self> {
+        object.check_before_reading(reader, node).map(|()| Self { node, of: object.of })
     }
 
     /// For a mapping whose keys the grammar has checked.

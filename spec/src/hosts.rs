@@ -4,21 +4,19 @@ use runyard_proto::SshHost;
 
 use crate::{
     diagnostic::Result,
-    fields::{Fields, Keys},
+    fields::Fields,
     names,
     reader::{Reader, resolve},
     reference,
     yaml::Node,
 };
 
-const KEYS: Keys = Keys::new("a host", &["ssh", "port", "identity_file", "dir"]);
-
 /// `user@host`, or a mapping.
-pub(crate) fn read(reader: &mut Reader, node: &Node) -> Result<SshHost> {
+pub(crate) fn read(node: &Node) -> Result<SshHost> {
     if !node.is_mapping() {
         return Ok(SshHost { destination: reference::name(node, names::ssh_destination)?, ..SshHost::default() });
     }
-    let fields = Fields::open(reader, node, &KEYS)?;
+    let fields = Fields::checked(node, "a host");
     Ok(SshHost {
         destination: reference::name(fields.require("ssh", "user@host")?, names::ssh_destination)?,
         port: fields.read("port", Node::whole_number::<u16>)?.unwrap_or(0).into(),

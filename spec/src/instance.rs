@@ -7,12 +7,11 @@ use crate::{compute, data, diagnostic::Result, environment, fields::Fields, read
 /// For a file that the grammar has accepted.
 pub(crate) fn read(reader: &mut Reader, root: &Node) -> Result<Instance> {
     let fields = Fields::checked(root, "a compute instance");
-    fields.refuse(reader, &["custom_applications"]);
     let compute = ComputeSpec {
         size: fields.read("size", |node| compute::read_size(reader, node))?.unwrap_or_default(),
         provider: fields.text("provider")?.trim().into(),
         assigned_user: fields.text("user")?.trim().into(),
-        ..compute::read_common(reader, &fields, ComputeType::Instance)?
+        ..compute::read_common(&fields, ComputeType::Instance)?
     };
     let mut script = |key| {
         root.get("setup_scripts").and_then(|scripts| scripts.get(key)).map(|node| read_script(reader, node)).transpose()

@@ -3,48 +3,19 @@
 use runyard_proto::{CommandJob, Content, JobSpec, job_spec};
 
 use crate::{
-    Definition, Kind, check,
+    Definition, Kind,
+    braces::expressions,
+    check,
     command::{self, Origin},
     diagnostic::{Diagnostic, Result, suggest},
     environment,
-    fields::{Fields, Keys},
+    fields::Fields,
     grammar, names, ports,
     reader::Reader,
     reference::{self, Reference},
     resources, scheduling, services,
     yaml::Node,
 };
-
-const KEYS: Keys = Keys {
-    of: "a command job",
-    used: &[
-        "type",
-        "name",
-        "display_name",
-        "experiment_name",
-        "description",
-        "tags",
-        "properties",
-        "compute",
-        "command",
-        "environment",
-        "code",
-        "inputs",
-        "outputs",
-        "environment_variables",
-        "resources",
-        "limits",
-        "queue_settings",
-        "distribution",
-        "retries",
-        "resume",
-        "services",
-    ],
-    azure_only: &["identity"],
-    unsupported: &["parent_job_name"],
-};
-const LIMIT_KEYS: Keys = Keys::new("`limits`", &["timeout", "no_progress_timeout"]);
-const QUEUE_KEYS: Keys = Keys::new("`queue_settings`", &["job_tier", "priority"]);
 
 pub(crate) fn read_any(reader: &mut Reader, root: &Node) -> Result<Definition> {
     match root.get("type").map(|node| node.choice(&["command", "sweep", "pipeline", "automl", "spark"])).transpose()? {
@@ -54,11 +25,7 @@ pub(crate) fn read_any(reader: &mut Reader, root: &Node) -> Result<Definition> {
 }
 
 fn read(reader: &mut Reader, root: &Node) -> Result<JobSpec> {
-    let fields = Fields::open(reader, root, &KEYS)?;
-    fields.read("distribution", |node| grammar::DISTRIBUTION.check(reader, node))?;
-    fields.read("services", |node| grammar::SERVICES.check(reader, node))?;
-    fields.read("queue_settings", |node| Fields::open(reader, node, &QUEUE_KEYS))?;
-    fields.read("limits", |node| Fields::open(reader, node, &LIMIT_KEYS))?;
+    let fields = Fields::open(reader, root, &grammar::command::JOB)?;
     let described = describe(reader, &fields)?;
     let command = read_command(reader, &fields, described.compute.is_empty())?;
     check_command(reader, &fields, &command)?;
@@ -100,7 +67,6 @@ pub(crate) fn read_program(reader: &mut Reader, fields: &Fields, is_serverless: 
 
 /// How it is run, apart from what it is.
 pub(crate) fn read_settings(reader: &mut Reader, fields: &Fields, is_serverless: bool) -> Result<CommandJob> {
-    fields.refuse(reader, KEYS.unsupported);
     let limit = |key| fields.get("limits").and_then(|limits| limits.get(key)).map_or(Ok(0), Node::whole_number);
     let settings = CommandJob {
         environment_variables: ports::read_variables(fields.get("environment_variables"))?,
@@ -137,7 +103,7 @@ fn warn_of_likely_typos(reader: &mut Reader, fields: &Fields, script: &Node, job
         inputs.iter().partition(|input| input.place.source.name.starts_with("--"));
     for input in added {
         let is_used =
-            |text: &String| text.split("}}").any(|part| part.trim_end().ends_with(&format!("inputs.{}", input.key)));
+            |text: &String| expressions(text).any(|inside| inside.strip_prefix("inputs.") == Some(&input.key));
         if !texts().any(is_used) {
             let warning =
                 input.place.error(format!("the file has no input `{}`, and the command does not use one", input.key));

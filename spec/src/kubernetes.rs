@@ -10,7 +10,8 @@ use crate::{
     compute,
     diagnostic::{Result, suggest},
     docker_args,
-    fields::{Fields, Keys},
+    fields::Fields,
+    grammar::compute::KUBERNETES,
     names,
     reader::{Reader, resolve},
     reference, resources,
@@ -25,48 +26,12 @@ const DEFAULT_GANG_TIMEOUT_SECONDS: u32 = 600;
 /// Of a VM size. A node of that size keeps some of itself for Kubernetes, and must still hold the pod.
 const REQUESTED_PART: f64 = 0.75;
 
-const KEYS: Keys = Keys {
-    azure_only: &["location", "resource_id", "identity", "properties"],
-    ..Keys::new(
-        "a Kubernetes compute",
-        &[
-            "name",
-            "type",
-            "description",
-            "tags",
-            "namespace",
-            "kubeconfig",
-            "context",
-            "agent_image",
-            "build_compute",
-            "max_instances",
-            "tier",
-            "instance_types",
-            "volumes",
-            "image_pull_secrets",
-            "service_account",
-            "labels",
-            "annotations",
-            "queue",
-            "gang_timeout",
-            "run_as_user",
-            "run_as_submitter",
-            "environment_variables",
-            "quotas",
-            "network_interface",
-        ],
-    )
-};
-const TYPE_KEYS: Keys = Keys::new("an instance type", &["resources", "nodeSelector", "tolerations"]);
-const RESOURCE_KEYS: Keys = Keys::new("an instance type's `resources`", &["requests", "limits"]);
-const TOLERATION_KEYS: Keys = Keys::new("a toleration", &["key", "operator", "value", "effect"]);
-
 pub(crate) fn read(reader: &mut Reader, root: &Node) -> Result<ComputeSpec> {
-    let fields = Fields::open(reader, root, &KEYS)?;
+    let fields = Fields::open(reader, root, &KUBERNETES)?;
     let word = |key| Ok(fields.text(key)?.trim().to_owned());
     let path = |node: &Node| Ok(resolve(&node.place, node.text()?.trim()).display().to_string());
     let types = fields.read("instance_types", Node::entries)?.unwrap_or_default().iter();
-    let types = types.filter(|it| !it.node.is_null()).map(|it| Ok((it.key.clone(), read_type(reader, &it.node)?)));
+    let types = types.filter(|it| !it.node.is_null()).map(|it| Ok((it.key.clone(), read_type(&it.node)?)));
     let instance_types = types.collect::<Result<_>>()?;
     let namespace = fields.require("namespace", "ml")?;
     let kubernetes = KubernetesSpec {
@@ -90,16 +55,15 @@ pub(crate) fn read(reader: &mut Reader, root: &Node) -> Result<ComputeSpec> {
         kubernetes: Some(kubernetes),
         max_instances: fields.read("max_instances", Node::whole_number)?.unwrap_or(DEFAULT_MAX_PODS),
         low_priority: compute::is_low_priority(&fields)?,
-        ..compute::read_common(reader, &fields, ComputeType::Kubernetes)?
+        ..compute::read_common(&fields, ComputeType::Kubernetes)?
     })
 }
 
 /// It is written as the `spec` of Azure's InstanceType resource is.
-fn read_type(reader: &mut Reader, node: &Node) -> Result<InstanceType> {
-    let fields = Fields::open(reader, node, &TYPE_KEYS)?;
-    let sides = fields.read("resources", |node| Fields::open(reader, node, &RESOURCE_KEYS))?;
+fn read_type(node: &Node) -> Result<InstanceType> {
+    let fields = Fields::checked(node, "an instance type");
     let amounts = |side| {
-        let entries = sides.as_ref().and_then(|sides| sides.get(side)).map(Node::entries).transpose()?;
+        let entries = fields.get("resources").and_then(|sides| sides.get(side)).map(Node::entries).transpose()?;
         let amounts = entries.unwrap_or_default().iter().filter(|it| !it.node.is_null()).map(|it| {
             let written = it.node.text()?.trim();
             let checked = check_amount(&it.key, written).map_err(|why| it.node.error(why));
@@ -108,7 +72,7 @@ fn read_type(reader: &mut Reader, node: &Node) -> Result<InstanceType> {
         amounts.collect::<Result<_>>()
     };
     let toleration = |node: &Node| {
-        let fields = Fields::open(reader, node, &TOLERATION_KEYS)?;
+        let fields = Fields::checked(node, "a toleration");
         let [key, operator, value, effect] = ["key", "operator", "value", "effect"].map(|key| fields.text(key));
         Ok(Toleration { key: key?, operator: operator?, value: value?, effect: effect? })
     };

@@ -1,5 +1,6 @@
 //! Azure ML's YAML files to validated `runyard.v1` messages. Nothing here uses the network.
 
+mod braces;
 pub mod check;
 pub mod command;
 mod component;
@@ -46,6 +47,7 @@ use runyard_proto::{
 pub use crate::{
     curated::for_notebooks as notebook_environment,
     diagnostic::{Diagnostic, nearest, suggest},
+    grammar::key_reference,
     kind::{Kind, looks_like_azure_ml},
 };
 use crate::{diagnostic::Result, parents::Registered, reader::Reader, yaml::Node};

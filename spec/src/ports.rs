@@ -7,20 +7,14 @@ use runyard_proto::{AssetRef, Content, DataInput, DataType, Input, Output, input
 use crate::{
     data,
     diagnostic::Result,
-    fields::{Fields, Keys},
+    fields::Fields,
+    grammar::command::{AN_INPUT, AN_OUTPUT},
     names,
     reader::Reader,
     reference::{self, Reference},
     uri,
     yaml::{Node, Value},
 };
-
-const INPUT_KEYS: Keys = Keys {
-    azure_only: &["datastore"],
-    unsupported: &["path_on_compute"],
-    ..Keys::new("an input", &["type", "path", "mode", "value", "description"])
-};
-const OUTPUT_KEYS: Keys = Keys::new("an output", &["type", "mode", "description", "path", "name", "version"]);
 
 /// Reads a mapping whose keys follow `rule`.
 fn read_each<T>(
@@ -52,7 +46,7 @@ pub(crate) fn read_output(reader: &mut Reader, node: &Node) -> Result<Output> {
     if node.is_null() {
         return Ok(Output { r#type: DataType::UriFolder.into(), ..Output::default() });
     }
-    let fields = Fields::open(reader, node, &OUTPUT_KEYS)?;
+    let fields = Fields::open(reader, node, &AN_OUTPUT)?;
     let path = fields.text("path")?.trim().to_owned();
     if let Some(node) = fields.get("path").filter(|_| !path.contains("parent."))
         && let Err(why) = uri::for_output(&path, "run", "output")
@@ -82,7 +76,7 @@ pub(crate) fn read_input(reader: &mut Reader, node: &Node) -> Result<input::Valu
             return Err(error.with_hint("put the value in quotes to pass it as text"));
         }
     }
-    let fields = Fields::open(reader, node, &INPUT_KEYS)?;
+    let fields = Fields::open(reader, node, &AN_INPUT)?;
     if let Some(value) = fields.get("value") {
         return Ok(input::Value::Literal(value.scalar()?.for_script()));
     }

@@ -6,32 +6,14 @@ use crate::{
     check, compute,
     diagnostic::Result,
     docker_args,
-    fields::{Fields, Keys},
+    fields::Fields,
+    grammar::{Shape, command::JOB_RESOURCES},
     reader::Reader,
     yaml::{Node, Value},
 };
 
-const KEYS: Keys = Keys {
-    azure_only: &["locations", "properties"],
-    unsupported: &["max_instance_count"],
-    ..Keys::new(
-        "`resources`",
-        &[
-            "cpu",
-            "memory",
-            "gpu",
-            "gpu_model",
-            "gpu_memory",
-            "instance_count",
-            "instance_type",
-            "shm_size",
-            "docker_args",
-        ],
-    )
-};
-
 pub(crate) fn read(reader: &mut Reader, node: &Node, serverless: bool) -> Result<JobResources> {
-    let fields = Fields::open(reader, node, &KEYS)?;
+    let fields = Fields::open(reader, node, &JOB_RESOURCES)?;
     let (gpus, gpu_thousandths) = fields.read("gpu", read_gpus)?.unwrap_or_default();
     let instance_type = fields.get("instance_type").map(|node| read_type(reader, node, serverless));
     let (docker, shm_size) = fields.read("docker_args", |node| read_docker_args(reader, node))?.unwrap_or_default();
@@ -56,10 +38,12 @@ pub(crate) fn read_type(reader: &mut Reader, node: &Node, serverless: bool) -> R
 
 /// Of a step, a trial or a deployment, where a binding can stand for any value.
 pub(crate) fn check(reader: &mut Reader, node: &Node) -> Result<()> {
-    let known = node
-        .entries()?
-        .iter()
-        .filter(|entry| !reader.is_binding(&entry.node) || !KEYS.used.contains(&entry.key.as_str()));
+    let is_used = |name: &str| {
+        JOB_RESOURCES
+            .keys()
+            .any(|(key, _, shape)| key == name && !matches!(shape, Shape::AzureOnly | Shape::Unsupported))
+    };
+    let known = node.entries()?.iter().filter(|entry| !reader.is_binding(&entry.node) || !is_used(&entry.key));
     let known = Node { value: Value::Mapping(known.cloned().collect()), place: node.place.clone() };
     // Whether it can have several nodes depends on its type.
     known.get("instance_count").map(Node::whole_number::<u32>).transpose()?;

@@ -1,8 +1,10 @@
 //! The URIs by which data is named. The scheduler reads what the client has read, so this takes bare text.
 
+use std::convert::Infallible;
+
 use runyard_proto::{AssetRef, blob, text};
 
-use crate::names;
+use crate::{braces::replace_expressions, names};
 
 pub const DEFAULT_DATASTORE: &str = "workspaceblobstore";
 
@@ -105,27 +107,18 @@ pub(crate) fn asset(text: &str) -> Result<AssetRef, String> {
 
 /// An output's `path`, with `${{name}}` alone filled in.
 pub fn with_run_name(written: &str, run: &str) -> String {
-    let filled = crate::parents::replace_expressions(written, |name| Ok((name == "name").then(|| run.into())));
-    filled.unwrap_or_else(|_| written.into())
+    let Ok(filled) = replace_expressions(written, |name| Ok::<_, Infallible>((name == "name").then(|| run.into())));
+    filled
 }
 
 /// An output's `path`, with its expressions filled in.
 pub fn for_output(written: &str, run: &str, output: &str) -> Result<Uri, String> {
-    let mut pieces = written.split("${{");
-    let mut filled = pieces.next().unwrap_or_default().to_owned();
-    for piece in pieces {
-        let (value, rest) = match piece.split_once("}}").map(|(inside, rest)| (inside.trim(), rest)) {
-            Some(("name", rest)) => (run, rest),
-            Some(("output_name", rest)) => (output, rest),
-            Some(("default_datastore", rest)) => (DEFAULT_DATASTORE, rest),
-            _ => {
-                return Err(
-                    "an output's path can hold `${{name}}`, `${{output_name}}` and `${{default_datastore}}`".into()
-                );
-            }
-        };
-        filled += &[value, rest].concat();
-    }
+    let filled = replace_expressions(written, |inside| match inside {
+        "name" => Ok(Some(run.into())),
+        "output_name" => Ok(Some(output.into())),
+        "default_datastore" => Ok(Some(DEFAULT_DATASTORE.into())),
+        _ => Err("an output's path can hold `${{name}}`, `${{output_name}}` and `${{default_datastore}}`"),
+    })?;
     match parse(&filled) {
         Ok(Uri::Datastore { path, .. }) if path.is_empty() => Err("an output needs a path within its datastore".into()),
         Ok(uri @ (Uri::Datastore { .. } | Uri::Bucket(_))) => Ok(uri),

@@ -3,7 +3,7 @@
 use runyard_proto::{CommandJob, input, piece::Piece};
 
 use super::Error;
-use crate::diagnostic::suggest;
+use crate::{braces::expressions, diagnostic::suggest};
 
 /// Far above real use, and it bounds what a long value named over and over expands to.
 const MAX_EXPRESSIONS: usize = 2000;
@@ -31,9 +31,8 @@ pub(super) fn parse(text: &str, job: &CommandJob) -> Result<Vec<Part>, Error> {
         let (optional, after) = after.split_once("]]").ok_or_else(unclosed)?;
         parts.extend(parse_expressions(before, job)?);
         // It is left out if it names an input that the job does not give.
-        let names =
-            optional.split("${{").skip(1).filter_map(|rest| rest.split_once("}}")?.0.trim().strip_prefix("inputs."));
-        if names.into_iter().all(|name| job.inputs.contains_key(name)) {
+        let mut names = expressions(optional).filter_map(|inside| inside.strip_prefix("inputs."));
+        if names.all(|name| job.inputs.contains_key(name)) {
             parts.extend(parse_expressions(optional, job)?);
         }
         rest = after;

@@ -10,7 +10,7 @@ use crate::{diagnostic::Result, reader::Reader, yaml::Node};
 pub(super) const JOB: Object = Object::open(check_task);
 
 const ANY_TASK: Keys = &[
-    ("task", Any),
+    ("task*", Read("`classification`, `regression` or `forecasting`")),
     ("training_data", INPUT),
     ("validation_data", INPUT),
     ("validation_data_size", Number),
@@ -24,19 +24,18 @@ const ANY_TASK: Keys = &[
 ];
 
 const COUNT_OR_AUTO: Shape = Either(&[Count, Choice(&["auto"])]);
-const COLUMNS: Shape = Either(&[Text, TEXTS]);
 
 const TABULAR: Keys = &[
     ("target_column_name*", Text),
     ("weight_column_name", Text),
     ("n_cross_validations", COUNT_OR_AUTO),
     ("cv_split_column_names", TEXTS),
-    ("limits", LIMITS),
+    ("limits", SEARCH_LIMITS),
     ("featurization", FEATURIZATION),
     ("training", TRAINING),
 ];
 
-const LIMITS: Shape = Is(Object::new(
+const SEARCH_LIMITS: Shape = Is(Object::new(
     "AutoML's `limits`",
     &[
         &[
@@ -156,8 +155,8 @@ const FORECASTING: Keys = &[(
         "`forecasting`",
         &[&[
             ("time_column_name", Text),
-            ("time_series_id_column_names", COLUMNS),
-            ("features_unknown_at_forecast_time", COLUMNS),
+            ("time_series_id_column_names", ONE_OR_MORE),
+            ("features_unknown_at_forecast_time", ONE_OR_MORE),
             ("frequency", Text),
             ("forecast_horizon", COUNT_OR_AUTO),
             ("seasonality", COUNT_OR_AUTO),
@@ -194,16 +193,17 @@ const IMAGE_OR_TEXT: Object = Object::new(
     Ok(())
 });
 
+pub(super) const CLASSIFICATION_JOB: Object =
+    Object::new("an AutoML classification job", &[CLASSIFICATION, TABULAR, ANY_TASK, ANY_JOB, DESCRIBED]);
+pub(super) const REGRESSION_JOB: Object =
+    Object::new("an AutoML regression job", &[REGRESSION, TABULAR, ANY_TASK, ANY_JOB, DESCRIBED]);
+pub(super) const FORECASTING_JOB: Object =
+    Object::new("an AutoML forecasting job", &[FORECASTING, REGRESSION, TABULAR, ANY_TASK, ANY_JOB, DESCRIBED]);
+
 const TASKS: &[(&str, Object)] = &[
-    (
-        "classification",
-        Object::new("an AutoML classification job", &[CLASSIFICATION, TABULAR, ANY_TASK, ANY_JOB, DESCRIBED]),
-    ),
-    ("regression", Object::new("an AutoML regression job", &[REGRESSION, TABULAR, ANY_TASK, ANY_JOB, DESCRIBED])),
-    (
-        "forecasting",
-        Object::new("an AutoML forecasting job", &[FORECASTING, REGRESSION, TABULAR, ANY_TASK, ANY_JOB, DESCRIBED]),
-    ),
+    ("classification", CLASSIFICATION_JOB),
+    ("regression", REGRESSION_JOB),
+    ("forecasting", FORECASTING_JOB),
     ("image_classification", IMAGE_OR_TEXT),
     ("image_classification_multilabel", IMAGE_OR_TEXT),
     ("image_object_detection", IMAGE_OR_TEXT),

@@ -1,20 +1,32 @@
 //! What several kinds of job, step and component share.
 
-use super::shape::{Keys, Object, Shape, Shape::*};
+use super::shape::{Check, Keys, Object, Shape, Shape::*};
 use crate::{diagnostic::Result, environment, job, names, ports, reader::Reader, reference, resources, yaml::Node};
 
-pub(super) const ENVIRONMENT: Shape = By(|reader, node| environment::read_for_job(reader, node).map(drop));
-pub(super) const CODE: Shape = By(|reader, node| job::read_code(reader, node).map(drop));
-pub(super) const COMPUTE: Shape = By(|reader, node| job::read_compute(reader, node).map(drop));
-pub(super) const RESOURCES: Shape = By(resources::check);
+pub(super) const ENVIRONMENT: Shape =
+    By("[an environment](#an-environment), a [reference to one](jobs.md#keys), or `host`", |reader, node| {
+        environment::read_for_job(reader, node).map(drop)
+    });
+pub(super) const CODE: Shape = By("a local folder or file", |reader, node| job::read_code(reader, node).map(drop));
+pub(super) const COMPUTE: Shape = By("a compute's name", |reader, node| job::read_compute(reader, node).map(drop));
+pub(super) const RESOURCES: Shape = By("[`resources`](#resources)", resources::check);
 pub(super) const VARIABLES: Shape = Map(&Text);
 pub(super) const TEXTS: Shape = List(&Text);
-pub(super) const PATH: Shape = By(check_path);
-pub(super) const INPUT: Shape = By(check_input);
-pub(super) const INPUTS: Shape = By(|reader, node| check_named(reader, node, names::pipeline_port, &INPUT));
-pub(super) const OUTPUTS: Shape = By(|reader, node| {
-    check_named(reader, node, names::pipeline_port, &By(|reader, node| ports::read_output(reader, node).map(drop)))
+pub(super) const ONE_OR_MORE: Shape = Either(&[Text, TEXTS]);
+pub(super) const PATH: Shape = By("a local path or [a reference](data.md#references)", check_path);
+pub(super) const INPUT: Shape = By("[an input](#an-input)", check_input);
+pub(super) const INPUTS: Shape = By("by name, a value or [an input](#an-input)", |reader, node| {
+    check_named(reader, node, names::pipeline_port, |reader, node| INPUT.check(reader, node))
 });
+pub(super) const OUTPUTS: Shape = By("by name, nothing or [an output](#an-output)", |reader, node| {
+    check_named(reader, node, names::pipeline_port, |reader, node| match reader.is_binding(node) {
+        true => Ok(()),
+        false => ports::read_output(reader, node).map(drop),
+    })
+});
+pub(super) const SIZE: Shape = Read("[a size](computes.md#sizes)");
+pub(super) const LIMITS: Keys =
+    &[("limits", Is(Object::new("`limits`", &[&[("timeout", Count), ("no_progress_timeout", Count)]])))];
 
 pub(super) const DESCRIBED: Keys = &[("description", Text), ("tags", Map(&Any)), ("properties", Map(&Any))];
 
@@ -26,6 +38,7 @@ pub(super) const ANY_JOB: Keys = &[
     ("identity", AzureOnly),
     ("services", SERVICES),
     ("outputs", OUTPUTS),
+    ("parent_job_name", Unsupported),
 ];
 
 /// How a command is run, apart from what it is.
@@ -51,7 +64,7 @@ pub(super) const QUEUE_SETTINGS: Shape = Is(Object::new(
 
 const PER_INSTANCE: Keys = &[("process_count_per_instance", Count)];
 
-pub(crate) const DISTRIBUTION: Shape = Typed(&[
+pub(super) const DISTRIBUTION: Shape = Typed(&[
     ("pytorch", Object::new("a PyTorch distribution", &[PER_INSTANCE])),
     ("mpi", Object::new("an MPI distribution", &[PER_INSTANCE])),
     (
@@ -72,19 +85,20 @@ pub(crate) const DISTRIBUTION: Shape = Typed(&[
 
 pub(super) const PORT: Shape = Between(1, 65535);
 
-pub(crate) const SERVICES: Shape = Map(&Is(Object::new(
+pub(super) const SERVICES: Shape = Map(&Is(Object::new(
     "a service",
     &[
+        &[("type", Read("`jupyter_lab`, `tensor_board`, `ssh`, `vs_code` or `custom`"))],
         &[("port", PORT), ("nodes", Text), ("properties", Map(&Any)), ("log_dir", Text), ("ssh_public_keys", Text)],
         &[("endpoint", Any), ("error_message", Any)],
     ],
 )));
 
 /// A mapping whose keys follow `rule`.
-pub(super) fn check_named(reader: &mut Reader, node: &Node, rule: names::Rule, value: &Shape) -> Result<()> {
+pub(super) fn check_named(reader: &mut Reader, node: &Node, rule: names::Rule, check: Check) -> Result<()> {
     node.entries()?.iter().try_for_each(|entry| {
         rule(&entry.key).map_err(|rule| entry.place.error(rule))?;
-        value.check(reader, &entry.node)
+        check(reader, &entry.node)
     })
 }
 

@@ -9,30 +9,34 @@ use super::{
 use crate::{diagnostic::Result, names, reader::Reader, reference, yaml::Node};
 
 /// A step's. Its name is not looked at, since it is discarded.
-pub(super) const INCLUDED: Shape = By(|reader, node| check_included(reader, node, check_unnamed).map(drop));
+pub(super) const INCLUDED: Shape =
+    By("[a component](#components), written out, in a file or registered", |reader, node| {
+        check_included(reader, node, check_unnamed).map(drop)
+    });
 
 const ANY_COMPONENT: Keys = &[
     ("name", Text),
     ("version", Text),
     ("display_name", Text),
     ("is_deterministic", Boolean),
-    ("inputs", By(|reader, node| check_named(reader, node, names::pipeline_port, &DECLARED_INPUT))),
-    ("outputs", By(|reader, node| check_named(reader, node, names::pipeline_port, &DECLARED_OUTPUT))),
+    ("inputs", By("by name, [a component's input](#a-components-input)", check_inputs)),
+    ("outputs", By("by name, [a component's output](#a-components-output)", check_outputs)),
     ("additional_includes", List(&Any)),
     ("auto_delete_setting", AzureOnly),
     ("latest_version", Any),
 ];
 
-const TYPES: &[(&str, Object)] = &[
+pub(super) const TYPES: &[(&str, Object)] = &[
     ("command", Object::new("a command component", &[COMMAND, RUN_SETTINGS, ANY_COMPONENT, DESCRIBED]).lenient()),
     (
         "spark",
-        Object::new("a Spark component", &[spark::REQUIRED, spark::SETTINGS, ANY_COMPONENT, DESCRIBED]).lenient(),
+        Object::new("a Spark component", &[spark::REQUIRED, spark::SETTINGS, LIMITS, ANY_COMPONENT, DESCRIBED])
+            .lenient(),
     ),
     ("parallel", Object::new("a parallel component", &[parallel::SETTINGS, ANY_COMPONENT, DESCRIBED]).lenient()),
     (
         "pipeline",
-        Object::new("a pipeline component", &[&[("jobs*", Any)], ANY_COMPONENT, DESCRIBED])
+        Object::new("a pipeline component", &[&[("jobs*", pipeline::STEPS)], ANY_COMPONENT, DESCRIBED])
             .lenient()
             .then(pipeline::check_steps),
     ),
@@ -71,14 +75,22 @@ const ANY_PORT: Keys = &[
     ),
 ];
 
-const DECLARED_OUTPUT: Shape = Is(Object::new("a component's output", &[ANY_PORT]).lenient());
+pub(super) const DECLARED_OUTPUT: Shape = Is(Object::new("a component's output", &[ANY_PORT]).lenient());
 
-const DECLARED_INPUT: Shape = Is(Object::new(
+pub(super) const DECLARED_INPUT: Shape = Is(Object::new(
     "a component's input",
     &[ANY_PORT, &[("optional", Boolean), ("default", Any), ("min", Number), ("max", Number), ("enum", TEXTS)]],
 )
 .lenient()
 .then(check_default));
+
+fn check_inputs(reader: &mut Reader, node: &Node) -> Result<()> {
+    check_named(reader, node, names::pipeline_port, |reader, node| DECLARED_INPUT.check(reader, node))
+}
+
+fn check_outputs(reader: &mut Reader, node: &Node) -> Result<()> {
+    check_named(reader, node, names::pipeline_port, |reader, node| DECLARED_OUTPUT.check(reader, node))
+}
 
 fn check_default(reader: &mut Reader, input: &Node) -> Result<()> {
     let (Some(declared), Some(default)) = (input.get("type"), input.get("default")) else { return Ok(()) };

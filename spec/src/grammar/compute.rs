@@ -1,35 +1,136 @@
-//! The computes that are neither clusters nor pools.
+//! Computes of every type.
 
 use super::{
-    common::{ENVIRONMENT, PORT, VARIABLES},
+    common::{ENVIRONMENT, ONE_OR_MORE, PORT, SIZE, VARIABLES},
     schedule,
     shape::{Keys, Object, Shape, Shape::*},
 };
 use crate::names;
 
+pub(crate) const CLUSTER: Object = Object::new(
+    "a cluster",
+    &[
+        &[
+            ("type*", Choice(&["amlcompute"])),
+            ("size", SIZE),
+            ("min_instances", Count),
+            ("max_instances", Count),
+            ("idle_time_before_scale_down", Count),
+            ("tier", TIER),
+            ("provider", Text),
+        ],
+        SHARED,
+        OF_MACHINES,
+        IN_AZURE,
+        &[
+            ("network_settings", AzureOnly),
+            ("ssh_public_access_enabled", AzureOnly),
+            ("ssh_settings", AzureOnly),
+            ("enable_node_public_ip", AzureOnly),
+        ],
+    ],
+);
+
+pub(crate) const ATTACHED: Object = Object::new(
+    "an attached compute",
+    &[
+        &[("type*", Choice(&["attached"])), ("hosts", Either(&[List(&Either(&[Text, Is(HOST)])), Text, Is(HOST)]))],
+        SHARED,
+        OF_MACHINES,
+    ],
+);
+
+const HOST: Object =
+    Object::new("a host", &[&[("ssh*", Text), ("port", PORT), ("identity_file", Text), ("dir", Text)]]);
+
+pub(crate) const KUBERNETES: Object = Object::new(
+    "a Kubernetes compute",
+    &[
+        &[
+            ("type*", Choice(&["kubernetes"])),
+            ("namespace*", Text),
+            ("kubeconfig", Text),
+            ("context", Text),
+            ("agent_image", Text),
+            ("build_compute", Text),
+            ("max_instances", Count),
+            ("tier", TIER),
+            ("instance_types", Map(&Is(INSTANCE_TYPE))),
+            ("volumes", ONE_OR_MORE),
+            ("image_pull_secrets", ONE_OR_MORE),
+            ("service_account", Text),
+            ("labels", Map(&Text)),
+            ("annotations", Map(&Text)),
+            ("queue", Text),
+            ("gang_timeout", Count),
+            ("run_as_user", Count),
+            ("properties", AzureOnly),
+        ],
+        SHARED,
+        IN_AZURE,
+    ],
+);
+
+const INSTANCE_TYPE: Object = Object::new(
+    "an instance type",
+    &[&[
+        (
+            "resources",
+            Is(Object::new("an instance type's `resources`", &[&[("requests", Map(&Text)), ("limits", Map(&Text))]])),
+        ),
+        ("nodeSelector", Map(&Text)),
+        ("tolerations", Either(&[List(&Is(TOLERATION)), Is(TOLERATION)])),
+    ]],
+);
+
+const TOLERATION: Object =
+    Object::new("a toleration", &[&[("key", Text), ("operator", Text), ("value", Text), ("effect", Text)]]);
+
+const TIER: Shape = Choice(&["dedicated", "low_priority"]);
+
+/// Of a compute that runs the jobs of several people.
+const SHARED: Keys = &[
+    ("name*", Text),
+    ("description", Text),
+    ("tags", Map(&Text)),
+    ("environment_variables", VARIABLES),
+    ("run_as_submitter", Boolean),
+    ("quotas", Map(&Is(Object::new("a quota", &[&[("gpu", Number), ("cpu", Number), ("runs", Count)]])))),
+    ("network_interface", Text),
+];
+
+const OF_MACHINES: Keys = &[
+    ("allow_host_environment", Boolean),
+    ("allow_docker_args", Boolean),
+    ("allow_host_mounts", ONE_OR_MORE),
+    ("mounts", ONE_OR_MORE),
+    ("caches", ONE_OR_MORE),
+];
+
+const IN_AZURE: Keys = &[("location", AzureOnly), ("resource_id", AzureOnly), ("identity", AzureOnly)];
+
+pub(super) const A_COMPUTE_INSTANCE: Object =
+    Object::new("a compute instance", &[&[("type*", Choice(&["computeinstance"]))], NAMED, INSTANCE, IN_AZURE]);
+
+pub(super) const VIRTUAL_MACHINE: Object = Object::new(
+    "a virtual machine",
+    &[&[("type*", Choice(&["virtualmachine"])), ("resource_id*", Text), ("ssh_settings", SSH)], NAMED, IN_AZURE],
+);
+
+/// Those whose files are checked whole before they are read.
 pub(super) const TYPES: &[(&str, Object)] = &[
-    ("computeinstance", Object::new("a compute instance", &[INSTANCE, ANY_COMPUTE])),
-    (
-        "virtualmachine",
-        Object::new("a virtual machine", &[&[("resource_id*", Text), ("ssh_settings", SSH)], ANY_COMPUTE]),
-    ),
+    ("computeinstance", A_COMPUTE_INSTANCE),
+    ("virtualmachine", VIRTUAL_MACHINE),
     (
         "synapsespark",
         Object::new(
             "a Synapse Spark pool",
-            &[&[("scale_settings", AzureOnly), ("auto_pause_settings", AzureOnly)], ANY_COMPUTE],
+            &[&[("scale_settings", AzureOnly), ("auto_pause_settings", AzureOnly)], NAMED, IN_AZURE],
         ),
     ),
 ];
 
-const ANY_COMPUTE: Keys = &[
-    ("name*", Name(names::compute)),
-    ("description", Text),
-    ("tags", Map(&Any)),
-    ("location", AzureOnly),
-    ("resource_id", AzureOnly),
-    ("identity", AzureOnly),
-];
+const NAMED: Keys = &[("name*", Name(names::compute)), ("description", Text), ("tags", Map(&Any))];
 
 const SSH: Shape = Is(Object::new(
     "`ssh_settings`",
@@ -43,7 +144,7 @@ const SSH: Shape = Is(Object::new(
 ));
 
 const INSTANCE: Keys = &[
-    ("size", Text),
+    ("size", SIZE),
     ("provider", Text),
     ("user", Text),
     ("environment", ENVIRONMENT),
@@ -58,7 +159,7 @@ const INSTANCE: Keys = &[
         "setup_scripts",
         Is(Object::new("`setup_scripts`", &[&[("creation_script", SCRIPT), ("startup_script", SCRIPT)]])),
     ),
-    ("custom_applications", List(&APPLICATION)),
+    ("custom_applications", Unsupported),
     ("schedules", Is(Object::new("`schedules`", &[&[("compute_start_stop", List(&START_OR_STOP))]]))),
     ("ssh_public_access_enabled", Boolean),
     ("ssh_settings", SSH),
@@ -73,18 +174,6 @@ const INSTANCE: Keys = &[
 
 const SCRIPT: Shape =
     Is(Object::new("a set-up script", &[&[("path", Text), ("command", Text), ("timeout_minutes", Count)]]));
-
-const APPLICATION: Shape = Is(Object::new(
-    "a custom application",
-    &[&[
-        ("name*", Text),
-        ("type", Choice(&["docker"])),
-        ("image", Is(Object::new("`image`", &[&[("reference", Text)]]))),
-        ("endpoints", List(&Is(Object::new("an endpoint", &[&[("target", PORT), ("published", PORT)]])))),
-        ("bind_mounts", List(&Is(Object::new("a mount", &[&[("source", Text), ("target", Text)]])))),
-        ("environment_variables", VARIABLES),
-    ]],
-));
 
 const START_OR_STOP: Shape = Is(Object::new(
     "a start or a stop",

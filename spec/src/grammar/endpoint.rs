@@ -1,12 +1,12 @@
 //! Online and batch endpoints, and their deployments.
 
 use super::{
+    asset,
     common::*,
     component,
     parallel::{RETRY_SETTINGS, THRESHOLD},
     pipeline,
     shape::{Keys, Object, Shape, Shape::*, choose, require},
-    storage,
 };
 use crate::{diagnostic::Result, names, reader::Reader, yaml::Node};
 
@@ -24,7 +24,7 @@ pub(super) const ONLINE_ENDPOINT: Object = Object::new(
     "an online endpoint",
     &[
         &[
-            ("traffic", By(check_traffic)),
+            ("traffic", By("by deployment, a percentage", check_traffic)),
             ("mirror_traffic", Map(&Between(0, 50))),
             ("compute", Text),
             ("public_network_access", AzureOnly),
@@ -54,7 +54,7 @@ fn check_traffic(reader: &mut Reader, node: &Node) -> Result<()> {
 const NAMED: Keys = &[("name*", Name(names::endpoint)), ("endpoint_name*", Text)];
 
 const SERVED: Keys = &[
-    ("model", Either(&[PATH, Is(Object::new("a model", &[storage::MODEL_KEYS, DESCRIBED]))])),
+    ("model", Either(&[PATH, Is(asset::MODEL)])),
     ("code_configuration", Is(Object::new("`code_configuration`", &[&[("code", CODE), ("scoring_script", Text)]]))),
     ("environment", ENVIRONMENT),
     ("environment_variables", VARIABLES),
@@ -62,7 +62,7 @@ const SERVED: Keys = &[
 
 const ROUTE: Shape = Is(Object::new("a route", &[&[("port*", PORT), ("path*", Text)]]));
 
-pub(crate) const INFERENCE_CONFIG: Shape = Is(Object::new(
+pub(super) const INFERENCE_CONFIG: Shape = Is(Object::new(
     "`inference_config`",
     &[&[("liveness_route*", ROUTE), ("readiness_route*", ROUTE), ("scoring_route*", ROUTE)]],
 ));
@@ -117,16 +117,17 @@ const ONLINE: Keys = &[
         )),
     ),
     ("resources", Is(Object::new("a deployment's `resources`", &[&[("requests", SHARE), ("limits", SHARE)]]))),
-    ("data_collector", Map(&Any)),
+    ("data_collector", Unsupported),
     ("app_insights_enabled", AzureOnly),
     ("egress_public_network_access", AzureOnly),
     ("private_network_connection", AzureOnly),
 ];
 
+pub(super) const ONLINE_DEPLOYMENT: Object = Object::new("an online deployment", &[NAMED, SERVED, ONLINE, DESCRIBED]);
+
 /// Returns its type, spelt as Azure spells it.
 pub(super) fn check_online_deployment(reader: &mut Reader, root: &Node) -> Result<&'static str> {
-    const DEPLOYMENT: Object = Object::new("an online deployment", &[NAMED, SERVED, ONLINE, DESCRIBED]);
-    DEPLOYMENT.check(reader, root)?;
+    ONLINE_DEPLOYMENT.check(reader, root)?;
     root.get("type").map_or(Ok("Managed"), |node| choose(node, ["Managed", "Kubernetes"].into_iter()))
 }
 
@@ -142,13 +143,13 @@ const BATCH_SETTINGS: Keys = &[
     ("environment_variables", VARIABLES),
 ];
 
-const OF_MODEL: Object = Object::new(
+pub(super) const OF_MODEL: Object = Object::new(
     "a batch deployment",
     &[
         &[
             ("compute", COMPUTE),
             ("resources", RESOURCES),
-            ("settings", Is(Object::new("`settings`", &[BATCH_SETTINGS]))),
+            ("settings", Is(Object::new("a batch deployment's `settings`", &[BATCH_SETTINGS]))),
         ],
         NAMED,
         SERVED,
@@ -157,10 +158,11 @@ const OF_MODEL: Object = Object::new(
     ],
 );
 
-const OF_PIPELINE: Object = Object::new(
+pub(super) const OF_PIPELINE: Object = Object::new(
     "a pipeline deployment",
     &[
-        &[("component", component::INCLUDED), ("job_definition", Any), ("settings", pipeline::SETTINGS)],
+        &[("type*", Choice(&["pipeline"]))],
+        &[("component", component::INCLUDED), ("job_definition", Unsupported), ("settings", pipeline::SETTINGS)],
         NAMED,
         DESCRIBED,
     ],

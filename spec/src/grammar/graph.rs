@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::{
+    braces::expressions,
     diagnostic::{Result, suggest},
     yaml::{Entry, Node, Value},
 };
@@ -45,8 +46,7 @@ fn bindings(step: &Node) -> Vec<(&Node, &str)> {
     while let Some(node) = unvisited.pop() {
         match &node.value {
             Value::Scalar(scalar) => {
-                let expressions = scalar.text.split("${{").skip(1).filter_map(|rest| rest.split_once("}}"));
-                found.extend(expressions.filter_map(|(inside, _)| Some((node, after_parent(inside.trim())?))));
+                found.extend(expressions(&scalar.text).filter_map(|inside| Some((node, after_parent(inside)?))));
             }
             Value::List(items) => unvisited.extend(items.iter().rev()),
             Value::Mapping(entries) => {

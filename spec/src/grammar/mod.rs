@@ -1,38 +1,41 @@
-//! The grammar of the larger kinds of file, as tables of keys and shapes. A file is read only once it has passed.
+//! The grammar of every kind of file, as tables of keys and shapes. A file is read only once it has passed.
 
+pub(crate) mod asset;
 mod automl;
+pub(crate) mod command;
 mod common;
 mod component;
-mod compute;
+pub(crate) mod compute;
+pub(crate) mod datastore;
 mod endpoint;
 mod graph;
+mod manual;
 mod parallel;
 mod pipeline;
 mod schedule;
 mod shape;
 mod spark;
-mod storage;
 mod sweep;
+pub(crate) mod workspace;
 
-use self::shape::{Object, check_tagged};
+pub use self::manual::key_reference;
+use self::shape::check_tagged;
 pub(crate) use self::{
-    common::{DISTRIBUTION, SERVICES},
     component::check_file as check_component,
-    endpoint::INFERENCE_CONFIG,
     graph::find_circle,
-    shape::{choose, number},
+    shape::{Object, Shape, choose, number},
 };
 use crate::{Definition, Kind, diagnostic::Result, parents, reader::Reader, yaml::Node};
 
 const JOBS: &[(&str, Object)] =
     &[("sweep", sweep::JOB), ("pipeline", pipeline::JOB), ("spark", spark::JOB), ("automl", automl::JOB)];
 
-/// For a file that no other reader takes.
+/// For a file that is checked whole before it is read.
 pub(crate) fn read(reader: &mut Reader, root: &Node, kind: Kind) -> Result<Definition> {
     let type_name = match kind {
         Kind::Job => Some(check_tagged(reader, root, "type", None, JOBS)?),
         Kind::Compute => Some(check_tagged(reader, root, "type", None, compute::TYPES)?),
-        Kind::Datastore => Some(check_tagged(reader, root, "type", None, storage::DATASTORES)?),
+        Kind::Datastore => Some(check_tagged(reader, root, "type", None, datastore::UNUSABLE)?),
         Kind::Schedule => Some(schedule::check(reader, root)?),
         Kind::OnlineEndpoint => endpoint::ONLINE_ENDPOINT.check(reader, root).map(|()| None)?,
         Kind::BatchEndpoint => endpoint::BATCH_ENDPOINT.check(reader, root).map(|()| None)?,
@@ -42,37 +45,28 @@ pub(crate) fn read(reader: &mut Reader, root: &Node, kind: Kind) -> Result<Defin
             unreachable!("each has a reader of its own")
         }
     };
-    let (what, hint) = match (kind, type_name) {
-        (Kind::Job, Some("spark")) => {
-            let job = reader.unless_refused(|reader| crate::spark::read_job(reader, root));
-            return Ok(job.map_or(Definition::CheckedOnly { type_name }, |job| Definition::Job(job.into())));
+    let name = type_name.unwrap_or_default();
+    let instead = match (kind, name) {
+        (Kind::Datastore, _) => Some("mount it on the nodes, and use `type: folder`"),
+        (Kind::Compute, "virtualmachine" | "synapsespark") => {
+            Some("use `amlcompute`, `kubernetes`, or `attached` for machines of your own")
         }
-        (Kind::Job, Some(name)) => {
-            let job = reader.unless_refused(|reader| parents::read(reader, root, name));
-            return Ok(job.map_or(Definition::CheckedOnly { type_name }, |job| Definition::Job(job.into())));
-        }
-        (Kind::Schedule, _) => {
-            let schedule = reader.unless_refused(|reader| crate::schedule::read(reader, root));
-            return Ok(schedule.map_or(Definition::CheckedOnly { type_name }, |it| Definition::Schedule(it.into())));
-        }
-        (Kind::OnlineEndpoint | Kind::BatchEndpoint, _) => {
-            let endpoint = reader.unless_refused(|reader| crate::endpoint::read(reader, root, kind));
-            return Ok(endpoint.map_or(Definition::CheckedOnly { type_name }, |it| Definition::Endpoint(it.into())));
-        }
-        (Kind::OnlineDeployment | Kind::BatchDeployment, Some(name)) => {
-            let deployment = reader.unless_refused(|reader| crate::deployment::read(reader, root, name));
-            return Ok(deployment.map_or(Definition::CheckedOnly { type_name }, |it| Definition::Deployment(it.into())));
-        }
-        (Kind::Compute, Some("computeinstance")) => {
-            let instance = reader.unless_refused(|reader| crate::instance::read(reader, root));
-            return Ok(instance.map_or(Definition::CheckedOnly { type_name }, |it| Definition::Instance(it.into())));
-        }
-        (Kind::Compute, Some(name)) => {
-            (format!("`type: {name}`"), "use `amlcompute`, `kubernetes`, or `attached` for machines of your own")
-        }
-        (Kind::Datastore, Some(name)) => (format!("`type: {name}`"), "mount it on the nodes, and use `type: folder`"),
-        _ => (format!("creating {}s", kind.name().replace('_', " ")), "this version only checks such files"),
+        _ => None,
     };
-    reader.unsupported_as_a_whole(&root.get("type").unwrap_or(root).place, &what, hint);
-    Ok(Definition::CheckedOnly { type_name })
+    if let Some(hint) = instead {
+        reader.unsupported_as_a_whole(&root.get("type").unwrap_or(root).place, &format!("`type: {name}`"), hint);
+    }
+    let definition = reader.unless_refused(|reader| {
+        Ok(match kind {
+            Kind::Job if name == "spark" => Definition::Job(crate::spark::read_job(reader, root)?.into()),
+            Kind::Job => Definition::Job(parents::read(reader, root, name)?.into()),
+            Kind::Schedule => Definition::Schedule(crate::schedule::read(reader, root)?.into()),
+            Kind::Compute => Definition::Instance(crate::instance::read(reader, root)?.into()),
+            Kind::OnlineEndpoint | Kind::BatchEndpoint => {
+                Definition::Endpoint(crate::endpoint::read(reader, root, kind)?.into())
+            }
+            _ => Definition::Deployment(crate::deployment::read(reader, root, name)?.into()),
+        })
+    });
+    Ok(definition.unwrap_or(Definition::CheckedOnly { type_name }))
 }

@@ -12,7 +12,7 @@ use crate::{diagnostic::Result, names, reader::Reader, yaml::Node};
 pub(super) const JOB: Object = Object::new(
     "a pipeline job",
     &[
-        &[("jobs", Any), ("component", component::INCLUDED), ("inputs", INPUTS), ("settings", SETTINGS)],
+        &[("jobs", STEPS), ("component", component::INCLUDED), ("inputs", INPUTS), ("settings", SETTINGS)],
         ANY_JOB,
         DESCRIBED,
     ],
@@ -28,6 +28,8 @@ pub(super) const JOB: Object = Object::new(
     )?;
     check_steps(reader, root)
 });
+
+pub(super) const STEPS: Shape = Read("by name, [a step](#steps)");
 
 pub(super) const SETTINGS: Shape = Is(Object::new(
     "a pipeline's `settings`",
@@ -53,26 +55,29 @@ pub(super) const ANY_STEP: Keys = &[
     ("description", Text),
     ("tags", Map(&Any)),
     ("properties", Map(&Any)),
+    ("parent_job_name", Unsupported),
 ];
 
-const LIMITS: Keys =
-    &[("limits", Is(Object::new("`limits`", &[&[("timeout", Count), ("no_progress_timeout", Count)]])))];
 const OF_COMPONENT: Keys = &[("component*", component::INCLUDED)];
 const SPARK_CLUSTER: Keys = &[("resources", spark::CLUSTER)];
 
-const INLINE: &[(&str, Object)] = &[
+pub(super) const INLINE: &[(&str, Object)] = &[
     ("command", Object::new("a command step", &[COMMAND, RUN_SETTINGS, LIMITS, ANY_STEP])),
     ("sweep", sweep::STEP),
     ("parallel", Object::new("a parallel step", &[parallel::SETTINGS, ANY_STEP])),
-    ("spark", Object::new("a Spark step", &[spark::REQUIRED, spark::SETTINGS, SPARK_CLUSTER, ANY_STEP])),
+    ("spark", Object::new("a Spark step", &[spark::REQUIRED, spark::SETTINGS, LIMITS, SPARK_CLUSTER, ANY_STEP])),
     ("automl", automl::JOB),
     ("pipeline", PIPELINE_STEP),
 ];
 
-const WITH_COMPONENT: &[(&str, Object)] = &[
-    ("command", Object::new("a command step", &[OF_COMPONENT, RUN_SETTINGS, LIMITS, ANY_STEP]).lenient()),
-    ("parallel", Object::new("a parallel step", &[OF_COMPONENT, parallel::SETTINGS, ANY_STEP]).lenient()),
-    ("spark", Object::new("a Spark step", &[OF_COMPONENT, spark::SETTINGS, SPARK_CLUSTER, ANY_STEP]).lenient()),
+pub(super) const WITH_COMPONENT: &[(&str, Object)] = &[
+    ("command", Object::new("a command component's step", &[OF_COMPONENT, RUN_SETTINGS, LIMITS, ANY_STEP]).lenient()),
+    ("parallel", Object::new("a parallel component's step", &[OF_COMPONENT, parallel::SETTINGS, ANY_STEP]).lenient()),
+    (
+        "spark",
+        Object::new("a Spark component's step", &[OF_COMPONENT, spark::SETTINGS, LIMITS, SPARK_CLUSTER, ANY_STEP])
+            .lenient(),
+    ),
     ("pipeline", PIPELINE_STEP),
 ];
 
@@ -84,7 +89,7 @@ const ELSEWHERE: [&str; 5] = ["import", "data_transfer", "if_else", "do_while", 
 /// Of a pipeline job or component.
 pub(super) fn check_steps(reader: &mut Reader, pipeline: &Node) -> Result<()> {
     let Some(steps) = pipeline.get("jobs") else { return Ok(()) };
-    reader.with_bindings(|reader| check_named(reader, steps, names::step, &By(check_step)))?;
+    reader.with_bindings(|reader| check_named(reader, steps, names::step, check_step))?;
     graph::check(pipeline, steps.entries()?)
 }
 

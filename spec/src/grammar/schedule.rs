@@ -24,7 +24,7 @@ const TIMES: Shape = Is(Object::new(
 ));
 
 pub(super) const TRIGGER: Shape = Typed(&[
-    ("cron", Object::new("a cron trigger", &[&[("expression*", By(check_cron))], PERIOD])),
+    ("cron", Object::new("a cron trigger", &[&[("expression*", By("five fields, as for cron", check_cron))], PERIOD])),
     (
         "recurrence",
         Object::new(
@@ -41,20 +41,23 @@ pub(super) const TRIGGER: Shape = Typed(&[
     ),
 ]);
 
-const SCHEDULE: Object = Object::new(
+const CREATED_JOB: Shape =
+    By("a job, written out or in a file, a run, or [one with changes](#create_job)", check_created_job);
+
+pub(super) const SCHEDULE: Object = Object::new(
     "a schedule",
     &[
         &[("name*", Name(names::asset)), ("trigger*", TRIGGER), ("display_name", Text), ("is_enabled", Boolean)],
-        &[("create_job", By(check_created_job)), ("import_data", Any), ("create_monitor", Any)],
+        &[("create_job", CREATED_JOB), ("import_data", Unsupported), ("create_monitor", Unsupported)],
         DESCRIBED,
     ],
 );
 
 /// What a schedule may change in the job that it names.
-const CHANGED_JOB: Object = Object::new(
+pub(super) const CHANGED_JOB: Object = Object::new(
     "`create_job`",
     &[
-        &[("job*", By(check_created_job)), ("inputs", INPUTS), ("settings", pipeline::SETTINGS), ("limits", Map(&Any))],
+        &[("job*", CREATED_JOB), ("inputs", INPUTS), ("settings", pipeline::SETTINGS), ("limits", Map(&Any))],
         &[("command", Text), ("code", CODE), ("conf", Map(&Any))],
         RUN_SETTINGS,
         ANY_JOB,
@@ -88,8 +91,7 @@ fn check_created_job(reader: &mut Reader, node: &Node) -> Result<()> {
 pub(super) fn check(reader: &mut Reader, root: &Node) -> Result<&'static str> {
     SCHEDULE.check(reader, root)?;
     for (key, type_name) in [("import_data", "data_import"), ("create_monitor", "monitor")] {
-        if let Some(node) = root.get(key) {
-            reader.unsupported(&node.place, &format!("`{key}`"), "schedule a job that does the same");
+        if root.get(key).is_some() {
             return Ok(type_name);
         }
     }

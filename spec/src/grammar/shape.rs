@@ -2,16 +2,19 @@
 
 use crate::{
     diagnostic::{Result, suggest},
-    fields::READ_ONLY,
     names,
     reader::Reader,
-    yaml::{Node, Value},
+    yaml::{Entry, Node, Value},
 };
+
+/// Present in what `az ml` shows, and dropped so that such output can be submitted.
+pub(super) const READ_ONLY: &[&str] =
+    &["$schema", "id", "status", "creation_context", "log_files", "provisioning_state", "resourceGroup"];
 
 pub(super) type Check = fn(&mut Reader, &Node) -> Result<()>;
 
 /// A name that ends in `*` is required.
-pub(super) type Keys = &'static [(&'static str, Shape)];
+pub(crate) type Keys = &'static [(&'static str, Shape)];
 
 pub(crate) enum Shape {
     Any,
@@ -34,12 +37,17 @@ pub(crate) enum Shape {
     Either(&'static [Shape]),
     /// Accepted with a notice, since it means something only inside Azure.
     AzureOnly,
-    By(Check),
+    /// It would change the result, so it is refused by name at submit.
+    Unsupported,
+    /// What it is, in the words of docs/yaml.md, and its check.
+    By(&'static str, Check),
+    /// The same for a value that is checked only as it is read.
+    Read(&'static str),
 }
 
 pub(crate) struct Object {
     /// As in "not a key of a sweep job".
-    of: &'static str,
+    pub(crate) of: &'static str,
     /// Of two keys with one name, the first counts.
     parts: &'static [Keys],
     is_lenient: bool,
@@ -49,7 +57,7 @@ pub(crate) struct Object {
 }
 
 impl Object {
-    pub(super) const fn new(of: &'static str, parts: &'static [Keys]) -> Self {
+    pub(crate) const fn new(of: &'static str, parts: &'static [Keys]) -> Self {
         Self { of, parts, is_lenient: false, is_open: false, then: None }
     }
 
@@ -67,40 +75,59 @@ impl Object {
         Self { then: Some(check), ..self }
     }
 
-    fn keys(&self) -> impl Iterator<Item = &'static (&'static str, Shape)> {
-        self.parts.iter().copied().flatten()
+    /// Each with whether it is required.
+    pub(crate) fn keys(&self) -> impl Iterator<Item = (&'static str, bool, &'static Shape)> + Clone {
+        let keys = self.parts.iter().copied().flatten();
+        keys.map(|(key, shape)| (key.trim_end_matches('*'), key.ends_with('*'), shape))
     }
 
-    fn find(&self, name: &str) -> Option<&'static (&'static str, Shape)> {
-        self.keys().find(|(key, _)| key.trim_end_matches('*') == name)
+    fn find(&self, name: &str) -> Option<(bool, &'static Shape)> {
+        self.keys().find(|(key, ..)| *key == name).map(|(_, is_required, shape)| (is_required, shape))
     }
 
     /// Unknown keys are reported first: a missing key is usually a misspelt one.
     pub(super) fn check(&self, reader: &mut Reader, node: &Node) -> Result<()> {
-        let entries = node.entries()?;
-        let is_unknown = |key: &str| key != "type" && self.find(key).is_none() && !READ_ONLY.contains(&key);
-        for entry in entries.iter().filter(|entry| !self.is_open && is_unknown(&entry.key)) {
-            let error = entry.place.error(format!("`{}` is not a key of {}", entry.key, self.of));
-            let error = error.with_hint(suggest(&entry.key, self.keys().map(|(key, _)| key.trim_end_matches('*'))));
-            if self.is_lenient { reader.warn(error) } else { return Err(error) }
-        }
-        let is_required = |name: &&str| self.find(name).is_some_and(|(key, _)| key.ends_with('*'));
-        let mut required = self.keys().map(|(key, _)| key.trim_end_matches('*')).filter(is_required);
+        self.check_names(reader, node, &["type"])?;
+        let is_required = |name: &&str| self.find(name).is_some_and(|(is_required, _)| is_required);
+        let mut required = self.keys().map(|(key, ..)| key).filter(is_required);
         if let Some(missing) = required.find(|name| node.get(name).is_none()) {
             return Err(node
                 .error(format!("{} needs `{missing}`", self.of))
                 .with_hint(format!("add a line `{missing}: …`")));
         }
-        for entry in
-            entries.iter().filter(|entry| node.get(&entry.key).is_some_and(|last| std::ptr::eq(last, &entry.node)))
-        {
-            match self.find(&entry.key) {
-                Some((_, Shape::AzureOnly)) => reader.azure_only(entry),
-                Some((_, shape)) => shape.check(reader, &entry.node)?,
-                None => {}
+        self.check_values(reader, node, |_| true)?;
+        self.then.map_or(Ok(()), |check| check(reader, node))
+    }
+
+    /// Leaves out what reading the mapping will find anyway: missing keys, and values with checks of their own.
+    pub(crate) fn check_before_reading(&self, reader: &mut Reader, node: &Node) -> Result<()> {
+        self.check_names(reader, node, &[])?;
+        self.check_values(reader, node, |shape| !matches!(shape, Shape::By(..)))
+    }
+
+    fn check_names(&self, reader: &mut Reader, node: &Node, also_known: &[&str]) -> Result<()> {
+        let is_known = |key| self.find(key).is_some() || also_known.contains(&key) || READ_ONLY.contains(&key);
+        for entry in node.entries()?.iter().filter(|entry| !self.is_open && !is_known(entry.key.as_str())) {
+            let error = entry.place.error(format!("`{}` is not a key of {}", entry.key, self.of));
+            let error = error.with_hint(suggest(&entry.key, self.keys().map(|(key, ..)| key)));
+            if self.is_lenient { reader.warn(error) } else { return Err(error) }
+        }
+        Ok(())
+    }
+
+    fn check_values(&self, reader: &mut Reader, node: &Node, is_checked: fn(&Shape) -> bool) -> Result<()> {
+        let counts = |entry: &&Entry| node.get(&entry.key).is_some_and(|last| std::ptr::eq(last, &entry.node));
+        for entry in node.entries()?.iter().filter(counts) {
+            match self.find(&entry.key).map(|(_, shape)| shape) {
+                Some(Shape::AzureOnly) => reader.azure_only(entry),
+                Some(Shape::Unsupported) => {
+                    reader.unsupported(&entry.place, &format!("`{}`", entry.key), "remove the key to run the rest");
+                }
+                Some(shape) if is_checked(shape) => shape.check(reader, &entry.node)?,
+                _ => {}
             }
         }
-        self.then.map_or(Ok(()), |check| check(reader, node))
+        Ok(())
     }
 }
 
@@ -111,7 +138,7 @@ impl Shape {
             return Ok(());
         }
         match self {
-            Self::Any | Self::AzureOnly => Ok(()),
+            Self::Any | Self::AzureOnly | Self::Unsupported | Self::Read(_) => Ok(()),
             Self::Text => node.text().map(drop),
             Self::Count => node.whole_number::<u64>().map(drop),
             Self::Between(least, most) => match node.whole_number::<i64>() {
@@ -137,7 +164,7 @@ impl Shape {
                     |error| if fitting.any(|shape| shape.check(reader, node).is_ok()) { Ok(()) } else { Err(error) },
                 )
             }
-            Self::By(check) => check(reader, node),
+            Self::By(_, check) => check(reader, node),
         }
     }
 

@@ -7,7 +7,7 @@ use super::{
 
 pub(super) const JOB: Object = Object::new(
     "a Spark job",
-    &[REQUIRED, &[("inputs", INPUTS), ("resources", CLUSTER)], SETTINGS, ANY_JOB, DESCRIBED],
+    &[REQUIRED, &[("inputs", INPUTS), ("resources", CLUSTER)], SETTINGS, LIMITS, ANY_JOB, DESCRIBED],
 );
 
 pub(super) const REQUIRED: Keys = &[("entry*", ENTRY)];
@@ -25,7 +25,6 @@ pub(super) const SETTINGS: Keys = &[
     ("environment_variables", VARIABLES),
     ("queue_settings", QUEUE_SETTINGS),
     ("retries", Count),
-    ("limits", Is(Object::new("`limits`", &[&[("timeout", Count), ("no_progress_timeout", Count)]]))),
 ];
 
 pub(super) const CLUSTER: Shape =

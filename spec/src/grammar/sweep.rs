@@ -79,7 +79,7 @@ const NORMAL: Object = Object::new("a normal distribution", &[BELL]);
 const ROUNDED_NORMAL: Object = Object::new("a rounded normal distribution", &[BELL, ROUNDED]);
 
 const PARAMETER: Shape = Typed(&[
-    ("choice", Object::new("a choice", &[&[("values*", List(&By(check_chosen)))]])),
+    ("choice", Object::new("a choice", &[&[("values*", List(&By("a value, or several by name", check_chosen)))]])),
     ("randint", Object::new("`randint`", &[&[("upper*", Between(1, i64::MAX))]])),
     ("uniform", UNIFORM),
     ("loguniform", UNIFORM),

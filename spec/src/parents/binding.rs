@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use runyard_proto::{Binding, DataInput, DataType, Input, Output, input};
 
 use crate::{
+    braces::{replace_expressions, whole_expression},
     data,
     diagnostic::{Result, suggest},
     fields::Fields,
@@ -23,26 +24,6 @@ pub(super) struct Scope<'a> {
     /// `None` is an optional input that was not given.
     pub inputs: BTreeMap<String, Option<Input>>,
     pub steps: &'a Node,
-}
-
-/// What is between the braces, if the node is one expression and nothing else.
-pub(super) fn whole_expression(node: &Node) -> Option<&str> {
-    let inside = node.text().ok()?.trim().strip_prefix("${{")?.strip_suffix("}}")?;
-    Some(inside.trim()).filter(|inside| !inside.contains("}}"))
-}
-
-/// Replaces each expression for which `replace` gives a text.
-pub(crate) fn replace_expressions(
-    text: &str,
-    mut replace: impl FnMut(&str) -> Result<Option<String>>,
-) -> Result<String> {
-    let mut pieces = text.split("${{");
-    let mut replaced = pieces.next().unwrap_or_default().to_owned();
-    for piece in pieces {
-        let (inside, rest) = piece.split_once("}}").unwrap_or_default();
-        replaced += &replace(inside.trim())?.map_or_else(|| format!("${{{{{piece}"), |new| new + rest);
-    }
-    Ok(replaced)
 }
 
 impl Scope<'_> {

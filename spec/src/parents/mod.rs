@@ -10,7 +10,7 @@ mod sweep;
 
 use runyard_proto::{JobSpec, job_spec::Type};
 
-pub(crate) use self::{binding::replace_expressions, registered::Registered};
+pub(crate) use self::registered::Registered;
 use crate::{diagnostic::Result, fields::Fields, job, reader::Reader, yaml::Node};
 
 pub(crate) fn read(reader: &mut Reader, root: &Node, type_name: &str) -> Result<JobSpec> {

@@ -2,8 +2,9 @@
 
 use runyard_proto::{CommandJob, ParallelJob, text};
 
-use super::{binding::whole_expression, count, declared::Ports};
+use super::{count, declared::Ports};
 use crate::{
+    braces::whole_expression,
     check,
     diagnostic::{Result, suggest},
     environment,

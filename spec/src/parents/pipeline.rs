@@ -6,11 +6,12 @@ use runyard_proto::{CommandJob, DataType, JobSpec, Output, PipelineJob, Step, jo
 
 use super::{
     automl,
-    binding::{Scope, replace_expressions},
+    binding::Scope,
     declared::{self, Ports, entries},
     flag, parallel, sweep,
 };
 use crate::{
+    braces::replace_expressions,
     check,
     diagnostic::{Result, suggest},
     fields::Fields,

@@ -6,6 +6,7 @@ mod environments;
 mod errors;
 mod jobs;
 mod kinds;
+mod manual;
 mod quoting;
 mod spark;
 
