@@ -15,10 +15,12 @@ import sys
 import threading
 import time
 from pathlib import Path
+from typing import Any
 
 DESCRIPTION = Path("session.json")
 CLOSED = Path("closed")
 POLL_SECONDS = 0.25
+ENDED = {"Finished", "Failed", "Canceled", "Closed"}
 
 
 def serve(idle_seconds: float) -> None:
@@ -41,17 +43,28 @@ def serve(idle_seconds: float) -> None:
     last_use = time.time()
     while not CLOSED.exists():
         time.sleep(POLL_SECONDS)
-        # Either when the last query ended, or those that are running.
-        queries = service.listActiveExecutions()
-        # Inferring a schema runs jobs outside any query.
-        is_busy = queries.isRight() or spark.sparkContext.statusTracker().getActiveJobsIds()
-        last_use = time.time() if is_busy else max(last_use, queries.left().get() / 1000)
+        last_use = max(last_use, last_use_of(service, spark))
         if time.time() - last_use > idle_seconds:
             print(f"The session has been idle for {idle_seconds:g} seconds, and ends.", flush=True)
             break
     DESCRIPTION.unlink()
     service.stop(spark._jvm.scala.Option.empty(), spark._jvm.scala.Option.empty())
     spark.stop()
+
+
+def last_use_of(service: Any, spark: Any) -> float:
+    queries = service.listActiveExecutions()
+    # One that has ended stays listed until its client releases it, which a client may never do.
+    statuses = {query.status().toString() for query in items_of(queries.right().get())} if queries.isRight() else set()
+    # Inferring a schema runs jobs outside any query.
+    if statuses - ENDED or spark.sparkContext.statusTracker().getActiveJobsIds():
+        return time.time()
+    clients = items_of(service.sessionManager().listActiveSessions())
+    return max((float(client.lastAccessTimeMs()) / 1000 for client in clients), default=0)
+
+
+def items_of(scala_sequence: Any) -> list[Any]:
+    return [scala_sequence.apply(index) for index in range(scala_sequence.size())]
 
 
 def describe() -> None:
