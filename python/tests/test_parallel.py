@@ -200,6 +200,15 @@ def test_an_mltable_of_files_is_partitioned_by_its_format(step):
     assert step.rows() == ["({'shop': 'x'}, 2)", "({'shop': 'y'}, 1)"]
 
 
+def test_a_file_that_does_not_fit_the_format_has_no_key_if_errors_are_ignored(step):
+    options = "{partition_format: '{shop}/*', ignore_error: true}"
+    table = f"paths: [folder: .]\ntransformations:\n- extract_columns_from_partition_format: {options}"
+    script = "def run(files, context):\n    return [context.partition_key_value['shop'] or 'none']"
+    step.given(script, {"MLTable": table, "x/1": "", "stray": ""}, is_table=True, partition_keys=["shop"])
+    step.run()
+    assert sorted(step.rows()) == ["none", "x"]
+
+
 def test_a_file_input_is_one_batch(step):
     step.given(NAMES)
     step.variables["AZURE_ML_INPUT_DATA"] = str(step.folder / "in/b")

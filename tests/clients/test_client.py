@@ -164,7 +164,9 @@ def test_failures_say_why(yard, client):
         client.jobs.get("--help")
     with pytest.raises(JobFailedError, match="Failed.*3"):
         client.jobs.create_or_update(yard.program("exit 3")).wait()
-    endless = client.jobs.create_or_update(yard.program("gate never"))
+    endless = client.jobs.create_or_update(yard.program("while true; do echo step; sleep 0.01; done"))
+    with pytest.raises(TimeoutError):
+        endless.wait(timeout=2, show_output=True)
     with pytest.raises(TimeoutError):
         endless.wait(timeout=0.2)
     assert client.jobs.begin_cancel(endless.name).result().status == "Canceled"

@@ -5,6 +5,7 @@ import json
 import pytest
 from azure.ai.ml import Input, entities
 from playwright.sync_api import expect
+from yard import wait_for
 
 from runyard import MLClient, RunyardError
 
@@ -39,7 +40,7 @@ def test_an_online_endpoint_as_azures_tutorial_makes_it(yard, scoring, page):
     assert json.loads(client.online_endpoints.invoke("web", request_file=request)) == {"y": 42}
     with pytest.raises(RunyardError, match="424"):
         client.online_endpoints.invoke("web", deployment_name="blue")
-    assert "JSONDecodeError" in client.online_deployments.get_logs("blue", "web", lines=100)
+    wait_for("the traceback", lambda: "JSONDecodeError" in client.online_deployments.get_logs("blue", "web", lines=100))
 
     page.visit("endpoints")
     page.get_by_role("link", name="web", exact=True).click()
@@ -56,8 +57,10 @@ def test_an_online_endpoint_as_azures_tutorial_makes_it(yard, scoring, page):
     assert len(client.begin_create_or_update(changed).result().replicas) >= 1
     expect(page.get_by_role("cell", name="Ready", exact=True)).to_have_count(2)
     yard.write("model/weight", "heavy")
+    update = client.begin_create_or_update(blue)
     with pytest.raises(RunyardError, match="invalid literal"):
-        client.begin_create_or_update(blue).result()
+        update.result()
+    assert update.status() == "Failed"
     expect(page.locator(".reason.failed")).to_contain_text("Traceback")
 
     live = client.online_endpoints.get("web")

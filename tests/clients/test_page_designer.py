@@ -99,7 +99,7 @@ jobs:
     command: |
       echo ${{inputs.rate}} >${{outputs.note}}
     environment: host
-    inputs: {rate: 007}
+    inputs: {rate: 007, part: 1.0, seed: 12345678901234567890}
     outputs: {note: {type: uri_file}}
     limits: {timeout: 60}
   shout:

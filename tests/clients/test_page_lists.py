@@ -108,7 +108,9 @@ def test_assets_are_listed_and_archived(yard, page):
     page.visit("assets/environments")
     for package in ["numpy", "scipy"]:
         pip = ["--extra-index-url https://ana:hunter2@index.invalid/simple", package]
-        yard("environment create", {"name": "tools", "conda_file": {"dependencies": [{"pip": pip}]}})
+        channels = ["https://conda.invalid/t/hunter2/team", "https://ana:p@hunter2@conda.invalid/team"]
+        conda_file = {"channels": channels, "dependencies": [{"pip": pip}]}
+        yard("environment create", {"name": "tools", "conda_file": conda_file})
     expect(page.get_by_role("cell", name="2", exact=True)).to_be_visible()
     page.get_by_role("link", name="tools").click()
     expect(page.get_by_role("region", name="Definition")).to_contain_text("scipy")

@@ -44,6 +44,8 @@ def test_a_run_is_followed_from_queued_to_completed_across_a_restart_with_no_rel
     expect(log).to_have_text("beforemeanwhileafter")
     expect(loss.locator(".last")).to_have_text("0.5")
     expect(page.get_by_label("Where its time went")).to_contain_text(re.compile("Queue.*Script"))
+    page.get_by_label("Which log").select_option(label="Runyard's messages")
+    expect(log).not_to_contain_text("meanwhile")
     assert page.evaluate("window.isSameDocument")
 
 
@@ -84,7 +86,7 @@ def test_its_yaml_lineage_and_timeline(yard, page):
     yard("data create -n table -t uri_file -p table.csv")
     inputs = {"table": {"type": "uri_file", "path": "azureml:table@latest"}, "odd": "no: #x\n'", "rate": "1.10"}
     outputs = {"model": {"type": "custom_model", "name": "ridge"}}
-    run = yard.complete("made", "touch '${{outputs.model}}/weights'", inputs=inputs, outputs=outputs)
+    run = yard.complete("made", "touch '${{outputs.model}}/weights'", inputs=inputs, outputs=outputs, resume=False)
     stages = run["timeline"]
     assert {"node", "script"} <= {stage["stage"] for stage in stages}
     assert [stage["began_at"] for stage in stages] + [run["ended_at"]] == [run["created_at"]] + [
@@ -95,7 +97,7 @@ def test_its_yaml_lineage_and_timeline(yard, page):
     shown = yaml.safe_load(page.get_by_role("region", name="YAML").locator("pre").inner_text())
     assert list(shown["inputs"]) == sorted(inputs)
     assert shown["inputs"] == {**inputs, "table": {"type": "uri_file", "path": "azureml:table:1"}}
-    assert (shown["command"], shown["environment"]) == (run["command"], "host")
+    assert (shown["command"], shown["environment"], shown["resume"]) == (run["command"], "host", False)
     page.get_by_role("link", name="ridge:1").click()
     page.get_by_role("link", name="made").click()
     expect(page.get_by_role("heading", name="made")).to_be_visible()

@@ -33,11 +33,14 @@ __all__ = [
 ]
 
 _OF_THE_SDK = ("command", "automl", "dsl", "Input", "Output")
+# unittest and IPython look for these in any module.
+_HOOKS = ("load_tests", "load_ipython_extension")
 
 
 def __getattr__(name: str) -> Any:
     """Lets `from azure.ai.ml import MLClient, command, Input` change by one word."""
-    if name not in _OF_THE_SDK and not name.startswith("load_") and not name.endswith("Distribution"):
+    is_loader = name.startswith("load_") and name not in _HOOKS
+    if name not in _OF_THE_SDK and not is_loader and not name.endswith("Distribution"):
         raise AttributeError(f"module 'runyard' has no attribute {name!r}")
     try:
         sdk = importlib.import_module("azure.ai.ml")

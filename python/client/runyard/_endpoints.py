@@ -11,9 +11,8 @@ from typing import Any
 
 from . import _azure
 from ._errors import RunyardError
-from ._operations import assignments
+from ._operations import Operations, assignments
 from ._poller import Poller, finished
-from ._program import Program
 from ._records import Deployment, Endpoint, Record
 from ._run import Run
 from ._sources import Given, source_of
@@ -21,11 +20,8 @@ from ._sources import Given, source_of
 _LOOK_AGAIN_SECONDS = 0.5
 
 
-class _Endpoints:
+class _Endpoints(Operations):
     _noun: str
-
-    def __init__(self, program: Program) -> None:
-        self._program = program
 
     def begin_create_or_update(self, endpoint: Given | Endpoint) -> Poller[Endpoint]:
         source = endpoint.as_file() if isinstance(endpoint, Endpoint) else source_of(endpoint)
@@ -106,11 +102,8 @@ class BatchEndpoints(_Endpoints):
         return [Run(run) for run in self._program.call("batch-endpoint list-jobs", name=endpoint_name)]
 
 
-class _Deployments:
+class _Deployments(Operations):
     _noun: str
-
-    def __init__(self, program: Program) -> None:
-        self._program = program
 
     def begin_create_or_update(
         self, deployment: Given | Deployment, *, skip_script_validation: bool = False

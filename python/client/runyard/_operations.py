@@ -34,12 +34,12 @@ def assignments(changes: Mapping[str, object], within: str = "") -> list[str]:
     return found
 
 
-class _Operations:
+class Operations:
     def __init__(self, program: Program) -> None:
         self._program = program
 
 
-class Jobs(_Operations):
+class Jobs(Operations):
     def create_or_update(
         self,
         job: Given,
@@ -105,7 +105,7 @@ class Jobs(_Operations):
         self._program.call("job restore", name=name)
 
 
-class Computes(_Operations):
+class Computes(Operations):
     def begin_create_or_update(self, compute: Given | Compute) -> Poller[Compute]:
         if isinstance(compute, Compute):
             changes = assignments(compute.changes())
@@ -144,7 +144,7 @@ class Computes(_Operations):
         return [Record(size) for size in self._program.call("compute list-sizes")]
 
 
-class Assets(_Operations, Generic[A]):
+class Assets(Operations, Generic[A]):
     def __init__(self, program: Program, noun: str, kind: type[A]) -> None:
         super().__init__(program)
         self._noun, self._kind = noun, kind
@@ -177,7 +177,7 @@ class AssetsWithFiles(Assets[Asset]):
         self._program.call(f"{self._noun} download", name=name, version=version, download_path=download_path)
 
 
-class Datastores(_Operations):
+class Datastores(Operations):
     def create_or_update(self, datastore: Given) -> Datastore:
         return Datastore(self._program.call("datastore create", source_of(datastore)))
 
@@ -194,7 +194,7 @@ class Datastores(_Operations):
         self._program.call("datastore delete", name=name)
 
 
-class Workspaces(_Operations):
+class Workspaces(Operations):
     def get(self, name: str | None = None) -> Record:
         """It has `mlflow_tracking_uri` and `studio_url`."""
         return Record({"location": None, "resource_group": None, **self._program.call("workspace show", name=name)})

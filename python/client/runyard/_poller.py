@@ -6,6 +6,8 @@ import contextlib
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
+from ._errors import RunyardError
+
 T = TypeVar("T")
 
 
@@ -24,7 +26,13 @@ class Poller(Generic[T]):
         return self._is_done()
 
     def status(self) -> str:
-        return "Succeeded" if self.done() else "InProgress"
+        if not self.done():
+            return "InProgress"
+        try:
+            self.result()
+        except RunyardError:
+            return "Failed"
+        return "Succeeded"
 
 
 def finished(value: T) -> Poller[T]:

@@ -115,7 +115,7 @@ def _relay(process: subprocess.Popen[bytes], take: Callable[[str], object], seco
             pipes.register(pipe, selectors.EVENT_READ, codecs.getincrementaldecoder("utf-8")("replace"))
         while pipes.get_map():
             ready = pipes.select(None if deadline is None else deadline - time.monotonic())
-            if not ready:
+            if not ready or (deadline is not None and time.monotonic() > deadline):
                 raise TimeoutError(f"gave up after {seconds} seconds; the run goes on")
             for key, _ in ready:
                 data = os.read(key.fd, 1 << 16)

@@ -85,9 +85,7 @@ class Run(Record):
         return [file["path"] for file in self._program.call("job files", name=self.name)]
 
     def get_log(self) -> str:
-        printed: list[str] = []
-        self._program.stream("job logs", printed.append, name=self.name)
-        return "".join(printed)
+        return self._program.text("job logs", name=self.name)
 
     def download(
         self, download_path: str | os.PathLike[str] = ".", *, output_name: str | None = None, all: bool = False

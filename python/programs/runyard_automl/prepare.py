@@ -28,6 +28,7 @@ def run(settings: Settings, paths: dict[str, str], folder: Path) -> None:
 
 
 def prepare(tables: dict[str, pd.DataFrame], settings: Settings, notices: Notices) -> Prepared:
+    # An unknown one is refused before any work.
     primary_metric(settings)
     settings.note_those_without_effect(notices)
     for source, table in tables.items():

@@ -10,8 +10,8 @@ from .messages import InputError, Notices, counted, listed, require_column
 from .model.members import Rows
 from .model.timeline import SERIES, STEP, Frequency, Timeline, carried_forward, history_of
 from .model.values import Array, Column
-from .prepare_table import joined, require_features, require_variation, rows_of
 from .prepared import Prepared
+from .rows import joined, require_features, require_variation, rows_of
 from .settings import Settings, fold
 from .splits import Fold
 

@@ -7,9 +7,9 @@ import pandas as pd
 
 from . import columns, splits, targets
 from .messages import InputError, Notices, counted, listed
-from .model.members import Rows
-from .model.values import Array, Column, read_columns
+from .model.values import Array
 from .prepared import Prepared
+from .rows import joined, require_variation, rows_of
 from .settings import Settings
 
 FEWEST_ROWS = 5
@@ -18,6 +18,7 @@ FEWEST_ROWS = 5
 def prepare(tables: dict[str, pd.DataFrame], settings: Settings, notices: Notices) -> Prepared:
     """`tables` are under their keys in the job file."""
     target, classifies = settings.target, settings.task == "classification"
+    # For its notice.
     columns.target_filler(tables["training_data"], settings, notices)
     tables = {source: targets.with_targets(table, source, settings, notices) for source, table in tables.items()}
     training = tables["training_data"]
@@ -62,46 +63,6 @@ def prepare(tables: dict[str, pd.DataFrame], settings: Settings, notices: Notice
         prepared.positive = targets.positive_class(settings, labels)
         _check_classes(prepared, notices)
     return prepared
-
-
-def require_variation(values: pd.Series, name: str) -> None:
-    if values.nunique() < 2:
-        raise InputError(f"The target `{name}` is {values.iloc[0]:g} in every row, so there is nothing to learn.")
-
-
-def require_features(table: pd.DataFrame, source: str, names: list[str]) -> None:
-    missing = [name for name in names if name not in table]
-    if missing:
-        raise InputError(f"`{source}` lacks {listed(missing)}. It needs the columns of `training_data`.")
-
-
-def rows_of(
-    table: pd.DataFrame, source: str, features: list[Column], labels: Array, settings: Settings, notices: Notices
-) -> Rows:
-    require_features(table, source, [column.name for column in features])
-    values = table[settings.target]
-    target = targets.class_numbers(values, labels) if len(labels) else values.to_numpy(float)
-    rows = Rows(read_columns(table, features), target, targets.weights_of(table, source, settings))
-    known = target >= 0 if len(labels) else np.ones(len(rows), dtype=bool)
-    if not known.any():
-        raise InputError(
-            f"`{source}` has no row of the classes in `training_data`, which are {listed(labels)}. "
-            "Use the same labels in both."
-        )
-    if not known.all():
-        notices.add(
-            f"Left out of `{source}`, and so of its scores: {counted(int((~known).sum()), 'row')} of classes that "
-            f"`training_data` lacks ({listed(values[~known].unique())})."
-        )
-    return rows.take(np.flatnonzero(known))
-
-
-def joined(first: Rows, second: Rows) -> Rows:
-    return Rows(
-        pd.concat([first.table, second.table], ignore_index=True),
-        np.concatenate([first.target, second.target]),
-        np.concatenate([first.weights, second.weights]),
-    )
 
 
 def _check_classes(prepared: Prepared, notices: Notices) -> None:

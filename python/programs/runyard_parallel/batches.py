@@ -98,7 +98,7 @@ def _listed_files(definition: Definition) -> tuple[list[str], PartitionFormat | 
         if name in ("take", "skip"):
             files = files[:argument] if name == "take" else files[argument:]
         elif name == "extract_columns_from_partition_format":
-            form = PartitionFormat(argument.get("partition_format"))
+            form = PartitionFormat(argument)
     return files, form
 
 

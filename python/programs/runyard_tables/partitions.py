@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Mapping
 from datetime import datetime
 from urllib.parse import unquote
 
@@ -16,8 +17,10 @@ _DATE_PART = re.compile("|".join(_DATE_PARTS))
 class PartitionFormat:
     """Such as `{store}/{day:yyyy/MM/dd}/*.csv`, which describes the end of a path."""
 
-    def __init__(self, text: object) -> None:
-        self._text = text
+    def __init__(self, options: Mapping[str, object]) -> None:
+        """`options` are those of an MLTable's `extract_columns_from_partition_format`."""
+        self._text = text = options.get("partition_format")
+        self._ignores_errors = bool(options.get("ignore_error"))
         self._date_formats: list[str] = []
         self.names: list[str] = []
         pattern = "(?:^|/)"
@@ -36,7 +39,7 @@ class PartitionFormat:
             )
         self._pattern = re.compile(pattern + "$")
 
-    def values(self, file: str, folder: str, ignore_error: bool = False) -> dict[str, object]:
+    def values(self, file: str, folder: str) -> dict[str, object]:
         path = os.path.relpath(file, folder)
         match = self._pattern.search(path)
         try:
@@ -47,7 +50,7 @@ class PartitionFormat:
                 }
         except ValueError:
             pass
-        if ignore_error:
+        if self._ignores_errors:
             return dict.fromkeys(self.names)
         raise TableError(
             f"{path} does not fit the partition_format `{self._text}`. Describe the path from the first key to the end"

@@ -145,8 +145,8 @@ class _Table:
                 self._set(name, self._types.convert(column.reset_index(drop=True), entry["column_type"]))
 
     def _extract(self, options: dict[str, Any]) -> None:
-        form, lenient = PartitionFormat(options.get("partition_format")), bool(options.get("ignore_error"))
-        self._add({file: form.values(file, self._folder, lenient) for file in self._frame.index.unique()}, form.names)
+        form = PartitionFormat(options)
+        self._add({file: form.values(file, self._folder) for file in self._frame.index.unique()}, form.names)
 
     def _add(self, by_file: dict[str, dict[str, Any]], names: Sequence[str] = ()) -> None:
         for name in dict.fromkeys([*names, *(name for row in by_file.values() for name in row)]):

@@ -90,7 +90,7 @@ export function idempotencyKey() {
   return `${Date.now().toString(16)}-${crypto.getRandomValues(new BigUint64Array(1))[0].toString(16)}`;
 }
 
-export const fromBase64 = (text) => Uint8Array.from(atob(text), (character) => character.charCodeAt(0));
+const fromBase64 = (text) => Uint8Array.from(atob(text), (character) => character.charCodeAt(0));
 
 export function toBase64(bytes) {
   let text = "";

@@ -57,14 +57,17 @@ export function moment(time) {
 
 export const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 
-/** `RUN_STATUS_CANCEL_REQUESTED` becomes `cancel_requested`: each enum's prefix has two words. */
-export const word = (constant) => constant.toLowerCase().split("_").slice(2).join("_");
+/** `RUN_STATUS_CANCEL_REQUESTED` becomes `cancel_requested`. `prefix` counts the words of its enum's name. */
+export const word = (constant, prefix = 2) => constant.toLowerCase().split("_").slice(prefix).join("_");
 
 export const capitalized = (text) => text.charAt(0).toUpperCase() + text.slice(1).replaceAll("_", " ");
 
 export const reference = ({ name, version, label }) =>
   version ? `${name}:${version}` : `${name}@${label || "latest"}`;
 
-/** A URL's password and query may be credentials. */
+/** A URL's password, conda token and query may be credentials. */
 export const withoutSecrets = (text) =>
-  text.replace(/:\/\/[^/@\s]+@/g, "://****@").replace(/(:\/\/[^\s?"]+)\?[^\s"]+/g, "$1?****");
+  text
+    .replace(/:\/\/[^/\s]+@/g, "://****@")
+    .replace(/(:\/\/[^/\s?"]+\/t\/)[^/\s]+\//g, "$1****/")
+    .replace(/(:\/\/[^\s?"]+)\?[^\s"]+/g, "$1?****");

@@ -19,7 +19,7 @@ const textOf = (value) => String(isMapping(value) ? (value.path ?? "") : value);
  */
 
 /** Whether data of one type can be read as another. A port that names no type takes any. */
-export function fits(from, to) {
+function fits(from, to) {
   if (!from || !to || from === to || to === "path" || from === "path") return true;
   return to === "uri_folder" ? from !== "uri_file" : to === "custom_model" && from.endsWith("_model");
 }
@@ -148,7 +148,8 @@ export class Pipeline {
     this.file[part] = Object.fromEntries(
       entries(this.file[part]).map(([key, value]) => [key === name ? wanted : key, value]),
     );
-    const mention = new RegExp(`(\\$\\{\\{\\s*parent\\.)${id.replace(/\W/g, "\\$&")}(?=[.\\s}])`, "g");
+    const parent = part === "jobs" ? "(?:parent\\.)?" : "parent\\.";
+    const mention = new RegExp(`(\\$\\{\\{\\s*${parent})${id.replace(/\W/g, "\\$&")}(?=[.\\s}])`, "g");
     // The steps of a component that is written out have another parent.
     const renamed = (value, key) => {
       if (key === "component") return value;

@@ -201,7 +201,10 @@ class Designer {
         ...fault,
         message: `${file.name}${fault.line ? `, line ${fault.line}` : ""}: ${fault.message}`,
       });
-    const opened = JSON.parse(json);
+    // To a script, `1.0` is not `1`, and a long seed must not be rounded.
+    const asTyped = (_, value, { source } = {}) =>
+      typeof value === "number" && source && source !== String(value) ? source : value;
+    const opened = JSON.parse(json, asTyped);
     if (!isMapping(opened) || opened.type !== "pipeline" || !isMapping(opened.jobs)) {
       throw new Refusal({
         message: `${file.name} is not a pipeline job`,

@@ -8,7 +8,9 @@ const [HEIGHT, TOP, RIGHT, BOTTOM] = [190, 8, 14, 22];
 const SHORTEST_DRAG = 8;
 const MOST_IN_CAPTION = 2;
 
-export const colourOf = (index) => `var(--series-${index % 10})`;
+/** As many as there are colours. */
+export const MOST_COMPARED = 10;
+const colourOf = (index) => `var(--series-${index % MOST_COMPARED})`;
 
 export const swatch = (index) => h("i", { class: "swatch", style: { background: colourOf(index) } });
 

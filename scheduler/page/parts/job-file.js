@@ -50,7 +50,7 @@ function program({
     code: place(code),
     environment: host ? "host" : asset ? `azureml:${reference(asset)}` : curated || (spec && environmentFile(spec)),
     environment_variables,
-    distribution: framework && sparse({ type: framework.split("_")[1].toLowerCase(), ...counts }),
+    distribution: framework && sparse({ type: word(framework, 1), ...counts }),
     resources:
       resources &&
       sparse({
@@ -67,7 +67,7 @@ function program({
 }
 
 function scheduling({ queue_settings: queue, retries, resume }) {
-  const priority = queue?.priority.split("_")[1].toLowerCase().replace("unspecified", "");
+  const priority = queue && word(queue.priority, 1).replace("unspecified", "");
   return { queue_settings: queue && sparse({ priority, job_tier: queue.spot && "spot" }), retries, resume };
 }
 
@@ -112,11 +112,14 @@ const TYPES = {
       trial: sparse(program(trial)),
       ...ports(trial),
       search_space: mapValues(search_space, distribution),
-      sampling_algorithm: sparse({
-        type: ["grid", "bayesian"].includes(algorithm) ? algorithm : "random",
-        rule: algorithm === "sobol" && algorithm,
-        seed: sampling.seed,
-      }),
+      sampling_algorithm: sparse(
+        {
+          type: ["grid", "bayesian"].includes(algorithm) ? algorithm : "random",
+          rule: algorithm === "sobol" && algorithm,
+          seed: sampling.seed,
+        },
+        "seed",
+      ),
       objective: { primary_metric: objective.primary_metric, goal: objective.minimize ? "minimize" : "maximize" },
       early_termination: early_termination && termination(early_termination),
       ...scheduling(trial),
@@ -143,9 +146,9 @@ const TYPES = {
     partition_keys: job.partition_keys,
     resources: sparse({ instance_count: job.instance_count }),
     max_concurrency_per_instance: job.processes,
-    error_threshold: job.error_threshold?.toString(),
-    mini_batch_error_threshold: job.mini_batch_error_threshold?.toString(),
-    retry_settings: sparse({ max_retries: job.max_retries, timeout: job.timeout_seconds }),
+    error_threshold: job.error_threshold,
+    mini_batch_error_threshold: job.mini_batch_error_threshold,
+    retry_settings: sparse({ max_retries: job.max_retries, timeout: job.timeout_seconds }, "max_retries"),
     task: sparse({
       ...program(job.task),
       entry_script: job.entry_script,
@@ -157,12 +160,15 @@ const TYPES = {
     ...JSON.parse(settings),
     primary_metric: objective.primary_metric,
     ...ports(task).inputs,
-    limits: sparse({
-      max_trials: limits.max_total,
-      max_concurrent_trials: limits.max_concurrent,
-      timeout_minutes: limits.timeout_seconds / 60,
-      exit_score,
-    }),
+    limits: sparse(
+      {
+        max_trials: limits.max_total,
+        max_concurrent_trials: limits.max_concurrent,
+        timeout_minutes: limits.timeout_seconds / 60,
+        exit_score,
+      },
+      "exit_score",
+    ),
   }),
 };
 
@@ -170,15 +176,20 @@ export function jobFile(job) {
   const kind = Object.keys(TYPES).find((name) => job[name]);
   const type = job.command?.spark ? "spark" : kind;
   const { display_name, experiment_name, description, compute, tags } = job;
-  return sparse({
-    type,
-    display_name,
-    experiment_name,
-    description,
-    compute: compute && `azureml:${compute}`,
-    tags,
-    ...(type && TYPES[type](job[kind])),
-  });
+  return sparse(
+    {
+      type,
+      display_name,
+      experiment_name,
+      description,
+      compute: compute && `azureml:${compute}`,
+      tags,
+      ...(type && TYPES[type](job[kind])),
+    },
+    "resume",
+    "error_threshold",
+    "mini_batch_error_threshold",
+  );
 }
 
 /** The part of a job that has its inputs and outputs. */

@@ -63,12 +63,12 @@ export class Log {
     this.#logs = logsOf(run, attempt);
     const { request, label } = this.#logs.find((log) => log.label === this.#chosen) ?? this.#logs[0];
     this.label = label;
+    this.choose = (chosen) => ((this.#chosen = chosen), this.setRun(run, attempt));
     if (JSON.stringify(request) === this.shown) return this.#drawControls();
     [this.shown, this.#isFollowing, this.#found, this.#task] = [JSON.stringify(request), true, null, null];
     this.window = new LogWindow({ workspace: this.workspace, ...request });
     this.window.element.addEventListener("scroll", () => this.#scrolled());
     this.holder.replaceChildren(this.window.element);
-    this.choose = (chosen) => ((this.#chosen = chosen), this.setRun(run, attempt));
     this.refresh();
   }
 

@@ -100,11 +100,14 @@ export class Metrics {
   }
 
   async #readPoints(source, about, signal) {
-    const due = [...this.#groups.values()]
-      .flatMap((group) =>
-        group.series.filter((series) => series.source === source).map((series) => ({ group, series })),
-      )
-      .slice(0, MOST_LINES_A_CALL);
+    const due = [...this.#groups.values()].flatMap((group) =>
+      group.series.filter((series) => series.source === source).map((series) => ({ group, series })),
+    );
+    for (let at = 0; at < due.length; at += MOST_LINES_A_CALL)
+      await this.#readLines(due.slice(at, at + MOST_LINES_A_CALL), about, signal);
+  }
+
+  async #readLines(due, about, signal) {
     const charts = due.map(({ group: { zoom, isTime }, series }) => {
       const [first, last] = (zoom ?? []).map((x) => x + (isTime ? series.origin : 0));
       const span = zoom && { [isTime ? "timestamps" : "steps"]: { first: Math.floor(first), last: Math.ceil(last) } };

@@ -4,6 +4,7 @@ import { call } from "../core/api.js";
 import { h, patch } from "../core/dom.js";
 import { isNumeric, number, parameter } from "../core/format.js";
 import { address } from "../core/route.js";
+import { MOST_COMPARED } from "./chart.js";
 import { scale } from "./scale.js";
 import { empty, panel, status, table } from "./widgets.js";
 
@@ -62,7 +63,7 @@ export function sweep(context, live) {
     ];
     const compare = address(
       [context.workspace, "compare"],
-      trials.slice(0, 10).map(({ name }) => ["run", name]),
+      trials.slice(0, MOST_COMPARED).map(({ name }) => ["run", name]),
     );
     const all = address([context.workspace, "runs"], { parent: run.name });
     patch(
@@ -79,7 +80,7 @@ export function sweep(context, live) {
             h(
               "p",
               { class: "row" },
-              h("a", { href: compare }, `Compare the best ${Math.min(10, trials.length)}`),
+              h("a", { href: compare }, `Compare the best ${Math.min(MOST_COMPARED, trials.length)}`),
               h("a", { href: all }, "List all trials"),
             ),
           ],

@@ -17,13 +17,12 @@ export function timeline(run) {
   const stages = run.timeline.map(({ kind, attempt, began_at, ended_at }) => ({
     name: word(kind),
     attempt,
-    isLive: !ended_at,
     length: Math.max(0, (ended_at || Date.now()) - began_at),
   }));
   const total = (name) => stages.filter((stage) => stage.name === name).reduce((sum, { length }) => sum + length, 0);
-  const part = ({ name, attempt, length, isLive }) =>
+  const part = ({ name, attempt, length }) =>
     h("i", {
-      class: `stage ${name} ${isLive ? "live" : ""}`,
+      class: `stage ${name}`,
       style: { "flex-grow": length + 1 },
       title: `${MEANINGS[name]}, in attempt ${attempt}: ${duration(length)}`,
     });

@@ -75,7 +75,7 @@ function heading(context, { spec, node_capacity, provider_error }, instance) {
   return h(
     "div",
     { class: "heading" },
-    h("div", { class: "crumbs quiet" }, h("a", { href: context.link("computes") }, "Computes")),
+    h("div", { class: "quiet" }, h("a", { href: context.link("computes") }, "Computes")),
     h(
       "div",
       { class: "row" },

@@ -61,7 +61,7 @@ function heading(context, { name, description, is_batch, scoring_path, owner }) 
   return h(
     "div",
     { class: "heading" },
-    h("div", { class: "crumbs quiet" }, h("a", { href: context.link("endpoints") }, "Endpoints")),
+    h("div", { class: "quiet" }, h("a", { href: context.link("endpoints") }, "Endpoints")),
     h("h1", {}, name),
     facts([
       ["Description", description],

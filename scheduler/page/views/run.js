@@ -158,7 +158,7 @@ function heading(context, run, attempt) {
     { class: "heading" },
     h(
       "div",
-      { class: "crumbs quiet" },
+      { class: "quiet" },
       h(
         "a",
         { href: address([workspace, "runs"], { experiment: job.experiment_name }) },

@@ -4,10 +4,10 @@ import { call } from "../core/api.js";
 import { h, patch, problem } from "../core/dom.js";
 import { capitalized, counted, number, parameter, word } from "../core/format.js";
 import { address, keepQuery } from "../core/route.js";
+import { MOST_COMPARED } from "../parts/chart.js";
 import { empty, runLink, select, status, table, time, took } from "../parts/widgets.js";
 
 const PAGE = 50;
-const MOST_COMPARED = 10;
 const STATUSES = {
   live: ["QUEUED", "PREPARING", "RUNNING", "FINALIZING", "CANCEL_REQUESTED"],
   queued: ["QUEUED"],

@@ -147,8 +147,10 @@ class Dataset:
             ".parquet": pandas.read_parquet,
         }
         with tempfile.TemporaryDirectory() as folder:
-            files = [(readers.get(Path(file).suffix.lower()), file) for file in self.download(folder)]
-            tables = [read(file) for read, file in files if read]
+            files, root = map(Path, self.download(folder)), Path(folder, str(self.name))
+            # As in a job, without what Spark and notebooks put beside data.
+            own = [file for file in files if not any(part[0] in "._" for part in file.relative_to(root).parts)]
+            tables = [readers[file.suffix.lower()](file) for file in own if file.suffix.lower() in readers]
         if not tables or self.type == "mltable":
             raise ValidationError(f"{self.name} holds no plain {', '.join(readers)} table", "use `download`")
         return pandas.concat(tables, ignore_index=True)
