@@ -28,16 +28,17 @@ impl PowerOff {
     }
 }
 
-/// Returns once the scheduler has been silent, and the node without work, for the whole time. Results that are not
-/// stored yet are work, so a machine never goes with them on its disk.
+/// Returns once the scheduler has been silent, and the node without work, for the whole time. Results and outcomes
+/// that are not stored yet are work, so a machine never goes with them on its disk.
 pub(crate) async fn forsaken(
     power_off: Option<&PowerOff>,
     mut heard: watch::Receiver<()>,
     mut reports: watch::Receiver<Reports>,
 ) {
     let Some(PowerOff { after, .. }) = power_off else { return std::future::pending().await };
-    let has_work =
-        |reports: &Reports| reports.values().any(|report| matches!(report.phase(), Phase::Running | Phase::Finalizing));
+    let has_work = |reports: &Reports| {
+        reports.values().any(|report| matches!(report.phase(), Phase::Running | Phase::Finalizing | Phase::Done))
+    };
     loop {
         let _ = reports.wait_for(|reports| !has_work(reports)).await;
         if timeout(*after, heard.changed()).await.is_err() && !has_work(&reports.borrow()) {

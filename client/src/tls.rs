@@ -21,6 +21,11 @@ pub fn provider() -> Arc<CryptoProvider> {
     Arc::new(crypto::ring::default_provider())
 }
 
+/// For libraries that take the process's provider. It can be repeated.
+pub fn install_provider() {
+    let _ = Arc::unwrap_or_clone(provider()).install_default();
+}
+
 /// SHA-256, in hex.
 pub fn fingerprint(certificate: &[u8]) -> String {
     Sha256::digest(certificate).iter().map(|byte| format!("{byte:02x}")).collect()

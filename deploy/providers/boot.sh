@@ -16,7 +16,11 @@ install_docker() {
 }
 
 become_node() {
-    command -v docker >/dev/null || install_docker || return
+    # `apt-get update` waits for no lock, and a new machine may be updating itself.
+    for _ in {1..20}; do
+        if command -v docker >/dev/null || install_docker; then break; fi
+        sleep 10
+    done
     systemctl enable --now docker || return
     base64 -d <<<"$join" |
         RUNYARD_JOIN_TRIES=60 sh -s -- --install --power-off-after "$power_off_after" --power-off-with "$power_off_with" \

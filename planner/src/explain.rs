@@ -86,7 +86,7 @@ impl Planner {
             let (first, more) = self.verdicts(now, run, group, text::MOST_NAMED);
             text::and_more(&first.iter().map(|it| format!("{} {}", it.node, it.obstacle)).collect::<Vec<_>>(), more)
         };
-        if policy.pool.is_some() && self.has_headroom(compute) {
+        if policy.pool.is_some() && self.may_carve(compute) {
             return match obstacles() {
                 none if none.is_empty() => {
                     format!("{place}, whose pool has no machine. `runyard compute attach` adds one.")

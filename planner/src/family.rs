@@ -21,6 +21,10 @@ impl Planner {
 
     /// With all that descends from it.
     pub(crate) fn cancel(&mut self, now: Timestamp, id: RunId, dismissal: Option<String>) {
+        // A run past its time limit may wait hours for its results, and a cancelled one does not.
+        if self.run(id).is_some_and(|run| run.stop == Some(Stop::Timeout)) {
+            self.run_mut(id).stop = None;
+        }
         let Some(run) = self.run(id).filter(|run| run.stop.is_none()) else { return };
         let reason = format!("Canceled with its parent, {}.", run.name);
         self.run_mut(id).dismissal = dismissal;

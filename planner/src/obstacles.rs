@@ -17,7 +17,7 @@ impl Planner {
     /// The first few, and how many more there are. For a pool that may grow, they are about the pool's machines.
     pub(crate) fn verdicts(&self, now: Timestamp, run: &Run, group: &Group, most: usize) -> (Vec<NodeVerdict>, usize) {
         let compute = &run.compute;
-        let may_carve = self.computes[compute].record.policy.pool.is_some() && self.has_headroom(compute);
+        let may_carve = self.computes[compute].record.policy.pool.is_some() && self.may_carve(compute);
         let (nodes, count): (Vec<_>, _) = match may_carve {
             true => (self.machines_for(compute).take(most).collect(), self.machines_for(compute).count()),
             false => (self.nodes_of(compute).take(most).collect(), self.computes[compute].nodes.len()),

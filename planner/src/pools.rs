@@ -137,7 +137,7 @@ impl Planner {
                 room.fit(taken).is_err() || opens > room.free.gpus
             };
             while is_short(&self.nodes[&node].room) && release_one(self, &|it| it.host.as_ref() == Some(&node)) {}
-            while slice.is_some() && !self.has_headroom(compute) && release_one(self, &|it| it.compute == *compute) {}
+            while slice.is_some() && !self.may_carve(compute) && release_one(self, &|it| it.compute == *compute) {}
             ranks.push((slice.map_or(node.clone(), |slice| self.carve(now, compute, node, slice)), gpus));
         }
         ranks
@@ -158,7 +158,7 @@ impl Planner {
         self.nodes_of(compute).filter(|slice| slice.record.state != NodeState::Lost).count()
     }
 
-    pub(crate) fn has_headroom(&self, compute: &ComputeName) -> bool {
+    pub(crate) fn may_carve(&self, compute: &ComputeName) -> bool {
         self.slices_allowed(compute, 0) > 0
     }
 

@@ -42,8 +42,10 @@ impl Planner {
     pub(crate) fn evict(&mut self, name: &NodeName) {
         let has_provider = self.provider_of(name).is_some();
         self.node_mut(name).is_evicted = has_provider;
-        for id in self.runs_on_machine_of(name).collect::<Vec<_>>() {
-            self.vacate(id, name, format!("because node {name} is being taken away"));
+        for node in self.with_slices(name) {
+            for id in self.nodes[&node].runs.clone() {
+                self.vacate(id, &node, format!("because node {name} is being taken away"));
+            }
         }
     }
 

@@ -39,7 +39,7 @@ impl Planner {
         self.touched.to_schedule.insert(compute);
     }
 
-    /// The first reason to stop a run stands.
+    /// The first reason to stop a run stands, but see [`Self::cancel`].
     pub(crate) fn stop_run(&mut self, now: Timestamp, id: RunId, stop: Stop) {
         let Some(run) = self.run(id).filter(|run| run.stop.is_none()) else { return };
         let is_finalizing = |attempt: &Attempt| attempt.present().any(|(_, rank)| rank.phase == Phase::Finalizing);

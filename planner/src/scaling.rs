@@ -47,7 +47,8 @@ impl Planner {
         let mut deadline = None;
         if entry.record.deleting && entry.nodes.is_empty() {
             self.computes.remove(compute);
-            self.touched.compute(compute);
+            // Not to be scheduled, since another pass may follow.
+            self.touched.computes.insert(compute.clone());
         } else if !entry.record.deleting && !self.halting {
             deadline = match entry.record.policy.pods {
                 Some(pods) => self.serve_pods(now, compute, pods),

@@ -20,6 +20,8 @@ use tonic::{Status, Streaming};
 const MOST_OFFERS: usize = 64;
 /// For an agent to hear that tunnels are wanted, and to connect.
 const PATIENCE: Duration = Duration::from_secs(3);
+/// A person has no other replica to turn to.
+pub(crate) const VISITORS_PATIENCE: Duration = Duration::from_secs(30);
 /// For what was written just before a stream was dropped.
 const LAST_WORDS: Duration = Duration::from_secs(1);
 
@@ -87,6 +89,10 @@ impl Berths {
 
     /// Fails with NOT_FOUND.
     pub async fn open(&self, address: &Address, target: Target) -> Result<Tunnel, Status> {
+        self.open_within(PATIENCE, address, target).await
+    }
+
+    pub async fn open_within(&self, patience: Duration, address: &Address, target: Target) -> Result<Tunnel, Status> {
         let berth = self.of(&address.node);
         berth.is_wanted.send_if_modified(|is_wanted| !std::mem::replace(is_wanted, true));
         let take = async {
@@ -101,7 +107,7 @@ impl Berths {
             }
         };
         let silent = |_| Status::not_found(format!("its node {} does not answer", address.node));
-        let (incoming, outgoing) = tokio::time::timeout(PATIENCE, take).await.map_err(silent)?;
+        let (incoming, outgoing) = tokio::time::timeout(patience, take).await.map_err(silent)?;
         let opening = TunnelOpening { attempt: Some(address.attempt), target: Some(target), place: None };
         let (own, stream) = tunnel::pipe();
         // A server that hangs would otherwise keep the tunnel of each request that has been given up.

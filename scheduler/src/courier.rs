@@ -60,7 +60,7 @@ pub(crate) async fn send(shared: &Shared, delivery: &Delivery) -> anyhow::Result
     let (_, sealed) = shared.store.webhooks(workspace, Some(webhook)).await?.pop().context("it has been deleted")?;
     let Address { url, signing_key } =
         serde_json::from_slice(&vault::open(&shared.home, &place(workspace, webhook), &sealed)?)?;
-    let _ = Arc::unwrap_or_clone(runyard_client::tls::provider()).install_default();
+    runyard_client::tls::install_provider();
     let client =
         reqwest::Client::builder().redirect(reqwest::redirect::Policy::none()).timeout(REQUEST_TIMEOUT).build()?;
     let mut request = client.post(url).header("content-type", "application/json").header("user-agent", "runyard");

@@ -9,35 +9,46 @@ use std::{
         unix::{net::UnixStream, process::ExitStatusExt},
     },
     process::{Child, Command, Stdio},
-    sync::{Arc, Mutex, PoisonError, mpsc},
+    sync::{
+        Mutex, PoisonError,
+        atomic::{AtomicBool, Ordering},
+    },
     thread,
     time::Duration,
 };
 
 use crate::{command::find_shell, handoff::SHELL_FOLDER, shell::Message, sys};
 
-/// A process that the shell has left behind may keep its terminal open for ever.
-const LAST_OUTPUT: Duration = Duration::from_millis(500);
+/// A process that the shell has left behind may keep its terminal open for ever, and go on writing. So once the shell has
+/// ended, reading stops at a pause, or after more than a terminal can hold.
+const LAST_PAUSE: Duration = Duration::from_millis(250);
+const LAST_BYTES: usize = 256 << 10;
 
-#[derive(Clone)]
-struct Visitor(Arc<Mutex<UnixStream>>);
+struct Visitor(Mutex<UnixStream>);
 
 impl Visitor {
     fn tell(&self, message: &Message) -> io::Result<()> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner).write_all(&message.encode())
     }
 
-    fn pass_on(&self, mut from: File, wrap: fn(Vec<u8>) -> Message) {
-        let mut buffer = vec![0; 64 << 10];
-        while let Ok(length @ 1..) = from.read(&mut buffer)
-            && self.tell(&wrap(buffer[..length].into())).is_ok()
-        {}
+    fn pass_on(&self, mut from: File, wrap: fn(Vec<u8>) -> Message, is_closing: &AtomicBool) {
+        let (mut buffer, mut late_bytes) = (vec![0; 64 << 10], 0);
+        while late_bytes < LAST_BYTES {
+            let is_late = is_closing.load(Ordering::SeqCst);
+            match sys::wait_for_input(&from, LAST_PAUSE).then(|| from.read(&mut buffer)) {
+                None if !is_late => {}
+                Some(Ok(length @ 1..)) if self.tell(&wrap(buffer[..length].into())).is_ok() => {
+                    late_bytes += if is_late { length } else { 0 };
+                }
+                _ => return,
+            }
+        }
     }
 }
 
 pub fn attend() -> io::Result<()> {
     let mut connection = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
-    let visitor = Visitor(Arc::new(connection.try_clone()?.into()));
+    let visitor = Visitor(connection.try_clone()?.into());
     let (mut terminal_type, mut size) = (None, (24, 80));
     let script = loop {
         match Message::read(&mut connection)? {
@@ -79,16 +90,16 @@ fn run(
     };
     // It holds the terminal's other end, and reading stops only when nobody does.
     drop(command);
-    let (reading, all_read) = mpsc::channel::<()>();
-    for (output, wrap) in outputs.into_iter().zip([Message::Output, Message::Errors]) {
-        let (visitor, reading) = (visitor.clone(), reading.clone());
-        thread::spawn(move || (output.map(|output| visitor.pass_on(output, wrap)), drop(reading)));
-    }
-    drop(reading);
-    let leader = child.id();
+    let (leader, is_closing) = (child.id(), &AtomicBool::new(false));
     thread::spawn(move || feed(connection, input, has_terminal, leader));
-    let status = child.wait()?;
-    let _ = all_read.recv_timeout(if has_terminal { LAST_OUTPUT } else { Duration::MAX });
+    let status = thread::scope(|scope| {
+        for (output, wrap) in outputs.into_iter().flatten().zip([Message::Output, Message::Errors]) {
+            scope.spawn(move || visitor.pass_on(output, wrap, is_closing));
+        }
+        let status = child.wait();
+        is_closing.store(has_terminal, Ordering::SeqCst);
+        status
+    })?;
     Ok(status.code().unwrap_or(128 + status.signal().unwrap_or_default()) as u8)
 }
 

@@ -11,16 +11,13 @@ use std::{
     path::Path,
     sync::mpsc::{self, Receiver, Sender},
     thread,
-    time::Duration,
 };
 
 use crate::{
     handoff::DOOR_SOCKET,
-    relay::{pump, socket_path},
+    sockets::{pump, serve, socket_path},
     sys,
 };
-
-const RETRY_PAUSE: Duration = Duration::from_millis(100);
 
 /// Returns the connections that ask for a shell. Each comes with a SIGCHLD to wake the shim.
 pub fn open(control: &Path) -> io::Result<Receiver<UnixStream>> {
@@ -31,14 +28,7 @@ pub fn open(control: &Path) -> io::Result<Receiver<UnixStream>> {
     fs::set_permissions(&path, fs::Permissions::from_mode(0o600))?;
     chown(&path, Some(owner.uid()), None)?;
     let (visitors, receiver) = mpsc::channel();
-    thread::spawn(move || {
-        for caller in listener.incoming() {
-            let visitors = visitors.clone();
-            if caller.and_then(|caller| thread::Builder::new().spawn(move || admit(caller, &visitors))).is_err() {
-                thread::sleep(RETRY_PAUSE);
-            }
-        }
-    });
+    serve(move || listener.accept(), move |caller| admit(caller, &visitors));
     Ok(receiver)
 }
 

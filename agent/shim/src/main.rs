@@ -21,6 +21,7 @@ mod processes;
 mod relay;
 #[path = "../../../proto/src/shell.rs"]
 mod shell;
+mod sockets;
 mod supervise;
 mod sys;
 #[allow(dead_code)]

@@ -14,11 +14,15 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::{command, handoff::Launch, sys};
+use crate::{
+    command,
+    handoff::Launch,
+    sockets::{RETRY_PAUSE, serve},
+    sys,
+};
 
 /// For the other node's container to start.
 const PATIENCE: Duration = Duration::from_secs(600);
-const RETRY_PAUSE: Duration = Duration::from_millis(100);
 const READ_TIMEOUT: Duration = Duration::from_secs(30);
 const LONGEST_REQUEST: u64 = 1 << 20;
 /// Of the variables by which a process finds its daemon and its place.
@@ -47,20 +51,10 @@ pub fn variables(launch: &Launch) -> io::Result<Vec<(String, String)>> {
 pub fn listen(launch: &Launch) -> io::Result<Receiver<(Request, TcpStream)>> {
     let (listener, key, (sender, receiver)) =
         (TcpListener::bind(&launch.mpi_address)?, launch.mpi_key.clone(), mpsc::channel());
-    thread::spawn(move || {
-        for stream in listener.incoming() {
-            let (key, sender) = (key.clone(), sender.clone());
-            let take = move |stream: TcpStream| {
-                sender
-                    .send((read_request(&stream, &key)?, stream))
-                    .ok()
-                    .map(|()| sys::send(std::process::id(), sys::SIGCHLD))
-            };
-            if stream.and_then(|stream| thread::Builder::new().spawn(move || take(stream))).is_err() {
-                thread::sleep(RETRY_PAUSE);
-            }
-        }
-    });
+    let take = move |stream: TcpStream| {
+        sender.send((read_request(&stream, &key)?, stream)).ok().map(|()| sys::send(std::process::id(), sys::SIGCHLD))
+    };
+    serve(move || listener.accept(), take);
     Ok(receiver)
 }
 

@@ -18,6 +18,7 @@ use crate::{
 
 /// How often memory and `/dev/shm` are looked at.
 const WATCH_INTERVAL: Duration = Duration::from_millis(100);
+const LONGEST_WATCH_INTERVAL: Duration = Duration::from_secs(5);
 /// Lets something like the `tee` in `cmd > >(tee file)` finish after the command has.
 const LINGER: Duration = Duration::from_millis(500);
 /// A finished run should not wait long for a server that it left behind.
@@ -127,7 +128,7 @@ fn wait_for_all(control: &Path, crew: &mut Crew, launch: &Launch, signals: &Sign
                 killed_for_memory.extend(limits::enforce_memory(launch.memory_limit));
             }
             // On a machine with many processes a look is slow, and looking should stay a small part of the time.
-            next_watch = now + WATCH_INTERVAL.max(now.elapsed() * 50);
+            next_watch = now + (now.elapsed() * 50).clamp(WATCH_INTERVAL, LONGEST_WATCH_INTERVAL);
         }
     }
     exit.shm_was_full |= launch.contained && limits::shm_is_full();

@@ -28,6 +28,14 @@ const O_NOCTTY: c_int = 0o400;
 const TIOCSCTTY: c_ulong = 0x540e;
 const TIOCSWINSZ: c_ulong = 0x5414;
 const TIOCGPTN: c_ulong = 0x8004_5430;
+const POLLIN: i16 = 1;
+
+#[repr(C)]
+struct PollFile {
+    file: c_int,
+    wanted: i16,
+    happened: i16,
+}
 
 /// Both `sigset_t` and `cpu_set_t` are 1024 bits.
 pub type BitSet = [u64; 16];
@@ -51,11 +59,19 @@ unsafe extern "C" {
     fn sched_setaffinity(pid: c_int, size: usize, set: *const BitSet) -> c_int;
     fn getrlimit(resource: c_int, limits: *mut [u64; 2]) -> c_int;
     fn setrlimit(resource: c_int, limits: *const [u64; 2]) -> c_int;
+    fn poll(files: *mut PollFile, count: c_ulong, milliseconds: c_int) -> c_int;
     fn statvfs(path: *const c_char, buffer: *mut [u64; 16]) -> c_int;
 }
 
 fn checked(result: c_int) -> io::Result<()> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+}
+
+/// Returns whether reading would not block.
+pub fn wait_for_input(file: &File, limit: Duration) -> bool {
+    let mut watched = PollFile { file: file.as_raw_fd(), wanted: POLLIN, happened: 0 };
+    // SAFETY: it gets one whole pollfd.
+    unsafe { poll(&mut watched, 1, limit.as_millis() as c_int) != 0 }
 }
 
 /// systemd and Docker 29 start a process with 1,024 open files, which a data loader's workers soon use up.

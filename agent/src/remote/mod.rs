@@ -47,7 +47,7 @@ pub(crate) async fn download(
 }
 
 fn url_of(port: &Port) -> Result<Url, Failure> {
-    let _ = Arc::unwrap_or_clone(runyard_client::tls::provider()).install_default();
+    runyard_client::tls::install_provider();
     let external = port.external.clone().unwrap_or_default();
     Url::parse(&external.url).map_err(|why| Failure::User(format!("{} is not a URL: {why}.", external.shown())))
 }

@@ -32,8 +32,14 @@ const KILL_MARGIN: Duration = Duration::from_secs(40);
 pub(crate) struct Sandbox<'a> {
     node: &'a Node,
     folder: &'a Folder,
-    /// `None` for a plain process, and in a pod.
-    engine: Option<&'a Engine>,
+    kind: Kind<'a>,
+}
+
+#[derive(Clone, Copy)]
+enum Kind<'a> {
+    Container(&'a Engine),
+    Pod,
+    Process,
 }
 
 /// What a command is held to, and what else its container sees.
@@ -63,11 +69,12 @@ pub(crate) enum Ending {
 
 impl<'a> Sandbox<'a> {
     pub fn new(node: &'a Node, folder: &'a Folder, engine: Option<&'a Engine>) -> Self {
-        Self { node, folder, engine }
+        let kind = if folder.is_in_pod { Kind::Pod } else { engine.map_or(Kind::Process, Kind::Container) };
+        Self { node, folder, kind }
     }
 
     pub fn is_container(&self) -> bool {
-        self.engine.is_some() || self.folder.is_in_pod
+        !matches!(self.kind, Kind::Process)
     }
 
     /// The path by which the command knows something that a container has mounted at `mount`.
@@ -89,23 +96,22 @@ impl<'a> Sandbox<'a> {
         let reserve = fs::File::create(control.join(RESERVE_FILE));
         let _ = reserve.map(|file| rustix::fs::fallocate(file, rustix::fs::FallocateFlags::empty(), 0, RESERVE_BYTES));
         launch.watched = self.job_folder().display().to_string();
-        if self.folder.is_in_pod {
+        match self.kind {
+            Kind::Container(_) => (launch.contained, launch.reclaim) = (true, JOB_MOUNT.into()),
             // Its limits and mounts are the pod's, and the command has the agent's own user.
-            launch.contained = true;
-            return Ok(files::write_atomically(&control.join(LAUNCH_FILE), launch.encode().as_bytes(), 0o600)?);
-        }
-        let Some(engine) = self.engine else {
-            launch.memory_limit = confinement.memory.unwrap_or(0);
-            launch.cpu_count = confinement.cpus.map_or(0, |cpus| cpus.ceil() as u64);
-            launch.cpu_claims = self.node.cache.path("locks").display().to_string();
-            if self.node.machine.gpus.has_driver() {
-                launch.variables.push(("CUDA_VISIBLE_DEVICES".into(), confinement.gpu_uuids.join(",")));
+            Kind::Pod => launch.contained = true,
+            Kind::Process => {
+                launch.memory_limit = confinement.memory.unwrap_or(0);
+                launch.cpu_count = confinement.cpus.map_or(0, |cpus| cpus.ceil() as u64);
+                launch.cpu_claims = self.node.cache.path("locks").display().to_string();
+                if self.node.machine.gpus.has_driver() {
+                    launch.variables.push(("CUDA_VISIBLE_DEVICES".into(), confinement.gpu_uuids.join(",")));
+                }
             }
-            return Ok(files::write_atomically(&control.join(LAUNCH_FILE), launch.encode().as_bytes(), 0o600)?);
-        };
-        (launch.contained, launch.reclaim) = (true, JOB_MOUNT.into());
+        }
         // In a file, the variables stay out of `docker inspect`.
         files::write_atomically(&control.join(LAUNCH_FILE), launch.encode().as_bytes(), 0o600)?;
+        let Kind::Container(engine) = self.kind else { return Ok(()) };
         self.folder.note_image(&confinement.image)?;
         confinement.mounts.extend([
             Mount { source: self.node.cache.shim()?, target: SHIM_MOUNT.into(), writable: false },
@@ -130,16 +136,16 @@ impl<'a> Sandbox<'a> {
     }
 
     pub async fn start(&self) -> anyhow::Result<()> {
-        match self.engine {
-            Some(engine) => engine.start_container(&self.folder.name).await,
-            None if self.folder.is_in_pod => Ok(pod::start(self.folder)?),
-            None => process::start(&self.node.cache.shim()?, self.folder),
+        match self.kind {
+            Kind::Container(engine) => engine.start_container(&self.folder.name).await,
+            Kind::Pod => Ok(pod::start(self.folder)?),
+            Kind::Process => process::start(&self.node.cache.shim()?, self.folder),
         }
     }
 
     /// Returns once Kubernetes has started the job's container, if this is a pod.
     pub async fn await_container(&self, reporter: &Reporter) {
-        if self.folder.is_in_pod && !pod::has_come(self.folder) {
+        if matches!(self.kind, Kind::Pod) && !pod::has_come(self.folder) {
             let _activity = reporter.activity("waiting for Kubernetes to pull its image and start it").shown();
             let mut changes = self.node.watcher.watch(&self.folder.control());
             while !pod::has_come(self.folder) {
@@ -156,20 +162,29 @@ impl<'a> Sandbox<'a> {
 
     /// Returns once none of the command's processes is left.
     pub async fn wait(&self) -> Ending {
+        match self.kind {
+            Kind::Container(engine) => self.wait_for_container(engine).await,
+            Kind::Pod => self.wait_for_shim(pod::shim_is_alive).await,
+            Kind::Process => self.wait_for_shim(process::shim_is_alive).await,
+        }
+    }
+
+    async fn wait_for_shim(&self, is_alive: fn(&Folder) -> bool) -> Ending {
         let mut changes = self.node.watcher.watch(&self.folder.control());
-        let Some(engine) = self.engine else {
-            let shim_is_alive = if self.folder.is_in_pod { pod::shim_is_alive } else { process::shim_is_alive };
-            while self.recorded_exit().is_none() && shim_is_alive(self.folder) {
-                changes.next().await;
+        while self.recorded_exit().is_none() && is_alive(self.folder) {
+            changes.next().await;
+        }
+        match self.recorded_exit() {
+            Some(exit) => Ending::Exited(exit),
+            None => {
+                kill_all(self.folder).await;
+                Ending::Killed { code: None, out_of_memory: false }
             }
-            return match self.recorded_exit() {
-                Some(exit) => Ending::Exited(exit),
-                None => {
-                    kill_all(self.folder).await;
-                    Ending::Killed { code: None, out_of_memory: false }
-                }
-            };
-        };
+        }
+    }
+
+    async fn wait_for_container(&self, engine: &Engine) -> Ending {
+        let mut changes = self.node.watcher.watch(&self.folder.control());
         // The shim's word comes well before the engine has taken the container down.
         let recorded = async {
             loop {
@@ -206,12 +221,12 @@ impl<'a> Sandbox<'a> {
         }
         let mut force = false;
         loop {
-            let sent = match self.engine {
-                Some(engine) => {
+            let sent = match self.kind {
+                Kind::Container(engine) => {
                     engine.signal_container(&self.folder.name, if force { "SIGKILL" } else { "SIGINT" }).await
                 }
-                None if self.folder.is_in_pod => pod::stop(self.folder, force).map_err(Into::into),
-                None => process::signal_shim(self.folder, force),
+                Kind::Pod => pod::stop(self.folder, force).map_err(Into::into),
+                Kind::Process => process::signal_shim(self.folder, force),
             };
             match sent {
                 Ok(()) => {
@@ -227,10 +242,10 @@ impl<'a> Sandbox<'a> {
     }
 
     pub async fn usage(&self) -> Option<Usage> {
-        match self.engine {
-            Some(engine) => engine.container_usage(&self.folder.name).await,
-            None if self.folder.is_in_pod => pod::usage(self.folder),
-            None => process::usage(self.folder).await,
+        match self.kind {
+            Kind::Container(engine) => engine.container_usage(&self.folder.name).await,
+            Kind::Pod => pod::usage(self.folder),
+            Kind::Process => process::usage(self.folder).await,
         }
     }
 }

@@ -33,6 +33,10 @@ pub(super) fn start(shim: &std::path::Path, folder: &Folder) -> anyhow::Result<(
     for name in WITHHELD.iter().chain(&OF_A_NOTEBOOK) {
         command.env_remove(name);
     }
+    // They describe the node's own batch job of one task, to which Open MPI and Lightning would keep.
+    for (name, _) in std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"SLURM_")) {
+        command.env_remove(name);
+    }
     let mut child =
         command.stdin(lock).stdout(Stdio::null()).stderr(Stdio::null()).spawn().context("cannot start the shim")?;
     tokio::spawn(async move { child.wait().await });

@@ -158,3 +158,16 @@ fn an_attempt_of_an_earlier_format_has_one_rank() {
     let attempt: Attempt = serde_json::from_str(stored).unwrap();
     assert_eq!(attempt.ranks, [Rank { phase: Phase::Running, part: 0.5, ..Rank::new("n".into(), vec!["g".into()]) }]);
 }
+
+#[test]
+fn a_gang_goes_on_when_the_machine_under_a_spare_slice_is_evicted() {
+    let mut world = World::of_machines(2);
+    let policy = pooled(Capacity { cpu_millis: 8000, memory: 16 * GIB, gpus: 2 }, 0, 2);
+    world.apply(Input::PutCompute { name: "p".into(), policy }).unwrap();
+    let run = world.offer("p", (WholeNode, Needs::default()), on_nodes(2), None).unwrap();
+    world.reach(run, Phase::Running);
+    stand(&mut world, run, 1, Standing::Spare);
+    let node = world.nodes[&world.present(run)[1].1].host.clone().unwrap();
+    world.apply(Input::Evicted { session: world.session(&node), node }).unwrap();
+    assert!(!world.assignment(run).stop);
+}

@@ -159,3 +159,14 @@ fn the_room_of_a_slice_that_idles_out_goes_to_a_waiting_run() {
     world.pass(120);
     assert_eq!(world.status(waiting), Preparing);
 }
+
+#[test]
+fn a_compute_can_go_in_the_moment_in_which_a_slice_idles_out() {
+    let policy = pooled(size(4, 16, 0), 0, 1);
+    let mut world = world(&["box"], &[("a", policy.clone()), ("z", policy)]);
+    let run = world.submit_to("a", WHOLE).unwrap();
+    world.succeed(run);
+    world.now = world.now.after(120);
+    world.apply(Input::DeleteCompute("z".into())).unwrap();
+    assert_eq!((world.computes.len(), world.nodes.len()), (2, 1));
+}

@@ -124,3 +124,15 @@ fn a_node_whose_machine_is_known_to_be_gone_is_not_waited_for() {
     world.apply(Input::NodeVanished("c-1".into())).unwrap();
     assert!(world.reason(run).ends_with("Node c-1 was lost: its machine is gone."));
 }
+
+#[test]
+fn a_cancel_shortens_the_wait_for_the_results_of_a_run_that_has_passed_its_time_limit() {
+    let mut world = World::of_machines(1);
+    let run = world.try_submit(Request::WholeNode, None, Some(10)).unwrap();
+    world.reach(run, Phase::Running);
+    world.pass(10);
+    world.reach(run, Phase::Finalizing);
+    world.apply(Input::Cancel(run)).unwrap();
+    world.pass(60);
+    assert_eq!(world.status(run), runyard_proto::RunStatus::Canceled);
+}

@@ -138,7 +138,7 @@ impl Api {
     ) -> Result<std::collections::BTreeMap<String, Output>, Status> {
         let mut outputs = run.job.outputs().clone();
         for (name, output) in outputs.iter_mut().filter(|_| run.state.is_controlled()) {
-            let place = self.store.note(run.attempt_id(0)?, Note::Place, name).await.or_unavailable()?;
+            let place = self.store.note(run.last_attempt(), Note::Place, name).await.or_unavailable()?;
             output.external = place.and_then(|place| External::decode(place.as_slice()).ok());
         }
         Ok(outputs)
@@ -156,10 +156,10 @@ impl Api {
         }
         let mut found = match self.outputs_of(run).await?.remove(output).and_then(|output| output.external) {
             Some(external) => Some(external.join(path).into()),
-            None => self.snapshot(Tree::Run { id: run.attempt_id(0)?, output }, path).await?,
+            None => self.snapshot(Tree::Run { id: run.last_attempt(), output }, path).await?,
         };
         if found.is_none() && output.is_empty() {
-            for (folder, id) in self.model_folders(run, run.attempt_id(0)?).await? {
+            for (folder, id) in self.model_folders(run, run.last_attempt()).await? {
                 if let Some(rest) = blob::below(&folder, path) {
                     found = self.snapshot(Tree::LoggedModel { workspace: &run.workspace, id: &id }, rest).await?;
                 }

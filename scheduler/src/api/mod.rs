@@ -43,7 +43,7 @@ use tokio_util::sync::CancellationToken;
 use tonic::{Status, service::Routes, transport::Server};
 
 pub(crate) use self::{
-    computes::{joining::join_script, refresh_computes},
+    computes::refresh_computes,
     endpoints::{KeptEndpoints, keep_endpoints},
     family::{Families, track},
     instances::{KeptInstances, keep_instances},

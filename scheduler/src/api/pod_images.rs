@@ -141,8 +141,7 @@ impl Api {
             ..JobSpec::default()
         };
         let request = SubmitRunRequest { workspace: run.workspace.clone(), job: Some(job), ..<_>::default() };
-        let submitted = self.submit(run.owner.clone(), request, Origin::Scheduler, None).await?;
-        let id = submitted.ok_or_else(|| Status::internal("the build was not submitted"))?.id;
+        let id = self.submit(run.owner.clone(), request, Origin::Scheduler, None).await?.id;
         self.store.put_fact(Fact::Publisher, &key, &id.0).await.or_unavailable().map(|()| (id, true))
     }
 

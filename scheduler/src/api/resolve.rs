@@ -188,7 +188,8 @@ impl Api {
         };
         let asset = match self.asset(workspace, first, &reference).await {
             Err(status) if status.code() == Code::NotFound => {
-                self.asset(workspace, second, &reference).await.map_err(|_| status)?
+                let found = self.asset(workspace, second, &reference).await;
+                found.map_err(|other| if other.code() == Code::NotFound { status } else { other })?
             }
             found => found?,
         };

@@ -61,15 +61,13 @@ impl Workspaces for Api {
         if datastore.r#type() == DatastoreType::Folder {
             person.require_admin("make a datastore of a folder on the nodes")?;
         }
-        if let Ok(old) = self.datastore(&workspace, &datastore.name).await {
+        let old = self.datastores(&workspace).await?.into_iter().find(|old| old.name == datastore.name);
+        if let Some(old) = &old {
             person.require_own(&workspace, &old.owner, &format!("the datastore {}", old.name))?;
         }
         // The file in a repository usually has no secrets.
-        let is_same = |old: &Datastore| {
-            (&old.name, &old.location, &old.settings) == (&datastore.name, &datastore.location, &datastore.settings)
-        };
-        let old =
-            self.datastores(&workspace).await?.into_iter().find(is_same).filter(|_| datastore.credentials.is_empty());
+        let is_same = |old: &Datastore| (&old.location, &old.settings) == (&datastore.location, &datastore.settings);
+        let old = old.filter(|old| is_same(old) && datastore.credentials.is_empty());
         let datastore = Datastore {
             credentials: old.map_or(datastore.credentials, |old| old.credentials),
             owner: person.name.clone(),

@@ -1,6 +1,8 @@
 //! A token on every call: whose it is, and what they may do.
 
 mod guard;
+#[cfg(test)]
+mod manual;
 mod people;
 mod rules;
 mod tickets;

@@ -43,7 +43,7 @@ pub(super) struct Bucket {
 impl Bucket {
     /// Settings come from the cloud's usual variables, and from the URL's query.
     pub fn new(url: &Url, staging: PathBuf) -> anyhow::Result<Self> {
-        let _ = Arc::unwrap_or_clone(runyard_client::tls::provider()).install_default();
+        runyard_client::tls::install_provider();
         // Agents and clients try again themselves, and can say why they wait.
         let retry = RetryConfig { max_retries: 3, retry_timeout: Duration::from_secs(180), ..RetryConfig::default() };
         macro_rules! configured {
@@ -124,7 +124,8 @@ fn failed(error: object_store::Error) -> io::Error {
     let element = |name| Some(said.split_once(&format!("<{name}>"))?.1.split_once('<')?.0);
     let cause = Some(error.root_cause().to_string()).filter(|cause| !said.contains(cause));
     let shown = match element("Code").zip(element("Message")) {
-        Some((code, message)) => format!("{code}: {message}"),
+        // Google gives its reason apart.
+        Some((code, message)) => format!("{code}: {message} {}", element("Details").unwrap_or_default()).trim().into(),
         None => cause.map_or(said.clone(), |cause| format!("{said}: {cause}")),
     };
     // A missing bucket says nothing of any blob.

@@ -79,7 +79,13 @@ impl Blobs {
     pub async fn put(&self, data: Bytes) -> anyhow::Result<(String, Pin)> {
         let (hash, size) = (blob::hash(&data), data.len() as u64);
         let pin = self.pins.pin([hash.as_str()].into_iter()).await;
-        self.backend.put(&hash, data).await?;
+        // Google allows one write a second to an object, and a manifest is put whenever its path is resolved.
+        if let Err(error) = self.backend.put(&hash, data).await
+            && (self.store.find_blobs(std::slice::from_ref(&hash)).await?.is_empty()
+                || !self.backend.has(&hash).await?)
+        {
+            return Err(error.into());
+        }
         self.store.index_blobs(vec![self.fresh(&hash, size)]).await?;
         Ok((hash, pin))
     }

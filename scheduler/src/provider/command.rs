@@ -1,25 +1,25 @@
 //! Machines that a site's own three programs create, list and delete. docs/providers.md is their contract.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, HashMap},
     io::{Read, Seek, SeekFrom, Write},
     num::NonZeroU32,
     path::{Path, PathBuf},
     process::Stdio,
-    sync::Arc,
-    time::Duration,
+    sync::{Arc, Mutex},
+    time::{Duration, Instant},
 };
 
 use anyhow::{Context, bail, ensure};
 use async_trait::async_trait;
 use runyard_planner::NodeName;
-use runyard_proto::{JoinToken, text};
+use runyard_proto::{JoinToken, lock, text};
 use rustix::process::{Pid, Signal, kill_process_group};
 use serde::Deserialize;
 use tokio::{process::Command, sync::Semaphore};
 
-use super::{Order, Provider};
-use crate::{Site, api::join_script};
+use super::{Order, Provider, join_script};
+use crate::Site;
 
 /// A vendor's CLI takes 100 MB or more of memory, and its API limits the rate.
 const PROGRAMS_AT_ONCE: usize = 8;
@@ -42,6 +42,10 @@ pub(super) struct CommandProvider {
     site: Arc<Site>,
     settings: Settings,
     turns: Semaphore,
+    /// An order waits here before it is looked at, since its node may be given up meanwhile.
+    pub creations: Semaphore,
+    /// When each machine that has not been deleted since was made.
+    made: Mutex<HashMap<NodeName, Instant>>,
 }
 
 /// Ends a program that is given up, with all that it has started.
@@ -55,11 +59,23 @@ impl Drop for Group {
 
 impl CommandProvider {
     pub fn new(site: Arc<Site>, settings: Settings) -> Self {
-        Self { site, settings, turns: Semaphore::new(PROGRAMS_AT_ONCE) }
+        Self {
+            site,
+            settings,
+            turns: Semaphore::new(PROGRAMS_AT_ONCE),
+            creations: Semaphore::new(PROGRAMS_AT_ONCE),
+            made: Mutex::default(),
+        }
     }
 
     pub fn list_interval(&self) -> Duration {
         Duration::from_secs(self.settings.list_every_seconds.map_or(60, NonZeroU32::get).into())
+    }
+
+    /// A cloud may take a while to list a new machine.
+    pub fn made_before_last_listing(&self) -> Vec<NodeName> {
+        let made = lock(&self.made);
+        made.iter().filter(|(_, at)| at.elapsed() > self.list_interval()).map(|(node, _)| node.clone()).collect()
     }
 
     /// Returns what it printed. `hidden` is taken out of its complaint.
@@ -142,10 +158,13 @@ impl Provider for CommandProvider {
             ("RUNYARD_SIZE", self.site.config.spelling_of(&compute.size)),
             ("RUNYARD_COMPUTE", compute.name),
         ];
-        self.run(&self.settings.create, &variables, &[&token.to_text(), &token.secret]).await.map(drop)
+        self.run(&self.settings.create, &variables, &[&token.to_text(), &token.secret]).await?;
+        lock(&self.made).insert(node, Instant::now());
+        Ok(())
     }
 
     async fn delete(&self, node: &NodeName) -> anyhow::Result<()> {
+        lock(&self.made).remove(node);
         self.run(&self.settings.delete, &[("RUNYARD_NODE", node.to_string())], &[]).await?;
         ensure!(!self.list().await?.contains(node), "the provider still lists it");
         Ok(())

@@ -70,6 +70,10 @@ impl Driver {
 async fn create(shared: &Arc<Shared>, node: NodeName, provider: &str) {
     tracing::info!(%node, provider, "creating a node");
     let created = async {
+        let _turn = match shared.providers.commands.get(provider) {
+            Some(command) => Some(command.creations.acquire().await?),
+            None => None,
+        };
         let name = node.clone();
         // Its agent may have connected since a restart asked for it again.
         let is_wanted = |node: &&Node| matches!(node.state, NodeState::Starting { .. });
@@ -136,7 +140,12 @@ async fn compare(shared: &Shared, name: &str) -> anyhow::Result<()> {
     let silent = shared
         .engine
         .read(move |it| it.nodes_from(&key).filter(is_silent).map(|node| node.name.clone()).collect::<Vec<_>>());
-    let (silent, listed) = (silent.await?, provider.list().await?);
+    let (silent, made, listed) = (silent.await?, provider.made_before_last_listing(), provider.list().await?);
+    // The planner heeds this only while the node is starting.
+    for node in made.into_iter().filter(|node| !listed.contains(node)) {
+        let error = format!("the machine of {node} ended before its agent connected");
+        shared.engine.tell(Input::NodeFailedToStart { node, error }).await;
+    }
     for node in silent.into_iter().filter(|node| !listed.contains(node)) {
         shared.engine.tell(Input::NodeVanished(node)).await;
     }

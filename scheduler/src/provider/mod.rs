@@ -2,7 +2,9 @@
 
 mod command;
 mod driver;
+mod join_script;
 pub(crate) mod kubernetes;
+pub(crate) use self::join_script::join_script;
 mod local;
 
 use std::{collections::BTreeMap, sync::Arc};

@@ -76,7 +76,15 @@ impl Store {
             let has_more = hashes.len() as i64 == ROWS_A_STEP;
             // Someone who deletes a run to make room should not have to wait for its blobs to age.
             let hashes = rows::list(&hashes.into_iter().flatten().collect::<Vec<_>>());
-            rows::execute(&mut transaction, "UPDATE blobs SET kept_until = 0 WHERE hash IN (?)", &hashes).await?;
+            // One that is locked is being uploaded, and waiting for it could deadlock.
+            let age = match self.is_postgres {
+                true => {
+                    "UPDATE blobs SET kept_until = 0
+                     WHERE hash IN (SELECT hash FROM blobs WHERE hash IN (?) FOR NO KEY UPDATE SKIP LOCKED)"
+                }
+                false => "UPDATE blobs SET kept_until = 0 WHERE hash IN (?)",
+            };
+            rows::execute(&mut transaction, age, &hashes).await?;
             if has_more {
                 return Ok(transaction.commit().await.map(|()| false)?);
             }

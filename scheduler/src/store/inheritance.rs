@@ -3,7 +3,7 @@
 use runyard_proto::{AttemptId, File, FileRecord, UNFINISHED_SUFFIX};
 use sqlx::{AssertSqlSafe, query, query_as, query_scalar};
 
-use super::{Note, Store, results::put_notes};
+use super::{Note, Store, labels::put_notes};
 
 /// An attempt that was lost before it began has nothing, not even an inheritance.
 const FIND_SOURCE: &str = "SELECT MAX(attempt) FROM (

@@ -11,6 +11,7 @@ mod endpoints;
 mod environments;
 mod inheritance;
 mod instances;
+mod labels;
 mod lease;
 mod location;
 mod logs;
@@ -45,13 +46,14 @@ pub(crate) use self::{
     endpoints::{DeploymentRecord, EndpointRecord, Revision},
     environments::Fact,
     instances::InstanceRecord,
+    labels::{Labels, Note},
     lease::{Deposed, Lease, Peer},
     location::StoreLocation,
     logs::{Segment, SegmentData},
     paths::Tree,
     planning::Batch,
     publications::Publication,
-    results::{Labels, Note, merge_ranks},
+    results::merge_ranks,
     runs::{RunFilter, StoredRun},
     schedules::SCHEDULE_PROPERTY,
     search::Condition,

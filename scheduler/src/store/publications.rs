@@ -5,7 +5,7 @@ use prost::Message;
 use runyard_proto::{Asset, AssetRef, AttemptId, File, RunStatus};
 use sqlx::{AnyConnection, query, query_as};
 
-use super::{AssetCreation, Note, OnRepeat, Store, StoredRun, Tree, assets, paths, results};
+use super::{AssetCreation, Note, OnRepeat, Store, StoredRun, Tree, assets, labels, paths};
 
 pub(crate) struct Publication {
     pub output: String,
@@ -41,10 +41,9 @@ pub(super) async fn settle(connection: &mut AnyConnection, ended: &[&StoredRun])
 }
 
 async fn settle_one(connection: &mut AnyConnection, run: &StoredRun) -> anyhow::Result<()> {
-    let StoredRun { workspace, owner, state: run, .. } = run;
+    let (id, StoredRun { workspace, owner, state: run, .. }) = (run.last_attempt(), run);
     let sql = "DELETE FROM publications WHERE run = $1 RETURNING attempt, output, asset, path, is_file";
     let mut planned: Vec<Row> = query_as(sql).bind(run.id.0 as i64).fetch_all(&mut *connection).await?;
-    let id = AttemptId::new(run.id.0, run.attempts.len().max(1) as u32);
     planned.retain(|(attempt, ..)| *attempt == i64::from(id.number) && run.status() == RunStatus::Completed);
     planned.sort();
     for (_, output, asset, path, is_file) in planned {
@@ -66,7 +65,7 @@ async fn settle_one(connection: &mut AnyConnection, run: &StoredRun) -> anyhow::
             }
         };
         let made = AssetRef::new(made.name, made.version).encode_to_vec();
-        results::put_notes(connection, id, vec![(Note::Registered, output, made)]).await?;
+        labels::put_notes(connection, id, vec![(Note::Registered, output, made)]).await?;
     }
     Ok(())
 }

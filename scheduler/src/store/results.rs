@@ -1,22 +1,20 @@
 //! What attempts produce: metrics, parameters, tags and files. Every write can be repeated.
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    ops::RangeInclusive,
-};
+use std::collections::BTreeMap;
 
 use prost::Message;
 use runyard_mlflow::{NAME_TAG, is_later};
 use runyard_proto::{AttemptId, FileRecord, KeyValue, MAX_NODES, MetricPoint, Record, RunFile, record, run_file};
-use sqlx::{AnyConnection, FromRow, query, query_as};
+use sqlx::{query, query_as};
 
 use super::{
     Store,
+    labels::{Note, REMOVED},
     rows::{self, Cell},
     search,
 };
 
-const PAGE_ROWS: i64 = 5000;
+pub(super) const PAGE_ROWS: i64 = 5000;
 
 const ADD_METRICS: &str = "INSERT INTO metrics (run, attempt, sequence, name, system, step, value_bits, logged_at)
     VALUES ? ON CONFLICT DO NOTHING";
@@ -46,105 +44,6 @@ pub(crate) fn merge_ranks(rank: u32, records: &mut [Record]) {
         let is_metric = matches!(record, Some(record::Record::Metric(_)));
         *sequence = u64::from(if is_metric { rank } else { MAX_NODES - rank }) * BAND + *sequence % BAND;
     }
-}
-
-pub(crate) struct MetricRow {
-    pub name: String,
-    sequence: i64,
-    pub point: MetricPoint,
-}
-
-/// The value of a tag that has been removed. It is not UTF-8, so no tag has it.
-const REMOVED: &[u8] = &[0xff];
-
-/// What else is kept of an attempt by name, beside its parameters and tags.
-#[derive(Clone, Copy)]
-pub(crate) enum Note {
-    /// The hash of its UsedEnvironment.
-    Used,
-    /// By output, an AssetRef.
-    Registered,
-    /// By output, the External where the child wrote it that it comes from.
-    Place,
-    /// A parent's last Board.
-    Board,
-    /// Into how many mini-batches the input splits, and the workers' digest of them.
-    Split,
-    /// It, or a run below it, has called the model registry.
-    UsedRegistry,
-    /// It has been given what the last attempt stored.
-    Resumed,
-    /// By rank: every file of its named outputs is stored.
-    Collected,
-    /// Its nodes know each other by this.
-    LaunchKey,
-    /// What its pods start from.
-    PodImage,
-    /// A text for the run's warnings.
-    Warning,
-    /// The agent's Preparation.
-    Preparation,
-    /// These three are MLflow's JSON.
-    DatasetInput,
-    ModelInput,
-    ModelOutput,
-}
-
-impl Note {
-    fn name(self) -> &'static str {
-        match self {
-            Self::Used => "used",
-            Self::Registered => "registered",
-            Self::Place => "place",
-            Self::Board => "board",
-            Self::Split => "split",
-            Self::UsedRegistry => "used_registry",
-            Self::Resumed => "resumed",
-            Self::Collected => "collected",
-            Self::LaunchKey => "launch_key",
-            Self::PodImage => "pod_image",
-            Self::Warning => "warning",
-            Self::Preparation => "preparation",
-            Self::DatasetInput => "dataset_input",
-            Self::ModelInput => "model_input",
-            Self::ModelOutput => "model_output",
-        }
-    }
-}
-
-#[derive(Default)]
-pub(crate) struct Labels {
-    pub parameters: BTreeMap<String, String>,
-    pub tags: BTreeMap<String, String>,
-    removed_tags: Vec<String>,
-    /// Each with its kind's name and its own, in the order stored.
-    notes: Vec<(String, String, Vec<u8>)>,
-}
-
-impl Labels {
-    pub fn notes(&self, kind: Note) -> impl Iterator<Item = (&str, &[u8])> {
-        self.notes.iter().filter(move |(of, ..)| of == kind.name()).map(|(_, name, value)| (name.as_str(), &value[..]))
-    }
-
-    pub fn is_removed(&self, tag: &String) -> bool {
-        self.removed_tags.contains(tag)
-    }
-}
-
-pub(super) async fn put_notes(
-    connection: &mut AnyConnection,
-    id: AttemptId,
-    notes: Vec<(Note, String, Vec<u8>)>,
-) -> sqlx::Result<()> {
-    let first = super::outside_sequence(notes.len());
-    let row = |((kind, name, value), sequence): ((Note, String, Vec<u8>), u64)| {
-        let numbers = [id.run as i64, id.number.into(), sequence as i64].map(Cell::from);
-        let cells = [kind.name().into(), name.as_bytes().into(), value.as_slice().into()];
-        ((kind.name(), name), numbers.into_iter().chain(cells).collect())
-    };
-    let rows: BTreeMap<_, _> = notes.into_iter().zip(first..).map(row).collect();
-    let sql = "INSERT INTO labels (run, attempt, sequence, kind, name, value) VALUES ? ON CONFLICT DO NOTHING";
-    rows::execute(connection, sql, &rows.into_values().collect::<Vec<_>>()).await
 }
 
 impl Store {
@@ -215,34 +114,6 @@ impl Store {
         Ok(transaction.commit().await?)
     }
 
-    /// By name, then in the order logged. Empty after the last page.
-    pub async fn metrics_after(
-        &self,
-        id: AttemptId,
-        system: bool,
-        last: Option<&MetricRow>,
-    ) -> anyhow::Result<Vec<MetricRow>> {
-        let rows: Vec<(Vec<u8>, i64, i64, i64, i64)> = query_as(
-            "SELECT name, sequence, step, value_bits, logged_at FROM metrics
-             WHERE run = $1 AND attempt = $2 AND system = $3 AND (name, sequence) > ($4, $5)
-             ORDER BY name, sequence LIMIT $6",
-        )
-        .bind(id.run as i64)
-        .bind(i64::from(id.number))
-        .bind(i64::from(system))
-        .bind(last.map_or("", |last| &last.name).as_bytes())
-        .bind(last.map_or(-1, |last| last.sequence))
-        .bind(PAGE_ROWS)
-        .fetch_all(&self.readers)
-        .await?;
-        let decode = |(name, sequence, step, bits, timestamp): (_, _, _, i64, _)| MetricRow {
-            name: text(name),
-            sequence,
-            point: point((step, bits, timestamp)),
-        };
-        Ok(rows.into_iter().map(decode).collect())
-    }
-
     /// By output, then by path. Empty after the last page.
     pub async fn files_after(&self, id: AttemptId, last: Option<&RunFile>) -> anyhow::Result<Vec<RunFile>> {
         let rows: Vec<(String, String, i64, String, i64)> = query_as(
@@ -266,88 +137,16 @@ impl Store {
         Ok(rows.into_iter().map(decode).collect())
     }
 
-    /// One metric's points in the order logged, of those whose time is in the range.
-    pub async fn metric_points(
-        &self,
-        id: AttemptId,
-        name: &str,
-        times: RangeInclusive<i64>,
-        (skip, most): (i64, i64),
-    ) -> anyhow::Result<Vec<MetricPoint>> {
-        // As one text, since fetching a row costs several times as much as finding it.
-        let sql = "SELECT string_agg(step || ' ' || value_bits || ' ' || logged_at, ' ' ORDER BY sequence) FROM (
-                       SELECT sequence, step, value_bits, logged_at FROM metrics
-                       WHERE run = $1 AND attempt = $2 AND system = 0 AND name = $3 AND logged_at BETWEEN $4 AND $5
-                       ORDER BY sequence LIMIT $6 OFFSET $7
-                   ) AS page";
-        let query = sqlx::query_scalar(sql).bind(id.run as i64).bind(i64::from(id.number)).bind(name.as_bytes());
-        let query = query.bind(times.start()).bind(times.end()).bind(most).bind(skip);
-        let text: Option<String> = query.fetch_one(&self.readers).await?;
-        let numbers =
-            text.unwrap_or_default().split_ascii_whitespace().map(str::parse).collect::<Result<Vec<_>, _>>()?;
-        Ok(numbers.as_chunks().0.iter().map(|&[step, bits, timestamp]| point((step, bits, timestamp))).collect())
-    }
-
-    pub async fn latest_metrics(
-        &self,
-        ids: &[AttemptId],
-    ) -> anyhow::Result<HashMap<AttemptId, BTreeMap<String, MetricPoint>>> {
-        let sql = "SELECT run, attempt, name, step, value_bits, logged_at FROM latest_metrics WHERE run IN (?)";
-        let mut all = HashMap::<_, BTreeMap<_, _>>::new();
-        for row in self.rows_of_runs(sql, ids).await? {
-            let (run, attempt, name, step, bits, timestamp) = FromRow::from_row(&row)?;
-            all.entry(attempt_id(run, attempt)).or_default().insert(text(name), point((step, bits, timestamp)));
-        }
-        Ok(all)
-    }
-
-    pub async fn put_notes(&self, id: AttemptId, notes: Vec<(Note, String, Vec<u8>)>) -> anyhow::Result<()> {
-        let mut transaction = self.begin().await?;
-        put_notes(&mut transaction, id, notes).await?;
-        Ok(transaction.commit().await?)
-    }
-
-    /// The first that was put stands.
-    pub async fn note(&self, id: AttemptId, kind: Note, name: &str) -> anyhow::Result<Option<Vec<u8>>> {
-        let sql = "SELECT value FROM labels WHERE run = $1 AND attempt = $2 AND kind = $3 AND name = $4";
-        let query = sqlx::query_scalar(sql).bind(id.run as i64).bind(i64::from(id.number)).bind(kind.name());
-        Ok(query.bind(name.as_bytes()).fetch_optional(&self.readers).await?)
-    }
-
-    pub async fn labels(&self, id: AttemptId) -> anyhow::Result<Labels> {
-        Ok(self.labels_of(&[id]).await?.remove(&id).unwrap_or_default())
-    }
-
-    pub async fn labels_of(&self, ids: &[AttemptId]) -> anyhow::Result<HashMap<AttemptId, Labels>> {
-        let sql = "SELECT run, attempt, kind, name, value FROM labels WHERE run IN (?) ORDER BY sequence";
-        let mut all = HashMap::<_, Labels>::new();
-        for row in self.rows_of_runs(sql, ids).await? {
-            let (run, attempt, kind, name, value): (_, _, String, _, Vec<u8>) = FromRow::from_row(&row)?;
-            let labels = all.entry(attempt_id(run, attempt)).or_default();
-            match kind.as_str() {
-                "tag" if value == REMOVED => labels.removed_tags.push(text(name)),
-                "tag" => drop(labels.tags.insert(text(name), text(value))),
-                "parameter" => drop(labels.parameters.insert(text(name), text(value))),
-                _ => labels.notes.push((kind, text(name), value)),
-            }
-        }
-        Ok(all)
-    }
-
-    async fn rows_of_runs(&self, sql: &str, ids: &[AttemptId]) -> sqlx::Result<Vec<sqlx::any::AnyRow>> {
+    pub(super) async fn rows_of_runs(&self, sql: &str, ids: &[AttemptId]) -> sqlx::Result<Vec<sqlx::any::AnyRow>> {
         let runs: Vec<_> = ids.iter().map(|id| vec![(id.run as i64).into()]).collect();
         rows::fetch(&mut *self.readers.acquire().await?, sql, &runs).await
     }
 }
 
-fn attempt_id(run: i64, attempt: i64) -> AttemptId {
+pub(super) fn attempt_id(run: i64, attempt: i64) -> AttemptId {
     AttemptId::new(run as u64, attempt as u32)
 }
 
-pub(super) fn point((step, bits, timestamp): (i64, i64, i64)) -> MetricPoint {
-    MetricPoint { step, value: f64::from_bits(bits as u64), timestamp }
-}
-
-fn text(bytes: Vec<u8>) -> String {
+pub(super) fn text(bytes: Vec<u8>) -> String {
     String::from_utf8_lossy(&bytes).into_owned()
 }

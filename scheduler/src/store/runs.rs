@@ -4,7 +4,7 @@ use anyhow::Context;
 use futures::TryStreamExt;
 use prost::Message;
 use runyard_planner::{Run, RunId};
-use runyard_proto::{JobSpec, MAX_MESSAGE_BYTES, RunType};
+use runyard_proto::{AttemptId, JobSpec, MAX_MESSAGE_BYTES, RunType};
 use sqlx::{Row, any::AnyRow, query};
 
 use super::{Store, rows};
@@ -67,6 +67,11 @@ pub(super) async fn with_states(
 }
 
 impl StoredRun {
+    /// Or the first to come, if there has been none.
+    pub fn last_attempt(&self) -> AttemptId {
+        AttemptId::new(self.state.id.0, self.state.attempts.len().max(1) as u32)
+    }
+
     /// The name of the run that was submitted: its own, unless it is a child.
     pub fn root(&self) -> &str {
         let of_family = self.job.properties.get(runyard_mlflow::ROOT_TAG).filter(|_| self.state.child_of.is_some());

@@ -33,6 +33,14 @@ const FOR_POSTGRES: [(&str, &str); 4] =
 /// 0 if there is no schema yet. One that is newer than this program's is refused.
 pub(super) async fn version(location: &StoreLocation) -> anyhow::Result<i64> {
     let Some(mut connection) = location.connect_to_look().await? else { return Ok(0) };
+    if location.is_postgres() {
+        let ask = query_scalar("SELECT current_setting('server_encoding')").fetch_one(&mut connection);
+        let encoding: String = ask.await.with_context(|| format!("cannot read {location}"))?;
+        ensure!(
+            ["UTF8", "SQL_ASCII"].contains(&encoding.as_str()),
+            "{location} has the encoding {encoding}, which cannot hold every text. Create it with ENCODING 'UTF8'"
+        );
+    }
     let find_table = match location {
         StoreLocation::Sqlite(_) => "SELECT 1 FROM sqlite_master WHERE name = '_sqlx_migrations'",
         StoreLocation::Postgres(_) => "SELECT 1 WHERE to_regclass('_sqlx_migrations') IS NOT NULL",

@@ -1,24 +1,42 @@
-//! Reading a metric's points for a chart, of which a reader may have most already.
+//! Reading metrics.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    ops::RangeInclusive,
+};
 
 use runyard_proto::{AttemptId, MetricPoint};
+use sqlx::{FromRow, query_as};
 
 use super::{
     Store,
-    results::{BAND, point},
+    results::{BAND, PAGE_ROWS, attempt_id, text},
 };
 
 const PAGE_POINTS: usize = 50_000;
+/// The start of the band of the points from before a resume.
+const INHERITED: i64 = -(BAND as i64);
+
+pub(crate) struct MetricRow {
+    pub name: String,
+    sequence: i64,
+    pub point: MetricPoint,
+}
+
+fn point((step, bits, timestamp): (i64, i64, i64)) -> MetricPoint {
+    MetricPoint { step, value: f64::from_bits(bits as u64), timestamp }
+}
 
 /// How far a metric has been read: the last sequence of each band, since each rank's points rise within its own.
 pub(crate) struct Marks(Vec<i64>);
 
 fn band_start(sequence: i64) -> i64 {
-    sequence - sequence % BAND as i64
+    sequence - sequence.rem_euclid(BAND as i64)
 }
 
 impl Marks {
     pub fn new(given: impl IntoIterator<Item = i64>) -> Self {
-        let mut given: Vec<_> = given.into_iter().filter(|mark| *mark >= 0).collect();
+        let mut given: Vec<_> = given.into_iter().filter(|mark| *mark >= INHERITED).collect();
         given.sort_unstable();
         let mut marks = Self(Vec::new());
         given.into_iter().for_each(|mark| marks.pass(mark));
@@ -39,11 +57,79 @@ impl Marks {
     /// Neither end belongs to a gap.
     fn gaps(&self) -> Vec<(i64, i64)> {
         let ends = self.0.iter().map(|mark| band_start(*mark)).chain([i64::MAX]);
-        [-1].into_iter().chain(self.0.iter().copied()).zip(ends).filter(|(after, before)| *after < before - 1).collect()
+        [INHERITED - 1]
+            .into_iter()
+            .chain(self.0.iter().copied())
+            .zip(ends)
+            .filter(|(after, before)| *after < before - 1)
+            .collect()
     }
 }
 
 impl Store {
+    /// By name, then in the order logged. Empty after the last page.
+    pub async fn metrics_after(
+        &self,
+        id: AttemptId,
+        system: bool,
+        last: Option<&MetricRow>,
+    ) -> anyhow::Result<Vec<MetricRow>> {
+        let rows: Vec<(Vec<u8>, i64, i64, i64, i64)> = query_as(
+            "SELECT name, sequence, step, value_bits, logged_at FROM metrics
+             WHERE run = $1 AND attempt = $2 AND system = $3 AND (name, sequence) > ($4, $5)
+             ORDER BY name, sequence LIMIT $6",
+        )
+        .bind(id.run as i64)
+        .bind(i64::from(id.number))
+        .bind(i64::from(system))
+        .bind(last.map_or("", |last| &last.name).as_bytes())
+        .bind(last.map_or(-1, |last| last.sequence))
+        .bind(PAGE_ROWS)
+        .fetch_all(&self.readers)
+        .await?;
+        let decode = |(name, sequence, step, bits, timestamp): (_, _, _, i64, _)| MetricRow {
+            name: text(name),
+            sequence,
+            point: point((step, bits, timestamp)),
+        };
+        Ok(rows.into_iter().map(decode).collect())
+    }
+
+    /// One metric's points in the order logged, of those whose time is in the range.
+    pub async fn metric_points(
+        &self,
+        id: AttemptId,
+        name: &str,
+        times: RangeInclusive<i64>,
+        (skip, most): (i64, i64),
+    ) -> anyhow::Result<Vec<MetricPoint>> {
+        // As one text, since fetching a row costs several times as much as finding it.
+        let sql = "SELECT string_agg(step || ' ' || value_bits || ' ' || logged_at, ' ' ORDER BY sequence) FROM (
+                       SELECT sequence, step, value_bits, logged_at FROM metrics
+                       WHERE run = $1 AND attempt = $2 AND system = 0 AND name = $3 AND logged_at BETWEEN $4 AND $5
+                       ORDER BY sequence LIMIT $6 OFFSET $7
+                   ) AS page";
+        let query = sqlx::query_scalar(sql).bind(id.run as i64).bind(i64::from(id.number)).bind(name.as_bytes());
+        let query = query.bind(times.start()).bind(times.end()).bind(most).bind(skip);
+        let text: Option<String> = query.fetch_one(&self.readers).await?;
+        let numbers =
+            text.unwrap_or_default().split_ascii_whitespace().map(str::parse).collect::<Result<Vec<_>, _>>()?;
+        Ok(numbers.as_chunks().0.iter().map(|&[step, bits, timestamp]| point((step, bits, timestamp))).collect())
+    }
+
+    pub async fn latest_metrics(
+        &self,
+        ids: &[AttemptId],
+    ) -> anyhow::Result<HashMap<AttemptId, BTreeMap<String, MetricPoint>>> {
+        let sql = "SELECT run, attempt, name, step, value_bits, logged_at FROM latest_metrics WHERE run IN (?)";
+        let mut all = HashMap::<_, BTreeMap<_, _>>::new();
+        for row in self.rows_of_runs(sql, ids).await? {
+            let (run, attempt, name, step, bits, timestamp) = FromRow::from_row(&row)?;
+            all.entry(attempt_id(run, attempt)).or_default().insert(text(name), point((step, bits, timestamp)));
+        }
+        Ok(all)
+    }
+
     pub async fn metric_names(&self, id: AttemptId, system: bool) -> anyhow::Result<Vec<String>> {
         // From each name to the next, so that the number of points does not count.
         let sql = "WITH RECURSIVE names (name) AS (

@@ -4,12 +4,13 @@ use runyard_proto::{record::Record, *};
 use super::{Bed, file_record, numbered, on_every_backend};
 use crate::{
     auth::Caller,
-    store::{AssetCreation, Deposed, Existing, OnRepeat, RunFilter, Store, StoreLocation},
+    store::{AssetCreation, Deposed, Existing, Marks, OnRepeat, RunFilter, Store, StoreLocation},
 };
 
 on_every_backend!(
     a_snapshot_has_the_live_runs_and_a_batch_that_is_dropped_leaves_nothing,
     records_sent_again_change_nothing_and_values_come_back_exactly,
+    a_chart_has_the_points_from_before_a_resume_once,
     runs_and_files_come_in_pages_in_one_order,
     an_asset_gets_a_new_version_only_for_new_content,
     a_token_goes_with_its_node_or_compute,
@@ -48,6 +49,19 @@ async fn a_snapshot_has_the_live_runs_and_a_batch_that_is_dropped_leaves_nothing
     assert_eq!((snapshot.runs, snapshot.computes.len()), (vec![bed.planner.run(live).unwrap().clone()], 1));
     assert!(bed.store.find_run("default", "unfinished").await.unwrap().is_none());
     assert_eq!(bed.store.run(ended).await.unwrap().warnings, ["it's \0 odd"]);
+}
+
+async fn a_chart_has_the_points_from_before_a_resume_once(mut bed: Bed) {
+    let first = bed.attempt("run").await;
+    let second = AttemptId { number: 2, ..first };
+    bed.store.add_records(first, &numbered([1.0, 2.0].map(|value| metric("loss", value)))).await.unwrap();
+    bed.store.inherit(second).await.unwrap();
+    let (mut marks, mut values) = (Marks::new([]), Vec::new());
+    bed.store.each_new_point((second, false, "loss"), &mut marks, |point| values.push(point.value)).await.unwrap();
+    bed.store.add_records(second, &numbered([metric("loss", 3.0)])).await.unwrap();
+    marks = Marks::new(marks.into_list());
+    bed.store.each_new_point((second, false, "loss"), &mut marks, |point| values.push(point.value)).await.unwrap();
+    assert_eq!(values, [1.0, 2.0, 3.0]);
 }
 
 async fn records_sent_again_change_nothing_and_values_come_back_exactly(mut bed: Bed) {

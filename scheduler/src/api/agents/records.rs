@@ -58,9 +58,11 @@ impl Api {
 
     /// Of two ranks that come at once, at least one sees the other.
     async fn is_last_to_collect(&self, id: AttemptId, rank: u32) -> Result<bool, Status> {
-        let nodes = self.store.run(RunId(id.run)).await.or_unavailable()?.state.terms.nodes as usize;
-        if nodes == 1 {
-            return Ok(true);
+        let run = self.store.run(RunId(id.run)).await.or_unavailable()?;
+        let nodes = run.state.terms.nodes as usize;
+        // Spark's later ranks are spare, and may never report.
+        if nodes == 1 || run.layout().is_spark() {
+            return Ok(rank == 0);
         }
         self.store.put_notes(id, vec![(Note::Collected, rank.to_string(), Vec::new())]).await.or_unavailable()?;
         Ok(self.store.labels(id).await.or_unavailable()?.notes(Note::Collected).count() == nodes)

@@ -32,10 +32,10 @@ impl Api {
                     let _ends_the_reply = evicted.clone().drop_guard();
                     let _ = opened.send(Ok(Session { desired, evicted: evicted.clone() }));
                     evicted.run_until_cancelled(api.listen(&node, id, messages)).await;
+                    api.berths.clear(&node);
                 }
                 Err(status) => drop(opened.send(Err(status))),
             }
-            api.berths.clear(&node);
             api.engine.tell(Input::Disconnected { node, session: id }).await;
         });
         let (api, heartbeat) = (self.clone(), self.config.heartbeat());

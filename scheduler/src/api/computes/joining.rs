@@ -9,30 +9,18 @@ use axum::{
     routing::get,
 };
 use runyard_planner::{ComputeName, Refusal};
-use runyard_proto::{CreateJoinTokenRequest, CreateJoinTokenResponse, JoinToken, refusal::refuse, text::shell_word};
+use runyard_proto::{CreateJoinTokenRequest, CreateJoinTokenResponse, refusal::refuse};
 use tokio_util::io::ReaderStream;
 use tonic::{Code, Status};
 
 use crate::{
-    Site,
     api::Api,
     auth::{self, Caller},
     error::{OrUnavailable, refused},
+    provider::join_script,
 };
 
 const USUAL_LIFETIME_SECONDS: u64 = 24 * 3600;
-
-pub(crate) fn join_script(site: &Site, token: &JoinToken) -> String {
-    let settings = [
-        ("addresses", token.addresses.iter().map(|it| it.trim_end_matches('/')).collect::<Vec<_>>().join(" ")),
-        ("architecture", std::env::consts::ARCH.into()),
-        ("pin", site.public_key_pin.clone()),
-        ("secret", token.secret.clone()),
-        ("token", token.to_text()),
-    ];
-    let settings: String = settings.iter().map(|(name, value)| format!("{name}={}\n", shell_word(value))).collect();
-    format!("#!/bin/sh\n{settings}{}", include_str!("join.sh"))
-}
 
 pub(in crate::api) fn routes(api: Api) -> Router {
     Router::new().route("/join.sh", get(script)).route("/runyard", get(program)).with_state(api)

@@ -100,7 +100,7 @@ impl Api {
         job.properties.extend([(ENDPOINT_PROPERTY.into(), endpoint.name.clone()), (DEPLOYMENT_PROPERTY.into(), name)]);
         let idempotency_key = request.idempotency_key;
         let request = SubmitRunRequest { workspace, job: Some(job), idempotency_key, ..SubmitRunRequest::default() };
-        self.submit(owner, request, origin, None).await?.ok_or_else(|| invalid("nothing was submitted"))
+        self.submit(owner, request, origin, None).await
     }
 
     /// Its steps depend on its values, so it is read anew for each, as the file of a job that names its component.

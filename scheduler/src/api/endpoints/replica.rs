@@ -173,6 +173,8 @@ fn allowance(probe: Probe) -> Duration {
 struct Probing {
     address: Address,
     alive_until: Instant,
+    /// Of liveness, in a row. One slow probe can use up the whole allowance.
+    failures: u32,
     ready_until: Instant,
     /// Of the readiness probe, in a row.
     successes: u32,
@@ -216,8 +218,7 @@ impl<S: Fn() -> OnlineSettings> Minder<S> {
         let Revision { deployment, job, .. } = self.revision.clone().ok_or_else(|| invalid("it is outdated"))?;
         let (workspace, job) = (self.workspace.clone(), Some(JobSpec { name, ..job }));
         let request = SubmitRunRequest { workspace, job, ..SubmitRunRequest::default() };
-        let submitted = self.api.submit(deployment.owner, request, Origin::Scheduler, None).await?;
-        Ok(submitted.ok_or_else(|| invalid("nothing was submitted"))?.id)
+        Ok(self.api.submit(deployment.owner, request, Origin::Scheduler, None).await?.id)
     }
 
     async fn follow(&self) -> Result<Ending, Status> {
@@ -295,6 +296,7 @@ impl<S: Fn() -> OnlineSettings> Minder<S> {
             alive_until: first_deadline(liveness),
             ready_until: first_deadline(readiness),
             successes: 0,
+            failures: 0,
             address,
         });
         let (replica, place) = (&self.replica, (&self.api, &probing.address));
@@ -305,9 +307,10 @@ impl<S: Fn() -> OnlineSettings> Minder<S> {
             }
             _ => ready.clone(),
         };
+        probing.failures = if alive.is_ok() { 0 } else { probing.failures.saturating_add(1) };
         match alive {
             Ok(()) => probing.alive_until = Instant::now() + allowance(liveness),
-            Err(why) if Instant::now() > probing.alive_until => {
+            Err(why) if probing.failures >= liveness.failure_threshold && Instant::now() > probing.alive_until => {
                 return Err(format!("Its liveness probe failed: {why}."));
             }
             Err(_) => {}

@@ -92,9 +92,8 @@ impl Api {
                 JobSpec { r#type: Some(job_spec::Type::Command(command)), ..job.clone() }
             }
         };
-        let request =
-            SubmitRunRequest { workspace: workspace.into(), job: Some(trial), validate_only: true, ..<_>::default() };
-        self.submit(deployment.owner.clone(), request, Origin::Scheduler, None).await?;
+        let request = SubmitRunRequest { workspace: workspace.into(), job: Some(trial), ..<_>::default() };
+        self.validate(deployment.owner.clone(), request, Origin::Scheduler).await?;
         Ok((Revision { number: 0, deployment, job }, (resolved, pins)))
     }
 

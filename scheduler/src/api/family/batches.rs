@@ -42,7 +42,7 @@ impl Api {
     async fn open_book(&self, parent: RunId) -> Result<Option<Book>, Status> {
         let run = self.store.run(parent).await.or_unavailable()?;
         let Some(Type::Parallel(parallel)) = &run.job.r#type else { return Ok(None) };
-        let split = self.store.note(run.attempt_id(0)?, Note::Split, "").await.or_unavailable()?;
+        let split = self.store.note(run.last_attempt(), Note::Split, "").await.or_unavailable()?;
         let (total, digest) = split.and_then(|split| serde_json::from_slice(&split).ok()).unwrap_or_default();
         let ledger = Ledger::restore(total, self.store.mini_batches(parent).await.or_unavailable()?);
         Ok(Some(Book { ledger, digest, max_retries: parallel.max_retries }))

@@ -108,7 +108,7 @@ impl Controller {
         let files = self
             .api
             .store
-            .files_at(Tree::Run { id: run.attempt_id(0)?, output: "prepared" }, "notices.txt")
+            .files_at(Tree::Run { id: run.last_attempt(), output: "prepared" }, "notices.txt")
             .await
             .or_unavailable()?;
         let Some(file) = files.first().filter(|file| file.size > 0) else { return Ok(Vec::new()) };

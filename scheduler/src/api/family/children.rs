@@ -13,7 +13,7 @@ use super::{POINT, controller::Controller};
 use crate::{
     api::{
         resolve::Resolved,
-        submit::{Origin, controlled, new_run},
+        submit::{OWN_PREFIX, Origin, controlled, new_run},
     },
     blobs::Pin,
     error::{OrUnavailable, invalid, may_pass},
@@ -69,7 +69,7 @@ impl Controller {
     fn new_child(&self, key: &str, name: &str, mut job: JobSpec) -> NewRun {
         let (parent, parent_name) = (&self.parent, self.parent.state.name.to_string());
         (job.name, job.experiment_name) = (name.into(), parent.job.experiment_name.clone());
-        let inherited = parent.job.properties.clone().into_iter().filter(|(key, _)| !key.starts_with("runyard."));
+        let inherited = parent.job.properties.clone().into_iter().filter(|(key, _)| !key.starts_with(OWN_PREFIX));
         job.properties =
             [(ROOT_TAG.into(), parent_name.clone())].into_iter().chain(inherited).chain(job.properties).collect();
         job.properties.insert(PARENT_TAG.into(), parent_name.clone());
@@ -149,7 +149,7 @@ impl Controller {
                 let files = self
                     .api
                     .store
-                    .files_at(Tree::Run { id: member.run.attempt_id(0)?, output }, "")
+                    .files_at(Tree::Run { id: member.run.last_attempt(), output }, "")
                     .await
                     .or_unavailable()?;
                 self.folders.insert((id, output), files);

@@ -107,7 +107,7 @@ async fn run(api: &Api, id: RunId, family: &Arc<Family>) -> Result<(), Status> {
 /// Outputs become assets in the commit that completes it, as a command's do.
 async fn conclude(api: &Api, run: &StoredRun, mut verdict: Verdict) -> Result<(), Status> {
     if verdict.status == RunStatus::Completed {
-        match api.plan_publications(run.attempt_id(0)?).await {
+        match api.plan_publications(run.last_attempt()).await {
             Err(status) if !may_pass(&status) => {
                 verdict = Verdict {
                     status: RunStatus::Failed,
@@ -157,14 +157,15 @@ impl Controller {
         let (store, run) = (&self.api.store, self.api.store.run(id).await.or_unavailable()?);
         let Some(of) = run.state.child_of.clone().filter(|of| of.parent == self.parent.state.id) else { return Ok(()) };
         let (attempt, place) =
-            (run.attempt_id(0)?, self.members.binary_search_by_key(&id, |member| member.run.state.id));
+            (run.last_attempt(), self.members.binary_search_by_key(&id, |member| member.run.state.id));
         let same_attempt =
             place.ok().filter(|index| self.members[*index].run.state.attempts.len() == run.state.attempts.len());
         if same_attempt.is_some_and(|index| self.children[index].status.is_final()) {
             return Ok(());
         }
-        let mut reports =
-            same_attempt.map(|index| std::mem::take(&mut self.children[index].reports)).unwrap_or_default();
+        // Another rank's new points could come before those that have been read.
+        let continued = same_attempt.filter(|_| run.state.terms.nodes == 1);
+        let mut reports = continued.map(|index| std::mem::take(&mut self.children[index].reports)).unwrap_or_default();
         let mut member = Member { run, other_metrics: BTreeSet::new(), title: String::new() };
         if let Some(objective) = self.parent.job.objective().filter(|_| !member.run.state.attempts.is_empty()) {
             let new = store.metric_points(
@@ -228,7 +229,7 @@ impl Controller {
     async fn finish(&self, verdict: Verdict, board: Board) -> Result<(), Status> {
         self.adopt_results().await?;
         let last_board = vec![(Note::Board, String::new(), board.encode_to_vec())];
-        self.api.store.put_notes(self.parent.attempt_id(0)?, last_board).await.or_unavailable()?;
+        self.api.store.put_notes(self.parent.last_attempt(), last_board).await.or_unavailable()?;
         conclude(&self.api, &self.parent, verdict).await
     }
 }

@@ -41,7 +41,7 @@ impl Controller {
             for name in parent.job.outputs().keys().map(String::as_str).chain([""]) {
                 api.adopt_output(run, name, parent, name).await?;
             }
-            return api.store.copy_results(run.attempt_id(0)?, parent.state.id, Copied::Metrics).await.or_unavailable();
+            return api.store.copy_results(run.last_attempt(), parent.state.id, Copied::Metrics).await.or_unavailable();
         }
         for Member { run, .. } in self.members.iter().filter(|member| member.run.state.status() == RunStatus::Completed)
         {
@@ -59,18 +59,18 @@ impl Api {
         let output = self.outputs_of(from).await?.remove(name).unwrap_or_default();
         if let Some(place) = &output.external {
             self.store
-                .put_notes(to.attempt_id(0)?, vec![(Note::Place, new_name.into(), place.encode_to_vec())])
+                .put_notes(to.last_attempt(), vec![(Note::Place, new_name.into(), place.encode_to_vec())])
                 .await
                 .or_unavailable()?;
         }
         let copied = Copied::Output { from: name, to: new_name, is_file: output.r#type() == DataType::UriFile };
-        self.store.copy_results(from.attempt_id(0)?, to.state.id, copied).await.or_unavailable()?;
+        self.store.copy_results(from.last_attempt(), to.state.id, copied).await.or_unavailable()?;
         if name.is_empty() { self.adopt_logged_models(from, to, new_name).await } else { Ok(()) }
     }
 
     /// MLflow 3 keeps them apart from the artifacts, among which they are shown.
     async fn adopt_logged_models(&self, from: &StoredRun, to: &StoredRun, output: &str) -> Result<(), Status> {
-        let files = self.model_files(from, from.attempt_id(0)?).await?;
+        let files = self.model_files(from, from.last_attempt()).await?;
         let record = |(file, sequence)| Record {
             sequence,
             record: Some(record::Record::File(FileRecord { output: output.into(), file: Some(file) })),
@@ -80,7 +80,7 @@ impl Api {
         if records.is_empty() {
             Ok(())
         } else {
-            self.store.add_records(to.attempt_id(0)?, &records).await.or_unavailable()
+            self.store.add_records(to.last_attempt(), &records).await.or_unavailable()
         }
     }
 
@@ -88,7 +88,7 @@ impl Api {
     pub(super) async fn take_results_of(&self, original: RunId, run: &StoredRun) -> Result<Verdict, Status> {
         if let Some(original) = self.store.kept_run(original).await.or_unavailable()? {
             self.store
-                .copy_results(original.attempt_id(0)?, run.state.id, Copied::Everything)
+                .copy_results(original.last_attempt(), run.state.id, Copied::Everything)
                 .await
                 .or_unavailable()?;
             self.adopt_logged_models(&original, run, "").await?;
@@ -111,7 +111,7 @@ impl Api {
         let is_unwritten = async || {
             Ok::<_, Status>(
                 self.store
-                    .files_at(Tree::Run { id: run.attempt_id(0)?, output }, "")
+                    .files_at(Tree::Run { id: run.last_attempt(), output }, "")
                     .await
                     .or_unavailable()?
                     .is_empty(),
@@ -134,7 +134,7 @@ impl Api {
         if let Some(place) = output.external {
             return Ok(DataInput { content: Some(place.into()), ..input });
         }
-        let (tree, is_file) = (Tree::Run { id: run.attempt_id(0)?, output: name }, input.r#type() == DataType::UriFile);
+        let (tree, is_file) = (Tree::Run { id: run.last_attempt(), output: name }, input.r#type() == DataType::UriFile);
         let mut files = self.store.files_at(tree, if is_file { name } else { "" }).await.or_unavailable()?;
         if is_file && !matches!(&files[..], [file] if file.path == name) {
             return Err(invalid(format!(
@@ -142,7 +142,7 @@ impl Api {
             )));
         }
         if name.is_empty() {
-            files.extend(self.model_files(run, run.attempt_id(0)?).await?);
+            files.extend(self.model_files(run, run.last_attempt()).await?);
             files.sort_by(|a, b| a.path.cmp(&b.path));
         }
         let located = self.keep_manifest(Manifest { files, ..Manifest::default() }).await?;

@@ -103,7 +103,7 @@ impl Controller {
     pub(super) async fn note_end(&self, key: &str, run: &StoredRun) -> Result<(), Status> {
         let Some(step) = self.step(key) else { return Ok(()) };
         let store = &self.api.store;
-        let used_registry = store.note(run.attempt_id(0)?, Note::UsedRegistry, "").await.or_unavailable()?.is_some();
+        let used_registry = store.note(run.last_attempt(), Note::UsedRegistry, "").await.or_unavailable()?.is_some();
         let bar = self.bar(step, &run.job);
         let past = PastStep {
             run: run.state.id,

@@ -33,7 +33,7 @@ pub(super) async fn keep(api: Api, kept: Arc<Kept>) {
     let name = kept.now().name().to_owned();
     let mut changes = api.compute_changed.subscribe(name.as_str().into());
     if api.instances.page_port(&name).is_some() {
-        let _ = api.open_site(ServedPage::Instance(name)).await;
+        let _ = api.serve_page(ServedPage::Instance(name)).await;
     }
     let mut keeper = Keeper { api, kept, last_look: None };
     while keeper.api.is_kept(&keeper.kept) {
@@ -135,7 +135,7 @@ impl Keeper {
     async fn find_run(&self, record: &InstanceRecord, is_wanted: bool) -> Result<Duration, Status> {
         let stored = self.api.store.find_run(&record.instance.workspace, &record.live_run).await.or_unavailable()?;
         let found = match stored {
-            None if is_wanted => self.api.submit_session(record, &record.live_run).await,
+            None if is_wanted => self.api.submit_own_run(record, &record.live_run).await,
             stored => Ok(stored.map(|run| run.state.id)),
         };
         match found {

@@ -2,8 +2,8 @@
 
 mod idleness;
 mod keeper;
+mod own_run;
 mod service;
-mod session;
 
 use std::{
     collections::BTreeMap,

@@ -32,7 +32,7 @@ fn instance_of(run: &StoredRun) -> Option<&str> {
 
 impl Api {
     /// With an empty `name`, it is only checked.
-    pub(super) async fn submit_session(&self, record: &InstanceRecord, name: &str) -> Result<Option<RunId>, Status> {
+    pub(super) async fn submit_own_run(&self, record: &InstanceRecord, name: &str) -> Result<Option<RunId>, Status> {
         let (instance, mut pins) = (&record.instance, Vec::new());
         let usual = || runyard_spec::notebook_environment().map_err(|error| invalid(error.to_string()));
         let mut command = CommandJob {
@@ -66,9 +66,11 @@ impl Api {
             r#type: Some(job_spec::Type::Command(command)),
             ..JobSpec::default()
         };
-        let (workspace, validate_only) = (instance.workspace.clone(), name.is_empty());
-        let request = SubmitRunRequest { workspace, job: Some(job), validate_only, ..SubmitRunRequest::default() };
-        Ok(self.submit(record.user().into(), request, Origin::Scheduler, None).await?.map(|run| run.id))
+        let request = SubmitRunRequest { workspace: instance.workspace.clone(), job: Some(job), ..<_>::default() };
+        match name {
+            "" => self.validate(record.user().into(), request, Origin::Scheduler).await.map(|()| None),
+            _ => Ok(Some(self.submit(record.user().into(), request, Origin::Scheduler, None).await?.id)),
+        }
     }
 
     /// What the run's JupyterLab and `runyard` are signed in with.

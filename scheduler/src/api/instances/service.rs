@@ -59,7 +59,7 @@ impl Instances for Api {
             pins.extend(self.check_folder(content).await?);
         }
         self.put(compute.clone()).await?;
-        if let Err(refusal) = self.submit_session(&record, "").await {
+        if let Err(refusal) = self.submit_own_run(&record, "").await {
             match old.compute {
                 Some(before) => drop(self.put(before).await?),
                 None => self.engine.apply(Input::DeleteCompute(compute.name.into())).await?,

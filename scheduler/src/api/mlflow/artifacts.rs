@@ -65,7 +65,7 @@ impl Call<'_> {
             }
             [_, run, "artifacts", ref rest @ ..] => (
                 Root::Tree(Tree::Run {
-                    id: self.api.stored_run(self.workspace, run).await?.attempt_id(0)?,
+                    id: self.api.stored_run(self.workspace, run).await?.last_attempt(),
                     output: "",
                 }),
                 rest,

@@ -42,7 +42,7 @@ impl Call<'_> {
     }
 
     async fn show_runs(&self, runs: &[StoredRun]) -> Result<Vec<Value>> {
-        let ids = runs.iter().map(|run| run.attempt_id(0)).collect::<std::result::Result<Vec<_>, _>>()?;
+        let ids = runs.iter().map(StoredRun::last_attempt).collect::<Vec<_>>();
         let (mut labels, mut metrics) =
             (self.api.store.labels_of(&ids).await.stored()?, self.api.store.latest_metrics(&ids).await.stored()?);
         let show = |(run, id): (&StoredRun, _)| {

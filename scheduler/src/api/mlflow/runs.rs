@@ -57,7 +57,7 @@ impl Call<'_> {
     }
 
     async fn labels(&self, run: &StoredRun) -> Result<Labels> {
-        self.api.store.labels(run.attempt_id(0)?).await.stored()
+        self.api.store.labels(run.last_attempt()).await.stored()
     }
 
     async fn create_run(&self) -> Result {
@@ -119,7 +119,7 @@ impl Call<'_> {
 
     /// A point that the run has is not added again, so that a client may repeat a call.
     async fn add_records(&self, run: &StoredRun, records: Vec<record::Record>) -> Result<()> {
-        let (id, sequences) = (run.attempt_id(0)?, outside_sequence(records.len())..);
+        let (id, sequences) = (run.last_attempt(), outside_sequence(records.len())..);
         let mut records: Vec<_> = records
             .into_iter()
             .zip(sequences)
@@ -161,11 +161,11 @@ impl Call<'_> {
                 (*kind, runyard_proto::blob::hash(identity.to_string().as_bytes()), item.to_string().into_bytes())
             })
         });
-        self.api.store.put_notes(run.attempt_id(0)?, notes.collect()).await.stored()
+        self.api.store.put_notes(run.last_attempt(), notes.collect()).await.stored()
     }
 
     pub(super) async fn metric_history(&self) -> Result<String> {
-        let (id, key) = (self.run().await?.attempt_id(0)?, self.arguments.required("metric_key")?);
+        let (id, key) = (self.run().await?.last_attempt(), self.arguments.required("metric_key")?);
         // MLflow 1 asks for no page, and would not ask for a second.
         let (start, size) = search::page_bounds(&self.arguments, i64::MAX)?;
         let points =

@@ -12,7 +12,7 @@ use tonic::{Code, Request, Response};
 use self::follow::position;
 use super::{
     Api, Reply, Stream,
-    submit::{Origin, Submitted},
+    submit::{OWN_PREFIX, Origin, Submitted},
     with_target,
 };
 use crate::{
@@ -75,16 +75,19 @@ impl Runs for Api {
 
     async fn submit_run(&self, request: Request<SubmitRunRequest>) -> Reply<Run> {
         let (owner, audit_entry) = (auth::user(&request)?.name.clone(), request.extensions().get().cloned());
-        match self.submit(owner, request.into_inner(), Origin::Client, audit_entry).await? {
-            Some(submitted) => self.submitted(submitted).await,
-            None => Ok(Response::new(Run::default())),
+        let mut request = request.into_inner();
+        // What `job show` prints can be submitted, and must not pass for a schedule's run or a rerun.
+        request.job.iter_mut().for_each(|job| job.properties.retain(|key, _| !key.starts_with(OWN_PREFIX)));
+        if request.validate_only {
+            return self.validate(owner, request, Origin::Client).await.map(|()| Response::new(Run::default()));
         }
+        self.submitted(self.submit(owner, request, Origin::Client, audit_entry).await?).await
     }
 
     async fn rerun_run(&self, request: Request<RerunRunRequest>) -> Reply<Run> {
         let (owner, audit_entry) = (auth::user(&request)?.name.clone(), request.extensions().get().cloned());
         let submitted = self.rerun(owner, request.into_inner(), audit_entry).await?;
-        self.submitted(submitted.ok_or_else(|| invalid("nothing was submitted"))?).await
+        self.submitted(submitted).await
     }
 
     async fn is_prepared(&self, request: Request<SubmitRunRequest>) -> Reply<IsPreparedResponse> {

@@ -46,7 +46,7 @@ impl Api {
 
     pub(in crate::api) async fn view_run(&self, run: &mut StoredRun) -> Result<Run, Status> {
         let mut view = self.view_runs(std::slice::from_mut(run)).await?.remove(0);
-        let labels = self.store.labels(run.attempt_id(0)?).await.or_unavailable()?;
+        let labels = self.store.labels(run.last_attempt()).await.or_unavailable()?;
         if let Some((_, hash)) = labels.notes(Note::Used).next() {
             view.used = self.store.fact(Fact::Used, &String::from_utf8_lossy(hash)).await.or_unavailable()?;
         }
@@ -149,9 +149,9 @@ impl StoredRun {
         Err(Status::not_found(format!("{} has {ranks}", self.state.name)))
     }
 
-    /// 0 means the last, or the first to come if there has been none.
+    /// 0 means the last.
     pub(in crate::api) fn attempt_id(&self, number: u32) -> Result<AttemptId, Status> {
-        let last = self.state.attempts.len().max(1) as u32;
+        let last = self.last_attempt().number;
         if number > last {
             let message = format!("{} has no attempt {number}", self.state.name);
             return Err(refuse(Code::NotFound, message, format!("its last is attempt {last}")));

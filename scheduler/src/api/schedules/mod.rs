@@ -30,11 +30,8 @@ impl Schedules for Api {
         if !schedule.job_of_run.is_empty() {
             schedule.job = Some(self.job_to_repeat(&workspace, &schedule.job_of_run).await?);
         }
-        self.fire(
-            &schedule,
-            SubmitRunRequest { validate_only: true, ..firing(&workspace, &schedule, now, String::new()) },
-        )
-        .await?;
+        let trial = firing(&workspace, &schedule, now, String::new());
+        self.validate(schedule.owner.clone(), trial, timetable::origin_of(&schedule)).await?;
         let _turn = self.timetable.turn.lock().await;
         if let Some((_, old)) =
             self.store.schedules(Some(&workspace), Some(&schedule.name)).await.or_unavailable()?.pop()
@@ -75,7 +72,7 @@ impl Schedules for Api {
             (auth::user(&request)?, request.into_inner());
         let (workspace, schedule) = self.own_schedule(&person, &workspace, &name).await?;
         let id = self.fire(&schedule, firing(&workspace, &schedule, unix_millis(), idempotency_key)).await?;
-        let mut run = self.store.run(id.ok_or_else(|| invalid("nothing was submitted"))?).await.or_unavailable()?;
+        let mut run = self.store.run(id).await.or_unavailable()?;
         Ok(Response::new(self.view_run(&mut run).await?))
     }
 

@@ -69,7 +69,7 @@ impl Api {
     /// Returns when the next is due.
     async fn fire_all(&self) -> Result<Option<i64>, Status> {
         let _turn = self.timetable.turn.lock().await;
-        let mut upcoming = Vec::new();
+        let (mut upcoming, mut failure) = (Vec::new(), None);
         for (workspace, mut schedule) in self.store.schedules(None, None).await.or_unavailable()? {
             let Some(times) = times(&schedule).ok().filter(|_| !schedule.disabled) else { continue };
             let (mut due, mut skipped, now) = (VecDeque::new(), 0, unix_millis());
@@ -85,14 +85,16 @@ impl Api {
                     format!("the scheduler was down, and {count} earlier times of this schedule were left out")
                 });
                 let key = format!("schedule {} {}", &blob::hash(schedule.name.as_bytes())[..32], time);
-                let id = self.fire_or_record(&workspace, &schedule, time, key, warning).await?;
+                // One that is stuck must not hold up the others.
+                let fired = self.fire_or_record(&workspace, &schedule, time, key, warning).await;
+                let Ok(id) = fired.map_err(|status| failure = Some(status)) else { break };
                 (schedule.fired_until, schedule.last_run) =
                     (time, self.store.run(id).await.or_unavailable()?.state.name.to_string());
                 self.store.put_schedule(&workspace, &schedule).await.or_unavailable()?;
             }
             upcoming.extend(times.next_after(schedule.fired_until));
         }
-        Ok(upcoming.into_iter().min())
+        failure.map_or(Ok(upcoming.into_iter().min()), Err)
     }
 
     /// Nobody is there to be told of a refusal, so it is kept as a failed run.
@@ -114,18 +116,17 @@ impl Api {
                 let input = controlled(&run, None, None, Some(&status));
                 self.engine.submit(run, Some(input)).await
             }
-            fired => fired?.ok_or_else(|| invalid("nothing was submitted")),
+            fired => fired,
         }
     }
 
-    pub(in crate::api) async fn fire(
-        &self,
-        schedule: &Schedule,
-        request: SubmitRunRequest,
-    ) -> Result<Option<RunId>, Status> {
-        let origin = if schedule.job_of_run.is_empty() { Origin::Client } else { Origin::Scheduler };
-        Ok(self.submit(schedule.owner.clone(), request, origin, None).await?.map(|run| run.id))
+    pub(in crate::api) async fn fire(&self, schedule: &Schedule, request: SubmitRunRequest) -> Result<RunId, Status> {
+        Ok(self.submit(schedule.owner.clone(), request, origin_of(schedule), None).await?.id)
     }
+}
+
+pub(super) fn origin_of(schedule: &Schedule) -> Origin {
+    if schedule.job_of_run.is_empty() { Origin::Client } else { Origin::Scheduler }
 }
 
 pub(in crate::api) fn firing(

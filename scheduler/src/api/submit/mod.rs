@@ -21,6 +21,8 @@ use crate::{
 
 const MAX_JOB_BYTES: usize = 1 << 20;
 const MAX_IDEMPOTENCY_KEY_BYTES: usize = 200;
+/// Of the properties that the scheduler sets.
+pub(super) const OWN_PREFIX: &str = "runyard.";
 /// Marks a run that was refused before its job was resolved, so that nothing in that job can be trusted.
 pub(super) const UNRESOLVED_PROPERTY: &str = "runyard.unresolved";
 const RERUN_PROPERTY: &str = "runyard.rerun_of";
@@ -40,15 +42,31 @@ pub(super) struct Submitted {
     pub view: Option<Run>,
 }
 
+struct Prepared {
+    run: NewRun,
+    input: Input,
+    /// They keep its blobs from being collected until it is stored.
+    _held: (Resolved, Vec<Resolved>),
+}
+
 impl Api {
-    /// `None` if it was only to be validated.
-    pub(super) async fn submit(
+    /// Makes every check of [`Self::submit`], and submits nothing.
+    pub(super) async fn validate(
         &self,
         owner: String,
         request: SubmitRunRequest,
         origin: Origin,
-        audit_entry: Option<AuditEntry>,
-    ) -> Result<Option<Submitted>, Status> {
+    ) -> Result<(), Status> {
+        let Prepared { run, input, .. } =
+            self.prepare(owner, SubmitRunRequest { rebuild: false, ..request }, origin).await?;
+        if let Input::Submit { compute, request, needs, terms, .. } = input {
+            self.check_demand(Demand { compute, request, needs, terms }).await?;
+        }
+        let taken = self.store.find_run(&run.workspace, &run.name).await.or_unavailable()?;
+        taken.map_or(Ok(()), |_| Err(name_taken(&run.name)))
+    }
+
+    async fn prepare(&self, owner: String, request: SubmitRunRequest, origin: Origin) -> Result<Prepared, Status> {
         if prost::Message::encoded_len(&request) > MAX_JOB_BYTES {
             let message = format!("the job is larger than {}", text::bytes(MAX_JOB_BYTES as u64));
             return Err(refuse(Code::InvalidArgument, message, "pass large values as data"));
@@ -73,20 +91,25 @@ impl Api {
         }
         check::job(&job).map_err(invalid)?;
         let mut run = NewRun { warnings: request.warnings, ..new_run(workspace, owner, job, request.idempotency_key) };
-        let (mut resolved, _parts) = self.resolve_job(&mut run, origin).await?;
-        if request.rebuild && !request.validate_only {
+        let (mut resolved, parts) = self.resolve_job(&mut run, origin).await?;
+        if request.rebuild {
             for spec in run.job.environments_mut().collect::<Vec<_>>() {
                 (spec.generation, spec.pinned_image) = (self.generation("", spec).await? + 1, None);
             }
         }
         let input = self.plan(&mut run, &mut resolved, None).await?;
-        if request.validate_only {
-            if let Input::Submit { compute, request, needs, terms, .. } = input {
-                self.check_demand(Demand { compute, request, needs, terms }).await?;
-            }
-            let taken = self.store.find_run(&run.workspace, &run.name).await.or_unavailable()?;
-            return taken.map_or(Ok(None), |_| Err(name_taken(&run.name)));
-        }
+        Ok(Prepared { run, input, _held: (resolved, parts) })
+    }
+
+    pub(super) async fn submit(
+        &self,
+        owner: String,
+        request: SubmitRunRequest,
+        origin: Origin,
+        audit_entry: Option<AuditEntry>,
+    ) -> Result<Submitted, Status> {
+        let rebuild = request.rebuild;
+        let Prepared { run, input, _held } = self.prepare(owner, request, origin).await?;
         let audit_entry =
             audit_entry.map(|entry| auth::concluded(AuditEntry { target: run.name.clone(), ..entry }, Code::Ok));
         let read = |planner: &Planner, Accepted { id, is_new }| {
@@ -95,14 +118,14 @@ impl Api {
         };
         let submission = Submission { run: run.clone(), input: Some(input), audit_entry };
         let (id, is_new, command) = self.engine.submit_and_read(submission, read).await?;
-        if request.rebuild {
+        if rebuild {
             let mut stored = self.store.run(id).await.or_unavailable()?;
             for spec in stored.job.environments_mut().collect::<Vec<_>>() {
                 self.adopt_generation(&stored.workspace, spec).await?;
             }
         }
         let view = command.map(|(state, reason)| self.view(&run.with_state(state), reason));
-        Ok(Some(Submitted { id, is_new, view }))
+        Ok(Submitted { id, is_new, view })
     }
 
     /// Returns what a command needs. For any other job, that is empty, and beside it is what holds its parts' blobs.
@@ -181,7 +204,7 @@ impl Api {
         owner: String,
         request: RerunRunRequest,
         audit_entry: Option<AuditEntry>,
-    ) -> Result<Option<Submitted>, Status> {
+    ) -> Result<Submitted, Status> {
         let RerunRunRequest { workspace, name, new_name, idempotency_key, rebuild, compute } = request;
         let mut job = JobSpec { name: new_name, ..self.job_to_repeat(&workspace, &name).await? };
         if !compute.is_empty() {
@@ -208,7 +231,7 @@ impl Api {
             return Err(refuse(Code::FailedPrecondition, message, "use `runyard schedule trigger`"));
         }
         let mut job = stored.job;
-        job.properties.retain(|key, _| !key.starts_with("runyard.") && !INHERITED.contains(&key.as_str()));
+        job.properties.retain(|key, _| !key.starts_with(OWN_PREFIX) && !INHERITED.contains(&key.as_str()));
         job.properties.insert(RERUN_PROPERTY.into(), name.into());
         if let (Some(spec), Some(used)) =
             (job.command_mut().and_then(|command| command.environment.as_mut()?.spec.as_mut()), first.used)

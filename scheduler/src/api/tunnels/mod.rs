@@ -15,7 +15,7 @@ pub(super) use self::pages::ServedPage;
 use super::{Api, Reply, Stream};
 use crate::{
     auth::{self, Person},
-    berths::{Address, Tunnel},
+    berths::{Address, Tunnel, VISITORS_PATIENCE},
     error::invalid,
     store::StoredRun,
 };
@@ -68,13 +68,13 @@ impl Tunnels for Api {
         let OpenPageRequest { place, service } = request.into_inner();
         let place = place.ok_or_else(|| invalid("the request has no `place`"))?;
         let run = self.run_to_enter(&person, &place, true).await?;
-        let site = match run.job.keeper().filter(|keeper| !keeper.instance.is_empty()) {
+        let page = match run.job.keeper().filter(|keeper| !keeper.instance.is_empty()) {
             Some(keeper) => ServedPage::Instance(keeper.instance.clone()),
             None => ServedPage::of_job(&run, place.node, service)?,
         };
-        site.admit(self, &person)?;
+        page.admit(self, &person)?;
         self.running_at(&run, place.node).await?;
-        let port = self.open_site(site).await?.into();
+        let port = self.serve_page(page).await?.into();
         let ticket = self.pages.tickets.issue(auth::presented(&headers).unwrap_or_default())?;
         Ok(Response::new(OpenPageResponse { port, path: format!("/?{}={ticket}", proxy::TICKET) }))
     }
@@ -95,7 +95,8 @@ impl Tunnels for Api {
             auth::audit(self, entry, entered.as_ref().map_or_else(Status::code, |_| Code::Ok)).await;
         }
         let run = entered?;
-        let Tunnel { stream, ending } = self.berths.open(&self.running_at(&run, place.node).await?, target).await?;
+        let address = self.running_at(&run, place.node).await?;
+        let Tunnel { stream, ending } = self.berths.open_within(VISITORS_PATIENCE, &address, target).await?;
         let (api, (outgoing, answer)) = (self.clone(), tunnel::frames());
         let instance = run.job.keeper().map(|keeper| keeper.instance.clone()).unwrap_or_default();
         let lapse = auth::lapse(

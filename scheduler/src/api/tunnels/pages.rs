@@ -66,8 +66,8 @@ impl ServedPage {
 }
 
 impl Pages {
-    pub(in crate::api) fn close(&self, site: &ServedPage) {
-        lock(&self.open).remove(site).into_iter().for_each(|(_, closing)| closing.cancel());
+    pub(in crate::api) fn close(&self, page: &ServedPage) {
+        lock(&self.open).remove(page).into_iter().for_each(|(_, closing)| closing.cancel());
     }
 }
 
@@ -85,20 +85,20 @@ impl Api {
     }
 
     /// Returns its port.
-    pub(in crate::api) async fn open_site(&self, site: ServedPage) -> Result<u16, Status> {
-        if let Some((port, _)) = lock(&self.pages.open).get(&site) {
+    pub(in crate::api) async fn serve_page(&self, page: ServedPage) -> Result<u16, Status> {
+        if let Some((port, _)) = lock(&self.pages.open).get(&page) {
             return Ok(*port);
         }
-        let earlier = if let ServedPage::Instance(name) = &site { self.instances.page_port(name) } else { None };
+        let earlier = if let ServedPage::Instance(name) = &page { self.instances.page_port(name) } else { None };
         let socket = self.bind_page(earlier).await?;
         let (own, closing) = (socket.local_addr().or_unavailable()?.port(), self.shutdown.child_token());
-        let port = lock(&self.pages.open).entry(site.clone()).or_insert((own, closing.clone())).0;
+        let port = lock(&self.pages.open).entry(page.clone()).or_insert((own, closing.clone())).0;
         if port == own {
-            self.spawn(serve(self.clone(), site.clone(), socket, closing));
-            match site {
+            self.spawn(serve(self.clone(), page.clone(), socket, closing));
+            match page {
                 ServedPage::Instance(name) if earlier != Some(port) => self.note_page_port(&name, port).await?,
                 ServedPage::Instance(_) => {}
-                ServedPage::Job { run, .. } => drop(self.spawn(close_at_end(self.clone(), run, site))),
+                ServedPage::Job { run, .. } => drop(self.spawn(close_at_end(self.clone(), run, page))),
             }
         }
         Ok(port)
@@ -115,24 +115,24 @@ impl Api {
     }
 }
 
-async fn close_at_end(api: Api, run: RunId, site: ServedPage) {
+async fn close_at_end(api: Api, run: RunId, page: ServedPage) {
     let mut changes = api.run_changed.subscribe(run);
     while api.engine.read(move |planner| planner.run(run).is_some()).await.unwrap_or(false) {
         changes.woken().await;
     }
-    api.pages.close(&site);
+    api.pages.close(&page);
 }
 
-async fn serve(api: Api, site: ServedPage, socket: TcpListener, closing: CancellationToken) {
+async fn serve(api: Api, page: ServedPage, socket: TcpListener, closing: CancellationToken) {
     // WebSockets need HTTP/1.
     let mut tls = rustls::ServerConfig::clone(api.tls.config());
     tls.alpn_protocols = vec![b"http/1.1".into()];
-    let (port, site) = (socket.local_addr().map_or(0, |address| address.port()), Arc::new(site));
+    let (port, page) = (socket.local_addr().map_or(0, |address| address.port()), Arc::new(page));
     let mut listener = Listener::start(socket, Arc::new(tls).into(), api.config.tls);
     let mut connections = std::pin::pin!(listener.connections(closing.clone()).take_until(closing.cancelled()));
     while let Some(Ok(connection)) = connections.next().await {
-        let (api, site) = (api.clone(), site.clone());
-        let service = service_fn(move |request| proxy::answer(api.clone(), site.clone(), port, request));
+        let (api, page) = (api.clone(), page.clone());
+        let service = service_fn(move |request| proxy::answer(api.clone(), page.clone(), port, request));
         let serving =
             http1::Builder::new().timer(TokioTimer::new()).serve_connection(TokioIo::new(connection), service);
         tokio::spawn(serving.with_upgrades());

@@ -32,14 +32,14 @@ const LIFETIME_SECONDS: i64 = 7 * 24 * 3600;
 
 pub(super) async fn answer(
     api: Api,
-    site: Arc<ServedPage>,
+    page: Arc<ServedPage>,
     port: u16,
     request: Request<Incoming>,
 ) -> Result<Response, Infallible> {
     let ticket = request.uri().query().and_then(|query| query.strip_prefix(TICKET)?.strip_prefix('='));
     let answered = match ticket {
-        Some(ticket) => sign_in(&api, &site, port, ticket, request.headers()).await,
-        None => pass_on(&api, &site, port, request).await,
+        Some(ticket) => sign_in(&api, &page, port, ticket, request.headers()).await,
+        None => pass_on(&api, &page, port, request).await,
     };
     Ok(answered.unwrap_or_else(|status| {
         let code = match status.code() {
@@ -58,26 +58,26 @@ fn not_signed_in() -> Status {
     refuse(Code::Unauthenticated, "this browser is not signed in here, or its link has been used", hint)
 }
 
-/// Returns the site's workspace.
-fn admit(api: &Api, site: &ServedPage, token_hash: &str) -> Result<String, Status> {
-    site.admit(api, &auth::holder_of(api, token_hash)?.ok_or_else(not_signed_in)?)
+/// Returns the page's workspace.
+fn admit(api: &Api, page: &ServedPage, token_hash: &str) -> Result<String, Status> {
+    page.admit(api, &auth::holder_of(api, token_hash)?.ok_or_else(not_signed_in)?)
 }
 
-async fn cookie_for(api: &Api, site: &ServedPage, token_hash: &str, expires_at: i64) -> Result<String, Status> {
+async fn cookie_for(api: &Api, page: &ServedPage, token_hash: &str, expires_at: i64) -> Result<String, Status> {
     let claim = format!("{token_hash}.{expires_at}");
-    Ok(format!("{claim}.{}", api.signature(&format!("{site:?} {claim}")).await?))
+    Ok(format!("{claim}.{}", api.signature(&format!("{page:?} {claim}")).await?))
 }
 
 async fn sign_in(
     api: &Api,
-    site: &ServedPage,
+    page: &ServedPage,
     port: u16,
     ticket: &str,
     headers: &HeaderMap,
 ) -> Result<Response, Status> {
     let hash = api.pages.tickets.take(ticket).ok_or_else(not_signed_in)?;
-    admit(api, site, &hash)?;
-    let value = cookie_for(api, site, &hash, unix_millis() + LIFETIME_SECONDS * 1000).await?;
+    admit(api, page, &hash)?;
+    let value = cookie_for(api, page, &hash, unix_millis() + LIFETIME_SECONDS * 1000).await?;
     let is_local = ["localhost:", "127.", "[::1]"].iter().any(|start| text(headers, "host").starts_with(start));
     let secure = if api.config.tls && !is_local { "; Secure" } else { "" };
     let cookie = format!("runyard_{port}={value}; Path=/; Max-Age={LIFETIME_SECONDS}; HttpOnly; SameSite=Lax{secure}");
@@ -99,12 +99,12 @@ fn is_private(cookie: &[u8]) -> bool {
 }
 
 /// Returns the hash of the token that the browser was signed in with.
-async fn visitor(api: &Api, site: &ServedPage, port: u16, headers: &HeaderMap) -> Result<String, Status> {
+async fn visitor(api: &Api, page: &ServedPage, port: u16, headers: &HeaderMap) -> Result<String, Status> {
     let name = format!("runyard_{port}=");
     for value in cookies(headers).filter_map(|cookie| cookie.strip_prefix(&name)).collect::<Vec<_>>() {
         if let [hash, time, _] = value.split('.').collect::<Vec<_>>()[..]
             && let Some(expires_at) = time.parse().ok().filter(|at| *at > unix_millis())
-            && auth::hash_token(&cookie_for(api, site, hash, expires_at).await?) == auth::hash_token(value)
+            && auth::hash_token(&cookie_for(api, page, hash, expires_at).await?) == auth::hash_token(value)
         {
             return Ok(hash.into());
         }
@@ -123,17 +123,17 @@ fn require_own_origin(method: &Method, headers: &HeaderMap) -> Result<(), Status
         .ok_or_else(|| Status::permission_denied("only the page itself may make this request"))
 }
 
-async fn pass_on(api: &Api, site: &ServedPage, port: u16, mut request: Request<Incoming>) -> Result<Response, Status> {
-    let hash = visitor(api, site, port, request.headers()).await?;
-    let workspace = admit(api, site, &hash)?;
+async fn pass_on(api: &Api, page: &ServedPage, port: u16, mut request: Request<Incoming>) -> Result<Response, Status> {
+    let hash = visitor(api, page, port, request.headers()).await?;
+    let workspace = admit(api, page, &hash)?;
     require_own_origin(request.method(), request.headers())?;
-    let (run, rank, service, is_jupyter) = match site {
+    let (run, rank, service, is_jupyter) = match page {
         ServedPage::Instance(name) => (api.live_run_of_instance(name)?, 0, JUPYTER.into(), true),
         ServedPage::Job { run, rank, service, of, .. } => {
             (*run, *rank, service.clone(), *of == ServiceType::JupyterLab)
         }
     };
-    if let (ServedPage::Instance(name), false) = (site, request.method() == Method::GET) {
+    if let (ServedPage::Instance(name), false) = (page, request.method() == Method::GET) {
         api.instances.note_use(name);
     }
     let starting =

@@ -8,7 +8,7 @@ use tonic::Status;
 use crate::{
     api::Api,
     error::{OrUnavailable, invalid},
-    store::{Condition, Tracked},
+    store::{Condition, StoredRun, Tracked},
 };
 
 const USUAL_PAGE: u32 = 50;
@@ -31,7 +31,7 @@ impl Api {
             stored.extend(self.store.kept_run(id).await.or_unavailable()?);
         }
         let views = self.view_runs(&mut stored).await?;
-        let attempts = stored.iter().map(|run| run.attempt_id(0)).collect::<Result<Vec<_>, _>>()?;
+        let attempts = stored.iter().map(StoredRun::last_attempt).collect::<Vec<_>>();
         let mut labels = self.store.labels_of(&attempts).await.or_unavailable()?;
         let mut metrics = self.store.latest_metrics(&attempts).await.or_unavailable()?;
         let row = |(mut run, id): (Run, &AttemptId)| {

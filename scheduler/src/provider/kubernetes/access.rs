@@ -1,6 +1,6 @@
 //! Reaching a namespace, and finding out whether Runyard's pods may run in it.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 use anyhow::{Context, anyhow, ensure};
 use k8s_openapi::api::{authorization::v1::SelfSubjectAccessReview, core::v1::Pod};
@@ -89,7 +89,7 @@ impl Access {
     }
 
     pub(super) async fn connect(&self) -> anyhow::Result<Api<Pod>> {
-        let _ = Arc::unwrap_or_clone(runyard_client::tls::provider()).install_default();
+        runyard_client::tls::install_provider();
         let options =
             KubeConfigOptions { context: Some(self.context.clone()).filter(|it| !it.is_empty()), ..<_>::default() };
         let mut config = match self.file()? {

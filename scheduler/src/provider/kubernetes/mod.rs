@@ -44,6 +44,8 @@ const DELETION_PATIENCE: Duration = Duration::from_secs(20);
 const UNLIST_AFTER_SECONDS: i64 = 300;
 /// A kubelet reports what has happened to a container a second or two later.
 const STATUS_LAG: Duration = Duration::from_secs(5);
+/// An image's id is sure to come, and a rerun depends on it.
+const IMAGE_ID_LAG: Duration = Duration::from_secs(20);
 
 #[derive(Default)]
 pub(crate) struct Clusters {
@@ -250,7 +252,12 @@ pub(super) async fn delete(shared: &Shared, node: &NodeName) -> anyhow::Result<(
 }
 
 /// `None` if the node is no pod, or its status does not show that in time.
-async fn await_status<T>(shared: &Shared, node: &NodeName, find: impl Fn(&Pod) -> Option<T>) -> Option<T> {
+async fn await_status<T>(
+    shared: &Shared,
+    node: &NodeName,
+    patience: Duration,
+    find: impl Fn(&Pod) -> Option<T>,
+) -> Option<T> {
     let look = async {
         let (pods, name) = locate(shared, node).await.ok()??;
         loop {
@@ -260,13 +267,13 @@ async fn await_status<T>(shared: &Shared, node: &NodeName, find: impl Fn(&Pod) -
             }
         }
     };
-    tokio::time::timeout(STATUS_LAG, look).await.ok().flatten()
+    tokio::time::timeout(patience, look).await.ok().flatten()
 }
 
 /// An agent sees only that its command was stopped from outside. Kubernetes knows by whom.
 pub(crate) async fn review(shared: &Shared, node: &NodeName, outcome: Outcome) -> Outcome {
     let find = |pod: &Pod| status::disruption(pod).map(Err).or_else(|| status::cause_of_end(pod).map(Ok));
-    match await_status(shared, node, find).await {
+    match await_status(shared, node, STATUS_LAG, find).await {
         Some(Ok(cause)) => cause,
         Some(Err(why)) => {
             tell(shared, node, PodNews::Disrupted(why)).await;
@@ -279,7 +286,7 @@ pub(crate) async fn review(shared: &Shared, node: &NodeName, outcome: Outcome) -
 /// Adds what the name stood for when the pod's container started.
 pub(crate) async fn identify(shared: &Shared, node: &NodeName, image: &mut Image) {
     let find = |pod: &Pod| status::job_status(pod).map(|it| it.image_id.clone()).filter(|id| !id.is_empty());
-    let Some(id) = await_status(shared, node, find).await else { return };
+    let Some(id) = await_status(shared, node, IMAGE_ID_LAG, find).await else { return };
     // An image that was imported has a digest too, under a name that no registry has.
     let is_pullable = id.split_once('@').is_some_and(|(repository, _)| {
         image.name.rsplit('/').next().and_then(|last| last.split([':', '@']).next()) == repository.rsplit('/').next()

@@ -1,0 +1,140 @@
+//! What an attempt has by name: parameters, tags, and the scheduler's own notes.
+
+use std::collections::{BTreeMap, HashMap};
+
+use runyard_proto::AttemptId;
+use sqlx::{AnyConnection, FromRow};
+
+use super::{
+    Store,
+    results::{attempt_id, text},
+    rows::{self, Cell},
+};
+
+/// The value of a tag that has been removed. It is not UTF-8, so no tag has it.
+pub(super) const REMOVED: &[u8] = &[0xff];
+
+/// What else is kept of an attempt by name, beside its parameters and tags.
+#[derive(Clone, Copy)]
+pub(crate) enum Note {
+    /// The hash of its UsedEnvironment.
+    Used,
+    /// By output, an AssetRef.
+    Registered,
+    /// By output, the External where the child wrote it that it comes from.
+    Place,
+    /// A parent's last Board.
+    Board,
+    /// Into how many mini-batches the input splits, and the workers' digest of them.
+    Split,
+    /// It, or a run below it, has called the model registry.
+    UsedRegistry,
+    /// It has been given what the last attempt stored.
+    Resumed,
+    /// By rank: every file of its named outputs is stored.
+    Collected,
+    /// Its nodes know each other by this.
+    LaunchKey,
+    /// What its pods start from.
+    PodImage,
+    /// A text for the run's warnings.
+    Warning,
+    /// The agent's Preparation.
+    Preparation,
+    /// These three are MLflow's JSON.
+    DatasetInput,
+    ModelInput,
+    ModelOutput,
+}
+
+impl Note {
+    pub(super) fn name(self) -> &'static str {
+        match self {
+            Self::Used => "used",
+            Self::Registered => "registered",
+            Self::Place => "place",
+            Self::Board => "board",
+            Self::Split => "split",
+            Self::UsedRegistry => "used_registry",
+            Self::Resumed => "resumed",
+            Self::Collected => "collected",
+            Self::LaunchKey => "launch_key",
+            Self::PodImage => "pod_image",
+            Self::Warning => "warning",
+            Self::Preparation => "preparation",
+            Self::DatasetInput => "dataset_input",
+            Self::ModelInput => "model_input",
+            Self::ModelOutput => "model_output",
+        }
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Labels {
+    pub parameters: BTreeMap<String, String>,
+    pub tags: BTreeMap<String, String>,
+    removed_tags: Vec<String>,
+    /// Each with its kind's name and its own, in the order stored.
+    notes: Vec<(String, String, Vec<u8>)>,
+}
+
+impl Labels {
+    pub fn notes(&self, kind: Note) -> impl Iterator<Item = (&str, &[u8])> {
+        self.notes.iter().filter(move |(of, ..)| of == kind.name()).map(|(_, name, value)| (name.as_str(), &value[..]))
+    }
+
+    pub fn is_removed(&self, tag: &String) -> bool {
+        self.removed_tags.contains(tag)
+    }
+}
+
+pub(super) async fn put_notes(
+    connection: &mut AnyConnection,
+    id: AttemptId,
+    notes: Vec<(Note, String, Vec<u8>)>,
+) -> sqlx::Result<()> {
+    let first = super::outside_sequence(notes.len());
+    let row = |((kind, name, value), sequence): ((Note, String, Vec<u8>), u64)| {
+        let numbers = [id.run as i64, id.number.into(), sequence as i64].map(Cell::from);
+        let cells = [kind.name().into(), name.as_bytes().into(), value.as_slice().into()];
+        ((kind.name(), name), numbers.into_iter().chain(cells).collect())
+    };
+    let rows: BTreeMap<_, _> = notes.into_iter().zip(first..).map(row).collect();
+    let sql = "INSERT INTO labels (run, attempt, sequence, kind, name, value) VALUES ? ON CONFLICT DO NOTHING";
+    rows::execute(connection, sql, &rows.into_values().collect::<Vec<_>>()).await
+}
+
+impl Store {
+    pub async fn put_notes(&self, id: AttemptId, notes: Vec<(Note, String, Vec<u8>)>) -> anyhow::Result<()> {
+        let mut transaction = self.begin().await?;
+        put_notes(&mut transaction, id, notes).await?;
+        Ok(transaction.commit().await?)
+    }
+
+    /// The first that was put stands.
+    pub async fn note(&self, id: AttemptId, kind: Note, name: &str) -> anyhow::Result<Option<Vec<u8>>> {
+        let sql = "SELECT value FROM labels WHERE run = $1 AND attempt = $2 AND kind = $3 AND name = $4";
+        let query = sqlx::query_scalar(sql).bind(id.run as i64).bind(i64::from(id.number)).bind(kind.name());
+        Ok(query.bind(name.as_bytes()).fetch_optional(&self.readers).await?)
+    }
+
+    pub async fn labels(&self, id: AttemptId) -> anyhow::Result<Labels> {
+        Ok(self.labels_of(&[id]).await?.remove(&id).unwrap_or_default())
+    }
+
+    pub async fn labels_of(&self, ids: &[AttemptId]) -> anyhow::Result<HashMap<AttemptId, Labels>> {
+        let sql = "SELECT run, attempt, kind, name, value FROM labels WHERE run IN (?) ORDER BY sequence";
+        let mut all = HashMap::<_, Labels>::new();
+        for row in self.rows_of_runs(sql, ids).await? {
+            let (run, attempt, kind, name, value): (_, _, String, _, Vec<u8>) = FromRow::from_row(&row)?;
+            let labels = all.entry(attempt_id(run, attempt)).or_default();
+            match kind.as_str() {
+                "tag" if value == REMOVED => labels.removed_tags.push(text(name)),
+                "tag" => drop(labels.tags.insert(text(name), text(value))),
+                "parameter" => drop(labels.parameters.insert(text(name), text(value))),
+                _ => labels.notes.push((kind, text(name), value)),
+            }
+        }
+        Ok(all)
+    }
+}
