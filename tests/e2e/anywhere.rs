@@ -12,7 +12,7 @@ use crate::{
     },
 };
 
-const CONFIG: &str = "cancel_grace_seconds = 3\nsample_seconds = 1";
+const CONFIG: &str = "cancel_grace_seconds = 8\nsample_seconds = 1";
 
 /// `report NAME VALUE` logs a metric.
 const REPORT: &str = r#"report() {
@@ -95,13 +95,13 @@ impl Suite<'_> {
         wait_until("the first bytes", || follower.stdout.so_far() == b"a\x80\r\xc3");
         let memory = || yard.json(&format!("job metrics --system -n {run}"))["memory_bytes"][0]["value"].as_f64();
         assert!(wait_for("a sample", memory) > 0.0);
-        yard.ok(&format!("job connect-ssh -n {run} -- touch go"));
+        yard.open_gate_of(&run);
         assert!(follower.finish().stdout == [b"a\x80\r\xc3\xa9\0", lines(1..=200_000).as_bytes(), b"end"].concat());
     }
 
     fn a_failure_is_explained(&self) {
         let failing = self.submit("echo no such column; exit 3", "");
-        let hungry = self.submit("dd if=/dev/zero of=/dev/null bs=200M count=100", "resources: {memory: 64m}");
+        let hungry = self.submit("dd if=/dev/zero of=/dev/null bs=200M", "resources: {memory: 64m}");
         assert_eq!(
             self.yard.expect(&failing, "Failed"),
             "The command exited with code 3. Its last line was: no such column"

@@ -96,7 +96,7 @@ fn tensorflow_gets_its_cluster_and_its_parameter_servers_last_as_long_as_the_wor
     wait_until("the first worker to end", || {
         yard.attempt_folders().iter().any(|it| it.join("control/serving").exists())
     });
-    assert!(yard.processes().iter().any(|(_, line)| line.starts_with("sleep 999")));
+    wait_until("the server", || yard.processes().iter().any(|(_, line)| line.starts_with("sleep 999")));
     yard.open_gates();
     yard.expect(&run, "Completed");
 
@@ -149,7 +149,7 @@ fn no_rank_starts_until_all_are_ready_and_ports_outlast_an_agent() {
 fn a_job_is_hung_only_once_none_of_its_nodes_makes_progress() {
     let yard = Yard::new();
     let command = "if [ $RANK = 1 ]; then until [ -f go ]; do echo step; sleep 0.05; done; fi; sleep 999";
-    let run = yard.submit(command, &on_nodes(2, "limits: {no_progress_timeout: 3}"));
+    let run = yard.submit(command, &on_nodes(2, "limits: {no_progress_timeout: 10}"));
     wait_until("the silent node's notice", || yard.file_paths(&run).contains(&"system_logs/runyard.txt".into()));
     assert_eq!(yard.show(&run)["status"], "Running");
     yard.open_gates();

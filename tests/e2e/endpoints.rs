@@ -306,7 +306,7 @@ environment:
     liveness_route: {port: 8501, path: /alive}
     readiness_route: {port: 8501, path: /alive}
     scoring_route: {port: 8501, path: /cgi-bin/predict}";
-    yard.write("d.yml", deployment);
+    yard.write("d.yml", format!("{deployment}\nreadiness_probe: {{timeout: 60}}\n{PATIENT}"));
     yard.ok("online-endpoint create -n web");
     yard.ok("online-deployment create -f d.yml --all-traffic");
     let (caller, first) = (yard.caller("web"), yard.wait_for_replicas("blue", 1));

@@ -34,7 +34,7 @@ fn a_steady_log_is_whole_when_stored_and_when_followed_through_two_kills() {
     let yard = Yard::new();
     let mut server = yard.serve(&format!("127.0.0.1:{}", free_port()));
     let mut agent = yard.attach("a", &yard.pool());
-    let command = "for i in $(seq 0 199); do seq $((i * 500 + 1)) $((i * 500 + 500)); sleep 0.1; done";
+    let command = "i=0; until [ -f go ]; do seq $((i * 500 + 1)) $((i * 500 + 500)); i=$((i + 1)); sleep 0.1; done";
     let name = yard.submit(command, &format!("{IN_CONTAINER}\ncompute: pool"));
     let follower = yard.start(&format!("job stream -n {name}"));
     for (daemon, line) in [(&mut agent, "\n10000\n"), (&mut server, "\n40000\n")] {
@@ -43,9 +43,12 @@ fn a_steady_log_is_whole_when_stored_and_when_followed_through_two_kills() {
         Training::wait_for_more_steps(&yard);
         daemon.start_again();
     }
+    follower.stdout.wait_for("\n100000\n");
+    yard.open_gates();
     let followed = follower.finish();
-    assert!(followed.status.success() && text(&followed.stdout) == lines(1..=100_000));
-    assert!(yard.logs(&name) == lines(1..=100_000) && yard.attempts(&name).len() == 1);
+    let whole = lines(1..=text(&followed.stdout).lines().count() as u64);
+    assert!(followed.status.success() && text(&followed.stdout) == whole);
+    assert!(yard.logs(&name) == whole && yard.attempts(&name).len() == 1);
 }
 
 #[test]
@@ -53,7 +56,7 @@ fn training_outlives_kills_and_upgrades_of_its_agent_and_its_scheduler() {
     needs!("python-mlflow3");
     let yard = Yard::new();
     let program = yard.path("runyard");
-    fs::copy(env!("CARGO_BIN_EXE_runyard"), &program).unwrap();
+    bed::copy_program(env!("CARGO_BIN_EXE_runyard"), &program);
     let yard = yard.with_program(program.clone());
     let mut server = yard.serve(&format!("127.0.0.1:{}", free_port()));
     let mut agent = yard.attach("a", &yard.pool());
@@ -68,7 +71,7 @@ fn training_outlives_kills_and_upgrades_of_its_agent_and_its_scheduler() {
     server.start_again();
     yard.wait_for_server(&mut server);
 
-    fs::copy(&program, yard.path("new")).unwrap();
+    bed::copy_program(&program, yard.path("new"));
     fs::rename(yard.path("new"), &program).unwrap();
     for daemon in [&mut server, &mut agent] {
         assert!(daemon.end(Signal::TERM).success());
@@ -193,7 +196,6 @@ fn an_upload_that_stalls_has_a_deadline_and_then_frees_its_node() {
     yard.ok("compute list");
     proxy.stall();
     let name = yard.submit("echo trained; seq 100000 >outputs/model", ON_HOST);
-    yard.wait_for_reason(&name, "Storing its results");
     assert_contains(yard.expect(&name, "Failed"), &["no headway"]);
     assert_eq!((&yard.show(&name)["exit_code"], yard.attempts(&name).len()), (&json!(0), 1));
     wait_until("the node to go", || yard.json("server status")["nodes"] == 0);

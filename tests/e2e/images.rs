@@ -82,14 +82,14 @@ fn a_build_that_only_claims_success_fails_with_its_last_lines_and_is_not_cached(
 #[test]
 fn a_build_that_hangs_streams_its_log_and_fails_every_waiting_run_with_the_time_limit() {
     needs!("docker");
-    let yard = Yard::with_config("build_timeout_seconds = 15\nserverless_max_nodes = 2");
+    let yard = Yard::with_config("build_timeout_seconds = 30\nserverless_max_nodes = 2");
     yard.write("docker/Dockerfile", format!("FROM {IMAGE}\nRUN echo step-$((6 * 7)) && sleep 86397"));
     let runs = [(); 3].map(|()| yard.submit("true", BUILT));
     let follower = yard.start(&format!("job stream -n {}", runs[1]));
     follower.stderr.wait_for("step-42");
     assert_eq!(yard.show(&runs[1])["status"], "Preparing");
     for name in &runs {
-        assert_contains(yard.expect(name, "Failed"), &["time limit of 15 s"]);
+        assert_contains(yard.expect(name, "Failed"), &["time limit of 30 s"]);
     }
     assert_eq!((follower.finish().status.code(), yard.builds().len()), (Some(1), 1));
     let is_sleeping = |entry: std::fs::DirEntry| {

@@ -183,6 +183,8 @@ fn ssh_reaches_it_through_a_proxy_command_and_forwards_ports() {
     assert!(copied == lines(1..=500_000));
     let ended = ssh(&["-tt", "desk", "tty; exit 7"]).output().unwrap();
     assert!(text(&ended.stdout).starts_with("/dev/pts/") && ended.status.code() == Some(7), "{ended:?}");
+    let printed = stdout(&mut ssh(&["-tt", "desk", "trap '' HUP; sleep 999 & seq 100000"]));
+    assert!(printed.replace('\r', "") == lines(1..=100_000), "all of it, and no wait for what is left behind");
     let port = stdout(&mut ssh(&["desk", "echo $RUNYARD_PORT_jupyter"]));
     let mut forward = ssh(&["-W", &format!("localhost:{}", port.trim()), "desk"]);
     let (request, mut sender) = std::io::pipe().unwrap();

@@ -17,10 +17,6 @@ fn submit(cluster: &Cluster, command: &str, rest: &str) -> String {
     cluster.yard.submit(command, &format!("{IN_CONTAINER}\ncompute: c\n{rest}"))
 }
 
-fn let_go(yard: &Yard, run: &str) {
-    yard.ok(&format!("job connect-ssh -n {run} -- touch go"));
-}
-
 #[test]
 fn a_scheduler_that_no_pod_could_reach_says_so() {
     let yard = Yard::new();
@@ -122,7 +118,7 @@ fn half_a_gang_is_given_back(cluster: &Cluster) {
     curl.args(["--silent", "--insecure", "--noproxy", "*", "--oauth2-bearer", yard.read("home/token").trim()]);
     let metrics = stdout(curl.arg(format!("https://{}/metrics", yard.read("home/listen"))));
     assert_contains(metrics, &["runyard_gpus_assigned{compute=\"c\"} 1\n"]);
-    let_go(yard, &busy);
+    yard.open_gate_of(&busy);
     yard.expect(&busy, "Completed");
 }
 
@@ -246,7 +242,7 @@ fn a_pod_outlives_its_agent_its_scheduler_and_the_api_server() {
     let yard = &cluster.yard;
     yard.expect(&waiting, "Completed");
     yard.wait_for_reason(&run, "Running on");
-    let_go(yard, &run);
+    yard.open_gate_of(&run);
     yard.expect(&run, "Completed");
     let last = yard.artifact(&run, "outputs/last").trim().parse().unwrap();
     assert!(yard.logs(&run) == lines(1..=last) && yard.attempts(&run).len() == 1);

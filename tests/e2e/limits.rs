@@ -13,7 +13,7 @@ use crate::{
 };
 
 /// Fills a buffer of 200 MiB, again and again.
-const HOG: &str = "dd if=/dev/zero of=/dev/null bs=200M count=100";
+const HOG: &str = "dd if=/dev/zero of=/dev/null bs=200M";
 
 #[test]
 fn only_a_run_that_passes_its_memory_limit_is_told_so() {

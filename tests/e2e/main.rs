@@ -29,6 +29,7 @@ mod instances;
 mod kubernetes;
 mod limits;
 mod logs;
+mod manual;
 mod migrating;
 mod mlflow;
 mod operating;

@@ -11,9 +11,13 @@ use crate::{
         bed::{self, IN_CONTAINER},
         lines,
         machines::{Lab, Machine},
+        manual::Page,
         stdout,
     },
 };
+
+/// The machine has none, and the test is root there.
+const SUDO: &str = r#"set -e; sudo() { as=root; [ "$1" != -u ] || { as=$2; shift 2; }; runuser -u $as -- env "$@"; }"#;
 
 #[test]
 fn the_archive_and_the_debian_package_work_outside_the_checkout() {
@@ -22,36 +26,43 @@ fn the_archive_and_the_debian_package_work_outside_the_checkout() {
     let mut package = Command::new(bed::repository().join("scripts/package"));
     let made = stdout(package.arg(bed::stripped_program(folder.path())).arg(folder.path()));
     let [archive, debian] = made.lines().collect::<Vec<_>>()[..] else { panic!("{made}") };
-    the_archive_trains_the_example(archive);
+    let mut page = Page::open("docs/install.md");
+    page.skip("scripts/release", "it is a release build, whose packaging is the above");
+    the_archive_trains_the_example(archive, &mut page);
 
     let machine = lab.switch_on_sharing("server", "systemd", &[folder.path()]);
     machine.sh(&format!("dpkg -i {debian} && systemd-analyze verify --man=no /usr/lib/systemd/system/runyard-*"));
     assert_contains(machine.sh("zcat /usr/share/man/man1/runyard-job-create.1.gz"), &[r"\-\-stream"]);
     machine.sh("bash -c '. /usr/share/bash-completion/completions/runyard && complete -p runyard'");
     assert_contains(machine.sh("zcat /usr/share/doc/runyard/THIRD-PARTY-LICENSES.gz"), &["== tokio ", "Permission is"]);
+    start_the_services(&machine, &mut page);
     a_run_outlives_its_services(&machine, debian);
+    page.skip("docker build", "its base is a public image")
+        .skip("docker compose", "compose.rs does so, with other images");
+    machine.sh("install -d -o runyard /backups");
+    machine.sh(&format!("{SUDO}\n{}", page.next(&[("docker compose", ": docker compose")])));
+    machine.sh("test -s /backups/runyard/token");
 
     machine.sh("dpkg --purge runyard && test -s /var/lib/runyard/runyard.db && ! pgrep -x runyard");
 }
 
-fn the_archive_trains_the_example(archive: &str) {
+fn the_archive_trains_the_example(archive: &str, page: &mut Page) {
     let yard = Yard::new().without_docker();
     stdout(Command::new("tar").args(["--strip-components=1", "-xf", archive, "-C"]).arg(yard.path("")));
     let program = yard.path("runyard");
     let yard = yard.with_program(program);
-    yard.ok("init diabetes");
-    let run = &yard.list("run diabetes")[0];
+    let said = page.run(&yard, &[]);
+    let run = &serde_json::Deserializer::from_str(&said).into_iter::<Value>().last().unwrap().unwrap()[0];
     assert!((run["metrics"]["r2"][0]["value"].as_f64().unwrap() - 0.491).abs() < 0.005, "{run:#}");
 }
 
+fn start_the_services(machine: &Machine, page: &mut Page) {
+    let said = machine.sh(&format!("{SUDO}\n{}", page.next(&[])));
+    let token = format!("={}", said.lines().last().unwrap());
+    machine.sh(&format!("{SUDO}\n{}", page.next(&[("=TOKEN", &token)])));
+}
+
 fn a_run_outlives_its_services(machine: &Machine, debian: &str) {
-    let as_service = "runuser -u runyard -- env RUNYARD_HOME=/var/lib/runyard runyard";
-    machine.sh("systemctl enable --now runyard-scheduler");
-    machine.wait_until(&format!("{as_service} server status"));
-    machine.sh(&format!("{as_service} token create --user runyard --query login -o tsv | runyard login"));
-    machine.sh("runyard compute create -n boxes --type attached");
-    machine.sh("echo RUNYARD_JOIN=$(runyard compute join-token -n boxes) >/etc/runyard/agent.env");
-    machine.sh("systemctl enable --now runyard-agent");
     machine.sh("runyard compute update -n boxes --set allow_host_environment=true");
 
     for (name, environment) in [("contained", IN_CONTAINER), ("plain", "environment: host")] {

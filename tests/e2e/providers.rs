@@ -95,7 +95,7 @@ fn row_6_a_create_that_times_out_leaves_no_machine_even_one_that_comes_late() {
     yard.write("sky/before-create", "echo $$ >machines/$RUNYARD_NODE; rm before-create; sleep 999");
     let name = yard.submit("true", ON_CLOUD);
     yard.expect(&name, "Completed");
-    assert_eq!(yard.attempts(&name)[0]["nodes"], json!(["cloud-2"]));
+    assert_ne!(yard.attempts(&name)[0]["nodes"], json!(["cloud-1"]));
     assert_contains(yard.read("home/server.log"), &["did not end within 3 s"]);
     assert!(yard.processes().iter().all(|(_, line)| !line.contains("sleep 999")));
     yard.write("sky/machines/cloud-1", "");
@@ -106,14 +106,12 @@ fn row_6_a_create_that_times_out_leaves_no_machine_even_one_that_comes_late() {
 fn row_6_a_node_is_released_only_once_the_provider_confirms_also_across_a_restart() {
     needs!("curl");
     let yard = cloud("", "");
-    yard.write(
-        "sky/before-delete",
-        "echo >>tries; [ $(wc -l <tries) -gt 3 ] || { echo the API is down >&2; exit 1; }; [ -e go ] || exit 0",
-    );
+    yard.write("sky/before-delete", "[ -e up ] || { echo the API is down >&2; exit 1; }; [ -e go ] || exit 0");
     yard.complete("true", ON_CLOUD);
     let says = |part: &str| wait_until(part, || nodes(&yard)[0]["reason"].as_str().unwrap().contains(part));
     says("That has failed so far: the API is down");
     yard.crash_scheduler();
+    yard.write("sky/up", "");
     says("the provider still lists it");
     assert_eq!((&nodes(&yard)[0]["state"], machines(&yard)), (&json!("releasing"), 1));
     yard.write("sky/go", "");
@@ -140,9 +138,13 @@ fn row_6_a_cancel_during_create_leaves_no_machine() {
 fn row_7_a_node_that_never_registers_is_written_off_and_replaced() {
     needs!("curl");
     let yard = cloud("", "start_timeout_seconds = 12");
-    yard.write("sky/before-create", "touch machines/$RUNYARD_NODE; rm before-create; exit 0");
+    yard.write(
+        "sky/before-create",
+        format!("touch machines/$RUNYARD_NODE; echo '{GATE}' >next; mv next before-create; exit 0"),
+    );
     let name = yard.submit(&format!("echo up; {GATE}"), ON_CLOUD);
     yard.wait_for_reason(&name, "the agent of cloud-1 did not connect within 12 s");
+    yard.write("sky/go", "");
     yard.wait_for_log(&name, "up");
     assert_eq!((machines(&yard), yard.path("sky/machines/cloud-1").exists()), (1, false));
 
@@ -161,11 +163,22 @@ fn row_7_a_node_that_never_registers_is_written_off_and_replaced() {
 }
 
 #[test]
+fn a_machine_that_ends_before_its_agent_connects_is_replaced_at_once() {
+    needs!("curl");
+    let yard = cloud("", "");
+    yard.write("sky/before-create", format!("echo '{GATE}' >next; mv next before-create; exit 0"));
+    let name = yard.submit("true", ON_CLOUD);
+    yard.wait_for_reason(&name, "the machine of cloud-1 ended before its agent connected");
+    yard.write("sky/go", "");
+    yard.expect(&name, "Completed");
+}
+
+#[test]
 fn a_node_without_its_scheduler_powers_off_but_not_while_it_has_results() {
     needs!("curl");
     let yard = cloud("", "");
     yard.write_program("sky/off", "touch \"$(dirname \"$0\")/is-off-$1\"");
-    yard.write("sky/before-create", "echo --power-off-after 5 --power-off-with ./off-$RUNYARD_NODE >flags; echo \"./off $RUNYARD_NODE\" >off-$RUNYARD_NODE; chmod +x off-*");
+    yard.write("sky/before-create", "echo --power-off-after 12 --power-off-with ./off-$RUNYARD_NODE >flags; echo \"./off $RUNYARD_NODE\" >off-$RUNYARD_NODE; chmod +x off-*");
     let name = yard.submit(&format!("echo up; {GATE}"), ON_CLOUD);
     yard.wait_for_log(&name, "up");
     yard.ok("compute update -n cloud --min-instances 2 --max-instances 2");

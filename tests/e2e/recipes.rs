@@ -25,7 +25,7 @@ fn provider(recipe: &str, variables: &str) -> String {
 /// One spot node with a GPU.
 fn order(yard: &Yard, recipe: &str) {
     yard.ok(&format!(
-        "compute create -n GPU_cluster --provider {recipe} --size standard_nc4as_t4_v3 --tier low_priority --min-instances 1 --tags 1Team=a,b=$(c)"
+        "compute create -n GPU_cluster --provider {recipe} --size standard_nc4as_t4_v3 --tier low_priority --min-instances 1 --tags 1Team=a,b=$(c) owner=@token"
     ));
 }
 
@@ -41,8 +41,8 @@ fn slurm_goes_from_no_nodes_to_a_finished_job_and_back() {
         );
     }
     yard.ok("compute create -n hpc --provider slurm --size Standard_F2s_v2 --idle-time-before-scale-down 1 --set allow_host_environment=true");
-    let name = yard.submit(&format!("echo job $SLURM_JOB_ID; {GATE}"), "environment: host\ncompute: hpc");
-    yard.wait_for_log(&name, "job 1\n");
+    let name = yard.submit(&format!("echo tasks ${{SLURM_NTASKS:-unset}}; {GATE}"), "environment: host\ncompute: hpc");
+    yard.wait_for_log(&name, "tasks unset\n");
     assert_eq!(slurm.sh("squeue --noheader --format '%T %C %m %l'"), "RUNNING 2 4G 1:00:00\n");
     slurm.sh("cd /tmp/runyard.*/node/attempts/*/job/work && touch go");
     yard.expect(&name, "Completed");
@@ -66,7 +66,7 @@ fn ec2_instances_are_created_once_tagged_and_terminated() {
     wait_until("moto", || TcpStream::connect(("127.0.0.1", port)).is_ok());
     let settings = "AWS_ACCESS_KEY_ID=a AWS_SECRET_ACCESS_KEY=b AWS_DEFAULT_REGION=eu-west-1 AWS_EC2_METADATA_DISABLED=true NO_PROXY=*";
     let real = format!("'{}' -m awscli --endpoint-url http://127.0.0.1:{port}", tool("python-aws").display());
-    yard.write_program("bin/aws", &format!("echo \"$*\" >>\"$0.calls\"; {settings} exec {real} \"$@\""));
+    yard.write_program("bin/aws", &format!("{settings} {real} \"$@\" && echo \"$*\" >>\"$0.calls\""));
     let ec2 = |arguments: &str| {
         stdout(Command::new(yard.path("bin/aws")).arg("ec2").args(arguments.split(' '))).trim().to_owned()
     };
@@ -87,10 +87,12 @@ fn ec2_instances_are_created_once_tagged_and_terminated() {
     };
 
     order(&yard, "aws");
-    let instance = wait_for("the instance", || {
+    // moto would list an instance that it is still making.
+    wait_until("the order to be answered", || {
         assert_eq!(yard.json("compute show -n GPU_cluster")["provider_error"], Value::Null);
-        ours().get(0).cloned()
+        yard.read("bin/aws.calls").contains("--client-token")
     });
+    let instance = ours()[0].take();
     assert_eq!([&instance["InstanceType"], &instance["InstanceLifecycle"]], ["g4dn.xlarge", "spot"]);
     for tag in [json!({"Key": "1Team", "Value": "a,b=$(c)"}), json!({"Key": "runyard-node", "Value": "GPU_cluster-1"})]
     {
@@ -179,7 +181,7 @@ fn azure_is_called_with_documented_flags() {
     let parts = [
         "|--size|Standard_NC4as_T4_v3|",
         "|--priority|Spot|--eviction-policy|Delete|",
-        "|--tags|1Team=a,b=$(c)|",
+        "|--tags|1Team=a,b=$(c)|owner= @token|",
         "ubuntu-hpc",
     ];
     assert_contains(check_flags(&calls, &documented), &parts);
@@ -201,7 +203,7 @@ fn google_is_called_with_documented_flags() {
         "|n1-highmem-4|",
         "|type=nvidia-tesla-t4,count=1|",
         "|--provisioning-model|SPOT|",
-        "|--labels|x1team=a_b___c_,runyard-installation=",
+        "|--labels|x1team=a_b___c_,owner=_token,runyard-installation=",
     ];
     assert_contains(check_flags(&calls, &documented), &parts);
 }

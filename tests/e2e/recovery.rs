@@ -15,7 +15,7 @@ use crate::{
 fn a_lost_nodes_run_is_retried_on_another_and_both_logs_are_kept() {
     needs!("docker");
     for environment in [IN_CONTAINER, ON_HOST] {
-        let yard = Yard::with_config("node_lost_after_seconds = 2");
+        let yard = Yard::with_config("node_lost_after_seconds = 8");
         let name = yard.submit("echo on $RUNYARD_NODE; [ $RUNYARD_ATTEMPT_NUMBER -gt 1 ] || sleep 999", environment);
         yard.wait_for_log(&name, "on serverless-1");
         signal(yard.agent_pid("serverless-1"), Signal::STOP);

@@ -24,7 +24,7 @@ fn runs_of(yard: &Yard, schedule: &str) -> Vec<Value> {
 fn a_time_that_passes_while_the_scheduler_is_dead_fires_once(yard: &Yard) {
     write_job(yard);
     yard.ok("compute list");
-    let start = Timestamp::now().round(jiff::Unit::Second).unwrap() + SignedDuration::from_secs(8);
+    let start = Timestamp::now().round(jiff::Unit::Second).unwrap() + SignedDuration::from_secs(15);
     let trigger = format!("trigger: {{type: recurrence, frequency: hour, interval: 1, start_time: '{start}'}}");
     yard.write("s.yml", format!("name: s\n{trigger}\n{JOB}"));
     let due: Timestamp = yard.json("schedule create -f s.yml")["next_at"].as_str().unwrap().parse().unwrap();
@@ -70,7 +70,10 @@ fn a_schedule_is_listed_triggered_disabled_and_deleted_and_keeps_its_code_meanwh
     yard.write("stray/file", "stray");
     yard.ok(&format!("job create -n stray --stream -f {}", yard.job("true", "environment: host\ncode: stray")));
     yard.ok("job delete -n stray");
-    wait_until("unused files to be collected", || yard.json("server gc")["blobs"].as_u64().unwrap() > 0);
+    wait_until("unused files to be collected", || {
+        yard.ok("server gc");
+        yard.files_with("home/blobs", "stray").is_empty()
+    });
 
     let name = yard.json("schedule trigger -n s")["name"].as_str().unwrap().to_owned();
     yard.expect(&name, "Completed");

@@ -152,6 +152,7 @@ fn executors_span_two_machines_that_share_a_folder_and_the_job_outlives_their_lo
         &format!(
             "type: spark\ncompute: pool\nenvironment: host\ncode: {}\nentry: {{file: survive.py}}\n\
              inputs: {{share: {{path: 'azureml://datastores/share/paths/'}}}}\nargs: ${{{{inputs.share}}}}\n\
+             outputs: {{kept: {{path: 'azureml://datastores/share/paths/summaries', name: summaries}}}}\n\
              conf: {{spark.executor.instances: 2, spark.shuffle.io.maxRetries: 0, spark.hadoop.word: '${{{{secrets.WORD}}}}'}}",
             fixture("").display()
         ),
@@ -198,10 +199,10 @@ fn executors_span_two_machines_that_share_a_folder_and_the_job_outlives_their_lo
     assert_contains(yard.expect("hardy", "Completed"), &["It went on without its workers on "]);
     assert_contains(yard.logs("hardy"), &["After losing a machine: [(0, 2450), (1, 2500)]"]);
     assert_eq!(yard.attempts("hardy").len(), 1);
+    assert_eq!(yard.json("data show -n summaries --label latest")["version"], "1");
 }
 
 #[test]
-#[ignore = "a query sometimes never returns, as docs/spark.md says; run it with --ignored"]
 fn a_notebooks_session_answers_only_to_its_token_and_ends_when_idle() {
     needs!("python-spark");
     let program = PathBuf::from(env!("CARGO_BIN_EXE_runyard"));

@@ -33,7 +33,6 @@ fn two_machines_are_attached_and_shared_and_one_is_lost_and_the_other_detached()
     lab.introduce(&a, "first", "User root");
     lab.introduce(&b, "second", "ProxyJump first");
     b.sh("echo '@daily true' | crontab -u ana -");
-    yard.ok(&format!("webhook create -n ops --events node.lost --url http://{}", hook.address));
     let attached = yard.json("compute attach -n pool --ssh first ana@second");
     assert_eq!((&attached["node_counts"]["idle"], &attached["hosts"][1]["ssh"]), (&json!(2), &json!("ana@second")));
     assert!(yard.json("server status")["addresses"][0].as_str().unwrap().starts_with("https://"));
@@ -56,6 +55,7 @@ fn two_machines_are_attached_and_shared_and_one_is_lost_and_the_other_detached()
     assert_eq!(yard.json("compute list-nodes -n cpu-cluster --query [].host"), json!(["a", "b"]));
     assert!(yard.owned("containers").is_empty());
 
+    yard.ok(&format!("webhook create -n ops --events node.lost --url http://{}", hook.address));
     lab.unplug(&b);
     assert_eq!(hook.wait_for_event("node.lost")["node"]["name"], "b");
     yard.wait_for_reason(on_b, "This is a retry");

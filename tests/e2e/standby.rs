@@ -190,3 +190,12 @@ fn a_wrong_password_or_bucket_is_named_at_the_start_without_the_secret() {
         assert!(said.contains(complaint) && !said.contains("wrong-secret") && !said.contains(PASSWORD), "{said}");
     }
 }
+
+#[test]
+fn a_database_that_cannot_hold_every_text_is_refused() {
+    needs!("postgres");
+    let postgres = Postgres::start();
+    postgres.execute("CREATE DATABASE postgres1 ENCODING 'LATIN1' TEMPLATE template0");
+    let yard = Yard::with_config(&format!("store = '{}1'", postgres.url()));
+    assert_contains(yard.refused("job list", 1), &["has the encoding LATIN1", "ENCODING 'UTF8'"]);
+}

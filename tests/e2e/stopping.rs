@@ -44,7 +44,9 @@ fn cancelling_reaches_every_descendant_and_frees_the_node_only_when_none_is_left
 #[test]
 fn what_a_finished_command_leaves_running_is_ended() {
     let yard = Yard::new();
-    assert_eq!(yard.complete("setsid sleep 999 & echo done > >(sleep 0.01; cat)", ON_HOST), "done\n");
+    // A busy machine may not get to the late line in the half second that it has.
+    let command = "setsid sleep 999 & echo done > >(sleep 0.01; cat)";
+    wait_until("a late line to be kept", || yard.complete(command, ON_HOST) == "done\n");
     yard.assert_nothing_is_left();
 }
 

@@ -106,8 +106,8 @@ fn a_crash_of_the_scheduler_neither_loses_nor_repeats_a_trial() {
     let rest = "search_space: {x: {type: uniform, min_value: 0, max_value: 1}}\nsampling_algorithm: bayesian
 limits: {max_total_trials: 8, max_concurrent_trials: 2}";
     yard.create("s", &sweep(&format!("echo began; {GATE}; report score $x"), rest));
-    for trial in ["s_1", "s_3"] {
-        yard.wait_for_child_log(trial, "began");
+    for pair in [["s_0", "s_1"], ["s_2", "s_3"]] {
+        pair.iter().for_each(|trial| yard.wait_for_child_log(trial, "began"));
         yard.crash_scheduler();
         yard.open_gates();
     }

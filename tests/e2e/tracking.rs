@@ -2,7 +2,6 @@
 
 use std::process::Command;
 
-use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::{
@@ -11,7 +10,7 @@ use crate::{
         Background, Yard, assert_contains,
         bed::{self, ON_HOST},
         services::{Minio, Postgres},
-        signal, stdout, text, wait_for,
+        stdout, text, wait_for,
     },
 };
 
@@ -105,7 +104,7 @@ fn a_model_that_a_script_registers_while_the_scheduler_is_down_is_an_asset_that_
     for (client, version) in ["python-mlflow1", "python-mlflow2", "python-mlflow3"].into_iter().zip(1..) {
         let name = yard.submit(&format!("{} line", in_job(client, "mlflow/train.py")), ON_HOST);
         yard.wait_for_log(&name, "trained\n");
-        signal(yard.server_pid(), Signal::KILL);
+        yard.crash_scheduler();
         yard.open_gates();
         let log = yard.attempt_folders().pop().unwrap().join("control/log");
         wait_for("the script to go on", || {

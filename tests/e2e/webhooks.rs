@@ -17,7 +17,7 @@ fn events_arrive(yard: &Yard) {
         yard.refused("webhook create -n x --url http://h --events run.end", 2),
         &["did you mean `run.ended`"],
     );
-    let name = yard.submit("echo '<!channel>'; exit 3", ON_HOST);
+    let name = yard.submit("echo '<!channel>'; exit 3", &format!("{ON_HOST}\nproperties: {{runyard.schedule: false}}"));
     wait_until("a failed delivery", || yard.json("webhook list")[0]["last_error"].is_string());
     yard.crash_scheduler();
     hook.answer(200);

@@ -72,6 +72,11 @@ pub fn docker_group() -> u32 {
     fs::metadata(docker_socket()).unwrap().gid()
 }
 
+/// By a child, since a file that this process has open for writing cannot be run while another thread forks.
+pub fn copy_program(from: impl AsRef<Path>, to: impl AsRef<Path>) {
+    stdout(Command::new("cp").arg(from.as_ref()).arg(to.as_ref()));
+}
+
 /// Writes the program into `folder` without its debugging information, which would be most of it.
 pub fn stripped_program(folder: &Path) -> PathBuf {
     stdout(Command::new("strip").arg("-o").arg(folder.join("runyard")).arg(env!("CARGO_BIN_EXE_runyard")));

@@ -6,6 +6,7 @@ pub mod cluster;
 mod daemon;
 mod families;
 pub mod machines;
+pub mod manual;
 mod page;
 pub mod proxy;
 pub mod sandbox;

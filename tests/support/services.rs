@@ -22,10 +22,10 @@ pub fn tool(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../.tools/bin").join(name)
 }
 
-/// Below the range of outgoing connections, so that it is still free when its server restarts.
+/// Below the ranges of jobs and of outgoing connections, so that it is still free when its server restarts.
 pub fn free_port() -> u16 {
     static TAKEN: AtomicU32 = AtomicU32::new(0);
-    let next = || (20_000 + (std::process::id() % 100 * 100 + TAKEN.fetch_add(1, Ordering::Relaxed)) % 10_000) as u16;
+    let next = || (10_000 + (std::process::id() % 100 * 100 + TAKEN.fetch_add(1, Ordering::Relaxed)) % 10_000) as u16;
     std::iter::repeat_with(next).find(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok()).unwrap()
 }
 
@@ -77,6 +77,10 @@ impl Postgres {
             command.uid(65534).gid(65534);
         }
         command
+    }
+
+    pub fn execute(&self, sql: &str) {
+        assert!(self.command("psql").args([&self.url(), "-qc", sql]).status().unwrap().success());
     }
 
     pub fn url(&self) -> String {
@@ -158,7 +162,7 @@ impl Drop for Minio {
 /// `None` if nothing answers.
 pub fn http_status(port: u16, path: &str) -> Option<u16> {
     let (mut stream, mut start) = (TcpStream::connect(("127.0.0.1", port)).ok()?, [0; 12]);
-    stream.set_read_timeout(Some(Duration::from_secs(2))).ok()?;
+    stream.set_read_timeout(Some(Duration::from_secs(30))).ok()?;
     stream.write_all(format!("GET {path} HTTP/1.1\r\nhost: 127.0.0.1:{port}\r\n\r\n").as_bytes()).ok()?;
     stream.read_exact(&mut start).ok()?;
     std::str::from_utf8(&start[9..]).ok()?.parse().ok()

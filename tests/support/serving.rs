@@ -1,6 +1,6 @@
 //! Endpoints, and calling them as other programs do.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 use serde_json::Value;
 
@@ -22,7 +22,7 @@ pub struct Answer {
 
 impl Caller {
     pub fn new(url: String, key: String) -> Self {
-        let _ = Arc::unwrap_or_clone(runyard_client::tls::provider()).install_default();
+        runyard_client::tls::install_provider();
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
         let client = reqwest::Client::builder().no_proxy().timeout(Duration::from_secs(240)).build().unwrap();
         Self { runtime, client, url, key }

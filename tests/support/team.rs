@@ -42,9 +42,8 @@ impl Yard {
     }
 
     pub fn write_program(&self, relative: &str, script: &str) {
-        // Written by a child, since a file that this process has open for writing cannot be run by another's fork.
         self.write(&format!("{relative}.text"), format!("#!/bin/bash\n{script}"));
-        super::stdout(Command::new("cp").arg(self.path(&format!("{relative}.text"))).arg(self.path(relative)));
+        super::bed::copy_program(self.path(&format!("{relative}.text")), self.path(relative));
         std::fs::set_permissions(self.path(relative), std::fs::Permissions::from_mode(0o755)).unwrap();
     }
 

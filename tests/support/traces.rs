@@ -19,6 +19,15 @@ impl Yard {
         }
     }
 
+    /// For a command whose folder the test cannot see. Its end may cut off the shell that opens its gate.
+    #[track_caller]
+    pub fn open_gate_of(&self, run: &str) {
+        wait_until("its gate to open", || {
+            self.output(&format!("job connect-ssh -n {run} -- touch go")).status.success()
+                || !self.show(run)["ended_at"].is_null()
+        });
+    }
+
     pub fn server_pid(&self) -> u32 {
         self.json("server status")["pid"].as_u64().unwrap() as u32
     }

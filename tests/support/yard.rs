@@ -82,7 +82,7 @@ impl Yard {
     pub fn unprivileged(mut self) -> Self {
         if rustix::process::geteuid().is_root() {
             let (user, group) = (65534, bed::docker_group());
-            fs::copy(&self.program, self.path("runyard")).unwrap();
+            bed::copy_program(&self.program, self.path("runyard"));
             fs::set_permissions(self.root.path(), fs::Permissions::from_mode(0o755)).unwrap();
             stdout(Command::new("chown").arg("-R").arg(format!("{user}:{group}")).arg(self.root.path()));
             (self.program, self.user) = (self.path("runyard"), Some((user, group)));
@@ -205,7 +205,8 @@ impl Yard {
                 "{name} ended without {part:?}: {}\n{log}",
                 run["reason"]
             );
-            log.contains(part)
+            // A command's first lines can come before the news that it has started.
+            log.contains(part) && run["status"] != "Preparing"
         });
     }
 

@@ -1,6 +1,6 @@
 //! What the web page waits for, with very many runs and a very long log.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 use futures::{StreamExt, stream};
 use serde_json::{Value, json};
@@ -22,7 +22,7 @@ struct Browser {
 
 impl Browser {
     fn of(yard: &Yard) -> Self {
-        let _ = Arc::unwrap_or_clone(runyard_client::tls::provider()).install_default();
+        runyard_client::tls::install_provider();
         Self {
             runtime: tokio::runtime::Runtime::new().unwrap(),
             client: reqwest::Client::builder().no_proxy().timeout(Duration::from_secs(600)).build().unwrap(),

@@ -1,6 +1,6 @@
 //! One Nomad agent that is both server and client, with its log on disk. It is called over HTTP, with no command line.
 
-use std::{fs, process::Command, sync::Arc};
+use std::{fs, process::Command};
 
 use futures::{StreamExt, stream};
 use serde_json::{Value, json};
@@ -47,7 +47,7 @@ impl Nomad {
         command.args(["agent", "-config", "nomad.hcl", "-data-dir"]).arg(folder.path().join("data"));
         command.current_dir(folder.path()).env("CHECKPOINT_DISABLE", "1");
         let agent = Daemon::start(command, folder.path().join("log"));
-        let _ = Arc::unwrap_or_clone(runyard_client::tls::provider()).install_default();
+        runyard_client::tls::install_provider();
         let client = reqwest::Client::builder().no_proxy().build().unwrap();
         let mut nomad = Self { agent, client, runtime: Runtime::new().unwrap(), folder };
         poll("Nomad's node", || {

@@ -1,0 +1,83 @@
+//! The shell blocks of a page of the manual, one after another.
+
+use std::{collections::VecDeque, fs, path::Path, process::Command};
+
+use super::{Daemon, Yard, bed, stdout};
+
+/// What stands on the page, and what a reader would put in its place.
+type Changes<'a> = &'a [(&'a str, &'a str)];
+
+/// A test that opens a page must run or skip each of its blocks.
+pub struct Page {
+    path: &'static str,
+    blocks: VecDeque<String>,
+}
+
+pub fn shell_blocks(path: impl AsRef<Path>) -> VecDeque<String> {
+    let text = fs::read_to_string(bed::repository().join(path)).unwrap();
+    text.split("```").skip(1).step_by(2).filter_map(|block| block.strip_prefix("sh\n")).map(Into::into).collect()
+}
+
+impl Page {
+    pub fn open(path: &'static str) -> Self {
+        Self { path, blocks: shell_blocks(path) }
+    }
+
+    #[track_caller]
+    pub fn next(&mut self, changes: Changes) -> String {
+        let block = self.blocks.pop_front().unwrap_or_else(|| panic!("{} has no more blocks", self.path));
+        changes.iter().fold(block, |block, (shown, meant)| {
+            assert!(block.contains(shown), "{shown:?} is not in:\n{block}");
+            block.replace(shown, meant)
+        })
+    }
+
+    /// `part` is of its text, so that a new block does not pass for it.
+    #[track_caller]
+    pub fn skip(&mut self, part: &str, _why: &str) -> &mut Self {
+        self.next(&[(part, part)]);
+        self
+    }
+
+    /// Returns its standard output.
+    #[track_caller]
+    pub fn run(&mut self, yard: &Yard, changes: Changes) -> String {
+        yard.sh(&self.next(changes))
+    }
+
+    /// For a block whose last command stays in the foreground.
+    #[track_caller]
+    pub fn start(&mut self, yard: &Yard, changes: Changes) -> Daemon {
+        let block = self.next(changes);
+        let (before, last) = block.split_at(block.trim_end().rfind('\n').map_or(0, |at| at + 1));
+        Daemon::start(yard.shell(&format!("{before}exec env {last}")), yard.path("foreground.log"))
+    }
+}
+
+impl Drop for Page {
+    fn drop(&mut self) {
+        assert!(self.blocks.is_empty() || std::thread::panicking(), "{} also has {:#?}", self.path, self.blocks);
+    }
+}
+
+impl Yard {
+    #[track_caller]
+    pub fn sh(&self, script: &str) -> String {
+        stdout(&mut self.shell(script))
+    }
+
+    /// It finds `runyard` by that name, and stops at the first command that fails.
+    fn shell(&self, script: &str) -> Command {
+        let (model, mut shell) = (self.command(""), Command::new("bash"));
+        for (name, value) in model.get_envs() {
+            match value {
+                Some(value) => shell.env(name, value),
+                None => shell.env_remove(name),
+            };
+        }
+        let folder = Path::new(model.get_program()).parent().unwrap();
+        shell.args(["-euo", "pipefail", "-c", &format!("PATH=$0:$PATH\n{script}")]).arg(folder);
+        shell.env("NO_PROXY", "127.0.0.1,localhost").current_dir(self.path(""));
+        shell
+    }
+}
