@@ -2,7 +2,17 @@
 
 import os
 import sys
+from contextlib import closing
 from pathlib import Path
+
+import pytest
+from parallel_harness import Scheduler
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "programs"))
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+
+
+@pytest.fixture
+def step(tmp_path):
+    with closing(Scheduler(tmp_path)) as scheduler:
+        yield scheduler

@@ -1,19 +1,12 @@
 """How a worker splits its input, calls the entry script and survives it."""
 
 import os
-from contextlib import closing
 
 import pytest
-from parallel_harness import Scheduler, is_running, wait_for
+from parallel_harness import is_running, wait_for
 from runyard_parallel.machine import usable_cpus
 
 NAMES = "def run(batch):\n    return [Path(file).name for file in batch]\n"
-
-
-@pytest.fixture
-def step(tmp_path):
-    with closing(Scheduler(tmp_path)) as scheduler:
-        yield scheduler
 
 
 def test_files_come_back_in_order_through_broken_connections(step):

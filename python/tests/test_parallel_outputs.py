@@ -1,17 +1,8 @@
 """What the processes write to their private outputs ends up in the step's outputs once."""
 
 import gzip
-from contextlib import closing
 
 import pytest
-from parallel_harness import Scheduler
-
-
-@pytest.fixture
-def step(tmp_path):
-    with closing(Scheduler(tmp_path)) as scheduler:
-        yield scheduler
-
 
 APPENDING = {
     "opened for each batch": """

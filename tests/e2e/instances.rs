@@ -1,13 +1,13 @@
 //! Compute instances, and the ways into a running command.
 
-use std::process::{Command, Output};
+use std::process::{Command, Output, Stdio};
 
 use serde_json::{Value, json};
 
 use crate::{
     needs,
     support::{
-        GATE, Yard, assert_contains,
+        Background, GATE, Yard, assert_contains,
         bed::{IN_CONTAINER, ON_HOST},
         lines, stdout, text, wait_until,
     },
@@ -183,13 +183,15 @@ fn ssh_reaches_it_through_a_proxy_command_and_forwards_ports() {
     assert!(copied == lines(1..=500_000));
     let ended = ssh(&["-tt", "desk", "tty; exit 7"]).output().unwrap();
     assert!(text(&ended.stdout).starts_with("/dev/pts/") && ended.status.code() == Some(7), "{ended:?}");
-    let printed = stdout(&mut ssh(&["-tt", "desk", "trap '' HUP; sleep 999 & seq 100000"]));
-    assert!(printed.replace('\r', "") == lines(1..=100_000), "all of it, and no wait for what is left behind");
+    // All that a terminal holds arrives, and what is left behind does not keep it open.
+    let script = "trap '' HUP; while printf . ; do sleep 0.05; done & seq 100000";
+    let printed = Background::start(ssh(&["-tt", "desk", script]).stdin(Stdio::null())).finish().stdout;
+    assert!(text(&printed).replace(['\r', '.'], "") == lines(1..=100_000));
     let port = stdout(&mut ssh(&["desk", "echo $RUNYARD_PORT_jupyter"]));
     let mut forward = ssh(&["-W", &format!("localhost:{}", port.trim()), "desk"]);
     let (request, mut sender) = std::io::pipe().unwrap();
     std::io::Write::write_all(&mut sender, b"GET /api HTTP/1.0\r\n\r\n").unwrap();
-    let forwarded = crate::support::Background::start(forward.stdin(request));
+    let forwarded = Background::start(forward.stdin(request));
     forwarded.stdout.wait_for("\"version\"");
 }
 

@@ -209,8 +209,7 @@ fn a_notebooks_session_answers_only_to_its_token_and_ends_when_idle() {
     let path = format!("{}:{}", program.parent().unwrap().display(), spark_path());
     let yard = Yard::new().without_docker().with_variable("PATH", path);
     let mut notebook = Command::new(bed::tool("python-spark"));
-    let model = yard.command("");
-    notebook.envs(model.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    crate::support::copy_variables(&yard.command(""), &mut notebook);
     notebook.env("PYTHONPATH", bed::repository().join("python/client")).arg("-B").arg(fixture("session.py"));
     let output = Background::start(notebook.arg(diabetes()).current_dir(yard.path(""))).finish_or_end();
     assert!(output.status.success(), "{}", text(&output.stderr));

@@ -73,7 +73,7 @@ impl Yard {
     /// `outer`, with `inner` as its last arguments.
     pub fn wrapped(&self, mut outer: Command, inner: &Command) -> Command {
         outer.arg(inner.get_program()).args(inner.get_args()).current_dir(self.path(""));
-        outer.envs(inner.get_envs().filter_map(|(name, value)| Some((name, value?))));
+        super::copy_variables(inner, &mut outer);
         outer
     }
 

@@ -69,12 +69,7 @@ impl Yard {
     /// It finds `runyard` by that name, and stops at the first command that fails.
     fn shell(&self, script: &str) -> Command {
         let (model, mut shell) = (self.command(""), Command::new("bash"));
-        for (name, value) in model.get_envs() {
-            match value {
-                Some(value) => shell.env(name, value),
-                None => shell.env_remove(name),
-            };
-        }
+        super::copy_variables(&model, &mut shell);
         let folder = Path::new(model.get_program()).parent().unwrap();
         shell.args(["-euo", "pipefail", "-c", &format!("PATH=$0:$PATH\n{script}")]).arg(folder);
         shell.env("NO_PROXY", "127.0.0.1,localhost").current_dir(self.path(""));

@@ -95,6 +95,16 @@ pub fn stdout(command: &mut Command) -> String {
     text(&output.stdout)
 }
 
+/// Also those that `from` leaves out, such as the address of the developer's own scheduler.
+pub fn copy_variables(from: &Command, to: &mut Command) {
+    for (name, value) in from.get_envs() {
+        match value {
+            Some(value) => to.env(name, value),
+            None => to.env_remove(name),
+        };
+    }
+}
+
 pub fn signal(pid: u32, signal: Signal) {
     rustix::process::kill_process(Pid::from_raw(pid as i32).unwrap(), signal).unwrap();
 }

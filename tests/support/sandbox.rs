@@ -73,12 +73,7 @@ impl Network {
     pub fn far(&self, near: &Command) -> Command {
         let mut far = Command::new("nsenter");
         far.arg(format!("--net=/run/netns/{}", self.name)).arg(near.get_program()).args(near.get_args());
-        for (name, value) in near.get_envs() {
-            match value {
-                Some(value) => far.env(name, value),
-                None => far.env_remove(name),
-            };
-        }
+        super::copy_variables(near, &mut far);
         far.current_dir(near.get_current_dir().unwrap_or("/".as_ref()));
         far
     }

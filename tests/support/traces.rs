@@ -64,12 +64,13 @@ impl Yard {
             .map_or(Vec::new(), |listed| text(&listed.stdout).lines().map(Into::into).collect())
     }
 
-    /// Checks that finished runs have left nothing, and that stopping leaves no node and no process.
     #[track_caller]
     pub fn assert_attempts_are_gone(&self) {
         wait_until("the runs' folders to go", || self.attempt_folders().is_empty());
     }
 
+    /// Checks that finished runs have left nothing, and that stopping leaves no node and no process.
+    #[track_caller]
     pub fn assert_nothing_is_left(&self) {
         self.assert_attempts_are_gone();
         wait_until("the runs' containers to go", || self.owned("containers").is_empty());

@@ -14,14 +14,14 @@ use std::{
         atomic::{AtomicBool, Ordering},
     },
     thread,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use crate::{command::find_shell, handoff::SHELL_FOLDER, shell::Message, sys};
 
 /// A process that the shell has left behind may keep its terminal open for ever, and go on writing. So once the shell has
-/// ended, reading stops at a pause, or after more than a terminal can hold.
-const LAST_PAUSE: Duration = Duration::from_millis(250);
+/// ended, reading stops after this much waiting in all, or after more than a terminal can hold.
+const LAST_WAIT: Duration = Duration::from_millis(250);
 const LAST_BYTES: usize = 256 << 10;
 
 struct Visitor(Mutex<UnixStream>);
@@ -32,13 +32,19 @@ impl Visitor {
     }
 
     fn pass_on(&self, mut from: File, wrap: fn(Vec<u8>) -> Message, is_closing: &AtomicBool) {
-        let (mut buffer, mut late_bytes) = (vec![0; 64 << 10], 0);
+        let (mut buffer, mut late_bytes, mut late_wait) = (vec![0; 64 << 10], 0, Duration::ZERO);
         while late_bytes < LAST_BYTES {
-            let is_late = is_closing.load(Ordering::SeqCst);
-            match sys::wait_for_input(&from, LAST_PAUSE).then(|| from.read(&mut buffer)) {
+            let (is_late, since) = (is_closing.load(Ordering::SeqCst), Instant::now());
+            let has_input = sys::wait_for_input(&from, LAST_WAIT.saturating_sub(late_wait));
+            match has_input.then(|| from.read(&mut buffer)) {
                 None if !is_late => {}
-                Some(Ok(length @ 1..)) if self.tell(&wrap(buffer[..length].into())).is_ok() => {
-                    late_bytes += if is_late { length } else { 0 };
+                Some(Ok(length @ 1..)) => {
+                    if is_late {
+                        (late_bytes, late_wait) = (late_bytes + length, late_wait + since.elapsed());
+                    }
+                    if self.tell(&wrap(buffer[..length].into())).is_err() {
+                        return;
+                    }
                 }
                 _ => return,
             }

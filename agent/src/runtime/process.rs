@@ -34,7 +34,8 @@ pub(super) fn start(shim: &std::path::Path, folder: &Folder) -> anyhow::Result<(
         command.env_remove(name);
     }
     // They describe the node's own batch job of one task, to which Open MPI and Lightning would keep.
-    for (name, _) in std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"SLURM_")) {
+    let is_of_batch_job = |name: &str| name.starts_with("SLURM_") && !name.starts_with("SLURM_CONF");
+    for (name, _) in std::env::vars_os().filter(|(name, _)| name.to_str().is_some_and(is_of_batch_job)) {
         command.env_remove(name);
     }
     let mut child =

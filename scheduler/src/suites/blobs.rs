@@ -38,7 +38,8 @@ async fn empty_small_and_large_blobs_come_back_whole_and_in_ranges(bed: Bed) {
     }
     assert_eq!(bed.blobs.read(&hashes[1], 2..100).await.unwrap(), "all");
     assert!(bed.blobs.read(&hashes[2], 8_000_000..9_000_000).await.unwrap() == large[8_000_000..9_000_000]);
-    for absent in [blob::hash(b"absent"), "../runyard-owner".into()] {
+    bed.blob_location.open(bed.home.path()).unwrap().set_marker("owner").await.unwrap();
+    for absent in [blob::hash(b"absent"), "./runyard-owner".into()] {
         assert_eq!(bed.blobs.read(&absent, 0..1).await.unwrap_err().kind(), ErrorKind::NotFound);
     }
     assert_eq!(std::fs::read_dir(bed.blobs.staging()).unwrap().count(), 0);

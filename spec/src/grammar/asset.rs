@@ -16,7 +16,7 @@ pub(crate) const AN_ENVIRONMENT: Object = Object::new(
             ("image", Text),
             ("conda_file", Read("[a conda file](environments.md#conda-files), by its path or written out")),
             ("build", Is(BUILD)),
-            ("os_type", Choice(&["linux", "windows"])),
+            ("os_type", Read("`linux`")),
             ("inference_config", INFERENCE_CONFIG),
             ("secrets", ONE_OR_MORE),
             ("datastore", AzureOnly),
@@ -25,7 +25,7 @@ pub(crate) const AN_ENVIRONMENT: Object = Object::new(
     ],
 );
 
-const BUILD: Object = Object::new("`build`", &[&[("path*", Text), ("dockerfile_path", Text)]]);
+const BUILD: Object = Object::new("`build`", &[&[("path*", Text), ("dockerfile_path", Text)]]).untyped();
 
 pub(crate) const DATA: Object = Object::new(
     "a data asset",

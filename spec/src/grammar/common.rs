@@ -26,7 +26,7 @@ pub(super) const OUTPUTS: Shape = By("by name, nothing or [an output](#an-output
 });
 pub(super) const SIZE: Shape = Read("[a size](computes.md#sizes)");
 pub(super) const LIMITS: Keys =
-    &[("limits", Is(Object::new("`limits`", &[&[("timeout", Count), ("no_progress_timeout", Count)]])))];
+    &[("limits", Is(Object::new("`limits`", &[&[("timeout", Count), ("no_progress_timeout", Count)]]).untyped()))];
 
 pub(super) const DESCRIBED: Keys = &[("description", Text), ("tags", Map(&Any)), ("properties", Map(&Any))];
 
@@ -60,7 +60,8 @@ pub(super) const QUEUE_SETTINGS: Shape = Is(Object::new(
         ("job_tier", Choice(&["spot", "basic", "standard", "premium", "null"])),
         ("priority", Choice(&["low", "medium", "high"])),
     ]],
-));
+)
+.untyped());
 
 const PER_INSTANCE: Keys = &[("process_count_per_instance", Count)];
 

@@ -41,7 +41,7 @@ pub(crate) const ATTACHED: Object = Object::new(
 );
 
 const HOST: Object =
-    Object::new("a host", &[&[("ssh*", Text), ("port", PORT), ("identity_file", Text), ("dir", Text)]]);
+    Object::new("a host", &[&[("ssh*", Text), ("port", PORT), ("identity_file", Text), ("dir", Text)]]).untyped();
 
 pub(crate) const KUBERNETES: Object = Object::new(
     "a Kubernetes compute",
@@ -76,15 +76,17 @@ const INSTANCE_TYPE: Object = Object::new(
     &[&[
         (
             "resources",
-            Is(Object::new("an instance type's `resources`", &[&[("requests", Map(&Text)), ("limits", Map(&Text))]])),
+            Is(Object::new("an instance type's `resources`", &[&[("requests", Map(&Text)), ("limits", Map(&Text))]])
+                .untyped()),
         ),
         ("nodeSelector", Map(&Text)),
         ("tolerations", Either(&[List(&Is(TOLERATION)), Is(TOLERATION)])),
     ]],
-);
+)
+.untyped();
 
 const TOLERATION: Object =
-    Object::new("a toleration", &[&[("key", Text), ("operator", Text), ("value", Text), ("effect", Text)]]);
+    Object::new("a toleration", &[&[("key", Text), ("operator", Text), ("value", Text), ("effect", Text)]]).untyped();
 
 const TIER: Shape = Choice(&["dedicated", "low_priority"]);
 
@@ -95,7 +97,7 @@ const SHARED: Keys = &[
     ("tags", Map(&Text)),
     ("environment_variables", VARIABLES),
     ("run_as_submitter", Boolean),
-    ("quotas", Map(&Is(Object::new("a quota", &[&[("gpu", Number), ("cpu", Number), ("runs", Count)]])))),
+    ("quotas", Map(&Is(Object::new("a quota", &[&[("gpu", Number), ("cpu", Number), ("runs", Count)]]).untyped()))),
     ("network_interface", Text),
 ];
 

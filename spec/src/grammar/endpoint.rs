@@ -98,6 +98,7 @@ const SCALING: Shape = Typed(&[
 const SHARE: Shape = Is(Object::new("a share of a node", &[&[("cpu", Text), ("memory", Text), ("gpu", Text)]]));
 
 const ONLINE: Keys = &[
+    ("type", Read("`managed` or `kubernetes`")),
     ("compute", COMPUTE),
     ("instance_type", Text),
     ("instance_count", Count),
@@ -147,6 +148,7 @@ pub(super) const OF_MODEL: Object = Object::new(
     "a batch deployment",
     &[
         &[
+            ("type", Read("`model`")),
             ("compute", COMPUTE),
             ("resources", RESOURCES),
             ("settings", Is(Object::new("a batch deployment's `settings`", &[BATCH_SETTINGS]))),

@@ -11,7 +11,9 @@ use super::{
 const INTRODUCTION: &str = "# YAML keys
 
 Every key that a file can have, written out from [the tables](../spec/src/grammar) that check it. The other pages say
-what the keys mean. A **bold** key is required.";
+what the keys mean, and [Coming from Azure ML](azure-ml.md) which values cannot run here, such as a Ray distribution.
+A **bold** key is always required. Others can be too, as `name` is in an asset's own file.
+";
 
 struct Page {
     text: String,
@@ -65,7 +67,7 @@ pub fn key_reference() -> String {
         ),
     ];
     let text = format!(
-        "{INTRODUCTION} So that what `az ml` shows can be submitted, these are dropped\nanywhere: {}.\n",
+        "{INTRODUCTION}\nSo that what `az ml` shows can be submitted, these are dropped from each mapping below:\n{}.\n",
         quoted(READ_ONLY).join(", ")
     );
     let mut page = Page { text, tables: HashMap::new() };
@@ -111,7 +113,13 @@ fn table(object: &Object) -> String {
             continue;
         }
         seen.push(key);
-        let (key, value) = (if is_required { format!("**`{key}`**") } else { format!("`{key}`") }, describe(shape));
+        // Azure's loader takes anything there, and its service does not.
+        let value = describe(if matches!((key, shape), ("tags" | "properties", Shape::Map(_))) {
+            &Shape::Map(&Shape::Text)
+        } else {
+            shape
+        });
+        let key = if is_required { format!("**`{key}`**") } else { format!("`{key}`") };
         match rows.iter_mut().find(|(_, taken)| *taken == value) {
             Some((keys, _)) => keys.push(key),
             None => rows.push((vec![key], value)),
@@ -130,6 +138,7 @@ fn describe(shape: &Shape) -> String {
         Shape::Number => "a number".into(),
         Shape::Boolean => "`true` or `false`".into(),
         Shape::Choice(choices) => any_of(quoted(choices)),
+        Shape::List(item @ Shape::Either(_)) => format!("a list, each {}", describe(item).replace(';', "")),
         Shape::List(item) => format!("a list, each {}", describe(item)),
         Shape::Map(value) => format!("by name, {}", describe(value)),
         Shape::Is(object) => format!("[{}](#{})", object.of, anchor(object.of)),

@@ -52,13 +52,14 @@ pub(crate) struct Object {
     parts: &'static [Keys],
     is_lenient: bool,
     is_open: bool,
+    may_have_type: bool,
     /// For rules that span several keys.
     then: Option<Check>,
 }
 
 impl Object {
     pub(crate) const fn new(of: &'static str, parts: &'static [Keys]) -> Self {
-        Self { of, parts, is_lenient: false, is_open: false, then: None }
+        Self { of, parts, is_lenient: false, is_open: false, may_have_type: true, then: None }
     }
 
     /// One whose keys are all left to `check`.
@@ -69,6 +70,11 @@ impl Object {
     /// Where Azure tolerates an unknown key, it gets a warning.
     pub(super) const fn lenient(self) -> Self {
         Self { is_lenient: true, ..self }
+    }
+
+    /// Azure lets most mappings have a `type`. In this one it could only be a mistake.
+    pub(super) const fn untyped(self) -> Self {
+        Self { may_have_type: false, ..self }
     }
 
     pub(super) const fn then(self, check: Check) -> Self {
@@ -87,7 +93,7 @@ impl Object {
 
     /// Unknown keys are reported first: a missing key is usually a misspelt one.
     pub(super) fn check(&self, reader: &mut Reader, node: &Node) -> Result<()> {
-        self.check_names(reader, node, &["type"])?;
+        self.check_names(reader, node, if self.may_have_type { &["type"] } else { &[] })?;
         let is_required = |name: &&str| self.find(name).is_some_and(|(is_required, _)| is_required);
         let mut required = self.keys().map(|(key, ..)| key).filter(is_required);
         if let Some(missing) = required.find(|name| node.get(name).is_none()) {

@@ -90,3 +90,12 @@ fn a_password_is_hidden_even_where_a_long_message_is_cut() {
     let shown = error.summary() + &error.excerpt().unwrap();
     assert!(shown.contains("****@host") && !shown.contains("hunter2"), "{shown}");
 }
+
+#[test]
+fn a_stray_type_is_refused() {
+    let compute =
+        "name: k8s\ntype: kubernetes\nnamespace: ml\ninstance_types: {a: {tolerations: [{type: NoSchedule}]}}";
+    for file in [compute, "command: x\nenvironment: host\nlimits: {type: x}"] {
+        assert!(crate::load(file).err().unwrap().summary().contains("`type` is not a key of"));
+    }
+}

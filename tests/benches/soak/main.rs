@@ -12,6 +12,7 @@ mod support;
 mod work;
 
 use std::{
+    panic::{AssertUnwindSafe, catch_unwind, resume_unwind},
     process::ExitCode,
     sync::atomic::{AtomicUsize, Ordering::SeqCst},
     thread,
@@ -54,9 +55,14 @@ fn main() -> ExitCode {
             followed
         };
         let clients: Vec<_> = (0..CLIENTS).map(|_| scope.spawn(work)).collect();
-        while !clients.iter().all(|client| client.is_finished()) {
+        while storm.count() < storm.round_length() || !clients.iter().all(|client| client.is_finished()) {
             allowed.store((runs * (storm.count() + 1)).div_ceil(storm.round_length()), SeqCst);
-            storm.strike(&mut site, &client);
+            if let Err(panic) = catch_unwind(AssertUnwindSafe(|| storm.strike(&mut site, &client))) {
+                // The clients would wait for their turns for ever.
+                next.store(runs, SeqCst);
+                allowed.store(usize::MAX, SeqCst);
+                resume_unwind(panic);
+            }
         }
         clients.into_iter().flat_map(|client| client.join().unwrap()).collect()
     });

@@ -18,8 +18,17 @@ use crate::{
 /// With nothing imported. What is imported first has no bytecode yet, which the last figure shows.
 const SCRIPT: &str = "print('first line', flush=True); import PACKAGES; print('imported', flush=True)";
 const CA_BUNDLE: &str = "/etc/ssl/certs/ca-certificates.crt";
-/// How this machine reaches the indexes, as an agent would pass it on.
-const PASSED_ON: [&str; 5] = ["http_proxy", "https_proxy", "no_proxy", "PIP_INDEX_URL", "PIP_EXTRA_INDEX_URL"];
+/// How this machine reaches the indexes, unless that is in a pip.conf.
+const PASSED_ON: [&str; 8] = [
+    "http_proxy",
+    "https_proxy",
+    "no_proxy",
+    "HTTP_PROXY",
+    "HTTPS_PROXY",
+    "NO_PROXY",
+    "PIP_INDEX_URL",
+    "PIP_EXTRA_INDEX_URL",
+];
 
 pub fn measure() {
     let (site, base) = (Site::start(), machines::image());

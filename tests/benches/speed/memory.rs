@@ -17,9 +17,12 @@ pub fn of_process(pid: u32) -> f64 {
 }
 
 fn sum_of(pid: u32, field: &str) -> f64 {
-    let sums = fs::read_to_string(format!("/proc/{pid}/smaps_rollup")).unwrap_or_default();
+    // A process may have ended since it was listed.
+    let Some(sums) = fs::read_to_string(format!("/proc/{pid}/smaps_rollup")).ok().filter(|it| !it.is_empty()) else {
+        return 0.0;
+    };
     let kib = sums.lines().find_map(|line| line.strip_prefix(field)?.trim().strip_suffix(" kB")?.parse::<f64>().ok());
-    kib.unwrap_or(0.0) * 1024.0
+    kib.unwrap() * 1024.0
 }
 
 fn mib(pids: impl IntoIterator<Item = u32>) -> f64 {
@@ -28,7 +31,9 @@ fn mib(pids: impl IntoIterator<Item = u32>) -> f64 {
 
 /// All of it, and the part that is not pages of files, which the kernel can take back.
 fn mib_with_data(pids: Vec<u32>) -> (f64, f64) {
-    (mib(pids.clone()), pids.into_iter().map(|pid| sum_of(pid, "Pss_Anon:")).sum::<f64>() / MIB)
+    let all = mib(pids.clone());
+    assert!(all > 0.0, "Runyard's memory cannot be read");
+    (all, pids.into_iter().map(|pid| sum_of(pid, "Pss_Anon:")).sum::<f64>() / MIB)
 }
 
 fn pid(daemon: &Daemon) -> u32 {

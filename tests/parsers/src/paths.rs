@@ -55,9 +55,9 @@ fn a_snapshot_has_what_the_folder_has(random: &mut Unstructured, paths: &[&Strin
     let patterns = soup(random, PATTERNS, 10)?;
     let context = ContentRole::BuildContext { dockerfile: "Dockerfile".into() };
     for (name, role) in [(".amlignore", ContentRole::Code), (".dockerignore", context)] {
-        fs::write(folder.path().join(name), &patterns).unwrap();
-        assert!(take(role.clone()).is_none_or(|kept| kept.is_subset(&written)), "{patterns:?}");
         // The last line that matches counts.
+        fs::write(folder.path().join(name), format!("{patterns}\n**")).unwrap();
+        assert!(take(role.clone()).is_none_or(|kept| kept.is_empty()), "{patterns:?}");
         fs::write(folder.path().join(name), format!("{patterns}\n!**")).unwrap();
         assert!(take(role).is_none_or(|kept| kept == written), "{patterns:?}");
     }
