@@ -1,6 +1,7 @@
 //! Online endpoints, on Azure's own inference server.
 
 use std::{
+    cell::RefCell,
     collections::BTreeSet,
     sync::{
         Mutex,
@@ -26,7 +27,8 @@ def run(body):
     print('scoring', request, flush=True)
     while 'gate' in request and not os.path.exists(request['gate']):
         time.sleep(0.02)
-    return {'y': weight * request['x'], 'server': os.getppid()}";
+    # A worker whose server was killed gets another parent.
+    return {'y': weight * request['x'], 'server': int(os.environ.setdefault('FIRST_PARENT', str(os.getppid())))}";
 const PATIENT: &str = "request_settings: {max_queue_wait_ms: 200000, request_timeout_ms: 200000}";
 
 /// With the endpoint `web`, and a file for its deployment `blue`.
@@ -83,12 +85,16 @@ fn under_steady_load_an_update_fails_no_request_and_a_killed_replica_is_replaced
     needs!("python-serving");
     let yard = yard_with_endpoint(&format!("instance_count: 2\n{PATIENT}"));
     yard.ok("online-deployment create -f d.yml --all-traffic");
-    let first = yard.wait_for_replicas("blue", 2);
+    let (first, known) = (yard.wait_for_replicas("blue", 2), RefCell::new(BTreeSet::new()));
     let answers = under_load(&yard, |wait_for_answer| {
         wait_for_answer(&|answer| answer["y"] == 2);
         yard.write("model/weight", "3");
         yard.ok("online-deployment update -f d.yml");
-        wait_for_answer(&|answer| answer["y"] == 3);
+        // From both new replicas, so that any other server is a replacement.
+        wait_for_answer(&|answer| {
+            known.borrow_mut().extend(answer["server"].as_u64().filter(|_| answer["y"] == 3));
+            known.borrow().len() == 2
+        });
     });
     assert_eq!(answers.iter().find(|(status, _)| *status != 200), None, "of {}", answers.len());
     let second = yard.wait_for_replicas("blue", 2);
@@ -96,8 +102,7 @@ fn under_steady_load_an_update_fails_no_request_and_a_killed_replica_is_replaced
     let counts = yard.json("online-deployment show -e web -n blue --query requests_last_hour");
     assert_eq!((&counts["count"], &counts["failed"]), (&json!(answers.len()), &json!(0)));
 
-    let servers = answers.iter().filter(|(_, answer)| answer["y"] == 3).map(|(_, it)| it["server"].as_u64().unwrap());
-    let known: BTreeSet<_> = servers.collect();
+    let known = known.into_inner();
     let answers = under_load(&yard, |wait_for_answer| {
         signal(*known.first().unwrap() as u32, Signal::KILL);
         wait_for_answer(&|answer| answer["server"].as_u64().is_some_and(|server| !known.contains(&server)));
