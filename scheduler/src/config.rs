@@ -137,11 +137,6 @@ impl Default for Config {
     }
 }
 
-/// Without the user, the password and the query.
-pub(crate) fn shown_url(url: &url::Url) -> String {
-    format!("{}://{}", url.scheme(), &url[url::Position::BeforeHost..url::Position::AfterPath])
-}
-
 fn size<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<u64, D::Error> {
     let bytes = match toml::Value::deserialize(deserializer)? {
         toml::Value::Integer(bytes) => u64::try_from(bytes).ok(),

@@ -13,10 +13,9 @@ use tonic::Status;
 
 use crate::{
     Shared, api,
-    auth::Caller,
     error::{invalid, name_taken, refused, unavailable},
     now, provider,
-    store::{Batch, Existing, NewRun},
+    store::{Batch, Existing, Holder, NewRun},
 };
 
 const INBOX_CAPACITY: usize = 2048;
@@ -216,7 +215,7 @@ impl Engine {
     async fn join(&mut self, batch: &mut Batch, joiner: Joiner) -> anyhow::Result<Result<NodeName, Status>> {
         let Joiner { compute, name, machine, credential_hash } = joiner;
         match batch.find_token(&credential_hash).await? {
-            Some(Caller::Node(node)) => return Ok(Ok(node)),
+            Some(Holder::Node(node)) => return Ok(Ok(node)),
             Some(_) => return Ok(Err(invalid("the credential must be a new secret"))),
             None => {}
         }

@@ -23,6 +23,7 @@ mod store;
 mod suites;
 mod term;
 pub mod transfer;
+mod urls;
 mod vault;
 mod wakers;
 

@@ -11,26 +11,12 @@ use runyard_proto::{AppendLogResponse, LogStream, blob::CHUNK_BYTES, lock};
 
 use crate::{
     blobs::Blobs,
-    store::{Segment, SegmentData, Store},
+    store::{LogKey, Segment, SegmentData, Store},
     wakers::Wakers,
 };
 
 const SEGMENT_BYTES: usize = 4 << 20;
 pub(crate) const LONGEST_ROW_BYTES: usize = 32 << 10;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct LogKey {
-    pub run: RunId,
-    pub attempt: u32,
-    pub rank: u32,
-    pub stream: LogStream,
-}
-
-impl LogKey {
-    pub fn new(run: RunId, attempt: u32, rank: u32, stream: LogStream) -> Self {
-        Self { run, attempt, rank, stream: if stream == LogStream::Unspecified { LogStream::User } else { stream } }
-    }
-}
 
 pub(crate) struct Logs {
     store: Store,

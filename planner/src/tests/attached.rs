@@ -3,16 +3,10 @@ use runyard_proto::{Outcome, OutcomeKind, Phase, RunStatus};
 use super::world::*;
 use crate::{Input, Policy, Refusal, Report, Request, RunId};
 
-fn join(world: &mut World, wanted: &str) {
-    let node = world.planner.free_node_name(wanted);
-    world.apply(Input::Join { machine: machine(node.as_str()), node: node.clone(), compute: "c".into() }).unwrap();
-    world.connect(&node, Vec::new()).unwrap();
-}
-
 /// With what its agent would say on its return.
 fn with_a_run_on_a_lost_machine() -> (World, RunId, Report) {
     let mut world = World::new(Policy::ATTACHED);
-    join(&mut world, "box");
+    world.join("box");
     let run = world.submit(Request::WholeNode);
     world.reach(run, Phase::Running);
     world.disconnect(&"box".into());
@@ -27,8 +21,8 @@ fn a_run_waits_for_a_first_machine_and_is_refused_once_it_is_known_to_fit_none()
     let mut world = World::new(Policy::ATTACHED);
     let run = world.submit(cpus(8));
     assert!(world.reason(run).contains("which no machine has joined"));
-    join(&mut world, "box");
-    join(&mut world, "box");
+    world.join("box");
+    world.join("box");
     assert!(world.nodes.keys().map(ToString::to_string).eq(["box", "box-2"]));
     assert_eq!(world.status(run), RunStatus::Preparing);
     let refusal = world.try_submit(cpus(9), None, None).unwrap_err().to_string();
@@ -38,7 +32,7 @@ fn a_run_waits_for_a_first_machine_and_is_refused_once_it_is_known_to_fit_none()
 #[test]
 fn machines_and_their_runs_outlast_idleness_and_a_halt() {
     let mut world = World::new(Policy::ATTACHED);
-    join(&mut world, "box");
+    world.join("box");
     world.pass(1_000_000);
     let run = world.submit(Request::WholeNode);
     world.apply(Input::Halt { force: true }).unwrap();
@@ -57,7 +51,7 @@ fn an_attempt_that_returns_before_it_is_replaced_is_kept() {
 #[test]
 fn an_attempt_that_returns_after_it_is_replaced_keeps_its_share_until_it_is_gone() {
     let (mut world, run, report) = with_a_run_on_a_lost_machine();
-    join(&mut world, "other");
+    world.join("other");
     let next = world.submit(Request::WholeNode);
     world.connect(&"box".into(), vec![report.clone()]).unwrap();
     assert!(world.desired[&"box".into()][0].discard);
@@ -71,7 +65,7 @@ fn an_attempt_that_returns_after_it_is_replaced_keeps_its_share_until_it_is_gone
 #[test]
 fn a_machine_can_be_removed_unless_it_is_seen_to_be_working() {
     let mut world = World::new(Policy::ATTACHED);
-    join(&mut world, "box");
+    world.join("box");
     let run = world.submit(Request::WholeNode);
     let remove = Input::RemoveNode { node: "box".into(), compute: "c".into(), force: false };
     assert_eq!(world.apply(remove.clone()), Err(Refusal::LiveRuns("r1".into())));

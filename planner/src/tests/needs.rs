@@ -1,25 +1,10 @@
 use runyard_proto::RunStatus;
 
 use super::world::*;
-use crate::{ContentKey, Input, Machine, Needs, NodeName, Policy, Refusal, Request, RunId};
+use crate::{Input, Machine, Needs, NodeName, Policy, Refusal, Request, RunId};
 
 fn submit(world: &mut World, needs: Needs, uses: &[(&str, u64)]) -> Result<RunId, Refusal> {
-    let (id, uses) =
-        (world.planner.next_run_id(), uses.iter().map(|(key, size)| (ContentKey::from(*key), *size)).collect());
-    let (name, compute, request) = (format!("r{}", id.0).into(), "c".into(), Request::WholeNode);
-    world
-        .apply(Input::Submit {
-            terms: <_>::default(),
-            name,
-            compute,
-            request,
-            needs,
-            uses,
-            environment: None,
-            timeout_seconds: None,
-            child_of: None,
-        })
-        .map(|()| id)
+    world.submit_with("c", (Request::WholeNode, needs), <_>::default(), None, None, uses)
 }
 
 fn look(world: &mut World, node: &NodeName, has_it: bool) {

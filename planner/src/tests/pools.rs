@@ -13,10 +13,7 @@ fn size(cpus: u64, gib: u64, gpus: u32) -> Capacity {
 /// `c` is attached, and each of its machines has 8 CPUs, 64 GiB and 2 GPUs.
 fn world(machines: &[&str], clusters: &[(&str, Policy)]) -> World {
     let mut world = World::new(Policy::ATTACHED);
-    for name in machines {
-        world.apply(Input::Join { node: (*name).into(), compute: "c".into(), machine: machine(name) }).unwrap();
-        world.connect(&(*name).into(), Vec::new()).unwrap();
-    }
+    machines.iter().for_each(|name| world.join(name));
     for (name, policy) in clusters {
         world.apply(Input::PutCompute { name: (*name).into(), policy: policy.clone() }).unwrap();
     }

@@ -143,31 +143,20 @@ impl World {
         environment: Option<&str>,
         timeout: Option<u64>,
     ) -> Result<RunId, Refusal> {
-        let id = self.planner.next_run_id();
-        let (name, environment) = (format!("r{}", id.0).into(), environment.map(Into::into));
-        self.apply(Input::Submit {
-            child_of: None,
-            name,
-            compute: "c".into(),
-            request,
-            needs: <_>::default(),
-            terms: <_>::default(),
-            uses: Vec::new(),
-            environment,
-            timeout_seconds: timeout,
-        })?;
-        Ok(id)
+        self.submit_with("c", (request, Needs::default()), Terms::default(), timeout, environment, &[])
+    }
+
+    /// Its machine has the node's name.
+    pub fn join(&mut self, wanted: &str) {
+        let node = self.planner.free_node_name(wanted);
+        self.apply(Input::Join { machine: machine(node.as_str()), node: node.clone(), compute: "c".into() }).unwrap();
+        self.connect(&node, Vec::new()).unwrap();
     }
 
     /// With `count` machines that have joined `c`.
     pub fn of_machines(count: usize) -> Self {
         let mut world = Self::new(Policy::ATTACHED);
-        for name in (1..=count).map(|number| format!("m{number}")) {
-            world
-                .apply(Input::Join { node: name.as_str().into(), compute: "c".into(), machine: machine(&name) })
-                .unwrap();
-            world.connect(&name.into(), Vec::new()).unwrap();
-        }
+        (1..=count).for_each(|number| world.join(&format!("m{number}")));
         world
     }
 
@@ -182,9 +171,21 @@ impl World {
     pub fn offer(
         &mut self,
         compute: &str,
+        asked: (Request, Needs),
+        terms: Terms,
+        timeout_seconds: Option<u64>,
+    ) -> Result<RunId, Refusal> {
+        self.submit_with(compute, asked, terms, timeout_seconds, None, &[])
+    }
+
+    pub fn submit_with(
+        &mut self,
+        compute: &str,
         (request, needs): (Request, Needs),
         terms: Terms,
         timeout_seconds: Option<u64>,
+        environment: Option<&str>,
+        uses: &[(&str, u64)],
     ) -> Result<RunId, Refusal> {
         let id = self.planner.next_run_id();
         self.apply(Input::Submit {
@@ -193,8 +194,8 @@ impl World {
             request,
             needs,
             terms,
-            uses: Vec::new(),
-            environment: None,
+            uses: uses.iter().map(|(key, size)| (ContentKey::from(*key), *size)).collect(),
+            environment: environment.map(Into::into),
             timeout_seconds,
             child_of: None,
         })?;

@@ -23,7 +23,7 @@ pub(crate) use self::{
     people::{People, Person, holder_of, lapse, person_named},
     tickets::{TICKET_PREFIX, Tickets},
 };
-use crate::{Shared, Site, error::OrUnavailable};
+use crate::{Shared, Site, error::OrUnavailable, store::Holder};
 
 pub(crate) const TOKEN_HINT: &str = "use `runyard login`, or send `authorization: Bearer TOKEN` with a token from `runyard token create` \
      or the content of the file `token` in the scheduler's home";
@@ -34,6 +34,15 @@ pub(crate) enum Caller {
     Node(NodeName),
     /// A machine with a compute's join token.
     Joining(ComputeName),
+}
+
+impl From<Holder> for Caller {
+    fn from(holder: Holder) -> Self {
+        match holder {
+            Holder::Node(node) => Self::Node(node),
+            Holder::Joining(compute) => Self::Joining(compute),
+        }
+    }
 }
 
 pub(crate) struct Gate {
@@ -144,7 +153,7 @@ async fn look_up(shared: &Shared, hash: String) -> Result<Caller, Status> {
     if let Some(person) = people::holder_of(shared, &hash)? {
         return Ok(Caller::User(person));
     }
-    let Some(caller) = shared.store.find_token(&hash).await.or_unavailable()? else {
+    let Some(caller) = shared.store.find_token(&hash).await.or_unavailable()?.map(Caller::from) else {
         // A standby may have only just started.
         shared.read_peers(&shared.store).await.or_unavailable()?;
         let invalid = || refuse(Code::Unauthenticated, "the token is not valid for this scheduler", TOKEN_HINT);

@@ -114,7 +114,7 @@ impl fmt::Display for BlobLocation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Folder(path) => path.display().fmt(f),
-            Self::Bucket(url) => f.write_str(&crate::config::shown_url(url)),
+            Self::Bucket(url) => f.write_str(&crate::urls::shown(url)),
         }
     }
 }

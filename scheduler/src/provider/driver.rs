@@ -10,7 +10,7 @@ use runyard_planner::{Effect, Input, Node, NodeName, NodeState, Snapshot};
 use tokio::task::JoinHandle;
 
 use super::{KUBERNETES, LOCAL, Order, Provider, kubernetes};
-use crate::{Shared, auth};
+use crate::{Shared, auth, store::Holder};
 
 const LONGEST_RETRY: Duration = Duration::from_secs(60);
 
@@ -82,7 +82,7 @@ async fn create(shared: &Arc<Shared>, node: NodeName, provider: &str) {
         let Some(compute) = read.await? else { return Ok(()) };
         let compute = shared.computes.get(compute.as_str()).unwrap_or_default();
         let secret = auth::new_secret();
-        shared.store.add_token(&auth::hash_token(&secret), &auth::Caller::Node(node.clone()), None).await?;
+        shared.store.add_token(&auth::hash_token(&secret), &Holder::Node(node.clone()), None).await?;
         let order = Order { node: node.clone(), compute, secret };
         match provider {
             KUBERNETES => kubernetes::create(shared, order).await,

@@ -96,7 +96,7 @@ impl fmt::Display for StoreLocation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Sqlite(path) => path.display().fmt(f),
-            Self::Postgres(url) => f.write_str(&crate::config::shown_url(url)),
+            Self::Postgres(url) => f.write_str(&crate::urls::shown(url)),
         }
     }
 }

@@ -1,5 +1,7 @@
 //! The index of log segments.
 
+use runyard_planner::RunId;
+use runyard_proto::LogStream;
 use sqlx::{
     Any, Row,
     any::{AnyArguments, AnyRow},
@@ -7,7 +9,20 @@ use sqlx::{
 };
 
 use super::Store;
-use crate::logs::LogKey;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct LogKey {
+    pub run: RunId,
+    pub attempt: u32,
+    pub rank: u32,
+    pub stream: LogStream,
+}
+
+impl LogKey {
+    pub fn new(run: RunId, attempt: u32, rank: u32, stream: LogStream) -> Self {
+        Self { run, attempt, rank, stream: if stream == LogStream::Unspecified { LogStream::User } else { stream } }
+    }
+}
 
 pub(crate) struct Segment {
     pub start: u64,

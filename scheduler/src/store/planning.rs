@@ -12,13 +12,12 @@ use serde_json::to_string as json;
 use sqlx::{AnyConnection, query, query_scalar};
 
 use super::{
-    NewRun, Store, Transaction, audit, charges, publications, put_setting,
+    Holder, NewRun, Store, Transaction, audit, charges, publications, put_setting,
     rows::{self, Cell},
     runs, search,
     submissions::Submissions,
     tokens, webhooks,
 };
-use crate::auth::Caller;
 
 /// One transaction, begun only if there is something to write.
 pub(crate) struct Batch {
@@ -99,9 +98,9 @@ impl Batch {
     }
 
     /// Whose the token is, counting this batch's too.
-    pub async fn find_token(&mut self, hash: &str) -> anyhow::Result<Option<Caller>> {
+    pub async fn find_token(&mut self, hash: &str) -> anyhow::Result<Option<Holder>> {
         match self.credentials.get(hash) {
-            Some(node) => Ok(Some(Caller::Node(node.clone()))),
+            Some(node) => Ok(Some(Holder::Node(node.clone()))),
             None => tokens::find(self.connection().await?, hash).await,
         }
     }
@@ -121,7 +120,7 @@ impl Batch {
         for (hash, node) in std::mem::take(&mut self.credentials) {
             // Its compute may have been deleted in the same batch.
             if changes.nodes.iter().any(|stored| stored.name == node) {
-                tokens::add(self.connection().await?, &hash, &Caller::Node(node), None).await?;
+                tokens::add(self.connection().await?, &hash, &Holder::Node(node), None).await?;
             }
         }
         if let Some(transaction) = self.transaction {

@@ -1,24 +1,30 @@
 //! Nodes' credentials and join tokens, of which only hashes are stored. Each goes with its node or its compute.
 
-use runyard_planner::NodeName;
+use runyard_planner::{ComputeName, NodeName};
 use runyard_proto::unix_millis;
 use sqlx::{AnyConnection, query, query_as};
 
 use super::Store;
-use crate::auth::Caller;
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Holder {
+    Node(NodeName),
+    /// Any machine that is to join this compute.
+    Joining(ComputeName),
+}
 
 impl Store {
-    pub async fn add_token(&self, hash: &str, caller: &Caller, expires_at: Option<i64>) -> anyhow::Result<()> {
+    pub async fn add_token(&self, hash: &str, holder: &Holder, expires_at: Option<i64>) -> anyhow::Result<()> {
         let mut transaction = self.begin().await?;
         query("DELETE FROM tokens WHERE expires_at <= $1").bind(unix_millis()).execute(&mut *transaction).await?;
-        add(&mut transaction, hash, caller, expires_at).await?;
+        add(&mut transaction, hash, holder, expires_at).await?;
         Ok(transaction.commit().await?)
     }
 
     pub async fn replace_credentials(&self, node: &NodeName, hash: &str) -> anyhow::Result<()> {
         let mut transaction = self.begin().await?;
         query("DELETE FROM tokens WHERE node = $1").bind(node.as_str()).execute(&mut *transaction).await?;
-        add(&mut transaction, hash, &Caller::Node(node.clone()), None).await?;
+        add(&mut transaction, hash, &Holder::Node(node.clone()), None).await?;
         Ok(transaction.commit().await?)
     }
 
@@ -28,7 +34,7 @@ impl Store {
         self.write(query(sql).bind(compute).bind(unix_millis())).await
     }
 
-    pub async fn find_token(&self, hash: &str) -> anyhow::Result<Option<Caller>> {
+    pub async fn find_token(&self, hash: &str) -> anyhow::Result<Option<Holder>> {
         find(&mut *self.readers.acquire().await?, hash).await
     }
 }
@@ -36,24 +42,23 @@ impl Store {
 pub(super) async fn add(
     connection: &mut AnyConnection,
     hash: &str,
-    caller: &Caller,
+    holder: &Holder,
     expires_at: Option<i64>,
 ) -> anyhow::Result<()> {
-    let (sql, name) = match caller {
-        Caller::Node(node) => ("INSERT INTO tokens (hash, node, expires_at) VALUES ($1, $2, $3)", node.as_str()),
-        Caller::Joining(compute) => {
+    let (sql, name) = match holder {
+        Holder::Node(node) => ("INSERT INTO tokens (hash, node, expires_at) VALUES ($1, $2, $3)", node.as_str()),
+        Holder::Joining(compute) => {
             ("INSERT INTO tokens (hash, compute, expires_at) VALUES ($1, $2, $3)", compute.as_str())
         }
-        Caller::User(_) => anyhow::bail!("a user's token is kept with the users"),
     };
     query(sql).bind(hash).bind(name).bind(expires_at).execute(connection).await?;
     Ok(())
 }
 
-pub(super) async fn find(connection: &mut AnyConnection, hash: &str) -> anyhow::Result<Option<Caller>> {
+pub(super) async fn find(connection: &mut AnyConnection, hash: &str) -> anyhow::Result<Option<Holder>> {
     let sql = "SELECT node, compute FROM tokens WHERE hash = $1 AND (expires_at IS NULL OR expires_at > $2)";
     let row: Option<(Option<String>, Option<String>)> =
         query_as(sql).bind(hash).bind(unix_millis()).fetch_optional(connection).await?;
     let (node, compute) = row.unwrap_or_default();
-    Ok(node.map(|node| Caller::Node(node.into())).or(compute.map(|compute| Caller::Joining(compute.into()))))
+    Ok(node.map(|node| Holder::Node(node.into())).or(compute.map(|compute| Holder::Joining(compute.into()))))
 }

@@ -9,7 +9,8 @@ use runyard_proto::*;
 use super::{Bed, file_record, numbered, on_every_backend};
 use crate::{
     blobs::{Blobs, Staged, Thoroughness, owner},
-    logs::{LogKey, Logs},
+    logs::Logs,
+    store::LogKey,
 };
 
 on_every_backend!(

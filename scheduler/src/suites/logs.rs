@@ -2,7 +2,7 @@ use runyard_planner::RunId;
 use runyard_proto::{AppendLogResponse, LogStream};
 
 use super::{Bed, on_every_backend};
-use crate::logs::{LogKey, Logs};
+use crate::{logs::Logs, store::LogKey};
 
 on_every_backend!(
     overlaps_are_trimmed_gaps_are_refused_and_only_flushed_bytes_are_stored,

@@ -2,10 +2,7 @@ use runyard_planner::{Input, Machine, RunId};
 use runyard_proto::{record::Record, *};
 
 use super::{Bed, file_record, numbered, on_every_backend};
-use crate::{
-    auth::Caller,
-    store::{AssetCreation, Deposed, Existing, Marks, OnRepeat, RunFilter, Store, StoreLocation},
-};
+use crate::store::{AssetCreation, Deposed, Existing, Holder, Marks, OnRepeat, RunFilter, Store, StoreLocation};
 
 on_every_backend!(
     a_snapshot_has_the_live_runs_and_a_batch_that_is_dropped_leaves_nothing,
@@ -128,14 +125,14 @@ async fn a_token_goes_with_its_node_or_compute(mut bed: Bed) {
     let machine =
         Machine { id: "m".into(), cpu_millis: 1000, memory: 1, disk: 1, gpus: Vec::new(), gpu_kinds: <_>::default() };
     bed.apply(Input::Join { node: "box".into(), compute: "pool".into(), machine }).await;
-    let callers = [("of the node", Caller::Node("box".into())), ("of the pool", Caller::Joining("pool".into()))];
+    let holders = [("of the node", Holder::Node("box".into())), ("of the pool", Holder::Joining("pool".into()))];
     let removals = [
         Input::RemoveNode { node: "box".into(), compute: "pool".into(), force: false },
         Input::DeleteCompute("pool".into()),
     ];
-    for ((hash, caller), removal) in callers.into_iter().zip(removals) {
-        bed.store.add_token(hash, &caller, None).await.unwrap();
-        assert_eq!(bed.store.find_token(hash).await.unwrap(), Some(caller));
+    for ((hash, holder), removal) in holders.into_iter().zip(removals) {
+        bed.store.add_token(hash, &holder, None).await.unwrap();
+        assert_eq!(bed.store.find_token(hash).await.unwrap(), Some(holder));
         bed.apply(removal).await;
         assert_eq!(bed.store.find_token(hash).await.unwrap(), None);
     }
@@ -162,7 +159,7 @@ async fn a_deposed_leader_cannot_write(mut bed: Bed) {
         old.add_records(id, &numbered([tag("late")])).await,
         old.delete_run(RunId(id.run)).await,
         old.unindex_blobs(&["hash".into()]).await,
-        old.add_token("hash", &Caller::Joining("pool".into()), None).await,
+        old.add_token("hash", &Holder::Joining("pool".into()), None).await,
     ];
     assert!(writes.into_iter().all(|write| write.unwrap_err().is::<Deposed>()));
     assert_eq!(leader.load_snapshot().await.unwrap().runs.len(), 1);

@@ -15,8 +15,7 @@ use crate::{
     auth,
     engine::Joiner,
     error::{OrUnavailable, invalid, may_pass, with_hint},
-    logs::LogKey,
-    store::Note,
+    store::{LogKey, Note},
 };
 
 const SHORTEST_CREDENTIAL: usize = 32;

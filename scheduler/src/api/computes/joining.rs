@@ -18,6 +18,7 @@ use crate::{
     auth::{self, Caller},
     error::{OrUnavailable, refused},
     provider::join_script,
+    store::Holder,
 };
 
 const USUAL_LIFETIME_SECONDS: u64 = 24 * 3600;
@@ -69,9 +70,9 @@ impl Api {
     ) -> Result<CreateJoinTokenResponse, Status> {
         self.require_attached(&request.compute).await?;
         let expires_at = auth::expiry(request.lifetime_seconds, USUAL_LIFETIME_SECONDS)?;
-        let (token, caller) =
-            (self.token_for(auth::new_secret(), String::new()), Caller::Joining(request.compute.into()));
-        self.store.add_token(&auth::hash_token(&token.secret), &caller, Some(expires_at)).await.or_unavailable()?;
+        let (token, holder) =
+            (self.token_for(auth::new_secret(), String::new()), Holder::Joining(request.compute.into()));
+        self.store.add_token(&auth::hash_token(&token.secret), &holder, Some(expires_at)).await.or_unavailable()?;
         let (public_key_pin, script) = (self.public_key_pin.clone(), join_script(self, &token));
         Ok(CreateJoinTokenResponse { token: token.to_text(), expires_at, public_key_pin, script })
     }

@@ -7,7 +7,7 @@ use runyard_planner::RunId;
 use runyard_proto::{Board, LogStream, RunStatus, text};
 use tonic::Status;
 
-use crate::{api::Api, error::OrUnavailable, logs::LogKey};
+use crate::{api::Api, error::OrUnavailable, store::LogKey};
 
 const LONGEST_LINE: usize = 400;
 

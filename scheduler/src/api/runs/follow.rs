@@ -10,8 +10,7 @@ use tonic::Status;
 use crate::{
     api::{Api, Stream},
     error::OrUnavailable,
-    logs::LogKey,
-    store::StoredRun,
+    store::{LogKey, StoredRun},
 };
 
 /// What to send next.

@@ -2,7 +2,10 @@
 
 use runyard_proto::{LogStream, RunStatus, text};
 
-use crate::{api::Api, logs::LogKey, store::StoredRun};
+use crate::{
+    api::Api,
+    store::{LogKey, StoredRun},
+};
 
 const TAIL_BYTES: u64 = 64 << 10;
 const TRACEBACK: &str = "Traceback (most recent call last):";

@@ -18,9 +18,8 @@ use super::{
 use crate::{
     auth::{self, Person},
     error::{OrUnavailable, invalid},
-    logs::LogKey,
     now,
-    store::{RunFilter, StoredRun},
+    store::{LogKey, RunFilter, StoredRun},
 };
 
 const DEFAULT_PAGE: u32 = 50;

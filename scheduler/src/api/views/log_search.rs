@@ -7,7 +7,7 @@ use tonic::Status;
 use crate::{
     api::Api,
     error::{OrUnavailable, invalid},
-    logs::LogKey,
+    store::LogKey,
 };
 
 const LONGEST_TEXT: usize = 1000;
