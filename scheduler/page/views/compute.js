@@ -2,7 +2,7 @@
 
 import { call } from "../core/api.js";
 import { h, patch, problem } from "../core/dom.js";
-import { bytes, duration, number } from "../core/format.js";
+import { bytes, duration, number, word } from "../core/format.js";
 import { editCompute, isCluster, nodeSize } from "../parts/compute-form.js";
 import { instanceControls, instanceNotes, isInstance, readInstance } from "../parts/services.js";
 import { usage } from "../parts/usage.js";
@@ -185,7 +185,7 @@ function gpus(context, nodes) {
 
 function queue(context, { queue: waiting, queued_runs }) {
   const priority = ({ queue_settings: it }) =>
-    it?.spot ? "spot" : (it?.priority ?? "_UNSPECIFIED").split("_")[1].replace("UNSPECIFIED", "MEDIUM").toLowerCase();
+    it?.spot ? "spot" : word(it?.priority ?? "PRIORITY_UNSPECIFIED", 1).replace("unspecified", "medium");
   return panel(
     "Queue",
     waiting.length === 0
