@@ -60,8 +60,11 @@ fn columns(listed: &str) -> impl Iterator<Item = (&str, &str)> {
 impl Store {
     /// How many runs it has, and how many bytes of blobs.
     pub async fn totals(&self) -> anyhow::Result<(u64, u64)> {
-        let sql = "SELECT (SELECT COUNT(*) FROM runs WHERE type NOT IN ('build', 'mlflow', 'service', 'deleted')),
-                          (SELECT CAST(COALESCE(SUM(size), 0) AS BIGINT) FROM blobs)";
+        let sql = concat!(
+            "SELECT (SELECT COUNT(*) FROM runs WHERE ",
+            is_job!(),
+            "), (SELECT CAST(COALESCE(SUM(size), 0) AS BIGINT) FROM blobs)"
+        );
         let (runs, bytes): (i64, i64) = sqlx::query_as(sql).fetch_one(&self.readers).await?;
         Ok((runs as u64, bytes as u64))
     }

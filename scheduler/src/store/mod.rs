@@ -1,5 +1,19 @@
 //! Everything durable but blobs: one set of queries, on SQLite or PostgreSQL.
 
+/// SQL: the run is work of a user's, through a job or through MLflow.
+macro_rules! is_users_run {
+    () => {
+        "type NOT IN ('build', 'service', 'deleted')"
+    };
+}
+
+/// SQL: a user has submitted the run.
+macro_rules! is_job {
+    () => {
+        concat!(is_users_run!(), " AND type <> 'mlflow'")
+    };
+}
+
 mod assets;
 mod audit;
 mod blobs;

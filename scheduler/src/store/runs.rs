@@ -31,8 +31,8 @@ pub(crate) struct RunFilter<'a> {
 }
 
 macro_rules! select_runs {
-    ($rest:literal) => {
-        concat!("SELECT workspace, owner, spec, warnings, created_at, state, parent, archived FROM runs JOIN jobs ON job = hash ", $rest)
+    ($($rest:expr),+) => {
+        concat!("SELECT workspace, owner, spec, warnings, created_at, state, parent, archived FROM runs JOIN jobs ON job = hash ", $($rest),+)
     };
 }
 
@@ -116,20 +116,20 @@ impl Store {
         before: i64,
         limit: u32,
     ) -> anyhow::Result<(Vec<StoredRun>, bool)> {
+        macro_rules! page {
+            ($($condition:expr),+) => {
+                query(select_runs!("WHERE workspace = $1 AND archived <= $2 AND id < $3 AND ", $($condition),+, " ORDER BY id DESC LIMIT $4"))
+                    .bind(workspace)
+                    .bind(i64::from(filter.archived_too))
+                    .bind(before)
+                    .bind(i64::from(limit))
+            };
+        }
         let query = match filter.parent {
-            "" if filter.of == RunType::Unspecified => query(select_runs!(
-                "WHERE type NOT IN ($1, 'mlflow', 'service', 'deleted') AND parent = '' AND workspace = $2 AND archived <= $3 AND id < $4
-                 ORDER BY id DESC LIMIT $5"
-            ))
-            .bind(RunType::Build.name()),
-            "" => query(select_runs!("WHERE type = $1 AND parent = '' AND workspace = $2 AND archived <= $3 AND id < $4 ORDER BY id DESC LIMIT $5")).bind(filter.of.name()),
-            parent => query(select_runs!(
-                "WHERE parent = $1 AND parent <> '' AND type <> 'deleted' AND workspace = $2 AND archived <= $3 AND id < $4
-                 ORDER BY id DESC LIMIT $5"
-            ))
-            .bind(parent),
+            "" if filter.of == RunType::Unspecified => page!("parent = '' AND ", is_job!()),
+            "" => page!("parent = '' AND type = $5").bind(filter.of.name()),
+            parent => page!("parent = $5 AND parent <> '' AND type <> 'deleted'").bind(parent),
         };
-        let query = query.bind(workspace).bind(i64::from(filter.archived_too)).bind(before).bind(i64::from(limit));
         let mut rows = query.fetch(&self.readers);
         let (mut runs, mut bytes) = (Vec::new(), 0);
         while let Some(row) = rows.try_next().await? {
@@ -152,7 +152,9 @@ impl Store {
         after: RunId,
     ) -> anyhow::Result<Vec<StoredRun>> {
         let sql = select_runs!(
-            "WHERE experiment = $1 AND workspace = $2 AND id > $3 AND type NOT IN ('build', 'service', 'deleted') ORDER BY id LIMIT 256"
+            "WHERE experiment = $1 AND workspace = $2 AND id > $3 AND ",
+            is_users_run!(),
+            " ORDER BY id LIMIT 256"
         );
         let rows = query(sql).bind(experiment).bind(workspace).bind(after.0 as i64).fetch_all(&self.readers).await?;
         rows.into_iter().map(decode).collect()

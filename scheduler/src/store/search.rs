@@ -88,7 +88,7 @@ impl Values {
             format!("workspace = {}", self.text(&request.workspace)),
             format!("archived = {}", i64::from(request.archived)),
             match request.r#type() {
-                RunType::Unspecified => "type NOT IN ('build', 'service', 'deleted')".into(),
+                RunType::Unspecified => is_users_run!().into(),
                 only => format!("type = {}", self.text(only.name())),
             },
         ];
@@ -166,9 +166,11 @@ impl Store {
     }
 
     pub async fn experiment_counts(&self, workspace: &str) -> anyhow::Result<Vec<ExperimentCounts>> {
-        let sql = "SELECT experiment, COUNT(*), COUNT(*) - COUNT(ended_at), MAX(created_at) FROM runs
-                   WHERE workspace = $1 AND parent = '' AND archived = 0 AND type NOT IN ('build', 'service', 'deleted')
-                   GROUP BY experiment ORDER BY 4 DESC LIMIT 1000";
+        let sql = concat!(
+            "SELECT experiment, COUNT(*), COUNT(*) - COUNT(ended_at), MAX(created_at) FROM runs WHERE ",
+            is_users_run!(),
+            " AND workspace = $1 AND parent = '' AND archived = 0 GROUP BY experiment ORDER BY 4 DESC LIMIT 1000"
+        );
         let rows: Vec<(String, i64, i64, i64)> = sqlx::query_as(sql).bind(workspace).fetch_all(&self.readers).await?;
         let counts = |(id, runs, live, last_run_at)| ExperimentCounts {
             id,
