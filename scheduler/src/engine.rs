@@ -12,8 +12,9 @@ use tokio::sync::{mpsc, oneshot};
 use tonic::Status;
 
 use crate::{
-    Shared, api,
+    Shared,
     error::{invalid, name_taken, refused, unavailable},
+    leader::family,
     now, provider,
     store::{Batch, Existing, Holder, NewRun},
 };
@@ -134,7 +135,7 @@ impl Engine {
         let news = providers.take_over(&snapshot).await?;
         let mut planner = Planner::restore(now(), shared.config.planner_settings(), snapshot);
         news.into_iter().try_for_each(|input| planner.apply(now(), input))?;
-        planner.live_runs().for_each(|run| api::track(&shared, run));
+        planner.live_runs().for_each(|run| family::track(&shared, run));
         let task = shared.spawn(Self { shared: shared.clone(), planner, providers }.run(inbox));
         // Serving without a planner would only look alive.
         tokio::spawn(async move {
@@ -298,7 +299,7 @@ fn announce(shared: &Arc<Shared>, run: &Run) {
             }
         });
     }
-    api::track(shared, run);
+    family::track(shared, run);
     shared.run_changed.wake(&run.id);
 }
 

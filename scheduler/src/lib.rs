@@ -12,6 +12,7 @@ mod error;
 mod fleet;
 mod janitor;
 mod known_computes;
+mod leader;
 mod logs;
 mod metrics;
 mod net;

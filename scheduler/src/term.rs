@@ -27,6 +27,15 @@ use crate::{
     fleet::Fleet,
     janitor::{self, Janitor},
     known_computes::KnownComputes,
+    leader::{
+        computes::refresh_computes,
+        endpoints::{KeptEndpoints, keep_endpoints},
+        family::Families,
+        instances::{KeptInstances, keep_instances},
+        timetable::{Timetable, keep_schedules},
+        tunnels::Pages,
+        workspaces::refresh_folders,
+    },
     logs::Logs,
     net::Listener,
     provider::{LocalProvider, Providers},
@@ -47,9 +56,9 @@ pub(crate) struct Shared {
     pub computes: KnownComputes,
     pub fleet: Fleet,
     pub berths: Berths,
-    pub endpoints: api::KeptEndpoints,
-    pub instances: api::KeptInstances,
-    pub pages: api::Pages,
+    pub endpoints: KeptEndpoints,
+    pub instances: KeptInstances,
+    pub pages: Pages,
     pub gate: Gate,
     pub people: People,
     pub tickets: Tickets,
@@ -58,8 +67,8 @@ pub(crate) struct Shared {
     /// Secrets, endpoints, instances and an attached compute's hosts are read before they are written.
     pub settings_turn: tokio::sync::Mutex<()>,
     pub janitor: Janitor,
-    pub families: api::Families,
-    pub timetable: api::Timetable,
+    pub families: Families,
+    pub timetable: Timetable,
     pub providers: Providers,
     pub run_changed: Wakers<RunId>,
     pub compute_changed: Wakers<ComputeName>,
@@ -124,16 +133,16 @@ impl Term {
             computes: KnownComputes::default(),
             fleet: Fleet::default(),
             berths: Berths::default(),
-            endpoints: api::KeptEndpoints::default(),
-            instances: api::KeptInstances::default(),
-            pages: api::Pages::default(),
+            endpoints: KeptEndpoints::default(),
+            instances: KeptInstances::default(),
+            pages: Pages::default(),
             gate: Gate::default(),
             people: People::load(&store).await?,
             event_happened: tokio::sync::Notify::new(),
             settings_turn: tokio::sync::Mutex::default(),
             janitor: Janitor::default(),
-            families: api::Families::default(),
-            timetable: api::Timetable::default(),
+            families: Families::default(),
+            timetable: Timetable::default(),
             run_changed: Wakers::default(),
             compute_changed: Wakers::default(),
             results_changed: Wakers::default(),
@@ -154,14 +163,14 @@ impl Term {
         term.0.spawn(async move { shared.end_term(unavailable(&election::keep_lease(&shared, &shared.store).await)) });
         let start = async {
             Engine::start(term.0.clone(), inbox).await?;
-            api::refresh_folders(&term.0).await?;
-            api::refresh_computes(&term.0).await?;
-            api::keep_endpoints(&term.0).await?;
-            api::keep_instances(&term.0).await
+            refresh_folders(&term.0).await?;
+            refresh_computes(&term.0).await?;
+            keep_endpoints(&term.0).await?;
+            keep_instances(&term.0).await
         };
         term.0.shutdown.run_until_cancelled(start).await.transpose()?;
         term.0.spawn(janitor::keep_tidy(term.0.clone()));
-        term.0.spawn(api::keep_schedules(term.0.clone()));
+        term.0.spawn(keep_schedules(term.0.clone()));
         term.0.spawn(crate::courier::keep_delivering(term.0.clone()));
         crate::provider::keep_in_step(&term.0);
         Ok(term)

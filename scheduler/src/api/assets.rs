@@ -4,15 +4,16 @@ use runyard_proto::{assets_server::Assets, refusal::refuse, *};
 use runyard_spec::{check, names};
 use tonic::{Code, Request, Response, Status};
 
-use super::{Api, Reply};
+use super::Reply;
 use crate::{
     auth,
     error::{OrUnavailable, invalid},
+    leader::{Leader, references::assets::unknown_asset},
     store::{AssetCreation, OnRepeat},
 };
 
 #[tonic::async_trait]
-impl Assets for Api {
+impl Assets for Leader {
     async fn create_asset(&self, request: Request<CreateAssetRequest>) -> Reply<CreateAssetResponse> {
         let owner = auth::user(&request)?.name.clone();
         let request = request.into_inner();
@@ -102,7 +103,7 @@ impl Assets for Api {
     }
 }
 
-impl Api {
+impl Leader {
     /// Each version has an owner. With an empty version, all must be theirs.
     pub(super) async fn require_own_asset(
         &self,
@@ -116,15 +117,4 @@ impl Api {
             person.require_own(workspace, owner, &format!("a version of the {} {}", kind.name(), asset.name))
         })
     }
-
-    pub(super) async fn asset(&self, workspace: &str, kind: AssetKind, asset: &AssetRef) -> Result<Asset, Status> {
-        check::reference(asset).map_err(invalid)?;
-        self.store.find_asset(workspace, kind, asset).await.or_unavailable()?.ok_or_else(|| unknown_asset(kind, asset))
-    }
-}
-
-fn unknown_asset(kind: AssetKind, asset: &AssetRef) -> Status {
-    let kind = kind.name();
-    let hint = format!("see `runyard {kind} list`, or register it with `runyard {kind} create -f FILE`");
-    refuse(Code::NotFound, format!("there is no {kind} {asset}"), hint)
 }

@@ -12,13 +12,14 @@ use tokio::{
 };
 use tonic::{Code, Request, Response, Status, Streaming};
 
-use super::{
-    Api, Reply, Stream,
-    content::{not_uploaded, require_hashes},
-};
+use super::{Reply, Stream};
 use crate::{
     blobs::Staged,
     error::{OrUnavailable, disk_full, invalid},
+    leader::{
+        Leader,
+        references::content::{not_uploaded, require_hashes},
+    },
     reserve::free_bytes,
 };
 
@@ -33,7 +34,7 @@ const READS_AT_ONCE: usize = 8;
 static UPLOADS: Semaphore = Semaphore::const_new(128);
 
 #[tonic::async_trait]
-impl Blobs for Api {
+impl Blobs for Leader {
     type DownloadBlobsStream = Stream<BlobChunk>;
 
     async fn find_missing_blobs(&self, request: Request<FindMissingBlobsRequest>) -> Reply<FindMissingBlobsResponse> {
@@ -50,8 +51,8 @@ impl Blobs for Api {
 
     async fn upload_blobs(&self, request: Request<Streaming<BlobChunk>>) -> Reply<UploadBlobsResponse> {
         let busy = |_| refuse(Code::Unavailable, "the scheduler is busy with other uploads", "try again");
-        let (api, (sender, receiver), turn) = (self.clone(), mpsc::channel(4), UPLOADS.try_acquire().map_err(busy)?);
-        let writing = tokio::task::spawn_blocking(move || (api.write_chunks(receiver), turn).0);
+        let (leader, (sender, receiver), turn) = (self.clone(), mpsc::channel(4), UPLOADS.try_acquire().map_err(busy)?);
+        let writing = tokio::task::spawn_blocking(move || (leader.write_chunks(receiver), turn).0);
         let mut chunks = request.into_inner();
         while let Some(chunk) = chunks.message().await?
             && sender.send(chunk).await.is_ok()
@@ -72,13 +73,13 @@ impl Blobs for Api {
             let starts = (first..size.unwrap_or(0).max(first + 1)).step_by(CHUNK_BYTES);
             starts.map(move |start| (hash.clone(), start, size))
         });
-        let api = self.clone();
-        let read = move |(hash, offset, size)| api.clone().read_piece(hash, offset, size);
+        let leader = self.clone();
+        let read = move |(hash, offset, size)| leader.clone().read_piece(hash, offset, size);
         Ok(Response::new(stream::iter(pieces).map(read).buffered(READS_AT_ONCE).into_stream().boxed()))
     }
 }
 
-impl Api {
+impl Leader {
     async fn read_piece(self, hash: String, offset: u64, size: Option<u64>) -> Result<BlobChunk, Status> {
         let size = size.ok_or_else(|| not_uploaded(&hash))?;
         let end = size.min(offset + CHUNK_BYTES as u64);

@@ -1,34 +1,25 @@
-//! All that a leader serves: gRPC, MLflow, the page and the gateway, and the tasks that submit runs of their own.
+//! The ways in: gRPC, MLflow, the page and probes.
 
 mod agents;
 mod assets;
 mod blobs;
 mod computes;
-mod content;
 mod endpoints;
-mod family;
 mod instances;
-mod locate;
 mod mlflow;
-mod naming;
 mod page;
 mod people;
-mod pod_images;
 mod probes;
-mod programs;
-mod resolve;
 mod runs;
 mod schedules;
 mod secrets;
 mod server;
-mod serverless;
-mod submit;
 mod tunnels;
 mod views;
 mod webhooks;
 mod workspaces;
 
-use std::{ops::Deref, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use runyard_proto::{
     DESCRIPTORS, FRAME_BYTES, MAX_MESSAGE_BYTES, STREAM_WINDOW_BYTES, agents_server::AgentsServer,
@@ -42,17 +33,11 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tonic::{Status, service::Routes, transport::Server};
 
-pub(crate) use self::{
-    computes::refresh_computes,
-    endpoints::{KeptEndpoints, keep_endpoints},
-    family::{Families, track},
-    instances::{KeptInstances, keep_instances},
-    pod_images::{ImageState, await_image, forget_published, pin_image},
-    schedules::timetable::{Timetable, keep_schedules},
-    tunnels::Pages,
-    workspaces::refresh_folders,
+use crate::{
+    Shared, Site, auth,
+    leader::{self, Leader},
+    net::Listener,
 };
-use crate::{Shared, Site, auth, net::Listener};
 
 /// For calls that are under way when serving ends. A client that has stopped reading must not hold it up.
 const LAST_WORDS: Duration = Duration::from_secs(1);
@@ -67,20 +52,9 @@ fn with_target<T>(reply: T, target: String) -> tonic::Response<T> {
     response
 }
 
-#[derive(Clone)]
-struct Api(Arc<Shared>);
-
-impl Deref for Api {
-    type Target = Shared;
-
-    fn deref(&self) -> &Shared {
-        &self.0
-    }
-}
-
 /// Until the term ends.
 pub(crate) async fn lead(shared: Arc<Shared>, listener: &mut Listener) -> anyhow::Result<()> {
-    let api = Api(shared.clone());
+    let leader = Leader(shared.clone());
     let (health, health_service) = tonic_health::server::health_reporter();
     let reflection = || {
         tonic_reflection::server::Builder::configure()
@@ -91,8 +65,8 @@ pub(crate) async fn lead(shared: Arc<Shared>, listener: &mut Listener) -> anyhow
         Routes::new(health_service).add_service(reflection().build_v1()?).add_service(reflection().build_v1alpha()?);
     macro_rules! add {
         ($($service:ident),*) => {$(
-            routes = routes.add_service($service::new(api.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES));
-            health.set_serving::<$service<Api>>().await;
+            routes = routes.add_service($service::new(leader.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES));
+            health.set_serving::<$service<Leader>>().await;
         )*};
     }
     add!(
@@ -114,12 +88,12 @@ pub(crate) async fn lead(shared: Arc<Shared>, listener: &mut Listener) -> anyhow
     );
     let services =
         routes.into_axum_router().layer(axum::middleware::from_fn_with_state(shared.clone(), auth::require_token));
-    let router = page::routes(shared.site.clone(), Some((api.clone(), services.clone())))
+    let router = page::routes(shared.site.clone(), Some((leader.clone(), services.clone())))
         .merge(services)
         .merge(probes::routes(shared.site.clone(), Some(shared.clone())))
-        .merge(endpoints::routes(api.clone()))
-        .merge(computes::joining::routes(api.clone()))
-        .merge(mlflow::routes(api));
+        .merge(leader::endpoints::routes(leader.clone()))
+        .merge(computes::joining::routes(leader.clone()))
+        .merge(mlflow::routes(leader));
     serve(Server::builder(), router, listener, shared.shutdown.clone()).await
 }
 

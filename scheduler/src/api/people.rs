@@ -4,40 +4,38 @@ use runyard_proto::{people_server::People, refusal::refuse, *};
 use runyard_spec::names;
 use tonic::{Code, Request, Response, Status};
 
-use super::{Api, Reply, with_target};
+use super::{Reply, with_target};
 use crate::{
     auth::{self, person_named},
     error::{OrUnavailable, invalid},
+    leader::Leader,
 };
 
-const USUAL_LIFETIME_SECONDS: u64 = 90 * 24 * 3600;
-const MOST_TOKENS_EACH: usize = 200;
-
 #[tonic::async_trait]
-impl People for Api {
+impl People for Leader {
     async fn who_am_i(&self, request: Request<WhoAmIRequest>) -> Reply<User> {
         Ok(Response::new(User::clone(&*auth::user(&request)?)))
     }
 
     async fn create_user(&self, request: Request<CreateUserRequest>) -> Reply<User> {
-        let (api, mut user) = (self.clone(), request.into_inner().user.unwrap_or_default());
+        let (leader, mut user) = (self.clone(), request.into_inner().user.unwrap_or_default());
         names::user(&user.name).map_err(invalid)?;
         user.account.iter().try_for_each(check_account)?;
         let create = async move {
-            if api.people.now().users.contains_key(&user.name) {
+            if leader.people.now().users.contains_key(&user.name) {
                 let hint = "change it with `runyard user update` or `runyard user grant`";
                 return Err(refuse(Code::AlreadyExists, format!("there is already a user named {}", user.name), hint));
             }
             for (workspace, role) in std::mem::take(&mut user.roles) {
-                user.roles.insert(api.workspace(&workspace).await?, role);
+                user.roles.insert(leader.workspace(&workspace).await?, role);
             }
-            api.store.put_user(&user).await.or_unavailable().map(|()| user)
+            leader.store.put_user(&user).await.or_unavailable().map(|()| user)
         };
         Ok(Response::new(auth::People::change(&self.0, create).await?))
     }
 
     async fn update_user(&self, request: Request<UpdateUserRequest>) -> Reply<User> {
-        let (api, UpdateUserRequest { name, admin, disabled, account }) = (self.clone(), request.into_inner());
+        let (leader, UpdateUserRequest { name, admin, disabled, account }) = (self.clone(), request.into_inner());
         account.iter().try_for_each(check_account)?;
         if (admin == Some(false) || disabled == Some(true)) && self.peers.borrow().iter().any(|peer| peer.user == name)
         {
@@ -49,12 +47,12 @@ impl People for Api {
             ));
         }
         let update = async move {
-            let old = api.known_user(&name)?;
+            let old = leader.known_user(&name)?;
             let (admin, disabled) = (admin.unwrap_or(old.admin), disabled.unwrap_or(old.disabled));
             let user = User { admin, disabled, account: account.or(old.account), ..old };
-            api.store.put_user(&user).await.or_unavailable()?;
+            leader.store.put_user(&user).await.or_unavailable()?;
             if disabled {
-                api.disable_schedules_of(&name).await?;
+                leader.disable_schedules_of(&name).await?;
             }
             Ok(user)
         };
@@ -136,50 +134,4 @@ impl People for Api {
 fn check_account(UnixAccount { uid, gid, groups }: &UnixAccount) -> Result<(), Status> {
     let is_valid = groups.len() <= 1000 && [uid, gid].into_iter().chain(groups).all(|id| *id != u32::MAX);
     is_valid.then_some(()).ok_or_else(|| invalid("an account has up to 1000 groups, and ids below 4294967295"))
-}
-
-impl Api {
-    pub(super) async fn issue_token(
-        &self,
-        person: &auth::Person,
-        request: CreateTokenRequest,
-    ) -> Result<CreateTokenResponse, Status> {
-        let CreateTokenRequest { user, description, lifetime_seconds } = request;
-        let user = if user.is_empty() { person.name.clone() } else { user };
-        if user != person.name || person.service_account {
-            person.require_admin("make a token for a service account or for another user")?;
-            self.known_user(&user)?;
-        }
-        let (created_at, mut expires_at) = (unix_millis(), auth::expiry(lifetime_seconds, USUAL_LIFETIME_SECONDS)?);
-        // A stolen token could otherwise renew itself for ever.
-        if let Some(own) = person.expires_at.filter(|_| !person.admin) {
-            expires_at = expires_at.min(own);
-        }
-        if self.people.now().tokens.values().filter(|it| it.user == user && it.expires_at > created_at).count()
-            >= MOST_TOKENS_EACH
-        {
-            return Err(refuse(
-                Code::FailedPrecondition,
-                format!("{user} has {MOST_TOKENS_EACH} tokens"),
-                "revoke some with `runyard token revoke`",
-            ));
-        }
-        let (secret, id) = (format!("runyard_{}", auth::new_secret()), auth::new_secret()[..12].to_owned());
-        let token = Token { id, user, description: text::shorten(&description, 200).into(), created_at, expires_at };
-        let (store, hash, stored) = (self.store.clone(), auth::hash_token(&secret), token.clone());
-        auth::People::change(&self.0, async move { store.add_user_token(&hash, &stored).await.or_unavailable() })
-            .await?;
-        let login = self.token_for(secret.clone(), String::new()).to_text();
-        Ok(CreateTokenResponse { token: Some(token), secret, login })
-    }
-
-    pub(super) fn known_user(&self, name: &str) -> Result<User, Status> {
-        let hint = "see `runyard user list`, or add one with `runyard user create`";
-        self.people
-            .now()
-            .users
-            .get(name)
-            .cloned()
-            .ok_or_else(|| refuse(Code::NotFound, format!("there is no user named {name}"), hint))
-    }
 }

@@ -1,26 +1,24 @@
-//! The `Secrets` service, and handing their values to the attempts that may have them.
+//! The `Secrets` service.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use runyard_proto::{refusal::refuse, secrets_server::Secrets, *};
 use runyard_spec::names;
-use tonic::{Code, Request, Response, Status};
+use tonic::{Code, Request, Response};
 
-use super::{Api, Reply};
+use super::Reply;
 use crate::{
-    auth::{self, person_named},
+    auth::{self},
     error::{OrUnavailable, invalid, vault_failure},
+    leader::{
+        Leader,
+        secrets::{EVERYONE, place},
+    },
     vault,
 };
 
-const EVERYONE: &str = "*";
-
-fn place(workspace: &str, name: &str) -> String {
-    format!("secret {name} of {workspace}")
-}
-
 #[tonic::async_trait]
-impl Secrets for Api {
+impl Secrets for Leader {
     async fn set_secret(&self, request: Request<SetSecretRequest>) -> Reply<Secret> {
         let (person, SetSecretRequest { workspace, name, value, add_users, remove_users }) =
             (auth::user(&request)?, request.into_inner());
@@ -78,35 +76,5 @@ impl Secrets for Api {
         )?;
         self.store.delete_secret(&workspace, &name).await.or_unavailable()?;
         Ok(Response::new(DeleteSecretResponse {}))
-    }
-}
-
-impl Api {
-    async fn secret(&self, workspace: &str, name: &str) -> Result<(Secret, Vec<u8>), Status> {
-        names::secret(name).map_err(invalid)?;
-        let hint = format!("set it with `runyard secret set -n {name}`");
-        let found = self.store.secrets(workspace, Some(name)).await.or_unavailable()?.pop();
-        found.ok_or_else(|| refuse(Code::NotFound, format!("there is no secret named {name}"), hint))
-    }
-
-    /// Fails unless the user may use them all.
-    pub(super) async fn secret_values(
-        &self,
-        workspace: &str,
-        user: &str,
-        names: Vec<String>,
-    ) -> Result<BTreeMap<String, String>, Status> {
-        let mut values = BTreeMap::new();
-        for name in names {
-            person_named(self, user).require(Role::Member, workspace)?;
-            let (Secret { owner, users, .. }, sealed) = self.secret(workspace, &name).await?;
-            if owner != user && !users.iter().any(|allowed| allowed == user || allowed == EVERYONE) {
-                let hint = format!("{owner} can allow that with `runyard secret share -n {name} --with {user}`");
-                return Err(refuse(Code::PermissionDenied, format!("{user} may not use the secret {name}"), hint));
-            }
-            let value = vault::open(&self.home, &place(workspace, &name), &sealed).map_err(vault_failure)?;
-            values.insert(name, String::from_utf8_lossy(&value).into_owned());
-        }
-        Ok(values)
     }
 }

@@ -4,11 +4,11 @@ use runyard_planner::Input;
 use runyard_proto::{refusal::refuse, server_server::Server, *};
 use tonic::{Code, Request, Response, Status};
 
-use super::{Api, Reply};
-use crate::{blobs::Thoroughness, error::OrUnavailable, janitor};
+use super::Reply;
+use crate::{blobs::Thoroughness, error::OrUnavailable, janitor, leader::Leader};
 
 #[tonic::async_trait]
-impl Server for Api {
+impl Server for Leader {
     async fn get_server_status(&self, _: Request<GetServerStatusRequest>) -> Reply<ServerStatus> {
         let (live_runs, nodes) = self.engine.read(|planner| (planner.live_run_count(), planner.node_count())).await?;
         Ok(Response::new(ServerStatus {
@@ -28,9 +28,9 @@ impl Server for Api {
     }
 
     async fn stop_server(&self, request: Request<StopServerRequest>) -> Reply<StopServerResponse> {
-        let (api, force) = (self.clone(), request.get_ref().force);
+        let (leader, force) = (self.clone(), request.get_ref().force);
         // On a task of its own, so that a caller who hangs up does not leave the scheduler halted but alive.
-        let stopping = tokio::spawn(async move { api.stop(force).await });
+        let stopping = tokio::spawn(async move { leader.stop(force).await });
         stopping.await.map_err(|error| Status::internal(error.to_string()))??;
         Ok(Response::new(StopServerResponse {}))
     }
@@ -41,7 +41,7 @@ impl Server for Api {
     }
 }
 
-impl Api {
+impl Leader {
     async fn stop(&self, force: bool) -> Result<(), Status> {
         self.engine.apply(Input::Halt { force }).await.map_err(|status| match status.code() {
             Code::FailedPrecondition => {

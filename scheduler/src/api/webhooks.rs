@@ -4,16 +4,17 @@ use runyard_proto::{refusal::refuse, webhooks_server::Webhooks, *};
 use runyard_spec::names;
 use tonic::{Code, Request, Response, Status};
 
-use super::{Api, Reply};
+use super::Reply;
 use crate::{
     courier::{self, Address},
     error::{OrUnavailable, invalid, vault_failure},
+    leader::Leader,
     store::{Delivery, EVENTS},
     vault,
 };
 
 #[tonic::async_trait]
-impl Webhooks for Api {
+impl Webhooks for Leader {
     async fn put_webhook(&self, request: Request<PutWebhookRequest>) -> Reply<Webhook> {
         let PutWebhookRequest { workspace, name, url, events, signing_key } = request.into_inner();
         let workspace = self.workspace(&workspace).await?;
@@ -67,7 +68,7 @@ impl Webhooks for Api {
     }
 }
 
-impl Api {
+impl Leader {
     /// The names of its workspace and of itself.
     async fn known_webhook(&self, WebhookName { workspace, name }: WebhookName) -> Result<(String, String), Status> {
         let workspace = self.workspace(&workspace).await?;

@@ -8,8 +8,8 @@ use runyard_proto::*;
 use tonic::Status;
 
 use crate::{
-    api::{Api, content::require_hashes},
     error::{OrUnavailable, invalid},
+    leader::{Leader, references::content::require_hashes},
     store::Fact,
 };
 
@@ -20,7 +20,7 @@ pub(in crate::api) fn prepared_key(compute: &str, spec: &EnvironmentSpec) -> Str
     blob::hash(format!("{compute} {}", spec.recipe_key()).as_bytes())
 }
 
-impl Api {
+impl Leader {
     pub(in crate::api) async fn claim(
         &self,
         claimant: (NodeName, AttemptId),

@@ -10,11 +10,12 @@ use runyard_proto::{agents_server::Agents, *};
 use tonic::{Request, Response, Status, Streaming};
 
 use self::session::machine_for_planner;
-use super::{Api, Reply, Stream, with_target};
+use super::{Reply, Stream, with_target};
 use crate::{
     auth,
     engine::Joiner,
     error::{OrUnavailable, invalid, may_pass, with_hint},
+    leader::Leader,
     store::{LogKey, Note},
 };
 
@@ -28,7 +29,7 @@ fn hash_of(credential: &str) -> Result<String, Status> {
 }
 
 #[tonic::async_trait]
-impl Agents for Api {
+impl Agents for Leader {
     type SessionStream = Stream<DesiredSet>;
     type OfferTunnelStream = Stream<TunnelFrame>;
 
@@ -43,11 +44,11 @@ impl Agents for Api {
     }
 
     async fn renew(&self, request: Request<RenewRequest>) -> Reply<RenewResponse> {
-        let (api, node, hash) = (self.clone(), auth::node(&request)?, hash_of(&request.get_ref().credential)?);
+        let (leader, node, hash) = (self.clone(), auth::node(&request)?, hash_of(&request.get_ref().credential)?);
         // On a task of its own, so that the old token is forgotten although the caller hangs up.
         let replace = async move {
-            let replaced = api.store.replace_credentials(&node, &hash).await;
-            api.gate.forget_node(&node);
+            let replaced = leader.store.replace_credentials(&node, &hash).await;
+            leader.gate.forget_node(&node);
             replaced
         };
         tokio::spawn(replace).await.or_unavailable()?.or_unavailable()?;
@@ -179,7 +180,7 @@ impl Agents for Api {
         let id = AttemptId { rank: 0, ..self.fence(&request, request.get_ref().id)? };
         let run = self.store.run(RunId(id.run)).await.or_unavailable()?;
         let call = request.into_inner();
-        if call.path == super::family::LEASE_ROUTE {
+        if call.path == crate::leader::family::LEASE_ROUTE {
             return Ok(Response::new(self.lease_mini_batch(&run, id, &call.body).await?));
         }
         self.note_registry_use(&run, id, &call.path).await?;
@@ -187,7 +188,7 @@ impl Agents for Api {
     }
 }
 
-impl Api {
+impl Leader {
     async fn launch_key(&self, id: AttemptId) -> Result<String, Status> {
         let proposed = auth::new_secret().into_bytes();
         self.store.put_notes(id, vec![(Note::LaunchKey, String::new(), proposed)]).await.or_unavailable()?;

@@ -4,9 +4,9 @@ use runyard_planner::Attempt;
 use runyard_proto::*;
 use tonic::Status;
 
-use crate::{api::Api, error::OrUnavailable, store::StoredRun};
+use crate::{error::OrUnavailable, leader::Leader, store::StoredRun};
 
-impl Api {
+impl Leader {
     /// Whether the run's outputs are saved as it goes, for a next attempt.
     pub(in crate::api) fn resumes(&self, run: &StoredRun) -> bool {
         let Some(job) = run.job.command().filter(|_| run.state.request().is_some()) else { return false };

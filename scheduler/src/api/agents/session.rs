@@ -11,37 +11,38 @@ use tokio::sync::oneshot;
 use tonic::{Code, Status, Streaming};
 
 use crate::{
-    api::{Api, Stream, computes::millis},
+    api::Stream,
     error::invalid,
     fleet::Session,
+    leader::{Leader, computes::millis},
     provider::kubernetes,
 };
 
 static LAST_SESSION: AtomicU64 = AtomicU64::new(0);
 
-impl Api {
+impl Leader {
     /// The id is taken before the agent hears anything, so a hello that was held up cannot outrank a later one.
     pub(in crate::api) fn converse(&self, node: NodeName, mut messages: Streaming<AgentMessage>) -> Stream<DesiredSet> {
         let id = SessionId(LAST_SESSION.fetch_add(1, Ordering::Relaxed));
         let (opened, session) = oneshot::channel();
-        let (api, mut wants_tunnels) = (self.clone(), self.berths.demand(&node));
+        let (leader, mut wants_tunnels) = (self.clone(), self.berths.demand(&node));
         // On a task of its own, so that the planner hears of the session's end however early that comes.
         self.spawn(async move {
-            match api.open_session(&node, id, &mut messages).await {
+            match leader.open_session(&node, id, &mut messages).await {
                 Ok(Session { desired, evicted }) => {
                     let _ends_the_reply = evicted.clone().drop_guard();
                     let _ = opened.send(Ok(Session { desired, evicted: evicted.clone() }));
-                    evicted.run_until_cancelled(api.listen(&node, id, messages)).await;
-                    api.berths.clear(&node);
+                    evicted.run_until_cancelled(leader.listen(&node, id, messages)).await;
+                    leader.berths.clear(&node);
                 }
                 Err(status) => drop(opened.send(Err(status))),
             }
-            api.engine.tell(Input::Disconnected { node, session: id }).await;
+            leader.engine.tell(Input::Disconnected { node, session: id }).await;
         });
-        let (api, heartbeat) = (self.clone(), self.config.heartbeat());
+        let (leader, heartbeat) = (self.clone(), self.config.heartbeat());
         Box::pin(async_stream::try_stream! {
             let Session { mut desired, evicted } = session.await.map_err(|_| Status::unavailable("the scheduler is stopping"))??;
-            let mut folders = api.folders.subscribe();
+            let mut folders = leader.folders.subscribe();
             loop {
                 let to_look_for = folders.borrow_and_update().clone();
                 let assignments = desired.borrow_and_update().clone();
@@ -50,8 +51,8 @@ impl Api {
                     wants_tunnels: is_wanted,
                     assignments,
                     heartbeat_milliseconds: heartbeat.as_millis() as u32,
-                    addresses: api.addresses(),
-                    cache_budget: api.config.cache_budget,
+                    addresses: leader.addresses(),
+                    cache_budget: leader.config.cache_budget,
                     folders: to_look_for,
                 };
                 tokio::select! {

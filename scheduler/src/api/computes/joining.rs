@@ -14,17 +14,17 @@ use tokio_util::io::ReaderStream;
 use tonic::{Code, Status};
 
 use crate::{
-    api::Api,
     auth::{self, Caller},
     error::{OrUnavailable, refused},
+    leader::Leader,
     provider::join_script,
     store::Holder,
 };
 
 const USUAL_LIFETIME_SECONDS: u64 = 24 * 3600;
 
-pub(in crate::api) fn routes(api: Api) -> Router {
-    Router::new().route("/join.sh", get(script)).route("/runyard", get(program)).with_state(api)
+pub(in crate::api) fn routes(leader: Leader) -> Router {
+    Router::new().route("/join.sh", get(script)).route("/runyard", get(program)).with_state(leader)
 }
 
 fn refusal(status: Status) -> (StatusCode, String) {
@@ -36,23 +36,23 @@ fn refusal(status: Status) -> (StatusCode, String) {
     (code, format!("{}\n", status.message()))
 }
 
-async fn script(State(api): State<Api>, headers: HeaderMap) -> Result<String, (StatusCode, String)> {
-    match (auth::identify(&api, &headers).await.map_err(refusal)?, auth::presented(&headers)) {
-        (Caller::Joining(_), Some(secret)) => Ok(join_script(&api, &api.token_for(secret.into(), String::new()))),
+async fn script(State(leader): State<Leader>, headers: HeaderMap) -> Result<String, (StatusCode, String)> {
+    match (auth::identify(&leader, &headers).await.map_err(refusal)?, auth::presented(&headers)) {
+        (Caller::Joining(_), Some(secret)) => Ok(join_script(&leader, &leader.token_for(secret.into(), String::new()))),
         _ => Err(refusal(Status::permission_denied("this needs a compute's join token"))),
     }
 }
 
 /// The one that is running, even if its file has been replaced since: an agent must not be newer than its scheduler.
-async fn program(State(api): State<Api>, headers: HeaderMap) -> Result<Response, (StatusCode, String)> {
-    auth::identify(&api, &headers).await.map_err(refusal)?;
+async fn program(State(leader): State<Leader>, headers: HeaderMap) -> Result<Response, (StatusCode, String)> {
+    auth::identify(&leader, &headers).await.map_err(refusal)?;
     let file = tokio::fs::File::open("/proc/self/exe").await.or_unavailable().map_err(refusal)?;
     let size = file.metadata().await.or_unavailable().map_err(refusal)?.len();
     Ok(([(header::CONTENT_LENGTH, size)], Body::from_stream(ReaderStream::with_capacity(file, 256 << 10)))
         .into_response())
 }
 
-impl Api {
+impl Leader {
     pub(in crate::api) async fn require_attached(&self, compute: &str) -> Result<(), Status> {
         let compute = ComputeName::from(compute);
         self.engine.read(|planner| planner.check_join(compute)).await?.map_err(|refusal| match refusal {

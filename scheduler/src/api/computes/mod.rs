@@ -1,22 +1,21 @@
 //! The `Computes` service.
 
 pub(super) mod joining;
-pub(super) mod kubernetes;
 pub(super) mod overview;
 pub(super) mod usage;
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::time::Duration;
 
-use runyard_planner::{self as planner, ComputeName, ComputeView, Input, Policy, Refusal, UserName};
+use runyard_planner::{self as planner, ComputeName, ComputeView, Input};
 use runyard_proto::{computes_server::Computes, *};
-use runyard_spec::{check, sizes};
 use tokio::time::Instant;
 use tonic::{Code, Request, Response, Status};
 
-use super::{Api, Reply};
+use super::Reply;
 use crate::{
-    Shared, auth,
-    error::{OrUnavailable, invalid, refused},
+    auth,
+    error::{OrUnavailable, invalid},
+    leader::{Leader, computes::keep_present_hosts},
     now, provider,
 };
 
@@ -24,7 +23,7 @@ use crate::{
 const RELEASE_PATIENCE: Duration = Duration::from_secs(60);
 
 #[tonic::async_trait]
-impl Computes for Api {
+impl Computes for Leader {
     async fn put_compute(&self, request: Request<PutComputeRequest>) -> Reply<Compute> {
         let mut spec = request.into_inner().compute.unwrap_or_default();
         if self.is_built_in(&spec.name) {
@@ -117,87 +116,7 @@ impl Computes for Api {
     }
 }
 
-impl Api {
-    pub(super) async fn put(&self, mut spec: ComputeSpec) -> Result<ComputeSpec, Status> {
-        if spec.is_attached() {
-            check::compute(&spec).map_err(invalid)?;
-            let _turn = self.settings_turn.lock().await;
-            let old = self.computes.get(&spec.name).unwrap_or_default();
-            let known: BTreeMap<_, _> =
-                old.hosts.into_iter().chain(spec.hosts).map(|host| (host.node.clone(), host)).collect();
-            spec.hosts = known.into_values().collect();
-            if let Ok(view) = self.view_compute(&spec.name).await {
-                keep_present_hosts(&mut spec, &view);
-            }
-            return self
-                .engine
-                .put_compute(spec.clone(), Policy { quotas: quotas_of(&spec), ..Policy::ATTACHED })
-                .await
-                .map(|()| spec);
-        }
-        if let Some(settings) = &spec.kubernetes {
-            let policy = Policy { quotas: quotas_of(&spec), ..kubernetes::policy(&spec, settings) };
-            return self.engine.put_compute(spec.clone(), policy).await.map(|()| spec);
-        }
-        if spec.provider.is_empty() {
-            spec.provider = self.default_provider().into();
-        }
-        if spec.size.is_empty() {
-            spec.size = sizes::DEFAULT.into();
-        }
-        check::compute(&spec).map_err(invalid)?;
-        let traits = provider::traits(&self.config, &spec.provider).map_err(|error| invalid(error.to_string()))?;
-        let capacity = provider::node_capacity(self, &spec.provider, self.capacity_of(&spec.size)?);
-        let policy = Policy {
-            provider: Some(spec.provider.clone()),
-            node_capacity: planner::Capacity {
-                cpu_millis: millis(capacity.cpus),
-                memory: capacity.memory,
-                gpus: capacity.gpus,
-            },
-            min_nodes: spec.min_instances,
-            max_nodes: spec.max_instances,
-            idle_seconds: spec.idle_seconds_before_scale_down,
-            pool: traits.pool,
-            pods: None,
-            start_timeout_seconds: traits.start_timeout_seconds,
-            price: self.config.price_of(&spec.size, spec.low_priority),
-            shares_machine: spec.provider == provider::LOCAL,
-            is_low_priority: spec.low_priority,
-            quotas: quotas_of(&spec),
-        };
-        self.engine.put_compute(spec.clone(), policy).await?;
-        Ok(spec)
-    }
-
-    /// The built-in ones are made on first use.
-    pub(super) async fn compute_spec(&self, name: &str) -> Result<ComputeSpec, Status> {
-        if let Some(spec) = self.computes.get(name) {
-            return Ok(spec);
-        }
-        if self.is_built_in(name) {
-            return self.put(self.built_in(name)).await;
-        }
-        let unknown = refused(Refusal::UnknownCompute(name.into()));
-        let others = self.computes.all();
-        let nearest = runyard_spec::nearest(name, others.iter().map(|other| other.name.as_str()));
-        let create = refusal::hint(&unknown).unwrap_or_default();
-        Err(nearest.map_or(unknown.clone(), |nearest| {
-            refusal::refuse(Code::NotFound, unknown.message(), format!("did you mean {nearest}? If not, {create}"))
-        }))
-    }
-
-    pub(super) fn capacity_of(&self, size: &str) -> Result<Capacity, Status> {
-        let unknown = || refusal::refuse(Code::InvalidArgument, format!("the size `{size}` is unknown"), sizes::HINT);
-        self.config.capacity_of(size).ok_or_else(unknown)
-    }
-
-    pub(super) async fn view_compute(&self, name: &str) -> Result<ComputeView, Status> {
-        let key = ComputeName::from(name);
-        let view = self.engine.read(move |planner| planner.view_compute(now(), &key)).await?;
-        view.ok_or_else(|| refused(Refusal::UnknownCompute(name.into())))
-    }
-
+impl Leader {
     async fn describe_compute(&self, mut spec: ComputeSpec) -> Result<Compute, Status> {
         let view = self.view_compute(&spec.name).await?;
         keep_present_hosts(&mut spec, &view);
@@ -249,35 +168,6 @@ impl Api {
             }
         }
     }
-}
-
-/// The machine and the configuration may have changed since the computes were stored.
-pub(crate) async fn refresh_computes(shared: &Arc<Shared>) -> anyhow::Result<()> {
-    let api = Api(shared.clone());
-    for spec in api.computes.all() {
-        let spec = if api.is_built_in(&spec.name) { api.built_in(&spec.name) } else { spec };
-        if let Err(status) = api.put(spec).await {
-            tracing::warn!(why = status.message(), "a compute keeps its stored size");
-        }
-    }
-    Ok(())
-}
-
-fn quotas_of(spec: &ComputeSpec) -> BTreeMap<UserName, planner::Quota> {
-    let for_planner = |Quota { gpus, cpus, runs }| planner::Quota {
-        gpu_thousandths: gpus.map(millis),
-        cpu_millis: cpus.map(millis),
-        runs: runs.map(Into::into),
-    };
-    spec.quotas.iter().map(|(user, quota)| (user.as_str().into(), for_planner(*quota))).collect()
-}
-
-fn keep_present_hosts(spec: &mut ComputeSpec, view: &ComputeView) {
-    spec.hosts.retain(|host| view.nodes.iter().any(|node| node.node.name.as_str() == host.node));
-}
-
-pub(super) fn millis(cpus: f64) -> u64 {
-    (cpus * 1000.0).round() as u64
 }
 
 pub(super) fn shown(capacity: planner::Capacity) -> Capacity {

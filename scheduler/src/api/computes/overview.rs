@@ -4,11 +4,8 @@ use runyard_planner::{ComputeName, NodeView, Planner};
 use runyard_proto::*;
 use tonic::Status;
 
-use crate::{
-    api::{Api, computes::shown},
-    error::OrUnavailable,
-    now,
-};
+use super::shown;
+use crate::{error::OrUnavailable, leader::Leader, now};
 
 const MOST_QUEUED: usize = 50;
 const MOST_PAST_NODES: usize = 200;
@@ -16,7 +13,7 @@ const HISTORY_MILLISECONDS: i64 = 30 * 24 * 3_600_000;
 /// In GPUs. Use fades, but never reaches 0.
 const NEGLIGIBLE_USE: f64 = 0.005;
 
-impl Api {
+impl Leader {
     pub(in crate::api) async fn overview(&self, only: String) -> Result<Overview, Status> {
         if !only.is_empty() {
             self.compute_spec(&only).await?;

@@ -6,9 +6,9 @@ use runyard_proto::*;
 use tonic::Status;
 
 use crate::{
-    api::Api,
     auth::Person,
     error::OrUnavailable,
+    leader::Leader,
     store::{Charge, Charged},
 };
 
@@ -86,7 +86,7 @@ impl Tally<'_> {
     }
 }
 
-impl Api {
+impl Leader {
     pub(in crate::api) async fn usage(
         &self,
         person: &Person,

@@ -34,7 +34,7 @@ impl Call<'_> {
     /// An empty version means all.
     pub(super) async fn require_own_versions(&self, name: &str, version: &str) -> Result<()> {
         Ok(self
-            .api
+            .leader
             .require_own_asset(self.user, self.workspace, AssetKind::Model, &AssetRef::new(name, version))
             .await?)
     }
@@ -71,7 +71,7 @@ impl Call<'_> {
             let failure = |error: &runyard_mlflow::Error| {
                 if error.0 == StatusCode::FORBIDDEN { Code::PermissionDenied } else { Code::Unknown }
             };
-            auth::audit(self.api, entry, error.map_or(Code::Ok, failure)).await;
+            auth::audit(self.leader, entry, error.map_or(Code::Ok, failure)).await;
         }
     }
 }

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::{Answer, Call, Result, Stored, done};
 use crate::{
-    api::locate::Located,
+    leader::references::locate::Located,
     store::{Tree, outside_sequence},
 };
 
@@ -30,7 +30,7 @@ impl Call<'_> {
         match root {
             _ if self.method == "GET" => {}
             Root::Tree(Tree::Run { id, .. }) => {
-                self.require_writable(&self.api.store.run(RunId(id.run)).await.stored()?)?
+                self.require_writable(&self.leader.store.run(RunId(id.run)).await.stored()?)?
             }
             Root::Tree(Tree::LoggedModel { id, .. }) => {
                 self.require_own_record(&self.logged_model(id).await?, "the logged model")?
@@ -48,7 +48,7 @@ impl Call<'_> {
             ("PUT", Root::Tree(tree), Some(file)) if !within.is_empty() => {
                 self.put_artifact(tree, File { path: within, ..file }).await?
             }
-            ("DELETE", Root::Tree(tree), _) => self.api.store.remove_files(tree, &within).await.stored()?,
+            ("DELETE", Root::Tree(tree), _) => self.leader.store.remove_files(tree, &within).await.stored()?,
             _ => return Err(Error::unserved(&format!("{} on the artifact {path}", self.method))),
         }
         Ok(done().into())
@@ -65,7 +65,7 @@ impl Call<'_> {
             }
             [_, run, "artifacts", ref rest @ ..] => (
                 Root::Tree(Tree::Run {
-                    id: self.api.stored_run(self.workspace, run).await?.last_attempt(),
+                    id: self.leader.stored_run(self.workspace, run).await?.last_attempt(),
                     output: "",
                 }),
                 rest,
@@ -81,11 +81,11 @@ impl Call<'_> {
 
     async fn artifacts_at(&self, root: &Root<'_>, path: &str) -> Result<Vec<File>> {
         match root {
-            Root::Tree(tree) => self.api.store.files_at(*tree, path).await.stored(),
+            Root::Tree(tree) => self.leader.store.files_at(*tree, path).await.stored(),
             Root::Version(reference) => {
-                let asset = self.api.asset(self.workspace, AssetKind::Model, reference).await?;
+                let asset = self.leader.asset(self.workspace, AssetKind::Model, reference).await?;
                 let mut files = self
-                    .api
+                    .leader
                     .manifest(&asset.data().and_then(|data| data.content.clone()).unwrap_or_default())
                     .await?
                     .0
@@ -97,15 +97,19 @@ impl Call<'_> {
     }
 
     async fn put_artifact(&self, tree: Tree<'_>, file: File) -> Result<()> {
-        let _pin = self.api.require_blobs(std::slice::from_ref(&file.hash)).await?;
+        let _pin = self.leader.require_blobs(std::slice::from_ref(&file.hash)).await?;
         match tree {
             Tree::Run { id, .. } => {
                 let record = Some(record::Record::File(FileRecord { output: String::new(), file: Some(file) }));
-                self.api.store.add_records(id, &[Record { sequence: outside_sequence(1), record }]).await.stored()?;
-                self.api.results_changed.wake(&runyard_planner::RunId(id.run));
+                self.leader
+                    .store
+                    .add_records(id, &[Record { sequence: outside_sequence(1), record }])
+                    .await
+                    .stored()?;
+                self.leader.results_changed.wake(&runyard_planner::RunId(id.run));
                 Ok(())
             }
-            Tree::LoggedModel { id, .. } => self.api.store.put_files(self.workspace, id, "", &[file]).await.stored(),
+            Tree::LoggedModel { id, .. } => self.leader.store.put_files(self.workspace, id, "", &[file]).await.stored(),
             Tree::Datastore { .. } => Err(Error::invalid("a datastore holds no artifacts")),
         }
     }
@@ -143,9 +147,9 @@ impl Call<'_> {
     /// For a `mlflow-artifacts:` URI's path.
     pub(super) async fn snapshot_artifacts(&self, path: &str) -> Result<Option<Located>> {
         Ok(match self.artifact_root(path).await? {
-            (Root::Tree(tree), within) => self.api.snapshot(tree, &within).await?,
+            (Root::Tree(tree), within) => self.leader.snapshot(tree, &within).await?,
             (Root::Version(asset), _) => {
-                self.api.follow_uri(self.workspace, runyard_spec::uri::Uri::Model(asset)).await?
+                self.leader.follow_uri(self.workspace, runyard_spec::uri::Uri::Model(asset)).await?
             }
         })
     }

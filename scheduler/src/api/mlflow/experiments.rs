@@ -46,11 +46,11 @@ impl Call<'_> {
                 }
                 // That hides everybody's runs in it.
                 for owner in
-                    self.api.store.run_owners(self.workspace, arguments.text("experiment_id")).await.stored()?
+                    self.leader.store.run_owners(self.workspace, arguments.text("experiment_id")).await.stored()?
                 {
                     self.require_own(&owner, "a run in the experiment")?;
                 }
-                self.api
+                self.leader
                     .store
                     .archive_experiment(self.workspace, arguments.text("experiment_id"), verb == "delete")
                     .await
@@ -88,13 +88,13 @@ impl Call<'_> {
         if id.parse::<u64>().is_err() {
             return Ok(None);
         }
-        let stored = self.api.store.tracked(self.workspace, Tracked::Experiment, id).await.stored()?;
+        let stored = self.leader.store.tracked(self.workspace, Tracked::Experiment, id).await.stored()?;
         Ok(stored.or_else(|| (id == "0").then(|| new_experiment(DEFAULT_EXPERIMENT))))
     }
 
     async fn put_experiment(&self, experiment: &Value) -> Result<()> {
         let id = experiment["experiment_id"].as_str().unwrap_or_default();
-        self.api.store.put_tracked(self.workspace, Tracked::Experiment, id, None, experiment).await.stored()
+        self.leader.store.put_tracked(self.workspace, Tracked::Experiment, id, None, experiment).await.stored()
     }
 
     async fn create_experiment(&self) -> Result {
@@ -116,7 +116,7 @@ impl Call<'_> {
     async fn search_experiments(&self) -> Result {
         let order = self.arguments.texts("order_by").into_iter().chain(["creation_time DESC", "experiment_id"]);
         let search = Search::new(ATTRIBUTES, self.arguments.text("filter"), order)?;
-        let mut all = self.api.store.all_tracked(self.workspace, Tracked::Experiment, "").await.stored()?;
+        let mut all = self.leader.store.all_tracked(self.workspace, Tracked::Experiment, "").await.stored()?;
         if all.iter().all(|experiment| experiment["experiment_id"] != "0") {
             all.push(new_experiment(DEFAULT_EXPERIMENT));
         }

@@ -14,24 +14,27 @@ use futures::{StreamExt, TryStreamExt, stream};
 use runyard_mlflow::{Error, Route};
 use runyard_proto::{File, MAX_MESSAGE_BYTES, MlflowCall, Role, blob, text};
 
-use super::{Answer, Api, Result, Stored};
-use crate::{auth, blobs::Staged};
+use super::{Answer, Result, Stored};
+use crate::{auth, blobs::Staged, leader::Leader};
 
-pub(in crate::api) fn routes(api: Api) -> Router {
-    Router::new().route("/api/{*rest}", any(serve)).route("/workspaces/{name}/api/{*rest}", any(serve)).with_state(api)
+pub(in crate::api) fn routes(leader: Leader) -> Router {
+    Router::new()
+        .route("/api/{*rest}", any(serve))
+        .route("/workspaces/{name}/api/{*rest}", any(serve))
+        .with_state(leader)
 }
 
-async fn serve(State(api): State<Api>, request: Request) -> Result<Response> {
+async fn serve(State(leader): State<Leader>, request: Request) -> Result<Response> {
     tokio::select! {
         biased;
-        response = respond(&api, request) => response,
-        failure = api.failed() => Err(failure.into()),
+        response = respond(&leader, request) => response,
+        failure = leader.failed() => Err(failure.into()),
     }
 }
 
-async fn respond(api: &Api, request: Request) -> Result<Response> {
+async fn respond(leader: &Leader, request: Request) -> Result<Response> {
     let (head, body) = request.into_parts();
-    let user = auth::http_user(api, &head.headers).await?;
+    let user = auth::http_user(leader, &head.headers).await?;
     let sent = head.uri.path_and_query().map_or("", |sent| sent.as_str());
     let (workspace, path) = match sent.strip_prefix("/workspaces/") {
         Some(rest) => rest.split_at(rest.find('/').unwrap_or(0)),
@@ -40,7 +43,7 @@ async fn respond(api: &Api, request: Request) -> Result<Response> {
     // Before a body is taken in, and before it shows whether the workspace exists.
     let needed = if head.method == Method::PUT { Role::Member } else { Role::Viewer };
     user.require(needed, if workspace.is_empty() { crate::store::DEFAULT_WORKSPACE } else { workspace })?;
-    let workspace = api.workspace(workspace).await?;
+    let workspace = leader.workspace(workspace).await?;
     let mut call = MlflowCall {
         method: head.method.to_string(),
         path: path.into(),
@@ -50,24 +53,24 @@ async fn respond(api: &Api, request: Request) -> Result<Response> {
     if head.method == Method::PUT
         && matches!(Route::of(path.split('?').next().unwrap_or_default())?, Route::Artifact(_))
     {
-        call.file = Some(receive(api, body).await?);
+        call.file = Some(receive(leader, body).await?);
     } else {
         let too_large = |_| Error::invalid(format!("a request has at most {}", text::bytes(MAX_MESSAGE_BYTES as u64)));
         call.body = axum::body::to_bytes(body, MAX_MESSAGE_BYTES).await.map_err(too_large)?;
     }
-    Ok(match api.answer(&workspace, &user, None, call).await? {
+    Ok(match leader.answer(&workspace, &user, None, call).await? {
         Answer::Text(text) => ([(header::CONTENT_TYPE, "application/json")], text).into_response(),
-        Answer::File(file) => send(api.clone(), file),
+        Answer::File(file) => send(leader.clone(), file),
     })
 }
 
-async fn receive(api: &Api, body: Body) -> Result<File> {
-    let (mut staged, mut hasher) = (tempfile::NamedTempFile::new_in(api.blobs.staging())?, blake3::Hasher::new());
+async fn receive(leader: &Leader, body: Body) -> Result<File> {
+    let (mut staged, mut hasher) = (tempfile::NamedTempFile::new_in(leader.blobs.staging())?, blake3::Hasher::new());
     let mut chunks = body.into_data_stream();
     while let Some(chunk) =
         chunks.try_next().await.map_err(|error| Error::invalid(format!("the upload broke off: {error}")))?
     {
-        api.reserve.require_room_for(chunk.len())?;
+        leader.reserve.require_room_for(chunk.len())?;
         if hasher.update(&chunk).count() > blob::MAX_FILE_BYTES {
             return Err(Error::invalid(format!("a file may be at most {}", text::bytes(blob::MAX_FILE_BYTES))));
         }
@@ -75,15 +78,15 @@ async fn receive(api: &Api, body: Body) -> Result<File> {
         staged = tokio::task::spawn_blocking(write).await.map_err(std::io::Error::from)??;
     }
     let file = File { hash: hasher.finalize().to_hex().to_string(), size: hasher.count(), ..File::default() };
-    api.blobs.keep(vec![Staged::hashed(staged.into_temp_path(), file.hash.clone(), file.size)]).await.stored()?;
+    leader.blobs.keep(vec![Staged::hashed(staged.into_temp_path(), file.hash.clone(), file.size)]).await.stored()?;
     Ok(file)
 }
 
 /// A browser must not take it for a page of the scheduler's.
-fn send(api: Api, File { hash, size, .. }: File) -> Response {
+fn send(leader: Leader, File { hash, size, .. }: File) -> Response {
     let read = move |start: u64| {
-        let (api, hash) = (api.clone(), hash.clone());
-        async move { api.blobs.read(&hash, start..size.min(start + blob::CHUNK_BYTES as u64)).await }
+        let (leader, hash) = (leader.clone(), hash.clone());
+        async move { leader.blobs.read(&hash, start..size.min(start + blob::CHUNK_BYTES as u64)).await }
     };
     let body = Body::from_stream(stream::iter((0..size).step_by(blob::CHUNK_BYTES)).map(read).buffered(4));
     let kind = [(header::CONTENT_TYPE, "application/octet-stream"), (header::X_CONTENT_TYPE_OPTIONS, "nosniff")];

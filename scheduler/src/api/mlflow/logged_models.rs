@@ -22,7 +22,7 @@ const ATTRIBUTES: Attributes = &[
 
 impl Call<'_> {
     pub(super) async fn logged_models(&self, rest: &str) -> Result<Option<Value>> {
-        let (store, arguments) = (&self.api.store, &self.arguments);
+        let (store, arguments) = (&self.leader.store, &self.arguments);
         let (id, part) = match (self.method, rest) {
             ("POST", "") => return self.create_logged_model().await.map(Some),
             ("POST", "search") => return self.search_logged_models().await.map(Some),
@@ -67,12 +67,12 @@ impl Call<'_> {
     pub(super) async fn logged_model(&self, id: &str) -> Result {
         let missing = || Error::not_found(format!("there is no logged model with the id {id}"));
         runyard_spec::names::asset(id).map_err(|_| missing())?;
-        self.api.store.tracked(self.workspace, Tracked::LoggedModel, id).await.stored()?.ok_or_else(missing)
+        self.leader.store.tracked(self.workspace, Tracked::LoggedModel, id).await.stored()?.ok_or_else(missing)
     }
 
     async fn with_metrics(&self, mut model: Value) -> Result {
         let start = format!("{}/", model["info"]["model_id"].as_str().unwrap_or_default());
-        let mut metrics = self.api.store.all_tracked(self.workspace, Tracked::ModelMetric, &start).await.stored()?;
+        let mut metrics = self.leader.store.all_tracked(self.workspace, Tracked::ModelMetric, &start).await.stored()?;
         metrics.sort_by_key(|metric| (metric["step"].as_i64(), metric["timestamp"].as_i64()));
         model["data"]["metrics"] = metrics.into();
         model.as_object_mut().and_then(|fields| fields.shift_remove("owner"));
@@ -86,7 +86,7 @@ impl Call<'_> {
             "" => None,
             name => {
                 // Its files appear among that run's.
-                let run = self.api.stored_run(self.workspace, name).await?;
+                let run = self.leader.stored_run(self.workspace, name).await?;
                 self.require_writable(&run).map(|()| Some(run.state.id))?
             }
         };
@@ -103,7 +103,7 @@ impl Call<'_> {
             "tags": labels_json(&arguments.labels("tags")),
         });
         let mut model = json!({"info": info, "data": {"params": labels_json(&arguments.labels("params"))}, "owner": self.user.name});
-        self.api.store.put_tracked(self.workspace, Tracked::LoggedModel, &id, run, &model).await.stored()?;
+        self.leader.store.put_tracked(self.workspace, Tracked::LoggedModel, &id, run, &model).await.stored()?;
         model.as_object_mut().and_then(|fields| fields.shift_remove("owner"));
         Ok(json!({"model": model}))
     }
@@ -120,7 +120,7 @@ impl Call<'_> {
         let order = order.iter().map(String::as_str).chain(["creation_time DESC", "model_id"]);
         let search = Search::new(ATTRIBUTES, self.arguments.text("filter"), order)?;
         let mut found = Vec::new();
-        for model in self.api.store.all_tracked(self.workspace, Tracked::LoggedModel, "").await.stored()? {
+        for model in self.leader.store.all_tracked(self.workspace, Tracked::LoggedModel, "").await.stored()? {
             if self.arguments.list("experiment_ids").contains(&model["info"]["experiment_id"]) {
                 let model = self.with_metrics(model).await?;
                 found.extend(search.rank(&model, |key| self.model_facts(&model, key)).map(|rank| (rank, model)));

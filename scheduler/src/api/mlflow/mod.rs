@@ -16,16 +16,16 @@ use serde_json::Value;
 use tonic::Status;
 
 pub(super) use self::{http::routes, run_search::tags_of};
-use super::Api;
 use crate::{
     auth::{Person, person_named},
+    leader::Leader,
     store::StoredRun,
 };
 
 type Result<T = Value> = std::result::Result<T, Error>;
 
 struct Call<'a> {
-    api: &'a Api,
+    leader: &'a Leader,
     workspace: &'a str,
     user: &'a Person,
     /// The run whose script makes the call, if one does.
@@ -58,7 +58,7 @@ impl<T> Stored<T> for anyhow::Result<T> {
     }
 }
 
-impl Api {
+impl Leader {
     /// A fault that may pass is the gRPC call's, so that the agent tries again and the script never sees it.
     pub(super) async fn answer_job(
         &self,
@@ -87,8 +87,15 @@ impl Api {
     ) -> Result<Answer> {
         let (path, query) = request.path.split_once('?').unwrap_or((&request.path, ""));
         let (route, arguments) = (Route::of(path)?, Arguments::new(query, &request.body)?);
-        let call =
-            Call { api: self, workspace, user, job, method: &request.method, arguments, key: &request.idempotency_key };
+        let call = Call {
+            leader: self,
+            workspace,
+            user,
+            job,
+            method: &request.method,
+            arguments,
+            key: &request.idempotency_key,
+        };
         user.require(runyard_proto::Role::Viewer, workspace)?;
         let (answer, route) = match route {
             Route::Artifact(path) => (call.artifact(&path, request.file).await, format!("artifacts/{path}")),
@@ -110,9 +117,9 @@ impl Call<'_> {
         }
         if !is_read {
             self.require_member()?;
-            self.api.reserve.require_room()?;
+            self.leader.reserve.require_room()?;
         }
-        let _turn = if is_read || noun == "runs" { None } else { Some(self.api.tracking_turn.lock().await) };
+        let _turn = if is_read || noun == "runs" { None } else { Some(self.leader.tracking_turn.lock().await) };
         let answer = match noun {
             "runs" if verb == "search" => Some(self.search_runs().await?),
             "runs" => self.runs(verb).await?,
@@ -125,7 +132,7 @@ impl Call<'_> {
             _ => None,
         };
         if !is_read {
-            self.api.anything_changed.wake(&());
+            self.leader.anything_changed.wake(&());
         }
         answer.map(Answer::from).ok_or_else(|| Error::unserved(&format!("{} {route}", self.method)))
     }

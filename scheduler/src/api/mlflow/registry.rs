@@ -64,7 +64,7 @@ impl Registered {
 
 impl Call<'_> {
     pub(super) async fn registered_models(&self, verb: &str) -> Result<Option<Value>> {
-        let (store, arguments) = (&self.api.store, &self.arguments);
+        let (store, arguments) = (&self.leader.store, &self.arguments);
         let mut model = match verb {
             "search" | "list" => return self.search_registered_models().await.map(Some),
             "create" => self.new_registered_model().await?,
@@ -122,8 +122,8 @@ impl Call<'_> {
     }
 
     async fn find_registered(&self, name: &str) -> Result<Option<Registered>> {
-        let record = self.api.store.tracked(self.workspace, Tracked::RegisteredModel, name).await.stored()?;
-        Ok(Registered::new(record, self.api.store.model_versions(self.workspace, name).await.stored()?))
+        let record = self.leader.store.tracked(self.workspace, Tracked::RegisteredModel, name).await.stored()?;
+        Ok(Registered::new(record, self.leader.store.model_versions(self.workspace, name).await.stored()?))
     }
 
     async fn new_registered_model(&self) -> Result<Registered> {
@@ -166,10 +166,10 @@ impl Call<'_> {
             self.arguments.texts("order_by").into_iter().chain(["name"]),
         )?;
         let mut all = BTreeMap::<String, (Option<Value>, Vec<Asset>)>::new();
-        for record in self.api.store.all_tracked(self.workspace, Tracked::RegisteredModel, "").await.stored()? {
+        for record in self.leader.store.all_tracked(self.workspace, Tracked::RegisteredModel, "").await.stored()? {
             all.insert(record["name"].as_str().unwrap_or_default().into(), (Some(record), Vec::new()));
         }
-        for version in self.api.store.model_versions(self.workspace, "").await.stored()? {
+        for version in self.leader.store.model_versions(self.workspace, "").await.stored()? {
             all.entry(version.name.clone()).or_default().1.push(version);
         }
         let shown = all.into_values().filter_map(|(record, versions)| Some(Registered::new(record, versions)?.show()));

@@ -44,7 +44,7 @@ impl Call<'_> {
     async fn show_runs(&self, runs: &[StoredRun]) -> Result<Vec<Value>> {
         let ids = runs.iter().map(StoredRun::last_attempt).collect::<Vec<_>>();
         let (mut labels, mut metrics) =
-            (self.api.store.labels_of(&ids).await.stored()?, self.api.store.latest_metrics(&ids).await.stored()?);
+            (self.leader.store.labels_of(&ids).await.stored()?, self.leader.store.latest_metrics(&ids).await.stored()?);
         let show = |(run, id): (&StoredRun, _)| {
             let labels = labels.remove(id).unwrap_or_default();
             let tags = tags_of(run, &labels);
@@ -63,7 +63,7 @@ impl Call<'_> {
 
     /// Of each run that matches, only its place in the order is held.
     pub(super) async fn search_runs(&self) -> Result {
-        let (store, arguments) = (&self.api.store, &self.arguments);
+        let (store, arguments) = (&self.leader.store, &self.arguments);
         let search = Search::new(
             ATTRIBUTES,
             arguments.text("filter"),

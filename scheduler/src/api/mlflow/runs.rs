@@ -8,10 +8,10 @@ use runyard_proto::{JobSpec, MAX_VALUE_BYTES, Record, RunStatus, record, unix_mi
 use serde_json::{Value, json};
 use tonic::Status;
 
-use super::{Api, Call, Result, Stored, done, run_search::tags_of};
+use super::{Call, Result, Stored, done, run_search::tags_of};
 use crate::{
-    api::naming::generate_name,
     error::OrUnavailable,
+    leader::{Leader, runs::naming::generate_name},
     store::{Labels, NewRun, Note, StoredRun, outside_sequence},
 };
 
@@ -22,7 +22,7 @@ impl Call<'_> {
         if verb == "create" {
             return self.create_run().await.map(Some);
         }
-        let (store, arguments) = (&self.api.store, &self.arguments);
+        let (store, arguments) = (&self.leader.store, &self.arguments);
         let mut run = self.run().await?;
         if verb != "get" {
             self.require_writable(&run)?;
@@ -53,11 +53,11 @@ impl Call<'_> {
     }
 
     pub(super) async fn run(&self) -> Result<StoredRun> {
-        Ok(self.api.stored_run(self.workspace, self.arguments.run_id()?).await?)
+        Ok(self.leader.stored_run(self.workspace, self.arguments.run_id()?).await?)
     }
 
     async fn labels(&self, run: &StoredRun) -> Result<Labels> {
-        self.api.store.labels(run.last_attempt()).await.stored()
+        self.leader.store.labels(run.last_attempt()).await.stored()
     }
 
     async fn create_run(&self) -> Result {
@@ -81,7 +81,7 @@ impl Call<'_> {
             parent: parent.unwrap_or_default(),
             created_at: self.arguments.number("start_time").unwrap_or_else(unix_millis),
         };
-        let run = self.api.store.run(self.api.engine.submit(run, None).await?).await.stored()?;
+        let run = self.leader.store.run(self.leader.engine.submit(run, None).await?).await.stored()?;
         self.add_records(&run, records).await?;
         Ok(json!({"run": self.show_run(&run).await?}))
     }
@@ -100,7 +100,7 @@ impl Call<'_> {
         };
         if let Some(status) = status.filter(|_| run.state.kind == RunKind::Mlflow) {
             let before = run.state.end.as_ref().map(|end| end.at.0);
-            self.api
+            self.leader
                 .set_mlflow_status(
                     run,
                     status,
@@ -125,10 +125,10 @@ impl Call<'_> {
             .zip(sequences)
             .map(|(record, sequence)| Record { sequence, record: Some(record) })
             .collect();
-        self.api.link_metrics_to_models(id, &records).await?;
-        self.api.drop_known_points(id, &mut records).await?;
-        self.api.store.add_records(id, &records).await.stored()?;
-        self.api.results_changed.wake(&run.state.id);
+        self.leader.link_metrics_to_models(id, &records).await?;
+        self.leader.drop_known_points(id, &mut records).await?;
+        self.leader.store.add_records(id, &records).await.stored()?;
+        self.leader.results_changed.wake(&run.state.id);
         Ok(())
     }
 
@@ -161,21 +161,25 @@ impl Call<'_> {
                 (*kind, runyard_proto::blob::hash(identity.to_string().as_bytes()), item.to_string().into_bytes())
             })
         });
-        self.api.store.put_notes(run.last_attempt(), notes.collect()).await.stored()
+        self.leader.store.put_notes(run.last_attempt(), notes.collect()).await.stored()
     }
 
     pub(super) async fn metric_history(&self) -> Result<String> {
         let (id, key) = (self.run().await?.last_attempt(), self.arguments.required("metric_key")?);
         // MLflow 1 asks for no page, and would not ask for a second.
         let (start, size) = search::page_bounds(&self.arguments, i64::MAX)?;
-        let points =
-            self.api.store.metric_points(id, key, i64::MIN..=i64::MAX, (start as i64, size as i64)).await.stored()?;
+        let points = self
+            .leader
+            .store
+            .metric_points(id, key, i64::MIN..=i64::MAX, (start as i64, size as i64))
+            .await
+            .stored()?;
         let token = (points.len() == size).then(|| (start + size).to_string());
         history_text(key, &points, token).map_err(|error| Error::internal(error.to_string()))
     }
 }
 
-impl Api {
+impl Leader {
     pub(in crate::api) async fn set_mlflow_status(
         &self,
         run: &mut StoredRun,

@@ -118,13 +118,14 @@ impl Call<'_> {
             asset.updated_at = unix_millis();
         };
         let changed =
-            self.api.store.change_asset(self.workspace, AssetKind::Model, &reference, change).await.stored()?;
+            self.leader.store.change_asset(self.workspace, AssetKind::Model, &reference, change).await.stored()?;
         changed.ok_or_else(|| Error::not_found(format!("there is no model {reference}")))
     }
 
     /// A model that is one file is that file, and not a folder with it.
     async fn download_uri(&self, version: &Asset) -> Result<String> {
-        let located = self.api.stored(version.data().and_then(|data| data.content.clone()).unwrap_or_default()).await?;
+        let located =
+            self.leader.stored(version.data().and_then(|data| data.content.clone()).unwrap_or_default()).await?;
         Ok(match (located.content.external(), &located.manifest.files[..]) {
             (Some(external), _) => external.shown(),
             (None, [file]) if !file.path.contains('/') && file.path != "MLmodel" => {
@@ -140,7 +141,7 @@ impl Call<'_> {
         let shown = text::without_secrets(source);
         let located = match (source.strip_prefix("mlflow-artifacts:"), uri::parse(source)) {
             (Some(path), _) => self.snapshot_artifacts(path).await?,
-            (None, Ok(uri)) => self.api.follow_uri(self.workspace, uri).await?,
+            (None, Ok(uri)) => self.leader.follow_uri(self.workspace, uri).await?,
             (None, Err(_)) => {
                 let remedy = "log it with `log_model` or `log_artifacts`, and register `runs:/RUN_ID/PATH`";
                 return Err(Error::invalid(format!("the server cannot read {shown}: {remedy}")));
@@ -161,7 +162,7 @@ impl Call<'_> {
             ..Asset::default()
         };
         match self
-            .api
+            .leader
             .store
             .create_asset(self.workspace, &self.user.name, asset, OnRepeat::AddVersion)
             .await
@@ -180,7 +181,7 @@ impl Call<'_> {
             self.arguments.text("filter"),
             first.into_iter().chain(["name", "version_number DESC"]),
         )?;
-        let all = self.api.store.model_versions(self.workspace, "").await.stored()?;
+        let all = self.leader.store.model_versions(self.workspace, "").await.stored()?;
         let ranked =
             |it: Value| Some((search.rank(&it, |key| search::labelled(&it["tags"], &key.name, Fact::of))?, it));
         Ok(search::reply(

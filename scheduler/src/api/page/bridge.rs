@@ -29,7 +29,7 @@ pub(super) async fn call(
 ) -> Result<Response, Refusal> {
     let (head, body) = request.into_parts();
     // Before a body is taken in.
-    auth::http_user(&page.api, &head.headers).await?;
+    auth::http_user(&page.leader, &head.headers).await?;
     let json = axum::body::to_bytes(body, MAX_MESSAGE_BYTES).await;
     let json = json.map_err(|_| invalid("the request broke off, or is too large"))?;
     let mut replies = page.call(&head.headers, &format!("{service}/{method}"), &json).await?;

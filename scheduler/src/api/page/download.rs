@@ -19,7 +19,7 @@ pub(super) async fn send(State(page): State<Page>, form: Bytes) -> Result<Respon
     let form: HashMap<_, _> = url::form_urlencoded::parse(&form).collect();
     let field = |name: &str| form.get(name).map_or("", AsRef::as_ref);
     let headers = auth::bearing(field("token"));
-    auth::http_user(&page.api, &headers).await?;
+    auth::http_user(&page.leader, &headers).await?;
     if !["Blobs/DownloadBlobs", "Runs/ReadLog"].contains(&field("call")) {
         return Err(invalid("only blobs and logs can be downloaded").into());
     }

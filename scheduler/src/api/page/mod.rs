@@ -21,8 +21,7 @@ use runyard_proto::refusal;
 use serde_json::{Value, json};
 use tonic::{Code, Status};
 
-use super::Api;
-use crate::Site;
+use crate::{Site, leader::Leader};
 
 /// Each with its path below `page/`.
 const FILES: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/page.rs"));
@@ -30,7 +29,7 @@ const LARGEST_FORM: usize = 16 << 10;
 
 #[derive(Clone)]
 struct Page {
-    api: Api,
+    leader: Leader,
     /// The gRPC services behind their guard, so that the page has the same rules and the same audit list.
     services: Router,
 }
@@ -38,14 +37,14 @@ struct Page {
 struct Refusal(Status);
 
 /// A scheduler that does not lead has no `leader`, and serves the page so that it can say so.
-pub(super) fn routes(site: Arc<Site>, leader: Option<(Api, Router)>) -> Router {
+pub(super) fn routes(site: Arc<Site>, leader: Option<(Leader, Router)>) -> Router {
     let calls = match leader {
-        Some((api, services)) => Router::new()
+        Some((leader, services)) => Router::new()
             .route("/ui/call/{service}/{method}", post(bridge::call))
             .route("/ui/download", post(download::send))
             .route("/ui/sign-in", post(sign_in::sign_in))
             .layer(DefaultBodyLimit::max(LARGEST_FORM))
-            .with_state(Page { api, services }),
+            .with_state(Page { leader, services }),
         None => Router::new().route("/ui/{*call}", post(async || Refusal(Status::unavailable("it does not lead")))),
     };
     calls

@@ -13,24 +13,24 @@ const LIFETIME_SECONDS: i64 = 30 * 24 * 3600;
 /// The reply has an `id` if the token was made for the page, which then revokes it to sign out. It is empty if the
 /// page is signed in as that user already, so that opening it again and again makes no more tokens.
 pub(super) async fn sign_in(
-    State(Page { api, .. }): State<Page>,
+    State(Page { leader, .. }): State<Page>,
     headers: HeaderMap,
     given: String,
 ) -> Result<Json<Value>, Refusal> {
     let given = given.trim();
     if !given.starts_with(auth::TICKET_PREFIX) {
         let token = JoinToken::from_text(given).map_or(given.into(), |login| login.secret);
-        auth::http_user(&api, &auth::bearing(&token)).await?;
+        auth::http_user(&leader, &auth::bearing(&token)).await?;
         return Ok(Json(json!({"token": token})));
     }
     let spent = || refuse(Code::Unauthenticated, "this link has been used, or has expired", "run `runyard ui` again");
-    let person = api.tickets.redeem(&api, given)?.ok_or_else(spent)?;
-    if auth::http_user(&api, &headers).await.is_ok_and(|present| present.name == person.name) {
+    let person = leader.tickets.redeem(&leader, given)?.ok_or_else(spent)?;
+    if auth::http_user(&leader, &headers).await.is_ok_and(|present| present.name == person.name) {
         return Ok(Json(json!({})));
     }
     let left = person.expires_at.map_or(LIFETIME_SECONDS, |at| (at - unix_millis()) / 1000);
     let lifetime_seconds = left.clamp(1, LIFETIME_SECONDS) as u64;
     let request = CreateTokenRequest { description: "the web page".into(), lifetime_seconds, ..<_>::default() };
-    let made = api.issue_token(&person, request).await?;
+    let made = leader.issue_token(&person, request).await?;
     Ok(Json(json!({"token": made.secret, "id": made.token.map(|token| token.id)})))
 }

@@ -8,8 +8,9 @@ use runyard_proto::{run_event::Event, *};
 use tonic::Status;
 
 use crate::{
-    api::{Api, Stream},
+    api::Stream,
     error::OrUnavailable,
+    leader::Leader,
     store::{LogKey, StoredRun},
 };
 
@@ -23,24 +24,24 @@ pub(in crate::api) fn position(run: &str, key: LogKey, offset: u64) -> LogPositi
     LogPosition { run: run.into(), attempt: key.attempt, rank: key.rank, stream: key.stream.into(), offset }
 }
 
-impl Api {
+impl Leader {
     pub(in crate::api) fn follow(&self, mut run: StoredRun, request: FollowRunRequest) -> Stream<RunEvent> {
-        let api = self.clone();
+        let leader = self.clone();
         Box::pin(async_stream::try_stream! {
-            let mut run_changed = api.run_changed.subscribe(run.state.id);
-            let mut compute_changed = api.compute_changed.subscribe(run.state.compute.clone());
-            let mut log_grown = api.logs.grown.subscribe(run.state.id);
+            let mut run_changed = leader.run_changed.subscribe(run.state.id);
+            let mut compute_changed = leader.compute_changed.subscribe(run.state.compute.clone());
+            let mut log_grown = leader.logs.grown.subscribe(run.state.id);
             let (mut build_changed, mut build_log_grown) = (None, None);
             let mut offsets = BTreeMap::new();
             let (mut sent, mut state_changed) = (None, true);
             loop {
                 let mut news = None;
                 if state_changed {
-                    news = Some(api.view_run(&mut run).await?).filter(|view| sent.as_ref() != Some(view));
+                    news = Some(leader.view_run(&mut run).await?).filter(|view| sent.as_ref() != Some(view));
                     sent = news.clone().or(sent);
                     let build = run.state.live_attempt().and_then(|attempt| attempt.build());
-                    build_changed = build.map(|(id, _)| api.run_changed.subscribe(*id));
-                    build_log_grown = build.map(|(id, _)| api.logs.grown.subscribe(*id));
+                    build_changed = build.map(|(id, _)| leader.run_changed.subscribe(*id));
+                    build_log_grown = build.map(|(id, _)| leader.logs.grown.subscribe(*id));
                 }
                 for step in steps(&run, &request, news) {
                     let (name, key) = match step {
@@ -52,9 +53,9 @@ impl Api {
                     };
                     let offset = offsets.entry(key).or_insert_with(|| resumed(&request, &name, key));
                     // A log that grows as fast as it is read must not hold back the rest.
-                    let end = api.logs.length(key).await.or_unavailable()?;
+                    let end = leader.logs.length(key).await.or_unavailable()?;
                     while *offset < end {
-                        let data = api.logs.read(key, *offset).await.or_unavailable()?;
+                        let data = leader.logs.read(key, *offset).await.or_unavailable()?;
                         if data.is_empty() {
                             Err(Status::data_loss(format!("a part of the log of {name} is missing from the store")))?;
                         }
@@ -73,7 +74,7 @@ impl Api {
                     () = compute_changed.woken() => Ok(true),
                     () = log_grown.woken() => Ok(false),
                     Some(()) = OptionFuture::from(build_log_grown.as_mut().map(|grown| grown.woken())) => Ok(false),
-                    () = api.shutdown.cancelled() => Err(Status::unavailable("the scheduler is stopping")),
+                    () = leader.shutdown.cancelled() => Err(Status::unavailable("the scheduler is stopping")),
                 };
                 state_changed = woken?;
             }

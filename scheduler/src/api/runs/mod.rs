@@ -1,23 +1,20 @@
 //! The `Runs` service.
 
 pub(super) mod follow;
-pub(super) mod last_words;
-pub(super) mod timeline;
-pub(super) mod view;
 
 use runyard_planner::{Input, RunKind};
 use runyard_proto::{runs_server::Runs, *};
 use tonic::{Code, Request, Response};
 
 use self::follow::position;
-use super::{
-    Api, Reply, Stream,
-    submit::{OWN_PREFIX, Origin, Submitted},
-    with_target,
-};
+use super::{Reply, Stream, with_target};
 use crate::{
     auth::{self, Person},
     error::{OrUnavailable, invalid},
+    leader::{
+        Leader,
+        submit::{OWN_PREFIX, Origin, Submitted},
+    },
     now,
     store::{LogKey, RunFilter, StoredRun},
 };
@@ -45,7 +42,7 @@ fn log_files(layout: Layout) -> Vec<(String, LogStream, u32)> {
         .collect()
 }
 
-impl Api {
+impl Leader {
     async fn own_run(&self, person: &Person, workspace: &str, name: &str) -> Result<StoredRun, tonic::Status> {
         let run = self.stored_run(workspace, name).await?;
         person.require_own(&run.workspace, &run.owner, &format!("the run {name}")).map(|()| run)
@@ -66,7 +63,7 @@ impl Api {
 }
 
 #[tonic::async_trait]
-impl Runs for Api {
+impl Runs for Leader {
     type FollowRunStream = Stream<RunEvent>;
     type ReadLogStream = Stream<LogChunk>;
     type ReadMetricsStream = Stream<MetricSeries>;
@@ -187,7 +184,7 @@ impl Runs for Api {
     }
 
     async fn read_log(&self, request: Request<ReadLogRequest>) -> Reply<Self::ReadLogStream> {
-        let (api, request) = (self.clone(), request.into_inner());
+        let (leader, request) = (self.clone(), request.into_inner());
         let run = self.stored_run(&request.workspace, &request.name).await?;
         run.check_rank(request.stream(), request.rank)?;
         let key = LogKey::new(run.state.id, run.attempt_id(request.attempt)?.number, request.rank, request.stream());
@@ -199,7 +196,7 @@ impl Runs for Api {
         let end = request.max_bytes.map_or(whole, |most| whole.min(offset.saturating_add(most)));
         Ok(Response::new(Box::pin(async_stream::try_stream! {
             loop {
-                let mut data = api.logs.read(key, offset).await.or_unavailable()?;
+                let mut data = leader.logs.read(key, offset).await.or_unavailable()?;
                 data.truncate(end.saturating_sub(offset) as usize);
                 let length = data.len() as u64;
                 yield LogChunk { position: Some(position(&request.name, key, offset)), data, length: whole };
@@ -215,12 +212,12 @@ impl Runs for Api {
     }
 
     async fn read_metrics(&self, request: Request<ReadMetricsRequest>) -> Reply<Self::ReadMetricsStream> {
-        let (api, request) = (self.clone(), request.into_inner());
+        let (leader, request) = (self.clone(), request.into_inner());
         let id = self.stored_run(&request.workspace, &request.name).await?.attempt_id(request.attempt)?;
         Ok(Response::new(Box::pin(async_stream::try_stream! {
             let mut last = None;
             loop {
-                let mut rows = api.store.metrics_after(id, request.system, last.as_ref()).await.or_unavailable()?;
+                let mut rows = leader.store.metrics_after(id, request.system, last.as_ref()).await.or_unavailable()?;
                 for series in rows.chunk_by(|a, b| a.name == b.name) {
                     yield MetricSeries { name: series[0].name.clone(), points: series.iter().map(|row| row.point).collect() };
                 }
@@ -233,16 +230,16 @@ impl Runs for Api {
     }
 
     async fn list_run_files(&self, request: Request<ListRunFilesRequest>) -> Reply<Self::ListRunFilesStream> {
-        let (api, request) = (self.clone(), request.into_inner());
+        let (leader, request) = (self.clone(), request.into_inner());
         let run = self.stored_run(&request.workspace, &request.name).await?;
         let id = run.attempt_id(request.attempt)?;
         Ok(Response::new(Box::pin(async_stream::try_stream! {
-            for File { path, size, hash, executable } in api.model_files(&run, id).await? {
+            for File { path, size, hash, executable } in leader.model_files(&run, id).await? {
                 yield RunFile { path, size, executable, source: Some(run_file::Source::Hash(hash)), ..RunFile::default() };
             }
             let mut last = None;
             loop {
-                let files = api.store.files_after(id, last.as_ref()).await.or_unavailable()?;
+                let files = leader.store.files_after(id, last.as_ref()).await.or_unavailable()?;
                 last = files.last().cloned();
                 if last.is_none() {
                     break;
@@ -253,7 +250,7 @@ impl Runs for Api {
             }
             for (path, stream, rank) in log_files(run.layout()) {
                 let key = LogKey::new(run.state.id, id.number, rank, stream);
-                let size = api.logs.length(key).await.or_unavailable()?;
+                let size = leader.logs.length(key).await.or_unavailable()?;
                 if size > 0 || (stream == LogStream::User && !run.state.attempts.is_empty()) {
                     let source = Some(run_file::Source::Log(position(&request.name, key, 0)));
                     yield RunFile { path, size, source, ..RunFile::default() };

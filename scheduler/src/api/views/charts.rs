@@ -5,8 +5,8 @@ use tonic::Status;
 
 use super::thinning::Thinning;
 use crate::{
-    api::Api,
     error::{OrUnavailable, invalid},
+    leader::Leader,
     store::Marks,
 };
 
@@ -16,7 +16,7 @@ const MOST_BUCKETS: u32 = 2000;
 /// In one reply, so that it fits a message.
 const MOST_BUCKETS_IN_ALL: usize = 150_000;
 
-impl Api {
+impl Leader {
     pub(super) async fn charts(&self, request: ReadChartsRequest) -> Result<Vec<Chart>, Status> {
         let ReadChartsRequest { workspace, name, attempt, system, charts: wanted, buckets } = request;
         if wanted.len() > MOST_CHARTS {

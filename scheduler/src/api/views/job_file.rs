@@ -3,16 +3,16 @@
 use runyard_proto::*;
 use runyard_spec::{Definition, Diagnostic, Document, Draft, Kind, Paths};
 use tokio::task::spawn_blocking;
-use tonic::{Code, Status};
+use tonic::Status;
 
 use crate::{
-    api::Api,
     error::{OrUnavailable, invalid},
+    leader::Leader,
 };
 
 const LARGEST_FILE: usize = 256 << 10;
 
-impl Api {
+impl Leader {
     pub(super) async fn job_file(&self, request: ReadJobFileRequest) -> Result<ReadJobFileResponse, Status> {
         let (workspace, content) = (self.workspace(&request.workspace).await?, request.content);
         if content.len() > LARGEST_FILE {
@@ -36,26 +36,6 @@ impl Api {
             Err(error) => response.problem = Some(problem(&error)),
         }
         Ok(response)
-    }
-
-    pub(in crate::api) async fn with_components(
-        &self,
-        workspace: &str,
-        mut read: Result<Document, Diagnostic>,
-    ) -> Result<Result<Document, Diagnostic>, Status> {
-        while let Some(incomplete) = read.as_mut().ok().and_then(|document| document.incomplete.take()) {
-            read = match self.asset(workspace, AssetKind::Component, &incomplete.component).await.map(|it| it.spec) {
-                Ok(Some(asset::Spec::Component(component))) => {
-                    spawn_blocking(move || incomplete.supply(component)).await.or_unavailable()?
-                }
-                Ok(_) => return Err(Status::data_loss(format!("{} is not a component", incomplete.component))),
-                Err(status) if status.code() == Code::NotFound => {
-                    Err(incomplete.error(status.message(), "register it with `runyard component create -f FILE`"))
-                }
-                Err(status) => return Err(status),
-            };
-        }
-        Ok(read)
     }
 }
 

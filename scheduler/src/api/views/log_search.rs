@@ -5,8 +5,8 @@ use runyard_proto::{SearchLogRequest, SearchLogResponse};
 use tonic::Status;
 
 use crate::{
-    api::Api,
     error::{OrUnavailable, invalid},
+    leader::Leader,
     store::LogKey,
 };
 
@@ -15,7 +15,7 @@ const WINDOW_BYTES: u64 = 1 << 20;
 /// Short calls let the caller show its progress, and give up.
 const WINDOWS_A_CALL: usize = 64;
 
-impl Api {
+impl Leader {
     pub(super) async fn find_in_log(&self, request: SearchLogRequest) -> Result<SearchLogResponse, Status> {
         let SearchLogRequest { workspace, from, text, backwards } = request;
         if !(1..=LONGEST_TEXT).contains(&text.len()) {

@@ -10,11 +10,11 @@ mod watch;
 use runyard_proto::{views_server::Views, *};
 use tonic::{Request, Response};
 
-use super::{Api, Reply, Stream};
-use crate::error::OrUnavailable;
+use super::{Reply, Stream};
+use crate::{error::OrUnavailable, leader::Leader};
 
 #[tonic::async_trait]
-impl Views for Api {
+impl Views for Leader {
     type WatchStream = Stream<Change>;
 
     async fn watch(&self, request: Request<WatchRequest>) -> Reply<Self::WatchStream> {

@@ -6,8 +6,8 @@ use runyard_proto::*;
 use tonic::Status;
 
 use crate::{
-    api::Api,
     error::{OrUnavailable, invalid},
+    leader::Leader,
     store::{Condition, StoredRun, Tracked},
 };
 
@@ -17,7 +17,7 @@ const MOST_TERMS: usize = 20;
 const MOST_COLUMNS: usize = 200;
 const LONGEST_CELL: usize = 200;
 
-impl Api {
+impl Leader {
     pub(super) async fn matching_runs(&self, mut request: SearchRunsRequest) -> Result<SearchRunsResponse, Status> {
         if [request.words.len(), request.conditions.len(), request.statuses.len()].iter().any(|it| *it > MOST_TERMS) {
             return Err(invalid(format!("a search has at most {MOST_TERMS} words, and as many conditions")));

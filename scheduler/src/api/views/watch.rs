@@ -6,10 +6,7 @@ use futures::future::{BoxFuture, FutureExt, select_all};
 use runyard_proto::Change;
 use tonic::Status;
 
-use crate::{
-    api::{Api, Stream},
-    store::StoredRun,
-};
+use crate::{api::Stream, leader::Leader, store::StoredRun};
 
 const SHORTEST_GAP: Duration = Duration::from_millis(200);
 const LONGEST_GAP: Duration = Duration::from_secs(5);
@@ -23,14 +20,14 @@ fn both(a: Change, b: Change) -> Change {
     Change { state: a.state || b.state, results: a.results || b.results, log: a.log || b.log }
 }
 
-impl Api {
+impl Leader {
     pub(super) fn changes(&self, run: Option<&StoredRun>) -> Stream<Change> {
-        let api = self.clone();
-        let mut of_all = run.is_none().then(|| api.anything_changed.subscribe(()));
+        let leader = self.clone();
+        let mut of_all = run.is_none().then(|| leader.anything_changed.subscribe(()));
         let mut of_run = run.map(|StoredRun { state, .. }| {
-            let by_id = [(&api.run_changed, STATE), (&api.results_changed, RESULTS), (&api.logs.grown, LOG)];
+            let by_id = [(&leader.run_changed, STATE), (&leader.results_changed, RESULTS), (&leader.logs.grown, LOG)];
             let by_id = by_id.map(|(wakers, change)| (wakers.subscribe(state.id), change));
-            (by_id, api.compute_changed.subscribe(state.compute.clone()))
+            (by_id, leader.compute_changed.subscribe(state.compute.clone()))
         });
         Box::pin(async_stream::try_stream! {
             yield ALL;
@@ -43,13 +40,13 @@ impl Api {
                     wake_ups.push(compute.woken().map(|()| STATE).boxed());
                 }
                 let next = tokio::time::timeout(LONGEST_GAP - SHORTEST_GAP, select_all(wake_ups));
-                let change = match api.shutdown.run_until_cancelled(next).await {
+                let change = match leader.shutdown.run_until_cancelled(next).await {
                     Some(Ok((first, _, rest))) => Ok(rest.into_iter().filter_map(FutureExt::now_or_never).fold(first, both)),
                     Some(Err(_)) => Ok(Change::default()),
                     None => Err(Status::unavailable("the scheduler is stopping")),
                 };
                 // A scheduler that started by itself must not leave while somebody looks at it.
-                api.gate.note_activity();
+                leader.gate.note_activity();
                 yield change?;
             }
         })

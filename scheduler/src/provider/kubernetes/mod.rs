@@ -34,7 +34,7 @@ use self::{
     manifest::{Manifest, OWNER_LABEL, pod_name},
 };
 use super::{KUBERNETES, Order};
-use crate::{Config, Shared, api, auth::person_named};
+use crate::{Config, Shared, auth::person_named, leader::pod_images};
 
 /// Room can also come from pods that are not Runyard's.
 const ASK_AGAIN: Duration = Duration::from_secs(5);
@@ -141,13 +141,13 @@ pub(super) async fn create(shared: &Arc<Shared>, Order { node, compute, secret }
             Ok(())
         });
         let job = run.job.command().context("the run has no command")?;
-        let image = match api::await_image(shared, &run, &settings, ASK_AGAIN).await? {
-            api::ImageState::Ready(image) => {
+        let image = match pod_images::await_image(shared, &run, &settings, ASK_AGAIN).await? {
+            pod_images::ImageState::Ready(image) => {
                 let attempt = AttemptId::new(purpose.run.0, purpose.attempt);
-                api::pin_image(shared, attempt, &image).await?.image.unwrap_or_default().name
+                pod_images::pin_image(shared, attempt, &image).await?.image.unwrap_or_default().name
             }
-            api::ImageState::Failed(reason) => return refuse(reason).await,
-            api::ImageState::Building(why) => {
+            pod_images::ImageState::Failed(reason) => return refuse(reason).await,
+            pod_images::ImageState::Building(why) => {
                 tell(shared, &node, PodNews::Held(Hold { why, cause: HoldCause::Other })).await;
                 continue;
             }

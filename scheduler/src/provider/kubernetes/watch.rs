@@ -20,7 +20,7 @@ use super::{
     manifest::{INSTALLATION_LABEL, NODE_ANNOTATION, pod_name},
     remove, status, tell,
 };
-use crate::{Shared, api};
+use crate::{Shared, leader::pod_images};
 
 /// After so many, the credentials are read again, since they may have been replaced.
 const FAILURES_IN_A_ROW: u32 = 3;
@@ -127,7 +127,7 @@ async fn nodes_with_pods(shared: &Shared, access: &Access) -> anyhow::Result<Has
 
 async fn consider(shared: &Arc<Shared>, Node { name: node, purpose, .. }: Node, pod: &Pod) -> anyhow::Result<()> {
     if let Some(purpose) = purpose.filter(|_| status::lacks_its_image(pod)) {
-        api::forget_published(shared, purpose.run).await?;
+        pod_images::forget_published(shared, purpose.run).await?;
     }
     if let Some(error) = status::last_words_of_agent(pod) {
         shared.engine.tell(Input::NodeFailedToStart { node: node.clone(), error }).await;

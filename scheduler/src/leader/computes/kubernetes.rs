@@ -1,0 +1,106 @@
+//! What a Kubernetes compute must have, and what a job may ask of one.
+
+use runyard_planner::{ComputeName, Needs, Pods, Policy, Request};
+use runyard_proto::{refusal::refuse, *};
+use runyard_spec::{check, docker_args::is_within, kubernetes::share_of};
+use tonic::{Code, Status};
+
+use super::millis;
+use crate::{
+    error::invalid,
+    leader::Leader,
+    provider::{
+        KUBERNETES,
+        kubernetes::{self, Access},
+    },
+};
+
+fn unfit(message: String, hint: impl AsRef<str>) -> Status {
+    refuse(Code::FailedPrecondition, message, hint.as_ref())
+}
+
+pub(crate) fn policy(compute: &ComputeSpec, settings: &KubernetesSpec) -> Policy {
+    Policy {
+        provider: Some(KUBERNETES.into()),
+        pods: Some(Pods { gang_timeout_seconds: settings.gang_timeout_seconds.into() }),
+        max_nodes: compute.max_instances,
+        is_low_priority: compute.low_priority,
+        ..Policy::ATTACHED
+    }
+}
+
+impl Leader {
+    pub(crate) fn is_kubernetes(&self, compute: &ComputeName) -> bool {
+        self.computes.get(compute.as_str()).is_some_and(|spec| spec.kubernetes.is_some())
+    }
+
+    /// Tries the cluster, so that a mistake shows now and not in the first job.
+    pub(crate) async fn check_kubernetes(&self, compute: &mut ComputeSpec) -> Result<(), Status> {
+        let Some(mut settings) = compute.kubernetes.clone() else { return Ok(()) };
+        check::compute(compute).map_err(invalid)?;
+        let name = &compute.name;
+        if settings.agent_image.is_empty() {
+            let hint = "build deploy/Dockerfile, push it where the cluster can pull, and give it as `--agent-image`";
+            return Err(unfit(format!("{name} needs an image for its agents"), hint));
+        }
+        if self.listening.ip().is_loopback() && self.config.addresses.is_empty() {
+            let hint = "start it with `runyard server --listen ADDRESS:PORT`, on an address that pods can reach";
+            return Err(unfit("the scheduler listens on loopback only, where no pod finds it".into(), hint));
+        }
+        let unusable = |error: anyhow::Error| {
+            let hint =
+                "check `--kubeconfig`, `--context` and `--namespace`; the chart in deploy/ has the Role that it needs";
+            unfit(format!("the cluster of {name} cannot be used: {error:#}"), hint)
+        };
+        settings.context = Access::of(&settings).fixed_context().map_err(unusable)?;
+        let old = self.computes.get(name).and_then(|old| old.kubernetes);
+        if old.is_some_and(|old| Access::of(&old) != Access::of(&settings))
+            && !self.view_compute(name).await?.nodes.is_empty()
+        {
+            let message = format!("the namespace, kubeconfig and context of {name} cannot change while it has pods");
+            return Err(unfit(message, "let its runs end, or cancel them"));
+        }
+        kubernetes::check(self, compute, &settings).await.map_err(unusable)?;
+        compute.kubernetes = Some(settings);
+        Ok(())
+    }
+
+    /// What each of the job's pods counts as in quotas and accounts.
+    pub(crate) fn request_on_kubernetes(
+        &self,
+        (compute, settings): (&str, &KubernetesSpec),
+        job: &CommandJob,
+        needs: &Needs,
+    ) -> Result<Request, Status> {
+        let resources = job.resources.clone().unwrap_or_default();
+        let lacks_volume = |folder: &&String| !settings.volumes.iter().any(|volume| is_within(&volume.path, folder));
+        let obstacles = [
+            (job.environment.as_ref().is_none_or(|it| it.spec.is_none()), "`environment: host`", "name an `image`"),
+            (resources.docker.is_some(), "`docker_args`", "remove the key; an admin can give the compute `volumes`"),
+            (
+                resources.gpu_thousandths > 0,
+                "a fraction of a GPU",
+                "ask for a whole one, or for an instance type that has a MIG slice",
+            ),
+            (
+                !resources.gpu_model.is_empty() || resources.gpu_memory > 0,
+                "`gpu_model` or `gpu_memory`",
+                "use an `instance_type` whose `nodeSelector` picks those GPUs",
+            ),
+        ];
+        if let Some((_, what, hint)) = obstacles.into_iter().find(|(applies, ..)| *applies) {
+            return Err(unfit(format!("{compute} is on Kubernetes, where a job cannot have {what}"), hint));
+        }
+        if let Some(folder) = needs.folders.iter().find(lacks_volume) {
+            let hint = format!("an admin can give the compute `volumes: [CLAIM:{folder}]`");
+            return Err(unfit(
+                format!("the pods of {compute} do not mount {folder}, where a datastore of the job is"),
+                hint,
+            ));
+        }
+        self.check_image_source(compute, settings, job)?;
+        let chosen = kubernetes::instance_type(&self.config, settings, &resources);
+        let Capacity { cpus, memory, gpus } = share_of(&chosen.map_err(|why| invalid(format!("{compute} {why}")))?);
+        Ok(Request::Share { cpu_millis: Some(millis(cpus).max(1)), memory, gpus, gpu_thousandths: 0 })
+    }
+}

@@ -1,0 +1,88 @@
+//! The computes that exist without being asked for: `local`, and a hidden cluster for each size.
+
+use runyard_proto::{refusal::refuse, *};
+use runyard_spec::sizes;
+use tonic::{Code, Status};
+
+use crate::{leader::Leader, provider};
+
+pub(crate) const LOCAL_COMPUTE: &str = "local";
+pub(crate) const SERVERLESS: &str = "serverless";
+
+impl Leader {
+    /// The compute that a job is to run on.
+    pub(crate) async fn compute_for(&self, named: &str, job: &CommandJob) -> Result<ComputeSpec, Status> {
+        let resources = job.resources.clone().unwrap_or_default();
+        let name = match (named, resources.instance_type.to_lowercase().as_str()) {
+            ("" | SERVERLESS, "") => self.serverless_for(&resources)?,
+            ("" | SERVERLESS, size) => {
+                self.capacity_of(&resources.instance_type).map(|_| format!("{SERVERLESS}-{size}"))?
+            }
+            (name, _) => name.to_owned(),
+        };
+        let allowed = &self.config.serverless_sizes;
+        if let Some((_, size)) = name.split_once('-').filter(|_| self.is_serverless(&name))
+            && !self.is_for_everyone(size)
+        {
+            let hint = format!("give `resources.instance_type` one of {}", allowed.join(", "));
+            return Err(refuse(
+                Code::PermissionDenied,
+                format!("serverless jobs cannot have the size {size} here"),
+                hint,
+            ));
+        }
+        self.compute_spec(&name).await
+    }
+
+    pub(crate) fn is_for_everyone(&self, size: &str) -> bool {
+        let allowed = &self.config.serverless_sizes;
+        allowed.is_empty() || allowed.iter().any(|allowed| allowed.eq_ignore_ascii_case(size))
+    }
+
+    /// For a job that names no size. As in Azure, it gets GPUs only by asking for them.
+    fn serverless_for(&self, JobResources { cpus, memory, gpus, .. }: &JobResources) -> Result<String, Status> {
+        let provider = self.default_provider();
+        let usual = self.capacity_of(self.usual_size())?;
+        if *gpus <= usual.gpus && *cpus <= usual.cpus && *memory <= usual.memory {
+            return Ok(SERVERLESS.into());
+        }
+        if provider == provider::LOCAL || provider::is_pool(&self.config, provider) {
+            return Ok(format!("{SERVERLESS}-{}", sizes::MACHINE));
+        }
+        let message =
+            format!("the job asks for more than {} has, which is the size of a job that names none", self.usual_size());
+        Err(refuse(Code::FailedPrecondition, message, "choose one with `resources.instance_type`"))
+    }
+
+    fn usual_size(&self) -> &str {
+        if self.default_provider() == provider::LOCAL {
+            sizes::MACHINE_WITHOUT_GPUS
+        } else {
+            &self.config.serverless_size
+        }
+    }
+
+    pub(crate) fn is_built_in(&self, name: &str) -> bool {
+        name == LOCAL_COMPUTE || self.is_serverless(name)
+    }
+
+    pub(crate) fn is_serverless(&self, name: &str) -> bool {
+        // In one letter case only, or each spelling would be a cluster with a limit of its own.
+        let is_size = |size: &str| size == size.to_lowercase() && self.config.capacity_of(size).is_some();
+        name.strip_prefix(SERVERLESS).is_some_and(|rest| rest.is_empty() || rest.strip_prefix('-').is_some_and(is_size))
+    }
+
+    pub(crate) fn built_in(&self, name: &str) -> ComputeSpec {
+        let is_local = name == LOCAL_COMPUTE;
+        let size =
+            if is_local { sizes::MACHINE } else { name.split_once('-').map_or(self.usual_size(), |(_, size)| size) };
+        ComputeSpec {
+            name: name.into(),
+            size: size.into(),
+            provider: if is_local { provider::LOCAL } else { self.default_provider() }.into(),
+            max_instances: if is_local { 1 } else { self.config.serverless_max_nodes },
+            idle_seconds_before_scale_down: self.config.serverless_idle_seconds,
+            ..ComputeSpec::default()
+        }
+    }
+}

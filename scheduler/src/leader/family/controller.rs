@@ -1,0 +1,235 @@
+//! One parent's task: read what has changed, decide, act, and wait.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
+
+use prost::Message;
+use runyard_control::{Child, Situation, Verdict, batches::Tally};
+use runyard_planner::{Input, RunId, RunKind};
+use runyard_proto::{Board, File, RunStatus, RunType, lock, unix_millis};
+use tonic::Status;
+
+use super::{Family, journal::Journal};
+use crate::{
+    error::{OrUnavailable, may_pass},
+    leader::Leader,
+    store::{Note, StoredRun},
+};
+
+/// So that a thousand trials that are to start do not keep one waiting that is to stop.
+const MOST_STARTS: usize = 16;
+const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(2);
+/// Deadlines are in wall-clock time, which can jump.
+const LONGEST_SLEEP: Duration = Duration::from_secs(30);
+/// Rounds take at most a third of the time, however fast metrics come.
+const REST_PER_ROUND: u32 = 2;
+
+pub(super) struct Controller {
+    pub leader: Leader,
+    pub family: Arc<Family>,
+    pub parent: StoredRun,
+    /// In the order of their creation, and in step with each other.
+    pub children: Vec<Child>,
+    pub members: Vec<Member>,
+    pub tally: Option<Tally>,
+    pub journal: Journal,
+    /// The files of outputs that have been read, by run and name.
+    pub folders: BTreeMap<(RunId, &'static str), Vec<File>>,
+}
+
+pub(super) struct Member {
+    pub run: StoredRun,
+    /// What a trial has logged instead, as long as it has not logged the primary metric.
+    pub other_metrics: BTreeSet<String>,
+    /// The name that an AutoML trial has given itself.
+    pub title: String,
+}
+
+pub(super) async fn control(leader: Leader, id: RunId, family: Arc<Family>) {
+    loop {
+        let status = match run(&leader, id, &family).await {
+            Ok(()) => return,
+            Err(status) => status,
+        };
+        tracing::warn!(run = id.0, error = status.message(), "a controller has to start again");
+        tokio::time::sleep(PAUSE_AFTER_FAILURE).await;
+    }
+}
+
+async fn run(leader: &Leader, id: RunId, family: &Arc<Family>) -> Result<(), Status> {
+    let parent = leader.store.run(id).await.or_unavailable()?;
+    if let RunKind::Controlled { reuses: Some(original) } = parent.state.kind {
+        let verdict = leader.take_results_of(original, &parent).await?;
+        return conclude(leader, &parent, verdict).await;
+    }
+    let known = leader.store.children(&parent).await.or_unavailable()?;
+    lock(&family.changed).extend(known);
+    let mut controller = Controller {
+        journal: Journal::open(leader, id).await?,
+        leader: leader.clone(),
+        family: family.clone(),
+        parent,
+        children: Vec::new(),
+        members: Vec::new(),
+        tally: None,
+        folders: BTreeMap::new(),
+    };
+    while controller.parent.state.end.is_none() {
+        let began = std::time::Instant::now();
+        controller.catch_up().await?;
+        let mut decision = runyard_control::decide(&controller.parent.job, controller.situation());
+        let board = controller.publish().await?;
+        let rest = began.elapsed().min(Duration::from_secs(1)) * REST_PER_ROUND;
+        if let Some(verdict) = decision.verdict {
+            return controller.finish(verdict, board).await;
+        }
+        for (key, reason) in decision.stop {
+            if let Some(member) = controller.member(&key) {
+                leader.engine.apply(Input::Dismiss { run: member.run.state.id, reason }).await?;
+            }
+        }
+        decision.start.truncate(MOST_STARTS);
+        for key in &decision.start {
+            controller.start(key).await?;
+        }
+        if decision.start.is_empty() {
+            tokio::time::sleep(rest).await;
+            let due = decision.wake_at.map(|at| Duration::from_millis((at - unix_millis()).max(0) as u64));
+            let _ = tokio::time::timeout(due.unwrap_or(LONGEST_SLEEP).min(LONGEST_SLEEP), family.wake.notified()).await;
+        }
+    }
+    Ok(())
+}
+
+/// Outputs become assets in the commit that completes it, as a command's do.
+async fn conclude(leader: &Leader, run: &StoredRun, mut verdict: Verdict) -> Result<(), Status> {
+    if verdict.status == RunStatus::Completed {
+        match leader.plan_publications(run.last_attempt()).await {
+            Err(status) if !may_pass(&status) => {
+                verdict = Verdict {
+                    status: RunStatus::Failed,
+                    reason: format!("Its outputs were not stored: {}.", status.message()),
+                }
+            }
+            planned => planned?,
+        }
+    }
+    leader.engine.apply(Input::Conclude { run: run.state.id, status: verdict.status, reason: verdict.reason }).await
+}
+
+impl Controller {
+    pub fn situation(&self) -> Situation<'_> {
+        Situation {
+            now: unix_millis(),
+            created_at: self.parent.created_at,
+            is_canceled: self.parent.state.stop.is_some(),
+            children: &self.children,
+            batches: self.tally.as_ref(),
+        }
+    }
+
+    pub fn member(&self, key: &str) -> Option<&Member> {
+        self.members.get(self.children.iter().position(|child| child.key == key)?)
+    }
+
+    async fn catch_up(&mut self) -> Result<(), Status> {
+        let changed = std::mem::take(&mut *lock(&self.family.changed));
+        for id in changed.into_iter().filter(|id| *id != self.parent.state.id).collect::<Vec<_>>() {
+            self.read_child(id).await?;
+        }
+        // These come last. A child that was cancelled with its parent, or a worker that ended because all was done,
+        // must not be seen without the cause.
+        let id = self.parent.state.id;
+        match self.leader.engine.read(move |planner| planner.run(id).cloned()).await? {
+            Some(state) => self.parent.state = state,
+            None => self.parent = self.leader.store.run(id).await.or_unavailable()?,
+        }
+        if self.parent.job.run_type() == RunType::Parallel {
+            self.tally = Some(self.leader.tally(&self.family, id).await?);
+        }
+        Ok(())
+    }
+
+    pub async fn read_child(&mut self, id: RunId) -> Result<(), Status> {
+        let (store, run) = (&self.leader.store, self.leader.store.run(id).await.or_unavailable()?);
+        let Some(of) = run.state.child_of.clone().filter(|of| of.parent == self.parent.state.id) else { return Ok(()) };
+        let (attempt, place) =
+            (run.last_attempt(), self.members.binary_search_by_key(&id, |member| member.run.state.id));
+        let same_attempt =
+            place.ok().filter(|index| self.members[*index].run.state.attempts.len() == run.state.attempts.len());
+        if same_attempt.is_some_and(|index| self.children[index].status.is_final()) {
+            return Ok(());
+        }
+        // Another rank's new points could come before those that have been read.
+        let continued = same_attempt.filter(|_| run.state.terms.nodes == 1);
+        let mut reports = continued.map(|index| std::mem::take(&mut self.children[index].reports)).unwrap_or_default();
+        let mut member = Member { run, other_metrics: BTreeSet::new(), title: String::new() };
+        if let Some(objective) = self.parent.job.objective().filter(|_| !member.run.state.attempts.is_empty()) {
+            let new = store.metric_points(
+                attempt,
+                &objective.primary_metric,
+                i64::MIN..=i64::MAX,
+                (reports.len() as i64, i64::MAX),
+            );
+            reports.extend(new.await.or_unavailable()?.iter().map(|point| point.value));
+            if reports.is_empty() {
+                member.other_metrics = store
+                    .latest_metrics(&[attempt])
+                    .await
+                    .or_unavailable()?
+                    .into_values()
+                    .flat_map(BTreeMap::into_keys)
+                    .collect();
+            }
+        }
+        if self.parent.job.run_type() == RunType::Automl {
+            member.title =
+                store.labels(attempt).await.or_unavailable()?.tags.remove(runyard_mlflow::NAME_TAG).unwrap_or_default();
+        }
+        let (state, end) = (&member.run.state, member.run.state.end.as_ref());
+        let child = Child {
+            key: of.key,
+            name: state.name.to_string(),
+            status: state.status(),
+            reason: end.map(|end| end.reason.clone()).unwrap_or_default(),
+            ended_at: end.map_or(0, |end| end.at.0),
+            reports,
+        };
+        // A step's end is noted before the journal has it, and so once.
+        if child.status.is_final() && !self.journal.has_told_end_of(&child) {
+            self.note_end(&child.key, &member.run).await?;
+        }
+        match place {
+            Ok(index) => (self.children[index], self.members[index]) = (child, member),
+            Err(index) => {
+                self.children.insert(index, child);
+                self.members.insert(index, member);
+            }
+        }
+        Ok(())
+    }
+
+    /// Tells the journal and the followers.
+    async fn publish(&mut self) -> Result<Board, Status> {
+        let board = self.board().await?;
+        self.journal.record(&self.leader, &self.children, &board).await?;
+        *lock(&self.family.board) = Some(board.clone());
+        // The reason of a parent, and of its own parents, may be a child's.
+        let mut run = Some(self.parent.state.id);
+        while let Some(id) = run {
+            self.leader.run_changed.wake(&id);
+            run = lock(&self.leader.families.parents).get(&id).copied();
+        }
+        Ok(board)
+    }
+
+    async fn finish(&self, verdict: Verdict, board: Board) -> Result<(), Status> {
+        self.adopt_results().await?;
+        let last_board = vec![(Note::Board, String::new(), board.encode_to_vec())];
+        self.leader.store.put_notes(self.parent.last_attempt(), last_board).await.or_unavailable()?;
+        conclude(&self.leader, &self.parent, verdict).await
+    }
+}

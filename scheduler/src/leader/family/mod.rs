@@ -1,0 +1,114 @@
+//! Runs that make other runs. Each live one has a task that asks `runyard_control` what to do, and does it.
+//!
+//! The task keeps nothing that the store does not have, so a new term just starts it again.
+
+mod batches;
+mod board;
+mod children;
+mod controller;
+mod journal;
+mod results;
+mod steps;
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    sync::{Arc, Mutex},
+};
+
+use runyard_mlflow::{PARENT_TAG, ROOT_TAG};
+use runyard_planner::{Run, RunId};
+use runyard_proto::{Board, lock};
+use tokio::sync::Notify;
+use tonic::Status;
+
+pub(crate) use self::batches::LEASE_ROUTE;
+use super::Leader;
+use crate::{Shared, error::OrUnavailable, store::StoredRun};
+
+/// Properties of a child's job, which MLflow shows as tags.
+pub(crate) const INHERITED: [&str; 2] = [PARENT_TAG, ROOT_TAG];
+/// Why a step was or was not reused.
+pub(crate) const REUSE: &str = "runyard.reuse";
+/// Where a trial lies in its search space.
+pub(crate) const POINT: &str = "runyard.point";
+
+#[derive(Default)]
+pub(crate) struct Families {
+    by_parent: Mutex<HashMap<RunId, Arc<Family>>>,
+    /// Of each live child.
+    parents: Mutex<HashMap<RunId, RunId>>,
+}
+
+#[derive(Default)]
+struct Family {
+    /// The runs to read again, which may include the parent.
+    changed: Mutex<BTreeSet<RunId>>,
+    wake: Notify,
+    board: Mutex<Option<Board>>,
+    /// `None` until it is read from the store, and after a write has failed.
+    ledger: tokio::sync::Mutex<Option<batches::Book>>,
+}
+
+/// For each run that is live when a term begins, and each that a commit has changed. A parent comes before its children.
+pub(crate) fn track(shared: &Arc<Shared>, run: &Run) {
+    let families = &shared.families;
+    if let Some(of) = &run.child_of {
+        match run.end {
+            None => lock(&families.parents).insert(run.id, of.parent),
+            Some(_) => lock(&families.parents).remove(&run.id),
+        };
+        families.note_change(of.parent, run.id);
+    }
+    if run.is_controlled() && run.end.is_some() {
+        lock(&families.by_parent).remove(&run.id);
+    } else if run.is_controlled() {
+        lock(&families.by_parent).entry(run.id).or_insert_with(|| {
+            let family = Arc::<Family>::default();
+            shared.spawn(controller::control(Leader(shared.clone()), run.id, family.clone()));
+            family
+        });
+        families.note_change(run.id, run.id);
+    }
+}
+
+impl Families {
+    fn of(&self, parent: RunId) -> Option<Arc<Family>> {
+        lock(&self.by_parent).get(&parent).cloned()
+    }
+
+    fn note_change(&self, parent: RunId, run: RunId) {
+        if let Some(family) = self.of(parent) {
+            lock(&family.changed).insert(run);
+            family.wake.notify_one();
+        }
+    }
+
+    pub(crate) fn note_metrics(&self, run: RunId) {
+        let parent = lock(&self.parents).get(&run).copied();
+        parent.into_iter().for_each(|parent| self.note_change(parent, run));
+    }
+
+    pub(crate) fn board(&self, parent: RunId) -> Option<Board> {
+        lock(&self.of(parent)?.board).clone()
+    }
+
+    pub(crate) fn summary(&self, parent: RunId) -> Option<String> {
+        Some(lock(&self.of(parent)?.board).as_ref()?.summary.clone())
+    }
+}
+
+impl Leader {
+    /// The run, and then all that descends from it.
+    pub(crate) async fn family_of(&self, run: StoredRun) -> Result<Vec<RunId>, Status> {
+        let (mut family, mut unvisited) = (Vec::new(), vec![run]);
+        while let Some(run) = unvisited.pop() {
+            family.push(run.state.id);
+            if run.state.is_controlled() {
+                for child in self.store.children(&run).await.or_unavailable()? {
+                    unvisited.extend(self.store.kept_run(child).await.or_unavailable()?);
+                }
+            }
+        }
+        Ok(family)
+    }
+}

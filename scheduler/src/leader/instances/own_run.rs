@@ -1,0 +1,140 @@
+//! An instance's own run: its job, its token and its home folder.
+
+use std::{collections::BTreeMap, path::PathBuf};
+
+use runyard_planner::{RunId, RunKind};
+use runyard_proto::*;
+use serde_json::json;
+use tonic::Status;
+
+use super::JUPYTER;
+use crate::{
+    auth::{People, person_named},
+    blobs::Pin,
+    error::{OrUnavailable, invalid},
+    leader::{
+        Leader,
+        references::{
+            programs::{PROGRAMS, program},
+            resolve::Resolved,
+        },
+        submit::Origin,
+    },
+    provider,
+    store::{InstanceRecord, StoredRun},
+};
+
+fn token_description(instance: &str) -> String {
+    format!("the instance {instance}, until it stops")
+}
+
+/// Its builds have its job too.
+fn instance_of(run: &StoredRun) -> Option<&str> {
+    let keeper = run.job.keeper().filter(|_| matches!(run.state.kind, RunKind::Command(_)))?;
+    Some(keeper.instance.as_str()).filter(|name| !name.is_empty())
+}
+
+impl Leader {
+    pub(crate) async fn validate_own_run(&self, record: &InstanceRecord) -> Result<(), Status> {
+        let (request, _held) = self.own_run_request(record).await?;
+        self.validate(record.user().into(), request, Origin::Scheduler).await
+    }
+
+    pub(super) async fn submit_own_run(&self, record: &InstanceRecord) -> Result<RunId, Status> {
+        let (mut request, _held) = self.own_run_request(record).await?;
+        request.job.get_or_insert_default().name.clone_from(&record.live_run);
+        Ok(self.submit(record.user().into(), request, Origin::Scheduler, None).await?.id)
+    }
+
+    /// Beside it is what keeps its blobs from being collected.
+    async fn own_run_request(
+        &self,
+        record: &InstanceRecord,
+    ) -> Result<(SubmitRunRequest, (Vec<Pin>, Resolved)), Status> {
+        let (instance, mut pins) = (&record.instance, Vec::new());
+        let usual = || runyard_spec::notebook_environment().map_err(|error| invalid(error.to_string()));
+        let mut command = CommandJob {
+            command: program("instance.py") + " \"${{inputs.scripts}}\"",
+            environment: Some(instance.environment.clone().map_or_else(usual, Ok)?),
+            environment_variables: [("RUNYARD_WORKSPACE".into(), instance.workspace.clone())].into(),
+            services: [(JUPYTER.into(), Service::default())].into(),
+            keeper: Some(Keeper { instance: record.name().into(), ..Keeper::default() }),
+            resume: Some(false),
+            ..CommandJob::default()
+        };
+        let mut scripts = Vec::new();
+        for (name, script) in
+            [("creation_script", &instance.creation_script), ("startup_script", &instance.startup_script)]
+        {
+            let Some(SetupScript { file, command: text, timeout_seconds }) = script.clone() else { continue };
+            scripts.push(json!({"name": name, "command": text, "timeout_seconds": timeout_seconds}));
+            let input = |file| DataInput { r#type: DataType::UriFile.into(), content: Some(file), ..<_>::default() };
+            command.inputs.extend(file.map(|file| (name.into(), input(file).into())));
+        }
+        command.inputs.insert("scripts".into(), Input::literal(json!(scripts).to_string()));
+        command.inputs.insert(PROGRAMS.into(), self.programs(&mut pins).await?.into());
+        let resolved = self.resolve(&instance.workspace, &mut command, Origin::Client).await?;
+        if let Some(conda) = command.environment.as_mut().and_then(|it| it.spec.as_mut()?.conda.as_mut()) {
+            conda.add_unless_named("jupyterlab");
+        }
+        let job = JobSpec {
+            display_name: record.name().into(),
+            compute: record.name().into(),
+            r#type: Some(job_spec::Type::Command(command)),
+            ..JobSpec::default()
+        };
+        let request = SubmitRunRequest { workspace: instance.workspace.clone(), job: Some(job), ..<_>::default() };
+        Ok((request, (pins, resolved)))
+    }
+
+    /// What the run's JupyterLab and `runyard` are signed in with.
+    pub(crate) async fn service_secrets(&self, run: &StoredRun) -> Result<BTreeMap<String, String>, Status> {
+        let (mut secrets, instance) = (BTreeMap::new(), instance_of(run));
+        let mut services = run.job.command().into_iter().flat_map(|command| command.services.values());
+        if instance.is_some() || services.any(|service| service.r#type() == ServiceType::JupyterLab) {
+            secrets.insert(SERVICE_KEY.into(), self.service_key(run.state.id).await?);
+        }
+        if let Some(name) = instance {
+            self.revoke_tokens_of(name, &run.owner).await?;
+            let mut user = person_named(self, &run.owner);
+            user.expires_at = self.instance(name)?.now().signed_in_until;
+            let request = CreateTokenRequest { description: token_description(name), ..<_>::default() };
+            let token = self.issue_token(&user, request).await?;
+            secrets.insert(INSTANCE_TOKEN.into(), token.secret);
+        }
+        Ok(secrets)
+    }
+
+    pub(super) async fn revoke_tokens_of(&self, instance: &str, user: &str) -> Result<(), Status> {
+        let (directory, description) = (self.people.now(), token_description(instance));
+        for (hash, _) in directory.tokens.iter().filter(|(_, it)| it.user == user && it.description == description) {
+            let (store, hash) = (self.store.clone(), hash.clone());
+            People::change(&self.0, async move { store.remove_user_token(&hash).await.or_unavailable() }).await?;
+        }
+        Ok(())
+    }
+
+    /// On the scheduler's own machine, with a folder for each user that it has had.
+    pub(crate) fn lasting_homes(&self, instance: &str) -> PathBuf {
+        self.home.join("instances").join(instance)
+    }
+
+    pub(crate) fn home_of(&self, run: &StoredRun) -> Option<Home> {
+        let record = self.instances.find(instance_of(run)?)?.now();
+        let is_here = record.instance.compute.as_ref()?.provider == provider::LOCAL;
+        let folder = self.lasting_homes(record.name()).join(&run.owner).display().to_string();
+        Some(Home {
+            folder: if is_here { folder } else { String::new() },
+            saved: record.saved_homes.get(&run.owner).cloned().unwrap_or_default(),
+            save_seconds: self.config.save_outputs_seconds,
+        })
+    }
+
+    pub(crate) async fn keep_home(&self, run: RunId, manifest: String) -> Result<(), Status> {
+        let run = self.store.run(run).await.or_unavailable()?;
+        let kept =
+            self.instance(instance_of(&run).ok_or_else(|| Status::failed_precondition("it is no instance's run"))?)?;
+        let _pins = self.check_folder(&Content::uploaded(manifest.clone())).await?;
+        self.change_instance(&kept, |record| drop(record.saved_homes.insert(run.owner, manifest))).await
+    }
+}

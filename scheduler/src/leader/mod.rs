@@ -1,0 +1,30 @@
+//! What a leading scheduler does, whoever asks: it takes in jobs, and keeps going what submits runs of its own.
+
+pub(crate) mod computes;
+pub(crate) mod endpoints;
+pub(crate) mod family;
+pub(crate) mod instances;
+pub(crate) mod pod_images;
+pub(crate) mod references;
+pub(crate) mod runs;
+pub(crate) mod secrets;
+pub(crate) mod submit;
+pub(crate) mod timetable;
+mod tokens;
+pub(crate) mod tunnels;
+pub(crate) mod workspaces;
+
+use std::{ops::Deref, sync::Arc};
+
+use crate::Shared;
+
+#[derive(Clone)]
+pub(crate) struct Leader(pub Arc<Shared>);
+
+impl Deref for Leader {
+    type Target = Shared;
+
+    fn deref(&self) -> &Shared {
+        &self.0
+    }
+}

@@ -1,0 +1,44 @@
+//! Finding an asset, and the components that a file names.
+
+use runyard_proto::{refusal::refuse, *};
+use runyard_spec::{Diagnostic, Document, check};
+use tokio::task::spawn_blocking;
+use tonic::{Code, Status};
+
+use crate::{
+    error::{OrUnavailable, invalid},
+    leader::Leader,
+};
+
+impl Leader {
+    pub(crate) async fn asset(&self, workspace: &str, kind: AssetKind, asset: &AssetRef) -> Result<Asset, Status> {
+        check::reference(asset).map_err(invalid)?;
+        self.store.find_asset(workspace, kind, asset).await.or_unavailable()?.ok_or_else(|| unknown_asset(kind, asset))
+    }
+
+    pub(crate) async fn with_components(
+        &self,
+        workspace: &str,
+        mut read: Result<Document, Diagnostic>,
+    ) -> Result<Result<Document, Diagnostic>, Status> {
+        while let Some(incomplete) = read.as_mut().ok().and_then(|document| document.incomplete.take()) {
+            read = match self.asset(workspace, AssetKind::Component, &incomplete.component).await.map(|it| it.spec) {
+                Ok(Some(asset::Spec::Component(component))) => {
+                    spawn_blocking(move || incomplete.supply(component)).await.or_unavailable()?
+                }
+                Ok(_) => return Err(Status::data_loss(format!("{} is not a component", incomplete.component))),
+                Err(status) if status.code() == Code::NotFound => {
+                    Err(incomplete.error(status.message(), "register it with `runyard component create -f FILE`"))
+                }
+                Err(status) => return Err(status),
+            };
+        }
+        Ok(read)
+    }
+}
+
+pub(crate) fn unknown_asset(kind: AssetKind, asset: &AssetRef) -> Status {
+    let kind = kind.name();
+    let hint = format!("see `runyard {kind} list`, or register it with `runyard {kind} create -f FILE`");
+    refuse(Code::NotFound, format!("there is no {kind} {asset}"), hint)
+}

@@ -1,0 +1,79 @@
+//! Checks that what a job, an asset or a result refers to has been uploaded whole.
+//!
+//! Each returns pins, which keep the blobs from being collected until what refers to them is stored.
+
+use runyard_proto::{refusal::refuse, *};
+use tonic::{Code, Status};
+
+use crate::{
+    blobs::Pin,
+    error::{OrUnavailable, invalid},
+    leader::Leader,
+};
+
+impl Leader {
+    pub(crate) async fn require_blobs(&self, hashes: &[String]) -> Result<Pin, Status> {
+        require_hashes(hashes)?;
+        let (found, pin) = self.blobs.find(hashes).await.or_unavailable()?;
+        hashes.iter().find(|hash| !found.contains_key(*hash)).map_or(Ok(pin), |hash| Err(not_uploaded(hash)))
+    }
+
+    pub(crate) async fn checked_manifest(&self, content: &Content) -> Result<(Manifest, Vec<Pin>), Status> {
+        let (manifest, pin) = self.manifest(content).await?;
+        if manifest.files.len() > blob::MAX_FILES {
+            let message =
+                format!("a folder may have at most {} files, and this has {}", blob::MAX_FILES, manifest.files.len());
+            return Err(refuse(Code::InvalidArgument, message, "pack them into archives"));
+        }
+        let found = self.blobs.find_files(content.manifest(), &manifest).await.or_unavailable()?;
+        Ok((manifest, vec![pin, found.map_err(|hash| not_uploaded(&hash))?]))
+    }
+
+    /// Its files are not looked for.
+    pub(crate) async fn manifest(&self, content: &Content) -> Result<(Manifest, Pin), Status> {
+        let hash = content.manifest().to_owned();
+        if hash.is_empty() {
+            let hint = "upload the files and a Manifest with Blobs.UploadBlobs, and give the manifest's hash";
+            return Err(refuse(Code::InvalidArgument, "the scheduler cannot read the client's paths", hint));
+        }
+        require_hashes(std::slice::from_ref(&hash))?;
+        let (found, pin) = self.blobs.find(std::slice::from_ref(&hash)).await.or_unavailable()?;
+        let manifest = self.blobs.read_manifest(found.get(&hash).ok_or_else(|| not_uploaded(&hash))?).await;
+        let manifest =
+            manifest.or_unavailable()?.ok_or_else(|| invalid(format!("the blob {hash} is not a manifest")))?;
+        manifest.check().map_err(invalid)?;
+        Ok((manifest, pin))
+    }
+
+    pub(crate) async fn check_folder(&self, content: &Content) -> Result<Vec<Pin>, Status> {
+        Ok(self.checked_manifest(content).await?.1)
+    }
+
+    pub(crate) async fn check_environment(&self, environment: &EnvironmentSpec) -> Result<Vec<Pin>, Status> {
+        let mut pins = Vec::new();
+        for (_, content) in environment.clone().contents_mut() {
+            pins.extend(self.check_folder(content).await?);
+        }
+        Ok(pins)
+    }
+}
+
+pub(crate) fn require_hashes(texts: &[String]) -> Result<(), Status> {
+    let not_a_hash = |text: &String| invalid(format!("{:?} is not a BLAKE3 hash in hex", text::shorten(text, 80)));
+    texts.iter().find(|text| !blob::is_hash(text)).map_or(Ok(()), |text| Err(not_a_hash(text)))
+}
+
+pub(crate) fn not_uploaded(hash: &str) -> Status {
+    refuse(Code::NotFound, format!("there is no blob {hash}"), "upload it first")
+}
+
+pub(crate) fn require_type(data_type: DataType, manifest: &Manifest) -> Result<(), Status> {
+    match manifest.files.len() {
+        count if count != 1 && data_type == DataType::UriFile => Err(refuse(
+            Code::InvalidArgument,
+            format!("a uri_file is one file, but this has {count}"),
+            "use `type: uri_folder`",
+        )),
+        _ => Ok(()),
+    }
+}

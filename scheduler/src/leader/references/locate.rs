@@ -1,0 +1,247 @@
+//! From a URI to the files that it names now, or to a place that nodes reach by themselves.
+
+use prost::Message;
+use runyard_proto::{content::Location, refusal::refuse, *};
+use runyard_spec::uri::{self, Uri};
+use tonic::{Code, Status};
+
+use super::content::require_type;
+use crate::{
+    blobs::Pin,
+    error::{OrUnavailable, invalid},
+    leader::Leader,
+    store::{Note, StoredRun, Tracked, Tree},
+};
+
+#[derive(Default)]
+pub(crate) struct Located {
+    /// A manifest, or something external.
+    pub content: Content,
+    /// Empty for what is external.
+    pub manifest: Manifest,
+    /// The URI without secrets, and the run that made the files. Both may be empty.
+    pub source: String,
+    pub run: String,
+    pub pins: Vec<Pin>,
+}
+
+impl From<External> for Located {
+    fn from(external: External) -> Self {
+        Self { content: external.into(), ..Self::default() }
+    }
+}
+
+impl Leader {
+    /// For data that a client has named or uploaded.
+    pub(crate) async fn locate(
+        &self,
+        workspace: &str,
+        data_type: DataType,
+        content: &Content,
+    ) -> Result<Located, Status> {
+        let located = match &content.location {
+            Some(Location::Uri(written)) => {
+                let (source, uri) = (text::without_secrets(written), uri::parse(written).map_err(invalid)?);
+                let missing = || {
+                    let hint = "`runyard job files -n NAME` lists a run's, and `runyard datastore upload` adds to the built-in datastore";
+                    refuse(Code::NotFound, format!("there are no files at {source}"), hint)
+                };
+                Located { source: source.clone(), ..self.follow_uri(workspace, uri).await?.ok_or_else(missing)? }
+            }
+            Some(Location::External(_)) => return Err(invalid("`external` is the scheduler's to set; give `uri`")),
+            _ => {
+                let (manifest, pins) = self.checked_manifest(content).await?;
+                Located { content: content.clone(), manifest, pins, ..Located::default() }
+            }
+        };
+        if located.content.external().is_none() {
+            require_type(data_type, &located.manifest)?;
+        }
+        Ok(located)
+    }
+
+    /// For what an asset or an earlier run holds, and so is known to be whole.
+    pub(crate) async fn stored(&self, content: Content) -> Result<Located, Status> {
+        if content.external().is_some() {
+            return Ok(Located { content, ..Located::default() });
+        }
+        let (manifest, pin) = self.manifest(&content).await?;
+        Ok(Located { content, manifest, pins: vec![pin], ..Located::default() })
+    }
+
+    pub(crate) async fn follow_uri(&self, workspace: &str, uri: Uri) -> Result<Option<Located>, Status> {
+        Ok(match uri {
+            Uri::Web(url) | Uri::Bucket(url) => Some(External { url, ..External::default() }.into()),
+            Uri::Run { name, output, path } => {
+                self.in_run(&self.stored_run(workspace, &name).await?, &output, &path).await?
+            }
+            Uri::Datastore { name, path } => match external_place(&self.datastore(workspace, &name).await?, &path) {
+                Some(external) => Some(external.into()),
+                None => self.in_built_in_datastore(workspace, &path).await?,
+            },
+            Uri::Model(reference) => {
+                let asset = self.asset(workspace, AssetKind::Model, &reference).await?;
+                let content = asset.data().and_then(|data| data.content.clone()).unwrap_or_default();
+                Some(Located { run: asset.run, ..self.stored(content).await? })
+            }
+            Uri::LoggedModel(id) => {
+                let model = self
+                    .store
+                    .tracked(workspace, Tracked::LoggedModel, &id)
+                    .await
+                    .or_unavailable()?
+                    .unwrap_or_default();
+                let run = model["info"]["source_run_id"].as_str().unwrap_or_default().into();
+                self.snapshot(Tree::LoggedModel { workspace, id: &id }, "").await?.map(|found| Located { run, ..found })
+            }
+        })
+    }
+
+    /// Gives a port at a URL the settings of the datastore that it lies in. That is done when its attempt starts, so
+    /// that a datastore or a key which came while the run waited counts.
+    pub(crate) async fn add_credentials(&self, workspace: &str, port: &mut Port) -> Result<(), Status> {
+        let Some(place) = port.external.as_mut().filter(|place| !place.url.is_empty() && !port.direct) else {
+            return Ok(());
+        };
+        let url = as_container_url(&place.url).unwrap_or(place.url.clone());
+        // Azure has two names for one container.
+        let plain = |url: &str| url.split_once("://").map_or("", |(_, rest)| rest).replacen(".dfs.", ".blob.", 1);
+        let holds = |it: &Datastore| {
+            !url.starts_with("http")
+                && it.location.contains("://")
+                && blob::below(&plain(&it.location), &plain(&url)).is_some()
+        };
+        let holders = self.datastores(workspace).await?.into_iter().filter(holds);
+        if let Some(datastore) = holders.max_by_key(|it| (it.name == place.datastore, it.location.len())) {
+            port.settings.extend(datastore.settings.into_iter().chain(datastore.credentials));
+            place.url = url;
+        }
+        Ok(())
+    }
+
+    async fn in_built_in_datastore(&self, workspace: &str, path: &str) -> Result<Option<Located>, Status> {
+        let found = self.snapshot(Tree::Datastore { workspace }, path).await?;
+        // Where Azure puts an output that names no path.
+        match (found, &path.splitn(4, '/').collect::<Vec<_>>()[..]) {
+            (None, ["azureml", run, output, rest @ ..])
+                if let Some(run) = self.store.find_run(workspace, run).await.or_unavailable()? =>
+            {
+                self.in_run(&run, output, rest.first().unwrap_or(&"")).await
+            }
+            (found, _) => Ok(found),
+        }
+    }
+
+    /// As declared. A parent's lie where the child that made them put them.
+    pub(crate) async fn outputs_of(
+        &self,
+        run: &StoredRun,
+    ) -> Result<std::collections::BTreeMap<String, Output>, Status> {
+        let mut outputs = run.job.outputs().clone();
+        for (name, output) in outputs.iter_mut().filter(|_| run.state.is_controlled()) {
+            let place = self.store.note(run.last_attempt(), Note::Place, name).await.or_unavailable()?;
+            output.external = place.and_then(|place| External::decode(place.as_slice()).ok());
+        }
+        Ok(outputs)
+    }
+
+    pub(crate) async fn in_run(&self, run: &StoredRun, output: &str, path: &str) -> Result<Option<Located>, Status> {
+        let name = run.state.name.to_string();
+        if !output.is_empty() && run.state.end.is_none() {
+            let hint = format!("wait for it with `runyard job wait -n {name}`");
+            return Err(refuse(
+                Code::FailedPrecondition,
+                format!("{name} has not ended, so its outputs are not whole"),
+                hint,
+            ));
+        }
+        let mut found = match self.outputs_of(run).await?.remove(output).and_then(|output| output.external) {
+            Some(external) => Some(external.join(path).into()),
+            None => self.snapshot(Tree::Run { id: run.last_attempt(), output }, path).await?,
+        };
+        if found.is_none() && output.is_empty() {
+            for (folder, id) in self.model_folders(run, run.last_attempt()).await? {
+                if let Some(rest) = blob::below(&folder, path) {
+                    found = self.snapshot(Tree::LoggedModel { workspace: &run.workspace, id: &id }, rest).await?;
+                }
+            }
+        }
+        Ok(found.map(|found| Located { run: name, ..found }))
+    }
+
+    /// MLflow 3 keeps a model apart from its run. It is found among the run's artifacts all the same, by its name, where
+    /// MLflow 2 puts it. Returns each such folder with the id of the last whole model of that name.
+    pub(crate) async fn model_folders(
+        &self,
+        run: &StoredRun,
+        id: AttemptId,
+    ) -> Result<std::collections::BTreeMap<String, String>, Status> {
+        let mut models = self.store.logged_models_of(run.state.id).await.or_unavailable()?;
+        let began = |number: u32| run.state.attempts.get(number as usize - 1).map(|attempt| attempt.assigned_at.0);
+        let span = began(id.number).unwrap_or(i64::MIN)..began(id.number + 1).unwrap_or(i64::MAX);
+        let is_of_attempt = |made: &serde_json::Value| made.as_i64().is_some_and(|made| span.contains(&made));
+        models.retain(|model| {
+            model["info"]["status"] == "LOGGED_MODEL_READY" && is_of_attempt(&model["info"]["creation_timestamp_ms"])
+        });
+        models.sort_by_key(|model| model["info"]["creation_timestamp_ms"].as_i64());
+        let folder = |model: &serde_json::Value| {
+            let name = model["info"]["name"].as_str().filter(|name| blob::is_contained_path(name))?;
+            Some((name.into(), model["info"]["model_id"].as_str()?.into()))
+        };
+        Ok(models.iter().filter_map(folder).collect())
+    }
+
+    /// Those of the models that the run has logged, at the paths at which its artifacts show them.
+    pub(crate) async fn model_files(&self, run: &StoredRun, id: AttemptId) -> Result<Vec<File>, Status> {
+        let mut all = Vec::new();
+        for (folder, model) in self.model_folders(run, id).await? {
+            if self.store.files_at(Tree::Run { id, output: "" }, &folder).await.or_unavailable()?.is_empty() {
+                let files = self
+                    .store
+                    .files_at(Tree::LoggedModel { workspace: &run.workspace, id: &model }, "")
+                    .await
+                    .or_unavailable()?;
+                all.extend(files.into_iter().map(|file| File { path: blob::join(&folder, &file.path), ..file }));
+            }
+        }
+        Ok(all)
+    }
+
+    /// A manifest of the file at `path`, or of those below it. `None` if there are none.
+    pub(crate) async fn snapshot(&self, tree: Tree<'_>, path: &str) -> Result<Option<Located>, Status> {
+        let mut files = self.store.files_at(tree, path).await.or_unavailable()?;
+        for file in &mut files {
+            let below = blob::below(path, &file.path).filter(|rest| !rest.is_empty());
+            file.path = below.or(file.path.rsplit('/').next()).unwrap_or_default().into();
+        }
+        if files.is_empty() {
+            return Ok(None);
+        }
+        self.keep_manifest(Manifest { files, ..Manifest::default() }).await.map(Some)
+    }
+
+    pub(crate) async fn keep_manifest(&self, manifest: Manifest) -> Result<Located, Status> {
+        let held = self.require_blobs(&manifest.files.iter().map(|file| file.hash.clone()).collect::<Vec<_>>()).await?;
+        let (hash, pin) = self.blobs.put(manifest.encode_to_vec().into()).await.or_unavailable()?;
+        Ok(Located { content: Content::uploaded(hash), manifest, pins: vec![held, pin], ..Located::default() })
+    }
+}
+
+/// `None` in the built-in datastore.
+pub(crate) fn external_place(datastore: &Datastore, path: &str) -> Option<External> {
+    let (location, top) =
+        (datastore.location.clone(), External { datastore: datastore.name.clone(), ..External::default() });
+    match datastore.r#type() {
+        DatastoreType::BuiltIn | DatastoreType::Unspecified => None,
+        DatastoreType::Folder => Some(External { folder: location, ..top }.join(path)),
+        _ => Some(External { url: location, ..top }.join(path)),
+    }
+}
+
+/// For `https://ACCOUNT.blob.…/CONTAINER/PATH`, unless it has a token of its own.
+fn as_container_url(url: &str) -> Option<String> {
+    let (host, path) = url.strip_prefix("https://").filter(|rest| !rest.contains('?'))?.split_once('/')?;
+    let path = percent_encoding::percent_decode_str(path).decode_utf8().ok()?;
+    let (container, path) = path.split_once('/').unwrap_or((&path, ""));
+    [".blob.", ".dfs."].iter().any(|mark| host.contains(mark)).then(|| format!("wasbs://{container}@{host}/{path}"))
+}

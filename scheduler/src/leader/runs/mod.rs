@@ -1,0 +1,7 @@
+//! A run's name, what is shown of it, and what it leaves behind.
+
+mod last_words;
+pub(crate) mod naming;
+mod publications;
+mod timeline;
+mod view;

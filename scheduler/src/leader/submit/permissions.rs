@@ -1,0 +1,117 @@
+//! What a job may do on its compute, and what it gets from it.
+
+use runyard_planner::RunKind;
+use runyard_proto::{refusal::refuse, *};
+use runyard_spec::docker_args::is_within;
+use tonic::{Code, Status};
+
+use crate::{
+    auth::{Person, person_named},
+    leader::{Leader, computes::serverless::LOCAL_COMPUTE},
+    provider,
+    store::StoredRun,
+};
+
+impl Leader {
+    pub(crate) fn check_provider(&self, compute: &ComputeSpec) -> Result<(), Status> {
+        if compute.provider == provider::LOCAL && !self.runs_jobs_here {
+            let message =
+                format!("{} is on the scheduler's own machine, where a team's server runs no jobs", compute.name);
+            return Err(refuse(
+                Code::FailedPrecondition,
+                message,
+                "use another compute or `provider`, or set `run_jobs_here = true` in its config.toml",
+            ));
+        }
+        Ok(())
+    }
+
+    /// Whoever has the scheduler's machine anyway needs nobody's permission there.
+    fn has_free_hand(&self, owner: &Person, compute: &ComputeSpec) -> bool {
+        owner.admin && (self.personal || compute.name == LOCAL_COMPUTE)
+    }
+
+    /// Each of these gives a job the node, or a part of it, that a container would not.
+    pub(crate) fn check_permissions(
+        &self,
+        owner: &Person,
+        compute: &ComputeSpec,
+        job: &CommandJob,
+    ) -> Result<(), Status> {
+        self.check_provider(compute)?;
+        let name = &compute.name;
+        if compute.run_as_submitter {
+            account_of(owner, name)?;
+        }
+        let denied = |what: &str, setting: &str| {
+            let local = if owner.admin && self.runs_jobs_here { "`compute: local`, or " } else { "" };
+            let hint = format!("use {local}a compute that has `{setting}`, which an admin can give it");
+            Err(refuse(Code::PermissionDenied, format!("{name} does not allow {what}"), hint))
+        };
+        let DockerOptions { mounts, ipc, ulimits, devices, capabilities } =
+            job.resources.as_ref().and_then(|resources| resources.docker.clone()).unwrap_or_default();
+        let has_flags = !(ipc.is_empty() && ulimits.is_empty() && devices.is_empty() && capabilities.is_empty());
+        let outside = mounts
+            .iter()
+            .find(|mount| !compute.allow_host_mounts.iter().any(|folder| is_within(folder, &mount.source)));
+        match outside {
+            // No permission would get a pod these, and it is refused them in words of its own.
+            _ if self.has_free_hand(owner, compute) || compute.kubernetes.is_some() => Ok(()),
+            _ if job.environment.as_ref().is_none_or(|it| it.spec.is_none()) && !compute.allow_host_environment => {
+                denied("`environment: host`", "allow_host_environment: true")
+            }
+            _ if has_flags && !compute.allow_docker_args => denied("`docker_args`", "allow_docker_args: true"),
+            Some(Mount { source, .. }) => {
+                denied(&format!("mounting {source}"), &format!("allow_host_mounts: [{source}]"))
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// As things stand when the attempt starts, since a permission may have been taken back while it waited.
+    pub(crate) async fn setting_for(
+        &self,
+        run: &StoredRun,
+        machine: runyard_planner::NodeName,
+    ) -> Result<Option<Setting>, Status> {
+        let Some(job) = run.job.command().filter(|_| matches!(run.state.kind, RunKind::Command(_))) else {
+            return Ok(None);
+        };
+        let (owner, own) = (person_named(self, &run.owner), self.compute_spec(run.state.compute.as_str()).await?);
+        self.check_permissions(&owner, &own, job)?;
+        let allowed_folders =
+            if self.has_free_hand(&owner, &own) { vec!["/".into()] } else { own.allow_host_mounts.clone() };
+        let mut computes = Vec::new();
+        if provider::is_pool(&self.config, &own.provider)
+            && let Some(name) = self.engine.read(move |planner| Some(planner.node(&machine)?.compute.clone())).await?
+        {
+            computes.extend(self.computes.get(name.as_str()));
+        }
+        let mut setting = Setting { user: owner.name.clone(), allowed_folders, ..Setting::default() };
+        for compute in computes.into_iter().chain([own]) {
+            if compute.run_as_submitter {
+                setting.account = Some(account_of(&owner, &compute.name)?);
+            }
+            if !compute.network_interface.is_empty() {
+                setting.network_interface = compute.network_interface;
+            }
+            setting.mounts.extend(compute.mounts);
+            setting.caches.extend(compute.caches);
+            setting.variables.extend(compute.environment_variables);
+        }
+        Ok(Some(setting))
+    }
+}
+
+fn account_of(owner: &Person, compute: &str) -> Result<UnixAccount, Status> {
+    let name = &owner.name;
+    let hint = format!("an admin can give it with `runyard user update -n {name} --uid UID --gid GID`");
+    let missing = || {
+        refuse(
+            Code::FailedPrecondition,
+            format!("{compute} runs jobs under their submitter's uid, and {name} has none"),
+            hint,
+        )
+    };
+    owner.account.clone().ok_or_else(missing)
+}
