@@ -42,6 +42,28 @@ fn a_pools_node_has_its_machines_mounts_caches_and_variables_and_its_own() {
 }
 
 #[test]
+fn an_update_changes_only_what_it_names() {
+    let yard = Yard::new();
+    let settings = "description: 'Größe: \"1\"'\ntags: {a: '1.10'}\nenvironment_variables: {A: 'no', B: ''}\n\
+        quotas: {ana: {gpu: 0.5, runs: 2}, '*': {cpu: 8}}\nmounts: ['/srv:/data:ro']\ncaches: [HF_HOME]\n\
+        allow_docker_args: true\nallow_host_mounts: [/srv]\nnetwork_interface: ib0";
+    for (name, own) in
+        [("cluster", "type: amlcompute\nmax_instances: 7\ntier: low_priority"), ("pool", "type: attached")]
+    {
+        yard.write("c.yml", format!("name: {name}\n{own}\n{settings}"));
+        let mut expected = yard.json("compute create -f c.yml");
+        assert_eq!(yard.json(&format!("compute update -n {name}")), expected);
+
+        let flags = "--tags b=2 --set quotas.ana.runs=3 environment_variables.C=c caches=TORCH_HOME";
+        expected["tags"]["b"] = json!("2");
+        expected["quotas"]["ana"]["runs"] = json!(3);
+        expected["environment_variables"]["C"] = json!("c");
+        expected["caches"] = json!(["TORCH_HOME"]);
+        assert_eq!(yard.json(&format!("compute update -n {name} {flags}")), expected);
+    }
+}
+
+#[test]
 fn docker_args_need_the_computes_permission_and_mounts_stay_within_its_folders() {
     needs!("docker");
     let yard = Yard::new();

@@ -1,9 +1,9 @@
 //! A Kubernetes compute's own settings, under the keys of its file.
 
-use runyard_proto::{ComputeSpec, InstanceType, KubernetesSpec, Toleration, Volume};
+use runyard_proto::{InstanceType, KubernetesSpec, Toleration, Volume};
 use serde_json::{Map, Value, json};
 
-use super::json::{self as shown, optional};
+use super::json::optional;
 
 pub fn settings(spec: &KubernetesSpec) -> Value {
     let toleration = |Toleration { key, operator, value, effect }: &Toleration| json!({"key": optional(key), "operator": optional(operator), "value": optional(value), "effect": optional(effect)});
@@ -33,13 +33,4 @@ pub fn settings(spec: &KubernetesSpec) -> Value {
         "gang_timeout": spec.gang_timeout_seconds,
         "run_as_user": spec.run_as_user,
     })
-}
-
-/// The file that would describe it.
-pub fn as_file(spec: &ComputeSpec) -> Value {
-    let mut file = spec.kubernetes.as_ref().map(settings).unwrap_or_default();
-    let all = shown::compute(&runyard_proto::Compute { spec: Some(spec.clone()), ..<_>::default() });
-    let common = ["name", "type", "description", "tags", "max_instances", "environment_variables", "run_as_submitter"];
-    common.into_iter().chain(["quotas", "network_interface", "tier"]).for_each(|key| file[key] = all[key].clone());
-    file
 }

@@ -3,12 +3,12 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use runyard_proto::{Compute, ComputeSpec, ComputeType, Instance, Quota};
+use runyard_proto::{Compute, ComputeSpec, ComputeType, Instance};
 use runyard_spec::{Definition, Kind};
 use serde_json::Value;
 
 use crate::{
-    documents::{Flag, Overrides, Tags},
+    documents::{Overrides, Tags},
     error::bad_input,
     output::{instance, json, kubernetes},
     terminal,
@@ -74,13 +74,41 @@ fn fixed_type() -> anyhow::Error {
     bad_input("a compute cannot become an instance, nor an instance anything else", "create another compute")
 }
 
-fn fixed_name() -> anyhow::Error {
-    bad_input("a compute's name cannot change", "create another compute")
+/// The file that would describe it. Its hosts are left out, since the scheduler keeps those that it has.
+fn as_file(spec: &ComputeSpec) -> Value {
+    const SHARED: &[&str] = &[
+        "name",
+        "type",
+        "description",
+        "tags",
+        "environment_variables",
+        "run_as_submitter",
+        "quotas",
+        "network_interface",
+    ];
+    const OF_MACHINES: &[&str] =
+        &["allow_host_environment", "allow_docker_args", "allow_host_mounts", "mounts", "caches"];
+    const ELASTIC: &[&str] = &["max_instances", "tier"];
+    const OF_CLUSTERS: &[&str] = &["size", "min_instances", "idle_time_before_scale_down", "provider"];
+    // A virtual machine's file has none of the settings, and an attached compute's has them all.
+    let like = if spec.is_attached() { ComputeType::Attached } else { spec.r#type() };
+    let shown = shown(ComputeSpec { r#type: like.into(), ..spec.clone() });
+    let (mut file, keys) = match &spec.kubernetes {
+        Some(settings) => (kubernetes::settings(settings), [SHARED, ELASTIC].concat()),
+        None if spec.is_attached() => (Value::Null, [SHARED, OF_MACHINES].concat()),
+        None => (Value::Null, [SHARED, OF_MACHINES, ELASTIC, OF_CLUSTERS].concat()),
+    };
+    keys.into_iter().for_each(|key| file[key] = shown[key].clone());
+    file
+}
+
+fn shown(spec: ComputeSpec) -> Value {
+    json::compute(&Compute { spec: Some(spec), ..Compute::default() })
 }
 
 /// By their keys in a file.
 fn settings(spec: ComputeSpec) -> [(&'static str, Option<String>); 11] {
-    let shown = json::compute(&Compute { spec: Some(spec), ..Compute::default() });
+    let shown = shown(spec);
     let text = |value: &Value| value.as_str().map(Into::into).or((!value.is_null()).then(|| value.to_string()));
     [
         "type",
@@ -131,13 +159,12 @@ impl Described {
 }
 
 impl Description {
-    /// `beneath` holds values that the flags override.
-    pub fn load(&self, beneath: &[Flag]) -> anyhow::Result<Described> {
-        self.load_over(&Value::Null, beneath)
+    pub fn load(&self) -> anyhow::Result<Described> {
+        self.load_over(&Value::Null)
     }
 
-    fn load_over(&self, current: &Value, beneath: &[Flag]) -> anyhow::Result<Described> {
-        let is_bare = self.file.is_none() && beneath.is_empty() && current.is_null();
+    fn load_over(&self, current: &Value) -> anyhow::Result<Described> {
+        let is_bare = self.file.is_none() && current.is_null();
         let flags = [
             ("--name", "name", self.name.clone()),
             ("--type", "type", self.compute_type.clone().or(is_bare.then(|| "amlcompute".into()))),
@@ -159,11 +186,7 @@ impl Description {
             ("--tier", "tier", self.tier.clone()),
             ("--description", "description", self.description.clone()),
         ];
-        match self
-            .overrides
-            .load_over(current, self.file.as_deref(), &[beneath, &flags].concat(), &self.tags, Kind::Compute)?
-            .definition
-        {
+        match self.overrides.load_over(current, self.file.as_deref(), &flags, &self.tags, Kind::Compute)?.definition {
             Definition::Compute(spec) => Ok(Described::Compute(spec)),
             Definition::Instance(instance) => Ok(Described::Instance(instance)),
             _ => unreachable!("it was validated as a compute"),
@@ -172,7 +195,7 @@ impl Description {
 
     /// As [`Self::change`].
     pub fn change_instance(&self, current: Instance) -> anyhow::Result<Instance> {
-        let Described::Instance(mut changed) = self.load_over(&instance::settings(&current), &[])? else {
+        let Described::Instance(mut changed) = self.load_over(&instance::settings(&current))? else {
             return Err(fixed_type());
         };
         if self.file.is_none() {
@@ -185,48 +208,13 @@ impl Description {
 
     /// A file describes the whole compute. Flags change only what they name.
     pub fn change(&self, current: ComputeSpec) -> anyhow::Result<ComputeSpec> {
-        if current.kubernetes.is_some() {
-            return match self.load_over(&kubernetes::as_file(&current), &[])? {
-                Described::Compute(changed) if changed.name == current.name => Ok(*changed),
-                Described::Compute(_) => Err(fixed_name()),
-                Described::Instance(_) => Err(fixed_type()),
-            };
-        }
-        // A virtual machine's file has none of the settings, and an attached compute's has them all.
-        let like = if current.is_attached() { ComputeType::Attached } else { current.r#type() };
-        let kept = settings(ComputeSpec { r#type: like.into(), ..current.clone() })
-            .map(|(key, value)| ("the compute as it is", key, value.filter(|_| self.file.is_none())));
-        let Described::Compute(changed) = self.load(&kept)? else { return Err(fixed_type()) };
-        let mut changed = *changed;
+        let Described::Compute(mut changed) = self.load_over(&as_file(&current))? else { return Err(fixed_type()) };
         if changed.name != current.name {
-            return Err(fixed_name());
+            return Err(bad_input("a compute's name cannot change", "create another compute"));
         }
-        if self.file.is_none() {
-            changed.provider =
-                Some(changed.provider).filter(|provider| !provider.is_empty()).unwrap_or(current.provider);
-            changed.tags = current.tags.into_iter().chain(changed.tags).collect();
-            changed.r#type = if self.compute_type.is_none() { current.r#type } else { changed.r#type };
-            let is_set =
-                |key: &str| self.overrides.set.iter().any(|assignment| assignment.starts_with(&format!("{key}=")));
-            changed.mounts = if is_set("mounts") { changed.mounts } else { current.mounts };
-            changed.caches = if is_set("caches") { changed.caches } else { current.caches };
-            changed.allow_host_mounts =
-                if is_set("allow_host_mounts") { changed.allow_host_mounts } else { current.allow_host_mounts };
-            for (user, quota) in current.quotas.into_iter().filter(|_| !is_set("quotas")) {
-                if !is_set(&format!("quotas.{user}")) {
-                    let new = changed.quotas.entry(user).or_default();
-                    *new = Quota {
-                        gpus: new.gpus.or(quota.gpus),
-                        cpus: new.cpus.or(quota.cpus),
-                        runs: new.runs.or(quota.runs),
-                    };
-                }
-            }
-            if !is_set("environment_variables") {
-                changed.environment_variables =
-                    current.environment_variables.into_iter().chain(changed.environment_variables).collect();
-            }
+        if self.file.is_none() && self.compute_type.is_none() {
+            changed.r#type = current.r#type;
         }
-        Ok(changed)
+        Ok(*changed)
     }
 }

@@ -124,7 +124,7 @@ pub async fn run(context: &Context, command: Command) -> Exit {
             return crate::shell::run(context, Place { instance: instance.name, ..Place::default() }, visit).await;
         }
         Command::Create(description) => {
-            let spec = match description.load(&[])? {
+            let spec = match description.load()? {
                 Described::Compute(spec) => *spec,
                 Described::Instance(new) => return instance::print(context, instance::put(context, *new).await?).await,
             };
@@ -140,7 +140,7 @@ pub async fn run(context: &Context, command: Command) -> Exit {
             spec
         }
         Command::Update(description) => {
-            let name = description.name.clone().map_or_else(|| description.load(&[]).map(Described::name), Ok)?;
+            let name = description.name.clone().map_or_else(|| description.load().map(Described::name), Ok)?;
             if let Some(current) = instance::find(context, &name).await? {
                 return instance::print(context, instance::put(context, description.change_instance(current)?).await?)
                     .await;
