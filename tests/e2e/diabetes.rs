@@ -4,15 +4,10 @@ use serde_json::Value;
 
 use crate::{
     needs,
-    support::{Yard, assert_contains, bed, text, wait_until},
+    support::{Yard, assert_contains, example::Example, wait_until},
 };
 
-/// Returns the run, and what was shown on the way.
-fn run_example(yard: &Yard) -> (Value, String) {
-    let output = yard.command("run").arg(bed::repository().join("examples/diabetes")).output().unwrap();
-    let shown = text(&output.stderr);
-    assert!(output.status.success(), "{shown}");
-    let run = serde_json::from_slice::<Value>(&output.stdout).unwrap()[0].take();
+fn assert_trained(run: &Value) {
     assert_eq!((run["status"].as_str(), run["compute"].as_str()), (Some("Completed"), Some("cpu-cluster")));
     assert_eq!((&run["parameters"]["regularization_rate"], &run["tags"]["model"]), (&"0.1".into(), &"ridge".into()));
     assert_eq!(run["metrics"]["fold_r2"].as_array().unwrap().len(), 5);
@@ -21,11 +16,12 @@ fn run_example(yard: &Yard) -> (Value, String) {
         run["files"].to_string(),
         &["predictions.png", "named-outputs/model/model.joblib", "user_logs/std_log.txt"],
     );
-    (run, shown)
 }
 
 fn trains_once_built_and_releases_its_node(yard: &Yard, runtime: &str, also_shown: &[&str]) {
-    let (first, shown) = run_example(yard);
+    let mut example = Example::open(yard, "diabetes");
+    let (first, shown) = example.run_job();
+    assert_trained(&first);
     assert_contains(&shown, also_shown);
     let stages = [
         "Started a scheduler",
@@ -43,15 +39,16 @@ fn trains_once_built_and_releases_its_node(yard: &Yard, runtime: &str, also_show
         rest.split_once(stage).unwrap_or_else(|| panic!("no {stage:?} in order in:\n{shown}")).1
     });
 
-    let (_, shown) = run_example(yard);
+    let (second, shown) = example.run_job();
+    assert_eq!(second["parameters"]["regularization_rate"], "0.5");
     assert_contains(&shown, &["Found cluster", "Found environment diabetes-sklearn:1", "Found data diabetes:1"]);
     let [build] = &yard.builds()[..] else { panic!("the second run built again") };
     yard.ok(&format!("job download -n {build} --download-path build"));
     assert_contains(yard.read("build/artifacts/outputs/pip-packages.txt"), &["scikit-learn=="]);
 
-    yard.ok(&format!("job download -n {} --all --download-path results", first["name"].as_str().unwrap()));
-    assert_contains(yard.read("results/artifacts/predictions.png"), &["PNG"]);
-    assert_contains(yard.read("results/named-outputs/model/model.joblib"), &["Ridge"]);
+    example.run(&[("NAME", first["name"].as_str().unwrap())]);
+    assert_contains(example.read("results/artifacts/predictions.png"), &["PNG"]);
+    assert_contains(example.read("results/named-outputs/model/model.joblib"), &["Ridge"]);
 
     let [node] = &yard.list("compute list-nodes -n cpu-cluster")[..] else { panic!("expected one node") };
     assert_eq!((node["state"].as_str(), node["runtime"].as_str()), (Some("idle"), Some(runtime)));

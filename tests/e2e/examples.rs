@@ -6,16 +6,11 @@ use serde_json::{Value, json};
 
 use crate::{
     needs,
-    support::{Yard, assert_contains, bed, stdout, text},
+    support::{Yard, assert_contains, example::Example},
 };
 
-#[track_caller]
-fn run_example(yard: &Yard, example: &str, options: &str) -> (String, Value) {
-    let output = yard.command(&format!("run {options}")).arg(bed::repository().join("examples").join(example)).output();
-    let output = output.unwrap();
-    assert!(output.status.success(), "{}", text(&output.stderr));
-    let run = serde_json::from_slice::<Value>(&output.stdout).unwrap()[0].take();
-    (run["name"].as_str().unwrap().into(), run)
+fn name_of(run: &Value) -> &str {
+    run["name"].as_str().unwrap()
 }
 
 fn nodes_used_by(yard: &Yard, parent: &str) -> usize {
@@ -35,22 +30,29 @@ fn last(run: &Value, metric: &str) -> f64 {
 fn the_sweep_and_the_pipeline() {
     needs!("docker", "micromamba");
     let yard = Yard::new();
-    let (sweep, run) = run_example(&yard, "sweep", "");
-    assert_eq!((run["children"].as_array().unwrap().len(), nodes_used_by(&yard, &sweep)), (8, 2));
+    let mut example = Example::open(&yard, "sweep");
+    let (run, _) = example.run_job();
+    let sweep = name_of(&run);
+    assert_eq!((run["children"].as_array().unwrap().len(), nodes_used_by(&yard, sweep)), (8, 2));
     assert!(last(&run, "accuracy") > 0.95 && run["best_child"] == run["children"][0]["name"], "{run:#}");
-    assert_contains(yard.output_file(&sweep, "model/model.joblib"), &["MLPClassifier"]);
+    assert_contains(example.run(&[("NAME", sweep)]), &[run["best_child"].as_str().unwrap()]);
+    example.run(&[("NAME", sweep)]);
+    assert_contains(example.read("named-outputs/model/model.joblib"), &["MLPClassifier"]);
 
-    let (pipeline, _) = run_example(&yard, "pipeline", "");
+    let mut example = Example::open(&yard, "pipeline");
+    let (run, _) = example.run_job();
+    let pipeline = name_of(&run);
     assert_eq!(nodes_used_by(&yard, &format!("{pipeline}_predict")), 2);
-    let predictions = yard.output_file(&pipeline, "predictions/predictions");
+    example.run(&[("NAME", pipeline)]);
+    let predictions = example.read("named-outputs/predictions/predictions");
     let rows: Vec<_> = predictions.lines().map(|row| row.split_once(',').unwrap()).collect();
     let patients: Vec<_> = (0..442).step_by(4).map(|number| format!("patient-{number:03}")).collect();
     assert_eq!(rows.iter().map(|row| row.0).collect::<Vec<_>>(), patients);
     assert!(rows.iter().all(|row| (25.0..350.0).contains(&row.1.parse::<f64>().unwrap())), "{predictions}");
 
-    let (again, _) = run_example(&yard, "pipeline", "--set inputs.regularization_rate=0.5");
-    assert_eq!(yard.of_children(&again, "reused"), json!([true, false, false]));
-    assert_ne!(yard.output_file(&again, "predictions/predictions"), predictions);
+    let (again, _) = example.run_job();
+    assert_eq!(yard.of_children(name_of(&again), "reused"), json!([true, false, false]));
+    assert_ne!(yard.output_file(name_of(&again), "predictions/predictions"), predictions);
     assert_eq!(yard.builds().len(), 1);
     yard.assert_nothing_is_left();
 }
@@ -58,18 +60,19 @@ fn the_sweep_and_the_pipeline() {
 #[test]
 fn the_diabetes_model_goes_from_training_to_both_kinds_of_endpoint() {
     needs!("docker", "micromamba");
-    let (yard, examples) = (Yard::new(), bed::repository().join("examples"));
-    run_example(&yard, "endpoints", "");
-    let mut invoke = yard.command("online-endpoint invoke -n diabetes -r");
-    let online: [f64; 2] = serde_json::from_str(&stdout(invoke.arg(examples.join("endpoints/request.json")))).unwrap();
+    let yard = Yard::new();
+    let mut example = Example::open(&yard, "endpoints");
+    example.run_job();
+    let online: [f64; 2] = serde_json::from_str(&example.run(&[])).unwrap();
     assert!((190.0..215.0).contains(&online[0]) && (60.0..85.0).contains(&online[1]), "{online:?}");
 
-    let mut invoke = yard.command("batch-endpoint invoke -n diabetes-batch --job-name scoring --stream --input");
-    stdout(invoke.arg(examples.join("diabetes/data")));
-    let predictions = yard.output_file("scoring", "score/predictions.csv");
+    example.run(&[]);
+    example.run(&[]);
+    let predictions = example.read("named-outputs/score/predictions.csv");
     assert!(predictions.starts_with(&format!("diabetes.csv,0,{:.1}\ndiabetes.csv,1,{:.1}\n", online[0], online[1])));
     assert_eq!((predictions.lines().count(), yard.builds().len()), (442, 1));
-    yard.ok("online-endpoint delete -n diabetes");
+    example.run(&[]);
+    yard.refused("online-endpoint show -n diabetes", 1);
     yard.assert_nothing_is_left();
 }
 
@@ -77,10 +80,13 @@ fn the_diabetes_model_goes_from_training_to_both_kinds_of_endpoint() {
 fn automl_whose_model_a_pipeline_then_loads() {
     needs!("docker", "micromamba");
     let yard = Yard::new();
-    let (name, run) = run_example(&yard, "automl", "");
-    assert_eq!((run["children"].as_array().unwrap().len(), nodes_used_by(&yard, &name)), (6, 2));
+    let mut example = Example::open(&yard, "automl");
+    let (run, _) = example.run_job();
+    let name = name_of(&run);
+    assert_eq!((run["children"].as_array().unwrap().len(), nodes_used_by(&yard, name)), (6, 2));
     assert!(last(&run, "r2_score") > 0.4, "{run:#}");
-    assert_contains(yard.output_file(&name, "best_model/MLmodel"), &["python_function"]);
+    example.run(&[("NAME", name)]);
+    assert_contains(example.read("named-outputs/best_model/MLmodel"), &["python_function"]);
 
     // As a step, on a table as a German spreadsheet saves it.
     let rows = (0..200).map(|row| format!("{},5;{};{}\r\n", row % 50, row % 7, ["klein", "groß"][row % 50 / 25]));
@@ -91,7 +97,7 @@ fn automl_whose_model_a_pipeline_then_loads() {
 rows = pandas.DataFrame({'Länge': [2.5, 48.5], 'Tag': [1, 1]})
 print('Predicted', *mlflow.pyfunc.load_model(sys.argv[1]).predict(rows))",
     );
-    yard.write("conda.yml", yard.output_file(&name, "best_model/conda.yaml"));
+    yard.write("conda.yml", example.read("named-outputs/best_model/conda.yaml"));
     let pipeline = "type: pipeline\ncompute: cpu-cluster\njobs:
   search:
     type: automl

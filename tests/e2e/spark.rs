@@ -6,8 +6,10 @@ use serde_json::{Value, json};
 
 use crate::{
     needs,
-    support::{Background, Yard, assert_contains, bed, machines::Lab, stdout, text, wait_until},
+    support::{Background, Yard, assert_contains, bed, machines::Lab, manual::Page, stdout, text, wait_until},
 };
+
+const README: &str = "examples/spark/README.md";
 
 /// A conda environment with Spark 4 and Java.
 fn spark_folder() -> PathBuf {
@@ -51,7 +53,9 @@ fn only_csv_in(folder: PathBuf) -> String {
 fn the_example_and_a_pipeline_run_in_the_curated_environment() {
     needs!("docker", "micromamba", "python-spark");
     let yard = Yard::new();
-    let output = yard.command("run").arg(bed::repository().join("examples/spark")).output().unwrap();
+    let mut readme = Page::open(README);
+    let output = yard.shell(&readme.next(&[])).current_dir(bed::repository()).output().unwrap();
+    readme.skip("/mnt/shared", "it needs two machines, which the next test has");
     assert!(output.status.success(), "{}", text(&output.stderr));
     let run = &serde_json::from_slice::<Value>(&output.stdout).unwrap()[0];
     let name = run["name"].as_str().unwrap();
@@ -130,16 +134,13 @@ fn executors_span_two_machines_that_share_a_folder_and_the_job_outlives_their_lo
     let settings = format!("allow_host_environment: true\nenvironment_variables: {{PATH: '{}'}}", spark_path());
     yard.write("pool.yml", format!("name: pool\ntype: attached\nhosts: [a, b]\n{settings}"));
     yard.ok("compute create -f pool.yml");
-    yard.write("share.yml", format!("name: share\ntype: folder\npath: {}", share.path().display()));
-    yard.ok("datastore create -f share.yml");
-    fs::copy(diabetes(), share.path().join("diabetes.csv")).unwrap();
-
-    let mut create = yard.command(
-        "job create -n example --set compute=pool --set environment=host \
-         --set inputs.patients.path=azureml://datastores/share/paths/diabetes.csv \
-         --set outputs.summary.path=azureml://datastores/share/paths/summaries/${{name}} -f",
-    );
-    stdout(create.arg(bed::repository().join("examples/spark/job.yml")));
+    let changes = [
+        ("/mnt/shared", share.path().to_str().unwrap()),
+        ("shared", "share"),
+        ("--stream", "--stream -n example --set compute=pool --set environment=host"),
+    ];
+    let commands = Page::open(README).skip("run examples/spark", "the last test runs it").next(&changes);
+    stdout(yard.shell(&commands).current_dir(bed::repository()));
     yard.expect("example", "Completed");
     assert_eq!(only_csv_in(share.path().join("summaries/example")), summary_by_age());
     assert_contains(yard.logs("example"), &["Executors ran on: a b\n"]);

@@ -9,7 +9,7 @@ type Changes<'a> = &'a [(&'a str, &'a str)];
 
 /// A test that opens a page must run or skip each of its blocks.
 pub struct Page {
-    path: &'static str,
+    path: String,
     blocks: VecDeque<String>,
 }
 
@@ -19,8 +19,14 @@ pub fn shell_blocks(path: impl AsRef<Path>) -> VecDeque<String> {
 }
 
 impl Page {
-    pub fn open(path: &'static str) -> Self {
-        Self { path, blocks: shell_blocks(path) }
+    pub fn open(path: &str) -> Self {
+        Self { path: path.into(), blocks: shell_blocks(path) }
+    }
+
+    /// Makes each line a block.
+    pub fn by_line(mut self) -> Self {
+        self.blocks = self.blocks.iter().flat_map(|block| block.lines()).map(Into::into).collect();
+        self
     }
 
     #[track_caller]
@@ -67,7 +73,7 @@ impl Yard {
     }
 
     /// It finds `runyard` by that name, and stops at the first command that fails.
-    fn shell(&self, script: &str) -> Command {
+    pub fn shell(&self, script: &str) -> Command {
         let (model, mut shell) = (self.command(""), Command::new("bash"));
         super::copy_variables(&model, &mut shell);
         let folder = Path::new(model.get_program()).parent().unwrap();

@@ -4,6 +4,7 @@
 pub mod bed;
 pub mod cluster;
 mod daemon;
+pub mod example;
 mod families;
 pub mod machines;
 pub mod manual;

@@ -1,0 +1,48 @@
+//! The commands in an example's README, one at a time, on a copy of examples/.
+
+use std::process::Command;
+
+use serde_json::Value;
+
+use super::{Yard, bed, manual::Page, stdout, text};
+
+pub struct Example<'a> {
+    yard: &'a Yard,
+    folder: String,
+    readme: Page,
+}
+
+impl<'a> Example<'a> {
+    pub fn open(yard: &'a Yard, name: &str) -> Self {
+        stdout(Command::new("cp").arg("-r").arg(bed::repository().join("examples")).arg(yard.path("")));
+        let folder = format!("examples/{name}");
+        Self { yard, readme: Page::open(&format!("{folder}/README.md")).by_line(), folder }
+    }
+
+    /// Returns its standard output.
+    #[track_caller]
+    pub fn run(&mut self, changes: &[(&str, &str)]) -> String {
+        stdout(&mut self.next(changes))
+    }
+
+    /// For a `runyard run`. Returns the run, and what was shown on the way.
+    #[track_caller]
+    pub fn run_job(&mut self) -> (Value, String) {
+        let output = self.next(&[]).output().unwrap();
+        assert!(output.status.success(), "{}", text(&output.stderr));
+        (serde_json::from_slice::<Value>(&output.stdout).unwrap()[0].take(), text(&output.stderr))
+    }
+
+    /// A file that a command has left.
+    #[track_caller]
+    pub fn read(&self, path: &str) -> String {
+        self.yard.read(&format!("{}/{path}", self.folder))
+    }
+
+    #[track_caller]
+    fn next(&mut self, changes: &[(&str, &str)]) -> Command {
+        let mut shell = self.yard.shell(&self.readme.next(changes));
+        shell.current_dir(self.yard.path(&self.folder));
+        shell
+    }
+}
