@@ -8,7 +8,7 @@ use tonic::{Code, Request, Response};
 
 use super::Reply;
 use crate::{
-    auth::{self},
+    auth,
     error::{OrUnavailable, invalid, vault_failure},
     leader::{
         Leader,

@@ -4,13 +4,9 @@ use runyard_proto::{refusal::refuse, *};
 use tonic::{Code, Status};
 
 use super::Leader;
-use crate::{
-    auth::{self},
-    error::OrUnavailable,
-};
+use crate::{auth, error::OrUnavailable};
 
 const USUAL_LIFETIME_SECONDS: u64 = 90 * 24 * 3600;
-
 const MOST_TOKENS_EACH: usize = 200;
 
 impl Leader {

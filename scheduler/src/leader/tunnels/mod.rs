@@ -8,8 +8,7 @@ use runyard_planner::RunId;
 use runyard_proto::{refusal::refuse, *};
 use tonic::{Code, Status};
 
-pub(crate) use self::pages::Pages;
-pub(crate) use self::pages::ServedPage;
+pub(crate) use self::pages::{Pages, ServedPage};
 use super::Leader;
 use crate::{auth::Person, berths::Address};
 
