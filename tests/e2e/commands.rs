@@ -102,6 +102,8 @@ fn updating_a_compute_changes_only_what_is_named() {
     created["max_instances"] = json!(3);
     assert_eq!(yard.json("compute update -n cpu --max-instances 3"), created);
     assert_contains(yard.refused("compute update -n cpu --min-instances 4", 2), &["max_instances is 3"]);
+    assert_eq!(yard.json("compute update -n cpu --type AmlCompute"), created);
+    assert_contains(yard.refused("compute update -n cpu --type attached", 2), &["the type of cpu is amlcompute"]);
 }
 
 #[test]

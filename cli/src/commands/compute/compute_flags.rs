@@ -164,10 +164,14 @@ impl Description {
     }
 
     fn load_over(&self, current: &Value) -> anyhow::Result<Described> {
-        let is_bare = self.file.is_none() && current.is_null();
+        let compute_type = match (&self.file, current) {
+            (Some(_), _) => self.compute_type.clone(),
+            (None, Value::Null) => self.compute_type.clone().or(Some("amlcompute".into())),
+            (None, _) => None,
+        };
         let flags = [
             ("--name", "name", self.name.clone()),
-            ("--type", "type", self.compute_type.clone().or(is_bare.then(|| "amlcompute".into()))),
+            ("--type", "type", compute_type),
             ("--size", "size", self.size.clone()),
             ("--min-instances", "min_instances", self.min_instances.map(|count| count.to_string())),
             ("--max-instances", "max_instances", self.max_instances.map(|count| count.to_string())),
@@ -193,8 +197,21 @@ impl Description {
         }
     }
 
+    /// The settings that are kept would not suit another type.
+    fn require_type_of(&self, current: &ComputeSpec) -> anyhow::Result<()> {
+        let (name, its_type) = (&current.name, current.type_name());
+        match &self.compute_type {
+            Some(wanted) if self.file.is_none() && !wanted.eq_ignore_ascii_case(its_type) => Err(bad_input(
+                format!("the type of {name} is {its_type}, which `--type` cannot change"),
+                "delete it and create it again, or create another compute",
+            )),
+            _ => Ok(()),
+        }
+    }
+
     /// As [`Self::change`].
     pub fn change_instance(&self, current: Instance) -> anyhow::Result<Instance> {
+        current.compute.iter().try_for_each(|compute| self.require_type_of(compute))?;
         let Described::Instance(mut changed) = self.load_over(&instance::settings(&current))? else {
             return Err(fixed_type());
         };
@@ -208,11 +225,12 @@ impl Description {
 
     /// A file describes the whole compute. Flags change only what they name.
     pub fn change(&self, current: ComputeSpec) -> anyhow::Result<ComputeSpec> {
+        self.require_type_of(&current)?;
         let Described::Compute(mut changed) = self.load_over(&as_file(&current))? else { return Err(fixed_type()) };
         if changed.name != current.name {
             return Err(bad_input("a compute's name cannot change", "create another compute"));
         }
-        if self.file.is_none() && self.compute_type.is_none() {
+        if self.file.is_none() {
             changed.r#type = current.r#type;
         }
         Ok(*changed)
