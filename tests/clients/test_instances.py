@@ -2,6 +2,7 @@
 
 from azure.ai.ml.entities import ComputeInstance
 from playwright.sync_api import expect
+from yard import wait_for
 
 from runyard import MLClient
 
@@ -25,15 +26,17 @@ def test_its_user_runs_a_cell_and_another_is_refused(yard, serving, open_tab):
         ana.get_by_role("button", name="Open JupyterLab").click()
     lab = opened.value
     lab.locator(".jp-LauncherCard[data-category=Notebook]").first.click()
-    expect(lab.locator(".jp-Notebook-ExecutionIndicator")).to_have_attribute("data-status", "idle")
+    expect(lab.get_by_role("button", name="Python 3 (ipykernel) | Idle")).to_be_visible()
     cell = "import subprocess; print(6 * 7, subprocess.getoutput('runyard whoami --query name -o tsv'))"
     editor = lab.locator(".jp-Notebook .cm-content").first
-    # JupyterLab can drop what is typed while the notebook is still loading.
-    for _ in range(20):
+
+    # While a notebook loads, JupyterLab can drop what is typed, and runs no cell that it has no kernel for.
+    def run_cell():
         editor.fill(cell)
         lab.keyboard.press("Control+Enter")
-        if "subprocess" in editor.inner_text():
-            break
+        return lab.locator(".jp-InputPrompt").first.inner_text() != "[ ]:" and "subprocess" in editor.inner_text()
+
+    wait_for("the cell to be sent", run_cell)
     expect(lab.locator(".jp-OutputArea-output")).to_have_text("42 ana")
 
     ben = sign_in(yard, open_tab, "ben")
