@@ -7,11 +7,11 @@ use crate::{
     support::{Yard, assert_contains, example::Example, wait_until},
 };
 
-fn assert_trained(run: &Value) {
+fn assert_trained(run: &Value, rate: &str, r2: f64) {
     assert_eq!((run["status"].as_str(), run["compute"].as_str()), (Some("Completed"), Some("cpu-cluster")));
-    assert_eq!((&run["parameters"]["regularization_rate"], &run["tags"]["model"]), (&"0.1".into(), &"ridge".into()));
+    assert_eq!((&run["parameters"]["regularization_rate"], &run["tags"]["model"]), (&rate.into(), &"ridge".into()));
     assert_eq!(run["metrics"]["fold_r2"].as_array().unwrap().len(), 5);
-    assert!((run["metrics"]["r2"][0]["value"].as_f64().unwrap() - 0.491).abs() < 0.005, "{run:#}");
+    assert!((run["metrics"]["r2"][0]["value"].as_f64().unwrap() - r2).abs() < 0.005, "{run:#}");
     assert_contains(
         run["files"].to_string(),
         &["predictions.png", "named-outputs/model/model.joblib", "user_logs/std_log.txt"],
@@ -21,7 +21,7 @@ fn assert_trained(run: &Value) {
 fn trains_once_built_and_releases_its_node(yard: &Yard, runtime: &str, also_shown: &[&str]) {
     let mut example = Example::open(yard, "diabetes");
     let (first, shown) = example.run_job();
-    assert_trained(&first);
+    assert_trained(&first, "0.1", 0.491);
     assert_contains(&shown, also_shown);
     let stages = [
         "Started a scheduler",
@@ -40,7 +40,7 @@ fn trains_once_built_and_releases_its_node(yard: &Yard, runtime: &str, also_show
     });
 
     let (second, shown) = example.run_job();
-    assert_eq!(second["parameters"]["regularization_rate"], "0.5");
+    assert_trained(&second, "0.5", 0.483);
     assert_contains(&shown, &["Found cluster", "Found environment diabetes-sklearn:1", "Found data diabetes:1"]);
     let [build] = &yard.builds()[..] else { panic!("the second run built again") };
     yard.ok(&format!("job download -n {build} --download-path build"));
