@@ -1,7 +1,5 @@
 //! GPUs, through the real NVML binding and a stub library.
 
-use std::process::Command;
-
 use serde_json::{Value, json};
 
 use crate::{
@@ -9,22 +7,15 @@ use crate::{
     support::{
         GATE, Yard, assert_contains,
         bed::{self, IN_CONTAINER, ON_HOST},
-        stdout,
         tap::SocketTap,
         wait_for, wait_until,
     },
 };
 
-/// The library is there only under its versioned name, as a driver installs it.
 fn with_nvml(init_result: u32) -> Yard {
     let yard = Yard::with_config("sample_seconds = 1\nidle_gpu_warning_seconds = 1");
-    let (folder, source) = (yard.path(""), bed::repository().join("tests/fixtures/nvml.c"));
-    stdout(
-        Command::new("cc")
-            .args(["-shared", "-fPIC", &format!("-DINIT_RESULT={init_result}"), &format!("-DSTATE={folder:?}"), "-o"])
-            .arg(yard.path("libnvidia-ml.so.1"))
-            .arg(source),
-    );
+    let folder = yard.path("");
+    bed::build_nvml(&folder, init_result);
     yard.with_variable("LD_LIBRARY_PATH", folder)
 }
 

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use crate::{
     needs,
-    support::{GATE, Yard, assert_contains, children, signal, text, wait_for, wait_until},
+    support::{GATE, Yard, assert_contains, bed, children, signal, text, wait_for, wait_until},
 };
 
 const ON_CLOUD: &str = "environment: host\ncompute: cloud";
@@ -86,6 +86,18 @@ fn row_2_a_run_shows_the_providers_refusal_and_the_next_try_and_then_runs_and_is
     assert!(figure("node_seconds") >= 1.0 && (figure("cost") - figure("node_seconds")).abs() < 0.01, "{compute}");
     assert!(figure("idle_cost") >= 1.0, "{compute}");
     assert_eq!(yard.json("usage --since 2020-01-01 --until 2020-02-01"), json!([]));
+}
+
+#[test]
+fn an_agent_that_inherits_the_variables_of_create_offers_all_its_gpus() {
+    needs!("cc", "curl");
+    let yard = cloud("", "");
+    bed::build_nvml(&yard.path("sky"), 0);
+    yard.write("sky/before-create", "export LD_LIBRARY_PATH=$PWD; echo $RUNYARD_GPU_COUNT >count");
+    yard.ok("compute create -n pair --provider sky --size Standard_NC12 --min-instances 1 --max-instances 1");
+    let offered = || yard.list("compute list-nodes -n pair").first()?["machine"]["gpus"].as_array().map(Vec::len);
+    assert_eq!((wait_for("its machine", offered), yard.read("sky/count").trim()), (2, "2"));
+    yard.ok("compute delete -n pair");
 }
 
 #[test]

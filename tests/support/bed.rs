@@ -83,6 +83,16 @@ pub fn stripped_program(folder: &Path) -> PathBuf {
     folder.join("runyard")
 }
 
+/// A stub with two GPUs. It is there only under its versioned name, as a driver installs it.
+pub fn build_nvml(folder: &Path, init_result: u32) {
+    stdout(
+        Command::new("cc")
+            .args(["-shared", "-fPIC", &format!("-DINIT_RESULT={init_result}"), &format!("-DSTATE={folder:?}"), "-o"])
+            .arg(folder.join("libnvidia-ml.so.1"))
+            .arg(repository().join("tests/fixtures/nvml.c")),
+    );
+}
+
 /// From deploy/Dockerfile, on the test machines' Debian.
 pub fn build_own_image(name: &str) {
     let context = tempfile::tempdir().unwrap();

@@ -152,7 +152,8 @@ impl Provider for CommandProvider {
             ("RUNYARD_JOIN_SCRIPT", script.path().display().to_string()),
             ("RUNYARD_CPUS", figure(size.cpus.ceil() as u64, size.memory < u64::MAX)),
             ("RUNYARD_MEMORY_MIB", figure(size.memory >> 20, size.memory < u64::MAX)),
-            ("RUNYARD_GPUS", figure(size.gpus.into(), size.gpus < u32::MAX)),
+            // Not `RUNYARD_GPUS`, which an agent that inherits it would take for the number of its only GPU.
+            ("RUNYARD_GPU_COUNT", figure(size.gpus.into(), size.gpus < u32::MAX)),
             ("RUNYARD_TIER", if compute.low_priority { "low_priority" } else { "dedicated" }.into()),
             ("RUNYARD_TAGS", serde_json::to_string(&compute.tags)?),
             ("RUNYARD_SIZE", self.site.config.spelling_of(&compute.size)),
