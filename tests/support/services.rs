@@ -4,11 +4,14 @@
 use std::{
     fs,
     io::{Read, Write},
-    net::{TcpListener, TcpStream},
+    net::{TcpListener, TcpStream, UdpSocket},
     os::unix::process::CommandExt,
     path::{Path, PathBuf},
     process::{Child, Command, Stdio},
-    sync::atomic::{AtomicU32, Ordering},
+    sync::{
+        LazyLock,
+        atomic::{AtomicU16, Ordering},
+    },
     time::{Duration, Instant},
 };
 
@@ -24,8 +27,12 @@ pub fn tool(name: &str) -> PathBuf {
 
 /// Below the ranges of jobs and of outgoing connections, so that it is still free when its server restarts.
 pub fn free_port() -> u16 {
-    static TAKEN: AtomicU32 = AtomicU32::new(0);
-    let next = || (10_000 + (std::process::id() % 100 * 100 + TAKEN.fetch_add(1, Ordering::Relaxed)) % 10_000) as u16;
+    // Two soaks can run at once, so each process claims the port that it counts from, by holding it for UDP.
+    static CLAIM: LazyLock<UdpSocket> = LazyLock::new(|| {
+        (10_000..20_000).step_by(100).find_map(|port| UdpSocket::bind(("127.0.0.1", port)).ok()).unwrap()
+    });
+    static TAKEN: AtomicU16 = AtomicU16::new(0);
+    let next = || 10_000 + (CLAIM.local_addr().unwrap().port() + TAKEN.fetch_add(1, Ordering::Relaxed)) % 10_000;
     std::iter::repeat_with(next).find(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok()).unwrap()
 }
 
