@@ -143,6 +143,29 @@ fn the_old_replica_serves_on_through_a_crash_of_the_scheduler_in_mid_update() {
 }
 
 #[test]
+fn a_replica_is_listed_only_once_its_run_can_be_asked_for() {
+    needs!("python-serving");
+    let yard = yard_with_endpoint("compute: pool\ninstance_count: 40");
+    // It has no machine, so they stay queued.
+    yard.pool();
+    let named = |name: &str| json!({"workspace": "default", "name": name});
+    let creating = yard.start("online-deployment create -f d.yml --no-wait");
+    let are_all_listed = |_| {
+        let endpoint = yard.page_call("Endpoints/GetEndpoint", &named("web"));
+        let replicas = endpoint["deployments"][0]["replicas"].as_array().into_iter().flatten();
+        let names: Vec<_> = replicas.filter_map(|replica| replica["name"].as_str()).collect();
+        for name in &names {
+            assert_eq!(yard.page_call("Runs/GetRun", &named(name))["job"]["name"], *name);
+        }
+        names.len() == 40
+    };
+    // Submitting them all takes less than a pause between two looks.
+    wait_until("every replica", || (0..100).any(are_all_listed));
+    assert!(creating.finish().status.success());
+    finish(&yard);
+}
+
+#[test]
 fn keys_traffic_mirroring_and_the_header_decide_who_answers() {
     needs!("python-serving");
     let yard = yard_with_endpoint(PATIENT);

@@ -1,6 +1,7 @@
 //! The task that gives an online deployment the replicas that it should have. All that it must remember is in the record.
 
 use std::{
+    collections::BTreeSet,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -28,6 +29,8 @@ struct Keeper {
     kept: Arc<Kept>,
     name: String,
     pool: Arc<Pool>,
+    /// Replicas from before this scheduler, which stay listed while their runs are looked up.
+    inherited: BTreeSet<String>,
     scaler: Scaler,
     load_read_at: Instant,
     /// How many replicas of which revision have failed in a row, and when the last did.
@@ -35,9 +38,11 @@ struct Keeper {
 }
 
 pub(super) async fn keep(leader: Leader, kept: Arc<Kept>, name: String, pool: Arc<Pool>) {
-    let count = kept.now().deployments.get(&name).map_or(0, |record| record.replicas.len());
-    let scaler = Scaler::starting_with(unix_millis(), count as u32);
-    let mut keeper = Keeper { leader, kept, name, pool, scaler, load_read_at: Instant::now(), crashes: None };
+    let inherited: BTreeSet<_> =
+        kept.now().deployments.get(&name).iter().flat_map(|record| record.replicas.keys().cloned()).collect();
+    let scaler = Scaler::starting_with(unix_millis(), inherited.len() as u32);
+    let mut keeper =
+        Keeper { leader, kept, name, pool, inherited, scaler, load_read_at: Instant::now(), crashes: None };
     while keeper.kept.pool(&keeper.name).is_some_and(|pool| Arc::ptr_eq(&pool, &keeper.pool)) {
         if let Err(status) = keeper.act().await {
             *lock(&keeper.pool.trouble) = status.message().into();
@@ -116,7 +121,7 @@ impl Keeper {
                     self.leader.store.find_run(&self.kept.workspace, name).await.or_unavailable()?.map(|run| run.job)
                 }
             };
-            let replica = Arc::new(Replica::new(name.clone(), *number, job.as_ref()));
+            let replica = Arc::new(Replica::new(name.clone(), *number, job.as_ref(), self.inherited.contains(name)));
             lock(&self.pool.replicas).push(replica.clone());
             let (kept, name) = (self.kept.clone(), self.name.clone());
             let settings =

@@ -45,6 +45,8 @@ pub(super) struct Replica {
 
 #[derive(Default)]
 pub(super) struct State {
+    /// Its name is chosen before its run is submitted.
+    pub has_run: bool,
     pub address: Option<Address>,
     pub is_ready: bool,
     pub has_been_ready: bool,
@@ -89,9 +91,9 @@ impl State {
 }
 
 impl Replica {
-    pub fn new(name: String, revision: u64, job: Option<&JobSpec>) -> Self {
+    pub fn new(name: String, revision: u64, job: Option<&JobSpec>, has_run: bool) -> Self {
         let routes = job.and_then(JobSpec::environment).and_then(|spec| spec.inference_config.clone());
-        let state = State { unknown_until: Some(Instant::now() + LONGEST_SILENCE), ..State::default() };
+        let state = State { has_run, unknown_until: Some(Instant::now() + LONGEST_SILENCE), ..State::default() };
         Self { name, revision, routes, state: state.into(), wake: Notify::new() }
     }
 
@@ -223,6 +225,8 @@ impl<S: Fn() -> OnlineSettings> Minder<S> {
 
     async fn follow(&self) -> Result<Ending, Status> {
         let (id, replica) = (self.submit().await?, &self.replica);
+        replica.state().has_run = true;
+        self.leader.anything_changed.wake(&());
         let mut changes = self.leader.run_changed.subscribe(id);
         let (mut probing, mut draining_since, mut death) = (None, None, None);
         loop {

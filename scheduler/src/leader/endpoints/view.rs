@@ -1,5 +1,7 @@
 //! Endpoints and deployments as clients see them.
 
+use std::sync::Arc;
+
 use runyard_proto::*;
 
 use super::{Kept, pool::Pool};
@@ -26,7 +28,8 @@ impl Kept {
         let Some(pool) = self.pool(name) else {
             return Deployment { state: ProvisioningState::Succeeded.into(), ..stored };
         };
-        let replicas = replicas_of(&pool, record);
+        let (submitted, unsubmitted) = pool.all().into_iter().partition(|replica| replica.state().has_run);
+        let [replicas, unsubmitted] = [submitted, unsubmitted].map(|some| described(some, record));
         let state = match record {
             DeploymentRecord { is_deleting: true, .. } => ProvisioningState::Deleting,
             _ if !record.failure.is_empty() => ProvisioningState::Failed,
@@ -37,17 +40,19 @@ impl Kept {
             _ => ProvisioningState::Succeeded,
         };
         let may_rest = state == ProvisioningState::Succeeded && record.settings().min_instances == 0;
-        let reason =
-            if record.failure.is_empty() { reason(&pool, &replicas, may_rest) } else { record.failure.clone() };
+        let reason = if record.failure.is_empty() {
+            reason(&pool, &[replicas.clone(), unsubmitted].concat(), may_rest)
+        } else {
+            record.failure.clone()
+        };
         let (requests, last_replica) = (Some(lock(&pool.counts).shown(unix_millis())), record.last_replica.clone());
         Deployment { state: state.into(), reason, replicas, requests, last_replica, ..stored }
     }
 }
 
-fn replicas_of(pool: &Pool, record: &DeploymentRecord) -> Vec<Replica> {
-    let mut all: Vec<_> = pool.all();
+fn described(mut all: Vec<Arc<super::replica::Replica>>, record: &DeploymentRecord) -> Vec<Replica> {
     all.sort_by_key(|replica| (replica.revision, replica.name.clone()));
-    let describe = |replica: &std::sync::Arc<super::replica::Replica>| {
+    let describe = |replica: &Arc<super::replica::Replica>| {
         let state = replica.state();
         Replica {
             name: replica.name.clone(),
