@@ -35,6 +35,8 @@ fn the_archive_and_the_debian_package_work_outside_the_checkout() {
     assert_contains(machine.sh("zcat /usr/share/man/man1/runyard-job-create.1.gz"), &[r"\-\-stream"]);
     machine.sh("bash -c '. /usr/share/bash-completion/completions/runyard && complete -p runyard'");
     assert_contains(machine.sh("zcat /usr/share/doc/runyard/THIRD-PARTY-LICENSES.gz"), &["== tokio ", "Permission is"]);
+    // As a simple service it fails to start now and then, on a busy machine.
+    assert_eq!(machine.sh("systemctl show --property Type runyard-scheduler"), "Type=exec\n");
     start_the_services(&machine, &mut page);
     a_run_outlives_its_services(&machine, debian);
     page.skip("docker build", "its base is a public image")
