@@ -20,6 +20,9 @@ from pathlib import Path
 OUT = Path(os.environ.get("AZURE_ML_OUTPUT_out", "."))
 def first_time(label):
     return not os.path.exists(label) and not Path(label).touch()
+def append(name, text):
+    with open(OUT / name, "a") as file:
+        file.write(text)
 """
 
 
@@ -102,7 +105,7 @@ class Scheduler:
         assert status == code, log
         return log
 
-    def collect(self, append_row_to="rows.txt"):
+    def collect(self, append_row_to="rows.txt", code=0):
         results = self.folder / "results"
         shutil.rmtree(results, ignore_errors=True)
         results.mkdir()
@@ -112,16 +115,27 @@ class Scheduler:
                 folder = results / (f"end.{run}.{second}" if first == "end" else first)
                 folder.mkdir()
                 (folder / file).write_bytes(body)
-        return self.finish("collect", str(results), *([append_row_to] if self.step["keeps_rows"] else []))
+        return self.finish("collect", str(results), *([append_row_to] if self.step["keeps_rows"] else []), code=code)
 
     def run(self, *arguments):
         return self.finish("work", *arguments) + self.collect()
+
+    def run_to_failure(self):
+        """The reason that collecting gives."""
+        self.finish("work")
+        reason = self.collect(code=1).splitlines()[-1]
+        assert len(reason) <= 300
+        return reason
 
     def rows(self):
         return (self.code / "outputs/rows.txt").read_text().splitlines()
 
     def files(self):
-        return {str(path.relative_to(self.out)): path.read_text() for path in self.out.rglob("*") if path.is_file()}
+        files = [path for path in self.out.rglob("*") if path.is_file() and not path.is_symlink()]
+        return {str(path.relative_to(self.out)): path.read_text() for path in files}
+
+    def links(self):
+        return {str(path.relative_to(self.out)): os.readlink(path) for path in self.out.rglob("*") if path.is_symlink()}
 
     def failures(self):
         return [

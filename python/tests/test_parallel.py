@@ -1,6 +1,7 @@
 """How a worker splits its input, calls the entry script and survives it."""
 
 import os
+import re
 
 import pytest
 from parallel_harness import is_running, wait_for
@@ -52,6 +53,7 @@ def test_the_script_is_called_as_in_azure(step):
     [
         ("raise ValueError('two\\nlines' + 'x' * 900)", "b: ValueError: two linesxx"),
         ("sys.exit(0)", "SystemExit"),
+        ("os._exit(0)", "exited with code 0"),
         ("os._exit(3)", "exited with code 3"),
         ("os.kill(os.getpid(), signal.SIGKILL)", "SIGKILL"),
         ("os.kill(os.getpid(), signal.SIGKILL) if os.fork() else signal.pause()", "SIGKILL"),
@@ -130,11 +132,57 @@ def test_the_last_try_counts_even_with_too_few_items(step):
     assert step.rows() == ["a", "d"]
 
 
+@pytest.mark.parametrize("any_number", [False, True])
 @pytest.mark.parametrize(("keeps_rows", "failures"), [(False, 0), (True, 2)])
-def test_returning_nothing_fails_only_where_rows_are_kept(step, keeps_rows, failures):
-    step.given("def run(batch):\n    pass", "a", keeps_rows=keeps_rows)
-    step.run()
+def test_returning_nothing_fails_only_where_rows_are_kept(step, keeps_rows, failures, any_number):
+    step.given("def run(batch):\n    pass", "a", keeps_rows=keeps_rows, returns_any_number=any_number)
+    step.finish("work")
     assert len(step.failures()) == failures
+
+
+def test_a_batch_deployment_may_return_no_rows_for_some_mini_batches(step):
+    step.given("def run(batch):\n    return [1, 2] if batch[0].endswith('b') else []", returns_any_number=True)
+    step.run()
+    assert (step.rows(), step.failures()) == (["1", "2"], [])
+
+
+def test_a_batch_deployment_with_no_result_at_all_fails(step):
+    step.given("def run(batch):\n    return []", returns_any_number=True)
+    assert "no row for any mini-batch" in step.run_to_failure()
+
+
+@pytest.mark.parametrize(
+    "returned",
+    ["[values]", "[(values,)]", "[pd.Series(values)]", "[(pd.Series(values),)]", "pd.DataFrame({'vector': [values]})"],
+)
+def test_a_long_array_is_written_in_full(step, returned):
+    step.given(
+        f"import numpy as np, pandas as pd\nvalues = np.arange(1, 1501) / 7\ndef run(batch):\n    return {returned}",
+        "a",
+    )
+    step.run()
+    (row,) = step.rows()
+    assert list(map(float, re.findall(r"\d+\.\d*(?:e[-+]\d+)?", row))) == [number / 7 for number in range(1, 1501)]
+
+
+def test_an_arrow_table_gives_its_rows(step):
+    step.given("import pyarrow\ndef run(batch):\n    return pyarrow.table({'n': [1, 2], 'word': ['x', 'y']})", "a")
+    step.run()
+    assert step.rows() == ["1 x", "2 y"]
+
+
+@pytest.mark.parametrize(
+    ("ending", "last_line"),
+    [
+        ("def shutdown():\n    raise KeyError('flush')", "KeyError: 'flush'"),
+        ("def shutdown():\n    os._exit(0)", "exited with code 0"),
+        ("import atexit\natexit.register(os.abort)", "SIGABRT"),
+        ("import threading\nthreading.Thread(target=threading.Event().wait).start()", "end them in shutdown()"),
+    ],
+)
+def test_a_script_that_does_not_end_well_fails_the_worker(step, ending, last_line):
+    step.given(NAMES + ending, "a", timeout_seconds=1)
+    assert last_line in step.finish("work", code=1).splitlines()[-1]
 
 
 @pytest.mark.parametrize(
@@ -144,6 +192,8 @@ def test_returning_nothing_fails_only_where_rows_are_kept(step, keeps_rows, fail
         ("import absent", "a", {}, "No module named 'absent'"),
         ("os._exit(4)", "a", {}, "exited with code 4"),
         ("", "a", {}, "no function run"),
+        ("async " + NAMES, "a", {}, "is async"),
+        (NAMES + "def init():\n    sys.exit(0)", "a", {}, "SystemExit"),
         (NAMES, "a", {"entry_script": "other.py"}, "other.py is not a Python file"),
         (NAMES, "", {}, "has no files or rows"),
         (NAMES, "a", {"partition_keys": ["shop"]}, "`shop` has no value"),

@@ -4,30 +4,30 @@ from __future__ import annotations
 
 import os
 import re
-import stat
 import uuid
 import zlib
-from contextlib import suppress
-from typing import IO, Iterator, NamedTuple
+from itertools import islice
+from typing import IO, NamedTuple
 
-from . import bundle, journal
+from . import bundle, journal, tree
 from .bundle import Piece
 from .step import Step
-from .watcher import Watcher
+from .tree import Entry
+from .watcher import Events, Watcher
 
 _EDGE_BYTES = 1 << 16
 
 
 class _Seen(NamedTuple):
-    size: int
-    stamp: tuple[int, int]
-    edges: int
+    """A path as it was last saved."""
 
-
-class Change(NamedTuple):
-    piece: Piece
-    file: str
-    is_new: bool
+    kind: str
+    mode: int
+    target: str = ""
+    size: int = 0
+    stamp: tuple[int, ...] = ()
+    checksum: int = 0
+    edges: int | None = None
 
 
 class Capture:
@@ -41,15 +41,17 @@ class Capture:
         self._turn = -1
         self._roots: dict[str, str] = {}
         self._private: dict[str, str] = {}
-        self._files: dict[str, _Seen] = {}
-        self._folders: set[str] = set()
+        self._seen: dict[str, _Seen] = {}
+        # Those in which a change may have gone unseen.
+        self._doubtful: set[str] = set()
+        self._openings = self._earlier_openings = journal.take(self.journal)
         self._watcher = Watcher()
         for name, real in step.output_paths().items():
-            root = self._roots[name] = self._private[real] = os.path.join(self.folder, name, os.path.basename(real))
-            os.makedirs(os.path.dirname(root) if name in step.file_outputs else root)
-            if name not in step.file_outputs:
-                self._folders.add(root)
-                self._watcher.add(root)
+            private = self._private[real] = os.path.join(self.folder, name, os.path.basename(real))
+            root = self._roots[name] = os.path.dirname(private) if name in step.file_outputs else private
+            os.makedirs(root)
+            self._watcher.add(root)
+            # In case the script deletes the output's folder and makes it again.
             self._watcher.add(os.path.dirname(root))
 
     def close(self) -> None:
@@ -62,120 +64,118 @@ class Capture:
         paths = "|".join(map(re.escape, sorted(self._private, key=len, reverse=True)))
         return re.sub(rf"(?<![\w.])(?:{paths})(?![\w.-])", lambda match: self._private[match.group()], text)
 
-    def changes(self) -> list[Change]:
-        """Since the last call."""
+    def piece(self, kind: str) -> Piece:
+        return Piece(kind, writer=self._writer, turn=self._turn)
+
+    def save(self, target: IO[bytes], is_last: bool = False) -> list[Piece]:
+        """Writes what has changed since the last call. The last call also reads the doubtful files in full."""
         self._turn += 1
-        openings = journal.take(self.journal)
-        touched = self._watcher.take()
-        # A file that is mapped into memory changes without an event.
-        starts = set(self._roots.values()) if touched is None else touched | openings.still_open
-        found: dict[str, os.stat_result] = {}
-        for start in sorted(starts):
-            if start not in found:
-                found.update(self._walk(start))
-        self._forget_removed(starts, found)
-        changes = []
+        self._earlier_openings = self._openings
+        self._openings = journal.take(self.journal)
+        events = self._watcher.take()
+        touched = events or Events(set(), set())
+        # The journal is asked too, since a file that is mapped into memory changes without an event.
+        suspects = touched.paths | self._openings.truncated | self._openings.still_open
+        if is_last:
+            suspects |= self._doubtful
+        pieces = []
         for output, root in self._roots.items():
-            for file, status in found.items():
-                if not f"{file}/".startswith(f"{root}/") or file in self._folders:
+            starts = {root} if is_last or events is None else self._starts(root, suspects)
+            found = {path: entry for start in starts for path, entry in tree.walk(root, start, self._watcher.add)}
+            for path in touched.folders:
+                if tree.is_within(path, root) and self._is_folder(path) and starts.isdisjoint(tree.parents(path, root)):
+                    found.update(islice(tree.walk(root, path, self._watcher.add), 1))
+            if root in found and found.pop(root).kind != "folder":
+                raise NotADirectoryError(f"the output `{output}` is no longer a folder; write files inside it")
+            for path in self._removed(root, starts, found):
+                del self._seen[path]
+                pieces.append(self.piece("removed")._replace(output=output, path=path[len(root) + 1 :]))
+                bundle.write(target, pieces[-1])
+            for path, entry in found.items():
+                before = self._seen.get(path)
+                if before and before.stamp == _stamp(entry) and path not in suspects:
                     continue
-                before = self._files.get(file)
-                if stat.S_ISDIR(status.st_mode):
-                    self._folders.add(file)
-                piece = Piece("folder") if file in self._folders else self._look_at(file, status, before, openings)
+                piece = self._change(path, entry, is_last)
+                checksum = before.checksum if before else 0
                 if piece:
-                    piece = piece._replace(output=output, path=file[len(root) + 1 :])
-                    changes.append(Change(piece._replace(writer=self._writer, turn=self._turn), file, before is None))
-        return changes
+                    pieces.append(piece._replace(output=output, path=path[len(root) + 1 :], mode=entry.mode))
+                    checksum = bundle.write(target, pieces[-1], path, 0 if piece.kind == "whole" else checksum)
+                self._seen[path] = _see(path, entry, checksum)
+                # Only its edges may have been read, or it may change within one tick of the clock and with no event.
+                if before or events is None or path in self._openings.still_open:
+                    self._doubtful.add(path)
+        return pieces
 
-    def undo(self, changes: list[Change]) -> None:
-        """So that the next try does not find its work half done. What cannot be undone is never stored again."""
-        for piece, file, is_new in reversed(changes):
-            with suppress(OSError):
-                if piece.kind == "folder":
-                    os.rmdir(file)
-                    self._folders.remove(file)
-                elif piece.left_open:
-                    continue
-                elif is_new:
-                    os.remove(file)
-                    del self._files[file]
-                elif piece.kind == "part":
-                    os.truncate(file, piece.offset)
-                    self._files[file] = _see(file, os.stat(file))
+    def _starts(self, root: str, suspects: set[str]) -> set[str]:
+        """The topmost of `suspects` in one output."""
+        starts = set()
+        for path in suspects:
+            if not tree.is_within(path, root) or not suspects.isdisjoint(tree.parents(path, root)):
+                continue
+            # Events in a renamed folder come under its old name too, which may be a link by now.
+            parent = os.path.dirname(path)
+            if root in (path, parent) or self._is_folder(parent):
+                starts.add(path)
+        return starts
 
-    def _walk(self, path: str) -> Iterator[tuple[str, os.stat_result]]:
-        """Follows links, since what they point to may be on this node only. A folder comes before its contents."""
-        try:
-            status = os.stat(path)
-        except (FileNotFoundError, NotADirectoryError):
-            return
-        if stat.S_ISREG(status.st_mode):
-            self._folders.discard(path)
-            yield path, status
-        elif stat.S_ISDIR(status.st_mode):
-            self._watcher.add(path)
-            yield path, status
-            for name in os.listdir(path):
-                yield from self._walk(f"{path}/{name}")
+    def _is_folder(self, path: str) -> bool:
+        return path in self._seen and self._seen[path].kind == "folder"
 
-    def _forget_removed(self, starts: set[str], found: dict[str, os.stat_result]) -> None:
-        folders = tuple(f"{start}/" for start in starts & self._folders)
-        below = [path for path in (*self._files, *self._folders) if path.startswith(folders)] if folders else []
-        for path in (*starts, *below):
-            if path not in found:
-                self._files.pop(path, None)
-                self._folders.discard(path)
+    def _removed(self, root: str, starts: set[str], found: dict[str, Entry]) -> list[str]:
+        known = [start for start in starts if start in self._seen]
+        folders = tuple(f"{start}/" for start in starts if start == root or self._is_folder(start))
+        if folders:
+            known += [path for path in self._seen if path.startswith(folders)]
+        return [path for path in known if path not in found or found[path].kind != self._seen[path].kind]
 
-    def _look_at(
-        self, file: str, status: os.stat_result, before: _Seen | None, openings: journal.Openings
-    ) -> Piece | None:
-        truncated, appended, left_open = (
-            file in paths for paths in (openings.truncated, openings.appended, openings.still_open)
-        )
-        size = status.st_size
-        # The journal is asked too, because two writes can fall within one tick of the file system's clock.
-        if before and (before.size, before.stamp) == (size, _stamp(status)) and not truncated:
-            return None
-        self._files[file] = _see(file, status)
-        whole = Piece("whole", size=size, left_open=left_open, executable=bool(status.st_mode & stat.S_IXUSR))
+    def _change(self, path: str, entry: Entry, is_last: bool) -> Piece | None:
+        before = self._seen.get(path)
+        if entry.kind != "file":
+            is_same = before and (before.mode, before.target) == (entry.mode, entry.target)
+            return None if is_same else self.piece(entry.kind)._replace(target=entry.target)
+        size = entry.status.st_size
+        truncated = path in self._openings.truncated
+        appended = path in self._openings.appended and not truncated
+        stayed_open = path in self._earlier_openings.still_open and not truncated
+        is_updated = stayed_open and path in self._earlier_openings.open_to_update
+        whole = self.piece("whole")._replace(size=size, left_open=path in self._openings.still_open)
         if before is None:
-            return whole._replace(kind="part") if left_open or (appended and not truncated) else whole
-        has_grown = size > before.size and _edges(file, before.size) == before.edges
-        # A script that reads its file and writes it back with more lines is appending too.
-        if has_grown and (not truncated or _ends_line(file, before.size)):
-            return whole._replace(kind="part", offset=before.size, size=size - before.size)
-        if (
-            (appended or left_open)
-            and not truncated
-            and self._files[file].edges == before.edges
-            and size <= _EDGE_BYTES
-        ):
-            return None
-        return whole._replace(replaces=True)
+            return whole._replace(kind="part", appended=True) if appended else whole
+        # Reading all of a growing file after every mini-batch would take quadratic time.
+        is_growing = appended or (size > before.size and not truncated) or (stayed_open and not is_updated)
+        if size >= before.size and _starts_as_before(path, before, by_edges=is_growing and not is_last):
+            if size == before.size:
+                return None if entry.mode == before.mode else self.piece("mode")
+            # A script that reads its file and writes it back with more lines is appending too.
+            if appended or stayed_open or not before.size or bundle.ends_line(path, before.size):
+                return whole._replace(kind="part", offset=before.size, size=size - before.size, appended=appended)
+        is_same_file = before.stamp[0] == entry.status.st_ino
+        is_database = is_updated and is_same_file and bundle.is_binary(next(bundle.blocks(path, 0, size), b""))
+        return whole._replace(supersedes=is_database)
 
 
-def write(changes: list[Change], target: IO[bytes]) -> None:
-    for change in changes:
-        bundle.write(target, change.piece, change.file)
+def _stamp(entry: Entry) -> tuple[int, ...]:
+    return entry.status.st_ino, entry.status.st_size, entry.status.st_mtime_ns, entry.status.st_ctime_ns
 
 
-def _stamp(status: os.stat_result) -> tuple[int, int]:
-    return status.st_ino, status.st_mtime_ns
+def _see(path: str, entry: Entry, checksum: int) -> _Seen:
+    size = entry.status.st_size
+    edges = _edges(path, size) if entry.kind == "file" and size > 2 * _EDGE_BYTES else None
+    return _Seen(entry.kind, entry.mode, entry.target, size, _stamp(entry), checksum, edges)
 
 
-def _see(file: str, status: os.stat_result) -> _Seen:
-    return _Seen(status.st_size, _stamp(status), _edges(file, status.st_size))
+def _starts_as_before(file: str, before: _Seen, by_edges: bool) -> bool:
+    if by_edges and before.edges is not None:
+        return _edges(file, before.size) == before.edges
+    checksum = 0
+    for block in bundle.blocks(file, 0, before.size):
+        checksum = zlib.crc32(block, checksum)
+    return checksum == before.checksum
 
 
 def _edges(file: str, size: int) -> int:
-    """A checksum of both ends of the first `size` bytes. All of them would be read again after every mini-batch."""
-    count = min(size, _EDGE_BYTES)
+    """A checksum of both ends of the first `size` bytes."""
     with open(file, "rb") as stream:
-        head = stream.read(count)
-        stream.seek(size - count)
-        return zlib.crc32(head + stream.read(count))
-
-
-def _ends_line(file: str, size: int) -> bool:
-    return size > 0 and b"".join(bundle.blocks(file, size - 1, 1)) == b"\n"
+        checksum = zlib.crc32(stream.read(_EDGE_BYTES))
+        stream.seek(size - _EDGE_BYTES)
+        return zlib.crc32(stream.read(_EDGE_BYTES), checksum)

@@ -37,6 +37,7 @@ class Reply(NamedTuple):
     error: str = ""
     details: str = ""
     missing: int = 0
+    has_shutdown: bool = False
 
 
 class MiniBatchContext(NamedTuple):
@@ -76,7 +77,7 @@ class _Script:
             finally:
                 if self._recorder:
                     self._recorder.flush()
-            reply = Reply(missing=missing or 0)
+            reply = Reply(missing=missing or 0, has_shutdown=hasattr(self._module, "shutdown"))
         except BaseException as error:
             # A process that the script forked ends with sys.exit(), and must not answer in this one's place.
             if os.getpid() != self._pid:
@@ -106,6 +107,12 @@ class _Script:
         spec.loader.exec_module(self._module)
         if not callable(getattr(self._module, "run", None)):
             raise StepError(f"{written} has no function run(mini_batch). Define one.")
+        for function in ("init", "run", "shutdown"):
+            defined = getattr(self._module, function, None)
+            if inspect.iscoroutinefunction(defined) or inspect.isasyncgenfunction(defined):
+                raise StepError(
+                    f"{function}() in {written} is async. Make it a plain function that calls asyncio.run()."
+                )
         getattr(self._module, "init", lambda: None)()
         self._takes_context = _takes_context(self._module.run)
 
@@ -118,9 +125,7 @@ class _Script:
         items = returns.as_items(self._module.run(batch.items, *context))
         if self._setup.step.keeps_rows and items is not None:
             returns.write_rows(items, self._setup.rows_file)
-        if self._setup.step.returns_any_number:
-            return 0
-        return returns.missing(items, counted, self._setup.step.keeps_rows)
+        return returns.missing(items, counted, self._setup.step)
 
     def _shutdown(self) -> None:
         getattr(self._module, "shutdown", lambda: None)()

@@ -1,120 +1,106 @@
-"""Makes one file of what the processes wrote to their own copies of a path."""
+"""Makes one file of what the processes wrote to their own copies of a path, where nothing is lost by that."""
 
 from __future__ import annotations
 
-import hashlib
-import os
-import re
-from itertools import chain
-from typing import Iterable, Iterator
+import zlib
+from codecs import BOM_UTF8
 
+from . import bundle, header
 from .bundle import Stored
-from .step import say
+from .history import Version
+from .step import say, shown
 
-_REMEDY = "Give each mini-batch a file name of its own, or return rows and set append_row_to."
-
-
-def content(path: str, pieces: list[Stored]) -> tuple[Iterable[bytes], str]:
-    """The file's bytes and a warning, if any. `pieces` are in the order of the mini-batches."""
-    current = _current(pieces)
-    # A script that creates its file if it is missing and appends otherwise gives each process one whole piece.
-    if not any(stored.piece.kind == "part" for stored in current):
-        return current[-1].blocks(), _overwritten(path, pieces)
-    filled = [stored for stored in current if stored.piece.size]
-    if any(stored.piece.left_open for stored in current) and any(map(_is_binary, filled)):
-        return _streams(path, filled)
-    kept = set(current)
-    if any(stored.piece.turn and stored.piece.size and stored not in kept for stored in pieces):
-        return _lines(path, filled), f"{path} was both appended to and overwritten, so parts are lost. {_REMEDY}"
-    return _lines(path, filled), ""
+OWN_NAMES = "Give each mini-batch a file name of its own, or return rows and set append_row_to."
+_UNSURE_HEADER = "Their first lines are equal, and may be data. Write a header in init(), or use append_row_to."
 
 
-def _current(pieces: list[Stored]) -> list[Stored]:
-    """Without what a writer later replaced, and with what init() wrote first and once."""
-    replaced: dict[str, int] = {}
-    for piece, _, _ in pieces:
-        if piece.replaces:
-            replaced[piece.writer] = max(piece.turn, replaced.get(piece.writer, 0))
-    kept = [stored for stored in pieces if stored.piece.turn >= replaced.get(stored.piece.writer, 0)]
-    from_init = {stored.piece.writer: stored for stored in kept if stored.piece.turn == 0}
-    return [*from_init.values(), *(stored for stored in kept if stored.piece.turn)]
+class Collision(Exception):
+    """`versions` have to be kept apart."""
+
+    def __init__(self, versions: list[Version], remedy: str = OWN_NAMES) -> None:
+        super().__init__(remedy)
+        self.versions = versions
+        self.remedy = remedy
 
 
-def _overwritten(path: str, pieces: list[Stored]) -> str:
-    contenders = [stored for stored in pieces if stored.piece.kind == "whole" and stored.piece.turn] or pieces
-    if len(contenders) == 1:
-        return ""
-    last = _digest(contenders[-1])
-    if all(_digest(stored) == last for stored in contenders[:-1]):
-        return ""
-    return f"{path} was written {len(contenders)} times with different contents, and only the last is kept. {_REMEDY}"
+def join(path: str, versions: list[Version]) -> list[Stored]:
+    """The pieces of the one file or link, in order."""
+    pieces = sorted((stored for version in versions for stored in version.pieces), key=Stored.order)
+    if len(versions) == 1 and pieces == versions[0].pieces:
+        return pieces
+    # A script that creates its file if it is missing, and appends otherwise, gives each process one whole piece.
+    has_parts = any(stored.piece.kind == "part" for stored in pieces)
+    if not has_parts:
+        return _only(_distinct(versions))
+    was_overwritten = len({version.writer for version in versions}) < len(versions)
+    if was_overwritten or any(version.kind != "file" for version in versions):
+        return _only(_distinct(versions))
+    filled = [stored for stored in pieces if stored.piece.size]
+    is_binary = any(bundle.is_binary(stored.head()) for stored in filled)
+    if not _can_be_mixed(filled, is_binary):
+        return _only(versions)
+    from_init = {bundle.digest([stored]): stored for stored in filled if stored.is_from_init}
+    parts = [stored for stored in filled if not stored.is_from_init]
+    if from_init:
+        return _with_one_mark([*from_init.values(), *parts])
+    if is_binary:
+        return _only(versions, _UNSURE_HEADER) if _unpack_alike(parts) else parts
+    line = header.find(path, parts)
+    if line is None:
+        return _only(versions, _UNSURE_HEADER)
+    return _with_one_header(path, parts, line) if line else _with_one_mark(parts)
 
 
-def _streams(path: str, pieces: list[Stored]) -> tuple[Iterable[bytes], str]:
-    """A compressor or a parquet writer that stays open writes bytes that make sense only in their own order."""
-    pieces = sorted(pieces, key=lambda stored: (stored.piece.writer, stored.piece.offset))
-    warning = ""
-    if sum(stored.piece.size for stored in pieces) != pieces[-1].piece.offset + pieces[-1].piece.size:
-        warning = (
-            f"{path} is a binary file that several processes, or a failed try, kept open. Its parts are joined, which"
-            f" not every format allows. {_REMEDY}"
-        )
-    return chain.from_iterable(stored.blocks() for stored in pieces), warning
+def _distinct(versions: list[Version]) -> list[Version]:
+    by_content: dict[tuple[str, bytes], Version] = {}
+    for version in versions:
+        by_content.setdefault(version.content(), version)
+    return list(by_content.values())
 
 
-def _lines(path: str, pieces: list[Stored]) -> Iterator[bytes]:
-    from_init = {_digest(stored): stored for stored in pieces if stored.piece.turn == 0}
-    from_batches = [stored for stored in pieces if stored.piece.turn]
-    for stored in from_init.values():
-        yield from stored.blocks()
-    header = b"" if from_init else _header(path, from_batches)
-    yield header
-    for stored in from_batches:
-        yield from stored.blocks(skip=0 if stored.piece.offset else len(header))
+def _only(versions: list[Version], remedy: str = OWN_NAMES) -> list[Stored]:
+    if len(versions) > 1:
+        raise Collision(versions, remedy)
+    return versions[0].pieces
 
 
-def _header(path: str, pieces: list[Stored]) -> bytes:
-    """The line that each process wrote because its copy was new, and that a shared file would have once, on top.
+def _can_be_mixed(pieces: list[Stored], is_binary: bool) -> bool:
+    # A compressor or a Parquet writer that stays open writes bytes that make sense only in their own order.
+    if is_binary and any(stored.piece.left_open for stored in pieces):
+        return False
+    if any(stored.piece.appended for stored in pieces):
+        return True
+    # The script did not ask to append, so it must be plain lines, with no footer such as JSON's closing bracket.
+    if is_binary or any(stored.is_from_shutdown for stored in pieces):
+        return False
+    return all(bundle.ends_line(stored.bundle, stored.start + stored.piece.size) for stored in pieces)
 
-    It must look like column names and occur nowhere else, since leaving out a line of data would be worse.
-    """
-    starts = [stored for stored in pieces if stored.piece.offset == 0]
-    lines = {b"".join(_start(stored).partition(b"\n")[:2]) for stored in starts}
-    if len(lines) != 1:
-        return b""
-    line = lines.pop()
-    names = [name.strip(b'" ') for name in re.split(rb"[,;\t|]", line.rstrip(b"\r\n"))]
-    is_table = len(names) > 1 or os.path.splitext(path)[1].lower() in (".csv", ".tsv")
-    is_names = len(set(names)) == len(names) and not any(
-        re.fullmatch(rb"[-+.\d][-+.:\deE ]*|[{\[].*", name) for name in names
-    )
-    if not (line.endswith(b"\n") and is_table and is_names) or b"\0" in line:
-        return b""
-    if sum(_occurrences(line, stored) for stored in pieces) != len(starts):
-        return b""
+
+def _unpack_alike(parts: list[Stored]) -> bool:
+    """Whether they are gzip, and each process began with the same line, which cannot be cut out of that."""
+    starts = [stored for stored in parts if stored.piece.offset == 0]
+    try:
+        heads = [zlib.decompressobj(16 + zlib.MAX_WBITS).decompress(stored.head(), 1 << 16) for stored in starts]
+    except zlib.error:
+        return False
+    return len(starts) > 1 and len(set(map(header.first_line, heads))) == 1
+
+
+def _with_one_header(path: str, parts: list[Stored], line: bytes) -> list[Stored]:
+    starts = [stored for stored in parts if stored.piece.offset == 0]
     if len(starts) > 1:
-        say(f"Every process began {path} with the same line, which is kept once, as the header.")
-    return line
+        say(f"{len(starts)} processes began {shown(path)} with the same header, which is kept once.")
+    rest = [stored if stored.piece.offset else stored.cut(len(line), stored.piece.size) for stored in parts]
+    return [starts[0].cut(0, len(line)), *rest]
 
 
-def _occurrences(line: bytes, stored: Stored) -> int:
-    count, carried = 0, b"\n"
-    for block in stored.blocks():
-        count += (carried + block).replace(b"\n", b"\n\n").count(b"\n" + line)
-        carried = (carried + block)[-len(line) :]
-    return count
-
-
-def _start(stored: Stored) -> bytes:
-    return next(stored.blocks(), b"")
-
-
-def _is_binary(stored: Stored) -> bool:
-    return b"\0" in _start(stored)
-
-
-def _digest(stored: Stored) -> bytes:
-    digest = hashlib.sha256()
-    for block in stored.blocks():
-        digest.update(block)
-    return digest.digest()
+def _with_one_mark(parts: list[Stored]) -> list[Stored]:
+    """The encoding utf-8-sig begins each process's copy with a byte order mark."""
+    marks: list[Stored] = []
+    rest = []
+    for stored in parts:
+        if stored.piece.offset == 0 and stored.head().startswith(BOM_UTF8):
+            marks = [stored.cut(0, len(BOM_UTF8))]
+            stored = stored.cut(len(BOM_UTF8), stored.piece.size)
+        rest.append(stored)
+    return marks + rest

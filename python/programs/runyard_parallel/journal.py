@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import fcntl
 import gc
 import io
 import json
@@ -19,11 +20,12 @@ class Openings(NamedTuple):
     appended: set[str]
     truncated: set[str]
     still_open: set[str]
+    open_to_update: set[str]
 
 
 def take(journal: str) -> Openings:
     """What was noted since the last call."""
-    openings = Openings(set(), set(), set())
+    openings = Openings(set(), set(), set(), set())
     with open(journal, "r+b") as file:
         for line in file:
             with suppress(ValueError):
@@ -63,8 +65,15 @@ class Recorder:
             with suppress(ValueError):
                 stream.flush()
         machine.flush_c_streams()
-        for path in descriptors.values():
-            self._note("still_open", path)
+        for descriptor, path in descriptors.items():
+            # Another thread may have closed it.
+            with suppress(OSError):
+                flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
+                self._note("still_open", path)
+                if flags & os.O_APPEND:
+                    self._note("appended", path)
+                elif flags & os.O_RDWR:
+                    self._note("open_to_update", path)
 
     def _open_outputs(self) -> dict[int, str]:
         found = {}

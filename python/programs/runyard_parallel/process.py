@@ -27,7 +27,7 @@ _EXIT_SECONDS = 10
 
 
 class Lost(Exception):
-    """The process crashed or was killed for taking too long."""
+    """The process is of no more use: it crashed, took too long, or wrote what cannot be kept."""
 
 
 class Process:
@@ -70,13 +70,22 @@ class Process:
             if self._connection.poll():
                 reply: Reply = self._connection.recv()
                 return reply
-        self._wait()
+        with suppress(subprocess.TimeoutExpired):
+            self._popen.wait(_EXIT_SECONDS)
+        self.kill()
         raise Lost(_describe_end(self._popen.wait()))
 
-    def end(self) -> None:
-        """Lets Python close the script's files and run its exit handlers."""
+    def end(self, timeout: float | None) -> None:
+        """Lets Python wait for the script's threads, run its exit handlers and close its files."""
         self._send("exit")
-        self._wait()
+        try:
+            code = self._popen.wait(timeout and timeout + _EXIT_SECONDS)
+        except subprocess.TimeoutExpired:
+            raise Lost("its threads or exit handlers passed retry_settings.timeout; end them in shutdown()") from None
+        finally:
+            self.kill()
+        if code:
+            raise Lost(_describe_end(code))
 
     def kill(self) -> None:
         """Any thread may call this. It acts once, since the process's number may be given out again."""
@@ -96,11 +105,6 @@ class Process:
         # A process that has died is noticed by whoever waits for it.
         with suppress(OSError):
             self._connection.send(message)
-
-    def _wait(self) -> None:
-        with suppress(subprocess.TimeoutExpired):
-            self._popen.wait(_EXIT_SECONDS)
-        self.kill()
 
 
 def _describe_end(code: int) -> str:

@@ -6,13 +6,14 @@ import json
 import os
 import time
 from http.client import HTTPException
-from typing import IO, Any, Callable, NamedTuple
+from typing import IO, Any, Callable, Iterable, NamedTuple
 from urllib.error import HTTPError
 from urllib.parse import quote
 from urllib.request import ProxyHandler, Request, build_opener
 
 from .step import StepError, say, setting
 
+_BLOCK_BYTES = 1 << 20
 _PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
 # Long enough for the node's agent or the scheduler to be upgraded.
 _PATIENCE_SECONDS = 30 * 60
@@ -45,14 +46,17 @@ class Server:
         return Lease(int(reply["number"]), int(reply["try"])) if "number" in reply else None
 
     def store(self, name: str, file: IO[bytes]) -> None:
-        def rewound() -> IO[bytes]:
+        def rewound() -> Iterable[bytes]:
             file.seek(0)
-            return file
+            # Given the file itself, http.client would send 8 KiB at a time.
+            return iter(lambda: file.read(_BLOCK_BYTES), b"")
 
         headers = {"Content-Type": "application/octet-stream", "Content-Length": str(file.seek(0, os.SEEK_END))}
         self._call("PUT", "mlflow-artifacts/artifacts/" + quote(f"{self._results}/{name}"), rewound, headers)
 
-    def _call(self, method: str, route: str, body: Callable[[], bytes | IO[bytes]], headers: dict[str, str]) -> bytes:
+    def _call(
+        self, method: str, route: str, body: Callable[[], bytes | Iterable[bytes]], headers: dict[str, str]
+    ) -> bytes:
         url, headers = f"{self._api}/{route}", {**headers, "Authorization": self._authorization}
         pause, deadline = 0.05, None
         while not self._is_stopped:

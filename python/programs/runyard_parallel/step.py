@@ -6,6 +6,7 @@ import json
 import os
 from dataclasses import dataclass, field, fields
 
+_PATH_CHARACTERS = 60
 # Azure's runner reads these from program_arguments. Each takes a value.
 _RUNNER_FLAGS = {
     "--allowed_failed_percent",
@@ -50,6 +51,11 @@ class Step:
     def output_paths(self) -> dict[str, str]:
         return {name: _path("AZURE_ML_OUTPUT_", name) for name in self.outputs}
 
+    def output_folders(self) -> dict[str, str]:
+        """A file output has a folder of its own, and what is written beside the file is kept too."""
+        paths = {name: os.path.abspath(path) for name, path in self.output_paths().items()}
+        return {name: os.path.dirname(path) if name in self.file_outputs else path for name, path in paths.items()}
+
 
 def setting(name: str) -> str:
     value = os.environ.get(name)
@@ -69,6 +75,12 @@ def without_runner_flags(arguments: list[str]) -> list[str]:
         if not is_value and argument.partition("=")[0] not in _RUNNER_FLAGS:
             kept.append(argument)
     return kept
+
+
+def shown(path: str) -> str:
+    """On one line, and short enough to leave room for the remedy in a run's reason."""
+    text = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in path)
+    return text if len(text) <= _PATH_CHARACTERS else "..." + text[3 - _PATH_CHARACTERS :]
 
 
 def say(message: str) -> None:

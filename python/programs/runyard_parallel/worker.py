@@ -14,7 +14,7 @@ from .process import Process
 from .progress import Progress
 from .server import Server
 from .slot import Slot
-from .step import Step, StepError, say, without_runner_flags
+from .step import Step, StepError, say, shown, without_runner_flags
 
 _SIGNAL_SECONDS = 0.2
 
@@ -30,6 +30,7 @@ def work(step: Step, arguments: list[str]) -> None:
     variables = {"OMP_NUM_THREADS": str(max(cpus // slots, 1)), **os.environ}
     processes = _Processes(step, without_runner_flags(arguments), variables)
     digest, progress = batches.digest(), Progress(batches.total, step.logging_level)
+    real_outputs = _list_real_outputs(step)
     endings: queue.Queue[BaseException | None] = queue.Queue()
 
     def fill(number: int) -> None:
@@ -56,6 +57,17 @@ def work(step: Step, arguments: list[str]) -> None:
         progress.stop()
         processes.stop()
     progress.report()
+    strays = _list_real_outputs(step) - real_outputs
+    if strays:
+        raise StepError(
+            f"The script wrote {shown(min(strays))}, which is outside its process's copy of the output, and so not in"
+            " the result. Pass the output's path as a word of its own, and write to that path."
+        )
+
+
+def _list_real_outputs(step: Step) -> set[str]:
+    folders = filter(os.path.isdir, step.output_folders().values())
+    return {os.path.join(folder, name) for folder in folders for name in os.listdir(folder)}
 
 
 class _Processes:
