@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 import posixpath
+import stat
 import tempfile
+from itertools import count
 from pathlib import Path
 from typing import IO, Any, Iterator, Union
 
@@ -17,7 +19,8 @@ class Artifacts:
     def __init__(self, server: Server, uri: str) -> None:
         self._server = server
         self._root = location_of(uri)
-        self._uses: dict[str, int] = {}
+        # An earlier script or attempt may have logged some. Listed now, so that logging never waits for the scheduler.
+        self._images = {entry["path"] for entry in server.list_folder(f"{self._root}/images")}
 
     def upload_file(self, name: LocalPath, path: LocalPath) -> None:
         with open(path, "rb") as file:
@@ -36,10 +39,7 @@ class Artifacts:
 
     def upload(self, name: LocalPath, path: LocalPath) -> list[str]:
         """Uploads a file or a folder, and returns the names of the files."""
-        files = [Path(path)]
-        if os.path.isdir(path):
-            files = [Path(folder, file) for folder, _, names in os.walk(path, followlinks=True) for file in names]
-        named = {str(name / file.relative_to(path)): file for file in files}
+        named = {str(name / file.relative_to(path)): file for file in local_files(Path(path))}
         for file_name, file in named.items():
             self.upload_file(file_name, file)
         return list(named)
@@ -47,21 +47,38 @@ class Artifacts:
     def names(self) -> list[str]:
         return list(files_under(self._server, self._root))
 
+    def names_under(self, folder: str) -> list[str]:
+        return [f"{folder}/{file}" for file in files_under(self._server, self._location(folder))]
+
     def exists(self, name: str) -> bool:
         folder, base = posixpath.split(self._location(name))
         return any(entry["path"] == base for entry in self._server.list_folder(folder))
 
-    def fresh_name(self, folder: str, label: str) -> str:
+    def fresh_image_name(self, label: str, suffix: str) -> str:
         """Numbers a label from its second use on, so that nothing is overwritten."""
-        name = f"{folder}/{label.replace('/', '_')}"
-        earlier = self._uses.get(name, 0)
-        self._uses[name] = earlier + 1
-        return f"{name}_{earlier}" if earlier else name
+        stem = label.replace("/", "_")
+        names = (f"{stem}_{number}{suffix}" if number else stem + suffix for number in count())
+        name = next(name for name in names if name not in self._images)
+        self._images.add(name)
+        return f"images/{name}"
 
     def _location(self, name: LocalPath) -> str:
         if not is_contained(name):
             raise ValueError(f"{os.fspath(name)!r} cannot name a file of the run: use a relative path with no `..`")
         return f"{self._root}/{posixpath.normpath(name)}"
+
+
+def local_files(path: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """Follows links, and raises for what cannot be read. Sockets and pipes hold no data."""
+    mode = path.stat().st_mode
+    if stat.S_ISREG(mode):
+        yield path
+    elif stat.S_ISDIR(mode):
+        real = path.resolve()
+        if real in above:
+            raise ValueError(f"{path} leads back to {real}, so the folder has no end. Remove the link.")
+        for child in sorted(path.iterdir()):
+            yield from local_files(child, (*above, real))
 
 
 def is_contained(name: LocalPath) -> bool:

@@ -6,16 +6,8 @@ import os
 from pathlib import Path
 from typing import Any, Iterator, Mapping, NoReturn
 
+from .tables import read_table
 from .unserved import refuse
-
-_FORMATS: dict[str, tuple[str, dict[str, object]]] = {
-    ".csv": ("read_csv", {}),
-    ".tsv": ("read_csv", {"sep": "\t"}),
-    ".jsonl": ("read_json", {"lines": True}),
-    ".parquet": ("read_parquet", {}),
-}
-# pandas unpacks these by itself.
-_COMPRESSED = (".gz", ".bz2", ".xz", ".zip")
 
 
 class Dataset(str):
@@ -27,17 +19,7 @@ class Dataset(str):
             return _read_mltable(path)
         if not path.exists():
             raise FileNotFoundError(f"{path} does not exist")
-        files = [file for file in (_data_files(path) if path.is_dir() else [path]) if _suffix(file) in _FORMATS]
-        if not files:
-            raise ValueError(f"{path} holds no table: to_pandas_dataframe() reads {', '.join(_FORMATS)} and MLTable")
-
-        import pandas
-
-        frames = []
-        for file in files:
-            reader, options = _FORMATS[_suffix(file)]
-            frames.append(getattr(pandas, reader)(str(file), **options))
-        return frames[0] if len(frames) == 1 else pandas.concat(frames, ignore_index=True, sort=False)
+        return read_table(path)
 
     def __getattr__(self, name: str) -> NoReturn:
         refuse(f"Dataset.{name}")
@@ -64,19 +46,6 @@ class Datasets(Mapping[str, Dataset]):
 
     def __len__(self) -> int:
         return len(self._names)
-
-
-def _data_files(root: Path) -> list[Path]:
-    """Leaves out what Spark and notebooks put beside data, such as `_temporary` and `.ipynb_checkpoints`."""
-    files = []
-    for path in sorted(root.iterdir()):
-        if not path.name.startswith((".", "_")):
-            files += _data_files(path) if path.is_dir() else [path]
-    return files
-
-
-def _suffix(file: Path) -> str:
-    return (Path(file.stem) if file.suffix.lower() in _COMPRESSED else file).suffix.lower()
 
 
 def _read_mltable(folder: Path) -> Any:

@@ -25,13 +25,14 @@ class Metrics:
         self._run_id = run_id
         # Carries on where an earlier script of the same job stopped.
         self._next_step = {metric["key"]: int(metric.get("step", 0)) + 1 for metric in latest}
+        self._texts: dict[str, list[str]] = {}
 
     def log(self, name: str, value: object, step: int | None) -> None:
         value = _plain(value)
         if _is_number(value) or isinstance(value, list):
             self._log_columns(name, {name: _cells(value)}, step)
         else:
-            self.set_tags({name: str(value)})
+            self._log_text(name, str(value))
 
     def log_list(self, name: str, values: object) -> None:
         self._log_columns(name, {name: _cells(values)})
@@ -53,6 +54,14 @@ class Metrics:
             values = [float(point.get("value", 0)) for point in points]
             found[key] = values[0] if len(values) == 1 else values
         return found
+
+    def _log_text(self, name: str, text: str) -> None:
+        """The tag has the latest text, and each earlier one moves to a tag with its number."""
+        with _steps_lock:
+            texts = self._texts.setdefault(name, [])
+            earlier = {f"{name}.{len(texts) - 1}": texts[-1]} if texts else {}
+            texts.append(text)
+        self.set_tags({**earlier, name: text})
 
     def _log_columns(self, group: str, columns: Mapping[str, Sequence[Any]], first_step: int | None = None) -> None:
         """The cells of a row share a step. `group` keeps count of the rows, whichever columns each has."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import uuid
 from pathlib import Path
 from typing import Any, Iterable, Mapping
 
@@ -60,7 +61,8 @@ class Model(PartlyServed):
         resource_configuration: object = None,
     ) -> Model:
         artifacts, root = current_job().artifacts, os.path.abspath(model_path)
-        artifact = f"{artifacts.fresh_name('models', model_name)}/{os.path.basename(root)}"
+        # A folder that no other call or process uses, so that two versions' files never mix.
+        artifact = f"models/{model_name.replace('/', '_')}-{uuid.uuid4().hex[:12]}/{os.path.basename(root)}"
         paths = [Path(root, child) for child in child_paths or ["."]]
         uploaded = [artifacts.upload(artifact / path.relative_to(root), path) for path in paths]
         if not any(uploaded):

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import _thread
 import functools
 import io
 import os
 import posixpath
 import sys
+import threading
 from pathlib import Path
-from typing import IO, Any, Mapping, Sequence
+from typing import IO, Any, Mapping, NoReturn, Sequence
 
-from .._runyard.artifacts import LocalPath, is_contained
+from .._runyard.artifacts import LocalPath, is_contained, local_files
 from .._runyard.datasets import Datasets
 from .._runyard.job import current_job
 from .._runyard.rest import from_pairs
@@ -57,14 +59,13 @@ class Run(PartlyServed):
         if (path is None) == (plot is None):
             raise ValueError("log_image needs either `path` or `plot`")
         artifacts = self._job.artifacts
-        stem = artifacts.fresh_name("images", name)
         if path is not None:
-            artifacts.upload_file(stem + Path(path).suffix, path)
+            artifacts.upload_file(artifacts.fresh_image_name(name, Path(path).suffix), path)
         else:
             image = io.BytesIO()
             plot.savefig(image, format="png")
             image.seek(0)
-            artifacts.upload_stream(f"{stem}.png", image)
+            artifacts.upload_stream(artifacts.fresh_image_name(name, ".png"), image)
 
     def get_metrics(
         self, name: str | None = None, recursive: bool = False, run_type: object = None, populate: bool = False
@@ -130,7 +131,7 @@ class Run(PartlyServed):
         """`model_path` names files of the run, or local ones: ./outputs is not uploaded until the job ends."""
         path = posixpath.normpath(model_name if model_path is None else model_path)
         framework = (model_framework, model_framework_version)
-        if not is_contained(path):
+        if not is_contained(path) or self._has_stale_files(path):
             return Model.register(None, path, model_name, tags, properties, description, None, *framework)
         if not self._was_uploaded(path):
             uploaded = os.path.exists(path) and self._job.artifacts.upload(path, path)
@@ -144,15 +145,25 @@ class Run(PartlyServed):
             return False
         return any(f"{name}/".startswith(f"{path}/") for name in self._uploaded)
 
+    def _has_stale_files(self, path: str) -> bool:
+        """Whether the run holds files under a local folder's name that the folder no longer has."""
+        if not os.path.isdir(path) or self._was_uploaded(path):
+            return False
+        current = {str(file) for file in local_files(Path(path))}
+        return bool(current) and not (current | self._uploaded).issuperset(self._job.artifacts.names_under(path))
+
     def flush(self, timeout_seconds: float = 300) -> None:
         """Nothing is buffered."""
 
     def complete(self) -> None:
         """The exit code alone sets the job's status."""
 
-    def fail(self, error_details: object = None, error_code: object = None) -> None:
-        """As in Azure, this does not end the job."""
+    def fail(self, error_details: object = None, error_code: object = None) -> NoReturn:
+        """Ends the script, since only its exit code can fail the job."""
         print(f"Run.fail: {error_details or error_code or 'no reason given'}", file=sys.stderr)
+        if threading.current_thread() is not threading.main_thread():
+            _thread.interrupt_main()
+        sys.exit(1)
 
     def __enter__(self) -> Run:
         return self
