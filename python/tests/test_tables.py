@@ -4,6 +4,8 @@ import sys
 import types
 
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from pandas.testing import assert_frame_equal
 from runyard_tables import TableError, read_table
@@ -29,9 +31,6 @@ SAVED = {
     "thousands": CLEAN.replace("1234.5", '"1,234.5"').replace("12000", '"12,000"'),
     "spaced thousands": GERMAN.replace("1.234", "1\u00a0234").replace("12.000", "12 000"),
     "bom": CLEAN.encode("utf-8-sig"),
-    "utf-16": CLEAN.encode("utf-16"),
-    "utf-16 without mark": CLEAN.encode("utf-16-be"),
-    "cp1252": GERMAN.encode("cp1252"),
     "crlf": CLEAN.replace("\n", "\r\n"),
     "cr": CLEAN.replace("\n", "\r"),
     "sep line": "sep=;\r\n" + GERMAN,
@@ -39,15 +38,17 @@ SAVED = {
     "empty columns": CLEAN.replace("\n", ",,\n"),
     "delimiter after rows": CLEAN.replace("5\n", "5,\n").replace("3\n", "3,\n"),
     "spaces": CLEAN.replace(",", " , "),
-    "repeated header": CLEAN.replace("\nK", "\ncity,price,count,day\nK"),
-    "month names": CLEAN.replace("2024-01-15", "15-Jan-2024").replace("2024-02-03", '"February 3, 2024"'),
+    "month names": CLEAN.replace("2024-01-15", "15-Jan-2024").replace("2024-02-03", "3-Feb-2024"),
+    "short years": CLEAN.replace("2024-01-15", "15/01/24").replace("2024-02-03", "03/02/24"),
+    "some times": CLEAN.replace("2024-01-15", "1/15/2024 12:00 AM").replace("2024-02-03", "2/3/2024"),
+    "offsets": CLEAN.replace("2024-01-15", "2024-01-15T02:00:00+02:00").replace("2024-02-03", "2024-02-03T00:00Z"),
     "american dates": CLEAN.replace("2024-01-15", "1/15/2024").replace("2024-02-03", "2/3/2024"),
 }
 
 
 @pytest.mark.parametrize("form", SAVED)
 def test_a_saved_table_reads_like_the_clean_one(tmp_path, form):
-    table = mltable(tmp_path, "[read_delimited: {delimiter: ',', encoding: ascii}]", {"a.csv": SAVED[form]})
+    table = read_table(folder_with(tmp_path, {"a.csv": SAVED[form]}))
     assert table.to_dict("list") == {
         "city": ["Zürich", "Köln"],
         "price": [1234.5, 0.25],
@@ -55,7 +56,8 @@ def test_a_saved_table_reads_like_the_clean_one(tmp_path, form):
         "day": [pd.Timestamp("2024-01-15"), pd.Timestamp("2024-02-03")],
     }
     assert [dtype.kind for dtype in table.dtypes] == ["O", "f", "i", "M"]
-    assert_frame_equal(table, read_table(str(tmp_path / "a.csv")))
+    if form != "spaces":
+        assert_frame_equal(table, mltable(tmp_path, "[read_delimited]", {}))
 
 
 @pytest.mark.parametrize(
@@ -63,20 +65,36 @@ def test_a_saved_table_reads_like_the_clean_one(tmp_path, form):
     [
         ("a,b\n1,2\n\n3,4,5\n6,7\n", "Line 4 .* has 3 fields"),
         ("a,b\n1,2\n3\n", "Line 3 .* has 1 fields"),
-        ("a,b\n1,5,\n3,4\n", "Line 2 .* has 3 fields"),
-        ('a,b\n1,"x\n3,4\n', "Line 2 .* quote"),
+        ("a,b\n1,5,\n3,4\n", "Line 3 .* has 2 fields, but line 2 has 3"),
+        ('a,b\n1,"x\ny\n3,4\n', "Line 2 .* quote"),
+        ('a,b\n1,"x\n2,y\n3,z"\n', "quote in line 2 .* `support_multi_line`"),
+        ("a,b;c\n1,2;3\n", "separated by ',' or by ';'"),
+        ("a,b\n1,2\na,b\n3,4\n", "Line 3 .* repeats the header"),
+        ("a,b\n,kg\nx,2\ny,4\n", "Line 2 .* `kg` above numbers"),
+        ("63,1,145\n37,1,130\n", "instead of a header"),
+        ("ann,30\nbob,41\n", "instead of a header"),
+        ("a,b\nx,01/02/2024\n", "`01/02/2024` .* the day or the month"),
+        ("a,b\nx,1/25/55\n", "`1/25/55` .* century"),
+        ('a,b\nx,"3,10"\ny,"4,2"\n', "`3,10` .* a label or a number"),
+        ("a;b\nx;3,10\ny;3,1\n", "`3,10` .* a label or a number"),
+        ("a,b\nx,$12\ny,$3\n", "looks like numbers, but holds `.12`"),
+        ("a,b\nx,1.5 kg\ny,3 kg\n", "`1.5 kg`"),
+        ("a,b\nx,4\ny,\uff11\uff0e\uff15\n", "looks like numbers"),
+        ("a,b\nx,4\ny,(3)\n", "looks like numbers"),
         ("Sales\na;b\n1;2\n3;4\n", "title"),
         ("Sales,,\na,b,c\n1,2,3\n", "title"),
         ("a,b, a\n1,2,3\n", "`a` 2 times"),
         ("5.1,3.5,setosa\n4.9,3.0,setosa\n", "instead of a header"),
-        ("a,b\nx,1\ny,2\nTotal,3\n", "a sum"),
+        ("a,b\nx,1\ny,2\nTotal,3\n", "Line 4 .* totals"),
         ("a;b\nx;1.234\n", "`1.234` in the column `b`"),
         ('a,b\nx,"1,234"\n', "`1,234` in the column `b`"),
-        ("a;b\nx;1,5\ny;2.5\n", "both `1,5` and `2.5`"),
+        ("a;b\nx;1,5\ny;2.5\n", "both decimal points and commas"),
         (" \n", "is empty"),
         (b"PK\x03\x04\x14\0", "xlsx"),
         ("version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "git lfs pull"),
-        ("a,b\nМосква,1\n".encode("cp1251"), "Line 2 .* UTF-8"),
+        (CLEAN.encode("cp1252"), "not in the encoding utf8 .* give its `encoding`"),
+        (CLEAN.encode("utf-16"), "not in the encoding utf8 .* give its `encoding`"),
+        ("a,b\n1,2\n".encode("utf-16-le"), "NUL bytes.* give its `encoding`"),
     ],
 )
 def test_a_doubtful_file_is_refused_with_its_cause(tmp_path, content, message):
@@ -84,21 +102,107 @@ def test_a_doubtful_file_is_refused_with_its_cause(tmp_path, content, message):
         read_table(folder_with(tmp_path, {"a.csv": content}))
 
 
-def test_values_keep_their_meaning(tmp_path, capsys):
-    rows = (
-        "country,n,id,day,ok,x\nNA,1,9007199254740993,01/02/2024,TRUE,1.234\n"
-        ",N/A,,03/04/2024,false,2.345\nDE,2,1,,true,1\n"
-    )
-    table = read_table(folder_with(tmp_path, {"a.csv": rows}))
-    assert table.astype(object).where(table.notna(), "gap").to_dict("list") == {
-        "country": ["NA", "gap", "DE"],
-        "n": [1, "gap", 2],
-        "id": [9007199254740993, "gap", 1],
-        "day": ["01/02/2024", "03/04/2024", "gap"],
-        "ok": [True, False, True],
-        "x": [1.234, 2.345, 1],
-    }
-    assert "the day or the month" in capsys.readouterr().err
+def cells(table):
+    return table.astype(object).where(table.notna(), "gap").to_dict("list")
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ("a\n007\n7\n01234\n", {"a": ["007", "7", "01234"]}),
+        ("a\n007\n7\n1.5\n", {"a": ["007", "7", "1.5"]}),
+        ("a\n09.5\n9.5\n", {"a": [9.5, 9.5]}),
+        ('a,b\n"3,10",1\n"3,1",2\n', {"a": ["3,10", "3,1"], "b": [1, 2]}),
+        ("a\tb\n3,10\t1\n3,1\t2\n27\t3\n", {"a": ["3,10", "3,1", "27"], "b": [1, 2, 3]}),
+        ("a,b\nNA,1\n,N/A\nDE,2\n", {"a": ["NA", "gap", "DE"], "b": [1, "gap", 2]}),
+        ("a,b\n9007199254740993,TRUE\n,false\n", {"a": [9007199254740993, "gap"], "b": [True, False]}),
+        ("a\n12345678901234567890\n1\n", {"a": ["12345678901234567890", "1"]}),
+        ("a\n1.234\n2.345\n", {"a": [1.234, 2.345]}),
+        ("a;b\n1.234;0.5\n", {"a": [1.234], "b": [0.5]}),
+        ("a,b\n8 GB,1.2.10\n16 GB,1.3.0\n", {"a": ["8 GB", "16 GB"], "b": ["1.2.10", "1.3.0"]}),
+        ("a\n2024-01-01\n0000-00-00\n", {"a": ["2024-01-01", "0000-00-00"]}),
+        ('a\nx\n""\ny\n', {"a": ["x", "gap", "y"]}),
+        ("word\nword\nsum\n", {"word": ["word", "sum"]}),
+        ("name,2023,2024\nx,1,2\n", {"name": ["x"], "2023": [1], "2024": [2]}),
+        (",0,1\n0,5,6\n", {"Column1": [0], "0": [5], "1": [6]}),
+        ('a, b\n x , "  y, z "\n', {"a": ["x"], "b": ["  y, z "]}),
+        ('a,b\r\n1,"x\r\n\r\n""y"""\r\n2,z\r\n', {"a": [1, 2], "b": ['x\n\n"y"', "z"]}),
+        ('a\tb\n"x\t1\ny\t2\n27" z\t3\n', {"a": ['"x', "y", '27" z'], "b": [1, 2, 3]}),
+    ],
+)
+def test_values_keep_their_meaning(tmp_path, content, expected):
+    assert cells(read_table(folder_with(tmp_path, {"a.csv": content}))) == expected
+
+
+@pytest.mark.parametrize(
+    ("options", "content", "expected"),
+    [
+        ("header: all_files_same_headers", "a,b\n007,1\n7,2\n", {"a": ["007", "7"], "b": [1, 2]}),
+        ("header: all_files_same_headers", "1.5,2.5\n3,4\n", {"1.5": [3], "2.5": [4]}),
+        ("", "a,b\nx,y\na,b\n", {"a": ["x", "a"], "b": ["y", "b"]}),
+        ("", "a,b\nx,1\ny,2\nTotal,3\n", {"a": ["x", "y", "Total"], "b": [1, 2, 3]}),
+        ("", 'a,b,c\n"1,2",01/02/2024,$3\n', {"a": ["1,2"], "b": ["01/02/2024"], "c": ["$3"]}),
+        ("", "a,b\n  x , 1\n", {"a": ["  x "], "b": [1]}),
+        ("", 'a,b\n1,"x\n2,y"\n', {"a": [1, 2], "b": ['"x', 'y"']}),
+        ("", 'a,b\n1,"x\ny"\n', {"a": [1], "b": ["x\ny"]}),
+        ("support_multi_line: true", 'a,b\n1,"x\n2,y"\n', {"a": [1], "b": ["x\n2,y"]}),
+        ("support_multi_line: false", 'a,b,c\n"p,q","r,1\n', {"a": ["p,q"], "b": ['"r'], "c": [1]}),
+        ("delimiter: '\\t'", "a\nyes, do\nno, don't\n", {"a": ["yes, do", "no, don't"]}),
+        ("delimiter: ' '", "a b c\n1  x\n", {"a": [1], "b": ["gap"], "c": ["x"]}),
+        ("encoding: ascii", "a\nKöln\n", {"a": ["Köln"]}),
+        ("encoding: windows1252", "a\nKöln €\n".encode("cp1252"), {"a": ["Köln €"]}),
+        ("encoding: iso88591", "a\nÃ¶\n".encode("latin-1"), {"a": ["Ã¶"]}),
+        ("encoding: utf16", "a\nKöln\n".encode("utf-16"), {"a": ["Köln"]}),
+        ("infer_column_types: false", "a,b\n1,\n", {"a": ["1"], "b": ["gap"]}),
+        (
+            "infer_column_types: {column_type_overrides: [{columns: a, column_type: string}]}",
+            "a,b\n3.10,3.10\n",
+            {"a": ["3.10"], "b": [3.1]},
+        ),
+    ],
+)
+def test_what_an_mltable_declares_decides(tmp_path, options, content, expected):
+    assert cells(mltable(tmp_path, f"[read_delimited: {{{options}}}]", {"a.csv": content})) == expected
+
+
+@pytest.mark.parametrize(
+    ("options", "files", "message"),
+    [
+        ("delimiter: ','", ["a;b\nx;1\ny;1,5\n"], "separated by ';'. Correct `delimiter`"),
+        ("delimiter: ';'", ["a;b\nx;12.000\n"], "`12.000` .* thousands separator"),
+        ("support_multi_line: false", ['a,b\n1,"x\ny"\n'], "Line 3 .* `support_multi_line: true`"),
+        ("support_multi_line: true", ['a,b\n1,"x\n2,y\n'], "Line 2 .* quote"),
+        ("support_multi_line: 'false'", ["a\nx\n"], "Write true or false"),
+        ("header: from_first_file", ["a,b\n1,2\n", "a,b\n3,4\n"], "starts with the header too"),
+        ("encoding: klingon", ["a\nx\n"], "`klingon` .* unknown"),
+    ],
+)
+def test_a_file_that_contradicts_its_mltable_is_refused(tmp_path, options, files, message):
+    with pytest.raises(TableError, match=message):
+        mltable(tmp_path, f"[read_delimited: {{{options}}}]", {f"{n}.csv": text for n, text in enumerate(files)})
+
+
+def test_the_caller_can_give_types(tmp_path):
+    folder = folder_with(tmp_path, {"a.csv": 'a,b,c\n3.10,"0,5",01/02/2024\n'})
+    table = read_table(folder, {"a": "string", "b": "float", "c": "string"})
+    assert cells(table) == {"a": ["3.10"], "b": [0.5], "c": ["01/02/2024"]}
+
+
+def test_no_part_of_a_folder_is_passed_over(tmp_path):
+    folder = folder_with(tmp_path, {"1.csv": "a\n1\n", "2.csv": "", "README.txt": "About the data"})
+    assert cells(read_table(folder)) == {"a": [1]}
+    with pytest.raises(TableError, match="3.csv.gz may be a part of the table"):
+        read_table(folder_with(tmp_path, {"3.csv.gz": b"\x1f\x8b"}))
+
+
+def test_long_whole_numbers_with_gaps_are_not_rounded(tmp_path):
+    expected = {"id": [9007199254740993, "gap"], "n": [1, "gap"]}
+    folder_with(tmp_path, {"a.jsonl": '{"id": 9007199254740993, "n": 1}\n{"id": null}\n'})
+    pq.write_table(pa.table({"id": [9007199254740993, None], "n": [1, None]}), tmp_path / "a.parquet")
+    for name in ("a.jsonl", "a.parquet"):
+        table = read_table(str(tmp_path / name))
+        assert cells(table) == expected
+        assert table["n"].dtype == "float64"
 
 
 def test_transformations_apply_in_order(tmp_path):
@@ -193,9 +297,9 @@ def test_a_wrong_mltable_is_refused_with_its_cause(tmp_path, monkeypatch, paths,
 
 
 def test_the_mltable_package_reads_what_this_reader_cannot(tmp_path, monkeypatch):
-    loaded = types.SimpleNamespace(to_pandas_dataframe=lambda: "their table")
+    loaded = types.SimpleNamespace(to_pandas_dataframe=lambda: pd.DataFrame({"theirs": ["01"]}))
     monkeypatch.setitem(sys.modules, "mltable", types.SimpleNamespace(load={str(tmp_path): loaded}.get))
-    assert mltable(tmp_path, "[read_delta_lake]", {}) == "their table"
+    assert cells(mltable(tmp_path, "[read_delta_lake]", {})) == {"theirs": ["01"]}
 
 
 @pytest.mark.parametrize(("module", "package"), [("yaml", "pyyaml"), ("pandas", "pandas")])

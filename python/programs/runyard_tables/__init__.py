@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Mapping
 
 from .errors import TableError, require
 
@@ -12,13 +12,14 @@ if TYPE_CHECKING:
 __all__ = ["TableError", "read_table"]
 
 
-def read_table(path: str) -> DataFrame:
+def read_table(path: str, types: Mapping[str, str] | None = None) -> DataFrame:
     """Reads an MLTable folder, a folder of data files, or one csv, tsv, parquet or jsonl file.
 
-    A column of a text file becomes numbers, booleans or timestamps if all its values are such, and otherwise has the
-    dtype `object` in every version of pandas. Rows are numbered from 0.
+    A column of delimited text gets the type that the MLTable declares, or else the one in `types`, such as `string`
+    or `float`, or else the one that all its values have. Text has the dtype `object` in every version of pandas.
+    Rows are numbered from 0.
     """
     require("pandas", "pandas", f"Reading the table {path}")
-    from .table import read
+    from .table import load
 
-    return read(str(path))
+    return load(str(path)).typed(types or {})

@@ -3,117 +3,116 @@
 from __future__ import annotations
 
 import re
-from typing import Any, Callable, Sequence
+import unicodedata
+from typing import Any, Iterable
 
-import pandas as pd
+from . import parsing
+from .errors import TableError, Unsupported
+from .parsing import Ambiguous, Values
 
-from . import dates, numerals
-from .errors import TableError, Unsupported, warn
-
-# Only among numbers, dates and booleans: in a column of text, NA may be Namibia.
-_MISSING = {"", "na", "n/a", "#n/a", "nan", "nat", "null", "none", "<na>", "\\n", "?", "-", "#div/0!", "#value!"}
 _BOOLEANS = {"true": True, "false": False}
 _DECLARED_BOOLEANS = {**_BOOLEANS, "1": True, "0": False, "yes": True, "no": False}
 _SAMPLE_ROWS = 2000
+# As in the codes 07 and 008.45, but not the padded 09.5.
+_LEADING_ZERO = re.compile(r"(?m)^[-+]?0(?:0|\d+$)")
+# A currency, a percent sign, a unit, or an accountant's way to write a negative number.
+_DECORATION = re.compile(r"^[-(]?[$€£¥₹] ?|^\(|\)$|-$| ?[$€£¥₹%]$| [A-Za-z°]{1,3}$")
+# So few whole amounts, such as 8 GB and 16 GB, serve as labels.
+_MAX_AMOUNT_LABELS = 20
 
 
-class Types:
-    """Made from the whole table, so that columns that are dropped later still tell its decimal mark."""
+class Notation:
+    """How one table writes its values. Columns that leave no doubt settle the doubts of the others."""
 
-    def __init__(self, text_columns: Sequence[Any], semicolons: bool) -> None:
+    def __init__(self, text_columns: Iterable[Any] = (), semicolons: bool = False) -> None:
         self._semicolons = semicolons
-        samples = (column.iloc[:: len(column) // _SAMPLE_ROWS + 1] for column in text_columns)
-        self._mark = numerals.shown_mark(map(_present, samples))
+        fitting = [Values(column.iloc[:: len(column) // _SAMPLE_ROWS + 1]).marks for column in text_columns]
+        # Spreadsheets put semicolons between fields where a comma is the decimal mark. Elsewhere 3,10 may be a label.
+        shown = [mark for mark in (".," if semicolons else ".") if [mark] in fitting]
+        self.decimal = shown[0] if len(shown) == 1 else None
+        # How each column was read, for whoever has to read more of its values.
+        self.decimals: dict[str, str | None] = {}
+        self.date_formats: dict[str, list[str]] = {}
+        self.booleans: dict[str, dict[str, bool]] = {}
+        self.declared_strings: set[str] = set()
 
     def infer(self, column: Any) -> Any:
-        """None for a column of text."""
-        floats = None if self._semicolons else _plain_floats(column)
-        if floats is not None:
-            return floats
-        values = _present(column)
-        if not values:
-            return None if any(column.dropna()) else _mapped(column, [], [], "float64")
-        numbers = numerals.parse(column.name, values, self._mark, self._semicolons)
-        if numbers is not None:
-            if isinstance(numbers[0], float):
-                return _mapped(column, values, numbers, "float64")
-            # Long whole numbers are identifiers, which a float would round.
-            largest = max(map(abs, numbers))
-            if largest >= 2**63:
+        """The column itself if it is text."""
+        values = Values(column)
+        if not values.texts:
+            return column if any(column.dropna()) else values.column([], "float64")
+        if all(text.lower() in _BOOLEANS for text in values.texts):
+            return values.column([_BOOLEANS[text.lower()] for text in values.texts], object).infer_objects()
+        if values.marks:
+            numbers = self._inferred_numbers(values)
+            return column if numbers is None else numbers
+        formats = parsing.date_formats(values)
+        if formats:
+            return self._dates(values, formats)
+        _refuse_decorated_numbers(values)
+        return column
+
+    def _inferred_numbers(self, values: Values) -> Any:
+        """None for codes and labels that only look like numbers."""
+        if _LEADING_ZERO.search("\n".join(values.texts)):
+            return None
+        numbers = self._numbers(values)
+        if values.marks == [","]:
+            merges = len(set(numbers)) < len(set(values.texts))
+            if merges and not self._semicolons:
                 return None
-            return _narrowed(
-                _mapped(column, values, numbers, "Int64"), "int64", "float64" if largest < 2**53 else "Int64"
-            )
-        if all(value.lower() in _BOOLEANS for value in values):
-            return _booleans(column, values, _BOOLEANS)
-        try:
-            stamps = dates.parse(column.name, values)
-        except dates.AmbiguousDates as error:
-            warn(f"{error} The column is left as text.")
-            return None
-        if stamps is None:
-            _warn_of_strays(column.name, values)
-            return None
-        return _mapped(column, values, stamps, stamps.dtype)
+            if merges or not self._semicolons:
+                raise Ambiguous(
+                    f"`{max(values.texts, key=len)}` in the column `{values.name}` may be a label or a number with a"
+                    " decimal comma. Declare the column a `string` or a `float` under convert_column_types in an"
+                    " MLTable, or write numbers with a decimal point."
+                )
+        if isinstance(numbers[0], float):
+            return values.column(numbers, "float64")
+        # Longer ones are identifiers.
+        return whole_numbers(values.column(numbers, "Int64")) if max(map(abs, numbers)) < 2**63 else None
+
+    def _numbers(self, values: Values) -> list[Any]:
+        self.decimals[values.name] = values.marks[0] if len(values.marks) == 1 else self.decimal
+        return parsing.parse_numbers(values, self.decimal, doubtful=".," if self._semicolons else ",")
+
+    def _dates(self, values: Values, formats: list[str]) -> Any:
+        dates = parsing.parse_dates(values, formats)
+        self.date_formats[values.name] = formats
+        return values.column(dates, dates.dtype)
 
     def convert(self, column: Any, declared: Any) -> Any:
+        """`declared` is an MLTable's `column_type`: a name, or a name with options."""
         kind, options = next(iter(declared.items())) if isinstance(declared, dict) and declared else (declared, None)
         options = options if isinstance(options, dict) else {}
-        if kind == "string":
-            return column.astype(object).map(str, na_action="ignore").astype(object).where(column.notna(), None)
         if kind == "datetime" and column.dtype.kind == "M":
             return column
-        if column.dtype.kind in "biuf" and kind in ("int", "float"):
+        if kind in ("int", "float") and column.dtype.kind in "biuf":
             return _as_number(column, kind)
-        text = self.convert(column, "string")
-        values = _present(text)
+        text = column.astype(object).map(str, na_action="ignore").astype(object).where(column.notna(), None)
+        if kind == "string":
+            self.declared_strings.add(column.name)
+            return text
+        values = Values(text)
         if kind in ("int", "float"):
-            numbers = numerals.parse(column.name, values, self._mark, self._semicolons)
-            if numbers is None:
-                raise _misfit(column.name, values, numerals.is_number, kind)
+            numbers = self._numbers(values)
             whole = all(isinstance(number, int) and abs(number) < 2**63 for number in numbers)
-            return _as_number(_mapped(text, values, numbers, "Int64" if whole else "float64"), kind)
+            return _as_number(values.column(numbers, "Int64" if whole else "float64"), kind)
         if kind in ("boolean", "bool"):
-            return _declared_booleans(text, values, options)
-        if kind != "datetime":
-            raise Unsupported(f"`{column.name}` has the type `{kind}`", "Use int, float, string, boolean or datetime")
-        formats = options.get("formats")
-        if formats:
-            stamps = dates.parse_as(column.name, values, [formats] if isinstance(formats, str) else formats)
-        else:
-            stamps = dates.parse(column.name, values)
-        if stamps is None:
-            raise TableError(
-                f"The column `{column.name}`, which starts with `{values[0]}`, does not hold dates of one known form."
-                " Give `column_type: {datetime: {formats: [...]}}`."
-            )
-        return _mapped(text, values, stamps, stamps.dtype)
+            self.booleans[column.name] = _meanings(text, options)
+            return text.map(self.booleans[column.name]).infer_objects()
+        if kind == "datetime":
+            formats = options.get("formats") or parsing.date_formats(values, bare=True) or []
+            return self._dates(values, [formats] if isinstance(formats, str) else formats)
+        raise Unsupported(f"`{column.name}` has the type `{kind}`", "Use int, float, string, boolean or datetime")
 
 
-def _plain_floats(column: Any) -> Any:
-    """A shortcut for the columns that cost most otherwise, because nearly all their values differ."""
-    try:
-        joined = "".join(column.tolist())
-        if "." not in joined or re.search(r"[^-+.0-9eE]", joined):
-            return None
-        return column.where(column != "").astype("float64")
-    except (TypeError, ValueError):
-        return None
-
-
-def _present(column: Any) -> list[str]:
-    return [value for value in column.dropna().unique() if value.lower() not in _MISSING]
-
-
-def _mapped(column: Any, values: Sequence[str], parsed: Any, dtype: Any) -> Any:
-    """Whatever is not among `values` becomes missing."""
-    positions = pd.Index(values, dtype=object).get_indexer(pd.Index(column, dtype=object))
-    taken = pd.Series(parsed, dtype=dtype).array.take(positions, allow_fill=True)
-    return pd.Series(taken, index=column.index, name=column.name)
-
-
-def _narrowed(column: Any, complete: str, with_gaps: str) -> Any:
-    return column.astype(with_gaps if column.isna().any() else complete)
+def whole_numbers(column: Any) -> Any:
+    """With gaps they are floats, as in pandas, unless a float would round them."""
+    if column.notna().all():
+        return column.astype("int64")
+    floats = column.astype("Int64").astype("float64")
+    return column.astype("Int64") if (floats.abs() >= 2**53).any() else floats
 
 
 def _as_number(column: Any, kind: str) -> Any:
@@ -121,38 +120,38 @@ def _as_number(column: Any, kind: str) -> Any:
         return column.astype("float64")
     if column.dtype.kind == "f":
         present = column.dropna()
-        for value in present[(present % 1 != 0) | (present.abs() >= 2**63)].head(1):
-            raise TableError(f"`{value}` in the column `{column.name}` does not fit the type int. Declare it as float.")
-    return _narrowed(column, "int64", "float64" if column.astype("float64").abs().max() < 2**53 else "Int64")
+        misfits = present[(present % 1 != 0) | (present.abs() >= 2**63)]
+        if len(misfits):
+            raise TableError(
+                f"`{misfits.iloc[0]}` in the column `{column.name}` is not an int. Correct it or the type."
+            )
+    return whole_numbers(column)
 
 
-def _booleans(column: Any, values: Sequence[str], meanings: dict[str, Any]) -> Any:
-    return _narrowed(_mapped(column, values, [meanings[value.lower()] for value in values], object), "bool", "object")
-
-
-def _declared_booleans(column: Any, values: Sequence[str], options: dict[str, Any]) -> Any:
-    meanings: dict[str, Any] = {
-        str(value).lower(): truth
-        for key, truth in (("true_values", True), ("false_values", False))
-        for value in options.get(key) or []
-    } or dict(_DECLARED_BOOLEANS)
+def _meanings(text: Any, options: dict[str, Any]) -> dict[str, bool]:
+    """Of the values in a column that is declared boolean."""
+    words = {str(value).lower(): True for value in options.get("true_values") or []}
+    words.update({str(value).lower(): False for value in options.get("false_values") or []})
     mismatch = _BOOLEANS.get(str(options.get("mismatch_as")).lower())
-    if mismatch is not None:
-        meanings = {**{value.lower(): mismatch for value in values}, **meanings}
-    if not all(value.lower() in meanings for value in values):
-        raise _misfit(column.name, values, lambda value: value.lower() in meanings, "boolean")
-    return _booleans(column, [value for value in column.dropna().unique() if value.lower() in meanings], meanings)
+    meanings = {}
+    for value in text.dropna().unique():
+        word = value.strip().lower()
+        meaning = (words or _DECLARED_BOOLEANS).get(word, None if word in parsing.MISSING else mismatch)
+        if meaning is not None:
+            meanings[value] = meaning
+        elif word not in parsing.MISSING:
+            raise TableError(f"`{value}` in the column `{text.name}` is not a boolean. Correct the value or the type.")
+    return meanings
 
 
-def _misfit(name: str, values: Sequence[str], fits: Callable[[str], bool], kind: str) -> TableError:
-    value = next(value for value in values if not fits(value))
-    return TableError(f"`{value}` in the column `{name}` does not fit the type {kind}. Correct the value or the type.")
-
-
-def _warn_of_strays(name: str, values: Sequence[str]) -> None:
-    """Text is a faithful reading of such a column, but seldom the one that was meant."""
-    sample = values[:_SAMPLE_ROWS]
-    bare = [value.strip("$€£¥%()= \u00a0\"'") for value in sample]
-    if sum(map(numerals.is_number, bare)) >= 0.8 * len(sample):
-        stray = next(value for value in values if not numerals.is_number(value))
-        warn(f"The column `{name}` is read as text because of `{stray}`. If it holds numbers, write them plainly.")
+def _refuse_decorated_numbers(values: Values) -> None:
+    texts = values.texts
+    if not all(parsing.is_number(_DECORATION.sub("", unicodedata.normalize("NFKC", text))) for text in texts):
+        return
+    if len(texts) <= _MAX_AMOUNT_LABELS and all(re.fullmatch(r"\d+ \w+", text) for text in texts):
+        return
+    example = next((f"`{text}`" for text in texts if not parsing.is_number(text)), "both decimal points and commas")
+    raise Ambiguous(
+        f"The column `{values.name}` looks like numbers, but holds {example}. Write them plainly, as in -1234.5, or"
+        " declare the column a `string` under convert_column_types in an MLTable."
+    )

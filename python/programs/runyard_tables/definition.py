@@ -18,6 +18,7 @@ _OPTIONS = {
     "read_json_lines": _READ_OPTIONS | {"encoding", "invalid_lines"},
     "extract_columns_from_partition_format": {"partition_format", "path_column", "ignore_error"},
 }
+_FLAGS = ("support_multi_line", "empty_as_string", "include_path_column", "ignore_error")
 _OTHER_STEPS = {"keep_columns", "drop_columns", "convert_column_types", "take", "skip"}
 
 
@@ -68,6 +69,9 @@ class Definition:
             if name in _OPTIONS:
                 for option in sorted(set(map(str, argument)) - _OPTIONS[name]):
                     raise Unsupported(f"{self.path} gives {name} the option `{option}`", "Remove it")
+                for flag in _FLAGS:
+                    if not isinstance(argument.get(flag, False), bool):
+                        raise TableError(f"`{flag}` in {self.path} is {argument[flag]!r}. Write true or false.")
             elif name not in _OTHER_STEPS:
                 raise Unsupported(f"{self.path} uses the transformation `{name}`", "Remove it")
             elif name in ("take", "skip") and (type(argument) is not int or argument < 0):

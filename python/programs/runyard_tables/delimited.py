@@ -1,133 +1,171 @@
-"""Splits delimited text into named columns of strings. pandas' reader would pad short rows without a word."""
+"""Splits delimited text into named columns of strings.
+
+It uses the csv module, because pandas' reader pads short rows and hides which lines a quote has joined.
+"""
 
 from __future__ import annotations
 
 import csv
-import re
 from collections import Counter
 from itertools import chain, islice
-from typing import Iterator, NamedTuple
+from typing import Any, Iterator, NamedTuple
+
+import numpy as np
+import pandas as pd
 
 from .errors import TableError
 
-_LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
+_DELIMITERS = (",", ";", "\t", "|")
 _SAMPLE_ROWS = 100
-_CHUNK_ROWS = 500
 _TITLE_REMEDY = "If there is a title or a comment above the header, remove it."
 
 
-class Sheet(NamedTuple):
-    columns: dict[str, list[str]]
+class Dialect(NamedTuple):
     delimiter: str
+    # Whether a quoted value may go on in the next line, or None if nothing says so.
+    multi_line: bool | None
+    # Whether spaces around a value are dropped, unless they are within its quotes.
+    trims: bool
 
 
-def parse(path: str, text: str, declared: str, has_header: bool) -> Sheet:
-    csv.field_size_limit(2**31 - 1)
-    hint = re.match(r'(?i)"?sep=(.)"?[,;\t]*(?=[\r\n])', text)
-    if hint:
-        # The line ending stays, so that line numbers are those of the file.
-        text = text[hint.end() :]
-    delimiter = hint.group(1) if hint else _delimiter(path, text, declared)
-    rows = _rows(path, text, delimiter)
-    first = next(rows, None)
-    if first is None:
-        raise TableError(f"{path} is empty. Put a header and rows in it, or leave it out of the data.")
-    header = [cell.strip() for cell in first[1]] if has_header else [""] * len(first[1])
-    cells: list[list[str]] = [[] for _ in header]
-    checked = _of_one_width(path, rows if has_header else chain([first], rows), first)
-    if has_header and len(header) > 1:
-        # Files that were joined end to end repeat their header.
-        checked = (row for row in checked if row != first[1])
-    for chunk in iter(lambda: list(islice(checked, _CHUNK_ROWS)), []):
-        for column, values in zip(cells, zip(*chunk)):
-            column.extend(map(str.strip, values))
-    if has_header:
-        _check_header(f"line {first[0]} of {path}", header, cells)
-        _refuse_totals(path, cells)
-    while not header[-1] and not any(cells[-1]):
-        del header[-1], cells[-1]
-    columns = {}
-    for index, (name, column) in enumerate(zip(header, cells)):
-        if name or any(column) or not has_header:
-            made_up = f"Column{index + 1}"
-            columns[name or (f"{made_up}_" if made_up in header else made_up)] = column
-    return Sheet(columns, delimiter)
+class _OpenQuote(Exception):
+    """A line ends within quotes, and the dialect does not say what that means."""
 
 
-def _rows(path: str, text: str, delimiter: str, strict: bool = True) -> Iterator[tuple[int, list[str]]]:
-    """The rows that hold something, each with the number of its first line."""
-    lines = (match.group() for match in _LINE.finditer(text))
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
-    line = 1
+def find_delimiter(path: str, lines: list[str]) -> str | None:
+    """The one that splits the first row, and gives most rows the same number of fields."""
+    scores = {}
+    for delimiter in _DELIMITERS:
+        records = _records(path, lines, Dialect(delimiter, multi_line=False, trims=True))
+        widths = [len(fields) for _, fields in islice(records, _SAMPLE_ROWS)]
+        counts = Counter(width for width in widths if width > 1)
+        share = max(counts.values()) / len(widths) if counts else 0
+        if share and (widths[0] > 1 or share > 0.5):
+            scores[delimiter] = (widths[0] > 1, share)
+    best = [delimiter for delimiter, score in scores.items() if score == max(scores.values())]
+    if len(best) > 1:
+        raise TableError(
+            f"The fields of {path} may be separated by {best[0]!r} or by {best[1]!r}. Put quotes around the values that"
+            " hold the other one, or give the `delimiter` in an MLTable."
+        )
+    return best[0] if best else None
+
+
+def split(path: str, lines: list[str], dialect: Dialect, has_header: bool, prefers_lines: bool) -> Any:
+    """A frame whose index holds each row's line.
+
+    Where the dialect leaves it open, a quote that is not closed in its line is stray or starts a value of several
+    lines, whichever gives rows of one width. If both do, it is stray if `prefers_lines`.
+    """
     try:
-        for row in reader:
-            if any(map(str.strip, row)):
-                yield line, row
-            line = reader.line_num + 1
+        return _frame(path, lines, dialect, has_header)
+    except _OpenQuote as quote:
+        line = quote.args[0]
+    try:
+        by_line = _frame(path, lines, dialect._replace(multi_line=False), has_header)
+    except TableError:
+        return _frame(path, lines, dialect._replace(multi_line=True), has_header)
+    if prefers_lines:
+        return by_line
+    try:
+        _frame(path, lines, dialect._replace(multi_line=True), has_header)
+    except TableError:
+        return by_line
+    raise TableError(
+        f"The quote in line {line} of {path} may be stray, or may start a value of several lines. Set"
+        " `support_multi_line` in an MLTable: to false if each line is a row, or to true."
+    )
+
+
+def _records(path: str, lines: list[str], dialect: Dialect) -> Iterator[tuple[int, list[str]]]:
+    """The rows that hold something, each with the number of its first line."""
+    csv.field_size_limit(2**31 - 1)
+    delimiter = dialect.delimiter
+    options: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": dialect.trims}
+    numbered = enumerate(lines, 1)
+    for number, line in numbered:
+        fields = next(csv.reader([line + "\n"], **options)) if '"' in line else line.split(delimiter)
+        if fields[-1].endswith("\n"):
+            if dialect.multi_line is None:
+                raise _OpenQuote(number)
+            if dialect.multi_line:
+                following = (later + "\n" for _, later in chain([(number, line)], numbered))
+                yield number, _joined_record(path, number, following, options)
+                continue
+            unclosed = '"' + fields.pop().rstrip("\n")
+            fields += unclosed.split(delimiter)
+        if dialect.trims and " " in line:
+            fields = [_trimmed(field, line) for field in fields] if '"' in line else list(map(str.strip, fields))
+        # A table of one column writes a missing value as "".
+        if any(map(str.strip, fields)) or line == '""':
+            yield number, fields
+
+
+def _joined_record(path: str, number: int, lines: Iterator[str], options: dict[str, Any]) -> list[str]:
+    try:
+        return next(csv.reader(lines, strict=True, **options))
     except csv.Error as error:
         raise TableError(
-            f"Line {line} of {path} has a quote that is not closed where its value ends ({error}). Put the whole value"
-            ' in quotes, and write a quote within it as "".'
+            f"Line {number} of {path} has a quote that is not closed where its value ends ({error}). Put the whole"
+            ' value in quotes, and write a quote within it as "".'
         ) from None
 
 
-def _delimiter(path: str, text: str, declared: str) -> str:
-    """The one that gives most rows the same number of fields. A declared `,` is often just the default."""
-    shares = {}
-    for candidate in dict.fromkeys([declared, ",", ";", "\t", "|"]):
-        rows = [row for _, row in islice(_rows(path, text[: 1 << 20], candidate, strict=False), _SAMPLE_ROWS)]
-        widths = Counter(len(row) for row in rows if len(row) > 1)
-        share = max(widths.values()) / len(rows) if widths else 0
-        if share and (len(rows[0]) > 1 or share > 0.5):
-            shares[candidate] = (len(rows[0]) > 1, share)
-    best = [candidate for candidate, share in shares.items() if share == max(shares.values())]
-    if best[:2] in ([",", ";"], [",", "\t"]):
-        body = "".join(match.group() for match in islice(_LINE.finditer(text), 1, _SAMPLE_ROWS))
-        if not re.search(r"(?<!\d),|,(?!\d)", body):
-            return best[1]
-    return best[0] if best else declared
+def _trimmed(field: str, line: str) -> str:
+    trimmed = field.strip()
+    is_quoted = trimmed != field and '"' + field.replace('"', '""') + '"' in line
+    return field if is_quoted else trimmed
 
 
-def _of_one_width(
-    path: str, rows: Iterator[tuple[int, list[str]]], first: tuple[int, list[str]]
-) -> Iterator[list[str]]:
+def _frame(path: str, lines: list[str], dialect: Dialect, has_header: bool) -> Any:
     """Rows may differ from the header by empty fields at the end only if all do, since one alone may be shifted."""
-    width = len(first[1])
-    named = max(index for index, cell in enumerate(first[1]) if cell.strip()) + 1
-    model = None
-    for line, row in rows:
-        model = model or (line, row)
-        if len(row) != len(model[1]) and len(row) == width:
-            line, row = model
-        elif len(row) == len(model[1]) >= named and not any(map(str.strip, row[width:])):
-            yield row
+    records = _records(path, lines, dialect)
+    head = list(islice(records, 2 if has_header else 1))
+    if not head:
+        return pd.DataFrame()
+    header_line, header = head.pop(0) if has_header else (0, [])
+    names = [name.strip() for name in header]
+    while names and not names[-1]:
+        names.pop()
+    first_line, first = head[0] if head else (header_line, names)
+    if has_header and (len(first) < len(names) or any(map(str.strip, first[len(header) :]))):
+        raise _uneven(path, (first_line, first), (header_line, header), dialect)
+    numbers = []
+    cells: list[str] = []
+    for line, fields in chain(head, records):
+        if len(fields) != len(first):
+            raise _uneven(path, (line, fields), (first_line, first), dialect)
+        numbers.append(line)
+        cells += fields
+    frame = pd.DataFrame(np.array(cells, dtype=object).reshape(-1, len(first)), index=numbers, dtype=object)
+    if not has_header:
+        return frame.rename(columns=lambda position: f"Column{position + 1}")
+    return _named(f"line {header_line} of {path}", frame, names)
+
+
+def _uneven(path: str, row: tuple[int, list[str]], other: tuple[int, list[str]], dialect: Dialect) -> TableError:
+    hint = " If quoted values span lines, set `support_multi_line: true`." if dialect.multi_line is False else ""
+    return TableError(
+        f"Line {row[0]} of {path} has {len(row[1])} fields, but line {other[0]} has {len(other[1])}, when split at"
+        f" {dialect.delimiter!r}. Give every row the same number, and put quotes around values that contain the"
+        f" delimiter. {_TITLE_REMEDY}{hint}"
+    )
+
+
+def _named(where: str, frame: Any, names: list[str]) -> Any:
+    """Without the columns that have neither a name nor values."""
+    kept = {}
+    for position in frame.columns:
+        name = names[position] if position < len(names) else ""
+        if not name and not any(map(str.strip, frame[position])):
             continue
-        remedy = "Give every row the same number, and put quotes around values that contain the delimiter."
-        raise TableError(
-            f"Line {line} of {path} has {len(row)} fields, but line {first[0]} has {width}. {remedy}"
-            + (f" {_TITLE_REMEDY}" if line == model[0] else "")
-        )
-
-
-def _check_header(where: str, header: list[str], cells: list[list[str]]) -> None:
-    names = [name for name in header if name]
-    unnamed = [index for index, name in enumerate(header) if not name and any(cells[index])]
-    # pandas and R leave the name of their index, the first column, empty.
-    if unnamed not in ([], [0]):
-        raise TableError(f"Column {unnamed[-1] + 1} has values but no name in {where}. Name it. {_TITLE_REMEDY}")
-    for name, count in Counter(names).items():
-        if count > 1:
+        # pandas and R leave the name of their index, the first column, empty.
+        if not name and position > 0:
+            raise TableError(f"Column {position + 1} has values but no name in {where}. Name it. {_TITLE_REMEDY}")
+        if name and names.count(name) > 1:
             raise TableError(
-                f"The header in {where} has the column `{name}` {count} times. Give each column its own name, or set"
-                " `header: no_header` in an MLTable if the file has no header."
+                f"The header in {where} has the column `{name}` {names.count(name)} times. Give each column its own"
+                " name, or set `header: no_header` in an MLTable if the file has no header."
             )
-
-
-def _refuse_totals(path: str, cells: list[list[str]]) -> None:
-    """A spreadsheet's sum would pass for one more row of data."""
-    if len(cells[0]) < 3 or cells[0][-1] in cells[0][:-1]:
-        return
-    if re.fullmatch(r"(?i)(grand )?totals?:?|sum(me)?:?|gesamt:?", cells[0][-1]):
-        raise TableError(
-            f"The last row of {path} starts with `{cells[0][-1]}`, so it is a sum and not data. Remove it."
-        )
+        kept[position] = name or ("Column1_" if "Column1" in names else "Column1")
+    return frame[list(kept)].rename(columns=kept)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import sys
 from typing import Any
 
 
@@ -18,7 +17,8 @@ class Unsupported(TableError):
         super().__init__(
             f"{cause}, which Runyard's reader does not support. {remedy}, or add `mltable` to the job's environment."
         )
-        self.cause, self.remedy = cause, remedy
+        self.cause = cause
+        self.remedy = remedy
 
 
 def require(module: str, package: str, purpose: str) -> Any:
@@ -26,7 +26,3 @@ def require(module: str, package: str, purpose: str) -> Any:
         return importlib.import_module(module)
     except ImportError as error:
         raise TableError(f"{purpose} needs {package} ({error}). Add `{package}` to the job's environment.") from None
-
-
-def warn(message: str) -> None:
-    print(f"Warning: {message}", file=sys.stderr, flush=True)
