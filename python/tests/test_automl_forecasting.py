@@ -73,6 +73,13 @@ def test_periods_are_numbered_in_a_row(made, given, period, season):
     assert set(np.diff(prepared.rows.table[STEP])) == {1}
 
 
+@pytest.mark.parametrize("form", ["%Y-%m", "%Y%m", "%b %Y", "%Y%m%d", "%d.%m.%y"])
+def test_a_time_column_may_be_terse(form):
+    training = sales(30, frequency="MS", shops=[1])
+    prepared, _ = decided(training.assign(date=pd.to_datetime(training["date"]).dt.strftime(form)), **keys())
+    assert list(prepared.rows.table["date"]) == list(pd.date_range("2024-01-01", periods=30, freq="MS"))
+
+
 def test_rows_of_one_period_are_merged_if_asked():
     training = sales(140)
     prepared, notices = decided(training, **keys(frequency="W-SUN", target_aggregate_function="Sum"))
@@ -82,10 +89,9 @@ def test_rows_of_one_period_are_merged_if_asked():
 
 def test_odd_rows_are_left_out_with_a_notice():
     training = pd.concat([sales(), sales().head(2), sales(3, shops=[3])], ignore_index=True)
-    training.loc[5, "date"] = "soon"
     prepared, notices = decided(training, **keys(short_series_handling_config="drop", use_stl="season"))
-    assert len(prepared.rows) == 139
-    assert all(text in notices for text in ("`soon`", "2 rows repeating", "`shop=3`", "use_stl"))
+    assert len(prepared.rows) == 140
+    assert all(text in notices for text in ("2 rows repeating", "`shop=3`", "use_stl"))
 
 
 def test_imputers_carry_forward_within_a_series_and_fill_the_target():
@@ -105,6 +111,9 @@ def test_imputers_carry_forward_within_a_series_and_fill_the_target():
         (sales(), keys(time_column_name=None), "needs `forecasting.time_column_name`"),
         (sales(), keys(time_column_name="day"), "Its columns are `date`"),
         (sales().assign(date="soon"), keys(), "cannot be read as dates"),
+        (sales().replace("2024-01-09", "soon"), keys(), "cannot be read as dates.*`soon`"),
+        (sales().replace("2024-01-09", None), keys(), "2 rows with a target and no `date`"),
+        (sales(), {**keys(), "test": sales(7, "2024-03-11", shops=[1, 4])}, "no earlier rows .* `shop=4`"),
         (sales(), keys(time_series_id_column_names=None), "duplicate time stamps.*time_series_id_column_names"),
         (sales(), keys(frequency="daily"), "as pandas writes them"),
         (sales(), keys(frequency="s"), "nearly all are empty"),

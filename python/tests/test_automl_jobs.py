@@ -4,13 +4,16 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import automl
 import mlflow
 import numpy as np
 import pandas as pd
 import pytest
+import score_mlflow_batch
 from runyard_automl import ensembles, trial
+from runyard_serving.model import Model
 from test_automl_forecasting import keys, sales
 
 
@@ -32,10 +35,15 @@ def job(tmp_path, monkeypatch):
         assert all(len(client.get_metric_history(run_id, name)) == 1 for name in data.metrics)
         return data
 
-    def run(training, trials, /, **settings):
+    def run(training, trials, /, *, tables=None, **settings):
+        """`training` is a frame or a path, and `tables` has more frames by the name of their option."""
         monkeypatch.setenv("RUNYARD_AUTOML", json.dumps({"target_column_name": "y", **settings}))
-        training.to_csv("training.csv", index=False)
-        child("prepare --training-data training.csv")
+        options = ""
+        for name, table in {"training": training, **(tables or {})}.items():
+            if not isinstance(table, str):
+                table.to_csv(f"{name}.csv", index=False)
+            options += f" --{name}-data {table if isinstance(table, str) else name + '.csv'}"
+        child("prepare" + options)
         runs = [
             child(f"trial --number {n} --seconds 600 --earlier summaries --summary summaries/{n} --result results/{n}")
             for n in range(trials)
@@ -118,6 +126,84 @@ def test_an_ensemble_is_scored_and_saved(job, monkeypatch, task, title):
     _, last = job(training, 4, task=task, n_cross_validations=2, training=settings)
     assert last.tags["mlflow.runName"] == title
     assert mlflow.sklearn.load_model("model").score(training, training["y"]) > 0.6
+
+
+TREE = {"n_cross_validations": 2, "training": {"allowed_training_algorithms": ["extreme_random_trees"]}}
+
+
+@pytest.mark.parametrize(("source", "prefix"), [("validation", ""), ("test", "test_")])
+def test_rows_of_an_unseen_class_count_as_errors(job, source, prefix):
+    training = pd.DataFrame({"x": [0, 10] * 20, "y": ["a", "b"] * 20})
+    held_out = pd.DataFrame({"x": [0, 10, 0, 10], "y": ["a", "b", "c", "d"]})
+    _, last = job(training, 1, tables={source: held_out}, task="classification", **TREE)
+    assert last.metrics[f"{prefix}accuracy"] == 0.5
+    assert last.metrics[f"{prefix}balanced_accuracy"] == 0.5
+    assert last.metrics[f"{prefix}auc_weighted"] == pytest.approx(2 / 3)
+
+
+@pytest.mark.parametrize("labels", [["3,10", "3,1"], ["3.10", "3.1"], ["007", "7"], ["None", "NA"]])
+def test_labels_that_look_alike_stay_apart(job, labels):
+    job(pd.DataFrame({"x": [0, 10] * 20, "y": labels * 20}), 1, task="classification", **TREE)
+    assert list(mlflow.pyfunc.load_model("model").predict(pd.DataFrame({"x": [0, 10]}))) == labels
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        ["1,234.50", "9,000.25", "12,000"],
+        ["25/01/2024", "01/02/2024", "02/01/2024"],
+        ["007", "010", "011"],
+        ["NA", "EU", "AS"],
+    ],
+)
+def test_a_model_reads_values_as_its_training_did(job, monkeypatch, written):
+    job(pd.DataFrame({"x": written * 20, "y": ["a", "b", "c"] * 20}), 1, task="classification", **TREE)
+    model = mlflow.pyfunc.load_model("model")
+    for value, label in zip(written, "abc", strict=True):
+        pd.DataFrame({"x": [value]}).to_csv("new.csv", index=False)
+        assert list(model.predict(pd.read_csv("new.csv"))) == [label]
+
+    monkeypatch.setenv("AZUREML_MODEL_DIR", "model")
+    monkeypatch.setenv("AZURE_ML_INPUT_JOB_DATA_PATH", "training.csv")
+    score_mlflow_batch.init()
+    lines = score_mlflow_batch.run([os.path.abspath("training.csv")])
+    assert lines[:3] == ["0,a,training.csv", "1,b,training.csv", "2,c,training.csv"]
+
+
+def test_a_model_refuses_what_it_cannot_read(job):
+    training = pd.DataFrame({"code": ["007", "7"] * 20, "n": np.arange(40) % 3, "y": ["a", "b"] * 20})
+    job(training, 1, task="classification", **TREE)
+    model = mlflow.pyfunc.load_model("model")
+    assert list(model.predict(training.head(2))) == ["a", "b"]
+    with pytest.raises(ValueError, match="may be the category `007` or `7`"):
+        model.predict(pd.read_csv("training.csv"))
+    with pytest.raises(ValueError, match="`n` holds `two`"):
+        model.predict(training.assign(n="two"))
+
+
+def test_a_model_knows_the_types_that_its_mltable_declared(job):
+    os.mkdir("data")
+    rows = pd.DataFrame({"ok": ["ja", "nein"] * 20, "version": ["3.1"] * 20 + ["3.10"] * 20})
+    rows.assign(y=rows["ok"] + rows["version"]).to_csv("data/rows.csv", index=False)
+    Path("data/MLTable").write_text("""
+        paths: [file: rows.csv]
+        transformations:
+        - read_delimited
+        - convert_column_types:
+          - {columns: ok, column_type: {boolean: {true_values: [ja], false_values: [nein]}}}
+          - {columns: version, column_type: string}
+    """)
+    job("data", 1, task="classification", **TREE)
+    assert list(mlflow.pyfunc.load_model("model").predict(rows)) == list(rows["ok"] + rows["version"])
+
+
+def test_unnamed_rows_are_in_the_order_of_the_training_data(job, monkeypatch):
+    training = pd.DataFrame({"same": 1, "y": ["a", "b"] * 20, "x": [0, 10] * 20})
+    job(training, 1, task="classification", **TREE)
+    monkeypatch.setenv("AZUREML_MODEL_DIR", "model")
+    model = Model()
+    for rows in ([[1, None, 0], [1, None, 10]], [[1, 0], [1, 10]], [[0], [10]]):
+        assert model.predict(model.input_from(rows)) == ["a", "b"]
 
 
 def test_a_forecaster_continues_each_series(job):

@@ -8,6 +8,7 @@ import pytest
 from runyard_automl.messages import InputError, Notices
 from runyard_automl.prepare import prepare
 from runyard_automl.settings import Settings
+from runyard_tables.columns import Notation
 
 
 def table(rows=60, **columns):
@@ -17,7 +18,7 @@ def table(rows=60, **columns):
 def decided(training, /, validation=None, test=None, **keys):
     tables = {"training_data": training, "validation_data": validation, "test_data": test}
     settings, notices = Settings({"task": "classification", "target_column_name": "y", **keys}), Notices()
-    prepared = prepare({key: each for key, each in tables.items() if each is not None}, settings, notices)
+    prepared = prepare({key: each for key, each in tables.items() if each is not None}, Notation(), settings, notices)
     return prepared, "\n".join(notices.lines)
 
 
@@ -43,7 +44,7 @@ def test_columns_get_their_kinds():
     kinds = {column.name: column.kind for column in prepared.columns}
     assert kinds == dict(colour="category", day="date", review="text", size="number", flag="category", code="category")
     assert prepared.rows.table["day"].iloc[1] == pd.Timestamp("2024-01-02")
-    assert all(f"`{name}`" in notices for name in ("size", "key", "same", "empty"))
+    assert all(f"`{name}`" in notices for name in ("key", "same", "empty"))
 
 
 @pytest.mark.parametrize(
@@ -78,9 +79,21 @@ def test_split_and_weight_columns_are_not_features():
 def test_validation_data_wins_over_folds_and_may_spell_labels_otherwise():
     validation = table(10, y=np.resize([1.0, 0.0, np.nan, 7.0], 10))
     prepared, notices = decided(table(y=np.arange(60) % 2), validation, n_cross_validations=3, positive_label="0")
-    assert list(prepared.rows.target[prepared.validated]) == [1, 0, 1, 0, 1, 0]
-    assert prepared.positive == 0
-    assert "`n_cross_validations` has no effect" in notices and "2 rows with no `y`" in notices and "`7.0`" in notices
+    assert list(prepared.rows.target[prepared.validated]) == [1, 0, 2, 1, 0, 2, 1, 0]
+    assert list(prepared.labels) == [0, 1, 7] and prepared.positive == 0
+    assert "`n_cross_validations` has no effect" in notices and "2 rows with no `y`" in notices and "`7`" in notices
+
+
+def test_very_few_mistakes_among_numbers_are_gaps():
+    prepared, notices = decided(table(1000, z=["62.634.44", *map(str, range(999))]))
+    assert prepared.rows.table["z"].fillna(-1).tolist() == list(range(-1, 999))
+    assert "`62.634.44`" in notices
+
+
+def test_a_column_that_numbers_the_rows_is_no_feature():
+    prepared, notices = decided(table(Id=np.arange(60) + 1, shop_id=np.arange(60) % 7))
+    assert [column.name for column in prepared.columns] == ["x", "shop_id"]
+    assert "`Id` is left out" in notices
 
 
 def test_the_only_row_of_a_class_always_trains():
@@ -129,7 +142,18 @@ def test_a_lightgbm_that_cannot_load_is_left_out(monkeypatch):
         (table(), {"n_cross_validations": 1}, "at least 2"),
         (table(), {"validation_data_size": 20}, "between 0 and 1"),
         (table(z="text"), {"featurization": {"mode": False}}, "`z` has values"),
-        (table(z="text"), {"featurization": {"column_name_and_types": {"z": "Numeric"}}}, "No value of `z`"),
+        (table(z="text"), {"featurization": {"column_name_and_types": {"z": "Numeric"}}}, "`z` holds `text`"),
+        (table(z=["about 5", *map(str, range(59))]), {}, "`z` holds numbers, but also `about 5`"),
+        (table(z=["soon", *pd.date_range("2024", periods=59).astype(str)]), {}, "`z` holds dates, but also `soon`"),
+        (table(z=np.resize(["01/02/2024", "03/02/2024"], 60)), {}, "the day or the month"),
+        (table(y=["oops", *range(59)]), {"task": "regression"}, "`y` holds `oops`"),
+        (table(), {"test": table(x="oops")}, "`test_data` cannot be read: .* `oops`"),
+        (table(), {"test": table(y="c")}, "`test_data` has no row of the classes"),
+        (table(), {"featurization": {"mode": False, "column_name_and_types": {"x": "Ignore"}}}, "to be `custom`"),
+        (table(), {"featurization": imputer("x", missing_values=-1)}, "Remove `missing_values`"),
+        (table(), {"featurization": imputer("x", strategy="ffill")}, "outside forecasting"),
+        (table(), {"featurization": imputer("y", strategy="most_frequent")}, "The target `y` cannot"),
+        (table(z=np.resize(["p", "q"], 60)), {"featurization": imputer("z", strategy="mean")}, "has no mean"),
         (table(), {"featurization": {"column_name_and_types": {"x": "Float"}}}, "Use Numeric"),
         (table(), {"featurization": imputer("x", strategy="constant")}, "needs a `fill_value`"),
         (table(), {"featurization": imputer("x", strategy="guess")}, "no strategy `guess`"),

@@ -11,6 +11,7 @@ import mlflow.sklearn
 from mlflow.models import ModelSignature
 from mlflow.types import ColSpec, Schema
 from mlflow.types.schema import AnyType
+from runyard_tables import parsing
 
 from .model.predictors import Predictor
 from .prepared import Prepared
@@ -40,6 +41,7 @@ def save(predictor: Predictor, prepared: Prepared, algorithms: list[str], folder
             copy = code / source.relative_to(package)
             copy.parent.mkdir(exist_ok=True)
             shutil.copyfile(source, copy)
+        shutil.copyfile(parsing.__file__, code / "model" / "parsing.py")
         mlflow.sklearn.save_model(
             predictor,
             str(folder),
@@ -47,8 +49,20 @@ def save(predictor: Predictor, prepared: Prepared, algorithms: list[str], folder
             serialization_format="pickle",
             signature=_signature(prepared),
             pip_requirements=sorted(map(_pinned, packages)),
-            metadata={"task": prepared.settings.task, "columns": {each.name: each.kind for each in prepared.columns}},
+            metadata=_metadata(prepared),
         )
+
+
+def _metadata(prepared: Prepared) -> dict[str, object]:
+    numbers = {column.name for column in prepared.columns if column.kind == "number"}
+    if prepared.timeline:
+        numbers.add(prepared.settings.target)
+    return {
+        "task": prepared.settings.task,
+        "columns": {column.name: column.kind for column in prepared.columns},
+        # A batch deployment hands these over as they are written, since the model knows best what they mean.
+        "runyard_text_columns": [name for name in prepared.inputs if name not in numbers],
+    }
 
 
 def _pinned(package: str) -> str:
@@ -62,7 +76,8 @@ def _pinned(package: str) -> str:
 def _signature(prepared: Prepared) -> ModelSignature:
     """Inputs are of any type, as MLflow refuses integers for a `double` and missing values for a `long`."""
     anything = AnyType()  # type: ignore[no-untyped-call]
-    inputs = [ColSpec(anything, column.name) for column in prepared.columns]
-    inputs += [ColSpec(anything, name, required=False) for name in prepared.unused]
+    used = {column.name for column in prepared.columns}
+    # In the table's order, which is that of a request whose rows have no names.
+    inputs = [ColSpec(anything, name, required=name in used) for name in prepared.inputs]
     output = LABEL_TYPES.get(prepared.labels.dtype.kind, "string")
     return ModelSignature(Schema([*inputs]), Schema([ColSpec(output, prepared.settings.target)]))

@@ -53,7 +53,7 @@ def _fitted(plan: Plan, fitter: Fitter) -> Member:
 def _predictor(member: Member, prepared: Prepared) -> Predictor:
     if prepared.timeline:
         history = history_of(prepared.rows.table, prepared.rows.target)
-        return Forecaster(prepared.columns, member, prepared.timeline, history, prepared.settings.target)
+        return Forecaster(prepared.columns, member, prepared.timeline, history)
     if len(prepared.labels):
         return Classifier(prepared.columns, member, prepared.labels)
     return Regressor(prepared.columns, member)

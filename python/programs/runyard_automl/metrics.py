@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 
 import numpy as np
@@ -49,8 +49,12 @@ def primary_metric(settings: Settings) -> str:
 class Scorer:
     def __init__(self, prepared: Prepared, rows: Rows) -> None:
         self.primary = primary_metric(prepared.settings)
+        self._metrics: Mapping[str, Metric]
         if len(prepared.labels):
-            self._metrics = _classification(rows, len(prepared.labels), prepared.positive)
+            # Test rows may have classes that the model lacks. It gives those no probability.
+            unseen = max(int(rows.target.max()) + 1 - len(prepared.labels), 0)
+            found = _classification(rows, len(prepared.labels) + unseen, prepared.positive)
+            self._metrics = {name: partial(_padded, metric, unseen) for name, metric in found.items()}
         else:
             self._metrics = _regression(rows, prepared.rows)
 
@@ -71,6 +75,10 @@ class Scorer:
         with warnings.catch_warnings(action="ignore"):
             scores = {name: float(metric(predictions)) for name, metric in self._metrics.items()}
         return {name: score for name, score in scores.items() if np.isfinite(score)}
+
+
+def _padded(metric: Metric, unseen: int, probabilities: Array) -> float:
+    return metric(np.pad(probabilities, ((0, 0), (0, unseen))) if unseen else probabilities)
 
 
 def _classification(rows: Rows, class_count: int, positive: int | None) -> dict[str, Metric]:

@@ -3,32 +3,30 @@
 from __future__ import annotations
 
 import pandas as pd
+from runyard_tables.parsing import ParseError
 
-from .columns import MOSTLY
-from .messages import InputError, Notices, counted, listed
+from .messages import InputError, Notices, counted
 from .model.timeline import SERIES, STEP, Frequency, series_names
-from .model.values import Column, as_texts
+from .model.values import Column, read_columns
 from .settings import Settings
 
 # A series is held as one value for each period, so a wrong frequency or one wild date could fill the memory.
 MOST_PERIODS_A_ROW = 1000
 
 
-def dated(table: pd.DataFrame, source: str, time: Column, identifiers: list[str], notices: Notices) -> pd.DataFrame:
+def dated(table: pd.DataFrame, source: str, time: Column, identifiers: list[Column]) -> pd.DataFrame:
     """With its times read, and its series named."""
-    times = time.read(table[time.name])
-    bad = as_texts(table[time.name][times.isna()]).fillna("")
-    if len(bad) > (1 - MOSTLY) * len(table):
+    try:
+        times = time.read(table[time.name])
+    except ParseError as error:
+        raise InputError(f"The times of `{source}` cannot be read as dates: {error}") from error
+    if times.isna().any():
         raise InputError(
-            f"The time column `{time.name}` of `{source}` holds {listed(bad.unique(), 3)}, which cannot be read as "
-            "dates. Write them all in one form, such as 2024-01-31 or 2024-01-31 13:00."
+            f"`{source}` has {counted(int(times.isna().sum()), 'row')} with a target and no `{time.name}`. "
+            "Give every row its date, or remove the row."
         )
-    if len(bad):
-        notices.add(
-            f"Left out of `{source}`: {counted(len(bad), 'row')} whose `{time.name}` is not a date, "
-            f"such as `{bad.iloc[0]}`."
-        )
-    return table.assign(**{time.name: times, SERIES: series_names(table, identifiers)})[times.notna()]
+    names = series_names(read_columns(table, identifiers), [column.name for column in identifiers])
+    return table.assign(**{time.name: times, SERIES: names})
 
 
 def one_row_a_period(

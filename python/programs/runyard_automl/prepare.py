@@ -5,13 +5,15 @@ from __future__ import annotations
 from pathlib import Path
 
 import pandas as pd
-from runyard_tables import TableError, read_table
+from runyard_tables.columns import Notation
+from runyard_tables.parsing import ParseError
 
 from . import algorithms, prepare_series, prepare_table
 from .messages import InputError, Notices, counted, listed, require_column
 from .metrics import primary_metric
 from .model.timeline import SERIES
 from .prepared import Prepared
+from .reading import read_tables
 from .settings import Settings
 
 
@@ -20,42 +22,29 @@ def run(settings: Settings, paths: dict[str, str], folder: Path) -> None:
     notices = Notices()
     folder.mkdir(parents=True, exist_ok=True)
     try:
-        prepared = prepare({source: _read(source, path) for source, path in paths.items()}, settings, notices)
+        tables, notation = read_tables(paths, settings)
+        prepared = prepare(tables, notation, settings, notices)
     finally:
         (folder / "notices.txt").write_text("".join(f"{line}\n" for line in notices.lines), encoding="utf-8")
     prepared.save(folder)
     _describe(prepared)
 
 
-def prepare(tables: dict[str, pd.DataFrame], settings: Settings, notices: Notices) -> Prepared:
+def prepare(tables: dict[str, pd.DataFrame], notation: Notation, settings: Settings, notices: Notices) -> Prepared:
     # An unknown one is refused before any work.
     primary_metric(settings)
     settings.note_those_without_effect(notices)
     for source, table in tables.items():
         require_column(table, settings.target, "target_column_name", source)
     for_task = prepare_series.prepare if settings.task == "forecasting" else prepare_table.prepare
-    prepared = for_task(dict(tables), settings, notices)
+    try:
+        prepared = for_task(dict(tables), notation, settings, notices)
+    except ParseError as error:
+        raise InputError(str(error)) from error
     horizons = len(prepared.validated) // prepared.timeline.horizon if prepared.timeline else 0
     prepared.algorithms = algorithms.usable(settings, len(prepared.rows), horizons, notices)
-    used = {column.name for column in prepared.columns}
-    prepared.unused = [name for name in tables["training_data"] if name not in used]
+    prepared.inputs = list(tables["training_data"])
     return prepared
-
-
-def _read(source: str, path: str) -> pd.DataFrame:
-    try:
-        table = read_table(path)
-    except TableError as error:
-        raise InputError(f"`{source}` cannot be read: {error}") from error
-    table = table.rename(columns=str).reset_index(drop=True)
-    if table.columns.has_duplicates:
-        repeated = listed(table.columns[table.columns.duplicated()])
-        raise InputError(f"`{source}` has more than one column named {repeated}. Rename them.")
-    # Lists and maps, from JSON or Parquet, can be neither compared nor counted.
-    for name in table.select_dtypes(object):
-        if pd.api.types.infer_dtype(table[name]).startswith("mixed"):
-            table[name] = table[name].map(lambda value: value if pd.api.types.is_scalar(value) else str(value))
-    return table
 
 
 def _describe(prepared: Prepared) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 import pandas as pd
+from runyard_tables.columns import Notation
 
 from . import columns, frequency, periods, splits, targets
 from .messages import InputError, Notices, counted, listed, require_column
@@ -19,7 +20,7 @@ from .splits import Fold
 FEWEST_PERIODS = 4
 
 
-def prepare(tables: dict[str, pd.DataFrame], settings: Settings, notices: Notices) -> Prepared:
+def prepare(tables: dict[str, pd.DataFrame], notation: Notation, settings: Settings, notices: Notices) -> Prepared:
     """`tables` are under their keys in the job file."""
     time_name = settings.required("forecasting.time_column_name")
     identifiers = settings.texts("forecasting.time_series_id_column_names")
@@ -35,13 +36,16 @@ def prepare(tables: dict[str, pd.DataFrame], settings: Settings, notices: Notice
     if settings.texts("cv_split_column_names"):
         notices.add("`cv_split_column_names` has no effect in forecasting, which validates on later dates.")
 
-    time, gap = columns.date_column(time_name, raw[time_name]), columns.target_filler(raw, settings, notices)
+    time = columns.column_of(raw[time_name], "date", notation)
+    target = columns.column_of(raw[settings.target], "number", notation)
+    keys = [columns.column_of(raw[name], "category", notation) for name in identifiers]
+    gap = columns.target_filler(raw, settings, notices)
     for source, table in tables.items():
         require_features(table, source, [time_name, *identifiers])
         if gap is not None:
-            table = table.fillna({settings.target: gap})
+            table = table.assign(**{target.name: target.read(table[target.name]).fillna(gap)})
         table = targets.with_targets(table, source, settings, notices)
-        tables[source] = periods.dated(table, source, time, identifiers, notices)
+        tables[source] = periods.dated(table, source, time, keys)
     times, alias = tables["training_data"][time_name], settings.text("forecasting.frequency")
     period = frequency.named(alias, times) if alias else frequency.inferred(times, tables["training_data"][SERIES])
     for source, table in tables.items():
@@ -52,15 +56,14 @@ def prepare(tables: dict[str, pd.DataFrame], settings: Settings, notices: Notice
     _split_off(tables, "validation_data", settings, notices)
     training = tables["training_data"] = _long_enough(tables["training_data"], horizon, settings, notices)
     require_variation(training[settings.target], settings.target)
-    _keep_later(tables, time_name, notices)
+    _keep_later(tables, time_name, settings, notices)
 
     reserved = {settings.target, time_name, SERIES, STEP, *identifiers, *unknown}
     reserved.update(settings.texts("weight_column_name"), settings.texts("cv_split_column_names"))
-    features = [time, *(Column(name, "category") for name in identifiers)]
-    features += columns.decide(training, reserved, settings, notices)
+    features = [time, *keys, *columns.decide(training, reserved, notation, settings, notices)]
     rows = {}
     for source, table in tables.items():
-        own = rows[source] = rows_of(table, source, features, np.empty(0), settings, notices)
+        own = rows[source] = rows_of(table, source, features, np.empty(0), settings)
         own.table = carried_forward(own.table.assign(**{key: table[key].array for key in (SERIES, STEP)}), features)
 
     everything = rows["training_data"]
@@ -72,7 +75,7 @@ def prepare(tables: dict[str, pd.DataFrame], settings: Settings, notices: Notice
         folds = _rolling_origins(training, horizon, settings, notices)
         description = counted(len(folds), "rolling origin")
     earliest = everything.take(folds[0].training)
-    timeline = _timeline(earliest, time, period, horizon, gap, settings, notices)
+    timeline = _timeline(earliest, time, target, period, horizon, gap, settings, notices)
     return Prepared(settings, features, everything, folds, description, rows.get("test_data"), timeline=timeline)
 
 
@@ -111,7 +114,7 @@ def _long_enough(table: pd.DataFrame, horizon: int, settings: Settings, notices:
     return table
 
 
-def _keep_later(tables: dict[str, pd.DataFrame], time: str, notices: Notices) -> None:
+def _keep_later(tables: dict[str, pd.DataFrame], time: str, settings: Settings, notices: Notices) -> None:
     """Checks that each table continues the series of those before it."""
     earlier = tables["training_data"]
     for source in ("validation_data", "test_data"):
@@ -123,6 +126,11 @@ def _keep_later(tables: dict[str, pd.DataFrame], time: str, notices: Notices) ->
             raise InputError(f"`{source}` has none of the series in `training_data`. Check the series' id columns.")
         if ends.isna().any():
             names = listed(table[SERIES][ends.isna()].unique(), 5)
+            if settings.choice("forecasting.short_series_handling_config") != "drop":
+                raise InputError(
+                    f"`{source}` has series with no earlier rows to forecast from: {names}. Add their past to "
+                    "`training_data`, or set `short_series_handling_config` to `drop` to score without them."
+                )
             notices.add(f"Left out of `{source}`: series with no rows to train on ({names}).")
         early = table[table[STEP] <= ends]
         if len(early):
@@ -161,7 +169,14 @@ def _rolling_origins(table: pd.DataFrame, horizon: int, settings: Settings, noti
 
 
 def _timeline(
-    rows: Rows, time: Column, period: Frequency, horizon: int, gap: float | None, settings: Settings, notices: Notices
+    rows: Rows,
+    time: Column,
+    target: Column,
+    period: Frequency,
+    horizon: int,
+    gap: float | None,
+    settings: Settings,
+    notices: Notices,
 ) -> Timeline:
     history = history_of(rows.table, rows.target)
     season = settings.count("forecasting.seasonality") or frequency.season_of(period, history)
@@ -171,6 +186,7 @@ def _timeline(
     window = settings.count("forecasting.target_rolling_window_size")
     return Timeline(
         time,
+        target,
         settings.texts("forecasting.time_series_id_column_names"),
         period,
         horizon,

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 import pandas as pd
+from runyard_tables.columns import Notation
 
 from . import columns, splits, targets
 from .messages import InputError, Notices, counted, listed
-from .model.values import Array
+from .model.values import Array, as_texts
 from .prepared import Prepared
 from .rows import joined, require_variation, rows_of
 from .settings import Settings
@@ -15,16 +16,16 @@ from .settings import Settings
 FEWEST_ROWS = 5
 
 
-def prepare(tables: dict[str, pd.DataFrame], settings: Settings, notices: Notices) -> Prepared:
+def prepare(tables: dict[str, pd.DataFrame], notation: Notation, settings: Settings, notices: Notices) -> Prepared:
     """`tables` are under their keys in the job file."""
     target, classifies = settings.target, settings.task == "classification"
-    # For its notice.
+    # For its refusal of an imputer.
     columns.target_filler(tables["training_data"], settings, notices)
     tables = {source: targets.with_targets(table, source, settings, notices) for source, table in tables.items()}
     training = tables["training_data"]
     if len(training) < FEWEST_ROWS:
         raise InputError(f"`training_data` has {counted(len(training), 'usable row')}. It needs {FEWEST_ROWS} or more.")
-    labels = targets.labels_of(training[target], target) if classifies else np.empty(0)
+    labels = _labels(tables, target, notices) if classifies else np.empty(0)
     if not classifies:
         require_variation(training[target], target)
 
@@ -39,10 +40,10 @@ def prepare(tables: dict[str, pd.DataFrame], settings: Settings, notices: Notice
         training = tables["training_data"]
 
     reserved = {target, *settings.texts("weight_column_name"), *settings.texts("cv_split_column_names")}
-    features = columns.decide(training, reserved, settings, notices)
+    features = columns.decide(training, reserved, notation, settings, notices)
     if not features:
         raise InputError(f"No column is left to predict `{target}` from. Check the table's columns and its delimiter.")
-    rows = {source: rows_of(table, source, features, labels, settings, notices) for source, table in tables.items()}
+    rows = {source: rows_of(table, source, features, labels, settings) for source, table in tables.items()}
 
     everything = rows["training_data"]
     if "validation_data" in rows:
@@ -63,6 +64,26 @@ def prepare(tables: dict[str, pd.DataFrame], settings: Settings, notices: Notice
         prepared.positive = targets.positive_class(settings, labels)
         _check_classes(prepared, notices)
     return prepared
+
+
+def _labels(tables: dict[str, pd.DataFrame], target: str, notices: Notices) -> Array:
+    """The saved model's classes, which learns from the validation data too."""
+    trained = targets.labels_of(tables["training_data"][target], target)
+    for source, table in tables.items():
+        unseen = targets.class_numbers(table[target], trained) >= len(trained)
+        if unseen.all():
+            raise InputError(
+                f"`{source}` has no row of the classes in `training_data`, which are {listed(trained)}. "
+                "Use the same labels in both."
+            )
+        if unseen.any():
+            names = listed(as_texts(table[target][unseen]).unique())
+            notices.add(
+                f"`{source}` has {counted(int(unseen.sum()), 'row')} of classes that `training_data` lacks ({names}). "
+                "A model that has not seen a class gets its rows wrong, and the scores count that."
+            )
+    learned = [table[target].astype(object) for source, table in tables.items() if source != "test_data"]
+    return targets.labels_of(pd.concat(learned, ignore_index=True), target)
 
 
 def _check_classes(prepared: Prepared, notices: Notices) -> None:

@@ -26,13 +26,13 @@ class Prepared:
     folds: list[Fold]
     validation: str
     test: Rows | None
-    # Empty but in classification.
+    # Empty but in classification. Test rows of other classes have the numbers after theirs.
     labels: Array = field(default_factory=lambda: np.empty(0))
     positive: int | None = None
     timeline: Timeline | None = None
     algorithms: list[str] = field(default_factory=list)
-    # The training data's other columns, which a model accepts and does not read.
-    unused: list[str] = field(default_factory=list)
+    # The training data's columns. A model accepts them all, and reads only `columns`.
+    inputs: list[str] = field(default_factory=list)
 
     @property
     def validated(self) -> Array:

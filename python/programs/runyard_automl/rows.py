@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 import pandas as pd
+from runyard_tables.parsing import ParseError
 
 from . import targets
-from .messages import InputError, Notices, counted, listed
+from .messages import InputError, listed
 from .model.members import Rows
 from .model.values import Array, Column, read_columns
 from .settings import Settings
@@ -23,25 +24,14 @@ def require_features(table: pd.DataFrame, source: str, names: list[str]) -> None
         raise InputError(f"`{source}` lacks {listed(missing)}. It needs the columns of `training_data`.")
 
 
-def rows_of(
-    table: pd.DataFrame, source: str, features: list[Column], labels: Array, settings: Settings, notices: Notices
-) -> Rows:
+def rows_of(table: pd.DataFrame, source: str, features: list[Column], labels: Array, settings: Settings) -> Rows:
     require_features(table, source, [column.name for column in features])
     values = table[settings.target]
     target = targets.class_numbers(values, labels) if len(labels) else values.to_numpy(float)
-    rows = Rows(read_columns(table, features), target, targets.weights_of(table, source, settings))
-    known = target >= 0 if len(labels) else np.ones(len(rows), dtype=bool)
-    if not known.any():
-        raise InputError(
-            f"`{source}` has no row of the classes in `training_data`, which are {listed(labels)}. "
-            "Use the same labels in both."
-        )
-    if not known.all():
-        notices.add(
-            f"Left out of `{source}`, and so of its scores: {counted(int((~known).sum()), 'row')} of classes that "
-            f"`training_data` lacks ({listed(values[~known].unique())})."
-        )
-    return rows.take(np.flatnonzero(known))
+    try:
+        return Rows(read_columns(table, features), target, targets.weights_of(table, source, settings))
+    except ParseError as error:
+        raise InputError(f"`{source}` cannot be read: {error}") from error
 
 
 def joined(first: Rows, second: Rows) -> Rows:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import re
+
 import numpy as np
 import pandas as pd
+from runyard_tables.parsing import ParseError, Values
 
-from .columns import MOSTLY, unreadable
 from .messages import InputError, Notices, counted, listed, require_column
-from .model.values import Array, Column, as_numbers, as_text, as_texts
+from .model.values import Array, as_numbers, as_text, as_texts
 from .settings import Settings
 
 
@@ -15,24 +17,36 @@ def with_targets(table: pd.DataFrame, source: str, settings: Settings, notices: 
     """The rows that have a target, and a weight above zero."""
     name = settings.target
     if settings.task == "classification":
-        known = as_texts(table[name]).notna()
+        values = _as_labels(table[name])
     else:
-        bad = unreadable(Column(name, "number"), table[name])
-        if len(bad) > (1 - MOSTLY) * table[name].notna().sum():
+        try:
+            values = as_numbers(table[name])
+        except ParseError as error:
             raise InputError(
-                f"The target `{name}` must be numeric for {settings.task}, but in `{source}` it holds "
-                f"{listed(bad.unique(), 3)}. Correct these values, or use `task: classification`."
-            )
-        if len(bad):
-            notices.add(f"In `{source}`, a target that is not a number, such as `{bad.iloc[0]}`, counts as missing.")
-        table = table.assign(**{name: as_numbers(table[name])})
-        known = table[name].notna()
+                f"The target of `{source}` must be numeric for {settings.task}. {error} If it holds classes, use"
+                " `task: classification`."
+            ) from error
+    table = table.assign(**{name: values})
+    known = values.notna()
     if not known.any():
         raise InputError(f"No row of `{source}` has a value in the target `{name}`. Check `target_column_name`.")
     if not known.all():
         notices.add(f"Left out of `{source}`: {counted(int((~known).sum()), 'row')} with no `{name}`.")
     table = table[known]
     return table[weights_of(table, source, settings) > 0].reset_index(drop=True)
+
+
+def _as_labels(values: pd.Series) -> pd.Series:
+    """Text, unless all are booleans or numbers that are written back the same, as 007 and 3.10 are not."""
+    texts = as_texts(values)
+    distinct = Values(texts)
+    if not distinct.texts:
+        return texts
+    if set(distinct.texts) <= {"true", "false"}:
+        return distinct.column([text == "true" for text in distinct.texts], object)
+    if all(re.fullmatch(r"-?\d+(\.\d+)?", text) and as_text(float(text)) == text for text in distinct.texts):
+        return distinct.column(list(map(float, distinct.texts)), "float64")
+    return texts
 
 
 def weights_of(table: pd.DataFrame, source: str, settings: Settings) -> Array:
@@ -67,13 +81,14 @@ def labels_of(values: pd.Series, name: str) -> Array:
     if pd.api.types.is_float_dtype(distinct) and (distinct % 1 == 0).all():
         distinct = distinct.astype(np.int64)
     if not pd.api.types.is_numeric_dtype(distinct):
-        distinct = distinct.astype(str)
+        distinct = as_texts(distinct)
     return np.sort(distinct.to_numpy())
 
 
 def class_numbers(values: pd.Series, labels: Array) -> Array:
-    """-1 for a value that is none of the labels."""
-    return np.asarray(pd.Index([as_text(label) for label in labels]).get_indexer(as_texts(values)))
+    """Values that are none of the labels get the numbers after theirs."""
+    classes = pd.concat([as_texts(pd.Series(labels)), as_texts(values)], ignore_index=True)
+    return np.asarray(pd.factorize(classes)[0][len(labels) :])
 
 
 def positive_class(settings: Settings, labels: Array) -> int | None:
@@ -81,6 +96,6 @@ def positive_class(settings: Settings, labels: Array) -> int | None:
     if label is None:
         return 1 if len(labels) == 2 else None
     number = int(class_numbers(pd.Series([label]), labels)[0])
-    if number < 0:
+    if not 0 <= number < len(labels):
         raise InputError(f"`positive_label` is `{label}`, but the classes are {listed(labels, 50)}.")
     return number

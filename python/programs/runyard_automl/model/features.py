@@ -55,7 +55,9 @@ class Encoder:
 
     def filler(self, values: pd.Series, otherwise: Any) -> Any:
         if self.column.imputer == "constant":
-            return self.column.read(pd.Series([self.column.fill_value])).iloc[0]
+            # A word such as NA reads as missing, which is a category of its own.
+            fill = self.column.read(pd.Series([self.column.fill_value])).iloc[0]
+            return otherwise if fill is None else fill
         known = values.dropna()
         if self.column.imputer == "most_frequent" and len(known):
             return known.mode().iloc[0]

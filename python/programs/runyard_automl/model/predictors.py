@@ -8,7 +8,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 
 from .members import Member, Query
 from .timeline import ORIGIN, SERIES, STEP, History, Timeline, carried_forward, history_of, rows_by_series, series_names
-from .values import Array, Column, as_numbers, as_table, read_columns
+from .values import Array, Column, as_table, read_columns
 
 
 class Predictor(BaseEstimator):  # type: ignore[misc]
@@ -51,12 +51,11 @@ class Regressor(RegressorMixin, Predictor):  # type: ignore[misc]
 
 
 class Forecaster(RegressorMixin, Predictor):  # type: ignore[misc]
-    def __init__(self, columns: list[Column], member: Member, timeline: Timeline, history: History, target: str):
+    def __init__(self, columns: list[Column], member: Member, timeline: Timeline, history: History) -> None:
         self.columns = columns
         self.member = member
         self.timeline = timeline
         self.history = history
-        self.target = target
 
     def predict(self, data: object) -> Array:
         """Forecasts each row from the targets known before it: those of training, and any in the table itself.
@@ -65,13 +64,14 @@ class Forecaster(RegressorMixin, Predictor):  # type: ignore[misc]
         """
         raw = as_table(data)
         table = self._placed(raw)
-        known = as_numbers(raw[self.target]).to_numpy() if self.target in raw else np.full(len(raw), np.nan)
+        target = self.timeline.target
+        known = target.read(raw.get(target.name, pd.Series(np.nan, raw.index))).to_numpy()
         history = history_of(table, known, self.history)
         origins, has_past = np.zeros(len(table), dtype=np.int64), np.zeros(len(table), dtype=bool)
         for name, own in rows_by_series(table).items():
             if name not in history:
                 raise ValueError(
-                    f"The series {name} was not in the training data. Add rows with its earlier `{self.target}`."
+                    f"The series {name} was not in the training data. Add rows with its earlier `{target.name}`."
                 )
             origins[own] = history[name].last_known_before(table[STEP].to_numpy()[own])
             has_past[own] = origins[own] >= history[name].first
@@ -85,7 +85,7 @@ class Forecaster(RegressorMixin, Predictor):  # type: ignore[misc]
         table = read_columns(raw, self.columns)
         time = self.timeline.time.name
         if table[time].isna().any():
-            raise ValueError(f"`{time}` holds {raw[time][table[time].isna()].iloc[0]!r}, which is not a date.")
+            raise ValueError(f"A row has no `{time}`. Give every row its date.")
         table[SERIES] = series_names(table, self.timeline.identifiers)
         table[STEP] = self.timeline.frequency.steps(table[time])
         return carried_forward(table, self.columns)

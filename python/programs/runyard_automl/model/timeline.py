@@ -88,6 +88,7 @@ def series_names(table: pd.DataFrame, identifiers: list[str]) -> pd.Series:
 @dataclass(frozen=True)
 class Timeline:
     time: Column
+    target: Column
     identifiers: list[str]
     frequency: Frequency
     horizon: int
