@@ -18,6 +18,8 @@ fn main() -> Result<(), Box<dyn Error>> {
         // The planner's stored records hold these.
         .message_attribute("runyard.v1.Contact", MESSAGE_SERDE)
         .message_attribute("runyard.v1.Outcome", MESSAGE_SERDE)
+        // An agent's ledger holds these.
+        .message_attribute("runyard.v1.File", MESSAGE_SERDE)
         .enum_attribute("runyard.v1.Priority", SERDE)
         .enum_attribute("runyard.v1.Standing", SERDE)
         .enum_attribute("runyard.v1.Phase", SERDE)

@@ -9,6 +9,8 @@ pub(crate) enum Failure {
     User(String),
     #[error("{0:#}")]
     Platform(anyhow::Error),
+    #[error("It was cancelled before its outputs were published, so they are kept with the run.")]
+    Canceled,
 }
 
 impl From<anyhow::Error> for Failure {
@@ -27,6 +29,7 @@ impl From<Failure> for Outcome {
     fn from(failure: Failure) -> Self {
         match failure {
             Failure::User(reason) => Self::new(OutcomeKind::UserFailure, reason),
+            Failure::Canceled => Self::new(OutcomeKind::Stopped, failure.to_string()),
             Failure::Platform(error) => Self::new(OutcomeKind::PlatformFailure, format!("The node failed: {error:#}.")),
         }
     }

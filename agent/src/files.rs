@@ -3,12 +3,12 @@
 use std::{
     fs,
     io::{self, Write},
-    os::unix::fs::{DirBuilderExt, PermissionsExt},
+    os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt},
     path::Path,
 };
 
+pub(crate) use runyard_client::tree::remove_tree;
 use tempfile::NamedTempFile;
-use walkdir::WalkDir;
 
 /// Runs file work off the runtime's threads.
 pub(crate) async fn blocking<T: Send + 'static>(
@@ -40,30 +40,17 @@ pub(crate) fn write_durably(path: &Path, content: &[u8], mode: u32) -> io::Resul
     Ok(file.into_temp_path().persist(path)?)
 }
 
-/// Succeeds if there is nothing there, and copes with folders that a job made read-only.
-pub(crate) fn remove_tree(path: &Path) -> io::Result<()> {
-    match fs::remove_dir_all(path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
-            open_up(path);
-            fs::remove_dir_all(path)
-        }
-        removed => removed,
-    }
+/// Creates the folders that `target` needs.
+pub(crate) fn link_or_copy(source: &Path, target: &Path) -> io::Result<()> {
+    fs::create_dir_all(target.parent().unwrap_or(target))?;
+    // Copying onto an earlier link would empty its source.
+    let _ = fs::remove_file(target);
+    fs::hard_link(source, target).or_else(|_| fs::copy(source, target).map(drop))
 }
 
-fn open_up(root: &Path) {
-    let is_closed = |path: &Path| {
-        fs::symlink_metadata(path).is_ok_and(|it| it.is_dir() && it.permissions().mode() & 0o700 != 0o700)
-    };
-    // Opening one folder shows those inside it only to the next walk.
-    let mut opened_any = true;
-    while opened_any {
-        let closed = WalkDir::new(root).into_iter().flatten().filter(|entry| is_closed(entry.path()));
-        opened_any =
-            closed.filter(|entry| fs::set_permissions(entry.path(), fs::Permissions::from_mode(0o700)).is_ok()).count()
-                > 0;
-    }
+/// When its content, name or mode last changed, in nanoseconds. No program can set that, as `cp -p` sets the other time.
+pub(crate) fn changed_at(metadata: &fs::Metadata) -> i64 {
+    metadata.ctime() * 1_000_000_000 + metadata.ctime_nsec()
 }
 
 /// Whether another process holds it exclusively.

@@ -2,8 +2,10 @@
 
 use std::{
     fs, io,
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     sync::Mutex,
+    time::Duration,
 };
 
 use anyhow::{Context, bail};
@@ -55,6 +57,17 @@ pub(crate) fn lock_folder(folder: &Path) -> anyhow::Result<fs::File> {
         bail!("another agent is using {}; stop it, or give another --dir", folder.display());
     }
     Ok(file)
+}
+
+/// Returns once the folder has been moved or deleted. `lock` is from [`lock_folder`].
+pub(crate) async fn folder_gone(folder: &Path, lock: &fs::File) {
+    let is_gone = || match (fs::metadata(folder.join(AGENT_LOCK_FILE)), lock.metadata()) {
+        (Ok(there), Ok(held)) => there.ino() != held.ino(),
+        (there, _) => there.is_err_and(|error| error.kind() == io::ErrorKind::NotFound),
+    };
+    while !is_gone() {
+        tokio::time::sleep(Duration::from_millis(500)).await;
+    }
 }
 
 /// Makes the folder no node, and removes it if that leaves it empty.

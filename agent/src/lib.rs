@@ -41,7 +41,7 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use anyhow::Context;
+use anyhow::{Context, bail};
 use runyard_client::Connection;
 use runyard_proto::{Capacity, JoinToken};
 use tokio::sync::{OnceCell, watch};
@@ -130,7 +130,7 @@ pub async fn run(options: Options, winding_down: CancellationToken) -> anyhow::R
 
 /// Returns whether the scheduler ever accepted the node.
 async fn serve(options: &Options, winding_down: &CancellationToken) -> anyhow::Result<bool> {
-    let _lock = identity::lock_folder(&options.folder)?;
+    let lock = identity::lock_folder(&options.folder)?;
     let cache = Cache::open(options.cache.clone(), options.cache_budget)
         .with_context(|| format!("cannot use the cache folder {}", options.cache.display()))?;
     let machine = Monitor::discover(&options.gpus)?;
@@ -166,6 +166,8 @@ async fn serve(options: &Options, winding_down: &CancellationToken) -> anyhow::R
         let was_connected = tokio::select! {
             () = forsaken => return Ok(true),
             () = has_wound_down => return Ok(true),
+            // An agent that is started in the new place adopts its runs.
+            () = identity::folder_gone(&node.folder, &lock) => bail!("{} is gone", node.folder.display()),
             was_connected = session::stay_connected(&node, &mut supervisor) => was_connected,
             never = tunnels::keep_offering(&node) => match never {},
             never = housekeeping::run(&node) => match never {},

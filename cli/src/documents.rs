@@ -68,26 +68,38 @@ impl Overrides {
         tags: &Tags,
         kind: Kind,
     ) -> anyhow::Result<Document> {
-        let mut draft = match file {
+        let draft = match file {
             Some(file) => Draft::from_file(file)?,
             None if current.is_null() => Draft::empty(),
-            None => Draft::from_reader("what it is now", format!("{current:#}").as_bytes())?,
+            None => draft_of(current)?,
         };
+        validate(&self.edit(draft, flags, tags)?, file, kind)
+    }
+
+    /// With the flags and then `--set` on top.
+    pub fn edit(&self, mut draft: Draft, flags: &[Flag], tags: &Tags) -> Result<Draft, Diagnostic> {
         for (flag, key, value) in flags {
             value.iter().try_for_each(|value| draft.set_from_flag(flag, key, value))?;
         }
         for (name, value) in tags.tags.iter().map(|tag| tag.split_once('=').unwrap_or((tag, ""))) {
             draft.set_tag(name, value)?;
         }
-        self.apply(&mut draft)?;
-        draft.validate(kind, Paths::MustExist).map_err(|error| match (file, draft.kind()) {
-            (Some(file), Ok(other)) if other != kind && draft.validate(other, Paths::Unchecked).is_ok() => bad_input(
-                format!("{} is a {} file", file.display(), other.name()),
-                format!("use `runyard {} create`, or `runyard run`", other.name().replace('_', "-")),
-            ),
-            _ => error.into(),
-        })
+        self.apply(&mut draft).map(|()| draft)
     }
+}
+
+pub fn draft_of(current: &serde_json::Value) -> Result<Draft, Diagnostic> {
+    Draft::from_reader("what it is now", format!("{current:#}").as_bytes())
+}
+
+pub fn validate(draft: &Draft, file: Option<&Path>, kind: Kind) -> anyhow::Result<Document> {
+    draft.validate(kind, Paths::MustExist).map_err(|error| match (file, draft.kind()) {
+        (Some(file), Ok(other)) if other != kind && draft.validate(other, Paths::Unchecked).is_ok() => bad_input(
+            format!("{} is a {} file", file.display(), other.name()),
+            format!("use `runyard {} create`, or `runyard run`", other.name().replace('_', "-")),
+        ),
+        _ => error.into(),
+    })
 }
 
 /// A path on the command line is relative to the current folder, not to the file.

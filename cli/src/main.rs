@@ -18,7 +18,7 @@ mod ssh;
 mod stand_in;
 mod terminal;
 
-use std::process::ExitCode;
+use std::{process::ExitCode, time::Duration};
 
 use clap::Parser;
 
@@ -60,8 +60,9 @@ fn main() -> ExitCode {
             Context::new(arguments.workspace.unwrap_or_else(commands::default_workspace), arguments.output);
         context.waits = arguments.no_wait.is_none_or(|given| given.eq_ignore_ascii_case("false"));
         let result = runtime.block_on(arguments.command.run(&context));
-        // A file that is still being hashed must not hold up the exit.
-        runtime.shutdown_background();
+        // Threads are joined, since glibc can crash in detaching one that is exiting. One that still hashes a file
+        // must not hold up the exit, though.
+        runtime.shutdown_timeout(Duration::from_millis(250));
         result
     };
     run().unwrap_or_else(|error| error::report(&error))

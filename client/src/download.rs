@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context, ensure};
 use prost::Message;
-use runyard_proto::{BlobChunk, DownloadBlobsRequest, Manifest, blob};
+use runyard_proto::{BlobChunk, DownloadBlobsRequest, FindMissingBlobsRequest, Manifest, blob};
 use tempfile::NamedTempFile;
 use tokio::sync::mpsc;
 use tonic::Status;
@@ -41,7 +41,23 @@ pub async fn download_blobs(
     let fetched = fetched.await;
     drop(download);
     // A file that could not be written is the cause of the broken download, so it is reported first.
-    writing.await?.and(fetched)
+    let written = writing.await?;
+    if let Some(Damaged(hash)) = written.as_ref().err().and_then(anyhow::Error::downcast_ref) {
+        report_damage(connection, hash).await;
+    }
+    written.and(fetched)
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("the stored blob {0} is damaged; submitting or writing the same file again mends it")]
+struct Damaged(String);
+
+/// Has the scheduler look for itself, so that it takes the next upload of that content.
+async fn report_damage(connection: &Connection, hash: &str) {
+    let _ = connection
+        .blobs()
+        .find_missing_blobs(FindMissingBlobsRequest { hashes: vec![hash.into()], verify: true })
+        .await;
 }
 
 enum Piece {
@@ -116,7 +132,7 @@ fn write_pieces(mut pieces: mpsc::Receiver<Piece>, staging: &Path, mut sink: Blo
         let mut blob = begun.with_context(|| cannot_write(staging))?;
         blob.write(&chunk.data).with_context(|| cannot_write(staging))?;
         if chunk.last {
-            sink(&chunk.hash, blob.finish()?.with_context(|| format!("the stored blob {} is damaged", chunk.hash))?)?;
+            sink(&chunk.hash, blob.finish()?.ok_or_else(|| Damaged(chunk.hash.clone()))?)?;
         } else {
             current = Some(blob);
         }
@@ -135,7 +151,10 @@ pub async fn download_manifest(connection: &Connection, hash: &str) -> anyhow::R
     while let Some(chunk) = chunks.message().await? {
         bytes.extend_from_slice(&chunk.data);
     }
-    ensure!(blob::hash(&bytes) == hash, "the stored manifest {hash} is damaged");
+    if blob::hash(&bytes) != hash {
+        report_damage(connection, hash).await;
+        return Err(Damaged(hash.into()).into());
+    }
     let manifest = Manifest::decode(bytes.as_slice())?;
     manifest.check().map_err(anyhow::Error::msg)?;
     Ok(manifest)

@@ -4,11 +4,13 @@ mod connection;
 mod daemon_log;
 mod dial;
 mod download;
+mod exclusions;
 mod hashes;
 mod incoming;
 mod retry;
 mod snapshot;
 pub mod tls;
+pub mod tree;
 pub mod tunnel;
 mod upload;
 

@@ -10,13 +10,13 @@ use std::{
 
 use anyhow::{Context, bail, ensure};
 use bytes::Bytes;
-use ignore::gitignore::{Gitignore, GitignoreBuilder};
 use prost::Message;
-use runyard_proto::{ContentRole, File, Manifest, blob, text};
+use runyard_proto::{ContentRole, File, Manifest, blob, text, tree};
 use walkdir::WalkDir;
 
 use crate::{
     BlobSource,
+    exclusions::{Exclusions, Verdict},
     hashes::{Hashed, KnownHashes},
 };
 
@@ -75,7 +75,7 @@ pub fn hash_file(file: impl io::Read) -> io::Result<(String, u64)> {
 }
 
 impl Snapshot {
-    /// Links are followed. `.git` is left out, and so is what the folder's ignore file names.
+    /// Links are followed. `.git` is left out, and so is what its ignore files name.
     /// `memory` is a folder in which hashes are kept for the next time.
     pub fn take(root: &Path, role: &ContentRole, memory: Option<&Path>) -> anyhow::Result<Self> {
         let name = root.file_name().filter(|_| !root.is_dir());
@@ -83,7 +83,7 @@ impl Snapshot {
         let mut snapshot = Self { folder, ..Self::default() };
         match name {
             Some(name) => snapshot.add_file(utf8(Path::new(name))?)?,
-            None => snapshot.add_folder(root, &Exclusions::read(root, role)?)?,
+            None => snapshot.add_folder(root, role)?,
         }
         snapshot.hash_files(KnownHashes::of(root, memory))?;
         snapshot.manifest.files.sort_unstable_by(|a, b| a.path.cmp(&b.path));
@@ -124,32 +124,41 @@ impl Snapshot {
         Ok(())
     }
 
-    fn add_folder(&mut self, root: &Path, exclusions: &Exclusions) -> anyhow::Result<()> {
+    fn add_folder(&mut self, root: &Path, role: &ContentRole) -> anyhow::Result<()> {
+        let mut exclusions = Exclusions::of(root, role)?;
         // Comparing them part by part would cost as much as the walk.
         let start = root.join("").as_os_str().len();
         let relative = |path: &Path| {
             PathBuf::from(OsStr::from_bytes(path.as_os_str().as_bytes().get(start..).unwrap_or_default()))
         };
-        let walk = WalkDir::new(root).min_depth(1).follow_links(true).into_iter();
+        let mut walk = WalkDir::new(root).min_depth(1).follow_links(true).into_iter();
         let mut empty_folders = BTreeSet::new();
-        for entry in
-            walk.filter_entry(|entry| !exclusions.excludes(&relative(entry.path()), entry.file_type().is_dir()))
-        {
+        while let Some(entry) = walk.next() {
             let entry = match entry {
                 Ok(entry) => entry,
-                Err(error) if error.path().is_some_and(|path| exclusions.excludes(&relative(path), false)) => continue,
-                Err(ref error) if let Some(link) = error.path().filter(|path| path.is_symlink()) => {
-                    self.warnings
-                        .push(format!("{} was left out: the link is broken, or leads in a circle", link.display()));
+                Err(error) => {
+                    let path = error.path().map(relative).filter(|path| !path.as_os_str().is_empty());
+                    let is_folder = error.loop_ancestor().is_some() || error.path().is_some_and(Path::is_dir);
+                    if path.map_or(Ok(Verdict::Keep), |path| exclusions.judge(&path, is_folder))? == Verdict::Keep {
+                        self.pass_over(&error, role)?;
+                    }
                     continue;
                 }
-                Err(error) => {
-                    bail!("cannot read all of {}: {error}; make it readable, or list it in .amlignore", root.display())
-                }
             };
-            let path = utf8(&relative(entry.path()))?;
-            empty_folders.remove(path.rsplit_once('/').map_or("", |(parent, _)| parent));
-            if entry.file_type().is_dir() {
+            let (path, is_folder) = (relative(entry.path()), entry.file_type().is_dir());
+            match exclusions.judge(&path, is_folder)? {
+                Verdict::Keep => {}
+                Verdict::Skip if is_folder => {
+                    walk.skip_current_dir();
+                    continue;
+                }
+                Verdict::Skip | Verdict::Search => continue,
+            }
+            let path = utf8(&path)?;
+            for parent in tree::parents(&path) {
+                empty_folders.remove(parent);
+            }
+            if is_folder {
                 empty_folders.insert(path);
             } else if entry.file_type().is_file() {
                 self.add_file(path)?;
@@ -158,6 +167,21 @@ impl Snapshot {
             }
         }
         self.manifest.empty_folders = empty_folders.into_iter().collect();
+        Ok(())
+    }
+
+    /// Only a link may be left out. In data a broken one stands for a file that is missing, as in git-annex.
+    fn pass_over(&mut self, error: &walkdir::Error, role: &ContentRole) -> anyhow::Result<()> {
+        let is_circle = error.loop_ancestor().is_some();
+        let is_broken = |path: &&Path| path.is_symlink() && (is_circle || !path.exists());
+        let Some(link) = error.path().filter(is_broken).map(Path::display) else {
+            bail!("cannot read all of {}: {error}; make it readable, or list it in .amlignore", self.folder.display())
+        };
+        ensure!(
+            is_circle || *role != ContentRole::Data,
+            "the link {link} is broken; fetch the file that it names, or list it in .amlignore"
+        );
+        self.warnings.push(format!("{link} was left out: the link is broken, or leads in a circle"));
         Ok(())
     }
 
@@ -201,108 +225,12 @@ fn utf8(path: &Path) -> anyhow::Result<String> {
         .with_context(|| format!("the name {} is not UTF-8; rename it, or list it in .amlignore", path.display()))
 }
 
-struct Exclusions {
-    patterns: Gitignore,
-    /// What the `!` lines name. An excluded folder is walked only if one of these lies in it.
-    exceptions: Vec<String>,
-    /// Docker also looks in every excluded folder, if an exception such as `!**/*.py` could match there.
-    walks_everything: bool,
-}
-
-impl Exclusions {
-    /// One file applies, and only at the root.
-    fn read(root: &Path, role: &ContentRole) -> anyhow::Result<Self> {
-        let names: &[_] = match role {
-            ContentRole::Code | ContentRole::ComponentCode => &[".amlignore", ".gitignore"],
-            // Data is what a .gitignore usually lists.
-            ContentRole::Data => &[".amlignore"],
-            ContentRole::BuildContext { .. } => &[".dockerignore", ".amlignore", ".gitignore"],
-        };
-        let file = names.iter().map(|name| root.join(name)).find(|file| file.is_file()).unwrap_or_default();
-        let bytes = if file.is_file() {
-            fs::read(&file).with_context(|| format!("cannot read {}", file.display()))?
-        } else {
-            Vec::new()
-        };
-        let (content, ..) = encoding_rs::UTF_8.decode(&bytes);
-        let mut lines: Vec<_> = content.lines().map(str::to_owned).collect();
-        if file.ends_with(".dockerignore") {
-            lines = lines
-                .iter()
-                .map(|line| line.trim())
-                .filter(|line| !line.is_empty() && !line.starts_with('#'))
-                .map(anchored)
-                .collect();
-        }
-        if let ContentRole::BuildContext { dockerfile } = role {
-            lines.push(format!("!/{dockerfile}"));
-        }
-        lines.extend((*role == ContentRole::ComponentCode).then(|| "__pycache__/".into()));
-        let mut builder = GitignoreBuilder::new("");
-        for line in &lines {
-            builder
-                .add_line(None, line)
-                .with_context(|| format!("cannot read the pattern `{line}` in {}", file.display()))?;
-        }
-        let exceptions =
-            lines.iter().filter_map(|line| Some(line.strip_prefix('!')?.trim_start_matches('/').into())).collect();
-        let spans_folders = |line: &String| {
-            line.starts_with('!') && line.rsplit_once('/').is_some_and(|(folder, _)| folder.contains(['*', '?']))
-        };
-        let walks_everything = file.ends_with(".dockerignore") && lines.iter().any(spans_folders);
-        Ok(Self { patterns: builder.build()?, exceptions, walks_everything })
-    }
-
-    fn excludes(&self, path: &Path, is_folder: bool) -> bool {
-        let holds_exception = || {
-            is_folder
-                && (self.walks_everything
-                    || self.exceptions.iter().any(|exception| Path::new(exception).starts_with(path)))
-        };
-        path.ends_with(".git")
-            || (self.patterns.matched_path_or_any_parents(path, is_folder).is_ignore() && !holds_exception())
-    }
-}
-
-/// Docker's patterns start at the root, where git's match at any depth.
-fn anchored(line: &str) -> String {
-    let (sign, pattern) = line.strip_prefix('!').map_or(("", line), |pattern| ("!", pattern));
-    format!("{sign}/{}", pattern.trim_start_matches("./").trim_matches('/'))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn paths(role: ContentRole, files: &[(&str, &str)]) -> Vec<String> {
-        let folder = tempfile::tempdir().unwrap();
-        for (path, content) in files {
-            let path = folder.path().join(path);
-            fs::create_dir_all(path.parent().unwrap()).unwrap();
-            fs::write(path, content).unwrap();
-        }
-        Snapshot::take(folder.path(), &role, None).unwrap().manifest.files.into_iter().map(|file| file.path).collect()
-    }
-
     #[test]
-    fn amlignore_replaces_gitignore_and_can_reach_into_an_excluded_folder() {
-        let ignores = [(".amlignore", "\u{feff}data/\r\n!data/keep\r\n.*ignore\r\n"), (".gitignore", "*.py")];
-        let files = [(".git/HEAD", ""), ("a.py", ""), ("data/big", ""), ("data/keep", "")];
-        assert_eq!(paths(ContentRole::Code, &[&ignores[..], &files].concat()), ["a.py", "data/keep"]);
-    }
-
-    #[test]
-    fn dockerignore_matches_from_the_root_and_spares_the_dockerfile() {
-        let files =
-            [(".dockerignore", "*.md\nDockerfile\n.dockerignore"), ("Dockerfile", ""), ("a.md", ""), ("docs/b.md", "")];
-        assert_eq!(
-            paths(ContentRole::BuildContext { dockerfile: "Dockerfile".into() }, &files),
-            ["Dockerfile", "docs/b.md"]
-        );
-    }
-
-    #[test]
-    fn links_that_lead_nowhere_are_left_out_with_a_warning() {
+    fn a_broken_link_is_left_out_of_code_and_refused_in_data() {
         let folder = tempfile::tempdir().unwrap();
         fs::create_dir(folder.path().join("empty")).unwrap();
         fs::write(folder.path().join("file"), "x").unwrap();
@@ -312,14 +240,7 @@ mod tests {
         let snapshot = Snapshot::take(folder.path(), &ContentRole::Code, None).unwrap();
         assert!(snapshot.manifest.files.iter().map(|file| &file.path).eq(["file", "good"]));
         assert_eq!((snapshot.manifest.empty_folders, snapshot.warnings.len()), (vec!["empty".into()], 2));
-    }
-
-    #[test]
-    fn a_dockerignore_exception_can_match_in_any_folder() {
-        let files = [(".dockerignore", "*\n!**/*.py"), ("Dockerfile", ""), ("a/b/c.py", ""), ("a/d.txt", "")];
-        assert_eq!(
-            paths(ContentRole::BuildContext { dockerfile: "Dockerfile".into() }, &files),
-            ["Dockerfile", "a/b/c.py"]
-        );
+        let refusal = Snapshot::take(folder.path(), &ContentRole::Data, None).err().unwrap().to_string();
+        assert!(refusal.contains("broken is broken"), "{refusal}");
     }
 }

@@ -10,7 +10,7 @@ use std::{
 use anyhow::Context;
 use bytes::Bytes;
 use runyard_proto::{
-    BlobChunk, FindManifestRequest, FindMissingBlobsRequest,
+    BlobChunk, File, FindManifestRequest, FindMissingBlobsRequest,
     blob::{self, CHUNK_BYTES},
 };
 use tokio::sync::mpsc;
@@ -23,14 +23,23 @@ const HASHES_A_CALL: usize = 20_000;
 
 #[derive(Clone)]
 pub enum BlobSource {
-    File { path: PathBuf, size: u64 },
+    File {
+        path: PathBuf,
+        size: u64,
+    },
+    /// It begins with the blob `base`, so only the rest is sent if the scheduler has that.
+    GrownFile {
+        path: PathBuf,
+        size: u64,
+        base: File,
+    },
     Memory(Bytes),
 }
 
 impl BlobSource {
     fn size(&self) -> u64 {
         match self {
-            Self::File { size, .. } => *size,
+            Self::File { size, .. } | Self::GrownFile { size, .. } => *size,
             Self::Memory(bytes) => bytes.len() as u64,
         }
     }
@@ -41,6 +50,8 @@ struct Missing {
     source: BlobSource,
     /// How much of it the scheduler has already.
     offset: u64,
+    /// The blob that holds that much, unless an earlier upload does.
+    base: String,
 }
 
 /// A folder of many files is first asked for as a whole, which spares a question for each.
@@ -55,9 +66,11 @@ pub async fn upload_snapshot(
             return Ok(());
         }
     }
-    upload_blobs(connection, &snapshot.blobs(), on_progress).await
+    upload(connection, &snapshot.blobs(), false, on_progress).await
 }
 
+/// For content that the caller will not keep, so the scheduler checks the copies that it has already.
+///
 /// `blobs` is keyed by hash. A broken upload goes on where it was. A failure of the call itself can be downcast to
 /// a `tonic::Status`.
 pub async fn upload_blobs(
@@ -65,7 +78,16 @@ pub async fn upload_blobs(
     blobs: &BTreeMap<String, BlobSource>,
     on_progress: OnProgress,
 ) -> anyhow::Result<()> {
-    let (mut missing, mut patience) = (find_missing(connection, blobs).await?, Patience::default());
+    upload(connection, blobs, true, on_progress).await
+}
+
+async fn upload(
+    connection: &Connection,
+    blobs: &BTreeMap<String, BlobSource>,
+    verify: bool,
+    on_progress: OnProgress,
+) -> anyhow::Result<()> {
+    let (mut missing, mut patience) = (find_missing(connection, blobs, verify).await?, Patience::default());
     let total = missing.iter().map(|blob| blob.source.size()).sum::<u64>();
     while !missing.is_empty() {
         let done = total.saturating_sub(missing.iter().map(|blob| blob.source.size() - blob.offset).sum());
@@ -88,7 +110,7 @@ pub async fn upload_blobs(
         };
         missing = loop {
             patience.bear(error, reached).await?;
-            match find_missing(connection, blobs).await {
+            match find_missing(connection, blobs, verify).await {
                 Ok(missing) => break missing,
                 Err(next) => error = next,
             }
@@ -97,18 +119,48 @@ pub async fn upload_blobs(
     Ok(())
 }
 
-async fn find_missing(connection: &Connection, blobs: &BTreeMap<String, BlobSource>) -> anyhow::Result<Vec<Missing>> {
+async fn find_missing(
+    connection: &Connection,
+    blobs: &BTreeMap<String, BlobSource>,
+    verify: bool,
+) -> anyhow::Result<Vec<Missing>> {
     let (mut hashes, mut missing) = (blobs.keys().peekable(), Vec::new());
     while hashes.peek().is_some() {
-        let request = FindMissingBlobsRequest { hashes: hashes.by_ref().take(HASHES_A_CALL).cloned().collect() };
+        let request =
+            FindMissingBlobsRequest { hashes: hashes.by_ref().take(HASHES_A_CALL).cloned().collect(), verify };
         let reply = connection.blobs().find_missing_blobs(request).await?.into_inner();
         missing.extend(reply.hashes.into_iter().filter_map(|hash| {
             let source = blobs.get(&hash)?.clone();
             let offset = reply.partial.get(&hash).map_or(0, |arrived| source.size().min(*arrived));
-            Some(Missing { hash, source, offset })
+            Some(Missing { hash, source, offset, base: String::new() })
         }));
     }
+    use_bases(connection, &mut missing).await?;
     Ok(missing)
+}
+
+async fn use_bases(connection: &Connection, missing: &mut [Missing]) -> anyhow::Result<()> {
+    let base_of = |blob: &Missing| match &blob.source {
+        BlobSource::GrownFile { base, .. } if base.size > blob.offset => Some(base.clone()),
+        _ => None,
+    };
+    let hashes: Vec<_> = missing.iter().filter_map(base_of).map(|base| base.hash).collect();
+    if hashes.is_empty() {
+        return Ok(());
+    }
+    let lacking = connection
+        .blobs()
+        .find_missing_blobs(FindMissingBlobsRequest { hashes, verify: true })
+        .await?
+        .into_inner()
+        .hashes;
+    for blob in missing {
+        if let Some(base) = base_of(blob).filter(|base| !lacking.contains(&base.hash)) {
+            blob.offset = base.size;
+            blob.base = base.hash;
+        }
+    }
+    Ok(())
 }
 
 /// Returns how many bytes it has passed on.
@@ -118,14 +170,16 @@ fn read_chunks(
     on_progress: impl Fn(u64),
 ) -> anyhow::Result<u64> {
     let mut sent = 0;
-    for Missing { hash, source, mut offset } in blobs {
+    for Missing { hash, source, mut offset, mut base } in blobs {
         let failed = || match &source {
-            BlobSource::File { path, .. } => format!("cannot read {}", path.display()),
+            BlobSource::File { path, .. } | BlobSource::GrownFile { path, .. } => {
+                format!("cannot read {}", path.display())
+            }
             BlobSource::Memory(_) => "cannot read a manifest".into(),
         };
         let size = source.size();
         let mut reader: Box<dyn Read> = match &source {
-            BlobSource::File { path, .. } => {
+            BlobSource::File { path, .. } | BlobSource::GrownFile { path, .. } => {
                 let mut file = fs::File::open(path).with_context(failed)?;
                 file.seek(SeekFrom::Start(offset)).with_context(failed)?;
                 // A file that has only grown since it was hashed still gives the hashed bytes.
@@ -138,7 +192,9 @@ fn read_chunks(
             let mut data = Vec::with_capacity(CHUNK_BYTES.min(size as usize));
             let length = reader.by_ref().take(CHUNK_BYTES as u64).read_to_end(&mut data).with_context(failed)?;
             last = length < CHUNK_BYTES;
-            if sender.blocking_send(BlobChunk { hash: hash.clone(), data: data.into(), last, offset, size }).is_err() {
+            let base = std::mem::take(&mut base);
+            let chunk = BlobChunk { hash: hash.clone(), data: data.into(), last, offset, size, base };
+            if sender.blocking_send(chunk).is_err() {
                 return Ok(sent);
             }
             (offset, sent) = (offset + length as u64, sent + length as u64);

@@ -77,6 +77,20 @@ pub fn decide(job: &JobSpec, situation: Situation) -> Decision {
     decision
 }
 
+/// Why the result of a parent that completes is less than was asked for, as in "2 of 10 trials failed".
+pub fn shortfall(job: &JobSpec, situation: Situation) -> Option<String> {
+    let trials = situation.numbered();
+    let failed: Vec<_> = trials.iter().filter(|trial| trial.status == RunStatus::Failed).collect();
+    let of_trials =
+        failed.first().map(|first| format!("{} of {} trials failed, first {}", failed.len(), trials.len(), first.name));
+    match job.r#type.as_ref()? {
+        Type::Parallel(_) => parallel::shortfall(situation.batches?),
+        Type::Sweep(sweep) => of_trials.or_else(|| sweep::shortfall(sweep, situation)),
+        Type::Automl(_) => of_trials,
+        Type::Command(_) | Type::Pipeline(_) => None,
+    }
+}
+
 impl Decision {
     /// Children that are still live are stopped first.
     fn end(status: RunStatus, reason: impl Into<String>) -> Self {

@@ -48,6 +48,14 @@ fn excess(parallel: &ParallelJob, tally: &Tally) -> Option<String> {
     let above = |count: u64, of: &str, limit: Option<u64>, key: &str| {
         limit.filter(|limit| count > *limit).map(|limit| format!("Failed {of}: {count}, where {key} allows {limit}."))
     };
+    let has_threshold = parallel.mini_batch_error_threshold.or(parallel.error_threshold).is_some()
+        || parallel.allowed_failed_percent.is_some();
+    if tally.failed > 0 && !has_threshold {
+        return Some(format!(
+            "Failed mini-batches: {}, and the file allows none. To go on without them, set `error_threshold: -1`.",
+            tally.failed
+        ));
+    }
     let share = parallel.allowed_failed_percent.map(|percent| (percent * tally.total as f64 / 100.0) as u64);
     above(tally.failed, "mini-batches", parallel.mini_batch_error_threshold, "mini_batch_error_threshold")
         .or(above(tally.failed_items, "files or rows", parallel.error_threshold, "error_threshold"))
@@ -56,11 +64,17 @@ fn excess(parallel: &ParallelJob, tally: &Tally) -> Option<String> {
             .then(|| format!("Every mini-batch failed, of {}.", tally.total)))
 }
 
+pub(crate) fn shortfall(tally: &Tally) -> Option<String> {
+    let first = tally.first_error.trim_end_matches('.');
+    (tally.failed > 0).then(|| format!("{} of {} mini-batches failed, first with: {first}", tally.failed, tally.total))
+}
+
 /// `parallel` has its outputs placed. `results` is given for the child that collects, and not for a worker.
 pub fn child(parallel: &ParallelJob, programs: DataInput, results: Option<DataInput>, has_gpus: bool) -> CommandJob {
     let mut job = parallel.task.clone().unwrap_or_default();
+    // Only the script can write to a URL that it is given as such.
     let is_in_place = |output: &runyard_proto::Output| {
-        output.external.as_ref().is_some_and(|place| place.url.is_empty() || output.direct)
+        output.direct && output.external.as_ref().is_some_and(|place| !place.url.is_empty())
     };
     let captured = || job.outputs.iter().filter(|(_, output)| !is_in_place(output));
     let settings = json!({
@@ -87,6 +101,8 @@ pub fn child(parallel: &ParallelJob, programs: DataInput, results: Option<DataIn
         job.command = format!("{RUNNER} collect \"${{{{inputs.runyard_results}}}}\"{}", rows.unwrap_or_default());
     } else {
         job.outputs.values_mut().filter(|output| !is_in_place(output)).for_each(|output| output.path.clear());
+        // The try that loses its process fails, and so is counted.
+        job.allow_oom_kills = true;
         job.command = format!("{RUNNER} work {}", parallel.program_arguments.replace("\\\n", " ").replace('\n', " "));
     }
     job.inputs.insert("runyard_programs".into(), programs.into());

@@ -1,48 +1,59 @@
 //! What makes two steps the same, so that one's results can stand for the other's.
+//!
+//! Everything counts unless it is exempted here, so a field that is added to a job or a compute is safe from the start.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, mem::take};
 
 use prost::Message;
-use runyard_proto::{CommandJob, JobSpec, RunType, blob, input::Value, text};
+use runyard_proto::{CommandJob, ComputeSpec, DataInput, Input, JobSpec, Output, RunType, Setting, blob, text};
 use serde::{Deserialize, Serialize};
+
+/// What lies outside a job and can change its result, by what a person would call it, each with a digest of its state.
+/// An empty digest means that the state could not be told.
+pub type Observations = BTreeMap<String, String>;
 
 /// A hash of each thing that could change a step's results, by what a person would call it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Fingerprint(BTreeMap<String, String>);
 
 impl Fingerprint {
-    /// `job` has its inputs bound and everything resolved. Its names, tags and time limit do not count.
+    /// `job` has its inputs bound and everything resolved.
     pub fn of(job: &JobSpec) -> Self {
-        let mut rest = JobSpec { r#type: job.r#type.clone(), ..JobSpec::default() };
-        let command: CommandJob = rest.template_mut().map(std::mem::take).unwrap_or_default();
-        let mut parts = BTreeMap::new();
-        let mut add = |name: &str, bytes: &[u8]| drop(parts.insert(name.into(), blob::hash(bytes)[..32].to_owned()));
-        add("its command", command.command.as_bytes());
-        add("its code", &command.code.unwrap_or_default().encode_to_vec());
-        let environment = command.environment.and_then(|environment| environment.spec);
-        add("its environment", environment.map(|spec| spec.recipe_key()).unwrap_or_default().as_bytes());
-        add("its compute", job.compute.as_bytes());
-        add("its resources", &command.resources.unwrap_or_default().encode_to_vec());
-        add("its settings", &rest.encode_to_vec());
-        command.distribution.iter().for_each(|it| add("its distribution", &it.encode_to_vec()));
-        command.spark.iter().for_each(|it| add("its Spark settings", &it.encode_to_vec()));
-        for (name, value) in command.environment_variables {
-            add(&format!("the variable {name}"), value.as_bytes());
-        }
-        for (name, input) in command.inputs {
-            let mut value = input.clone();
-            if let Some(Value::Data(data)) = &mut value.value {
-                // Stored data is known by its content, whatever it is called. Other data only by its version.
-                data.source.clear();
-                data.asset.take_if(|_| data.content.as_ref().is_some_and(|content| content.external().is_none()));
-                data.asset.iter_mut().for_each(|asset| asset.label.clear());
+        let mut rest = without_exempt_parts(job.clone());
+        let mut parts = Self(BTreeMap::new());
+        // Its programs run parallel steps and AutoML, and its agents decide what a result holds.
+        parts.add("Runyard's version", env!("CARGO_PKG_VERSION").as_bytes());
+        parts.add("its compute", take(&mut rest.compute).as_bytes());
+        // These are taken out only to be named.
+        if let Some(command) = rest.template_mut() {
+            parts.add("its command", take(&mut command.command).as_bytes());
+            parts.add("its code", &encoded(command.code.take()));
+            parts.add("its environment", &encoded(command.environment.take()));
+            parts.add("its resources", &encoded(command.resources.take()));
+            parts.add("its distribution", &encoded(command.distribution.take()));
+            parts.add("its Spark settings", &encoded(command.spark.take()));
+            for (name, value) in take(&mut command.environment_variables) {
+                parts.add(&format!("the variable {name}"), value.as_bytes());
             }
-            add(&format!("the input {name}"), &value.encode_to_vec());
+            for (name, input) in take(&mut command.inputs) {
+                parts.add(&format!("the input {name}"), &input.encode_to_vec());
+            }
+            for (name, output) in take(&mut command.outputs) {
+                parts.add(&format!("the output {name}"), &output.encode_to_vec());
+            }
         }
-        for (name, output) in command.outputs {
-            add(&format!("the output {name}"), output.r#type().name().as_bytes());
-        }
-        Self(parts)
+        parts.add("its settings", &rest.encode_to_vec());
+        parts
+    }
+
+    pub fn with(&self, observations: &Observations) -> Self {
+        let mut whole = self.clone();
+        observations.iter().for_each(|(what, digest)| whole.add(what, digest.as_bytes()));
+        whole
+    }
+
+    fn add(&mut self, name: &str, bytes: &[u8]) {
+        self.0.insert(name.into(), blob::hash(bytes)[..32].into());
     }
 
     pub fn key(&self) -> String {
@@ -56,19 +67,95 @@ impl Fingerprint {
     }
 }
 
+fn encoded(message: Option<impl Message>) -> Vec<u8> {
+    message.map(|message| message.encode_to_vec()).unwrap_or_default()
+}
+
+/// The whole list of what cannot change the result of a run that completes.
+fn without_exempt_parts(mut job: JobSpec) -> JobSpec {
+    // How it is listed.
+    job.name.clear();
+    job.display_name.clear();
+    job.experiment_name.clear();
+    job.description.clear();
+    job.tags.clear();
+    job.properties.clear();
+    // A search goes on without a trial that has reached its limit.
+    let has_trials = job.objective().is_some();
+    if let Some(command) = job.template_mut() {
+        *command = CommandJob {
+            // When and how often it is tried, and what is watched or kept beside its results.
+            timeout_seconds: if has_trials { command.timeout_seconds } else { 0 },
+            no_progress_seconds: 0,
+            queue_settings: None,
+            retries: 0,
+            services: BTreeMap::new(),
+            keep_workdir: None,
+            ..take(command)
+        };
+        if let Some(environment) = &mut command.environment {
+            // What it is called, and the order of its conda packages.
+            environment.asset = None;
+            environment.curated.clear();
+            environment.spec.iter_mut().flat_map(|spec| &mut spec.conda).for_each(|conda| conda.dependencies.sort());
+        }
+        for data in command.inputs.values_mut().filter_map(Input::data_mut) {
+            // What it is called. Its content counts.
+            *data = DataInput { asset: None, source: String::new(), ..take(data) };
+        }
+        for output in command.outputs.values_mut() {
+            // Where it goes afterwards, which a reused step does again.
+            *output = Output {
+                asset: None,
+                path: String::new(),
+                built_in_path: String::new(),
+                pipeline_output: String::new(),
+                if_exists: 0,
+                is_mounted: false,
+                ..take(output)
+            };
+        }
+    }
+    job
+}
+
+/// `setting` is what a command gets from the compute.
+pub fn observe_compute(compute: &ComputeSpec, setting: &Setting) -> Observations {
+    let compute = ComputeSpec {
+        // How it is listed, how many nodes it has, and who may do what on it.
+        description: String::new(),
+        tags: BTreeMap::new(),
+        min_instances: 0,
+        max_instances: 0,
+        idle_seconds_before_scale_down: 0,
+        low_priority: false,
+        hosts: Vec::new(),
+        quotas: BTreeMap::new(),
+        allow_host_environment: false,
+        allow_docker_args: false,
+        allow_host_mounts: Vec::new(),
+        // They are in the setting.
+        environment_variables: BTreeMap::new(),
+        ..compute.clone()
+    };
+    let variables = blob::hash(format!("{:?}", setting.variables).as_bytes());
+    let setting =
+        Setting { variables: BTreeMap::new(), user: String::new(), allowed_folders: Vec::new(), ..setting.clone() };
+    let others = blob::hash(&[compute.encode_length_delimited_to_vec(), setting.encode_to_vec()].concat());
+    [("its compute's variables".into(), variables), ("its compute's settings".into(), others)].into()
+}
+
 /// Why no earlier run can stand for this one, nor this one for a later. `job` has its outputs placed.
 pub fn obstacle(job: &JobSpec) -> Option<String> {
     if job.run_type() == RunType::Pipeline {
         return Some("a pipeline's steps are reused one by one".into());
     }
-    let unversioned = job.inputs().iter().find_map(|(name, input)| {
-        let place = input.data().filter(|data| data.asset.is_none())?.content.as_ref()?.external()?;
-        Some(format!(
-            "the input {name} is at {}, which may have changed (a version of a data asset is trusted)",
-            place.shown()
-        ))
-    });
-    let outside = job.outputs().iter().find(|(_, output)| output.external.is_some());
-    unversioned.or(outside
-        .map(|(name, _)| format!("the output {name} goes to a datastore, where it may have been changed or deleted")))
+    let (name, _) = job.outputs().iter().find(|(_, output)| output.external.is_some())?;
+    Some(format!("the output {name} goes to a datastore, where it may have been changed or deleted"))
+}
+
+/// Why these observations cannot show that two runs were the same.
+pub fn blind_spot(observations: &Observations) -> Option<String> {
+    let (what, _) = observations.iter().find(|(_, digest)| digest.is_empty())?;
+    Some(format!("it cannot be told whether {what} changed"))
 }

@@ -36,6 +36,11 @@ pub(crate) fn decide(sweep: &SweepJob, situation: Situation) -> Decision {
     }
 }
 
+pub(crate) fn shortfall(sweep: &SweepJob, situation: Situation) -> Option<String> {
+    let seconds = sweep.limits?.timeout_seconds;
+    (seconds > 0 && situation.now >= after(situation.created_at, seconds)).then(|| "it reached its time limit".into())
+}
+
 /// One that was stopped has not finished its outputs, so it wins only if none completed. One that failed never does.
 pub fn best<'a>(objective: &Objective, trials: &[&'a Child]) -> Option<&'a Child> {
     let ranked = ranked(objective, trials.iter().copied().filter(|trial| trial.score().is_some()));
@@ -65,6 +70,10 @@ fn conclude(sweep: &SweepJob, objective: &Objective, trials: &[&Child], is_late:
     let status = match best {
         _ if completed == 0 && is_late => RunStatus::Canceled,
         None if completed == 0 || has_outputs => RunStatus::Failed,
+        Some(best) if best.status != RunStatus::Completed && has_outputs => {
+            reason += " It was stopped, so its outputs are not whole. Raise `limits.trial_timeout`.";
+            RunStatus::Failed
+        }
         _ => RunStatus::Completed,
     };
     Decision::end(status, reason.trim())

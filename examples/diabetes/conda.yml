@@ -2,7 +2,7 @@ name: diabetes-sklearn
 channels:
   - conda-forge
 dependencies:
-  - python=3.11
+  - python>=3.10,<3.14
   - pip
   - pip:
       - matplotlib>=3.8,<4

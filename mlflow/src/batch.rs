@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use runyard_proto::{
     KeyValue, MAX_KEY_BYTES, MAX_VALUE_BYTES, MetricPoint, MetricRecord, record::Record, text, unix_millis,
 };
-use serde::{Deserialize, Deserializer};
+use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::{Arguments, Error};
 
@@ -37,7 +37,7 @@ struct Metric {
     dataset_digest: String,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, Serialize)]
 struct Label {
     key: String,
     #[serde(default)]
@@ -76,14 +76,25 @@ impl Batch {
         Self { tags: tags.into_iter().map(|(key, value)| Label { key, value }).collect(), ..Self::default() }
     }
 
+    /// The body of a `runs/log-batch` call for its parameters alone, if it has any.
+    pub fn parameters_call(&self, run: &str) -> Option<Vec<u8>> {
+        let body = || serde_json::json!({"run_id": run, "params": self.params}).to_string().into_bytes();
+        self.has_parameters().then(body)
+    }
+
+    pub fn has_parameters(&self) -> bool {
+        !self.params.is_empty()
+    }
+
     pub fn has_labels(&self) -> bool {
         !(self.params.is_empty() && self.tags.is_empty())
     }
 
     /// The run has these `parameters` already, and `label_bytes` of parameters and tags.
     pub fn into_records(self, parameters: &BTreeMap<String, String>, label_bytes: usize) -> Result<Vec<Record>, Error> {
+        let mut in_batch = BTreeMap::new();
         for Label { key, value: new } in &self.params {
-            if let Some(old) = parameters.get(key).filter(|old| *old != new) {
+            if let Some(old) = in_batch.insert(key, new).or(parameters.get(key)).filter(|old| *old != new) {
                 return Err(Error::invalid(format!(
                     "the parameter {key:?} is already {old:?}, and cannot become {new:?}; use a tag or a metric for what changes"
                 )));

@@ -87,7 +87,9 @@ impl Planner {
     }
 
     fn holding_on(&self, id: RunId, node: &NodeName) -> Option<Holding> {
-        Some(Holding { runs: 0, ..Holding::of(self.runs[&id].request()?, self.nodes[node].record.capacity, 1) })
+        let run = &self.runs[&id];
+        let rank = run.attempts.last()?.ranks.iter().find(|rank| rank.node == *node)?;
+        Some(Holding { runs: 0, ..Holding::of(rank.share(run.request()).0?, self.nodes[node].record.capacity, 1) })
     }
 
     fn account_mut(&mut self, user: &UserName) -> &mut AccountEntry {

@@ -3,7 +3,7 @@
 use runyard_proto::{Contact, Outcome, OutcomeKind, Phase, RunStatus, Standing};
 use serde::{Deserialize, Serialize};
 
-use crate::{End, GpuId, NodeName, RunId, RunName, Timestamp};
+use crate::{End, GpuId, NodeName, Request, RunId, RunName, Timestamp};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Attempt {
@@ -46,6 +46,9 @@ pub struct Rank {
     /// Known before its results are stored.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub outcome: Option<Outcome>,
+    /// It has given its share back, and is still storing its results.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_freed_share: bool,
     /// When it was done, or was given up.
     #[serde(default)]
     pub left_at: Option<Timestamp>,
@@ -141,10 +144,20 @@ impl Rank {
             contact: None,
             standing: Standing::Unspecified,
             outcome: None,
+            has_freed_share: false,
             left_at: None,
             part: 0.0,
             price: None,
             node_boot: None,
+        }
+    }
+
+    /// What it holds of its node, if its run asks for `request`.
+    pub(crate) fn share(&self, request: Option<Request>) -> (Option<Request>, Vec<GpuId>) {
+        if self.has_freed_share {
+            (request.map(|_| Request::Nothing), Vec::new())
+        } else {
+            (request, self.gpus.clone())
         }
     }
 

@@ -131,11 +131,12 @@ impl Planner {
             let has_started = attempt.started_at.is_some() && rank.phase >= Phase::Running;
             let peers = attempt.ranks.iter().filter(|_| !has_started).map(|peer| peer.contact.clone());
             let host = request.filter(|it| *it == Request::Guest).and_then(|_| self.host_on(node)?.live_attempt());
-            let gpus = host.map_or(&rank.gpus, |host| &host.ranks[0].gpus);
+            let (_, gpus) = host.map_or(rank, |host| &host.ranks[0]).share(request);
             Some(Assignment {
                 id: Some(AttemptId { run: run.id.0, number: run.attempts.len() as u32, rank: number as u32 }),
                 stop: run.stop.is_some() || (attempt.is_winding_down() && !rank.has_ended_by_itself()),
                 is_preempted: attempt.is_preempted(),
+                is_canceled: run.stop == Some(crate::Stop::Cancel),
                 environment_built: rank.environment_built,
                 cpu_limit: limits.cpu_millis as f64 / 1000.0,
                 memory_limit: limits.memory,

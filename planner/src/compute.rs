@@ -78,6 +78,11 @@ impl Policy {
         self.is_attached() || self.pool.is_some() || self.shares_machine
     }
 
+    /// Whether its machines are had from somebody else, for as long as they are used.
+    pub(crate) fn is_rented(&self) -> bool {
+        !self.is_attached() && self.pool.is_none() && !self.shares_machine
+    }
+
     pub fn is_attached(&self) -> bool {
         self.provider.is_none()
     }

@@ -42,6 +42,9 @@ impl Planner {
         let failed =
             attempt.ranks.iter().find(|rank| rank.has_ended_by_itself() && !rank.has_succeeded() && !rank.is_spare());
         match (run.stop, attempt.phase(), &attempt.interruption) {
+            (_, Phase::Finalizing, _) if attempt.ranks.iter().any(|rank| rank.has_freed_share) => {
+                format!("Storing its results from {nodes} is stuck. They stay there, and other runs may use the node.")
+            }
             (_, Phase::Finalizing | Phase::Done, _) => format!("Storing its results from {nodes}."),
             (Some(Stop::Timeout), ..) => format!("Stopping on {nodes}, since its time limit has passed."),
             (Some(_), ..) => format!("Stopping on {nodes}: it gets TERM, and KILL after the grace period."),

@@ -11,7 +11,7 @@ impl Planner {
         child_of.is_none_or(takes_children).then_some(()).ok_or(Refusal::ParentEnding)
     }
 
-    pub(crate) fn live_children(&self, parent: RunId) -> impl Iterator<Item = &Run> {
+    pub fn live_children(&self, parent: RunId) -> impl Iterator<Item = &Run> {
         self.children.range((parent, RunId(0))..=(parent, RunId(u64::MAX))).map(|(_, child)| &*self.runs[child])
     }
 

@@ -29,6 +29,8 @@ pub enum Request {
     /// A job on an instance. It takes all the CPUs, and so waits for the one before it. It starts only beside the
     /// instance's own run, which takes none, and uses that run's GPUs.
     Guest,
+    /// It fits on any node, however full.
+    Nothing,
 }
 
 impl Capacity {
@@ -59,6 +61,7 @@ impl Request {
     pub(crate) fn need(self, node: Capacity) -> Capacity {
         match self {
             Self::WholeNode => node,
+            Self::Nothing => Capacity::default(),
             Self::Guest => Capacity { cpu_millis: node.cpu_millis, ..Capacity::default() },
             Self::Share { cpu_millis, memory, gpus, .. } => {
                 Capacity { cpu_millis: cpu_millis.unwrap_or(node.cpu_millis.min(1000)), memory, gpus }
@@ -98,7 +101,7 @@ impl Request {
     /// What its processes are held to.
     pub(crate) fn limits(self, node: Capacity) -> Capacity {
         match self {
-            Self::WholeNode | Self::Guest => node,
+            Self::WholeNode | Self::Guest | Self::Nothing => node,
             Self::Share { cpu_millis, memory, gpus, .. } => Capacity {
                 cpu_millis: cpu_millis.filter(|millis| *millis > 0).unwrap_or(node.cpu_millis),
                 memory: if memory == 0 { node.memory } else { memory },

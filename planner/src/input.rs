@@ -123,6 +123,14 @@ pub enum Input {
     },
     /// The provider has confirmed that the machine is gone.
     NodeDeleted(NodeName),
+    /// The wall clock has been set forward, or back if this is negative.
+    ClockJumped {
+        millis: i64,
+    },
+    /// The scheduler could hear nothing for so long.
+    Paused {
+        millis: i64,
+    },
     /// Releases every node that a provider created, ahead of the scheduler's exit.
     Halt {
         force: bool,

@@ -10,6 +10,7 @@ mod attached;
 mod attempt;
 mod builds;
 mod changes;
+mod clock;
 mod compute;
 mod explain;
 mod family;
@@ -251,6 +252,8 @@ impl Planner {
             Input::NodeVanished(node) => self.lose_if_unreachable(now, &node),
             Input::Pod { node, news } => self.hear_of_pod(now, &node, news),
             Input::NodeDeleted(node) => self.forget_node(&node),
+            Input::ClockJumped { millis } => self.follow_clock(millis),
+            Input::Paused { millis } => self.shift_silences(millis),
             Input::Halt { force } => self.halt(now, force)?,
         }
         Ok(())
@@ -289,6 +292,11 @@ impl Planner {
         self.touched.to_schedule.clear();
         self.refresh_timers();
         self.take_changes()
+    }
+
+    /// Hands over what inputs have changed, and decides nothing. Its effects come again when it is next restored.
+    pub fn stand_still(&mut self) -> Changes {
+        Changes { effects: Vec::new(), ..self.take_changes() }
     }
 
     pub fn next_deadline(&self) -> Option<Timestamp> {

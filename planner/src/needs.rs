@@ -36,6 +36,7 @@ impl Demand {
     /// As in "2 GPUs and 8 CPUs on each of 4 nodes".
     pub fn describe(&self) -> String {
         let mut each = match self.request {
+            Request::Nothing => "any node".into(),
             Request::Guest => "its turn on the instance".into(),
             request if request.is_hosting() => "the instance's node".into(),
             Request::WholeNode if self.nodes == 1 => "a whole node".into(),

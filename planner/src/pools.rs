@@ -17,7 +17,7 @@ fn slice_of(machine: Capacity, size: Capacity, request: Request) -> Option<Capac
         memory: size.memory.min(machine.memory),
         gpus: if size.gpus == u32::MAX { machine.gpus } else { size.gpus },
     };
-    let is_share = matches!(request, Request::Share { .. });
+    let is_share = matches!(request, Request::Share { .. } | Request::Nothing);
     let need = if is_share { request.need(most) } else { Capacity::default() };
     let follows_request = size.memory == u64::MAX && is_share;
     let gpus = if follows_request { need.gpus.min(most.gpus) } else { most.gpus };

@@ -55,7 +55,7 @@ impl Holding {
         Self {
             gpu_thousandths: all(request.gpu_thousandths(node)),
             cpu_millis: all(request.need(node).cpu_millis),
-            runs: 1,
+            runs: (request != Request::Nothing).into(),
         }
     }
 

@@ -86,6 +86,8 @@ impl Planner {
         self.settings.finalize_timeout_seconds.min(after_cancel)
     }
 
+    /// On a machine that costs nothing to keep, only the share is freed, unless the run has been cancelled.
+    ///
     /// It is not retried: the command has run, and its results would most likely get stuck again.
     pub(crate) fn give_up_finalizing(&mut self, now: Timestamp, id: RunId) {
         let Some(attempt) = self.run(id).and_then(Run::live_attempt) else { return };
@@ -97,7 +99,8 @@ impl Planner {
         let outcome = |rank: &Rank| {
             let reason = format!(
                 "The command has ended, but storing its results from {} made no headway for {}{setting}. \
-                 The scheduler's and the agent's logs say why.",
+                 The scheduler's and the agent's logs say why. Unless the machine is released, the files stay in the \
+                 folder `kept` of its cache.",
                 rank.node,
                 text::seconds(self.longest_stall(id)),
             );
@@ -106,8 +109,16 @@ impl Planner {
         // A silent node has its own deadline, and its return starts this one afresh.
         let is_stuck = |rank: &Rank| rank.phase == Phase::Finalizing && self.nodes[&rank.node].session.is_some();
         let stuck = attempt.present().filter(|(_, rank)| is_stuck(rank));
+        let run = &self.runs[&id];
+        let goes_on = run.stop != Some(Stop::Cancel)
+            && run.request().is_some()
+            && !self.computes[&run.compute].record.policy.is_rented();
         for (number, outcome) in stuck.map(|(number, rank)| (number, outcome(rank))).collect::<Vec<_>>() {
-            self.end_rank(now, id, number, outcome);
+            if !goes_on {
+                self.end_rank(now, id, number, outcome);
+            } else if !self.rank(id, number).has_freed_share {
+                self.free_share(now, id, number);
+            }
         }
     }
 

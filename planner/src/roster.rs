@@ -82,7 +82,7 @@ impl Roster {
     /// Every node that takes work and has room for the request, the fullest first, and some that may not.
     pub fn with_room(&self, compute: &ComputeName, request: Request) -> impl Iterator<Item = &NodeEntry> {
         let (gpus, cpu_millis) = match request {
-            Request::WholeNode | Request::Guest => (0, 0),
+            Request::WholeNode | Request::Guest | Request::Nothing => (0, 0),
             Request::Share { gpus, cpu_millis, .. } => (gpus, cpu_millis.unwrap_or(1)),
         };
         let levels = self.index(compute).into_iter().flat_map(move |index| index.levels.range((gpus, false)..));

@@ -24,6 +24,9 @@ pub struct Run {
     /// What a command run needs built, or what a build makes.
     pub environment: Option<EnvironmentKey>,
     pub timeout_seconds: Option<u64>,
+    /// How far the wall clock has been set forward since it was submitted, in milliseconds.
+    #[serde(default)]
+    pub clock_shift: i64,
     /// Only the last can be live.
     pub attempts: Vec<Attempt>,
     pub stop: Option<Stop>,
@@ -105,6 +108,7 @@ impl Run {
             uses: Vec::new(),
             environment: None,
             timeout_seconds: None,
+            clock_shift: 0,
             attempts: Vec::new(),
             stop: None,
             dismissal: None,

@@ -13,14 +13,15 @@ impl Planner {
     /// Books the live attempt's shares of its nodes.
     pub(crate) fn occupy(&mut self, id: RunId) {
         let Some(attempt) = self.runs[&id].live_attempt() else { return };
-        for (name, gpus) in attempt.present().map(|(_, it)| (it.node.clone(), it.gpus.clone())).collect::<Vec<_>>() {
+        let shares = attempt.present().map(|(_, rank)| (rank.node.clone(), rank.share(self.runs[&id].request())));
+        for (name, (request, gpus)) in shares.collect::<Vec<_>>() {
             let Some(node) = self.nodes.get_mut(&name) else { continue };
             node.runs.insert(id);
             node.note_use(&self.runs[&id]);
             if node.record.idle_since.take().is_some() {
                 self.touched.node(&node.record);
             }
-            self.book(&name, self.runs[&id].request(), &gpus);
+            self.book(&name, request, &gpus);
             self.note_held(id, &name);
             self.touched.desired.insert(name);
         }
@@ -43,7 +44,8 @@ impl Planner {
         let (request, attempt) = (run.request(), run.attempts.len() as u32);
         let Some(rank) = run.live_attempt_mut().map(|attempt| &mut attempt.ranks[number]) else { return };
         rank.left_at = Some(now);
-        let (name, is_done, gpus) = (rank.node.clone(), rank.phase == Phase::Done, rank.gpus.clone());
+        let (name, is_done) = (rank.node.clone(), rank.phase == Phase::Done);
+        let (request, gpus) = rank.share(request);
         let abandoned = Abandoned { run: id, attempt, rank: number as u32, request, gpus, may_return: false };
         self.note_left(id, &name);
         let node = self.node_mut(&name);
@@ -55,6 +57,24 @@ impl Planner {
         if is_done {
             self.free_abandoned(&name, |other| *other == abandoned);
         }
+    }
+
+    /// Gives back the share of a rank whose processes have ended. It stays on its node.
+    pub(crate) fn free_share(&mut self, now: Timestamp, id: RunId, number: usize) {
+        let (run, rank) = (&self.runs[&id], self.rank(id, number));
+        let name = rank.node.clone();
+        let (request, gpus) = rank.share(run.request());
+        let attempt = run.attempts.len() as u32;
+        let share = Abandoned { run: id, attempt, rank: number as u32, request, gpus, may_return: false };
+        self.bring_account_to(now, id);
+        self.note_left(id, &name);
+        if let Some(attempt) = self.run_mut(id).live_attempt_mut() {
+            attempt.ranks[number].has_freed_share = true;
+        }
+        self.note_held(id, &name);
+        self.node_mut(&name).record.abandoned.push(share.clone());
+        self.free_abandoned(&name, |other| *other == share);
+        self.tell_ranks(id);
     }
 
     /// Sends the live attempt's agents their desired sets again.

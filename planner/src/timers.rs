@@ -31,6 +31,11 @@ impl Timers {
         }
     }
 
+    pub fn postpone(&mut self, timer: Timer, millis: i64) {
+        let later = self.by_timer.get(&timer).map(|deadline| Timestamp(deadline.0 + millis));
+        self.set(timer, later);
+    }
+
     pub fn next(&self) -> Option<Timestamp> {
         self.by_time.first().map(|(deadline, _)| *deadline)
     }

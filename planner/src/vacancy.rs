@@ -99,13 +99,13 @@ impl Planner {
     fn occupants(&self, now: Timestamp, waiting: &Group, node: &NodeEntry) -> Vec<Occupant> {
         let of_run = |run: &Run| {
             let attempt = run.live_attempt()?;
-            let gpus = attempt.ranks[attempt.rank_on(&node.record.name)?].gpus.clone();
+            let (request, gpus) = attempt.ranks[attempt.rank_on(&node.record.name)?].share(run.request());
             let is_victim = !waiting.is_spot && run.is_preemptible();
             let until = if is_victim || attempt.is_preempted() { When::Now } else { self.latest_end(now, run) };
             Some(Occupant {
                 until,
                 victims: is_victim.then_some(run.id).into_iter().collect(),
-                room: Some(run.request()?),
+                room: Some(request?),
                 gpus,
             })
         };

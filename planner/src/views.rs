@@ -54,8 +54,10 @@ impl Planner {
     fn view_gpus(&self, node: &NodeEntry) -> Vec<proto::GpuState> {
         let users = |gpu: &GpuId| {
             let runs = self.holder_of(node, gpu).into_iter().flat_map(|holder| &self.nodes[holder].runs);
-            let has_it =
-                |run: &&Run| run.live_attempt().is_some_and(|it| it.present().any(|(_, it)| it.gpus.contains(gpu)));
+            let has_it = |run: &&Run| {
+                run.live_attempt()
+                    .is_some_and(|it| it.present().any(|(_, it)| !it.has_freed_share && it.gpus.contains(gpu)))
+            };
             runs.map(|id| &*self.runs[id]).filter(has_it).map(|run| run.name.to_string()).collect()
         };
         let state = |gpu: &GpuId| proto::GpuState {

@@ -33,6 +33,7 @@ impl RunType {
         match self {
             Self::Unspecified | Self::Command => "command",
             Self::Build => "build",
+            Self::Check => "check",
             Self::Mlflow => "mlflow",
             Self::Sweep => "sweep",
             Self::Pipeline => "pipeline",
@@ -200,7 +201,7 @@ impl Asset {
 
 impl AssetRef {
     pub fn new(name: impl Into<String>, version: impl Into<String>) -> Self {
-        Self { name: name.into(), version: version.into(), label: String::new() }
+        Self { name: name.into(), version: version.into(), ..Self::default() }
     }
 }
 

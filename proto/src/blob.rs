@@ -44,17 +44,6 @@ pub fn below<'a>(folder: &str, path: &'a str) -> Option<&'a str> {
     if folder.is_empty() || rest.is_empty() { Some(rest) } else { rest.strip_prefix('/') }
 }
 
-impl crate::Manifest {
-    pub fn check(&self) -> Result<(), String> {
-        let paths = self.files.iter().map(|file| &file.path).chain(&self.empty_folders);
-        let bad_path = paths.into_iter().find(|path| !is_contained_path(path));
-        match bad_path.or(self.files.iter().find(|file| !is_hash(&file.hash)).map(|file| &file.path)) {
-            Some(path) => Err(format!("the manifest's entry for {path:?} is not a relative path with a hash")),
-            None => Ok(()),
-        }
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

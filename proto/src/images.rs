@@ -4,8 +4,17 @@ use std::collections::BTreeMap;
 
 /// An image's or a channel's name, as the longest pattern that matches it replaces it.
 pub fn mirrored(name: &str, mirrors: &BTreeMap<String, String>) -> String {
+    replacement(name, mirrors).filter(|replacement| !replacement.is_empty()).unwrap_or(name).into()
+}
+
+/// Whether a node without Docker may do without the image, and put a conda file's packages on its own system.
+pub fn is_waived(name: &str, mirrors: &BTreeMap<String, String>) -> bool {
+    replacement(name, mirrors) == Some("")
+}
+
+fn replacement<'a>(name: &str, mirrors: &'a BTreeMap<String, String>) -> Option<&'a str> {
     let longest = mirrors.iter().filter(|(pattern, _)| matches(pattern, name)).max_by_key(|(pattern, _)| pattern.len());
-    longest.map_or(name, |(_, replacement)| replacement).into()
+    longest.map(|(_, replacement)| replacement.as_str())
 }
 
 fn matches(pattern: &str, name: &str) -> bool {

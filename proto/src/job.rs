@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use crate::{
-    CommandJob, DataInput, EnvironmentSpec, Input, JobSpec, Objective, Output, RunType, Step, input, job_spec::Type,
+    CommandJob, DataInput, EnvironmentSpec, IfExists, Input, JobSpec, Objective, Output, RunType, Step, input,
+    job_spec::Type,
 };
 
 /// Something in a job that refers to code, data or an environment.
@@ -52,6 +53,7 @@ impl JobSpec {
     pub fn listed_type(&self) -> RunType {
         match self.command() {
             Some(CommandJob { keeper: Some(_), .. }) => RunType::Service,
+            Some(CommandJob { only_observes: true, .. }) => RunType::Check,
             Some(CommandJob { spark: Some(_), .. }) => RunType::Spark,
             Some(CommandJob { publishes: true, .. }) => RunType::Build,
             _ => self.run_type(),
@@ -99,6 +101,13 @@ impl JobSpec {
         match &self.r#type {
             Some(Type::Pipeline(pipeline)) => &pipeline.steps,
             _ => &[],
+        }
+    }
+
+    pub fn steps_mut(&mut self) -> &mut [Step] {
+        match &mut self.r#type {
+            Some(Type::Pipeline(pipeline)) => &mut pipeline.steps,
+            _ => &mut [],
         }
     }
 
@@ -197,5 +206,16 @@ impl Input {
 impl From<DataInput> for Input {
     fn from(data: DataInput) -> Self {
         Self { value: Some(input::Value::Data(data)) }
+    }
+}
+
+impl Output {
+    /// Whether the files that are at its place stay there.
+    pub fn merges(&self) -> bool {
+        match self.if_exists() {
+            IfExists::Merge => true,
+            IfExists::Replace => false,
+            IfExists::Unspecified => self.is_mounted && self.external.as_ref().is_some_and(|it| it.url.is_empty()),
+        }
     }
 }

@@ -12,6 +12,7 @@ mod recipe;
 pub mod refusal;
 pub mod shell;
 pub mod text;
+pub mod tree;
 
 #[allow(clippy::large_enum_variant)]
 mod generated {
@@ -23,7 +24,7 @@ pub use crate::{contents::ContentRole, generated::*, job::JobPart, layout::Layou
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
 
 /// The version of the agent protocol that this build speaks.
-pub const PROTOCOL_VERSION: u32 = 1;
+pub const PROTOCOL_VERSION: u32 = 2;
 
 /// An agent holds a POSIX lock on this file in its folder, by which a provider can find its process.
 pub const AGENT_LOCK_FILE: &str = "agent.lock";
@@ -53,8 +54,11 @@ pub const DEPLOYMENT_PROPERTY: &str = "azureml.deploymentname";
 /// Of one attempt.
 pub const MAX_NODES: u32 = 1000;
 
-/// After the name of a file or a folder that was being written when its command was stopped. No attempt resumes from it.
+/// After the name of a file or a folder that was being written when its command was stopped.
 pub const UNFINISHED_SUFFIX: &str = ".partial";
+
+/// Stands for the working folder among a run's outputs, none of which can have this name.
+pub const WORKDIR_OUTPUT: &str = ".workdir";
 
 /// The longest reason that an attempt keeps, in characters.
 pub const MAX_REASON_CHARACTERS: usize = 4000;

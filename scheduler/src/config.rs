@@ -33,6 +33,8 @@ pub struct Config {
     pub(crate) cache_budget: u64,
     #[serde(deserialize_with = "size")]
     pub(crate) max_log_size: u64,
+    #[serde(deserialize_with = "size_or_false")]
+    pub(crate) keep_workdir: u64,
     pub(crate) max_calls_per_second: u32,
     pub(crate) node_lost_after_seconds: u64,
     pub(crate) node_start_timeout_seconds: u64,
@@ -108,6 +110,7 @@ impl Default for Config {
             upload_grace_seconds: 24 * 3600,
             cache_budget: 100 << 30,
             max_log_size: 1 << 40,
+            keep_workdir: 20 << 30,
             max_calls_per_second: 10_000,
             node_lost_after_seconds: 300,
             node_start_timeout_seconds: 600,
@@ -143,6 +146,13 @@ fn size<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<u64, D::Err
         other => other.as_str().and_then(runyard_proto::text::parse_bytes),
     };
     bytes.filter(|bytes| *bytes > 0).ok_or_else(|| serde::de::Error::custom("expected a size such as \"100GB\""))
+}
+
+fn size_or_false<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<u64, D::Error> {
+    match toml::Value::deserialize(deserializer)? {
+        toml::Value::Boolean(false) => Ok(0),
+        other => size(other).map_err(|_| serde::de::Error::custom("expected a size such as \"20GB\", or false")),
+    }
 }
 
 /// In TOML, a line that is added at the end of the file belongs to the last table.
@@ -211,7 +221,7 @@ impl Config {
             ensure!(is_valid, "the price of {size} must be a number, and at least 0");
         }
         provider::check_settings(&config)?;
-        for image in config.images.values().chain(&config.registry) {
+        for image in config.images.values().filter(|image| !image.is_empty()).chain(&config.registry) {
             runyard_spec::names::image(image).map_err(anyhow::Error::msg)?;
         }
         ensure!(

@@ -18,6 +18,7 @@ use crate::{
     blobs::owner,
     error::storage_failure,
     net::Listener,
+    origin,
     provider::LocalProvider,
     store::{Deposed, Lease, Store},
     term::Term,
@@ -62,7 +63,9 @@ impl Candidate {
             return Ok(Some(term));
         }
         let over = site.exit.child_token();
-        if let Err(error) = LocalProvider::keep_agents_running(&site, over.clone()).await {
+        if origin::original_of(&site.home).is_none()
+            && let Err(error) = LocalProvider::keep_agents_running(&site, over.clone()).await
+        {
             tracing::warn!(%error, "cannot look after this machine's nodes");
         }
         let campaign = async {

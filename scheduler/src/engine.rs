@@ -13,6 +13,7 @@ use tonic::Status;
 
 use crate::{
     Shared,
+    clock::{ClockWatch, steady_millis},
     error::{invalid, name_taken, refused, unavailable},
     leader::family,
     now, provider,
@@ -125,6 +126,7 @@ pub(crate) struct Engine {
     shared: Arc<Shared>,
     planner: Planner,
     providers: provider::Driver,
+    clock: ClockWatch,
 }
 
 impl Engine {
@@ -132,11 +134,12 @@ impl Engine {
         let snapshot = shared.store.load_snapshot().await?;
         shared.computes.update(shared.store.compute_specs().await?, &[]);
         let mut providers = provider::Driver::new(shared.clone());
-        let news = providers.take_over(&snapshot).await?;
+        let news = if shared.inertia.is_some() { Vec::new() } else { providers.take_over(&snapshot).await? };
         let mut planner = Planner::restore(now(), shared.config.planner_settings(), snapshot);
         news.into_iter().try_for_each(|input| planner.apply(now(), input))?;
         planner.live_runs().for_each(|run| family::track(&shared, run));
-        let task = shared.spawn(Self { shared: shared.clone(), planner, providers }.run(inbox));
+        let engine = Self { shared: shared.clone(), planner, providers, clock: ClockWatch::start() };
+        let task = shared.spawn(engine.run(inbox));
         // Serving without a planner would only look alive.
         tokio::spawn(async move {
             if let Err(error) = task.await {
@@ -161,16 +164,16 @@ impl Engine {
             }
             answers.into_iter().for_each(|answer| answer(Ok(&self.planner)));
 
-            let (deadline, asleep_at) = (self.planner.next_deadline(), now());
-            let sleep = deadline
-                .map(|deadline| Duration::from_millis((deadline.0 - asleep_at.0).max(0) as u64).min(LONGEST_SLEEP));
+            let deadline = self.planner.next_deadline().filter(|_| self.shared.inertia.is_none());
+            let sleep = deadline.map(|it| Duration::from_millis((it.0 - now().0).max(0) as u64).min(LONGEST_SLEEP));
+            let asleep_at = steady_millis();
             tokio::select! {
                 _ = inbox.recv_many(&mut messages, INBOX_CAPACITY) => {}
                 () = tokio::time::sleep(sleep.unwrap_or_default()), if sleep.is_some() => {}
             }
-            if sleep.is_some_and(|sleep| now().0 - asleep_at.0 > (sleep + LONGEST_OVERSLEEP).as_millis() as i64) {
-                // A new term gives every node its full time to return.
-                return self.shared.end_term(Status::unavailable("the scheduler was paused, and is catching up"));
+            let millis = steady_millis() - asleep_at;
+            if sleep.is_some_and(|sleep| millis > (sleep + LONGEST_OVERSLEEP).as_millis() as i64) {
+                messages.insert(0, Message::Apply(Input::Paused { millis }.into(), oneshot::channel().0));
             }
         }
     }
@@ -182,6 +185,10 @@ impl Engine {
             messages.iter().filter_map(|it| if let Message::Submit(it, _) = it { Some(&it.run) } else { None });
         // A failure comes last, so that every caller hears of it.
         let looked_up = batch.look_up(&new_runs.collect::<Vec<_>>()).await;
+        if let Some(millis) = self.clock.jump() {
+            tracing::warn!(millis, "the clock has been set");
+            self.planner.apply(now(), Input::ClockJumped { millis })?;
+        }
         for message in messages {
             match message {
                 Message::Apply(input, reply) => {
@@ -203,7 +210,9 @@ impl Engine {
             }
         }
         looked_up?;
-        let (changes, specs) = (self.planner.decide(now()), batch.compute_specs.clone());
+        let changes =
+            if self.shared.inertia.is_some() { self.planner.stand_still() } else { self.planner.decide(now()) };
+        let specs = batch.compute_specs.clone();
         let began = std::time::Instant::now();
         batch.commit(&changes).await?;
         self.shared.computes.update(specs.into_values(), &changes.removed_computes);

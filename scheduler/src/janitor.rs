@@ -1,6 +1,12 @@
 //! Removing what is no longer wanted: deleted runs, runs past their retention, and blobs that nothing refers to.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
 
 use runyard_proto::{CollectGarbageResponse, unix_millis};
 use tokio::{
@@ -8,17 +14,51 @@ use tokio::{
     time::{Instant, sleep, timeout},
 };
 
-use crate::{Shared, blobs::Thoroughness, error::unavailable};
+use crate::{Shared, blobs::Thoroughness, error::unavailable, leader::dependents::runs_that_schedules_read};
 
 const HOUR: Duration = Duration::from_secs(3600);
 /// Soon enough for a personal scheduler, which may not live for a day.
 const FIRST_SWEEP: Duration = Duration::from_secs(600);
 const SWEEP_EVERY: Duration = Duration::from_secs(24 * 3600);
+/// Lets a download of a checkpoint that has just been replaced finish.
+const GARBAGE_DELAY: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
 pub(crate) struct Janitor {
     turn: Mutex<()>,
-    pub run_deleted: Notify,
+    at_once: Notify,
+    soon: Notify,
+    /// Blobs have lost a reference since the last collection began.
+    has_garbage: AtomicBool,
+}
+
+impl Janitor {
+    pub fn note_deletion(&self) {
+        self.at_once.notify_one();
+    }
+
+    pub fn note_garbage(&self) {
+        self.has_garbage.store(true, Ordering::Relaxed);
+        self.soon.notify_one();
+    }
+
+    /// An upload is waiting for room.
+    pub fn hurry(&self) {
+        if self.has_garbage.load(Ordering::Relaxed) {
+            self.at_once.notify_one();
+        }
+    }
+
+    async fn wait_for_work(&self) {
+        let later = async {
+            self.soon.notified().await;
+            sleep(GARBAGE_DELAY).await;
+        };
+        tokio::select! {
+            () = self.at_once.notified() => {}
+            () = later => {}
+        }
+    }
 }
 
 pub(crate) async fn keep_tidy(shared: Arc<Shared>) {
@@ -36,7 +76,7 @@ pub(crate) async fn keep_tidy(shared: Arc<Shared>) {
         // A collection reads every reference, so a script that deletes many runs gets few of them.
         sleep(HOUR.min(began.elapsed() * 10)).await;
         let pause = interval.min(next_sweep.saturating_duration_since(Instant::now()));
-        let _ = timeout(pause, shared.janitor.run_deleted.notified()).await;
+        let _ = timeout(pause, shared.janitor.wait_for_work()).await;
     }
 }
 
@@ -44,10 +84,12 @@ pub(crate) async fn tidy(shared: &Shared, thoroughness: Thoroughness) -> anyhow:
     let _turn = shared.janitor.turn.lock().await;
     shared.reserve.tend();
     if let Some(kept) = shared.config.retention() {
-        shared.store.delete_runs_ended_before(unix_millis().saturating_sub(kept.as_millis() as i64)).await?;
+        let read: Vec<_> = runs_that_schedules_read(&shared.store).await?.into_iter().map(|(_, run)| run).collect();
+        shared.store.delete_runs_ended_before(unix_millis().saturating_sub(kept.as_millis() as i64), &read).await?;
     }
     let runs = shared.store.purge_deleted_runs().await?;
-    if runs == 0 && thoroughness == Thoroughness::Indexed {
+    let has_garbage = shared.janitor.has_garbage.swap(false, Ordering::Relaxed);
+    if runs == 0 && !has_garbage && thoroughness == Thoroughness::Indexed {
         return Ok(CollectGarbageResponse::default());
     }
     let (blobs, bytes) = shared.blobs.collect(thoroughness).await?;

@@ -4,6 +4,7 @@ mod api;
 mod auth;
 mod berths;
 mod blobs;
+mod clock;
 mod config;
 mod courier;
 mod election;
@@ -16,6 +17,7 @@ mod leader;
 mod logs;
 mod metrics;
 mod net;
+mod origin;
 mod provider;
 mod reserve;
 mod site;
@@ -34,7 +36,7 @@ use runyard_planner::Timestamp;
 use runyard_proto::Capacity;
 use tokio::{net::TcpListener, sync::watch};
 
-pub use crate::{auth::new_secret, config::Config, site::check_home};
+pub use crate::{auth::new_secret, config::Config, origin::claim_home, site::check_home};
 use crate::{election::Candidate, net::Listener, site::Site, term::Shared};
 
 pub struct Options {

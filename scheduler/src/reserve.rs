@@ -13,6 +13,7 @@ use tonic::Status;
 use crate::error::disk_full;
 
 const LARGEST_RESERVE: u64 = 32 << 20;
+const MAX_MARGIN: u64 = 256 << 20;
 /// An agent's write of up to this much may use half of the reserve, so that runs can end.
 const SMALL_WRITE: usize = 64 << 10;
 
@@ -23,8 +24,16 @@ pub(crate) struct Reserve {
 }
 
 /// As much as is wanted, if that cannot be told.
-pub(crate) fn free_bytes(folder: &Path) -> u64 {
+fn free_bytes(folder: &Path) -> u64 {
     statvfs(folder).map_or(u64::MAX, |disk| disk.f_bavail.saturating_mul(disk.f_frsize))
+}
+
+/// A large write must leave some room, so that one job's files and logs cannot stop everyone else's work.
+pub(crate) fn has_room_to_spare(folder: &Path, bytes: u64) -> bool {
+    let Ok(disk) = statvfs(folder) else { return true };
+    let margin =
+        if bytes > SMALL_WRITE as u64 { MAX_MARGIN.min(disk.f_blocks.saturating_mul(disk.f_frsize) / 8) } else { 0 };
+    disk.f_bavail.saturating_mul(disk.f_frsize) >= bytes.saturating_add(margin)
 }
 
 impl Reserve {
@@ -61,6 +70,9 @@ impl Reserve {
 
     /// For the results of work that is under way.
     pub fn require_room_for(&self, bytes: usize) -> Result<(), Status> {
+        if self.size > 0 && bytes > SMALL_WRITE && !has_room_to_spare(&self.home, bytes as u64) {
+            return Err(disk_full());
+        }
         self.require_room().or_else(|full| {
             if bytes <= SMALL_WRITE && free_bytes(&self.home) > self.size / 2 { Ok(()) } else { Err(full) }
         })

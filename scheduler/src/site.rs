@@ -18,7 +18,7 @@ use crate::{
     blobs::{Backend, owner},
     metrics::Metrics,
     net::{self, Certificate},
-    provider,
+    origin, provider,
     reserve::Reserve,
     store::{Peer, Store, StoreLocation},
     transfer::BACKUP_MARKER,
@@ -69,6 +69,13 @@ pub async fn check_home(home: &Path, config: &Config) -> anyhow::Result<()> {
         "config.toml names {location} as the store, but this home's runs are in {in_home}. \
          Move them with `runyard server migrate`, or move that file away to do without them"
     );
+    if let Some(original) = origin::original_of(home).filter(|_| location.is_postgres()) {
+        anyhow::bail!(
+            "{} is a copy of {original}, and would act on the same store. Give a standby a home of its own, \
+             or use `runyard server resume` if the original is gone for good",
+            home.display()
+        );
+    }
     Ok(())
 }
 
@@ -78,6 +85,9 @@ impl Site {
         let (location, blob_location) = (config.store_location(&home)?, config.blob_location(&home)?);
         let reserve = Reserve::new(&home, !location.is_postgres());
         let store = Store::open(&location).await?;
+        if origin::original_of(&home).is_none() {
+            origin::claim_home(&home)?;
+        }
         let backend = blob_location.open(&home)?;
         let is_marked = backend.marker().await.with_context(|| format!("cannot read {blob_location}"))?.is_some();
         ensure!(

@@ -38,6 +38,7 @@ use crate::{
     },
     logs::Logs,
     net::Listener,
+    origin,
     provider::{LocalProvider, Providers},
     store::Store,
     wakers::Wakers,
@@ -50,6 +51,8 @@ const FAREWELL: Duration = Duration::from_secs(3);
 pub(crate) struct Shared {
     pub site: Arc<Site>,
     pub store: Store,
+    /// Why it acts on nothing outside itself, if that is so.
+    pub inertia: Option<String>,
     pub blobs: Blobs,
     pub logs: Logs,
     pub engine: EngineHandle,
@@ -74,6 +77,8 @@ pub(crate) struct Shared {
     pub compute_changed: Wakers<ComputeName>,
     /// Metrics, parameters, tags and files.
     pub results_changed: Wakers<RunId>,
+    /// Held to see that a parameter has no other value, and to store it.
+    pub parameters_turn: tokio::sync::Mutex<()>,
     /// Of what lists show.
     pub anything_changed: Wakers<()>,
     /// Those that datastores name, for agents to look for.
@@ -116,6 +121,13 @@ impl Shared {
     pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) -> tokio::task::JoinHandle<Option<()>> {
         tokio::spawn(self.shutdown.clone().run_until_cancelled_owned(task))
     }
+
+    /// For a task that starts, ends, sends or deletes things. An inert scheduler does without it.
+    pub fn spawn_unless_inert(&self, task: impl Future<Output = ()> + Send + 'static) {
+        if self.inertia.is_none() {
+            self.spawn(task);
+        }
+    }
 }
 
 pub(crate) struct Term(Arc<Shared>);
@@ -128,6 +140,7 @@ impl Term {
         let blobs = Blobs::new(site.backend.clone(), store.clone(), site.config.upload_grace());
         let local = LocalProvider::new(&site, engine.clone(), shutdown.clone())?;
         let term = Self(Arc::new(Shared {
+            inertia: origin::inertia(&site.home, &store).await?,
             logs: Logs::new(store.clone(), blobs.clone()),
             providers: Providers::new(&site, local),
             computes: KnownComputes::default(),
@@ -146,6 +159,7 @@ impl Term {
             run_changed: Wakers::default(),
             compute_changed: Wakers::default(),
             results_changed: Wakers::default(),
+            parameters_turn: tokio::sync::Mutex::default(),
             anything_changed: Wakers::default(),
             tickets: Tickets::default(),
             folders: watch::Sender::default(),
@@ -169,6 +183,10 @@ impl Term {
             keep_instances(&term.0).await
         };
         term.0.shutdown.run_until_cancelled(start).await.transpose()?;
+        if let Some(why) = &term.0.inertia {
+            tracing::warn!(why, "this scheduler is inert until `runyard server resume`");
+            return Ok(term);
+        }
         term.0.spawn(janitor::keep_tidy(term.0.clone()));
         term.0.spawn(keep_schedules(term.0.clone()));
         term.0.spawn(crate::courier::keep_delivering(term.0.clone()));
@@ -211,7 +229,7 @@ async fn exit_after_quiet_spell(shared: Arc<Shared>) {
         let is_unused = shared.engine.read(|planner| planner.node_count() + planner.live_run_count() == 0).await;
         let is_awaited =
             !shared.timetable.is_empty() || shared.endpoints.any_is_online() || shared.instances.any_is_scheduled();
-        match is_unused.map(|is_unused| is_unused && !is_awaited) {
+        match is_unused.map(|is_unused| (is_unused && !is_awaited) || shared.inertia.is_some()) {
             Ok(true) if shared.gate.quiet_for() >= spell => break,
             Ok(true) => {}
             _ => shared.gate.note_activity(),

@@ -13,6 +13,7 @@ const ID_BYTES: usize = 8;
 struct Key {
     id: [u8; ID_BYTES],
     cipher: LessSafeKey,
+    for_digests: [u8; 32],
 }
 
 impl Key {
@@ -21,7 +22,7 @@ impl Key {
         let text = fs::read_to_string(home.join(KEY_FILE)).ok().filter(|text| text.trim().len() >= 32)?;
         let derive = |purpose| blake3::derive_key(purpose, text.trim().as_bytes());
         let cipher = LessSafeKey::new(UnboundKey::new(&CHACHA20_POLY1305, &derive("runyard secrets")).ok()?);
-        Some(Self { id: *derive("runyard key id").first_chunk()?, cipher })
+        Some(Self { id: *derive("runyard key id").first_chunk()?, cipher, for_digests: derive("runyard digests") })
     }
 
     fn for_sealed(home: &Path, sealed: &[u8]) -> anyhow::Result<Self> {
@@ -68,6 +69,12 @@ pub(crate) fn open(home: &Path, place: &str, sealed: &[u8]) -> anyhow::Result<Ve
         )
     };
     open().with_context(|| format!("the stored {place} is damaged; set it again"))
+}
+
+/// Tells whether a secret has changed. Without the key, it is no help in guessing the secret.
+pub(crate) fn digest(home: &Path, value: &[u8]) -> anyhow::Result<String> {
+    let key = Key::read(home).with_context(|| format!("the scheduler's home lacks its {KEY_FILE}"))?;
+    Ok(blake3::keyed_hash(&key.for_digests, value).to_string())
 }
 
 /// A standby needs the key before it takes over.

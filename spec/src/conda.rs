@@ -7,8 +7,8 @@ use crate::{
     diagnostic::{Result, suggest},
     ports,
     reader::Reader,
-    requirements,
-    yaml::Node,
+    requirements, slips,
+    yaml::{Entry, Node},
 };
 
 const KEYS: [&str; 5] = ["name", "prefix", "channels", "dependencies", "variables"];
@@ -19,18 +19,25 @@ pub(crate) fn read(reader: &mut Reader, node: &Node) -> Result<CondaSpec> {
     let not_conda = |error: crate::Diagnostic| {
         error.with_hint("a conda file has `dependencies:`, with a list of packages under it")
     };
-    let mut unknown_keys =
-        root.entries().map_err(not_conda)?.iter().filter(|entry| !KEYS.contains(&entry.key.as_str())).map(|entry| {
-            entry
-                .place
-                .error(format!("`{}` is not a key of a conda file", entry.key))
-                .with_hint(suggest(&entry.key, KEYS))
-        });
+    let unknown: Vec<_> = root.entries().map_err(not_conda)?.iter().filter(|it| !KEYS.contains(&&*it.key)).collect();
+    let not_a_key = |entry: &Entry| {
+        let hint =
+            if entry.key == "pip" { "write `- pip:` under `dependencies`".into() } else { suggest(&entry.key, KEYS) };
+        entry.place.error(format!("`{}` is not a key of a conda file", entry.key)).with_hint(hint)
+    };
     let Some(dependencies) = root.get("dependencies") else {
-        return Err(unknown_keys.next().unwrap_or_else(|| not_conda(root.error("there are no dependencies"))));
+        let no_dependencies = || not_conda(root.error("there are no dependencies"));
+        return Err(unknown.first().map_or_else(no_dependencies, |entry| not_a_key(entry)));
     };
     // Conda itself ignores them.
-    unknown_keys.for_each(|warning| reader.warn(warning));
+    for entry in unknown {
+        slips::note_unknown_key(
+            reader,
+            (&root, entry),
+            ["channels", "dependencies", "variables", "pip"],
+            not_a_key(entry),
+        );
+    }
 
     let mut conda = CondaSpec { variables: ports::read_variables(root.get("variables"))?, ..CondaSpec::default() };
     for channel in root.get("channels").map(Node::items).transpose()?.unwrap_or_default() {

@@ -134,7 +134,7 @@ fn read_batch(flat: &Node) -> Result<BatchSettings> {
         mini_batch_size: number(own, "mini_batch_size", 10)?,
         max_retries: number(retries, "max_retries", 3)?,
         timeout_seconds: number(retries, "timeout", 30)?,
-        error_threshold: number(own, "error_threshold", -1i64)?.try_into().ok(),
+        error_threshold: Some(crate::parents::threshold(number(own, "error_threshold", 0)?)),
         logging_level: fields.text("logging_level")?.trim().to_lowercase(),
         output_file_name: if action? == Some("summary_only") { "" } else { file_name }.into(),
     })

@@ -3,21 +3,21 @@
 use runyard_proto::{CommandJob, Content, JobSpec, job_spec};
 
 use crate::{
-    Definition, Kind,
-    braces::expressions,
-    check,
+    Definition, Kind, check,
     command::{self, Origin},
-    diagnostic::{Diagnostic, Result, suggest},
+    diagnostic::{Diagnostic, Result},
     environment,
     fields::Fields,
     grammar, names, ports,
     reader::Reader,
     reference::{self, Reference},
-    resources, scheduling, services,
-    yaml::Node,
+    resources, scheduling, services, slips,
+    yaml::{Entry, Node},
 };
 
 pub(crate) fn read_any(reader: &mut Reader, root: &Node) -> Result<Definition> {
+    slips::check_added_inputs(reader, root, Entry::is_from_flag);
+    slips::check_expressions(reader, root, false);
     match root.get("type").map(|node| node.choice(&["command", "sweep", "pipeline", "automl", "spark"])).transpose()? {
         None | Some("command") => Ok(Definition::Job(Box::new(read(reader, root)?))),
         Some(_) => grammar::read(reader, root, Kind::Job),
@@ -78,6 +78,8 @@ pub(crate) fn read_settings(reader: &mut Reader, fields: &Fields, is_serverless:
         retries: fields.read("retries", Node::whole_number)?.unwrap_or(0),
         services: fields.read("services", |node| services::read(reader, node))?.unwrap_or_default(),
         resume: fields.read("resume", Node::boolean)?,
+        keep_workdir: fields.read("keep_workdir", read_keep_workdir)?.flatten(),
+        allow_oom_kills: fields.read("allow_oom_kills", Node::boolean)?.unwrap_or(false),
         ..CommandJob::default()
     };
     if let Some((node, why)) =
@@ -88,36 +90,20 @@ pub(crate) fn read_settings(reader: &mut Reader, fields: &Fields, is_serverless:
     Ok(settings)
 }
 
+/// `true` leaves the size to the scheduler.
+pub(crate) fn read_keep_workdir(node: &Node) -> Result<Option<u64>> {
+    if let Ok(is_kept) = node.boolean() {
+        return Ok((!is_kept).then_some(0));
+    }
+    let bytes = runyard_proto::text::parse_bytes(node.text()?);
+    bytes.map(Some).ok_or_else(|| node.mismatch("a size such as `50GB`, or `false`"))
+}
+
 /// `command` was read from `fields`.
 pub(crate) fn check_command(reader: &mut Reader, fields: &Fields, command: &CommandJob) -> Result<()> {
     let script = fields.require("command", "python train.py")?;
     command::render(command).map_err(|error| locate(fields, script, error))?;
-    warn_of_likely_typos(reader, fields, script, command)
-}
-
-/// Mistakes that are valid, and would run with a wrong value in silence.
-fn warn_of_likely_typos(reader: &mut Reader, fields: &Fields, script: &Node, job: &CommandJob) -> Result<()> {
-    let texts = || [&job.command].into_iter().chain(job.environment_variables.values());
-    let inputs = fields.read("inputs", Node::entries)?.unwrap_or_default();
-    let (added, declared): (Vec<_>, Vec<_>) =
-        inputs.iter().partition(|input| input.place.source.name.starts_with("--"));
-    for input in added {
-        let is_used =
-            |text: &String| expressions(text).any(|inside| inside.strip_prefix("inputs.") == Some(&input.key));
-        if !texts().any(is_used) {
-            let warning =
-                input.place.error(format!("the file has no input `{}`, and the command does not use one", input.key));
-            reader.warn(warning.with_hint(suggest(&input.key, declared.iter().map(|input| input.key.as_str()))));
-        }
-    }
-    let outside_expressions = job.command.replace("${{", "").replace(' ', "");
-    if ["{inputs.", "{outputs."].iter().any(|start| outside_expressions.contains(start)) {
-        reader.warn(
-            script
-                .error("the command has something like an expression that is not one")
-                .with_hint("write `${{inputs.NAME}}`"),
-        );
-    }
+    slips::check_broken_expressions(reader, script, command);
     Ok(())
 }
 

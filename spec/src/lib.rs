@@ -21,6 +21,7 @@ mod instance;
 mod job;
 mod kind;
 pub mod kubernetes;
+pub mod macros;
 pub mod names;
 mod parents;
 mod ports;
@@ -32,6 +33,7 @@ mod schedule;
 mod scheduling;
 mod services;
 pub mod sizes;
+mod slips;
 pub mod spark;
 pub mod uri;
 mod workspace;
@@ -53,6 +55,7 @@ pub use crate::{
 use crate::{diagnostic::Result, parents::Registered, reader::Reader, yaml::Node};
 
 /// A parsed file that may still be edited, and has not been validated.
+#[derive(Clone)]
 pub struct Draft(Node);
 
 pub struct Document {
@@ -136,6 +139,16 @@ impl Draft {
         Self(Node::empty_mapping())
     }
 
+    /// Adds those of the other's top keys that it does not name. One that it sets to `null` is named.
+    pub fn fill_in(&mut self, other: &Self) -> Result<()> {
+        for entry in other.0.entries()? {
+            if self.0.entries()?.iter().all(|own| own.key != entry.key) {
+                self.0 = self.0.with(&entry.key, entry.node.clone());
+            }
+        }
+        Ok(())
+    }
+
     /// Applies one `--set a.b=value`.
     pub fn set(&mut self, assignment: &str) -> Result<()> {
         yaml::set(&mut self.0, assignment)
@@ -170,7 +183,7 @@ impl Draft {
         let mut reader = Reader::new(paths);
         reader.registered = registered;
         let root = &self.0;
-        reader.note_duplicate_keys(root);
+        slips::check_repeated_keys(&mut reader, root)?;
         let definition = match kind {
             Kind::Job => job::read_any(&mut reader, root)?,
             Kind::Compute => compute::read(&mut reader, root)?,

@@ -2,14 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use runyard_proto::{AssetRef, Content, DataInput, DataType, Input, Output, input};
+use runyard_proto::{AssetRef, Content, DataInput, DataType, IfExists, Input, Output, input};
 
 use crate::{
     data,
     diagnostic::Result,
     fields::Fields,
     grammar::command::{AN_INPUT, AN_OUTPUT},
-    names,
+    macros, names,
     reader::Reader,
     reference::{self, Reference},
     uri,
@@ -49,7 +49,7 @@ pub(crate) fn read_output(reader: &mut Reader, node: &Node) -> Result<Output> {
     let fields = Fields::open(reader, node, &AN_OUTPUT)?;
     let path = fields.text("path")?.trim().to_owned();
     if let Some(node) = fields.get("path").filter(|_| !path.contains("parent."))
-        && let Err(why) = uri::for_output(&path, "run", "output")
+        && let Err(why) = uri::for_output(&macros::with_any_time(&path), "run", "output")
     {
         reader.refuse_at_submit(node.error(why));
     }
@@ -58,8 +58,16 @@ pub(crate) fn read_output(reader: &mut Reader, node: &Node) -> Result<Output> {
     if let Some(version) = fields.get("version").filter(|_| name.is_none()) {
         reader.refuse_at_submit(version.error("an output with a `version` needs a `name`").with_hint("add one"));
     }
+    let mode = read_mode(reader, &fields, &["rw_mount", "upload", "mount", "direct"])?;
+    let if_exists = match fields.read("if_exists", |node| node.choice(&["replace", "merge"]))? {
+        None => IfExists::Unspecified,
+        Some("replace") => IfExists::Replace,
+        Some(_) => IfExists::Merge,
+    };
     Ok(Output {
-        direct: read_mode(reader, &fields, &["rw_mount", "upload", "mount", "direct"])?,
+        direct: mode == Some("direct"),
+        is_mounted: mode.is_some_and(|mode| mode != "upload"),
+        if_exists: if_exists.into(),
         r#type: data::read_type(&fields, &DataType::ALL)?.unwrap_or(DataType::UriFolder).into(),
         asset: name.map(|name| AssetRef::new(name, version.unwrap_or_default())),
         path,
@@ -80,7 +88,8 @@ pub(crate) fn read_input(reader: &mut Reader, node: &Node) -> Result<input::Valu
     if let Some(value) = fields.get("value") {
         return Ok(input::Value::Literal(value.scalar()?.for_script()));
     }
-    let direct = read_mode(reader, &fields, &["ro_mount", "download", "direct", "eval_mount", "eval_download"])?;
+    let direct = read_mode(reader, &fields, &["ro_mount", "download", "direct", "eval_mount", "eval_download"])?
+        == Some("direct");
     let given_type = data::read_type(&fields, &DataType::ALL)?;
     let (data_type, path) = (given_type.unwrap_or(DataType::UriFolder), fields.require("path", "./data")?);
     let mut input = DataInput { r#type: data_type.into(), direct, ..DataInput::default() };
@@ -94,12 +103,11 @@ pub(crate) fn read_input(reader: &mut Reader, node: &Node) -> Result<input::Valu
     Ok(input::Value::Data(input))
 }
 
-/// Returns whether it is `direct`. Mounting and downloading look the same to a script.
-fn read_mode(reader: &mut Reader, fields: &Fields, modes: &[&'static str]) -> Result<bool> {
-    let Some(node) = fields.get("mode").filter(|node| !reader.is_binding(node)) else { return Ok(false) };
+fn read_mode(reader: &mut Reader, fields: &Fields, modes: &[&'static str]) -> Result<Option<&'static str>> {
+    let Some(node) = fields.get("mode").filter(|node| !reader.is_binding(node)) else { return Ok(None) };
     let mode = node.choice(modes)?;
     if mode.starts_with("eval_") {
         reader.unsupported(&node.place, &format!("`mode: {mode}`"), "remove the key to get the MLTable's own folder");
     }
-    Ok(mode == "direct")
+    Ok(Some(mode))
 }

@@ -1,7 +1,7 @@
 //! What is gathered while one document is read.
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::HashSet,
     path::{Path, PathBuf},
 };
 
@@ -12,7 +12,8 @@ use crate::{
     diagnostic::{Diagnostic, Place, Result},
     names,
     parents::Registered,
-    yaml::{self, Entry, Node, Value},
+    slips,
+    yaml::{self, Entry, Node},
 };
 
 /// Files that include each other would otherwise never end.
@@ -132,25 +133,6 @@ impl Reader {
         self.azure_only.push((entry.key.clone(), entry.place.clone()));
     }
 
-    pub fn note_duplicate_keys(&mut self, node: &Node) {
-        match &node.value {
-            Value::Scalar(_) => {}
-            Value::List(items) => items.iter().for_each(|item| self.note_duplicate_keys(item)),
-            Value::Mapping(entries) => {
-                let mut lines = HashMap::new();
-                for Entry { key, place, node } in entries {
-                    if let Some(earlier) = lines.insert(key, place.line) {
-                        self.warn(place.error(format!(
-                            "`{key}` is also on line {earlier}; the one on line {} counts",
-                            place.line
-                        )));
-                    }
-                    self.note_duplicate_keys(node);
-                }
-            }
-        }
-    }
-
     /// Parses the YAML file that `node` names.
     pub fn referenced_file(&mut self, node: &Node) -> Result<Node> {
         if self.referenced_files.len() == MAX_REFERENCED_FILES {
@@ -160,7 +142,7 @@ impl Reader {
         let path = self.resolve(&node.place, node.text()?.trim())?;
         require_existing(&node.place, &path)?;
         let root = yaml::parse_file(&path)?;
-        self.note_duplicate_keys(&root);
+        slips::check_repeated_keys(self, &root)?;
         self.referenced_files.push(path);
         Ok(root)
     }

@@ -35,9 +35,10 @@ pub(crate) fn read<'a>(reader: &mut Reader, node: &'a Node, hint: &str) -> Resul
         ["registries", ..] => return remote(&format!("`{text}`, of one of Azure's registries,")),
         _ => return remote(&format!("`{}`", text::without_secrets(text))),
     };
-    warn_of_workspace(reader, node, text);
+    let workspace = uri::workspace_named(text).unwrap_or_default().into();
     let hint = "write `azureml:NAME:VERSION` or `azureml:NAME@latest`";
-    uri::asset(&asset).map(Reference::Asset).map_err(|rule| node.error(rule).with_hint(hint))
+    let asset = uri::asset(&asset).map_err(|rule| node.error(rule).with_hint(hint))?;
+    Ok(Reference::Asset(AssetRef { workspace, ..asset }))
 }
 
 /// Data can also be at a URI.
@@ -49,7 +50,6 @@ pub(crate) fn read_data<'a>(reader: &mut Reader, node: &'a Node) -> Result<Refer
     if reader.is_binding(node) || is_asset || !scheme(text).is_some_and(uri::knows_scheme) {
         return read(reader, node, "download it, and register it with `runyard data create` or `runyard model create`");
     }
-    warn_of_workspace(reader, node, text);
     Ok(uri::parse(text).map_or_else(
         |why| {
             reader.refuse_at_submit(node.error(why));
@@ -57,19 +57,6 @@ pub(crate) fn read_data<'a>(reader: &mut Reader, node: &'a Node) -> Result<Refer
         },
         |_| Reference::Uri(text),
     ))
-}
-
-fn warn_of_workspace(reader: &mut Reader, node: &Node, text: &str) {
-    let is_long = ["azureml:/subscriptions/", "azureml://subscriptions/", "azureml://locations/"]
-        .iter()
-        .any(|start| text.starts_with(start));
-    if let Some(name) =
-        text.split('/').skip_while(|part| !part.eq_ignore_ascii_case("workspaces")).nth(1).filter(|_| is_long)
-    {
-        reader.warn(
-            node.error(format!("this names the workspace `{name}`, but is looked up in the one that `-w` selects")),
-        );
-    }
 }
 
 /// A Windows drive's letter is none.

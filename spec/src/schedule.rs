@@ -10,6 +10,7 @@ use crate::{
     grammar, job,
     reader::Reader,
     reference::{self, Reference},
+    slips,
     yaml::Node,
 };
 
@@ -44,16 +45,19 @@ pub(crate) fn read(reader: &mut Reader, root: &Node) -> Result<Schedule> {
         false if let Reference::Local(_) = reference::read(reader, named, "")? => reader.referenced_file(named)?,
         false => return Err(named.error("this job cannot be read")),
     };
-    match job::read_any(reader, &job.overlaid(&changes))? {
+    let changed = job.overlaid(&changes);
+    let own_inputs = job.get("inputs").and_then(|inputs| inputs.entries().ok()).unwrap_or_default();
+    slips::check_added_inputs(reader, &changed, |input| own_inputs.iter().all(|own| own.key != input.key));
+    match job::read_any(reader, &changed)? {
         Definition::Job(job) => schedule.job = Some(*job),
         _ => return Err(named.error("this job cannot be run")),
     }
     Ok(schedule)
 }
 
-/// As `azureml:NAME`.
+/// As `azureml:NAME`, or by Azure's long id.
 pub(crate) fn run_named(node: &Node) -> Option<&str> {
-    node.text().ok()?.trim().strip_prefix("azureml:")?.rsplit('/').next()
+    node.text().ok()?.trim().strip_prefix("azureml:")
 }
 
 pub(crate) fn read_trigger(node: &Node) -> Result<Trigger> {

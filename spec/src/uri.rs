@@ -76,6 +76,14 @@ pub fn parse(text: &str) -> Result<Uri, String> {
     }
 }
 
+/// The workspace that one of Azure's long forms names.
+pub fn workspace_named(text: &str) -> Option<&str> {
+    let text = text.trim().trim_start_matches("azureml:");
+    let mut parts = text.strip_prefix('/')?.split('/').filter(|part| !part.is_empty());
+    parts.next().filter(|first| matches!(*first, "subscriptions" | "locations"))?;
+    parts.skip_while(|part| !part.eq_ignore_ascii_case("workspaces")).nth(1)
+}
+
 /// Without the `subscriptions/…/workspaces/NAME` that Azure's long forms start with.
 pub(crate) fn within_workspace<'a>(parts: &'a [&'a str]) -> &'a [&'a str] {
     let is_long = parts.first().is_some_and(|first| matches!(*first, "subscriptions" | "locations"));
@@ -117,7 +125,8 @@ pub fn for_output(written: &str, run: &str, output: &str) -> Result<Uri, String>
         "name" => Ok(Some(run.into())),
         "output_name" => Ok(Some(output.into())),
         "default_datastore" => Ok(Some(DEFAULT_DATASTORE.into())),
-        _ => Err("an output's path can hold `${{name}}`, `${{output_name}}` and `${{default_datastore}}`"),
+        _ => Err("an output's path can hold `${{name}}`, `${{output_name}}`, `${{default_datastore}}` and \
+                  `${{creation_context.trigger_time}}`"),
     })?;
     match parse(&filled) {
         Ok(Uri::Datastore { path, .. }) if path.is_empty() => Err("an output needs a path within its datastore".into()),

@@ -18,7 +18,10 @@ const VALID: &str = "jiwnvmas";
 const CALLS: [(&str, &str); 10] = [
     ("jiwnvmas", "GetTime"),
     ("j", "Join"),
-    ("iw", "Renew Session GetWork AppendLog StoreRecords ClaimBuild RecordBuild CallMlflow OfferTunnel SaveHome"),
+    (
+        "iw",
+        "Renew Session GetWork AppendLog StoreRecords ClaimBuild RecordBuild CallMlflow OfferTunnel SaveHome ClaimPlace GetPublication",
+    ),
     ("wvmas", "DownloadBlobs"),
     ("wmas", "FindMissingBlobs FindManifest UploadBlobs"),
     (
@@ -42,7 +45,7 @@ const CALLS: [(&str, &str); 10] = [
     (
         "s",
         "PutCompute DeleteCompute CreateJoinToken RevokeJoinTokens RemoveNode DrainNode CreateUser UpdateUser CollectGarbage \
-         PutWebhook DeleteWebhook DeleteWorkspace StopServer",
+         PutWebhook DeleteWebhook DeleteWorkspace StopServer ResumeServer",
     ),
 ];
 

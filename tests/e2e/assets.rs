@@ -57,7 +57,7 @@ fn a_label_names_one_version_and_latest_passes_over_what_is_archived() {
 fn outputs_are_found_by_every_kind_of_reference(yard: &Yard) {
     let outputs = "outputs:
   model: {type: custom_model, name: trained}
-  table: {type: uri_file, name: table, version: '7', path: 'azureml://datastores/${{default_datastore}}/paths/${{name}}/t.csv'}
+  table: {type: uri_file, name: table, path: 'azureml://datastores/${{default_datastore}}/paths/${{name}}/t.csv'}
   plain:";
     let write = "mkdir ${{outputs.model}}/deep; echo $0 | tee ${{outputs.model}}/deep/w ${{outputs.table}} ${{outputs.plain}}/p outputs/o";
     let job = |word: &str, then: &str| {
@@ -71,25 +71,26 @@ fn outputs_are_found_by_every_kind_of_reference(yard: &Yard) {
     assert_eq!(yard.wait("first")["outputs"]["model"]["asset"], "trained:1");
     for path in [
         "azureml:trained:1",
-        "azureml:table:7",
+        "azureml:table:1",
         "azureml://jobs/first/outputs/model/paths/deep/",
         "azureml://jobs/first/outputs/artifacts/paths/outputs/o",
         "runs:/first/outputs",
         "azureml://datastores/workspaceblobstore/paths/first/t.csv",
-        "azureml://subscriptions/s/resourcegroups/g/workspaces/w/datastores/workspaceblobstore/paths/azureml/first/plain/",
+        "azureml://subscriptions/s/resourcegroups/g/workspaces/default/datastores/workspaceblobstore/paths/azureml/first/plain/",
     ] {
         assert_eq!(yard.complete("find ${{inputs.data}} -type f -exec cat {} +", &reading(path)), "one\n", "{path}");
     }
 
     yard.output(&format!("job create --stream -n failed -f {}", job("bad", "false")));
-    let second = yard.output(&format!("job create --stream -n second -f {}", job("two", "true")));
-    assert_contains(crate::support::text(&second.stderr), &["table:7 exists"]);
-    assert_eq!(yard.json("job show -n second --query outputs.*.asset"), json!(["trained:2", "table:8"]));
+    yard.ok(&format!("job create --stream -n second -f {}", job("two", "true")));
+    assert_eq!(yard.json("job show -n second --query outputs.*.asset"), json!(["trained:2", "table:2"]));
     for missing in ["azureml://datastores/workspaceblobstore/paths/failed", "runs:/first/out"] {
         assert_contains(yard.refused(&format!("data create -n none -p {missing}"), 1), &["there are no files at"]);
     }
 
-    let unwritten = yard.submit("true", &format!("{ON_HOST}\n{outputs}"));
+    let empty = yard.submit("echo >${{outputs.table}}", &format!("{ON_HOST}\n{outputs}"));
+    assert_contains(yard.expect(&empty, "Failed"), &["the output model holds no file"]);
+    let unwritten = yard.submit("echo >${{outputs.model}}/w", &format!("{ON_HOST}\n{outputs}"));
     assert_contains(yard.expect(&unwritten, "Failed"), &["table is a uri_file, but the command wrote no file"]);
     assert_eq!(yard.json("model show -n trained")["version"], "2");
 
@@ -112,7 +113,7 @@ fn outputs_become_assets_and_paths_on_postgresql_too() {
 }
 
 #[test]
-fn what_is_uploaded_to_the_built_in_datastore_takes_the_place_of_what_was_there() {
+fn what_is_uploaded_to_the_built_in_datastore_takes_the_place_of_what_was_there_only_if_asked() {
     let yard = Yard::new();
     for (path, content) in [("v1/a", "file"), ("v1/é b", "kept"), ("v2/a/inner", "folder")] {
         yard.write(path, content);
@@ -124,9 +125,11 @@ fn what_is_uploaded_to_the_built_in_datastore_takes_the_place_of_what_was_there(
         )
     };
     yard.ok("datastore upload -p v1 -t in");
-    yard.ok("datastore upload -p v2 -t /in/");
+    yard.ok("datastore upload -p v1 -t in");
+    assert_contains(yard.refused("datastore upload -p v2 -t /in/", 1), &["in/a", "--overwrite"]);
+    yard.ok("datastore upload -p v2 -t /in/ --overwrite");
     assert_eq!(list(), "a/inner:folder\né b:kept\n");
-    yard.ok("datastore upload -p v1/a -t in");
+    yard.ok("datastore upload -p v1/a -t in --overwrite");
     yard.ok("server gc");
     assert_eq!(list(), "a:file\né b:kept\n");
     assert_contains(yard.refused("datastore upload -p v1 -t ../out", 2), &["`..`"]);

@@ -90,7 +90,7 @@ fn a_join_token_only_joins_and_only_while_its_compute_exists() {
     assert_contains(refusal(yard.agent_command("no/slash", &token)), &["cannot be a node's name"]);
     let cut = JoinToken { fingerprint: String::new(), ..JoinToken::from_text(&token).unwrap() };
     assert_contains(refusal(yard.agent_command("a", &cut.to_text())), &["not a join token"]);
-    assert_contains(yard.refused("compute create --name pool", 1), &["its type is attached"]);
+    assert_contains(yard.refused("compute create --name pool --type amlcompute", 1), &["its type is attached"]);
     yard.write("pool.yml", "name: pool\ntype: attached");
     assert_eq!(yard.json("validate -f pool.yml")["type"], "attached");
     yard.ok("compute create --name cluster");

@@ -103,7 +103,7 @@ fn updating_a_compute_changes_only_what_is_named() {
     assert_eq!(yard.json("compute update -n cpu --max-instances 3"), created);
     assert_contains(yard.refused("compute update -n cpu --min-instances 4", 2), &["max_instances is 3"]);
     assert_eq!(yard.json("compute update -n cpu --type AmlCompute"), created);
-    assert_contains(yard.refused("compute update -n cpu --type attached", 2), &["the type of cpu is amlcompute"]);
+    assert_contains(yard.refused("compute update -n cpu --type attached", 1), &["its type is amlcompute"]);
 }
 
 #[test]
@@ -201,5 +201,5 @@ fn local_is_built_in_and_a_file_of_another_kind_is_named() {
     );
     yard.ok("compute create -f project/compute.yml");
     assert_eq!(text(&yard.output("compute create -f project/compute.yml").stderr), "");
-    assert_contains(text(&yard.output("compute create -n cpu-cluster").stderr), &["max_instances changes from 2 to 4"]);
+    assert_eq!(yard.json("compute create -n cpu-cluster")["max_instances"], 2);
 }

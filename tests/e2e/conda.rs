@@ -5,7 +5,7 @@ use std::{fs, thread};
 use crate::{
     needs,
     support::{
-        Yard, assert_contains,
+        GATE, Yard, assert_contains,
         bed::{self, IMAGE},
         wait_until,
     },
@@ -117,4 +117,35 @@ fn files_beside_the_conda_file_are_installed_and_a_bad_package_is_named() {
     assert_contains(yard.expect(&yard.submit("true", CONDA), "Failed"), &["six==0.0.404"]);
     yard.assert_nothing_is_left();
     assert_eq!(fs::read_dir(yard.path("home/cache/conda/envs")).unwrap().count(), 1, "the failed one is gone");
+}
+
+#[test]
+fn a_plain_process_may_change_its_packages_and_no_other_sees_it() {
+    needs!("python3");
+    let yard = Yard::new().without_docker().without_micromamba();
+    let rest = "environment: {conda_file: {dependencies: [python, pip]}}\nresources: {cpu: 0.1}";
+    let check = "pip --version >/dev/null; python -c 'import pip; print(hasattr(pip, \"patched\"))'";
+    let beside = yard.submit(&format!("echo up; {GATE}; {check}"), rest);
+    yard.wait_for_log(&beside, "up");
+    yard.complete("pip uninstall --yes pip; ! python -c 'import pip'", rest);
+    assert_eq!(yard.complete(check, rest), "False\n");
+    yard.open_gates();
+    yard.expect(&beside, "Completed");
+    assert_eq!((yard.logs(&beside).as_str(), yard.builds().len()), ("up\nFalse\n", 1));
+
+    yard.complete("echo patched = 1 >>\"$(python -c 'import pip; print(pip.__file__)')\"", rest);
+    yard.assert_attempts_are_gone();
+    assert_eq!(yard.complete(check, rest), "False\n");
+}
+
+#[test]
+fn a_node_without_docker_refuses_another_python_or_an_image_that_it_cannot_use() {
+    needs!("python3");
+    let yard = Yard::with_config("[images]\n'waived/*' = ''").without_docker().without_micromamba();
+    let job = |python: &str, image: &str| {
+        yard.submit("true", &format!("environment: {{{image} conda_file: {{dependencies: ['{python}']}}}}"))
+    };
+    assert_contains(yard.expect(&job("python=3.2", ""), "Failed"), &["python=3.2", "micromamba"]);
+    assert_contains(yard.expect(&job("python", "image: cuda/base,"), "Failed"), &["cuda/base needs Docker"]);
+    yard.expect(&job("python>=3.2", "image: waived/base,"), "Completed");
 }

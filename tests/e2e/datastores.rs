@@ -104,7 +104,8 @@ fn a_bucket_is_written_and_read_with_stored_credentials_and_an_unchanged_file_is
         )
     };
     assert_eq!(read("azureml://datastores/lake/paths/é set"), ("d/a+b c%20#:one\n20000000\n".into(), true));
-    yard.complete("mkdir ${{outputs.out}}/d; echo two >${{outputs.out}}/d/'a+b c%20#'", &writing);
+    let merging = writing.replace("{path:", "{if_exists: merge, path:");
+    yard.complete("mkdir ${{outputs.out}}/d; echo two >${{outputs.out}}/d/'a+b c%20#'", &merging);
     assert_eq!(read("s3://bucket/team/é set/"), ("d/a+b c%20#:two\n20000000\n".into(), false));
     let direct = format!("{ON_HOST}\ninputs: {{data: {{path: 'azureml://datastores/lake/paths/x', mode: direct}}}}");
     assert_eq!(yard.complete("echo ${{inputs.data}}", &direct), "s3://bucket/team/x\n");
@@ -115,7 +116,7 @@ fn a_bucket_is_written_and_read_with_stored_credentials_and_an_unchanged_file_is
 
     let single = format!("{ON_HOST}\noutputs: {{out: {{type: uri_file, path: 's3://bucket/team/one.npy'}}}}");
     let misnamed = yard.submit("echo x >${{outputs.out}}.npy", &single);
-    assert_contains(yard.expect(&misnamed, "Failed"), &["wrote no file at its path"]);
+    assert_contains(yard.expect(&misnamed, "Failed"), &["must write one file at its path"]);
     assert!(yard.file_paths(&misnamed).contains(&"named-outputs/out/out.npy".into()));
     yard.ok("datastore update -f lake.yml --set credentials=null description=kept");
     yard.complete("echo x >${{outputs.out}}", &single);

@@ -68,10 +68,9 @@ fn what_a_run_uses_stays_however_small_the_budget() {
     yard.wait_for_log(&name, "up");
     yard.write("code/other", "evicted");
     yard.complete("true", &format!("{ON_HOST}\ncode: code"));
-    wait_until("the other run's code to go", || children(yard.path("home/cache/blobs")).count() == 1);
+    wait_until("the cache to be empty", || children(yard.path("home/cache/blobs")).count() == 0);
     yard.open_gates();
     yard.wait_for_log(&name, "up\n1000\n");
-    wait_until("the data to go", || children(yard.path("home/cache/blobs")).count() == 0);
 }
 
 #[test]
@@ -170,7 +169,8 @@ fn on_a_full_scheduler_new_work_is_refused_and_running_work_can_be_cancelled_or_
 fn deleting_a_run_frees_its_name_and_what_only_it_had() {
     let yard = Yard::with_config("upload_grace_seconds = 3");
     yard.write("code/shared", "both runs have this");
-    let job = |size| yard.job(&format!("seq {size} | tee outputs/numbers; {GATE}"), &format!("{ON_HOST}\ncode: code"));
+    let job =
+        |size| yard.job(&format!("seq {size} | tee outputs/numbers; {GATE}; rm go"), &format!("{ON_HOST}\ncode: code"));
     for (name, size) in [("doomed", 100_000), ("kept", 5)] {
         yard.ok(&format!("job create -n {name} -f {}", job(size)));
         yard.wait_for_log(name, "5\n");

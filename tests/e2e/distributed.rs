@@ -155,3 +155,19 @@ fn a_job_is_hung_only_once_none_of_its_nodes_makes_progress() {
     yard.open_gates();
     assert_contains(yard.expect(&run, "Failed"), &["hung", "no_progress_timeout"]);
 }
+
+#[test]
+fn the_ranks_of_a_run_see_one_mlflow_run() {
+    needs!("curl");
+    let yard = Yard::new();
+    let call = r#"call() { curl -s "$MLFLOW_TRACKING_URI/api/2.0/mlflow/runs/$@" -H "authorization: Bearer $MLFLOW_TRACKING_TOKEN"; }
+        log() { call log-parameter -d "{\"run_id\": \"$MLFLOW_RUN_ID\", \"key\": \"rate\", \"value\": \"$1\"}"; }"#;
+    let command = format!(
+        "{call}
+        if [ $NODE_RANK = 0 ]; then log 0.1; echo logged; {GATE}; else {GATE}; call get?run_id=$MLFLOW_RUN_ID; log 0.2; fi"
+    );
+    let run = yard.submit(&command, &on_nodes(2, "distribution: {type: pytorch}"));
+    yard.wait_for_log(&run, "logged");
+    assert_eq!(yard.open_gates_until_end(&run)["parameters"], json!({"rate": "0.1"}));
+    assert_contains(log_of(&yard, &run, 1), &[r#"{"key":"rate","value":"0.1"}"#, "INVALID_PARAMETER_VALUE"]);
+}

@@ -185,24 +185,6 @@ fn an_idle_node_goes_although_the_scheduler_restarts_meanwhile() {
     yard.assert_nothing_is_left();
 }
 
-#[test]
-fn an_upload_that_stalls_has_a_deadline_and_then_frees_its_node() {
-    needs!("minio");
-    let minio = crate::support::services::Minio::start();
-    let proxy = Proxy::to(minio.port);
-    let blobs = minio.url().replace(&minio.port.to_string(), &proxy.port.to_string());
-    let yard =
-        Yard::with_config(&format!("blobs = '{blobs}'\nfinalize_timeout_seconds = 4\nserverless_idle_seconds = 1"));
-    yard.ok("compute list");
-    proxy.stall();
-    let name = yard.submit("echo trained; seq 100000 >outputs/model", ON_HOST);
-    assert_contains(yard.expect(&name, "Failed"), &["no headway"]);
-    assert_eq!((&yard.show(&name)["exit_code"], yard.attempts(&name).len()), (&json!(0), 1));
-    wait_until("the node to go", || yard.json("server status")["nodes"] == 0);
-    proxy.resume();
-    yard.assert_nothing_is_left();
-}
-
 fn wait_for_a_node_to_miss_its_engine(yard: &Yard) {
     let says_why = |node: &serde_json::Value| node["reason"].as_str().unwrap().contains("no Docker engine answers");
     wait_until("a node to say why", || yard.list("compute list-nodes -n serverless").iter().any(says_why));

@@ -20,7 +20,7 @@ fn code_and_inputs_go_in_and_outputs_come_out_even_on_failure() {
         echo "$GREETING $AZUREML_PARAMETER_rate $AZUREML_RUN_ID"
         echo changed >>helper.txt; mkdir outputs/sub; cp helper.txt 'outputs/sub/é 1.txt'; echo logged >logs/train.log
         echo weights >"$2/model.bin"; echo single >"$3"
-        ln -s "$PWD/outputs/sub/é 1.txt" outputs/latest; ln -s /etc/hostname outputs/leak; mkfifo outputs/pipe
+        ln -s "$PWD/outputs/sub/é 1.txt" outputs/latest
         exit 4"#;
     for (path, content) in [
         ("src/run.sh", script),
@@ -61,11 +61,8 @@ environment_variables: {GREETING: yes}";
         ] {
             assert_eq!(yard.read(&format!("{name}/{path}")), content);
         }
+        assert_eq!(yard.read(&format!("{name}/workdir/helper.txt")), "changed\n");
         assert_eq!(yard.file_paths(&name).len(), 7);
-        assert_contains(
-            yard.read(&format!("{name}/artifacts/system_logs/runyard.txt")),
-            &["outputs/leak", "outputs/pipe"],
-        );
     }
     yard.assert_nothing_is_left();
 }
@@ -131,9 +128,23 @@ fn an_agent_that_is_not_root_uploads_and_removes_what_a_job_wrote_as_root() {
 }
 
 #[test]
-fn an_outputs_folder_that_links_elsewhere_is_not_dropped_in_silence() {
+fn an_outputs_folder_that_links_elsewhere_keeps_what_is_there() {
     let yard = Yard::new();
-    let output =
-        yard.output(&format!("job create --stream -f {}", yard.job("rmdir outputs; ln -s /etc outputs", ON_HOST)));
-    assert_contains(crate::support::text(&output.stderr), &["Not kept with the run: outputs/ (it links to outside"]);
+    let run = yard.submit("mkdir results; rmdir outputs; ln -s results outputs; echo kept >outputs/model", ON_HOST);
+    yard.expect(&run, "Completed");
+    assert_eq!(yard.artifact(&run, "outputs/model"), "kept\n");
+}
+
+#[test]
+fn a_plain_process_cannot_change_the_input_of_one_that_runs_beside_it_and_inputs_are_newer_than_its_code() {
+    let yard = Yard::new();
+    yard.write("data/table", "original\n");
+    yard.write("src/table", "stale\n");
+    let rest = format!("{ON_HOST}\ncode: src\ninputs: {{data: {{path: data}}}}\nresources: {{cpu: 0.1}}");
+    let reader = yard.submit(&format!("echo up; {GATE}; cp -u \"${{{{inputs.data}}}}/table\" .; cat table"), &rest);
+    yard.wait_for_log(&reader, "up");
+    yard.complete("cd \"${{inputs.data}}\"; chmod u+w table; echo tampered >table", &rest);
+    yard.open_gates();
+    yard.expect(&reader, "Completed");
+    assert_eq!(yard.logs(&reader), "up\noriginal\n");
 }

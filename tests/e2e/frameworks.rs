@@ -47,7 +47,7 @@ fn pytorch_and_mpi_reduce_across_two_machines_and_a_lost_peer_is_the_platforms_f
 
     let code = bed::repository().join("examples/distributed/src");
     let run = yard.submit(
-        "hostname; ls /dev/infiniband; python fit_line.py --steps 200",
+        "hostname; ls /dev/infiniband || true; python fit_line.py --steps 200",
         &format!("{}\ncode: {}", job("pytorch"), code.display()),
     );
     yard.expect(&run, "Completed");

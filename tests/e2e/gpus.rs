@@ -211,3 +211,24 @@ fn a_run_that_leaves_a_gpu_idle_is_warned() {
     wait_until("a warning", || yard.show(&run)["warnings"] != json!([]));
     assert_contains(yard.show(&run)["warnings"].to_string(), &["1 of its 2 GPUs stood idle", "(number 1)"]);
 }
+
+#[test]
+fn a_gpu_that_hangs_is_withdrawn_alone() {
+    needs!("cc");
+    let yard = with_nvml(0);
+    yard.configure("sample_seconds = 1\nnode_lost_after_seconds = 4");
+    node_of(&yard);
+    let job = format!("{ON_HOST}\ncompute: gpu\nresources: {{gpu: 1, cpu: 0.1}}");
+    let healthy = yard.submit(&format!("echo $CUDA_VISIBLE_DEVICES; {GATE}"), &job);
+    yard.wait_for_log(&healthy, "GPU-stub-0");
+    yard.write("gpu1.hung", "1");
+    let withheld = || yard.json("compute list-nodes -n gpu --query [0].machine.gpus[].withheld");
+    wait_until("the GPU to be withdrawn", || withheld() == json!(["does not answer the driver's calls"]));
+    let next = yard.submit("echo $CUDA_VISIBLE_DEVICES", &job);
+    yard.open_gates();
+    yard.expect(&healthy, "Completed");
+    yard.expect(&next, "Completed");
+    assert_eq!((yard.attempts(&healthy).len(), yard.logs(&next).as_str()), (1, "GPU-stub-0\n"));
+    std::fs::remove_file(yard.path("gpu1.hung")).unwrap();
+    wait_until("the GPU to return", || withheld() == json!([]));
+}

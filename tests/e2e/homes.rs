@@ -66,6 +66,7 @@ fn a_backup_taken_under_load_restores_whole_and_a_second_copies_only_what_is_new
     assert_contains(text(&restored.command("server restore").arg(&saved).output().unwrap().stderr), &["already holds"]);
     assert_eq!(hashes(saved), before);
     assert_eq!(contents(&restored, &["done"]), contents(&yard, &["done"]));
+    restored.ok("server resume");
     assert_eq!(restored.complete("tail -n 1 '${{inputs.data}}'", WITH_DATA), "2000000\n");
     // Its node is not in the new home, so it is retried there. The original is not disturbed.
     restored.expect(&live, "Completed");

@@ -75,7 +75,7 @@ fn mistakes_are_refused_at_once(cluster: &Cluster) {
 fn an_instance_type_waits_for_its_node(cluster: &Cluster) {
     let run = submit(
         cluster,
-        "echo ${NVIDIA_VISIBLE_DEVICES:-as given}; ls /var/lib/runyard /run/secrets 2>/dev/null; true",
+        "echo ${NVIDIA_VISIBLE_DEVICES:-as given}; ls /var/lib/runyard /run/secrets 2>/dev/null || true",
         "resources: {instance_type: gpu}",
     );
     cluster.yard.wait_for_reason(&run, "didn't match Pod's node affinity/selector");

@@ -25,7 +25,7 @@ def run(batch):
   score:
     type: parallel
     inputs: {data: {type: uri_folder, path: data}}
-    outputs: {rows: '${{parent.outputs.rows}}'}
+    outputs: {rows: '${{parent.outputs.rows}}', files: {type: uri_folder}}
     input_data: ${{inputs.data}}
     mini_batch_size: '2'
     resources: {instance_count: 2}
@@ -117,4 +117,30 @@ fn cancelling_the_pipeline_ends_the_workers() {
     yard.expect("p", "Canceled");
     assert_eq!(yard.of_children("p_score", "status"), json!(["Canceled", "Canceled"]));
     yard.assert_nothing_is_left();
+}
+
+#[test]
+fn no_mini_batch_may_fail_unless_the_file_says_so_and_then_the_result_is_not_reused() {
+    needs!("python3");
+    let yard = Yard::new();
+    yard.cluster("c", 2);
+    let (body, once) = ("if 39 in numbers: raise ValueError('bad row')", "retry_settings: {max_retries: 0}");
+    create(&yard, "unsaid", body, once);
+    assert_contains(yard.expect("unsaid", "Failed"), &["error_threshold: -1", "ValueError: bad row"]);
+    for name in ["allowed", "again"] {
+        create(&yard, name, body, &format!("{once}\nerror_threshold: -1"));
+        assert_contains(yard.wait(name)["warnings"].to_string(), &["score", "1 of 20"]);
+        assert_eq!(yard.of_children(name, "[status,reused]"), json!([["Completed", false]]));
+    }
+}
+
+#[test]
+fn mini_batches_that_write_one_path_fail_the_step_and_lose_nothing() {
+    needs!("python3");
+    let yard = Yard::new();
+    yard.cluster("c", 2);
+    let body = "open(os.path.join(os.environ['AZURE_ML_OUTPUT_files'], 'scores.csv'), 'w').write(str(numbers[0]))";
+    create(&yard, "p", body, "");
+    assert_contains(yard.expect("p", "Failed"), &["scores.csv"]);
+    assert_eq!(yard.output_file("p_score", "files/scores.mini-batch-19.csv"), "39");
 }

@@ -20,7 +20,7 @@ fn has_file(yard: &Yard, run: &str, path: &str) -> bool {
 
 fn outputs(yard: &Yard, run: &str, attempt: u32) -> Vec<String> {
     let files = yard.list(&format!("job files -n {run} --attempt {attempt}"));
-    files.iter().map(|file| file["path"].as_str().unwrap().to_owned()).filter(|path| !path.contains("_logs/")).collect()
+    files.iter().map(|file| file["path"].as_str().unwrap().to_owned()).filter(|path| path.starts_with("outputs/")).collect()
 }
 
 /// `first` must print `ready`. Returns the second attempt's log.
@@ -159,4 +159,20 @@ fn a_spot_run_gives_way_to_an_ordinary_one_and_comes_back() {
     yard.open_gates();
     yard.expect(&spot, "Completed");
     assert_eq!(yard.logs(&spot), "back\n");
+}
+
+#[test]
+fn a_closed_file_is_whole_however_soon_the_kill_comes_and_an_open_database_is_saved() {
+    needs!("python3");
+    let yard = Yard::with_config("save_outputs_seconds = 1").unprivileged();
+    let first = "umask 077; echo 1 >t; mv t outputs/ckpt; kill -9 $$";
+    let command = format!("if [ $RUNYARD_ATTEMPT_NUMBER = 1 ]; then {first}; fi; ls outputs; cat outputs/ckpt");
+    assert_eq!(yard.complete(&command, &format!("{ON_HOST}\nresume: true\nretries: 1")), "ckpt\n1\n");
+
+    let python =
+        |code| format!("python3 -uc \"import sqlite3, time; db = sqlite3.connect('outputs/study.db'); {code}\"");
+    let write = python("db.execute('create table t as select 42'); db.commit(); print('ready'); time.sleep(999)");
+    let read = python("print(*db.execute('select * from t').fetchone())");
+    let saved = |run: &str| wait_until("a save", || has_file(&yard, run, "outputs/study.db"));
+    assert_eq!(preempted(&yard, &write, &read, &format!("{ON_HOST}\n{SPOT}"), saved).1, "42\n");
 }

@@ -222,3 +222,16 @@ fn serverless_jobs_get_their_size_from_the_default_provider_within_its_limits() 
     assert_contains(refusal("environment: host\nresources: {gpu: 1}"), &["`resources.instance_type`"]);
     assert_contains(text(&yard.output("compute create -n other --provider skye").stderr), &["did you mean `sky`"]);
 }
+
+#[test]
+fn an_upload_that_stalls_has_a_deadline_and_then_frees_its_rented_node() {
+    let yard = cloud("finalize_timeout_seconds = 4", "");
+    let run = yard.submit(&format!("echo up; {GATE}; seq 500000 >outputs/model"), ON_CLOUD);
+    yard.wait_for_log(&run, "up");
+    fs::rename(yard.path("home/blobs"), yard.path("away")).unwrap();
+    yard.write("home/blobs", "");
+    yard.open_gates();
+    assert_contains(yard.expect(&run, "Failed"), &["no headway"]);
+    assert_eq!((&yard.show(&run)["exit_code"], yard.attempts(&run).len()), (&json!(0), 1));
+    wait_for_nothing(&yard);
+}

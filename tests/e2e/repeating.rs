@@ -203,3 +203,21 @@ fn a_private_registry_is_reached_through_dockers_login_or_helper_and_carries_bui
     assert!(!yard.read("home/agents.log").contains(PASSWORD));
     yard.assert_nothing_is_left();
 }
+
+#[test]
+fn a_rerun_has_its_dockerfiles_first_image_or_is_refused() {
+    needs!("docker");
+    let yard = Yard::new();
+    write_dockerfile(&yard);
+    let first = yard.ok(&format!("job create -s -n first -f {}", yard.job("cat /built", BUILT)));
+    assert_eq!(rerun(&yard, "first"), first);
+    yard.assert_nothing_is_left();
+    yard.remove_images();
+    let again = yard.json("job rerun -n first")["name"].as_str().unwrap().to_owned();
+    // Docker's own cache may still hold the very image.
+    match yard.wait(&again) {
+        run if run["status"] == "Completed" => assert_eq!(yard.logs(&again), first),
+        run => assert_contains(run["reason"].to_string(), &["The first run's image", "--rebuild"]),
+    }
+    assert_ne!(rerun(&yard, "first --rebuild"), first);
+}

@@ -1,10 +1,15 @@
 //! Steps that are not run again, and why the others are.
 
+use rand::{SeedableRng, rngs::StdRng, seq::SliceRandom};
 use serde_json::json;
 
 use crate::{
     needs,
-    support::{Yard, assert_contains},
+    support::{
+        Yard, assert_contains,
+        bed::{self, IMAGE},
+        stdout, variable,
+    },
 };
 
 const CHAIN: &str = r#"type: pipeline
@@ -93,7 +98,160 @@ jobs:
         yard.create(name, pipeline);
         yard.expect(name, "Completed");
     }
-    assert_eq!(yard.of_children("q", "reused"), json!([false, false, false, true]));
-    let reasons = ["it used the model registry", "table.csv, which may have changed", "`is_deterministic: false`"];
+    assert_eq!(yard.of_children("q", "reused"), json!([false, true, false, true]));
+    let reasons = ["it used the model registry", "`is_deterministic: false`"];
     assert_contains(yard.of_children("q", "detail").to_string(), &reasons);
+}
+
+/// What a step prints, in this order.
+const MATTERS: [&str; 11] = [
+    "command",
+    "literal",
+    "variable",
+    "code",
+    "code_mode",
+    "data",
+    "empty_folder",
+    "secret",
+    "compute_variable",
+    "share",
+    "image",
+];
+const CANNOT_MATTER: [&str; 13] = [
+    "nothing",
+    "clone",
+    "display_name",
+    "description",
+    "tag",
+    "experiment",
+    "retries",
+    "timeout",
+    "ignored_file",
+    "other_secret",
+    "other_share_file",
+    "compute_size_limit",
+    "other_image",
+];
+
+/// A step and its surroundings, with how often each thing has been changed.
+struct World {
+    yard: Yard,
+    counts: std::collections::BTreeMap<&'static str, u32>,
+    image: String,
+}
+
+impl World {
+    fn change(&mut self, what: &'static str) {
+        let count = *self.counts.entry(what).and_modify(|count| *count += 1).or_insert(1);
+        let (yard, value) = (&self.yard, format!("secret number {count}"));
+        match what {
+            "secret" => yard.piped("secret set -n KEY", &value),
+            "other_secret" => yard.piped("secret set -n OTHER", &value),
+            "compute_variable" => {
+                drop(yard.ok(&format!("compute update -n c --set environment_variables.SITE={count}")))
+            }
+            "compute_size_limit" => drop(yard.ok(&format!("compute update -n c --max-instances {count}"))),
+            "share" => yard.write("share/in/table", format!("{count}\n")),
+            "other_share_file" => yard.write("share/other", format!("{count}\n")),
+            "image" | "other_image" => {
+                let container = bed::docker(&["create", IMAGE, "true"]);
+                let name = format!("{}:{what}", self.image);
+                let _ = yard.docker(&["rmi", &name]).output();
+                bed::docker(&["commit", "--change", &format!("ENV LAYER={count}"), container.trim(), &name]);
+                bed::docker(&["rm", container.trim()]);
+            }
+            _ => {}
+        }
+    }
+
+    /// Returns whether the step was reused, having checked its result.
+    fn run(&self, name: &str) -> bool {
+        let (yard, count) = (&self.yard, |what: &str| self.counts[what]);
+        let folder = format!("clone-{}", count("clone"));
+        let write = |path: &str, content: String| yard.write(&format!("{folder}/{path}"), content);
+        write("src/code", format!("{}\n", count("code")));
+        write("src/.amlignore", "*.log".into());
+        write("src/debug.log", count("ignored_file").to_string());
+        write("data/table", format!("{}\n", count("data")));
+        // More of these are executable, and there are more of those, with each change.
+        (1..=9).for_each(|number| write(&format!("src/tools/{number}"), String::new()));
+        let executables = (1..=count("code_mode")).map(|number| format!("src/tools/{number}"));
+        let folders = (1..=count("empty_folder")).map(|number| format!("data/empty/{number}"));
+        let run = |program| {
+            let mut it = std::process::Command::new(program);
+            it.current_dir(yard.path(&folder));
+            it
+        };
+        stdout(run("chmod").arg("+x").args(executables));
+        stdout(run("mkdir").arg("-p").args(folders));
+        let lines = [
+            &format!("echo {}", count("command")),
+            "echo ${{inputs.literal}}",
+            "echo $VARIABLE",
+            "cat code",
+            "find tools -type f -perm -100 | wc -l",
+            "cat ${{inputs.data}}/table",
+            "ls ${{inputs.data}}/empty | wc -l",
+            "echo ${KEY##* }",
+            "echo $SITE",
+            "cat \"${{inputs.share}}/table\"",
+            "echo $LAYER",
+        ];
+        let step = json!({
+            "command": format!("{{ {}; }} >${{{{outputs.seen}}}}", lines.join("; ")),
+            "code": "src",
+            "compute": "c",
+            "environment": {"image": format!("{}:image", self.image)},
+            "environment_variables": {"VARIABLE": count("variable"), "KEY": "${{secrets.KEY}}"},
+            "inputs": {
+                "literal": count("literal"),
+                "data": {"path": "data"},
+                "share": {"path": "azureml://datastores/share/paths/in"},
+            },
+            "outputs": {"seen": {"type": "uri_file"}},
+            "display_name": format!("step {}", count("display_name")),
+            "description": format!("try {}", count("description")),
+            "tags": {"try": count("tag").to_string()},
+            "retries": count("retries"),
+            "limits": {"timeout": 1000 * count("timeout")},
+        });
+        let pipeline =
+            json!({"type": "pipeline", "experiment_name": format!("e{}", count("experiment")), "jobs": {"s": step}});
+        write("job.yml", pipeline.to_string());
+        yard.ok(&format!("job create -n {name} -f {folder}/job.yml"));
+        yard.expect(name, "Completed");
+        let expected: String = MATTERS.iter().map(|what| format!("{}\n", count(what))).collect();
+        assert_eq!(yard.output_file(&format!("{name}_s"), "seen/seen"), expected, "{name}");
+        yard.show(&format!("{name}_s"))["reused"] == true
+    }
+}
+
+/// `RUNYARD_SEED` chooses the order of the changes.
+#[test]
+fn a_step_is_reused_exactly_when_what_has_changed_cannot_change_its_result() {
+    needs!("docker");
+    let yard = Yard::new();
+    yard.write("share/other", "");
+    yard.write("share.yml", format!("name: share\ntype: folder\npath: {}", yard.path("share").display()));
+    yard.ok("datastore create -f share.yml");
+    yard.ok("compute create -n c");
+    let image = format!("localhost/runyard-test/moving-{:x}", rand::random::<u32>());
+    let mut world = World { yard, counts: <_>::default(), image };
+    let mut changes = [&MATTERS[..], &CANNOT_MATTER].concat();
+    changes.iter().for_each(|what| world.change(what));
+    assert!(!world.run("first"));
+
+    changes.shuffle(&mut StdRng::seed_from_u64(variable("RUNYARD_SEED", 0)));
+    for what in changes {
+        world.change(what);
+        let is_reused = world.run(what);
+        assert_eq!(
+            is_reused,
+            CANNOT_MATTER.contains(&what),
+            "{}",
+            world.yard.show(&format!("{what}_s"))["reuse_reason"]
+        );
+    }
+    world.yard.assert_nothing_is_left();
+    bed::docker(&["rmi", &format!("{}:image", world.image), &format!("{}:other_image", world.image)]);
 }

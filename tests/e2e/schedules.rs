@@ -84,3 +84,23 @@ fn a_schedule_is_listed_triggered_disabled_and_deleted_and_keeps_its_code_meanwh
     assert_contains(yard.refused("schedule show -n s", 1), &["no schedule named s"]);
     assert_contains(yard.refused("schedule create -f s.yml --set create_job.compute=absent", 1), &["absent"]);
 }
+
+#[test]
+fn each_firing_has_its_own_trigger_time_and_so_is_not_reused() {
+    let yard = Yard::new();
+    let step = "{command: 'echo ${{inputs.day}}', environment: host, inputs: {day: '${{parent.inputs.day}}'}}";
+    yard.write("pipeline.yml", format!("type: pipeline\ninputs: {{day: unset}}\njobs: {{report: {step}}}"));
+    let job = "{type: pipeline, job: pipeline.yml, inputs: {day: '${{creation_context.trigger_time}}'}}";
+    yard.write("s.yml", format!("name: s\ntrigger: {{type: cron, expression: '0 0 1 6 *'}}\ncreate_job: {job}"));
+    yard.ok("schedule create -f s.yml");
+    let mut last = String::new();
+    for _ in 0..2 {
+        last = yard.json("schedule trigger -n s")["name"].as_str().unwrap().into();
+        let run = yard.wait(&last);
+        let time = run["properties"]["runyard.scheduled_for"].as_str().unwrap();
+        assert_eq!(yard.logs(&format!("{last}_report")), format!("{time}\n"));
+        wait_until("the next second", || Timestamp::now().as_second() > time.parse::<Timestamp>().unwrap().as_second());
+    }
+    let again = yard.refused(&format!("schedule create -f s.yml --set name=again create_job=azureml:{last}"), 1);
+    assert_contains(again, &["trigger time filled in"]);
+}

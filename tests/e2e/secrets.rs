@@ -67,6 +67,7 @@ fn steps_and_trials_get_secrets_and_a_backup_has_their_key() {
     yard.piped("secret set -n KEY", "hunter2");
     yard.ok("server backup saved");
     stdout(restored.command("server restore").arg(yard.path("saved")));
+    restored.ok("server resume");
     let step = "{command: '[ ${#K} = 7 ]', environment: host, environment_variables: {K: '${{secrets.KEY}}'}}";
     let sweep = "type: sweep, sampling_algorithm: grid, search_space: {x: {type: choice, values: [1]}}, \
                  objective: {goal: maximize, primary_metric: m}, limits: {max_total_trials: 1}";
@@ -121,18 +122,19 @@ fn pip_gets_a_secret_which_is_not_in_the_builds_log() {
 #[test]
 fn a_firing_that_was_refused_cannot_be_repeated_past_the_checks() {
     let yard = Yard::new();
-    let ben = yard.user("ben", "");
-    ben.piped("secret set -n KEY", "x");
+    let (ana, ben) = (yard.user("ana", ""), yard.user("ben", ""));
+    ana.piped("secret set -n KEY", "x");
+    ana.ok("secret share -n KEY --with ben");
     ben.ok("environment create -n e --image localhost/none");
     let start = jiff::Timestamp::now().round(jiff::Unit::Second).unwrap() + jiff::SignedDuration::from_secs(8);
     let job = "{command: 'true', environment: 'azureml:e@latest', environment_variables: {K: '${{secrets.KEY}}'}}";
     ben.write("s.yml", format!("name: s\ntrigger: {{type: recurrence, frequency: minute, interval: 1, start_time: '{start}'}}\ncreate_job: {job}"));
     ben.ok("schedule create -f s.yml");
-    ben.ok("secret delete -n KEY");
+    ana.ok("secret unshare -n KEY --with ben");
     let refused = crate::support::wait_for("the refusal", || {
         ben.list("job list").into_iter().find(|run| run["reason"].as_str().unwrap().contains("could not be submitted"))
     });
-    ben.piped("secret set -n KEY", "x");
+    ana.ok("secret share -n KEY --with ben");
     assert_contains(
         ben.refused(&format!("job rerun -n {}", refused["name"].as_str().unwrap()), 1),
         &["schedule trigger"],

@@ -153,7 +153,7 @@ fn executors_span_two_machines_that_share_a_folder_and_the_job_outlives_their_lo
         &format!(
             "type: spark\ncompute: pool\nenvironment: host\ncode: {}\nentry: {{file: survive.py}}\n\
              inputs: {{share: {{path: 'azureml://datastores/share/paths/'}}}}\nargs: ${{{{inputs.share}}}}\n\
-             outputs: {{kept: {{path: 'azureml://datastores/share/paths/summaries', name: summaries}}}}\n\
+             outputs: {{kept: {{path: 'azureml://datastores/share/paths/summaries', if_exists: merge, name: summaries}}}}\n\
              conf: {{spark.executor.instances: 2, spark.shuffle.io.maxRetries: 0, spark.hadoop.word: '${{{{secrets.WORD}}}}'}}",
             fixture("").display()
         ),

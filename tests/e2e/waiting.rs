@@ -30,7 +30,7 @@ fn a_run_behind_a_full_cluster_shows_its_place_and_what_holds_the_nodes() {
         &["Place 2 of 2", "2 of at most 2 nodes", &holders[0], &holders[1]],
     );
     assert_eq!(yard.json("compute show -n pair")["node_counts"]["busy"], 2);
-    assert_contains(yard.refused("compute delete -n pair --yes", 1), &["runs are still live"]);
+    assert_contains(yard.refused("compute delete -n pair --yes", 1), &["is needed by the run", &holders[0]]);
 
     yard.open_gates();
     holders.iter().chain(&waiting).for_each(|name| drop(yard.expect(name, "Completed")));

@@ -84,6 +84,11 @@ pub fn option<T: std::str::FromStr<Err: std::fmt::Debug>>(name: &str, default: T
     std::env::args().skip_while(|argument| argument != name).nth(1).map_or(default, |value| value.parse().unwrap())
 }
 
+/// A test's setting from the environment.
+pub fn variable(name: &str, default: u64) -> u64 {
+    std::env::var(name).map_or(default, |value| value.parse().unwrap())
+}
+
 pub fn text(bytes: &[u8]) -> String {
     String::from_utf8_lossy(bytes).into_owned()
 }

@@ -9,7 +9,8 @@ pub const LOG_FILE: &str = "log";
 pub const MPI_LOG_FILE: &str = "log-mpi";
 /// There once all that is left of the command serves other nodes.
 pub const SERVING_FILE: &str = "serving";
-/// The agent asks which files are being written. The shim writes the answer, and then removes the question.
+/// The agent asks which files are being written. The shim lets it read the outputs, writes the answer, and then removes
+/// the question.
 pub const QUESTION_FILE: &str = "question";
 pub const ANSWER_FILE: &str = "answer";
 /// The files that were being written when the shim sent TERM or KILL.
@@ -69,6 +70,11 @@ pub struct Launch {
     pub cpu_claims: String,
     /// The folder whose files may be asked about.
     pub watched: String,
+    /// The folders in that which are kept with the run, and the one that holds the inputs.
+    pub outputs: Vec<String>,
+    pub inputs: String,
+    /// The command is ended as soon as one of its processes is killed for lack of memory.
+    pub ends_on_memory_kill: bool,
     /// Empty means one.
     pub processes: Vec<Process>,
     /// Other nodes need this one until they have ended.
@@ -94,18 +100,31 @@ pub fn log_file(place: usize) -> String {
     if place == 0 { LOG_FILE.into() } else { format!("{LOG_FILE}-{place}") }
 }
 
-/// Files that are open for writing, each by its path within [`Launch::watched`], with its inode.
+/// Files that are open for writing, each by its path within [`Launch::watched`].
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct OpenFiles(pub std::collections::BTreeMap<String, u64>);
+pub struct OpenFiles(pub std::collections::BTreeMap<String, OpenFile>);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct OpenFile {
+    pub inode: u64,
+    /// It is open for reading too, as a database is.
+    pub is_read_write: bool,
+}
 
 impl OpenFiles {
     pub fn encode(&self) -> String {
-        encode(self.0.iter().map(|(path, inode)| ("file", format!("{inode} {path}"))))
+        encode(self.0.iter().map(|(path, file)| {
+            let key = if file.is_read_write { "read_write" } else { "file" };
+            (key, format!("{} {path}", file.inode))
+        }))
     }
 
     pub fn decode(text: &str) -> Self {
-        let files = decode(text).filter_map(|(_, value)| value.split_once(' '));
-        Self(files.filter_map(|(inode, path)| Some((path.into(), inode.parse().ok()?))).collect())
+        let files = decode(text).filter_map(|(key, value)| {
+            let (inode, path) = value.split_once(' ')?;
+            Some((path.into(), OpenFile { inode: inode.parse().ok()?, is_read_write: key == "read_write" }))
+        });
+        Self(files.collect())
     }
 }
 
@@ -122,6 +141,8 @@ pub struct Exit {
     pub shm_was_full: bool,
     /// It was stopped while its last output waited for room on the disk.
     pub log_is_cut: bool,
+    /// Why its output could not be written, if not for lack of room.
+    pub log_error: String,
     /// Why the command never started.
     pub start_error: String,
     /// Of the process whose code that is: its log's name, and when it failed, in Unix milliseconds.
@@ -154,6 +175,8 @@ impl Launch {
             ("cpu_count", self.cpu_count.to_string()),
             ("cpu_claims", self.cpu_claims.clone()),
             ("watched", self.watched.clone()),
+            ("inputs", self.inputs.clone()),
+            ("ends_on_memory_kill", self.ends_on_memory_kill.to_string()),
             ("serves_peers", self.serves_peers.to_string()),
             ("mpi_address", self.mpi_address.clone()),
             ("mpi_key", self.mpi_key.clone()),
@@ -165,6 +188,7 @@ impl Launch {
             ("to_create", &self.to_create),
             ("hidden", &self.hidden),
             ("helper", &self.helpers),
+            ("output", &self.outputs),
         ];
         let lists = lists.into_iter().flat_map(|(key, list)| list.iter().map(move |item| (key, item.clone())));
         let account = self.account.iter().map(|id| ("account", id.to_string()));
@@ -203,6 +227,9 @@ impl Launch {
                 "cpu_count" => launch.cpu_count = value.parse().unwrap_or_default(),
                 "cpu_claims" => launch.cpu_claims = value.into(),
                 "watched" => launch.watched = value.into(),
+                "output" => launch.outputs.push(value.into()),
+                "inputs" => launch.inputs = value.into(),
+                "ends_on_memory_kill" => launch.ends_on_memory_kill = value == "true",
                 "serves_peers" => launch.serves_peers = value == "true",
                 "mpi_address" => launch.mpi_address = value.into(),
                 "mpi_key" => launch.mpi_key = value.into(),
@@ -232,6 +259,7 @@ impl Exit {
             ("memory_kills", self.memory_kills.map(|count| count.to_string()).unwrap_or_default()),
             ("shm_was_full", self.shm_was_full.to_string()),
             ("log_is_cut", self.log_is_cut.to_string()),
+            ("log_error", self.log_error.clone()),
             ("start_error", self.start_error.clone()),
             ("failed_log", self.failed_log.clone()),
             ("failed_at", self.failed_at.to_string()),
@@ -248,6 +276,7 @@ impl Exit {
             memory_kills: value("memory_kills").parse().ok(),
             shm_was_full: value("shm_was_full") == "true",
             log_is_cut: value("log_is_cut") == "true",
+            log_error: value("log_error").into(),
             start_error: value("start_error").into(),
             failed_log: value("failed_log").into(),
             failed_at: value("failed_at").parse().unwrap_or_default(),

@@ -12,6 +12,7 @@ mod door;
 #[allow(dead_code)]
 mod handoff;
 mod limits;
+mod links;
 mod mask;
 mod mpi;
 mod output;
@@ -22,6 +23,7 @@ mod relay;
 #[path = "../../../proto/src/shell.rs"]
 mod shell;
 mod sockets;
+mod stale;
 mod supervise;
 mod sys;
 #[allow(dead_code)]
@@ -29,7 +31,9 @@ mod usage;
 mod writers;
 
 use std::{
-    env, fs,
+    env,
+    ffi::{OsStr, OsString},
+    fs,
     io::{self, Write},
     os::unix::{
         fs::{FileExt, MetadataExt},
@@ -57,19 +61,32 @@ fn main() -> ExitCode {
             let owner = fs::metadata(folder);
             owner.and_then(|it| Err(Command::new(program).args(arguments).uid(it.uid()).gid(it.gid()).exec()))
         }
+        [mode, path, aside, until, account @ ..] if mode == "set-aside" => set_aside(path, aside, until, account),
         [mode, ticket] if mode == "redeem" => redeem(Path::new(ticket)).map(|()| 0),
         [mode, arguments @ ..] if mode == "mpi-launch" => mpi::launch_daemon(arguments),
         [mode] if mode == "mpi-process" => mpi::stand_in_for_process(),
         [mode] if mode == "attend" => attend::attend().map(|()| 0),
         _ => Err(io::Error::other(
             "usage: shim run|pod CONTROL_FOLDER | reclaim FOLDER | create FOLDER... | as-owner-of FOLDER COMMAND... | redeem TICKET \
-             | mpi-launch HOST COMMAND... | mpi-process | attend",
+             | set-aside PATH ASIDE NANOSECONDS [UID GID...] | mpi-launch HOST COMMAND... | mpi-process | attend",
         )),
     };
     ExitCode::from(result.unwrap_or_else(|error| {
         eprintln!("runyard shim: {error}");
         handoff::SHIM_FAILED
     }))
+}
+
+fn set_aside(path: &OsStr, aside: &OsStr, until: &OsStr, account: &[OsString]) -> io::Result<u8> {
+    if account.is_empty() {
+        let until = until.to_string_lossy().parse().map_err(io::Error::other)?;
+        return stale::set_aside(Path::new(path), Path::new(aside), until).map(|()| 0);
+    }
+    let account: Result<Vec<u32>, _> = account.iter().map(|id| id.to_string_lossy().parse()).collect();
+    let mut again = Command::new(env::current_exe()?);
+    again.arg("set-aside").args([path, aside, until]);
+    sys::run_as(&mut again, &account.map_err(io::Error::other)?);
+    Err(again.exec())
 }
 
 /// Prints what the agent hands over for a ticket, which is an address and a password.
@@ -96,6 +113,7 @@ fn run(control: &Path, signals: &Signals) -> io::Result<u8> {
         start_error: error.to_string(),
         ..Exit::default()
     });
+    links::replace_with_copies(&launch);
     if !launch.reclaim.is_empty() {
         // The agent has another way, and the exit status matters more.
         let _ = ownership::reclaim(Path::new(&launch.reclaim));

@@ -4,9 +4,10 @@
 
 use std::{
     fs::File,
-    io::{self, PipeWriter, Read, Write},
+    io::{self, ErrorKind, PipeWriter, Read, Write},
     path::Path,
     sync::{
+        OnceLock,
         atomic::{AtomicBool, Ordering},
         mpsc::{self, Receiver, RecvTimeoutError},
     },
@@ -21,6 +22,12 @@ const FULL_DISK_PAUSE: Duration = Duration::from_millis(500);
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(30);
 
 static DISK_IS_FULL: AtomicBool = AtomicBool::new(false);
+static WRITE_ERROR: OnceLock<String> = OnceLock::new();
+
+/// Why a log could not be written, if waiting would not have helped.
+pub fn write_error() -> Option<&'static str> {
+    WRITE_ERROR.get().map(String::as_str)
+}
 
 pub struct Copier {
     done: Receiver<()>,
@@ -38,7 +45,7 @@ impl Copier {
                 match reader.read(&mut buffer) {
                     Ok(length @ 1..) if mask.is_empty() => write_patiently(&mut file, &buffer[..length]),
                     Ok(length @ 1..) => write_patiently(&mut file, &mask.pass(&buffer[..length], false)),
-                    Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                    Err(error) if error.kind() == ErrorKind::Interrupted => {}
                     Ok(0) | Err(_) => return write_patiently(&mut file, &mask.pass(&[], true)),
                 }
             }
@@ -63,11 +70,14 @@ impl Copier {
 
 /// On a full disk the command is held up, and no byte is dropped.
 fn write_patiently(file: &mut File, mut data: &[u8]) {
-    while !data.is_empty() {
+    while !data.is_empty() && WRITE_ERROR.get().is_none() {
         let written = file.write(data);
-        DISK_IS_FULL.store(written.is_err(), Ordering::Relaxed);
+        let is_full = |error: &io::Error| matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded);
+        DISK_IS_FULL.store(written.as_ref().is_err_and(is_full), Ordering::Relaxed);
         match written {
             Ok(written @ 1..) => data = &data[written..],
+            Err(error) if error.kind() == ErrorKind::Interrupted => {}
+            Err(error) if !is_full(&error) => drop(WRITE_ERROR.set(error.to_string())),
             Ok(0) | Err(_) => thread::sleep(FULL_DISK_PAUSE),
         }
     }

@@ -11,7 +11,7 @@ use crate::{
     account,
     crew::Crew,
     handoff::{Exit, Launch, OpenFiles, RESERVE_FILE, SERVING_FILE},
-    limits, processes,
+    limits, output, processes,
     sys::{self, Reaped, SIGCHLD, SIGCONT, SIGINT, SIGKILL, SIGSTOP, SIGTERM, Signals},
     writers,
 };
@@ -39,6 +39,7 @@ pub fn run(control: &Path, launch: &Launch, signals: &Signals) -> io::Result<Exi
             is_stopped
         });
     }
+    exit.log_error = output::write_error().unwrap_or_default().into();
     Ok(exit)
 }
 
@@ -54,6 +55,11 @@ struct Ending {
 impl Ending {
     fn cutting_short(launch: &Launch) -> Self {
         Self { is_cut_short: true, ..Self::after(Duration::ZERO, Duration::from_secs(launch.grace_seconds)) }
+    }
+
+    /// The delay lets a shell whose child was killed say so.
+    fn after_memory_kill(launch: &Launch) -> Self {
+        Self { is_cut_short: true, ..Self::after(LINGER, Duration::from_secs(launch.grace_seconds)) }
     }
 
     fn of_leftovers(launch: &Launch) -> Self {
@@ -83,6 +89,14 @@ fn wait_for_all(control: &Path, crew: &mut Crew, launch: &Launch, signals: &Sign
     let (mut exit, mut ending, mut is_serving) = (Exit::default(), None, false);
     let mut next_watch = Instant::now() + WATCH_INTERVAL;
     let mut killed_for_memory = BTreeSet::new();
+    let earlier_kills = if launch.contained { limits::kernel_memory_kills().unwrap_or(0) } else { 0 };
+    let memory_kills = |own: &BTreeSet<u32>| {
+        if launch.contained {
+            limits::kernel_memory_kills().map(|kills| kills.saturating_sub(earlier_kills))
+        } else {
+            Some(own.len() as u64)
+        }
+    };
     loop {
         if ending.is_none() && !crew.is_at_work() {
             if !launch.serves_peers {
@@ -96,8 +110,9 @@ fn wait_for_all(control: &Path, crew: &mut Crew, launch: &Launch, signals: &Sign
                 // The first failure stands. A server that is stopped once the work is done has not failed.
                 let counts = code != 0 && exit.code == 0 && !(is_serving && ending.is_some());
                 if let Some(log) = crew.note_exit(pid, code).filter(|_| counts) {
-                    let since_epoch = UNIX_EPOCH.elapsed().unwrap_or_default();
-                    (exit.code, exit.failed_log, exit.failed_at) = (code, log, since_epoch.as_millis() as i64);
+                    exit.code = code;
+                    exit.failed_log = log;
+                    note_failure(&mut exit);
                     ending.get_or_insert(if crew.is_empty() {
                         Ending::of_leftovers(launch)
                     } else {
@@ -127,12 +142,24 @@ fn wait_for_all(control: &Path, crew: &mut Crew, launch: &Launch, signals: &Sign
             if launch.memory_limit > 0 {
                 killed_for_memory.extend(limits::enforce_memory(launch.memory_limit));
             }
+            if ending.is_none() && launch.ends_on_memory_kill && memory_kills(&killed_for_memory) > Some(0) {
+                note_failure(&mut exit);
+                ending = Some(Ending::after_memory_kill(launch));
+            }
+            if ending.is_none() && output::write_error().is_some() {
+                ending = Some(Ending::cutting_short(launch));
+            }
             // On a machine with many processes a look is slow, and looking should stay a small part of the time.
             next_watch = now + (now.elapsed() * 50).clamp(WATCH_INTERVAL, LONGEST_WATCH_INTERVAL);
         }
     }
     exit.shm_was_full |= launch.contained && limits::shm_is_full();
-    exit.memory_kills =
-        if launch.contained { limits::kernel_memory_kills() } else { Some(killed_for_memory.len() as u64) };
+    exit.memory_kills = memory_kills(&killed_for_memory);
     exit
+}
+
+fn note_failure(exit: &mut Exit) {
+    if exit.failed_at == 0 {
+        exit.failed_at = UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as i64;
+    }
 }

@@ -3,15 +3,20 @@
 use std::{fs, io, os::unix::fs::MetadataExt, path::Path};
 
 use crate::{
-    handoff::{ANSWER_FILE, Launch, OpenFiles, QUESTION_FILE, UNFINISHED_FILE},
-    processes, sys,
+    handoff::{ANSWER_FILE, Launch, OpenFile, OpenFiles, QUESTION_FILE, UNFINISHED_FILE},
+    ownership, processes, sys,
 };
 
 const ACCESS_MODE: u32 = 0o3;
+const READ_WRITE: u32 = 0o2;
 const APPEND: u32 = 0o2000;
 
 pub fn answer_if_asked(control: &Path, launch: &Launch) {
-    if control.join(QUESTION_FILE).exists() && fs::write(control.join(ANSWER_FILE), look(launch).encode()).is_ok() {
+    if !control.join(QUESTION_FILE).exists() {
+        return;
+    }
+    ownership::let_agent_read(control, launch);
+    if fs::write(control.join(ANSWER_FILE), look(launch).encode()).is_ok() {
         let _ = fs::remove_file(control.join(QUESTION_FILE));
     }
 }
@@ -34,7 +39,8 @@ fn look(launch: &Launch) -> OpenFiles {
         let flags =
             u32::from_str_radix(details.lines().find_map(|line| line.strip_prefix("flags:"))?.trim(), 8).ok()?;
         let inode = fs::metadata(descriptor.path()).ok()?.ino();
-        (flags & ACCESS_MODE != 0 && flags & APPEND == 0).then_some((path, inode))
+        let file = OpenFile { inode, is_read_write: flags & ACCESS_MODE == READ_WRITE };
+        (flags & ACCESS_MODE != 0 && flags & APPEND == 0).then_some((path, file))
     };
     let of_process =
         |pid| fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().filter_map(move |it| written(pid, it));

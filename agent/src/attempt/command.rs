@@ -11,6 +11,7 @@ use super::{
     Attempt, Folder, distribution,
     outcome::{Circumstances, judge},
     staging::Paths,
+    strict,
 };
 use crate::{
     environment::{self, Ready},
@@ -29,6 +30,12 @@ impl Attempt {
     pub(super) async fn run_command(&self, command: &Command) -> Result<Outcome, Failure> {
         let engine = self.node.docker.as_ref().filter(|_| self.work.environment.is_some());
         let sandbox = Sandbox::new(&self.node, &self.folder, engine);
+        if command.only_observes {
+            return tokio::select! {
+                () = self.stop_requested() => Ok(Outcome::new(OutcomeKind::Stopped, "")),
+                observed = self.only_observe(command, &sandbox) => observed,
+            };
+        }
         let (tracking, mut ports) = (Tracking::new(self)?, Vec::new());
         let home = results::Home::of(self);
         let listening = self.claim_listeners(command)?;
@@ -45,9 +52,11 @@ impl Attempt {
                 } => prepared?,
             };
             self.add_services(command, &sandbox, &listening, &mut launch, &mut confinement).await?;
+            results::watch_closings(self);
             self.start(command, &sandbox, &ready, launch, confinement).await?;
         } else {
             self.claim_ports_again(&mut ports);
+            results::watch_closings(self);
             // An earlier agent may have died just short of starting it. The shim itself refuses to run twice.
             if !sandbox.shows_signs_of_life()
                 && !self.assignment(|_| true).await.has_started
@@ -64,6 +73,7 @@ impl Attempt {
                 () = self.gpu_failure() => {}
                 () = async { while !self.log_is_too_long() { tokio::time::sleep(LOG_CHECK_INTERVAL).await } } => {}
             }
+            strict::relax(&self.folder);
             sandbox.stop(self.work.grace_seconds).await
         };
         let ending = tokio::select! {
@@ -72,15 +82,14 @@ impl Attempt {
             never = tracking.serve() => match never {},
             never = self.sample(&sandbox) => match never {},
             never = self.watch_standing(command.no_progress_seconds) => match never {},
-            never = results::sync_logs_folder(self) => match never {},
-            never = results::save_outputs(self) => match never {},
+            never = results::keep_saved(self) => match never {},
             never = home.keep_saved() => match never {},
         };
         drop(door);
         if let (Ending::Killed { .. } | Ending::Missing, Some(engine)) = (&ending, engine)
             && let Err(error) = self.folder.reclaim(engine, &self.node.cache).await
         {
-            self.say(format!("Files that the command wrote as root may be left out: {error:#}."));
+            self.say(format!("The files that the command wrote as root could not be handed over: {error:#}."));
         }
         let outcome = self.outcome_of(ending, command, &sandbox).await;
         home.put_away().await.map(|()| outcome)
@@ -95,6 +104,8 @@ impl Attempt {
             stop_requested: assignment.stop,
             passed_log_limit: self.log_is_too_long().then_some(self.work.max_log_bytes),
             memory_limit: self.memory_limit(&assignment),
+            allows_oom_kills: command.allow_oom_kills,
+            failed_line: strict::failed_line(&self.folder).map(|line| self.without_secrets(&line)),
             shm_size: sandbox.is_container().then_some(command.shm_size),
             log_tail: self.without_secrets(&failed.map(|log| Folder::tail_of(&log.path, 8 << 10)).unwrap_or_default()),
         };
@@ -102,6 +113,9 @@ impl Attempt {
             return Outcome::new(OutcomeKind::PlatformFailure, "Its worker was stopped from outside Runyard.");
         }
         let outcome = judge(ending, &circumstances);
+        if outcome.kind() == OutcomeKind::Succeeded && exit.memory_kills > Some(0) {
+            self.warn("memory", format!("A process on {} was killed for lack of memory.", self.node_name()));
+        }
         let is_failure = matches!(outcome.kind(), OutcomeKind::UserFailure | OutcomeKind::PlatformFailure);
         if is_failure && let Some(reason) = self.broken_gpu().await {
             return Outcome { exit_code: outcome.exit_code, ..Outcome::new(OutcomeKind::PlatformFailure, reason) };
@@ -161,12 +175,17 @@ impl Attempt {
         if found.is_none() {
             self.reporter.enter(Phase::NeedsBuild);
         }
-        let (staging_began, paths) = (Instant::now(), self.stage(command, sandbox).await?);
+        let staging_began = Instant::now();
+        // Before the data is read, so that a change in between counts as one after it.
+        self.observe_data(command).await?;
+        let paths = self.stage(command, sandbox).await?;
         let staging = staging_began.elapsed();
         let ready = match found {
             Some(ready) => ready,
             None => self.built_environment().await?,
         };
+        let ready = environment::make_private(self, ready).await?;
+        self.observe_image(Some(&ready)).await?;
         sandbox.await_container(&self.reporter).await;
         self.note_preparation(began.elapsed() - staging, staging);
         Ok((ready, paths))

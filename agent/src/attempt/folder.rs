@@ -2,11 +2,12 @@
 //!
 //! ```text
 //! work.pb, token, started, image   what it is, and how far it got
-//! contact.pb, saved.json           its ports, and which of its outputs are saved
+//! contact.pb, code.pb, sealed/     its ports, and what it was given
+//! saved.json, held.json, unstored  which of its files are saved, which stay open, and whether any still wait
 //! system/log, spool, staged/       results on their way to the scheduler
 //! control/                         shared with the shim: launch, log, exit, reserve, tracking.sock
 //! job/work/, job/outputs/NAME      the command's own
-//! inputs/NAME                      read-only
+//! inputs/NAME                      read-only in a container, and else a private copy
 //! overlay/                         what it has changed in its environment
 //! ```
 //!
@@ -25,7 +26,7 @@ use runyard_proto::{AttemptId, Framework, Layout, LogStream, pod};
 
 use crate::{
     cache::Cache,
-    docker::{ContainerSpec, Engine, Mount},
+    docker::{ContainerEnd, ContainerSpec, Engine, Mount},
     environment, files,
     handoff::{EXIT_FILE, LOG_FILE, MPI_LOG_FILE, log_file},
     identity::{self, Identity, Runtime},
@@ -128,6 +129,16 @@ impl Folder {
         self.shared.join("inputs")
     }
 
+    /// Holds a file for each input that can be a spare, if the command leaves it unchanged.
+    pub fn seals(&self) -> PathBuf {
+        self.root.join("sealed")
+    }
+
+    /// Names the copy of its environment that a plain process has been lent.
+    pub fn receipt(&self) -> PathBuf {
+        self.root.join("environment")
+    }
+
     pub fn overlay(&self) -> PathBuf {
         self.root.join("overlay")
     }
@@ -172,6 +183,10 @@ impl Folder {
         fs::write(self.root.join("build"), "")
     }
 
+    pub fn is_build(&self) -> bool {
+        self.root.join("build").exists()
+    }
+
     /// Set before a container is created, so that its absence shows that there is none.
     pub fn note_image(&self, image: &str) -> io::Result<()> {
         fs::write(self.root.join("image"), image)
@@ -209,27 +224,44 @@ impl Folder {
 
     /// Does what a shim that was killed could not: gives an agent that is not root what the job wrote as root.
     pub async fn reclaim(&self, engine: &Engine, cache: &Cache) -> anyhow::Result<()> {
-        let Some(image) = self.image().filter(|_| !rustix::process::geteuid().is_root()) else { return Ok(()) };
-        let mounts = vec![
-            Mount { source: cache.shim()?, target: SHIM_MOUNT.into(), writable: false },
-            Mount { source: self.root.clone(), target: JOB_MOUNT.into(), writable: true },
-        ];
-        let command = [SHIM_MOUNT, "reclaim", JOB_MOUNT].map(Into::into).into();
+        if self.image().is_none() || rustix::process::geteuid().is_root() {
+            return Ok(());
+        }
+        let mount = Mount { source: self.root.clone(), target: JOB_MOUNT.into(), writable: true };
+        self.run_shim_in_container(engine, cache, vec!["reclaim".into(), JOB_MOUNT.into()], mount).await.map(drop)
+    }
+
+    /// For work that needs the rights that the command had in its container. Returns whether it succeeded.
+    pub async fn run_shim_in_container(
+        &self,
+        engine: &Engine,
+        cache: &Cache,
+        mut arguments: Vec<String>,
+        mount: Mount,
+    ) -> anyhow::Result<bool> {
+        let image = self.image().context("the attempt has had no container")?;
+        let mounts = vec![Mount { source: cache.shim()?, target: SHIM_MOUNT.into(), writable: false }, mount];
+        arguments.insert(0, SHIM_MOUNT.into());
         let name = format!("{}-reclaim", self.name);
-        engine.create_container(&name, ContainerSpec { image, command, mounts, ..ContainerSpec::default() }).await?;
+        engine.create_container(&name, ContainerSpec { image, command: arguments, mounts, ..<_>::default() }).await?;
         let started = engine.start_container(&name).await;
-        engine.wait_for_container(&name).await;
-        started.and(engine.remove_container(&name).await)
+        let end = engine.wait_for_container(&name).await;
+        started.and(engine.remove_container(&name).await)?;
+        Ok(matches!(end, ContainerEnd::Exited { code: 0, .. }))
     }
 
     /// Works however far the attempt got, and can be repeated.
     pub async fn remove(&self, engine: Option<&Engine>, cache: &Cache) -> anyhow::Result<()> {
         self.end_processes(engine).await?;
-        if self.root.join("build").exists() {
+        if self.is_build() {
             environment::sweep(cache).await?;
         }
-        let folder = self.clone();
+        let (folder, shelves) = (self.clone(), cache.clone());
         let remove = move || {
+            for seal in fs::read_dir(folder.seals()).into_iter().flatten().flatten() {
+                let _ = shelves.keep_spare(&folder.inputs().join(seal.file_name()), &seal.path());
+            }
+            let _ = shelves.return_copy(&folder.receipt());
             // The kernel leaves these to root, empty and closed.
             for work in ["work/work", "trial/work/work"] {
                 let _ = fs::remove_dir(folder.overlay().join(work));

@@ -8,6 +8,7 @@ use super::{
     Attempt,
     setting::Applied,
     staging::{INPUTS_MOUNT, Paths},
+    strict,
 };
 use crate::{
     docker::Mount,
@@ -62,8 +63,17 @@ impl Attempt {
         let direct = direct.map_or("127.0.0.1".into(), |hosts| if hosts == "*" { hosts } else { hosts + ",127.0.0.1" });
         variables.extend(["no_proxy", "NO_PROXY"].map(|name| (name.into(), direct.clone())));
 
+        let mut script = command.script.as_ref().map(|script| paths.fill(script)).unwrap_or_default();
+        if command.stops_on_error {
+            script = strict::prepare(&self.folder, script, &sandbox.job_folder())?;
+        }
+        let named = command.outputs.iter().map(|output| format!("outputs/{}", output.name));
+        let outputs = ["work/outputs".into(), "work/logs".into()].into_iter().chain(named);
         let launch = Launch {
-            script: command.script.as_ref().map(|script| paths.fill(script)).unwrap_or_default(),
+            script,
+            outputs: outputs.map(|folder| sandbox.job_folder().join(folder).display().to_string()).collect(),
+            inputs: sandbox.seen(&self.folder.inputs(), INPUTS_MOUNT).display().to_string(),
+            ends_on_memory_kill: !command.allow_oom_kills,
             folder: sandbox.job_folder().join("work").display().to_string(),
             variables: variables.into_iter().collect(),
             prefix: ready.prefix.clone(),

@@ -5,20 +5,26 @@ mod distribution;
 mod folder;
 mod launch;
 mod meeting;
+mod observing;
 mod outcome;
+mod refuge;
 mod reporter;
 mod sampling;
 mod serving;
 mod setting;
 mod spark;
 mod staging;
+mod strict;
 mod watching;
 
 use std::{fs, io::Write, sync::Arc, time::Duration};
 
 use anyhow::Context;
 use prost::Message;
-use runyard_proto::{Assignment, AttemptId, Command, GetWorkRequest, LogStream, Outcome, OutcomeKind, Phase, Work};
+use runyard_proto::{
+    Assignment, AttemptId, Command, GetWorkRequest, KeyValue, LogStream, Outcome, OutcomeKind, Phase, Port, Work,
+    record::Record,
+};
 use tokio::sync::{oneshot, watch};
 use tokio_util::sync::CancellationToken;
 
@@ -31,7 +37,7 @@ use crate::{
     failure::Failure,
     files, housekeeping,
     mask::Mask,
-    results::{self, Spool},
+    results::{self, Closings, Spool},
     retry::persistently,
 };
 
@@ -46,6 +52,7 @@ pub(crate) struct Attempt {
     pub work: Work,
     pub reporter: Reporter,
     pub spool: Arc<Spool>,
+    pub closings: Arc<Closings>,
     logs: Vec<Log>,
     /// Where Runyard's own messages go: the system log, or a build's only log.
     journal: fs::File,
@@ -81,6 +88,7 @@ pub(crate) async fn live(
     unwanted.cancelled().await;
     until_done(|| folder.end_processes(engine)).await;
     reporter.done(Outcome::new(OutcomeKind::PlatformFailure, "The attempt was given up."));
+    refuge::keep_unstored_files(&node, &folder).await;
     until_done(|| folder.remove(engine, &node.cache)).await;
     node.cache.note_attempt_gone();
 }
@@ -133,7 +141,7 @@ impl Attempt {
         let journal = folder.open_log(if work.command.is_some() { LogStream::System } else { LogStream::User })?;
         let spool = Arc::new(Spool::open(&folder)?);
         let logs = folder.logs(work.command.as_ref().map(Command::layout).unwrap_or_default())?;
-        Ok(Self { node, folder, work, reporter, spool, logs, journal, assigned })
+        Ok(Self { node, folder, work, reporter, spool, closings: Arc::default(), logs, journal, assigned })
     }
 
     /// Returns once the work has ended and all that it produced is stored.
@@ -153,6 +161,7 @@ impl Attempt {
                 housekeeping::check_readiness(&self.node).await;
             }
             let _ = tell_outcome.send(outcome.clone());
+            self.note_unstored(true);
             let collected = results::collect_outputs(self, &outcome).await;
             (outcome, collected)
         };
@@ -168,16 +177,19 @@ impl Attempt {
             all = async { tokio::join!(execute, ship_logs, results::ship_records(self, &ended)) } => all,
             never = report_finalizing => never,
         };
-        match collected.and(logs.into_iter().collect::<anyhow::Result<()>>()).and(records) {
-            Ok(()) => outcome,
-            Err(error) => {
-                // It has not succeeded, and running a long job again would most likely end the same way.
-                let kind =
-                    if outcome.kind() == OutcomeKind::Succeeded { OutcomeKind::UserFailure } else { outcome.kind() };
-                let reason = format!("{} Not all of its results could be stored: {error:#}.", outcome.reason);
-                Outcome { kind: kind.into(), reason, ..outcome }
-            }
-        }
+        let shipped = logs.into_iter().collect::<anyhow::Result<()>>().and(records);
+        self.note_unstored(shipped.is_err());
+        let shipped =
+            shipped.map_err(|error| Failure::User(format!("Not all of its results could be stored: {error:#}.")));
+        let Err(failure) = shipped.and(collected) else { return outcome };
+        let kind = match (outcome.kind(), &failure) {
+            (OutcomeKind::Succeeded, Failure::Canceled) => OutcomeKind::Stopped,
+            // Running a long job again would most likely end the same way.
+            (OutcomeKind::Succeeded, _) => OutcomeKind::UserFailure,
+            (kind, _) => kind,
+        };
+        let reason = format!("{} {}", outcome.reason, self.without_secrets(&failure.to_string()));
+        Outcome { kind: kind.into(), reason, ..outcome }
     }
 
     async fn build(&self) -> Result<Outcome, Failure> {
@@ -226,17 +238,38 @@ impl Attempt {
             || self.assigned.borrow().as_ref().is_some_and(|it| it.is_preempted)
     }
 
+    pub fn outputs(&self) -> impl Iterator<Item = &Port> {
+        self.work.command.iter().flat_map(|command| &command.outputs)
+    }
+
+    pub fn nodes(&self) -> u32 {
+        self.work.command.as_ref().map_or(1, |command| command.layout().nodes)
+    }
+
     fn node_name(&self) -> String {
         let assigned = self.assigned.borrow().as_ref().map(|it| it.node.clone()).filter(|name| !name.is_empty());
         assigned.unwrap_or_else(|| self.node.identity.token.node.clone())
     }
 
-    fn gpu_uuids(&self) -> Vec<String> {
+    pub fn gpu_uuids(&self) -> Vec<String> {
         self.assigned.borrow().as_ref().map(|assignment| assignment.gpu_uuids.clone()).unwrap_or_default()
     }
 
     pub async fn stop_requested(&self) {
         self.assignment(|assignment| assignment.stop).await;
+    }
+
+    pub async fn cancellation(&self) {
+        self.assignment(|assignment| assignment.is_canceled).await;
+    }
+
+    /// Adds to the run's warnings. A later one with the same key takes its place.
+    pub fn warn(&self, key: &str, warning: String) {
+        self.say(&warning);
+        let warning = KeyValue { key: key.into(), value: self.without_secrets(&warning) };
+        if let Err(error) = self.spool.append(vec![Record::Warning(warning)]) {
+            tracing::warn!(%error, "cannot record a warning");
+        }
     }
 
     pub fn without_secrets(&self, text: &str) -> String {

@@ -10,10 +10,16 @@ use crate::{
 /// What PyTorch, NCCL and the C library say when `/dev/shm` runs out.
 const SHM_SIGNS: [&str; 3] = ["insufficient shared memory", "out of shared memory", "shared memory segment /dev/shm"];
 
+const KILLED: i32 = 137;
+const TERMINATED: i32 = 143;
+
 pub(super) struct Circumstances {
     pub stop_requested: bool,
     pub passed_log_limit: Option<u64>,
     pub memory_limit: Option<u64>,
+    pub allows_oom_kills: bool,
+    /// A sentence, if a line or a stage of a pipe has ended the command.
+    pub failed_line: Option<String>,
     /// `None` outside a container.
     pub shm_size: Option<u64>,
     pub log_tail: String,
@@ -25,6 +31,15 @@ pub(super) fn judge(ending: Ending, circumstances: &Circumstances) -> Outcome {
     let (kind, exit_code, mut reason) = match ending {
         Ending::Exited(exit) if !exit.start_error.is_empty() => {
             (UserFailure, None, format!("The command could not be started: {}.", exit.start_error))
+        }
+        Ending::Exited(exit) if !exit.log_error.is_empty() => {
+            (PlatformFailure, Some(exit.code), format!("The command's log could not be written: {}.", exit.log_error))
+        }
+        // What it went on to write cannot be trusted, whatever its exit code.
+        Ending::Exited(exit) if !exit.terminated && exit.memory_kills > Some(0) && !circumstances.allows_oom_kills => {
+            let code = if matches!(exit.code, 0 | TERMINATED) { KILLED } else { exit.code };
+            let remedy = "If the job copes with such kills, set `allow_oom_kills: true`.";
+            (UserFailure, Some(code), format!("{} {} {remedy}", describe_code(code), describe_memory(circumstances)))
         }
         // When a machine goes down, the request to stop comes later, because its peers have failed for want of it.
         Ending::Exited(exit) if exit.terminated && !exit.from_outside && circumstances.stop_requested => {
@@ -74,7 +89,8 @@ fn describe_exit(exit: &Exit, circumstances: &Circumstances) -> String {
     let tail = &circumstances.log_tail;
     let blames_shm = SHM_SIGNS.iter().any(|sign| tail.contains(sign))
         || (tail.contains("/dev/shm") && tail.contains("No space left"));
-    if exit.memory_kills.is_some_and(|kills| kills > 0) {
+    sentences.extend(circumstances.failed_line.clone().filter(|_| exit.code != 0));
+    if exit.code != 0 && exit.memory_kills > Some(0) {
         sentences.push(describe_memory(circumstances));
     } else if let Some(size) = circumstances.shm_size.filter(|_| exit.code != 0 && (exit.shm_was_full || blames_shm)) {
         sentences.push(format!("It filled /dev/shm, which holds {}: raise `resources.shm_size`.", text::bytes(size)));
@@ -140,6 +156,8 @@ mod tests {
             stop_requested,
             passed_log_limit: None,
             memory_limit: Some(64 << 20),
+            allows_oom_kills: false,
+            failed_line: None,
             shm_size: Some(1 << 20),
             log_tail: log_tail.into(),
         };
@@ -165,6 +183,20 @@ mod tests {
         let (_, reason) =
             outcome(Exit { code: 1, ..Exit::default() }, false, "Traceback\n\x1b[31mValueError\x1b[0m: no\n\n");
         assert_eq!(reason, "The command exited with code 1. Its last line was: ValueError: no");
+    }
+
+    #[test]
+    fn a_process_that_was_killed_for_memory_fails_a_command_that_exits_with_0() {
+        let (kind, reason) = outcome(Exit { memory_kills: Some(1), ..Exit::default() }, false, "done");
+        assert_eq!(kind, OutcomeKind::UserFailure);
+        assert!(reason.contains("a process was killed at the limit of 64 MiB"), "{reason}");
+    }
+
+    #[test]
+    fn a_log_that_cannot_be_written_is_the_platforms_failure_with_its_cause() {
+        let exit = Exit { log_error: "Input/output error (os error 5)".into(), ..Exit::default() };
+        let reason = "The command's log could not be written: Input/output error (os error 5).";
+        assert_eq!(outcome(exit, false, ""), (OutcomeKind::PlatformFailure, reason.into()));
     }
 
     #[test]

@@ -6,7 +6,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use runyard_proto::{GpuUsage, KeyValue, MetricPoint, MetricRecord, record::Record, text, unix_millis};
+use futures::future::join_all;
+use runyard_proto::{GpuUsage, MetricPoint, MetricRecord, record::Record, text, unix_millis};
 
 use super::Attempt;
 use crate::{
@@ -52,7 +53,7 @@ impl Attempt {
                     ));
                 }
             }
-            let gpus: Vec<_> = self.gpu_uuids().iter().map(|uuid| self.node.machine.gpus.usage(uuid)).collect();
+            let gpus = join_all(self.gpu_uuids().iter().map(|uuid| self.node.machine.gpus.usage(uuid))).await;
             values.extend(
                 gpus.iter().enumerate().filter_map(|(index, it)| Some(gpu_values(index, it.as_ref()?))).flatten(),
             );
@@ -93,11 +94,7 @@ impl Attempt {
             text::seconds(limit),
             text::some_of(warned_of.iter().map(usize::to_string)),
         );
-        self.say(&value);
-        let key = format!("idle GPUs of rank {}", self.folder.id.rank);
-        if let Err(error) = self.spool.append(vec![Record::Warning(KeyValue { key, value })]) {
-            tracing::warn!(%error, "cannot record a warning");
-        }
+        self.warn(&format!("idle GPUs of rank {}", self.folder.id.rank), value);
     }
 }
 

@@ -1,8 +1,12 @@
 //! What a command gets from its compute and its `docker_args`: mounts, caches, variables and a user.
 
-use std::{collections::BTreeMap, fs, path::PathBuf};
+use std::{
+    collections::BTreeMap,
+    fs,
+    path::{Path, PathBuf},
+};
 
-use runyard_proto::{Command, Setting, UnixAccount, blob};
+use runyard_proto::{Command, Setting, UnixAccount, blob, piece::Piece};
 
 use super::Attempt;
 use crate::{
@@ -19,6 +23,15 @@ pub(super) struct Applied {
     /// As the shim takes them.
     pub account: Vec<u32>,
     pub handed_over: Vec<String>,
+}
+
+fn mentions(command: &Command, path: &str) -> bool {
+    let mut pieces = command.script.iter().chain(command.variables.values()).flat_map(|template| &template.pieces);
+    pieces.any(|it| matches!(&it.piece, Some(Piece::Text(text)) if text.split(is_outside_paths).any(|word| Path::new(word).starts_with(path))))
+}
+
+fn is_outside_paths(character: char) -> bool {
+    character.is_whitespace() || "=:;,'\"<>()".contains(character)
 }
 
 impl Attempt {
@@ -47,8 +60,17 @@ impl Attempt {
                         .into(),
                 ));
             }
+            // Its compute's other mounts may be meant for other jobs.
+            let counted_on = mounts.iter().filter(|it| Path::new(&it.target).exists() || mentions(command, &it.target));
+            if let Some(mount) = asked.iter().chain(counted_on).find(|mount| mount.source != mount.target) {
+                return Err(Failure::User(format!(
+                    "It would find other files at {0} than those of {1}, since a plain process has no mounts. \
+                     Run it in a container, or use {1} itself.",
+                    mount.target, mount.source
+                )));
+            }
             if command.docker.is_some() || mounts.iter().any(|mount| mount.source != mount.target) {
-                self.say("This job is a plain process, so mounts and `docker_args` do nothing.");
+                self.say("This job is a plain process, so it has no mounts, and the node's own devices and limits.");
             }
             return Ok(applied);
         }

@@ -4,12 +4,21 @@ use std::{
     collections::BTreeMap,
     fs, io,
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
-use runyard_proto::{Command, External, Port, Template, blob, piece::Piece};
+use prost::Message;
+use runyard_proto::{Command, External, Port, Template, blob, piece::Piece, tree::local_path};
 
 use super::Attempt;
-use crate::{cache::Access, docker::Mount, failure::Failure, files, remote, results, runtime::Sandbox};
+use crate::{
+    Node,
+    cache::{self, Access, Destination},
+    docker::Mount,
+    failure::Failure,
+    files, remote, results,
+    runtime::Sandbox,
+};
 
 pub(super) const INPUTS_MOUNT: &str = "/runyard/inputs";
 
@@ -42,22 +51,22 @@ impl Attempt {
             true => [folder.working_folder(), folder.job().join("outputs")],
             false => [folder.job(), folder.inputs()],
         };
+        files::remove_tree(&folder.seals())?;
         if stale.iter().any(|folder| folder.exists()) {
             files::blocking(move || stale.iter().try_for_each(|folder| files::remove_tree(folder))).await?;
         }
         if !command.code.is_empty() {
             let activity = self.reporter.activity("downloading its code");
-            node.cache
-                .lay_out(
-                    &node.connection,
-                    &command.code,
-                    folder.working_folder(),
-                    Access::Writable,
-                    activity.on_progress(),
-                )
-                .await?;
+            let modified = results::code_time();
+            let to = Destination { folder: folder.working_folder(), access: Access::Private, modified };
+            let code = node.cache.lay_out(&node.connection, &command.code, to, activity.on_progress()).await?;
+            results::note_code(folder, &code, modified)?;
         }
         fs::create_dir_all(folder.working_folder())?;
+        if command.layout().is_spark() && folder.id.rank > 0 {
+            // An executor's part of a table would never reach the driver's folder. This way its task fails instead.
+            let _ = fs::File::create_new(folder.working_folder().join("outputs"));
+        }
         for name in ["outputs", "logs"] {
             // The code may have a file of that name.
             let _ = fs::create_dir(folder.working_folder().join(name));
@@ -69,17 +78,22 @@ impl Attempt {
             && self.work.setting.as_ref().is_some_and(|it| it.account.is_some());
         let mut paths = Paths { secrets: self.work.secrets.clone(), has_account, ..Paths::default() };
         paths.creates_own_outputs = command.layout().is_spark();
+        let access = match sandbox.is_container() {
+            false => Access::Private,
+            true if has_account => Access::LinkedForOthers,
+            true => Access::Linked,
+        };
         for input in &command.inputs {
             let path = match &input.external {
                 Some(place) if place.url.is_empty() => paths.use_in_place(input, place, false).await?,
                 Some(place) if input.direct => place.url.clone().into(),
                 _ if sandbox.is_container() && !input.mount_at.is_empty() => {
-                    self.fetch_input(input, sandbox).await?;
+                    self.fetch_input(input, sandbox, access).await?;
                     let (source, target) = (folder.inputs().join(&input.name), PathBuf::from(&input.mount_at));
                     paths.moved.push(Mount { source, target: target.clone(), writable: false });
                     target
                 }
-                _ => self.fetch_input(input, sandbox).await?,
+                _ => self.fetch_input(input, sandbox, access).await?,
             };
             paths.inputs.insert(input.name.clone(), path);
         }
@@ -98,22 +112,34 @@ impl Attempt {
             };
             paths.outputs.insert(output.name.clone(), path);
         }
+        results::claim_places(self).await?;
         Ok(paths)
     }
 
-    async fn fetch_input(&self, input: &Port, sandbox: &Sandbox<'_>) -> Result<PathBuf, Failure> {
-        let (node, target) = (&self.node, self.folder.inputs().join(&input.name));
+    async fn fetch_input(&self, input: &Port, sandbox: &Sandbox<'_>, access: Access) -> Result<PathBuf, Failure> {
+        let Node { cache, connection, .. } = &*self.node;
         let activity = self.reporter.activity(format!("downloading the input {}", input.name));
-        let manifest = match input.external {
-            Some(_) => remote::download(&node.cache, input, target, activity.on_progress()).await?,
-            None => node
-                .cache
-                .lay_out(&node.connection, &input.manifest, target, Access::ReadOnly, activity.on_progress())
-                .await?
-                .into(),
+        let manifest = Arc::new(match input.external {
+            Some(_) => remote::download(cache, input, access, activity.on_progress()).await?,
+            None => cache.manifest(connection, &input.manifest).await?,
+        });
+        let to = Destination::new(self.folder.inputs().join(&input.name), access);
+        let mut spare = None;
+        if access == Access::Private && cache::is_worth_a_spare(&manifest) {
+            spare = Some(blob::hash(&manifest.encode_to_vec()));
+        }
+        let is_in_place = match &spare {
+            Some(hash) => cache.take_spare(hash, manifest.clone(), to.folder.clone()).await?,
+            None => false,
         };
+        if !is_in_place {
+            cache.fetch_and_place(connection, manifest.clone(), to, activity.on_progress()).await?;
+        }
+        if let Some(hash) = spare {
+            cache::seal(&self.folder.seals().join(&input.name), &hash).await?;
+        }
         let mut path = sandbox.seen(&self.folder.inputs(), INPUTS_MOUNT).join(&input.name);
-        path.extend(manifest.files.first().filter(|_| input.is_file).map(|file| &file.path));
+        path.extend(manifest.files.first().filter(|_| input.is_file).map(|file| local_path(&file.path)));
         Ok(path)
     }
 }

@@ -20,16 +20,15 @@ const STRANGER_PATIENCE: Duration = Duration::from_secs(5);
 impl Attempt {
     /// A busy GPU is no sign of progress: ranks that wait for each other in NCCL keep theirs at 100%.
     pub(super) async fn watch_standing(&self, limit_seconds: u64) -> Infallible {
-        let (mut last, mut since) = (self.signs_of_progress(), SystemTime::now());
+        let (mut last, mut since) = (self.signs_of_progress(), Instant::now());
         let mut is_stalled = false;
         while !self.folder.control().join(SERVING_FILE).exists() {
             tokio::time::sleep(if is_stalled { STALLED_INTERVAL } else { LOOK_INTERVAL }).await;
-            let is_overdue =
-                |since: SystemTime| limit_seconds > 0 && since.elapsed().is_ok_and(|it| it.as_secs() >= limit_seconds);
+            let is_overdue = |since: Instant| limit_seconds > 0 && since.elapsed().as_secs() >= limit_seconds;
             if limit_seconds > 0 && std::mem::replace(&mut last, self.signs_of_progress()) != last {
-                since = SystemTime::now();
+                since = Instant::now();
             } else if is_overdue(since) {
-                since = since.max(self.last_write().await);
+                since = since.max(self.last_write().await.unwrap_or(since));
             }
             if is_overdue(since) && !is_stalled {
                 self.say(format!(
@@ -49,11 +48,12 @@ impl Attempt {
         (self.output_lengths().sum(), self.spool.logged())
     }
 
-    async fn last_write(&self) -> SystemTime {
+    async fn last_write(&self) -> Option<Instant> {
         let entries = WalkDir::new(self.folder.job()).into_iter().flatten();
         let times =
             entries.filter_map(|entry| entry.metadata().ok()?.modified().ok()).filter(|it| *it <= SystemTime::now());
-        files::blocking(move || Ok(times.max())).await.ok().flatten().unwrap_or(SystemTime::UNIX_EPOCH)
+        let newest = files::blocking(move || Ok(times.max())).await.ok()??;
+        Instant::now().checked_sub(newest.elapsed().ok()?)
     }
 
     /// Returns once the node finds one of the attempt's GPUs broken.

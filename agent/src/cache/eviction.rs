@@ -14,7 +14,7 @@ use tokio::sync::Notify;
 use walkdir::WalkDir;
 
 use super::{
-    Cache, READY_MARKER,
+    COPIES, Cache, KEPT, READY_MARKER, SPARES,
     usage::{OwnImage, PACKAGES_STAMP, REMOVAL_LOCK},
 };
 use crate::{docker::Engine, files, machine};
@@ -40,7 +40,7 @@ struct Entry {
 
 enum Kind {
     Blob,
-    /// An environment or a package cache, with the file that has its time.
+    /// An environment or a copy of one, a package cache, a spare input or a run's kept files, with the file that has its time.
     Folder(PathBuf),
     Image(OwnImage),
 }
@@ -114,7 +114,7 @@ impl Cache {
     async fn shrink(&self, engine: Option<&Engine>, budget: u64, wanted_free: u64) -> anyhow::Result<u64> {
         let cache = self.clone();
         let mut entries = files::blocking(move || cache.list()).await?;
-        entries.sort_by_key(|entry| entry.last_used);
+        entries.sort_by_key(|entry| (entry.path.starts_with(self.path(KEPT)), entry.last_used));
         let before: u64 = entries.iter().map(|entry| entry.size).sum();
         let mut total = before;
         let is_short = machine::disk_space(&self.root).0 < wanted_free;
@@ -203,7 +203,9 @@ impl Cache {
         let leftovers = children("conda")
             .filter(|path| path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"evicted-")));
         let leftovers = leftovers.map(|path| (path.join(READY_MARKER), path));
-        for (stamp, path) in environments.chain(packages).chain(leftovers).filter(|(_, path)| path.exists()) {
+        let of_runs = children(SPARES).chain(children(COPIES)).chain(children(KEPT)).map(|path| (path.clone(), path));
+        let folders = environments.chain(packages).chain(leftovers).chain(of_runs);
+        for (stamp, path) in folders.filter(|(_, path)| path.exists()) {
             let (size, last_used) = (folder_size(&path), modified(&stamp).unwrap_or(SystemTime::UNIX_EPOCH));
             add(Kind::Folder(stamp), path, size, last_used, false);
         }
@@ -222,7 +224,7 @@ fn modified(path: &Path) -> Option<SystemTime> {
     fs::metadata(path).and_then(|file| file.modified()).ok()
 }
 
-/// A whole blob's modification time is fixed, and that of one being downloaded moves.
+/// One that is being downloaded shows it by its modification time.
 fn blob_last_used(blob: &fs::Metadata) -> SystemTime {
     [blob.accessed(), blob.modified()].into_iter().flatten().max().unwrap_or(SystemTime::UNIX_EPOCH)
 }

@@ -1,6 +1,9 @@
 //! What outlives a node: downloaded files, conda packages and built environments.
 
+mod copies;
 mod eviction;
+mod layout;
+mod spares;
 mod usage;
 
 use std::{
@@ -9,15 +12,19 @@ use std::{
     os::unix::fs::{MetadataExt, PermissionsExt},
     path::{Path, PathBuf},
     sync::{Arc, LazyLock},
-    time::{Duration, SystemTime},
+    time::SystemTime,
 };
 
 use runyard_client::{Connection, OnProgress};
 use runyard_proto::{File, Manifest, blob};
 use runyard_python::{PROGRAMS, SDK_V1};
-use tokio_util::sync::CancellationToken;
+use tempfile::NamedTempFile;
 
-use self::eviction::Budget;
+use self::{copies::COPIES, eviction::Budget, spares::SPARES};
+pub(crate) use self::{
+    layout::{Access, Destination},
+    spares::{is_worth_a_spare, seal},
+};
 use crate::{files, retry::persistently};
 
 /// In a built folder. Without it, the folder is unfinished, or has served to make an image.
@@ -25,22 +32,13 @@ pub(crate) const READY_MARKER: &str = ".runyard-ready";
 
 const MARKER: &str = "runyard-cache";
 pub(crate) const SHIM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/shim"));
-/// Every cached blob has this time, so another shows that a job has written through a hard link.
-/// It is in the year 2000, because zip files cannot hold a date before 1980.
-const UNTOUCHED: Duration = Duration::from_secs(946_684_800);
+/// Holds what jobs wrote and the scheduler does not have. It is evicted last.
+const KEPT: &str = "kept";
 
 #[derive(Clone)]
 pub(crate) struct Cache {
     root: Arc<Path>,
     budget: Arc<Budget>,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Access {
-    /// Private copies.
-    Writable,
-    /// Hard links into the cache, which cost nothing.
-    ReadOnly,
 }
 
 fn python_folder(texts: &[(&str, &str)]) -> String {
@@ -49,7 +47,8 @@ fn python_folder(texts: &[(&str, &str)]) -> String {
 
 impl Cache {
     pub fn open(root: PathBuf, own_budget: Option<u64>) -> io::Result<Self> {
-        let folders = ["bin", "blobs", "conda", "images", "locks", "pins", "recipes"].map(|folder| root.join(folder));
+        let folders = ["bin", "blobs", "conda", "images", KEPT, "locks", "pins", "recipes", SPARES];
+        let folders = folders.map(|folder| root.join(folder));
         // In this order, since another node may be making them.
         let (taken, marker) = (folders.iter().find(|folder| folder.exists()), root.join(MARKER));
         if !marker.exists() {
@@ -109,8 +108,17 @@ impl Cache {
         self.path("conda/envs").join(key)
     }
 
-    pub fn blob(&self, hash: &str) -> PathBuf {
-        self.root.join("blobs").join(hash)
+    /// Hard links share their mode, so content is cached once for each mode that it is wanted in.
+    pub fn blob(&self, file: &File) -> PathBuf {
+        match file.permissions() {
+            0o644 => self.root.join("blobs").join(&file.hash),
+            mode => self.root.join("blobs").join(format!("{}.{mode:o}", file.hash)),
+        }
+    }
+
+    /// A folder for files of a run that could not be stored with it.
+    pub fn kept(&self, name: &str) -> PathBuf {
+        self.path(KEPT).join(name)
     }
 
     /// Excludes every other node on the machine, until the file is dropped.
@@ -129,20 +137,20 @@ impl Cache {
 
     /// Downloads those of the files that are not here.
     pub async fn fetch(&self, connection: &Connection, wanted: &[File], on_progress: OnProgress) -> anyhow::Result<()> {
-        let wanted: Arc<BTreeMap<_, _>> = Arc::new(wanted.iter().map(|file| (file.hash.clone(), file.size)).collect());
+        let without_path = |file: &File| File { path: String::new(), ..file.clone() };
+        let wanted: Arc<[File]> = wanted.iter().map(without_path).collect();
         persistently(|| async {
             let (cache, wanted) = (self.clone(), wanted.clone());
-            let is_missing = move |(hash, size): &(String, u64)| !cache.has(hash, *size);
-            let missing: Vec<_> =
-                files::blocking(move || Ok((*wanted).clone().into_iter().filter(is_missing).collect())).await?;
+            let missing = files::blocking(move || Ok(cache.missing(&wanted))).await?;
             if missing.is_empty() {
                 return Ok(());
             }
-            self.make_room(&missing).await?;
+            let blobs: Vec<_> = missing.iter().map(|(hash, files)| (hash.clone(), files[0].size)).collect();
+            self.make_room(&blobs).await?;
             let cache = self.clone();
-            let keep = Box::new(move |hash: &str, file| Ok(cache.admit(hash, file)?));
+            let keep = Box::new(move |hash: &str, content| Ok(cache.admit_for_all(&missing[hash], content)?));
             let fetched =
-                runyard_client::download_blobs(connection, &missing, &self.path("blobs"), keep, on_progress.clone())
+                runyard_client::download_blobs(connection, &blobs, &self.path("blobs"), keep, on_progress.clone())
                     .await;
             self.look_at_budget();
             fetched
@@ -150,78 +158,46 @@ impl Cache {
         .await
     }
 
-    /// `key` is the file's hash, or stands for one version of a remote file.
-    pub fn admit(&self, key: &str, file: tempfile::NamedTempFile) -> io::Result<()> {
-        file.as_file().set_permissions(fs::Permissions::from_mode(0o444))?;
-        let times = fs::FileTimes::new().set_accessed(SystemTime::now());
-        file.as_file().set_times(times.set_modified(SystemTime::UNIX_EPOCH + UNTOUCHED))?;
-        Ok(file.into_temp_path().persist(self.blob(key))?)
+    /// By hash, one file for each mode.
+    fn missing(&self, wanted: &[File]) -> BTreeMap<String, Vec<File>> {
+        let distinct: BTreeMap<_, _> = wanted.iter().map(|file| ((&file.hash, file.permissions()), file)).collect();
+        let mut missing = BTreeMap::<_, Vec<_>>::new();
+        for file in distinct.into_values().filter(|file| !self.has(file)) {
+            missing.entry(file.hash.clone()).or_default().push(file.clone());
+        }
+        missing
+    }
+
+    fn admit_for_all(&self, files: &[File], content: NamedTempFile) -> io::Result<()> {
+        for file in &files[1..] {
+            let copy = NamedTempFile::new_in(self.path("blobs"))?;
+            fs::copy(content.path(), copy.path())?;
+            self.admit(file, copy)?;
+        }
+        self.admit(&files[0], content)
+    }
+
+    /// The file's `hash` may also stand for one version of a remote file.
+    pub fn admit(&self, file: &File, content: NamedTempFile) -> io::Result<()> {
+        content.as_file().set_permissions(fs::Permissions::from_mode(file.permissions()))?;
+        content.as_file().set_times(fs::FileTimes::new().set_accessed(SystemTime::now()))?;
+        Ok(content.into_temp_path().persist(self.blob(file))?)
     }
 
     /// Moves a file that a command has written into the cache. If that fails, it is downloaded when it is needed.
-    pub fn keep_output(&self, hash: &str, staged: PathBuf) {
+    pub fn keep_output(&self, file: &File, staged: PathBuf) {
         // Beyond the spool's link and the job's, it is somebody's file, whose mode and time must stay.
-        let file = fs::File::open(&staged).ok().filter(|file| file.metadata().is_ok_and(|it| it.nlink() <= 2));
-        if let (Some(file), Ok(path)) = (file, tempfile::TempPath::try_from_path(staged)) {
-            let _ = self.admit(hash, tempfile::NamedTempFile::from_parts(file, path));
+        let opened = fs::File::open(&staged).ok().filter(|it| it.metadata().is_ok_and(|it| it.nlink() <= 2));
+        if let (Some(opened), Ok(path)) = (opened, tempfile::TempPath::try_from_path(staged)) {
+            let _ = self.admit(file, NamedTempFile::from_parts(opened, path));
             self.look_at_budget();
         }
     }
 
     /// Counts as a use of it.
-    pub fn has(&self, hash: &str, size: u64) -> bool {
-        let _ = fs::File::open(self.blob(hash))
-            .and_then(|file| file.set_times(fs::FileTimes::new().set_accessed(SystemTime::now())));
-        let is_untouched =
-            |found: &fs::Metadata| found.modified().is_ok_and(|time| time == SystemTime::UNIX_EPOCH + UNTOUCHED);
-        fs::metadata(self.blob(hash)).is_ok_and(|found| found.len() == size && is_untouched(&found))
-    }
-
-    /// Fetches a manifest's files, and lays them out in `folder`.
-    pub async fn lay_out(
-        &self,
-        connection: &Connection,
-        hash: &str,
-        folder: PathBuf,
-        access: Access,
-        on_progress: OnProgress,
-    ) -> anyhow::Result<Manifest> {
-        let manifest = self.manifest(connection, hash).await?;
-        let manifest = Arc::new(manifest);
-        let mut may_retry = true;
-        loop {
-            self.fetch(connection, &manifest.files, on_progress.clone()).await?;
-            match self.lay_out_cached(manifest.clone(), folder.clone(), access).await {
-                // A blob was evicted just as it was found.
-                Err(error) if error.kind() == io::ErrorKind::NotFound && std::mem::take(&mut may_retry) => {}
-                placed => return Ok(placed.map(|()| Arc::unwrap_or_clone(manifest))?),
-            }
-        }
-    }
-
-    pub async fn lay_out_cached(&self, manifest: Arc<Manifest>, folder: PathBuf, access: Access) -> io::Result<()> {
-        // The thread outlives a cancelled attempt, and would bring its folder back.
-        let (cache, abandoned) = (self.clone(), CancellationToken::new());
-        let _abandon = abandoned.clone().drop_guard();
-        files::blocking(move || cache.place(&manifest, &folder, access, &abandoned)).await
-    }
-
-    fn place(&self, manifest: &Manifest, root: &Path, access: Access, abandoned: &CancellationToken) -> io::Result<()> {
-        fs::create_dir_all(root)?;
-        manifest.empty_folders.iter().try_for_each(|folder| fs::create_dir_all(root.join(folder)))?;
-        for file in manifest.files.iter().take_while(|_| !abandoned.is_cancelled()) {
-            let (source, target) = (self.blob(&file.hash), root.join(&file.path));
-            target.parent().map(fs::create_dir_all).transpose()?;
-            // Copying onto an earlier try's link would empty the cached blob.
-            let _ = fs::remove_file(&target);
-            // Links share their mode, so an executable needs a copy.
-            if access == Access::Writable || file.executable || fs::hard_link(&source, &target).is_err() {
-                fs::copy(&source, &target)?;
-                let mode =
-                    if access == Access::Writable { 0o644 } else { 0o444 } | if file.executable { 0o111 } else { 0 };
-                fs::set_permissions(&target, fs::Permissions::from_mode(mode))?;
-            }
-        }
-        Ok(())
+    pub fn has(&self, file: &File) -> bool {
+        let Ok(cached) = fs::File::open(self.blob(file)) else { return false };
+        let _ = cached.set_times(fs::FileTimes::new().set_accessed(SystemTime::now()));
+        cached.metadata().is_ok_and(|found| found.len() == file.size && found.mode() & 0o777 == file.permissions())
     }
 }

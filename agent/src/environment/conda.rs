@@ -8,7 +8,7 @@ use walkdir::WalkDir;
 use super::{base, bytecode, micromamba, mirrors, mounted_prefix, overlay, packages, step::Step};
 use crate::{
     attempt::Attempt,
-    cache::{Access, READY_MARKER},
+    cache::{Access, Destination, READY_MARKER},
     docker::{Builder, Engine},
     failure::Failure,
     files,
@@ -16,6 +16,7 @@ use crate::{
 
 /// What `python -m venv` can stand in for.
 const VENV_PACKAGES: [&str; 4] = ["python", "pip", "setuptools", "wheel"];
+const NEWEST_MINOR: u32 = 30;
 /// After this, the machine fetches the newest uv.
 const TOOLS_LIFE_MILLIS: i64 = 30 * 24 * 3600 * 1000;
 
@@ -64,14 +65,16 @@ impl Install<'_> {
                     "The conda package {package} needs micromamba or Docker, and this node has neither. Install micromamba on its PATH, or list the package under `pip:`."
                 )));
             }
-            let wanted =
-                conda.dependencies.iter().map(|package| split_package(package)).find(|(name, _)| *name == "python");
+            let python = conda.dependencies.iter().map(|package| split_package(package)).find(|it| it.0 == "python");
+            let wanted = python.map_or("", |(_, constraint)| constraint);
             step.script = include_str!("scripts/venv.sh");
-            step.variables
-                .push(("PYTHON_VERSION", wanted.map(|(_, constraint)| minor_version(constraint)).unwrap_or_default()));
+            step.variables.push(("PYTHON_WANTED", wanted.into()));
+            step.variables.push(("PYTHON_VERSIONS", python_versions(wanted).join(" ")));
         }
+        // A job can write through the links of its copy, and must not reach the package caches so.
+        step.variables.extend([("MAMBA_ALWAYS_COPY", "true".into()), ("UV_LINK_MODE", "copy".into())]);
         self.install(attempt, step).await?;
-        Ok(fs::write(self.marker(attempt), "")?)
+        Ok(attempt.node.cache.seal_environment(self.key).await?)
     }
 
     fn marker(self, attempt: &Attempt) -> PathBuf {
@@ -95,15 +98,8 @@ impl Install<'_> {
                 return Err(Failure::User(format!("The path {path:?} leaves the build's folder.")));
             }
             let activity = attempt.reporter.activity("downloading its local packages");
-            node.cache
-                .lay_out(
-                    &node.connection,
-                    content.manifest(),
-                    folder.join(path),
-                    Access::Writable,
-                    activity.on_progress(),
-                )
-                .await?;
+            let to = Destination::new(folder.join(path), Access::Private);
+            node.cache.lay_out(&node.connection, content.manifest(), to, activity.on_progress()).await?;
         }
         let mut arguments: Vec<_> =
             conda.channels.iter().flat_map(|channel| ["--channel".into(), channel.clone()]).collect();
@@ -177,21 +173,49 @@ fn split_package(dependency: &str) -> (&str, &str) {
     package.split_at(package.find(['=', '<', '>', '!', '~', ' ', '[']).unwrap_or(package.len()))
 }
 
-/// `3.11` from `=3.11.4` or `==3.11.*`. Empty for a range.
-fn minor_version(constraint: &str) -> String {
-    let parts: Vec<_> = constraint.trim_start_matches(['=', ' ']).split(['.', '=', ' ', '*']).take(2).collect();
-    let is_exact = parts.len() == 2 && parts.iter().all(|part| part.parse::<u32>().is_ok());
-    if is_exact { parts.join(".") } else { String::new() }
+/// Those such as `3.11` that a conda constraint allows, the newest first. Patch releases are not told apart.
+fn python_versions(constraint: &str) -> Vec<String> {
+    let allows = |minor: u32| constraint.split('|').any(|all| all.split(',').all(|clause| meets((3, minor), clause)));
+    (0..=NEWEST_MINOR).rev().filter(|minor| allows(*minor)).map(|minor| format!("3.{minor}")).collect()
+}
+
+fn meets(version: (u32, u32), clause: &str) -> bool {
+    let clause = clause.trim();
+    let (operator, bound) = clause.split_at(clause.find(|it: char| it.is_ascii_digit()).unwrap_or(clause.len()));
+    // A build string may follow.
+    let bound = bound.split(['=', ' ']).next().unwrap_or_default();
+    let numbers: Vec<u32> = bound.split(['.', '*']).map_while(|part| part.parse().ok()).collect();
+    let Some(&major) = numbers.first() else { return true };
+    let bound = (major, numbers.get(1).copied().unwrap_or(0));
+    let has_patch = numbers.len() > 2;
+    match operator.trim() {
+        ">=" | ">" => version >= bound,
+        "<=" => version <= bound,
+        "<" => version < bound || (version == bound && numbers.get(2).is_some_and(|patch| *patch > 0)),
+        "!=" => version != bound || has_patch,
+        "~=" if !has_patch => version >= bound,
+        _ if numbers.len() == 1 => version.0 == major,
+        _ => version == bound,
+    }
 }
 
 #[cfg(test)]
 mod tests {
     #[test]
-    fn only_an_exact_python_version_is_sought() {
-        let version = |dependency| super::minor_version(super::split_package(dependency).1);
-        assert_eq!(
-            ["python=3.10", "conda-forge::python ==3.11.*", "python>=3.9", "python"].map(version),
-            ["3.10", "3.11", "", ""]
-        );
+    fn a_virtual_environment_takes_only_a_python_that_the_file_allows() {
+        let cases = [
+            ("python=3.10", "3.10"),
+            ("conda-forge::python ==3.11.*", "3.11"),
+            ("python=3.8.5=h7579374_1", "3.8"),
+            ("python>=3.9, <3.12", "3.11 3.10 3.9"),
+            ("python>=3.9,<=3.11,!=3.10", "3.11 3.9"),
+            ("python 3.7|3.9", "3.9 3.7"),
+            ("python=2.7", ""),
+        ];
+        let versions = |dependency| super::python_versions(super::split_package(dependency).1).join(" ");
+        for (dependency, expected) in cases {
+            assert_eq!(versions(dependency), expected, "{dependency}");
+        }
+        assert!(versions("python").contains("3.11") && versions("python=3").contains("3.11"));
     }
 }

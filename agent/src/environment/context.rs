@@ -25,7 +25,7 @@ pub(super) async fn read_dockerfile(attempt: &Attempt, build: &DockerBuild) -> R
     let file =
         file.ok_or_else(|| Failure::User(format!("The build context has no {} of up to 1 MiB.", build.dockerfile())))?;
     node.cache.fetch(&node.connection, std::slice::from_ref(&file), Arc::new(|_, _| ())).await?;
-    Ok(Dockerfile::new(&fs::read(node.cache.blob(&file.hash))?).with_images(|name| mirrors::image(name, &attempt.work)))
+    Ok(Dockerfile::new(&fs::read(node.cache.blob(&file))?).with_images(|name| mirrors::image(name, &attempt.work)))
 }
 
 pub(super) async fn build(attempt: &Attempt, engine: &Engine, build: &DockerBuild, key: &str) -> Result<(), Failure> {
@@ -53,7 +53,7 @@ pub(super) async fn build(attempt: &Attempt, engine: &Engine, build: &DockerBuil
         }
         for file in manifest.files.iter().filter(|file| file.path != path) {
             let mut header = header(tar::EntryType::Regular, if file.executable { 0o755 } else { 0o644 }, file.size);
-            context.append_data(&mut header, &file.path, fs::File::open(cache.blob(&file.hash))?)?;
+            context.append_data(&mut header, &file.path, fs::File::open(cache.blob(file))?)?;
         }
         Ok(())
     };

@@ -16,10 +16,11 @@ mod secrets;
 mod sharing;
 mod step;
 
-use std::{fs, io};
+use std::{fs, io, path::PathBuf};
 
 use runyard_proto::{
-    BuiltEnvironment, EnvironmentSpec, Packages, PodImage, Standing, UsedEnvironment, blob, record::Record,
+    BuiltEnvironment, EnvironmentSpec, Image, Packages, PodImage, Standing, UsedEnvironment, blob, images::is_waived,
+    record::Record,
 };
 
 pub(crate) use self::publishing::publish;
@@ -47,6 +48,8 @@ pub(crate) struct Ready {
     pub prefix: String,
     /// What is at the prefix, unless the image has it.
     pub overlay: Option<Overlay>,
+    /// What the names of its images stand for on this node. See [`foundation`].
+    pub foundation: String,
     /// Of a built environment: its key, and the image that its packages were put on.
     key: String,
     base: String,
@@ -60,6 +63,8 @@ struct Plan {
     /// The images that the build starts from. While the engine lacks one, the key is not yet known.
     bases: Vec<String>,
     lacks_base: bool,
+    /// Without Docker: where it is built. Its scripts hold that path, so a cache that has moved builds it again.
+    folder: Option<PathBuf>,
 }
 
 impl Plan {
@@ -68,6 +73,7 @@ impl Plan {
             recipe: Vec::new(),
             bases: Vec::new(),
             lacks_base: false,
+            folder: None,
             spec: mirrors::apply(spec, &attempt.work),
         };
         match (&attempt.node.docker, &plan.spec.build) {
@@ -88,7 +94,16 @@ impl Plan {
                 plan.bases = bases;
             }
             (None, None) if plan.spec.conda.is_some() => {
+                if !plan.spec.image.is_empty() && !is_waived(&spec.image, &attempt.work.image_mirrors) {
+                    return Err(Failure::User(format!(
+                        "The image {} needs Docker, and node {} has none. Start Docker and then a new node or agent. \
+                         To put the packages on the node's own system, remove `image`, or map it to \"\" under \
+                         `[images]` in config.toml.",
+                        spec.image, attempt.node.identity.token.node
+                    )));
+                }
                 plan.spec.image.clear();
+                plan.folder = Some(attempt.node.cache.path("conda"));
                 let installer = if micromamba::find(&attempt.node.cache).is_some() { "micromamba" } else { "venv" };
                 plan.recipe.push(format!("installer {installer}"));
             }
@@ -105,8 +120,25 @@ impl Plan {
         Ok(plan)
     }
 
-    fn key(&self) -> String {
+    /// Pulls the images that it starts from, so that its key is known.
+    async fn with_bases(attempt: &Attempt, spec: &EnvironmentSpec) -> Result<Self, Failure> {
+        let plan = Self::new(attempt, spec).await?;
+        let Some(engine) = &attempt.node.docker else { return Ok(plan) };
+        for base in &plan.bases {
+            images::refresh(attempt, engine, spec, base).await?;
+            images::ensure(attempt, engine, base).await?;
+        }
+        Self::new(attempt, spec).await
+    }
+
+    /// Equal on all nodes that would build the same.
+    fn foundation(&self) -> String {
         blob::hash(self.recipe.join("\n").as_bytes())[..16].into()
+    }
+
+    fn key(&self) -> String {
+        let in_folder = |folder: &PathBuf| format!("{} {}", self.foundation(), folder.display());
+        self.folder.as_ref().map_or_else(|| self.foundation(), |it| blob::hash(in_folder(it).as_bytes())[..16].into())
     }
 
     /// Equal where the same packages can be installed, whatever they are put on.
@@ -122,6 +154,10 @@ impl Plan {
     }
 
     async fn find(&self, attempt: &Attempt) -> Result<Option<Ready>, Failure> {
+        Ok(self.find_built(attempt).await?.map(|ready| Ready { foundation: self.foundation(), ..ready }))
+    }
+
+    async fn find_built(&self, attempt: &Attempt) -> Result<Option<Ready>, Failure> {
         let key = self.key();
         let Some(engine) = &attempt.node.docker else {
             let prefix = attempt.node.cache.environment(&key);
@@ -162,9 +198,45 @@ pub(crate) async fn find(attempt: &Attempt) -> Result<Option<Ready>, Failure> {
         (Some(spec), Some(engine)) if !spec.needs_build() => {
             let name = images::choose(attempt, engine, spec).await?;
             images::refresh(attempt, engine, spec, &name).await?;
-            Ok(Some(Ready { image: images::ensure(attempt, engine, &name).await?, ..Ready::default() }))
+            let image = images::ensure(attempt, engine, &name).await?;
+            Ok(Some(Ready { foundation: image.clone(), image, ..Ready::default() }))
+        }
+        (Some(spec @ EnvironmentSpec { build: Some(_), pinned_image: Some(first), .. }), Some(engine)) => {
+            let plan = Plan::new(attempt, spec).await?;
+            let found = plan.find(attempt).await?;
+            if engine.image_id(&first.id).await?.is_some() {
+                let ready = Ready { foundation: plan.foundation(), ..found.unwrap_or_default() };
+                return Ok(Some(Ready { image: first.id.clone(), ..ready }));
+            }
+            // A build may yet bring it back, from another machine or from Docker's own cache.
+            found.map_or(Ok(None), |_| Err(not_the_first_image(first)))
         }
         (Some(spec), _) => Plan::new(attempt, spec).await?.find(attempt).await,
+    }
+}
+
+fn not_the_first_image(first: &Image) -> Failure {
+    Failure::User(format!(
+        "The first run's image ({:.19}) is gone, and its Dockerfile now gives another, whose packages may differ. \
+         Use `runyard job rerun --rebuild` to run in a new one.",
+        first.id
+    ))
+}
+
+/// A container's changes to its packages are its own. A plain process needs a copy for that.
+pub(crate) async fn make_private(attempt: &Attempt, ready: Ready) -> io::Result<Ready> {
+    if attempt.node.docker.is_some() || ready.key.is_empty() {
+        return Ok(ready);
+    }
+    let copy = attempt.node.cache.lend_copy(&ready.key, attempt.folder.receipt()).await?;
+    Ok(Ready { prefix: copy.display().to_string(), ..ready })
+}
+
+/// A text that differs wherever the environment's images, or the mirrors for them, do. Nothing is built for it.
+pub(crate) async fn foundation(attempt: &Attempt) -> Result<String, Failure> {
+    match &attempt.work.environment {
+        Some(spec) if spec.needs_build() => Ok(Plan::with_bases(attempt, spec).await?.foundation()),
+        _ => Ok(find(attempt).await?.unwrap_or_default().foundation),
     }
 }
 
@@ -192,14 +264,7 @@ pub(crate) async fn note_use(attempt: &Attempt, ready: &Ready) -> io::Result<()>
 /// Returns a sentence on how it went.
 pub(crate) async fn build(attempt: &Attempt) -> Result<&'static str, Failure> {
     let spec = attempt.work.environment.as_ref().ok_or_else(|| anyhow::anyhow!("the build has no environment"))?;
-    let (node, mut plan) = (&attempt.node, Plan::new(attempt, spec).await?);
-    if let Some(engine) = &node.docker {
-        for base in &plan.bases {
-            images::refresh(attempt, engine, spec, base).await?;
-            images::ensure(attempt, engine, base).await?;
-        }
-        plan = Plan::new(attempt, spec).await?;
-    }
+    let (node, plan) = (&attempt.node, Plan::with_bases(attempt, spec).await?);
     let (key, packages_key) = (plan.key(), plan.packages_key(attempt));
     let _lock = node.cache.lock(&key).await?;
     if plan.find(attempt).await?.is_some() {
@@ -262,16 +327,9 @@ async fn make(attempt: &Attempt, plan: &Plan, recorded: Option<&Packages>) -> Re
     if recorded.is_some() {
         attempt.say("==> Using the versions that its first build recorded. `--rebuild` would resolve them afresh");
     }
-    match (&node.docker, attempt.work.environment.as_ref().filter(|spec| !spec.image.is_empty())) {
-        (Some(engine), _) => conda.build_for_containers(attempt, engine, plan.bases.last()).await?,
-        (None, named) => {
-            if let Some(EnvironmentSpec { image, .. }) = named {
-                attempt.say(format!(
-                    "With no Docker, the image {image} is not used. The packages go on the node's own system."
-                ));
-            }
-            conda.build_folder(attempt).await?;
-        }
+    match &node.docker {
+        Some(engine) => conda.build_for_containers(attempt, engine, plan.bases.last()).await?,
+        None => conda.build_folder(attempt).await?,
     }
     Ok(packages::kept(&node.cache, &key))
 }

@@ -59,7 +59,7 @@ pub(super) async fn take(attempt: &Attempt, engine: &Engine, image: &SharedImage
         return engine.remove_image(&image.reference).await.map(drop);
     };
     node.cache.fetch(&node.connection, std::slice::from_ref(archive), activity.on_progress()).await?;
-    let loaded = engine.load(&node.cache.blob(&archive.hash)).await;
-    let _ = fs::remove_file(node.cache.blob(&archive.hash));
+    let loaded = engine.load(&node.cache.blob(archive)).await;
+    let _ = fs::remove_file(node.cache.blob(archive));
     loaded
 }

@@ -1,19 +1,45 @@
 //! NVIDIA GPUs, through NVML, which is loaded at run time if it is there.
 
-use anyhow::ensure;
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Mutex, mpsc},
+    time::{Duration, Instant},
+};
+
+use anyhow::{anyhow, ensure};
 use nvml_wrapper::{
     Device, Nvml,
     enum_wrappers::device::{EccCounter, MemoryError, TemperatureSensor},
     error::NvmlError,
 };
-use runyard_proto::{Gpu, GpuUsage, WithheldGpu, text};
+use runyard_proto::{Gpu, GpuUsage, WithheldGpu, lock, text};
+
+/// A GPU that takes longer to answer gets no new run.
+const PATIENCE: Duration = Duration::from_secs(5);
+/// After this, its run is given up too.
+const LONGEST_SILENCE: Duration = Duration::from_secs(60);
+/// Without persistence mode, the driver takes seconds to wake each GPU.
+const INIT_PATIENCE: Duration = Duration::from_secs(60);
+const DESCRIBE_PATIENCE: Duration = Duration::from_secs(15);
 
 #[derive(Default)]
 pub(crate) struct Gpus {
-    nvml: Option<Nvml>,
+    nvml: Option<Arc<Nvml>>,
+    /// By UUID.
+    lines: BTreeMap<String, Arc<Line>>,
     /// Those that are offered.
     pub found: Vec<Gpu>,
     pub warnings: Vec<String>,
+}
+
+/// The calls to one GPU. They can hang for ever, so they go one at a time, and nobody waits for long.
+#[derive(Default)]
+struct Line {
+    uuid: String,
+    turn: Arc<tokio::sync::Mutex<()>>,
+    /// Of the call that is under way.
+    asked_at: Mutex<Option<Instant>>,
+    usage: Mutex<Option<GpuUsage>>,
 }
 
 impl Gpus {
@@ -21,15 +47,17 @@ impl Gpus {
     pub fn discover(only: &[String]) -> anyhow::Result<Self> {
         let mut gpus = Self::default();
         let mut unknown: Vec<_> = only.iter().map(|name| name.trim()).filter(|name| *name != "none").collect();
-        match Nvml::init().and_then(|nvml| Ok((nvml.device_count()?, nvml))) {
+        let init = || Ok(Nvml::init().and_then(|nvml| Ok((nvml.device_count()?, Arc::new(nvml))))?);
+        match unless_it_hangs(INIT_PATIENCE, init) {
             // No library means an ordinary machine with no GPU.
-            Err(NvmlError::LibloadingError(_)) => {}
+            Err(error) if matches!(error.downcast_ref(), Some(NvmlError::LibloadingError(_))) => {}
             Err(error) => gpus
                 .warnings
                 .push(format!("NVML is installed but failed ({error}), so no GPU is offered; check `nvidia-smi`")),
             Ok((count, nvml)) => {
                 for index in (0..count).filter(|index| is_allotted(count, *index)) {
-                    let gpu = describe(&nvml, index);
+                    let library = nvml.clone();
+                    let gpu = unless_it_hangs(DESCRIBE_PATIENCE, move || describe(&library, index));
                     let is_it =
                         |name: &mut &str| name.parse() == Ok(index) || gpu.as_ref().is_ok_and(|it| it.uuid == *name);
                     match (unknown.extract_if(.., is_it).count() > 0 || only.is_empty(), gpu) {
@@ -55,6 +83,8 @@ impl Gpus {
                 text::some_of(unknown)
             ));
         }
+        let line = |gpu: &Gpu| (gpu.uuid.clone(), Arc::new(Line { uuid: gpu.uuid.clone(), ..Line::default() }));
+        gpus.lines = gpus.found.iter().map(line).collect();
         gpus.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
         Ok(gpus)
     }
@@ -64,35 +94,95 @@ impl Gpus {
         self.nvml.is_some()
     }
 
-    pub fn usage(&self, uuid: &str) -> Option<GpuUsage> {
-        let device = self.nvml.as_ref()?.device_by_uuid(uuid).ok()?;
-        Some(GpuUsage {
-            uuid: uuid.into(),
-            utilization_percent: device.utilization_rates().ok()?.gpu,
-            memory: device.memory_info().map_or(0, |memory| memory.used),
-            power_watts: device.power_usage().ok().map(|milliwatts| f64::from(milliwatts) / 1000.0),
-            temperature_celsius: device.temperature(TemperatureSensor::Gpu).ok(),
-        })
+    /// As last read, so that nothing waits for the driver.
+    pub fn last_usage(&self, uuid: &str) -> Option<GpuUsage> {
+        lock(&self.lines.get(uuid)?.usage).clone()
+    }
+
+    pub async fn usage(&self, uuid: &str) -> Option<GpuUsage> {
+        let line = self.lines.get(uuid)?;
+        let usage = line.ask(self.nvml.clone()?, read_usage).await.ok().flatten();
+        lock(&line.usage).clone_from(&usage);
+        usage
     }
 
     /// Why the GPU is unfit for a new run.
-    pub fn trouble(&self, uuid: &str) -> Option<WithheldGpu> {
-        let broken = |reason| Some(WithheldGpu { reason, is_broken: true });
-        let device = self.nvml.as_ref()?.device_by_uuid(uuid);
-        // This count starts again when the GPU is reset. Many GPUs keep none.
-        let errors = |device: &Device| device.total_ecc_errors(MemoryError::Uncorrected, EccCounter::Volatile);
-        match device.map(|device| (errors(&device), device)) {
-            Err(error) | Ok((Err(error @ (NvmlError::GpuLost | NvmlError::ResetRequired)), _)) => {
-                broken(format!("has vanished ({error})"))
-            }
-            Ok((Ok(count @ 1..), _)) => {
-                broken(format!("has had {}", text::counted(count, "uncorrectable memory error")))
-            }
-            Ok((_, device)) => {
-                Some(WithheldGpu { reason: format!("is used by process {}", stranger(&device)?), is_broken: false })
-            }
+    pub async fn trouble(&self, uuid: &str) -> Option<WithheldGpu> {
+        let silence = match self.lines.get(uuid)?.ask(self.nvml.clone()?, find_trouble).await {
+            Ok(trouble) => return trouble,
+            Err(silence) => silence,
+        };
+        // If no GPU answers, it is the driver that hangs, and their runs may well be computing.
+        let is_its_own_fault = self.lines.len() == 1 || self.lines.values().any(|line| line.silence() < PATIENCE);
+        let is_broken = silence >= LONGEST_SILENCE && is_its_own_fault;
+        Some(WithheldGpu { reason: "does not answer the driver's calls".into(), is_broken })
+    }
+}
+
+impl Line {
+    /// Fails with how long the GPU has been silent.
+    async fn ask<T: Send + 'static>(
+        self: &Arc<Self>,
+        nvml: Arc<Nvml>,
+        call: fn(&Nvml, &str) -> T,
+    ) -> Result<T, Duration> {
+        let answer = async {
+            let turn = self.turn.clone().lock_owned().await;
+            let line = self.clone();
+            *lock(&line.asked_at) = Some(Instant::now());
+            let call = move || {
+                let answer = call(&nvml, &line.uuid);
+                *lock(&line.asked_at) = None;
+                drop(turn);
+                answer
+            };
+            tokio::task::spawn_blocking(call).await.ok()
+        };
+        let answered = tokio::time::timeout(PATIENCE.saturating_sub(self.silence()), answer).await;
+        answered.ok().flatten().ok_or_else(|| self.silence())
+    }
+
+    fn silence(&self) -> Duration {
+        lock(&self.asked_at).map_or(Duration::ZERO, |at| at.elapsed())
+    }
+}
+
+fn read_usage(nvml: &Nvml, uuid: &str) -> Option<GpuUsage> {
+    let device = nvml.device_by_uuid(uuid).ok()?;
+    Some(GpuUsage {
+        uuid: uuid.into(),
+        utilization_percent: device.utilization_rates().ok()?.gpu,
+        memory: device.memory_info().map_or(0, |memory| memory.used),
+        power_watts: device.power_usage().ok().map(|milliwatts| f64::from(milliwatts) / 1000.0),
+        temperature_celsius: device.temperature(TemperatureSensor::Gpu).ok(),
+    })
+}
+
+fn find_trouble(nvml: &Nvml, uuid: &str) -> Option<WithheldGpu> {
+    let broken = |reason| Some(WithheldGpu { reason, is_broken: true });
+    // This count starts again when the GPU is reset. Many GPUs keep none.
+    let errors = |device: &Device| device.total_ecc_errors(MemoryError::Uncorrected, EccCounter::Volatile);
+    match nvml.device_by_uuid(uuid).map(|device| (errors(&device), device)) {
+        Err(error) | Ok((Err(error @ (NvmlError::GpuLost | NvmlError::ResetRequired)), _)) => {
+            broken(format!("has vanished ({error})"))
+        }
+        Ok((Ok(count @ 1..), _)) => broken(format!("has had {}", text::counted(count, "uncorrectable memory error"))),
+        Ok((_, device)) => {
+            Some(WithheldGpu { reason: format!("is used by process {}", stranger(&device)?), is_broken: false })
         }
     }
+}
+
+/// For the calls of an agent that is starting. One that hangs is left behind on its thread.
+fn unless_it_hangs<T: Send + 'static>(
+    patience: Duration,
+    call: impl FnOnce() -> anyhow::Result<T> + Send + 'static,
+) -> anyhow::Result<T> {
+    let (sender, receiver) = mpsc::channel();
+    let thread = std::thread::spawn(move || drop(sender.send(call())));
+    let answer = receiver.recv_timeout(patience).map_err(|_| anyhow!("it does not answer"))?;
+    let _ = thread.join();
+    answer
 }
 
 /// A desktop's programs also draw, and an MPS server is only there for others.

@@ -13,11 +13,11 @@ use std::{
 };
 
 use anyhow::Context;
+use futures::future::join_all;
 use runyard_proto::{Capacity, Machine, MachineUsage, WithheldGpu, blob, lock};
 use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
 
 use self::gpus::Gpus;
-use crate::files;
 
 pub(crate) struct Monitor {
     system: Mutex<System>,
@@ -91,18 +91,17 @@ impl Monitor {
             cpus: f64::from(system.global_cpu_usage()) / 100.0 * self.host_cpus,
             memory: system.used_memory(),
             disk_free: disk_space(folder).0,
-            gpus: self.gpus.found.iter().filter_map(|gpu| self.gpus.usage(&gpu.uuid)).collect(),
+            gpus: self.gpus.found.iter().filter_map(|gpu| self.gpus.last_usage(&gpu.uuid)).collect(),
         }
     }
 
-    /// Those of the GPUs that are unfit for a new run. A failing one can take long to answer.
+    /// Those of the GPUs that are unfit for a new run. Their use is read too.
     pub async fn gpu_troubles(&self, uuids: Vec<String>) -> BTreeMap<String, WithheldGpu> {
-        if uuids.is_empty() {
-            return BTreeMap::new();
-        }
-        let gpus = self.gpus.clone();
-        let look = move || Ok(uuids.into_iter().filter_map(|uuid| gpus.trouble(&uuid).map(|it| (uuid, it))).collect());
-        files::blocking(look).await.unwrap_or_default()
+        let look = async |uuid: String| {
+            self.gpus.usage(&uuid).await;
+            self.gpus.trouble(&uuid).await.map(|trouble| (uuid, trouble))
+        };
+        join_all(uuids.into_iter().map(look)).await.into_iter().flatten().collect()
     }
 }
 

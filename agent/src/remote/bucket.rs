@@ -1,9 +1,8 @@
 //! Files in S3 and in Azure's storage.
 
 use std::{
-    collections::{BTreeMap, HashSet},
-    env, fs, io,
-    path::{Path, PathBuf},
+    collections::{BTreeMap, HashMap, HashSet},
+    env,
     sync::Arc,
     time::Duration,
 };
@@ -11,23 +10,22 @@ use std::{
 use futures::{StreamExt, TryStreamExt, stream};
 use object_store::{
     GetOptions, ObjectMeta, ObjectStore, ObjectStoreExt, RetryConfig, aws::AmazonS3Builder,
-    azure::MicrosoftAzureBuilder, buffered::BufWriter, path::Path as Key,
+    azure::MicrosoftAzureBuilder, path::Path as Key,
 };
 use percent_encoding::percent_decode_str;
-use runyard_proto::{File, Port, blob};
-use tokio::io::AsyncWriteExt;
+use prost::Message;
+use runyard_proto::{File, Manifest, Port, blob, tree};
 use url::Url;
 
-use super::{Refused, Transfer, explain, url_of};
-use crate::{attempt::Reporter, failure::Failure};
+use super::{Refused, Transfer, explain};
+use crate::failure::Failure;
 
 pub(super) const DENIED: &str =
     "access is denied. Check the credentials of its datastore, or add one with `runyard datastore create`";
 
 const FILES_AT_ONCE: usize = 8;
-/// S3 allows 10,000.
-const MOST_PARTS: u64 = 9000;
-const SMALLEST_PART: u64 = 8 << 20;
+/// Beside an output's files: a Manifest without hashes, for its links, empty folders and modes.
+pub(super) const TREE_FILE: &str = ".runyard-tree";
 
 /// With none of these on the node, and no credentials of a datastore's, a bucket is taken to be public. Left to
 /// itself, the library would ask the machine's metadata service.
@@ -37,8 +35,8 @@ const AZURE_DOMAINS: [&str; 3] =
     [".blob.core.windows.net", ".blob.core.usgovcloudapi.net", ".blob.core.chinacloudapi.cn"];
 
 pub(super) struct Bucket {
-    store: Arc<dyn ObjectStore>,
-    key: Key,
+    pub store: Arc<dyn ObjectStore>,
+    pub key: Key,
     /// Tells this bucket from every other.
     identity: String,
 }
@@ -109,26 +107,62 @@ impl Bucket {
     }
 
     pub async fn download(&self, transfer: &Transfer<'_>, is_file: bool) -> anyhow::Result<Vec<File>> {
-        let objects = self.list(is_file).await?;
+        let mut objects = self.list(is_file).await?;
+        let (regular, others): (Vec<_>, Vec<_>) =
+            self.take_tree(&mut objects).await?.into_iter().partition(File::is_regular);
+        let links: HashSet<_> = others.iter().filter(|entry| entry.is_link()).map(|link| link.path.as_str()).collect();
+        objects.retain(|object| {
+            let path = self.path_of(object);
+            !tree::parents(path).chain([path]).any(|path| links.contains(path))
+        });
+        let modes: HashMap<_, _> = regular.iter().map(|file| (file.path.as_str(), file.permissions())).collect();
         let file = |object: &ObjectMeta| {
-            let below = blob::below(self.key.as_ref(), object.location.as_ref()).filter(|rest| !rest.is_empty());
-            let version = format!("{} {} {:?} {}", self.identity, object.location, object.e_tag, object.last_modified);
-            Transfer::file(below.or(object.location.filename()).unwrap_or_default().into(), object.size, &version)
+            let mut file = Transfer::file(self.path_of(object).into(), object.size, &self.version_of(object));
+            if let Some(mode) = modes.get(file.path.as_str()) {
+                file.set_permissions(*mode);
+                transfer.access.adjust(&mut file);
+            }
+            file
         };
         let files: Vec<_> = objects.iter().map(file).collect();
-        let missing: Vec<_> =
-            (0..files.len()).filter(|index| !transfer.cache.has(&files[*index].hash, files[*index].size)).collect();
+        let missing: Vec<_> = (0..files.len()).filter(|index| !transfer.cache.has(&files[*index])).collect();
         transfer.expect(&missing.iter().map(|index| &files[*index]).collect::<Vec<_>>()).await?;
         let (objects, wanted) = (&objects, &files);
         let fetch = |index: usize| async move {
             // What is kept under a version must be that version.
             let options = GetOptions { if_match: objects[index].e_tag.clone(), ..GetOptions::default() };
             transfer
-                .keep(&wanted[index].hash, self.store.get_opts(&objects[index].location, options).await?.into_stream())
+                .keep(&wanted[index], self.store.get_opts(&objects[index].location, options).await?.into_stream())
                 .await
         };
         stream::iter(missing).map(fetch).buffer_unordered(FILES_AT_ONCE).try_for_each(|_| async { Ok(()) }).await?;
-        Ok(files)
+        Ok([files, others].concat())
+    }
+
+    fn path_of<'a>(&self, object: &'a ObjectMeta) -> &'a str {
+        let below = blob::below(self.key.as_ref(), object.location.as_ref()).filter(|rest| !rest.is_empty());
+        below.or(object.location.filename()).unwrap_or_default()
+    }
+
+    fn version_of(&self, object: &ObjectMeta) -> String {
+        format!("{} {} {:?} {}", self.identity, object.location, object.e_tag, object.last_modified)
+    }
+
+    /// It changes with any of the files.
+    pub async fn version(&self, is_file: bool) -> anyhow::Result<String> {
+        let mut versions: Vec<_> = self.list(is_file).await?.iter().map(|object| self.version_of(object)).collect();
+        versions.sort();
+        Ok(versions.join("\n"))
+    }
+
+    /// Takes the [`TREE_FILE`] out of the objects, and returns its entries.
+    async fn take_tree(&self, objects: &mut Vec<ObjectMeta>) -> anyhow::Result<Vec<File>> {
+        let Some(place) = objects.iter().position(|object| self.path_of(object) == TREE_FILE) else {
+            return Ok(Vec::new());
+        };
+        let encoded = self.store.get(&objects.remove(place).location).await?.bytes().await?;
+        let damaged = |_| Refused(format!("its {TREE_FILE} is damaged; delete that to get the files alone"));
+        Ok(Manifest::decode(encoded).map_err(damaged)?.into_entries())
     }
 
     /// What is below the key, or else the one object at it.
@@ -203,40 +237,4 @@ pub(super) fn lasting_cause(error: &anyhow::Error) -> Option<String> {
         ("redirect without LOCATION", "the bucket is in another region. Name that in a datastore"),
     ];
     causes.into_iter().find(|(sign, _)| said.contains(sign)).map(|(_, cause)| cause.into())
-}
-
-/// Each file goes to its path below the output's URL. For an output that is one file, the path is empty.
-pub(crate) async fn upload(
-    port: &Port,
-    files: Vec<(String, PathBuf)>,
-    open: &(impl Fn(&Path) -> io::Result<fs::File> + Sync),
-    reporter: &Reporter,
-) -> Result<(), Failure> {
-    let Some(bucket) = Bucket::at(&url_of(port)?, port)? else {
-        return Err(Failure::User("An output cannot go to a web address.".into()));
-    };
-    let (bucket, activity) = (&bucket, reporter.activity(format!("uploading the output {}", port.name)).shown());
-    let send = |(path, source): (String, PathBuf)| async move {
-        let mut file = tokio::fs::File::from_std(open(&source)?);
-        let part = SMALLEST_PART.max(file.metadata().await?.len() / MOST_PARTS);
-        let key = Key::parse(blob::join(bucket.key.as_ref(), &path)).map_err(|error| Refused(error.to_string()))?;
-        let mut writer = BufWriter::with_capacity(bucket.store.clone(), key, part as usize).with_max_concurrency(2);
-        let mut buffer = vec![0; 1 << 20];
-        let write_parts = async {
-            while let length @ 1.. = tokio::io::AsyncReadExt::read(&mut file, &mut buffer).await? {
-                writer.write_all(&buffer[..length]).await?;
-                reporter.note_headway();
-            }
-            io::Result::Ok(())
-        };
-        if let Err(error) = write_parts.await {
-            // Parts of an upload that is never ended are paid for.
-            let _ = writer.abort().await;
-            return Err(error.into());
-        }
-        anyhow::Ok(writer.shutdown().await?)
-    };
-    let sent = stream::iter(files).map(send).buffer_unordered(4).try_collect::<()>().await;
-    drop(activity);
-    sent.map_err(|error| explain(error, "write", port))
 }

@@ -2,15 +2,10 @@
 //! file is fetched once.
 
 mod bucket;
+mod upload;
 mod web;
 
-use std::{
-    path::PathBuf,
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering},
-    },
-};
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use bytes::Bytes;
 use futures::{Stream, StreamExt};
@@ -19,31 +14,38 @@ use runyard_proto::{File, Manifest, Port, blob, text};
 use tokio::io::AsyncWriteExt;
 use url::Url;
 
-pub(crate) use self::bucket::upload;
+pub(crate) use self::upload::Upload;
 use crate::{
     cache::{Access, Cache},
     failure::Failure,
 };
 
-/// Lays the input out in `folder`, and returns what it holds.
+/// Brings the input's files into the cache, and returns its tree.
 pub(crate) async fn download(
     cache: &Cache,
     port: &Port,
-    folder: PathBuf,
+    access: Access,
     on_progress: OnProgress,
-) -> Result<Arc<Manifest>, Failure> {
-    let (url, name) = (url_of(port)?, &port.name);
-    let transfer = Transfer { cache, on_progress, done: 0.into(), total: 0.into() };
+) -> Result<Manifest, Failure> {
+    let url = url_of(port)?;
+    let transfer = Transfer { cache, access, on_progress, done: 0.into(), total: 0.into() };
     let fetched = match bucket::Bucket::at(&url, port)? {
         Some(bucket) => bucket.download(&transfer, port.is_file).await,
         None => web::download(&transfer, &url).await.map(|file| vec![file]),
     };
     cache.look_at_budget();
-    let manifest = Manifest { files: fetched.map_err(|error| explain(error, "read", port))?, ..Manifest::default() };
-    manifest.check().map_err(|why| Failure::User(format!("The input {name} cannot be laid out: {why}.")))?;
-    let manifest = Arc::new(manifest);
-    cache.lay_out_cached(manifest.clone(), folder, Access::ReadOnly).await?;
+    let manifest = Manifest::from_entries(fetched.map_err(|error| explain(error, "read", port))?);
+    manifest.check().map_err(|why| Failure::User(format!("The input {} cannot be laid out: {why}.", port.name)))?;
     Ok(manifest)
+}
+
+/// A text that changes whenever the input does. `None` if its server does not tell.
+pub(crate) async fn version(port: &Port) -> Option<String> {
+    let url = url_of(port).ok()?;
+    match bucket::Bucket::at(&url, port).ok()? {
+        Some(bucket) => bucket.version(port.is_file).await.ok(),
+        None => web::version(&url).await,
+    }
 }
 
 fn url_of(port: &Port) -> Result<Url, Failure> {
@@ -75,6 +77,7 @@ fn explain(error: anyhow::Error, verb: &str, port: &Port) -> Failure {
 
 struct Transfer<'a> {
     cache: &'a Cache,
+    access: Access,
     on_progress: OnProgress,
     done: AtomicU64,
     total: AtomicU64,
@@ -83,7 +86,7 @@ struct Transfer<'a> {
 impl Transfer<'_> {
     /// `version` tells one state of a remote file from another, and from every other file.
     fn file(path: String, size: u64, version: &str) -> File {
-        File { path, size, hash: blob::hash(format!("remote {size} {version}").as_bytes()), executable: false }
+        File { path, size, hash: blob::hash(format!("remote {size} {version}").as_bytes()), ..File::default() }
     }
 
     async fn expect(&self, files: &[&File]) -> anyhow::Result<()> {
@@ -94,7 +97,7 @@ impl Transfer<'_> {
     /// Returns its size.
     async fn keep<E: Into<anyhow::Error>>(
         &self,
-        key: &str,
+        wanted: &File,
         chunks: impl Stream<Item = Result<Bytes, E>>,
     ) -> anyhow::Result<u64> {
         let staged = tempfile::NamedTempFile::new_in(self.cache.path("blobs"))?;
@@ -109,6 +112,6 @@ impl Transfer<'_> {
             );
         }
         file.flush().await?;
-        Ok(self.cache.admit(key, staged).map(|()| size)?)
+        Ok(self.cache.admit(wanted, staged).map(|()| size)?)
     }
 }

@@ -12,15 +12,22 @@ use super::{Refused, Transfer};
 const TRIES: u32 = 4;
 const LONGEST_SILENCE: Duration = Duration::from_secs(120);
 
+fn client() -> reqwest::Result<Client> {
+    Client::builder().user_agent("runyard").connect_timeout(LONGEST_SILENCE).read_timeout(LONGEST_SILENCE).build()
+}
+
+/// The answer is dropped after its headers. A URL that is signed for GET would refuse HEAD.
+pub(super) async fn version(url: &Url) -> Option<String> {
+    let response = client().ok()?.get(url.clone()).send().await.ok()?.error_for_status().ok()?;
+    let marks = [header::ETAG, header::LAST_MODIFIED, header::CONTENT_LENGTH].map(|name| response.headers().get(name));
+    (marks[0].is_some() || marks[1].is_some()).then(|| format!("{marks:?}"))
+}
+
 pub(super) async fn download(transfer: &Transfer<'_>, url: &Url) -> anyhow::Result<File> {
-    let client = Client::builder()
-        .user_agent("runyard")
-        .connect_timeout(LONGEST_SILENCE)
-        .read_timeout(LONGEST_SILENCE)
-        .build()?;
+    let client = client()?;
     // A URL that is signed for GET refuses this, and then the answer to that says the same.
     let head = client.head(url.clone()).send().await.ok().filter(|response| response.status().is_success());
-    if let Some(file) = head.map(|head| describe(url, &head)).filter(|file| transfer.cache.has(&file.hash, file.size)) {
+    if let Some(file) = head.map(|head| describe(url, &head)).filter(|file| transfer.cache.has(file)) {
         return Ok(file);
     }
     let mut pauses = (1..TRIES).map(|number| Duration::from_secs(number.into()));
@@ -45,14 +52,14 @@ async fn get(transfer: &Transfer<'_>, client: &Client, url: &Url) -> anyhow::Res
     }
     let response = response.error_for_status()?;
     let file = describe(url, &response);
-    if transfer.cache.has(&file.hash, file.size) {
+    if transfer.cache.has(&file) {
         return Ok(file);
     }
     transfer.expect(&[&file]).await?;
     let chunks = futures::stream::try_unfold(response, async |mut response| {
         reqwest::Result::Ok(response.chunk().await?.map(|chunk| (chunk, response)))
     });
-    Ok(File { size: transfer.keep(&file.hash, chunks).await?, ..file })
+    Ok(File { size: transfer.keep(&file, chunks).await?, ..file })
 }
 
 /// A file whose server does not say when it changes is a new one each time.

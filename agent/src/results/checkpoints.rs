@@ -1,226 +1,266 @@
-//! Saving outputs while the command runs, and putting them back for the next attempt.
+//! Saving a command's files while it runs, and putting them back for the next attempt.
 
 use std::{
-    collections::BTreeSet,
+    collections::{HashMap, HashSet},
     convert::Infallible,
     fs, io,
-    path::{Path, PathBuf},
+    path::PathBuf,
     sync::Arc,
     time::{Duration, Instant, SystemTime},
 };
 
-use runyard_proto::{UNFINISHED_SUFFIX, text};
+use runyard_proto::{File, blob, text, tree::local_path};
 
 use super::{
-    collector::{Collector, Found, Tree},
-    ledger::{Ledger, Stamp},
+    code::Code,
+    collector::{Collector, Condition},
+    ledger::{Ledger, Saved, Stamp},
+    open_files::{self, Held, ask_shim},
+    walk::{Entry, Listing, Tree, Walker},
 };
 use crate::{
     attempt::Attempt,
-    cache::Access,
+    cache::{Access, Destination},
     files,
-    handoff::{ANSWER_FILE, OpenFiles, QUESTION_FILE, UNFINISHED_FILE},
+    handoff::OpenFiles,
 };
 
 /// How long a save waits for a moment at which no file is being written.
-const LONGEST_WAIT: Duration = Duration::from_secs(60);
+const MAX_WAIT: Duration = Duration::from_secs(60);
 /// Between two looks that must agree. Longer than a file's time stamp takes to move on.
 const QUIET: Duration = Duration::from_millis(200);
-const ANSWER_PAUSE: Duration = Duration::from_millis(50);
-/// A command that died of a signal may have been writing what it touched this shortly before.
-const SUSPECT_SECONDS: u64 = 3;
+const LOGS_INTERVAL: Duration = Duration::from_secs(5);
+/// A file that keeps growing is copied and hashed whole each time, so it waits in proportion to its size.
+const LOGS_BYTES_A_SECOND: u64 = 256 << 10;
+/// Restored files are older than this, so that none looks as if the next attempt had been writing it.
+const RESTORED_AGE: Duration = Duration::from_secs(4);
 
-type Listing = Vec<(Found, Stamp)>;
-
-/// `./outputs` and the named outputs.
-pub(super) fn resumable_trees(attempt: &Attempt) -> Vec<Tree> {
+/// `./outputs`, `./logs` and the named outputs.
+pub(super) fn all_trees(attempt: &Attempt) -> Vec<Tree> {
     let named = attempt.work.command.iter().flat_map(|command| &command.outputs);
-    [Tree::of_artifacts(attempt, "outputs/")]
-        .into_iter()
-        .chain(named.map(|it| Tree::of_output(attempt, &it.name)))
-        .collect()
+    let mut trees = vec![Tree::of_artifacts("outputs"), Tree::of_artifacts("logs")];
+    trees.extend(named.map(|output| Tree::of_output(&output.name)));
+    trees
 }
 
 /// Their times are made up, but in the order in which they were written, since scripts look for the newest.
 pub(crate) async fn restore_outputs(attempt: &Attempt) -> anyhow::Result<()> {
-    let (node, work, job) = (&attempt.node, &attempt.work, attempt.folder.job());
+    let Attempt { node, work, folder, .. } = attempt;
     if work.resumed.is_empty() {
         return Ok(());
     }
     let activity = attempt.reporter.activity("downloading the last attempt's outputs");
-    let manifest = node
-        .cache
-        .lay_out(&node.connection, &work.resumed, job.clone(), Access::Writable, activity.on_progress())
-        .await?;
-    let (count, bytes) = (manifest.files.len(), manifest.files.iter().map(|file| file.size).sum());
-    let (mut ledger, order) = (Ledger::empty(&attempt.folder), work.resumed_order.clone());
-    let note_all = move || {
-        let now = SystemTime::now();
-        for (age, file) in order.iter().rev().filter_map(|place| manifest.files.get(*place as usize)).enumerate() {
-            let (source, named) =
-                (job.join(&file.path), file.path.strip_prefix("outputs/").and_then(|it| it.split_once('/')));
-            let (output, path) = named.unwrap_or(("", file.path.strip_prefix("work/").unwrap_or_default()));
-            let opened = fs::File::open(&source)?;
-            opened.set_modified(now - Duration::from_secs(SUSPECT_SECONDS + 1 + age as u64))?;
-            ledger.note(
-                &Found { source, output: output.into(), path: path.into() },
-                Stamp::of(&opened.metadata()?),
-                file.hash.clone(),
-            );
+    let manifest = Arc::new(node.cache.manifest(&node.connection, &work.resumed).await?);
+    let job = folder.job();
+    // The code may have brought something of the same name.
+    for entry in manifest.others.iter().filter(|entry| entry.is_link()).chain(&manifest.files) {
+        files::remove_tree(&job.join(local_path(&entry.path)))?;
+    }
+    let to = Destination::new(job.clone(), Access::Private);
+    node.cache.fetch_and_place(&node.connection, manifest.clone(), to, activity.on_progress()).await?;
+    let count = text::counted(manifest.files.len(), "file");
+    let size = text::bytes(manifest.files.iter().map(|file| file.size).sum());
+    let order = work.resumed_order.clone();
+    let mut ledger = Ledger::load(folder);
+    files::blocking(move || {
+        let mut time = SystemTime::now() - RESTORED_AGE;
+        for file in order.iter().rev().filter_map(|place| manifest.files.get(*place as usize)) {
+            fs::File::open(job.join(local_path(&file.path)))?.set_modified(time)?;
+            time -= Duration::from_secs(1);
+        }
+        for file in Arc::unwrap_or_clone(manifest).into_entries() {
+            let stamp = Stamp::of(&fs::symlink_metadata(job.join(local_path(&file.path)))?);
+            let named = file.path.strip_prefix("outputs/").and_then(|rest| rest.split_once('/'));
+            let (output, path) = named.unwrap_or(("", blob::below("work", &file.path).unwrap_or_default()));
+            let file = File { path: path.into(), ..file.clone() };
+            ledger.note(output, Saved { file, stamp, was_open: false, is_unfinished: false });
         }
         ledger.store()
-    };
-    files::blocking(note_all).await?;
-    attempt.say(format!(
-        "It starts with the last attempt's outputs: {}, {}.",
-        text::counted(count, "file"),
-        text::bytes(bytes)
-    ));
+    })
+    .await?;
+    attempt.say(format!("It starts with the last attempt's outputs: {count}, {size}."));
     Ok(())
 }
 
-pub(crate) async fn save_outputs(attempt: &Attempt) -> Infallible {
-    if attempt.work.save_seconds == 0 {
-        return std::future::pending().await;
+/// Comes before the command starts, or as soon as an agent has adopted it.
+pub(crate) fn watch_closings(attempt: &Attempt) {
+    if attempt.work.save_seconds > 0
+        && let Ok(walker) = Walker::new(&attempt.folder)
+    {
+        attempt.closings.start(all_trees(attempt).iter().map(|tree| walker.root.join(&tree.folder)));
     }
-    let (interval, mut held_open) = (Duration::from_secs(attempt.work.save_seconds.into()), OpenFiles::default());
+}
+
+/// Keeps `./logs` up to date, and the outputs of a run that resumes. What fails here is tried again at the end.
+pub(crate) async fn keep_saved(attempt: &Attempt) -> Infallible {
+    if attempt.work.save_seconds == 0 {
+        return save_regularly(attempt, None).await;
+    }
+    tokio::select! {
+        never = save_regularly(attempt, Some(Duration::from_secs(attempt.work.save_seconds.into()))) => never,
+        never = attempt.closings.keep_reading() => never,
+    }
+}
+
+async fn save_regularly(attempt: &Attempt, interval: Option<Duration>) -> Infallible {
+    let mut last_save = Instant::now();
+    let mut logs_copied_at = HashMap::new();
     loop {
-        tokio::time::sleep(interval).await;
+        tokio::time::sleep(interval.unwrap_or(LOGS_INTERVAL).min(LOGS_INTERVAL)).await;
         // Copies must not pile up on the node while the scheduler is away.
         attempt.spool.drained().await;
-        if let Err(error) = save(attempt, interval.min(LONGEST_WAIT), &mut held_open).await {
-            attempt.say(format!("Its outputs could not be saved this time: {error}."));
+        let Ok(saver) = Saver::new(attempt) else { continue };
+        match interval.filter(|interval| last_save.elapsed() >= *interval) {
+            Some(interval) => {
+                if let Err(error) = saver.save_outputs(interval.min(MAX_WAIT)).await {
+                    attempt.say(format!("Its outputs could not be saved this time: {error}."));
+                }
+                last_save = Instant::now();
+                drop(saver.save_logs(&mut logs_copied_at).await);
+            }
+            None => drop(saver.save_logs(&mut logs_copied_at).await),
         }
     }
 }
 
-/// A checkpoint is often several files, so it waits for a quiet moment, though not for files that are always open.
-async fn save(attempt: &Attempt, patience: Duration, held_open: &mut OpenFiles) -> io::Result<()> {
-    let (collector, began) = (Arc::new(Collector::new(attempt, false)?), Instant::now());
-    let list = || {
-        let (collector, trees) = (collector.clone(), resumable_trees(attempt));
-        files::blocking(move || Ok(stamped(&collector, trees.iter().flat_map(|tree| collector.list(tree)).flatten())))
-    };
-    let (before, after, open) = loop {
-        let before = list().await?;
-        tokio::time::sleep(QUIET).await;
-        let (open, after) = (ask_for_open_files(attempt).await?, list().await?);
-        let unheld = |all: &'_ Listing| {
-            all.iter().filter(|(it, stamp)| !is_among(held_open, &collector, it, *stamp)).cloned().collect::<Vec<_>>()
-        };
-        let (was, is) = (unheld(&before), unheld(&after));
-        if (was == is && !is.iter().any(|(it, stamp)| is_among(&open, &collector, it, *stamp)))
-            || began.elapsed() > patience
-        {
-            break (before, after, open);
+struct Saver<'a> {
+    attempt: &'a Attempt,
+    collector: Arc<Collector>,
+}
+
+impl<'a> Saver<'a> {
+    fn new(attempt: &'a Attempt) -> io::Result<Self> {
+        Ok(Self { attempt, collector: Arc::new(Collector::new(attempt, false)?) })
+    }
+
+    /// The oldest first.
+    async fn list(&self, trees: Vec<Tree>) -> io::Result<Listing> {
+        let (walker, folder) = (self.collector.walker.clone(), self.attempt.folder.clone());
+        files::blocking(move || {
+            let mut listing = walker.list(&trees);
+            if !listing.entries.is_empty() {
+                Code::of(&folder).remove_from(&mut listing);
+            }
+            listing.entries.sort_by_key(|entry| entry.stamp.modified);
+            Ok(listing)
+        })
+        .await
+    }
+
+    /// Any beginning of a log is of use, so it does not wait for a quiet moment.
+    async fn save_logs(&self, copied_at: &mut HashMap<PathBuf, Instant>) -> io::Result<()> {
+        let Listing { mut entries, was_denied, .. } = self.list(vec![Tree::of_artifacts("logs")]).await?;
+        if entries.is_empty() && !was_denied {
+            return Ok(());
         }
-        tokio::time::sleep(QUIET).await;
-    };
-    held_open.clone_from(&open);
-    let ledger = Ledger::empty(&attempt.folder);
-    files::blocking(move || {
-        let Some(_turn) = collector.take_turn() else { return Ok(()) };
-        let (mut ledger, mut records, mut is_whole) = (ledger.load(), Vec::new(), before.len() == after.len());
-        for (found, stamp) in before.iter().filter(|(it, stamp)| !is_among(&open, &collector, it, *stamp)) {
-            if ledger.is_current(found, *stamp) {
+        let folder = self.attempt.folder.clone();
+        let mut ledger = files::blocking(move || Ok(Ledger::load(&folder))).await?;
+        entries.retain(|entry| {
+            let rest = Duration::from_secs(entry.file.size / LOGS_BYTES_A_SECOND);
+            let is_due = copied_at.get(&entry.source).is_none_or(|at| at.elapsed() >= rest);
+            is_due && ledger.saved(entry).is_none_or(|saved| saved.stamp != entry.stamp)
+        });
+        if entries.is_empty() && !was_denied {
+            return Ok(());
+        }
+        copied_at.extend(entries.iter().map(|entry| (entry.source.clone(), Instant::now())));
+        let open = ask_shim(self.attempt).await?;
+        let resumes = self.attempt.work.save_seconds > 0;
+        let held = Held::load(&self.attempt.folder);
+        let collector = self.collector.clone();
+        files::blocking(move || {
+            let Some(_turn) = collector.take_turn() else { return Ok(()) };
+            for entry in &entries {
+                let open = open_files::find(&open, &collector.walker, entry);
+                let is_usable = |open| held.is_usable(entry, open, &collector.walker, &ledger, SystemTime::now());
+                let is_unfinished = resumes && open.is_some_and(|open| !is_usable(open));
+                // Some frameworks keep their checkpoints here.
+                if !is_unfinished || ledger.saved(entry).is_none_or(|saved| saved.is_unfinished) {
+                    let _ = collector.keep(entry, Condition { is_open: open.is_some(), is_unfinished }, &mut ledger);
+                }
+            }
+            ledger.store()
+        })
+        .await
+    }
+
+    /// A checkpoint is often several files, so it waits for a quiet moment, though not for files that stay open.
+    async fn save_outputs(&self, patience: Duration) -> io::Result<()> {
+        let trees = all_trees(self.attempt);
+        let held = Held::load(&self.attempt.folder);
+        let began = Instant::now();
+        let (listing, open, is_quiet) = loop {
+            let before = self.list(trees.clone()).await?;
+            tokio::time::sleep(QUIET).await;
+            let open = ask_shim(self.attempt).await?;
+            let after = self.list(trees.clone()).await?;
+            let counts =
+                |entry: &&Entry| !held.has(entry) && !Tree::of_artifacts("logs").holds(&entry.output, &entry.file.path);
+            let is_open = |entry: &Entry| open_files::find(&open, &self.collector.walker, entry).is_some();
+            let is_quiet = before.entries.iter().filter(counts).eq(after.entries.iter().filter(counts))
+                && !after.entries.iter().filter(counts).any(is_open);
+            if is_quiet || began.elapsed() > patience {
+                let is_same_tree = before.entries.len() == after.entries.len();
+                break (before, open, is_same_tree);
+            }
+            tokio::time::sleep(QUIET).await;
+        };
+        held.renew(&self.attempt.folder, &open)?;
+        let problems = text::some_of(&listing.problems);
+        let (collector, folder) = (self.collector.clone(), self.attempt.folder.clone());
+        files::blocking(move || {
+            let Some(_turn) = collector.take_turn() else { return Ok(()) };
+            let mut save = Save { collector: &collector, ledger: Ledger::load(&folder), open, held };
+            save.run(&trees, &listing.entries, is_quiet && listing.problems.is_empty())
+        })
+        .await?;
+        if problems.is_empty() { Ok(()) } else { Err(io::Error::other(format!("it lacks {problems}"))) }
+    }
+}
+
+/// One pass over a listing that has stood for a moment.
+struct Save<'a> {
+    collector: &'a Collector,
+    ledger: Ledger,
+    open: OpenFiles,
+    held: Held,
+}
+
+impl Save<'_> {
+    fn run(&mut self, trees: &[Tree], entries: &[Entry], mut is_whole: bool) -> io::Result<()> {
+        let walker = &self.collector.walker;
+        let mut copies = Vec::new();
+        let mut disturbed = HashSet::new();
+        for entry in entries.iter().filter(|entry| !self.ledger.is_current(entry)) {
+            let open = open_files::find(&self.open, walker, entry);
+            if open.is_some_and(|open| !self.held.is_usable(entry, open, walker, &self.ledger, SystemTime::now())) {
                 continue;
             }
-            let copy = collector
-                .open(&found.source)
-                .ok()
-                .map(|file| Ok::<_, io::Error>((collector.stage(&file)?, file.metadata()?)));
-            // Whoever has opened it since the shim looked has changed its stamp.
-            let Some((staged, _)) = copy.transpose()?.filter(|(_, now)| Stamp::of(now) == *stamp) else {
-                is_whole = false;
-                continue;
-            };
-            let hash = staged.0.hash.clone();
-            records.extend((!ledger.has_content(found, &hash)).then(|| collector.admit(found, staged)).transpose()?);
-            ledger.note(found, *stamp, hash);
+            match self.collector.stage(entry, self.ledger.saved(entry).map(|saved| &saved.file)) {
+                Err(error) if error.kind() == io::ErrorKind::StorageFull => return Err(error),
+                // Whoever has written it since it was listed has changed its stamp.
+                Ok(copy) if copy.stamp == entry.stamp => copies.push((entry, copy, open.is_some())),
+                _ => drop(disturbed.insert((&entry.output, open_files::group(&entry.file.path)))),
+            }
+        }
+        is_whole &= disturbed.iter().all(|(output, path)| Tree::of_artifacts("logs").holds(output, path));
+        let mut records = Vec::new();
+        for (entry, copy, is_open) in copies {
+            if !disturbed.contains(&(&entry.output, open_files::group(&entry.file.path))) {
+                let known = self.ledger.saved(entry).cloned();
+                let condition = Condition { is_open, is_unfinished: false };
+                records.extend(self.collector.admit(
+                    &entry.output,
+                    copy,
+                    condition,
+                    &mut self.ledger,
+                    known.as_ref(),
+                )?);
+            }
         }
         // An old checkpoint goes only once the new one is saved.
-        if is_whole {
-            records.extend(ledger.remove_all_but(before.iter().map(|(found, _)| found)));
-        }
-        collector.spool.append(records)?;
-        ledger.store()
-    })
-    .await
-}
-
-/// The oldest first.
-pub(super) fn stamped(collector: &Collector, all: impl Iterator<Item = Found>) -> Listing {
-    let stamp =
-        |found: Found| collector.resolve(&found.source).and_then(fs::metadata).ok().map(|it| (found, Stamp::of(&it)));
-    let mut listing: Vec<_> = all.filter_map(stamp).collect();
-    listing.sort_by_key(|(_, stamp)| stamp.modified);
-    listing
-}
-
-/// A file that has been renamed or replaced since is another.
-fn is_among(open: &OpenFiles, collector: &Collector, found: &Found, stamp: Stamp) -> bool {
-    let within = |source: PathBuf| Some(source.strip_prefix(&collector.root).ok()?.to_string_lossy().into_owned());
-    !open.0.is_empty()
-        && collector
-            .resolve(&found.source)
-            .ok()
-            .and_then(within)
-            .is_some_and(|path| open.0.get(&path) == Some(&stamp.inode))
-}
-
-async fn ask_for_open_files(attempt: &Attempt) -> io::Result<OpenFiles> {
-    let question = attempt.folder.control().join(QUESTION_FILE);
-    files::write_atomically(&question, b"", 0o644)?;
-    while question.exists() {
-        tokio::time::sleep(ANSWER_PAUSE).await;
+        records.extend(self.ledger.remove_missing(trees, entries, !is_whole));
+        self.collector.spool.append(records)?;
+        self.ledger.store()
     }
-    Ok(OpenFiles::decode(&attempt.folder.read_from_shim(ANSWER_FILE).unwrap_or_default()))
-}
-
-/// What may have been half written when the command ended.
-pub(super) struct Unfinished {
-    open: OpenFiles,
-    /// It died with no warning, so nobody has looked.
-    died_at: Option<SystemTime>,
-}
-
-impl Unfinished {
-    pub fn after(attempt: &Attempt, has_died: bool) -> Self {
-        let open = OpenFiles::decode(&attempt.folder.read_from_shim(UNFINISHED_FILE).unwrap_or_default());
-        Self { open, died_at: has_died.then(SystemTime::now) }
-    }
-
-    /// Gives such files other names, so that they neither replace whole ones nor are resumed from. Returns those names.
-    pub fn set_aside(&self, collector: &Collector, ledger: &Ledger, listing: &mut Listing) -> BTreeSet<String> {
-        let is_fresh = |found: &Found| {
-            let written = fs::metadata(&found.source).and_then(|it| it.modified()).ok();
-            self.died_at
-                .zip(written)
-                .is_some_and(|(died, written)| written + Duration::from_secs(SUSPECT_SECONDS) > died)
-        };
-        let torn = listing.iter().filter(|(it, stamp)| is_among(&self.open, collector, it, *stamp) || is_fresh(it));
-        let torn: BTreeSet<_> =
-            torn.map(|(it, _)| (it.output.clone(), extent_of(it, ledger, listing).to_owned())).collect();
-        for (found, _) in listing {
-            let ancestors = Path::new(&found.path).ancestors().filter_map(Path::to_str);
-            if let Some(torn) = ancestors.filter(|it| torn.contains(&(found.output.clone(), (*it).into()))).last() {
-                found.path = format!("{torn}{UNFINISHED_SUFFIX}{}", &found.path[torn.len()..]);
-            }
-        }
-        torn.into_iter().map(|(_, path)| format!("{path}{UNFINISHED_SUFFIX}")).collect()
-    }
-}
-
-/// A new folder whose last file is torn is half a checkpoint. One that has had files since is not.
-fn extent_of<'a>(torn: &'a Found, ledger: &Ledger, listing: &Listing) -> &'a str {
-    let folder =
-        torn.path.rsplit_once('/').map(|(folder, _)| folder).filter(|it| !(torn.output.is_empty() && *it == "outputs"));
-    let Some(folder) = folder.filter(|folder| !ledger.has_any_below(&torn.output, folder)) else { return &torn.path };
-    let Ok(born) = fs::metadata(&torn.source).and_then(|it| it.created()) else { return &torn.path };
-    let mut others = listing
-        .iter()
-        .filter(|(it, _)| it != torn && it.output == torn.output && Path::new(&it.path).starts_with(folder));
-    let is_older =
-        |(it, _): &(Found, Stamp)| fs::metadata(&it.source).and_then(|it| it.modified()).is_ok_and(|at| at <= born);
-    if others.all(is_older) { folder } else { &torn.path }
 }

@@ -1,44 +1,29 @@
-//! Finding the files that a command has written, and staging them for upload.
+//! Staging a command's files for upload.
 
 use std::{
     fs,
-    io::{self, Seek},
-    os::{fd::AsRawFd, unix::fs::MetadataExt},
-    path::{Path, PathBuf},
+    io::{self, Read, Seek},
     sync::{Arc, MutexGuard},
     time::Duration,
 };
 
 use runyard_proto::{File, FileRecord, blob, lock, record::Record, text};
-use rustix::fs::{Mode, OFlags};
+use rustix::fs::{AtFlags, CWD};
+use tempfile::TempPath;
 use tokio_util::sync::CancellationToken;
-use walkdir::WalkDir;
 
-use super::Spool;
-use crate::{
-    attempt::{Attempt, Reporter},
-    runtime::JOB_MOUNT,
+use super::{
+    Spool,
+    ledger::{Ledger, Saved, Stamp},
+    walk::{Entry, Walker, descriptor_path},
 };
+use crate::attempt::{Attempt, Reporter};
 
-/// A folder to keep, and where its files go among the run's.
-#[derive(Clone)]
-pub(super) struct Tree {
-    pub folder: PathBuf,
-    pub output: String,
-    pub prefix: &'static str,
-}
-
-/// A file in a tree.
-#[derive(Clone, PartialEq)]
-pub(super) struct Found {
-    pub source: PathBuf,
-    pub output: String,
-    pub path: String,
-}
+/// Less is sent again whole.
+const MIN_BASE_BYTES: u64 = 64 << 10;
 
 pub(super) struct Collector {
-    /// With links resolved. Nothing outside it is read, whatever a link says.
-    pub root: PathBuf,
+    pub walker: Walker,
     pub spool: Arc<Spool>,
     reporter: Reporter,
     /// The command has ended, so files will not change, and need not be copied.
@@ -47,30 +32,26 @@ pub(super) struct Collector {
     pub give_up: CancellationToken,
 }
 
-impl Tree {
-    pub fn of_artifacts(attempt: &Attempt, prefix: &'static str) -> Self {
-        Self {
-            folder: attempt.folder.working_folder().join(prefix.trim_end_matches('/')),
-            output: String::new(),
-            prefix,
-        }
-    }
-
-    pub fn of_output(attempt: &Attempt, name: &str) -> Self {
-        Self { folder: attempt.folder.job().join("outputs").join(name), output: name.into(), prefix: "" }
-    }
+/// A copy of an entry that has not been told of yet.
+pub(super) struct Staged {
+    pub file: File,
+    pub content: Option<TempPath>,
+    /// The entry's, once it had been copied.
+    pub stamp: Stamp,
+    grown_from: Option<File>,
 }
 
-impl Found {
-    pub fn record(&self, file: File) -> Record {
-        Record::File(FileRecord { output: self.output.clone(), file: Some(File { path: self.path.clone(), ..file }) })
-    }
+/// How an entry stood when it was staged.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Condition {
+    pub is_open: bool,
+    pub is_unfinished: bool,
 }
 
 impl Collector {
     pub fn new(attempt: &Attempt, is_final: bool) -> io::Result<Self> {
         Ok(Self {
-            root: attempt.folder.shared.canonicalize()?.join("job"),
+            walker: Walker::new(&attempt.folder)?,
             spool: attempt.spool.clone(),
             reporter: attempt.reporter.clone(),
             is_final,
@@ -80,64 +61,15 @@ impl Collector {
 
     /// `None` if it is too late: a pass that began while the command ran must not put an older copy after the final one.
     pub fn take_turn(&self) -> Option<MutexGuard<'_, bool>> {
-        let mut is_collected = Some(lock(&self.spool.is_collected)).filter(|it| self.is_final || !**it)?;
+        let mut is_collected = lock(&self.spool.is_collected);
+        if *is_collected && !self.is_final {
+            return None;
+        }
         *is_collected = self.is_final;
         Some(is_collected)
     }
 
-    /// An error says what cannot be kept, and why.
-    pub fn list<'a>(&self, tree: &'a Tree) -> Box<dyn Iterator<Item = Result<Found, String>> + 'a> {
-        let folder = match self.resolve(&tree.folder) {
-            Ok(folder) => folder,
-            Err(why) => {
-                let left_out = tree.folder.is_symlink().then(|| Err(format!("{}{} ({why})", tree.output, tree.prefix)));
-                return Box::new(left_out.into_iter());
-            }
-        };
-        Box::new(WalkDir::new(&folder).min_depth(1).sort_by_file_name().into_iter().filter_map(move |entry| {
-            let source =
-                entry.as_ref().map_or_else(|error| error.path().unwrap_or(&folder), |entry| entry.path()).to_owned();
-            // A name that is not UTF-8 is kept under the nearest one that is.
-            let path = format!("{}{}", tree.prefix, source.strip_prefix(&folder).unwrap_or(&source).to_string_lossy());
-            let why = match entry {
-                Ok(entry) if entry.file_type().is_dir() => return None,
-                Ok(_) if !blob::is_contained_path(&path) => io::Error::other("its path is too long"),
-                Ok(_) => return Some(Ok(Found { source, output: tree.output.clone(), path })),
-                Err(error) => error.into(),
-            };
-            Some(Err(format!("{} ({why})", text::printable(&path))))
-        }))
-    }
-
-    /// A link that was made in a container knows the job's folder by its mount point.
-    pub fn resolve(&self, path: &Path) -> io::Result<PathBuf> {
-        let target = fs::read_link(path).ok();
-        let translated =
-            target.as_ref().and_then(|target| target.strip_prefix(JOB_MOUNT).ok()).map(|rest| self.root.join(rest));
-        let resolved = translated.as_deref().unwrap_or(path).canonicalize()?;
-        if resolved.starts_with(&self.root) {
-            Ok(resolved)
-        } else {
-            Err(io::Error::other("it links to outside the job's folder"))
-        }
-    }
-
-    pub fn open(&self, path: &Path) -> io::Result<fs::File> {
-        let path = self.resolve(path)?;
-        if !path.is_file() {
-            return Err(io::Error::other("it is not a file, nor a link to one"));
-        }
-        let file = fs::File::from(rustix::fs::open(
-            &path,
-            OFlags::NONBLOCK | OFlags::NOFOLLOW | OFlags::CLOEXEC,
-            Mode::empty(),
-        )?);
-        // A running command could have swapped a folder for a link in the meantime.
-        let is_unchanged = fs::read_link(descriptor_path(&file))? == path && file.metadata()?.is_file();
-        if is_unchanged { Ok(file) } else { Err(io::Error::other("it was moved while being read")) }
-    }
-
-    pub fn patiently<T>(&self, write: impl Fn() -> io::Result<T>) -> io::Result<T> {
+    pub fn patiently<T>(&self, mut write: impl FnMut() -> io::Result<T>) -> io::Result<T> {
         let mut waiting = None;
         loop {
             match write() {
@@ -153,42 +85,74 @@ impl Collector {
         }
     }
 
-    /// Returns the file without its path, and what goes to [`Self::admit`] if it is to be kept.
-    pub fn stage(&self, mut file: &fs::File) -> io::Result<(File, tempfile::TempPath)> {
-        let metadata = file.metadata()?;
-        if metadata.len() > blob::MAX_FILE_BYTES {
+    /// `earlier` is what the scheduler has at the entry's path.
+    pub fn stage(&self, entry: &Entry, earlier: Option<&File>) -> io::Result<Staged> {
+        let mut staged = Staged { file: entry.file.clone(), content: None, stamp: entry.stamp, grown_from: None };
+        if !entry.file.is_regular() {
+            return Ok(staged);
+        }
+        let source = self.walker.open(&entry.source)?;
+        if source.metadata()?.len() > blob::MAX_FILE_BYTES {
             return Err(io::Error::other(format!("a file may be at most {}", text::bytes(blob::MAX_FILE_BYTES))));
         }
-        let staged = self.spool.temporary_file()?.into_temp_path();
-        fs::remove_file(&staged)?;
-        let link = || {
-            rustix::fs::linkat(
-                rustix::fs::CWD,
-                descriptor_path(file),
-                rustix::fs::CWD,
-                &*staged,
-                rustix::fs::AtFlags::SYMLINK_FOLLOW,
-            )
-        };
-        if !self.is_final || link().is_err() {
-            file.rewind()?;
-            io::copy(&mut file, &mut fs::File::create(&staged)?)?;
+        let content = self.copy(&source)?;
+        staged.stamp = Stamp::of(&source.metadata()?);
+        let mut hasher = blake3::Hasher::new();
+        let mut reader = fs::File::open(&content)?;
+        if let Some(earlier) = earlier.filter(|it| (MIN_BASE_BYTES..entry.file.size).contains(&it.size)) {
+            hasher.update_reader(reader.by_ref().take(earlier.size))?;
+            if hasher.finalize().to_hex().as_str() == earlier.hash {
+                staged.grown_from = Some(earlier.clone());
+            }
         }
-        let (hash, size) = runyard_client::hash_file(fs::File::open(&staged)?)?;
+        hasher.update_reader(reader)?;
+        staged.file.hash = hasher.finalize().to_hex().to_string();
+        staged.file.size = hasher.count();
+        staged.content = Some(content);
         self.reporter.note_headway();
-        Ok((File { path: String::new(), size, hash, executable: metadata.mode() & 0o100 != 0 }, staged))
+        Ok(staged)
     }
 
-    pub fn admit(&self, found: &Found, (file, staged): (File, tempfile::TempPath)) -> io::Result<Record> {
-        staged.persist(self.spool.staged(&file.hash))?;
-        Ok(found.record(file))
+    fn copy(&self, mut source: &fs::File) -> io::Result<TempPath> {
+        let copy = self.spool.temporary_file()?.into_temp_path();
+        fs::remove_file(&copy)?;
+        let link = || rustix::fs::linkat(CWD, descriptor_path(source), CWD, &*copy, AtFlags::SYMLINK_FOLLOW);
+        if !self.is_final || link().is_err() {
+            source.rewind()?;
+            io::copy(&mut source, &mut fs::File::create(&copy)?)?;
+        }
+        Ok(copy)
     }
 
-    pub fn keep(&self, found: &Found, file: &fs::File) -> io::Result<()> {
-        self.patiently(|| self.spool.append(vec![self.admit(found, self.stage(file)?)?]))
+    /// Enters it in the ledger. Returns the record that tells the scheduler, unless that knows it.
+    pub fn admit(
+        &self,
+        output: &str,
+        staged: Staged,
+        condition: Condition,
+        ledger: &mut Ledger,
+        known: Option<&Saved>,
+    ) -> io::Result<Option<Record>> {
+        let Staged { file, content, stamp, grown_from } = staged;
+        let Condition { is_open, is_unfinished } = condition;
+        let is_news = known.is_none_or(|known| known.file != file || known.is_unfinished != is_unfinished);
+        if is_news && let Some(content) = content {
+            self.spool.keep_staged(&file.hash, content)?;
+        }
+        ledger.note(output, Saved { file: file.clone(), stamp, was_open: is_open, is_unfinished });
+        let record = FileRecord { output: output.into(), file: Some(file), is_unfinished, grown_from };
+        Ok(is_news.then_some(Record::File(record)))
     }
-}
 
-fn descriptor_path(file: &fs::File) -> String {
-    format!("/proc/self/fd/{}", file.as_raw_fd())
+    /// Stages the entry, and tells the scheduler if it has changed.
+    pub fn keep(&self, entry: &Entry, condition: Condition, ledger: &mut Ledger) -> io::Result<()> {
+        let known = ledger.saved(entry).cloned();
+        self.patiently(|| {
+            let mut staged = self.stage(entry, known.as_ref().map(|known| &known.file))?;
+            // It may have changed while it was being copied, and must then not pass for current.
+            staged.stamp = entry.stamp;
+            let record = self.admit(&entry.output, staged, condition, ledger, known.as_ref())?;
+            self.spool.append(record.into_iter().collect())
+        })
+    }
 }

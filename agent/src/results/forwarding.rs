@@ -54,7 +54,7 @@ pub(super) async fn respond(node: &Node, reply: MlflowReply) -> Result<Response,
         return Ok((status, [(header::CONTENT_TYPE, "application/json")], reply.json).into_response());
     };
     node.cache.fetch(&node.connection, std::slice::from_ref(&file), Arc::new(|_, _| ())).await.map_err(failed)?;
-    let content = ReaderStream::with_capacity(tokio::fs::File::open(node.cache.blob(&file.hash)).await?, CHUNK_BYTES);
+    let content = ReaderStream::with_capacity(tokio::fs::File::open(node.cache.blob(&file)).await?, CHUNK_BYTES);
     Ok(([(header::CONTENT_LENGTH, file.size)], Body::from_stream(content)).into_response())
 }
 

@@ -23,8 +23,14 @@ use runyard_proto::{File, HOME_UNSAVED, Manifest, SaveHomeRequest, blob, lock};
 use tempfile::TempPath;
 use walkdir::WalkDir;
 
-use super::{collector::Collector, ledger::Stamp};
-use crate::{attempt::Attempt, cache::Access, failure::Failure, files, retry::persistently};
+use super::{collector::Collector, ledger::Stamp, open_files, walk};
+use crate::{
+    attempt::Attempt,
+    cache::{Access, Destination},
+    failure::Failure,
+    files,
+    retry::persistently,
+};
 
 const INDEX: &str = "index";
 
@@ -88,7 +94,9 @@ impl<'a> Home<'a> {
         let Some(saved) = self.settings.map(|home| &home.saved).filter(|hash| !hash.is_empty()) else { return Ok(()) };
         let (Attempt { node, folder, reporter, .. }, name) = (self.attempt, "downloading its home folder");
         let (by_hash, activity) = (folder.root.join("saved-home"), reporter.activity(name));
-        node.cache.lay_out(&node.connection, saved, by_hash.clone(), Access::ReadOnly, activity.on_progress()).await?;
+        node.cache
+            .lay_out(&node.connection, saved, Destination::new(by_hash.clone(), Access::Linked), activity.on_progress())
+            .await?;
         let home = folder.shared.canonicalize()?.join("job/home");
         let unpacked =
             files::blocking(move || unpack(&by_hash, &home).and_then(|it| files::remove_tree(&by_hash).and(Ok(it))));
@@ -100,6 +108,7 @@ impl<'a> Home<'a> {
         let Some(settings) = self.settings else { return std::future::pending().await };
         loop {
             tokio::time::sleep(Duration::from_secs(settings.save_seconds.max(1).into())).await;
+            let _ = open_files::ask_shim(self.attempt).await;
             if let Err(error) = self.save(false).await {
                 self.attempt.say(format!("Its home folder could not be saved this time: {error:#}."));
             }
@@ -125,7 +134,7 @@ impl<'a> Home<'a> {
         let Listing { index, known, staged } = files::blocking(move || list(&collector, &before, is_final)).await?;
         let by_hash: BTreeMap<_, _> = known.values().map(|(_, file)| (&file.hash, file.size)).collect();
         let file =
-            |path: &str, hash: &str, size| File { path: path.into(), hash: hash.into(), size, executable: false };
+            |path: &str, hash: &str, size| File { path: path.into(), hash: hash.into(), size, ..File::default() };
         let mut files: Vec<_> = by_hash.into_iter().map(|(hash, size)| file(hash, hash, size)).collect();
         let encoded = index.encode_to_vec();
         files.push(file(INDEX, &blob::hash(&encoded), encoded.len() as u64));
@@ -147,7 +156,7 @@ impl<'a> Home<'a> {
 }
 
 fn list(collector: &Collector, before: &Saved, is_final: bool) -> io::Result<Listing> {
-    let (home, mut listing) = (collector.root.join("home"), Listing::default());
+    let (home, mut listing) = (collector.walker.root.join("job/home"), Listing::default());
     // An empty listing would replace what is saved.
     if !fs::symlink_metadata(&home)?.is_dir() {
         return Err(io::Error::other("it is no longer a folder"));
@@ -196,9 +205,11 @@ impl Listing {
             let file = match before.get(path).filter(|(old, _)| *old == stamp) {
                 Some((_, file)) => file.clone(),
                 None => {
-                    let (file, copy) = collector.stage(&collector.open(path)?)?;
-                    self.staged.insert(file.hash.clone(), (copy, file.size));
-                    file
+                    let listed =
+                        walk::Entry { output: String::new(), file: File::default(), source: path.into(), stamp };
+                    let copy = collector.stage(&listed, None)?;
+                    self.staged.extend(copy.content.map(|content| (copy.file.hash.clone(), (content, copy.file.size))));
+                    copy.file
                 }
             };
             entry.hash.clone_from(&file.hash);

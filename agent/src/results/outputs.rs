@@ -1,210 +1,218 @@
-//! Keeping the files that a command has written.
+//! Keeping the files of a command that has ended.
 
-use std::{
-    collections::HashMap,
-    convert::Infallible,
-    io,
-    path::PathBuf,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{fs, io, path::PathBuf, sync::Arc};
 
-use runyard_proto::{KeyValue, Outcome, OutcomeKind, Port, record::Record, text};
-use walkdir::WalkDir;
+use runyard_proto::{Outcome, OutcomeKind, Port, record::Record, text, tree::local_path};
 
 use super::{
-    checkpoints::{Unfinished, stamped},
-    collector::{Collector, Found, Tree},
-    ledger::{Ledger, Stamp},
+    checkpoints::all_trees,
+    code::Code,
+    collector::{Collector, Condition},
+    ledger::Ledger,
+    publishing,
+    unfinished::Unfinished,
+    walk::{Entry, Listing, Tree},
+    workdir::Workdir,
 };
-use crate::{attempt::Attempt, failure::Failure, files, remote};
+use crate::{attempt::Attempt, failure::Failure, files};
 
-const SYNC_INTERVAL: Duration = Duration::from_secs(5);
-/// A large file that keeps growing is uploaded whole each time, so it waits in proportion to its size.
-const SYNC_BYTES_A_SECOND: u64 = 256 << 10;
-
-/// The last pass over a command's files.
-struct Harvest {
-    collector: Collector,
-    /// What cannot be kept by its nature, what should have been but could not, and what was half written.
-    left_out: Vec<String>,
-    failed: Vec<String>,
-    set_aside: Vec<String>,
-}
-
-/// `./outputs`, `./logs` and the named outputs, however the command ended.
-pub(crate) async fn collect_outputs(attempt: &Attempt, outcome: &Outcome) -> anyhow::Result<()> {
-    // Its folders may hold only a part of what it was to resume from.
-    if !attempt.folder.has_started() && !attempt.work.resumed.is_empty() {
+/// However the command ended. An error says what is not as the command wrote it.
+pub(crate) async fn collect_outputs(attempt: &Attempt, outcome: &Outcome) -> Result<(), Failure> {
+    // Its folders may hold only a part of what it was to start with.
+    if !attempt.folder.has_started() && !attempt.folder.is_build() {
         return Ok(());
     }
     let has_succeeded = outcome.kind() == OutcomeKind::Succeeded;
-    let (mut trees, mut unsent) = (vec![Tree::of_artifacts(attempt, "outputs/")], Vec::new());
-    let outputs = || attempt.work.command.iter().flat_map(|command| &command.outputs);
-    for output in outputs() {
-        let tree = Tree::of_output(attempt, &output.name);
-        let has_bucket = output.external.as_ref().is_some_and(|place| !place.url.is_empty() && !output.direct);
-        // What does not go to its bucket is kept with the run, so that it is not lost.
-        if has_bucket && (has_succeeded || !attempt.may_be_resumed(outcome)) {
-            let must_exist = has_succeeded && attempt.work.command.iter().all(|it| it.layout().nodes == 1);
-            match send_to_bucket(attempt, output, tree.folder.clone(), must_exist).await {
-                Ok(true) => continue,
-                Ok(false) => attempt
-                    .say(format!("Not all of {} could go to its bucket, so it is kept with the run too.", output.name)),
-                Err(failure) => unsent
-                    .push(format!("{}. It is kept with the run instead", failure.to_string().trim_end_matches('.'))),
-            }
-        }
-        trees.push(tree);
+    let is_sent_from_here = |tree: &Tree| has_succeeded && publishing::goes_straight_to_bucket(attempt, &tree.output);
+    let (for_buckets, own): (Vec<_>, Vec<_>) = all_trees(attempt).into_iter().partition(is_sent_from_here);
+    let unfinished = (!has_succeeded && attempt.may_be_resumed(outcome)).then(|| Unfinished::after(attempt));
+    let mut kept = keep(attempt, own, unfinished, attempt.work.keep_workdir).await;
+    if kept.is_ok() && has_succeeded && attempt.outputs().next().is_some() {
+        warn_of_empty_outputs(attempt);
+        attempt.spool.append(vec![Record::OutputsCollected(true)])?;
+        kept = publishing::publish(attempt).await;
     }
-    let mut harvest = Harvest {
-        collector: Collector::new(attempt, true)?,
-        left_out: Vec::new(),
-        failed: Vec::new(),
-        set_aside: Vec::new(),
-    };
-    let has_died = outcome.kind() != OutcomeKind::Stopped && outcome.exit_code.is_none_or(|code| code > 128);
-    let resuming =
-        attempt.may_be_resumed(outcome).then(|| (Ledger::empty(&attempt.folder), Unfinished::after(attempt, has_died)));
-    let (give_up, logs) = (harvest.collector.give_up.clone().drop_guard(), Tree::of_artifacts(attempt, "logs/"));
-    let collect_all = move || {
-        drop(harvest.collector.take_turn());
-        match resuming {
-            Some((ledger, unfinished)) => harvest.keep_changes(&trees, ledger.load(), &unfinished)?,
-            None => trees.iter().for_each(|tree| harvest.keep_all(tree)),
+    if kept.is_err() && !for_buckets.is_empty() {
+        // A bucket's outputs are kept with the run instead. Their problems have been named already.
+        let _ = keep(attempt, for_buckets, None, 0).await;
+    }
+    kept
+}
+
+async fn keep(
+    attempt: &Attempt,
+    trees: Vec<Tree>,
+    unfinished: Option<Unfinished>,
+    workdir: u64,
+) -> Result<(), Failure> {
+    let collector = Collector::new(attempt, true)?;
+    let give_up = collector.give_up.clone().drop_guard();
+    let folder = attempt.folder.clone();
+    let refuge = attempt.refuge();
+    let collect = move || {
+        drop(collector.take_turn());
+        let mut pass = FinalPass {
+            code: Code::of(&folder),
+            ledger: Ledger::load(&folder),
+            collector: Arc::new(collector),
+            refuge,
+            findings: Findings::default(),
+        };
+        pass.keep_trees(&trees, unfinished)?;
+        if workdir > 0 {
+            pass.keep_workdir(workdir);
         }
-        harvest.keep_all(&logs);
-        Ok(harvest)
+        Ok(pass.findings)
     };
     let give_up_when_stopped = async {
         attempt.stop_requested().await;
         drop(give_up);
         std::future::pending().await
     };
-    let Harvest { left_out, failed, set_aside, .. } = tokio::select! {
-        collected = files::blocking(collect_all) => collected?,
+    let findings = tokio::select! {
+        findings = files::blocking(collect) => findings?,
         never = give_up_when_stopped => never,
     };
-    if !left_out.is_empty() {
-        attempt.say(format!("Not kept with the run: {}.", text::some_of(left_out)));
+    findings.tell(attempt)
+}
+
+#[derive(Default)]
+struct Findings {
+    /// Of the outputs: what is not kept as it was written.
+    problems: Vec<String>,
+    set_aside: Vec<String>,
+    /// Of the working folder: links and the like, and sentences on the files that are not kept.
+    passed_over: Vec<String>,
+    workdir_warnings: Vec<String>,
+    has_left_files: bool,
+}
+
+impl Findings {
+    fn tell(self, attempt: &Attempt) -> Result<(), Failure> {
+        if !self.set_aside.is_empty() {
+            let names = text::some_of(self.set_aside);
+            attempt.say(format!("Kept under other names, since they may be half written: {names}."));
+        }
+        if !self.passed_over.is_empty() {
+            attempt.say(format!(
+                "These hold no data of their own, and are not kept: {}.",
+                text::some_of(self.passed_over)
+            ));
+        }
+        let mut place = String::new();
+        if self.has_left_files {
+            attempt.node.cache.look_at_budget();
+            place = format!(" {}", attempt.describe_refuge());
+        }
+        if !self.workdir_warnings.is_empty() {
+            attempt.warn("working folder", format!("{}{place}", self.workdir_warnings.join(" ")));
+        }
+        if self.problems.is_empty() {
+            return Ok(());
+        }
+        let problems = text::some_of(self.problems);
+        Err(Failure::User(format!(
+            "Its outputs are not whole: {problems}. Write regular files there, or remove these.{place}"
+        )))
     }
-    if !set_aside.is_empty() {
-        attempt.say(format!("Kept under other names, since they may be half written: {}.", text::some_of(set_aside)));
+}
+
+struct FinalPass {
+    collector: Arc<Collector>,
+    code: Code,
+    ledger: Ledger,
+    /// For files that cannot be stored.
+    refuge: PathBuf,
+    findings: Findings,
+}
+
+impl FinalPass {
+    fn keep_trees(&mut self, trees: &[Tree], unfinished: Option<Unfinished>) -> io::Result<()> {
+        let collector = self.collector.clone();
+        let mut listing = self.readable(|| collector.walker.list(trees));
+        self.code.remove_from(&mut listing);
+        let Listing { mut entries, mut problems, .. } = listing;
+        entries.sort_by_key(|entry| entry.stamp.modified);
+        let present = entries.clone();
+        let mut torn = Vec::new();
+        if let Some(unfinished) = &unfinished {
+            torn = unfinished.set_aside(&collector.walker, &self.ledger, &mut entries);
+            // Its node may be about to go. Otherwise all is read again, since a write to mapped memory changes no stamp.
+            entries.retain(|entry| !self.ledger.is_current(entry));
+        }
+        for entry in &entries {
+            problems.extend(self.keep(entry, Condition::default()));
+        }
+        for entry in &torn {
+            problems.extend(self.keep(entry, Condition { is_open: true, is_unfinished: true }));
+            self.findings.set_aside.push(entry.shown());
+        }
+        // An old checkpoint goes only once the new one is saved.
+        let spares_files = !torn.is_empty() || !problems.is_empty();
+        let removals = self.ledger.remove_missing(trees, &[present, torn].concat(), spares_files);
+        self.findings.problems = problems;
+        collector.patiently(|| collector.spool.append(removals.clone()))
     }
-    anyhow::ensure!(failed.is_empty() && unsent.is_empty(), "{}", text::some_of(unsent.into_iter().chain(failed)));
-    if has_succeeded && outputs().next().is_some() {
-        warn_of_empty_outputs(attempt)?;
-        attempt.spool.append(vec![Record::OutputsCollected(true)])?;
+
+    fn keep_workdir(&mut self, max_bytes: u64) {
+        let mut workdir = Workdir::list(&self.collector.walker, &self.code, max_bytes);
+        if workdir.within_limit.was_denied {
+            self.open_up();
+            workdir = Workdir::list(&self.collector.walker, &self.code, max_bytes);
+        }
+        let entries = workdir.within_limit.entries.iter();
+        let failures: Vec<_> = entries.filter_map(|entry| self.keep(entry, Condition::default())).collect();
+        if !failures.is_empty() {
+            self.findings.workdir_warnings.push(format!("Not kept with the run: {}.", text::some_of(failures)));
+        }
+        workdir.excess.iter().for_each(|entry| self.leave_on_node(entry));
+        self.findings.workdir_warnings.extend(workdir.describe_excess(max_bytes));
+        self.findings.passed_over = workdir.within_limit.problems;
     }
-    Ok(())
+
+    /// Returns what went wrong, if anything.
+    fn keep(&mut self, entry: &Entry, condition: Condition) -> Option<String> {
+        let mut kept = self.collector.keep(entry, condition, &mut self.ledger);
+        if kept.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::PermissionDenied) {
+            runyard_client::tree::open_up(&entry.source, 0o500);
+            kept = self.collector.keep(entry, condition, &mut self.ledger);
+        }
+        let error = kept.err()?;
+        self.leave_on_node(entry);
+        Some(format!("{} ({error})", entry.shown()))
+    }
+
+    fn leave_on_node(&mut self, entry: &Entry) {
+        let folder = entry.output.trim_start_matches(runyard_proto::WORKDIR_OUTPUT);
+        let target = self.refuge.join(folder).join(local_path(&entry.file.path));
+        self.findings.has_left_files |= files::link_or_copy(&entry.source, &target).is_ok();
+    }
+
+    /// A plain process can close its folders to the agent, whose own they are.
+    fn readable(&self, list: impl Fn() -> Listing) -> Listing {
+        let listing = list();
+        if !listing.was_denied {
+            return listing;
+        }
+        self.open_up();
+        list()
+    }
+
+    fn open_up(&self) {
+        runyard_client::tree::open_up(&self.collector.walker.root.join("job"), 0o500);
+    }
 }
 
 /// The script has probably saved its model somewhere else. A step or one rank may have had nothing to write.
-fn warn_of_empty_outputs(attempt: &Attempt) -> anyhow::Result<()> {
-    let command = attempt.work.command.iter().filter(|it| it.layout().nodes == 1 && !attempt.work.caches_outputs);
-    for Port { name, .. } in command.flat_map(|it| &it.outputs).filter(|port| port.external.is_none()) {
-        if std::fs::read_dir(Tree::of_output(attempt, name).folder).is_ok_and(|mut files| files.next().is_none()) {
-            let value = format!(
-                "The output {name} is empty. Of what the command wrote, only ${{{{outputs.{name}}}}}, ./outputs and ./logs are kept."
-            );
-            attempt.say(&value);
-            attempt.spool.append(vec![Record::Warning(KeyValue { key: format!("empty output {name}"), value })])?;
+fn warn_of_empty_outputs(attempt: &Attempt) {
+    if attempt.work.caches_outputs || attempt.nodes() > 1 {
+        return;
+    }
+    for Port { name, .. } in attempt.outputs().filter(|port| port.external.is_none()) {
+        let folder = attempt.folder.shared.join(Tree::of_output(name).folder);
+        if fs::read_dir(folder).is_ok_and(|mut files| files.next().is_none()) {
+            let warning = format!("The output {name} is empty: the command wrote nothing to ${{{{outputs.{name}}}}}.");
+            attempt.warn(&format!("empty output {name}"), warning);
         }
-    }
-    Ok(())
-}
-
-impl Harvest {
-    fn keep_all(&mut self, tree: &Tree) {
-        for found in self.collector.list(tree) {
-            match found {
-                Ok(found) => self.keep(&found),
-                Err(left_out) => self.left_out.push(left_out),
-            }
-        }
-    }
-
-    fn keep(&mut self, found: &Found) {
-        let shown = text::printable(&found.path);
-        match self.collector.open(&found.source).map(|file| self.collector.keep(found, &file)) {
-            Ok(Ok(())) => {}
-            Ok(Err(why)) => self.failed.push(format!("{shown} ({why})")),
-            Err(why) => self.left_out.push(format!("{shown} ({why})")),
-        }
-    }
-
-    fn keep_changes(&mut self, trees: &[Tree], mut ledger: Ledger, unfinished: &Unfinished) -> io::Result<()> {
-        let mut present = Vec::new();
-        for found in trees.iter().flat_map(|tree| self.collector.list(tree)).collect::<Vec<_>>() {
-            match found {
-                Ok(found) if self.collector.resolve(&found.source).is_ok() => present.push(found),
-                Ok(unreachable) => self.keep(&unreachable),
-                Err(left_out) => self.left_out.push(left_out),
-            }
-        }
-        let mut changed = stamped(&self.collector, present.iter().cloned());
-        changed.retain(|(found, stamp)| !ledger.is_current(found, *stamp));
-        self.set_aside.extend(unfinished.set_aside(&self.collector, &ledger, &mut changed));
-        changed.iter().for_each(|(found, _)| self.keep(found));
-        // An old checkpoint goes only once the new one is saved.
-        let is_whole = self.set_aside.is_empty() && self.failed.is_empty();
-        let removals = if is_whole { ledger.remove_all_but(present.iter()) } else { Vec::new() };
-        self.collector.patiently(|| self.collector.spool.append(removals.clone()))
-    }
-}
-
-/// Returns whether that was all that the folder holds.
-async fn send_to_bucket(attempt: &Attempt, output: &Port, folder: PathBuf, must_exist: bool) -> Result<bool, Failure> {
-    let (collector, single) = (Arc::new(Collector::new(attempt, true)?), output.is_file.then(|| output.name.clone()));
-    let opener = collector.clone();
-    let list = move || {
-        let entries =
-            WalkDir::new(&folder).into_iter().filter(|entry| !entry.as_ref().is_ok_and(|it| it.file_type().is_dir()));
-        let sendable = |entry: walkdir::Result<walkdir::DirEntry>| {
-            let source =
-                entry.ok().map(walkdir::DirEntry::into_path).filter(|source| collector.open(source).is_ok())?;
-            let path = source.strip_prefix(&folder).ok()?.to_string_lossy().into_owned();
-            single
-                .as_ref()
-                .is_none_or(|name| *name == path)
-                .then(|| (if single.is_some() { String::new() } else { path }, source))
-        };
-        Ok(entries.map(sendable).collect::<Vec<_>>())
-    };
-    let found = files::blocking(list).await?;
-    let (is_all, files) = (found.iter().all(Option::is_some), found.into_iter().flatten().collect::<Vec<_>>());
-    if output.is_file && files.is_empty() && must_exist {
-        return Err(Failure::User(format!(
-            "The output {} is a uri_file, but the command wrote no file at its path.",
-            output.name
-        )));
-    }
-    remote::upload(output, files, &|source| opener.open(source), &attempt.reporter).await.map(|()| is_all)
-}
-
-/// Keeps `./logs` up to date while the command runs. What fails here is tried again at the end.
-pub(crate) async fn sync_logs_folder(attempt: &Attempt) -> Infallible {
-    // How each file was when it was last spooled, and when that was.
-    let mut seen = HashMap::<PathBuf, (Stamp, Instant)>::new();
-    loop {
-        tokio::time::sleep(SYNC_INTERVAL).await;
-        let (Ok(collector), tree) = (Collector::new(attempt, false), Tree::of_artifacts(attempt, "logs/")) else {
-            continue;
-        };
-        let sync = move || {
-            let turn = collector.take_turn();
-            for found in collector.list(&tree).flatten().filter(|_| turn.is_some()) {
-                let Ok((metadata, file)) = collector.open(&found.source).and_then(|it| Ok((it.metadata()?, it))) else {
-                    continue;
-                };
-                let (stamp, rest) = (Stamp::of(&metadata), Duration::from_secs(metadata.len() / SYNC_BYTES_A_SECOND));
-                if seen.get(&found.source).is_none_or(|(last, at)| *last != stamp && at.elapsed() >= rest) {
-                    seen.insert(found.source.clone(), (stamp, Instant::now()));
-                    let _ = collector.keep(&found, &file);
-                }
-            }
-            Ok(seen)
-        };
-        seen = files::blocking(sync).await.unwrap_or_default();
     }
 }

@@ -11,7 +11,7 @@ use std::{
 };
 
 use runyard_client::{BlobSource, OnProgress, upload_blobs};
-use runyard_proto::{FileRecord, Record, StoreRecordsRequest, record};
+use runyard_proto::{FileRecord, Record, StoreRecordsRequest, WORKDIR_OUTPUT, record};
 use tokio_util::sync::CancellationToken;
 use tonic::{Code, Status};
 
@@ -20,54 +20,62 @@ use crate::{attempt::Attempt, retry::persistently};
 /// Each call costs the scheduler a commit, so a script that logs in a tight loop gets batches.
 const SHORTEST_GAP: Duration = Duration::from_millis(100);
 
-/// Returns once `ended` is set and every record is stored.
+/// Returns once `ended` is set and every record is stored or refused. One refusal does not keep the rest back.
 pub(crate) async fn ship_records(attempt: &Attempt, ended: &CancellationToken) -> anyhow::Result<()> {
     let (mut length, mut offset) = (attempt.spool.length(), attempt.spool.shipped());
+    let mut result = Ok(());
     loop {
         let is_last_pass = ended.is_cancelled();
         let end = *length.borrow_and_update();
         while offset < end {
-            let (records, next) = attempt.spool.read(offset, end)?;
-            anyhow::ensure!(next > offset, "the spool is damaged at byte {offset}");
-            let blobs = blobs_of(attempt, &records);
-            let outputs =
-                records.iter().filter(|_| attempt.work.caches_outputs).filter_map(output_hash).collect::<Vec<_>>();
-            store(attempt, records, &blobs).await?;
-            for hash in outputs {
-                attempt.node.cache.keep_output(&hash, attempt.spool.staged(&hash));
+            let (next, shipped) = match attempt.spool.read(offset, end) {
+                Ok((records, next)) if next > offset => (next, ship(attempt, records).await),
+                Ok(_) => (end, Err(anyhow::anyhow!("the spool is damaged at byte {offset}"))),
+                Err(error) => (end, Err(error.into())),
+            };
+            if shipped.is_err() {
+                attempt.spool.note_refusal();
             }
+            result = result.and(shipped);
             offset = next;
             attempt.spool.note_shipped(offset);
             attempt.reporter.note_headway();
-            for hash in blobs.keys() {
-                // A later record of the same content finds it stored, and needs no file.
-                let _ = fs::remove_file(attempt.spool.staged(hash));
-            }
         }
         if is_last_pass {
-            return Ok(());
+            return result;
         }
         ended.run_until_cancelled(async { tokio::join!(length.changed(), tokio::time::sleep(SHORTEST_GAP)) }).await;
     }
 }
 
-fn blobs_of(attempt: &Attempt, records: &[Record]) -> BTreeMap<String, BlobSource> {
-    let blob = |record: &Record| match &record.record {
-        Some(record::Record::File(FileRecord { file: Some(file), .. })) => {
-            Some((file.hash.clone(), BlobSource::File { path: attempt.spool.staged(&file.hash), size: file.size }))
+async fn ship(attempt: &Attempt, records: Vec<Record>) -> anyhow::Result<()> {
+    let mut blobs = BTreeMap::new();
+    let mut files = Vec::new();
+    for record in &records {
+        let Some(record::Record::File(FileRecord { output, file: Some(file), grown_from, .. })) = &record.record else {
+            continue;
+        };
+        if !file.is_regular() {
+            continue;
         }
-        _ => None,
-    };
-    records.iter().filter_map(blob).collect()
-}
-
-fn output_hash(record: &Record) -> Option<String> {
-    match &record.record {
-        Some(record::Record::File(FileRecord { output, file: Some(file) })) if !output.is_empty() => {
-            Some(file.hash.clone())
-        }
-        _ => None,
+        let (path, size) = (attempt.spool.staged(&file.hash), file.size);
+        let source = match grown_from.clone() {
+            Some(base) => BlobSource::GrownFile { path, size, base },
+            None => BlobSource::File { path, size },
+        };
+        blobs.insert(file.hash.clone(), source);
+        files.push((file.clone(), attempt.work.caches_outputs && !output.is_empty() && output != WORKDIR_OUTPUT));
     }
+    store(attempt, records, &blobs).await?;
+    for (file, is_wanted_here) in files {
+        attempt.spool.release_staged(&file.hash, |staged| {
+            if is_wanted_here {
+                attempt.node.cache.keep_output(&file, staged.clone());
+            }
+            let _ = fs::remove_file(staged);
+        });
+    }
+    Ok(())
 }
 
 async fn store(attempt: &Attempt, records: Vec<Record>, blobs: &BTreeMap<String, BlobSource>) -> anyhow::Result<()> {

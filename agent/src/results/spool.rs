@@ -2,17 +2,20 @@
 //! the scheduler. A record's sequence number is its offset.
 
 use std::{
-    collections::{BTreeMap, HashSet, VecDeque},
+    collections::{BTreeMap, HashMap, HashSet, VecDeque},
     fs::{self, File},
     io,
     os::unix::fs::FileExt,
     path::{Path, PathBuf},
-    sync::{Mutex, MutexGuard},
+    sync::{
+        Mutex, MutexGuard,
+        atomic::{AtomicBool, Ordering},
+    },
 };
 
 use prost::Message;
 use runyard_proto::{MetricPoint, Record, lock, record};
-use tempfile::NamedTempFile;
+use tempfile::{NamedTempFile, TempPath};
 use tokio::sync::watch;
 
 use crate::attempt::Folder;
@@ -28,9 +31,13 @@ pub(crate) struct Spool {
     shipped: PathBuf,
     /// Files that records name, by hash, until they are uploaded.
     staged: PathBuf,
+    /// By hash, how many records that have not been shipped need the staged file.
+    needed: Mutex<HashMap<String, u32>>,
     summary: Mutex<Summary>,
     length: watch::Sender<u64>,
     stored: watch::Sender<u64>,
+    /// The scheduler has refused some of it for good.
+    has_been_refused: AtomicBool,
     /// Held while the command's files are collected, and set once that has been done for the last time.
     pub(super) is_collected: Mutex<bool>,
 }
@@ -100,9 +107,11 @@ impl Spool {
             file: open_or_create(&folder.root.join("spool"))?,
             shipped: folder.root.join("shipped"),
             staged: folder.root.join("staged"),
+            needed: Mutex::default(),
             summary: Mutex::default(),
             length: watch::Sender::new(0),
             stored: watch::Sender::new(0),
+            has_been_refused: AtomicBool::new(false),
             is_collected: Mutex::default(),
         };
         let (on_disk, mut length, mut last) = (spool.file.metadata()?.len(), 0, VecDeque::new());
@@ -130,12 +139,22 @@ impl Spool {
     }
 
     pub(super) fn note_shipped(&self, offset: u64) {
-        // Without it, an adopting agent only repeats more.
-        let _ = open_or_create(&self.shipped).and_then(|file| file.write_all_at(&offset.to_le_bytes(), 0));
+        // Without it, an adopting agent only repeats more, and so meets a refusal too.
+        if !self.has_been_refused() {
+            let _ = open_or_create(&self.shipped).and_then(|file| file.write_all_at(&offset.to_le_bytes(), 0));
+        }
         self.stored.send_replace(offset);
     }
 
-    /// Returns once the scheduler has all that is in the spool now.
+    pub(super) fn note_refusal(&self) {
+        self.has_been_refused.store(true, Ordering::Relaxed);
+    }
+
+    pub(super) fn has_been_refused(&self) -> bool {
+        self.has_been_refused.load(Ordering::Relaxed)
+    }
+
+    /// Returns once the scheduler has taken or refused all that is in the spool now.
     pub(super) async fn drained(&self) {
         let length = *self.length.borrow();
         let _ = self.stored.subscribe().wait_for(|stored| *stored >= length).await;
@@ -191,6 +210,23 @@ impl Spool {
 
     pub(super) fn staged(&self, hash: &str) -> PathBuf {
         self.staged.join(hash)
+    }
+
+    pub(super) fn keep_staged(&self, hash: &str, content: TempPath) -> io::Result<()> {
+        let mut needed = lock(&self.needed);
+        // Renaming one link of a file onto another leaves both, so the drop of `content` must still remove it.
+        fs::rename(&content, self.staged(hash))?;
+        *needed.entry(hash.into()).or_default() += 1;
+        Ok(())
+    }
+
+    /// For a record that has been shipped. If no other needs its file, `dispose` gets that.
+    pub(super) fn release_staged(&self, hash: &str, dispose: impl FnOnce(PathBuf)) {
+        let mut needed = lock(&self.needed);
+        match needed.remove(hash) {
+            Some(count @ 2..) => drop(needed.insert(hash.into(), count - 1)),
+            _ => dispose(self.staged(hash)),
+        }
     }
 
     pub(super) fn temporary_file(&self) -> io::Result<NamedTempFile> {

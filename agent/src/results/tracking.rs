@@ -22,10 +22,11 @@ use axum::{
     http::Method,
     response::{IntoResponse, Response},
 };
-use futures::StreamExt;
+use futures::{FutureExt, StreamExt};
 use runyard_mlflow::{Arguments, Batch, Error, NAME_TAG, Route, experiment_id};
 use runyard_proto::{
-    File, FileRecord, LogStream, MAX_MESSAGE_BYTES, MlflowCall, Work, blob, lock, record::Record, text, unix_millis,
+    File, FileRecord, LogStream, MAX_MESSAGE_BYTES, MlflowCall, MlflowReply, Work, blob, lock, record::Record, text,
+    unix_millis,
 };
 use serde_json::{Value, json};
 use tempfile::TempPath;
@@ -44,8 +45,8 @@ use crate::{
 };
 
 const FULL_DISK_PAUSE: Duration = Duration::from_millis(500);
-/// For the scheduler's fuller view of the run, before the spool's will do.
-const FULLER_VIEW_PATIENCE: Duration = Duration::from_secs(2);
+/// For the scheduler's view of the run, before the spool's will do.
+const PATIENCE: Duration = Duration::from_secs(2);
 /// What is left of a message beside the rest of a forwarded call.
 const MAX_BODY_BYTES: usize = MAX_MESSAGE_BYTES - (1 << 20);
 
@@ -59,6 +60,12 @@ pub(crate) struct Tracking {
     asked: Mutex<AskedExperiment>,
     /// The client has tied datasets or models to the run, which the spool does not know of.
     has_linked: AtomicBool,
+    /// Processes on other nodes log to the same run.
+    has_peers: bool,
+    /// The scheduler has let a call wait in vain, and has not caught up since.
+    is_cut_off: AtomicBool,
+    /// Held to see that a parameter has no other value, and to keep it.
+    turn: tokio::sync::Mutex<()>,
 }
 
 impl Tracking {
@@ -72,6 +79,9 @@ impl Tracking {
             spool: attempt.spool.clone(),
             asked: AskedExperiment::load(attempt.folder.root.join("experiment")).into(),
             has_linked: false.into(),
+            has_peers: attempt.work.command.as_ref().is_some_and(|command| command.layout().nodes > 1),
+            is_cut_off: false.into(),
+            turn: <_>::default(),
         })
     }
 
@@ -138,12 +148,10 @@ impl Tracking {
 
     async fn get_run(&self, call: &MlflowCall) -> Value {
         let mut fuller = None;
-        if self.has_linked.load(Relaxed) {
-            let reply =
-                tokio::time::timeout(FULLER_VIEW_PATIENCE, forward(&self.node, &self.spool, call.clone(), None)).await;
-            let reply = reply.ok().and_then(Result::ok).filter(|reply| reply.status == 200);
+        // A later attempt may have gone on from an earlier one's metrics.
+        if self.has_linked.load(Relaxed) || self.has_peers || self.folder.id.number > 1 {
+            let reply = self.ask(call.clone()).await.filter(|reply| reply.status == 200);
             fuller = reply.and_then(|reply| serde_json::from_slice(&reply.json).ok());
-            self.has_linked.store(fuller.is_some(), Relaxed);
         }
         let mut answer = fuller.unwrap_or_else(|| {
             let (info, tags, summary) = (self.info(), self.tags(), self.spool.summary());
@@ -154,6 +162,35 @@ impl Tracking {
             answer["run"]["info"]["experiment_id"] = id;
         }
         answer
+    }
+
+    /// `None` while the scheduler is away, since training must not wait for it.
+    async fn unless_away<T>(&self, answer: impl Future<Output = T>) -> Option<T> {
+        if self.is_cut_off.load(Relaxed) && self.spool.drained().now_or_never().is_none() {
+            return None;
+        }
+        let answer = tokio::time::timeout(PATIENCE, answer).await.ok();
+        self.is_cut_off.store(answer.is_none(), Relaxed);
+        answer
+    }
+
+    async fn ask(&self, call: MlflowCall) -> Option<MlflowReply> {
+        self.unless_away(forward(&self.node, &self.spool, call, None)).await?.ok()
+    }
+
+    /// Only the scheduler knows whether another node has given a parameter another value.
+    async fn claim_parameters(&self, batch: &Batch) -> Result<(), Error> {
+        let Some(body) = batch.parameters_call(&self.work.run_name).filter(|_| self.has_peers) else { return Ok(()) };
+        let call = MlflowCall {
+            id: Some(self.folder.id),
+            method: Method::POST.to_string(),
+            path: "/api/2.0/mlflow/runs/log-batch".into(),
+            body: body.into(),
+            ..MlflowCall::default()
+        };
+        let Some(refusal) = self.ask(call).await.filter(|reply| reply.status == 400) else { return Ok(()) };
+        let refusal: Value = serde_json::from_slice(&refusal.json).unwrap_or_default();
+        Err(Error::invalid(refusal["message"].as_str().unwrap_or_default()))
     }
 
     /// `None` if the spool cannot answer.
@@ -208,11 +245,18 @@ impl Tracking {
     }
 
     async fn log(&self, batch: Batch) -> Result<(), Error> {
+        let _turn = if batch.has_parameters() { Some(self.turn.lock().await) } else { None };
+        self.claim_parameters(&batch).await?;
+        let is_read_by_peers = self.has_peers && batch.has_labels();
         let records = {
             let summary = self.spool.summary();
             batch.into_records(&summary.parameters, summary.label_bytes)?
         };
-        self.append(records).await
+        self.append(records).await?;
+        if is_read_by_peers {
+            self.unless_away(self.spool.drained()).await;
+        }
+        Ok(())
     }
 
     async fn append(&self, records: Vec<Record>) -> Result<(), Error> {
@@ -232,8 +276,8 @@ impl Tracking {
                 forward(&self.node, &self.spool, MlflowCall { file: Some(file), ..call }, Some(&staged)).await?;
             return respond(&self.node, reply).await;
         };
-        staged.persist(self.spool.staged(&file.hash)).map_err(io::Error::from)?;
-        self.append(vec![Record::File(FileRecord { output: String::new(), file: Some(File { path, ..file }) })])
+        self.spool.keep_staged(&file.hash, staged)?;
+        self.append(vec![Record::File(FileRecord { file: Some(File { path, ..file }), ..FileRecord::default() })])
             .await?;
         Ok(Json(json!({})).into_response())
     }

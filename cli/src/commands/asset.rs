@@ -67,6 +67,9 @@ pub enum WithFiles<F: Args> {
         /// Gets a folder with the asset's name
         #[arg(short = 'p', long, default_value = ".", value_name = "DIR")]
         download_path: PathBuf,
+        /// Replace its folder whole, if that holds other files
+        #[arg(long)]
+        overwrite: bool,
     },
 }
 
@@ -103,7 +106,7 @@ pub struct Update {
 impl Chosen {
     fn reference(self) -> AssetRef {
         let label = self.label.filter(|label| label != "latest").unwrap_or_default();
-        AssetRef { name: self.name, version: self.version.unwrap_or_default(), label }
+        AssetRef { name: self.name, version: self.version.unwrap_or_default(), label, ..AssetRef::default() }
     }
 
     async fn get<F: KindFlags>(self, context: &Context) -> anyhow::Result<Asset> {
@@ -164,9 +167,11 @@ pub async fn run<F: KindFlags>(context: &Context, command: Command<F>) -> Exit {
 }
 
 pub async fn run_with_files<F: KindFlags>(context: &Context, command: WithFiles<F>) -> Exit {
-    let (asset, folder) = match command {
+    let (asset, folder, overwrite) = match command {
         WithFiles::Common(command) => return run(context, command).await,
-        WithFiles::Download { asset, download_path } => (asset.get::<F>(context).await?, download_path),
+        WithFiles::Download { asset, download_path, overwrite } => {
+            (asset.get::<F>(context).await?, download_path, overwrite)
+        }
     };
     let content = asset.data().and_then(|data| data.content.clone()).unwrap_or_default();
     if let Some(external) = content.external() {
@@ -174,7 +179,7 @@ pub async fn run_with_files<F: KindFlags>(context: &Context, command: WithFiles<
             format!("{}:{} is at {}, and not kept by the scheduler", asset.name, asset.version, external.shown());
         return Err(refused(message, "copy it from there"));
     }
-    download::manifest(context, content.manifest(), &folder.join(&asset.name)).await.and(DONE)
+    download::manifest(context, content.manifest(), &folder, &asset.name, overwrite).await.and(DONE)
 }
 
 impl Update {

@@ -38,6 +38,9 @@ pub enum Command {
         /// The folder within the datastore [default: its top]
         #[arg(short, long)]
         target_path: Option<String>,
+        /// Replace files that are there with other content
+        #[arg(long)]
+        overwrite: bool,
     },
 }
 
@@ -99,7 +102,7 @@ pub async fn run(context: &Context, command: Command) -> Exit {
             workspaces().await?.delete_datastore(GetDatastoreRequest { workspace, name: name.clone() }).await?;
             terminal::step("Deleted", format!("datastore {name}"));
         }
-        Command::Upload { name, path, target_path } => {
+        Command::Upload { name, path, target_path, overwrite } => {
             let (mut content, path) = (
                 Content { location: path_flag(Some(&path))?.map(Location::LocalPath) },
                 target_path.unwrap_or_default(),
@@ -108,7 +111,13 @@ pub async fn run(context: &Context, command: Command) -> Exit {
             let uri = blob::join(&format!("azureml://datastores/{name}/paths/"), path.trim_start_matches('/'));
             workspaces()
                 .await?
-                .add_datastore_files(AddDatastoreFilesRequest { workspace, name, path, content: Some(content) })
+                .add_datastore_files(AddDatastoreFilesRequest {
+                    workspace,
+                    name,
+                    path,
+                    content: Some(content),
+                    overwrite,
+                })
                 .await?;
             terminal::step("Uploaded", format!("to {uri}"));
         }

@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 use console::style;
 use runyard_proto::{
-    ComputeSpec, Datastore, DatastoreType, FollowRunRequest, GetComputeRequest, GetDatastoreRequest, PutComputeRequest,
-    PutDatastoreRequest, PutWorkspaceRequest, Run, RunStatus, SubmitRunRequest, text,
+    ComputeSpec, Datastore, DatastoreType, FileType, FollowRunRequest, GetComputeRequest, GetDatastoreRequest,
+    PutComputeRequest, PutDatastoreRequest, PutWorkspaceRequest, Run, RunStatus, SubmitRunRequest, text,
 };
 use runyard_spec::Definition;
 use serde_json::Value;
@@ -102,7 +102,7 @@ pub async fn run(context: &Context, Arguments { mut paths, rebuild, mut override
         shown["metrics"] =
             context.patiently(|| 0, async |_| results::metrics(context, &run.name, 0, false).await).await?;
         let files = context.patiently(|| 0, async |_| results::files(context, &run.name, 0).await).await?;
-        shown["files"] = files.iter().map(json::file).collect();
+        shown["files"] = files.iter().filter(|file| file.r#type() != FileType::Folder).map(json::file).collect();
         all.push(shown);
     }
     context

@@ -108,7 +108,7 @@ fn batch(settings: &BatchSettings, resources: &JobResources) -> Value {
             "mini_batch_size": settings.mini_batch_size,
             "max_concurrency_per_instance": settings.processes,
             "retry_settings": {"max_retries": settings.max_retries, "timeout": settings.timeout_seconds},
-            "error_threshold": settings.error_threshold.map_or(json!(-1), Value::from),
+            "error_threshold": i64::try_from(settings.error_threshold.unwrap_or(0)).unwrap_or(-1),
             "logging_level": optional(&settings.logging_level),
             "output_action": if settings.output_file_name.is_empty() { "summary_only" } else { "append_row" },
             "output_file_name": optional(&settings.output_file_name),

@@ -272,10 +272,18 @@ pub fn point(point: &MetricPoint) -> Value {
     json!({"step": point.step, "value": value, "timestamp": point.timestamp})
 }
 
+pub fn file_path(file: &RunFile) -> String {
+    if file.output.is_empty() { file.path.clone() } else { format!("named-outputs/{}/{}", file.output, file.path) }
+}
+
 pub fn file(file: &RunFile) -> Value {
-    let path =
-        if file.output.is_empty() { file.path.clone() } else { format!("named-outputs/{}/{}", file.output, file.path) };
-    json!({"path": path, "size": file.size})
+    let mut shown = json!({"path": file_path(file), "size": file.size});
+    match file.r#type() {
+        FileType::Regular => {}
+        FileType::Link => shown = merged(shown, json!({"type": "link", "target": file.target})),
+        FileType::EmptyFolder | FileType::Folder => shown["type"] = "folder".into(),
+    }
+    shown
 }
 
 /// The second one's fields win.

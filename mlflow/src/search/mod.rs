@@ -27,6 +27,8 @@ pub enum Scope {
 pub struct Key {
     pub scope: Scope,
     pub name: String,
+    /// Which of the orderings it is of, if it is not the filter's.
+    pub ordering: Option<usize>,
 }
 
 #[derive(Clone, Debug, PartialEq, PartialOrd)]
@@ -101,7 +103,7 @@ impl Search {
     }
 
     fn read_ordering(&mut self, mut cursor: Cursor) -> Result<(), String> {
-        let key = self.known(cursor.key()?)?;
+        let key = Key { ordering: Some(self.order.len()), ..self.known(cursor.key()?)? };
         self.order.push((key, !cursor.keyword("ASC") && cursor.keyword("DESC")));
         cursor.is_done().then_some(()).ok_or("only ASC or DESC can follow the key".into())
     }

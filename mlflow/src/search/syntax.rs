@@ -58,7 +58,7 @@ impl<'a> Cursor<'a> {
             _ => return Err(format!("`{scope}` is none of metrics, params, tags, attributes and datasets")),
         };
         let name = if name.is_empty() { self.quoted()? } else { Some(name.into()) };
-        Ok(Key { scope, name: name.ok_or("a key is missing")? })
+        Ok(Key { scope, name: name.ok_or("a key is missing")?, ordering: None })
     }
 
     pub fn test(&mut self, is_number: bool, takes_lists: bool) -> Result<Test, String> {

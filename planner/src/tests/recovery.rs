@@ -136,3 +136,44 @@ fn a_cancel_shortens_the_wait_for_the_results_of_a_run_that_has_passed_its_time_
     world.pass(60);
     assert_eq!(world.status(run), runyard_proto::RunStatus::Canceled);
 }
+
+#[test]
+fn a_time_limit_is_the_same_length_however_the_clock_is_set() {
+    for millis in [86_400_000, -86_400_000] {
+        let mut world = World::of_machines(1);
+        world.pass(100_000);
+        let run = world.try_submit(Request::WholeNode, None, Some(100)).unwrap();
+        world.reach(run, Phase::Running);
+        world.pass(40);
+        world.now.0 += millis;
+        world.apply(Input::ClockJumped { millis }).unwrap();
+        world.pass(59);
+        assert_eq!(world.status(run), RunStatus::Running);
+        world.pass(1);
+        assert_eq!(world.status(run), RunStatus::CancelRequested);
+    }
+}
+
+#[test]
+fn a_silent_node_is_not_lost_for_the_time_in_which_the_scheduler_slept() {
+    let (mut world, run) = with_a_running_run();
+    world.disconnect(&"c-1".into());
+    world.now.0 += 3_600_000;
+    world.apply(Input::Paused { millis: 3_600_000 }).unwrap();
+    world.pass(SETTINGS.node_lost_after_seconds - 1);
+    assert_eq!(world.status(run), RunStatus::Running);
+    world.pass(1);
+    assert!(world.reason(run).contains("was lost"), "{}", world.reason(run));
+}
+
+#[test]
+fn an_attached_machine_takes_other_work_while_results_are_stuck_and_keeps_them() {
+    let mut world = World::of_machines(1);
+    let (stuck, next) = (world.submit(Request::WholeNode), world.submit(Request::WholeNode));
+    let (node, exited) = (world.node_of(stuck), Outcome::new(OutcomeKind::Succeeded, ""));
+    world.send(node, Report { outcome: Some(exited), ..world.report_of(stuck, Phase::Finalizing) });
+    world.pass(100 * SETTINGS.finalize_timeout_seconds);
+    assert_eq!((world.status(stuck), world.is_placed(next)), (RunStatus::Finalizing, true));
+    world.finish(stuck, OutcomeKind::Succeeded, "");
+    assert_eq!(world.status(stuck), RunStatus::Completed);
+}

@@ -92,9 +92,11 @@ fn check_shares(planner: &Planner, desired: &BTreeMap<NodeName, Vec<Assignment>>
         assert!(!node.is_releasing() || node.runs.is_empty());
         let live = here().map(|run| {
             let attempt = run.live_attempt().unwrap();
-            (run.id, run.request(), &attempt.ranks[attempt.rank_on(name).unwrap()].gpus)
+            let (request, gpus) = attempt.ranks[attempt.rank_on(name).unwrap()].share(run.request());
+            (run.id, request, gpus)
         });
-        let abandoned = node.record.abandoned.iter().map(|attempt| (attempt.run, attempt.request, &attempt.gpus));
+        let abandoned =
+            node.record.abandoned.iter().map(|attempt| (attempt.run, attempt.request, attempt.gpus.clone()));
         let shares: Vec<_> = live.chain(abandoned).collect();
         let parts = planner.with_slices(node.agent()).into_iter().map(|name| &planner.nodes[&name]);
         let wanted =
@@ -108,7 +110,7 @@ fn check_shares(planner: &Planner, desired: &BTreeMap<NodeName, Vec<Assignment>>
         for (_, request, gpus) in shares {
             if let Some(request) = request {
                 assert_eq!(room.fit(request), Ok(()), "{name} is overbooked");
-                room.book(request, gpus);
+                room.book(request, &gpus);
                 assert!(room.shared.values().all(|taken| *taken <= 1000), "a GPU of {name} is overbooked");
             }
             for gpu in gpus {
@@ -134,7 +136,8 @@ fn check_tenancies(planner: &Planner) {
             let mut held = Holding::default();
             for (run, attempt) in runs().filter_map(|run| Some((run, run.live_attempt()?))) {
                 assert_eq!(attempt.ranks.len(), run.terms.nodes as usize, "{} has some of its nodes", run.name);
-                let sizes = attempt.present().map(|(_, rank)| planner.nodes[&rank.node].record.capacity);
+                let holders = attempt.present().filter(|(_, rank)| !rank.has_freed_share);
+                let sizes = holders.map(|(_, rank)| planner.nodes[&rank.node].record.capacity);
                 let all = sizes.fold(held, |all, size| all + Holding::of(run.request().unwrap(), size, 1));
                 held = Holding { runs: held.runs + 1, ..all };
                 spot_ranks += if run.terms.is_spot { attempt.present().count() } else { 0 };

@@ -29,9 +29,16 @@ function input({ literal, data }) {
   return sparse({ type: dataType(data.type), path, mode: data.direct && "direct" });
 }
 
-function output({ type, path, asset, pipeline_output }) {
+function output({ type, path, asset, pipeline_output, if_exists, is_mounted }) {
   if (pipeline_output) return `\${{parent.outputs.${pipeline_output}}}`;
-  return sparse({ type: dataType(type), path, name: asset?.name, version: asset?.version });
+  return sparse({
+    type: dataType(type),
+    path,
+    mode: is_mounted && "rw_mount",
+    if_exists: if_exists && word(if_exists).replace("unspecified", ""),
+    name: asset?.name,
+    version: asset?.version,
+  });
 }
 
 const ports = ({ inputs, outputs }) => ({ inputs: mapValues(inputs, input), outputs: mapValues(outputs, output) });
@@ -89,12 +96,17 @@ function termination({ median, slack_factor, slack_amount, truncation_percentage
   return sparse({ type, slack_factor, slack_amount, truncation_percentage, ...schedule });
 }
 
+/** The protocol's "any number" is the largest that it has. */
+const threshold = (most) => (Number(most) > Number.MAX_SAFE_INTEGER ? -1 : most);
+
 const TYPES = {
   command: (job) => ({
     ...program(job),
     ...ports(job),
     search_space: job.search_space,
     ...scheduling(job),
+    keep_workdir: job.keep_workdir,
+    allow_oom_kills: job.allow_oom_kills,
     limits: sparse({ timeout: job.timeout_seconds, no_progress_timeout: job.no_progress_seconds }),
   }),
   spark({ spark: { entry_file, entry_class, runtime_version, ...settings }, ...job }) {
@@ -146,8 +158,8 @@ const TYPES = {
     partition_keys: job.partition_keys,
     resources: sparse({ instance_count: job.instance_count }),
     max_concurrency_per_instance: job.processes,
-    error_threshold: job.error_threshold,
-    mini_batch_error_threshold: job.mini_batch_error_threshold,
+    error_threshold: threshold(job.error_threshold),
+    mini_batch_error_threshold: threshold(job.mini_batch_error_threshold),
     retry_settings: sparse({ max_retries: job.max_retries, timeout: job.timeout_seconds }, "max_retries"),
     task: sparse({
       ...program(job.task),
@@ -187,6 +199,7 @@ export function jobFile(job) {
       ...(type && TYPES[type](job[kind])),
     },
     "resume",
+    "keep_workdir",
     "error_threshold",
     "mini_batch_error_threshold",
   );

@@ -14,21 +14,19 @@ use tonic::{Code, Request, Response, Status, Streaming};
 
 use super::{Reply, Stream};
 use crate::{
-    blobs::Staged,
+    blobs::{READS_AT_ONCE, Staged},
     error::{OrUnavailable, disk_full, invalid},
     leader::{
         Leader,
         references::content::{not_uploaded, require_hashes},
     },
-    reserve::free_bytes,
+    reserve::has_room_to_spare,
 };
 
 /// An upload that breaks keeps what it committed, so the next one need not send it again.
 const COMMIT_EVERY_BLOBS: usize = 2000;
 const COMMIT_EVERY_BYTES: u64 = 256 << 20;
 const WRITE_BACK_BYTES: u64 = 16 << 20;
-/// Hides a bucket's latency.
-const READS_AT_ONCE: usize = 8;
 
 /// Each holds a blocking thread, and needs another to finish, so they must never take them all.
 static UPLOADS: Semaphore = Semaphore::const_new(128);
@@ -39,7 +37,8 @@ impl Blobs for Leader {
 
     async fn find_missing_blobs(&self, request: Request<FindMissingBlobsRequest>) -> Reply<FindMissingBlobsResponse> {
         require_hashes(&request.get_ref().hashes)?;
-        let hashes = self.blobs.missing(request.into_inner().hashes).await.or_unavailable()?;
+        let FindMissingBlobsRequest { hashes, verify } = request.into_inner();
+        let hashes = self.blobs.missing(hashes, verify).await.or_unavailable()?;
         let arrived = hashes.iter().map(|hash| (hash.clone(), IncomingBlob::arrived(self.blobs.staging(), hash)));
         let partial = arrived.filter(|(_, bytes)| *bytes > 0).collect();
         Ok(Response::new(FindMissingBlobsResponse { hashes, partial }))
@@ -88,7 +87,14 @@ impl Leader {
                 let message = format!("the blob {hash} is gone from the scheduler's storage");
                 Err(refuse(Code::DataLoss, message, "submitting or registering the same file again brings it back"))
             }
-            read => Ok(BlobChunk { data: read.or_unavailable()?, last: end == size, hash, offset, size }),
+            read => Ok(BlobChunk {
+                data: read.or_unavailable()?,
+                last: end == size,
+                hash,
+                offset,
+                size,
+                base: String::new(),
+            }),
         }
     }
 
@@ -122,18 +128,37 @@ impl Leader {
 
     fn begin_blob(&self, first: &BlobChunk) -> Result<IncomingBlob, Status> {
         require_size(first.size)?;
-        let rest = first.size.saturating_sub(first.offset);
-        self.reserve.require_room_for(rest as usize)?;
-        if rest > free_bytes(self.blobs.staging()) {
+        let arrived = if first.base.is_empty() { first.offset } else { 0 };
+        let rest = first.size.saturating_sub(arrived);
+        self.reserve.require_room_for(rest.min(CHUNK_BYTES as u64) as usize).inspect_err(|_| self.janitor.hurry())?;
+        if !has_room_to_spare(self.blobs.staging(), rest) {
+            self.janitor.hurry();
             let message = format!("the scheduler's disk has no room for a file of {}", text::bytes(first.size));
             return Err(refuse(Code::ResourceExhausted, message, refusal::hint(&disk_full()).unwrap_or_default()));
         }
-        let incoming =
-            IncomingBlob::begin(self.blobs.staging(), &first.hash, first.size, first.offset).or_unavailable()?;
+        let mut incoming =
+            IncomingBlob::begin(self.blobs.staging(), &first.hash, first.size, arrived).or_unavailable()?;
+        if !first.base.is_empty() {
+            self.copy_base(first, &mut incoming)?;
+        }
         if incoming.length() != first.offset {
             return Err(refuse(Code::Unavailable, "another upload of the same content is under way", "try again"));
         }
         Ok(incoming)
+    }
+
+    fn copy_base(&self, first: &BlobChunk, incoming: &mut IncomingBlob) -> Result<(), Status> {
+        require_hashes(std::slice::from_ref(&first.base))?;
+        let (found, _pin) =
+            Handle::current().block_on(self.blobs.find(std::slice::from_ref(&first.base))).or_unavailable()?;
+        if found.get(&first.base).is_none_or(|base| base.size != first.offset) {
+            return Err(refuse(Code::Unavailable, "the blob that it begins with is not here", "send all of it"));
+        }
+        for start in (0..first.offset).step_by(CHUNK_BYTES) {
+            let piece = self.blobs.read(&first.base, start..first.offset.min(start + CHUNK_BYTES as u64));
+            incoming.write(&Handle::current().block_on(piece).or_unavailable()?).or_unavailable()?;
+        }
+        Ok(())
     }
 }
 

@@ -94,7 +94,10 @@ impl Endpoints for Leader {
         let (kept, name) = (self.own_endpoint(&person, &request.workspace, &given.endpoint).await?, given.name.clone());
         let endpoint = kept.now().endpoint.clone();
         require_kind(&endpoint, given.online().is_none())?;
-        let given = Deployment { owner: person.name.clone(), created_at: unix_millis(), ..given };
+        let mut given = Deployment { owner: person.name.clone(), created_at: unix_millis(), ..given };
+        if let Some(deployment::Kind::Batch(settings)) = &mut given.kind {
+            settings.error_threshold.get_or_insert(0);
+        }
         let (mut wanted, _held) = self.revision_of(&kept.workspace, &endpoint, given).await?;
         let put = |record: &mut EndpointRecord| {
             if record.deployments.len() >= MOST_DEPLOYMENTS && !record.deployments.contains_key(&name) {

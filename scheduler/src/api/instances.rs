@@ -13,6 +13,7 @@ use crate::{
     error::{OrUnavailable, invalid},
     leader::{
         Leader,
+        dependents::Needed,
         instances::{Kept, jobs_on},
         tunnels::ServedPage,
     },
@@ -114,6 +115,7 @@ impl Instances for Leader {
         let (person, InstanceName { name }) = (auth::user(&request)?, request.into_inner());
         let kept = self.own_instance(&person, &name)?;
         self.clear_jobs(&name, false).await?;
+        self.require_unneeded(Needed::Compute(&name)).await?;
         let switch_off = |record: &mut InstanceRecord| {
             record.instance.schedules.clear();
             record.switch_off(format!("{} is deleting it.", person.name));

@@ -9,6 +9,7 @@ use crate::{
     error::{OrUnavailable, invalid},
     leader::{
         Leader,
+        references::assets::require_same_workspace,
         timetable::{self, firing, times},
     },
 };
@@ -29,7 +30,9 @@ impl Schedules for Leader {
         runyard_spec::names::asset(&schedule.name).map_err(invalid)?;
         times(&schedule)?;
         if !schedule.job_of_run.is_empty() {
-            schedule.job = Some(self.job_to_repeat(&workspace, &schedule.job_of_run).await?);
+            require_same_workspace(&workspace, runyard_spec::uri::workspace_named(&schedule.job_of_run))?;
+            schedule.job_of_run = schedule.job_of_run.rsplit('/').next().unwrap_or_default().into();
+            schedule.job = Some(self.job_to_schedule(&workspace, &schedule.job_of_run).await?);
         }
         let trial = firing(&workspace, &schedule, now, String::new());
         self.validate(schedule.owner.clone(), trial, timetable::origin_of(&schedule)).await?;

@@ -12,6 +12,7 @@ use crate::{
     error::{OrUnavailable, invalid, vault_failure},
     leader::{
         Leader,
+        dependents::Needed,
         secrets::{EVERYONE, place},
     },
     vault,
@@ -74,6 +75,7 @@ impl Secrets for Leader {
             &self.secret(&workspace, &name).await?.0.owner,
             &format!("the secret {name}"),
         )?;
+        self.require_unneeded(Needed::Secret { workspace: &workspace, name: &name }).await?;
         self.store.delete_secret(&workspace, &name).await.or_unavailable()?;
         Ok(Response::new(DeleteSecretResponse {}))
     }

@@ -1,11 +1,15 @@
 //! The `Server` service.
 
+use std::time::Duration;
+
 use runyard_planner::Input;
 use runyard_proto::{refusal::refuse, server_server::Server, *};
 use tonic::{Code, Request, Response, Status};
 
 use super::Reply;
-use crate::{blobs::Thoroughness, error::OrUnavailable, janitor, leader::Leader};
+use crate::{blobs::Thoroughness, error::OrUnavailable, janitor, leader::Leader, origin};
+
+const TIME_TO_ANSWER: Duration = Duration::from_millis(200);
 
 #[tonic::async_trait]
 impl Server for Leader {
@@ -20,6 +24,7 @@ impl Server for Leader {
             nodes: nodes as u32,
             addresses: self.addresses(),
             fingerprint: self.fingerprint.clone(),
+            inert: self.inertia.clone().unwrap_or_default(),
         }))
     }
 
@@ -35,6 +40,20 @@ impl Server for Leader {
         Ok(Response::new(StopServerResponse {}))
     }
 
+    async fn resume_server(&self, _: Request<ResumeServerRequest>) -> Reply<ResumeServerResponse> {
+        if self.inertia.is_some() {
+            origin::claim_home(&self.home).or_unavailable()?;
+            self.store.replace_setting(origin::RESTORED_SETTING, "").await.or_unavailable()?;
+            // The next term acts. This one must first answer, and add to the audit list.
+            let shutdown = self.shutdown.clone();
+            self.spawn(async move {
+                tokio::time::sleep(TIME_TO_ANSWER).await;
+                shutdown.cancel();
+            });
+        }
+        Ok(Response::new(ResumeServerResponse {}))
+    }
+
     async fn collect_garbage(&self, _: Request<CollectGarbageRequest>) -> Reply<CollectGarbageResponse> {
         let tidied = self.shutdown.run_until_cancelled(janitor::tidy(self, Thoroughness::Everything)).await;
         Ok(Response::new(tidied.ok_or_else(|| Status::unavailable("the scheduler is stopping"))?.or_unavailable()?))
@@ -43,6 +62,11 @@ impl Server for Leader {
 
 impl Leader {
     async fn stop(&self, force: bool) -> Result<(), Status> {
+        // Its nodes and runs are the original's.
+        if self.inertia.is_some() {
+            self.exit.cancel();
+            return Ok(());
+        }
         self.engine.apply(Input::Halt { force }).await.map_err(|status| match status.code() {
             Code::FailedPrecondition => {
                 let hint = "wait for them, cancel them with `--force`, or leave them running with `--keep-nodes`";

@@ -10,9 +10,10 @@ use crate::{
     error::{OrUnavailable, invalid},
     leader::{
         Leader,
+        dependents::Needed,
         workspaces::{refresh_folders, require_fitting_paths},
     },
-    store::DEFAULT_WORKSPACE,
+    store::{DEFAULT_WORKSPACE, ExistingFiles},
 };
 
 #[tonic::async_trait]
@@ -49,7 +50,7 @@ impl Workspaces for Leader {
             let hint = "only an empty workspace can be deleted, so that no work is lost by a slip";
             return Err(refuse(
                 Code::FailedPrecondition,
-                format!("{name} has runs, assets, datastores, endpoints, instances or secrets"),
+                format!("{name} has runs, assets, datastores, endpoints, schedules, instances or secrets"),
                 hint,
             ));
         }
@@ -102,6 +103,7 @@ impl Workspaces for Leader {
                 "create one of that name to replace it",
             ));
         }
+        self.require_unneeded(Needed::Datastore { workspace: &workspace, datastore: &datastore }).await?;
         self.store.delete_datastore(&workspace, &name).await.or_unavailable()?;
         Ok(Response::new(DeleteDatastoreResponse {}))
     }
@@ -110,7 +112,7 @@ impl Workspaces for Leader {
         &self,
         request: Request<AddDatastoreFilesRequest>,
     ) -> Reply<AddDatastoreFilesResponse> {
-        let AddDatastoreFilesRequest { workspace, name, path, content } = request.into_inner();
+        let AddDatastoreFilesRequest { workspace, name, path, content, overwrite } = request.into_inner();
         let workspace = self.workspace(&workspace).await?;
         let datastore = self.datastore(&workspace, &name).await?;
         if datastore.r#type() != DatastoreType::BuiltIn {
@@ -119,8 +121,18 @@ impl Workspaces for Leader {
         }
         let folder = uri::relative_path(&path).map_err(invalid)?;
         let (manifest, _pins) = self.checked_manifest(&content.unwrap_or_default()).await?;
-        require_fitting_paths(&folder, &manifest.files)?;
-        self.store.put_files(&workspace, "", &folder, &manifest.files).await.or_unavailable()?;
+        let entries = manifest.into_entries();
+        require_fitting_paths(&folder, &entries)?;
+        let existing = if overwrite { ExistingFiles::Overwrite } else { ExistingFiles::Spare };
+        let lost = self.store.put_files((&workspace, ""), &folder, &entries, existing).await.or_unavailable()?;
+        if !overwrite && !lost.is_empty() {
+            let paths = text::some_of(lost.iter().map(|file| tree::shown(&file.path)));
+            let message = format!("{name} has other content at {paths}, so nothing was added");
+            return Err(refuse(Code::AlreadyExists, message, "choose another `--target-path`, or give `--overwrite`"));
+        }
+        if !lost.is_empty() {
+            self.janitor.note_garbage();
+        }
         Ok(Response::new(AddDatastoreFilesResponse {}))
     }
 }

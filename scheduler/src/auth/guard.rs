@@ -21,6 +21,7 @@ use super::{
 use crate::{
     Shared,
     error::{invalid, unavailable},
+    origin,
     store::DEFAULT_WORKSPACE,
 };
 
@@ -52,6 +53,10 @@ pub(crate) async fn require_token(State(shared): State<Arc<Shared>>, request: Re
 
 async fn pass_on(shared: &Arc<Shared>, request: Request, next: Next) -> Result<Response, Status> {
     let (mut head, mut body) = request.into_parts();
+    // Before its token is looked at, since an agent that is not known would take itself for removed.
+    if let Some(why) = shared.inertia.as_ref().filter(|_| head.uri.path().starts_with("/runyard.v1.Agents/")) {
+        return Err(origin::refusal(Code::Unavailable, why));
+    }
     let caller = identify(shared, &head.headers).await?;
     head.extensions.insert(caller.clone());
     let Some(name) = head.uri.path().strip_prefix("/runyard.v1.").map(str::to_owned) else {
@@ -61,6 +66,9 @@ async fn pass_on(shared: &Arc<Shared>, request: Request, next: Next) -> Result<R
     };
     let unknown = || Status::unimplemented("this scheduler has no such call; it may need upgrading");
     let (need, changed) = rules::of(&name).ok_or_else(unknown)?;
+    if let Some(why) = shared.inertia.as_ref().filter(|_| !rules::is_allowed_while_inert(&name)) {
+        return Err(origin::refusal(Code::FailedPrecondition, why));
+    }
     let mut message = None;
     if changed.is_some() || matches!(need, Need::In(..)) {
         let bytes = axum::body::to_bytes(body, MAX_MESSAGE_BYTES).await;

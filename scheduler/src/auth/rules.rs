@@ -35,6 +35,8 @@ const RULES: &[(&str, Need, Option<&str>)] = &[
     ("Agents/CallMlflow", Need::Agent, None),
     ("Agents/OfferTunnel", Need::Agent, None),
     ("Agents/SaveHome", Need::Agent, None),
+    ("Agents/ClaimPlace", Need::Agent, None),
+    ("Agents/GetPublication", Need::Agent, None),
     ("Assets/CreateAsset", MEMBER, Some("asset.name asset.version")),
     ("Assets/GetAsset", VIEWER, None),
     ("Assets/ListAssets", VIEWER, None),
@@ -107,6 +109,7 @@ const RULES: &[(&str, Need, Option<&str>)] = &[
     ("Server/GetServerStatus", Need::AnyUser, None),
     ("Server/GetTime", Need::AnyToken, None),
     ("Server/StopServer", Need::ServerAdmin, Some("force")),
+    ("Server/ResumeServer", Need::ServerAdmin, Some("")),
     ("Server/CollectGarbage", Need::ServerAdmin, Some("")),
     ("Tunnels/OpenPage", Need::AnyUser, Some("place.instance place.run service")),
     ("Tunnels/OpenTunnel", Need::AnyUser, None),
@@ -131,6 +134,27 @@ const RULES: &[(&str, Need, Option<&str>)] = &[
     ("Workspaces/DeleteDatastore", MEMBER, Some("name")),
     ("Workspaces/AddDatastoreFiles", MEMBER, Some("name path")),
 ];
+
+/// Beside reading, what an inert scheduler allows: whatever keeps it from acting once it is resumed.
+const CHANGES_WHILE_INERT: [&str; 9] = [
+    "People/",
+    "Runs/CancelRun",
+    "Schedules/EnableSchedule",
+    "Schedules/DeleteSchedule",
+    "Secrets/",
+    "Server/ResumeServer",
+    "Server/StopServer",
+    "Webhooks/PutWebhook",
+    "Webhooks/DeleteWebhook",
+];
+
+pub(super) fn is_allowed_while_inert(method: &str) -> bool {
+    let only_reads = match of(method) {
+        Some((Need::Agent | Need::JoinToken | Need::Blobs(Role::Member), _)) | None => false,
+        Some((_, changed)) => changed.is_none() && method != "Webhooks/TestWebhook",
+    };
+    only_reads || CHANGES_WHILE_INERT.iter().any(|start| method.starts_with(start))
+}
 
 /// `method` is as in `Runs/GetRun`.
 pub(super) fn of(method: &str) -> Option<(Need, Option<&'static str>)> {

@@ -8,9 +8,10 @@ use std::{
 };
 
 use futures::{StreamExt, TryStreamExt, stream};
-use runyard_proto::{blob, unix_millis};
+use runyard_proto::{Manifest, blob, unix_millis};
 
 use super::{Blobs, pins::Sweep};
+use crate::store::IndexedBlob;
 
 /// Shorter than the lease. After a longer pause another leader may have stored the same content again.
 const LONGEST_HESITATION: Duration = Duration::from_secs(4);
@@ -57,14 +58,24 @@ impl Blobs {
         referred.extend(manifests.iter().map(|hash| blob::short(hash)));
         for manifests in manifests.chunks(1000) {
             let found = self.store.find_blobs(manifests).await?.into_values();
-            let mut read =
-                stream::iter(found).map(|blob| async move { self.read_manifest(&blob).await }).buffer_unordered(4);
+            let mut read = stream::iter(found)
+                .map(|blob| async move { self.manifest_unless_lost(&blob).await })
+                .buffer_unordered(4);
             while let Some(manifest) = read.try_next().await? {
                 referred
                     .extend(manifest.iter().flat_map(|manifest| &manifest.files).map(|file| blob::short(&file.hash)));
             }
         }
         Ok(referred)
+    }
+
+    /// One that is lost names no files any more, and must not keep all garbage for ever.
+    async fn manifest_unless_lost(&self, blob: &IndexedBlob) -> anyhow::Result<Option<Manifest>> {
+        match self.read_manifest(blob).await {
+            // Without the marker, the whole place is away.
+            Err(_) if self.is_distrusted(&blob.hash) && self.backend.marker().await?.is_some() => Ok(None),
+            read => read,
+        }
     }
 
     async fn delete(&self, hashes: Vec<String>) -> anyhow::Result<()> {

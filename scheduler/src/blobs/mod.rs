@@ -21,6 +21,7 @@ use std::{
 
 use anyhow::Context;
 use bytes::Bytes;
+use futures::{StreamExt, TryStreamExt, stream};
 use prost::Message;
 use runyard_proto::{Manifest, blob, lock, unix_millis};
 
@@ -34,6 +35,9 @@ use crate::store::{IndexedBlob, Store};
 
 /// Room for the most files that a folder may have.
 pub(crate) const MAX_MANIFEST_BYTES: u64 = 256 << 20;
+/// Hides a bucket's latency.
+pub(crate) const READS_AT_ONCE: usize = 8;
+const VERIFIED_AT_ONCE: u64 = 2 << 20;
 
 #[derive(Clone)]
 pub(crate) struct Blobs {
@@ -41,6 +45,7 @@ pub(crate) struct Blobs {
     store: Store,
     pins: Arc<Pins>,
     whole: Arc<WholeManifests>,
+    /// Indexed, but found damaged or gone. They stay indexed, since a mount or a bucket may only be away.
     vanished: Arc<Mutex<HashSet<String>>>,
     /// How long an upload is kept for what is to refer to it.
     grace_millis: i64,
@@ -86,6 +91,7 @@ impl Blobs {
         {
             return Err(error.into());
         }
+        lock(&self.vanished).remove(&hash);
         self.store.index_blobs(vec![self.fresh(&hash, size)]).await?;
         Ok((hash, pin))
     }
@@ -123,8 +129,12 @@ impl Blobs {
     }
 
     /// For someone who is about to upload, and so will rely on the others for a while.
-    pub async fn missing(&self, mut hashes: Vec<String>) -> anyhow::Result<Vec<String>> {
+    pub async fn missing(&self, mut hashes: Vec<String>, verify: bool) -> anyhow::Result<Vec<String>> {
         let (found, _pin) = self.find(&hashes).await?;
+        if verify {
+            let checks = stream::iter(found.values().cloned().collect::<Vec<_>>()).map(|blob| self.verify(blob));
+            checks.buffer_unordered(READS_AT_ONCE).try_collect::<()>().await?;
+        }
         let soon = unix_millis().saturating_add(self.grace_millis / 2);
         let expiring = found.values().filter(|blob| blob.kept_until < soon);
         let renewed: Vec<_> = expiring.map(|blob| self.fresh(&blob.hash, blob.size)).collect();
@@ -138,12 +148,38 @@ impl Blobs {
     /// The range is cut at the blob's end, but must begin inside it unless it is empty.
     pub async fn read(&self, hash: &str, range: Range<u64>) -> io::Result<Bytes> {
         let read = if range.is_empty() { Ok(Bytes::new()) } else { self.backend.read(hash, range).await };
-        // The next upload of it is then not skipped. It stays indexed, since a mount or a bucket may only be away.
         if read.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::NotFound) {
-            lock(&self.vanished).insert(hash.into());
-            self.whole.forget_all();
+            self.distrust(hash);
         }
         read
+    }
+
+    /// The next upload of it is then not skipped.
+    fn distrust(&self, hash: &str) {
+        tracing::error!(hash, "a stored blob is damaged or gone; the next upload of its content will mend it");
+        lock(&self.vanished).insert(hash.into());
+        self.whole.forget_all();
+    }
+
+    pub fn is_distrusted(&self, hash: &str) -> bool {
+        lock(&self.vanished).contains(hash)
+    }
+
+    async fn verify(&self, blob: IndexedBlob) -> io::Result<()> {
+        let mut hasher = blake3::Hasher::new();
+        for start in (0..blob.size).step_by(VERIFIED_AT_ONCE as usize) {
+            match self.read(&blob.hash, start..blob.size.min(start + VERIFIED_AT_ONCE)).await {
+                Ok(piece) => drop(hasher.update(&piece)),
+                Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
+                // A bucket refuses a range beyond the end of an object that has been cut short.
+                Err(_) if start > 0 => break,
+                Err(error) => return Err(error),
+            }
+        }
+        if hasher.finalize().to_hex().as_str() != blob.hash {
+            self.distrust(&blob.hash);
+        }
+        Ok(())
     }
 
     /// `None` if that blob is no manifest.
@@ -152,7 +188,10 @@ impl Blobs {
             return Ok(None);
         }
         let bytes = self.read(&blob.hash, 0..blob.size).await.with_context(|| format!("cannot read {}", blob.hash))?;
-        anyhow::ensure!(blob::hash(&bytes) == blob.hash, "the stored blob {} is damaged", blob.hash);
+        if blob::hash(&bytes) != blob.hash {
+            self.distrust(&blob.hash);
+            anyhow::bail!("the stored blob {} is damaged", blob.hash);
+        }
         Ok(Manifest::decode(bytes).ok())
     }
 }

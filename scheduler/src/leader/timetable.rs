@@ -17,7 +17,7 @@ use tonic::Status;
 
 use super::{
     Leader,
-    submit::{Origin, UNRESOLVED_PROPERTY, controlled, new_run},
+    submit::{Origin, SCHEDULED_FOR_PROPERTY, UNRESOLVED_PROPERTY, controlled, new_run},
 };
 use crate::{
     Shared,
@@ -137,7 +137,7 @@ pub(crate) fn firing(workspace: &str, schedule: &Schedule, time: i64, idempotenc
     }
     job.properties.extend([
         (crate::store::SCHEDULE_PROPERTY.into(), schedule.name.clone()),
-        ("runyard.scheduled_for".into(), format!("{time:.0}")),
+        (SCHEDULED_FOR_PROPERTY.into(), format!("{time:.0}")),
     ]);
     SubmitRunRequest { workspace: workspace.into(), job: Some(job), idempotency_key, ..SubmitRunRequest::default() }
 }

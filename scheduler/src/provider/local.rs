@@ -68,6 +68,13 @@ impl LocalProvider {
         self.start_supervising(node, None);
     }
 
+    /// Its runs go on, under an agent of this scheduler's release. A node on another machine is left alone.
+    pub(super) fn restart_agent(&self, node: &NodeName) {
+        if let Ok(Some(agent)) = self.launcher.find_agent(node) {
+            let _ = rustix::process::pidfd_send_signal(&agent, Signal::TERM);
+        }
+    }
+
     async fn supervise(&self, node: &NodeName, token: Option<String>) {
         self.stop_supervising(node).await;
         self.start_supervising(node, token);

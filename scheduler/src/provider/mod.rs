@@ -70,6 +70,10 @@ impl Providers {
         Self { local, commands: commands.collect(), kubernetes: kubernetes::Clusters::default() }
     }
 
+    pub fn upgrade_if_local(&self, node: &NodeName) {
+        self.local.restart_agent(node);
+    }
+
     /// A pool is none of these, since the planner carves its nodes itself. Nor is Kubernetes, whose nodes depend on runs.
     fn get(&self, name: &str) -> anyhow::Result<&dyn Provider> {
         match self.commands.get(name) {

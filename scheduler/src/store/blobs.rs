@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashMap};
 use futures::TryStreamExt;
 use prost::Message;
 use runyard_proto::{Asset, JobSpec};
-use sqlx::{FromRow, query_as, query_scalar};
+use sqlx::{AnyConnection, FromRow, query_as, query_scalar};
 
 use super::{Store, rows};
 
@@ -22,7 +22,25 @@ fn decode((hash, size, kept_until): (String, i64, i64)) -> IndexedBlob {
     IndexedBlob { hash, size: size as u64, kept_until }
 }
 
+/// Lets the next collection take them, if nothing refers to them by then.
+pub(super) async fn expire(connection: &mut AnyConnection, hashes: &[String]) -> sqlx::Result<()> {
+    // One that is locked is being uploaded, and waiting for it could deadlock.
+    let sql = if rows::is_postgres(connection) {
+        "UPDATE blobs SET kept_until = 0
+         WHERE hash IN (SELECT hash FROM blobs WHERE hash IN (?) FOR NO KEY UPDATE SKIP LOCKED)"
+    } else {
+        "UPDATE blobs SET kept_until = 0 WHERE hash IN (?)"
+    };
+    rows::execute(connection, sql, &rows::list(hashes)).await
+}
+
 impl Store {
+    pub async fn expire_blobs(&self, hashes: &[String]) -> anyhow::Result<()> {
+        let mut transaction = self.begin().await?;
+        expire(&mut transaction, hashes).await?;
+        Ok(transaction.commit().await?)
+    }
+
     /// Adds them, or changes how long they are kept.
     pub async fn index_blobs(&self, mut blobs: Vec<IndexedBlob>) -> anyhow::Result<()> {
         // In one order, two writers cannot deadlock.

@@ -1,12 +1,15 @@
 //! What parents keep: their children's results, mini-batches, and the steps that later ones can reuse.
 
-use runyard_control::{batches::Batch, reuse::Fingerprint};
+use runyard_control::{
+    batches::Batch,
+    reuse::{Fingerprint, Observations},
+};
 use runyard_planner::RunId;
-use runyard_proto::{AttemptId, RunStatus};
+use runyard_proto::{AttemptId, RunStatus, WORKDIR_OUTPUT};
 use serde::{Deserialize, Serialize};
 use sqlx::{AssertSqlSafe, query, query_scalar};
 
-use super::Store;
+use super::{Store, files::COLUMNS};
 
 /// Of an attempt's results.
 #[derive(Clone, Copy)]
@@ -18,7 +21,7 @@ pub(crate) enum Copied<'a> {
         is_file: bool,
     },
     Metrics,
-    /// With the metrics, and every file, label and log.
+    /// With the metrics, labels and logs, and every file but those of the working folder, which are its owner's.
     Everything,
 }
 
@@ -27,7 +30,10 @@ pub(crate) struct PastStep {
     pub run: RunId,
     pub name: String,
     pub status: RunStatus,
+    /// Of its job alone.
     pub fingerprint: Fingerprint,
+    #[serde(default)]
+    pub observations: Observations,
     /// Why its results cannot stand for another's, although it completed.
     pub flaw: Option<String>,
 }
@@ -42,19 +48,23 @@ impl Store {
             );
             query(AssertSqlSafe(sql)).bind(to.0 as i64).bind(from.run as i64).bind(i64::from(from.number))
         };
-        const FILE: &str = "output, path, sequence, size, hash, executable";
+        let all_but_workdir = format!("AND output <> '{WORKDIR_OUTPUT}'");
         let tables = [
             ("metrics", "system, name, sequence, step, value_bits, logged_at", "AND system = 0"),
             ("latest_metrics", "name, step, logged_at, value_bits", ""),
-            ("files", FILE, ""),
+            ("files", COLUMNS, &all_but_workdir),
             ("labels", "kind, name, sequence, value", "AND kind <> 'registered'"),
             ("log_segments", "rank, stream, end_offset, start_offset, data, blob_hash", ""),
         ];
         let tables = match what {
             Copied::Output { from, to, is_file } => {
                 let path = if is_file { "CASE path WHEN $5 THEN $4 ELSE path END" } else { "path" };
-                let copy =
-                    statement("files", FILE, &FILE.replace("output, path", &format!("$4, {path}")), "AND output = $5");
+                let copy = statement(
+                    "files",
+                    COLUMNS,
+                    &COLUMNS.replace("output, path", &format!("$4, {path}")),
+                    "AND output = $5",
+                );
                 return self.write(copy.bind(to).bind(from)).await.map(drop);
             }
             Copied::Metrics => &tables[..2],
@@ -93,8 +103,14 @@ impl Store {
         Ok(step.map(|step| serde_json::from_str(&step)).transpose()?)
     }
 
-    pub async fn put_past_step(&self, workspace: &str, hash: &str, step: &PastStep) -> anyhow::Result<()> {
+    /// Under each of the hashes.
+    pub async fn put_past_step(&self, workspace: &str, hashes: &[String], step: &PastStep) -> anyhow::Result<()> {
         let sql = "INSERT INTO past_steps (workspace, hash, step) VALUES ($1, $2, $3) ON CONFLICT (workspace, hash) DO UPDATE SET step = $3";
-        self.write(query(sql).bind(workspace).bind(hash).bind(serde_json::to_string(step)?)).await.map(drop)
+        let step = serde_json::to_string(step)?;
+        let mut transaction = self.begin().await?;
+        for hash in hashes {
+            query(sql).bind(workspace).bind(hash).bind(&step).execute(&mut *transaction).await?;
+        }
+        Ok(transaction.commit().await?)
     }
 }

@@ -10,7 +10,7 @@ use super::{
 
 /// In an order that their references allow, each column with its kind: a number, text or bytes.
 /// `lease` and `schedulers` belong to the place, and are not copied.
-const TABLES: [(&str, &str); 34] = [
+const TABLES: [(&str, &str); 36] = [
     ("settings", "name:t value:t"),
     ("workspaces", "name:t spec:b"),
     ("users", "name:t spec:b"),
@@ -28,11 +28,19 @@ const TABLES: [(&str, &str); 34] = [
     ("log_segments", "run:n attempt:n rank:n stream:n end_offset:n start_offset:n data:b blob_hash:t"),
     ("metrics", "run:n attempt:n system:n name:b sequence:n step:n value_bits:n logged_at:n"),
     ("labels", "run:n attempt:n kind:t name:b sequence:n value:b"),
-    ("files", "run:n attempt:n output:t path:t sequence:n size:n hash:t executable:n"),
+    (
+        "files",
+        "run:n attempt:n output:t path:t sequence:n size:n hash:t executable:n type:n mode:n target:t unfinished:n",
+    ),
+    (
+        "node_files",
+        "run:n attempt:n output:t path:t node:n sequence:n size:n hash:t executable:n type:n mode:n target:t unfinished:n",
+    ),
+    ("places", "workspace:t hash:t run:n"),
     ("asset_labels", "workspace:t kind:t name:t label:t version:t"),
     ("datastores", "workspace:t name:t spec:b"),
-    ("paths", "workspace:t root:t path:t size:n hash:t executable:n"),
-    ("publications", "run:n attempt:n output:t asset:b path:t is_file:n"),
+    ("paths", "workspace:t root:t path:t size:n hash:t executable:n type:n mode:n target:t published:n"),
+    ("publications", "run:n attempt:n output:t asset:b path:t is_file:n merges:n"),
     ("tracked", "workspace:t kind:t id:t run:n body:t"),
     ("latest_metrics", "run:n attempt:n name:b step:n logged_at:n value_bits:n"),
     ("environment_facts", "kind:t hash:t value:b"),

@@ -3,48 +3,43 @@
 use runyard_planner::RunId;
 use sqlx::{AssertSqlSafe, query, query_scalar};
 
-use super::{Store, rows};
+use super::{Store, blobs, rows};
 
 const ROWS_A_STEP: i64 = 2000;
 
 /// The tables that refer to a run, each with its key, and the column that names a blob.
-const PARTS: [(&str, &str, &str); 5] = [
+const PARTS: [(&str, &str, &str); 6] = [
     ("latest_metrics", "run, attempt, name", "CAST(NULL AS TEXT)"),
     ("files", "run, attempt, output, path", "hash"),
+    ("node_files", "run, attempt, output, path, node", "CAST(NULL AS TEXT)"),
     ("log_segments", "run, attempt, rank, stream, end_offset", "blob_hash"),
     ("metrics", "run, attempt, system, name, sequence", "CAST(NULL AS TEXT)"),
     ("labels", "run, attempt, kind, name", "CAST(NULL AS TEXT)"),
 ];
 
-macro_rules! hide_runs {
-    ($which:literal) => {
-        concat!(
-            "UPDATE runs SET type = 'deleted', name = '.deleted.' || CAST(id AS TEXT), idempotency_key = NULL ",
-            "WHERE id IN (SELECT id FROM runs WHERE type <> 'deleted' AND ",
-            $which,
-            " LIMIT $2)"
-        )
-    };
-}
-
 impl Store {
     /// Does nothing to a live run.
     pub async fn delete_run(&self, id: RunId) -> anyhow::Result<()> {
-        self.hide(hide_runs!("id = $1 AND ended_at IS NOT NULL"), id.0 as i64).await.map(drop)
+        self.hide("id = $1 AND ended_at IS NOT NULL", id.0 as i64).await.map(drop)
     }
 
     /// A child goes with its parent, which would otherwise make it again.
-    pub async fn delete_runs_ended_before(&self, time: i64) -> anyhow::Result<()> {
-        let sql = hide_runs!(
-            "ended_at < $1 AND (parent = '' OR type = 'mlflow' OR NOT EXISTS
+    pub async fn delete_runs_ended_before(&self, time: i64, spared: &[RunId]) -> anyhow::Result<()> {
+        let spared: String = spared.iter().map(|id| format!(", {}", id.0)).collect();
+        let which = format!(
+            "ended_at < $1 AND id NOT IN (0{spared}) AND (parent = '' OR type = 'mlflow' OR NOT EXISTS
              (SELECT 1 FROM runs elder WHERE elder.workspace = runs.workspace AND elder.name = runs.parent))"
         );
-        while self.hide(sql, time).await? > 0 {}
+        while self.hide(&which, time).await? > 0 {}
         Ok(())
     }
 
-    async fn hide(&self, sql: &'static str, value: i64) -> anyhow::Result<u64> {
-        self.write(query(sql).bind(value).bind(ROWS_A_STEP)).await
+    async fn hide(&self, which: &str, value: i64) -> anyhow::Result<u64> {
+        let sql = format!(
+            "UPDATE runs SET type = 'deleted', name = '.deleted.' || CAST(id AS TEXT), idempotency_key = NULL
+             WHERE id IN (SELECT id FROM runs WHERE type <> 'deleted' AND {which} LIMIT $2)"
+        );
+        self.write(query(AssertSqlSafe(sql)).bind(value).bind(ROWS_A_STEP)).await
     }
 
     /// Removes the rows of deleted runs, and returns how many runs those were.
@@ -75,16 +70,7 @@ impl Store {
                 query_scalar(AssertSqlSafe(sql)).bind(id).bind(ROWS_A_STEP).fetch_all(&mut *transaction).await?;
             let has_more = hashes.len() as i64 == ROWS_A_STEP;
             // Someone who deletes a run to make room should not have to wait for its blobs to age.
-            let hashes = rows::list(&hashes.into_iter().flatten().collect::<Vec<_>>());
-            // One that is locked is being uploaded, and waiting for it could deadlock.
-            let age = match self.is_postgres {
-                true => {
-                    "UPDATE blobs SET kept_until = 0
-                     WHERE hash IN (SELECT hash FROM blobs WHERE hash IN (?) FOR NO KEY UPDATE SKIP LOCKED)"
-                }
-                false => "UPDATE blobs SET kept_until = 0 WHERE hash IN (?)",
-            };
-            rows::execute(&mut transaction, age, &hashes).await?;
+            blobs::expire(&mut transaction, &hashes.into_iter().flatten().collect::<Vec<_>>()).await?;
             if has_more {
                 return Ok(transaction.commit().await.map(|()| false)?);
             }

@@ -1,9 +1,16 @@
 //! An attempt that resumes gets rows of its own for what the last one stored, so that its nodes need only tell what changes.
 
-use runyard_proto::{AttemptId, File, FileRecord, UNFINISHED_SUFFIX};
-use sqlx::{AssertSqlSafe, query, query_as, query_scalar};
+use std::collections::HashSet;
 
-use super::{Note, Store, labels::put_notes};
+use runyard_proto::{AttemptId, File, WORKDIR_OUTPUT};
+use sqlx::{AssertSqlSafe, query, query_scalar};
+
+use super::{
+    Note, Store,
+    files::{COLUMNS, Change},
+    labels::put_notes,
+    node_files,
+};
 
 /// An attempt that was lost before it began has nothing, not even an inheritance.
 const FIND_SOURCE: &str = "SELECT MAX(attempt) FROM (
@@ -22,34 +29,43 @@ const COPY_METRICS: [&str; 2] = [
 ];
 
 impl Store {
-    /// Returns the files that it has inherited, in the order in which they were stored. It can be repeated.
-    pub async fn inherit(&self, id: AttemptId) -> anyhow::Result<Vec<FileRecord>> {
+    /// Returns what the rank starts with, each with its output, in the order of storing. It can be repeated.
+    pub async fn inherit(&self, id: AttemptId) -> anyhow::Result<Vec<(String, File)>> {
         let (run, number) = (id.run as i64, i64::from(id.number));
         let source: Option<i64> = query_scalar(FIND_SOURCE).bind(run).bind(number).fetch_one(&self.readers).await?;
         let Some(source) = source else { return Ok(Vec::new()) };
-        let whole =
-            format!("FROM files WHERE run = $1 AND attempt = $2 AND path || '/' NOT LIKE '%{UNFINISHED_SUFFIX}/%'");
+        let whole = format!("WHERE run = $1 AND attempt = $2 AND unfinished = 0 AND output <> '{WORKDIR_OUTPUT}'");
         if self.note(id, Note::Resumed, "").await?.is_none() {
-            let copy_files = format!(
-                "INSERT INTO files (run, attempt, output, path, sequence, size, hash, executable)
-                 SELECT run, $3, output, path, ROW_NUMBER() OVER (ORDER BY sequence), size, hash, executable {whole}
-                 ON CONFLICT DO NOTHING"
-            );
+            let values = COLUMNS.replace("sequence", "ROW_NUMBER() OVER (ORDER BY sequence)");
+            let copy_files = [("files", ""), ("node_files", ", node")].map(|(table, node)| {
+                format!(
+                    "INSERT INTO {table} (run, attempt, {COLUMNS}{node}) SELECT run, $3, {values}{node} FROM {table} {whole}
+                     ON CONFLICT DO NOTHING"
+                )
+            });
             let mut transaction = self.begin().await?;
             // First, so that ranks which come at once take their locks in one order.
             put_notes(&mut transaction, id, vec![(Note::Resumed, String::new(), Vec::new())]).await?;
-            for sql in COPY_METRICS.map(String::from).into_iter().chain([copy_files]) {
+            for sql in COPY_METRICS.map(String::from).into_iter().chain(copy_files) {
                 query(AssertSqlSafe(sql)).bind(run).bind(source).bind(number).execute(&mut *transaction).await?;
             }
             transaction.commit().await?;
         }
-        let select = AssertSqlSafe(format!("SELECT output, path, size, hash, executable {whole} ORDER BY sequence"));
-        let rows: Vec<(String, String, i64, String, i64)> =
-            query_as(select).bind(run).bind(source).fetch_all(&self.readers).await?;
-        let decode = |(output, path, size, hash, executable): (_, _, i64, _, i64)| FileRecord {
-            output,
-            file: Some(File { path, size: size as u64, hash, executable: executable != 0 }),
-        };
-        Ok(rows.into_iter().map(decode).collect())
+        let select = |sql: String| query(AssertSqlSafe(sql)).bind(run).bind(source).fetch_all(&self.readers);
+        let rows = select(format!("SELECT {COLUMNS} FROM files {whole} ORDER BY sequence")).await?;
+        let of_nodes = node_files::by_path(&select(format!("SELECT node, {COLUMNS} FROM node_files {whole}")).await?)?;
+        // Where the nodes differed, each gets its own file back, under its own name.
+        let renamed = of_nodes.values().flat_map(|versions| node_files::merged(versions).into_iter().skip(1));
+        let renamed: HashSet<_> = renamed.map(|copy| (copy.output, copy.file.path)).collect();
+        let mut files = Vec::new();
+        for row in &rows {
+            let Change { output, file, .. } = Change::decode(row)?;
+            let key = (output, file.path.clone());
+            if !renamed.contains(&key) {
+                let own = of_nodes.get(&key).and_then(|versions| versions.get(&id.rank));
+                files.push((key.0, own.map_or(file, |own| own.file.clone())));
+            }
+        }
+        Ok(files)
     }
 }

@@ -2,7 +2,8 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use runyard_proto::AttemptId;
+use prost::Message;
+use runyard_proto::{AttemptId, Board, text::some_of, tree};
 use sqlx::{AnyConnection, FromRow};
 
 use super::{
@@ -27,7 +28,7 @@ pub(crate) enum Note {
     Board,
     /// Into how many mini-batches the input splits, and the workers' digest of them.
     Split,
-    /// It, or a run below it, has called the model registry.
+    /// It, or a run below it, has called the model registry, or has searched for runs.
     UsedRegistry,
     /// It has been given what the last attempt stored.
     Resumed,
@@ -39,6 +40,16 @@ pub(crate) enum Note {
     PodImage,
     /// A text for the run's warnings.
     Warning,
+    /// By path: its nodes have written different files there.
+    Collision,
+    /// By what it is about: the digest of something outside the job that could have changed its result.
+    Observation,
+    /// Why it cannot stand for another run, although it has completed.
+    Flaw,
+    /// By output in a mounted folder, and of the first attempt: up to when the files there are an earlier run's.
+    StaleUntil,
+    /// The rank that publishes its outputs.
+    Publisher,
     /// The agent's Preparation.
     Preparation,
     /// These three are MLflow's JSON.
@@ -61,6 +72,11 @@ impl Note {
             Self::LaunchKey => "launch_key",
             Self::PodImage => "pod_image",
             Self::Warning => "warning",
+            Self::Collision => "collision",
+            Self::Observation => "observation",
+            Self::Flaw => "flaw",
+            Self::StaleUntil => "stale_until",
+            Self::Publisher => "publisher",
             Self::Preparation => "preparation",
             Self::DatasetInput => "dataset_input",
             Self::ModelInput => "model_input",
@@ -81,6 +97,23 @@ pub(crate) struct Labels {
 impl Labels {
     pub fn notes(&self, kind: Note) -> impl Iterator<Item = (&str, &[u8])> {
         self.notes.iter().filter(move |(of, ..)| of == kind.name()).map(|(_, name, value)| (name.as_str(), &value[..]))
+    }
+
+    pub fn last_board(&self) -> Option<Board> {
+        self.notes(Note::Board).find_map(|(_, board)| Board::decode(board).ok())
+    }
+
+    /// Those that its agents and the scheduler have noted.
+    pub fn warnings(&self) -> Vec<String> {
+        let mut warnings: Vec<_> = self.notes(Note::Warning).map(|(_, warning)| text(warning.into())).collect();
+        let paths = some_of(self.notes(Note::Collision).map(|(path, _)| tree::shown(path)));
+        if !paths.is_empty() {
+            warnings.push(format!(
+                "Its nodes wrote different files at {paths}. The first node's has that name, and each other has \
+                 `.node-N` before its extension."
+            ));
+        }
+        warnings
     }
 
     pub fn is_removed(&self, tag: &String) -> bool {

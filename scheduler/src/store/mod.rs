@@ -3,7 +3,7 @@
 /// SQL: the run is work of a user's, through a job or through MLflow.
 macro_rules! is_users_run {
     () => {
-        "type NOT IN ('build', 'service', 'deleted')"
+        "type NOT IN ('build', 'check', 'service', 'deleted')"
     };
 }
 
@@ -23,14 +23,17 @@ mod copy;
 mod deletion;
 mod endpoints;
 mod environments;
+mod files;
 mod inheritance;
 mod instances;
 mod labels;
 mod lease;
 mod location;
 mod logs;
+mod node_files;
 mod paths;
 mod people;
+mod places;
 mod planning;
 mod publications;
 mod results;
@@ -64,7 +67,7 @@ pub(crate) use self::{
     lease::{Deposed, Lease, Peer},
     location::StoreLocation,
     logs::{LogKey, Segment, SegmentData},
-    paths::Tree,
+    paths::{Existing as ExistingFiles, Tree},
     planning::Batch,
     publications::Publication,
     results::merge_ranks,
@@ -103,6 +106,7 @@ impl Store {
         }
         schema::fill_in_experiments(&store).await.with_context(|| format!("cannot upgrade {location}"))?;
         schema::fill_in_search(&store).await.with_context(|| format!("cannot upgrade {location}"))?;
+        schema::fill_in_thresholds(&store).await.with_context(|| format!("cannot upgrade {location}"))?;
         Ok(store)
     }
 

@@ -2,10 +2,17 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use runyard_proto::{AttemptId, File, blob};
-use sqlx::{Any, AnyConnection, AssertSqlSafe, FromRow, any::AnyArguments, query, query::Query};
+use runyard_proto::{
+    AttemptId, File, blob,
+    tree::{self, Links},
+};
+use sqlx::{Any, AnyConnection, AssertSqlSafe, any::AnyArguments, query, query::Query};
 
-use super::{Store, rows};
+use super::{
+    Store, blobs,
+    files::{FILE_COLUMNS, decode_file, file_cells},
+    rows,
+};
 
 #[derive(Clone, Copy)]
 pub(crate) enum Tree<'a> {
@@ -45,60 +52,143 @@ impl Tree<'_> {
     }
 }
 
-pub(super) async fn files_at(connection: &mut AnyConnection, tree: Tree<'_>, path: &str) -> anyhow::Result<Vec<File>> {
-    let rows =
-        tree.statement("SELECT path, size, hash, executable", path, "ORDER BY path").fetch_all(connection).await?;
-    let decode = |row| {
-        let (path, size, hash, executable): (_, i64, _, i64) = FromRow::from_row(&row)?;
-        Ok(File { path, size: size as u64, hash, executable: executable != 0 })
-    };
-    rows.into_iter().map(decode).collect()
+/// What becomes of the files that are where new ones go.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Existing {
+    /// If any would be lost, nothing is put.
+    Spare,
+    /// Those with the new ones' names are lost.
+    Overwrite,
+    /// All in the folder are lost.
+    Clear,
 }
 
-/// The caller has checked the paths' lengths. Each goes below `folder`, and takes the place of a file where it needs a folder, and of a folder where it goes.
+/// Files on their way into `paths`. The caller has checked the lengths of their paths.
+pub(super) struct Placement<'a> {
+    pub workspace: &'a str,
+    /// A logged model's id, or empty for the built-in datastore.
+    pub root: &'a str,
+    pub folder: &'a str,
+    pub existing: Existing,
+    /// They are a run's output.
+    pub is_published: bool,
+}
+
+async fn entries_at(connection: &mut AnyConnection, tree: Tree<'_>, path: &str, rest: &str) -> sqlx::Result<Vec<File>> {
+    let statement = tree.statement(&format!("SELECT {FILE_COLUMNS}"), path, &format!("{rest} ORDER BY path"));
+    statement.fetch_all(connection).await?.iter().map(decode_file).collect()
+}
+
+/// As [`tree::select`], whose refusal is the inner error.
+pub(super) async fn select(
+    connection: &mut AnyConnection,
+    tree: Tree<'_>,
+    path: &str,
+    links: Links,
+) -> sqlx::Result<Result<Vec<File>, String>> {
+    let entries = entries_at(connection, tree, path, "").await?;
+    let find_link = tree.statement("SELECT 1", "", "AND target <> '' LIMIT 1");
+    let needs_no_links = !entries.is_empty() && !entries.iter().any(File::is_link);
+    if needs_no_links || find_link.fetch_optional(&mut *connection).await?.is_none() {
+        return Ok(Ok(entries));
+    }
+    Ok(tree::select(&entries_at(connection, tree, "", "").await?, path, links))
+}
+
+/// Returns what has been lost, or with [`Existing::Spare`] what would be.
 pub(super) async fn put(
     connection: &mut AnyConnection,
-    workspace: &str,
-    root: &str,
-    folder: &str,
-    files: &[File],
-) -> anyhow::Result<()> {
+    to: Placement<'_>,
+    entries: &[File],
+) -> sqlx::Result<Vec<File>> {
+    let Placement { workspace, root, folder, existing, is_published } = to;
     let tree = Tree::LoggedModel { workspace, id: root };
-    let all: BTreeMap<_, _> = files.iter().map(|file| (blob::join(folder, &file.path), file)).collect();
-    let folders_of = |path: &str| path.match_indices('/').map(|(end, _)| path[..end].to_owned()).collect::<Vec<_>>();
-    let needed: BTreeSet<_> = all.keys().flat_map(|path| folders_of(path)).collect();
-    let top = all.keys().next().filter(|_| all.len() == 1).map_or(folder, String::as_str);
-    let existing = files_at(connection, tree, top).await?.into_iter().map(|file| file.path);
-    let is_in_the_way =
-        |path: &String| needed.contains(path) || folders_of(path).iter().any(|folder| all.contains_key(folder));
-    for path in existing.filter(is_in_the_way).chain(folders_of(top)) {
-        let sql = "DELETE FROM paths WHERE workspace = $1 AND root = $2 AND path = $3";
-        query(sql).bind(workspace).bind(root).bind(path).execute(&mut *connection).await?;
+    let placed = entries.iter().map(|entry| File { path: blob::join(folder, &entry.path), ..entry.clone() });
+    let new: BTreeMap<_, _> = placed.map(|entry| (entry.path.clone(), entry)).collect();
+    let only_one = new.keys().next().filter(|_| new.len() == 1 && existing != Existing::Clear);
+    let top = only_one.map_or(folder, String::as_str);
+    let mut lost = entries_at(connection, tree, top, "").await?;
+    for parent in tree::parents(top) {
+        lost.extend(entries_at(connection, tree, parent, "AND path = $1").await?);
     }
-    let row = |(path, file): (&String, &&File)| {
-        let texts = [workspace, root, path, &file.hash].map(rows::Cell::from);
-        texts.into_iter().chain([file.size as i64, file.executable.into()].map(rows::Cell::from)).collect()
+    let folders: BTreeSet<_> = new.keys().flat_map(|path| tree::parents(path)).collect();
+    lost.retain(|old| {
+        let is_below_a_file = tree::parents(&old.path).any(|it| new.get(it).is_some_and(|it| !it.is_folder()));
+        let is_in_the_way = folders.contains(old.path.as_str()) && !old.is_folder();
+        let is_cleared = existing == Existing::Clear && blob::below(folder, &old.path).is_some();
+        match new.get(&old.path) {
+            Some(same_name) => (&same_name.hash, &same_name.target) != (&old.hash, &old.target),
+            None => is_below_a_file || is_in_the_way || is_cleared,
+        }
+    });
+    if existing == Existing::Spare && !lost.is_empty() {
+        return Ok(lost);
+    }
+    for old in lost.iter().filter(|old| !new.contains_key(&old.path)) {
+        let sql = "DELETE FROM paths WHERE workspace = $1 AND root = $2 AND path = $3";
+        query(sql).bind(workspace).bind(root).bind(&old.path).execute(&mut *connection).await?;
+    }
+    let row = |entry: &File| {
+        let mut cells = vec![workspace.into(), root.into(), i64::from(is_published).into()];
+        cells.extend(file_cells(entry));
+        cells
     };
-    let sql = "INSERT INTO paths (workspace, root, path, hash, size, executable) VALUES ?
-               ON CONFLICT (workspace, root, path) DO UPDATE
-               SET hash = excluded.hash, size = excluded.size, executable = excluded.executable";
-    Ok(rows::execute(connection, sql, &all.iter().map(row).collect::<Vec<_>>()).await?)
+    let sql = format!(
+        "INSERT INTO paths (workspace, root, published, {FILE_COLUMNS}) VALUES ?
+         ON CONFLICT (workspace, root, path) DO UPDATE
+         SET hash = excluded.hash, size = excluded.size, executable = excluded.executable, type = excluded.type,
+             mode = excluded.mode, target = excluded.target, published = excluded.published"
+    );
+    rows::execute(connection, &sql, &new.values().map(row).collect::<Vec<_>>()).await?;
+    blobs::expire(connection, &lost.iter().map(|old| old.hash.clone()).collect::<Vec<_>>()).await?;
+    Ok(lost)
 }
 
 impl Store {
-    /// The file at `path`, or those below it, by path. An empty `path` means all.
+    /// The regular file at `path`, or those below it, by path. An empty `path` means all. Links are passed over.
     pub async fn files_at(&self, tree: Tree<'_>, path: &str) -> anyhow::Result<Vec<File>> {
-        files_at(&mut *self.readers.acquire().await?, tree, path).await
+        Ok(entries_at(&mut *self.readers.acquire().await?, tree, path, "AND type = 0").await?)
+    }
+
+    /// With links and folders. The inner error says why the links cannot be followed.
+    pub async fn select_entries(
+        &self,
+        tree: Tree<'_>,
+        path: &str,
+        links: Links,
+    ) -> anyhow::Result<Result<Vec<File>, String>> {
+        Ok(select(&mut *self.readers.acquire().await?, tree, path, links).await?)
+    }
+
+    /// Those in the built-in datastore that no run has put there, and that an output at `path` would replace.
+    pub async fn uploaded_files(&self, workspace: &str, path: &str) -> anyhow::Result<Vec<File>> {
+        let tree = Tree::Datastore { workspace };
+        let mut connection = self.readers.acquire().await?;
+        let mut files = entries_at(&mut connection, tree, path, "AND published = 0 AND type = 0").await?;
+        for parent in tree::parents(path) {
+            files.extend(
+                entries_at(&mut connection, tree, parent, "AND path = $1 AND published = 0 AND type = 0").await?,
+            );
+        }
+        Ok(files)
     }
 
     pub async fn remove_files(&self, tree: Tree<'_>, path: &str) -> anyhow::Result<()> {
         self.write(tree.statement("DELETE", path, "")).await.map(drop)
     }
 
-    /// `root` is a logged model's id, or empty for the built-in datastore.
-    pub async fn put_files(&self, workspace: &str, root: &str, folder: &str, files: &[File]) -> anyhow::Result<()> {
+    /// `root` is a logged model's id, or empty for the built-in datastore. Returns as [`put`] does.
+    pub async fn put_files(
+        &self,
+        (workspace, root): (&str, &str),
+        folder: &str,
+        entries: &[File],
+        existing: Existing,
+    ) -> anyhow::Result<Vec<File>> {
         let mut transaction = self.begin().await?;
-        put(&mut transaction, workspace, root, folder, files).await?;
-        Ok(transaction.commit().await?)
+        let placement = Placement { workspace, root, folder, existing, is_published: false };
+        let lost = put(&mut transaction, placement, entries).await?;
+        transaction.commit().await?;
+        Ok(lost)
     }
 }

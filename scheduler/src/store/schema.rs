@@ -3,14 +3,14 @@
 use anyhow::{Context, ensure};
 use prost::Message;
 use runyard_planner::Run;
-use runyard_proto::JobSpec;
+use runyard_proto::{JobSpec, deployment::Kind, job_spec::Type};
 use sqlx::{
     AssertSqlSafe, Connection, SqlSafeStr,
     migrate::{Migration, MigrationType, Migrator},
     query, query_scalar,
 };
 
-use super::{Store, StoreLocation, rows, search};
+use super::{EndpointRecord, Store, StoreLocation, rows, search};
 
 /// In order. One that has been released is never edited, and neither is [`FOR_POSTGRES`].
 const MIGRATIONS: &[(&str, &str)] = &[
@@ -21,6 +21,7 @@ const MIGRATIONS: &[(&str, &str)] = &[
     ("fair_share", include_str!("../../migrations/0005_fair_share.sql")),
     ("search", include_str!("../../migrations/0006_search.sql")),
     ("services", include_str!("../../migrations/0007_services.sql")),
+    ("trees", include_str!("../../migrations/0008_trees.sql")),
 ];
 pub(super) const VERSION: i64 = MIGRATIONS.len() as i64;
 
@@ -113,6 +114,31 @@ pub(super) async fn fill_in_search(store: &Store) -> anyhow::Result<()> {
         let mut transaction = store.writer.begin().await?;
         rows::execute(&mut transaction, sql, &filled).await?;
         transaction.commit().await?;
+    }
+    Ok(())
+}
+
+/// The same for batch deployments. In format 7, one whose `error_threshold` showed as -1 had none stored.
+pub(super) async fn fill_in_thresholds(store: &Store) -> anyhow::Result<()> {
+    for (workspace, stored) in store.endpoints().await? {
+        let stored = EndpointRecord { sealed: None, ..stored };
+        let mut record = stored.clone();
+        for revision in record.deployments.values_mut().flat_map(|it| it.fallback.iter_mut().chain([&mut it.wanted])) {
+            if let (Some(Kind::Batch(settings)), Some(Type::Parallel(job))) =
+                (&mut revision.deployment.kind, &mut revision.job.r#type)
+            {
+                job.error_threshold = Some(*settings.error_threshold.get_or_insert(u64::MAX));
+            }
+        }
+        if record != stored {
+            let statement = query("UPDATE endpoints SET record = $1 WHERE workspace = $2 AND name = $3");
+            statement
+                .bind(record.encode_to_vec())
+                .bind(workspace)
+                .bind(record.endpoint.name)
+                .execute(&store.writer)
+                .await?;
+        }
     }
     Ok(())
 }

@@ -24,7 +24,7 @@ async fn empty_small_and_large_blobs_come_back_whole_and_in_ranges(bed: Bed) {
     let large: Vec<_> = (0..5_000_000_u32).flat_map(u32::to_le_bytes).collect();
     let contents = [&[][..], b"small", &large];
     let hashes: Vec<_> = contents.iter().map(|data| blob::hash(data)).collect();
-    assert_eq!(bed.blobs.missing(hashes.clone()).await.unwrap(), hashes);
+    assert_eq!(bed.blobs.missing(hashes.clone(), false).await.unwrap(), hashes);
     let stage = |data: &&[u8]| {
         let mut incoming = IncomingBlob::begin(bed.blobs.staging(), &blob::hash(data), data.len() as u64, 0).unwrap();
         incoming.write(data).unwrap();
@@ -33,7 +33,7 @@ async fn empty_small_and_large_blobs_come_back_whole_and_in_ranges(bed: Bed) {
     for _ in 0..2 {
         bed.blobs.keep(contents.iter().map(stage).collect()).await.unwrap();
     }
-    assert!(bed.blobs.missing(hashes.clone()).await.unwrap().is_empty());
+    assert!(bed.blobs.missing(hashes.clone(), true).await.unwrap().is_empty());
     for (hash, data) in hashes.iter().zip(contents) {
         assert!(bed.blobs.read(hash, 0..data.len() as u64).await.unwrap() == data);
     }
@@ -87,7 +87,7 @@ async fn only_what_nothing_refers_to_is_collected(mut bed: Bed) {
     bed.delete(run).await;
     assert_eq!(left().await, 2);
     assert_eq!(blobs.read(&blob::hash(b"data"), 0..4).await.unwrap(), "data");
-    assert_eq!(blobs.missing(vec![blob::hash(b"code")]).await.unwrap().len(), 1);
+    assert_eq!(blobs.missing(vec![blob::hash(b"code")], false).await.unwrap().len(), 1);
 }
 
 async fn a_manifest_is_known_to_be_whole_for_only_as_long_as_it_is(bed: Bed) {

@@ -144,6 +144,7 @@ fn numbered(records: impl IntoIterator<Item = runyard_proto::record::Record>) ->
 }
 
 fn file_record(path: &str, hash: &str) -> runyard_proto::record::Record {
-    let file = runyard_proto::File { path: path.into(), hash: hash.into(), size: 1 << 40, executable: true };
-    runyard_proto::record::Record::File(runyard_proto::FileRecord { output: String::new(), file: Some(file) })
+    let file =
+        runyard_proto::File { path: path.into(), hash: hash.into(), size: 1 << 40, executable: true, ..<_>::default() };
+    runyard_proto::record::Record::File(runyard_proto::FileRecord { file: Some(file), ..<_>::default() })
 }

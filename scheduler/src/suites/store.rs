@@ -93,14 +93,15 @@ async fn runs_and_files_come_in_pages_in_one_order(mut bed: Bed) {
     let mut paths: Vec<_> =
         (0..6000).map(|number| format!("{}{number}", ["a", "B", "_", "é"][number % 4])).chain([longest]).collect();
     bed.store.add_records(id, &numbered(paths.iter().map(|path| file_record(path, "hash")))).await.unwrap();
-    let mut listed = Vec::<RunFile>::new();
+    let mut listed = Vec::new();
     while let page = bed.store.files_after(id, listed.last()).await.unwrap()
         && !page.is_empty()
     {
         listed.extend(page);
     }
     paths.sort();
-    assert!(listed.iter().map(|file| &file.path).eq(&paths) && listed[0].size == 1 << 40 && listed[0].executable);
+    assert!(listed.iter().map(|(_, file)| &file.path).eq(&paths));
+    assert!(listed[0].1.size == 1 << 40 && listed[0].1.executable);
 }
 
 async fn an_asset_gets_a_new_version_only_for_new_content(bed: Bed) {
@@ -174,7 +175,7 @@ async fn a_deleted_run_leaves_no_row_and_frees_its_name(mut bed: Bed) {
         bed.store.add_records(id, &records).await.unwrap();
     }
     bed.store.delete_run(RunId(kept.run)).await.unwrap();
-    bed.store.delete_runs_ended_before(i64::MAX).await.unwrap();
+    bed.store.delete_runs_ended_before(i64::MAX, &[]).await.unwrap();
     bed.delete(RunId(doomed.run)).await;
 
     assert!(bed.store.metrics_after(doomed, false, None).await.unwrap().is_empty());

@@ -8,13 +8,13 @@ use std::{
 
 use anyhow::{Context, ensure};
 use futures::TryStreamExt;
-use runyard_client::OnProgress;
+use runyard_client::{OnProgress, tree::remove_tree};
 
-use super::{Copied, copy_blobs, installation_of, open_empty};
+use super::{Copied, copy_blobs, homes, installation_of, open_empty};
 use crate::{
     Config,
     blobs::{Backend, BlobLocation, owner},
-    now,
+    now, origin,
     store::{Store, StoreLocation},
 };
 
@@ -38,7 +38,7 @@ pub async fn back_up(home: &Path, config: &Config, folder: &Path, on_progress: O
 
     let (mut blobs, mut bytes) = (0, 0);
     for _ in 0..TRIES {
-        let _ = fs::remove_dir_all(&unfinished);
+        remove_tree(&unfinished)?;
         fs::create_dir(&unfinished)?;
         let copy = open_empty(&StoreLocation::in_home(&unfinished)).await?;
         source.copy_to(&copy, &[(owner::SETTING, mark.clone())]).await.context("cannot copy the store")?;
@@ -52,6 +52,8 @@ pub async fn back_up(home: &Path, config: &Config, folder: &Path, on_progress: O
         for (name, saved) in HOME_FILES.map(|name| (name, name)).into_iter().chain([("config.toml", SAVED_CONFIG)]) {
             copy_if_there(&home.join(name), &folder.join(saved))?;
         }
+        let [from, to_folder, earlier] = [home, &unfinished, folder].map(|place| place.join(homes::FOLDER));
+        homes::copy(&from, &to_folder, Some(&earlier))?;
         put_in_place(&unfinished, folder)?;
         let finished = Store::open_as_it_is(&StoreLocation::in_home(folder)).await?;
         drop_unindexed(&finished, &*to).await?;
@@ -95,13 +97,19 @@ pub async fn restore(
     for name in HOME_FILES {
         copy_if_there(&folder.join(name), &home.join(name))?;
     }
+    homes::copy(&folder.join(homes::FOLDER), &home.join(homes::FOLDER), None)?;
     let counters = serde_json::to_string(&source.load_snapshot().await?.counters.skipping_to(now()))?;
     source
-        .copy_to(&target, &[(owner::SETTING, mark), ("counters", counters)])
+        .copy_to(&target, &[(owner::SETTING, mark), ("counters", counters), (origin::RESTORED_SETTING, "true".into())])
         .await
         .context("cannot copy the store")?;
     target.close().await;
     source.close().await;
+    copied.notes.push(
+        "It is inert: it can be read, and acts on nothing. Its users, tokens and schedules are as they were at the \
+         backup. Once those are right, and the original is gone for good, use `runyard server resume`."
+            .into(),
+    );
     if folder.join(SAVED_CONFIG).exists() {
         let path = folder.join(SAVED_CONFIG);
         copied
@@ -139,8 +147,15 @@ fn put_in_place(unfinished: &Path, folder: &Path) -> anyhow::Result<()> {
         let _ = fs::remove_file(folder.join(side_file));
     }
     fs::rename(unfinished.join("runyard.db"), folder.join("runyard.db"))?;
+    let (new_homes, homes) = (unfinished.join(homes::FOLDER), folder.join(homes::FOLDER));
+    if homes.exists() {
+        fs::rename(&homes, unfinished.join("earlier"))?;
+    }
+    if new_homes.exists() {
+        fs::rename(new_homes, homes)?;
+    }
     fs::File::open(folder)?.sync_all()?;
-    Ok(fs::remove_dir_all(unfinished)?)
+    Ok(remove_tree(unfinished)?)
 }
 
 fn copy_if_there(from: &Path, to: &Path) -> anyhow::Result<()> {

@@ -1,6 +1,7 @@
 //! Copying an installation from one place to another: backup, restore and migration.
 
 mod backup;
+mod homes;
 mod migrate;
 
 use std::io;

@@ -3,7 +3,7 @@
 use runyard_proto::{CommandJob, input, piece::Piece};
 
 use super::Error;
-use crate::{braces::expressions, diagnostic::suggest};
+use crate::{braces::expressions, diagnostic::suggest, macros};
 
 /// Far above real use, and it bounds what a long value named over and over expands to.
 const MAX_EXPRESSIONS: usize = 2000;
@@ -71,6 +71,8 @@ fn look_up(expression: &str, job: &CommandJob) -> Result<Value, Error> {
         Some(("search_space", name)) if let Some(value) = job.search_space.get(name) => {
             Ok(Value::Literal(value.clone()))
         }
+        // The scheduler has filled these in by the time that the command runs.
+        _ if macros::KNOWN.contains(&expression) => Ok(Value::Literal(expression.into())),
         _ => {
             let inputs = job.inputs.keys().map(|name| format!("inputs.{name}"));
             let inputs = inputs.chain(job.search_space.keys().map(|name| format!("search_space.{name}")));

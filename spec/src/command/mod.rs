@@ -60,6 +60,10 @@ pub fn render(job: &CommandJob) -> Result<Command, Error> {
         no_progress_seconds: job.no_progress_seconds,
         listeners: crate::services::listeners(job),
         runs_image: keeper.runs_image,
+        // A notebook's kernel or a server's worker is started again, and Spark repeats a lost executor's tasks.
+        allow_oom_kills: job.allow_oom_kills || job.keeper.is_some() || job.layout().is_spark(),
+        only_observes: job.only_observes,
+        stops_on_error: job.keeper.is_none(),
         ..Command::default()
     };
     let mut variables = BTreeMap::new();
@@ -101,6 +105,7 @@ pub fn render(job: &CommandJob) -> Result<Command, Error> {
             is_file: output.r#type() == DataType::UriFile,
             external: output.external.clone(),
             direct: output.direct,
+            merges: output.merges(),
             ..Port::default()
         });
         path_variables("AZURE_ML_OUTPUT_", name, piece::Piece::OutputPath(name.clone()));

@@ -30,6 +30,7 @@ pub(crate) const AN_OUTPUT: Object = Object::new(
         ("mode", Read("`rw_mount`, `upload`, `mount` or `direct`")),
         ("description", Any),
         ("path", Read("[a place on a datastore](data.md#outputs)")),
+        ("if_exists", Choice(&["replace", "merge"])),
         ("name", Text),
         ("version", Text),
     ]],

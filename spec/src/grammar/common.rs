@@ -50,6 +50,8 @@ pub(super) const RUN_SETTINGS: Keys = &[
     ("queue_settings", QUEUE_SETTINGS),
     ("retries", Count),
     ("resume", Boolean),
+    ("keep_workdir", By("a size, as in `50GB`, or `false`", |_, node| crate::job::read_keep_workdir(node).map(drop))),
+    ("allow_oom_kills", Boolean),
 ];
 
 pub(super) const COMMAND: Keys = &[("command*", Text), ("environment*", ENVIRONMENT), ("code", CODE)];

@@ -23,6 +23,7 @@ use self::shape::check_tagged;
 pub(crate) use self::{
     component::check_file as check_component,
     graph::find_circle,
+    pipeline::is_key_of_steps,
     shape::{Object, Shape, choose, number},
 };
 use crate::{Definition, Kind, diagnostic::Result, parents, reader::Reader, yaml::Node};

@@ -86,6 +86,11 @@ const PIPELINE_STEP: Object = Object::new("a pipeline step", &[OF_COMPONENT, ANY
 /// Azure's own services, and control flow that it keeps behind a preview flag. Their keys are not looked at.
 const ELSEWHERE: [&str; 5] = ["import", "data_transfer", "if_else", "do_while", "parallel_for"];
 
+pub(crate) fn is_key_of_steps(name: &str) -> bool {
+    let mut keys = WITH_COMPONENT.iter().chain(INLINE).flat_map(|(_, step)| step.keys());
+    name == "type" || keys.any(|(key, ..)| key == name)
+}
+
 /// Of a pipeline job or component.
 pub(super) fn check_steps(reader: &mut Reader, pipeline: &Node) -> Result<()> {
     let Some(steps) = pipeline.get("jobs") else { return Ok(()) };

@@ -4,6 +4,7 @@ use crate::{
     diagnostic::{Result, suggest},
     names,
     reader::Reader,
+    slips,
     yaml::{Entry, Node, Value},
 };
 
@@ -67,7 +68,7 @@ impl Object {
         Self { is_open: true, ..Self::new("", &[]).then(check) }
     }
 
-    /// Where Azure tolerates an unknown key, it gets a warning.
+    /// Where Azure tolerates an unknown key, it gets a warning, unless it is a misspelling.
     pub(super) const fn lenient(self) -> Self {
         Self { is_lenient: true, ..self }
     }
@@ -116,7 +117,10 @@ impl Object {
         for entry in node.entries()?.iter().filter(|entry| !self.is_open && !is_known(entry.key.as_str())) {
             let error = entry.place.error(format!("`{}` is not a key of {}", entry.key, self.of));
             let error = error.with_hint(suggest(&entry.key, self.keys().map(|(key, ..)| key)));
-            if self.is_lenient { reader.warn(error) } else { return Err(error) }
+            if !self.is_lenient {
+                return Err(error);
+            }
+            slips::note_unknown_key(reader, (node, entry), self.keys().map(|(key, ..)| key), error);
         }
         Ok(())
     }

@@ -10,6 +10,7 @@ use crate::{
     grammar::number,
     ports,
     reader::Reader,
+    slips,
     yaml::{Entry, Node},
 };
 
@@ -31,6 +32,7 @@ pub(super) fn read_ports(
     let mut inputs = binding::read_inputs(reader, step.get("inputs"))?;
     let mut outputs = binding::read_outputs(reader, step.get("outputs"))?;
     let Some(component) = component else { return Ok((inputs, outputs)) };
+    slips::check_expressions(reader, component, false);
     for side in ["inputs", "outputs"] {
         let declared = || entries(component, side).unwrap_or_default().iter().map(|entry| entry.key.as_str());
         if let Some(extra) = entries(step, side)?.iter().find(|given| !declared().any(|name| name == given.key)) {

@@ -37,3 +37,8 @@ fn flag(node: Option<&Node>, key: &str) -> Result<Option<bool>> {
 fn decimal(node: Option<&Node>, key: &str) -> Result<Option<f64>> {
     node.and_then(|node| node.get(key)).map(crate::grammar::number).transpose()
 }
+
+/// -1 allows any number of failures.
+pub(crate) fn threshold(written: i64) -> u64 {
+    u64::try_from(written).unwrap_or(u64::MAX)
+}

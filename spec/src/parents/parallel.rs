@@ -51,7 +51,7 @@ pub(super) fn read(
         text::parse_bytes(node.text()?).ok_or_else(|| node.mismatch("a number of files, or a size such as `10kb`"))
     };
     let keys = |node: &Node| node.items()?.iter().map(|key| Ok(key.text()?.to_owned())).collect();
-    let threshold = |key| Ok(fields.read(key, Node::whole_number::<i64>)?.and_then(|most| u64::try_from(most).ok()));
+    let threshold = |key| Ok(fields.read(key, Node::whole_number::<i64>)?.map(super::threshold));
     let (retries, arguments) = (fields.get("retry_settings"), task.text("program_arguments")?);
     let chosen =
         fields.get("environment").map_or_else(|| task.require("environment", "{conda_file: conda.yml}"), Ok)?;
@@ -74,7 +74,7 @@ pub(super) fn read(
         max_retries: retries.and_then(|it| it.get("max_retries")).map_or(Ok(DEFAULT_RETRIES), Node::whole_number)?,
         timeout_seconds: count(retries, "timeout")?,
         error_threshold: runner_flag(&arguments, "--error_threshold")
-            .map_or(threshold("error_threshold")?, |most| (most >= 0.0).then_some(most as u64)),
+            .map_or(threshold("error_threshold")?, |most| Some(super::threshold(most as i64))),
         mini_batch_error_threshold: threshold("mini_batch_error_threshold")?,
         allowed_failed_percent: runner_flag(&arguments, "--allowed_failed_percent"),
         logging_level: fields.text("logging_level")?.trim().to_lowercase(),

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use runyard_proto::{CommandJob, DataType, JobSpec, Output, PipelineJob, Step, job_spec::Type};
+use runyard_proto::{CommandJob, DataType, IfExists, JobSpec, Output, PipelineJob, Step, job_spec::Type};
 
 use super::{
     automl,
@@ -18,9 +18,9 @@ use crate::{
     job,
     reader::Reader,
     reference::{self, Reference},
-    spark,
+    slips, spark,
     uri::DEFAULT_DATASTORE,
-    yaml::Node,
+    yaml::{Entry, Node},
 };
 
 const MOST_STEPS: usize = 1000;
@@ -95,6 +95,7 @@ impl Lowering<'_> {
                     .error(format!("a pipeline has at most {MOST_STEPS} steps, nested at most {MOST_DEPTH} deep"));
                 return Err(error.with_hint("split it, or use a parallel step"));
             }
+            slips::check_expressions(self.reader, &entry.node, true);
             let is_automl = entry.node.get("type").is_some_and(|name| name.choice(&["automl"]).is_ok());
             let bound =
                 scope.bind_step(&if is_automl { automl::with_inputs(&entry.node) } else { entry.node.clone() })?;
@@ -120,6 +121,10 @@ impl Lowering<'_> {
         let component = self.component(step.get("component").or(step.get("trial")))?;
         let whole =
             component.as_ref().map_or(step.clone(), |component| component.without(COMPONENT_ONLY).overlaid(step));
+        match &component {
+            Some(component) => slips::check_misplaced_inputs(self.reader, step, component),
+            None => slips::check_added_inputs(self.reader, step, Entry::is_from_flag),
+        }
         let type_name = whole.get("type").map_or(Ok("command"), Node::text)?.trim().to_lowercase();
         let mut job = JobSpec {
             name: String::new(),
@@ -211,7 +216,12 @@ fn place(
                 .with_hint(suggest(name, pipeline_outputs.keys().map(String::as_str)))
         };
         let bound = pipeline_outputs.get(name).ok_or_else(unknown)?;
-        (output.path, output.direct) = (bound.path.clone(), bound.direct || output.direct);
+        output.path.clone_from(&bound.path);
+        output.direct |= bound.direct;
+        output.is_mounted |= bound.is_mounted;
+        if output.if_exists() == IfExists::Unspecified {
+            output.if_exists = bound.if_exists;
+        }
         if output.r#type() == DataType::Unspecified {
             output.r#type = bound.r#type;
         }

@@ -71,22 +71,26 @@ pub(super) fn read(reader: &mut Reader, node: &Node, trial: &Fields, command: Co
     let space = fields.get("search_space").unwrap_or(node);
     check::sweep(&sweep).map_err(|why| space.error(why))?;
     for (name, distribution) in &sweep.search_space {
-        warn_of_plain_bounds(reader, space.get(name).unwrap_or(space), distribution);
+        refuse_plain_bounds(reader, space.get(name).unwrap_or(space), distribution);
     }
     Ok(sweep)
 }
 
 /// Other tools take the bounds themselves, where Azure takes their logarithms.
-fn warn_of_plain_bounds(reader: &mut Reader, node: &Node, distribution: &Distribution) {
+fn refuse_plain_bounds(reader: &mut Reader, node: &Node, distribution: &Distribution) {
     if let Some(Kind::Uniform(Uniform { min, max })) = distribution.kind
         && distribution.log
         && 0.0 < min
         && min <= 0.01
         && max <= 1.0
     {
-        let warning =
+        let error =
             node.error(format!("the bounds are logarithms, so this draws from {:.3} to {:.3}", min.exp(), max.exp()));
-        reader.warn(warning.with_hint(format!("for {min} to {max}, write {:.2} and {:.2}", min.ln(), max.ln())));
+        reader.refuse_at_submit(error.with_hint(format!(
+            "for {min} to {max}, write {:.2} and {:.2}",
+            min.ln(),
+            max.ln()
+        )));
     }
 }
 

@@ -36,6 +36,13 @@ pub(crate) struct Entry {
     pub node: Node,
 }
 
+impl Entry {
+    /// Whether a flag, such as `--set`, has added its key.
+    pub fn is_from_flag(&self) -> bool {
+        self.place.source.name.starts_with("--")
+    }
+}
+
 impl Node {
     pub fn empty_mapping() -> Self {
         let source = Source { name: "the command line".into(), text: String::new(), folder: ".".into() };
@@ -58,6 +65,32 @@ impl Node {
     pub fn get(&self, key: &str) -> Option<&Node> {
         let Value::Mapping(entries) = &self.value else { return None };
         entries.iter().rfind(|entry| entry.key == key).map(|entry| &entry.node).filter(|node| !node.is_null())
+    }
+
+    /// Whatever the order of their keys, and their quotes.
+    pub fn says_the_same_as(&self, other: &Self) -> bool {
+        let has_all = |one: &[Entry], other: &Self| {
+            let is_there =
+                |it: &Entry| other.get(&it.key).map_or(it.node.is_null(), |there| it.node.says_the_same_as(there));
+            one.iter().all(is_there)
+        };
+        match (&self.value, &other.value) {
+            (Value::Scalar(own), Value::Scalar(others)) => own.for_script() == others.for_script(),
+            (Value::List(own), Value::List(others)) => {
+                own.len() == others.len() && own.iter().zip(others).all(|(own, other)| own.says_the_same_as(other))
+            }
+            (Value::Mapping(own), Value::Mapping(others)) => own.len() == others.len() && has_all(own, other),
+            _ => false,
+        }
+    }
+
+    /// At any depth.
+    pub fn has_text(&self, is_wanted: &impl Fn(&str) -> bool) -> bool {
+        match &self.value {
+            Value::Scalar(scalar) => is_wanted(&scalar.text),
+            Value::List(items) => items.iter().any(|item| item.has_text(is_wanted)),
+            Value::Mapping(entries) => entries.iter().any(|entry| entry.node.has_text(is_wanted)),
+        }
     }
 
     pub fn entries(&self) -> Result<&[Entry]> {

@@ -6,7 +6,6 @@ use std::{
     path::Path,
 };
 
-use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
 use runyard_proto::text;
 
 use crate::diagnostic::{Place, Result, Source};
@@ -31,12 +30,7 @@ pub(crate) fn read_text(name: &str, folder: &Path, from: io::Result<impl Read>) 
         let error = place(String::new()).error(format!("it is larger than {}", text::bytes(MAX_FILE_BYTES)));
         return Err(error.with_hint("pass large values to the job as data"));
     }
-    let (encoding, mark) = Encoding::for_bom(&bytes).unwrap_or(match bytes[..] {
-        [1..=255, 0, ..] => (UTF_16LE, 0),
-        [0, 1..=255, ..] => (UTF_16BE, 0),
-        _ => (UTF_8, 0),
-    });
-    let (decoded, malformed) = encoding.decode_without_bom_handling(&bytes[mark..]);
+    let (decoded, encoding, malformed) = encoding_rs::UTF_8.decode(&bytes);
     let place = place(decoded.replace("\r\n", "\n").replace('\r', "\n"));
     // The parser would take a NUL for the end of the file.
     let is_damaged = |line: &str| line.contains('\0') || (malformed && line.contains(char::REPLACEMENT_CHARACTER));

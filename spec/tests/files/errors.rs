@@ -56,16 +56,16 @@ fn a_conda_file_in_place_of_an_environment_is_recognised() {
 }
 
 #[test]
-fn bounds_that_look_like_no_logarithms_get_a_warning() {
-    let warnings = |bounds: &str| {
+fn bounds_that_look_like_no_logarithms_are_refused() {
+    let refusals = |bounds: &str| {
         let rest = "objective: {goal: minimize, primary_metric: loss}\nlimits: {max_total_trials: 2}\nsampling_algorithm: random";
         let trial = "trial: {command: 'echo ${{search_space.lr}}', environment: host}";
         load(&format!("type: sweep\n{trial}\n{rest}\nsearch_space: {{lr: {{type: loguniform, {bounds}}}}}"))
             .unwrap()
-            .warnings
+            .unsupported
     };
-    assert!(warnings("min_value: 0.0001, max_value: 0.1")[0].summary().contains("write -9.21 and -2.30"));
-    assert!(warnings("min_value: -9, max_value: -2").is_empty());
+    assert!(refusals("min_value: 0.0001, max_value: 0.1")[0].summary().contains("write -9.21 and -2.30"));
+    assert!(refusals("min_value: -9, max_value: -2").is_empty());
 }
 
 #[test]

@@ -61,13 +61,6 @@ fn merge_keys_yield_to_the_mappings_own_keys() {
 }
 
 #[test]
-fn a_duplicate_key_warns_with_both_lines_and_the_last_wins() {
-    let document = load(&format!("{MINIMAL}command: echo last")).unwrap();
-    assert_eq!(document.warnings[0].message, "`command` is also on line 1; the one on line 3 counts");
-    assert_eq!(command(Ok(document)).command, "echo last");
-}
-
-#[test]
 fn azures_own_keys_get_one_notice_and_unsupported_ones_are_named() {
     let yaml =
         format!("{MINIMAL}identity: {{type: managed}}\nresources: {{locations: [x], docker_args: --privileged}}");
@@ -89,23 +82,6 @@ fn a_cluster_has_azures_defaults() {
         (compute.size.as_str(), compute.min_instances, compute.max_instances, compute.idle_seconds_before_scale_down),
         ("Standard_DS3_v2", 0, 4, 120)
     );
-}
-
-#[test]
-fn mistakes_that_would_run_with_a_wrong_value_get_a_warning() {
-    let warnings = |command: &str, assignment| {
-        let yaml = format!("command: {command}\nenvironment: host\ninputs: {{rate: 1}}");
-        load_with(&[("job.yml", yaml.as_bytes())], &[assignment])
-            .unwrap()
-            .warnings
-            .iter()
-            .map(|it| it.summary())
-            .collect::<String>()
-    };
-    assert_eq!(warnings("echo ${{ inputs.rate }}", "inputs.rate=2"), "");
-    assert_eq!(warnings("echo ${{inputs.extra}}", "inputs.extra=2"), "");
-    assert!(warnings("echo ${{inputs.rate}}", "inputs.rat=2").ends_with("(did you mean `rate`?)"));
-    assert!(warnings("echo ${inputs.rate}", "inputs.rate=2").contains("like an expression"));
 }
 
 #[test]

@@ -115,7 +115,7 @@ fn a_steps_component_is_read_from_its_file_where_azure_tolerates_unknown_keys() 
     let with_component =
         |component: &str| load_with(&[("pipeline.yml", pipeline), ("parts/c.yml", component.as_bytes())], &[]);
     let document =
-        with_component("name: Not-Valid-Alone\ncommand: echo\nenvironment: host\ncode: .\nis_determinstic: no")
+        with_component("name: Not-Valid-Alone\ncommand: echo\nenvironment: host\ncode: .\nowning_team: vision")
             .unwrap();
     let warned = summaries(&document.warnings);
     assert!(

@@ -8,6 +8,7 @@ mod jobs;
 mod kinds;
 mod manual;
 mod quoting;
+mod slips;
 mod spark;
 
 use runyard_proto::{CommandJob, JobSpec};

@@ -35,9 +35,10 @@ fn what_spark_would_refuse_minutes_later_is_refused_at_its_line() {
         ("jars: ['a.jar,b.jar']", 4, "is not one path"),
         ("archives: ['b.zip#b']", 4, "has no b.zip#b"),
         ("args: ${{inputs.nothing}}", 4, "names no input"),
-        ("entry: {class_name: Main}", 4, "list the jar that holds Main"),
+        ("entry: {class_name: Main}", 3, "list the jar that holds Main"),
     ] {
-        let document = load_with(&[("job.yml", format!("{JOB}{rest}").as_bytes()), ("src/a.py", b"")], &[]).unwrap();
+        let start = if rest.starts_with("entry") { "type: spark\ncode: src\n" } else { JOB };
+        let document = load_with(&[("job.yml", format!("{start}{rest}").as_bytes()), ("src/a.py", b"")], &[]).unwrap();
         let refusal = document.unsupported.first().unwrap_or_else(|| panic!("{rest} was accepted"));
         assert!(refusal.line() == line && refusal.message.contains(message), "{}", refusal.summary());
     }

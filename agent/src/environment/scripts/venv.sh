@@ -1,14 +1,20 @@
 # shellcheck shell=sh disable=SC2154
-# Stands in for conda.sh on a node with neither Docker nor micromamba. PYTHON_VERSION may be empty.
+# Stands in for conda.sh on a node with neither Docker nor micromamba.
+# PYTHON_WANTED is the file's constraint, and PYTHON_VERSIONS are those that meet it.
 step "Making a virtual environment, since the node has neither Docker nor micromamba"
-python=python$PYTHON_VERSION
-if ! "$python" -c '' 2>/dev/null || [ -z "$PYTHON_VERSION" ]; then
-    python=python3
-    found=$(python3 --version) || {
-        echo "The node has no python3 either. Install micromamba on its PATH."
-        exit 1
-    }
-    [ -z "$PYTHON_VERSION" ] || echo "warning: the node has no Python $PYTHON_VERSION, so its $found is used"
+own=$(python3 -c 'import sys; print("%d.%d" % sys.version_info[:2])' 2>/dev/null) || own=none
+python=
+for version in $PYTHON_VERSIONS; do
+    if [ "$version" = "$own" ]; then
+        python=python3
+    elif [ -z "$python" ] && "python$version" -c '' 2>/dev/null; then
+        python=python$version
+    fi
+done
+if [ -z "$python" ]; then
+    echo "The conda file asks for python$PYTHON_WANTED, and the node's is $own."
+    echo "Install micromamba on its PATH, or Docker, which can fetch any Python."
+    exit 1
 fi
 "$python" -m venv "$prefix"
 

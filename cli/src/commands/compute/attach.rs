@@ -8,10 +8,11 @@ use std::{
 use clap::Args;
 use runyard_client::Connection;
 use runyard_proto::{text::shell_word, *};
-use runyard_spec::{Definition, Kind};
+
 use serde::Deserialize;
 use tonic::Code;
 
+use super::compute_flags::{Described, Request};
 use crate::{
     commands::{DONE, Exit},
     connect::Context,
@@ -102,8 +103,9 @@ pub async fn run(context: &Context, arguments: Arguments) -> Exit {
         ("--resource-id", "resource_id", arguments.resource_id),
         ("--admin-username", "ssh_settings.admin_username", arguments.admin_username),
     ];
-    let document = arguments.overrides.load(arguments.file.as_deref(), &flags, &Tags::default(), Kind::Compute)?;
-    let Definition::Compute(spec) = document.definition else {
+    let (file, overrides) = (arguments.file.as_deref(), &arguments.overrides);
+    let request = Request { file, flags: &flags, tags: &Tags::default(), overrides, usual_type, must_exist: false };
+    let Described::Compute(spec) = request.describe(context).await? else {
         return Err(bad_input("an instance cannot be attached", "use `runyard compute create`"));
     };
     let mut spec = *spec;
@@ -146,14 +148,6 @@ pub async fn run(context: &Context, arguments: Arguments) -> Exit {
 
 async fn attach_namespace(context: &Context, spec: ComputeSpec) -> Exit {
     let mut computes = context.connect().await?.computes();
-    if let Ok(existing) = computes.get_compute(GetComputeRequest { name: spec.name.clone() }).await
-        && let Some(existing) = existing.into_inner().spec.filter(|it| !it.is_of_the_kind_of(&spec))
-    {
-        return Err(refused(
-            format!("{} exists, and its type is {}", spec.name, existing.type_name()),
-            "use another name",
-        ));
-    }
     let compute = computes.put_compute(PutComputeRequest { compute: Some(spec) }).await?;
     context.output.print(json::compute(compute.get_ref()), table::fields).and(DONE)
 }

@@ -1,17 +1,18 @@
 //! A compute as flags and a file describe it.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::Args;
-use runyard_proto::{Compute, ComputeSpec, ComputeType, Instance};
-use runyard_spec::{Definition, Kind};
+use runyard_proto::{Compute, ComputeSpec, ComputeType, GetComputeRequest, Instance};
+use runyard_spec::{Definition, Draft, Kind};
 use serde_json::Value;
+use tonic::Code;
 
 use crate::{
-    documents::{Overrides, Tags},
-    error::bad_input,
+    Context,
+    documents::{self, Flag, Overrides, Tags, draft_of},
+    error::{bad_input, refused},
     output::{instance, json, kubernetes},
-    terminal,
 };
 
 const AZURE_ONLY: [&str; 9] = [
@@ -31,7 +32,7 @@ pub struct Description {
     #[arg(short, long)]
     file: Option<PathBuf>,
     #[arg(short, long, required_unless_present = "file")]
-    pub name: Option<String>,
+    name: Option<String>,
     /// amlcompute, computeinstance, attached or kubernetes [default: amlcompute]
     #[arg(short = 't', long = "type", value_name = "TYPE")]
     compute_type: Option<String>,
@@ -106,72 +107,119 @@ fn shown(spec: ComputeSpec) -> Value {
     json::compute(&Compute { spec: Some(spec), ..Compute::default() })
 }
 
-/// By their keys in a file.
-fn settings(spec: ComputeSpec) -> [(&'static str, Option<String>); 11] {
-    let shown = shown(spec);
-    let text = |value: &Value| value.as_str().map(Into::into).or((!value.is_null()).then(|| value.to_string()));
-    [
-        "type",
-        "size",
-        "min_instances",
-        "max_instances",
-        "idle_time_before_scale_down",
-        "tier",
-        "allow_host_environment",
-        "allow_docker_args",
-        "run_as_submitter",
-        "network_interface",
-        "description",
-    ]
-    .map(|key| (key, text(&shown[key])))
-}
-
-/// As in Azure, creating a compute that exists resets what is not given, which should not pass unseen.
-pub fn warn_of_changes(old: ComputeSpec, new: ComputeSpec) {
-    let name = new.name.clone();
-    for (key, is_changed) in [
-        ("mounts", old.mounts != new.mounts),
-        ("quotas", old.quotas != new.quotas),
-        ("caches", old.caches != new.caches),
-        ("environment_variables", old.environment_variables != new.environment_variables),
-        ("allow_host_mounts", old.allow_host_mounts != new.allow_host_mounts),
-    ] {
-        is_changed.then(|| terminal::warn(format!("{name} exists, and its {key} change")));
-    }
-    for ((key, old), (_, new)) in settings(old).into_iter().zip(settings(new)).filter(|(old, new)| old != new) {
-        let [old, new] = [old, new].map(|value| value.unwrap_or("nothing".into()));
-        terminal::warn(format!("{name} exists, and its {key} changes from {old} to {new}"));
-    }
-}
-
 pub enum Described {
     Compute(Box<ComputeSpec>),
     Instance(Box<Instance>),
 }
 
-impl Described {
-    pub fn name(self) -> String {
-        match self {
-            Self::Compute(spec) => spec.name,
-            Self::Instance(instance) => instance.compute.unwrap_or_default().name,
+/// What a command says of a compute. Whatever it does not name stays as it is.
+pub struct Request<'a> {
+    pub file: Option<&'a Path>,
+    pub flags: &'a [Flag<'a>],
+    pub tags: &'a Tags,
+    pub overrides: &'a Overrides,
+    /// For a new compute that no file describes.
+    pub usual_type: &'a str,
+    pub must_exist: bool,
+}
+
+impl Request<'_> {
+    pub async fn describe(&self, context: &Context) -> anyhow::Result<Described> {
+        let mut draft = self.file.map_or(Ok(Draft::empty()), Draft::from_file)?;
+        let named = self.overrides.edit(draft.clone(), self.flags, self.tags)?.to_json();
+        let Some(current) = self.find(context, &named["name"]).await? else {
+            if self.file.is_none() {
+                draft.set_from_flag("--type", "type", self.usual_type)?;
+            }
+            return self.validate(draft);
+        };
+        let named_type = named["type"].as_str().map(|name| name.trim().to_lowercase());
+        match current {
+            Described::Instance(current) => {
+                current.compute.iter().try_for_each(|compute| require_type(compute, named_type.as_deref()))?;
+                draft.fill_in(&draft_of(&instance::settings(&current))?)?;
+                let Described::Instance(changed) = self.validate(draft)? else { return Err(fixed_type()) };
+                Ok(Described::Instance(Box::new(with_unnamed_files(*changed, *current, &named))))
+            }
+            Described::Compute(current) => {
+                require_type(&current, named_type.as_deref())?;
+                let is_virtual_machine = named_type.as_deref() == Some("virtualmachine");
+                if !is_virtual_machine {
+                    draft.fill_in(&draft_of(&as_file(&current))?)?;
+                }
+                let Described::Compute(mut changed) = self.validate(draft)? else { return Err(fixed_type()) };
+                if is_virtual_machine {
+                    // Its file can say no more than this.
+                    let description = Some(changed.description).filter(|_| !named["description"].is_null());
+                    let description = description.unwrap_or(current.description.clone());
+                    let tags = if named["tags"].is_null() { current.tags.clone() } else { changed.tags };
+                    *changed =
+                        ComputeSpec { r#type: changed.r#type, hosts: changed.hosts, description, tags, ..*current };
+                } else if named_type.is_none() {
+                    changed.r#type = current.r#type;
+                }
+                Ok(Described::Compute(changed))
+            }
+        }
+    }
+
+    async fn find(&self, context: &Context, name: &Value) -> anyhow::Result<Option<Described>> {
+        let name = name.as_str().map_or_else(|| name.to_string(), |name| name.trim().into());
+        if !self.must_exist && runyard_spec::names::compute(&name).is_err() {
+            return Ok(None);
+        }
+        if let Some(found) = super::instance::find(context, &name).await? {
+            return Ok(Some(Described::Instance(Box::new(found))));
+        }
+        match context.connect().await?.computes().get_compute(GetComputeRequest { name }).await {
+            Ok(found) => Ok(found.into_inner().spec.map(|spec| Described::Compute(Box::new(spec)))),
+            Err(status) if status.code() == Code::NotFound && !self.must_exist => Ok(None),
+            Err(status) => Err(status.into()),
+        }
+    }
+
+    fn validate(&self, draft: Draft) -> anyhow::Result<Described> {
+        let document =
+            documents::validate(&self.overrides.edit(draft, self.flags, self.tags)?, self.file, Kind::Compute)?;
+        documents::accept(&document)?;
+        match document.definition {
+            Definition::Compute(spec) => Ok(Described::Compute(spec)),
+            Definition::Instance(instance) => Ok(Described::Instance(instance)),
+            _ => unreachable!("it was validated as a compute"),
         }
     }
 }
 
-impl Description {
-    pub fn load(&self) -> anyhow::Result<Described> {
-        self.load_over(&Value::Null)
+/// The settings that are kept would not suit another type.
+fn require_type(current: &ComputeSpec, named: Option<&str>) -> anyhow::Result<()> {
+    let (name, its_type) = (&current.name, current.type_name());
+    match named {
+        Some("attached" | "virtualmachine") if current.is_attached() => Ok(()),
+        Some(other) if other != its_type => Err(refused(
+            format!("{name} exists, and its type is {its_type}"),
+            format!("give `--type {its_type}`, delete it first, or use another name"),
+        )),
+        _ => Ok(()),
     }
+}
 
-    fn load_over(&self, current: &Value) -> anyhow::Result<Described> {
-        let compute_type = match (&self.file, current) {
-            (Some(_), _) => self.compute_type.clone(),
-            (None, Value::Null) => self.compute_type.clone().or(Some("amlcompute".into())),
-            (None, _) => None,
-        };
+/// What was uploaded for an instance cannot be written in a file, so it is carried over here.
+fn with_unnamed_files(mut changed: Instance, current: Instance, named: &Value) -> Instance {
+    if named.get("environment").is_none() {
+        changed.environment = current.environment;
+    }
+    if named.get("setup_scripts").is_none_or(|scripts| !scripts.is_null()) {
+        changed.creation_script = changed.creation_script.or(current.creation_script);
+        changed.startup_script = changed.startup_script.or(current.startup_script);
+    }
+    changed
+}
+
+impl Description {
+    pub async fn describe(&self, context: &Context, must_exist: bool) -> anyhow::Result<Described> {
         let flags = [
             ("--name", "name", self.name.clone()),
-            ("--type", "type", compute_type),
+            ("--type", "type", self.compute_type.clone()),
             ("--size", "size", self.size.clone()),
             ("--min-instances", "min_instances", self.min_instances.map(|count| count.to_string())),
             ("--max-instances", "max_instances", self.max_instances.map(|count| count.to_string())),
@@ -190,49 +238,7 @@ impl Description {
             ("--tier", "tier", self.tier.clone()),
             ("--description", "description", self.description.clone()),
         ];
-        match self.overrides.load_over(current, self.file.as_deref(), &flags, &self.tags, Kind::Compute)?.definition {
-            Definition::Compute(spec) => Ok(Described::Compute(spec)),
-            Definition::Instance(instance) => Ok(Described::Instance(instance)),
-            _ => unreachable!("it was validated as a compute"),
-        }
-    }
-
-    /// The settings that are kept would not suit another type.
-    fn require_type_of(&self, current: &ComputeSpec) -> anyhow::Result<()> {
-        let (name, its_type) = (&current.name, current.type_name());
-        match &self.compute_type {
-            Some(wanted) if self.file.is_none() && !wanted.eq_ignore_ascii_case(its_type) => Err(bad_input(
-                format!("the type of {name} is {its_type}, which `--type` cannot change"),
-                "delete it and create it again, or create another compute",
-            )),
-            _ => Ok(()),
-        }
-    }
-
-    /// As [`Self::change`].
-    pub fn change_instance(&self, current: Instance) -> anyhow::Result<Instance> {
-        current.compute.iter().try_for_each(|compute| self.require_type_of(compute))?;
-        let Described::Instance(mut changed) = self.load_over(&instance::settings(&current))? else {
-            return Err(fixed_type());
-        };
-        if self.file.is_none() {
-            changed.environment = changed.environment.or(current.environment);
-            changed.creation_script = changed.creation_script.or(current.creation_script);
-            changed.startup_script = changed.startup_script.or(current.startup_script);
-        }
-        Ok(*changed)
-    }
-
-    /// A file describes the whole compute. Flags change only what they name.
-    pub fn change(&self, current: ComputeSpec) -> anyhow::Result<ComputeSpec> {
-        self.require_type_of(&current)?;
-        let Described::Compute(mut changed) = self.load_over(&as_file(&current))? else { return Err(fixed_type()) };
-        if changed.name != current.name {
-            return Err(bad_input("a compute's name cannot change", "create another compute"));
-        }
-        if self.file.is_none() {
-            changed.r#type = current.r#type;
-        }
-        Ok(*changed)
+        let (file, tags, overrides) = (self.file.as_deref(), &self.tags, &self.overrides);
+        Request { file, flags: &flags, tags, overrides, usual_type: "amlcompute", must_exist }.describe(context).await
     }
 }

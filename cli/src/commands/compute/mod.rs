@@ -13,11 +13,10 @@ use runyard_proto::{
     Place, PutComputeRequest, RemoveNodeRequest,
 };
 
-use self::compute_flags::{Described, Description, warn_of_changes};
+use self::compute_flags::{Described, Description};
 use super::{DONE, Exit, pages};
 use crate::{
     connect::Context,
-    error::refused,
     output::{json, table},
     terminal,
 };
@@ -116,6 +115,7 @@ pub struct NamedNode {
 pub async fn run(context: &Context, command: Command) -> Exit {
     let computes = async || anyhow::Ok(context.connect().await?.computes());
     let (resume, start) = (matches!(command, Command::Resume(_)), matches!(command, Command::Restart(_)));
+    let is_update = matches!(command, Command::Update(_));
     let spec = match command {
         Command::Start(Named { name }) => return instance::start(context, name).await,
         Command::Stop(stopping) | Command::Restart(stopping) => return instance::stop(context, stopping, start).await,
@@ -123,30 +123,11 @@ pub async fn run(context: &Context, command: Command) -> Exit {
         Command::ConnectSsh { instance, visit } => {
             return crate::shell::run(context, Place { instance: instance.name, ..Place::default() }, visit).await;
         }
-        Command::Create(description) => {
-            let spec = match description.load()? {
+        Command::Create(description) | Command::Update(description) => {
+            match description.describe(context, is_update).await? {
                 Described::Compute(spec) => *spec,
                 Described::Instance(new) => return instance::print(context, instance::put(context, *new).await?).await,
-            };
-            if let Ok(existing) = computes().await?.get_compute(GetComputeRequest { name: spec.name.clone() }).await {
-                let existing = existing.into_inner().spec.unwrap_or_default();
-                if !existing.is_of_the_kind_of(&spec) {
-                    let kind = existing.type_name();
-                    let hint = format!("give `--type {kind}`, delete it first, or use another name");
-                    return Err(refused(format!("{} exists, and its type is {kind}", spec.name), hint));
-                }
-                warn_of_changes(existing, spec.clone());
             }
-            spec
-        }
-        Command::Update(description) => {
-            let name = description.name.clone().map_or_else(|| description.load().map(Described::name), Ok)?;
-            if let Some(current) = instance::find(context, &name).await? {
-                return instance::print(context, instance::put(context, description.change_instance(current)?).await?)
-                    .await;
-            }
-            let current = computes().await?.get_compute(GetComputeRequest { name }).await?.into_inner();
-            description.change(current.spec.unwrap_or_default())?
         }
         Command::Show(Named { name }) => {
             if let Ok(Some(found)) = instance::find(context, &name).await {

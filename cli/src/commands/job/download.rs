@@ -1,16 +1,25 @@
 //! Downloading a run's files, or an asset's.
+//!
+//! Each folder that is written holds that one result afterwards. It is put together beside its place, and then moved in.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::{BTreeMap, BTreeSet, HashMap},
     fs,
+    io::{self, Read},
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context as _, ensure};
+use anyhow::Context as _;
 use clap::Args;
-use runyard_client::{BlobSink, download_blobs};
-use runyard_proto::{File, RunFile, blob, run_file::Source, text};
+use runyard_client::{BlobSink, download_blobs, hash_file, tree as disk};
+use runyard_proto::{
+    File, LogPosition, Manifest, RunFile, blob,
+    run_file::Source,
+    text,
+    tree::{self, Links, local_path},
+};
+use walkdir::WalkDir;
 
 use crate::{
     commands::job::results::{self, NamedAttempt},
@@ -25,101 +34,227 @@ use crate::{
 pub struct Arguments {
     #[command(flatten)]
     of: NamedAttempt,
-    /// Gets the folders `artifacts` and `named-outputs`
+    /// Gets the folders `artifacts`, `named-outputs` and `workdir`
     #[arg(short = 'p', long, default_value = ".", value_name = "DIR")]
     download_path: PathBuf,
-    /// The named outputs too
+    /// The named outputs and the working folder too
     #[arg(long, conflicts_with = "output_name")]
     all: bool,
     /// Only this named output
     #[arg(long, value_name = "NAME")]
     output_name: Option<String>,
-    /// Only this file, as `job files` names it
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["all", "output_name"])]
+    /// Only this file or folder, as `job files` names it
+    #[arg(long, value_name = "PATH", conflicts_with_all = ["all", "output_name"])]
     only: Option<String>,
+    /// Replace those folders whole, if they hold other files
+    #[arg(long)]
+    overwrite: bool,
+}
+
+/// Paths are relative to the folder that it goes to.
+struct Download {
+    manifest: Manifest,
+    logs: Vec<(String, LogPosition)>,
+    /// The files and folders that it replaces.
+    units: BTreeSet<String>,
 }
 
 pub async fn run(context: &Context, arguments: Arguments) -> anyhow::Result<()> {
-    let Arguments { of, download_path: root, all, output_name, only } = arguments;
-    let mut files = results::files(context, &of.name, of.number()).await?;
-    let outputs: BTreeSet<_> = files.iter().map(|file| file.output.clone()).filter(|name| !name.is_empty()).collect();
-    if !all && only.is_none() && output_name.is_none() && !outputs.is_empty() {
-        terminal::say(format!("Named outputs ({}) come only with `--all` or `--output-name`.", text::some_of(outputs)));
-    }
-    files.retain(|file| match &only {
-        Some(path) => json::file(file)["path"] == **path,
-        None => all || file.output == output_name.as_deref().unwrap_or_default(),
-    });
+    let Arguments { of, download_path, all, output_name, only, overwrite } = arguments;
+    let files = results::files(context, &of.name, of.number()).await?;
+    let unit = match (&only, &output_name) {
+        (Some(path), _) => {
+            let path = path.trim_end_matches('/');
+            let holder = files.iter().find(|file| blob::below(path, &json::file_path(file)).is_some());
+            let is_artifact = holder.is_none_or(|file| file.output.is_empty() && !file.is_in_workdir);
+            Some(if is_artifact { format!("artifacts/{path}") } else { path.into() })
+        }
+        (None, Some(name)) => Some(format!("named-outputs/{name}")),
+        (None, None) if all => None,
+        (None, None) => {
+            mention_the_rest(&files);
+            Some("artifacts".into())
+        }
+    };
+    let download = Download::of_run(files, unit).map_err(anyhow::Error::msg)?;
     let wanted =
         only.map(|path| format!("file {path}")).or(output_name.map(|it| format!("files in an output named {it}")));
-    if let Some(wanted) = wanted.filter(|_| files.is_empty()) {
+    if let Some(wanted) = wanted.filter(|_| download.units.is_empty()) {
         return Err(refused(format!("{} has no {wanted}", of.name), format!("see `runyard job files -n {}`", of.name)));
     }
-    for file in &mut files {
-        let folder = if file.output.is_empty() { "artifacts".into() } else { format!("named-outputs/{}", file.output) };
-        file.path = format!("{folder}/{}", file.path);
-    }
-    save(context, &files, &root).await
+    download.save(context, &download_path, overwrite).await
 }
 
-pub async fn manifest(context: &Context, hash: &str, root: &Path) -> anyhow::Result<()> {
+fn mention_the_rest(files: &[RunFile]) {
+    let outputs: BTreeSet<_> = files.iter().map(|file| &file.output).filter(|name| !name.is_empty()).collect();
+    if !outputs.is_empty() {
+        terminal::say(format!("Named outputs ({}) come only with `--all` or `--output-name`.", text::some_of(outputs)));
+    }
+    if files.iter().any(|file| file.is_in_workdir) {
+        terminal::say("What it left in its working folder comes only with `--all`.");
+    }
+}
+
+/// Writes the manifest's tree as the folder `name` in `root`.
+pub async fn manifest(context: &Context, hash: &str, root: &Path, name: &str, overwrite: bool) -> anyhow::Result<()> {
     let manifest = runyard_client::download_manifest(&context.connect().await?, hash).await?;
-    manifest.empty_folders.iter().try_for_each(|folder| create_folder(&root.join(folder)))?;
-    let as_run_file = |File { path, size, hash, executable }| RunFile {
-        path,
-        size,
-        executable,
-        source: Some(Source::Hash(hash)),
-        ..<_>::default()
-    };
-    save(context, &manifest.files.into_iter().map(as_run_file).collect::<Vec<_>>(), root).await
+    let within = |entry: File| File { path: blob::join(name, &entry.path), ..entry };
+    let mut entries: Vec<_> = manifest.into_entries().into_iter().map(within).collect();
+    entries.extend(entries.is_empty().then(|| File::empty_folder(name)));
+    let download =
+        Download { manifest: Manifest::from_entries(entries), logs: Vec::new(), units: [name.into()].into() };
+    download.save(context, root, overwrite).await
 }
 
-async fn save(context: &Context, files: &[RunFile], root: &Path) -> anyhow::Result<()> {
-    create_folder(root)?;
-    // Files with equal content are downloaded once.
-    let mut targets = BTreeMap::<_, (u64, Vec<_>)>::new();
-    for file in files {
-        let path = target(root, file)?;
-        match &file.source {
-            Some(Source::Hash(hash)) => {
-                targets.entry(hash.clone()).or_insert((file.size, Vec::new())).1.push((path, file.executable))
+impl Download {
+    /// `unit` is the one file or folder that is wanted, if not all are.
+    fn of_run(files: Vec<RunFile>, unit: Option<String>) -> Result<Self, String> {
+        let (mut entries, mut logs) = (Vec::new(), Vec::new());
+        for file in files {
+            let is_artifact = file.output.is_empty() && !file.is_in_workdir;
+            let path = blob::join(if is_artifact { "artifacts" } else { "" }, &json::file_path(&file));
+            let RunFile { size, executable, r#type, mode, target, source, .. } = file;
+            let entry = File { path, size, executable, r#type, mode, target, hash: String::new() };
+            match source {
+                Some(Source::Log(log)) => logs.push((entry.path, log)),
+                Some(Source::Hash(hash)) => entries.push(File { hash, ..entry }),
+                None => entries.push(entry),
             }
-            Some(Source::Log(log)) => {
-                let mut copy = fs::File::create(&path).with_context(|| format!("cannot write {}", path.display()))?;
-                results::copy_log(context, log.clone(), None, &mut copy).await?;
-            }
-            None => {}
+        }
+        if let Some(unit) = &unit {
+            entries = tree::select(&entries, unit, Links::Keep)?;
+            logs.retain(|(path, _)| blob::below(unit, path).is_some());
+        }
+        let paths = entries.iter().map(|entry| &entry.path).chain(logs.iter().map(|(path, _)| path));
+        let units = paths.map(|path| unit.as_deref().or(path.split('/').next()).unwrap_or_default().into()).collect();
+        Ok(Self { manifest: Manifest::from_entries(entries), logs, units })
+    }
+
+    async fn save(self, context: &Context, root: &Path, overwrite: bool) -> anyhow::Result<()> {
+        self.check().map_err(|why| anyhow::anyhow!("the scheduler's list of files cannot be used: {why}"))?;
+        let cannot_write = || format!("cannot write in {}", root.display());
+        fs::create_dir_all(root).with_context(cannot_write)?;
+        let staging = Staging(tempfile::Builder::new().prefix(".runyard-partial-").tempdir_in(root)?.keep());
+        interrupt::note_download(&staging.0);
+        let new = staging.0.join("new");
+        disk::create_folders(&new, &self.manifest).with_context(cannot_write)?;
+        for (path, log) in &self.logs {
+            let path = new.join(path);
+            fs::create_dir_all(path.parent().unwrap_or(&new))?;
+            results::copy_log(context, log.clone(), None, &mut fs::File::create(path)?).await?;
+        }
+        if !overwrite {
+            self.refuse_to_lose_files(root, &new)?;
+        }
+        self.fetch_files(context, &staging.0, &new).await?;
+        disk::add_links_and_modes(&new, &self.manifest).with_context(cannot_write)?;
+        for (number, unit) in self.units.iter().enumerate() {
+            let target = root.join(local_path(unit));
+            let moved = move_in(&new.join(local_path(unit)), &target, &staging.0.join(number.to_string()));
+            moved.with_context(|| format!("cannot write {}", target.display()))?;
+        }
+        let count = text::counted(self.manifest.files.len() + self.logs.len(), "file");
+        let logs = self.logs.iter().filter_map(|(path, _)| fs::metadata(root.join(path)).ok()).map(|log| log.len());
+        let size = text::bytes(self.manifest.files.iter().map(|file| file.size).chain(logs).sum());
+        terminal::step("Downloaded", format!("{count} ({size}) to {}", root.display()));
+        Ok(())
+    }
+
+    /// A path may be as long as any that a run can have, below its unit.
+    fn check(&self) -> Result<(), String> {
+        let mut entries = self.manifest.clone().into_entries();
+        entries.extend(self.logs.iter().map(|(path, _)| File::empty_folder(path)));
+        let leaves = |path: &str| path.split('/').any(|step| matches!(step, "" | "." | ".."));
+        let is_bad = |entry: &&File| {
+            leaves(&entry.path) || (entry.is_link() && !tree::is_contained_link(&entry.path, &entry.target))
+        };
+        match entries.iter().find(is_bad) {
+            Some(entry) => Err(format!("{:?} leaves its folder", tree::shown(&entry.path))),
+            None => Ok(()),
         }
     }
-    let blobs: Vec<_> = targets.iter().map(|(hash, (size, _))| (hash.clone(), *size)).collect();
-    let place: BlobSink = Box::new(move |hash, downloaded| {
-        let mut paths = targets.remove(hash).unwrap_or_default().1.into_iter().peekable();
-        while let Some((path, executable)) = paths.next() {
-            fs::set_permissions(downloaded.path(), fs::Permissions::from_mode(if executable { 0o755 } else { 0o644 }))?;
-            if paths.peek().is_some() || fs::rename(downloaded.path(), &path).is_err() {
-                fs::copy(downloaded.path(), &path).with_context(|| format!("cannot write {}", path.display()))?;
+
+    /// An earlier download of the same result loses nothing, also if its logs have grown since.
+    fn refuse_to_lose_files(&self, root: &Path, new: &Path) -> anyhow::Result<()> {
+        let entries = self.manifest.files.iter().chain(&self.manifest.others);
+        let by_path: HashMap<_, _> = entries.map(|entry| (local_path(&entry.path), entry)).collect();
+        let mut lost = Vec::new();
+        for unit in self.units.iter().map(|unit| root.join(local_path(unit))).filter(|it| it.symlink_metadata().is_ok())
+        {
+            for found in WalkDir::new(unit).follow_root_links(false).sort_by_file_name() {
+                let found = found?;
+                let within = found.path().strip_prefix(root)?;
+                let is_covered = match by_path.get(within) {
+                    _ if found.file_type().is_dir() => true,
+                    Some(link) if found.file_type().is_symlink() => {
+                        fs::read_link(found.path())? == local_path(&link.target)
+                    }
+                    _ if !found.file_type().is_file() => false,
+                    Some(file) => {
+                        found.metadata()?.len() == file.size && hash_file(fs::File::open(found.path())?)?.0 == file.hash
+                    }
+                    None => is_start_of(found.path(), &new.join(within)).unwrap_or(false),
+                };
+                lost.extend((!is_covered).then(|| text::printable(&found.path().to_string_lossy())));
             }
         }
-        Ok(())
-    });
-    let staging = tempfile::Builder::new().prefix(".runyard-partial-").tempdir_in(root)?;
-    interrupt::note_download(staging.path());
-    download_blobs(&context.connect().await?, &blobs, staging.path(), place, terminal::transfer("downloading".into()))
-        .await?;
-    let size = text::bytes(files.iter().map(|file| file.size).sum());
-    terminal::step("Downloaded", format!("{} ({size}) to {}", text::counted(files.len(), "file"), root.display()));
-    Ok(())
+        if lost.is_empty() {
+            return Ok(());
+        }
+        let message = format!("the download would replace or mix with other files: {}", text::some_of(lost));
+        Err(refused(message, "choose another `--download-path`, or give `--overwrite` to delete them"))
+    }
+
+    /// Files with equal content are downloaded once.
+    async fn fetch_files(&self, context: &Context, staging: &Path, new: &Path) -> anyhow::Result<()> {
+        let mut targets = BTreeMap::<_, Vec<_>>::new();
+        let mut blobs = BTreeSet::new();
+        for file in &self.manifest.files {
+            targets.entry(file.hash.clone()).or_default().push((new.join(local_path(&file.path)), file.permissions()));
+            blobs.insert((file.hash.clone(), file.size));
+        }
+        let place: BlobSink = Box::new(move |hash, downloaded| {
+            let mut paths = targets.remove(hash).unwrap_or_default().into_iter().peekable();
+            while let Some((path, mode)) = paths.next() {
+                let written = match paths.peek() {
+                    Some(_) => fs::copy(downloaded.path(), &path).map(drop),
+                    None => fs::rename(downloaded.path(), &path),
+                };
+                let written = written.and_then(|()| fs::set_permissions(&path, fs::Permissions::from_mode(mode)));
+                written.with_context(|| format!("cannot write {}", path.display()))?;
+            }
+            Ok(())
+        });
+        let blobs: Vec<_> = blobs.into_iter().collect();
+        download_blobs(&context.connect().await?, &blobs, staging, place, terminal::transfer("downloading".into()))
+            .await
+    }
 }
 
-/// Its folder is created.
-fn target(root: &Path, file: &RunFile) -> anyhow::Result<PathBuf> {
-    let relative = &file.path;
-    ensure!(blob::is_contained_path(relative), "the scheduler named a file outside the run: {relative:?}");
-    let path = root.join(relative);
-    create_folder(path.parent().unwrap_or(root)).map(|()| path)
+/// Removed when it is dropped, with the read-only folders that it may hold.
+struct Staging(PathBuf);
+
+impl Drop for Staging {
+    fn drop(&mut self) {
+        let _ = disk::remove_tree(&self.0);
+    }
 }
 
-fn create_folder(folder: &Path) -> anyhow::Result<()> {
-    fs::create_dir_all(folder).with_context(|| format!("cannot create the folder {}", folder.display()))
+fn is_start_of(old: &Path, new: &Path) -> io::Result<bool> {
+    let (hash, size) = hash_file(fs::File::open(old)?)?;
+    Ok(hash_file(fs::File::open(new)?.take(size))?.0 == hash)
+}
+
+/// What was at `target` goes to `old`, and comes back if the move fails.
+fn move_in(source: &Path, target: &Path, old: &Path) -> io::Result<()> {
+    fs::create_dir_all(target.parent().unwrap_or(target))?;
+    let has_old = target.symlink_metadata().is_ok();
+    if has_old {
+        fs::rename(target, old)?;
+    }
+    fs::rename(source, target).inspect_err(|_| {
+        if has_old {
+            let _ = fs::rename(old, target);
+        }
+    })
 }

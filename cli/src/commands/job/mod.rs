@@ -10,8 +10,8 @@ use std::path::{Path, PathBuf};
 
 use clap::{Args, Subcommand};
 use runyard_proto::{
-    ArchiveRunRequest, CancelRunRequest, DeleteRunRequest, FollowRunRequest, GetRunRequest, PreemptRunRequest,
-    RerunRunRequest, Run, SubmitRunRequest,
+    ArchiveRunRequest, CancelRunRequest, DeleteRunRequest, FileType, FollowRunRequest, GetRunRequest,
+    PreemptRunRequest, RerunRunRequest, Run, SubmitRunRequest,
 };
 use runyard_spec::{Definition, Kind};
 
@@ -228,7 +228,9 @@ pub async fn run(context: &Context, command: Command) -> Exit {
             let mut list = context.output.list(&["path", "size"]);
             let mut files = results::stream_files(context, &attempt.name, attempt.number()).await?;
             while let Some(file) = files.message().await? {
-                list.push(json::file(&file))?;
+                if file.r#type() != FileType::Folder {
+                    list.push(json::file(&file))?;
+                }
             }
             list.finish()?;
         }

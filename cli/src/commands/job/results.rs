@@ -116,7 +116,8 @@ pub async fn metrics(context: &Context, name: &str, attempt: u32, system: bool) 
 }
 
 pub async fn stream_files(context: &Context, name: &str, attempt: u32) -> anyhow::Result<tonic::Streaming<RunFile>> {
-    let request = ListRunFilesRequest { workspace: context.workspace.clone(), name: name.into(), attempt };
+    let request =
+        ListRunFilesRequest { workspace: context.workspace.clone(), name: name.into(), attempt, whole_tree: true };
     Ok(context.connect().await?.runs().list_run_files(request).await?.into_inner())
 }
 

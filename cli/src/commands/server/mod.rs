@@ -1,4 +1,4 @@
-//! `runyard server` and its subcommands. Only `gc` starts a scheduler.
+//! `runyard server` and its subcommands. Only `gc` and `resume` start a scheduler.
 
 #[cfg(target_os = "linux")]
 pub(super) mod claim;
@@ -10,7 +10,9 @@ pub(super) mod transfer;
 use std::time::{Duration, Instant};
 
 use clap::{Args, Subcommand};
-use runyard_proto::{CollectGarbageRequest, GetServerStatusRequest, ServerStatus, StopServerRequest, text};
+use runyard_proto::{
+    CollectGarbageRequest, GetServerStatusRequest, ResumeServerRequest, ServerStatus, StopServerRequest, text,
+};
 use serde_json::json;
 
 use super::{DONE, Exit};
@@ -50,6 +52,8 @@ pub enum Command {
         #[arg(long, conflicts_with = "force")]
         keep_nodes: bool,
     },
+    /// Let a restored or copied home act. The original must be gone for good
+    Resume,
     /// Delete now the runs past their retention, and the blobs that nothing refers to
     Gc,
     #[cfg(target_os = "linux")]
@@ -69,6 +73,7 @@ pub async fn run(context: &Context, arguments: Arguments) -> Exit {
         Some(Command::Transfer(command)) => transfer::run(context, command).await,
         Some(Command::Status) => status(context).await,
         Some(Command::Stop { force, keep_nodes }) => stop(force, keep_nodes).await,
+        Some(Command::Resume) => resume(context).await,
         Some(Command::Gc) => {
             let freed = context.connect().await?.server().collect_garbage(CollectGarbageRequest {}).await?.into_inner();
             context.output.print(json!({"runs": freed.runs, "blobs": freed.blobs, "bytes": freed.bytes}), |_| {
@@ -111,11 +116,12 @@ async fn status(context: &Context) -> Exit {
         terminal::warn(format!("this home's own scheduler, at {own_url}, does not answer; this is the one that leads"));
     }
     let leads = waits_for.is_none();
+    let inert = Some(status.inert).filter(|why| !why.is_empty());
     let shown = json!({
         "url": status.url,
         "pid": status.pid,
-        "role": if leads { "leader" } else { "standby" },
-        "reason": waits_for,
+        "role": if inert.is_some() { "inert" } else if leads { "leader" } else { "standby" },
+        "reason": waits_for.or(inert),
         "version": leads.then_some(status.version),
         "installation": status.installation,
         "live_runs": leads.then_some(status.live_runs),
@@ -124,6 +130,23 @@ async fn status(context: &Context) -> Exit {
         "fingerprint": status.fingerprint,
     });
     context.output.print(shown, table::fields)?;
+    DONE
+}
+
+async fn resume(context: &Context) -> Exit {
+    // A copy that shares the original's store does not even start.
+    #[cfg(target_os = "linux")]
+    if connect::configured_server().is_none() && Home::locate()?.path().exists() {
+        runyard_scheduler::claim_home(Home::locate()?.path())?;
+    }
+    context.connect().await?.server().resume_server(ResumeServerRequest {}).await?;
+    // It drops its connections as it begins to act.
+    let (mut server, deadline) = (context.connect().await?.server(), Instant::now() + EXIT_PATIENCE);
+    while !server.get_server_status(GetServerStatusRequest {}).await.is_ok_and(|it| it.get_ref().inert.is_empty()) {
+        anyhow::ensure!(Instant::now() < deadline, "the scheduler has not begun to act; see `runyard server status`");
+        tokio::time::sleep(connect::LOOK_AGAIN).await;
+    }
+    terminal::step("Resumed", "the scheduler, which now acts on its machines, runs, schedules and webhooks");
     DONE
 }
 

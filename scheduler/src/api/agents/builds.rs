@@ -34,7 +34,7 @@ impl Leader {
             let archives: Vec<_> =
                 built.image.iter().flat_map(|image| &image.archive).map(|file| file.hash.clone()).collect();
             // Nothing refers to an archive, so it is kept only while it is asked for.
-            let is_there = self.blobs.missing(archives).await.or_unavailable()?.is_empty();
+            let is_there = self.blobs.missing(archives, false).await.or_unavailable()?.is_empty();
             built.image = built.image.take().filter(|image| is_there && image.key == request.image_key);
         }
         if built.as_ref().is_some_and(|built| built.image.is_some() || !share) {

@@ -15,11 +15,16 @@ use crate::{
     auth,
     engine::Joiner,
     error::{OrUnavailable, invalid, may_pass, with_hint},
-    leader::Leader,
+    leader::{Leader, family::OBSERVES},
     store::{LogKey, Note},
 };
 
 const SHORTEST_CREDENTIAL: usize = 32;
+
+/// An agent repeats a call that fails with FAILED_PRECONDITION, and shows no hint.
+fn final_refusal(status: Status) -> Status {
+    if may_pass(&status) { status } else { invalid(with_hint(&status)) }
+}
 
 fn hash_of(credential: &str) -> Result<String, Status> {
     let is_long = credential.trim().len() >= SHORTEST_CREDENTIAL;
@@ -108,12 +113,20 @@ impl Agents for Leader {
         };
         let (attempt, resumes) = (AttemptId::new(id.run, id.number), self.resumes(&run));
         let (resumed, resumed_order) =
-            if resumes && id.number > 1 { self.resume(attempt).await? } else { Default::default() };
+            if resumes && id.number > 1 { self.resume(id).await? } else { Default::default() };
+        let observes = run.job.properties.contains_key(OBSERVES) && command.is_some();
+        if observes && let Some(setting) = &setting {
+            let compute = self.compute_spec(run.state.compute.as_str()).await?;
+            self.record_observations(attempt, self.observe(&compute, setting, &secrets)?).await?;
+        }
+        let of_user = run.job.command().filter(|job| job.keeper.is_none());
         let framework = command.as_ref().map(|command| command.layout().framework());
         let needs_key = matches!(framework, Some(Framework::Mpi | Framework::Spark));
         let pod_image = if self.is_kubernetes(&run.state.compute) { self.pinned_image(attempt).await? } else { None };
         Ok(Response::new(Work {
             pod_image,
+            observes,
+            keep_workdir: of_user.map_or(0, |job| job.keep_workdir.unwrap_or(self.config.keep_workdir)),
             publishes: run.job.publishes(),
             save_seconds: if resumes { self.config.save_outputs_seconds } else { 0 },
             resumed,
@@ -156,6 +169,18 @@ impl Agents for Leader {
         self.reserve.require_room_for(prost::Message::encoded_len(request.get_ref()))?;
         self.keep_records(id, request.into_inner().records).await?;
         Ok(Response::new(StoreRecordsResponse {}))
+    }
+
+    async fn claim_place(&self, request: Request<ClaimPlaceRequest>) -> Reply<ClaimPlaceResponse> {
+        let id = self.fence(&request, request.get_ref().id)?;
+        let run = self.store.run(RunId(id.run)).await.or_unavailable()?;
+        let first_attempt = AttemptId::new(id.run, if self.resumes(&run) { 1 } else { id.number });
+        Ok(Response::new(self.claim_place_for(&run, first_attempt, request.into_inner()).await?))
+    }
+
+    async fn get_publication(&self, request: Request<GetPublicationRequest>) -> Reply<Publication> {
+        let id = self.fence(&request, request.get_ref().id)?;
+        Ok(Response::new(self.publication_for(id).await.map_err(final_refusal)?))
     }
 
     async fn claim_build(&self, request: Request<ClaimBuildRequest>) -> Reply<BuildClaim> {

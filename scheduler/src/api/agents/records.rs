@@ -7,10 +7,10 @@ use runyard_planner::RunId;
 use runyard_proto::{record::Record as Kind, *};
 use tonic::Status;
 
-use super::builds::prepared_key;
+use super::{builds::prepared_key, final_refusal};
 use crate::{
     error::{OrUnavailable, invalid},
-    leader::Leader,
+    leader::{Leader, family::OBSERVES},
     store::{Fact, Note, Tracked, merge_ranks},
 };
 
@@ -29,7 +29,14 @@ impl Leader {
         // MLflow 3 sends a run's earlier points again, to tie them to a model. Those may be in this very batch.
         let mut linked: Vec<_> =
             records.extract_if(.., |record| metric(record).is_some_and(|it| !it.model_id.is_empty())).collect();
-        self.store.add_records(id, &records).await.or_unavailable()?;
+        let mut node = None;
+        if records.iter().any(|it| matches!(it.record, Some(Kind::File(_) | Kind::RemovedFile(_)))) {
+            let run = self.store.run(RunId(id.run)).await.or_unavailable()?;
+            node = (run.state.terms.nodes > 1).then_some(of_rank.rank);
+        }
+        if self.store.add_records_of_node(id, node, &records).await.or_unavailable()? {
+            self.janitor.note_garbage();
+        }
         if !linked.is_empty() {
             self.drop_known_points(id, &mut linked).await?;
             self.store.add_records(id, &linked).await.or_unavailable()?;
@@ -42,7 +49,7 @@ impl Leader {
             match record.record {
                 Some(Kind::Used(used)) => self.note_environment(id, &used).await?,
                 Some(Kind::OutputsCollected(_)) if self.is_last_to_collect(id, of_rank.rank).await? => {
-                    self.plan_publications(id).await?
+                    self.plan_publications(id).await.map_err(final_refusal)?
                 }
                 _ => {}
             }
@@ -52,18 +59,6 @@ impl Leader {
             self.anything_changed.wake(&());
         }
         Ok(())
-    }
-
-    /// Of two ranks that come at once, at least one sees the other.
-    async fn is_last_to_collect(&self, id: AttemptId, rank: u32) -> Result<bool, Status> {
-        let run = self.store.run(RunId(id.run)).await.or_unavailable()?;
-        let nodes = run.state.terms.nodes as usize;
-        // Spark's later ranks are spare, and may never report.
-        if nodes == 1 || run.layout().is_spark() {
-            return Ok(rank == 0);
-        }
-        self.store.put_notes(id, vec![(Note::Collected, rank.to_string(), Vec::new())]).await.or_unavailable()?;
-        Ok(self.store.labels(id).await.or_unavailable()?.notes(Note::Collected).count() == nodes)
     }
 
     /// Those that the attempt has with the same step, time and value.
@@ -119,6 +114,10 @@ impl Leader {
         let rank = run.state.live_attempt().and_then(|attempt| attempt.ranks.get(id.rank as usize));
         if let Some((rank, image)) = rank.zip(used.image.as_mut()).filter(|_| self.is_kubernetes(&run.state.compute)) {
             crate::provider::kubernetes::identify(self, &rank.node, image).await;
+            if run.job.properties.contains_key(OBSERVES) {
+                let identity = [image.id.as_str(), &image.digest].concat();
+                self.record_observations(id, [("its image".into(), identity)].into()).await?;
+            }
         }
         let hash = blob::hash(&used.encode_to_vec());
         self.store.put_fact(Fact::Used, &hash, &used).await.or_unavailable()?;
@@ -142,19 +141,22 @@ fn metric(record: &Record) -> Option<&MetricRecord> {
 /// Returns the hash of the blob that it refers to, if any.
 fn check_record(record: &Record) -> Result<Option<String>, Status> {
     let (key, value) = match &record.record {
-        Some(Kind::File(FileRecord { output, file: Some(file) })) => {
-            let is_inside = blob::is_contained_path(&file.path)
-                && (output.is_empty() || runyard_spec::names::pipeline_port(output).is_ok());
-            let leaves = || invalid(format!("the path {:?} leaves the run's folder", text::shorten(&file.path, 200)));
-            return is_inside.then(|| Some(file.hash.clone())).ok_or_else(leaves);
+        Some(Kind::File(FileRecord { output, file: Some(file), .. })) => {
+            if !matches!(output.as_str(), "" | WORKDIR_OUTPUT) {
+                runyard_spec::names::pipeline_port(output).map_err(invalid)?;
+            }
+            file.check().map_err(invalid)?;
+            return Ok(file.is_regular().then(|| file.hash.clone()));
         }
         Some(Kind::Metric(MetricRecord { name, .. }) | Kind::RemovedTag(name)) => (name, ""),
-        Some(Kind::RemovedFile(FileRecord { output, file: Some(file) }))
+        Some(Kind::RemovedFile(FileRecord { output, file: Some(file), .. }))
             if (file.path.clone() + output).contains('\0') =>
         {
             return Err(invalid("a path cannot hold a NUL character"));
         }
-        Some(Kind::Parameter(label) | Kind::Tag(label) | Kind::Warning(label)) => (&label.key, label.value.as_str()),
+        Some(Kind::Parameter(label) | Kind::Tag(label) | Kind::Warning(label) | Kind::Observation(label)) => {
+            (&label.key, label.value.as_str())
+        }
         _ => return Ok(None),
     };
     if key.len() > MAX_KEY_BYTES || value.len() > MAX_VALUE_BYTES {

@@ -17,25 +17,26 @@ impl Leader {
         })
     }
 
-    /// Gives the attempt the last one's files and metrics. Returns `Work.resumed` and `Work.resumed_order`.
+    /// Gives the rank the last one's files and metrics. Returns `Work.resumed` and `Work.resumed_order`.
     pub(in crate::api) async fn resume(&self, id: AttemptId) -> Result<(String, Vec<u32>), Status> {
-        let on_the_node = |FileRecord { output, file }| {
-            let file: File = file?;
+        let on_the_node = |(output, file): (String, File)| {
             let path = match output.as_str() {
-                "" => file.path.starts_with("outputs/").then(|| blob::join("work", &file.path))?,
+                "" if ["outputs/", "logs/"].iter().any(|folder| file.path.starts_with(folder)) => {
+                    blob::join("work", &file.path)
+                }
+                "" => return None,
                 name => format!("outputs/{name}/{}", file.path),
             };
             Some(File { path, ..file })
         };
-        let oldest_first = self.store.inherit(id).await.or_unavailable()?.into_iter().filter_map(on_the_node);
-        let mut files: Vec<_> = oldest_first.enumerate().collect();
-        if files.is_empty() {
+        let inherited = self.store.inherit(id).await.or_unavailable()?;
+        let oldest_first: Vec<_> = inherited.into_iter().filter_map(on_the_node).collect();
+        if oldest_first.is_empty() {
             return Ok(Default::default());
         }
-        files.sort_by(|(_, a), (_, b)| a.path.cmp(&b.path));
-        let mut order: Vec<_> = (0..files.len() as u32).collect();
-        order.sort_by_key(|place| files[*place as usize].0);
-        let manifest = Manifest { files: files.into_iter().map(|(_, file)| file).collect(), ..Manifest::default() };
+        let manifest = Manifest::from_entries(oldest_first.clone());
+        let place_of = |entry: &File| manifest.files.binary_search_by(|file| file.path.cmp(&entry.path)).ok();
+        let order = oldest_first.iter().filter_map(place_of).map(|place| place as u32).collect();
         Ok((self.keep_manifest(manifest).await?.content.manifest().into(), order))
     }
 }

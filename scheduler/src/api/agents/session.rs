@@ -29,10 +29,10 @@ impl Leader {
         // On a task of its own, so that the planner hears of the session's end however early that comes.
         self.spawn(async move {
             match leader.open_session(&node, id, &mut messages).await {
-                Ok(Session { desired, evicted }) => {
+                Ok((Session { desired, evicted }, outdated)) => {
                     let _ends_the_reply = evicted.clone().drop_guard();
                     let _ = opened.send(Ok(Session { desired, evicted: evicted.clone() }));
-                    evicted.run_until_cancelled(leader.listen(&node, id, messages)).await;
+                    evicted.run_until_cancelled(leader.listen(&node, id, outdated, messages)).await;
                     leader.berths.clear(&node);
                 }
                 Err(status) => drop(opened.send(Err(status))),
@@ -67,12 +67,13 @@ impl Leader {
         })
     }
 
+    /// Returns why the agent gets no new work, if it is of an older release.
     async fn open_session(
         &self,
         node: &NodeName,
         id: SessionId,
         messages: &mut Streaming<AgentMessage>,
-    ) -> Result<Session, Status> {
+    ) -> Result<(Session, Option<String>), Status> {
         let mut hello = match self.next_message(messages).await {
             Some(Message::Hello(hello)) => hello,
             Some(_) => return Err(invalid("a session starts with a Hello")),
@@ -90,6 +91,12 @@ impl Leader {
                 "another agent is connected as {node}; if this folder is a copy of its, join with an empty one"
             )));
         }
+        // It would drop links and pass over failures, which the run's file is promised that it does not.
+        let outdated = (hello.protocol_version < PROTOCOL_VERSION)
+            .then(|| "its agent is of an older release; upgrade it".to_owned());
+        if outdated.is_some() {
+            self.providers.upgrade_if_local(node);
+        }
         let machine = hello.machine.unwrap_or_default();
         tracing::info!(%node, runtime = machine.runtime, attempts = hello.attempts.len(), "an agent has connected");
         if machine.runtime == pod::RUNTIME {
@@ -102,18 +109,23 @@ impl Leader {
             node: node.clone(),
             session: id,
             machine: machine_for_planner(&machine),
-            unready: unready(&hello.unready_reason),
+            unready: outdated.clone().or(unready(&hello.unready_reason)),
             withheld: withheld(hello.withheld_gpus),
             attempts: hello.attempts.into_iter().map(for_planner).collect(),
         };
         self.engine.apply(connected).await?;
-        self.fleet
-            .open_session(node, id, hello.process, machine)
-            .ok_or_else(|| Status::unavailable("the node has a newer session"))
+        let session = self.fleet.open_session(node, id, hello.process, machine);
+        Ok((session.ok_or_else(|| Status::unavailable("the node has a newer session"))?, outdated))
     }
 
     /// Passes on only what a decision needs: a new phase or standing, headway in finalizing, or a change in readiness.
-    async fn listen(&self, node: &NodeName, session: SessionId, mut messages: Streaming<AgentMessage>) {
+    async fn listen(
+        &self,
+        node: &NodeName,
+        session: SessionId,
+        outdated: Option<String>,
+        mut messages: Streaming<AgentMessage>,
+    ) {
         let (mut last_unready, mut last_folders, mut passed_on) = (None, None, HashMap::new());
         let mut last_withheld = None;
         while let Some(message) = self.next_message(&mut messages).await {
@@ -128,7 +140,7 @@ impl Leader {
                         self.engine.tell(Input::Folders { node: node.clone(), session, folders }).await;
                     }
                     self.fleet.set_usage(node, usage);
-                    let unready = unready(&unready_reason);
+                    let unready = outdated.clone().or(unready(&unready_reason));
                     if last_unready.replace(unready.clone()).as_ref() != Some(&unready) {
                         self.engine.tell(Input::Readiness { node: node.clone(), session, unready }).await;
                     }

@@ -15,7 +15,7 @@ use super::Reply;
 use crate::{
     auth,
     error::{OrUnavailable, invalid},
-    leader::{Leader, computes::keep_present_hosts},
+    leader::{Leader, computes::keep_present_hosts, dependents::Needed},
     now, provider,
 };
 
@@ -59,6 +59,7 @@ impl Computes for Leader {
             let hint = format!("`runyard compute delete -n {name} --yes` deletes it with its home folder");
             return Err(refusal::refuse(Code::FailedPrecondition, format!("{name} is an instance"), hint));
         }
+        self.require_unneeded(Needed::Compute(name.as_str())).await?;
         self.engine.apply(Input::DeleteCompute(name.clone())).await.map_err(|status| match status.code() {
             Code::NotFound => refusal::refuse(Code::NotFound, status.message(), "see `runyard compute list`"),
             _ => status,

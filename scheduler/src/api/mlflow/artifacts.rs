@@ -5,13 +5,16 @@ use std::collections::BTreeMap;
 
 use runyard_mlflow::{Error, artifact_root};
 use runyard_planner::RunId;
-use runyard_proto::{AssetKind, AssetRef, File, FileRecord, Record, blob, record};
+use runyard_proto::{
+    AssetKind, AssetRef, File, FileRecord, Record, blob, record,
+    tree::{self, Links},
+};
 use serde_json::{Value, json};
 
 use super::{Answer, Call, Result, Stored, done};
 use crate::{
     leader::references::locate::Located,
-    store::{Tree, outside_sequence},
+    store::{ExistingFiles, Tree, outside_sequence},
 };
 
 pub(super) const REGISTRY: &str = "registry";
@@ -80,27 +83,24 @@ impl Call<'_> {
     }
 
     async fn artifacts_at(&self, root: &Root<'_>, path: &str) -> Result<Vec<File>> {
-        match root {
-            Root::Tree(tree) => self.leader.store.files_at(*tree, path).await.stored(),
+        let mut entries = match root {
+            Root::Tree(tree) => self.leader.select(*tree, path, Links::Follow).await?,
             Root::Version(reference) => {
                 let asset = self.leader.asset(self.workspace, AssetKind::Model, reference).await?;
-                let mut files = self
-                    .leader
-                    .manifest(&asset.data().and_then(|data| data.content.clone()).unwrap_or_default())
-                    .await?
-                    .0
-                    .files;
-                files.retain(|file| blob::below(path, &file.path).is_some());
-                Ok(files)
+                let content = asset.data().and_then(|data| data.content.clone()).unwrap_or_default();
+                let (manifest, _pin) = self.leader.manifest(&content).await?;
+                tree::select(&manifest.into_entries(), path, Links::Follow).map_err(Error::invalid)?
             }
-        }
+        };
+        entries.retain(|entry| entry.is_regular() || entry.path != path);
+        Ok(entries)
     }
 
     async fn put_artifact(&self, tree: Tree<'_>, file: File) -> Result<()> {
         let _pin = self.leader.require_blobs(std::slice::from_ref(&file.hash)).await?;
         match tree {
             Tree::Run { id, .. } => {
-                let record = Some(record::Record::File(FileRecord { output: String::new(), file: Some(file) }));
+                let record = Some(record::Record::File(FileRecord { file: Some(file), ..FileRecord::default() }));
                 self.leader
                     .store
                     .add_records(id, &[Record { sequence: outside_sequence(1), record }])
@@ -109,7 +109,13 @@ impl Call<'_> {
                 self.leader.results_changed.wake(&runyard_planner::RunId(id.run));
                 Ok(())
             }
-            Tree::LoggedModel { id, .. } => self.leader.store.put_files(self.workspace, id, "", &[file]).await.stored(),
+            Tree::LoggedModel { id, .. } => self
+                .leader
+                .store
+                .put_files((self.workspace, id), "", &[file], ExistingFiles::Overwrite)
+                .await
+                .map(drop)
+                .stored(),
             Tree::Datastore { .. } => Err(Error::invalid("a datastore holds no artifacts")),
         }
     }
@@ -123,6 +129,9 @@ impl Call<'_> {
                 .filter(|rest| !rest.is_empty())
                 .map(|rest| (rest, rest.split_once('/')))
             {
+                Some((name, None)) if file.is_folder() => {
+                    entries.insert(name.to_owned(), json!({"path": blob::join(prefix, name), "is_dir": true}))
+                }
                 Some((_, Some((name, _)))) => {
                     entries.insert(name.to_owned(), json!({"path": blob::join(prefix, name), "is_dir": true}))
                 }

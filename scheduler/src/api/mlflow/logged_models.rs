@@ -1,7 +1,7 @@
 //! `logged-models/…`, where MLflow 3 keeps a model until it is registered.
 
 use runyard_mlflow::{
-    Error, edit_labels, labels_json,
+    Batch, Error, edit_labels, labels_json,
     search::{self, Attributes, Fact, Key, Scope, Search},
 };
 use runyard_proto::{blob, unix_millis};
@@ -52,6 +52,8 @@ impl Call<'_> {
             ("PATCH", "") => model["info"]["status"] = arguments.required("status")?.into(),
             ("PATCH", "tags") => edit_labels(&mut model["info"]["tags"], |tags| tags.extend(arguments.labels("tags"))),
             ("POST", "params") => {
+                let known = runyard_mlflow::labels_of(&model["data"]["params"]);
+                arguments.parse::<Batch>()?.into_records(&known, 0)?;
                 edit_labels(&mut model["data"]["params"], |params| params.extend(arguments.labels("params")))
             }
             ("DELETE", _) if let Some(key) = part.strip_prefix("tags/") => {
@@ -73,7 +75,10 @@ impl Call<'_> {
     async fn with_metrics(&self, mut model: Value) -> Result {
         let start = format!("{}/", model["info"]["model_id"].as_str().unwrap_or_default());
         let mut metrics = self.leader.store.all_tracked(self.workspace, Tracked::ModelMetric, &start).await.stored()?;
-        metrics.sort_by_key(|metric| (metric["step"].as_i64(), metric["timestamp"].as_i64()));
+        // The last one counts in a search.
+        let time = |metric: &Value| (metric["step"].as_i64(), metric["timestamp"].as_i64());
+        let value = |metric: &Value| metric["value"].as_f64().unwrap_or(0.0);
+        metrics.sort_by(|a, b| time(a).cmp(&time(b)).then(value(a).total_cmp(&value(b))));
         model["data"]["metrics"] = metrics.into();
         model.as_object_mut().and_then(|fields| fields.shift_remove("owner"));
         Ok(model)
@@ -123,26 +128,38 @@ impl Call<'_> {
         for model in self.leader.store.all_tracked(self.workspace, Tracked::LoggedModel, "").await.stored()? {
             if self.arguments.list("experiment_ids").contains(&model["info"]["experiment_id"]) {
                 let model = self.with_metrics(model).await?;
-                found.extend(search.rank(&model, |key| self.model_facts(&model, key)).map(|rank| (rank, model)));
+                let is_wanted = self.arguments.list("datasets").is_empty() || self.wanted_metrics(&model).count() > 0;
+                let rank = search.rank(&model, |key| self.model_facts(&model, key)).filter(|_| is_wanted);
+                found.extend(rank.map(|rank| (rank, model)));
             }
         }
         Ok(search::reply("models", search.page(found, &self.arguments, 100)?))
     }
 
-    fn model_facts(&self, model: &Value, key: &Key) -> Vec<Fact> {
+    /// Those that were measured on one of the search's datasets, if it names any.
+    fn wanted_metrics<'a>(&'a self, model: &'a Value) -> impl DoubleEndedIterator<Item = &'a Value> {
         let datasets = self.arguments.list("datasets");
-        let is_on = |metric: &Value, dataset: &Value| {
-            ["dataset_name", "dataset_digest"].iter().all(|key| dataset[key].is_null() || dataset[key] == metric[key])
-        };
-        let counts = |metric: &&Value| datasets.is_empty() || datasets.iter().any(|dataset| is_on(metric, dataset));
+        let metrics = model["data"]["metrics"].as_array().into_iter().flatten();
+        metrics.filter(move |metric| datasets.is_empty() || datasets.iter().any(|dataset| is_on(metric, dataset)))
+    }
+
+    fn model_facts(&self, model: &Value, key: &Key) -> Vec<Fact> {
         match key.scope {
-            Scope::Metric => search::labelled(
-                &model["data"]["metrics"].as_array().into_iter().flatten().filter(counts).cloned().collect(),
-                &key.name,
-                Fact::number,
-            ),
+            Scope::Metric => {
+                let ordering = key.ordering.and_then(|number| self.arguments.list("order_by").get(number));
+                let counts =
+                    |metric: &&Value| metric["key"] == *key.name && ordering.is_none_or(|it| is_on(metric, it));
+                let latest = self.wanted_metrics(model).rfind(counts);
+                latest.and_then(|metric| Fact::number(&metric["value"])).into_iter().collect()
+            }
             Scope::Parameter => search::labelled(&model["data"]["params"], &key.name, Fact::of),
             _ => search::labelled(&model["info"]["tags"], &key.name, Fact::of),
         }
     }
+}
+
+/// `dataset` may leave out the digest, or the name too.
+fn is_on(metric: &Value, dataset: &Value) -> bool {
+    let is_same = |key: &&str| dataset[key].as_str().is_none_or(|wanted| wanted.is_empty() || metric[key] == wanted);
+    ["dataset_name", "dataset_digest"].iter().all(is_same)
 }

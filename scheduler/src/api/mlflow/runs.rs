@@ -112,6 +112,7 @@ impl Call<'_> {
     }
 
     async fn log(&self, run: &StoredRun, batch: Batch) -> Result<()> {
+        let _turn = if batch.has_parameters() { Some(self.leader.parameters_turn.lock().await) } else { None };
         let labels = if batch.has_labels() { self.labels(run).await? } else { Labels::default() };
         let bytes = labels.parameters.iter().chain(&labels.tags).map(|(key, value)| key.len() + value.len()).sum();
         self.add_records(run, batch.into_records(&labels.parameters, bytes)?).await

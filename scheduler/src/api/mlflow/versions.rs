@@ -9,7 +9,10 @@ use runyard_spec::uri;
 use serde_json::{Value, json};
 
 use super::{Call, Result, Stored, artifacts::REGISTRY, done, registry::Registered};
-use crate::store::{AssetCreation, OnRepeat};
+use crate::{
+    leader::references::assets::require_same_workspace,
+    store::{AssetCreation, OnRepeat},
+};
 
 const ATTRIBUTES: Attributes = &[
     ("name", "/name"),
@@ -139,6 +142,7 @@ impl Call<'_> {
     async fn create_version(&self) -> Result<Asset> {
         let (arguments, source) = (&self.arguments, self.arguments.required("source")?);
         let shown = text::without_secrets(source);
+        require_same_workspace(self.workspace, uri::workspace_named(source))?;
         let located = match (source.strip_prefix("mlflow-artifacts:"), uri::parse(source)) {
             (Some(path), _) => self.snapshot_artifacts(path).await?,
             (None, Ok(uri)) => self.leader.follow_uri(self.workspace, uri).await?,

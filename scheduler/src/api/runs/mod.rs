@@ -1,5 +1,6 @@
 //! The `Runs` service.
 
+mod files;
 pub(super) mod follow;
 
 use runyard_planner::{Input, RunKind};
@@ -21,26 +22,6 @@ use crate::{
 
 const DEFAULT_PAGE: u32 = 50;
 const LARGEST_PAGE: u32 = 500;
-
-/// Where logs appear among a run's files. Those of the command are where Azure puts them.
-fn log_files(layout: Layout) -> Vec<(String, LogStream, u32)> {
-    let of_process = |rank| match layout.is_distributed() {
-        true => (format!("user_logs/std_log_process_{rank}.txt"), LogStream::User, rank),
-        false => ("user_logs/std_log.txt".into(), LogStream::User, rank),
-    };
-    let of_nodes = |name: &'static str, stream| {
-        (0..layout.nodes).map(move |node| match node {
-            0 => (format!("{name}.txt"), stream, node),
-            _ => (format!("{name}_node_{node}.txt"), stream, node),
-        })
-    };
-    let of_mpi = of_nodes("user_logs/mpi_log", LogStream::Mpi).filter(|_| layout.framework() == Framework::Mpi);
-    (0..layout.processes())
-        .map(of_process)
-        .chain(of_mpi)
-        .chain(of_nodes("system_logs/runyard", LogStream::System))
-        .collect()
-}
 
 impl Leader {
     async fn own_run(&self, person: &Person, workspace: &str, name: &str) -> Result<StoredRun, tonic::Status> {
@@ -166,13 +147,15 @@ impl Runs for Leader {
             let hint = format!("wait for it, or end it with `runyard job cancel -n {live}`");
             return Err(refusal::refuse(Code::FailedPrecondition, format!("{live} has not ended"), hint));
         }
+        let family = self.family_of(run).await?;
+        self.require_unread(&name, &family).await?;
         self.reserve.tend();
         // Children go first, so that a call which breaks off can be repeated.
-        for member in self.family_of(run).await?.into_iter().rev() {
+        for member in family.into_iter().rev() {
             self.store.delete_run(member).await.or_unavailable()?;
             self.logs.discard(member);
         }
-        self.janitor.run_deleted.notify_one();
+        self.janitor.note_deletion();
         Ok(Response::new(DeleteRunResponse {}))
     }
 
@@ -230,32 +213,8 @@ impl Runs for Leader {
     }
 
     async fn list_run_files(&self, request: Request<ListRunFilesRequest>) -> Reply<Self::ListRunFilesStream> {
-        let (leader, request) = (self.clone(), request.into_inner());
+        let (person, request) = (auth::user(&request)?, request.into_inner());
         let run = self.stored_run(&request.workspace, &request.name).await?;
-        let id = run.attempt_id(request.attempt)?;
-        Ok(Response::new(Box::pin(async_stream::try_stream! {
-            for File { path, size, hash, executable } in leader.model_files(&run, id).await? {
-                yield RunFile { path, size, executable, source: Some(run_file::Source::Hash(hash)), ..RunFile::default() };
-            }
-            let mut last = None;
-            loop {
-                let files = leader.store.files_after(id, last.as_ref()).await.or_unavailable()?;
-                last = files.last().cloned();
-                if last.is_none() {
-                    break;
-                }
-                for file in files {
-                    yield file;
-                }
-            }
-            for (path, stream, rank) in log_files(run.layout()) {
-                let key = LogKey::new(run.state.id, id.number, rank, stream);
-                let size = leader.logs.length(key).await.or_unavailable()?;
-                if size > 0 || (stream == LogStream::User && !run.state.attempts.is_empty()) {
-                    let source = Some(run_file::Source::Log(position(&request.name, key, 0)));
-                    yield RunFile { path, size, source, ..RunFile::default() };
-                }
-            }
-        })))
+        Ok(Response::new(self.list_files(run, request, &person.name)?))
     }
 }

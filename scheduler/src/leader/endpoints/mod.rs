@@ -105,7 +105,7 @@ impl Leader {
         for name in record.deployments.keys().filter(|_| !record.endpoint.is_batch) {
             let pool = pools.entry(name.clone()).or_insert_with(|| {
                 let pool = Arc::<Pool>::default();
-                self.spawn(keeper::keep(self.clone(), kept.clone(), name.clone(), pool.clone()));
+                self.spawn_unless_inert(keeper::keep(self.clone(), kept.clone(), name.clone(), pool.clone()));
                 pool
             });
             pool.wake_keeper.notify_one();

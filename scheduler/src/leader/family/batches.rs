@@ -134,9 +134,7 @@ impl Controller {
                         Some(batch) if (batch.holder.run, batch.holder.attempt) == (id.run, id.number) => {
                             batch.number.to_string()
                         }
-                        None if folder.starts_with("end.") && id.number == attempts => {
-                            format!("{folder}.{}", worker.key)
-                        }
+                        None if folder.starts_with("end.") => format!("{folder}.{}.{}", worker.key, id.number),
                         _ => continue,
                     };
                     results.push(File { path: blob::join(&folder, rest), ..file });

@@ -15,6 +15,7 @@ use crate::{error::OrUnavailable, store::Tree};
 /// A script that logs only other metrics for this long may still log the primary one at its end, but that is worth a word.
 const SUSPICIOUS_MILLISECONDS: i64 = 120_000;
 const MOST_NAMES: usize = 20;
+const MAX_WARNINGS: usize = 20;
 const MOST_NOTICE_BYTES: u64 = 16 << 10;
 const LONGEST_DETAIL: usize = 400;
 
@@ -63,7 +64,36 @@ impl Controller {
             }
             _ => board.summary = self.tally.as_ref().map(parallel::summary).unwrap_or_default(),
         }
+        let shortfall = runyard_control::shortfall(job, self.situation());
+        board.warnings.extend(shortfall.map(|why| format!("Its result is partial: {why}.")));
+        board.warnings.extend(self.warnings_of_children());
         Ok(board)
+    }
+
+    /// Each is given once, with the first child that has it.
+    fn warnings_of_children(&self) -> Vec<String> {
+        let mut distinct = Vec::<(&String, &str, usize)>::new();
+        let mut left_out = 0;
+        for (child, member) in self.children.iter().zip(&self.members) {
+            for warning in &member.warnings {
+                if let Some((.., others)) = distinct.iter_mut().find(|(known, ..)| *known == warning) {
+                    *others += 1;
+                } else if distinct.len() < MAX_WARNINGS {
+                    distinct.push((warning, &child.name, 0));
+                } else {
+                    left_out += 1;
+                }
+            }
+        }
+        let describe = |(warning, name, others): (&String, &str, usize)| match others {
+            // It names one of the child's own children.
+            _ if warning.starts_with(&format!("{name}_")) => warning.clone(),
+            0 => format!("{name}: {warning}"),
+            _ => format!("{name} and {others} more: {warning}"),
+        };
+        let mut warnings: Vec<_> = distinct.into_iter().map(describe).collect();
+        warnings.extend((left_out > 0).then(|| format!("Its children have {left_out} more warnings.")));
+        warnings
     }
 
     fn unstarted(&self, step: &Step) -> BoardRow {
@@ -72,7 +102,11 @@ impl Controller {
         let missing = text::some_of(step.needs().filter(is_missing).collect::<BTreeSet<_>>());
         BoardRow {
             key: step.name.clone(),
-            detail: if missing.is_empty() { missing } else { format!("It needs {missing}.") },
+            detail: match missing.as_str() {
+                "" if self.checks.is_pending_for(&step.name) => "A node is looking whether it can be reused.".into(),
+                "" => String::new(),
+                missing => format!("It needs {missing}."),
+            },
             ..BoardRow::default()
         }
     }

@@ -9,7 +9,7 @@ use runyard_planner::{ChildOf, Input};
 use runyard_proto::{job_spec::Type, *};
 use tonic::{Code, Status};
 
-use super::{POINT, controller::Controller};
+use super::{OBSERVES, POINT, controller::Controller, steps::Reuse};
 use crate::{
     blobs::Pin,
     error::{OrUnavailable, invalid, may_pass},
@@ -24,39 +24,52 @@ use crate::{
 const LONGEST_NAME: usize = 240;
 
 impl Controller {
-    /// One that is refused is kept as a failed run, which says why.
-    pub(super) async fn start(&mut self, key: &str) -> Result<(), Status> {
+    /// One that is refused is kept as a failed run, which says why. Returns false if it waits for a check.
+    pub(super) async fn start(&mut self, key: &str) -> Result<bool, Status> {
+        if self.checks.is_pending_for(key) {
+            return Ok(false);
+        }
         let name = self.free_name(key).await?;
         let (mut run, mut pins) = (self.new_child(key, &name, JobSpec::default()), Vec::new());
         let child_of = Some(ChildOf { parent: self.parent.state.id, key: key.into() });
         let submit = async {
             let job = self.job_of(key, &mut pins).await?;
             run = self.new_child(key, &name, job);
-            let (input, _resolved) = self.plan(key, &mut run, child_of.clone()).await?;
-            self.leader.engine.submit(run.clone(), Some(input)).await
+            let Some((input, _resolved)) = self.plan(key, &mut run, child_of.clone()).await? else { return Ok(None) };
+            self.leader.engine.submit(run.clone(), Some(input)).await.map(Some)
         };
         let submitted = match submit.await {
             Err(status) if !may_pass(&status) && status.code() != Code::AlreadyExists => {
                 let input = controlled(&run, child_of, None, Some(&status));
-                self.leader.engine.submit(run, Some(input)).await
+                self.leader.engine.submit(run, Some(input)).await.map(Some)
             }
             submitted => submitted,
         };
         match submitted {
             // It is being cancelled, as the next round will see.
-            Err(status) if status.code() == Code::Aborted => Ok(()),
-            submitted => self.read_child(submitted?).await,
+            Err(status) if status.code() == Code::Aborted => Ok(true),
+            Err(status) => Err(status),
+            Ok(Some(id)) => self.read_child(id).await.map(|()| true),
+            Ok(None) => Ok(false),
         }
     }
 
-    async fn plan(&self, key: &str, run: &mut NewRun, child_of: Option<ChildOf>) -> Result<(Input, Resolved), Status> {
+    async fn plan(
+        &mut self,
+        key: &str,
+        run: &mut NewRun,
+        child_of: Option<ChildOf>,
+    ) -> Result<Option<(Input, Resolved)>, Status> {
         let mut resolved = match run.job.command_mut() {
             Some(command) => self.leader.resolve(&run.workspace, command, Origin::Scheduler).await?,
             None => Resolved::default(),
         };
         let input = self.leader.plan(run, &mut resolved, child_of.clone()).await?;
-        let reuses = self.consider_reuse(key, &mut run.job).await?;
-        Ok((if reuses.is_some() { controlled(run, child_of, reuses, None) } else { input }, resolved))
+        Ok(match self.consider_reuse(key, &mut run.job).await? {
+            None => None,
+            Some(Reuse::No) => Some((input, resolved)),
+            Some(Reuse::Of(original)) => Some((controlled(run, child_of, Some(original), None), resolved)),
+        })
     }
 
     async fn free_name(&self, key: &str) -> Result<String, Status> {
@@ -69,7 +82,8 @@ impl Controller {
     fn new_child(&self, key: &str, name: &str, mut job: JobSpec) -> NewRun {
         let (parent, parent_name) = (&self.parent, self.parent.state.name.to_string());
         (job.name, job.experiment_name) = (name.into(), parent.job.experiment_name.clone());
-        let inherited = parent.job.properties.clone().into_iter().filter(|(key, _)| !key.starts_with(OWN_PREFIX));
+        let is_inherited = |key: &str| key == OBSERVES || !key.starts_with(OWN_PREFIX);
+        let inherited = parent.job.properties.clone().into_iter().filter(|(key, _)| is_inherited(key));
         job.properties =
             [(ROOT_TAG.into(), parent_name.clone())].into_iter().chain(inherited).chain(job.properties).collect();
         job.properties.insert(PARENT_TAG.into(), parent_name.clone());

@@ -12,9 +12,9 @@ use runyard_planner::{Input, RunId, RunKind};
 use runyard_proto::{Board, File, RunStatus, RunType, lock, unix_millis};
 use tonic::Status;
 
-use super::{Family, journal::Journal};
+use super::{Family, checks::Checks, journal::Journal};
 use crate::{
-    error::{OrUnavailable, may_pass},
+    error::{OrUnavailable, may_pass, with_hint},
     leader::Leader,
     store::{Note, StoredRun},
 };
@@ -36,6 +36,7 @@ pub(super) struct Controller {
     pub members: Vec<Member>,
     pub tally: Option<Tally>,
     pub journal: Journal,
+    pub checks: Checks,
     /// The files of outputs that have been read, by run and name.
     pub folders: BTreeMap<(RunId, &'static str), Vec<File>>,
 }
@@ -46,6 +47,8 @@ pub(super) struct Member {
     pub other_metrics: BTreeSet<String>,
     /// The name that an AutoML trial has given itself.
     pub title: String,
+    /// Once it has ended.
+    pub warnings: Vec<String>,
 }
 
 pub(super) async fn control(leader: Leader, id: RunId, family: Arc<Family>) {
@@ -66,7 +69,9 @@ async fn run(leader: &Leader, id: RunId, family: &Arc<Family>) -> Result<(), Sta
         return conclude(leader, &parent, verdict).await;
     }
     let known = leader.store.children(&parent).await.or_unavailable()?;
-    lock(&family.changed).extend(known);
+    let live =
+        leader.engine.read(move |planner| planner.live_children(id).map(|run| run.id).collect::<Vec<_>>()).await?;
+    lock(&family.changed).extend(known.into_iter().chain(live));
     let mut controller = Controller {
         journal: Journal::open(leader, id).await?,
         leader: leader.clone(),
@@ -75,27 +80,36 @@ async fn run(leader: &Leader, id: RunId, family: &Arc<Family>) -> Result<(), Sta
         children: Vec::new(),
         members: Vec::new(),
         tally: None,
+        checks: Checks::default(),
         folders: BTreeMap::new(),
     };
     while controller.parent.state.end.is_none() {
         let began = std::time::Instant::now();
         controller.catch_up().await?;
-        let mut decision = runyard_control::decide(&controller.parent.job, controller.situation());
+        let decision = runyard_control::decide(&controller.parent.job, controller.situation());
         let board = controller.publish().await?;
         let rest = began.elapsed().min(Duration::from_secs(1)) * REST_PER_ROUND;
         if let Some(verdict) = decision.verdict {
-            return controller.finish(verdict, board).await;
+            if controller.checks.live.is_empty() {
+                return controller.finish(verdict, board).await;
+            }
+            for check in &controller.checks.live {
+                leader.engine.apply(Input::Cancel(*check)).await?;
+            }
         }
         for (key, reason) in decision.stop {
             if let Some(member) = controller.member(&key) {
                 leader.engine.apply(Input::Dismiss { run: member.run.state.id, reason }).await?;
             }
         }
-        decision.start.truncate(MOST_STARTS);
+        let mut started = 0;
         for key in &decision.start {
-            controller.start(key).await?;
+            started += usize::from(controller.start(key).await?);
+            if started == MOST_STARTS {
+                break;
+            }
         }
-        if decision.start.is_empty() {
+        if started == 0 {
             tokio::time::sleep(rest).await;
             let due = decision.wake_at.map(|at| Duration::from_millis((at - unix_millis()).max(0) as u64));
             let _ = tokio::time::timeout(due.unwrap_or(LONGEST_SLEEP).min(LONGEST_SLEEP), family.wake.notified()).await;
@@ -111,7 +125,7 @@ async fn conclude(leader: &Leader, run: &StoredRun, mut verdict: Verdict) -> Res
             Err(status) if !may_pass(&status) => {
                 verdict = Verdict {
                     status: RunStatus::Failed,
-                    reason: format!("Its outputs were not stored: {}.", status.message()),
+                    reason: format!("Its outputs were not published: {}.", with_hint(&status)),
                 }
             }
             planned => planned?,
@@ -124,7 +138,7 @@ impl Controller {
     pub fn situation(&self) -> Situation<'_> {
         Situation {
             now: unix_millis(),
-            created_at: self.parent.created_at,
+            created_at: self.parent.created_at + self.parent.state.clock_shift,
             is_canceled: self.parent.state.stop.is_some(),
             children: &self.children,
             batches: self.tally.as_ref(),
@@ -156,6 +170,9 @@ impl Controller {
     pub async fn read_child(&mut self, id: RunId) -> Result<(), Status> {
         let (store, run) = (&self.leader.store, self.leader.store.run(id).await.or_unavailable()?);
         let Some(of) = run.state.child_of.clone().filter(|of| of.parent == self.parent.state.id) else { return Ok(()) };
+        if run.job.listed_type() == RunType::Check {
+            return self.read_check(of.key, &run).await;
+        }
         let (attempt, place) =
             (run.last_attempt(), self.members.binary_search_by_key(&id, |member| member.run.state.id));
         let same_attempt =
@@ -166,7 +183,7 @@ impl Controller {
         // Another rank's new points could come before those that have been read.
         let continued = same_attempt.filter(|_| run.state.terms.nodes == 1);
         let mut reports = continued.map(|index| std::mem::take(&mut self.children[index].reports)).unwrap_or_default();
-        let mut member = Member { run, other_metrics: BTreeSet::new(), title: String::new() };
+        let mut member = Member { run, other_metrics: BTreeSet::new(), title: String::new(), warnings: Vec::new() };
         if let Some(objective) = self.parent.job.objective().filter(|_| !member.run.state.attempts.is_empty()) {
             let new = store.metric_points(
                 attempt,
@@ -185,9 +202,15 @@ impl Controller {
                     .collect();
             }
         }
-        if self.parent.job.run_type() == RunType::Automl {
-            member.title =
-                store.labels(attempt).await.or_unavailable()?.tags.remove(runyard_mlflow::NAME_TAG).unwrap_or_default();
+        let is_automl = self.parent.job.run_type() == RunType::Automl;
+        if is_automl || member.run.state.end.is_some() {
+            let labels = store.labels(attempt).await.or_unavailable()?;
+            member.warnings = member.run.warnings.clone();
+            member.warnings.extend(labels.last_board().into_iter().flat_map(|board| board.warnings));
+            member.warnings.extend(labels.warnings());
+            if is_automl {
+                member.title = labels.tags.get(runyard_mlflow::NAME_TAG).cloned().unwrap_or_default();
+            }
         }
         let (state, end) = (&member.run.state, member.run.state.end.as_ref());
         let child = Child {
@@ -228,6 +251,7 @@ impl Controller {
 
     async fn finish(&self, verdict: Verdict, board: Board) -> Result<(), Status> {
         self.adopt_results().await?;
+        self.note_surroundings().await?;
         let last_board = vec![(Note::Board, String::new(), board.encode_to_vec())];
         self.leader.store.put_notes(self.parent.last_attempt(), last_board).await.or_unavailable()?;
         conclude(&self.leader, &self.parent, verdict).await

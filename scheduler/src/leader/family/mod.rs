@@ -4,6 +4,7 @@
 
 mod batches;
 mod board;
+mod checks;
 mod children;
 mod controller;
 mod journal;
@@ -29,6 +30,8 @@ use crate::{Shared, error::OrUnavailable, store::StoredRun};
 pub(crate) const INHERITED: [&str; 2] = [PARENT_TAG, ROOT_TAG];
 /// Why a step was or was not reused.
 pub(crate) const REUSE: &str = "runyard.reuse";
+/// A later step may reuse the run, or its parent, so its attempts record what lies outside the job.
+pub(crate) const OBSERVES: &str = "runyard.observes";
 /// Where a trial lies in its search space.
 pub(crate) const POINT: &str = "runyard.point";
 
@@ -64,7 +67,7 @@ pub(crate) fn track(shared: &Arc<Shared>, run: &Run) {
     } else if run.is_controlled() {
         lock(&families.by_parent).entry(run.id).or_insert_with(|| {
             let family = Arc::<Family>::default();
-            shared.spawn(controller::control(Leader(shared.clone()), run.id, family.clone()));
+            shared.spawn_unless_inert(controller::control(Leader(shared.clone()), run.id, family.clone()));
             family
         });
         families.note_change(run.id, run.id);

@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     blobs::Pin,
-    error::{OrUnavailable, invalid},
+    error::OrUnavailable,
     leader::Leader,
     store::{Copied, Note, StoredRun, Tree, outside_sequence},
 };
@@ -28,7 +28,8 @@ impl Controller {
         let child = match job.run_type() {
             RunType::Sweep => sweep::best(job.objective()?, &situation.numbered()),
             RunType::Automl => completed(automl::FINISH),
-            RunType::Parallel => completed(parallel::COLLECT),
+            // One that has failed over colliding files holds them all.
+            RunType::Parallel => situation.child(parallel::COLLECT),
             _ => None,
         };
         self.member(&child?.key)
@@ -79,7 +80,11 @@ impl Leader {
         let files = self.model_files(from, from.last_attempt()).await?;
         let record = |(file, sequence)| Record {
             sequence,
-            record: Some(record::Record::File(FileRecord { output: output.into(), file: Some(file) })),
+            record: Some(record::Record::File(FileRecord {
+                output: output.into(),
+                file: Some(file),
+                ..<_>::default()
+            })),
         };
         let first = outside_sequence(files.len());
         let records: Vec<_> = files.into_iter().zip(first..).map(record).collect();
@@ -140,19 +145,17 @@ impl Leader {
         if let Some(place) = output.external {
             return Ok(DataInput { content: Some(place.into()), ..input });
         }
-        let (tree, is_file) = (Tree::Run { id: run.last_attempt(), output: name }, input.r#type() == DataType::UriFile);
-        let mut files = self.store.files_at(tree, if is_file { name } else { "" }).await.or_unavailable()?;
-        if is_file && !matches!(&files[..], [file] if file.path == name) {
-            return Err(invalid(format!(
-                "the output {name} of {run_name} is a uri_file, but no file was written at its path"
-            )));
-        }
+        let written = self.written_output(run.last_attempt(), name, input.r#type() == DataType::UriFile).await;
+        let mut entries = written.map_err(|status| within(run_name.as_str(), status))?.into_entries();
         if name.is_empty() {
-            files.extend(self.model_files(run, run.last_attempt()).await?);
-            files.sort_by(|a, b| a.path.cmp(&b.path));
+            entries.extend(self.model_files(run, run.last_attempt()).await?);
         }
-        let located = self.keep_manifest(Manifest { files, ..Manifest::default() }).await?;
+        let located = self.keep_manifest(Manifest::from_entries(entries)).await?;
         pins.extend(located.pins);
         Ok(DataInput { content: Some(located.content), ..input })
     }
+}
+
+fn within(run: &str, status: Status) -> Status {
+    Status::new(status.code(), format!("in {run}, {}", status.message()))
 }

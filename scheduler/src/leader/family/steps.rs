@@ -1,11 +1,14 @@
 //! A pipeline's steps: binding their data, and reusing earlier ones.
 
-use runyard_control::reuse::{Fingerprint, obstacle};
-use runyard_planner::RunId;
+use runyard_control::reuse::{Fingerprint, Observations, blind_spot, obstacle};
+use runyard_planner::{RunId, Stop};
 use runyard_proto::{job_spec::Type, *};
 use tonic::Status;
 
-use super::{REUSE, controller::Controller};
+use super::{
+    OBSERVES, REUSE,
+    controller::{Controller, Member},
+};
 use crate::{
     blobs::Pin,
     error::{OrUnavailable, invalid},
@@ -13,7 +16,13 @@ use crate::{
     store::{Note, PastStep, StoredRun},
 };
 
-const REGISTRY_NOUNS: [&str; 2] = ["/registered-models/", "/model-versions/"];
+/// Parts of MLflow's routes whose answers change over time.
+const REGISTRY_NOUNS: [&str; 4] = ["/registered-models/", "/model-versions/", "/runs/search", "/logged-models/search"];
+
+pub(super) enum Reuse {
+    Of(RunId),
+    No,
+}
 
 impl Controller {
     fn step(&self, key: &str) -> Option<&Step> {
@@ -50,40 +59,72 @@ impl Controller {
         Ok(job)
     }
 
-    /// Returns the run that can stand for the step, and notes in its job why or why not.
-    pub(super) async fn consider_reuse(&self, key: &str, job: &mut JobSpec) -> Result<Option<RunId>, Status> {
-        let Some(step) = self.step(key) else { return Ok(None) };
-        let (reuses, reason) = match self.find_original(step, job).await? {
+    /// Notes in the step's job why it is or is not reused. `None` while a node looks at its surroundings.
+    pub(super) async fn consider_reuse(&mut self, key: &str, job: &mut JobSpec) -> Result<Option<Reuse>, Status> {
+        let Some(step) = self.step(key) else { return Ok(Some(Reuse::No)) };
+        let found = match self.bar(step, job) {
+            Some(why) => Err(why),
+            None => {
+                let fingerprint = fingerprint(step, job);
+                job.properties.insert(OBSERVES.into(), String::new());
+                let Some(found) = self.find_original(key, job, fingerprint).await? else { return Ok(None) };
+                found
+            }
+        };
+        let (reuse, reason) = match found {
             Ok(original) => (
-                Some(original.run),
+                Reuse::Of(original.run),
                 format!("Reused {}, which had the same code, environment, inputs and settings.", original.name),
             ),
-            Err(why) => (None, format!("Not reused: {why}.")),
+            Err(why) => (Reuse::No, format!("Not reused: {why}.")),
         };
         job.properties.insert(REUSE.into(), reason);
-        Ok(reuses)
+        Ok(Some(reuse))
     }
 
-    async fn find_original(&self, step: &Step, job: &JobSpec) -> Result<Result<PastStep, String>, Status> {
-        if let Some(why) = self.bar(step, job) {
-            return Ok(Err(why));
+    /// A node is asked only if a step with the same job has completed.
+    async fn find_original(
+        &mut self,
+        key: &str,
+        job: &JobSpec,
+        of_job: Fingerprint,
+    ) -> Result<Option<Result<PastStep, String>>, Status> {
+        let Some(last) = self.past_step(&of_job.key()).await? else {
+            return Ok(Some(Err(self.why_none_is_like(key, &of_job).await?)));
+        };
+        let observations = match self.observe_now(key, job).await? {
+            None => return Ok(None),
+            Some(Err(why)) => return Ok(Some(Err(format!("its image and data could not be looked at ({why})")))),
+            Some(Ok(observations)) => observations,
+        };
+        if let Some(why) = blind_spot(&observations) {
+            return Ok(Some(Err(why)));
         }
-        let (store, workspace, fingerprint) = (&self.leader.store, &self.parent.workspace, fingerprint(step, job));
-        if let Some(same) = store.past_step(workspace, &fingerprint.key()).await.or_unavailable()? {
-            return Ok(match (store.kept_run(same.run).await.or_unavailable()?, &same.flaw) {
-                (_, Some(flaw)) => Err(format!("{} was the same, but {flaw}", same.name)),
-                (None, _) => Err(format!("{} was the same, but it has been deleted with its outputs", same.name)),
-                (Some(_), None) => Ok(same),
-            });
-        }
-        Ok(Err(match store.past_step(workspace, &self.name_hash(&step.name)).await.or_unavailable()? {
+        let whole = of_job.with(&observations);
+        let Some(same) = self.past_step(&whole.key()).await? else {
+            let changed = whole.differences(&last.fingerprint.with(&last.observations));
+            return Ok(Some(Err(format!("{changed} changed since {}", last.name))));
+        };
+        Ok(Some(match (self.leader.store.kept_run(same.run).await.or_unavailable()?, &same.flaw) {
+            (_, Some(flaw)) => Err(format!("{} was the same, but {flaw}", same.name)),
+            (None, _) => Err(format!("{} was the same, but it has been deleted with its outputs", same.name)),
+            (Some(_), None) => Ok(same),
+        }))
+    }
+
+    async fn why_none_is_like(&self, key: &str, of_job: &Fingerprint) -> Result<String, Status> {
+        Ok(match self.past_step(&self.name_hash(key)).await? {
             None => "no step like it has run before".into(),
-            Some(last) => match (fingerprint.differences(&last.fingerprint), last.flaw) {
+            Some(last) => match (of_job.differences(&last.fingerprint), last.flaw) {
                 (changed, _) if !changed.is_empty() => format!("{changed} changed since {}", last.name),
                 (_, Some(flaw)) => format!("{} was the same, but {flaw}", last.name),
                 (_, None) => format!("{} was the same, but ended {}", last.name, last.status.name()),
             },
-        }))
+        })
+    }
+
+    async fn past_step(&self, hash: &str) -> Result<Option<PastStep>, Status> {
+        self.leader.store.past_step(&self.parent.workspace, hash).await.or_unavailable()
     }
 
     /// What rules out reuse, whatever has run before.
@@ -103,24 +144,49 @@ impl Controller {
     pub(super) async fn note_end(&self, key: &str, run: &StoredRun) -> Result<(), Status> {
         let Some(step) = self.step(key) else { return Ok(()) };
         let store = &self.leader.store;
-        let used_registry = store.note(run.last_attempt(), Note::UsedRegistry, "").await.or_unavailable()?.is_some();
+        let labels = store.labels(run.last_attempt()).await.or_unavailable()?;
+        let observations = self.leader.observations_of(run).await?;
         let bar = self.bar(step, &run.job);
+        let noted = labels.notes(Note::Flaw).next().map(|(_, flaw)| String::from_utf8_lossy(flaw).into_owned());
+        let used_registry =
+            labels.notes(Note::UsedRegistry).next().map(|_| "it used the model registry or searched for runs");
+        let flaw = noted.or(used_registry.map(Into::into)).or(bar.as_ref().map(|why| format!("then {why}")));
         let past = PastStep {
             run: run.state.id,
             name: run.state.name.to_string(),
             status: run.state.status(),
             fingerprint: fingerprint(step, &run.job),
-            flaw: used_registry
-                .then(|| "it used the model registry".into())
-                .or(bar.as_ref().map(|why| format!("then {why}"))),
+            observations,
+            flaw,
         };
-        let has_run = !run.state.is_reused();
-        let by_content =
-            (past.status == RunStatus::Completed && has_run && bar.is_none()).then(|| past.fingerprint.key());
-        for hash in by_content.into_iter().chain([self.name_hash(key)]) {
-            store.put_past_step(&run.workspace, &hash, &past).await.or_unavailable()?;
+        let mut hashes = vec![self.name_hash(key)];
+        if past.status == RunStatus::Completed && !run.state.is_reused() && bar.is_none() {
+            hashes.extend([past.fingerprint.key(), past.fingerprint.with(&past.observations).key()]);
         }
-        Ok(())
+        store.put_past_step(&run.workspace, &hashes, &past).await.or_unavailable()
+    }
+
+    /// For a parent that is a step: what its children have observed, and why its result may be short.
+    pub(super) async fn note_surroundings(&self) -> Result<(), Status> {
+        if !self.parent.job.properties.contains_key(OBSERVES) {
+            return Ok(());
+        }
+        let mut flaw = runyard_control::shortfall(&self.parent.job, self.situation());
+        let mut all = Observations::new();
+        for Member { run, .. } in &self.members {
+            if run.state.stop == Some(Stop::Cancel) && run.state.dismissal.is_none() {
+                flaw.get_or_insert(format!("{} was cancelled", run.state.name));
+            }
+            for (what, digest) in self.leader.observations_of(run).await? {
+                if *all.entry(what.clone()).or_insert(digest.clone()) != digest {
+                    flaw.get_or_insert(format!("{what} changed while it ran"));
+                }
+            }
+        }
+        let id = self.parent.last_attempt();
+        self.leader.record_observations(id, all).await?;
+        let notes = flaw.map(|flaw| (Note::Flaw, String::new(), flaw.into()));
+        self.leader.store.put_notes(id, notes.into_iter().collect()).await.or_unavailable()
     }
 }
 

@@ -149,7 +149,7 @@ impl Leader {
         let kept =
             Arc::new(Kept { record: watch::Sender::new(record.into()), seen: <_>::default(), wake: Notify::new() });
         lock(&self.instances.all).insert(name, kept.clone());
-        self.spawn(keeper::keep(self.clone(), kept.clone()));
+        self.spawn_unless_inert(keeper::keep(self.clone(), kept.clone()));
         kept
     }
 

@@ -135,6 +135,20 @@ impl Leader {
         let kept =
             self.instance(instance_of(&run).ok_or_else(|| Status::failed_precondition("it is no instance's run"))?)?;
         let _pins = self.check_folder(&Content::uploaded(manifest.clone())).await?;
-        self.change_instance(&kept, |record| drop(record.saved_homes.insert(run.owner, manifest))).await
+        let replaced = kept.now().saved_homes.get(&run.owner).cloned();
+        self.change_instance(&kept, |record| drop(record.saved_homes.insert(run.owner, manifest))).await?;
+        match replaced {
+            Some(replaced) => self.free_saved_home(replaced).await,
+            None => Ok(()),
+        }
+    }
+
+    /// Files that the later save has too are still referred to, and stay.
+    async fn free_saved_home(&self, manifest: String) -> Result<(), Status> {
+        let Ok((listed, _pin)) = self.manifest(&Content::uploaded(manifest.clone())).await else { return Ok(()) };
+        let hashes: Vec<_> = listed.files.into_iter().map(|file| file.hash).chain([manifest]).collect();
+        self.store.expire_blobs(&hashes).await.or_unavailable()?;
+        self.janitor.note_garbage();
+        Ok(())
     }
 }

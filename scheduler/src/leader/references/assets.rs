@@ -13,6 +13,10 @@ use crate::{
 impl Leader {
     pub(crate) async fn asset(&self, workspace: &str, kind: AssetKind, asset: &AssetRef) -> Result<Asset, Status> {
         check::reference(asset).map_err(invalid)?;
+        require_same_workspace(
+            workspace,
+            Some(&asset.workspace).filter(|named| !named.is_empty()).map(String::as_str),
+        )?;
         self.store.find_asset(workspace, kind, asset).await.or_unavailable()?.ok_or_else(|| unknown_asset(kind, asset))
     }
 
@@ -35,6 +39,18 @@ impl Leader {
         }
         Ok(read)
     }
+}
+
+/// This workspace may have something else of the same name.
+pub(crate) fn require_same_workspace(workspace: &str, named: Option<&str>) -> Result<(), Status> {
+    let Some(other) = named.filter(|named| !named.eq_ignore_ascii_case(workspace)) else { return Ok(()) };
+    let other = text::shorten(other, 100);
+    let message = format!("a reference names the workspace {other}, but this is the workspace {workspace}");
+    let hint = format!(
+        "give `-w {other}`, or name what is here by a short form, such as `azureml:NAME:VERSION` or \
+         `azureml://datastores/NAME/paths/PATH`"
+    );
+    Err(refuse(Code::InvalidArgument, message, hint))
 }
 
 pub(crate) fn unknown_asset(kind: AssetKind, asset: &AssetRef) -> Status {

@@ -39,6 +39,14 @@ impl Leader {
         require_hashes(std::slice::from_ref(&hash))?;
         let (found, pin) = self.blobs.find(std::slice::from_ref(&hash)).await.or_unavailable()?;
         let manifest = self.blobs.read_manifest(found.get(&hash).ok_or_else(|| not_uploaded(&hash))?).await;
+        if manifest.is_err() && self.blobs.is_distrusted(&hash) {
+            let message = format!("the stored list of files {hash} is damaged or gone");
+            return Err(refuse(
+                Code::DataLoss,
+                message,
+                "submitting or registering the same files again brings it back",
+            ));
+        }
         let manifest =
             manifest.or_unavailable()?.ok_or_else(|| invalid(format!("the blob {hash} is not a manifest")))?;
         manifest.check().map_err(invalid)?;

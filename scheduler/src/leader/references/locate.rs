@@ -1,7 +1,7 @@
 //! From a URI to the files that it names now, or to a place that nodes reach by themselves.
 
 use prost::Message;
-use runyard_proto::{content::Location, refusal::refuse, *};
+use runyard_proto::{content::Location, refusal::refuse, tree::Links, *};
 use runyard_spec::uri::{self, Uri};
 use tonic::{Code, Status};
 
@@ -31,6 +31,16 @@ impl From<External> for Located {
     }
 }
 
+/// Whether a bucket's URL names something within the datastore.
+pub(crate) fn lies_in(url: &str, datastore: &Datastore) -> bool {
+    let url = as_container_url(url).unwrap_or(url.into());
+    // Azure has two names for one container.
+    let plain = |url: &str| url.split_once("://").map_or("", |(_, rest)| rest).replacen(".dfs.", ".blob.", 1);
+    !url.starts_with("http")
+        && datastore.location.contains("://")
+        && blob::below(&plain(&datastore.location), &plain(&url)).is_some()
+}
+
 impl Leader {
     /// For data that a client has named or uploaded.
     pub(crate) async fn locate(
@@ -41,6 +51,7 @@ impl Leader {
     ) -> Result<Located, Status> {
         let located = match &content.location {
             Some(Location::Uri(written)) => {
+                super::assets::require_same_workspace(workspace, uri::workspace_named(written))?;
                 let (source, uri) = (text::without_secrets(written), uri::parse(written).map_err(invalid)?);
                 let missing = || {
                     let hint = "`runyard job files -n NAME` lists a run's, and `runyard datastore upload` adds to the built-in datastore";
@@ -104,14 +115,7 @@ impl Leader {
             return Ok(());
         };
         let url = as_container_url(&place.url).unwrap_or(place.url.clone());
-        // Azure has two names for one container.
-        let plain = |url: &str| url.split_once("://").map_or("", |(_, rest)| rest).replacen(".dfs.", ".blob.", 1);
-        let holds = |it: &Datastore| {
-            !url.starts_with("http")
-                && it.location.contains("://")
-                && blob::below(&plain(&it.location), &plain(&url)).is_some()
-        };
-        let holders = self.datastores(workspace).await?.into_iter().filter(holds);
+        let holders = self.datastores(workspace).await?.into_iter().filter(|datastore| lies_in(&url, datastore));
         if let Some(datastore) = holders.max_by_key(|it| (it.name == place.datastore, it.location.len())) {
             port.settings.extend(datastore.settings.into_iter().chain(datastore.credentials));
             place.url = url;
@@ -120,7 +124,10 @@ impl Leader {
     }
 
     async fn in_built_in_datastore(&self, workspace: &str, path: &str) -> Result<Option<Located>, Status> {
-        let found = self.snapshot(Tree::Datastore { workspace }, path).await?;
+        let mut found = self.snapshot(Tree::Datastore { workspace }, path).await?;
+        if found.is_none() {
+            found = self.files_of_type(Tree::Datastore { workspace }, path).await?;
+        }
         // Where Azure puts an output that names no path.
         match (found, &path.splitn(4, '/').collect::<Vec<_>>()[..]) {
             (None, ["azureml", run, output, rest @ ..])
@@ -207,20 +214,41 @@ impl Leader {
         Ok(all)
     }
 
-    /// A manifest of the file at `path`, or of those below it. `None` if there are none.
+    pub(crate) async fn select(&self, tree: Tree<'_>, path: &str, links: Links) -> Result<Vec<File>, Status> {
+        self.store.select_entries(tree, path, links).await.or_unavailable()?.map_err(invalid)
+    }
+
+    /// A manifest of the file at `path`, or of the folder there. `None` if there is neither.
     pub(crate) async fn snapshot(&self, tree: Tree<'_>, path: &str) -> Result<Option<Located>, Status> {
-        let mut files = self.store.files_at(tree, path).await.or_unavailable()?;
-        for file in &mut files {
-            let below = blob::below(path, &file.path).filter(|rest| !rest.is_empty());
-            file.path = below.or(file.path.rsplit('/').next()).unwrap_or_default().into();
-        }
-        if files.is_empty() {
+        let mut entries = self.select(tree, path, Links::Keep).await?;
+        if entries.is_empty() {
             return Ok(None);
         }
-        self.keep_manifest(Manifest { files, ..Manifest::default() }).await.map(Some)
+        entries.retain(|entry| !(entry.is_folder() && entry.path == path));
+        for entry in &mut entries {
+            let below = blob::below(path, &entry.path).filter(|rest| !rest.is_empty());
+            entry.path = below.or(entry.path.rsplit('/').next()).unwrap_or_default().into();
+        }
+        self.keep_manifest(Manifest::from_entries(entries)).await.map(Some)
+    }
+
+    /// For a path that ends in `*.csv`, or in `**/*.csv` for all depths.
+    async fn files_of_type(&self, tree: Tree<'_>, pattern: &str) -> Result<Option<Located>, Status> {
+        let (folder, last) = pattern.rsplit_once('/').unwrap_or(("", pattern));
+        let Some(ending) = last.strip_prefix('*').filter(|ending| ending.starts_with('.')) else { return Ok(None) };
+        let (folder, is_deep) =
+            folder.strip_suffix("**").map_or((folder, false), |it| (it.trim_end_matches('/'), true));
+        let chosen = |file: File| {
+            let path = blob::below(folder, &file.path)?.to_owned();
+            let is_chosen = file.is_regular() && path.ends_with(ending) && (is_deep || !path.contains('/'));
+            is_chosen.then(|| File { path, ..file })
+        };
+        let files: Vec<_> = self.select(tree, folder, Links::Follow).await?.into_iter().filter_map(chosen).collect();
+        if files.is_empty() { Ok(None) } else { self.keep_manifest(Manifest::from_entries(files)).await.map(Some) }
     }
 
     pub(crate) async fn keep_manifest(&self, manifest: Manifest) -> Result<Located, Status> {
+        manifest.check().map_err(invalid)?;
         let held = self.require_blobs(&manifest.files.iter().map(|file| file.hash.clone()).collect::<Vec<_>>()).await?;
         let (hash, pin) = self.blobs.put(manifest.encode_to_vec().into()).await.or_unavailable()?;
         Ok(Located { content: Content::uploaded(hash), manifest, pins: vec![held, pin], ..Located::default() })

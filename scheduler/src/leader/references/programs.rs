@@ -19,7 +19,7 @@ impl Leader {
             path: (*path).into(),
             size: text.len() as u64,
             hash: blob::hash(text.as_bytes()),
-            executable: false,
+            ..File::default()
         };
         let files: Vec<_> = runyard_python::PROGRAMS.iter().map(file).collect();
         let (found, pin) =

@@ -226,13 +226,8 @@ impl Leader {
                 _ => {}
             }
             resolved.add_external(output.external.as_ref());
-            if let Some(asset) = output.asset.as_ref().filter(|asset| !asset.version.is_empty())
-                && self.store.find_asset(workspace, kind_of(output), asset).await.or_unavailable()?.is_some()
-            {
-                resolved
-                    .warnings
-                    .push(format!("{asset} exists; if the output {name} differs from it, it gets the next version"));
-            }
+            self.require_free_version(workspace, name, output).await?;
+            self.check_place(workspace, name, output).await?;
         }
         Ok(())
     }

@@ -2,6 +2,7 @@
 
 mod last_words;
 pub(crate) mod naming;
+pub(crate) mod places;
 mod publications;
 mod timeline;
 mod view;

@@ -9,7 +9,7 @@ use crate::{
     error::{OrUnavailable, disk_full, recent_failure},
     leader::{
         Leader,
-        family::{POINT, REUSE},
+        family::{OBSERVES, POINT, REUSE},
     },
     now,
     store::{Fact, Note, StoredRun},
@@ -53,10 +53,9 @@ impl Leader {
         let registered = labels.notes(Note::Registered);
         view.registered =
             registered.filter_map(|(output, asset)| Some((output.into(), AssetRef::decode(asset).ok()?))).collect();
-        let last_board = labels.notes(Note::Board).next().and_then(|(_, board)| Board::decode(board).ok());
-        view.board = self.families.board(run.state.id).filter(|_| run.state.end.is_none()).or(last_board);
+        view.board = self.families.board(run.state.id).filter(|_| run.state.end.is_none()).or(labels.last_board());
         view.warnings.extend(view.board.iter().flat_map(|board| board.warnings.clone()));
-        view.warnings.extend(labels.notes(Note::Warning).map(|(_, text)| String::from_utf8_lossy(text).into_owned()));
+        view.warnings.extend(labels.warnings());
         if let Some(job) = &mut view.job {
             let placed = self.outputs_of(run).await?;
             job.outputs_mut()
@@ -101,6 +100,7 @@ impl Leader {
         let reused = state.is_reused();
         let reuse_reason = job.properties.remove(REUSE).unwrap_or_default();
         job.properties.remove(POINT);
+        job.properties.remove(OBSERVES);
         let ending = state.end.as_ref().map(|end| match end.status == RunStatus::Completed && !reused {
             true => format!("{} {reuse_reason}", end.reason).trim_end().into(),
             false => end.reason.clone(),

@@ -40,6 +40,7 @@ impl Leader {
             request: match &compute.kubernetes {
                 Some(settings) => self.request_on_kubernetes((&compute.name, settings), command, &needs)?,
                 None if compute.is_instance() => self.request_on_instance(owner, &compute, command)?,
+                None if command.only_observes => Request::Nothing,
                 None => share(&resources),
             },
             needs,
@@ -79,7 +80,7 @@ impl Leader {
         let each = match demand.request {
             Request::WholeNode => self.capacity_of(&spec.size)?.gpus.min(self.machine.gpus),
             Request::Share { gpus, .. } => gpus,
-            Request::Guest => 0,
+            Request::Guest | Request::Nothing => 0,
         };
         match self.machine.gpus.checked_div(each).filter(|offered| (1..demand.terms.nodes).contains(offered)) {
             Some(offered) => Err(refused(Refusal::TooFewNodes { compute, wanted: demand.terms.nodes, offered })),

@@ -6,12 +6,16 @@ pub(crate) mod spark;
 
 use runyard_planner::{ChildOf, Input, Planner, RunId};
 use runyard_proto::{job_spec::Type, refusal::refuse, *};
-use runyard_spec::check;
+use runyard_spec::{check, macros};
 use tonic::{Code, Status};
 
 use self::demand::Demand;
 use super::{
-    Leader, family::INHERITED, references::resolve::Resolved, runs::naming::generate_name, workspaces::add_folders,
+    Leader,
+    family::INHERITED,
+    references::resolve::Resolved,
+    runs::{naming::generate_name, places::require_own_paths},
+    workspaces::add_folders,
 };
 use crate::{
     auth::{self, person_named},
@@ -27,6 +31,9 @@ const MAX_IDEMPOTENCY_KEY_BYTES: usize = 200;
 pub(crate) const OWN_PREFIX: &str = "runyard.";
 /// Marks a run that was refused before its job was resolved, so that nothing in that job can be trusted.
 pub(crate) const UNRESOLVED_PROPERTY: &str = "runyard.unresolved";
+pub(crate) const SCHEDULED_FOR_PROPERTY: &str = "runyard.scheduled_for";
+/// Marks a job whose macros have been replaced by one run's values.
+const MACROS_FILLED_PROPERTY: &str = "runyard.macros_filled";
 const RERUN_PROPERTY: &str = "runyard.rerun_of";
 
 #[derive(Clone, Copy, PartialEq)]
@@ -88,12 +95,18 @@ impl Leader {
         forget_places(&mut job);
         for part in job.parts_mut().into_iter().filter(|_| origin == Origin::Client) {
             if let JobPart::Command { command, .. } = part {
-                (command.keeper, command.publishes) = (None, false);
+                command.keeper = None;
+                command.publishes = false;
+                command.only_observes = false;
             }
         }
         check::job(&job).map_err(invalid)?;
         let mut run = NewRun { warnings: request.warnings, ..new_run(workspace, owner, job, request.idempotency_key) };
+        if origin == Origin::Client {
+            fill_macros(&mut run);
+        }
         let (mut resolved, parts) = self.resolve_job(&mut run, origin).await?;
+        self.check_outputs_of_parents(&run).await?;
         if request.rebuild {
             for spec in run.job.environments_mut().collect::<Vec<_>>() {
                 (spec.generation, spec.pinned_image) = (self.generation("", spec).await? + 1, None);
@@ -159,6 +172,24 @@ impl Leader {
         Ok((Resolved::default(), all))
     }
 
+    /// What only a pipeline or a sweep can get wrong.
+    async fn check_outputs_of_parents(&self, run: &NewRun) -> Result<(), Status> {
+        let mut unvisited = vec![&run.job];
+        while let Some(job) = unvisited.pop() {
+            unvisited.extend(job.steps().iter().flat_map(|step| &step.job));
+            if job.run_type() == RunType::Pipeline {
+                for (name, output) in job.outputs() {
+                    self.require_free_version(&run.workspace, name, output).await?;
+                }
+            } else if job.run_type() == RunType::Sweep {
+                let mut outputs = job.outputs().clone();
+                self.place_outputs((&run.workspace, &run.name), outputs.iter_mut(), &mut Resolved::default()).await?;
+                require_own_paths(outputs.iter())?;
+            }
+        }
+        Ok(())
+    }
+
     /// Places the outputs of a run whose job is resolved, and says what the planner must know of it.
     pub(crate) async fn plan(
         &self,
@@ -183,7 +214,7 @@ impl Leader {
             self.demand_of((&run.workspace, &run.owner), &run.job.compute, command, resolved).await?;
         run.warnings.extend(self.missing_gpus(&compute));
         add_folders(self, needs.folders.clone());
-        let builds_on_node = !command.publishes && !self.is_kubernetes(&compute);
+        let builds_on_node = !command.publishes && !command.only_observes && !self.is_kubernetes(&compute);
         Ok(Input::Submit {
             timeout_seconds: Some(command.timeout_seconds).filter(|seconds| *seconds > 0),
             needs,
@@ -220,7 +251,7 @@ impl Leader {
     pub(crate) async fn job_to_repeat(&self, workspace: &str, name: &str) -> Result<JobSpec, Status> {
         let mut stored = self.stored_run(workspace, name).await?;
         let first = self.view_run(&mut stored).await?;
-        if matches!(first.r#type(), RunType::Build | RunType::Mlflow) {
+        if matches!(first.r#type(), RunType::Build | RunType::Check | RunType::Mlflow) {
             let message = format!("{name} is of the type {}, and has no command to run again", first.r#type().name());
             return Err(refuse(Code::FailedPrecondition, message, "see `runyard job list`"));
         }
@@ -233,16 +264,34 @@ impl Leader {
             return Err(refuse(Code::FailedPrecondition, message, "use `runyard schedule trigger`"));
         }
         let mut job = stored.job;
-        job.properties.retain(|key, _| !key.starts_with(OWN_PREFIX) && !INHERITED.contains(&key.as_str()));
+        let is_of_that_run = |key: &str| key.starts_with(OWN_PREFIX) || INHERITED.contains(&key);
+        job.properties.retain(|key, _| !is_of_that_run(key) || key == MACROS_FILLED_PROPERTY);
         job.properties.insert(RERUN_PROPERTY.into(), name.into());
         if let (Some(spec), Some(used)) =
             (job.command_mut().and_then(|command| command.environment.as_mut()?.spec.as_mut()), first.used)
-            && !spec.image.is_empty()
-            && spec.build.is_none()
+            && (!spec.image.is_empty() || spec.build.is_some())
         {
-            spec.pinned_image = if spec.needs_build() { used.base } else { used.image };
+            spec.pinned_image = if spec.conda.is_some() { used.base } else { used.image };
         }
         Ok(job)
+    }
+
+    pub(crate) async fn job_to_schedule(&self, workspace: &str, name: &str) -> Result<JobSpec, Status> {
+        let job = self.job_to_repeat(workspace, name).await?;
+        if job.properties.contains_key(MACROS_FILLED_PROPERTY) {
+            let message = format!("{name} has its own name or trigger time filled in, so every run would get those");
+            return Err(refuse(Code::FailedPrecondition, message, "name its job file under `create_job`"));
+        }
+        Ok(job)
+    }
+}
+
+/// A job that no schedule has fired is triggered by its submission.
+fn fill_macros(run: &mut NewRun) {
+    let scheduled_for = run.job.properties.get(SCHEDULED_FOR_PROPERTY).and_then(|time| time.parse().ok());
+    let trigger_time = format!("{:.0}", scheduled_for.unwrap_or_else(jiff::Timestamp::now));
+    if macros::fill(&mut run.job, &macros::Values { name: &run.name, trigger_time: &trigger_time }) {
+        run.job.properties.insert(MACROS_FILLED_PROPERTY.into(), "true".into());
     }
 }
 

@@ -87,8 +87,18 @@ impl Leader {
         {
             computes.extend(self.computes.get(name.as_str()));
         }
-        let mut setting = Setting { user: owner.name.clone(), allowed_folders, ..Setting::default() };
-        for compute in computes.into_iter().chain([own]) {
+        Ok(Some(Setting { allowed_folders, ..self.setting_on(&run.owner, computes.into_iter().chain([own]))? }))
+    }
+
+    /// A later compute's variables win.
+    pub(crate) fn setting_on(
+        &self,
+        user: &str,
+        computes: impl IntoIterator<Item = ComputeSpec>,
+    ) -> Result<Setting, Status> {
+        let owner = person_named(self, user);
+        let mut setting = Setting { user: owner.name.clone(), ..Setting::default() };
+        for compute in computes {
             if compute.run_as_submitter {
                 setting.account = Some(account_of(&owner, &compute.name)?);
             }
@@ -99,7 +109,7 @@ impl Leader {
             setting.caches.extend(compute.caches);
             setting.variables.extend(compute.environment_variables);
         }
-        Ok(Some(setting))
+        Ok(setting)
     }
 }
 

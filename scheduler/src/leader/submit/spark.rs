@@ -46,13 +46,6 @@ impl Leader {
         let demand = self.demand_of((&run.workspace, &run.owner), &compute, job, resolved).await?;
         let nodes = self.engine.read(move |planner| most_nodes(planner, &demand, executors.min(MAX_NODES))).await?;
         job.resources.get_or_insert_default().instance_count = nodes;
-        if nodes > 1 && job.outputs.is_empty() {
-            resolved.warnings.push(
-                "its executors are on several nodes, so what they write to ./outputs will be incomplete; \
-                 for results, give it an output on a datastore of `type: folder`"
-                    .into(),
-            );
-        }
         Ok(())
     }
 }

@@ -27,6 +27,9 @@ const FAILURES_IN_A_ROW: u32 = 3;
 
 /// Starts a watch for each namespace that a compute has, and ends the others.
 pub(crate) fn keep_watching(shared: &Arc<Shared>) {
+    if shared.inertia.is_some() {
+        return;
+    }
     let wanted: HashSet<_> = shared.computes.all().iter().flat_map(|it| &it.kubernetes).map(Access::of).collect();
     let mut watches = lock(&shared.providers.kubernetes.watches);
     watches.retain(|access, _| wanted.contains(access));

@@ -1,0 +1,69 @@
+//! Links among the outputs that lead where the agent does not look: into the image, a share or a cache.
+//!
+//! The shim sees what the command saw, and with its rights, so it puts copies in their place.
+
+use std::{
+    fs, io,
+    os::unix::fs::symlink,
+    path::{Path, PathBuf},
+};
+
+use crate::{handoff::Launch, sys};
+
+/// A link that cannot be replaced stays, and the agent reports it.
+pub fn replace_with_copies(launch: &Launch) {
+    let within_reach = [&launch.watched, &launch.inputs].into_iter().filter_map(|it| fs::canonicalize(it).ok());
+    let within_reach: Vec<_> = within_reach.collect();
+    // Each path comes with the folders that have been copied on the way to it.
+    let mut unvisited: Vec<_> = launch.outputs.iter().map(|tree| (PathBuf::from(tree), Vec::new())).collect();
+    sys::looking_as(&launch.account, || {
+        while let Some((path, mut origins)) = unvisited.pop() {
+            if path.is_symlink() {
+                let Ok(target) = fs::canonicalize(&path) else { continue };
+                let is_within_reach = within_reach.iter().any(|folder| target.starts_with(folder));
+                let is_circle = within_reach.iter().chain(&origins).any(|folder| folder.starts_with(&target));
+                if is_within_reach || is_circle || replace(&path, &target).is_err() {
+                    continue;
+                }
+                origins.push(target);
+            }
+            for entry in fs::read_dir(&path).into_iter().flatten().flatten() {
+                if entry.file_type().is_ok_and(|kind| kind.is_dir() || kind.is_symlink()) {
+                    unvisited.push((entry.path(), origins.clone()));
+                }
+            }
+        }
+    });
+}
+
+fn replace(link: &Path, target: &Path) -> io::Result<()> {
+    let copy = link.with_file_name(format!(".runyard-copy-{}", std::process::id()));
+    if let Err(error) = copy_tree(target, &copy, target) {
+        let _ = fs::remove_file(&copy).or_else(|_| fs::remove_dir_all(&copy));
+        return Err(error);
+    }
+    fs::remove_file(link)?;
+    fs::rename(copy, link)
+}
+
+fn copy_tree(from: &Path, to: &Path, top: &Path) -> io::Result<()> {
+    let metadata = fs::symlink_metadata(from)?;
+    if metadata.is_symlink() {
+        let written = fs::read_link(from)?;
+        let leaves_copy = fs::canonicalize(from).ok().filter(|target| !target.starts_with(top));
+        return symlink(leaves_copy.unwrap_or(written), to);
+    }
+    if metadata.is_dir() {
+        fs::create_dir(to)?;
+        for entry in fs::read_dir(from)? {
+            let name = entry?.file_name();
+            copy_tree(&from.join(&name), &to.join(&name), top)?;
+        }
+        return fs::set_permissions(to, metadata.permissions());
+    }
+    if !metadata.is_file() {
+        return Err(io::Error::other("it is a socket, pipe or device"));
+    }
+    fs::copy(from, to)?;
+    fs::File::open(to)?.set_modified(metadata.modified()?)
+}

@@ -1,0 +1,117 @@
+//! What may have been half written when the command ended. It must not take the place of a whole file, nor be resumed from.
+
+use std::{
+    collections::{BTreeMap, HashSet},
+    fs,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use runyard_proto::{UNFINISHED_SUFFIX, blob, tree};
+
+use super::{
+    closings::{Closing, Closings},
+    ledger::Ledger,
+    open_files::{self, Held},
+    walk::{Entry, Walker},
+};
+use crate::{
+    attempt::Attempt,
+    handoff::{EXIT_FILE, Exit, OpenFiles, UNFINISHED_FILE},
+};
+
+/// How long after the kernel has closed a dead process's files the shim hears of its death.
+const DEATH_DELAY: Duration = Duration::from_millis(300);
+/// A GPU's driver holds a dying process up, and so does the engine if the shim is dead too.
+const LONG_DEATH_DELAY: Duration = Duration::from_secs(3);
+
+pub(super) struct Unfinished {
+    /// Those that were open when the shim sent its signals.
+    open: OpenFiles,
+    signalled_at: SystemTime,
+    held: Held,
+    /// If it died with no warning: what was closed after this may have been closed by its death.
+    suspect_since: Option<SystemTime>,
+    closings: Arc<Closings>,
+}
+
+impl Unfinished {
+    pub fn after(attempt: &Attempt) -> Self {
+        let folder = &attempt.folder;
+        let suspect_since = match folder.read_from_shim(EXIT_FILE).and_then(|text| Exit::decode(&text)) {
+            None => Some(SystemTime::now() - LONG_DEATH_DELAY),
+            Some(exit) if exit.memory_kills > Some(0) || (exit.code > 128 && !exit.terminated) => {
+                let delay = if attempt.gpu_uuids().is_empty() { DEATH_DELAY } else { LONG_DEATH_DELAY };
+                let noted = SystemTime::UNIX_EPOCH + Duration::from_millis(exit.failed_at as u64);
+                Some(if exit.failed_at > 0 { noted } else { SystemTime::now() } - delay)
+            }
+            Some(_) => None,
+        };
+        let signalled_at = fs::symlink_metadata(folder.control().join(UNFINISHED_FILE)).and_then(|it| it.modified());
+        attempt.closings.catch_up();
+        Self {
+            open: OpenFiles::decode(&folder.read_from_shim(UNFINISHED_FILE).unwrap_or_default()),
+            signalled_at: signalled_at.unwrap_or(SystemTime::UNIX_EPOCH),
+            held: Held::load(folder),
+            suspect_since,
+            closings: attempt.closings.clone(),
+        }
+    }
+
+    /// Takes them out of `entries`, and returns them under other names.
+    pub fn set_aside(&self, walker: &Walker, ledger: &Ledger, entries: &mut Vec<Entry>) -> Vec<Entry> {
+        let taken: HashSet<_> = entries.iter().map(|entry| (&entry.output, entry.file.path.as_str())).collect();
+        let mut new_names = BTreeMap::new();
+        for torn in entries.iter().filter(|entry| self.is_torn(entry, walker, ledger)) {
+            let extent = extent_of(torn, ledger, entries);
+            let mut name = format!("{extent}{UNFINISHED_SUFFIX}");
+            while taken.contains(&(&torn.output, name.as_str())) {
+                name += UNFINISHED_SUFFIX;
+            }
+            new_names.insert((torn.output.clone(), extent.to_owned()), name);
+        }
+        let rename = |entry: &mut Entry| {
+            let path = entry.file.path.clone();
+            let mut extents = tree::parents(&path).chain([path.as_str()]);
+            let found = extents.find_map(|old| Some((old, new_names.get(&(entry.output.clone(), old.into()))?)));
+            let Some((old, new)) = found else { return false };
+            entry.file.path = format!("{new}{}", &path[old.len()..]);
+            true
+        };
+        if new_names.is_empty() { Vec::new() } else { entries.extract_if(.., rename).collect() }
+    }
+
+    fn is_torn(&self, entry: &Entry, walker: &Walker, ledger: &Ledger) -> bool {
+        let is_saved = ledger.saved(entry).is_some_and(|it| it.stamp.has_same_writes(entry.stamp) && !it.is_unfinished);
+        if !entry.file.is_regular() || is_saved {
+            return false;
+        }
+        if let Some(open) = open_files::find(&self.open, walker, entry) {
+            return !self.held.is_usable(entry, open, walker, ledger, self.signalled_at);
+        }
+        let Some(since) = self.suspect_since else { return false };
+        let was_open = match self.closings.of(&entry.source) {
+            Closing::Renamed => false,
+            Closing::At(time) => time > since,
+            Closing::Unknown => entry.stamp.modified_at() > since,
+        };
+        let open = crate::handoff::OpenFile { inode: entry.stamp.inode, is_read_write: false };
+        was_open && !self.held.is_usable(entry, open, walker, ledger, since)
+    }
+}
+
+/// A new folder whose last file is torn is half a checkpoint. One that has had files since is not.
+fn extent_of<'a>(torn: &'a Entry, ledger: &Ledger, entries: &[Entry]) -> &'a str {
+    let path = torn.file.path.as_str();
+    let Some((folder, _)) = path.rsplit_once('/') else { return path };
+    let is_whole_tree = torn.output.is_empty() && !folder.contains('/');
+    if is_whole_tree || ledger.has_any_file_below(&torn.output, folder) {
+        return path;
+    }
+    let Ok(born) = fs::metadata(&torn.source).and_then(|it| it.created()) else { return path };
+    let is_beside = |other: &&Entry| {
+        *other != torn && other.output == torn.output && blob::below(folder, &other.file.path).is_some()
+    };
+    let mut others = entries.iter().filter(is_beside).filter(|other| other.file.is_regular());
+    if others.all(|other| other.stamp.modified_at() <= born) { folder } else { path }
+}

@@ -1,0 +1,46 @@
+-- These three are as in the message File. A link or a folder has an empty hash.
+ALTER TABLE files ADD COLUMN type INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE files ADD COLUMN mode INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE files ADD COLUMN target TEXT NOT NULL DEFAULT '';
+CREATE INDEX links_of_runs ON files (run, attempt, output) WHERE target <> '';
+
+-- It may be half written, so no attempt resumes from it.
+ALTER TABLE files ADD COLUMN unfinished INTEGER NOT NULL DEFAULT 0;
+UPDATE files SET unfinished = 1 WHERE path || '/' LIKE '%.partial/%';
+
+ALTER TABLE paths ADD COLUMN type INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE paths ADD COLUMN mode INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE paths ADD COLUMN target TEXT NOT NULL DEFAULT '';
+CREATE INDEX links_of_paths ON paths (workspace, root) WHERE target <> '';
+
+-- A run's output has put it there, so a later one may replace it.
+ALTER TABLE paths ADD COLUMN published INTEGER NOT NULL DEFAULT 0;
+UPDATE paths SET published = 1 WHERE root = '' AND hash IN (SELECT hash FROM files WHERE output <> '');
+
+ALTER TABLE publications ADD COLUMN merges INTEGER NOT NULL DEFAULT 1;
+
+-- What each node of an attempt on several has at a path. The attempt's rows in `files` are worked out from these.
+CREATE TABLE node_files (
+    run        BIGINT NOT NULL REFERENCES runs,
+    attempt    INTEGER NOT NULL,
+    output     TEXT NOT NULL,
+    path       TEXT NOT NULL,
+    node       INTEGER NOT NULL,
+    sequence   BIGINT NOT NULL,
+    size       BIGINT NOT NULL,
+    hash       TEXT NOT NULL,
+    executable INTEGER NOT NULL,
+    type       INTEGER NOT NULL,
+    mode       INTEGER NOT NULL,
+    target     TEXT NOT NULL,
+    unfinished INTEGER NOT NULL,
+    PRIMARY KEY (run, attempt, output, path, node)
+) WITHOUT ROWID;
+
+-- Places in buckets and mounted folders that hold an output, by a hash, with the last run to write there.
+CREATE TABLE places (
+    workspace TEXT NOT NULL REFERENCES workspaces ON DELETE CASCADE,
+    hash      TEXT NOT NULL,
+    run       BIGINT NOT NULL,
+    PRIMARY KEY (workspace, hash)
+);

@@ -1,0 +1,120 @@
+//! Putting together the files of an attempt's nodes, each of which has folders of its own.
+//!
+//! At each path the lowest node's file stands. Another node's with other content is kept as `NAME.node-N.EXTENSION`.
+
+use std::collections::BTreeMap;
+
+use runyard_proto::{AttemptId, WORKDIR_OUTPUT, blob, tree};
+use sqlx::{AnyConnection, Row, any::AnyRow, query};
+
+use super::{
+    Note,
+    files::{self, COLUMNS, Change, with_keys},
+    labels::put_notes,
+    results::BAND,
+    rows::{self, Cell},
+};
+
+/// What the nodes have at one path.
+pub(super) type Versions = BTreeMap<u32, Change>;
+
+pub(super) fn by_path(rows: &[AnyRow]) -> sqlx::Result<BTreeMap<(String, String), Versions>> {
+    let mut all = BTreeMap::<_, Versions>::new();
+    for row in rows {
+        let version = Change::decode(row)?;
+        let node = row.try_get::<i64, _>("node")? as u32;
+        all.entry((version.output.clone(), version.file.path.clone())).or_default().insert(node, version);
+    }
+    Ok(all)
+}
+
+/// The rows of `files` that stand for them.
+pub(super) fn merged(versions: &Versions) -> Vec<Change> {
+    let content = |it: &Change| (it.file.is_folder(), it.file.hash.clone(), it.file.target.clone());
+    let mut distinct = Vec::<Change>::new();
+    for (node, version) in versions {
+        if distinct.iter().all(|other| content(other) != content(version)) {
+            let mut version = version.clone();
+            if !distinct.is_empty() {
+                version.file.path = tree::with_word(&version.file.path, &format!("node-{node}"));
+            }
+            distinct.push(version);
+        }
+    }
+    distinct
+}
+
+/// Returns the hashes that the paths had.
+pub(super) async fn apply(
+    connection: &mut AnyConnection,
+    id: AttemptId,
+    node: u32,
+    changes: Vec<Change>,
+) -> sqlx::Result<Vec<String>> {
+    // SQLite has one writer at a time anyway.
+    if rows::is_postgres(connection) {
+        query("SELECT 1 FROM pg_advisory_xact_lock($1)").bind(id.run as i64).execute(&mut *connection).await?;
+    }
+    let keys: Vec<_> = changes.iter().map(|change| change.key(id)).collect();
+    let sql = format!("SELECT node, {COLUMNS} {}", with_keys("node_files"));
+    let mut known = by_path(&rows::fetch(connection, &sql, &keys).await?)?;
+    let mut old_rows = keys.clone();
+    let mut old_hashes = Vec::new();
+    let (mut node_rows, mut new_rows) = (Vec::new(), Vec::new());
+    let (mut collisions, mut settled) = (Vec::new(), Vec::new());
+    for change in changes {
+        let mut versions = known.remove(&(change.output.clone(), change.file.path.clone())).unwrap_or_default();
+        let before = merged(&versions);
+        let name = collision_name(&change);
+        note_change(&mut versions, node, change);
+        let after = merged(&versions);
+        old_rows.extend(before.iter().skip(1).map(|row| row.key(id)));
+        old_hashes.extend(before.iter().map(|row| row.file.hash.clone()));
+        match name {
+            Some(name) if after.len() > 1 => collisions.push((Note::Collision, name, Vec::new())),
+            Some(name) if before.len() > 1 => settled.push(name),
+            _ => {}
+        }
+        node_rows.extend(versions.iter().map(|(node, it)| [it.row(id), vec![i64::from(*node).into()]].concat()));
+        new_rows.extend(after);
+    }
+    for (table, keys) in [("node_files", &keys), ("files", &old_rows)] {
+        let key = "run, attempt, output, path";
+        let sql = format!("DELETE FROM {table} WHERE ({key}) IN (SELECT {key} {})", with_keys(table));
+        rows::execute(connection, &sql, keys).await?;
+    }
+    let sql = format!("INSERT INTO node_files (run, attempt, {COLUMNS}, node) VALUES ?");
+    rows::execute(connection, &sql, &node_rows).await?;
+    files::put(connection, id, &new_rows).await?;
+    put_notes(connection, id, collisions).await?;
+    for name in settled {
+        let sql = "DELETE FROM labels WHERE run = $1 AND attempt = $2 AND kind = $3 AND name = $4";
+        let key = [(id.run as i64).into(), i64::from(id.number).into(), Note::Collision.name().into()];
+        let cells = key.into_iter().chain([Cell::from(name.as_bytes())]);
+        rows::bound(sql.into(), cells).execute(&mut *connection).await?;
+    }
+    Ok(old_hashes)
+}
+
+fn note_change(versions: &mut Versions, node: u32, change: Change) {
+    match versions.get(&node) {
+        Some(own) if own.sequence >= change.sequence => return,
+        Some(_) => {}
+        // It had been given another node's file of the last attempt, and has replaced that.
+        None => versions.retain(|_, version| version.sequence >= BAND),
+    }
+    if change.is_removal {
+        versions.remove(&node);
+    } else {
+        versions.insert(node, change);
+    }
+}
+
+/// As `job files` names it. `None` for logs and the working folder, where each node is expected to have its own.
+fn collision_name(Change { output, file, .. }: &Change) -> Option<String> {
+    match output.as_str() {
+        WORKDIR_OUTPUT => None,
+        "" => blob::below("logs", &file.path).is_none().then(|| file.path.clone()),
+        name => Some(format!("named-outputs/{name}/{}", file.path)),
+    }
+}
