@@ -54,6 +54,7 @@ def test_a_script_of_the_first_sdk_runs_on_a_cluster_and_registers_its_model(yar
     store.upload_files(
         [yard.write(f"data/{name}.csv", "x\n1\n") for name in "ab"], target_path="tables/", overwrite=True
     )
+    store.upload_files([yard.write("data/notes.txt", "no table")], target_path="tables/")
     Dataset.Tabular.from_delimited_files(path=(store, "tables/*.csv")).register(ws, "tables")
     with pytest.raises(RunyardError, match="tables"):
         Dataset.File.from_files((store, "tables/a.csv")).register(ws, "tables")

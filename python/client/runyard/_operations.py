@@ -88,8 +88,9 @@ class Jobs(Operations):
         download_path: str | os.PathLike[str] = ".",
         output_name: str | None = None,
         all: bool = False,
+        overwrite: bool = False,
     ) -> None:
-        self.get(name).download(download_path, output_name=output_name, all=all)
+        self.get(name).download(download_path, output_name=output_name, all=all, overwrite=overwrite)
 
     def begin_cancel(self, name: str) -> Poller[Run]:
         run = Run(self._program.call("job cancel", name=name))
@@ -172,9 +173,17 @@ class Assets(Operations, Generic[A]):
 
 
 class AssetsWithFiles(Assets[Asset]):
-    def download(self, name: str, version: str | None = None, download_path: str | os.PathLike[str] = ".") -> None:
-        """Into a folder with its name."""
-        self._program.call(f"{self._noun} download", name=name, version=version, download_path=download_path)
+    def download(
+        self,
+        name: str,
+        version: str | None = None,
+        download_path: str | os.PathLike[str] = ".",
+        *,
+        overwrite: bool = False,
+    ) -> None:
+        """Into a folder with its name. `overwrite` replaces other files there."""
+        command = f"{self._noun} download"
+        self._program.call(command, name=name, version=version, download_path=download_path, overwrite=overwrite)
 
 
 class Datastores(Operations):

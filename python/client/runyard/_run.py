@@ -88,11 +88,21 @@ class Run(Record):
         return self._program.text("job logs", name=self.name)
 
     def download(
-        self, download_path: str | os.PathLike[str] = ".", *, output_name: str | None = None, all: bool = False
+        self,
+        download_path: str | os.PathLike[str] = ".",
+        *,
+        output_name: str | None = None,
+        all: bool = False,
+        overwrite: bool = False,
     ) -> None:
-        """Writes the folders `artifacts` and `named-outputs`."""
+        """Writes the folders `artifacts`, `named-outputs` and `workdir`. `overwrite` replaces other files there."""
         self._program.call(
-            "job download", name=self.name, download_path=download_path, output_name=output_name, all=all
+            "job download",
+            name=self.name,
+            download_path=download_path,
+            output_name=output_name,
+            all=all,
+            overwrite=overwrite,
         )
 
     def _ipython_display_(self) -> None:

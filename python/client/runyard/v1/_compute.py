@@ -141,8 +141,8 @@ class AmlCompute(ComputeTarget):
     @staticmethod
     def provisioning_configuration(
         vm_size: str = "",
-        vm_priority: str = "dedicated",
-        min_nodes: int = 0,
+        vm_priority: str | None = None,
+        min_nodes: int | None = None,
         max_nodes: int | None = None,
         idle_seconds_before_scaledown: int = 1800,
         *,
@@ -154,7 +154,7 @@ class AmlCompute(ComputeTarget):
         return {
             "type": "amlcompute",
             "size": vm_size or None,
-            "tier": tier_name(vm_priority),
+            "tier": vm_priority and tier_name(vm_priority),
             "min_instances": min_nodes,
             "max_instances": max_nodes,
             "idle_time_before_scale_down": idle_seconds_before_scaledown,

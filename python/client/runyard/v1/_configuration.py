@@ -78,7 +78,7 @@ class ScriptRunConfig:
             if not isinstance(argument, Dataset) and "${{" not in str(argument) and "$[[" not in str(argument):
                 return shlex.quote(str(argument))
             name = getattr(argument, "input_name", None) or f"argument_{len(inputs) + 1}"
-            inputs[name] = _as_input(argument) if isinstance(argument, Dataset) else str(argument)
+            inputs[name] = _as_input(argument) if isinstance(argument, Dataset) else {"value": str(argument)}
             return f'"${{{{inputs.{name}}}}}"'
 
         if self.command is None:

@@ -17,14 +17,16 @@ from .._records import Asset
 if TYPE_CHECKING:
     from ._workspace import Workspace
 
-# A last part such as `*.csv` or `**/*`.
-_WHOLE_FOLDER = re.compile(r"(^|/)(\*\*/)?\*{1,2}(\.\w+)?$")
+# A last part such as `*` or `**/*`, and one such as `*.csv` or `**/*.csv`.
+_WHOLE_FOLDER = re.compile(r"(^|/)(\*\*/)?\*{1,2}$")
+_OF_ONE_TYPE = re.compile(r"(^|/)(\*\*/)?\*\.\w+$")
+_BUILT_IN = "workspaceblobstore"
 
 
 @dataclass(frozen=True)
 class Datastore:
     workspace: Workspace
-    name: str = "workspaceblobstore"
+    name: str = _BUILT_IN
 
     @staticmethod
     def get(workspace: Workspace, datastore_name: str) -> Datastore:
@@ -39,11 +41,11 @@ class Datastore:
     as_download = as_mount
 
     def upload(
-        self, src_dir: str | Path, target_path: str | None = None, overwrite: bool = True, show_progress: bool = True
+        self, src_dir: str | Path, target_path: str | None = None, overwrite: bool = False, show_progress: bool = True
     ) -> Dataset:
-        if not overwrite:
-            raise ValidationError("an upload always replaces files at the same paths", "give `overwrite=True`")
-        self.workspace._program.call("datastore upload", name=self.name, path=src_dir, target_path=target_path)
+        self.workspace._program.call(
+            "datastore upload", name=self.name, path=src_dir, target_path=target_path, overwrite=overwrite
+        )
         return replace(self.path(target_path), type="uri_folder")
 
     def upload_files(
@@ -51,7 +53,7 @@ class Datastore:
         files: Iterable[str | Path],
         relative_root: str | Path | None = None,
         target_path: str | None = None,
-        overwrite: bool = True,
+        overwrite: bool = False,
         show_progress: bool = True,
     ) -> Dataset:
         folders = {file: os.path.dirname(os.path.abspath(file)) for file in files}
@@ -62,17 +64,27 @@ class Datastore:
         return replace(self.path(target_path), type="uri_folder")
 
 
+def _read_delimited(file: Path, delimiter: str) -> Any:
+    """Codes such as 007 stay text."""
+    import pandas
+
+    texts = pandas.read_csv(file, sep=delimiter, dtype=str)
+    codes = {name: str for name, values in texts.items() if values.str.match(r"0\d", na=False).any()}
+    return pandas.read_csv(file, sep=delimiter, dtype=codes)
+
+
 class _Factory:
     @staticmethod
     def from_files(path: Any, validate: bool = True) -> Dataset:
-        """`path` is `(datastore, "folder/*.csv")`, a URL, or a local path. A pattern stands for its whole folder."""
+        """`path` is `(datastore, "folder/*.csv")`, a URL, or a local path."""
         [place, *others] = path if isinstance(path, list) else [path]
         datastore, written = place if isinstance(place, tuple) else (None, os.fspath(place))
         folder = _WHOLE_FOLDER.sub("", written)
-        if others or "*" in folder:
-            raise ValidationError(f"{path} is more than one file or folder", "put the files into one folder")
+        is_chosen_by_scheduler = datastore and datastore.name == _BUILT_IN
+        if others or "*" in (_OF_ONE_TYPE.sub("", folder) if is_chosen_by_scheduler else folder):
+            raise ValidationError(f"{path} is more than one file or folder", "put the files into one folder, and name it")
         if datastore or "://" in folder:
-            is_file = folder == written and bool(posixpath.splitext(folder.partition("?")[0])[1])
+            is_file = "*" not in written and bool(posixpath.splitext(folder.partition("?")[0])[1])
             uri = f"azureml://datastores/{datastore.name}/paths/{folder.lstrip('/')}" if datastore else folder
         else:
             is_file, uri = os.path.isfile(folder), os.path.abspath(folder)
@@ -134,16 +146,16 @@ class Dataset:
             raise ValidationError("only a registered data set can be read here", "call `register` first")
         if not overwrite and Path(target_path, self.name).exists():
             raise ValidationError(f"{Path(target_path, self.name)} exists", "give `overwrite=True`")
-        self.workspace.client.data.download(self.name, self.version, target_path)
+        self.workspace.client.data.download(self.name, self.version, target_path, overwrite=overwrite)
         return sorted(str(file) for file in Path(target_path, self.name).absolute().rglob("*") if file.is_file())
 
     def to_pandas_dataframe(self) -> Any:
         import pandas
 
         readers = {
-            ".csv": pandas.read_csv,
-            ".tsv": lambda file: pandas.read_csv(file, sep="\t"),
-            ".jsonl": lambda file: pandas.read_json(file, lines=True),
+            ".csv": lambda file: _read_delimited(file, ","),
+            ".tsv": lambda file: _read_delimited(file, "\t"),
+            ".jsonl": lambda file: pandas.read_json(file, lines=True, dtype=False),
             ".parquet": pandas.read_parquet,
         }
         with tempfile.TemporaryDirectory() as folder:
