@@ -6,9 +6,10 @@ use serde_json::Value;
 
 use crate::{
     faults::{Excuse, Storm},
+    results::{Composite, Kind},
     site::{MACHINES, Site},
     support::{Yard, children, eventually, stdout, text},
-    work::{Job, STEPS},
+    work::{Job, STEPS, Work},
 };
 
 #[derive(Default)]
@@ -19,10 +20,13 @@ pub struct Audit {
     leaks: Vec<String>,
     retried_with_cause: usize,
     cut_short: usize,
+    /// By kind, how many results were compared.
+    compared: BTreeMap<String, usize>,
+    reused_steps: usize,
 }
 
 impl Audit {
-    pub fn of(client: &Yard, site: &Site, storm: &Storm, followed: &[(&Job, Output)]) -> Self {
+    pub fn of(client: &Yard, site: &Site, storm: &Storm, followed: &[(&Work, Output)]) -> Self {
         let mut audit = Self::default();
         eventually(|| {
             audit.leaks = leaks(client, site);
@@ -33,10 +37,12 @@ impl Audit {
             runs.entry(run["display_name"].as_str().unwrap().parse().unwrap()).or_default().push(run);
         }
         for (job, followed) in followed {
-            match runs.get(&job.number).map_or(&[][..], Vec::as_slice) {
-                [] => audit.lost.push(format!("job {} has no run: {}", job.number, text(&followed.stderr))),
-                [run] => audit.check_run(client, storm, job, run, followed),
-                _ => audit.twice.push(format!("job {} was submitted once and has several runs", job.number)),
+            let number = job.number();
+            match (runs.get(&number).map_or(&[][..], Vec::as_slice), job) {
+                ([], _) => audit.lost.push(format!("job {number} has no run: {}", text(&followed.stderr))),
+                ([run], Work::Plain(job)) => audit.check_run(client, storm, job, run, followed),
+                ([run], Work::Composite(job)) => audit.check_composite(client, job, run, followed),
+                _ => audit.twice.push(format!("job {number} was submitted once and has several runs")),
             }
         }
         let ledger = fs::read_to_string(client.path("ledger")).unwrap_or_default();
@@ -81,7 +87,7 @@ impl Audit {
             (1..=attempts.len()).map(|number| client.ok(&format!("job logs -n {name} --attempt {number}"))).collect();
         let mark = |log: &str| log.lines().next().unwrap_or_default().to_owned();
         let (last, earlier) = logs.split_last().unwrap();
-        client.ok(&format!("job download -n {name} -p got"));
+        client.ok(&format!("job download -n {name} -p got --overwrite"));
         let steps = client.list(&format!("job metrics -n {name} --query loss[].step||`[]`"));
         let seen = text(&followed.stdout);
         // The end of a log is lost if the scheduler crashes before storing it, and the node is lost before resending it.
@@ -109,17 +115,33 @@ impl Audit {
         }
     }
 
+    fn check_composite(&mut self, client: &Yard, job: &Composite, run: &Value, followed: &Output) {
+        let name = run["name"].as_str().unwrap();
+        if run["status"] != "Completed" || !followed.status.success() {
+            return self.lost.push(format!("{name}, {:?}, is {}: {}", job.kind, run["status"], run["reason"]));
+        }
+        *self.compared.entry(format!("{:?}", job.kind)).or_default() += 1;
+        let reused = client.list(&format!("job list -p {name} --query [?reused]"));
+        self.reused_steps += reused.len();
+        let has_resumed = job.kind != Kind::Resumed || run["attempts"][1].is_object();
+        if !has_resumed || !job.has_right_result(client, name) {
+            self.damaged.push(format!("{name}, {:?}: its result", job.kind));
+        }
+    }
+
     pub fn is_clean(&self) -> bool {
         [&self.lost, &self.twice, &self.damaged, &self.leaks].iter().all(|findings| findings.is_empty())
     }
 
     pub fn print(&self) {
+        self.compared.iter().for_each(|(kind, count)| println!("{count:8}  results compared of the kind {kind}"));
+        println!("{:8}  steps reused", self.reused_steps);
         println!("{:8}  attempts ended by a lost node or the engine's restart, and retried", self.retried_with_cause);
         println!("{:8}  of them lost the end of their log, to a scheduler's crash as well", self.cut_short);
         let kinds = [
             ("lost", &self.lost),
             ("run twice without cause", &self.twice),
-            ("damaged logs, metrics or files", &self.damaged),
+            ("damaged logs, metrics, files or results", &self.damaged),
             ("leaks", &self.leaks),
         ];
         for (kind, findings) in kinds {

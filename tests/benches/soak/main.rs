@@ -1,11 +1,12 @@
 //! Many runs through the real binary and a Docker engine of its own, while one random fault follows another.
-//! It ends with 0 only if no run was lost, none ran twice without cause, no log is damaged, and nothing is left.
+//! It ends with 0 only if no run was lost, none ran twice without cause, every log and result is right, and nothing is left.
 //!
 //! Usage, as root: cargo bench --bench soak [-- --runs N] [--store sqlite|postgres] [--seed S]
 #![allow(clippy::unwrap_used)]
 
 mod audit;
 mod faults;
+mod results;
 mod site;
 #[path = "../../support/mod.rs"]
 mod support;
@@ -21,7 +22,7 @@ use std::{
 
 use rand::{SeedableRng, rngs::StdRng};
 
-use crate::{faults::Storm, site::Site, support::option, work::Job};
+use crate::{faults::Storm, site::Site, support::option, work::Work};
 
 const CLIENTS: usize = 16;
 
@@ -33,7 +34,7 @@ fn main() -> ExitCode {
     assert!(needed.iter().all(|component| support::bed::has(component)), "this needs root, Docker and scripts/setup");
     println!("{runs} runs on {store}, with --seed {seed}");
     let (mut random, began) = (StdRng::seed_from_u64(seed.into()), Instant::now());
-    let jobs: Vec<_> = (0..runs).map(|number| Job::draw(number, &mut random)).collect();
+    let jobs: Vec<_> = (0..runs).map(|number| Work::draw(number, &mut random)).collect();
     let (client, mut site) = Site::start(store == "postgres");
     let mut storm = Storm::new(random, &site);
 
@@ -43,7 +44,7 @@ fn main() -> ExitCode {
         let work = || {
             let mut followed = Vec::new();
             while let Some(job) = jobs.get(next.fetch_add(1, SeqCst)) {
-                while job.number >= allowed.load(SeqCst) {
+                while job.number() >= allowed.load(SeqCst) {
                     thread::sleep(Duration::from_millis(20));
                 }
                 followed.push((job, job.submit_and_follow(&client)));

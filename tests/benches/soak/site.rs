@@ -12,8 +12,7 @@ use crate::support::{
 };
 
 /// Longer than any outage but the one that is meant to lose a node.
-const SETTINGS: &str =
-    "node_lost_after_seconds = 25\ncancel_grace_seconds = 1\nmax_attempts = 10\nrun_jobs_here = true";
+const SETTINGS: &str = "node_lost_after_seconds = 25\ncancel_grace_seconds = 1\nmax_attempts = 10\nsave_outputs_seconds = 1\nrun_jobs_here = true";
 pub const MACHINES: [&str; 2] = ["a", "b"];
 
 pub struct Scheduler {

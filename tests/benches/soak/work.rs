@@ -4,9 +4,44 @@ use std::process::Output;
 
 use rand::{RngExt, rngs::StdRng, seq::IndexedRandom};
 
-use crate::support::{Yard, bed, lines};
+use crate::{
+    results::Composite,
+    support::{Yard, bed, lines},
+};
 
 pub const STEPS: u64 = 4;
+
+/// One job in so many is a pipeline, a parallel step or a run that resumes.
+const COMPOSITE_EVERY: usize = 6;
+
+pub enum Work {
+    Plain(Job),
+    Composite(Composite),
+}
+
+impl Work {
+    pub fn draw(number: usize, random: &mut StdRng) -> Self {
+        if !number.is_multiple_of(COMPOSITE_EVERY) {
+            return Self::Plain(Job::draw(number, random));
+        }
+        let kind = Composite::KINDS[number / COMPOSITE_EVERY % Composite::KINDS.len()];
+        Self::Composite(Composite::draw(number, kind, random))
+    }
+
+    pub fn number(&self) -> usize {
+        match self {
+            Self::Plain(job) => job.number,
+            Self::Composite(job) => job.number,
+        }
+    }
+
+    pub fn submit_and_follow(&self, client: &Yard) -> Output {
+        match self {
+            Self::Plain(job) => job.submit_and_follow(client),
+            Self::Composite(job) => job.submit_and_follow(client),
+        }
+    }
+}
 
 pub struct Job {
     pub number: usize,
@@ -17,7 +52,7 @@ pub struct Job {
 }
 
 impl Job {
-    pub fn draw(number: usize, random: &mut StdRng) -> Self {
+    fn draw(number: usize, random: &mut StdRng) -> Self {
         Self {
             number,
             is_in_container: random.random(),
