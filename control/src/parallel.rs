@@ -101,8 +101,9 @@ pub fn child(parallel: &ParallelJob, programs: DataInput, results: Option<DataIn
         job.command = format!("{RUNNER} collect \"${{{{inputs.runyard_results}}}}\"{}", rows.unwrap_or_default());
     } else {
         job.outputs.values_mut().filter(|output| !is_in_place(output)).for_each(|output| output.path.clear());
-        // The try that loses its process fails, and so is counted.
-        job.allow_oom_kills = true;
+        // A try that loses its process is counted. One that loses a subprocess may not notice, and have a short result.
+        let thresholds = [parallel.error_threshold, parallel.mini_batch_error_threshold];
+        job.allow_oom_kills |= thresholds.into_iter().flatten().any(|threshold| threshold != 0);
         job.command = format!("{RUNNER} work {}", parallel.program_arguments.replace("\\\n", " ").replace('\n', " "));
     }
     job.inputs.insert("runyard_programs".into(), programs.into());

@@ -60,6 +60,9 @@ pub const UNFINISHED_SUFFIX: &str = ".partial";
 /// Stands for the working folder among a run's outputs, none of which can have this name.
 pub const WORKDIR_OUTPUT: &str = ".workdir";
 
+/// The key of the warning of a run that has gone on after a kill for memory.
+pub const MEMORY_KILL_WARNING: &str = "memory";
+
 /// The longest reason that an attempt keeps, in characters.
 pub const MAX_REASON_CHARACTERS: usize = 4000;
 

@@ -38,9 +38,12 @@ CREATE TABLE node_files (
 ) WITHOUT ROWID;
 
 -- Places in buckets and mounted folders that hold an output, by a hash, with the last run to write there.
+-- In a bucket, no run has written an object that is newer than `written_until`, by the bucket's clock.
 CREATE TABLE places (
-    workspace TEXT NOT NULL REFERENCES workspaces ON DELETE CASCADE,
-    hash      TEXT NOT NULL,
-    run       BIGINT NOT NULL,
+    workspace     TEXT NOT NULL REFERENCES workspaces ON DELETE CASCADE,
+    hash          TEXT NOT NULL,
+    run           BIGINT NOT NULL,
+    claimed_at    BIGINT NOT NULL,
+    written_until BIGINT NOT NULL,
     PRIMARY KEY (workspace, hash)
 );

@@ -61,10 +61,18 @@ impl Janitor {
     }
 }
 
+/// A backup needs the blobs of the moment at which it began, and holds a lock on the home's folder meanwhile.
+fn is_being_backed_up(home: &std::path::Path) -> bool {
+    std::fs::File::open(home).is_ok_and(|folder| matches!(folder.try_lock(), Err(std::fs::TryLockError::WouldBlock)))
+}
+
 pub(crate) async fn keep_tidy(shared: Arc<Shared>) {
     let interval = shared.config.retention().map_or(HOUR, |kept| (kept / 2).clamp(Duration::from_secs(1), HOUR));
     let mut next_sweep = Instant::now() + FIRST_SWEEP;
     loop {
+        while is_being_backed_up(&shared.home) {
+            sleep(Duration::from_secs(1)).await;
+        }
         let began = Instant::now();
         let thoroughness = if began < next_sweep { Thoroughness::Indexed } else { Thoroughness::Everything };
         if thoroughness == Thoroughness::Everything {

@@ -48,7 +48,8 @@ impl Origin {
 /// Where the original is, if the home is a copy.
 pub(crate) fn original_of(home: &Path) -> Option<String> {
     let (noted, now) = (Origin::noted_in(home)?, Origin::of(home).ok()?);
-    let has_moved = noted.host == now.host && noted.home != now.home && !noted.home.join(FILE).exists();
+    let has_moved =
+        noted.host == now.host && noted.home != now.home && matches!(noted.home.join(FILE).try_exists(), Ok(false));
     (!noted.is_same_file(&now) && !has_moved).then(|| format!("{} on {}", noted.home.display(), noted.host))
 }
 

@@ -102,7 +102,7 @@ pub(crate) fn check_expressions(reader: &mut Reader, owner: &Node, is_step: bool
 
 /// Refuses `{{inputs.rate}}` and the like, which the script would get as text.
 pub(crate) fn check_broken_expressions(reader: &mut Reader, script: &Node, job: &CommandJob) {
-    let squeezed = job.command.replace("${{", "").replace(' ', "");
+    let squeezed = job.command.replace("${{", "\0").replace(' ', "");
     let inputs = job.inputs.keys().map(|name| format!("inputs.{name}"));
     let searched = job.search_space.keys().map(|name| format!("search_space.{name}"));
     let mut names = inputs.chain(searched).chain(job.outputs.keys().map(|name| format!("outputs.{name}")));

@@ -100,6 +100,77 @@ fn an_output_replaces_an_earlier_runs_files_and_nobody_elses() {
 }
 
 #[test]
+fn a_file_that_somebody_has_added_to_a_result_in_a_bucket_is_not_deleted() {
+    needs!("minio");
+    let (yard, minio) = (Yard::new(), Minio::start());
+    create_lake(&yard, minio.port);
+    let nightly = writing_to("lake/paths/out", "");
+    yard.complete("echo first >${{outputs.o}}/w", &nightly);
+    assert_contains(yard.expect(&yard.submit("true", &nightly), "Failed"), &["wrote no file"]);
+    yard.complete("echo other >${{outputs.o}}/labels", &writing_to("lake/paths/out/eval", ""));
+    let second = yard.submit("echo second >${{outputs.o}}/w", &nightly);
+    assert_contains(yard.expect(&second, "Failed"), &["no completed run has written", "if_exists"]);
+    assert_eq!(read(&yard, "azureml://datastores/lake/paths/out"), "eval/labels:other\nw:first\n");
+}
+
+#[test]
+fn a_fault_in_one_output_spoils_no_other_and_a_replaced_result_is_not_passed_off_as_the_earlier_runs() {
+    needs!("minio");
+    let (yard, minio) = (Yard::new(), Minio::start());
+    create_lake(&yard, minio.port);
+    let lake = "azureml://datastores/lake/paths";
+    let two = format!("{ON_HOST}\noutputs: {{a: {{path: '{lake}/a'}}, b: {{type: uri_file, path: '{lake}/b'}}}}");
+    let first = yard.submit("echo first | tee ${{outputs.a}}/w ${{outputs.b}}", &two);
+    yard.expect(&first, "Completed");
+    let failed = yard.submit("echo half >${{outputs.a}}/w", &two);
+    yard.expect(&failed, "Failed");
+    assert_eq!(read(&yard, &format!("azureml://jobs/{first}/outputs/a")), "w:first\n");
+    assert_eq!(read(&yard, &format!("azureml://jobs/{failed}/outputs/a")), "w:half\n");
+
+    yard.complete("echo second | tee ${{outputs.a}}/w ${{outputs.b}}", &two);
+    let stale = format!("data create -n stale -p azureml://jobs/{first}/outputs/a");
+    assert_contains(yard.refused(&stale, 1), &["a later run has written"]);
+    let nested = yard.job("true", &two.replace("paths/b", "paths/a/b"));
+    assert_contains(yard.refused(&format!("job create -f {nested}"), 2), &["the output b lies there"]);
+
+    yard.ok(&format!("data create -n all -p {lake}/"));
+    assert_contains(yard.expect(&yard.submit("true", &two), "Failed"), &["would write over all:1"]);
+}
+
+#[test]
+fn a_command_on_a_share_starts_with_an_empty_output_and_its_failure_leaves_the_earlier_result() {
+    let yard = Yard::new();
+    create_share(&yard);
+    let nightly = writing_to("share/paths/out", "");
+    let unless_there = |word: &str| format!("cd \"${{{{outputs.o}}}}\"; mkdir -p d; [ -e d/w ] || echo {word} >d/w");
+    yard.complete(&unless_there("first"), &nightly);
+    yard.complete(&unless_there("second"), &nightly);
+    assert_eq!(yard.read("share/out/d/w"), "second\n");
+    assert_eq!(children(yard.path("share")).count(), 1);
+
+    let failed = yard.submit(&format!("{}; exit 1", unless_there("half")), &nightly);
+    yard.expect(&failed, "Failed");
+    assert_eq!(yard.read("share/out/d/w"), "second\n");
+    assert_eq!(yard.read(&format!("share/.out.failed-{failed}-1/d/w")), "half\n");
+}
+
+#[test]
+fn a_link_to_a_folder_of_links_and_a_copy_with_its_time_are_kept() {
+    let yard = Yard::new();
+    yard.write("hub/weights", "weights\n");
+    yard.write("src/conf", "rate\n");
+    yard.write("src/outputs/conf", "rate\n");
+    let weights = yard.path("hub/weights");
+    let command = format!(
+        "mkdir model; ln -s '{}' model/w; ln -s ../model outputs/model; cp -p conf outputs/",
+        weights.display()
+    );
+    let run = yard.submit(&command, &format!("{ON_HOST}\ncode: src"));
+    yard.expect(&run, "Completed");
+    assert_eq!(["outputs/model/w", "outputs/conf"].map(|path| yard.artifact(&run, path)), ["weights\n", "rate\n"]);
+}
+
+#[test]
 fn a_failed_try_on_a_share_is_not_in_the_result() {
     let yard = Yard::new();
     create_share(&yard);
@@ -190,7 +261,7 @@ fn good_bytes_heal_a_damaged_blob_and_a_lost_manifest_stops_no_collection() {
     let yard = Yard::new();
     let blobs = || children(yard.path("home/blobs")).flat_map(children).filter(|path| path.is_file());
     let holding = |part: &str| blobs().find(|path| String::from_utf8_lossy(&fs::read(path).unwrap()).contains(part));
-    yard.write("src/a-script", "code");
+    yard.write("src/a-script", "the code itself");
     let job = yard.job("echo weights-$((6 * 7)) >outputs/model", &format!("{ON_HOST}\ncode: src"));
     yard.ok(&format!("job create --stream -n first -f {job}"));
     fs::write(holding("weights-42").unwrap(), "weights-43\n").unwrap();
@@ -202,6 +273,7 @@ fn good_bytes_heal_a_damaged_blob_and_a_lost_manifest_stops_no_collection() {
     yard.ok("job delete -n junk");
     yard.ok("server gc");
     assert_eq!(holding("junk-2"), None);
+    assert!(holding("the code itself").is_some());
 }
 
 #[test]

@@ -20,7 +20,11 @@ fn has_file(yard: &Yard, run: &str, path: &str) -> bool {
 
 fn outputs(yard: &Yard, run: &str, attempt: u32) -> Vec<String> {
     let files = yard.list(&format!("job files -n {run} --attempt {attempt}"));
-    files.iter().map(|file| file["path"].as_str().unwrap().to_owned()).filter(|path| path.starts_with("outputs/")).collect()
+    files
+        .iter()
+        .map(|file| file["path"].as_str().unwrap().to_owned())
+        .filter(|path| path.starts_with("outputs/"))
+        .collect()
 }
 
 /// `first` must print `ready`. Returns the second attempt's log.

@@ -9,6 +9,8 @@ pub const LOG_FILE: &str = "log";
 pub const MPI_LOG_FILE: &str = "log-mpi";
 /// There once all that is left of the command serves other nodes.
 pub const SERVING_FILE: &str = "serving";
+/// In the job's folder, before TERM. A script that traps that can then save its work, although its `sleep` has failed.
+pub const STOPPING_FILE: &str = "stopping";
 /// The agent asks which files are being written. The shim lets it read the outputs, writes the answer, and then removes
 /// the question.
 pub const QUESTION_FILE: &str = "question";

@@ -3,6 +3,7 @@
 //! The shim sees what the command saw, and with its rights, so it puts copies in their place.
 
 use std::{
+    collections::HashSet,
     fs, io,
     os::unix::fs::symlink,
     path::{Path, PathBuf},
@@ -16,12 +17,19 @@ pub fn replace_with_copies(launch: &Launch) {
     let within_reach: Vec<_> = within_reach.collect();
     // Each path comes with the folders that have been copied on the way to it.
     let mut unvisited: Vec<_> = launch.outputs.iter().map(|tree| (PathBuf::from(tree), Vec::new())).collect();
+    let job = fs::canonicalize(&launch.watched).unwrap_or(PathBuf::from(&launch.watched));
+    let mut followed = HashSet::new();
     sys::looking_as(&launch.account, || {
         while let Some((path, mut origins)) = unvisited.pop() {
             if path.is_symlink() {
                 let Ok(target) = fs::canonicalize(&path) else { continue };
                 let is_within_reach = within_reach.iter().any(|folder| target.starts_with(folder));
                 let is_circle = within_reach.iter().chain(&origins).any(|folder| folder.starts_with(&target));
+                // The agent follows this one, and would then meet the links in there.
+                if target.starts_with(&job) && target.is_dir() && followed.insert(target.clone()) {
+                    unvisited.push((target, origins));
+                    continue;
+                }
                 if is_within_reach || is_circle || replace(&path, &target).is_err() {
                     continue;
                 }

@@ -32,7 +32,7 @@ mod writers;
 
 use std::{
     env,
-    ffi::{OsStr, OsString},
+    ffi::OsString,
     fs,
     io::{self, Write},
     os::unix::{
@@ -61,14 +61,16 @@ fn main() -> ExitCode {
             let owner = fs::metadata(folder);
             owner.and_then(|it| Err(Command::new(program).args(arguments).uid(it.uid()).gid(it.gid()).exec()))
         }
-        [mode, path, aside, until, account @ ..] if mode == "set-aside" => set_aside(path, aside, until, account),
+        [mode, step, path, aside, detail, account @ ..] if mode == "share" => {
+            tend_share([step, path, aside, detail], account)
+        }
         [mode, ticket] if mode == "redeem" => redeem(Path::new(ticket)).map(|()| 0),
         [mode, arguments @ ..] if mode == "mpi-launch" => mpi::launch_daemon(arguments),
         [mode] if mode == "mpi-process" => mpi::stand_in_for_process(),
         [mode] if mode == "attend" => attend::attend().map(|()| 0),
         _ => Err(io::Error::other(
             "usage: shim run|pod CONTROL_FOLDER | reclaim FOLDER | create FOLDER... | as-owner-of FOLDER COMMAND... | redeem TICKET \
-             | set-aside PATH ASIDE NANOSECONDS [UID GID...] | mpi-launch HOST COMMAND... | mpi-process | attend",
+             | share STEP PATH ASIDE DETAIL [UID GID...] | mpi-launch HOST COMMAND... | mpi-process | attend",
         )),
     };
     ExitCode::from(result.unwrap_or_else(|error| {
@@ -77,14 +79,23 @@ fn main() -> ExitCode {
     }))
 }
 
-fn set_aside(path: &OsStr, aside: &OsStr, until: &OsStr, account: &[OsString]) -> io::Result<u8> {
+fn tend_share(arguments: [&OsString; 4], account: &[OsString]) -> io::Result<u8> {
     if account.is_empty() {
-        let until = until.to_string_lossy().parse().map_err(io::Error::other)?;
-        return stale::set_aside(Path::new(path), Path::new(aside), until).map(|()| 0);
+        let [step, path, aside, detail] = arguments;
+        let (path, aside) = (Path::new(path), Path::new(aside));
+        match step.to_str() {
+            Some("set-aside") => {
+                stale::set_aside(path, aside, detail.to_string_lossy().parse().map_err(io::Error::other)?)?
+            }
+            Some("put-back") => stale::put_back(path, aside, Path::new(detail))?,
+            Some("drop-replaced") => stale::drop_replaced(path, aside)?,
+            _ => return Err(io::Error::other("the step is set-aside, put-back or drop-replaced")),
+        }
+        return Ok(0);
     }
     let account: Result<Vec<u32>, _> = account.iter().map(|id| id.to_string_lossy().parse()).collect();
     let mut again = Command::new(env::current_exe()?);
-    again.arg("set-aside").args([path, aside, until]);
+    again.arg("share").args(arguments);
     sys::run_as(&mut again, &account.map_err(io::Error::other)?);
     Err(again.exec())
 }

@@ -10,7 +10,7 @@ use std::{
 use crate::{
     account,
     crew::Crew,
-    handoff::{Exit, Launch, OpenFiles, RESERVE_FILE, SERVING_FILE},
+    handoff::{Exit, Launch, OpenFiles, RESERVE_FILE, SERVING_FILE, STOPPING_FILE},
     limits, output, processes,
     sys::{self, Reaped, SIGCHLD, SIGCONT, SIGINT, SIGKILL, SIGSTOP, SIGTERM, Signals},
     writers,
@@ -73,7 +73,10 @@ impl Ending {
 
     fn go_on(&mut self, now: Instant, control: &Path, launch: &Launch) {
         let signals = match self.term_at.take_if(|at| *at <= now) {
-            Some(_) => [SIGTERM, SIGCONT].as_slice(),
+            Some(_) => {
+                let _ = std::fs::File::create_new(Path::new(&launch.watched).join(STOPPING_FILE));
+                [SIGTERM, SIGCONT].as_slice()
+            }
             None if self.kill_at <= now => &[SIGKILL],
             None => return,
         };

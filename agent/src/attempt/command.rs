@@ -73,7 +73,6 @@ impl Attempt {
                 () = self.gpu_failure() => {}
                 () = async { while !self.log_is_too_long() { tokio::time::sleep(LOG_CHECK_INTERVAL).await } } => {}
             }
-            strict::relax(&self.folder);
             sandbox.stop(self.work.grace_seconds).await
         };
         let ending = tokio::select! {
@@ -114,7 +113,10 @@ impl Attempt {
         }
         let outcome = judge(ending, &circumstances);
         if outcome.kind() == OutcomeKind::Succeeded && exit.memory_kills > Some(0) {
-            self.warn("memory", format!("A process on {} was killed for lack of memory.", self.node_name()));
+            self.warn(
+                runyard_proto::MEMORY_KILL_WARNING,
+                format!("A process on {} was killed for lack of memory.", self.node_name()),
+            );
         }
         let is_failure = matches!(outcome.kind(), OutcomeKind::UserFailure | OutcomeKind::PlatformFailure);
         if is_failure && let Some(reason) = self.broken_gpu().await {

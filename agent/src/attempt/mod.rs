@@ -147,6 +147,7 @@ impl Attempt {
     /// Returns once the work has ended and all that it produced is stored.
     async fn carry_out(&self) -> Outcome {
         let (ended, (tell_outcome, told_outcome)) = (CancellationToken::new(), oneshot::channel());
+        self.name_refuge();
         let execute = async {
             let _ended = ended.clone().drop_guard();
             let executed = match &self.work.command {

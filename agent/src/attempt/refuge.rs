@@ -7,8 +7,11 @@ use walkdir::WalkDir;
 use super::{Attempt, Folder};
 use crate::{Node, files};
 
-/// There from the command's end until its results are stored. It holds the name of their refuge.
+/// Each of these holds the name of the refuge.
+const NAME_FILE: &str = "refuge";
+/// There from the command's end until its results are stored.
 const UNSTORED_FILE: &str = "unstored";
+const UNLISTED_FILE: &str = "unlisted";
 
 impl Attempt {
     pub fn refuge(&self) -> PathBuf {
@@ -24,20 +27,32 @@ impl Attempt {
         format!("They stay in {} on {node} while its cache has room, unless the machine is released.", folder.display())
     }
 
+    /// Before the command starts, since it may fill the disk.
+    pub(super) fn name_refuge(&self) {
+        let _ = fs::write(self.folder.root.join(NAME_FILE), self.refuge_name());
+    }
+
     pub(super) fn note_unstored(&self, is_unstored: bool) {
-        let path = self.folder.root.join(UNSTORED_FILE);
+        let [named, unstored] = [NAME_FILE, UNSTORED_FILE].map(|name| self.folder.root.join(name));
         if is_unstored && self.folder.has_started() {
-            let _ = fs::write(path, self.refuge_name());
+            let _ = fs::rename(named, unstored);
         } else {
-            let _ = fs::remove_file(path);
+            let _ = fs::rename(unstored, named);
         }
+    }
+
+    /// Whatever else is stored, the whole of the job's folder will go to the refuge.
+    pub fn leave_all_files(&self) {
+        let _ = fs::write(self.folder.root.join(UNLISTED_FILE), self.refuge_name());
     }
 }
 
 /// Comes before the folder of an attempt is removed.
 pub(super) async fn keep_unstored_files(node: &Node, folder: &Folder) {
-    let Ok(name) = fs::read_to_string(folder.root.join(UNSTORED_FILE)) else { return };
-    let (job, refuge) = (folder.job(), node.cache.kept(&name.replace('/', "_")));
+    let read = |marker| fs::read_to_string(folder.root.join(marker));
+    let Ok(name) = read(UNSTORED_FILE).or_else(|_| read(UNLISTED_FILE)) else { return };
+    let name = name.replace('/', "_");
+    let (job, refuge) = (folder.job(), node.cache.kept(&name));
     tracing::warn!(folder = %refuge.display(), "the results of an attempt were not stored, and are kept on this machine");
     let keep = move || {
         if fs::rename(&job, &refuge).is_ok() {
@@ -50,7 +65,14 @@ pub(super) async fn keep_unstored_files(node: &Node, folder: &Folder) {
         Ok(())
     };
     if let Err(error) = files::blocking(keep).await {
-        tracing::error!(%error, "cannot keep them");
+        // The cache may be on another disk, and that full.
+        let beside = folder.root.parent().unwrap_or(&folder.root).with_file_name(format!("kept-{name}"));
+        match fs::rename(folder.job(), &beside) {
+            Ok(()) => {
+                tracing::warn!(%error, folder = %beside.display(), "the cache cannot take them, so they are here")
+            }
+            Err(_) => tracing::error!(%error, "cannot keep them"),
+        }
     }
     node.cache.look_at_budget();
 }

@@ -117,6 +117,8 @@ impl Cache {
         entries.sort_by_key(|entry| (entry.path.starts_with(self.path(KEPT)), entry.last_used));
         let before: u64 = entries.iter().map(|entry| entry.size).sum();
         let mut total = before;
+        // Kept files are the only copy, so they do not go for the sake of a download.
+        entries.retain(|entry| budget < u64::MAX || !entry.path.starts_with(self.path(KEPT)));
         let is_short = machine::disk_space(&self.root).0 < wanted_free;
         let shares_disk = match engine.filter(|_| is_short) {
             Some(engine) => engine.is_on_disk_of(&self.root).await,

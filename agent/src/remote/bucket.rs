@@ -160,9 +160,16 @@ impl Bucket {
         let Some(place) = objects.iter().position(|object| self.path_of(object) == TREE_FILE) else {
             return Ok(Vec::new());
         };
-        let encoded = self.store.get(&objects.remove(place).location).await?.bytes().await?;
+        let tree_file = objects.remove(place);
+        let encoded = self.store.get(&tree_file.location).await?.bytes().await?;
         let damaged = |_| Refused(format!("its {TREE_FILE} is damaged; delete that to get the files alone"));
-        Ok(Manifest::decode(encoded).map_err(damaged)?.into_entries())
+        let mut entries = Manifest::decode(encoded).map_err(damaged)?.into_entries();
+        // What has been written since, by a merge or by hand, is no longer a link's copy.
+        let newer = objects.iter().filter(|object| object.last_modified > tree_file.last_modified);
+        let newer = newer.map(|object| self.path_of(object));
+        let outdated: HashSet<_> = newer.flat_map(|path| tree::parents(path).chain([path])).collect();
+        entries.retain(|entry| entry.is_regular() || !outdated.contains(entry.path.as_str()));
+        Ok(entries)
     }
 
     /// What is below the key, or else the one object at it.
@@ -234,6 +241,7 @@ pub(super) fn lasting_cause(error: &anyhow::Error) -> Option<String> {
         ("403 Forbidden", DENIED),
         ("401 Unauthorized", DENIED),
         ("404 Not Found", "it does not exist"),
+        ("501 Not Implemented", "its server does not offer that"),
         ("redirect without LOCATION", "the bucket is in another region. Name that in a datastore"),
     ];
     causes.into_iter().find(|(sign, _)| said.contains(sign)).map(|(_, cause)| cause.into())

@@ -14,7 +14,7 @@ use runyard_proto::{File, Manifest, Port, blob, text};
 use tokio::io::AsyncWriteExt;
 use url::Url;
 
-pub(crate) use self::upload::Upload;
+pub(crate) use self::upload::{Earlier, Plan, Upload};
 use crate::{
     cache::{Access, Cache},
     failure::Failure,

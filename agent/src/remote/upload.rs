@@ -3,7 +3,7 @@
 use std::{collections::HashSet, fs, io};
 
 use futures::{StreamExt, TryStreamExt, stream};
-use object_store::{ObjectStore, ObjectStoreExt, buffered::BufWriter, path::Path as Key};
+use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt, buffered::BufWriter, path::Path as Key};
 use prost::Message;
 use runyard_proto::{
     File, Manifest, Port, blob,
@@ -13,7 +13,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::{
     Refused,
-    bucket::{Bucket, TREE_FILE},
+    bucket::{Bucket, TREE_FILE, lasting_cause},
     explain, url_of,
 };
 use crate::{attempt::Reporter, failure::Failure};
@@ -36,27 +36,36 @@ pub(crate) struct Plan {
     tree: Option<(Key, Manifest)>,
 }
 
+/// The objects that were at an output's place before it.
+pub(crate) struct Earlier(Vec<ObjectMeta>);
+
 impl<'a> Upload<'a> {
     pub fn new(port: &'a Port) -> Result<Self, Failure> {
         let bucket = Bucket::at(&url_of(port)?, port)?;
         Ok(Self { port, bucket: bucket.ok_or_else(|| Failure::User("An output cannot go to a web address.".into()))? })
     }
 
-    /// Whether there are files that the output would replace.
-    pub async fn is_occupied(&self) -> Result<bool, Failure> {
+    /// What the output would replace. `None` if the credentials are only for writing.
+    pub async fn earlier(&self) -> Result<Option<Earlier>, Failure> {
+        if self.port.merges {
+            return Ok(Some(Earlier(Vec::new())));
+        }
+        match self.list().await {
+            Ok(objects) => Ok(Some(Earlier(objects))),
+            Err(error) if lasting_cause(&error).is_some() => Ok(None),
+            Err(error) => Err(explain(error, "list", self.port)),
+        }
+    }
+
+    async fn list(&self) -> anyhow::Result<Vec<ObjectMeta>> {
         let Bucket { store, key, .. } = &self.bucket;
-        let found = if self.port.merges {
-            Ok(false)
-        } else if self.port.is_file {
-            store.head(key).await.map(|_| true)
-        } else {
-            // An empty object only marks a folder.
-            let files = store.list(Some(key)).try_filter(|object| std::future::ready(object.size > 0));
-            std::pin::pin!(files).try_next().await.map(|first| first.is_some())
+        let found = match self.port.is_file {
+            true => store.head(key).await.map(|object| vec![object]),
+            false => store.list(Some(key)).try_collect().await,
         };
         match found {
-            Err(object_store::Error::NotFound { .. }) => Ok(false),
-            found => found.map_err(|error| explain(error.into(), "list", self.port)),
+            Err(object_store::Error::NotFound { .. }) => Ok(Vec::new()),
+            found => Ok(found?),
         }
     }
 
@@ -126,25 +135,49 @@ impl<'a> Upload<'a> {
         Ok(writer.shutdown().await?)
     }
 
-    /// Comes after [`Self::send`], so that the place is never without a result.
-    pub async fn remove_all_but(&self, plan: &Plan) -> Result<(), Failure> {
-        if self.port.is_file {
-            return Ok(());
-        }
-        let Bucket { store, key, .. } = &self.bucket;
-        let own: HashSet<_> = plan.objects.iter().map(|(key, _)| key).chain(plan.tree.iter().map(|it| &it.0)).collect();
-        let remove = async {
-            let mut stale: Vec<_> = store.list(Some(key)).map_ok(|object| object.location).try_collect().await?;
-            stale.retain(|key| !own.contains(key));
-            let mut removals = store.delete_stream(stream::iter(stale).map(Ok).boxed());
-            while let Some(removal) = removals.next().await {
-                match removal {
-                    Ok(_) | Err(object_store::Error::NotFound { .. }) => {}
-                    Err(error) => return Err(error.into()),
-                }
+    /// Removes those of the earlier objects that the plan has not written again.
+    pub async fn remove(&self, earlier: &Earlier, plan: &Plan) -> Result<(), Failure> {
+        let own = plan.keys();
+        let stale = earlier.0.iter().map(|object| &object.location).filter(|key| !own.contains(key));
+        let stale: Vec<_> = stale.cloned().collect();
+        let mut removals = self.bucket.store.delete_stream(stream::iter(stale).map(Ok).boxed());
+        while let Some(removal) = removals.next().await {
+            match removal {
+                Ok(_) | Err(object_store::Error::NotFound { .. }) => {}
+                Err(error) => return Err(explain(error.into(), "remove an earlier run's files from", self.port)),
             }
-            Ok(())
-        };
-        remove.await.map_err(|error| explain(error, "remove an earlier run's files from", self.port))
+        }
+        Ok(())
     }
+
+    /// The time up to which all that is at the place is the plan's. Somebody may have added a file meanwhile.
+    pub async fn written_until(&self, plan: &Plan) -> Result<Option<i64>, Failure> {
+        let own = plan.keys();
+        let objects = self.list().await.map_err(|error| explain(error, "list", self.port))?;
+        let (written, others): (Vec<_>, Vec<_>) = objects.iter().partition(|object| own.contains(&object.location));
+        let first_other = others.into_iter().filter(|object| object.size > 0).map(changed_at).min();
+        let newest = written.into_iter().map(changed_at).max();
+        Ok(newest.map(|newest| first_other.map_or(newest, |other| newest.min(other - 1))))
+    }
+}
+
+impl Plan {
+    pub fn is_empty(&self) -> bool {
+        self.objects.is_empty()
+    }
+
+    fn keys(&self) -> HashSet<&Key> {
+        self.objects.iter().map(|(key, _)| key).chain(self.tree.iter().map(|(key, _)| key)).collect()
+    }
+}
+
+impl Earlier {
+    /// `None` if there are no files. An empty object only marks a folder.
+    pub fn newest_change(&self) -> Option<i64> {
+        self.0.iter().filter(|object| object.size > 0).map(changed_at).max()
+    }
+}
+
+fn changed_at(object: &ObjectMeta) -> i64 {
+    object.last_modified.timestamp_nanos_opt().unwrap_or(i64::MAX)
 }

@@ -189,7 +189,7 @@ impl<'a> Saver<'a> {
         let trees = all_trees(self.attempt);
         let held = Held::load(&self.attempt.folder);
         let began = Instant::now();
-        let (listing, open, is_quiet) = loop {
+        let (listing, open, is_same_tree) = loop {
             let before = self.list(trees.clone()).await?;
             tokio::time::sleep(QUIET).await;
             let open = ask_shim(self.attempt).await?;
@@ -211,7 +211,7 @@ impl<'a> Saver<'a> {
         files::blocking(move || {
             let Some(_turn) = collector.take_turn() else { return Ok(()) };
             let mut save = Save { collector: &collector, ledger: Ledger::load(&folder), open, held };
-            save.run(&trees, &listing.entries, is_quiet && listing.problems.is_empty())
+            save.run(&trees, &listing.entries, is_same_tree && !listing.has_gaps)
         })
         .await?;
         if problems.is_empty() { Ok(()) } else { Err(io::Error::other(format!("it lacks {problems}"))) }
@@ -234,6 +234,9 @@ impl Save<'_> {
         for entry in entries.iter().filter(|entry| !self.ledger.is_current(entry)) {
             let open = open_files::find(&self.open, walker, entry);
             if open.is_some_and(|open| !self.held.is_usable(entry, open, walker, &self.ledger, SystemTime::now())) {
+                // It may be the checkpoint that is to take the place of one which has just been removed.
+                let is_log = Tree::of_artifacts("logs").holds(&entry.output, &entry.file.path);
+                is_whole &= is_log || self.held.is_open_for_good(entry, SystemTime::now());
                 continue;
             }
             match self.collector.stage(entry, self.ledger.saved(entry).map(|saved| &saved.file)) {

@@ -98,7 +98,9 @@ impl Watch {
                 let is_rename = event.mask.contains(EventMask::MOVED_TO);
                 if event.mask.contains(EventMask::ISDIR) {
                     self.add(&path);
-                    self.last.retain(|known, _| !is_rename || !known.starts_with(&path));
+                    if is_rename {
+                        self.last.retain(|known, _| !known.starts_with(&path));
+                    }
                 }
                 if is_rename || event.mask.contains(EventMask::CLOSE_WRITE) {
                     self.last.insert(path, Event { is_rename, at: SystemTime::now() });
@@ -106,7 +108,8 @@ impl Watch {
             }
         }
         if has_news {
-            self.last.retain(|_, event| event.at.elapsed().is_ok_and(|age| age < REMEMBERED_FOR));
+            let oldest = SystemTime::now() - REMEMBERED_FOR;
+            self.last.retain(|_, event| event.at > oldest);
         }
     }
 }

@@ -18,6 +18,9 @@ use crate::attempt::Folder;
 
 const RECORD_FILE: &str = "code.pb";
 
+/// Old results that came with the code are this much older than the rest. Copying a file there with its time then shows.
+const EARLIER: Duration = Duration::from_secs(2);
+
 /// What was laid out in the working folder.
 #[derive(Default)]
 pub(super) struct Code {
@@ -34,6 +37,15 @@ pub(crate) fn code_time() -> SystemTime {
 
 /// Once the code is laid out, with the time `modified`.
 pub(crate) fn note_code(folder: &Folder, manifest: &Manifest, modified: SystemTime) -> io::Result<()> {
+    for file in manifest.files.iter().filter(|file| is_among_results(&file.path)) {
+        let path = folder.working_folder().join(tree::local_path(&file.path));
+        // A resumed attempt's file may have taken its place, and its mode may close it.
+        if let Ok(file) = crate::files::open_without_following(&path)
+            && file.metadata()?.modified()? == modified
+        {
+            file.set_modified(modified - EARLIER)?;
+        }
+    }
     let path = folder.root.join(RECORD_FILE);
     fs::write(&path, manifest.encode_to_vec())?;
     fs::File::open(path)?.set_modified(modified)
@@ -71,13 +83,18 @@ impl Code {
             return self.empty_folders.contains(&entry.source);
         }
         let Some(given) = self.files.get(&entry.source).filter(|given| is_at(entry, &given.path)) else { return false };
-        if entry.stamp.modified != record.modified || entry.file.size != given.size {
+        let earlier = if is_among_results(&given.path) { EARLIER } else { Duration::ZERO };
+        if entry.stamp.modified_at() != record.modified_at() - earlier || entry.file.size != given.size {
             return false;
         }
         // `cp -p` can give a file that time, and a change of owner gives it another `changed`.
         let hash = || fs::File::open(&entry.source).and_then(runyard_client::hash_file).map(|(hash, _)| hash);
         entry.stamp.changed < record.changed || hash().is_ok_and(|hash| hash == given.hash)
     }
+}
+
+fn is_among_results(path: &str) -> bool {
+    path.starts_with("outputs/") || path.starts_with("logs/")
 }
 
 fn is_at(entry: &Entry, path: &str) -> bool {

@@ -13,6 +13,7 @@ mod open_files;
 mod outputs;
 mod publishing;
 mod records;
+mod shares;
 mod spool;
 mod tracking;
 mod unfinished;

@@ -73,14 +73,14 @@ impl Held {
         if entry.stamp.modified_at() + STILL > time {
             return false;
         }
-        let held_since = self.0.get(&entry.stamp.inode);
-        if open.is_read_write {
-            true
-        } else if ledger.saved(entry).is_some_and(|saved| !saved.was_open) {
-            held_since.is_some_and(|since| *since + OPEN_FOR_GOOD < time)
-        } else {
-            held_since.is_some() || is_lines_of_text(&content, entry.file.size)
+        if ledger.saved(entry).is_some_and(|saved| !saved.was_open) {
+            return self.is_open_for_good(entry, time);
         }
+        open.is_read_write || self.has(entry) || is_lines_of_text(&content, entry.file.size)
+    }
+
+    pub fn is_open_for_good(&self, entry: &Entry, time: SystemTime) -> bool {
+        self.0.get(&entry.stamp.inode).is_some_and(|since| *since + OPEN_FOR_GOOD < time)
     }
 }
 

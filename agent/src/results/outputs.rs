@@ -20,6 +20,7 @@ use crate::{attempt::Attempt, failure::Failure, files};
 pub(crate) async fn collect_outputs(attempt: &Attempt, outcome: &Outcome) -> Result<(), Failure> {
     // Its folders may hold only a part of what it was to start with.
     if !attempt.folder.has_started() && !attempt.folder.is_build() {
+        publishing::withdraw(attempt, attempt.may_be_resumed(outcome)).await;
         return Ok(());
     }
     let has_succeeded = outcome.kind() == OutcomeKind::Succeeded;
@@ -31,6 +32,9 @@ pub(crate) async fn collect_outputs(attempt: &Attempt, outcome: &Outcome) -> Res
         warn_of_empty_outputs(attempt);
         attempt.spool.append(vec![Record::OutputsCollected(true)])?;
         kept = publishing::publish(attempt).await;
+    }
+    if kept.is_err() || !has_succeeded {
+        publishing::withdraw(attempt, attempt.may_be_resumed(outcome)).await;
     }
     if kept.is_err() && !for_buckets.is_empty() {
         // A bucket's outputs are kept with the run instead. Their problems have been named already.
@@ -85,6 +89,8 @@ struct Findings {
     passed_over: Vec<String>,
     workdir_warnings: Vec<String>,
     has_left_files: bool,
+    /// There were too many files to list them all.
+    is_cut: bool,
 }
 
 impl Findings {
@@ -94,13 +100,13 @@ impl Findings {
             attempt.say(format!("Kept under other names, since they may be half written: {names}."));
         }
         if !self.passed_over.is_empty() {
-            attempt.say(format!(
-                "These hold no data of their own, and are not kept: {}.",
-                text::some_of(self.passed_over)
-            ));
+            attempt.say(format!("Not kept of its working folder: {}.", text::some_of(self.passed_over)));
+        }
+        if self.is_cut {
+            attempt.leave_all_files();
         }
         let mut place = String::new();
-        if self.has_left_files {
+        if self.has_left_files || self.is_cut {
             attempt.node.cache.look_at_budget();
             place = format!(" {}", attempt.describe_refuge());
         }
@@ -131,7 +137,8 @@ impl FinalPass {
         let collector = self.collector.clone();
         let mut listing = self.readable(|| collector.walker.list(trees));
         self.code.remove_from(&mut listing);
-        let Listing { mut entries, mut problems, .. } = listing;
+        let Listing { mut entries, mut problems, is_cut, .. } = listing;
+        self.findings.is_cut |= is_cut;
         entries.sort_by_key(|entry| entry.stamp.modified);
         let present = entries.clone();
         let mut torn = Vec::new();
@@ -167,7 +174,13 @@ impl FinalPass {
         }
         workdir.excess.iter().for_each(|entry| self.leave_on_node(entry));
         self.findings.workdir_warnings.extend(workdir.describe_excess(max_bytes));
-        self.findings.passed_over = workdir.within_limit.problems;
+        let Listing { problems, is_cut, has_gaps, .. } = workdir.within_limit;
+        self.findings.is_cut |= is_cut;
+        if has_gaps {
+            self.findings.workdir_warnings.push(format!("Not kept with the run: {}.", text::some_of(problems)));
+        } else {
+            self.findings.passed_over = problems;
+        }
     }
 
     /// Returns what went wrong, if anything.

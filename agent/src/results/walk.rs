@@ -46,6 +46,10 @@ pub(super) struct Listing {
     pub problems: Vec<String>,
     /// Modes kept the agent from reading some of it.
     pub was_denied: bool,
+    /// There were too many files to list them all.
+    pub is_cut: bool,
+    /// Files are missing from it, for one of those reasons or another. A stray link or socket is no gap.
+    pub has_gaps: bool,
 }
 
 #[derive(Clone)]
@@ -63,6 +67,8 @@ struct Walk<'a> {
     skips: Option<fn(&DirEntry) -> bool>,
     /// The folders that are being listed, outermost first, each with its path in the result.
     open: Vec<(PathBuf, String)>,
+    /// The first of the entries that count against the limit.
+    counted_from: usize,
     listing: Listing,
 }
 
@@ -101,13 +107,14 @@ impl Walker {
     pub fn list(&self, trees: &[Tree]) -> Listing {
         let mut listing = Listing::default();
         for tree in trees {
-            listing = Walk { walker: self, tree, skips: None, open: Vec::new(), listing }.run();
+            listing = Walk { walker: self, tree, skips: None, open: Vec::new(), counted_from: 0, listing }.run();
         }
         listing
     }
 
     pub fn list_without_following(&self, tree: &Tree, skips: fn(&DirEntry) -> bool) -> Listing {
-        Walk { walker: self, tree, skips: Some(skips), open: Vec::new(), listing: Listing::default() }.run()
+        Walk { walker: self, tree, skips: Some(skips), open: Vec::new(), counted_from: 0, listing: Listing::default() }
+            .run()
     }
 
     /// `source` is an entry's.
@@ -157,6 +164,7 @@ impl Walk<'_> {
     fn run(mut self) -> Listing {
         let tree = self.tree;
         let first = self.listing.entries.len();
+        self.counted_from = first;
         if self.walker.root.join(&tree.folder).symlink_metadata().is_ok() {
             match self.walker.resolve(&tree.folder) {
                 Ok(real) => self.add_content(real, tree.prefix.into()),
@@ -175,10 +183,18 @@ impl Walk<'_> {
         self.open.push((real.clone(), path.clone()));
         let skips = self.skips;
         let walk = WalkDir::new(&top).follow_root_links(false).sort_by_file_name().into_iter();
-        for found in walk.filter_entry(|entry| entry.depth() == 0 || !skips.is_some_and(|skips| skips(entry))) {
-            if self.listing.entries.len() > blob::MAX_FILES {
-                self.note_problem(&path, &format!("it has more than {} files", blob::MAX_FILES));
-                break;
+        let mut walk = walk.filter_entry(|entry| entry.depth() == 0 || !skips.is_some_and(|skips| skips(entry)));
+        let mut counted = path.clone();
+        while let Some(found) = walk.next() {
+            // Each subfolder counts by itself there, so that an unpacked data set does not hide the model beside it.
+            if let Some(entry) = found.as_ref().ok().filter(|entry| skips.is_some() && entry.depth() == 1) {
+                self.counted_from = self.listing.entries.len();
+                counted = blob::join(&path, &path_text(Path::new(entry.file_name())));
+            }
+            if self.listing.entries.len() - self.counted_from > blob::MAX_FILES {
+                self.note_cut(&counted);
+                walk.skip_current_dir();
+                continue;
             }
             let source = found.as_ref().map_or_else(|error| error.path().unwrap_or(&top), DirEntry::path).to_owned();
             let rest = source.strip_prefix(&top).unwrap_or(&source).to_owned();
@@ -198,6 +214,7 @@ impl Walk<'_> {
                     self.note_problem(&path, "it is a link to something that does not exist");
                 }
                 Err(error) => {
+                    self.listing.has_gaps = true;
                     self.listing.was_denied |= error.kind() == io::ErrorKind::PermissionDenied;
                     self.note_problem(&path, &error.kind().to_string());
                 }
@@ -244,6 +261,13 @@ impl Walk<'_> {
             file.path = short;
         }
         self.listing.entries.push(Entry { output: self.tree.output.clone(), file, source, stamp: Stamp::of(metadata) });
+    }
+
+    fn note_cut(&mut self, path: &str) {
+        if !std::mem::replace(&mut self.listing.is_cut, true) {
+            self.note_problem(path, &format!("it has more than {} files", blob::MAX_FILES));
+        }
+        self.listing.has_gaps = true;
     }
 
     fn note_problem(&mut self, path: &str, why: &str) {

@@ -43,6 +43,7 @@ impl Workdir {
         let tree = Tree { folder: "job/work".into(), output: WORKDIR_OUTPUT.into(), prefix: "workdir" };
         let mut listing = walker.list_without_following(&tree, is_left_out);
         code.remove_from(&mut listing);
+        // Among so many, the small files are a data set, and must leave room for the model.
         let is_crowded = listing.entries.len() > MAX_FILES;
         let order = |entry: &Entry| (is_crowded != (entry.file.size > SMALL_BYTES), Reverse(entry.stamp.modified));
         listing.entries.sort_by_key(order);

@@ -2,13 +2,13 @@
 
 use std::{
     collections::HashSet,
-    fs,
+    fs, io,
     os::unix::fs::MetadataExt,
     time::{Duration, Instant},
 };
 
 use futures::{StreamExt, TryStreamExt, stream};
-use runyard_proto::{Manifest, blob, unix_millis};
+use runyard_proto::{blob, unix_millis};
 
 use super::{Blobs, pins::Sweep};
 use crate::store::IndexedBlob;
@@ -23,17 +23,28 @@ pub(crate) enum Thoroughness {
     Everything,
 }
 
+struct Referred {
+    blobs: HashSet<u64>,
+    /// Of the manifests that are damaged or gone, the latest `kept_until`. Their files came no later, and are spared so
+    /// that the one blob from a backup mends all.
+    lost_until: i64,
+}
+
 impl Blobs {
     /// Returns how many blobs and bytes it freed. Only one may run at a time.
     pub async fn collect(&self, thoroughness: Thoroughness) -> anyhow::Result<(u64, u64)> {
         let (sweep, now) = (self.pins.begin_sweep(), unix_millis());
-        let referred = self.referred().await?;
+        let Referred { blobs: referred, lost_until } = self.referred().await?;
+        // 0 is for a blob that has lost a reference which the store knew of.
+        let may_be_in_lost = |blob: &IndexedBlob| (1..=lost_until).contains(&blob.kept_until);
         let (mut count, mut bytes, mut last) = (0, 0, String::new());
         while let mut page = self.store.blobs_after(&last).await?
             && let Some(end) = page.last()
         {
             last = end.hash.clone();
-            page.retain(|blob| blob.kept_until < now && !referred.contains(&blob::short(&blob.hash)));
+            page.retain(|blob| {
+                blob.kept_until < now && !may_be_in_lost(blob) && !referred.contains(&blob::short(&blob.hash))
+            });
             let condemned = sweep.condemn(page.iter().map(|blob| blob.hash.clone()).collect());
             count += condemned.len() as u64;
             bytes += page
@@ -50,7 +61,8 @@ impl Blobs {
         Ok((count, bytes))
     }
 
-    async fn referred(&self) -> anyhow::Result<HashSet<u64>> {
+    async fn referred(&self) -> anyhow::Result<Referred> {
+        let mut lost_until = 0;
         let mut referred = HashSet::new();
         let mut manifests = self.store.visit_references(|hash| referred.extend([blob::short(hash)])).await?;
         self.whole.reconcile(&mut manifests, unix_millis());
@@ -58,24 +70,30 @@ impl Blobs {
         referred.extend(manifests.iter().map(|hash| blob::short(hash)));
         for manifests in manifests.chunks(1000) {
             let found = self.store.find_blobs(manifests).await?.into_values();
-            let mut read = stream::iter(found)
-                .map(|blob| async move { self.manifest_unless_lost(&blob).await })
-                .buffer_unordered(4);
-            while let Some(manifest) = read.try_next().await? {
-                referred
-                    .extend(manifest.iter().flat_map(|manifest| &manifest.files).map(|file| blob::short(&file.hash)));
+            let read = stream::iter(found).map(|blob| async move { (self.read_manifest(&blob).await, blob) });
+            let mut read = read.buffer_unordered(4);
+            while let Some((manifest, blob)) = read.next().await {
+                match manifest {
+                    Ok(manifest) => {
+                        let files = manifest.iter().flat_map(|manifest| &manifest.files);
+                        referred.extend(files.map(|file| blob::short(&file.hash)));
+                    }
+                    Err(error) if !self.is_lost(&error).await? => return Err(error),
+                    Err(_) if blob.kept_until == 0 => lost_until = i64::MAX,
+                    Err(_) => lost_until = lost_until.max(blob.kept_until),
+                }
             }
         }
-        Ok(referred)
+        Ok(Referred { blobs: referred, lost_until })
     }
 
-    /// One that is lost names no files any more, and must not keep all garbage for ever.
-    async fn manifest_unless_lost(&self, blob: &IndexedBlob) -> anyhow::Result<Option<Manifest>> {
-        match self.read_manifest(blob).await {
-            // Without the marker, the whole place is away.
-            Err(_) if self.is_distrusted(&blob.hash) && self.backend.marker().await?.is_some() => Ok(None),
-            read => read,
-        }
+    /// A manifest that is lost must not keep all garbage for ever.
+    async fn is_lost(&self, error: &anyhow::Error) -> anyhow::Result<bool> {
+        let kind = error.downcast_ref::<io::Error>().map(io::Error::kind);
+        let is_lasting =
+            matches!(kind, Some(io::ErrorKind::NotFound | io::ErrorKind::InvalidData | io::ErrorKind::UnexpectedEof));
+        // Without the marker, the whole place is away.
+        Ok(is_lasting && self.backend.marker().await?.is_some())
     }
 
     async fn delete(&self, hashes: Vec<String>) -> anyhow::Result<()> {

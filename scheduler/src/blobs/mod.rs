@@ -190,7 +190,11 @@ impl Blobs {
         let bytes = self.read(&blob.hash, 0..blob.size).await.with_context(|| format!("cannot read {}", blob.hash))?;
         if blob::hash(&bytes) != blob.hash {
             self.distrust(&blob.hash);
-            anyhow::bail!("the stored blob {} is damaged", blob.hash);
+            return Err(io::Error::new(
+                io::ErrorKind::InvalidData,
+                format!("the stored blob {} is damaged", blob.hash),
+            )
+            .into());
         }
         Ok(Manifest::decode(bytes).ok())
     }

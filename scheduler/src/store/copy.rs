@@ -36,7 +36,7 @@ const TABLES: [(&str, &str); 36] = [
         "node_files",
         "run:n attempt:n output:t path:t node:n sequence:n size:n hash:t executable:n type:n mode:n target:t unfinished:n",
     ),
-    ("places", "workspace:t hash:t run:n"),
+    ("places", "workspace:t hash:t run:n claimed_at:n written_until:n"),
     ("asset_labels", "workspace:t kind:t name:t label:t version:t"),
     ("datastores", "workspace:t name:t spec:b"),
     ("paths", "workspace:t root:t path:t size:n hash:t executable:n type:n mode:n target:t published:n"),

@@ -3,19 +3,35 @@
 use futures::TryStreamExt;
 use prost::Message;
 use runyard_planner::RunId;
-use runyard_proto::{Asset, AssetRef, External, blob};
-use sqlx::{query, query_as, query_scalar};
+use runyard_proto::{Asset, AssetRef, External, blob, unix_millis};
+use sqlx::{query, query_as};
 
 use super::Store;
+use crate::leader::references::locate::canonical;
+
+pub(crate) struct Writer {
+    pub run: RunId,
+    pub claimed_at: i64,
+    /// In a bucket: the time of the newest object that a run is known to have written, in nanoseconds.
+    pub written_until: i64,
+}
+
+/// A version of an asset whose files share a place with an output.
+pub(crate) struct Holder {
+    pub workspace: String,
+    pub version: AssetRef,
+}
 
 fn key(place: &External) -> String {
-    blob::hash(place.shown().trim_end_matches('/').as_bytes())
+    blob::hash(canonical(place).as_bytes())
 }
 
 impl Store {
-    pub async fn last_writer(&self, workspace: &str, place: &External) -> anyhow::Result<Option<RunId>> {
-        let find = query_scalar("SELECT run FROM places WHERE workspace = $1 AND hash = $2").bind(workspace);
-        Ok(find.bind(key(place)).fetch_optional(&self.readers).await?.map(|run: i64| RunId(run as u64)))
+    pub async fn last_writer(&self, workspace: &str, place: &External) -> anyhow::Result<Option<Writer>> {
+        let sql = "SELECT run, claimed_at, written_until FROM places WHERE workspace = $1 AND hash = $2";
+        let find = query_as::<_, (i64, i64, i64)>(sql).bind(workspace).bind(key(place));
+        let row = find.fetch_optional(&self.readers).await?;
+        Ok(row.map(|(run, claimed_at, written_until)| Writer { run: RunId(run as u64), claimed_at, written_until }))
     }
 
     /// Returns whether `last` was still its last writer.
@@ -26,22 +42,29 @@ impl Store {
         last: Option<RunId>,
         run: RunId,
     ) -> anyhow::Result<bool> {
-        let sql = "INSERT INTO places (workspace, hash, run) VALUES ($1, $2, $3)
-                   ON CONFLICT (workspace, hash) DO UPDATE SET run = $3 WHERE places.run = $4";
-        let claim = query(sql).bind(workspace).bind(key(place)).bind(run.0 as i64);
+        let sql = "INSERT INTO places (workspace, hash, run, claimed_at, written_until) VALUES ($1, $2, $3, $4, 0)
+                   ON CONFLICT (workspace, hash) DO UPDATE SET run = $3, claimed_at = $4 WHERE places.run = $5";
+        let claim = query(sql).bind(workspace).bind(key(place)).bind(run.0 as i64).bind(unix_millis());
         Ok(self.write(claim.bind(last.map_or(-1, |last| last.0 as i64))).await? > 0)
     }
 
-    /// A version whose content is at the place or below it, with its workspace.
-    pub async fn version_within(&self, place: &External) -> anyhow::Result<Option<(String, AssetRef)>> {
-        let place = place.shown();
+    pub async fn note_written(&self, workspace: &str, place: &External, run: RunId, until: i64) -> anyhow::Result<()> {
+        let sql = "UPDATE places SET written_until = $1 WHERE workspace = $2 AND hash = $3 AND run = $4";
+        self.write(query(sql).bind(until).bind(workspace).bind(key(place)).bind(run.0 as i64)).await?;
+        Ok(())
+    }
+
+    /// A version whose content is at the place or below it. With `or_around`, also one whose folder holds the place.
+    pub async fn version_at(&self, place: &External, or_around: bool) -> anyhow::Result<Option<Holder>> {
+        let place = canonical(place);
         let sql = "SELECT workspace, spec FROM assets WHERE kind IN ('data', 'model')";
         let mut rows = query_as::<_, (String, Vec<u8>)>(sql).fetch(&self.readers);
         while let Some((workspace, spec)) = rows.try_next().await? {
             let asset = Asset::decode(spec.as_slice())?;
             let content = asset.data().and_then(|data| data.content.as_ref()?.external());
-            if content.is_some_and(|content| blob::below(place.trim_end_matches('/'), &content.shown()).is_some()) {
-                return Ok(Some((workspace, AssetRef::new(asset.name, asset.version))));
+            let Some(content) = content.map(canonical) else { continue };
+            if blob::below(&place, &content).is_some() || (or_around && blob::below(&content, &place).is_some()) {
+                return Ok(Some(Holder { workspace, version: AssetRef::new(asset.name, asset.version) }));
             }
         }
         Ok(None)

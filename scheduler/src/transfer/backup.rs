@@ -32,6 +32,8 @@ pub async fn back_up(home: &Path, config: &Config, folder: &Path, on_progress: O
     let from = blob_location.open(home)?;
     owner::claim(&*from, &blob_location, &source, &installation).await?;
     let _turn = claim_folder(folder, &installation)?;
+    // It holds off collection. Where the file system has no such locks, the tries below must do.
+    let _pause = fs::File::open(home).inspect(|home| drop(home.lock_shared()));
     let (to, unfinished) = (BlobLocation::in_home(folder).open(folder)?, folder.join("unfinished"));
     let mark = to.marker().await?.unwrap_or_else(|| owner::new_mark(&installation));
     to.set_marker(&mark).await?;
@@ -53,11 +55,12 @@ pub async fn back_up(home: &Path, config: &Config, folder: &Path, on_progress: O
             copy_if_there(&home.join(name), &folder.join(saved))?;
         }
         let [from, to_folder, earlier] = [home, &unfinished, folder].map(|place| place.join(homes::FOLDER));
-        homes::copy(&from, &to_folder, Some(&earlier))?;
-        put_in_place(&unfinished, folder)?;
+        let copied_homes = homes::copy(&from, &to_folder, Some(&earlier));
+        put_in_place(&unfinished, folder, copied_homes.is_ok())?;
         let finished = Store::open_as_it_is(&StoreLocation::in_home(folder)).await?;
         drop_unindexed(&finished, &*to).await?;
         finished.close().await;
+        copied_homes.context("all is backed up but the instances' homes, which are as in the last backup")?;
         return Ok(Copied { blobs, bytes, ..copied });
     }
     anyhow::bail!("blobs were deleted during each of {TRIES} tries; try again when fewer runs are being deleted")
@@ -141,17 +144,18 @@ fn claim_folder(folder: &Path, installation: &str) -> anyhow::Result<fs::File> {
     Ok(file)
 }
 
-fn put_in_place(unfinished: &Path, folder: &Path) -> anyhow::Result<()> {
+fn put_in_place(unfinished: &Path, folder: &Path, with_homes: bool) -> anyhow::Result<()> {
+    rustix::fs::syncfs(fs::File::open(unfinished)?)?;
     // They would be taken for the new file's.
     for side_file in ["runyard.db-wal", "runyard.db-shm"] {
         let _ = fs::remove_file(folder.join(side_file));
     }
     fs::rename(unfinished.join("runyard.db"), folder.join("runyard.db"))?;
     let (new_homes, homes) = (unfinished.join(homes::FOLDER), folder.join(homes::FOLDER));
-    if homes.exists() {
+    if with_homes && homes.exists() {
         fs::rename(&homes, unfinished.join("earlier"))?;
     }
-    if new_homes.exists() {
+    if with_homes && new_homes.exists() {
         fs::rename(new_homes, homes)?;
     }
     fs::File::open(folder)?.sync_all()?;

@@ -2,42 +2,74 @@
 # Goes before a job's command as one line, so each statement here ends in `;` or in a keyword.
 
 # Usage: _runyard_counts STATUS LINE
-# Succeeds if the status is a failure that must end the command, and then notes it for the agent.
+# Succeeds if the status is a failure that must end the command. With a line other than 0, it notes that for the agent.
 _runyard_counts() {
     case $- in *e*) ;; *) return 1 ;; esac;
     if [ -e "${_runyard_job:-}/stopping" ]; then set +e; return 1; fi;
     case $1 in 0 | 141) return 1 ;; esac;
-    echo "$1 $2" 2>/dev/null >>"$_runyard_job/failed.$$" || :;
+    if [ "$2" != 0 ]; then echo "$1 $2" 2>/dev/null >>"$_runyard_job/failed.$$" || :; fi;
 };
 
-# A stage of a pipe is a process of its own, and tells the main shell with a signal that nothing else sends.
-_runyard_stage() {
-    if _runyard_counts "$@"; then kill -s SYS $$; fi;
-};
-_runyard_end() {
-    _runyard_status=1;
-    read -r _runyard_status _ <"$_runyard_job/failed.$$" || :;
-    exit "$_runyard_status";
-};
-
-# For the left side of `&&`.
-_runyard_step() {
-    if _runyard_counts "$@"; then exit "$1"; fi;
+_runyard_pass() {
     return "$1";
 };
 
-# A plain `wait` succeeds however the background jobs have ended. 127 is for a job that is another shell's.
+# Usage: _runyard_open STATUS
+# Each stage of a pipe is a process of its own, and writes how it ended to a file. `$$` would not tell two subshells apart.
+_runyard_open() {
+    IFS=' ' read -r _runyard_pipe _runyard_rest 2>/dev/null </proc/self/stat || _runyard_pipe=$$;
+    _runyard_pipe=$_runyard_job/pipe.$_runyard_pipe;
+    true 2>/dev/null >"$_runyard_pipe" || _runyard_pipe=/dev/null;
+    return "$1";
+};
+
+# Usage: _runyard_stage STATUS PLACE LINE MAY_STOP_READING
+_runyard_stage() {
+    # Expanded now, since a pipe within the stage sets the variable anew.
+    # shellcheck disable=SC2064
+    trap "_runyard_end_stage \$? $2 $3 $4 ${_runyard_pipe##*/}" EXIT;
+    return "$1";
+};
+_runyard_end_stage() {
+    if _runyard_counts "$1" "$3"; then _runyard_status=$1; else _runyard_status=0; fi;
+    echo "$_runyard_status $2 $4" 2>/dev/null >>"$_runyard_job/$5" || :;
+};
+
+# Usage: _runyard_close STATUS
+# Returns the first failure among the stages. One that came after a later stage had read enough is none.
+_runyard_close() {
+    _runyard_reader=0;
+    while IFS=' ' read -r _runyard_status _runyard_place _runyard_stops; do
+        if [ "$_runyard_place" -lt $_runyard_reader ]; then
+            true 2>/dev/null >"$_runyard_job/failed.$$" || :;
+        elif [ "$_runyard_status" != 0 ]; then
+            return "$_runyard_status";
+        elif [ "$_runyard_stops" = true ]; then
+            _runyard_reader=$_runyard_place;
+        fi;
+    done <"$_runyard_pipe";
+    return "$1";
+};
+
+# Usage: _runyard_wait [PID...]
+# `wait` tells only of the last job that it is given, and of none if it is given none. 127 is for another shell's job.
 _runyard_wait() {
+    _runyard_failure=0;
+    _runyard_status=0;
+    for _runyard_pid in "$@"; do
+        wait "$_runyard_pid" && _runyard_status=0 || _runyard_status=$?;
+        if _runyard_counts $_runyard_status 0; then _runyard_failure=$_runyard_status; fi;
+    done;
+    if [ $_runyard_failure != 0 ]; then return $_runyard_failure; fi;
+    if [ $# != 0 ]; then return $_runyard_status; fi;
     for _runyard_pid in ${_runyard_jobs:-}; do
-        _runyard_status=0;
-        wait "${_runyard_pid%:*}" 2>/dev/null || _runyard_status=$?;
-        if [ $_runyard_status != 127 ]; then _runyard_step $_runyard_status "${_runyard_pid#*:}" || :; fi;
+        wait "${_runyard_pid%:*}" 2>/dev/null && _runyard_status=0 || _runyard_status=$?;
+        if [ $_runyard_status != 127 ] && _runyard_counts $_runyard_status "${_runyard_pid#*:}"; then return $_runyard_status; fi;
     done;
     _runyard_jobs=;
     wait;
 };
 
-trap _runyard_end SYS;
 # BusyBox counts lines from 0.
 _runyard_first=${LINENO:-1};
 # dash has neither. It stops all the same, and only cannot say where.

@@ -1,7 +1,7 @@
 //! Ending a command at its first failure, as `set -e` does, and also at one that `set -e` passes over.
 //!
 //! `pipefail` will not do for pipes. It would take the SIGPIPE of `yes | head` for a failure, turn `if ls | grep -q x`
-//! false at random, and outlast `set +e`. So the script is parsed, and a check is added around each stage.
+//! false at random, and outlast `set +e`. So the script is parsed, and each pipe gets the status of its first real failure.
 
 mod rewrite;
 
@@ -15,9 +15,8 @@ use crate::files;
 const FUNCTIONS: &str = include_str!("functions.sh");
 /// In the attempt's folder: the script as it was written.
 const SCRIPT_FILE: &str = "script";
-/// These two are in the job's folder, where the command can reach them. The first has a shell's process id after it.
+/// In the job's folder, where the command can reach it, with a shell's process id after it.
 const FAILURE_PREFIX: &str = "failed.";
-const STOPPING_FILE: &str = "stopping";
 
 /// The script to run in place of `written`, with the same line numbers. `job` is the job's folder as the command sees it.
 pub(super) fn prepare(folder: &Folder, written: String, job: &Path) -> std::io::Result<String> {
@@ -26,11 +25,6 @@ pub(super) fn prepare(folder: &Folder, written: String, job: &Path) -> std::io::
     let lines = FUNCTIONS.lines().map(str::trim).filter(|line| !line.is_empty() && !line.starts_with('#'));
     let functions = lines.collect::<Vec<_>>().join(" ");
     Ok(format!("_runyard_job={}; {functions} {checked}", text::shell_word(&job.to_string_lossy())))
-}
-
-/// Comes before TERM, so that a script which traps that can go on to save its work although its `sleep` has failed.
-pub(super) fn relax(folder: &Folder) {
-    let _ = fs::File::create_new(folder.job().join(STOPPING_FILE));
 }
 
 /// A sentence, if a check has ended the command.

@@ -40,6 +40,20 @@ fn a_failure_ends_the_command_with_its_code_and_its_line() {
         ("echo é\nif true; then FAIL | cat; fi\necho done", 2),
         ("echo é\ncase a in a | b) FAIL | cat ;; esac\necho done", 2),
         ("echo é\ntrue &\nFAIL &\nwait\necho done", 3),
+        ("echo é\nFAIL | true # a comment\necho done", 2),
+        ("echo é\nFAIL | head -n 1\necho done", 2),
+        ("echo é\nFAIL | cat", 2),
+        ("echo é\nFAIL | cat - <<END >log\na | b\nEND\necho done", 2),
+        ("echo é\nFAIL 2>/dev/null && echo trained\necho done", 2),
+        ("echo é\ntest -d . && FAIL && echo trained\necho done", 2),
+        ("echo é\nfor code in 3 0; do sh -c \"exit $code\"; done && echo trained\necho done", 2),
+        ("echo é\nmain() { FAIL && echo trained; echo done; }; main && echo again", 2),
+        ("echo é\nmain() { FAIL | cat; echo done; }; main", 2),
+        ("echo é\nFAIL & a=$!; true & wait $a $!\necho done", 2),
+        ("echo é\nFAIL | cat &\ncd . && true &\nwait\necho done", 2),
+        ("echo é\ncd . && FAIL && echo trained &\nwait\necho done", 2),
+        ("echo é\nfalse | cat || true\nFAIL\necho done", 3),
+        (&format!("echo é\nFAIL {} | cat\necho done", "--do_train --do_eval ".repeat(20)), 2),
     ];
     let all = shells();
     for (script, line) in scripts {
@@ -48,10 +62,10 @@ fn a_failure_ends_the_command_with_its_code_and_its_line() {
             let (code, printed, sentence) = run(shell, &script);
             assert_eq!((code, printed.as_str()), (3, "é\n"), "{shell:?} on {script}");
             let names_line = sentence.starts_with(&format!("Line {line} failed: `")) && sentence.contains("`set +e`");
-            assert!(
-                names_line || (sentence.is_empty() && Some(shell) == all.last()),
-                "{shell:?} on {script}: {sentence}"
-            );
+            // BusyBox does not see into functions, of which `wait` is made one.
+            let is_in_function = script.contains("main()") || script.contains("wait $a");
+            let may_be_silent = Some(shell) == all.last() || (shell[0] != "bash" && is_in_function);
+            assert!(names_line || (sentence.is_empty() && may_be_silent), "{shell:?} on {script}: {sentence}");
         }
     }
 }
@@ -72,10 +86,26 @@ fn what_a_script_expects_or_allows_is_no_failure() {
         "false &\nwait $! || echo done",
         "cat <<END | cat\ndone\nEND",
         "touch ../stopping\nfalse | cat\necho done",
+        "(trap '' PIPE; while echo y; do :; done; exit 1) | head -n 1 >/dev/null\necho done",
+        "info() { false | cat; }\ninfo || true\nif info; then echo found; fi\necho done",
+        "false | sleep 100 &\nkill $!\nwait\necho done",
+        "test -f missing && false && false\necho done",
+        "false || echo \"$?\" | sed s/1/done/",
+        "IFS=,\n(echo a | cat) | cat >log\necho done",
     ];
     for shell in shells() {
         for script in scripts {
             assert_eq!(run(&shell, script), (0, "done\n".into(), String::new()), "{shell:?} on {script}");
+        }
+    }
+}
+
+#[test]
+fn a_script_that_handles_a_pipes_failure_sees_that_of_any_stage() {
+    let scripts = ["FAIL | cat || exit $?\necho done", "if ! FAIL | cat; then exit 3; fi\necho done"];
+    for shell in shells() {
+        for script in scripts.map(|script| script.replace("FAIL", "sh -c 'exit 3'")) {
+            assert_eq!(run(&shell, &script), (3, String::new(), String::new()), "{shell:?} on {script}");
         }
     }
 }
@@ -86,6 +116,7 @@ fn bash_still_gives_each_stages_status_and_goes_on_once_it_is_being_stopped() {
     assert_eq!(run(&bash, "set +e\n(exit 4) | cat\necho ${PIPESTATUS[*]}").1, "4 0\n");
     assert_eq!(run(&bash, "touch ../stopping\nfalse\necho saved").1, "saved\n");
     assert_eq!(run(&bash, "(( 0 )) && echo no\n[[ a = b ]] && echo no\necho a > >(cat | cat) | cat").1, "a\n");
+    assert_eq!(run(&bash, "time (exit 4) | cat\necho done").0, 4);
     assert_eq!(run(&bash, "echo a\nexit 5\n"), (5, "a\n".into(), String::new()));
 }
 
@@ -95,6 +126,6 @@ fn one_plain_command_is_left_as_it_is_and_one_that_is_nested_too_deep_is_not_par
         assert_eq!(rewrite::add_checks(script), None);
     }
     for deep in ["(".repeat(100_000), "if :; then ".repeat(10_000), "$(".repeat(50_000)] {
-        assert!(rewrite::add_checks(&deep) == Some(deep));
+        assert!(rewrite::add_checks(&deep).unwrap().ends_with(&format!("set -o pipefail; fi; {deep}")));
     }
 }

@@ -147,6 +147,10 @@ impl Download {
             self.refuse_to_lose_files(root, &new)?;
         }
         self.fetch_files(context, &staging.0, &new).await?;
+        if !overwrite {
+            // Somebody may have put a file there meanwhile.
+            self.refuse_to_lose_files(root, &new)?;
+        }
         disk::add_links_and_modes(&new, &self.manifest).with_context(cannot_write)?;
         for (number, unit) in self.units.iter().enumerate() {
             let target = root.join(local_path(unit));

@@ -151,7 +151,7 @@ class AmlCompute(ComputeTarget):
         **ignored: object,
     ) -> dict[str, Any]:
         """Azure's settings for networks, identities and SSH are ignored."""
-        return {
+        settings = {
             "type": "amlcompute",
             "size": vm_size or None,
             "tier": vm_priority and tier_name(vm_priority),
@@ -161,3 +161,5 @@ class AmlCompute(ComputeTarget):
             "tags": tags,
             "description": description,
         }
+        # A null would reset the setting of a cluster that exists.
+        return {key: value for key, value in settings.items() if value is not None}

@@ -43,6 +43,11 @@ async fn respond(leader: &Leader, request: Request) -> Result<Response> {
     // Before a body is taken in, and before it shows whether the workspace exists.
     let needed = if head.method == Method::PUT { Role::Member } else { Role::Viewer };
     user.require(needed, if workspace.is_empty() { crate::store::DEFAULT_WORKSPACE } else { workspace })?;
+    let only_reads =
+        head.method == Method::GET || ["/search", "/get-latest-versions"].iter().any(|end| path.ends_with(end));
+    if let Some(why) = leader.inertia.as_ref().filter(|_| !only_reads) {
+        return Err(crate::origin::refusal(tonic::Code::FailedPrecondition, why).into());
+    }
     let workspace = leader.workspace(workspace).await?;
     let mut call = MlflowCall {
         method: head.method.to_string(),

@@ -80,18 +80,19 @@ impl Call<'_> {
         let value = |metric: &Value| metric["value"].as_f64().unwrap_or(0.0);
         metrics.sort_by(|a, b| time(a).cmp(&time(b)).then(value(a).total_cmp(&value(b))));
         model["data"]["metrics"] = metrics.into();
-        model.as_object_mut().and_then(|fields| fields.shift_remove("owner"));
-        Ok(model)
+        Ok(without_own_fields(model))
     }
 
     async fn create_logged_model(&self) -> Result {
         let (arguments, id, now) = (&self.arguments, format!("m-{}", self.new_id()), unix_millis());
         let experiment = self.active_experiment().await?["experiment_id"].take();
+        let mut attempt = 0;
         let run = match arguments.text("source_run_id") {
             "" => None,
             name => {
                 // Its files appear among that run's.
                 let run = self.leader.stored_run(self.workspace, name).await?;
+                attempt = run.last_attempt().number;
                 self.require_writable(&run).map(|()| Some(run.state.id))?
             }
         };
@@ -107,10 +108,9 @@ impl Call<'_> {
             "source_run_id": arguments.text("source_run_id"),
             "tags": labels_json(&arguments.labels("tags")),
         });
-        let mut model = json!({"info": info, "data": {"params": labels_json(&arguments.labels("params"))}, "owner": self.user.name});
+        let model = json!({"info": info, "data": {"params": labels_json(&arguments.labels("params"))}, "owner": self.user.name, "attempt": attempt});
         self.leader.store.put_tracked(self.workspace, Tracked::LoggedModel, &id, run, &model).await.stored()?;
-        model.as_object_mut().and_then(|fields| fields.shift_remove("owner"));
-        Ok(json!({"model": model}))
+        Ok(json!({"model": without_own_fields(model)}))
     }
 
     async fn search_logged_models(&self) -> Result {
@@ -156,6 +156,13 @@ impl Call<'_> {
             _ => search::labelled(&model["info"]["tags"], &key.name, Fact::of),
         }
     }
+}
+
+fn without_own_fields(mut model: Value) -> Value {
+    if let Some(fields) = model.as_object_mut() {
+        fields.retain(|key, _| key != "owner" && key != "attempt");
+    }
+    model
 }
 
 /// `dataset` may leave out the digest, or the name too.

@@ -50,6 +50,10 @@ impl Leader {
         secrets: &BTreeMap<String, String>,
     ) -> Result<Observations, Status> {
         let mut observations = reuse::observe_compute(compute, setting);
+        // Only a pod could list these, so they are a blind spot.
+        for volume in compute.kubernetes.iter().flat_map(|settings| &settings.volumes) {
+            observations.insert(format!("the files in the volume {}", volume.claim), String::new());
+        }
         for (name, value) in secrets {
             let digest = vault::digest(&self.home, value.as_bytes()).or_unavailable()?;
             observations.insert(format!("the secret {name}"), digest);

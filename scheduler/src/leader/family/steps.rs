@@ -13,7 +13,7 @@ use crate::{
     blobs::Pin,
     error::{OrUnavailable, invalid},
     leader::Leader,
-    store::{Note, PastStep, StoredRun},
+    store::{Labels, Note, PastStep, StoredRun},
 };
 
 /// Parts of MLflow's routes whose answers change over time.
@@ -150,7 +150,9 @@ impl Controller {
         let noted = labels.notes(Note::Flaw).next().map(|(_, flaw)| String::from_utf8_lossy(flaw).into_owned());
         let used_registry =
             labels.notes(Note::UsedRegistry).next().map(|_| "it used the model registry or searched for runs");
-        let flaw = noted.or(used_registry.map(Into::into)).or(bar.as_ref().map(|why| format!("then {why}")));
+        let flaw = noted
+            .or(used_registry.or(memory_kill(&labels)).map(Into::into))
+            .or(bar.as_ref().map(|why| format!("then {why}")));
         let past = PastStep {
             run: run.state.id,
             name: run.state.name.to_string(),
@@ -177,6 +179,8 @@ impl Controller {
             if run.state.stop == Some(Stop::Cancel) && run.state.dismissal.is_none() {
                 flaw.get_or_insert(format!("{} was cancelled", run.state.name));
             }
+            let labels = self.leader.store.labels(run.last_attempt()).await.or_unavailable()?;
+            flaw = flaw.or(memory_kill(&labels).map(Into::into));
             for (what, digest) in self.leader.observations_of(run).await? {
                 if *all.entry(what.clone()).or_insert(digest.clone()) != digest {
                     flaw.get_or_insert(format!("{what} changed while it ran"));
@@ -188,6 +192,11 @@ impl Controller {
         let notes = flaw.map(|flaw| (Note::Flaw, String::new(), flaw.into()));
         self.leader.store.put_notes(id, notes.into_iter().collect()).await.or_unavailable()
     }
+}
+
+fn memory_kill(labels: &Labels) -> Option<&'static str> {
+    let mut warnings = labels.notes(Note::Warning);
+    warnings.any(|(about, _)| about == MEMORY_KILL_WARNING).then_some("a process was killed for memory")
 }
 
 /// A seed that the scheduler chose is no difference.

@@ -41,6 +41,17 @@ pub(crate) fn lies_in(url: &str, datastore: &Datastore) -> bool {
         && blob::below(&plain(&datastore.location), &plain(&url)).is_some()
 }
 
+/// One text for all the ways of writing a place.
+pub(crate) fn canonical(place: &External) -> String {
+    let shown = place.shown();
+    let url = as_container_url(shown.split('?').next().unwrap_or_default()).unwrap_or(shown);
+    let plain = match url.split_once("://") {
+        Some(("wasb" | "wasbs" | "abfs" | "abfss", rest)) => format!("azure://{}", rest.replacen(".dfs.", ".blob.", 1)),
+        _ => url,
+    };
+    plain.trim_end_matches('/').into()
+}
+
 impl Leader {
     /// For data that a client has named or uploaded.
     pub(crate) async fn locate(
@@ -131,7 +142,8 @@ impl Leader {
         // Where Azure puts an output that names no path.
         match (found, &path.splitn(4, '/').collect::<Vec<_>>()[..]) {
             (None, ["azureml", run, output, rest @ ..])
-                if let Some(run) = self.store.find_run(workspace, run).await.or_unavailable()? =>
+                if *output != WORKDIR_OUTPUT
+                    && let Some(run) = self.store.find_run(workspace, run).await.or_unavailable()? =>
             {
                 self.in_run(&run, output, rest.first().unwrap_or(&"")).await
             }
@@ -162,8 +174,14 @@ impl Leader {
                 hint,
             ));
         }
-        let mut found = match self.outputs_of(run).await?.remove(output).and_then(|output| output.external) {
-            Some(external) => Some(external.join(path).into()),
+        let place = self.outputs_of(run).await?.remove(output).and_then(|output| output.external);
+        // A run that has not completed keeps what it would have sent to a bucket.
+        let place = place.filter(|place| place.url.is_empty() || run.state.status() == RunStatus::Completed);
+        let mut found = match place {
+            Some(place) => {
+                self.require_unreplaced(run, output, &place).await?;
+                Some(place.join(path).into())
+            }
             None => self.snapshot(Tree::Run { id: run.last_attempt(), output }, path).await?,
         };
         if found.is_none() && output.is_empty() {
@@ -186,10 +204,12 @@ impl Leader {
         let mut models = self.store.logged_models_of(run.state.id).await.or_unavailable()?;
         let began = |number: u32| run.state.attempts.get(number as usize - 1).map(|attempt| attempt.assigned_at.0);
         let span = began(id.number).unwrap_or(i64::MIN)..began(id.number + 1).unwrap_or(i64::MAX);
-        let is_of_attempt = |made: &serde_json::Value| made.as_i64().is_some_and(|made| span.contains(&made));
-        models.retain(|model| {
-            model["info"]["status"] == "LOGGED_MODEL_READY" && is_of_attempt(&model["info"]["creation_timestamp_ms"])
-        });
+        // A model that 0.1.0 stored has only its time to go by.
+        let is_of_attempt = |model: &serde_json::Value| match model["attempt"].as_u64() {
+            Some(number) => number == u64::from(id.number),
+            None => model["info"]["creation_timestamp_ms"].as_i64().is_some_and(|made| span.contains(&made)),
+        };
+        models.retain(|model| model["info"]["status"] == "LOGGED_MODEL_READY" && is_of_attempt(model));
         models.sort_by_key(|model| model["info"]["creation_timestamp_ms"].as_i64());
         let folder = |model: &serde_json::Value| {
             let name = model["info"]["name"].as_str().filter(|name| blob::is_contained_path(name))?;

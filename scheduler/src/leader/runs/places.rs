@@ -1,11 +1,15 @@
 //! Whether an output may go where its job says, without taking the only copy of anything.
 
+use runyard_planner::RunId;
 use runyard_proto::{refusal::refuse, *};
 use tonic::{Code, Status};
 
 use crate::{
     error::{OrUnavailable, invalid, may_pass, with_hint},
-    leader::{Leader, references::resolve::kind_of},
+    leader::{
+        Leader,
+        references::{locate::canonical, resolve::kind_of},
+    },
     store::{Note, StoredRun},
 };
 
@@ -14,12 +18,8 @@ const OWN_PATH: &str = "put `${{name}}` in its `path`, so that each run has a pl
 impl Leader {
     /// `output` has been placed. It is asked at submit, and again before anything is written.
     pub(crate) async fn check_place(&self, workspace: &str, name: &str, output: &Output) -> Result<(), Status> {
-        if let Some(place) = &output.external
-            && let Some((holder, version)) = self.store.version_within(place).await.or_unavailable()?
-        {
-            let version = if holder == workspace { version.to_string() } else { "another workspace's asset".into() };
-            let message = format!("the output {name} would write over {version}, whose files are at {}", place.shown());
-            return Err(refuse(Code::FailedPrecondition, message, OWN_PATH));
+        if let Some(place) = &output.external {
+            self.require_no_version(workspace, name, place, false).await?;
         }
         if !output.built_in_path.is_empty() && output.if_exists() == IfExists::Unspecified {
             let uploaded = self.store.uploaded_files(workspace, &output.built_in_path).await.or_unavailable()?;
@@ -28,6 +28,32 @@ impl Leader {
             }
         }
         Ok(())
+    }
+
+    /// New files may join a version's folder, but none there may be replaced.
+    async fn require_no_version(
+        &self,
+        workspace: &str,
+        name: &str,
+        place: &External,
+        is_occupied: bool,
+    ) -> Result<(), Status> {
+        let Some(holder) = self.store.version_at(place, is_occupied).await.or_unavailable()? else { return Ok(()) };
+        let version =
+            if holder.workspace == workspace { holder.version.to_string() } else { "another workspace's asset".into() };
+        let message = format!("the output {name} would write over {version}, which has files at {}", place.shown());
+        Err(refuse(Code::FailedPrecondition, message, OWN_PATH))
+    }
+
+    /// For reading the output of a run that has ended.
+    pub(crate) async fn require_unreplaced(&self, run: &StoredRun, name: &str, place: &External) -> Result<(), Status> {
+        let last = self.store.last_writer(&run.workspace, place).await.or_unavailable()?;
+        if last.zip(run.state.end.as_ref()).is_none_or(|(last, end)| last.claimed_at <= end.at.0) {
+            return Ok(());
+        }
+        let message =
+            format!("a later run has written to {}, where {} put its output {name}", place.shown(), run.state.name);
+        Err(refuse(Code::FailedPrecondition, message, "name that place itself, to read what is there now"))
     }
 
     pub(crate) async fn require_free_version(
@@ -63,7 +89,7 @@ impl Leader {
         if output.external.as_ref().is_some_and(|place| !place.url.is_empty()) {
             return Ok(ClaimPlaceResponse::default());
         }
-        let note = (Note::StaleUntil, name.clone(), request.newest_change.to_string().into());
+        let note = (Note::StaleUntil, name.clone(), request.newest_change().to_string().into());
         self.store.put_notes(first_attempt, vec![note]).await.or_unavailable()?;
         let first = self.store.note(first_attempt, Note::StaleUntil, name).await.or_unavailable()?.unwrap_or_default();
         let stale_until = String::from_utf8_lossy(&first).parse().unwrap_or(0);
@@ -73,35 +99,84 @@ impl Leader {
     async fn become_writer(&self, run: &StoredRun, output: &Output, request: &ClaimPlaceRequest) -> Result<(), Status> {
         let (workspace, name) = (&run.workspace, &request.output);
         let place = output.external.as_ref().ok_or_else(|| invalid("the output has no place"))?;
+        if request.is_written {
+            return self
+                .store
+                .note_written(workspace, place, run.state.id, request.newest_change())
+                .await
+                .or_unavailable();
+        }
         self.check_place(workspace, name, output).await?;
         if output.merges() {
             return Ok(());
         }
         loop {
             let last = self.store.last_writer(workspace, place).await.or_unavailable()?;
-            if last == Some(run.state.id) {
+            let last_run = last.as_ref().map(|last| last.run);
+            if last_run == Some(run.state.id) {
                 return Ok(());
             }
-            if request.is_occupied && last.is_none() && output.if_exists() != IfExists::Replace {
-                return Err(occupied(name, &place.shown()));
+            if let Some(last) = last_run.filter(|_| !request.only_asks) {
+                self.require_done_with(last, name, place).await?;
             }
-            if request.only_asks {
-                return Ok(());
+            if let Some(newest) = request.newest_change {
+                self.require_no_version(workspace, name, place, true).await?;
+                // In a folder, a failed run's files cannot be told from a person's. They are all moved aside.
+                let is_of_runs = last.is_some_and(|last| place.url.is_empty() || newest <= last.written_until);
+                // The first look may come while an earlier run is sending its files.
+                let may_settle = request.only_asks && self.is_live(last_run).await?;
+                if !is_of_runs && !may_settle && output.if_exists() != IfExists::Replace {
+                    return Err(occupied(name, &place.shown()));
+                }
             }
-            let live_writer = self.engine.read(move |planner| Some(planner.run(last?)?.name.clone())).await?;
-            if let Some(other) = live_writer {
-                let message = format!("the run {other} is writing to {}, as the output {name} would", place.shown());
-                return Err(refuse(
-                    Code::FailedPrecondition,
-                    message,
-                    format!("{OWN_PATH}, or give it `if_exists: merge`"),
-                ));
-            }
-            if self.store.claim_place(workspace, place, last, run.state.id).await.or_unavailable()? {
+            if request.only_asks
+                || self.store.claim_place(workspace, place, last_run, run.state.id).await.or_unavailable()?
+            {
                 return Ok(());
             }
         }
     }
+
+    async fn is_live(&self, run: Option<RunId>) -> Result<bool, Status> {
+        self.engine.read(move |planner| run.is_some_and(|run| planner.run(run).is_some())).await
+    }
+
+    /// A step's result is needed for as long as its pipeline runs.
+    async fn require_done_with(&self, writer: RunId, name: &str, place: &External) -> Result<(), Status> {
+        let Some(writer) = self.store.kept_run(writer).await.or_unavailable()? else { return Ok(()) };
+        let mut user = writer.state;
+        let has_result = user.status() == RunStatus::Completed;
+        while user.end.is_some() {
+            let Some(child_of) = user.child_of.filter(|_| has_result) else { return Ok(()) };
+            user = self.store.run(child_of.parent).await.or_unavailable()?.state;
+        }
+        let message =
+            format!("the run {} is using {}, which the output {name} would replace", user.name, place.shown());
+        Err(refuse(Code::FailedPrecondition, message, format!("{OWN_PATH}, or give it `if_exists: merge`")))
+    }
+}
+
+/// An output that replaces its place would remove another's files there, or the input that the command is to read.
+pub(crate) fn require_separate_places(job: &JobSpec) -> Result<(), Status> {
+    let place_of = |output: &Output| match &output.external {
+        Some(place) => Some(canonical(place)),
+        None => Some(format!("built-in://{}", output.built_in_path)).filter(|_| !output.built_in_path.is_empty()),
+    };
+    let outputs: Vec<_> = job.outputs().iter().filter_map(|(name, it)| Some((name, place_of(it)?))).collect();
+    let in_folder =
+        |input: &Input| Some(canonical(input.data()?.content.as_ref()?.external().filter(|it| it.url.is_empty())?));
+    let inputs: Vec<_> = job.inputs().iter().filter_map(|(name, it)| Some((name, in_folder(it)?))).collect();
+    for (name, place) in outputs.iter().filter(|(name, _)| !job.outputs()[*name].merges()) {
+        let other_outputs = outputs.iter().filter(|(other, _)| other != name).map(|port| ("output", port));
+        let mut others = other_outputs.chain(inputs.iter().map(|port| ("input", port)));
+        if let Some((kind, (other, _))) = others.find(|(_, (_, other))| blob::below(place, other).is_some()) {
+            let message =
+                format!("the output {name} replaces all that is at its path, and the {kind} {other} lies there");
+            let hint = format!("give {name} a path of its own, or `if_exists: merge`");
+            return Err(refuse(Code::InvalidArgument, message, hint));
+        }
+    }
+    Ok(())
 }
 
 /// Outside the scheduler's own store, the best trial's files must not be replaced by a later trial's.
@@ -123,7 +198,8 @@ pub(crate) fn version_taken(output: &str, asset: &AssetRef) -> Status {
 }
 
 fn occupied(output: &str, place: &str) -> Status {
-    let message = format!("the output {output} would replace {place}, which no run has written");
+    let message =
+        format!("the output {output} would replace {place}, which holds files that no completed run has written");
     refuse(
         Code::FailedPrecondition,
         message,

@@ -14,7 +14,10 @@ use super::{
     Leader,
     family::INHERITED,
     references::resolve::Resolved,
-    runs::{naming::generate_name, places::require_own_paths},
+    runs::{
+        naming::generate_name,
+        places::{require_own_paths, require_separate_places},
+    },
     workspaces::add_folders,
 };
 use crate::{
@@ -102,9 +105,7 @@ impl Leader {
         }
         check::job(&job).map_err(invalid)?;
         let mut run = NewRun { warnings: request.warnings, ..new_run(workspace, owner, job, request.idempotency_key) };
-        if origin == Origin::Client {
-            fill_macros(&mut run);
-        }
+        fill_macros(&mut run);
         let (mut resolved, parts) = self.resolve_job(&mut run, origin).await?;
         self.check_outputs_of_parents(&run).await?;
         if request.rebuild {
@@ -200,6 +201,7 @@ impl Leader {
         // A pipeline's outputs lie where its steps put them.
         if run.job.run_type() != RunType::Pipeline {
             self.place_outputs((&run.workspace, &run.name), run.job.outputs_mut(), resolved).await?;
+            require_separate_places(&run.job)?;
         }
         self.arrange_spark(run, resolved).await?;
         run.warnings.append(&mut resolved.warnings);

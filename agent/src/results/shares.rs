@@ -1,0 +1,148 @@
+//! Outputs in a mounted folder, where the command writes by itself.
+//!
+//! An earlier result is moved aside first. Otherwise a failure would spoil it, and a script that skips the files which
+//! exist would take them for its own.
+
+use std::{
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use runyard_proto::{ClaimPlaceRequest, Port, tree};
+use walkdir::WalkDir;
+
+use super::publishing::claim;
+use crate::{attempt::Attempt, docker::Mount, failure::Failure, files};
+
+pub(super) struct Share<'a> {
+    attempt: &'a Attempt,
+    output: &'a Port,
+    path: PathBuf,
+}
+
+impl<'a> Share<'a> {
+    pub fn all_of(attempt: &'a Attempt) -> Vec<Self> {
+        let share = |output: &'a Port| {
+            let place = output.external.as_ref().filter(|place| place.url.is_empty())?;
+            Some(Self { attempt, output, path: place.shown().into() })
+        };
+        attempt.outputs().filter_map(share).collect()
+    }
+
+    pub async fn claim_and_clear(&self) -> Result<(), Failure> {
+        let path = self.path.clone();
+        let newest = if self.output.merges { None } else { files::blocking(move || Ok(newest_change(&path))).await? };
+        let request = ClaimPlaceRequest { newest_change: newest, ..ClaimPlaceRequest::default() };
+        let until = claim(self.attempt, self.output, request).await?;
+        if until == 0 || newest.is_none() {
+            return Ok(());
+        }
+        // If an earlier attempt could not put the earlier result back, the files here are that attempt's.
+        let aside = if self.has_earlier_result() { self.failed() } else { self.earlier_result() };
+        if !self.run_shim("set-aside", &aside, &until.to_string()).await? {
+            return Err(Failure::User(format!(
+                "The output {} holds files of an earlier run, which could not be moved to {}. \
+                 Give its `path` a `${{{{name}}}}`, or let the job write beside it.",
+                self.output.name,
+                shown(&aside),
+            )));
+        }
+        if aside.symlink_metadata().is_ok() {
+            self.attempt.say(format!(
+                "What was in the output {} has been moved to {}.",
+                self.output.name,
+                shown(&aside)
+            ));
+        }
+        wait_for_clock_step(until).await;
+        Ok(())
+    }
+
+    /// Once the command has succeeded on every node.
+    pub async fn drop_replaced_files(&self) -> Result<(), Failure> {
+        if self.has_earlier_result() {
+            self.run_shim("drop-replaced", &self.earlier_result(), "").await?;
+        }
+        if self.has_earlier_result() {
+            self.warn_of_earlier_result();
+        }
+        Ok(())
+    }
+
+    /// For an attempt that has failed, and that no other goes on from.
+    pub async fn put_earlier_result_back(&self) {
+        if !self.has_earlier_result() {
+            return;
+        }
+        let failed = self.failed();
+        match self.run_shim("put-back", &self.earlier_result(), &failed.to_string_lossy()).await {
+            Ok(true) => self.attempt.say(format!(
+                "The output {} is as it was before. Whatever this attempt wrote there is in {}.",
+                self.output.name,
+                shown(&failed)
+            )),
+            _ => self.warn_of_earlier_result(),
+        }
+    }
+
+    pub fn has_earlier_result(&self) -> bool {
+        self.earlier_result().symlink_metadata().is_ok()
+    }
+
+    pub fn warn_of_earlier_result(&self) {
+        let (name, aside) = (&self.output.name, shown(&self.earlier_result()));
+        let warning =
+            format!("What an earlier run or attempt had left in the output {name} has been moved to {aside}.");
+        self.attempt.warn(&format!("stale output {name}"), warning);
+    }
+
+    fn earlier_result(&self) -> PathBuf {
+        self.beside(&format!("before-{}", self.attempt.work.run_name))
+    }
+
+    fn failed(&self) -> PathBuf {
+        self.beside(&format!("failed-{}-{}", self.attempt.work.run_name, self.attempt.folder.id.number))
+    }
+
+    fn beside(&self, suffix: &str) -> PathBuf {
+        self.path.with_file_name(format!(".{}.{suffix}", self.path.file_name().unwrap_or_default().display()))
+    }
+
+    /// With the command's rights. Returns whether it succeeded.
+    async fn run_shim(&self, step: &str, aside: &Path, detail: &str) -> Result<bool, Failure> {
+        let Attempt { node, work, folder, .. } = self.attempt;
+        let (path, aside) = (self.path.to_string_lossy(), aside.to_string_lossy());
+        let mut arguments = ["share", step, &path, &aside, detail].map(String::from).to_vec();
+        let Some(engine) = node.docker.as_ref().filter(|_| work.environment.is_some()) else {
+            return Ok(tokio::process::Command::new(node.cache.shim()?).args(arguments).status().await?.success());
+        };
+        let account = work.setting.iter().flat_map(|setting| &setting.account);
+        let ids = account.flat_map(|it| [it.uid, it.gid].into_iter().chain(it.groups.clone()));
+        arguments.extend(ids.map(|id| id.to_string()));
+        let parent = self.path.parent().unwrap_or(&self.path);
+        let mount = Mount { source: parent.into(), target: parent.into(), writable: true };
+        Ok(folder.run_shim_in_container(engine, &node.cache, arguments, mount).await?)
+    }
+}
+
+fn shown(path: &Path) -> String {
+    tree::shown(&path.to_string_lossy())
+}
+
+/// `None` if it holds no file.
+fn newest_change(path: &Path) -> Option<i64> {
+    let mut has_files = false;
+    let mut newest = 0;
+    for metadata in WalkDir::new(path).into_iter().flatten().filter_map(|entry| entry.metadata().ok()) {
+        has_files |= !metadata.is_dir();
+        newest = newest.max(files::changed_at(&metadata));
+    }
+    has_files.then_some(newest)
+}
+
+/// Where times are kept in whole seconds, the command's first write must not have the time of an earlier run's last.
+async fn wait_for_clock_step(newest: i64) {
+    if newest % 1_000_000_000 == 0 {
+        tokio::time::sleep(Duration::from_secs(2)).await;
+    }
+}
