@@ -13,7 +13,7 @@ ALTER TABLE paths ADD COLUMN mode INTEGER NOT NULL DEFAULT 0;
 ALTER TABLE paths ADD COLUMN target TEXT NOT NULL DEFAULT '';
 CREATE INDEX links_of_paths ON paths (workspace, root) WHERE target <> '';
 
--- A run's output has put it there, so a later one may replace it.
+-- 0 if it was uploaded. Otherwise the length of the path of the output that put it there, which a later one may replace.
 ALTER TABLE paths ADD COLUMN published INTEGER NOT NULL DEFAULT 0;
 UPDATE paths SET published = 1 WHERE root = '' AND hash IN (SELECT hash FROM files WHERE output <> '');
 
@@ -38,7 +38,7 @@ CREATE TABLE node_files (
 ) WITHOUT ROWID;
 
 -- Places in buckets and mounted folders that hold an output, by a hash, with the last run to write there.
--- In a bucket, no run has written an object that is newer than `written_until`, by the bucket's clock.
+-- No completed run has written a file that is newer than `written_until`, by the place's own clock.
 CREATE TABLE places (
     workspace     TEXT NOT NULL REFERENCES workspaces ON DELETE CASCADE,
     hash          TEXT NOT NULL,

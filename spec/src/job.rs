@@ -16,7 +16,8 @@ use crate::{
 };
 
 pub(crate) fn read_any(reader: &mut Reader, root: &Node) -> Result<Definition> {
-    slips::check_added_inputs(reader, root, Entry::is_from_flag);
+    slips::check_added_ports(reader, root, "input", Entry::is_from_flag);
+    slips::check_added_ports(reader, root, "output", Entry::is_from_flag);
     slips::check_expressions(reader, root, false);
     match root.get("type").map(|node| node.choice(&["command", "sweep", "pipeline", "automl", "spark"])).transpose()? {
         None | Some("command") => Ok(Definition::Job(Box::new(read(reader, root)?))),
@@ -104,6 +105,7 @@ pub(crate) fn check_command(reader: &mut Reader, fields: &Fields, command: &Comm
     let script = fields.require("command", "python train.py")?;
     command::render(command).map_err(|error| locate(fields, script, error))?;
     slips::check_broken_expressions(reader, script, command);
+    slips::check_optional_parts(reader, script, command);
     Ok(())
 }
 

@@ -47,7 +47,7 @@ pub(crate) fn read(reader: &mut Reader, root: &Node) -> Result<Schedule> {
     };
     let changed = job.overlaid(&changes);
     let own_inputs = job.get("inputs").and_then(|inputs| inputs.entries().ok()).unwrap_or_default();
-    slips::check_added_inputs(reader, &changed, |input| own_inputs.iter().all(|own| own.key != input.key));
+    slips::check_added_ports(reader, &changed, "input", |input| own_inputs.iter().all(|own| own.key != input.key));
     match job::read_any(reader, &changed)? {
         Definition::Job(job) => schedule.job = Some(*job),
         _ => return Err(named.error("this job cannot be run")),

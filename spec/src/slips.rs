@@ -56,16 +56,18 @@ pub(crate) fn check_repeated_keys(reader: &mut Reader, node: &Node) -> Result<()
     Ok(())
 }
 
-/// Refuses an input that was laid over the job's own, if nothing in the job uses it.
-pub(crate) fn check_added_inputs(reader: &mut Reader, job: &Node, is_added: impl Fn(&Entry) -> bool) {
-    // A component says which inputs it has.
-    let Some(inputs) = job.get("inputs").filter(|_| job.get("component").is_none()) else { return };
-    let (added, own): (Vec<_>, Vec<_>) = inputs.entries().unwrap_or_default().iter().partition(|it| is_added(it));
+/// Refuses an input or an output that was laid over the job's own, if nothing in the job uses it.
+pub(crate) fn check_added_ports(reader: &mut Reader, job: &Node, kind: &str, is_added: impl Fn(&Entry) -> bool) {
+    // A component says which it has, and AutoML has its own.
+    let is_declared_elsewhere =
+        job.get("component").is_some() || (kind == "output" && job.get("training_data").is_some());
+    let Some(ports) = job.get(&format!("{kind}s")).filter(|_| !is_declared_elsewhere) else { return };
+    let (added, own): (Vec<_>, Vec<_>) = ports.entries().unwrap_or_default().iter().partition(|it| is_added(it));
     for Entry { key, place, .. } in added {
-        let names_it = |inside: &str| inside.trim_start_matches("parent.").strip_prefix("inputs.") == Some(key);
+        let names_it = |inside: &str| inside.trim_start_matches("parent.") == format!("{kind}s.{key}");
         if !job.has_text(&|text| expressions(text).any(names_it)) {
-            let error = place.error(format!("the job has no input `{key}`, and does not use one"));
-            reader.refuse_at_submit(error.with_hint(suggest(key, own.iter().map(|input| input.key.as_str()))));
+            let error = place.error(format!("the job has no {kind} `{key}`, and does not use one"));
+            reader.refuse_at_submit(error.with_hint(suggest(key, own.iter().map(|port| port.key.as_str()))));
         }
     }
 }
@@ -109,5 +111,17 @@ pub(crate) fn check_broken_expressions(reader: &mut Reader, script: &Node, job: 
     if let Some(name) = names.find(|name| squeezed.contains(&format!("{{{name}}}"))) {
         let error = script.error(format!("the command has `{name}` in braces, but not as an expression"));
         reader.refuse_at_submit(error.with_hint(format!("write `${{{{{name}}}}}`")));
+    }
+}
+
+/// Refuses `$[[--rate ${{inputs.rtae}}]]`, which would be left out although `rate` is given.
+pub(crate) fn check_optional_parts(reader: &mut Reader, script: &Node, job: &CommandJob) {
+    let used: Vec<_> = expressions(&job.command).filter_map(|inside| inside.strip_prefix("inputs.")).collect();
+    let unused = || job.inputs.keys().filter(|name| !used.contains(&name.as_str()));
+    for name in used.iter().filter(|name| !job.inputs.contains_key(**name)) {
+        if let Some(meant) = unused().find(|given| strsim::damerau_levenshtein(given, name) == 1) {
+            let error = script.error(format!("the job has no input `{name}`, and the command does not use `{meant}`"));
+            reader.refuse_at_submit(error.with_hint(format!("did you mean `{meant}`?")));
+        }
     }
 }

@@ -90,8 +90,13 @@ fn an_output_replaces_an_earlier_runs_files_and_nobody_elses() {
             read(&yard, &format!("azureml://datastores/{place}"))
         };
         assert_eq!([write("a", ""), write("b", "")], ["a:a\n", "b:b\n"], "{store}");
+        assert_contains(yard.expect(&yard.submit("true", &writing_to(&place, "")), "Failed"), &["wrote no file"]);
         assert_eq!(write("c", "if_exists: merge"), "b:b\nc:c\n", "{store}");
     }
+
+    yard.complete("echo >${{outputs.o}}/w", &writing_to("workspaceblobstore/paths/runs/${{name}}", ""));
+    let over_runs = yard.job("echo >${{outputs.o}}/w", &writing_to("workspaceblobstore/paths/runs", ""));
+    assert_contains(yard.refused(&format!("job create -f {over_runs}"), 1), &["would replace runs/", "if_exists"]);
 
     yard.write("labels/precious", "by hand\n");
     yard.ok("datastore upload -p labels -t labels");
@@ -106,7 +111,6 @@ fn a_file_that_somebody_has_added_to_a_result_in_a_bucket_is_not_deleted() {
     create_lake(&yard, minio.port);
     let nightly = writing_to("lake/paths/out", "");
     yard.complete("echo first >${{outputs.o}}/w", &nightly);
-    assert_contains(yard.expect(&yard.submit("true", &nightly), "Failed"), &["wrote no file"]);
     yard.complete("echo other >${{outputs.o}}/labels", &writing_to("lake/paths/out/eval", ""));
     let second = yard.submit("echo second >${{outputs.o}}/w", &nightly);
     assert_contains(yard.expect(&second, "Failed"), &["no completed run has written", "if_exists"]);
@@ -152,6 +156,13 @@ fn a_command_on_a_share_starts_with_an_empty_output_and_its_failure_leaves_the_e
     yard.expect(&failed, "Failed");
     assert_eq!(yard.read("share/out/d/w"), "second\n");
     assert_eq!(yard.read(&format!("share/.out.failed-{failed}-1/d/w")), "half\n");
+
+    yard.write("share/out/d/w", "by hand\n");
+    let third = yard.submit(&unless_there("third"), &nightly);
+    yard.expect(&third, "Completed");
+    assert_eq!(yard.read(&format!("share/.out.before-{third}/d/w")), "by hand\n");
+    let download = yard.output(&format!("job download -n {third} --all"));
+    assert_contains(crate::support::text(&download.stderr), &["The output o is at", "share/out"]);
 }
 
 #[test]

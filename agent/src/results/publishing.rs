@@ -3,7 +3,9 @@
 
 use std::{path::Path, time::Duration};
 
-use runyard_proto::{ClaimPlaceRequest, File, GetPublicationRequest, Port, Publication, record::Record, text};
+use runyard_proto::{
+    ClaimPlaceRequest, ClaimPlaceResponse, File, GetPublicationRequest, Port, Publication, record::Record, text,
+};
 
 use super::{
     shares::Share,
@@ -58,12 +60,15 @@ pub(super) async fn withdraw(attempt: &Attempt, may_be_resumed: bool) {
     }
 }
 
-/// Returns the time up to which a mounted folder's files are an earlier run's, or 0.
-pub(super) async fn claim(attempt: &Attempt, output: &Port, request: ClaimPlaceRequest) -> Result<i64, Failure> {
+pub(super) async fn claim(
+    attempt: &Attempt,
+    output: &Port,
+    request: ClaimPlaceRequest,
+) -> Result<ClaimPlaceResponse, Failure> {
     let request = ClaimPlaceRequest { id: Some(attempt.folder.id), output: output.name.clone(), ..request };
     let call = || async { attempt.node.connection.agents().claim_place(request.clone()).await };
     let answer = persistently(call).await?.into_inner();
-    if answer.refusal.is_empty() { Ok(answer.stale_until) } else { Err(Failure::User(answer.refusal)) }
+    if answer.refusal.is_empty() { Ok(answer) } else { Err(Failure::User(answer.refusal)) }
 }
 
 /// The run's own files come first: a bucket may hang, and a run that cannot complete must publish nothing.
@@ -98,9 +103,11 @@ async fn publish_all(attempt: &Attempt) -> Result<(), Failure> {
             failure.to_string().trim_end_matches('.')
         ))
     };
+    let shares = Share::all_of(attempt);
+    shares.iter().try_for_each(Share::require_files)?;
     send_to_buckets(attempt, &publication).await.map_err(kept_instead)?;
-    for share in Share::all_of(attempt) {
-        share.drop_replaced_files().await?;
+    for share in shares {
+        share.conclude().await?;
     }
     let published = for_buckets(attempt).map(|output| Record::PublishedOutput(output.name.clone()));
     Ok(attempt.spool.append(published.collect())?)

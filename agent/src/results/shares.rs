@@ -33,12 +33,16 @@ impl<'a> Share<'a> {
         let path = self.path.clone();
         let newest = if self.output.merges { None } else { files::blocking(move || Ok(newest_change(&path))).await? };
         let request = ClaimPlaceRequest { newest_change: newest, ..ClaimPlaceRequest::default() };
-        let until = claim(self.attempt, self.output, request).await?;
+        let until = claim(self.attempt, self.output, request).await?.stale_until;
         if until == 0 || newest.is_none() {
             return Ok(());
         }
         // If an earlier attempt could not put the earlier result back, the files here are that attempt's.
-        let aside = if self.has_earlier_result() { self.failed() } else { self.earlier_result() };
+        let aside = if self.has_earlier_result() {
+            self.beside(&format!("before-{}", self.attempt_name()))
+        } else {
+            self.earlier_result()
+        };
         if !self.run_shim("set-aside", &aside, &until.to_string()).await? {
             return Err(Failure::User(format!(
                 "The output {} holds files of an earlier run, which could not be moved to {}. \
@@ -58,14 +62,34 @@ impl<'a> Share<'a> {
         Ok(())
     }
 
+    pub fn require_files(&self) -> Result<(), Failure> {
+        let mut entries = WalkDir::new(&self.path).into_iter().flatten();
+        if !self.has_earlier_result() || entries.any(|entry| !entry.file_type().is_dir()) {
+            return Ok(());
+        }
+        let name = &self.output.name;
+        Err(Failure::User(format!(
+            "The command wrote no file to ${{{{outputs.{name}}}}}, so the earlier result has not been replaced."
+        )))
+    }
+
     /// Once the command has succeeded on every node.
-    pub async fn drop_replaced_files(&self) -> Result<(), Failure> {
-        if self.has_earlier_result() {
+    pub async fn conclude(&self) -> Result<(), Failure> {
+        // No other run will write to a path with this one's name.
+        let is_own_path = self.path.iter().any(|step| *step == *self.attempt.work.run_name);
+        if self.output.merges || (is_own_path && !self.has_earlier_result()) {
+            return Ok(());
+        }
+        if self.has_earlier_result() && claim(self.attempt, self.output, <_>::default()).await?.was_earlier_result {
             self.run_shim("drop-replaced", &self.earlier_result(), "").await?;
         }
         if self.has_earlier_result() {
             self.warn_of_earlier_result();
         }
+        let path = self.path.clone();
+        let newest_change = files::blocking(move || Ok(newest_change(&path))).await?;
+        claim(self.attempt, self.output, ClaimPlaceRequest { newest_change, is_written: true, ..<_>::default() })
+            .await?;
         Ok(())
     }
 
@@ -101,7 +125,11 @@ impl<'a> Share<'a> {
     }
 
     fn failed(&self) -> PathBuf {
-        self.beside(&format!("failed-{}-{}", self.attempt.work.run_name, self.attempt.folder.id.number))
+        self.beside(&format!("failed-{}", self.attempt_name()))
+    }
+
+    fn attempt_name(&self) -> String {
+        format!("{}-{}", self.attempt.work.run_name, self.attempt.folder.id.number)
     }
 
     fn beside(&self, suffix: &str) -> PathBuf {

@@ -129,7 +129,8 @@ pub(super) async fn put(
         query(sql).bind(workspace).bind(root).bind(&old.path).execute(&mut *connection).await?;
     }
     let row = |entry: &File| {
-        let mut cells = vec![workspace.into(), root.into(), i64::from(is_published).into()];
+        let mut cells =
+            vec![workspace.into(), root.into(), (if is_published { folder.len() as i64 } else { 0 }).into()];
         cells.extend(file_cells(entry));
         cells
     };
@@ -160,11 +161,12 @@ impl Store {
         Ok(select(&mut *self.readers.acquire().await?, tree, path, links).await?)
     }
 
-    /// Those in the built-in datastore that no run has put there, and that an output at `path` would replace.
-    pub async fn uploaded_files(&self, workspace: &str, path: &str) -> anyhow::Result<Vec<File>> {
+    /// Those in the built-in datastore that an output at `path` would replace, and that were uploaded or are an output's below it.
+    pub async fn foreign_files(&self, workspace: &str, path: &str) -> anyhow::Result<Vec<File>> {
         let tree = Tree::Datastore { workspace };
         let mut connection = self.readers.acquire().await?;
-        let mut files = entries_at(&mut connection, tree, path, "AND published = 0 AND type = 0").await?;
+        let is_foreign = format!("AND (published = 0 OR published > {}) AND type = 0", path.len());
+        let mut files = entries_at(&mut connection, tree, path, &is_foreign).await?;
         for parent in tree::parents(path) {
             files.extend(
                 entries_at(&mut connection, tree, parent, "AND path = $1 AND published = 0 AND type = 0").await?,

@@ -12,7 +12,7 @@ use crate::leader::references::locate::canonical;
 pub(crate) struct Writer {
     pub run: RunId,
     pub claimed_at: i64,
-    /// In a bucket: the time of the newest object that a run is known to have written, in nanoseconds.
+    /// The time of the newest file that a run is known to have written, in nanoseconds.
     pub written_until: i64,
 }
 

@@ -123,7 +123,7 @@ impl Lowering<'_> {
             component.as_ref().map_or(step.clone(), |component| component.without(COMPONENT_ONLY).overlaid(step));
         match &component {
             Some(component) => slips::check_misplaced_inputs(self.reader, step, component),
-            None => slips::check_added_inputs(self.reader, step, Entry::is_from_flag),
+            None => slips::check_added_ports(self.reader, step, "input", Entry::is_from_flag),
         }
         let type_name = whole.get("type").map_or(Ok("command"), Node::text)?.trim().to_lowercase();
         let mut job = JobSpec {

@@ -27,7 +27,9 @@ fn step(keys: &str) -> String {
 #[test]
 fn a_slip_is_refused_with_what_was_meant() {
     let schedule = "name: s\ntrigger: {type: cron, expression: '0 0 * * *'}\ncreate_job: {type: command, job: job.yml";
-    let cases: [(String, &[&str], &str); 14] = [
+    let cases: [(String, &[&str], &str); 16] = [
+        (command("echo ${{outputs.model}}", "outputs: {model: }"), &["outputs.modl.name=m"], "did you mean `model`?"),
+        (command("echo $[[${{inputs.rat}}]]", ""), &[], "did you mean `rate`?"),
         (command("echo ${{inputs.rate}}", ""), &["inputs.rtae=2"], "did you mean `rate`?"),
         (step("inputs: {rate: '${{parent.inputs.top}}'}"), &["inputs.tpo=2"], "no input `tpo`"),
         (step("inputs: {rate: 1}"), &["jobs.s.speed=2"], "`speed` is not a key"),

@@ -4,6 +4,7 @@
 //! false at random, and outlast `set +e`. So the script is parsed, and each pipe gets the status of its first real failure.
 
 mod rewrite;
+mod syntax;
 
 use std::{fs, io::Read, path::Path};
 

@@ -1,21 +1,28 @@
 //! Finding the places in a script where `set -e` would pass over a failure. The checks are in functions.sh.
 
+use std::collections::HashSet;
+
 use brush_parser::{
-    ParserOptions, SourcePosition, Token,
+    SourcePosition, Token,
     ast::{
         AndOr, AndOrList, Command, CommandPrefixOrSuffixItem, CompoundCommand, CompoundList, CompoundListItem,
         Pipeline, Program, SeparatorOperator, SimpleCommand, SourceLocation,
     },
 };
 
-/// The parser recurses, and backtracks at every level.
-const MAX_DEPTH: i32 = 12;
+use super::syntax::{is_too_deep, parse, start_of, start_of_pipeline, words_of};
 
 /// With these on the left of `&&`, a failure is an answer.
-const QUESTIONS: [&str; 10] = ["[", "test", "grep", "cmp", "diff", "command", "which", "type", "hash", "pgrep"];
+const QUESTIONS: [&str; 11] =
+    ["[", "test", "grep", "cmp", "diff", "command", "which", "type", "hash", "pgrep", "false"];
+/// With these on the right of `&&`, the script goes on from a failure on purpose, as a loop of retries does.
+const JUMPS: [&str; 4] = ["break", "continue", "return", "exit"];
 
 /// These may end before their input does. What feeds them then fails, if it ignores SIGPIPE as Python does.
-const EARLY_READERS: [&str; 6] = ["head", "grep", "sed", "awk", "read", "less"];
+const EARLY_READERS: [&str; 3] = ["head", "sed", "awk"];
+
+/// An argument that leaves `$_` as it was.
+const LAST_WORD: &str = r#""${_:-}""#;
 
 /// For a script that cannot be parsed. It errs on the side of failing.
 const PIPEFAIL: &str = "if (set -o pipefail) 2>/dev/null; then set -o pipefail; fi; ";
@@ -23,56 +30,18 @@ const PIPEFAIL: &str = "if (set -o pipefail) 2>/dev/null; then set -o pipefail; 
 /// `None` if the script's own exit code already tells of every failure, as that of one plain command does.
 pub(super) fn add_checks(script: &str) -> Option<String> {
     let unchecked = || format!("{PIPEFAIL}{script}");
-    let Some((mut tokens, program)) = (depth(script) <= MAX_DEPTH).then(|| parse(script)).flatten() else {
+    if is_too_deep(script) {
         return Some(unchecked());
-    };
+    }
+    let Some((tokens, program)) = parse(script) else { return Some(unchecked()) };
     let statements: Vec<_> = program.complete_commands.iter().flat_map(|list| &list.0).collect();
     if let [CompoundListItem(only, SeparatorOperator::Sequence)] = statements[..]
-        && only.iter().all(|(_, pipeline)| matches!(pipeline.seq[..], [Command::Simple(_)]))
+        && only.iter().all(|(_, pipeline)| matches!(&pipeline.seq[..], [command @ Command::Simple(_)] if !words_of(command).is_empty()))
     {
         return None;
     }
-    // A here-document's tokens come before the rest of its line.
-    tokens.sort_by_key(|token| token.location().start.index);
-    // Also within the text of a trap.
-    let mut words = script.split(|character: char| character.is_whitespace() || ";&|('\"".contains(character));
-    let kills = words.any(|word| ["kill", "pkill", "killall"].contains(&word));
-    let mut rewriter = Rewriter { lines: script.lines().collect(), tokens, insertions: Vec::new(), kills };
-    program.complete_commands.iter().for_each(|list| rewriter.visit_list(list, Failure::EndsCommand));
-    let checked = rewriter.apply(script);
+    let checked = Rewriter::new(script, tokens).rewrite(&program, Failure::EndsCommand);
     Some(if parse(&checked).is_some() { checked } else { unchecked() })
-}
-
-fn parse(script: &str) -> Option<(Vec<Token>, Program)> {
-    let options = ParserOptions::default();
-    let tokens = brush_parser::uncached_tokenize_str(script, &options.tokenizer_options()).ok()?;
-    let program = brush_parser::parse_tokens(&tokens, &options).ok()?;
-    Some((tokens, program))
-}
-
-/// An estimate, since quotes are not looked at.
-fn depth(script: &str) -> i32 {
-    let code = script.lines().filter(|line| !line.trim_start().starts_with('#'));
-    let words = code.flat_map(|line| line.split(|it: char| it.is_whitespace() || ";&|()`".contains(it)));
-    let of_words = deepest(words.map(|word| match word {
-        "do" | "then" | "case" => 1,
-        "done" | "fi" | "elif" | "esac" => -1,
-        _ => 0,
-    }));
-    let of_brackets = deepest(script.chars().map(|character| match character {
-        '(' | '{' => 1,
-        ')' | '}' => -1,
-        _ => 0,
-    }));
-    of_words.max(of_brackets)
-}
-
-fn deepest(steps: impl Iterator<Item = i32>) -> i32 {
-    let depths = steps.scan(0, |depth, step| {
-        *depth = (*depth + step).max(0);
-        Some(*depth)
-    });
-    depths.max().unwrap_or(0)
 }
 
 /// What a failure leads to at a place in the script.
@@ -84,20 +53,53 @@ enum Failure {
 }
 
 struct Rewriter<'a> {
+    script: &'a str,
     lines: Vec<&'a str>,
     tokens: Vec<Token>,
     /// Each goes before the character with that number.
     insertions: Vec<(usize, String)>,
-    /// The script kills processes, so how its background jobs end is its own affair.
+    /// The script may end its background jobs by itself.
     kills: bool,
+    /// The script's functions that end in a question.
+    questions: HashSet<String>,
 }
 
-impl Rewriter<'_> {
+impl<'a> Rewriter<'a> {
+    fn new(script: &'a str, tokens: Vec<Token>) -> Self {
+        // Also within the text of a trap.
+        let kills = tokens.iter().any(|token| token.to_str().contains("kill"));
+        Self {
+            script,
+            lines: script.lines().collect(),
+            tokens,
+            insertions: Vec::new(),
+            kills,
+            questions: HashSet::new(),
+        }
+    }
+
+    fn rewrite(mut self, program: &Program, failure: Failure) -> String {
+        if self.kills {
+            self.insertions.push((0, "_runyard_kills=yes; ".into()));
+        }
+        program.complete_commands.iter().for_each(|list| self.visit_list(list, failure));
+        self.insertions.sort_by_key(|(place, _)| *place);
+        let mut insertions = self.insertions.into_iter().peekable();
+        let mut checked = String::new();
+        for (place, character) in self.script.chars().enumerate() {
+            while let Some((_, text)) = insertions.next_if(|(at, _)| *at == place) {
+                checked += &text;
+            }
+            checked.push(character);
+        }
+        checked.extend(insertions.map(|(_, text)| text));
+        checked
+    }
+
     fn visit_list(&mut self, list: &CompoundList, failure: Failure) {
         for CompoundListItem(statement, separator) in &list.0 {
             match separator {
                 SeparatorOperator::Sequence => self.visit_statement(statement, failure),
-                SeparatorOperator::Async if self.kills => {}
                 SeparatorOperator::Async => self.visit_background_job(statement, failure),
             }
         }
@@ -106,15 +108,42 @@ impl Rewriter<'_> {
     fn visit_statement(&mut self, statement: &AndOrList, failure: Failure) {
         // What comes before `||` is allowed to fail.
         let last_or = statement.additional.iter().rposition(|next| matches!(next, AndOr::Or(_)));
-        for (place, (_, pipeline)) in statement.iter().enumerate() {
-            let is_last = place == statement.additional.len();
-            let is_handled =
-                last_or.is_some_and(|last| place <= last) || pipeline.bang || (!is_last && is_question(pipeline));
+        let pipelines: Vec<_> = statement.iter().map(|(_, pipeline)| pipeline).collect();
+        let jumps = words_of(&pipelines[pipelines.len() - 1].seq[0]).first().is_some_and(|name| JUMPS.contains(name));
+        for (place, pipeline) in pipelines.iter().enumerate() {
+            let is_last = place + 1 == pipelines.len();
+            let is_asked = !is_last && (jumps || self.is_question(pipeline));
+            let is_handled = is_asked || pipeline.bang || last_or.is_some_and(|last| place <= last);
             self.visit_pipeline(pipeline, if is_handled { Failure::MayBeHandled } else { failure });
             if !is_handled && !is_last {
                 // As a statement of its own it is under `set -e`, and so is all that it holds.
-                self.insert_after(pipeline, "; _runyard_pass $? ");
+                self.insert_after(pipeline, &format!("; {} ", call("_runyard_pass $?")));
             }
+        }
+    }
+
+    fn is_question(&self, pipeline: &Pipeline) -> bool {
+        let simple = match pipeline.seq.last() {
+            Some(Command::Simple(simple)) => simple,
+            Some(Command::ExtendedTest(..) | Command::Compound(CompoundCommand::Arithmetic(_), _)) => return true,
+            _ => return false,
+        };
+        // As in `nvidia-smi >/dev/null 2>&1 && echo gpu`.
+        let written = simple.to_string().replace(' ', "");
+        if [">/dev/null2>&1", "&>/dev/null", ">/dev/null2>/dev/null"].iter().any(|it| written.contains(it)) {
+            return true;
+        }
+        match words_of(&pipeline.seq[pipeline.seq.len() - 1])[..] {
+            // One that prints only filters what the stages before it have printed.
+            ["grep", ref arguments @ ..] if pipeline.seq.len() > 1 => {
+                let is_quiet =
+                    |it: &&str| *it == "--quiet" || (it.starts_with('-') && !it.starts_with("--") && it.contains('q'));
+                arguments.iter().any(is_quiet) || written.contains(">/dev/null")
+            }
+            // As in `DEBUG=false; $DEBUG && set -x`.
+            [variable] if variable.trim_start_matches('"').starts_with('$') => self.script.contains("false"),
+            [name, ..] => QUESTIONS.contains(&name) || self.questions.contains(name),
+            [] => false,
         }
     }
 
@@ -124,14 +153,16 @@ impl Rewriter<'_> {
         let sign = last.seq.last().and_then(|command| self.operator_after(command));
         let Some((start, sign)) = start.zip(sign) else { return };
         let after_sign = self.tokens[sign].location().end.index;
-        if statement.additional.is_empty() {
+        // A check would put another process behind `$!`.
+        let is_killed_by_id = self.kills && self.is_read_next("$!", self.tokens[sign].location().start.line);
+        if statement.additional.is_empty() && !is_killed_by_id {
             self.visit_statement(statement, failure);
-        } else {
+        } else if !is_killed_by_id {
             self.insertions.push((start.index, "{ ".into()));
             self.visit_statement(statement, failure);
             self.insert_after(last, "; }");
         }
-        let note = format!(" _runyard_jobs=\"${{_runyard_jobs:-}} $!:{}\"; ", start.line);
+        let note = format!(" {{ _runyard_jobs=\"${{_runyard_jobs:-}} $!:{}\"; }} 2>/dev/null; ", start.line);
         self.insertions.push((after_sign, note));
     }
 
@@ -139,28 +170,38 @@ impl Rewriter<'_> {
         let Some(stages) = self.stages_to_check(pipeline) else {
             return pipeline.seq.iter().for_each(|command| self.visit_command(command, failure));
         };
-        // `&& :` hands the status on, for a `$?` in the pipe, without ending the command.
-        self.insertions.push((stages[0].0.index, "{ _runyard_open $? && :; ".into()));
+        self.insertions.push((stages[0].0.index, format!("{{ {} ", call_keeping_status("_runyard_open $?"))));
         for (place, (command, (start, end))) in (1..).zip(pipeline.seq.iter().zip(stages)) {
-            let stops_reading = words_of(command).first().is_some_and(|name| EARLY_READERS.contains(name));
-            if place == pipeline.seq.len() && !stops_reading {
+            let kind = match words_of(command).first() {
+                Some(&"grep") => "grep",
+                Some(name) if EARLY_READERS.contains(name) => "reader",
+                _ => "other",
+            };
+            if place == pipeline.seq.len() && kind == "other" {
                 self.visit_command(command, failure);
                 continue;
             }
             let line = if failure == Failure::EndsCommand { start.line } else { 0 };
-            self.insertions.push((start.index, format!("( _runyard_stage $? {place} {line} {stops_reading} && :; ")));
+            let guard = call_keeping_status(&format!("_runyard_stage $? {place} {line} {kind}"));
+            // Its own trap on EXIT must not take the guard's place.
+            let (open, close) = if matches!(command, Command::Compound(..)) { ("( ", " )") } else { ("", "") };
+            self.insertions.push((start.index, format!("( {guard} {open}")));
             self.visit_command(command, failure);
-            self.insertions.push((end, " )".into()));
+            self.insertions.push((end, format!("{close} )")));
         }
-        self.insert_after(pipeline, "; _runyard_close $?; }");
+        self.insert_after(pipeline, &format!("; {}; }}", call("_runyard_close $?")));
+    }
+
+    /// Whether the line with that number, or the next that is no comment, has `text`.
+    fn is_read_next(&self, text: &str, line: usize) -> bool {
+        let lines = self.lines.iter().skip(line - 1).map(|line| line.trim_start());
+        lines.filter(|line| !line.is_empty() && !line.starts_with('#')).take(2).any(|line| line.contains(text))
     }
 
     /// Where each stage begins and ends. `None` if it is no pipe, or the script looks at `PIPESTATUS` right after it.
     fn stages_to_check(&self, pipeline: &Pipeline) -> Option<Vec<(SourcePosition, usize)>> {
         let [_, later @ .., last] = &pipeline.seq[..] else { return None };
-        let last_line = self.last_token_of(last)?.location().end.line;
-        let mut following = self.lines.iter().skip(last_line - 1).filter(|line| !line.trim().is_empty()).take(2);
-        if following.any(|line| line.contains("PIPESTATUS")) {
+        if self.is_read_next("PIPESTATUS", self.last_token_of(last)?.location().end.line) {
             return None;
         }
         let starts = [start_of_pipeline(pipeline)].into_iter().chain(later.iter().chain([last]).map(start_of));
@@ -171,9 +212,29 @@ impl Rewriter<'_> {
     fn visit_command(&mut self, command: &Command, failure: Failure) {
         match command {
             Command::Compound(compound, _) => self.visit_compound(compound, failure),
-            Command::Function(function) => self.visit_compound(&function.body.0, Failure::MayBeHandled),
-            Command::Simple(simple) => self.check_wait(command, simple),
+            Command::Function(function) => self.visit_function(&function.fname.value, &function.body.0),
+            Command::Simple(simple) => {
+                self.check_wait(command, simple);
+                self.check_assignment(simple);
+            }
             Command::ExtendedTest(..) => {}
+        }
+    }
+
+    fn visit_function(&mut self, name: &str, body: &CompoundCommand) {
+        if let CompoundCommand::BraceGroup(group) = body
+            && let Some((_, last)) = group.list.0.last().and_then(|item| item.0.iter().last())
+            && self.is_question(last)
+        {
+            self.questions.insert(name.into());
+        }
+        // Another shell would get it without the functions that the checks call.
+        let exports_it = |line: &&str| {
+            ["export -f", "declare -f", "typeset -f"].iter().any(|command| line.contains(command))
+                && line.contains(name)
+        };
+        if !self.lines.iter().any(exports_it) {
+            self.visit_compound(body, Failure::MayBeHandled);
         }
     }
 
@@ -203,10 +264,33 @@ impl Rewriter<'_> {
 
     fn check_wait(&mut self, command: &Command, simple: &SimpleCommand) {
         let ["wait", arguments @ ..] = &words_of(command)[..] else { return };
-        if !self.kills && !arguments.iter().any(|argument| argument.starts_with('-')) {
+        if !arguments.iter().any(|argument| argument.starts_with('-')) {
             let name = simple.word_or_name.as_ref().and_then(SourceLocation::location);
             self.insertions.extend(name.map(|name| (name.start.index, "_runyard_".into())));
         }
+    }
+
+    /// For `NAME=$(a | b)`. With `2>/dev/null` the script expects a failure there.
+    fn check_assignment(&mut self, simple: &SimpleCommand) -> Option<()> {
+        let items = &simple.prefix.as_ref().filter(|_| simple.word_or_name.is_none())?.0;
+        let [CommandPrefixOrSuffixItem::AssignmentWord(_, word)] = &items[..] else { return None };
+        let span = word.location()?;
+        let written: String = self.script.chars().take(span.end.index).skip(span.start.index).collect();
+        let (name, rest) = written.split_once("$(").filter(|(name, _)| name.ends_with('=') || name.ends_with("=\""))?;
+        let inner = rest.trim_end_matches('"').strip_suffix(')').filter(|inner| !inner.contains("2>/dev/null"))?;
+        let (tokens, program) = parse(inner)?;
+        let [CompoundList(statements)] = &program.complete_commands[..] else { return None };
+        let [CompoundListItem(AndOrList { first, additional }, SeparatorOperator::Sequence)] = &statements[..] else {
+            return None;
+        };
+        let mut within = Rewriter::new(inner, tokens);
+        within
+            .visit_pipeline(Some(first).filter(|it| it.seq.len() > 1 && additional.is_empty())?, Failure::MayBeHandled);
+        let offset = span.start.index + name.chars().count() + "$(".len();
+        self.insertions.push((span.start.index, "_runyard_flags=$- ".into()));
+        self.insertions.push((offset, format!("{}; ", call("_runyard_inherit"))));
+        self.insertions.extend(within.insertions.into_iter().map(|(place, text)| (offset + place, text)));
+        Some(())
     }
 
     fn insert_after(&mut self, pipeline: &Pipeline, text: &str) {
@@ -240,64 +324,13 @@ impl Rewriter<'_> {
         }
         Some(self.tokens.len())
     }
-
-    fn apply(mut self, script: &str) -> String {
-        self.insertions.sort_by_key(|(place, _)| *place);
-        let mut insertions = self.insertions.into_iter().peekable();
-        let mut checked = String::new();
-        for (place, character) in script.chars().enumerate() {
-            while let Some((_, text)) = insertions.next_if(|(at, _)| *at == place) {
-                checked += &text;
-            }
-            checked.push(character);
-        }
-        checked.extend(insertions.map(|(_, text)| text));
-        checked
-    }
 }
 
-/// Also one that is told to print nothing at all, as in `nvidia-smi >/dev/null 2>&1 && echo gpu`.
-fn is_question(pipeline: &Pipeline) -> bool {
-    match pipeline.seq.last() {
-        Some(last @ Command::Simple(simple)) => {
-            let written = simple.to_string().replace(' ', "");
-            let is_silenced =
-                [">/dev/null2>&1", "&>/dev/null", ">/dev/null2>/dev/null"].iter().any(|it| written.contains(it));
-            is_silenced || words_of(last).first().is_some_and(|name| QUESTIONS.contains(name))
-        }
-        Some(Command::ExtendedTest(..) | Command::Compound(CompoundCommand::Arithmetic(_), _)) => true,
-        _ => false,
-    }
+fn call(function: &str) -> String {
+    format!("{{ {function} {LAST_WORD}; }} 2>/dev/null")
 }
 
-/// Only some shells know `time` as a keyword, so it stays with the first stage.
-fn start_of_pipeline(pipeline: &Pipeline) -> Option<SourcePosition> {
-    match &pipeline.timed {
-        Some(timed) => Some(SourcePosition::clone(&timed.location()?.start)),
-        None => start_of(pipeline.seq.first()?),
-    }
-}
-
-/// `None` for one that begins with a redirection, whose place the parser does not record.
-fn start_of(command: &Command) -> Option<SourcePosition> {
-    let span = match command {
-        Command::Compound(compound, _) => compound.location(),
-        Command::Simple(SimpleCommand { prefix: Some(prefix), .. }) => match prefix.0.first()? {
-            CommandPrefixOrSuffixItem::AssignmentWord(_, word) => word.location(),
-            _ => None,
-        },
-        Command::Simple(simple) => simple.word_or_name.as_ref()?.location(),
-        Command::Function(_) | Command::ExtendedTest(..) => None,
-    };
-    Some(SourcePosition::clone(&span?.start))
-}
-
-/// A simple command's name and arguments.
-fn words_of(command: &Command) -> Vec<&str> {
-    let Command::Simple(simple) = command else { return Vec::new() };
-    let arguments = simple.suffix.iter().flat_map(|suffix| &suffix.0).filter_map(|item| match item {
-        CommandPrefixOrSuffixItem::Word(word) => Some(word),
-        _ => None,
-    });
-    simple.word_or_name.iter().chain(arguments).map(|word| word.value.as_str()).collect()
+/// For a function that returns the `$?` which it was given. On the left of `&&` that does not end the command.
+fn call_keeping_status(function: &str) -> String {
+    format!("{{ {function} {LAST_WORD} && : {LAST_WORD}; }} 2>/dev/null;")
 }

@@ -52,6 +52,11 @@ fn a_failure_ends_the_command_with_its_code_and_its_line() {
         ("echo é\nFAIL & a=$!; true & wait $a $!\necho done", 2),
         ("echo é\nFAIL | cat &\ncd . && true &\nwait\necho done", 2),
         ("echo é\ncd . && FAIL && echo trained &\nwait\necho done", 2),
+        ("echo é\n{ echo loss; FAIL; } | grep -v noise >log && echo trained\necho done", 2),
+        ("echo é # kill\nFAIL &\nwait\necho done", 2),
+        ("echo é; trap 'kill $(jobs -p) || :' EXIT\nFAIL | cat &\nwait\necho done", 2),
+        ("echo é\nscore=\"$(FAIL | tail -n 1)\"\necho done", 2),
+        ("echo é\n{ trap : EXIT; FAIL; } | cat\necho done", 2),
         ("echo é\nfalse | cat || true\nFAIL\necho done", 3),
         (&format!("echo é\nFAIL {} | cat\necho done", "--do_train --do_eval ".repeat(20)), 2),
     ];
@@ -90,6 +95,10 @@ fn what_a_script_expects_or_allows_is_no_failure() {
         "info() { false | cat; }\ninfo || true\nif info; then echo found; fi\necho done",
         "false | sleep 100 &\nkill $!\nwait\necho done",
         "test -f missing && false && false\necho done",
+        "for try in 1 2; do sh -c \"exit $((2 - try))\" && break; done\necho done",
+        "DEBUG=false\n$DEBUG && echo debug\nis_first() { [ 1 = 0 ]; }\nis_first && echo first\necho done",
+        "last=$(ls missing 2>/dev/null | tail -n 1)\ncount=$(echo a | grep b | wc -l)\necho done",
+        "set +e\nscore=$(false | cat) && echo done",
         "false || echo \"$?\" | sed s/1/done/",
         "IFS=,\n(echo a | cat) | cat >log\necho done",
     ];
@@ -116,6 +125,11 @@ fn bash_still_gives_each_stages_status_and_goes_on_once_it_is_being_stopped() {
     assert_eq!(run(&bash, "set +e\n(exit 4) | cat\necho ${PIPESTATUS[*]}").1, "4 0\n");
     assert_eq!(run(&bash, "touch ../stopping\nfalse\necho saved").1, "saved\n");
     assert_eq!(run(&bash, "(( 0 )) && echo no\n[[ a = b ]] && echo no\necho a > >(cat | cat) | cat").1, "a\n");
+    assert_eq!(run(&bash, "true a && echo $_\ntrue b; echo $_ | cat").1, "a\nb\n");
+    assert_eq!(run(&bash, "f() { true && echo a | cat; }\nexport -f f\nbash -c f").1, "a\n");
+    let trace = run(&bash, "exec 2>&1; set -x\ntrue && true | true &\nwait").1;
+    assert_eq!(trace.lines().filter(|line| !line.ends_with("true")).collect::<Vec<_>>(), ["+ _runyard_wait"]);
+    assert_eq!(run(&bash, "echo false >other\nsource other\necho done").2, "");
     assert_eq!(run(&bash, "time (exit 4) | cat\necho done").0, 4);
     assert_eq!(run(&bash, "echo a\nexit 5\n"), (5, "a\n".into(), String::new()));
 }

@@ -75,8 +75,8 @@ pub async fn run(context: &Context, mut arguments: Arguments) -> Exit {
     let mut document =
         arguments.overrides.read(&Value::Null, arguments.file.as_deref(), &flags, &Tags::default(), Kind::Job)?;
     document.warnings.retain(|warning| !warning.message.contains("the command"));
-    // The deployment says which inputs there are.
-    document.unsupported.retain(|error| !error.message.starts_with("the job has no input"));
+    // The deployment says which inputs and outputs there are.
+    document.unsupported.retain(|error| !error.message.starts_with("the job has no "));
     documents::accept(&document)?;
     let Definition::Job(mut job) = document.definition else { unreachable!("it was validated as a job") };
     endpoint::get(context, &arguments.name, true).await?;

@@ -76,6 +76,9 @@ pub async fn run(context: &Context, arguments: Arguments) -> anyhow::Result<()> 
             Some("artifacts".into())
         }
     };
+    if all || output_name.is_some() {
+        mention_outputs_elsewhere(context, &of.name, output_name.as_deref()).await?;
+    }
     let download = Download::of_run(files, unit).map_err(anyhow::Error::msg)?;
     let wanted =
         only.map(|path| format!("file {path}")).or(output_name.map(|it| format!("files in an output named {it}")));
@@ -83,6 +86,19 @@ pub async fn run(context: &Context, arguments: Arguments) -> anyhow::Result<()> 
         return Err(refused(format!("{} has no {wanted}", of.name), format!("see `runyard job files -n {}`", of.name)));
     }
     download.save(context, &download_path, overwrite).await
+}
+
+async fn mention_outputs_elsewhere(context: &Context, name: &str, only: Option<&str>) -> anyhow::Result<()> {
+    let request = runyard_proto::GetRunRequest { workspace: context.workspace.clone(), name: name.into() };
+    let run = context.connect().await?.runs().get_run(request).await?.into_inner();
+    let outputs =
+        run.job.iter().flat_map(|job| job.outputs()).filter(|(name, _)| only.is_none_or(|only| only == *name));
+    for (name, place) in outputs.filter_map(|(name, output)| Some((name, output.external.as_ref()?))) {
+        if place.url.is_empty() || run.status() == runyard_proto::RunStatus::Completed {
+            terminal::say(format!("The output {name} is at {}; copy it from there.", place.shown()));
+        }
+    }
+    Ok(())
 }
 
 fn mention_the_rest(files: &[RunFile]) {

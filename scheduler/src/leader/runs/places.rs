@@ -10,7 +10,7 @@ use crate::{
         Leader,
         references::{locate::canonical, resolve::kind_of},
     },
-    store::{Note, StoredRun},
+    store::{Note, StoredRun, Tree},
 };
 
 const OWN_PATH: &str = "put `${{name}}` in its `path`, so that each run has a place of its own";
@@ -22,7 +22,7 @@ impl Leader {
             self.require_no_version(workspace, name, place, false).await?;
         }
         if !output.built_in_path.is_empty() && output.if_exists() == IfExists::Unspecified {
-            let uploaded = self.store.uploaded_files(workspace, &output.built_in_path).await.or_unavailable()?;
+            let uploaded = self.store.foreign_files(workspace, &output.built_in_path).await.or_unavailable()?;
             if let Some(file) = uploaded.first() {
                 return Err(occupied(name, &tree::shown(&file.path)));
             }
@@ -43,6 +43,16 @@ impl Leader {
             if holder.workspace == workspace { holder.version.to_string() } else { "another workspace's asset".into() };
         let message = format!("the output {name} would write over {version}, which has files at {}", place.shown());
         Err(refuse(Code::FailedPrecondition, message, OWN_PATH))
+    }
+
+    /// For an output that is empty, and has a path in the built-in datastore.
+    pub(crate) async fn require_nothing_at(&self, workspace: &str, name: &str, path: &str) -> Result<(), Status> {
+        if self.store.files_at(Tree::Datastore { workspace }, path).await.or_unavailable()?.is_empty() {
+            return Ok(());
+        }
+        Err(invalid(format!(
+            "the command wrote no file to ${{{{outputs.{name}}}}}, so the earlier result has not been replaced"
+        )))
     }
 
     /// For reading the output of a run that has ended.
@@ -93,7 +103,10 @@ impl Leader {
         self.store.put_notes(first_attempt, vec![note]).await.or_unavailable()?;
         let first = self.store.note(first_attempt, Note::StaleUntil, name).await.or_unavailable()?.unwrap_or_default();
         let stale_until = String::from_utf8_lossy(&first).parse().unwrap_or(0);
-        Ok(ClaimPlaceResponse { stale_until, ..ClaimPlaceResponse::default() })
+        let place = output.external.clone().unwrap_or_default();
+        let writer = self.store.last_writer(&run.workspace, &place).await.or_unavailable()?;
+        let was_earlier_result = writer.is_some_and(|writer| stale_until <= writer.written_until);
+        Ok(ClaimPlaceResponse { stale_until, was_earlier_result, ..ClaimPlaceResponse::default() })
     }
 
     async fn become_writer(&self, run: &StoredRun, output: &Output, request: &ClaimPlaceRequest) -> Result<(), Status> {
@@ -126,7 +139,7 @@ impl Leader {
                 // The first look may come while an earlier run is sending its files.
                 let may_settle = request.only_asks && self.is_live(last_run).await?;
                 if !is_of_runs && !may_settle && output.if_exists() != IfExists::Replace {
-                    return Err(occupied(name, &place.shown()));
+                    return Err(occupied(name, &format!("files in {}", place.shown())));
                 }
             }
             if request.only_asks
@@ -198,8 +211,7 @@ pub(crate) fn version_taken(output: &str, asset: &AssetRef) -> Status {
 }
 
 fn occupied(output: &str, place: &str) -> Status {
-    let message =
-        format!("the output {output} would replace {place}, which holds files that no completed run has written");
+    let message = format!("the output {output} would replace {place}, which no completed run has written there");
     refuse(
         Code::FailedPrecondition,
         message,

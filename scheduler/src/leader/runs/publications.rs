@@ -35,6 +35,9 @@ impl Leader {
                     let manifest = self.written_output(id, &name, is_file).await?;
                     check_output(&name, &output, &manifest)?;
                     self.check_place(&run.workspace, &name, &output).await?;
+                    if manifest.files.is_empty() && !output.built_in_path.is_empty() && !output.merges() {
+                        self.require_nothing_at(&run.workspace, &name, &output.built_in_path).await?;
+                    }
                     self.keep_manifest(manifest).await?
                 }
             };
