@@ -48,7 +48,7 @@ _runyard_end_stage() {
 _runyard_close() {
     _runyard_reader=0;
     while IFS=' ' read -r _runyard_status _runyard_place _runyard_kind; do
-        if [ "$_runyard_place" -lt $_runyard_reader ]; then
+        if [ "$_runyard_place" -lt "$_runyard_reader" ]; then
             _runyard_forget;
         elif [ "$_runyard_status" != 0 ]; then
             return "$_runyard_status";
@@ -95,7 +95,7 @@ _runyard_job_counts() {
 # BusyBox counts lines from 0.
 _runyard_first=${LINENO:-1};
 # dash has neither. It stops all the same, and only cannot say where. A sourced file's lines are not the command's.
-# shellcheck disable=SC2016,SC3028,SC3047
+# shellcheck disable=SC2016,SC3028,SC3047,SC3049
 command trap '{ _runyard_status=$?; [ -f "${BASH_SOURCE:-}" ] || _runyard_counts $_runyard_status $((LINENO + 1 - _runyard_first)) || :; } 2>/dev/null' ERR 2>/dev/null || :;
 # shellcheck disable=SC3041
 if [ -n "${BASH_VERSION:-}" ]; then set -E; fi;

@@ -82,7 +82,9 @@ class _Factory:
         folder = _WHOLE_FOLDER.sub("", written)
         is_chosen_by_scheduler = datastore and datastore.name == _BUILT_IN
         if others or "*" in (_OF_ONE_TYPE.sub("", folder) if is_chosen_by_scheduler else folder):
-            raise ValidationError(f"{path} is more than one file or folder", "put the files into one folder, and name it")
+            raise ValidationError(
+                f"{path} is more than one file or folder", "put the files into one folder, and name it"
+            )
         if datastore or "://" in folder:
             is_file = "*" not in written and bool(posixpath.splitext(folder.partition("?")[0])[1])
             uri = f"azureml://datastores/{datastore.name}/paths/{folder.lstrip('/')}" if datastore else folder

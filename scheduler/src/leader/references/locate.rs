@@ -261,7 +261,7 @@ impl Leader {
         let chosen = |file: File| {
             let path = blob::below(folder, &file.path)?.to_owned();
             let is_chosen = file.is_regular() && path.ends_with(ending) && (is_deep || !path.contains('/'));
-            is_chosen.then(|| File { path, ..file })
+            is_chosen.then_some(File { path, ..file })
         };
         let files: Vec<_> = self.select(tree, folder, Links::Follow).await?.into_iter().filter_map(chosen).collect();
         if files.is_empty() { Ok(None) } else { self.keep_manifest(Manifest::from_entries(files)).await.map(Some) }
