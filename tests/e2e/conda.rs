@@ -149,3 +149,16 @@ fn a_node_without_docker_refuses_another_python_or_an_image_that_it_cannot_use()
     assert_contains(yard.expect(&job("python", "image: cuda/base,"), "Failed"), &["cuda/base needs Docker"]);
     yard.expect(&job("python>=3.2", "image: waived/base,"), "Completed");
 }
+
+#[test]
+fn a_step_is_not_reused_once_its_conda_files_variables_have_changed() {
+    needs!("python3");
+    let yard = Yard::new().without_docker().without_micromamba();
+    for (name, rate, is_reused) in [("first", "0.1", false), ("same", "0.1", true), ("other", "0.5", false)] {
+        yard.write("conda.yml", format!("dependencies: [python]\nvariables: {{RATE: '{rate}'}}"));
+        yard.create(name, &format!("type: pipeline\njobs: {{s: {{command: echo $RATE, {CONDA}}}}}"));
+        yard.expect(name, "Completed");
+        let step = format!("{name}_s");
+        assert_eq!((yard.logs(&step), yard.show(&step)["reused"] == true), (format!("{rate}\n"), is_reused));
+    }
+}

@@ -28,10 +28,10 @@ def run(batch):
     outputs: {rows: '${{parent.outputs.rows}}', files: {type: uri_folder}}
     input_data: ${{inputs.data}}
     mini_batch_size: '2'
-    resources: {instance_count: 2}
     max_concurrency_per_instance: 2
     task: {type: run_function, code: src, entry_script: score.py, environment: host, append_row_to: '${{outputs.rows}}'}";
-    yard.create(name, &format!("{pipeline}\n    {}", settings.replace('\n', "\n    ")));
+    let resources = if settings.contains("resources:") { "" } else { "resources: {instance_count: 2}" };
+    yard.create(name, &format!("{pipeline}\n    {resources}\n    {}", settings.replace('\n', "\n    ")));
 }
 
 /// Mini-batches from the sixth on are held until the file `go` is in the test's folder.
@@ -143,4 +143,14 @@ fn mini_batches_that_write_one_path_fail_the_step_and_lose_nothing() {
     create(&yard, "p", body, "");
     assert_contains(yard.expect("p", "Failed"), &["scores.csv"]);
     assert_eq!(yard.output_file("p_score", "files/scores.mini-batch-19.csv"), "39");
+}
+
+#[test]
+fn a_subprocess_that_is_killed_for_memory_fails_the_step_although_the_script_goes_on() {
+    needs!("python3");
+    let yard = Yard::new();
+    yard.cluster("c", 2);
+    let hungry = "python3 -c 'import time; rows = bytes([1]) * 400_000_000; time.sleep(999)'";
+    create(&yard, "p", &format!("os.system(\"{hungry}\")"), "resources: {memory: 200m}");
+    assert_contains(yard.expect("p", "Failed"), &["memory"]);
 }

@@ -47,6 +47,16 @@ fn a_process_that_is_killed_for_memory_fails_the_run_unless_its_file_allows_that
     let allowed = yard.submit(command, &format!("{rest}\nallow_oom_kills: true"));
     yard.expect(&allowed, "Completed");
     assert_contains(yard.show(&allowed)["warnings"].to_string(), &["memory"]);
+
+    let command = command.replace("${{outputs.model}}", "outputs");
+    let step =
+        format!("command: |\n{command}\n{IN_CONTAINER}\nresources: {{cpu: 1, memory: 64m}}\nallow_oom_kills: true");
+    let step = step.replacen('\n', "\n  ", 1).replace('\n', "\n    ");
+    for name in ["first", "second"] {
+        yard.create(name, &format!("type: pipeline\njobs:\n  s:\n    {step}"));
+        assert_contains(yard.wait(name)["warnings"].to_string(), &["memory"]);
+    }
+    assert_contains(yard.show("second_s")["reuse_reason"].to_string(), &["Not reused", "killed for memory"]);
 }
 
 #[test]
