@@ -23,7 +23,7 @@ fn outputs(yard: &Yard, run: &str, attempt: u32) -> Vec<String> {
     files
         .iter()
         .map(|file| file["path"].as_str().unwrap().to_owned())
-        .filter(|path| path.starts_with("outputs/"))
+        .filter(|path| path.contains("outputs/"))
         .collect()
 }
 
