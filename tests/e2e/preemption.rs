@@ -76,13 +76,12 @@ fn with_no_notice_a_run_goes_on_from_its_last_whole_checkpoint() {
     let run = yard.submit(&command, &format!("{ON_HOST}\ncompute: pool\n{SPOT}"));
     wait_until("the first save", || has_file(&yard, &run, "outputs/history"));
     yard.open_gates();
-    wait_until("a save while the model is half written", || {
-        has_file(&yard, &run, "outputs/marker") && !has_file(&yard, &run, "outputs/old")
-    });
+    wait_until("a save while the model is half written", || has_file(&yard, &run, "outputs/marker"));
     first.signal(Signal::STOP);
     let _second = yard.attach("b", &token);
     yard.expect(&run, "Completed");
-    assert_eq!(yard.logs(&run), "history\nmarker\nmodel\nwhole\nline\n");
+    // The old file may be the only whole checkpoint, so it stays until the one that is being written has been saved.
+    assert_eq!(yard.logs(&run), "history\nmarker\nmodel\nold\nwhole\nline\n");
 }
 
 #[test]
