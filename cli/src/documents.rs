@@ -193,7 +193,6 @@ pub async fn create_asset(context: &Context, mut asset: Asset) -> anyhow::Result
 
 /// Uploads what the job refers to.
 pub async fn prepare(context: &Context, mut job: JobSpec, warnings: &[Diagnostic]) -> anyhow::Result<SubmitRunRequest> {
-    let connection = context.connect().await?;
     let mut warnings: Vec<_> = warnings.iter().map(Diagnostic::summary).collect();
     let code = job.parts_mut().into_iter().find_map(|part| match part {
         JobPart::Command { command, .. } => command.code.clone()?.location,
@@ -202,7 +201,15 @@ pub async fn prepare(context: &Context, mut job: JobSpec, warnings: &[Diagnostic
     if let Some(Location::LocalPath(code)) = code {
         job.properties = git::properties(code.as_ref()).into_iter().chain(job.properties).collect();
     }
-    warnings.extend(upload(&connection, job.contents_mut()).await?);
+    // The upload rides out a restart, as the submission after it does.
+    context.is_committed.set(true);
+    let upload_all = async |connection: Connection| {
+        let mut job = job.clone();
+        let warnings = upload(&connection, job.contents_mut()).await?;
+        Ok((job, warnings))
+    };
+    let (mut job, upload_warnings) = context.patiently(|| 0, upload_all).await?;
+    warnings.extend(upload_warnings);
     if job.experiment_name.is_empty() {
         // As in Azure, it is named after the current folder.
         let folder = std::env::current_dir().unwrap_or_default();

@@ -16,3 +16,11 @@ os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 def step(tmp_path):
     with closing(Scheduler(tmp_path)) as scheduler:
         yield scheduler
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _outside_the_repository(tmp_path_factory):
+    """MLflow creates `mlruns` in the current folder."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path_factory.mktemp("current"))
+        yield

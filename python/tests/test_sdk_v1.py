@@ -1,6 +1,7 @@
 """The stand-in for `azureml.core` loses nothing that a script gives it or reads through it."""
 
 import os
+import signal
 import threading
 import time
 from pathlib import Path
@@ -126,7 +127,17 @@ def test_fail_fails_the_script(new_run, capsys):
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
-def test_fail_in_a_thread_fails_the_script(new_run):
+def test_fail_in_a_thread_fails_the_script(new_run, request, monkeypatch):
+    earlier = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, earlier))
+    exits = []
+    monkeypatch.setattr(os, "_exit", exits.append)
+    thread = threading.Thread(target=new_run().fail)
+    thread.start()
+    thread.join()
+    assert exits == [1]
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     thread, deadline = threading.Thread(target=new_run().fail), time.monotonic() + 60
     with pytest.raises(KeyboardInterrupt):
         thread.start()

@@ -109,7 +109,7 @@ def test_files_are_previewed_and_downloaded_and_what_a_job_wrote_stays_text(yard
     yard.write("code/outputs/<b>plot.png", base64.b64decode(PIXEL))
     yard.write("code/outputs/shape.svg", '<svg xmlns="http://www.w3.org/2000/svg" onload="top.ran=1"/>')
     yard.write("code/outputs/weights", bytes(range(256)) * 9000)
-    script = "mv outputs old; cp -r old outputs; touch outputs/*; cat outputs/report.html"
+    script = "mv outputs old; cp -r old outputs; rm -r old; touch outputs/*; cat outputs/report.html"
     yard.complete("odd", script, code="code", display_name=markup, tags={markup: markup})
     page.get_by_role("link", name=markup).click()
     expect(page.get_by_role("heading", level=1)).to_have_text(markup)

@@ -7,6 +7,7 @@ import functools
 import io
 import os
 import posixpath
+import signal
 import sys
 import threading
 from pathlib import Path
@@ -162,6 +163,11 @@ class Run(PartlyServed):
         """Ends the script, since only its exit code can fail the job."""
         print(f"Run.fail: {error_details or error_code or 'no reason given'}", file=sys.stderr)
         if threading.current_thread() is not threading.main_thread():
+            # A script that a shell has put in the background ignores SIGINT.
+            if signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+                sys.stdout.flush()
+                sys.stderr.flush()
+                os._exit(1)
             _thread.interrupt_main()
         sys.exit(1)
 
