@@ -8,7 +8,10 @@ use runyard_proto::{blob, unix_millis};
 use serde_json::{Value, json};
 
 use super::{Call, Result, Stored, done};
-use crate::store::{Tracked, Tree};
+use crate::{
+    leader::runs::naming::generate_name,
+    store::{Tracked, Tree},
+};
 
 const ATTRIBUTES: Attributes = &[
     ("name", "/info/name"),
@@ -99,7 +102,7 @@ impl Call<'_> {
         let info = json!({
             "model_id": id,
             "experiment_id": experiment,
-            "name": arguments.required("name").unwrap_or("model"),
+            "name": arguments.required("name").map_or_else(|_| generate_name(), String::from),
             "creation_timestamp_ms": now,
             "last_updated_timestamp_ms": now,
             "artifact_uri": format!("mlflow-artifacts:/{}/models/{id}/artifacts", experiment.as_str().unwrap_or_default()),

@@ -1,4 +1,4 @@
-//! Names for runs that were given none.
+//! Names for runs and logged models that were given none.
 
 use rand::seq::IndexedRandom;
 
