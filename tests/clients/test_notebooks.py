@@ -26,15 +26,11 @@ def assert_trained(metrics, files):
 def test_both_notebooks_and_the_grpc_example_share_one_build(yard):
     for name in ["sdk-v2", "sdk-v1"]:
         notebook = nbformat.read(REPOSITORY / f"examples/notebook/{name}.ipynb", as_version=4)
-        # A view may hear of the run's end a moment after the cell that waited for it.
-        threads = "import threading; _ = [it.join() for it in threading.enumerate() if it.name.startswith('runyard')]"
-        notebook.cells.append(nbformat.v4.new_code_cell(threads))
         NotebookClient(notebook, timeout=900).execute(cwd=str(REPOSITORY / "examples/notebook"))
-        view, metrics, files = (cell.outputs[-1].data for cell in notebook.cells[-4:-1])
+        view, metrics, files = (cell.outputs[-1].data for cell in notebook.cells[-3:])
         assert_trained(ast.literal_eval(metrics["text/plain"]), ast.literal_eval(files["text/plain"]))
-        assert all(
-            part in view["text/html"] for part in ["● Completed", "cpu-cluster", "Held out: R2", "fold_r2", "<svg"]
-        )
+        for part in ["● Completed", "cpu-cluster", "Held out: R2", "fold_r2", "<svg"]:
+            assert part in view["text/html"]
         yard("compute delete -n cpu-cluster")
 
     for folder in ["examples/grpc", "examples/diabetes", "proto"]:
@@ -48,6 +44,39 @@ def test_both_notebooks_and_the_grpc_example_share_one_build(yard):
     )
     assert_trained(**json.loads(printed[printed.rindex(b'{\n  "metrics"') :]))
     assert len(yard("job list --type build")) == 1
+
+
+@pytest.mark.parametrize(("script", "status"), [("echo last words", "Completed"), ("echo last words; false", "Failed")])
+def test_a_notebook_that_ends_by_waiting_is_saved_with_the_end_of_its_run(yard, script, status):
+    yard.submit("saved", f"gate go; {script}")
+    cells = [
+        "import runyard; client = runyard.MLClient(); client.jobs.get('saved')",
+        "open('go', 'w').close(); client.jobs.stream('saved')",
+    ]
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in cells])
+    NotebookClient(notebook, timeout=PATIENCE, allow_errors=True).execute(cwd=str(yard.root))
+    view = notebook.cells[0].outputs[-1].data["text/html"]
+    assert f"● {status}" in view
+    assert "last words" in view
+
+
+def test_waiting_draws_a_view_again_whose_last_update_came_between_two_cells(yard):
+    yard.submit("missed", "gate go")
+    cells = ["import runyard; run = runyard.MLClient().jobs.get('missed'); run", "run.wait();"]
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in cells])
+
+    async def end_the_run_after_the_first_cell(cell_index, **_):
+        if cell_index > 0:
+            return
+        yard.open("go")
+        shown = ""
+        while "● Completed" not in shown:
+            message = await client.kc.get_iopub_msg(timeout=PATIENCE)
+            shown = message["content"].get("data", {}).get("text/html", "")
+
+    client = NotebookClient(notebook, timeout=PATIENCE, on_cell_executed=end_the_run_after_the_first_cell)
+    client.execute(cwd=str(yard.root))
+    assert "● Completed" in notebook.cells[0].outputs[-1].data["text/html"]
 
 
 def test_a_view_goes_on_after_its_cell_and_across_a_restart_of_the_scheduler(yard):

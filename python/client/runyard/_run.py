@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from ._errors import JobFailedError
+from ._live_view import finish_views, show
 from ._program import Program
 from ._records import Record
 
@@ -64,7 +65,9 @@ class Run(Record):
         """Returns once it has ended, through any restart of the scheduler. Interrupting this leaves it running."""
         command, take = ("job stream", sys.stdout.write) if show_output else ("job wait", len)
         self._program.stream(command, take, seconds=timeout, name=self.name)
-        if self.refresh().status != "Completed" and raise_on_error:
+        self.refresh()
+        finish_views(self)
+        if self.status != "Completed" and raise_on_error:
             hint = f"its log is in `runyard job logs -n {self.name}`"
             raise JobFailedError(f"{self.name} is {self.status}: {self.reason}", hint)
         return self
@@ -106,6 +109,4 @@ class Run(Record):
         )
 
     def _ipython_display_(self) -> None:
-        from ._live_view import show
-
         show(self)
