@@ -5,6 +5,10 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+
+# If PyTorch imports this itself, after the process group is made, it holds on to the group for good. Gloo's threads
+# then outlive destroy_process_group(), and now and then abort Python as it exits.
+import torch.distributed.nn
 from torch.nn.parallel import DistributedDataParallel
 
 CHECKPOINT = Path("outputs/checkpoint.pt")
@@ -18,12 +22,7 @@ def save(model: torch.nn.Module, step: int) -> None:
     draft.replace(CHECKPOINT)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser()
-    parser.add_argument("--steps", type=int, required=True)
-    steps = parser.parse_args().steps
-
-    dist.init_process_group("gloo")
+def train(steps: int) -> None:
     rank = dist.get_rank()
     ranks = torch.tensor(rank)
     dist.all_reduce(ranks)
@@ -46,6 +45,16 @@ def main() -> None:
         if rank == 0 and step % SAVE_EVERY == 0:
             save(model, step)
     print(f"y = {model.weight.item():.2f}x + {model.bias.item():.2f}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--steps", type=int, required=True)
+    steps = parser.parse_args().steps
+
+    dist.init_process_group("gloo")
+    train(steps)
+    # Only once the model is gone. If the model is the last to hold the group, freeing it can deadlock.
     dist.destroy_process_group()
 
 
