@@ -13,6 +13,35 @@ const SHM_SIGNS: [&str; 3] = ["insufficient shared memory", "out of shared memor
 const KILLED: i32 = 137;
 const TERMINATED: i32 = 143;
 
+/// A signal that ends programs, and how a shell reports it.
+struct Signal {
+    exit_code: i32,
+    name: &'static str,
+    notice: &'static str,
+}
+
+const SIGNALS: [Signal; 7] = [
+    Signal { exit_code: 132, name: "SIGILL", notice: "Illegal instruction" },
+    Signal { exit_code: 134, name: "SIGABRT", notice: "Aborted" },
+    Signal { exit_code: 135, name: "SIGBUS", notice: "Bus error" },
+    Signal { exit_code: 136, name: "SIGFPE", notice: "Floating point exception" },
+    Signal { exit_code: KILLED, name: "SIGKILL", notice: "Killed" },
+    Signal { exit_code: 139, name: "SIGSEGV", notice: "Segmentation fault" },
+    Signal { exit_code: TERMINATED, name: "SIGTERM", notice: "Terminated" },
+];
+
+impl Signal {
+    fn of(exit_code: i32) -> Option<&'static Self> {
+        SIGNALS.iter().find(|signal| signal.exit_code == exit_code)
+    }
+
+    /// dash and BusyBox print `Aborted`, and bash `bash: line 1: 42 Aborted  python train.py`.
+    fn is_reported_by(&self, line: &str) -> bool {
+        let after_place = line.split_once(": line ").map_or(line, |(_, rest)| rest);
+        after_place.trim_start_matches(|c: char| c.is_ascii_digit() || c == ':' || c == ' ').starts_with(self.notice)
+    }
+}
+
 pub(super) struct Circumstances {
     pub stop_requested: bool,
     pub passed_log_limit: Option<u64>,
@@ -94,7 +123,7 @@ fn describe_exit(exit: &Exit, circumstances: &Circumstances) -> String {
         sentences.push(describe_memory(circumstances));
     } else if let Some(size) = circumstances.shm_size.filter(|_| exit.code != 0 && (exit.shm_was_full || blames_shm)) {
         sentences.push(format!("It filled /dev/shm, which holds {}: raise `resources.shm_size`.", text::bytes(size)));
-    } else if let Some(line) = last_line(tail).filter(|_| exit.code != 0) {
+    } else if let Some(line) = last_line(tail, exit.code).filter(|_| exit.code != 0) {
         sentences.push(format!("Its last line was: {line}"));
         sentences.extend(remedy_for(&line).map(|remedy| format!("({remedy})")));
     }
@@ -118,17 +147,14 @@ fn remedy_for(last_line: &str) -> Option<&'static str> {
 
 fn describe_code(code: i32) -> String {
     let meaning = match code {
-        126 => " (not executable)",
-        127 => " (command not found)",
-        132 => " (SIGILL)",
-        134 => " (SIGABRT)",
-        135 => " (SIGBUS)",
-        137 => " (SIGKILL)",
-        139 => " (SIGSEGV)",
-        143 => " (SIGTERM)",
-        _ => "",
+        126 => Some("not executable"),
+        127 => Some("command not found"),
+        _ => Signal::of(code).map(|signal| signal.name),
     };
-    format!("The command exited with code {code}{meaning}.")
+    match meaning {
+        Some(meaning) => format!("The command exited with code {code} ({meaning})."),
+        None => format!("The command exited with code {code}."),
+    }
 }
 
 fn describe_memory(circumstances: &Circumstances) -> String {
@@ -141,9 +167,14 @@ fn describe_memory(circumstances: &Circumstances) -> String {
     }
 }
 
-/// A reason is shown in tables and terminals, so nothing in it may move the cursor.
-fn last_line(tail: &str) -> Option<String> {
-    let line = tail.rsplit(['\n', '\r']).map(str::trim).find(|line| line.contains(char::is_alphanumeric))?;
+fn last_line(tail: &str, exit_code: i32) -> Option<String> {
+    let mut lines = tail.rsplit(['\n', '\r']).map(str::trim).filter(|line| line.contains(char::is_alphanumeric));
+    let mut line = lines.next()?;
+    // The shell's notice only repeats the exit code. What the program said before it names the cause.
+    if Signal::of(exit_code).is_some_and(|signal| signal.is_reported_by(line)) {
+        line = lines.next()?;
+    }
+    // A reason is shown in tables and terminals, so nothing in it may move the cursor.
     Some(text::shorten(&text::printable(line), 300).into())
 }
 
@@ -183,6 +214,18 @@ mod tests {
         let (_, reason) =
             outcome(Exit { code: 1, ..Exit::default() }, false, "Traceback\n\x1b[31mValueError\x1b[0m: no\n\n");
         assert_eq!(reason, "The command exited with code 1. Its last line was: ValueError: no");
+    }
+
+    #[test]
+    fn a_crash_quotes_the_programs_last_line_and_not_the_shells_notice() {
+        let reason = |code, tail: &str| outcome(Exit { code, ..Exit::default() }, false, tail).1;
+        let expected = "The command exited with code 134 (SIGABRT). Its last line was: free(): invalid pointer";
+        for notice in ["", "Aborted", "Aborted (core dumped)", "/bin/bash: line 3:    42 Aborted      python train.py"]
+        {
+            assert_eq!(reason(134, &format!("free(): invalid pointer\n{notice}\n")), expected);
+        }
+        assert_eq!(reason(139, "Segmentation fault\n"), "The command exited with code 139 (SIGSEGV).");
+        assert!(reason(1, "epoch 1\nAborted!\n").ends_with("Its last line was: Aborted!"));
     }
 
     #[test]
