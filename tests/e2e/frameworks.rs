@@ -72,14 +72,14 @@ fn pytorch_and_mpi_reduce_across_two_machines_and_a_lost_peer_is_the_platforms_f
     assert_contains(yard.ok(&format!("job logs -n {run} --attempt 1")), &["RuntimeError"]);
 }
 
-/// One that is left aborts Python at its exit, but too rarely for a test to wait for that.
+/// A gloo thread that is left can abort Python as it exits, but too rarely for a test to wait for that.
 #[test]
 fn the_distributed_example_ends_gloos_threads_before_python_exits() {
     needs!("mpirun");
     let yard = Yard::new();
     let code = bed::repository().join("examples/distributed/src");
-    let command = "python -c \"import os, fit_line; fit_line.main(); os.system(f'cat /proc/{os.getpid()}/task/*/comm')\" \
-                   --steps 2";
+    let command = "python -c \"import gc, os, fit_line; gc.disable(); fit_line.main(); \
+                   os.system(f'cat /proc/{os.getpid()}/task/*/comm')\" --steps 2";
     let run = yard.submit(command, &format!("{ON_HOST}\n{}\ncode: {}", pair("pytorch"), code.display()));
     yard.expect(&run, "Completed");
     for log in logs(&yard, &run) {

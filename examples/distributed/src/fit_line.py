@@ -1,6 +1,7 @@
 """Fits y = 3x + 1 with data-parallel training. Each rank sees other values of x."""
 
 import argparse
+import gc
 from pathlib import Path
 
 import torch
@@ -54,7 +55,8 @@ def main() -> None:
 
     dist.init_process_group("gloo")
     train(steps)
-    # Only once the model is gone. If the model is the last to hold the group, freeing it can deadlock.
+    # The model has to go first. If it is the last to hold the group, freeing it can deadlock.
+    gc.collect()
     dist.destroy_process_group()
 
 
