@@ -79,6 +79,18 @@ def test_waiting_draws_a_view_again_whose_last_update_came_between_two_cells(yar
     assert "● Completed" in notebook.cells[0].outputs[-1].data["text/html"]
 
 
+def test_waiting_shows_the_end_of_a_run_in_a_view_that_has_stopped_following(yard):
+    yard.submit("deaf", "gate go")
+    cells = [
+        "import runyard, runyard._live_view as views; views._View.follow = lambda view: None",
+        "run = runyard.MLClient().jobs.get('deaf'); run",
+        "open('go', 'w').close(); run.wait();",
+    ]
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in cells])
+    NotebookClient(notebook, timeout=PATIENCE).execute(cwd=str(yard.root))
+    assert "● Completed" in notebook.cells[1].outputs[-1].data["text/html"]
+
+
 def test_a_view_goes_on_after_its_cell_and_across_a_restart_of_the_scheduler(yard):
     yard.submit("live", "printf '<b>1%%\\r<b>50%%\\n'; log loss 2 1; gate go; log loss 1 2; echo finished")
     manager, kernel = start_new_kernel(startup_timeout=PATIENCE)

@@ -40,8 +40,7 @@ def finish_views(run: Run) -> None:
     nbconvert and papermill drop an update that comes between two cells or after the last one.
     """
     for view in _live_views.pop((run.workspace, run.name), []):
-        view.follower.join(_CATCH_UP_SECONDS)
-        view.draw()
+        view.finish(run)
 
 
 class _View:
@@ -63,6 +62,12 @@ class _View:
         except RunyardError as error:
             self._trouble = f"This is no longer updated: {error}"
             self.draw()
+
+    def finish(self, ended: Run) -> None:
+        self.follower.join(_CATCH_UP_SECONDS)
+        # The follower may have failed, or still be behind.
+        self._picture = {**self._picture, "run": ended.as_dict()}
+        self.draw()
 
     def draw(self) -> None:
         self._output.update(self._formats(), raw=True)
