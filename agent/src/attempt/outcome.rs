@@ -1,5 +1,6 @@
 //! How a command ended, in words, and whose fault that is.
 
+use regex::Regex;
 use runyard_proto::{Outcome, OutcomeKind, text};
 
 use crate::{
@@ -35,10 +36,13 @@ impl Signal {
         SIGNALS.iter().find(|signal| signal.exit_code == exit_code)
     }
 
-    /// dash and BusyBox print `Aborted`, and bash `bash: line 1: 42 Aborted  python train.py`.
-    fn is_reported_by(&self, line: &str) -> bool {
-        let after_place = line.split_once(": line ").map_or(line, |(_, rest)| rest);
-        after_place.trim_start_matches(|c: char| c.is_ascii_digit() || c == ':' || c == ' ').starts_with(self.notice)
+    /// The log up to the shell's notice, which may follow an unfinished line.
+    fn before_notice<'a>(&self, log: &'a str) -> &'a str {
+        // As in `bash: line 1: 42 Aborted`. The command comes after it, and can have many lines.
+        let bash = format!("[[:word:]./-]*: line [0-9]+: +[0-9]+ {}", self.notice);
+        let dash_or_busybox = format!(r"{}( \(core dumped\))?\n$", self.notice);
+        let notice = Regex::new(&format!("{bash}|{dash_or_busybox}")).expect("a notice has only letters and spaces");
+        notice.find_iter(log).last().map_or(log, |found| &log[..found.start()])
     }
 }
 
@@ -168,12 +172,9 @@ fn describe_memory(circumstances: &Circumstances) -> String {
 }
 
 fn last_line(tail: &str, exit_code: i32) -> Option<String> {
-    let mut lines = tail.rsplit(['\n', '\r']).map(str::trim).filter(|line| line.contains(char::is_alphanumeric));
-    let mut line = lines.next()?;
     // The shell's notice only repeats the exit code. What the program said before it names the cause.
-    if Signal::of(exit_code).is_some_and(|signal| signal.is_reported_by(line)) {
-        line = lines.next()?;
-    }
+    let tail = Signal::of(exit_code).map_or(tail, |signal| signal.before_notice(tail));
+    let line = tail.rsplit(['\n', '\r']).map(str::trim).find(|line| line.contains(char::is_alphanumeric))?;
     // A reason is shown in tables and terminals, so nothing in it may move the cursor.
     Some(text::shorten(&text::printable(line), 300).into())
 }
@@ -220,9 +221,10 @@ mod tests {
     fn a_crash_quotes_the_programs_last_line_and_not_the_shells_notice() {
         let reason = |code, tail: &str| outcome(Exit { code, ..Exit::default() }, false, tail).1;
         let expected = "The command exited with code 134 (SIGABRT). Its last line was: free(): invalid pointer";
-        for notice in ["", "Aborted", "Aborted (core dumped)", "/bin/bash: line 3:    42 Aborted      python train.py"]
-        {
+        let bash = "/bin/bash: line 3:    42 Aborted                 python - <<EOF\nimport torch\nEOF";
+        for notice in ["", "Aborted", "Aborted (core dumped)", bash] {
             assert_eq!(reason(134, &format!("free(): invalid pointer\n{notice}\n")), expected);
+            assert!(reason(134, &format!("10%|#\r50%|###{notice}\n")).ends_with("Its last line was: 50%|###"));
         }
         assert_eq!(reason(139, "Segmentation fault\n"), "The command exited with code 139 (SIGSEGV).");
         assert!(reason(1, "epoch 1\nAborted!\n").ends_with("Its last line was: Aborted!"));
