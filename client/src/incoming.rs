@@ -26,22 +26,46 @@ enum Place {
     Temporary(TempPath),
 }
 
-fn kept_path(folder: &Path, hash: &str) -> PathBuf {
-    folder.join(format!("{hash}.partial"))
+/// Where what has arrived of large blobs is kept.
+#[derive(Clone, Copy)]
+pub struct Staging<'a> {
+    folder: &'a Path,
+    sender: &'a str,
+}
+
+impl<'a> Staging<'a> {
+    /// For a folder that several send to. None of them can go on from another's part, and so come by the whole.
+    pub fn of_sender(folder: &'a Path, sender: &'a str) -> Self {
+        Self { folder, sender }
+    }
+
+    fn kept_path(self, hash: &str) -> PathBuf {
+        match self.sender {
+            "" => self.folder.join(format!("{hash}.partial")),
+            sender => self.folder.join(format!("{hash}.{:.16}.partial", blob::hash(sender.as_bytes()))),
+        }
+    }
+}
+
+impl<'a, P: AsRef<Path> + ?Sized> From<&'a P> for Staging<'a> {
+    fn from(folder: &'a P) -> Self {
+        Self { folder: folder.as_ref(), sender: "" }
+    }
 }
 
 impl IncomingBlob {
-    /// How much an earlier transfer has left in `folder`.
-    pub fn arrived(folder: &Path, hash: &str) -> u64 {
-        let found = blob::is_hash(hash).then(|| fs::metadata(kept_path(folder, hash)));
+    /// How much an earlier transfer has left.
+    pub fn arrived<'a>(staging: impl Into<Staging<'a>>, hash: &str) -> u64 {
+        let found = blob::is_hash(hash).then(|| fs::metadata(staging.into().kept_path(hash)));
         found.and_then(Result::ok).map_or(0, |metadata| metadata.len())
     }
 
     /// Goes on from up to `most` bytes of an earlier transfer, unless that one is still going. See [`Self::length`].
-    pub fn begin(folder: &Path, hash: &str, size: u64, most: u64) -> io::Result<Self> {
+    pub fn begin<'a>(staging: impl Into<Staging<'a>>, hash: &str, size: u64, most: u64) -> io::Result<Self> {
+        let staging = staging.into();
         let mut hasher = blake3::Hasher::new();
         if size >= RESUMABLE_BYTES && blob::is_hash(hash) {
-            let path = kept_path(folder, hash);
+            let path = staging.kept_path(hash);
             let mut file = fs::File::options().create(true).truncate(false).read(true).write(true).open(&path)?;
             let (is_locked, inode) = (file.try_lock().is_ok(), file.metadata()?.ino());
             // The last holder may have moved it into place since it was opened.
@@ -52,7 +76,7 @@ impl IncomingBlob {
                 return Ok(Self { hash: hash.into(), file, place: Place::Kept(path), hasher });
             }
         }
-        let (file, path) = NamedTempFile::new_in(folder)?.into_parts();
+        let (file, path) = NamedTempFile::new_in(staging.folder)?.into_parts();
         Ok(Self { hash: hash.into(), file, place: Place::Temporary(path), hasher })
     }
 

@@ -18,7 +18,7 @@ pub use crate::{
     connection::{Connection, Target},
     daemon_log::open_daemon_log,
     download::{BlobSink, download_blobs, download_manifest},
-    incoming::{IncomingBlob, RESUMABLE_BYTES},
+    incoming::{IncomingBlob, RESUMABLE_BYTES, Staging},
     retry::{Backoff, Patience, cause, is_transient},
     snapshot::{Snapshot, hash_file},
     upload::{BlobSource, upload_blobs, upload_snapshot},

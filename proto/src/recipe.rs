@@ -51,6 +51,11 @@ impl EnvironmentSpec {
     pub fn recipe_key(&self) -> String {
         blob::hash(self.recipe().join("\n").as_bytes())
     }
+
+    /// Workspaces share no build, since what it installs can hold their files and passwords.
+    pub fn build_key(&self, workspace: &str) -> String {
+        blob::hash(format!("{workspace} {}", self.recipe_key()).as_bytes())
+    }
 }
 
 #[cfg(test)]

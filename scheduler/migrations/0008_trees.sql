@@ -47,3 +47,17 @@ CREATE TABLE places (
     written_until BIGINT NOT NULL,
     PRIMARY KEY (workspace, hash)
 );
+
+-- Who may read a blob: a workspace, or for a time the user or node that has uploaded it.
+-- Until `kept_until`, a grant stays although nothing of the grantee's refers to the blob.
+CREATE TABLE blob_grants (
+    hash       TEXT NOT NULL REFERENCES blobs ON DELETE CASCADE,
+    grantee    TEXT NOT NULL,
+    kept_until BIGINT NOT NULL,
+    PRIMARY KEY (hash, grantee)
+) WITHOUT ROWID;
+
+-- What is known of builds is kept for each workspace apart.
+INSERT INTO environment_facts (kind, hash, value)
+SELECT kind, name || ' ' || hash, value FROM environment_facts, workspaces WHERE kind = 'built';
+DELETE FROM environment_facts WHERE kind IN ('built', 'prepared', 'published', 'publisher') AND hash NOT LIKE '% %';

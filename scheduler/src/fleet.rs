@@ -78,6 +78,12 @@ impl Fleet {
             .is_some_and(|link| link.desired.borrow().iter().any(|assignment| !assignment.discard))
     }
 
+    pub fn runs_on(&self, node: &NodeName) -> Vec<u64> {
+        let nodes = lock(&self.nodes);
+        let Some(link) = nodes.get(node) else { return Vec::new() };
+        link.desired.borrow().iter().filter_map(|assignment| Some(assignment.id?.run)).collect()
+    }
+
     pub fn has_several_machines(&self) -> bool {
         let nodes = lock(&self.nodes);
         // A pod takes no image from another node.

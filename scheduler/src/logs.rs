@@ -77,7 +77,7 @@ impl Logs {
             0 => return Ok(()),
             1..=LONGEST_ROW_BYTES => (SegmentData::Row(tail.pending.clone()), None),
             _ => {
-                let (hash, pin) = self.blobs.put(Bytes::copy_from_slice(&tail.pending)).await?;
+                let (hash, pin) = self.blobs.put(Bytes::copy_from_slice(&tail.pending), None).await?;
                 (SegmentData::Blob(hash), Some(pin))
             }
         };

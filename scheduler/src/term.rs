@@ -176,6 +176,7 @@ impl Term {
         let shared = term.0.clone();
         term.0.spawn(async move { shared.end_term(unavailable(&election::keep_lease(&shared, &shared.store).await)) });
         let start = async {
+            term.0.blobs.grant_what_is_referred_to().await?;
             Engine::start(term.0.clone(), inbox).await?;
             refresh_folders(&term.0).await?;
             refresh_computes(&term.0).await?;

@@ -1,20 +1,19 @@
 //! The `Blobs` service.
 
-use std::{io, num::NonZero};
+use std::{io, num::NonZero, sync::LazyLock};
 
 use futures::{StreamExt, TryStreamExt, stream};
-use runyard_client::IncomingBlob;
+use runyard_client::{IncomingBlob, Staging};
 use runyard_proto::{blob::CHUNK_BYTES, blobs_server::Blobs, refusal::refuse, *};
 use rustix::fs::{Advice, fadvise};
-use tokio::{
-    runtime::Handle,
-    sync::{Semaphore, mpsc},
-};
+use tokio::{runtime::Handle, sync::mpsc};
 use tonic::{Code, Request, Response, Status, Streaming};
 
 use super::{Reply, Stream};
 use crate::{
-    blobs::{READS_AT_ONCE, Staged},
+    auth,
+    blobs::{Access, READS_AT_ONCE, Staged},
+    budget::Budget,
     error::{OrUnavailable, disk_full, invalid},
     leader::{
         Leader,
@@ -29,7 +28,7 @@ const COMMIT_EVERY_BYTES: u64 = 256 << 20;
 const WRITE_BACK_BYTES: u64 = 16 << 20;
 
 /// Each holds a blocking thread, and needs another to finish, so they must never take them all.
-static UPLOADS: Semaphore = Semaphore::const_new(128);
+static UPLOADS: LazyLock<Budget> = LazyLock::new(|| Budget::new(128, 64));
 
 #[tonic::async_trait]
 impl Blobs for Leader {
@@ -37,21 +36,32 @@ impl Blobs for Leader {
 
     async fn find_missing_blobs(&self, request: Request<FindMissingBlobsRequest>) -> Reply<FindMissingBlobsResponse> {
         require_hashes(&request.get_ref().hashes)?;
+        let access = auth::blob_access(self, &auth::caller(&request)?).await?;
         let FindMissingBlobsRequest { hashes, verify } = request.into_inner();
-        let hashes = self.blobs.missing(hashes, verify).await.or_unavailable()?;
-        let arrived = hashes.iter().map(|hash| (hash.clone(), IncomingBlob::arrived(self.blobs.staging(), hash)));
+        let hashes = self.blobs.missing(&access, hashes, verify).await.or_unavailable()?;
+        let arrived = hashes.iter().map(|hash| (hash.clone(), IncomingBlob::arrived(self.staging(&access), hash)));
         let partial = arrived.filter(|(_, bytes)| *bytes > 0).collect();
         Ok(Response::new(FindMissingBlobsResponse { hashes, partial }))
     }
 
     async fn find_manifest(&self, request: Request<FindManifestRequest>) -> Reply<FindManifestResponse> {
-        Ok(Response::new(FindManifestResponse { is_whole: self.blobs.keep_if_whole(&request.get_ref().hash) }))
+        let access = auth::blob_access(self, &auth::caller(&request)?).await?;
+        let hash = &request.get_ref().hash;
+        let is_whole = self.blobs.can_read_folder(&access, hash) && self.blobs.keep_if_whole(hash);
+        Ok(Response::new(FindManifestResponse { is_whole }))
     }
 
     async fn upload_blobs(&self, request: Request<Streaming<BlobChunk>>) -> Reply<UploadBlobsResponse> {
-        let busy = |_| refuse(Code::Unavailable, "the scheduler is busy with other uploads", "try again");
-        let (leader, (sender, receiver), turn) = (self.clone(), mpsc::channel(4), UPLOADS.try_acquire().map_err(busy)?);
-        let writing = tokio::task::spawn_blocking(move || (leader.write_chunks(receiver), turn).0);
+        let caller = auth::caller(&request)?;
+        let busy = || refuse(Code::Unavailable, "the scheduler is busy with other uploads", "try again");
+        let permit = UPLOADS.try_take(&caller.name(), 1).ok_or_else(busy)?;
+        let access = auth::blob_access(self, &caller).await?;
+        let (sender, receiver) = mpsc::channel(4);
+        let leader = self.clone();
+        let writing = tokio::task::spawn_blocking(move || {
+            let _permit = permit;
+            leader.write_chunks(&access, receiver)
+        });
         let mut chunks = request.into_inner();
         while let Some(chunk) = chunks.message().await?
             && sender.send(chunk).await.is_ok()
@@ -62,9 +72,11 @@ impl Blobs for Leader {
     }
 
     async fn download_blobs(&self, request: Request<DownloadBlobsRequest>) -> Reply<Self::DownloadBlobsStream> {
+        let access = auth::blob_access(self, &auth::caller(&request)?).await?;
         let DownloadBlobsRequest { hashes, mut offset } = request.into_inner();
         require_hashes(&hashes)?;
-        let found = self.store.find_blobs(&hashes).await.or_unavailable()?;
+        let readable: Vec<_> = self.blobs.readable(&access, &hashes).await.or_unavailable()?.into_iter().collect();
+        let found = self.store.find_blobs(&readable).await.or_unavailable()?;
         let pieces = hashes.into_iter().flat_map(move |hash| {
             let size = found.get(&hash).map(|blob| blob.size);
             let first = std::mem::take(&mut offset).min(size.unwrap_or(0));
@@ -79,6 +91,10 @@ impl Blobs for Leader {
 }
 
 impl Leader {
+    fn staging<'a>(&'a self, access: &'a Access) -> Staging<'a> {
+        Staging::of_sender(self.blobs.staging(), &access.uploader)
+    }
+
     async fn read_piece(self, hash: String, offset: u64, size: Option<u64>) -> Result<BlobChunk, Status> {
         let size = size.ok_or_else(|| not_uploaded(&hash))?;
         let end = size.min(offset + CHUNK_BYTES as u64);
@@ -98,11 +114,11 @@ impl Leader {
         }
     }
 
-    fn write_chunks(&self, mut chunks: mpsc::Receiver<BlobChunk>) -> Result<(), Status> {
-        let keep = |staged| Handle::current().block_on(self.blobs.keep(staged)).or_unavailable();
+    fn write_chunks(&self, access: &Access, mut chunks: mpsc::Receiver<BlobChunk>) -> Result<(), Status> {
+        let keep = |staged| Handle::current().block_on(self.blobs.keep(staged, &access.uploader)).or_unavailable();
         let (mut staged, mut staged_bytes, mut current) = (Vec::new(), 0, None);
         while let Some(chunk) = chunks.blocking_recv() {
-            let mut incoming = current.take().map_or_else(|| self.begin_blob(&chunk), Ok)?;
+            let mut incoming = current.take().map_or_else(|| self.begin_blob(access, &chunk), Ok)?;
             require_size(incoming.length() + chunk.data.len() as u64)?;
             incoming.write(&chunk.data).or_unavailable()?;
             self.metrics.uploaded_bytes.inc_by(chunk.data.len() as u64);
@@ -126,7 +142,7 @@ impl Leader {
         current.map_or(Ok(()), |_| Err(invalid("the upload ended inside a blob")))
     }
 
-    fn begin_blob(&self, first: &BlobChunk) -> Result<IncomingBlob, Status> {
+    fn begin_blob(&self, access: &Access, first: &BlobChunk) -> Result<IncomingBlob, Status> {
         require_size(first.size)?;
         let arrived = if first.base.is_empty() { first.offset } else { 0 };
         let rest = first.size.saturating_sub(arrived);
@@ -137,9 +153,9 @@ impl Leader {
             return Err(refuse(Code::ResourceExhausted, message, refusal::hint(&disk_full()).unwrap_or_default()));
         }
         let mut incoming =
-            IncomingBlob::begin(self.blobs.staging(), &first.hash, first.size, arrived).or_unavailable()?;
+            IncomingBlob::begin(self.staging(access), &first.hash, first.size, arrived).or_unavailable()?;
         if !first.base.is_empty() {
-            self.copy_base(first, &mut incoming)?;
+            self.copy_base(access, first, &mut incoming)?;
         }
         if incoming.length() != first.offset {
             return Err(refuse(Code::Unavailable, "another upload of the same content is under way", "try again"));
@@ -147,11 +163,12 @@ impl Leader {
         Ok(incoming)
     }
 
-    fn copy_base(&self, first: &BlobChunk, incoming: &mut IncomingBlob) -> Result<(), Status> {
-        require_hashes(std::slice::from_ref(&first.base))?;
-        let (found, _pin) =
-            Handle::current().block_on(self.blobs.find(std::slice::from_ref(&first.base))).or_unavailable()?;
-        if found.get(&first.base).is_none_or(|base| base.size != first.offset) {
+    fn copy_base(&self, access: &Access, first: &BlobChunk, incoming: &mut IncomingBlob) -> Result<(), Status> {
+        let base = std::slice::from_ref(&first.base);
+        require_hashes(base)?;
+        let (found, _pin) = Handle::current().block_on(self.blobs.find(base)).or_unavailable()?;
+        let readable = Handle::current().block_on(self.blobs.readable(access, base)).or_unavailable()?;
+        if readable.is_empty() || found.get(&first.base).is_none_or(|base| base.size != first.offset) {
             return Err(refuse(Code::Unavailable, "the blob that it begins with is not here", "send all of it"));
         }
         for start in (0..first.offset).step_by(CHUNK_BYTES) {

@@ -15,12 +15,15 @@ use runyard_proto::{AuditEntry, DESCRIPTORS, INSTALLATION_HEADER, MAX_MESSAGE_BY
 use tonic::{Code, Status};
 
 use super::{
-    Caller, hash_token, identify, people, presented,
+    Caller,
+    blobs::manifests_in,
+    hash_token, identify, people, presented,
     rules::{self, Need},
 };
 use crate::{
     Shared,
     error::{invalid, unavailable},
+    leader::Leader,
     origin,
     store::DEFAULT_WORKSPACE,
 };
@@ -81,13 +84,17 @@ async fn pass_on(shared: &Arc<Shared>, request: Request, next: Next) -> Result<R
         );
         body = bytes.into();
     }
+    let manifests = message.as_mut().map(manifests_in).unwrap_or_default();
     let field = |path: &str| message.as_ref().and_then(|message| field(message, path));
     let workspace = match need {
         Need::In(_, path) => field(path).unwrap_or(DEFAULT_WORKSPACE.into()),
         _ => String::new(),
     };
     let hash = presented(&head.headers).map(hash_token).unwrap_or_default();
-    let admitted = admit(shared, &caller, need, &workspace);
+    let mut admitted = admit(shared, &caller, need, &workspace);
+    if admitted.is_ok() {
+        admitted = Leader(shared.clone()).bring_folders(&caller, &workspace, manifests).await;
+    }
     let respond = async move |audit_entry: Option<AuditEntry>| {
         if let Some(entry) = audit_entry {
             head.extensions.insert(entry);
@@ -99,11 +106,7 @@ async fn pass_on(shared: &Arc<Shared>, request: Request, next: Next) -> Result<R
     };
     if let Some(paths) = changed.filter(|_| field("validate_only").is_none()) {
         let entry = AuditEntry {
-            user: match &caller {
-                Caller::User(person) => person.name.clone(),
-                Caller::Node(node) => format!("node {node}"),
-                Caller::Joining(compute) => format!("join token of {compute}"),
-            },
+            user: caller.name(),
             action: name.rsplit('/').next().unwrap_or_default().into(),
             target: paths.split_whitespace().filter_map(field).collect::<Vec<_>>().join(" "),
             workspace,

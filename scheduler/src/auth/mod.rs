@@ -1,5 +1,6 @@
 //! A token on every call: whose it is, and what they may do.
 
+mod blobs;
 mod guard;
 #[cfg(test)]
 mod manual;
@@ -19,6 +20,7 @@ use runyard_proto::{blob, lock, refusal::refuse};
 use tonic::{Code, Status};
 
 pub(crate) use self::{
+    blobs::blob_access,
     guard::{Audited, Target, audit, concluded, describe, require_token},
     people::{People, Person, holder_of, lapse, person_named},
     tickets::{TICKET_PREFIX, Tickets},
@@ -34,6 +36,17 @@ pub(crate) enum Caller {
     Node(NodeName),
     /// A machine with a compute's join token.
     Joining(ComputeName),
+}
+
+impl Caller {
+    /// As the audit list has it.
+    pub fn name(&self) -> String {
+        match self {
+            Self::User(person) => person.name.clone(),
+            Self::Node(node) => format!("node {node}"),
+            Self::Joining(compute) => format!("join token of {compute}"),
+        }
+    }
 }
 
 impl From<Holder> for Caller {
@@ -174,6 +187,10 @@ pub(crate) async fn http_user(shared: &Shared, headers: &HeaderMap) -> Result<Pe
         Caller::User(person) => Ok(person),
         _ => Err(Status::permission_denied("this call needs a user's token")),
     }
+}
+
+pub(crate) fn caller<T>(request: &tonic::Request<T>) -> Result<Caller, Status> {
+    request.extensions().get().cloned().ok_or_else(|| Status::unauthenticated("this call needs a token"))
 }
 
 pub(crate) fn joining<T>(request: &tonic::Request<T>) -> Result<ComputeName, Status> {

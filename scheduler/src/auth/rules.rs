@@ -11,8 +11,8 @@ pub(super) enum Need {
     /// In the workspace that this field of the request names.
     In(Role, &'static str),
     ServerAdmin,
-    /// Blobs belong to no workspace, and knowing a hash is the right to its content. For a user who has this role
-    /// somewhere, or an agent while it has work.
+    /// For a user who has this role somewhere, or an agent while it has work. The method then sees only the blobs of the
+    /// caller's workspaces.
     Blobs(Role),
     Agent,
     JoinToken,

@@ -1,7 +1,7 @@
-//! Deleting the blobs that nothing refers to.
+//! Deleting the blobs and the grants that nothing refers to.
 
 use std::{
-    collections::HashSet,
+    collections::{HashMap, HashSet},
     fs, io,
     os::unix::fs::MetadataExt,
     time::{Duration, Instant},
@@ -11,8 +11,10 @@ use futures::{StreamExt, TryStreamExt, stream};
 use runyard_proto::{blob, unix_millis};
 
 use super::{Blobs, pins::Sweep};
-use crate::store::IndexedBlob;
+use crate::store::{Grant, IndexedBlob};
 
+/// The setting that says that every workspace has been granted the blobs that it referred to in format 7.
+const GRANTED_SETTING: &str = "blobs_are_granted";
 /// Shorter than the lease. After a longer pause another leader may have stored the same content again.
 const LONGEST_HESITATION: Duration = Duration::from_secs(4);
 
@@ -23,28 +25,45 @@ pub(crate) enum Thoroughness {
     Everything,
 }
 
+#[derive(Default)]
 struct Referred {
-    blobs: HashSet<u64>,
+    by_workspace: HashMap<String, HashSet<u64>>,
     /// Of the manifests that are damaged or gone, the latest `kept_until`. Their files came no later, and are spared so
     /// that the one blob from a backup mends all.
     lost_until: i64,
+}
+
+impl Referred {
+    fn add(&mut self, workspace: &str, hash: &str) {
+        match self.by_workspace.get_mut(workspace) {
+            Some(blobs) => drop(blobs.insert(blob::short(hash))),
+            None => drop(self.by_workspace.insert(workspace.into(), [blob::short(hash)].into())),
+        }
+    }
+
+    fn has(&self, hash: &str) -> bool {
+        let short = blob::short(hash);
+        self.by_workspace.values().any(|blobs| blobs.contains(&short))
+    }
+
+    fn needs(&self, grant: &Grant) -> bool {
+        self.by_workspace.get(&grant.grantee).is_some_and(|blobs| blobs.contains(&blob::short(&grant.hash)))
+    }
 }
 
 impl Blobs {
     /// Returns how many blobs and bytes it freed. Only one may run at a time.
     pub async fn collect(&self, thoroughness: Thoroughness) -> anyhow::Result<(u64, u64)> {
         let (sweep, now) = (self.pins.begin_sweep(), unix_millis());
-        let Referred { blobs: referred, lost_until } = self.referred().await?;
+        let referred = self.referred().await?;
         // 0 is for a blob that has lost a reference which the store knew of.
-        let may_be_in_lost = |blob: &IndexedBlob| (1..=lost_until).contains(&blob.kept_until);
+        let may_be_in_lost = |blob: &IndexedBlob| (1..=referred.lost_until).contains(&blob.kept_until);
         let (mut count, mut bytes, mut last) = (0, 0, String::new());
         while let mut page = self.store.blobs_after(&last).await?
             && let Some(end) = page.last()
         {
-            last = end.hash.clone();
-            page.retain(|blob| {
-                blob.kept_until < now && !may_be_in_lost(blob) && !referred.contains(&blob::short(&blob.hash))
-            });
+            let first = std::mem::replace(&mut last, end.hash.clone());
+            page.retain(|blob| blob.kept_until < now && !may_be_in_lost(blob) && !referred.has(&blob.hash));
             let condemned = sweep.condemn(page.iter().map(|blob| blob.hash.clone()).collect());
             count += condemned.len() as u64;
             bytes += page
@@ -53,6 +72,12 @@ impl Blobs {
                 .map(|blob| blob.size)
                 .sum::<u64>();
             self.delete(condemned).await?;
+            // It is not known whose files a lost manifest has listed.
+            if referred.lost_until == 0 {
+                let mut grants = self.store.expired_grants(&first, &last, now).await?;
+                grants.retain(|grant| !referred.needs(grant));
+                self.remove_grants(&sweep, grants).await?;
+            }
         }
         if thoroughness == Thoroughness::Everything {
             count += self.delete_unindexed(&sweep, &referred, now - self.grace_millis).await?;
@@ -61,30 +86,59 @@ impl Blobs {
         Ok((count, bytes))
     }
 
+    async fn remove_grants(&self, sweep: &Sweep<'_>, mut grants: Vec<Grant>) -> anyhow::Result<()> {
+        let unpinned = sweep.condemn(grants.iter().map(|grant| grant.hash.clone()).collect());
+        let unpinned: HashSet<_> = unpinned.into_iter().collect();
+        grants.retain(|grant| unpinned.contains(&grant.hash));
+        if grants.is_empty() { Ok(()) } else { self.store.remove_grants(&grants).await }
+    }
+
+    /// Store format 7 had no grants. It goes on where it was cut off.
+    pub async fn grant_what_is_referred_to(&self) -> anyhow::Result<()> {
+        if self.store.setting(GRANTED_SETTING).await?.is_some() {
+            return Ok(());
+        }
+        let referred = self.referred().await?;
+        let mut last = String::new();
+        while let page = self.store.blobs_after(&last).await?
+            && let Some(end) = page.last()
+        {
+            last = end.hash.clone();
+            for (workspace, blobs) in &referred.by_workspace {
+                let own = page.iter().filter(|blob| blobs.contains(&blob::short(&blob.hash)));
+                let hashes: Vec<_> = own.map(|blob| blob.hash.clone()).collect();
+                self.store.grant_blobs(workspace, &hashes, 0).await?;
+            }
+        }
+        self.store.replace_setting(GRANTED_SETTING, "").await
+    }
+
     async fn referred(&self) -> anyhow::Result<Referred> {
-        let mut lost_until = 0;
-        let mut referred = HashSet::new();
-        let mut manifests = self.store.visit_references(|hash| referred.extend([blob::short(hash)])).await?;
-        self.whole.reconcile(&mut manifests, unix_millis());
-        let manifests: Vec<_> = manifests.into_iter().collect();
-        referred.extend(manifests.iter().map(|hash| blob::short(hash)));
+        let mut referred = Referred::default();
+        let mut users = self.store.visit_references(|workspace, hash| referred.add(workspace, hash)).await?;
+        self.whole.reconcile(&mut users, unix_millis());
+        let manifests: Vec<_> = users.keys().cloned().collect();
         for manifests in manifests.chunks(1000) {
             let found = self.store.find_blobs(manifests).await?.into_values();
             let read = stream::iter(found).map(|blob| async move { (self.read_manifest(&blob).await, blob) });
             let mut read = read.buffer_unordered(4);
             while let Some((manifest, blob)) = read.next().await {
-                match manifest {
-                    Ok(manifest) => {
-                        let files = manifest.iter().flat_map(|manifest| &manifest.files);
-                        referred.extend(files.map(|file| blob::short(&file.hash)));
-                    }
+                let files = match manifest {
+                    Ok(manifest) => manifest.unwrap_or_default().files,
                     Err(error) if !self.is_lost(&error).await? => return Err(error),
-                    Err(_) if blob.kept_until == 0 => lost_until = i64::MAX,
-                    Err(_) => lost_until = lost_until.max(blob.kept_until),
+                    Err(_) => {
+                        let lost_until = if blob.kept_until == 0 { i64::MAX } else { blob.kept_until };
+                        referred.lost_until = referred.lost_until.max(lost_until);
+                        Vec::new()
+                    }
+                };
+                for workspace in &users[&blob.hash] {
+                    referred.add(workspace, &blob.hash);
+                    files.iter().for_each(|file| referred.add(workspace, &file.hash));
                 }
             }
         }
-        Ok(Referred { blobs: referred, lost_until })
+        Ok(referred)
     }
 
     /// A manifest that is lost must not keep all garbage for ever.
@@ -101,15 +155,16 @@ impl Blobs {
             return Ok(());
         }
         let began = Instant::now();
+        self.granted_folders.forget_all();
         self.store.unindex_blobs(&hashes).await?;
         anyhow::ensure!(began.elapsed() < LONGEST_HESITATION, "the store was too slow for deleting to be safe");
         Ok(self.backend.delete(hashes).await?)
     }
 
-    async fn delete_unindexed(&self, sweep: &Sweep<'_>, referred: &HashSet<u64>, before: i64) -> anyhow::Result<u64> {
+    async fn delete_unindexed(&self, sweep: &Sweep<'_>, referred: &Referred, before: i64) -> anyhow::Result<u64> {
         let (mut pages, mut count) = (self.backend.list().try_chunks(1000), 0);
         while let Some(mut page) = pages.try_next().await.map_err(|error| error.1)? {
-            page.retain(|(hash, written_at)| *written_at < before && !referred.contains(&blob::short(hash)));
+            page.retain(|(hash, written_at)| *written_at < before && !referred.has(hash));
             let mut hashes: Vec<_> = page.into_iter().map(|(hash, _)| hash).collect();
             let indexed = self.store.find_blobs(&hashes).await?;
             hashes.retain(|hash| !indexed.contains_key(hash));

@@ -2,6 +2,7 @@
 //!
 //! A blob is written before it is indexed, and unindexed before it is deleted, so the index promises nothing false.
 
+mod access;
 mod backend;
 mod bucket;
 mod collect;
@@ -26,11 +27,12 @@ use prost::Message;
 use runyard_proto::{Manifest, blob, lock, unix_millis};
 
 pub(crate) use self::{
+    access::Access,
     backend::{Backend, BlobLocation, Staged},
     collect::Thoroughness,
     pins::Pin,
 };
-use self::{pins::Pins, whole::WholeManifests};
+use self::{access::GrantedFolders, pins::Pins, whole::WholeManifests};
 use crate::store::{IndexedBlob, Store};
 
 /// Room for the most files that a folder may have.
@@ -45,6 +47,7 @@ pub(crate) struct Blobs {
     store: Store,
     pins: Arc<Pins>,
     whole: Arc<WholeManifests>,
+    granted_folders: Arc<GrantedFolders>,
     /// Indexed, but found damaged or gone. They stay indexed, since a mount or a bucket may only be away.
     vanished: Arc<Mutex<HashSet<String>>>,
     /// How long an upload is kept for what is to refer to it.
@@ -58,6 +61,7 @@ impl Blobs {
             store,
             pins: Arc::default(),
             whole: Arc::default(),
+            granted_folders: Arc::default(),
             vanished: Arc::default(),
             grace_millis: grace.as_millis() as i64,
         }
@@ -67,7 +71,7 @@ impl Blobs {
         self.backend.staging()
     }
 
-    pub async fn keep(&self, staged: Vec<Staged>) -> anyhow::Result<()> {
+    pub async fn keep(&self, staged: Vec<Staged>, grantee: &str) -> anyhow::Result<()> {
         if staged.is_empty() {
             return Ok(());
         }
@@ -77,11 +81,11 @@ impl Blobs {
         for row in &rows {
             lock(&self.vanished).remove(&row.hash);
         }
-        self.store.index_blobs(rows).await
+        self.store.index_blobs(rows, Some(grantee)).await
     }
 
-    /// Returns the hash, and a pin to hold until something refers to it.
-    pub async fn put(&self, data: Bytes) -> anyhow::Result<(String, Pin)> {
+    /// Returns the hash, and a pin to hold until something refers to it. With no `grantee`, nobody can download it.
+    pub async fn put(&self, data: Bytes, grantee: Option<&str>) -> anyhow::Result<(String, Pin)> {
         let (hash, size) = (blob::hash(&data), data.len() as u64);
         let pin = self.pins.pin([hash.as_str()].into_iter()).await;
         // Google allows one write a second to an object, and a manifest is put whenever its path is resolved.
@@ -92,12 +96,17 @@ impl Blobs {
             return Err(error.into());
         }
         lock(&self.vanished).remove(&hash);
-        self.store.index_blobs(vec![self.fresh(&hash, size)]).await?;
+        self.store.index_blobs(vec![self.fresh(&hash, size)], grantee).await?;
         Ok((hash, pin))
     }
 
     fn fresh(&self, hash: &str, size: u64) -> IndexedBlob {
         IndexedBlob { hash: hash.into(), size, kept_until: unix_millis().saturating_add(self.grace_millis) }
+    }
+
+    /// What is kept for less than this is renewed when someone is about to rely on it.
+    fn renewal_horizon(&self) -> i64 {
+        unix_millis().saturating_add(self.grace_millis / 2)
     }
 
     /// Those that are there. None of them is collected while the pin is held.
@@ -129,17 +138,21 @@ impl Blobs {
     }
 
     /// For someone who is about to upload, and so will rely on the others for a while.
-    pub async fn missing(&self, mut hashes: Vec<String>, verify: bool) -> anyhow::Result<Vec<String>> {
-        let (found, _pin) = self.find(&hashes).await?;
+    pub async fn missing(&self, access: &Access, mut hashes: Vec<String>, verify: bool) -> anyhow::Result<Vec<String>> {
+        let (mut found, _pin) = self.find(&hashes).await?;
+        let stored: Vec<_> = found.keys().cloned().collect();
+        for unreadable in self.grant(access, &access.uploader, &stored).await? {
+            found.remove(&unreadable);
+        }
         if verify {
             let checks = stream::iter(found.values().cloned().collect::<Vec<_>>()).map(|blob| self.verify(blob));
             checks.buffer_unordered(READS_AT_ONCE).try_collect::<()>().await?;
         }
-        let soon = unix_millis().saturating_add(self.grace_millis / 2);
+        let soon = self.renewal_horizon();
         let expiring = found.values().filter(|blob| blob.kept_until < soon);
         let renewed: Vec<_> = expiring.map(|blob| self.fresh(&blob.hash, blob.size)).collect();
         if !renewed.is_empty() {
-            self.store.index_blobs(renewed).await?;
+            self.store.index_blobs(renewed, None).await?;
         }
         hashes.retain(|hash| !found.contains_key(hash) || lock(&self.vanished).contains(hash));
         Ok(hashes)

@@ -1,11 +1,10 @@
 //! Large manifests whose files are all known to be stored, so that using one again looks none of them up.
 
-use std::{
-    collections::{BTreeSet, HashMap},
-    sync::Mutex,
-};
+use std::{collections::HashMap, sync::Mutex};
 
 use runyard_proto::lock;
+
+use crate::store::ManifestUsers;
 
 /// Each with the time until which it has been promised to stay.
 #[derive(Default)]
@@ -23,10 +22,13 @@ impl WholeManifests {
     }
 
     /// Before a collection: adds the promised ones to those that it will spare, and forgets the rest.
-    pub fn reconcile(&self, spared: &mut BTreeSet<String>, now: i64) {
+    pub fn reconcile(&self, spared: &mut ManifestUsers, now: i64) {
         let mut whole = lock(&self.0);
-        whole.retain(|hash, promised| *promised > now || spared.contains(hash));
-        spared.extend(whole.keys().cloned());
+        whole.retain(|hash, promised| *promised > now || spared.contains_key(hash));
+        for hash in whole.keys() {
+            // Under the name of no workspace, so that it keeps no grant.
+            spared.entry(hash.clone()).or_insert_with(|| [String::new()].into());
+        }
     }
 
     pub fn forget_all(&self) {

@@ -1,13 +1,10 @@
-//! The index of blobs, and what refers to them.
+//! The index of blobs.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
 
-use futures::TryStreamExt;
-use prost::Message;
-use runyard_proto::{Asset, JobSpec};
-use sqlx::{AnyConnection, FromRow, query_as, query_scalar};
+use sqlx::{AnyConnection, FromRow, query_as};
 
-use super::{Store, rows};
+use super::{Store, grants, rows};
 
 const PAGE_ROWS: i64 = 1000;
 
@@ -41,8 +38,8 @@ impl Store {
         Ok(transaction.commit().await?)
     }
 
-    /// Adds them, or changes how long they are kept.
-    pub async fn index_blobs(&self, mut blobs: Vec<IndexedBlob>) -> anyhow::Result<()> {
+    /// Adds them, or changes how long they are kept. A `grantee` may read them for as long.
+    pub async fn index_blobs(&self, mut blobs: Vec<IndexedBlob>, grantee: Option<&str>) -> anyhow::Result<()> {
         // In one order, two writers cannot deadlock.
         blobs.sort_by(|a, b| a.hash.cmp(&b.hash));
         blobs.dedup_by(|a, b| a.hash == b.hash);
@@ -52,6 +49,10 @@ impl Store {
                    ON CONFLICT (hash) DO UPDATE SET kept_until = excluded.kept_until";
         let mut transaction = self.begin().await?;
         rows::execute(&mut transaction, sql, &blobs.iter().map(row).collect::<Vec<_>>()).await?;
+        if let (Some(grantee), Some(kept_until)) = (grantee, blobs.iter().map(|blob| blob.kept_until).max()) {
+            let hashes: Vec<_> = blobs.into_iter().map(|blob| blob.hash).collect();
+            grants::add(&mut transaction, grantee, &hashes, kept_until).await?;
+        }
         Ok(transaction.commit().await?)
     }
 
@@ -83,45 +84,5 @@ impl Store {
     pub async fn blobs_after(&self, hash: &str) -> anyhow::Result<Vec<IndexedBlob>> {
         let sql = "SELECT hash, size, kept_until FROM blobs WHERE hash > $1 ORDER BY hash LIMIT $2";
         Ok(query_as(sql).bind(hash).bind(PAGE_ROWS).fetch_all(&self.readers).await?.into_iter().map(decode).collect())
-    }
-
-    /// Passes on the hash of every file and log segment, and returns those of the manifests in jobs, assets and the like.
-    pub async fn visit_references(&self, mut visit: impl FnMut(&str)) -> anyhow::Result<BTreeSet<String>> {
-        for sql in [
-            "SELECT hash FROM files",
-            "SELECT hash FROM paths",
-            "SELECT blob_hash FROM log_segments WHERE blob_hash IS NOT NULL",
-        ] {
-            let mut hashes = query_scalar::<_, String>(sql).fetch(&self.readers);
-            while let Some(hash) = hashes.try_next().await? {
-                visit(&hash);
-            }
-        }
-        let mut manifests = BTreeSet::new();
-        let mut jobs = query_scalar::<_, Vec<u8>>("SELECT spec FROM jobs").fetch(&self.readers);
-        while let Some(spec) = jobs.try_next().await? {
-            let mut job = JobSpec::decode(spec.as_slice())?;
-            manifests.extend(job.contents_mut().iter().map(|(_, content)| content.manifest().to_owned()));
-        }
-        for (_, schedule) in self.schedules(None, None).await? {
-            let mut job = schedule.job.unwrap_or_default();
-            manifests.extend(job.contents_mut().iter().map(|(_, content)| content.manifest().to_owned()));
-        }
-        for (_, mut endpoint) in self.endpoints().await? {
-            manifests.extend(endpoint.contents_mut().iter().map(|(_, content)| content.manifest().to_owned()));
-        }
-        for mut record in self.instances().await? {
-            manifests.extend(record.instance.contents_mut().iter().map(|(_, content)| content.manifest().to_owned()));
-            manifests.extend(record.saved_homes.into_values());
-        }
-        let mut assets = query_scalar::<_, Vec<u8>>(
-            "SELECT asset FROM publications WHERE asset IS NOT NULL UNION ALL SELECT spec FROM assets",
-        )
-        .fetch(&self.readers);
-        while let Some(spec) = assets.try_next().await? {
-            let mut asset = Asset::decode(spec.as_slice())?;
-            manifests.extend(asset.contents_mut().iter().map(|(_, content)| content.manifest().to_owned()));
-        }
-        Ok(manifests)
     }
 }

@@ -10,7 +10,7 @@ use super::{
 
 /// In an order that their references allow, each column with its kind: a number, text or bytes.
 /// `lease` and `schedulers` belong to the place, and are not copied.
-const TABLES: [(&str, &str); 36] = [
+const TABLES: [(&str, &str); 37] = [
     ("settings", "name:t value:t"),
     ("workspaces", "name:t spec:b"),
     ("users", "name:t spec:b"),
@@ -18,6 +18,7 @@ const TABLES: [(&str, &str); 36] = [
     ("nodes", "name:t compute:t state:t"),
     ("tokens", "hash:t node:t compute:t expires_at:n"),
     ("blobs", "hash:t size:n kept_until:n"),
+    ("blob_grants", "hash:t grantee:t kept_until:n"),
     ("assets", "id:n workspace:t kind:t name:t version:t owner:t archived:n spec:b"),
     ("jobs", "hash:t spec:b"),
     (

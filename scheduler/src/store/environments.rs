@@ -1,4 +1,4 @@
-//! What is known of environments, for every workspace and node alike.
+//! What is known of environments, for all nodes alike.
 
 use prost::Message;
 use sqlx::{query, query_scalar};
@@ -9,13 +9,13 @@ use super::Store;
 pub(crate) enum Fact {
     /// By workspace and recipe: which resolving of it jobs get.
     Generation,
-    /// By an agent's key: a BuiltEnvironment.
+    /// By workspace and an agent's key: a BuiltEnvironment.
     Built,
     /// By its own hash, since many runs share one: a UsedEnvironment.
     Used,
-    /// By compute and recipe: a run has found it ready there.
+    /// By workspace, compute and recipe: a run has found it ready there.
     Prepared,
-    /// By registry and recipe: a PodImage, and the id of the run that was last asked to make it.
+    /// By workspace, registry and recipe: a PodImage, and the id of the run that was last asked to make it.
     Published,
     Publisher,
 }

@@ -24,6 +24,7 @@ mod deletion;
 mod endpoints;
 mod environments;
 mod files;
+mod grants;
 mod inheritance;
 mod instances;
 mod labels;
@@ -36,6 +37,7 @@ mod people;
 mod places;
 mod planning;
 mod publications;
+mod references;
 mod results;
 mod rows;
 mod runs;
@@ -62,6 +64,7 @@ pub(crate) use self::{
     children::{Copied, PastStep},
     endpoints::{DeploymentRecord, EndpointRecord, Revision},
     environments::Fact,
+    grants::{Grant, node_grantee, user_grantee},
     instances::InstanceRecord,
     labels::{Labels, Note},
     lease::{Deposed, Lease, Peer},
@@ -70,6 +73,7 @@ pub(crate) use self::{
     paths::{Existing as ExistingFiles, Tree},
     planning::Batch,
     publications::Publication,
+    references::ManifestUsers,
     results::merge_ranks,
     runs::{RunFilter, StoredRun},
     schedules::SCHEDULE_PROPERTY,

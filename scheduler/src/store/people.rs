@@ -45,6 +45,10 @@ impl Store {
     pub async fn set_role(&self, user: &str, workspace: &str, role: Role) -> anyhow::Result<()> {
         let mut transaction = self.begin().await?;
         put_role(&mut transaction, user, workspace, role.into()).await?;
+        if role == Role::Unspecified {
+            // Some of these may be for what the user has only seen in that workspace.
+            super::grants::remove_all_of(&mut transaction, &super::user_grantee(user)).await?;
+        }
         Ok(transaction.commit().await?)
     }
 

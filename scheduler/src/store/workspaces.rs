@@ -28,6 +28,7 @@ impl Store {
         let mut transaction = self.begin().await?;
         let sql = "DELETE FROM tracked WHERE workspace = $1 AND kind = 'experiment'";
         query(sql).bind(name).execute(&mut *transaction).await?;
+        super::grants::remove_all_of(&mut transaction, name).await?;
         // The other tables' references refuse it.
         match query("DELETE FROM workspaces WHERE name = $1").bind(name).execute(&mut *transaction).await {
             Err(sqlx::Error::Database(error)) if error.is_foreign_key_violation() => Ok(false),

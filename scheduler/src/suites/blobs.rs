@@ -8,7 +8,7 @@ use runyard_proto::*;
 
 use super::{Bed, file_record, numbered, on_every_backend};
 use crate::{
-    blobs::{Blobs, Staged, Thoroughness, owner},
+    blobs::{Access, Blobs, Staged, Thoroughness, owner},
     logs::Logs,
     store::LogKey,
 };
@@ -24,16 +24,16 @@ async fn empty_small_and_large_blobs_come_back_whole_and_in_ranges(bed: Bed) {
     let large: Vec<_> = (0..5_000_000_u32).flat_map(u32::to_le_bytes).collect();
     let contents = [&[][..], b"small", &large];
     let hashes: Vec<_> = contents.iter().map(|data| blob::hash(data)).collect();
-    assert_eq!(bed.blobs.missing(hashes.clone(), false).await.unwrap(), hashes);
+    assert_eq!(bed.blobs.missing(&Access::of_workspace("default"), hashes.clone(), false).await.unwrap(), hashes);
     let stage = |data: &&[u8]| {
         let mut incoming = IncomingBlob::begin(bed.blobs.staging(), &blob::hash(data), data.len() as u64, 0).unwrap();
         incoming.write(data).unwrap();
         Staged::new(incoming).unwrap().unwrap()
     };
     for _ in 0..2 {
-        bed.blobs.keep(contents.iter().map(stage).collect()).await.unwrap();
+        bed.blobs.keep(contents.iter().map(stage).collect(), "default").await.unwrap();
     }
-    assert!(bed.blobs.missing(hashes.clone(), true).await.unwrap().is_empty());
+    assert!(bed.blobs.missing(&Access::of_workspace("default"), hashes.clone(), true).await.unwrap().is_empty());
     for (hash, data) in hashes.iter().zip(contents) {
         assert!(bed.blobs.read(hash, 0..data.len() as u64).await.unwrap() == data);
     }
@@ -48,7 +48,7 @@ async fn empty_small_and_large_blobs_come_back_whole_and_in_ranges(bed: Bed) {
 
 async fn only_what_nothing_refers_to_is_collected(mut bed: Bed) {
     let (blobs, backend) = (bed.blobs.clone(), bed.blob_location.open(bed.home.path()).unwrap());
-    let put = async |data: &[u8]| blobs.put(data.to_vec().into()).await.unwrap().0;
+    let put = async |data: &[u8]| blobs.put(data.to_vec().into(), Some("default")).await.unwrap().0;
     let manifest_of = async |data: &[u8]| {
         let files = vec![File { path: "f".into(), hash: put(data).await, ..File::default() }];
         Some(Content::uploaded(put(&Manifest { files, ..Manifest::default() }.encode_to_vec()).await))
@@ -69,7 +69,7 @@ async fn only_what_nothing_refers_to_is_collected(mut bed: Bed) {
         )
         .await
         .unwrap();
-    let (_, pin) = blobs.put("pinned".into()).await.unwrap();
+    let (_, pin) = blobs.put("pinned".into(), None).await.unwrap();
     put(b"garbage").await;
     // As a crash between writing and indexing leaves it.
     backend.put(&blob::hash(b"unindexed"), "unindexed".into()).await.unwrap();
@@ -87,14 +87,17 @@ async fn only_what_nothing_refers_to_is_collected(mut bed: Bed) {
     bed.delete(run).await;
     assert_eq!(left().await, 2);
     assert_eq!(blobs.read(&blob::hash(b"data"), 0..4).await.unwrap(), "data");
-    assert_eq!(blobs.missing(vec![blob::hash(b"code")], false).await.unwrap().len(), 1);
+    assert_eq!(
+        blobs.missing(&Access::of_workspace("default"), vec![blob::hash(b"code")], false).await.unwrap().len(),
+        1
+    );
 }
 
 async fn a_manifest_is_known_to_be_whole_for_only_as_long_as_it_is(bed: Bed) {
     for grace in [Duration::ZERO, Duration::from_secs(3600)] {
         let blobs = Blobs::new(bed.blob_location.open(bed.home.path()).unwrap(), bed.store.clone(), grace);
         // Stored with no grace, so that only the promise can keep them.
-        let put = async |data: Vec<u8>| bed.blobs.put(data.into()).await.unwrap().0;
+        let put = async |data: Vec<u8>| bed.blobs.put(data.into(), Some("default")).await.unwrap().0;
         let file = |number: usize| File { path: number.to_string(), hash: blob::hash(b"file"), ..File::default() };
         let manifest = Manifest { files: (0..100).map(file).collect(), ..Manifest::default() };
         let hash = put(manifest.encode_to_vec()).await;

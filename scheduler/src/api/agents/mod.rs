@@ -71,7 +71,10 @@ impl Agents for Leader {
 
     async fn save_home(&self, request: Request<SaveHomeRequest>) -> Reply<SaveHomeResponse> {
         let id = self.fence(&request, request.get_ref().id)?;
-        self.keep_home(RunId(id.run), request.into_inner().manifest).await?;
+        let run = self.store.run(RunId(id.run)).await.or_unavailable()?;
+        let manifest = request.get_ref().manifest.clone();
+        self.bring_folders(&auth::caller(&request)?, &run.workspace, vec![manifest.clone()]).await?;
+        self.keep_home(run, manifest).await?;
         Ok(Response::new(SaveHomeResponse {}))
     }
 
@@ -113,7 +116,7 @@ impl Agents for Leader {
         };
         let (attempt, resumes) = (AttemptId::new(id.run, id.number), self.resumes(&run));
         let (resumed, resumed_order) =
-            if resumes && id.number > 1 { self.resume(id).await? } else { Default::default() };
+            if resumes && id.number > 1 { self.resume(&run.workspace, id).await? } else { Default::default() };
         let observes = run.job.properties.contains_key(OBSERVES) && command.is_some();
         if observes && let Some(setting) = &setting {
             let compute = self.compute_spec(run.state.compute.as_str()).await?;
@@ -167,7 +170,7 @@ impl Agents for Leader {
     async fn store_records(&self, request: Request<StoreRecordsRequest>) -> Reply<StoreRecordsResponse> {
         let id = self.fence(&request, request.get_ref().id)?;
         self.reserve.require_room_for(prost::Message::encoded_len(request.get_ref()))?;
-        self.keep_records(id, request.into_inner().records).await?;
+        self.keep_records(&auth::caller(&request)?, id, request.into_inner().records).await?;
         Ok(Response::new(StoreRecordsResponse {}))
     }
 
@@ -196,7 +199,7 @@ impl Agents for Leader {
         }
         match &request.get_ref().published {
             Some(image) => self.note_published(&run, image).await?,
-            None => self.note_build(request.into_inner()).await?,
+            None => self.note_build(&auth::caller(&request)?, &run.workspace, request.into_inner()).await?,
         }
         Ok(Response::new(RecordBuildResponse {}))
     }
@@ -204,6 +207,8 @@ impl Agents for Leader {
     async fn call_mlflow(&self, request: Request<MlflowCall>) -> Reply<MlflowReply> {
         let id = AttemptId { rank: 0, ..self.fence(&request, request.get_ref().id)? };
         let run = self.store.run(RunId(id.run)).await.or_unavailable()?;
+        let uploaded: Vec<_> = request.get_ref().file.iter().map(|file| file.hash.clone()).collect();
+        self.bring_files(&auth::caller(&request)?, &run.workspace, &uploaded).await?;
         let call = request.into_inner();
         if call.path == crate::leader::family::LEASE_ROUTE {
             return Ok(Response::new(self.lease_mini_batch(&run, id, &call.body).await?));

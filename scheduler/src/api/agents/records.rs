@@ -9,6 +9,7 @@ use tonic::Status;
 
 use super::{builds::prepared_key, final_refusal};
 use crate::{
+    auth::Caller,
     error::{OrUnavailable, invalid},
     leader::{Leader, family::OBSERVES},
     store::{Fact, Note, Tracked, merge_ranks},
@@ -18,23 +19,26 @@ impl Leader {
     /// Durable when it returns, and harmless to repeat.
     pub(in crate::api) async fn keep_records(
         &self,
+        node: &Caller,
         of_rank: AttemptId,
         mut records: Vec<Record>,
     ) -> Result<(), Status> {
         let id = AttemptId::new(of_rank.run, of_rank.number);
         merge_ranks(of_rank.rank, &mut records);
         let hashes = records.iter().filter_map(|record| check_record(record).transpose());
-        let _pin = self.require_blobs(&hashes.collect::<Result<Vec<_>, _>>()?).await?;
+        let hashes = hashes.collect::<Result<Vec<_>, _>>()?;
+        let _pin = self.require_blobs(&hashes).await?;
         self.link_metrics_to_models(id, &records).await?;
         // MLflow 3 sends a run's earlier points again, to tie them to a model. Those may be in this very batch.
         let mut linked: Vec<_> =
             records.extract_if(.., |record| metric(record).is_some_and(|it| !it.model_id.is_empty())).collect();
-        let mut node = None;
+        let mut rank = None;
         if records.iter().any(|it| matches!(it.record, Some(Kind::File(_) | Kind::RemovedFile(_)))) {
             let run = self.store.run(RunId(id.run)).await.or_unavailable()?;
-            node = (run.state.terms.nodes > 1).then_some(of_rank.rank);
+            self.bring_files(node, &run.workspace, &hashes).await?;
+            rank = (run.state.terms.nodes > 1).then_some(of_rank.rank);
         }
-        if self.store.add_records_of_node(id, node, &records).await.or_unavailable()? {
+        if self.store.add_records_of_node(id, rank, &records).await.or_unavailable()? {
             self.janitor.note_garbage();
         }
         if !linked.is_empty() {
@@ -123,7 +127,7 @@ impl Leader {
         self.store.put_fact(Fact::Used, &hash, &used).await.or_unavailable()?;
         if let Some(spec) = run.job.environment() {
             self.store
-                .put_fact(Fact::Prepared, &prepared_key(run.state.compute.as_str(), spec), &true)
+                .put_fact(Fact::Prepared, &prepared_key(&run.workspace, run.state.compute.as_str(), spec), &true)
                 .await
                 .or_unavailable()?;
         }

@@ -18,7 +18,7 @@ impl Leader {
     }
 
     /// Gives the rank the last one's files and metrics. Returns `Work.resumed` and `Work.resumed_order`.
-    pub(in crate::api) async fn resume(&self, id: AttemptId) -> Result<(String, Vec<u32>), Status> {
+    pub(in crate::api) async fn resume(&self, workspace: &str, id: AttemptId) -> Result<(String, Vec<u32>), Status> {
         let on_the_node = |(output, file): (String, File)| {
             let path = match output.as_str() {
                 "" if ["outputs/", "logs/"].iter().any(|folder| file.path.starts_with(folder)) => {
@@ -37,6 +37,6 @@ impl Leader {
         let manifest = Manifest::from_entries(oldest_first.clone());
         let place_of = |entry: &File| manifest.files.binary_search_by(|file| file.path.cmp(&entry.path)).ok();
         let order = oldest_first.iter().filter_map(place_of).map(|place| place as u32).collect();
-        Ok((self.keep_manifest(manifest).await?.content.manifest().into(), order))
+        Ok((self.keep_manifest(workspace, manifest).await?.content.manifest().into(), order))
     }
 }

@@ -156,7 +156,7 @@ impl Call<'_> {
     /// For a `mlflow-artifacts:` URI's path.
     pub(super) async fn snapshot_artifacts(&self, path: &str) -> Result<Option<Located>> {
         Ok(match self.artifact_root(path).await? {
-            (Root::Tree(tree), within) => self.leader.snapshot(tree, &within).await?,
+            (Root::Tree(tree), within) => self.leader.snapshot(self.workspace, tree, &within).await?,
             (Root::Version(asset), _) => {
                 self.leader.follow_uri(self.workspace, runyard_spec::uri::Uri::Model(asset)).await?
             }

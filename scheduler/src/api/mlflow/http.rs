@@ -58,7 +58,7 @@ async fn respond(leader: &Leader, request: Request) -> Result<Response> {
     if head.method == Method::PUT
         && matches!(Route::of(path.split('?').next().unwrap_or_default())?, Route::Artifact(_))
     {
-        call.file = Some(receive(leader, body).await?);
+        call.file = Some(receive(leader, &workspace, body).await?);
     } else {
         let too_large = |_| Error::invalid(format!("a request has at most {}", text::bytes(MAX_MESSAGE_BYTES as u64)));
         call.body = axum::body::to_bytes(body, MAX_MESSAGE_BYTES).await.map_err(too_large)?;
@@ -69,7 +69,7 @@ async fn respond(leader: &Leader, request: Request) -> Result<Response> {
     })
 }
 
-async fn receive(leader: &Leader, body: Body) -> Result<File> {
+async fn receive(leader: &Leader, workspace: &str, body: Body) -> Result<File> {
     let (mut staged, mut hasher) = (tempfile::NamedTempFile::new_in(leader.blobs.staging())?, blake3::Hasher::new());
     let mut chunks = body.into_data_stream();
     while let Some(chunk) =
@@ -83,7 +83,8 @@ async fn receive(leader: &Leader, body: Body) -> Result<File> {
         staged = tokio::task::spawn_blocking(write).await.map_err(std::io::Error::from)??;
     }
     let file = File { hash: hasher.finalize().to_hex().to_string(), size: hasher.count(), ..File::default() };
-    leader.blobs.keep(vec![Staged::hashed(staged.into_temp_path(), file.hash.clone(), file.size)]).await.stored()?;
+    let staged = Staged::hashed(staged.into_temp_path(), file.hash.clone(), file.size);
+    leader.blobs.keep(vec![staged], workspace).await.stored()?;
     Ok(file)
 }
 

@@ -78,12 +78,12 @@ impl Leader {
             Some(Kind::Batch(settings)) => {
                 let mut parallel = batch::parallel_job(&deployment, settings, command);
                 job.r#type = Some(job_spec::Type::Parallel(parallel.clone()));
-                let data = self.programs(&mut pins).await?;
+                let data = self.programs(workspace, &mut pins).await?;
                 parallel.task.get_or_insert_default().inputs.insert(parallel.input.clone(), data.into());
                 JobSpec { r#type: Some(job_spec::Type::Parallel(parallel)), ..job.clone() }
             }
             _ => {
-                let programs = if runs_image { None } else { Some(self.programs(&mut pins).await?) };
+                let programs = if runs_image { None } else { Some(self.programs(workspace, &mut pins).await?) };
                 let mut command = replica_command(&deployment, command, programs);
                 job.r#type = Some(job_spec::Type::Command(command.clone()));
                 // Replicas that take whole nodes must all fit at once, as the nodes of one job must.
@@ -130,7 +130,7 @@ impl Leader {
         let folder =
             Some(deployment.model_folder.as_str()).filter(|it| blob::is_contained_path(it)).unwrap_or_default();
         let within = files.iter().map(|file| File { path: blob::join(folder, &file.path), ..file.clone() });
-        let around = DataInput { asset: model.asset.clone(), ..self.folder(within.collect(), pins).await? };
+        let around = DataInput { asset: model.asset.clone(), ..self.folder(workspace, within.collect(), pins).await? };
         deployment.model = Some(model);
         Ok(Some((around, files)))
     }

@@ -94,6 +94,7 @@ impl Controller {
 
     async fn job_of(&mut self, key: &str, pins: &mut Vec<Pin>) -> Result<JobSpec, Status> {
         let mut job = JobSpec { compute: self.parent.job.compute.clone(), ..JobSpec::default() };
+        let workspace = self.parent.workspace.clone();
         let mut command = match self.parent.job.r#type.clone() {
             Some(Type::Pipeline(_)) => return self.step_job(key, pins).await,
             Some(Type::Sweep(sweep)) => {
@@ -103,21 +104,21 @@ impl Controller {
             }
             Some(Type::Parallel(it)) => {
                 let results = match key {
-                    parallel::COLLECT => Some(self.leader.folder(self.batch_results().await?, pins).await?),
+                    parallel::COLLECT => Some(self.leader.folder(&workspace, self.batch_results().await?, pins).await?),
                     _ => None,
                 };
-                parallel::child(&it, self.leader.programs(pins).await?, results, self.has_gpus().await)
+                parallel::child(&it, self.leader.programs(&workspace, pins).await?, results, self.has_gpus().await)
             }
             Some(Type::Automl(it)) => {
                 let mut handed = automl::Handed {
-                    programs: self.leader.programs(pins).await?.content.unwrap_or_default(),
+                    programs: self.leader.programs(&workspace, pins).await?.content.unwrap_or_default(),
                     ..<_>::default()
                 };
                 if let Some(prepare) = self.member(automl::PREPARE) {
                     handed.prepared = self.leader.output_as_input(&prepare.run, "prepared", pins).await?;
                     let files =
                         self.outputs_of_trials(if key == automl::FINISH { "result" } else { "summary" }).await?;
-                    handed.trials = self.leader.folder(files, pins).await?;
+                    handed.trials = self.leader.folder(&workspace, files, pins).await?;
                 }
                 automl::child(&it, key, self.situation(), handed)
             }

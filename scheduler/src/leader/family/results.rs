@@ -150,7 +150,7 @@ impl Leader {
         if name.is_empty() {
             entries.extend(self.model_files(run, run.last_attempt()).await?);
         }
-        let located = self.keep_manifest(Manifest::from_entries(entries)).await?;
+        let located = self.keep_manifest(&run.workspace, Manifest::from_entries(entries)).await?;
         pins.extend(located.pins);
         Ok(DataInput { content: Some(located.content), ..input })
     }

@@ -72,7 +72,7 @@ impl Leader {
             command.inputs.extend(file.map(|file| (name.into(), input(file).into())));
         }
         command.inputs.insert("scripts".into(), Input::literal(json!(scripts).to_string()));
-        command.inputs.insert(PROGRAMS.into(), self.programs(&mut pins).await?.into());
+        command.inputs.insert(PROGRAMS.into(), self.programs(&instance.workspace, &mut pins).await?.into());
         let resolved = self.resolve(&instance.workspace, &mut command, Origin::Client).await?;
         if let Some(conda) = command.environment.as_mut().and_then(|it| it.spec.as_mut()?.conda.as_mut()) {
             conda.add_unless_named("jupyterlab");
@@ -130,8 +130,7 @@ impl Leader {
         })
     }
 
-    pub(crate) async fn keep_home(&self, run: RunId, manifest: String) -> Result<(), Status> {
-        let run = self.store.run(run).await.or_unavailable()?;
+    pub(crate) async fn keep_home(&self, run: StoredRun, manifest: String) -> Result<(), Status> {
         let kept =
             self.instance(instance_of(&run).ok_or_else(|| Status::failed_precondition("it is no instance's run"))?)?;
         let _pins = self.check_folder(&Content::uploaded(manifest.clone())).await?;

@@ -20,11 +20,7 @@ impl Leader {
 
     pub(crate) async fn checked_manifest(&self, content: &Content) -> Result<(Manifest, Vec<Pin>), Status> {
         let (manifest, pin) = self.manifest(content).await?;
-        if manifest.files.len() > blob::MAX_FILES {
-            let message =
-                format!("a folder may have at most {} files, and this has {}", blob::MAX_FILES, manifest.files.len());
-            return Err(refuse(Code::InvalidArgument, message, "pack them into archives"));
-        }
+        require_few_enough_files(&manifest)?;
         let found = self.blobs.find_files(content.manifest(), &manifest).await.or_unavailable()?;
         Ok((manifest, vec![pin, found.map_err(|hash| not_uploaded(&hash))?]))
     }
@@ -64,6 +60,15 @@ impl Leader {
         }
         Ok(pins)
     }
+}
+
+pub(crate) fn require_few_enough_files(manifest: &Manifest) -> Result<(), Status> {
+    let count = manifest.files.len();
+    if count > blob::MAX_FILES {
+        let message = format!("a folder may have at most {} files, and this has {count}", blob::MAX_FILES);
+        return Err(refuse(Code::InvalidArgument, message, "pack them into archives"));
+    }
+    Ok(())
 }
 
 pub(crate) fn require_hashes(texts: &[String]) -> Result<(), Status> {

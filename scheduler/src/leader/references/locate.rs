@@ -114,7 +114,9 @@ impl Leader {
                     .or_unavailable()?
                     .unwrap_or_default();
                 let run = model["info"]["source_run_id"].as_str().unwrap_or_default().into();
-                self.snapshot(Tree::LoggedModel { workspace, id: &id }, "").await?.map(|found| Located { run, ..found })
+                self.snapshot(workspace, Tree::LoggedModel { workspace, id: &id }, "")
+                    .await?
+                    .map(|found| Located { run, ..found })
             }
         })
     }
@@ -135,9 +137,9 @@ impl Leader {
     }
 
     async fn in_built_in_datastore(&self, workspace: &str, path: &str) -> Result<Option<Located>, Status> {
-        let mut found = self.snapshot(Tree::Datastore { workspace }, path).await?;
+        let mut found = self.snapshot(workspace, Tree::Datastore { workspace }, path).await?;
         if found.is_none() {
-            found = self.files_of_type(Tree::Datastore { workspace }, path).await?;
+            found = self.files_of_type(workspace, path).await?;
         }
         // Where Azure puts an output that names no path.
         match (found, &path.splitn(4, '/').collect::<Vec<_>>()[..]) {
@@ -182,12 +184,13 @@ impl Leader {
                 self.require_unreplaced(run, output, &place).await?;
                 Some(place.join(path).into())
             }
-            None => self.snapshot(Tree::Run { id: run.last_attempt(), output }, path).await?,
+            None => self.snapshot(&run.workspace, Tree::Run { id: run.last_attempt(), output }, path).await?,
         };
         if found.is_none() && output.is_empty() {
             for (folder, id) in self.model_folders(run, run.last_attempt()).await? {
                 if let Some(rest) = blob::below(&folder, path) {
-                    found = self.snapshot(Tree::LoggedModel { workspace: &run.workspace, id: &id }, rest).await?;
+                    let model = Tree::LoggedModel { workspace: &run.workspace, id: &id };
+                    found = self.snapshot(&run.workspace, model, rest).await?;
                 }
             }
         }
@@ -239,7 +242,12 @@ impl Leader {
     }
 
     /// A manifest of the file at `path`, or of the folder there. `None` if there is neither.
-    pub(crate) async fn snapshot(&self, tree: Tree<'_>, path: &str) -> Result<Option<Located>, Status> {
+    pub(crate) async fn snapshot(
+        &self,
+        workspace: &str,
+        tree: Tree<'_>,
+        path: &str,
+    ) -> Result<Option<Located>, Status> {
         let mut entries = self.select(tree, path, Links::Keep).await?;
         if entries.is_empty() {
             return Ok(None);
@@ -249,11 +257,12 @@ impl Leader {
             let below = blob::below(path, &entry.path).filter(|rest| !rest.is_empty());
             entry.path = below.or(entry.path.rsplit('/').next()).unwrap_or_default().into();
         }
-        self.keep_manifest(Manifest::from_entries(entries)).await.map(Some)
+        self.keep_manifest(workspace, Manifest::from_entries(entries)).await.map(Some)
     }
 
     /// For a path that ends in `*.csv`, or in `**/*.csv` for all depths.
-    async fn files_of_type(&self, tree: Tree<'_>, pattern: &str) -> Result<Option<Located>, Status> {
+    async fn files_of_type(&self, workspace: &str, pattern: &str) -> Result<Option<Located>, Status> {
+        let tree = Tree::Datastore { workspace };
         let (folder, last) = pattern.rsplit_once('/').unwrap_or(("", pattern));
         let Some(ending) = last.strip_prefix('*').filter(|ending| ending.starts_with('.')) else { return Ok(None) };
         let (folder, is_deep) =
@@ -264,13 +273,18 @@ impl Leader {
             is_chosen.then_some(File { path, ..file })
         };
         let files: Vec<_> = self.select(tree, folder, Links::Follow).await?.into_iter().filter_map(chosen).collect();
-        if files.is_empty() { Ok(None) } else { self.keep_manifest(Manifest::from_entries(files)).await.map(Some) }
+        if files.is_empty() {
+            Ok(None)
+        } else {
+            self.keep_manifest(workspace, Manifest::from_entries(files)).await.map(Some)
+        }
     }
 
-    pub(crate) async fn keep_manifest(&self, manifest: Manifest) -> Result<Located, Status> {
+    /// Of files that the workspace has.
+    pub(crate) async fn keep_manifest(&self, workspace: &str, manifest: Manifest) -> Result<Located, Status> {
         manifest.check().map_err(invalid)?;
         let held = self.require_blobs(&manifest.files.iter().map(|file| file.hash.clone()).collect::<Vec<_>>()).await?;
-        let (hash, pin) = self.blobs.put(manifest.encode_to_vec().into()).await.or_unavailable()?;
+        let (hash, pin) = self.blobs.put(manifest.encode_to_vec().into(), Some(workspace)).await.or_unavailable()?;
         Ok(Located { content: Content::uploaded(hash), manifest, pins: vec![held, pin], ..Located::default() })
     }
 }

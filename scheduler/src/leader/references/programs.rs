@@ -4,7 +4,11 @@ use runyard_proto::*;
 use tonic::Status;
 
 use super::locate::Located;
-use crate::{blobs::Pin, error::OrUnavailable, leader::Leader};
+use crate::{
+    blobs::{Access, Pin},
+    error::OrUnavailable,
+    leader::Leader,
+};
 
 pub(crate) const PROGRAMS: &str = "runyard_programs";
 
@@ -14,7 +18,7 @@ pub(crate) fn program(file: &str) -> String {
 }
 
 impl Leader {
-    pub(crate) async fn programs(&self, pins: &mut Vec<Pin>) -> Result<DataInput, Status> {
+    pub(crate) async fn programs(&self, workspace: &str, pins: &mut Vec<Pin>) -> Result<DataInput, Status> {
         let file = |(path, text): &(&str, &str)| File {
             path: (*path).into(),
             size: text.len() as u64,
@@ -22,20 +26,26 @@ impl Leader {
             ..File::default()
         };
         let files: Vec<_> = runyard_python::PROGRAMS.iter().map(file).collect();
-        let (found, pin) =
-            self.blobs.find(&files.iter().map(|file| file.hash.clone()).collect::<Vec<_>>()).await.or_unavailable()?;
-        pins.push(pin);
+        let hashes: Vec<_> = files.iter().map(|file| file.hash.clone()).collect();
+        pins.push(self.blobs.find(&hashes).await.or_unavailable()?.1);
+        let missing = self.blobs.missing(&Access::of_workspace(workspace), hashes, false).await.or_unavailable()?;
         for (file, (_, text)) in files.iter().zip(runyard_python::PROGRAMS) {
-            if !found.contains_key(&file.hash) {
-                pins.push(self.blobs.put(text.as_bytes().into()).await.or_unavailable()?.1);
+            if missing.contains(&file.hash) {
+                pins.push(self.blobs.put(text.as_bytes().into(), Some(workspace)).await.or_unavailable()?.1);
             }
         }
-        self.folder(files, pins).await
+        self.folder(workspace, files, pins).await
     }
 
-    pub(crate) async fn folder(&self, mut files: Vec<File>, pins: &mut Vec<Pin>) -> Result<DataInput, Status> {
+    pub(crate) async fn folder(
+        &self,
+        workspace: &str,
+        mut files: Vec<File>,
+        pins: &mut Vec<Pin>,
+    ) -> Result<DataInput, Status> {
         files.sort_by(|a, b| a.path.cmp(&b.path));
-        let Located { content, pins: held, .. } = self.keep_manifest(Manifest { files, ..Manifest::default() }).await?;
+        let Located { content, pins: held, .. } =
+            self.keep_manifest(workspace, Manifest { files, ..Manifest::default() }).await?;
         pins.extend(held);
         Ok(DataInput { content: Some(content), ..DataInput::default() })
     }

@@ -68,7 +68,7 @@ impl Resolved {
 }
 
 fn generation_key(workspace: &str, spec: &EnvironmentSpec) -> String {
-    blob::hash(format!("{workspace} {}", EnvironmentSpec { generation: 0, ..spec.clone() }.recipe_key()).as_bytes())
+    EnvironmentSpec { generation: 0, ..spec.clone() }.build_key(workspace)
 }
 
 fn outputs_key(run: &str) -> ContentKey {
@@ -156,20 +156,16 @@ impl Leader {
         Ok(pins)
     }
 
-    /// The one that the workspace's jobs get. With an empty workspace, the highest that any has had.
+    /// The one that the workspace's jobs get.
     pub(crate) async fn generation(&self, workspace: &str, spec: &EnvironmentSpec) -> Result<u32, Status> {
         Ok(self.store.fact(Fact::Generation, &generation_key(workspace, spec)).await.or_unavailable()?.unwrap_or(0))
     }
 
     /// For the environment of a run that is stored, so that a submit which is refused or repeated changes nothing.
     pub(crate) async fn adopt_generation(&self, workspace: &str, spec: &EnvironmentSpec) -> Result<(), Status> {
-        for workspace in ["", workspace] {
-            if self.generation(workspace, spec).await? < spec.generation {
-                self.store
-                    .put_fact(Fact::Generation, &generation_key(workspace, spec), &spec.generation)
-                    .await
-                    .or_unavailable()?;
-            }
+        if self.generation(workspace, spec).await? < spec.generation {
+            let key = generation_key(workspace, spec);
+            self.store.put_fact(Fact::Generation, &key, &spec.generation).await.or_unavailable()?;
         }
         Ok(())
     }

@@ -38,7 +38,7 @@ impl Leader {
                     if manifest.files.is_empty() && !output.built_in_path.is_empty() && !output.merges() {
                         self.require_nothing_at(&run.workspace, &name, &output.built_in_path).await?;
                     }
-                    self.keep_manifest(manifest).await?
+                    self.keep_manifest(&run.workspace, manifest).await?
                 }
             };
             require_fitting_paths(&output.built_in_path, &located.manifest.clone().into_entries())?;
@@ -91,9 +91,10 @@ impl Leader {
         // Another rank may have been the one to be refused.
         self.plan_publications(id).await?;
         let mut publication = Publication { is_publisher: true, ..Publication::default() };
-        for (name, output) in self.store.run(RunId(id.run)).await.or_unavailable()?.job.outputs() {
+        let run = self.store.run(RunId(id.run)).await.or_unavailable()?;
+        for (name, output) in run.job.outputs() {
             if output.external.as_ref().is_some_and(|place| !place.url.is_empty()) {
-                let located = self.keep_manifest(self.written_output(id, name, false).await?).await?;
+                let located = self.keep_manifest(&run.workspace, self.written_output(id, name, false).await?).await?;
                 publication.manifests.insert(name.clone(), located.content.manifest().into());
             }
         }

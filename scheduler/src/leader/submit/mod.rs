@@ -110,7 +110,7 @@ impl Leader {
         self.check_outputs_of_parents(&run).await?;
         if request.rebuild {
             for spec in run.job.environments_mut().collect::<Vec<_>>() {
-                (spec.generation, spec.pinned_image) = (self.generation("", spec).await? + 1, None);
+                (spec.generation, spec.pinned_image) = (self.generation(&run.workspace, spec).await? + 1, None);
             }
         }
         let input = self.plan(&mut run, &mut resolved, None).await?;
@@ -226,7 +226,7 @@ impl Leader {
                 .job
                 .environment()
                 .filter(|it| it.needs_build() && builds_on_node)
-                .map(|it| it.recipe_key().into()),
+                .map(|it| it.build_key(&run.workspace).into()),
             name,
             compute,
             request,
