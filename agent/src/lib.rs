@@ -10,6 +10,9 @@ pub mod engine_stamp;
 mod environment;
 mod failure;
 mod files;
+#[allow(dead_code)]
+#[path = "../shim/src/firewall.rs"]
+mod firewall;
 // The shim compiles this file too, and each side uses half of it.
 #[allow(dead_code)]
 #[path = "../shim/src/handoff.rs"]
@@ -102,6 +105,7 @@ pub(crate) struct Node {
     /// Marked as changed whenever the scheduler speaks.
     heard: watch::Sender<()>,
     can_mount_overlays: OnceCell<bool>,
+    container_network: OnceCell<Option<(firewall::Network, std::net::IpAddr)>>,
     own_containers: OwnContainers,
     tunnels: Tunnels,
     /// Ends what it does in the background, before it is cleared.
@@ -146,6 +150,7 @@ async fn serve(options: &Options, winding_down: &CancellationToken) -> anyhow::R
         assigned_gpus: Mutex::default(),
         heard: watch::Sender::default(),
         can_mount_overlays: OnceCell::new(),
+        container_network: OnceCell::new(),
         own_containers: OwnContainers::default(),
         tunnels: Tunnels::default(),
         leaving: CancellationToken::new(),

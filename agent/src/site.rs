@@ -5,6 +5,8 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use runyard_proto::credentials;
+
 const CA_VARIABLES: [&str; 7] = [
     "SSL_CERT_FILE",
     "REQUESTS_CA_BUNDLE",
@@ -57,8 +59,24 @@ impl Site {
         self.ca_bundle.clone().or_else(|| SYSTEM_BUNDLES.iter().map(PathBuf::from).find(|path| path.is_file()))
     }
 
+    /// What logs must not show.
+    pub fn passwords(&self) -> impl Iterator<Item = String> {
+        self.variables.iter().flat_map(|(_, value)| credentials::to_mask_in(value))
+    }
+
+    /// An index's password is for builds alone. Without the proxy's, a job could reach nothing.
+    pub fn variables_for_jobs(&self, ca_bundle: Option<&Path>) -> Vec<(String, String)> {
+        let mut variables = self.variables_for_builds(ca_bundle);
+        for (name, value) in &mut variables {
+            if !PROXY_VARIABLES.contains(&name.to_lowercase().as_str()) {
+                *value = credentials::removed_from(value);
+            }
+        }
+        variables
+    }
+
     /// `ca_bundle` is the bundle's path as the command will see it.
-    pub fn variables(&self, ca_bundle: Option<&Path>) -> Vec<(String, String)> {
+    pub fn variables_for_builds(&self, ca_bundle: Option<&Path>) -> Vec<(String, String)> {
         let certificates =
             ca_bundle.into_iter().flat_map(|path| CA_VARIABLES.map(|name| (name.into(), path.display().to_string())));
         self.variables.iter().cloned().chain(certificates).collect()

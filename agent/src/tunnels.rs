@@ -42,6 +42,7 @@ pub(crate) struct Door {
     pub folder: Folder,
     pub is_container: bool,
     pub has_own_network: bool,
+    pub has_firewall: bool,
     pub gpu_uuids: Vec<String>,
     /// By service.
     pub ports: BTreeMap<String, u16>,
@@ -128,7 +129,8 @@ async fn enter(node: &Node, opening: TunnelOpening) -> io::Result<Box<dyn Wire>>
         None => None,
     };
     let port = port.filter(|port| *port > 0).ok_or_else(|| io::Error::other("it has no such service on this node"))?;
-    if door.has_own_network {
+    // Only the shim knows which other ports the command may reach.
+    if door.has_own_network || (door.has_firewall && !door.ports.values().any(|own| *own == port)) {
         return Ok(Box::new(door.knock(port).await?));
     }
     let stream = TcpStream::connect((Ipv4Addr::LOCALHOST, port)).await.map_err(|_| nothing_listens(port))?;

@@ -25,6 +25,8 @@ pub const LOOK_AGAIN: Duration = Duration::from_millis(5);
 
 pub struct Context {
     pub workspace: String,
+    /// The command line itself has named it.
+    pub names_workspace: bool,
     pub output: Output,
     /// For a deployment or an instance to be ready.
     pub waits: bool,
@@ -34,8 +36,17 @@ pub struct Context {
 }
 
 impl Context {
-    pub fn new(workspace: String, output: Output) -> Self {
-        Self { workspace, output, waits: true, is_committed: Cell::new(false), connection: Mutex::default() }
+    pub fn new(workspace: Option<String>, output: Output) -> Self {
+        let names_workspace = workspace.is_some();
+        let workspace = workspace.unwrap_or_else(crate::commands::default_workspace);
+        Self {
+            workspace,
+            names_workspace,
+            output,
+            waits: true,
+            is_committed: Cell::new(false),
+            connection: Mutex::default(),
+        }
     }
 
     /// Starts the home's scheduler if none is configured or running.

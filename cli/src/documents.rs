@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 use runyard_client::{Connection, Snapshot, upload_snapshot};
 use runyard_proto::{
-    Asset, AssetKind, Content, ContentRole, CreateAssetRequest, CreateAssetResponse, GetAssetRequest, JobPart, JobSpec,
-    Run, SubmitRunRequest, asset, content::Location, text,
+    Asset, AssetKind, AssetRef, Content, ContentRole, CreateAssetRequest, CreateAssetResponse, GetAssetRequest,
+    GetServerStatusRequest, JobPart, JobSpec, Run, SubmitRunRequest, asset, content::Location, text,
 };
 use runyard_spec::{Definition, Diagnostic, Document, Draft, Kind, Paths};
 
@@ -121,15 +121,32 @@ pub fn accept(document: &Document) -> Result<(), Diagnostic> {
     document.unsupported.first().cloned().map_or(Ok(()), Err)
 }
 
+/// For a document that is about to take effect.
+pub async fn require_waivers(context: &Context, document: &Document) -> anyhow::Result<()> {
+    if document.restrictions.is_empty() {
+        return Ok(());
+    }
+    let status = context.connect().await?.server().get_server_status(GetServerStatusRequest {}).await?.into_inner();
+    match document.restrictions.iter().find(|restriction| !status.waived_keys.contains(&restriction.key)) {
+        Some(restriction) => Err(restriction.refusal.clone().into()),
+        None => Ok(()),
+    }
+}
+
 /// Reads a document to its end, with the registered components that it names.
 pub async fn complete(context: &Context, mut document: Document) -> anyhow::Result<Document> {
     let shown: Vec<_> = document.warnings.iter().map(Diagnostic::summary).collect();
+    let mut unpinned = Vec::new();
     while let Some(incomplete) = document.incomplete.take() {
         let (workspace, asset) = (context.workspace.clone(), Some(incomplete.component.clone()));
         let request = GetAssetRequest { workspace, kind: AssetKind::Component.into(), asset };
-        document = match context.connect().await?.assets().get_asset(request).await.map(|reply| reply.into_inner().spec)
-        {
-            Ok(Some(asset::Spec::Component(component))) => incomplete.supply(component)?,
+        document = match context.connect().await?.assets().get_asset(request).await.map(|reply| reply.into_inner()) {
+            Ok(Asset { name, version, spec: Some(asset::Spec::Component(component)), .. }) => {
+                if incomplete.component.version.is_empty() {
+                    unpinned.push(AssetRef::new(name, version));
+                }
+                incomplete.supply(component)?
+            }
             Ok(_) => anyhow::bail!("{} is not a component", incomplete.component),
             Err(status) if status.code() == tonic::Code::NotFound => {
                 return Err(incomplete
@@ -145,6 +162,14 @@ pub async fn complete(context: &Context, mut document: Document) -> anyhow::Resu
         .map(Diagnostic::summary)
         .filter(|warning| !shown.contains(warning))
         .for_each(terminal::warn);
+    require_waivers(context, &document).await?;
+    match &mut document.definition {
+        Definition::Job(job) => job.unpinned_components = unpinned,
+        Definition::Schedule(schedule) => {
+            schedule.job.iter_mut().for_each(|job| job.unpinned_components = unpinned.clone())
+        }
+        _ => {}
+    }
     match document.unsupported.first() {
         Some(refusal) if !matches!(document.definition, Definition::Asset(_)) => Err(refusal.clone().into()),
         _ => Ok(document),

@@ -56,8 +56,7 @@ fn main() -> ExitCode {
         let mut runtime = tokio::runtime::Builder::new_multi_thread();
         runtime.worker_threads(arguments.command.worker_threads()).enable_all();
         let runtime = runtime.build()?;
-        let mut context =
-            Context::new(arguments.workspace.unwrap_or_else(commands::default_workspace), arguments.output);
+        let mut context = Context::new(arguments.workspace, arguments.output);
         context.waits = arguments.no_wait.is_none_or(|given| given.eq_ignore_ascii_case("false"));
         let result = runtime.block_on(arguments.command.run(&context));
         // Threads are joined, since glibc can crash in detaching one that is exiting. One that still hashes a file

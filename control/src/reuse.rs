@@ -132,6 +132,9 @@ pub fn observe_compute(compute: &ComputeSpec, setting: &Setting) -> Observations
         hosts: Vec::new(),
         quotas: BTreeMap::new(),
         allow_host_environment: false,
+        allow_metadata_service: false,
+        allow_node_network: false,
+        allow_root_on_datastores: false,
         allow_docker_args: false,
         allow_host_mounts: Vec::new(),
         // They are in the setting.

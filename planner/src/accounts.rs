@@ -86,7 +86,7 @@ impl Planner {
         self.spot_ranks -= usize::from(terms.is_spot);
     }
 
-    fn holding_on(&self, id: RunId, node: &NodeName) -> Option<Holding> {
+    pub(crate) fn holding_on(&self, id: RunId, node: &NodeName) -> Option<Holding> {
         let run = &self.runs[&id];
         let rank = run.attempts.last()?.ranks.iter().find(|rank| rank.node == *node)?;
         Some(Holding { runs: 0, ..Holding::of(rank.share(run.request()).0?, self.nodes[node].record.capacity, 1) })

@@ -149,7 +149,10 @@ impl Planner {
                 && allowance.untouched().allows(wanted)
                 && self.excess(&run.compute, &group.demand, allowance.less(wanted)).is_some()
         })?;
-        Some(format!("What is left of the quota of {owner} is kept for {}, which is ahead.", self.runs[&runs[0]].name))
+        Some(format!(
+            "What is left of the quota of {owner} is kept for {}, which is ahead.",
+            self.runs[&runs[0]].name_in_reason_of(run)
+        ))
     }
 
     /// For a run that makes children, it is about the first of them that waits.

@@ -104,10 +104,23 @@ impl Request {
             Self::WholeNode | Self::Guest | Self::Nothing => node,
             Self::Share { cpu_millis, memory, gpus, .. } => Capacity {
                 cpu_millis: cpu_millis.filter(|millis| *millis > 0).unwrap_or(node.cpu_millis),
-                memory: if memory == 0 { node.memory } else { memory },
+                memory: if memory == 0 { self.part_of_memory(node) } else { memory },
                 gpus,
             },
         }
+    }
+
+    /// As large as its part of the CPUs or of the GPUs, so that it cannot starve its neighbours.
+    fn part_of_memory(self, node: Capacity) -> u64 {
+        const LEAST: u64 = 512 << 20;
+        // An instance's own run has no CPU, and the whole node.
+        if self.is_hosting() {
+            return node.memory;
+        }
+        let part = |own: u64, all: u64| u128::from(node.memory) * u128::from(own) / u128::from(all.max(1));
+        let by_cpus = part(self.need(node).cpu_millis, node.cpu_millis);
+        let by_gpus = part(self.gpu_thousandths(node), u64::from(node.gpus) * 1000);
+        by_cpus.max(by_gpus).max(LEAST.into()).min(node.memory.into()) as u64
     }
 }
 

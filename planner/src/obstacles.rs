@@ -89,9 +89,12 @@ impl Planner {
                 "is kept for a larger run ahead of it".into(),
                 match (self.runs.get(&kept.run), self.longest_backfill(now, kept)) {
                     (None, _) => String::new(),
-                    (Some(head), 0) => format!("wait for {} to start", head.name),
+                    (Some(head), 0) => format!("wait for {} to start", head.name_in_reason_of(run)),
                     (Some(head), most) => {
-                        format!("a `limits.timeout` of at most {most} would let it pass {}", head.name)
+                        format!(
+                            "a `limits.timeout` of at most {most} would let it pass {}",
+                            head.name_in_reason_of(run)
+                        )
                     }
                 },
             ),
@@ -112,7 +115,7 @@ impl Planner {
         slice: Option<Capacity>,
     ) -> (String, String) {
         let holders = self.runs_on_machine_of(&node.record.name).map(|run| &*self.runs[&run]);
-        let holders = holders.filter(|run| run.request().is_some()).map(|run| run.name.as_str());
+        let holders = holders.filter(|holder| holder.request().is_some()).map(|holder| holder.name_in_reason_of(run));
         let idle_slices = node.slices.iter().filter(|slice| self.nodes[*slice].runs.is_empty());
         let obstacle = match text::some_of(holders.chain(idle_slices.map(NodeName::as_str))) {
             _ if !node.record.abandoned.is_empty() => "is ending an attempt that was given up".into(),

@@ -73,7 +73,7 @@ impl Planner {
         let Some(reservation) = reservation else { return false };
         let is_being_cleared = reservation.is_being_cleared;
         for victim in reservation.victims.iter().filter(|_| is_being_cleared) {
-            self.preempt(*victim, format!("for {}", self.runs[&id].name));
+            self.preempt(*victim, format!("for {}", self.runs[&id].name_in_reason_of(&self.runs[victim])));
         }
         round.reservations.push(reservation);
         is_being_cleared

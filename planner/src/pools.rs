@@ -46,12 +46,17 @@ impl Planner {
 
     /// The machines that the compute's runs can go to: its pool's, or its own if it is attached.
     pub(crate) fn machines_for<'a>(&'a self, compute: &'a ComputeName) -> impl Iterator<Item = &'a NodeEntry> {
+        self.attached_for(compute).flat_map(|attached| self.nodes_of(attached))
+    }
+
+    /// The computes of those machines.
+    pub(crate) fn attached_for<'a>(&'a self, compute: &'a ComputeName) -> impl Iterator<Item = &'a ComputeName> {
         let pool = self.computes[compute].record.policy.pool.as_ref();
         let attached =
             self.computes.values().map(|entry| &entry.record).filter(|it| it.policy.is_attached() && !it.deleting);
         attached
             .filter(move |it| pool.map_or(it.name == *compute, |pool| pool.of.is_empty() || pool.of.contains(&it.name)))
-            .flat_map(|it| self.nodes_of(&it.name))
+            .map(|it| &it.name)
     }
 
     /// The slice that a pool would carve out of the machine for the request.

@@ -66,7 +66,8 @@ impl Planner {
             self.touched.to_schedule.insert(self.runs[&id].compute.clone());
         }
         if let Some(head) = due.and_then(|(head, _)| self.run(head)).filter(|head| head.live_attempt().is_none()) {
-            self.preempt(id, format!("for {}, whose nodes it had borrowed for longer than planned", head.name));
+            let name = head.name_in_reason_of(&self.runs[&id]);
+            self.preempt(id, format!("for {name}, whose nodes it had borrowed for longer than planned"));
         }
     }
 }

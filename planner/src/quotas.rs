@@ -1,4 +1,4 @@
-//! What one user's runs may hold of a compute at once.
+//! What one user's runs may hold of a compute at once. An attached compute's quota also counts what pools carve from it.
 
 use std::{
     collections::BTreeMap,
@@ -8,7 +8,7 @@ use std::{
 use runyard_proto::text;
 use serde::{Deserialize, Serialize};
 
-use crate::{Capacity, ComputeName, Planner, Request, RunId, UserName, needs::Demand, node::NodeEntry};
+use crate::{Capacity, ComputeName, NodeName, Planner, Request, Run, RunId, UserName, needs::Demand, node::NodeEntry};
 
 /// `None` means no limit.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -35,11 +35,14 @@ pub(crate) struct Tenancy {
     pub held: Holding,
 }
 
-/// What is left of a quota.
+/// What is left of a compute's quota, and for a pool of that of its machines.
 #[derive(Clone, Copy)]
-pub(crate) struct Allowance {
+pub(crate) struct Allowance([Remainder; 2]);
+
+#[derive(Clone, Copy, Default)]
+struct Remainder {
     quota: Quota,
-    pub held: Holding,
+    held: Holding,
 }
 
 /// The first limit that a run would pass, with each figure in words.
@@ -95,6 +98,24 @@ impl Allowance {
         Some(Excess { limit, held, wanted })
     }
 
+    fn passed_by(self, wanted: Holding) -> Option<([u64; 3], (f64, &'static str))> {
+        self.0.into_iter().find_map(|remainder| remainder.passed_by(wanted))
+    }
+
+    pub fn less(self, promised: Holding) -> Self {
+        Self(self.0.map(|it| Remainder { held: it.held + promised, ..it }))
+    }
+
+    pub fn untouched(self) -> Self {
+        Self(self.0.map(|it| Remainder { held: Holding::default(), ..it }))
+    }
+
+    pub fn is_unlimited(self) -> bool {
+        self.0.iter().all(|it| it.quota == Quota::default())
+    }
+}
+
+impl Remainder {
     /// A limit does not bear on a run that wants none of what it limits.
     fn passed_by(self, wanted: Holding) -> Option<([u64; 3], (f64, &'static str))> {
         let (quota, held) = (self.quota, self.held);
@@ -108,26 +129,70 @@ impl Allowance {
         })
     }
 
-    pub fn less(self, promised: Holding) -> Self {
-        Self { held: self.held + promised, ..self }
-    }
-
-    pub fn untouched(self) -> Self {
-        Self { held: Holding::default(), ..self }
-    }
-
-    pub fn is_unlimited(self) -> bool {
-        self.quota == Quota::default()
+    /// The looser of the two in each figure, which allows whatever either does.
+    fn or(self, other: Self) -> Self {
+        let looser = |own: (Option<u64>, u64), other: (Option<u64>, u64)| {
+            let left = |(limit, held): (Option<u64>, u64)| limit.map_or(u64::MAX, |limit| limit.saturating_sub(held));
+            if (left(own), own.0) >= (left(other), other.0) { own } else { other }
+        };
+        let figures = |it: Self| {
+            let (quota, held) = (it.quota, it.held);
+            [
+                (quota.gpu_thousandths, held.gpu_thousandths),
+                (quota.cpu_millis, held.cpu_millis),
+                (quota.runs, held.runs),
+            ]
+        };
+        let [gpus, cpus, runs] = [0, 1, 2].map(|index| looser(figures(self)[index], figures(other)[index]));
+        Self {
+            quota: Quota { gpu_thousandths: gpus.0, cpu_millis: cpus.0, runs: runs.0 },
+            held: Holding { gpu_thousandths: gpus.1, cpu_millis: cpus.1, runs: runs.1 },
+        }
     }
 }
 
 impl Planner {
     pub(crate) fn allowance(&self, compute: &ComputeName, user: &UserName) -> Allowance {
+        let mut machines = None;
+        if self.computes[compute].record.policy.pool.is_some() {
+            let drawn_on = self.attached_for(compute).filter(|it| !self.computes[*it].nodes.is_empty());
+            machines = drawn_on.map(|attached| self.remainder(attached, user)).reduce(Remainder::or);
+        }
+        Allowance([self.remainder(compute, user), machines.unwrap_or_default()])
+    }
+
+    /// A pool may draw on several attached computes, and one of them may have room in its quota where another has none.
+    pub(crate) fn machine_allows(&self, node: &NodeEntry, run: &Run, wanted: Holding) -> bool {
+        let compute = &self.nodes[&node.agent()].record.compute;
+        *compute == run.compute || self.remainder(compute, &run.terms.owner).passed_by(wanted).is_none()
+    }
+
+    fn remainder(&self, compute: &ComputeName, user: &UserName) -> Remainder {
         let entry = &self.computes[compute];
         let quotas = &entry.record.policy.quotas;
-        let quota = quotas.get(user).or_else(|| quotas.get(&"*".into())).copied().unwrap_or_default();
-        let held = entry.tenancies.get(user).map(|it| Holding { runs: it.placed.len() as u64, ..it.held });
-        Allowance { quota, held: held.unwrap_or_default() }
+        let Some(&quota) = quotas.get(user).or_else(|| quotas.get(&"*".into())) else { return Remainder::default() };
+        let own = entry.tenancies.get(user).map(|it| Holding { runs: it.placed.len() as u64, ..it.held });
+        let carved =
+            if entry.record.policy.is_attached() { self.carved_from(compute, user) } else { Holding::default() };
+        Remainder { quota, held: own.unwrap_or_default() + carved }
+    }
+
+    fn carved_from(&self, attached: &ComputeName, user: &UserName) -> Holding {
+        let is_carved_there = |node: &NodeName| {
+            let host = self.nodes.get(node).and_then(|slice| self.nodes.get(slice.record.host.as_ref()?));
+            host.is_some_and(|host| host.record.compute == *attached)
+        };
+        let pools = self.computes.values().filter(|entry| entry.record.policy.pool.is_some());
+        let mut held = Holding::default();
+        for id in pools.filter_map(|pool| pool.tenancies.get(user)).flat_map(|tenancy| tenancy.placed.keys()) {
+            let ranks = self.runs[id].live_attempt().into_iter().flat_map(|attempt| attempt.present());
+            let there = ranks.filter(|(_, rank)| is_carved_there(&rank.node));
+            let holdings = there.filter_map(|(_, rank)| self.holding_on(*id, &rank.node));
+            if let Some(of_run) = holdings.reduce(Holding::add) {
+                held = held + Holding { runs: 1, ..of_run };
+            }
+        }
+        held
     }
 
     /// What the demand would hold on the smallest nodes that could take it.
@@ -160,5 +225,12 @@ impl Planner {
     pub(crate) fn tenancy_mut(&mut self, id: RunId) -> &mut Tenancy {
         let (compute, user) = (self.runs[&id].compute.clone(), self.runs[&id].terms.owner.clone());
         self.compute_mut(&compute).tenancies.entry(user).or_default()
+    }
+}
+
+#[cfg(test)]
+impl Allowance {
+    pub fn held(self) -> [Holding; 2] {
+        self.0.map(|it| it.held)
     }
 }

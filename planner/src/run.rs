@@ -42,6 +42,9 @@ pub struct Run {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Terms {
     pub owner: UserName,
+    /// Empty in store format 7.
+    #[serde(default)]
+    pub workspace: String,
     /// It gets them all at once, or none.
     pub nodes: u32,
     pub priority: Priority,
@@ -52,7 +55,14 @@ pub struct Terms {
 
 impl Default for Terms {
     fn default() -> Self {
-        Self { owner: UserName::default(), nodes: 1, priority: Priority::Medium, is_spot: false, retries: 0 }
+        Self {
+            owner: UserName::default(),
+            workspace: String::new(),
+            nodes: 1,
+            priority: Priority::Medium,
+            is_spot: false,
+            retries: 0,
+        }
     }
 }
 

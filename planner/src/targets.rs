@@ -124,7 +124,8 @@ impl Planner {
         found: &mut Found,
     ) -> bool {
         let Demand { request, needs, nodes } = search.demand;
-        let is_allowed = search.allowance.allows(Holding::of(*request, room.capacity, *nodes));
+        let wanted = Holding::of(*request, room.capacity, *nodes);
+        let is_allowed = search.allowance.allows(wanted) && self.machine_allows(node, search.run, wanted);
         let Some(gpus) = self.pick_gpus(node, room, (*request, needs), &found.gpus).filter(|_| is_allowed) else {
             return false;
         };

@@ -21,6 +21,23 @@ pub struct NodeView {
     pub gpus: Vec<proto::GpuState>,
 }
 
+/// In place of the name of a run that the reader has no role to see.
+const HIDDEN_NAME: &str = "(another workspace)";
+
+/// Says whether the reader may see a workspace's runs.
+pub type CanRead<'a> = &'a dyn Fn(&str) -> bool;
+
+impl Run {
+    fn name_for(&self, can_read: CanRead) -> &str {
+        if can_read(&self.terms.workspace) { self.name.as_str() } else { HIDDEN_NAME }
+    }
+
+    /// For a reason of the other run's, which all of its workspace can read.
+    pub(crate) fn name_in_reason_of(&self, other: &Self) -> &str {
+        if self.terms.workspace == other.terms.workspace { self.name.as_str() } else { "a run of another workspace" }
+    }
+}
+
 impl Planner {
     pub fn node(&self, name: &NodeName) -> Option<&Node> {
         self.nodes.get(name).map(|node| &node.record)
@@ -39,26 +56,33 @@ impl Planner {
     }
 
     pub fn view_compute(&self, now: Timestamp, name: &ComputeName) -> Option<ComputeView> {
+        self.view_compute_for(now, name, &|_| true)
+    }
+
+    pub fn view_compute_for(&self, now: Timestamp, name: &ComputeName, can_read: CanRead) -> Option<ComputeView> {
         let entry = self.computes.get(name)?;
         let releases = self.planned_releases(name);
         let view = |node: &NodeEntry| {
             let release = releases.iter().find(|(_, name)| *name == node.record.name).map(|(due, _)| *due);
             let (state, reason) = self.explain_node(now, node, release);
-            let runs = self.runs_on_machine_of(&node.record.name).map(|run| self.runs[&run].name.clone()).collect();
-            NodeView { node: node.record.clone(), state, reason, runs, gpus: self.view_gpus(node) }
+            let runs = self
+                .runs_on_machine_of(&node.record.name)
+                .map(|run| self.runs[&run].name_for(can_read).into())
+                .collect();
+            NodeView { node: node.record.clone(), state, reason, runs, gpus: self.view_gpus(node, can_read) }
         };
         let nodes = self.nodes_of(name).map(view).collect();
         Some(ComputeView { compute: entry.record.clone(), nodes, queued_runs: entry.queue.len() })
     }
 
-    fn view_gpus(&self, node: &NodeEntry) -> Vec<proto::GpuState> {
+    fn view_gpus(&self, node: &NodeEntry, can_read: CanRead) -> Vec<proto::GpuState> {
         let users = |gpu: &GpuId| {
             let runs = self.holder_of(node, gpu).into_iter().flat_map(|holder| &self.nodes[holder].runs);
             let has_it = |run: &&Run| {
                 run.live_attempt()
                     .is_some_and(|it| it.present().any(|(_, it)| !it.has_freed_share && it.gpus.contains(gpu)))
             };
-            runs.map(|id| &*self.runs[id]).filter(has_it).map(|run| run.name.to_string()).collect()
+            runs.map(|id| &*self.runs[id]).filter(has_it).map(|run| run.name_for(can_read).into()).collect()
         };
         let state = |gpu: &GpuId| proto::GpuState {
             uuid: gpu.to_string(),
@@ -69,15 +93,22 @@ impl Planner {
     }
 
     /// Its first runs, in the order in which they are offered room.
-    pub fn view_queue(&self, now: Timestamp, compute: &ComputeName, most: usize) -> Vec<proto::QueuedRun> {
+    pub fn view_queue(
+        &self,
+        now: Timestamp,
+        compute: &ComputeName,
+        most: usize,
+        can_read: CanRead,
+    ) -> Vec<proto::QueuedRun> {
         let (mut turns, mut shown) = (Turns::new(self, now, [compute]), Vec::new());
         while let Some((id, group)) = turns.next(self, now).filter(|_| shown.len() < most) {
+            let run = &self.runs[&id];
             shown.push(proto::QueuedRun {
-                name: self.runs[&id].name.to_string(),
+                name: run.name_for(can_read).into(),
                 owner: group.owner.to_string(),
                 queue_settings: Some(proto::QueueSettings { priority: group.priority.into(), spot: group.is_spot }),
                 request: group.demand.describe(),
-                reason: self.explain(now, &self.runs[&id]),
+                reason: if can_read(&run.terms.workspace) { self.explain(now, run) } else { String::new() },
             });
             turns.go_on(self, now, id, group);
         }

@@ -3,6 +3,7 @@
 mod accessors;
 pub mod blob;
 mod contents;
+pub mod credentials;
 pub mod images;
 mod job;
 mod join;

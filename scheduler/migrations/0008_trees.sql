@@ -61,3 +61,7 @@ CREATE TABLE blob_grants (
 INSERT INTO environment_facts (kind, hash, value)
 SELECT kind, name || ' ' || hash, value FROM environment_facts, workspaces WHERE kind = 'built';
 DELETE FROM environment_facts WHERE kind IN ('built', 'prepared', 'published', 'publisher') AND hash NOT LIKE '% %';
+
+-- What is left for the scheduler to do, which has the blobs and the key.
+INSERT INTO settings (name, value)
+SELECT column1, '' FROM (VALUES ('blobs_lack_grants'), ('credentials_are_clear')) AS to_do WHERE EXISTS (SELECT 1 FROM users);

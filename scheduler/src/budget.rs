@@ -3,9 +3,19 @@
 use std::{
     collections::HashMap,
     sync::{Arc, Mutex},
+    time::Duration,
 };
 
+use axum::body::{Body, Bytes, HttpBody};
+use http_body_util::BodyExt;
 use runyard_proto::lock;
+use tokio::time::timeout;
+
+/// Of a caller that is sending a request, or reading an answer.
+pub(crate) const MAX_SILENCE: Duration = Duration::from_secs(30);
+const BODY_TIMEOUT: Duration = Duration::from_secs(600);
+/// A body of up to this size is not counted, so that a caller's large requests hold up no small one.
+pub(crate) const SMALL_BODY_BYTES: usize = 64 << 10;
 
 #[derive(Clone)]
 pub(crate) struct Budget {
@@ -33,13 +43,18 @@ impl Budget {
     }
 
     pub fn try_take(&self, caller: &str, amount: usize) -> Option<Permit> {
-        let mut permit = Permit { budget: self.clone(), caller: caller.into(), amount: 0 };
-        permit.try_grow(amount).then_some(permit)
+        let mut permit = self.empty_permit(caller);
+        permit.try_grow_to(amount).then_some(permit)
+    }
+
+    fn empty_permit(&self, caller: &str) -> Permit {
+        Permit { budget: self.clone(), caller: caller.into(), amount: 0 }
     }
 }
 
 impl Permit {
-    pub fn try_grow(&mut self, more: usize) -> bool {
+    fn try_grow_to(&mut self, amount: usize) -> bool {
+        let more @ 1.. = amount.saturating_sub(self.amount) else { return true };
         let mut taken = lock(&self.budget.taken);
         let own = taken.by_caller.get(&self.caller).copied().unwrap_or(0);
         if taken.total + more > self.budget.total || own + more > self.budget.each {
@@ -47,13 +62,56 @@ impl Permit {
         }
         taken.total += more;
         taken.by_caller.insert(self.caller.clone(), own + more);
-        self.amount += more;
+        self.amount = amount;
         true
     }
 }
 
+pub(crate) enum BodyError {
+    TooLarge,
+    OverBudget,
+    BrokeOff,
+}
+
+/// The room is taken before the bytes are. Without room they are read and dropped, since a caller that is still sending
+/// would not see the refusal.
+pub(crate) async fn read_body(
+    mut body: Body,
+    limit: usize,
+    budget: &Budget,
+    caller: &str,
+) -> Result<(Bytes, Permit), BodyError> {
+    let announced = body.size_hint().lower().try_into().unwrap_or(usize::MAX);
+    if announced > limit {
+        return Err(BodyError::TooLarge);
+    }
+    let has_room = |permit: &mut Permit, size: usize| permit.try_grow_to(size.saturating_sub(SMALL_BODY_BYTES));
+    let mut permit = budget.empty_permit(caller);
+    let mut kept = has_room(&mut permit, announced).then(|| (Vec::with_capacity(announced), permit));
+    let read = async {
+        let mut size = 0;
+        while let Some(frame) = timeout(MAX_SILENCE, body.frame()).await.map_err(|_| BodyError::BrokeOff)? {
+            let data = frame.map_err(|_| BodyError::BrokeOff)?.into_data().unwrap_or_default();
+            size += data.len();
+            if size > limit {
+                return Err(BodyError::TooLarge);
+            }
+            kept.take_if(|(_, permit)| !has_room(permit, size));
+            if let Some((bytes, _)) = &mut kept {
+                bytes.extend_from_slice(&data);
+            }
+        }
+        Ok(())
+    };
+    timeout(BODY_TIMEOUT, read).await.map_err(|_| BodyError::BrokeOff)??;
+    kept.map(|(bytes, permit)| (bytes.into(), permit)).ok_or(BodyError::OverBudget)
+}
+
 impl Drop for Permit {
     fn drop(&mut self) {
+        if self.amount == 0 {
+            return;
+        }
         let mut taken = lock(&self.budget.taken);
         taken.total -= self.amount;
         let left = taken.by_caller.remove(&self.caller).unwrap_or(0) - self.amount;
@@ -71,7 +129,7 @@ mod tests {
     fn one_caller_leaves_room_for_another() {
         let budget = Budget::new(10, 6);
         let mut first = budget.try_take("ana", 4).unwrap();
-        assert!(first.try_grow(2) && !first.try_grow(1));
+        assert!(first.try_grow_to(6) && !first.try_grow_to(7));
         assert!(budget.try_take("ana", 1).is_none() && budget.try_take("ben", 5).is_none());
         let second = budget.try_take("ben", 4);
         assert!(second.is_some());

@@ -59,6 +59,12 @@ pub struct Config {
     pub(crate) providers: BTreeMap<String, provider::Settings>,
     pub(crate) serverless_size: String,
     pub(crate) serverless_sizes: Vec<String>,
+    pub(crate) instance_idle_seconds: u64,
+    pub(crate) endpoint_key_grace_seconds: u32,
+    #[serde(deserialize_with = "size")]
+    pub(crate) endpoint_buffer_size: u64,
+    pub(crate) metadata_addresses: Vec<String>,
+    pub(crate) waived_keys: Vec<String>,
     prices: BTreeMap<String, Price>,
 }
 
@@ -135,6 +141,11 @@ impl Default for Config {
             providers: BTreeMap::new(),
             serverless_size: sizes::DEFAULT.into(),
             serverless_sizes: Vec::new(),
+            instance_idle_seconds: 3600,
+            endpoint_key_grace_seconds: 3600,
+            endpoint_buffer_size: 128 << 20,
+            metadata_addresses: Vec::new(),
+            waived_keys: Vec::new(),
             prices: BTreeMap::new(),
         }
     }
@@ -219,6 +230,22 @@ impl Config {
         for (size, price) in &config.prices {
             let is_valid = [false, true].iter().all(|tier| (0.0..1e9).contains(&price.of_tier(*tier)));
             ensure!(is_valid, "the price of {size} must be a number, and at least 0");
+        }
+        for network in &config.metadata_addresses {
+            let (address, length) = network.split_once('/').unwrap_or((network, "0"));
+            let is_valid = address.parse::<std::net::IpAddr>().is_ok() && length.parse::<u8>().is_ok();
+            ensure!(
+                is_valid,
+                "`metadata_addresses` has {network}, which is not an address such as 10.0.0.9 or 10.0.0.0/24"
+            );
+        }
+        for key in &config.waived_keys {
+            let known = runyard_spec::RESTRICTING_KEYS;
+            ensure!(
+                known.contains(&key.as_str()),
+                "`waived_keys` has {key} ({})",
+                runyard_spec::suggest(key, known.into_iter())
+            );
         }
         provider::check_settings(&config)?;
         for image in config.images.values().filter(|image| !image.is_empty()).chain(&config.registry) {

@@ -1,9 +1,9 @@
 //! Sending events to webhooks. One that is not answered with a 2xx is sent again, ever more rarely, for a day.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use anyhow::{Context, ensure};
-use futures::future::try_join_all;
+use futures::{FutureExt, StreamExt, future::try_join_all, stream::FuturesUnordered};
 use ring::hmac;
 use runyard_proto::unix_millis;
 use serde::{Deserialize, Serialize};
@@ -12,6 +12,7 @@ use crate::{Shared, error::unavailable, store::Delivery, vault};
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 const LONGEST_SLEEP: Duration = Duration::from_secs(60);
+const STORE_PAUSE: Duration = Duration::from_secs(5);
 const HOUR_MILLIS: i64 = 3600 * 1000;
 
 /// Kept sealed.
@@ -25,22 +26,43 @@ pub(crate) fn place(workspace: &str, name: &str) -> String {
     format!("webhook {name} of {workspace}")
 }
 
+/// Each webhook has a round of its own, so one that is silent delays no other.
 pub(crate) async fn keep_delivering(shared: Arc<Shared>) {
+    let (mut rounds, mut busy) = (FuturesUnordered::new(), HashSet::new());
     loop {
-        let sleep = match deliver_due(&shared).await {
-            Ok(None) => Duration::MAX,
-            Ok(Some(next)) => Duration::from_millis((next - unix_millis()).max(0) as u64).min(LONGEST_SLEEP),
+        let mut sleep = Duration::MAX;
+        match shared.store.next_deliveries().await {
+            Ok(waiting) => {
+                for (webhook, due_at) in waiting.into_iter().filter(|(it, _)| !busy.contains(it)).collect::<Vec<_>>() {
+                    match due_at - unix_millis() {
+                        left @ 1.. => sleep = sleep.min(Duration::from_millis(left as u64)).min(LONGEST_SLEEP),
+                        _ => {
+                            busy.insert(webhook.clone());
+                            rounds.push(shared.spawn(deliver_round(shared.clone(), webhook.clone())).map(|_| webhook));
+                        }
+                    }
+                }
+            }
             Err(error) => {
                 unavailable(&error);
-                Duration::from_secs(5)
+                sleep = STORE_PAUSE;
             }
-        };
-        let _ = tokio::time::timeout(sleep, shared.event_happened.notified()).await;
+        }
+        tokio::select! {
+            Some(webhook) = rounds.next() => drop(busy.remove(&webhook)),
+            _ = tokio::time::timeout(sleep, shared.event_happened.notified()) => {}
+        }
     }
 }
 
-/// Returns when the next is due.
-async fn deliver_due(shared: &Shared) -> anyhow::Result<Option<i64>> {
+async fn deliver_round(shared: Arc<Shared>, (workspace, webhook): (String, String)) {
+    if let Err(error) = deliver_due(&shared, &workspace, &webhook).await {
+        unavailable(&error);
+        tokio::time::sleep(STORE_PAUSE).await;
+    }
+}
+
+async fn deliver_due(shared: &Shared, workspace: &str, webhook: &str) -> anyhow::Result<()> {
     let deliver = async |delivery: Delivery| {
         let error = send(shared, &delivery).await.err().map(|error| format!("{error:#}"));
         let (now, webhook) = (unix_millis(), &delivery.webhook);
@@ -50,8 +72,7 @@ async fn deliver_due(shared: &Shared) -> anyhow::Result<Option<i64>> {
         let again = error.filter(|_| !is_given_up).map(|error| (now + age.clamp(1000, HOUR_MILLIS), error));
         shared.store.settle_delivery(&delivery, again).await
     };
-    try_join_all(shared.store.due_deliveries().await?.into_iter().map(deliver)).await?;
-    shared.store.next_delivery_time().await
+    try_join_all(shared.store.due_deliveries(workspace, webhook).await?.into_iter().map(deliver)).await.map(drop)
 }
 
 /// No error holds the URL.

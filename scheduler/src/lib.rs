@@ -8,6 +8,7 @@ mod budget;
 mod clock;
 mod config;
 mod courier;
+mod credentials;
 mod election;
 mod engine;
 mod error;

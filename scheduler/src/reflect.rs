@@ -1,6 +1,10 @@
 //! Walking any message of the API, so that a rule covers fields that are added later too.
 
+use anyhow::Context;
+use prost::Message;
 use prost_reflect::{DynamicMessage, Value};
+
+use crate::auth::API;
 
 /// The message itself, and then every one within it.
 pub(crate) fn visit_messages(message: &mut DynamicMessage, visit: &mut impl FnMut(&mut DynamicMessage)) {
@@ -15,10 +19,35 @@ pub(crate) fn visit_messages(message: &mut DynamicMessage, visit: &mut impl FnMu
 }
 
 /// What a field holds: the items of a list, the values of a map, or its one value.
-pub(crate) fn items(value: &mut Value) -> Vec<&mut Value> {
+fn items(value: &mut Value) -> Vec<&mut Value> {
     match value {
         Value::List(items) => items.iter_mut().collect(),
         Value::Map(entries) => entries.values_mut().collect(),
         single => vec![single],
     }
+}
+
+/// Every text in the message, but for the keys of maps.
+pub(crate) fn visit_texts(message: &mut DynamicMessage, visit: &mut impl FnMut(&mut String)) {
+    visit_messages(message, &mut |message| {
+        for item in message.fields_mut().flat_map(|(_, value)| items(value)) {
+            if let Value::String(text) = item {
+                visit(text);
+            }
+        }
+    });
+}
+
+/// Changes a message of the API through its descriptor. `name` is as in `JobSpec`.
+pub(crate) fn edit<M: Message + Default, T>(
+    name: &str,
+    message: &mut M,
+    change: impl FnOnce(&mut DynamicMessage) -> T,
+) -> anyhow::Result<T> {
+    let descriptor = API.get_message_by_name(&format!("runyard.v1.{name}")).context("the API has no such message")?;
+    let mut dynamic = DynamicMessage::new(descriptor);
+    dynamic.transcode_from(message)?;
+    let result = change(&mut dynamic);
+    *message = dynamic.transcode_to()?;
+    Ok(result)
 }

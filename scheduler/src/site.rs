@@ -108,6 +108,8 @@ impl Site {
         store.announce(&own).await.with_context(|| format!("cannot write to {location}"))?;
         let peers = store.peers().await?;
         crate::vault::warn_of_missing_key(&home, &store).await?;
+        let sealed = crate::credentials::seal_stored_credentials(&home, &store).await;
+        sealed.with_context(|| format!("cannot encrypt the credentials in {location}"))?;
         store.close().await;
         Ok(Self {
             listening,

@@ -21,6 +21,7 @@ use crate::{
     auth::{Gate, People, Tickets},
     berths::Berths,
     blobs::Blobs,
+    budget::Budget,
     election,
     engine::{Engine, EngineHandle},
     error::unavailable,
@@ -28,6 +29,7 @@ use crate::{
     janitor::{self, Janitor},
     known_computes::KnownComputes,
     leader::{
+        Leader,
         computes::refresh_computes,
         endpoints::{KeptEndpoints, keep_endpoints},
         family::Families,
@@ -63,6 +65,8 @@ pub(crate) struct Shared {
     pub instances: KeptInstances,
     pub pages: Pages,
     pub gate: Gate,
+    /// For the bodies of requests to endpoints and of their answers, by the key that is shown.
+    pub endpoint_buffers: Budget,
     pub people: People,
     pub tickets: Tickets,
     /// Webhooks may have something to hear.
@@ -103,6 +107,11 @@ impl Deref for Shared {
 }
 
 impl Shared {
+    /// What sealing a credential takes.
+    pub fn keys(&self) -> (&std::path::Path, &Store) {
+        (&self.home, &self.store)
+    }
+
     pub fn end_term(&self, why: Status) {
         let _ = self.failure.set(why);
         self.shutdown.cancel();
@@ -139,6 +148,7 @@ impl Term {
         let shutdown = site.exit.child_token();
         let blobs = Blobs::new(site.backend.clone(), store.clone(), site.config.upload_grace());
         let local = LocalProvider::new(&site, engine.clone(), shutdown.clone())?;
+        let buffer_size = site.config.endpoint_buffer_size as usize;
         let term = Self(Arc::new(Shared {
             inertia: origin::inertia(&site.home, &store).await?,
             logs: Logs::new(store.clone(), blobs.clone()),
@@ -150,6 +160,7 @@ impl Term {
             instances: KeptInstances::default(),
             pages: Pages::default(),
             gate: Gate::default(),
+            endpoint_buffers: Budget::new(buffer_size.saturating_mul(4), buffer_size),
             people: People::load(&store).await?,
             event_happened: tokio::sync::Notify::new(),
             settings_turn: tokio::sync::Mutex::default(),
@@ -188,6 +199,9 @@ impl Term {
             tracing::warn!(why, "this scheduler is inert until `runyard server resume`");
             return Ok(term);
         }
+        // The last term may have ended between a change of roles and what follows from it.
+        let leader = Leader(term.0.clone());
+        term.0.spawn(async move { drop(leader.settle_departures().await) });
         term.0.spawn(janitor::keep_tidy(term.0.clone()));
         term.0.spawn(keep_schedules(term.0.clone()));
         term.0.spawn(crate::courier::keep_delivering(term.0.clone()));

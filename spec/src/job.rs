@@ -36,6 +36,7 @@ fn read(reader: &mut Reader, root: &Node) -> Result<JobSpec> {
 /// What every type of job has.
 pub(crate) fn describe(reader: &mut Reader, fields: &Fields) -> Result<JobSpec> {
     Ok(JobSpec {
+        unpinned_components: Vec::new(),
         name: fields.read("name", |node| reference::name(node, names::run))?.unwrap_or_default(),
         display_name: fields.text("display_name")?,
         experiment_name: fields.text("experiment_name")?,

@@ -29,6 +29,8 @@ mod reader;
 mod reference;
 mod requirements;
 mod resources;
+mod restrictions;
+
 mod schedule;
 mod scheduling;
 mod services;
@@ -46,6 +48,7 @@ use runyard_proto::{
     Schedule, Workspace, asset, deployment::Kind as DeploymentKind,
 };
 
+pub use self::restrictions::{RESTRICTING_KEYS, Restriction};
 pub use crate::{
     curated::for_notebooks as notebook_environment,
     diagnostic::{Diagnostic, nearest, suggest},
@@ -63,6 +66,7 @@ pub struct Document {
     pub warnings: Vec<Diagnostic>,
     /// What is valid in Azure ML but cannot run here. Such a document must not be submitted.
     pub unsupported: Vec<Diagnostic>,
+    pub restrictions: Vec<Restriction>,
     /// Other YAML files that were read for it.
     pub referenced_files: Vec<PathBuf>,
     /// It names a registered component, and cannot be read to its end without it.

@@ -12,6 +12,7 @@ use crate::{
     diagnostic::{Diagnostic, Place, Result},
     names,
     parents::Registered,
+    restrictions::Restriction,
     slips,
     yaml::{self, Entry, Node},
 };
@@ -26,6 +27,7 @@ pub(crate) struct Reader {
     warnings: Vec<Diagnostic>,
     unsupported: Vec<Diagnostic>,
     azure_only: Vec<(String, Place)>,
+    pub restrictions: Vec<Restriction>,
     referenced_files: Vec<PathBuf>,
     nested_files: usize,
     is_in_pipeline: bool,
@@ -39,6 +41,7 @@ impl Reader {
             warnings: Vec::new(),
             unsupported: Vec::new(),
             azure_only: Vec::new(),
+            restrictions: Vec::new(),
             referenced_files: Vec::new(),
             nested_files: 0,
             is_in_pipeline: false,
@@ -52,13 +55,13 @@ impl Reader {
             keys.retain(|key| seen.insert(key.clone()));
             self.warnings.push(first.error(format!("ignored, as meaningful only inside Azure: {}", keys.join(", "))));
         }
-        let Self { mut warnings, mut unsupported, referenced_files, .. } = self;
+        let Self { mut warnings, mut unsupported, restrictions, referenced_files, .. } = self;
         // Several steps can include one file.
         for notes in [&mut warnings, &mut unsupported] {
             let mut seen = HashSet::new();
             notes.retain(|note| seen.insert(note.to_string()));
         }
-        Document { definition, warnings, unsupported, referenced_files, incomplete: None }
+        Document { definition, warnings, unsupported, restrictions, referenced_files, incomplete: None }
     }
 
     pub fn warn(&mut self, warning: Diagnostic) {

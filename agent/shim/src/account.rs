@@ -1,14 +1,13 @@
 //! Making a container ready for a command that is not root.
 
 use std::{
-    env, fs,
+    fs,
     io::{self, Write},
     os::unix::fs::{PermissionsExt, chown},
     path::Path,
-    process::Command,
 };
 
-use crate::{handoff::Launch, ownership, sys};
+use crate::{handoff::Launch, ownership};
 
 pub fn prepare(launch: &Launch) -> io::Result<()> {
     let [uid, gid, ..] = launch.account[..] else { return Ok(()) };
@@ -17,22 +16,15 @@ pub fn prepare(launch: &Launch) -> io::Result<()> {
     fs::create_dir_all(job.join("home"))?;
     fs::set_permissions(job, fs::Permissions::from_mode(0o755))?;
     ownership::give_contents(job, uid, gid)?;
-    launch.handed_over.iter().try_for_each(|folder| chown(folder, Some(uid), Some(gid)))?;
+    for folder in &launch.handed_over {
+        // Some shares have no owners to set, and let everyone write.
+        let _ = chown(folder, Some(uid), Some(gid));
+    }
     // PyTorch and ssh, among others, fail for a uid that has no name.
     let name = variable("USER").replace([':', '\n'], "_");
     let _ = add_entry("/etc/passwd", uid, &format!("{name}:x:{uid}:{gid}::{}/home:/bin/sh", job.display()));
     let _ = add_entry("/etc/group", gid, &format!("{name}:x:{gid}:"));
-    if launch.to_create.is_empty() {
-        return Ok(());
-    }
-    let mut create = Command::new(env::current_exe()?);
-    sys::run_as(create.arg("create").args(&launch.to_create), &launch.account);
-    let output = create.output()?;
-    output
-        .status
-        .success()
-        .then_some(())
-        .ok_or_else(|| io::Error::other(String::from_utf8_lossy(&output.stderr).trim().to_owned()))
+    Ok(())
 }
 
 fn add_entry(path: &str, id: u32, line: &str) -> io::Result<()> {

@@ -29,6 +29,8 @@ pub const STOP_FILE: &str = "stop";
 pub const USAGE_FILE: &str = "usage";
 /// A variable that says where shells start, if not in the command's folder.
 pub const SHELL_FOLDER: &str = "RUNYARD_SHELL_FOLDER";
+/// A variable that tells the shell of a Dockerfile's step that it is the one which the shim has started.
+pub const BEHIND_FIREWALL: &str = "RUNYARD_BEHIND_FIREWALL";
 /// The shim's own exit code when it could not use these files.
 pub const SHIM_FAILED: u8 = 125;
 
@@ -59,8 +61,10 @@ pub struct Launch {
     pub account: Vec<u32>,
     /// Folders that become that user's, without what they hold.
     pub handed_over: Vec<String>,
-    /// Folders to create with that user's rights.
-    pub to_create: Vec<String>,
+    /// The ports that it listens on through Runyard, which are then closed to other commands.
+    pub ports: Vec<u16>,
+    /// An encoded `Firewall`. If empty, it may connect to anything.
+    pub firewall: String,
     /// Kept out of the log.
     pub hidden: Vec<String>,
     /// At the end, everything in this folder is given to the folder's owner.
@@ -183,23 +187,24 @@ impl Launch {
             ("mpi_address", self.mpi_address.clone()),
             ("mpi_key", self.mpi_key.clone()),
             ("mpi_script", self.mpi_script.clone()),
+            ("firewall", self.firewall.clone()),
         ];
         let lists = [
             ("argument", &self.arguments),
             ("handed_over", &self.handed_over),
-            ("to_create", &self.to_create),
             ("hidden", &self.hidden),
             ("helper", &self.helpers),
             ("output", &self.outputs),
         ];
         let lists = lists.into_iter().flat_map(|(key, list)| list.iter().map(move |item| (key, item.clone())));
         let account = self.account.iter().map(|id| ("account", id.to_string()));
+        let ports = self.ports.iter().map(|port| ("port", port.to_string()));
         let variables = self.variables.iter().map(|(name, value)| ("variable", format!("{name}={value}")));
         let processes = self.processes.iter().flat_map(|process| {
             let own = process.variables.iter().map(|(name, value)| ("own_variable", format!("{name}={value}")));
             [(if process.is_server { "server" } else { "worker" }, process.rank.to_string())].into_iter().chain(own)
         });
-        encode(single.into_iter().chain(lists).chain(account).chain(variables).chain(processes))
+        encode(single.into_iter().chain(lists).chain(account).chain(ports).chain(variables).chain(processes))
     }
 
     pub fn decode(text: &str) -> Self {
@@ -210,7 +215,8 @@ impl Launch {
                 "argument" => launch.arguments.push(value.into()),
                 "account" => launch.account.extend(value.parse::<u32>()),
                 "handed_over" => launch.handed_over.push(value.into()),
-                "to_create" => launch.to_create.push(value.into()),
+                "port" => launch.ports.extend(value.parse::<u16>()),
+                "firewall" => launch.firewall = value.into(),
                 "hidden" => launch.hidden.push(value.into()),
                 "helper" => launch.helpers.push(value.into()),
                 "tools" => launch.tools = value.into(),

@@ -5,9 +5,12 @@
 
 mod account;
 mod attend;
+mod build_step;
 mod command;
 mod crew;
 mod door;
+#[allow(dead_code)]
+mod firewall;
 // The agent compiles this file too, and each side uses half of it.
 #[allow(dead_code)]
 mod handoff;
@@ -20,10 +23,11 @@ mod ownership;
 mod pod;
 mod processes;
 mod relay;
+mod seccomp;
+mod share;
 #[path = "../../../proto/src/shell.rs"]
 mod shell;
 mod sockets;
-mod stale;
 mod supervise;
 mod sys;
 #[allow(dead_code)]
@@ -31,9 +35,7 @@ mod usage;
 mod writers;
 
 use std::{
-    env,
-    ffi::OsString,
-    fs,
+    env, fs,
     io::{self, Write},
     os::unix::{
         fs::{FileExt, MetadataExt},
@@ -61,52 +63,24 @@ fn main() -> ExitCode {
             let owner = fs::metadata(folder);
             owner.and_then(|it| Err(Command::new(program).args(arguments).uid(it.uid()).gid(it.gid()).exec()))
         }
-        [mode, step, path, aside, detail, account @ ..] if mode == "share" => {
-            tend_share([step, path, aside, detail], account)
+        [mode, step, path, other, detail, account @ ..] if mode == "share" => {
+            share::run([step, path, other, detail], account).map(|()| 0)
         }
-        [mode, ticket] if mode == "redeem" => redeem(Path::new(ticket)).map(|()| 0),
+        [mode, rules, command @ ..] if mode == "behind" => build_step::run_behind_firewall(rules.as_ref(), command),
+        [mode, ticket] if mode == "redeem" => build_step::redeem(Path::new(ticket)).map(|()| 0),
         [mode, arguments @ ..] if mode == "mpi-launch" => mpi::launch_daemon(arguments),
         [mode] if mode == "mpi-process" => mpi::stand_in_for_process(),
         [mode] if mode == "attend" => attend::attend().map(|()| 0),
         _ => Err(io::Error::other(
             "usage: shim run|pod CONTROL_FOLDER | reclaim FOLDER | create FOLDER... | as-owner-of FOLDER COMMAND... | redeem TICKET \
-             | share STEP PATH ASIDE DETAIL [UID GID...] | mpi-launch HOST COMMAND... | mpi-process | attend",
+             | behind FIREWALL [COMMAND...] | share STEP PATH OTHER DETAIL [UID GID...] | mpi-launch HOST COMMAND... \
+             | mpi-process | attend",
         )),
     };
     ExitCode::from(result.unwrap_or_else(|error| {
         eprintln!("runyard shim: {error}");
         handoff::SHIM_FAILED
     }))
-}
-
-fn tend_share(arguments: [&OsString; 4], account: &[OsString]) -> io::Result<u8> {
-    if account.is_empty() {
-        let [step, path, aside, detail] = arguments;
-        let (path, aside) = (Path::new(path), Path::new(aside));
-        match step.to_str() {
-            Some("set-aside") => {
-                stale::set_aside(path, aside, detail.to_string_lossy().parse().map_err(io::Error::other)?)?
-            }
-            Some("put-back") => stale::put_back(path, aside, Path::new(detail))?,
-            Some("drop-replaced") => stale::drop_replaced(path, aside)?,
-            _ => return Err(io::Error::other("the step is set-aside, put-back or drop-replaced")),
-        }
-        return Ok(0);
-    }
-    let account: Result<Vec<u32>, _> = account.iter().map(|id| id.to_string_lossy().parse()).collect();
-    let mut again = Command::new(env::current_exe()?);
-    again.arg("share").args(arguments);
-    sys::run_as(&mut again, &account.map_err(io::Error::other)?);
-    Err(again.exec())
-}
-
-/// Prints what the agent hands over for a ticket, which is an address and a password.
-fn redeem(ticket: &Path) -> io::Result<()> {
-    let ticket = fs::read_to_string(ticket)?;
-    let (address, password) = ticket.split_once(' ').unwrap_or_default();
-    let mut stream = std::net::TcpStream::connect(address)?;
-    stream.write_all(password.as_bytes())?;
-    io::copy(&mut stream, &mut io::stdout()).map(drop)
 }
 
 fn run(control: &Path, signals: &Signals) -> io::Result<u8> {

@@ -10,8 +10,9 @@ use std::{
 use crate::{
     account,
     crew::Crew,
+    firewall::{self, Firewall},
     handoff::{Exit, Launch, OpenFiles, RESERVE_FILE, SERVING_FILE, STOPPING_FILE},
-    limits, output, processes,
+    limits, output, processes, seccomp,
     sys::{self, Reaped, SIGCHLD, SIGCONT, SIGINT, SIGKILL, SIGSTOP, SIGTERM, Signals},
     writers,
 };
@@ -28,6 +29,10 @@ pub fn run(control: &Path, launch: &Launch, signals: &Signals) -> io::Result<Exi
     sys::become_subreaper()?;
     let confine = || limits::confine_to_cpus(launch.cpu_count, Path::new(&launch.cpu_claims));
     let _cpu_claims = (launch.cpu_count > 0).then(confine).transpose()?;
+    let _port_claims = launch.ports.iter().map(|port| firewall::claim(*port)).collect::<io::Result<Vec<_>>>()?;
+    if !launch.firewall.is_empty() {
+        seccomp::enforce(Firewall::decode(&launch.firewall))?;
+    }
     account::prepare(launch)?;
     let mut crew = Crew::start(control, launch).inspect_err(|_| processes::signal_all(&[SIGKILL]))?;
     let mut exit = wait_for_all(control, &mut crew, launch, signals);

@@ -138,9 +138,14 @@ pub fn run_as(command: &mut std::process::Command, account: &[u32]) {
             checked(setgroups(groups.len(), groups.as_ptr()))?;
             checked(setgid(gid))?;
             checked(setuid(uid))?;
-            checked(prctl(PR_SET_NO_NEW_PRIVS, 1 as c_ulong, 0 as c_ulong, 0 as c_ulong, 0 as c_ulong))
+            forbid_new_privileges()
         });
     }
+}
+
+pub fn forbid_new_privileges() -> io::Result<()> {
+    // SAFETY: this option takes four integers.
+    checked(unsafe { prctl(PR_SET_NO_NEW_PRIVS, 1 as c_ulong, 0 as c_ulong, 0 as c_ulong, 0 as c_ulong) })
 }
 
 /// In a container, root may not look at the open files of another user's processes, but that user may.

@@ -1,7 +1,7 @@
 //! An attempt that runs the user's command.
 
 use std::{
-    net::UdpSocket,
+    net::{SocketAddr, UdpSocket},
     time::{Duration, Instant},
 };
 
@@ -26,10 +26,21 @@ const LOG_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 /// A preparation that is quicker is not worth a record.
 const NOTABLE_PREPARATION: Duration = Duration::from_millis(100);
 
+struct Prepared {
+    ready: Ready,
+    launch: Launch,
+    confinement: Confinement,
+    /// The ports of all the job's nodes.
+    peers: Vec<SocketAddr>,
+}
+
 impl Attempt {
     pub(super) async fn run_command(&self, command: &Command) -> Result<Outcome, Failure> {
         let engine = self.node.docker.as_ref().filter(|_| self.work.environment.is_some());
         let sandbox = Sandbox::new(&self.node, &self.folder, engine);
+        if !self.folder.has_started() {
+            self.require_open_addresses(command).await?;
+        }
         if command.only_observes {
             return tokio::select! {
                 () = self.stop_requested() => Ok(Outcome::new(OutcomeKind::Stopped, "")),
@@ -43,7 +54,7 @@ impl Attempt {
             if self.assignment(|_| true).await.has_started {
                 return Err(anyhow::anyhow!("it no longer has the run's folder").into());
             }
-            let (ready, mut launch, mut confinement) = tokio::select! {
+            let Prepared { ready, mut launch, mut confinement, peers } = tokio::select! {
                 biased;
                 () = self.stop_requested() => return Ok(Outcome::new(OutcomeKind::Stopped, "The command had not started.")),
                 prepared = async {
@@ -52,6 +63,7 @@ impl Attempt {
                 } => prepared?,
             };
             self.add_services(command, &sandbox, &listening, &mut launch, &mut confinement).await?;
+            self.add_firewall(&mut launch, peers).await?;
             results::watch_closings(self);
             self.start(command, &sandbox, &ready, launch, confinement).await?;
         } else {
@@ -90,6 +102,7 @@ impl Attempt {
         {
             self.say(format!("The files that the command wrote as root could not be handed over: {error:#}."));
         }
+        self.close_shares(command, &sandbox).await?;
         let outcome = self.outcome_of(ending, command, &sandbox).await;
         home.put_away().await.map(|()| outcome)
     }
@@ -149,24 +162,24 @@ impl Attempt {
         command: &Command,
         sandbox: &Sandbox<'_>,
         ports: &mut Vec<UdpSocket>,
-    ) -> Result<(Ready, Launch, Confinement), Failure> {
+    ) -> Result<Prepared, Failure> {
         let (ready, paths) = self.fetch(command, sandbox).await?;
         let (applied, assignment) = (self.apply_setting(command, sandbox).await?, self.assignment(|_| true).await);
         let (mut launch, confinement) = self.describe_launch(command, sandbox, &assignment, &ready, &paths, applied)?;
-        if command.layout().is_spark() {
-            self.join_spark(&mut launch, &self.meet(command.layout(), ports).await?, &assignment);
-        } else if command.layout().is_distributed() {
-            let meeting = self.meet(command.layout(), ports).await?;
-            distribution::distribute(
-                &mut launch,
-                command.layout(),
-                self.folder.id.rank,
-                &meeting,
-                &self.work.launch_key,
-            );
+        let (layout, rank) = (command.layout(), self.folder.id.rank);
+        let mut peers = Vec::new();
+        if layout.is_spark() || layout.is_distributed() {
+            let meeting = self.meet(layout, ports).await?;
+            if layout.is_spark() {
+                self.join_spark(&mut launch, &meeting, &assignment);
+            } else {
+                distribution::distribute(&mut launch, layout, rank, &meeting, &self.work.launch_key);
+            }
+            launch.ports.extend(meeting.peers[rank as usize].iter().map(SocketAddr::port));
+            peers = meeting.peers.concat();
         }
         self.check_gpus(&assignment).await?;
-        Ok((ready, launch, confinement))
+        Ok(Prepared { ready, launch, confinement, peers })
     }
 
     async fn fetch(&self, command: &Command, sandbox: &Sandbox<'_>) -> Result<(Ready, Paths), Failure> {
@@ -180,7 +193,7 @@ impl Attempt {
         let staging_began = Instant::now();
         // Before the data is read, so that a change in between counts as one after it.
         self.observe_data(command).await?;
-        let paths = self.stage(command, sandbox).await?;
+        let mut paths = self.stage(command, sandbox).await?;
         let staging = staging_began.elapsed();
         let ready = match found {
             Some(ready) => ready,
@@ -188,6 +201,7 @@ impl Attempt {
         };
         let ready = environment::make_private(self, ready).await?;
         self.observe_image(Some(&ready)).await?;
+        paths.shares = self.open_shares(command, sandbox, &ready.image).await?;
         sandbox.await_container(&self.reporter).await;
         self.note_preparation(began.elapsed() - staging, staging);
         Ok((ready, paths))

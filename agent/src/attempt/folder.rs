@@ -204,7 +204,9 @@ impl Folder {
     pub fn token(&self) -> io::Result<String> {
         let path = self.root.join("token");
         if !path.exists() {
-            files::write_atomically(&path, runyard_proto::blob::hash(&rand::random::<[u8; 32]>()).as_bytes(), 0o600)?;
+            // Output that ends in a secret's first character is held back, and little ends in this one.
+            let token = format!("~{}", runyard_proto::blob::hash(&rand::random::<[u8; 32]>()));
+            files::write_atomically(&path, token.as_bytes(), 0o600)?;
         }
         fs::read_to_string(path)
     }

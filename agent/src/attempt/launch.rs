@@ -33,7 +33,7 @@ impl Attempt {
         let (mut variables, mut mounts) = (BTreeMap::new(), applied.mounts);
         if sandbox.is_container() {
             let ca_bundle = self.node.site.ca_bundle.clone();
-            variables.extend(self.node.site.variables(ca_bundle.as_ref().map(|_| Path::new(CA_MOUNT))));
+            variables.extend(self.node.site.variables_for_jobs(ca_bundle.as_ref().map(|_| Path::new(CA_MOUNT))));
             mounts.extend(ca_bundle.map(|source| Mount { source, target: CA_MOUNT.into(), writable: false }));
             let inputs = Mount { source: self.folder.inputs(), target: INPUTS_MOUNT.into(), writable: false };
             mounts.extend(self.folder.inputs().exists().then_some(inputs).into_iter().chain(paths.mounts()));
@@ -83,8 +83,8 @@ impl Attempt {
             grace_seconds: self.work.grace_seconds.into(),
             tracking,
             account: applied.account,
-            handed_over: applied.handed_over,
-            to_create: paths.to_create.clone(),
+            handed_over: [applied.handed_over, paths.shares.handed_over.clone()].concat(),
+            hidden: self.hidden().into_iter().chain([self.folder.token()?]).collect(),
             ..Launch::default()
         };
         let confinement = Confinement {

@@ -72,7 +72,9 @@ impl Attempt {
         *claims = network::claim_free_ports(match layout.framework() {
             Framework::Tensorflow => layout.processes_on(self.folder.id.rank).count(),
             Framework::Mpi => 2,
-            Framework::Pytorch | Framework::Spark | Framework::Unspecified => 1,
+            // The master's own, and the web pages of the master and of the worker.
+            Framework::Spark => 3,
+            Framework::Pytorch | Framework::Unspecified => 1,
         })?;
         let ports = claims.iter().map(|claim| Ok(claim.local_addr()?.port().into())).collect::<anyhow::Result<_>>()?;
         let contact = Contact { address: address.to_string(), ports };

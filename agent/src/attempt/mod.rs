@@ -3,6 +3,7 @@
 mod command;
 mod distribution;
 mod folder;
+mod isolation;
 mod launch;
 mod meeting;
 mod observing;
@@ -12,6 +13,7 @@ mod reporter;
 mod sampling;
 mod serving;
 mod setting;
+mod shares;
 mod spark;
 mod staging;
 mod strict;
@@ -30,13 +32,13 @@ use tokio_util::sync::CancellationToken;
 
 pub(crate) use self::{
     folder::{Folder, Log},
+    isolation::{CLOSED_ADDRESS, allows_url},
     reporter::Reporter,
 };
 use crate::{
     Node, environment,
     failure::Failure,
     files, housekeeping,
-    mask::Mask,
     results::{self, Closings, Spool},
     retry::persistently,
 };
@@ -271,10 +273,6 @@ impl Attempt {
         if let Err(error) = self.spool.append(vec![Record::Warning(warning)]) {
             tracing::warn!(%error, "cannot record a warning");
         }
-    }
-
-    pub fn without_secrets(&self, text: &str) -> String {
-        String::from_utf8_lossy(&Mask::new(self.work.secrets.values()).pass(text.as_bytes(), true)).into_owned()
     }
 
     /// Tells the user something, apart from the command's output.

@@ -41,7 +41,7 @@ impl Attempt {
             let version = match &input.external {
                 None => continue,
                 Some(place) if place.url.is_empty() => list(place.shown().into(), INPUT_LISTING_TIMEOUT).await,
-                Some(_) => remote::version(input).await,
+                Some(_) => remote::version(self, input).await,
             };
             self.observe(format!("the data of the input {}", input.name), version)?;
         }

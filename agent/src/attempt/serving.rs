@@ -55,6 +55,7 @@ impl Attempt {
             folder: self.folder.clone(),
             is_container: sandbox.is_container(),
             has_own_network: command.runs_image,
+            has_firewall: self.work.firewall.is_some(),
             gpu_uuids: self.gpu_uuids(),
             ports: listening.ports.clone(),
         })
@@ -68,6 +69,9 @@ impl Attempt {
         launch: &mut Launch,
         confinement: &mut Confinement,
     ) -> Result<(), Failure> {
+        launch.ports.extend(listening.ports.values());
+        launch.ports.sort();
+        launch.ports.dedup();
         for (listener, port) in command.listeners.iter().filter_map(|it| Some((it, listening.ports.get(&it.name)?))) {
             launch.variables.push((format!("RUNYARD_PORT_{}", listener.name), port.to_string()));
             let log = shell_word(&format!("logs/{}.log", listener.name));
@@ -82,9 +86,7 @@ impl Attempt {
         for name in
             [SERVICE_KEY, INSTANCE_TOKEN].into_iter().filter(|name| *name == SERVICE_KEY || self.work.home.is_some())
         {
-            let value = self.work.secrets.get(name);
-            launch.variables.extend(value.map(|value| (name.into(), value.clone())));
-            launch.hidden.extend(value.cloned());
+            launch.variables.extend(self.work.secrets.get(name).map(|value| (name.into(), value.clone())));
         }
         if command.runs_image {
             (launch.arguments, launch.folder) = match (&self.work.pod_image, &self.node.docker) {

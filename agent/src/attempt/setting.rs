@@ -36,15 +36,16 @@ fn is_outside_paths(character: char) -> bool {
 
 impl Attempt {
     pub(super) async fn apply_setting(&self, command: &Command, sandbox: &Sandbox<'_>) -> Result<Applied, Failure> {
-        let Setting { mounts, caches, variables, user, account, allowed_folders, .. } =
+        let Setting { mounts, caches, variables, user, account, allowed_folders, has_own_caches, .. } =
             self.work.setting.clone().unwrap_or_default();
         let (mut applied, asked) =
             (Applied { variables, ..Applied::default() }, command.docker.clone().unwrap_or_default().mounts);
         // Libraries keep tokens in these, and load code from them, so no two users share one.
         let own = self.node.cache.path("lasting").join(format!(
-            "{}-{:.8}",
+            "{}-{:.8}{}",
             user.replace(|c: char| !c.is_ascii_alphanumeric(), "_"),
-            blob::hash(user.as_bytes())
+            blob::hash(user.as_bytes()),
+            if has_own_caches { "-unprivileged" } else { "" }
         ));
         for name in caches.into_iter().filter(|name| blob::is_contained_path(name)) {
             let (source, target) = (own.join(&name), format!("/runyard/caches/{name}"));

@@ -10,9 +10,12 @@ impl Attempt {
     pub(super) fn join_spark(&self, launch: &mut Launch, meeting: &Meeting, assignment: &Assignment) {
         let (rank, secret) = (self.folder.id.rank, &self.work.launch_key);
         let nodes: Vec<_> = meeting.peers.iter().map(|peer| peer[0].to_string()).collect();
+        let own = &meeting.peers[rank as usize];
         let memory = self.memory_limit(assignment).unwrap_or(self.node.machine.host_memory);
         let variables = [
             ("RUNYARD_SPARK_NODES", nodes.join(",")),
+            ("RUNYARD_SPARK_MASTER_PAGE", own[1].port().to_string()),
+            ("RUNYARD_SPARK_WORKER_PAGE", own[2].port().to_string()),
             ("RUNYARD_SPARK_RANK", rank.to_string()),
             ("RUNYARD_SPARK_MEMORY", memory.to_string()),
             ("RUNYARD_SPARK_SECRET", secret.clone()),

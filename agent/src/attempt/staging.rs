@@ -1,16 +1,11 @@
 //! Putting code, inputs and output folders in place, and the paths by which the command knows them.
 
-use std::{
-    collections::BTreeMap,
-    fs, io,
-    path::{Path, PathBuf},
-    sync::Arc,
-};
+use std::{collections::BTreeMap, fs, path::PathBuf, sync::Arc};
 
 use prost::Message;
-use runyard_proto::{Command, External, Port, Template, blob, piece::Piece, tree::local_path};
+use runyard_proto::{Command, Port, Template, blob, piece::Piece, tree::local_path};
 
-use super::Attempt;
+use super::{Attempt, shares::Shares};
 use crate::{
     Node,
     cache::{self, Access, Destination},
@@ -24,18 +19,12 @@ pub(super) const INPUTS_MOUNT: &str = "/runyard/inputs";
 
 #[derive(Default)]
 pub(super) struct Paths {
-    /// What a container must see at the node's own path, and whether it may write there.
-    in_place: BTreeMap<PathBuf, bool>,
+    pub shares: Shares,
     /// Inputs that a container has at paths of their own.
     moved: Vec<Mount>,
     inputs: BTreeMap<String, PathBuf>,
     outputs: BTreeMap<String, PathBuf>,
     secrets: BTreeMap<String, String>,
-    /// The command has a user of its own, whose rights on a share the agent lacks, and must not go beyond.
-    has_account: bool,
-    /// Spark refuses to write to a folder that exists.
-    creates_own_outputs: bool,
-    pub to_create: Vec<String>,
 }
 
 impl Attempt {
@@ -73,11 +62,8 @@ impl Attempt {
         }
         results::restore_outputs(self).await?;
 
-        let has_account = sandbox.is_container()
-            && !folder.is_in_pod
-            && self.work.setting.as_ref().is_some_and(|it| it.account.is_some());
-        let mut paths = Paths { secrets: self.work.secrets.clone(), has_account, ..Paths::default() };
-        paths.creates_own_outputs = command.layout().is_spark();
+        let has_account = self.account_in(sandbox).is_some();
+        let mut paths = Paths { secrets: self.work.secrets.clone(), ..Paths::default() };
         let access = match sandbox.is_container() {
             false => Access::Private,
             true if has_account => Access::LinkedForOthers,
@@ -85,7 +71,7 @@ impl Attempt {
         };
         for input in &command.inputs {
             let path = match &input.external {
-                Some(place) if place.url.is_empty() => paths.use_in_place(input, place, false).await?,
+                Some(place) if place.url.is_empty() => place.shown().into(),
                 Some(place) if input.direct => place.url.clone().into(),
                 _ if sandbox.is_container() && !input.mount_at.is_empty() => {
                     self.fetch_input(input, sandbox, access).await?;
@@ -99,10 +85,11 @@ impl Attempt {
         }
         for output in &command.outputs {
             let path = match &output.external {
-                Some(place) if place.url.is_empty() => paths.use_in_place(output, place, true).await?,
+                Some(place) if place.url.is_empty() => place.shown().into(),
                 Some(place) if output.direct => place.url.clone().into(),
                 _ => {
-                    let is_left_to_command = paths.creates_own_outputs && !output.is_file;
+                    // Spark refuses to write to a folder that exists.
+                    let is_left_to_command = command.layout().is_spark() && !output.is_file;
                     let created = if is_left_to_command { "" } else { &output.name };
                     fs::create_dir_all(folder.job().join("outputs").join(created))?;
                     let mut path = sandbox.job_folder().join("outputs").join(&output.name);
@@ -120,7 +107,7 @@ impl Attempt {
         let Node { cache, connection, .. } = &*self.node;
         let activity = self.reporter.activity(format!("downloading the input {}", input.name));
         let manifest = Arc::new(match input.external {
-            Some(_) => remote::download(cache, input, access, activity.on_progress()).await?,
+            Some(_) => remote::download(self, input, access, activity.on_progress()).await?,
             None => cache.manifest(connection, &input.manifest).await?,
         });
         let to = Destination::new(self.folder.inputs().join(&input.name), access);
@@ -145,45 +132,8 @@ impl Attempt {
 }
 
 impl Paths {
-    /// Nothing is copied, and the path is the same on every node, in a container too.
-    async fn use_in_place(&mut self, port: &Port, place: &External, is_output: bool) -> Result<PathBuf, Failure> {
-        let (root, path, name) = (PathBuf::from(&place.folder), PathBuf::from(place.shown()), &port.name);
-        if !(root.is_absolute() && (place.path.is_empty() || blob::is_contained_path(&place.path))) {
-            return Err(Failure::User(format!("The path of {name} leaves its datastore.")));
-        }
-        let is_left_to_command = port.is_file || (self.creates_own_outputs && !place.path.is_empty());
-        let written = if is_left_to_command { path.parent().unwrap_or(&root) } else { &path }.to_owned();
-        let (top, checked, folder) = (root.clone(), path.clone(), written.clone());
-        if self.has_account {
-            *self.in_place.entry(root).or_insert(false) |= is_output;
-            self.to_create.extend(is_output.then(|| written.display().to_string()));
-            return Ok(path);
-        }
-        // A datastore's own folder is never created, since that would hide a missing mount.
-        let check = move || {
-            Ok(fs::metadata(&top)
-                .map(|_| if is_output { create_within(&top, &folder) } else { fs::metadata(checked).map(drop) }))
-        };
-        let usable =
-            files::blocking(check).await?.map_err(|why| anyhow::anyhow!("it no longer has {}: {why}", place.folder))?;
-        usable.map_err(|why| {
-            Failure::User(format!(
-                "Cannot use {} for {name}: {why}. Check its path in the datastore {}.",
-                path.display(),
-                place.datastore
-            ))
-        })?;
-        // The whole datastore, since data sets often hold links to each other.
-        self.in_place.entry(root).or_insert(false);
-        self.in_place.extend(is_output.then_some((written, true)));
-        Ok(path)
-    }
-
     pub fn mounts(&self) -> impl Iterator<Item = Mount> {
-        let in_place = self.in_place.iter();
-        in_place
-            .map(|(path, writable)| Mount { source: path.clone(), target: path.clone(), writable: *writable })
-            .chain(self.moved.clone())
+        self.shares.mounts.iter().chain(&self.moved).cloned()
     }
 
     pub fn fill(&self, template: &Template) -> String {
@@ -197,14 +147,5 @@ impl Paths {
             Piece::Secret(name) => self.secrets.get(name).cloned().unwrap_or_default(),
         };
         template.pieces.iter().flat_map(|piece| &piece.piece).map(text).collect()
-    }
-}
-
-/// A link that an earlier job has left must not lead the next one's writes out of the datastore.
-fn create_within(root: &Path, folder: &Path) -> io::Result<()> {
-    let existing = folder.ancestors().find(|path| path.symlink_metadata().is_ok()).unwrap_or(root);
-    match existing.canonicalize()?.starts_with(root.canonicalize()?) {
-        true => fs::create_dir_all(folder),
-        false => Err(io::Error::other("a link leads out of the datastore")),
     }
 }

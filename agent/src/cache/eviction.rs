@@ -15,11 +15,11 @@ use walkdir::WalkDir;
 
 use super::{
     COPIES, Cache, KEPT, READY_MARKER, SPARES,
-    usage::{OwnImage, PACKAGES_STAMP, REMOVAL_LOCK},
+    usage::{OwnImage, PACKAGE_CACHES, PACKAGES_STAMP, REMOVAL_LOCK},
 };
 use crate::{docker::Engine, files, machine};
 
-const PACKAGE_CACHES: [&str; 4] = ["conda/pkgs", "conda/pip", "conda/uv", "conda/tools"];
+const CONDA_FOLDERS: [&str; 5] = ["conda/builds", "conda/bytecode", "conda/envs", COPIES, PACKAGE_CACHES];
 
 pub(super) struct Budget {
     bytes: AtomicU64,
@@ -200,10 +200,10 @@ impl Cache {
         let marker = |path: &Path| self.environment(path.file_name().unwrap_or_default()).join(READY_MARKER);
         let environments = children("conda/bytecode").chain(children("conda/envs")).map(|path| (marker(&path), path));
         let environments = environments.filter(|(stamp, _)| stamp.exists());
-        let packages = PACKAGE_CACHES.map(|folder| (self.path(PACKAGES_STAMP), self.path(folder)));
-        // Of a removal that a crash cut short. With no stamp, they are the oldest.
-        let leftovers = children("conda")
-            .filter(|path| path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"evicted-")));
+        let packages = self.package_caches().map(|folder| (folder.join(PACKAGES_STAMP), folder));
+        // Such as of a removal that a crash cut short. With no stamp, they are the oldest.
+        let is_leftover = |path: &PathBuf| path.is_dir() && CONDA_FOLDERS.iter().all(|known| self.path(known) != *path);
+        let leftovers = children("conda").filter(is_leftover);
         let leftovers = leftovers.map(|path| (path.join(READY_MARKER), path));
         let of_runs = children(SPARES).chain(children(COPIES)).chain(children(KEPT)).map(|path| (path.clone(), path));
         let folders = environments.chain(packages).chain(leftovers).chain(of_runs);

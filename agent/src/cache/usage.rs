@@ -20,8 +20,9 @@ use crate::{
     handoff::{LAUNCH_FILE, Launch},
 };
 
-/// Its time is that of the package caches beside it.
-pub(super) const PACKAGES_STAMP: &str = "conda/last-build";
+pub(super) const PACKAGE_CACHES: &str = "conda/caches";
+/// In a package cache, whose time it has.
+pub(super) const PACKAGES_STAMP: &str = "last-build";
 /// Whoever removes something holds this lock, so that a use is either seen or comes too late to find the thing.
 pub(super) const REMOVAL_LOCK: &str = "removal";
 
@@ -83,9 +84,19 @@ impl Cache {
         Ok(fs::File::open(stamp).and_then(|file| file.set_modified(SystemTime::now())).is_ok())
     }
 
-    pub async fn use_packages(&self) -> io::Result<()> {
+    /// Returns the folder of the package cache with this name.
+    pub async fn use_packages(&self, name: &str) -> io::Result<PathBuf> {
+        let folder = self.path(PACKAGE_CACHES).join(name);
         let _no_removal = self.lock(REMOVAL_LOCK).await?;
-        fs::File::create(self.path(PACKAGES_STAMP))?.set_modified(SystemTime::now())
+        fs::create_dir_all(&folder)?;
+        // In place of whatever a build has left there.
+        files::write_atomically(&folder.join(PACKAGES_STAMP), b"", 0o644)?;
+        fs::File::open(folder.join(PACKAGES_STAMP))?.set_modified(SystemTime::now())?;
+        Ok(folder)
+    }
+
+    pub fn package_caches(&self) -> impl Iterator<Item = PathBuf> + use<> {
+        fs::read_dir(self.path(PACKAGE_CACHES)).into_iter().flatten().flatten().map(|entry| entry.path())
     }
 
     /// Its id, if the engine has it.
@@ -94,10 +105,6 @@ impl Cache {
             self.own_image(engine, name).await?;
         }
         engine.image_id(name).await
-    }
-
-    pub fn owns_image(&self, name: &str) -> bool {
-        self.image_record(name).exists()
     }
 
     /// Only such an image is ever removed.

@@ -1,7 +1,7 @@
 //! Building images.
 
 use std::{
-    collections::HashSet,
+    collections::{HashMap, HashSet},
     io::{self, BufWriter, Write},
 };
 
@@ -11,9 +11,10 @@ use bollard::{
 };
 use futures::StreamExt;
 use runyard_client::OnProgress;
+use runyard_proto::blob;
 use tokio_util::io::{ReaderStream, SyncIoBridge};
 
-use super::{Engine, INSTALLATION_LABEL, engine_message, failed};
+use super::{Engine, INSTALLATION_LABEL, WORKSPACE_LABEL, engine_message, failed};
 use crate::failure::Failure;
 
 const PIPE_BYTES: usize = 1 << 20;
@@ -21,9 +22,9 @@ const PIPE_BYTES: usize = 1 << 20;
 pub(crate) type BuildContext = tar::Builder<Box<dyn Write>>;
 
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Builder {
+pub(crate) enum Builder<'a> {
     /// For users' Dockerfiles, which may use `RUN --mount` and `COPY --chmod`.
-    BuildKit { ignores_cache: bool },
+    BuildKit { ignores_cache: bool, workspace: &'a str, owner: &'a str },
     /// For Runyard's own, since it keeps no second copy of a large context in a cache.
     Classic,
 }
@@ -31,16 +32,17 @@ pub(crate) enum Builder {
 impl Engine {
     /// For the classic builder: the context's folder `content` at `target`, on top of `base`.
     /// The copy comes last, because that builder compares the whole file system after each later step.
-    pub fn own_dockerfile(&self, base: &str, variables: &str, target: &str) -> String {
+    pub fn own_dockerfile(&self, base: &str, variables: &str, target: &str, workspace: &str) -> String {
         let variables = if variables.is_empty() { String::new() } else { format!("ENV {variables}\n") };
-        format!("FROM {base}\nLABEL {INSTALLATION_LABEL}={}\n{variables}COPY content {target}\n", self.installation)
+        let labels = format!("{INSTALLATION_LABEL}={} {WORKSPACE_LABEL}={workspace}", self.installation);
+        format!("FROM {base}\nLABEL {labels}\n{variables}COPY content {target}\n")
     }
 
     /// `fill` writes the context, on a thread of its own. Dropping the future cancels the build.
     pub async fn build_image(
         &self,
         name: &str,
-        builder: Builder,
+        builder: Builder<'_>,
         dockerfile: &str,
         fill: impl FnOnce(&mut BuildContext) -> io::Result<()> + Send + 'static,
         on_progress: OnProgress,
@@ -62,10 +64,15 @@ impl Engine {
         });
         let mut options =
             BuildImageOptionsBuilder::new().t(name).dockerfile(dockerfile).forcerm(true).networkmode("host");
-        if let Builder::BuildKit { ignores_cache } = builder {
+        if let Builder::BuildKit { ignores_cache, workspace, owner } = builder {
+            let mut labels = self.labels();
+            labels.insert(WORKSPACE_LABEL.into(), workspace.into());
+            // The folders of `RUN --mount=type=cache` would otherwise be shared by every build on the engine.
+            let namespace = blob::hash(format!("{} {workspace} {owner}", self.installation).as_bytes());
             options = options
                 .nocache(ignores_cache)
-                .labels(&self.labels())
+                .labels(&labels)
+                .buildargs(&HashMap::from([("BUILDKIT_CACHE_MOUNT_NS", namespace)]))
                 .version(BuilderVersion::BuilderBuildKit)
                 .session(&format!("runyard-{:032x}", rand::random::<u128>()));
         }

@@ -2,6 +2,7 @@
 
 use std::{
     collections::HashMap,
+    net::{IpAddr, Ipv4Addr},
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -19,7 +20,7 @@ use runyard_client::Backoff;
 use runyard_proto::{Device, DockerOptions, Ulimit};
 
 use super::{CHECK_TIMEOUT, Engine, NODE_LABEL, OWNER_LABEL, Overlay, engine_message, failed, has_status};
-use crate::runtime::Usage;
+use crate::{firewall::Network, runtime::Usage};
 
 #[derive(Default)]
 pub(crate) struct ContainerSpec {
@@ -34,6 +35,8 @@ pub(crate) struct ContainerSpec {
     pub gpu_uuids: Vec<String>,
     pub grace_seconds: u32,
     pub has_own_network: bool,
+    pub has_firewall: bool,
+    pub max_processes: Option<u64>,
     /// Its mounts are among the others.
     pub options: DockerOptions,
 }
@@ -84,7 +87,16 @@ impl Engine {
             capabilities: Some(vec![vec!["gpu".into()]]),
             ..Default::default()
         });
-        let DockerOptions { ipc, ulimits, devices, capabilities, .. } = spec.options;
+        let DockerOptions { ipc, ulimits, devices, mut capabilities, .. } = spec.options;
+        let mut dropped = Vec::new();
+        if spec.has_firewall {
+            // The shim reads where a process of any user connects to.
+            capabilities.push("SYS_PTRACE".into());
+            // With it, a job could listen in on the node's loopback traffic.
+            if !capabilities.iter().any(|name| name.to_uppercase().ends_with("NET_RAW")) {
+                dropped.push("NET_RAW".into());
+            }
+        }
         let ulimit = |Ulimit { name, soft, hard }| models::ResourcesUlimits {
             name: Some(name),
             soft: Some(soft),
@@ -131,6 +143,8 @@ impl Engine {
                 ulimits: Some(ulimits.into_iter().map(ulimit).collect()),
                 devices: Some(devices.into_iter().map(device).collect()),
                 cap_add: Some(capabilities),
+                cap_drop: Some(dropped),
+                pids_limit: spec.max_processes.map(|count| count as i64),
                 device_requests: gpus.map(|request| vec![request]),
                 ..Default::default()
             }),
@@ -185,6 +199,19 @@ impl Engine {
             }
         }
         anyhow::bail!("Docker is still removing the container {name}")
+    }
+
+    /// Where containers with a network of their own are, and the node's address there.
+    pub async fn bridge_network(&self) -> anyhow::Result<Option<(Network, IpAddr)>> {
+        let bridge = match async { self.client()?.inspect_network("bridge", None).await }.await {
+            Err(error) if has_status(&error, 404) => return Ok(None),
+            found => found.map_err(failed("look at its network"))?,
+        };
+        let mut ranges = bridge.ipam.and_then(|it| it.config).unwrap_or_default().into_iter();
+        Ok(ranges.find_map(|range| {
+            let gateway = range.gateway.and_then(|it| it.parse().ok()).unwrap_or(Ipv4Addr::UNSPECIFIED.into());
+            Some((Network::parse(&range.subnet?)?, gateway))
+        }))
     }
 
     /// Their names.

@@ -7,7 +7,7 @@ use futures::StreamExt;
 use runyard_client::OnProgress;
 use runyard_proto::Image;
 
-use super::{Engine, engine_message, failed, has_status, login};
+use super::{EVERY_WORKSPACE, Engine, INSTALLATION_LABEL, WORKSPACE_LABEL, engine_message, failed, has_status, login};
 use crate::failure::Failure;
 
 /// bollard's own timeout ends with the response's headers, and a stream can hang for ever.
@@ -31,6 +31,24 @@ impl Engine {
             Err(error) if has_status(&error, 404) || has_status(&error, 400) => Ok(None),
             Err(error) => Err(failed("look for an image")(error).into()),
         }
+    }
+
+    /// Any is, unless Runyard has built it for another.
+    pub async fn is_image_open_to(&self, name: &str, workspace: &str) -> Result<bool, Failure> {
+        let Some(id) = self.image_id(name).await? else { return Ok(true) };
+        let image = async { self.client()?.inspect_image(&id).await }.await.map_err(failed("look at an image"))?;
+        let labels = image.config.and_then(|config| config.labels).unwrap_or_default();
+        let Some(installation) = labels.get(INSTALLATION_LABEL) else { return Ok(true) };
+        let built_for = labels.get(WORKSPACE_LABEL).map_or("", String::as_str);
+        Ok(built_for == EVERY_WORKSPACE || (built_for == workspace && *installation == self.installation))
+    }
+
+    /// What the registry has under the tag now, as `repository@sha256:…`.
+    pub async fn newest_digest(&self, name: &str) -> anyhow::Result<String> {
+        let login = login::for_image(name).await;
+        let found = async { self.client()?.inspect_registry_image(name, login).await }.await;
+        let digest = found.map_err(failed(&format!("ask for {name}")))?.descriptor.digest.unwrap_or_default();
+        Ok(format!("{}@{digest}", split_reference(name).0))
     }
 
     /// `name` is what it is known by, and `reference` that or its id.

@@ -32,6 +32,10 @@ const OLDEST_API: (u32, u32) = (1, 41);
 const CHECK_TIMEOUT: Duration = Duration::from_secs(10);
 
 const INSTALLATION_LABEL: &str = "runyard.installation";
+/// On each image that Runyard builds: whose jobs may name it.
+const WORKSPACE_LABEL: &str = "runyard.workspace";
+pub(crate) const EVERY_WORKSPACE: &str = "*";
+pub(crate) const NO_WORKSPACE: &str = "-";
 const NODE_LABEL: &str = "runyard.node";
 const OWNER_LABEL: &str = "runyard.owner";
 

@@ -4,8 +4,12 @@ use std::path::Path;
 
 use runyard_proto::blob;
 
-use super::{conda::image_from_folder, mirrors, step::Step};
-use crate::{attempt::Attempt, docker::Engine, failure::Failure};
+use super::{conda::image_from_folder, mirrors, package_cache, step::Step};
+use crate::{
+    attempt::Attempt,
+    docker::{EVERY_WORKSPACE, Engine},
+    failure::Failure,
+};
 
 const SCRIPT: &str = include_str!("scripts/base.sh");
 const VARIABLES: &str = "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin LANG=C.UTF-8";
@@ -27,10 +31,18 @@ pub(super) async fn ensure(attempt: &Attempt, engine: &Engine, micromamba: &Path
     let (key, name) = (key(attempt), name(attempt, engine));
     let _lock = attempt.node.cache.lock(&key).await?;
     if attempt.node.cache.use_image(engine, &name).await?.is_none() {
-        let variables = vec![("BUILD_KEY", key.clone()), ("TOOLS_CHANNEL", channel(attempt))];
-        Step { script: SCRIPT, variables, micromamba: Some(micromamba.into()), ..Step::default() }.run(attempt).await?;
-        let root = attempt.node.cache.path("conda/builds").join(&key).join("root");
-        image_from_folder(attempt, engine, &name, engine.own_dockerfile("scratch", VARIABLES, "/"), vec![root]).await?;
+        let step = Step {
+            script: SCRIPT,
+            variables: vec![("TOOLS_CHANNEL", channel(attempt))],
+            micromamba: Some(micromamba.into()),
+            root: attempt.node.cache.use_packages(package_cache::OF_BASE).await?,
+            key: key.clone(),
+            ..Step::default()
+        };
+        let root = step.root.join("builds").join(&key).join("root");
+        step.run(attempt).await?;
+        let dockerfile = engine.own_dockerfile("scratch", VARIABLES, "/", EVERY_WORKSPACE);
+        image_from_folder(attempt, engine, &name, dockerfile, vec![root]).await?;
         attempt.node.cache.own_image(engine, &name).await?;
     }
     Ok(name)

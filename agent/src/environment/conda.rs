@@ -2,18 +2,21 @@
 
 use std::{fs, path::PathBuf, sync::Arc};
 
-use runyard_proto::{CondaSpec, Packages, blob, unix_millis};
+use runyard_proto::{CondaSpec, EnvironmentSpec, Packages, blob, unix_millis};
 use walkdir::WalkDir;
 
-use super::{base, bytecode, micromamba, mirrors, mounted_prefix, overlay, packages, step::Step};
+use super::{
+    CONDA_MOUNT, base, bytecode, micromamba, mirrors, mounted_prefix, overlay, package_cache, packages, step::Step,
+};
 use crate::{
     attempt::Attempt,
     cache::{Access, Destination, READY_MARKER},
-    docker::{Builder, Engine},
+    docker::{Builder, Engine, Mount},
     failure::Failure,
     files,
 };
 
+const SOURCE_CACHE_MOUNT: &str = "/runyard/source-cache";
 /// What `python -m venv` can stand in for.
 const VENV_PACKAGES: [&str; 4] = ["python", "pip", "setuptools", "wheel"];
 const NEWEST_MINOR: u32 = 30;
@@ -22,11 +25,11 @@ const TOOLS_LIFE_MILLIS: i64 = 30 * 24 * 3600 * 1000;
 
 #[derive(Clone, Copy)]
 pub(super) struct Install<'a> {
+    pub spec: &'a EnvironmentSpec,
     pub conda: &'a CondaSpec,
     pub key: &'a str,
     /// The versions to keep to.
     pub recorded: Option<&'a Packages>,
-    pub is_rebuild: bool,
 }
 
 impl Install<'_> {
@@ -82,13 +85,60 @@ impl Install<'_> {
     }
 
     async fn install(self, attempt: &Attempt, step: Step<'_>) -> Result<(), Failure> {
-        step.run(attempt).await?;
-        Ok(packages::keep(&attempt.node.cache, self.key, &packages::read_installed(&attempt.folder.working_folder()))?)
+        let (cache, work) = (&attempt.node.cache, attempt.folder.working_folder());
+        let finished = cache.environment(self.key);
+        let mut prefix =
+            if step.container.is_some() { step.root.join("envs").join(self.key) } else { finished.clone() };
+        let stale = [finished.clone(), prefix.clone(), bytecode::layer(cache, self.key)];
+        files::blocking(move || stale.iter().try_for_each(|folder| files::remove_tree(folder))).await?;
+        fs::create_dir_all(cache.path("conda/envs"))?;
+        step.clone().run(attempt).await?;
+        if step.micromamba.is_some() && !self.conda.pip.is_empty() && !work.join("pip-is-done").exists() {
+            prefix = self.build_sources(attempt, step, prefix).await?;
+        }
+        fs::rename(prefix, finished)?;
+        Ok(packages::keep(cache, self.key, &packages::read_installed(&work))?)
+    }
+
+    /// Returns where the prefix is then.
+    async fn build_sources(self, attempt: &Attempt, first: Step<'_>, prefix: PathBuf) -> Result<PathBuf, Failure> {
+        let cache = &attempt.node.cache;
+        let source_cache = cache.use_packages(&package_cache::of_sources(&attempt.work)).await?;
+        let mut step = Step { script: include_str!("scripts/source.sh"), arguments: Vec::new(), ..first };
+        if step.container.is_none() {
+            step.variables.push(("SOURCE_CACHE", source_cache.display().to_string()));
+            return step.run(attempt).await.map(|()| prefix);
+        }
+        let root = cache.path("conda/builds").join(self.key);
+        let own_prefix = root.join("envs").join(self.key);
+        let (fresh, moved) = (root.clone(), own_prefix.clone());
+        files::blocking(move || {
+            files::remove_tree(&fresh)?;
+            fs::create_dir_all(fresh.join("envs"))?;
+            // Docker would make it root's.
+            fs::create_dir(fresh.join("tools"))?;
+            fs::rename(prefix, &moved)?;
+            package_cache::break_links(&moved)
+        })
+        .await?;
+        step.mounts = vec![
+            Mount { source: step.root.join("tools"), target: format!("{CONDA_MOUNT}/tools").into(), writable: false },
+            Mount { source: source_cache, target: SOURCE_CACHE_MOUNT.into(), writable: true },
+        ];
+        step.variables.push(("SOURCE_CACHE", SOURCE_CACHE_MOUNT.into()));
+        Step { root, ..step }.run(attempt).await?;
+        // The script could have put a link in its place, to a folder of the node's.
+        if own_prefix.canonicalize()?
+            != cache.path("conda/builds").canonicalize()?.join(self.key).join("envs").join(self.key)
+        {
+            return Err(Failure::User("A package's build script has replaced the environment's folder.".into()));
+        }
+        Ok(own_prefix)
     }
 
     /// Writes what the script reads into the working folder.
     async fn step<'a>(self, attempt: &Attempt) -> Result<Step<'a>, Failure> {
-        let Self { conda, key, recorded, is_rebuild } = self;
+        let Self { spec, conda, key, recorded } = self;
         let (node, folder) = (&attempt.node, attempt.folder.working_folder());
         let stale = folder.clone();
         files::blocking(move || files::remove_tree(&stale)).await?;
@@ -108,10 +158,12 @@ impl Install<'_> {
         }
         fs::write(folder.join("constraints.txt"), "")?;
         let mut variables = vec![
-            ("BUILD_KEY", key.into()),
             ("TOOLS_EDITION", (unix_millis() / TOOLS_LIFE_MILLIS).to_string()),
             ("TOOLS_CHANNEL", mirrors::channel(mirrors::DEFAULT_CHANNEL, &attempt.work)),
         ];
+        if !conda.local_files.is_empty() || conda.pip.iter().any(|line| package_cache::is_source(line)) {
+            variables.push(("HAS_SOURCES", "true".into()));
+        }
         match recorded {
             Some(recorded) => arguments.extend(packages::pin(&folder, conda, recorded)?),
             None => {
@@ -121,13 +173,21 @@ impl Install<'_> {
                     && !conda.dependencies.iter().any(|package| split_package(package).0 == "pip");
                 arguments.extend(lacks_pip.then(|| "pip".into()));
                 // What the caches know of the indexes may be minutes old.
-                if is_rebuild {
+                if spec.generation > 0 {
                     arguments.push("--repodata-ttl=0".into());
                     variables.push(("REFRESH", "--refresh".into()));
                 }
             }
         }
-        Ok(Step { script: include_str!("scripts/conda.sh"), arguments, variables, ..Step::default() })
+        let root = node.cache.use_packages(&package_cache::of_published(&attempt.work, spec)).await?;
+        Ok(Step {
+            script: include_str!("scripts/conda.sh"),
+            arguments,
+            variables,
+            root,
+            key: key.into(),
+            ..Step::default()
+        })
     }
 }
 
@@ -137,7 +197,8 @@ pub(super) async fn make_image(attempt: &Attempt, engine: &Engine, key: &str, ba
     let (node, name, prefix) = (&attempt.node, engine.own_image("environment", key), mounted_prefix(key));
     let folders = vec![node.cache.environment(key), bytecode::ensure(node, engine, key, base).await?];
     // The shim activates it for a job. The variable is for someone who runs the image by hand.
-    let dockerfile = engine.own_dockerfile(base, &format!("PATH={prefix}/bin:${{PATH}}"), &prefix);
+    let dockerfile =
+        engine.own_dockerfile(base, &format!("PATH={prefix}/bin:${{PATH}}"), &prefix, &attempt.work.workspace);
     image_from_folder(attempt, engine, &name, dockerfile, folders).await?;
     node.cache.own_image(engine, &name).await
 }

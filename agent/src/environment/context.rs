@@ -1,11 +1,17 @@
 //! Building a user's Dockerfile from its uploaded context.
 
-use std::{fs, io, path::Path, sync::Arc};
+use std::{collections::HashMap, fs, io, sync::Arc};
 
 use futures::future::OptionFuture;
-use runyard_proto::{DockerBuild, blob};
+use runyard_proto::{DockerBuild, EnvironmentSpec};
 
-use super::{dockerfile::Dockerfile, mirrors, secrets::Counter, step};
+use super::{
+    dockerfile::{Additions, Dockerfile},
+    images, mirrors,
+    secrets::Counter,
+    site_image::{additions, site_image},
+    step,
+};
 use crate::{
     attempt::Attempt,
     docker::{BuildContext, Builder, Engine},
@@ -13,11 +19,14 @@ use crate::{
     mask::Mask,
 };
 
-const SITE_MOUNT: &str = "/run/runyard";
 const MAX_DOCKERFILE_BYTES: u64 = 1 << 20;
 
 /// With the site's mirrors in its `FROM` lines.
-pub(super) async fn read_dockerfile(attempt: &Attempt, build: &DockerBuild) -> Result<Dockerfile, Failure> {
+pub(super) async fn read_dockerfile(
+    attempt: &Attempt,
+    engine: &Engine,
+    build: &DockerBuild,
+) -> Result<Dockerfile, Failure> {
     let node = &attempt.node;
     let manifest = node.cache.manifest(&node.connection, build.context.clone().unwrap_or_default().manifest()).await?;
     let file =
@@ -25,21 +34,28 @@ pub(super) async fn read_dockerfile(attempt: &Attempt, build: &DockerBuild) -> R
     let file =
         file.ok_or_else(|| Failure::User(format!("The build context has no {} of up to 1 MiB.", build.dockerfile())))?;
     node.cache.fetch(&node.connection, std::slice::from_ref(&file), Arc::new(|_, _| ())).await?;
-    Ok(Dockerfile::new(&fs::read(node.cache.blob(&file))?).with_images(|name| mirrors::image(name, &attempt.work)))
+    let dockerfile = Dockerfile::new(&fs::read(node.cache.blob(&file))?);
+    let dockerfile = dockerfile.with_images(|name| mirrors::image(name, &attempt.work));
+    let (spec, mut refreshed) = (attempt.work.environment.clone().unwrap_or_default(), HashMap::new());
+    for name in dockerfile.base_images() {
+        refreshed.insert(name.clone(), images::refreshed(attempt, engine, &spec, name).await?);
+    }
+    Ok(dockerfile.with_images(|name| refreshed.get(name).map_or(name, String::as_str).into()))
 }
 
 pub(super) async fn build(attempt: &Attempt, engine: &Engine, build: &DockerBuild, key: &str) -> Result<(), Failure> {
     let node = &attempt.node;
-    let mut dockerfile = read_dockerfile(attempt, build).await?;
-    let mut additions = Vec::new();
+    let dockerfile = read_dockerfile(attempt, engine, build).await?;
+    require_usable_sources(attempt, engine, &dockerfile).await?;
     let counter =
         if attempt.work.secrets.is_empty() { None } else { Some(Counter::open(&attempt.work.secrets).await?) };
-    if let Some(image) = site_image(attempt, engine, counter.as_ref().map(Counter::ticket).transpose()?).await? {
-        additions =
-            vec![format!("--mount=type=bind,from={image},target={SITE_MOUNT} "), format!(". {SITE_MOUNT}/settings; ")];
-        dockerfile = dockerfile.with_before_each_command(&additions.concat());
-    }
-    let as_written = |text: &str| additions.iter().fold(text.to_owned(), |text, addition| text.replace(addition, ""));
+    let firewall = attempt.firewall().await?;
+    let ticket = counter.as_ref().map(Counter::ticket).transpose()?;
+    let additions = additions(&site_image(attempt, engine, ticket, firewall.as_ref()).await?, firewall.is_some());
+    let dockerfile = dockerfile.with_additions(&additions);
+    let Additions { flags, script, wrapper, .. } = &additions;
+    let as_written =
+        |text: &str| [flags, script, wrapper].iter().fold(text.to_owned(), |text, it| text.replace(*it, ""));
 
     let activity = attempt.reporter.activity("downloading the build context");
     let manifest = node.cache.manifest(&node.connection, build.context.clone().unwrap_or_default().manifest()).await?;
@@ -57,15 +73,18 @@ pub(super) async fn build(attempt: &Attempt, engine: &Engine, build: &DockerBuil
         }
         Ok(())
     };
-    let mut mask = Mask::new(attempt.work.secrets.values());
+    let mut mask = Mask::new(&attempt.hidden());
     let log = |bytes: &[u8]| {
         let shown = str::from_utf8(bytes).map_or(bytes.into(), |text| as_written(text).into_bytes());
         attempt.write_to_journal(&mask.pass(&shown, false));
     };
     let (name, activity) =
         (engine.own_image("environment", key), attempt.reporter.activity("sending the build context to Docker"));
-    let builder =
-        Builder::BuildKit { ignores_cache: attempt.work.environment.as_ref().is_some_and(|spec| spec.generation > 0) };
+    let builder = Builder::BuildKit {
+        ignores_cache: attempt.work.environment.as_ref().is_some_and(|spec| spec.generation > 0),
+        workspace: &attempt.work.workspace,
+        owner: &attempt.work.owner,
+    };
     let built = tokio::select! {
         built = engine.build_image(&name, builder, build.dockerfile(), fill, activity.on_progress(), log) => built,
         Some(never) = OptionFuture::from(counter.as_ref().map(Counter::serve)) => match never {},
@@ -85,57 +104,25 @@ pub(super) async fn build(attempt: &Attempt, engine: &Engine, build: &DockerBuil
     }
 }
 
-/// An image of the node's CA bundle, proxy and index settings, and of the ticket for secrets. `RUN` steps mount it, which leaves
-/// nothing of it in what they build, where build arguments would stay in the image's history.
-async fn site_image(attempt: &Attempt, engine: &Engine, ticket: Option<String>) -> Result<Option<String>, Failure> {
-    let site = &attempt.node.site;
-    let bundle = site.ca_bundle.as_ref().map(fs::read).transpose()?;
-    let mounted_bundle = Path::new(SITE_MOUNT).join("ca-bundle.crt");
-    // What the Dockerfile itself sets comes first.
-    let export = |(name, value): (String, String)| {
-        format!("[ -n \"${{{name}:-}}\" ] || export {name}='{}'\n", value.replace('\'', r"'\''"))
-    };
-    let mut settings: String =
-        site.variables(bundle.as_ref().map(|_| mounted_bundle.as_path())).into_iter().map(export).collect();
-    let shim = ticket.as_ref().map(|_| fs::read(attempt.node.cache.shim()?)).transpose()?;
-    if ticket.is_some() {
-        settings += &format!(
-            "runyard_secrets=$({SITE_MOUNT}/shim redeem {SITE_MOUNT}/ticket) || exit\neval \"$runyard_secrets\"\n"
-        );
+/// The engine reads these itself, with the node's rights.
+async fn require_usable_sources(attempt: &Attempt, engine: &Engine, dockerfile: &Dockerfile) -> Result<(), Failure> {
+    let is_name =
+        |name: &String| !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_./:@".contains(c));
+    // A short word is a stage's name or number, although the engine would take it for the start of an id.
+    for name in dockerfile.possible_images().into_iter().filter(|name| is_name(name) && name.len() > 3) {
+        images::require_usable(attempt, engine, &EnvironmentSpec::default(), &name).await?;
     }
-    if settings.is_empty() {
-        return Ok(None);
+    for url in dockerfile.downloads().iter().filter_map(|url| url.parse().ok()) {
+        attempt.require_open_address(url, "the Dockerfile's ADD").await?;
     }
-    let bundle = bundle.unwrap_or_default();
-    let key = blob::hash(&[settings.as_bytes(), &bundle, ticket.as_deref().unwrap_or_default().as_bytes()].concat());
-    let name = engine.own_image("site", &key);
-    let _lock = attempt.node.cache.lock(&key[..16]).await?;
-    if attempt.node.cache.use_image(engine, &name).await?.is_none() {
-        let dockerfile = engine.own_dockerfile("scratch", "", "/");
-        let fill = move |context: &mut BuildContext| {
-            append_text(context, "Dockerfile", dockerfile.as_bytes())?;
-            append_text(context, "content/settings", settings.as_bytes())?;
-            if let (Some(ticket), Some(shim)) = (ticket, shim) {
-                append_text(context, "content/ticket", ticket.as_bytes())?;
-                context.append_data(
-                    &mut header(tar::EntryType::Regular, 0o755, shim.len() as u64),
-                    "content/shim",
-                    &shim[..],
-                )?;
-            }
-            append_text(context, "content/ca-bundle.crt", &bundle)
-        };
-        engine.build_image(&name, Builder::Classic, "Dockerfile", fill, Arc::new(|_, _| ()), |_| ()).await?;
-        attempt.node.cache.own_image(engine, &name).await?;
-    }
-    Ok(Some(name))
+    Ok(())
 }
 
 pub(super) fn append_text(context: &mut BuildContext, path: &str, content: &[u8]) -> io::Result<()> {
     context.append_data(&mut header(tar::EntryType::Regular, 0o644, content.len() as u64), path, content)
 }
 
-fn header(kind: tar::EntryType, mode: u32, size: u64) -> tar::Header {
+pub(super) fn header(kind: tar::EntryType, mode: u32, size: u64) -> tar::Header {
     let mut header = tar::Header::new_gnu();
     header.set_entry_type(kind);
     header.set_mode(mode);

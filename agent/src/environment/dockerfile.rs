@@ -9,6 +9,25 @@ type Instruction = Vec<Range<usize>>;
 
 const NATIVE_PLATFORM: &str = if cfg!(target_arch = "aarch64") { "linux/arm64" } else { "linux/amd64" };
 
+/// What to put into each `RUN`.
+#[derive(Default)]
+pub(super) struct Additions {
+    pub flags: String,
+    /// Before what a POSIX shell is to run.
+    pub script: String,
+    /// At the start of a list in JSON.
+    pub wrapper: String,
+    /// In place of `flags`, where neither of those two can go.
+    pub otherwise: String,
+}
+
+enum Form {
+    List,
+    /// It begins there, which may be within a here-document.
+    Script(usize),
+    OtherLanguage,
+}
+
 struct Stage {
     alias: String,
     /// Of what it uses, those that are no stages: where each is named, and its name.
@@ -48,9 +67,22 @@ impl Dockerfile {
         self
     }
 
-    /// Puts text between each `RUN`'s flags and its command, where a POSIX shell is to run that.
-    pub fn with_before_each_command(mut self, addition: &str) -> Self {
-        let (mut places, mut has_shell) = (Vec::new(), true);
+    /// Every word that may name an image, in any stage.
+    pub fn possible_images(&self) -> Vec<String> {
+        let names = self.stages().into_iter().flat_map(|stage| stage.uses);
+        names.map(|name| without_variables(&name).replace(['"', '\'', '\\'], "")).collect()
+    }
+
+    /// What `ADD` would have the engine download.
+    pub fn downloads(&self) -> Vec<String> {
+        let additions = self.instructions().into_iter().filter(|words| self.word(words, 0).eq_ignore_ascii_case("ADD"));
+        let words = additions.flatten().map(|word| self.0[word].trim_matches(['[', ']', ',', '"']));
+        words.filter(|word| word.contains("://")).map(Into::into).collect()
+    }
+
+    pub fn with_additions(mut self, additions: &Additions) -> Self {
+        let Additions { flags, script, wrapper, otherwise } = additions;
+        let (mut insertions, mut has_shell) = (Vec::new(), true);
         for words in self.instructions() {
             match self.word(&words, 0).to_uppercase().as_str() {
                 "FROM" => has_shell = true,
@@ -59,22 +91,44 @@ impl Dockerfile {
                         ["/sh\"", "\"sh\"", "ash\""].iter().any(|shell| self.0[word.clone()].contains(shell))
                     })
                 }
-                "RUN" if has_shell => {
-                    let command = words[1..].iter().find(|word| !self.0[(*word).clone()].starts_with("--"));
-                    let is_shell_form = |word: &&Range<usize>| {
-                        let rest = &self.0[word.start..];
-                        !rest.starts_with("<<")
-                            && !rest.strip_prefix('[').is_some_and(|list| {
-                                list.trim_start_matches([' ', '\\', '\n']).starts_with('"') && !list.starts_with(" \"$")
-                            })
+                "RUN" => {
+                    let Some(command) = words[1..].iter().find(|word| !self.0[(*word).clone()].starts_with("--"))
+                    else {
+                        continue;
                     };
-                    places.extend(command.filter(is_shell_form).map(|word| word.start));
+                    let start = command.start;
+                    match self.form_of_command(start, command == &words[words.len() - 1]) {
+                        Form::List => insertions.extend([(start, flags), (start + 1, wrapper)]),
+                        Form::Script(at) if has_shell => insertions.extend([(start, flags), (at, script)]),
+                        Form::Script(_) | Form::OtherLanguage => insertions.push((start, otherwise)),
+                    }
                 }
                 _ => {}
             }
         }
-        places.into_iter().rev().for_each(|place| self.0.insert_str(place, addition));
+        insertions.into_iter().rev().for_each(|(place, text)| self.0.insert_str(place, text));
         self
+    }
+
+    fn form_of_command(&self, start: usize, is_one_word: bool) -> Form {
+        let rest = &self.0[start..];
+        let is_list =
+            |list: &str| list.trim_start_matches([' ', '\\', '\n']).starts_with('"') && !list.starts_with(" \"$");
+        if rest.strip_prefix('[').is_some_and(is_list) {
+            return Form::List;
+        }
+        let Some((_, document)) = rest.split_once('\n').filter(|_| is_one_word && rest.starts_with("<<")) else {
+            return Form::Script(start);
+        };
+        let document = document.trim_start_matches('\t');
+        let is_for_shell = |line: &str| line.ends_with("sh") || line.contains("sh -");
+        match document.split_once('\n') {
+            Some((first, below)) if first.starts_with("#!") && is_for_shell(first) => {
+                Form::Script(self.place_of(below).start)
+            }
+            Some((first, _)) if first.starts_with("#!") => Form::OtherLanguage,
+            _ => Form::Script(self.place_of(document).start),
+        }
     }
 
     /// With the defaults of the leading `ARG`s filled in.
@@ -164,13 +218,28 @@ fn expand(text: &str, arguments: &HashMap<&str, String>) -> String {
     pieces.fold(first, |expanded, piece| {
         let bare = || piece.split_at(piece.find(|c: char| !c.is_alphanumeric() && c != '_').unwrap_or(piece.len()));
         let (name, rest) = piece.strip_prefix('{').and_then(|braced| braced.split_once('}')).unwrap_or_else(bare);
-        expanded + &arguments.get(name).map_or(format!("${piece}"), |value| format!("{value}{rest}"))
+        let (name, default) = name.split_once(":-").map_or((name, None), |(name, default)| (name, Some(default)));
+        let value = arguments.get(name).map(String::as_str).filter(|value| !value.is_empty() || default.is_none());
+        // The builder itself sets those that tell the platform.
+        let default = default.filter(|_| !name.starts_with("TARGET") && !name.starts_with("BUILD"));
+        expanded + &value.or(default).map_or(format!("${piece}"), |value| format!("{value}{rest}"))
     })
+}
+
+/// As the builder expands variables that are not set.
+fn without_variables(text: &str) -> String {
+    let mut pieces = text.split('$');
+    let first = pieces.next().unwrap_or_default();
+    let after_names = pieces.map(|piece| match piece.strip_prefix('{').and_then(|braced| braced.split_once('}')) {
+        Some((_, rest)) => rest,
+        None => piece.trim_start_matches(|c: char| c.is_alphanumeric() || c == '_'),
+    });
+    [first].into_iter().chain(after_names).collect()
 }
 
 #[cfg(test)]
 mod tests {
-    use super::Dockerfile;
+    use super::{Additions, Dockerfile};
 
     #[test]
     fn stages_and_scratch_are_not_images_and_arguments_are_filled_in() {
@@ -192,24 +261,34 @@ mod tests {
     }
 
     #[test]
-    fn only_shell_commands_get_the_addition() {
+    fn each_form_of_command_gets_its_additions() {
         let lines = [
             "FROM a",
-            "RUN @x \\",
+            "RUN ①②x \\",
             " && y",
             "RUN --mount=type=cache,target=/c \\",
             " # why",
-            " @z",
-            "RUN [\"x\"]",
-            "RUN @[ -f a ]",
+            " ①②z",
+            "RUN ①[③\"x\"]",
+            "RUN ①②[ -f a ]",
+            "RUN ①<<E\n②x\nE",
+            "RUN ①<<E\n#!/bin/bash\n②x\nE",
+            "RUN ①②python <<E\npass\nE",
+            "RUN ④<<E\n#!/usr/bin/env python\npass\nE",
             "SHELL [\"python\", \"-c\"]",
-            "RUN pass",
+            "RUN ④pass",
         ];
         let expected = lines.join("\n");
-        assert_eq!(
-            Dockerfile::new(expected.replace('@', "").as_bytes()).with_before_each_command("@").text(),
-            expected
-        );
+        let additions =
+            Additions { flags: "①".into(), script: "②".into(), wrapper: "③".into(), otherwise: "④".into() };
+        let written = Dockerfile::new(expected.replace(['①', '②', '③', '④'], "").as_bytes());
+        assert_eq!(written.with_additions(&additions).text(), expected);
+    }
+
+    #[test]
+    fn an_image_is_found_however_it_is_written() {
+        let text = "ARG A=b\nFROM ${X:-a}$A$UNSET AS c\nFROM --platform=linux/s390x \"d\"\nCOPY --from=0123abcd x y";
+        assert_eq!(Dockerfile::new(text.as_bytes()).possible_images(), ["ab", "d", "0123abcd"]);
     }
 
     #[test]

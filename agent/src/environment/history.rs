@@ -1,18 +1,25 @@
-//! The recipes that this machine has built, so that a rebuild can say what changed.
+//! The recipes that this machine has built for each workspace, so that a rebuild can say what changed.
 
-use std::{collections::BTreeSet, fs, io};
+use std::{collections::BTreeSet, fs, io, path::PathBuf};
 
-use crate::{cache::Cache, files};
+use runyard_proto::blob;
+
+use crate::{attempt::Attempt, files};
 
 /// More differences than this, and it is another environment altogether.
 const MOST_CHANGES: usize = 12;
 
-pub(super) fn record(cache: &Cache, key: &str, recipe: &[String]) -> io::Result<()> {
-    files::write_atomically(&cache.path("recipes").join(key), shown(recipe).join("\n").as_bytes(), 0o644)
+fn folder(attempt: &Attempt) -> PathBuf {
+    attempt.node.cache.path("recipes").join(blob::hash(attempt.work.workspace.as_bytes()))
 }
 
-pub(super) fn explain(cache: &Cache, recipe: &[String]) -> String {
-    let earlier = fs::read_dir(cache.path("recipes")).into_iter().flatten().flatten();
+pub(super) fn record(attempt: &Attempt, key: &str, recipe: &[String]) -> io::Result<()> {
+    fs::create_dir_all(folder(attempt))?;
+    files::write_atomically(&folder(attempt).join(key), shown(recipe).join("\n").as_bytes(), 0o644)
+}
+
+pub(super) fn explain(attempt: &Attempt, recipe: &[String]) -> String {
+    let earlier = fs::read_dir(folder(attempt)).into_iter().flatten().flatten();
     let mut earlier: Vec<_> = earlier
         .filter_map(|entry| Some((entry.metadata().ok()?.modified().ok()?, fs::read_to_string(entry.path()).ok()?)))
         .collect();

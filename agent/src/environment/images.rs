@@ -1,60 +1,103 @@
 //! The images that jobs name and that builds start from.
 
-use std::fs;
+use std::{fs, path::PathBuf};
 
 use runyard_proto::{EnvironmentSpec, blob};
 
 use super::mirrors;
-use crate::{attempt::Attempt, docker::Engine, failure::Failure};
+use crate::{attempt::Attempt, docker::Engine, failure::Failure, files};
 
 /// Returns its id. An image that the engine has is used with no call to a registry.
 pub(super) async fn ensure(attempt: &Attempt, engine: &Engine, name: &str) -> Result<String, Failure> {
     match attempt.node.cache.use_image(engine, name).await? {
         Some(id) => Ok(id),
-        None => pull(attempt, engine, name, true).await,
+        None => pull(attempt, engine, name).await,
     }
 }
 
-async fn pull(attempt: &Attempt, engine: &Engine, name: &str, is_new: bool) -> Result<String, Failure> {
+async fn pull(attempt: &Attempt, engine: &Engine, name: &str) -> Result<String, Failure> {
     let activity = attempt.reporter.activity(format!("pulling {name}")).shown();
     let id = engine.pull(name, activity.on_progress()).await?;
-    // An image that someone else put here stays theirs, and is never evicted.
-    if is_new {
-        attempt.node.cache.own_image(engine, name).await?;
-        attempt.say(format!("Pulled {name} ({id:.19})."));
-    }
+    attempt.node.cache.own_image(engine, name).await?;
+    attempt.say(format!("Pulled {name} ({id:.19})."));
     Ok(id)
 }
 
-/// After `--rebuild`, each machine asks the registry once whether the tag has moved.
+/// The engine has every workspace's built images, and gives one to whoever has its name or its id.
+pub(super) async fn require_usable(
+    attempt: &Attempt,
+    engine: &Engine,
+    spec: &EnvironmentSpec,
+    name: &str,
+) -> Result<(), Failure> {
+    // The scheduler pins only what a run of this workspace has used.
+    let is_pinned = spec.pinned_image.is_some() && spec.build.is_none();
+    if is_pinned || engine.is_image_open_to(name, &attempt.work.workspace).await? {
+        return Ok(());
+    }
+    Err(Failure::User(format!(
+        "The image {name} was built by Runyard, but not for this workspace. Name the Dockerfile or the conda file that it is made from."
+    )))
+}
+
+/// Holds the id that the name had, and then the digest that it stands for in this environment, if that is another.
+fn refresh_mark(attempt: &Attempt, spec: &EnvironmentSpec, name: &str) -> PathBuf {
+    let key = blob::hash(format!("{} {name}", spec.build_key(&attempt.work.workspace)).as_bytes());
+    attempt.node.cache.path("refreshed").join(key)
+}
+
+/// After `--rebuild`, each machine asks the registry once whether the tag has moved. The engine's own tag stays, since
+/// other jobs run in what that names.
 pub(super) async fn refresh(
     attempt: &Attempt,
     engine: &Engine,
     spec: &EnvironmentSpec,
     name: &str,
 ) -> Result<(), Failure> {
-    if spec.generation == 0 || engine.is_own_image(name) || spec.pinned_image.is_some() {
+    let mark = refresh_mark(attempt, spec, name);
+    let is_fixed = engine.is_own_image(name) || name.contains('@') || spec.pinned_image.is_some();
+    if spec.generation == 0 || is_fixed || mark.exists() {
         return Ok(());
     }
-    let folder = attempt.node.cache.path("refreshed");
-    let mark = folder.join(blob::hash(format!("{} {name}", spec.recipe_key()).as_bytes()));
-    if let Some(old) = engine.image_id(name).await?.filter(|_| !mark.exists()) {
-        let was_own = attempt.node.cache.owns_image(name);
-        match pull(attempt, engine, name, was_own).await {
-            Ok(new) if new == old => attempt.say(format!("The newest {name} is the one that was here.")),
-            Ok(new) => attempt.say(format!("The newest {name} is another, {new:.19}.")),
+    let mut noted = String::new();
+    if let Some(old) = engine.image_id(name).await? {
+        let newest = async {
+            let digest = engine.newest_digest(name).await?;
+            Ok::<_, Failure>((ensure(attempt, engine, &digest).await?, digest))
+        };
+        match newest.await {
+            Ok((new, _)) if new == old => attempt.say(format!("The newest {name} is the one that was here.")),
+            Ok((new, digest)) => {
+                attempt.say(format!("The newest {name} is another, {new:.19}."));
+                noted = format!("{old} {digest}");
+            }
             // It may never have come from a registry.
             Err(failure) => attempt
                 .say(format!("The {name} that was here is used, since no newer one could be asked for. {failure}")),
         }
     }
-    Ok(fs::create_dir_all(folder).and(fs::write(mark, ""))?)
+    fs::create_dir_all(attempt.node.cache.path("refreshed"))?;
+    Ok(files::write_atomically(&mark, noted.as_bytes(), 0o644)?)
+}
+
+/// What [`refresh`] has found, unless the node's admin has given the name to another image since.
+pub(super) async fn refreshed(
+    attempt: &Attempt,
+    engine: &Engine,
+    spec: &EnvironmentSpec,
+    name: String,
+) -> Result<String, Failure> {
+    let noted = fs::read_to_string(refresh_mark(attempt, spec, &name)).unwrap_or_default();
+    match noted.split_once(' ') {
+        Some((old, digest)) if engine.image_id(&name).await?.is_none_or(|id| id == old) => Ok(digest.into()),
+        _ => Ok(name),
+    }
 }
 
 /// What `spec.image` stands for on this node. For a rerun, that is the first run's image wherever it can still be had.
 pub(super) async fn choose(attempt: &Attempt, engine: &Engine, spec: &EnvironmentSpec) -> Result<String, Failure> {
     let name = mirrors::image(&spec.image, &attempt.work);
-    let Some(pinned) = &spec.pinned_image else { return Ok(name) };
+    let Some(pinned) = &spec.pinned_image else { return refreshed(attempt, engine, spec, name).await };
     if engine.image_id(&name).await?.as_ref() == Some(&pinned.id) {
         return Ok(name);
     }

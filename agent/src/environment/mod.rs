@@ -10,10 +10,12 @@ mod images;
 mod micromamba;
 mod mirrors;
 mod overlay;
+mod package_cache;
 mod packages;
 mod publishing;
 mod secrets;
 mod sharing;
+mod site_image;
 mod step;
 
 use std::{fs, io, path::PathBuf};
@@ -33,7 +35,7 @@ use crate::{
 };
 
 pub(crate) const CA_MOUNT: &str = "/runyard/ca-bundle.crt";
-/// Where containers see the cache's `conda` folder, and so where an image has its packages.
+/// Where a build's container has its package cache, and so where an image has its packages.
 const CONDA_MOUNT: &str = "/opt/runyard";
 
 /// Where a container has a built environment.
@@ -65,6 +67,7 @@ struct Plan {
     lacks_base: bool,
     /// Without Docker: where it is built. Its scripts hold that path, so a cache that has moved builds it again.
     folder: Option<PathBuf>,
+    workspace: String,
 }
 
 impl Plan {
@@ -74,12 +77,13 @@ impl Plan {
             bases: Vec::new(),
             lacks_base: false,
             folder: None,
+            workspace: attempt.work.workspace.clone(),
             spec: mirrors::apply(spec, &attempt.work),
         };
         match (&attempt.node.docker, &plan.spec.build) {
             (Some(engine), build) => {
                 let bases = match build {
-                    Some(build) => context::read_dockerfile(attempt, build).await?.base_images(),
+                    Some(build) => context::read_dockerfile(attempt, engine, build).await?.base_images(),
                     None if plan.spec.image.is_empty() => Vec::new(),
                     None => vec![images::choose(attempt, engine, spec).await?],
                 };
@@ -126,7 +130,10 @@ impl Plan {
         let Some(engine) = &attempt.node.docker else { return Ok(plan) };
         for base in &plan.bases {
             images::refresh(attempt, engine, spec, base).await?;
+        }
+        for base in &Self::new(attempt, spec).await?.bases {
             images::ensure(attempt, engine, base).await?;
+            images::require_usable(attempt, engine, spec, base).await?;
         }
         Self::new(attempt, spec).await
     }
@@ -137,8 +144,8 @@ impl Plan {
     }
 
     fn key(&self) -> String {
-        let in_folder = |folder: &PathBuf| format!("{} {}", self.foundation(), folder.display());
-        self.folder.as_ref().map_or_else(|| self.foundation(), |it| blob::hash(in_folder(it).as_bytes())[..16].into())
+        let folder = self.folder.as_ref().map(|folder| folder.display().to_string()).unwrap_or_default();
+        blob::hash(format!("{} {} {folder}", self.workspace, self.foundation()).as_bytes())[..16].into()
     }
 
     /// Equal where the same packages can be installed, whatever they are put on.
@@ -196,9 +203,10 @@ pub(crate) async fn find(attempt: &Attempt) -> Result<Option<Ready>, Failure> {
         }
         (None, _) => Ok(Some(Ready::default())),
         (Some(spec), Some(engine)) if !spec.needs_build() => {
+            images::refresh(attempt, engine, spec, &mirrors::image(&spec.image, &attempt.work)).await?;
             let name = images::choose(attempt, engine, spec).await?;
-            images::refresh(attempt, engine, spec, &name).await?;
             let image = images::ensure(attempt, engine, &name).await?;
+            images::require_usable(attempt, engine, spec, &name).await?;
             Ok(Some(Ready { foundation: image.clone(), image, ..Ready::default() }))
         }
         (Some(spec @ EnvironmentSpec { build: Some(_), pinned_image: Some(first), .. }), Some(engine)) => {
@@ -292,7 +300,7 @@ pub(crate) async fn build(attempt: &Attempt) -> Result<&'static str, Failure> {
     }
     packages.iter().try_for_each(|packages| packages::keep(&node.cache, &key, packages))?;
     node.cache.look_at_budget();
-    history::record(&node.cache, &key, &plan.recipe)?;
+    history::record(attempt, &key, &plan.recipe)?;
     if !was_taken {
         let mut built = BuiltEnvironment { packages, image: None };
         sharing::record(attempt, &packages_key, built.clone()).await?;
@@ -317,13 +325,12 @@ pub(crate) async fn build(attempt: &Attempt) -> Result<&'static str, Failure> {
 /// Returns what it has installed, where that is known.
 async fn make(attempt: &Attempt, plan: &Plan, recorded: Option<&Packages>) -> Result<Option<Packages>, Failure> {
     let (node, key) = (&attempt.node, plan.key());
-    attempt.say(history::explain(&node.cache, &plan.recipe));
+    attempt.say(history::explain(attempt, &plan.recipe));
     let conda = match (&node.docker, &plan.spec.build, &plan.spec.conda) {
         (Some(engine), Some(build), _) => return context::build(attempt, engine, build, &key).await.map(|()| None),
-        (_, None, Some(conda)) => conda::Install { conda, key: &key, recorded, is_rebuild: plan.spec.generation > 0 },
+        (_, None, Some(conda)) => conda::Install { spec: &plan.spec, conda, key: &key, recorded },
         _ => return Err(anyhow::anyhow!("the environment needs no build").into()),
     };
-    node.cache.use_packages().await?;
     if recorded.is_some() {
         attempt.say("==> Using the versions that its first build recorded. `--rebuild` would resolve them afresh");
     }
@@ -338,16 +345,15 @@ async fn make(attempt: &Attempt, plan: &Plan, recorded: Option<&Packages>) -> Re
 pub(crate) async fn sweep(cache: &Cache) -> io::Result<()> {
     let cache = cache.clone();
     files::blocking(move || {
-        for entry in ["conda/envs", "conda/bytecode", "conda/builds"]
-            .iter()
-            .flat_map(|folder| fs::read_dir(cache.path(folder)))
-            .flatten()
-        {
+        let kept = ["conda/envs", "conda/bytecode"].map(|folder| cache.path(folder));
+        let in_caches = cache.package_caches().flat_map(|folder| [folder.join("envs"), folder.join("builds")]);
+        let folders = kept.iter().cloned().chain([cache.path("conda/builds")]).chain(in_caches);
+        for entry in folders.flat_map(fs::read_dir).flatten() {
             let entry = entry?;
             // A build that is under way holds its key's lock.
             let Some(_lock) = cache.try_lock(entry.file_name()) else { continue };
             let is_ready = cache.environment(entry.file_name()).join(READY_MARKER).exists();
-            if !is_ready || entry.path().starts_with(cache.path("conda/builds")) {
+            if !is_ready || !kept.iter().any(|folder| entry.path().starts_with(folder)) {
                 files::remove_tree(&entry.path())?;
             }
         }

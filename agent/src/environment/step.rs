@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use runyard_proto::text;
 
-use super::{CA_MOUNT, CONDA_MOUNT};
+use super::{CA_MOUNT, CONDA_MOUNT, mounted_prefix};
 use crate::{
     attempt::Attempt,
     docker::{Engine, Mount},
@@ -18,38 +18,46 @@ const MISSING_PACKAGE: &str = "\nCheck its spelling, add its channel, or move it
                                Windows or macOS pins builds that Linux lacks: use `conda env export --from-history`.";
 const QUOTED_LINES: usize = 10;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Step<'a> {
     pub script: &'static str,
     pub arguments: Vec<String>,
     pub variables: Vec<(&'static str, String)>,
     pub micromamba: Option<PathBuf>,
+    /// The script's `$BUILD_ROOT`, which has its caches. In a container the new folder lies in it too, since hard links
+    /// do not cross mounts.
+    pub root: PathBuf,
+    /// The key of what it builds.
+    pub key: String,
+    pub mounts: Vec<Mount>,
     /// The engine and the image to run in. `None` runs on the node itself.
     pub container: Option<(&'a Engine, String)>,
 }
 
 impl Step<'_> {
-    /// The script finds the cache's `conda` folder at `$BUILD_ROOT`, and starts in the attempt's working folder.
+    /// The script starts in the attempt's working folder.
     pub async fn run(self, attempt: &Attempt) -> Result<(), Failure> {
         let node = &attempt.node;
         let sandbox = Sandbox::new(node, &attempt.folder, self.container.as_ref().map(|(engine, _)| *engine));
         let ca_bundle = if sandbox.is_container() { node.site.any_ca_bundle() } else { node.site.ca_bundle.clone() };
         let mut variables =
-            node.site.variables(ca_bundle.as_ref().map(|bundle| sandbox.seen(bundle, CA_MOUNT)).as_deref());
+            node.site.variables_for_builds(ca_bundle.as_ref().map(|bundle| sandbox.seen(bundle, CA_MOUNT)).as_deref());
         variables.extend(attempt.work.secrets.clone());
         variables.extend(self.variables.into_iter().map(|(name, value)| (name.into(), value)));
-        // The caches and the new folder share one mount, so that installing is making hard links.
+        let prefix = sandbox.seen(&node.cache.environment(&self.key), &mounted_prefix(&self.key));
+        variables.extend([("BUILD_PREFIX".into(), prefix.display().to_string()), ("BUILD_KEY".into(), self.key)]);
         let shared = [
-            ("BUILD_ROOT", Some(node.cache.path("conda")), CONDA_MOUNT, true),
+            ("BUILD_ROOT", Some(self.root), CONDA_MOUNT, true),
             ("MICROMAMBA", self.micromamba, MICROMAMBA_MOUNT, false),
             ("CA_BUNDLE", ca_bundle, CA_MOUNT, false),
         ];
-        let mut mounts = Vec::new();
+        let mut mounts = self.mounts;
         for (name, source, target, writable) in shared {
             let Some(source) = source else { continue };
             variables.push((name.into(), sandbox.seen(&source, target).display().to_string()));
             mounts.push(Mount { source, target: target.into(), writable });
         }
+        let firewall = if sandbox.is_container() { attempt.firewall().await? } else { None };
         let launch = Launch {
             script: [include_str!("scripts/common.sh"), self.script].concat(),
             arguments: self.arguments,
@@ -57,7 +65,8 @@ impl Step<'_> {
             variables,
             // What it leaves in the cache must belong to the agent.
             as_owner: true,
-            hidden: attempt.work.secrets.values().cloned().collect(),
+            hidden: attempt.hidden(),
+            firewall: firewall.map(|firewall| firewall.encode()).unwrap_or_default(),
             ..Launch::default()
         };
         let image = self.container.map(|(_, image)| image).unwrap_or_default();

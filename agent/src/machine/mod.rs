@@ -70,6 +70,15 @@ impl Monitor {
         }
     }
 
+    /// Processes and threads, for a command with so many of the CPUs. A quarter of the kernel's are kept for the node.
+    pub fn max_processes(&self, cpus: Option<f64>) -> u64 {
+        const MIN_PROCESSES: u64 = 4096;
+        let read = |name| std::fs::read_to_string(format!("/proc/sys/kernel/{name}")).ok()?.trim().parse::<u64>().ok();
+        let total = ["pid_max", "threads-max"].into_iter().filter_map(read).min().unwrap_or(32_768);
+        let part = cpus.map_or(1.0, |cpus| cpus / self.host_cpus);
+        MIN_PROCESSES.max((total as f64 * 0.75 * part) as u64)
+    }
+
     pub fn describe(&self, folder: &Path) -> Machine {
         let capacity = self.capacity();
         Machine {

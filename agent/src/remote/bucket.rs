@@ -20,8 +20,8 @@ use url::Url;
 use super::{Refused, Transfer, explain};
 use crate::failure::Failure;
 
-pub(super) const DENIED: &str =
-    "access is denied. Check the credentials of its datastore, or add one with `runyard datastore create`";
+pub(super) const DENIED: &str = "access is denied. Check the credentials of its datastore, or add one with `runyard datastore create`. \
+     The node's own credentials serve only datastores that an admin of the server has made";
 
 const FILES_AT_ONCE: usize = 8;
 /// Beside an output's files: a Manifest without hashes, for its links, empty folders and modes.
@@ -69,7 +69,7 @@ impl Bucket {
                 let has_own = settings
                     .keys()
                     .any(|key| ["access_key_id", "account_key", "sas_token", "client_secret"].contains(&key.as_str()));
-                let is_public = !has_own && !$may_use_nodes;
+                let is_public = !has_own && !(port.may_use_node_credentials && $may_use_nodes);
                 let is_plain = has_own || (is_public && url.scheme() != "s3");
                 let mut builder = if is_plain { <$builder>::new() } else { <$builder>::from_env() }.with_retry(retry);
                 // A whole large file takes longer than any limit on a request.
@@ -117,7 +117,7 @@ impl Bucket {
         });
         let modes: HashMap<_, _> = regular.iter().map(|file| (file.path.as_str(), file.permissions())).collect();
         let file = |object: &ObjectMeta| {
-            let mut file = Transfer::file(self.path_of(object).into(), object.size, &self.version_of(object));
+            let mut file = transfer.file(self.path_of(object).into(), object.size, &self.version_of(object));
             if let Some(mode) = modes.get(file.path.as_str()) {
                 file.set_permissions(*mode);
                 transfer.access.adjust(&mut file);

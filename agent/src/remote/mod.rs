@@ -16,22 +16,24 @@ use url::Url;
 
 pub(crate) use self::upload::{Earlier, Plan, Upload};
 use crate::{
+    attempt::Attempt,
     cache::{Access, Cache},
     failure::Failure,
 };
 
 /// Brings the input's files into the cache, and returns its tree.
 pub(crate) async fn download(
-    cache: &Cache,
+    attempt: &Attempt,
     port: &Port,
     access: Access,
     on_progress: OnProgress,
 ) -> Result<Manifest, Failure> {
     let url = url_of(port)?;
-    let transfer = Transfer { cache, access, on_progress, done: 0.into(), total: 0.into() };
+    let (cache, workspace) = (&attempt.node.cache, attempt.work.workspace.as_str());
+    let transfer = Transfer { cache, workspace, access, on_progress, done: 0.into(), total: 0.into() };
     let fetched = match bucket::Bucket::at(&url, port)? {
         Some(bucket) => bucket.download(&transfer, port.is_file).await,
-        None => web::download(&transfer, &url).await.map(|file| vec![file]),
+        None => web::download(&transfer, &url, attempt.firewall().await?).await.map(|file| vec![file]),
     };
     cache.look_at_budget();
     let manifest = Manifest::from_entries(fetched.map_err(|error| explain(error, "read", port))?);
@@ -40,11 +42,11 @@ pub(crate) async fn download(
 }
 
 /// A text that changes whenever the input does. `None` if its server does not tell.
-pub(crate) async fn version(port: &Port) -> Option<String> {
+pub(crate) async fn version(attempt: &Attempt, port: &Port) -> Option<String> {
     let url = url_of(port).ok()?;
     match bucket::Bucket::at(&url, port).ok()? {
         Some(bucket) => bucket.version(port.is_file).await.ok(),
-        None => web::version(&url).await,
+        None => web::version(&url, attempt.firewall().await.ok()?).await,
     }
 }
 
@@ -77,6 +79,7 @@ fn explain(error: anyhow::Error, verb: &str, port: &Port) -> Failure {
 
 struct Transfer<'a> {
     cache: &'a Cache,
+    workspace: &'a str,
     access: Access,
     on_progress: OnProgress,
     done: AtomicU64,
@@ -84,9 +87,11 @@ struct Transfer<'a> {
 }
 
 impl Transfer<'_> {
-    /// `version` tells one state of a remote file from another, and from every other file.
-    fn file(path: String, size: u64, version: &str) -> File {
-        File { path, size, hash: blob::hash(format!("remote {size} {version}").as_bytes()), ..File::default() }
+    /// `version` tells one state of a remote file from another, and from every other file. Who can learn it may still lack the
+    /// right to read the file, so workspaces share no download.
+    fn file(&self, path: String, size: u64, version: &str) -> File {
+        let hash = blob::hash(format!("remote {} {size} {version}", self.workspace).as_bytes());
+        File { path, size, hash, ..File::default() }
     }
 
     async fn expect(&self, files: &[&File]) -> anyhow::Result<()> {

@@ -3,31 +3,40 @@
 use std::time::Duration;
 
 use percent_encoding::percent_decode_str;
-use reqwest::{Client, Response, StatusCode, header};
+use reqwest::{Client, Response, StatusCode, header, redirect::Policy};
 use runyard_proto::{File, blob};
 use url::Url;
 
 use super::{Refused, Transfer};
+use crate::{
+    attempt::{CLOSED_ADDRESS, allows_url},
+    firewall::Firewall,
+};
 
 const TRIES: u32 = 4;
 const LONGEST_SILENCE: Duration = Duration::from_secs(120);
 
-fn client() -> reqwest::Result<Client> {
-    Client::builder().user_agent("runyard").connect_timeout(LONGEST_SILENCE).read_timeout(LONGEST_SILENCE).build()
+fn client(firewall: Option<Firewall>) -> reqwest::Result<Client> {
+    let redirects = Policy::custom(move |redirect| match &firewall {
+        Some(firewall) if !allows_url(firewall, redirect.url()) => redirect.error(CLOSED_ADDRESS),
+        _ => Policy::default().redirect(redirect),
+    });
+    let builder = Client::builder().user_agent("runyard").redirect(redirects);
+    builder.connect_timeout(LONGEST_SILENCE).read_timeout(LONGEST_SILENCE).build()
 }
 
 /// The answer is dropped after its headers. A URL that is signed for GET would refuse HEAD.
-pub(super) async fn version(url: &Url) -> Option<String> {
-    let response = client().ok()?.get(url.clone()).send().await.ok()?.error_for_status().ok()?;
+pub(super) async fn version(url: &Url, firewall: Option<Firewall>) -> Option<String> {
+    let response = client(firewall).ok()?.get(url.clone()).send().await.ok()?.error_for_status().ok()?;
     let marks = [header::ETAG, header::LAST_MODIFIED, header::CONTENT_LENGTH].map(|name| response.headers().get(name));
     (marks[0].is_some() || marks[1].is_some()).then(|| format!("{marks:?}"))
 }
 
-pub(super) async fn download(transfer: &Transfer<'_>, url: &Url) -> anyhow::Result<File> {
-    let client = client()?;
+pub(super) async fn download(transfer: &Transfer<'_>, url: &Url, firewall: Option<Firewall>) -> anyhow::Result<File> {
+    let client = client(firewall)?;
     // A URL that is signed for GET refuses this, and then the answer to that says the same.
     let head = client.head(url.clone()).send().await.ok().filter(|response| response.status().is_success());
-    if let Some(file) = head.map(|head| describe(url, &head)).filter(|file| transfer.cache.has(file)) {
+    if let Some(file) = head.map(|head| describe(transfer, url, &head)).filter(|file| transfer.cache.has(file)) {
         return Ok(file);
     }
     let mut pauses = (1..TRIES).map(|number| Duration::from_secs(number.into()));
@@ -45,13 +54,19 @@ pub(super) async fn download(transfer: &Transfer<'_>, url: &Url) -> anyhow::Resu
 }
 
 async fn get(transfer: &Transfer<'_>, client: &Client, url: &Url) -> anyhow::Result<File> {
-    let response = client.get(url.clone()).send().await?;
+    let response = match client.get(url.clone()).send().await {
+        Err(error) if error.is_redirect() => {
+            let why = anyhow::Error::new(error.without_url()).root_cause().to_string();
+            return Err(Refused(format!("its server redirects, and {why}")).into());
+        }
+        sent => sent?,
+    };
     let status = response.status();
     if status.is_client_error() && ![StatusCode::REQUEST_TIMEOUT, StatusCode::TOO_MANY_REQUESTS].contains(&status) {
         return Err(Refused(format!("its server answers {status}")).into());
     }
     let response = response.error_for_status()?;
-    let file = describe(url, &response);
+    let file = describe(transfer, url, &response);
     if transfer.cache.has(&file) {
         return Ok(file);
     }
@@ -63,7 +78,7 @@ async fn get(transfer: &Transfer<'_>, client: &Client, url: &Url) -> anyhow::Res
 }
 
 /// A file whose server does not say when it changes is a new one each time.
-fn describe(url: &Url, response: &Response) -> File {
+fn describe(transfer: &Transfer<'_>, url: &Url, response: &Response) -> File {
     let value = |name| response.headers().get(name).and_then(|value| value.to_str().ok());
     let version = match [value(header::ETAG), value(header::LAST_MODIFIED)] {
         [None, None] => rand::random::<u128>().to_string(),
@@ -72,5 +87,5 @@ fn describe(url: &Url, response: &Response) -> File {
     let last = url.path_segments().into_iter().flatten().rfind(|part| !part.is_empty()).unwrap_or_default();
     let name = percent_decode_str(last).decode_utf8_lossy().replace('/', "_");
     let name = if blob::is_contained_path(&name) && name.len() <= 255 { name } else { "download".into() };
-    Transfer::file(name, value(header::CONTENT_LENGTH).and_then(|length| length.parse().ok()).unwrap_or(0), &version)
+    transfer.file(name, value(header::CONTENT_LENGTH).and_then(|length| length.parse().ok()).unwrap_or(0), &version)
 }

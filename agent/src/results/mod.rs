@@ -27,7 +27,7 @@ pub(crate) use self::{
     home::Home,
     logs::ship_log,
     outputs::collect_outputs,
-    publishing::claim_places,
+    publishing::{claim_places, clear_shares},
     records::ship_records,
     spool::Spool,
     tracking::Tracking,

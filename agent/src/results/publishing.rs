@@ -43,8 +43,15 @@ pub(crate) async fn claim_places(attempt: &Attempt) -> Result<(), Failure> {
         let newest_change = earlier.ok().and_then(|earlier| earlier.ok()??.newest_change());
         claim(attempt, output, ClaimPlaceRequest { newest_change, only_asks: true, ..<_>::default() }).await?;
     }
-    for share in Share::all_of(attempt) {
-        share.claim_and_clear().await?;
+    Ok(())
+}
+
+/// Moves earlier results out of the way in mounted folders.
+pub(crate) async fn clear_shares(attempt: &Attempt) -> Result<(), Failure> {
+    if attempt.folder.id.rank == 0 {
+        for share in Share::all_of(attempt) {
+            share.claim_and_clear().await?;
+        }
     }
     Ok(())
 }

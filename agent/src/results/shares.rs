@@ -12,7 +12,7 @@ use runyard_proto::{ClaimPlaceRequest, Port, tree};
 use walkdir::WalkDir;
 
 use super::publishing::claim;
-use crate::{attempt::Attempt, docker::Mount, failure::Failure, files};
+use crate::{attempt::Attempt, failure::Failure, files};
 
 pub(super) struct Share<'a> {
     attempt: &'a Attempt,
@@ -136,20 +136,11 @@ impl<'a> Share<'a> {
         self.path.with_file_name(format!(".{}.{suffix}", self.path.file_name().unwrap_or_default().display()))
     }
 
-    /// With the command's rights. Returns whether it succeeded.
+    /// Returns whether it succeeded.
     async fn run_shim(&self, step: &str, aside: &Path, detail: &str) -> Result<bool, Failure> {
-        let Attempt { node, work, folder, .. } = self.attempt;
-        let (path, aside) = (self.path.to_string_lossy(), aside.to_string_lossy());
-        let mut arguments = ["share", step, &path, &aside, detail].map(String::from).to_vec();
-        let Some(engine) = node.docker.as_ref().filter(|_| work.environment.is_some()) else {
-            return Ok(tokio::process::Command::new(node.cache.shim()?).args(arguments).status().await?.success());
-        };
-        let account = work.setting.iter().flat_map(|setting| &setting.account);
-        let ids = account.flat_map(|it| [it.uid, it.gid].into_iter().chain(it.groups.clone()));
-        arguments.extend(ids.map(|id| id.to_string()));
         let parent = self.path.parent().unwrap_or(&self.path);
-        let mount = Mount { source: parent.into(), target: parent.into(), writable: true };
-        Ok(folder.run_shim_in_container(engine, &node.cache, arguments, mount).await?)
+        let rights = self.attempt.rights_over(&[&self.path, aside]);
+        self.attempt.work_on_share(parent, rights, [step.as_ref(), &self.path, aside, detail.as_ref()]).await
     }
 }
 

@@ -130,6 +130,8 @@ impl<'a> Sandbox<'a> {
             gpu_uuids: confinement.gpu_uuids,
             options: confinement.options,
             has_own_network: confinement.has_own_network,
+            has_firewall: !launch.firewall.is_empty(),
+            max_processes: Some(self.node.machine.max_processes(confinement.cpus)),
             grace_seconds: launch.grace_seconds as u32,
         };
         engine.create_container(&self.folder.name, spec).await

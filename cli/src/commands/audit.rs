@@ -9,7 +9,7 @@ use crate::{connect::Context, input, output::json};
 
 #[derive(Args)]
 pub struct Arguments {
-    /// Only what this user did
+    /// Only what this user did. An admin of the server gets every workspace's entries, unless -w names one
     #[arg(long)]
     user: Option<String>,
     /// Everything since then, as in 2026-03-01 or 7d [default: the newest 100 entries]
@@ -20,10 +20,11 @@ pub struct Arguments {
 pub async fn run(context: &Context, Arguments { user, since }: Arguments) -> Exit {
     let (mut people, mut list) = (
         context.connect().await?.people(),
-        context.output.list(&["happened_at", "user", "action", "target", "outcome"]),
+        context.output.list(&["happened_at", "user", "workspace", "action", "target", "outcome"]),
     );
     let mut request = ListAuditRequest {
         workspace: context.workspace.clone(),
+        all_workspaces: user.is_some() && !context.names_workspace,
         user: user.unwrap_or_default(),
         ..ListAuditRequest::default()
     };

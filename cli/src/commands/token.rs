@@ -66,8 +66,9 @@ pub async fn run(context: &Context, command: Command) -> Exit {
             })?;
         }
         Command::Revoke { id } => {
-            people.revoke_token(RevokeTokenRequest { id: id.clone() }).await?;
+            let notes = people.revoke_token(RevokeTokenRequest { id: id.clone() }).await?.into_inner().notes;
             terminal::step("Revoked", format!("token {id}"));
+            notes.iter().for_each(terminal::warn);
         }
     }
     DONE
@@ -78,6 +79,7 @@ fn show(token: &Token) -> Value {
         "id": token.id,
         "user": token.user,
         "description": json::optional(&token.description),
+        "made_with": token.made_with.first(),
         "created_at": json::time(token.created_at),
         "expires_at": json::time(token.expires_at),
         "expired": token.expires_at <= unix_millis(),

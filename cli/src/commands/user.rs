@@ -90,7 +90,15 @@ pub async fn run(context: &Context, command: Command) -> Exit {
         Command::Create { user: Named { name }, role, service_account, admin, account } => {
             let roles =
                 Some((workspace, role as i32)).filter(|_| !matches!(role, RoleName::None)).into_iter().collect();
-            let user = User { name, service_account, admin, roles, account: account.given(), disabled: false };
+            let user = User {
+                notes: Vec::new(),
+                name,
+                service_account,
+                admin,
+                roles,
+                account: account.given(),
+                disabled: false,
+            };
             people.create_user(CreateUserRequest { user: Some(user) }).await?
         }
         Command::Update { user: Named { name }, admin, account } => {
@@ -101,8 +109,9 @@ pub async fn run(context: &Context, command: Command) -> Exit {
         }
         Command::Grant { user: Named { name }, role } => {
             let request = SetRoleRequest { workspace, user: name.clone(), role: role as i32 };
-            people.set_role(request.clone()).await?;
+            let notes = people.set_role(request.clone()).await?.into_inner().notes;
             terminal::step("Set", format!("the role of {name} to {}", request.role().name()));
+            notes.iter().for_each(terminal::warn);
             return DONE;
         }
         Command::List => {
@@ -111,6 +120,7 @@ pub async fn run(context: &Context, command: Command) -> Exit {
             return context.output.print(users.iter().map(show).collect(), |all| table::rows(all, &columns)).and(DONE);
         }
     };
+    user.get_ref().notes.iter().for_each(terminal::warn);
     context.output.print(show(user.get_ref()), table::fields).and(DONE)
 }
 

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::{DONE, Exit};
 use crate::{
     connect::{Context, server_url},
-    documents::{Overrides, Tags},
+    documents::{self, Overrides, Tags},
     output::table,
     terminal,
 };
@@ -69,9 +69,9 @@ pub async fn run(context: &Context, command: Command) -> Exit {
                 ("--display-name", "display_name", display_name),
                 ("--description", "description", description),
             ];
-            let Definition::Workspace(workspace) =
-                overrides.load(file.as_deref(), &flags, &tags, Kind::Workspace)?.definition
-            else {
+            let document = overrides.load(file.as_deref(), &flags, &tags, Kind::Workspace)?;
+            documents::require_waivers(context, &document).await?;
+            let Definition::Workspace(workspace) = document.definition else {
                 unreachable!("it was validated as a workspace")
             };
             workspaces().await?.put_workspace(PutWorkspaceRequest { workspace: Some(workspace) }).await?

@@ -33,6 +33,9 @@ pub fn settings(instance: &Instance) -> Value {
         "caches": compute.caches,
         "run_as_submitter": compute.run_as_submitter,
         "allow_host_environment": compute.allow_host_environment,
+        "allow_metadata_service": compute.allow_metadata_service,
+        "allow_node_network": compute.allow_node_network,
+        "allow_root_on_datastores": compute.allow_root_on_datastores,
     })
 }
 

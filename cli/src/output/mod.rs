@@ -13,6 +13,7 @@ pub mod table;
 use std::io::{self, IsTerminal, Write};
 
 use clap::{Args, ValueEnum};
+use runyard_proto::text;
 use serde_json::Value;
 
 #[derive(Args)]
@@ -68,12 +69,12 @@ impl Output {
     }
 }
 
-/// A row for each item of a list. A value cannot start a row or a column of its own.
+/// A row for each item of a list. A value cannot start a row or a column of its own, nor act in a terminal.
 fn tsv(value: &Value) -> String {
     let cell = |value: &Value| match value {
         Value::Null => String::new(),
-        Value::String(text) => text.replace(['\t', '\n', '\r'], " "),
-        other => other.to_string(),
+        Value::String(text) => text::printable(&text.replace(['\t', '\n', '\r'], " ")),
+        other => text::printable(&other.to_string()),
     };
     let row = |value: &Value| match value {
         Value::Object(fields) => fields.values().map(cell).collect::<Vec<_>>().join("\t"),
@@ -88,5 +89,6 @@ mod tests {
     #[test]
     fn text_cannot_break_out_of_its_tsv_cell() {
         assert_eq!(super::tsv(&serde_json::json!([{"a": "x\ty\nz", "b": null, "c": 1}, "bare"])), "x y z\t\t1\nbare");
+        assert_eq!(super::tsv(&serde_json::json!([["a\x1b]0;b\x07", ["\u{9b}c"]]])), "a]0;b\t[\"c\"]");
     }
 }

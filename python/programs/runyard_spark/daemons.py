@@ -23,7 +23,9 @@ _QUICK_START = "-XX:+UseSerialGC -XX:TieredStopAtLevel=1"
 
 def _start(home: Path, name: str, arguments: list[str], log: Path | None) -> subprocess.Popen[bytes]:
     """With no `log`, its output is the launcher's."""
-    command = [str(home / "bin" / "spark-class"), f"org.apache.spark.deploy.{name}", "--webui-port", "0", *arguments]
+    # Its web page asks for no secret, so it gets a port that is closed to other runs.
+    page = os.environ["RUNYARD_SPARK_MASTER_PAGE" if name.startswith("master") else "RUNYARD_SPARK_WORKER_PAGE"]
+    command = [str(home / "bin" / "spark-class"), f"org.apache.spark.deploy.{name}", "--webui-port", page, *arguments]
     variables = {"SPARK_DAEMON_JAVA_OPTS": _QUICK_START, LOG_LEVEL: "info", **os.environ}
     LOGS.mkdir(parents=True, exist_ok=True)
     with open(log or os.dup(1), "ab") as output:

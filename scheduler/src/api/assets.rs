@@ -15,7 +15,7 @@ use crate::{
 #[tonic::async_trait]
 impl Assets for Leader {
     async fn create_asset(&self, request: Request<CreateAssetRequest>) -> Reply<CreateAssetResponse> {
-        let owner = auth::user(&request)?.name.clone();
+        let person = auth::user(&request)?;
         let request = request.into_inner();
         let (workspace, asset) = (self.workspace(&request.workspace).await?, request.asset.unwrap_or_default());
         let mut asset = Asset { source: String::new(), run: String::new(), idempotency_key: String::new(), ..asset };
@@ -29,7 +29,7 @@ impl Assets for Leader {
             }
             _ => Vec::new(),
         };
-        self.secret_values(&workspace, &owner, secrets).await?;
+        self.secret_values(&workspace, &person, secrets).await?;
         let mut pins = Vec::new();
         if let Some(asset::Spec::Data(data) | asset::Spec::Model(data)) = &mut asset.spec {
             let located = self.locate(&workspace, data.r#type(), &data.content.take().unwrap_or_default()).await?;
@@ -44,7 +44,7 @@ impl Assets for Leader {
         let conflict =
             format!("the {} {}:{} exists, with other content", asset.kind().name(), asset.name, asset.version);
         let (asset, created) =
-            match self.store.create_asset(&workspace, &owner, asset, OnRepeat::Keep).await.or_unavailable()? {
+            match self.store.create_asset(&workspace, &person.name, asset, OnRepeat::Keep).await.or_unavailable()? {
                 AssetCreation::Created(asset) => (asset, true),
                 AssetCreation::Unchanged(asset) => (asset, false),
                 AssetCreation::Conflict => {
@@ -77,6 +77,9 @@ impl Assets for Leader {
             .map_err(invalid)?;
         let reference = AssetRef::new(&reference.name, self.asset(&workspace, kind, &reference).await?.version);
         self.require_own_asset(&person, &workspace, kind, &reference).await?;
+        for label in &request.add_labels {
+            self.require_movable_label(&person, &workspace, kind, &reference.name, label).await?;
+        }
         let change = |asset: &mut Asset| {
             asset.description = request.description.unwrap_or(asset.description.clone());
             asset.stage = request.stage.unwrap_or(asset.stage.clone());
@@ -104,6 +107,24 @@ impl Assets for Leader {
 }
 
 impl Leader {
+    /// Jobs and deployments follow a label, so taking it from a version is a change to that version.
+    pub(super) async fn require_movable_label(
+        &self,
+        person: &auth::Person,
+        workspace: &str,
+        kind: AssetKind,
+        name: &str,
+        label: &str,
+    ) -> Result<(), Status> {
+        let labelled = AssetRef { name: name.into(), label: label.into(), ..AssetRef::default() };
+        let Some(holder) = self.store.find_asset(workspace, kind, &labelled).await.or_unavailable()? else {
+            return Ok(());
+        };
+        let owners = self.store.asset_owners(workspace, kind, name, &holder.version).await.or_unavailable()?;
+        let what = format!("the label {label} is on {name}:{}, which", holder.version);
+        owners.iter().try_for_each(|owner| person.require_own(workspace, owner, &what))
+    }
+
     /// Each version has an owner. With an empty version, all must be theirs.
     pub(super) async fn require_own_asset(
         &self,

@@ -48,7 +48,7 @@ impl Endpoints for Leader {
         let Endpoint { name, is_batch, .. } = endpoint.clone();
         let first =
             Endpoint { name, is_batch, owner: person.name.clone(), created_at: unix_millis(), ..<_>::default() };
-        let mut record = EndpointRecord { endpoint: first, ..EndpointRecord::default() };
+        let mut record = EndpointRecord { endpoint: first, has_private_keys: true, ..EndpointRecord::default() };
         update(&mut record, endpoint)?;
         if !is_batch {
             self.set_keys(&workspace, &mut record, [new_secret(), new_secret()]).await?;
@@ -137,27 +137,20 @@ impl Endpoints for Leader {
     }
 
     async fn get_credentials(&self, request: Request<EndpointName>) -> Reply<Credentials> {
-        let EndpointName { workspace, name } = request.into_inner();
-        Ok(Response::new(self.credentials_of(&*self.endpoint(&workspace, &name).await?)?))
+        let (person, EndpointName { workspace, name }) = (auth::user(&request)?, request.into_inner());
+        Ok(Response::new(self.credentials_of(&self.endpoint(&workspace, &name).await?, &person).await?))
     }
 
     async fn regenerate_key(&self, request: Request<RegenerateKeyRequest>) -> Reply<Credentials> {
         let (person, RegenerateKeyRequest { workspace, name, secondary }) =
             (auth::user(&request)?, request.into_inner());
-        let (kept, _turn) = (self.own_endpoint(&person, &workspace, &name).await?, self.settings_turn.lock().await);
-        let mut changed = EndpointRecord::clone(&kept.now());
-        let mut keys = self.keys_of(&kept.workspace, &changed)?;
-        keys[usize::from(secondary)] = new_secret();
-        self.set_keys(&kept.workspace, &mut changed, keys).await?;
-        self.change_endpoint(&kept, |record| {
-            (record.sealed, record.key_hashes) = (changed.sealed, changed.key_hashes);
-            Ok(())
-        })
-        .await?;
-        Ok(Response::new(self.credentials_of(&kept)?))
+        let kept = self.own_endpoint(&person, &workspace, &name).await?;
+        self.regenerate_keys(&kept, secondary.into()).await?;
+        Ok(Response::new(self.credentials_of(&kept, &person).await?))
     }
 
     async fn score(&self, request: Request<ScoreRequest>) -> Reply<ScoreResponse> {
+        let caller = auth::user(&request)?.name.clone();
         let ScoreRequest { workspace, name, deployment, body } = request.into_inner();
         let kept = self.endpoint(&workspace, &name).await?;
         require_kind(&kept.now().endpoint, false)?;
@@ -166,7 +159,8 @@ impl Endpoints for Leader {
             let name = deployment.parse().map_err(|_| unknown_deployment(&kept.now(), &deployment))?;
             headers.insert(gateway::DEPLOYMENT_HEADER, name);
         }
-        let call = Call { method: Method::POST, path: "/score".into(), query: None, headers, body };
+        let call =
+            Call { method: Method::POST, path: "/score".into(), query: None, headers, body, caller, _permit: None };
         let (head, body) = gateway::answer(self, &kept, call).await.into_parts();
         let lost = |_| refuse(Code::Aborted, "the answer broke off, or is too large", "call its `scoring_uri` instead");
         let body = axum::body::to_bytes(body, MAX_MESSAGE_BYTES - 1024).await.map_err(lost)?;

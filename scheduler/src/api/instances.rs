@@ -10,7 +10,8 @@ use tonic::{Code, Request, Response, Status};
 use super::Reply;
 use crate::{
     auth::{self, Person, person_named},
-    error::{OrUnavailable, invalid},
+    credentials,
+    error::{OrUnavailable, invalid, vault_failure},
     leader::{
         Leader,
         dependents::Needed,
@@ -36,7 +37,8 @@ impl Instances for Leader {
     async fn put_instance(&self, request: Request<PutInstanceRequest>) -> Reply<Instance> {
         let (person, PutInstanceRequest { workspace, instance }) = (auth::user(&request)?, request.into_inner());
         let given = instance.unwrap_or_default();
-        let compute = given.compute.clone().ok_or_else(|| invalid("the instance has no `compute`"))?;
+        let mut compute = given.compute.clone().ok_or_else(|| invalid("the instance has no `compute`"))?;
+        credentials::seal_variables(self.keys(), &mut compute).await.map_err(vault_failure)?;
         let _turn = self.settings_turn.lock().await;
         let kept = self.instances.has(&compute.name).then(|| self.own_instance(&person, &compute.name)).transpose()?;
         let mut record = match &kept {
@@ -56,6 +58,7 @@ impl Instances for Leader {
             ..given
         };
         check::instance(&record.instance).map_err(invalid)?;
+        self.limit_idle_time(&mut record.instance);
         if record.user() != person.name && what_runs_in(&record.instance) != what_runs_in(&old) {
             person.require_admin("change the environment, variables or scripts of another user's instance")?;
         }
@@ -88,8 +91,13 @@ impl Instances for Leader {
     }
 
     async fn get_instance(&self, request: Request<InstanceName>) -> Reply<Instance> {
-        let instance = self.instance(&request.get_ref().name)?.view();
-        auth::user(&request)?.require(Role::Viewer, &instance.workspace).map(|()| Response::new(instance))
+        let (person, mut instance) = (auth::user(&request)?, self.instance(&request.get_ref().name)?.view());
+        person.require(Role::Viewer, &instance.workspace)?;
+        let compute = instance.compute.get_or_insert_default();
+        if person.admin || person.name == compute.assigned_user {
+            compute.environment_variables = credentials::open_variables(&self.home, compute)?;
+        }
+        Ok(Response::new(instance))
     }
 
     async fn switch_instance(&self, request: Request<SwitchInstanceRequest>) -> Reply<Instance> {
@@ -201,17 +209,19 @@ impl Leader {
             mounts: given.mounts,
             run_as_submitter: given.run_as_submitter,
             allow_host_environment: given.allow_host_environment,
+            allow_metadata_service: given.allow_metadata_service,
+            allow_node_network: given.allow_node_network,
+            allow_root_on_datastores: given.allow_root_on_datastores,
             ..plain.clone()
         };
         if compute != plain {
             person.require_admin(
-                "set an instance's `user`, `provider`, `mounts`, `run_as_submitter` or `allow_host_environment`",
+                "set an instance's `user`, `provider`, `mounts`, `run_as_submitter` or what it allows",
             )?;
         }
-        if compute.size != before.size || old.compute.is_none() {
-            self.is_for_everyone(&compute.size)
-                .then_some(())
-                .map_or_else(|| person.require_admin("use that size"), Ok)?;
+        let is_new_size = compute.size != before.size || old.compute.is_none();
+        if is_new_size && !person.admin && !self.is_for_everyone(&compute.size, &compute.provider) {
+            return Err(self.size_refusal("instances", &compute.size));
         }
         person_named(self, &compute.assigned_user).require(Role::Member, &old.workspace)?;
         let fixed = |message: &str, hint: &str| Err(refuse(Code::FailedPrecondition, message, hint));

@@ -18,7 +18,8 @@ impl People for Leader {
     }
 
     async fn create_user(&self, request: Request<CreateUserRequest>) -> Reply<User> {
-        let (leader, mut user) = (self.clone(), request.into_inner().user.unwrap_or_default());
+        let (leader, mut user) =
+            (self.clone(), User { notes: Vec::new(), ..request.into_inner().user.unwrap_or_default() });
         names::user(&user.name).map_err(invalid)?;
         user.account.iter().try_for_each(check_account)?;
         let create = async move {
@@ -56,7 +57,9 @@ impl People for Leader {
             }
             Ok(user)
         };
-        Ok(Response::new(auth::People::change(&self.0, update).await?))
+        let mut user = auth::People::change(&self.0, update).await?;
+        user.notes = self.withdraw_access(&user.name, None).await?;
+        Ok(Response::new(user))
     }
 
     async fn list_users(&self, request: Request<ListUsersRequest>) -> Reply<ListUsersResponse> {
@@ -72,11 +75,11 @@ impl People for Leader {
     async fn set_role(&self, request: Request<SetRoleRequest>) -> Reply<SetRoleResponse> {
         let (store, request) = (self.store.clone(), request.into_inner());
         let (workspace, user) = (self.workspace(&request.workspace).await?, self.known_user(&request.user)?);
-        auth::People::change(&self.0, async move {
-            store.set_role(&user.name, &workspace, request.role()).await.or_unavailable()
-        })
-        .await?;
-        Ok(Response::new(SetRoleResponse {}))
+        let place = workspace.clone();
+        let set = async move { store.set_role(&request.user, &place, request.role()).await.or_unavailable() };
+        auth::People::change(&self.0, set).await?;
+        self.blobs.forget_granted_folders();
+        Ok(Response::new(SetRoleResponse { notes: self.withdraw_access(&user.name, Some(&workspace)).await? }))
     }
 
     async fn create_token(&self, request: Request<CreateTokenRequest>) -> Reply<CreateTokenResponse> {
@@ -105,26 +108,36 @@ impl People for Leader {
     }
 
     async fn revoke_token(&self, request: Request<RevokeTokenRequest>) -> Reply<RevokeTokenResponse> {
-        let (person, store, directory) = (auth::user(&request)?, self.store.clone(), self.people.now());
+        let (person, directory) = (auth::user(&request)?, self.people.now());
         let found = directory
             .tokens
             .iter()
             .find(|(_, it)| it.id == request.get_ref().id && (person.admin || it.user == person.name));
         // It may be the secret that was given by mistake, so it is not repeated.
         let unknown = || refuse(Code::NotFound, "no token of yours has that id", "see `runyard token list`");
-        let (hash, target) =
-            found.map(|(hash, token)| (hash.clone(), format!("{} {}", token.user, token.id))).ok_or_else(unknown)?;
-        auth::People::change(&self.0, async move { store.remove_user_token(&hash).await.or_unavailable() }).await?;
-        Ok(with_target(RevokeTokenResponse {}, target))
+        let (_, token) = found.ok_or_else(unknown)?;
+        let revoked = self.revoke_with_descendants(&token.id).await?;
+        let others = revoked.iter().filter(|other| other.id != token.id);
+        let mut notes: Vec<_> = others
+            .map(|Token { id, user, description, .. }| {
+                format!("The token {id} of {user} was made with it, and is revoked too. {description}")
+            })
+            .collect();
+        // Signing out says nothing against the keys that were read meanwhile.
+        if person.token.as_ref() != Some(&token.id) {
+            notes.extend(self.end_keys_read_with(&revoked).await?);
+        }
+        Ok(with_target(RevokeTokenResponse { notes }, format!("{} {}", token.user, token.id)))
     }
 
     async fn list_audit(&self, request: Request<ListAuditRequest>) -> Reply<ListAuditResponse> {
-        let (person, ListAuditRequest { workspace, user, before, page_size }) =
+        let (person, ListAuditRequest { workspace, user, before, page_size, all_workspaces }) =
             (auth::user(&request)?, request.into_inner());
         let workspace = self.workspace(&workspace).await?;
         let (before, limit) =
             (if before == 0 { i64::MAX } else { before }, if page_size == 0 { 100 } else { page_size.min(1000) });
         let workspaces = [workspace.as_str(), if person.admin { "" } else { &workspace }];
+        let workspaces = if all_workspaces && person.admin { None } else { Some(workspaces) };
         let entries =
             self.store.audit_entries(workspaces, &text::printable(&user), before, limit).await.or_unavailable()?;
         Ok(Response::new(ListAuditResponse { entries }))

@@ -25,6 +25,7 @@ impl Server for Leader {
             addresses: self.addresses(),
             fingerprint: self.fingerprint.clone(),
             inert: self.inertia.clone().unwrap_or_default(),
+            waived_keys: self.config.waived_keys.clone(),
         }))
     }
 

@@ -6,8 +6,8 @@ use tonic::{Code, Request, Response};
 
 use super::Reply;
 use crate::{
-    auth,
-    error::{OrUnavailable, invalid},
+    auth, credentials,
+    error::{OrUnavailable, invalid, vault_failure},
     leader::{
         Leader,
         dependents::Needed,
@@ -54,6 +54,7 @@ impl Workspaces for Leader {
                 hint,
             ));
         }
+        self.blobs.forget_granted_folders();
         Ok(Response::new(DeleteWorkspaceResponse {}))
     }
 
@@ -71,11 +72,12 @@ impl Workspaces for Leader {
         // The file in a repository usually has no secrets.
         let is_same = |old: &Datastore| (&old.location, &old.settings) == (&datastore.location, &datastore.settings);
         let old = old.filter(|old| is_same(old) && datastore.credentials.is_empty());
-        let datastore = Datastore {
+        let mut datastore = Datastore {
             credentials: old.map_or(datastore.credentials, |old| old.credentials),
             owner: person.name.clone(),
             ..datastore
         };
+        credentials::seal_keys(self.keys(), &workspace, &mut datastore).await.map_err(vault_failure)?;
         self.store.put_datastore(&workspace, &datastore).await.or_unavailable()?;
         refresh_folders(self).await.or_unavailable()?;
         Ok(Response::new(without_secrets(datastore)))

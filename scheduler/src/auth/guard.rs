@@ -11,7 +11,7 @@ use axum::{
 use futures::StreamExt;
 use http_body_util::{BodyStream, StreamBody};
 use prost_reflect::{DescriptorPool, DynamicMessage, MethodDescriptor, ReflectMessage, Value};
-use runyard_proto::{AuditEntry, DESCRIPTORS, INSTALLATION_HEADER, MAX_MESSAGE_BYTES, Role, text};
+use runyard_proto::{AuditEntry, DESCRIPTORS, INSTALLATION_HEADER, Role, text};
 use tonic::{Code, Status};
 
 use super::{
@@ -21,14 +21,14 @@ use super::{
     rules::{self, Need},
 };
 use crate::{
-    Shared,
-    error::{invalid, unavailable},
+    Shared, credentials,
+    error::{invalid, unavailable, vault_failure},
     leader::Leader,
     origin,
     store::DEFAULT_WORKSPACE,
 };
 
-pub(super) static API: LazyLock<DescriptorPool> =
+pub(crate) static API: LazyLock<DescriptorPool> =
     LazyLock::new(|| DescriptorPool::decode(DESCRIPTORS).expect("they were compiled with the program"));
 
 /// In a response: what the call changed, where the request does not say.
@@ -72,17 +72,13 @@ async fn pass_on(shared: &Arc<Shared>, request: Request, next: Next) -> Result<R
     if let Some(why) = shared.inertia.as_ref().filter(|_| !rules::is_allowed_while_inert(&name)) {
         return Err(origin::refusal(Code::FailedPrecondition, why));
     }
-    let mut message = None;
-    if changed.is_some() || matches!(need, Need::In(..)) {
-        let bytes = axum::body::to_bytes(body, MAX_MESSAGE_BYTES).await;
-        let bytes = bytes.map_err(|_| {
-            invalid(format!("the request broke off, or has more than {}", text::bytes(MAX_MESSAGE_BYTES as u64)))
-        })?;
-        message = Some(
-            decode(describe(&name).ok_or_else(unknown)?, &bytes)
-                .ok_or_else(|| invalid("the request is not one plain message"))?,
-        );
-        body = bytes.into();
+    let method = describe(&name).ok_or_else(unknown)?;
+    let (mut message, mut permit) = (None, None);
+    let is_read_here = changed.is_some() || matches!(caller, Caller::User(_)) && !method.is_client_streaming();
+    if is_read_here || matches!(need, Need::In(..)) {
+        let (bytes, held) = shared.gate.read_body(&caller.name(), body).await?;
+        message = Some(decode(&method, &bytes).ok_or_else(|| invalid("the request is not one plain message"))?);
+        (body, permit) = (bytes.into(), Some(held));
     }
     let manifests = message.as_mut().map(manifests_in).unwrap_or_default();
     let field = |path: &str| message.as_ref().and_then(|message| field(message, path));
@@ -95,7 +91,16 @@ async fn pass_on(shared: &Arc<Shared>, request: Request, next: Next) -> Result<R
     if admitted.is_ok() {
         admitted = Leader(shared.clone()).bring_folders(&caller, &workspace, manifests).await;
     }
+    if admitted.is_ok()
+        && let Some(mut sealed) = message.clone().filter(|_| rules::stores_urls(&name))
+    {
+        let owner = owner_of_credentials(&name, &caller, &sealed);
+        if credentials::seal_urls(shared.keys(), (&workspace, &owner), &mut sealed).await.map_err(vault_failure)? {
+            body = encode(&sealed).into();
+        }
+    }
     let respond = async move |audit_entry: Option<AuditEntry>| {
+        let _permit = permit;
         if let Some(entry) = audit_entry {
             head.extensions.insert(entry);
         }
@@ -118,7 +123,7 @@ async fn pass_on(shared: &Arc<Shared>, request: Request, next: Next) -> Result<R
             .map_err(|error| Status::internal(error.to_string()));
     }
     let response = respond(None).await;
-    if matches!(need, Need::In(..)) && describe(&name).is_some_and(|method| method.is_server_streaming()) {
+    if matches!(need, Need::In(..)) && method.is_server_streaming() {
         let lapse = people::lapse(shared.clone(), hash, workspace);
         return Ok(response.map(|body| Body::new(StreamBody::new(BodyStream::new(body).take_until(lapse)))));
     }
@@ -172,7 +177,7 @@ pub(crate) async fn audit(shared: &Shared, entry: AuditEntry, code: Code) {
 
 pub(crate) fn concluded(mut entry: AuditEntry, code: Code) -> AuditEntry {
     for text in [&mut entry.target, &mut entry.workspace, &mut entry.action] {
-        *text = text::printable(&text::shorten(text, 400));
+        *text = text::printable(&text::shorten(&text::without_secrets(text), 400));
     }
     entry.outcome = match code {
         Code::Ok => "done",
@@ -189,11 +194,31 @@ pub(crate) fn describe(name: &str) -> Option<MethodDescriptor> {
 }
 
 /// The body must be exactly one uncompressed message, so that what is checked is what the method will read.
-fn decode(method: MethodDescriptor, body: &[u8]) -> Option<DynamicMessage> {
+fn decode(method: &MethodDescriptor, body: &[u8]) -> Option<DynamicMessage> {
     let ([0, length @ ..], message) = body.split_first_chunk::<5>()? else { return None };
     DynamicMessage::decode(method.input(), message)
         .ok()
         .filter(|_| u32::from_be_bytes(*length) as usize == message.len())
+}
+
+fn encode(message: &DynamicMessage) -> Vec<u8> {
+    let bytes = prost::Message::encode_to_vec(message);
+    [&[0][..], &(bytes.len() as u32).to_be_bytes(), &bytes].concat()
+}
+
+/// What is registered or deployed for others to run is theirs to use.
+fn owner_of_credentials(method: &str, caller: &Caller, request: &DynamicMessage) -> String {
+    match method {
+        "Assets/CreateAsset" | "Workspaces/PutDatastore" => credentials::SHARED.into(),
+        "Endpoints/PutDeployment" if !has_field(request, "deployment", "online") => credentials::SHARED.into(),
+        "Instances/PutInstance" => field(request, "instance.compute.assigned_user").unwrap_or_else(|| caller.name()),
+        _ => caller.name(),
+    }
+}
+
+fn has_field(request: &DynamicMessage, outer: &str, inner: &str) -> bool {
+    let value = request.get_field_by_name(outer);
+    value.is_some_and(|value| value.as_message().is_some_and(|message| message.has_field_by_name(inner)))
 }
 
 /// As text, if it is set. Anything but a name has its field's name before it.

@@ -14,18 +14,26 @@ use std::{
     time::{Duration, Instant},
 };
 
-use axum::http::HeaderMap;
+use axum::{
+    body::{Body, Bytes},
+    http::HeaderMap,
+};
 use runyard_planner::{ComputeName, NodeName};
-use runyard_proto::{blob, lock, refusal::refuse};
+use runyard_proto::{MAX_MESSAGE_BYTES, blob, lock, refusal::refuse, text};
 use tonic::{Code, Status};
 
 pub(crate) use self::{
     blobs::blob_access,
-    guard::{Audited, Target, audit, concluded, describe, require_token},
+    guard::{API, Audited, Target, audit, concluded, describe, require_token},
     people::{People, Person, holder_of, lapse, person_named},
     tickets::{TICKET_PREFIX, Tickets},
 };
-use crate::{Shared, Site, error::OrUnavailable, store::Holder};
+use crate::{
+    Shared, Site,
+    budget::{self, BodyError, Budget, Permit},
+    error::{OrUnavailable, invalid},
+    store::Holder,
+};
 
 pub(crate) const TOKEN_HINT: &str = "use `runyard login`, or send `authorization: Bearer TOKEN` with a token from `runyard token create` \
      or the content of the file `token` in the scheduler's home";
@@ -63,6 +71,8 @@ pub(crate) struct Gate {
     /// When each user's current second began, and their calls in it.
     rates: Mutex<HashMap<String, (Instant, u32)>>,
     last_call: Mutex<Instant>,
+    /// The bytes of the requests that are being answered.
+    bodies: Budget,
 }
 
 /// Spares the store a query on every call.
@@ -83,7 +93,7 @@ pub(crate) fn expiry(lifetime_seconds: u64, usual: u64) -> Result<i64, Status> {
     const LONGEST_SECONDS: u64 = 3650 * 24 * 3600;
     let seconds = if lifetime_seconds == 0 { usual } else { lifetime_seconds };
     if seconds > LONGEST_SECONDS {
-        return Err(crate::error::invalid("a token lasts at most 3650 days"));
+        return Err(invalid("a token lasts at most 3650 days"));
     }
     Ok(runyard_proto::unix_millis() + seconds as i64 * 1000)
 }
@@ -95,7 +105,12 @@ pub(crate) fn hash_token(token: &str) -> String {
 
 impl Default for Gate {
     fn default() -> Self {
-        Self { nodes: Mutex::default(), rates: Mutex::default(), last_call: Mutex::new(Instant::now()) }
+        Self {
+            nodes: Mutex::default(),
+            rates: Mutex::default(),
+            last_call: Mutex::new(Instant::now()),
+            bodies: Budget::new(32 * MAX_MESSAGE_BYTES, 8 * MAX_MESSAGE_BYTES),
+        }
     }
 }
 
@@ -118,6 +133,17 @@ impl Gate {
         }
         let hint = "try again in a second, or raise `max_calls_per_second` in the scheduler's config.toml";
         Err(refuse(Code::ResourceExhausted, format!("{user} has made more than {limit} calls in a second"), hint))
+    }
+
+    pub async fn read_body(&self, caller: &str, body: Body) -> Result<(Bytes, Permit), Status> {
+        budget::read_body(body, MAX_MESSAGE_BYTES, &self.bodies, caller).await.map_err(|error| match error {
+            BodyError::OverBudget => {
+                let message = format!("the scheduler is busy with other large requests of {caller}");
+                refuse(Code::Unavailable, message, "try again")
+            }
+            BodyError::TooLarge => invalid(format!("a request has at most {}", text::bytes(MAX_MESSAGE_BYTES as u64))),
+            BodyError::BrokeOff => refuse(Code::Unavailable, "the request broke off", "try again"),
+        })
     }
 
     pub fn note_activity(&self) {

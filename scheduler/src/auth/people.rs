@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use runyard_proto::{Role, Token, User, refusal::refuse, unix_millis};
+use runyard_proto::{CommandJob, Role, Token, User, refusal::refuse, unix_millis};
 use tokio::sync::{Mutex, watch};
 use tonic::{Code, Status};
 
@@ -34,6 +34,8 @@ pub(crate) struct Person {
     user: User,
     /// Of the token that they have shown, unless that is a home's.
     pub expires_at: Option<i64>,
+    /// That token's id.
+    pub token: Option<String>,
 }
 
 impl Deref for Person {
@@ -51,6 +53,19 @@ impl Person {
             (_, true) => Role::Admin,
             _ => self.roles.get(workspace).and_then(|role| Role::try_from(*role).ok()).unwrap_or_default(),
         }
+    }
+
+    pub fn can_read(&self, workspace: &str) -> bool {
+        self.role_in(workspace) >= Role::Viewer
+    }
+
+    /// A deployment is its workspace's, and goes on when whoever made it has left.
+    pub fn acting_for(mut self, workspace: &str, job: Option<&CommandJob>) -> Self {
+        if job.and_then(|job| job.keeper.as_ref()).is_some_and(|keeper| !keeper.endpoint.is_empty()) {
+            self.user.disabled = false;
+            self.user.roles.insert(workspace.into(), Role::Member.into());
+        }
+        self
     }
 
     /// A disabled user's training that is under way must still be able to save its model.
@@ -142,7 +157,7 @@ pub(crate) fn person_named(shared: &Shared, name: &str) -> Person {
     if shared.peers.borrow().iter().any(|peer| peer.user == name) {
         (user.admin, user.disabled) = (true, false);
     }
-    Person { user, expires_at: None }
+    Person { user, expires_at: None, token: None }
 }
 
 /// `None` if the token is no user's.
@@ -150,7 +165,9 @@ pub(crate) fn holder_of(shared: &Shared, hash: &str) -> Result<Option<Person>, S
     if let Some(name) = super::home_owner(shared, hash) {
         return Ok(Some(person_named(shared, &name)));
     }
-    let Some(Token { user, expires_at, .. }) = shared.people.now().tokens.get(hash).cloned() else { return Ok(None) };
+    let Some(Token { id, user, expires_at, .. }) = shared.people.now().tokens.get(hash).cloned() else {
+        return Ok(None);
+    };
     match person_named(shared, &user) {
         person if person.disabled => Err(disabled(&user, Code::Unauthenticated)),
         _ if expires_at <= unix_millis() => {
@@ -158,7 +175,7 @@ pub(crate) fn holder_of(shared: &Shared, hash: &str) -> Result<Option<Person>, S
                 format!("ask an admin for `runyard token create --user {user}`, and give that to `runyard login`");
             Err(refuse(Code::Unauthenticated, "the token has expired", hint))
         }
-        person => Ok(Some(Person { expires_at: Some(expires_at), ..person })),
+        person => Ok(Some(Person { expires_at: Some(expires_at), token: Some(id), ..person })),
     }
 }
 

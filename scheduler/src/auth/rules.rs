@@ -156,6 +156,12 @@ pub(super) fn is_allowed_while_inert(method: &str) -> bool {
     only_reads || CHANGES_WHILE_INERT.iter().any(|start| method.starts_with(start))
 }
 
+/// Whether credentials in the request's URLs are sealed before the method sees them. A secret is sealed whole.
+pub(super) fn stores_urls(method: &str) -> bool {
+    let changes_workspace = matches!(of(method), Some((Need::In(..), Some(_))));
+    (changes_workspace && !method.starts_with("Secrets/")) || method == "Runs/IsPrepared"
+}
+
 /// `method` is as in `Runs/GetRun`.
 pub(super) fn of(method: &str) -> Option<(Need, Option<&'static str>)> {
     RULES.iter().find(|(name, ..)| *name == method).map(|(_, need, changed)| (*need, *changed))

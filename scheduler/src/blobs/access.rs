@@ -37,13 +37,12 @@ impl Access {
 #[derive(Default)]
 pub(super) struct GrantedFolders(Mutex<HashMap<(String, String), i64>>);
 
-impl GrantedFolders {
-    pub fn forget_all(&self) {
-        lock(&self.0).clear();
-    }
-}
-
 impl Blobs {
+    /// Whenever grants are removed before they expire.
+    pub fn forget_granted_folders(&self) {
+        lock(&self.granted_folders.0).clear();
+    }
+
     pub async fn readable(&self, access: &Access, hashes: &[String]) -> anyhow::Result<HashSet<String>> {
         let grants = self.store.grants_of(hashes).await?;
         let own = grants.into_iter().filter(|grant| access.grantees().any(|grantee| *grantee == grant.grantee));

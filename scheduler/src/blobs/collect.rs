@@ -13,8 +13,8 @@ use runyard_proto::{blob, unix_millis};
 use super::{Blobs, pins::Sweep};
 use crate::store::{Grant, IndexedBlob};
 
-/// The setting that says that every workspace has been granted the blobs that it referred to in format 7.
-const GRANTED_SETTING: &str = "blobs_are_granted";
+/// The migration adds it to a store that has been used before.
+const TO_DO_SETTING: &str = "blobs_lack_grants";
 /// Shorter than the lease. After a longer pause another leader may have stored the same content again.
 const LONGEST_HESITATION: Duration = Duration::from_secs(4);
 
@@ -95,7 +95,7 @@ impl Blobs {
 
     /// Store format 7 had no grants. It goes on where it was cut off.
     pub async fn grant_what_is_referred_to(&self) -> anyhow::Result<()> {
-        if self.store.setting(GRANTED_SETTING).await?.is_some() {
+        if self.store.setting(TO_DO_SETTING).await?.is_none() {
             return Ok(());
         }
         let referred = self.referred().await?;
@@ -110,7 +110,7 @@ impl Blobs {
                 self.store.grant_blobs(workspace, &hashes, 0).await?;
             }
         }
-        self.store.replace_setting(GRANTED_SETTING, "").await
+        self.store.remove_setting(TO_DO_SETTING).await
     }
 
     async fn referred(&self) -> anyhow::Result<Referred> {
@@ -155,7 +155,7 @@ impl Blobs {
             return Ok(());
         }
         let began = Instant::now();
-        self.granted_folders.forget_all();
+        self.forget_granted_folders();
         self.store.unindex_blobs(&hashes).await?;
         anyhow::ensure!(began.elapsed() < LONGEST_HESITATION, "the store was too slow for deleting to be safe");
         Ok(self.backend.delete(hashes).await?)

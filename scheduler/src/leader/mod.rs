@@ -1,6 +1,7 @@
 //! What a leading scheduler does, whoever asks: it takes in jobs, and keeps going what submits runs of its own.
 
 pub(crate) mod computes;
+mod departures;
 pub(crate) mod dependents;
 pub(crate) mod endpoints;
 pub(crate) mod family;

@@ -84,7 +84,7 @@ pub(crate) async fn forget_published(shared: &Arc<Shared>, run: RunId) -> Result
 
 impl Leader {
     fn published_key(&self, run: &StoredRun) -> String {
-        let recipe = run.job.environment().map(EnvironmentSpec::recipe_key).unwrap_or_default();
+        let recipe = run.job.environment().map(|spec| spec.build_key(&run.workspace)).unwrap_or_default();
         blob::hash(format!("{:?} {:?} {recipe}", self.config.registry, self.config.images).as_bytes())
     }
 

@@ -8,7 +8,8 @@ use tonic::{Code, Status};
 
 use super::Leader;
 use crate::{
-    auth::person_named,
+    auth::{Person, person_named},
+    credentials,
     error::{OrUnavailable, invalid, vault_failure},
     vault,
 };
@@ -31,14 +32,15 @@ impl Leader {
     pub(crate) async fn secret_values(
         &self,
         workspace: &str,
-        user: &str,
+        person: &Person,
         names: Vec<String>,
     ) -> Result<BTreeMap<String, String>, Status> {
-        let mut values = BTreeMap::new();
+        let (user, mut values) = (&person.name, BTreeMap::new());
         for name in names {
-            person_named(self, user).require(Role::Member, workspace)?;
-            let (Secret { owner, users, .. }, sealed) = self.secret(workspace, &name).await?;
-            if owner != user && !users.iter().any(|allowed| allowed == user || allowed == EVERYONE) {
+            person.require(Role::Member, workspace)?;
+            let (secret, sealed) = self.secret(workspace, &name).await?;
+            if !may_use(&secret, user) {
+                let owner = secret.owner;
                 let hint = format!("{owner} can allow that with `runyard secret share -n {name} --with {user}`");
                 return Err(refuse(Code::PermissionDenied, format!("{user} may not use the secret {name}"), hint));
             }
@@ -47,4 +49,53 @@ impl Leader {
         }
         Ok(values)
     }
+
+    /// Any member can add the version that `@latest` means, and what it holds runs with the job's credentials.
+    pub(crate) async fn require_trusted_authors(
+        &self,
+        (workspace, user): (&str, &str),
+        job: &CommandJob,
+        unpinned: &[(AssetKind, AssetRef)],
+    ) -> Result<(), Status> {
+        for (kind, asset) in unpinned {
+            let authors =
+                self.store.asset_owners(workspace, *kind, &asset.name, &asset.version).await.or_unavailable()?;
+            // The server's admins can act as anyone anyway.
+            for author in authors.iter().filter(|author| *author != user && !person_named(self, author).admin) {
+                let Some(credential) = self.credential_kept_from(workspace, job, author).await? else { continue };
+                let AssetRef { name, version, .. } = asset;
+                let message = format!(
+                    "the {} {name} now means version {version}, which {author} has made, and it would run with {credential}",
+                    kind.name()
+                );
+                let hint = format!("name a version that you trust, as in `azureml:{name}:{version}`");
+                return Err(refuse(Code::PermissionDenied, message, hint));
+            }
+        }
+        Ok(())
+    }
+
+    /// One that the job's command gets, and that `user` may not use.
+    async fn credential_kept_from(
+        &self,
+        workspace: &str,
+        job: &CommandJob,
+        user: &str,
+    ) -> Result<Option<String>, Status> {
+        for name in runyard_spec::command::secrets_of(job) {
+            if !may_use(&self.secret(workspace, &name).await?.0, user) {
+                return Ok(Some(format!("the secret {name}, which is not shared with them")));
+            }
+        }
+        if job.keeper.as_ref().is_some_and(|keeper| !keeper.instance.is_empty()) {
+            return Ok(Some("the instance's token".into()));
+        }
+        let has_url =
+            job.environment_variables.values().chain([&job.command]).any(|it| credentials::has_sealed_url(it));
+        Ok(has_url.then(|| "the password or token in one of its URLs".into()))
+    }
+}
+
+fn may_use(secret: &Secret, user: &str) -> bool {
+    secret.owner == user || secret.users.iter().any(|allowed| allowed == user || allowed == EVERYONE)
 }

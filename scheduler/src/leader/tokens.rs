@@ -1,4 +1,4 @@
-//! Making a user's token.
+//! Making and revoking a user's token.
 
 use runyard_proto::{refusal::refuse, *};
 use tonic::{Code, Status};
@@ -36,12 +36,45 @@ impl Leader {
             ));
         }
         let (secret, id) = (format!("runyard_{}", auth::new_secret()), auth::new_secret()[..12].to_owned());
-        let token = Token { id, user, description: text::shorten(&description, 200).into(), created_at, expires_at };
-        let (store, hash, stored) = (self.store.clone(), auth::hash_token(&secret), token.clone());
-        auth::People::change(&self.0, async move { store.add_user_token(&hash, &stored).await.or_unavailable() })
-            .await?;
+        let description = text::shorten(&description, 200).into();
+        let mut token = Token { id, user, description, created_at, expires_at, made_with: Vec::new() };
+        let (leader, hash, maker) = (self.clone(), auth::hash_token(&secret), person.token.clone());
+        // The maker is looked up in turn with revocations, so that none passes it by.
+        let add = async move {
+            token.made_with = leader.lineage(maker)?;
+            leader.store.add_user_token(&hash, &token).await.or_unavailable().map(|()| token)
+        };
+        let token = auth::People::change(&self.0, add).await?;
         let login = self.token_for(secret.clone(), String::new()).to_text();
         Ok(CreateTokenResponse { token: Some(token), secret, login })
+    }
+
+    /// The token's id, and those of its makers that are still there.
+    fn lineage(&self, id: Option<String>) -> Result<Vec<String>, Status> {
+        let Some(id) = id else { return Ok(Vec::new()) };
+        let directory = self.people.now();
+        let find = |id: &String| directory.tokens.values().find(|token| token.id == *id);
+        let revoked = || {
+            refuse(
+                Code::PermissionDenied,
+                "the token that asked for it has been revoked",
+                "sign in, and start it again",
+            )
+        };
+        let makers = find(&id).ok_or_else(revoked)?.made_with.iter().filter(|maker| find(maker).is_some());
+        Ok([id.clone()].into_iter().chain(makers.cloned()).collect())
+    }
+
+    /// Returns all that are gone.
+    pub(crate) async fn revoke_with_descendants(&self, id: &str) -> Result<Vec<Token>, Status> {
+        let (leader, id) = (self.clone(), id.to_owned());
+        let revoke = async move {
+            let tokens = leader.people.now().tokens.clone().into_iter();
+            let (hashes, revoked): (Vec<_>, _) =
+                tokens.filter(|(_, it)| it.id == id || it.made_with.contains(&id)).unzip();
+            leader.store.remove_user_tokens(&hashes).await.or_unavailable().map(|()| revoked)
+        };
+        auth::People::change(&self.0, revoke).await
     }
 
     pub(crate) fn known_user(&self, name: &str) -> Result<User, Status> {

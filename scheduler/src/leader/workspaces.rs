@@ -30,7 +30,7 @@ impl Leader {
         Err(refuse(Code::NotFound, format!("there is no workspace named {requested}"), hint))
     }
 
-    /// With their credentials.
+    /// With their sealed credentials.
     pub(crate) async fn datastores(&self, workspace: &str) -> Result<Vec<Datastore>, Status> {
         let mut all = self.store.datastores(Some(workspace)).await.or_unavailable()?;
         if all.iter().all(|datastore| datastore.name != uri::DEFAULT_DATASTORE) {

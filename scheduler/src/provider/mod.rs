@@ -91,6 +91,10 @@ pub(crate) struct Traits {
     pub start_timeout_seconds: Option<u64>,
 }
 
+pub(crate) fn rents_machines(config: &Config, name: &str) -> bool {
+    matches!(config.providers.get(name), Some(Settings::Command(_)))
+}
+
 pub(crate) fn traits(config: &Config, name: &str) -> anyhow::Result<Traits> {
     let pool = |computes: &[String]| Traits {
         pool: Some(Pool { of: computes.iter().map(|name| name.as_str().into()).collect() }),

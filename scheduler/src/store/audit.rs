@@ -27,16 +27,19 @@ impl Store {
         Ok(transaction.commit().await?)
     }
 
-    /// Of either workspace, newest first. An empty `user` is anyone.
+    /// Of either workspace, or of all, newest first. An empty `user` is anyone.
     pub async fn audit_entries(
         &self,
-        workspaces: [&str; 2],
+        workspaces: Option<[&str; 2]>,
         user: &str,
         before: i64,
         limit: u32,
     ) -> anyhow::Result<Vec<AuditEntry>> {
-        let sql = "SELECT spec FROM audit WHERE workspace IN ($1, $2) AND ($3 = '' OR user_name = $3) AND id < $4
-                   ORDER BY id DESC LIMIT $5";
+        let filter = if workspaces.is_some() { "workspace IN ($1, $2)" } else { "$1 = '' AND $2 = ''" };
+        let sql = sqlx::AssertSqlSafe(format!(
+            "SELECT spec FROM audit WHERE {filter} AND ($3 = '' OR user_name = $3) AND id < $4 ORDER BY id DESC LIMIT $5"
+        ));
+        let workspaces = workspaces.unwrap_or_default();
         let query =
             query_scalar(sql).bind(workspaces[0]).bind(workspaces[1]).bind(user).bind(before).bind(i64::from(limit));
         let rows: Vec<Vec<u8>> = query.fetch_all(&self.readers).await?;

@@ -20,6 +20,29 @@ pub(crate) struct EndpointRecord {
     /// The primary and the secondary key, with a space between.
     #[prost(bytes = "vec", optional, tag = "4")]
     pub sealed: Option<Vec<u8>>,
+    #[prost(message, repeated, tag = "5")]
+    pub key_holders: Vec<KeyHolder>,
+    /// Only whoever runs the scheduler has read its own keys. In store format 7, every member got those.
+    #[prost(bool, tag = "6")]
+    pub has_private_keys: bool,
+}
+
+/// Each user gets keys of their own, which end without anybody else's.
+#[derive(Clone, PartialEq, Message)]
+pub(crate) struct KeyHolder {
+    #[prost(string, tag = "1")]
+    pub user: String,
+    /// The ids of the tokens with which they were read.
+    #[prost(string, repeated, tag = "2")]
+    pub tokens: Vec<String>,
+    /// The scheduler's key makes the primary and the secondary key of these.
+    #[prost(string, repeated, tag = "3")]
+    pub seeds: Vec<String>,
+    #[prost(string, repeated, tag = "4")]
+    pub hashes: Vec<String>,
+    /// Set once their holder's access has been taken away.
+    #[prost(int64, optional, tag = "5")]
+    pub ends_at: Option<i64>,
 }
 
 #[derive(Clone, PartialEq, Message)]

@@ -39,6 +39,9 @@ pub(crate) struct InstanceRecord {
     /// When the token expires with which its user last started it. Its own lasts no longer.
     #[prost(int64, optional, tag = "10")]
     pub signed_in_until: Option<i64>,
+    /// That token's id. Its own is revoked with it.
+    #[prost(string, optional, tag = "11")]
+    pub signed_in_with: Option<String>,
 }
 
 impl InstanceRecord {

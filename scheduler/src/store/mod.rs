@@ -39,6 +39,7 @@ mod planning;
 mod publications;
 mod references;
 mod results;
+mod rewriting;
 mod rows;
 mod runs;
 mod schedules;
@@ -62,7 +63,7 @@ pub(crate) use self::{
     blobs::IndexedBlob,
     charges::{Charge, Charged},
     children::{Copied, PastStep},
-    endpoints::{DeploymentRecord, EndpointRecord, Revision},
+    endpoints::{DeploymentRecord, EndpointRecord, KeyHolder, Revision},
     environments::Fact,
     grants::{Grant, node_grantee, user_grantee},
     instances::InstanceRecord,
@@ -75,6 +76,7 @@ pub(crate) use self::{
     publications::Publication,
     references::ManifestUsers,
     results::merge_ranks,
+    rewriting::Records,
     runs::{RunFilter, StoredRun},
     schedules::SCHEDULE_PROPERTY,
     search::Condition,
@@ -180,6 +182,10 @@ impl Store {
         let mut transaction = self.begin().await?;
         let changed = statement.execute(&mut *transaction).await?.rows_affected();
         Ok(transaction.commit().await.map(|()| changed)?)
+    }
+
+    pub async fn remove_setting(&self, name: &str) -> anyhow::Result<()> {
+        self.write(query("DELETE FROM settings WHERE name = $1").bind(name)).await.map(drop)
     }
 
     pub async fn replace_setting(&self, name: &str, value: &str) -> anyhow::Result<()> {

@@ -6,7 +6,7 @@ use prost::Message;
 use runyard_proto::{Role, Token, User, unix_millis};
 use sqlx::{AnyConnection, query, query_as};
 
-use super::Store;
+use super::{Store, rows};
 
 async fn put_role(connection: &mut AnyConnection, user: &str, workspace: &str, role: i32) -> sqlx::Result<()> {
     let sql = "INSERT INTO roles (user_name, workspace, role) VALUES ($1, $2, $3)
@@ -52,6 +52,15 @@ impl Store {
         Ok(transaction.commit().await?)
     }
 
+    /// The user's own, which is given out on first use. Calls must take turns.
+    pub async fn stand_in_uid(&self, user: &str) -> anyhow::Result<u32> {
+        /// From here on systemd makes up users, so no person has one of these.
+        const FIRST: i64 = 61_184;
+        let count = sqlx::query_scalar("SELECT COUNT(*) FROM settings WHERE name LIKE 'uid of %'");
+        let given: i64 = count.fetch_one(&self.readers).await?;
+        Ok(self.setting_or(&format!("uid of {user}"), &(FIRST + given).to_string()).await?.parse()?)
+    }
+
     /// By hash. Those that have expired are kept for a time, so that their holders can be told so.
     pub async fn user_tokens(&self) -> anyhow::Result<HashMap<String, Token>> {
         let rows: Vec<(String, Vec<u8>)> =
@@ -66,7 +75,9 @@ impl Store {
         self.write(query(sql).bind(hash).bind(token.expires_at).bind(token.encode_to_vec())).await.map(drop)
     }
 
-    pub async fn remove_user_token(&self, hash: &str) -> anyhow::Result<()> {
-        self.write(query("DELETE FROM user_tokens WHERE hash = $1").bind(hash)).await.map(drop)
+    pub async fn remove_user_tokens(&self, hashes: &[String]) -> anyhow::Result<()> {
+        let mut transaction = self.begin().await?;
+        rows::execute(&mut transaction, "DELETE FROM user_tokens WHERE hash IN (?)", &rows::list(hashes)).await?;
+        Ok(transaction.commit().await?)
     }
 }

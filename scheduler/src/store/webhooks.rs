@@ -4,7 +4,7 @@ use prost::Message;
 use runyard_planner::{LostNode, RunKind};
 use runyard_proto::{RunStatus, Webhook, unix_millis};
 use serde_json::{Value, json};
-use sqlx::{AnyConnection, query, query_as, query_scalar};
+use sqlx::{AnyConnection, query, query_as};
 
 use super::{Store, StoredRun};
 
@@ -121,13 +121,18 @@ impl Store {
             .map(drop)
     }
 
-    pub async fn next_delivery_time(&self) -> anyhow::Result<Option<i64>> {
-        Ok(query_scalar("SELECT due_at FROM deliveries ORDER BY due_at LIMIT 1").fetch_optional(&self.readers).await?)
+    /// Each webhook that has events waiting, as its workspace and its name, with when the first is due.
+    pub async fn next_deliveries(&self) -> anyhow::Result<Vec<((String, String), i64)>> {
+        let sql = "SELECT workspace, webhook, MIN(due_at) FROM deliveries GROUP BY workspace, webhook";
+        let rows: Vec<(String, String, i64)> = query_as(sql).fetch_all(&self.readers).await?;
+        Ok(rows.into_iter().map(|(workspace, webhook, due_at)| ((workspace, webhook), due_at)).collect())
     }
 
-    pub async fn due_deliveries(&self) -> anyhow::Result<Vec<Delivery>> {
-        let sql = "SELECT workspace, webhook, id, body, created_at FROM deliveries WHERE due_at <= $1 ORDER BY due_at LIMIT 32";
-        let rows = query_as(sql).bind(unix_millis()).fetch_all(&self.readers).await?.into_iter();
+    pub async fn due_deliveries(&self, workspace: &str, webhook: &str) -> anyhow::Result<Vec<Delivery>> {
+        let sql = "SELECT workspace, webhook, id, body, created_at FROM deliveries
+                   WHERE workspace = $1 AND webhook = $2 AND due_at <= $3 ORDER BY due_at LIMIT 32";
+        let rows =
+            query_as(sql).bind(workspace).bind(webhook).bind(unix_millis()).fetch_all(&self.readers).await?.into_iter();
         Ok(rows
             .map(|(workspace, webhook, id, body, created_at)| Delivery { workspace, webhook, id, body, created_at })
             .collect())

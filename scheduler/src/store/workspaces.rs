@@ -37,7 +37,7 @@ impl Store {
         }
     }
 
-    /// With their credentials. Those of one workspace, or of all.
+    /// With their sealed credentials. Those of one workspace, or of all.
     pub async fn datastores(&self, workspace: Option<&str>) -> anyhow::Result<Vec<Datastore>> {
         let sql = "SELECT spec FROM datastores WHERE $1 IS NULL OR workspace = $1 ORDER BY name";
         let rows: Vec<Vec<u8>> = query_scalar(sql).bind(workspace).fetch_all(&self.readers).await?;

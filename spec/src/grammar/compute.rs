@@ -103,6 +103,9 @@ const SHARED: Keys = &[
 
 const OF_MACHINES: Keys = &[
     ("allow_host_environment", Boolean),
+    ("allow_metadata_service", Boolean),
+    ("allow_node_network", Boolean),
+    ("allow_root_on_datastores", Boolean),
     ("allow_docker_args", Boolean),
     ("allow_host_mounts", ONE_OR_MORE),
     ("mounts", ONE_OR_MORE),
@@ -155,6 +158,9 @@ const INSTANCE: Keys = &[
     ("caches", List(&Text)),
     ("run_as_submitter", Boolean),
     ("allow_host_environment", Boolean),
+    ("allow_metadata_service", Boolean),
+    ("allow_node_network", Boolean),
+    ("allow_root_on_datastores", Boolean),
     ("idle_time_before_shutdown_minutes", Count),
     ("idle_time_before_shutdown", Text),
     (

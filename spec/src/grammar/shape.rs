@@ -1,6 +1,7 @@
 //! What a value may look like, and checking one against that.
 
 use crate::{
+    Restriction,
     diagnostic::{Result, suggest},
     names,
     reader::Reader,
@@ -128,7 +129,9 @@ impl Object {
     fn check_values(&self, reader: &mut Reader, node: &Node, is_checked: fn(&Shape) -> bool) -> Result<()> {
         let counts = |entry: &&Entry| node.get(&entry.key).is_some_and(|last| std::ptr::eq(last, &entry.node));
         for entry in node.entries()?.iter().filter(counts) {
-            match self.find(&entry.key).map(|(_, shape)| shape) {
+            let shape = self.find(&entry.key).map(|(_, shape)| shape);
+            reader.restrictions.extend(shape.and_then(|_| Restriction::of(entry)));
+            match shape {
                 Some(Shape::AzureOnly) => reader.azure_only(entry),
                 Some(Shape::Unsupported) => {
                     reader.unsupported(&entry.place, &format!("`{}`", entry.key), "remove the key to run the rest");

@@ -1,11 +1,11 @@
 # shellcheck shell=sh disable=SC2154
-# Installs the channels and packages that the arguments name, and then ./requirements.txt within ./constraints.txt.
+# Installs the channels and packages that the arguments name, and then pip's if all of them are published wheels.
+# It shares its caches with other builds, so it runs no package's build script. That is left to source.sh.
 step "Installing conda packages"
 if ! "$MICROMAMBA" --version >/dev/null; then
     echo "micromamba cannot run here. A conda file needs an image with glibc, which Alpine and BusyBox lack."
     exit 1
 fi
-[ -w "${HOME:-}" ] || export HOME="$scratch"
 
 create "$prefix" "$@"
 run_micromamba env export --explicit --prefix "$prefix" >outputs/conda-packages.txt
@@ -14,26 +14,29 @@ run_micromamba env export --explicit --prefix "$prefix" >outputs/conda-packages.
 step "Installing pip packages"
 # Tools get prefixes of their own, so that they neither constrain the environment nor end up in it.
 tools=$BUILD_ROOT/tools/$TOOLS_EDITION
-if [ ! -d "$tools" ] && create "$scratch/uv" --quiet --channel "$TOOLS_CHANNEL" uv; then
-    mkdir -p "$BUILD_ROOT/tools"
-    mv "$scratch/uv" "$tools"
-fi
+mkdir -p "$tools"
+fetch_tool() {
+    [ -d "$tools/$1" ] && return
+    if create "$scratch/$1" --quiet --relocate-prefix "$tools/$1" --channel "$TOOLS_CHANNEL" "$1"; then
+        [ -d "$tools/$1" ] || mv "$scratch/$1" "$tools/"
+    fi
+}
+fetch_tool uv
 if grep -q 'git+' requirements.txt && ! command -v git >/dev/null; then
-    create "$scratch/git" --quiet --channel "$TOOLS_CHANNEL" git || true
+    fetch_tool git
 fi
-export PATH="$prefix/bin:$PATH:$scratch/git/bin"
-export UV_CACHE_DIR="$BUILD_ROOT/uv" UV_PYTHON_DOWNLOADS=never UV_NO_CONFIG=1
-# uv warns of an empty file.
-if [ -s constraints.txt ]; then set -- --constraint constraints.txt; else set --; fi
-# The strategy is pip's: every index counts.
-if "$tools/bin/uv" pip install --python "$prefix/bin/python" --index-strategy unsafe-best-match \
-    ${REFRESH:+"$REFRESH"} --requirement requirements.txt "$@"; then
-    "$tools/bin/uv" pip list --quiet --python "$prefix/bin/python" --format=freeze >outputs/pip-packages.txt
-else
-    step "Installing them with pip, since uv could not"
-    python -m pip install --requirement requirements.txt "$@"
-    python -m pip list --format=freeze >outputs/pip-packages.txt
-fi
-if grep -q 'git+' requirements.txt; then
-    python -m pip freeze | grep ' @ git+' >outputs/git-packages.txt || true
-fi
+[ -z "${HAS_SOURCES:-}" ] || exit 0
+
+# source.sh meets the same error, unless it is the one that is provoked below.
+until_error() {
+    is_shown=true
+    while IFS= read -r line; do
+        case $line in error:* | *×\ *) is_shown=false ;; esac
+        if $is_shown; then printf '%s\n' "$line"; fi
+    done
+}
+
+# With this home no build script's Python can start, while uv's own isolated look at the interpreter ignores it.
+# `--no-build` would choose older versions instead, for the sake of their wheels.
+export UV_CACHE_DIR="$BUILD_ROOT/uv" PYTHONHOME=/nonexistent
+{ uv_install "$tools/uv/bin/uv" 2>&1 && : >pip-is-done; } | until_error

@@ -87,8 +87,16 @@ fn as_file(spec: &ComputeSpec) -> Value {
         "quotas",
         "network_interface",
     ];
-    const OF_MACHINES: &[&str] =
-        &["allow_host_environment", "allow_docker_args", "allow_host_mounts", "mounts", "caches"];
+    const OF_MACHINES: &[&str] = &[
+        "allow_host_environment",
+        "allow_metadata_service",
+        "allow_node_network",
+        "allow_root_on_datastores",
+        "allow_docker_args",
+        "allow_host_mounts",
+        "mounts",
+        "caches",
+    ];
     const ELASTIC: &[&str] = &["max_instances", "tier"];
     const OF_CLUSTERS: &[&str] = &["size", "min_instances", "idle_time_before_scale_down", "provider"];
     // A virtual machine's file has none of the settings, and an attached compute's has them all.
@@ -131,14 +139,16 @@ impl Request<'_> {
             if self.file.is_none() {
                 draft.set_from_flag("--type", "type", self.usual_type)?;
             }
-            return self.validate(draft);
+            return self.validate(context, draft).await;
         };
         let named_type = named["type"].as_str().map(|name| name.trim().to_lowercase());
         match current {
             Described::Instance(current) => {
                 current.compute.iter().try_for_each(|compute| require_type(compute, named_type.as_deref()))?;
                 draft.fill_in(&draft_of(&instance::settings(&current))?)?;
-                let Described::Instance(changed) = self.validate(draft)? else { return Err(fixed_type()) };
+                let Described::Instance(changed) = self.validate(context, draft).await? else {
+                    return Err(fixed_type());
+                };
                 Ok(Described::Instance(Box::new(with_unnamed_files(*changed, *current, &named))))
             }
             Described::Compute(current) => {
@@ -147,7 +157,9 @@ impl Request<'_> {
                 if !is_virtual_machine {
                     draft.fill_in(&draft_of(&as_file(&current))?)?;
                 }
-                let Described::Compute(mut changed) = self.validate(draft)? else { return Err(fixed_type()) };
+                let Described::Compute(mut changed) = self.validate(context, draft).await? else {
+                    return Err(fixed_type());
+                };
                 if is_virtual_machine {
                     // Its file can say no more than this.
                     let description = Some(changed.description).filter(|_| !named["description"].is_null());
@@ -178,10 +190,11 @@ impl Request<'_> {
         }
     }
 
-    fn validate(&self, draft: Draft) -> anyhow::Result<Described> {
+    async fn validate(&self, context: &Context, draft: Draft) -> anyhow::Result<Described> {
         let document =
             documents::validate(&self.overrides.edit(draft, self.flags, self.tags)?, self.file, Kind::Compute)?;
         documents::accept(&document)?;
+        documents::require_waivers(context, &document).await?;
         match document.definition {
             Definition::Compute(spec) => Ok(Described::Compute(spec)),
             Definition::Instance(instance) => Ok(Described::Instance(instance)),

@@ -14,7 +14,7 @@ use crate::{
         job::results,
     },
     connect::Context,
-    documents::{Overrides, Tags},
+    documents::{self, Overrides, Tags},
     error::refused,
     output::{endpoint as shown, table},
     terminal,
@@ -121,6 +121,7 @@ impl Description {
             [("--name", "name", self.name.clone()), ("--endpoint-name", "endpoint_name", self.endpoint_name.clone())];
         let kind = if is_batch { runyard_spec::Kind::BatchDeployment } else { runyard_spec::Kind::OnlineDeployment };
         let document = self.overrides.load_over(&settings, self.file.as_deref(), &flags, &Tags::default(), kind)?;
+        documents::require_waivers(context, &document).await?;
         let Definition::Deployment(new) = document.definition else { unreachable!("it was validated as a deployment") };
         Ok(match current {
             Some(current) => with_parts_of(current, *new),

@@ -16,7 +16,7 @@ use tonic::Code;
 use super::{DONE, Exit};
 use crate::{
     connect::{Context, server_url},
-    documents::{Flag, Overrides, Tags},
+    documents::{self, Flag, Overrides, Tags},
     error::refused,
     output::{endpoint, table},
     terminal,
@@ -86,7 +86,9 @@ impl Description {
             ("--description", "description", self.description.clone()),
         ];
         let kind = if is_batch { Kind::BatchEndpoint } else { Kind::OnlineEndpoint };
-        match self.overrides.load_over(&current, self.file.as_deref(), &flags, &self.tags, kind)?.definition {
+        let document = self.overrides.load_over(&current, self.file.as_deref(), &flags, &self.tags, kind)?;
+        documents::require_waivers(context, &document).await?;
+        match document.definition {
             Definition::Endpoint(endpoint) => Ok(*endpoint),
             _ => unreachable!("it was validated as an endpoint"),
         }

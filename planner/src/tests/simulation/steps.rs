@@ -94,6 +94,7 @@ impl Simulation {
         // The planner cannot know that a cluster's nodes will share one machine, and the scheduler refuses such a gang.
         let may_be_gang = !(self.one_machine && compute == "cluster");
         let terms = Terms {
+            workspace: String::new(),
             owner: self.pick(vec!["one", "other", LIMITED]).unwrap().into(),
             nodes: if may_be_gang && self.random.random_bool(0.25) { 2 } else { 1 },
             priority: self.pick(vec![Priority::Low, Priority::Medium, Priority::Medium, Priority::High]).unwrap(),

@@ -81,9 +81,9 @@ impl Leader {
         self.store.put_fact(Fact::Built, &key, &built).await.or_unavailable()
     }
 
-    pub(in crate::api) async fn has_prepared(&self, request: SubmitRunRequest) -> Result<bool, Status> {
+    pub(in crate::api) async fn has_prepared(&self, user: &str, request: SubmitRunRequest) -> Result<bool, Status> {
         let (workspace, mut job) = (self.workspace(&request.workspace).await?, request.job.unwrap_or_default());
-        let compute = self.compute_for(&job.compute, &job.command().cloned().unwrap_or_default()).await?;
+        let compute = self.compute_for(user, &job.compute, &job.command().cloned().unwrap_or_default()).await?;
         let environment = job.command_mut().and_then(|command| command.environment.as_mut());
         self.resolve_environment(&workspace, environment.ok_or_else(|| invalid("the job has no environment"))?).await?;
         let Some(spec) = job.environment() else { return Ok(true) };

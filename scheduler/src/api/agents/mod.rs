@@ -4,6 +4,7 @@ pub(super) mod builds;
 pub(super) mod records;
 pub(super) mod resuming;
 pub(super) mod session;
+mod work;
 
 use runyard_planner::{RunId, RunKind};
 use runyard_proto::{agents_server::Agents, *};
@@ -15,8 +16,8 @@ use crate::{
     auth,
     engine::Joiner,
     error::{OrUnavailable, invalid, may_pass, with_hint},
-    leader::{Leader, family::OBSERVES},
-    store::{LogKey, Note},
+    leader::Leader,
+    store::LogKey,
 };
 
 const SHORTEST_CREDENTIAL: usize = 32;
@@ -80,82 +81,7 @@ impl Agents for Leader {
 
     async fn get_work(&self, request: Request<GetWorkRequest>) -> Reply<Work> {
         let id = self.fence(&request, request.get_ref().id)?;
-        let run = self.store.run(RunId(id.run)).await.or_unavailable()?;
-        let tags = super::mlflow::tags_of(&run, &Default::default());
-        let command = run.job.command().filter(|it| matches!(run.state.kind, RunKind::Command(_)) && !it.publishes);
-        let mut command =
-            command.map(runyard_spec::command::render).transpose().map_err(|error| invalid(error.to_string()))?;
-        if let Some(command) = &mut command {
-            for port in command.inputs.iter_mut().chain(&mut command.outputs) {
-                self.add_credentials(&run.workspace, port).await?;
-            }
-            let root =
-                run.job.properties.get(runyard_mlflow::ROOT_TAG).map(|root| ("AZUREML_ROOT_RUN_ID", root.clone()));
-            for (name, text) in root.into_iter().chain([("AZUREML_ARM_WORKSPACE_NAME", run.workspace.clone())]) {
-                let value = Template { pieces: vec![Piece { piece: Some(piece::Piece::Text(text)) }] };
-                command.variables.entry(name.into()).or_insert(value);
-            }
-        }
-        let granted = async {
-            let needed = match run.job.command().filter(|_| command.is_some()) {
-                Some(job) => runyard_spec::command::secrets_of(job),
-                None => run.job.environment().map(|spec| spec.secrets.clone()).unwrap_or_default(),
-            };
-            let mut secrets = self.secret_values(&run.workspace, &run.owner, needed).await?;
-            secrets.extend(self.service_secrets(&run).await?);
-            Ok((secrets, self.setting_for(&run, auth::node(&request)?).await?))
-        };
-        let ((secrets, setting), refusal) = match granted.await {
-            Ok(granted) => (granted, String::new()),
-            Err(status) if may_pass(&status) => return Err(status),
-            Err(status) => {
-                // An agent that does not know of refusals must have nothing to run.
-                command = command.map(|_| Command::default());
-                (Default::default(), format!("It could not be started: {}.", with_hint(&status)))
-            }
-        };
-        let (attempt, resumes) = (AttemptId::new(id.run, id.number), self.resumes(&run));
-        let (resumed, resumed_order) =
-            if resumes && id.number > 1 { self.resume(&run.workspace, id).await? } else { Default::default() };
-        let observes = run.job.properties.contains_key(OBSERVES) && command.is_some();
-        if observes && let Some(setting) = &setting {
-            let compute = self.compute_spec(run.state.compute.as_str()).await?;
-            self.record_observations(attempt, self.observe(&compute, setting, &secrets)?).await?;
-        }
-        let of_user = run.job.command().filter(|job| job.keeper.is_none());
-        let framework = command.as_ref().map(|command| command.layout().framework());
-        let needs_key = matches!(framework, Some(Framework::Mpi | Framework::Spark));
-        let pod_image = if self.is_kubernetes(&run.state.compute) { self.pinned_image(attempt).await? } else { None };
-        Ok(Response::new(Work {
-            pod_image,
-            observes,
-            keep_workdir: of_user.map_or(0, |job| job.keep_workdir.unwrap_or(self.config.keep_workdir)),
-            publishes: run.job.publishes(),
-            save_seconds: if resumes { self.config.save_outputs_seconds } else { 0 },
-            resumed,
-            resumed_order,
-            idle_gpu_warning_seconds: self.config.idle_gpu_warning_seconds,
-            launch_key: if needs_key { self.launch_key(attempt).await? } else { String::new() },
-            home: self.home_of(&run),
-            secrets,
-            setting,
-            refusal,
-            run_name: run.state.name.to_string(),
-            environment: run.job.environment().cloned(),
-            // Of a sweep's many trials, only one's are ever read.
-            caches_outputs: run.state.child_of.is_some()
-                && run.job.command().is_some_and(|it| it.search_space.is_empty()),
-            experiment_name: run.job.experiment_name,
-            command,
-            image_mirrors: self.config.images.clone(),
-            channel_mirrors: self.config.channels.clone(),
-            grace_seconds: self.config.cancel_grace_seconds,
-            sample_milliseconds: self.config.sample_seconds.saturating_mul(1000),
-            display_name: run.job.display_name,
-            tags,
-            max_log_bytes: self.config.max_log_size,
-            registry: self.config.registry.clone().unwrap_or_default(),
-        }))
+        Ok(Response::new(self.work_for(&auth::node(&request)?, id).await?))
     }
 
     async fn append_log(&self, request: Request<AppendLogRequest>) -> Reply<AppendLogResponse> {
@@ -219,13 +145,6 @@ impl Agents for Leader {
 }
 
 impl Leader {
-    async fn launch_key(&self, id: AttemptId) -> Result<String, Status> {
-        let proposed = auth::new_secret().into_bytes();
-        self.store.put_notes(id, vec![(Note::LaunchKey, String::new(), proposed)]).await.or_unavailable()?;
-        let first = self.store.note(id, Note::LaunchKey, "").await.or_unavailable()?;
-        String::from_utf8(first.unwrap_or_default()).or_unavailable()
-    }
-
     fn fence<T>(&self, request: &Request<T>, id: Option<AttemptId>) -> Result<AttemptId, Status> {
         let node = auth::node(request)?;
         id.filter(|id| self.fleet.holds(&node, *id))

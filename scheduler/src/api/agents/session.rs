@@ -20,6 +20,13 @@ use crate::{
 
 static LAST_SESSION: AtomicU64 = AtomicU64::new(0);
 
+/// What does not change within a session.
+struct AgentFacts {
+    is_outdated: bool,
+    compute: String,
+    runtime: String,
+}
+
 impl Leader {
     /// The id is taken before the agent hears anything, so a hello that was held up cannot outrank a later one.
     pub(in crate::api) fn converse(&self, node: NodeName, mut messages: Streaming<AgentMessage>) -> Stream<DesiredSet> {
@@ -29,10 +36,10 @@ impl Leader {
         // On a task of its own, so that the planner hears of the session's end however early that comes.
         self.spawn(async move {
             match leader.open_session(&node, id, &mut messages).await {
-                Ok((Session { desired, evicted }, outdated)) => {
+                Ok((Session { desired, evicted }, agent)) => {
                     let _ends_the_reply = evicted.clone().drop_guard();
                     let _ = opened.send(Ok(Session { desired, evicted: evicted.clone() }));
-                    evicted.run_until_cancelled(leader.listen(&node, id, outdated, messages)).await;
+                    evicted.run_until_cancelled(leader.listen(&node, id, agent, messages)).await;
                     leader.berths.clear(&node);
                 }
                 Err(status) => drop(opened.send(Err(status))),
@@ -67,13 +74,18 @@ impl Leader {
         })
     }
 
-    /// Returns why the agent gets no new work, if it is of an older release.
+    /// The scheduler's own reasons come first. They are looked at with each heartbeat, since settings change.
+    fn why_unready(&self, agent: &AgentFacts, its_reason: &str) -> Option<String> {
+        let outdated = agent.is_outdated.then(|| "its agent is of an older release; upgrade it".to_owned());
+        outdated.or_else(|| self.lack_of_isolation(&agent.compute, &agent.runtime)).or(unready(its_reason))
+    }
+
     async fn open_session(
         &self,
         node: &NodeName,
         id: SessionId,
         messages: &mut Streaming<AgentMessage>,
-    ) -> Result<(Session, Option<String>), Status> {
+    ) -> Result<(Session, AgentFacts), Status> {
         let mut hello = match self.next_message(messages).await {
             Some(Message::Hello(hello)) => hello,
             Some(_) => return Err(invalid("a session starts with a Hello")),
@@ -92,9 +104,8 @@ impl Leader {
             )));
         }
         // It would drop links and pass over failures, which the run's file is promised that it does not.
-        let outdated = (hello.protocol_version < PROTOCOL_VERSION)
-            .then(|| "its agent is of an older release; upgrade it".to_owned());
-        if outdated.is_some() {
+        let is_outdated = hello.protocol_version < PROTOCOL_VERSION;
+        if is_outdated {
             self.providers.upgrade_if_local(node);
         }
         let machine = hello.machine.unwrap_or_default();
@@ -105,17 +116,19 @@ impl Leader {
         for report in &mut hello.attempts {
             self.review(node, report).await;
         }
+        let compute = self.compute_of_node(node).await?.unwrap_or_default().name;
+        let agent = AgentFacts { is_outdated, compute, runtime: machine.runtime.clone() };
         let connected = Input::Connected {
             node: node.clone(),
             session: id,
             machine: machine_for_planner(&machine),
-            unready: outdated.clone().or(unready(&hello.unready_reason)),
+            unready: self.why_unready(&agent, &hello.unready_reason),
             withheld: withheld(hello.withheld_gpus),
             attempts: hello.attempts.into_iter().map(for_planner).collect(),
         };
         self.engine.apply(connected).await?;
         let session = self.fleet.open_session(node, id, hello.process, machine);
-        Ok((session.ok_or_else(|| Status::unavailable("the node has a newer session"))?, outdated))
+        Ok((session.ok_or_else(|| Status::unavailable("the node has a newer session"))?, agent))
     }
 
     /// Passes on only what a decision needs: a new phase or standing, headway in finalizing, or a change in readiness.
@@ -123,7 +136,7 @@ impl Leader {
         &self,
         node: &NodeName,
         session: SessionId,
-        outdated: Option<String>,
+        agent: AgentFacts,
         mut messages: Streaming<AgentMessage>,
     ) {
         let (mut last_unready, mut last_folders, mut passed_on) = (None, None, HashMap::new());
@@ -140,7 +153,7 @@ impl Leader {
                         self.engine.tell(Input::Folders { node: node.clone(), session, folders }).await;
                     }
                     self.fleet.set_usage(node, usage);
-                    let unready = outdated.clone().or(unready(&unready_reason));
+                    let unready = self.why_unready(&agent, &unready_reason);
                     if last_unready.replace(unready.clone()).as_ref() != Some(&unready) {
                         self.engine.tell(Input::Readiness { node: node.clone(), session, unready }).await;
                     }

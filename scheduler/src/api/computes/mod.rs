@@ -7,13 +7,14 @@ pub(super) mod usage;
 use std::time::Duration;
 
 use runyard_planner::{self as planner, ComputeName, ComputeView, Input};
-use runyard_proto::{computes_server::Computes, *};
+use runyard_proto::{computes_server::Computes, credentials::MASK, *};
 use tokio::time::Instant;
 use tonic::{Code, Request, Response, Status};
 
 use super::Reply;
 use crate::{
-    auth,
+    auth::{self, Person},
+    credentials,
     error::{OrUnavailable, invalid},
     leader::{Leader, computes::keep_present_hosts, dependents::Needed},
     now, provider,
@@ -25,6 +26,7 @@ const RELEASE_PATIENCE: Duration = Duration::from_secs(60);
 #[tonic::async_trait]
 impl Computes for Leader {
     async fn put_compute(&self, request: Request<PutComputeRequest>) -> Reply<Compute> {
+        let person = auth::user(&request)?;
         let mut spec = request.into_inner().compute.unwrap_or_default();
         if self.is_built_in(&spec.name) {
             return Err(invalid(format!("{} is built in, and is set in config.toml; choose another name", spec.name)));
@@ -37,18 +39,20 @@ impl Computes for Leader {
         self.check_kubernetes(&mut spec).await?;
         let spec = self.put(spec).await?;
         provider::kubernetes::keep_watching(&self.0);
-        Ok(Response::new(self.describe_compute(spec).await?))
+        Ok(Response::new(self.describe_compute(&person, spec).await?))
     }
 
     async fn get_compute(&self, request: Request<GetComputeRequest>) -> Reply<Compute> {
+        let person = auth::user(&request)?;
         let spec = self.compute_spec(&request.get_ref().name).await?;
-        Ok(Response::new(self.describe_compute(spec).await?))
+        Ok(Response::new(self.describe_compute(&person, spec).await?))
     }
 
-    async fn list_computes(&self, _: Request<ListComputesRequest>) -> Reply<ListComputesResponse> {
+    async fn list_computes(&self, request: Request<ListComputesRequest>) -> Reply<ListComputesResponse> {
+        let person = auth::user(&request)?;
         let mut computes = Vec::new();
         for spec in self.computes.all().into_iter().filter(|spec| !self.is_serverless(&spec.name)) {
-            computes.push(self.describe_compute(spec).await?);
+            computes.push(self.describe_compute(&person, spec).await?);
         }
         Ok(Response::new(ListComputesResponse { computes }))
     }
@@ -70,10 +74,11 @@ impl Computes for Leader {
     }
 
     async fn list_nodes(&self, request: Request<ListNodesRequest>) -> Reply<ListNodesResponse> {
-        let view = self.view_compute(&self.compute_spec(&request.get_ref().compute).await?.name).await?;
-        Ok(Response::new(ListNodesResponse {
-            nodes: view.nodes.into_iter().map(|it| self.describe_node(it)).collect(),
-        }))
+        let person = auth::user(&request)?;
+        let name = ComputeName::from(self.compute_spec(&request.get_ref().compute).await?.name);
+        let view = self.engine.read(move |planner| planner.view_compute_for(now(), &name, &|it| person.can_read(it)));
+        let nodes = view.await?.map(|view| view.nodes).unwrap_or_default();
+        Ok(Response::new(ListNodesResponse { nodes: nodes.into_iter().map(|it| self.describe_node(it)).collect() }))
     }
 
     async fn list_node_history(&self, request: Request<ListNodesRequest>) -> Reply<ListNodeHistoryResponse> {
@@ -81,7 +86,7 @@ impl Computes for Leader {
     }
 
     async fn get_overview(&self, request: Request<GetOverviewRequest>) -> Reply<Overview> {
-        Ok(Response::new(self.overview(request.into_inner().compute).await?))
+        Ok(Response::new(self.overview(auth::user(&request)?, request.into_inner().compute).await?))
     }
 
     async fn list_sizes(&self, _: Request<ListSizesRequest>) -> Reply<ListSizesResponse> {
@@ -118,12 +123,16 @@ impl Computes for Leader {
 }
 
 impl Leader {
-    async fn describe_compute(&self, mut spec: ComputeSpec) -> Result<Compute, Status> {
+    async fn describe_compute(&self, person: &Person, mut spec: ComputeSpec) -> Result<Compute, Status> {
         let view = self.view_compute(&spec.name).await?;
         keep_present_hosts(&mut spec, &view);
         if spec.is_instance() {
             // Every user sees every compute, and these are for the instance's workspace.
             spec.environment_variables.clear();
+        } else if !person.admin {
+            spec.environment_variables.values_mut().for_each(|value| *value = MASK.into());
+        } else if let Ok(variables) = credentials::open_variables(&self.home, &spec) {
+            spec.environment_variables = variables;
         }
         let count =
             |state: NodeState| (state.name(), view.nodes.iter().filter(|node| node.state == state).count() as u32);

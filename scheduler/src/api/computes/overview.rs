@@ -5,7 +5,7 @@ use runyard_proto::*;
 use tonic::Status;
 
 use super::shown;
-use crate::{error::OrUnavailable, leader::Leader, now};
+use crate::{auth::Person, error::OrUnavailable, leader::Leader, now};
 
 const MOST_QUEUED: usize = 50;
 const MOST_PAST_NODES: usize = 200;
@@ -14,13 +14,15 @@ const HISTORY_MILLISECONDS: i64 = 30 * 24 * 3_600_000;
 const NEGLIGIBLE_USE: f64 = 0.005;
 
 impl Leader {
-    pub(in crate::api) async fn overview(&self, only: String) -> Result<Overview, Status> {
+    pub(in crate::api) async fn overview(&self, person: Person, only: String) -> Result<Overview, Status> {
         if !only.is_empty() {
             self.compute_spec(&only).await?;
         }
         let read = move |planner: &Planner| {
+            let can_read = |workspace: &str| person.can_read(workspace);
             let view = |name: &ComputeName| {
-                Some((planner.view_compute(now(), name)?, planner.view_queue(now(), name, MOST_QUEUED)))
+                let queue = planner.view_queue(now(), name, MOST_QUEUED, &can_read);
+                Some((planner.view_compute_for(now(), name, &can_read)?, queue))
             };
             let names = planner.compute_names().filter(|name| only.is_empty() || name.as_str() == only);
             let users = planner.view_users(now()).filter(|it| it.held.max(it.recent) >= NEGLIGIBLE_USE);

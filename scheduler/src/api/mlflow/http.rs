@@ -12,7 +12,7 @@ use axum::{
 };
 use futures::{StreamExt, TryStreamExt, stream};
 use runyard_mlflow::{Error, Route};
-use runyard_proto::{File, MAX_MESSAGE_BYTES, MlflowCall, Role, blob, text};
+use runyard_proto::{File, MlflowCall, Role, blob, text};
 
 use super::{Answer, Result, Stored};
 use crate::{auth, blobs::Staged, leader::Leader};
@@ -55,13 +55,14 @@ async fn respond(leader: &Leader, request: Request) -> Result<Response> {
         idempotency_key: auth::new_secret(),
         ..<_>::default()
     };
+    let mut _permit = None;
     if head.method == Method::PUT
         && matches!(Route::of(path.split('?').next().unwrap_or_default())?, Route::Artifact(_))
     {
         call.file = Some(receive(leader, &workspace, body).await?);
     } else {
-        let too_large = |_| Error::invalid(format!("a request has at most {}", text::bytes(MAX_MESSAGE_BYTES as u64)));
-        call.body = axum::body::to_bytes(body, MAX_MESSAGE_BYTES).await.map_err(too_large)?;
+        let (bytes, permit) = leader.gate.read_body(&user.name, body).await?;
+        (call.body, _permit) = (bytes, Some(permit));
     }
     Ok(match leader.answer(&workspace, &user, None, call).await? {
         Answer::Text(text) => ([(header::CONTENT_TYPE, "application/json")], text).into_response(),

@@ -153,6 +153,10 @@ impl Call<'_> {
             "DELETE" => {}
             _ => {
                 names::label(&alias).map_err(Error::invalid)?;
+                let name = self.arguments.text("name");
+                self.leader
+                    .require_movable_label(self.user, self.workspace, runyard_proto::AssetKind::Model, name, &alias)
+                    .await?;
                 self.change_version(self.version_in(model)?, |version| version.labels.push(alias)).await?;
             }
         }

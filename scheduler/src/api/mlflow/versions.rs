@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 
 use super::{Call, Result, Stored, artifacts::REGISTRY, done, registry::Registered};
 use crate::{
+    credentials,
     leader::references::assets::require_same_workspace,
     store::{AssetCreation, OnRepeat},
 };
@@ -154,7 +155,7 @@ impl Call<'_> {
         let located = located.ok_or_else(|| Error::not_found(format!("there are no files at {shown}")))?;
         let is_mlflow_model = located.manifest.files.iter().any(|file| file.path == "MLmodel");
         let data_type = if is_mlflow_model { DataType::MlflowModel } else { DataType::CustomModel };
-        let asset = Asset {
+        let mut asset = Asset {
             name: arguments.text("name").into(),
             description: arguments.text("description").into(),
             tags: arguments.labels("tags"),
@@ -165,6 +166,8 @@ impl Call<'_> {
             idempotency_key: self.new_id(),
             ..Asset::default()
         };
+        let holder = (self.workspace, credentials::SHARED);
+        credentials::seal_urls_of(self.leader.keys(), holder, "Asset", &mut asset).await.stored()?;
         match self
             .leader
             .store

@@ -68,7 +68,9 @@ impl Runs for Leader {
     }
 
     async fn is_prepared(&self, request: Request<SubmitRunRequest>) -> Reply<IsPreparedResponse> {
-        Ok(Response::new(IsPreparedResponse { prepared: self.has_prepared(request.into_inner()).await? }))
+        Ok(Response::new(IsPreparedResponse {
+            prepared: self.has_prepared(&auth::user(&request)?.name, request.into_inner()).await?,
+        }))
     }
 
     async fn archive_run(&self, request: Request<ArchiveRunRequest>) -> Reply<Run> {

@@ -12,13 +12,14 @@ use tonic::{Code, Status};
 
 use super::Leader;
 use crate::{
-    Shared,
-    error::{invalid, refused},
+    Shared, credentials,
+    error::{invalid, refused, vault_failure},
     now, provider,
 };
 
 impl Leader {
     pub(crate) async fn put(&self, mut spec: ComputeSpec) -> Result<ComputeSpec, Status> {
+        credentials::seal_variables(self.keys(), &mut spec).await.map_err(vault_failure)?;
         if spec.is_attached() {
             check::compute(&spec).map_err(invalid)?;
             let _turn = self.settings_turn.lock().await;

@@ -4,14 +4,17 @@ use runyard_proto::{refusal::refuse, *};
 use runyard_spec::sizes;
 use tonic::{Code, Status};
 
-use crate::{leader::Leader, provider};
+use crate::{auth::person_named, leader::Leader, provider};
 
 pub(crate) const LOCAL_COMPUTE: &str = "local";
 pub(crate) const SERVERLESS: &str = "serverless";
+/// Each is a cluster of its own, so their number bounds the bill too.
+const SMALL_SIZES: [&str; 6] =
+    ["Standard_DS1_v2", "Standard_DS2_v2", "Standard_DS3_v2", "Standard_DS11_v2", "Standard_F2s_v2", "Standard_F4s_v2"];
 
 impl Leader {
     /// The compute that a job is to run on.
-    pub(crate) async fn compute_for(&self, named: &str, job: &CommandJob) -> Result<ComputeSpec, Status> {
+    pub(crate) async fn compute_for(&self, user: &str, named: &str, job: &CommandJob) -> Result<ComputeSpec, Status> {
         let resources = job.resources.clone().unwrap_or_default();
         let name = match (named, resources.instance_type.to_lowercase().as_str()) {
             ("" | SERVERLESS, "") => self.serverless_for(&resources)?,
@@ -20,23 +23,36 @@ impl Leader {
             }
             (name, _) => name.to_owned(),
         };
-        let allowed = &self.config.serverless_sizes;
         if let Some((_, size)) = name.split_once('-').filter(|_| self.is_serverless(&name))
-            && !self.is_for_everyone(size)
+            && !self.is_for_everyone(size, self.default_provider())
+            && !(self.config.serverless_sizes.is_empty() && person_named(self, user).admin)
         {
-            let hint = format!("give `resources.instance_type` one of {}", allowed.join(", "));
-            return Err(refuse(
-                Code::PermissionDenied,
-                format!("serverless jobs cannot have the size {size} here"),
-                hint,
-            ));
+            return Err(self.size_refusal("serverless jobs", size));
         }
         self.compute_spec(&name).await
     }
 
-    pub(crate) fn is_for_everyone(&self, size: &str) -> bool {
-        let allowed = &self.config.serverless_sizes;
-        allowed.is_empty() || allowed.iter().any(|allowed| allowed.eq_ignore_ascii_case(size))
+    /// Until an admin lists the sizes, a provider that rents machines gives members only small ones.
+    pub(crate) fn is_for_everyone(&self, size: &str, provider: &str) -> bool {
+        let listed = &self.config.serverless_sizes;
+        if !listed.is_empty() {
+            return listed.iter().any(|listed| listed.eq_ignore_ascii_case(size));
+        }
+        !provider::rents_machines(&self.config, provider) || self.small_sizes().any(|it| it.eq_ignore_ascii_case(size))
+    }
+
+    fn small_sizes(&self) -> impl Iterator<Item = &str> {
+        let own = self.config.serverless_size.as_str();
+        SMALL_SIZES.into_iter().filter(move |size| !size.eq_ignore_ascii_case(own)).chain([own])
+    }
+
+    pub(crate) fn size_refusal(&self, what: &str, size: &str) -> Status {
+        let listed = &self.config.serverless_sizes;
+        let allowed =
+            if listed.is_empty() { self.small_sizes().collect::<Vec<_>>().join(", ") } else { listed.join(", ") };
+        let hint =
+            format!("choose one of {allowed}, or ask an admin to list it under `serverless_sizes` in config.toml");
+        refuse(Code::PermissionDenied, format!("{what} cannot have the size {size} here"), hint)
     }
 
     /// For a job that names no size. As in Azure, it gets GPUs only by asking for them.

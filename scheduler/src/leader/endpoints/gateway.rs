@@ -22,10 +22,14 @@ use tokio::time::timeout;
 use super::{
     Kept,
     pool::{Pool, Slot, Ticket, Turned},
+    relay::{self, Busy},
 };
-use crate::leader::{
-    Leader,
-    tunnels::http::{Channel, Sent, drop_hop_headers},
+use crate::{
+    budget::{self, BodyError, Permit},
+    leader::{
+        Leader,
+        tunnels::http::{Sent, drop_hop_headers},
+    },
 };
 
 pub(crate) const DEPLOYMENT_HEADER: &str = "azureml-model-deployment";
@@ -41,6 +45,9 @@ pub(crate) struct Call {
     pub query: Option<String>,
     pub headers: HeaderMap,
     pub body: Bytes,
+    pub caller: String,
+    /// For the body's bytes.
+    pub _permit: Option<Arc<Permit>>,
 }
 
 pub(crate) fn routes(leader: Leader) -> Router {
@@ -68,21 +75,30 @@ async fn serve(
     let (head, body) = request.into_parts();
     // A stranger is not told which endpoints there are.
     let kept = leader.endpoints.find(&parts["workspace"], &parts["name"]).filter(|it| !it.now().endpoint.is_batch);
-    let Some(kept) = kept.filter(|kept| leader.admits(kept, &head.headers)) else {
+    let Some((caller, kept)) = kept.and_then(|kept| Some((leader.admit(&kept, &head.headers)?, kept))) else {
         let message = "There is no such endpoint, or this is not its key or token. Send `Authorization: Bearer KEY` \
                        with what `runyard online-endpoint get-credentials` prints.";
         return ([(header::WWW_AUTHENTICATE, "Bearer")], refusal(StatusCode::UNAUTHORIZED, message)).into_response();
     };
-    let fits = axum::body::HttpBody::size_hint(&body).lower() <= LARGEST_REQUEST as u64;
-    let Some(Ok(body)) =
-        futures::future::OptionFuture::from(fits.then(|| axum::body::to_bytes(body, LARGEST_REQUEST))).await
-    else {
-        let limit = text::bytes(LARGEST_REQUEST as u64);
-        return refusal(StatusCode::PAYLOAD_TOO_LARGE, format!("A request has at most {limit}. Use a batch endpoint."));
+    let (body, permit) = match budget::read_body(body, LARGEST_REQUEST, &leader.endpoint_buffers, &caller).await {
+        Ok(read) => read,
+        Err(BodyError::TooLarge) => {
+            let message =
+                format!("A request has at most {}. Use a batch endpoint.", text::bytes(LARGEST_REQUEST as u64));
+            return refusal(StatusCode::PAYLOAD_TOO_LARGE, message);
+        }
+        Err(BodyError::OverBudget) => {
+            let message =
+                "Too many large requests are under way. Try again, or raise the scheduler's `endpoint_buffer_size`.";
+            return refusal(StatusCode::TOO_MANY_REQUESTS, message);
+        }
+        Err(BodyError::BrokeOff) => return refusal(StatusCode::REQUEST_TIMEOUT, "The request did not arrive whole."),
     };
     let path = format!("/{}", head.uri.path().splitn(5, '/').nth(4).unwrap_or_default());
     let query = head.uri.query().map(Into::into);
-    answer(&leader, &kept, Call { method: head.method, path, query, headers: head.headers, body }).await
+    let call =
+        Call { method: head.method, path, query, headers: head.headers, body, caller, _permit: Some(permit.into()) };
+    answer(&leader, &kept, call).await
 }
 
 pub(crate) async fn answer(leader: &Leader, kept: &Arc<Kept>, mut call: Call) -> Response {
@@ -132,7 +148,7 @@ async fn answer_by(leader: &Leader, kept: &Kept, name: &str, call: Call) -> Resp
         Turned::NoneIsReady => refusal(StatusCode::SERVICE_UNAVAILABLE, format!("No replica is ready. {}", see())),
     };
     let mut response = match deployment.in_force() {
-        Some(_) => forward(leader, &pool, &deployment.settings(), &call).await.unwrap_or_else(turned_away),
+        Some(_) => forward(leader, &pool, &deployment.settings(), call).await.unwrap_or_else(turned_away),
         None => turned_away(Turned::NoneIsReady),
     };
     lock(&pool.counts).add(unix_millis(), response.status().as_u16(), began.elapsed());
@@ -142,79 +158,50 @@ async fn answer_by(leader: &Leader, kept: &Kept, name: &str, call: Call) -> Resp
     response
 }
 
-async fn forward(
-    leader: &Leader,
-    pool: &Arc<Pool>,
-    settings: &OnlineSettings,
-    call: &Call,
-) -> Result<Response, Turned> {
-    let (ticket, limit) = (pool.admit(settings)?, Duration::from_millis(settings.request_timeout_milliseconds.into()));
+async fn forward(leader: &Leader, pool: &Arc<Pool>, settings: &OnlineSettings, call: Call) -> Result<Response, Turned> {
+    let limit = Duration::from_millis(settings.request_timeout_milliseconds.into());
+    let (ticket, call) = (Arc::new(pool.admit(settings)?), Arc::new(call));
     for _ in 0..MOST_TRIES {
         let slot = ticket.slot(settings).await?;
-        let (path, query) = (slot.replica.path_for(&call.path), call.query.as_ref());
-        let Ok(uri) = query.map_or(path.into(), |query| format!("{path}?{query}")).parse::<Uri>() else {
-            return Ok(refusal(StatusCode::BAD_REQUEST, "The path is not valid."));
-        };
-        let request = || {
-            let mut request = Request::new(Body::from(call.body.clone()));
-            (*request.method_mut(), *request.uri_mut()) = (call.method.clone(), uri.clone());
-            request.headers_mut().clone_from(&call.headers);
-            request
-        };
-        match timeout(limit, slot.replica.send(leader, &slot.address, request)).await {
-            Ok(Sent::Answered(answer, channel)) => return Ok(pass_back(answer, channel, (ticket, slot), limit)),
-            Ok(Sent::Unreached(_)) => {}
-            // It may have had an effect, or be what killed the replica, so it goes to no other.
-            Ok(Sent::BrokeOff(why)) => {
-                let message = format!("The replica {} did not answer: {why}.", slot.replica.name);
-                return Ok(refusal(StatusCode::BAD_GATEWAY, message));
-            }
-            Err(_) => {
-                let message = format!("The model took more than {} ms, its `request_timeout_ms`.", limit.as_millis());
-                return Ok(refusal(StatusCode::REQUEST_TIMEOUT, message));
-            }
+        // On a task of its own, since the replica goes on working although the caller hangs up.
+        let sending = tokio::spawn(send(leader.clone(), (ticket.clone(), slot), call.clone(), limit));
+        if let Ok(Some(response)) = sending.await {
+            return Ok(response);
         }
     }
     Err(Turned::NoneIsReady)
 }
 
-/// The replica counts as busy until its answer has been passed on, or has paused for `limit`.
-fn pass_back(
-    answer: Response<hyper::body::Incoming>,
-    channel: Channel,
-    held: (Ticket, Slot),
+/// `None` if the replica has seen nothing of it.
+async fn send(
+    leader: Leader,
+    (ticket, slot): (Arc<Ticket>, Slot),
+    call: Arc<Call>,
     limit: Duration,
-) -> Response {
-    let (mut head, mut body) = answer.into_parts();
-    let stays_open =
-        !head.headers.get(header::CONNECTION).is_some_and(|it| it.as_bytes().eq_ignore_ascii_case(b"close"))
-            && head.version == axum::http::Version::HTTP_11;
-    drop_hop_headers(&mut head.headers);
-    // It has the origin of the scheduler's page.
-    head.headers.remove(header::SET_COOKIE);
-    head.headers.insert(header::CONTENT_SECURITY_POLICY, HeaderValue::from_static("sandbox"));
-    if head.status.is_server_error() {
-        head.headers.insert("ms-azureml-model-error-statuscode", head.status.as_u16().into());
-        head.status = StatusCode::FAILED_DEPENDENCY;
-    }
-    let mut held = Some((held, channel));
-    let chunks = async_stream::try_stream! {
-        while let Some(frame) = timeout(limit, body.frame()).await? {
-            let data = frame.map_err(std::io::Error::other)?.into_data().unwrap_or_default();
-            // Before the last bytes, so that the caller's next request finds the replica free.
-            if axum::body::HttpBody::is_end_stream(&body) {
-                release(held.take(), stays_open);
-            }
-            yield data;
-        }
-        release(held.take(), stays_open);
+) -> Option<Response> {
+    let (path, query) = (slot.replica.path_for(&call.path), call.query.as_ref());
+    let Ok(uri) = query.map_or(path.into(), |query| format!("{path}?{query}")).parse::<Uri>() else {
+        return Some(refusal(StatusCode::BAD_REQUEST, "The path is not valid."));
     };
-    let chunks: futures::stream::BoxStream<'static, std::io::Result<Bytes>> = Box::pin(chunks);
-    (head.status, head.headers, Body::from_stream(chunks)).into_response()
-}
-
-fn release(held: Option<((Ticket, Slot), Channel)>, stays_open: bool) {
-    if let Some(((_, slot), channel)) = held.filter(|_| stays_open) {
-        slot.replica.keep_open(channel);
+    let request = || {
+        let mut request = Request::new(Body::from(call.body.clone()));
+        (*request.method_mut(), *request.uri_mut()) = (call.method.clone(), uri.clone());
+        request.headers_mut().clone_from(&call.headers);
+        request
+    };
+    match timeout(limit, slot.replica.send(&leader, &slot.address, request)).await {
+        Ok(Sent::Answered(answer, channel)) => {
+            let busy = Busy { _ticket: ticket, slot, channel };
+            Some(relay::pass_back(answer, busy, limit, (leader.endpoint_buffers.clone(), call.caller.clone())))
+        }
+        Ok(Sent::Unreached(_)) => None,
+        // It may have had an effect, or be what killed the replica, so it goes to no other.
+        Ok(Sent::BrokeOff(why)) => {
+            Some(refusal(StatusCode::BAD_GATEWAY, format!("The replica {} did not answer: {why}.", slot.replica.name)))
+        }
+        Err(_) => {
+            let message = format!("The model took more than {} ms, its `request_timeout_ms`.", limit.as_millis());
+            Some(refusal(StatusCode::REQUEST_TIMEOUT, message))
+        }
     }
 }

@@ -1,15 +1,17 @@
 //! Who may call an online endpoint.
 
+use std::sync::Arc;
+
 use axum::http::HeaderMap;
-use runyard_proto::{Credentials, Role, refusal::refuse, unix_millis};
+use runyard_proto::{Credentials, Token, lock, refusal::refuse, text, unix_millis};
 use tonic::{Code, Status};
 
 use super::Kept;
 use crate::{
-    auth::{self, hash_token},
-    error::vault_failure,
+    auth::{self, Person, hash_token, new_secret},
+    error::{OrUnavailable, vault_failure},
     leader::Leader,
-    store::EndpointRecord,
+    store::{EndpointRecord, KeyHolder},
     vault,
 };
 
@@ -22,14 +24,15 @@ fn place(workspace: &str, record: &EndpointRecord) -> String {
     format!("keys of the endpoint {} of {workspace}", record.endpoint.name)
 }
 
-/// A token needs no row: it is its expiry, signed with the primary key.
-fn token([primary, _]: &Keys, expires_at: i64) -> String {
+/// A token needs no row: it is its expiry and whose it is, signed with the primary key.
+fn token([primary, _]: &Keys, expires_at: i64, user: &str, made_with: &str) -> String {
     let key = blake3::derive_key("runyard endpoint token", primary.as_bytes());
-    format!("{expires_at}.{}", blake3::keyed_hash(&key, &expires_at.to_be_bytes()))
+    let claims = format!("{expires_at}.{made_with}.{user}");
+    format!("{}.{claims}", blake3::keyed_hash(&key, claims.as_bytes()))
 }
 
 impl Leader {
-    pub(crate) fn keys_of(&self, workspace: &str, record: &EndpointRecord) -> Result<Keys, Status> {
+    fn keys_of(&self, workspace: &str, record: &EndpointRecord) -> Result<Keys, Status> {
         let hint = "`runyard batch-endpoint invoke` needs none";
         let none = || refuse(Code::FailedPrecondition, "a batch endpoint has no keys", hint);
         let opened = vault::open(&self.home, &place(workspace, record), record.sealed.as_ref().ok_or_else(none)?);
@@ -49,28 +52,159 @@ impl Leader {
         Ok(())
     }
 
-    pub(crate) fn credentials_of(&self, kept: &Kept) -> Result<Credentials, Status> {
+    fn key_from(&self, seed: &str) -> Result<String, Status> {
+        vault::digest(&self.home, format!("endpoint key {seed}").as_bytes()).map_err(vault_failure)
+    }
+
+    fn renew(&self, holder: &mut KeyHolder, slot: usize) -> Result<(), Status> {
+        holder.seeds.resize(2, String::new());
+        holder.hashes.resize(2, String::new());
+        holder.seeds[slot] = new_secret();
+        holder.hashes[slot] = hash_token(&self.key_from(&holder.seeds[slot])?);
+        Ok(())
+    }
+
+    pub(crate) async fn credentials_of(&self, kept: &Arc<Kept>, person: &Person) -> Result<Credentials, Status> {
         let (record, expires_at) = (kept.now(), unix_millis() + TOKEN_MILLISECONDS);
         let keys = self.keys_of(&kept.workspace, &record)?;
         if !record.endpoint.auth_mode().is_key() {
-            return Ok(Credentials { token: token(&keys, expires_at), expires_at, ..Credentials::default() });
+            let token = token(&keys, expires_at, &person.name, person.token.as_deref().unwrap_or_default());
+            return Ok(Credentials { token, expires_at, ..Credentials::default() });
         }
-        let [primary_key, secondary_key] = keys;
+        let [primary_key, secondary_key] = match &person.token {
+            None => keys,
+            Some(token) => self.change_endpoint(kept, |record| self.own_keys(record, &person.name, token)).await?,
+        };
         Ok(Credentials { primary_key, secondary_key, ..Credentials::default() })
     }
 
-    pub(super) fn admits(&self, kept: &Kept, headers: &HeaderMap) -> bool {
-        let (record, Some(given)) = (kept.now(), auth::presented(headers)) else { return false };
+    fn own_keys(&self, record: &mut EndpointRecord, user: &str, token: &String) -> Result<Keys, Status> {
+        let holders = &mut record.key_holders;
+        holders.retain(|holder| holder.ends_at.is_none_or(|end| end > unix_millis()));
+        let place = holders.iter().position(|it| it.user == user && it.ends_at.is_none()).unwrap_or(holders.len());
+        if place == holders.len() {
+            let mut holder = KeyHolder { user: user.into(), ..KeyHolder::default() };
+            self.renew(&mut holder, 0)?;
+            self.renew(&mut holder, 1)?;
+            holders.push(holder);
+        }
+        let (holder, directory) = (&mut holders[place], self.people.now());
+        holder.tokens.retain(|id| id != token && directory.tokens.values().any(|known| known.id == *id));
+        holder.tokens.push(token.clone());
+        Ok([self.key_from(&holder.seeds[0])?, self.key_from(&holder.seeds[1])?])
+    }
+
+    /// Everyone's. `slot` is 0 for the primary key.
+    pub(crate) async fn regenerate_keys(&self, kept: &Arc<Kept>, slot: usize) -> Result<(), Status> {
+        let _turn = self.settings_turn.lock().await;
+        let mut changed = EndpointRecord::clone(&kept.now());
+        let mut keys = self.keys_of(&kept.workspace, &changed)?;
+        keys[slot] = new_secret();
+        self.set_keys(&kept.workspace, &mut changed, keys).await?;
+        let regenerate = |record: &mut EndpointRecord| {
+            (record.sealed, record.key_hashes) = (changed.sealed, changed.key_hashes);
+            record.key_holders.retain(|holder| holder.ends_at.is_none());
+            record.key_holders.iter_mut().try_for_each(|holder| self.renew(holder, slot))
+        };
+        self.change_endpoint(kept, regenerate).await
+    }
+
+    pub(crate) async fn end_keys_of_leavers(&self, kept: &Arc<Kept>) -> Result<Vec<String>, Status> {
+        if let Some(leaver) = self.leaver_with_shared_keys(kept).await? {
+            let _turn = self.settings_turn.lock().await;
+            let mut changed = EndpointRecord::clone(&kept.now());
+            let old = KeyHolder { user: leaver, hashes: changed.key_hashes.clone(), ..KeyHolder::default() };
+            self.set_keys(&kept.workspace, &mut changed, [new_secret(), new_secret()]).await?;
+            let replace = |record: &mut EndpointRecord| {
+                (record.sealed, record.key_hashes) = (changed.sealed, changed.key_hashes);
+                record.has_private_keys = true;
+                record.key_holders.push(old);
+                Ok(())
+            };
+            self.change_endpoint(kept, replace).await?;
+        }
+        self.end_keys(kept, |holder| self.has_left(&holder.user, &kept.workspace)).await
+    }
+
+    /// The audit list tells who has read the keys of an endpoint from store format 7.
+    async fn leaver_with_shared_keys(&self, kept: &Kept) -> Result<Option<String>, Status> {
+        let record = kept.now();
+        if record.has_private_keys || record.endpoint.is_batch {
+            return Ok(None);
+        }
+        let users = self.people.now().users.keys().cloned().collect::<Vec<_>>();
+        for user in users.into_iter().filter(|user| self.has_left(user, &kept.workspace)) {
+            let mut before = i64::MAX;
+            while let page =
+                self.store.audit_entries(Some([&kept.workspace; 2]), &user, before, 1000).await.or_unavailable()?
+                && let Some(last) = page.last()
+            {
+                before = last.id;
+                let is_reading = |action: &str| ["GetCredentials", "RegenerateKey"].contains(&action);
+                let readings = page.iter().filter(|entry| entry.outcome == "done" && is_reading(&entry.action));
+                if readings.map(|entry| entry.target.split(' ').next()).any(|name| name == Some(&record.endpoint.name))
+                {
+                    return Ok(Some(user));
+                }
+            }
+        }
+        Ok(None)
+    }
+
+    pub(crate) async fn end_keys_read_with(&self, revoked: &[Token]) -> Result<Vec<String>, Status> {
+        let endpoints: Vec<_> = lock(&self.endpoints.all).values().cloned().collect();
+        let mut notes = Vec::new();
+        for kept in endpoints {
+            notes.extend(self.end_keys(&kept, |holder| revoked.iter().any(|it| holder.tokens.contains(&it.id))).await?);
+        }
+        Ok(notes)
+    }
+
+    /// Not at once, since the team's applications may be using them.
+    async fn end_keys(&self, kept: &Arc<Kept>, ends: impl Fn(&KeyHolder) -> bool) -> Result<Vec<String>, Status> {
+        let ends = |holder: &KeyHolder| holder.ends_at.is_none() && ends(holder);
+        if !kept.now().key_holders.iter().any(ends) {
+            return Ok(Vec::new());
+        }
+        let grace = self.config.endpoint_key_grace_seconds;
+        let end = |record: &mut EndpointRecord| {
+            let (name, workspace, mut notes) = (&record.endpoint.name, &kept.workspace, Vec::new());
+            for holder in record.key_holders.iter_mut().filter(|holder| ends(holder)) {
+                holder.ends_at = Some(unix_millis() + i64::from(grace) * 1000);
+                notes.push(format!(
+                    "The keys of the endpoint {name} that {} has read end in {}. Give applications that use them another \
+                     from `runyard online-endpoint get-credentials -n {name} -w {workspace}`. Regenerating either key ends \
+                     them at once.",
+                    holder.user,
+                    text::seconds(grace.into())
+                ));
+            }
+            Ok(notes)
+        };
+        self.change_endpoint(kept, end).await
+    }
+
+    /// Returns whom its budget counts for.
+    pub(super) fn admit(&self, kept: &Kept, headers: &HeaderMap) -> Option<String> {
+        let (record, given) = (kept.now(), auth::presented(headers)?);
         let hash = hash_token(given);
         if record.endpoint.auth_mode().is_key() {
-            return record.key_hashes.contains(&hash);
+            let has_it = |holder: &&KeyHolder| {
+                holder.hashes.contains(&hash) && holder.ends_at.is_none_or(|end| end > unix_millis())
+            };
+            let holder = record.key_holders.iter().find(has_it).map(|holder| holder.user.clone());
+            return holder.or_else(|| record.key_hashes.contains(&hash).then_some(hash));
         }
-        match given.split_once('.').and_then(|(time, _)| time.parse().ok()) {
-            Some(expires_at) if expires_at > unix_millis() => {
-                self.keys_of(&kept.workspace, &record).is_ok_and(|keys| hash_token(&token(&keys, expires_at)) == hash)
+        let user = match given.splitn(4, '.').collect::<Vec<_>>()[..] {
+            [_, expiry, made_with, user] => {
+                let expires_at = expiry.parse().ok().filter(|at| *at > unix_millis())?;
+                let signed = token(&self.keys_of(&kept.workspace, &record).ok()?, expires_at, user, made_with);
+                let is_revoked =
+                    !made_with.is_empty() && !self.people.now().tokens.values().any(|it| it.id == made_with);
+                (hash_token(&signed) == hash && !is_revoked).then(|| user.to_owned())?
             }
-            _ => auth::holder_of(self, &hash)
-                .is_ok_and(|it| it.is_some_and(|it| it.role_in(&kept.workspace) >= Role::Member)),
-        }
+            _ => auth::holder_of(self, &hash).ok()??.name.clone(),
+        };
+        (!self.has_left(&user, &kept.workspace)).then_some(user)
     }
 }

@@ -6,6 +6,7 @@ pub(crate) mod gateway;
 mod keeper;
 mod keys;
 mod pool;
+mod relay;
 mod replica;
 mod revision;
 mod view;

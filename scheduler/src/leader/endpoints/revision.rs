@@ -69,6 +69,7 @@ impl Leader {
             command.environment_variables.insert("AZUREML_MODEL_DIR".into(), format!("${{{{inputs.{MODEL}}}}}"));
         }
         pins.extend(self.check_script(&deployment).await?);
+        self.require_trusted_authors((workspace, &deployment.owner), &command, &resolved.unpinned).await?;
         let mut job = JobSpec {
             display_name: format!("{}/{}", endpoint.name, deployment.name),
             compute: Some(&deployment.compute).filter(|name| !name.is_empty()).unwrap_or(&endpoint.compute).clone(),
@@ -111,6 +112,10 @@ impl Leader {
         let mut source = model.source.clone();
         if let Some(reference) = &mut model.asset {
             let asset = self.asset(workspace, AssetKind::Model, reference).await?;
+            // A model holds code too.
+            if reference.version.is_empty() {
+                resolved.unpinned.push((AssetKind::Model, AssetRef::new(&asset.name, &asset.version)));
+            }
             *reference = AssetRef::new(&asset.name, &asset.version);
             (deployment.model_folder, deployment.model_name) = (asset.folder_name, Some(reference.clone()));
             (source, model.r#type) = (asset.source, DataType::CustomModel.into());

@@ -13,6 +13,7 @@ use tonic::Status;
 
 use super::{OBSERVES, controller::Controller};
 use crate::{
+    auth::person_named,
     error::{OrUnavailable, may_pass, with_hint},
     leader::{
         Leader,
@@ -81,14 +82,14 @@ impl Controller {
         }
         let (leader, parent) = (&self.leader, &self.parent);
         let command = job.template().cloned().unwrap_or_default();
-        let compute = leader.compute_for(&job.compute, &command).await?;
+        let compute = leader.compute_for(&parent.owner, &job.compute, &command).await?;
         let check = check_of(&command);
         let has_outside_data = !check.inputs.is_empty() || !compute.mounts.is_empty() || has_mounts(&check);
         let has_image = check.environment.as_ref().is_some_and(|environment| environment.spec.is_some());
         // A pool's jobs also get what the compute of their machine gives.
         if !has_outside_data && !has_image && !provider::is_pool(&leader.config, &compute.provider) {
             let names = runyard_spec::command::secrets_of(&command);
-            let secrets = leader.secret_values(&parent.workspace, &parent.owner, names).await?;
+            let secrets = leader.secret_values(&parent.workspace, &person_named(leader, &parent.owner), names).await?;
             let setting = leader.setting_on(&parent.owner, [compute.clone()])?;
             return Ok(Some(Ok(leader.observe(&compute, &setting, &secrets)?)));
         }

@@ -182,7 +182,9 @@ impl Controller {
     async fn has_gpus(&self) -> bool {
         let task = self.parent.job.template().cloned().unwrap_or_default();
         let resources @ JobResources { cpus, memory, gpus, .. } = task.resources.clone().unwrap_or_default();
-        let Ok(compute) = self.leader.compute_for(&self.parent.job.compute, &task).await else { return gpus > 0 };
+        let Ok(compute) = self.leader.compute_for(&self.parent.owner, &self.parent.job.compute, &task).await else {
+            return gpus > 0;
+        };
         if let Some(settings) = &compute.kubernetes {
             let chosen = crate::provider::kubernetes::instance_type(&self.leader.config, settings, &resources);
             return chosen.is_ok_and(|chosen| runyard_spec::kubernetes::share_of(&chosen).gpus > 0);

@@ -88,6 +88,7 @@ impl InstanceRecord {
     pub(crate) fn note_sign_in(&mut self, person: &Person) {
         if person.name == self.user() {
             self.signed_in_until = person.expires_at;
+            self.signed_in_with.clone_from(&person.token);
         }
     }
 
@@ -121,8 +122,10 @@ impl KeptInstances {
 }
 
 pub(crate) async fn keep_instances(shared: &Arc<Shared>) -> anyhow::Result<()> {
-    for record in shared.store.instances().await? {
-        Leader(shared.clone()).keep_instance(record);
+    let leader = Leader(shared.clone());
+    for mut record in shared.store.instances().await? {
+        leader.limit_idle_time(&mut record.instance);
+        leader.keep_instance(record);
     }
     Ok(())
 }
@@ -151,6 +154,15 @@ impl Leader {
         lock(&self.instances.all).insert(name, kept.clone());
         self.spawn_unless_inert(keeper::keep(self.clone(), kept.clone()));
         kept
+    }
+
+    /// A rented machine that is forgotten costs as much as one that works.
+    pub(crate) fn limit_idle_time(&self, instance: &mut Instance) {
+        let is_rented =
+            instance.compute.as_ref().is_some_and(|it| provider::rents_machines(&self.config, &it.provider));
+        if is_rented && instance.idle_seconds == 0 {
+            instance.idle_seconds = self.config.instance_idle_seconds;
+        }
     }
 
     pub(crate) fn instance(&self, name: &str) -> Result<Arc<Kept>, Status> {

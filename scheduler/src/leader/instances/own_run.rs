@@ -9,7 +9,7 @@ use tonic::Status;
 
 use super::JUPYTER;
 use crate::{
-    auth::{People, person_named},
+    auth::person_named,
     blobs::Pin,
     error::{OrUnavailable, invalid},
     leader::{
@@ -74,6 +74,7 @@ impl Leader {
         command.inputs.insert("scripts".into(), Input::literal(json!(scripts).to_string()));
         command.inputs.insert(PROGRAMS.into(), self.programs(&instance.workspace, &mut pins).await?.into());
         let resolved = self.resolve(&instance.workspace, &mut command, Origin::Client).await?;
+        self.require_trusted_authors((&instance.workspace, record.user()), &command, &resolved.unpinned).await?;
         if let Some(conda) = command.environment.as_mut().and_then(|it| it.spec.as_mut()?.conda.as_mut()) {
             conda.add_unless_named("jupyterlab");
         }
@@ -97,7 +98,8 @@ impl Leader {
         if let Some(name) = instance {
             self.revoke_tokens_of(name, &run.owner).await?;
             let mut user = person_named(self, &run.owner);
-            user.expires_at = self.instance(name)?.now().signed_in_until;
+            let record = self.instance(name)?.now();
+            (user.expires_at, user.token) = (record.signed_in_until, record.signed_in_with.clone());
             let request = CreateTokenRequest { description: token_description(name), ..<_>::default() };
             let token = self.issue_token(&user, request).await?;
             secrets.insert(INSTANCE_TOKEN.into(), token.secret);
@@ -107,9 +109,8 @@ impl Leader {
 
     pub(super) async fn revoke_tokens_of(&self, instance: &str, user: &str) -> Result<(), Status> {
         let (directory, description) = (self.people.now(), token_description(instance));
-        for (hash, _) in directory.tokens.iter().filter(|(_, it)| it.user == user && it.description == description) {
-            let (store, hash) = (self.store.clone(), hash.clone());
-            People::change(&self.0, async move { store.remove_user_token(&hash).await.or_unavailable() }).await?;
+        for token in directory.tokens.values().filter(|it| it.user == user && it.description == description) {
+            self.revoke_with_descendants(&token.id).await?;
         }
         Ok(())
     }

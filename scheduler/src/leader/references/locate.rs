@@ -7,7 +7,9 @@ use tonic::{Code, Status};
 
 use super::content::require_type;
 use crate::{
+    auth::person_named,
     blobs::Pin,
+    credentials::{self, Opener},
     error::{OrUnavailable, invalid},
     leader::Leader,
     store::{Note, StoredRun, Tracked, Tree},
@@ -123,16 +125,24 @@ impl Leader {
 
     /// Gives a port at a URL the settings of the datastore that it lies in. That is done when its attempt starts, so
     /// that a datastore or a key which came while the run waited counts.
-    pub(crate) async fn add_credentials(&self, workspace: &str, port: &mut Port) -> Result<(), Status> {
+    pub(crate) async fn add_credentials(&self, opener: &mut Opener<'_>, port: &mut Port) -> Result<(), Status> {
+        let workspace = opener.workspace;
         let Some(place) = port.external.as_mut().filter(|place| !place.url.is_empty() && !port.direct) else {
             return Ok(());
         };
         let url = as_container_url(&place.url).unwrap_or(place.url.clone());
         let holders = self.datastores(workspace).await?.into_iter().filter(|datastore| lies_in(&url, datastore));
-        if let Some(datastore) = holders.max_by_key(|it| (it.name == place.datastore, it.location.len())) {
-            port.settings.extend(datastore.settings.into_iter().chain(datastore.credentials));
-            place.url = url;
-        }
+        let Some(mut datastore) = holders.max_by_key(|it| (it.name == place.datastore, it.location.len())) else {
+            port.may_use_node_credentials = person_named(self, opener.user).admin;
+            return Ok(());
+        };
+        // The node would sign with them for whatever endpoint the datastore's owner has named.
+        port.may_use_node_credentials = person_named(self, &datastore.owner).admin;
+        let keys = credentials::open_keys(&self.home, workspace, &datastore)?;
+        opener.masked.extend(keys.iter().filter(|(name, _)| !name.ends_with("_id")).map(|(_, key)| key.clone()));
+        datastore.settings.values_mut().try_for_each(|value| opener.open_text(value))?;
+        port.settings.extend(datastore.settings.into_iter().chain(keys));
+        place.url = url;
         Ok(())
     }
 

@@ -26,6 +26,8 @@ const NEGLIGIBLE_BYTES: u64 = 1 << 20;
 #[derive(Default)]
 pub(crate) struct Resolved {
     pub warnings: Vec<String>,
+    /// Code that it names by `@latest` or a label, with the version that this means now.
+    pub unpinned: Vec<(AssetKind, AssetRef)>,
     folders: Vec<String>,
     uses: BTreeMap<ContentKey, u64>,
     /// A node holds equal files once.
@@ -92,11 +94,16 @@ impl Leader {
             resolved.add(Located { content: code.clone(), manifest, pins, ..Located::default() });
         }
         let environment = job.environment.get_or_insert_default();
+        let is_unpinned =
+            origin == Origin::Client && environment.asset.as_ref().is_some_and(|it| it.version.is_empty());
         resolved._pins.extend(match (origin, &environment.spec) {
             (Origin::Client, _) => self.resolve_environment(workspace, environment).await?,
             (Origin::Scheduler, Some(spec)) => self.check_environment(spec).await?,
             (Origin::Scheduler, None) => Vec::new(),
         });
+        if is_unpinned {
+            resolved.unpinned.extend(environment.asset.clone().map(|asset| (AssetKind::Environment, asset)));
+        }
         if origin == Origin::Client {
             self.supply_spark(workspace, job).await?;
         }

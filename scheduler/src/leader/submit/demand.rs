@@ -26,11 +26,13 @@ impl Leader {
         command: &CommandJob,
         resolved: &Resolved,
     ) -> Result<Demand, Status> {
-        let compute = self.compute_for(compute, command).await?;
-        self.check_permissions(&person_named(self, owner), &compute, command)?;
+        let compute = self.compute_for(owner, compute, command).await?;
+        let person = person_named(self, owner).acting_for(workspace, Some(command));
+        self.check_permissions(&person, &compute, command)?;
         let for_build = command.environment.iter().flat_map(|it| &it.spec).flat_map(|spec| spec.secrets.clone());
-        self.secret_values(workspace, owner, for_build.chain(runyard_spec::command::secrets_of(command)).collect())
+        self.secret_values(workspace, &person, for_build.chain(runyard_spec::command::secrets_of(command)).collect())
             .await?;
+        self.require_trusted_authors((workspace, owner), command, &resolved.unpinned).await?;
         let (resources, queue) =
             (command.resources.clone().unwrap_or_default(), command.queue_settings.unwrap_or_default());
         let needs =
@@ -46,6 +48,7 @@ impl Leader {
             needs,
             terms: Terms {
                 owner: owner.into(),
+                workspace: workspace.into(),
                 nodes: command.layout().nodes,
                 priority: Some(queue.priority()).filter(|it| *it != Priority::Unspecified).unwrap_or(Priority::Medium),
                 is_spot: queue.spot,

@@ -1,6 +1,7 @@
 //! From a client's job to a queued run.
 
 pub(crate) mod demand;
+mod isolation;
 pub(crate) mod permissions;
 pub(crate) mod spark;
 
@@ -22,6 +23,7 @@ use super::{
 };
 use crate::{
     auth::{self, person_named},
+    credentials::Opener,
     engine::{Accepted, Submission},
     error::{OrUnavailable, invalid, name_taken, with_hint},
     now,
@@ -92,8 +94,6 @@ impl Leader {
         }
         self.reserve.require_room()?;
         let workspace = self.workspace(&request.workspace).await?;
-        // A schedule's owner may have lost the role since.
-        person_named(self, &owner).require(Role::Member, &workspace)?;
         let mut job = request.job.ok_or_else(|| invalid("the request has no job"))?;
         forget_places(&mut job);
         for part in job.parts_mut().into_iter().filter(|_| origin == Origin::Client) {
@@ -103,10 +103,13 @@ impl Leader {
                 command.only_observes = false;
             }
         }
+        // A schedule's owner may have lost the role since.
+        person_named(self, &owner).acting_for(&workspace, job.command()).require(Role::Member, &workspace)?;
         check::job(&job).map_err(invalid)?;
         let mut run = NewRun { warnings: request.warnings, ..new_run(workspace, owner, job, request.idempotency_key) };
         fill_macros(&mut run);
         let (mut resolved, parts) = self.resolve_job(&mut run, origin).await?;
+        self.check_credentials(&mut run, origin).await?;
         self.check_outputs_of_parents(&run).await?;
         if request.rebuild {
             for spec in run.job.environments_mut().collect::<Vec<_>>() {
@@ -171,6 +174,19 @@ impl Leader {
             });
         }
         Ok((Resolved::default(), all))
+    }
+
+    /// What concerns the whole job, where [`Self::demand_of`] sees one command.
+    async fn check_credentials(&self, run: &mut NewRun, origin: Origin) -> Result<(), Status> {
+        Opener::new(&self.home, &run.workspace, &run.owner).open_job(&mut run.job.clone())?;
+        let components = std::mem::take(&mut run.job.unpinned_components).into_iter();
+        let unpinned: Vec<_> = components.map(|component| (AssetKind::Component, component)).collect();
+        for part in run.job.parts_mut() {
+            if let (JobPart::Command { command, .. }, Origin::Client) = (part, origin) {
+                self.require_trusted_authors((&run.workspace, &run.owner), command, &unpinned).await?;
+            }
+        }
+        Ok(())
     }
 
     /// What only a pipeline or a sweep can get wrong.

@@ -1,12 +1,13 @@
 //! What a job may do on its compute, and what it gets from it.
 
-use runyard_planner::RunKind;
+use runyard_planner::{NodeName, RunKind};
 use runyard_proto::{refusal::refuse, *};
 use runyard_spec::docker_args::is_within;
 use tonic::{Code, Status};
 
 use crate::{
     auth::{Person, person_named},
+    credentials,
     leader::{Leader, computes::serverless::LOCAL_COMPUTE},
     provider,
     store::StoredRun,
@@ -43,6 +44,18 @@ impl Leader {
         if compute.run_as_submitter {
             account_of(owner, name)?;
         }
+        let image = job.environment.iter().flat_map(|it| &it.spec).map(|spec| spec.image.as_str()).next();
+        // No agent sees a pod's image before it runs.
+        if let (Some(registry), Some(image), Some(_)) = (&self.config.registry, image, &compute.kubernetes)
+            && image.strip_prefix(registry.as_str()).is_some_and(|rest| rest.starts_with([':', '@']))
+        {
+            let hint = "name the Dockerfile or the conda file that it is made from";
+            return Err(refuse(
+                Code::PermissionDenied,
+                format!("{registry} holds every workspace's built images"),
+                hint,
+            ));
+        }
         let denied = |what: &str, setting: &str| {
             let local = if owner.admin && self.runs_jobs_here { "`compute: local`, or " } else { "" };
             let hint = format!("use {local}a compute that has `{setting}`, which an admin can give it");
@@ -72,7 +85,7 @@ impl Leader {
     pub(crate) async fn setting_for(
         &self,
         run: &StoredRun,
-        machine: runyard_planner::NodeName,
+        (node, computes): (&NodeName, &[ComputeSpec]),
     ) -> Result<Option<Setting>, Status> {
         let Some(job) = run.job.command().filter(|_| matches!(run.state.kind, RunKind::Command(_))) else {
             return Ok(None);
@@ -81,13 +94,10 @@ impl Leader {
         self.check_permissions(&owner, &own, job)?;
         let allowed_folders =
             if self.has_free_hand(&owner, &own) { vec!["/".into()] } else { own.allow_host_mounts.clone() };
-        let mut computes = Vec::new();
-        if provider::is_pool(&self.config, &own.provider)
-            && let Some(name) = self.engine.read(move |planner| Some(planner.node(&machine)?.compute.clone())).await?
-        {
-            computes.extend(self.computes.get(name.as_str()));
-        }
-        Ok(Some(Setting { allowed_folders, ..self.setting_on(&run.owner, computes.into_iter().chain([own]))? }))
+        self.require_isolation(run, node, computes)?;
+        let mut setting = Setting { allowed_folders, ..self.setting_on(&run.owner, computes.iter().cloned())? };
+        self.add_account_for_shares(run, (node, computes), &mut setting).await?;
+        Ok(Some(setting))
     }
 
     /// A later compute's variables win.
@@ -102,12 +112,12 @@ impl Leader {
             if compute.run_as_submitter {
                 setting.account = Some(account_of(&owner, &compute.name)?);
             }
+            setting.variables.extend(credentials::open_variables(&self.home, &compute)?);
             if !compute.network_interface.is_empty() {
                 setting.network_interface = compute.network_interface;
             }
             setting.mounts.extend(compute.mounts);
             setting.caches.extend(compute.caches);
-            setting.variables.extend(compute.environment_variables);
         }
         Ok(setting)
     }

@@ -1,0 +1,167 @@
+//! Where a command may connect, although it shares the node's network.
+//!
+//! A shim claims its command's ports by holding an abstract socket for each. Every process on that network sees the
+//! claims, and they end with the shim.
+
+use std::{
+    io,
+    net::{IpAddr, SocketAddr, UdpSocket},
+    os::{
+        linux::net::SocketAddrExt,
+        unix::net::{self, UnixDatagram},
+    },
+};
+
+/// DNS and NTP, which clouds serve at their metadata addresses.
+const ALWAYS_OPEN: [u16; 2] = [53, 123];
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Firewall {
+    pub closed: Vec<Network>,
+    /// Where deployments' containers have addresses of their own, and the node's address there.
+    pub container_network: Option<(Network, IpAddr)>,
+    pub own_ports: Vec<u16>,
+    /// The job's other nodes, which may be on this machine.
+    pub peers: Vec<SocketAddr>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Network {
+    address: IpAddr,
+    prefix_length: u32,
+}
+
+impl Network {
+    /// As in `10.0.0.0/8`, or one address.
+    pub fn parse(text: &str) -> Option<Self> {
+        let (address, length) = text.split_once('/').unwrap_or((text, "128"));
+        Some(Self { address: address.parse().ok()?, prefix_length: length.parse().ok()? })
+    }
+
+    fn contains(self, address: IpAddr) -> bool {
+        match (self.address, address) {
+            (IpAddr::V4(own), IpAddr::V4(other)) => {
+                (own.to_bits() ^ other.to_bits()).leading_zeros() >= self.prefix_length.min(32)
+            }
+            (IpAddr::V6(own), IpAddr::V6(other)) => {
+                (own.to_bits() ^ other.to_bits()).leading_zeros() >= self.prefix_length.min(128)
+            }
+            _ => false,
+        }
+    }
+}
+
+impl Firewall {
+    pub fn allows(&self, target: SocketAddr) -> bool {
+        let (address, port) = (target.ip().to_canonical(), target.port());
+        if self.closed.iter().any(|network| network.contains(address)) {
+            return ALWAYS_OPEN.contains(&port);
+        }
+        if self.peers.contains(&SocketAddr::new(address, port)) {
+            return true;
+        }
+        if let Some((network, gateway)) = self.container_network
+            && network.contains(address)
+            && address != gateway
+            && !is_local(address)
+        {
+            return false;
+        }
+        self.own_ports.contains(&port) || !is_claimed(port) || !is_local(address)
+    }
+
+    /// One line.
+    pub fn encode(&self) -> String {
+        let network = |it: &Network| format!("{}/{}", it.address, it.prefix_length);
+        let mut words = vec!["on".to_owned()];
+        words.extend(self.closed.iter().map(|it| format!("closed={}", network(it))));
+        words
+            .extend(self.container_network.iter().map(|(it, gateway)| format!("containers={},{gateway}", network(it))));
+        words.extend(self.own_ports.iter().map(|port| format!("own={port}")));
+        words.extend(self.peers.iter().map(|peer| format!("peer={peer}")));
+        words.join(" ")
+    }
+
+    pub fn decode(text: &str) -> Self {
+        let mut firewall = Self::default();
+        for (key, value) in text.split(' ').filter_map(|word| word.split_once('=')) {
+            match key {
+                "closed" => firewall.closed.extend(Network::parse(value)),
+                "containers" => {
+                    let (network, gateway) = value.split_once(',').unwrap_or_default();
+                    firewall.container_network = Network::parse(network).zip(gateway.parse().ok());
+                }
+                "own" => firewall.own_ports.extend(value.parse::<u16>()),
+                "peer" => firewall.peers.extend(value.parse::<SocketAddr>()),
+                _ => {}
+            }
+        }
+        firewall
+    }
+}
+
+fn claim_name(port: u16) -> io::Result<net::SocketAddr> {
+    net::SocketAddr::from_abstract_name(format!("runyard-port-{port}"))
+}
+
+/// For as long as the socket is kept.
+pub fn claim(port: u16) -> io::Result<UnixDatagram> {
+    UnixDatagram::bind_addr(&claim_name(port)?).map_err(|error| match error.kind() {
+        io::ErrorKind::AddrInUse => io::Error::other(format!(
+            "another run on this machine has the port {port}; give the service another `port`, or none"
+        )),
+        _ => error,
+    })
+}
+
+/// In doubt, it is.
+fn is_claimed(port: u16) -> bool {
+    let probe = UnixDatagram::unbound().and_then(|socket| socket.connect_addr(&claim_name(port)?));
+    !probe.is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
+}
+
+fn is_local(address: IpAddr) -> bool {
+    !UdpSocket::bind((address, 0)).is_err_and(|error| error.kind() == io::ErrorKind::AddrNotAvailable)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn allows(firewall: &Firewall, target: &str) -> bool {
+        Firewall::decode(&firewall.encode()).allows(target.parse().unwrap())
+    }
+
+    #[test]
+    fn a_claimed_port_is_closed_to_other_runs_by_every_address_of_the_machine() {
+        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let port = listener.local_addr().unwrap().port();
+        let claimed = claim(port).unwrap();
+        for host in ["127.0.0.1", "127.8.9.1", "0.0.0.0", "[::ffff:127.0.0.1]"] {
+            let target = format!("{host}:{port}");
+            assert!(!allows(&Firewall::default(), &target), "{target}");
+            assert!(allows(&Firewall { own_ports: vec![port], ..Firewall::default() }, &target), "{target}");
+        }
+        let peer = format!("127.0.0.1:{port}");
+        assert!(allows(&Firewall { peers: vec![peer.parse().unwrap()], ..Firewall::default() }, &peer));
+        assert!(allows(&Firewall::default(), &format!("192.0.2.1:{port}")), "another machine's port of that number");
+        assert!(claim(port).unwrap_err().to_string().contains("another run"));
+        drop(claimed);
+        assert!(allows(&Firewall::default(), &peer));
+    }
+
+    #[test]
+    fn closed_networks_and_other_containers_are_refused() {
+        let firewall = Firewall {
+            closed: ["192.0.2.0/25", "2001:db8::1"].map(|it| Network::parse(it).unwrap()).into(),
+            container_network: Some((Network::parse("198.51.100.0/24").unwrap(), [198, 51, 100, 1].into())),
+            ..Firewall::default()
+        };
+        for refused in ["192.0.2.127:80", "[::ffff:192.0.2.1]:80", "[2001:db8::1]:80", "198.51.100.2:80"] {
+            assert!(!allows(&firewall, refused), "{refused}");
+        }
+        for allowed in ["192.0.2.128:80", "192.0.2.1:53", "[2001:db8::2]:80", "198.51.100.1:80"] {
+            assert!(allows(&firewall, allowed), "{allowed}");
+        }
+    }
+}

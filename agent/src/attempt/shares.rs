@@ -1,0 +1,290 @@
+//! Inputs and outputs in a folder that the nodes mount. Nothing is copied, and a path is the same in a container.
+//!
+//! A container gets the named paths alone. A mount skips the rights of the folders above it, so those are checked here.
+
+use std::{
+    fs, io,
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+};
+
+use runyard_proto::{Command, External, Port, UnixAccount, blob};
+
+use super::Attempt;
+use crate::{docker::Mount, failure::Failure, files, results, runtime::Sandbox};
+
+#[derive(Default)]
+pub(super) struct Shares {
+    pub mounts: Vec<Mount>,
+    /// Folders that the agent has made for the command's user.
+    pub handed_over: Vec<String>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Rights {
+    /// Those of the command's user.
+    Command,
+    /// Root's in a container.
+    Node,
+}
+
+/// An input or an output in a folder datastore.
+#[derive(Clone)]
+struct Place {
+    port: String,
+    datastore: String,
+    root: PathBuf,
+    path: PathBuf,
+    /// The command creates it: a file, or Spark's folder, which must not exist before.
+    is_left_to_command: bool,
+    /// The command has not named the folder that it lies in, and so gets an empty one in its place.
+    is_private: bool,
+}
+
+impl Place {
+    fn all_of(ports: &[Port], is_spark: bool) -> Result<Vec<Self>, Failure> {
+        let mut places = Vec::new();
+        for port in ports {
+            let Some(external) = port.external.as_ref().filter(|place| place.url.is_empty()) else { continue };
+            let External { folder, path, datastore, .. } = external;
+            if !(Path::new(folder).is_absolute() && (path.is_empty() || blob::is_contained_path(path))) {
+                return Err(Failure::User(format!("The path of {} leaves its datastore.", port.name)));
+            }
+            places.push(Self {
+                port: port.name.clone(),
+                datastore: datastore.clone(),
+                root: folder.into(),
+                path: external.shown().into(),
+                is_left_to_command: !path.is_empty() && (port.is_file || is_spark),
+                is_private: false,
+            });
+        }
+        Ok(places)
+    }
+
+    /// The inputs and the outputs.
+    fn of_command(command: &Command, has_account: bool) -> Result<(Vec<Self>, Vec<Self>), Failure> {
+        let inputs = Self::all_of(&command.inputs, false)?;
+        let mut outputs = Self::all_of(&command.outputs, command.layout().is_spark())?;
+        let named: Vec<_> = inputs.iter().chain(&outputs).map(|place| place.path.clone()).collect();
+        for output in &mut outputs {
+            let is_named = named.iter().any(|path| output.folder().starts_with(path));
+            output.is_private = has_account && !is_named;
+        }
+        Ok((inputs, outputs))
+    }
+
+    /// The folder that the command writes in.
+    fn folder(&self) -> &Path {
+        self.path.parent().filter(|_| self.is_left_to_command).unwrap_or(&self.path)
+    }
+
+    /// Stands in for [`Self::folder`], whose other files the command has not named.
+    fn private_folder(&self, run: &str) -> PathBuf {
+        self.folder().join(format!(".runyard-{run}"))
+    }
+
+    fn private_path(&self, run: &str) -> PathBuf {
+        self.private_folder(run).join(self.path.file_name().unwrap_or_default())
+    }
+
+    fn unusable(&self, why: impl std::fmt::Display) -> Failure {
+        let Self { port, datastore, path, .. } = self;
+        Failure::User(format!(
+            "Cannot use {} for {port}: {why}. Check its path in the datastore {datastore}.",
+            path.display()
+        ))
+    }
+
+    fn denied(&self, account: &UnixAccount, verb: &str) -> Failure {
+        self.unusable(format!(
+            "the job's user, uid {}, cannot {verb} it, or a link leads out of the datastore. An admin can give its owner \
+             their account on the share, with `runyard user update --uid`",
+            account.uid
+        ))
+    }
+
+    /// With the agent's rights: the nearest part of `path` that exists, which must lie in the datastore.
+    async fn look(&self, path: &Path) -> Result<io::Result<Found>, Failure> {
+        let (root, path) = (self.root.clone(), path.to_owned());
+        // A datastore's own folder is never created, since that would hide a missing mount.
+        let looked = files::blocking(move || Ok(root.canonicalize().map(|real_root| look(&real_root, &path)))).await?;
+        Ok(looked.map_err(|why| anyhow::anyhow!("it no longer has {}: {why}", self.root.display()))?)
+    }
+}
+
+struct Found {
+    exists: bool,
+    owner: u32,
+    is_empty_folder: bool,
+    /// Every folder from the datastore's own down to it lets anyone through.
+    is_open_to_all: bool,
+}
+
+fn look(real_root: &Path, path: &Path) -> io::Result<Found> {
+    let nearest = path.ancestors().find(|it| it.symlink_metadata().is_ok()).unwrap_or(real_root);
+    let real = nearest.canonicalize()?;
+    if !real.starts_with(real_root) {
+        return Err(io::Error::other("a link leads out of the datastore"));
+    }
+    let mut is_open_to_all = true;
+    for step in real.ancestors().take_while(|it| it.starts_with(real_root)) {
+        let metadata = step.metadata()?;
+        is_open_to_all &= !metadata.is_dir() || metadata.mode() & 0o001 != 0;
+    }
+    Ok(Found {
+        exists: nearest == path,
+        owner: real.metadata()?.uid(),
+        is_empty_folder: fs::read_dir(&real).is_ok_and(|mut entries| entries.next().is_none()),
+        is_open_to_all,
+    })
+}
+
+impl Attempt {
+    /// The command's user in a container, unless that is root. In a pod, both containers have it from the start.
+    pub(super) fn account_in(&self, sandbox: &Sandbox<'_>) -> Option<&UnixAccount> {
+        self.work.setting.as_ref()?.account.as_ref().filter(|_| sandbox.is_container() && !self.folder.is_in_pod)
+    }
+
+    fn is_stand_in(&self) -> bool {
+        self.work.setting.as_ref().is_some_and(|setting| setting.is_stand_in)
+    }
+
+    /// `image` is for the containers that look with the command's rights.
+    pub(super) async fn open_shares(
+        &self,
+        command: &Command,
+        sandbox: &Sandbox<'_>,
+        image: &str,
+    ) -> Result<Shares, Failure> {
+        let account = self.account_in(sandbox);
+        let (inputs, outputs) = Place::of_command(command, account.is_some())?;
+        let run = &self.work.run_name;
+        let mut shares = Shares::default();
+        if !image.is_empty() && inputs.len() + outputs.len() > 0 {
+            self.folder.note_image(image)?;
+        }
+        for input in &inputs {
+            self.require_reachable(input, account).await?;
+            shares.mounts.push(Mount { source: input.path.clone(), target: input.path.clone(), writable: false });
+        }
+        for output in &outputs {
+            let source = if output.is_private { output.private_folder(run) } else { output.folder().to_owned() };
+            if self.create_on_share(output, &source, account).await? {
+                shares.handed_over.push(output.folder().display().to_string());
+            }
+            shares.mounts.push(Mount { source, target: output.folder().into(), writable: true });
+        }
+        results::clear_shares(self).await?;
+        if let Some(account) = account.filter(|_| self.folder.id.rank == 0) {
+            // What a merge or a resumed attempt goes on from.
+            for output in outputs.iter().filter(|output| output.is_private) {
+                self.move_on_share(output, &output.path, &output.private_path(run), account).await?;
+            }
+        }
+        Ok(shares)
+    }
+
+    /// Once the command has ended, however it did.
+    pub(super) async fn close_shares(&self, command: &Command, sandbox: &Sandbox<'_>) -> Result<(), Failure> {
+        let Some(account) = self.account_in(sandbox).filter(|_| self.folder.id.rank == 0) else { return Ok(()) };
+        let run = &self.work.run_name;
+        let (_, outputs) = Place::of_command(command, true)?;
+        for output in outputs.iter().filter(|output| output.is_private) {
+            self.move_on_share(output, &output.private_path(run), &output.path, account).await?;
+            // It stays while it has other files.
+            let _ = fs::remove_dir(output.private_folder(run));
+        }
+        Ok(())
+    }
+
+    async fn require_reachable(&self, input: &Place, account: Option<&UnixAccount>) -> Result<(), Failure> {
+        match (input.look(&input.path).await?, account) {
+            (Ok(found), _) if found.exists && (found.is_open_to_all || account.is_none()) => Ok(()),
+            (Ok(found), _) if found.is_open_to_all || account.is_none() => Err(input.unusable("it does not exist")),
+            (_, Some(account)) => {
+                let step = ["reach".as_ref(), &*input.path, &input.root, "".as_ref()];
+                let is_reached = self.work_on_share(&input.root, Rights::Command, step).await?;
+                is_reached.then_some(()).ok_or_else(|| input.denied(account, "reach"))
+            }
+            (found, None) => found.map(drop).map_err(|why| input.unusable(why)),
+        }
+    }
+
+    /// Returns whether the folder is the agent's, and must be handed over.
+    async fn create_on_share(
+        &self,
+        output: &Place,
+        folder: &Path,
+        account: Option<&UnixAccount>,
+    ) -> Result<bool, Failure> {
+        let found = output.look(folder).await?;
+        let Some(account) = account else {
+            found.and_then(|_| fs::create_dir_all(folder)).map_err(|why| output.unusable(why))?;
+            return Ok(false);
+        };
+        if let Some(found) = found.ok().filter(|found| found.is_open_to_all) {
+            let agent = rustix::process::geteuid().as_raw();
+            // No share knows a stand-in, so it could write nowhere. It gets room in what is nobody's in particular.
+            let is_common = found.owner == agent || found.owner == output.root.metadata()?.uid();
+            if found.exists {
+                return Ok(self.is_stand_in()
+                    && found.owner == agent
+                    && found.is_empty_folder
+                    && folder != output.root);
+            }
+            if self.is_stand_in() && is_common && fs::create_dir_all(folder).is_ok() {
+                return Ok(true);
+            }
+        }
+        let step = ["create".as_ref(), folder, &output.root, "".as_ref()];
+        let is_created = self.work_on_share(&output.root, Rights::Command, step).await?;
+        is_created.then_some(false).ok_or_else(|| output.denied(account, "create"))
+    }
+
+    async fn move_on_share(
+        &self,
+        output: &Place,
+        from: &Path,
+        to: &Path,
+        account: &UnixAccount,
+    ) -> Result<(), Failure> {
+        if from.symlink_metadata().is_err_and(|error| error.kind() == io::ErrorKind::NotFound) {
+            return Ok(());
+        }
+        let step = ["move".as_ref(), from, to, "".as_ref()];
+        let is_moved = self.work_on_share(output.folder(), self.rights_over(&[from, to]), step).await?;
+        is_moved.then_some(()).ok_or_else(|| output.denied(account, "replace"))
+    }
+
+    /// A stand-in's own files lie in folders that it cannot change, so the node moves them for it.
+    pub fn rights_over(&self, paths: &[&Path]) -> Rights {
+        let uid = self.work.setting.as_ref().and_then(|setting| Some(setting.account.as_ref()?.uid));
+        let is_own = |path: &&Path| match path.symlink_metadata() {
+            // What is hidden beside an output, the node has made for this run.
+            Ok(found) => Some(found.uid()) == uid || is_made_for(path, &self.work.run_name),
+            Err(error) => error.kind() == io::ErrorKind::NotFound,
+        };
+        if self.is_stand_in() && paths.iter().all(is_own) { Rights::Node } else { Rights::Command }
+    }
+
+    /// One of the shim's `share` steps, which sees the folder `within`. Returns whether it succeeded.
+    pub async fn work_on_share(&self, within: &Path, rights: Rights, step: [&Path; 4]) -> Result<bool, Failure> {
+        let Self { node, work, folder, .. } = self;
+        let mut arguments = vec!["share".to_owned()];
+        arguments.extend(step.map(|word| word.to_string_lossy().into_owned()));
+        let Some(engine) = node.docker.as_ref().filter(|_| work.environment.is_some()) else {
+            return Ok(tokio::process::Command::new(node.cache.shim()?).args(arguments).status().await?.success());
+        };
+        if let (Rights::Command, Some(account)) = (rights, work.setting.as_ref().and_then(|it| it.account.as_ref())) {
+            arguments.extend([&account.uid, &account.gid].into_iter().chain(&account.groups).map(u32::to_string));
+        }
+        let mount = Mount { source: within.into(), target: within.into(), writable: true };
+        Ok(folder.run_shim_in_container(engine, &node.cache, arguments, mount).await?)
+    }
+}
+
+fn is_made_for(path: &Path, run: &str) -> bool {
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    name.starts_with('.') && name.ends_with(&format!(".before-{run}"))
+}

@@ -1,0 +1,94 @@
+//! An image of the node's CA bundle, proxy and index settings, of its firewall, and of the ticket for secrets.
+//!
+//! A Dockerfile's `RUN` steps mount it, which leaves nothing of it in what they build, where build arguments would stay in
+//! the image's history.
+
+use std::{fs, path::Path, sync::Arc};
+
+use runyard_proto::{blob, text::shell_word};
+
+use super::{
+    context::{append_text, header},
+    dockerfile::Additions,
+};
+use crate::{
+    attempt::Attempt,
+    cache::SHIM,
+    docker::{BuildContext, Builder, Engine, NO_WORKSPACE},
+    failure::Failure,
+    firewall::Firewall,
+    handoff::BEHIND_FIREWALL,
+};
+
+const MOUNT: &str = "/run/runyard";
+
+pub(super) fn additions(image: &str, has_firewall: bool) -> Additions {
+    let mut additions = Additions {
+        flags: format!("--mount=type=bind,from={image},target={MOUNT} "),
+        script: format!(". {MOUNT}/settings; "),
+        ..Additions::default()
+    };
+    if has_firewall {
+        additions.wrapper = format!(r#""{MOUNT}/shim", "behind", "{MOUNT}/firewall", "#);
+        additions.otherwise = "--network=none ".into();
+    }
+    additions
+}
+
+/// Returns its name.
+pub(super) async fn site_image(
+    attempt: &Attempt,
+    engine: &Engine,
+    ticket: Option<String>,
+    firewall: Option<&Firewall>,
+) -> Result<String, Failure> {
+    let bundle = attempt.node.site.ca_bundle.as_ref().map(fs::read).transpose()?;
+    let needs_shim = ticket.is_some() || firewall.is_some();
+    let files = [
+        ("settings", settings(attempt, ticket.is_some(), firewall.is_some()).into_bytes()),
+        ("ca-bundle.crt", bundle.unwrap_or_default()),
+        ("ticket", ticket.unwrap_or_default().into_bytes()),
+        ("firewall", firewall.map(Firewall::encode).unwrap_or_default().into_bytes()),
+        // So that no step of another workspace's is taken from the builder's cache.
+        ("workspace", attempt.work.workspace.clone().into_bytes()),
+        ("shim", if needs_shim { SHIM.to_vec() } else { Vec::new() }),
+    ];
+    let key = blob::hash(files.iter().map(|(_, content)| blob::hash(content)).collect::<String>().as_bytes());
+    let name = engine.own_image("site", &key);
+    let _lock = attempt.node.cache.lock(&key[..16]).await?;
+    if attempt.node.cache.use_image(engine, &name).await?.is_none() {
+        let dockerfile = engine.own_dockerfile("scratch", "", "/", NO_WORKSPACE);
+        let fill = move |context: &mut BuildContext| {
+            append_text(context, "Dockerfile", dockerfile.as_bytes())?;
+            for (name, content) in files {
+                let mut header = header(tar::EntryType::Regular, 0o755, content.len() as u64);
+                context.append_data(&mut header, format!("content/{name}"), &content[..])?;
+            }
+            Ok(())
+        };
+        engine.build_image(&name, Builder::Classic, "Dockerfile", fill, Arc::new(|_, _| ()), |_| ()).await?;
+        attempt.node.cache.own_image(engine, &name).await?;
+    }
+    Ok(name)
+}
+
+/// The script that each step's shell reads first.
+fn settings(attempt: &Attempt, has_secrets: bool, has_firewall: bool) -> String {
+    let site = &attempt.node.site;
+    let mut lines = Vec::new();
+    if has_firewall {
+        lines
+            .push(format!(r#"[ -n "${{{BEHIND_FIREWALL}:-}}" ] || {{ {MOUNT}/shim behind {MOUNT}/firewall; exit; }}"#));
+        lines.push(format!("unset {BEHIND_FIREWALL}"));
+    }
+    let bundle = site.ca_bundle.as_ref().map(|_| Path::new(MOUNT).join("ca-bundle.crt"));
+    for (name, value) in site.variables_for_builds(bundle.as_deref()) {
+        // What the Dockerfile itself sets comes first.
+        lines.push(format!(r#"[ -n "${{{name}:-}}" ] || export {name}={}"#, shell_word(&value)));
+    }
+    if has_secrets {
+        lines.push(format!("runyard_secrets=$({MOUNT}/shim redeem {MOUNT}/ticket) || exit"));
+        lines.push(r#"eval "$runyard_secrets""#.into());
+    }
+    lines.join("\n") + "\n"
+}

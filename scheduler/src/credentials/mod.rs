@@ -1,0 +1,222 @@
+//! Credentials within other records: the passwords and tokens in URLs, datastores' keys, and computes' variables.
+//!
+//! Each is replaced by `****` and its ciphertext as it comes in, and is opened only for the agent that needs it. So no
+//! query, reply or backup has to take care, and a record that is read, changed and put back keeps its credentials.
+
+mod upgrade;
+
+use std::{collections::BTreeMap, path::Path};
+
+use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
+use prost_reflect::DynamicMessage;
+use runyard_proto::{
+    ComputeSpec, Datastore, JobSpec,
+    credentials::{self, MASK},
+    refusal::refuse,
+};
+use tonic::{Code, Status};
+
+pub(crate) use self::upgrade::seal_stored_credentials;
+use crate::{
+    error::{OrUnavailable, vault_failure},
+    reflect,
+    store::Store,
+    vault::{self, Sealer},
+};
+
+/// In place of an owner: every member of the workspace may use it.
+pub(crate) const SHARED: &str = "";
+/// Of a ciphertext in base64: a key's id, a nonce and a tag.
+const MIN_SEALED_CHARACTERS: usize = 48;
+
+fn ciphertext(text: &str) -> Option<Vec<u8>> {
+    let encoded = text.strip_prefix(MASK).filter(|encoded| encoded.len() >= MIN_SEALED_CHARACTERS)?;
+    BASE64_URL_SAFE_NO_PAD.decode(encoded).ok()
+}
+
+fn seal(sealer: &Sealer, place: &str, value: &str) -> anyhow::Result<String> {
+    Ok(format!("{MASK}{}", BASE64_URL_SAFE_NO_PAD.encode(sealer.seal(place, value.as_bytes())?)))
+}
+
+/// What is not sealed comes back as it is.
+fn open(home: &Path, place: &str, text: &str) -> Result<String, Status> {
+    let Some(sealed) = ciphertext(text) else { return Ok(text.into()) };
+    String::from_utf8(vault::open(home, place, &sealed).map_err(vault_failure)?).or_unavailable()
+}
+
+fn place_of_urls(workspace: &str) -> String {
+    format!("credential in a URL of {workspace}")
+}
+
+fn is_clear(credential: &str) -> bool {
+    credential != MASK && ciphertext(credential).is_none()
+}
+
+pub(crate) fn has_sealed_url(text: &str) -> bool {
+    credentials::in_urls(text).into_iter().any(|place| ciphertext(&text[place]).is_some())
+}
+
+/// Only `owner`'s runs in the workspace can then use them. Returns whether there were any.
+pub(crate) async fn seal_urls(
+    (home, store): (&Path, &Store),
+    (workspace, owner): (&str, &str),
+    message: &mut DynamicMessage,
+) -> anyhow::Result<bool> {
+    let mut has_any = false;
+    reflect::visit_texts(message, &mut |text| {
+        has_any |= credentials::in_urls(text).into_iter().any(|place| is_clear(&text[place]));
+    });
+    if !has_any {
+        return Ok(false);
+    }
+    let (sealer, mut failure) = (Sealer::new(home, store).await?, None);
+    reflect::visit_texts(message, &mut |text| {
+        for place in credentials::in_urls(text).into_iter().rev() {
+            let credential = &text[place.clone()];
+            if is_clear(credential) {
+                match seal(&sealer, &place_of_urls(workspace), &format!("{owner}\0{credential}")) {
+                    Ok(sealed) => text.replace_range(place, &sealed),
+                    Err(error) => failure = Some(error),
+                }
+            }
+        }
+    });
+    failure.map_or(Ok(true), Err)
+}
+
+/// As [`seal_urls`]. `name` is that of the message's type.
+pub(crate) async fn seal_urls_of<M: prost::Message + Default>(
+    keys: (&Path, &Store),
+    holder: (&str, &str),
+    name: &str,
+    message: &mut M,
+) -> anyhow::Result<()> {
+    let mut dynamic = reflect::edit(name, message, |dynamic| dynamic.clone())?;
+    if seal_urls(keys, holder, &mut dynamic).await? {
+        *message = dynamic.transcode_to()?;
+    }
+    Ok(())
+}
+
+/// Opens the credentials in URLs for one user's run, and notes what its log must not show.
+pub(crate) struct Opener<'a> {
+    pub home: &'a Path,
+    pub workspace: &'a str,
+    pub user: &'a str,
+    pub masked: Vec<String>,
+}
+
+impl<'a> Opener<'a> {
+    pub fn new(home: &'a Path, workspace: &'a str, user: &'a str) -> Self {
+        Self { home, workspace, user, masked: Vec::new() }
+    }
+
+    pub fn open_text(&mut self, text: &mut String) -> Result<(), Status> {
+        for place in credentials::in_urls(text).into_iter().rev() {
+            let opened = open(self.home, &place_of_urls(self.workspace), &text[place.clone()])?;
+            let (owner, credential) = opened.split_once('\0').unwrap_or((SHARED, &opened));
+            if owner != SHARED && owner != self.user {
+                let message = format!("a URL in the job has a password or a token that belongs to {owner}");
+                let hint =
+                    "submit its file with one of your own, or use a registered asset, a datastore or a shared secret";
+                return Err(refuse(Code::PermissionDenied, message, hint));
+            }
+            if credential != MASK {
+                self.masked.extend(credentials::to_mask(credential));
+            }
+            text.replace_range(place, credential);
+        }
+        Ok(())
+    }
+
+    /// Of what it runs. Those in its description and its tags serve nothing, and stay sealed.
+    pub fn open_job(&mut self, job: &mut JobSpec) -> Result<(), Status> {
+        // Nearly every job has none, and this is much quicker than looking at each text.
+        if memchr::memmem::find(&prost::Message::encode_to_vec(job), MASK.as_bytes()).is_none() {
+            return Ok(());
+        }
+        let mut runs = JobSpec { r#type: job.r#type.clone(), ..JobSpec::default() };
+        let mut opened = Ok(());
+        let open_all = |dynamic: &mut DynamicMessage| {
+            reflect::visit_texts(dynamic, &mut |text| {
+                if opened.is_ok() {
+                    opened = self.open_text(text);
+                }
+            })
+        };
+        reflect::edit("JobSpec", &mut runs, open_all).or_unavailable()?;
+        opened.map(|()| job.r#type = runs.r#type)
+    }
+}
+
+async fn seal_values(
+    (home, store): (&Path, &Store),
+    place: &str,
+    values: &mut BTreeMap<String, String>,
+) -> anyhow::Result<()> {
+    if values.values().all(|value| ciphertext(value).is_some()) {
+        return Ok(());
+    }
+    let sealer = Sealer::new(home, store).await?;
+    for value in values.values_mut().filter(|value| ciphertext(value).is_none()) {
+        *value = seal(&sealer, place, value)?;
+    }
+    Ok(())
+}
+
+fn open_values(
+    home: &Path,
+    place: &str,
+    values: &BTreeMap<String, String>,
+) -> Result<BTreeMap<String, String>, Status> {
+    values.iter().map(|(name, value)| Ok((name.clone(), open(home, place, value)?))).collect()
+}
+
+fn place_of_variables(compute: &ComputeSpec) -> String {
+    format!("variable of the compute {}", compute.name)
+}
+
+pub(crate) async fn seal_variables(keys: (&Path, &Store), compute: &mut ComputeSpec) -> anyhow::Result<()> {
+    seal_values(keys, &place_of_variables(compute), &mut compute.environment_variables).await
+}
+
+pub(crate) fn open_variables(home: &Path, compute: &ComputeSpec) -> Result<BTreeMap<String, String>, Status> {
+    open_values(home, &place_of_variables(compute), &compute.environment_variables)
+}
+
+/// Every job on a compute has its variables, and a viewer reads the log of one that prints them.
+pub(crate) fn is_credential_variable(name: &str) -> bool {
+    const WORDS: [&str; 9] = ["KEY", "APIKEY", "TOKEN", "SECRET", "PASSWORD", "PASSWD", "PWD", "SAS", "CONNECTION"];
+    let name = name.to_uppercase();
+    let is_switch = ["_DISABLE", "_ENABLE", "_PATH", "_FILE", "_ID"].iter().any(|word| name.contains(word));
+    !is_switch && name.split('_').any(|word| WORDS.contains(&word) || word.ends_with("PASSWORD"))
+}
+
+fn place_of_keys(workspace: &str, datastore: &Datastore) -> String {
+    format!("key of the datastore {} of {workspace}", datastore.name)
+}
+
+pub(crate) async fn seal_keys(keys: (&Path, &Store), workspace: &str, datastore: &mut Datastore) -> anyhow::Result<()> {
+    seal_values(keys, &place_of_keys(workspace, datastore), &mut datastore.credentials).await
+}
+
+pub(crate) fn open_keys(
+    home: &Path,
+    workspace: &str,
+    datastore: &Datastore,
+) -> Result<BTreeMap<String, String>, Status> {
+    open_values(home, &place_of_keys(workspace, datastore), &datastore.credentials)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_variable_is_masked_if_its_name_says_that_it_is_a_credential() {
+        for name in ["WANDB_API_KEY", "HF_TOKEN", "PGPASSWORD", "AWS_SECRET_ACCESS_KEY", "db_password"] {
+            assert!(super::is_credential_variable(name), "{name}");
+        }
+        for name in ["TOKENIZERS_PARALLELISM", "NCCL_DEBUG", "HF_TOKEN_PATH", "HF_HUB_DISABLE_IMPLICIT_TOKEN"] {
+            assert!(!super::is_credential_variable(name), "{name}");
+        }
+    }
+}

@@ -1,0 +1,104 @@
+//! Sealing what store format 7 held in the clear.
+
+use std::path::Path;
+
+use prost::Message;
+use runyard_proto::{Asset, ComputeSpec, Datastore, External, JobSpec, Schedule};
+
+use super::{SHARED, seal_keys, seal_urls_of, seal_variables};
+use crate::store::{EndpointRecord, InstanceRecord, Records, Store};
+
+/// The migration adds it to a store that has been used before.
+const TO_DO_SETTING: &str = "credentials_are_clear";
+
+/// It goes on where it was cut off, and needs no lease.
+pub(crate) async fn seal_stored_credentials(home: &Path, store: &Store) -> anyhow::Result<()> {
+    if store.setting(TO_DO_SETTING).await?.is_none() {
+        return Ok(());
+    }
+    for kind in Records::ALL {
+        let mut after = String::new();
+        while let page = store.records_after(kind, &after).await?
+            && let Some(last) = page.last()
+        {
+            after = last.key.clone();
+            for record in page {
+                let sealed = sealed((home, store), kind, (&record.workspace, &record.owner), &record.bytes).await?;
+                if let Some(bytes) = sealed {
+                    store.replace_record(kind, &record, &bytes).await?;
+                }
+            }
+        }
+    }
+    store.erase_old_content(TO_DO_SETTING).await
+}
+
+/// `None` if it has no credential in the clear.
+async fn sealed(
+    keys: (&Path, &Store),
+    kind: Records,
+    (workspace, owner): (&str, &str),
+    bytes: &[u8],
+) -> anyhow::Result<Option<Vec<u8>>> {
+    let shared = (workspace, SHARED);
+    match kind {
+        Records::Jobs => {
+            changed(bytes, async |job: &mut JobSpec| seal_urls_of(keys, (workspace, owner), "JobSpec", job).await).await
+        }
+        Records::Assets | Records::Publications => {
+            changed(bytes, async |asset: &mut Asset| seal_urls_of(keys, shared, "Asset", asset).await).await
+        }
+        Records::Places => {
+            changed(bytes, async |place: &mut External| seal_urls_of(keys, shared, "External", place).await).await
+        }
+        Records::Schedules => {
+            changed(bytes, async |schedule: &mut Schedule| {
+                let owner = schedule.owner.clone();
+                seal_urls_of(keys, (workspace, &owner), "Schedule", schedule).await
+            })
+            .await
+        }
+        Records::Computes => {
+            changed(bytes, async |compute: &mut ComputeSpec| seal_variables(keys, compute).await).await
+        }
+        Records::Datastores => {
+            changed(bytes, async |datastore: &mut Datastore| {
+                seal_keys(keys, workspace, datastore).await?;
+                seal_urls_of(keys, shared, "Datastore", datastore).await
+            })
+            .await
+        }
+        Records::Endpoints => {
+            changed(bytes, async |record: &mut EndpointRecord| seal_endpoint(keys, workspace, record).await).await
+        }
+        Records::Instances => {
+            changed(bytes, async |record: &mut InstanceRecord| {
+                let user = record.user().to_owned();
+                seal_variables(keys, record.instance.compute.get_or_insert_default()).await?;
+                seal_urls_of(keys, (workspace, &user), "Instance", &mut record.instance).await
+            })
+            .await
+        }
+    }
+}
+
+async fn seal_endpoint(keys: (&Path, &Store), workspace: &str, record: &mut EndpointRecord) -> anyhow::Result<()> {
+    for deployment in record.deployments.values_mut() {
+        for revision in [Some(&mut deployment.wanted), deployment.fallback.as_mut()].into_iter().flatten() {
+            let owner = if record.endpoint.is_batch { SHARED.into() } else { revision.deployment.owner.clone() };
+            seal_urls_of(keys, (workspace, &owner), "Deployment", &mut revision.deployment).await?;
+            seal_urls_of(keys, (workspace, &owner), "JobSpec", &mut revision.job).await?;
+        }
+    }
+    Ok(())
+}
+
+async fn changed<M: Message + Default + Clone + PartialEq>(
+    bytes: &[u8],
+    change: impl AsyncFnOnce(&mut M) -> anyhow::Result<()>,
+) -> anyhow::Result<Option<Vec<u8>>> {
+    let before = M::decode(bytes)?;
+    let mut after = before.clone();
+    change(&mut after).await?;
+    Ok((after != before).then(|| after.encode_to_vec()))
+}

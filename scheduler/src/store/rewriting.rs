@@ -1,0 +1,122 @@
+//! Changing stored messages in place, for an upgrade that SQL cannot do.
+
+use runyard_proto::blob;
+use sqlx::{AssertSqlSafe, query, query_as, raw_sql};
+
+use super::Store;
+
+#[derive(Clone, Copy)]
+pub(crate) enum Records {
+    Jobs,
+    Assets,
+    Publications,
+    /// Where a parent's outputs lie.
+    Places,
+    Schedules,
+    Computes,
+    Datastores,
+    Endpoints,
+    Instances,
+}
+
+pub(crate) struct StoredRecord {
+    pub key: String,
+    pub workspace: String,
+    /// Of a job. Empty if runs of several users share it.
+    pub owner: String,
+    pub bytes: Vec<u8>,
+}
+
+impl Records {
+    pub const ALL: [Self; 9] = [
+        Self::Jobs,
+        Self::Assets,
+        Self::Publications,
+        Self::Places,
+        Self::Schedules,
+        Self::Computes,
+        Self::Datastores,
+        Self::Endpoints,
+        Self::Instances,
+    ];
+
+    /// In SQL: its table, its column, and what tells a row from the others.
+    fn place(self) -> [&'static str; 3] {
+        const BY_NAME: &str = "workspace || ' ' || name";
+        match self {
+            Self::Jobs => ["jobs", "spec", "hash"],
+            Self::Assets => ["assets", "spec", "'' || id"],
+            Self::Publications => ["publications", "asset", "run || ' ' || attempt || ' ' || output"],
+            Self::Places => ["labels", "value", "run || ' ' || attempt || ' ' || kind"],
+            Self::Schedules => ["schedules", "spec", BY_NAME],
+            Self::Computes => ["computes", "spec", "name"],
+            Self::Datastores => ["datastores", "spec", BY_NAME],
+            Self::Endpoints => ["endpoints", "record", BY_NAME],
+            Self::Instances => ["instances", "record", "name"],
+        }
+    }
+}
+
+impl Store {
+    /// In order of key. Empty after the last page.
+    pub async fn records_after(&self, kind: Records, after: &str) -> anyhow::Result<Vec<StoredRecord>> {
+        let [table, column, key] = kind.place();
+        let workspace = match kind {
+            Records::Computes => "''",
+            Records::Publications | Records::Places => "(SELECT workspace FROM runs WHERE id = run)",
+            _ => "workspace",
+        };
+        let only = if matches!(kind, Records::Places) { "AND kind = 'place'" } else { "" };
+        let sql = match kind {
+            // The one table that can be large, and whose rows workspaces share.
+            Records::Jobs => {
+                "SELECT hash, workspace, CASE WHEN MIN(owner) = MAX(owner) THEN MIN(owner) ELSE '' END, spec
+                              FROM (SELECT * FROM jobs WHERE hash > $1 AND EXISTS (SELECT 1 FROM runs WHERE job = hash)
+                                    ORDER BY hash LIMIT 500) page
+                              JOIN runs ON job = hash GROUP BY hash, workspace, spec ORDER BY hash"
+                    .to_owned()
+            }
+            _ => format!(
+                "SELECT {key}, {workspace}, '', {column} FROM {table}
+                 WHERE {key} > $1 AND {column} IS NOT NULL {only} ORDER BY {key}"
+            ),
+        };
+        let rows = query_as(AssertSqlSafe(sql)).bind(after).fetch_all(&self.readers).await?;
+        Ok(rows
+            .into_iter()
+            .map(|(key, workspace, owner, bytes)| StoredRecord { key, workspace, owner, bytes })
+            .collect())
+    }
+
+    pub async fn replace_record(&self, kind: Records, old: &StoredRecord, bytes: &[u8]) -> anyhow::Result<()> {
+        let mut transaction = self.writer.begin().await?;
+        if matches!(kind, Records::Jobs) {
+            let hash = blob::hash(bytes);
+            let insert = query("INSERT INTO jobs (hash, spec) VALUES ($1, $2) ON CONFLICT DO NOTHING");
+            insert.bind(&hash).bind(bytes).execute(&mut *transaction).await?;
+            // The words that lists search are taken from the job again.
+            let update = query("UPDATE runs SET job = $1, words = NULL WHERE job = $2 AND workspace = $3");
+            update.bind(&hash).bind(&old.key).bind(&old.workspace).execute(&mut *transaction).await?;
+        } else {
+            let [table, column, key] = kind.place();
+            let update =
+                query(AssertSqlSafe(format!("UPDATE {table} SET {column} = $1 WHERE {key} = $2 AND {column} = $3")));
+            update.bind(bytes).bind(&old.key).bind(&old.bytes).execute(&mut *transaction).await?;
+        }
+        Ok(transaction.commit().await?)
+    }
+
+    /// Writes the database anew, so that its free pages keep nothing of what was replaced. Then it removes the setting.
+    pub async fn erase_old_content(&self, setting: &str) -> anyhow::Result<()> {
+        query("DELETE FROM jobs WHERE NOT EXISTS (SELECT 1 FROM runs WHERE job = hash)").execute(&self.writer).await?;
+        super::schema::fill_in_search(self).await?;
+        if self.is_postgres {
+            let tables = Records::ALL.map(|kind| kind.place()[0]).join(", ");
+            raw_sql(AssertSqlSafe(format!("VACUUM FULL runs, {tables}"))).execute(&self.writer).await?;
+        } else {
+            raw_sql("VACUUM; PRAGMA wal_checkpoint(TRUNCATE)").execute(&self.writer).await?;
+        }
+        query("DELETE FROM settings WHERE name = $1").bind(setting).execute(&self.writer).await?;
+        Ok(())
+    }
+}
