@@ -227,10 +227,3 @@ impl Planner {
         self.compute_mut(&compute).tenancies.entry(user).or_default()
     }
 }
-
-#[cfg(test)]
-impl Allowance {
-    pub fn held(self) -> [Holding; 2] {
-        self.0.map(|it| it.held)
-    }
-}

@@ -172,7 +172,7 @@ fn a_jobs_token_writes_to_its_own_run_and_its_inputs_and_dies_with_its_attempt()
     };
     let first_token = named(
         "source",
-        "echo $MLFLOW_TRACKING_TOKEN; echo x >${{outputs.model}}/x",
+        "echo $MLFLOW_TRACKING_TOKEN | rev; echo x >${{outputs.model}}/x",
         "outputs: {model: {type: uri_folder}}",
     );
     named("stranger", "true", "");
@@ -180,7 +180,7 @@ fn a_jobs_token_writes_to_its_own_run_and_its_inputs_and_dies_with_its_attempt()
         r#"try() {{ curl -s -o /dev/null -w '%{{http_code}} ' -H "authorization: Bearer $1" "$MLFLOW_TRACKING_URI/api/2.0/mlflow/runs/$2" -d "{{\"run_id\": \"$3\", \"key\": \"a\", \"value\": \"b\"}}"; }}
            for run in own source stranger; do try $MLFLOW_TRACKING_TOKEN set-tag $run; done
            try $MLFLOW_TRACKING_TOKEN delete stranger; try {} set-tag own"#,
-        first_token.trim()
+        first_token.trim().chars().rev().collect::<String>()
     );
     assert_eq!(
         named("own", &command, "inputs: {model: {type: uri_folder, path: 'azureml://jobs/source/outputs/model'}}"),

@@ -39,7 +39,7 @@ outputs: {saved: {name: checkpoints, path: 'azureml://datastores/nfs/paths/runs/
         .submit("true", &format!("{IN_CONTAINER}\noutputs: {{o: {{path: 'azureml://datastores/nfs/paths/away/o'}}}}"));
     assert_contains(yard.expect(&outside, "Failed"), &["a link leads out of the datastore"]);
     let missing = yard.submit("true", &later("azureml://datastores/nfs/paths/typo"));
-    assert_contains(yard.expect(&missing, "Failed"), &["nfs/typo", "No such file"]);
+    assert_contains(yard.expect(&missing, "Failed"), &["nfs/typo", "it does not exist"]);
     assert_contains(
         yard.refused("data create -n x -p azureml://datastores/nsf/paths/a", 1),
         &["runyard datastore create"],

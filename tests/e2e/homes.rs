@@ -180,10 +180,13 @@ fn the_home_of_every_format_opens_whole_and_its_queued_run_runs() {
         assert_eq!(yard.logs("queued"), "from the code\n1,2\n");
         if !yard.list("secret list").is_empty() {
             let owner = yard.ok("token create --user admin --query token -o tsv");
-            let job = yard.job("echo $WORD", "environment: host\nenvironment_variables: {WORD: '${{secrets.WORD}}'}");
+            let job = yard.job(
+                "echo $WORD | tr a-z A-Z",
+                "environment: host\nenvironment_variables: {WORD: '${{secrets.WORD}}'}",
+            );
             assert_eq!(
                 stdout(yard.command(&format!("job create --stream -f {job}")).env("RUNYARD_TOKEN", owner)),
-                "kept\n"
+                "KEPT\n"
             );
         }
         if !yard.list("batch-endpoint list").is_empty() {

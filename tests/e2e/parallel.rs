@@ -1,6 +1,9 @@
 //! Parallel steps on real nodes. The runner alone is tested in python/tests.
 
-use rustix::process::Signal;
+use rustix::{
+    io::Errno,
+    process::{Pid, Signal, kill_process},
+};
 use serde_json::json;
 
 use crate::{
@@ -60,7 +63,11 @@ fn each_row_is_there_once_after_a_node_and_the_scheduler_have_died(yard: &Yard) 
     signal(yard.agent_pid(&node), Signal::STOP);
     let of_worker = crate::support::processes_with(&format!("RUNYARD_NODE={node}"));
     let ours = yard.processes();
-    of_worker.iter().filter(|it| ours.contains(it)).for_each(|(pid, _)| signal(*pid, Signal::KILL));
+    for (pid, _) in of_worker.iter().filter(|it| ours.contains(it)) {
+        // It may have ended with its parent.
+        let killed = kill_process(Pid::from_raw(*pid as i32).unwrap(), Signal::KILL);
+        assert!(matches!(killed, Ok(()) | Err(Errno::SRCH)), "{killed:?}");
+    }
     yard.write("go", "");
     yard.expect("p", "Completed");
     assert_contains(yard.show("p_score")["reason"].to_string(), &["20 of 20 mini-batches succeeded."]);

@@ -69,8 +69,11 @@ fn members_change_only_what_they_own(yard: &Yard) {
     yard.ok("compute list");
     assert_contains(ben.refused("schedule delete -n nightly", 1), &["belongs to ana"]);
     assert_eq!(
-        ana.complete("echo $K", &format!("{ON_SHARED}\nenvironment_variables: {{K: '${{{{secrets.KEY}}}}'}}")),
-        "hunter2\n"
+        ana.complete(
+            "echo $K | tr a-z A-Z",
+            &format!("{ON_SHARED}\nenvironment_variables: {{K: '${{{{secrets.KEY}}}}'}}")
+        ),
+        "HUNTER2\n"
     );
 }
 

@@ -129,6 +129,7 @@ fn recorded(recipe: &str, program: &str, variables: &str, listing: &str, empty: 
            case " $* " in
            *" create "*) touch "$0.exists" ;;
            *" delete "*) rm "$0.exists" ;;
+           *" show "*) echo /machines/1 ;;
            *) if [ -e "$0.exists" ]; then echo "{listing}"; else echo '{empty}'; fi ;;
            esac"#
     );
@@ -177,6 +178,8 @@ fn azure_is_called_with_documented_flags() {
         ("vm create", create),
         ("vm list", "--resource-group --only-show-errors --output"),
         ("vm delete", "--resource-group --name --yes --only-show-errors"),
+        ("vm show", "--resource-group --name --only-show-errors --query --output"),
+        ("vm identity assign", "--resource-group --name --only-show-errors --scope --role --output"),
     ];
     let parts = [
         "|--size|Standard_NC4as_T4_v3|",
@@ -185,6 +188,7 @@ fn azure_is_called_with_documented_flags() {
         "ubuntu-hpc",
     ];
     assert_contains(check_flags(&calls, &documented), &parts);
+    assert_contains(calls.concat(), &["|--scope|/machines/1|--role|Desktop Virtualization Power On Off Contributor|"]);
 }
 
 #[test]
@@ -209,13 +213,22 @@ fn google_is_called_with_documented_flags() {
 }
 
 #[test]
-fn the_clouds_boot_script_makes_a_machine_a_node() {
+fn the_clouds_boot_script_makes_a_machine_a_node_that_deallocates_itself_once_unwanted() {
     needs!("root", "docker", "ssh", "jq", "machine.tar");
-    let lab = Lab::start(&provider(
-        "azure",
-        "RESOURCE_GROUP = 'g'\nSUBNET = '/s'\nSSH_PUBLIC_KEY = 'k.pub'\nPOWER_OFF_WITH = 'touch /is-off'",
-    ));
+    let lab = Lab::start(&provider("azure", "RESOURCE_GROUP = 'g'\nSUBNET = '/s'\nSSH_PUBLIC_KEY = 'k.pub'"));
     let (yard, machine) = (&lab.yard, lab.switch_on("vm", "systemd"));
+    // A `curl` that answers for Azure, so that nothing is sent there.
+    yard.write_program(
+        "curl",
+        r#"case "$*" in
+           *169.254.169.254*/oauth2/token*) echo '{"access_token":"t.0","expires_in":"1"}' ;;
+           *169.254.169.254*/resourceId*) printf /machines/1 ;;
+           *169.254.169.254* | *azure.com*) echo "$(cat) $*" >/asked.part && mv /asked.part /asked ;;
+           *) exec /usr/bin/real-curl "$@" ;;
+           esac"#,
+    );
+    machine.sh("mv /usr/bin/curl /usr/bin/real-curl");
+    bed::docker(&["cp", yard.path("curl").to_str().unwrap(), &format!("{}:/usr/bin/", machine.name())]);
     let boot = format!(
         r#"while [ "$1" != --custom-data ]; do shift; done; docker exec -i {} sh -c 'cat >/boot.sh; bash /boot.sh' <"$2""#,
         machine.name()
@@ -223,8 +236,9 @@ fn the_clouds_boot_script_makes_a_machine_a_node() {
     yard.write_program("bin/az", &format!("case $2 in create) {boot} ;; list) echo [] ;; esac"));
     yard.ok("compute create -n cloud --provider azure --max-instances 1");
     assert_eq!(yard.complete("hostname", &format!("{}\ncompute: cloud", bed::IN_CONTAINER)), "vm\n");
-    machine.sh("bash /boot.sh && [ ! -e /is-off ]");
+    machine.sh("bash /boot.sh && [ ! -e /asked ]");
     // This cloud deletes nothing, and the machine finds itself unwanted.
     yard.ok("compute delete -n cloud");
-    machine.wait_until("[ -e /is-off ]");
+    machine.wait_until("[ -e /asked ]");
+    assert_contains(machine.sh("cat /asked"), &["Bearer t.0 ", " https://management.azure.com/machines/1/deallocate?"]);
 }

@@ -139,7 +139,7 @@ fn prepare_builds_a_jobs_environment_for_one_compute_and_rebuild_builds_it_anew(
     let rebuilt = run("--rebuild");
     assert!(builds == 1 && rebuilt != first && run("") == rebuilt, "{builds} {first} {rebuilt}");
     yard.ok("workspace create -n prod");
-    assert_eq!(run("-w prod"), first);
+    assert!(![first, rebuilt].contains(&run("-w prod")));
     yard.assert_nothing_is_left();
 }
 

@@ -52,13 +52,12 @@ fn its_owner_says_who_may_use_a_secret_up_to_the_moment_that_a_run_starts() {
     yard.assert_attempts_are_gone();
     assert_eq!(yard.files_with("home", "hunter2"), "");
 
-    // What a script prints is its own business. What Runyard quotes of that is not.
     let careless = ana.submit("echo \"$KEY\"; exit 1", USES_IT);
     assert_contains(ana.expect(&careless, "Failed"), &["a ****"]);
-    assert_eq!(ana.logs(&careless), format!("a {VALUE}\n"));
+    assert_eq!(ana.logs(&careless), "a ****\n");
     assert_is_in_no_record(&yard, &[&holding, &waiting, &careless]);
     yard.piped("secret set -n KEY", "replaced");
-    assert_eq!(ana.complete("echo $KEY", USES_IT), "a replaced\n");
+    assert_eq!(ana.complete("echo $KEY | tr a-z A-Z", USES_IT), "A REPLACED\n");
 }
 
 #[test]

@@ -127,6 +127,6 @@ fn a_job_runs_under_its_submitters_uid_with_a_home_and_their_rights_on_a_share()
     assert_eq!(ana.logs(&name), "ana\n4000 4002\n");
     assert!(["outputs/x", "named-outputs/kept/x"].iter().all(|path| ana.file_paths(&name).contains(&(*path).into())));
     assert_eq!(yard.path("share/ana/new/x").metadata().unwrap().uid(), 4001);
-    assert_contains(ana.expect(&ana.submit("true", &into("other")), "Failed"), &["its user cannot create"]);
+    assert_contains(ana.expect(&ana.submit("true", &into("other")), "Failed"), &["cannot create it"]);
     yard.assert_attempts_are_gone();
 }

@@ -173,7 +173,7 @@ fn executors_span_two_machines_that_share_a_folder_and_the_job_outlives_their_lo
     browse.args(["--silent", "--insecure", "--location", "--noproxy", "*", "--cookie", "", link.trim()]);
     let pages = stdout(browse.arg(format!("{}environment", link.split_once('?').unwrap().0)));
     assert_contains(&pages, &["survive.py - Spark Jobs", "spark.hadoop.word"]);
-    assert!(!pages.contains("hunter2") && log.contains("('spark.hadoop.word', 'hunter2')"));
+    assert!(!pages.contains("hunter2") && log.contains("('spark.hadoop.word', '****')"));
 
     let defaults = driver.sh("cat $(find / -xdev -name spark-defaults.conf -path '*/job/spark/*')");
     let secret = defaults.lines().find_map(|line| line.strip_prefix("spark.authenticate.secret ")).unwrap();

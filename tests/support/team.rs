@@ -6,9 +6,61 @@ use std::{
     process::{Command, Output, Stdio},
 };
 
+use runyard_client::{Connection, Target};
+
 use super::{Yard, text};
 
+/// Two workspaces: ana and cat are members of `vision`, vic is its viewer, and ben is a member of `speech`.
+pub struct Team {
+    pub ana: Yard,
+    pub cat: Yard,
+    pub vic: Yard,
+    pub ben: Yard,
+    pub admin: Yard,
+}
+
+impl Team {
+    pub fn new() -> Self {
+        Self::of(Yard::new())
+    }
+
+    pub fn of(admin: Yard) -> Self {
+        admin.ok("workspace create -n vision");
+        admin.ok("workspace create -n speech");
+        let user = |name, role, workspace| {
+            admin.user(name, &format!("--role {role} -w {workspace}")).with_variable("RUNYARD_WORKSPACE", workspace)
+        };
+        Self {
+            ana: user("ana", "member", "vision"),
+            cat: user("cat", "member", "vision"),
+            vic: user("vic", "viewer", "vision"),
+            ben: user("ben", "member", "speech"),
+            admin,
+        }
+    }
+}
+
 impl Yard {
+    /// Another bare token of whoever is logged in.
+    pub fn new_token(&self) -> String {
+        self.ok("token create --query token -o tsv").trim().into()
+    }
+
+    /// The result must be called within a runtime.
+    pub fn connection_with(&self, token: &str) -> impl Fn() -> Connection + use<> {
+        let target = Target { addresses: vec![format!("http://{}", self.read("home/listen"))], ..Target::default() };
+        let token = token.to_owned();
+        move || Connection::new(&target, &token).unwrap()
+    }
+
+    /// The standard error of a job that must not be accepted.
+    #[track_caller]
+    pub fn refused_job(&self, command: &str, rest: &str) -> String {
+        let output = self.output(&format!("job create -f {}", self.job(command, rest)));
+        assert!(!output.status.success(), "{}", text(&output.stdout));
+        text(&output.stderr)
+    }
+
     /// Adds a user, and returns their bare token.
     pub fn token_of(&self, name: &str, flags: &str) -> String {
         self.ok(&format!("user create -n {name} {flags}"));

@@ -24,7 +24,12 @@ pub struct Recorder {
 
 impl Recorder {
     pub fn answering(status: u16) -> Self {
-        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        Self::at("127.0.0.1", status)
+    }
+
+    /// `host` is an address of loopback.
+    pub fn at(host: &str, status: u16) -> Self {
+        let listener = TcpListener::bind((host, 0)).unwrap();
         let recorder = Self {
             address: listener.local_addr().unwrap().to_string(),
             status: Arc::new(status.into()),

@@ -6,12 +6,12 @@
 
 use std::{
     ffi::{c_int, c_long, c_ulong},
-    fs::File,
+    fs::{self, File},
     io,
     net::{IpAddr, SocketAddr},
     os::{
         fd::{AsRawFd, FromRawFd, OwnedFd},
-        unix::fs::FileExt,
+        unix::fs::{FileExt, MetadataExt},
     },
     sync::mpsc,
     thread,
@@ -84,17 +84,23 @@ unsafe extern "C" {
 
 /// For this thread, and for every thread and process that it starts from now on.
 pub fn enforce(firewall: Firewall) -> io::Result<()> {
+    let unable = |cause: &str| {
+        io::Error::other(format!(
+            "this node cannot keep it from other runs' ports, since {cause}; \
+             an admin can do without that with `allow_node_network: true` on its compute"
+        ))
+    };
+    // The shim could not read where the command connects to.
+    if fs::read("/proc/sys/kernel/yama/ptrace_scope").is_ok_and(|scope| matches!(scope[..], [b'2' | b'3', ..])) {
+        return Err(unable("its kernel.yama.ptrace_scope is above 1"));
+    }
     let (sender, receiver) = mpsc::channel();
     // First, so that the filter does not apply to it.
     thread::spawn(move || receiver.recv().map(|listener| answer_all(&listener, &firewall)));
     sys::forbid_new_privileges()?;
     let flags = FLAG_NEW_LISTENER | FLAG_SPEC_ALLOW;
-    let listener = install(flags | FLAG_WAIT_KILLABLE).or_else(|_| install(flags)).map_err(|error| {
-        io::Error::other(format!(
-            "this node cannot keep it from other runs' ports ({error}), which takes Linux 5.5 or later; \
-             an admin can do without that with `allow_node_network: true` on its compute"
-        ))
-    })?;
+    let listener = install(flags | FLAG_WAIT_KILLABLE).or_else(|_| install(flags));
+    let listener = listener.map_err(|error| unable(&format!("that takes Linux 5.5 or later ({error})")))?;
     sender.send(listener).map_err(io::Error::other)
 }
 
@@ -154,7 +160,10 @@ fn target_of(question: &Question) -> Option<SocketAddr> {
     let [_, pointer, length, ..] = question.arguments;
     let mut bytes = [0; 24];
     let length = (length as usize).min(bytes.len());
-    File::open(format!("/proc/{}/mem", question.thread)).ok()?.read_exact_at(&mut bytes[..length], pointer).ok()?;
+    let path = format!("/proc/{}/mem", question.thread);
+    let owner = fs::metadata(&path).ok()?;
+    let memory = sys::looking_as(&[owner.uid(), owner.gid()], || File::open(&path)).ok()?;
+    memory.read_exact_at(&mut bytes[..length], pointer).ok()?;
     let address = match u16::from_ne_bytes([bytes[0], bytes[1]]) {
         AF_INET => IpAddr::from(*bytes[4..].first_chunk::<4>()?),
         AF_INET6 => IpAddr::from(*bytes[8..].first_chunk::<16>()?),

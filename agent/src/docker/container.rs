@@ -87,16 +87,10 @@ impl Engine {
             capabilities: Some(vec![vec!["gpu".into()]]),
             ..Default::default()
         });
-        let DockerOptions { ipc, ulimits, devices, mut capabilities, .. } = spec.options;
-        let mut dropped = Vec::new();
-        if spec.has_firewall {
-            // The shim reads where a process of any user connects to.
-            capabilities.push("SYS_PTRACE".into());
-            // With it, a job could listen in on the node's loopback traffic.
-            if !capabilities.iter().any(|name| name.to_uppercase().ends_with("NET_RAW")) {
-                dropped.push("NET_RAW".into());
-            }
-        }
+        let DockerOptions { ipc, ulimits, devices, capabilities, .. } = spec.options;
+        // With it, a job could listen in on the node's loopback traffic.
+        let keeps_raw = !spec.has_firewall || capabilities.iter().any(|name| name.to_uppercase().ends_with("NET_RAW"));
+        let dropped = if keeps_raw { Vec::new() } else { vec!["NET_RAW".into()] };
         let ulimit = |Ulimit { name, soft, hard }| models::ResourcesUlimits {
             name: Some(name),
             soft: Some(soft),

@@ -167,3 +167,26 @@ fn a_compute_can_go_in_the_moment_in_which_a_slice_idles_out() {
     world.apply(Input::DeleteCompute("z".into())).unwrap();
     assert_eq!((world.computes.len(), world.nodes.len()), (2, 1));
 }
+
+#[test]
+fn the_quota_of_the_machines_counts_what_pools_carve_from_them() {
+    let mut world = world(&["box"], &[("any", pooled(UNLIMITED, 0, 4)), ("other", pooled(UNLIMITED, 0, 4))]);
+    let quotas = [("*".into(), Quota { runs: Some(2), ..Quota::default() })].into();
+    world.apply(Input::PutCompute { name: "c".into(), policy: Policy { quotas, ..Policy::ATTACHED } }).unwrap();
+    let runs = ["any", "c", "other", "c"].map(|compute| world.submit_to(compute, cpus(1)).unwrap());
+    assert_eq!(runs.map(|run| world.is_placed(run)), [true, true, false, false]);
+    assert!(world.reason(runs[2]).ends_with("is 2 runs. Their runs hold 2 runs, and this needs 1 run."));
+    world.succeed(runs[0]);
+    assert_eq!([runs[2], runs[3]].iter().filter(|run| world.is_placed(**run)).count(), 1);
+}
+
+#[test]
+fn a_share_is_held_to_its_part_of_the_memory() {
+    let mut world = world(&["box"], &[]);
+    let own = Request::Share { cpu_millis: Some(1000), memory: 20 * GIB, gpus: 0, gpu_thousandths: 0 };
+    for request in [cpus(2), gpus(1), own] {
+        world.submit_to("c", request).unwrap();
+    }
+    let limits: Vec<_> = world.desired[&"box".into()].iter().map(|it| it.memory_limit / GIB).collect();
+    assert_eq!(limits, [16, 32, 20]);
+}

@@ -142,7 +142,10 @@ fn check_tenancies(planner: &Planner) {
                 held = Holding { runs: held.runs + 1, ..all };
                 spot_ranks += if run.terms.is_spot { attempt.present().count() } else { 0 };
             }
-            assert_eq!((tenancy.live, planner.allowance(compute, user).held()), (runs().count(), held));
+            assert_eq!(
+                (tenancy.live, Holding { runs: tenancy.placed.len() as u64, ..tenancy.held }),
+                (runs().count(), held)
+            );
         }
     }
     assert_eq!(planner.spot_ranks, spot_ranks);

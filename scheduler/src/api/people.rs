@@ -119,9 +119,7 @@ impl People for Leader {
         let revoked = self.revoke_with_descendants(&token.id).await?;
         let others = revoked.iter().filter(|other| other.id != token.id);
         let mut notes: Vec<_> = others
-            .map(|Token { id, user, description, .. }| {
-                format!("The token {id} of {user} was made with it, and is revoked too. {description}")
-            })
+            .map(|Token { id, user, .. }| format!("The token {id} of {user} was made with it, and is revoked too."))
             .collect();
         // Signing out says nothing against the keys that were read meanwhile.
         if person.token.as_ref() != Some(&token.id) {

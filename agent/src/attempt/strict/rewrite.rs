@@ -97,12 +97,29 @@ impl<'a> Rewriter<'a> {
     }
 
     fn visit_list(&mut self, list: &CompoundList, failure: Failure) {
-        for CompoundListItem(statement, separator) in &list.0 {
+        for (place, CompoundListItem(statement, separator)) in list.0.iter().enumerate() {
             match separator {
+                SeparatorOperator::Sequence if self.is_followed_by_true(statement, list.0.get(place + 1)) => {
+                    statement.iter().for_each(|(_, pipeline)| self.visit_pipeline(pipeline, Failure::MayBeHandled));
+                    if let Some((_, last)) = statement.iter().last() {
+                        self.insert_after(last, " || true");
+                    }
+                }
                 SeparatorOperator::Sequence => self.visit_statement(statement, failure),
                 SeparatorOperator::Async => self.visit_background_job(statement, failure),
             }
         }
+    }
+
+    /// `a; true` is written for no other reason than to let `a` fail.
+    fn is_followed_by_true(&self, statement: &AndOrList, next: Option<&CompoundListItem>) -> bool {
+        let is_true = |next: &AndOrList| match &next.first.seq[..] {
+            [command] => next.additional.is_empty() && matches!(command.to_string().as_str(), "true" | ":"),
+            _ => false,
+        };
+        let last = statement.iter().last().and_then(|(_, pipeline)| pipeline.seq.last());
+        let separator = last.and_then(|command| self.operator_after(command));
+        next.is_some_and(|next| is_true(&next.0)) && separator.is_some_and(|at| self.tokens[at].to_str() == ";")
     }
 
     fn visit_statement(&mut self, statement: &AndOrList, failure: Failure) {

@@ -57,6 +57,7 @@ fn a_failure_ends_the_command_with_its_code_and_its_line() {
         ("echo é; trap 'kill $(jobs -p) || :' EXIT\nFAIL | cat &\nwait\necho done", 2),
         ("echo é\nscore=\"$(FAIL | tail -n 1)\"\necho done", 2),
         ("echo é\n{ trap : EXIT; FAIL; } | cat\necho done", 2),
+        ("FAIL\ntrue\necho done", 1),
         ("echo é\nfalse | cat || true\nFAIL\necho done", 3),
         (&format!("echo é\nFAIL {} | cat\necho done", "--do_train --do_eval ".repeat(20)), 2),
     ];
@@ -82,6 +83,7 @@ fn what_a_script_expects_or_allows_is_no_failure() {
         "while true; do echo y; done | head -n 1 >/dev/null\necho done",
         "if yes | grep -q y; then echo done; fi",
         "word=$(yes done | head -n 1)\necho $word",
+        "false; true\nfalse | cat; :\ntrue && false; true\necho done",
         "false | cat || true\nfalse || true\n! true\necho done",
         "[ -f missing ] && echo found\ngrep -q x /dev/null && echo found\necho done",
         "no-such-program >/dev/null 2>&1 && echo gpu\necho done",

@@ -129,6 +129,10 @@ impl Leader {
         if spec.is_instance() {
             // Every user sees every compute, and these are for the instance's workspace.
             spec.environment_variables.clear();
+            if !self.instance(&spec.name).is_ok_and(|kept| person.can_read(&kept.now().instance.workspace)) {
+                spec.description.clear();
+                spec.tags.clear();
+            }
         } else if !person.admin {
             spec.environment_variables.values_mut().for_each(|value| *value = MASK.into());
         } else if let Ok(variables) = credentials::open_variables(&self.home, &spec) {
