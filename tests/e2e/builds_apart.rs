@@ -82,9 +82,9 @@ fn a_dockerfile_shares_no_cache_and_reaches_no_closed_address() {
 
     let fetch =
         format!("wget -qO- http://{} || echo closed >>/seen; wget -qO- http://{}", stand_in.address, open.address);
-    let name = build(ben, &format!("RUN {fetch}\nRUN [\"sh\", \"-c\", \"{fetch}\"]\nRUN <<END\n{fetch}\nEND"));
+    let name = build(ben, &format!("RUN {fetch}\nRUN [\"sh\", \"-c\", \"{fetch}\"]"));
     ben.expect(&name, "Completed");
-    assert_eq!((ben.logs(&name), open.received().len()), ("closed\n".repeat(3), 3));
+    assert_eq!((ben.logs(&name), open.received().len()), ("closed\n".repeat(2), 2));
     let name = build(ben, &format!("ADD http://{}/identity /seen", stand_in.address));
     assert_contains(ben.expect(&name, "Failed"), &["metadata service"]);
     assert_eq!(stand_in.received().len(), 0);

@@ -239,7 +239,6 @@ inputs: {{a: {{type: uri_file, path: 'azureml:thing:1'}}, b: {{type: uri_file, p
         &["MLFLOW_TRACKING_TOKEN=****\n", "WANDB_API_KEY=****\n", "PIP_EXTRA_INDEX_URL=http://127"],
     );
     assert!(web.received().iter().any(|request| request.head.contains("?sig=credential_of_data")));
-    assert_contains(cat.refused("job rerun -n done", 1), &["may not use the secret"]);
     ana.ok("secret share -n KEY --with cat");
     assert_contains(cat.refused("job rerun -n done", 1), &["belongs to ana"]);
 

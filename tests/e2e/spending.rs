@@ -33,7 +33,7 @@ fn members_rent_only_small_machines_until_an_admin_lists_more() {
         ben.refused(&format!("compute create --no-wait -f desk.yml --size {LARGE}"), 1),
         &["serverless_sizes"],
     );
-    assert_eq!(ben.json("compute create --no-wait -f desk.yml")["idle_time_before_shutdown"], "PT1H");
+    assert_eq!(ben.json("compute create --no-wait -f desk.yml")["idle_time_before_shutdown"], "PT3600S");
     admin.ok("server stop --force");
 
     let Team { ben, .. } = &Team::of(Yard::with_config(&format!("serverless_sizes = ['{LARGE}']\n{CLOUD}")));
@@ -76,8 +76,8 @@ fn begin_request(caller: &Caller, size: usize, sent: usize) -> TcpStream {
 fn a_caller_that_stops_reading_or_sending_keeps_nobody_from_an_endpoint() {
     needs!("docker");
     let Team { ana, cat, admin, .. } = &Team::of(Yard::with_config("endpoint_buffer_size = '4MB'"));
-    // A request with a body gets far more than the sockets and the budget hold.
-    let answer = r#"ok; [ "${CONTENT_LENGTH:-0}" != 1 ] || head -c 200000000 /dev/zero"#;
+    // A request of one byte gets far more than the sockets and the budget hold.
+    let answer = r#"ok; head -c "${CONTENT_LENGTH:-0}" >/dev/null; [ "${CONTENT_LENGTH:-0}" != 1 ] || head -c 200000000 /dev/zero"#;
     deploy(ana, answer, "request_settings: {request_timeout_ms: 3000, max_queue_wait_ms: 200000}");
     let (hers, his) = (ana.caller("web"), cat.caller("web"));
 

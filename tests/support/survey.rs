@@ -119,9 +119,10 @@ impl Yard {
         tokio::runtime::Runtime::new().unwrap().block_on(async {
             for (method, path, body) in requests {
                 let request = client.request(method.parse().unwrap(), format!("http://{address}{path}"));
-                let answer = request.bearer_auth(token).body(body).send().await.unwrap();
+                let answer = async { request.bearer_auth(token).body(body).send().await?.bytes().await }.await;
                 // A download that is refused breaks off.
-                let answer = String::from_utf8_lossy(&answer.bytes().await.unwrap_or_default()).into_owned();
+                assert!(answer.is_ok() || path == "/ui/download", "{path}: {answer:?}");
+                let answer = String::from_utf8_lossy(&answer.unwrap_or_default()).into_owned();
                 let values = answer.lines().filter_map(|line| serde_json::from_str(line).ok());
                 let bytes: String = values.map(|value| decoded(&value)).collect();
                 answers += &format!("{path} {answer} {bytes}\n");
