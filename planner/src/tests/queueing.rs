@@ -32,7 +32,7 @@ fn small_runs_are_packed_onto_the_fullest_node() {
     let runs = [1, 2, 1, 1].map(|count| world.submit(cpus(count)));
     assert_eq!(runs.map(|run| world.node_of(run).to_string()), ["c-1", "c-1", "c-1", "c-2"]);
     assert_eq!(world.assignment(runs[1]).cpu_limit, 2.0);
-    assert_eq!(world.assignment(runs[1]).memory_limit, 16 * GIB);
+    assert_eq!(world.assignment(runs[1]).memory_limit, 8 * GIB);
 }
 
 #[test]

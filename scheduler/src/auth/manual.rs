@@ -21,7 +21,7 @@ fn row(method: &MethodDescriptor) -> String {
         Need::AnyUser => "any user".into(),
         Need::In(role, _) => format!("{role:?}").to_lowercase(),
         Need::ServerAdmin => "server admin".into(),
-        Need::Blobs(role) => format!("{role:?} anywhere, or agent").to_lowercase(),
+        Need::Blobs(role) => format!("{role:?} in some workspace, or agent").to_lowercase(),
         Need::Agent => "agent".into(),
         Need::JoinToken => "join token".into(),
     };

@@ -113,12 +113,14 @@ fn table(object: &Object) -> String {
             continue;
         }
         seen.push(key);
-        // Azure's loader takes anything there, and its service does not.
-        let value = describe(if matches!((key, shape), ("tags" | "properties", Shape::Map(_))) {
-            &Shape::Map(&Shape::Text)
-        } else {
-            shape
-        });
+        let value = match (key, shape) {
+            // Azure's loader takes anything there, and its service does not.
+            ("tags" | "properties", Shape::Map(_)) => describe(&Shape::Map(&Shape::Text)),
+            (_, Shape::AzureOnly) if crate::RESTRICTING_KEYS.contains(&key) => {
+                "[refused](azure-ml.md) if it asks for less access, and otherwise ignored".into()
+            }
+            _ => describe(shape),
+        };
         let key = if is_required { format!("**`{key}`**") } else { format!("`{key}`") };
         match rows.iter_mut().find(|(_, taken)| *taken == value) {
             Some((keys, _)) => keys.push(key),

@@ -57,7 +57,7 @@ fn a_failure_ends_the_command_with_its_code_and_its_line() {
         ("echo é; trap 'kill $(jobs -p) || :' EXIT\nFAIL | cat &\nwait\necho done", 2),
         ("echo é\nscore=\"$(FAIL | tail -n 1)\"\necho done", 2),
         ("echo é\n{ trap : EXIT; FAIL; } | cat\necho done", 2),
-        ("FAIL\ntrue\necho done", 1),
+        ("echo é\nFAIL\ntrue\necho done", 2),
         ("echo é\nfalse | cat || true\nFAIL\necho done", 3),
         (&format!("echo é\nFAIL {} | cat\necho done", "--do_train --do_eval ".repeat(20)), 2),
     ];
