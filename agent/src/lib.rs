@@ -20,6 +20,8 @@ mod handoff;
 mod housekeeping;
 mod identity;
 mod joining;
+#[path = "../shim/src/listeners.rs"]
+mod listeners;
 mod machine;
 #[path = "../shim/src/mask.rs"]
 #[allow(dead_code)]

@@ -8,7 +8,7 @@ use runyard_proto::{
     Asset, AssetKind, AssetRef, Content, ContentRole, CreateAssetRequest, CreateAssetResponse, GetAssetRequest,
     GetServerStatusRequest, JobPart, JobSpec, Run, SubmitRunRequest, asset, content::Location, text,
 };
-use runyard_spec::{Definition, Diagnostic, Document, Draft, Kind, Paths};
+use runyard_spec::{Definition, Diagnostic, Document, Draft, Kind, Paths, Restriction};
 
 use crate::{
     connect::Context,
@@ -127,10 +127,18 @@ pub async fn require_waivers(context: &Context, document: &Document) -> anyhow::
         return Ok(());
     }
     let status = context.connect().await?.server().get_server_status(GetServerStatusRequest {}).await?.into_inner();
-    match document.restrictions.iter().find(|restriction| !status.waived_keys.contains(&restriction.key)) {
-        Some(restriction) => Err(restriction.refusal.clone().into()),
-        None => Ok(()),
+    let mut refusals = Vec::new();
+    for Restriction { key, refusal } in &document.restrictions {
+        if status.waived_keys.contains(key) {
+            terminal::warn(format!("`{key}` is ignored, since an admin has waived it"));
+        } else {
+            refusals.push(refusal.clone());
+        }
     }
+    // All at once, since waiving each takes a restart.
+    let Some(last) = refusals.pop() else { return Ok(()) };
+    refusals.iter().for_each(|refusal| terminal::warn(refusal.summary()));
+    Err(last.into())
 }
 
 /// Reads a document to its end, with the registered components that it names.

@@ -142,10 +142,18 @@ pub fn observe_compute(compute: &ComputeSpec, setting: &Setting) -> Observations
         ..compute.clone()
     };
     let variables = blob::hash(format!("{:?}", setting.variables).as_bytes());
-    let setting =
-        Setting { variables: BTreeMap::new(), user: String::new(), allowed_folders: Vec::new(), ..setting.clone() };
+    let account = blob::hash(format!("{:?}", setting.account).as_bytes());
+    let setting = Setting {
+        variables: BTreeMap::new(),
+        user: String::new(),
+        account: None,
+        allowed_folders: Vec::new(),
+        ..setting.clone()
+    };
     let others = blob::hash(&[compute.encode_length_delimited_to_vec(), setting.encode_to_vec()].concat());
-    [("its compute's variables".into(), variables), ("its compute's settings".into(), others)].into()
+    let parts =
+        [("its compute's variables", variables), ("its user's uid", account), ("its compute's settings", others)];
+    parts.map(|(name, hash)| (name.into(), hash)).into()
 }
 
 /// Why no earlier run can stand for this one, nor this one for a later. `job` has its outputs placed.

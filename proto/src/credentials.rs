@@ -10,7 +10,8 @@ const SECRET_PARAMETERS: [&str; 11] =
 const MIN_PARAMETER_BYTES: usize = 8;
 /// A shorter part of a credential could be any word of a log.
 const MIN_MASKED_BYTES: usize = 4;
-const MIN_MASKED_NAME_BYTES: usize = 16;
+/// Some hosts take a token as the user's name. A shorter name is only a name.
+const MIN_TOKEN_NAME_BYTES: usize = 16;
 
 /// Where the text has one, in order: a URL's user and password, a conda token, or the value of a parameter such as `sig`.
 pub fn in_urls(text: &str) -> Vec<Range<usize>> {
@@ -20,10 +21,9 @@ pub fn in_urls(text: &str) -> Vec<Range<usize>> {
         let url = text[start..].split(|c: char| c.is_whitespace() || "\"'`<>".contains(c)).next().unwrap_or_default();
         let (host, path) = url.split_at(url.find(['/', '?']).unwrap_or(url.len()));
         let user = host.rsplit_once('@').map(|(user, _)| user).filter(|user| is_secret_user(&text[..scheme_end], user));
-        let conda_token = path.strip_prefix("/t/").and_then(|rest| Some(rest.split_once('/')?.0));
         let query = path.split_once('?').map_or("", |(_, query)| query);
         let values = query.split(['&', ';', '#']).filter_map(secret_value);
-        for part in user.into_iter().chain(conda_token).chain(values) {
+        for part in user.into_iter().chain(conda_token(path)).chain(values) {
             let start = part.as_ptr().addr() - text.as_ptr().addr();
             // A variable or an expression only stands for one.
             let is_literal = !part.contains("${") && !part.split(':').any(|it| it.starts_with('$'));
@@ -41,22 +41,30 @@ pub fn in_urls(text: &str) -> Vec<Range<usize>> {
 
 /// In Azure's schemes, what comes before the `@` is a container, and in SSH's a plain name.
 fn is_secret_user(before: &str, user: &str) -> bool {
-    user.contains(':')
-        || user.starts_with(MASK)
-        || !["wasb", "wasbs", "abfs", "abfss", "ssh"].iter().any(|scheme| before.ends_with(scheme))
+    let takes_token = !["wasb", "wasbs", "abfs", "abfss", "ssh"].iter().any(|scheme| before.ends_with(scheme));
+    user.contains(':') || user.starts_with(MASK) || (takes_token && user.len() >= MIN_TOKEN_NAME_BYTES)
+}
+
+/// A channel follows it, where a forum's `/t/TOPIC/` is followed by a number.
+fn conda_token(path: &str) -> Option<&str> {
+    let (token, rest) = path.strip_prefix("/t/")?.split_once('/')?;
+    let next = rest.split(|c: char| !c.is_alphanumeric() && !"-_".contains(c)).next()?;
+    next.parse::<u64>().is_err().then_some(token)
 }
 
 fn secret_value(parameter: &str) -> Option<&str> {
     let (name, value) = parameter.split_once('=')?;
     let name = name.to_lowercase();
-    (value.len() >= MIN_PARAMETER_BYTES && SECRET_PARAMETERS.iter().any(|word| name.ends_with(word))).then_some(value)
+    // An object's name in a bucket is a key too.
+    let is_file = name.ends_with("key") && value.rsplit_once('.').is_some_and(|(_, end)| (1..=11).contains(&end.len()));
+    let is_secret = SECRET_PARAMETERS.iter().any(|word| name.ends_with(word)) && !is_file;
+    (is_secret && value.len() >= MIN_PARAMETER_BYTES).then_some(value)
 }
 
 /// The texts by which a credential from [`in_urls`] shows in a log: as written, and decoded.
 pub fn to_mask(credential: &str) -> Vec<String> {
     let secret = match credential.split_once(':') {
-        // Some hosts take a token as the user's name.
-        Some((user, password)) if user.len() >= MIN_MASKED_NAME_BYTES => vec![user, password],
+        Some((user, password)) if user.len() >= MIN_TOKEN_NAME_BYTES => vec![user, password],
         Some((_, password)) => vec![password],
         None => vec![credential],
     };
@@ -86,9 +94,12 @@ mod tests {
 
     #[test]
     fn credentials_are_found_and_the_rest_of_a_url_is_not() {
-        let cases: [(&str, &[&str]); 10] = [
+        let cases: [(&str, &[&str]); 13] = [
             ("--extra-index-url https://me:p@ss@host/simple", &["me:p@ss"]),
-            ("git+https://ghp_1@host/a.git@v1 git+ssh://git@host/a", &["ghp_1"]),
+            ("git+https://ghp_0123456789abcdef@host/a.git@v1 git+ssh://git@host/a", &["ghp_0123456789abcdef"]),
+            ("git+https://git@host/a https://contoso@dev.azure.com/a postgresql://analyst@db", &[]),
+            ("(see https://forum/t/some-topic/123) and https://forum/t/other/4/5.", &[]),
+            ("https://h/get?key=datasets/train.csv&api_key=0123456789", &["0123456789"]),
             ("https://host/t/tk-1/channel", &["tk-1"]),
             ("wasbs://data@a.blob/x?sv=2&sig=a%2Bbcdef&se=3", &["a%2Bbcdef"]),
             ("curl 'https://h/f?X-Amz-SignedHeaders=host-and-more&X-Amz-Signature=01234567'; ls", &["01234567"]),

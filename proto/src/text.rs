@@ -90,7 +90,8 @@ pub fn conda_package(url: &str) -> String {
     parts.join("=")
 }
 
-/// Hides what may be a secret in each URL: a user and password, a conda token, and the query.
+/// Hides what may be a secret in each URL: a user and password, a conda token, and the query. It is only for messages,
+/// so unlike [`crate::credentials::in_urls`] it can err on the side of hiding.
 pub fn without_secrets(text: &str) -> String {
     let (mut shown, mut rest) = (String::new(), text);
     while let Some(scheme_end) = rest.find("://") {

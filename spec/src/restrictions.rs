@@ -40,7 +40,7 @@ impl Restriction {
         };
         let refusal = place.error(format!("`{key}` asks for less access than Runyard can enforce")).with_hint(
             "remove the key, or, once your own network or disks see to it, have an admin add it to `waived_keys` in the \
-             scheduler's config.toml",
+             scheduler's config.toml and restart it",
         );
         (restricts && !node.is_null()).then(|| Self { key: key.clone(), refusal })
     }

@@ -11,6 +11,7 @@ use crate::{
     support::{
         GATE, Yard, assert_contains,
         bed::{self, IN_CONTAINER},
+        services::free_port,
         team::Team,
         wait_for,
         web::Recorder,
@@ -46,6 +47,26 @@ fn a_runs_ports_answer_it_alone() {
 
     admin.ok("compute create -n open --set allow_node_network=true");
     assert_eq!(ben.complete(&command, &share("compute: open")), "private\n".repeat(3));
+    admin.ok("server stop --force");
+}
+
+#[test]
+fn a_port_that_a_job_has_not_declared_answers_only_its_workspace() {
+    needs!("docker");
+    let Team { ana, cat, ben, admin, .. } = &Team::new();
+    let [everywhere, loopback] = [free_port(), free_port()];
+    let serve = format!("echo private >index.html; httpd -p {everywhere}; httpd -p 127.0.0.1:{loopback}");
+    let urls = format!("127.0.0.1:{loopback} 0.0.0.0:{loopback} 127.0.0.9:{everywhere}");
+    let fetch = format!("for url in {urls}; do wget -qO- $url 2>/dev/null || echo closed; done");
+    let server = ana.submit(&format!("{serve}; {fetch}; {GATE}"), &share(""));
+    ana.wait_for_log(&server, &"private\n".repeat(3));
+    assert_eq!(cat.complete(&fetch, &share("")), "private\n".repeat(3));
+    assert_eq!(ben.complete(&fetch, &share("")), "closed\n".repeat(3));
+
+    let failed = ben.submit(&format!("wget 127.0.0.1:{loopback}"), &share(""));
+    ben.expect(&failed, "Failed");
+    let warnings = ben.show(&failed)["warnings"].to_string();
+    assert_contains(warnings, &[&format!("could not connect to 127.0.0.1:{loopback}"), "allow_node_network"]);
     admin.ok("server stop --force");
 }
 

@@ -61,7 +61,10 @@ fn a_leavers_instance_stops_and_their_keys_end_but_their_deployment_goes_on() {
     assert_eq!([hers.post("{}").status, his.post("{}").status], [200, 200]);
 
     let said = text(&admin.output("user disable -n ana").stderr);
-    assert_contains(said, &["instance desk is being stopped", "web goes on", "that ana has read end", "secrets: KEY"]);
+    assert_contains(
+        said,
+        &["instance desk is being stopped", "web goes on", "that ana has read end", "deletes them: KEY"],
+    );
     wait_until("the instance to let its node go", || !is_held());
     assert_eq!([hers.post("{}").status, his.post("{}").status], [401, 200]);
     let replica = cat.wait_for_replicas("blue", 1).remove(0);
@@ -89,7 +92,7 @@ fn endpoint_keys_and_tokens_end_with_the_role_or_the_token_that_read_them() {
     assert_eq!([&key, &own].map(gets_in), [false, true]);
 
     let token = ana.caller("timed");
-    let said = admin.output(&format!("token revoke --id {}", first_token_of(admin, "ana").as_str().unwrap()));
+    let said = ana.output(&format!("token revoke --id {}", first_token_of(admin, "ana").as_str().unwrap()));
     assert_contains(text(&said.stderr), &["keyed that ana has read end"]);
     assert!(!gets_in(&token));
 }

@@ -124,6 +124,27 @@ fn a_rerun_pulls_the_first_runs_image_by_its_digest_although_the_tag_has_moved()
 }
 
 #[test]
+fn a_rebuild_takes_the_newest_image_for_its_own_workspace_alone() {
+    needs!("docker", "docker-registry");
+    let (yard, registry) = (Yard::new(), Registry::start());
+    let name = format!("{}/app:1", registry.address);
+    let build = |word: &str| {
+        yard.write("app/Dockerfile", format!("FROM {IMAGE}\nENV WORD={word} AT={}", registry.address));
+        bed::docker(&["build", "--tag", &name, yard.path("app").to_str().unwrap()]);
+    };
+    build("new");
+    bed::docker(&["push", &name]);
+    bed::docker(&["rmi", &name]);
+    build("old");
+    yard.ok("workspace create -n prod");
+    let job = yard.job("echo $WORD", &format!("environment: {{image: '{name}'}}"));
+    let printed = ["", "--rebuild", "", "-w prod"].map(|flags| yard.ok(&format!("job create -s -f {job} {flags}")));
+    assert_eq!(printed, ["old\n", "new\n", "new\n", "old\n"]);
+    yard.assert_attempts_are_gone();
+    bed::docker(&["rmi", &name]);
+}
+
+#[test]
 fn prepare_builds_a_jobs_environment_for_one_compute_and_rebuild_builds_it_anew() {
     needs!("docker");
     let yard = Yard::new();

@@ -56,6 +56,19 @@ fn a_key_that_promises_less_access_is_refused_unless_an_admin_has_waived_it() {
         yard.write("file.yml", file);
         assert_contains(yard.refused(&format!("{command} create -f file.yml"), 2), &[key, "waived_keys"]);
     }
+    for command in [
+        "workspace create -n closed --public-network-access Disabled",
+        "workspace create -n closed --managed-network allow_only_approved_outbound",
+        "compute create -n inside --enable-node-public-ip false",
+        "compute create -n inside --vnet-name v --subnet s",
+    ] {
+        assert_contains(yard.refused(command, 2), &["waived_keys"]);
+    }
+    yard.ok("compute create -n outside --enable-node-public-ip");
+    assert_contains(
+        yard.json("validate -f file.yml --kind compute")["unsupported"].to_string(),
+        &["enable_root_access"],
+    );
     yard.write("file.yml", "name: open\npublic_network_access: Enabled\nhbi_workspace: true");
     yard.ok("workspace create -f file.yml");
 }

@@ -13,7 +13,11 @@ use std::{
     process::Command,
 };
 
-use crate::{firewall::Firewall, handoff::BEHIND_FIREWALL, seccomp};
+use crate::{
+    firewall::{CLOSED_ADDRESS, Firewall},
+    handoff::BEHIND_FIREWALL,
+    seccomp,
+};
 
 /// Prints what the agent hands over for a ticket, which is an address and a password.
 pub fn redeem(ticket: &Path) -> io::Result<()> {
@@ -35,5 +39,8 @@ pub fn run_behind_firewall(rules: &Path, command: &[OsString]) -> io::Result<u8>
     seccomp::enforce(Firewall::decode(&fs::read_to_string(rules)?))?;
     let marker = command.is_empty().then_some((BEHIND_FIREWALL, "1"));
     let status = Command::new(&words[0]).args(&words[1..]).envs(marker).status()?;
+    if let Some(address) = seccomp::last_refused() {
+        eprintln!("The step could not connect to {address}: {CLOSED_ADDRESS}.");
+    }
     Ok(status.code().unwrap_or(128 + status.signal().unwrap_or_default()) as u8)
 }

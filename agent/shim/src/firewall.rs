@@ -1,7 +1,7 @@
 //! Where a command may connect, although it shares the node's network.
 //!
-//! A shim claims its command's ports by holding an abstract socket for each. Every process on that network sees the
-//! claims, and they end with the shim.
+//! A shim claims its command's declared ports for its run, and its container's cgroup for its workspace, by holding an
+//! abstract socket for each. Every process on that network sees the claims, and they end with the shim.
 
 use std::{
     io,
@@ -12,6 +12,10 @@ use std::{
     },
 };
 
+use crate::listeners;
+
+pub const CLOSED_ADDRESS: &str = "that is another run's port, a container on Docker's default bridge or the machine's \
+    metadata service, which are closed unless the compute has `allow_node_network` or `allow_metadata_service`";
 /// DNS and NTP, which clouds serve at their metadata addresses.
 const ALWAYS_OPEN: [u16; 2] = [53, 123];
 
@@ -23,6 +27,8 @@ pub struct Firewall {
     pub own_ports: Vec<u16>,
     /// The job's other nodes, which may be on this machine.
     pub peers: Vec<SocketAddr>,
+    /// As given to [`claim_container`].
+    pub workspace: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -54,7 +60,9 @@ impl Network {
 impl Firewall {
     pub fn allows(&self, target: SocketAddr) -> bool {
         let (address, port) = (target.ip().to_canonical(), target.port());
-        if self.closed.iter().any(|network| network.contains(address)) {
+        // Nodes that are cabled to each other may have link-local addresses.
+        let is_peers = self.peers.iter().any(|peer| peer.ip() == address);
+        if !is_peers && self.closed.iter().any(|network| network.contains(address)) {
             return ALWAYS_OPEN.contains(&port);
         }
         if self.peers.contains(&SocketAddr::new(address, port)) {
@@ -67,13 +75,24 @@ impl Firewall {
         {
             return false;
         }
-        self.own_ports.contains(&port) || !is_claimed(port) || !is_local(address)
+        if self.own_ports.contains(&port) || !is_local(address) {
+            return true;
+        }
+        !is_claimed(&port_claim(port)) && !self.is_of_other_workspace(SocketAddr::new(address, port))
+    }
+
+    fn is_of_other_workspace(&self, local: SocketAddr) -> bool {
+        listeners::cgroup_at(local).is_some_and(|cgroup| {
+            let [by_any, by_own] = container_claims(cgroup, &self.workspace);
+            // Under cgroup v1, all containers may have the same one.
+            is_claimed(&by_any) && !is_claimed(&by_own) && listeners::own_cgroup() != Some(cgroup)
+        })
     }
 
     /// One line.
     pub fn encode(&self) -> String {
         let network = |it: &Network| format!("{}/{}", it.address, it.prefix_length);
-        let mut words = vec!["on".to_owned()];
+        let mut words = vec![format!("workspace={}", self.workspace)];
         words.extend(self.closed.iter().map(|it| format!("closed={}", network(it))));
         words
             .extend(self.container_network.iter().map(|(it, gateway)| format!("containers={},{gateway}", network(it))));
@@ -91,6 +110,7 @@ impl Firewall {
                     let (network, gateway) = value.split_once(',').unwrap_or_default();
                     firewall.container_network = Network::parse(network).zip(gateway.parse().ok());
                 }
+                "workspace" => firewall.workspace = value.into(),
                 "own" => firewall.own_ports.extend(value.parse::<u16>()),
                 "peer" => firewall.peers.extend(value.parse::<SocketAddr>()),
                 _ => {}
@@ -100,13 +120,22 @@ impl Firewall {
     }
 }
 
-fn claim_name(port: u16) -> io::Result<net::SocketAddr> {
-    net::SocketAddr::from_abstract_name(format!("runyard-port-{port}"))
+fn port_claim(port: u16) -> String {
+    format!("runyard-port-{port}")
+}
+
+fn container_claims(cgroup: u64, workspace: &str) -> [String; 2] {
+    [format!("runyard-cgroup-{cgroup}"), format!("runyard-cgroup-{cgroup}-{workspace}")]
 }
 
 /// For as long as the socket is kept.
-pub fn claim(port: u16) -> io::Result<UnixDatagram> {
-    UnixDatagram::bind_addr(&claim_name(port)?).map_err(|error| match error.kind() {
+fn claim(name: &str) -> io::Result<UnixDatagram> {
+    UnixDatagram::bind_addr(&net::SocketAddr::from_abstract_name(name)?)
+}
+
+/// Closes it to every other run.
+pub fn claim_port(port: u16) -> io::Result<UnixDatagram> {
+    claim(&port_claim(port)).map_err(|error| match error.kind() {
         io::ErrorKind::AddrInUse => io::Error::other(format!(
             "another run on this machine has the port {port}; give the service another `port`, or none"
         )),
@@ -114,10 +143,16 @@ pub fn claim(port: u16) -> io::Result<UnixDatagram> {
     })
 }
 
+/// Closes whatever listens in this container, such as Ray or a debugger, to other workspaces.
+pub fn claim_container(workspace: &str) -> Vec<UnixDatagram> {
+    let names = listeners::own_cgroup().into_iter().flat_map(|cgroup| container_claims(cgroup, workspace));
+    names.filter_map(|name| claim(&name).ok()).collect()
+}
+
 /// In doubt, it is.
-fn is_claimed(port: u16) -> bool {
-    let probe = UnixDatagram::unbound().and_then(|socket| socket.connect_addr(&claim_name(port)?));
-    !probe.is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
+fn is_claimed(name: &str) -> bool {
+    let probe = || UnixDatagram::unbound()?.connect_addr(&net::SocketAddr::from_abstract_name(name)?);
+    !probe().is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
 }
 
 fn is_local(address: IpAddr) -> bool {
@@ -136,7 +171,7 @@ mod tests {
     fn a_claimed_port_is_closed_to_other_runs_by_every_address_of_the_machine() {
         let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
         let port = listener.local_addr().unwrap().port();
-        let claimed = claim(port).unwrap();
+        let claimed = claim_port(port).unwrap();
         for host in ["127.0.0.1", "127.8.9.1", "0.0.0.0", "[::ffff:127.0.0.1]"] {
             let target = format!("{host}:{port}");
             assert!(!allows(&Firewall::default(), &target), "{target}");
@@ -145,9 +180,10 @@ mod tests {
         let peer = format!("127.0.0.1:{port}");
         assert!(allows(&Firewall { peers: vec![peer.parse().unwrap()], ..Firewall::default() }, &peer));
         assert!(allows(&Firewall::default(), &format!("192.0.2.1:{port}")), "another machine's port of that number");
-        assert!(claim(port).unwrap_err().to_string().contains("another run"));
+        assert!(claim_port(port).unwrap_err().to_string().contains("another run"));
         drop(claimed);
-        assert!(allows(&Firewall::default(), &peer));
+        // A process that another test is just starting may still have the socket.
+        assert!((0..1_000_000).any(|_| allows(&Firewall::default(), &peer)));
     }
 
     #[test]
@@ -155,12 +191,13 @@ mod tests {
         let firewall = Firewall {
             closed: ["192.0.2.0/25", "2001:db8::1"].map(|it| Network::parse(it).unwrap()).into(),
             container_network: Some((Network::parse("198.51.100.0/24").unwrap(), [198, 51, 100, 1].into())),
+            peers: vec!["192.0.2.9:29500".parse().unwrap()],
             ..Firewall::default()
         };
         for refused in ["192.0.2.127:80", "[::ffff:192.0.2.1]:80", "[2001:db8::1]:80", "198.51.100.2:80"] {
             assert!(!allows(&firewall, refused), "{refused}");
         }
-        for allowed in ["192.0.2.128:80", "192.0.2.1:53", "[2001:db8::2]:80", "198.51.100.1:80"] {
+        for allowed in ["192.0.2.128:80", "192.0.2.9:40000", "192.0.2.1:53", "[2001:db8::2]:80", "198.51.100.1:80"] {
             assert!(allows(&firewall, allowed), "{allowed}");
         }
     }

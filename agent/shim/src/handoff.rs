@@ -65,6 +65,8 @@ pub struct Launch {
     pub ports: Vec<u16>,
     /// An encoded `Firewall`. If empty, it may connect to anything.
     pub firewall: String,
+    /// Stands for the workspace that its container belongs to. It is empty for a plain process.
+    pub workspace: String,
     /// Kept out of the log.
     pub hidden: Vec<String>,
     /// At the end, everything in this folder is given to the folder's owner.
@@ -149,6 +151,8 @@ pub struct Exit {
     pub log_is_cut: bool,
     /// Why its output could not be written, if not for lack of room.
     pub log_error: String,
+    /// The last one that the firewall kept it from.
+    pub refused_address: String,
     /// Why the command never started.
     pub start_error: String,
     /// Of the process whose code that is: its log's name, and when it failed, in Unix milliseconds.
@@ -188,6 +192,7 @@ impl Launch {
             ("mpi_key", self.mpi_key.clone()),
             ("mpi_script", self.mpi_script.clone()),
             ("firewall", self.firewall.clone()),
+            ("workspace", self.workspace.clone()),
         ];
         let lists = [
             ("argument", &self.arguments),
@@ -216,6 +221,7 @@ impl Launch {
                 "account" => launch.account.extend(value.parse::<u32>()),
                 "handed_over" => launch.handed_over.push(value.into()),
                 "port" => launch.ports.extend(value.parse::<u16>()),
+                "workspace" => launch.workspace = value.into(),
                 "firewall" => launch.firewall = value.into(),
                 "hidden" => launch.hidden.push(value.into()),
                 "helper" => launch.helpers.push(value.into()),
@@ -268,6 +274,7 @@ impl Exit {
             ("shm_was_full", self.shm_was_full.to_string()),
             ("log_is_cut", self.log_is_cut.to_string()),
             ("log_error", self.log_error.clone()),
+            ("refused_address", self.refused_address.clone()),
             ("start_error", self.start_error.clone()),
             ("failed_log", self.failed_log.clone()),
             ("failed_at", self.failed_at.to_string()),
@@ -285,6 +292,7 @@ impl Exit {
             shm_was_full: value("shm_was_full") == "true",
             log_is_cut: value("log_is_cut") == "true",
             log_error: value("log_error").into(),
+            refused_address: value("refused_address").into(),
             start_error: value("start_error").into(),
             failed_log: value("failed_log").into(),
             failed_at: value("failed_at").parse().unwrap_or_default(),

@@ -11,6 +11,7 @@ mod crew;
 mod door;
 #[allow(dead_code)]
 mod firewall;
+mod listeners;
 // The agent compiles this file too, and each side uses half of it.
 #[allow(dead_code)]
 mod handoff;

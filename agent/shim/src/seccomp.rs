@@ -13,7 +13,7 @@ use std::{
         fd::{AsRawFd, FromRawFd, OwnedFd},
         unix::fs::{FileExt, MetadataExt},
     },
-    sync::mpsc,
+    sync::{Mutex, mpsc},
     thread,
 };
 
@@ -82,6 +82,13 @@ unsafe extern "C" {
     fn ioctl(file: c_int, request: c_ulong, ...) -> c_int;
 }
 
+static LAST_REFUSED: Mutex<Option<SocketAddr>> = Mutex::new(None);
+
+/// A program only says that it could not connect.
+pub fn last_refused() -> Option<SocketAddr> {
+    *LAST_REFUSED.lock().ok()?
+}
+
 /// For this thread, and for every thread and process that it starts from now on.
 pub fn enforce(firewall: Firewall) -> io::Result<()> {
     let unable = |cause: &str| {
@@ -142,7 +149,11 @@ fn answer_all(listener: &OwnedFd, firewall: &Firewall) {
             // The caller was interrupted or killed.
             continue;
         }
-        let is_allowed = target_of(&question).is_none_or(|target| firewall.allows(target));
+        let refused = target_of(&question).filter(|target| !firewall.allows(*target));
+        let is_allowed = refused.is_none();
+        if !is_allowed && let Ok(mut last) = LAST_REFUSED.lock() {
+            *last = refused;
+        }
         let (error, flags) = if is_allowed { (0, CONTINUE) } else { (-EACCES, 0) };
         let answer = Answer { id: question.id, value: 0, error, flags };
         // SAFETY: it has the layout that the request names.

@@ -29,7 +29,8 @@ pub fn run(control: &Path, launch: &Launch, signals: &Signals) -> io::Result<Exi
     sys::become_subreaper()?;
     let confine = || limits::confine_to_cpus(launch.cpu_count, Path::new(&launch.cpu_claims));
     let _cpu_claims = (launch.cpu_count > 0).then(confine).transpose()?;
-    let _port_claims = launch.ports.iter().map(|port| firewall::claim(*port)).collect::<io::Result<Vec<_>>>()?;
+    let _port_claims = launch.ports.iter().map(|port| firewall::claim_port(*port)).collect::<io::Result<Vec<_>>>()?;
+    let _container_claims = (!launch.workspace.is_empty()).then(|| firewall::claim_container(&launch.workspace));
     if !launch.firewall.is_empty() {
         seccomp::enforce(Firewall::decode(&launch.firewall))?;
     }
@@ -45,6 +46,7 @@ pub fn run(control: &Path, launch: &Launch, signals: &Signals) -> io::Result<Exi
         });
     }
     exit.log_error = output::write_error().unwrap_or_default().into();
+    exit.refused_address = seccomp::last_refused().map(|address| address.to_string()).unwrap_or_default();
     Ok(exit)
 }
 

@@ -16,6 +16,7 @@ use super::{
 use crate::{
     environment::{self, Ready},
     failure::Failure,
+    firewall::CLOSED_ADDRESS,
     handoff::Launch,
     identity::Runtime,
     results::{self, Tracking},
@@ -54,18 +55,26 @@ impl Attempt {
             if self.assignment(|_| true).await.has_started {
                 return Err(anyhow::anyhow!("it no longer has the run's folder").into());
             }
-            let Prepared { ready, mut launch, mut confinement, peers } = tokio::select! {
-                biased;
-                () = self.stop_requested() => return Ok(Outcome::new(OutcomeKind::Stopped, "The command had not started.")),
-                prepared = async {
-                    let prepared = self.prepare(command, &sandbox, &mut ports).await?;
-                    home.restore().await.map(|()| prepared).map_err(Failure::from)
-                } => prepared?,
+            let starting = async {
+                let Prepared { ready, mut launch, mut confinement, peers } = tokio::select! {
+                    biased;
+                    () = self.stop_requested() => return Ok(false),
+                    prepared = async {
+                        let prepared = self.prepare(command, &sandbox, &mut ports).await?;
+                        home.restore().await.map(|()| prepared).map_err(Failure::from)
+                    } => prepared?,
+                };
+                self.add_services(command, &sandbox, &listening, &mut launch, &mut confinement).await?;
+                self.add_firewall(&mut launch, peers).await?;
+                results::watch_closings(self);
+                self.start(command, &sandbox, &ready, launch, confinement).await.map(|()| true)
             };
-            self.add_services(command, &sandbox, &listening, &mut launch, &mut confinement).await?;
-            self.add_firewall(&mut launch, peers).await?;
-            results::watch_closings(self);
-            self.start(command, &sandbox, &ready, launch, confinement).await?;
+            let has_started = starting.await;
+            if !matches!(has_started, Ok(true)) {
+                let closed = self.close_shares(command, &sandbox).await;
+                has_started.and(closed)?;
+                return Ok(Outcome::new(OutcomeKind::Stopped, "The command had not started."));
+            }
         } else {
             self.claim_ports_again(&mut ports);
             results::watch_closings(self);
@@ -132,6 +141,11 @@ impl Attempt {
             );
         }
         let is_failure = matches!(outcome.kind(), OutcomeKind::UserFailure | OutcomeKind::PlatformFailure);
+        if !exit.refused_address.is_empty() {
+            let notice = format!("The command could not connect to {}: {CLOSED_ADDRESS}.", exit.refused_address);
+            // Many a library asks the metadata service, and does without it.
+            if is_failure { self.warn("closed address", notice) } else { self.say(notice) }
+        }
         if is_failure && let Some(reason) = self.broken_gpu().await {
             return Outcome { exit_code: outcome.exit_code, ..Outcome::new(OutcomeKind::PlatformFailure, reason) };
         }

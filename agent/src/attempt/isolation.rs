@@ -2,14 +2,14 @@
 
 use std::net::SocketAddr;
 
-use runyard_proto::{Command, Port};
+use runyard_proto::{Command, Port, blob};
 use url::Url;
 
 use super::Attempt;
 use crate::{
     failure::Failure,
     files,
-    firewall::{Firewall, Network},
+    firewall::{CLOSED_ADDRESS, Firewall, Network},
     handoff::Launch,
     mask::Mask,
 };
@@ -28,7 +28,7 @@ impl Attempt {
     /// `None` if it may connect to anything.
     pub async fn firewall(&self) -> anyhow::Result<Option<Firewall>> {
         let Some(wanted) = &self.work.firewall else { return Ok(None) };
-        let mut firewall = Firewall::default();
+        let mut firewall = Firewall { workspace: self.workspace_mark(), ..Firewall::default() };
         firewall.closed.extend(wanted.closed_networks.iter().filter_map(|network| Network::parse(network)));
         if let Some(engine) = &self.node.docker {
             firewall.container_network =
@@ -37,12 +37,18 @@ impl Attempt {
         Ok(Some(firewall))
     }
 
+    /// Every job on the machine can list it, so it is not the workspace's name.
+    fn workspace_mark(&self) -> String {
+        blob::hash(self.work.workspace.as_bytes())[..16].into()
+    }
+
     /// Once the launch has all its ports. A plain process has the node anyway, and would lose `sudo` by a firewall.
     pub(super) async fn add_firewall(&self, launch: &mut Launch, peers: Vec<SocketAddr>) -> anyhow::Result<()> {
-        if self.work.environment.is_some()
-            && (self.node.docker.is_some() || self.folder.is_in_pod)
-            && let Some(firewall) = self.firewall().await?
-        {
+        if self.work.environment.is_none() || !(self.node.docker.is_some() || self.folder.is_in_pod) {
+            return Ok(());
+        }
+        launch.workspace = self.workspace_mark();
+        if let Some(firewall) = self.firewall().await? {
             launch.firewall = Firewall { own_ports: launch.ports.clone(), peers, ..firewall }.encode();
         }
         Ok(())
@@ -67,9 +73,6 @@ impl Attempt {
         Err(Failure::User(format!("Cannot use {host}, for {used_for}: {CLOSED_ADDRESS}.")))
     }
 }
-
-pub(crate) const CLOSED_ADDRESS: &str = "that is another run's port or the machine's metadata service, which is closed \
-                                         unless the compute has `allow_metadata_service` or `allow_node_network`";
 
 /// It looks the name up. One that only a proxy can look up is not of this machine.
 pub(crate) fn allows_url(firewall: &Firewall, url: &Url) -> bool {

@@ -32,7 +32,7 @@ use tokio_util::sync::CancellationToken;
 
 pub(crate) use self::{
     folder::{Folder, Log},
-    isolation::{CLOSED_ADDRESS, allows_url},
+    isolation::allows_url,
     reporter::Reporter,
 };
 use crate::{

@@ -179,13 +179,16 @@ impl Attempt {
         if let Some(account) = account.filter(|_| self.folder.id.rank == 0) {
             // What a merge or a resumed attempt goes on from.
             for output in outputs.iter().filter(|output| output.is_private) {
-                self.move_on_share(output, &output.path, &output.private_path(run), account).await?;
+                let private = output.private_path(run);
+                self.move_on_share(output, &output.path, &private, account).await?;
+                // A node that is lost cannot move it back.
+                self.say(format!("Until the command ends, the output {} is at {}.", output.port, private.display()));
             }
         }
         Ok(shares)
     }
 
-    /// Once the command has ended, however it did.
+    /// Once the command has ended, however it did, or will not start.
     pub(super) async fn close_shares(&self, command: &Command, sandbox: &Sandbox<'_>) -> Result<(), Failure> {
         let Some(account) = self.account_in(sandbox).filter(|_| self.folder.id.rank == 0) else { return Ok(()) };
         let run = &self.work.run_name;

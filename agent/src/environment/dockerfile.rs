@@ -86,11 +86,7 @@ impl Dockerfile {
         for words in self.instructions() {
             match self.word(&words, 0).to_uppercase().as_str() {
                 "FROM" => has_shell = true,
-                "SHELL" => {
-                    has_shell = words.iter().any(|word| {
-                        ["/sh\"", "\"sh\"", "ash\""].iter().any(|shell| self.0[word.clone()].contains(shell))
-                    })
-                }
+                "SHELL" => has_shell = names_posix_shell(&self.0[words[0].end..words[words.len() - 1].end]),
                 "RUN" => {
                     let Some(command) = words[1..].iter().find(|word| !self.0[(*word).clone()].starts_with("--"))
                     else {
@@ -237,6 +233,12 @@ fn without_variables(text: &str) -> String {
     [first].into_iter().chain(after_names).collect()
 }
 
+/// Of a list in JSON. A script such as micromamba's `_dockerfile_shell.sh` passes the command on to one.
+fn names_posix_shell(list: &str) -> bool {
+    let mut programs = list.split('"').filter_map(|word| word.rsplit('/').next());
+    programs.any(|name| ["sh", "ash", "bash", "dash", "ksh", "zsh"].contains(&name) || name.ends_with(".sh"))
+}
+
 #[cfg(test)]
 mod tests {
     use super::{Additions, Dockerfile};
@@ -275,6 +277,9 @@ mod tests {
             "RUN ①<<E\n#!/bin/bash\n②x\nE",
             "RUN ①②python <<E\npass\nE",
             "RUN ④<<E\n#!/usr/bin/env python\npass\nE",
+            "SHELL [\"/bin/zsh\",\"-c\"]\nRUN ①②x",
+            "SHELL [\"/usr/local/bin/_dockerfile_shell.sh\"]\nRUN ①②x",
+            "SHELL [\"conda\", \"run\", \"-n\", \"a\", \"/bin/bash\", \"-c\"]\nRUN ①②x",
             "SHELL [\"python\", \"-c\"]",
             "RUN ④pass",
         ];

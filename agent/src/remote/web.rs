@@ -9,8 +9,8 @@ use url::Url;
 
 use super::{Refused, Transfer};
 use crate::{
-    attempt::{CLOSED_ADDRESS, allows_url},
-    firewall::Firewall,
+    attempt::allows_url,
+    firewall::{CLOSED_ADDRESS, Firewall},
 };
 
 const TRIES: u32 = 4;

@@ -45,8 +45,9 @@ impl<'a> Share<'a> {
         };
         if !self.run_shim("set-aside", &aside, &until.to_string()).await? {
             return Err(Failure::User(format!(
-                "The output {} holds files of an earlier run, which could not be moved to {}. \
-                 Give its `path` a `${{{{name}}}}`, or let the job write beside it.",
+                "The output {} holds files of an earlier run, which could not be moved to {}. They may be another user's. \
+                 Give its `path` a `${{{{name}}}}`, or have an admin give its users a group on the share \
+                 (`runyard user update --uid`) or the compute `allow_root_on_datastores`.",
                 self.output.name,
                 shown(&aside),
             )));

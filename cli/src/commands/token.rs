@@ -66,7 +66,8 @@ pub async fn run(context: &Context, command: Command) -> Exit {
             })?;
         }
         Command::Revoke { id } => {
-            let notes = people.revoke_token(RevokeTokenRequest { id: id.clone() }).await?.into_inner().notes;
+            let notes =
+                people.revoke_token(RevokeTokenRequest { id: id.clone(), signs_out: false }).await?.into_inner().notes;
             terminal::step("Revoked", format!("token {id}"));
             notes.iter().for_each(terminal::warn);
         }

@@ -29,8 +29,10 @@ pub fn run(context: &Context, arguments: &Arguments) -> Exit {
     arguments.overrides.apply(&mut draft)?;
     let kind = arguments.kind.map_or_else(|| draft.kind(), Ok)?;
     let document = draft.validate(kind, if arguments.no_paths { Paths::Unchecked } else { Paths::MustExist })?;
-    let [warnings, unsupported] =
+    let [warnings, mut unsupported] =
         [&document.warnings, &document.unsupported].map(|all| all.iter().map(Diagnostic::summary).collect::<Vec<_>>());
+    let refusals = document.restrictions.iter().map(|restriction| restriction.refusal.summary());
+    unsupported.extend(refusals.map(|refusal| format!("{refusal}, unless it is among the scheduler's `waived_keys`")));
     let verdict = json!({"kind": kind.name(), "type": document.definition.type_name(), "warnings": warnings, "unsupported": unsupported});
     context.output.print(verdict, |_| {
         let notes = warnings

@@ -56,18 +56,34 @@ pub struct Create {
     #[command(flatten)]
     overrides: Overrides,
     /// Accepted as in `az ml`, and ignored
-    #[arg(short, long, hide = true, aliases = ["storage-account", "key-vault", "application-insights", "container-registry", "image-build-compute", "public-network-access", "managed-network"])]
+    #[arg(short, long, hide = true, aliases = ["storage-account", "key-vault", "application-insights", "container-registry", "image-build-compute"])]
     location: Vec<String>,
+    #[arg(long, hide = true)]
+    public_network_access: Option<String>,
+    #[arg(long, hide = true)]
+    managed_network: Option<String>,
 }
 
 pub async fn run(context: &Context, command: Command) -> Exit {
     let workspaces = async || anyhow::Ok(context.connect().await?.workspaces());
     let workspace = match command {
-        Command::Create(Create { file, name, display_name, description, tags, overrides, .. }) => {
+        Command::Create(Create {
+            file,
+            name,
+            display_name,
+            description,
+            tags,
+            overrides,
+            public_network_access,
+            managed_network,
+            ..
+        }) => {
             let flags = [
                 ("--name", "name", name),
                 ("--display-name", "display_name", display_name),
                 ("--description", "description", description),
+                ("--public-network-access", "public_network_access", public_network_access),
+                ("--managed-network", "managed_network.isolation_mode", managed_network),
             ];
             let document = overrides.load(file.as_deref(), &flags, &tags, Kind::Workspace)?;
             documents::require_waivers(context, &document).await?;

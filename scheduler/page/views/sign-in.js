@@ -24,7 +24,7 @@ export async function useTicket() {
 /** A token that somebody pasted may be in use elsewhere, so only the page's own is revoked. */
 export async function signOut() {
   const { id } = session.stored;
-  if (id) await call("People/RevokeToken", { id }).catch(() => {});
+  if (id) await call("People/RevokeToken", { id, signs_out: true }).catch(() => {});
   session.keep({});
   session.announce();
 }

@@ -121,8 +121,7 @@ impl People for Leader {
         let mut notes: Vec<_> = others
             .map(|Token { id, user, .. }| format!("The token {id} of {user} was made with it, and is revoked too."))
             .collect();
-        // Signing out says nothing against the keys that were read meanwhile.
-        if person.token.as_ref() != Some(&token.id) {
+        if !request.get_ref().signs_out {
             notes.extend(self.end_keys_read_with(&revoked).await?);
         }
         Ok(with_target(RevokeTokenResponse { notes }, format!("{} {}", token.user, token.id)))

@@ -195,7 +195,9 @@ async fn look_up(shared: &Shared, hash: String) -> Result<Caller, Status> {
     let Some(caller) = shared.store.find_token(&hash).await.or_unavailable()?.map(Caller::from) else {
         // A standby may have only just started.
         shared.read_peers(&shared.store).await.or_unavailable()?;
-        let invalid = || refuse(Code::Unauthenticated, "the token is not valid for this scheduler", TOKEN_HINT);
+        let invalid = || {
+            refuse(Code::Unauthenticated, "the token is not valid for this scheduler, or has been revoked", TOKEN_HINT)
+        };
         return people::holder_of(shared, &hash)?.map(Caller::User).ok_or_else(invalid);
     };
     let mut nodes = lock(&shared.gate.nodes);

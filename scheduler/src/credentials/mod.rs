@@ -28,6 +28,8 @@ use crate::{
 pub(crate) const SHARED: &str = "";
 /// Of a ciphertext in base64: a key's id, a nonce and a tag.
 const MIN_SEALED_CHARACTERS: usize = 48;
+/// A shorter value is a switch or a number, and masking it would spoil every log.
+const MIN_VARIABLE_BYTES: usize = 8;
 
 fn ciphertext(text: &str) -> Option<Vec<u8>> {
     let encoded = text.strip_prefix(MASK).filter(|encoded| encoded.len() >= MIN_SEALED_CHARACTERS)?;
@@ -185,10 +187,11 @@ pub(crate) fn open_variables(home: &Path, compute: &ComputeSpec) -> Result<BTree
 }
 
 /// Every job on a compute has its variables, and a viewer reads the log of one that prints them.
-pub(crate) fn is_credential_variable(name: &str) -> bool {
+pub(crate) fn is_credential_variable(name: &str, value: &str) -> bool {
     const WORDS: [&str; 9] = ["KEY", "APIKEY", "TOKEN", "SECRET", "PASSWORD", "PASSWD", "PWD", "SAS", "CONNECTION"];
     let name = name.to_uppercase();
-    let is_switch = ["_DISABLE", "_ENABLE", "_PATH", "_FILE", "_ID"].iter().any(|word| name.contains(word));
+    let is_switch = value.len() < MIN_VARIABLE_BYTES
+        || ["_DISABLE", "_ENABLE", "_PATH", "_FILE", "_ID"].iter().any(|word| name.contains(word));
     !is_switch && name.split('_').any(|word| WORDS.contains(&word) || word.ends_with("PASSWORD"))
 }
 
@@ -213,10 +216,11 @@ mod tests {
     #[test]
     fn a_variable_is_masked_if_its_name_says_that_it_is_a_credential() {
         for name in ["WANDB_API_KEY", "HF_TOKEN", "PGPASSWORD", "AWS_SECRET_ACCESS_KEY", "db_password"] {
-            assert!(super::is_credential_variable(name), "{name}");
+            assert!(super::is_credential_variable(name, "01234567"), "{name}");
         }
         for name in ["TOKENIZERS_PARALLELISM", "NCCL_DEBUG", "HF_TOKEN_PATH", "HF_HUB_DISABLE_IMPLICIT_TOKEN"] {
-            assert!(!super::is_credential_variable(name), "{name}");
+            assert!(!super::is_credential_variable(name, "01234567"), "{name}");
         }
+        assert!(!super::is_credential_variable("USE_AUTH_TOKEN", "1"));
     }
 }

@@ -69,7 +69,10 @@ impl Leader {
                 "schedules that no longer run",
                 schedules.filter(|(_, it)| it.owner == user).map(|(_, it)| it.name).collect(),
             ),
-            ("secrets", secrets.filter(|(it, _)| it.owner == user).map(|(it, _)| it.name).collect()),
+            (
+                "secrets that stay shared until an admin deletes them",
+                secrets.filter(|(it, _)| it.owner == user).map(|(it, _)| it.name).collect(),
+            ),
             ("datastores", datastores.filter(|it| it.owner == user).map(|it| it.name).collect()),
         ];
         let sentence = |(what, names): (&str, Vec<String>)| {

@@ -130,8 +130,11 @@ impl Object {
         let counts = |entry: &&Entry| node.get(&entry.key).is_some_and(|last| std::ptr::eq(last, &entry.node));
         for entry in node.entries()?.iter().filter(counts) {
             let shape = self.find(&entry.key).map(|(_, shape)| shape);
-            reader.restrictions.extend(shape.and_then(|_| Restriction::of(entry)));
+            let restriction = shape.and_then(|_| Restriction::of(entry));
+            let restricts = restriction.is_some();
+            reader.restrictions.extend(restriction);
             match shape {
+                Some(Shape::AzureOnly) if restricts => {}
                 Some(Shape::AzureOnly) => reader.azure_only(entry),
                 Some(Shape::Unsupported) => {
                     reader.unsupported(&entry.place, &format!("`{}`", entry.key), "remove the key to run the rest");

@@ -15,16 +15,13 @@ use crate::{
     output::{instance, json, kubernetes},
 };
 
-const AZURE_ONLY: [&str; 9] = [
+const AZURE_ONLY: [&str; 6] = [
     "identity-type",
     "user-assigned-identities",
-    "vnet-name",
-    "subnet",
     "ssh-public-access-enabled",
     "ssh-key-value",
     "admin-username",
     "admin-password",
-    "enable-node-public-ip",
 ];
 
 #[derive(Args)]
@@ -69,6 +66,12 @@ pub struct Description {
     /// Accepted as in `az ml`, and ignored
     #[arg(short, long, hide = true, num_args = 0..=1, aliases = AZURE_ONLY)]
     location: Vec<String>,
+    #[arg(long, hide = true)]
+    vnet_name: Option<String>,
+    #[arg(long, hide = true)]
+    subnet: Option<String>,
+    #[arg(long, hide = true, num_args = 0..=1, default_missing_value = "true")]
+    enable_node_public_ip: Option<String>,
 }
 
 fn fixed_type() -> anyhow::Error {
@@ -250,6 +253,9 @@ impl Description {
             ("--user", "user", self.user.clone()),
             ("--tier", "tier", self.tier.clone()),
             ("--description", "description", self.description.clone()),
+            ("--vnet-name", "network_settings.vnet_name", self.vnet_name.clone()),
+            ("--subnet", "network_settings.subnet", self.subnet.clone()),
+            ("--enable-node-public-ip", "enable_node_public_ip", self.enable_node_public_ip.clone()),
         ];
         let (file, tags, overrides) = (self.file.as_deref(), &self.tags, &self.overrides);
         Request { file, flags: &flags, tags, overrides, usual_type: "amlcompute", must_exist }.describe(context).await

@@ -105,7 +105,7 @@ impl Leader {
         let mut setting = self.setting_for(run, (node, &computes)).await?;
         for (name, value) in setting.iter_mut().flat_map(|setting| &mut setting.variables) {
             opener.open_text(value)?;
-            if is_credential_variable(name) {
+            if is_credential_variable(name, value) {
                 opener.masked.push(value.clone());
             }
         }

@@ -1,0 +1,83 @@
+//! Asking the kernel whose socket listens at an address of this machine, as `ss --cgroup` does. See sock_diag(7).
+#![allow(unsafe_code)]
+
+use std::{
+    ffi::c_int,
+    fs::File,
+    io::{Read, Write},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener},
+    os::fd::FromRawFd,
+};
+
+const AF_INET: u8 = 2;
+const AF_INET6: u8 = 10;
+const AF_NETLINK: c_int = 16;
+const SOCK_DGRAM: c_int = 2;
+const SOCK_CLOEXEC: c_int = 0o2_000_000;
+const NETLINK_SOCK_DIAG: c_int = 4;
+const SOCK_DIAG_BY_FAMILY: u16 = 20;
+const NLM_F_REQUEST: u16 = 1;
+const IPPROTO_TCP: u8 = 6;
+/// From Linux 5.8.
+const INET_DIAG_CGROUP_ID: u16 = 21;
+/// Of `nlmsghdr` and `inet_diag_msg`, after which a reply has its attributes.
+const REPLY_HEAD_BYTES: usize = 16 + 72;
+
+/// `nlmsghdr` and `inet_diag_req_v2`, for the socket that a connection to `local` would reach.
+fn request(local: SocketAddr) -> [u8; 72] {
+    let (family, address) = match local.ip() {
+        IpAddr::V4(Ipv4Addr::UNSPECIFIED) => (AF_INET, Ipv4Addr::LOCALHOST.octets().to_vec()),
+        IpAddr::V6(Ipv6Addr::UNSPECIFIED) => (AF_INET6, Ipv6Addr::LOCALHOST.octets().to_vec()),
+        IpAddr::V4(address) => (AF_INET, address.octets().to_vec()),
+        IpAddr::V6(address) => (AF_INET6, address.octets().to_vec()),
+    };
+    let mut bytes = [0; 72];
+    let length = (bytes.len() as u32).to_ne_bytes();
+    let every_state = [0xff; 4];
+    let no_cookie = [0xff; 8];
+    let fields: [(usize, &[u8]); 8] = [
+        (0, &length),
+        (4, &SOCK_DIAG_BY_FAMILY.to_ne_bytes()),
+        (6, &NLM_F_REQUEST.to_ne_bytes()),
+        (16, &[family, IPPROTO_TCP]),
+        (20, &every_state),
+        (24, &local.port().to_be_bytes()),
+        (28, &address),
+        (64, &no_cookie),
+    ];
+    for (offset, value) in fields {
+        bytes[offset..][..value.len()].copy_from_slice(value);
+    }
+    bytes
+}
+
+unsafe extern "C" {
+    safe fn socket(family: c_int, kind: c_int, protocol: c_int) -> c_int;
+}
+
+/// The id of the cgroup that the listener was made in. `None` if nothing listens there, or the kernel does not say.
+pub fn cgroup_at(local: SocketAddr) -> Option<u64> {
+    let descriptor = socket(AF_NETLINK, SOCK_DGRAM | SOCK_CLOEXEC, NETLINK_SOCK_DIAG);
+    // SAFETY: the call has returned a new file.
+    let mut kernel = (descriptor >= 0).then(|| unsafe { File::from_raw_fd(descriptor) })?;
+    kernel.write_all(&request(local)).ok()?;
+    let mut reply = [0; 4096];
+    let length = kernel.read(&mut reply).ok()?;
+    if reply[4..6] != SOCK_DIAG_BY_FAMILY.to_ne_bytes() {
+        return None;
+    }
+    let mut attributes = reply.get(REPLY_HEAD_BYTES..length)?;
+    loop {
+        let (size, rest) = attributes.split_first_chunk()?;
+        let (kind, value) = rest.split_first_chunk()?;
+        if u16::from_ne_bytes(*kind) == INET_DIAG_CGROUP_ID {
+            return Some(u64::from_ne_bytes(*value.first_chunk()?));
+        }
+        attributes = attributes.get(usize::from(u16::from_ne_bytes(*size)).max(1).next_multiple_of(4)..)?;
+    }
+}
+
+pub fn own_cgroup() -> Option<u64> {
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).ok()?;
+    cgroup_at(listener.local_addr().ok()?)
+}
