@@ -163,7 +163,7 @@ impl Planner {
 
     /// A pool may draw on several attached computes, and one of them may have room in its quota where another has none.
     pub(crate) fn machine_allows(&self, node: &NodeEntry, run: &Run, wanted: Holding) -> bool {
-        let compute = &self.nodes[&node.agent()].record.compute;
+        let compute = &self.nodes[node.agent()].record.compute;
         *compute == run.compute || self.remainder(compute, &run.terms.owner).passed_by(wanted).is_none()
     }
 
