@@ -6,6 +6,7 @@
 use std::{
     io,
     net::{IpAddr, SocketAddr, UdpSocket},
+    ops::Range,
     os::{
         linux::net::SocketAddrExt,
         unix::net::{self, UnixDatagram},
@@ -16,6 +17,9 @@ use crate::listeners;
 
 pub const CLOSED_ADDRESS: &str = "that is another run's port, a container on Docker's default bridge or the machine's \
     metadata service, which are closed unless the compute has `allow_node_network` or `allow_metadata_service`";
+/// What Runyard gives to ranks and services. It is below the ports that Linux gives to outgoing connections, and leaves
+/// out those of common databases.
+pub const PORTS: Range<u16> = 20_100..22_000;
 /// DNS and NTP, which clouds serve at their metadata addresses.
 const ALWAYS_OPEN: [u16; 2] = [53, 123];
 
@@ -24,6 +28,8 @@ pub struct Firewall {
     pub closed: Vec<Network>,
     /// Where deployments' containers have addresses of their own, and the node's address there.
     pub container_network: Option<(Network, IpAddr)>,
+    /// Where other nodes may be.
+    pub nearby: Vec<Network>,
     pub own_ports: Vec<u16>,
     /// The job's other nodes, which may be on this machine.
     pub peers: Vec<SocketAddr>,
@@ -44,7 +50,7 @@ impl Network {
         Some(Self { address: address.parse().ok()?, prefix_length: length.parse().ok()? })
     }
 
-    fn contains(self, address: IpAddr) -> bool {
+    pub fn contains(self, address: IpAddr) -> bool {
         match (self.address, address) {
             (IpAddr::V4(own), IpAddr::V4(other)) => {
                 (own.to_bits() ^ other.to_bits()).leading_zeros() >= self.prefix_length.min(32)
@@ -75,8 +81,13 @@ impl Firewall {
         {
             return false;
         }
-        if self.own_ports.contains(&port) || !is_local(address) {
+        if self.own_ports.contains(&port) {
             return true;
+        }
+        if !is_local(address) {
+            // A framework may reach a peer by another of its addresses, or on a port of its own choice.
+            let may_be_own = is_peers || self.peers.iter().any(|peer| peer.port() == port);
+            return may_be_own || !PORTS.contains(&port) || !self.nearby.iter().any(|it| it.contains(address));
         }
         !is_claimed(&port_claim(port)) && !self.is_of_other_workspace(SocketAddr::new(address, port))
     }
@@ -96,6 +107,7 @@ impl Firewall {
         words.extend(self.closed.iter().map(|it| format!("closed={}", network(it))));
         words
             .extend(self.container_network.iter().map(|(it, gateway)| format!("containers={},{gateway}", network(it))));
+        words.extend(self.nearby.iter().map(|it| format!("nearby={}", network(it))));
         words.extend(self.own_ports.iter().map(|port| format!("own={port}")));
         words.extend(self.peers.iter().map(|peer| format!("peer={peer}")));
         words.join(" ")
@@ -110,6 +122,7 @@ impl Firewall {
                     let (network, gateway) = value.split_once(',').unwrap_or_default();
                     firewall.container_network = Network::parse(network).zip(gateway.parse().ok());
                 }
+                "nearby" => firewall.nearby.extend(Network::parse(value)),
                 "workspace" => firewall.workspace = value.into(),
                 "own" => firewall.own_ports.extend(value.parse::<u16>()),
                 "peer" => firewall.peers.extend(value.parse::<SocketAddr>()),
@@ -184,6 +197,19 @@ mod tests {
         drop(claimed);
         // A process that another test is just starting may still have the socket.
         assert!((0..1_000_000).any(|_| allows(&Firewall::default(), &peer)));
+    }
+
+    #[test]
+    fn runyards_ports_on_other_nodes_are_closed_unless_they_are_of_the_same_job() {
+        let firewall = Firewall {
+            nearby: vec![Network::parse("192.0.2.0/24").unwrap()],
+            peers: vec!["192.0.2.1:20500".parse().unwrap()],
+            ..Firewall::default()
+        };
+        assert!(!allows(&firewall, "192.0.2.2:20600"));
+        for allowed in ["192.0.2.1:20501", "192.0.2.2:20500", "192.0.2.2:27017", "198.51.100.2:20600"] {
+            assert!(allows(&firewall, allowed), "{allowed}");
+        }
     }
 
     #[test]

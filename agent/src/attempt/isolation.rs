@@ -11,6 +11,7 @@ use crate::{
     files,
     firewall::{CLOSED_ADDRESS, Firewall, Network},
     handoff::Launch,
+    machine::network,
     mask::Mask,
 };
 
@@ -28,7 +29,8 @@ impl Attempt {
     /// `None` if it may connect to anything.
     pub async fn firewall(&self) -> anyhow::Result<Option<Firewall>> {
         let Some(wanted) = &self.work.firewall else { return Ok(None) };
-        let mut firewall = Firewall { workspace: self.workspace_mark(), ..Firewall::default() };
+        let mut firewall =
+            Firewall { workspace: self.workspace_mark(), nearby: network::NEARBY.clone(), ..Firewall::default() };
         firewall.closed.extend(wanted.closed_networks.iter().filter_map(|network| Network::parse(network)));
         if let Some(engine) = &self.node.docker {
             firewall.container_network =

@@ -3,13 +3,26 @@
 use std::{
     io,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpListener, UdpSocket},
-    ops::Range,
+    sync::LazyLock,
 };
 
 use sysinfo::{IpNetwork, Networks};
 
-/// Below the ports that Linux gives to outgoing connections, and below Kubernetes' node ports.
-const PORTS: Range<u16> = 20_000..29_500;
+use crate::firewall::{Network, PORTS};
+
+const PRIVATE: [&str; 6] =
+    ["10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "100.64.0.0/10", "169.254.0.0/16", "fc00::/7"];
+
+/// Where other nodes may be: every private network, and this machine's public subnets.
+pub(crate) static NEARBY: LazyLock<Vec<Network>> = LazyLock::new(|| {
+    let mut networks: Vec<_> = PRIVATE.into_iter().filter_map(Network::parse).collect();
+    for interface in interfaces() {
+        if !networks.iter().any(|network| network.contains(interface.network.addr)) {
+            networks.extend(Network::parse(&interface.subnet()));
+        }
+    }
+    networks
+});
 
 pub(crate) struct Interface {
     pub name: String,
