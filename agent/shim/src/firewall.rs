@@ -202,12 +202,12 @@ mod tests {
     #[test]
     fn runyards_ports_on_other_nodes_are_closed_unless_they_are_of_the_same_job() {
         let firewall = Firewall {
-            nearby: vec![Network::parse("192.0.2.0/24").unwrap()],
-            peers: vec!["192.0.2.1:20500".parse().unwrap()],
+            nearby: vec![Network::parse("203.0.113.0/24").unwrap()],
+            peers: vec!["203.0.113.71:20500".parse().unwrap()],
             ..Firewall::default()
         };
-        assert!(!allows(&firewall, "192.0.2.2:20600"));
-        for allowed in ["192.0.2.1:20501", "192.0.2.2:20500", "192.0.2.2:27017", "198.51.100.2:20600"] {
+        assert!(!allows(&firewall, "203.0.113.72:20600"));
+        for allowed in ["203.0.113.71:20501", "203.0.113.72:20500", "203.0.113.72:27017", "198.51.100.2:20600"] {
             assert!(allows(&firewall, allowed), "{allowed}");
         }
     }
