@@ -38,7 +38,6 @@ pub(crate) enum Runtime {
 struct Stored {
     token: String,
     runtime: Runtime,
-    #[serde(default)]
     addresses: Vec<String>,
 }
 

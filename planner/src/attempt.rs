@@ -8,7 +8,6 @@ use crate::{End, GpuId, NodeName, Request, RunId, RunName, Timestamp};
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Attempt {
     /// Each is on a node of its own.
-    #[serde(flatten, with = "stored_ranks")]
     pub ranks: Vec<Rank>,
     pub assigned_at: Timestamp,
     pub started_at: Option<Timestamp>,
@@ -41,7 +40,6 @@ pub struct Rank {
     pub environment_built: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub contact: Option<Contact>,
-    #[serde(default)]
     pub standing: Standing,
     /// Known before its results are stored.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -50,12 +48,9 @@ pub struct Rank {
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub has_freed_share: bool,
     /// When it was done, or was given up.
-    #[serde(default)]
     pub left_at: Option<Timestamp>,
     /// How much of its node it holds, from 0 to 1, and what the whole node costs an hour.
-    #[serde(default)]
     pub part: f64,
-    #[serde(default)]
     pub price: Option<f64>,
     /// When its node was created and when that first connected, if this scheduler saw both.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -182,30 +177,5 @@ impl Rank {
     /// Whether it has asked for a build, or may yet.
     pub(crate) fn may_need_build(&self) -> bool {
         self.phase <= Phase::NeedsBuild && !self.environment_built && self.left_at.is_none()
-    }
-}
-
-/// Up to store format 4, an attempt had one rank, whose fields stood among its own.
-mod stored_ranks {
-    use serde::{Deserialize, Deserializer, Serializer};
-
-    use super::Rank;
-
-    #[derive(Deserialize)]
-    #[serde(untagged)]
-    enum Stored {
-        Several { ranks: Vec<Rank> },
-        One(Box<Rank>),
-    }
-
-    pub fn serialize<S: Serializer>(ranks: &[Rank], serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_map([("ranks", ranks)])
-    }
-
-    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Rank>, D::Error> {
-        Ok(match Stored::deserialize(deserializer)? {
-            Stored::Several { ranks } => ranks,
-            Stored::One(rank) => vec![*rank],
-        })
     }
 }

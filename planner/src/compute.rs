@@ -28,25 +28,18 @@ pub struct Policy {
     pub max_nodes: u32,
     pub idle_seconds: u64,
     /// Its nodes are parts of attached machines, which the planner carves out itself.
-    #[serde(default)]
     pub pool: Option<Pool>,
     /// Its nodes are pods, each the size of its run.
-    #[serde(default)]
     pub pods: Option<Pods>,
     /// In place of the setting.
-    #[serde(default)]
     pub start_timeout_seconds: Option<u64>,
     /// For a node and an hour.
-    #[serde(default)]
     pub price: Option<f64>,
     /// Its nodes are on a machine that other computes' nodes may be on too.
-    #[serde(default)]
     pub shares_machine: bool,
     /// Its nodes may be taken away.
-    #[serde(default)]
     pub is_low_priority: bool,
     /// `*` stands for each user who is not named.
-    #[serde(default)]
     pub quotas: BTreeMap<UserName, Quota>,
 }
 

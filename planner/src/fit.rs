@@ -23,7 +23,6 @@ pub enum Request {
         memory: u64,
         gpus: u32,
         /// If above 0, `gpus` is 1, and other such runs on the node may have the rest of that GPU.
-        #[serde(default)]
         gpu_thousandths: u32,
     },
     /// A job on an instance. It takes all the CPUs, and so waits for the one before it. It starts only beside the

@@ -17,9 +17,7 @@ pub struct Needs {
     /// The bytes of its code and inputs.
     pub disk: u64,
     /// Of each of its GPUs. Empty and 0 mean any.
-    #[serde(default)]
     pub gpu_model: String,
-    #[serde(default)]
     pub gpu_memory: u64,
 }
 

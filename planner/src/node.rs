@@ -22,14 +22,10 @@ pub struct Node {
     pub idle_since: Option<Timestamp>,
     pub abandoned: Vec<Abandoned>,
     /// For a slice: the attached node that it is carved from, whose agent serves it.
-    #[serde(default)]
     pub host: Option<NodeName>,
-    #[serde(default)]
     pub drained: bool,
-    #[serde(default)]
     pub created_at: Option<Timestamp>,
     /// Its compute's, when it was created.
-    #[serde(default)]
     pub price: Option<f64>,
     /// Of a pod.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -60,7 +56,6 @@ impl Node {
 pub struct Abandoned {
     pub run: RunId,
     pub attempt: u32,
-    #[serde(default)]
     pub rank: u32,
     pub request: Option<Request>,
     pub gpus: Vec<GpuId>,
@@ -91,10 +86,8 @@ pub struct Machine {
     pub cpu_millis: u64,
     pub memory: u64,
     /// 0 if unknown.
-    #[serde(default)]
     pub disk: u64,
     pub gpus: Vec<GpuId>,
-    #[serde(default)]
     pub gpu_kinds: BTreeMap<GpuId, GpuKind>,
 }
 

@@ -11,15 +11,11 @@ pub struct Run {
     pub name: RunName,
     pub compute: ComputeName,
     pub kind: RunKind,
-    #[serde(default)]
     pub needs: Needs,
-    #[serde(default)]
     pub terms: Terms,
     /// When it was submitted, its owner had nothing else on the compute.
-    #[serde(default)]
     pub is_lone: bool,
     /// What it has a node fetch, with the size of each.
-    #[serde(default)]
     pub uses: Vec<(ContentKey, u64)>,
     /// What a command run needs built, or what a build makes.
     pub environment: Option<EnvironmentKey>,

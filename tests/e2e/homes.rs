@@ -178,25 +178,17 @@ fn the_home_of_every_format_opens_whole_and_its_queued_run_runs() {
         );
         yard.expect("queued", "Completed");
         assert_eq!(yard.logs("queued"), "from the code\n1,2\n");
-        if !yard.list("secret list").is_empty() {
-            let owner = yard.ok("token create --user admin --query token -o tsv");
-            let job = yard.job(
-                "echo $WORD | tr a-z A-Z",
-                "environment: host\nenvironment_variables: {WORD: '${{secrets.WORD}}'}",
-            );
-            assert_eq!(
-                stdout(yard.command(&format!("job create --stream -f {job}")).env("RUNYARD_TOKEN", owner)),
-                "KEPT\n"
-            );
-        }
-        if !yard.list("batch-endpoint list").is_empty() {
-            yard.ok("batch-endpoint invoke -n bulk --input azureml:table:1 --job-name scored --stream");
-            assert_eq!(yard.output_file("scored", "score/predictions.csv"), "1,2\n");
-        }
-        if yard.list("job list --query [].name").contains(&"halfway".into()) {
-            yard.expect("halfway", "Completed");
-            assert_eq!(yard.logs("halfway_read"), "kept\n");
-        }
+        let owner = yard.ok("token create --user admin --query token -o tsv");
+        let job = yard
+            .job("echo $WORD | tr a-z A-Z", "environment: host\nenvironment_variables: {WORD: '${{secrets.WORD}}'}");
+        assert_eq!(
+            stdout(yard.command(&format!("job create --stream -f {job}")).env("RUNYARD_TOKEN", owner)),
+            "KEPT\n"
+        );
+        yard.ok("batch-endpoint invoke -n bulk --input azureml:table:1 --job-name scored --stream");
+        assert_eq!(yard.output_file("scored", "score/predictions.csv"), "1,2\n");
+        yard.expect("halfway", "Completed");
+        assert_eq!(yard.logs("halfway_read"), "kept\n");
     }
 }
 

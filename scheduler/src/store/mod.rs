@@ -110,8 +110,6 @@ impl Store {
             location.create()?;
             schema::upgrade(&store).await.with_context(|| format!("cannot set up {location}"))?;
         }
-        schema::fill_in_experiments(&store).await.with_context(|| format!("cannot upgrade {location}"))?;
-        schema::fill_in_search(&store).await.with_context(|| format!("cannot upgrade {location}"))?;
         schema::fill_in_thresholds(&store).await.with_context(|| format!("cannot upgrade {location}"))?;
         Ok(store)
     }

@@ -1,9 +1,11 @@
 //! Changing stored messages in place, for an upgrade that SQL cannot do.
 
-use runyard_proto::blob;
+use prost::Message;
+use runyard_planner::Run;
+use runyard_proto::{JobSpec, blob};
 use sqlx::{AssertSqlSafe, query, query_as, raw_sql};
 
-use super::Store;
+use super::{Store, rows, search};
 
 #[derive(Clone, Copy)]
 pub(crate) enum Records {
@@ -106,10 +108,40 @@ impl Store {
         Ok(transaction.commit().await?)
     }
 
+    /// Fills in the searchable text of the runs whose job was replaced.
+    async fn refresh_search_text(&self) -> anyhow::Result<()> {
+        let select = "SELECT owner, state, spec, (SELECT value FROM labels
+                                                  WHERE run = id AND kind = 'tag' AND labels.name = $1
+                                                  ORDER BY attempt DESC LIMIT 1)
+                      FROM runs JOIN jobs ON job = hash WHERE words IS NULL ORDER BY id LIMIT 1000";
+        let update = "UPDATE runs SET title = column2, words = column3
+                      FROM (VALUES ?) AS new WHERE id = column1 AND words IS NULL";
+        loop {
+            let runs: Vec<(String, String, Vec<u8>, Option<Vec<u8>>)> =
+                query_as(select).bind(runyard_mlflow::NAME_TAG.as_bytes()).fetch_all(&self.readers).await?;
+            if runs.is_empty() {
+                return Ok(());
+            }
+            let mut refreshed = Vec::new();
+            for (owner, state, spec, name_tag) in runs {
+                let run: Run = serde_json::from_str(&state)?;
+                let mut job = JobSpec::decode(spec.as_slice())?;
+                if let Some(name) = name_tag.and_then(|name| String::from_utf8(name).ok()) {
+                    job.display_name = name;
+                }
+                let [title, words] = search::text_cells(run.name.as_str(), &owner, run.compute.as_str(), &job);
+                refreshed.push(vec![(run.id.0 as i64).into(), title, words]);
+            }
+            let mut transaction = self.writer.begin().await?;
+            rows::execute(&mut transaction, update, &refreshed).await?;
+            transaction.commit().await?;
+        }
+    }
+
     /// Writes the database anew, so that its free pages keep nothing of what was replaced. Then it removes the setting.
     pub async fn erase_old_content(&self, setting: &str) -> anyhow::Result<()> {
         query("DELETE FROM jobs WHERE NOT EXISTS (SELECT 1 FROM runs WHERE job = hash)").execute(&self.writer).await?;
-        super::schema::fill_in_search(self).await?;
+        self.refresh_search_text().await?;
         if self.is_postgres {
             let tables = Records::ALL.map(|kind| kind.place()[0]).join(", ");
             raw_sql(AssertSqlSafe(format!("VACUUM FULL runs, {tables}"))).execute(&self.writer).await?;

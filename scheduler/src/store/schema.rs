@@ -2,15 +2,14 @@
 
 use anyhow::{Context, ensure};
 use prost::Message;
-use runyard_planner::Run;
-use runyard_proto::{JobSpec, deployment::Kind, job_spec::Type};
+use runyard_proto::{deployment::Kind, job_spec::Type};
 use sqlx::{
     AssertSqlSafe, Connection, SqlSafeStr,
     migrate::{Migration, MigrationType, Migrator},
     query, query_scalar,
 };
 
-use super::{EndpointRecord, Store, StoreLocation, rows, search};
+use super::{EndpointRecord, Store, StoreLocation};
 
 /// In order. One that has been released is never edited, and neither is [`FOR_POSTGRES`].
 const MIGRATIONS: &[(&str, &str)] = &[
@@ -74,51 +73,7 @@ pub(super) async fn upgrade(store: &Store) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// What SQL cannot do of an upgrade. It goes on where it was cut off.
-pub(super) async fn fill_in_experiments(store: &Store) -> anyhow::Result<()> {
-    let sql = "SELECT workspace, hash, spec FROM runs JOIN jobs ON job = hash WHERE experiment IS NULL LIMIT 200";
-    while let jobs = sqlx::query_as::<_, (String, String, Vec<u8>)>(sql).fetch_all(&store.readers).await?
-        && !jobs.is_empty()
-    {
-        let mut transaction = store.writer.begin().await?;
-        for (workspace, hash, spec) in jobs {
-            let name = JobSpec::decode(spec.as_slice())?.experiment_name;
-            let id = super::tracked::ensure_experiment(&mut transaction, &workspace, &name).await?;
-            let sql = "UPDATE runs SET experiment = $1 WHERE job = $2 AND workspace = $3";
-            query(sql).bind(id).bind(hash).bind(workspace).execute(&mut *transaction).await?;
-        }
-        transaction.commit().await?;
-    }
-    Ok(())
-}
-
-/// The same for the columns that lists search.
-pub(super) async fn fill_in_search(store: &Store) -> anyhow::Result<()> {
-    let sql =
-        "SELECT owner, state, spec, (SELECT value FROM labels WHERE run = id AND kind = 'tag' AND labels.name = $1
-                                           ORDER BY attempt DESC LIMIT 1)
-               FROM runs JOIN jobs ON job = hash WHERE words IS NULL ORDER BY id LIMIT 1000";
-    let unfilled = || sqlx::query_as::<_, (String, String, Vec<u8>, Option<Vec<u8>>)>(sql);
-    while let runs = unfilled().bind(runyard_mlflow::NAME_TAG.as_bytes()).fetch_all(&store.readers).await?
-        && !runs.is_empty()
-    {
-        let mut filled = Vec::new();
-        for (owner, state, spec, renamed) in runs {
-            let (run, mut job) = (serde_json::from_str::<Run>(&state)?, JobSpec::decode(spec.as_slice())?);
-            job.display_name = renamed.and_then(|name| String::from_utf8(name).ok()).unwrap_or(job.display_name);
-            let texts = search::text_cells(run.name.as_str(), &owner, run.compute.as_str(), &job);
-            filled.push([(run.id.0 as i64).into()].into_iter().chain(search::state_cells(&run)).chain(texts).collect());
-        }
-        let sql = "UPDATE runs SET status = column2, last_attempt = column3, title = column4, words = column5
-                   FROM (VALUES ?) AS new WHERE id = column1 AND words IS NULL";
-        let mut transaction = store.writer.begin().await?;
-        rows::execute(&mut transaction, sql, &filled).await?;
-        transaction.commit().await?;
-    }
-    Ok(())
-}
-
-/// The same for batch deployments. In format 7, one whose `error_threshold` showed as -1 had none stored.
+/// The part of the upgrade from format 7 that SQL cannot do. There, a batch deployment whose `error_threshold` showed as -1 had none stored.
 pub(super) async fn fill_in_thresholds(store: &Store) -> anyhow::Result<()> {
     for (workspace, stored) in store.endpoints().await? {
         let stored = EndpointRecord { sealed: None, ..stored };
