@@ -23,6 +23,9 @@ use support::{
     stdout, text,
 };
 
+/// At full size, one step takes minutes.
+const WAIT_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(1800);
+
 const GB: u64 = 1_000_000_000;
 const ON_POOL: &str = "compute: pool";
 

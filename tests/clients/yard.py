@@ -13,7 +13,7 @@ from pathlib import Path
 REPOSITORY = Path(__file__).resolve().parents[2]
 PROGRAM = Path(sys.executable).with_name("runyard")
 # Only a failing test waits this long.
-PATIENCE = int(os.environ.get("RUNYARD_TEST_PATIENCE", 120))
+PATIENCE = 60
 
 # For a job's shell: `log KEY VALUE STEP`, `param KEY VALUE`, and `gate NAME`, which waits for `Yard.open`.
 TOOLS = r"""

@@ -5,10 +5,7 @@ use runyard_proto::{DESCRIPTORS, JoinToken};
 use serde_json::Value;
 use tonic::{Code, transport::Channel};
 
-use crate::{
-    needs,
-    support::{GATE, Yard, assert_contains, children, wait_until},
-};
+use crate::support::{GATE, Yard, assert_contains, children, wait_until};
 
 /// A letter for each kind of token that is good for anything: a join token, an idle agent's and a working one's, and
 /// a user's who has no role, or is a viewer, a member, an admin of the workspace, or an admin of the server.
@@ -103,7 +100,6 @@ async fn call(channel: Channel, token: &str, path: &str) -> Result<(), tonic::St
 
 #[test]
 fn each_token_reaches_what_its_kind_and_role_allow_and_nothing_else() {
-    needs!("curl");
     let yard = Yard::new();
     let join = yard.pool();
     let _working = yard.attach("working", &join);
@@ -162,7 +158,6 @@ fn each_token_reaches_what_its_kind_and_role_allow_and_nothing_else() {
 
 #[test]
 fn a_jobs_token_writes_to_its_own_run_and_its_inputs_and_dies_with_its_attempt() {
-    needs!("curl");
     let yard = Yard::new();
     let named = |name: &str, command: &str, rest: &str| {
         yard.ok(&format!(

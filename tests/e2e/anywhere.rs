@@ -1,15 +1,13 @@
 //! One suite for every kind of node: the same jobs give the same results in Docker, as processes and in pods.
 
+use runyard_needs::needs;
 use serde_json::{Value, json};
 
-use crate::{
-    needs, needs_kubernetes,
-    support::{
-        GATE, Yard, assert_contains,
-        bed::{IN_CONTAINER, ON_HOST, tool},
-        cluster::{Cluster, SMALL_PODS},
-        lines, wait_for, wait_until,
-    },
+use crate::support::{
+    GATE, Yard, assert_contains,
+    bed::{IN_CONTAINER, ON_HOST, tool},
+    cluster::{Cluster, SMALL_PODS},
+    lines, wait_for, wait_until,
 };
 
 const CONFIG: &str = "cancel_grace_seconds = 8\nsample_seconds = 1";
@@ -27,18 +25,18 @@ struct Suite<'a> {
     environment: &'a str,
 }
 
+#[needs(docker)]
 #[test]
 fn in_docker() {
-    needs!("docker");
     let yard = Yard::with_config(CONFIG);
     yard.cluster("c", 2);
     Suite { yard: &yard, environment: IN_CONTAINER }.run();
     yard.assert_nothing_is_left();
 }
 
+#[needs(busybox)]
 #[test]
 fn as_processes() {
-    needs!("busybox");
     let path = format!("{}:{}", std::env::var("PATH").unwrap(), tool("").display());
     let yard = Yard::with_config(CONFIG).without_docker().with_variable("PATH", path);
     yard.cluster("c", 2);
@@ -46,9 +44,9 @@ fn as_processes() {
     yard.assert_nothing_is_left();
 }
 
+#[needs(kubernetes)]
 #[test]
 fn in_pods() {
-    needs_kubernetes!();
     let cluster = Cluster::start(CONFIG);
     cluster.attach("c", SMALL_PODS);
     Suite { yard: &cluster.yard, environment: IN_CONTAINER }.run();

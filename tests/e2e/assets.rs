@@ -1,11 +1,9 @@
 //! Workspaces, assets, and the ways in which a job names what another has made.
 
+use runyard_needs::needs;
 use serde_json::json;
 
-use crate::{
-    needs,
-    support::{GATE, Yard, assert_contains, bed::ON_HOST, services::Postgres},
-};
+use crate::support::{GATE, Yard, assert_contains, bed::ON_HOST, services::Postgres};
 
 fn reading(path: &str) -> String {
     format!("{ON_HOST}\ninputs: {{data: {{path: '{path}'}}}}")
@@ -105,9 +103,9 @@ fn outputs_become_assets_and_paths_only_when_their_run_completes() {
     outputs_are_found_by_every_kind_of_reference(&Yard::new());
 }
 
+#[needs(postgres)]
 #[test]
 fn outputs_become_assets_and_paths_on_postgresql_too() {
-    needs!("postgres");
     let postgres = Postgres::start();
     outputs_are_found_by_every_kind_of_reference(&Yard::with_config(&format!("store = '{}'", postgres.url())));
 }

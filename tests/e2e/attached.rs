@@ -2,20 +2,18 @@
 
 use std::process::Command;
 
+use runyard_needs::needs;
 use runyard_proto::JoinToken;
 use rustix::process::Signal;
 
-use crate::{
-    needs,
-    support::{
-        Background, Daemon, GATE, Yard, assert_contains,
-        bed::{self, IMAGE},
-        sandbox::Network,
-        services::free_port,
-        stdout, text,
-        training::Training,
-        wait_until,
-    },
+use crate::support::{
+    Background, Daemon, GATE, Yard, assert_contains,
+    bed::{self, IMAGE},
+    sandbox::Network,
+    services::free_port,
+    stdout, text,
+    training::Training,
+    wait_until,
 };
 
 const ON_POOL: &str = "environment: host\ncompute: pool";
@@ -103,9 +101,9 @@ fn a_join_token_only_joins_and_only_while_its_compute_exists() {
     assert_contains(refusal(yard.agent_command("b", &token)), &["the join token is not valid"]);
 }
 
+#[needs(root, ip)]
 #[test]
 fn off_loopback_there_is_only_tls_and_an_agent_trusts_only_the_pinned_certificate() {
-    needs!("root", "ip", "curl");
     let (network, yard) = (Network::make(), Yard::new());
     let address = format!("{}:{}", network.near, free_port());
     let _server = yard.serve(&address);
@@ -134,7 +132,6 @@ fn off_loopback_there_is_only_tls_and_an_agent_trusts_only_the_pinned_certificat
 
 #[test]
 fn clients_get_the_sites_certificate_and_agents_still_the_pinned_one() {
-    needs!("openssl");
     let port = free_port();
     let yard = Yard::with_config(&format!(
         "tls_certificate = 'site.crt'\ntls_key = 'site.key'\naddresses = ['https://localhost:{port}']"
@@ -150,9 +147,9 @@ fn clients_get_the_sites_certificate_and_agents_still_the_pinned_one() {
     assert_contains(stdout(client.env("SSL_CERT_FILE", yard.path("home/site.crt"))), &["attached"]);
 }
 
+#[needs(root, ip, mlflow3)]
 #[test]
 fn training_goes_on_while_its_cable_is_out() {
-    needs!("root", "ip", "python-mlflow3");
     let (network, yard) = (Network::make(), Yard::new());
     let _server = yard.serve(&format!("{}:{}", network.near, free_port()));
     let agent = yard.attach_with("a", network.far(&yard.agent_command("a", &yard.pool())));
@@ -165,9 +162,9 @@ fn training_goes_on_while_its_cable_is_out() {
     training.finish(&yard);
 }
 
+#[needs(docker)]
 #[test]
 fn an_agent_in_a_container_names_the_mount_that_it_needs_and_works_with_it() {
-    needs!("docker");
     let yard = Yard::new();
     let (token, folder) = (yard.pool(), yard.path("machines/boxed").display().to_string());
     let in_container = |more_mounts: &[&str]| {

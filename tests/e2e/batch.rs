@@ -1,16 +1,16 @@
 //! Batch endpoints.
 
+use runyard_needs::needs;
 use serde_json::json;
 
 use crate::{
     endpoints::save_mlflow_models,
-    needs,
     support::{Yard, assert_contains, wait_until},
 };
 
+#[needs(serving)]
 #[test]
 fn an_mlflow_model_scores_files_on_a_cluster_that_grows_for_it_and_shrinks_again() {
-    needs!("python-serving");
     let yard = Yard::new().with_serving_python();
     save_mlflow_models(&yard);
     yard.ok("compute create -n cpus --size Standard_D1_v2 --max-instances 2 --idle-time-before-scale-down 1");

@@ -1,14 +1,13 @@
 //! One user's build, and what others run in.
 
-use crate::{
-    needs,
-    support::{
-        Yard, assert_contains,
-        bed::{self, IN_CONTAINER},
-        machines,
-        team::Team,
-        web::Recorder,
-    },
+use runyard_needs::needs;
+
+use crate::support::{
+    Yard, assert_contains,
+    bed::{self, IN_CONTAINER},
+    machines,
+    team::Team,
+    web::Recorder,
 };
 
 /// It changes each copy of these files that it can reach, and says what it has found of other builds.
@@ -39,9 +38,9 @@ fn environment(yard: &Yard, package: &str, script: &str) -> String {
     format!("environment: {{image: '{}', conda_file: conda.yml}}", machines::image())
 }
 
+#[needs(micromamba, machine)]
 #[test]
 fn a_build_script_neither_reads_nor_changes_another_environment_or_the_caches() {
-    needs!("docker", "micromamba", "machine.tar");
     let Team { ana, cat, admin, .. } = &Team::new();
     let check = "python -c 'import six, colorsys; print(hasattr(six, \"SPOILED\"), hasattr(colorsys, \"SPOILED\"))'";
     let hers = environment(ana, "anas", "");
@@ -63,9 +62,9 @@ fn a_build_script_neither_reads_nor_changes_another_environment_or_the_caches() 
     admin.ok("server stop --force");
 }
 
+#[needs(docker)]
 #[test]
 fn a_dockerfile_shares_no_cache_and_reaches_no_closed_address() {
-    needs!("docker");
     let stand_in = Recorder::at("127.0.0.77", 200);
     let open = Recorder::answering(200);
     let Team { ana, ben, .. } = &Team::of(Yard::with_config("metadata_addresses = ['127.0.0.77']"));

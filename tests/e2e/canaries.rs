@@ -2,19 +2,17 @@
 
 use std::process::Command;
 
+use runyard_needs::needs;
 use runyard_proto::{BlobChunk, FindMissingBlobsRequest, blob};
 use serde_json::json;
 
-use crate::{
-    needs,
-    support::{
-        GATE, Yard, assert_contains,
-        bed::{self, IN_CONTAINER},
-        stdout,
-        team::Team,
-        text,
-        web::Recorder,
-    },
+use crate::support::{
+    GATE, Yard, assert_contains,
+    bed::{self, IN_CONTAINER},
+    stdout,
+    team::Team,
+    text,
+    web::Recorder,
 };
 
 const CUSTOM_CONTAINER: &str = "resources: {requests: {cpu: 0.1}}
@@ -102,9 +100,9 @@ inputs: {i: {type: uri_folder, path: in}}\noutputs: {o: {type: uri_folder}}";
     live
 }
 
+#[needs(docker)]
 #[test]
 fn a_member_of_another_workspace_finds_nothing_with_every_name_and_hash() {
-    needs!("docker");
     let Team { ana, vic, ben, admin, .. } = &Team::new();
     plant_private_things(ana);
     let names = ["done", "thing", "web", "desk", "serverless"];
@@ -179,9 +177,9 @@ fn a_manifest_gives_no_file_that_its_sender_could_not_read() {
     assert_eq!(admin.blob_hashes().len(), before);
 }
 
+#[needs(docker)]
 #[test]
 fn no_credential_is_in_the_store_a_backup_a_log_or_a_reply() {
-    needs!("docker");
     let web = Recorder::answering(200);
     let url = |kind: &str| format!("http://user:credential_{kind}@{}/x", web.address);
     let admin = Yard::new().with_variable("PIP_EXTRA_INDEX_URL", url("of_node")).with_variable("http_proxy", "");

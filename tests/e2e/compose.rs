@@ -2,15 +2,14 @@
 
 use std::process::Command;
 
-use crate::{
-    needs,
-    support::{
-        GATE, Yard, assert_contains,
-        bed::{self, IN_CONTAINER, tool},
-        lines, machines,
-        services::{PASSWORD, free_port},
-        stdout, text, wait_until,
-    },
+use runyard_needs::needs;
+
+use crate::support::{
+    GATE, Yard, assert_contains,
+    bed::{self, IN_CONTAINER, tool},
+    lines, machines,
+    services::{PASSWORD, free_port},
+    stdout, text, wait_until,
 };
 
 struct Project {
@@ -62,9 +61,9 @@ impl Drop for Project {
     }
 }
 
+#[needs(ssh, machine, compose)]
 #[test]
 fn a_scheduler_on_postgres_and_s3_runs_jobs_on_two_agents() {
-    needs!("root", "docker", "ssh", "machine.tar", "docker-compose", "initdb", "minio");
     let project = Project::new();
     let yard = &project.yard;
     stdout(&mut project.compose("up --wait scheduler"));

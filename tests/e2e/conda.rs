@@ -2,20 +2,19 @@
 
 use std::{fs, thread};
 
-use crate::{
-    needs,
-    support::{
-        GATE, Yard, assert_contains,
-        bed::{self, IMAGE},
-        wait_until,
-    },
+use runyard_needs::needs;
+
+use crate::support::{
+    GATE, Yard, assert_contains,
+    bed::{self, IMAGE},
+    wait_until,
 };
 
 const CONDA: &str = "environment: {conda_file: conda.yml}";
 
+#[needs(docker, micromamba)]
 #[test]
 fn only_a_change_that_matters_rebuilds_and_twenty_runs_share_one_build() {
-    needs!("docker", "micromamba");
     let yard = Yard::new();
     yard.write("conda.yml", "name: a\nchannels: [conda-forge]\ndependencies:\n- zstd=1.5.6\n- bzip2\n");
     assert_contains(yard.complete("zstd --version", CONDA), &["1.5.6"]);
@@ -37,9 +36,9 @@ fn only_a_change_that_matters_rebuilds_and_twenty_runs_share_one_build() {
     yard.assert_nothing_is_left();
 }
 
+#[needs(docker, micromamba)]
 #[test]
 fn a_job_may_change_its_environment_and_the_next_does_not_see_it() {
-    needs!("docker", "micromamba");
     // An overlay cannot be made of a folder with a comma in its path.
     for (cache, is_mounted) in [("cache", true), ("cache,2", false)] {
         let yard = Yard::with_config(&format!("cache_dir = '{cache}'"));
@@ -60,9 +59,9 @@ fn a_job_may_change_its_environment_and_the_next_does_not_see_it() {
     }
 }
 
+#[needs(docker, micromamba)]
 #[test]
 fn a_conflict_is_streamed_and_fails_every_waiting_run() {
-    needs!("docker", "micromamba");
     let yard = Yard::with_config("serverless_max_nodes = 2");
     yard.write("conda.yml", "dependencies: [python=3.7, numpy>=2]");
     let runs = [(); 3].map(|()| yard.submit("true", CONDA));
@@ -75,9 +74,9 @@ fn a_conflict_is_streamed_and_fails_every_waiting_run() {
     yard.assert_nothing_is_left();
 }
 
+#[needs(docker, micromamba)]
 #[test]
 fn a_node_without_micromamba_takes_it_from_an_image_and_need_not_be_root() {
-    needs!("docker", "micromamba");
     let stand_in = "localhost/runyard-test/micromamba:1";
     let yard = Yard::with_config(&format!("[images]\n'mambaorg/micromamba*' = '{stand_in}'")).without_micromamba();
     yard.write("maker/Dockerfile", format!("FROM {IMAGE}\nCOPY micromamba /bin/"));
@@ -97,9 +96,9 @@ fn a_node_without_micromamba_takes_it_from_an_image_and_need_not_be_root() {
     yard.assert_nothing_is_left();
 }
 
+#[needs(micromamba)]
 #[test]
 fn files_beside_the_conda_file_are_installed_and_a_bad_package_is_named() {
-    needs!("micromamba");
     let yard = Yard::new().without_docker();
     yard.write(
         "conda.yml",
@@ -119,9 +118,9 @@ fn files_beside_the_conda_file_are_installed_and_a_bad_package_is_named() {
     assert_eq!(fs::read_dir(yard.path("home/cache/conda/envs")).unwrap().count(), 1, "the failed one is gone");
 }
 
+#[needs(pypi)]
 #[test]
 fn a_plain_process_may_change_its_packages_and_no_other_sees_it() {
-    needs!("python3");
     let yard = Yard::new().without_docker().without_micromamba();
     let rest = "environment: {conda_file: {dependencies: [python, pip]}}\nresources: {cpu: 0.1}";
     let check = "pip --version >/dev/null; python -c 'import pip; print(hasattr(pip, \"patched\"))'";
@@ -138,9 +137,9 @@ fn a_plain_process_may_change_its_packages_and_no_other_sees_it() {
     assert_eq!(yard.complete(check, rest), "False\n");
 }
 
+#[needs(pypi)]
 #[test]
 fn a_node_without_docker_refuses_another_python_or_an_image_that_it_cannot_use() {
-    needs!("python3");
     let yard = Yard::with_config("[images]\n'waived/*' = ''").without_docker().without_micromamba();
     let job = |python: &str, image: &str| {
         yard.submit("true", &format!("environment: {{{image} conda_file: {{dependencies: ['{python}']}}}}"))
@@ -150,9 +149,9 @@ fn a_node_without_docker_refuses_another_python_or_an_image_that_it_cannot_use()
     yard.expect(&job("python>=3.2", "image: waived/base,"), "Completed");
 }
 
+#[needs(pypi)]
 #[test]
 fn a_step_is_not_reused_once_its_conda_files_variables_have_changed() {
-    needs!("python3");
     let yard = Yard::new().without_docker().without_micromamba();
     for (name, rate, is_reused) in [("first", "0.1", false), ("same", "0.1", true), ("other", "0.5", false)] {
         yard.write("conda.yml", format!("dependencies: [python]\nvariables: {{RATE: '{rate}'}}"));

@@ -2,10 +2,9 @@
 
 use std::{fs, process::Command};
 
-use crate::{
-    needs,
-    support::{GATE, Yard, assert_contains, bed::ON_HOST, stdout, wait_until, web::Recorder},
-};
+use runyard_needs::needs;
+
+use crate::support::{GATE, Yard, assert_contains, bed::ON_HOST, stdout, wait_until, web::Recorder};
 
 #[test]
 fn a_restored_or_copied_home_acts_on_nothing_until_it_is_resumed() {
@@ -42,9 +41,9 @@ fn a_restored_or_copied_home_acts_on_nothing_until_it_is_resumed() {
     assert_eq!(yard.read("ledger"), "1\n2\n");
 }
 
+#[needs(pypi)]
 #[test]
 fn a_moved_home_works_with_the_environments_that_it_had_built() {
-    needs!("python3");
     let (yard, moved) = (Yard::new().without_docker().without_micromamba(), Yard::new());
     let moved = moved.without_docker().without_micromamba();
     let with_pip = "environment: {conda_file: {dependencies: [python, pip]}}";

@@ -2,21 +2,20 @@
 
 use std::{fs, process::Command};
 
-use crate::{
-    needs,
-    support::{
-        Background, Yard, assert_contains,
-        bed::{IN_CONTAINER, ON_HOST},
-        proxy::Proxy,
-        sandbox::SmallDisk,
-        services::{Minio, PASSWORD, free_port, http_status},
-        text, wait_until,
-    },
+use runyard_needs::needs;
+
+use crate::support::{
+    Background, Yard, assert_contains,
+    bed::{IN_CONTAINER, ON_HOST},
+    proxy::Proxy,
+    sandbox::SmallDisk,
+    services::{Minio, PASSWORD, free_port, http_status},
+    text, wait_until,
 };
 
+#[needs(docker)]
 #[test]
 fn a_mounted_folder_is_used_in_place_at_the_same_path_and_only_outputs_can_be_written() {
-    needs!("docker");
     let yard = Yard::new();
     yard.write("nfs/sets/small", "rows\n");
     // Copying or hashing this would not end in time.
@@ -47,9 +46,9 @@ outputs: {saved: {name: checkpoints, path: 'azureml://datastores/nfs/paths/runs/
     yard.assert_nothing_is_left();
 }
 
+#[needs(root)]
 #[test]
 fn a_node_without_the_mount_is_passed_over_and_the_reason_says_so() {
-    needs!("root");
     let yard = Yard::new();
     let token = yard.pool();
     yard.write("mnt/nfs/data", "");
@@ -66,9 +65,9 @@ fn a_node_without_the_mount_is_passed_over_and_the_reason_says_so() {
     assert_eq!(yard.logs(&name), "b\n");
 }
 
+#[needs(root)]
 #[test]
 fn an_input_that_no_nodes_disk_can_hold_is_refused_at_submit() {
-    needs!("root");
     let yard = Yard::new();
     let token = yard.pool();
     let _disk = SmallDisk::mount(yard.path("machines"), 64);
@@ -78,9 +77,9 @@ fn an_input_that_no_nodes_disk_can_hold_is_refused_at_submit() {
     assert_contains(yard.refused(&format!("job create -f {job}"), 1), &["80 MiB", "holds 64 MiB", "datastore"]);
 }
 
+#[needs(minio)]
 #[test]
 fn a_bucket_is_written_and_read_with_stored_credentials_and_an_unchanged_file_is_fetched_once() {
-    needs!("minio");
     let (yard, minio) = (Yard::new(), Minio::start());
     let proxy = Proxy::to(minio.port);
     let create = |key: &str| {
@@ -135,7 +134,6 @@ fn a_bucket_is_written_and_read_with_stored_credentials_and_an_unchanged_file_is
 
 #[test]
 fn a_file_on_the_web_is_fetched_again_only_when_it_has_changed() {
-    needs!("python3");
     let (yard, port) = (Yard::new(), free_port());
     yard.write("site/é table.csv", "one");
     let server = Background::start(

@@ -1,11 +1,9 @@
 //! The README's first command.
 
+use runyard_needs::needs;
 use serde_json::Value;
 
-use crate::{
-    needs,
-    support::{Yard, assert_contains, example::Example, wait_until},
-};
+use crate::support::{Yard, assert_contains, example::Example, wait_until};
 
 fn assert_trained(run: &Value, rate: &str, r2: f64) {
     assert_eq!((run["status"].as_str(), run["compute"].as_str()), (Some("Completed"), Some("cpu-cluster")));
@@ -58,22 +56,22 @@ fn trains_once_built_and_releases_its_node(yard: &Yard, runtime: &str, also_show
     yard.assert_nothing_is_left();
 }
 
+#[needs(docker, micromamba)]
 #[test]
 fn on_docker() {
-    needs!("docker", "micromamba");
     trains_once_built_and_releases_its_node(&Yard::new(), "docker", &["Assembling the base image"]);
 }
 
+#[needs(micromamba)]
 #[test]
 fn where_no_engine_answers() {
-    needs!("micromamba");
     let shown = ["nothing isolates it", "Installing conda packages"];
     trains_once_built_and_releases_its_node(&Yard::new().without_docker(), "process", &shown);
 }
 
+#[needs(pypi)]
 #[test]
 fn with_neither_an_engine_nor_micromamba() {
-    needs!("python3");
     let yard = Yard::new().without_docker().without_micromamba();
     trains_once_built_and_releases_its_node(&yard, "process", &["Making a virtual environment"]);
 }

@@ -2,25 +2,24 @@
 
 use std::{fs, process::Command};
 
-use crate::{
-    needs,
-    support::{
-        GATE, Yard, assert_contains,
-        bed::{self, IMAGE, ON_HOST, Registry},
-        children, lines,
-        sandbox::SmallDisk,
-        services::free_port,
-        stdout, wait_until,
-    },
+use runyard_needs::needs;
+
+use crate::support::{
+    GATE, Yard, assert_contains,
+    bed::{self, IMAGE, ON_HOST, Registry},
+    children, lines,
+    sandbox::SmallDisk,
+    services::free_port,
+    stdout, wait_until,
 };
 
 fn blob_count(yard: &Yard) -> usize {
     children(yard.path("home/blobs")).filter(|folder| !folder.ends_with("staging")).flat_map(children).count()
 }
 
+#[needs(docker, registry)]
 #[test]
 fn our_least_recently_used_images_and_data_go_and_others_stay() {
-    needs!("docker", "docker-registry");
     let (registry, yard) = (Registry::start(), Yard::new());
     let image = |number: usize| format!("{}/team/image:{number}", registry.address);
     let has_image = |name: &str| yard.docker(&["image", "inspect", name]).output().unwrap().status.success();
@@ -73,9 +72,9 @@ fn what_a_run_uses_stays_however_small_the_budget() {
     yard.wait_for_log(&name, "up\n1000\n");
 }
 
+#[needs(docker, root)]
 #[test]
 fn on_a_full_node_a_job_waits_and_loses_no_byte_cancel_works_and_no_new_work_comes() {
-    needs!("docker", "root");
     let yard = Yard::new();
     let disk = SmallDisk::mount(yard.path("machines"), 32);
     let _agent = yard.attach("a", &yard.pool());
@@ -101,9 +100,9 @@ fn on_a_full_node_a_job_waits_and_loses_no_byte_cancel_works_and_no_new_work_com
     wait_until("the folders to go", || yard.attempt_folders().is_empty());
 }
 
+#[needs(root)]
 #[test]
 fn a_job_that_ends_on_a_full_disk_keeps_its_outputs_until_there_is_room() {
-    needs!("root");
     let yard = Yard::new();
     let disk = SmallDisk::mount(yard.path("machines"), 16);
     let _agent = yard.attach("a", &yard.pool());
@@ -129,9 +128,9 @@ fn a_cache_folder_that_holds_something_else_is_refused() {
     assert_contains(yard.refused("agent --dir node --cache-dir opt", 1), &["conda is not Runyard's"]);
 }
 
+#[needs(root)]
 #[test]
 fn on_a_full_scheduler_new_work_is_refused_and_running_work_can_be_cancelled_or_wait() {
-    needs!("root");
     let yard = Yard::new();
     let disk = SmallDisk::mount(yard.path("home"), 64);
     yard.configure("");

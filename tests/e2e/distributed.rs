@@ -2,16 +2,14 @@
 
 use std::collections::BTreeSet;
 
+use runyard_needs::needs;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::{
-    needs,
-    support::{
-        GATE, Yard, assert_contains,
-        bed::{IN_CONTAINER, ON_HOST},
-        wait_until,
-    },
+use crate::support::{
+    GATE, Yard, assert_contains,
+    bed::{IN_CONTAINER, ON_HOST},
+    wait_until,
 };
 
 fn on_nodes(nodes: u32, rest: &str) -> String {
@@ -48,9 +46,9 @@ fn row_8_a_job_gets_all_its_nodes_or_none_and_a_large_one_is_not_kept_waiting_by
     assert_contains(yard.refused(&format!("job create -f {too_large}"), 1), &["4 nodes at once", "only 3"]);
 }
 
+#[needs(docker)]
 #[test]
 fn each_process_has_its_place_and_its_log_and_the_lowest_ranks_file_wins() {
-    needs!("docker");
     let yard = Yard::new();
     let command = "echo $RANK $LOCAL_RANK $NODE_RANK $WORLD_SIZE $AZUREML_CR_NODE_RANK $AZUREML_NODE_COUNT $MASTER_ADDR:$MASTER_PORT; \
                    echo $RANK >${{outputs.model}}/part-$RANK; [ $NODE_RANK = 0 ] || sleep 1; echo $NODE_RANK >outputs/same";
@@ -158,7 +156,6 @@ fn a_job_is_hung_only_once_none_of_its_nodes_makes_progress() {
 
 #[test]
 fn the_ranks_of_a_run_see_one_mlflow_run() {
-    needs!("curl");
     let yard = Yard::new();
     let call = r#"call() { curl -s "$MLFLOW_TRACKING_URI/api/2.0/mlflow/runs/$@" -H "authorization: Bearer $MLFLOW_TRACKING_TOKEN"; }
         log() { call log-parameter -d "{\"run_id\": \"$MLFLOW_RUN_ID\", \"key\": \"rate\", \"value\": \"$1\"}"; }"#;

@@ -10,13 +10,11 @@ use std::{
     thread,
 };
 
+use runyard_needs::needs;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::{
-    needs,
-    support::{Yard, assert_contains, bed, serving::Caller, signal, stdout, wait_until},
-};
+use crate::support::{Yard, assert_contains, bed, serving::Caller, signal, stdout, wait_until};
 
 const SCRIPT: &str = "import json, os, time
 def init():
@@ -80,9 +78,9 @@ fn under_load(yard: &Yard, work: impl FnOnce(&dyn Fn(&dyn Fn(&Value) -> bool))) 
     answers.into_inner().unwrap()
 }
 
+#[needs(serving)]
 #[test]
 fn under_steady_load_an_update_fails_no_request_and_a_killed_replica_is_replaced() {
-    needs!("python-serving");
     let yard = yard_with_endpoint(&format!("instance_count: 2\n{PATIENT}"));
     yard.ok("online-deployment create -f d.yml --all-traffic");
     let (first, known) = (yard.wait_for_replicas("blue", 2), RefCell::new(BTreeSet::new()));
@@ -120,9 +118,9 @@ fn under_steady_load_an_update_fails_no_request_and_a_killed_replica_is_replaced
     finish(&yard);
 }
 
+#[needs(serving)]
 #[test]
 fn the_old_replica_serves_on_through_a_crash_of_the_scheduler_in_mid_update() {
-    needs!("python-serving");
     let yard = yard_with_endpoint(PATIENT);
     yard.ok("online-deployment create -f d.yml --all-traffic");
     let old = yard.wait_for_replicas("blue", 1);
@@ -142,9 +140,9 @@ fn the_old_replica_serves_on_through_a_crash_of_the_scheduler_in_mid_update() {
     finish(&yard);
 }
 
+#[needs(serving)]
 #[test]
 fn a_replica_is_listed_only_once_its_run_can_be_asked_for() {
-    needs!("python-serving");
     let yard = yard_with_endpoint("compute: pool\ninstance_count: 40");
     // It has no machine, so they stay queued.
     yard.pool();
@@ -165,9 +163,9 @@ fn a_replica_is_listed_only_once_its_run_can_be_asked_for() {
     finish(&yard);
 }
 
+#[needs(serving)]
 #[test]
 fn keys_traffic_mirroring_and_the_header_decide_who_answers() {
-    needs!("python-serving");
     let yard = yard_with_endpoint(PATIENT);
     yard.ok("online-deployment create -f d.yml");
     let mut caller = yard.caller("web");
@@ -208,9 +206,9 @@ fn keys_traffic_mirroring_and_the_header_decide_who_answers() {
     finish(&yard);
 }
 
+#[needs(serving)]
 #[test]
 fn a_failed_init_shows_its_traceback_and_takes_no_traffic() {
-    needs!("python-serving");
     let yard = yard_with_endpoint(PATIENT);
     let traceback = ["Traceback", "score.py\", line 4, in init", "invalid literal for int() with base 10: 'heavy'"];
     yard.write("model/weight", "heavy");
@@ -230,9 +228,9 @@ fn a_failed_init_shows_its_traceback_and_takes_no_traffic() {
     finish(&yard);
 }
 
+#[needs(serving)]
 #[test]
 fn a_full_queue_answers_429_and_a_slow_or_failing_model_408_and_424() {
-    needs!("python-serving");
     let yard = yard_with_endpoint("request_settings: {max_queue_wait_ms: 50, request_timeout_ms: 200000}");
     yard.ok("online-deployment create -f d.yml --all-traffic");
     let (caller, gated) = (yard.caller("web"), |gate| json!({"x": 1, "gate": yard.path(gate)}).to_string());
@@ -253,9 +251,9 @@ fn a_full_queue_answers_429_and_a_slow_or_failing_model_408_and_424() {
     finish(&yard);
 }
 
+#[needs(serving)]
 #[test]
 fn replicas_follow_the_load_on_a_cluster_and_come_back_from_zero() {
-    needs!("python-serving");
     let scaling = "scale_settings: {type: target_utilization, min_instances: 0, max_instances: 2, scale_down_delay: 2}";
     let yard = yard_with_endpoint(&format!("compute: azureml:cpus\n{scaling}\n{PATIENT}"));
     yard.ok("compute create -n cpus --size Standard_D1_v2 --max-instances 2 --idle-time-before-scale-down 1");
@@ -287,9 +285,9 @@ save('tensors', lambda given: {'twice': 2 * given['pixels']}, TensorSpec(np.dtyp
     stdout(python.args(["-c", script]).env("MLFLOW_DISABLE_TELEMETRY", "true").current_dir(yard.path("")));
 }
 
+#[needs(serving)]
 #[test]
 fn an_mlflow_model_needs_no_script_on_an_attached_machine_or_a_part_of_one() {
-    needs!("python-serving");
     let yard = yard_with_endpoint("").without_docker();
     let _machine = yard.attach("box", &yard.pool());
     save_mlflow_models(&yard);
@@ -313,9 +311,9 @@ fn an_mlflow_model_needs_no_script_on_an_attached_machine_or_a_part_of_one() {
     yard.ok("online-endpoint delete -n web");
 }
 
+#[needs(docker)]
 #[test]
 fn a_custom_container_has_its_own_routes_and_is_replaced_when_its_probe_fails() {
-    needs!("docker");
     let yard = Yard::new();
     yard.write("model/weight", "42");
     let serve =

@@ -2,12 +2,10 @@
 
 use std::collections::BTreeSet;
 
+use runyard_needs::needs;
 use serde_json::{Value, json};
 
-use crate::{
-    needs,
-    support::{Yard, assert_contains, example::Example},
-};
+use crate::support::{Yard, assert_contains, example::Example};
 
 fn name_of(run: &Value) -> &str {
     run["name"].as_str().unwrap()
@@ -26,9 +24,9 @@ fn last(run: &Value, metric: &str) -> f64 {
 }
 
 /// They share an environment, so one build serves both.
+#[needs(docker, micromamba)]
 #[test]
 fn the_sweep_and_the_pipeline() {
-    needs!("docker", "micromamba");
     let yard = Yard::new();
     let mut example = Example::open(&yard, "sweep");
     let (run, _) = example.run_job();
@@ -57,9 +55,9 @@ fn the_sweep_and_the_pipeline() {
     yard.assert_nothing_is_left();
 }
 
+#[needs(docker, micromamba)]
 #[test]
 fn the_diabetes_model_goes_from_training_to_both_kinds_of_endpoint() {
-    needs!("docker", "micromamba");
     let yard = Yard::new();
     let mut example = Example::open(&yard, "endpoints");
     example.run_job();
@@ -76,9 +74,9 @@ fn the_diabetes_model_goes_from_training_to_both_kinds_of_endpoint() {
     yard.assert_nothing_is_left();
 }
 
+#[needs(docker, micromamba)]
 #[test]
 fn automl_whose_model_a_pipeline_then_loads() {
-    needs!("docker", "micromamba");
     let yard = Yard::new();
     let mut example = Example::open(&yard, "automl");
     let (run, _) = example.run_job();

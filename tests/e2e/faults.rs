@@ -2,21 +2,19 @@
 
 use std::fs;
 
+use runyard_needs::needs;
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::{
-    needs,
-    support::{
-        Daemon, GATE, Yard, assert_contains,
-        bed::{self, Engine, IMAGE, IN_CONTAINER, ON_HOST},
-        lines,
-        proxy::Proxy,
-        services::free_port,
-        signal, stdout, text,
-        training::Training,
-        wait_until,
-    },
+use crate::support::{
+    Daemon, GATE, Yard, assert_contains,
+    bed::{self, Engine, IMAGE, IN_CONTAINER, ON_HOST},
+    lines,
+    proxy::Proxy,
+    services::free_port,
+    signal, stdout, text,
+    training::Training,
+    wait_until,
 };
 
 /// Agents reach the scheduler through the proxy, and commands directly.
@@ -28,9 +26,9 @@ fn behind_a_proxy(config: &str) -> (Yard, Proxy, Daemon) {
     (yard, proxy, server)
 }
 
+#[needs(docker)]
 #[test]
 fn a_steady_log_is_whole_when_stored_and_when_followed_through_two_kills() {
-    needs!("docker");
     let yard = Yard::new();
     let mut server = yard.serve(&format!("127.0.0.1:{}", free_port()));
     let mut agent = yard.attach("a", &yard.pool());
@@ -51,9 +49,9 @@ fn a_steady_log_is_whole_when_stored_and_when_followed_through_two_kills() {
     assert!(yard.logs(&name) == whole && yard.attempts(&name).len() == 1);
 }
 
+#[needs(mlflow3)]
 #[test]
 fn training_outlives_kills_and_upgrades_of_its_agent_and_its_scheduler() {
-    needs!("python-mlflow3");
     let yard = Yard::new();
     let program = yard.path("runyard");
     bed::copy_program(env!("CARGO_BIN_EXE_runyard"), &program);
@@ -82,9 +80,9 @@ fn training_outlives_kills_and_upgrades_of_its_agent_and_its_scheduler() {
     training.finish(&yard);
 }
 
+#[needs(docker)]
 #[test]
 fn an_agent_that_returns_finds_one_job_ended_one_lost_and_one_running() {
-    needs!("docker");
     let yard = Yard::new();
     let mut agent = yard.attach("a", &yard.pool());
     let stranger = bed::docker(&["create", "--label", "runyard.installation=another", IMAGE, "true"]);
@@ -190,9 +188,9 @@ fn wait_for_a_node_to_miss_its_engine(yard: &Yard) {
     wait_until("a node to say why", || yard.list("compute list-nodes -n serverless").iter().any(says_why));
 }
 
+#[needs(docker, dockerd, root)]
 #[test]
 fn a_restart_of_the_engine_costs_one_attempt_and_the_node_says_why_it_waits() {
-    needs!("docker", "dockerd", "root");
     let mut engine = Engine::start(&[]);
     let yard =
         Yard::with_config("max_attempts = 2\ncancel_grace_seconds = 1").with_variable("DOCKER_HOST", &engine.host);
@@ -210,9 +208,9 @@ fn a_restart_of_the_engine_costs_one_attempt_and_the_node_says_why_it_waits() {
     assert_eq!(stdout(&mut yard.docker(&["ps", "--all", "--quiet"])), "");
 }
 
+#[needs(docker, dockerd, root)]
 #[test]
 fn the_first_node_waits_for_an_engine_that_only_the_scheduler_has_seen() {
-    needs!("docker", "dockerd", "root");
     let mut engine = Engine::start(&[]);
     let yard = Yard::with_config("").with_variable("DOCKER_HOST", &engine.host);
     yard.ok("job list");

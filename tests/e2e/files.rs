@@ -2,18 +2,17 @@
 
 use std::{fs, os::unix::fs::PermissionsExt};
 
-use crate::{
-    needs,
-    support::{
-        GATE, Yard, assert_contains,
-        bed::{IN_CONTAINER, ON_HOST},
-        stdout, wait_until,
-    },
+use runyard_needs::needs;
+
+use crate::support::{
+    GATE, Yard, assert_contains,
+    bed::{IN_CONTAINER, ON_HOST},
+    stdout, wait_until,
 };
 
+#[needs(docker)]
 #[test]
 fn code_and_inputs_go_in_and_outputs_come_out_even_on_failure() {
-    needs!("docker");
     let yard = Yard::new();
     let script = r#"#!/bin/sh
         ls -A | grep -v '^logs$' | xargs; basename "$1"; cat "$1" "$AZURE_ML_INPUT_FOLDER/deep/b.txt"
@@ -67,9 +66,9 @@ environment_variables: {GREETING: yes}";
     yard.assert_nothing_is_left();
 }
 
+#[needs(docker)]
 #[test]
 fn a_job_cannot_change_an_input_for_the_next() {
-    needs!("docker");
     let yard = Yard::new();
     yard.write("data.txt", "original\n");
     for environment in [IN_CONTAINER, ON_HOST, IN_CONTAINER] {
@@ -93,9 +92,9 @@ fn the_logs_folder_is_uploaded_while_the_job_runs() {
     assert_eq!(yard.read("artifacts/logs/events"), "early\nlate\n");
 }
 
+#[needs(docker)]
 #[test]
 fn an_input_is_text_in_quotes_and_plain_words_without() {
-    needs!("docker");
     let yard = Yard::new();
     let value = r#"it's a "b" $HOME; echo x"#;
     let command = r#"printf '<%s>' "${{inputs.v}}" '${{inputs.v}}'; echo; printf '<%s>' ${{inputs.v}}"#;
@@ -105,9 +104,9 @@ fn an_input_is_text_in_quotes_and_plain_words_without() {
     }
 }
 
+#[needs(docker)]
 #[test]
 fn an_agent_that_is_not_root_uploads_and_removes_what_a_job_wrote_as_root() {
-    needs!("docker");
     let yard = Yard::with_config("max_attempts = 1").unprivileged();
     let write = "umask 077; mkdir -p outputs/private scratch/deep; id -u >outputs/private/uid; touch scratch/deep/x; chmod 0 outputs/private/uid; echo up";
     let finished = yard.submit(write, IN_CONTAINER);

@@ -1,14 +1,12 @@
 //! Real PyTorch and a real mpirun, in containers that have no sshd, on two machines.
 
+use runyard_needs::needs;
 use serde_json::json;
 
-use crate::{
-    needs,
-    support::{
-        Yard, assert_contains,
-        bed::{self, IN_CONTAINER, ON_HOST},
-        machines::{Lab, distributed_environment},
-    },
+use crate::support::{
+    Yard, assert_contains,
+    bed::{self, IN_CONTAINER, ON_HOST},
+    machines::{Lab, distributed_environment},
 };
 
 const ALL_REDUCE: &str = "python -c \"import socket, sys; from mpi4py import MPI; world = MPI.COMM_WORLD; \
@@ -26,9 +24,9 @@ fn logs(yard: &Yard, run: &str) -> [String; 4] {
     [0, 1, 2, 3].map(|rank| yard.ok(&format!("job logs -n {run} --rank {rank}")))
 }
 
+#[needs(ssh, machine, mpi)]
 #[test]
 fn pytorch_and_mpi_reduce_across_two_machines_and_a_lost_peer_is_the_platforms_failure() {
-    needs!("root", "docker", "ssh", "machine.tar", "mpirun");
     let lab = Lab::start("node_lost_after_seconds = 20\ncancel_grace_seconds = 2");
     let (yard, machines) = (&lab.yard, ["a", "b"].map(|name| lab.switch_on(name, "cron")));
     for (machine, name) in machines.iter().zip(["a", "b"]) {
@@ -73,9 +71,9 @@ fn pytorch_and_mpi_reduce_across_two_machines_and_a_lost_peer_is_the_platforms_f
 }
 
 /// A gloo thread that is left can abort Python as it exits, but too rarely for a test to wait for that.
+#[needs(mpi)]
 #[test]
 fn the_distributed_example_ends_gloos_threads_before_python_exits() {
-    needs!("mpirun");
     let yard = Yard::new();
     let code = bed::repository().join("examples/distributed/src");
     let command = "python -c \"import gc, os, fit_line; gc.disable(); fit_line.main(); \
@@ -88,9 +86,9 @@ fn the_distributed_example_ends_gloos_threads_before_python_exits() {
     }
 }
 
+#[needs(mpi)]
 #[test]
 fn mpirun_starts_plain_processes_on_two_nodes_of_one_machine_and_the_rank_that_fails_is_named() {
-    needs!("mpirun");
     let (yard, job) = (Yard::new(), format!("{ON_HOST}\n{}", pair("mpi")));
     let run = yard.submit(&ALL_REDUCE.replace("ENDING", ""), &job);
     yard.expect(&run, "Completed");
@@ -107,9 +105,9 @@ fn mpirun_starts_plain_processes_on_two_nodes_of_one_machine_and_the_rank_that_f
     yard.assert_nothing_is_left();
 }
 
+#[needs(docker)]
 #[test]
 fn an_environment_without_mpirun_says_what_to_add() {
-    needs!("docker");
     let yard = Yard::new();
     let run =
         yard.submit("true", &format!("{IN_CONTAINER}\ndistribution: {{type: mpi}}\nresources: {{instance_count: 2}}"));

@@ -1,15 +1,13 @@
 //! GPUs, through the real NVML binding and a stub library.
 
+use runyard_needs::needs;
 use serde_json::{Value, json};
 
-use crate::{
-    needs,
-    support::{
-        GATE, Yard, assert_contains,
-        bed::{self, IN_CONTAINER, ON_HOST},
-        tap::SocketTap,
-        wait_for, wait_until,
-    },
+use crate::support::{
+    GATE, Yard, assert_contains,
+    bed::{self, IN_CONTAINER, ON_HOST},
+    tap::SocketTap,
+    wait_for, wait_until,
 };
 
 fn with_nvml(init_result: u32) -> Yard {
@@ -38,7 +36,6 @@ fn nvml_warnings(node: &Value) -> Vec<&str> {
 
 #[test]
 fn gpus_are_found_given_out_by_uuid_and_sampled() {
-    needs!("cc");
     let yard = with_nvml(0);
     let node = node_of(&yard);
     assert_eq!((&node["gpus"], nvml_warnings(&node)), (&json!(2), vec![]));
@@ -64,7 +61,6 @@ fn gpus_are_found_given_out_by_uuid_and_sampled() {
 
 #[test]
 fn a_run_is_warned_of_gpus_that_its_size_has_and_the_machine_lacks_and_of_an_empty_output() {
-    needs!("cc");
     let yard = with_nvml(9);
     yard.ok("compute create -n gpu --size Standard_NC6");
     let job = format!("{ON_HOST}\ncompute: gpu\noutputs: {{model: {{}}, plots: {{}}}}");
@@ -77,7 +73,6 @@ fn a_run_is_warned_of_gpus_that_its_size_has_and_the_machine_lacks_and_of_an_emp
 
 #[test]
 fn a_gpu_in_mig_mode_is_not_offered() {
-    needs!("cc");
     let yard = with_nvml(0);
     yard.write("gpu0.mig", "1");
     let node = node_of(&yard);
@@ -86,9 +81,9 @@ fn a_gpu_in_mig_mode_is_not_offered() {
     assert_contains(node["warnings"].to_string(), &["GPU 0 cannot be used (it is in MIG mode)"]);
 }
 
+#[needs(docker)]
 #[test]
 fn the_engine_is_asked_for_exactly_the_runs_gpu_and_one_that_cannot_give_it_says_so() {
-    needs!("cc", "docker");
     let yard = with_nvml(0);
     let tap = SocketTap::between(&yard.path("engine.sock"), bed::docker_socket());
     let host = format!("unix://{}", yard.path("engine.sock").display());
@@ -116,7 +111,6 @@ fn with_no_library_the_node_is_a_quiet_cpu_node() {
 
 #[test]
 fn a_library_that_fails_to_start_gives_a_cpu_node_with_a_warning() {
-    needs!("cc");
     const DRIVER_NOT_LOADED: u32 = 9;
     let yard = with_nvml(DRIVER_NOT_LOADED);
     let node = node_of(&yard);
@@ -132,7 +126,6 @@ fn on_gpu(yard: &Yard, share: &str) -> String {
 
 #[test]
 fn fractions_share_a_gpu_and_one_that_a_stranger_holds_is_not_given_out() {
-    needs!("cc");
     let yard = with_nvml(0);
     for (file, pid) in [("gpu0.computing", "4711"), ("gpu1.computing", "12"), ("gpu1.drawing", "12")] {
         yard.write(file, pid);
@@ -160,7 +153,6 @@ fn fractions_share_a_gpu_and_one_that_a_stranger_holds_is_not_given_out() {
 
 #[test]
 fn an_agent_offers_only_the_gpus_that_it_is_given() {
-    needs!("cc");
     let yard = with_nvml(0);
     let token = yard.pool();
     let _agents = [("a", "1"), ("b", "GPU-stub-0,7"), ("c", "none")].map(|(name, gpus)| {
@@ -181,7 +173,6 @@ fn an_agent_offers_only_the_gpus_that_it_is_given() {
 
 #[test]
 fn a_run_whose_gpu_fails_is_retried_on_another_and_the_gpu_is_withdrawn() {
-    needs!("cc");
     let yard = with_nvml(0);
     let _agent = yard.attach("a", &yard.pool());
     let run = on_gpu(&yard, "gpu: 1");
@@ -204,7 +195,6 @@ fn a_run_whose_gpu_fails_is_retried_on_another_and_the_gpu_is_withdrawn() {
 
 #[test]
 fn a_run_that_leaves_a_gpu_idle_is_warned() {
-    needs!("cc");
     let yard = with_nvml(0);
     yard.write("gpu1.idle", "");
     let run = yard.submit(GATE, &format!("{ON_HOST}\nresources: {{gpu: 2}}"));
@@ -214,7 +204,6 @@ fn a_run_that_leaves_a_gpu_idle_is_warned() {
 
 #[test]
 fn a_gpu_that_hangs_is_withdrawn_alone() {
-    needs!("cc");
     let yard = with_nvml(0);
     yard.configure("sample_seconds = 1\nnode_lost_after_seconds = 4");
     node_of(&yard);

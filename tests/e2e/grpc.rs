@@ -2,12 +2,10 @@
 
 use std::process::{Command, Output};
 
+use runyard_needs::needs;
 use serde_json::{Value, json};
 
-use crate::{
-    needs,
-    support::{Yard, assert_contains, bed, text},
-};
+use crate::support::{Yard, assert_contains, bed, text};
 
 fn grpcurl(yard: &Yard, token: Option<&str>, request: Option<Value>, method: &str) -> Output {
     let mut command = Command::new(bed::tool("grpcurl"));
@@ -30,9 +28,9 @@ fn started() -> Yard {
     yard
 }
 
+#[needs(grpcurl)]
 #[test]
 fn grpcurl_can_submit_a_run_and_follow_it() {
-    needs!("grpcurl");
     let yard = started();
     let services = grpcurl(&yard, Some(&yard.read("home/token")), None, "list");
     assert_contains(text(&services.stdout), &["runyard.v1.Runs", "runyard.v1.Agents", "grpc.health.v1.Health"]);
@@ -59,9 +57,9 @@ fn grpcurl_can_submit_a_run_and_follow_it() {
     assert!(!logged.contains(yard.read("home/token").trim()) && !logged.contains("hunter2"));
 }
 
+#[needs(grpcurl)]
 #[test]
 fn every_call_needs_a_token_of_the_right_kind() {
-    needs!("grpcurl");
     let yard = started();
     for token in [None, Some("wrong")] {
         assert_contains(text(&grpcurl(&yard, token, None, "list").stderr), &["Unauthenticated"]);
@@ -72,9 +70,9 @@ fn every_call_needs_a_token_of_the_right_kind() {
     assert_contains(call(&yard, "runyard.v1.Agents/GetWork", json!({})).unwrap_err(), &["PermissionDenied"]);
 }
 
+#[needs(grpcurl)]
 #[test]
 fn the_scheduler_checks_what_the_command_line_would_have() {
-    needs!("grpcurl");
     let yard = started();
     let host = json!({"host": true});
     for (command, complaint) in [

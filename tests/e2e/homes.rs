@@ -2,17 +2,15 @@
 
 use std::{collections::BTreeMap, fs, path::PathBuf, process::Command};
 
+use runyard_needs::needs;
 use serde_json::{Value, json};
 
-use crate::{
-    needs,
-    support::{
-        GATE, Yard, assert_contains,
-        bed::{self, ON_HOST},
-        children, lines,
-        services::{Minio, Postgres},
-        stdout, text, wait_until,
-    },
+use crate::support::{
+    GATE, Yard, assert_contains,
+    bed::{self, ON_HOST},
+    children, lines,
+    services::{Minio, Postgres},
+    stdout, text, wait_until,
 };
 
 const WITH_DATA: &str = "environment: host\ninputs: {data: {type: uri_file, path: 'azureml:numbers:1'}}";
@@ -73,9 +71,9 @@ fn a_backup_taken_under_load_restores_whole_and_a_second_copies_only_what_is_new
     assert_eq!((restored.logs(&live).as_str(), &yard.show(&live)["status"]), ("attempt 2\n", &json!("Running")));
 }
 
+#[needs(postgres, minio)]
 #[test]
 fn a_home_moves_to_postgres_and_s3_under_a_running_job_and_comes_back_through_a_backup() {
-    needs!("postgres", "minio");
     let (postgres, minio, yard) = (Postgres::start(), Minio::start(), Yard::with_config("# mine\nmax_attempts = 2"));
     fill(&yard);
     let live = yard.submit(&format!("seq 5000; {GATE}; seq 5001 9000"), ON_HOST);
@@ -137,7 +135,6 @@ fn blobs_that_were_copied_by_hand_are_completed_and_a_lost_store_is_restored_bes
 
 #[test]
 fn a_home_that_a_newer_version_wrote_is_refused_untouched() {
-    needs!("python3");
     let yard = Yard::new();
     yard.ok("compute create --name kept");
     yard.ok("server stop");

@@ -1,19 +1,18 @@
 //! Pulling images and building Dockerfiles.
 
-use crate::{
-    needs,
-    support::{
-        Yard, assert_contains,
-        bed::{self, IMAGE, IN_CONTAINER, Registry},
-        stdout, text,
-    },
+use runyard_needs::needs;
+
+use crate::support::{
+    Yard, assert_contains,
+    bed::{self, IMAGE, IN_CONTAINER, Registry},
+    stdout, text,
 };
 
 const BUILT: &str = "environment: {build: {path: docker}}";
 
+#[needs(docker, registry)]
 #[test]
 fn an_image_is_pulled_once_and_a_missing_tag_fails_at_once_with_the_registrys_answer() {
-    needs!("docker", "docker-registry");
     let (yard, registry) = (Yard::new(), Registry::start());
     let name = format!("{}/team/tools", registry.address);
     bed::docker(&["tag", IMAGE, &name]);
@@ -34,9 +33,9 @@ fn an_image_is_pulled_once_and_a_missing_tag_fails_at_once_with_the_registrys_an
     yard.assert_nothing_is_left();
 }
 
+#[needs(docker)]
 #[test]
 fn a_dockerfile_is_built_once_on_the_sites_mirror_and_keeps_none_of_the_nodes_settings() {
-    needs!("docker");
     let yard = Yard::with_config(&format!("[images]\n'localhost:1/vendor/*' = '{IMAGE}'"));
     yard.write("site-ca.crt", "the site's certificates");
     let bundle = yard.path("site-ca.crt");
@@ -66,9 +65,9 @@ ENTRYPOINT ["false"]"#;
     yard.assert_nothing_is_left();
 }
 
+#[needs(docker)]
 #[test]
 fn a_build_that_only_claims_success_fails_with_its_last_lines_and_is_not_cached() {
-    needs!("docker");
     let yard = Yard::new();
     yard.write("docker/Dockerfile", format!("FROM {IMAGE}\nRUN echo Successfully built $(echo cba | rev) && false"));
     for builds in 1..=2 {
@@ -79,9 +78,9 @@ fn a_build_that_only_claims_success_fails_with_its_last_lines_and_is_not_cached(
     yard.assert_nothing_is_left();
 }
 
+#[needs(docker)]
 #[test]
 fn a_build_that_hangs_streams_its_log_and_fails_every_waiting_run_with_the_time_limit() {
-    needs!("docker");
     let yard = Yard::with_config("build_timeout_seconds = 30\nserverless_max_nodes = 2");
     yard.write("docker/Dockerfile", format!("FROM {IMAGE}\nRUN echo step-$((6 * 7)) && sleep 86397"));
     let runs = [(); 3].map(|()| yard.submit("true", BUILT));

@@ -2,15 +2,13 @@
 
 use std::process::{Command, Output, Stdio};
 
+use runyard_needs::needs;
 use serde_json::{Value, json};
 
-use crate::{
-    needs,
-    support::{
-        Background, GATE, Yard, assert_contains,
-        bed::{IN_CONTAINER, ON_HOST},
-        lines, stdout, text, wait_until,
-    },
+use crate::support::{
+    Background, GATE, Yard, assert_contains,
+    bed::{IN_CONTAINER, ON_HOST},
+    lines, stdout, text, wait_until,
 };
 
 fn create(yard: &Yard, name: &str, settings: &str) {
@@ -36,9 +34,9 @@ fn browse(yard: &Yard, link: &str, path: &str) -> Output {
     curl.current_dir(yard.path("")).output().unwrap()
 }
 
+#[needs(serving)]
 #[test]
 fn its_home_outlasts_a_stop_and_its_user_is_signed_in() {
-    needs!("python-serving");
     let yard = Yard::new().with_serving_python();
     yard.write("create.sh", "echo created $1 >>notes\r\n");
     let scripts = "setup_scripts:
@@ -68,9 +66,9 @@ fn its_home_outlasts_a_stop_and_its_user_is_signed_in() {
     yard.assert_nothing_is_left();
 }
 
+#[needs(serving)]
 #[test]
 fn only_its_user_enters_it_or_sends_it_jobs_and_those_take_turns() {
-    needs!("python-serving", "curl");
     let yard = Yard::new().with_serving_python();
     let (ana, ben) = (yard.user("ana", "--role member"), yard.user("ben", "--role member"));
     create(&yard, "desk", "user: ana\nallow_host_environment: true\nenvironment_variables: {HF_TOKEN: hf_private}");
@@ -109,9 +107,9 @@ fn only_its_user_enters_it_or_sends_it_jobs_and_those_take_turns() {
 }
 
 /// The idle one starts later, so the busy one has outlasted its own limit once that has stopped.
+#[needs(serving)]
 #[test]
 fn a_detached_busy_process_keeps_it_up_and_an_idle_kernel_does_not() {
-    needs!("python-serving", "curl");
     let yard = Yard::new().with_serving_python();
     let limit = "idle_time_before_shutdown: PT10S";
     let start_kernel = |name: &str| {
@@ -133,9 +131,9 @@ fn a_detached_busy_process_keeps_it_up_and_an_idle_kernel_does_not() {
     yard.assert_nothing_is_left();
 }
 
+#[needs(serving)]
 #[test]
 fn a_schedule_starts_it_on_an_attached_machine_with_the_home_that_was_saved() {
-    needs!("python-serving");
     let yard = Yard::new().with_serving_python().without_docker();
     let _machine = yard.attach("box", &yard.pool());
     let place = "provider: pool\nsize: Standard_D1_v2\nallow_host_environment: true";
@@ -151,9 +149,9 @@ fn a_schedule_starts_it_on_an_attached_machine_with_the_home_that_was_saved() {
 }
 
 /// Its container is root, and its agent is not.
+#[needs(docker, micromamba)]
 #[test]
 fn the_usual_environment_has_its_home_saved_while_it_runs_and_whole_when_it_stops() {
-    needs!("docker", "micromamba");
     let yard = Yard::with_config("save_outputs_seconds = 1").unprivileged();
     let _machine = yard.attach("box", &yard.pool());
     yard.ok("compute create -n desk --type computeinstance --size Standard_D1_v2 --set provider=pool");
@@ -165,9 +163,9 @@ fn the_usual_environment_has_its_home_saved_while_it_runs_and_whole_when_it_stop
     yard.ok("compute delete -n desk --yes");
 }
 
+#[needs(serving, ssh)]
 #[test]
 fn ssh_reaches_it_through_a_proxy_command_and_forwards_ports() {
-    needs!("python-serving", "ssh");
     let yard = Yard::new().with_serving_python();
     create(&yard, "desk", "");
     let ssh = |flags: &[&str]| {
@@ -195,9 +193,9 @@ fn ssh_reaches_it_through_a_proxy_command_and_forwards_ports() {
     forwarded.stdout.wait_for("\"version\"");
 }
 
+#[needs(docker)]
 #[test]
 fn a_job_in_a_container_has_a_shell_and_serves_its_own_page() {
-    needs!("docker", "curl");
     let yard = Yard::new();
     let command = format!("echo 0.25 >loss; httpd -p 127.0.0.1:8099; echo began; {GATE}");
     let name = yard.submit(&command, &format!("{IN_CONTAINER}\nservices: {{board: {{type: custom, port: 8099}}}}"));
@@ -218,9 +216,9 @@ fn a_job_in_a_container_has_a_shell_and_serves_its_own_page() {
     yard.assert_nothing_is_left();
 }
 
+#[needs(serving)]
 #[test]
 fn a_viewer_sees_a_jobs_tensorboard_which_ends_with_the_job() {
-    needs!("python-serving", "curl");
     let yard = Yard::new().with_serving_python();
     let services = "services: {board: {type: tensor_board, log_dir: curves}, lab: {type: jupyter_lab}}";
     let name = yard.submit(&format!("echo began; {GATE}"), &format!("{ON_HOST}\n{services}"));

@@ -5,9 +5,10 @@ use std::{
     os::unix::fs::{MetadataExt, PermissionsExt},
 };
 
+use runyard_needs::needs;
+
 use crate::{
     canaries::deploy,
-    needs,
     support::{
         GATE, Yard, assert_contains,
         bed::{self, IN_CONTAINER},
@@ -22,9 +23,9 @@ fn share(rest: &str) -> String {
     format!("{IN_CONTAINER}\nresources: {{cpu: 0.1}}\n{rest}")
 }
 
+#[needs(docker)]
 #[test]
 fn a_runs_ports_answer_it_alone() {
-    needs!("docker");
     let Team { ana, ben, admin, .. } = &Team::new();
     let serve = "echo private >index.html; httpd -p $RUNYARD_PORT_web; wget -qO- 127.0.0.1:$RUNYARD_PORT_web";
     let server = ana.submit(&format!("{serve}; echo port $RUNYARD_PORT_web; {GATE}"), &share("services: {web: {}}"));
@@ -50,9 +51,9 @@ fn a_runs_ports_answer_it_alone() {
     admin.ok("server stop --force");
 }
 
+#[needs(docker)]
 #[test]
 fn a_port_that_a_job_has_not_declared_answers_only_its_workspace() {
-    needs!("docker");
     let Team { ana, cat, ben, admin, .. } = &Team::new();
     let [everywhere, loopback] = [free_port(), free_port()];
     let serve = format!("echo private >index.html; httpd -p {everywhere}; httpd -p 127.0.0.1:{loopback}");
@@ -70,9 +71,9 @@ fn a_port_that_a_job_has_not_declared_answers_only_its_workspace() {
     admin.ok("server stop --force");
 }
 
+#[needs(docker)]
 #[test]
 fn the_nodes_identity_and_keys_serve_only_what_an_admin_has_allowed() {
-    needs!("docker");
     let (metadata, bucket) = (Recorder::at("127.0.0.77", 200), Recorder::answering(200));
     let mut admin = Yard::with_config("metadata_addresses = ['127.0.0.77/32']");
     for name in ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"] {
@@ -103,9 +104,9 @@ fn the_nodes_identity_and_keys_serve_only_what_an_admin_has_allowed() {
     assert_eq!(["s3://his/a", "s3://any/a", "s3://ours/a"].map(is_signed), [false, false, true]);
 }
 
+#[needs(docker, root)]
 #[test]
 fn a_folder_datastore_gives_only_the_named_paths_and_never_to_root() {
-    needs!("docker", "root");
     let Team { ana, cat, admin, .. } = &Team::new();
     for path in ["public/a", "other/b", "closed/open/c", "reports/old"] {
         admin.write(&format!("nas/{path}"), "text\n");
@@ -167,9 +168,9 @@ fn a_node_that_cannot_isolate_takes_no_team_work_until_its_compute_allows_that()
     ben.complete("true", "environment: host\ncompute: pool");
 }
 
+#[needs(docker)]
 #[test]
 fn a_share_has_its_part_of_the_memory_and_of_the_processes() {
-    needs!("docker");
     let yard = Yard::new();
     let read =
         "cd /sys/fs/cgroup; cat memory.max memory/memory.limit_in_bytes pids.max pids/pids.max 2>/dev/null; true";

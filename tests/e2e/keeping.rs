@@ -2,18 +2,16 @@
 
 use std::fs;
 
+use runyard_needs::needs;
 use serde_json::json;
 
-use crate::{
-    needs,
-    support::{
-        GATE, Yard, assert_contains,
-        bed::{IN_CONTAINER, ON_HOST},
-        children, lines,
-        proxy::Proxy,
-        services::{Minio, PASSWORD},
-        wait_until,
-    },
+use crate::support::{
+    GATE, Yard, assert_contains,
+    bed::{IN_CONTAINER, ON_HOST},
+    children, lines,
+    proxy::Proxy,
+    services::{Minio, PASSWORD},
+    wait_until,
 };
 
 fn writing_to(path: &str, more: &str) -> String {
@@ -41,9 +39,9 @@ fn own_files(yard: &Yard, run: &str) -> Vec<String> {
     yard.file_paths(run).into_iter().filter(|path| !path.contains("_logs/")).collect()
 }
 
+#[needs(docker)]
 #[test]
 fn what_a_job_leaves_in_its_working_folder_is_kept_and_its_code_is_no_result() {
-    needs!("docker");
     let yard = Yard::new();
     for path in ["src/train.py", "src/notes", "src/outputs/model.pkl"] {
         yard.write(path, "from the laptop");
@@ -77,9 +75,9 @@ fn a_download_does_not_mix_two_runs() {
     assert!(!yard.path("artifacts/outputs/a").exists() && yard.path("artifacts/outputs/b").exists());
 }
 
+#[needs(minio)]
 #[test]
 fn an_output_replaces_an_earlier_runs_files_and_nobody_elses() {
-    needs!("minio");
     let (yard, minio) = (Yard::new(), Minio::start());
     create_lake(&yard, minio.port);
     create_share(&yard);
@@ -104,9 +102,9 @@ fn an_output_replaces_an_earlier_runs_files_and_nobody_elses() {
     assert_contains(yard.refused(&format!("job create -f {over_labels}"), 1), &["precious", "if_exists"]);
 }
 
+#[needs(minio)]
 #[test]
 fn a_file_that_somebody_has_added_to_a_result_in_a_bucket_is_not_deleted() {
-    needs!("minio");
     let (yard, minio) = (Yard::new(), Minio::start());
     create_lake(&yard, minio.port);
     let nightly = writing_to("lake/paths/out", "");
@@ -117,9 +115,9 @@ fn a_file_that_somebody_has_added_to_a_result_in_a_bucket_is_not_deleted() {
     assert_eq!(read(&yard, "azureml://datastores/lake/paths/out"), "eval/labels:other\nw:first\n");
 }
 
+#[needs(minio)]
 #[test]
 fn a_fault_in_one_output_spoils_no_other_and_a_replaced_result_is_not_passed_off_as_the_earlier_runs() {
-    needs!("minio");
     let (yard, minio) = (Yard::new(), Minio::start());
     create_lake(&yard, minio.port);
     let lake = "azureml://datastores/lake/paths";
@@ -190,9 +188,9 @@ fn a_failed_try_on_a_share_is_not_in_the_result() {
     assert_eq!(children(yard.path("share/out")).collect::<Vec<_>>(), [yard.path("share/out/try-2")]);
 }
 
+#[needs(minio)]
 #[test]
 fn only_a_completed_run_publishes_and_never_over_a_version() {
-    needs!("minio");
     let (yard, minio) = (Yard::new(), Minio::start());
     create_lake(&yard, minio.port);
     yard.complete("echo good >${{outputs.o}}/w", &writing_to("lake/paths/plain", ""));
@@ -207,9 +205,9 @@ fn only_a_completed_run_publishes_and_never_over_a_version() {
     assert_eq!(read(&yard, "azureml:model:1"), "w:first\n");
 }
 
+#[needs(minio)]
 #[test]
 fn cancelling_while_a_bucket_hangs_keeps_every_output() {
-    needs!("minio");
     let (yard, minio) = (Yard::new(), Minio::start());
     let proxy = Proxy::to(minio.port);
     create_lake(&yard, proxy.port);

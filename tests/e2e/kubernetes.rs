@@ -1,16 +1,14 @@
 //! What is particular to Kubernetes. The jobs that run the same everywhere are in anywhere.rs.
 
+use runyard_needs::needs;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::{
-    needs, needs_kubernetes,
-    support::{
-        GATE, Yard, assert_contains,
-        bed::{self, IN_CONTAINER},
-        cluster::{Cluster, SMALL_PODS},
-        lines, stdout, text, wait_until,
-    },
+use crate::support::{
+    GATE, Yard, assert_contains,
+    bed::{self, IN_CONTAINER},
+    cluster::{Cluster, SMALL_PODS},
+    lines, stdout, text, wait_until,
 };
 
 fn submit(cluster: &Cluster, command: &str, rest: &str) -> String {
@@ -25,9 +23,9 @@ fn a_scheduler_that_no_pod_could_reach_says_so() {
     assert_contains(yard.refused(&format!("{attach} --agent-image a:1"), 1), &["loopback", "--listen"]);
 }
 
+#[needs(kubernetes)]
 #[test]
 fn kubernetes_places_the_pods_and_its_reasons_become_the_runs() {
-    needs_kubernetes!();
     let cluster = Cluster::start("max_attempts = 1");
     mistakes_are_refused_at_once(&cluster);
     let types = "  gpu:
@@ -197,9 +195,9 @@ fn restricted_pods_use_a_datastore_on_a_volume(cluster: &Cluster) {
     assert_eq!(cluster.sh("cat /var/lib/cluster/data/out/uid"), "1234\n");
 }
 
+#[needs(kubernetes)]
 #[test]
 fn a_pod_outlives_its_agent_its_scheduler_and_the_api_server() {
-    needs_kubernetes!();
     let mut cluster = Cluster::start("");
     cluster.attach("c", &format!("{SMALL_PODS}\n  late: {{nodeSelector: {{ready: 'yes'}}}}"));
     let counting = "n=0; until [ -f go ]; do n=$((n + 1)); echo $n; sleep 0.05; done; echo $n >outputs/last";
@@ -249,10 +247,9 @@ fn a_pod_outlives_its_agent_its_scheduler_and_the_api_server() {
     cluster.assert_nothing_is_left();
 }
 
+#[needs(kubernetes, micromamba)]
 #[test]
 fn the_examples_run_unchanged_with_environments_that_docker_builds() {
-    needs_kubernetes!();
-    needs!("micromamba");
     let cluster = Cluster::start("");
     let (yard, examples) = (&cluster.yard, bed::repository().join("examples"));
     cluster
@@ -308,9 +305,9 @@ fn a_custom_container_runs_its_own_command(yard: &Yard) {
     yard.ok("online-endpoint delete -n web");
 }
 
+#[needs(kubernetes)]
 #[test]
 fn the_charts_scheduler_runs_jobs_in_its_own_namespace() {
-    needs_kubernetes!();
     let cluster = Cluster::start("");
     let image = format!("{}/runyard:1", cluster.repository);
     cluster.add_volume("home");

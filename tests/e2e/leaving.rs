@@ -1,10 +1,10 @@
 //! Taking access away.
 
+use runyard_needs::needs;
 use serde_json::Value;
 
 use crate::{
     canaries::deploy,
-    needs,
     support::{Yard, assert_contains, bed, serving::Caller, team::Team, text, wait_until},
 };
 
@@ -41,9 +41,9 @@ fn an_admin_sees_what_a_user_did_in_every_workspace() {
     assert!(admin.list("audit --user ben -w vision").is_empty());
 }
 
+#[needs(docker)]
 #[test]
 fn a_leavers_instance_stops_and_their_keys_end_but_their_deployment_goes_on() {
-    needs!("docker");
     let Team { ana, cat, admin, .. } = &Team::of(Yard::with_config("endpoint_key_grace_seconds = 0"));
     ana.piped("secret set -n KEY", "hunter2");
     deploy(ana, "ok", "environment_variables: {KEY: '${{secrets.KEY}}'}");

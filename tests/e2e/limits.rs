@@ -2,22 +2,21 @@
 
 use std::fs;
 
-use crate::{
-    needs,
-    support::{
-        GATE, Yard, assert_contains,
-        bed::{self, IN_CONTAINER, ON_HOST},
-        tap::SocketTap,
-        wait_for, wait_until,
-    },
+use runyard_needs::needs;
+
+use crate::support::{
+    GATE, Yard, assert_contains,
+    bed::{self, IN_CONTAINER, ON_HOST},
+    tap::SocketTap,
+    wait_for, wait_until,
 };
 
 /// Fills a buffer of 200 MiB, again and again.
 const HOG: &str = "dd if=/dev/zero of=/dev/null bs=200M";
 
+#[needs(docker)]
 #[test]
 fn only_a_run_that_passes_its_memory_limit_is_told_so() {
-    needs!("docker");
     let yard = Yard::with_config("cancel_grace_seconds = 1");
     for environment in [IN_CONTAINER, ON_HOST] {
         let submit = |command: &str| yard.submit(command, &format!("{environment}\nresources: {{memory: 64m}}"));
@@ -39,9 +38,9 @@ fn only_a_run_that_passes_its_memory_limit_is_told_so() {
     yard.assert_nothing_is_left();
 }
 
+#[needs(docker)]
 #[test]
 fn shared_memory_is_ample_by_default_and_a_full_one_names_its_key() {
-    needs!("docker");
     let yard = Yard::new();
     let fill = "dd if=/dev/zero of=/dev/shm/block bs=1M count=256";
     yard.complete(fill, IN_CONTAINER);
@@ -49,9 +48,9 @@ fn shared_memory_is_ample_by_default_and_a_full_one_names_its_key() {
     assert_contains(yard.expect(&cramped, "Failed"), &["/dev/shm", "64 MiB", "resources.shm_size"]);
 }
 
+#[needs(docker)]
 #[test]
 fn a_cpu_share_is_a_limit() {
-    needs!("docker");
     let yard = Yard::new();
     let quota = "cat /sys/fs/cgroup/cpu.max 2>/dev/null || cat /sys/fs/cgroup/cpu/cpu.cfs_quota_us";
     assert!(
@@ -61,9 +60,9 @@ fn a_cpu_share_is_a_limit() {
     assert_eq!(yard.complete("OMP_NUM_THREADS= nproc", &format!("{ON_HOST}\nresources: {{cpu: 1}}")), "1\n");
 }
 
+#[needs(docker)]
 #[test]
 fn what_a_run_uses_is_sampled() {
-    needs!("docker");
     let yard = Yard::with_config("sample_seconds = 1");
     for environment in [IN_CONTAINER, ON_HOST] {
         let name = yard.submit(&format!("dd if=/dev/zero of=/dev/null bs=50M & {GATE}"), environment);
@@ -79,9 +78,9 @@ fn what_a_run_uses_is_sampled() {
     }
 }
 
+#[needs(docker)]
 #[test]
 fn an_engine_that_gives_no_figures_is_named_and_the_rest_is_still_sampled() {
-    needs!("docker");
     let yard = Yard::with_config("sample_seconds = 1");
     let socket = yard.path("engine.sock");
     let _tap = SocketTap::hiding(&socket, bed::docker_socket(), Some("/stats?"));
@@ -96,9 +95,9 @@ fn an_engine_that_gives_no_figures_is_named_and_the_rest_is_still_sampled() {
 }
 
 /// The parser's own tests cover both versions of cgroups. This checks it against the machine's real tree.
+#[needs(root)]
 #[test]
 fn a_node_offers_no_more_than_its_control_groups_ancestors_allow() {
-    needs!("root");
     let yard = Yard::new();
     let name = format!("runyard-test-{}", std::process::id());
     let limits: &[_] = if fs::exists("/sys/fs/cgroup/cgroup.controllers").unwrap() {

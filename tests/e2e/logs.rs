@@ -2,20 +2,17 @@
 
 use std::{fs::File, process::Stdio, thread};
 
+use runyard_needs::needs;
 use rustix::pty;
 
-use crate::{
-    needs,
-    support::{
-        Collected, GATE, Owned, Yard, assert_contains,
-        bed::{Engine, IN_CONTAINER, ON_HOST},
-        text, wait_until,
-    },
+use crate::support::{
+    Collected, GATE, Owned, Yard, assert_contains,
+    bed::{Engine, IN_CONTAINER, ON_HOST},
+    text, wait_until,
 };
 
 #[test]
 fn python_lines_show_without_flushing_and_runyards_own_words_are_apart() {
-    needs!("python3");
     let yard = Yard::new();
     let script = "import os, time\nfor line in 'one', 'two':\n  print(line)\n  while not os.path.exists('go'): time.sleep(0.05)\n  os.remove('go')";
     let follower =
@@ -29,9 +26,9 @@ fn python_lines_show_without_flushing_and_runyards_own_words_are_apart() {
     assert_contains(text(&output.stderr), &["Queued", "Running", "Completed"]);
 }
 
+#[needs(docker)]
 #[test]
 fn each_of_200_logs_is_whole_before_its_run_is_final() {
-    needs!("docker");
     let yard = Yard::new();
     let job = format!("{IN_CONTAINER}\nresources: {{cpu: 0.5}}");
     thread::scope(|scope| {
@@ -43,9 +40,9 @@ fn each_of_200_logs_is_whole_before_its_run_is_final() {
     yard.assert_nothing_is_left();
 }
 
+#[needs(docker, dockerd, root)]
 #[test]
 fn the_engines_log_driver_does_not_matter() {
-    needs!("docker", "dockerd", "root");
     let expected: String = (1..=20_000).map(|line| format!("{line}\n")).collect();
     for settings in
         [&["--log-driver=none"][..], &["--log-driver=json-file", "--log-opt=max-size=1k", "--log-opt=max-file=1"]]
@@ -57,9 +54,9 @@ fn the_engines_log_driver_does_not_matter() {
     }
 }
 
+#[needs(docker)]
 #[test]
 fn bytes_that_are_not_text_and_a_split_character_arrive_unchanged() {
-    needs!("docker");
     let yard = Yard::new();
     let expected = b"a\x80b\n\xc3\xa9\nerror\n\0\r\nno newline";
     for environment in [IN_CONTAINER, ON_HOST] {
@@ -89,9 +86,9 @@ fn runs_that_share_the_screen_show_a_split_character_whole() {
     assert_contains(text(&follower.finish().stderr), &["split | café\n"]);
 }
 
+#[needs(docker)]
 #[test]
 fn ten_thousand_updates_redraw_one_line_of_a_terminal_live() {
-    needs!("docker");
     let yard = Yard::new();
     let updates = |range: &str| format!(r"for i in $(seq {range}); do printf '\rstep %s.' $i; done");
     let job = yard.job(&format!("{}; {GATE}; {}", updates("1 5000"), updates("5001 10000")), IN_CONTAINER);

@@ -65,3 +65,6 @@ mod verdicts;
 mod views;
 mod waiting;
 mod webhooks;
+
+/// Only a failing test waits this long for anything.
+const WAIT_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(60);

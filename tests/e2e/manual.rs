@@ -2,19 +2,17 @@
 
 use std::fs;
 
+use runyard_needs::needs;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::{
-    needs,
-    support::{
-        GATE, Yard, assert_contains,
-        bed::{self, ON_HOST, tool},
-        manual::{Page, shell_blocks},
-        services::{Minio, Postgres, free_port},
-        wait_until,
-        web::Recorder,
-    },
+use crate::support::{
+    GATE, Yard, assert_contains,
+    bed::{self, ON_HOST, tool},
+    manual::{Page, shell_blocks},
+    services::{Minio, Postgres, free_port},
+    wait_until,
+    web::Recorder,
 };
 
 const BUILDS: &str = "it is a build, a benchmark or the tests themselves";
@@ -93,9 +91,9 @@ fn the_page_schedules_and_webhooks() {
     yard.expect(run["name"].as_str().unwrap(), "Completed");
 }
 
+#[needs(mlflow3)]
 #[test]
 fn workspaces_datastores_and_mlflow() {
-    needs!("python-mlflow3");
     let (yard, mut data, share) = (Yard::new(), Page::open("docs/data.md"), tempfile::tempdir().unwrap());
     data.run(&yard, &[]);
     data.run(&yard, &[("/mnt/nas", share.path().to_str().unwrap())]);
@@ -107,9 +105,9 @@ fn workspaces_datastores_and_mlflow() {
     assert_eq!(yard.json("job list -w dev --type mlflow --query [].display_name"), json!(["outside"]));
 }
 
+#[needs(grpcurl)]
 #[test]
 fn grpcurl() {
-    needs!("grpcurl");
     let (yard, program) = (Yard::new(), format!("'{}' ", tool("grpcurl").display()));
     yard.ok("job list");
     let changes = [("grpcurl ", program.as_str()), ("~/.local/share/runyard", "home")];
@@ -117,9 +115,9 @@ fn grpcurl() {
     assert_eq!(yard.logs("hello"), "hi\n");
 }
 
+#[needs(serving)]
 #[test]
 fn endpoints() {
-    needs!("python-serving", "curl");
     let (yard, mut page) = (Yard::new().with_serving_python(), Page::open("docs/endpoints.md"));
     yard.write("src/online.py", "import json\ndef init(): pass\ndef run(body): return [sum(json.loads(body))]");
     yard.write("src/batch.py", "def init(): pass\ndef run(files): return [open(file).read() for file in files]");
@@ -142,9 +140,9 @@ fn endpoints() {
     assert_eq!(yard.sh("cat $(find . -name predictions.csv -not -path './home/*')"), "442\n");
 }
 
+#[needs(serving)]
 #[test]
 fn an_instance() {
-    needs!("python-serving");
     let (yard, mut page) = (Yard::new().with_serving_python(), Page::open("docs/instances.md"));
     yard.write("desk.yml", format!("name: desk\ntype: computeinstance\n{ON_HOST}"));
     let (life, shells) = (page.next(&[]), page.next(&[("RUN --node-index 1 -- nvidia-smi", "busy -- echo beside")]));
@@ -188,9 +186,9 @@ fn a_teams_server_and_its_machines() {
     assert_contains(team.run(&yard, &[]), &["boxes", "node_seconds"]);
 }
 
+#[needs(postgres, minio)]
 #[test]
 fn operating_a_scheduler() {
-    needs!("postgres", "minio");
     let (postgres, minio) = (Postgres::start(), Minio::start());
     let (yard, mut page) =
         (with_job(Yard::with_config("run_jobs_here = true"), "compute: local"), Page::open("docs/operations.md"));

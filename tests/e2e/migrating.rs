@@ -2,12 +2,10 @@
 
 use std::{fs, os::unix::fs::PermissionsExt, process::Command};
 
+use runyard_needs::needs;
 use serde_json::json;
 
-use crate::{
-    needs,
-    support::{Yard, assert_contains, bed::ON_HOST, stdout, text},
-};
+use crate::support::{Yard, assert_contains, bed::ON_HOST, stdout, text};
 
 #[test]
 fn a_template_that_calls_az_runs_unchanged_on_the_stand_in() {
@@ -89,9 +87,9 @@ fn a_code_folder_loses_its_git_keeps_modes_and_dotfiles_and_its_large_file_is_na
     assert_contains(yard.show(&name)["warnings"].to_string(), &["weights.bin (476.8 MiB)", ".amlignore"]);
 }
 
+#[needs(micromamba)]
 #[test]
 fn a_conda_file_with_siblings_builds_from_elsewhere_and_again_when_only_its_requirements_change() {
-    needs!("micromamba");
     let yard = Yard::new().without_docker();
     yard.write("a project/env/conda.yml", "dependencies:\n- python=3.11\n- pip: [-r requirements.txt, -e ./pkg]");
     yard.write("a project/env/pkg/pyproject.toml", "[project]\nname = 'ours'\nversion = '1'\n");
@@ -107,9 +105,9 @@ fn a_conda_file_with_siblings_builds_from_elsewhere_and_again_when_only_its_requ
     }
 }
 
+#[needs(micromamba)]
 #[test]
 fn a_conda_file_that_was_exported_on_another_system_builds_or_names_what_linux_lacks() {
-    needs!("micromamba");
     let yard = Yard::new().without_docker();
     let exported = |packages: &str| {
         let file = format!(
@@ -127,9 +125,9 @@ fn a_conda_file_that_was_exported_on_another_system_builds_or_names_what_linux_l
     }
 }
 
+#[needs(micromamba)]
 #[test]
 fn a_curated_environment_is_built_from_its_recipe_and_an_unknown_one_is_refused() {
-    needs!("micromamba");
     let yard = Yard::new().without_docker();
     let imports = "import mlflow, pandas, sklearn; from azureml.core import Run; pandas.DataFrame.append";
     let script = &format!("python -c '{imports}; print(sklearn.__version__[:3])'");

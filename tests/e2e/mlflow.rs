@@ -1,15 +1,13 @@
 //! Real MLflow clients, in an unmodified script.
 
+use runyard_needs::needs;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::{
-    needs,
-    support::{
-        Yard, assert_contains,
-        bed::{self, ON_HOST},
-        signal, wait_until,
-    },
+use crate::support::{
+    Yard, assert_contains,
+    bed::{self, ON_HOST},
+    signal, wait_until,
 };
 
 fn submit(yard: &Yard, python: &str, arguments: &str) -> String {
@@ -26,9 +24,9 @@ fn values(yard: &Yard, name: &str, metric: &str) -> Value {
         .collect()
 }
 
+#[needs(mlflow2, mlflow3)]
 #[test]
 fn what_a_script_logs_lands_on_its_run_while_it_trains() {
-    needs!("python-mlflow2", "python-mlflow3");
     let yard = Yard::new();
     for python in ["python-mlflow2", "python-mlflow3"] {
         let name = submit(&yard, python, "");
@@ -53,9 +51,9 @@ fn what_a_script_logs_lands_on_its_run_while_it_trains() {
     }
 }
 
+#[needs(mlflow3)]
 #[test]
 fn a_script_that_raises_fails_although_its_client_reports_finished() {
-    needs!("python-mlflow3");
     let yard = Yard::new();
     let name = submit(&yard, "python-mlflow3", "raise");
     yard.wait_for_log(&name, "read back");

@@ -2,19 +2,15 @@
 
 use std::{fs, process::Command};
 
-use crate::{
-    needs,
-    support::{
-        GATE, Yard, assert_contains,
-        bed::{ON_HOST, repository},
-        services::{free_port, http_status},
-        stdout, text, wait_for,
-    },
+use crate::support::{
+    GATE, Yard, assert_contains,
+    bed::{ON_HOST, repository},
+    services::{free_port, http_status},
+    stdout, text, wait_for,
 };
 
 #[test]
 fn probes_need_no_token_and_metrics_count_what_happened() {
-    needs!("curl");
     let (yard, port) = (Yard::new(), free_port());
     let _server = yard.serve(&format!("127.0.0.1:{port}"));
     let paths = ["/healthz", "/readyz", "/readyz?installation=another", "/metrics"];

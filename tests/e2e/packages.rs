@@ -2,26 +2,24 @@
 
 use std::process::Command;
 
+use runyard_needs::needs;
 use serde_json::Value;
 
-use crate::{
-    needs,
-    support::{
-        GATE, Yard, assert_contains,
-        bed::{self, IN_CONTAINER},
-        lines,
-        machines::{Lab, Machine},
-        manual::Page,
-        stdout,
-    },
+use crate::support::{
+    GATE, Yard, assert_contains,
+    bed::{self, IN_CONTAINER},
+    lines,
+    machines::{Lab, Machine},
+    manual::Page,
+    stdout,
 };
 
 /// The machine has none, and the test is root there.
 const SUDO: &str = r#"set -e; sudo() { as=root; [ "$1" != -u ] || { as=$2; shift 2; }; runuser -u $as -- env "$@"; }"#;
 
+#[needs(ssh, jq, micromamba, machine)]
 #[test]
 fn the_archive_and_the_debian_package_work_outside_the_checkout() {
-    needs!("root", "docker", "ssh", "git", "jq", "micromamba", "machine.tar");
     let (folder, lab) = (tempfile::tempdir().unwrap(), Lab::start(""));
     let mut package = Command::new(bed::repository().join("scripts/package"));
     let made = stdout(package.arg(bed::stripped_program(folder.path())).arg(folder.path()));

@@ -1,15 +1,13 @@
 //! Parallel steps on real nodes. The runner alone is tested in python/tests.
 
+use runyard_needs::needs;
 use rustix::{
     io::Errno,
     process::{Pid, Signal, kill_process},
 };
 use serde_json::json;
 
-use crate::{
-    needs,
-    support::{Yard, assert_contains, lines, services::Postgres, signal, wait_until},
-};
+use crate::support::{Yard, assert_contains, lines, services::Postgres, signal, wait_until};
 
 /// Over 40 files that each hold their number, in 20 mini-batches on two nodes.
 fn create(yard: &Yard, name: &str, body: &str, settings: &str) {
@@ -79,13 +77,12 @@ const SOON_LOST: &str = "node_lost_after_seconds = 8";
 
 #[test]
 fn each_mini_batch_is_in_the_result_once_whatever_dies() {
-    needs!("python3");
     each_row_is_there_once_after_a_node_and_the_scheduler_have_died(&Yard::with_config(SOON_LOST));
 }
 
+#[needs(postgres)]
 #[test]
 fn on_postgresql_too() {
-    needs!("python3", "postgres");
     let postgres = Postgres::start();
     let yard = Yard::with_config(&format!("{SOON_LOST}\nstore = '{}'", postgres.url()));
     each_row_is_there_once_after_a_node_and_the_scheduler_have_died(&yard);
@@ -93,7 +90,6 @@ fn on_postgresql_too() {
 
 #[test]
 fn a_mini_batch_is_retried_and_the_thresholds_decide_what_its_failure_means() {
-    needs!("python3");
     let yard = Yard::new();
     yard.cluster("c", 2);
     let once = yard.path("failed once");
@@ -115,7 +111,6 @@ fn a_mini_batch_is_retried_and_the_thresholds_decide_what_its_failure_means() {
 
 #[test]
 fn cancelling_the_pipeline_ends_the_workers() {
-    needs!("python3");
     let yard = Yard::new();
     yard.cluster("c", 2);
     create(&yard, "p", &hold(&yard), "retry_settings: {timeout: 600}");
@@ -128,7 +123,6 @@ fn cancelling_the_pipeline_ends_the_workers() {
 
 #[test]
 fn no_mini_batch_may_fail_unless_the_file_says_so_and_then_the_result_is_not_reused() {
-    needs!("python3");
     let yard = Yard::new();
     yard.cluster("c", 2);
     let (body, once) = ("if 39 in numbers: raise ValueError('bad row')", "retry_settings: {max_retries: 0}");
@@ -143,7 +137,6 @@ fn no_mini_batch_may_fail_unless_the_file_says_so_and_then_the_result_is_not_reu
 
 #[test]
 fn mini_batches_that_write_one_path_fail_the_step_and_lose_nothing() {
-    needs!("python3");
     let yard = Yard::new();
     yard.cluster("c", 2);
     let body = "open(os.path.join(os.environ['AZURE_ML_OUTPUT_files'], 'scores.csv'), 'w').write(str(numbers[0]))";
@@ -154,7 +147,6 @@ fn mini_batches_that_write_one_path_fail_the_step_and_lose_nothing() {
 
 #[test]
 fn a_subprocess_that_is_killed_for_memory_fails_the_step_although_the_script_goes_on() {
-    needs!("python3");
     let yard = Yard::new();
     yard.cluster("c", 2);
     let hungry = "python3 -c 'import time; rows = bytes([1]) * 400_000_000; time.sleep(999)'";

@@ -1,11 +1,9 @@
 //! Several users on one scheduler.
 
+use runyard_needs::needs;
 use serde_json::json;
 
-use crate::{
-    needs,
-    support::{GATE, Yard, assert_contains, services::Postgres, text},
-};
+use crate::support::{GATE, Yard, assert_contains, services::Postgres, text};
 
 const ON_SHARED: &str = "environment: host\ncompute: shared";
 
@@ -82,9 +80,9 @@ fn members_change_only_what_they_own_and_the_audit_list_has_it() {
     members_change_only_what_they_own(&with_shared_compute(Yard::new()));
 }
 
+#[needs(postgres)]
 #[test]
 fn on_postgresql_too() {
-    needs!("postgres");
     let postgres = Postgres::start();
     members_change_only_what_they_own(&with_shared_compute(Yard::on(&postgres)));
 }
@@ -109,7 +107,6 @@ fn a_role_is_for_one_workspace_and_goes_with_it() {
 
 #[test]
 fn disabling_a_user_stops_their_tokens_their_streams_and_their_schedules() {
-    needs!("curl");
     let yard = with_shared_compute(Yard::new());
     let ana = yard.user("ana", "");
     ana.write("s.yml", "name: nightly\ntrigger: {type: cron, expression: 0 0 1 1 *}\ncreate_job: {command: 'true', environment: host, compute: shared}");
@@ -141,7 +138,6 @@ fn disabling_a_user_stops_their_tokens_their_streams_and_their_schedules() {
 
 #[test]
 fn through_mlflow_too_members_change_only_what_they_own() {
-    needs!("curl");
     let yard = Yard::new();
     let (ana, ben) = (yard.token_of("ana", ""), yard.token_of("ben", ""));
     let post = |token: &str, route: &str, body: serde_json::Value| {

@@ -1,11 +1,9 @@
 //! Pipelines: order, bindings and settings.
 
+use runyard_needs::needs;
 use serde_json::json;
 
-use crate::{
-    needs,
-    support::{GATE, Yard, assert_contains, bed::IN_CONTAINER, services::Postgres},
-};
+use crate::support::{GATE, Yard, assert_contains, bed::IN_CONTAINER, services::Postgres};
 
 const GREET: &str = "name: greet
 environment: host
@@ -77,9 +75,9 @@ fn inline_steps_files_registered_components_and_nested_pipelines_are_bound_toget
     every_kind_of_step_gets_what_is_bound_to_it(&Yard::new());
 }
 
+#[needs(postgres)]
 #[test]
 fn on_postgresql_too() {
-    needs!("postgres");
     let postgres = Postgres::start();
     every_kind_of_step_gets_what_is_bound_to_it(&Yard::on(&postgres));
 }
@@ -147,7 +145,6 @@ fn a_step_that_cannot_run_refuses_the_whole_pipeline_at_once() {
 
 #[test]
 fn a_sweep_step_hands_on_its_best_trials_output() {
-    needs!("curl");
     let yard = Yard::new();
     yard.write(
         "trial.yml",
@@ -177,9 +174,9 @@ command: >-
     assert_eq!(yard.of_children("q", "reused"), json!([true, true]));
 }
 
+#[needs(docker)]
 #[test]
 fn an_output_that_is_on_the_node_is_not_fetched_again() {
-    needs!("docker");
     let yard = Yard::new();
     yard.cluster("c", 1);
     yard.create(

@@ -1,15 +1,13 @@
 //! Runs that lose their nodes, and go on from their outputs.
 
+use runyard_needs::needs;
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::{
-    needs,
-    support::{
-        GATE, Yard, assert_contains,
-        bed::{IN_CONTAINER, ON_HOST},
-        wait_until,
-    },
+use crate::support::{
+    GATE, Yard, assert_contains,
+    bed::{IN_CONTAINER, ON_HOST},
+    wait_until,
 };
 
 const SPOT: &str = "queue_settings: {job_tier: spot}";
@@ -38,9 +36,9 @@ fn preempted(yard: &Yard, first: &str, second: &str, rest: &str, before: impl Fn
     (run, log)
 }
 
+#[needs(docker)]
 #[test]
 fn row_27_an_evicted_counter_gets_a_signal_and_a_grace_period_and_goes_on_elsewhere() {
-    needs!("docker");
     let yard = Yard::new();
     let token = yard.pool();
     let mut command = yard.agent_command("a", &token);
@@ -84,9 +82,9 @@ fn with_no_notice_a_run_goes_on_from_its_last_whole_checkpoint() {
     assert_eq!(yard.logs(&run), "history\nmarker\nmodel\nold\nwhole\nline\n");
 }
 
+#[needs(docker)]
 #[test]
 fn what_is_being_written_when_the_signal_comes_replaces_nothing() {
-    needs!("docker");
     let yard = Yard::with_config("save_outputs_seconds = 1");
     yard.ok(&format!("user update -n {} --uid 4321 --gid 4321", yard.json("whoami")["name"].as_str().unwrap()));
     yard.ok("compute create -n own --set run_as_submitter=true");
@@ -127,7 +125,6 @@ fn a_rehearsal_resumes_with_the_newest_file_newest_and_without_half_a_checkpoint
 
 #[test]
 fn every_node_resumes_from_all_shards_and_an_unchanged_copy_undoes_no_peers_change() {
-    needs!("curl");
     let yard = Yard::new();
     let log_metric = "curl -s --noproxy '*' -H \"authorization: Bearer $MLFLOW_TRACKING_TOKEN\" -o /dev/null \
         $MLFLOW_TRACKING_URI/api/2.0/mlflow/runs/log-metric -d \"{\\\"run_id\\\": \\\"$MLFLOW_RUN_ID\\\", \\\"key\\\": \\\"loss\\\", \
@@ -166,7 +163,6 @@ fn a_spot_run_gives_way_to_an_ordinary_one_and_comes_back() {
 
 #[test]
 fn a_closed_file_is_whole_however_soon_the_kill_comes_and_an_open_database_is_saved() {
-    needs!("python3");
     let yard = Yard::with_config("save_outputs_seconds = 1").unprivileged();
     let first = "umask 077; echo 1 >t; mv t outputs/ckpt; kill -9 $$";
     let command = format!("if [ $RUNYARD_ATTEMPT_NUMBER = 1 ]; then {first}; fi; ls outputs; cat outputs/ckpt");

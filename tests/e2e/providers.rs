@@ -6,10 +6,7 @@ use runyard_proto::JoinToken;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::{
-    needs,
-    support::{GATE, Yard, assert_contains, bed, children, signal, text, wait_for, wait_until},
-};
+use crate::support::{GATE, Yard, assert_contains, bed, children, signal, text, wait_for, wait_until};
 
 const ON_CLOUD: &str = "environment: host\ncompute: cloud";
 
@@ -57,7 +54,6 @@ fn wait_for_nothing(yard: &Yard) {
 
 #[test]
 fn row_2_a_run_shows_the_providers_refusal_and_the_next_try_and_then_runs_and_is_charged() {
-    needs!("curl");
     let yard = cloud("[prices]\nStandard_D2s_v3 = {dedicated = 7200, low_priority = 3600}", "");
     yard.write("sky/before-create", "echo quota exceeded in $REGION >&2; grep ^token= boot-$RUNYARD_NODE >&2; exit 1");
     let name = yard.submit("sleep 1", &format!("{ON_CLOUD}\nexperiment_name: trial"));
@@ -90,7 +86,6 @@ fn row_2_a_run_shows_the_providers_refusal_and_the_next_try_and_then_runs_and_is
 
 #[test]
 fn an_agent_that_inherits_the_variables_of_create_offers_all_its_gpus() {
-    needs!("cc", "curl");
     let yard = cloud("", "");
     bed::build_nvml(&yard.path("sky"), 0);
     yard.write("sky/before-create", "export LD_LIBRARY_PATH=$PWD; echo $RUNYARD_GPU_COUNT >count");
@@ -102,7 +97,6 @@ fn an_agent_that_inherits_the_variables_of_create_offers_all_its_gpus() {
 
 #[test]
 fn row_6_a_create_that_times_out_leaves_no_machine_even_one_that_comes_late() {
-    needs!("curl");
     let yard = cloud("", "timeout_seconds = 3");
     yard.write("sky/before-create", "echo $$ >machines/$RUNYARD_NODE; rm before-create; sleep 999");
     let name = yard.submit("true", ON_CLOUD);
@@ -116,7 +110,6 @@ fn row_6_a_create_that_times_out_leaves_no_machine_even_one_that_comes_late() {
 
 #[test]
 fn row_6_a_node_is_released_only_once_the_provider_confirms_also_across_a_restart() {
-    needs!("curl");
     let yard = cloud("", "");
     yard.write("sky/before-delete", "[ -e up ] || { echo the API is down >&2; exit 1; }; [ -e go ] || exit 0");
     yard.complete("true", ON_CLOUD);
@@ -132,7 +125,6 @@ fn row_6_a_node_is_released_only_once_the_provider_confirms_also_across_a_restar
 
 #[test]
 fn row_6_a_cancel_during_create_leaves_no_machine() {
-    needs!("curl");
     let yard = cloud("", "");
     yard.write("sky/before-create", GATE);
     let name = yard.submit("true", ON_CLOUD);
@@ -148,7 +140,6 @@ fn row_6_a_cancel_during_create_leaves_no_machine() {
 
 #[test]
 fn row_7_a_node_that_never_registers_is_written_off_and_replaced() {
-    needs!("curl");
     let yard = cloud("", "start_timeout_seconds = 12");
     yard.write(
         "sky/before-create",
@@ -176,7 +167,6 @@ fn row_7_a_node_that_never_registers_is_written_off_and_replaced() {
 
 #[test]
 fn a_machine_that_ends_before_its_agent_connects_is_replaced_at_once() {
-    needs!("curl");
     let yard = cloud("", "");
     yard.write("sky/before-create", format!("echo '{GATE}' >next; mv next before-create; exit 0"));
     let name = yard.submit("true", ON_CLOUD);
@@ -187,7 +177,6 @@ fn a_machine_that_ends_before_its_agent_connects_is_replaced_at_once() {
 
 #[test]
 fn a_node_without_its_scheduler_powers_off_but_not_while_it_has_results() {
-    needs!("curl");
     let yard = cloud("", "");
     yard.write_program("sky/off", "touch \"$(dirname \"$0\")/is-off-$1\"");
     yard.write("sky/before-create", "echo --power-off-after 12 --power-off-with ./off-$RUNYARD_NODE >flags; echo \"./off $RUNYARD_NODE\" >off-$RUNYARD_NODE; chmod +x off-*");
@@ -204,7 +193,6 @@ fn a_node_without_its_scheduler_powers_off_but_not_while_it_has_results() {
 
 #[test]
 fn serverless_jobs_get_their_size_from_the_default_provider_within_its_limits() {
-    needs!("curl");
     let yard = cloud("default_provider = 'sky'\nserverless_max_nodes = 1\nserverless_sizes = ['Standard_F2s_v2']", "");
     let sized =
         |size: &str| format!("environment: host\ncompute: azureml:serverless\nresources: {{instance_type: {size}}}");

@@ -2,17 +2,15 @@
 
 use std::{net::TcpStream, process::Command};
 
+use runyard_needs::needs;
 use serde_json::{Value, json};
 
-use crate::{
-    needs,
-    support::{
-        Daemon, GATE, Yard, assert_contains,
-        bed::{self, tool},
-        machines::Lab,
-        services::free_port,
-        stdout, wait_for, wait_until,
-    },
+use crate::support::{
+    Daemon, GATE, Yard, assert_contains,
+    bed::{self, tool},
+    machines::Lab,
+    services::free_port,
+    stdout, wait_for, wait_until,
 };
 
 fn provider(recipe: &str, variables: &str) -> String {
@@ -29,9 +27,9 @@ fn order(yard: &Yard, recipe: &str) {
     ));
 }
 
+#[needs(ssh, jq, machine)]
 #[test]
 fn slurm_goes_from_no_nodes_to_a_finished_job_and_back() {
-    needs!("root", "docker", "ssh", "jq", "machine.tar");
     let lab = Lab::start(&provider("slurm", "OPTIONS = '--partition main --time 60'"));
     let (yard, slurm) = (&lab.yard, lab.switch_on("slurm", "slurm"));
     for program in ["sbatch", "squeue", "scancel"] {
@@ -56,9 +54,9 @@ fn slurm_goes_from_no_nodes_to_a_finished_job_and_back() {
     yard.ok("compute delete -n huge");
 }
 
+#[needs(aws, jq)]
 #[test]
 fn ec2_instances_are_created_once_tagged_and_terminated() {
-    needs!("python-aws", "jq");
     let (port, yard) = (free_port(), Yard::new().with_own_programs());
     let mut moto = Command::new(tool("python-aws"));
     moto.args(["-m", "moto.server", "--host", "127.0.0.1", "--port", &port.to_string()]);
@@ -159,9 +157,9 @@ fn check_flags(calls: &[String], documented: &[(&str, &str)]) -> String {
     create.clone()
 }
 
+#[needs(jq)]
 #[test]
 fn azure_is_called_with_documented_flags() {
-    needs!("jq");
     let listing = r#"[{\"tags\": null}, {\"tags\": {\"runyard-installation\": \"other\", \"runyard-node\": \"x-1\"}},
         {\"tags\": {\"runyard-installation\": \"$RUNYARD_INSTALLATION\", \"runyard-node\": \"GPU_cluster-1\"}}]"#;
     let calls = recorded(
@@ -191,9 +189,9 @@ fn azure_is_called_with_documented_flags() {
     assert_contains(calls.concat(), &["|--scope|/machines/1|--role|Desktop Virtualization Power On Off Contributor|"]);
 }
 
+#[needs(jq)]
 #[test]
 fn google_is_called_with_documented_flags() {
-    needs!("jq");
     let calls = recorded("gcp", "gcloud", "PROJECT = 'p'\nZONE = 'z'\nGPU_IMAGE = 'images/cuda'", "GPU_cluster-1", "");
     let create = "--project --zone --machine-type --image-project --image-family --boot-disk-size --description --labels \
                   --metadata-from-file --maintenance-policy --accelerator --provisioning-model \
@@ -212,9 +210,9 @@ fn google_is_called_with_documented_flags() {
     assert_contains(check_flags(&calls, &documented), &parts);
 }
 
+#[needs(ssh, jq, machine)]
 #[test]
 fn the_clouds_boot_script_makes_a_machine_a_node_that_deallocates_itself_once_unwanted() {
-    needs!("root", "docker", "ssh", "jq", "machine.tar");
     let lab = Lab::start(&provider("azure", "RESOURCE_GROUP = 'g'\nSUBNET = '/s'\nSSH_PUBLIC_KEY = 'k.pub'"));
     let (yard, machine) = (&lab.yard, lab.switch_on("vm", "systemd"));
     // A `curl` that answers for Azure, so that nothing is sent there.

@@ -1,19 +1,17 @@
 //! Agents and schedulers that die, and nodes that are lost.
 
+use runyard_needs::needs;
 use rustix::process::Signal;
 
-use crate::{
-    needs,
-    support::{
-        GATE, Yard, assert_contains,
-        bed::{IN_CONTAINER, ON_HOST},
-        signal, stdout, text, wait_until,
-    },
+use crate::support::{
+    GATE, Yard, assert_contains,
+    bed::{IN_CONTAINER, ON_HOST},
+    signal, stdout, text, wait_until,
 };
 
+#[needs(docker)]
 #[test]
 fn a_lost_nodes_run_is_retried_on_another_and_both_logs_are_kept() {
-    needs!("docker");
     for environment in [IN_CONTAINER, ON_HOST] {
         let yard = Yard::with_config("node_lost_after_seconds = 8");
         let name = yard.submit("echo on $RUNYARD_NODE; [ $RUNYARD_ATTEMPT_NUMBER -gt 1 ] || sleep 999", environment);
@@ -28,9 +26,9 @@ fn a_lost_nodes_run_is_retried_on_another_and_both_logs_are_kept() {
     }
 }
 
+#[needs(docker)]
 #[test]
 fn a_run_and_its_follower_outlive_the_agent_and_the_scheduler() {
-    needs!("docker");
     for environment in [IN_CONTAINER, ON_HOST] {
         let yard = Yard::new();
         let name = yard.submit(
@@ -56,9 +54,9 @@ fn a_run_and_its_follower_outlive_the_agent_and_the_scheduler() {
     }
 }
 
+#[needs(docker)]
 #[test]
 fn a_container_that_someone_removes_is_the_platforms_failure() {
-    needs!("docker");
     let yard = Yard::new();
     let name = yard.submit("echo up; [ $RUNYARD_ATTEMPT_NUMBER -gt 1 ] || sleep 999", IN_CONTAINER);
     yard.wait_for_log(&name, "up");

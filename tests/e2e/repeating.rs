@@ -2,16 +2,14 @@
 
 use std::{fs, os::unix::fs::PermissionsExt, process::Command};
 
+use runyard_needs::needs;
 use serde_json::json;
 
-use crate::{
-    needs,
-    support::{
-        GATE, Yard, assert_contains,
-        bed::{self, Engine, IMAGE, ON_HOST, Registry},
-        services::PASSWORD,
-        stdout,
-    },
+use crate::support::{
+    GATE, Yard, assert_contains,
+    bed::{self, Engine, IMAGE, ON_HOST, Registry},
+    services::PASSWORD,
+    stdout,
 };
 
 /// Each build of it prints another word.
@@ -30,7 +28,6 @@ fn rerun(yard: &Yard, arguments: &str) -> String {
 
 #[test]
 fn a_run_records_its_commit_and_versions_and_a_rerun_keeps_to_them() {
-    needs!("git");
     let yard = Yard::new();
     let git = |arguments: &str| {
         let author = ["-c", "user.name=test", "-c", "user.email=test@localhost"];
@@ -59,9 +56,9 @@ fn a_run_records_its_commit_and_versions_and_a_rerun_keeps_to_them() {
     assert_eq!(yard.show("again")["used"], yard.show("first")["used"]);
 }
 
+#[needs(micromamba, pypi)]
 #[test]
 fn an_evicted_environment_is_built_again_with_the_recorded_versions_until_a_rebuild() {
-    needs!("micromamba", "python3");
     let yard = Yard::new().without_docker();
     let publish = |version: u32| {
         let script = r#"
@@ -100,9 +97,9 @@ with zipfile.ZipFile(f"{sys.argv[2]}/ours-{version}-py3-none-any.whl", "w") as w
     assert_eq!(yard.builds().len(), 3);
 }
 
+#[needs(docker, registry)]
 #[test]
 fn a_rerun_pulls_the_first_runs_image_by_its_digest_although_the_tag_has_moved() {
-    needs!("docker", "docker-registry");
     let (yard, registry) = (Yard::new(), Registry::start());
     let name = format!("{}/app:1", registry.address);
     let publish = |word: &str| {
@@ -123,9 +120,9 @@ fn a_rerun_pulls_the_first_runs_image_by_its_digest_although_the_tag_has_moved()
     bed::docker(&["rmi", &digest, &name]);
 }
 
+#[needs(docker, registry)]
 #[test]
 fn a_rebuild_takes_the_newest_image_for_its_own_workspace_alone() {
-    needs!("docker", "docker-registry");
     let (yard, registry) = (Yard::new(), Registry::start());
     let name = format!("{}/app:1", registry.address);
     let build = |word: &str| {
@@ -144,9 +141,9 @@ fn a_rebuild_takes_the_newest_image_for_its_own_workspace_alone() {
     bed::docker(&["rmi", &name]);
 }
 
+#[needs(docker)]
 #[test]
 fn prepare_builds_a_jobs_environment_for_one_compute_and_rebuild_builds_it_anew() {
-    needs!("docker");
     let yard = Yard::new();
     write_dockerfile(&yard);
     yard.ok("compute create -n one --max-instances 1");
@@ -164,9 +161,9 @@ fn prepare_builds_a_jobs_environment_for_one_compute_and_rebuild_builds_it_anew(
     yard.assert_nothing_is_left();
 }
 
+#[needs(docker, dockerd, root)]
 #[test]
 fn one_machine_builds_an_environment_and_the_other_takes_it_from_the_blobs() {
-    needs!("docker", "dockerd", "root");
     let (engine, yard) = (Engine::start(&[]), Yard::new());
     // Both need the very same base.
     bed::docker(&["save", "--output", yard.path("base.tar").to_str().unwrap(), IMAGE]);
@@ -187,9 +184,9 @@ fn one_machine_builds_an_environment_and_the_other_takes_it_from_the_blobs() {
     runs.iter().for_each(|run| drop(yard.expect(run, "Completed")));
 }
 
+#[needs(docker, registry)]
 #[test]
 fn a_private_registry_is_reached_through_dockers_login_or_helper_and_carries_built_images() {
-    needs!("docker", "docker-registry");
     let registry = Registry::private();
     let yard = Yard::with_config(&format!("registry = '{}/built'", registry.address));
     let (path, config) =
@@ -225,9 +222,9 @@ fn a_private_registry_is_reached_through_dockers_login_or_helper_and_carries_bui
     yard.assert_nothing_is_left();
 }
 
+#[needs(docker)]
 #[test]
 fn a_rerun_has_its_dockerfiles_first_image_or_is_refused() {
-    needs!("docker");
     let yard = Yard::new();
     write_dockerfile(&yard);
     let first = yard.ok(&format!("job create -s -n first -f {}", yard.job("cat /built", BUILT)));

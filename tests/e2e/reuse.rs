@@ -1,15 +1,13 @@
 //! Steps that are not run again, and why the others are.
 
 use rand::{SeedableRng, rngs::StdRng, seq::SliceRandom};
+use runyard_needs::needs;
 use serde_json::json;
 
-use crate::{
-    needs,
-    support::{
-        Yard, assert_contains,
-        bed::{self, IMAGE},
-        stdout, variable,
-    },
+use crate::support::{
+    Yard, assert_contains,
+    bed::{self, IMAGE},
+    stdout, variable,
 };
 
 const CHAIN: &str = r#"type: pipeline
@@ -78,7 +76,6 @@ fn a_failed_pipeline_goes_on_from_the_step_that_failed() {
 
 #[test]
 fn a_step_that_may_have_seen_something_else_is_not_reused() {
-    needs!("curl");
     let yard = Yard::new();
     yard.write("shared/table.csv", "1,2\n");
     yard.write("store.yml", format!("name: shared\ntype: folder\npath: {}", yard.path("shared").display()));
@@ -227,9 +224,9 @@ impl World {
 }
 
 /// `RUNYARD_SEED` chooses the order of the changes.
+#[needs(docker)]
 #[test]
 fn a_step_is_reused_exactly_when_what_has_changed_cannot_change_its_result() {
-    needs!("docker");
     let yard = Yard::new();
     yard.write("share/other", "");
     yard.write("share.yml", format!("name: share\ntype: folder\npath: {}", yard.path("share").display()));

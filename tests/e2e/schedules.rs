@@ -1,12 +1,10 @@
 //! Schedules. The calendar is tested in `runyard_control`.
 
 use jiff::{SignedDuration, Timestamp};
+use runyard_needs::needs;
 use serde_json::{Value, json};
 
-use crate::{
-    needs,
-    support::{Yard, assert_contains, services::Postgres, wait_until},
-};
+use crate::support::{Yard, assert_contains, services::Postgres, wait_until};
 
 const JOB: &str = "create_job: {job: ./job.yml, type: command, inputs: {word: night}}";
 
@@ -52,9 +50,9 @@ fn a_restart_neither_skips_nor_doubles_a_firing() {
     a_time_that_passes_while_the_scheduler_is_dead_fires_once(&Yard::new());
 }
 
+#[needs(postgres)]
 #[test]
 fn on_postgresql_too() {
-    needs!("postgres");
     let postgres = Postgres::start();
     a_time_that_passes_while_the_scheduler_is_dead_fires_once(&Yard::on(&postgres));
 }

@@ -2,10 +2,9 @@
 
 use std::fs;
 
-use crate::{
-    needs,
-    support::{GATE, Yard, assert_contains, bed::IMAGE, stdout, text, web::Recorder},
-};
+use runyard_needs::needs;
+
+use crate::support::{GATE, Yard, assert_contains, bed::IMAGE, stdout, text, web::Recorder};
 
 const VALUE: &str = "hunter2-$(id)'x";
 const USES_IT: &str = "environment: host\ncompute: shared\nenvironment_variables: {KEY: 'a ${{secrets.KEY}}'}";
@@ -80,9 +79,9 @@ fn steps_and_trials_get_secrets_and_a_backup_has_their_key() {
     restored.piped("secret set -n OTHER", "x");
 }
 
+#[needs(docker)]
 #[test]
 fn a_dockerfile_gets_a_secret_which_is_in_no_image_and_no_log() {
-    needs!("docker");
     let yard = Yard::new();
     yard.piped("secret set -n KEY", VALUE);
     yard.write("image/Dockerfile", format!("FROM {IMAGE}\nRUN echo \"got $KEY\"; printf %s \"$KEY\" | wc -c >/length"));
@@ -102,7 +101,6 @@ fn a_dockerfile_gets_a_secret_which_is_in_no_image_and_no_log() {
 
 #[test]
 fn pip_gets_a_secret_which_is_not_in_the_builds_log() {
-    needs!("python3");
     let (yard, index) = (Yard::new().without_docker().without_micromamba(), Recorder::answering(200));
     yard.piped("secret set -n KEY", "hunter2");
     let pip = format!("['--no-index', '--find-links http://{}/${{KEY}}/', private-package]", index.address);

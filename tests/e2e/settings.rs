@@ -5,16 +5,14 @@ use std::{
     os::unix::fs::{MetadataExt, chown, symlink},
 };
 
+use runyard_needs::needs;
 use serde_json::json;
 
-use crate::{
-    needs,
-    support::{Yard, assert_contains, bed::IN_CONTAINER},
-};
+use crate::support::{Yard, assert_contains, bed::IN_CONTAINER};
 
+#[needs(docker)]
 #[test]
 fn a_pools_node_has_its_machines_mounts_caches_and_variables_and_its_own() {
-    needs!("docker");
     let yard = Yard::new();
     let _agent = yard.attach("a", &yard.pool());
     yard.write("share/note", "shared");
@@ -63,9 +61,9 @@ fn an_update_changes_only_what_it_names() {
     }
 }
 
+#[needs(docker)]
 #[test]
 fn docker_args_need_the_computes_permission_and_mounts_stay_within_its_folders() {
-    needs!("docker");
     let yard = Yard::new();
     yard.ok("compute create -n c");
     let (ana, open) = (yard.user("ana", ""), yard.path("open").display().to_string());
@@ -100,9 +98,9 @@ fn docker_args_need_the_computes_permission_and_mounts_stay_within_its_folders()
     assert_eq!(ana.attempts(&missing).len(), 1);
 }
 
+#[needs(docker, root)]
 #[test]
 fn a_job_runs_under_its_submitters_uid_with_a_home_and_their_rights_on_a_share() {
-    needs!("docker", "root");
     let yard = Yard::new().unprivileged();
     yard.ok("compute create -n nfs --set run_as_submitter=true caches=HF_HOME");
     fs::create_dir_all(yard.path("share/ana")).unwrap();

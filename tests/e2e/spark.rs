@@ -2,12 +2,10 @@
 
 use std::{fs, path::PathBuf, process::Command};
 
+use runyard_needs::needs;
 use serde_json::{Value, json};
 
-use crate::{
-    needs,
-    support::{Background, Yard, assert_contains, bed, machines::Lab, manual::Page, stdout, text, wait_until},
-};
+use crate::support::{Background, Yard, assert_contains, bed, machines::Lab, manual::Page, stdout, text, wait_until};
 
 const README: &str = "examples/spark/README.md";
 
@@ -49,9 +47,9 @@ fn only_csv_in(folder: PathBuf) -> String {
     fs::read_to_string(part).unwrap()
 }
 
+#[needs(docker, micromamba, spark)]
 #[test]
 fn the_example_and_a_pipeline_run_in_the_curated_environment() {
-    needs!("docker", "micromamba", "python-spark");
     let yard = Yard::new();
     let mut readme = Page::open(README);
     let output = yard.shell(&readme.next(&[])).current_dir(bed::repository()).output().unwrap();
@@ -121,9 +119,9 @@ outputs: {words: {type: uri_folder, mode: direct}}",
     yard.assert_nothing_is_left();
 }
 
+#[needs(ssh, machine, spark)]
 #[test]
 fn executors_span_two_machines_that_share_a_folder_and_the_job_outlives_their_loss() {
-    needs!("root", "docker", "ssh", "curl", "machine.tar", "python-spark");
     let (share, lab) = (tempfile::tempdir().unwrap(), Lab::start("cancel_grace_seconds = 2"));
     let yard = &lab.yard;
     let machines = ["a", "b"].map(|name| {
@@ -203,9 +201,9 @@ fn executors_span_two_machines_that_share_a_folder_and_the_job_outlives_their_lo
     assert_eq!(yard.json("data show -n summaries --label latest")["version"], "1");
 }
 
+#[needs(spark)]
 #[test]
 fn a_notebooks_session_answers_only_to_its_token_and_ends_when_idle() {
-    needs!("python-spark");
     let program = PathBuf::from(env!("CARGO_BIN_EXE_runyard"));
     let path = format!("{}:{}", program.parent().unwrap().display(), spark_path());
     let yard = Yard::new().without_docker().with_variable("PATH", path);
@@ -221,9 +219,9 @@ fn a_notebooks_session_answers_only_to_its_token_and_ends_when_idle() {
     yard.assert_nothing_is_left();
 }
 
+#[needs(spark, mlflow2)]
 #[test]
 fn a_job_fails_with_its_drivers_error_and_an_environment_without_spark_says_what_to_do() {
-    needs!("python-spark", "python-mlflow2");
     let yard = Yard::new().without_docker();
     yard.write("src/fail.py", "raise ValueError('no such column')");
     let job = |path: &str| {

@@ -5,9 +5,10 @@ use std::{
     net::{TcpListener, TcpStream},
 };
 
+use runyard_needs::needs;
+
 use crate::{
     canaries::deploy,
-    needs,
     support::{Yard, assert_contains, bed::IN_CONTAINER, serving::Caller, team::Team, wait_until, web::Recorder},
 };
 
@@ -85,9 +86,9 @@ fn begin_request(caller: &Caller, size: usize, sent: usize) -> TcpStream {
     stream
 }
 
+#[needs(docker)]
 #[test]
 fn a_caller_that_stops_reading_or_sending_keeps_nobody_from_an_endpoint() {
-    needs!("docker");
     let Team { ana, cat, admin, .. } = &Team::of(Yard::with_config("endpoint_buffer_size = '4MB'"));
     // A request of one byte gets far more than the sockets and the budget hold.
     let answer = r#"ok; head -c "${CONTENT_LENGTH:-0}" >/dev/null; [ "${CONTENT_LENGTH:-0}" != 1 ] || head -c 200000000 /dev/zero"#;

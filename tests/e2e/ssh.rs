@@ -2,17 +2,15 @@
 
 use std::process::Command;
 
+use runyard_needs::needs;
 use serde_json::{Value, json};
 
-use crate::{
-    needs,
-    support::{
-        GATE, assert_contains,
-        bed::{self, IN_CONTAINER},
-        machines::{Lab, Machine},
-        stdout, text, wait_until,
-        web::Recorder,
-    },
+use crate::support::{
+    GATE, assert_contains,
+    bed::{self, IN_CONTAINER},
+    machines::{Lab, Machine},
+    stdout, text, wait_until,
+    web::Recorder,
 };
 
 fn open_gates(machine: &Machine) {
@@ -25,9 +23,9 @@ fn assert_is_bare(machine: &Machine) {
     machine.wait_until(&format!("! pgrep -x runyard && [ -z \"$( ({traces}) 2>/dev/null)\" ]"));
 }
 
+#[needs(ssh, machine)]
 #[test]
 fn two_machines_are_attached_and_shared_and_one_is_lost_and_the_other_detached() {
-    needs!("root", "docker", "ssh", "machine.tar");
     let (lab, hook) = (Lab::start("node_lost_after_seconds = 8"), Recorder::answering(200));
     let (yard, a, b) = (&lab.yard, lab.switch_on("a", "systemd"), lab.switch_on("b", "cron"));
     lab.introduce(&a, "first", "User root");
@@ -86,9 +84,9 @@ fn two_machines_are_attached_and_shared_and_one_is_lost_and_the_other_detached()
     assert_eq!(b.sh("crontab -u ana -l"), "@daily true\n");
 }
 
+#[needs(ssh, machine)]
 #[test]
 fn a_failure_names_its_step_and_its_remedy_and_one_pasted_line_adds_a_machine() {
-    needs!("root", "docker", "ssh", "machine.tar");
     let lab = Lab::start("");
     let (yard, machine) = (&lab.yard, lab.switch_on("box", "systemd"));
     let refusal = |destination: &str| yard.refused(&format!("compute attach -n pool --ssh {destination}"), 1);
@@ -146,9 +144,9 @@ fn a_failure_names_its_step_and_its_remedy_and_one_pasted_line_adds_a_machine() 
     wait_until("the service to rest", || machine.sh("systemctl is-active 'runyard-*' || true").trim() != "active");
 }
 
+#[needs(ssh, machine)]
 #[test]
 fn a_notebook_of_the_first_sdk_attaches_prepares_and_removes_a_machine() {
-    needs!("root", "docker", "ssh", "machine.tar");
     let lab = Lab::start("");
     let (yard, machine) = (&lab.yard, lab.switch_on("box", "cron"));
     lab.introduce(&machine, "box", "");

@@ -1,19 +1,17 @@
 //! PostgreSQL and S3 under the real binary: outages, and a standby that takes over.
 
+use runyard_needs::needs;
 use rustix::process::Signal;
 
-use crate::{
-    needs,
-    support::{
-        Daemon, GATE, Yard, assert_contains,
-        bed::ON_HOST,
-        children, lines,
-        proxy::Proxy,
-        services::{Minio, PASSWORD, Postgres, free_port, http_status},
-        text,
-        training::Training,
-        wait_until,
-    },
+use crate::support::{
+    Daemon, GATE, Yard, assert_contains,
+    bed::ON_HOST,
+    children, lines,
+    proxy::Proxy,
+    services::{Minio, PASSWORD, Postgres, free_port, http_status},
+    text,
+    training::Training,
+    wait_until,
 };
 
 struct Scheduler {
@@ -37,9 +35,9 @@ impl Scheduler {
     }
 }
 
+#[needs(postgres, minio, mlflow3)]
 #[test]
 fn a_standby_takes_over_from_a_killed_a_paused_and_a_stopped_leader_and_nothing_is_lost() {
-    needs!("postgres", "minio", "python-mlflow3");
     let (postgres, minio) = (Postgres::start(), Minio::start());
     let mut first = Scheduler::start(&postgres.url(), &minio);
     // The agent's token names the first alone. It learns of the second.
@@ -88,9 +86,9 @@ fn a_standby_takes_over_from_a_killed_a_paused_and_a_stopped_leader_and_nothing_
     assert!(!(first.daemon.log() + &second.daemon.log()).contains(PASSWORD));
 }
 
+#[needs(postgres, minio)]
 #[test]
 fn a_local_node_of_the_old_leader_finishes_its_run_and_leaves_nothing() {
-    needs!("postgres", "minio");
     let (postgres, minio) = (Postgres::start(), Minio::start());
     let [mut first, second] = [(); 2].map(|()| Scheduler::start(&postgres.url(), &minio));
     wait_until("the leader to know", || first.yard.json("server status")["addresses"][1].is_string());
@@ -109,9 +107,9 @@ fn a_local_node_of_the_old_leader_finishes_its_run_and_leaves_nothing() {
     });
 }
 
+#[needs(postgres)]
 #[test]
 fn a_standby_with_a_copy_of_the_leaders_blobs_is_refused() {
-    needs!("postgres");
     let postgres = Postgres::start();
     let [first, second] = [(); 2].map(|()| Yard::with_config(&format!("store = '{}'", postgres.url())));
     first.ok("compute list");
@@ -119,9 +117,9 @@ fn a_standby_with_a_copy_of_the_leaders_blobs_is_refused() {
     assert_contains(second.refused("server", 1), &["must share the leader's blobs"]);
 }
 
+#[needs(postgres, minio)]
 #[test]
 fn the_schedulers_credentials_work_from_its_environment_and_reach_no_job() {
-    needs!("postgres", "minio");
     let (postgres, minio) = (Postgres::start(), Minio::start());
     let yard = Yard::with_config(&format!(
         "store = '{}'\nblobs = 's3://bucket'",
@@ -135,9 +133,9 @@ fn the_schedulers_credentials_work_from_its_environment_and_reach_no_job() {
     assert!(log.contains("RUNYARD_NODE") && !log.contains(PASSWORD));
 }
 
+#[needs(postgres, minio, mlflow3)]
 #[test]
 fn a_database_and_a_bucket_that_go_away_and_return_cost_nothing() {
-    needs!("postgres", "minio", "python-mlflow3");
     let (mut postgres, mut minio) = (Postgres::start(), Minio::start());
     let proxy = Proxy::to(postgres.port);
     let scheduler = Scheduler::start(&postgres.url_at(proxy.port), &minio);
@@ -174,9 +172,9 @@ fn a_database_and_a_bucket_that_go_away_and_return_cost_nothing() {
     assert!(!scheduler.daemon.log().contains(PASSWORD));
 }
 
+#[needs(postgres, minio)]
 #[test]
 fn a_wrong_password_or_bucket_is_named_at_the_start_without_the_secret() {
-    needs!("postgres", "minio");
     let (postgres, minio) = (Postgres::start(), Minio::start());
     let wrong = |url: String| url.replace(PASSWORD, "wrong-secret");
     for (config, complaint) in [
@@ -191,9 +189,9 @@ fn a_wrong_password_or_bucket_is_named_at_the_start_without_the_secret() {
     }
 }
 
+#[needs(postgres)]
 #[test]
 fn a_database_that_cannot_hold_every_text_is_refused() {
-    needs!("postgres");
     let postgres = Postgres::start();
     postgres.execute("CREATE DATABASE postgres1 ENCODING 'LATIN1' TEMPLATE template0");
     let yard = Yard::with_config(&format!("store = '{}1'", postgres.url()));

@@ -1,19 +1,17 @@
 //! Cancelling, time limits, Ctrl-C and `server stop`.
 
+use runyard_needs::needs;
 use rustix::process::Signal;
 
-use crate::{
-    needs,
-    support::{
-        GATE, Yard, assert_contains,
-        bed::{IN_CONTAINER, ON_HOST},
-        processes_with, signal, text, wait_until,
-    },
+use crate::support::{
+    GATE, Yard, assert_contains,
+    bed::{IN_CONTAINER, ON_HOST},
+    processes_with, signal, text, wait_until,
 };
 
+#[needs(docker)]
 #[test]
 fn cancelling_reaches_every_descendant_and_frees_the_node_only_when_none_is_left() {
-    needs!("docker");
     let yard = Yard::with_config("serverless_max_nodes = 1\ncancel_grace_seconds = 10");
     // The handler outlives the main process, and the process in a session of its own ignores TERM.
     let script = r#"

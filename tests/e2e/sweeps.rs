@@ -2,12 +2,10 @@
 
 use std::collections::BTreeSet;
 
+use runyard_needs::needs;
 use serde_json::{Value, json};
 
-use crate::{
-    needs,
-    support::{GATE, Yard, assert_contains, services::Postgres, text, wait_until},
-};
+use crate::support::{GATE, Yard, assert_contains, services::Postgres, text, wait_until};
 
 /// `report NAME VALUE` logs a metric.
 const REPORT: &str = r#"report() {
@@ -57,20 +55,18 @@ fn the_best_trial_gives_the_sweep_its_results(yard: &Yard) {
 
 #[test]
 fn a_grid_is_run_once_through_and_its_best_completed_trial_counts() {
-    needs!("curl");
     the_best_trial_gives_the_sweep_its_results(&Yard::new());
 }
 
+#[needs(postgres)]
 #[test]
 fn on_postgresql_too() {
-    needs!("curl", "postgres");
     let postgres = Postgres::start();
     the_best_trial_gives_the_sweep_its_results(&Yard::on(&postgres));
 }
 
 #[test]
 fn each_policy_stops_a_laggard_on_the_report_that_shows_it() {
-    needs!("curl");
     let yard = Yard::new();
     yard.cluster("c", 1);
     // The last trial would never end by itself.
@@ -89,7 +85,6 @@ fn each_policy_stops_a_laggard_on_the_report_that_shows_it() {
 
 #[test]
 fn a_misspelt_metric_is_named_while_the_first_trial_runs() {
-    needs!("curl");
     let yard = Yard::new();
     yard.cluster("c", 1);
     yard.create("s", &sweep(&format!("report loss 1; report Score 1; {GATE}"), &grid("1, 2", 1)));
@@ -100,7 +95,6 @@ fn a_misspelt_metric_is_named_while_the_first_trial_runs() {
 
 #[test]
 fn a_crash_of_the_scheduler_neither_loses_nor_repeats_a_trial() {
-    needs!("curl");
     let yard = Yard::new();
     yard.cluster("c", 2);
     let rest = "search_space: {x: {type: uniform, min_value: 0, max_value: 1}}\nsampling_algorithm: bayesian

@@ -2,16 +2,14 @@
 
 use std::process::Command;
 
+use runyard_needs::needs;
 use serde_json::{Value, json};
 
-use crate::{
-    needs,
-    support::{
-        Background, Yard, assert_contains,
-        bed::{self, ON_HOST},
-        services::{Minio, Postgres},
-        stdout, text, wait_for,
-    },
+use crate::support::{
+    Background, Yard, assert_contains,
+    bed::{self, ON_HOST},
+    services::{Minio, Postgres},
+    stdout, text, wait_for,
 };
 
 const QUIET: [(&str, &str); 2] = [("MLFLOW_DISABLE_TELEMETRY", "true"), ("DO_NOT_TRACK", "1")];
@@ -70,18 +68,18 @@ fn scenario_from_outside(yard: &Yard, client: &str) -> String {
     text(&outside(yard, client, "mlflow/scenario.py").arg("p").output().unwrap().stdout)
 }
 
+#[needs(mlflow1, mlflow3)]
 #[test]
 fn a_notebook_with_mlflow_1_gets_what_a_real_server_gives() {
-    needs!("python-mlflow1", "python-mlflow3");
     let yard = Yard::new();
     assert_like_the_real_server("python-mlflow1", || scenario_from_outside(&yard, "python-mlflow1"));
     assert_ne!(yard.json("model list -w dev"), json!([]));
     assert_eq!((yard.json("model list"), yard.json("job list --type mlflow")), (json!([]), json!([])));
 }
 
+#[needs(mlflow2, mlflow3)]
 #[test]
 fn a_job_with_mlflow_2_gets_what_a_real_server_gives() {
-    needs!("python-mlflow2", "python-mlflow3");
     let (yard, scenario) = (Yard::new(), in_job("python-mlflow2", "mlflow/scenario.py"));
     let command = format!(
         "unset MLFLOW_RUN_ID MLFLOW_EXPERIMENT_NAME MLFLOW_EXPERIMENT_ID; {scenario} p --as-a-job 2>logs/errors || :"
@@ -89,17 +87,17 @@ fn a_job_with_mlflow_2_gets_what_a_real_server_gives() {
     assert_alike_with("python-mlflow2", &["--as-a-job"], || yard.complete(&command, ON_HOST));
 }
 
+#[needs(mlflow3, postgres, minio)]
 #[test]
 fn a_notebook_with_mlflow_3_gets_what_a_real_server_gives_on_postgresql_and_s3() {
-    needs!("python-mlflow3", "postgres", "minio");
     let (postgres, minio) = (Postgres::start(), Minio::start());
     let yard = Yard::with_config(&format!("store = '{}'\nblobs = '{}'", postgres.url(), minio.url()));
     assert_like_the_real_server("python-mlflow3", || scenario_from_outside(&yard, "python-mlflow3"));
 }
 
+#[needs(mlflow1, mlflow2, mlflow3)]
 #[test]
 fn a_model_that_a_script_registers_while_the_scheduler_is_down_is_an_asset_that_outlives_its_run() {
-    needs!("python-mlflow1", "python-mlflow2", "python-mlflow3");
     let yard = Yard::new();
     for (client, version) in ["python-mlflow1", "python-mlflow2", "python-mlflow3"].into_iter().zip(1..) {
         let name = yard.submit(&format!("{} line", in_job(client, "mlflow/train.py")), ON_HOST);
@@ -139,9 +137,9 @@ fn a_model_that_a_script_registers_while_the_scheduler_is_down_is_an_asset_that_
     assert_contains(yard.complete("ls ${{inputs.model}}", &format!("{ON_HOST}\n{inputs}")), &["MLmodel", "model.pkl"]);
 }
 
+#[needs(mlflow3)]
 #[test]
 fn every_script_of_a_job_can_choose_an_experiment_and_still_logs_to_the_jobs_run() {
-    needs!("python-mlflow3");
     let yard = Yard::new();
     yard.write(
         "log.py",
@@ -153,9 +151,9 @@ fn every_script_of_a_job_can_choose_an_experiment_and_still_logs_to_the_jobs_run
     assert_eq!(yard.show(&name)["parameters"], json!({"first": "1", "second": "1"}));
 }
 
+#[needs(mlflow3)]
 #[test]
 fn odd_values_and_many_names_are_all_kept_in_a_job_and_outside() {
-    needs!("python-mlflow3");
     let yard = Yard::new();
     let name = yard.submit(&in_job("python-mlflow3", "mlflow/extremes.py"), ON_HOST);
     yard.expect(&name, "Completed");
@@ -173,7 +171,6 @@ fn odd_values_and_many_names_are_all_kept_in_a_job_and_outside() {
 
 #[test]
 fn the_schedulers_mlflow_routes_need_a_users_token() {
-    needs!("curl");
     let yard = Yard::new();
     let (join_token, url) = (yard.pool(), yard.ok("workspace show --query mlflow_tracking_uri -o tsv"));
     let ask = |token: &str, path: &str| {
@@ -189,9 +186,9 @@ fn the_schedulers_mlflow_routes_need_a_users_token() {
     assert_contains(ask(token.trim(), "/api/2.0/mlflow/experiments/delete?experiment_id=0"), &["ENDPOINT_NOT_FOUND"]);
 }
 
+#[needs(mlflow1, mlflow3)]
 #[test]
 fn a_script_of_the_first_sdk_records_its_results_on_python_3_7_and_later() {
-    needs!("python-mlflow1", "python-mlflow3");
     let yard = Yard::new();
     yard.write("table.csv", "x,y\n1,2\n2,4\n3,6\n");
     let rest = format!("{ON_HOST}\ninputs: {{training_data: {{type: uri_file, path: table.csv}}}}");

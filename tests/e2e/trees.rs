@@ -9,14 +9,12 @@ use std::{
 };
 
 use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
+use runyard_needs::needs;
 
-use crate::{
-    needs,
-    support::{
-        Yard,
-        bed::{IN_CONTAINER, ON_HOST},
-        stdout, variable,
-    },
+use crate::support::{
+    Yard,
+    bed::{IN_CONTAINER, ON_HOST},
+    stdout, variable,
 };
 
 const NAMES: [&[u8]; 14] = [
@@ -238,9 +236,9 @@ fn check_seeds(yard: &Yard, usual_first: u64, environment: &str) {
     (first..first + variable("RUNYARD_SEEDS", 3)).for_each(|seed| check_seed(yard, seed, environment));
 }
 
+#[needs(docker)]
 #[test]
 fn random_trees_come_back_whole_from_a_container() {
-    needs!("docker");
     check_seeds(&Yard::with_config("save_outputs_seconds = 1"), 1000, IN_CONTAINER);
 }
 

@@ -1,13 +1,11 @@
 //! A run that is known to be damaged fails, and what its file allows shows as a warning.
 
+use runyard_needs::needs;
 use serde_json::json;
 
-use crate::{
-    needs,
-    support::{
-        Yard, assert_contains,
-        bed::{IN_CONTAINER, ON_HOST},
-    },
+use crate::support::{
+    Yard, assert_contains,
+    bed::{IN_CONTAINER, ON_HOST},
 };
 
 const MODEL: &str = "outputs: {model: {type: custom_model, name: model}}";
@@ -16,9 +14,9 @@ fn assert_no_model(yard: &Yard) {
     assert_eq!(yard.json("model list"), json!([]));
 }
 
+#[needs(docker)]
 #[test]
 fn a_failed_line_or_stage_fails_the_run_and_registers_nothing() {
-    needs!("docker");
     let yard = Yard::new();
     let train = "sh -c 'echo half >$0/weights; exit 3' \"${{outputs.model}}\"";
     for environment in [IN_CONTAINER, ON_HOST] {
@@ -34,9 +32,9 @@ fn a_failed_line_or_stage_fails_the_run_and_registers_nothing() {
     assert_no_model(&yard);
 }
 
+#[needs(docker)]
 #[test]
 fn a_process_that_is_killed_for_memory_fails_the_run_unless_its_file_allows_that() {
-    needs!("docker");
     let yard = Yard::new();
     let command =
         "(echo rows; x=$(head -c 400000000 /dev/zero | tr '\\0' a); echo end) >${{outputs.model}}/shard || true";

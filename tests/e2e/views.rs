@@ -1,11 +1,9 @@
 //! What the page asks of the store, on both databases. tests/clients has the page itself.
 
+use runyard_needs::needs;
 use serde_json::{Value, json};
 
-use crate::{
-    needs,
-    support::{Yard, assert_contains, bed::ON_HOST, services::Postgres, wait_for},
-};
+use crate::support::{Yard, assert_contains, bed::ON_HOST, services::Postgres, wait_for};
 
 fn track(yard: &Yard, name: &str, losses: &[Value], rate: &str) -> String {
     let post = |route: &str, body: Value| {
@@ -78,13 +76,12 @@ fn runs_are_found_sorted_and_charted(yard: &Yard) {
 
 #[test]
 fn on_sqlite() {
-    needs!("curl");
     runs_are_found_sorted_and_charted(&Yard::new());
 }
 
+#[needs(postgres)]
 #[test]
 fn on_postgresql() {
-    needs!("curl", "postgres");
     let postgres = Postgres::start();
     runs_are_found_sorted_and_charted(&Yard::on(&postgres));
 }

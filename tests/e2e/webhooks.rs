@@ -2,12 +2,10 @@
 
 use std::process::Command;
 
+use runyard_needs::needs;
 use serde_json::json;
 
-use crate::{
-    needs,
-    support::{Yard, assert_contains, bed::ON_HOST, services::Postgres, stdout, wait_until, web::Recorder},
-};
+use crate::support::{Yard, assert_contains, bed::ON_HOST, services::Postgres, stdout, wait_until, web::Recorder};
 
 fn events_arrive(yard: &Yard) {
     let hook = Recorder::answering(500);
@@ -45,13 +43,12 @@ fn events_arrive(yard: &Yard) {
 
 #[test]
 fn a_runs_end_and_a_failed_schedule_are_posted_and_signed() {
-    needs!("openssl");
     events_arrive(&Yard::new());
 }
 
+#[needs(postgres)]
 #[test]
 fn on_postgresql_too() {
-    needs!("openssl", "postgres");
     let postgres = Postgres::start();
     events_arrive(&Yard::on(&postgres));
 }

@@ -2,58 +2,25 @@
 
 use std::{
     fs,
-    io::Write,
-    os::unix::fs::{MetadataExt, PermissionsExt},
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
-    process::{Command, Stdio},
-    sync::Once,
+    process::Command,
 };
 
 use tempfile::TempDir;
 
 pub use super::services::tool;
-use super::{Background, Daemon, Owned, stdout, text, wait_for, wait_until};
+use super::{Background, Daemon, stdout, text, wait_for, wait_until};
 
 /// BusyBox and nothing else. It is under `localhost`, so that a missing one is not sought in a public registry.
 pub const IMAGE: &str = "localhost/runyard-test/busybox:1";
 pub const IN_CONTAINER: &str = "environment: {image: 'localhost/runyard-test/busybox:1'}";
 pub const ON_HOST: &str = "environment: host";
 
-/// Ends the test as skipped if a component is missing. With `CI=true` that is a failure.
-#[macro_export]
-macro_rules! needs {
-    ($($component:literal),*) => {
-        if !($($crate::support::bed::has($component))&&*) {
-            return;
-        }
-    };
-}
-
-pub fn has(component: &str) -> bool {
-    let works = |program: &str, argument| {
-        Command::new(program).arg(argument).output().is_ok_and(|output| output.status.success())
-    };
-    let is_there = match component {
-        "docker" => works("docker", "version") && has("busybox"),
-        "root" => rustix::process::geteuid().is_root(),
-        "ip" | "ssh" => works(component, "-V"),
-        "openssl" => works(component, "version"),
-        "cc" | "curl" | "git" | "jq" | "dockerd" | "micromamba" | "python3" => works(component, "--version"),
-        _ => tool(component).exists(),
-    };
-    if !is_there {
-        assert!(std::env::var("CI").as_deref() != Ok("true"), "{component} is missing; see scripts/setup");
-        // Written past the test harness, which would hide it.
-        let _ = writeln!(
-            std::io::stderr(),
-            "skipped {}: {component} is missing",
-            std::thread::current().name().unwrap_or_default()
-        );
-    } else if component == "docker" {
-        static IMPORTED: Once = Once::new();
-        IMPORTED.call_once(|| import_busybox(None));
-    }
-    is_there
+/// For benchmarks. `scripts/test` does this for tests.
+pub fn set_up(components: &[&str]) {
+    let status = Command::new(repository().join("scripts/setup")).args(components).status().unwrap();
+    assert!(status.success(), "the benchmark needs the components above");
 }
 
 pub fn repository() -> &'static Path {
@@ -107,29 +74,6 @@ pub fn build_own_image(name: &str) {
         &format!("BASE={}", super::machines::image()),
     ]);
     stdout(build.arg("--file").arg(repository().join("deploy/Dockerfile")).arg(context.path()));
-}
-
-fn import_busybox(host: Option<&str>) {
-    let docker = || {
-        let mut command = Command::new("docker");
-        command.envs(host.map(|host| ("DOCKER_HOST", host)));
-        command
-    };
-    if docker().args(["image", "inspect", IMAGE]).output().unwrap().status.success() {
-        return;
-    }
-    let root = tempfile::tempdir().unwrap();
-    for (folder, mode) in [("", 0o755), ("bin", 0o755), ("tmp", 0o1777)] {
-        fs::create_dir_all(root.path().join(folder)).unwrap();
-        fs::set_permissions(root.path().join(folder), fs::Permissions::from_mode(mode)).unwrap();
-    }
-    fs::copy(tool("busybox"), root.path().join("bin/busybox")).unwrap();
-    for applet in stdout(Command::new(tool("busybox")).arg("--list")).lines().filter(|applet| *applet != "busybox") {
-        std::os::unix::fs::symlink("busybox", root.path().join("bin").join(applet)).unwrap();
-    }
-    let mut tar =
-        Owned(Command::new("tar").arg("-C").arg(root.path()).args(["-c", "."]).stdout(Stdio::piped()).spawn().unwrap());
-    stdout(docker().args(["import", "-", IMAGE]).stdin(tar.0.stdout.take().unwrap()));
 }
 
 /// An image registry on loopback.
@@ -221,7 +165,7 @@ impl Engine {
         let daemon = Daemon::start(command, path("log").into());
         let mut engine = Self { host, daemon, _folder: folder };
         engine.wait_for_answer();
-        import_busybox(Some(&engine.host));
+        stdout(Command::new("docker").args(["--host", &engine.host, "import"]).arg(tool("busybox.tar")).arg(IMAGE));
         engine
     }
 

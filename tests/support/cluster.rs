@@ -15,14 +15,6 @@ use super::{
     stdout, wait_until,
 };
 
-/// For every test of it.
-#[macro_export]
-macro_rules! needs_kubernetes {
-    () => {
-        $crate::needs!("docker", "root", "machine.tar", "kubectl", "bridge", "docker-registry")
-    };
-}
-
 /// Pods that ask for little, since the machine may have only two CPUs.
 pub const SMALL_PODS: &str = "instance_types:\n  defaultinstancetype: {resources: {requests: {cpu: 100m}}}";
 
@@ -70,7 +62,7 @@ impl Cluster {
         ] {
             run.arg(format!("--volume={}:{target}", source.display()));
         }
-        stdout(run.args([machines::image(), "/fixture/kubernetes.sh", port]));
+        stdout(run.args([&machines::image(), "/fixture/kubernetes.sh", port]));
         push_images(&repository);
 
         let server = yard.serve(&format!("{}:{}", gateway.trim(), free_port()));

@@ -4,7 +4,6 @@ use std::{
     cell::RefCell,
     path::{Path, PathBuf},
     process::{Command, Stdio},
-    sync::OnceLock,
 };
 
 use super::{
@@ -28,21 +27,15 @@ pub struct Machine {
     pub address: String,
 }
 
-pub fn image() -> &'static str {
-    static NAME: OnceLock<String> = OnceLock::new();
-    NAME.get_or_init(|| {
-        let archive = bed::tool("machine.tar");
-        let name = format!("localhost/runyard-test/machine:{}", archive.metadata().unwrap().len());
-        if docker(&["images", "--quiet", &name]).is_empty() {
-            docker(&["import", "-c", "ENV PATH=/usr/sbin:/usr/bin:/sbin:/bin", archive.to_str().unwrap(), &name]);
-        }
-        name
-    })
+/// As `scripts/setup` has imported it.
+pub fn image() -> String {
+    let size = bed::tool("machine.tar").metadata().unwrap().len();
+    format!("localhost/runyard-test/machine:{size}")
 }
 
 /// A conda environment with PyTorch and Open MPI, which every machine has at the same path.
 pub fn distributed_environment() -> Option<PathBuf> {
-    Some(std::fs::read_link(bed::tool("mpirun")).ok()?.parent()?.parent()?.into())
+    bed::repository().join(".tools/distributed").canonicalize().ok()
 }
 
 impl Lab {
@@ -87,7 +80,7 @@ impl Lab {
         // Its programs know their own path.
         run.args(distributed_environment().map(|folder| format!("--volume={0}:{0}:ro", folder.display())));
         run.args(folders.iter().map(|folder| format!("--volume={0}:{0}", folder.display())));
-        stdout(run.args([image(), "/fixture/boot.sh", kind]));
+        stdout(run.args([&image(), "/fixture/boot.sh", kind]));
         let address =
             docker(&["inspect", "--format", "{{range .NetworkSettings.Networks}}{{.IPAddress}}{{end}}", &container]);
         let machine = Machine { container, address: address.trim().into() };

@@ -25,7 +25,7 @@ use std::{
     fs,
     io::Read,
     process::{Child, Command, Output, Stdio},
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, mpsc},
     thread::{self, JoinHandle},
     time::{Duration, Instant},
 };
@@ -34,20 +34,21 @@ use rustix::process::{Pid, Signal};
 
 #[allow(unused_imports)]
 pub use self::{daemon::Daemon, traces::children, yard::Yard};
-
-/// Only a failing test waits this long.
-const PATIENCE: Duration = Duration::from_secs(240);
+use crate::WAIT_TIMEOUT;
 
 /// A job's shell waits here until [`Yard::open_gates`].
 pub const GATE: &str = "until [ -f go ]; do sleep 0.05; done";
 
+/// Asking often means starting a program, which takes CPU time from the tests beside this one.
+const MAX_POLL_INTERVAL: Duration = Duration::from_millis(250);
+
 pub fn eventually(mut holds: impl FnMut() -> bool) -> bool {
-    let deadline = Instant::now() + PATIENCE;
+    let started = Instant::now();
     while !holds() {
-        if Instant::now() > deadline {
+        if started.elapsed() > WAIT_TIMEOUT {
             return false;
         }
-        thread::sleep(Duration::from_millis(50));
+        thread::sleep((started.elapsed() / 4).clamp(Duration::from_millis(5), MAX_POLL_INTERVAL));
     }
     true
 }
@@ -59,7 +60,7 @@ pub fn wait_for<T>(what: &str, mut find: impl FnMut() -> Option<T>) -> T {
         found = find();
         found.is_some()
     });
-    let Some(found) = found else { panic!("gave up waiting for {what}") };
+    let Some(found) = found else { panic!("gave up waiting for {what} after {WAIT_TIMEOUT:?}") };
     found
 }
 
@@ -94,10 +95,26 @@ pub fn text(bytes: &[u8]) -> String {
     String::from_utf8_lossy(bytes).into_owned()
 }
 
+/// Like [`Command::output`], but a command that does not end is killed, and fails the test.
+#[track_caller]
+pub fn output(command: &mut Command) -> Output {
+    let child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let pid = child.id();
+    let (sender, receiver) = mpsc::channel();
+    thread::spawn(move || sender.send(child.wait_with_output().unwrap()));
+    if let Ok(output) = receiver.recv_timeout(WAIT_TIMEOUT) {
+        return output;
+    }
+    signal(pid, Signal::KILL);
+    // A process that it has started may keep its pipes open.
+    let printed = receiver.recv_timeout(Duration::from_secs(1)).map(|output| text(&output.stderr));
+    panic!("{command:?} has not ended after {WAIT_TIMEOUT:?}:\n{}", printed.unwrap_or_default());
+}
+
 /// The standard output of a command that must succeed.
 #[track_caller]
 pub fn stdout(command: &mut Command) -> String {
-    let output = command.output().unwrap();
+    let output = output(command);
     assert!(output.status.success(), "{command:?} ended with {}:\n{}", output.status, text(&output.stderr));
     text(&output.stdout)
 }

@@ -1,14 +1,8 @@
 //! A small disk and a network of a test's own. Both need root.
 
-use std::{
-    fs,
-    io::Write,
-    path::PathBuf,
-    process::Command,
-    sync::atomic::{AtomicU32, Ordering},
-};
+use std::{fs, io::Write, net::Ipv4Addr, path::PathBuf, process::Command};
 
-use super::stdout;
+use super::{services::free_port, stdout};
 
 pub struct SmallDisk(PathBuf);
 
@@ -49,11 +43,11 @@ fn ip(arguments: String) {
 
 impl Network {
     pub fn make() -> Self {
-        static MADE: AtomicU32 = AtomicU32::new(0);
-        let (process, number) = (std::process::id(), MADE.fetch_add(1, Ordering::Relaxed));
-        // This range is set aside for tests.
-        let address = |end| format!("198.18.{}.{}", process % 256, number * 4 + end);
-        let network = Self { name: format!("ry{process}-{number}"), near: address(1) };
+        // No other process gets the same port, so the name and the addresses that come from it are this test's alone.
+        let number = u32::from(free_port());
+        // The range 198.18.0.0/15 is set aside for tests.
+        let address = |end| Ipv4Addr::from_bits(Ipv4Addr::new(198, 18, 0, 0).to_bits() + number * 4 + end);
+        let network = Self { name: format!("ry{number}-{}", std::process::id()), near: address(1).to_string() };
         let name = &network.name;
         ip(format!("netns add {name}"));
         ip(format!("link add {name} type veth peer name far netns {name}"));

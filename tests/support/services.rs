@@ -21,13 +21,16 @@ use tempfile::TempDir;
 /// One of the tildes becomes a `+` in standard base64, wherever they stand.
 pub const PASSWORD: &str = "hunter2~~~of-the-test";
 
+#[track_caller]
 pub fn tool(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("../.tools/bin").join(name)
+    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../.tools/bin").join(name);
+    assert!(path.exists(), "{name} is not set up; name its component in #[needs(…)], and use scripts/test");
+    path
 }
 
 /// Below the ranges of jobs and of outgoing connections, so that it is still free when its server restarts.
 pub fn free_port() -> u16 {
-    // Two soaks can run at once, so each process claims the port that it counts from, by holding it for UDP.
+    // Tests run side by side, so each process claims the port that it counts from, by holding it for UDP.
     static CLAIM: LazyLock<UdpSocket> = LazyLock::new(|| {
         (10_000..20_000).step_by(100).find_map(|port| UdpSocket::bind(("127.0.0.1", port)).ok()).unwrap()
     });
@@ -39,7 +42,7 @@ pub fn free_port() -> u16 {
 fn spawn_and_wait(command: &mut Command, log: &Path, is_ready: impl Fn() -> bool) -> Child {
     let file = fs::File::create(log).unwrap();
     let mut child = command.stdin(Stdio::null()).stdout(file.try_clone().unwrap()).stderr(file).spawn().unwrap();
-    let deadline = Instant::now() + Duration::from_secs(240);
+    let deadline = Instant::now() + Duration::from_secs(60);
     while !is_ready() {
         let is_hopeless = child.try_wait().unwrap().is_some() || Instant::now() > deadline;
         assert!(!is_hopeless, "{command:?} did not start:\n{}", fs::read_to_string(log).unwrap());

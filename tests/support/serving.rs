@@ -1,7 +1,5 @@
 //! Endpoints, and calling them as other programs do.
 
-use std::time::Duration;
-
 use serde_json::Value;
 
 use super::{Yard, services::tool, wait_for};
@@ -24,7 +22,7 @@ impl Caller {
     pub fn new(url: String, key: String) -> Self {
         runyard_client::tls::install_provider();
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-        let client = reqwest::Client::builder().no_proxy().timeout(Duration::from_secs(240)).build().unwrap();
+        let client = reqwest::Client::builder().no_proxy().timeout(crate::WAIT_TIMEOUT).build().unwrap();
         Self { runtime, client, url, key }
     }
 

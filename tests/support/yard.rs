@@ -117,8 +117,9 @@ impl Yard {
         command
     }
 
+    #[track_caller]
     pub fn output(&self, arguments: &str) -> Output {
-        self.command(arguments).output().unwrap()
+        super::output(&mut self.command(arguments))
     }
 
     pub fn start(&self, arguments: &str) -> Background {

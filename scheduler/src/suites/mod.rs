@@ -6,7 +6,7 @@ mod logs;
 mod services;
 mod store;
 
-use std::{io::Write, time::Duration};
+use std::time::Duration;
 
 use runyard_planner::{Input, Planner, Policy, Request, RunId, Snapshot};
 use runyard_proto::{AttemptId, ComputeSpec, JobSpec};
@@ -29,12 +29,11 @@ macro_rules! on_every_backend {
                 super::$test($crate::suites::Bed::open(None).await).await;
             }
 
-            #[cfg(feature = "e2e")]
+            #[runyard_needs::needs(postgres, minio)]
             #[tokio::test]
             async fn postgres_and_s3() {
-                if let Some(services) = $crate::suites::start_services() {
-                    super::$test($crate::suites::Bed::open(Some(services)).await).await;
-                }
+                let services = ($crate::suites::Postgres::start(), $crate::suites::Minio::start());
+                super::super::$test($crate::suites::Bed::open(Some(services)).await).await;
             }
         }
     )*};
@@ -50,16 +49,6 @@ struct Bed {
     planner: Planner,
     home: TempDir,
     _services: Option<(Postgres, Minio)>,
-}
-
-#[cfg_attr(not(feature = "e2e"), allow(dead_code))]
-fn start_services() -> Option<(Postgres, Minio)> {
-    if ["postgres", "minio"].iter().all(|name| services::tool(name).exists()) {
-        return Some((Postgres::start(), Minio::start()));
-    }
-    assert!(std::env::var("CI").as_deref() != Ok("true"), "PostgreSQL or MinIO is missing; see scripts/setup");
-    let _ = writeln!(std::io::stderr(), "skipped: PostgreSQL or MinIO is missing");
-    None
 }
 
 impl Bed {

@@ -2,19 +2,15 @@
 
 use std::path::{Path, PathBuf};
 
+use runyard_needs::needs;
 use runyard_spec::{Diagnostic, Draft, Paths};
 use serde_json::Value;
 
-/// Empty where there is no corpus. `RUNYARD_CORPUS` names another folder of the same form.
+/// `RUNYARD_CORPUS` names another folder of the same form.
 fn verdicts(pick: impl Fn(&Value) -> bool) -> Vec<(PathBuf, Value)> {
     let usual = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../shared/corpus");
     let corpus = std::env::var_os("RUNYARD_CORPUS").map_or(usual, PathBuf::from);
-    let Ok(lines) = std::fs::read_to_string(corpus.join("expected.jsonl")) else {
-        // Written past the test harness, which would hide it.
-        let notice = format!("skipped: there is no corpus at {}\n", corpus.display());
-        std::io::Write::write_all(&mut std::io::stderr(), notice.as_bytes()).unwrap();
-        return Vec::new();
-    };
+    let lines = std::fs::read_to_string(corpus.join("expected.jsonl")).unwrap();
     let picked = lines.lines().map(|line| serde_json::from_str(line).unwrap()).filter(pick);
     let picked: Vec<_> =
         picked.map(|verdict: Value| (corpus.join(verdict["path"].as_str().unwrap()), verdict)).collect();
@@ -28,6 +24,7 @@ fn kind_and_type(path: &Path) -> Result<(&'static str, Option<String>), Diagnost
     Ok((kind.name(), draft.validate(kind, Paths::Unchecked)?.definition.type_name()))
 }
 
+#[needs(corpus)]
 #[test]
 fn every_file_that_the_official_loader_accepts_is_valid_with_its_kind_and_type() {
     let accepted = verdicts(|verdict| verdict["accepted"] == true);
@@ -40,6 +37,7 @@ fn every_file_that_the_official_loader_accepts_is_valid_with_its_kind_and_type()
     assert!(failures.is_empty(), "{} of {} files:\n{}", failures.len(), accepted.len(), failures.join("\n"));
 }
 
+#[needs(corpus)]
 #[test]
 fn the_invalid_files_are_refused_at_the_line_that_is_wrong() {
     for (path, _) in verdicts(|verdict| verdict["why"] == "schema") {

@@ -24,14 +24,16 @@ use rand::{SeedableRng, rngs::StdRng};
 
 use crate::{faults::Storm, site::Site, support::option, work::Work};
 
+/// At full size, one step takes minutes.
+const WAIT_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(240);
+
 const CLIENTS: usize = 16;
 
 fn main() -> ExitCode {
     let (runs, store, seed) =
         (option("--runs", 2000), option("--store", "sqlite".to_owned()), option("--seed", rand::random::<u32>()));
     assert!(["sqlite", "postgres"].contains(&store.as_str()), "--store is sqlite or postgres");
-    let needed = ["root", "docker", "dockerd", "postgres", "minio"];
-    assert!(needed.iter().all(|component| support::bed::has(component)), "this needs root, Docker and scripts/setup");
+    support::bed::set_up(&["docker", "dockerd", "postgres", "minio"]);
     println!("{runs} runs on {store}, with --seed {seed}");
     let (mut random, began) = (StdRng::seed_from_u64(seed.into()), Instant::now());
     let jobs: Vec<_> = (0..runs).map(|number| Work::draw(number, &mut random)).collect();

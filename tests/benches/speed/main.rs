@@ -1,4 +1,4 @@
-//! Runyard beside its peers, as a Markdown table. It needs root, Docker and scripts/setup.
+//! Runyard beside its peers, as a Markdown table. It needs root and Docker.
 //!
 //! Usage: cargo bench --bench speed [-- --only CASE,CASE] [--divide N]
 #![allow(clippy::unwrap_used)]
@@ -22,6 +22,9 @@ mod throughput;
 use std::process::Command;
 
 use support::{bed, option, services::tool};
+
+/// At full size, one step takes minutes.
+const WAIT_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(1800);
 
 /// Each with whether it needs the package indexes. The others get a network with nothing but loopback.
 const CASES: [(&str, fn(), bool); 13] = [
@@ -48,18 +51,7 @@ fn main() {
     if let Some((_, measure, _)) = CASES.iter().find(|(name, ..)| *name == inside) {
         return measure();
     }
-    for component in [
-        "root",
-        "docker",
-        "micromamba",
-        "machine.tar",
-        "nomad",
-        "python-hyperqueue",
-        "python-mlflow3",
-        "python-serving",
-    ] {
-        assert!(bed::has(component), "this needs {component}; see scripts/setup");
-    }
+    bed::set_up(&["machine", "micromamba", "nomad", "hyperqueue", "mlflow3", "serving"]);
     let only = option("--only", CASES.map(|(name, ..)| name).join(","));
     println!("{}", table::HEADER);
     for wanted in only.split(',') {
