@@ -7,10 +7,15 @@ const MESSAGE_SERDE: &str = "#[derive(serde::Serialize, serde::Deserialize)] #[s
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=runyard");
-    let mut files = fs::read_dir("runyard/v1")?.map(|entry| Ok(entry?.path())).collect::<std::io::Result<Vec<_>>>()?;
+    let mut files = fs::read_dir("runyard/v1")?
+        .map(|entry| Ok(entry?.path()))
+        .collect::<std::io::Result<Vec<_>>>()?;
     files.sort();
     let descriptors = protox::compile(files, ["."])?;
-    fs::write(PathBuf::from(env::var("OUT_DIR")?).join("descriptors.bin"), descriptors.encode_to_vec())?;
+    fs::write(
+        PathBuf::from(env::var("OUT_DIR")?).join("descriptors.bin"),
+        descriptors.encode_to_vec(),
+    )?;
     tonic_prost_build::configure()
         // Ordered maps make equal messages encode to equal bytes, which hashing relies on.
         .btree_map(".")

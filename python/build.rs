@@ -12,7 +12,10 @@ fn main() -> Result<(), Box<dyn Error>> {
                 list += &format!("({:?}, include_str!({path:?})),", path.strip_prefix(&root)?);
             }
         }
-        fs::write(PathBuf::from(env::var("OUT_DIR")?).join(format!("{folder}.rs")), format!("&[{list}]"))?;
+        fs::write(
+            PathBuf::from(env::var("OUT_DIR")?).join(format!("{folder}.rs")),
+            format!("&[{list}]"),
+        )?;
     }
     Ok(())
 }

@@ -32,20 +32,44 @@ pub struct Finding {
     pub remedy: &'static str,
 }
 
-fn finding(check: &'static str, verdict: Verdict, detail: impl Into<String>, remedy: &'static str) -> Finding {
-    Finding { check, verdict, detail: detail.into(), remedy: if verdict == Verdict::Ok { "" } else { remedy } }
+fn finding(
+    check: &'static str,
+    verdict: Verdict,
+    detail: impl Into<String>,
+    remedy: &'static str,
+) -> Finding {
+    Finding {
+        check,
+        verdict,
+        detail: detail.into(),
+        remedy: if verdict == Verdict::Ok { "" } else { remedy },
+    }
 }
 
 pub async fn docker() -> Finding {
     let address = Engine::configured_address();
-    match Engine::new(address.clone(), &JoinToken::default()).check().await {
-        Ok(()) => finding("docker", Verdict::Ok, format!("an engine answers at {address}"), ""),
-        Err(why) if why.to_lowercase().contains("permission denied") => {
-            finding("docker", Verdict::Failed, why, "add this user to the group `docker`, and log in again")
-        }
-        Err(why) => {
-            finding("docker", Verdict::Failed, why, "install and start Docker 20.10 or later, or set DOCKER_HOST")
-        }
+    match Engine::new(address.clone(), &JoinToken::default())
+        .check()
+        .await
+    {
+        Ok(()) => finding(
+            "docker",
+            Verdict::Ok,
+            format!("an engine answers at {address}"),
+            "",
+        ),
+        Err(why) if why.to_lowercase().contains("permission denied") => finding(
+            "docker",
+            Verdict::Failed,
+            why,
+            "add this user to the group `docker`, and log in again",
+        ),
+        Err(why) => finding(
+            "docker",
+            Verdict::Failed,
+            why,
+            "install and start Docker 20.10 or later, or set DOCKER_HOST",
+        ),
     }
 }
 
@@ -58,14 +82,17 @@ pub fn gpus(only: &[String]) -> anyhow::Result<Finding> {
         text::some_of(machine.gpus.iter().map(|gpu| &gpu.model))
     );
     let path = std::env::var_os("PATH").unwrap_or_default();
-    let has_toolkit = std::env::split_paths(&path).any(|folder| folder.join("nvidia-container-runtime-hook").exists());
+    let has_toolkit = std::env::split_paths(&path)
+        .any(|folder| folder.join("nvidia-container-runtime-hook").exists());
     Ok(match machine.warnings.first() {
         Some(warning) if machine.gpus.is_empty() && only.is_empty() => {
             let remedy = "reinstall the NVIDIA driver, or reboot after its upgrade; `--gpus none` does without GPUs";
             finding("gpus", Verdict::Failed, warning, remedy)
         }
         Some(warning) => finding("gpus", Verdict::Warning, warning, "see `nvidia-smi`"),
-        None if machine.gpus.is_empty() => finding("gpus", Verdict::Ok, "none, so this is a CPU node", ""),
+        None if machine.gpus.is_empty() => {
+            finding("gpus", Verdict::Ok, "none, so this is a CPU node", "")
+        }
         None if has_toolkit => finding("gpus", Verdict::Ok, found, ""),
         None => finding(
             "gpus",
@@ -77,20 +104,35 @@ pub fn gpus(only: &[String]) -> anyhow::Result<Finding> {
 }
 
 pub fn disk(folder: &Path) -> Finding {
-    let existing = folder.ancestors().find(|path| path.exists()).unwrap_or(Path::new("/"));
+    let existing = folder
+        .ancestors()
+        .find(|path| path.exists())
+        .unwrap_or(Path::new("/"));
     let (free, total) = machine::disk_space(existing);
     let verdict = match machine::disk_is_low(existing) {
         true => Verdict::Failed,
         false if free < LITTLE_DISK => Verdict::Warning,
         false => Verdict::Ok,
     };
-    let detail = format!("{} of {} is free for {}", text::bytes(free), text::bytes(total), folder.display());
-    finding("disk", verdict, detail, "free some space, or give `--dir` a folder on a larger disk")
+    let detail = format!(
+        "{} of {} is free for {}",
+        text::bytes(free),
+        text::bytes(total),
+        folder.display()
+    );
+    finding(
+        "disk",
+        verdict,
+        detail,
+        "free some space, or give `--dir` a folder on a larger disk",
+    )
 }
 
 /// The connection of the node whose folder that is, if it is one.
 pub fn connection_of(folder: &Path) -> anyhow::Result<Option<Connection>> {
-    Identity::load(folder)?.map(|identity| identity.connect()).transpose()
+    Identity::load(folder)?
+        .map(|identity| identity.connect())
+        .transpose()
 }
 
 /// The way to the scheduler, and the clock beside the scheduler's.
@@ -105,7 +147,12 @@ pub async fn scheduler(connection: Option<&Connection>) -> Vec<Finding> {
     };
     let ask = async || {
         let before = unix_millis();
-        let there = connection.server().get_time(GetTimeRequest {}).await?.into_inner().unix_millis;
+        let there = connection
+            .server()
+            .get_time(GetTimeRequest {})
+            .await?
+            .into_inner()
+            .unix_millis;
         Ok((unix_millis() - before, (before + unix_millis()) / 2 - there))
     };
     // The first call also connects.
@@ -118,23 +165,49 @@ pub async fn scheduler(connection: Option<&Connection>) -> Vec<Finding> {
                     "it needs `--listen` or `addresses` with an address that this machine can reach, and that port open"
                 }
             };
-            return vec![finding("scheduler", Verdict::Failed, runyard_client::cause(&status), remedy)];
+            return vec![finding(
+                "scheduler",
+                Verdict::Failed,
+                runyard_client::cause(&status),
+                remedy,
+            )];
         }
     };
-    vec![finding("scheduler", Verdict::Ok, format!("it answers in {round_trip} ms"), ""), clock(ahead)]
+    vec![
+        finding(
+            "scheduler",
+            Verdict::Ok,
+            format!("it answers in {round_trip} ms"),
+            "",
+        ),
+        clock(ahead),
+    ]
 }
 
 fn clock(millis_ahead: i64) -> Finding {
     let skew = millis_ahead.unsigned_abs() / 1000;
-    let verdict =
-        [Verdict::Ok, Verdict::Warning, Verdict::Failed][SKEW_SECONDS.iter().filter(|limit| skew > **limit).count()];
+    let verdict = [Verdict::Ok, Verdict::Warning, Verdict::Failed]
+        [SKEW_SECONDS.iter().filter(|limit| skew > **limit).count()];
     let detail = match skew {
         0 => "within a second of the scheduler's".into(),
         _ => {
-            format!("{} {} the scheduler's", text::seconds(skew), if millis_ahead > 0 { "ahead of" } else { "behind" })
+            format!(
+                "{} {} the scheduler's",
+                text::seconds(skew),
+                if millis_ahead > 0 {
+                    "ahead of"
+                } else {
+                    "behind"
+                }
+            )
         }
     };
-    finding("clock", verdict, detail, "turn on NTP, as with `timedatectl set-ntp true`")
+    finding(
+        "clock",
+        verdict,
+        detail,
+        "turn on NTP, as with `timedatectl set-ntp true`",
+    )
 }
 
 #[cfg(test)]

@@ -30,7 +30,10 @@ impl From<Failure> for Outcome {
         match failure {
             Failure::User(reason) => Self::new(OutcomeKind::UserFailure, reason),
             Failure::Canceled => Self::new(OutcomeKind::Stopped, failure.to_string()),
-            Failure::Platform(error) => Self::new(OutcomeKind::PlatformFailure, format!("The node failed: {error:#}.")),
+            Failure::Platform(error) => Self::new(
+                OutcomeKind::PlatformFailure,
+                format!("The node failed: {error:#}."),
+            ),
         }
     }
 }

@@ -18,19 +18,25 @@ pub(crate) async fn blocking<T: Send + 'static>(
 }
 
 pub(crate) fn create_private_folder(path: &Path) -> io::Result<()> {
-    fs::DirBuilder::new().recursive(true).mode(0o700).create(path)
+    fs::DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(path)
 }
 
 fn staged(path: &Path, content: &[u8], mode: u32) -> io::Result<NamedTempFile> {
     let mut file = NamedTempFile::new_in(path.parent().unwrap_or(path))?;
     file.write_all(content)?;
-    file.as_file().set_permissions(fs::Permissions::from_mode(mode))?;
+    file.as_file()
+        .set_permissions(fs::Permissions::from_mode(mode))?;
     Ok(file)
 }
 
 /// Other processes see all of it or none.
 pub(crate) fn write_atomically(path: &Path, content: &[u8], mode: u32) -> io::Result<()> {
-    Ok(staged(path, content, mode)?.into_temp_path().persist(path)?)
+    Ok(staged(path, content, mode)?
+        .into_temp_path()
+        .persist(path)?)
 }
 
 /// After a power cut too, it is whole or absent.
@@ -61,7 +67,8 @@ pub(crate) fn is_locked(path: &Path) -> bool {
 /// A job can replace the files in its folder, and must not make the agent read another through a link.
 pub(crate) fn open_without_following(path: &Path) -> io::Result<fs::File> {
     use rustix::fs::{Mode, OFlags};
-    let flags = OFlags::RDWR | OFlags::APPEND | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
+    let flags =
+        OFlags::RDWR | OFlags::APPEND | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
     let open = |flags| rustix::fs::open(path, flags, Mode::empty());
     // The shim's own files belong to root.
     Ok(open(flags).or_else(|_| open(flags - OFlags::RDWR))?.into())

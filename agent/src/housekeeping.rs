@@ -57,7 +57,11 @@ impl Drop for OwnName<'_> {
 impl Condition {
     /// Empty if the node can take new work.
     pub fn unready_reason(&self) -> String {
-        if self.is_evicted { "its machine is being taken away".into() } else { self.trouble.clone() }
+        if self.is_evicted {
+            "its machine is being taken away".into()
+        } else {
+            self.trouble.clone()
+        }
     }
 }
 
@@ -72,7 +76,13 @@ pub(crate) async fn run(node: &Node) -> Infallible {
         loop {
             if let Some(engine) = &node.docker {
                 // An engine that is away shows in the node's readiness.
-                let _ = remove_stray_containers(engine, &node.folder, &node.identity, &node.own_containers).await;
+                let _ = remove_stray_containers(
+                    engine,
+                    &node.folder,
+                    &node.identity,
+                    &node.own_containers,
+                )
+                .await;
             }
             sleep(SWEEP_EVERY).await;
         }
@@ -108,18 +118,34 @@ pub(crate) async fn check_readiness(node: &Node) {
         node.cache.look_at_budget();
         let free = text::bytes(machine::disk_space(&node.folder).0);
         // The figure is the first, so that the reason does not change with every write.
-        let earlier = Some(node.condition.borrow().trouble.clone()).filter(|why| why.starts_with("its disk"));
-        unready =
-            unready.or(earlier).or(Some(format!("its disk is full, with {free} free in {}", node.folder.display())));
+        let earlier =
+            Some(node.condition.borrow().trouble.clone()).filter(|why| why.starts_with("its disk"));
+        unready = unready.or(earlier).or(Some(format!(
+            "its disk is full, with {free} free in {}",
+            node.folder.display()
+        )));
     }
     // Whose a process is cannot be told from inside a container, so one on a run's GPU is taken for that run's.
     let mut own = lock(&node.assigned_gpus).clone();
-    let mut withheld_gpus =
-        node.machine.gpu_troubles(node.machine.gpus.found.iter().map(|it| it.uuid.clone()).collect()).await;
+    let mut withheld_gpus = node
+        .machine
+        .gpu_troubles(
+            node.machine
+                .gpus
+                .found
+                .iter()
+                .map(|it| it.uuid.clone())
+                .collect(),
+        )
+        .await;
     own.extend(lock(&node.assigned_gpus).iter().cloned());
     withheld_gpus.retain(|uuid, why| why.is_broken || !own.contains(uuid));
     node.condition.send_if_modified(|current| {
-        let new = Condition { trouble: unready.unwrap_or_default(), withheld_gpus, is_evicted: current.is_evicted };
+        let new = Condition {
+            trouble: unready.unwrap_or_default(),
+            withheld_gpus,
+            is_evicted: current.is_evicted,
+        };
         std::mem::replace(current, new) != *current
     });
 }
@@ -133,9 +159,16 @@ pub(crate) async fn remove_stray_containers(
 ) -> anyhow::Result<()> {
     // In this order, since an attempt's folder comes before its container and goes after it.
     let containers = engine.containers_of_node().await?;
-    let mut held: Vec<_> = Folder::list(folder)?.into_iter().map(|id| Folder::new(folder, identity, id).name).collect();
+    let mut held: Vec<_> = Folder::list(folder)?
+        .into_iter()
+        .map(|id| Folder::new(folder, identity, id).name)
+        .collect();
     held.extend(lock(&own.0).iter().cloned());
-    for name in containers.iter().filter(|name| !held.iter().any(|held| held == name.trim_end_matches("-reclaim"))) {
+    for name in containers.iter().filter(|name| {
+        !held
+            .iter()
+            .any(|held| held == name.trim_end_matches("-reclaim"))
+    }) {
         engine.remove_container(name).await?;
     }
     Ok(())

@@ -48,12 +48,20 @@ pub(crate) fn owner_id(token: &JoinToken) -> String {
 
 /// Held for as long as the file stays open.
 pub(crate) fn lock_folder(folder: &Path) -> anyhow::Result<fs::File> {
-    let open = || fs::File::options().create(true).append(true).open(folder.join(AGENT_LOCK_FILE));
+    let open = || {
+        fs::File::options()
+            .create(true)
+            .append(true)
+            .open(folder.join(AGENT_LOCK_FILE))
+    };
     let file = files::create_private_folder(folder)
         .and_then(|()| open())
         .with_context(|| format!("cannot use {}", folder.display()))?;
     if rustix::fs::fcntl_lock(&file, FlockOperation::NonBlockingLockExclusive).is_err() {
-        bail!("another agent is using {}; stop it, or give another --dir", folder.display());
+        bail!(
+            "another agent is using {}; stop it, or give another --dir",
+            folder.display()
+        );
     }
     Ok(file)
 }
@@ -86,22 +94,51 @@ impl Identity {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
             read => read.with_context(|| format!("cannot read {}", path.display()))?,
         };
-        let identity = serde_json::from_slice(&bytes).ok().and_then(|Stored { token, runtime, addresses }| {
-            Some(Self { learned: addresses.into(), ..Self::new(folder, JoinToken::from_text(&token)?, runtime) })
-        });
-        identity
-            .map(Some)
-            .with_context(|| format!("{} is damaged; join again with a new token and folder", path.display()))
+        let identity = serde_json::from_slice(&bytes).ok().and_then(
+            |Stored {
+                 token,
+                 runtime,
+                 addresses,
+             }| {
+                Some(Self {
+                    learned: addresses.into(),
+                    ..Self::new(folder, JoinToken::from_text(&token)?, runtime)
+                })
+            },
+        );
+        identity.map(Some).with_context(|| {
+            format!(
+                "{} is damaged; join again with a new token and folder",
+                path.display()
+            )
+        })
     }
 
     pub fn new(folder: &Path, token: JoinToken, runtime: Runtime) -> Self {
-        Self { token, runtime, path: folder.join(IDENTITY_FILE), learned: Mutex::default() }
+        Self {
+            token,
+            runtime,
+            path: folder.join(IDENTITY_FILE),
+            learned: Mutex::default(),
+        }
     }
 
     pub fn save(&self) -> anyhow::Result<()> {
-        let (token, runtime, addresses) = (self.token.to_text(), self.runtime.clone(), lock(&self.learned).clone());
-        files::write_durably(&self.path, &serde_json::to_vec(&Stored { token, runtime, addresses })?, 0o600)
-            .with_context(|| format!("cannot write {}", self.path.display()))
+        let (token, runtime, addresses) = (
+            self.token.to_text(),
+            self.runtime.clone(),
+            lock(&self.learned).clone(),
+        );
+        files::write_durably(
+            &self.path,
+            &serde_json::to_vec(&Stored {
+                token,
+                runtime,
+                addresses,
+            })?,
+            0o600,
+        )
+        .with_context(|| format!("cannot write {}", self.path.display()))
     }
 
     pub fn addresses(&self) -> Vec<String> {
@@ -120,13 +157,19 @@ impl Identity {
         });
         let is_new = std::mem::replace(&mut *lock(&self.learned), addresses.clone()) != addresses;
         if is_new && let Err(error) = self.save() {
-            tracing::warn!(error = format!("{error:#}"), "the schedulers' addresses are kept in memory only");
+            tracing::warn!(
+                error = format!("{error:#}"),
+                "the schedulers' addresses are kept in memory only"
+            );
         }
         is_new
     }
 
     pub fn connect(&self) -> anyhow::Result<Connection> {
-        Connection::with_token(&JoinToken { addresses: self.addresses(), ..self.token.clone() })
+        Connection::with_token(&JoinToken {
+            addresses: self.addresses(),
+            ..self.token.clone()
+        })
     }
 
     pub fn engine(&self) -> Option<Engine> {

@@ -25,27 +25,48 @@ const JOIN_PATIENCE: Duration = Duration::from_secs(15);
 
 pub(crate) async fn become_node(options: &Options, machine: &Monitor) -> anyhow::Result<Identity> {
     let folder = &options.folder;
-    let parse = |text| JoinToken::from_text(text).context("that is not a join token; copy it again, whole");
+    let parse =
+        |text| JoinToken::from_text(text).context("that is not a join token; copy it again, whole");
     let given = options.join_token.as_deref().map(parse).transpose()?;
     let Some(mut identity) = Identity::load(folder)? else {
-        let token = given.with_context(|| format!("{} is not a node yet; give --join TOKEN", folder.display()))?;
-        let mut identity = Identity::new(folder, token.clone(), choose_runtime(&token, options).await);
+        let token = given.with_context(|| {
+            format!("{} is not a node yet; give --join TOKEN", folder.display())
+        })?;
+        let mut identity =
+            Identity::new(folder, token.clone(), choose_runtime(&token, options).await);
         require_visible(&identity, options).await?;
         let credential_file = folder.join("credential");
-        let credential =
-            || credential(&credential_file).with_context(|| format!("cannot write in {}", folder.display()));
+        let credential = || {
+            credential(&credential_file)
+                .with_context(|| format!("cannot write in {}", folder.display()))
+        };
         if token.is_exposed {
             identity.token = renew(token, credential()?).await?;
         } else if token.node.is_empty() {
             let credential = credential()?;
             let name = options.name.clone().unwrap_or_else(host_name);
-            let request = JoinRequest { credential: credential.clone(), name, machine: Some(machine.describe(folder)) };
+            let request = JoinRequest {
+                credential: credential.clone(),
+                name,
+                machine: Some(machine.describe(folder)),
+            };
             let connection = identity.connect()?;
-            let joined = patiently(|| async { connection.agents().join(request.clone()).await }).await?;
-            identity.token = JoinToken { node: joined.into_inner().node, secret: credential, ..token };
+            let joined =
+                patiently(|| async { connection.agents().join(request.clone()).await }).await?;
+            identity.token = JoinToken {
+                node: joined.into_inner().node,
+                secret: credential,
+                ..token
+            };
             tracing::info!(node = identity.token.node, "joined");
-            if options.name.as_ref().is_some_and(|wanted| *wanted != identity.token.node) {
-                tracing::warn!("another node has the name that was asked for, so this one has a number after it");
+            if options
+                .name
+                .as_ref()
+                .is_some_and(|wanted| *wanted != identity.token.node)
+            {
+                tracing::warn!(
+                    "another node has the name that was asked for, so this one has a number after it"
+                );
             }
         }
         identity.save()?;
@@ -55,9 +76,16 @@ pub(crate) async fn become_node(options: &Options, machine: &Monitor) -> anyhow:
     let mut has_changed = false;
     if let Some(given) = given {
         let is_same = given.installation == identity.token.installation;
-        ensure!(is_same, "{} is a node of another installation; give another --dir", folder.display());
+        ensure!(
+            is_same,
+            "{} is a node of another installation; give another --dir",
+            folder.display()
+        );
         if given.node.is_empty() {
-            tracing::info!(node = identity.token.node, "the folder is a node already, and stays in its compute");
+            tracing::info!(
+                node = identity.token.node,
+                "the folder is a node already, and stays in its compute"
+            );
         }
         // A new token is how a node is told that its scheduler has moved.
         has_changed = identity.token.addresses != given.addresses;
@@ -77,16 +105,33 @@ pub(crate) async fn become_node(options: &Options, machine: &Monitor) -> anyhow:
 /// Kept before it is sent, so that an agent which dies meanwhile joins as the same node.
 fn credential(file: &Path) -> std::io::Result<String> {
     if !file.exists() {
-        files::write_durably(file, blob::hash(&rand::random::<[u8; 32]>()).as_bytes(), 0o600)?;
+        files::write_durably(
+            file,
+            blob::hash(&rand::random::<[u8; 32]>()).as_bytes(),
+            0o600,
+        )?;
     }
     fs::read_to_string(file)
 }
 
 async fn renew(token: JoinToken, credential: String) -> anyhow::Result<JoinToken> {
-    let renewed = JoinToken { secret: credential.clone(), is_exposed: false, ..token.clone() };
-    let (old, new) = (Connection::with_token(&token)?, Connection::with_token(&renewed)?);
+    let renewed = JoinToken {
+        secret: credential.clone(),
+        is_exposed: false,
+        ..token.clone()
+    };
+    let (old, new) = (
+        Connection::with_token(&token)?,
+        Connection::with_token(&renewed)?,
+    );
     let trade = || async {
-        match old.agents().renew(RenewRequest { credential: credential.clone() }).await {
+        match old
+            .agents()
+            .renew(RenewRequest {
+                credential: credential.clone(),
+            })
+            .await
+        {
             // An earlier try may have gone through.
             Err(status) if status.code() == Code::Unauthenticated => {
                 new.server().get_time(GetTimeRequest {}).await.map(drop)
@@ -97,7 +142,9 @@ async fn renew(token: JoinToken, credential: String) -> anyhow::Result<JoinToken
     patiently(trade).await.map(|()| renewed)
 }
 
-async fn patiently<T, F: Future<Output = Result<T, Status>>>(call: impl Fn() -> F) -> anyhow::Result<T> {
+async fn patiently<T, F: Future<Output = Result<T, Status>>>(
+    call: impl Fn() -> F,
+) -> anyhow::Result<T> {
     let (began, mut backoff, mut last_cause) = (Instant::now(), Backoff::default(), String::new());
     loop {
         let status = match call().await {
@@ -107,7 +154,9 @@ async fn patiently<T, F: Future<Output = Result<T, Status>>>(call: impl Fn() -> 
         let cause = runyard_client::cause(&status);
         match status.code() {
             Code::Unauthenticated => {
-                bail!("the join token is not valid, or has expired; get one with `runyard compute join-token -n NAME`")
+                bail!(
+                    "the join token is not valid, or has expired; get one with `runyard compute join-token -n NAME`"
+                )
             }
             _ if !is_transient(&status) => bail!("cannot join: {cause}"),
             _ if began.elapsed() > JOIN_PATIENCE => bail!(
@@ -134,10 +183,17 @@ async fn choose_runtime(token: &JoinToken, options: &Options) -> Runtime {
 
 /// An agent in a container, or on another machine than its engine, would otherwise fail every run.
 async fn require_visible(identity: &Identity, options: &Options) -> anyhow::Result<()> {
-    let Some(engine) = identity.engine() else { return Ok(()) };
+    let Some(engine) = identity.engine() else {
+        return Ok(());
+    };
     for folder in [&options.folder, &options.cache] {
         // A folder of that name may exist on both sides and be another. On a full disk there is no telling.
-        let Ok(probe) = tempfile::Builder::new().prefix("probe-").tempfile_in(folder) else { continue };
+        let Ok(probe) = tempfile::Builder::new()
+            .prefix("probe-")
+            .tempfile_in(folder)
+        else {
+            continue;
+        };
         if engine.is_blind_to(probe.path()).await {
             let folder = folder.display();
             bail!(
@@ -150,7 +206,18 @@ async fn require_visible(identity: &Identity, options: &Options) -> anyhow::Resu
 }
 
 pub(crate) fn host_name() -> String {
-    let name = rustix::system::uname().nodename().to_string_lossy().into_owned();
-    let name: String = name.chars().take_while(|c| c.is_ascii_alphanumeric() || "-_".contains(*c)).take(50).collect();
-    if name.starts_with(|c: char| c.is_ascii_alphanumeric()) { name } else { "node".into() }
+    let name = rustix::system::uname()
+        .nodename()
+        .to_string_lossy()
+        .into_owned();
+    let name: String = name
+        .chars()
+        .take_while(|c| c.is_ascii_alphanumeric() || "-_".contains(*c))
+        .take(50)
+        .collect();
+    if name.starts_with(|c: char| c.is_ascii_alphanumeric()) {
+        name
+    } else {
+        "node".into()
+    }
 }

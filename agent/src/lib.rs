@@ -117,7 +117,13 @@ pub(crate) struct Node {
 /// What an agent started here would report.
 pub fn machine_capacity() -> anyhow::Result<Capacity> {
     let gpus = std::env::var(GPUS_VARIABLE).unwrap_or_default();
-    Ok(Monitor::discover(&gpus.split_terminator(',').map(Into::into).collect::<Vec<_>>())?.capacity())
+    Ok(Monitor::discover(
+        &gpus
+            .split_terminator(',')
+            .map(Into::into)
+            .collect::<Vec<_>>(),
+    )?
+    .capacity())
 }
 
 /// Returns once the node has been removed and cleared, or powers off, or has no attempt left after `winding_down`.
@@ -164,7 +170,11 @@ async fn serve(options: &Options, winding_down: &CancellationToken) -> anyhow::R
     let serve = async {
         let mut supervisor = Supervisor::adopt(node.clone())?;
         housekeeping::check_readiness(&node).await;
-        let forsaken = power::forsaken(options.power_off.as_ref(), node.heard.subscribe(), supervisor.reports());
+        let forsaken = power::forsaken(
+            options.power_off.as_ref(),
+            node.heard.subscribe(),
+            supervisor.reports(),
+        );
         let mut reports = supervisor.reports();
         let has_wound_down = async {
             winding_down.cancelled().await;
@@ -180,10 +190,14 @@ async fn serve(options: &Options, winding_down: &CancellationToken) -> anyhow::R
             never = housekeeping::run(&node) => match never {},
             never = power::watch_for_eviction(options.evicted_when.as_deref(), &node.condition) => match never {},
         };
-        tracing::warn!("the scheduler has removed this node; ending its runs and clearing its folder");
+        tracing::warn!(
+            "the scheduler has removed this node; ending its runs and clearing its folder"
+        );
         node.leaving.cancel();
         supervisor.abandon().await;
-        clear(&node.folder, Some(&node.identity), &node.cache).await.map(|()| was_connected)
+        clear(&node.folder, Some(&node.identity), &node.cache)
+            .await
+            .map(|()| was_connected)
     };
     serve.instrument(span).await
 }
@@ -191,7 +205,12 @@ async fn serve(options: &Options, winding_down: &CancellationToken) -> anyhow::R
 /// Removes every container, process and file of a node whose agent is not running.
 pub async fn purge(options: Options) -> anyhow::Result<()> {
     let _lock = identity::lock_folder(&options.folder)?;
-    clear(&options.folder, Identity::load(&options.folder)?.as_ref(), &Cache::open(options.cache, None)?).await
+    clear(
+        &options.folder,
+        Identity::load(&options.folder)?.as_ref(),
+        &Cache::open(options.cache, None)?,
+    )
+    .await
 }
 
 /// Anything else in the folder stays, since it may not be Runyard's.
@@ -199,12 +218,19 @@ async fn clear(folder: &Path, identity: Option<&Identity>, cache: &Cache) -> any
     if let Some(identity) = identity {
         let engine = identity.engine();
         for id in attempt::Folder::list(folder)? {
-            attempt::Folder::new(folder, identity, id).remove(engine.as_ref(), cache).await?;
+            attempt::Folder::new(folder, identity, id)
+                .remove(engine.as_ref(), cache)
+                .await?;
         }
         // An engine that is away would otherwise keep the node from ever being released.
         if let Some(engine) = engine
-            && let Err(error) =
-                housekeeping::remove_stray_containers(&engine, folder, identity, &OwnContainers::default()).await
+            && let Err(error) = housekeeping::remove_stray_containers(
+                &engine,
+                folder,
+                identity,
+                &OwnContainers::default(),
+            )
+            .await
         {
             tracing::warn!(%error, "cannot look for stray containers");
         }

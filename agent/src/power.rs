@@ -21,9 +21,15 @@ pub struct PowerOff {
 impl PowerOff {
     pub(crate) async fn now(&self) -> anyhow::Result<()> {
         tracing::warn!("no scheduler wants this node, and it has no work; powering off");
-        let status =
-            tokio::process::Command::new("sh").args(["-c", &self.command]).status().await.context("cannot run sh")?;
-        ensure!(status.success(), "the command to power off ended with {status}");
+        let status = tokio::process::Command::new("sh")
+            .args(["-c", &self.command])
+            .status()
+            .await
+            .context("cannot run sh")?;
+        ensure!(
+            status.success(),
+            "the command to power off ended with {status}"
+        );
         Ok(())
     }
 }
@@ -35,9 +41,16 @@ pub(crate) async fn forsaken(
     mut heard: watch::Receiver<()>,
     mut reports: watch::Receiver<Reports>,
 ) {
-    let Some(PowerOff { after, .. }) = power_off else { return std::future::pending().await };
+    let Some(PowerOff { after, .. }) = power_off else {
+        return std::future::pending().await;
+    };
     let has_work = |reports: &Reports| {
-        reports.values().any(|report| matches!(report.phase(), Phase::Running | Phase::Finalizing | Phase::Done))
+        reports.values().any(|report| {
+            matches!(
+                report.phase(),
+                Phase::Running | Phase::Finalizing | Phase::Done
+            )
+        })
     };
     loop {
         let _ = reports.wait_for(|reports| !has_work(reports)).await;
@@ -47,13 +60,24 @@ pub(crate) async fn forsaken(
     }
 }
 
-pub(crate) async fn watch_for_eviction(command: Option<&str>, condition: &watch::Sender<Condition>) -> Infallible {
-    let Some(command) = command else { return std::future::pending().await };
+pub(crate) async fn watch_for_eviction(
+    command: Option<&str>,
+    condition: &watch::Sender<Condition>,
+) -> Infallible {
+    let Some(command) = command else {
+        return std::future::pending().await;
+    };
     loop {
         let mut ask = tokio::process::Command::new("sh");
-        ask.args(["-c", command]).stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).kill_on_drop(true);
+        ask.args(["-c", command])
+            .stdin(Stdio::null())
+            .stdout(Stdio::null())
+            .stderr(Stdio::null())
+            .kill_on_drop(true);
         let is_evicted = matches!(timeout(NOTICE_TIMEOUT, ask.status()).await, Ok(Ok(status)) if status.success());
-        if condition.send_if_modified(|it| std::mem::replace(&mut it.is_evicted, is_evicted) != is_evicted) {
+        if condition
+            .send_if_modified(|it| std::mem::replace(&mut it.is_evicted, is_evicted) != is_evicted)
+        {
             tracing::warn!(is_evicted, "the notice of eviction has changed");
         }
         tokio::time::sleep(NOTICE_INTERVAL).await;

@@ -4,7 +4,8 @@ use std::{collections::HashMap, convert::Infallible, sync::LazyLock, time::Durat
 
 use runyard_client::Backoff;
 use runyard_proto::{
-    AgentMessage, Heartbeat, Hello, INSTALLATION_HEADER, Machine, PROTOCOL_VERSION, agent_message::Message,
+    AgentMessage, Heartbeat, Hello, INSTALLATION_HEADER, Machine, PROTOCOL_VERSION,
+    agent_message::Message,
 };
 use tokio::{
     sync::{mpsc, watch},
@@ -29,8 +30,10 @@ pub(crate) async fn stay_connected(node: &Node, supervisor: &mut Supervisor) -> 
         let Err(status) = run_session(node, supervisor, &mut was_connected).await;
         was_ever_connected |= was_connected;
         // Another installation's scheduler may have the port for now, and live runs must not die of that.
-        let is_from_own =
-            status.metadata().get(INSTALLATION_HEADER).is_some_and(|it| it == &node.identity.token.installation);
+        let is_from_own = status
+            .metadata()
+            .get(INSTALLATION_HEADER)
+            .is_some_and(|it| it == &node.identity.token.installation);
         match status.code() {
             Code::NotFound => return was_ever_connected,
             Code::Unauthenticated if is_from_own => return was_ever_connected,
@@ -46,15 +49,31 @@ pub(crate) async fn stay_connected(node: &Node, supervisor: &mut Supervisor) -> 
     }
 }
 
-async fn run_session(node: &Node, supervisor: &mut Supervisor, was_connected: &mut bool) -> Result<Infallible, Status> {
+async fn run_session(
+    node: &Node,
+    supervisor: &mut Supervisor,
+    was_connected: &mut bool,
+) -> Result<Infallible, Status> {
     let silent = |_| Status::unavailable("the scheduler is silent");
     let (sender, receiver) = mpsc::channel(16);
     let send = async |message| {
-        sender.send(AgentMessage { message: Some(message) }).await.map_err(|_| Status::unavailable("the stream closed"))
+        sender
+            .send(AgentMessage {
+                message: Some(message),
+            })
+            .await
+            .map_err(|_| Status::unavailable("the stream closed"))
     };
     // A new connection each time, since the last may lead nowhere.
-    let mut agents = node.identity.connect().map_err(|error| Status::unavailable(error.to_string()))?.agents();
-    let opening = timeout(OPENING_TIMEOUT, agents.session(ReceiverStream::new(receiver)));
+    let mut agents = node
+        .identity
+        .connect()
+        .map_err(|error| Status::unavailable(error.to_string()))?
+        .agents();
+    let opening = timeout(
+        OPENING_TIMEOUT,
+        agents.session(ReceiverStream::new(receiver)),
+    );
     let mut desired_sets = opening.await.map_err(silent)??.into_inner();
 
     let (mut reports, mut conditions) = (supervisor.reports(), node.condition.subscribe());
@@ -73,17 +92,22 @@ async fn run_session(node: &Node, supervisor: &mut Supervisor, was_connected: &m
     let interval = watch::Sender::new(Duration::from_secs(1));
     let receive = async {
         let mut patience = OPENING_TIMEOUT;
-        while let Some(desired) = timeout(patience, desired_sets.message()).await.map_err(silent)?? {
+        while let Some(desired) = timeout(patience, desired_sets.message())
+            .await
+            .map_err(silent)??
+        {
             if !std::mem::replace(was_connected, true) {
                 tracing::info!("connected to the scheduler");
             }
-            interval.send_replace(Duration::from_millis(desired.heartbeat_milliseconds.max(100).into()));
+            interval.send_replace(Duration::from_millis(
+                desired.heartbeat_milliseconds.max(100).into(),
+            ));
             patience = *interval.borrow() * 3;
             node.heard.send_replace(());
             supervisor.reconcile(desired.assignments);
-            node.mounts
-                .wanted
-                .send_if_modified(|known| std::mem::replace(known, desired.folders.clone()) != desired.folders);
+            node.mounts.wanted.send_if_modified(|known| {
+                std::mem::replace(known, desired.folders.clone()) != desired.folders
+            });
             node.tunnels.set_wanted(desired.wants_tunnels);
             node.cache.set_budget(desired.cache_budget);
             if node.identity.learn(desired.addresses) {
@@ -99,14 +123,33 @@ async fn run_session(node: &Node, supervisor: &mut Supervisor, was_connected: &m
             let current = reports.borrow_and_update().clone();
             let condition = conditions.borrow_and_update().clone();
             if next_beat <= Instant::now() || condition != told_condition {
-                (told_condition, next_beat) = (condition.clone(), Instant::now() + *interval.borrow());
-                let (usage, folders) = (Some(node.machine.usage(&node.folder)), found.borrow_and_update().clone());
-                let (unready_reason, Condition { withheld_gpus, is_evicted, .. }) =
-                    (condition.unready_reason(), condition);
-                send(Message::Heartbeat(Heartbeat { usage, unready_reason, folders, withheld_gpus, is_evicted }))
-                    .await?;
+                (told_condition, next_beat) =
+                    (condition.clone(), Instant::now() + *interval.borrow());
+                let (usage, folders) = (
+                    Some(node.machine.usage(&node.folder)),
+                    found.borrow_and_update().clone(),
+                );
+                let (
+                    unready_reason,
+                    Condition {
+                        withheld_gpus,
+                        is_evicted,
+                        ..
+                    },
+                ) = (condition.unready_reason(), condition);
+                send(Message::Heartbeat(Heartbeat {
+                    usage,
+                    unready_reason,
+                    folders,
+                    withheld_gpus,
+                    is_evicted,
+                }))
+                .await?;
             }
-            for (_, report) in current.iter().filter(|(id, report)| told.get(id) != Some(report)) {
+            for (_, report) in current
+                .iter()
+                .filter(|(id, report)| told.get(id) != Some(report))
+            {
                 send(Message::Attempt(report.clone())).await?;
             }
             told = current;
@@ -131,7 +174,9 @@ fn describe(node: &Node) -> Machine {
         Runtime::Docker { .. } => "docker".into(),
         Runtime::Pod => runyard_proto::pod::RUNTIME.into(),
         Runtime::Process { why } => {
-            machine.warnings.push(format!("{why}, so jobs run as plain processes, and nothing isolates them"));
+            machine.warnings.push(format!(
+                "{why}, so jobs run as plain processes, and nothing isolates them"
+            ));
             "process".into()
         }
     };

@@ -16,12 +16,18 @@ const CA_VARIABLES: [&str; 7] = [
     "CONDA_SSL_VERIFY",
     "MAMBA_SSL_VERIFY",
 ];
-const SYSTEM_BUNDLES: [&str; 3] =
-    ["/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/ca-bundle.pem"];
+const SYSTEM_BUNDLES: [&str; 3] = [
+    "/etc/ssl/certs/ca-certificates.crt",
+    "/etc/pki/tls/certs/ca-bundle.crt",
+    "/etc/ssl/ca-bundle.pem",
+];
 const PROXY_VARIABLES: [&str; 3] = ["http_proxy", "https_proxy", "no_proxy"];
 /// pip's name for each setting in its configuration file, and uv's variable for it.
-const INDEX_SETTINGS: [(&str, &str); 3] =
-    [("index-url", "UV_INDEX_URL"), ("extra-index-url", "UV_EXTRA_INDEX_URL"), ("trusted-host", "UV_INSECURE_HOST")];
+const INDEX_SETTINGS: [(&str, &str); 3] = [
+    ("index-url", "UV_INDEX_URL"),
+    ("extra-index-url", "UV_EXTRA_INDEX_URL"),
+    ("trusted-host", "UV_INSECURE_HOST"),
+];
 
 pub(crate) struct Site {
     /// Named by a variable, so it is meant to replace whatever an image has.
@@ -43,7 +49,11 @@ impl Site {
         for (setting, uv_name) in INDEX_SETTINGS {
             let pip_name = format!("PIP_{}", setting.to_uppercase().replace('-', "_"));
             let value = set(&pip_name).or_else(|| ini_value(&pip_conf, setting));
-            variables.extend(set(uv_name).or(value.clone()).map(|value| (uv_name.into(), value)));
+            variables.extend(
+                set(uv_name)
+                    .or(value.clone())
+                    .map(|value| (uv_name.into(), value)),
+            );
             variables.extend(value.map(|value| (pip_name, value)));
         }
         let ca_bundle = CA_VARIABLES
@@ -51,17 +61,27 @@ impl Site {
             .filter_map(|name| set(name))
             .map(PathBuf::from)
             .find(|path| path.is_absolute() && path.is_file());
-        Self { ca_bundle, variables }
+        Self {
+            ca_bundle,
+            variables,
+        }
     }
 
     /// For installing packages in an image that may have no certificates at all.
     pub fn any_ca_bundle(&self) -> Option<PathBuf> {
-        self.ca_bundle.clone().or_else(|| SYSTEM_BUNDLES.iter().map(PathBuf::from).find(|path| path.is_file()))
+        self.ca_bundle.clone().or_else(|| {
+            SYSTEM_BUNDLES
+                .iter()
+                .map(PathBuf::from)
+                .find(|path| path.is_file())
+        })
     }
 
     /// What logs must not show.
     pub fn passwords(&self) -> impl Iterator<Item = String> {
-        self.variables.iter().flat_map(|(_, value)| credentials::to_mask_in(value))
+        self.variables
+            .iter()
+            .flat_map(|(_, value)| credentials::to_mask_in(value))
     }
 
     /// An index's password is for builds alone. Without the proxy's, a job could reach nothing.
@@ -77,8 +97,9 @@ impl Site {
 
     /// `ca_bundle` is the bundle's path as the command will see it.
     pub fn variables_for_builds(&self, ca_bundle: Option<&Path>) -> Vec<(String, String)> {
-        let certificates =
-            ca_bundle.into_iter().flat_map(|path| CA_VARIABLES.map(|name| (name.into(), path.display().to_string())));
+        let certificates = ca_bundle
+            .into_iter()
+            .flat_map(|path| CA_VARIABLES.map(|name| (name.into(), path.display().to_string())));
         self.variables.iter().cloned().chain(certificates).collect()
     }
 }
@@ -92,7 +113,12 @@ fn read_pip_conf() -> String {
         in_home(".config/pip/pip.conf"),
         env::var_os("PIP_CONFIG_FILE").map(Into::into),
     ];
-    files.into_iter().flatten().filter_map(|file| fs::read_to_string(file).ok()).collect::<Vec<_>>().join("\n")
+    files
+        .into_iter()
+        .flatten()
+        .filter_map(|file| fs::read_to_string(file).ok())
+        .collect::<Vec<_>>()
+        .join("\n")
 }
 
 /// The last value of a key, with the indented lines that continue it.
@@ -102,9 +128,18 @@ fn ini_value(text: &str, key: &str) -> Option<String> {
         let (name, value) = line.split_once('=')?;
         (name.trim().replace('_', "-") == key).then_some((index, value))
     })?;
-    let continued =
-        lines[index + 1..].iter().copied().take_while(|line| line.starts_with([' ', '\t']) && !line.contains(" ="));
-    Some([first].into_iter().chain(continued).flat_map(str::split_whitespace).collect::<Vec<_>>().join(" "))
+    let continued = lines[index + 1..]
+        .iter()
+        .copied()
+        .take_while(|line| line.starts_with([' ', '\t']) && !line.contains(" ="));
+    Some(
+        [first]
+            .into_iter()
+            .chain(continued)
+            .flat_map(str::split_whitespace)
+            .collect::<Vec<_>>()
+            .join(" "),
+    )
 }
 
 #[cfg(test)]
@@ -113,7 +148,10 @@ mod tests {
     fn pips_settings_may_span_lines() {
         let text = "[global]\nindex-url = http://a\nextra_index_url =\n    http://b\n    http://c\n# index-url = no\n";
         assert_eq!(super::ini_value(text, "index-url").unwrap(), "http://a");
-        assert_eq!(super::ini_value(text, "extra-index-url").unwrap(), "http://b http://c");
+        assert_eq!(
+            super::ini_value(text, "extra-index-url").unwrap(),
+            "http://b http://c"
+        );
         assert_eq!(super::ini_value(text, "trusted-host"), None);
     }
 }

@@ -33,7 +33,11 @@ struct Held {
 impl Supervisor {
     /// Takes up every attempt that an earlier agent left in the node's folder.
     pub fn adopt(node: Arc<Node>) -> anyhow::Result<Self> {
-        let mut supervisor = Self { node, held: HashMap::new(), reports: watch::Sender::default() };
+        let mut supervisor = Self {
+            node,
+            held: HashMap::new(),
+            reports: watch::Sender::default(),
+        };
         for id in Folder::list(&supervisor.node.folder)? {
             supervisor.hold(id, None);
         }
@@ -45,10 +49,16 @@ impl Supervisor {
     }
 
     pub fn reconcile(&mut self, assignments: Vec<Assignment>) {
-        *lock(&self.node.assigned_gpus) = assignments.iter().flat_map(|it| it.gpu_uuids.clone()).collect();
-        let mut wanted: HashMap<_, _> =
-            assignments.into_iter().filter_map(|assignment| Some((assignment.id?, assignment))).collect();
-        self.held.retain(|_, held| !(held.is_withdrawn && held.task.is_finished()));
+        *lock(&self.node.assigned_gpus) = assignments
+            .iter()
+            .flat_map(|it| it.gpu_uuids.clone())
+            .collect();
+        let mut wanted: HashMap<_, _> = assignments
+            .into_iter()
+            .filter_map(|assignment| Some((assignment.id?, assignment)))
+            .collect();
+        self.held
+            .retain(|_, held| !(held.is_withdrawn && held.task.is_finished()));
         for (id, held) in &mut self.held {
             match wanted.remove(id) {
                 Some(assignment) if assignment.discard => held.unwanted.cancel(),
@@ -74,13 +84,34 @@ impl Supervisor {
     }
 
     fn hold(&mut self, id: AttemptId, assignment: Option<Assignment>) {
-        let (reporter, unwanted) = (Reporter::new(id, self.reports.clone()), CancellationToken::new());
-        if assignment.as_ref().is_some_and(|assignment| assignment.discard) {
+        let (reporter, unwanted) = (
+            Reporter::new(id, self.reports.clone()),
+            CancellationToken::new(),
+        );
+        if assignment
+            .as_ref()
+            .is_some_and(|assignment| assignment.discard)
+        {
             unwanted.cancel();
         }
         let (assignment, assigned) = watch::channel(assignment);
-        let life = attempt::live(self.node.clone(), id, assigned, reporter.clone(), unwanted.clone());
+        let life = attempt::live(
+            self.node.clone(),
+            id,
+            assigned,
+            reporter.clone(),
+            unwanted.clone(),
+        );
         let task = tokio::spawn(life.instrument(tracing::info_span!("attempt", %id)));
-        self.held.insert(id, Held { assignment, reporter, unwanted, is_withdrawn: false, task });
+        self.held.insert(
+            id,
+            Held {
+                assignment,
+                reporter,
+                unwanted,
+                is_withdrawn: false,
+                task,
+            },
+        );
     }
 }

@@ -16,7 +16,9 @@ use runyard_client::{
     Backoff, Connection,
     tunnel::{self, Wire},
 };
-use runyard_proto::{Activity, AttemptId, TunnelFrame, TunnelOpening, lock, tunnel_opening::Target};
+use runyard_proto::{
+    Activity, AttemptId, TunnelFrame, TunnelOpening, lock, tunnel_opening::Target,
+};
 use rustix::fs::{FileType, Mode, OFlags};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
@@ -53,7 +55,8 @@ pub(crate) struct OpenDoor<'a>(&'a Tunnels, AttemptId);
 
 impl Tunnels {
     pub fn set_wanted(&self, is_wanted: bool) {
-        self.is_wanted.send_if_modified(|was| std::mem::replace(was, is_wanted) != is_wanted);
+        self.is_wanted
+            .send_if_modified(|was| std::mem::replace(was, is_wanted) != is_wanted);
     }
 
     pub fn open(&self, door: Door) -> OpenDoor<'_> {
@@ -74,7 +77,9 @@ pub(crate) async fn keep_offering(node: &Arc<Node>) -> Infallible {
     loop {
         let _ = wanted.wait_for(|is_wanted| *is_wanted).await;
         // Its own, so that a request does not wait behind an upload.
-        let Ok(connection) = node.identity.connect() else { return std::future::pending().await };
+        let Ok(connection) = node.identity.connect() else {
+            return std::future::pending().await;
+        };
         let offers = (0..OFFERS).map(|_| async {
             let mut backoff = Backoff::default();
             while *node.tunnels.is_wanted.borrow() {
@@ -97,8 +102,15 @@ pub(crate) async fn keep_offering(node: &Arc<Node>) -> Infallible {
 /// Returns once the scheduler has taken it.
 async fn offer(node: &Arc<Node>, connection: &Connection) -> Result<(), Status> {
     let (outgoing, request) = tunnel::frames();
-    let mut incoming = connection.agents().offer_tunnel(request).await?.into_inner();
-    let mut first = incoming.message().await?.ok_or_else(|| Status::unavailable("the offer was turned down"))?;
+    let mut incoming = connection
+        .agents()
+        .offer_tunnel(request)
+        .await?
+        .into_inner();
+    let mut first = incoming
+        .message()
+        .await?
+        .ok_or_else(|| Status::unavailable("the offer was turned down"))?;
     let (node, opening) = (node.clone(), first.open.take().unwrap_or_default());
     tokio::spawn(node.leaving.clone().run_until_cancelled_owned(async move {
         match enter(&node, opening).await {
@@ -106,7 +118,14 @@ async fn offer(node: &Arc<Node>, connection: &Connection) -> Result<(), Status> 
                 let mut incoming = futures::stream::iter([Ok(first)]).chain(&mut incoming);
                 let _ = tunnel::splice(wire, None, &mut incoming, &outgoing).await;
             }
-            Err(why) => drop(outgoing.send(TunnelFrame { refusal: why.to_string(), ..TunnelFrame::default() }).await),
+            Err(why) => drop(
+                outgoing
+                    .send(TunnelFrame {
+                        refusal: why.to_string(),
+                        ..TunnelFrame::default()
+                    })
+                    .await,
+            ),
         }
         // Hanging up first would lose what is still on its way.
         drop(outgoing);
@@ -116,24 +135,33 @@ async fn offer(node: &Arc<Node>, connection: &Connection) -> Result<(), Status> 
 }
 
 async fn enter(node: &Node, opening: TunnelOpening) -> io::Result<Box<dyn Wire>> {
-    let door = opening.attempt.and_then(|id| lock(&node.tunnels.doors).get(&id).cloned());
+    let door = opening
+        .attempt
+        .and_then(|id| lock(&node.tunnels.doors).get(&id).cloned());
     let door = door.ok_or_else(|| io::Error::other("its command is not running"))?;
     let port = match opening.target {
         Some(Target::Shell(_)) => return Ok(Box::new(door.knock(0).await?)),
         Some(Target::Activity(_)) => {
             let activity = door.activity(node).await.encode_to_vec();
-            return Ok(Box::new(tokio::io::join(io::Cursor::new(activity), tokio::io::sink())));
+            return Ok(Box::new(tokio::io::join(
+                io::Cursor::new(activity),
+                tokio::io::sink(),
+            )));
         }
         Some(Target::Service(name)) => door.ports.get(&name).copied(),
         Some(Target::Port(port)) => port.try_into().ok(),
         None => None,
     };
-    let port = port.filter(|port| *port > 0).ok_or_else(|| io::Error::other("it has no such service on this node"))?;
+    let port = port
+        .filter(|port| *port > 0)
+        .ok_or_else(|| io::Error::other("it has no such service on this node"))?;
     // Only the shim knows which other ports the command may reach.
     if door.has_own_network || (door.has_firewall && !door.ports.values().any(|own| *own == port)) {
         return Ok(Box::new(door.knock(port).await?));
     }
-    let stream = TcpStream::connect((Ipv4Addr::LOCALHOST, port)).await.map_err(|_| nothing_listens(port))?;
+    let stream = TcpStream::connect((Ipv4Addr::LOCALHOST, port))
+        .await
+        .map_err(|_| nothing_listens(port))?;
     stream.set_nodelay(true)?;
     Ok(Box::new(stream))
 }
@@ -148,25 +176,44 @@ impl Door {
         let knock = async {
             // The command can write in this folder, and a link must not lead to a socket of the node's.
             let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-            let socket = rustix::fs::open(self.folder.control().join(DOOR_SOCKET), flags, Mode::empty())?;
+            let socket = rustix::fs::open(
+                self.folder.control().join(DOOR_SOCKET),
+                flags,
+                Mode::empty(),
+            )?;
             if FileType::from_raw_mode(rustix::fs::fstat(&socket)?.st_mode) != FileType::Socket {
                 return Err(io::ErrorKind::InvalidInput.into());
             }
-            let mut stream = UnixStream::connect(format!("/proc/self/fd/{}", socket.as_raw_fd())).await?;
+            let mut stream =
+                UnixStream::connect(format!("/proc/self/fd/{}", socket.as_raw_fd())).await?;
             stream.write_u16(port).await?;
             io::Result::Ok((stream.read_u8().await?, stream))
         };
-        match tokio::time::timeout(KNOCK_TIMEOUT, knock).await.map_err(io::Error::from).flatten() {
+        match tokio::time::timeout(KNOCK_TIMEOUT, knock)
+            .await
+            .map_err(io::Error::from)
+            .flatten()
+        {
             Ok((0, stream)) => Ok(stream),
             Ok(_) => Err(nothing_listens(port)),
-            Err(error) => Err(io::Error::other(format!("its command cannot be reached: {error}"))),
+            Err(error) => Err(io::Error::other(format!(
+                "its command cannot be reached: {error}"
+            ))),
         }
     }
 
     async fn activity(&self, node: &Node) -> Activity {
         let engine = node.docker.as_ref().filter(|_| self.is_container);
-        let usage = Sandbox::new(node, &self.folder, engine).usage().await.unwrap_or_default();
-        let gpus = node.machine.usage(&node.folder).gpus.into_iter().filter(|gpu| self.gpu_uuids.contains(&gpu.uuid));
+        let usage = Sandbox::new(node, &self.folder, engine)
+            .usage()
+            .await
+            .unwrap_or_default();
+        let gpus = node
+            .machine
+            .usage(&node.folder)
+            .gpus
+            .into_iter()
+            .filter(|gpu| self.gpu_uuids.contains(&gpu.uuid));
         Activity {
             cpu_milliseconds: usage.cpu_time.as_millis() as u64,
             written_bytes: usage.disk_written,

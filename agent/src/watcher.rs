@@ -32,14 +32,22 @@ pub(crate) struct Changes {
 impl Watcher {
     pub fn start() -> Self {
         let senders = Senders::default();
-        let mut events = match Inotify::init().and_then(|inotify| inotify.into_event_stream(vec![0; 16 << 10])) {
+        let mut events = match Inotify::init()
+            .and_then(|inotify| inotify.into_event_stream(vec![0; 16 << 10]))
+        {
             Ok(events) => events,
             Err(error) => {
                 tracing::warn!(%error, "inotify is not available, so logs will be polled");
-                return Self { watches: None, senders };
+                return Self {
+                    watches: None,
+                    senders,
+                };
             }
         };
-        let watcher = Self { watches: Some(events.watches()), senders: senders.clone() };
+        let watcher = Self {
+            watches: Some(events.watches()),
+            senders: senders.clone(),
+        };
         tokio::spawn(async move {
             while let Some(Ok(event)) = events.next().await {
                 let mut senders = lock(&senders);
@@ -57,11 +65,19 @@ impl Watcher {
     pub fn watch(&self, folder: &Path) -> Changes {
         let mut senders = lock(&self.senders);
         let mask = WatchMask::MODIFY | WatchMask::MOVED_TO | WatchMask::CLOSE_WRITE;
-        match self.watches.clone().and_then(|mut watches| watches.add(folder, mask).ok()) {
-            Some(descriptor) => {
-                Changes { receiver: senders.entry(descriptor).or_default().subscribe(), interval: SAFETY_INTERVAL }
-            }
-            None => Changes { receiver: watch::channel(()).1, interval: UNWATCHED_INTERVAL },
+        match self
+            .watches
+            .clone()
+            .and_then(|mut watches| watches.add(folder, mask).ok())
+        {
+            Some(descriptor) => Changes {
+                receiver: senders.entry(descriptor).or_default().subscribe(),
+                interval: SAFETY_INTERVAL,
+            },
+            None => Changes {
+                receiver: watch::channel(()).1,
+                interval: UNWATCHED_INTERVAL,
+            },
         }
     }
 }

@@ -82,7 +82,10 @@ impl Context {
                 Err(error) if !self.is_committed.get() => return Err(error),
                 Err(error) => error,
             };
-            let cause = error.downcast_ref().map(runyard_client::cause).unwrap_or_default();
+            let cause = error
+                .downcast_ref()
+                .map(runyard_client::cause)
+                .unwrap_or_default();
             patience.bear(error, done()).await?;
             if !std::mem::replace(&mut has_warned, true) {
                 terminal::warn(format!("{cause}; trying again for a minute"));
@@ -107,16 +110,23 @@ pub fn configured_server() -> Option<Vec<String>> {
 pub async fn server_url(context: &Context) -> anyhow::Result<String> {
     match configured_server().and_then(|addresses| addresses.into_iter().next()) {
         Some(address) => Ok(address.trim_end_matches('/').into()),
-        None => {
-            Ok(context.connect().await?.server().get_server_status(GetServerStatusRequest {}).await?.into_inner().url)
-        }
+        None => Ok(context
+            .connect()
+            .await?
+            .server()
+            .get_server_status(GetServerStatusRequest {})
+            .await?
+            .into_inner()
+            .url),
     }
 }
 
 /// One address, or several with commas between.
 pub fn parse_addresses(text: &str) -> Vec<String> {
     let with_scheme = |address: &str| {
-        let is_loopback = ["localhost:", "127.", "[::1]"].iter().any(|start| address.starts_with(start));
+        let is_loopback = ["localhost:", "127.", "[::1]"]
+            .iter()
+            .any(|start| address.starts_with(start));
         let scheme = if address.contains("://") {
             ""
         } else if is_loopback {
@@ -126,7 +136,10 @@ pub fn parse_addresses(text: &str) -> Vec<String> {
         };
         format!("{scheme}{address}")
     };
-    text.split([',', ' ']).filter(|address| !address.is_empty()).map(with_scheme).collect()
+    text.split([',', ' '])
+        .filter(|address| !address.is_empty())
+        .map(with_scheme)
+        .collect()
 }
 
 pub async fn find_scheduler() -> anyhow::Result<Option<Connection>> {
@@ -138,15 +151,20 @@ pub async fn find_scheduler() -> anyhow::Result<Option<Connection>> {
             )
         };
         let fingerprint = variable("RUNYARD_FINGERPRINT").unwrap_or_default();
-        let target = Target { addresses, fingerprint, ..Target::default() };
+        let target = Target {
+            addresses,
+            fingerprint,
+            ..Target::default()
+        };
         return Connection::new(&target, &variable("RUNYARD_TOKEN").ok_or_else(missing)?).map(Some);
     }
     let home = Home::locate()?;
     match home.login()? {
-        Some(login) => {
-            Connection::with_token(&JoinToken { secret: variable("RUNYARD_TOKEN").unwrap_or(login.secret), ..login })
-                .map(Some)
-        }
+        Some(login) => Connection::with_token(&JoinToken {
+            secret: variable("RUNYARD_TOKEN").unwrap_or(login.secret),
+            ..login
+        })
+        .map(Some),
         None => find_local_scheduler(&home).await,
     }
 }
@@ -169,9 +187,25 @@ pub async fn presence(home: &Home) -> anyhow::Result<Option<Presence>> {
 }
 
 async fn find_local_scheduler(home: &Home) -> anyhow::Result<Option<Connection>> {
-    let Some(Presence { addresses, fingerprint, installation, .. }) = presence(home).await? else { return Ok(None) };
+    let Some(Presence {
+        addresses,
+        fingerprint,
+        installation,
+        ..
+    }) = presence(home).await?
+    else {
+        return Ok(None);
+    };
     let token = variable("RUNYARD_TOKEN").map_or_else(|| home.token(), Ok)?;
-    Connection::new(&Target { addresses, fingerprint, installation }, &token).map(Some)
+    Connection::new(
+        &Target {
+            addresses,
+            fingerprint,
+            installation,
+        },
+        &token,
+    )
+    .map(Some)
 }
 
 async fn start_scheduler(home: &Home) -> anyhow::Result<Connection> {
@@ -191,7 +225,10 @@ async fn start_scheduler(home: &Home) -> anyhow::Result<Connection> {
     let address_before = last_address();
     let logged_before = log.metadata()?.len();
     let mut command = Command::new(env::current_exe()?);
-    command.args(["server", "--personal"]).env("RUNYARD_HOME", home.path()).current_dir("/");
+    command
+        .args(["server", "--personal"])
+        .env("RUNYARD_HOME", home.path())
+        .current_dir("/");
     let mut server = command
         .stdin(Stdio::null())
         .stdout(Stdio::null())
@@ -203,9 +240,14 @@ async fn start_scheduler(home: &Home) -> anyhow::Result<Connection> {
         if let Some(connection) = find_local_scheduler(home).await? {
             terminal::step(
                 "Started",
-                format!("a scheduler in the background for {}; `runyard server stop` ends it", home.path().display()),
+                format!(
+                    "a scheduler in the background for {}; `runyard server stop` ends it",
+                    home.path().display()
+                ),
             );
-            if let Some(before) = address_before.filter(|before| last_address().as_ref() != Some(before)) {
+            if let Some(before) =
+                address_before.filter(|before| last_address().as_ref() != Some(before))
+            {
                 terminal::warn(format!(
                     "{before} is taken, so it has another port, which earlier nodes and join tokens do not know"
                 ));
@@ -216,7 +258,10 @@ async fn start_scheduler(home: &Home) -> anyhow::Result<Connection> {
             let mut said = String::new();
             log.seek(SeekFrom::Start(logged_before))?;
             log.read_to_string(&mut said)?;
-            let cause = said.lines().find_map(|line| line.strip_prefix("error: ")).unwrap_or("it exited");
+            let cause = said
+                .lines()
+                .find_map(|line| line.strip_prefix("error: "))
+                .unwrap_or("it exited");
             return Err(refused(
                 format!("the scheduler did not start: {cause}"),
                 format!("its log is {}", log_path.display()),

@@ -5,8 +5,9 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 use runyard_client::{Connection, Snapshot, upload_snapshot};
 use runyard_proto::{
-    Asset, AssetKind, AssetRef, Content, ContentRole, CreateAssetRequest, CreateAssetResponse, GetAssetRequest,
-    GetServerStatusRequest, JobPart, JobSpec, Run, SubmitRunRequest, asset, content::Location, text,
+    Asset, AssetKind, AssetRef, Content, ContentRole, CreateAssetRequest, CreateAssetResponse,
+    GetAssetRequest, GetServerStatusRequest, JobPart, JobSpec, Run, SubmitRunRequest, asset,
+    content::Location, text,
 };
 use runyard_spec::{Definition, Diagnostic, Document, Draft, Kind, Paths, Restriction};
 
@@ -37,11 +38,19 @@ pub type Flag<'a> = (&'a str, &'a str, Option<String>);
 
 impl Overrides {
     pub fn apply(&self, draft: &mut Draft) -> Result<(), Diagnostic> {
-        self.set.iter().try_for_each(|assignment| draft.set(assignment))
+        self.set
+            .iter()
+            .try_for_each(|assignment| draft.set(assignment))
     }
 
     /// The file, if any, with the flags and then `--set` on top.
-    pub fn load(&self, file: Option<&Path>, flags: &[Flag], tags: &Tags, kind: Kind) -> anyhow::Result<Document> {
+    pub fn load(
+        &self,
+        file: Option<&Path>,
+        flags: &[Flag],
+        tags: &Tags,
+        kind: Kind,
+    ) -> anyhow::Result<Document> {
         self.load_over(&serde_json::Value::Null, file, flags, tags, kind)
     }
 
@@ -79,9 +88,15 @@ impl Overrides {
     /// With the flags and then `--set` on top.
     pub fn edit(&self, mut draft: Draft, flags: &[Flag], tags: &Tags) -> Result<Draft, Diagnostic> {
         for (flag, key, value) in flags {
-            value.iter().try_for_each(|value| draft.set_from_flag(flag, key, value))?;
+            value
+                .iter()
+                .try_for_each(|value| draft.set_from_flag(flag, key, value))?;
         }
-        for (name, value) in tags.tags.iter().map(|tag| tag.split_once('=').unwrap_or((tag, ""))) {
+        for (name, value) in tags
+            .tags
+            .iter()
+            .map(|tag| tag.split_once('=').unwrap_or((tag, "")))
+        {
             draft.set_tag(name, value)?;
         }
         self.apply(&mut draft).map(|()| draft)
@@ -93,29 +108,52 @@ pub fn draft_of(current: &serde_json::Value) -> Result<Draft, Diagnostic> {
 }
 
 pub fn validate(draft: &Draft, file: Option<&Path>, kind: Kind) -> anyhow::Result<Document> {
-    draft.validate(kind, Paths::MustExist).map_err(|error| match (file, draft.kind()) {
-        (Some(file), Ok(other)) if other != kind && draft.validate(other, Paths::Unchecked).is_ok() => bad_input(
-            format!("{} is a {} file", file.display(), other.name()),
-            format!("use `runyard {} create`, or `runyard run`", other.name().replace('_', "-")),
-        ),
-        _ => error.into(),
-    })
+    draft
+        .validate(kind, Paths::MustExist)
+        .map_err(|error| match (file, draft.kind()) {
+            (Some(file), Ok(other))
+                if other != kind && draft.validate(other, Paths::Unchecked).is_ok() =>
+            {
+                bad_input(
+                    format!("{} is a {} file", file.display(), other.name()),
+                    format!(
+                        "use `runyard {} create`, or `runyard run`",
+                        other.name().replace('_', "-")
+                    ),
+                )
+            }
+            _ => error.into(),
+        })
 }
 
 /// A path on the command line is relative to the current folder, not to the file.
 pub fn path_flag(path: Option<&PathBuf>) -> anyhow::Result<Option<String>> {
     let absolute = |path: &PathBuf| {
-        if path.to_string_lossy().contains(":/") { Ok(path.clone()) } else { std::path::absolute(path) }
+        if path.to_string_lossy().contains(":/") {
+            Ok(path.clone())
+        } else {
+            std::path::absolute(path)
+        }
     };
-    Ok(path.map(absolute).transpose()?.map(|path| path.display().to_string()))
+    Ok(path
+        .map(absolute)
+        .transpose()?
+        .map(|path| path.display().to_string()))
 }
 
 /// Shows the document's warnings, and refuses it if part of it cannot run.
 pub fn accept(document: &Document) -> Result<(), Diagnostic> {
-    document.warnings.iter().for_each(|warning| terminal::warn(warning.summary()));
+    document
+        .warnings
+        .iter()
+        .for_each(|warning| terminal::warn(warning.summary()));
     // Whether it can run is asked of the job that uses it.
-    if matches!(&document.definition, Definition::Asset(asset) if asset.kind() == AssetKind::Component) {
-        document.unsupported.iter().for_each(|warning| terminal::warn(warning.summary()));
+    if matches!(&document.definition, Definition::Asset(asset) if asset.kind() == AssetKind::Component)
+    {
+        document
+            .unsupported
+            .iter()
+            .for_each(|warning| terminal::warn(warning.summary()));
         return Ok(());
     }
     document.unsupported.first().cloned().map_or(Ok(()), Err)
@@ -126,7 +164,13 @@ pub async fn require_waivers(context: &Context, document: &Document) -> anyhow::
     if document.restrictions.is_empty() {
         return Ok(());
     }
-    let status = context.connect().await?.server().get_server_status(GetServerStatusRequest {}).await?.into_inner();
+    let status = context
+        .connect()
+        .await?
+        .server()
+        .get_server_status(GetServerStatusRequest {})
+        .await?
+        .into_inner();
     let mut refusals = Vec::new();
     for Restriction { key, refusal } in &document.restrictions {
         if status.waived_keys.contains(key) {
@@ -136,8 +180,12 @@ pub async fn require_waivers(context: &Context, document: &Document) -> anyhow::
         }
     }
     // All at once, since waiving each takes a restart.
-    let Some(last) = refusals.pop() else { return Ok(()) };
-    refusals.iter().for_each(|refusal| terminal::warn(refusal.summary()));
+    let Some(last) = refusals.pop() else {
+        return Ok(());
+    };
+    refusals
+        .iter()
+        .for_each(|refusal| terminal::warn(refusal.summary()));
     Err(last.into())
 }
 
@@ -146,10 +194,29 @@ pub async fn complete(context: &Context, mut document: Document) -> anyhow::Resu
     let shown: Vec<_> = document.warnings.iter().map(Diagnostic::summary).collect();
     let mut unpinned = Vec::new();
     while let Some(incomplete) = document.incomplete.take() {
-        let (workspace, asset) = (context.workspace.clone(), Some(incomplete.component.clone()));
-        let request = GetAssetRequest { workspace, kind: AssetKind::Component.into(), asset };
-        document = match context.connect().await?.assets().get_asset(request).await.map(|reply| reply.into_inner()) {
-            Ok(Asset { name, version, spec: Some(asset::Spec::Component(component)), .. }) => {
+        let (workspace, asset) = (
+            context.workspace.clone(),
+            Some(incomplete.component.clone()),
+        );
+        let request = GetAssetRequest {
+            workspace,
+            kind: AssetKind::Component.into(),
+            asset,
+        };
+        document = match context
+            .connect()
+            .await?
+            .assets()
+            .get_asset(request)
+            .await
+            .map(|reply| reply.into_inner())
+        {
+            Ok(Asset {
+                name,
+                version,
+                spec: Some(asset::Spec::Component(component)),
+                ..
+            }) => {
                 if incomplete.component.version.is_empty() {
                     unpinned.push(AssetRef::new(name, version));
                 }
@@ -158,7 +225,10 @@ pub async fn complete(context: &Context, mut document: Document) -> anyhow::Resu
             Ok(_) => anyhow::bail!("{} is not a component", incomplete.component),
             Err(status) if status.code() == tonic::Code::NotFound => {
                 return Err(incomplete
-                    .error(status.message(), "register it with `runyard component create -f FILE`")
+                    .error(
+                        status.message(),
+                        "register it with `runyard component create -f FILE`",
+                    )
                     .into());
             }
             Err(status) => return Err(status.into()),
@@ -173,13 +243,16 @@ pub async fn complete(context: &Context, mut document: Document) -> anyhow::Resu
     require_waivers(context, &document).await?;
     match &mut document.definition {
         Definition::Job(job) => job.unpinned_components = unpinned,
-        Definition::Schedule(schedule) => {
-            schedule.job.iter_mut().for_each(|job| job.unpinned_components = unpinned.clone())
-        }
+        Definition::Schedule(schedule) => schedule
+            .job
+            .iter_mut()
+            .for_each(|job| job.unpinned_components = unpinned.clone()),
         _ => {}
     }
     match document.unsupported.first() {
-        Some(refusal) if !matches!(document.definition, Definition::Asset(_)) => Err(refusal.clone().into()),
+        Some(refusal) if !matches!(document.definition, Definition::Asset(_)) => {
+            Err(refusal.clone().into())
+        }
         _ => Ok(document),
     }
 }
@@ -189,12 +262,20 @@ pub async fn upload(
     connection: &Connection,
     contents: Vec<(ContentRole, &mut Content)>,
 ) -> anyhow::Result<Vec<String>> {
-    let (mut warnings, hashes) = (Vec::new(), Home::locate().ok().map(|home| home.path().join("hashes")));
+    let (mut warnings, hashes) = (
+        Vec::new(),
+        Home::locate().ok().map(|home| home.path().join("hashes")),
+    );
     // A pipeline's steps often share a folder.
     let mut uploaded: Vec<(ContentRole, String, Content)> = Vec::new();
     for (role, content) in contents {
-        let Some(Location::LocalPath(path)) = &content.location.clone() else { continue };
-        if let Some((.., same)) = uploaded.iter().find(|(other_role, other, _)| (other_role, other) == (&role, path)) {
+        let Some(Location::LocalPath(path)) = &content.location.clone() else {
+            continue;
+        };
+        if let Some((.., same)) = uploaded
+            .iter()
+            .find(|(other_role, other, _)| (other_role, other) == (&role, path))
+        {
             *content = same.clone();
             continue;
         }
@@ -207,7 +288,10 @@ pub async fn upload(
         upload_snapshot(
             connection,
             &snapshot,
-            terminal::transfer(format!("uploading {path} ({})", text::counted(snapshot.manifest.files.len(), "file"))),
+            terminal::transfer(format!(
+                "uploading {path} ({})",
+                text::counted(snapshot.manifest.files.len(), "file")
+            )),
         )
         .await?;
         warnings.extend(snapshot.warnings);
@@ -217,22 +301,39 @@ pub async fn upload(
     Ok(warnings)
 }
 
-pub async fn create_asset(context: &Context, mut asset: Asset) -> anyhow::Result<CreateAssetResponse> {
+pub async fn create_asset(
+    context: &Context,
+    mut asset: Asset,
+) -> anyhow::Result<CreateAssetResponse> {
     let connection = context.connect().await?;
     upload(&connection, asset.contents_mut()).await?;
-    let request = CreateAssetRequest { workspace: context.workspace.clone(), asset: Some(asset) };
-    Ok(connection.assets().create_asset(request).await?.into_inner())
+    let request = CreateAssetRequest {
+        workspace: context.workspace.clone(),
+        asset: Some(asset),
+    };
+    Ok(connection
+        .assets()
+        .create_asset(request)
+        .await?
+        .into_inner())
 }
 
 /// Uploads what the job refers to.
-pub async fn prepare(context: &Context, mut job: JobSpec, warnings: &[Diagnostic]) -> anyhow::Result<SubmitRunRequest> {
+pub async fn prepare(
+    context: &Context,
+    mut job: JobSpec,
+    warnings: &[Diagnostic],
+) -> anyhow::Result<SubmitRunRequest> {
     let mut warnings: Vec<_> = warnings.iter().map(Diagnostic::summary).collect();
     let code = job.parts_mut().into_iter().find_map(|part| match part {
         JobPart::Command { command, .. } => command.code.clone()?.location,
         JobPart::PipelineInputs(_) => None,
     });
     if let Some(Location::LocalPath(code)) = code {
-        job.properties = git::properties(code.as_ref()).into_iter().chain(job.properties).collect();
+        job.properties = git::properties(code.as_ref())
+            .into_iter()
+            .chain(job.properties)
+            .collect();
     }
     // The upload rides out a restart, as the submission after it does.
     context.is_committed.set(true);
@@ -246,23 +347,46 @@ pub async fn prepare(context: &Context, mut job: JobSpec, warnings: &[Diagnostic
     if job.experiment_name.is_empty() {
         // As in Azure, it is named after the current folder.
         let folder = std::env::current_dir().unwrap_or_default();
-        job.experiment_name = folder.file_stem().unwrap_or_default().to_string_lossy().replace(' ', "");
+        job.experiment_name = folder
+            .file_stem()
+            .unwrap_or_default()
+            .to_string_lossy()
+            .replace(' ', "");
     }
     let (workspace, idempotency_key) = (context.workspace.clone(), idempotency_key());
-    Ok(SubmitRunRequest { workspace, job: Some(job), idempotency_key, warnings, ..SubmitRunRequest::default() })
+    Ok(SubmitRunRequest {
+        workspace,
+        job: Some(job),
+        idempotency_key,
+        warnings,
+        ..SubmitRunRequest::default()
+    })
 }
 
 /// It begins with the time, so that the store adds to the end of its index.
 pub fn idempotency_key() -> String {
-    format!("{:012x}{:020x}", runyard_proto::unix_millis(), rand::random::<u128>() >> 48)
+    format!(
+        "{:012x}{:020x}",
+        runyard_proto::unix_millis(),
+        rand::random::<u128>() >> 48
+    )
 }
 
 pub async fn submit(context: &Context, request: SubmitRunRequest) -> anyhow::Result<Run> {
     // A try that seemed to fail may have gone through. The key makes the next one harmless.
     context.is_committed.set(true);
-    let submit = async |connection: Connection| Ok(connection.runs().submit_run(request.clone()).await?.into_inner());
+    let submit = async |connection: Connection| {
+        Ok(connection
+            .runs()
+            .submit_run(request.clone())
+            .await?
+            .into_inner())
+    };
     let run = context.patiently(|| 0, submit).await?;
     interrupt::note_run(&run.name);
-    run.warnings.iter().filter(|warning| !request.warnings.contains(warning)).for_each(terminal::warn);
+    run.warnings
+        .iter()
+        .filter(|warning| !request.warnings.contains(warning))
+        .for_each(terminal::warn);
     Ok(run)
 }

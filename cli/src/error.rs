@@ -23,15 +23,28 @@ pub struct Problem {
 
 /// A bad file, or bad arguments.
 pub fn bad_input(message: impl Into<String>, hint: impl Into<String>) -> anyhow::Error {
-    Problem { message: message.into(), hint: hint.into(), status: BAD_INPUT }.into()
+    Problem {
+        message: message.into(),
+        hint: hint.into(),
+        status: BAD_INPUT,
+    }
+    .into()
 }
 
 pub fn refused(message: impl Into<String>, hint: impl Into<String>) -> anyhow::Error {
-    Problem { message: message.into(), hint: hint.into(), status: REFUSED }.into()
+    Problem {
+        message: message.into(),
+        hint: hint.into(),
+        status: REFUSED,
+    }
+    .into()
 }
 
 pub fn report(error: &anyhow::Error) -> ExitCode {
-    if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
+    if error
+        .downcast_ref::<io::Error>()
+        .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+    {
         return BROKEN_PIPE.into();
     }
     let (message, excerpt, hint, status) = parts(error);
@@ -41,17 +54,24 @@ pub fn report(error: &anyhow::Error) -> ExitCode {
             None if status == BAD_INPUT => Code::InvalidArgument,
             None => Code::FailedPrecondition,
         };
-        let error =
-            serde_json::json!({"code": format!("{code:?}"), "message": message, "excerpt": excerpt, "hint": hint});
+        let error = serde_json::json!({"code": format!("{code:?}"), "message": message, "excerpt": excerpt, "hint": hint});
         eprintln!("{}", serde_json::json!({"error": error}));
         return status.into();
     }
-    terminal::say(format!("{} {}", style("error:").red().bold().for_stderr(), text::printable(&message)));
+    terminal::say(format!(
+        "{} {}",
+        style("error:").red().bold().for_stderr(),
+        text::printable(&message)
+    ));
     if let Some(excerpt) = excerpt {
         terminal::say(text::printable(&excerpt));
     }
     if let Some(hint) = hint {
-        terminal::say(format!("{} {}", style("hint:").cyan().bold().for_stderr(), text::printable(&hint)));
+        terminal::say(format!(
+            "{} {}",
+            style("hint:").cyan().bold().for_stderr(),
+            text::printable(&hint)
+        ));
     }
     status.into()
 }
@@ -63,12 +83,31 @@ pub fn message(error: &anyhow::Error) -> String {
 /// The message, the line of a file, the hint and the exit status.
 fn parts(error: &anyhow::Error) -> (String, Option<String>, Option<String>, u8) {
     if let Some(diagnostic) = error.downcast_ref::<Diagnostic>() {
-        (diagnostic.to_string(), diagnostic.excerpt(), diagnostic.hint.clone(), BAD_INPUT)
+        (
+            diagnostic.to_string(),
+            diagnostic.excerpt(),
+            diagnostic.hint.clone(),
+            BAD_INPUT,
+        )
     } else if let Some(problem) = error.downcast_ref::<Problem>() {
-        (problem.message.clone(), None, Some(problem.hint.clone()), problem.status)
+        (
+            problem.message.clone(),
+            None,
+            Some(problem.hint.clone()),
+            problem.status,
+        )
     } else if let Some(status) = error.downcast_ref::<Status>() {
         let (message, hint) = describe(status);
-        (message, None, hint, if status.code() == Code::InvalidArgument { BAD_INPUT } else { REFUSED })
+        (
+            message,
+            None,
+            hint,
+            if status.code() == Code::InvalidArgument {
+                BAD_INPUT
+            } else {
+                REFUSED
+            },
+        )
     } else {
         (format!("{error:#}"), None, None, REFUSED)
     }

@@ -40,12 +40,18 @@ pub struct Presence {
 /// A home can be shared with a container, or with another machine.
 pub fn process_namespace() -> String {
     let namespace = fs::read_link("/proc/self/ns/pid").unwrap_or_default();
-    format!("{} {}", rustix::system::uname().nodename().to_string_lossy(), namespace.display())
+    format!(
+        "{} {}",
+        rustix::system::uname().nodename().to_string_lossy(),
+        namespace.display()
+    )
 }
 
 impl Home {
     pub fn locate() -> anyhow::Result<Self> {
-        let chosen = std::env::var_os("RUNYARD_HOME").filter(|path| !path.is_empty()).map(PathBuf::from);
+        let chosen = std::env::var_os("RUNYARD_HOME")
+            .filter(|path| !path.is_empty())
+            .map(PathBuf::from);
         let path = chosen
             .or(dirs::data_dir().map(|data| data.join("runyard")))
             .context("there is no data folder; set RUNYARD_HOME")?;
@@ -57,16 +63,23 @@ impl Home {
     }
 
     pub fn create(&self) -> anyhow::Result<()> {
-        let created = fs::DirBuilder::new().recursive(true).mode(0o700).create(&self.0);
+        let created = fs::DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(&self.0);
         created.with_context(|| {
-            format!("cannot create {}; set RUNYARD_HOME to a folder that you can write", self.0.display())
+            format!(
+                "cannot create {}; set RUNYARD_HOME to a folder that you can write",
+                self.0.display()
+            )
         })
     }
 
     #[cfg(target_os = "linux")]
     pub fn config(&self) -> anyhow::Result<runyard_scheduler::Config> {
-        runyard_scheduler::Config::load(&self.0.join("config.toml"))
-            .map_err(|error| crate::error::bad_input(format!("{error:#}"), "docs/configuration.md lists its keys"))
+        runyard_scheduler::Config::load(&self.0.join("config.toml")).map_err(|error| {
+            crate::error::bad_input(format!("{error:#}"), "docs/configuration.md lists its keys")
+        })
     }
 
     pub fn token_file(&self) -> PathBuf {
@@ -80,15 +93,23 @@ impl Home {
     /// What `runyard login` has kept.
     pub fn login(&self) -> anyhow::Result<Option<JoinToken>> {
         let text = match fs::read_to_string(self.login_file()) {
-            Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => {
+            Err(error)
+                if matches!(
+                    error.kind(),
+                    io::ErrorKind::NotFound | io::ErrorKind::NotADirectory
+                ) =>
+            {
                 return Ok(None);
             }
             read => read.with_context(|| format!("cannot read {}", self.login_file().display()))?,
         };
         let login = JoinToken::decode_text(&text).filter(|login| !login.addresses.is_empty());
-        login
-            .map(Some)
-            .with_context(|| format!("{} is damaged; use `runyard login` again", self.login_file().display()))
+        login.map(Some).with_context(|| {
+            format!(
+                "{} is damaged; use `runyard login` again",
+                self.login_file().display()
+            )
+        })
     }
 
     pub fn token(&self) -> anyhow::Result<String> {
@@ -106,14 +127,21 @@ impl Home {
 
     pub fn server_state(&self) -> anyhow::Result<ServerState> {
         let file = match fs::File::open(self.server_file()) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(ServerState::Stopped),
-            opened => opened.with_context(|| format!("cannot read {}", self.server_file().display()))?,
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                return Ok(ServerState::Stopped);
+            }
+            opened => {
+                opened.with_context(|| format!("cannot read {}", self.server_file().display()))?
+            }
         };
         if file.try_lock_shared().is_ok() {
             return Ok(ServerState::Stopped);
         }
         Ok(match serde_json::from_str(&io::read_to_string(file)?) {
-            Ok(Presence { busy: Some(command), .. }) => ServerState::Busy(command),
+            Ok(Presence {
+                busy: Some(command),
+                ..
+            }) => ServerState::Busy(command),
             Ok(presence) => ServerState::Running(presence),
             Err(_) => ServerState::Starting,
         })

@@ -26,7 +26,12 @@ use crate::{commands::Command, connect::Context, output::Output};
 
 /// Azure Machine Learning's compute layer, on your own machines.
 #[derive(Parser)]
-#[command(name = "runyard", version, infer_long_args = true, max_term_width = 120)]
+#[command(
+    name = "runyard",
+    version,
+    infer_long_args = true,
+    max_term_width = 120
+)]
 #[command(after_help = "To start: runyard init diabetes && runyard run diabetes")]
 struct Arguments {
     #[command(subcommand)]
@@ -34,7 +39,13 @@ struct Arguments {
     #[command(flatten, next_help_heading = "Global options")]
     output: Output,
     /// The workspace [default: RUNYARD_WORKSPACE, or what `configure` has set, or default]
-    #[arg(short, long = "workspace-name", alias = "workspace", global = true, value_name = "NAME")]
+    #[arg(
+        short,
+        long = "workspace-name",
+        alias = "workspace",
+        global = true,
+        value_name = "NAME"
+    )]
     workspace: Option<String>,
     /// Accepted as in `az ml`, and ignored
     #[arg(short = 'g', long, global = true, hide = true)]
@@ -52,12 +63,18 @@ struct Arguments {
 
 fn main() -> ExitCode {
     let run = || {
-        let Some(arguments) = stand_in::arguments()?.map(Arguments::parse_from) else { return Ok(ExitCode::SUCCESS) };
+        let Some(arguments) = stand_in::arguments()?.map(Arguments::parse_from) else {
+            return Ok(ExitCode::SUCCESS);
+        };
         let mut runtime = tokio::runtime::Builder::new_multi_thread();
-        runtime.worker_threads(arguments.command.worker_threads()).enable_all();
+        runtime
+            .worker_threads(arguments.command.worker_threads())
+            .enable_all();
         let runtime = runtime.build()?;
         let mut context = Context::new(arguments.workspace, arguments.output);
-        context.waits = arguments.no_wait.is_none_or(|given| given.eq_ignore_ascii_case("false"));
+        context.waits = arguments
+            .no_wait
+            .is_none_or(|given| given.eq_ignore_ascii_case("false"));
         let result = runtime.block_on(arguments.command.run(&context));
         // Threads are joined, since glibc can crash in detaching one that is exiting. One that still hashes a file
         // must not hold up the exit, though.

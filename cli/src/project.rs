@@ -26,17 +26,36 @@ pub fn load(paths: &[PathBuf], overrides: &Overrides) -> anyhow::Result<Vec<Docu
     let mut candidates = Vec::new();
     for path in paths {
         let in_folder = path.is_dir();
-        let files = if in_folder { yaml_files(path)? } else { vec![path.clone()] };
-        candidates.extend(files.into_iter().map(|file| Candidate::read(file, in_folder, overrides)));
+        let files = if in_folder {
+            yaml_files(path)?
+        } else {
+            vec![path.clone()]
+        };
+        candidates.extend(
+            files
+                .into_iter()
+                .map(|file| Candidate::read(file, in_folder, overrides)),
+        );
     }
     let valid = candidates.iter().flat_map(|candidate| &candidate.document);
-    let referenced: Vec<_> = valid.flat_map(|document| &document.referenced_files).flat_map(fs::canonicalize).collect();
-    candidates.retain(|it| !(it.in_folder && fs::canonicalize(&it.file).is_ok_and(|file| referenced.contains(&file))));
+    let referenced: Vec<_> = valid
+        .flat_map(|document| &document.referenced_files)
+        .flat_map(fs::canonicalize)
+        .collect();
+    candidates.retain(|it| {
+        !(it.in_folder && fs::canonicalize(&it.file).is_ok_and(|file| referenced.contains(&file)))
+    });
     candidates.sort_by_key(|candidate| candidate.kind);
 
     let (mut documents, mut left_out) = (Vec::new(), Vec::new());
     // A broken job hides what it refers to, which may not be valid alone. So its error comes first.
-    for Candidate { file, in_folder, document, .. } in candidates.into_iter().rev() {
+    for Candidate {
+        file,
+        in_folder,
+        document,
+        ..
+    } in candidates.into_iter().rev()
+    {
         match document {
             Ok(document) => documents.insert(0, document),
             Err(_) if in_folder && !runyard_spec::looks_like_azure_ml(&file) => left_out.push(file),
@@ -44,7 +63,10 @@ pub fn load(paths: &[PathBuf], overrides: &Overrides) -> anyhow::Result<Vec<Docu
         }
     }
     for file in left_out {
-        terminal::step("Skipped", format!("{}, which is not a file of Azure ML's", file.display()));
+        terminal::step(
+            "Skipped",
+            format!("{}, which is not a file of Azure ML's", file.display()),
+        );
     }
     if documents.is_empty() {
         return Err(bad_input(
@@ -66,16 +88,31 @@ impl Candidate {
             }
             draft.validate(found, Paths::MustExist)
         });
-        Self { file, in_folder, kind, document }
+        Self {
+            file,
+            in_folder,
+            kind,
+            document,
+        }
     }
 }
 
 fn yaml_files(folder: &Path) -> anyhow::Result<Vec<PathBuf>> {
-    let unreadable = |error| bad_input(format!("cannot read {}: {error}", folder.display()), "check its permissions");
-    let is_yaml = |name: String| !name.starts_with('.') && (name.ends_with(".yml") || name.ends_with(".yaml"));
+    let unreadable = |error| {
+        bad_input(
+            format!("cannot read {}: {error}", folder.display()),
+            "check its permissions",
+        )
+    };
+    let is_yaml = |name: String| {
+        !name.starts_with('.') && (name.ends_with(".yml") || name.ends_with(".yaml"))
+    };
     let entries = fs::read_dir(folder).map_err(unreadable)?.flatten();
     let files = entries.filter(|entry| is_yaml(entry.file_name().to_string_lossy().to_lowercase()));
-    let mut files: Vec<_> = files.map(|entry| entry.path()).filter(|path| path.is_file()).collect();
+    let mut files: Vec<_> = files
+        .map(|entry| entry.path())
+        .filter(|path| path.is_file())
+        .collect();
     files.sort();
     Ok(files)
 }

@@ -15,19 +15,36 @@ const SSH_FAILED: i32 = 255;
 
 /// Returns the script's standard output. On standard input, the script is in no process list.
 pub async fn run(host: &SshHost, script: &str) -> anyhow::Result<String> {
-    let SshHost { destination, port, identity_file, .. } = host;
+    let SshHost {
+        destination,
+        port,
+        identity_file,
+        ..
+    } = host;
     runyard_spec::names::ssh_destination(destination)
         .map_err(|rule| bad_input(rule, "give a port with `--ssh-port`"))?;
     let mut command = Command::new("ssh");
-    command.args(["-T", "-o", "ConnectTimeout=20", "-o", "ServerAliveInterval=15"]);
+    command.args([
+        "-T",
+        "-o",
+        "ConnectTimeout=20",
+        "-o",
+        "ServerAliveInterval=15",
+    ]);
     command
         .args((*port > 0).then(|| format!("-p{port}")))
         .args((!identity_file.is_empty()).then(|| format!("-i{identity_file}")));
-    command.args(["--", destination, "sh"]).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
-    let mut child = command
-        .kill_on_drop(true)
-        .spawn()
-        .map_err(|error| refused(format!("cannot run ssh: {error}"), "install OpenSSH's client"))?;
+    command
+        .args(["--", destination, "sh"])
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped());
+    let mut child = command.kill_on_drop(true).spawn().map_err(|error| {
+        refused(
+            format!("cannot run ssh: {error}"),
+            "install OpenSSH's client",
+        )
+    })?;
     if let Some(mut stdin) = child.stdin.take() {
         // If it is not read, the exit status says why.
         let _ = stdin.write_all(script.as_bytes()).await;
@@ -36,15 +53,27 @@ pub async fn run(host: &SshHost, script: &str) -> anyhow::Result<String> {
     let said = text::printable(&String::from_utf8_lossy(&output.stderr));
     let marked = |mark: &'static str| said.lines().filter_map(move |line| line.strip_prefix(mark));
     marked("warning: ").for_each(|warning| terminal::warn(format!("{destination}: {warning}")));
-    let last = said.lines().rfind(|line| !line.trim().is_empty()).unwrap_or("it said nothing");
+    let last = said
+        .lines()
+        .rfind(|line| !line.trim().is_empty())
+        .unwrap_or("it said nothing");
     match output.status.code() {
         Some(0) => Ok(String::from_utf8_lossy(&output.stdout).into_owned()),
-        Some(SSH_FAILED) | None => {
-            Err(refused(format!("{destination}: connecting over SSH: {last}"), remedy(last, destination)))
-        }
+        Some(SSH_FAILED) | None => Err(refused(
+            format!("{destination}: connecting over SSH: {last}"),
+            remedy(last, destination),
+        )),
         Some(_) => {
-            let hint = marked("hint: ").next_back().unwrap_or("`runyard doctor` on that machine checks it");
-            Err(refused(format!("{destination}: {}", marked("error: ").next_back().unwrap_or(last)), hint))
+            let hint = marked("hint: ")
+                .next_back()
+                .unwrap_or("`runyard doctor` on that machine checks it");
+            Err(refused(
+                format!(
+                    "{destination}: {}",
+                    marked("error: ").next_back().unwrap_or(last)
+                ),
+                hint,
+            ))
         }
     }
 }
@@ -53,8 +82,12 @@ fn remedy(complaint: &str, destination: &str) -> String {
     if complaint.contains("Host key verification") {
         format!("run `ssh {destination}` once, and check the key that it shows")
     } else if complaint.contains("Permission denied") {
-        format!("add your key with `ssh-copy-id {destination}`, or name one with `--ssh-private-key-file`")
+        format!(
+            "add your key with `ssh-copy-id {destination}`, or name one with `--ssh-private-key-file`"
+        )
     } else {
-        format!("`ssh {destination}` must work from here; ports and jump hosts can go in ~/.ssh/config")
+        format!(
+            "`ssh {destination}` must work from here; ports and jump hosts can go in ~/.ssh/config"
+        )
     }
 }

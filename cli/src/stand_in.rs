@@ -17,8 +17,15 @@ use crate::{
 
 const NAME: &str = "az";
 /// What templates do before `az ml`, of which Runyard needs nothing.
-const SET_UP: [&str; 7] =
-    ["login", "logout", "account set", "extension", "upgrade", "group create", "provider register"];
+const SET_UP: [&str; 7] = [
+    "login",
+    "logout",
+    "account set",
+    "extension",
+    "upgrade",
+    "group create",
+    "provider register",
+];
 
 pub fn install(folder: &Path) -> anyhow::Result<()> {
     let (link, program) = (folder.join(NAME), env::current_exe()?);
@@ -29,20 +36,35 @@ pub fn install(folder: &Path) -> anyhow::Result<()> {
                 "name another folder, and put that first in PATH",
             ));
         }
-        let linked = std::fs::create_dir_all(folder).and_then(|()| std::os::unix::fs::symlink(program, &link));
+        let linked = std::fs::create_dir_all(folder)
+            .and_then(|()| std::os::unix::fs::symlink(program, &link));
         linked.with_context(|| format!("cannot create {}", link.display()))?;
     }
-    terminal::step("Linked", format!("{}; with its folder first in PATH, `az ml` is Runyard", link.display()));
+    terminal::step(
+        "Linked",
+        format!(
+            "{}; with its folder first in PATH, `az ml` is Runyard",
+            link.display()
+        ),
+    );
     Ok(())
 }
 
 /// The arguments for Runyard, or `None` if there is nothing left to do.
 pub fn arguments() -> anyhow::Result<Option<Vec<OsString>>> {
     let all: Vec<_> = env::args_os().collect();
-    if all.first().and_then(|program| Path::new(program).file_name()).is_none_or(|name| name != NAME) {
+    if all
+        .first()
+        .and_then(|program| Path::new(program).file_name())
+        .is_none_or(|name| name != NAME)
+    {
         return Ok(Some(all));
     }
-    let words: Vec<_> = all[1..].iter().take(2).map(|word| word.to_string_lossy()).collect();
+    let words: Vec<_> = all[1..]
+        .iter()
+        .take(2)
+        .map(|word| word.to_string_lossy())
+        .collect();
     let as_runyard = |rest: &[OsString]| Ok(Some([&["runyard".into()], rest].concat()));
     match (words.first().map(AsRef::as_ref), real_az()) {
         (Some("ml"), _) => as_runyard(&all[2..]),
@@ -50,27 +72,37 @@ pub fn arguments() -> anyhow::Result<Option<Vec<OsString>>> {
             if words[0] == "configure" || words.get(1).is_some_and(|verb| verb == "set") =>
         {
             // Its other commands may count on the defaults too.
-            real.map(|real| Command::new(real).args(&all[1..]).status()).transpose()?;
+            real.map(|real| Command::new(real).args(&all[1..]).status())
+                .transpose()?;
             let settings = all[2..]
                 .iter()
                 .filter_map(|word| word.to_str())
                 .filter(|word| word.contains('=') && !word.starts_with('-'));
-            let settings: Vec<_> = settings.map(|setting| setting.trim_start_matches("defaults.").into()).collect();
+            let settings: Vec<_> = settings
+                .map(|setting| setting.trim_start_matches("defaults.").into())
+                .collect();
             if settings.is_empty() {
                 Ok(None)
             } else {
                 as_runyard(&[vec!["configure".into(), "--defaults".into()], settings].concat())
             }
         }
-        (_, Some(real)) => {
-            Err(Command::new(&real).args(&all[1..]).exec()).with_context(|| format!("cannot run {}", real.display()))
-        }
-        (Some(first), None) if SET_UP.contains(&first) || SET_UP.contains(&words.join(" ").as_str()) => {
-            terminal::step("Skipped", format!("az {first}, which Runyard does not need"));
+        (_, Some(real)) => Err(Command::new(&real).args(&all[1..]).exec())
+            .with_context(|| format!("cannot run {}", real.display())),
+        (Some(first), None)
+            if SET_UP.contains(&first) || SET_UP.contains(&words.join(" ").as_str()) =>
+        {
+            terminal::step(
+                "Skipped",
+                format!("az {first}, which Runyard does not need"),
+            );
             Ok(None)
         }
         (first, None) => Err(bad_input(
-            format!("this az is Runyard's stand-in, and has no `{}`", first.unwrap_or_default()),
+            format!(
+                "this az is Runyard's stand-in, and has no `{}`",
+                first.unwrap_or_default()
+            ),
             "it serves `az ml`, and passes other commands to Azure's own az if that comes later in PATH",
         )),
     }
@@ -79,8 +111,13 @@ pub fn arguments() -> anyhow::Result<Option<Vec<OsString>>> {
 /// One that comes after this one, so that two stand-ins cannot call each other for ever.
 fn real_az() -> Option<PathBuf> {
     let own = env::current_exe().ok()?.canonicalize().ok()?;
-    let all: Vec<_> =
-        env::split_paths(&env::var_os("PATH")?).map(|folder| folder.join(NAME)).filter(|az| az.is_file()).collect();
-    let after = all.iter().rposition(|az| az.canonicalize().is_ok_and(|az| az == own)).map_or(0, |index| index + 1);
+    let all: Vec<_> = env::split_paths(&env::var_os("PATH")?)
+        .map(|folder| folder.join(NAME))
+        .filter(|az| az.is_file())
+        .collect();
+    let after = all
+        .iter()
+        .rposition(|az| az.canonicalize().is_ok_and(|az| az == own))
+        .map_or(0, |index| index + 1);
     all.into_iter().nth(after)
 }

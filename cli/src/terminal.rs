@@ -31,7 +31,14 @@ pub fn step(word: &str, message: impl Display) {
 
 pub fn step_line(word: &str, message: impl Display) -> String {
     let styled = style(format!("{word:>10}")).bold().for_stderr();
-    format!("{} {message}", if matches!(word, "Failed" | "Canceled") { styled.red() } else { styled.green() })
+    format!(
+        "{} {message}",
+        if matches!(word, "Failed" | "Canceled") {
+            styled.red()
+        } else {
+            styled.green()
+        }
+    )
 }
 
 /// The bottom line of a terminal: a spinner, how long it has been there, and what is under way.
@@ -56,8 +63,9 @@ impl StatusLine {
             (_, 0) => " {binary_bytes}",
             _ => " [{bar:20}] {binary_bytes}/{binary_total_bytes}",
         };
-        if let Ok(style) = ProgressStyle::with_template(&["{elapsed:>8} {spinner:.green} {wide_msg}", amount].concat())
-        {
+        if let Ok(style) = ProgressStyle::with_template(
+            &["{elapsed:>8} {spinner:.green} {wide_msg}", amount].concat(),
+        ) {
             self.0.set_style(style.progress_chars("=> "));
         }
         self.0.update(|state| {
@@ -74,7 +82,11 @@ impl StatusLine {
         }
         let width = usize::from(console::Term::stderr().size().1).saturating_sub(3);
         self.0.set_message(
-            lines.iter().map(|line| console::truncate_str(line, width, "…")).collect::<Vec<_>>().join("\n  "),
+            lines
+                .iter()
+                .map(|line| console::truncate_str(line, width, "…"))
+                .collect::<Vec<_>>()
+                .join("\n  "),
         );
     }
 
@@ -86,5 +98,8 @@ impl StatusLine {
 /// A bar that appears with the first bytes, and goes when the last clone is dropped.
 pub fn transfer(message: String) -> OnProgress {
     let line = OnceLock::new();
-    Arc::new(move |done, total| line.get_or_init(StatusLine::new).show(&message, done, total))
+    Arc::new(move |done, total| {
+        line.get_or_init(StatusLine::new)
+            .show(&message, done, total)
+    })
 }

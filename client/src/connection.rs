@@ -5,11 +5,12 @@ use std::{sync::Arc, time::Duration};
 use anyhow::Context;
 use hyper_util::rt::TokioIo;
 use runyard_proto::{
-    FRAME_BYTES, MAX_MESSAGE_BYTES, STREAM_WINDOW_BYTES, agents_client::AgentsClient, assets_client::AssetsClient,
-    blobs_client::BlobsClient, computes_client::ComputesClient, endpoints_client::EndpointsClient,
-    instances_client::InstancesClient, people_client::PeopleClient, runs_client::RunsClient,
-    schedules_client::SchedulesClient, secrets_client::SecretsClient, server_client::ServerClient,
-    tunnels_client::TunnelsClient, views_client::ViewsClient, webhooks_client::WebhooksClient,
+    FRAME_BYTES, MAX_MESSAGE_BYTES, STREAM_WINDOW_BYTES, agents_client::AgentsClient,
+    assets_client::AssetsClient, blobs_client::BlobsClient, computes_client::ComputesClient,
+    endpoints_client::EndpointsClient, instances_client::InstancesClient,
+    people_client::PeopleClient, runs_client::RunsClient, schedules_client::SchedulesClient,
+    secrets_client::SecretsClient, server_client::ServerClient, tunnels_client::TunnelsClient,
+    views_client::ViewsClient, webhooks_client::WebhooksClient,
     workspaces_client::WorkspacesClient,
 };
 use tonic::{
@@ -43,7 +44,9 @@ pub struct Bearer(AsciiMetadataValue);
 
 impl Interceptor for Bearer {
     fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
-        request.metadata_mut().insert("authorization", self.0.clone());
+        request
+            .metadata_mut()
+            .insert("authorization", self.0.clone());
         Ok(request)
     }
 }
@@ -62,7 +65,9 @@ impl Connection {
         let dialer = Arc::new(Dialer::new(target)?);
         let connector = dialer.clone();
         // The dialer chooses the address and does TLS. This one only names the host, for a proxy in front.
-        let host = target.addresses[0].split_once("://").map_or("", |(_, host)| host);
+        let host = target.addresses[0]
+            .split_once("://")
+            .map_or("", |(_, host)| host);
         let channel = Endpoint::from_shared(format!("http://{host}"))?
             // Without pings, a peer that vanished would leave a stream waiting for ever.
             .http2_keep_alive_interval(Duration::from_secs(4))
@@ -74,15 +79,34 @@ impl Connection {
                 let dialer = connector.clone();
                 async move { dialer.connect().await.map(TokioIo::new) }
             }));
-        let mut header: AsciiMetadataValue =
-            format!("Bearer {}", token.trim()).parse().ok().context("the token holds characters that no token has")?;
+        let mut header: AsciiMetadataValue = format!("Bearer {}", token.trim())
+            .parse()
+            .ok()
+            .context("the token holds characters that no token has")?;
         header.set_sensitive(true);
-        Ok(Self { channel, dialer, bearer: Bearer(header) })
+        Ok(Self {
+            channel,
+            dialer,
+            bearer: Bearer(header),
+        })
     }
 
     pub fn with_token(token: &runyard_proto::JoinToken) -> anyhow::Result<Self> {
-        let runyard_proto::JoinToken { addresses, fingerprint, installation, secret, .. } = token.clone();
-        Self::new(&Target { addresses, fingerprint, installation }, &secret)
+        let runyard_proto::JoinToken {
+            addresses,
+            fingerprint,
+            installation,
+            secret,
+            ..
+        } = token.clone();
+        Self::new(
+            &Target {
+                addresses,
+                fingerprint,
+                installation,
+            },
+            &secret,
+        )
     }
 
     /// For the next time that it connects.

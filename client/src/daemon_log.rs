@@ -9,5 +9,9 @@ pub fn open_daemon_log(path: &Path) -> io::Result<fs::File> {
     if fs::metadata(path).is_ok_and(|log| log.len() > ROTATE_AT_BYTES) {
         let _ = fs::rename(path, path.with_added_extension("1"));
     }
-    fs::File::options().create(true).read(true).append(true).open(path)
+    fs::File::options()
+        .create(true)
+        .read(true)
+        .append(true)
+        .open(path)
 }

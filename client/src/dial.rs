@@ -36,10 +36,19 @@ pub(crate) struct Dialer {
 }
 
 fn parse(address: &str) -> anyhow::Result<Uri> {
-    let is_plain = |uri: &Uri| uri.path() == "/" && uri.authority().is_some_and(|it| !it.as_str().contains('@'));
-    let uri = address.parse::<Uri>().ok().filter(|uri| matches!(uri.scheme_str(), Some("http" | "https")));
-    uri.filter(is_plain)
-        .with_context(|| format!("`{}` is not an address such as https://host:7070", text::without_secrets(address)))
+    let is_plain = |uri: &Uri| {
+        uri.path() == "/" && uri.authority().is_some_and(|it| !it.as_str().contains('@'))
+    };
+    let uri = address
+        .parse::<Uri>()
+        .ok()
+        .filter(|uri| matches!(uri.scheme_str(), Some("http" | "https")));
+    uri.filter(is_plain).with_context(|| {
+        format!(
+            "`{}` is not an address such as https://host:7070",
+            text::without_secrets(address)
+        )
+    })
 }
 
 impl Target {
@@ -64,21 +73,33 @@ impl Dialer {
 
     pub fn set_addresses(&self, addresses: &[String]) -> anyhow::Result<()> {
         ensure!(!addresses.is_empty(), "the scheduler has no address");
-        *lock(&self.addresses) = addresses.iter().map(|address| parse(address)).collect::<Result<_, _>>()?;
+        *lock(&self.addresses) = addresses
+            .iter()
+            .map(|address| parse(address))
+            .collect::<Result<_, _>>()?;
         Ok(())
     }
 
     pub async fn connect(&self) -> io::Result<Box<dyn Wire>> {
         let addresses = lock(&self.addresses).clone();
-        let address = if let [only] = &addresses[..] { only } else { self.find_leader(&addresses).await? };
-        timeout(CONNECT_TIMEOUT, self.open(address, b"h2")).await.map_err(|_| silent(address))?
+        let address = if let [only] = &addresses[..] {
+            only
+        } else {
+            self.find_leader(&addresses).await?
+        };
+        timeout(CONNECT_TIMEOUT, self.open(address, b"h2"))
+            .await
+            .map_err(|_| silent(address))?
     }
 
     /// Asks all at once. It waits only if one of them stands by, and so may be about to take over.
     async fn find_leader<'a>(&self, addresses: &'a [Uri]) -> io::Result<&'a Uri> {
         let deadline = Instant::now() + TAKEOVER_PATIENCE;
         let watch = async |address| loop {
-            match timeout(PROBE_TIMEOUT, self.is_ready(address)).await.map_err(|_| silent(address))?? {
+            match timeout(PROBE_TIMEOUT, self.is_ready(address))
+                .await
+                .map_err(|_| silent(address))??
+            {
                 true => return io::Result::Ok(address),
                 false if Instant::now() < deadline => tokio::time::sleep(PROBE_PAUSE).await,
                 // Its answer to a call says why nobody leads.
@@ -106,8 +127,12 @@ impl Dialer {
 
     async fn is_ready(&self, address: &Uri) -> io::Result<bool> {
         let mut wire = self.open(address, b"http/1.1").await?;
-        let (installation, host) = (&self.installation, address.authority().map_or("", |it| it.as_str()));
-        let request = format!("GET /readyz?installation={installation} HTTP/1.1\r\nhost: {host}\r\n\r\n");
+        let (installation, host) = (
+            &self.installation,
+            address.authority().map_or("", |it| it.as_str()),
+        );
+        let request =
+            format!("GET /readyz?installation={installation} HTTP/1.1\r\nhost: {host}\r\n\r\n");
         let mut status_line = [0; 12];
         let exchange = async {
             wire.write_all(request.as_bytes()).await?;
@@ -118,7 +143,10 @@ impl Dialer {
         match &status_line[9..] {
             b"200" => Ok(true),
             b"503" => Ok(false),
-            _ => Err(io::Error::other(format!("{} is not this installation's scheduler", shown(address)))),
+            _ => Err(io::Error::other(format!(
+                "{} is not this installation's scheduler",
+                shown(address)
+            ))),
         }
     }
 
@@ -126,17 +154,30 @@ impl Dialer {
         let is_secure = address.scheme_str() == Some("https");
         let host = address.host().unwrap_or_default().trim_matches(['[', ']']);
         let open = async {
-            let stream =
-                TcpStream::connect((host, address.port_u16().unwrap_or(if is_secure { 443 } else { 80 }))).await?;
+            let stream = TcpStream::connect((
+                host,
+                address
+                    .port_u16()
+                    .unwrap_or(if is_secure { 443 } else { 80 }),
+            ))
+            .await?;
             stream.set_nodelay(true)?;
             if !is_secure {
                 return Ok(Box::new(stream) as Box<dyn Wire>);
             }
             let mut config = self.tls().map_err(io::Error::other)?.clone();
             config.alpn_protocols = vec![protocol.into()];
-            let name = if self.fingerprint.is_empty() { host } else { tls::PINNED_NAME };
+            let name = if self.fingerprint.is_empty() {
+                host
+            } else {
+                tls::PINNED_NAME
+            };
             let name = ServerName::try_from(name.to_owned()).map_err(io::Error::other)?;
-            Ok(Box::new(TlsConnector::from(Arc::new(config)).connect(name, stream).await?))
+            Ok(Box::new(
+                TlsConnector::from(Arc::new(config))
+                    .connect(name, stream)
+                    .await?,
+            ))
         };
         open.await.map_err(|error| failed(address, &error))
     }
@@ -160,14 +201,17 @@ fn silent(address: &Uri) -> io::Error {
 
 fn failed(address: &Uri, error: &io::Error) -> io::Error {
     let why = match error.get_ref().and_then(|inner| inner.downcast_ref()) {
-        Some(rustls::Error::InvalidCertificate(CertificateError::ApplicationVerificationFailure)) => {
-            "its certificate is not the pinned one, so it is not the scheduler that was meant".into()
-        }
+        Some(rustls::Error::InvalidCertificate(
+            CertificateError::ApplicationVerificationFailure,
+        )) => "its certificate is not the pinned one, so it is not the scheduler that was meant"
+            .into(),
         Some(rustls::Error::InvalidCertificate(why)) => format!(
             "its certificate is not trusted ({why}); set RUNYARD_FINGERPRINT to the `fingerprint` that \
              `runyard server status` prints on its machine"
         ),
-        Some(rustls::Error::InvalidMessage(_)) => "it does not speak TLS; try http:// if that is meant".into(),
+        Some(rustls::Error::InvalidMessage(_)) => {
+            "it does not speak TLS; try http:// if that is meant".into()
+        }
         _ => error.to_string(),
     };
     io::Error::other(format!("{}: {why}", shown(address)))

@@ -28,7 +28,14 @@ pub async fn download_blobs(
     let folder = staging.to_owned();
     let writing = tokio::task::spawn_blocking(move || write_pieces(receiver, &folder, sink));
     let total = blobs.iter().map(|(_, size)| size).sum();
-    let mut download = Download { connection, staging, sender, rest: blobs, offset: None, done: 0 };
+    let mut download = Download {
+        connection,
+        staging,
+        sender,
+        rest: blobs,
+        offset: None,
+        done: 0,
+    };
     let mut patience = Patience::default();
     let fetched = async {
         while !download.rest.is_empty() {
@@ -56,7 +63,10 @@ struct Damaged(String);
 async fn report_damage(connection: &Connection, hash: &str) {
     let _ = connection
         .blobs()
-        .find_missing_blobs(FindMissingBlobsRequest { hashes: vec![hash.into()], verify: true })
+        .find_missing_blobs(FindMissingBlobsRequest {
+            hashes: vec![hash.into()],
+            verify: true,
+        })
         .await;
 }
 
@@ -81,21 +91,45 @@ impl Download<'_> {
         let (hash, size) = self.rest[0].clone();
         if self.offset.is_none() && size >= RESUMABLE_BYTES {
             let staging = self.staging.to_owned();
-            let begun = tokio::task::spawn_blocking(move || IncomingBlob::begin(&staging, &hash, size, size)).await?;
+            let begun = tokio::task::spawn_blocking(move || {
+                IncomingBlob::begin(&staging, &hash, size, size)
+            })
+            .await?;
             let begun = begun.with_context(|| cannot_write(self.staging))?;
             (self.offset, self.done) = (Some(begun.length()), self.done + begun.length());
             self.pass_on(Piece::Resumed(begun.into())).await?;
         }
         // Only a call's first blob can be resumed, so each large one starts a call.
-        let small = self.rest[1..].iter().take(HASHES_A_CALL).take_while(|(_, size)| *size < RESUMABLE_BYTES).count();
-        let hashes = self.rest[..=small].iter().map(|(hash, _)| hash.clone()).collect();
-        let request = DownloadBlobsRequest { hashes, offset: self.offset.unwrap_or(0) };
-        let mut chunks = self.connection.blobs().download_blobs(request).await?.into_inner();
+        let small = self.rest[1..]
+            .iter()
+            .take(HASHES_A_CALL)
+            .take_while(|(_, size)| *size < RESUMABLE_BYTES)
+            .count();
+        let hashes = self.rest[..=small]
+            .iter()
+            .map(|(hash, _)| hash.clone())
+            .collect();
+        let request = DownloadBlobsRequest {
+            hashes,
+            offset: self.offset.unwrap_or(0),
+        };
+        let mut chunks = self
+            .connection
+            .blobs()
+            .download_blobs(request)
+            .await?
+            .into_inner();
         for _ in 0..=small {
             let mut is_whole = false;
             while !is_whole {
-                let chunk = chunks.message().await?.ok_or_else(|| Status::unavailable("the download broke off"))?;
-                ensure!(chunk.hash == self.rest[0].0, "the scheduler sent a file that was not asked for");
+                let chunk = chunks
+                    .message()
+                    .await?
+                    .ok_or_else(|| Status::unavailable("the download broke off"))?;
+                ensure!(
+                    chunk.hash == self.rest[0].0,
+                    "the scheduler sent a file that was not asked for"
+                );
                 self.done += chunk.data.len() as u64;
                 *self.offset.get_or_insert(0) += chunk.data.len() as u64;
                 is_whole = chunk.last;
@@ -110,7 +144,11 @@ impl Download<'_> {
     }
 
     async fn pass_on(&self, piece: Piece) -> anyhow::Result<()> {
-        self.sender.send(piece).await.ok().context("the download cannot be written")
+        self.sender
+            .send(piece)
+            .await
+            .ok()
+            .context("the download cannot be written")
     }
 }
 
@@ -118,7 +156,11 @@ fn cannot_write(folder: &Path) -> String {
     format!("cannot write in {}", folder.display())
 }
 
-fn write_pieces(mut pieces: mpsc::Receiver<Piece>, staging: &Path, mut sink: BlobSink) -> anyhow::Result<()> {
+fn write_pieces(
+    mut pieces: mpsc::Receiver<Piece>,
+    staging: &Path,
+    mut sink: BlobSink,
+) -> anyhow::Result<()> {
     let mut current = None;
     while let Some(piece) = pieces.blocking_recv() {
         let chunk = match piece {
@@ -128,11 +170,17 @@ fn write_pieces(mut pieces: mpsc::Receiver<Piece>, staging: &Path, mut sink: Blo
                 continue;
             }
         };
-        let begun = current.take().map_or_else(|| IncomingBlob::begin(staging, &chunk.hash, 0, 0), Ok);
+        let begun = current
+            .take()
+            .map_or_else(|| IncomingBlob::begin(staging, &chunk.hash, 0, 0), Ok);
         let mut blob = begun.with_context(|| cannot_write(staging))?;
-        blob.write(&chunk.data).with_context(|| cannot_write(staging))?;
+        blob.write(&chunk.data)
+            .with_context(|| cannot_write(staging))?;
         if chunk.last {
-            sink(&chunk.hash, blob.finish()?.ok_or_else(|| Damaged(chunk.hash.clone()))?)?;
+            sink(
+                &chunk.hash,
+                blob.finish()?.ok_or_else(|| Damaged(chunk.hash.clone()))?,
+            )?;
         } else {
             current = Some(blob);
         }
@@ -144,7 +192,10 @@ fn write_pieces(mut pieces: mpsc::Receiver<Piece>, staging: &Path, mut sink: Blo
 pub async fn download_manifest(connection: &Connection, hash: &str) -> anyhow::Result<Manifest> {
     let mut chunks = connection
         .blobs()
-        .download_blobs(DownloadBlobsRequest { hashes: vec![hash.into()], offset: 0 })
+        .download_blobs(DownloadBlobsRequest {
+            hashes: vec![hash.into()],
+            offset: 0,
+        })
         .await?
         .into_inner();
     let mut bytes = Vec::new();

@@ -33,8 +33,22 @@ pub(crate) struct Hashed {
 
 /// No program can set the time of the last change, as `touch` and `rsync` set the other.
 fn stamp(file: &fs::Metadata) -> Stamp {
-    let times = [file.mtime(), file.mtime_nsec(), file.ctime(), file.ctime_nsec()].map(i64::cast_unsigned);
-    let facts = [file.dev(), file.ino(), file.len(), times[0], times[1], times[2], times[3]];
+    let times = [
+        file.mtime(),
+        file.mtime_nsec(),
+        file.ctime(),
+        file.ctime_nsec(),
+    ]
+    .map(i64::cast_unsigned);
+    let facts = [
+        file.dev(),
+        file.ino(),
+        file.len(),
+        times[0],
+        times[1],
+        times[2],
+        times[3],
+    ];
     let hash = blake3::hash(facts.map(u64::to_le_bytes).as_flattened());
     std::array::from_fn(|at| hash.as_bytes()[at])
 }
@@ -46,30 +60,52 @@ impl Hashed {
         hasher.update_reader(file)?;
         let changed_at = SystemTime::UNIX_EPOCH + Duration::from_secs(found.ctime().unsigned_abs());
         let has_settled = changed_at + SETTLING < now && hasher.count() == found.len();
-        Ok(Self { hash: hasher.finalize(), size: hasher.count(), stamp: has_settled.then(|| stamp(&found)) })
+        Ok(Self {
+            hash: hasher.finalize(),
+            size: hasher.count(),
+            stamp: has_settled.then(|| stamp(&found)),
+        })
     }
 }
 
 impl KnownHashes {
     /// `memory` is a folder with one file for each root.
     pub fn of(root: &Path, memory: Option<&Path>) -> Self {
-        let name = root.canonicalize().map(|root| blob::hash(root.as_os_str().as_encoded_bytes()));
-        let file = memory.zip(name.ok()).map(|(memory, name)| memory.join(name));
-        let bytes = file.iter().find_map(|file| fs::read(file).ok()).unwrap_or_default();
+        let name = root
+            .canonicalize()
+            .map(|root| blob::hash(root.as_os_str().as_encoded_bytes()));
+        let file = memory
+            .zip(name.ok())
+            .map(|(memory, name)| memory.join(name));
+        let bytes = file
+            .iter()
+            .find_map(|file| fs::read(file).ok())
+            .unwrap_or_default();
         let read = |record: &[u8]| {
             let (stamp, hash) = record.split_first_chunk()?;
             Some((*stamp, blake3::Hash::from_slice(hash).ok()?))
         };
-        Self { file, earlier: bytes.chunks_exact(RECORD_BYTES).filter_map(read).collect() }
+        Self {
+            file,
+            earlier: bytes.chunks_exact(RECORD_BYTES).filter_map(read).collect(),
+        }
     }
 
     pub fn recall(&self, file: &fs::Metadata) -> Option<Hashed> {
         let stamp = stamp(file);
-        Some(Hashed { hash: *self.earlier.get(&stamp)?, size: file.len(), stamp: Some(stamp) })
+        Some(Hashed {
+            hash: *self.earlier.get(&stamp)?,
+            size: file.len(),
+            stamp: Some(stamp),
+        })
     }
 
     pub fn save(self, current: &[Hashed], has_news: bool) -> io::Result<()> {
-        let Some((file, memory)) = self.file.as_ref().and_then(|file| Some((file, file.parent()?))) else {
+        let Some((file, memory)) = self
+            .file
+            .as_ref()
+            .and_then(|file| Some((file, file.parent()?)))
+        else {
             return Ok(());
         };
         if !has_news {
@@ -77,12 +113,22 @@ impl KnownHashes {
         }
         fs::create_dir_all(memory)?;
         let mut staged = BufWriter::new(tempfile::NamedTempFile::new_in(memory)?);
-        for (stamp, hash) in current.iter().filter_map(|file| Some((file.stamp?, file.hash))) {
-            staged.write_all(&stamp).and(staged.write_all(hash.as_bytes()))?;
+        for (stamp, hash) in current
+            .iter()
+            .filter_map(|file| Some((file.stamp?, file.hash)))
+        {
+            staged
+                .write_all(&stamp)
+                .and(staged.write_all(hash.as_bytes()))?;
         }
         staged.into_inner()?.persist(file)?;
         for other in fs::read_dir(memory)?.flatten() {
-            if other.metadata()?.modified()?.elapsed().is_ok_and(|age| age > FORGOTTEN_AFTER) {
+            if other
+                .metadata()?
+                .modified()?
+                .elapsed()
+                .is_ok_and(|age| age > FORGOTTEN_AFTER)
+            {
                 fs::remove_file(other.path())?;
             }
         }
@@ -102,19 +148,28 @@ mod tests {
         let hash = || {
             let known = KnownHashes::of(&path, Some(&memory));
             let recalled = known.recall(&fs::metadata(&path).unwrap());
-            let (was_known, hashed) = (recalled.is_some(), recalled.unwrap_or_else(|| Hashed::read(&path).unwrap()));
+            let (was_known, hashed) = (
+                recalled.is_some(),
+                recalled.unwrap_or_else(|| Hashed::read(&path).unwrap()),
+            );
             let _ = known.save(std::slice::from_ref(&hashed), !was_known);
             (hashed.hash.to_string(), was_known)
         };
         assert_eq!(hash(), (blob::hash(b"one"), false));
         let began = SystemTime::now();
         while !hash().1 {
-            assert!(began.elapsed().unwrap() < SETTLING * 20, "it is read every time");
+            assert!(
+                began.elapsed().unwrap() < SETTLING * 20,
+                "it is read every time"
+            );
             std::thread::sleep(Duration::from_millis(100));
         }
         let modified = fs::metadata(&path).unwrap().modified().unwrap();
         fs::write(&path, "two").unwrap();
-        fs::File::open(&path).unwrap().set_modified(modified).unwrap();
+        fs::File::open(&path)
+            .unwrap()
+            .set_modified(modified)
+            .unwrap();
         assert_eq!(hash(), (blob::hash(b"two"), false));
     }
 }

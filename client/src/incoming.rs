@@ -42,14 +42,20 @@ impl<'a> Staging<'a> {
     fn kept_path(self, hash: &str) -> PathBuf {
         match self.sender {
             "" => self.folder.join(format!("{hash}.partial")),
-            sender => self.folder.join(format!("{hash}.{:.16}.partial", blob::hash(sender.as_bytes()))),
+            sender => self.folder.join(format!(
+                "{hash}.{:.16}.partial",
+                blob::hash(sender.as_bytes())
+            )),
         }
     }
 }
 
 impl<'a, P: AsRef<Path> + ?Sized> From<&'a P> for Staging<'a> {
     fn from(folder: &'a P) -> Self {
-        Self { folder: folder.as_ref(), sender: "" }
+        Self {
+            folder: folder.as_ref(),
+            sender: "",
+        }
     }
 }
 
@@ -57,27 +63,49 @@ impl IncomingBlob {
     /// How much an earlier transfer has left.
     pub fn arrived<'a>(staging: impl Into<Staging<'a>>, hash: &str) -> u64 {
         let found = blob::is_hash(hash).then(|| fs::metadata(staging.into().kept_path(hash)));
-        found.and_then(Result::ok).map_or(0, |metadata| metadata.len())
+        found
+            .and_then(Result::ok)
+            .map_or(0, |metadata| metadata.len())
     }
 
     /// Goes on from up to `most` bytes of an earlier transfer, unless that one is still going. See [`Self::length`].
-    pub fn begin<'a>(staging: impl Into<Staging<'a>>, hash: &str, size: u64, most: u64) -> io::Result<Self> {
+    pub fn begin<'a>(
+        staging: impl Into<Staging<'a>>,
+        hash: &str,
+        size: u64,
+        most: u64,
+    ) -> io::Result<Self> {
         let staging = staging.into();
         let mut hasher = blake3::Hasher::new();
         if size >= RESUMABLE_BYTES && blob::is_hash(hash) {
             let path = staging.kept_path(hash);
-            let mut file = fs::File::options().create(true).truncate(false).read(true).write(true).open(&path)?;
+            let mut file = fs::File::options()
+                .create(true)
+                .truncate(false)
+                .read(true)
+                .write(true)
+                .open(&path)?;
             let (is_locked, inode) = (file.try_lock().is_ok(), file.metadata()?.ino());
             // The last holder may have moved it into place since it was opened.
             if is_locked && fs::metadata(&path).is_ok_and(|named| named.ino() == inode) {
                 hasher.update_reader(Read::by_ref(&mut file).take(most.min(size)))?;
                 file.set_len(hasher.count())?;
                 file.seek(io::SeekFrom::End(0))?;
-                return Ok(Self { hash: hash.into(), file, place: Place::Kept(path), hasher });
+                return Ok(Self {
+                    hash: hash.into(),
+                    file,
+                    place: Place::Kept(path),
+                    hasher,
+                });
             }
         }
         let (file, path) = NamedTempFile::new_in(staging.folder)?.into_parts();
-        Ok(Self { hash: hash.into(), file, place: Place::Temporary(path), hasher })
+        Ok(Self {
+            hash: hash.into(),
+            file,
+            place: Place::Temporary(path),
+            hasher,
+        })
     }
 
     pub fn hash(&self) -> &str {
@@ -120,16 +148,23 @@ mod tests {
 
     #[test]
     fn a_large_blob_goes_on_where_it_broke_off_but_has_one_writer_at_a_time() {
-        let (folder, data) = (tempfile::tempdir().unwrap(), vec![7; RESUMABLE_BYTES as usize]);
+        let (folder, data) = (
+            tempfile::tempdir().unwrap(),
+            vec![7; RESUMABLE_BYTES as usize],
+        );
         let hash = blob::hash(&data);
-        let begin = || IncomingBlob::begin(folder.path(), &hash, RESUMABLE_BYTES, u64::MAX).unwrap();
+        let begin =
+            || IncomingBlob::begin(folder.path(), &hash, RESUMABLE_BYTES, u64::MAX).unwrap();
         let mut first = begin();
         first.write(&data[..1000]).unwrap();
         assert_eq!(begin().length(), 0);
         drop(first);
 
         let mut second = begin();
-        assert_eq!((second.length(), IncomingBlob::arrived(folder.path(), &hash)), (1000, 1000));
+        assert_eq!(
+            (second.length(), IncomingBlob::arrived(folder.path(), &hash)),
+            (1000, 1000)
+        );
         second.write(&data[1000..]).unwrap();
         assert!(fs::read(second.finish().unwrap().unwrap()).unwrap() == data);
 

@@ -11,13 +11,20 @@ const PATIENCE: Duration = Duration::from_secs(60);
 pub fn is_transient(status: &Status) -> bool {
     matches!(
         status.code(),
-        Code::Unavailable | Code::Unknown | Code::Cancelled | Code::Internal | Code::DeadlineExceeded
+        Code::Unavailable
+            | Code::Unknown
+            | Code::Cancelled
+            | Code::Internal
+            | Code::DeadlineExceeded
     )
 }
 
 /// What went wrong, in words: the scheduler's own, or why it could not be reached.
 pub fn cause(status: &Status) -> String {
-    anyhow::Chain::new(status).skip(1).last().map_or_else(|| status.message().into(), ToString::to_string)
+    anyhow::Chain::new(status)
+        .skip(1)
+        .last()
+        .map_or_else(|| status.message().into(), ToString::to_string)
 }
 
 pub struct Backoff(Duration);
@@ -47,7 +54,10 @@ pub struct Patience {
 impl Patience {
     /// Returns after a pause, or with the error if that is the end. `done` is any measure of the work that rises.
     pub async fn bear(&mut self, error: anyhow::Error, done: u64) -> anyhow::Result<()> {
-        let stuck = self.stuck.filter(|(at, _)| *at >= done).unwrap_or_else(|| (done, Instant::now()));
+        let stuck = self
+            .stuck
+            .filter(|(at, _)| *at >= done)
+            .unwrap_or_else(|| (done, Instant::now()));
         self.stuck = Some(stuck);
         if stuck.1.elapsed() > PATIENCE || !error.downcast_ref().is_some_and(is_transient) {
             return Err(error);

@@ -41,28 +41,51 @@ fn in_parallel<T: Send, U: Send>(
     items: &mut [T],
     work: impl Fn(&mut T) -> anyhow::Result<U> + Sync,
 ) -> anyhow::Result<Vec<U>> {
-    let threads = std::thread::available_parallelism().map_or(1, |cores| cores.get().min(MOST_THREADS));
-    let work_on = |stretch: &mut [T]| stretch.iter_mut().map(&work).collect::<anyhow::Result<Vec<_>>>();
+    let threads =
+        std::thread::available_parallelism().map_or(1, |cores| cores.get().min(MOST_THREADS));
+    let work_on = |stretch: &mut [T]| {
+        stretch
+            .iter_mut()
+            .map(&work)
+            .collect::<anyhow::Result<Vec<_>>>()
+    };
     if items.len() < FEW_FILES {
         return work_on(items);
     }
     std::thread::scope(|scope| {
         let stretches = items.chunks_mut(items.len().div_ceil(threads));
-        let running: Vec<_> = stretches.map(|stretch| scope.spawn(|| work_on(stretch))).collect();
+        let running: Vec<_> = stretches
+            .map(|stretch| scope.spawn(|| work_on(stretch)))
+            .collect();
         let mut all = Vec::new();
         for thread in running {
-            all.extend(thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?);
+            all.extend(
+                thread
+                    .join()
+                    .unwrap_or_else(|panic| std::panic::resume_unwind(panic))?,
+            );
         }
         Ok(all)
     })
 }
 
 fn look_at(source: &Path) -> anyhow::Result<fs::Metadata> {
-    let metadata = fs::metadata(source).with_context(|| format!("cannot read {}", source.display()))?;
-    ensure!(metadata.is_file(), "{} is a socket, pipe or device; save its content to a file", source.display());
+    let metadata =
+        fs::metadata(source).with_context(|| format!("cannot read {}", source.display()))?;
+    ensure!(
+        metadata.is_file(),
+        "{} is a socket, pipe or device; save its content to a file",
+        source.display()
+    );
     if metadata.len() > blob::MAX_FILE_BYTES {
-        let (size, limit) = (text::bytes(metadata.len()), text::bytes(blob::MAX_FILE_BYTES));
-        bail!("{} is {size}, and a file may be at most {limit}; split it", source.display());
+        let (size, limit) = (
+            text::bytes(metadata.len()),
+            text::bytes(blob::MAX_FILE_BYTES),
+        );
+        bail!(
+            "{} is {size}, and a file may be at most {limit}; split it",
+            source.display()
+        );
     }
     Ok(metadata)
 }
@@ -79,14 +102,24 @@ impl Snapshot {
     /// `memory` is a folder in which hashes are kept for the next time.
     pub fn take(root: &Path, role: &ContentRole, memory: Option<&Path>) -> anyhow::Result<Self> {
         let name = root.file_name().filter(|_| !root.is_dir());
-        let folder = root.parent().filter(|_| name.is_some()).unwrap_or(root).to_owned();
-        let mut snapshot = Self { folder, ..Self::default() };
+        let folder = root
+            .parent()
+            .filter(|_| name.is_some())
+            .unwrap_or(root)
+            .to_owned();
+        let mut snapshot = Self {
+            folder,
+            ..Self::default()
+        };
         match name {
             Some(name) => snapshot.add_file(utf8(Path::new(name))?)?,
             None => snapshot.add_folder(root, role)?,
         }
         snapshot.hash_files(KnownHashes::of(root, memory))?;
-        snapshot.manifest.files.sort_unstable_by(|a, b| a.path.cmp(&b.path));
+        snapshot
+            .manifest
+            .files
+            .sort_unstable_by(|a, b| a.path.cmp(&b.path));
         if matches!(role, ContentRole::Code | ContentRole::ComponentCode) {
             snapshot.warn_if_large(root);
         }
@@ -97,9 +130,18 @@ impl Snapshot {
 
     /// Every file and the manifest itself, by hash.
     pub fn blobs(&self) -> BTreeMap<String, BlobSource> {
-        let source = |file: &File| BlobSource::File { path: self.folder.join(&file.path), size: file.size };
-        let files = self.manifest.files.iter().map(|file| (file.hash.clone(), source(file)));
-        files.chain([(self.hash.clone(), BlobSource::Memory(self.encoded.clone()))]).collect()
+        let source = |file: &File| BlobSource::File {
+            path: self.folder.join(&file.path),
+            size: file.size,
+        };
+        let files = self
+            .manifest
+            .files
+            .iter()
+            .map(|file| (file.hash.clone(), source(file)));
+        files
+            .chain([(self.hash.clone(), BlobSource::Memory(self.encoded.clone()))])
+            .collect()
     }
 
     /// Nothing is read until all is known to be within the limits.
@@ -111,15 +153,18 @@ impl Snapshot {
             Ok(known.recall(&metadata))
         })?;
         let has_news = recalled.iter().any(Option::is_none);
-        let hashed = in_parallel(&mut files.iter_mut().zip(recalled).collect::<Vec<_>>(), |(file, recalled)| {
-            let read = || {
-                let path = folder.join(&file.path);
-                Hashed::read(&path).with_context(|| format!("cannot read {}", path.display()))
-            };
-            let hashed = recalled.take().map_or_else(read, Ok)?;
-            (file.hash, file.size) = (hashed.hash.to_hex().as_str().into(), hashed.size);
-            Ok(hashed)
-        })?;
+        let hashed = in_parallel(
+            &mut files.iter_mut().zip(recalled).collect::<Vec<_>>(),
+            |(file, recalled)| {
+                let read = || {
+                    let path = folder.join(&file.path);
+                    Hashed::read(&path).with_context(|| format!("cannot read {}", path.display()))
+                };
+                let hashed = recalled.take().map_or_else(read, Ok)?;
+                (file.hash, file.size) = (hashed.hash.to_hex().as_str().into(), hashed.size);
+                Ok(hashed)
+            },
+        )?;
         let _ = known.save(&hashed, has_news);
         Ok(())
     }
@@ -129,17 +174,28 @@ impl Snapshot {
         // Comparing them part by part would cost as much as the walk.
         let start = root.join("").as_os_str().len();
         let relative = |path: &Path| {
-            PathBuf::from(OsStr::from_bytes(path.as_os_str().as_bytes().get(start..).unwrap_or_default()))
+            PathBuf::from(OsStr::from_bytes(
+                path.as_os_str().as_bytes().get(start..).unwrap_or_default(),
+            ))
         };
-        let mut walk = WalkDir::new(root).min_depth(1).follow_links(true).into_iter();
+        let mut walk = WalkDir::new(root)
+            .min_depth(1)
+            .follow_links(true)
+            .into_iter();
         let mut empty_folders = BTreeSet::new();
         while let Some(entry) = walk.next() {
             let entry = match entry {
                 Ok(entry) => entry,
                 Err(error) => {
-                    let path = error.path().map(relative).filter(|path| !path.as_os_str().is_empty());
-                    let is_folder = error.loop_ancestor().is_some() || error.path().is_some_and(Path::is_dir);
-                    if path.map_or(Ok(Verdict::Keep), |path| exclusions.judge(&path, is_folder))? == Verdict::Keep {
+                    let path = error
+                        .path()
+                        .map(relative)
+                        .filter(|path| !path.as_os_str().is_empty());
+                    let is_folder =
+                        error.loop_ancestor().is_some() || error.path().is_some_and(Path::is_dir);
+                    if path.map_or(Ok(Verdict::Keep), |path| exclusions.judge(&path, is_folder))?
+                        == Verdict::Keep
+                    {
                         self.pass_over(&error, role)?;
                     }
                     continue;
@@ -163,7 +219,10 @@ impl Snapshot {
             } else if entry.file_type().is_file() {
                 self.add_file(path)?;
             } else {
-                self.warnings.push(format!("{} was left out: it is a socket, pipe or device", entry.path().display()));
+                self.warnings.push(format!(
+                    "{} was left out: it is a socket, pipe or device",
+                    entry.path().display()
+                ));
             }
         }
         self.manifest.empty_folders = empty_folders.into_iter().collect();
@@ -175,13 +234,18 @@ impl Snapshot {
         let is_circle = error.loop_ancestor().is_some();
         let is_broken = |path: &&Path| path.is_symlink() && (is_circle || !path.exists());
         let Some(link) = error.path().filter(is_broken).map(Path::display) else {
-            bail!("cannot read all of {}: {error}; make it readable, or list it in .amlignore", self.folder.display())
+            bail!(
+                "cannot read all of {}: {error}; make it readable, or list it in .amlignore",
+                self.folder.display()
+            )
         };
         ensure!(
             is_circle || *role != ContentRole::Data,
             "the link {link} is broken; fetch the file that it names, or list it in .amlignore"
         );
-        self.warnings.push(format!("{link} was left out: the link is broken, or leads in a circle"));
+        self.warnings.push(format!(
+            "{link} was left out: the link is broken, or leads in a circle"
+        ));
         Ok(())
     }
 
@@ -193,20 +257,29 @@ impl Snapshot {
                 source.display()
             );
         }
-        self.manifest.files.push(File { path, ..File::default() });
+        self.manifest.files.push(File {
+            path,
+            ..File::default()
+        });
         Ok(())
     }
 
     fn warn_if_large(&mut self, root: &Path) {
         let mut sizes = BTreeMap::<_, u64>::new();
         for file in &self.manifest.files {
-            *sizes.entry(file.path.split('/').next().unwrap_or_default()).or_default() += file.size;
+            *sizes
+                .entry(file.path.split('/').next().unwrap_or_default())
+                .or_default() += file.size;
         }
         let total: u64 = sizes.values().sum();
         if total > LARGE_CODE_BYTES {
             let mut sizes: Vec<_> = sizes.into_iter().collect();
             sizes.sort_by_key(|(_, size)| std::cmp::Reverse(*size));
-            let largest = text::some_of(sizes.iter().map(|(path, size)| format!("{path} ({})", text::bytes(*size))));
+            let largest = text::some_of(
+                sizes
+                    .iter()
+                    .map(|(path, size)| format!("{path} ({})", text::bytes(*size))),
+            );
             let (root, total) = (root.display(), text::bytes(total));
             self.warnings.push(format!(
                 "the code in {root} is {total}: {largest}. List what the job does not need in .amlignore"
@@ -217,12 +290,20 @@ impl Snapshot {
 
 fn utf8(path: &Path) -> anyhow::Result<String> {
     if path.as_os_str().len() > blob::MAX_PATH_BYTES {
-        let (start, limit) = (text::shorten(&path.to_string_lossy(), 80).into_owned(), blob::MAX_PATH_BYTES);
-        bail!("the path {start} is longer than {limit} bytes; shorten it, or list it in .amlignore");
+        let (start, limit) = (
+            text::shorten(&path.to_string_lossy(), 80).into_owned(),
+            blob::MAX_PATH_BYTES,
+        );
+        bail!(
+            "the path {start} is longer than {limit} bytes; shorten it, or list it in .amlignore"
+        );
     }
-    path.to_str()
-        .map(Into::into)
-        .with_context(|| format!("the name {} is not UTF-8; rename it, or list it in .amlignore", path.display()))
+    path.to_str().map(Into::into).with_context(|| {
+        format!(
+            "the name {} is not UTF-8; rename it, or list it in .amlignore",
+            path.display()
+        )
+    })
 }
 
 #[cfg(test)]
@@ -238,9 +319,22 @@ mod tests {
             std::os::unix::fs::symlink(target, folder.path().join(link)).unwrap();
         }
         let snapshot = Snapshot::take(folder.path(), &ContentRole::Code, None).unwrap();
-        assert!(snapshot.manifest.files.iter().map(|file| &file.path).eq(["file", "good"]));
-        assert_eq!((snapshot.manifest.empty_folders, snapshot.warnings.len()), (vec!["empty".into()], 2));
-        let refusal = Snapshot::take(folder.path(), &ContentRole::Data, None).err().unwrap().to_string();
+        assert!(
+            snapshot
+                .manifest
+                .files
+                .iter()
+                .map(|file| &file.path)
+                .eq(["file", "good"])
+        );
+        assert_eq!(
+            (snapshot.manifest.empty_folders, snapshot.warnings.len()),
+            (vec!["empty".into()], 2)
+        );
+        let refusal = Snapshot::take(folder.path(), &ContentRole::Data, None)
+            .err()
+            .unwrap()
+            .to_string();
         assert!(refusal.contains("broken is broken"), "{refusal}");
     }
 }

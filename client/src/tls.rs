@@ -28,12 +28,16 @@ pub fn install_provider() {
 
 /// SHA-256, in hex.
 pub fn fingerprint(certificate: &[u8]) -> String {
-    Sha256::digest(certificate).iter().map(|byte| format!("{byte:02x}")).collect()
+    Sha256::digest(certificate)
+        .iter()
+        .map(|byte| format!("{byte:02x}"))
+        .collect()
 }
 
 /// With no fingerprint, the system's roots decide.
 pub(crate) fn client_config(fingerprint: &str) -> anyhow::Result<ClientConfig> {
-    let builder = ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
+    let builder =
+        ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
     if fingerprint.is_empty() {
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
@@ -42,8 +46,13 @@ pub(crate) fn client_config(fingerprint: &str) -> anyhow::Result<ClientConfig> {
     // OpenSSL prints it in capitals, with colons.
     let pinned = Some(fingerprint.trim().replace(':', "").to_lowercase())
         .filter(|digits| runyard_proto::blob::is_hash(digits))
-        .context("a certificate's fingerprint is 64 hex digits, as `runyard server status` prints it")?;
-    Ok(builder.dangerous().with_custom_certificate_verifier(Arc::new(Pin(pinned, provider()))).with_no_client_auth())
+        .context(
+            "a certificate's fingerprint is 64 hex digits, as `runyard server status` prints it",
+        )?;
+    Ok(builder
+        .dangerous()
+        .with_custom_certificate_verifier(Arc::new(Pin(pinned, provider())))
+        .with_no_client_auth())
 }
 
 #[derive(Debug)]
@@ -71,7 +80,12 @@ impl ServerCertVerifier for Pin {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        crypto::verify_tls12_signature(message, certificate, signature, &self.1.signature_verification_algorithms)
+        crypto::verify_tls12_signature(
+            message,
+            certificate,
+            signature,
+            &self.1.signature_verification_algorithms,
+        )
     }
 
     fn verify_tls13_signature(
@@ -80,7 +94,12 @@ impl ServerCertVerifier for Pin {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        crypto::verify_tls13_signature(message, certificate, signature, &self.1.signature_verification_algorithms)
+        crypto::verify_tls13_signature(
+            message,
+            certificate,
+            signature,
+            &self.1.signature_verification_algorithms,
+        )
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {

@@ -16,9 +16,26 @@ use walkdir::WalkDir;
 /// Comes before the files. `manifest` has been checked.
 pub fn create_folders(root: &Path, manifest: &Manifest) -> io::Result<()> {
     let mut folders: BTreeSet<_> = manifest.empty_folders.iter().map(String::as_str).collect();
-    folders.extend(manifest.empty_folders.iter().flat_map(|folder| parents(folder)));
-    folders.extend(manifest.files.iter().chain(&manifest.others).flat_map(|entry| parents(&entry.path)));
-    folders.extend(manifest.others.iter().filter(|entry| entry.is_folder()).map(|entry| entry.path.as_str()));
+    folders.extend(
+        manifest
+            .empty_folders
+            .iter()
+            .flat_map(|folder| parents(folder)),
+    );
+    folders.extend(
+        manifest
+            .files
+            .iter()
+            .chain(&manifest.others)
+            .flat_map(|entry| parents(&entry.path)),
+    );
+    folders.extend(
+        manifest
+            .others
+            .iter()
+            .filter(|entry| entry.is_folder())
+            .map(|entry| entry.path.as_str()),
+    );
     fs::create_dir_all(root)?;
     for folder in folders {
         let path = root.join(local_path(folder));
@@ -34,7 +51,10 @@ pub fn add_links_and_modes(root: &Path, manifest: &Manifest) -> io::Result<()> {
         symlink(local_path(&link.target), root.join(local_path(&link.path)))?;
     }
     for folder in manifest.others.iter().filter(|entry| entry.is_folder()) {
-        fs::set_permissions(root.join(local_path(&folder.path)), fs::Permissions::from_mode(folder.permissions()))?;
+        fs::set_permissions(
+            root.join(local_path(&folder.path)),
+            fs::Permissions::from_mode(folder.permissions()),
+        )?;
     }
     Ok(())
 }
@@ -55,12 +75,26 @@ pub fn remove_tree(path: &Path) -> io::Result<()> {
 /// Gives the owner these rights to every folder, and the right to read every file.
 pub fn open_up(root: &Path, folder_rights: u32) {
     let open = |entry: &walkdir::DirEntry| {
-        let Ok(metadata) = entry.metadata() else { return false };
-        let needed = if metadata.is_dir() { folder_rights } else { 0o400 };
+        let Ok(metadata) = entry.metadata() else {
+            return false;
+        };
+        let needed = if metadata.is_dir() {
+            folder_rights
+        } else {
+            0o400
+        };
         let mode = metadata.permissions().mode();
         let is_closed = !metadata.is_symlink() && mode & needed != needed;
-        is_closed && fs::set_permissions(entry.path(), fs::Permissions::from_mode(mode | needed)).is_ok()
+        is_closed
+            && fs::set_permissions(entry.path(), fs::Permissions::from_mode(mode | needed)).is_ok()
     };
     // Opening one folder shows what is inside it only to the next walk.
-    while WalkDir::new(root).follow_root_links(false).into_iter().flatten().filter(open).count() > 0 {}
+    while WalkDir::new(root)
+        .follow_root_links(false)
+        .into_iter()
+        .flatten()
+        .filter(open)
+        .count()
+        > 0
+    {}
 }

@@ -58,7 +58,12 @@ pub async fn splice(
                 permits.forget();
             }
             let (open, end) = (opening.take(), read == Some(0));
-            let frame = TunnelFrame { open, data: buffer.split().freeze(), end, ..TunnelFrame::default() };
+            let frame = TunnelFrame {
+                open,
+                data: buffer.split().freeze(),
+                end,
+                ..TunnelFrame::default()
+            };
             if outgoing.send(frame).await.is_err() || end {
                 return;
             }
@@ -71,8 +76,11 @@ pub async fn splice(
                 return Err(Status::new(Code::NotFound, frame.refusal));
             }
             credit.add_permits((frame.acknowledged as usize).min(WINDOW_BYTES));
-            let overrun = |_| Status::resource_exhausted("the tunnel was sent more than it had acknowledged");
-            room.try_acquire_many(frame.data.len() as u32).map_err(overrun)?.forget();
+            let overrun =
+                |_| Status::resource_exhausted("the tunnel was sent more than it had acknowledged");
+            room.try_acquire_many(frame.data.len() as u32)
+                .map_err(overrun)?
+                .forget();
             let _ = arrive.send(frame);
         }
         Ok(())
@@ -91,12 +99,21 @@ pub async fn splice(
             passed_on += data.len();
             if passed_on >= ACKNOWLEDGE_BYTES {
                 let acknowledged = std::mem::take(&mut passed_on) as u32;
-                let _ = outgoing.send(TunnelFrame { acknowledged, ..TunnelFrame::default() }).await;
+                let _ = outgoing
+                    .send(TunnelFrame {
+                        acknowledged,
+                        ..TunnelFrame::default()
+                    })
+                    .await;
             }
         }
         false
     };
-    let (mut send, mut receive, mut deliver) = (std::pin::pin!(send), std::pin::pin!(receive), std::pin::pin!(deliver));
+    let (mut send, mut receive, mut deliver) = (
+        std::pin::pin!(send),
+        std::pin::pin!(receive),
+        std::pin::pin!(deliver),
+    );
     let (mut is_sent, mut is_received, mut is_delivered) = (false, false, false);
     while !(is_delivered && (is_sent || is_received)) {
         tokio::select! {
@@ -115,11 +132,22 @@ pub async fn splice(
 
 impl Connection {
     /// The task says why the stream has ended.
-    pub async fn tunnel(&self, open: TunnelOpening) -> Result<(DuplexStream, JoinHandle<Result<(), Status>>), Status> {
+    pub async fn tunnel(
+        &self,
+        open: TunnelOpening,
+    ) -> Result<(DuplexStream, JoinHandle<Result<(), Status>>), Status> {
         let ((outgoing, request), (own, theirs)) = (frames(), pipe());
-        let _ = outgoing.send(TunnelFrame { open: Some(open), ..TunnelFrame::default() }).await;
+        let _ = outgoing
+            .send(TunnelFrame {
+                open: Some(open),
+                ..TunnelFrame::default()
+            })
+            .await;
         let incoming = self.tunnels().open_tunnel(request).await?.into_inner();
-        Ok((theirs, tokio::spawn(async move { splice(own, None, incoming, &outgoing).await })))
+        Ok((
+            theirs,
+            tokio::spawn(async move { splice(own, None, incoming, &outgoing).await }),
+        ))
     }
 }
 
@@ -140,8 +168,12 @@ mod tests {
 
     #[tokio::test]
     async fn many_windows_of_data_arrive_whole_and_each_way_ends_by_itself() {
-        let ((mut near, mut far), sent) =
-            (joined(), (0..5 * WINDOW_BYTES).map(|at| (at % 251) as u8).collect::<Vec<_>>());
+        let ((mut near, mut far), sent) = (
+            joined(),
+            (0..5 * WINDOW_BYTES)
+                .map(|at| (at % 251) as u8)
+                .collect::<Vec<_>>(),
+        );
         let ask = async {
             near.write_all(&sent).await.unwrap();
             near.shutdown().await.unwrap();
@@ -165,8 +197,17 @@ mod tests {
 
     #[tokio::test]
     async fn a_peer_that_ignores_the_window_is_cut_off() {
-        let flood = futures::stream::repeat(Ok(TunnelFrame { data: vec![0; FRAME_BYTES].into(), ..<_>::default() }));
+        let flood = futures::stream::repeat(Ok(TunnelFrame {
+            data: vec![0; FRAME_BYTES].into(),
+            ..<_>::default()
+        }));
         let ((own, _unread), (outgoing, _frames)) = (pipe(), frames());
-        assert_eq!(splice(own, None, flood, &outgoing).await.unwrap_err().code(), Code::ResourceExhausted);
+        assert_eq!(
+            splice(own, None, flood, &outgoing)
+                .await
+                .unwrap_err()
+                .code(),
+            Code::ResourceExhausted
+        );
     }
 }

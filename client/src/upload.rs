@@ -61,7 +61,12 @@ pub async fn upload_snapshot(
     on_progress: OnProgress,
 ) -> anyhow::Result<()> {
     if snapshot.manifest.files.len() >= blob::MANY_FILES {
-        let found = connection.blobs().find_manifest(FindManifestRequest { hash: snapshot.hash.clone() }).await;
+        let found = connection
+            .blobs()
+            .find_manifest(FindManifestRequest {
+                hash: snapshot.hash.clone(),
+            })
+            .await;
         if found.is_ok_and(|found| found.get_ref().is_whole) {
             return Ok(());
         }
@@ -87,17 +92,29 @@ async fn upload(
     verify: bool,
     on_progress: OnProgress,
 ) -> anyhow::Result<()> {
-    let (mut missing, mut patience) = (find_missing(connection, blobs, verify).await?, Patience::default());
+    let (mut missing, mut patience) = (
+        find_missing(connection, blobs, verify).await?,
+        Patience::default(),
+    );
     let total = missing.iter().map(|blob| blob.source.size()).sum::<u64>();
     while !missing.is_empty() {
-        let done = total.saturating_sub(missing.iter().map(|blob| blob.source.size() - blob.offset).sum());
+        let done = total.saturating_sub(
+            missing
+                .iter()
+                .map(|blob| blob.source.size() - blob.offset)
+                .sum(),
+        );
         let is_resumed = missing.iter().any(|blob| blob.offset > 0);
         let (sender, receiver) = mpsc::channel(4);
         // The original outlives the call, so that a bar stays up while the scheduler makes the blobs durable.
         let report = on_progress.clone();
-        let reading =
-            tokio::task::spawn_blocking(move || read_chunks(missing, &sender, |sent| report(done + sent, total)));
-        let sent = connection.blobs().upload_blobs(ReceiverStream::new(receiver)).await;
+        let reading = tokio::task::spawn_blocking(move || {
+            read_chunks(missing, &sender, |sent| report(done + sent, total))
+        });
+        let sent = connection
+            .blobs()
+            .upload_blobs(ReceiverStream::new(receiver))
+            .await;
         // A file that could not be read is the cause of the broken upload, so it is reported first.
         let reached = done + reading.await??;
         let mut error = match sent {
@@ -126,13 +143,27 @@ async fn find_missing(
 ) -> anyhow::Result<Vec<Missing>> {
     let (mut hashes, mut missing) = (blobs.keys().peekable(), Vec::new());
     while hashes.peek().is_some() {
-        let request =
-            FindMissingBlobsRequest { hashes: hashes.by_ref().take(HASHES_A_CALL).cloned().collect(), verify };
-        let reply = connection.blobs().find_missing_blobs(request).await?.into_inner();
+        let request = FindMissingBlobsRequest {
+            hashes: hashes.by_ref().take(HASHES_A_CALL).cloned().collect(),
+            verify,
+        };
+        let reply = connection
+            .blobs()
+            .find_missing_blobs(request)
+            .await?
+            .into_inner();
         missing.extend(reply.hashes.into_iter().filter_map(|hash| {
             let source = blobs.get(&hash)?.clone();
-            let offset = reply.partial.get(&hash).map_or(0, |arrived| source.size().min(*arrived));
-            Some(Missing { hash, source, offset, base: String::new() })
+            let offset = reply
+                .partial
+                .get(&hash)
+                .map_or(0, |arrived| source.size().min(*arrived));
+            Some(Missing {
+                hash,
+                source,
+                offset,
+                base: String::new(),
+            })
         }));
     }
     use_bases(connection, &mut missing).await?;
@@ -144,13 +175,20 @@ async fn use_bases(connection: &Connection, missing: &mut [Missing]) -> anyhow::
         BlobSource::GrownFile { base, .. } if base.size > blob.offset => Some(base.clone()),
         _ => None,
     };
-    let hashes: Vec<_> = missing.iter().filter_map(base_of).map(|base| base.hash).collect();
+    let hashes: Vec<_> = missing
+        .iter()
+        .filter_map(base_of)
+        .map(|base| base.hash)
+        .collect();
     if hashes.is_empty() {
         return Ok(());
     }
     let lacking = connection
         .blobs()
-        .find_missing_blobs(FindMissingBlobsRequest { hashes, verify: true })
+        .find_missing_blobs(FindMissingBlobsRequest {
+            hashes,
+            verify: true,
+        })
         .await?
         .into_inner()
         .hashes;
@@ -170,7 +208,13 @@ fn read_chunks(
     on_progress: impl Fn(u64),
 ) -> anyhow::Result<u64> {
     let mut sent = 0;
-    for Missing { hash, source, mut offset, mut base } in blobs {
+    for Missing {
+        hash,
+        source,
+        mut offset,
+        mut base,
+    } in blobs
+    {
         let failed = || match &source {
             BlobSource::File { path, .. } | BlobSource::GrownFile { path, .. } => {
                 format!("cannot read {}", path.display())
@@ -190,10 +234,21 @@ fn read_chunks(
         let mut last = false;
         while !last {
             let mut data = Vec::with_capacity(CHUNK_BYTES.min(size as usize));
-            let length = reader.by_ref().take(CHUNK_BYTES as u64).read_to_end(&mut data).with_context(failed)?;
+            let length = reader
+                .by_ref()
+                .take(CHUNK_BYTES as u64)
+                .read_to_end(&mut data)
+                .with_context(failed)?;
             last = length < CHUNK_BYTES;
             let base = std::mem::take(&mut base);
-            let chunk = BlobChunk { hash: hash.clone(), data: data.into(), last, offset, size, base };
+            let chunk = BlobChunk {
+                hash: hash.clone(),
+                data: data.into(),
+                last,
+                offset,
+                size,
+                base,
+            };
             if sender.blocking_send(chunk).is_err() {
                 return Ok(sent);
             }

@@ -21,26 +21,46 @@ pub(crate) fn decide(automl: &AutoMlJob, situation: Situation) -> Decision {
     if let Some(decision) = Decision::awaiting(PREPARE, situation) {
         return decision;
     }
-    let (limits, objective) = (automl.limits.unwrap_or_default(), automl.objective.clone().unwrap_or_default());
+    let (limits, objective) = (
+        automl.limits.unwrap_or_default(),
+        automl.objective.clone().unwrap_or_default(),
+    );
     let trials = situation.numbered();
-    let scored = trials.iter().copied().filter(|trial| trial.status == RunStatus::Completed && trial.score().is_some());
+    let scored = trials
+        .iter()
+        .copied()
+        .filter(|trial| trial.status == RunStatus::Completed && trial.score().is_some());
     let best = ranked(&objective, scored).first().copied();
-    let ended: Vec<_> = trials.iter().copied().filter(|trial| trial.status.is_final()).collect();
+    let ended: Vec<_> = trials
+        .iter()
+        .copied()
+        .filter(|trial| trial.status.is_final())
+        .collect();
     let deadline = deadline(automl, situation);
-    let reaches =
-        |best: &Child, goal| best.score().is_some_and(|score| merit(&objective, score) >= merit(&objective, goal));
+    let reaches = |best: &Child, goal| {
+        best.score()
+            .is_some_and(|score| merit(&objective, score) >= merit(&objective, goal))
+    };
     let (cause, stops_running) = match best {
         None if ended.len() >= HOPELESS_FAILURES.min(limits.max_total as usize) => {
             let first = ended.first().map(|trial| trial.blame()).unwrap_or_default();
             return Decision::end(RunStatus::Failed, format!("No trial gave a model. {first}"));
         }
-        Some(best) if automl.exit_score.is_some_and(|goal| reaches(best, goal)) => ("it reached exit_score", true),
+        Some(best) if automl.exit_score.is_some_and(|goal| reaches(best, goal)) => {
+            ("it reached exit_score", true)
+        }
         Some(_) if ended.len() >= limits.max_total as usize => ("it reached max_trials", false),
         // Trials know how much time is left, so those that run are about to end.
-        Some(_) if deadline.is_some_and(|deadline| situation.now >= deadline) => ("it reached timeout_minutes", false),
+        Some(_) if deadline.is_some_and(|deadline| situation.now >= deadline) => {
+            ("it reached timeout_minutes", false)
+        }
         Some(best)
             if automl.early_termination
-                && ended.iter().filter(|trial| trial.ended_at > best.ended_at).count() >= PATIENCE =>
+                && ended
+                    .iter()
+                    .filter(|trial| trial.ended_at > best.ended_at)
+                    .count()
+                    >= PATIENCE =>
         {
             ("the score no longer improved", false)
         }
@@ -53,9 +73,19 @@ pub(crate) fn decide(automl: &AutoMlJob, situation: Situation) -> Decision {
         }
     };
     if ended.len() < trials.len() {
-        let unwanted = trials.iter().filter(|trial| stops_running || trial.status == RunStatus::Queued);
-        let stop = unwanted.map(|trial| (trial.key.clone(), format!("Canceled, since the search is over: {cause}.")));
-        return Decision { stop: stop.collect(), ..Decision::default() };
+        let unwanted = trials
+            .iter()
+            .filter(|trial| stops_running || trial.status == RunStatus::Queued);
+        let stop = unwanted.map(|trial| {
+            (
+                trial.key.clone(),
+                format!("Canceled, since the search is over: {cause}."),
+            )
+        });
+        return Decision {
+            stop: stop.collect(),
+            ..Decision::default()
+        };
     }
     Decision::awaiting(FINISH, situation).unwrap_or_else(|| {
         let score = situation.child(FINISH).and_then(Child::score).map(text::number).unwrap_or_default();
@@ -69,7 +99,10 @@ pub(crate) fn decide(automl: &AutoMlJob, situation: Situation) -> Decision {
 
 /// Waiting for the first node and its environment does not count.
 fn deadline(automl: &AutoMlJob, situation: Situation) -> Option<i64> {
-    let limit = automl.limits.map(|limits| limits.timeout_seconds).filter(|seconds| *seconds > 0)?;
+    let limit = automl
+        .limits
+        .map(|limits| limits.timeout_seconds)
+        .filter(|seconds| *seconds > 0)?;
     Some(after(situation.child(PREPARE)?.ended_at, limit))
 }
 
@@ -84,29 +117,55 @@ pub struct Handed {
 
 pub fn child(automl: &AutoMlJob, key: &str, situation: Situation, handed: Handed) -> CommandJob {
     let mut job = automl.task.clone().unwrap_or_default();
-    let (data, model) = (std::mem::take(&mut job.inputs), std::mem::take(&mut job.outputs));
+    let (data, model) = (
+        std::mem::take(&mut job.inputs),
+        std::mem::take(&mut job.outputs),
+    );
     let trial_seconds = std::mem::take(&mut job.timeout_seconds);
-    let folders = |names: &[&str]| names.iter().map(|name| ((*name).into(), Output::default())).collect();
-    let inputs =
-        |name: &str| [("prepared".into(), handed.prepared.into()), (name.into(), Input::from(handed.trials))].into();
+    let folders = |names: &[&str]| {
+        names
+            .iter()
+            .map(|name| ((*name).into(), Output::default()))
+            .collect()
+    };
+    let inputs = |name: &str| {
+        [
+            ("prepared".into(), handed.prepared.into()),
+            (name.into(), Input::from(handed.trials)),
+        ]
+        .into()
+    };
     let mut arguments = key.to_owned();
     match key {
         PREPARE => (job.inputs, job.outputs) = (data, folders(&["prepared"])),
         FINISH => (job.inputs, job.outputs) = (inputs("trials"), model),
         number => {
-            let left = deadline(automl, situation).map(|deadline| (deadline - situation.now).max(10_000) as u64 / 1000);
-            let limits = left.into_iter().chain(Some(trial_seconds).filter(|seconds| *seconds > 0));
+            let left = deadline(automl, situation)
+                .map(|deadline| (deadline - situation.now).max(10_000) as u64 / 1000);
+            let limits = left
+                .into_iter()
+                .chain(Some(trial_seconds).filter(|seconds| *seconds > 0));
             let seconds = limits.fold(LONGEST_TRIAL_SECONDS, u64::min);
             arguments = format!("trial --number {number} --seconds {seconds}");
             job.timeout_seconds = seconds + SPARE_SECONDS;
             (job.inputs, job.outputs) = (inputs("earlier"), folders(&["summary", "result"]));
         }
     }
-    for (side, name) in
-        job.inputs.keys().map(|name| ("inputs", name)).chain(job.outputs.keys().map(|name| ("outputs", name)))
+    for (side, name) in job
+        .inputs
+        .keys()
+        .map(|name| ("inputs", name))
+        .chain(job.outputs.keys().map(|name| ("outputs", name)))
     {
         arguments += &format!(" --{} \"${{{{{side}.{name}}}}}\"", name.replace('_', "-"));
     }
-    job.environment_variables.insert("RUNYARD_AUTOML".into(), crate::parallel::unexpandable(&automl.settings));
-    CommandJob { command: format!("python automl.py {arguments}"), code: Some(handed.programs), ..job }
+    job.environment_variables.insert(
+        "RUNYARD_AUTOML".into(),
+        crate::parallel::unexpandable(&automl.settings),
+    );
+    CommandJob {
+        command: format!("python automl.py {arguments}"),
+        code: Some(handed.programs),
+        ..job
+    }
 }

@@ -73,8 +73,16 @@ impl Tally {
 
 impl Ledger {
     pub fn restore(total: u64, stored: impl IntoIterator<Item = Batch>) -> Self {
-        let mut ledger = Self { tally: Tally { total, ..Tally::default() }, ..Self::default() };
-        stored.into_iter().for_each(|batch| drop(ledger.enter(batch)));
+        let mut ledger = Self {
+            tally: Tally {
+                total,
+                ..Tally::default()
+            },
+            ..Self::default()
+        };
+        stored
+            .into_iter()
+            .for_each(|batch| drop(ledger.enter(batch)));
         ledger
     }
 
@@ -83,14 +91,23 @@ impl Ledger {
     }
 
     /// `None` for a repeat, and for a try that has been given to someone else since.
-    pub fn finish(&mut self, holder: Holder, finished: Finished, max_retries: u32) -> Option<Batch> {
+    pub fn finish(
+        &mut self,
+        holder: Holder,
+        finished: Finished,
+        max_retries: u32,
+    ) -> Option<Batch> {
         let held = self.unsettled.get(&finished.number)?;
         if (held.state, held.holder, held.tries) != (State::Leased, holder, finished.r#try) {
             return None;
         }
         let has_failed = !finished.error.is_empty();
         let failures = held.failures + u32::from(has_failed);
-        let state = if has_failed && failures <= max_retries { State::ToRetry } else { State::Settled };
+        let state = if has_failed && failures <= max_retries {
+            State::ToRetry
+        } else {
+            State::Settled
+        };
         Some(self.enter(Batch {
             state,
             failures,
@@ -103,13 +120,24 @@ impl Ledger {
     /// `None` if nothing is free. The worker then ends, and does not hold its node in case another dies: that one's
     /// next attempt takes up what it left.
     pub fn lease(&mut self, holder: Holder, is_live: impl Fn(Holder) -> bool) -> Option<Batch> {
-        if let Some(held) = self.unsettled.values().find(|batch| batch.state == State::Leased && batch.holder == holder)
+        if let Some(held) = self
+            .unsettled
+            .values()
+            .find(|batch| batch.state == State::Leased && batch.holder == holder)
         {
             return Some(held.clone());
         }
-        let batch = match self.unsettled.values().find(|batch| batch.state == State::ToRetry || !is_live(batch.holder))
+        let batch = match self
+            .unsettled
+            .values()
+            .find(|batch| batch.state == State::ToRetry || !is_live(batch.holder))
         {
-            Some(free) => Batch { tries: free.tries + 1, holder, state: State::Leased, ..free.clone() },
+            Some(free) => Batch {
+                tries: free.tries + 1,
+                holder,
+                state: State::Leased,
+                ..free.clone()
+            },
             None if self.next_fresh >= self.tally.total => return None,
             None => Batch {
                 number: self.next_fresh,
@@ -128,14 +156,17 @@ impl Ledger {
         self.next_fresh = self.next_fresh.max(batch.number + 1);
         self.unsettled.remove(&batch.number);
         match (batch.state, batch.error.is_empty()) {
-            (State::Leased | State::ToRetry, _) => drop(self.unsettled.insert(batch.number, batch.clone())),
+            (State::Leased | State::ToRetry, _) => {
+                drop(self.unsettled.insert(batch.number, batch.clone()))
+            }
             (State::Settled, true) => self.tally.succeeded += 1,
             (State::Settled, false) => {
                 if self.tally.failed == 0 {
                     self.tally.first_error.clone_from(&batch.error);
                 }
                 self.tally.failed += 1;
-                self.tally.failed_items = self.tally.failed_items.saturating_add(batch.failed_items);
+                self.tally.failed_items =
+                    self.tally.failed_items.saturating_add(batch.failed_items);
             }
         }
         batch

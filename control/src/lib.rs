@@ -66,23 +66,44 @@ pub fn decide(job: &JobSpec, situation: Situation) -> Decision {
         Some(Type::Pipeline(pipeline)) => pipeline::decide(pipeline, situation),
         Some(Type::Parallel(parallel)) => parallel::decide(parallel, situation),
         Some(Type::Automl(automl)) => automl::decide(automl, situation),
-        Some(Type::Command(_)) | None => Decision::end(RunStatus::Failed, "A command makes no children."),
+        Some(Type::Command(_)) | None => {
+            Decision::end(RunStatus::Failed, "A command makes no children.")
+        }
     };
-    if let Some(verdict) = decision.verdict.take_if(|_| situation.live().next().is_some()) {
+    if let Some(verdict) = decision
+        .verdict
+        .take_if(|_| situation.live().next().is_some())
+    {
         let reason = format!("Canceled, since its parent is ending. {}", verdict.reason);
-        decision.stop.extend(situation.live().map(|child| (child.key.clone(), reason.clone())));
+        decision.stop.extend(
+            situation
+                .live()
+                .map(|child| (child.key.clone(), reason.clone())),
+        );
     }
-    let needs_telling = |child: &Child| child.status != RunStatus::CancelRequested && !child.status.is_final();
-    decision.stop.retain(|(key, _)| situation.child(key).is_some_and(needs_telling));
+    let needs_telling =
+        |child: &Child| child.status != RunStatus::CancelRequested && !child.status.is_final();
+    decision
+        .stop
+        .retain(|(key, _)| situation.child(key).is_some_and(needs_telling));
     decision
 }
 
 /// Why the result of a parent that completes is less than was asked for, as in "2 of 10 trials failed".
 pub fn shortfall(job: &JobSpec, situation: Situation) -> Option<String> {
     let trials = situation.numbered();
-    let failed: Vec<_> = trials.iter().filter(|trial| trial.status == RunStatus::Failed).collect();
-    let of_trials =
-        failed.first().map(|first| format!("{} of {} trials failed, first {}", failed.len(), trials.len(), first.name));
+    let failed: Vec<_> = trials
+        .iter()
+        .filter(|trial| trial.status == RunStatus::Failed)
+        .collect();
+    let of_trials = failed.first().map(|first| {
+        format!(
+            "{} of {} trials failed, first {}",
+            failed.len(),
+            trials.len(),
+            first.name
+        )
+    });
     match job.r#type.as_ref()? {
         Type::Parallel(_) => parallel::shortfall(situation.batches?),
         Type::Sweep(sweep) => of_trials.or_else(|| sweep::shortfall(sweep, situation)),
@@ -94,11 +115,20 @@ pub fn shortfall(job: &JobSpec, situation: Situation) -> Option<String> {
 impl Decision {
     /// Children that are still live are stopped first.
     fn end(status: RunStatus, reason: impl Into<String>) -> Self {
-        Self { verdict: Some(Verdict { status, reason: reason.into() }), ..Self::default() }
+        Self {
+            verdict: Some(Verdict {
+                status,
+                reason: reason.into(),
+            }),
+            ..Self::default()
+        }
     }
 
     fn start(keys: impl IntoIterator<Item = impl ToString>) -> Self {
-        Self { start: keys.into_iter().map(|key| key.to_string()).collect(), ..Self::default() }
+        Self {
+            start: keys.into_iter().map(|key| key.to_string()).collect(),
+            ..Self::default()
+        }
     }
 
     /// Sees through a child that its parent cannot do without. `None` once that has completed.
@@ -106,7 +136,9 @@ impl Decision {
         match situation.child(key) {
             None => Some(Self::start([key])),
             Some(child) if child.status == RunStatus::Completed => None,
-            Some(child) if child.status.is_final() => Some(Self::end(RunStatus::Failed, child.blame())),
+            Some(child) if child.status.is_final() => {
+                Some(Self::end(RunStatus::Failed, child.blame()))
+            }
             Some(_) => Some(Self::default()),
         }
     }
@@ -118,12 +150,17 @@ impl<'a> Situation<'a> {
     }
 
     fn live(&self) -> impl Iterator<Item = &'a Child> + use<'a> {
-        self.children.iter().filter(|child| !child.status.is_final())
+        self.children
+            .iter()
+            .filter(|child| !child.status.is_final())
     }
 
     /// The trials or workers.
     pub fn numbered(&self) -> Vec<&'a Child> {
-        self.children.iter().filter(|child| child.key.parse::<u32>().is_ok()).collect()
+        self.children
+            .iter()
+            .filter(|child| child.key.parse::<u32>().is_ok())
+            .collect()
     }
 }
 
@@ -133,7 +170,11 @@ impl Child {
     }
 
     fn blame(&self) -> String {
-        let fate = if self.status == RunStatus::Failed { "failed" } else { "was canceled" };
+        let fate = if self.status == RunStatus::Failed {
+            "failed"
+        } else {
+            "was canceled"
+        };
         format!("{} {fate}: {}", self.name, self.reason)
     }
 }
@@ -148,17 +189,34 @@ fn merit(objective: &Objective, value: f64) -> f64 {
 }
 
 /// Best first. Of equals the earlier leads, and those with no score come last.
-pub fn ranked<'a>(objective: &Objective, children: impl IntoIterator<Item = &'a Child>) -> Vec<&'a Child> {
+pub fn ranked<'a>(
+    objective: &Objective,
+    children: impl IntoIterator<Item = &'a Child>,
+) -> Vec<&'a Child> {
     let mut ranked: Vec<_> = children.into_iter().collect();
     let rank = |child: &Child| child.score().map(|score| merit(objective, score));
-    ranked.sort_by(|a, b| rank(b).partial_cmp(&rank(a)).unwrap_or(std::cmp::Ordering::Equal));
+    ranked.sort_by(|a, b| {
+        rank(b)
+            .partial_cmp(&rank(a))
+            .unwrap_or(std::cmp::Ordering::Equal)
+    });
     ranked
 }
 
 /// The numbers of the trials that the limits leave room for.
 fn next_trials(trials: &[&Child], total: u64, at_once: u32) -> std::ops::Range<u64> {
-    let (made, live) = (trials.len() as u64, trials.iter().filter(|trial| !trial.status.is_final()).count() as u64);
-    let room = if at_once == 0 { total } else { u64::from(at_once).saturating_sub(live) };
+    let (made, live) = (
+        trials.len() as u64,
+        trials
+            .iter()
+            .filter(|trial| !trial.status.is_final())
+            .count() as u64,
+    );
+    let room = if at_once == 0 {
+        total
+    } else {
+        u64::from(at_once).saturating_sub(live)
+    };
     made..total.min(made + room)
 }
 

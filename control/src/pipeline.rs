@@ -7,22 +7,44 @@ use runyard_proto::{PipelineJob, RunStatus, text};
 use crate::{Decision, Situation};
 
 pub(crate) fn decide(pipeline: &PipelineJob, situation: Situation) -> Decision {
-    let statuses: BTreeMap<_, _> = situation.children.iter().map(|child| (child.key.as_str(), child.status)).collect();
-    let unstarted = || pipeline.steps.iter().filter(|step| !statuses.contains_key(step.name.as_str()));
-    let ready = unstarted().filter(|step| step.needs().all(|need| statuses.get(need) == Some(&RunStatus::Completed)));
+    let statuses: BTreeMap<_, _> = situation
+        .children
+        .iter()
+        .map(|child| (child.key.as_str(), child.status))
+        .collect();
+    let unstarted = || {
+        pipeline
+            .steps
+            .iter()
+            .filter(|step| !statuses.contains_key(step.name.as_str()))
+    };
+    let ready = unstarted().filter(|step| {
+        step.needs()
+            .all(|need| statuses.get(need) == Some(&RunStatus::Completed))
+    });
     let decision = Decision::start(ready.map(|step| &step.name));
     let is_over = decision.start.is_empty() && situation.live().next().is_none();
-    let broken =
-        situation.children.iter().filter(|child| matches!(child.status, RunStatus::Failed | RunStatus::Canceled));
+    let broken = situation
+        .children
+        .iter()
+        .filter(|child| matches!(child.status, RunStatus::Failed | RunStatus::Canceled));
     match broken.min_by_key(|child| child.ended_at) {
         Some(first) if is_over || pipeline.stop_on_step_failure => {
             let left = text::some_of(unstarted().map(|step| &step.name));
-            let left = if left.is_empty() { left } else { format!("\nNot run: {left}.") };
-            Decision::end(RunStatus::Failed, format!("The step {}{left}", first.blame()))
+            let left = if left.is_empty() {
+                left
+            } else {
+                format!("\nNot run: {left}.")
+            };
+            Decision::end(
+                RunStatus::Failed,
+                format!("The step {}{left}", first.blame()),
+            )
         }
-        None if is_over => {
-            Decision::end(RunStatus::Completed, format!("{} completed.", text::counted(pipeline.steps.len(), "step")))
-        }
+        None if is_over => Decision::end(
+            RunStatus::Completed,
+            format!("{} completed.", text::counted(pipeline.steps.len(), "step")),
+        ),
         _ => decision,
     }
 }

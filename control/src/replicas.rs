@@ -26,7 +26,9 @@ pub struct Step {
 /// first, unless it is the last that answers.
 pub fn next_step(wanted: usize, replicas: &[Replica], any_is_stopping: bool) -> Step {
     let best_first = |is_current| {
-        let mut places: Vec<_> = (0..replicas.len()).filter(|at| replicas[*at].is_current == is_current).collect();
+        let mut places: Vec<_> = (0..replicas.len())
+            .filter(|at| replicas[*at].is_current == is_current)
+            .collect();
         places.sort_by_key(|at| (!replicas[*at].is_ready, !replicas[*at].is_running));
         places
     };
@@ -35,11 +37,16 @@ pub fn next_step(wanted: usize, replicas: &[Replica], any_is_stopping: bool) -> 
     let ready = |places: &[usize]| places.iter().filter(|at| replicas[**at].is_ready).count();
     let running = old.iter().filter(|at| replicas[**at].is_running).count();
     retire.extend(old.split_off(running.min(wanted - ready(&current))));
-    let lacks_room = current.iter().any(|at| replicas[*at].is_crowded_out) && !any_is_stopping && retire.is_empty();
+    let lacks_room = current.iter().any(|at| replicas[*at].is_crowded_out)
+        && !any_is_stopping
+        && retire.is_empty();
     let can_spare = ready(&current) + ready(&old) > 1;
     retire.extend(old.pop_if(|at| lacks_room && (can_spare || !replicas[*at].is_ready)));
     let most = wanted + wanted.div_ceil(4);
-    Step { start: (wanted - current.len()).min(most.saturating_sub(current.len() + old.len())), retire }
+    Step {
+        start: (wanted - current.len()).min(most.saturating_sub(current.len() + old.len())),
+        retire,
+    }
 }
 
 /// Scales up at once, and down to the most that was needed within `scale_down_seconds`.
@@ -51,19 +58,27 @@ pub struct Scaler {
 
 impl Scaler {
     pub fn starting_with(now: i64, count: u32) -> Self {
-        Self { needed: [(now, count)].into() }
+        Self {
+            needed: [(now, count)].into(),
+        }
     }
 
     /// `load` is the mean number of requests that were being answered or waiting.
     pub fn observe(&mut self, settings: &OnlineSettings, now: i64, load: f64) {
-        let each = f64::from(settings.max_concurrent_requests) * f64::from(settings.target_utilization_percent) / 100.0;
+        let each = f64::from(settings.max_concurrent_requests)
+            * f64::from(settings.target_utilization_percent)
+            / 100.0;
         let count = (load / each).ceil() as u32;
         let is_recent = |at: i64| now < crate::after(at, settings.scale_down_seconds.into());
-        self.needed.retain(|(at, earlier)| *earlier > count && is_recent(*at));
+        self.needed
+            .retain(|(at, earlier)| *earlier > count && is_recent(*at));
         self.needed.push_back((now, count));
     }
 
     pub fn wanted(&self, settings: &OnlineSettings) -> u32 {
-        self.needed.front().map_or(0, |(_, count)| *count).clamp(settings.min_instances, settings.max_instances)
+        self.needed
+            .front()
+            .map_or(0, |(_, count)| *count)
+            .clamp(settings.min_instances, settings.max_instances)
     }
 }

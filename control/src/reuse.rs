@@ -5,7 +5,9 @@
 use std::{collections::BTreeMap, mem::take};
 
 use prost::Message;
-use runyard_proto::{CommandJob, ComputeSpec, DataInput, Input, JobSpec, Output, RunType, Setting, blob, text};
+use runyard_proto::{
+    CommandJob, ComputeSpec, DataInput, Input, JobSpec, Output, RunType, Setting, blob, text,
+};
 use serde::{Deserialize, Serialize};
 
 /// What lies outside a job and can change its result, by what a person would call it, each with a digest of its state.
@@ -48,7 +50,9 @@ impl Fingerprint {
 
     pub fn with(&self, observations: &Observations) -> Self {
         let mut whole = self.clone();
-        observations.iter().for_each(|(what, digest)| whole.add(what, digest.as_bytes()));
+        observations
+            .iter()
+            .for_each(|(what, digest)| whole.add(what, digest.as_bytes()));
         whole
     }
 
@@ -57,18 +61,29 @@ impl Fingerprint {
     }
 
     pub fn key(&self) -> String {
-        blob::hash(self.0.iter().map(|(name, hash)| format!("{name}\0{hash}\0")).collect::<String>().as_bytes())
+        blob::hash(
+            self.0
+                .iter()
+                .map(|(name, hash)| format!("{name}\0{hash}\0"))
+                .collect::<String>()
+                .as_bytes(),
+        )
     }
 
     /// As in "its code, the input data". Empty if they are equal.
     pub fn differences(&self, other: &Self) -> String {
-        let changed = self.0.keys().filter(|name| self.0.get(*name) != other.0.get(*name));
+        let changed = self
+            .0
+            .keys()
+            .filter(|name| self.0.get(*name) != other.0.get(*name));
         text::some_of(changed.chain(other.0.keys().filter(|name| !self.0.contains_key(*name))))
     }
 }
 
 fn encoded(message: Option<impl Message>) -> Vec<u8> {
-    message.map(|message| message.encode_to_vec()).unwrap_or_default()
+    message
+        .map(|message| message.encode_to_vec())
+        .unwrap_or_default()
 }
 
 /// The whole list of what cannot change the result of a run that completes.
@@ -85,7 +100,11 @@ fn without_exempt_parts(mut job: JobSpec) -> JobSpec {
     if let Some(command) = job.template_mut() {
         *command = CommandJob {
             // When and how often it is tried, and what is watched or kept beside its results.
-            timeout_seconds: if has_trials { command.timeout_seconds } else { 0 },
+            timeout_seconds: if has_trials {
+                command.timeout_seconds
+            } else {
+                0
+            },
             no_progress_seconds: 0,
             queue_settings: None,
             retries: 0,
@@ -97,11 +116,19 @@ fn without_exempt_parts(mut job: JobSpec) -> JobSpec {
             // What it is called, and the order of its conda packages.
             environment.asset = None;
             environment.curated.clear();
-            environment.spec.iter_mut().flat_map(|spec| &mut spec.conda).for_each(|conda| conda.dependencies.sort());
+            environment
+                .spec
+                .iter_mut()
+                .flat_map(|spec| &mut spec.conda)
+                .for_each(|conda| conda.dependencies.sort());
         }
         for data in command.inputs.values_mut().filter_map(Input::data_mut) {
             // What it is called. Its content counts.
-            *data = DataInput { asset: None, source: String::new(), ..take(data) };
+            *data = DataInput {
+                asset: None,
+                source: String::new(),
+                ..take(data)
+            };
         }
         for output in command.outputs.values_mut() {
             // Where it goes afterwards, which a reused step does again.
@@ -150,9 +177,18 @@ pub fn observe_compute(compute: &ComputeSpec, setting: &Setting) -> Observations
         allowed_folders: Vec::new(),
         ..setting.clone()
     };
-    let others = blob::hash(&[compute.encode_length_delimited_to_vec(), setting.encode_to_vec()].concat());
-    let parts =
-        [("its compute's variables", variables), ("its user's uid", account), ("its compute's settings", others)];
+    let others = blob::hash(
+        &[
+            compute.encode_length_delimited_to_vec(),
+            setting.encode_to_vec(),
+        ]
+        .concat(),
+    );
+    let parts = [
+        ("its compute's variables", variables),
+        ("its user's uid", account),
+        ("its compute's settings", others),
+    ];
     parts.map(|(name, hash)| (name.into(), hash)).into()
 }
 
@@ -161,8 +197,13 @@ pub fn obstacle(job: &JobSpec) -> Option<String> {
     if job.run_type() == RunType::Pipeline {
         return Some("a pipeline's steps are reused one by one".into());
     }
-    let (name, _) = job.outputs().iter().find(|(_, output)| output.external.is_some())?;
-    Some(format!("the output {name} goes to a datastore, where it may have been changed or deleted"))
+    let (name, _) = job
+        .outputs()
+        .iter()
+        .find(|(_, output)| output.external.is_some())?;
+    Some(format!(
+        "the output {name} goes to a datastore, where it may have been changed or deleted"
+    ))
 }
 
 /// Why these observations cannot show that two runs were the same.

@@ -7,8 +7,14 @@ use runyard_proto::{EarlyTermination, Objective, RunStatus, early_termination::P
 use crate::{Child, merit};
 
 /// Each is judged at the last evaluation point that it has reached, against every trial that has reached it too.
-pub(crate) fn laggards(rule: &EarlyTermination, objective: &Objective, trials: &[&Child]) -> Vec<(String, String)> {
-    let Some(policy) = rule.policy else { return Vec::new() };
+pub(crate) fn laggards(
+    rule: &EarlyTermination,
+    objective: &Objective,
+    trials: &[&Child],
+) -> Vec<(String, String)> {
+    let Some(policy) = rule.policy else {
+        return Vec::new();
+    };
     let (every, mut bars) = (rule.evaluation_interval.max(1) as usize, BTreeMap::new());
     let judge = |trial: &&Child| {
         let interval = trial.reports.len() / every * every;
@@ -16,10 +22,24 @@ pub(crate) fn laggards(rule: &EarlyTermination, objective: &Objective, trials: &
             return None;
         }
         let merits = |trial: &Child| {
-            Some(trial.reports.get(..interval)?.iter().map(|value| merit(objective, *value)).collect::<Vec<_>>())
+            Some(
+                trial
+                    .reports
+                    .get(..interval)?
+                    .iter()
+                    .map(|value| merit(objective, *value))
+                    .collect::<Vec<_>>(),
+            )
         };
         let bar = *bars.entry(interval).or_insert_with(|| {
-            bar(policy, objective, &trials.iter().filter_map(|trial| merits(trial)).collect::<Vec<_>>())
+            bar(
+                policy,
+                objective,
+                &trials
+                    .iter()
+                    .filter_map(|trial| merits(trial))
+                    .collect::<Vec<_>>(),
+            )
         });
         let (name, own) = match policy {
             Policy::TruncationPercentage(_) => ("truncation", *merits(trial)?.last()?),
@@ -53,15 +73,19 @@ fn bar(policy: Policy, objective: &Objective, histories: &[Vec<f64>]) -> f64 {
         Policy::SlackFactor(factor) => {
             // For a positive metric that is best / (1 + factor), or best * (1 + factor). A negative one gets the same room.
             let best = sorted(highest)[last];
-            best - best.abs() * if objective.minimize { factor } else { factor / (1.0 + factor) }
+            best - best.abs()
+                * if objective.minimize {
+                    factor
+                } else {
+                    factor / (1.0 + factor)
+                }
         }
         Policy::Median(_) => {
             let means = sorted(mean);
             means[last / 2].midpoint(means[last.div_ceil(2)])
         }
-        Policy::TruncationPercentage(percent) => {
-            sorted(|history| history[history.len() - 1])[(histories.len() * percent as usize / 100).min(last)]
-        }
+        Policy::TruncationPercentage(percent) => sorted(|history| history[history.len() - 1])
+            [(histories.len() * percent as usize / 100).min(last)],
     }
 }
 

@@ -33,17 +33,34 @@ impl Times {
     pub fn new(trigger: &Trigger, created_at: i64) -> Result<Self, Fault> {
         let zone = zone(trigger.time_zone.trim()).ok_or_else(|| {
             let known = "use a name such as `UTC`, `Europe/Berlin` or `Pacific Standard Time`";
-            ("time_zone", format!("there is no time zone `{}`; {known}", trigger.time_zone))
+            (
+                "time_zone",
+                format!("there is no time zone `{}`; {known}", trigger.time_zone),
+            )
         })?;
         let read = |key, text: &str| {
-            let local = || text.parse::<DateTime>().and_then(|time| zone.to_timestamp(time));
-            let time = Some(text).filter(|text| !text.is_empty()).map(|text| text.parse().or_else(|_| local()));
-            time.transpose().map_err(|_| (key, format!("`{text}` is not a time; write it as `2030-01-31T04:30:00`")))
+            let local = || {
+                text.parse::<DateTime>()
+                    .and_then(|time| zone.to_timestamp(time))
+            };
+            let time = Some(text)
+                .filter(|text| !text.is_empty())
+                .map(|text| text.parse().or_else(|_| local()));
+            time.transpose().map_err(|_| {
+                (
+                    key,
+                    format!("`{text}` is not a time; write it as `2030-01-31T04:30:00`"),
+                )
+            })
         };
         let rule = match &trigger.kind {
             Some(Kind::Cron(text)) if text.split_whitespace().count() == 5 => {
-                let cron = Cron::from_str(text)
-                    .map_err(|error| ("expression", format!("`{text}` is not a cron expression: {error}")));
+                let cron = Cron::from_str(text).map_err(|error| {
+                    (
+                        "expression",
+                        format!("`{text}` is not a cron expression: {error}"),
+                    )
+                });
                 Rule::Cron(Box::new(cron?))
             }
             Some(Kind::Recurrence(rule)) if is_valid(rule) => Rule::Recurrence(rule.clone()),
@@ -55,29 +72,49 @@ impl Times {
             }
         };
         let created = Timestamp::from_second(created_at / 1000).unwrap_or_default();
-        let (start, end) = (read("start_time", trigger.start_time.trim())?, read("end_time", trigger.end_time.trim())?);
+        let (start, end) = (
+            read("start_time", trigger.start_time.trim())?,
+            read("end_time", trigger.end_time.trim())?,
+        );
         if start.zip(end).is_some_and(|(start, end)| end < start) {
             return Err(("end_time", "`end_time` is before `start_time`".into()));
         }
-        Ok(Self { rule, start: start.unwrap_or(created).to_zoned_datetime(zone), end })
+        Ok(Self {
+            rule,
+            start: start.unwrap_or(created).to_zoned_datetime(zone),
+            end,
+        })
     }
 
     /// The first time after `time`. Both are Unix milliseconds.
     pub fn next_after(&self, time: i64) -> Option<i64> {
         let time = time.max(self.start.timestamp().as_millisecond() - 1);
-        let from =
-            Timestamp::from_second(time.div_euclid(1000)).ok()?.to_zoned_datetime(self.start.time_zone().clone());
+        let from = Timestamp::from_second(time.div_euclid(1000))
+            .ok()?
+            .to_zoned_datetime(self.start.time_zone().clone());
         let next = match &self.rule {
-            Rule::Cron(cron) => cron.find_next_occurrence(&from, false).ok()?.timestamp().as_millisecond(),
-            Rule::Recurrence(rule) if matches!(rule.frequency(), Frequency::Minute | Frequency::Hour) => {
+            Rule::Cron(cron) => cron
+                .find_next_occurrence(&from, false)
+                .ok()?
+                .timestamp()
+                .as_millisecond(),
+            Rule::Recurrence(rule)
+                if matches!(rule.frequency(), Frequency::Minute | Frequency::Hour) =>
+            {
                 self.by_clock(rule, time)?
             }
             Rule::Recurrence(rule) => {
-                let days = from.date().series(1.day()).take(MOST_DAYS).filter(|day| self.is_due(rule, *day));
-                days.filter_map(|day| self.times_on(rule, day).filter(|at| *at > time).min()).next()?
+                let days = from
+                    .date()
+                    .series(1.day())
+                    .take(MOST_DAYS)
+                    .filter(|day| self.is_due(rule, *day));
+                days.filter_map(|day| self.times_on(rule, day).filter(|at| *at > time).min())
+                    .next()?
             }
         };
-        Some(next).filter(|next| *next > time && self.end.is_none_or(|end| *next <= end.as_millisecond()))
+        Some(next)
+            .filter(|next| *next > time && self.end.is_none_or(|end| *next <= end.as_millisecond()))
     }
 
     /// Minutes and hours are elapsed time, so a change of the clocks neither adds nor drops one.
@@ -85,12 +122,20 @@ impl Times {
         let is_hourly = rule.frequency() == Frequency::Hour;
         let period = i64::from(rule.interval.max(1)) * if is_hourly { 60 * MINUTE } else { MINUTE };
         let start = self.start.timestamp().as_millisecond();
-        let hour = start - i64::from(self.start.minute()) * MINUTE - i64::from(self.start.second()) * 1000;
+        let hour =
+            start - i64::from(self.start.minute()) * MINUTE - i64::from(self.start.second()) * 1000;
         let firsts = match is_hourly && !rule.minutes.is_empty() {
-            true => rule.minutes.iter().map(|minute| hour + i64::from(*minute) * MINUTE).collect(),
+            true => rule
+                .minutes
+                .iter()
+                .map(|minute| hour + i64::from(*minute) * MINUTE)
+                .collect(),
             false => vec![start],
         };
-        firsts.into_iter().map(|first| first + ((time - first).div_euclid(period) + 1).max(0) * period).min()
+        firsts
+            .into_iter()
+            .map(|first| first + ((time - first).div_euclid(period) + 1).max(0) * period)
+            .min()
     }
 
     fn is_due(&self, rule: &Recurrence, day: Date) -> bool {
@@ -99,12 +144,17 @@ impl Times {
         let weekday = |day: Date| i32::from(day.weekday().to_monday_one_offset());
         let is_weekday = rule.week_days.contains(&weekday(day));
         let from_end = i32::from(day.day() - day.days_in_month() - 1);
-        let is_month_day = rule.month_days.contains(&day.day().into()) || rule.month_days.contains(&from_end);
+        let is_month_day =
+            rule.month_days.contains(&day.day().into()) || rule.month_days.contains(&from_end);
         let names_no_day = rule.week_days.is_empty() && rule.month_days.is_empty();
         let (period, is_usual) = match rule.frequency() {
-            Frequency::Week => ((days + weekday(start) - 1).div_euclid(7), weekday(day) == weekday(start)),
+            Frequency::Week => (
+                (days + weekday(start) - 1).div_euclid(7),
+                weekday(day) == weekday(start),
+            ),
             Frequency::Month => {
-                let months = i32::from(day.year() - start.year()) * 12 + i32::from(day.month() - start.month());
+                let months = i32::from(day.year() - start.year()) * 12
+                    + i32::from(day.month() - start.month());
                 (months, day.day() == start.day().min(day.days_in_month()))
             }
             _ => (days, true),
@@ -116,22 +166,50 @@ impl Times {
     /// A time that the clocks skip comes once they have moved on, and one that they repeat comes only once.
     fn times_on(&self, rule: &Recurrence, day: Date) -> impl Iterator<Item = i64> {
         let or_start = |given: &[i32], own: i8| {
-            if given.is_empty() { vec![own] } else { given.iter().map(|it| *it as i8).collect() }
+            if given.is_empty() {
+                vec![own]
+            } else {
+                given.iter().map(|it| *it as i8).collect()
+            }
         };
-        let (hours, minutes) = (or_start(&rule.hours, self.start.hour()), or_start(&rule.minutes, self.start.minute()));
-        let second = if rule.minutes.is_empty() { self.start.second() } else { 0 };
-        let times = hours
-            .into_iter()
-            .flat_map(move |hour| minutes.clone().into_iter().map(move |minute| day.at(hour, minute, second, 0)));
-        times.filter_map(|time| Some(self.start.time_zone().to_timestamp(time).ok()?.as_millisecond()))
+        let (hours, minutes) = (
+            or_start(&rule.hours, self.start.hour()),
+            or_start(&rule.minutes, self.start.minute()),
+        );
+        let second = if rule.minutes.is_empty() {
+            self.start.second()
+        } else {
+            0
+        };
+        let times = hours.into_iter().flat_map(move |hour| {
+            minutes
+                .clone()
+                .into_iter()
+                .map(move |minute| day.at(hour, minute, second, 0))
+        });
+        times.filter_map(|time| {
+            Some(
+                self.start
+                    .time_zone()
+                    .to_timestamp(time)
+                    .ok()?
+                    .as_millisecond(),
+            )
+        })
     }
 }
 
 fn is_valid(rule: &Recurrence) -> bool {
-    let ranges =
-        [(&rule.hours, 0..=23), (&rule.minutes, 0..=59), (&rule.week_days, 1..=7), (&rule.month_days, -31..=31)];
+    let ranges = [
+        (&rule.hours, 0..=23),
+        (&rule.minutes, 0..=59),
+        (&rule.week_days, 1..=7),
+        (&rule.month_days, -31..=31),
+    ];
     rule.frequency() != Frequency::Unspecified
-        && ranges.iter().all(|(given, range)| given.len() <= 64 && given.iter().all(|number| range.contains(number)))
+        && ranges.iter().all(|(given, range)| {
+            given.len() <= 64 && given.iter().all(|number| range.contains(number))
+        })
 }
 
 fn zone(name: &str) -> Option<TimeZone> {

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use runyard_proto::{
-    KeyValue, MAX_KEY_BYTES, MAX_VALUE_BYTES, MetricPoint, MetricRecord, record::Record, text, unix_millis,
+    KeyValue, MAX_KEY_BYTES, MAX_VALUE_BYTES, MetricPoint, MetricRecord, record::Record, text,
+    unix_millis,
 };
 use serde::{Deserialize, Deserializer, Serialize};
 
@@ -45,7 +46,9 @@ struct Label {
 }
 
 /// Protobuf's JSON writes 64-bit integers, NaN and the infinities as strings.
-fn number<'de, D: Deserializer<'de>, T: std::str::FromStr + Deserialize<'de>>(deserializer: D) -> Result<T, D::Error> {
+fn number<'de, D: Deserializer<'de>, T: std::str::FromStr + Deserialize<'de>>(
+    deserializer: D,
+) -> Result<T, D::Error> {
     #[derive(Deserialize)]
     #[serde(untagged)]
     enum Written<T> {
@@ -54,9 +57,9 @@ fn number<'de, D: Deserializer<'de>, T: std::str::FromStr + Deserialize<'de>>(de
     }
     match Written::deserialize(deserializer)? {
         Written::Bare(number) => Ok(number),
-        Written::Quoted(text) => {
-            text.parse().map_err(|_| serde::de::Error::custom(format!("{text:?} is not a number")))
-        }
+        Written::Quoted(text) => text
+            .parse()
+            .map_err(|_| serde::de::Error::custom(format!("{text:?} is not a number"))),
     }
 }
 
@@ -65,20 +68,39 @@ impl Batch {
     pub fn of(route: &str, arguments: &Arguments) -> Result<Option<Self>, Error> {
         Ok(Some(match route {
             "runs/log-batch" => arguments.parse()?,
-            "runs/log-metric" => Self { metrics: vec![arguments.parse()?], ..Self::default() },
-            "runs/log-parameter" => Self { params: vec![arguments.parse()?], ..Self::default() },
-            "runs/set-tag" => Self { tags: vec![arguments.parse()?], ..Self::default() },
+            "runs/log-metric" => Self {
+                metrics: vec![arguments.parse()?],
+                ..Self::default()
+            },
+            "runs/log-parameter" => Self {
+                params: vec![arguments.parse()?],
+                ..Self::default()
+            },
+            "runs/set-tag" => Self {
+                tags: vec![arguments.parse()?],
+                ..Self::default()
+            },
             _ => return Ok(None),
         }))
     }
 
     pub fn of_tags(tags: impl IntoIterator<Item = (String, String)>) -> Self {
-        Self { tags: tags.into_iter().map(|(key, value)| Label { key, value }).collect(), ..Self::default() }
+        Self {
+            tags: tags
+                .into_iter()
+                .map(|(key, value)| Label { key, value })
+                .collect(),
+            ..Self::default()
+        }
     }
 
     /// The body of a `runs/log-batch` call for its parameters alone, if it has any.
     pub fn parameters_call(&self, run: &str) -> Option<Vec<u8>> {
-        let body = || serde_json::json!({"run_id": run, "params": self.params}).to_string().into_bytes();
+        let body = || {
+            serde_json::json!({"run_id": run, "params": self.params})
+                .to_string()
+                .into_bytes()
+        };
         self.has_parameters().then(body)
     }
 
@@ -91,17 +113,29 @@ impl Batch {
     }
 
     /// The run has these `parameters` already, and `label_bytes` of parameters and tags.
-    pub fn into_records(self, parameters: &BTreeMap<String, String>, label_bytes: usize) -> Result<Vec<Record>, Error> {
+    pub fn into_records(
+        self,
+        parameters: &BTreeMap<String, String>,
+        label_bytes: usize,
+    ) -> Result<Vec<Record>, Error> {
         let mut in_batch = BTreeMap::new();
         for Label { key, value: new } in &self.params {
-            if let Some(old) = in_batch.insert(key, new).or(parameters.get(key)).filter(|old| *old != new) {
+            if let Some(old) = in_batch
+                .insert(key, new)
+                .or(parameters.get(key))
+                .filter(|old| *old != new)
+            {
                 return Err(Error::invalid(format!(
                     "the parameter {key:?} is already {old:?}, and cannot become {new:?}; use a tag or a metric for what changes"
                 )));
             }
         }
         let labels = || self.params.iter().chain(&self.tags);
-        let mut keys = self.metrics.iter().map(|metric| &metric.key).chain(labels().map(|label| &label.key));
+        let mut keys = self
+            .metrics
+            .iter()
+            .map(|metric| &metric.key)
+            .chain(labels().map(|label| &label.key));
         if let Some(key) = keys.find(|key| key.is_empty() || key.len() > MAX_KEY_BYTES) {
             return Err(Error::invalid(format!(
                 "a key needs 1 to {MAX_KEY_BYTES} bytes, and {:?} has {}",
@@ -115,26 +149,38 @@ impl Batch {
                 label.key
             )));
         }
-        let added: usize = labels().map(|label| label.key.len() + label.value.len()).sum();
+        let added: usize = labels()
+            .map(|label| label.key.len() + label.value.len())
+            .sum();
         if added > 0 && label_bytes + added > MAX_LABEL_BYTES {
             let limit = text::bytes(MAX_LABEL_BYTES as u64);
             return Err(Error::invalid(format!(
                 "a run's parameters and tags may total {limit}; log the rest as an artifact"
             )));
         }
-        if self
-            .metrics
-            .iter()
-            .any(|it| it.model_id.len() + it.dataset_name.len() + it.dataset_digest.len() > MAX_KEY_BYTES)
-        {
+        if self.metrics.iter().any(|it| {
+            it.model_id.len() + it.dataset_name.len() + it.dataset_digest.len() > MAX_KEY_BYTES
+        }) {
             return Err(Error::invalid(format!(
                 "a metric's model and dataset have names of at most {MAX_KEY_BYTES} bytes"
             )));
         }
         let pair = |Label { key, value }| KeyValue { key, value };
-        let metric = |Metric { key, value, timestamp, step, model_id, dataset_name, dataset_digest }| MetricRecord {
+        let metric = |Metric {
+                          key,
+                          value,
+                          timestamp,
+                          step,
+                          model_id,
+                          dataset_name,
+                          dataset_digest,
+                      }| MetricRecord {
             name: key,
-            point: Some(MetricPoint { step, value, timestamp }),
+            point: Some(MetricPoint {
+                step,
+                value,
+                timestamp,
+            }),
             system: false,
             model_id,
             dataset_name,

@@ -14,7 +14,12 @@ pub const ROOT_TAG: &str = "mlflow.rootRunId";
 /// It follows from the name, so that an agent knows it with no scheduler. Clients expect digits, and 0 for the default.
 pub fn experiment_id(name: &str) -> String {
     let hashed = u64::from_str_radix(&blob::hash(name.as_bytes())[..12], 16).unwrap_or_default();
-    if name == DEFAULT_EXPERIMENT { 0 } else { hashed }.to_string()
+    if name == DEFAULT_EXPERIMENT {
+        0
+    } else {
+        hashed
+    }
+    .to_string()
 }
 
 pub fn new_experiment(name: &str) -> Value {
@@ -35,7 +40,12 @@ pub fn artifact_root(experiment: &str, run: &str) -> String {
 }
 
 /// Of a run that is going on. `tags` holds its name.
-pub fn run_info(run: &str, experiment: &str, tags: &BTreeMap<String, String>, start_time: i64) -> Value {
+pub fn run_info(
+    run: &str,
+    experiment: &str,
+    tags: &BTreeMap<String, String>,
+    start_time: i64,
+) -> Value {
     json!({
         "run_id": run,
         "run_uuid": run,
@@ -54,7 +64,10 @@ pub fn run_data(
     parameters: &BTreeMap<String, String>,
     tags: &BTreeMap<String, String>,
 ) -> Value {
-    let metrics: Value = metrics.iter().map(|(key, point)| metric_json(key, point)).collect();
+    let metrics: Value = metrics
+        .iter()
+        .map(|(key, point)| metric_json(key, point))
+        .collect();
     json!({"metrics": metrics, "params": labels_json(parameters), "tags": labels_json(tags)})
 }
 
@@ -64,13 +77,24 @@ pub fn is_later(point: &MetricPoint, other: &MetricPoint) -> bool {
 }
 
 pub fn labels_json(labels: &BTreeMap<String, String>) -> Value {
-    labels.iter().map(|(key, value)| json!({"key": key, "value": value})).collect()
+    labels
+        .iter()
+        .map(|(key, value)| json!({"key": key, "value": value}))
+        .collect()
 }
 
 pub fn labels_of(list: &Value) -> BTreeMap<String, String> {
-    let pair =
-        |label: &Value| Some((label["key"].as_str()?.into(), label["value"].as_str().unwrap_or_default().into()));
-    list.as_array().into_iter().flatten().filter_map(pair).collect()
+    let pair = |label: &Value| {
+        Some((
+            label["key"].as_str()?.into(),
+            label["value"].as_str().unwrap_or_default().into(),
+        ))
+    };
+    list.as_array()
+        .into_iter()
+        .flatten()
+        .filter_map(pair)
+        .collect()
 }
 
 /// Changes a list of keys and values in place.
@@ -89,8 +113,20 @@ struct Metric<'a> {
 }
 
 impl<'a> Metric<'a> {
-    fn new(key: &'a str, &MetricPoint { step, value, timestamp }: &MetricPoint) -> Self {
-        Self { key, value: text::non_finite(value).map_or_else(|| value.into(), Value::from), timestamp, step }
+    fn new(
+        key: &'a str,
+        &MetricPoint {
+            step,
+            value,
+            timestamp,
+        }: &MetricPoint,
+    ) -> Self {
+        Self {
+            key,
+            value: text::non_finite(value).map_or_else(|| value.into(), Value::from),
+            timestamp,
+            step,
+        }
     }
 }
 
@@ -99,7 +135,11 @@ fn metric_json(key: &str, point: &MetricPoint) -> Value {
 }
 
 /// The reply to `metrics/get-history`. It can be long, so it is written with no tree of values in between.
-pub fn history_text(key: &str, points: &[MetricPoint], next_page_token: Option<String>) -> serde_json::Result<String> {
+pub fn history_text(
+    key: &str,
+    points: &[MetricPoint],
+    next_page_token: Option<String>,
+) -> serde_json::Result<String> {
     #[derive(Serialize)]
     struct History<'a> {
         metrics: Vec<Metric<'a>>,
@@ -107,7 +147,10 @@ pub fn history_text(key: &str, points: &[MetricPoint], next_page_token: Option<S
         next_page_token: Option<String>,
     }
     let metrics = points.iter().map(|point| Metric::new(key, point)).collect();
-    serde_json::to_string(&History { metrics, next_page_token })
+    serde_json::to_string(&History {
+        metrics,
+        next_page_token,
+    })
 }
 
 pub fn model_metric_json(metric: &MetricRecord, run: &str) -> Value {

@@ -14,15 +14,27 @@ pub struct Error(pub StatusCode, pub &'static str, pub String);
 
 impl Error {
     pub fn invalid(message: impl Into<String>) -> Self {
-        Self(StatusCode::BAD_REQUEST, "INVALID_PARAMETER_VALUE", message.into())
+        Self(
+            StatusCode::BAD_REQUEST,
+            "INVALID_PARAMETER_VALUE",
+            message.into(),
+        )
     }
 
     pub fn not_found(message: impl Into<String>) -> Self {
-        Self(StatusCode::NOT_FOUND, "RESOURCE_DOES_NOT_EXIST", message.into())
+        Self(
+            StatusCode::NOT_FOUND,
+            "RESOURCE_DOES_NOT_EXIST",
+            message.into(),
+        )
     }
 
     pub fn exists(message: impl Into<String>) -> Self {
-        Self(StatusCode::BAD_REQUEST, "RESOURCE_ALREADY_EXISTS", message.into())
+        Self(
+            StatusCode::BAD_REQUEST,
+            "RESOURCE_ALREADY_EXISTS",
+            message.into(),
+        )
     }
 
     pub fn unauthenticated(message: impl Into<String>) -> Self {
@@ -30,12 +42,17 @@ impl Error {
     }
 
     pub fn internal(message: impl Into<String>) -> Self {
-        Self(StatusCode::INTERNAL_SERVER_ERROR, "INTERNAL_ERROR", message.into())
+        Self(
+            StatusCode::INTERNAL_SERVER_ERROR,
+            "INTERNAL_ERROR",
+            message.into(),
+        )
     }
 
     pub fn unserved(what: &str) -> Self {
-        let message =
-            format!("Runyard does not serve {what}. It has MLflow's runs, experiments, artifacts and models.");
+        let message = format!(
+            "Runyard does not serve {what}. It has MLflow's runs, experiments, artifacts and models."
+        );
         Self(StatusCode::NOT_FOUND, "ENDPOINT_NOT_FOUND", message)
     }
 
@@ -56,8 +73,9 @@ impl From<std::io::Error> for Error {
 
 impl From<Status> for Error {
     fn from(status: Status) -> Self {
-        let message =
-            refusal::hint(&status).map_or(status.message().into(), |hint| format!("{} ({hint})", status.message()));
+        let message = refusal::hint(&status).map_or(status.message().into(), |hint| {
+            format!("{} ({hint})", status.message())
+        });
         match status.code() {
             Code::NotFound => Self::not_found(message),
             Code::AlreadyExists => Self::exists(message),
@@ -67,9 +85,11 @@ impl From<Status> for Error {
                 status.message()
             )),
             Code::PermissionDenied => Self(StatusCode::FORBIDDEN, "PERMISSION_DENIED", message),
-            Code::Unavailable | Code::ResourceExhausted => {
-                Self(StatusCode::SERVICE_UNAVAILABLE, "TEMPORARILY_UNAVAILABLE", message)
-            }
+            Code::Unavailable | Code::ResourceExhausted => Self(
+                StatusCode::SERVICE_UNAVAILABLE,
+                "TEMPORARILY_UNAVAILABLE",
+                message,
+            ),
             _ => Self::internal(message),
         }
     }

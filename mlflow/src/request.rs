@@ -19,11 +19,17 @@ pub enum Route {
 impl Route {
     /// `path` is as it was sent, without its query.
     pub fn of(path: &str) -> Result<Self, Error> {
-        let path = percent_decode_str(path).decode_utf8().map_err(|_| Error::invalid("the path is not UTF-8"))?;
+        let path = percent_decode_str(path)
+            .decode_utf8()
+            .map_err(|_| Error::invalid("the path is not UTF-8"))?;
         // MLflow 1 has its registry under `preview`.
-        let api = path.strip_prefix("/api/2.0/mlflow/").or(path.strip_prefix("/api/2.0/preview/mlflow/"));
+        let api = path
+            .strip_prefix("/api/2.0/mlflow/")
+            .or(path.strip_prefix("/api/2.0/preview/mlflow/"));
         let artifact = runyard_proto::blob::below("/api/2.0/mlflow-artifacts/artifacts", &path);
-        let route = api.map(|name| Self::Api(name.into())).or(artifact.map(|path| Self::Artifact(path.into())));
+        let route = api
+            .map(|name| Self::Api(name.into()))
+            .or(artifact.map(|path| Self::Artifact(path.into())));
         route.ok_or_else(|| Error::unserved(&path))
     }
 }
@@ -49,7 +55,8 @@ impl Arguments {
     }
 
     pub fn parse<T: DeserializeOwned>(&self) -> Result<T, Error> {
-        T::deserialize(&self.0).map_err(|error| Error::invalid(format!("the request is not valid: {error}")))
+        T::deserialize(&self.0)
+            .map_err(|error| Error::invalid(format!("the request is not valid: {error}")))
     }
 
     /// Empty if absent.
@@ -65,7 +72,8 @@ impl Arguments {
 
     /// Old clients send only the second.
     pub fn run_id(&self) -> Result<&str, Error> {
-        self.required("run_id").or_else(|error| self.required("run_uuid").map_err(|_| error))
+        self.required("run_id")
+            .or_else(|error| self.required("run_uuid").map_err(|_| error))
     }
 
     /// Protobuf's JSON may write it as a string.
@@ -99,13 +107,20 @@ mod tests {
     fn a_repeated_key_is_a_list_and_a_path_is_decoded() {
         let arguments = Arguments::new("a=1&a=x+y&b=7", r#"{"c": "é"}"#.as_bytes()).unwrap();
         assert_eq!(
-            (arguments.texts("a"), arguments.number("b"), arguments.texts("c")),
+            (
+                arguments.texts("a"),
+                arguments.number("b"),
+                arguments.texts("c")
+            ),
             (vec!["1", "x y"], Some(7), vec!["é"])
         );
         assert_eq!(
             Route::of("/api/2.0/mlflow-artifacts/artifacts/a+b/%C3%A9").unwrap(),
             Route::Artifact("a+b/é".into())
         );
-        assert_eq!(Route::of("/api/3.0/mlflow/traces").unwrap_err().1, "ENDPOINT_NOT_FOUND");
+        assert_eq!(
+            Route::of("/api/3.0/mlflow/traces").unwrap_err().1,
+            "ENDPOINT_NOT_FOUND"
+        );
     }
 }

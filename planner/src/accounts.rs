@@ -30,14 +30,16 @@ pub struct UserView {
 
 impl AccountEntry {
     fn recent(&self, now: Timestamp, half_life_seconds: u64) -> f64 {
-        let half_lives = (now.0 - self.record.at.0).max(0) as f64 / 1000.0 / half_life_seconds as f64;
+        let half_lives =
+            (now.0 - self.record.at.0).max(0) as f64 / 1000.0 / half_life_seconds as f64;
         self.held as f64 + (self.record.recent - self.held as f64) * (-half_lives).exp2()
     }
 }
 
 impl Holding {
     fn weight(self) -> u64 {
-        self.gpu_thousandths.max(self.cpu_millis.div_ceil(CPUS_TO_A_GPU))
+        self.gpu_thousandths
+            .max(self.cpu_millis.div_ceil(CPUS_TO_A_GPU))
     }
 }
 
@@ -45,7 +47,9 @@ impl Planner {
     /// The lower, the sooner. What is held now counts too, so that users take turns within one decision.
     pub(crate) fn score(&self, now: Timestamp, user: &UserName) -> u64 {
         let half_life = self.settings.fair_share_half_life_seconds;
-        self.accounts.get(user).map_or(0, |account| account.held + account.recent(now, half_life).ceil() as u64)
+        self.accounts.get(user).map_or(0, |account| {
+            account.held + account.recent(now, half_life).ceil() as u64
+        })
     }
 
     pub fn view_users(&self, now: Timestamp) -> impl Iterator<Item = UserView> {
@@ -58,7 +62,12 @@ impl Planner {
 
     /// To be called before what the run's owner holds changes.
     pub(crate) fn bring_account_to(&mut self, now: Timestamp, id: RunId) {
-        let Some(user) = self.runs[&id].request().map(|_| self.runs[&id].terms.owner.clone()) else { return };
+        let Some(user) = self.runs[&id]
+            .request()
+            .map(|_| self.runs[&id].terms.owner.clone())
+        else {
+            return;
+        };
         let half_life = self.settings.fair_share_half_life_seconds;
         let account = self.account_mut(&user);
         (account.record.recent, account.record.at) = (account.recent(now, half_life), now);
@@ -67,7 +76,9 @@ impl Planner {
 
     /// A rank of the run has come to the node.
     pub(crate) fn note_held(&mut self, id: RunId, node: &NodeName) {
-        let Some(holding) = self.holding_on(id, node) else { return };
+        let Some(holding) = self.holding_on(id, node) else {
+            return;
+        };
         let (terms, tenancy) = (self.runs[&id].terms.clone(), self.tenancy_mut(id));
         tenancy.held = tenancy.held + holding;
         *tenancy.placed.entry(id).or_default() += 1;
@@ -76,7 +87,9 @@ impl Planner {
     }
 
     pub(crate) fn note_left(&mut self, id: RunId, node: &NodeName) {
-        let Some(holding) = self.holding_on(id, node) else { return };
+        let Some(holding) = self.holding_on(id, node) else {
+            return;
+        };
         let (terms, tenancy) = (self.runs[&id].terms.clone(), self.tenancy_mut(id));
         tenancy.held = tenancy.held - holding;
         if let Some(ranks @ 2..) = tenancy.placed.remove(&id) {
@@ -88,12 +101,33 @@ impl Planner {
 
     pub(crate) fn holding_on(&self, id: RunId, node: &NodeName) -> Option<Holding> {
         let run = &self.runs[&id];
-        let rank = run.attempts.last()?.ranks.iter().find(|rank| rank.node == *node)?;
-        Some(Holding { runs: 0, ..Holding::of(rank.share(run.request()).0?, self.nodes[node].record.capacity, 1) })
+        let rank = run
+            .attempts
+            .last()?
+            .ranks
+            .iter()
+            .find(|rank| rank.node == *node)?;
+        Some(Holding {
+            runs: 0,
+            ..Holding::of(
+                rank.share(run.request()).0?,
+                self.nodes[node].record.capacity,
+                1,
+            )
+        })
     }
 
     fn account_mut(&mut self, user: &UserName) -> &mut AccountEntry {
-        let record = || Account { user: user.clone(), recent: 0.0, at: Timestamp(0) };
-        self.accounts.entry(user.clone()).or_insert_with(|| AccountEntry { record: record(), held: 0 })
+        let record = || Account {
+            user: user.clone(),
+            recent: 0.0,
+            at: Timestamp(0),
+        };
+        self.accounts
+            .entry(user.clone())
+            .or_insert_with(|| AccountEntry {
+                record: record(),
+                held: 0,
+            })
     }
 }

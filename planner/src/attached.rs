@@ -2,7 +2,9 @@
 
 use runyard_proto::Phase;
 
-use crate::{Abandoned, ComputeName, Machine, Node, NodeName, NodeState, Planner, Refusal, Report, Timestamp};
+use crate::{
+    Abandoned, ComputeName, Machine, Node, NodeName, NodeState, Planner, Refusal, Report, Timestamp,
+};
 
 impl Planner {
     /// `wanted`, with a number after it if a node has that name.
@@ -35,9 +37,22 @@ impl Planner {
         machine: Machine,
     ) -> Result<(), Refusal> {
         self.check_join(compute.clone())?;
-        let node = Node::new(now, name, &self.computes[&compute].record, NodeState::Unreachable { since: now });
+        let node = Node::new(
+            now,
+            name,
+            &self.computes[&compute].record,
+            NodeState::Unreachable { since: now },
+        );
         let capacity = machine.capacity_within(node.capacity);
-        self.restore_node(now, Node { capacity, machine: Some(machine), idle_since: Some(now), ..node });
+        self.restore_node(
+            now,
+            Node {
+                capacity,
+                machine: Some(machine),
+                idle_since: Some(now),
+                ..node
+            },
+        );
         Ok(())
     }
 
@@ -49,8 +64,15 @@ impl Planner {
         force: bool,
     ) -> Result<(), Refusal> {
         self.check_join(compute.clone())?;
-        let Some(node) = self.nodes.get(&name).filter(|node| node.record.compute == compute) else {
-            return Err(Refusal::UnknownNode { node: name, compute });
+        let Some(node) = self
+            .nodes
+            .get(&name)
+            .filter(|node| node.record.compute == compute)
+        else {
+            return Err(Refusal::UnknownNode {
+                node: name,
+                compute,
+            });
         };
         if node.session.is_some() && !force {
             self.refuse_if_any(self.runs_on_machine_of(&name))?;
@@ -74,8 +96,13 @@ impl Planner {
             }
         }
         for report in returned {
-            let run = self.runs.get(&report.run).filter(|run| run.attempts.len() == report.attempt as usize);
-            let last = run.and_then(|run| run.attempts.last()).map(|attempt| &attempt.ranks[..]);
+            let run = self
+                .runs
+                .get(&report.run)
+                .filter(|run| run.attempts.len() == report.attempt as usize);
+            let last = run
+                .and_then(|run| run.attempts.last())
+                .map(|attempt| &attempt.ranks[..]);
             if matches!(last, Some([rank]) if rank.phase.max(report.phase) >= Phase::Running) {
                 self.dequeue(report.run);
                 self.bring_account_to(now, report.run);

@@ -90,8 +90,16 @@ impl Attempt {
 
     /// That of the rank which is furthest behind, unless a command has started.
     pub fn phase(&self) -> Phase {
-        let least = self.present().map(|(_, rank)| rank.phase).min().unwrap_or(Phase::Done);
-        if self.started_at.is_some() { least.max(Phase::Running) } else { least }
+        let least = self
+            .present()
+            .map(|(_, rank)| rank.phase)
+            .min()
+            .unwrap_or(Phase::Done);
+        if self.started_at.is_some() {
+            least.max(Phase::Running)
+        } else {
+            least
+        }
     }
 
     pub fn status(&self) -> RunStatus {
@@ -105,16 +113,24 @@ impl Attempt {
 
     /// The ranks that have not left their nodes, with their numbers.
     pub fn present(&self) -> impl Iterator<Item = (usize, &Rank)> {
-        self.ranks.iter().enumerate().filter(|(_, rank)| rank.left_at.is_none())
+        self.ranks
+            .iter()
+            .enumerate()
+            .filter(|(_, rank)| rank.left_at.is_none())
     }
 
     pub(crate) fn rank_on(&self, node: &NodeName) -> Option<usize> {
-        self.present().find(|(_, rank)| rank.node == *node).map(|(number, _)| number)
+        self.present()
+            .find(|(_, rank)| rank.node == *node)
+            .map(|(number, _)| number)
     }
 
     /// The first that any rank has waited for.
     pub fn build(&self) -> Option<&(RunId, RunName)> {
-        self.ranks.iter().filter_map(|rank| rank.build.as_ref()).min()
+        self.ranks
+            .iter()
+            .filter_map(|rank| rank.build.as_ref())
+            .min()
     }
 
     pub fn is_preempted(&self) -> bool {
@@ -123,8 +139,11 @@ impl Attempt {
 
     /// Whether what is left of it has no reason to go on.
     pub(crate) fn is_winding_down(&self) -> bool {
-        let has_failed = |rank: &Rank| rank.outcome.is_some() && !rank.has_succeeded() && !rank.is_spare();
-        self.interruption.is_some() || self.ranks.iter().any(has_failed) || !self.ranks.iter().any(Rank::is_at_work)
+        let has_failed =
+            |rank: &Rank| rank.outcome.is_some() && !rank.has_succeeded() && !rank.is_spare();
+        self.interruption.is_some()
+            || self.ranks.iter().any(has_failed)
+            || !self.ranks.iter().any(Rank::is_at_work)
     }
 }
 
@@ -157,12 +176,16 @@ impl Rank {
     }
 
     pub(crate) fn has_succeeded(&self) -> bool {
-        self.outcome.as_ref().is_some_and(|outcome| outcome.kind() == OutcomeKind::Succeeded)
+        self.outcome
+            .as_ref()
+            .is_some_and(|outcome| outcome.kind() == OutcomeKind::Succeeded)
     }
 
     /// Such a rank is not told to stop, which would make it give up results that wait for room on its disk.
     pub(crate) fn has_ended_by_itself(&self) -> bool {
-        self.outcome.as_ref().is_some_and(|outcome| outcome.kind() != OutcomeKind::Stopped)
+        self.outcome
+            .as_ref()
+            .is_some_and(|outcome| outcome.kind() != OutcomeKind::Stopped)
     }
 
     pub(crate) fn is_at_work(&self) -> bool {

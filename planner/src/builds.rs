@@ -7,7 +7,9 @@ use std::collections::BTreeSet;
 
 use runyard_proto::{Outcome, OutcomeKind, Phase, RunStatus};
 
-use crate::{Attempt, End, EnvironmentKey, MachineId, Planner, Rank, Run, RunId, RunKind, Stop, Timestamp};
+use crate::{
+    Attempt, End, EnvironmentKey, MachineId, Planner, Rank, Run, RunId, RunKind, Stop, Timestamp,
+};
 
 type BuildKey = (MachineId, EnvironmentKey);
 
@@ -16,7 +18,10 @@ impl Planner {
         let run = &self.runs[&id];
         match (run.kind, &run.environment, self.build_key(run, 0)) {
             (RunKind::Command(_), Some(environment), _) => {
-                self.environment_users.entry(environment.clone()).or_default().insert(id);
+                self.environment_users
+                    .entry(environment.clone())
+                    .or_default()
+                    .insert(id);
             }
             (RunKind::Build { .. }, _, Some(key)) if run.stop != Some(Stop::Unneeded) => {
                 self.builds.insert(key, id);
@@ -26,7 +31,9 @@ impl Planner {
     }
 
     pub(crate) fn unindex_environment(&mut self, id: RunId) {
-        let Some(environment) = &self.runs[&id].environment else { return };
+        let Some(environment) = &self.runs[&id].environment else {
+            return;
+        };
         if let Some(users) = self.environment_users.get_mut(environment) {
             users.remove(&id);
             if users.is_empty() {
@@ -38,7 +45,10 @@ impl Planner {
     /// Joins the build that is under way, or starts one on the rank's node.
     pub(crate) fn request_build(&mut self, now: Timestamp, id: RunId, number: usize) {
         let (run, rank) = (&self.runs[&id], self.rank(id, number));
-        let Some(key) = self.build_key(run, number).filter(|_| rank.may_need_build() && run.stop.is_none()) else {
+        let Some(key) = self
+            .build_key(run, number)
+            .filter(|_| rank.may_need_build() && run.stop.is_none())
+        else {
             return;
         };
         if !self.builds.contains_key(&key) {
@@ -48,8 +58,16 @@ impl Planner {
             self.admit(Run {
                 environment: Some(key.1.clone()),
                 timeout_seconds: Some(self.settings.build_timeout_seconds),
-                attempts: vec![Attempt::new(now, vec![Rank::new(rank.node.clone(), Vec::new())])],
-                ..Run::new(build_id, name, run.compute.clone(), RunKind::Build { started_for: id })
+                attempts: vec![Attempt::new(
+                    now,
+                    vec![Rank::new(rank.node.clone(), Vec::new())],
+                )],
+                ..Run::new(
+                    build_id,
+                    name,
+                    run.compute.clone(),
+                    RunKind::Build { started_for: id },
+                )
             });
         }
         let build = &self.runs[&self.builds[&key]];
@@ -68,9 +86,15 @@ impl Planner {
                     || (run.live_attempt().is_none() && run.compute == build.compute)
             })
         };
-        let builds = self.builds.iter().filter(|(key, build)| key.1 == *environment && self.runs[build].stop.is_none());
+        let builds = self
+            .builds
+            .iter()
+            .filter(|(key, build)| key.1 == *environment && self.runs[build].stop.is_none());
         let unneeded = builds.filter(|(key, build)| !is_wanted(key, &self.runs[build]));
-        for (key, build) in unneeded.map(|(key, build)| (key.clone(), *build)).collect::<Vec<_>>() {
+        for (key, build) in unneeded
+            .map(|(key, build)| (key.clone(), *build))
+            .collect::<Vec<_>>()
+        {
             self.builds.remove(&key);
             self.stop_run(now, build, Stop::Unneeded);
         }
@@ -78,19 +102,26 @@ impl Planner {
 
     /// The environment is ready on the build's machine. Whatever else the build does, no run there depends on it.
     pub(crate) fn release_waiters(&mut self, build: RunId) {
-        let Some(key) = self.build_key(&self.runs[&build], 0).filter(|key| self.builds.get(key) == Some(&build)) else {
+        let Some(key) = self
+            .build_key(&self.runs[&build], 0)
+            .filter(|key| self.builds.get(key) == Some(&build))
+        else {
             return;
         };
         self.builds.remove(&key);
         for (waiter, number) in self.waiters(&key) {
-            let Some(attempt) = self.run_mut(waiter).live_attempt_mut() else { continue };
+            let Some(attempt) = self.run_mut(waiter).live_attempt_mut() else {
+                continue;
+            };
             attempt.ranks[number].environment_built = true;
             self.tell_ranks(waiter);
         }
     }
 
     fn waiters(&self, key: &BuildKey) -> Vec<(RunId, usize)> {
-        self.users(key).flat_map(|run| self.waiting_ranks(run, key).map(|number| (run.id, number))).collect()
+        self.users(key)
+            .flat_map(|run| self.waiting_ranks(run, key).map(|number| (run.id, number)))
+            .collect()
     }
 
     pub(crate) fn end_build(&mut self, now: Timestamp, id: RunId, end: End, platform_failed: bool) {
@@ -100,7 +131,9 @@ impl Planner {
         let build = &self.runs[&id];
         let name = build.name.clone();
         let mut computes = BTreeSet::from([build.compute.clone()]);
-        let key = self.build_key(build, 0).filter(|key| self.builds.get(key) == Some(&id));
+        let key = self
+            .build_key(build, 0)
+            .filter(|key| self.builds.get(key) == Some(&id));
         if let Some(key) = &key {
             self.builds.remove(key);
         }
@@ -108,20 +141,29 @@ impl Planner {
         let Some(key) = key else { return };
 
         let mut waiters = self.waiters(&key);
-        let reason = format!("Its environment was not built (see `runyard job logs -n {name}`). {}", end.reason);
+        let reason = format!(
+            "Its environment was not built (see `runyard job logs -n {name}`). {}",
+            end.reason
+        );
         if platform_failed {
             // An attempt that has not asked yet will ask for a build of its own.
             waiters.retain(|(id, number)| self.rank(*id, *number).phase == Phase::NeedsBuild);
             for (waiter, number) in waiters {
-                self.end_rank(now, waiter, number, Outcome::new(OutcomeKind::PlatformFailure, &reason));
+                self.end_rank(
+                    now,
+                    waiter,
+                    number,
+                    Outcome::new(OutcomeKind::PlatformFailure, &reason),
+                );
             }
         } else {
             let mut waiters: BTreeSet<_> = waiters.into_iter().map(|(id, _)| id).collect();
             // Queued runs would only repeat a failed build, one after another. A cancelled one says nothing of theirs.
             if end.status == RunStatus::Failed {
                 computes.extend(waiters.iter().map(|id| self.runs[id].compute.clone()));
-                let queued =
-                    self.users(&key).filter(|run| run.live_attempt().is_none() && computes.contains(&run.compute));
+                let queued = self
+                    .users(&key)
+                    .filter(|run| run.live_attempt().is_none() && computes.contains(&run.compute));
                 waiters.extend(queued.map(|run| run.id));
             }
             for waiter in waiters {
@@ -131,11 +173,19 @@ impl Planner {
     }
 
     fn users(&self, key: &BuildKey) -> impl Iterator<Item = &Run> {
-        self.environment_users.get(&key.1).into_iter().flatten().map(|id| &*self.runs[id])
+        self.environment_users
+            .get(&key.1)
+            .into_iter()
+            .flatten()
+            .map(|id| &*self.runs[id])
     }
 
     fn waiting_ranks(&self, run: &Run, key: &BuildKey) -> impl Iterator<Item = usize> {
-        let ranks = run.live_attempt().filter(|_| run.stop.is_none()).into_iter().flat_map(Attempt::present);
+        let ranks = run
+            .live_attempt()
+            .filter(|_| run.stop.is_none())
+            .into_iter()
+            .flat_map(Attempt::present);
         let waits = move |(number, rank): &(usize, &Rank)| {
             rank.may_need_build() && self.build_key(run, *number).as_ref() == Some(key)
         };
@@ -143,7 +193,10 @@ impl Planner {
     }
 
     fn build_key(&self, run: &Run, rank: usize) -> Option<BuildKey> {
-        let machine = self.nodes.get(&run.live_attempt()?.ranks[rank].node)?.machine_id()?;
+        let machine = self
+            .nodes
+            .get(&run.live_attempt()?.ranks[rank].node)?
+            .machine_id()?;
         Some((machine.clone(), run.environment.clone()?))
     }
 }

@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 use runyard_proto::{Assignment, AttemptId, Phase};
 
 use crate::{
-    Account, Compute, ComputeName, Counters, Node, NodeName, NodeSpan, Planner, Request, Run, RunId, UserName,
-    node::NodeEntry,
+    Account, Compute, ComputeName, Counters, Node, NodeName, NodeSpan, Planner, Request, Run,
+    RunId, UserName, node::NodeEntry,
 };
 
 #[derive(Debug, Default)]
@@ -90,7 +90,11 @@ impl Planner {
         let touched = std::mem::take(&mut self.touched);
         let mut changes = Changes {
             runs: touched.ended,
-            accounts: touched.accounts.iter().map(|user| self.accounts[user].record.clone()).collect(),
+            accounts: touched
+                .accounts
+                .iter()
+                .map(|user| self.accounts[user].record.clone())
+                .collect(),
             removed_nodes: touched.forgotten,
             spans: touched.spans,
             lost_nodes: touched.lost,
@@ -99,13 +103,23 @@ impl Planner {
             rescheduled: touched.scheduled.into_iter().collect(),
             ..Changes::default()
         };
-        changes.runs.extend(touched.runs.iter().filter_map(|run| self.run(*run).cloned()));
+        changes.runs.extend(
+            touched
+                .runs
+                .iter()
+                .filter_map(|run| self.run(*run).cloned()),
+        );
         changes.runs.sort_by_key(|run| run.id);
         for name in &touched.nodes {
-            if self.nodes.get(name).is_some_and(|node| node.stored.as_ref() != Some(&node.record))
+            if self
+                .nodes
+                .get(name)
+                .is_some_and(|node| node.stored.as_ref() != Some(&node.record))
                 && let Some(node) = self.nodes.get_mut(name)
             {
-                changes.nodes.push(node.stored.insert(node.record.clone()).clone());
+                changes
+                    .nodes
+                    .push(node.stored.insert(node.record.clone()).clone());
             }
         }
         for name in touched.computes {
@@ -114,11 +128,21 @@ impl Planner {
                 None => changes.removed_computes.push(name),
             }
         }
-        let agents: BTreeSet<_> =
-            touched.desired.iter().filter_map(|name| Some(self.nodes.get(name)?.agent())).collect();
-        let assignments =
-            |agent| self.with_slices(agent).iter().flat_map(|node| self.assignments(&self.nodes[node])).collect();
-        changes.desired = agents.into_iter().map(|agent| (agent.clone(), assignments(agent))).collect();
+        let agents: BTreeSet<_> = touched
+            .desired
+            .iter()
+            .filter_map(|name| Some(self.nodes.get(name)?.agent()))
+            .collect();
+        let assignments = |agent| {
+            self.with_slices(agent)
+                .iter()
+                .flat_map(|node| self.assignments(&self.nodes[node]))
+                .collect()
+        };
+        changes.desired = agents
+            .into_iter()
+            .map(|agent| (agent.clone(), assignments(agent)))
+            .collect();
         changes
     }
 
@@ -127,21 +151,35 @@ impl Planner {
             let attempt = run.live_attempt()?;
             let number = attempt.rank_on(&node.record.name)?;
             let (rank, request) = (&attempt.ranks[number], run.request());
-            let limits = request.map(|request| request.limits(node.record.capacity)).unwrap_or_default();
+            let limits = request
+                .map(|request| request.limits(node.record.capacity))
+                .unwrap_or_default();
             let has_started = attempt.started_at.is_some() && rank.phase >= Phase::Running;
-            let peers = attempt.ranks.iter().filter(|_| !has_started).map(|peer| peer.contact.clone());
-            let host = request.filter(|it| *it == Request::Guest).and_then(|_| self.host_on(node)?.live_attempt());
+            let peers = attempt
+                .ranks
+                .iter()
+                .filter(|_| !has_started)
+                .map(|peer| peer.contact.clone());
+            let host = request
+                .filter(|it| *it == Request::Guest)
+                .and_then(|_| self.host_on(node)?.live_attempt());
             let (_, gpus) = host.map_or(rank, |host| &host.ranks[0]).share(request);
             Some(Assignment {
-                id: Some(AttemptId { run: run.id.0, number: run.attempts.len() as u32, rank: number as u32 }),
-                stop: run.stop.is_some() || (attempt.is_winding_down() && !rank.has_ended_by_itself()),
+                id: Some(AttemptId {
+                    run: run.id.0,
+                    number: run.attempts.len() as u32,
+                    rank: number as u32,
+                }),
+                stop: run.stop.is_some()
+                    || (attempt.is_winding_down() && !rank.has_ended_by_itself()),
                 is_preempted: attempt.is_preempted(),
                 is_canceled: run.stop == Some(crate::Stop::Cancel),
                 environment_built: rank.environment_built,
                 cpu_limit: limits.cpu_millis as f64 / 1000.0,
                 memory_limit: limits.memory,
                 gpu_uuids: gpus.iter().map(ToString::to_string).collect(),
-                shares_gpu: host.is_some() || request.is_some_and(|request| request.fraction().is_some()),
+                shares_gpu: host.is_some()
+                    || request.is_some_and(|request| request.fraction().is_some()),
                 discard: false,
                 has_started,
                 node: rank.node.to_string(),
@@ -149,10 +187,18 @@ impl Planner {
             })
         };
         let discarded = node.record.abandoned.iter().map(|abandoned| Assignment {
-            id: Some(AttemptId { run: abandoned.run.0, number: abandoned.attempt, rank: abandoned.rank }),
+            id: Some(AttemptId {
+                run: abandoned.run.0,
+                number: abandoned.attempt,
+                rank: abandoned.rank,
+            }),
             discard: true,
             ..Assignment::default()
         });
-        node.runs.iter().filter_map(|run| assignment(&self.runs[run])).chain(discarded).collect()
+        node.runs
+            .iter()
+            .filter_map(|run| assignment(&self.runs[run]))
+            .chain(discarded)
+            .collect()
     }
 }

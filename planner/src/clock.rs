@@ -11,22 +11,47 @@ impl Planner {
             run.clock_shift += millis;
             if let Some(attempt) = run.live_attempt_mut() {
                 let gives_way = attempt.gives_way.as_mut().map(|(_, at)| at);
-                let left = attempt.ranks.iter_mut().filter_map(|rank| rank.left_at.as_mut());
-                let others =
-                    [&mut attempt.started_at, &mut attempt.exited_at, &mut attempt.safe_until].into_iter().flatten();
-                others.chain(gives_way).chain(left).chain([&mut attempt.assigned_at]).for_each(shift);
+                let left = attempt
+                    .ranks
+                    .iter_mut()
+                    .filter_map(|rank| rank.left_at.as_mut());
+                let others = [
+                    &mut attempt.started_at,
+                    &mut attempt.exited_at,
+                    &mut attempt.safe_until,
+                ]
+                .into_iter()
+                .flatten();
+                others
+                    .chain(gives_way)
+                    .chain(left)
+                    .chain([&mut attempt.assigned_at])
+                    .for_each(shift);
             }
         }
         self.shift_silences(millis);
-        for name in self.nodes.values().map(|node| node.record.name.clone()).collect::<Vec<_>>() {
+        for name in self
+            .nodes
+            .values()
+            .map(|node| node.record.name.clone())
+            .collect::<Vec<_>>()
+        {
             let node = self.node_mut(&name);
-            let times = [&mut node.record.idle_since, &mut node.record.created_at, &mut node.rests_until];
+            let times = [
+                &mut node.record.idle_since,
+                &mut node.record.created_at,
+                &mut node.rests_until,
+            ];
             times.into_iter().flatten().for_each(shift);
         }
         for name in self.computes.keys().cloned().collect::<Vec<_>>() {
             let compute = self.compute_mut(&name);
             compute.stepped_back.values_mut().for_each(shift);
-            compute.record.failure.iter_mut().for_each(|failure| shift(&mut failure.retry_at));
+            compute
+                .record
+                .failure
+                .iter_mut()
+                .for_each(|failure| shift(&mut failure.retry_at));
             self.touched.compute(&name);
             self.touched.to_schedule.insert(name);
         }
@@ -34,7 +59,12 @@ impl Planner {
 
     /// So much of the time for which nodes and attempts have been silent does not count against them.
     pub(crate) fn shift_silences(&mut self, millis: i64) {
-        for name in self.nodes.values().map(|node| node.record.name.clone()).collect::<Vec<_>>() {
+        for name in self
+            .nodes
+            .values()
+            .map(|node| node.record.name.clone())
+            .collect::<Vec<_>>()
+        {
             if let NodeState::Starting { since } | NodeState::Unreachable { since } =
                 &mut self.node_mut(&name).record.state
             {

@@ -6,8 +6,8 @@ use runyard_proto::text;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Capacity, ComputeName, NodeName, Planner, Pods, Quota, Refusal, RunId, Timestamp, UserName, queue::Queue,
-    quotas::Tenancy, reservation::Reservation,
+    Capacity, ComputeName, NodeName, Planner, Pods, Quota, Refusal, RunId, Timestamp, UserName,
+    queue::Queue, quotas::Tenancy, reservation::Reservation,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -53,7 +53,11 @@ impl Policy {
     /// It cannot grow, and its nodes offer all that their machines have.
     pub const ATTACHED: Self = Self {
         provider: None,
-        node_capacity: Capacity { cpu_millis: u64::MAX, memory: u64::MAX, gpus: u32::MAX },
+        node_capacity: Capacity {
+            cpu_millis: u64::MAX,
+            memory: u64::MAX,
+            gpus: u32::MAX,
+        },
         min_nodes: 0,
         max_nodes: 0,
         idle_seconds: 0,
@@ -135,16 +139,28 @@ impl Planner {
             }
             entry.record.policy = policy;
         } else {
-            let record = Compute { name: name.clone(), policy, failure: None, deleting: false };
-            self.computes.insert(name.clone(), ComputeEntry::new(record));
+            let record = Compute {
+                name: name.clone(),
+                policy,
+                failure: None,
+                deleting: false,
+            };
+            self.computes
+                .insert(name.clone(), ComputeEntry::new(record));
         }
         self.touched.compute(&name);
         Ok(())
     }
 
     pub(crate) fn delete_compute(&mut self, name: &ComputeName) -> Result<(), Refusal> {
-        let entry = self.computes.get(name).ok_or_else(|| Refusal::UnknownCompute(name.clone()))?;
-        let placed = entry.nodes.iter().flat_map(|node| self.runs_on_machine_of(node));
+        let entry = self
+            .computes
+            .get(name)
+            .ok_or_else(|| Refusal::UnknownCompute(name.clone()))?;
+        let placed = entry
+            .nodes
+            .iter()
+            .flat_map(|node| self.runs_on_machine_of(node));
         self.refuse_if_any(placed.chain(entry.queue.runs()))?;
         self.compute_mut(name).record.deleting = true;
         self.touched.compute(name);
@@ -153,14 +169,22 @@ impl Planner {
 
     pub(crate) fn refuse_if_any(&self, runs: impl Iterator<Item = RunId>) -> Result<(), Refusal> {
         let names = text::some_of(runs.map(|run| self.runs[&run].name.as_str()));
-        if names.is_empty() { Ok(()) } else { Err(Refusal::LiveRuns(names)) }
+        if names.is_empty() {
+            Ok(())
+        } else {
+            Err(Refusal::LiveRuns(names))
+        }
     }
 
     pub(crate) fn policy_of(&self, node: &NodeName) -> &Policy {
-        &self.computes[&self.nodes[node].record.compute].record.policy
+        &self.computes[&self.nodes[node].record.compute]
+            .record
+            .policy
     }
 
     pub(crate) fn compute_mut(&mut self, name: &ComputeName) -> &mut ComputeEntry {
-        self.computes.get_mut(name).expect("a compute outlives its nodes and live runs")
+        self.computes
+            .get_mut(name)
+            .expect("a compute outlives its nodes and live runs")
     }
 }

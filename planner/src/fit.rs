@@ -35,25 +35,47 @@ pub enum Request {
 impl Capacity {
     /// The request for exactly this much.
     pub(crate) fn as_share(self) -> Request {
-        Request::Share { cpu_millis: Some(self.cpu_millis), memory: self.memory, gpus: self.gpus, gpu_thousandths: 0 }
+        Request::Share {
+            cpu_millis: Some(self.cpu_millis),
+            memory: self.memory,
+            gpus: self.gpus,
+            gpu_thousandths: 0,
+        }
     }
 
     /// The largest part that it is of any of `whole`'s resources.
     pub(crate) fn part_of(self, whole: Self) -> f64 {
-        let parts =
-            [(self.cpu_millis, whole.cpu_millis), (self.memory, whole.memory), (self.gpus.into(), whole.gpus.into())];
-        parts.into_iter().map(|(part, whole)| part as f64 / whole.max(1) as f64).fold(0.0, f64::max)
+        let parts = [
+            (self.cpu_millis, whole.cpu_millis),
+            (self.memory, whole.memory),
+            (self.gpus.into(), whole.gpus.into()),
+        ];
+        parts
+            .into_iter()
+            .map(|(part, whole)| part as f64 / whole.max(1) as f64)
+            .fold(0.0, f64::max)
     }
 }
 
 impl Request {
     /// That of an instance's own run.
     pub fn hosting(gpus: u32) -> Self {
-        Self::Share { cpu_millis: Some(0), memory: 0, gpus, gpu_thousandths: 0 }
+        Self::Share {
+            cpu_millis: Some(0),
+            memory: 0,
+            gpus,
+            gpu_thousandths: 0,
+        }
     }
 
     pub(crate) fn is_hosting(self) -> bool {
-        matches!(self, Self::Share { cpu_millis: Some(0), .. })
+        matches!(
+            self,
+            Self::Share {
+                cpu_millis: Some(0),
+                ..
+            }
+        )
     }
 
     /// What it takes of a node of this capacity.
@@ -61,23 +83,45 @@ impl Request {
         match self {
             Self::WholeNode => node,
             Self::Nothing => Capacity::default(),
-            Self::Guest => Capacity { cpu_millis: node.cpu_millis, ..Capacity::default() },
-            Self::Share { cpu_millis, memory, gpus, .. } => {
-                Capacity { cpu_millis: cpu_millis.unwrap_or(node.cpu_millis.min(1000)), memory, gpus }
-            }
+            Self::Guest => Capacity {
+                cpu_millis: node.cpu_millis,
+                ..Capacity::default()
+            },
+            Self::Share {
+                cpu_millis,
+                memory,
+                gpus,
+                ..
+            } => Capacity {
+                cpu_millis: cpu_millis.unwrap_or(node.cpu_millis.min(1000)),
+                memory,
+                gpus,
+            },
         }
     }
 
     /// The request for what it takes of a node of this capacity, on any node.
     pub(crate) fn as_on(self, node: Capacity) -> Self {
-        let Capacity { cpu_millis, memory, gpus } = self.need(node);
-        Self::Share { cpu_millis: Some(cpu_millis), memory, gpus, gpu_thousandths: self.fraction().unwrap_or(0) }
+        let Capacity {
+            cpu_millis,
+            memory,
+            gpus,
+        } = self.need(node);
+        Self::Share {
+            cpu_millis: Some(cpu_millis),
+            memory,
+            gpus,
+            gpu_thousandths: self.fraction().unwrap_or(0),
+        }
     }
 
     /// In thousandths of one GPU.
     pub fn fraction(self) -> Option<u32> {
         match self {
-            Self::Share { gpu_thousandths: part @ 1.., .. } => Some(part),
+            Self::Share {
+                gpu_thousandths: part @ 1..,
+                ..
+            } => Some(part),
             _ => None,
         }
     }
@@ -89,21 +133,38 @@ impl Request {
             // An instance's user pays for its node once, whether it has jobs or not.
             Self::Guest => 0.0,
             _ if self.is_hosting() => 1.0,
-            _ => Capacity { gpus: 0, ..self.need(node) }.part_of(node).max(of_gpus),
+            _ => Capacity {
+                gpus: 0,
+                ..self.need(node)
+            }
+            .part_of(node)
+            .max(of_gpus),
         }
     }
 
     pub(crate) fn gpu_thousandths(self, node: Capacity) -> u64 {
-        self.fraction().map_or(u64::from(self.need(node).gpus) * 1000, u64::from)
+        self.fraction()
+            .map_or(u64::from(self.need(node).gpus) * 1000, u64::from)
     }
 
     /// What its processes are held to.
     pub(crate) fn limits(self, node: Capacity) -> Capacity {
         match self {
             Self::WholeNode | Self::Guest | Self::Nothing => node,
-            Self::Share { cpu_millis, memory, gpus, .. } => Capacity {
-                cpu_millis: cpu_millis.filter(|millis| *millis > 0).unwrap_or(node.cpu_millis),
-                memory: if memory == 0 { self.part_of_memory(node) } else { memory },
+            Self::Share {
+                cpu_millis,
+                memory,
+                gpus,
+                ..
+            } => Capacity {
+                cpu_millis: cpu_millis
+                    .filter(|millis| *millis > 0)
+                    .unwrap_or(node.cpu_millis),
+                memory: if memory == 0 {
+                    self.part_of_memory(node)
+                } else {
+                    memory
+                },
                 gpus,
             },
         }
@@ -116,10 +177,14 @@ impl Request {
         if self.is_hosting() {
             return node.memory;
         }
-        let part = |own: u64, all: u64| u128::from(node.memory) * u128::from(own) / u128::from(all.max(1));
+        let part =
+            |own: u64, all: u64| u128::from(node.memory) * u128::from(own) / u128::from(all.max(1));
         let by_cpus = part(self.need(node).cpu_millis, node.cpu_millis);
         let by_gpus = part(self.gpu_thousandths(node), u64::from(node.gpus) * 1000);
-        by_cpus.max(by_gpus).max(LEAST.into()).min(node.memory.into()) as u64
+        by_cpus
+            .max(by_gpus)
+            .max(LEAST.into())
+            .min(node.memory.into()) as u64
     }
 }
 
@@ -139,7 +204,9 @@ impl Shortfall {
         match *self {
             Self::CpuMillis { wanted, free } => (cpus(wanted), cpus(free)),
             Self::Memory { wanted, free } => (memory(wanted), memory(free)),
-            Self::Gpus { wanted, free } => (text::counted(wanted, "GPU"), text::counted(free, "GPU")),
+            Self::Gpus { wanted, free } => {
+                (text::counted(wanted, "GPU"), text::counted(free, "GPU"))
+            }
         }
     }
 }
@@ -155,17 +222,30 @@ pub(crate) struct Room {
 
 impl Room {
     pub fn empty(capacity: Capacity) -> Self {
-        Self { capacity, free: capacity, shared: BTreeMap::new() }
+        Self {
+            capacity,
+            free: capacity,
+            shared: BTreeMap::new(),
+        }
     }
 
     pub fn fit(&self, request: Request) -> Result<(), Shortfall> {
         let (need, free) = (request.need(self.capacity), self.free);
         if need.cpu_millis > free.cpu_millis {
-            Err(Shortfall::CpuMillis { wanted: need.cpu_millis, free: free.cpu_millis })
+            Err(Shortfall::CpuMillis {
+                wanted: need.cpu_millis,
+                free: free.cpu_millis,
+            })
         } else if need.memory > free.memory {
-            Err(Shortfall::Memory { wanted: need.memory, free: free.memory })
+            Err(Shortfall::Memory {
+                wanted: need.memory,
+                free: free.memory,
+            })
         } else if need.gpus > free.gpus && self.joinable(request).next().is_none() {
-            Err(Shortfall::Gpus { wanted: need.gpus, free: free.gpus })
+            Err(Shortfall::Gpus {
+                wanted: need.gpus,
+                free: free.gpus,
+            })
         } else {
             Ok(())
         }
@@ -173,13 +253,22 @@ impl Room {
 
     /// The shared GPUs that have room for the request's fraction.
     pub fn joinable(&self, request: Request) -> impl Iterator<Item = &GpuId> {
-        let has_room = move |taken: u32| request.fraction().is_some_and(|part| taken + part <= 1000);
-        self.shared.iter().filter(move |(_, taken)| has_room(**taken)).map(|(gpu, _)| gpu)
+        let has_room =
+            move |taken: u32| request.fraction().is_some_and(|part| taken + part <= 1000);
+        self.shared
+            .iter()
+            .filter(move |(_, taken)| has_room(**taken))
+            .map(|(gpu, _)| gpu)
     }
 
     /// For a run that has been given no GPUs.
     pub fn take(&mut self, request: Request) {
-        let imagined = || self.joinable(request).next().cloned().unwrap_or(self.shared.len().to_string().into());
+        let imagined = || {
+            self.joinable(request)
+                .next()
+                .cloned()
+                .unwrap_or(self.shared.len().to_string().into())
+        };
         self.book(request, request.fraction().map(|_| imagined()).as_slice());
     }
 

@@ -68,6 +68,8 @@ impl Timestamp {
 
     /// Rounded up, and 0 if `later` has passed.
     pub fn seconds_until(self, later: Self) -> u64 {
-        u64::try_from(later.0.saturating_sub(self.0)).unwrap_or(0).div_ceil(1000)
+        u64::try_from(later.0.saturating_sub(self.0))
+            .unwrap_or(0)
+            .div_ceil(1000)
     }
 }

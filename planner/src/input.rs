@@ -8,8 +8,8 @@ use runyard_proto::{
 };
 
 use crate::{
-    ChildOf, ComputeName, ContentKey, EnvironmentKey, GpuId, Machine, Needs, NodeName, PodNews, Policy, Request, RunId,
-    RunName, SessionId, Terms, UserName,
+    ChildOf, ComputeName, ContentKey, EnvironmentKey, GpuId, Machine, Needs, NodeName, PodNews,
+    Policy, Request, RunId, RunName, SessionId, Terms, UserName,
 };
 
 #[derive(Clone, Debug)]
@@ -152,7 +152,15 @@ pub struct Report {
 impl Report {
     /// Of rank 0, with nothing more to say.
     pub fn new(run: RunId, attempt: u32, phase: Phase) -> Self {
-        Self { run, attempt, rank: 0, phase, contact: None, standing: Standing::Unspecified, outcome: None }
+        Self {
+            run,
+            attempt,
+            rank: 0,
+            phase,
+            contact: None,
+            standing: Standing::Unspecified,
+            outcome: None,
+        }
     }
 }
 
@@ -160,18 +168,47 @@ impl Report {
 pub enum Refusal {
     #[error("there is no compute named {0}")]
     UnknownCompute(ComputeName),
-    #[error("the job asks for {wanted}, but the largest node that {compute} can have has {offered}")]
-    NeverFits { compute: ComputeName, wanted: String, offered: String },
+    #[error(
+        "the job asks for {wanted}, but the largest node that {compute} can have has {offered}"
+    )]
+    NeverFits {
+        compute: ComputeName,
+        wanted: String,
+        offered: String,
+    },
     #[error("the job's code and inputs are {}, but the largest disk of {compute} holds {}", bytes(*.wanted), bytes(*.offered))]
-    NoDiskHolds { compute: ComputeName, wanted: u64, offered: u64 },
+    NoDiskHolds {
+        compute: ComputeName,
+        wanted: u64,
+        offered: u64,
+    },
     #[error("the size of {compute} has {}, but no machine of its pool has more than {offered}", counted(.wanted, "GPU"))]
-    NoMachineHolds { compute: ComputeName, wanted: u32, offered: u32 },
-    #[error("the job asks for {wanted} nodes at once, but {compute} can have only {offered} that would do")]
-    TooFewNodes { compute: ComputeName, wanted: u32, offered: u32 },
+    NoMachineHolds {
+        compute: ComputeName,
+        wanted: u32,
+        offered: u32,
+    },
+    #[error(
+        "the job asks for {wanted} nodes at once, but {compute} can have only {offered} that would do"
+    )]
+    TooFewNodes {
+        compute: ComputeName,
+        wanted: u32,
+        offered: u32,
+    },
     #[error("the job asks for {wanted}, but the machines of {compute} have {offered}")]
-    NoSuchGpus { compute: ComputeName, wanted: String, offered: String },
+    NoSuchGpus {
+        compute: ComputeName,
+        wanted: String,
+        offered: String,
+    },
     #[error("the job asks for {wanted}, but the quota of {user} on {compute} is {limit}")]
-    OverQuota { compute: ComputeName, user: UserName, wanted: String, limit: String },
+    OverQuota {
+        compute: ComputeName,
+        user: UserName,
+        wanted: String,
+        limit: String,
+    },
     #[error("only a command that is on its nodes, and is not ending, can be preempted")]
     NotPreemptible,
     #[error("{0} has max_instances 0, so it can run nothing")]
@@ -183,7 +220,10 @@ pub enum Refusal {
     #[error("{0} is a cluster, whose nodes are created and released for it")]
     NotAttached(ComputeName),
     #[error("{compute} has no node named {node}")]
-    UnknownNode { node: NodeName, compute: ComputeName },
+    UnknownNode {
+        node: NodeName,
+        compute: ComputeName,
+    },
     #[error("runs are still live: {0}")]
     LiveRuns(String),
     #[error("its parent is ending")]

@@ -65,8 +65,8 @@ pub use crate::{
     fit::{Capacity, Request},
     gpus::GpuKind,
     ids::{
-        ComputeName, ContentKey, EnvironmentKey, GpuId, MachineId, NodeName, RunId, RunName, SessionId, Timestamp,
-        UserName,
+        ComputeName, ContentKey, EnvironmentKey, GpuId, MachineId, NodeName, RunId, RunName,
+        SessionId, Timestamp, UserName,
     },
     input::{Input, Refusal, Report},
     needs::Needs,
@@ -104,7 +104,10 @@ pub struct Counters {
 impl Counters {
     /// For a restored backup: agents may hold attempts of later runs, whose ids must not be used again.
     pub fn skipping_to(self, now: Timestamp) -> Self {
-        Self { runs: self.runs.max(now.0.unsigned_abs()), ..self }
+        Self {
+            runs: self.runs.max(now.0.unsigned_abs()),
+            ..self
+        }
     }
 }
 
@@ -147,8 +150,10 @@ pub struct Planner {
 impl Planner {
     /// Carries on from stored state. Agents get a fresh grace period, and unconfirmed effects are repeated.
     pub fn restore(now: Timestamp, settings: Settings, snapshot: Snapshot) -> Self {
-        let accounts =
-            snapshot.accounts.into_iter().map(|record| (record.user.clone(), AccountEntry { record, held: 0 }));
+        let accounts = snapshot
+            .accounts
+            .into_iter()
+            .map(|record| (record.user.clone(), AccountEntry { record, held: 0 }));
         let mut planner = Self {
             accounts: accounts.collect(),
             settings,
@@ -167,9 +172,14 @@ impl Planner {
         };
         for compute in snapshot.computes {
             planner.touched.to_schedule.insert(compute.name.clone());
-            planner.computes.insert(compute.name.clone(), ComputeEntry::new(compute));
+            planner
+                .computes
+                .insert(compute.name.clone(), ComputeEntry::new(compute));
         }
-        let (hosts, slices): (Vec<_>, Vec<_>) = snapshot.nodes.into_iter().partition(|node| node.host.is_none());
+        let (hosts, slices): (Vec<_>, Vec<_>) = snapshot
+            .nodes
+            .into_iter()
+            .partition(|node| node.host.is_none());
         for node in hosts.into_iter().chain(slices) {
             planner.restore_node(now, node);
         }
@@ -193,32 +203,90 @@ impl Planner {
     /// A refusal changes nothing.
     pub fn apply(&mut self, now: Timestamp, input: Input) -> Result<(), Refusal> {
         match input {
-            Input::Submit { name, compute, request, needs, terms, uses, environment, timeout_seconds, child_of } => {
+            Input::Submit {
+                name,
+                compute,
+                request,
+                needs,
+                terms,
+                uses,
+                environment,
+                timeout_seconds,
+                child_of,
+            } => {
                 self.check_parent(child_of.as_ref())?;
                 self.check_submit(compute.clone(), request, &needs, &terms)?;
-                let is_lone = self.computes[&compute].tenancies.get(&terms.owner).is_none_or(|it| it.live == 0);
+                let is_lone = self.computes[&compute]
+                    .tenancies
+                    .get(&terms.owner)
+                    .is_none_or(|it| it.live == 0);
                 let run = Run::new(self.next_run_id(), name, compute, RunKind::Command(request));
-                self.admit(Run { needs, terms, is_lone, uses, environment, timeout_seconds, child_of, ..run });
+                self.admit(Run {
+                    needs,
+                    terms,
+                    is_lone,
+                    uses,
+                    environment,
+                    timeout_seconds,
+                    child_of,
+                    ..run
+                });
             }
-            Input::SubmitControlled { name, compute, child_of, reuses, refused } => {
+            Input::SubmitControlled {
+                name,
+                compute,
+                child_of,
+                reuses,
+                refused,
+            } => {
                 self.check_parent(child_of.as_ref())?;
                 let id = self.next_run_id();
-                self.admit(Run { child_of, ..Run::new(id, name, compute, RunKind::Controlled { reuses }) });
+                self.admit(Run {
+                    child_of,
+                    ..Run::new(id, name, compute, RunKind::Controlled { reuses })
+                });
                 if let Some(reason) = refused {
-                    self.end_run(now, id, End::new(now, runyard_proto::RunStatus::Failed, reason));
+                    self.end_run(
+                        now,
+                        id,
+                        End::new(now, runyard_proto::RunStatus::Failed, reason),
+                    );
                 }
             }
-            Input::Conclude { run, status, reason } => self.conclude_controlled(now, run, status, reason)?,
+            Input::Conclude {
+                run,
+                status,
+                reason,
+            } => self.conclude_controlled(now, run, status, reason)?,
             Input::Cancel(run) => self.cancel(now, run, None),
             Input::Dismiss { run, reason } => self.cancel(now, run, Some(reason)),
             Input::Preempt(run) => self.preempt_on_request(run)?,
             Input::PutCompute { name, policy } => self.put_compute(name, policy)?,
             Input::DeleteCompute(name) => self.delete_compute(&name)?,
-            Input::Join { node, compute, machine } => self.join(now, node, compute, machine)?,
-            Input::RemoveNode { node, compute, force } => self.remove_node(now, node, compute, force)?,
-            Input::Drain { node, compute, drained } => self.drain(node, compute, drained)?,
+            Input::Join {
+                node,
+                compute,
+                machine,
+            } => self.join(now, node, compute, machine)?,
+            Input::RemoveNode {
+                node,
+                compute,
+                force,
+            } => self.remove_node(now, node, compute, force)?,
+            Input::Drain {
+                node,
+                compute,
+                drained,
+            } => self.drain(node, compute, drained)?,
             // What an agent says is said of its slices too.
-            Input::Connected { node, session, machine, unready, withheld, attempts } => {
+            Input::Connected {
+                node,
+                session,
+                machine,
+                unready,
+                withheld,
+                attempts,
+            } => {
                 self.connect(now, &node, session, machine)?;
                 self.set_withheld(&node, withheld);
                 for node in self.with_slices(&node) {
@@ -227,21 +295,45 @@ impl Planner {
                 }
             }
             Input::Disconnected { node, session } if self.is_current(&node, session) => {
-                self.with_slices(&node).iter().for_each(|node| self.disconnect(now, node));
+                self.with_slices(&node)
+                    .iter()
+                    .for_each(|node| self.disconnect(now, node));
             }
-            Input::Readiness { node, session, unready } if self.is_current(&node, session) => {
-                self.with_slices(&node).iter().for_each(|node| self.set_unready(node, unready.clone()));
+            Input::Readiness {
+                node,
+                session,
+                unready,
+            } if self.is_current(&node, session) => {
+                self.with_slices(&node)
+                    .iter()
+                    .for_each(|node| self.set_unready(node, unready.clone()));
             }
-            Input::Reported { node, session, report } if self.is_current(&node, session) => {
-                self.with_slices(&node).iter().for_each(|node| self.report(now, node, report.clone()));
+            Input::Reported {
+                node,
+                session,
+                report,
+            } if self.is_current(&node, session) => {
+                self.with_slices(&node)
+                    .iter()
+                    .for_each(|node| self.report(now, node, report.clone()));
             }
-            Input::Folders { node, session, folders } if self.is_current(&node, session) => {
-                self.with_slices(&node).iter().for_each(|node| self.set_folders(node, folders.clone()));
+            Input::Folders {
+                node,
+                session,
+                folders,
+            } if self.is_current(&node, session) => {
+                self.with_slices(&node)
+                    .iter()
+                    .for_each(|node| self.set_folders(node, folders.clone()));
             }
-            Input::Withheld { node, session, withheld } if self.is_current(&node, session) => {
-                self.set_withheld(&node, withheld)
+            Input::Withheld {
+                node,
+                session,
+                withheld,
+            } if self.is_current(&node, session) => self.set_withheld(&node, withheld),
+            Input::Evicted { node, session } if self.is_current(&node, session) => {
+                self.evict(&node)
             }
-            Input::Evicted { node, session } if self.is_current(&node, session) => self.evict(&node),
             Input::Withheld { .. }
             | Input::Evicted { .. }
             | Input::Disconnected { .. }
@@ -296,7 +388,10 @@ impl Planner {
 
     /// Hands over what inputs have changed, and decides nothing. Its effects come again when it is next restored.
     pub fn stand_still(&mut self) -> Changes {
-        Changes { effects: Vec::new(), ..self.take_changes() }
+        Changes {
+            effects: Vec::new(),
+            ..self.take_changes()
+        }
     }
 
     pub fn next_deadline(&self) -> Option<Timestamp> {

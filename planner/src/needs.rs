@@ -39,18 +39,28 @@ impl Demand {
             request if request.is_hosting() => "the instance's node".into(),
             Request::WholeNode if self.nodes == 1 => "a whole node".into(),
             Request::WholeNode => format!("{} whole nodes", self.nodes),
-            Request::Share { cpu_millis, memory, .. } => {
+            Request::Share {
+                cpu_millis, memory, ..
+            } => {
                 let gpus = self.request.gpu_thousandths(Capacity::default());
                 let parts = [
                     (gpus > 0).then(|| text::counted(gpus as f64 / 1000.0, "GPU")),
                     cpu_millis.map(|millis| text::counted(millis as f64 / 1000.0, "CPU")),
                     (memory > 0).then(|| format!("{} of memory", text::bytes(memory))),
                 ];
-                let nodes = if self.nodes > 1 { format!(" on each of {} nodes", self.nodes) } else { String::new() };
+                let nodes = if self.nodes > 1 {
+                    format!(" on each of {} nodes", self.nodes)
+                } else {
+                    String::new()
+                };
                 parts.into_iter().flatten().collect::<Vec<_>>().join(", ") + &nodes
             }
         };
-        each.extend(self.needs.names_a_gpu().then(|| format!(" ({})", self.needs.describe_gpu())));
+        each.extend(
+            self.needs
+                .names_a_gpu()
+                .then(|| format!(" ({})", self.needs.describe_gpu())),
+        );
         each
     }
 }
@@ -64,19 +74,30 @@ pub(crate) struct Holdings {
 
 impl Run {
     pub(crate) fn demand(&self) -> Option<Demand> {
-        Some(Demand { request: self.request()?, needs: self.needs.clone(), nodes: self.terms.nodes })
+        Some(Demand {
+            request: self.request()?,
+            needs: self.needs.clone(),
+            nodes: self.terms.nodes,
+        })
     }
 }
 
 impl NodeEntry {
     pub fn meets(&self, needs: &Needs) -> bool {
-        self.holds_on_disk(needs) && needs.folders.iter().all(|folder| self.holdings.folders.get(folder) == Some(&true))
+        self.holds_on_disk(needs)
+            && needs
+                .folders
+                .iter()
+                .all(|folder| self.holdings.folders.get(folder) == Some(&true))
     }
 
     /// Unlike [`Self::meets`], it gives the benefit of the doubt.
     pub fn may_meet(&self, needs: &Needs) -> bool {
         self.holds_on_disk(needs)
-            && needs.folders.iter().all(|folder| self.holdings.folders.get(folder) != Some(&false))
+            && needs
+                .folders
+                .iter()
+                .all(|folder| self.holdings.folders.get(folder) != Some(&false))
     }
 
     pub fn holds_on_disk(&self, needs: &Needs) -> bool {
@@ -84,7 +105,11 @@ impl NodeEntry {
     }
 
     pub fn disk(&self) -> Option<u64> {
-        self.record.machine.as_ref().map(|machine| machine.disk).filter(|disk| *disk > 0)
+        self.record
+            .machine
+            .as_ref()
+            .map(|machine| machine.disk)
+            .filter(|disk| *disk > 0)
     }
 
     /// As in "node-1 does not have /data mounted".
@@ -92,16 +117,23 @@ impl NodeEntry {
         if !self.holds_on_disk(needs) {
             return Some(format!("has a disk of only {}", text::bytes(self.disk()?)));
         }
-        needs.folders.iter().find_map(|folder| match self.holdings.folders.get(folder) {
-            Some(true) => None,
-            Some(false) => Some(format!("does not have {folder} mounted")),
-            None => Some(format!("is looking whether it has {folder} mounted")),
-        })
+        needs
+            .folders
+            .iter()
+            .find_map(|folder| match self.holdings.folders.get(folder) {
+                Some(true) => None,
+                Some(false) => Some(format!("does not have {folder} mounted")),
+                None => Some(format!("is looking whether it has {folder} mounted")),
+            })
     }
 
     /// How many of the bytes that the run would fetch are likely to be here.
     pub fn warmth(&self, run: &Run) -> u64 {
-        run.uses.iter().filter(|(key, _)| self.holdings.recently_used.contains(key)).map(|(_, bytes)| bytes).sum()
+        run.uses
+            .iter()
+            .filter(|(key, _)| self.holdings.recently_used.contains(key))
+            .map(|(_, bytes)| bytes)
+            .sum()
     }
 
     pub fn note_use(&mut self, run: &Run) {
@@ -114,7 +146,9 @@ impl NodeEntry {
 
 impl Planner {
     pub(crate) fn set_folders(&mut self, name: &NodeName, folders: BTreeMap<String, bool>) {
-        let Some(node) = self.nodes.get_mut(name) else { return };
+        let Some(node) = self.nodes.get_mut(name) else {
+            return;
+        };
         node.holdings.folders = folders;
         self.touched.to_schedule.insert(node.record.compute.clone());
     }

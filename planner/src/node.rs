@@ -6,8 +6,8 @@ use runyard_proto::WithheldGpu;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Capacity, Compute, ComputeName, GpuId, GpuKind, Hold, MachineId, NodeName, Purpose, Request, RunId, SessionId,
-    Timestamp, fit::Room, needs::Holdings, strikes::Strikes,
+    Capacity, Compute, ComputeName, GpuId, GpuKind, Hold, MachineId, NodeName, Purpose, Request,
+    RunId, SessionId, Timestamp, fit::Room, needs::Holdings, strikes::Strikes,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

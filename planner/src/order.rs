@@ -36,11 +36,19 @@ pub(crate) enum Claim {
 pub(crate) struct Turns(BinaryHeap<Reverse<(Turn, ComputeName, Arc<Group>)>>);
 
 impl Turns {
-    pub fn new<'a>(planner: &Planner, now: Timestamp, computes: impl IntoIterator<Item = &'a ComputeName>) -> Self {
+    pub fn new<'a>(
+        planner: &Planner,
+        now: Timestamp,
+        computes: impl IntoIterator<Item = &'a ComputeName>,
+    ) -> Self {
         let mut heap = BinaryHeap::new();
         for compute in computes {
             for (group, runs) in planner.computes[compute].queue.groups() {
-                heap.push(Reverse((planner.turn(now, compute, group, runs[0]), compute.clone(), group.clone())));
+                heap.push(Reverse((
+                    planner.turn(now, compute, group, runs[0]),
+                    compute.clone(),
+                    group.clone(),
+                )));
             }
         }
         Self(heap)
@@ -61,13 +69,23 @@ impl Turns {
     pub fn go_on(&mut self, planner: &Planner, now: Timestamp, served: RunId, group: Arc<Group>) {
         let compute = &planner.runs[&served].compute;
         if let Some(next) = planner.computes[compute].queue.next_in(&group, served) {
-            self.0.push(Reverse((planner.turn(now, compute, &group, next), compute.clone(), group)));
+            self.0.push(Reverse((
+                planner.turn(now, compute, &group, next),
+                compute.clone(),
+                group,
+            )));
         }
     }
 }
 
 impl Planner {
-    pub(crate) fn turn(&self, now: Timestamp, compute: &ComputeName, group: &Group, run: RunId) -> Turn {
+    pub(crate) fn turn(
+        &self,
+        now: Timestamp,
+        compute: &ComputeName,
+        group: &Group,
+        run: RunId,
+    ) -> Turn {
         let class = match self.overdue_at(compute, group, run) {
             Some(at) if at <= now => Class::Overdue,
             _ if group.is_spot => Class::Spot(Reverse(group.priority)),
@@ -76,22 +94,46 @@ impl Planner {
         let claim = match self.computes[compute].queue.head {
             Some(head) if head == run => Claim::Head,
             _ if group.is_lone || class == Class::Overdue => Claim::Age,
-            _ => Claim::FairShare { score: self.score(now, &group.owner) },
+            _ => Claim::FairShare {
+                score: self.score(now, &group.owner),
+            },
         };
         Turn { class, claim, run }
     }
 
-    pub(crate) fn overdue_at(&self, compute: &ComputeName, group: &Group, run: RunId) -> Option<Timestamp> {
-        let (_, since) = self.computes[compute].queue.fronts.get(&group.owner).filter(|(front, _)| *front == run)?;
+    pub(crate) fn overdue_at(
+        &self,
+        compute: &ComputeName,
+        group: &Group,
+        run: RunId,
+    ) -> Option<Timestamp> {
+        let (_, since) = self.computes[compute]
+            .queue
+            .fronts
+            .get(&group.owner)
+            .filter(|(front, _)| *front == run)?;
         Some(since.after(self.settings.queue_patience_seconds))
     }
 
     /// An attempt has ended. Its equals are being served, however long each of them runs, and are not overdue.
     pub(crate) fn note_turnover(&mut self, now: Timestamp, id: RunId) {
         let run = &self.runs[&id];
-        let Some(queue) = self.computes.get_mut(&run.compute).map(|entry| &mut entry.queue) else { return };
-        let Some((front, since)) = queue.fronts.get_mut(&run.terms.owner) else { return };
-        let likeness = |run: &Run| run.group().map(|group| Group { is_lone: false, ..group });
+        let Some(queue) = self
+            .computes
+            .get_mut(&run.compute)
+            .map(|entry| &mut entry.queue)
+        else {
+            return;
+        };
+        let Some((front, since)) = queue.fronts.get_mut(&run.terms.owner) else {
+            return;
+        };
+        let likeness = |run: &Run| {
+            run.group().map(|group| Group {
+                is_lone: false,
+                ..group
+            })
+        };
         if self.runs.get(front).and_then(|front| likeness(front)) == likeness(run) {
             *since = now;
         }
@@ -100,11 +142,21 @@ impl Planner {
     /// From 1, if nobody's use changes.
     pub(crate) fn place_of(&self, now: Timestamp, run: &Run, group: &Group) -> usize {
         let own = self.turn(now, &run.compute, group, run.id);
-        let ahead = self.computes[&run.compute].queue.groups().map(|(group, runs)| {
-            // Only a group's first run can be overdue or the head. The rest differ in their ages alone.
-            let [first, last] = [0, runs.len() - 1].map(|at| self.turn(now, &run.compute, group, runs[at]));
-            runs.partition_point(|other| Turn { run: *other, ..last } < own).max((first < own).into())
-        });
+        let ahead = self.computes[&run.compute]
+            .queue
+            .groups()
+            .map(|(group, runs)| {
+                // Only a group's first run can be overdue or the head. The rest differ in their ages alone.
+                let [first, last] =
+                    [0, runs.len() - 1].map(|at| self.turn(now, &run.compute, group, runs[at]));
+                runs.partition_point(|other| {
+                    Turn {
+                        run: *other,
+                        ..last
+                    } < own
+                })
+                .max((first < own).into())
+            });
         1 + ahead.sum::<usize>()
     }
 }

@@ -28,7 +28,11 @@ impl Planner {
         for compute in computes {
             let entry = self.compute_mut(compute);
             entry.queue.refresh_fronts(now);
-            entry.kept_before = entry.reservations.drain(..).flat_map(|it| it.nodes.into_keys()).collect();
+            entry.kept_before = entry
+                .reservations
+                .drain(..)
+                .flat_map(|it| it.nodes.into_keys())
+                .collect();
         }
         if self.halting {
             return;
@@ -59,21 +63,35 @@ impl Planner {
         if is_within_quota && self.try_to_start(now, id, group, allowance, &round.reservations) {
             return true;
         }
-        let may_reserve = is_within_quota && (!round.has_head.contains(&compute) || self.may_preempt(group));
+        let may_reserve =
+            is_within_quota && (!round.has_head.contains(&compute) || self.may_preempt(group));
         let reservation = may_reserve
             .then(|| self.reserve(now, id, group, allowance, &round.reservations))
             .flatten()
-            .filter(|reservation| reservation.is_being_cleared || round.has_head.insert(compute.clone()));
+            .filter(|reservation| {
+                reservation.is_being_cleared || round.has_head.insert(compute.clone())
+            });
         // One that a lowered quota will never let start holds nothing up.
-        let waits_for_quota = !is_within_quota && self.excess(&compute, &group.demand, whole.untouched()).is_none();
+        let waits_for_quota = !is_within_quota
+            && self
+                .excess(&compute, &group.demand, whole.untouched())
+                .is_none();
         if waits_for_quota || (reservation.is_some() && !whole.is_unlimited()) {
             let promised = round.promised.entry(tenant).or_default();
             *promised = *promised + self.least_holding(&compute, &group.demand);
         }
-        let Some(reservation) = reservation else { return false };
+        let Some(reservation) = reservation else {
+            return false;
+        };
         let is_being_cleared = reservation.is_being_cleared;
         for victim in reservation.victims.iter().filter(|_| is_being_cleared) {
-            self.preempt(*victim, format!("for {}", self.runs[&id].name_in_reason_of(&self.runs[victim])));
+            self.preempt(
+                *victim,
+                format!(
+                    "for {}",
+                    self.runs[&id].name_in_reason_of(&self.runs[victim])
+                ),
+            );
         }
         round.reservations.push(reservation);
         is_being_cleared
@@ -89,14 +107,26 @@ impl Planner {
         kept: &[Reservation],
     ) -> bool {
         let find = |kept: &[&Reservation]| {
-            self.find_targets(&Search { run: &self.runs[&id], demand: &group.demand, allowance: left, kept })
+            self.find_targets(&Search {
+                run: &self.runs[&id],
+                demand: &group.demand,
+                allowance: left,
+                kept,
+            })
         };
-        let Some(anywhere) = find(&[]) else { return false };
+        let Some(anywhere) = find(&[]) else {
+            return false;
+        };
         let hindered = |targets: &[Target]| -> Vec<_> {
-            kept.iter().filter(|it| self.is_hindered(it, &self.runs[&id], &group.demand, targets)).collect()
+            kept.iter()
+                .filter(|it| self.is_hindered(it, &self.runs[&id], &group.demand, targets))
+                .collect()
         };
         let in_the_way = hindered(&anywhere);
-        let outlasted: Vec<_> = kept.iter().filter(|it| !self.ends_before(now, group, it)).collect();
+        let outlasted: Vec<_> = kept
+            .iter()
+            .filter(|it| !self.ends_before(now, group, it))
+            .collect();
         let targets = match in_the_way.is_empty() {
             true => Some(anywhere),
             false => find(&kept.iter().collect::<Vec<_>>()).or_else(|| find(&outlasted)),
@@ -107,7 +137,9 @@ impl Planner {
             }
             return false;
         };
-        let promise = hindered(&targets).into_iter().filter_map(|it| Some((it.run, self.leaving_time(it)?)));
+        let promise = hindered(&targets)
+            .into_iter()
+            .filter_map(|it| Some((it.run, self.leaving_time(it)?)));
         let gives_way = promise.min_by_key(|(_, at)| *at);
         self.start(now, id, group, targets, gives_way);
         true
@@ -123,18 +155,26 @@ impl Planner {
     ) {
         let compute = self.runs[&id].compute.clone();
         let is_overdue = self.turn(now, &compute, group, id).class == Class::Overdue;
-        let safe_until = (group.is_spot && is_overdue).then(|| now.after(self.settings.queue_patience_seconds));
-        let ranks = self.make_room(now, &compute, &group.demand, targets).into_iter().map(|(name, gpus)| {
-            let node = &self.nodes[&name].record;
-            let node_boot = node.created_at.zip(self.nodes[&name].first_connected_at);
-            Rank {
-                part: group.demand.request.part_of(node.capacity),
-                price: node.price,
-                node_boot,
-                ..Rank::new(name, gpus)
-            }
-        });
-        let attempt = Attempt { gives_way, safe_until, ..Attempt::new(now, ranks.collect()) };
+        let safe_until =
+            (group.is_spot && is_overdue).then(|| now.after(self.settings.queue_patience_seconds));
+        let ranks = self
+            .make_room(now, &compute, &group.demand, targets)
+            .into_iter()
+            .map(|(name, gpus)| {
+                let node = &self.nodes[&name].record;
+                let node_boot = node.created_at.zip(self.nodes[&name].first_connected_at);
+                Rank {
+                    part: group.demand.request.part_of(node.capacity),
+                    price: node.price,
+                    node_boot,
+                    ..Rank::new(name, gpus)
+                }
+            });
+        let attempt = Attempt {
+            gives_way,
+            safe_until,
+            ..Attempt::new(now, ranks.collect())
+        };
         self.compute_mut(&compute).queue.remove(group, id);
         self.run_mut(id).attempts.push(attempt);
         self.bring_account_to(now, id);
@@ -142,6 +182,9 @@ impl Planner {
     }
 
     pub(crate) fn nodes_of(&self, compute: &ComputeName) -> impl Iterator<Item = &NodeEntry> {
-        self.computes[compute].nodes.iter().map(|node| &self.nodes[node])
+        self.computes[compute]
+            .nodes
+            .iter()
+            .map(|node| &self.nodes[node])
     }
 }

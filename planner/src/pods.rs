@@ -8,8 +8,8 @@ use runyard_proto::{Outcome, OutcomeKind, RunStatus, text};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Capacity, ComputeName, End, Node, NodeName, NodeState, Planner, Run, RunId, Timestamp, UserName, node::NodeEntry,
-    order::Turns, queue::Group, quotas::Holding, targets::Target,
+    Capacity, ComputeName, End, Node, NodeName, NodeState, Planner, Run, RunId, Timestamp,
+    UserName, node::NodeEntry, order::Turns, queue::Group, quotas::Holding, targets::Target,
 };
 
 /// Long enough for another job that has half its pods to get the room.
@@ -65,7 +65,12 @@ impl Planner {
 
     /// Releases the pods that have served, starts the runs that have all theirs, and asks for more.
     /// Returns when to look again.
-    pub(crate) fn serve_pods(&mut self, now: Timestamp, compute: &ComputeName, pods: Pods) -> Option<Timestamp> {
+    pub(crate) fn serve_pods(
+        &mut self,
+        now: Timestamp,
+        compute: &ComputeName,
+        pods: Pods,
+    ) -> Option<Timestamp> {
         let mut gangs = BTreeMap::<_, Vec<_>>::new();
         for name in self.computes[compute].nodes.clone() {
             let node = &self.nodes[&name];
@@ -85,7 +90,12 @@ impl Planner {
         entry.queue.refresh_fronts(now);
         entry.stepped_back.retain(|_, until| *until > now);
         deadlines.extend(entry.stepped_back.values());
-        match entry.record.failure.as_ref().filter(|failure| failure.retry_at > now) {
+        match entry
+            .record
+            .failure
+            .as_ref()
+            .filter(|failure| failure.retry_at > now)
+        {
             Some(failure) => deadlines.push(failure.retry_at),
             None => self.order_pods(now, compute, &gangs.into_keys().collect()),
         }
@@ -96,28 +106,50 @@ impl Planner {
     fn awaiting(&self, node: &NodeEntry) -> Option<&Run> {
         let purpose = node.record.purpose.as_ref()?;
         let run = self.run(purpose.run)?;
-        (run.live_attempt().is_none() && run.attempts.len() + 1 == purpose.attempt as usize).then_some(run)
+        (run.live_attempt().is_none() && run.attempts.len() + 1 == purpose.attempt as usize)
+            .then_some(run)
     }
 
     /// `None` if the run waits for these nodes no longer. Otherwise, until when it will.
-    fn serve_gang(&mut self, now: Timestamp, id: RunId, nodes: &[NodeName], pods: Pods) -> Option<Option<Timestamp>> {
+    fn serve_gang(
+        &mut self,
+        now: Timestamp,
+        id: RunId,
+        nodes: &[NodeName],
+        pods: Pods,
+    ) -> Option<Option<Timestamp>> {
         let group = self.runs[&id].group()?;
-        let first_came_at = nodes.iter().filter_map(|node| self.nodes[node].record.idle_since).min();
+        let first_came_at = nodes
+            .iter()
+            .filter_map(|node| self.nodes[node].record.idle_since)
+            .min();
         // Pods that have no node yet count against a quota too, and Kueue gives none to a part of a group.
-        let is_over_quota =
-            |node: &&NodeName| self.nodes[*node].hold.as_ref().is_some_and(|it| it.cause == HoldCause::Quota);
+        let is_over_quota = |node: &&NodeName| {
+            self.nodes[*node]
+                .hold
+                .as_ref()
+                .is_some_and(|it| it.cause == HoldCause::Quota)
+        };
         let is_split = (1..nodes.len()).contains(&nodes.iter().filter(is_over_quota).count());
         let split_at = self.nodes[&nodes[0]].record.created_at.filter(|_| is_split);
-        let deadline = first_came_at.or(split_at).map(|at| at.after(pods.gang_timeout_seconds));
+        let deadline = first_came_at
+            .or(split_at)
+            .map(|at| at.after(pods.gang_timeout_seconds));
         let why = if nodes.len() < group.demand.nodes as usize {
             "another pod of its run has gone"
         } else if nodes.iter().all(|node| self.nodes[node].takes_work()) {
-            let targets = nodes.iter().map(|node| Target { node: node.clone(), slice: None, gpus: Vec::new() });
+            let targets = nodes.iter().map(|node| Target {
+                node: node.clone(),
+                slice: None,
+                gpus: Vec::new(),
+            });
             self.start(now, id, &group, targets.collect(), None);
             return None;
         } else if deadline.is_some_and(|at| at <= now) {
             let until = now.after(pods.gang_timeout_seconds.min(LONGEST_STEP_BACK_SECONDS));
-            self.compute_mut(&self.runs[&id].compute.clone()).stepped_back.insert(id, until);
+            self.compute_mut(&self.runs[&id].compute.clone())
+                .stepped_back
+                .insert(id, until);
             "its run did not get all its pods in time"
         } else {
             return Some(deadline);
@@ -137,10 +169,14 @@ impl Planner {
         while let Some((id, group)) = turns.next(self, now) {
             let entry = &self.computes[compute];
             if !ordered.contains(&id) && !entry.stepped_back.contains_key(&id) {
-                let (allowance, wanted) =
-                    (self.allowance(compute, &group.owner), self.least_holding(compute, &group.demand));
+                let (allowance, wanted) = (
+                    self.allowance(compute, &group.owner),
+                    self.least_holding(compute, &group.demand),
+                );
                 // A limit may have been lowered since it was accepted.
-                if group.demand.nodes > entry.record.policy.max_nodes || !allowance.untouched().allows(wanted) {
+                if group.demand.nodes > entry.record.policy.max_nodes
+                    || !allowance.untouched().allows(wanted)
+                {
                     continue;
                 }
                 let promised = promised.entry(group.owner.clone()).or_default();
@@ -160,22 +196,52 @@ impl Planner {
     }
 
     fn order_gang(&mut self, now: Timestamp, id: RunId, group: &Group) {
-        let (compute, attempt) = (self.runs[&id].compute.clone(), self.runs[&id].attempts.len() as u32 + 1);
-        let capacity = group.demand.request.need(Capacity { cpu_millis: 1000, ..Capacity::default() });
-        let names: Vec<_> = (0..group.demand.nodes).map(|_| self.next_node_name(&compute)).collect();
+        let (compute, attempt) = (
+            self.runs[&id].compute.clone(),
+            self.runs[&id].attempts.len() as u32 + 1,
+        );
+        let capacity = group.demand.request.need(Capacity {
+            cpu_millis: 1000,
+            ..Capacity::default()
+        });
+        let names: Vec<_> = (0..group.demand.nodes)
+            .map(|_| self.next_node_name(&compute))
+            .collect();
         for name in &names {
-            let node =
-                Node::new(now, name.clone(), &self.computes[&compute].record, NodeState::Starting { since: now });
-            let purpose = Some(Purpose { run: id, attempt, gang: names[0].clone() });
-            self.restore_node(now, Node { capacity, purpose, ..node });
+            let node = Node::new(
+                now,
+                name.clone(),
+                &self.computes[&compute].record,
+                NodeState::Starting { since: now },
+            );
+            let purpose = Some(Purpose {
+                run: id,
+                attempt,
+                gang: names[0].clone(),
+            });
+            self.restore_node(
+                now,
+                Node {
+                    capacity,
+                    purpose,
+                    ..node
+                },
+            );
         }
     }
 
     pub(crate) fn hear_of_pod(&mut self, now: Timestamp, name: &NodeName, news: PodNews) {
-        let Some(node) = self.nodes.get(name).filter(|it| it.record.purpose.is_some() && !it.is_releasing()) else {
+        let Some(node) = self
+            .nodes
+            .get(name)
+            .filter(|it| it.record.purpose.is_some() && !it.is_releasing())
+        else {
             return;
         };
-        let (placed, queued) = (node.runs.first().copied(), self.awaiting(node).map(|run| run.id));
+        let (placed, queued) = (
+            node.runs.first().copied(),
+            self.awaiting(node).map(|run| run.id),
+        );
         match (news, placed) {
             (PodNews::Held(hold), _) if node.is_starting() && node.hold.as_ref() != Some(&hold) => {
                 self.node_mut(name).hold = Some(hold);
@@ -189,7 +255,12 @@ impl Planner {
             (PodNews::Disrupted(_), None) => self.release(name, "its pod is being taken away"),
             (PodNews::Ended(outcome), _) => {
                 let compute = node.record.compute.clone();
-                match (placed.and_then(|run| Some((run, self.runs[&run].live_attempt()?.rank_on(name)?))), queued) {
+                match (
+                    placed.and_then(|run| {
+                        Some((run, self.runs[&run].live_attempt()?.rank_on(name)?))
+                    }),
+                    queued,
+                ) {
                     (Some((run, number)), _) => self.end_rank(now, run, number, outcome),
                     (_, Some(run)) if outcome.kind() == OutcomeKind::UserFailure => {
                         self.end_run(now, run, End::new(now, RunStatus::Failed, outcome.reason));
@@ -202,15 +273,25 @@ impl Planner {
     }
 
     pub(crate) fn pods_of<'a>(&'a self, run: &'a Run) -> impl Iterator<Item = &'a NodeEntry> {
-        let is_its = |node: &&NodeEntry| node.record.purpose.as_ref().is_some_and(|it| it.run == run.id);
-        self.nodes_of(&run.compute).filter(move |node| is_its(node) && !node.is_releasing())
+        let is_its = |node: &&NodeEntry| {
+            node.record
+                .purpose
+                .as_ref()
+                .is_some_and(|it| it.run == run.id)
+        };
+        self.nodes_of(&run.compute)
+            .filter(move |node| is_its(node) && !node.is_releasing())
     }
 
     pub(crate) fn lacks_room_for_pods(&self, run: &Run) -> bool {
         self.pods_of(run).next().is_none()
-            || self
-                .pods_of(run)
-                .any(|node| node.is_starting() && node.hold.as_ref().is_some_and(|it| it.cause != HoldCause::Other))
+            || self.pods_of(run).any(|node| {
+                node.is_starting()
+                    && node
+                        .hold
+                        .as_ref()
+                        .is_some_and(|it| it.cause != HoldCause::Other)
+            })
     }
 
     /// `None` if its pods have not been asked for.
@@ -224,30 +305,53 @@ impl Planner {
                 text::seconds(now.seconds_until(*until))
             ));
         }
-        let awaited: Vec<_> = self.pods_of(run).filter(|node| !node.takes_work()).collect();
+        let awaited: Vec<_> = self
+            .pods_of(run)
+            .filter(|node| !node.takes_work())
+            .collect();
         let node = awaited.iter().min_by_key(|node| node.hold.is_none())?;
-        let last = entry.record.failure.as_ref().map(|it| it.error.trim_end_matches('.'));
+        let last = entry
+            .record
+            .failure
+            .as_ref()
+            .map(|it| it.error.trim_end_matches('.'));
         let last = last.map(|error| format!(" The last could not be started: {error}."));
         let own = match (&node.hold, &node.unready) {
             (Some(hold), _) if node.is_starting() => hold.why.clone(),
             (_, Some(why)) => format!("The pod of {} takes no work: {why}.", node.record.name),
-            _ => format!("Waiting for the pod of {} to start.{}", node.record.name, last.unwrap_or_default()),
+            _ => format!(
+                "Waiting for the pod of {} to start.{}",
+                node.record.name,
+                last.unwrap_or_default()
+            ),
         };
-        let first_came_at = self.pods_of(run).filter_map(|node| node.record.idle_since).min();
-        Some(first_came_at.filter(|_| run.terms.nodes > 1).map_or(own.clone(), |at| {
-            format!(
-                "It has {} of its {} pods, and gives them back in {}. {own}",
-                run.terms.nodes as usize - awaited.len(),
-                run.terms.nodes,
-                text::seconds(now.seconds_until(at.after(timeout)))
-            )
-        }))
+        let first_came_at = self
+            .pods_of(run)
+            .filter_map(|node| node.record.idle_since)
+            .min();
+        Some(
+            first_came_at
+                .filter(|_| run.terms.nodes > 1)
+                .map_or(own.clone(), |at| {
+                    format!(
+                        "It has {} of its {} pods, and gives them back in {}. {own}",
+                        run.terms.nodes as usize - awaited.len(),
+                        run.terms.nodes,
+                        text::seconds(now.seconds_until(at.after(timeout)))
+                    )
+                }),
+        )
     }
 
     /// For a run whose pods have not been asked for, after its place in the queue.
     pub(crate) fn explain_pod_limit(&self, now: Timestamp, compute: &ComputeName) -> String {
         let entry = &self.computes[compute];
-        match entry.record.failure.as_ref().filter(|failure| failure.retry_at > now) {
+        match entry
+            .record
+            .failure
+            .as_ref()
+            .filter(|failure| failure.retry_at > now)
+        {
             Some(failure) => format!(
                 ". A pod could not be started: {}. The next try is in {}.",
                 failure.error.trim_end_matches('.'),

@@ -51,7 +51,9 @@ impl Queue {
     }
 
     pub fn remove(&mut self, group: &Group, run: RunId) {
-        let Some(runs) = self.groups.get_mut(group) else { return };
+        let Some(runs) = self.groups.get_mut(group) else {
+            return;
+        };
         if let Ok(index) = runs.binary_search(&run) {
             runs.remove(index);
         }
@@ -80,7 +82,8 @@ impl Queue {
     /// `run` itself may have left the group.
     pub fn next_in(&self, group: &Group, run: RunId) -> Option<RunId> {
         let runs = self.groups.get(group)?;
-        runs.get(runs.partition_point(|other| *other <= run)).copied()
+        runs.get(runs.partition_point(|other| *other <= run))
+            .copied()
     }
 
     pub fn refresh_fronts(&mut self, now: Timestamp) {
@@ -90,7 +93,12 @@ impl Queue {
             *oldest = runs[0].min(*oldest);
         }
         for (user, front) in &mut fronts {
-            *front = self.fronts.get(user).copied().filter(|(run, _)| *run == front.0).unwrap_or(*front);
+            *front = self
+                .fronts
+                .get(user)
+                .copied()
+                .filter(|(run, _)| *run == front.0)
+                .unwrap_or(*front);
         }
         self.fronts = fronts;
     }

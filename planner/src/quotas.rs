@@ -8,7 +8,10 @@ use std::{
 use runyard_proto::text;
 use serde::{Deserialize, Serialize};
 
-use crate::{Capacity, ComputeName, NodeName, Planner, Request, Run, RunId, UserName, needs::Demand, node::NodeEntry};
+use crate::{
+    Capacity, ComputeName, NodeName, Planner, Request, Run, RunId, UserName, needs::Demand,
+    node::NodeEntry,
+};
 
 /// `None` means no limit.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -94,20 +97,33 @@ impl Allowance {
 
     pub fn excess(self, wanted: Holding) -> Option<Excess> {
         let (figures, (scale, noun)) = self.passed_by(wanted)?;
-        let [limit, held, wanted] = figures.map(|amount| text::counted(amount as f64 / scale, noun));
-        Some(Excess { limit, held, wanted })
+        let [limit, held, wanted] =
+            figures.map(|amount| text::counted(amount as f64 / scale, noun));
+        Some(Excess {
+            limit,
+            held,
+            wanted,
+        })
     }
 
     fn passed_by(self, wanted: Holding) -> Option<([u64; 3], (f64, &'static str))> {
-        self.0.into_iter().find_map(|remainder| remainder.passed_by(wanted))
+        self.0
+            .into_iter()
+            .find_map(|remainder| remainder.passed_by(wanted))
     }
 
     pub fn less(self, promised: Holding) -> Self {
-        Self(self.0.map(|it| Remainder { held: it.held + promised, ..it }))
+        Self(self.0.map(|it| Remainder {
+            held: it.held + promised,
+            ..it
+        }))
     }
 
     pub fn untouched(self) -> Self {
-        Self(self.0.map(|it| Remainder { held: Holding::default(), ..it }))
+        Self(self.0.map(|it| Remainder {
+            held: Holding::default(),
+            ..it
+        }))
     }
 
     pub fn is_unlimited(self) -> bool {
@@ -120,20 +136,43 @@ impl Remainder {
     fn passed_by(self, wanted: Holding) -> Option<([u64; 3], (f64, &'static str))> {
         let (quota, held) = (self.quota, self.held);
         let limits = [
-            (quota.gpu_thousandths, held.gpu_thousandths, wanted.gpu_thousandths, (1000.0, "GPU")),
-            (quota.cpu_millis, held.cpu_millis, wanted.cpu_millis, (1000.0, "CPU")),
+            (
+                quota.gpu_thousandths,
+                held.gpu_thousandths,
+                wanted.gpu_thousandths,
+                (1000.0, "GPU"),
+            ),
+            (
+                quota.cpu_millis,
+                held.cpu_millis,
+                wanted.cpu_millis,
+                (1000.0, "CPU"),
+            ),
             (quota.runs, held.runs, wanted.runs, (1.0, "run")),
         ];
         limits.into_iter().find_map(|(limit, held, wanted, unit)| {
-            Some(([limit.filter(|limit| wanted > 0 && held.saturating_add(wanted) > *limit)?, held, wanted], unit))
+            Some((
+                [
+                    limit.filter(|limit| wanted > 0 && held.saturating_add(wanted) > *limit)?,
+                    held,
+                    wanted,
+                ],
+                unit,
+            ))
         })
     }
 
     /// The looser of the two in each figure, which allows whatever either does.
     fn or(self, other: Self) -> Self {
         let looser = |own: (Option<u64>, u64), other: (Option<u64>, u64)| {
-            let left = |(limit, held): (Option<u64>, u64)| limit.map_or(u64::MAX, |limit| limit.saturating_sub(held));
-            if (left(own), own.0) >= (left(other), other.0) { own } else { other }
+            let left = |(limit, held): (Option<u64>, u64)| {
+                limit.map_or(u64::MAX, |limit| limit.saturating_sub(held))
+            };
+            if (left(own), own.0) >= (left(other), other.0) {
+                own
+            } else {
+                other
+            }
         };
         let figures = |it: Self| {
             let (quota, held) = (it.quota, it.held);
@@ -143,10 +182,19 @@ impl Remainder {
                 (quota.runs, held.runs),
             ]
         };
-        let [gpus, cpus, runs] = [0, 1, 2].map(|index| looser(figures(self)[index], figures(other)[index]));
+        let [gpus, cpus, runs] =
+            [0, 1, 2].map(|index| looser(figures(self)[index], figures(other)[index]));
         Self {
-            quota: Quota { gpu_thousandths: gpus.0, cpu_millis: cpus.0, runs: runs.0 },
-            held: Holding { gpu_thousandths: gpus.1, cpu_millis: cpus.1, runs: runs.1 },
+            quota: Quota {
+                gpu_thousandths: gpus.0,
+                cpu_millis: cpus.0,
+                runs: runs.0,
+            },
+            held: Holding {
+                gpu_thousandths: gpus.1,
+                cpu_millis: cpus.1,
+                runs: runs.1,
+            },
         }
     }
 }
@@ -155,8 +203,12 @@ impl Planner {
     pub(crate) fn allowance(&self, compute: &ComputeName, user: &UserName) -> Allowance {
         let mut machines = None;
         if self.computes[compute].record.policy.pool.is_some() {
-            let drawn_on = self.attached_for(compute).filter(|it| !self.computes[*it].nodes.is_empty());
-            machines = drawn_on.map(|attached| self.remainder(attached, user)).reduce(Remainder::or);
+            let drawn_on = self
+                .attached_for(compute)
+                .filter(|it| !self.computes[*it].nodes.is_empty());
+            machines = drawn_on
+                .map(|attached| self.remainder(attached, user))
+                .reduce(Remainder::or);
         }
         Allowance([self.remainder(compute, user), machines.unwrap_or_default()])
     }
@@ -164,28 +216,55 @@ impl Planner {
     /// A pool may draw on several attached computes, and one of them may have room in its quota where another has none.
     pub(crate) fn machine_allows(&self, node: &NodeEntry, run: &Run, wanted: Holding) -> bool {
         let compute = &self.nodes[node.agent()].record.compute;
-        *compute == run.compute || self.remainder(compute, &run.terms.owner).passed_by(wanted).is_none()
+        *compute == run.compute
+            || self
+                .remainder(compute, &run.terms.owner)
+                .passed_by(wanted)
+                .is_none()
     }
 
     fn remainder(&self, compute: &ComputeName, user: &UserName) -> Remainder {
         let entry = &self.computes[compute];
         let quotas = &entry.record.policy.quotas;
-        let Some(&quota) = quotas.get(user).or_else(|| quotas.get(&"*".into())) else { return Remainder::default() };
-        let own = entry.tenancies.get(user).map(|it| Holding { runs: it.placed.len() as u64, ..it.held });
-        let carved =
-            if entry.record.policy.is_attached() { self.carved_from(compute, user) } else { Holding::default() };
-        Remainder { quota, held: own.unwrap_or_default() + carved }
+        let Some(&quota) = quotas.get(user).or_else(|| quotas.get(&"*".into())) else {
+            return Remainder::default();
+        };
+        let own = entry.tenancies.get(user).map(|it| Holding {
+            runs: it.placed.len() as u64,
+            ..it.held
+        });
+        let carved = if entry.record.policy.is_attached() {
+            self.carved_from(compute, user)
+        } else {
+            Holding::default()
+        };
+        Remainder {
+            quota,
+            held: own.unwrap_or_default() + carved,
+        }
     }
 
     fn carved_from(&self, attached: &ComputeName, user: &UserName) -> Holding {
         let is_carved_there = |node: &NodeName| {
-            let host = self.nodes.get(node).and_then(|slice| self.nodes.get(slice.record.host.as_ref()?));
+            let host = self
+                .nodes
+                .get(node)
+                .and_then(|slice| self.nodes.get(slice.record.host.as_ref()?));
             host.is_some_and(|host| host.record.compute == *attached)
         };
-        let pools = self.computes.values().filter(|entry| entry.record.policy.pool.is_some());
+        let pools = self
+            .computes
+            .values()
+            .filter(|entry| entry.record.policy.pool.is_some());
         let mut held = Holding::default();
-        for id in pools.filter_map(|pool| pool.tenancies.get(user)).flat_map(|tenancy| tenancy.placed.keys()) {
-            let ranks = self.runs[id].live_attempt().into_iter().flat_map(|attempt| attempt.present());
+        for id in pools
+            .filter_map(|pool| pool.tenancies.get(user))
+            .flat_map(|tenancy| tenancy.placed.keys())
+        {
+            let ranks = self.runs[id]
+                .live_attempt()
+                .into_iter()
+                .flat_map(|attempt| attempt.present());
             let there = ranks.filter(|(_, rank)| is_carved_there(&rank.node));
             let holdings = there.filter_map(|(_, rank)| self.holding_on(*id, &rank.node));
             if let Some(of_run) = holdings.reduce(Holding::add) {
@@ -197,7 +276,11 @@ impl Planner {
 
     /// What the demand would hold on the smallest nodes that could take it.
     pub(crate) fn least_holding(&self, compute: &ComputeName, demand: &Demand) -> Holding {
-        if let Request::Share { cpu_millis: Some(_), .. } = demand.request {
+        if let Request::Share {
+            cpu_millis: Some(_),
+            ..
+        } = demand.request
+        {
             return Holding::of(demand.request, Capacity::default(), demand.nodes);
         }
         let policy = &self.computes[compute].record.policy;
@@ -208,22 +291,52 @@ impl Planner {
                 .filter(could_take)
                 .filter_map(|it| self.slice_for(compute, it, demand.request))
                 .collect(),
-            None => self.nodes_of(compute).filter(could_take).map(|it| it.record.capacity).collect(),
+            None => self
+                .nodes_of(compute)
+                .filter(could_take)
+                .map(|it| it.record.capacity)
+                .collect(),
         };
         // Until a machine is known, a size with no limit says nothing.
-        let unknown = Capacity { cpu_millis: 1, ..Capacity::default() };
-        let size = if policy.node_capacity.memory == u64::MAX { unknown } else { policy.node_capacity };
+        let unknown = Capacity {
+            cpu_millis: 1,
+            ..Capacity::default()
+        };
+        let size = if policy.node_capacity.memory == u64::MAX {
+            unknown
+        } else {
+            policy.node_capacity
+        };
         let holding = |size| Holding::of(demand.request, size, demand.nodes);
-        sizes.into_iter().map(holding).min().unwrap_or(holding(size))
+        sizes
+            .into_iter()
+            .map(holding)
+            .min()
+            .unwrap_or(holding(size))
     }
 
     /// Why the demand cannot start within the allowance, wherever it goes.
-    pub(crate) fn excess(&self, compute: &ComputeName, demand: &Demand, allowance: Allowance) -> Option<Excess> {
-        if allowance.is_unlimited() { None } else { allowance.excess(self.least_holding(compute, demand)) }
+    pub(crate) fn excess(
+        &self,
+        compute: &ComputeName,
+        demand: &Demand,
+        allowance: Allowance,
+    ) -> Option<Excess> {
+        if allowance.is_unlimited() {
+            None
+        } else {
+            allowance.excess(self.least_holding(compute, demand))
+        }
     }
 
     pub(crate) fn tenancy_mut(&mut self, id: RunId) -> &mut Tenancy {
-        let (compute, user) = (self.runs[&id].compute.clone(), self.runs[&id].terms.owner.clone());
-        self.compute_mut(&compute).tenancies.entry(user).or_default()
+        let (compute, user) = (
+            self.runs[&id].compute.clone(),
+            self.runs[&id].terms.owner.clone(),
+        );
+        self.compute_mut(&compute)
+            .tenancies
+            .entry(user)
+            .or_default()
     }
 }

@@ -29,17 +29,36 @@ struct Index {
 
 impl Index {
     fn set(&mut self, node: &NodeEntry, is_listed: bool) {
-        let (name, Room { capacity, free, shared }) = (node.record.name.clone(), &node.room);
+        let (
+            name,
+            Room {
+                capacity,
+                free,
+                shared,
+            },
+        ) = (node.record.name.clone(), &node.room);
         if !(node.takes_work() || node.is_starting()) {
             return;
         }
         if node.is_starting() || !node.slices.is_empty() || !shared.is_empty() {
-            let _ = if is_listed { self.irregular.insert(name) } else { self.irregular.remove(&name) };
+            let _ = if is_listed {
+                self.irregular.insert(name)
+            } else {
+                self.irregular.remove(&name)
+            };
             return;
         }
-        let (level, key) =
-            (self.levels.entry((free.gpus, free == capacity)).or_default(), (free.cpu_millis, free.memory, name));
-        let _ = if is_listed { level.insert(key, *capacity) } else { level.remove(&key) };
+        let (level, key) = (
+            self.levels
+                .entry((free.gpus, free == capacity))
+                .or_default(),
+            (free.cpu_millis, free.memory, name),
+        );
+        let _ = if is_listed {
+            level.insert(key, *capacity)
+        } else {
+            level.remove(&key)
+        };
     }
 }
 
@@ -74,33 +93,63 @@ impl Roster {
     }
 
     pub fn refresh(&mut self) {
-        for node in std::mem::take(&mut self.stale).iter().filter_map(|name| self.nodes.get(name)) {
-            self.indexes.entry(node.record.compute.clone()).or_default().set(node, true);
+        for node in std::mem::take(&mut self.stale)
+            .iter()
+            .filter_map(|name| self.nodes.get(name))
+        {
+            self.indexes
+                .entry(node.record.compute.clone())
+                .or_default()
+                .set(node, true);
         }
     }
 
     /// Every node that takes work and has room for the request, the fullest first, and some that may not.
-    pub fn with_room(&self, compute: &ComputeName, request: Request) -> impl Iterator<Item = &NodeEntry> {
+    pub fn with_room(
+        &self,
+        compute: &ComputeName,
+        request: Request,
+    ) -> impl Iterator<Item = &NodeEntry> {
         let (gpus, cpu_millis) = match request {
             Request::WholeNode | Request::Guest | Request::Nothing => (0, 0),
-            Request::Share { gpus, cpu_millis, .. } => (gpus, cpu_millis.unwrap_or(1)),
+            Request::Share {
+                gpus, cpu_millis, ..
+            } => (gpus, cpu_millis.unwrap_or(1)),
         };
-        let levels = self.index(compute).into_iter().flat_map(move |index| index.levels.range((gpus, false)..));
-        let levels = levels.filter(move |((_, is_empty), _)| *is_empty || request != Request::WholeNode);
+        let levels = self
+            .index(compute)
+            .into_iter()
+            .flat_map(move |index| index.levels.range((gpus, false)..));
+        let levels =
+            levels.filter(move |((_, is_empty), _)| *is_empty || request != Request::WholeNode);
         let least = (cpu_millis, 0, NodeName::from(""));
         let regular = levels.flat_map(move |(&(gpus, _), level)| {
-            level.range(&least..).filter_map(move |(&(cpu_millis, memory, ref name), capacity)| {
-                let room = Room { free: Capacity { cpu_millis, memory, gpus }, ..Room::empty(*capacity) };
-                room.fit(request).is_ok().then(|| &self.nodes[name])
-            })
+            level
+                .range(&least..)
+                .filter_map(move |(&(cpu_millis, memory, ref name), capacity)| {
+                    let room = Room {
+                        free: Capacity {
+                            cpu_millis,
+                            memory,
+                            gpus,
+                        },
+                        ..Room::empty(*capacity)
+                    };
+                    room.fit(request).is_ok().then(|| &self.nodes[name])
+                })
         });
         self.irregular(compute).chain(regular)
     }
 
     /// Every node that takes work or is starting.
     pub fn emptiest_first(&self, compute: &ComputeName) -> impl Iterator<Item = &NodeEntry> {
-        let regular = self.index(compute).into_iter().flat_map(|index| index.levels.values().flatten()).rev();
-        self.irregular(compute).chain(regular.map(|((.., name), _)| &self.nodes[name]))
+        let regular = self
+            .index(compute)
+            .into_iter()
+            .flat_map(|index| index.levels.values().flatten())
+            .rev();
+        self.irregular(compute)
+            .chain(regular.map(|((.., name), _)| &self.nodes[name]))
     }
 
     pub fn has_starting(&self, compute: &ComputeName) -> bool {
@@ -108,11 +157,17 @@ impl Roster {
     }
 
     fn irregular(&self, compute: &ComputeName) -> impl Iterator<Item = &NodeEntry> + use<'_> {
-        self.index(compute).into_iter().flat_map(|index| &index.irregular).map(|name| &self.nodes[name])
+        self.index(compute)
+            .into_iter()
+            .flat_map(|index| &index.irregular)
+            .map(|name| &self.nodes[name])
     }
 
     fn index(&self, compute: &ComputeName) -> Option<&Index> {
-        debug_assert!(self.stale.is_empty(), "nodes have changed since the last refresh");
+        debug_assert!(
+            self.stale.is_empty(),
+            "nodes have changed since the last refresh"
+        );
         self.indexes.get(compute)
     }
 }

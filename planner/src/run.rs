@@ -3,7 +3,10 @@
 use runyard_proto::{Phase, Priority, RunStatus};
 use serde::{Deserialize, Serialize};
 
-use crate::{Attempt, ComputeName, ContentKey, EnvironmentKey, Needs, Request, RunId, RunName, Timestamp, UserName};
+use crate::{
+    Attempt, ComputeName, ContentKey, EnvironmentKey, Needs, Request, RunId, RunName, Timestamp,
+    UserName,
+};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Run {
@@ -127,7 +130,9 @@ impl Run {
         match (&self.end, self.live_attempt()) {
             (Some(end), _) => end.status,
             (None, _) if self.stop.is_some() => RunStatus::CancelRequested,
-            (None, None) if self.kind == RunKind::Mlflow || self.is_controlled() => RunStatus::Running,
+            (None, None) if self.kind == RunKind::Mlflow || self.is_controlled() => {
+                RunStatus::Running
+            }
             (None, None) => RunStatus::Queued,
             (None, Some(attempt)) => attempt.status(),
         }
@@ -142,7 +147,9 @@ impl Run {
     }
 
     pub(crate) fn live_attempt_mut(&mut self) -> Option<&mut Attempt> {
-        self.attempts.last_mut().filter(|attempt| attempt.end.is_none())
+        self.attempts
+            .last_mut()
+            .filter(|attempt| attempt.end.is_none())
     }
 
     /// Whether it has taken an earlier step's results in place of running.
@@ -160,7 +167,9 @@ impl Run {
 
     /// When its time limit passes.
     pub(crate) fn deadline(&self) -> Option<Timestamp> {
-        let attempt = self.live_attempt().filter(|attempt| self.stop.is_none() && attempt.phase() <= Phase::Running)?;
+        let attempt = self
+            .live_attempt()
+            .filter(|attempt| self.stop.is_none() && attempt.phase() <= Phase::Running)?;
         let counted_from = match self.kind {
             RunKind::Build { .. } => attempt.assigned_at,
             _ => attempt.started_at?,
@@ -171,12 +180,24 @@ impl Run {
     /// When the planner must look at it, whatever else happens.
     pub(crate) fn next_event(&self) -> Option<Timestamp> {
         let attempt = self.live_attempt()?;
-        [self.deadline(), attempt.gives_way.map(|(_, at)| at), attempt.safe_until].into_iter().flatten().min()
+        [
+            self.deadline(),
+            attempt.gives_way.map(|(_, at)| at),
+            attempt.safe_until,
+        ]
+        .into_iter()
+        .flatten()
+        .min()
     }
 }
 
 impl End {
     pub fn new(at: Timestamp, status: RunStatus, reason: impl Into<String>) -> Self {
-        Self { status, exit_code: None, reason: reason.into(), at }
+        Self {
+            status,
+            exit_code: None,
+            reason: reason.into(),
+            at,
+        }
     }
 }

@@ -15,36 +15,54 @@ impl Planner {
     /// Enters a live run in every index.
     pub(crate) fn restore_run(&mut self, run: Run) {
         let (id, deadline, placed) = (run.id, run.next_event(), run.live_attempt().is_some());
-        self.children.extend(run.child_of.as_ref().map(|of| (of.parent, id)));
+        self.children
+            .extend(run.child_of.as_ref().map(|of| (of.parent, id)));
         self.runs.insert(id, run.into());
         self.index_environment(id);
         if self.runs[&id].request().is_some() {
             self.tenancy_mut(id).live += 1;
         }
         self.timers.set(Timer::Run(id), deadline);
-        if placed { self.occupy(id) } else { self.enqueue(id) }
+        if placed {
+            self.occupy(id)
+        } else {
+            self.enqueue(id)
+        }
     }
 
     pub(crate) fn enqueue(&mut self, id: RunId) {
         let run = &self.runs[&id];
-        let (compute, Some(group)) = (run.compute.clone(), run.group()) else { return };
+        let (compute, Some(group)) = (run.compute.clone(), run.group()) else {
+            return;
+        };
         self.compute_mut(&compute).queue.insert(group, id);
         self.touched.to_schedule.insert(compute);
     }
 
     pub(crate) fn dequeue(&mut self, id: RunId) {
         let run = &self.runs[&id];
-        let (compute, Some(group)) = (run.compute.clone(), run.group()) else { return };
+        let (compute, Some(group)) = (run.compute.clone(), run.group()) else {
+            return;
+        };
         self.compute_mut(&compute).queue.remove(&group, id);
         self.touched.to_schedule.insert(compute);
     }
 
     /// The first reason to stop a run stands, but see [`Self::cancel`].
     pub(crate) fn stop_run(&mut self, now: Timestamp, id: RunId, stop: Stop) {
-        let Some(run) = self.run(id).filter(|run| run.stop.is_none()) else { return };
-        let is_finalizing = |attempt: &Attempt| attempt.present().any(|(_, rank)| rank.phase == Phase::Finalizing);
+        let Some(run) = self.run(id).filter(|run| run.stop.is_none()) else {
+            return;
+        };
+        let is_finalizing = |attempt: &Attempt| {
+            attempt
+                .present()
+                .any(|(_, rank)| rank.phase == Phase::Finalizing)
+        };
         let Some(is_finalizing) = run.live_attempt().map(is_finalizing) else {
-            let reason = run.dismissal.clone().unwrap_or("Canceled while it was queued.".into());
+            let reason = run
+                .dismissal
+                .clone()
+                .unwrap_or("Canceled while it was queued.".into());
             return self.end_run(now, id, End::new(now, RunStatus::Canceled, reason));
         };
         self.run_mut(id).stop = Some(stop);
@@ -55,7 +73,11 @@ impl Planner {
     }
 
     pub(crate) fn expire_run(&mut self, now: Timestamp, id: RunId) {
-        if self.run(id).and_then(Run::deadline).is_some_and(|deadline| deadline <= now) {
+        if self
+            .run(id)
+            .and_then(Run::deadline)
+            .is_some_and(|deadline| deadline <= now)
+        {
             self.stop_run(now, id, Stop::Timeout);
         }
         if self.runs.contains_key(&id) {
@@ -72,12 +94,19 @@ impl Planner {
         }
         self.unindex_environment(id);
         self.touched.runs.insert(id);
-        let Some(run) = self.runs.remove(&id) else { return };
+        let Some(run) = self.runs.remove(&id) else {
+            return;
+        };
         if let Some(of) = &run.child_of {
             self.children.remove(&(of.parent, id));
         }
-        run.environment.iter().for_each(|environment| self.stop_unneeded_builds(now, environment));
-        self.touched.ended.push(Run { end: Some(end), ..*run });
+        run.environment
+            .iter()
+            .for_each(|environment| self.stop_unneeded_builds(now, environment));
+        self.touched.ended.push(Run {
+            end: Some(end),
+            ..*run
+        });
     }
 
     /// Marks the run as changed.
@@ -87,7 +116,11 @@ impl Planner {
     }
 
     pub(crate) fn halt(&mut self, now: Timestamp, force: bool) -> Result<(), Refusal> {
-        let created = || self.nodes.values().filter(|node| self.provider_of(&node.record.name).is_some());
+        let created = || {
+            self.nodes
+                .values()
+                .filter(|node| self.provider_of(&node.record.name).is_some())
+        };
         let placed: Vec<_> = created().flat_map(|node| &node.runs).copied().collect();
         let silent = created().filter(|node| node.session.is_none() && !node.runs.is_empty());
         let silent: Vec<_> = silent.map(|node| node.record.name.clone()).collect();
@@ -95,13 +128,19 @@ impl Planner {
             self.refuse_if_any(placed.iter().copied())?;
         }
         self.halting = true;
-        for run in placed.into_iter().map(|run| self.root_of(run)).collect::<Vec<_>>() {
+        for run in placed
+            .into_iter()
+            .map(|run| self.root_of(run))
+            .collect::<Vec<_>>()
+        {
             self.cancel(now, run, None);
         }
         for node in silent {
             self.lose_node(now, &node, "the scheduler was stopped");
         }
-        self.touched.to_schedule.extend(self.computes.keys().cloned());
+        self.touched
+            .to_schedule
+            .extend(self.computes.keys().cloned());
         Ok(())
     }
 }

@@ -22,12 +22,25 @@ pub(crate) struct Strikes {
 }
 
 impl Planner {
-    pub(crate) fn count_strike(&mut self, now: Timestamp, id: RunId, node: &NodeName, kind: OutcomeKind) {
+    pub(crate) fn count_strike(
+        &mut self,
+        now: Timestamp,
+        id: RunId,
+        node: &NodeName,
+        kind: OutcomeKind,
+    ) {
         let (run, name) = (&self.runs[&id], self.nodes[node].agent().clone());
         let is_of_platform = kind == OutcomeKind::PlatformFailure;
         // Ranks fail for want of each other.
-        let is_failure = is_of_platform || (kind == OutcomeKind::UserFailure && run.terms.nodes == 1);
-        let Some(agent) = self.nodes.get_mut(&name).filter(|_| run.request().is_some()) else { return };
+        let is_failure =
+            is_of_platform || (kind == OutcomeKind::UserFailure && run.terms.nodes == 1);
+        let Some(agent) = self
+            .nodes
+            .get_mut(&name)
+            .filter(|_| run.request().is_some())
+        else {
+            return;
+        };
         if kind == OutcomeKind::Succeeded {
             let compute = agent.record.compute.clone();
             agent.strikes = Strikes::default();
@@ -49,19 +62,29 @@ impl Planner {
     fn is_to_blame(&self, now: Timestamp, name: &NodeName, failed: &Run) -> bool {
         let (node, strikes) = (&self.nodes[name], &self.nodes[name].strikes);
         let is_elsewhere = |other: &NodeName| self.nodes[other].machine_id() != node.machine_id();
-        let has_alternative =
-            || self.nodes_of(&node.record.compute).any(|other| other.takes_work() && is_elsewhere(&other.record.name));
+        let has_alternative = || {
+            self.nodes_of(&node.record.compute)
+                .any(|other| other.takes_work() && is_elsewhere(&other.record.name))
+        };
         let started_at = |run: &Run| run.live_attempt().and_then(|attempt| attempt.started_at);
         let lasted = started_at(failed).map_or(0, |at| at.seconds_until(now));
         let survives = |sibling: &Run| {
-            started_at(sibling).is_some_and(|at| at.seconds_until(now) > 2 * lasted + SURVIVAL_SECONDS)
-                && sibling.live_attempt().is_some_and(|it| it.present().all(|(_, rank)| is_elsewhere(&rank.node)))
+            started_at(sibling)
+                .is_some_and(|at| at.seconds_until(now) > 2 * lasted + SURVIVAL_SECONDS)
+                && sibling
+                    .live_attempt()
+                    .is_some_and(|it| it.present().all(|(_, rank)| is_elsewhere(&rank.node)))
         };
         let others_succeed = || {
             self.computes[&node.record.compute].last_success > strikes.since
-                || failed.child_of.iter().flat_map(|of| self.live_children(of.parent)).any(survives)
+                || failed
+                    .child_of
+                    .iter()
+                    .flat_map(|of| self.live_children(of.parent))
+                    .any(survives)
         };
-        (strikes.of_platform >= PLATFORM_FAILURES || (strikes.failures >= ANY_FAILURES && others_succeed()))
+        (strikes.of_platform >= PLATFORM_FAILURES
+            || (strikes.failures >= ANY_FAILURES && others_succeed()))
             && has_alternative()
     }
 

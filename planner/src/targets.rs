@@ -45,23 +45,39 @@ impl Planner {
         let existing = existing.filter(|node| !self.is_spare(node, compute, search.demand));
         let is_guest = search.demand.request == Request::Guest;
         let existing = existing.filter(|node| !is_guest || self.host_on(node).is_some());
-        for (node, room) in self
-            .best_first(search, existing, |node| self.could_hold(node, search.demand).then_some(search.demand.request))
-        {
-            if self.try_target(search, node, &room, None, &mut found) && found.targets.len() == wanted {
+        for (node, room) in self.best_first(search, existing, |node| {
+            self.could_hold(node, search.demand)
+                .then_some(search.demand.request)
+        }) {
+            if self.try_target(search, node, &room, None, &mut found)
+                && found.targets.len() == wanted
+            {
                 return Some(found.targets);
             }
         }
-        self.computes[compute].record.policy.pool.as_ref().filter(|_| !is_guest)?;
-        let promised: usize = search.kept.iter().filter(|it| it.compute == *compute).map(|it| it.slices).sum();
-        let spare = self.nodes_of(compute).filter(|slice| self.is_spare(slice, compute, search.demand)).count();
+        self.computes[compute]
+            .record
+            .policy
+            .pool
+            .as_ref()
+            .filter(|_| !is_guest)?;
+        let promised: usize = search
+            .kept
+            .iter()
+            .filter(|it| it.compute == *compute)
+            .map(|it| it.slices)
+            .sum();
+        let spare = self
+            .nodes_of(compute)
+            .filter(|slice| self.is_spare(slice, compute, search.demand))
+            .count();
         if self.slices_allowed(compute, spare) < wanted - found.targets.len() + promised {
             return None;
         }
         let booking = |host: &NodeEntry| self.booking(compute, host, search.demand);
-        for (host, mut room) in
-            self.best_first(search, self.machines_for(compute), |it| booking(it).map(Capacity::as_share))
-        {
+        for (host, mut room) in self.best_first(search, self.machines_for(compute), |it| {
+            booking(it).map(Capacity::as_share)
+        }) {
             let slice = booking(host)?;
             while room.fit(slice.as_share()).is_ok()
                 && self.try_target(search, host, &Room::empty(slice), Some(slice), &mut found)
@@ -92,20 +108,47 @@ impl Planner {
         nodes: impl Iterator<Item = &'a NodeEntry>,
         taken_of: impl Fn(&NodeEntry) -> Option<Request>,
     ) -> impl Iterator<Item = (&'a NodeEntry, Room)> {
-        let failed = run.attempts.iter().filter(|attempt| attempt.blame == Some(Blame::Platform));
-        let failed = failed.flat_map(|attempt| &attempt.ranks).filter_map(|rank| self.nodes.get(&rank.node));
+        let failed = run
+            .attempts
+            .iter()
+            .filter(|attempt| attempt.blame == Some(Blame::Platform));
+        let failed = failed
+            .flat_map(|attempt| &attempt.ranks)
+            .filter_map(|rank| self.nodes.get(&rank.node));
         let failed: Vec<_> = failed.map(NodeEntry::agent).collect();
         let bytes: u64 = run.uses.iter().map(|(_, bytes)| bytes).sum();
-        let at_a_time = if failed.is_empty() && bytes <= LARGE_DOWNLOAD { HANDFUL } else { usize::MAX };
+        let at_a_time = if failed.is_empty() && bytes <= LARGE_DOWNLOAD {
+            HANDFUL
+        } else {
+            usize::MAX
+        };
         let rate = move |node: &'a NodeEntry| {
             let room = self.room_without(node, |slice| self.is_spare(slice, &run.compute, demand));
             // The cheap test comes first, since in a busy cluster nearly every node fails it.
-            let request = (room.free.cpu_millis > 0).then(|| taken_of(node))?.filter(|it| room.fit(*it).is_ok())?;
+            let request = (room.free.cpu_millis > 0)
+                .then(|| taken_of(node))?
+                .filter(|it| room.fit(*it).is_ok())?;
             let (free, opens_a_gpu) = (node.room.free, room.joinable(request).next().is_none());
-            let drawbacks = (failed.contains(&node.agent()), node.room.fit(request).is_err(), opens_a_gpu);
-            Some(((drawbacks, free.gpus, Reverse(node.warmth(run)), free.cpu_millis, free.memory), node, room))
+            let drawbacks = (
+                failed.contains(&node.agent()),
+                node.room.fit(request).is_err(),
+                opens_a_gpu,
+            );
+            Some((
+                (
+                    drawbacks,
+                    free.gpus,
+                    Reverse(node.warmth(run)),
+                    free.cpu_millis,
+                    free.memory,
+                ),
+                node,
+                room,
+            ))
         };
-        let mut rated = nodes.filter(|node| node.takes_work() && node.meets(&demand.needs)).filter_map(rate);
+        let mut rated = nodes
+            .filter(|node| node.takes_work() && node.meets(&demand.needs))
+            .filter_map(rate);
         let handfuls = std::iter::from_fn(move || {
             let mut handful: Vec<_> = rated.by_ref().take(at_a_time).collect();
             handful.sort_by_key(|&(rating, node, _)| (rating, &node.record.name));
@@ -123,17 +166,38 @@ impl Planner {
         slice: Option<Capacity>,
         found: &mut Found,
     ) -> bool {
-        let Demand { request, needs, nodes } = search.demand;
+        let Demand {
+            request,
+            needs,
+            nodes,
+        } = search.demand;
         let wanted = Holding::of(*request, room.capacity, *nodes);
-        let is_allowed = search.allowance.allows(wanted) && self.machine_allows(node, search.run, wanted);
-        let Some(gpus) = self.pick_gpus(node, room, (*request, needs), &found.gpus).filter(|_| is_allowed) else {
+        let is_allowed =
+            search.allowance.allows(wanted) && self.machine_allows(node, search.run, wanted);
+        let Some(gpus) = self
+            .pick_gpus(node, room, (*request, needs), &found.gpus)
+            .filter(|_| is_allowed)
+        else {
             return false;
         };
-        let target = Target { node: node.record.name.clone(), slice, gpus };
-        if search.kept.iter().any(|kept| self.takes_from(kept, search.demand, &target)) {
+        let target = Target {
+            node: node.record.name.clone(),
+            slice,
+            gpus,
+        };
+        if search
+            .kept
+            .iter()
+            .any(|kept| self.takes_from(kept, search.demand, &target))
+        {
             return false;
         }
-        found.gpus.extend(target.gpus.iter().filter_map(|gpu| Some((node.machine_id()?.clone(), gpu.clone()))));
+        found.gpus.extend(
+            target
+                .gpus
+                .iter()
+                .filter_map(|gpu| Some((node.machine_id()?.clone(), gpu.clone()))),
+        );
         found.targets.push(target);
         true
     }

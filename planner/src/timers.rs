@@ -32,7 +32,10 @@ impl Timers {
     }
 
     pub fn postpone(&mut self, timer: Timer, millis: i64) {
-        let later = self.by_timer.get(&timer).map(|deadline| Timestamp(deadline.0 + millis));
+        let later = self
+            .by_timer
+            .get(&timer)
+            .map(|deadline| Timestamp(deadline.0 + millis));
         self.set(timer, later);
     }
 
@@ -41,7 +44,11 @@ impl Timers {
     }
 
     pub fn pop_due(&mut self, now: Timestamp) -> Option<Timer> {
-        let (_, timer) = self.by_time.first().filter(|(deadline, _)| *deadline <= now)?.clone();
+        let (_, timer) = self
+            .by_time
+            .first()
+            .filter(|(deadline, _)| *deadline <= now)?
+            .clone();
         self.set(timer.clone(), None);
         Some(timer)
     }
@@ -51,12 +58,21 @@ impl Planner {
     /// A compute's own timer is set when it is resized.
     pub(crate) fn refresh_timers(&mut self) {
         for run in &self.touched.runs {
-            self.timers.set(Timer::Run(*run), self.runs.get(run).and_then(|run| run.next_event()));
+            self.timers.set(
+                Timer::Run(*run),
+                self.runs.get(run).and_then(|run| run.next_event()),
+            );
         }
         for name in &self.touched.nodes {
-            let deadline = self.nodes.get(name).and_then(|node| self.node_deadline(&node.record));
+            let deadline = self
+                .nodes
+                .get(name)
+                .and_then(|node| self.node_deadline(&node.record));
             self.timers.set(Timer::Node(name.clone()), deadline);
-            self.timers.set(Timer::Rest(name.clone()), self.nodes.get(name).and_then(|node| node.rests_until));
+            self.timers.set(
+                Timer::Rest(name.clone()),
+                self.nodes.get(name).and_then(|node| node.rests_until),
+            );
         }
     }
 
@@ -65,7 +81,9 @@ impl Planner {
         match node.state {
             NodeState::Starting { .. } if self.nodes[&node.name].hold.is_some() => None,
             NodeState::Starting { since } => Some(since.after(self.start_timeout(&node.name))),
-            NodeState::Unreachable { since } => Some(since.after(self.settings.node_lost_after_seconds)),
+            NodeState::Unreachable { since } => {
+                Some(since.after(self.settings.node_lost_after_seconds))
+            }
             NodeState::Connected | NodeState::Lost | NodeState::Releasing { .. } => None,
         }
     }

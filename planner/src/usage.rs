@@ -32,7 +32,11 @@ impl Planner {
             gpus: if has_machine { node.capacity.gpus } else { 0 },
             price: node.price.filter(|_| has_machine),
             part_of: host.map(|host| (host.compute.clone(), node.capacity.part_of(host.capacity))),
-            why_released: if let NodeState::Releasing { why } = &node.state { why.clone() } else { String::new() },
+            why_released: if let NodeState::Releasing { why } = &node.state {
+                why.clone()
+            } else {
+                String::new()
+            },
         }
     }
 }

@@ -2,7 +2,9 @@
 
 use runyard_proto::{Outcome, OutcomeKind, RunStatus, text};
 
-use crate::{Attempt, Blame, End, Interruption, Planner, Run, RunId, RunKind, Stop, Timestamp, timers::Timer};
+use crate::{
+    Attempt, Blame, End, Interruption, Planner, Run, RunId, RunKind, Stop, Timestamp, timers::Timer,
+};
 
 /// Low-priority nodes vanish without a word as a matter of course. A job that kills its nodes must still end.
 const LOW_PRIORITY_ALLOWANCE: u32 = 10;
@@ -10,19 +12,36 @@ const LOW_PRIORITY_ALLOWANCE: u32 = 10;
 impl Planner {
     /// The attempt is judged only once every rank has left: a dead peer shows first as an error in the survivors.
     pub(crate) fn end_rank(&mut self, now: Timestamp, id: RunId, number: usize, outcome: Outcome) {
-        let Some(attempt) = self.run_mut(id).live_attempt_mut() else { return };
+        let Some(attempt) = self.run_mut(id).live_attempt_mut() else {
+            return;
+        };
         attempt.ranks[number].outcome = Some(outcome);
         self.leave(now, id, number);
         self.tell_ranks(id);
-        if let Some(attempt) = self.runs[&id].live_attempt().filter(|attempt| attempt.present().next().is_none()) {
+        if let Some(attempt) = self.runs[&id]
+            .live_attempt()
+            .filter(|attempt| attempt.present().next().is_none())
+        {
             self.conclude(now, id, outcome_of(&self.runs[&id], attempt));
         }
     }
 
     /// Ends the live attempt, if there is one.
-    pub(crate) fn close_attempt(&mut self, now: Timestamp, id: RunId, end: End, blame: Option<Blame>) {
-        let Some(attempt) = self.runs[&id].live_attempt() else { return };
-        for number in attempt.present().map(|(number, _)| number).collect::<Vec<_>>() {
+    pub(crate) fn close_attempt(
+        &mut self,
+        now: Timestamp,
+        id: RunId,
+        end: End,
+        blame: Option<Blame>,
+    ) {
+        let Some(attempt) = self.runs[&id].live_attempt() else {
+            return;
+        };
+        for number in attempt
+            .present()
+            .map(|(number, _)| number)
+            .collect::<Vec<_>>()
+        {
             self.leave(now, id, number);
         }
         if let Some(attempt) = self.run_mut(id).live_attempt_mut() {
@@ -35,18 +54,29 @@ impl Planner {
     /// Either ends the run or queues it again.
     fn conclude(&mut self, now: Timestamp, id: RunId, outcome: Outcome) {
         let run = &self.runs[&id];
-        let mut end = End { exit_code: outcome.exit_code, ..judge(now, run, &outcome) };
+        let mut end = End {
+            exit_code: outcome.exit_code,
+            ..judge(now, run, &outcome)
+        };
         let blame = blame_for(run, &outcome);
         if let RunKind::Build { .. } = run.kind {
             return self.end_build(now, id, end, blame == Some(Blame::Platform));
         }
         let earlier = run.attempts.iter().filter(|attempt| attempt.end.is_some());
-        let repeats = earlier.filter(|attempt| Some(attempt.blame.unwrap_or(Blame::Platform)) == blame).count() as u32;
+        let repeats = earlier
+            .filter(|attempt| Some(attempt.blame.unwrap_or(Blame::Platform)) == blame)
+            .count() as u32;
         let is_low_priority = self.computes[&run.compute].record.policy.is_low_priority;
-        let allowance = if is_low_priority { LOW_PRIORITY_ALLOWANCE } else { 1 };
+        let allowance = if is_low_priority {
+            LOW_PRIORITY_ALLOWANCE
+        } else {
+            1
+        };
         let goes_on = match blame {
             Some(Blame::Preemption) => true,
-            Some(Blame::Platform) => repeats + 1 < self.settings.max_attempts.saturating_mul(allowance),
+            Some(Blame::Platform) => {
+                repeats + 1 < self.settings.max_attempts.saturating_mul(allowance)
+            }
             Some(Blame::User) => repeats < run.terms.retries,
             None => false,
         };
@@ -55,7 +85,11 @@ impl Planner {
             return self.enqueue(id);
         }
         if blame == Some(Blame::Platform) || repeats > 0 {
-            end.reason = format!("Gave up after {}. {}", text::counted(run.attempts.len(), "attempt"), end.reason);
+            end.reason = format!(
+                "Gave up after {}. {}",
+                text::counted(run.attempts.len(), "attempt"),
+                end.reason
+            );
         }
         self.end_run(now, id, end);
     }
@@ -67,14 +101,30 @@ fn outcome_of(run: &Run, attempt: &Attempt) -> Outcome {
     let first = |kind: OutcomeKind| {
         let essential = attempt.ranks.iter().filter(|rank| !rank.is_spare());
         let outcomes = essential.filter_map(|rank| Some((&rank.node, rank.outcome.as_ref()?)));
-        outcomes.filter(|(_, outcome)| outcome.kind() == kind).min_by_key(|(_, outcome)| outcome.failed_at)
+        outcomes
+            .filter(|(_, outcome)| outcome.kind() == kind)
+            .min_by_key(|(_, outcome)| outcome.failed_at)
     };
     // Once one rank has been stopped, the others fail for want of it.
     let order = match run.stop.is_some() || attempt.interruption.is_some() {
-        true => [Stopped, PlatformFailure, UserFailure, Unspecified, Succeeded],
-        false => [PlatformFailure, UserFailure, Stopped, Unspecified, Succeeded],
+        true => [
+            Stopped,
+            PlatformFailure,
+            UserFailure,
+            Unspecified,
+            Succeeded,
+        ],
+        false => [
+            PlatformFailure,
+            UserFailure,
+            Stopped,
+            Unspecified,
+            Succeeded,
+        ],
     };
-    let Some((node, outcome)) = order.into_iter().find_map(first) else { return Outcome::default() };
+    let Some((node, outcome)) = order.into_iter().find_map(first) else {
+        return Outcome::default();
+    };
     let is_unplaced = outcome.failed_at == 0 && !outcome.reason.contains(node.as_str());
     let reason = match outcome.kind() {
         PlatformFailure | UserFailure if attempt.ranks.len() > 1 && is_unplaced => {
@@ -82,13 +132,24 @@ fn outcome_of(run: &Run, attempt: &Attempt) -> Outcome {
         }
         _ => outcome.reason.clone(),
     };
-    Outcome { reason: reason + &lost_spares(attempt), ..outcome.clone() }
+    Outcome {
+        reason: reason + &lost_spares(attempt),
+        ..outcome.clone()
+    }
 }
 
 /// A sentence to add to a reason, or nothing.
 fn lost_spares(attempt: &Attempt) -> String {
-    let has_failed = |outcome: &Outcome| !matches!(outcome.kind(), OutcomeKind::Succeeded | OutcomeKind::Stopped);
-    let lost = attempt.ranks.iter().filter(|rank| rank.is_spare() && rank.outcome.as_ref().is_some_and(has_failed));
+    let has_failed = |outcome: &Outcome| {
+        !matches!(
+            outcome.kind(),
+            OutcomeKind::Succeeded | OutcomeKind::Stopped
+        )
+    };
+    let lost = attempt
+        .ranks
+        .iter()
+        .filter(|rank| rank.is_spare() && rank.outcome.as_ref().is_some_and(has_failed));
     match text::some_of(lost.map(|rank| rank.node.as_str())) {
         nodes if nodes.is_empty() => nodes,
         nodes => format!(" It went on without its workers on {nodes}."),
@@ -104,14 +165,18 @@ fn blame_for(run: &Run, outcome: &Outcome) -> Option<Blame> {
         }
         (OutcomeKind::Stopped, Some(Interruption::Hung)) => Some(Blame::User),
         (OutcomeKind::PlatformFailure, _) => Some(Blame::Platform),
-        (OutcomeKind::UserFailure, _) if outcome.exit_code.is_some_and(|code| code != 0) => Some(Blame::User),
+        (OutcomeKind::UserFailure, _) if outcome.exit_code.is_some_and(|code| code != 0) => {
+            Some(Blame::User)
+        }
         _ => None,
     }
 }
 
 fn judge(now: Timestamp, run: &Run, outcome: &Outcome) -> End {
     let limit = || text::seconds(run.timeout_seconds.unwrap_or_default());
-    let interruption = run.live_attempt().and_then(|attempt| attempt.interruption.as_ref());
+    let interruption = run
+        .live_attempt()
+        .and_then(|attempt| attempt.interruption.as_ref());
     let (status, reason) = match (outcome.kind(), run.stop, run.kind) {
         // A command that ended by itself before the request reached it keeps its result.
         (OutcomeKind::Succeeded, ..) => (RunStatus::Completed, outcome.reason.clone()),

@@ -3,8 +3,8 @@
 use std::fmt;
 
 use crate::{
-    Asset, AssetKind, AssetRef, AttemptId, ComputeType, DataSpec, DataType, NodeState, Outcome, OutcomeKind, RunStatus,
-    RunType, asset,
+    Asset, AssetKind, AssetRef, AttemptId, ComputeType, DataSpec, DataType, NodeState, Outcome,
+    OutcomeKind, RunStatus, RunType, asset,
 };
 
 impl RunStatus {
@@ -47,7 +47,10 @@ impl RunType {
 
 impl crate::ComputeSpec {
     pub fn is_attached(&self) -> bool {
-        matches!(self.r#type(), ComputeType::Attached | ComputeType::VirtualMachine)
+        matches!(
+            self.r#type(),
+            ComputeType::Attached | ComputeType::VirtualMachine
+        )
     }
 
     /// As in its file.
@@ -63,7 +66,8 @@ impl crate::ComputeSpec {
 
     /// Whether their nodes come from the same kind of source.
     pub fn is_of_the_kind_of(&self, other: &Self) -> bool {
-        self.is_attached() == other.is_attached() && self.kubernetes.is_some() == other.kubernetes.is_some()
+        self.is_attached() == other.is_attached()
+            && self.kubernetes.is_some() == other.kubernetes.is_some()
     }
 
     pub fn is_instance(&self) -> bool {
@@ -106,7 +110,11 @@ impl crate::AuthMode {
 impl crate::Endpoint {
     /// The command-line noun.
     pub fn noun(&self) -> &'static str {
-        if self.is_batch { "batch-endpoint" } else { "online-endpoint" }
+        if self.is_batch {
+            "batch-endpoint"
+        } else {
+            "online-endpoint"
+        }
     }
 }
 
@@ -133,22 +141,42 @@ impl crate::Role {
 /// As Docker's `-v` takes it.
 impl fmt::Display for crate::Mount {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}:{}{}", self.source, self.target, if self.read_only { ":ro" } else { "" })
+        write!(
+            f,
+            "{}:{}{}",
+            self.source,
+            self.target,
+            if self.read_only { ":ro" } else { "" }
+        )
     }
 }
 
 impl NodeState {
-    pub const ALL: [Self; 6] =
-        [Self::Starting, Self::Idle, Self::Busy, Self::Unreachable, Self::Draining, Self::Releasing];
+    pub const ALL: [Self; 6] = [
+        Self::Starting,
+        Self::Idle,
+        Self::Busy,
+        Self::Unreachable,
+        Self::Draining,
+        Self::Releasing,
+    ];
 
     pub fn name(self) -> String {
-        self.as_str_name().trim_start_matches("NODE_STATE_").to_lowercase()
+        self.as_str_name()
+            .trim_start_matches("NODE_STATE_")
+            .to_lowercase()
     }
 }
 
 impl DataType {
-    pub const ALL: [Self; 6] =
-        [Self::UriFolder, Self::UriFile, Self::Mltable, Self::MlflowModel, Self::CustomModel, Self::TritonModel];
+    pub const ALL: [Self; 6] = [
+        Self::UriFolder,
+        Self::UriFile,
+        Self::Mltable,
+        Self::MlflowModel,
+        Self::CustomModel,
+        Self::TritonModel,
+    ];
 
     pub fn is_model(self) -> bool {
         Self::ALL[3..].contains(&self)
@@ -201,21 +229,36 @@ impl Asset {
 
 impl AssetRef {
     pub fn new(name: impl Into<String>, version: impl Into<String>) -> Self {
-        Self { name: name.into(), version: version.into(), ..Self::default() }
+        Self {
+            name: name.into(),
+            version: version.into(),
+            ..Self::default()
+        }
     }
 }
 
 impl crate::DatastoreType {
     /// As in a datastore's file.
     pub fn name(self) -> String {
-        self.as_str_name().trim_start_matches("DATASTORE_TYPE_").to_lowercase()
+        self.as_str_name()
+            .trim_start_matches("DATASTORE_TYPE_")
+            .to_lowercase()
     }
 }
 
 impl fmt::Display for AssetRef {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.version.as_str() {
-            "" => write!(f, "{}@{}", self.name, if self.label.is_empty() { "latest" } else { &self.label }),
+            "" => write!(
+                f,
+                "{}@{}",
+                self.name,
+                if self.label.is_empty() {
+                    "latest"
+                } else {
+                    &self.label
+                }
+            ),
             version => write!(f, "{}:{version}", self.name),
         }
     }
@@ -233,7 +276,11 @@ impl fmt::Display for AttemptId {
 impl AttemptId {
     /// Of rank 0, under which the results of all ranks are kept.
     pub fn new(run: u64, number: u32) -> Self {
-        Self { run, number, rank: 0 }
+        Self {
+            run,
+            number,
+            rank: 0,
+        }
     }
 }
 
@@ -249,12 +296,20 @@ impl crate::Priority {
 
 impl crate::DockerBuild {
     pub fn dockerfile(&self) -> &str {
-        if self.dockerfile_path.is_empty() { "Dockerfile" } else { &self.dockerfile_path }
+        if self.dockerfile_path.is_empty() {
+            "Dockerfile"
+        } else {
+            &self.dockerfile_path
+        }
     }
 }
 
 impl Outcome {
     pub fn new(kind: OutcomeKind, reason: impl Into<String>) -> Self {
-        Self { kind: kind.into(), reason: reason.into(), ..Self::default() }
+        Self {
+            kind: kind.into(),
+            reason: reason.into(),
+            ..Self::default()
+        }
     }
 }

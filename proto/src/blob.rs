@@ -16,17 +16,24 @@ pub fn hash(bytes: &[u8]) -> String {
 }
 
 pub fn is_hash(text: &str) -> bool {
-    text.len() == 64 && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
+    text.len() == 64
+        && text
+            .bytes()
+            .all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
 }
 
 /// Stands for a hash where millions are held at once, and taking one blob for another only spares it.
 pub fn short(hash: &str) -> u64 {
-    hash.get(..16).and_then(|digits| u64::from_str_radix(digits, 16).ok()).unwrap_or(0)
+    hash.get(..16)
+        .and_then(|digits| u64::from_str_radix(digits, 16).ok())
+        .unwrap_or(0)
 }
 
 /// Whether joining `path` to a folder stays inside that folder.
 pub fn is_contained_path(path: &str) -> bool {
-    path.len() <= MAX_PATH_BYTES && !path.contains('\0') && path.split('/').all(|part| !matches!(part, "" | "." | ".."))
+    path.len() <= MAX_PATH_BYTES
+        && !path.contains('\0')
+        && path.split('/').all(|part| !matches!(part, "" | "." | ".."))
 }
 
 /// With one `/` between them, if neither is empty.
@@ -41,7 +48,11 @@ pub fn join(start: &str, rest: &str) -> String {
 /// What is left of `path` below `folder`: nothing if they are the same. An empty `folder` holds everything.
 pub fn below<'a>(folder: &str, path: &'a str) -> Option<&'a str> {
     let rest = path.strip_prefix(folder)?;
-    if folder.is_empty() || rest.is_empty() { Some(rest) } else { rest.strip_prefix('/') }
+    if folder.is_empty() || rest.is_empty() {
+        Some(rest)
+    } else {
+        rest.strip_prefix('/')
+    }
 }
 
 #[cfg(test)]
@@ -50,7 +61,16 @@ mod tests {
 
     #[test]
     fn paths_that_could_leave_their_folder_are_not_contained() {
-        for path in ["", "/etc/passwd", "../a", "a/../../b", "a//b", "a/", "./a", "a\0b"] {
+        for path in [
+            "",
+            "/etc/passwd",
+            "../a",
+            "a/../../b",
+            "a//b",
+            "a/",
+            "./a",
+            "a\0b",
+        ] {
             assert!(!is_contained_path(path), "{path:?}");
         }
         for path in ["a", "a b/é..c", ".hidden/..."] {

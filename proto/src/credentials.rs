@@ -5,8 +5,19 @@ use std::ops::Range;
 /// What stands in a credential's place begins with this.
 pub const MASK: &str = "****";
 /// A parameter whose name ends in one of these is a credential, unless it is too short for one.
-const SECRET_PARAMETERS: [&str; 11] =
-    ["sig", "signature", "token", "key", "secret", "password", "pwd", "auth", "authorization", "credential", "code"];
+const SECRET_PARAMETERS: [&str; 11] = [
+    "sig",
+    "signature",
+    "token",
+    "key",
+    "secret",
+    "password",
+    "pwd",
+    "auth",
+    "authorization",
+    "credential",
+    "code",
+];
 const MIN_PARAMETER_BYTES: usize = 8;
 /// A shorter part of a credential could be any word of a log.
 const MIN_MASKED_BYTES: usize = 4;
@@ -18,9 +29,15 @@ pub fn in_urls(text: &str) -> Vec<Range<usize>> {
     let mut found: Vec<Range<usize>> = Vec::new();
     for (scheme_end, _) in text.match_indices("://") {
         let start = scheme_end + "://".len();
-        let url = text[start..].split(|c: char| c.is_whitespace() || "\"'`<>".contains(c)).next().unwrap_or_default();
+        let url = text[start..]
+            .split(|c: char| c.is_whitespace() || "\"'`<>".contains(c))
+            .next()
+            .unwrap_or_default();
         let (host, path) = url.split_at(url.find(['/', '?']).unwrap_or(url.len()));
-        let user = host.rsplit_once('@').map(|(user, _)| user).filter(|user| is_secret_user(&text[..scheme_end], user));
+        let user = host
+            .rsplit_once('@')
+            .map(|(user, _)| user)
+            .filter(|user| is_secret_user(&text[..scheme_end], user));
         let query = path.split_once('?').map_or("", |(_, query)| query);
         let values = query.split(['&', ';', '#']).filter_map(secret_value);
         for part in user.into_iter().chain(conda_token(path)).chain(values) {
@@ -29,7 +46,9 @@ pub fn in_urls(text: &str) -> Vec<Range<usize>> {
             let is_literal = !part.contains("${") && !part.split(':').any(|it| it.starts_with('$'));
             if is_literal
                 && !part.is_empty()
-                && found.iter().all(|it| it.end <= start || start + part.len() <= it.start)
+                && found
+                    .iter()
+                    .all(|it| it.end <= start || start + part.len() <= it.start)
             {
                 found.push(start..start + part.len());
             }
@@ -41,14 +60,20 @@ pub fn in_urls(text: &str) -> Vec<Range<usize>> {
 
 /// In Azure's schemes, what comes before the `@` is a container, and in SSH's a plain name.
 fn is_secret_user(before: &str, user: &str) -> bool {
-    let takes_token = !["wasb", "wasbs", "abfs", "abfss", "ssh"].iter().any(|scheme| before.ends_with(scheme));
-    user.contains(':') || user.starts_with(MASK) || (takes_token && user.len() >= MIN_TOKEN_NAME_BYTES)
+    let takes_token = !["wasb", "wasbs", "abfs", "abfss", "ssh"]
+        .iter()
+        .any(|scheme| before.ends_with(scheme));
+    user.contains(':')
+        || user.starts_with(MASK)
+        || (takes_token && user.len() >= MIN_TOKEN_NAME_BYTES)
 }
 
 /// A channel follows it, where a forum's `/t/TOPIC/` is followed by a number.
 fn conda_token(path: &str) -> Option<&str> {
     let (token, rest) = path.strip_prefix("/t/")?.split_once('/')?;
-    let next = rest.split(|c: char| !c.is_alphanumeric() && !"-_".contains(c)).next()?;
+    let next = rest
+        .split(|c: char| !c.is_alphanumeric() && !"-_".contains(c))
+        .next()?;
     next.parse::<u64>().is_err().then_some(token)
 }
 
@@ -56,7 +81,10 @@ fn secret_value(parameter: &str) -> Option<&str> {
     let (name, value) = parameter.split_once('=')?;
     let name = name.to_lowercase();
     // An object's name in a bucket is a key too.
-    let is_file = name.ends_with("key") && value.rsplit_once('.').is_some_and(|(_, end)| (1..=11).contains(&end.len()));
+    let is_file = name.ends_with("key")
+        && value
+            .rsplit_once('.')
+            .is_some_and(|(_, end)| (1..=11).contains(&end.len()));
     let is_secret = SECRET_PARAMETERS.iter().any(|word| name.ends_with(word)) && !is_file;
     (is_secret && value.len() >= MIN_PARAMETER_BYTES).then_some(value)
 }
@@ -68,14 +96,23 @@ pub fn to_mask(credential: &str) -> Vec<String> {
         Some((_, password)) => vec![password],
         None => vec![credential],
     };
-    let decoded = secret.iter().map(|it| percent_encoding::percent_decode_str(it).decode_utf8_lossy().into_owned());
-    let all = decoded.chain(secret.iter().map(ToString::to_string)).chain([credential.into()]);
+    let decoded = secret.iter().map(|it| {
+        percent_encoding::percent_decode_str(it)
+            .decode_utf8_lossy()
+            .into_owned()
+    });
+    let all = decoded
+        .chain(secret.iter().map(ToString::to_string))
+        .chain([credential.into()]);
     all.filter(|text| text.len() >= MIN_MASKED_BYTES).collect()
 }
 
 /// What [`to_mask`] gives for each of the text's credentials.
 pub fn to_mask_in(text: &str) -> Vec<String> {
-    in_urls(text).into_iter().flat_map(|place| to_mask(&text[place])).collect()
+    in_urls(text)
+        .into_iter()
+        .flat_map(|place| to_mask(&text[place]))
+        .collect()
 }
 
 /// The same URLs, with no user, password or token.
@@ -95,24 +132,58 @@ mod tests {
     #[test]
     fn credentials_are_found_and_the_rest_of_a_url_is_not() {
         let cases: [(&str, &[&str]); 13] = [
-            ("--extra-index-url https://me:p@ss@host/simple", &["me:p@ss"]),
-            ("git+https://ghp_0123456789abcdef@host/a.git@v1 git+ssh://git@host/a", &["ghp_0123456789abcdef"]),
-            ("git+https://git@host/a https://contoso@dev.azure.com/a postgresql://analyst@db", &[]),
-            ("(see https://forum/t/some-topic/123) and https://forum/t/other/4/5.", &[]),
-            ("https://h/get?key=datasets/train.csv&api_key=0123456789", &["0123456789"]),
+            (
+                "--extra-index-url https://me:p@ss@host/simple",
+                &["me:p@ss"],
+            ),
+            (
+                "git+https://ghp_0123456789abcdef@host/a.git@v1 git+ssh://git@host/a",
+                &["ghp_0123456789abcdef"],
+            ),
+            (
+                "git+https://git@host/a https://contoso@dev.azure.com/a postgresql://analyst@db",
+                &[],
+            ),
+            (
+                "(see https://forum/t/some-topic/123) and https://forum/t/other/4/5.",
+                &[],
+            ),
+            (
+                "https://h/get?key=datasets/train.csv&api_key=0123456789",
+                &["0123456789"],
+            ),
             ("https://host/t/tk-1/channel", &["tk-1"]),
-            ("wasbs://data@a.blob/x?sv=2&sig=a%2Bbcdef&se=3", &["a%2Bbcdef"]),
-            ("curl 'https://h/f?X-Amz-SignedHeaders=host-and-more&X-Amz-Signature=01234567'; ls", &["01234567"]),
-            ("postgresql://u:pw@db:5432/x,redis://:p2@r", &["u:pw", ":p2"]),
+            (
+                "wasbs://data@a.blob/x?sv=2&sig=a%2Bbcdef&se=3",
+                &["a%2Bbcdef"],
+            ),
+            (
+                "curl 'https://h/f?X-Amz-SignedHeaders=host-and-more&X-Amz-Signature=01234567'; ls",
+                &["01234567"],
+            ),
+            (
+                "postgresql://u:pw@db:5432/x,redis://:p2@r",
+                &["u:pw", ":p2"],
+            ),
             ("https://h/via/https://u:p@far/a", &["u:p"]),
             ("https://h/a?raw=true&v=1 me@home https://h?to=a@b", &[]),
             ("https://u:$PASSWORD@h/?token=${{secrets.T}}", &[]),
             ("https://u:pa$$word@h/é?key=é", &["u:pa$$word"]),
         ];
         for (text, expected) in cases {
-            assert_eq!(in_urls(text).into_iter().map(|place| &text[place]).collect::<Vec<_>>(), expected, "{text}");
+            assert_eq!(
+                in_urls(text)
+                    .into_iter()
+                    .map(|place| &text[place])
+                    .collect::<Vec<_>>(),
+                expected,
+                "{text}"
+            );
         }
-        assert_eq!(removed_from("http://u:p@a/simple http://b"), "http://a/simple http://b");
+        assert_eq!(
+            removed_from("http://u:p@a/simple http://b"),
+            "http://a/simple http://b"
+        );
         assert_eq!(to_mask("me:p%40ss"), ["p@ss", "p%40ss", "me:p%40ss"]);
     }
 }

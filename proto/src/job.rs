@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use crate::{
-    CommandJob, DataInput, EnvironmentSpec, IfExists, Input, JobSpec, Objective, Output, RunType, Step, input,
-    job_spec::Type,
+    CommandJob, DataInput, EnvironmentSpec, IfExists, Input, JobSpec, Objective, Output, RunType,
+    Step, input, job_spec::Type,
 };
 
 /// Something in a job that refers to code, data or an environment.
@@ -52,10 +52,17 @@ impl JobSpec {
     /// As lists show it.
     pub fn listed_type(&self) -> RunType {
         match self.command() {
-            Some(CommandJob { keeper: Some(_), .. }) => RunType::Service,
-            Some(CommandJob { only_observes: true, .. }) => RunType::Check,
+            Some(CommandJob {
+                keeper: Some(_), ..
+            }) => RunType::Service,
+            Some(CommandJob {
+                only_observes: true,
+                ..
+            }) => RunType::Check,
             Some(CommandJob { spark: Some(_), .. }) => RunType::Spark,
-            Some(CommandJob { publishes: true, .. }) => RunType::Build,
+            Some(CommandJob {
+                publishes: true, ..
+            }) => RunType::Build,
             _ => self.run_type(),
         }
     }
@@ -66,7 +73,8 @@ impl JobSpec {
     }
 
     pub fn command(&self) -> Option<&CommandJob> {
-        self.template().filter(|_| self.run_type() == RunType::Command)
+        self.template()
+            .filter(|_| self.run_type() == RunType::Command)
     }
 
     pub fn command_mut(&mut self) -> Option<&mut CommandJob> {
@@ -114,14 +122,18 @@ impl JobSpec {
     pub fn inputs(&self) -> &BTreeMap<String, Input> {
         match &self.r#type {
             Some(Type::Pipeline(pipeline)) => &pipeline.inputs,
-            _ => self.template().map_or(&NO_INPUTS, |command| &command.inputs),
+            _ => self
+                .template()
+                .map_or(&NO_INPUTS, |command| &command.inputs),
         }
     }
 
     pub fn outputs(&self) -> &BTreeMap<String, Output> {
         match &self.r#type {
             Some(Type::Pipeline(pipeline)) => &pipeline.outputs,
-            _ => self.template().map_or(&NO_OUTPUTS, |command| &command.outputs),
+            _ => self
+                .template()
+                .map_or(&NO_OUTPUTS, |command| &command.outputs),
         }
     }
 
@@ -130,7 +142,10 @@ impl JobSpec {
             Type::Pipeline(pipeline) => Some(&mut pipeline.inputs),
             other => Some(&mut other.template_mut()?.inputs),
         });
-        inputs.into_iter().flat_map(BTreeMap::values_mut).filter_map(Input::data_mut)
+        inputs
+            .into_iter()
+            .flat_map(BTreeMap::values_mut)
+            .filter_map(Input::data_mut)
     }
 
     pub fn outputs_mut(&mut self) -> impl Iterator<Item = (&String, &mut Output)> {
@@ -144,17 +159,26 @@ impl JobSpec {
     /// Those of its steps too, at any depth.
     pub fn parts_mut(&mut self) -> Vec<JobPart<'_>> {
         let (mut parts, mut unvisited) = (Vec::new(), vec![(String::new(), self)]);
-        while let Some((step, Self { r#type, compute, .. })) = unvisited.pop() {
+        while let Some((
+            step,
+            Self {
+                r#type, compute, ..
+            },
+        )) = unvisited.pop()
+        {
             match r#type {
                 Some(Type::Pipeline(pipeline)) => {
                     parts.push(JobPart::PipelineInputs(&mut pipeline.inputs));
                     let steps = pipeline.steps.iter_mut().rev();
-                    unvisited
-                        .extend(steps.filter_map(|it| Some((crate::blob::join(&step, &it.name), it.job.as_mut()?))));
+                    unvisited.extend(steps.filter_map(|it| {
+                        Some((crate::blob::join(&step, &it.name), it.job.as_mut()?))
+                    }));
                 }
-                Some(other) => {
-                    parts.extend(other.template_mut().map(|command| JobPart::Command { step, compute, command }))
-                }
+                Some(other) => parts.extend(other.template_mut().map(|command| JobPart::Command {
+                    step,
+                    compute,
+                    command,
+                })),
                 None => {}
             }
         }
@@ -179,13 +203,17 @@ impl Step {
     /// The steps whose outputs it reads. One may come twice.
     pub fn needs(&self) -> impl Iterator<Item = &str> {
         let inputs = self.job.iter().flat_map(|job| job.inputs().values());
-        inputs.filter_map(|input| Some(input.data()?.binding.as_ref()?.step.as_str())).filter(|step| !step.is_empty())
+        inputs
+            .filter_map(|input| Some(input.data()?.binding.as_ref()?.step.as_str()))
+            .filter(|step| !step.is_empty())
     }
 }
 
 impl Input {
     pub fn literal(text: impl Into<String>) -> Self {
-        Self { value: Some(input::Value::Literal(text.into())) }
+        Self {
+            value: Some(input::Value::Literal(text.into())),
+        }
     }
 
     pub fn data(&self) -> Option<&DataInput> {
@@ -205,7 +233,9 @@ impl Input {
 
 impl From<DataInput> for Input {
     fn from(data: DataInput) -> Self {
-        Self { value: Some(input::Value::Data(data)) }
+        Self {
+            value: Some(input::Value::Data(data)),
+        }
     }
 }
 
@@ -215,7 +245,9 @@ impl Output {
         match self.if_exists() {
             IfExists::Merge => true,
             IfExists::Replace => false,
-            IfExists::Unspecified => self.is_mounted && self.external.as_ref().is_some_and(|it| it.url.is_empty()),
+            IfExists::Unspecified => {
+                self.is_mounted && self.external.as_ref().is_some_and(|it| it.url.is_empty())
+            }
         }
     }
 }

@@ -17,6 +17,7 @@ impl JoinToken {
     /// `None` also for one that was cut short in copying.
     pub fn from_text(text: &str) -> Option<Self> {
         let token = Self::decode_text(text)?;
-        (!token.addresses.is_empty() && !token.secret.is_empty() && !token.fingerprint.is_empty()).then_some(token)
+        (!token.addresses.is_empty() && !token.secret.is_empty() && !token.fingerprint.is_empty())
+            .then_some(token)
     }
 }

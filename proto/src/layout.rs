@@ -10,12 +10,20 @@ pub struct Layout {
 
 impl CommandJob {
     pub fn layout(&self) -> Layout {
-        Layout::new(self.resources.as_ref().map_or(0, |resources| resources.instance_count), self.distributed())
+        Layout::new(
+            self.resources
+                .as_ref()
+                .map_or(0, |resources| resources.instance_count),
+            self.distributed(),
+        )
     }
 
     /// As an agent is told.
     pub fn distributed(&self) -> Option<Distributed> {
-        let of_spark = Distributed { framework: Framework::Spark.into(), ..Distributed::default() };
+        let of_spark = Distributed {
+            framework: Framework::Spark.into(),
+            ..Distributed::default()
+        };
         self.spark.as_ref().map(|_| of_spark).or(self.distribution)
     }
 }
@@ -34,7 +42,10 @@ impl Default for Layout {
 
 impl Layout {
     fn new(nodes: u32, distribution: Option<Distributed>) -> Self {
-        Self { nodes: nodes.max(1), distribution: distribution.unwrap_or_default() }
+        Self {
+            nodes: nodes.max(1),
+            distribution: distribution.unwrap_or_default(),
+        }
     }
 
     pub fn framework(self) -> Framework {
@@ -55,14 +66,18 @@ impl Layout {
             (Framework::Spark, _) => 1,
             (Framework::Tensorflow, 0) => self.nodes,
             (Framework::Tensorflow, workers) => workers,
-            _ => self.nodes.saturating_mul(self.distribution.process_count_per_instance.max(1)),
+            _ => self
+                .nodes
+                .saturating_mul(self.distribution.process_count_per_instance.max(1)),
         }
     }
 
     pub fn processes(self) -> u32 {
         match self.framework() {
             Framework::Spark => self.nodes,
-            Framework::Tensorflow => self.workers().saturating_add(self.distribution.parameter_server_count),
+            Framework::Tensorflow => self
+                .workers()
+                .saturating_add(self.distribution.parameter_server_count),
             _ => self.workers(),
         }
     }
@@ -70,7 +85,9 @@ impl Layout {
     /// A process's node, and its place among the processes there.
     pub fn place_of(self, process: u32) -> (u32, u32) {
         match (self.framework(), self.workers() / self.nodes) {
-            (Framework::Tensorflow | Framework::Spark, _) => (process % self.nodes, process / self.nodes),
+            (Framework::Tensorflow | Framework::Spark, _) => {
+                (process % self.nodes, process / self.nodes)
+            }
             (_, each) => (process / each, process % each),
         }
     }

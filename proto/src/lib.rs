@@ -73,10 +73,14 @@ pub const MAX_VALUE_BYTES: usize = 64 << 10;
 
 /// No holder of these locks leaves the data half changed, so a panic elsewhere need not spread.
 pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+    mutex
+        .lock()
+        .unwrap_or_else(std::sync::PoisonError::into_inner)
 }
 
 /// The time as the API gives it.
 pub fn unix_millis() -> i64 {
-    std::time::UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_millis() as i64)
+    std::time::UNIX_EPOCH
+        .elapsed()
+        .map_or(0, |elapsed| elapsed.as_millis() as i64)
 }

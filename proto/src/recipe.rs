@@ -6,8 +6,15 @@ impl CondaSpec {
     /// As one of pip's.
     pub fn add_unless_named(&mut self, package: &str) {
         let is_it = |line: &String| {
-            let line = line.rsplit("::").next().unwrap_or_default().to_lowercase().replace('_', "-");
-            line.split(|c: char| !c.is_ascii_alphanumeric() && c != '-').next() == Some(package)
+            let line = line
+                .rsplit("::")
+                .next()
+                .unwrap_or_default()
+                .to_lowercase()
+                .replace('_', "-");
+            line.split(|c: char| !c.is_ascii_alphanumeric() && c != '-')
+                .next()
+                == Some(package)
         };
         if !self.dependencies.iter().chain(&self.pip).any(is_it) {
             self.pip.push(package.into());
@@ -28,19 +35,42 @@ impl EnvironmentSpec {
             lines.push(format!("image {}", self.image));
         }
         lines.extend((self.generation > 0).then(|| format!("rebuild {}", self.generation)));
-        lines.extend(self.secrets.iter().map(|name| format!("secret {name} of {}", self.secrets_of)));
+        lines.extend(
+            self.secrets
+                .iter()
+                .map(|name| format!("secret {name} of {}", self.secrets_of)),
+        );
         if let Some(build) = &self.build {
             lines.push(format!("dockerfile {}", build.dockerfile()));
-            lines.extend(build.context.iter().map(|context| format!("context {}", context.manifest())));
+            lines.extend(
+                build
+                    .context
+                    .iter()
+                    .map(|context| format!("context {}", context.manifest())),
+            );
         }
         if let Some(conda) = &self.conda {
             // The order of channels and of pip's options sets priorities. That of packages means nothing.
-            let (options, requirements): (Vec<_>, Vec<_>) = conda.pip.iter().partition(|line| line.starts_with('-'));
+            let (options, requirements): (Vec<_>, Vec<_>) =
+                conda.pip.iter().partition(|line| line.starts_with('-'));
             lines.push(format!("channels {}", conda.channels.join(", ")));
             lines.extend(options.iter().map(|option| format!("pip {option}")));
-            let mut packages: Vec<_> = conda.dependencies.iter().map(|package| format!("conda {package}")).collect();
-            packages.extend(requirements.iter().map(|requirement| format!("pip {requirement}")));
-            packages.extend(conda.local_files.iter().map(|(path, files)| format!("files {path} {}", files.manifest())));
+            let mut packages: Vec<_> = conda
+                .dependencies
+                .iter()
+                .map(|package| format!("conda {package}"))
+                .collect();
+            packages.extend(
+                requirements
+                    .iter()
+                    .map(|requirement| format!("pip {requirement}")),
+            );
+            packages.extend(
+                conda
+                    .local_files
+                    .iter()
+                    .map(|(path, files)| format!("files {path} {}", files.manifest())),
+            );
             packages.sort();
             packages.dedup();
             lines.extend(packages);
@@ -70,7 +100,11 @@ mod tests {
             pip: owned(pip),
             ..<_>::default()
         };
-        EnvironmentSpec { conda: Some(conda), ..<_>::default() }.recipe_key()
+        EnvironmentSpec {
+            conda: Some(conda),
+            ..<_>::default()
+        }
+        .recipe_key()
     }
 
     #[test]

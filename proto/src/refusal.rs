@@ -13,7 +13,9 @@ pub fn refuse(code: Code, message: impl AsRef<str>, hint: impl AsRef<str>) -> St
     let mut status = Status::new(code, text::shorten(message.as_ref(), MAX_CHARACTERS));
     if !hint.as_ref().is_empty() {
         let hint = text::shorten(hint.as_ref(), MAX_CHARACTERS);
-        status.metadata_mut().insert_bin(HINT_KEY, MetadataValue::from_bytes(hint.as_bytes()));
+        status
+            .metadata_mut()
+            .insert_bin(HINT_KEY, MetadataValue::from_bytes(hint.as_bytes()));
     }
     status
 }

@@ -24,10 +24,14 @@ pub enum Message {
 
 impl Message {
     pub fn encode(&self) -> Vec<u8> {
-        let framed = |kind: u8, body: &[u8]| [&[kind][..], &(body.len() as u32).to_be_bytes(), body].concat();
+        let framed = |kind: u8, body: &[u8]| {
+            [&[kind][..], &(body.len() as u32).to_be_bytes(), body].concat()
+        };
         match self {
             Self::Terminal(name) => framed(b't', name.as_bytes()),
-            Self::Size { rows, columns } => framed(b'w', &[rows.to_be_bytes(), columns.to_be_bytes()].concat()),
+            Self::Size { rows, columns } => {
+                framed(b'w', &[rows.to_be_bytes(), columns.to_be_bytes()].concat())
+            }
             Self::Command(command) => framed(b'x', command.as_bytes()),
             Self::Input(bytes) => framed(b'i', bytes),
             Self::EndOfInput => framed(b'c', &[]),
@@ -48,9 +52,10 @@ impl Message {
     pub fn decode([kind, ..]: [u8; HEAD_BYTES], body: Vec<u8>) -> io::Result<Self> {
         Ok(match (kind, &body[..]) {
             (b't', name) => Self::Terminal(String::from_utf8_lossy(name).into()),
-            (b'w', &[a, b, c, d]) => {
-                Self::Size { rows: u16::from_be_bytes([a, b]), columns: u16::from_be_bytes([c, d]) }
-            }
+            (b'w', &[a, b, c, d]) => Self::Size {
+                rows: u16::from_be_bytes([a, b]),
+                columns: u16::from_be_bytes([c, d]),
+            },
             (b'x', command) => Self::Command(String::from_utf8_lossy(command).into()),
             (b'i', _) => Self::Input(body),
             (b'c', _) => Self::EndOfInput,

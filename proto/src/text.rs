@@ -15,8 +15,9 @@ pub fn parse_bytes(text: &str) -> Option<u64> {
     let text = text.trim().to_lowercase();
     let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
     let power = ["", "k", "m", "g", "t"].iter().position(|prefix| {
-        unit.strip_prefix(prefix)
-            .is_some_and(|rest| matches!(rest, "" | "b") || (!prefix.is_empty() && matches!(rest, "i" | "ib")))
+        unit.strip_prefix(prefix).is_some_and(|rest| {
+            matches!(rest, "" | "b") || (!prefix.is_empty() && matches!(rest, "i" | "ib"))
+        })
     })?;
     let bytes = number.trim().parse::<f64>().ok()? * 1024f64.powi(power as i32);
     (bytes >= 0.0).then_some(bytes as u64)
@@ -53,12 +54,20 @@ pub const MOST_NAMED: usize = 3;
 /// `a, b, c and 4 more`.
 pub fn some_of<S: AsRef<str>>(items: impl IntoIterator<Item = S>) -> String {
     let mut items = items.into_iter();
-    let named: Vec<_> = items.by_ref().take(MOST_NAMED).map(|item| item.as_ref().to_owned()).collect();
+    let named: Vec<_> = items
+        .by_ref()
+        .take(MOST_NAMED)
+        .map(|item| item.as_ref().to_owned())
+        .collect();
     and_more(&named, items.count())
 }
 
 pub fn and_more(named: &[String], more: usize) -> String {
-    if more == 0 { named.join(", ") } else { format!("{} and {more} more", named.join(", ")) }
+    if more == 0 {
+        named.join(", ")
+    } else {
+        format!("{} and {more} more", named.join(", "))
+    }
 }
 
 pub fn shorten(text: &str, max_characters: usize) -> Cow<'_, str> {
@@ -72,8 +81,11 @@ pub fn shorten(text: &str, max_characters: usize) -> Cow<'_, str> {
 pub fn printable(text: &str) -> String {
     let mut pieces = text.split("\x1b[");
     let first = pieces.next().unwrap_or_default();
-    let after_codes =
-        pieces.map(|piece| piece.split_once(|c: char| c.is_ascii_alphabetic()).map_or("", |(_, rest)| rest));
+    let after_codes = pieces.map(|piece| {
+        piece
+            .split_once(|c: char| c.is_ascii_alphabetic())
+            .map_or("", |(_, rest)| rest)
+    });
     [first]
         .into_iter()
         .chain(after_codes)
@@ -84,8 +96,16 @@ pub fn printable(text: &str) -> String {
 
 /// `name=version=build`, from the URL of a conda package.
 pub fn conda_package(url: &str) -> String {
-    let file = url.split('#').next().and_then(|url| url.rsplit('/').next()).unwrap_or_default();
-    let mut parts: Vec<_> = file.trim_end_matches(".conda").trim_end_matches(".tar.bz2").rsplitn(3, '-').collect();
+    let file = url
+        .split('#')
+        .next()
+        .and_then(|url| url.rsplit('/').next())
+        .unwrap_or_default();
+    let mut parts: Vec<_> = file
+        .trim_end_matches(".conda")
+        .trim_end_matches(".tar.bz2")
+        .rsplitn(3, '-')
+        .collect();
     parts.reverse();
     parts.join("=")
 }
@@ -96,19 +116,34 @@ pub fn without_secrets(text: &str) -> String {
     let (mut shown, mut rest) = (String::new(), text);
     while let Some(scheme_end) = rest.find("://") {
         let (before, after) = rest.split_at(scheme_end + 3);
-        let (word, _) =
-            after.split_at(after.find(|c: char| c.is_whitespace() || "\"'".contains(c)).unwrap_or(after.len()));
+        let (word, _) = after.split_at(
+            after
+                .find(|c: char| c.is_whitespace() || "\"'".contains(c))
+                .unwrap_or(after.len()),
+        );
         // A URL inside a query is hidden with it. One inside a path has secrets of its own.
-        let (url, query) = word.split_once('?').map_or((word, ""), |(url, _)| (url, "?****"));
-        let (url, query, length) = url.find("://").map_or((url, query, word.len()), |inner| (&url[..inner], "", inner));
+        let (url, query) = word
+            .split_once('?')
+            .map_or((word, ""), |(url, _)| (url, "?****"));
+        let (url, query, length) = url
+            .find("://")
+            .map_or((url, query, word.len()), |inner| (&url[..inner], "", inner));
         let (host, path) = url.split_at(url.find('/').unwrap_or(url.len()));
         // In Azure's schemes, what comes before the `@` is a container.
-        let is_azures = ["wasb://", "wasbs://", "abfs://", "abfss://"].iter().any(|scheme| before.ends_with(scheme));
-        let secret = host.rsplit_once('@').filter(|(user, _)| !is_azures || user.contains(':'));
+        let is_azures = ["wasb://", "wasbs://", "abfs://", "abfss://"]
+            .iter()
+            .any(|scheme| before.ends_with(scheme));
+        let secret = host
+            .rsplit_once('@')
+            .filter(|(user, _)| !is_azures || user.contains(':'));
         let host = secret.map_or(host.into(), |(_, host)| format!("****@{host}"));
-        let after_token = path.strip_prefix("/t/").and_then(|path| path.split_once('/'));
-        shown +=
-            &format!("{before}{host}{}{query}", after_token.map_or(path.into(), |(_, path)| format!("/t/****/{path}")));
+        let after_token = path
+            .strip_prefix("/t/")
+            .and_then(|path| path.split_once('/'));
+        shown += &format!(
+            "{before}{host}{}{query}",
+            after_token.map_or(path.into(), |(_, path)| format!("/t/****/{path}"))
+        );
         rest = &after[length..];
     }
     shown + rest
@@ -116,14 +151,25 @@ pub fn without_secrets(text: &str) -> String {
 
 /// One word to a POSIX shell, whatever it holds.
 pub fn shell_word(text: &str) -> String {
-    let is_plain = !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || "-_./:@".contains(c));
-    if is_plain { text.into() } else { format!("'{}'", text.replace('\'', r"'\''")) }
+    let is_plain = !text.is_empty()
+        && text
+            .chars()
+            .all(|c| c.is_ascii_alphanumeric() || "-_./:@".contains(c));
+    if is_plain {
+        text.into()
+    } else {
+        format!("'{}'", text.replace('\'', r"'\''"))
+    }
 }
 
 /// To six significant digits.
 pub fn number(value: f64) -> String {
     let rounded: f64 = format!("{value:.5e}").parse().unwrap_or(value);
-    if rounded == 0.0 || (1e-5..1e9).contains(&rounded.abs()) { rounded.to_string() } else { format!("{rounded:e}") }
+    if rounded == 0.0 || (1e-5..1e9).contains(&rounded.abs()) {
+        rounded.to_string()
+    } else {
+        format!("{rounded:e}")
+    }
 }
 
 #[cfg(test)]
@@ -132,16 +178,27 @@ mod tests {
 
     #[test]
     fn quantities_read_naturally() {
-        assert_eq!([0, 1023, 64 << 20, 3 << 29].map(bytes), ["0 B", "1023 B", "64 MiB", "1.5 GiB"]);
-        assert_eq!([5, 120, 125, 3600, 3725].map(seconds), ["5 s", "2 min", "2 min 5 s", "1 h", "1 h 2 min"]);
-        assert_eq!([counted(1.0, "CPU"), counted(0.5, "CPU")], ["1 CPU", "0.5 CPUs"]);
+        assert_eq!(
+            [0, 1023, 64 << 20, 3 << 29].map(bytes),
+            ["0 B", "1023 B", "64 MiB", "1.5 GiB"]
+        );
+        assert_eq!(
+            [5, 120, 125, 3600, 3725].map(seconds),
+            ["5 s", "2 min", "2 min 5 s", "1 h", "1 h 2 min"]
+        );
+        assert_eq!(
+            [counted(1.0, "CPU"), counted(0.5, "CPU")],
+            ["1 CPU", "0.5 CPUs"]
+        );
         assert_eq!(some_of(["a", "b", "c", "d", "e"]), "a, b, c and 2 more");
         assert_eq!(shorten("ééé", 2), "éé…");
     }
 
     #[test]
     fn every_spelling_of_a_unit_is_base_1024() {
-        for text in ["64m", "64Mi", "64MB", "64 MiB", "65536k", "0.0625g", "67108864"] {
+        for text in [
+            "64m", "64Mi", "64MB", "64 MiB", "65536k", "0.0625g", "67108864",
+        ] {
             assert_eq!(parse_bytes(text), Some(64 << 20), "{text}");
         }
         for text in ["", "m", "64x", "-1g", "1,5g", "64i"] {
@@ -151,11 +208,20 @@ mod tests {
 
     #[test]
     fn secrets_in_urls_are_hidden_and_the_rest_is_kept() {
-        let shown =
-            without_secrets("me@home https://u:p@ss@host/a@1 git://h/x@v 'https://h/f?sig=1' https://h/t/k/c why?");
-        assert_eq!(shown, "me@home https://****@host/a@1 git://h/x@v 'https://h/f?****' https://h/t/****/c why?");
-        assert_eq!(without_secrets("wasbs://data@a.blob/x?sig=1"), "wasbs://data@a.blob/x?****");
-        let nested = without_secrets("s3://b?endpoint=http://h&key=secret, https://h/via/https://u:p@far/a?b");
+        let shown = without_secrets(
+            "me@home https://u:p@ss@host/a@1 git://h/x@v 'https://h/f?sig=1' https://h/t/k/c why?",
+        );
+        assert_eq!(
+            shown,
+            "me@home https://****@host/a@1 git://h/x@v 'https://h/f?****' https://h/t/****/c why?"
+        );
+        assert_eq!(
+            without_secrets("wasbs://data@a.blob/x?sig=1"),
+            "wasbs://data@a.blob/x?****"
+        );
+        let nested = without_secrets(
+            "s3://b?endpoint=http://h&key=secret, https://h/via/https://u:p@far/a?b",
+        );
         assert_eq!(nested, "s3://b?**** https://h/via/https://****@far/a?****");
     }
 }

@@ -76,10 +76,18 @@ pub fn relative_target(from: &str, to: &str) -> String {
     let mut folder: Vec<_> = from.split('/').collect();
     folder.pop();
     let to: Vec<_> = to.split('/').filter(|step| !step.is_empty()).collect();
-    let shared = folder.iter().zip(&to).take_while(|(ours, theirs)| ours == theirs).count();
+    let shared = folder
+        .iter()
+        .zip(&to)
+        .take_while(|(ours, theirs)| ours == theirs)
+        .count();
     let mut steps = vec![".."; folder.len() - shared];
     steps.extend(&to[shared..]);
-    if steps.is_empty() { ".".into() } else { steps.join("/") }
+    if steps.is_empty() {
+        ".".into()
+    } else {
+        steps.join("/")
+    }
 }
 
 /// The folders that `path` lies in, outermost first.
@@ -98,11 +106,20 @@ pub fn with_word(path: &str, word: &str) -> String {
 
 impl File {
     pub fn link(path: impl Into<String>, target: impl Into<String>) -> Self {
-        Self { path: path.into(), r#type: FileType::Link.into(), target: target.into(), ..Self::default() }
+        Self {
+            path: path.into(),
+            r#type: FileType::Link.into(),
+            target: target.into(),
+            ..Self::default()
+        }
     }
 
     pub fn empty_folder(path: impl Into<String>) -> Self {
-        Self { path: path.into(), r#type: FileType::EmptyFolder.into(), ..Self::default() }
+        Self {
+            path: path.into(),
+            r#type: FileType::EmptyFolder.into(),
+            ..Self::default()
+        }
     }
 
     pub fn is_regular(&self) -> bool {
@@ -118,7 +135,11 @@ impl File {
     }
 
     pub fn permissions(&self) -> u32 {
-        if self.mode == 0 { self.usual_permissions() } else { self.mode & 0o777 }
+        if self.mode == 0 {
+            self.usual_permissions()
+        } else {
+            self.mode & 0o777
+        }
     }
 
     /// The owner can always read it. The usual modes are left out, so that equal trees have equal manifests.
@@ -126,18 +147,28 @@ impl File {
         let needed = if self.is_folder() { 0o500 } else { 0o400 };
         let mode = mode & 0o777 | needed;
         self.executable = self.is_regular() && mode & 0o100 != 0;
-        self.mode = if mode == self.usual_permissions() { 0 } else { mode };
+        self.mode = if mode == self.usual_permissions() {
+            0
+        } else {
+            mode
+        };
     }
 
     fn usual_permissions(&self) -> u32 {
-        if self.executable || self.is_folder() { EXECUTABLE_MODE } else { FILE_MODE }
+        if self.executable || self.is_folder() {
+            EXECUTABLE_MODE
+        } else {
+            FILE_MODE
+        }
     }
 
     pub fn check(&self) -> Result<(), String> {
         let flaw = match self.r#type() {
             _ if !blob::is_contained_path(&self.path) => "is too long, or leaves its folder",
             FileType::Regular if !blob::is_hash(&self.hash) => "has no hash",
-            FileType::Link if !is_contained_link(&self.path, &self.target) => "is a link that leaves its folder",
+            FileType::Link if !is_contained_link(&self.path, &self.target) => {
+                "is a link that leaves its folder"
+            }
             _ => return Ok(()),
         };
         Err(format!("the path {:?} {flaw}", shown(&self.path)))
@@ -171,17 +202,37 @@ impl Manifest {
 
     /// Whether it can be laid out, with nothing written outside its folder.
     pub fn check(&self) -> Result<(), String> {
-        if self.files.iter().any(|file| !file.is_regular()) || self.others.iter().any(File::is_regular) {
+        if self.files.iter().any(|file| !file.is_regular())
+            || self.others.iter().any(File::is_regular)
+        {
             return Err("`files` is for regular files alone, and `others` for the rest".into());
         }
-        self.files.iter().chain(&self.others).try_for_each(File::check)?;
-        self.empty_folders.iter().try_for_each(|path| File::empty_folder(path).check())?;
-        let links: BTreeSet<_> = self.others.iter().filter(|it| it.is_link()).map(|it| it.path.as_str()).collect();
+        self.files
+            .iter()
+            .chain(&self.others)
+            .try_for_each(File::check)?;
+        self.empty_folders
+            .iter()
+            .try_for_each(|path| File::empty_folder(path).check())?;
+        let links: BTreeSet<_> = self
+            .others
+            .iter()
+            .filter(|it| it.is_link())
+            .map(|it| it.path.as_str())
+            .collect();
         if links.is_empty() {
             return Ok(());
         }
-        let paths = self.files.iter().chain(&self.others).map(|file| &file.path).chain(&self.empty_folders);
-        match paths.flat_map(|path| parents(path)).find(|folder| links.contains(folder)) {
+        let paths = self
+            .files
+            .iter()
+            .chain(&self.others)
+            .map(|file| &file.path)
+            .chain(&self.empty_folders);
+        match paths
+            .flat_map(|path| parents(path))
+            .find(|folder| links.contains(folder))
+        {
             Some(link) => Err(format!("{:?} is both a link and a folder", shown(link))),
             None => Ok(()),
         }
@@ -200,8 +251,17 @@ pub enum Links {
 ///
 /// A link that has to be followed is left out if it leads nowhere, or to a folder that holds it.
 pub fn select(entries: &[File], path: &str, links: Links) -> Result<Vec<File>, String> {
-    let by_path = entries.iter().map(|entry| (entry.path.as_str(), entry)).collect();
-    let mut selection = Selection { by_path, links, being_followed: Vec::new(), visited: 0, found: Vec::new() };
+    let by_path = entries
+        .iter()
+        .map(|entry| (entry.path.as_str(), entry))
+        .collect();
+    let mut selection = Selection {
+        by_path,
+        links,
+        being_followed: Vec::new(),
+        visited: 0,
+        found: Vec::new(),
+    };
     if let Some(real) = selection.resolve(path) {
         selection.add(path, &real)?;
     }
@@ -229,7 +289,11 @@ impl<'a> Selection<'a> {
                 ".." => drop(steps.pop()?),
                 name => steps.push(name),
             }
-            if let Some(link) = self.by_path.get(steps.join("/").as_str()).filter(|entry| entry.is_link()) {
+            if let Some(link) = self
+                .by_path
+                .get(steps.join("/").as_str())
+                .filter(|entry| entry.is_link())
+            {
                 hops += 1;
                 if hops > MAX_LINK_HOPS {
                     return None;
@@ -248,20 +312,34 @@ impl<'a> Selection<'a> {
             .range::<str, _>((Bound::Included(real), Bound::Unbounded))
             .take_while(|(path, _)| path.starts_with(real));
         for entry in from_here.map(|(_, entry)| *entry).collect::<Vec<_>>() {
-            let Some(rest) = blob::below(real, &entry.path) else { continue };
+            let Some(rest) = blob::below(real, &entry.path) else {
+                continue;
+            };
             self.visited += 1;
             if self.visited > self.by_path.len() + blob::MAX_FILES {
-                return Err(format!("its links lead to more than {} files", blob::MAX_FILES));
+                return Err(format!(
+                    "its links lead to more than {} files",
+                    blob::MAX_FILES
+                ));
             }
             let path = blob::join(shown, rest);
             let can_stay = self.links == Links::Keep && is_contained_link(rest, &entry.target);
             if !entry.is_link() || can_stay {
-                self.found.push(File { path, ..entry.clone() });
+                self.found.push(File {
+                    path,
+                    ..entry.clone()
+                });
                 continue;
             }
-            let Some(target) = self.resolve(&entry.path) else { continue };
+            let Some(target) = self.resolve(&entry.path) else {
+                continue;
+            };
             self.being_followed.push(&entry.path);
-            if self.being_followed.iter().all(|link| blob::below(&target, link).is_none()) {
+            if self
+                .being_followed
+                .iter()
+                .all(|link| blob::below(&target, link).is_none())
+            {
                 self.add(&path, &target)?;
             }
             self.being_followed.pop();
@@ -277,30 +355,59 @@ mod tests {
     use super::*;
 
     fn file(path: &str) -> File {
-        File { path: path.into(), hash: blob::hash(path.as_bytes()), ..File::default() }
+        File {
+            path: path.into(),
+            hash: blob::hash(path.as_bytes()),
+            ..File::default()
+        }
     }
 
     #[test]
     fn every_name_has_a_text_of_its_own_and_comes_back_as_it_was() {
         let looks_escaped = path_text(Path::new(OsStr::from_bytes(b"a\xff")));
-        let names: [&[u8]; 6] =
-            [b"a\xff", b"a\xfe", b"a\xc3", "a\u{fffd}".as_bytes(), looks_escaped.as_bytes(), b"a\\\n"];
+        let names: [&[u8]; 6] = [
+            b"a\xff",
+            b"a\xfe",
+            b"a\xc3",
+            "a\u{fffd}".as_bytes(),
+            looks_escaped.as_bytes(),
+            b"a\\\n",
+        ];
         let texts = names.map(|name| path_text(Path::new(OsStr::from_bytes(name))));
         assert_eq!(BTreeSet::from(texts.clone()).len(), names.len());
-        assert!(texts.iter().map(|text| local_path(text).into_os_string().into_vec()).eq(names));
+        assert!(
+            texts
+                .iter()
+                .map(|text| local_path(text).into_os_string().into_vec())
+                .eq(names)
+        );
         assert_eq!(path_text(Path::new("é/100%.csv")), "é/100%.csv");
     }
 
     #[test]
     fn no_link_of_a_manifest_leads_out_and_nothing_lies_below_one() {
-        for (path, target) in [("a", "b"), ("a", "."), ("a/b", "../c/"), ("a/b/c", "./../../d")] {
+        for (path, target) in [
+            ("a", "b"),
+            ("a", "."),
+            ("a/b", "../c/"),
+            ("a/b/c", "./../../d"),
+        ] {
             assert!(is_contained_link(path, target), "{path} -> {target}");
         }
-        for (path, target) in [("a", ".."), ("a", "/etc"), ("a", ""), ("a/b", "../.."), ("a", "here/../b")] {
+        for (path, target) in [
+            ("a", ".."),
+            ("a", "/etc"),
+            ("a", ""),
+            ("a/b", "../.."),
+            ("a", "here/../b"),
+        ] {
             assert!(!is_contained_link(path, target), "{path} -> {target}");
         }
         let through_link = Manifest::from_entries(vec![File::link("a", "b"), file("a/c")]);
-        assert_eq!(through_link.check(), Err("\"a\" is both a link and a folder".into()));
+        assert_eq!(
+            through_link.check(),
+            Err("\"a\" is both a link and a folder".into())
+        );
     }
 
     #[test]
@@ -313,26 +420,46 @@ mod tests {
             File::link("step-9/top", ".."),
             File::link("latest", "step-9"),
         ];
-        let moved = |from: &str, to: &str| File { path: to.into(), ..file(from) };
+        let moved = |from: &str, to: &str| File {
+            path: to.into(),
+            ..file(from)
+        };
         let config = moved("step-9/config", "latest/config");
         let weights = moved("blobs/h", "latest/weights");
         assert_eq!(
             select(&tree, "latest", Links::Keep).unwrap(),
-            [File::link("latest/alias", "config"), config.clone(), weights.clone()]
+            [
+                File::link("latest/alias", "config"),
+                config.clone(),
+                weights.clone()
+            ]
         );
         assert_eq!(
             select(&tree, "latest", Links::Follow).unwrap(),
-            [moved("step-9/config", "latest/alias"), config, weights.clone()]
+            [
+                moved("step-9/config", "latest/alias"),
+                config,
+                weights.clone()
+            ]
         );
-        assert_eq!(select(&tree, "latest/weights", Links::Keep).unwrap(), [weights]);
+        assert_eq!(
+            select(&tree, "latest/weights", Links::Keep).unwrap(),
+            [weights]
+        );
         assert_eq!(select(&tree, "", Links::Keep).unwrap().len(), tree.len());
         assert_eq!(select(&tree, "step", Links::Keep).unwrap(), []);
     }
 
     #[test]
     fn links_that_multiply_are_refused() {
-        let level = |n: u32| ["a", "b"].map(|name| File::link(format!("{n}/{name}"), format!("../{}", n + 1)));
+        let level = |n: u32| {
+            ["a", "b"].map(|name| File::link(format!("{n}/{name}"), format!("../{}", n + 1)))
+        };
         let tree: Vec<_> = (0..30).flat_map(level).collect();
-        assert!(select(&tree, "0", Links::Follow).unwrap_err().contains("more than 1000000"));
+        assert!(
+            select(&tree, "0", Links::Follow)
+                .unwrap_err()
+                .contains("more than 1000000")
+        );
     }
 }

@@ -51,10 +51,23 @@ pub(crate) struct Tunnel {
 
 impl Address {
     pub fn of(planner: &Planner, run: &Run, rank: u32) -> Option<Self> {
-        let part = run.live_attempt()?.ranks.get(rank as usize).filter(|part| part.phase == Phase::Running)?;
+        let part = run
+            .live_attempt()?
+            .ranks
+            .get(rank as usize)
+            .filter(|part| part.phase == Phase::Running)?;
         Some(Self {
-            node: planner.node(&part.node)?.host.as_ref().unwrap_or(&part.node).clone(),
-            attempt: AttemptId { run: run.id.0, number: run.attempts.len() as u32, rank },
+            node: planner
+                .node(&part.node)?
+                .host
+                .as_ref()
+                .unwrap_or(&part.node)
+                .clone(),
+            attempt: AttemptId {
+                run: run.id.0,
+                number: run.attempts.len() as u32,
+                rank,
+            },
         })
     }
 }
@@ -69,7 +82,11 @@ impl Berths {
         self.of(node).is_wanted.subscribe()
     }
 
-    pub fn park(&self, node: &NodeName, incoming: Streaming<TunnelFrame>) -> ReceiverStream<TunnelFrame> {
+    pub fn park(
+        &self,
+        node: &NodeName,
+        incoming: Streaming<TunnelFrame>,
+    ) -> ReceiverStream<TunnelFrame> {
         let ((outgoing, answer), berth) = (tunnel::frames(), self.of(node));
         let mut offers = lock(&berth.offers);
         offers.truncate(MOST_OFFERS - 1);
@@ -80,7 +97,10 @@ impl Berths {
 
     /// Those of an agent that has gone silent may lead nowhere.
     pub fn clear(&self, node: &NodeName) {
-        lock(&self.0).get(node).into_iter().for_each(|berth| lock(&berth.offers).clear());
+        lock(&self.0)
+            .get(node)
+            .into_iter()
+            .for_each(|berth| lock(&berth.offers).clear());
     }
 
     pub fn remove(&self, node: &NodeName) {
@@ -92,9 +112,16 @@ impl Berths {
         self.open_within(PATIENCE, address, target).await
     }
 
-    pub async fn open_within(&self, patience: Duration, address: &Address, target: Target) -> Result<Tunnel, Status> {
+    pub async fn open_within(
+        &self,
+        patience: Duration,
+        address: &Address,
+        target: Target,
+    ) -> Result<Tunnel, Status> {
         let berth = self.of(&address.node);
-        berth.is_wanted.send_if_modified(|is_wanted| !std::mem::replace(is_wanted, true));
+        berth
+            .is_wanted
+            .send_if_modified(|is_wanted| !std::mem::replace(is_wanted, true));
         let take = async {
             loop {
                 let offered = berth.offered.notified();
@@ -108,7 +135,11 @@ impl Berths {
         };
         let silent = |_| Status::not_found(format!("its node {} does not answer", address.node));
         let (incoming, outgoing) = tokio::time::timeout(patience, take).await.map_err(silent)?;
-        let opening = TunnelOpening { attempt: Some(address.attempt), target: Some(target), place: None };
+        let opening = TunnelOpening {
+            attempt: Some(address.attempt),
+            target: Some(target),
+            place: None,
+        };
         let (own, stream) = tunnel::pipe();
         // A server that hangs would otherwise keep the tunnel of each request that has been given up.
         let dropped = CancellationToken::new();
@@ -120,6 +151,9 @@ impl Berths {
                 () = async { dropped.cancelled().await; tokio::time::sleep(LAST_WORDS).await } => Ok(()),
             }
         };
-        Ok(Tunnel { stream, ending: tokio::spawn(carry) })
+        Ok(Tunnel {
+            stream,
+            ending: tokio::spawn(carry),
+        })
     }
 }

@@ -39,7 +39,11 @@ pub(crate) struct Permit {
 
 impl Budget {
     pub fn new(total: usize, each: usize) -> Self {
-        Self { total, each, taken: Arc::default() }
+        Self {
+            total,
+            each,
+            taken: Arc::default(),
+        }
     }
 
     pub fn try_take(&self, caller: &str, amount: usize) -> Option<Permit> {
@@ -48,13 +52,19 @@ impl Budget {
     }
 
     fn empty_permit(&self, caller: &str) -> Permit {
-        Permit { budget: self.clone(), caller: caller.into(), amount: 0 }
+        Permit {
+            budget: self.clone(),
+            caller: caller.into(),
+            amount: 0,
+        }
     }
 }
 
 impl Permit {
     fn try_grow_to(&mut self, amount: usize) -> bool {
-        let more @ 1.. = amount.saturating_sub(self.amount) else { return true };
+        let more @ 1.. = amount.saturating_sub(self.amount) else {
+            return true;
+        };
         let mut taken = lock(&self.budget.taken);
         let own = taken.by_caller.get(&self.caller).copied().unwrap_or(0);
         if taken.total + more > self.budget.total || own + more > self.budget.each {
@@ -85,13 +95,22 @@ pub(crate) async fn read_body(
     if announced > limit {
         return Err(BodyError::TooLarge);
     }
-    let has_room = |permit: &mut Permit, size: usize| permit.try_grow_to(size.saturating_sub(SMALL_BODY_BYTES));
+    let has_room = |permit: &mut Permit, size: usize| {
+        permit.try_grow_to(size.saturating_sub(SMALL_BODY_BYTES))
+    };
     let mut permit = budget.empty_permit(caller);
-    let mut kept = has_room(&mut permit, announced).then(|| (Vec::with_capacity(announced), permit));
+    let mut kept =
+        has_room(&mut permit, announced).then(|| (Vec::with_capacity(announced), permit));
     let read = async {
         let mut size = 0;
-        while let Some(frame) = timeout(MAX_SILENCE, body.frame()).await.map_err(|_| BodyError::BrokeOff)? {
-            let data = frame.map_err(|_| BodyError::BrokeOff)?.into_data().unwrap_or_default();
+        while let Some(frame) = timeout(MAX_SILENCE, body.frame())
+            .await
+            .map_err(|_| BodyError::BrokeOff)?
+        {
+            let data = frame
+                .map_err(|_| BodyError::BrokeOff)?
+                .into_data()
+                .unwrap_or_default();
             size += data.len();
             if size > limit {
                 return Err(BodyError::TooLarge);
@@ -103,8 +122,11 @@ pub(crate) async fn read_body(
         }
         Ok(())
     };
-    timeout(BODY_TIMEOUT, read).await.map_err(|_| BodyError::BrokeOff)??;
-    kept.map(|(bytes, permit)| (bytes.into(), permit)).ok_or(BodyError::OverBudget)
+    timeout(BODY_TIMEOUT, read)
+        .await
+        .map_err(|_| BodyError::BrokeOff)??;
+    kept.map(|(bytes, permit)| (bytes.into(), permit))
+        .ok_or(BodyError::OverBudget)
 }
 
 impl Drop for Permit {

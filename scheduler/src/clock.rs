@@ -11,14 +11,19 @@ pub(crate) struct ClockWatch {
 
 impl ClockWatch {
     pub fn start() -> Self {
-        Self { booted_at: booted_at() }
+        Self {
+            booted_at: booted_at(),
+        }
     }
 
     /// How far it has jumped since the last jump, in milliseconds.
     pub fn jump(&mut self) -> Option<i64> {
         let has_jumped = |now: &i64| (now - self.booted_at).abs() >= LEAST_JUMP_MILLIS;
         // The process may have been paused between reading the two clocks.
-        let now = Some(booted_at()).filter(has_jumped).map(|_| booted_at()).filter(has_jumped)?;
+        let now = Some(booted_at())
+            .filter(has_jumped)
+            .map(|_| booted_at())
+            .filter(has_jumped)?;
         Some(now - std::mem::replace(&mut self.booted_at, now))
     }
 }

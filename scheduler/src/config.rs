@@ -83,7 +83,10 @@ impl Price {
     fn of_tier(&self, is_low_priority: bool) -> f64 {
         match *self {
             Self::ByTier { low_priority, .. } if is_low_priority => low_priority,
-            Self::ByTier { dedicated: price, .. } | Self::Flat(price) => price,
+            Self::ByTier {
+                dedicated: price, ..
+            }
+            | Self::Flat(price) => price,
         }
     }
 }
@@ -156,25 +159,34 @@ fn size<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<u64, D::Err
         toml::Value::Integer(bytes) => u64::try_from(bytes).ok(),
         other => other.as_str().and_then(runyard_proto::text::parse_bytes),
     };
-    bytes.filter(|bytes| *bytes > 0).ok_or_else(|| serde::de::Error::custom("expected a size such as \"100GB\""))
+    bytes
+        .filter(|bytes| *bytes > 0)
+        .ok_or_else(|| serde::de::Error::custom("expected a size such as \"100GB\""))
 }
 
 fn size_or_false<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<u64, D::Error> {
     match toml::Value::deserialize(deserializer)? {
         toml::Value::Boolean(false) => Ok(0),
-        other => size(other).map_err(|_| serde::de::Error::custom("expected a size such as \"20GB\", or false")),
+        other => size(other)
+            .map_err(|_| serde::de::Error::custom("expected a size such as \"20GB\", or false")),
     }
 }
 
 /// In TOML, a line that is added at the end of the file belongs to the last table.
 fn refuse_misplaced_settings(text: &str) -> anyhow::Result<()> {
     let is_setting = |key: &&String| {
-        let alone = toml::Table::from_iter([((*key).clone(), toml::Value::Boolean(true))]).try_into::<Config>();
+        let alone = toml::Table::from_iter([((*key).clone(), toml::Value::Boolean(true))])
+            .try_into::<Config>();
         !alone.is_err_and(|error| error.message().starts_with("unknown field"))
     };
     for (name, value) in &text.parse::<toml::Table>().unwrap_or_default() {
-        if let Some(key) = value.as_table().and_then(|table| table.keys().find(is_setting)) {
-            anyhow::bail!("`{key}` is under [{name}]; move it above the first line that starts with `[`");
+        if let Some(key) = value
+            .as_table()
+            .and_then(|table| table.keys().find(is_setting))
+        {
+            anyhow::bail!(
+                "`{key}` is under [{name}]; move it above the first line that starts with `[`"
+            );
         }
     }
     Ok(())
@@ -194,46 +206,88 @@ impl Config {
         refuse_misplaced_settings(text)?;
         // The parser's own report quotes the line, which may hold a password.
         let config: Self = toml::from_str(text).map_err(|error| {
-            let line = error.span().map_or(1, |span| text[..span.start].matches('\n').count() + 1);
+            let line = error
+                .span()
+                .map_or(1, |span| text[..span.start].matches('\n').count() + 1);
             let mut quoted = error.message().split('`').skip(1).step_by(2);
-            match quoted.next().filter(|_| error.message().starts_with("unknown field")) {
+            match quoted
+                .next()
+                .filter(|_| error.message().starts_with("unknown field"))
+            {
                 Some(key) => {
-                    anyhow::anyhow!("line {line}: `{key}` is not a key ({})", runyard_spec::suggest(key, quoted))
+                    anyhow::anyhow!(
+                        "line {line}: `{key}` is not a key ({})",
+                        runyard_spec::suggest(key, quoted)
+                    )
                 }
-                None => anyhow::anyhow!("line {line}: {}", runyard_proto::text::without_secrets(error.message())),
+                None => anyhow::anyhow!(
+                    "line {line}: {}",
+                    runyard_proto::text::without_secrets(error.message())
+                ),
             }
         })?;
         for (key, value) in [
             ("node_lost_after_seconds", config.node_lost_after_seconds),
-            ("node_start_timeout_seconds", config.node_start_timeout_seconds),
+            (
+                "node_start_timeout_seconds",
+                config.node_start_timeout_seconds,
+            ),
             ("build_timeout_seconds", config.build_timeout_seconds),
             ("exit_after_quiet_seconds", config.exit_after_quiet_seconds),
             ("finalize_timeout_seconds", config.finalize_timeout_seconds),
             ("max_calls_per_second", config.max_calls_per_second.into()),
             ("max_attempts", config.max_attempts.into()),
             ("sample_seconds", config.sample_seconds.into()),
-            ("idle_gpu_warning_seconds", config.idle_gpu_warning_seconds.into()),
+            (
+                "idle_gpu_warning_seconds",
+                config.idle_gpu_warning_seconds.into(),
+            ),
             ("save_outputs_seconds", config.save_outputs_seconds.into()),
             ("queue_patience_seconds", config.queue_patience_seconds),
-            ("fair_share_half_life_seconds", config.fair_share_half_life_seconds),
+            (
+                "fair_share_half_life_seconds",
+                config.fair_share_half_life_seconds,
+            ),
             ("serverless_max_nodes", config.serverless_max_nodes.into()),
         ] {
-            ensure!((1..=u32::MAX.into()).contains(&value), "`{key}` must be from 1 to {}", u32::MAX);
+            ensure!(
+                (1..=u32::MAX.into()).contains(&value),
+                "`{key}` must be from 1 to {}",
+                u32::MAX
+            );
         }
         for (name, figures) in &config.sizes {
             runyard_spec::names::size(name).map_err(anyhow::Error::msg)?;
-            ensure!(figures.cpus >= runyard_spec::check::MIN_CPUS, "the size {name} needs `cpus` above 0");
+            ensure!(
+                figures.cpus >= runyard_spec::check::MIN_CPUS,
+                "the size {name} needs `cpus` above 0"
+            );
         }
-        for size in config.prices.keys().chain(&config.serverless_sizes).chain([&config.serverless_size]) {
-            ensure!(config.capacity_of(size).is_some(), "the size `{size}` is unknown: {}", sizes::HINT);
+        for size in config
+            .prices
+            .keys()
+            .chain(&config.serverless_sizes)
+            .chain([&config.serverless_size])
+        {
+            ensure!(
+                config.capacity_of(size).is_some(),
+                "the size `{size}` is unknown: {}",
+                sizes::HINT
+            );
         }
         for (size, price) in &config.prices {
-            let is_valid = [false, true].iter().all(|tier| (0.0..1e9).contains(&price.of_tier(*tier)));
-            ensure!(is_valid, "the price of {size} must be a number, and at least 0");
+            let is_valid = [false, true]
+                .iter()
+                .all(|tier| (0.0..1e9).contains(&price.of_tier(*tier)));
+            ensure!(
+                is_valid,
+                "the price of {size} must be a number, and at least 0"
+            );
         }
         for network in &config.metadata_addresses {
             let (address, length) = network.split_once('/').unwrap_or((network, "0"));
-            let is_valid = address.parse::<std::net::IpAddr>().is_ok() && length.parse::<u8>().is_ok();
+            let is_valid =
+                address.parse::<std::net::IpAddr>().is_ok() && length.parse::<u8>().is_ok();
             ensure!(
                 is_valid,
                 "`metadata_addresses` has {network}, which is not an address such as 10.0.0.9 or 10.0.0.0/24"
@@ -248,53 +302,108 @@ impl Config {
             );
         }
         provider::check_settings(&config)?;
-        for image in config.images.values().filter(|image| !image.is_empty()).chain(&config.registry) {
+        for image in config
+            .images
+            .values()
+            .filter(|image| !image.is_empty())
+            .chain(&config.registry)
+        {
             runyard_spec::names::image(image).map_err(anyhow::Error::msg)?;
         }
         ensure!(
-            config.retention_days.is_none_or(|days| days > 0.0 && days <= 100_000.0),
+            config
+                .retention_days
+                .is_none_or(|days| days > 0.0 && days <= 100_000.0),
             "`retention_days` must be above 0 and at most 100000; leave it out to keep runs for ever"
         );
         ensure!(
             config.tls_certificate.is_some() == config.tls_key.is_some(),
             "`tls_certificate` and `tls_key` go together"
         );
-        config.addresses.iter().try_for_each(|address| runyard_client::Target::check_address(address))?;
-        config.store.as_deref().map(StoreLocation::parse).transpose()?;
-        config.blobs.as_deref().map(BlobLocation::parse).transpose()?;
+        config
+            .addresses
+            .iter()
+            .try_for_each(|address| runyard_client::Target::check_address(address))?;
+        config
+            .store
+            .as_deref()
+            .map(StoreLocation::parse)
+            .transpose()?;
+        config
+            .blobs
+            .as_deref()
+            .map(BlobLocation::parse)
+            .transpose()?;
         Ok(config)
     }
 
     pub(crate) fn store_location(&self, home: &Path) -> anyhow::Result<StoreLocation> {
-        self.store.as_deref().map_or(Ok(StoreLocation::in_home(home)), StoreLocation::parse)
+        self.store
+            .as_deref()
+            .map_or(Ok(StoreLocation::in_home(home)), StoreLocation::parse)
     }
 
     pub(crate) fn blob_location(&self, home: &Path) -> anyhow::Result<BlobLocation> {
-        self.blobs.as_deref().map_or(Ok(BlobLocation::in_home(home)), BlobLocation::parse)
+        self.blobs
+            .as_deref()
+            .map_or(Ok(BlobLocation::in_home(home)), BlobLocation::parse)
     }
 
     /// Whether the environment variable may hold a secret of the store or the bucket.
     pub(crate) fn is_storage_credential(&self, name: &str) -> bool {
-        let scheme = self.blobs.as_deref().and_then(|url| url.trim().split_once("://")).map(|(scheme, _)| scheme);
+        let scheme = self
+            .blobs
+            .as_deref()
+            .and_then(|url| url.trim().split_once("://"))
+            .map(|(scheme, _)| scheme);
         let of_bucket = [("s3", "AWS_"), ("az", "AZURE_"), ("gs", "GOOGLE_")];
         (self.store.is_some() && name == "PGPASSWORD")
-            || of_bucket.iter().any(|(own, prefix)| scheme == Some(own) && name.starts_with(prefix))
+            || of_bucket
+                .iter()
+                .any(|(own, prefix)| scheme == Some(own) && name.starts_with(prefix))
     }
 
     /// The files of the certificate and of its key.
     pub(crate) fn site_certificate(&self, home: &Path) -> Option<(PathBuf, PathBuf)> {
-        Some((home.join(self.tls_certificate.as_ref()?), home.join(self.tls_key.as_ref()?)))
+        Some((
+            home.join(self.tls_certificate.as_ref()?),
+            home.join(self.tls_key.as_ref()?),
+        ))
     }
 
     /// The configured ones first, which take the place of Azure's.
     pub(crate) fn listed_sizes(&self) -> Vec<Size> {
-        let own = self.sizes.iter().map(|(name, Figures { cpus, memory, gpus, gpu_model })| Size {
-            name: name.clone(),
-            capacity: Some(Capacity { cpus: *cpus, memory: *memory, gpus: *gpus }),
-            gpu_model: gpu_model.clone(),
-        });
-        let is_replaced = |size: &Size| self.sizes.keys().any(|name| name.eq_ignore_ascii_case(&size.name));
-        own.chain(sizes::LISTED.iter().filter(|size| !is_replaced(size)).cloned()).collect()
+        let own = self.sizes.iter().map(
+            |(
+                name,
+                Figures {
+                    cpus,
+                    memory,
+                    gpus,
+                    gpu_model,
+                },
+            )| Size {
+                name: name.clone(),
+                capacity: Some(Capacity {
+                    cpus: *cpus,
+                    memory: *memory,
+                    gpus: *gpus,
+                }),
+                gpu_model: gpu_model.clone(),
+            },
+        );
+        let is_replaced = |size: &Size| {
+            self.sizes
+                .keys()
+                .any(|name| name.eq_ignore_ascii_case(&size.name))
+        };
+        own.chain(
+            sizes::LISTED
+                .iter()
+                .filter(|size| !is_replaced(size))
+                .cloned(),
+        )
+        .collect()
     }
 
     /// As it is listed, whatever letter case a file has it in.
@@ -307,9 +416,16 @@ impl Config {
     }
 
     pub(crate) fn capacity_of(&self, size: &str) -> Option<Capacity> {
-        let own = self.sizes.iter().find(|(name, _)| name.eq_ignore_ascii_case(size));
-        own.map(|(_, own)| Capacity { cpus: own.cpus, memory: own.memory, gpus: own.gpus })
-            .or_else(|| sizes::capacity(size))
+        let own = self
+            .sizes
+            .iter()
+            .find(|(name, _)| name.eq_ignore_ascii_case(size));
+        own.map(|(_, own)| Capacity {
+            cpus: own.cpus,
+            memory: own.memory,
+            gpus: own.gpus,
+        })
+        .or_else(|| sizes::capacity(size))
     }
 
     /// For a node and an hour.
@@ -321,7 +437,8 @@ impl Config {
     }
 
     pub(crate) fn retention(&self) -> Option<Duration> {
-        self.retention_days.map(|days| Duration::from_secs_f64(days * 24.0 * 3600.0))
+        self.retention_days
+            .map(|days| Duration::from_secs_f64(days * 24.0 * 3600.0))
     }
 
     pub(crate) fn upload_grace(&self) -> Duration {
@@ -353,26 +470,50 @@ mod tests {
 
     #[test]
     fn a_mistake_names_its_line_and_the_valid_keys_but_not_its_value() {
-        let error = Config::parse("max_attempts = 2\nstroe = \"postgres://u:hunter2@db\"").err().unwrap().to_string();
+        let error = Config::parse("max_attempts = 2\nstroe = \"postgres://u:hunter2@db\"")
+            .err()
+            .unwrap()
+            .to_string();
         assert!(
-            error.starts_with("line 2: `stroe` is not a key (did you mean `store`?)") && !error.contains("hunter2"),
+            error.starts_with("line 2: `stroe` is not a key (did you mean `store`?)")
+                && !error.contains("hunter2"),
             "{error}"
         );
-        assert!(Config::parse("sample_seconds = 0").err().unwrap().to_string().contains("must be from 1"));
+        assert!(
+            Config::parse("sample_seconds = 0")
+                .err()
+                .unwrap()
+                .to_string()
+                .contains("must be from 1")
+        );
     }
 
     #[test]
     fn a_url_under_the_wrong_key_or_scheme_is_refused_without_its_password() {
-        for key in ["store", "blobs", "max_attempts", "cache_budget", "addresses"] {
-            let error = Config::parse(&format!("{key} = 'mysql://u:hunter2@db'")).err().unwrap().to_string();
+        for key in [
+            "store",
+            "blobs",
+            "max_attempts",
+            "cache_budget",
+            "addresses",
+        ] {
+            let error = Config::parse(&format!("{key} = 'mysql://u:hunter2@db'"))
+                .err()
+                .unwrap()
+                .to_string();
             assert!(!error.contains("hunter2"), "{error}");
         }
     }
 
     #[test]
     fn a_setting_that_was_added_below_a_table_is_not_taken_for_a_mirror() {
-        let error = Config::parse("[channels]\n'*' = 'conda-forge'\nstore = 'postgres://db/x'").err().unwrap();
-        assert!(error.to_string().starts_with("`store` is under [channels]"), "{error}");
+        let error = Config::parse("[channels]\n'*' = 'conda-forge'\nstore = 'postgres://db/x'")
+            .err()
+            .unwrap();
+        assert!(
+            error.to_string().starts_with("`store` is under [channels]"),
+            "{error}"
+        );
     }
 
     #[test]

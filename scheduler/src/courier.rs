@@ -33,12 +33,24 @@ pub(crate) async fn keep_delivering(shared: Arc<Shared>) {
         let mut sleep = Duration::MAX;
         match shared.store.next_deliveries().await {
             Ok(waiting) => {
-                for (webhook, due_at) in waiting.into_iter().filter(|(it, _)| !busy.contains(it)).collect::<Vec<_>>() {
+                for (webhook, due_at) in waiting
+                    .into_iter()
+                    .filter(|(it, _)| !busy.contains(it))
+                    .collect::<Vec<_>>()
+                {
                     match due_at - unix_millis() {
-                        left @ 1.. => sleep = sleep.min(Duration::from_millis(left as u64)).min(LONGEST_SLEEP),
+                        left @ 1.. => {
+                            sleep = sleep
+                                .min(Duration::from_millis(left as u64))
+                                .min(LONGEST_SLEEP)
+                        }
                         _ => {
                             busy.insert(webhook.clone());
-                            rounds.push(shared.spawn(deliver_round(shared.clone(), webhook.clone())).map(|_| webhook));
+                            rounds.push(
+                                shared
+                                    .spawn(deliver_round(shared.clone(), webhook.clone()))
+                                    .map(|_| webhook),
+                            );
                         }
                     }
                 }
@@ -64,35 +76,84 @@ async fn deliver_round(shared: Arc<Shared>, (workspace, webhook): (String, Strin
 
 async fn deliver_due(shared: &Shared, workspace: &str, webhook: &str) -> anyhow::Result<()> {
     let deliver = async |delivery: Delivery| {
-        let error = send(shared, &delivery).await.err().map(|error| format!("{error:#}"));
+        let error = send(shared, &delivery)
+            .await
+            .err()
+            .map(|error| format!("{error:#}"));
         let (now, webhook) = (unix_millis(), &delivery.webhook);
         let age = now - delivery.created_at;
         let is_given_up = age > 24 * HOUR_MILLIS;
-        error.iter().for_each(|error| tracing::warn!(webhook, error, is_given_up, "an event could not be delivered"));
-        let again = error.filter(|_| !is_given_up).map(|error| (now + age.clamp(1000, HOUR_MILLIS), error));
+        error.iter().for_each(|error| {
+            tracing::warn!(
+                webhook,
+                error,
+                is_given_up,
+                "an event could not be delivered"
+            )
+        });
+        let again = error
+            .filter(|_| !is_given_up)
+            .map(|error| (now + age.clamp(1000, HOUR_MILLIS), error));
         shared.store.settle_delivery(&delivery, again).await
     };
-    try_join_all(shared.store.due_deliveries(workspace, webhook).await?.into_iter().map(deliver)).await.map(drop)
+    try_join_all(
+        shared
+            .store
+            .due_deliveries(workspace, webhook)
+            .await?
+            .into_iter()
+            .map(deliver),
+    )
+    .await
+    .map(drop)
 }
 
 /// No error holds the URL.
 pub(crate) async fn send(shared: &Shared, delivery: &Delivery) -> anyhow::Result<()> {
-    let Delivery { workspace, webhook, body, .. } = delivery;
-    let (_, sealed) = shared.store.webhooks(workspace, Some(webhook)).await?.pop().context("it has been deleted")?;
-    let Address { url, signing_key } =
-        serde_json::from_slice(&vault::open(&shared.home, &place(workspace, webhook), &sealed)?)?;
+    let Delivery {
+        workspace,
+        webhook,
+        body,
+        ..
+    } = delivery;
+    let (_, sealed) = shared
+        .store
+        .webhooks(workspace, Some(webhook))
+        .await?
+        .pop()
+        .context("it has been deleted")?;
+    let Address { url, signing_key } = serde_json::from_slice(&vault::open(
+        &shared.home,
+        &place(workspace, webhook),
+        &sealed,
+    )?)?;
     runyard_client::tls::install_provider();
-    let client =
-        reqwest::Client::builder().redirect(reqwest::redirect::Policy::none()).timeout(REQUEST_TIMEOUT).build()?;
-    let mut request = client.post(url).header("content-type", "application/json").header("user-agent", "runyard");
+    let client = reqwest::Client::builder()
+        .redirect(reqwest::redirect::Policy::none())
+        .timeout(REQUEST_TIMEOUT)
+        .build()?;
+    let mut request = client
+        .post(url)
+        .header("content-type", "application/json")
+        .header("user-agent", "runyard");
     if !signing_key.is_empty() {
-        let tag = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, signing_key.as_bytes()), body.as_bytes());
-        let digits: String = tag.as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
+        let tag = hmac::sign(
+            &hmac::Key::new(hmac::HMAC_SHA256, signing_key.as_bytes()),
+            body.as_bytes(),
+        );
+        let digits: String = tag
+            .as_ref()
+            .iter()
+            .map(|byte| format!("{byte:02x}"))
+            .collect();
         request = request.header("runyard-signature", format!("sha256={digits}"));
     }
     let sent = request.body(body.clone()).send().await;
-    let status =
-        sent.map_err(|error| anyhow::anyhow!("{}", anyhow::Error::new(error.without_url()).root_cause()))?.status();
+    let status = sent
+        .map_err(|error| {
+            anyhow::anyhow!("{}", anyhow::Error::new(error.without_url()).root_cause())
+        })?
+        .status();
     ensure!(status.is_success(), "it answered {status}");
     Ok(())
 }

@@ -48,7 +48,13 @@ pub(crate) struct Candidate {
 
 impl Candidate {
     pub fn new(site: Arc<Site>) -> Self {
-        Self { site, refusal: watch::Sender::new(None), last_epoch: None, watched: None, announced: Instant::now() }
+        Self {
+            site,
+            refusal: watch::Sender::new(None),
+            last_epoch: None,
+            watched: None,
+            announced: Instant::now(),
+        }
     }
 
     /// `None` if the process is to exit. A passing failure is an error only at the very first try.
@@ -72,12 +78,17 @@ impl Candidate {
             let _ends_standing_by = over.clone().drop_guard();
             site.exit.run_until_cancelled(self.campaign()).await
         };
-        let (won, served) = tokio::join!(campaign, api::stand_by(site.clone(), refusal, listener, over.clone()));
+        let (won, served) = tokio::join!(
+            campaign,
+            api::stand_by(site.clone(), refusal, listener, over.clone())
+        );
         served.and(won.transpose())
     }
 
     pub fn note_end(&mut self, failure: Option<Status>) {
-        failure.into_iter().for_each(|failure| self.refuse_with(failure));
+        failure
+            .into_iter()
+            .for_each(|failure| self.refuse_with(failure));
     }
 
     async fn campaign(&mut self) -> anyhow::Result<Term> {
@@ -107,7 +118,10 @@ impl Candidate {
 
     async fn try_to_lead(&mut self, store: &Store) -> anyhow::Result<Option<Term>> {
         self.site.reserve.tend();
-        let Some(store) = timeout(LEASE, self.try_to_take(store)).await.context("the store does not answer")?? else {
+        let Some(store) = timeout(LEASE, self.try_to_take(store))
+            .await
+            .context("the store does not answer")??
+        else {
             return Ok(None);
         };
         self.last_epoch = Some(store.epoch());
@@ -119,18 +133,35 @@ impl Candidate {
         store.check_reachable(&site.location).await?;
         // Whoever changes what is checked here changes the lease afterwards, so that is read first.
         let lease = store.lease().await?;
-        ensure!(store.has_this_format().await?, Unfit("a newer Runyard has upgraded the store; upgrade this one too"));
+        ensure!(
+            store.has_this_format().await?,
+            Unfit("a newer Runyard has upgraded the store; upgrade this one too")
+        );
         let has_blobs = store.setting(owner::SETTING).await? == site.blob_mark;
-        ensure!(has_blobs, Unfit("the blobs have been moved; set `blobs` in config.toml to their new place"));
-        let has_live_leader = self.watched.as_ref().is_some_and(|(seen, _)| *seen != lease && !lease.holder.is_empty());
+        ensure!(
+            has_blobs,
+            Unfit("the blobs have been moved; set `blobs` in config.toml to their new place")
+        );
+        let has_live_leader = self
+            .watched
+            .as_ref()
+            .is_some_and(|(seen, _)| *seen != lease && !lease.holder.is_empty());
         ensure!(
             !(has_live_leader && site.config.blobs.is_none()),
-            Unfit("a standby must share the leader's blobs; move them with `runyard server migrate --blobs URL`")
+            Unfit(
+                "a standby must share the leader's blobs; move them with `runyard server migrate --blobs URL`"
+            )
         );
         // Otherwise two copies of one home, with one id, would depose each other for ever.
         let may_be_own = self.refusal.borrow().is_none() || self.last_epoch == Some(lease.epoch);
-        let since = self.watched.take().filter(|(seen, _)| *seen == lease).map_or(Instant::now(), |(_, since)| since);
-        let is_free = lease.holder.is_empty() || (lease.holder == site.own.id && may_be_own) || since.elapsed() > LEASE;
+        let since = self
+            .watched
+            .take()
+            .filter(|(seen, _)| *seen == lease)
+            .map_or(Instant::now(), |(_, since)| since);
+        let is_free = lease.holder.is_empty()
+            || (lease.holder == site.own.id && may_be_own)
+            || since.elapsed() > LEASE;
         if (is_free || !site.location.is_postgres())
             && let Some(store) = store.take_lease(&lease, &site.own.id).await?
         {
@@ -139,14 +170,22 @@ impl Candidate {
         site.read_peers(store).await?;
         announce_if_due(&site, store, &mut self.announced).await?;
         let hint = "name every scheduler in RUNYARD_SERVER, with commas between";
-        self.refuse_with(refuse(Code::Unavailable, format!("this scheduler stands by for {}", lease.holder), hint));
+        self.refuse_with(refuse(
+            Code::Unavailable,
+            format!("this scheduler stands by for {}", lease.holder),
+            hint,
+        ));
         self.watched = Some((lease, since));
         Ok(None)
     }
 
     fn refuse_with(&self, refusal: Status) {
         let why = refusal.message().to_owned();
-        if self.refusal.send_replace(Some(refusal)).is_none_or(|before| before.message() != why) {
+        if self
+            .refusal
+            .send_replace(Some(refusal))
+            .is_none_or(|before| before.message() != why)
+        {
             tracing::warn!(why, "not leading");
         }
         self.site.publish_standing(Some(why));
@@ -161,7 +200,10 @@ pub(crate) async fn keep_lease(site: &Site, store: &Store) -> anyhow::Error {
     let renew = async {
         loop {
             sleep(RENEW_EVERY).await;
-            let (mut failure, deadline) = (anyhow::anyhow!("the store does not answer"), Instant::now() + LEASE);
+            let (mut failure, deadline) = (
+                anyhow::anyhow!("the store does not answer"),
+                Instant::now() + LEASE,
+            );
             loop {
                 match tokio::time::timeout_at(deadline, store.renew_lease()).await {
                     Ok(Ok(())) => break,
@@ -189,7 +231,13 @@ pub(crate) async fn keep_lease(site: &Site, store: &Store) -> anyhow::Error {
 }
 
 async fn announce_if_due(site: &Site, store: &Store, last: &mut Instant) -> anyhow::Result<()> {
-    if last.elapsed() > ANNOUNCE_EVERY || !site.peers.borrow().iter().any(|peer| peer.id == site.own.id) {
+    if last.elapsed() > ANNOUNCE_EVERY
+        || !site
+            .peers
+            .borrow()
+            .iter()
+            .any(|peer| peer.id == site.own.id)
+    {
         store.announce(&site.own).await?;
         *last = Instant::now();
     }

@@ -6,7 +6,9 @@
 use std::{sync::Arc, time::Duration};
 
 use anyhow::Context;
-use runyard_planner::{Changes, ComputeName, Input, Machine, NodeName, Planner, Policy, Run, RunId};
+use runyard_planner::{
+    Changes, ComputeName, Input, Machine, NodeName, Planner, Policy, Run, RunId,
+};
 use runyard_proto::{AuditEntry, ComputeSpec};
 use tokio::sync::{mpsc, oneshot};
 use tonic::Status;
@@ -78,11 +80,22 @@ impl EngineHandle {
 
     /// Does not wait for the commit. If that fails, agents are made to tell everything again.
     pub async fn tell(&self, input: Input) {
-        let _ = self.0.send(Message::Apply(input.into(), oneshot::channel().0)).await;
+        let _ = self
+            .0
+            .send(Message::Apply(input.into(), oneshot::channel().0))
+            .await;
     }
 
     pub async fn submit(&self, run: NewRun, input: Option<Input>) -> Result<RunId, Status> {
-        self.submit_and_read(Submission { run, input, audit_entry: None }, |_, accepted| accepted.id).await
+        self.submit_and_read(
+            Submission {
+                run,
+                input,
+                audit_entry: None,
+            },
+            |_, accepted| accepted.id,
+        )
+        .await
     }
 
     /// Reads once the run is durable.
@@ -92,15 +105,17 @@ impl EngineHandle {
         read: impl FnOnce(&Planner, Accepted) -> T + Send + 'static,
     ) -> Result<T, Status> {
         self.call(|reply| {
-            let answer =
-                move |result: Result<(&Planner, _), _>| drop(reply.send(result.map(|(it, run)| read(it, run))));
+            let answer = move |result: Result<(&Planner, _), _>| {
+                drop(reply.send(result.map(|(it, run)| read(it, run))))
+            };
             Message::Submit(submission.into(), Box::new(answer))
         })
         .await
     }
 
     pub async fn put_compute(&self, spec: ComputeSpec, policy: Policy) -> Result<(), Status> {
-        self.call(|reply| Message::PutCompute(spec.into(), policy, reply)).await
+        self.call(|reply| Message::PutCompute(spec.into(), policy, reply))
+            .await
     }
 
     pub async fn join(&self, joiner: Joiner) -> Result<NodeName, Status> {
@@ -112,13 +127,18 @@ impl EngineHandle {
         &self,
         read: impl FnOnce(&Planner) -> T + Send + 'static,
     ) -> Result<T, Status> {
-        self.call(|reply| Message::Read(Box::new(move |planner| drop(reply.send(planner.map(read)))))).await
+        self.call(|reply| {
+            Message::Read(Box::new(move |planner| drop(reply.send(planner.map(read)))))
+        })
+        .await
     }
 
     async fn call<T>(&self, message: impl FnOnce(Reply<T>) -> Message) -> Result<T, Status> {
         let (reply, answer) = oneshot::channel();
         let _ = self.0.send(message(reply)).await;
-        answer.await.unwrap_or_else(|_| Err(Status::unavailable("the scheduler is stopping")))
+        answer
+            .await
+            .unwrap_or_else(|_| Err(Status::unavailable("the scheduler is stopping")))
     }
 }
 
@@ -132,18 +152,34 @@ pub(crate) struct Engine {
 impl Engine {
     pub async fn start(shared: Arc<Shared>, inbox: mpsc::Receiver<Message>) -> anyhow::Result<()> {
         let snapshot = shared.store.load_snapshot().await?;
-        shared.computes.update(shared.store.compute_specs().await?, &[]);
+        shared
+            .computes
+            .update(shared.store.compute_specs().await?, &[]);
         let mut providers = provider::Driver::new(shared.clone());
-        let news = if shared.inertia.is_some() { Vec::new() } else { providers.take_over(&snapshot).await? };
+        let news = if shared.inertia.is_some() {
+            Vec::new()
+        } else {
+            providers.take_over(&snapshot).await?
+        };
         let mut planner = Planner::restore(now(), shared.config.planner_settings(), snapshot);
-        news.into_iter().try_for_each(|input| planner.apply(now(), input))?;
-        planner.live_runs().for_each(|run| family::track(&shared, run));
-        let engine = Self { shared: shared.clone(), planner, providers, clock: ClockWatch::start() };
+        news.into_iter()
+            .try_for_each(|input| planner.apply(now(), input))?;
+        planner
+            .live_runs()
+            .for_each(|run| family::track(&shared, run));
+        let engine = Self {
+            shared: shared.clone(),
+            planner,
+            providers,
+            clock: ClockWatch::start(),
+        };
         let task = shared.spawn(engine.run(inbox));
         // Serving without a planner would only look alive.
         tokio::spawn(async move {
             if let Err(error) = task.await {
-                shared.end_term(Status::unavailable(format!("the planner's task failed: {error}")));
+                shared.end_term(Status::unavailable(format!(
+                    "the planner's task failed: {error}"
+                )));
             }
         });
         Ok(())
@@ -153,19 +189,30 @@ impl Engine {
         let mut messages = Vec::new();
         loop {
             let mut answers = Vec::new();
-            let commit = tokio::time::timeout(COMMIT_TIMEOUT, self.commit(std::mem::take(&mut messages), &mut answers));
+            let commit = tokio::time::timeout(
+                COMMIT_TIMEOUT,
+                self.commit(std::mem::take(&mut messages), &mut answers),
+            );
             match commit.await.context("the store does not answer").flatten() {
                 Ok(changes) => self.act(changes),
                 Err(error) => {
                     let status = unavailable(&error);
-                    answers.into_iter().for_each(|answer| answer(Err(status.clone())));
+                    answers
+                        .into_iter()
+                        .for_each(|answer| answer(Err(status.clone())));
                     return self.shared.end_term(status);
                 }
             }
-            answers.into_iter().for_each(|answer| answer(Ok(&self.planner)));
+            answers
+                .into_iter()
+                .for_each(|answer| answer(Ok(&self.planner)));
 
-            let deadline = self.planner.next_deadline().filter(|_| self.shared.inertia.is_none());
-            let sleep = deadline.map(|it| Duration::from_millis((it.0 - now().0).max(0) as u64).min(LONGEST_SLEEP));
+            let deadline = self
+                .planner
+                .next_deadline()
+                .filter(|_| self.shared.inertia.is_none());
+            let sleep = deadline
+                .map(|it| Duration::from_millis((it.0 - now().0).max(0) as u64).min(LONGEST_SLEEP));
             let asleep_at = steady_millis();
             tokio::select! {
                 _ = inbox.recv_many(&mut messages, INBOX_CAPACITY) => {}
@@ -173,16 +220,28 @@ impl Engine {
             }
             let millis = steady_millis() - asleep_at;
             if sleep.is_some_and(|sleep| millis > (sleep + LONGEST_OVERSLEEP).as_millis() as i64) {
-                messages.insert(0, Message::Apply(Input::Paused { millis }.into(), oneshot::channel().0));
+                messages.insert(
+                    0,
+                    Message::Apply(Input::Paused { millis }.into(), oneshot::channel().0),
+                );
             }
         }
     }
 
-    async fn commit(&mut self, messages: Vec<Message>, answers: &mut Vec<Answer>) -> anyhow::Result<Changes> {
+    async fn commit(
+        &mut self,
+        messages: Vec<Message>,
+        answers: &mut Vec<Answer>,
+    ) -> anyhow::Result<Changes> {
         self.shared.reserve.tend();
         let mut batch = self.shared.store.batch();
-        let new_runs =
-            messages.iter().filter_map(|it| if let Message::Submit(it, _) = it { Some(&it.run) } else { None });
+        let new_runs = messages.iter().filter_map(|it| {
+            if let Message::Submit(it, _) = it {
+                Some(&it.run)
+            } else {
+                None
+            }
+        });
         // A failure comes last, so that every caller hears of it.
         let looked_up = batch.look_up(&new_runs.collect::<Vec<_>>()).await;
         if let Some(millis) = self.clock.jump() {
@@ -192,16 +251,28 @@ impl Engine {
         for message in messages {
             match message {
                 Message::Apply(input, reply) => {
-                    answers.push(answer(reply, self.planner.apply(now(), *input).map_err(refused)));
+                    answers.push(answer(
+                        reply,
+                        self.planner.apply(now(), *input).map_err(refused),
+                    ));
                 }
                 Message::PutCompute(spec, policy, reply) => {
                     let name = ComputeName::from(spec.name.as_str());
-                    let applied = self.planner.apply(now(), Input::PutCompute { name, policy });
-                    answers.push(answer(reply, applied.map(|()| batch.put_compute_spec(*spec)).map_err(refused)));
+                    let applied = self
+                        .planner
+                        .apply(now(), Input::PutCompute { name, policy });
+                    answers.push(answer(
+                        reply,
+                        applied
+                            .map(|()| batch.put_compute_spec(*spec))
+                            .map_err(refused),
+                    ));
                 }
                 Message::Submit(submission, answer) => {
                     let accepted = self.submit(&mut batch, *submission);
-                    answers.push(Box::new(move |committed| answer(committed.and_then(|it| Ok((it, accepted?))))));
+                    answers.push(Box::new(move |committed| {
+                        answer(committed.and_then(|it| Ok((it, accepted?))))
+                    }));
                 }
                 Message::Join(joiner, reply) => {
                     answer_unless_failed(answers, reply, self.join(&mut batch, joiner).await)?
@@ -210,37 +281,73 @@ impl Engine {
             }
         }
         looked_up?;
-        let changes =
-            if self.shared.inertia.is_some() { self.planner.stand_still() } else { self.planner.decide(now()) };
+        let changes = if self.shared.inertia.is_some() {
+            self.planner.stand_still()
+        } else {
+            self.planner.decide(now())
+        };
         let specs = batch.compute_specs.clone();
         let began = std::time::Instant::now();
         batch.commit(&changes).await?;
-        self.shared.computes.update(specs.into_values(), &changes.removed_computes);
+        self.shared
+            .computes
+            .update(specs.into_values(), &changes.removed_computes);
         if changes.has_records() {
-            self.shared.metrics.commit_seconds.observe(began.elapsed().as_secs_f64());
+            self.shared
+                .metrics
+                .commit_seconds
+                .observe(began.elapsed().as_secs_f64());
         }
         Ok(changes)
     }
 
-    async fn join(&mut self, batch: &mut Batch, joiner: Joiner) -> anyhow::Result<Result<NodeName, Status>> {
-        let Joiner { compute, name, machine, credential_hash } = joiner;
+    async fn join(
+        &mut self,
+        batch: &mut Batch,
+        joiner: Joiner,
+    ) -> anyhow::Result<Result<NodeName, Status>> {
+        let Joiner {
+            compute,
+            name,
+            machine,
+            credential_hash,
+        } = joiner;
         match batch.find_token(&credential_hash).await? {
             Some(Holder::Node(node)) => return Ok(Ok(node)),
             Some(_) => return Ok(Err(invalid("the credential must be a new secret"))),
             None => {}
         }
         let node = self.planner.free_node_name(&name);
-        let joined = self.planner.apply(now(), Input::Join { node: node.clone(), compute, machine });
-        Ok(joined.map(|()| batch.add_credential(credential_hash, node.clone())).map(|()| node).map_err(refused))
+        let joined = self.planner.apply(
+            now(),
+            Input::Join {
+                node: node.clone(),
+                compute,
+                machine,
+            },
+        );
+        Ok(joined
+            .map(|()| batch.add_credential(credential_hash, node.clone()))
+            .map(|()| node)
+            .map_err(refused))
     }
 
     fn submit(&mut self, batch: &mut Batch, submission: Submission) -> Result<Accepted, Status> {
-        let Submission { run, input, audit_entry } = submission;
+        let Submission {
+            run,
+            input,
+            audit_entry,
+        } = submission;
         let accepted = match (batch.submissions.existing(&run), input) {
             (Some(Existing::SameKey(id)), _) => Accepted { id, is_new: false },
             (Some(Existing::SameName), _) => return Err(name_taken(&run.name)),
-            (Some(Existing::NoWorkspace), _) => return Err(Status::not_found("the workspace has just been deleted")),
-            (None, None) => Accepted { id: self.planner.take_run_id(), is_new: true },
+            (Some(Existing::NoWorkspace), _) => {
+                return Err(Status::not_found("the workspace has just been deleted"));
+            }
+            (None, None) => Accepted {
+                id: self.planner.take_run_id(),
+                is_new: true,
+            },
             (None, Some(input)) => {
                 let id = self.planner.next_run_id();
                 self.planner.apply(now(), input).map_err(refused)?;
@@ -269,7 +376,11 @@ impl Engine {
         for (node, assignments) in changes.desired {
             shared.fleet.set_desired(node, assignments);
         }
-        if !changes.lost_nodes.is_empty() || changes.runs.iter().any(|run| run.end.is_some() && run.child_of.is_none())
+        if !changes.lost_nodes.is_empty()
+            || changes
+                .runs
+                .iter()
+                .any(|run| run.end.is_some() && run.child_of.is_none())
         {
             shared.event_happened.notify_one();
         }
@@ -284,7 +395,10 @@ impl Engine {
 }
 
 fn announce(shared: &Arc<Shared>, run: &Run) {
-    let reason = run.end.as_ref().map(|end| end.reason.lines().next().unwrap_or_default());
+    let reason = run
+        .end
+        .as_ref()
+        .map(|end| end.reason.lines().next().unwrap_or_default());
     let (attempt, status) = (run.attempts.len(), run.status().name());
     if run.end.is_none() && attempt <= 1 {
         tracing::debug!(run = %run.name, attempt, status, "a run changed");
@@ -293,13 +407,21 @@ fn announce(shared: &Arc<Shared>, run: &Run) {
     }
     if run.end.is_some() {
         shared.metrics.count_ended(run.status(), 1);
-        shared.metrics.retried.inc_by(run.attempts.len().saturating_sub(1) as u64);
+        shared
+            .metrics
+            .retried
+            .inc_by(run.attempts.len().saturating_sub(1) as u64);
     }
     let live_attempt = run.live_attempt().map(|_| run.attempts.len() as u32);
     if live_attempt.is_none() {
         shared.fleet.set_activity(run.id, None);
     }
-    for key in shared.logs.open_logs(run.id).into_iter().filter(|key| Some(key.attempt) != live_attempt) {
+    for key in shared
+        .logs
+        .open_logs(run.id)
+        .into_iter()
+        .filter(|key| Some(key.attempt) != live_attempt)
+    {
         let owned = shared.clone();
         shared.spawn(async move {
             while let Err(error) = owned.logs.close(key).await {
@@ -318,8 +440,10 @@ fn answer_unless_failed<T: Send + 'static>(
     reply: Reply<T>,
     result: anyhow::Result<Result<T, Status>>,
 ) -> anyhow::Result<()> {
-    let (result, failure) =
-        result.map_or_else(|error| (Err(Status::unavailable("")), Err(error)), |result| (result, Ok(())));
+    let (result, failure) = result.map_or_else(
+        |error| (Err(Status::unavailable("")), Err(error)),
+        |result| (result, Ok(())),
+    );
     answers.push(answer(reply, result));
     failure
 }

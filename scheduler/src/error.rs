@@ -34,7 +34,10 @@ pub(crate) fn unavailable(error: &anyhow::Error) -> Status {
 
 /// For telling a run whose results are stuck why they may be.
 pub(crate) fn recent_failure() -> Option<String> {
-    lock(&LAST_FAILURE).clone().filter(|(at, _)| at.elapsed() < Duration::from_secs(15)).map(|(_, message)| message)
+    lock(&LAST_FAILURE)
+        .clone()
+        .filter(|(at, _)| at.elapsed() < Duration::from_secs(15))
+        .map(|(_, message)| message)
 }
 
 pub(crate) fn storage_failure(error: &anyhow::Error) -> Status {
@@ -45,21 +48,34 @@ pub(crate) fn storage_failure(error: &anyhow::Error) -> Status {
         return disk_full();
     }
     let message = format!("the scheduler's storage failed: {}", error.root_cause());
-    refuse(Code::Unavailable, message, "check its disk, database and bucket, and try again")
+    refuse(
+        Code::Unavailable,
+        message,
+        "check its disk, database and bucket, and try again",
+    )
 }
 
 fn is_disk_full(cause: &(dyn std::error::Error + 'static)) -> bool {
     match (cause.downcast_ref::<io::Error>(), cause.downcast_ref()) {
-        (Some(error), _) => matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded),
+        (Some(error), _) => matches!(
+            error.kind(),
+            io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded
+        ),
         // SQLite's code, and PostgreSQL's.
-        (_, Some(sqlx::Error::Database(error))) => matches!(error.code().as_deref(), Some("13" | "53100")),
+        (_, Some(sqlx::Error::Database(error))) => {
+            matches!(error.code().as_deref(), Some("13" | "53100"))
+        }
         _ => false,
     }
 }
 
 pub(crate) fn disk_full() -> Status {
     let hint = "free some space there, with `runyard job delete -n NAME` for one; running jobs go on meanwhile";
-    refuse(Code::ResourceExhausted, "the scheduler's disk is full", hint)
+    refuse(
+        Code::ResourceExhausted,
+        "the scheduler's disk is full",
+        hint,
+    )
 }
 
 pub(crate) fn invalid(message: impl AsRef<str>) -> Status {
@@ -132,13 +148,18 @@ pub(crate) fn refused(refusal: Refusal) -> Status {
 
 /// For a reason that is stored, and so has no place for a hint.
 pub(crate) fn with_hint(status: &Status) -> String {
-    let hint = runyard_proto::refusal::hint(status).map(|hint| format!("; {hint}")).unwrap_or_default();
+    let hint = runyard_proto::refusal::hint(status)
+        .map(|hint| format!("; {hint}"))
+        .unwrap_or_default();
     format!("{}{hint}", status.message())
 }
 
 /// Whether the same call may succeed later.
 pub(crate) fn may_pass(status: &Status) -> bool {
-    matches!(status.code(), Code::Unavailable | Code::ResourceExhausted | Code::Aborted)
+    matches!(
+        status.code(),
+        Code::Unavailable | Code::ResourceExhausted | Code::Aborted
+    )
 }
 
 pub(crate) fn vault_failure(error: anyhow::Error) -> Status {

@@ -14,7 +14,9 @@ use tokio::{
     time::{Instant, sleep, timeout},
 };
 
-use crate::{Shared, blobs::Thoroughness, error::unavailable, leader::dependents::runs_that_schedules_read};
+use crate::{
+    Shared, blobs::Thoroughness, error::unavailable, leader::dependents::runs_that_schedules_read,
+};
 
 const HOUR: Duration = Duration::from_secs(3600);
 /// Soon enough for a personal scheduler, which may not live for a day.
@@ -63,18 +65,26 @@ impl Janitor {
 
 /// A backup needs the blobs of the moment at which it began, and holds a lock on the home's folder meanwhile.
 fn is_being_backed_up(home: &std::path::Path) -> bool {
-    std::fs::File::open(home).is_ok_and(|folder| matches!(folder.try_lock(), Err(std::fs::TryLockError::WouldBlock)))
+    std::fs::File::open(home)
+        .is_ok_and(|folder| matches!(folder.try_lock(), Err(std::fs::TryLockError::WouldBlock)))
 }
 
 pub(crate) async fn keep_tidy(shared: Arc<Shared>) {
-    let interval = shared.config.retention().map_or(HOUR, |kept| (kept / 2).clamp(Duration::from_secs(1), HOUR));
+    let interval = shared
+        .config
+        .retention()
+        .map_or(HOUR, |kept| (kept / 2).clamp(Duration::from_secs(1), HOUR));
     let mut next_sweep = Instant::now() + FIRST_SWEEP;
     loop {
         while is_being_backed_up(&shared.home) {
             sleep(Duration::from_secs(1)).await;
         }
         let began = Instant::now();
-        let thoroughness = if began < next_sweep { Thoroughness::Indexed } else { Thoroughness::Everything };
+        let thoroughness = if began < next_sweep {
+            Thoroughness::Indexed
+        } else {
+            Thoroughness::Everything
+        };
         if thoroughness == Thoroughness::Everything {
             next_sweep = began + SWEEP_EVERY;
         }
@@ -88,12 +98,22 @@ pub(crate) async fn keep_tidy(shared: Arc<Shared>) {
     }
 }
 
-pub(crate) async fn tidy(shared: &Shared, thoroughness: Thoroughness) -> anyhow::Result<CollectGarbageResponse> {
+pub(crate) async fn tidy(
+    shared: &Shared,
+    thoroughness: Thoroughness,
+) -> anyhow::Result<CollectGarbageResponse> {
     let _turn = shared.janitor.turn.lock().await;
     shared.reserve.tend();
     if let Some(kept) = shared.config.retention() {
-        let read: Vec<_> = runs_that_schedules_read(&shared.store).await?.into_iter().map(|(_, run)| run).collect();
-        shared.store.delete_runs_ended_before(unix_millis().saturating_sub(kept.as_millis() as i64), &read).await?;
+        let read: Vec<_> = runs_that_schedules_read(&shared.store)
+            .await?
+            .into_iter()
+            .map(|(_, run)| run)
+            .collect();
+        shared
+            .store
+            .delete_runs_ended_before(unix_millis().saturating_sub(kept.as_millis() as i64), &read)
+            .await?;
     }
     let runs = shared.store.purge_deleted_runs().await?;
     let has_garbage = shared.janitor.has_garbage.swap(false, Ordering::Relaxed);

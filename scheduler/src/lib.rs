@@ -81,7 +81,10 @@ impl Scheduler {
         net::allow_many_connections();
         let site = Site::open(options, listener.local_addr()?).await?;
         let listener = Listener::start(listener, site.tls.clone(), site.config.tls);
-        Ok(Self { site: Arc::new(site), listener })
+        Ok(Self {
+            site: Arc::new(site),
+            listener,
+        })
     }
 
     /// That of the nodes on its own machine, if it may start any.
@@ -98,7 +101,11 @@ impl Scheduler {
     /// Nodes and their runs are left as they are, for the next leader to take over.
     pub async fn serve(self, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
         let Self { site, mut listener } = self;
-        tracing::info!(url = site.url, installation = site.installation, "the scheduler is listening");
+        tracing::info!(
+            url = site.url,
+            installation = site.installation,
+            "the scheduler is listening"
+        );
         let mut candidate = Candidate::new(site.clone());
         let terms = async {
             while let Some(term) = candidate.win(&mut listener).await? {

@@ -39,7 +39,12 @@ impl Tail {
 
 impl Logs {
     pub fn new(store: Store, blobs: Blobs) -> Self {
-        Self { store, blobs, open: Mutex::default(), grown: Wakers::default() }
+        Self {
+            store,
+            blobs,
+            open: Mutex::default(),
+            grown: Wakers::default(),
+        }
     }
 
     pub async fn append(
@@ -52,8 +57,14 @@ impl Logs {
         let tail = match self.tail(key) {
             Some(tail) => tail,
             None => {
-                let tail = Tail { stored: self.store.log_length(key).await?, pending: Vec::new() };
-                lock(&self.open).entry(key).or_insert(Arc::new(tail.into())).clone()
+                let tail = Tail {
+                    stored: self.store.log_length(key).await?,
+                    pending: Vec::new(),
+                };
+                lock(&self.open)
+                    .entry(key)
+                    .or_insert(Arc::new(tail.into()))
+                    .clone()
             }
         };
         let mut tail = tail.lock().await;
@@ -62,14 +73,20 @@ impl Logs {
             self.flush(key, &mut tail).await?;
         }
         let overlap = tail.received().checked_sub(offset);
-        if let Some(new) = overlap.and_then(|overlap| data.get(overlap as usize..)).filter(|new| !new.is_empty()) {
+        if let Some(new) = overlap
+            .and_then(|overlap| data.get(overlap as usize..))
+            .filter(|new| !new.is_empty())
+        {
             tail.pending.extend_from_slice(new);
             self.grown.wake(&key.run);
         }
         if flush || tail.pending.len() >= SEGMENT_BYTES {
             self.flush(key, &mut tail).await?;
         }
-        Ok(AppendLogResponse { received: tail.received(), stored: tail.stored })
+        Ok(AppendLogResponse {
+            received: tail.received(),
+            stored: tail.stored,
+        })
     }
 
     async fn flush(&self, key: LogKey, tail: &mut Tail) -> anyhow::Result<()> {
@@ -77,19 +94,42 @@ impl Logs {
             0 => return Ok(()),
             1..=LONGEST_ROW_BYTES => (SegmentData::Row(tail.pending.clone()), None),
             _ => {
-                let (hash, pin) = self.blobs.put(Bytes::copy_from_slice(&tail.pending), None).await?;
+                let (hash, pin) = self
+                    .blobs
+                    .put(Bytes::copy_from_slice(&tail.pending), None)
+                    .await?;
                 (SegmentData::Blob(hash), Some(pin))
             }
         };
-        self.store.add_log_segment(key, Segment { start: tail.stored, end: tail.received(), data }).await?;
-        *tail = Tail { stored: tail.received(), pending: Vec::new() };
+        self.store
+            .add_log_segment(
+                key,
+                Segment {
+                    start: tail.stored,
+                    end: tail.received(),
+                    data,
+                },
+            )
+            .await?;
+        *tail = Tail {
+            stored: tail.received(),
+            pending: Vec::new(),
+        };
         Ok(())
     }
 
     /// The run's logs that are held in memory.
     pub fn open_logs(&self, run: RunId) -> Vec<LogKey> {
-        let first = |run| LogKey { run, attempt: 0, rank: 0, stream: LogStream::Unspecified };
-        lock(&self.open).range(first(run)..first(RunId(run.0 + 1))).map(|(key, _)| *key).collect()
+        let first = |run| LogKey {
+            run,
+            attempt: 0,
+            rank: 0,
+            stream: LogStream::Unspecified,
+        };
+        lock(&self.open)
+            .range(first(run)..first(RunId(run.0 + 1)))
+            .map(|(key, _)| *key)
+            .collect()
     }
 
     /// Stores what a lost agent never flushed, since followers have already seen it.
@@ -131,12 +171,21 @@ impl Logs {
             }
         }
         let mut data = Vec::new();
-        for segment in self.store.log_segments_after(key, offset, CHUNK_BYTES / LONGEST_ROW_BYTES).await? {
+        for segment in self
+            .store
+            .log_segments_after(key, offset, CHUNK_BYTES / LONGEST_ROW_BYTES)
+            .await?
+        {
             let skip = (offset + data.len() as u64).saturating_sub(segment.start);
             match segment.data {
-                SegmentData::Row(bytes) => data.extend_from_slice(bytes.get(skip as usize..).unwrap_or_default()),
+                SegmentData::Row(bytes) => {
+                    data.extend_from_slice(bytes.get(skip as usize..).unwrap_or_default())
+                }
                 SegmentData::Blob(hash) if data.is_empty() => {
-                    return Ok(self.blobs.read(&hash, skip..skip + CHUNK_BYTES as u64).await?);
+                    return Ok(self
+                        .blobs
+                        .read(&hash, skip..skip + CHUNK_BYTES as u64)
+                        .await?);
                 }
                 SegmentData::Blob(_) => break,
             }
@@ -145,7 +194,11 @@ impl Logs {
     }
 
     /// The log must reach to the range's end.
-    pub async fn read_all(&self, key: LogKey, range: std::ops::Range<u64>) -> anyhow::Result<Vec<u8>> {
+    pub async fn read_all(
+        &self,
+        key: LogKey,
+        range: std::ops::Range<u64>,
+    ) -> anyhow::Result<Vec<u8>> {
         let mut all = Vec::new();
         while range.start + (all.len() as u64) < range.end {
             let data = self.read(key, range.start + all.len() as u64).await?;
@@ -157,7 +210,12 @@ impl Logs {
     }
 
     /// Where the last `lines` lines before `end` begin. It reads backwards, so a long log costs no more.
-    pub async fn start_of_last_lines(&self, key: LogKey, end: u64, lines: u64) -> anyhow::Result<u64> {
+    pub async fn start_of_last_lines(
+        &self,
+        key: LogKey,
+        end: u64,
+        lines: u64,
+    ) -> anyhow::Result<u64> {
         if lines == 0 {
             return Ok(end);
         }
@@ -166,7 +224,12 @@ impl Logs {
         while window_end > 0 {
             let start = window_end.saturating_sub(CHUNK_BYTES as u64 / 4);
             let window = self.read_all(key, start..window_end).await?;
-            for (index, _) in window.iter().enumerate().rev().filter(|(_, byte)| **byte == b'\n') {
+            for (index, _) in window
+                .iter()
+                .enumerate()
+                .rev()
+                .filter(|(_, byte)| **byte == b'\n')
+            {
                 wanted -= 1;
                 if wanted == 0 {
                     return Ok(start + index as u64 + 1);

@@ -16,8 +16,13 @@ use crate::now;
 
 type Labels<const N: usize> = [(&'static str, String); N];
 
-const LIVE: [RunStatus; 5] =
-    [RunStatus::Queued, RunStatus::Preparing, RunStatus::Running, RunStatus::Finalizing, RunStatus::CancelRequested];
+const LIVE: [RunStatus; 5] = [
+    RunStatus::Queued,
+    RunStatus::Preparing,
+    RunStatus::Running,
+    RunStatus::Finalizing,
+    RunStatus::CancelRequested,
+];
 
 /// What is counted as it happens, since the process started.
 pub(crate) struct Metrics {
@@ -62,27 +67,67 @@ impl Default for Metrics {
 
 impl Metrics {
     pub fn count_ended(&self, status: RunStatus, count: u64) {
-        self.ended.get_or_create(&[("status", status.name().into())]).inc_by(count);
+        self.ended
+            .get_or_create(&[("status", status.name().into())])
+            .inc_by(count);
     }
 
     /// Only the leader has a census.
     pub fn encode(&self, census: Option<Census>, has_room: bool) -> String {
         let mut all = Registry::with_prefix("runyard");
-        all.register("leader", "Whether this scheduler leads", ConstGauge::new(i64::from(census.is_some())));
+        all.register(
+            "leader",
+            "Whether this scheduler leads",
+            ConstGauge::new(i64::from(census.is_some())),
+        );
         all.register(
             "disk_full",
             "Whether new runs are refused for lack of space",
             ConstGauge::new(i64::from(!has_room)),
         );
-        all.register("terms", "Times that it has begun to lead", self.terms.clone());
+        all.register(
+            "terms",
+            "Times that it has begun to lead",
+            self.terms.clone(),
+        );
         all.register("runs_submitted", "Runs accepted", self.submitted.clone());
-        all.register("runs_ended", "Runs and builds that reached a final status", self.ended.clone());
-        all.register("retries", "Attempts beyond the first, of runs that have ended", self.retried.clone());
-        all.register("log_bytes", "Bytes of logs received", self.log_bytes.clone());
-        all.register("uploaded_bytes", "Bytes of code, data and results received", self.uploaded_bytes.clone());
-        all.register("collected_bytes", "Bytes of blobs deleted", self.collected_bytes.clone());
-        all.register("commit_seconds", "Time taken to make a decision durable", self.commit_seconds.clone());
-        if let Some(Census { runs, nodes, gpus, assigned_gpus }) = census {
+        all.register(
+            "runs_ended",
+            "Runs and builds that reached a final status",
+            self.ended.clone(),
+        );
+        all.register(
+            "retries",
+            "Attempts beyond the first, of runs that have ended",
+            self.retried.clone(),
+        );
+        all.register(
+            "log_bytes",
+            "Bytes of logs received",
+            self.log_bytes.clone(),
+        );
+        all.register(
+            "uploaded_bytes",
+            "Bytes of code, data and results received",
+            self.uploaded_bytes.clone(),
+        );
+        all.register(
+            "collected_bytes",
+            "Bytes of blobs deleted",
+            self.collected_bytes.clone(),
+        );
+        all.register(
+            "commit_seconds",
+            "Time taken to make a decision durable",
+            self.commit_seconds.clone(),
+        );
+        if let Some(Census {
+            runs,
+            nodes,
+            gpus,
+            assigned_gpus,
+        }) = census
+        {
             all.register("runs", "Live runs and builds", runs);
             all.register("nodes", "Nodes", nodes);
             all.register("gpus", "GPUs that nodes offer", gpus);
@@ -97,28 +142,54 @@ impl Metrics {
 impl Census {
     pub fn take(planner: &Planner) -> Self {
         let census = Self::default();
-        for view in planner.compute_names().filter_map(|name| planner.view_compute(now(), name)) {
+        for view in planner
+            .compute_names()
+            .filter_map(|name| planner.view_compute(now(), name))
+        {
             let compute = || ("compute", view.compute.name.to_string());
             for state in NodeState::ALL {
                 let count = view.nodes.iter().filter(|node| node.state == state).count();
-                census.nodes.get_or_create(&[compute(), ("state", state.name())]).set(count as i64);
+                census
+                    .nodes
+                    .get_or_create(&[compute(), ("state", state.name())])
+                    .set(count as i64);
             }
             for status in LIVE {
-                census.runs.get_or_create(&[compute(), ("status", status.name().into())]).set(0);
+                census
+                    .runs
+                    .get_or_create(&[compute(), ("status", status.name().into())])
+                    .set(0);
             }
-            let gpus = view.nodes.iter().map(|node| i64::from(node.node.capacity.gpus)).sum();
+            let gpus = view
+                .nodes
+                .iter()
+                .map(|node| i64::from(node.node.capacity.gpus))
+                .sum();
             census.gpus.get_or_create(&[compute()]).set(gpus);
             census.assigned_gpus.get_or_create(&[compute()]).set(0);
         }
         let mut assigned = std::collections::HashSet::new();
         for run in planner.live_runs() {
             let compute = || ("compute", run.compute.to_string());
-            census.runs.get_or_create(&[compute(), ("status", run.status().name().into())]).inc();
-            for (_, rank) in run.live_attempt().into_iter().flat_map(|attempt| attempt.present()) {
+            census
+                .runs
+                .get_or_create(&[compute(), ("status", run.status().name().into())])
+                .inc();
+            for (_, rank) in run
+                .live_attempt()
+                .into_iter()
+                .flat_map(|attempt| attempt.present())
+            {
                 // Fractions of one GPU count as that one.
-                let new = rank.gpus.iter().filter(|gpu| assigned.insert((&rank.node, *gpu))).count();
+                let new = rank
+                    .gpus
+                    .iter()
+                    .filter(|gpu| assigned.insert((&rank.node, *gpu)))
+                    .count();
                 // A pod's GPUs are Kubernetes's to name, and all are its run's.
-                let pod = planner.node(&rank.node).filter(|node| node.purpose.is_some());
+                let pod = planner
+                    .node(&rank.node)
+                    .filter(|node| node.purpose.is_some());
                 census
                     .assigned_gpus
                     .get_or_create(&[compute()])

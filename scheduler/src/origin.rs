@@ -32,7 +32,12 @@ struct Origin {
 impl Origin {
     fn of(home: &Path) -> io::Result<Self> {
         let file = fs::metadata(home.join(FILE))?;
-        Ok(Self { host: net::host_name(), home: home.into(), inode: file.ino(), created: file.created().ok() })
+        Ok(Self {
+            host: net::host_name(),
+            home: home.into(),
+            inode: file.ino(),
+            created: file.created().ok(),
+        })
     }
 
     fn noted_in(home: &Path) -> Option<Self> {
@@ -41,22 +46,28 @@ impl Origin {
 
     /// Some file systems number their files anew when they are mounted.
     fn is_same_file(&self, other: &Self) -> bool {
-        self.created.zip(other.created).map_or(self.inode == other.inode, |(own, others)| own == others)
+        self.created
+            .zip(other.created)
+            .map_or(self.inode == other.inode, |(own, others)| own == others)
     }
 }
 
 /// Where the original is, if the home is a copy.
 pub(crate) fn original_of(home: &Path) -> Option<String> {
     let (noted, now) = (Origin::noted_in(home)?, Origin::of(home).ok()?);
-    let has_moved =
-        noted.host == now.host && noted.home != now.home && matches!(noted.home.join(FILE).try_exists(), Ok(false));
-    (!noted.is_same_file(&now) && !has_moved).then(|| format!("{} on {}", noted.home.display(), noted.host))
+    let has_moved = noted.host == now.host
+        && noted.home != now.home
+        && matches!(noted.home.join(FILE).try_exists(), Ok(false));
+    (!noted.is_same_file(&now) && !has_moved)
+        .then(|| format!("{} on {}", noted.home.display(), noted.host))
 }
 
 /// Makes it the original, here and from now on.
 pub fn claim_home(home: &Path) -> anyhow::Result<()> {
     let claim = || {
-        let is_noted = |now: &Origin| Origin::noted_in(home).is_some_and(|it| it.is_same_file(now) && it.home == home);
+        let is_noted = |now: &Origin| {
+            Origin::noted_in(home).is_some_and(|it| it.is_same_file(now) && it.home == home)
+        };
         if Origin::of(home).is_ok_and(|now| is_noted(&now)) {
             return Ok(());
         }
@@ -68,7 +79,10 @@ pub fn claim_home(home: &Path) -> anyhow::Result<()> {
 
 /// Why the scheduler must not act, if it must not.
 pub(crate) async fn inertia(home: &Path, store: &Store) -> anyhow::Result<Option<String>> {
-    let is_restored = store.setting(RESTORED_SETTING).await?.is_some_and(|value| !value.is_empty());
+    let is_restored = store
+        .setting(RESTORED_SETTING)
+        .await?
+        .is_some_and(|value| !value.is_empty());
     let copied = original_of(home).map(|original| format!("it is a copy of {original}"));
     Ok(copied.or(is_restored.then(|| "it was restored from a backup".into())))
 }

@@ -7,7 +7,10 @@ use prost_reflect::{DynamicMessage, Value};
 use crate::auth::API;
 
 /// The message itself, and then every one within it.
-pub(crate) fn visit_messages(message: &mut DynamicMessage, visit: &mut impl FnMut(&mut DynamicMessage)) {
+pub(crate) fn visit_messages(
+    message: &mut DynamicMessage,
+    visit: &mut impl FnMut(&mut DynamicMessage),
+) {
     visit(message);
     for (_, value) in message.fields_mut() {
         for item in items(value) {
@@ -44,7 +47,9 @@ pub(crate) fn edit<M: Message + Default, T>(
     message: &mut M,
     change: impl FnOnce(&mut DynamicMessage) -> T,
 ) -> anyhow::Result<T> {
-    let descriptor = API.get_message_by_name(&format!("runyard.v1.{name}")).context("the API has no such message")?;
+    let descriptor = API
+        .get_message_by_name(&format!("runyard.v1.{name}"))
+        .context("the API has no such message")?;
     let mut dynamic = DynamicMessage::new(descriptor);
     dynamic.transcode_from(message)?;
     let result = change(&mut dynamic);

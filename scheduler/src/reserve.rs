@@ -30,17 +30,30 @@ fn free_bytes(folder: &Path) -> u64 {
 
 /// A large write must leave some room, so that one job's files and logs cannot stop everyone else's work.
 pub(crate) fn has_room_to_spare(folder: &Path, bytes: u64) -> bool {
-    let Ok(disk) = statvfs(folder) else { return true };
-    let margin =
-        if bytes > SMALL_WRITE as u64 { MAX_MARGIN.min(disk.f_blocks.saturating_mul(disk.f_frsize) / 8) } else { 0 };
+    let Ok(disk) = statvfs(folder) else {
+        return true;
+    };
+    let margin = if bytes > SMALL_WRITE as u64 {
+        MAX_MARGIN.min(disk.f_blocks.saturating_mul(disk.f_frsize) / 8)
+    } else {
+        0
+    };
     disk.f_bavail.saturating_mul(disk.f_frsize) >= bytes.saturating_add(margin)
 }
 
 impl Reserve {
     pub fn new(home: &Path, is_needed: bool) -> Self {
         let disk = statvfs(home).map_or(0, |disk| disk.f_blocks.saturating_mul(disk.f_frsize));
-        let size = if is_needed { LARGEST_RESERVE.min(disk / 8) } else { 0 };
-        let reserve = Self { home: home.into(), size, is_held: Mutex::new(home.join("reserve").exists()) };
+        let size = if is_needed {
+            LARGEST_RESERVE.min(disk / 8)
+        } else {
+            0
+        };
+        let reserve = Self {
+            home: home.into(),
+            size,
+            is_held: Mutex::new(home.join("reserve").exists()),
+        };
         reserve.tend();
         reserve
     }
@@ -50,14 +63,19 @@ impl Reserve {
         if self.size == 0 {
             return true;
         }
-        let (mut is_held, path, free) = (lock(&self.is_held), self.home.join("reserve"), free_bytes(&self.home));
+        let (mut is_held, path, free) = (
+            lock(&self.is_held),
+            self.home.join("reserve"),
+            free_bytes(&self.home),
+        );
         if *is_held && free < self.size / 4 {
             tracing::error!(home = %self.home.display(), "the disk is full, so new runs and results must wait");
             let _ = fs::remove_file(path);
             *is_held = false;
         } else if !*is_held && free >= self.size * 2 {
             // A file system that cannot set space aside goes without.
-            let _ = fs::File::create(path).map(|file| fallocate(file, FallocateFlags::empty(), 0, self.size));
+            let _ = fs::File::create(path)
+                .map(|file| fallocate(file, FallocateFlags::empty(), 0, self.size));
             *is_held = true;
         }
         *is_held
@@ -65,7 +83,11 @@ impl Reserve {
 
     /// For new work.
     pub fn require_room(&self) -> Result<(), Status> {
-        if self.tend() { Ok(()) } else { Err(disk_full()) }
+        if self.tend() {
+            Ok(())
+        } else {
+            Err(disk_full())
+        }
     }
 
     /// For the results of work that is under way.
@@ -74,7 +96,11 @@ impl Reserve {
             return Err(disk_full());
         }
         self.require_room().or_else(|full| {
-            if bytes <= SMALL_WRITE && free_bytes(&self.home) > self.size / 2 { Ok(()) } else { Err(full) }
+            if bytes <= SMALL_WRITE && free_bytes(&self.home) > self.size / 2 {
+                Ok(())
+            } else {
+                Err(full)
+            }
         })
     }
 }

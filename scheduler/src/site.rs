@@ -81,21 +81,35 @@ pub async fn check_home(home: &Path, config: &Config) -> anyhow::Result<()> {
 
 impl Site {
     pub async fn open(options: Options, listening: SocketAddr) -> anyhow::Result<Self> {
-        let Options { home, config, user, token, personal, machine } = options;
-        let (location, blob_location) = (config.store_location(&home)?, config.blob_location(&home)?);
+        let Options {
+            home,
+            config,
+            user,
+            token,
+            personal,
+            machine,
+        } = options;
+        let (location, blob_location) =
+            (config.store_location(&home)?, config.blob_location(&home)?);
         let reserve = Reserve::new(&home, !location.is_postgres());
         let store = Store::open(&location).await?;
         if origin::original_of(&home).is_none() {
             origin::claim_home(&home)?;
         }
         let backend = blob_location.open(&home)?;
-        let is_marked = backend.marker().await.with_context(|| format!("cannot read {blob_location}"))?.is_some();
+        let is_marked = backend
+            .marker()
+            .await
+            .with_context(|| format!("cannot read {blob_location}"))?
+            .is_some();
         ensure!(
             !is_marked || store.setting(INSTALLATION_SETTING).await?.is_some(),
             "{blob_location} holds an installation's blobs, but {location} is empty. Name that installation's store, \
              fill this one with `runyard server restore`, or choose another place for blobs"
         );
-        let installation = store.setting_or(INSTALLATION_SETTING, &new_secret()[..12]).await?;
+        let installation = store
+            .setting_or(INSTALLATION_SETTING, &new_secret()[..12])
+            .await?;
         owner::claim(&*backend, &blob_location, &store, &installation).await?;
         let blob_mark = store.setting(owner::SETTING).await?;
 
@@ -104,8 +118,16 @@ impl Site {
         certificate.write_public_part(&home);
         let (tls, public_key_pin) = certificate.acceptor(config.site_certificate(&home))?;
         let id = format!("{}:{}", net::host_name(), home.display());
-        let own = Peer { id, addresses, user, token_hash: hash_token(&token) };
-        store.announce(&own).await.with_context(|| format!("cannot write to {location}"))?;
+        let own = Peer {
+            id,
+            addresses,
+            user,
+            token_hash: hash_token(&token),
+        };
+        store
+            .announce(&own)
+            .await
+            .with_context(|| format!("cannot write to {location}"))?;
         let peers = store.peers().await?;
         crate::vault::warn_of_missing_key(&home, &store).await?;
         let sealed = crate::credentials::seal_stored_credentials(&home, &store).await;
@@ -118,7 +140,9 @@ impl Site {
             fingerprint: certificate.fingerprint(),
             public_key_pin,
             // A scheduler that other machines reach is a team's.
-            runs_jobs_here: config.run_jobs_here.unwrap_or(listening.ip().is_loopback() && config.addresses.is_empty()),
+            runs_jobs_here: config
+                .run_jobs_here
+                .unwrap_or(listening.ip().is_loopback() && config.addresses.is_empty()),
             program: std::env::current_exe()?,
             metrics: Metrics::default(),
             peers: watch::Sender::new(peers),
@@ -145,16 +169,26 @@ impl Site {
     /// `node` is empty unless the secret is a node's own.
     pub fn token_for(&self, secret: String, node: String) -> JoinToken {
         let (installation, fingerprint) = (self.installation.clone(), self.fingerprint.clone());
-        JoinToken { addresses: self.addresses(), secret, installation, node, fingerprint, is_exposed: false }
+        JoinToken {
+            addresses: self.addresses(),
+            secret,
+            installation,
+            node,
+            fingerprint,
+            is_exposed: false,
+        }
     }
 
     /// For a compute that names none.
     pub fn default_provider(&self) -> &str {
-        self.config.default_provider.as_deref().unwrap_or(if self.runs_jobs_here {
-            provider::LOCAL
-        } else {
-            provider::POOL
-        })
+        self.config
+            .default_provider
+            .as_deref()
+            .unwrap_or(if self.runs_jobs_here {
+                provider::LOCAL
+            } else {
+                provider::POOL
+            })
     }
 
     /// The same as [`Self::addresses`], for this machine.
@@ -163,7 +197,12 @@ impl Site {
     }
 
     fn with_other_schedulers(&self, mut addresses: Vec<String>) -> Vec<String> {
-        for address in self.peers.borrow().iter().filter(|peer| peer.id != self.own.id).flat_map(|peer| &peer.addresses)
+        for address in self
+            .peers
+            .borrow()
+            .iter()
+            .filter(|peer| peer.id != self.own.id)
+            .flat_map(|peer| &peer.addresses)
         {
             if !addresses.contains(address) {
                 addresses.push(address.clone());
@@ -174,14 +213,24 @@ impl Site {
 
     pub fn publish_standing(&self, waits_for: Option<String>) {
         let (fingerprint, installation) = (self.fingerprint.clone(), self.installation.clone());
-        let standing = Standing { waits_for, addresses: self.local_addresses(), fingerprint, installation };
-        self.standing.send_if_modified(|current| std::mem::replace(current, standing.clone()) != standing);
+        let standing = Standing {
+            waits_for,
+            addresses: self.local_addresses(),
+            fingerprint,
+            installation,
+        };
+        self.standing
+            .send_if_modified(|current| std::mem::replace(current, standing.clone()) != standing);
     }
 
     pub async fn read_peers(&self, store: &Store) -> anyhow::Result<()> {
         let peers = store.peers().await?;
         if self.peers.send_replace(peers.clone()) != peers {
-            let Standing { waits_for, addresses, .. } = self.standing.borrow().clone();
+            let Standing {
+                waits_for,
+                addresses,
+                ..
+            } = self.standing.borrow().clone();
             if !addresses.is_empty() {
                 self.publish_standing(waits_for);
             }

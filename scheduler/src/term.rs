@@ -127,7 +127,10 @@ impl Shared {
     }
 
     /// The task ends with the term.
-    pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) -> tokio::task::JoinHandle<Option<()>> {
+    pub fn spawn(
+        &self,
+        task: impl Future<Output = ()> + Send + 'static,
+    ) -> tokio::task::JoinHandle<Option<()>> {
         tokio::spawn(self.shutdown.clone().run_until_cancelled_owned(task))
     }
 
@@ -146,7 +149,11 @@ impl Term {
     pub async fn begin(site: Arc<Site>, store: Store) -> anyhow::Result<Self> {
         let (engine, inbox) = EngineHandle::new();
         let shutdown = site.exit.child_token();
-        let blobs = Blobs::new(site.backend.clone(), store.clone(), site.config.upload_grace());
+        let blobs = Blobs::new(
+            site.backend.clone(),
+            store.clone(),
+            site.config.upload_grace(),
+        );
         let local = LocalProvider::new(&site, engine.clone(), shutdown.clone())?;
         let buffer_size = site.config.endpoint_buffer_size as usize;
         let term = Self(Arc::new(Shared {
@@ -185,7 +192,11 @@ impl Term {
             shutdown,
         }));
         let shared = term.0.clone();
-        term.0.spawn(async move { shared.end_term(unavailable(&election::keep_lease(&shared, &shared.store).await)) });
+        term.0.spawn(async move {
+            shared.end_term(unavailable(
+                &election::keep_lease(&shared, &shared.store).await,
+            ))
+        });
         let start = async {
             term.0.blobs.grant_what_is_referred_to().await?;
             Engine::start(term.0.clone(), inbox).await?;
@@ -194,17 +205,23 @@ impl Term {
             keep_endpoints(&term.0).await?;
             keep_instances(&term.0).await
         };
-        term.0.shutdown.run_until_cancelled(start).await.transpose()?;
+        term.0
+            .shutdown
+            .run_until_cancelled(start)
+            .await
+            .transpose()?;
         if let Some(why) = &term.0.inertia {
             tracing::warn!(why, "this scheduler is inert until `runyard server resume`");
             return Ok(term);
         }
         // The last term may have ended between a change of roles and what follows from it.
         let leader = Leader(term.0.clone());
-        term.0.spawn(async move { drop(leader.settle_departures().await) });
+        term.0
+            .spawn(async move { drop(leader.settle_departures().await) });
         term.0.spawn(janitor::keep_tidy(term.0.clone()));
         term.0.spawn(keep_schedules(term.0.clone()));
-        term.0.spawn(crate::courier::keep_delivering(term.0.clone()));
+        term.0
+            .spawn(crate::courier::keep_delivering(term.0.clone()));
         crate::provider::keep_in_step(&term.0);
         Ok(term)
     }
@@ -241,9 +258,13 @@ async fn exit_after_quiet_spell(shared: Arc<Shared>) {
     let spell = Duration::from_secs(shared.config.exit_after_quiet_seconds);
     loop {
         tokio::time::sleep(spell.saturating_sub(shared.gate.quiet_for())).await;
-        let is_unused = shared.engine.read(|planner| planner.node_count() + planner.live_run_count() == 0).await;
-        let is_awaited =
-            !shared.timetable.is_empty() || shared.endpoints.any_is_online() || shared.instances.any_is_scheduled();
+        let is_unused = shared
+            .engine
+            .read(|planner| planner.node_count() + planner.live_run_count() == 0)
+            .await;
+        let is_awaited = !shared.timetable.is_empty()
+            || shared.endpoints.any_is_online()
+            || shared.instances.any_is_scheduled();
         match is_unused.map(|is_unused| (is_unused && !is_awaited) || shared.inertia.is_some()) {
             Ok(true) if shared.gate.quiet_for() >= spell => break,
             Ok(true) => {}

@@ -2,5 +2,9 @@
 
 /// Without the user, the password and the query.
 pub(crate) fn shown(url: &url::Url) -> String {
-    format!("{}://{}", url.scheme(), &url[url::Position::BeforeHost..url::Position::AfterPath])
+    format!(
+        "{}://{}",
+        url.scheme(),
+        &url[url::Position::BeforeHost..url::Position::AfterPath]
+    )
 }

@@ -22,9 +22,12 @@ struct Key {
 impl Key {
     /// Read for each use, so that a key which is copied in needs no restart.
     fn read(home: &Path) -> Option<Self> {
-        let text = fs::read_to_string(home.join(KEY_FILE)).ok().filter(|text| text.trim().len() >= 32)?;
+        let text = fs::read_to_string(home.join(KEY_FILE))
+            .ok()
+            .filter(|text| text.trim().len() >= 32)?;
         let derive = |purpose| blake3::derive_key(purpose, text.trim().as_bytes());
-        let cipher = LessSafeKey::new(UnboundKey::new(&CHACHA20_POLY1305, &derive("runyard secrets")).ok()?);
+        let cipher =
+            LessSafeKey::new(UnboundKey::new(&CHACHA20_POLY1305, &derive("runyard secrets")).ok()?);
         Some(Self {
             id: *derive("runyard key id").first_chunk()?,
             cipher,
@@ -34,13 +37,18 @@ impl Key {
     }
 
     fn for_sealed(home: &Path, sealed: &[u8]) -> anyhow::Result<Self> {
-        Self::read(home).filter(|key| sealed.starts_with(&key.id)).with_context(missing_key)
+        Self::read(home)
+            .filter(|key| sealed.starts_with(&key.id))
+            .with_context(missing_key)
     }
 
     fn seal(&self, nonce: [u8; NONCE_LEN], place: &str, value: &[u8]) -> anyhow::Result<Vec<u8>> {
         let mut bytes = value.to_vec();
-        let sealed =
-            self.cipher.seal_in_place_append_tag(Nonce::assume_unique_for_key(nonce), Aad::from(place), &mut bytes);
+        let sealed = self.cipher.seal_in_place_append_tag(
+            Nonce::assume_unique_for_key(nonce),
+            Aad::from(place),
+            &mut bytes,
+        );
         sealed.ok().context("it is too long to encrypt")?;
         Ok([&self.id[..], &nonce, &bytes].concat())
     }
@@ -70,14 +78,23 @@ async fn sealing_key(home: &Path, store: &Store) -> anyhow::Result<Key> {
     if let Some(key) = Key::read(home) {
         return Ok(key);
     }
-    ensure!(store.setting(IN_USE_SETTING).await?.is_none(), missing_key());
-    let created = create_key(home).err().map(|error| error.to_string()).unwrap_or_default();
-    Key::read(home).with_context(|| format!("cannot make {KEY_FILE} in the scheduler's home: {created}"))
+    ensure!(
+        store.setting(IN_USE_SETTING).await?.is_none(),
+        missing_key()
+    );
+    let created = create_key(home)
+        .err()
+        .map(|error| error.to_string())
+        .unwrap_or_default();
+    Key::read(home)
+        .with_context(|| format!("cannot make {KEY_FILE} in the scheduler's home: {created}"))
 }
 
 /// `place` says what it is, so that a sealed value which is moved to another row does not open.
 pub(crate) async fn seal(shared: &Shared, place: &str, value: &[u8]) -> anyhow::Result<Vec<u8>> {
-    sealing_key(&shared.home, &shared.store).await?.seal(rand::random(), place, value)
+    sealing_key(&shared.home, &shared.store)
+        .await?
+        .seal(rand::random(), place, value)
 }
 
 /// For credentials that lie within other records. Equal ones come out equal, so that such records can be compared.
@@ -91,8 +108,18 @@ impl Sealer {
     }
 
     pub fn seal(&self, place: &str, value: &[u8]) -> anyhow::Result<Vec<u8>> {
-        let digest = blake3::keyed_hash(&self.0.for_nonces, &[place.as_bytes(), b"\0", value].concat());
-        self.0.seal(*digest.as_bytes().first_chunk().expect("a digest is longer than a nonce"), place, value)
+        let digest = blake3::keyed_hash(
+            &self.0.for_nonces,
+            &[place.as_bytes(), b"\0", value].concat(),
+        );
+        self.0.seal(
+            *digest
+                .as_bytes()
+                .first_chunk()
+                .expect("a digest is longer than a nonce"),
+            place,
+            value,
+        )
     }
 }
 
@@ -102,7 +129,14 @@ pub(crate) fn open(home: &Path, place: &str, sealed: &[u8]) -> anyhow::Result<Ve
         let (nonce, bytes) = sealed[ID_BYTES..].split_first_chunk()?;
         let mut bytes = bytes.to_vec();
         Some(
-            key.cipher.open_in_place(Nonce::assume_unique_for_key(*nonce), Aad::from(place), &mut bytes).ok()?.to_vec(),
+            key.cipher
+                .open_in_place(
+                    Nonce::assume_unique_for_key(*nonce),
+                    Aad::from(place),
+                    &mut bytes,
+                )
+                .ok()?
+                .to_vec(),
         )
     };
     open().with_context(|| format!("the stored {place} is damaged; set it again"))
@@ -110,13 +144,18 @@ pub(crate) fn open(home: &Path, place: &str, sealed: &[u8]) -> anyhow::Result<Ve
 
 /// Tells whether a secret has changed. Without the key, it is no help in guessing the secret.
 pub(crate) fn digest(home: &Path, value: &[u8]) -> anyhow::Result<String> {
-    let key = Key::read(home).with_context(|| format!("the scheduler's home lacks its {KEY_FILE}"))?;
+    let key =
+        Key::read(home).with_context(|| format!("the scheduler's home lacks its {KEY_FILE}"))?;
     Ok(blake3::keyed_hash(&key.for_digests, value).to_string())
 }
 
 /// A standby needs the key before it takes over.
 pub(crate) async fn warn_of_missing_key(home: &Path, store: &Store) -> anyhow::Result<()> {
-    if let Some(Err(error)) = store.something_sealed().await?.map(|sealed| Key::for_sealed(home, &sealed)) {
+    if let Some(Err(error)) = store
+        .something_sealed()
+        .await?
+        .map(|sealed| Key::for_sealed(home, &sealed))
+    {
         tracing::error!("{error}");
     } else if Key::read(home).is_none() && store.setting(IN_USE_SETTING).await?.is_some() {
         tracing::error!("{}", missing_key());

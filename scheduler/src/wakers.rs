@@ -27,7 +27,11 @@ impl<K> Default for Wakers<K> {
 impl<K: Eq + Hash + Clone> Wakers<K> {
     pub fn subscribe(&self, key: K) -> Subscription<K> {
         let receiver = lock(&self.0).entry(key.clone()).or_default().subscribe();
-        Subscription { key, receiver, wakers: Self(self.0.clone()) }
+        Subscription {
+            key,
+            receiver,
+            wakers: Self(self.0.clone()),
+        }
     }
 
     pub fn wake(&self, key: &K) {
@@ -49,7 +53,10 @@ impl<K: Eq + Hash> Drop for Subscription<K> {
         let mut senders = lock(&self.wakers.0);
         // The receiver is given up under the lock, so that the last one out knows that it is last.
         self.receiver = watch::channel(()).1;
-        if senders.get(&self.key).is_some_and(|sender| sender.receiver_count() == 0) {
+        if senders
+            .get(&self.key)
+            .is_some_and(|sender| sender.receiver_count() == 0)
+        {
             senders.remove(&self.key);
         }
     }

@@ -4,12 +4,19 @@ use crate::yaml::Node;
 
 /// What is between the braces of each.
 pub(crate) fn expressions(text: &str) -> impl Iterator<Item = &str> {
-    text.split("${{").skip(1).filter_map(|rest| Some(rest.split_once("}}")?.0.trim()))
+    text.split("${{")
+        .skip(1)
+        .filter_map(|rest| Some(rest.split_once("}}")?.0.trim()))
 }
 
 /// What is between the braces, if the node is one expression and nothing else.
 pub(crate) fn whole_expression(node: &Node) -> Option<&str> {
-    let inside = node.text().ok()?.trim().strip_prefix("${{")?.strip_suffix("}}")?;
+    let inside = node
+        .text()
+        .ok()?
+        .trim()
+        .strip_prefix("${{")?
+        .strip_suffix("}}")?;
     Some(inside.trim()).filter(|inside| !inside.contains("}}"))
 }
 
@@ -22,7 +29,8 @@ pub(crate) fn replace_expressions<E>(
     let mut replaced = pieces.next().unwrap_or_default().to_owned();
     for piece in pieces {
         let (inside, rest) = piece.split_once("}}").unwrap_or_default();
-        replaced += &replace(inside.trim())?.map_or_else(|| format!("${{{{{piece}"), |new| new + rest);
+        replaced +=
+            &replace(inside.trim())?.map_or_else(|| format!("${{{{{piece}"), |new| new + rest);
     }
     Ok(replaced)
 }

@@ -14,38 +14,81 @@ use crate::{
 };
 
 /// What is under these keys is the author's own, whatever it is called.
-const FREE_FORM: [&str; 8] =
-    ["inputs", "outputs", "tags", "properties", "environment_variables", "conf", "search_space", "settings"];
+const FREE_FORM: [&str; 8] = [
+    "inputs",
+    "outputs",
+    "tags",
+    "properties",
+    "environment_variables",
+    "conf",
+    "search_space",
+    "settings",
+];
 
 pub(crate) fn read(reader: &mut Reader, root: &Node) -> Result<Asset> {
     let type_name = grammar::check_component(reader, root)?;
     let spec = read_spec(reader, root, type_name)?;
-    crate::data::asset_of(&Fields::checked(root, "a component"), asset::Spec::Component(spec))
+    crate::data::asset_of(
+        &Fields::checked(root, "a component"),
+        asset::Spec::Component(spec),
+    )
 }
 
 /// For a component that the grammar has accepted.
-pub(crate) fn read_spec(reader: &mut Reader, root: &Node, type_name: &str) -> Result<ComponentSpec> {
-    let mut spec = ComponentSpec { r#type: type_name.into(), ..ComponentSpec::default() };
+pub(crate) fn read_spec(
+    reader: &mut Reader,
+    root: &Node,
+    type_name: &str,
+) -> Result<ComponentSpec> {
+    let mut spec = ComponentSpec {
+        r#type: type_name.into(),
+        ..ComponentSpec::default()
+    };
     // The grammar has said all that there is to say.
     let mut quiet = Reader::new(reader.paths);
     let mut definition = quiet.with_bindings(|quiet| gather(quiet, root, "", &mut spec))?;
     if let Some(keys) = definition.as_object_mut() {
         keys.retain(|key, _| {
-            !["$schema", "name", "version", "description", "tags", "properties"].contains(&key.as_str())
+            ![
+                "$schema",
+                "name",
+                "version",
+                "description",
+                "tags",
+                "properties",
+            ]
+            .contains(&key.as_str())
         });
     }
     spec.definition = definition.to_string();
     if let Some(includes) = root.get("additional_includes") {
-        reader.unsupported(&includes.place, "`additional_includes`", "copy them into the folder that `code` names");
+        reader.unsupported(
+            &includes.place,
+            "`additional_includes`",
+            "copy them into the folder that `code` names",
+        );
     }
     Ok(spec)
 }
 
-fn gather(reader: &mut Reader, node: &Node, pointer: &str, spec: &mut ComponentSpec) -> Result<Json> {
-    let Value::Mapping(entries) = &node.value else { return Ok(json(node)) };
+fn gather(
+    reader: &mut Reader,
+    node: &Node,
+    pointer: &str,
+    spec: &mut ComponentSpec,
+) -> Result<Json> {
+    let Value::Mapping(entries) = &node.value else {
+        return Ok(json(node));
+    };
     let mut keys = Map::new();
     for entry in entries {
-        let (node, inner) = (&entry.node, format!("{pointer}/{}", entry.key.replace('~', "~0").replace('/', "~1")));
+        let (node, inner) = (
+            &entry.node,
+            format!(
+                "{pointer}/{}",
+                entry.key.replace('~', "~0").replace('/', "~1")
+            ),
+        );
         let value = match entry.key.as_str() {
             _ if node.is_null() || reader.is_binding(node) => json(node),
             _ if pointer.ends_with("/jobs") => gather(reader, node, &inner, spec)?,
@@ -54,12 +97,15 @@ fn gather(reader: &mut Reader, node: &Node, pointer: &str, spec: &mut ComponentS
                 spec.code.insert(inner, code);
                 Json::Null
             }
-            "environment" if let Some(environment) = environment::read_for_job(reader, node)?.spec => {
+            "environment"
+                if let Some(environment) = environment::read_for_job(reader, node)?.spec =>
+            {
                 spec.environments.insert(inner, environment);
                 Json::Null
             }
             "component" | "trial"
-                if !node.is_mapping() && matches!(reference::read(reader, node, "")?, Reference::Local(_)) =>
+                if !node.is_mapping()
+                    && matches!(reference::read(reader, node, "")?, Reference::Local(_)) =>
             {
                 reader.within_file(node, |reader, file| gather(reader, file, &inner, spec))?
             }
@@ -84,6 +130,9 @@ pub(crate) fn json(node: &Node) -> Json {
             }
         },
         Value::List(items) => items.iter().map(json).collect(),
-        Value::Mapping(entries) => entries.iter().map(|entry| (entry.key.clone(), json(&entry.node))).collect(),
+        Value::Mapping(entries) => entries
+            .iter()
+            .map(|entry| (entry.key.clone(), json(&entry.node)))
+            .collect(),
     }
 }

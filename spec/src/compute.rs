@@ -3,27 +3,44 @@
 use runyard_proto::{ComputeSpec, ComputeType, Quota};
 
 use crate::{
-    Definition, Kind, diagnostic::Result, docker_args, fields::Fields, grammar, hosts, kubernetes, names, ports,
-    reader::Reader, reference, sizes, yaml::Node,
+    Definition, Kind, diagnostic::Result, docker_args, fields::Fields, grammar, hosts, kubernetes,
+    names, ports, reader::Reader, reference, sizes, yaml::Node,
 };
 
-const TYPES: &[&str] = &["amlcompute", "computeinstance", "kubernetes", "virtualmachine", "synapsespark", "attached"];
+const TYPES: &[&str] = &[
+    "amlcompute",
+    "computeinstance",
+    "kubernetes",
+    "virtualmachine",
+    "synapsespark",
+    "attached",
+];
 const DEFAULT_MAX_INSTANCES: u32 = 4;
 const DEFAULT_IDLE_SECONDS: u64 = 120;
 
 pub(crate) fn read(reader: &mut Reader, root: &Node) -> Result<Definition> {
-    let compute = match root.get("type").map(|node| node.choice(TYPES)).transpose()? {
+    let compute = match root
+        .get("type")
+        .map(|node| node.choice(TYPES))
+        .transpose()?
+    {
         None | Some("amlcompute") => read_cluster(reader, root)?,
         Some("attached") => {
             let fields = Fields::open(reader, root, &grammar::compute::ATTACHED)?;
             let hosts = fields.list("hosts", hosts::read)?;
-            ComputeSpec { hosts, ..read_common(&fields, ComputeType::Attached)? }
+            ComputeSpec {
+                hosts,
+                ..read_common(&fields, ComputeType::Attached)?
+            }
         }
         Some("virtualmachine") => {
             reader.tentatively(|reader| grammar::read(reader, root, Kind::Compute))?;
             let fields = Fields::checked(root, "a virtual machine");
             let hosts = vec![hosts::of_virtual_machine(reader, &fields)?];
-            ComputeSpec { hosts, ..read_common(&fields, ComputeType::VirtualMachine)? }
+            ComputeSpec {
+                hosts,
+                ..read_common(&fields, ComputeType::VirtualMachine)?
+            }
         }
         Some("kubernetes") => kubernetes::read(reader, root)?,
         Some(_) => return grammar::read(reader, root, Kind::Compute),
@@ -35,10 +52,17 @@ pub(crate) fn read_common(fields: &Fields, of: ComputeType) -> Result<ComputeSpe
     let switch = |key| Ok(fields.read(key, Node::boolean)?.unwrap_or(false));
     let folder = |node: &Node| match node.text()?.trim_end_matches('/') {
         "" => Ok("/".into()),
-        path => docker_args::check_path(path).map(|()| path.into()).map_err(|why| node.error(why)),
+        path => docker_args::check_path(path)
+            .map(|()| path.into())
+            .map_err(|why| node.error(why)),
     };
-    let quotas = fields.read("quotas", Node::entries)?.unwrap_or_default().iter();
-    let quotas = quotas.filter(|it| !it.node.is_null()).map(|it| Ok((it.key.clone(), read_quota(&it.node)?)));
+    let quotas = fields
+        .read("quotas", Node::entries)?
+        .unwrap_or_default()
+        .iter();
+    let quotas = quotas
+        .filter(|it| !it.node.is_null())
+        .map(|it| Ok((it.key.clone(), read_quota(&it.node)?)));
     Ok(ComputeSpec {
         r#type: of.into(),
         name: reference::name(fields.require("name", "cpu-cluster")?, names::compute)?,
@@ -50,7 +74,9 @@ pub(crate) fn read_common(fields: &Fields, of: ComputeType) -> Result<ComputeSpe
         allow_root_on_datastores: switch("allow_root_on_datastores")?,
         allow_docker_args: switch("allow_docker_args")?,
         allow_host_mounts: fields.list("allow_host_mounts", folder)?,
-        mounts: fields.list("mounts", |node| docker_args::mount(node.text()?.trim()).map_err(|why| node.error(why)))?,
+        mounts: fields.list("mounts", |node| {
+            docker_args::mount(node.text()?.trim()).map_err(|why| node.error(why))
+        })?,
         caches: fields.list("caches", |node| reference::name(node, names::cache))?,
         environment_variables: ports::read_variables(fields.get("environment_variables"))?,
         run_as_submitter: switch("run_as_submitter")?,
@@ -72,15 +98,26 @@ fn read_quota(node: &Node) -> Result<Quota> {
 fn read_cluster(reader: &mut Reader, root: &Node) -> Result<ComputeSpec> {
     let fields = Fields::open(reader, root, &grammar::compute::CLUSTER)?;
     fields.require("type", "amlcompute")?;
-    let min_instances = fields.read("min_instances", Node::whole_number)?.unwrap_or(0);
-    let max_instances = fields.read("max_instances", Node::whole_number)?.unwrap_or(DEFAULT_MAX_INSTANCES);
-    if let Some(node) = fields.get("min_instances").filter(|_| min_instances > max_instances) {
-        let error = node.error(format!("min_instances is {min_instances}, but max_instances is {max_instances}"));
+    let min_instances = fields
+        .read("min_instances", Node::whole_number)?
+        .unwrap_or(0);
+    let max_instances = fields
+        .read("max_instances", Node::whole_number)?
+        .unwrap_or(DEFAULT_MAX_INSTANCES);
+    if let Some(node) = fields
+        .get("min_instances")
+        .filter(|_| min_instances > max_instances)
+    {
+        let error = node.error(format!(
+            "min_instances is {min_instances}, but max_instances is {max_instances}"
+        ));
         return Err(error.with_hint("raise max_instances, or lower min_instances"));
     }
     let common = read_common(&fields, ComputeType::Cluster)?;
     Ok(ComputeSpec {
-        size: fields.read("size", |node| read_size(reader, node))?.unwrap_or(sizes::DEFAULT.into()),
+        size: fields
+            .read("size", |node| read_size(reader, node))?
+            .unwrap_or(sizes::DEFAULT.into()),
         min_instances,
         max_instances,
         idle_seconds_before_scale_down: fields
@@ -93,13 +130,18 @@ fn read_cluster(reader: &mut Reader, root: &Node) -> Result<ComputeSpec> {
 }
 
 pub(crate) fn is_low_priority(fields: &Fields) -> Result<bool> {
-    Ok(fields.read("tier", |node| node.choice(&["dedicated", "low_priority"]))? == Some("low_priority"))
+    Ok(
+        fields.read("tier", |node| node.choice(&["dedicated", "low_priority"]))?
+            == Some("low_priority"),
+    )
 }
 
 pub(crate) fn read_size(reader: &mut Reader, node: &Node) -> Result<String> {
     let size = node.text()?.trim();
     if sizes::capacity(size).is_none() {
-        reader.warn(node.error(format!("`{size}` is none of Azure's known sizes, so the scheduler must define it")));
+        reader.warn(node.error(format!(
+            "`{size}` is none of Azure's known sizes, so the scheduler must define it"
+        )));
     }
     Ok(reader.name_for_submit(node, size, names::size))
 }

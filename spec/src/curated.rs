@@ -11,12 +11,15 @@ use crate::{
     yaml::{self, Node},
 };
 
-static RECIPES: LazyLock<Result<Node>> =
-    LazyLock::new(|| yaml::parse_built_in("the curated recipes", include_str!("../data/curated.yml")));
+static RECIPES: LazyLock<Result<Node>> = LazyLock::new(|| {
+    yaml::parse_built_in("the curated recipes", include_str!("../data/curated.yml"))
+});
 
 /// `None` if the node names no curated environment.
 pub(crate) fn read(reader: &mut Reader, node: &Node) -> Result<Option<JobEnvironment>> {
-    curated_name(node.text()?.trim()).map(|name| look_up(reader, node, name)).transpose()
+    curated_name(node.text()?.trim())
+        .map(|name| look_up(reader, node, name))
+        .transpose()
 }
 
 /// One that Runyard's own programs run in.
@@ -32,24 +35,55 @@ pub fn for_notebooks() -> Result<JobEnvironment> {
 fn look_up(reader: &mut Reader, node: &Node, name: &str) -> Result<JobEnvironment> {
     let recipes = RECIPES.as_ref().map_err(Clone::clone)?.entries()?;
     let lower = name.to_lowercase();
-    let bare = lower.trim_start_matches("azureml-").trim_start_matches("acpt-");
-    let is_for = |recipe: &str| bare.strip_prefix(recipe).is_some_and(|rest| rest.is_empty() || rest.starts_with('-'));
-    let Some(recipe) = recipes.iter().filter(|recipe| is_for(&recipe.key)).max_by_key(|recipe| recipe.key.len()) else {
-        let known = recipes.iter().map(|recipe| recipe.key.as_str()).collect::<Vec<_>>().join(", ");
-        let hint = format!("write it out with `image` or `conda_file`, or use one that has a recipe: {known}");
-        reader.unsupported(&node.place, &format!("the curated environment `{name}`"), &hint);
+    let bare = lower
+        .trim_start_matches("azureml-")
+        .trim_start_matches("acpt-");
+    let is_for = |recipe: &str| {
+        bare.strip_prefix(recipe)
+            .is_some_and(|rest| rest.is_empty() || rest.starts_with('-'))
+    };
+    let Some(recipe) = recipes
+        .iter()
+        .filter(|recipe| is_for(&recipe.key))
+        .max_by_key(|recipe| recipe.key.len())
+    else {
+        let known = recipes
+            .iter()
+            .map(|recipe| recipe.key.as_str())
+            .collect::<Vec<_>>()
+            .join(", ");
+        let hint = format!(
+            "write it out with `image` or `conda_file`, or use one that has a recipe: {known}"
+        );
+        reader.unsupported(
+            &node.place,
+            &format!("the curated environment `{name}`"),
+            &hint,
+        );
         return Ok(JobEnvironment::default());
     };
-    let spec = EnvironmentSpec { conda: Some(conda::read(reader, &recipe.node)?), ..EnvironmentSpec::default() };
-    Ok(JobEnvironment { spec: Some(spec), curated: name.into(), ..JobEnvironment::default() })
+    let spec = EnvironmentSpec {
+        conda: Some(conda::read(reader, &recipe.node)?),
+        ..EnvironmentSpec::default()
+    };
+    Ok(JobEnvironment {
+        spec: Some(spec),
+        curated: name.into(),
+        ..JobEnvironment::default()
+    })
 }
 
 /// Without its version, since there is one recipe for all.
 fn curated_name(reference: &str) -> Option<&str> {
-    let rest = reference.strip_prefix("azureml:")?.trim_start_matches("azureml:");
+    let rest = reference
+        .strip_prefix("azureml:")?
+        .trim_start_matches("azureml:");
     match rest.strip_prefix("//registries/azureml/environments/") {
         Some(path) => path.split('/').next(),
-        None => rest.split([':', '@']).next().filter(|name| name.to_lowercase().starts_with("azureml-")),
+        None => rest
+            .split([':', '@'])
+            .next()
+            .filter(|name| name.to_lowercase().starts_with("azureml-")),
     }
 }
 
@@ -60,8 +94,16 @@ mod tests {
     #[test]
     fn every_recipe_is_a_valid_conda_file_with_a_python() {
         for recipe in RECIPES.as_ref().unwrap().entries().unwrap() {
-            let conda = conda::read(&mut Reader::new(crate::Paths::MustExist), &recipe.node).unwrap();
-            assert!(conda.dependencies.iter().any(|package| package.starts_with("python=")), "{}", recipe.key);
+            let conda =
+                conda::read(&mut Reader::new(crate::Paths::MustExist), &recipe.node).unwrap();
+            assert!(
+                conda
+                    .dependencies
+                    .iter()
+                    .any(|package| package.starts_with("python=")),
+                "{}",
+                recipe.key
+            );
         }
     }
 }

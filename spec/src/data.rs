@@ -18,7 +18,14 @@ use crate::{
 pub(crate) fn read_data(reader: &mut Reader, root: &Node) -> Result<Asset> {
     let fields = Fields::open(reader, root, &DATA)?;
     let data_type = read_type(&fields, &DataType::ALL[..3])?.unwrap_or(DataType::UriFolder);
-    asset_of(&fields, asset::Spec::Data(read_spec(reader, fields.require("path", "./data")?, data_type)?))
+    asset_of(
+        &fields,
+        asset::Spec::Data(read_spec(
+            reader,
+            fields.require("path", "./data")?,
+            data_type,
+        )?),
+    )
 }
 
 pub(crate) fn read_model(reader: &mut Reader, root: &Node) -> Result<Asset> {
@@ -29,20 +36,36 @@ pub(crate) fn read_model(reader: &mut Reader, root: &Node) -> Result<Asset> {
         Ok(path) => read_spec(reader, path, data_type)?,
         Err(missing) => {
             reader.refuse_at_submit(missing);
-            DataSpec { r#type: data_type.into(), content: None }
+            DataSpec {
+                r#type: data_type.into(),
+                content: None,
+            }
         }
     };
     let folder_name = folder_name(&spec);
-    Ok(Asset { stage: fields.text("stage")?, folder_name, ..asset_of(&fields, asset::Spec::Model(spec))? })
+    Ok(Asset {
+        stage: fields.text("stage")?,
+        folder_name,
+        ..asset_of(&fields, asset::Spec::Model(spec))?
+    })
 }
 
 /// Of what is on this machine. A file has `.`.
 pub(crate) fn folder_name(spec: &DataSpec) -> String {
-    let Some(Content { location: Some(Location::LocalPath(path)) }) = &spec.content else { return String::new() };
+    let Some(Content {
+        location: Some(Location::LocalPath(path)),
+    }) = &spec.content
+    else {
+        return String::new();
+    };
     // A link is known by its own name, but `.` and `..` by the folder's.
     let path = Path::new(path);
-    let name = path.file_name().map(Into::into).or_else(|| Some(path.canonicalize().ok()?.file_name()?.to_owned()));
-    name.filter(|_| !path.is_file()).map_or(".".into(), |name| name.to_string_lossy().into())
+    let name = path
+        .file_name()
+        .map(Into::into)
+        .or_else(|| Some(path.canonicalize().ok()?.file_name()?.to_owned()));
+    name.filter(|_| !path.is_file())
+        .map_or(".".into(), |name| name.to_string_lossy().into())
 }
 
 pub(crate) fn read_spec(reader: &mut Reader, path: &Node, data_type: DataType) -> Result<DataSpec> {
@@ -51,18 +74,26 @@ pub(crate) fn read_spec(reader: &mut Reader, path: &Node, data_type: DataType) -
         Reference::Uri(uri) => Some(Content::at_uri(uri)),
         Reference::Remote => None,
         Reference::Asset(_) => {
-            reader.refuse_at_submit(path.error("an asset cannot be another asset").with_hint("use a path or a URI"));
+            reader.refuse_at_submit(
+                path.error("an asset cannot be another asset")
+                    .with_hint("use a path or a URI"),
+            );
             None
         }
     };
-    Ok(DataSpec { r#type: data_type.into(), content })
+    Ok(DataSpec {
+        r#type: data_type.into(),
+        content,
+    })
 }
 
 /// The keys that every asset has.
 pub(crate) fn asset_of(fields: &Fields, spec: asset::Spec) -> Result<Asset> {
     Ok(Asset {
         name: reference::name(fields.require("name", "my-asset")?, names::asset)?,
-        version: fields.read("version", |node| reference::name(node, names::version))?.unwrap_or_default(),
+        version: fields
+            .read("version", |node| reference::name(node, names::version))?
+            .unwrap_or_default(),
         description: fields.text("description")?,
         tags: fields.text_map("tags")?,
         properties: fields.text_map("properties")?,
@@ -74,13 +105,24 @@ pub(crate) fn asset_of(fields: &Fields, spec: asset::Spec) -> Result<Asset> {
 pub(crate) fn read_type(fields: &Fields, allowed: &[DataType]) -> Result<Option<DataType>> {
     let names: Vec<_> = allowed.iter().map(|data_type| data_type.name()).collect();
     let name = fields.read("type", |node| node.choice(&names))?;
-    Ok(allowed.iter().copied().find(|data_type| Some(data_type.name()) == name))
+    Ok(allowed
+        .iter()
+        .copied()
+        .find(|data_type| Some(data_type.name()) == name))
 }
 
-pub(crate) fn local_data(reader: &mut Reader, node: &Node, written: &str, data_type: DataType) -> Result<Content> {
+pub(crate) fn local_data(
+    reader: &mut Reader,
+    node: &Node,
+    written: &str,
+    data_type: DataType,
+) -> Result<Content> {
     let (content, path) = reader.local_content(&node.place, written)?;
     if data_type == DataType::UriFile && path.is_dir() {
-        let error = node.error(format!("{} is a folder, but the type is uri_file", path.display()));
+        let error = node.error(format!(
+            "{} is a folder, but the type is uri_file",
+            path.display()
+        ));
         return Err(error.with_hint("use `type: uri_folder`, or name a file"));
     }
     let mark = match data_type {
@@ -89,8 +131,11 @@ pub(crate) fn local_data(reader: &mut Reader, node: &Node, written: &str, data_t
         _ => return Ok(content),
     };
     if reader.paths == Paths::MustExist && !path.join(mark).is_file() {
-        let warning =
-            node.error(format!("{} holds no file named {mark}, as an {} should", path.display(), data_type.name()));
+        let warning = node.error(format!(
+            "{} holds no file named {mark}, as an {} should",
+            path.display(),
+            data_type.name()
+        ));
         reader.warn(warning.with_hint("name the folder that has it"));
     }
     Ok(content)

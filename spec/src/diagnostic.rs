@@ -32,26 +32,43 @@ pub struct Diagnostic {
 
 impl Place {
     pub fn whole(source: Source) -> Self {
-        Self { source: Arc::new(source), line: 0 }
+        Self {
+            source: Arc::new(source),
+            line: 0,
+        }
     }
 
     pub fn at_line(&self, line: usize) -> Self {
-        Self { source: self.source.clone(), line }
+        Self {
+            source: self.source.clone(),
+            line,
+        }
     }
 
     pub fn error(&self, message: impl Into<String>) -> Diagnostic {
-        Diagnostic { message: message.into(), hint: None, place: self.clone(), has_excerpt: true }
+        Diagnostic {
+            message: message.into(),
+            hint: None,
+            place: self.clone(),
+            has_excerpt: true,
+        }
     }
 }
 
 impl Diagnostic {
     pub(crate) fn with_hint(self, hint: impl Into<String>) -> Self {
-        Self { hint: Some(hint.into()), ..self }
+        Self {
+            hint: Some(hint.into()),
+            ..self
+        }
     }
 
     /// For a line that may hold a secret.
     pub(crate) fn without_excerpt(self) -> Self {
-        Self { has_excerpt: false, ..self }
+        Self {
+            has_excerpt: false,
+            ..self
+        }
     }
 
     /// From 1, or 0 for the file as a whole.
@@ -61,13 +78,21 @@ impl Diagnostic {
 
     /// The line that it is about, under its number.
     pub fn excerpt(&self) -> Option<String> {
-        let line = self.place.source.text.lines().nth(self.place.line.checked_sub(1)?).filter(|_| self.has_excerpt)?;
+        let line = self
+            .place
+            .source
+            .text
+            .lines()
+            .nth(self.place.line.checked_sub(1)?)
+            .filter(|_| self.has_excerpt)?;
         Some(format!("{:>5} | {}", self.place.line, quoted(line, 160)))
     }
 
     /// On one line, with the hint.
     pub fn summary(&self) -> String {
-        self.hint.as_ref().map_or_else(|| self.to_string(), |hint| format!("{self} ({hint})"))
+        self.hint
+            .as_ref()
+            .map_or_else(|| self.to_string(), |hint| format!("{self} ({hint})"))
     }
 }
 
@@ -91,8 +116,16 @@ fn quoted(text: &str, max_characters: usize) -> String {
 /// The one of `known` that `word` may be a misspelling of.
 pub fn nearest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let word = text::shorten(word, 100).to_lowercase();
-    let scored = known.into_iter().map(|candidate| (strsim::jaro_winkler(&word, &candidate.to_lowercase()), candidate));
-    scored.filter(|(likeness, _)| *likeness > 0.8).max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, candidate)| candidate)
+    let scored = known.into_iter().map(|candidate| {
+        (
+            strsim::jaro_winkler(&word, &candidate.to_lowercase()),
+            candidate,
+        )
+    });
+    scored
+        .filter(|(likeness, _)| *likeness > 0.8)
+        .max_by(|a, b| a.0.total_cmp(&b.0))
+        .map(|(_, candidate)| candidate)
 }
 
 /// A hint for a word that is none of `known`: the nearest one, or else all of them.

@@ -9,14 +9,22 @@ const LIMITS: &str = "core cpu data fsize locks memlock msgqueue nice nofile npr
 
 /// Returns the size of `/dev/shm` too, if that is given.
 pub(crate) fn parse(words: Vec<String>) -> Result<(DockerOptions, Option<u64>), String> {
-    let (mut options, mut shm_size, mut words) = (DockerOptions::default(), None, words.into_iter());
+    let (mut options, mut shm_size, mut words) =
+        (DockerOptions::default(), None, words.into_iter());
     while let Some(word) = words.next() {
         let (flag, attached) = match word.split_once('=') {
-            _ if word.len() > 2 && word.starts_with("-v") => ("-v", Some(word[2..].trim_start_matches('='))),
+            _ if word.len() > 2 && word.starts_with("-v") => {
+                ("-v", Some(word[2..].trim_start_matches('=')))
+            }
             Some((flag, value)) => (flag, Some(value)),
             None => (word.as_str(), None),
         };
-        let mut value = || attached.map(Into::into).or_else(|| words.next()).ok_or(format!("`{flag}` needs a value"));
+        let mut value = || {
+            attached
+                .map(Into::into)
+                .or_else(|| words.next())
+                .ok_or(format!("`{flag}` needs a value"))
+        };
         match flag {
             "-v" | "--volume" => options.mounts.push(mount(&value()?)?),
             "--ipc" => options.ipc = value()?,
@@ -24,16 +32,23 @@ pub(crate) fn parse(words: Vec<String>) -> Result<(DockerOptions, Option<u64>), 
             "--device" => options.devices.push(device(&value()?)),
             "--cap-add" => options.capabilities.push(value()?.to_uppercase()),
             "--shm-size" => {
-                shm_size = Some(text::parse_bytes(&value()?).ok_or("`--shm-size` takes a size such as 16g")?)
+                shm_size = Some(
+                    text::parse_bytes(&value()?).ok_or("`--shm-size` takes a size such as 16g")?,
+                )
             }
             _ => {
                 let instead = match flag {
-                    "--gpus" | "--cpus" | "--memory" | "-m" => "use `gpu`, `cpu` and `memory` in `resources`".into(),
+                    "--gpus" | "--cpus" | "--memory" | "-m" => {
+                        "use `gpu`, `cpu` and `memory` in `resources`".into()
+                    }
                     "-e" | "--env" => "use `environment_variables`".into(),
                     "--net" | "--network" => "jobs are on the host's network already".into(),
                     _ => format!("it can have {SUPPORTED}"),
                 };
-                return Err(format!("`docker_args` cannot have `{}`: {instead}", text::shorten(flag, 40)));
+                return Err(format!(
+                    "`docker_args` cannot have `{}`: {instead}",
+                    text::shorten(flag, 40)
+                ));
             }
         }
     }
@@ -42,15 +57,22 @@ pub(crate) fn parse(words: Vec<String>) -> Result<(DockerOptions, Option<u64>), 
 
 /// `/source`, `/source:/target`, or either with `:ro` or `:rw`.
 pub(crate) fn mount(written: &str) -> Result<Mount, String> {
-    let (paths, mode) = written.rsplit_once(':').filter(|(_, mode)| !mode.starts_with('/')).unwrap_or((written, "rw"));
+    let (paths, mode) = written
+        .rsplit_once(':')
+        .filter(|(_, mode)| !mode.starts_with('/'))
+        .unwrap_or((written, "rw"));
     let (source, target) = paths.split_once(':').unwrap_or((paths, paths));
     let [source, target] = [source, target].map(|path| path.trim_end_matches('/').to_owned());
-    let mount = Mount { source, target, read_only: mode == "ro" };
+    let mount = Mount {
+        source,
+        target,
+        read_only: mode == "ro",
+    };
     match mode {
         "ro" | "rw" => check_mount(&mount).map(|()| mount),
-        _ => {
-            Err(format!("`{written}` is not a mount: write /on/the/node:/in/the/job, and `:ro` after it for read-only"))
-        }
+        _ => Err(format!(
+            "`{written}` is not a mount: write /on/the/node:/in/the/job, and `:ro` after it for read-only"
+        )),
     }
 }
 
@@ -58,22 +80,37 @@ fn ulimit(written: &str) -> Result<Ulimit, String> {
     let parse = || {
         let (name, limits) = written.split_once('=')?;
         let (soft, hard) = limits.split_once(':').unwrap_or((limits, limits));
-        Some(Ulimit { name: name.into(), soft: soft.parse().ok()?, hard: hard.parse().ok()? })
+        Some(Ulimit {
+            name: name.into(),
+            soft: soft.parse().ok()?,
+            hard: hard.parse().ok()?,
+        })
     };
-    parse().ok_or(format!("`{written}` is not a limit: write it as in memlock=-1 or nofile=1024:4096"))
+    parse().ok_or(format!(
+        "`{written}` is not a limit: write it as in memlock=-1 or nofile=1024:4096"
+    ))
 }
 
 fn device(written: &str) -> Device {
-    let (paths, permissions) =
-        written.rsplit_once(':').filter(|(_, it)| !it.starts_with('/')).unwrap_or((written, "rwm"));
+    let (paths, permissions) = written
+        .rsplit_once(':')
+        .filter(|(_, it)| !it.starts_with('/'))
+        .unwrap_or((written, "rwm"));
     let (source, target) = paths.split_once(':').unwrap_or((paths, paths));
-    Device { source: source.into(), target: target.into(), permissions: permissions.into() }
+    Device {
+        source: source.into(),
+        target: target.into(),
+        permissions: permissions.into(),
+    }
 }
 
 pub(crate) fn check_path(path: &str) -> Result<(), String> {
     match path.strip_prefix('/').is_some_and(blob::is_contained_path) {
         true => Ok(()),
-        false => Err(format!("`{}` must be an absolute path below `/`, with no `..` in it", text::shorten(path, 80))),
+        false => Err(format!(
+            "`{}` must be an absolute path below `/`, with no `..` in it",
+            text::shorten(path, 80)
+        )),
     }
 }
 
@@ -84,7 +121,9 @@ pub fn is_within(folder: &str, path: &str) -> bool {
 pub(crate) fn check_mount(Mount { source, target, .. }: &Mount) -> Result<(), String> {
     check_path(source).and(check_path(target))?;
     match RESERVED.iter().find(|reserved| is_within(reserved, target)) {
-        Some(reserved) => Err(format!("nothing can be mounted in {reserved}, which is Runyard's")),
+        Some(reserved) => Err(format!(
+            "nothing can be mounted in {reserved}, which is Runyard's"
+        )),
         None => Ok(()),
     }
 }
@@ -94,17 +133,40 @@ pub(crate) fn check(options: &DockerOptions) -> Result<(), String> {
     if !["", "host", "private", "shareable"].contains(&options.ipc.as_str()) {
         return Err("`--ipc` is host, private or shareable".into());
     }
-    if let Some(unknown) = options.ulimits.iter().find(|it| !LIMITS.split(' ').any(|name| name == it.name)) {
-        return Err(format!("`{}` is no limit: {}", unknown.name, crate::suggest(&unknown.name, LIMITS.split(' '))));
+    if let Some(unknown) = options
+        .ulimits
+        .iter()
+        .find(|it| !LIMITS.split(' ').any(|name| name == it.name))
+    {
+        return Err(format!(
+            "`{}` is no limit: {}",
+            unknown.name,
+            crate::suggest(&unknown.name, LIMITS.split(' '))
+        ));
     }
-    for Device { source, target, permissions } in &options.devices {
+    for Device {
+        source,
+        target,
+        permissions,
+    } in &options.devices
+    {
         check_path(source).and(check_path(target))?;
-        if !is_within("/dev", source) || permissions.is_empty() || !permissions.chars().all(|c| "rwm".contains(c)) {
+        if !is_within("/dev", source)
+            || permissions.is_empty()
+            || !permissions.chars().all(|c| "rwm".contains(c))
+        {
             return Err("`--device` takes a path in /dev, and after it some of `:rwm`".into());
         }
     }
-    let is_name = |name: &String| !name.is_empty() && name.chars().all(|c| c.is_ascii_uppercase() || c == '_');
-    options.capabilities.iter().all(is_name).then_some(()).ok_or("`--cap-add` takes a name such as IPC_LOCK".into())
+    let is_name = |name: &String| {
+        !name.is_empty() && name.chars().all(|c| c.is_ascii_uppercase() || c == '_')
+    };
+    options
+        .capabilities
+        .iter()
+        .all(is_name)
+        .then_some(())
+        .ok_or("`--cap-add` takes a name such as IPC_LOCK".into())
 }
 
 #[cfg(test)]
@@ -120,9 +182,27 @@ mod tests {
         let line = "-v /a:/b:ro -v/c/ --volume='/d e=f:/g' --ipc host --ulimit memlock=-1 --ulimit=nofile=1:2 \
                     --device /dev/fuse:rw --cap-add ipc_lock --shm-size=1g";
         let (options, shm_size) = parsed(line).unwrap();
-        assert_eq!(options.mounts.iter().map(Mount::to_string).collect::<Vec<_>>(), ["/a:/b:ro", "/c:/c", "/d e=f:/g"]);
-        assert_eq!(options.ulimits.iter().map(|it| (it.soft, it.hard)).collect::<Vec<_>>(), [(-1, -1), (1, 2)]);
-        let Device { target, permissions, .. } = &options.devices[0];
+        assert_eq!(
+            options
+                .mounts
+                .iter()
+                .map(Mount::to_string)
+                .collect::<Vec<_>>(),
+            ["/a:/b:ro", "/c:/c", "/d e=f:/g"]
+        );
+        assert_eq!(
+            options
+                .ulimits
+                .iter()
+                .map(|it| (it.soft, it.hard))
+                .collect::<Vec<_>>(),
+            [(-1, -1), (1, 2)]
+        );
+        let Device {
+            target,
+            permissions,
+            ..
+        } = &options.devices[0];
         assert_eq!(
             [target, permissions, &options.ipc, &options.capabilities[0]],
             ["/dev/fuse", "rw", "host", "IPC_LOCK"]

@@ -8,24 +8,44 @@ use crate::{Kind, diagnostic::Result, fields::Fields, grammar, job, reader::Read
 pub(crate) fn read(reader: &mut Reader, root: &Node, kind: Kind) -> Result<Endpoint> {
     let fields = Fields::checked(root, "an endpoint");
     let shares = |key| {
-        let entries = fields.read(key, Node::entries)?.unwrap_or_default().iter().filter(|it| !it.node.is_null());
-        entries.map(|entry| Ok((entry.key.clone(), entry.node.whole_number()?))).collect::<Result<_>>()
+        let entries = fields
+            .read(key, Node::entries)?
+            .unwrap_or_default()
+            .iter()
+            .filter(|it| !it.node.is_null());
+        entries
+            .map(|entry| Ok((entry.key.clone(), entry.node.whole_number()?)))
+            .collect::<Result<_>>()
     };
     let modes = [AuthMode::Key, AuthMode::AmlToken, AuthMode::AadToken];
-    let named = fields.read("auth_mode", |node| grammar::choose(node, modes.into_iter().map(AuthMode::name)))?;
+    let named = fields.read("auth_mode", |node| {
+        grammar::choose(node, modes.into_iter().map(AuthMode::name))
+    })?;
     let is_batch = kind == Kind::BatchEndpoint;
-    let usual = if is_batch { AuthMode::AadToken } else { AuthMode::Key };
-    let default_deployment = root.get("defaults").and_then(|defaults| defaults.get("deployment_name"));
+    let usual = if is_batch {
+        AuthMode::AadToken
+    } else {
+        AuthMode::Key
+    };
+    let default_deployment = root
+        .get("defaults")
+        .and_then(|defaults| defaults.get("deployment_name"));
     Ok(Endpoint {
         name: fields.text("name")?.trim().into(),
         description: fields.text("description")?,
         tags: fields.text_map("tags")?,
         is_batch,
-        auth_mode: modes.into_iter().find(|mode| Some(mode.name()) == named).unwrap_or(usual).into(),
+        auth_mode: modes
+            .into_iter()
+            .find(|mode| Some(mode.name()) == named)
+            .unwrap_or(usual)
+            .into(),
         traffic: shares("traffic")?,
         mirror_traffic: shares("mirror_traffic")?,
         default_deployment: default_deployment.map_or(Ok(""), Node::text)?.trim().into(),
-        compute: fields.read("compute", |node| job::read_compute(reader, node))?.unwrap_or_default(),
+        compute: fields
+            .read("compute", |node| job::read_compute(reader, node))?
+            .unwrap_or_default(),
         ..Endpoint::default()
     })
 }

@@ -1,6 +1,8 @@
 //! Environment files, and a job's `environment`.
 
-use runyard_proto::{Asset, DockerBuild, EnvironmentSpec, InferenceConfig, JobEnvironment, Route, asset, blob};
+use runyard_proto::{
+    Asset, DockerBuild, EnvironmentSpec, InferenceConfig, JobEnvironment, Route, asset, blob,
+};
 
 use crate::{
     Paths, conda, curated, data,
@@ -22,13 +24,19 @@ pub(crate) fn read_asset(reader: &mut Reader, root: &Node) -> Result<Asset> {
 pub(crate) fn read_for_job(reader: &mut Reader, node: &Node) -> Result<JobEnvironment> {
     let inline = |reader: &mut Reader, node: &Node| {
         let fields = Fields::open(reader, node, &AN_ENVIRONMENT)?;
-        Ok(JobEnvironment { spec: Some(read_spec(reader, node, &fields)?), ..JobEnvironment::default() })
+        Ok(JobEnvironment {
+            spec: Some(read_spec(reader, node, &fields)?),
+            ..JobEnvironment::default()
+        })
     };
     if node.is_mapping() {
         return inline(reader, node);
     }
     if let spec @ Some(_) = reader.registered.environment(node) {
-        return Ok(JobEnvironment { spec, ..JobEnvironment::default() });
+        return Ok(JobEnvironment {
+            spec,
+            ..JobEnvironment::default()
+        });
     }
     if let Some(environment) = curated::read(reader, node)? {
         return Ok(environment);
@@ -59,7 +67,10 @@ fn read_spec(reader: &mut Reader, node: &Node, fields: &Fields) -> Result<Enviro
     {
         reader.unsupported(&system.place, "`os_type: windows`", "nodes run Linux");
     }
-    match (fields.get("build"), fields.get("image").or(fields.get("conda_file"))) {
+    match (
+        fields.get("build"),
+        fields.get("image").or(fields.get("conda_file")),
+    ) {
         (None, None) => {
             let error = node.error("an environment needs `image`, `conda_file` or `build`");
             Err(error.with_hint("add a line such as `conda_file: conda.yml`"))
@@ -70,7 +81,9 @@ fn read_spec(reader: &mut Reader, node: &Node, fields: &Fields) -> Result<Enviro
         }
         _ => Ok(EnvironmentSpec {
             image: fields
-                .read("image", |node| Ok(reader.name_for_submit(node, node.text()?.trim(), names::image)))?
+                .read("image", |node| {
+                    Ok(reader.name_for_submit(node, node.text()?.trim(), names::image))
+                })?
                 .unwrap_or_default(),
             conda: fields.read("conda_file", |node| conda::read(reader, node))?,
             build: fields.read("build", |node| read_build(reader, node))?,
@@ -85,7 +98,10 @@ fn read_routes(node: &Node) -> Result<InferenceConfig> {
     let route = |route: &Node| {
         let fields = Fields::checked(route, "a route");
         let path = format!("/{}", fields.text("path")?.trim().trim_start_matches('/'));
-        Ok(Route { port: fields.require("port", "8080")?.whole_number()?, path })
+        Ok(Route {
+            port: fields.require("port", "8080")?.whole_number()?,
+            path,
+        })
     };
     let fields = Fields::checked(node, "`inference_config`");
     Ok(InferenceConfig {
@@ -98,23 +114,43 @@ fn read_routes(node: &Node) -> Result<InferenceConfig> {
 fn read_build(reader: &mut Reader, node: &Node) -> Result<DockerBuild> {
     let fields = Fields::checked(node, "`build`");
     let path = fields.require("path", "./docker")?;
-    let dockerfile_path = fields.text("dockerfile_path")?.replace('\\', "/").trim_start_matches("./").into();
-    let mut build = DockerBuild { context: None, dockerfile_path };
+    let dockerfile_path = fields
+        .text("dockerfile_path")?
+        .replace('\\', "/")
+        .trim_start_matches("./")
+        .into();
+    let mut build = DockerBuild {
+        context: None,
+        dockerfile_path,
+    };
     let blamed = fields.get("dockerfile_path").unwrap_or(path);
-    let misplaced = |message| blamed.error(message).with_hint("`dockerfile_path` is a path inside the folder `path`");
+    let misplaced = |message| {
+        blamed
+            .error(message)
+            .with_hint("`dockerfile_path` is a path inside the folder `path`")
+    };
     if !blob::is_contained_path(build.dockerfile()) {
-        return Err(misplaced(format!("{} is outside the build context", build.dockerfile())));
+        return Err(misplaced(format!(
+            "{} is outside the build context",
+            build.dockerfile()
+        )));
     }
     match reference::read(reader, path, "use a local folder")? {
         Reference::Local(written) => {
             let (content, folder) = reader.local_content(&path.place, written)?;
             if reader.paths == Paths::MustExist && !folder.join(build.dockerfile()).is_file() {
-                return Err(misplaced(format!("{} has no {}", folder.display(), build.dockerfile())));
+                return Err(misplaced(format!(
+                    "{} has no {}",
+                    folder.display(),
+                    build.dockerfile()
+                )));
             }
             build.context = Some(content);
         }
         Reference::Asset(_) => {
-            return Err(path.error("a build context cannot be an asset").with_hint("use a local folder"));
+            return Err(path
+                .error("a build context cannot be an asset")
+                .with_hint("use a local folder"));
         }
         Reference::Remote | Reference::Uri(_) => {}
     }

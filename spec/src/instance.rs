@@ -2,27 +2,44 @@
 
 use runyard_proto::{ComputeSpec, ComputeType, DataType, Instance, PowerSchedule, SetupScript};
 
-use crate::{compute, data, diagnostic::Result, environment, fields::Fields, reader::Reader, schedule, yaml::Node};
+use crate::{
+    compute, data, diagnostic::Result, environment, fields::Fields, reader::Reader, schedule,
+    yaml::Node,
+};
 
 /// For a file that the grammar has accepted.
 pub(crate) fn read(reader: &mut Reader, root: &Node) -> Result<Instance> {
     let fields = Fields::checked(root, "a compute instance");
     let compute = ComputeSpec {
-        size: fields.read("size", |node| compute::read_size(reader, node))?.unwrap_or_default(),
+        size: fields
+            .read("size", |node| compute::read_size(reader, node))?
+            .unwrap_or_default(),
         provider: fields.text("provider")?.trim().into(),
         assigned_user: fields.text("user")?.trim().into(),
         ..compute::read_common(&fields, ComputeType::Instance)?
     };
     let mut script = |key| {
-        root.get("setup_scripts").and_then(|scripts| scripts.get(key)).map(|node| read_script(reader, node)).transpose()
+        root.get("setup_scripts")
+            .and_then(|scripts| scripts.get(key))
+            .map(|node| read_script(reader, node))
+            .transpose()
     };
     let (creation_script, startup_script) = (script("creation_script")?, script("startup_script")?);
-    let minutes = fields.read("idle_time_before_shutdown_minutes", Node::whole_number::<u32>)?;
-    let idle = minutes.map(|it| u64::from(it) * 60).or(fields.read("idle_time_before_shutdown", read_duration)?);
-    let schedules = root.get("schedules").map(|it| Fields::checked(it, "").list("compute_start_stop", read_schedule));
+    let minutes = fields.read(
+        "idle_time_before_shutdown_minutes",
+        Node::whole_number::<u32>,
+    )?;
+    let idle = minutes
+        .map(|it| u64::from(it) * 60)
+        .or(fields.read("idle_time_before_shutdown", read_duration)?);
+    let schedules = root
+        .get("schedules")
+        .map(|it| Fields::checked(it, "").list("compute_start_stop", read_schedule));
     Ok(Instance {
         compute: Some(compute),
-        environment: fields.read("environment", |node| environment::read_for_job(reader, node))?,
+        environment: fields.read("environment", |node| {
+            environment::read_for_job(reader, node)
+        })?,
         idle_seconds: idle.unwrap_or(0),
         schedules: schedules.transpose()?.unwrap_or_default(),
         creation_script,
@@ -34,9 +51,13 @@ pub(crate) fn read(reader: &mut Reader, root: &Node) -> Result<Instance> {
 fn read_script(reader: &mut Reader, node: &Node) -> Result<SetupScript> {
     let fields = Fields::checked(node, "a set-up script");
     Ok(SetupScript {
-        file: fields.read("path", |path| data::local_data(reader, path, path.text()?, DataType::UriFile))?,
+        file: fields.read("path", |path| {
+            data::local_data(reader, path, path.text()?, DataType::UriFile)
+        })?,
         command: fields.text("command")?,
-        timeout_seconds: fields.read("timeout_minutes", Node::whole_number::<u32>)?.map_or(0, |it| u64::from(it) * 60),
+        timeout_seconds: fields
+            .read("timeout_minutes", Node::whole_number::<u32>)?
+            .map_or(0, |it| u64::from(it) * 60),
     })
 }
 
@@ -46,7 +67,9 @@ fn read_schedule(node: &Node) -> Result<PowerSchedule> {
     Ok(PowerSchedule {
         stops: is("action", "stop")?,
         disabled: is("state", "disabled")?,
-        trigger: Some(schedule::read_trigger(fields.require("trigger", "{type: cron, expression: \"0 19 * * *\"}")?)?),
+        trigger: Some(schedule::read_trigger(
+            fields.require("trigger", "{type: cron, expression: \"0 19 * * *\"}")?,
+        )?),
     })
 }
 
@@ -59,10 +82,16 @@ fn read_duration(node: &Node) -> Result<u64> {
             let (unit, factor) = units.iter().find(|(unit, _)| part.ends_with(*unit))?;
             Some(u64::from(part.strip_suffix(*unit)?.parse::<u32>().ok()?) * factor)
         };
-        let days = days.split_inclusive(char::is_alphabetic).map(|part| seconds(part, &[('D', 86_400)]));
-        let time = time.split_inclusive(char::is_alphabetic).map(|it| seconds(it, &[('H', 3600), ('M', 60), ('S', 1)]));
+        let days = days
+            .split_inclusive(char::is_alphabetic)
+            .map(|part| seconds(part, &[('D', 86_400)]));
+        let time = time
+            .split_inclusive(char::is_alphabetic)
+            .map(|it| seconds(it, &[('H', 3600), ('M', 60), ('S', 1)]));
         days.chain(time).sum::<Option<u64>>()
     };
-    parse(node.text()?.trim().to_uppercase())
-        .ok_or_else(|| node.mismatch("a duration").with_hint("write it as `PT30M` or `PT1H30M`"))
+    parse(node.text()?.trim().to_uppercase()).ok_or_else(|| {
+        node.mismatch("a duration")
+            .with_hint("write it as `PT30M` or `PT1H30M`")
+    })
 }

@@ -19,7 +19,11 @@ pub(crate) fn read_any(reader: &mut Reader, root: &Node) -> Result<Definition> {
     slips::check_added_ports(reader, root, "input", Entry::is_from_flag);
     slips::check_added_ports(reader, root, "output", Entry::is_from_flag);
     slips::check_expressions(reader, root, false);
-    match root.get("type").map(|node| node.choice(&["command", "sweep", "pipeline", "automl", "spark"])).transpose()? {
+    match root
+        .get("type")
+        .map(|node| node.choice(&["command", "sweep", "pipeline", "automl", "spark"]))
+        .transpose()?
+    {
         None | Some("command") => Ok(Definition::Job(Box::new(read(reader, root)?))),
         Some(_) => grammar::read(reader, root, Kind::Job),
     }
@@ -30,62 +34,102 @@ fn read(reader: &mut Reader, root: &Node) -> Result<JobSpec> {
     let described = describe(reader, &fields)?;
     let command = read_command(reader, &fields, described.compute.is_empty())?;
     check_command(reader, &fields, &command)?;
-    Ok(JobSpec { r#type: Some(job_spec::Type::Command(command)), ..described })
+    Ok(JobSpec {
+        r#type: Some(job_spec::Type::Command(command)),
+        ..described
+    })
 }
 
 /// What every type of job has.
 pub(crate) fn describe(reader: &mut Reader, fields: &Fields) -> Result<JobSpec> {
     Ok(JobSpec {
         unpinned_components: Vec::new(),
-        name: fields.read("name", |node| reference::name(node, names::run))?.unwrap_or_default(),
+        name: fields
+            .read("name", |node| reference::name(node, names::run))?
+            .unwrap_or_default(),
         display_name: fields.text("display_name")?,
         experiment_name: fields.text("experiment_name")?,
         description: fields.text("description")?,
         tags: fields.text_map("tags")?,
         properties: fields.text_map("properties")?,
-        compute: fields.read("compute", |node| read_compute(reader, node))?.unwrap_or_default(),
+        compute: fields
+            .read("compute", |node| read_compute(reader, node))?
+            .unwrap_or_default(),
         r#type: None,
     })
 }
 
-pub(crate) fn read_command(reader: &mut Reader, fields: &Fields, is_serverless: bool) -> Result<CommandJob> {
+pub(crate) fn read_command(
+    reader: &mut Reader,
+    fields: &Fields,
+    is_serverless: bool,
+) -> Result<CommandJob> {
     let program = read_program(reader, fields, is_serverless)?;
     let inputs = ports::read_inputs(reader, fields.get("inputs"))?;
-    Ok(CommandJob { inputs, outputs: ports::read_outputs(reader, fields.get("outputs"))?, ..program })
+    Ok(CommandJob {
+        inputs,
+        outputs: ports::read_outputs(reader, fields.get("outputs"))?,
+        ..program
+    })
 }
 
 /// All but its inputs and outputs.
-pub(crate) fn read_program(reader: &mut Reader, fields: &Fields, is_serverless: bool) -> Result<CommandJob> {
+pub(crate) fn read_program(
+    reader: &mut Reader,
+    fields: &Fields,
+    is_serverless: bool,
+) -> Result<CommandJob> {
     Ok(CommandJob {
         command: fields.require("command", "python train.py")?.text()?.into(),
         environment: Some(environment::read_for_job(
             reader,
             fields.require("environment", "{conda_file: conda.yml}")?,
         )?),
-        code: fields.read("code", |node| read_code(reader, node))?.flatten(),
+        code: fields
+            .read("code", |node| read_code(reader, node))?
+            .flatten(),
         ..read_settings(reader, fields, is_serverless)?
     })
 }
 
 /// How it is run, apart from what it is.
-pub(crate) fn read_settings(reader: &mut Reader, fields: &Fields, is_serverless: bool) -> Result<CommandJob> {
-    let limit = |key| fields.get("limits").and_then(|limits| limits.get(key)).map_or(Ok(0), Node::whole_number);
+pub(crate) fn read_settings(
+    reader: &mut Reader,
+    fields: &Fields,
+    is_serverless: bool,
+) -> Result<CommandJob> {
+    let limit = |key| {
+        fields
+            .get("limits")
+            .and_then(|limits| limits.get(key))
+            .map_or(Ok(0), Node::whole_number)
+    };
     let settings = CommandJob {
         environment_variables: ports::read_variables(fields.get("environment_variables"))?,
-        resources: fields.read("resources", |node| resources::read(reader, node, is_serverless))?,
+        resources: fields.read("resources", |node| {
+            resources::read(reader, node, is_serverless)
+        })?,
         timeout_seconds: limit("timeout")?,
         no_progress_seconds: limit("no_progress_timeout")?,
-        distribution: fields.read("distribution", |node| scheduling::read_distribution(reader, node))?,
+        distribution: fields.read("distribution", |node| {
+            scheduling::read_distribution(reader, node)
+        })?,
         queue_settings: fields.read("queue_settings", scheduling::read_queue_settings)?,
         retries: fields.read("retries", Node::whole_number)?.unwrap_or(0),
-        services: fields.read("services", |node| services::read(reader, node))?.unwrap_or_default(),
+        services: fields
+            .read("services", |node| services::read(reader, node))?
+            .unwrap_or_default(),
         resume: fields.read("resume", Node::boolean)?,
         keep_workdir: fields.read("keep_workdir", read_keep_workdir)?.flatten(),
-        allow_oom_kills: fields.read("allow_oom_kills", Node::boolean)?.unwrap_or(false),
+        allow_oom_kills: fields
+            .read("allow_oom_kills", Node::boolean)?
+            .unwrap_or(false),
         ..CommandJob::default()
     };
-    if let Some((node, why)) =
-        fields.get("distribution").or(fields.get("resources")).zip(check::layout(&settings).err())
+    if let Some((node, why)) = fields
+        .get("distribution")
+        .or(fields.get("resources"))
+        .zip(check::layout(&settings).err())
     {
         reader.refuse_at_submit(node.error(why));
     }
@@ -98,11 +142,17 @@ pub(crate) fn read_keep_workdir(node: &Node) -> Result<Option<u64>> {
         return Ok((!is_kept).then_some(0));
     }
     let bytes = runyard_proto::text::parse_bytes(node.text()?);
-    bytes.map(Some).ok_or_else(|| node.mismatch("a size such as `50GB`, or `false`"))
+    bytes
+        .map(Some)
+        .ok_or_else(|| node.mismatch("a size such as `50GB`, or `false`"))
 }
 
 /// `command` was read from `fields`.
-pub(crate) fn check_command(reader: &mut Reader, fields: &Fields, command: &CommandJob) -> Result<()> {
+pub(crate) fn check_command(
+    reader: &mut Reader,
+    fields: &Fields,
+    command: &CommandJob,
+) -> Result<()> {
     let script = fields.require("command", "python train.py")?;
     command::render(command).map_err(|error| locate(fields, script, error))?;
     slips::check_broken_expressions(reader, script, command);
@@ -115,8 +165,14 @@ pub(crate) fn read_compute(reader: &mut Reader, node: &Node) -> Result<String> {
     let text = node.text()?.trim();
     let bare = text.strip_prefix("azureml:").unwrap_or(text);
     // A full Azure resource id ends in the name.
-    let name = bare.rsplit_once("/computes/").map_or(bare, |(_, name)| name);
-    Ok(if name == "serverless" { String::new() } else { reader.name_for_submit(node, name, names::compute) })
+    let name = bare
+        .rsplit_once("/computes/")
+        .map_or(bare, |(_, name)| name);
+    Ok(if name == "serverless" {
+        String::new()
+    } else {
+        reader.name_for_submit(node, name, names::compute)
+    })
 }
 
 pub(crate) fn read_code(reader: &mut Reader, node: &Node) -> Result<Option<Content>> {
@@ -125,7 +181,9 @@ pub(crate) fn read_code(reader: &mut Reader, node: &Node) -> Result<Option<Conte
         return Ok(Some(code));
     }
     match reference::read(reader, node, HINT)? {
-        Reference::Local(written) => return Ok(Some(reader.local_content(&node.place, written)?.0)),
+        Reference::Local(written) => {
+            return Ok(Some(reader.local_content(&node.place, written)?.0));
+        }
         Reference::Asset(_) => reader.unsupported(&node.place, "a code asset", HINT),
         Reference::Remote | Reference::Uri(_) => {}
     }
@@ -136,11 +194,18 @@ pub(crate) fn read_code(reader: &mut Reader, node: &Node) -> Result<Option<Conte
 fn locate(fields: &Fields, script: &Node, error: command::Error) -> Diagnostic {
     let node = match &error.origin {
         Origin::Command => None,
-        Origin::Variable(name) => fields.get("environment_variables").and_then(|variables| variables.get(name)),
+        Origin::Variable(name) => fields
+            .get("environment_variables")
+            .and_then(|variables| variables.get(name)),
         Origin::Input(name) => fields.get("inputs").and_then(|inputs| inputs.get(name)),
     };
     let place = &node.unwrap_or(script).place;
     let mut lines = place.source.text.lines().skip(place.line.saturating_sub(1));
-    let offset = lines.position(|line| line.contains(&error.excerpt)).unwrap_or(0);
-    place.at_line(place.line + offset).error(error.message).with_hint(error.hint)
+    let offset = lines
+        .position(|line| line.contains(&error.excerpt))
+        .unwrap_or(0);
+    place
+        .at_line(place.line + offset)
+        .error(error.message)
+        .with_hint(error.hint)
 }

@@ -30,21 +30,36 @@ const KINDS: [(Kind, &str, &[&str]); 13] = [
     (Kind::Workspace, "workspace", &["workspace"]),
     (Kind::Schedule, "schedule", &["schedule"]),
     (Kind::OnlineEndpoint, "online_endpoint", &["onlineendpoint"]),
-    (Kind::OnlineDeployment, "online_deployment", &["onlinedeployment"]),
+    (
+        Kind::OnlineDeployment,
+        "online_deployment",
+        &["onlinedeployment"],
+    ),
     (Kind::BatchEndpoint, "batch_endpoint", &["batchendpoint"]),
-    (Kind::BatchDeployment, "batch_deployment", &["batchdeployment"]),
+    (
+        Kind::BatchDeployment,
+        "batch_deployment",
+        &["batchdeployment"],
+    ),
     (Kind::Component, "component", &["component"]),
     (Kind::Job, "job", &["job"]),
     (Kind::Compute, "compute", &["compute"]),
     (Kind::Environment, "environment", &["environment"]),
-    (Kind::Datastore, "datastore", &["datastore", "azureblob", "azurefile", "datalake"]),
+    (
+        Kind::Datastore,
+        "datastore",
+        &["datastore", "azureblob", "azurefile", "datalake"],
+    ),
     (Kind::Data, "data", &["data"]),
     (Kind::Model, "model", &["model"]),
 ];
 
 impl Kind {
     pub fn name(self) -> &'static str {
-        KINDS.iter().find(|(kind, ..)| *kind == self).map_or("", |(_, name, _)| name)
+        KINDS
+            .iter()
+            .find(|(kind, ..)| *kind == self)
+            .map_or("", |(_, name, _)| name)
     }
 }
 
@@ -54,44 +69,77 @@ impl FromStr for Kind {
     fn from_str(text: &str) -> std::result::Result<Self, String> {
         let wanted = text.to_lowercase().replace('-', "_");
         let found = KINDS.iter().find(|(_, name, _)| *name == wanted);
-        found.map(|(kind, ..)| *kind).ok_or_else(|| suggest(text, KINDS.map(|(_, name, _)| name)))
+        found
+            .map(|(kind, ..)| *kind)
+            .ok_or_else(|| suggest(text, KINDS.map(|(_, name, _)| name)))
     }
 }
 
 /// Whether a file that is not valid was meant to be one of these kinds. It goes by the text, since the file may
 /// not even parse. One key such as `path` or `environment` is common in other programs' settings too.
 pub fn looks_like_azure_ml(path: &Path) -> bool {
-    let Ok(file) = read_source(path) else { return true };
-    let top_level = || file.source.text.lines().filter_map(|line| line.split_once(':'));
+    let Ok(file) = read_source(path) else {
+        return true;
+    };
+    let top_level = || {
+        file.source
+            .text
+            .lines()
+            .filter_map(|line| line.split_once(':'))
+    };
     let count = |keys: &[&str]| top_level().filter(|(key, _)| keys.contains(key)).count();
-    let is_azure_value =
-        |value: &str| ["azureml", "amlcompute", "uri_f"].iter().any(|sign| value.to_lowercase().contains(sign));
+    let is_azure_value = |value: &str| {
+        ["azureml", "amlcompute", "uri_f"]
+            .iter()
+            .any(|sign| value.to_lowercase().contains(sign))
+    };
     count(&["command", "conda_file", "max_instances"]) > 0
         || top_level().any(|(_, value)| is_azure_value(value))
-        || count(&["code", "compute", "environment", "inputs", "jobs", "outputs", "trial"]) > 1
+        || count(&[
+            "code",
+            "compute",
+            "environment",
+            "inputs",
+            "jobs",
+            "outputs",
+            "trial",
+        ]) > 1
         || (count(&["name"]) > 0 && count(&["build", "image", "path"]) > 0)
 }
 
 pub(crate) fn detect(root: &Node) -> Result<Kind> {
     root.entries()?;
-    let lower = |key| root.get(key).and_then(|node| node.text().ok()).unwrap_or_default().to_lowercase();
+    let lower = |key| {
+        root.get(key)
+            .and_then(|node| node.text().ok())
+            .unwrap_or_default()
+            .to_lowercase()
+    };
     let schema = lower("$schema");
     let schema_file = schema.rsplit('/').next().unwrap_or_default();
-    if let Some((kind, ..)) = KINDS.iter().find(|(.., marks)| marks.iter().any(|mark| schema_file.contains(mark))) {
+    if let Some((kind, ..)) = KINDS
+        .iter()
+        .find(|(.., marks)| marks.iter().any(|mark| schema_file.contains(mark)))
+    {
         return Ok(*kind);
     }
     let has = |keys: &[&str]| keys.iter().any(|key| root.get(key).is_some());
     // A job's inputs have values or paths, where a component's only have types.
     let declares = |ports: &Node| {
-        let is_declared =
-            |port: &Node| port.is_mapping() && ["path", "value"].iter().all(|key| port.get(key).is_none());
-        ports.entries().is_ok_and(|ports| !ports.is_empty() && ports.iter().all(|port| is_declared(&port.node)))
+        let is_declared = |port: &Node| {
+            port.is_mapping() && ["path", "value"].iter().all(|key| port.get(key).is_none())
+        };
+        ports.entries().is_ok_and(|ports| {
+            !ports.is_empty() && ports.iter().all(|port| is_declared(&port.node))
+        })
     };
-    let is_component =
-        has(&["name"]) && (has(&["version", "is_deterministic"]) || root.get("inputs").is_some_and(declares));
+    let is_component = has(&["name"])
+        && (has(&["version", "is_deterministic"]) || root.get("inputs").is_some_and(declares));
     Ok(match lower("type").as_str() {
         "model" | "pipeline" if has(&["endpoint_name"]) => Kind::BatchDeployment,
-        _ if has(&["endpoint_name"]) && has(&["compute", "mini_batch_size", "output_action"]) => Kind::BatchDeployment,
+        _ if has(&["endpoint_name"]) && has(&["compute", "mini_batch_size", "output_action"]) => {
+            Kind::BatchDeployment
+        }
         _ if has(&["endpoint_name", "code_configuration"]) => Kind::OnlineDeployment,
         _ if has(&["defaults"]) => Kind::BatchEndpoint,
         _ if has(&["auth_mode", "traffic"]) => Kind::OnlineEndpoint,
@@ -103,12 +151,14 @@ pub(crate) fn detect(root: &Node) -> Result<Kind> {
         | "azure_data_lake_gen2"
         | "one_lake" => Kind::Datastore,
         "parallel" => Kind::Component,
-        _ if is_component && has(&["command", "jobs", "entry"]) && !has(&["compute", "experiment_name"]) => {
+        _ if is_component
+            && has(&["command", "jobs", "entry"])
+            && !has(&["compute", "experiment_name"]) =>
+        {
             Kind::Component
         }
-        "amlcompute" | "computeinstance" | "kubernetes" | "virtualmachine" | "synapsespark" | "attached" => {
-            Kind::Compute
-        }
+        "amlcompute" | "computeinstance" | "kubernetes" | "virtualmachine" | "synapsespark"
+        | "attached" => Kind::Compute,
         "uri_file" | "uri_folder" | "mltable" => Kind::Data,
         "custom_model" | "mlflow_model" | "triton_model" => Kind::Model,
         "command" | "sweep" | "pipeline" | "automl" | "spark" => Kind::Job,
@@ -123,9 +173,9 @@ pub(crate) fn detect(root: &Node) -> Result<Kind> {
         }
         _ => {
             let error = root.error("cannot tell what this file describes");
-            return Err(
-                error.with_hint("a job needs `command` and `environment`; other files need `$schema` or `type`")
-            );
+            return Err(error.with_hint(
+                "a job needs `command` and `environment`; other files need `$schema` or `type`",
+            ));
         }
     })
 }

@@ -44,8 +44,8 @@ mod yaml;
 use std::path::{Path, PathBuf};
 
 use runyard_proto::{
-    Asset, AssetRef, ComponentSpec, ComputeSpec, CondaSpec, Datastore, Deployment, Endpoint, Instance, JobSpec,
-    Schedule, Workspace, asset, deployment::Kind as DeploymentKind,
+    Asset, AssetRef, ComponentSpec, ComputeSpec, CondaSpec, Datastore, Deployment, Endpoint,
+    Instance, JobSpec, Schedule, Workspace, asset, deployment::Kind as DeploymentKind,
 };
 
 pub use self::restrictions::{RESTRICTING_KEYS, Restriction};
@@ -191,7 +191,9 @@ impl Draft {
         let definition = match kind {
             Kind::Job => job::read_any(&mut reader, root)?,
             Kind::Compute => compute::read(&mut reader, root)?,
-            Kind::Environment => Definition::Asset(Box::new(environment::read_asset(&mut reader, root)?)),
+            Kind::Environment => {
+                Definition::Asset(Box::new(environment::read_asset(&mut reader, root)?))
+            }
             Kind::Data => Definition::Asset(Box::new(data::read_data(&mut reader, root)?)),
             Kind::Model => Definition::Asset(Box::new(data::read_model(&mut reader, root)?)),
             Kind::Component => Definition::Asset(Box::new(component::read(&mut reader, root)?)),
@@ -202,9 +204,20 @@ impl Draft {
         let mut registered = std::mem::take(&mut reader.registered);
         let wanted = registered.wanted.take();
         let incomplete = wanted.map(|(component, place)| {
-            Incomplete { component, place, draft: Self(root.clone()), kind, paths, registered }.into()
+            Incomplete {
+                component,
+                place,
+                draft: Self(root.clone()),
+                kind,
+                paths,
+                registered,
+            }
+            .into()
         });
-        Ok(Document { incomplete, ..reader.finish(definition) })
+        Ok(Document {
+            incomplete,
+            ..reader.finish(definition)
+        })
     }
 }
 
@@ -222,7 +235,9 @@ impl Definition {
             Self::Datastore(datastore) => return Some(datastore.r#type().name()),
             Self::Instance(_) => "computeinstance",
             Self::Deployment(deployment) => match deployment.kind.as_ref()? {
-                DeploymentKind::Online(settings) if settings.is_written_for_kubernetes => "Kubernetes",
+                DeploymentKind::Online(settings) if settings.is_written_for_kubernetes => {
+                    "Kubernetes"
+                }
                 DeploymentKind::Online(_) => "Managed",
                 DeploymentKind::Batch(_) => "model",
                 DeploymentKind::Pipeline(_) => "pipeline",

@@ -16,20 +16,32 @@ pub struct Values<'a> {
 
 /// Fills them in throughout the job, and returns whether there were any.
 pub fn fill(job: &mut JobSpec, values: &Values) -> bool {
-    let mut filler = Filler { values, has_filled: false };
+    let mut filler = Filler {
+        values,
+        has_filled: false,
+    };
     filler.fill_job(job);
     for part in job.parts_mut() {
         let inputs = match part {
             JobPart::PipelineInputs(inputs) => inputs,
             JobPart::Command { command, .. } => {
                 filler.fill(&mut command.command, &KNOWN);
-                command.environment_variables.values_mut().for_each(|value| filler.fill(value, &KNOWN));
-                let conf = command.spark.iter_mut().flat_map(|spark| spark.conf.values_mut());
+                command
+                    .environment_variables
+                    .values_mut()
+                    .for_each(|value| filler.fill(value, &KNOWN));
+                let conf = command
+                    .spark
+                    .iter_mut()
+                    .flat_map(|spark| spark.conf.values_mut());
                 conf.for_each(|value| filler.fill(value, &KNOWN));
                 &mut command.inputs
             }
         };
-        inputs.values_mut().filter_map(text_of).for_each(|text| filler.fill(text, &KNOWN));
+        inputs
+            .values_mut()
+            .filter_map(text_of)
+            .for_each(|text| filler.fill(text, &KNOWN));
     }
     filler.has_filled
 }
@@ -37,7 +49,14 @@ pub fn fill(job: &mut JobSpec, values: &Values) -> bool {
 /// For checking an output's path before there is a time.
 pub(crate) fn with_any_time(path: &str) -> String {
     let mut path = path.to_owned();
-    Filler { values: &Values { name: "", trigger_time: "time" }, has_filled: false }.fill(&mut path, &[TRIGGER_TIME]);
+    Filler {
+        values: &Values {
+            name: "",
+            trigger_time: "time",
+        },
+        has_filled: false,
+    }
+    .fill(&mut path, &[TRIGGER_TIME]);
     path
 }
 
@@ -59,7 +78,11 @@ struct Filler<'a> {
 impl Filler<'_> {
     fn fill(&mut self, text: &mut String, macros: &[&str]) {
         let Ok(filled) = replace_expressions::<std::convert::Infallible>(text, |expression| {
-            let value = if expression == NAME { self.values.name } else { self.values.trigger_time };
+            let value = if expression == NAME {
+                self.values.name
+            } else {
+                self.values.trigger_time
+            };
             Ok(macros.contains(&expression).then(|| value.into()))
         });
         self.has_filled |= filled != *text;
@@ -76,7 +99,11 @@ impl Filler<'_> {
         for (_, output) in job.outputs_mut() {
             self.fill(&mut output.path, &[TRIGGER_TIME]);
         }
-        for step in job.steps_mut().iter_mut().filter_map(|step| step.job.as_mut()) {
+        for step in job
+            .steps_mut()
+            .iter_mut()
+            .filter_map(|step| step.job.as_mut())
+        {
             self.fill_job(step);
         }
     }

@@ -6,62 +6,115 @@ fn require(holds: bool, name: &str, what: &str, rule: &str) -> Result<(), String
     if holds {
         Ok(())
     } else {
-        Err(format!("`{}` cannot be {what}: use {rule}", runyard_proto::text::shorten(name, 80)))
+        Err(format!(
+            "`{}` cannot be {what}: use {rule}",
+            runyard_proto::text::shorten(name, 80)
+        ))
     }
 }
 
 fn made_of(name: &str, max: usize, first: fn(&char) -> bool, punctuation: &str) -> bool {
     name.len() <= max
         && name.chars().next().is_some_and(|c| first(&c))
-        && name.chars().all(|c| c.is_ascii_alphanumeric() || punctuation.contains(c))
+        && name
+            .chars()
+            .all(|c| c.is_ascii_alphanumeric() || punctuation.contains(c))
 }
 
 /// It is also the MLflow run id, so it follows MLflow's pattern.
 pub fn run(name: &str) -> Result<(), String> {
     let rule = "up to 255 letters, digits, `-` and `_`, starting with a letter or digit";
-    require(made_of(name, 255, char::is_ascii_alphanumeric, "-_"), name, "a job's name", rule)
+    require(
+        made_of(name, 255, char::is_ascii_alphanumeric, "-_"),
+        name,
+        "a job's name",
+        rule,
+    )
 }
 
 pub fn asset(name: &str) -> Result<(), String> {
     let rule = "up to 255 letters, digits, `-`, `_` and `.`, starting with a letter or digit";
-    require(made_of(name, 255, char::is_ascii_alphanumeric, "-_."), name, "an asset's name", rule)
+    require(
+        made_of(name, 255, char::is_ascii_alphanumeric, "-_."),
+        name,
+        "an asset's name",
+        rule,
+    )
 }
 
 pub fn version(version: &str) -> Result<(), String> {
-    let holds =
-        (1..=100).contains(&version.len()) && version.chars().all(|c| c.is_ascii_graphic() && !":@/".contains(c));
-    require(holds, version, "a version", "up to 100 ASCII characters, with no space, `:`, `@` or `/`")
+    let holds = (1..=100).contains(&version.len())
+        && version
+            .chars()
+            .all(|c| c.is_ascii_graphic() && !":@/".contains(c));
+    require(
+        holds,
+        version,
+        "a version",
+        "up to 100 ASCII characters, with no space, `:`, `@` or `/`",
+    )
 }
 
 pub fn label(label: &str) -> Result<(), String> {
-    let holds = made_of(label, 255, char::is_ascii_alphanumeric, "-_.") && !label.eq_ignore_ascii_case("latest");
-    require(holds, label, "a label", "up to 255 letters, digits, `-`, `_` and `.`, and not the word `latest`")
+    let holds = made_of(label, 255, char::is_ascii_alphanumeric, "-_.")
+        && !label.eq_ignore_ascii_case("latest");
+    require(
+        holds,
+        label,
+        "a label",
+        "up to 255 letters, digits, `-`, `_` and `.`, and not the word `latest`",
+    )
 }
 
 pub fn workspace(name: &str) -> Result<(), String> {
     let rule = "up to 63 letters, digits, `-` and `_`, starting with a letter or digit";
-    require(made_of(name, 63, char::is_ascii_alphanumeric, "-_"), name, "a workspace's name", rule)
+    require(
+        made_of(name, 63, char::is_ascii_alphanumeric, "-_"),
+        name,
+        "a workspace's name",
+        rule,
+    )
 }
 
 pub fn size(name: &str) -> Result<(), String> {
     let rule = "up to 50 letters, digits, `-` and `_`, starting with a letter";
-    require(made_of(name, 50, char::is_ascii_alphabetic, "-_"), name, "a size", rule)
+    require(
+        made_of(name, 50, char::is_ascii_alphabetic, "-_"),
+        name,
+        "a size",
+        rule,
+    )
 }
 
 pub fn compute(name: &str) -> Result<(), String> {
     let rule = "up to 63 letters, digits, `-` and `_`, starting with a letter";
-    require(made_of(name, 63, char::is_ascii_alphabetic, "-_"), name, "a compute's name", rule)
+    require(
+        made_of(name, 63, char::is_ascii_alphabetic, "-_"),
+        name,
+        "a compute's name",
+        rule,
+    )
 }
 
 pub fn node(name: &str) -> Result<(), String> {
     let rule = "up to 63 letters, digits, `-`, `_` and `.`, starting with a letter or digit";
-    require(made_of(name, 63, char::is_ascii_alphanumeric, "-_."), name, "a node's name", rule)
+    require(
+        made_of(name, 63, char::is_ascii_alphanumeric, "-_."),
+        name,
+        "a node's name",
+        rule,
+    )
 }
 
 /// It becomes a folder's name and part of a variable's.
 pub fn port(name: &str) -> Result<(), String> {
     let rule = "up to 200 letters, digits and `_`, not starting with a digit";
-    require(made_of(name, 200, |c| !c.is_ascii_digit(), "_"), name, "the name of an input or output", rule)
+    require(
+        made_of(name, 200, |c| !c.is_ascii_digit(), "_"),
+        name,
+        "the name of an input or output",
+        rule,
+    )
 }
 
 /// A pipeline's, a step's or a component's, where dots name groups.
@@ -77,21 +130,41 @@ pub fn pipeline_port(name: &str) -> Result<(), String> {
 
 pub(crate) fn step(name: &str) -> Result<(), String> {
     let holds = made_of(name, 255, |c| !c.is_ascii_digit(), "_") && name == name.to_lowercase();
-    require(holds, name, "a step's name", "small letters, digits and `_`, not starting with a digit")
+    require(
+        holds,
+        name,
+        "a step's name",
+        "small letters, digits and `_`, not starting with a digit",
+    )
 }
 
 pub fn component(name: &str) -> Result<(), String> {
     let holds = made_of(name, 255, char::is_ascii_alphabetic, "_") && name == name.to_lowercase();
-    require(holds, name, "a component's name", "small letters, digits and `_`, starting with a letter")
+    require(
+        holds,
+        name,
+        "a component's name",
+        "small letters, digits and `_`, starting with a letter",
+    )
 }
 
 pub fn endpoint(name: &str) -> Result<(), String> {
     let holds = made_of(name, 255, char::is_ascii_alphabetic, "-") && !name.ends_with('-');
-    require(holds, name, "the name of an endpoint or a deployment", "letters, digits and `-`, starting with a letter")
+    require(
+        holds,
+        name,
+        "the name of an endpoint or a deployment",
+        "letters, digits and `-`, starting with a letter",
+    )
 }
 
 pub fn variable(name: &str) -> Result<(), String> {
-    require(!name.is_empty() && !name.contains(['=', '\0']), name, "a variable's name", "a name without `=`")
+    require(
+        !name.is_empty() && !name.contains(['=', '\0']),
+        name,
+        "a variable's name",
+        "a name without `=`",
+    )
 }
 
 /// A build gets it as a variable.
@@ -105,29 +178,56 @@ pub(crate) fn cache(name: &str) -> Result<(), String> {
 
 fn shell_name(name: &str, what: &str) -> Result<(), String> {
     let holds = made_of(name, 100, |c| !c.is_ascii_digit(), "_");
-    require(holds, name, what, "up to 100 letters, digits and `_`, not starting with a digit")
+    require(
+        holds,
+        name,
+        what,
+        "up to 100 letters, digits and `_`, not starting with a digit",
+    )
 }
 
 pub fn user(name: &str) -> Result<(), String> {
     let rule = "up to 100 letters, digits, `-`, `_`, `.` and `@`, starting with a letter or digit";
-    require(made_of(name, 100, char::is_ascii_alphanumeric, "-_.@"), name, "a user's name", rule)
+    require(
+        made_of(name, 100, char::is_ascii_alphanumeric, "-_.@"),
+        name,
+        "a user's name",
+        rule,
+    )
 }
 
 /// It must not pass for an option of `ssh`, nor carry anything into a `ProxyCommand`.
 pub fn ssh_destination(name: &str) -> Result<(), String> {
     let holds = made_of(name, 300, |c| *c != '-', "-_.@:") && !name.contains("@-");
-    require(holds, name, "a machine's address", "`host` or `user@host`, as for ssh")
+    require(
+        holds,
+        name,
+        "a machine's address",
+        "`host` or `user@host`, as for ssh",
+    )
 }
 
 /// A namespace, a claim or a secret.
 pub(crate) fn kubernetes_object(name: &str) -> Result<(), String> {
-    let holds = made_of(name, 253, char::is_ascii_alphanumeric, "-.") && name == name.to_lowercase();
-    require(holds, name, "a name in Kubernetes", "small letters, digits, `-` and `.`, starting with a letter or digit")
+    let holds =
+        made_of(name, 253, char::is_ascii_alphanumeric, "-.") && name == name.to_lowercase();
+    require(
+        holds,
+        name,
+        "a name in Kubernetes",
+        "small letters, digits, `-` and `.`, starting with a letter or digit",
+    )
 }
 
 /// It goes into the path of requests to the engine.
 pub fn image(name: &str) -> Result<(), String> {
-    let holds =
-        made_of(name, 512, char::is_ascii_alphanumeric, "-_./:@") && !name.contains("..") && !name.contains("//");
-    require(holds, name, "an image's name", "the form `registry/name:tag`, with no `https://`")
+    let holds = made_of(name, 512, char::is_ascii_alphanumeric, "-_./:@")
+        && !name.contains("..")
+        && !name.contains("//");
+    require(
+        holds,
+        name,
+        "an image's name",
+        "the form `registry/name:tag`, with no `https://`",
+    )
 }

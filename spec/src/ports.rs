@@ -31,20 +31,35 @@ fn read_each<T>(
 }
 
 pub(crate) fn read_variables(node: Option<&Node>) -> Result<BTreeMap<String, String>> {
-    read_each(node, names::variable, |value| Ok(value.scalar()?.for_script()))
+    read_each(node, names::variable, |value| {
+        Ok(value.scalar()?.for_script())
+    })
 }
 
-pub(crate) fn read_inputs(reader: &mut Reader, node: Option<&Node>) -> Result<BTreeMap<String, Input>> {
-    read_each(node, names::port, |input| Ok(Input { value: Some(read_input(reader, input)?) }))
+pub(crate) fn read_inputs(
+    reader: &mut Reader,
+    node: Option<&Node>,
+) -> Result<BTreeMap<String, Input>> {
+    read_each(node, names::port, |input| {
+        Ok(Input {
+            value: Some(read_input(reader, input)?),
+        })
+    })
 }
 
-pub(crate) fn read_outputs(reader: &mut Reader, node: Option<&Node>) -> Result<BTreeMap<String, Output>> {
+pub(crate) fn read_outputs(
+    reader: &mut Reader,
+    node: Option<&Node>,
+) -> Result<BTreeMap<String, Output>> {
     read_each(node, names::port, |output| read_output(reader, output))
 }
 
 pub(crate) fn read_output(reader: &mut Reader, node: &Node) -> Result<Output> {
     if node.is_null() {
-        return Ok(Output { r#type: DataType::UriFolder.into(), ..Output::default() });
+        return Ok(Output {
+            r#type: DataType::UriFolder.into(),
+            ..Output::default()
+        });
     }
     let fields = Fields::open(reader, node, &AN_OUTPUT)?;
     let path = fields.text("path")?.trim().to_owned();
@@ -53,10 +68,21 @@ pub(crate) fn read_output(reader: &mut Reader, node: &Node) -> Result<Output> {
     {
         reader.refuse_at_submit(node.error(why));
     }
-    let mut name_of = |key, rule| fields.read(key, |node| Ok(reader.name_for_submit(node, node.text()?.trim(), rule)));
-    let (name, version) = (name_of("name", names::asset as names::Rule)?, name_of("version", names::version)?);
+    let mut name_of = |key, rule| {
+        fields.read(key, |node| {
+            Ok(reader.name_for_submit(node, node.text()?.trim(), rule))
+        })
+    };
+    let (name, version) = (
+        name_of("name", names::asset as names::Rule)?,
+        name_of("version", names::version)?,
+    );
     if let Some(version) = fields.get("version").filter(|_| name.is_none()) {
-        reader.refuse_at_submit(version.error("an output with a `version` needs a `name`").with_hint("add one"));
+        reader.refuse_at_submit(
+            version
+                .error("an output with a `version` needs a `name`")
+                .with_hint("add one"),
+        );
     }
     let mode = read_mode(reader, &fields, &["rw_mount", "upload", "mount", "direct"])?;
     let if_exists = match fields.read("if_exists", |node| node.choice(&["replace", "merge"]))? {
@@ -68,7 +94,9 @@ pub(crate) fn read_output(reader: &mut Reader, node: &Node) -> Result<Output> {
         direct: mode == Some("direct"),
         is_mounted: mode.is_some_and(|mode| mode != "upload"),
         if_exists: if_exists.into(),
-        r#type: data::read_type(&fields, &DataType::ALL)?.unwrap_or(DataType::UriFolder).into(),
+        r#type: data::read_type(&fields, &DataType::ALL)?
+            .unwrap_or(DataType::UriFolder)
+            .into(),
         asset: name.map(|name| AssetRef::new(name, version.unwrap_or_default())),
         path,
         ..Output::default()
@@ -77,7 +105,9 @@ pub(crate) fn read_output(reader: &mut Reader, node: &Node) -> Result<Output> {
 
 pub(crate) fn read_input(reader: &mut Reader, node: &Node) -> Result<input::Value> {
     match &node.value {
-        Value::Scalar(scalar) if !node.is_null() => return Ok(input::Value::Literal(scalar.for_script())),
+        Value::Scalar(scalar) if !node.is_null() => {
+            return Ok(input::Value::Literal(scalar.for_script()));
+        }
         Value::Mapping(_) => {}
         _ => {
             let error = node.mismatch("a value, or `type` and `path`");
@@ -88,26 +118,56 @@ pub(crate) fn read_input(reader: &mut Reader, node: &Node) -> Result<input::Valu
     if let Some(value) = fields.get("value") {
         return Ok(input::Value::Literal(value.scalar()?.for_script()));
     }
-    let direct = read_mode(reader, &fields, &["ro_mount", "download", "direct", "eval_mount", "eval_download"])?
-        == Some("direct");
+    let direct = read_mode(
+        reader,
+        &fields,
+        &[
+            "ro_mount",
+            "download",
+            "direct",
+            "eval_mount",
+            "eval_download",
+        ],
+    )? == Some("direct");
     let given_type = data::read_type(&fields, &DataType::ALL)?;
-    let (data_type, path) = (given_type.unwrap_or(DataType::UriFolder), fields.require("path", "./data")?);
-    let mut input = DataInput { r#type: data_type.into(), direct, ..DataInput::default() };
+    let (data_type, path) = (
+        given_type.unwrap_or(DataType::UriFolder),
+        fields.require("path", "./data")?,
+    );
+    let mut input = DataInput {
+        r#type: data_type.into(),
+        direct,
+        ..DataInput::default()
+    };
     match reference::read_data(reader, path)? {
-        Reference::Local(written) => input.content = Some(data::local_data(reader, path, written, data_type)?),
+        Reference::Local(written) => {
+            input.content = Some(data::local_data(reader, path, written, data_type)?)
+        }
         Reference::Uri(uri) => input.content = Some(Content::at_uri(uri)),
         // Left unspecified, the type is the asset's.
-        Reference::Asset(asset) => (input.asset, input.r#type) = (Some(asset), given_type.unwrap_or_default().into()),
+        Reference::Asset(asset) => {
+            (input.asset, input.r#type) = (Some(asset), given_type.unwrap_or_default().into())
+        }
         Reference::Remote => {}
     }
     Ok(input::Value::Data(input))
 }
 
-fn read_mode(reader: &mut Reader, fields: &Fields, modes: &[&'static str]) -> Result<Option<&'static str>> {
-    let Some(node) = fields.get("mode").filter(|node| !reader.is_binding(node)) else { return Ok(None) };
+fn read_mode(
+    reader: &mut Reader,
+    fields: &Fields,
+    modes: &[&'static str],
+) -> Result<Option<&'static str>> {
+    let Some(node) = fields.get("mode").filter(|node| !reader.is_binding(node)) else {
+        return Ok(None);
+    };
     let mode = node.choice(modes)?;
     if mode.starts_with("eval_") {
-        reader.unsupported(&node.place, &format!("`mode: {mode}`"), "remove the key to get the MLTable's own folder");
+        reader.unsupported(
+            &node.place,
+            &format!("`mode: {mode}`"),
+            "remove the key to get the MLTable's own folder",
+        );
     }
     Ok(Some(mode))
 }

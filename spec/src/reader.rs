@@ -50,18 +50,38 @@ impl Reader {
 
     pub fn finish(mut self, definition: Definition) -> Document {
         if let Some((_, first)) = self.azure_only.first() {
-            let mut keys: Vec<_> = self.azure_only.iter().map(|(key, _)| format!("`{key}`")).collect();
+            let mut keys: Vec<_> = self
+                .azure_only
+                .iter()
+                .map(|(key, _)| format!("`{key}`"))
+                .collect();
             let mut seen = HashSet::new();
             keys.retain(|key| seen.insert(key.clone()));
-            self.warnings.push(first.error(format!("ignored, as meaningful only inside Azure: {}", keys.join(", "))));
+            self.warnings.push(first.error(format!(
+                "ignored, as meaningful only inside Azure: {}",
+                keys.join(", ")
+            )));
         }
-        let Self { mut warnings, mut unsupported, restrictions, referenced_files, .. } = self;
+        let Self {
+            mut warnings,
+            mut unsupported,
+            restrictions,
+            referenced_files,
+            ..
+        } = self;
         // Several steps can include one file.
         for notes in [&mut warnings, &mut unsupported] {
             let mut seen = HashSet::new();
             notes.retain(|note| seen.insert(note.to_string()));
         }
-        Document { definition, warnings, unsupported, restrictions, referenced_files, incomplete: None }
+        Document {
+            definition,
+            warnings,
+            unsupported,
+            restrictions,
+            referenced_files,
+            incomplete: None,
+        }
     }
 
     pub fn warn(&mut self, warning: Diagnostic) {
@@ -69,7 +89,11 @@ impl Reader {
     }
 
     pub fn unsupported(&mut self, place: &Place, what: &str, hint: &str) {
-        self.unsupported.push(place.error(format!("{what} is not supported yet")).with_hint(hint));
+        self.unsupported.push(
+            place
+                .error(format!("{what} is not supported yet"))
+                .with_hint(hint),
+        );
     }
 
     /// For what Azure's loader accepts and its service would refuse.
@@ -82,7 +106,12 @@ impl Reader {
         if !self.unsupported.is_empty() {
             return None;
         }
-        read(self).map_err(|error| self.unsupported.extend(self.registered.wanted.is_none().then_some(error))).ok()
+        read(self)
+            .map_err(|error| {
+                self.unsupported
+                    .extend(self.registered.wanted.is_none().then_some(error))
+            })
+            .ok()
     }
 
     /// Errors count, but what would only be refused at submit is forgotten.
@@ -120,9 +149,15 @@ impl Reader {
     }
 
     /// Reads the file that `node` names, which may name others in its turn.
-    pub fn within_file<T>(&mut self, node: &Node, read: impl FnOnce(&mut Self, &Node) -> Result<T>) -> Result<T> {
+    pub fn within_file<T>(
+        &mut self,
+        node: &Node,
+        read: impl FnOnce(&mut Self, &Node) -> Result<T>,
+    ) -> Result<T> {
         if self.nested_files == MAX_NESTED_FILES {
-            let error = node.error(format!("files include each other more than {MAX_NESTED_FILES} deep"));
+            let error = node.error(format!(
+                "files include each other more than {MAX_NESTED_FILES} deep"
+            ));
             return Err(error.with_hint("see whether one of them includes itself"));
         }
         let root = self.referenced_file(node)?;
@@ -133,13 +168,16 @@ impl Reader {
     }
 
     pub fn azure_only(&mut self, entry: &Entry) {
-        self.azure_only.push((entry.key.clone(), entry.place.clone()));
+        self.azure_only
+            .push((entry.key.clone(), entry.place.clone()));
     }
 
     /// Parses the YAML file that `node` names.
     pub fn referenced_file(&mut self, node: &Node) -> Result<Node> {
         if self.referenced_files.len() == MAX_REFERENCED_FILES {
-            let error = node.error(format!("files are included more than {MAX_REFERENCED_FILES} times"));
+            let error = node.error(format!(
+                "files are included more than {MAX_REFERENCED_FILES} times"
+            ));
             return Err(error.with_hint("split the pipeline"));
         }
         let path = self.resolve(&node.place, node.text()?.trim())?;
@@ -153,21 +191,34 @@ impl Reader {
     /// A file or folder to upload, as `written` at `place`.
     pub fn local_content(&self, place: &Place, written: &str) -> Result<(Content, PathBuf)> {
         if written.trim().is_empty() {
-            return Err(place.error("the path is empty").with_hint("`.` is the folder of this file"));
+            return Err(place
+                .error("the path is empty")
+                .with_hint("`.` is the folder of this file"));
         }
         let path = self.resolve(place, written)?;
         if self.paths == Paths::MustExist {
             require_existing(place, &path)?;
         }
-        let text = path.to_str().ok_or_else(|| place.error("the path is not UTF-8").with_hint("rename the folder"))?;
-        Ok((Content { location: Some(Location::LocalPath(text.into())) }, path))
+        let text = path.to_str().ok_or_else(|| {
+            place
+                .error("the path is not UTF-8")
+                .with_hint("rename the folder")
+        })?;
+        Ok((
+            Content {
+                location: Some(Location::LocalPath(text.into())),
+            },
+            path,
+        ))
     }
 
     pub fn resolve(&self, place: &Place, written: &str) -> Result<PathBuf> {
         if self.paths == Paths::Refused {
             let hint = "register it, and name it as in `azureml:NAME:1`, or submit the file with `runyard job create`";
             return Err(place
-                .error(format!("`{written}` is a local file, which cannot be reached from here"))
+                .error(format!(
+                    "`{written}` is a local file, which cannot be reached from here"
+                ))
                 .with_hint(hint));
         }
         Ok(resolve(place, written))
@@ -176,17 +227,35 @@ impl Reader {
 
 /// Relative to the file that holds it. Backslashes are separators, unless a file really has them in its name.
 pub(crate) fn resolve(place: &Place, written: &str) -> PathBuf {
-    let written = written.strip_prefix("file://").or(written.strip_prefix("file:")).unwrap_or(written);
-    let join = |relative: &str| place.source.folder.join(relative).components().collect::<PathBuf>();
+    let written = written
+        .strip_prefix("file://")
+        .or(written.strip_prefix("file:"))
+        .unwrap_or(written);
+    let join = |relative: &str| {
+        place
+            .source
+            .folder
+            .join(relative)
+            .components()
+            .collect::<PathBuf>()
+    };
     let literal = join(written);
-    if written.contains('\\') && !literal.exists() { join(&written.replace('\\', "/")) } else { literal }
+    if written.contains('\\') && !literal.exists() {
+        join(&written.replace('\\', "/"))
+    } else {
+        literal
+    }
 }
 
 fn require_existing(place: &Place, path: &Path) -> Result<()> {
-    let Err(error) = path.metadata() else { return Ok(()) };
+    let Err(error) = path.metadata() else {
+        return Ok(());
+    };
     let message = match error.kind() {
         std::io::ErrorKind::NotFound => format!("{} does not exist", path.display()),
         _ => format!("cannot read {}: {error}", path.display()),
     };
-    Err(place.error(message).with_hint("a path is relative to the file that holds it"))
+    Err(place
+        .error(message)
+        .with_hint("a path is relative to the file that holds it"))
 }

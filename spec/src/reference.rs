@@ -25,13 +25,25 @@ pub(crate) fn read<'a>(reader: &mut Reader, node: &'a Node, hint: &str) -> Resul
     };
     let Some(asset) = text.strip_prefix("azureml:") else {
         // The rest of a URL may hold a token.
-        return scheme(text).map_or(Ok(Reference::Local(text)), |scheme| remote(&format!("a `{scheme}:` location")));
+        return scheme(text).map_or(Ok(Reference::Local(text)), |scheme| {
+            remote(&format!("a `{scheme}:` location"))
+        });
     };
     let parts: Vec<_> = asset.split('/').filter(|part| !part.is_empty()).collect();
     let asset = match uri::within_workspace(&parts) {
         _ if !asset.starts_with('/') => asset.into(),
-        ["data" | "models" | "environments" | "components", name, "versions", version] => format!("{name}:{version}"),
-        ["data" | "models" | "environments" | "components", name, "labels", label] => format!("{name}@{label}"),
+        [
+            "data" | "models" | "environments" | "components",
+            name,
+            "versions",
+            version,
+        ] => format!("{name}:{version}"),
+        [
+            "data" | "models" | "environments" | "components",
+            name,
+            "labels",
+            label,
+        ] => format!("{name}@{label}"),
         ["registries", ..] => return remote(&format!("`{text}`, of one of Azure's registries,")),
         _ => return remote(&format!("`{}`", text::without_secrets(text))),
     };
@@ -45,10 +57,18 @@ pub(crate) fn read<'a>(reader: &mut Reader, node: &'a Node, hint: &str) -> Resul
 pub(crate) fn read_data<'a>(reader: &mut Reader, node: &'a Node) -> Result<Reference<'a>> {
     let text = node.text()?.trim();
     // Azure takes `azureml:azureml://…` too.
-    let text = text.strip_prefix("azureml:").filter(|rest| scheme(rest).is_some()).unwrap_or(text);
-    let is_asset = text.starts_with("azureml:") && !text.contains("/datastores/") && !text.contains("/jobs/");
+    let text = text
+        .strip_prefix("azureml:")
+        .filter(|rest| scheme(rest).is_some())
+        .unwrap_or(text);
+    let is_asset =
+        text.starts_with("azureml:") && !text.contains("/datastores/") && !text.contains("/jobs/");
     if reader.is_binding(node) || is_asset || !scheme(text).is_some_and(uri::knows_scheme) {
-        return read(reader, node, "download it, and register it with `runyard data create` or `runyard model create`");
+        return read(
+            reader,
+            node,
+            "download it, and register it with `runyard data create` or `runyard model create`",
+        );
     }
     Ok(uri::parse(text).map_or_else(
         |why| {
@@ -68,5 +88,7 @@ fn scheme(text: &str) -> Option<&str> {
 /// A scalar that must follow a naming rule.
 pub(crate) fn name(node: &Node, rule: names::Rule) -> Result<String> {
     let text = node.text()?.trim();
-    rule(text).map(|()| text.into()).map_err(|rule| node.error(rule))
+    rule(text)
+        .map(|()| text.into())
+        .map_err(|rule| node.error(rule))
 }

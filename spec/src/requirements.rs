@@ -19,7 +19,10 @@ pub(crate) fn add_line(
     line: &str,
     depth: usize,
 ) -> Result<()> {
-    let words: Vec<_> = line.split_whitespace().take_while(|word| !word.starts_with('#')).collect();
+    let words: Vec<_> = line
+        .split_whitespace()
+        .take_while(|word| !word.starts_with('#'))
+        .collect();
     let line = words.join(" ");
     let local = |short, long| option_value(&line, short, long).filter(|value| !is_url(value));
     if let Some(file) = local("-r", "--requirement") {
@@ -32,10 +35,12 @@ pub(crate) fn add_line(
     } else {
         // The source is not there when the job runs, so an editable install becomes an ordinary one.
         let requirement = option_value(&line, "-e", "--editable").unwrap_or(&line);
-        let is_path =
-            requirement.starts_with(['.', '/']) || requirement.ends_with(".whl") || requirement.ends_with(".tar.gz");
+        let is_path = requirement.starts_with(['.', '/'])
+            || requirement.ends_with(".whl")
+            || requirement.ends_with(".tar.gz");
         if !is_url(requirement) && (is_path || requirement != line) {
-            let (path, extras) = requirement.split_at(requirement.find('[').unwrap_or(requirement.len()));
+            let (path, extras) =
+                requirement.split_at(requirement.find('[').unwrap_or(requirement.len()));
             attach(reader, conda, place, path)? + extras
         } else {
             requirement.into()
@@ -49,7 +54,11 @@ pub(crate) fn add_line(
 
 fn option_value<'a>(line: &'a str, short: &str, long: &str) -> Option<&'a str> {
     let value = line.strip_prefix(long).or(line.strip_prefix(short))?;
-    Some(value.trim_start_matches([' ', '=']).trim_matches(['"', '\'']))
+    Some(
+        value
+            .trim_start_matches([' ', '='])
+            .trim_matches(['"', '\'']),
+    )
 }
 
 fn is_url(text: &str) -> bool {
@@ -57,9 +66,17 @@ fn is_url(text: &str) -> bool {
 }
 
 /// Reads a requirements file in, so that its comments and order do not count as changes.
-fn include(reader: &mut Reader, conda: &mut CondaSpec, place: &Place, written: &str, depth: usize) -> Result<()> {
+fn include(
+    reader: &mut Reader,
+    conda: &mut CondaSpec,
+    place: &Place,
+    written: &str,
+    depth: usize,
+) -> Result<()> {
     if depth == MAX_INCLUDE_DEPTH || conda.pip.len() > MAX_LINES {
-        return Err(place.error("requirement files include each other without end").with_hint("remove one `-r` line"));
+        return Err(place
+            .error("requirement files include each other without end")
+            .with_hint("remove one `-r` line"));
     }
     if reader.paths == Paths::Unchecked && !reader.resolve(place, written)?.exists() {
         conda.pip.push(format!("-r {written}"));
@@ -71,9 +88,13 @@ fn include(reader: &mut Reader, conda: &mut CondaSpec, place: &Place, written: &
     for (index, line) in file.source.text.lines().chain([""]).enumerate() {
         match line.strip_suffix('\\') {
             Some(start) => logical += start,
-            None => {
-                add_line(reader, conda, &file.at_line(index + 1), &(std::mem::take(&mut logical) + line), depth + 1)?
-            }
+            None => add_line(
+                reader,
+                conda,
+                &file.at_line(index + 1),
+                &(std::mem::take(&mut logical) + line),
+                depth + 1,
+            )?,
         }
     }
     Ok(())
@@ -82,7 +103,10 @@ fn include(reader: &mut Reader, conda: &mut CondaSpec, place: &Place, written: &
 /// Makes a file or folder travel with the environment. Returns its path within the build.
 fn attach(reader: &Reader, conda: &mut CondaSpec, place: &Place, written: &str) -> Result<String> {
     let (content, path) = reader.local_content(place, written)?;
-    let folder = format!("local/{:.12}", runyard_proto::blob::hash(written.as_bytes()));
+    let folder = format!(
+        "local/{:.12}",
+        runyard_proto::blob::hash(written.as_bytes())
+    );
     let within = match path.file_name().filter(|_| path.is_file()) {
         Some(name) => format!("./{folder}/{}", name.to_string_lossy()),
         None => format!("./{folder}"),

@@ -15,46 +15,78 @@ use crate::{
 pub(crate) fn read(reader: &mut Reader, node: &Node, serverless: bool) -> Result<JobResources> {
     let fields = Fields::open(reader, node, &JOB_RESOURCES)?;
     let (gpus, gpu_thousandths) = fields.read("gpu", read_gpus)?.unwrap_or_default();
-    let instance_type = fields.get("instance_type").map(|node| read_type(reader, node, serverless));
-    let (docker, shm_size) = fields.read("docker_args", |node| read_docker_args(reader, node))?.unwrap_or_default();
+    let instance_type = fields
+        .get("instance_type")
+        .map(|node| read_type(reader, node, serverless));
+    let (docker, shm_size) = fields
+        .read("docker_args", |node| read_docker_args(reader, node))?
+        .unwrap_or_default();
     Ok(JobResources {
         docker: Some(docker).filter(|options| *options != DockerOptions::default()),
         cpus: fields.read("cpu", read_cpus)?.unwrap_or(0.0),
-        memory: fields.read("memory", |node| read_bytes(node, check::MIN_MEMORY))?.unwrap_or(0),
+        memory: fields
+            .read("memory", |node| read_bytes(node, check::MIN_MEMORY))?
+            .unwrap_or(0),
         gpus,
         gpu_thousandths,
         gpu_model: fields.text("gpu_model")?.trim().into(),
-        gpu_memory: fields.read("gpu_memory", |node| read_bytes(node, check::MIN_MEMORY))?.unwrap_or(0),
-        instance_count: fields.read("instance_count", read_node_count)?.filter(|count| *count > 1).unwrap_or(0),
+        gpu_memory: fields
+            .read("gpu_memory", |node| read_bytes(node, check::MIN_MEMORY))?
+            .unwrap_or(0),
+        instance_count: fields
+            .read("instance_count", read_node_count)?
+            .filter(|count| *count > 1)
+            .unwrap_or(0),
         instance_type: instance_type.transpose()?.unwrap_or_default(),
-        shm_size: fields.read("shm_size", |node| read_bytes(node, 4096))?.or(shm_size).unwrap_or(0),
+        shm_size: fields
+            .read("shm_size", |node| read_bytes(node, 4096))?
+            .or(shm_size)
+            .unwrap_or(0),
     })
 }
 
 /// A Kubernetes compute names its own types, and any other compute ignores the key.
 pub(crate) fn read_type(reader: &mut Reader, node: &Node, serverless: bool) -> Result<String> {
-    if serverless { compute::read_size(reader, node) } else { Ok(node.text()?.trim().into()) }
+    if serverless {
+        compute::read_size(reader, node)
+    } else {
+        Ok(node.text()?.trim().into())
+    }
 }
 
 /// Of a step, a trial or a deployment, where a binding can stand for any value.
 pub(crate) fn check(reader: &mut Reader, node: &Node) -> Result<()> {
     let is_used = |name: &str| {
-        JOB_RESOURCES
-            .keys()
-            .any(|(key, _, shape)| key == name && !matches!(shape, Shape::AzureOnly | Shape::Unsupported))
+        JOB_RESOURCES.keys().any(|(key, _, shape)| {
+            key == name && !matches!(shape, Shape::AzureOnly | Shape::Unsupported)
+        })
     };
-    let known = node.entries()?.iter().filter(|entry| !reader.is_binding(&entry.node) || !is_used(&entry.key));
-    let known = Node { value: Value::Mapping(known.cloned().collect()), place: node.place.clone() };
+    let known = node
+        .entries()?
+        .iter()
+        .filter(|entry| !reader.is_binding(&entry.node) || !is_used(&entry.key));
+    let known = Node {
+        value: Value::Mapping(known.cloned().collect()),
+        place: node.place.clone(),
+    };
     // Whether it can have several nodes depends on its type.
-    known.get("instance_count").map(Node::whole_number::<u32>).transpose()?;
+    known
+        .get("instance_count")
+        .map(Node::whole_number::<u32>)
+        .transpose()?;
     read(reader, &known.without(&["instance_count"]), false).map(drop)
 }
 
 /// A line, or a list of lines. Azure's loader does not look inside.
 fn read_docker_args(reader: &mut Reader, node: &Node) -> Result<(DockerOptions, Option<u64>)> {
-    let lines =
-        node.items().unwrap_or(std::slice::from_ref(node)).iter().map(Node::text).collect::<Result<Vec<_>>>()?;
-    let words = shlex::split(&lines.join(" ")).ok_or("`docker_args` has a quote that is never closed".into());
+    let lines = node
+        .items()
+        .unwrap_or(std::slice::from_ref(node))
+        .iter()
+        .map(Node::text)
+        .collect::<Result<Vec<_>>>()?;
+    let words = shlex::split(&lines.join(" "))
+        .ok_or("`docker_args` has a quote that is never closed".into());
     Ok(words.and_then(docker_args::parse).unwrap_or_else(|why| {
         reader.refuse_at_submit(node.error(why));
         Default::default()
@@ -63,7 +95,9 @@ fn read_docker_args(reader: &mut Reader, node: &Node) -> Result<(DockerOptions, 
 
 fn read_node_count(node: &Node) -> Result<u32> {
     match node.whole_number()? {
-        0 => Err(node.error("a job needs at least one node").with_hint("use `instance_count: 1`")),
+        0 => Err(node
+            .error("a job needs at least one node")
+            .with_hint("use `instance_count: 1`")),
         count => Ok(count),
     }
 }
@@ -72,16 +106,18 @@ fn read_node_count(node: &Node) -> Result<u32> {
 fn read_gpus(node: &Node) -> Result<(u32, u32)> {
     match node.text()?.trim().parse::<f64>() {
         Ok(part @ 0.001..1.0) => Ok((1, (part * 1000.0 + 1e-6) as u32)),
-        Ok(number) if number.fract() != 0.0 => {
-            Err(node.mismatch("a whole number of GPUs, or a fraction of one").with_hint("write it as `2` or `0.5`"))
-        }
+        Ok(number) if number.fract() != 0.0 => Err(node
+            .mismatch("a whole number of GPUs, or a fraction of one")
+            .with_hint("write it as `2` or `0.5`")),
         _ => Ok((node.whole_number()?, 0)),
     }
 }
 
 /// `2`, `0.5`, or `500m` as in Kubernetes.
 pub(crate) fn parse_cpus(text: &str) -> Option<f64> {
-    let (number, scale) = text.strip_suffix('m').map_or((text, 1.0), |millis| (millis, 1000.0));
+    let (number, scale) = text
+        .strip_suffix('m')
+        .map_or((text, 1.0), |millis| (millis, 1000.0));
     let cpus = number.parse::<f64>().ok().map(|number| number / scale);
     cpus.filter(|cpus| cpus.is_finite() && *cpus >= check::MIN_CPUS)
 }
@@ -96,5 +132,8 @@ fn read_cpus(node: &Node) -> Result<f64> {
 fn read_bytes(node: &Node, least: u64) -> Result<u64> {
     let expected = || format!("a size of at least {}", runyard_proto::text::bytes(least));
     let bytes = runyard_proto::text::parse_bytes(node.text()?).filter(|bytes| *bytes >= least);
-    bytes.ok_or_else(|| node.mismatch(&expected()).with_hint("give a unit, as in `512m`, `4Gi` or `4GB`"))
+    bytes.ok_or_else(|| {
+        node.mismatch(&expected())
+            .with_hint("give a unit, as in `512m`, `4Gi` or `4GB`")
+    })
 }

@@ -14,20 +14,33 @@ use crate::{
     yaml::Node,
 };
 
-const WEEK_DAYS: [&str; 7] = ["monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday"];
+const WEEK_DAYS: [&str; 7] = [
+    "monday",
+    "tuesday",
+    "wednesday",
+    "thursday",
+    "friday",
+    "saturday",
+    "sunday",
+];
 
 /// For a file that the grammar has accepted.
 pub(crate) fn read(reader: &mut Reader, root: &Node) -> Result<Schedule> {
     let fields = Fields::checked(root, "a schedule");
     let created = fields.require("create_job", "./job.yml")?;
-    let (named, changes) =
-        created.get("job").map_or((created, created.only(&[])), |job| (job, created.without(&["job"])));
+    let (named, changes) = created
+        .get("job")
+        .map_or((created, created.only(&[])), |job| {
+            (job, created.without(&["job"]))
+        });
     let mut schedule = Schedule {
         name: fields.text("name")?.trim().into(),
         display_name: fields.text("display_name")?,
         description: fields.text("description")?,
         tags: fields.text_map("tags")?,
-        trigger: Some(read_trigger(fields.require("trigger", "{type: cron, expression: \"0 4 * * *\"}")?)?),
+        trigger: Some(read_trigger(
+            fields.require("trigger", "{type: cron, expression: \"0 4 * * *\"}")?,
+        )?),
         disabled: fields.read("is_enabled", Node::boolean)? == Some(false),
         ..Schedule::default()
     };
@@ -40,14 +53,24 @@ pub(crate) fn read(reader: &mut Reader, root: &Node) -> Result<Schedule> {
                     .error("an earlier run's job cannot be changed")
                     .with_hint("name its file under `job`"));
             }
-            return Ok(Schedule { job_of_run: run.into(), ..schedule });
+            return Ok(Schedule {
+                job_of_run: run.into(),
+                ..schedule
+            });
         }
-        false if let Reference::Local(_) = reference::read(reader, named, "")? => reader.referenced_file(named)?,
+        false if let Reference::Local(_) = reference::read(reader, named, "")? => {
+            reader.referenced_file(named)?
+        }
         false => return Err(named.error("this job cannot be read")),
     };
     let changed = job.overlaid(&changes);
-    let own_inputs = job.get("inputs").and_then(|inputs| inputs.entries().ok()).unwrap_or_default();
-    slips::check_added_ports(reader, &changed, "input", |input| own_inputs.iter().all(|own| own.key != input.key));
+    let own_inputs = job
+        .get("inputs")
+        .and_then(|inputs| inputs.entries().ok())
+        .unwrap_or_default();
+    slips::check_added_ports(reader, &changed, "input", |input| {
+        own_inputs.iter().all(|own| own.key != input.key)
+    });
     match job::read_any(reader, &changed)? {
         Definition::Job(job) => schedule.job = Some(*job),
         _ => return Err(named.error("this job cannot be run")),
@@ -72,14 +95,18 @@ pub(crate) fn read_trigger(node: &Node) -> Result<Trigger> {
         end_time: fields.text("end_time")?,
         time_zone: fields.text("time_zone")?,
     };
-    Times::new(&trigger, 0).map(|_| trigger).map_err(|(key, why)| node.get(key).unwrap_or(node).error(why))
+    Times::new(&trigger, 0)
+        .map(|_| trigger)
+        .map_err(|(key, why)| node.get(key).unwrap_or(node).error(why))
 }
 
 fn read_recurrence(node: &Node, frequency: &Node) -> Result<Recurrence> {
     let listed = |key, read: fn(&Node) -> Result<i32>| {
         let given = node.get("schedule").and_then(|times| times.get(key));
         given
-            .map_or(&[][..], |given| given.items().unwrap_or(std::slice::from_ref(given)))
+            .map_or(&[][..], |given| {
+                given.items().unwrap_or(std::slice::from_ref(given))
+            })
             .iter()
             .map(read)
             .collect::<Result<_>>()

@@ -8,7 +8,12 @@ use crate::{diagnostic::Result, fields::Fields, reader::Reader, yaml::Node};
 pub(crate) fn read_distribution(reader: &mut Reader, node: &Node) -> Result<Distributed> {
     let fields = Fields::checked(node, "a distribution");
     let count = |key| Ok(fields.read(key, Node::whole_number)?.unwrap_or(0));
-    let framework = match fields.require("type", "pytorch")?.choice(&["pytorch", "tensorflow", "mpi", "ray"])? {
+    let framework = match fields.require("type", "pytorch")?.choice(&[
+        "pytorch",
+        "tensorflow",
+        "mpi",
+        "ray",
+    ])? {
         "pytorch" => Framework::Pytorch,
         "tensorflow" => Framework::Tensorflow,
         "mpi" => Framework::Mpi,
@@ -34,6 +39,12 @@ pub(crate) fn read_queue_settings(node: &Node) -> Result<QueueSettings> {
         Some("high") => Priority::High,
         _ => Priority::Medium,
     };
-    let spot = choice("job_tier", &["spot", "basic", "standard", "premium", "null"])? == Some("spot");
-    Ok(QueueSettings { priority: priority.into(), spot })
+    let spot = choice(
+        "job_tier",
+        &["spot", "basic", "standard", "premium", "null"],
+    )? == Some("spot");
+    Ok(QueueSettings {
+        priority: priority.into(),
+        spot,
+    })
 }

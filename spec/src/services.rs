@@ -24,10 +24,18 @@ pub(crate) fn read(reader: &mut Reader, node: &Node) -> Result<BTreeMap<String, 
         if written.is_some_and(|node| node.choice(&AZURES_OWN).is_ok()) {
             continue;
         }
-        let name = written.map(|node| grammar::choose(node, TYPES.into_iter().map(ServiceType::name))).transpose();
-        let name = name.map_err(|error| reader.refuse_at_submit(error)).unwrap_or_default();
+        let name = written
+            .map(|node| grammar::choose(node, TYPES.into_iter().map(ServiceType::name)))
+            .transpose();
+        let name = name
+            .map_err(|error| reader.refuse_at_submit(error))
+            .unwrap_or_default();
         let service = Service {
-            r#type: TYPES.into_iter().find(|it| Some(it.name()) == name).unwrap_or_default().into(),
+            r#type: TYPES
+                .into_iter()
+                .find(|it| Some(it.name()) == name)
+                .unwrap_or_default()
+                .into(),
             port: fields.read("port", Node::whole_number)?.unwrap_or(0),
             log_dir: fields.text("log_dir")?,
             on_all_nodes: fields.text("nodes")?.trim().eq_ignore_ascii_case("all"),
@@ -46,10 +54,18 @@ pub(crate) fn listeners(job: &CommandJob) -> Vec<Listener> {
             other => format!(
                 r#"exec "$(command -v python || echo python3)" "$RUNYARD_PROGRAMS/service.py" {} {}"#,
                 other.name(),
-                shell_word(if service.log_dir.is_empty() { "." } else { &service.log_dir })
+                shell_word(if service.log_dir.is_empty() {
+                    "."
+                } else {
+                    &service.log_dir
+                })
             ),
         },
         on_all_nodes: service.on_all_nodes,
     };
-    job.services.iter().filter(|(_, service)| service.r#type().is_page()).map(listener).collect()
+    job.services
+        .iter()
+        .filter(|(_, service)| service.r#type().is_page())
+        .map(listener)
+        .collect()
 }

@@ -15,26 +15,46 @@ pub const HINT: &str = "see `runyard compute list-sizes`, use `machine` for all 
 const TABLE: &str = include_str!("../data/sizes.csv");
 
 /// The GPU sizes, those whose names do not give their figures, and the most usual others.
-pub static LISTED: LazyLock<Vec<Size>> = LazyLock::new(|| TABLE.lines().skip(1).filter_map(read_row).collect());
+pub static LISTED: LazyLock<Vec<Size>> =
+    LazyLock::new(|| TABLE.lines().skip(1).filter_map(read_row).collect());
 
 fn read_row(row: &str) -> Option<Size> {
-    let [name, cpus, gib, gpus, model] = row.split(',').collect::<Vec<_>>()[..] else { return None };
+    let [name, cpus, gib, gpus, model] = row.split(',').collect::<Vec<_>>()[..] else {
+        return None;
+    };
     let capacity = figures(cpus.parse().ok()?, gib.parse().ok()?, gpus.parse().ok()?);
-    Some(Size { name: name.into(), capacity: Some(capacity), gpu_model: model.into() })
+    Some(Size {
+        name: name.into(),
+        capacity: Some(capacity),
+        gpu_model: model.into(),
+    })
 }
 
 fn figures(cpus: u32, gib: f64, gpus: u32) -> Capacity {
-    Capacity { cpus: cpus.into(), memory: (gib * f64::from(1 << 30)) as u64, gpus }
+    Capacity {
+        cpus: cpus.into(),
+        memory: (gib * f64::from(1 << 30)) as u64,
+        gpus,
+    }
 }
 
 pub fn capacity(size: &str) -> Option<Capacity> {
     let size = size.to_lowercase();
     if size == MACHINE || size == MACHINE_WITHOUT_GPUS {
-        return Some(Capacity { cpus: f64::MAX, memory: u64::MAX, gpus: if size == MACHINE { u32::MAX } else { 0 } });
+        return Some(Capacity {
+            cpus: f64::MAX,
+            memory: u64::MAX,
+            gpus: if size == MACHINE { u32::MAX } else { 0 },
+        });
     }
     let size = size.trim_end_matches("_promo");
-    let listed = LISTED.iter().find(|listed| listed.name.eq_ignore_ascii_case(size));
-    listed.map_or_else(|| from_name(size.strip_prefix("standard_")?), |listed| listed.capacity)
+    let listed = LISTED
+        .iter()
+        .find(|listed| listed.name.eq_ignore_ascii_case(size));
+    listed.map_or_else(
+        || from_name(size.strip_prefix("standard_")?),
+        |listed| listed.capacity,
+    )
 }
 
 /// In newer sizes the number is the CPU count, and the family sets the memory for each CPU. In `E8-2s_v3`, only 2 of
@@ -53,14 +73,19 @@ fn from_name(size: &str) -> Option<Capacity> {
     };
     let (nominal, active) = counts.split_once('-').unwrap_or((counts, counts));
     let count = |text: &str| text.parse::<u32>().ok().filter(|count| *count > 0);
-    Some(figures(count(active)?, f64::from(count(nominal)?) * gib_per_cpu, 0))
+    Some(figures(
+        count(active)?,
+        f64::from(count(nominal)?) * gib_per_cpu,
+        0,
+    ))
 }
 
 #[cfg(test)]
 mod tests {
     #[test]
     fn sizes_resolve_in_any_letter_case() {
-        let figures = |size| super::capacity(size).map(|size| (size.cpus, size.memory >> 30, size.gpus));
+        let figures =
+            |size| super::capacity(size).map(|size| (size.cpus, size.memory >> 30, size.gpus));
         assert_eq!(figures("STANDARD_DS3_v2"), Some((4.0, 14, 0)));
         assert_eq!(figures("standard_e16s_v3"), Some((16.0, 128, 0)));
         assert_eq!(figures("Standard_F2s_v2"), Some((2.0, 4, 0)));

@@ -13,8 +13,14 @@ use crate::{
 };
 
 /// Keys on which no result depends. Outputs are whole in whichever datastore they land.
-const WITHOUT_EFFECT: [&str; 6] =
-    ["description", "display_name", "experiment_name", "tags", "properties", "default_datastore"];
+const WITHOUT_EFFECT: [&str; 6] = [
+    "description",
+    "display_name",
+    "experiment_name",
+    "tags",
+    "properties",
+    "default_datastore",
+];
 
 const BINDINGS: [&str; 4] = ["parent.", "inputs.", "outputs.", "jobs."];
 
@@ -25,7 +31,9 @@ pub(crate) fn note_unknown_key<'a>(
     known: impl IntoIterator<Item = &'a str>,
     error: Diagnostic,
 ) {
-    let is_meant = |key: &&str| mapping.get(key).is_none() || strsim::damerau_levenshtein(key, &entry.key) <= 2;
+    let is_meant = |key: &&str| {
+        mapping.get(key).is_none() || strsim::damerau_levenshtein(key, &entry.key) <= 2
+    };
     let meant = nearest(&entry.key, known).filter(is_meant);
     if entry.is_from_flag() || meant.is_some_and(|key| !WITHOUT_EFFECT.contains(&key)) {
         reader.refuse_at_submit(error);
@@ -37,7 +45,11 @@ pub(crate) fn note_unknown_key<'a>(
 pub(crate) fn check_repeated_keys(reader: &mut Reader, node: &Node) -> Result<()> {
     let entries = match &node.value {
         Value::Scalar(_) => return Ok(()),
-        Value::List(items) => return items.iter().try_for_each(|item| check_repeated_keys(reader, item)),
+        Value::List(items) => {
+            return items
+                .iter()
+                .try_for_each(|item| check_repeated_keys(reader, item));
+        }
         Value::Mapping(entries) => entries,
     };
     let mut seen = HashMap::new();
@@ -57,28 +69,58 @@ pub(crate) fn check_repeated_keys(reader: &mut Reader, node: &Node) -> Result<()
 }
 
 /// Refuses an input or an output that was laid over the job's own, if nothing in the job uses it.
-pub(crate) fn check_added_ports(reader: &mut Reader, job: &Node, kind: &str, is_added: impl Fn(&Entry) -> bool) {
+pub(crate) fn check_added_ports(
+    reader: &mut Reader,
+    job: &Node,
+    kind: &str,
+    is_added: impl Fn(&Entry) -> bool,
+) {
     // A component says which it has, and AutoML has its own.
     let is_declared_elsewhere =
         job.get("component").is_some() || (kind == "output" && job.get("training_data").is_some());
-    let Some(ports) = job.get(&format!("{kind}s")).filter(|_| !is_declared_elsewhere) else { return };
-    let (added, own): (Vec<_>, Vec<_>) = ports.entries().unwrap_or_default().iter().partition(|it| is_added(it));
+    let Some(ports) = job
+        .get(&format!("{kind}s"))
+        .filter(|_| !is_declared_elsewhere)
+    else {
+        return;
+    };
+    let (added, own): (Vec<_>, Vec<_>) = ports
+        .entries()
+        .unwrap_or_default()
+        .iter()
+        .partition(|it| is_added(it));
     for Entry { key, place, .. } in added {
-        let names_it = |inside: &str| inside.trim_start_matches("parent.") == format!("{kind}s.{key}");
+        let names_it =
+            |inside: &str| inside.trim_start_matches("parent.") == format!("{kind}s.{key}");
         if !job.has_text(&|text| expressions(text).any(names_it)) {
-            let error = place.error(format!("the job has no {kind} `{key}`, and does not use one"));
-            reader.refuse_at_submit(error.with_hint(suggest(key, own.iter().map(|port| port.key.as_str()))));
+            let error = place.error(format!(
+                "the job has no {kind} `{key}`, and does not use one"
+            ));
+            reader.refuse_at_submit(
+                error.with_hint(suggest(key, own.iter().map(|port| port.key.as_str()))),
+            );
         }
     }
 }
 
 /// Refuses a component's input that stands beside the step's `inputs`, so that its default would count.
 pub(crate) fn check_misplaced_inputs(reader: &mut Reader, step: &Node, component: &Node) {
-    let declared = component.get("inputs").and_then(|inputs| inputs.entries().ok()).unwrap_or_default();
-    let is_given = |name: &str| step.get("inputs").is_some_and(|inputs| inputs.get(name).is_some());
+    let declared = component
+        .get("inputs")
+        .and_then(|inputs| inputs.entries().ok())
+        .unwrap_or_default();
+    let is_given = |name: &str| {
+        step.get("inputs")
+            .is_some_and(|inputs| inputs.get(name).is_some())
+    };
     for Entry { key, place, .. } in step.entries().unwrap_or_default() {
-        if declared.iter().any(|input| input.key == *key) && !is_given(key) && !crate::grammar::is_key_of_steps(key) {
-            let error = place.error(format!("`{key}` is an input of the component, but is not under `inputs`"));
+        if declared.iter().any(|input| input.key == *key)
+            && !is_given(key)
+            && !crate::grammar::is_key_of_steps(key)
+        {
+            let error = place.error(format!(
+                "`{key}` is an input of the component, but is not under `inputs`"
+            ));
             reader.refuse_at_submit(error.with_hint("indent it"));
         }
     }
@@ -86,14 +128,28 @@ pub(crate) fn check_misplaced_inputs(reader: &mut Reader, step: &Node, component
 
 /// Refuses an expression that nothing would fill in, in the inputs of a job, a step or a component as they are written.
 pub(crate) fn check_expressions(reader: &mut Reader, owner: &Node, is_step: bool) {
-    for Entry { node, .. } in owner.get("inputs").and_then(|inputs| inputs.entries().ok()).unwrap_or_default() {
+    for Entry { node, .. } in owner
+        .get("inputs")
+        .and_then(|inputs| inputs.entries().ok())
+        .unwrap_or_default()
+    {
         let written = node.get("path").or(node.get("default")).unwrap_or(node);
         // Older files leave `parent.` out of a whole binding.
-        let starts = if whole_expression(written).is_some() { &BINDINGS[..] } else { &BINDINGS[..1] };
-        let is_binding = |inside: &str| is_step && starts.iter().any(|start| inside.starts_with(start));
+        let starts = if whole_expression(written).is_some() {
+            &BINDINGS[..]
+        } else {
+            &BINDINGS[..1]
+        };
+        let is_binding =
+            |inside: &str| is_step && starts.iter().any(|start| inside.starts_with(start));
         let mut all = expressions(written.text().unwrap_or_default());
-        if let Some(unknown) = all.find(|inside| !macros::KNOWN.contains(inside) && !is_binding(inside)) {
-            let error = written.error(format!("nothing would fill in `${{{{{}}}}}` here", text::shorten(unknown, 100)));
+        if let Some(unknown) =
+            all.find(|inside| !macros::KNOWN.contains(inside) && !is_binding(inside))
+        {
+            let error = written.error(format!(
+                "nothing would fill in `${{{{{}}}}}` here",
+                text::shorten(unknown, 100)
+            ));
             reader.refuse_at_submit(error.with_hint(
                 "an input can hold `${{name}}` and `${{creation_context.trigger_time}}`; \
                  to pass other such text as it is, write `{value: TEXT}`",
@@ -106,21 +162,36 @@ pub(crate) fn check_expressions(reader: &mut Reader, owner: &Node, is_step: bool
 pub(crate) fn check_broken_expressions(reader: &mut Reader, script: &Node, job: &CommandJob) {
     let squeezed = job.command.replace("${{", "\0").replace(' ', "");
     let inputs = job.inputs.keys().map(|name| format!("inputs.{name}"));
-    let searched = job.search_space.keys().map(|name| format!("search_space.{name}"));
-    let mut names = inputs.chain(searched).chain(job.outputs.keys().map(|name| format!("outputs.{name}")));
+    let searched = job
+        .search_space
+        .keys()
+        .map(|name| format!("search_space.{name}"));
+    let mut names = inputs
+        .chain(searched)
+        .chain(job.outputs.keys().map(|name| format!("outputs.{name}")));
     if let Some(name) = names.find(|name| squeezed.contains(&format!("{{{name}}}"))) {
-        let error = script.error(format!("the command has `{name}` in braces, but not as an expression"));
+        let error = script.error(format!(
+            "the command has `{name}` in braces, but not as an expression"
+        ));
         reader.refuse_at_submit(error.with_hint(format!("write `${{{{{name}}}}}`")));
     }
 }
 
 /// Refuses `$[[--rate ${{inputs.rtae}}]]`, which would be left out although `rate` is given.
 pub(crate) fn check_optional_parts(reader: &mut Reader, script: &Node, job: &CommandJob) {
-    let used: Vec<_> = expressions(&job.command).filter_map(|inside| inside.strip_prefix("inputs.")).collect();
-    let unused = || job.inputs.keys().filter(|name| !used.contains(&name.as_str()));
+    let used: Vec<_> = expressions(&job.command)
+        .filter_map(|inside| inside.strip_prefix("inputs."))
+        .collect();
+    let unused = || {
+        job.inputs
+            .keys()
+            .filter(|name| !used.contains(&name.as_str()))
+    };
     for name in used.iter().filter(|name| !job.inputs.contains_key(**name)) {
         if let Some(meant) = unused().find(|given| strsim::damerau_levenshtein(given, name) == 1) {
-            let error = script.error(format!("the job has no input `{name}`, and the command does not use `{meant}`"));
+            let error = script.error(format!(
+                "the job has no input `{name}`, and the command does not use `{meant}`"
+            ));
             reader.refuse_at_submit(error.with_hint(format!("did you mean `{meant}`?")));
         }
     }

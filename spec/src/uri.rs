@@ -32,7 +32,9 @@ const FORMS: &str = "use a local path, `azureml:NAME:VERSION`, `azureml://datast
 
 /// Whether Runyard can follow URIs of this scheme.
 pub(crate) fn knows_scheme(scheme: &str) -> bool {
-    let known = ["azureml", "runs", "models", "http", "https", "s3", "s3a", "wasb", "wasbs", "abfs", "abfss"];
+    let known = [
+        "azureml", "runs", "models", "http", "https", "s3", "s3a", "wasb", "wasbs", "abfs", "abfss",
+    ];
     known.contains(&scheme.to_lowercase().as_str())
 }
 
@@ -41,26 +43,46 @@ pub fn parse(text: &str) -> Result<Uri, String> {
     let text = text.trim();
     let shown = || text::shorten(&text::without_secrets(text), 200).into_owned();
     let malformed = || format!("`{}` is not a location of data: {FORMS}", shown());
-    let (scheme, rest) = text.split_once(":/").filter(|_| !text.contains(char::is_control)).ok_or_else(malformed)?;
+    let (scheme, rest) = text
+        .split_once(":/")
+        .filter(|_| !text.contains(char::is_control))
+        .ok_or_else(malformed)?;
     let (scheme, rest) = (scheme.to_lowercase(), rest.trim_start_matches('/'));
     let parts: Vec<_> = rest.split('/').filter(|part| !part.is_empty()).collect();
     let path = |parts: &[&str]| relative_path(&parts.join("/"));
     let run = |name: &str, output: &str, parts: &[&str]| {
-        let output = if matches!(output, "artifacts" | "default") { "" } else { output };
+        let output = if matches!(output, "artifacts" | "default") {
+            ""
+        } else {
+            output
+        };
         names::run(name)?;
-        Some(output).filter(|output| !output.is_empty()).map_or(Ok(()), names::port)?;
-        Ok(Uri::Run { name: name.into(), output: output.into(), path: path(parts)? })
+        Some(output)
+            .filter(|output| !output.is_empty())
+            .map_or(Ok(()), names::port)?;
+        Ok(Uri::Run {
+            name: name.into(),
+            output: output.into(),
+            path: path(parts)?,
+        })
     };
     match (scheme.as_str(), within_workspace(&parts)) {
         ("azureml", ["datastores", name, rest @ ..]) if matches!(rest, [] | ["paths", ..]) => {
             names::asset(name)?;
-            Ok(Uri::Datastore { name: (*name).into(), path: path(rest.get(1..).unwrap_or_default())? })
+            Ok(Uri::Datastore {
+                name: (*name).into(),
+                path: path(rest.get(1..).unwrap_or_default())?,
+            })
         }
-        ("azureml", ["jobs", name, "outputs", output, "paths", rest @ ..]) => run(name, output, rest),
+        ("azureml", ["jobs", name, "outputs", output, "paths", rest @ ..]) => {
+            run(name, output, rest)
+        }
         ("azureml", ["jobs", name, "outputs", output, rest @ ..]) => run(name, output, rest),
         ("runs", _) if let [name, rest @ ..] = &parts[..] => run(name, "", rest),
         ("models", _) => match parts[..] {
-            [id] if id.starts_with("m-") && !id.contains('@') => names::asset(id).map(|()| Uri::LoggedModel(id.into())),
+            [id] if id.starts_with("m-") && !id.contains('@') => {
+                names::asset(id).map(|()| Uri::LoggedModel(id.into()))
+            }
             [labelled] if labelled.contains('@') => asset(labelled).map(Uri::Model),
             [name, "latest"] => asset(name).map(Uri::Model),
             [name, version] => asset(&format!("{name}:{version}")).map(Uri::Model),
@@ -68,10 +90,15 @@ pub fn parse(text: &str) -> Result<Uri, String> {
         },
         ("http" | "https", _) if !parts.is_empty() => Ok(Uri::Web(format!("{scheme}://{rest}"))),
         ("s3" | "s3a", _) if !parts.is_empty() => Ok(Uri::Bucket(format!("s3://{rest}"))),
-        ("wasb" | "wasbs" | "abfs" | "abfss", _) => match parts.first().is_some_and(|host| host.contains('@')) {
-            true => Ok(Uri::Bucket(format!("{scheme}://{rest}"))),
-            false => Err(format!("`{}` names no container: write `{scheme}://CONTAINER@ACCOUNT.…/PATH`", shown())),
-        },
+        ("wasb" | "wasbs" | "abfs" | "abfss", _) => {
+            match parts.first().is_some_and(|host| host.contains('@')) {
+                true => Ok(Uri::Bucket(format!("{scheme}://{rest}"))),
+                false => Err(format!(
+                    "`{}` names no container: write `{scheme}://CONTAINER@ACCOUNT.…/PATH`",
+                    shown()
+                )),
+            }
+        }
         _ => Err(malformed()),
     }
 }
@@ -79,24 +106,45 @@ pub fn parse(text: &str) -> Result<Uri, String> {
 /// The workspace that one of Azure's long forms names.
 pub fn workspace_named(text: &str) -> Option<&str> {
     let text = text.trim().trim_start_matches("azureml:");
-    let mut parts = text.strip_prefix('/')?.split('/').filter(|part| !part.is_empty());
-    parts.next().filter(|first| matches!(*first, "subscriptions" | "locations"))?;
-    parts.skip_while(|part| !part.eq_ignore_ascii_case("workspaces")).nth(1)
+    let mut parts = text
+        .strip_prefix('/')?
+        .split('/')
+        .filter(|part| !part.is_empty());
+    parts
+        .next()
+        .filter(|first| matches!(*first, "subscriptions" | "locations"))?;
+    parts
+        .skip_while(|part| !part.eq_ignore_ascii_case("workspaces"))
+        .nth(1)
 }
 
 /// Without the `subscriptions/…/workspaces/NAME` that Azure's long forms start with.
 pub(crate) fn within_workspace<'a>(parts: &'a [&'a str]) -> &'a [&'a str] {
-    let is_long = parts.first().is_some_and(|first| matches!(*first, "subscriptions" | "locations"));
-    let workspace = parts.iter().position(|part| part.eq_ignore_ascii_case("workspaces")).filter(|_| is_long);
-    workspace.and_then(|index| parts.get(index + 2..)).unwrap_or(parts)
+    let is_long = parts
+        .first()
+        .is_some_and(|first| matches!(*first, "subscriptions" | "locations"));
+    let workspace = parts
+        .iter()
+        .position(|part| part.eq_ignore_ascii_case("workspaces"))
+        .filter(|_| is_long);
+    workspace
+        .and_then(|index| parts.get(index + 2..))
+        .unwrap_or(parts)
 }
 
 /// With `/` between its parts, and none at its ends.
 pub fn relative_path(written: &str) -> Result<String, String> {
-    let path = written.split(['/', '\\']).filter(|part| !matches!(*part, "" | ".")).collect::<Vec<_>>().join("/");
+    let path = written
+        .split(['/', '\\'])
+        .filter(|part| !matches!(*part, "" | "."))
+        .collect::<Vec<_>>()
+        .join("/");
     match path.is_empty() || blob::is_contained_path(&path) {
         true => Ok(path),
-        false => Err(format!("the path `{}` is too long, or has `..` in it", text::shorten(&path, 200))),
+        false => Err(format!(
+            "the path `{}` is too long, or has `..` in it",
+            text::shorten(&path, 200)
+        )),
     }
 }
 
@@ -104,10 +152,13 @@ pub fn relative_path(written: &str) -> Result<String, String> {
 pub(crate) fn asset(text: &str) -> Result<AssetRef, String> {
     let asset = match (text.split_once('@'), text.split_once(':')) {
         (Some((name, "latest")), _) => AssetRef::new(name, ""),
-        (Some((name, label)), _) => {
-            names::label(label).map(|()| AssetRef { label: label.into(), ..AssetRef::new(name, "") })?
+        (Some((name, label)), _) => names::label(label).map(|()| AssetRef {
+            label: label.into(),
+            ..AssetRef::new(name, "")
+        })?,
+        (None, Some((name, version))) => {
+            names::version(version).map(|()| AssetRef::new(name, version))?
         }
-        (None, Some((name, version))) => names::version(version).map(|()| AssetRef::new(name, version))?,
         (None, None) => AssetRef::new(text, ""),
     };
     names::asset(&asset.name).map(|()| asset)
@@ -115,7 +166,9 @@ pub(crate) fn asset(text: &str) -> Result<AssetRef, String> {
 
 /// An output's `path`, with `${{name}}` alone filled in.
 pub fn with_run_name(written: &str, run: &str) -> String {
-    let Ok(filled) = replace_expressions(written, |name| Ok::<_, Infallible>((name == "name").then(|| run.into())));
+    let Ok(filled) = replace_expressions(written, |name| {
+        Ok::<_, Infallible>((name == "name").then(|| run.into()))
+    });
     filled
 }
 
@@ -125,14 +178,20 @@ pub fn for_output(written: &str, run: &str, output: &str) -> Result<Uri, String>
         "name" => Ok(Some(run.into())),
         "output_name" => Ok(Some(output.into())),
         "default_datastore" => Ok(Some(DEFAULT_DATASTORE.into())),
-        _ => Err("an output's path can hold `${{name}}`, `${{output_name}}`, `${{default_datastore}}` and \
-                  `${{creation_context.trigger_time}}`"),
+        _ => Err(
+            "an output's path can hold `${{name}}`, `${{output_name}}`, `${{default_datastore}}` and \
+                  `${{creation_context.trigger_time}}`",
+        ),
     })?;
     match parse(&filled) {
-        Ok(Uri::Datastore { path, .. }) if path.is_empty() => Err("an output needs a path within its datastore".into()),
+        Ok(Uri::Datastore { path, .. }) if path.is_empty() => {
+            Err("an output needs a path within its datastore".into())
+        }
         Ok(uri @ (Uri::Datastore { .. } | Uri::Bucket(_))) => Ok(uri),
         Err(why) if filled.contains(":/") => Err(why),
-        _ => Err("an output's path is `azureml://datastores/NAME/paths/PATH`, or a bucket's URL".into()),
+        _ => Err(
+            "an output's path is `azureml://datastores/NAME/paths/PATH`, or a bucket's URL".into(),
+        ),
     }
 }
 
@@ -142,10 +201,22 @@ mod tests {
 
     #[test]
     fn long_and_short_forms_name_the_same_place() {
-        let place = Ok(Uri::Datastore { name: "d".into(), path: "a b/é".into() });
+        let place = Ok(Uri::Datastore {
+            name: "d".into(),
+            path: "a b/é".into(),
+        });
         assert_eq!(parse("azureml://datastores/d/paths/a b//é/"), place);
-        assert_eq!(parse("azureml://subscriptions/s/resourcegroups/g/workspaces/w/datastores/d/paths/a b\\é"), place);
-        let model = Ok(Uri::Run { name: "r".into(), output: String::new(), path: "model".into() });
+        assert_eq!(
+            parse(
+                "azureml://subscriptions/s/resourcegroups/g/workspaces/w/datastores/d/paths/a b\\é"
+            ),
+            place
+        );
+        let model = Ok(Uri::Run {
+            name: "r".into(),
+            output: String::new(),
+            path: "model".into(),
+        });
         for uri in [
             "runs:/r/model",
             "azureml://jobs/r/outputs/artifacts/paths/model/",
@@ -155,21 +226,44 @@ mod tests {
         }
         assert_eq!(
             parse("models:/m@prod"),
-            Ok(Uri::Model(AssetRef { label: "prod".into(), ..AssetRef::new("m", "") }))
+            Ok(Uri::Model(AssetRef {
+                label: "prod".into(),
+                ..AssetRef::new("m", "")
+            }))
         );
     }
 
     #[test]
     fn a_path_cannot_leave_its_datastore_and_an_error_keeps_secrets() {
-        assert!(parse("azureml://datastores/d/paths/a/../../b").unwrap_err().contains(".."));
-        assert!(!parse("wasbs://account.blob.core.windows.net/a?sig=hunter2").unwrap_err().contains("hunter2"));
+        assert!(
+            parse("azureml://datastores/d/paths/a/../../b")
+                .unwrap_err()
+                .contains("..")
+        );
+        assert!(
+            !parse("wasbs://account.blob.core.windows.net/a?sig=hunter2")
+                .unwrap_err()
+                .contains("hunter2")
+        );
     }
 
     #[test]
     fn an_outputs_path_gets_its_names() {
-        let filled =
-            for_output("azureml://datastores/${{default_datastore}}/paths/${{ name }}/${{output_name}}", "r", "o");
-        assert_eq!(filled, Ok(Uri::Datastore { name: DEFAULT_DATASTORE.into(), path: "r/o".into() }));
-        assert!(for_output("./here", "r", "o").is_err() && for_output("https://host/a", "r", "o").is_err());
+        let filled = for_output(
+            "azureml://datastores/${{default_datastore}}/paths/${{ name }}/${{output_name}}",
+            "r",
+            "o",
+        );
+        assert_eq!(
+            filled,
+            Ok(Uri::Datastore {
+                name: DEFAULT_DATASTORE.into(),
+                path: "r/o".into()
+            })
+        );
+        assert!(
+            for_output("./here", "r", "o").is_err()
+                && for_output("https://host/a", "r", "o").is_err()
+        );
     }
 }

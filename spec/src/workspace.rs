@@ -3,7 +3,8 @@
 use runyard_proto::Workspace;
 
 use crate::{
-    diagnostic::Result, fields::Fields, grammar::workspace::WORKSPACE, names, reader::Reader, reference, yaml::Node,
+    diagnostic::Result, fields::Fields, grammar::workspace::WORKSPACE, names, reader::Reader,
+    reference, yaml::Node,
 };
 
 pub(crate) fn read(reader: &mut Reader, root: &Node) -> Result<Workspace> {

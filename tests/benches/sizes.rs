@@ -14,7 +14,9 @@ use std::{
 
 use futures::{StreamExt, stream};
 use runyard_client::{Connection, Target};
-use runyard_proto::{CancelRunRequest, CommandJob, JobEnvironment, JobSpec, SubmitRunRequest, job_spec};
+use runyard_proto::{
+    CancelRunRequest, CommandJob, JobEnvironment, JobSpec, SubmitRunRequest, job_spec,
+};
 use support::{
     Yard,
     bed::ON_HOST,
@@ -42,35 +44,73 @@ const CASES: [(&str, u64, Case); 6] = [
 ];
 
 fn main() {
-    let (divisor, only, store) =
-        (option("--divide", 1), option("--only", String::new()), option("--store", "sqlite".to_owned()));
+    let (divisor, only, store) = (
+        option("--divide", 1),
+        option("--only", String::new()),
+        option("--store", "sqlite".to_owned()),
+    );
     println!("Peak MiB on {store}, at a tenth of the size and then at the size.");
-    println!("{:32} {:>22} {:>22} {:>22} {:>8}", "", "scheduler", "agent", "command line", "seconds");
+    println!(
+        "{:32} {:>22} {:>22} {:>22} {:>8}",
+        "", "scheduler", "agent", "command line", "seconds"
+    );
     for (name, size, case) in CASES.into_iter().filter(|(name, ..)| name.contains(&only)) {
-        let [(small, _), (large, seconds)] =
-            [size / divisor / 10, size / divisor].map(|size| measure(case, size, store == "postgres"));
+        let [(small, _), (large, seconds)] = [size / divisor / 10, size / divisor]
+            .map(|size| measure(case, size, store == "postgres"));
         let mib = |kib: u64| kib as f64 / 1024.0;
         let columns = small.iter().zip(large).map(|(small, large)| {
-            format!(" {:>22}", format!("{:.0}, {:.0} ({:.2}x)", mib(*small), mib(large), large as f64 / *small as f64))
+            format!(
+                " {:>22}",
+                format!(
+                    "{:.0}, {:.0} ({:.2}x)",
+                    mib(*small),
+                    mib(large),
+                    large as f64 / *small as f64
+                )
+            )
         });
-        println!("{:32}{} {seconds:8.0}", format!("{} {name}", size / divisor), columns.collect::<String>());
+        println!(
+            "{:32}{} {seconds:8.0}",
+            format!("{} {name}", size / divisor),
+            columns.collect::<String>()
+        );
     }
 }
 
 fn measure(case: Case, size: u64, on_postgres: bool) -> ([u64; 3], f64) {
     let services = on_postgres.then(|| (Postgres::start(), Minio::start()));
-    let places =
-        services.as_ref().map(|(postgres, minio)| format!("store = '{}'\nblobs = '{}'", postgres.url(), minio.url()));
-    let yard = Yard::with_config(&format!("max_calls_per_second = 1000000\n{}", places.unwrap_or_default()));
+    let places = services.as_ref().map(|(postgres, minio)| {
+        format!("store = '{}'\nblobs = '{}'", postgres.url(), minio.url())
+    });
+    let yard = Yard::with_config(&format!(
+        "max_calls_per_second = 1000000\n{}",
+        places.unwrap_or_default()
+    ));
     let server = yard.serve("127.0.0.1:0");
     let (agent, began) = (yard.attach("a", &yard.pool()), Instant::now());
     let client = case(&yard, size);
-    ([peak(server.process.0.id()), peak(agent.process.0.id()), client], began.elapsed().as_secs_f64())
+    (
+        [
+            peak(server.process.0.id()),
+            peak(agent.process.0.id()),
+            client,
+        ],
+        began.elapsed().as_secs_f64(),
+    )
 }
 
 fn peak(pid: u32) -> u64 {
     let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
-    status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.trim().strip_suffix(" kB")?.parse().ok()).unwrap_or(0)
+    status
+        .lines()
+        .find_map(|line| {
+            line.strip_prefix("VmHWM:")?
+                .trim()
+                .strip_suffix(" kB")?
+                .parse()
+                .ok()
+        })
+        .unwrap_or(0)
 }
 
 fn shell(yard: &Yard, script: &str) -> Command {
@@ -81,8 +121,17 @@ fn shell(yard: &Yard, script: &str) -> Command {
 
 /// Runs a command of Runyard's into a shell's. Returns what that prints, and the first one's peak.
 fn piped(yard: &Yard, arguments: &str, into: &str) -> (String, u64) {
-    let mut client = yard.command(arguments).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
-    let reader = shell(yard, into).stdin(client.stdout.take().unwrap()).stdout(Stdio::piped()).spawn().unwrap();
+    let mut client = yard
+        .command(arguments)
+        .stdout(Stdio::piped())
+        .stderr(Stdio::null())
+        .spawn()
+        .unwrap();
+    let reader = shell(yard, into)
+        .stdin(client.stdout.take().unwrap())
+        .stdout(Stdio::piped())
+        .spawn()
+        .unwrap();
     let mut most = 0;
     while client.try_wait().unwrap().is_none() {
         most = most.max(peak(client.id()));
@@ -94,7 +143,10 @@ fn piped(yard: &Yard, arguments: &str, into: &str) -> (String, u64) {
 fn stream(yard: &Yard, command: &str, rest: &str, into: &str) -> (String, u64) {
     piped(
         yard,
-        &format!("job create --stream -n large -f {}", yard.job(command, &format!("{ON_HOST}\n{ON_POOL}\n{rest}"))),
+        &format!(
+            "job create --stream -n large -f {}",
+            yard.job(command, &format!("{ON_HOST}\n{ON_POOL}\n{rest}"))
+        ),
         into,
     )
 }
@@ -102,7 +154,10 @@ fn stream(yard: &Yard, command: &str, rest: &str, into: &str) -> (String, u64) {
 /// What `command` prints must be both followed and stored as it is.
 fn printed(yard: &Yard, command: &str) -> u64 {
     let expected = stdout(&mut shell(yard, &format!("({command}) 2>&1 | cksum")));
-    let (followed, stored) = (stream(yard, command, "", "cksum"), piped(yard, "job logs -n large", "cksum"));
+    let (followed, stored) = (
+        stream(yard, command, "", "cksum"),
+        piped(yard, "job logs -n large", "cksum"),
+    );
     assert_eq!([&followed.0, &stored.0], [&expected; 2]);
     followed.1.max(stored.1)
 }
@@ -124,28 +179,57 @@ fn line(yard: &Yard, bytes: u64) -> u64 {
 }
 
 fn error(yard: &Yard, bytes: u64) -> u64 {
-    let most = printed(yard, &format!("{} | tr '\\n' ' ' >&2; exit 1", numbers(bytes)));
+    let most = printed(
+        yard,
+        &format!("{} | tr '\\n' ' ' >&2; exit 1", numbers(bytes)),
+    );
     let reason = yard.expect("large", "Failed");
-    assert!(reason.contains("Its last line was") && reason.len() < 1000, "{reason}");
+    assert!(
+        reason.contains("Its last line was") && reason.len() < 1000,
+        "{reason}"
+    );
     most
 }
 
 fn data(yard: &Yard, bytes: u64) -> u64 {
-    let expected = stdout(&mut shell(yard, &format!("{} | tee data | cksum", numbers(bytes))));
-    let (seen, most) = stream(yard, "cksum <'${{inputs.data}}'", "inputs: {data: {type: uri_file, path: data}}", "cat");
+    let expected = stdout(&mut shell(
+        yard,
+        &format!("{} | tee data | cksum", numbers(bytes)),
+    ));
+    let (seen, most) = stream(
+        yard,
+        "cksum <'${{inputs.data}}'",
+        "inputs: {data: {type: uri_file, path: data}}",
+        "cat",
+    );
     assert_eq!(seen, expected);
     most
 }
 
 /// Up as an input, back as other content, listed, and downloaded.
 fn files(yard: &Yard, count: u64) -> u64 {
-    stdout(&mut shell(yard, &format!("mkdir data && seq {count} | split -l 1 -a 6 - data/")));
-    let command = format!("ls '${{{{inputs.data}}}}' | wc -l; seq -f 'out %g' {count} | split -l 1 -a 6 - outputs/");
-    let (seen, running) = stream(yard, &command, "inputs: {data: {type: uri_folder, path: data}}", "cat");
+    stdout(&mut shell(
+        yard,
+        &format!("mkdir data && seq {count} | split -l 1 -a 6 - data/"),
+    ));
+    let command = format!(
+        "ls '${{{{inputs.data}}}}' | wc -l; seq -f 'out %g' {count} | split -l 1 -a 6 - outputs/"
+    );
+    let (seen, running) = stream(
+        yard,
+        &command,
+        "inputs: {data: {type: uri_folder, path: data}}",
+        "cat",
+    );
     let (listed, listing) = piped(yard, "job files -n large -o tsv", "grep -c ^outputs/");
     let (_, downloading) = piped(yard, "job download -n large -p got", "cat");
-    let downloaded = children(yard.path("got/artifacts/outputs")).count().to_string();
-    assert_eq!([seen.trim(), listed.trim(), &downloaded], [count.to_string().as_str(); 3]);
+    let downloaded = children(yard.path("got/artifacts/outputs"))
+        .count()
+        .to_string();
+    assert_eq!(
+        [seen.trim(), listed.trim(), &downloaded],
+        [count.to_string().as_str(); 3]
+    );
     running.max(listing).max(downloading)
 }
 
@@ -153,26 +237,55 @@ fn runs(yard: &Yard, count: u64) -> u64 {
     yard.ok("compute create --name empty --type attached --set allow_host_environment=true");
     let addresses = vec![yard.json("server status")["url"].as_str().unwrap().into()];
     tokio::runtime::Runtime::new().unwrap().block_on(async {
-        let connection = Connection::new(&Target { addresses, ..Target::default() }, &yard.read("home/token")).unwrap();
+        let connection = Connection::new(
+            &Target {
+                addresses,
+                ..Target::default()
+            },
+            &yard.read("home/token"),
+        )
+        .unwrap();
         let submit_and_cancel = async |number| {
-            let environment = Some(JobEnvironment { host: true, ..JobEnvironment::default() });
-            let command = CommandJob { command: format!("echo {number}"), environment, ..CommandJob::default() };
+            let environment = Some(JobEnvironment {
+                host: true,
+                ..JobEnvironment::default()
+            });
+            let command = CommandJob {
+                command: format!("echo {number}"),
+                environment,
+                ..CommandJob::default()
+            };
             let job = JobSpec {
                 compute: "empty".into(),
                 r#type: Some(job_spec::Type::Command(command)),
                 ..JobSpec::default()
             };
-            let run =
-                connection.runs().submit_run(SubmitRunRequest { job: Some(job), ..<_>::default() }).await.unwrap();
+            let run = connection
+                .runs()
+                .submit_run(SubmitRunRequest {
+                    job: Some(job),
+                    ..<_>::default()
+                })
+                .await
+                .unwrap();
             connection
                 .runs()
-                .cancel_run(CancelRunRequest { name: run.into_inner().name, ..<_>::default() })
+                .cancel_run(CancelRunRequest {
+                    name: run.into_inner().name,
+                    ..<_>::default()
+                })
                 .await
                 .unwrap();
         };
-        stream::iter(0..count).for_each_concurrent(64, submit_and_cancel).await;
+        stream::iter(0..count)
+            .for_each_concurrent(64, submit_and_cancel)
+            .await;
     });
-    let (listed, most) = piped(yard, "job list --all-results", r#"grep '^    "command"' | sort -u | wc -l"#);
+    let (listed, most) = piped(
+        yard,
+        "job list --all-results",
+        r#"grep '^    "command"' | sort -u | wc -l"#,
+    );
     assert_eq!(listed.trim(), count.to_string());
     most
 }

@@ -38,7 +38,10 @@ const CALLS: [(&str, &str); 10] = [
          TriggerSchedule DeleteSchedule SetSecret DeleteSecret PutDatastore DeleteDatastore AddDatastoreFiles PutEndpoint \
          DeleteEndpoint PutDeployment DeleteDeployment GetCredentials RegenerateKey Score InvokeBatch PutInstance",
     ),
-    ("as", "SetRole ListAudit ListWebhooks TestWebhook PutWorkspace"),
+    (
+        "as",
+        "SetRole ListAudit ListWebhooks TestWebhook PutWorkspace",
+    ),
     (
         "s",
         "PutCompute DeleteCompute CreateJoinToken RevokeJoinTokens RemoveNode DrainNode CreateUser UpdateUser CollectGarbage \
@@ -52,11 +55,27 @@ const ROUTES: [(&str, &str, &str); 10] = [
     ("nvmas", "GET", "/metrics"),
     ("vmas", "GET", "/api/2.0/mlflow/runs/get?run_id=working"),
     ("vmas", "POST", "/api/2.0/mlflow/runs/search"),
-    ("vmas", "GET", "/api/2.0/mlflow-artifacts/artifacts?path=0/working/artifacts"),
+    (
+        "vmas",
+        "GET",
+        "/api/2.0/mlflow-artifacts/artifacts?path=0/working/artifacts",
+    ),
     ("mas", "POST", "/api/2.0/mlflow/runs/create"),
-    ("as", "POST", "/api/2.0/mlflow/runs/set-tag?run_id=working&key=a&value=b"),
-    ("as", "PUT", "/api/2.0/mlflow-artifacts/artifacts/0/working/artifacts/file"),
-    ("s", "POST", "/workspaces/other/api/2.0/mlflow/experiments/search"),
+    (
+        "as",
+        "POST",
+        "/api/2.0/mlflow/runs/set-tag?run_id=working&key=a&value=b",
+    ),
+    (
+        "as",
+        "PUT",
+        "/api/2.0/mlflow-artifacts/artifacts/0/working/artifacts/file",
+    ),
+    (
+        "s",
+        "POST",
+        "/workspaces/other/api/2.0/mlflow/experiments/search",
+    ),
 ];
 
 /// Those that are good for nothing have the letter `-`.
@@ -64,38 +83,90 @@ fn tokens(yard: &Yard, join: &str) -> Vec<(char, String)> {
     let secret = |text: &str| JoinToken::from_text(text).unwrap().secret;
     let of_node = |name: &str| {
         secret(
-            serde_json::from_str::<Value>(&yard.read(&format!("machines/{name}/node.json"))).unwrap()["token"]
+            serde_json::from_str::<Value>(&yard.read(&format!("machines/{name}/node.json")))
+                .unwrap()["token"]
                 .as_str()
                 .unwrap(),
         )
     };
-    let of_attempt =
-        std::fs::read_to_string(children(yard.path("machines/working/attempts")).next().unwrap().join("token"))
-            .unwrap();
-    let (disabled, revoked) = (yard.token_of("disabled", "--admin"), yard.json("token create"));
+    let of_attempt = std::fs::read_to_string(
+        children(yard.path("machines/working/attempts"))
+            .next()
+            .unwrap()
+            .join("token"),
+    )
+    .unwrap();
+    let (disabled, revoked) = (
+        yard.token_of("disabled", "--admin"),
+        yard.json("token create"),
+    );
     yard.ok("user disable -n disabled");
-    yard.ok(&format!("token revoke --id {}", revoked["id"].as_str().unwrap()));
+    yard.ok(&format!(
+        "token revoke --id {}",
+        revoked["id"].as_str().unwrap()
+    ));
     let expired = [
         secret(&yard.ok("compute join-token -n pool --expires-in 1s")),
-        yard.ok("token create --expires-in 1s --query token -o tsv").trim().into(),
+        yard.ok("token create --expires-in 1s --query token -o tsv")
+            .trim()
+            .into(),
     ];
-    wait_until("the tokens to expire", || yard.list("token list").iter().any(|token| token["expired"] == true));
-    let users = ["--role none", "--role viewer", "--role member", "--role admin", "--role none --admin"];
-    let users = users.iter().enumerate().map(|(number, flags)| yard.token_of(&format!("user{number}"), flags));
-    let valid = VALID.chars().zip([secret(join), of_node("idle"), of_node("working")].into_iter().chain(users));
-    let invalid = [String::new(), "nonsense".into(), of_attempt, disabled, revoked["token"].as_str().unwrap().into()];
-    invalid.into_iter().chain(expired).map(|token| ('-', token)).chain(valid).collect()
+    wait_until("the tokens to expire", || {
+        yard.list("token list")
+            .iter()
+            .any(|token| token["expired"] == true)
+    });
+    let users = [
+        "--role none",
+        "--role viewer",
+        "--role member",
+        "--role admin",
+        "--role none --admin",
+    ];
+    let users = users
+        .iter()
+        .enumerate()
+        .map(|(number, flags)| yard.token_of(&format!("user{number}"), flags));
+    let valid = VALID.chars().zip(
+        [secret(join), of_node("idle"), of_node("working")]
+            .into_iter()
+            .chain(users),
+    );
+    let invalid = [
+        String::new(),
+        "nonsense".into(),
+        of_attempt,
+        disabled,
+        revoked["token"].as_str().unwrap().into(),
+    ];
+    invalid
+        .into_iter()
+        .chain(expired)
+        .map(|token| ('-', token))
+        .chain(valid)
+        .collect()
 }
 
 /// With an empty message, which names the default workspace.
 async fn call(channel: Channel, token: &str, path: &str) -> Result<(), tonic::Status> {
-    let (mut client, mut request) =
-        (tonic::client::Grpc::new(channel), tonic::Request::new(futures::stream::iter([()])));
+    let (mut client, mut request) = (
+        tonic::client::Grpc::new(channel),
+        tonic::Request::new(futures::stream::iter([()])),
+    );
     if !token.is_empty() {
-        request.metadata_mut().insert("authorization", format!("Bearer {token}").parse().unwrap());
+        request
+            .metadata_mut()
+            .insert("authorization", format!("Bearer {token}").parse().unwrap());
     }
     client.ready().await.unwrap();
-    client.streaming(request, path.parse().unwrap(), tonic_prost::ProstCodec::<(), ()>::default()).await.map(drop)
+    client
+        .streaming(
+            request,
+            path.parse().unwrap(),
+            tonic_prost::ProstCodec::<(), ()>::default(),
+        )
+        .await
+        .map(drop)
 }
 
 #[test]
@@ -105,7 +176,10 @@ fn each_token_reaches_what_its_kind_and_role_allow_and_nothing_else() {
     let _working = yard.attach("working", &join);
     yard.ok(&format!(
         "job create -n working -f {}",
-        yard.job(&format!("echo up; {GATE}"), "environment: host\ncompute: pool")
+        yard.job(
+            &format!("echo up; {GATE}"),
+            "environment: host\ncompute: pool"
+        )
     ));
     yard.wait_for_log("working", "up");
     let _idle = yard.attach("idle", &join);
@@ -113,7 +187,10 @@ fn each_token_reaches_what_its_kind_and_role_allow_and_nothing_else() {
     let tokens = tokens(&yard, &join);
 
     for (kind, token) in &tokens {
-        assert_eq!(["/healthz", "/readyz"].map(|path| yard.http(token, "GET", path, "").0), [200, 200]);
+        assert_eq!(
+            ["/healthz", "/readyz"].map(|path| yard.http(token, "GET", path, "").0),
+            [200, 200]
+        );
         for (allowed, method, path) in ROUTES {
             let (status, body) = yard.http(token, method, path, "");
             let expected: &[u16] = if allowed.contains(*kind) {
@@ -123,29 +200,51 @@ fn each_token_reaches_what_its_kind_and_role_allow_and_nothing_else() {
             } else {
                 &[401, 403]
             };
-            assert!(expected.contains(&status), "{method} {path} as {kind}: {status} {body}");
+            assert!(
+                expected.contains(&status),
+                "{method} {path} as {kind}: {status} {body}"
+            );
         }
     }
 
     let api = DescriptorPool::decode(DESCRIPTORS).unwrap();
-    let methods = api.services().flat_map(|service| service.methods().collect::<Vec<_>>());
-    let mut paths: Vec<_> =
-        methods.map(|method| format!("/{}/{}", method.parent_service().full_name(), method.name())).collect();
+    let methods = api
+        .services()
+        .flat_map(|service| service.methods().collect::<Vec<_>>());
+    let mut paths: Vec<_> = methods
+        .map(|method| format!("/{}/{}", method.parent_service().full_name(), method.name()))
+        .collect();
     paths.push("/grpc.health.v1.Health/Check".into());
     paths.sort_by_key(|path| path.ends_with("/StopServer"));
-    assert_eq!(paths.len(), CALLS.iter().flat_map(|(_, names)| names.split_whitespace()).count());
+    assert_eq!(
+        paths.len(),
+        CALLS
+            .iter()
+            .flat_map(|(_, names)| names.split_whitespace())
+            .count()
+    );
     tokio::runtime::Runtime::new().unwrap().block_on(async {
-        let channel =
-            Channel::from_shared(format!("http://{}", yard.read("home/listen"))).unwrap().connect().await.unwrap();
+        let channel = Channel::from_shared(format!("http://{}", yard.read("home/listen")))
+            .unwrap()
+            .connect()
+            .await
+            .unwrap();
         for path in &paths {
-            let lists_it = |names: &str| names.split_whitespace().any(|name| path.rsplit('/').next() == Some(name));
+            let lists_it = |names: &str| {
+                names
+                    .split_whitespace()
+                    .any(|name| path.rsplit('/').next() == Some(name))
+            };
             let (allowed, _) = CALLS.iter().find(|(_, names)| lists_it(names)).expect(path);
             for (kind, token) in &tokens {
                 let status = call(channel.clone(), token, path).await.err();
                 let is_refused = status.as_ref().is_some_and(|it| {
-                    it.code() == Code::PermissionDenied || it.message() == "this node has no attempt"
+                    it.code() == Code::PermissionDenied
+                        || it.message() == "this node has no attempt"
                 });
-                let is_unknown = status.as_ref().is_some_and(|it| it.code() == Code::Unauthenticated);
+                let is_unknown = status
+                    .as_ref()
+                    .is_some_and(|it| it.code() == Code::Unauthenticated);
                 assert_eq!(
                     (is_unknown, is_refused),
                     (*kind == '-', *kind != '-' && !allowed.contains(*kind)),
@@ -178,7 +277,11 @@ fn a_jobs_token_writes_to_its_own_run_and_its_inputs_and_dies_with_its_attempt()
         first_token.trim().chars().rev().collect::<String>()
     );
     assert_eq!(
-        named("own", &command, "inputs: {model: {type: uri_folder, path: 'azureml://jobs/source/outputs/model'}}"),
+        named(
+            "own",
+            &command,
+            "inputs: {model: {type: uri_folder, path: 'azureml://jobs/source/outputs/model'}}"
+        ),
         "200 200 403 403 401 "
     );
 }
@@ -195,7 +298,10 @@ fn a_join_token_can_be_revoked_and_so_can_a_node_that_has_runs() {
     );
 
     yard.ok("compute drain -n pool --node a");
-    let name = yard.submit(&format!("echo up; {GATE}"), "environment: host\ncompute: pool");
+    let name = yard.submit(
+        &format!("echo up; {GATE}"),
+        "environment: host\ncompute: pool",
+    );
     yard.wait_for_reason(&name, "a is drained");
     yard.ok("compute resume -n pool --node a");
     yard.wait_for_log(&name, "up");

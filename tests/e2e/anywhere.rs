@@ -30,7 +30,11 @@ struct Suite<'a> {
 fn in_docker() {
     let yard = Yard::with_config(CONFIG);
     yard.cluster("c", 2);
-    Suite { yard: &yard, environment: IN_CONTAINER }.run();
+    Suite {
+        yard: &yard,
+        environment: IN_CONTAINER,
+    }
+    .run();
     yard.assert_nothing_is_left();
 }
 
@@ -38,9 +42,15 @@ fn in_docker() {
 #[test]
 fn as_processes() {
     let path = format!("{}:{}", std::env::var("PATH").unwrap(), tool("").display());
-    let yard = Yard::with_config(CONFIG).without_docker().with_variable("PATH", path);
+    let yard = Yard::with_config(CONFIG)
+        .without_docker()
+        .with_variable("PATH", path);
     yard.cluster("c", 2);
-    Suite { yard: &yard, environment: ON_HOST }.run();
+    Suite {
+        yard: &yard,
+        environment: ON_HOST,
+    }
+    .run();
     yard.assert_nothing_is_left();
 }
 
@@ -49,7 +59,11 @@ fn as_processes() {
 fn in_pods() {
     let cluster = Cluster::start(CONFIG);
     cluster.attach("c", SMALL_PODS);
-    Suite { yard: &cluster.yard, environment: IN_CONTAINER }.run();
+    Suite {
+        yard: &cluster.yard,
+        environment: IN_CONTAINER,
+    }
+    .run();
     cluster.assert_nothing_is_left();
 }
 
@@ -65,20 +79,32 @@ impl Suite<'_> {
     }
 
     fn submit(&self, command: &str, rest: &str) -> String {
-        self.yard.submit(command, &format!("{}\ncompute: c\n{rest}", self.environment))
+        self.yard.submit(
+            command,
+            &format!("{}\ncompute: c\n{rest}", self.environment),
+        )
     }
 
     fn code_and_data_come_and_results_go(&self) {
         let yard = self.yard;
-        yard.write("src/sum.sh", r#"awk '{ sum += $1 } END { print sum }' "$1/numbers""#);
+        yard.write(
+            "src/sum.sh",
+            r#"awk '{ sum += $1 } END { print sum }' "$1/numbers""#,
+        );
         yard.write("data/numbers", lines(1..=100));
         let command = format!(
             "{REPORT}\nsum=$(sh sum.sh ${{{{inputs.data}}}}); report sum $sum; echo $WORD >outputs/word; echo $sum >${{{{outputs.result}}}}/sum"
         );
         let ports = "inputs: {data: {path: data}}\noutputs: {result: {type: uri_folder}}";
-        let run = self.submit(&command, &format!("code: src\nenvironment_variables: {{WORD: hello}}\n{ports}"));
+        let run = self.submit(
+            &command,
+            &format!("code: src\nenvironment_variables: {{WORD: hello}}\n{ports}"),
+        );
         yard.expect(&run, "Completed");
-        assert_eq!(yard.json(&format!("job metrics -n {run}"))["sum"][0]["value"], 5050.0);
+        assert_eq!(
+            yard.json(&format!("job metrics -n {run}"))["sum"][0]["value"],
+            5050.0
+        );
         assert_eq!(yard.output_file(&run, "result/sum"), "5050\n");
         assert_eq!(yard.artifact(&run, "outputs/word"), "hello\n");
     }
@@ -90,42 +116,72 @@ impl Suite<'_> {
             "",
         );
         let follower = yard.start(&format!("job logs --follow -n {run}"));
-        wait_until("the first bytes", || follower.stdout.so_far() == b"a\x80\r\xc3");
-        let memory = || yard.json(&format!("job metrics --system -n {run}"))["memory_bytes"][0]["value"].as_f64();
+        wait_until("the first bytes", || {
+            follower.stdout.so_far() == b"a\x80\r\xc3"
+        });
+        let memory = || {
+            yard.json(&format!("job metrics --system -n {run}"))["memory_bytes"][0]["value"]
+                .as_f64()
+        };
         assert!(wait_for("a sample", memory) > 0.0);
         yard.open_gate_of(&run);
-        assert!(follower.finish().stdout == [b"a\x80\r\xc3\xa9\0", lines(1..=200_000).as_bytes(), b"end"].concat());
+        assert!(
+            follower.finish().stdout
+                == [b"a\x80\r\xc3\xa9\0", lines(1..=200_000).as_bytes(), b"end"].concat()
+        );
     }
 
     fn a_failure_is_explained(&self) {
         let failing = self.submit("echo no such column; exit 3", "");
-        let hungry = self.submit("dd if=/dev/zero of=/dev/null bs=200M", "resources: {memory: 64m}");
+        let hungry = self.submit(
+            "dd if=/dev/zero of=/dev/null bs=200M",
+            "resources: {memory: 64m}",
+        );
         assert_eq!(
             self.yard.expect(&failing, "Failed"),
             "The command exited with code 3. Its last line was: no such column"
         );
-        assert_contains(self.yard.expect(&hungry, "Failed"), &["out of memory", "64"]);
-        assert_eq!((self.yard.show(&hungry)["exit_code"].as_i64(), self.yard.attempts(&hungry).len()), (Some(137), 1));
+        assert_contains(
+            self.yard.expect(&hungry, "Failed"),
+            &["out of memory", "64"],
+        );
+        assert_eq!(
+            (
+                self.yard.show(&hungry)["exit_code"].as_i64(),
+                self.yard.attempts(&hungry).len()
+            ),
+            (Some(137), 1)
+        );
     }
 
     fn a_run_is_cancelled_and_times_out(&self) {
         let yard = self.yard;
-        let polite = self.submit(&format!("trap 'echo saved >outputs/state; exit 0' TERM; echo up; {GATE}"), "");
+        let polite = self.submit(
+            &format!("trap 'echo saved >outputs/state; exit 0' TERM; echo up; {GATE}"),
+            "",
+        );
         let stubborn = self.submit(&format!("trap '' TERM; {GATE}"), "limits: {timeout: 1}");
         yard.wait_for_log(&polite, "up");
         yard.ok(&format!("job cancel -n {polite}"));
-        assert_eq!(yard.expect(&polite, "Canceled"), "Canceled on request. The command exited with code 0.");
+        assert_eq!(
+            yard.expect(&polite, "Canceled"),
+            "Canceled on request. The command exited with code 0."
+        );
         assert!(yard.file_paths(&polite).contains(&"outputs/state".into()));
         assert_contains(yard.expect(&stubborn, "Canceled"), &["time limit"]);
     }
 
     fn a_sweep_finds_its_best_trial(&self) {
         let command = Value::from(format!("{REPORT}\nreport score ${{{{search_space.x}}}}"));
-        let search = "search_space: {x: {type: choice, values: [3, 9, 5]}}\nsampling_algorithm: grid
+        let search =
+            "search_space: {x: {type: choice, values: [3, 9, 5]}}\nsampling_algorithm: grid
 objective: {goal: maximize, primary_metric: score}\nlimits: {max_total_trials: 3}";
         self.yard.create(
             "s",
-            &format!("type: sweep\ncompute: c\ntrial: {{command: {command}, {}}}\n{search}", self.environment),
+            &format!(
+                "type: sweep\ncompute: c\ntrial: {{command: {command}, {}}}\n{search}",
+                self.environment
+            ),
         );
         assert_eq!(
             self.yard.expect("s", "Completed"),
@@ -142,7 +198,10 @@ objective: {goal: maximize, primary_metric: score}\nlimits: {max_total_trials: 3
     ENVIRONMENT";
         self.yard.create(
             "p",
-            &format!("type: pipeline\ncompute: c\njobs:{}", steps.replace("ENVIRONMENT", self.environment)),
+            &format!(
+                "type: pipeline\ncompute: c\njobs:{}",
+                steps.replace("ENVIRONMENT", self.environment)
+            ),
         );
         self.yard.expect("p", "Completed");
         assert_eq!(self.yard.logs("p_use"), "42\n");
@@ -151,9 +210,17 @@ objective: {goal: maximize, primary_metric: score}\nlimits: {max_total_trials: 3
     fn nodes_reach_each_other(&self) {
         let command = "if [ $RANK = 0 ]; then busybox nc -l -p $MASTER_PORT -e sh -c 'read word; echo $word >outputs/heard; echo thanks'
 else until echo from-$RANK-of-$WORLD_SIZE | busybox nc $MASTER_ADDR $MASTER_PORT 2>/dev/null; do sleep 0.1; done; fi";
-        let run = self.submit(command, "resources: {instance_count: 2}\ndistribution: {type: pytorch}");
+        let run = self.submit(
+            command,
+            "resources: {instance_count: 2}\ndistribution: {type: pytorch}",
+        );
         self.yard.expect(&run, "Completed");
         assert_eq!(self.yard.artifact(&run, "outputs/heard"), "from-1-of-2\n");
-        assert_eq!(self.yard.json(&format!("job show -n {run} --query attempts[].length(nodes)")), json!([2]));
+        assert_eq!(
+            self.yard.json(&format!(
+                "job show -n {run} --query attempts[].length(nodes)"
+            )),
+            json!([2])
+        );
     }
 }

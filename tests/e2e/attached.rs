@@ -34,27 +34,45 @@ fn machines_join_with_one_token_and_a_folder_stays_the_same_node_until_it_is_rem
     yard.wait_for_log(&name, "a\n");
     let mut second = yard.attach("b", &token);
     assert_eq!(yard.complete("echo $RUNYARD_NODE", ON_POOL), "b\n");
-    assert_contains(yard.refused("compute remove-node -n pool --node a", 1), &[&name]);
+    assert_contains(
+        yard.refused("compute remove-node -n pool --node a", 1),
+        &[&name],
+    );
 
     assert!(first.end(Signal::TERM).success());
     yard.wait_for_node("a", "unreachable");
     let mut first = Daemon::start(yard.command("agent --dir machines/a"), yard.path("a.log"));
     yard.open_gates();
     yard.expect(&name, "Completed");
-    assert_eq!((yard.attempts(&name).len(), yard.json("compute show -n pool")["node_count"].as_u64()), (1, Some(2)));
-    let secret = JoinToken::from_text(&token).unwrap().secret;
-    let kept = JoinToken::from_text(
-        serde_json::from_str::<serde_json::Value>(&yard.read("machines/a/node.json")).unwrap()["token"]
-            .as_str()
-            .unwrap(),
+    assert_eq!(
+        (
+            yard.attempts(&name).len(),
+            yard.json("compute show -n pool")["node_count"].as_u64()
+        ),
+        (1, Some(2))
     );
+    let secret = JoinToken::from_text(&token).unwrap().secret;
+    let kept =
+        JoinToken::from_text(
+            serde_json::from_str::<serde_json::Value>(&yard.read("machines/a/node.json")).unwrap()
+                ["token"]
+                .as_str()
+                .unwrap(),
+        );
     let logged = first.log() + &yard.read("home/server.log");
-    assert!([&secret, &token, &kept.clone().unwrap().secret].iter().all(|secret| !logged.contains(*secret)));
+    assert!(
+        [&secret, &token, &kept.clone().unwrap().secret]
+            .iter()
+            .all(|secret| !logged.contains(*secret))
+    );
     assert_ne!(kept.unwrap().secret, secret);
 
     yard.ok("compute remove-node -n pool --node a");
     assert!(first.process.wait().success() && !yard.path("machines/a/node.json").exists());
-    assert_eq!(yard.json("compute list-nodes -n pool --query [].name"), serde_json::json!(["b"]));
+    assert_eq!(
+        yard.json("compute list-nodes -n pool --query [].name"),
+        serde_json::json!(["b"])
+    );
 
     // Removed behind its back, it joins again if it is given the token.
     second.end(Signal::TERM);
@@ -71,7 +89,9 @@ fn a_copy_of_a_nodes_folder_is_turned_away_and_disturbs_no_run() {
     yard.wait_for_log(&name, "up");
     yard.write("clone/node.json", yard.read("machines/a/node.json"));
     let clone = Daemon::start(yard.command("agent --dir clone"), yard.path("clone.log"));
-    wait_until("the copy to be told", || clone.log().contains("another agent is connected as a"));
+    wait_until("the copy to be told", || {
+        clone.log().contains("another agent is connected as a")
+    });
     yard.open_gates();
     yard.expect(&name, "Completed");
     assert_eq!(yard.attempts(&name).len(), 1);
@@ -82,23 +102,50 @@ fn a_join_token_only_joins_and_only_while_its_compute_exists() {
     let (yard, other) = (Yard::new(), Yard::new());
     let token = yard.pool();
     let mut as_user = yard.command("job list");
-    as_user.env("RUNYARD_TOKEN", JoinToken::from_text(&token).unwrap().secret);
+    as_user.env(
+        "RUNYARD_TOKEN",
+        JoinToken::from_text(&token).unwrap().secret,
+    );
     assert_contains(refusal(as_user), &["this kind of token"]);
-    assert_contains(refusal(yard.agent_command("a", &token[..40])), &["not a join token"]);
-    assert_contains(refusal(yard.agent_command("no/slash", &token)), &["cannot be a node's name"]);
-    let cut = JoinToken { fingerprint: String::new(), ..JoinToken::from_text(&token).unwrap() };
-    assert_contains(refusal(yard.agent_command("a", &cut.to_text())), &["not a join token"]);
-    assert_contains(yard.refused("compute create --name pool --type amlcompute", 1), &["its type is attached"]);
+    assert_contains(
+        refusal(yard.agent_command("a", &token[..40])),
+        &["not a join token"],
+    );
+    assert_contains(
+        refusal(yard.agent_command("no/slash", &token)),
+        &["cannot be a node's name"],
+    );
+    let cut = JoinToken {
+        fingerprint: String::new(),
+        ..JoinToken::from_text(&token).unwrap()
+    };
+    assert_contains(
+        refusal(yard.agent_command("a", &cut.to_text())),
+        &["not a join token"],
+    );
+    assert_contains(
+        yard.refused("compute create --name pool --type amlcompute", 1),
+        &["its type is attached"],
+    );
     yard.write("pool.yml", "name: pool\ntype: attached");
     assert_eq!(yard.json("validate -f pool.yml")["type"], "attached");
     yard.ok("compute create --name cluster");
-    assert_contains(yard.refused("compute join-token -n cluster", 1), &["is a cluster", "--type attached"]);
+    assert_contains(
+        yard.refused("compute join-token -n cluster", 1),
+        &["is a cluster", "--type attached"],
+    );
 
     drop(yard.attach("a", &token));
-    assert_contains(refusal(yard.agent_command("a", &other.pool())), &["another installation"]);
+    assert_contains(
+        refusal(yard.agent_command("a", &other.pool())),
+        &["another installation"],
+    );
     yard.ok("compute delete -n pool");
     yard.pool();
-    assert_contains(refusal(yard.agent_command("b", &token)), &["the join token is not valid"]);
+    assert_contains(
+        refusal(yard.agent_command("b", &token)),
+        &["the join token is not valid"],
+    );
 }
 
 #[needs(root, ip)]
@@ -112,22 +159,51 @@ fn off_loopback_there_is_only_tls_and_an_agent_trusts_only_the_pinned_certificat
     assert_eq!(yard.complete("echo over tls", ON_POOL), "over tls\n");
 
     let curl = |arguments: &[&str]| {
-        stdout(&mut network.far(Command::new("curl").args(["-sS", "--noproxy", "*"]).args(arguments)))
+        stdout(
+            &mut network.far(
+                Command::new("curl")
+                    .args(["-sS", "--noproxy", "*"])
+                    .args(arguments),
+            ),
+        )
     };
-    assert_contains(curl(&[&format!("http://{address}/healthz")]), &["needs TLS"]);
+    assert_contains(
+        curl(&[&format!("http://{address}/healthz")]),
+        &["needs TLS"],
+    );
     let certificate = yard.path("home/certificate.pem").display().to_string();
-    assert_eq!(curl(&["--cacert", &certificate, &format!("https://{address}/readyz")]), "leading\n");
+    assert_eq!(
+        curl(&[
+            "--cacert",
+            &certificate,
+            &format!("https://{address}/readyz")
+        ]),
+        "leading\n"
+    );
     assert!(!yard.read("home/certificate.pem").contains("PRIVATE"));
 
     let client = |fingerprint: &str| {
         let mut command = yard.command("job list");
-        command.env("RUNYARD_SERVER", &address).env("RUNYARD_TOKEN", yard.read("home/token"));
+        command
+            .env("RUNYARD_SERVER", &address)
+            .env("RUNYARD_TOKEN", yard.read("home/token"));
         network.far(command.env("RUNYARD_FINGERPRINT", fingerprint))
     };
     assert_contains(refusal(client("")), &["not trusted", "RUNYARD_FINGERPRINT"]);
-    assert_contains(stdout(&mut client(yard.json("server status")["fingerprint"].as_str().unwrap())), &["over tls"]);
-    let misled = JoinToken { fingerprint: "0".repeat(64), ..JoinToken::from_text(&token).unwrap() };
-    assert_contains(refusal(network.far(&yard.agent_command("b", &misled.to_text()))), &["not the pinned one"]);
+    assert_contains(
+        stdout(&mut client(
+            yard.json("server status")["fingerprint"].as_str().unwrap(),
+        )),
+        &["over tls"],
+    );
+    let misled = JoinToken {
+        fingerprint: "0".repeat(64),
+        ..JoinToken::from_text(&token).unwrap()
+    };
+    assert_contains(
+        refusal(network.far(&yard.agent_command("b", &misled.to_text()))),
+        &["not the pinned one"],
+    );
 }
 
 #[test]
@@ -139,12 +215,21 @@ fn clients_get_the_sites_certificate_and_agents_still_the_pinned_one() {
     assert_contains(yard.refused("server", 1), &["cannot read", "site.crt"]);
     let arguments = "req -x509 -newkey rsa:2048 -nodes -keyout site.key -out site.crt -subj /CN=site \
                      -addext subjectAltName=DNS:localhost -addext basicConstraints=CA:FALSE";
-    stdout(Command::new("openssl").args(arguments.split(' ')).current_dir(yard.path("home")));
+    stdout(
+        Command::new("openssl")
+            .args(arguments.split(' '))
+            .current_dir(yard.path("home")),
+    );
     let _server = yard.serve(&format!("127.0.0.1:{port}"));
     let _agent = yard.attach("a", &yard.pool());
     let mut client = yard.command("compute list");
-    client.env("RUNYARD_SERVER", format!("https://localhost:{port}")).env("RUNYARD_TOKEN", yard.read("home/token"));
-    assert_contains(stdout(client.env("SSL_CERT_FILE", yard.path("home/site.crt"))), &["attached"]);
+    client
+        .env("RUNYARD_SERVER", format!("https://localhost:{port}"))
+        .env("RUNYARD_TOKEN", yard.read("home/token"));
+    assert_contains(
+        stdout(client.env("SSL_CERT_FILE", yard.path("home/site.crt"))),
+        &["attached"],
+    );
 }
 
 #[needs(root, ip, mlflow3)]
@@ -156,7 +241,9 @@ fn training_goes_on_while_its_cable_is_out() {
     let training = Training::start(&yard);
     network.plug(false);
     yard.wait_for_reason(&training.name, "Node a is unreachable");
-    wait_until("the agent to notice", || agent.log().contains("the scheduler is away"));
+    wait_until("the agent to notice", || {
+        agent.log().contains("the scheduler is away")
+    });
     Training::wait_for_more_steps(&yard);
     network.plug(true);
     training.finish(&yard);
@@ -166,16 +253,41 @@ fn training_goes_on_while_its_cable_is_out() {
 #[test]
 fn an_agent_in_a_container_names_the_mount_that_it_needs_and_works_with_it() {
     let yard = Yard::new();
-    let (token, folder) = (yard.pool(), yard.path("machines/boxed").display().to_string());
+    let (token, folder) = (
+        yard.pool(),
+        yard.path("machines/boxed").display().to_string(),
+    );
     let in_container = |more_mounts: &[&str]| {
-        let mut command = yard.docker(&["run", "--rm", "--network", "host", "--env", "RUNYARD_JOIN"]);
-        command.args(["--user", &format!("{}:{}", rustix::process::geteuid().as_raw(), bed::docker_group())]);
+        let mut command =
+            yard.docker(&["run", "--rm", "--network", "host", "--env", "RUNYARD_JOIN"]);
+        command.args([
+            "--user",
+            &format!(
+                "{}:{}",
+                rustix::process::geteuid().as_raw(),
+                bed::docker_group()
+            ),
+        ]);
         // The image has no C library, and the folder is there in any case, but empty.
-        let libraries = ["/lib", "/lib64"].into_iter().filter(|path| std::fs::exists(path).unwrap());
+        let libraries = ["/lib", "/lib64"]
+            .into_iter()
+            .filter(|path| std::fs::exists(path).unwrap());
         command.args(libraries.map(|path| format!("--volume={path}:{path}:ro")));
-        command.arg(format!("--volume={}:/runyard:ro", env!("CARGO_BIN_EXE_runyard")));
-        command.arg(format!("--volume={}:/var/run/docker.sock", bed::docker_socket())).args(more_mounts);
-        command.args([IMAGE, "/runyard", "agent", "--name", "boxed", "--dir", &folder]).env("RUNYARD_JOIN", &token);
+        command.arg(format!(
+            "--volume={}:/runyard:ro",
+            env!("CARGO_BIN_EXE_runyard")
+        ));
+        command
+            .arg(format!(
+                "--volume={}:/var/run/docker.sock",
+                bed::docker_socket()
+            ))
+            .args(more_mounts);
+        command
+            .args([
+                IMAGE, "/runyard", "agent", "--name", "boxed", "--dir", &folder,
+            ])
+            .env("RUNYARD_JOIN", &token);
         command
     };
     std::fs::create_dir_all(&folder).unwrap();
@@ -185,7 +297,18 @@ fn an_agent_in_a_container_names_the_mount_that_it_needs_and_works_with_it() {
     );
     assert!(yard.node("boxed").is_null());
 
-    let _agent = yard.attach_with("boxed", in_container(&["-v", &format!("{folder}:{folder}")]));
-    assert_eq!(yard.complete("echo $RUNYARD_NODE", &format!("{}\ncompute: pool", bed::IN_CONTAINER)), "boxed\n");
-    wait_until("the run's folder to go", || yard.attempt_folders().is_empty());
+    let _agent = yard.attach_with(
+        "boxed",
+        in_container(&["-v", &format!("{folder}:{folder}")]),
+    );
+    assert_eq!(
+        yard.complete(
+            "echo $RUNYARD_NODE",
+            &format!("{}\ncompute: pool", bed::IN_CONTAINER)
+        ),
+        "boxed\n"
+    );
+    wait_until("the run's folder to go", || {
+        yard.attempt_folders().is_empty()
+    });
 }

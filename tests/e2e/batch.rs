@@ -21,7 +21,10 @@ fn an_mlflow_model_scores_files_on_a_cluster_that_grows_for_it_and_shrinks_again
 compute: azureml:cpus\nresources: {instance_count: 2}\nmini_batch_size: 1\nretry_settings: {timeout: 200}";
     yard.write("d.yml", deployment);
     yard.ok("batch-endpoint create -n bulk");
-    assert_contains(yard.refused("batch-endpoint invoke -n bulk --input data", 1), &["no default deployment"]);
+    assert_contains(
+        yard.refused("batch-endpoint invoke -n bulk --input data", 1),
+        &["no default deployment"],
+    );
     yard.ok("batch-deployment create -f d.yml --set-default");
     assert!(yard.list("compute list-nodes -n cpus").is_empty());
 
@@ -30,11 +33,24 @@ compute: azureml:cpus\nresources: {instance_count: 2}\nmini_batch_size: 1\nretry
     let expected = "0,3.0,first.csv\n1,4.0,first.csv\n0,4.0,\"more, too.csv\"\n";
     assert_eq!(yard.output_file("all", "score/predictions.csv"), expected);
     let one_file = "--input data/first.csv --input-type uri_file --set output_file_name=one.csv";
-    yard.ok(&format!("batch-endpoint invoke -n bulk {one_file} --job-name one --stream"));
-    assert_eq!(yard.output_file("one", "score/one.csv"), "0,3.0,first.csv\n1,4.0,first.csv\n");
-    assert_eq!(yard.json("batch-endpoint list-jobs -n bulk --query [].name"), json!(["one", "all"]));
-    assert_contains(yard.refused("batch-endpoint invoke -n bulk", 2), &["takes one input"]);
-    wait_until("the cluster to shrink", || yard.list("compute list-nodes -n cpus").is_empty());
+    yard.ok(&format!(
+        "batch-endpoint invoke -n bulk {one_file} --job-name one --stream"
+    ));
+    assert_eq!(
+        yard.output_file("one", "score/one.csv"),
+        "0,3.0,first.csv\n1,4.0,first.csv\n"
+    );
+    assert_eq!(
+        yard.json("batch-endpoint list-jobs -n bulk --query [].name"),
+        json!(["one", "all"])
+    );
+    assert_contains(
+        yard.refused("batch-endpoint invoke -n bulk", 2),
+        &["takes one input"],
+    );
+    wait_until("the cluster to shrink", || {
+        yard.list("compute list-nodes -n cpus").is_empty()
+    });
     yard.assert_nothing_is_left();
 }
 
@@ -58,12 +74,20 @@ jobs:
         "name: first\nendpoint_name: bulk\ntype: pipeline\ncomponent: greet.yml\nsettings: {default_compute: cpus}",
     );
     yard.write("names", "Ada\n");
-    yard.write("inputs.yml", "inputs: {names: {type: uri_file, path: names}}");
+    yard.write(
+        "inputs.yml",
+        "inputs: {names: {type: uri_file, path: names}}",
+    );
     yard.ok("batch-endpoint create -n bulk");
     yard.ok("batch-deployment create -f d.yml --set-default");
     yard.crash_scheduler();
-    for (name, change, said) in [("usual", "", "Hello Ada\n"), ("other", "--set inputs.word=Hi", "Hi Ada\n")] {
-        yard.ok(&format!("batch-endpoint invoke -n bulk -f inputs.yml {change} --job-name {name} --stream"));
+    for (name, change, said) in [
+        ("usual", "", "Hello Ada\n"),
+        ("other", "--set inputs.word=Hi", "Hi Ada\n"),
+    ] {
+        yard.ok(&format!(
+            "batch-endpoint invoke -n bulk -f inputs.yml {change} --job-name {name} --stream"
+        ));
         assert_eq!(yard.output_file(name, "greetings/greetings"), said);
     }
     assert_contains(yard.refused("batch-endpoint invoke -n bulk", 2), &["names"]);

@@ -29,7 +29,10 @@ pub fn deploy(yard: &Yard, answer: &str, rest: &str) {
     yard.write("server/score", format!("#!/bin/sh\necho\necho {answer}\n"));
     let steps = "COPY score /www/\nCOPY --chmod=755 score /www/cgi-bin/\nCMD [\"httpd\", \"-f\", \"-p\", \"8501\", \"-h\", \"/www\"]";
     yard.write("server/Dockerfile", format!("FROM {}\n{steps}", bed::IMAGE));
-    yard.write("deployment.yml", format!("name: blue\nendpoint_name: web\n{CUSTOM_CONTAINER}\n{rest}"));
+    yard.write(
+        "deployment.yml",
+        format!("name: blue\nendpoint_name: web\n{CUSTOM_CONTAINER}\n{rest}"),
+    );
     yard.ok("online-endpoint create -n web");
     yard.ok("online-deployment create -f deployment.yml --all-traffic");
 }
@@ -67,13 +70,20 @@ const PRIVATE: [&str; 19] = [
 
 /// Returns the name of the run that is still going.
 fn plant_private_things(ana: &Yard) -> String {
-    for (path, kind) in
-        [("code/a", "code"), ("in/a", "input"), ("data/a", "data"), ("model/a", "model"), ("up/a", "upload")]
-    {
+    for (path, kind) in [
+        ("code/a", "code"),
+        ("in/a", "input"),
+        ("data/a", "data"),
+        ("model/a", "model"),
+        ("up/a", "upload"),
+    ] {
         ana.write(path, format!("private_{kind}"));
     }
     ana.write("context/note", "private_context");
-    ana.write("context/Dockerfile", format!("FROM {}\nCOPY note /note", bed::IMAGE));
+    ana.write(
+        "context/Dockerfile",
+        format!("FROM {}\nCOPY note /note", bed::IMAGE),
+    );
     let command = r#"say() { echo private_$1; }; say log; say output >${{outputs.o}}/a; say artifact >outputs/file
         wget -qO- --header "Authorization: Bearer $MLFLOW_TRACKING_TOKEN" $MLFLOW_TRACKING_URI/api/2.0/mlflow/runs/log-parameter \
             --post-data "{\"run_id\": \"$MLFLOW_RUN_ID\", \"key\": \"a\", \"value\": \"$(say parameter)\"}""#;
@@ -84,13 +94,22 @@ inputs: {i: {type: uri_folder, path: in}}\noutputs: {o: {type: uri_folder}}";
     ana.ok("data create -n thing -p data");
     ana.ok("model create -n thing -p model --description private_about_model");
     ana.ok("datastore upload -n workspaceblobstore --path up --target-path up");
-    ana.write("store.yml", "name: thing\ntype: s3\nbucket: bucket\nprefix: private_bucket");
+    ana.write(
+        "store.yml",
+        "name: thing\ntype: s3\nbucket: bucket\nprefix: private_bucket",
+    );
     ana.ok("datastore create -f store.yml");
     let job = format!("{{command: echo private_schedule, {IN_CONTAINER}}}");
-    ana.write("s.yml", format!("name: thing\ntrigger: {{type: cron, expression: 0 0 1 1 *}}\ncreate_job: {job}"));
+    ana.write(
+        "s.yml",
+        format!("name: thing\ntrigger: {{type: cron, expression: 0 0 1 1 *}}\ncreate_job: {job}"),
+    );
     ana.ok("schedule create -f s.yml");
     deploy(ana, "private_deployment", "");
-    ana.write("desk.yml", format!("name: desk\ntype: computeinstance\ndescription: private_instance\n{IN_CONTAINER}"));
+    ana.write(
+        "desk.yml",
+        format!("name: desk\ntype: computeinstance\ndescription: private_instance\n{IN_CONTAINER}"),
+    );
     ana.ok("compute create --no-wait -f desk.yml");
     let live = ana.submit(
         &format!("echo up; {GATE}"),
@@ -103,14 +122,23 @@ inputs: {i: {type: uri_folder, path: in}}\noutputs: {o: {type: uri_folder}}";
 #[needs(docker)]
 #[test]
 fn a_member_of_another_workspace_finds_nothing_with_every_name_and_hash() {
-    let Team { ana, vic, ben, admin, .. } = &Team::new();
+    let Team {
+        ana,
+        vic,
+        ben,
+        admin,
+        ..
+    } = &Team::new();
     plant_private_things(ana);
     let names = ["done", "thing", "web", "desk", "serverless"];
 
     // This shows that the survey would find each of them.
     let allowed = admin.survey(&vic.new_token(), &names);
     assert_eq!(
-        PRIVATE.iter().filter(|kind| !allowed.contains(&format!("private_{kind}"))).collect::<Vec<_>>(),
+        PRIVATE
+            .iter()
+            .filter(|kind| !allowed.contains(&format!("private_{kind}")))
+            .collect::<Vec<_>>(),
         [&""; 0]
     );
 
@@ -118,27 +146,67 @@ fn a_member_of_another_workspace_finds_nothing_with_every_name_and_hash() {
     let connection = admin.connection_with(&ben.new_token());
     tokio::runtime::Runtime::new().unwrap().block_on(async {
         let connection = connection();
-        let request = FindMissingBlobsRequest { hashes: hashes.clone(), verify: false };
-        assert_eq!(connection.blobs().find_missing_blobs(request).await.unwrap().into_inner().hashes, hashes);
+        let request = FindMissingBlobsRequest {
+            hashes: hashes.clone(),
+            verify: false,
+        };
+        assert_eq!(
+            connection
+                .blobs()
+                .find_missing_blobs(request)
+                .await
+                .unwrap()
+                .into_inner()
+                .hashes,
+            hashes
+        );
         // The whole of another blob as the start of one's own.
         let (hash, size) = (blob::hash(b"private_code"), b"private_code".len() as u64);
-        let chunk = BlobChunk { base: hash.clone(), hash, offset: size, size, last: true, ..BlobChunk::default() };
-        assert!(connection.blobs().upload_blobs(futures::stream::iter([chunk])).await.is_err());
+        let chunk = BlobChunk {
+            base: hash.clone(),
+            hash,
+            offset: size,
+            size,
+            last: true,
+            ..BlobChunk::default()
+        };
+        assert!(
+            connection
+                .blobs()
+                .upload_blobs(futures::stream::iter([chunk]))
+                .await
+                .is_err()
+        );
     });
 
     let mut seen = admin.survey(&ben.new_token(), &names);
-    ben.write("context/Dockerfile", format!("FROM {}\nRUN ls /", bed::IMAGE));
+    ben.write(
+        "context/Dockerfile",
+        format!("FROM {}\nRUN ls /", bed::IMAGE),
+    );
     let look = "grep -rs private_ /runyard /opt /tmp /www /note || true; env";
-    seen += &ben.complete(look, "environment: {build: {path: context}}\nresources: {cpu: 0.1}");
+    seen += &ben.complete(
+        look,
+        "environment: {build: {path: context}}\nresources: {cpu: 0.1}",
+    );
     let image = &ana.show("done")["used"]["image"];
     ben.write(
         "from/Dockerfile",
-        format!("FROM {}\nCOPY --from={} /note /note", bed::IMAGE, image["name"].as_str().unwrap()),
+        format!(
+            "FROM {}\nCOPY --from={} /note /note",
+            bed::IMAGE,
+            image["name"].as_str().unwrap()
+        ),
     );
-    for environment in
-        [json!({"image": image["name"]}), json!({"image": image["id"]}), json!({"build": {"path": "from"}})]
-    {
-        let name = ben.submit("cat /note", &format!("environment: {environment}\nresources: {{cpu: 0.1}}"));
+    for environment in [
+        json!({"image": image["name"]}),
+        json!({"image": image["id"]}),
+        json!({"build": {"path": "from"}}),
+    ] {
+        let name = ben.submit(
+            "cat /note",
+            &format!("environment: {environment}\nresources: {{cpu: 0.1}}"),
+        );
         assert_contains(ben.expect(&name, "Failed"), &["not for this workspace"]);
     }
     seen.extend(ben.builds().iter().map(|build| ben.logs(build)));
@@ -149,24 +217,49 @@ fn a_member_of_another_workspace_finds_nothing_with_every_name_and_hash() {
 
     admin.ok("user grant -n vic --role viewer -w speech");
     admin.ok("user grant -n vic --role none -w vision");
-    assert_eq!(found(&admin.survey(&vic.new_token(), &names).replace("private_ ", ""), "private_"), [""; 0]);
+    assert_eq!(
+        found(
+            &admin
+                .survey(&vic.new_token(), &names)
+                .replace("private_ ", ""),
+            "private_"
+        ),
+        [""; 0]
+    );
     admin.ok("server stop --force");
 }
 
 #[test]
 fn a_manifest_gives_no_file_that_its_sender_could_not_read() {
-    let Team { ana, ben, admin, .. } = &Team::new();
+    let Team {
+        ana, ben, admin, ..
+    } = &Team::new();
     ana.write("data/a", "private");
     ana.ok("data create -n thing -p data");
-    let file = runyard_proto::File { path: "a".into(), hash: blob::hash(b"private"), size: 7, ..Default::default() };
-    let manifest = prost::Message::encode_to_vec(&runyard_proto::Manifest { files: vec![file], ..Default::default() });
+    let file = runyard_proto::File {
+        path: "a".into(),
+        hash: blob::hash(b"private"),
+        size: 7,
+        ..Default::default()
+    };
+    let manifest = prost::Message::encode_to_vec(&runyard_proto::Manifest {
+        files: vec![file],
+        ..Default::default()
+    });
     // As a plain file, so that his workspace has the manifest's own bytes.
     ben.write("list/list", &manifest);
     ben.ok("data create -n list -p list");
     let asset = json!({"name": "taken", "data": {"content": {"manifest": blob::hash(&manifest)}}});
     let request = json!({"workspace": "speech", "asset": asset}).to_string();
     assert_contains(
-        admin.http(&ben.new_token(), "POST", "/ui/call/Assets/CreateAsset", &request).1,
+        admin
+            .http(
+                &ben.new_token(),
+                "POST",
+                "/ui/call/Assets/CreateAsset",
+                &request,
+            )
+            .1,
         &["there is no blob"],
     );
 
@@ -182,26 +275,55 @@ fn a_manifest_gives_no_file_that_its_sender_could_not_read() {
 fn no_credential_is_in_the_store_a_backup_a_log_or_a_reply() {
     let web = Recorder::answering(200);
     let url = |kind: &str| format!("http://user:credential_{kind}@{}/x", web.address);
-    let admin = Yard::new().with_variable("PIP_EXTRA_INDEX_URL", url("of_node")).with_variable("http_proxy", "");
-    let Team { ana, cat, vic, admin, .. } = &Team::of(admin);
-    admin.ok("compute create -n shared --set environment_variables.WANDB_API_KEY=credential_of_compute");
-    admin.ok(&format!("webhook create -n hook -w vision --url http://{}/credential_of_webhook", web.address));
+    let admin = Yard::new()
+        .with_variable("PIP_EXTRA_INDEX_URL", url("of_node"))
+        .with_variable("http_proxy", "");
+    let Team {
+        ana,
+        cat,
+        vic,
+        admin,
+        ..
+    } = &Team::of(admin);
+    admin.ok(
+        "compute create -n shared --set environment_variables.WANDB_API_KEY=credential_of_compute",
+    );
+    admin.ok(&format!(
+        "webhook create -n hook -w vision --url http://{}/credential_of_webhook",
+        web.address
+    ));
     ana.piped("secret set -n KEY", "credential_secret");
     let keys = "credentials: {access_key_id: id, secret_access_key: credential_of_datastore}";
-    ana.write("store.yml", format!("name: thing\ntype: s3\nbucket: bucket\nendpoint: {}\n{keys}", url("of_endpoint")));
+    ana.write(
+        "store.yml",
+        format!(
+            "name: thing\ntype: s3\nbucket: bucket\nendpoint: {}\n{keys}",
+            url("of_endpoint")
+        ),
+    );
     ana.ok("datastore create -f store.yml");
     ana.write(
         "data.yml",
-        format!("name: thing\ntype: uri_file\npath: http://{}/a?sig=credential_of_data", web.address),
+        format!(
+            "name: thing\ntype: uri_file\npath: http://{}/a?sig=credential_of_data",
+            web.address
+        ),
     );
     ana.ok("data create -f data.yml");
     let conda = json!({"channels": ["https://localhost:1/t/credential_of_channel/c"], "dependencies": [{"pip": [format!("--extra-index-url {}", url("of_index")), "six"]}]});
     ana.write("env.yml", format!("name: thing\nconda_file: {conda}"));
     ana.ok("environment create -f env.yml");
     let job = format!("{{command: 'echo {}', {IN_CONTAINER}}}", url("of_schedule"));
-    ana.write("s.yml", format!("name: thing\ntrigger: {{type: cron, expression: 0 0 1 1 *}}\ncreate_job: {job}"));
+    ana.write(
+        "s.yml",
+        format!("name: thing\ntrigger: {{type: cron, expression: 0 0 1 1 *}}\ncreate_job: {job}"),
+    );
     ana.ok("schedule create -f s.yml");
-    deploy(ana, "ok", &format!("environment_variables: {{DB: '{}'}}", url("of_deployment")));
+    deploy(
+        ana,
+        "ok",
+        &format!("environment_variables: {{DB: '{}'}}", url("of_deployment")),
+    );
     ana.write(
         "desk.yml",
         format!(
@@ -210,7 +332,10 @@ fn no_credential_is_in_the_store_a_backup_a_log_or_a_reply() {
     );
     ana.ok("compute create --no-wait -f desk.yml");
 
-    ana.write("context/Dockerfile", format!("FROM {}\nRUN env", bed::IMAGE));
+    ana.write(
+        "context/Dockerfile",
+        format!("FROM {}\nRUN env", bed::IMAGE),
+    );
     // The secret also comes one byte to a write, and between bytes that are not text.
     let command = format!(
         r#"env; echo {}; for letter in $(echo $KEY | sed 's/./& /g'); do printf $letter; usleep 2000; done
@@ -234,15 +359,26 @@ inputs: {{a: {{type: uri_file, path: 'azureml:thing:1'}}, b: {{type: uri_file, p
     );
     assert_contains(
         vic.logs("done"),
-        &["MLFLOW_TRACKING_TOKEN=****\n", "WANDB_API_KEY=****\n", "PIP_EXTRA_INDEX_URL=http://127"],
+        &[
+            "MLFLOW_TRACKING_TOKEN=****\n",
+            "WANDB_API_KEY=****\n",
+            "PIP_EXTRA_INDEX_URL=http://127",
+        ],
     );
-    assert!(web.received().iter().any(|request| request.head.contains("?sig=credential_of_data")));
+    assert!(
+        web.received()
+            .iter()
+            .any(|request| request.head.contains("?sig=credential_of_data"))
+    );
     ana.ok("secret share -n KEY --with cat");
     assert_contains(cat.refused("job rerun -n done", 1), &["belongs to ana"]);
 
     let builds = ana.builds();
-    let names =
-        [&["done", "thing", "web", "desk", "shared", "KEY", "hook"][..], &[builds[0].as_str(), &builds[1]]].concat();
+    let names = [
+        &["done", "thing", "web", "desk", "shared", "KEY", "hook"][..],
+        &[builds[0].as_str(), &builds[1]],
+    ]
+    .concat();
     let mut seen = admin.survey(&vic.new_token(), &names);
     seen += &admin.survey(&cat.new_token(), &names);
     seen += &admin.ok("audit --user ana");
@@ -250,33 +386,68 @@ inputs: {{a: {{type: uri_file, path: 'azureml:thing:1'}}, b: {{type: uri_file, p
 
     admin.ok("server backup saved");
     admin.ok("server stop --force");
-    let holders = admin.files_with("home", "credential_") + &admin.files_with("saved", "credential_");
+    let holders =
+        admin.files_with("home", "credential_") + &admin.files_with("saved", "credential_");
     assert_eq!(holders, "");
 }
 
 #[test]
-fn a_teams_home_of_format_7_gives_each_workspace_its_own_files_and_keeps_no_credential_in_the_clear() {
-    let (yard, fixture) = (Yard::new(), bed::repository().join("tests/fixtures/team-home"));
-    stdout(Command::new("cp").arg("-R").arg(fixture.join("home/.")).arg(yard.path("home")));
+fn a_teams_home_of_format_7_gives_each_workspace_its_own_files_and_keeps_no_credential_in_the_clear()
+ {
+    let (yard, fixture) = (
+        Yard::new(),
+        bed::repository().join("tests/fixtures/team-home"),
+    );
+    stdout(
+        Command::new("cp")
+            .arg("-R")
+            .arg(fixture.join("home/."))
+            .arg(yard.path("home")),
+    );
     assert_ne!(yard.files_with("home", "credential_of_lake"), "");
-    let contents = ["data of both", "data of vision", "output of vision", "data of speech", "output of speech"];
-    for (workspace, expected) in
-        [("vision", [true, true, true, false, false]), ("speech", [true, false, false, true, true])]
-    {
-        let token = yard.ok(&format!("token create --user of-{workspace} --query token -o tsv"));
+    let contents = [
+        "data of both",
+        "data of vision",
+        "output of vision",
+        "data of speech",
+        "output of speech",
+    ];
+    for (workspace, expected) in [
+        ("vision", [true, true, true, false, false]),
+        ("speech", [true, false, false, true, true]),
+    ] {
+        let token = yard.ok(&format!(
+            "token create --user of-{workspace} --query token -o tsv"
+        ));
         let can_read = |content: &str| {
             let request = json!({"hashes": [blob::hash(content.as_bytes())]}).to_string();
-            yard.http(token.trim(), "POST", "/ui/call/Blobs/DownloadBlobs", &request).1.contains("reply")
+            yard.http(
+                token.trim(),
+                "POST",
+                "/ui/call/Blobs/DownloadBlobs",
+                &request,
+            )
+            .1
+            .contains("reply")
         };
         assert_eq!(contents.map(can_read), expected, "{workspace}");
         let length = "https://user:credential_in_job@localhost\n".len();
-        assert_eq!(yard.ok(&format!("job rerun -n counted -w {workspace} --stream")), format!("{length}\n"));
+        assert_eq!(
+            yard.ok(&format!("job rerun -n counted -w {workspace} --stream")),
+            format!("{length}\n")
+        );
     }
-    assert_eq!(yard.json("compute show -n shared")["environment_variables"]["API_KEY"], "credential_of_compute");
+    assert_eq!(
+        yard.json("compute show -n shared")["environment_variables"]["API_KEY"],
+        "credential_of_compute"
+    );
 
     // With no deployment, whoever gets in finds nothing.
     let key = std::fs::read_to_string(fixture.join("endpoint-key")).unwrap();
-    let status = || yard.http(key.trim(), "POST", "/endpoints/vision/web/score", "{}").0;
+    let status = || {
+        yard.http(key.trim(), "POST", "/endpoints/vision/web/score", "{}")
+            .0
+    };
     yard.ok("user disable -n of-speech");
     assert_eq!(status(), 404);
     assert_contains(

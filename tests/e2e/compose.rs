@@ -22,13 +22,19 @@ struct Project {
 impl Project {
     fn new() -> Self {
         let name = format!("runyard-test-{:08x}", rand::random::<u32>());
-        let project =
-            Self { image: format!("localhost/{name}"), yard: Yard::new(), nodes: tempfile::tempdir().unwrap() };
+        let project = Self {
+            image: format!("localhost/{name}"),
+            yard: Yard::new(),
+            nodes: tempfile::tempdir().unwrap(),
+        };
         bed::build_own_image(&project.image);
         let (debian, tools) = (machines::image(), bed::repository().join(".tools"));
         let listen = format!("127.0.0.1:{}", free_port());
-        let config = std::fs::read_to_string(bed::repository().join("deploy/compose/config.toml")).unwrap();
-        project.yard.write("config.toml", config.replace("127.0.0.1:7070", &listen));
+        let config =
+            std::fs::read_to_string(bed::repository().join("deploy/compose/config.toml")).unwrap();
+        project
+            .yard
+            .write("config.toml", config.replace("127.0.0.1:7070", &listen));
         let settings = format!(
             "COMPOSE_PROJECT_NAME={name}\nRUNYARD_IMAGE={}\nRUNYARD_LISTEN={listen}\nRUNYARD_NODES={}\nTOOLS={}\n\
              POSTGRES_PASSWORD={PASSWORD}\nS3_PASSWORD={PASSWORD}\nPOSTGRES_IMAGE={debian}\nMINIO_IMAGE={debian}",
@@ -45,7 +51,10 @@ impl Project {
         for file in ["deploy/compose/compose.yml", "tests/fixtures/compose.yml"] {
             command.arg("--file").arg(bed::repository().join(file));
         }
-        command.arg("--project-directory").arg(self.yard.path("")).args(arguments.split(' '));
+        command
+            .arg("--project-directory")
+            .arg(self.yard.path(""))
+            .args(arguments.split(' '));
         command
     }
 }
@@ -53,7 +62,10 @@ impl Project {
 impl Drop for Project {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            eprintln!("{}", text(&self.compose("logs --tail 20").output().unwrap().stdout));
+            eprintln!(
+                "{}",
+                text(&self.compose("logs --tail 20").output().unwrap().stdout)
+            );
             self.yard.output("job cancel -n hardy");
         }
         let _ = self.compose("down --volumes --timeout 1").output();
@@ -67,19 +79,32 @@ fn a_scheduler_on_postgres_and_s3_runs_jobs_on_two_agents() {
     let project = Project::new();
     let yard = &project.yard;
     stdout(&mut project.compose("up --wait scheduler"));
-    let login =
-        stdout(&mut project.compose("exec -T scheduler runyard token create --user admin --query login -o tsv"));
+    let login = stdout(
+        &mut project
+            .compose("exec -T scheduler runyard token create --user admin --query login -o tsv"),
+    );
     yard.piped("login", &login);
     yard.ok("compute create -n boxes --type attached");
-    stdout(project.compose("up --detach").env("RUNYARD_JOIN", yard.ok("compute join-token -n boxes").trim()));
-    wait_until("both agents", || yard.json("compute show -n boxes")["node_counts"]["idle"] == 2);
+    stdout(project.compose("up --detach").env(
+        "RUNYARD_JOIN",
+        yard.ok("compute join-token -n boxes").trim(),
+    ));
+    wait_until("both agents", || {
+        yard.json("compute show -n boxes")["node_counts"]["idle"] == 2
+    });
 
     let command = format!("seq 3; {GATE}; seq 4 6; echo kept >outputs/result");
-    yard.create("hardy", &format!("command: {command}\ncompute: boxes\n{IN_CONTAINER}"));
+    yard.create(
+        "hardy",
+        &format!("command: {command}\ncompute: boxes\n{IN_CONTAINER}"),
+    );
     yard.wait_for_log("hardy", "3\n");
     let other = yard.submit("true", &format!("compute: boxes\n{IN_CONTAINER}"));
     yard.expect(&other, "Completed");
-    assert_ne!(yard.attempts(&other)[0]["nodes"], yard.attempts("hardy")[0]["nodes"]);
+    assert_ne!(
+        yard.attempts(&other)[0]["nodes"],
+        yard.attempts("hardy")[0]["nodes"]
+    );
 
     // As for an upgrade, with no join token any more.
     stdout(&mut project.compose("up --wait --force-recreate --no-deps scheduler agent-1 agent-2"));
@@ -87,9 +112,19 @@ fn a_scheduler_on_postgres_and_s3_runs_jobs_on_two_agents() {
         yard.output("job connect-ssh -n hardy -- touch go");
         yard.show("hardy")["status"] == "Completed"
     });
-    assert_eq!((yard.logs("hardy"), yard.attempts("hardy").len()), (lines(1..=6), 1));
+    assert_eq!(
+        (yard.logs("hardy"), yard.attempts("hardy").len()),
+        (lines(1..=6), 1)
+    );
     assert_eq!(yard.artifact("hardy", "outputs/result"), "kept\n");
-    assert_contains(stdout(&mut project.compose("exec -T s3 ls /data/runyard")), &["blobs"]);
-    let count = stdout(project.compose("exec -T postgres psql -U runyard -tAc").arg("SELECT count(*) FROM runs"));
+    assert_contains(
+        stdout(&mut project.compose("exec -T s3 ls /data/runyard")),
+        &["blobs"],
+    );
+    let count = stdout(
+        project
+            .compose("exec -T postgres psql -U runyard -tAc")
+            .arg("SELECT count(*) FROM runs"),
+    );
     assert_eq!(count, "2\n");
 }

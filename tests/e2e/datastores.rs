@@ -19,7 +19,10 @@ fn a_mounted_folder_is_used_in_place_at_the_same_path_and_only_outputs_can_be_wr
     let yard = Yard::new();
     yard.write("nfs/sets/small", "rows\n");
     // Copying or hashing this would not end in time.
-    fs::File::create(yard.path("nfs/sets/huge")).unwrap().set_len(2 << 40).unwrap();
+    fs::File::create(yard.path("nfs/sets/huge"))
+        .unwrap()
+        .set_len(2 << 40)
+        .unwrap();
     yard.ok("datastore create -n nfs --path nfs");
     yard.ok("data create -n sets -p azureml://datastores/nfs/paths/sets");
     let ports = "inputs: {data: {path: 'azureml:sets:1'}}
@@ -27,18 +30,42 @@ outputs: {saved: {name: checkpoints, path: 'azureml://datastores/nfs/paths/runs/
     let script = "echo ${{inputs.data}}; cp ${{inputs.data}}/small ${{outputs.saved}}; touch ${{inputs.data}}/new || echo refused";
     let name = yard.submit(script, &format!("{IN_CONTAINER}\n{ports}"));
     yard.expect(&name, "Completed");
-    assert_contains(yard.logs(&name), &[&format!("{}\n", yard.path("nfs/sets").display()), "refused"]);
+    assert_contains(
+        yard.logs(&name),
+        &[&format!("{}\n", yard.path("nfs/sets").display()), "refused"],
+    );
     assert_eq!(yard.read(&format!("nfs/runs/{name}/small")), "rows\n");
-    assert!(yard.file_paths(&name).iter().all(|path| !path.contains("small")));
+    assert!(
+        yard.file_paths(&name)
+            .iter()
+            .all(|path| !path.contains("small"))
+    );
 
-    let later = |path: &str| format!("{ON_HOST}\ninputs: {{data: {{type: uri_folder, path: '{path}'}}}}");
-    assert_eq!(yard.complete("cat ${{inputs.data}}/small", &later("azureml:checkpoints@latest")), "rows\n");
+    let later =
+        |path: &str| format!("{ON_HOST}\ninputs: {{data: {{type: uri_folder, path: '{path}'}}}}");
+    assert_eq!(
+        yard.complete(
+            "cat ${{inputs.data}}/small",
+            &later("azureml:checkpoints@latest")
+        ),
+        "rows\n"
+    );
     std::os::unix::fs::symlink(yard.path("home"), yard.path("nfs/away")).unwrap();
-    let outside = yard
-        .submit("true", &format!("{IN_CONTAINER}\noutputs: {{o: {{path: 'azureml://datastores/nfs/paths/away/o'}}}}"));
-    assert_contains(yard.expect(&outside, "Failed"), &["a link leads out of the datastore"]);
+    let outside = yard.submit(
+        "true",
+        &format!(
+            "{IN_CONTAINER}\noutputs: {{o: {{path: 'azureml://datastores/nfs/paths/away/o'}}}}"
+        ),
+    );
+    assert_contains(
+        yard.expect(&outside, "Failed"),
+        &["a link leads out of the datastore"],
+    );
     let missing = yard.submit("true", &later("azureml://datastores/nfs/paths/typo"));
-    assert_contains(yard.expect(&missing, "Failed"), &["nfs/typo", "it does not exist"]);
+    assert_contains(
+        yard.expect(&missing, "Failed"),
+        &["nfs/typo", "it does not exist"],
+    );
     assert_contains(
         yard.refused("data create -n x -p azureml://datastores/nsf/paths/a", 1),
         &["runyard datastore create"],
@@ -54,12 +81,26 @@ fn a_node_without_the_mount_is_passed_over_and_the_reason_says_so() {
     yard.write("mnt/nfs/data", "");
     yard.ok("datastore create -n nfs --path mnt/nfs");
     let mut hidden = Command::new("unshare");
-    hidden.args(["--mount", "sh", "-c", r#"mount -t tmpfs none mnt && exec "$@""#, "sh"]);
+    hidden.args([
+        "--mount",
+        "sh",
+        "-c",
+        r#"mount -t tmpfs none mnt && exec "$@""#,
+        "sh",
+    ]);
     let _without = yard.attach_with("a", yard.wrapped(hidden, &yard.agent_command("a", &token)));
-    let rest = format!("{ON_HOST}\ncompute: pool\ninputs: {{data: {{path: 'azureml://datastores/nfs/paths/'}}}}");
+    let rest = format!(
+        "{ON_HOST}\ncompute: pool\ninputs: {{data: {{path: 'azureml://datastores/nfs/paths/'}}}}"
+    );
     let name = yard.submit("echo $RUNYARD_NODE", &rest);
-    yard.wait_for_reason(&name, &format!("a does not have {} mounted", yard.path("mnt/nfs").display()));
-    assert_eq!(yard.complete("echo $RUNYARD_NODE", &format!("{ON_HOST}\ncompute: pool")), "a\n");
+    yard.wait_for_reason(
+        &name,
+        &format!("a does not have {} mounted", yard.path("mnt/nfs").display()),
+    );
+    assert_eq!(
+        yard.complete("echo $RUNYARD_NODE", &format!("{ON_HOST}\ncompute: pool")),
+        "a\n"
+    );
     let _with = crate::support::Daemon::start(yard.agent_command("b", &token), yard.path("b.log"));
     yard.expect(&name, "Completed");
     assert_eq!(yard.logs(&name), "b\n");
@@ -72,9 +113,18 @@ fn an_input_that_no_nodes_disk_can_hold_is_refused_at_submit() {
     let token = yard.pool();
     let _disk = SmallDisk::mount(yard.path("machines"), 64);
     let _agent = yard.attach("a", &token);
-    fs::File::create(yard.path("large")).unwrap().set_len(80 << 20).unwrap();
-    let job = yard.job("true", &format!("{ON_HOST}\ncompute: pool\ninputs: {{data: {{path: large}}}}"));
-    assert_contains(yard.refused(&format!("job create -f {job}"), 1), &["80 MiB", "holds 64 MiB", "datastore"]);
+    fs::File::create(yard.path("large"))
+        .unwrap()
+        .set_len(80 << 20)
+        .unwrap();
+    let job = yard.job(
+        "true",
+        &format!("{ON_HOST}\ncompute: pool\ninputs: {{data: {{path: large}}}}"),
+    );
+    assert_contains(
+        yard.refused(&format!("job create -f {job}"), 1),
+        &["80 MiB", "holds 64 MiB", "datastore"],
+    );
 }
 
 #[needs(minio)]
@@ -83,40 +133,76 @@ fn a_bucket_is_written_and_read_with_stored_credentials_and_an_unchanged_file_is
     let (yard, minio) = (Yard::new(), Minio::start());
     let proxy = Proxy::to(minio.port);
     let create = |key: &str| {
-        let place =
-            format!("name: lake\ntype: s3\nbucket: bucket\nprefix: team\nendpoint: http://127.0.0.1:{}", proxy.port);
-        yard.write("lake.yml", format!("{place}\ncredentials: {{access_key_id: runyard, secret_access_key: {key}}}"));
+        let place = format!(
+            "name: lake\ntype: s3\nbucket: bucket\nprefix: team\nendpoint: http://127.0.0.1:{}",
+            proxy.port
+        );
+        yard.write(
+            "lake.yml",
+            format!("{place}\ncredentials: {{access_key_id: runyard, secret_access_key: {key}}}"),
+        );
         yard.ok("datastore create -f lake.yml")
     };
     let mut shown = create(PASSWORD);
-    let writing = format!("{ON_HOST}\noutputs: {{out: {{path: 'azureml://datastores/lake/paths/é set'}}}}");
+    let writing =
+        format!("{ON_HOST}\noutputs: {{out: {{path: 'azureml://datastores/lake/paths/é set'}}}}");
     let write = |word: &str| {
-        format!("cd ${{{{outputs.out}}}}; mkdir d; echo {word} >'d/a+b c%20#'; head -c 20000000 /dev/zero >big")
+        format!(
+            "cd ${{{{outputs.out}}}}; mkdir d; echo {word} >'d/a+b c%20#'; head -c 20000000 /dev/zero >big"
+        )
     };
     yard.complete(&write("one"), &writing);
     let reading = |path: &str| format!("{ON_HOST}\ninputs: {{data: {{path: '{path}'}}}}");
     let read = |path: &str| {
         let before = proxy.forwarded();
         (
-            yard.complete("cd ${{inputs.data}}; grep -r . d; wc -c <big", &reading(path)),
+            yard.complete(
+                "cd ${{inputs.data}}; grep -r . d; wc -c <big",
+                &reading(path),
+            ),
             proxy.forwarded() - before > 20_000_000,
         )
     };
-    assert_eq!(read("azureml://datastores/lake/paths/é set"), ("d/a+b c%20#:one\n20000000\n".into(), true));
+    assert_eq!(
+        read("azureml://datastores/lake/paths/é set"),
+        ("d/a+b c%20#:one\n20000000\n".into(), true)
+    );
     let merging = writing.replace("{path:", "{if_exists: merge, path:");
-    yard.complete("mkdir ${{outputs.out}}/d; echo two >${{outputs.out}}/d/'a+b c%20#'", &merging);
-    assert_eq!(read("s3://bucket/team/é set/"), ("d/a+b c%20#:two\n20000000\n".into(), false));
-    let direct = format!("{ON_HOST}\ninputs: {{data: {{path: 'azureml://datastores/lake/paths/x', mode: direct}}}}");
-    assert_eq!(yard.complete("echo ${{inputs.data}}", &direct), "s3://bucket/team/x\n");
+    yard.complete(
+        "mkdir ${{outputs.out}}/d; echo two >${{outputs.out}}/d/'a+b c%20#'",
+        &merging,
+    );
+    assert_eq!(
+        read("s3://bucket/team/é set/"),
+        ("d/a+b c%20#:two\n20000000\n".into(), false)
+    );
+    let direct = format!(
+        "{ON_HOST}\ninputs: {{data: {{path: 'azureml://datastores/lake/paths/x', mode: direct}}}}"
+    );
+    assert_eq!(
+        yard.complete("echo ${{inputs.data}}", &direct),
+        "s3://bucket/team/x\n"
+    );
     assert_contains(
-        yard.expect(&yard.submit("true", &reading("s3://bucket/team/none")), "Failed"),
+        yard.expect(
+            &yard.submit("true", &reading("s3://bucket/team/none")),
+            "Failed",
+        ),
         &["it does not exist"],
     );
 
-    let single = format!("{ON_HOST}\noutputs: {{out: {{type: uri_file, path: 's3://bucket/team/one.npy'}}}}");
+    let single = format!(
+        "{ON_HOST}\noutputs: {{out: {{type: uri_file, path: 's3://bucket/team/one.npy'}}}}"
+    );
     let misnamed = yard.submit("echo x >${{outputs.out}}.npy", &single);
-    assert_contains(yard.expect(&misnamed, "Failed"), &["must write one file at its path"]);
-    assert!(yard.file_paths(&misnamed).contains(&"named-outputs/out/out.npy".into()));
+    assert_contains(
+        yard.expect(&misnamed, "Failed"),
+        &["must write one file at its path"],
+    );
+    assert!(
+        yard.file_paths(&misnamed)
+            .contains(&"named-outputs/out/out.npy".into())
+    );
     yard.ok("datastore update -f lake.yml --set credentials=null description=kept");
     yard.complete("echo x >${{outputs.out}}", &single);
 
@@ -124,11 +210,21 @@ fn a_bucket_is_written_and_read_with_stored_credentials_and_an_unchanged_file_is
     let denied = yard.submit("true", &reading("azureml://datastores/lake/paths/é set"));
     assert_contains(yard.expect(&denied, "Failed"), &["access is denied"]);
     let unsent = yard.submit(&write("saved"), &writing);
-    assert_contains(yard.expect(&unsent, "Failed"), &["Cannot write s3://bucket/team/é set", "kept with the run"]);
-    assert!(yard.file_paths(&unsent).contains(&"named-outputs/out/big".into()));
-    shown +=
-        &[yard.ok("datastore list"), yard.ok("job list"), yard.read("home/server.log"), yard.read("home/agents.log")]
-            .concat();
+    assert_contains(
+        yard.expect(&unsent, "Failed"),
+        &["Cannot write s3://bucket/team/é set", "kept with the run"],
+    );
+    assert!(
+        yard.file_paths(&unsent)
+            .contains(&"named-outputs/out/big".into())
+    );
+    shown += &[
+        yard.ok("datastore list"),
+        yard.ok("job list"),
+        yard.read("home/server.log"),
+        yard.read("home/agents.log"),
+    ]
+    .concat();
     assert!(!shown.contains("hunter2"), "{shown}");
 }
 
@@ -138,19 +234,38 @@ fn a_file_on_the_web_is_fetched_again_only_when_it_has_changed() {
     yard.write("site/é table.csv", "one");
     let server = Background::start(
         Command::new("python3")
-            .args(["-m", "http.server", "--bind", "127.0.0.1", &port.to_string()])
+            .args([
+                "-m",
+                "http.server",
+                "--bind",
+                "127.0.0.1",
+                &port.to_string(),
+            ])
             .current_dir(yard.path("site")),
     );
     wait_until("the web server", || http_status(port, "/") == Some(200));
     let reading = |name: &str| {
-        format!("{ON_HOST}\ninputs: {{data: {{type: uri_file, path: 'http://127.0.0.1:{port}/{name}?sig=hunter2'}}}}")
+        format!(
+            "{ON_HOST}\ninputs: {{data: {{type: uri_file, path: 'http://127.0.0.1:{port}/{name}?sig=hunter2'}}}}"
+        )
     };
-    let read = || yard.complete("basename ${{inputs.data}}; cat ${{inputs.data}}", &reading("%C3%A9%20table.csv"));
+    let read = || {
+        yard.complete(
+            "basename ${{inputs.data}}; cat ${{inputs.data}}",
+            &reading("%C3%A9%20table.csv"),
+        )
+    };
     assert_eq!([read(), read()], ["é table.csv\none"; 2]);
     yard.write("site/é table.csv", "longer");
     assert_eq!(read(), "é table.csv\nlonger");
-    assert_contains(yard.expect(&yard.submit("true", &reading("none")), "Failed"), &["/none?****", "404"]);
+    assert_contains(
+        yard.expect(&yard.submit("true", &reading("none")), "Failed"),
+        &["/none?****", "404"],
+    );
     server.stderr.wait_for("GET /none");
-    assert_eq!(text(&server.stderr.so_far()).matches("GET /%C3%A9").count(), 2);
+    assert_eq!(
+        text(&server.stderr.so_far()).matches("GET /%C3%A9").count(),
+        2
+    );
     assert!(!yard.ok("job list").contains("hunter2"));
 }

@@ -6,13 +6,29 @@ use serde_json::Value;
 use crate::support::{Yard, assert_contains, example::Example, wait_until};
 
 fn assert_trained(run: &Value, rate: &str, r2: f64) {
-    assert_eq!((run["status"].as_str(), run["compute"].as_str()), (Some("Completed"), Some("cpu-cluster")));
-    assert_eq!((&run["parameters"]["regularization_rate"], &run["tags"]["model"]), (&rate.into(), &"ridge".into()));
+    assert_eq!(
+        (run["status"].as_str(), run["compute"].as_str()),
+        (Some("Completed"), Some("cpu-cluster"))
+    );
+    assert_eq!(
+        (
+            &run["parameters"]["regularization_rate"],
+            &run["tags"]["model"]
+        ),
+        (&rate.into(), &"ridge".into())
+    );
     assert_eq!(run["metrics"]["fold_r2"].as_array().unwrap().len(), 5);
-    assert!((run["metrics"]["r2"][0]["value"].as_f64().unwrap() - r2).abs() < 0.005, "{run:#}");
+    assert!(
+        (run["metrics"]["r2"][0]["value"].as_f64().unwrap() - r2).abs() < 0.005,
+        "{run:#}"
+    );
     assert_contains(
         run["files"].to_string(),
-        &["predictions.png", "named-outputs/model/model.joblib", "user_logs/std_log.txt"],
+        &[
+            "predictions.png",
+            "named-outputs/model/model.joblib",
+            "user_logs/std_log.txt",
+        ],
     );
 }
 
@@ -34,24 +50,48 @@ fn trains_once_built_and_releases_its_node(yard: &Yard, runtime: &str, also_show
         "Completed",
     ];
     stages.iter().fold(shown.as_str(), |rest, stage| {
-        rest.split_once(stage).unwrap_or_else(|| panic!("no {stage:?} in order in:\n{shown}")).1
+        rest.split_once(stage)
+            .unwrap_or_else(|| panic!("no {stage:?} in order in:\n{shown}"))
+            .1
     });
 
     let (second, shown) = example.run_job();
     assert_trained(&second, "0.5", 0.483);
-    assert_contains(&shown, &["Found cluster", "Found environment diabetes-sklearn:1", "Found data diabetes:1"]);
-    let [build] = &yard.builds()[..] else { panic!("the second run built again") };
+    assert_contains(
+        &shown,
+        &[
+            "Found cluster",
+            "Found environment diabetes-sklearn:1",
+            "Found data diabetes:1",
+        ],
+    );
+    let [build] = &yard.builds()[..] else {
+        panic!("the second run built again")
+    };
     yard.ok(&format!("job download -n {build} --download-path build"));
-    assert_contains(yard.read("build/artifacts/outputs/pip-packages.txt"), &["scikit-learn=="]);
+    assert_contains(
+        yard.read("build/artifacts/outputs/pip-packages.txt"),
+        &["scikit-learn=="],
+    );
 
     example.run(&[("NAME", first["name"].as_str().unwrap())]);
     assert_contains(example.read("results/artifacts/predictions.png"), &["PNG"]);
-    assert_contains(example.read("results/named-outputs/model/model.joblib"), &["Ridge"]);
+    assert_contains(
+        example.read("results/named-outputs/model/model.joblib"),
+        &["Ridge"],
+    );
 
-    let [node] = &yard.list("compute list-nodes -n cpu-cluster")[..] else { panic!("expected one node") };
-    assert_eq!((node["state"].as_str(), node["runtime"].as_str()), (Some("idle"), Some(runtime)));
+    let [node] = &yard.list("compute list-nodes -n cpu-cluster")[..] else {
+        panic!("expected one node")
+    };
+    assert_eq!(
+        (node["state"].as_str(), node["runtime"].as_str()),
+        (Some("idle"), Some(runtime))
+    );
     yard.ok("compute update -n cpu-cluster --idle-time-before-scale-down 3");
-    wait_until("the node's release", || yard.list("compute list-nodes -n cpu-cluster").is_empty());
+    wait_until("the node's release", || {
+        yard.list("compute list-nodes -n cpu-cluster").is_empty()
+    });
     assert_eq!(yard.processes().len(), 1, "only the scheduler is left");
     yard.assert_nothing_is_left();
 }

@@ -38,7 +38,9 @@ fn yard_with_endpoint(settings: &str) -> Yard {
     let share = "resources: {requests: {cpu: 0.25}}";
     yard.write(
         "d.yml",
-        format!("name: blue\nendpoint_name: web\nmodel: {{path: model}}\n{program}\n{share}\n{settings}"),
+        format!(
+            "name: blue\nendpoint_name: web\nmodel: {{path: model}}\n{program}\n{share}\n{settings}"
+        ),
     );
     yard.ok("online-endpoint create -n web");
     yard
@@ -50,7 +52,10 @@ fn finish(yard: &Yard) {
 }
 
 /// Returns the statuses and the answers that three callers got meanwhile. `work` can wait for an answer.
-fn under_load(yard: &Yard, work: impl FnOnce(&dyn Fn(&dyn Fn(&Value) -> bool))) -> Vec<(u16, Value)> {
+fn under_load(
+    yard: &Yard,
+    work: impl FnOnce(&dyn Fn(&dyn Fn(&Value) -> bool)),
+) -> Vec<(u16, Value)> {
     struct Ends<'a>(&'a AtomicBool);
     impl Drop for Ends<'_> {
         fn drop(&mut self) {
@@ -72,7 +77,11 @@ fn under_load(yard: &Yard, work: impl FnOnce(&dyn Fn(&dyn Fn(&Value) -> bool))) 
         }
         work(&|is_it| {
             let from = answers.lock().unwrap().len();
-            wait_until("an answer", || answers.lock().unwrap()[from..].iter().any(|(_, body)| is_it(body)));
+            wait_until("an answer", || {
+                answers.lock().unwrap()[from..]
+                    .iter()
+                    .any(|(_, body)| is_it(body))
+            });
         });
     });
     answers.into_inner().unwrap()
@@ -83,30 +92,53 @@ fn under_load(yard: &Yard, work: impl FnOnce(&dyn Fn(&dyn Fn(&Value) -> bool))) 
 fn under_steady_load_an_update_fails_no_request_and_a_killed_replica_is_replaced() {
     let yard = yard_with_endpoint(&format!("instance_count: 2\n{PATIENT}"));
     yard.ok("online-deployment create -f d.yml --all-traffic");
-    let (first, known) = (yard.wait_for_replicas("blue", 2), RefCell::new(BTreeSet::new()));
+    let (first, known) = (
+        yard.wait_for_replicas("blue", 2),
+        RefCell::new(BTreeSet::new()),
+    );
     let answers = under_load(&yard, |wait_for_answer| {
         wait_for_answer(&|answer| answer["y"] == 2);
         yard.write("model/weight", "3");
         yard.ok("online-deployment update -f d.yml");
         // From both new replicas, so that any other server is a replacement.
         wait_for_answer(&|answer| {
-            known.borrow_mut().extend(answer["server"].as_u64().filter(|_| answer["y"] == 3));
+            known
+                .borrow_mut()
+                .extend(answer["server"].as_u64().filter(|_| answer["y"] == 3));
             known.borrow().len() == 2
         });
     });
-    assert_eq!(answers.iter().find(|(status, _)| *status != 200), None, "of {}", answers.len());
+    assert_eq!(
+        answers.iter().find(|(status, _)| *status != 200),
+        None,
+        "of {}",
+        answers.len()
+    );
     let second = yard.wait_for_replicas("blue", 2);
-    assert!(second.iter().all(|name| !first.contains(name)), "{first:?} {second:?}");
+    assert!(
+        second.iter().all(|name| !first.contains(name)),
+        "{first:?} {second:?}"
+    );
     let counts = yard.json("online-deployment show -e web -n blue --query requests_last_hour");
-    assert_eq!((&counts["count"], &counts["failed"]), (&json!(answers.len()), &json!(0)));
+    assert_eq!(
+        (&counts["count"], &counts["failed"]),
+        (&json!(answers.len()), &json!(0))
+    );
 
     let known = known.into_inner();
     let answers = under_load(&yard, |wait_for_answer| {
         signal(*known.first().unwrap() as u32, Signal::KILL);
-        wait_for_answer(&|answer| answer["server"].as_u64().is_some_and(|server| !known.contains(&server)));
+        wait_for_answer(&|answer| {
+            answer["server"]
+                .as_u64()
+                .is_some_and(|server| !known.contains(&server))
+        });
     });
     // What the replica had in hand may have had an effect, and is not sent again.
-    let failed: Vec<_> = answers.iter().filter(|(status, _)| *status != 200).collect();
+    let failed: Vec<_> = answers
+        .iter()
+        .filter(|(status, _)| *status != 200)
+        .collect();
     assert!(matches!(failed[..], [] | [(502, _)]), "{failed:?}");
     let third = yard.wait_for_replicas("blue", 2);
     assert_eq!(third.iter().filter(|name| second.contains(name)).count(), 1);
@@ -124,18 +156,25 @@ fn the_old_replica_serves_on_through_a_crash_of_the_scheduler_in_mid_update() {
     let yard = yard_with_endpoint(PATIENT);
     yard.ok("online-deployment create -f d.yml --all-traffic");
     let old = yard.wait_for_replicas("blue", 1);
-    let gate =
-        format!("print('loading', flush=True)\nwhile not os.path.exists({}): time.sleep(0.05)", json!(yard.path("go")));
+    let gate = format!(
+        "print('loading', flush=True)\nwhile not os.path.exists({}): time.sleep(0.05)",
+        json!(yard.path("go"))
+    );
     yard.write("src/score.py", format!("{SCRIPT}\n{gate}"));
     yard.write("model/weight", "3");
     yard.ok("online-deployment update -f d.yml --no-wait");
-    wait_until("the new one to load", || yard.ok("online-deployment get-logs -e web -n blue").contains("loading"));
+    wait_until("the new one to load", || {
+        yard.ok("online-deployment get-logs -e web -n blue")
+            .contains("loading")
+    });
     yard.crash_scheduler();
     let caller = yard.caller("web");
     assert_eq!(caller.post(r#"{"x": 1}"#).json()["y"], 2);
     assert_eq!(yard.show(&old[0])["status"], "Running");
     yard.write("go", "");
-    wait_until("the new one to answer", || caller.post(r#"{"x": 1}"#).json()["y"] == 3);
+    wait_until("the new one to answer", || {
+        caller.post(r#"{"x": 1}"#).json()["y"] == 3
+    });
     yard.expect(&old[0], "Canceled");
     finish(&yard);
 }
@@ -150,10 +189,18 @@ fn a_replica_is_listed_only_once_its_run_can_be_asked_for() {
     let creating = yard.start("online-deployment create -f d.yml --no-wait");
     let are_all_listed = |_| {
         let endpoint = yard.page_call("Endpoints/GetEndpoint", &named("web"));
-        let replicas = endpoint["deployments"][0]["replicas"].as_array().into_iter().flatten();
-        let names: Vec<_> = replicas.filter_map(|replica| replica["name"].as_str()).collect();
+        let replicas = endpoint["deployments"][0]["replicas"]
+            .as_array()
+            .into_iter()
+            .flatten();
+        let names: Vec<_> = replicas
+            .filter_map(|replica| replica["name"].as_str())
+            .collect();
         for name in &names {
-            assert_eq!(yard.page_call("Runs/GetRun", &named(name))["job"]["name"], *name);
+            assert_eq!(
+                yard.page_call("Runs/GetRun", &named(name))["job"]["name"],
+                *name
+            );
         }
         names.len() == 40
     };
@@ -171,37 +218,76 @@ fn keys_traffic_mirroring_and_the_header_decide_who_answers() {
     let mut caller = yard.caller("web");
     let ask = |caller: &Caller, deployment| caller.post_to(deployment, r#"{"x": 7}"#);
     assert_contains(ask(&caller, "").body, &["No deployment of web has traffic"]);
-    assert_eq!((ask(&caller, "blue").json()["y"].clone(), ask(&caller, "red").status), (json!(14), 404));
+    assert_eq!(
+        (
+            ask(&caller, "blue").json()["y"].clone(),
+            ask(&caller, "red").status
+        ),
+        (json!(14), 404)
+    );
 
     yard.write("model/weight", "3");
     yard.ok("online-deployment create -f d.yml -n green");
-    assert_contains(yard.refused("online-endpoint update -n web --traffic blue=60,green=60", 2), &["add up to 120"]);
+    assert_contains(
+        yard.refused(
+            "online-endpoint update -n web --traffic blue=60,green=60",
+            2,
+        ),
+        &["add up to 120"],
+    );
     yard.ok("online-endpoint update -n web --traffic blue=50,green=50");
-    let answers = (0..60).map(|_| ask(&caller, "")).map(|it| format!("{} {}", it.deployment, it.json()["y"]));
-    assert_eq!(answers.collect::<BTreeSet<_>>(), ["blue 14".into(), "green 21".into()].into());
-    assert_contains(yard.refused("online-deployment delete -e web -n green", 1), &["50% of the traffic"]);
+    let answers = (0..60)
+        .map(|_| ask(&caller, ""))
+        .map(|it| format!("{} {}", it.deployment, it.json()["y"]));
+    assert_eq!(
+        answers.collect::<BTreeSet<_>>(),
+        ["blue 14".into(), "green 21".into()].into()
+    );
+    assert_contains(
+        yard.refused("online-deployment delete -e web -n green", 1),
+        &["50% of the traffic"],
+    );
 
     yard.ok("online-endpoint update -n web --traffic blue=100 --mirror-traffic green=50");
     wait_until("a copy to reach green", || {
         assert_eq!(caller.post(r#"{"x": 99}"#).json()["y"], 198);
-        yard.ok("online-deployment get-logs -e web -n green").contains("scoring {'x': 99}")
+        yard.ok("online-deployment get-logs -e web -n green")
+            .contains("scoring {'x': 99}")
     });
 
     let keys = yard.json("online-endpoint regenerate-keys -n web");
     assert_eq!(ask(&caller, "").status, 401);
     for name in ["primaryKey", "secondaryKey"] {
         caller.key = keys[name].as_str().unwrap().into();
-        assert_eq!((ask(&caller, "").status, yard.files_with("home", &caller.key)), (200, String::new()));
+        assert_eq!(
+            (
+                ask(&caller, "").status,
+                yard.files_with("home", &caller.key)
+            ),
+            (200, String::new())
+        );
     }
     yard.ok("online-endpoint update -n web --auth-mode aml_token");
-    assert_eq!((ask(&caller, "").status, ask(&yard.caller("web"), "").status), (401, 200));
+    assert_eq!(
+        (ask(&caller, "").status, ask(&yard.caller("web"), "").status),
+        (401, 200)
+    );
 
     let viewer = yard.user("vera", "--role viewer");
     yard.write("request.json", "\u{feff}{\"x\": 4}\r\n");
-    assert_eq!(yard.json("online-endpoint invoke -n web -r request.json -d green")["y"], 12);
-    assert_eq!(viewer.json("online-endpoint show -n web --query traffic"), json!({"blue": 100, "green": 0}));
+    assert_eq!(
+        yard.json("online-endpoint invoke -n web -r request.json -d green")["y"],
+        12
+    );
+    assert_eq!(
+        viewer.json("online-endpoint show -n web --query traffic"),
+        json!({"blue": 100, "green": 0})
+    );
     for verb in ["get-credentials", "invoke", "delete"] {
-        assert_contains(viewer.refused(&format!("online-endpoint {verb} -n web"), 1), &["member"]);
+        assert_contains(
+            viewer.refused(&format!("online-endpoint {verb} -n web"), 1),
+            &["member"],
+        );
     }
     finish(&yard);
 }
@@ -210,19 +296,38 @@ fn keys_traffic_mirroring_and_the_header_decide_who_answers() {
 #[test]
 fn a_failed_init_shows_its_traceback_and_takes_no_traffic() {
     let yard = yard_with_endpoint(PATIENT);
-    let traceback = ["Traceback", "score.py\", line 4, in init", "invalid literal for int() with base 10: 'heavy'"];
+    let traceback = [
+        "Traceback",
+        "score.py\", line 4, in init",
+        "invalid literal for int() with base 10: 'heavy'",
+    ];
     yard.write("model/weight", "heavy");
-    assert_contains(yard.refused("online-deployment create -f d.yml --all-traffic", 1), &traceback);
-    assert_contains(yard.ok("online-deployment get-logs -e web -n blue"), &traceback);
-    assert_eq!(yard.json("online-endpoint show -n web --query traffic"), json!({"blue": 0}));
-    assert_contains(yard.refused("online-endpoint update -n web --traffic blue=100", 1), &["not ready for traffic"]);
+    assert_contains(
+        yard.refused("online-deployment create -f d.yml --all-traffic", 1),
+        &traceback,
+    );
+    assert_contains(
+        yard.ok("online-deployment get-logs -e web -n blue"),
+        &traceback,
+    );
+    assert_eq!(
+        yard.json("online-endpoint show -n web --query traffic"),
+        json!({"blue": 0})
+    );
+    assert_contains(
+        yard.refused("online-endpoint update -n web --traffic blue=100", 1),
+        &["not ready for traffic"],
+    );
     assert_eq!(yard.caller("web").post_to("blue", "{}").status, 503);
 
     yard.write("model/weight", "2");
     yard.ok("online-deployment create -f d.yml --all-traffic");
     let good = yard.wait_for_replicas("blue", 1);
     yard.write("model/weight", "heavy");
-    assert_contains(yard.refused("online-deployment update -f d.yml", 1), &["'heavy'", "what ran before goes on"]);
+    assert_contains(
+        yard.refused("online-deployment update -f d.yml", 1),
+        &["'heavy'", "what ran before goes on"],
+    );
     assert_eq!(yard.caller("web").post(r#"{"x": 1}"#).json()["y"], 2);
     assert_eq!(yard.wait_for_replicas("blue", 1), good);
     finish(&yard);
@@ -231,23 +336,38 @@ fn a_failed_init_shows_its_traceback_and_takes_no_traffic() {
 #[needs(serving)]
 #[test]
 fn a_full_queue_answers_429_and_a_slow_or_failing_model_408_and_424() {
-    let yard = yard_with_endpoint("request_settings: {max_queue_wait_ms: 50, request_timeout_ms: 200000}");
+    let yard =
+        yard_with_endpoint("request_settings: {max_queue_wait_ms: 50, request_timeout_ms: 200000}");
     yard.ok("online-deployment create -f d.yml --all-traffic");
-    let (caller, gated) = (yard.caller("web"), |gate| json!({"x": 1, "gate": yard.path(gate)}).to_string());
+    let (caller, gated) = (yard.caller("web"), |gate| {
+        json!({"x": 1, "gate": yard.path(gate)}).to_string()
+    });
     assert_eq!(caller.post("{}").status, 424);
-    assert_contains(yard.refused("online-endpoint invoke -n web", 1), &["424", "get-logs"]);
+    assert_contains(
+        yard.refused("online-endpoint invoke -n web", 1),
+        &["424", "get-logs"],
+    );
     thread::scope(|scope| {
         let slow = scope.spawn(|| yard.caller("web").post(&gated("first")).status);
-        wait_until("the replica to be busy", || yard.ok("online-deployment get-logs -e web -n blue").contains("first"));
+        wait_until("the replica to be busy", || {
+            yard.ok("online-deployment get-logs -e web -n blue")
+                .contains("first")
+        });
         let turned_away = caller.post(r#"{"x": 1}"#).status;
         yard.write("first", "");
         assert_eq!((turned_away, slow.join().unwrap()), (429, 200));
     });
     let replicas = yard.wait_for_replicas("blue", 1);
-    yard.ok("online-deployment update -e web -n blue --set request_settings.request_timeout_ms=100");
+    yard.ok(
+        "online-deployment update -e web -n blue --set request_settings.request_timeout_ms=100",
+    );
     assert_eq!(caller.post(&gated("second")).status, 408);
     yard.write("second", "");
-    assert_eq!(yard.wait_for_replicas("blue", 1), replicas, "a setting of the gateway's replaces no replica");
+    assert_eq!(
+        yard.wait_for_replicas("blue", 1),
+        replicas,
+        "a setting of the gateway's replaces no replica"
+    );
     finish(&yard);
 }
 
@@ -261,10 +381,19 @@ fn replicas_follow_the_load_on_a_cluster_and_come_back_from_zero() {
     assert_contains(yard.refused(too_many, 1), &["3 nodes at once", "only 2"]);
     yard.ok("online-deployment create -f d.yml --all-traffic");
     yard.wait_for_replicas("blue", 0);
-    assert_contains(yard.ok("online-deployment show -e web -n blue"), &["scaled to zero"]);
-    wait_until("the cluster to shrink", || yard.list("compute list-nodes -n cpus").is_empty());
+    assert_contains(
+        yard.ok("online-deployment show -e web -n blue"),
+        &["scaled to zero"],
+    );
+    wait_until("the cluster to shrink", || {
+        yard.list("compute list-nodes -n cpus").is_empty()
+    });
     let answers = under_load(&yard, |_| drop(yard.wait_for_replicas("blue", 2)));
-    assert!(!answers.is_empty() && answers.iter().all(|(status, _)| *status == 200), "{:?}", answers.first());
+    assert!(
+        !answers.is_empty() && answers.iter().all(|(status, _)| *status == 200),
+        "{:?}",
+        answers.first()
+    );
     yard.wait_for_replicas("blue", 0);
     finish(&yard);
 }
@@ -282,7 +411,12 @@ def save(folder, function, *inputs):
 save('table', lambda given: 2 * given['a'] + given['b'], ColSpec('double', 'a'), ColSpec('long', 'b'))
 save('tensors', lambda given: {'twice': 2 * given['pixels']}, TensorSpec(np.dtype('float32'), (-1, 2), 'pixels'))";
     let mut python = std::process::Command::new(crate::support::services::tool("python-serving"));
-    stdout(python.args(["-c", script]).env("MLFLOW_DISABLE_TELEMETRY", "true").current_dir(yard.path("")));
+    stdout(
+        python
+            .args(["-c", script])
+            .env("MLFLOW_DISABLE_TELEMETRY", "true")
+            .current_dir(yard.path("")),
+    );
 }
 
 #[needs(serving)]
@@ -293,21 +427,41 @@ fn an_mlflow_model_needs_no_script_on_an_attached_machine_or_a_part_of_one() {
     save_mlflow_models(&yard);
     yard.ok("compute create -n carved --size Standard_D1_v2 --set provider=pool allow_host_environment=true");
     for (model, compute) in [("table", "pool"), ("tensors", "carved")] {
-        let rest =
-            format!("environment: host\ncompute: azureml:{compute}\nresources: {{limits: {{cpu: 0.5}}}}\n{PATIENT}");
-        yard.write("m.yml", format!("endpoint_name: web\nmodel: {{type: mlflow_model, path: {model}}}\n{rest}"));
+        let rest = format!(
+            "environment: host\ncompute: azureml:{compute}\nresources: {{limits: {{cpu: 0.5}}}}\n{PATIENT}"
+        );
+        yard.write(
+            "m.yml",
+            format!("endpoint_name: web\nmodel: {{type: mlflow_model, path: {model}}}\n{rest}"),
+        );
         yard.ok(&format!("online-deployment create -f m.yml -n {model}"));
     }
     let caller = yard.caller("web");
-    let ask = |deployment, data: Value| caller.post_to(deployment, &json!({"input_data": data}).to_string());
-    assert_eq!(ask("table", json!({"columns": ["b", "a"], "data": [[1, 2], [0, 4]]})).json(), json!([5.0, 8.0]));
+    let ask = |deployment, data: Value| {
+        caller.post_to(deployment, &json!({"input_data": data}).to_string())
+    };
+    assert_eq!(
+        ask(
+            "table",
+            json!({"columns": ["b", "a"], "data": [[1, 2], [0, 4]]})
+        )
+        .json(),
+        json!([5.0, 8.0])
+    );
     assert_eq!(ask("table", json!([[1.5, 1]])).json(), json!([4.0]));
-    assert_eq!(ask("tensors", json!({"pixels": [[1, 2.5]]})).json(), json!({"twice": [[2.0, 5.0]]}));
+    assert_eq!(
+        ask("tensors", json!({"pixels": [[1, 2.5]]})).json(),
+        json!({"twice": [[2.0, 5.0]]})
+    );
     let misfit = ask("table", json!({"columns": ["c"], "data": [[1]]}));
     assert_eq!(misfit.status, 400);
     assert_contains(misfit.body, &["does not fit the model"]);
     assert_contains(caller.post_to("table", "{}").body, &["no input_data"]);
-    assert!(!yard.ok("online-deployment get-logs -e web -n tensors").contains("Traceback"));
+    assert!(
+        !yard
+            .ok("online-deployment get-logs -e web -n tensors")
+            .contains("Traceback")
+    );
     yard.ok("online-endpoint delete -n web");
 }
 
@@ -316,8 +470,7 @@ fn an_mlflow_model_needs_no_script_on_an_attached_machine_or_a_part_of_one() {
 fn a_custom_container_has_its_own_routes_and_is_replaced_when_its_probe_fails() {
     let yard = Yard::new();
     yard.write("model/weight", "42");
-    let serve =
-        "mkdir -p /tmp/www/cgi-bin && cd /tmp/www && echo ok >alive && cp /predict cgi-bin && exec httpd -f -p 8501";
+    let serve = "mkdir -p /tmp/www/cgi-bin && cd /tmp/www && echo ok >alive && cp /predict cgi-bin && exec httpd -f -p 8501";
     let predict = "#!/bin/sh\necho; body=$(head -c $CONTENT_LENGTH); echo $body $(cat /models/sums/3/model/weight)
 [ $body != die ] || rm /tmp/www/alive";
     yard.write("image/predict", predict);
@@ -332,13 +485,19 @@ environment:
     liveness_route: {port: 8501, path: /alive}
     readiness_route: {port: 8501, path: /alive}
     scoring_route: {port: 8501, path: /cgi-bin/predict}";
-    yard.write("d.yml", format!("{deployment}\nreadiness_probe: {{timeout: 60}}\n{PATIENT}"));
+    yard.write(
+        "d.yml",
+        format!("{deployment}\nreadiness_probe: {{timeout: 60}}\n{PATIENT}"),
+    );
     yard.ok("online-endpoint create -n web");
     yard.ok("online-deployment create -f d.yml --all-traffic");
     let (caller, first) = (yard.caller("web"), yard.wait_for_replicas("blue", 1));
     assert_eq!(caller.post("hello").body, "hello 42\n");
     caller.post("die");
-    assert_contains(yard.expect(&first[0], "Canceled"), &["liveness probe failed", "404"]);
+    assert_contains(
+        yard.expect(&first[0], "Canceled"),
+        &["liveness probe failed", "404"],
+    );
     assert_eq!(caller.post("again").body, "again 42\n");
     finish(&yard);
 }

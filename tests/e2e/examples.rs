@@ -12,8 +12,14 @@ fn name_of(run: &Value) -> &str {
 }
 
 fn nodes_used_by(yard: &Yard, parent: &str) -> usize {
-    let nodes = yard.list(&format!("job list -p {parent} --query [].attempts[].nodes[]"));
-    nodes.iter().filter_map(Value::as_str).collect::<BTreeSet<_>>().len()
+    let nodes = yard.list(&format!(
+        "job list -p {parent} --query [].attempts[].nodes[]"
+    ));
+    nodes
+        .iter()
+        .filter_map(Value::as_str)
+        .collect::<BTreeSet<_>>()
+        .len()
 }
 
 fn last(run: &Value, metric: &str) -> f64 {
@@ -31,11 +37,26 @@ fn the_sweep_and_the_pipeline() {
     let mut example = Example::open(&yard, "sweep");
     let (run, _) = example.run_job();
     let sweep = name_of(&run);
-    assert_eq!((run["children"].as_array().unwrap().len(), nodes_used_by(&yard, sweep)), (8, 2));
-    assert!(last(&run, "accuracy") > 0.95 && run["best_child"] == run["children"][0]["name"], "{run:#}");
-    assert_contains(example.run(&[("NAME", sweep)]), &[run["best_child"].as_str().unwrap()]);
+    assert_eq!(
+        (
+            run["children"].as_array().unwrap().len(),
+            nodes_used_by(&yard, sweep)
+        ),
+        (8, 2)
+    );
+    assert!(
+        last(&run, "accuracy") > 0.95 && run["best_child"] == run["children"][0]["name"],
+        "{run:#}"
+    );
+    assert_contains(
+        example.run(&[("NAME", sweep)]),
+        &[run["best_child"].as_str().unwrap()],
+    );
     example.run(&[("NAME", sweep)]);
-    assert_contains(example.read("named-outputs/model/model.joblib"), &["MLPClassifier"]);
+    assert_contains(
+        example.read("named-outputs/model/model.joblib"),
+        &["MLPClassifier"],
+    );
 
     let mut example = Example::open(&yard, "pipeline");
     let (run, _) = example.run_job();
@@ -43,14 +64,30 @@ fn the_sweep_and_the_pipeline() {
     assert_eq!(nodes_used_by(&yard, &format!("{pipeline}_predict")), 2);
     example.run(&[("NAME", pipeline)]);
     let predictions = example.read("named-outputs/predictions/predictions");
-    let rows: Vec<_> = predictions.lines().map(|row| row.split_once(',').unwrap()).collect();
-    let patients: Vec<_> = (0..442).step_by(4).map(|number| format!("patient-{number:03}")).collect();
+    let rows: Vec<_> = predictions
+        .lines()
+        .map(|row| row.split_once(',').unwrap())
+        .collect();
+    let patients: Vec<_> = (0..442)
+        .step_by(4)
+        .map(|number| format!("patient-{number:03}"))
+        .collect();
     assert_eq!(rows.iter().map(|row| row.0).collect::<Vec<_>>(), patients);
-    assert!(rows.iter().all(|row| (25.0..350.0).contains(&row.1.parse::<f64>().unwrap())), "{predictions}");
+    assert!(
+        rows.iter()
+            .all(|row| (25.0..350.0).contains(&row.1.parse::<f64>().unwrap())),
+        "{predictions}"
+    );
 
     let (again, _) = example.run_job();
-    assert_eq!(yard.of_children(name_of(&again), "reused"), json!([true, false, false]));
-    assert_ne!(yard.output_file(name_of(&again), "predictions/predictions"), predictions);
+    assert_eq!(
+        yard.of_children(name_of(&again), "reused"),
+        json!([true, false, false])
+    );
+    assert_ne!(
+        yard.output_file(name_of(&again), "predictions/predictions"),
+        predictions
+    );
     assert_eq!(yard.builds().len(), 1);
     yard.assert_nothing_is_left();
 }
@@ -62,12 +99,18 @@ fn the_diabetes_model_goes_from_training_to_both_kinds_of_endpoint() {
     let mut example = Example::open(&yard, "endpoints");
     example.run_job();
     let online: [f64; 2] = serde_json::from_str(&example.run(&[])).unwrap();
-    assert!((190.0..215.0).contains(&online[0]) && (60.0..85.0).contains(&online[1]), "{online:?}");
+    assert!(
+        (190.0..215.0).contains(&online[0]) && (60.0..85.0).contains(&online[1]),
+        "{online:?}"
+    );
 
     example.run(&[]);
     example.run(&[]);
     let predictions = example.read("named-outputs/score/predictions.csv");
-    assert!(predictions.starts_with(&format!("diabetes.csv,0,{:.1}\ndiabetes.csv,1,{:.1}\n", online[0], online[1])));
+    assert!(predictions.starts_with(&format!(
+        "diabetes.csv,0,{:.1}\ndiabetes.csv,1,{:.1}\n",
+        online[0], online[1]
+    )));
     assert_eq!((predictions.lines().count(), yard.builds().len()), (442, 1));
     example.run(&[]);
     yard.refused("online-endpoint show -n diabetes", 1);
@@ -81,21 +124,46 @@ fn automl_whose_model_a_pipeline_then_loads() {
     let mut example = Example::open(&yard, "automl");
     let (run, _) = example.run_job();
     let name = name_of(&run);
-    assert_eq!((run["children"].as_array().unwrap().len(), nodes_used_by(&yard, name)), (6, 2));
+    assert_eq!(
+        (
+            run["children"].as_array().unwrap().len(),
+            nodes_used_by(&yard, name)
+        ),
+        (6, 2)
+    );
     assert!(last(&run, "r2_score") > 0.4, "{run:#}");
     example.run(&[("NAME", name)]);
-    assert_contains(example.read("named-outputs/best_model/MLmodel"), &["python_function"]);
+    assert_contains(
+        example.read("named-outputs/best_model/MLmodel"),
+        &["python_function"],
+    );
 
     // As a step, on a table as a German spreadsheet saves it.
-    let rows = (0..200).map(|row| format!("{},5;{};{}\r\n", row % 50, row % 7, ["klein", "groß"][row % 50 / 25]));
-    yard.write("table.csv", format!("\u{feff}Länge;Tag;Art\r\n{};;\r\n", rows.collect::<String>()));
+    let rows = (0..200).map(|row| {
+        format!(
+            "{},5;{};{}\r\n",
+            row % 50,
+            row % 7,
+            ["klein", "groß"][row % 50 / 25]
+        )
+    });
+    yard.write(
+        "table.csv",
+        format!(
+            "\u{feff}Länge;Tag;Art\r\n{};;\r\n",
+            rows.collect::<String>()
+        ),
+    );
     yard.write(
         "src/use.py",
         "import sys, mlflow, pandas
 rows = pandas.DataFrame({'Länge': [2.5, 48.5], 'Tag': [1, 1]})
 print('Predicted', *mlflow.pyfunc.load_model(sys.argv[1]).predict(rows))",
     );
-    yard.write("conda.yml", example.read("named-outputs/best_model/conda.yaml"));
+    yard.write(
+        "conda.yml",
+        example.read("named-outputs/best_model/conda.yaml"),
+    );
     let pipeline = "type: pipeline\ncompute: cpu-cluster\njobs:
   search:
     type: automl
@@ -113,7 +181,10 @@ print('Predicted', *mlflow.pyfunc.load_model(sys.argv[1]).predict(rows))",
     yard.write("p.yml", pipeline);
     yard.ok("job create -n p -f p.yml --stream");
     assert_contains(yard.logs("p_use"), &["Predicted klein groß"]);
-    assert_contains(yard.show("p_search").to_string(), &["it reached exit_score", "enable_model_explainability"]);
+    assert_contains(
+        yard.show("p_search").to_string(),
+        &["it reached exit_score", "enable_model_explainability"],
+    );
 
     yard.ok("job create -n typo -f p.yml --set jobs.search.target_column_name=art");
     assert_contains(yard.expect("typo", "Failed"), &["Länge", "Tag", "Art"]);

@@ -21,7 +21,10 @@ use crate::support::{
 fn behind_a_proxy(config: &str) -> (Yard, Proxy, Daemon) {
     let port = free_port();
     let proxy = Proxy::to(port);
-    let yard = Yard::with_config(&format!("addresses = ['http://127.0.0.1:{}']\n{config}", proxy.port));
+    let yard = Yard::with_config(&format!(
+        "addresses = ['http://127.0.0.1:{}']\n{config}",
+        proxy.port
+    ));
     let server = yard.serve(&format!("127.0.0.1:{port}"));
     (yard, proxy, server)
 }
@@ -85,9 +88,16 @@ fn training_outlives_kills_and_upgrades_of_its_agent_and_its_scheduler() {
 fn an_agent_that_returns_finds_one_job_ended_one_lost_and_one_running() {
     let yard = Yard::new();
     let mut agent = yard.attach("a", &yard.pool());
-    let stranger = bed::docker(&["create", "--label", "runyard.installation=another", IMAGE, "true"]);
-    let command =
-        format!("echo attempt $RUNYARD_ATTEMPT_NUMBER; [ $RUNYARD_ATTEMPT_NUMBER -gt 1 ] || {GATE}; exit $CODE");
+    let stranger = bed::docker(&[
+        "create",
+        "--label",
+        "runyard.installation=another",
+        IMAGE,
+        "true",
+    ]);
+    let command = format!(
+        "echo attempt $RUNYARD_ATTEMPT_NUMBER; [ $RUNYARD_ATTEMPT_NUMBER -gt 1 ] || {GATE}; exit $CODE"
+    );
     let [ended, lost, adopted] = [7, 0, 0].map(|code| {
         let rest =
             format!("{IN_CONTAINER}\ncompute: pool\nresources: {{cpu: 0.2}}\nenvironment_variables: {{CODE: {code}}}");
@@ -96,10 +106,23 @@ fn an_agent_that_returns_finds_one_job_ended_one_lost_and_one_running() {
         name
     });
     let container = |run: &str| {
-        bed::docker(&["ps", "--all", "--quiet", &format!("--filter=label=runyard.run={run}")]).trim().to_owned()
+        bed::docker(&[
+            "ps",
+            "--all",
+            "--quiet",
+            &format!("--filter=label=runyard.run={run}"),
+        ])
+        .trim()
+        .to_owned()
     };
     agent.end(Signal::KILL);
-    bed::docker(&["exec", "--detach", &container(&ended), "touch", "/runyard/job/work/go"]);
+    bed::docker(&[
+        "exec",
+        "--detach",
+        &container(&ended),
+        "touch",
+        "/runyard/job/work/go",
+    ]);
     bed::docker(&["wait", &container(&ended)]);
     // Nor does the command run twice if someone starts its container again.
     bed::docker(&["start", &container(&ended)]);
@@ -107,15 +130,26 @@ fn an_agent_that_returns_finds_one_job_ended_one_lost_and_one_running() {
     bed::docker(&["rm", "--force", &container(&lost)]);
     agent.start_again();
 
-    assert_eq!((&yard.wait(&ended)["exit_code"], yard.logs(&ended).as_str()), (&json!(7), "attempt 1\n"));
+    assert_eq!(
+        (&yard.wait(&ended)["exit_code"], yard.logs(&ended).as_str()),
+        (&json!(7), "attempt 1\n")
+    );
     yard.expect(&lost, "Completed");
-    assert_contains(yard.attempts(&lost)[0]["reason"].as_str().unwrap(), &["has disappeared"]);
+    assert_contains(
+        yard.attempts(&lost)[0]["reason"].as_str().unwrap(),
+        &["has disappeared"],
+    );
     assert_eq!(yard.show(&adopted)["status"], "Running");
     yard.open_gates();
     yard.expect(&adopted, "Completed");
-    assert_eq!([&ended, &lost, &adopted].map(|name| yard.attempts(name).len()), [1, 2, 1]);
+    assert_eq!(
+        [&ended, &lost, &adopted].map(|name| yard.attempts(name).len()),
+        [1, 2, 1]
+    );
     assert_eq!(yard.logs(&adopted), "attempt 1\n");
-    wait_until("the containers to go", || yard.owned("containers").is_empty());
+    wait_until("the containers to go", || {
+        yard.owned("containers").is_empty()
+    });
     bed::docker(&["rm", stranger.trim()]);
 }
 
@@ -136,17 +170,27 @@ fn an_attempt_that_returns_after_its_replacement_is_stopped_and_refused() {
     proxy.stall();
     yard.open_gates();
     yard.wait_for_log(&name, "on b");
-    wait_until("the agent to notice", || cut_off.log().contains("the scheduler is away"));
+    wait_until("the agent to notice", || {
+        cut_off.log().contains("the scheduler is away")
+    });
     proxy.resume();
     yard.wait_for_node("a", "idle");
-    assert!(!yard.processes().iter().any(|(_, line)| line.starts_with("sleep 999")));
+    assert!(
+        !yard
+            .processes()
+            .iter()
+            .any(|(_, line)| line.starts_with("sleep 999"))
+    );
     assert_eq!(yard.show(&name)["status"], "Running");
 
     yard.open_gates();
     yard.expect(&name, "Completed");
     yard.ok(&format!("job download -n {name} -p got"));
     assert_eq!(yard.read("got/artifacts/outputs/by"), "b\n");
-    assert_eq!(yard.ok(&format!("job logs --attempt 1 -n {name}")), "on a\n");
+    assert_eq!(
+        yard.ok(&format!("job logs --attempt 1 -n {name}")),
+        "on a\n"
+    );
     assert_eq!(
         yard.json(&format!("job files --attempt 1 -n {name} --query [].path")),
         json!(["user_logs/std_log.txt"])
@@ -158,14 +202,20 @@ fn an_attempt_that_returns_after_its_replacement_is_stopped_and_refused() {
 fn a_frozen_machine_that_returns_before_any_replacement_keeps_its_run() {
     let yard = Yard::with_config("node_lost_after_seconds = 1");
     let agent = yard.attach("a", &yard.pool());
-    let name = yard.submit(&format!("echo once; {GATE}"), &format!("{ON_HOST}\ncompute: pool"));
+    let name = yard.submit(
+        &format!("echo once; {GATE}"),
+        &format!("{ON_HOST}\ncompute: pool"),
+    );
     yard.wait_for_log(&name, "once");
     agent.signal(Signal::STOP);
     yard.wait_for_reason(&name, "This is a retry");
     agent.signal(Signal::CONT);
     yard.open_gates();
     yard.expect(&name, "Completed");
-    assert_eq!((yard.attempts(&name).len(), yard.logs(&name).as_str()), (1, "once\n"));
+    assert_eq!(
+        (yard.attempts(&name).len(), yard.logs(&name).as_str()),
+        (1, "once\n")
+    );
 }
 
 #[test]
@@ -174,27 +224,44 @@ fn an_idle_node_goes_although_the_scheduler_restarts_meanwhile() {
     yard.ok("compute create --name c --idle-time-before-scale-down 5");
     yard.complete("true", &format!("{ON_HOST}\ncompute: c"));
     signal(yard.server_pid(), Signal::KILL);
-    wait_until("the scheduler to die", || text(&yard.output("server status").stderr).contains("no scheduler"));
+    wait_until("the scheduler to die", || {
+        text(&yard.output("server status").stderr).contains("no scheduler")
+    });
     wait_until("the node to go", || {
         let nodes = yard.list("compute list-nodes -n c");
-        assert!(nodes.iter().all(|node| node["reason"] != ""), "a node that stays says why: {nodes:?}");
+        assert!(
+            nodes.iter().all(|node| node["reason"] != ""),
+            "a node that stays says why: {nodes:?}"
+        );
         nodes.is_empty()
     });
     yard.assert_nothing_is_left();
 }
 
 fn wait_for_a_node_to_miss_its_engine(yard: &Yard) {
-    let says_why = |node: &serde_json::Value| node["reason"].as_str().unwrap().contains("no Docker engine answers");
-    wait_until("a node to say why", || yard.list("compute list-nodes -n serverless").iter().any(says_why));
+    let says_why = |node: &serde_json::Value| {
+        node["reason"]
+            .as_str()
+            .unwrap()
+            .contains("no Docker engine answers")
+    };
+    wait_until("a node to say why", || {
+        yard.list("compute list-nodes -n serverless")
+            .iter()
+            .any(says_why)
+    });
 }
 
 #[needs(docker, dockerd, root)]
 #[test]
 fn a_restart_of_the_engine_costs_one_attempt_and_the_node_says_why_it_waits() {
     let mut engine = Engine::start(&[]);
-    let yard =
-        Yard::with_config("max_attempts = 2\ncancel_grace_seconds = 1").with_variable("DOCKER_HOST", &engine.host);
-    let name = yard.submit("echo up; [ $RUNYARD_ATTEMPT_NUMBER -gt 1 ] || sleep 999", IN_CONTAINER);
+    let yard = Yard::with_config("max_attempts = 2\ncancel_grace_seconds = 1")
+        .with_variable("DOCKER_HOST", &engine.host);
+    let name = yard.submit(
+        "echo up; [ $RUNYARD_ATTEMPT_NUMBER -gt 1 ] || sleep 999",
+        IN_CONTAINER,
+    );
     yard.wait_for_log(&name, "up");
     engine.daemon.end(Signal::TERM);
     wait_for_a_node_to_miss_its_engine(&yard);
@@ -203,7 +270,10 @@ fn a_restart_of_the_engine_costs_one_attempt_and_the_node_says_why_it_waits() {
 
     yard.expect(&name, "Completed");
     yard.expect(&submitted_meanwhile, "Completed");
-    assert_contains(yard.attempts(&name)[0]["reason"].as_str().unwrap(), &["from outside Runyard"]);
+    assert_contains(
+        yard.attempts(&name)[0]["reason"].as_str().unwrap(),
+        &["from outside Runyard"],
+    );
     yard.assert_nothing_is_left();
     assert_eq!(stdout(&mut yard.docker(&["ps", "--all", "--quiet"])), "");
 }
@@ -214,7 +284,9 @@ fn the_first_node_waits_for_an_engine_that_only_the_scheduler_has_seen() {
     let mut engine = Engine::start(&[]);
     let yard = Yard::with_config("").with_variable("DOCKER_HOST", &engine.host);
     yard.ok("job list");
-    wait_until("the scheduler to see the engine", || yard.path("home/cache/engine-seen").exists());
+    wait_until("the scheduler to see the engine", || {
+        yard.path("home/cache/engine-seen").exists()
+    });
     engine.daemon.end(Signal::TERM);
     let name = yard.submit("true", IN_CONTAINER);
     wait_for_a_node_to_miss_its_engine(&yard);
@@ -243,19 +315,32 @@ fn a_large_file_goes_on_where_its_transfer_broke_and_a_submit_whose_answer_is_lo
         proxy.break_connections();
     };
     proxy.stall_after(size * 3 / 4);
-    let rest = format!("{ON_HOST}\ncompute: pool\ninputs: {{data: {{type: uri_file, path: data}}}}");
-    let client = through_proxy(&format!("job create --stream -f {}", yard.job("cksum <'${{inputs.data}}'", &rest)));
+    let rest =
+        format!("{ON_HOST}\ncompute: pool\ninputs: {{data: {{type: uri_file, path: data}}}}");
+    let client = through_proxy(&format!(
+        "job create --stream -f {}",
+        yard.job("cksum <'${{inputs.data}}'", &rest)
+    ));
     break_once();
     // The rest of the upload, and most of the node's download.
     proxy.stall_after(size);
     break_once();
     proxy.resume();
-    let expected = stdout(std::process::Command::new("cksum").stdin(fs::File::open(yard.path("data")).unwrap()));
+    let expected = stdout(
+        std::process::Command::new("cksum").stdin(fs::File::open(yard.path("data")).unwrap()),
+    );
     assert_eq!(text(&client.finish().stdout), expected);
-    assert!(proxy.forwarded() < size * 5 / 2, "{} bytes for twice {size}", proxy.forwarded());
+    assert!(
+        proxy.forwarded() < size * 5 / 2,
+        "{} bytes for twice {size}",
+        proxy.forwarded()
+    );
 
     proxy.hold_answers(true);
-    let client = through_proxy(&format!("job create -f {}", yard.job("true", "environment: host\ncompute: pool")));
+    let client = through_proxy(&format!(
+        "job create -f {}",
+        yard.job("true", "environment: host\ncompute: pool")
+    ));
     wait_until("the run to be stored", || yard.list("job list").len() == 2);
     proxy.break_connections();
     proxy.hold_answers(false);

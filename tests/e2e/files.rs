@@ -49,7 +49,9 @@ environment_variables: {GREETING: yes}";
             yard.logs(&name),
             format!(".amlignore helper.txt outputs run.sh\nmy data.csv\na\nb\nTrue 0.10 {name}\n")
         );
-        yard.ok(&format!("job download -n {name} --all --download-path {name}"));
+        yard.ok(&format!(
+            "job download -n {name} --all --download-path {name}"
+        ));
         for (path, content) in [
             ("artifacts/outputs/sub/é 1.txt", "changed\n"),
             ("artifacts/outputs/latest", "changed\n"),
@@ -60,7 +62,10 @@ environment_variables: {GREETING: yes}";
         ] {
             assert_eq!(yard.read(&format!("{name}/{path}")), content);
         }
-        assert_eq!(yard.read(&format!("{name}/workdir/helper.txt")), "changed\n");
+        assert_eq!(
+            yard.read(&format!("{name}/workdir/helper.txt")),
+            "changed\n"
+        );
         assert_eq!(yard.file_paths(&name).len(), 7);
     }
     yard.assert_nothing_is_left();
@@ -72,10 +77,12 @@ fn a_job_cannot_change_an_input_for_the_next() {
     let yard = Yard::new();
     yard.write("data.txt", "original\n");
     for environment in [IN_CONTAINER, ON_HOST, IN_CONTAINER] {
-        let command =
-            "cat ${{inputs.data}}; (chmod u+w ${{inputs.data}} && echo tampered >${{inputs.data}}) 2>/dev/null || true";
+        let command = "cat ${{inputs.data}}; (chmod u+w ${{inputs.data}} && echo tampered >${{inputs.data}}) 2>/dev/null || true";
         assert_eq!(
-            yard.complete(command, &format!("{environment}\ninputs: {{data: {{type: uri_file, path: data.txt}}}}")),
+            yard.complete(
+                command,
+                &format!("{environment}\ninputs: {{data: {{type: uri_file, path: data.txt}}}}")
+            ),
             "original\n"
         );
     }
@@ -84,8 +91,13 @@ fn a_job_cannot_change_an_input_for_the_next() {
 #[test]
 fn the_logs_folder_is_uploaded_while_the_job_runs() {
     let yard = Yard::new();
-    let name = yard.submit(&format!("echo early >logs/events; {GATE}; echo late >>logs/events"), ON_HOST);
-    wait_until("the file", || yard.file_paths(&name).contains(&"logs/events".into()));
+    let name = yard.submit(
+        &format!("echo early >logs/events; {GATE}; echo late >>logs/events"),
+        ON_HOST,
+    );
+    wait_until("the file", || {
+        yard.file_paths(&name).contains(&"logs/events".into())
+    });
     yard.open_gates();
     yard.expect(&name, "Completed");
     yard.ok(&format!("job download -n {name}"));
@@ -97,10 +109,14 @@ fn the_logs_folder_is_uploaded_while_the_job_runs() {
 fn an_input_is_text_in_quotes_and_plain_words_without() {
     let yard = Yard::new();
     let value = r#"it's a "b" $HOME; echo x"#;
-    let command = r#"printf '<%s>' "${{inputs.v}}" '${{inputs.v}}'; echo; printf '<%s>' ${{inputs.v}}"#;
+    let command =
+        r#"printf '<%s>' "${{inputs.v}}" '${{inputs.v}}'; echo; printf '<%s>' ${{inputs.v}}"#;
     for environment in [IN_CONTAINER, ON_HOST] {
         let log = yard.complete(command, &format!("{environment}\ninputs:\n  v: {value}"));
-        assert_eq!(log, format!("<{value}><{value}>\n<it's><a><\"b\"><$HOME;><echo><x>"));
+        assert_eq!(
+            log,
+            format!("<{value}><{value}>\n<it's><a><\"b\"><$HOME;><echo><x>")
+        );
     }
 }
 
@@ -113,7 +129,9 @@ fn an_agent_that_is_not_root_uploads_and_removes_what_a_job_wrote_as_root() {
     yard.expect(&finished, "Completed");
 
     // Killed, the shim has no chance to hand the files over.
-    wait_until("the first container to go", || yard.owned("containers").is_empty());
+    wait_until("the first container to go", || {
+        yard.owned("containers").is_empty()
+    });
     let killed = yard.submit(&format!("{write}; sleep 999"), IN_CONTAINER);
     yard.wait_for_log(&killed, "up");
     stdout(&mut yard.docker(&["kill", &yard.owned("containers")[0]]));
@@ -121,7 +139,10 @@ fn an_agent_that_is_not_root_uploads_and_removes_what_a_job_wrote_as_root() {
 
     for name in [finished, killed] {
         yard.ok(&format!("job download -n {name} --download-path {name}"));
-        assert_eq!(yard.read(&format!("{name}/artifacts/outputs/private/uid")), "0\n");
+        assert_eq!(
+            yard.read(&format!("{name}/artifacts/outputs/private/uid")),
+            "0\n"
+        );
     }
     yard.assert_nothing_is_left();
 }
@@ -129,20 +150,31 @@ fn an_agent_that_is_not_root_uploads_and_removes_what_a_job_wrote_as_root() {
 #[test]
 fn an_outputs_folder_that_links_elsewhere_keeps_what_is_there() {
     let yard = Yard::new();
-    let run = yard.submit("mkdir results; rmdir outputs; ln -s results outputs; echo kept >outputs/model", ON_HOST);
+    let run = yard.submit(
+        "mkdir results; rmdir outputs; ln -s results outputs; echo kept >outputs/model",
+        ON_HOST,
+    );
     yard.expect(&run, "Completed");
     assert_eq!(yard.artifact(&run, "outputs/model"), "kept\n");
 }
 
 #[test]
-fn a_plain_process_cannot_change_the_input_of_one_that_runs_beside_it_and_inputs_are_newer_than_its_code() {
+fn a_plain_process_cannot_change_the_input_of_one_that_runs_beside_it_and_inputs_are_newer_than_its_code()
+ {
     let yard = Yard::new();
     yard.write("data/table", "original\n");
     yard.write("src/table", "stale\n");
-    let rest = format!("{ON_HOST}\ncode: src\ninputs: {{data: {{path: data}}}}\nresources: {{cpu: 0.1}}");
-    let reader = yard.submit(&format!("echo up; {GATE}; cp -u \"${{{{inputs.data}}}}/table\" .; cat table"), &rest);
+    let rest =
+        format!("{ON_HOST}\ncode: src\ninputs: {{data: {{path: data}}}}\nresources: {{cpu: 0.1}}");
+    let reader = yard.submit(
+        &format!("echo up; {GATE}; cp -u \"${{{{inputs.data}}}}/table\" .; cat table"),
+        &rest,
+    );
     yard.wait_for_log(&reader, "up");
-    yard.complete("cd \"${{inputs.data}}\"; chmod u+w table; echo tampered >table", &rest);
+    yard.complete(
+        "cd \"${{inputs.data}}\"; chmod u+w table; echo tampered >table",
+        &rest,
+    );
     yard.open_gates();
     yard.expect(&reader, "Completed");
     assert_eq!(yard.logs(&reader), "up\noriginal\n");

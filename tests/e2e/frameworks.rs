@@ -13,7 +13,10 @@ const ALL_REDUCE: &str = "python -c \"import socket, sys; from mpi4py import MPI
     print(socket.gethostname(), world.rank, world.allreduce(world.rank), flush=True); world.barrier(); ENDING\"";
 
 fn pair(framework: &str) -> String {
-    let path = format!("{}/bin:/usr/bin:/bin", distributed_environment().unwrap().display());
+    let path = format!(
+        "{}/bin:/usr/bin:/bin",
+        distributed_environment().unwrap().display()
+    );
     format!(
         "resources: {{instance_count: 2}}\ndistribution: {{type: {framework}, process_count_per_instance: 2}}\n\
          environment_variables: {{PATH: '{path}', OMP_NUM_THREADS: 1}}"
@@ -28,17 +31,23 @@ fn logs(yard: &Yard, run: &str) -> [String; 4] {
 #[test]
 fn pytorch_and_mpi_reduce_across_two_machines_and_a_lost_peer_is_the_platforms_failure() {
     let lab = Lab::start("node_lost_after_seconds = 20\ncancel_grace_seconds = 2");
-    let (yard, machines) = (&lab.yard, ["a", "b"].map(|name| lab.switch_on(name, "cron")));
+    let (yard, machines) = (
+        &lab.yard,
+        ["a", "b"].map(|name| lab.switch_on(name, "cron")),
+    );
     for (machine, name) in machines.iter().zip(["a", "b"]) {
         lab.introduce(machine, name, "User root");
     }
     machines[1].sh("mkdir /dev/infiniband && mknod /dev/infiniband/uverbs0 c 1 3");
     // BusyBox's image gets its C library from the machine.
     let environment = distributed_environment().unwrap().display().to_string();
-    let mounts = format!("['{environment}:{environment}:ro', '/usr/lib:/lib:ro', '/usr/lib64:/lib64:ro']");
+    let mounts =
+        format!("['{environment}:{environment}:ro', '/usr/lib:/lib:ro', '/usr/lib64:/lib64:ro']");
     yard.write(
         "pool.yml",
-        format!("name: pool\ntype: attached\nhosts: [a, b]\nnetwork_interface: eth0\nmounts: {mounts}"),
+        format!(
+            "name: pool\ntype: attached\nhosts: [a, b]\nnetwork_interface: eth0\nmounts: {mounts}"
+        ),
     );
     yard.ok("compute create -f pool.yml");
     let job = |framework| format!("{IN_CONTAINER}\ncompute: pool\n{}", pair(framework));
@@ -50,15 +59,35 @@ fn pytorch_and_mpi_reduce_across_two_machines_and_a_lost_peer_is_the_platforms_f
     );
     yard.expect(&run, "Completed");
     for (rank, log) in logs(yard, &run).iter().enumerate() {
-        assert!(log.starts_with(if rank < 2 { "a\nls: " } else { "b\nuverbs0\n" }), "{log}");
-        assert_contains(log, &[&format!("Rank {rank} of 4. The ranks add up to 6."), "y = 3.00x + 1.00"]);
+        assert!(
+            log.starts_with(if rank < 2 { "a\nls: " } else { "b\nuverbs0\n" }),
+            "{log}"
+        );
+        assert_contains(
+            log,
+            &[
+                &format!("Rank {rank} of 4. The ranks add up to 6."),
+                "y = 3.00x + 1.00",
+            ],
+        );
     }
-    assert_contains(yard.file_paths(&run).join(" "), &["outputs/checkpoint.pt", "user_logs/std_log_process_3.txt"]);
+    assert_contains(
+        yard.file_paths(&run).join(" "),
+        &["outputs/checkpoint.pt", "user_logs/std_log_process_3.txt"],
+    );
 
-    let run = yard
-        .submit(&ALL_REDUCE.replace("ENDING", "assert world.Split_type(MPI.COMM_TYPE_SHARED).size == 2"), &job("mpi"));
+    let run = yard.submit(
+        &ALL_REDUCE.replace(
+            "ENDING",
+            "assert world.Split_type(MPI.COMM_TYPE_SHARED).size == 2",
+        ),
+        &job("mpi"),
+    );
     yard.expect(&run, "Completed");
-    assert_eq!(logs(yard, &run), ["a 0 6\n", "a 1 6\n", "b 2 6\n", "b 3 6\n"]);
+    assert_eq!(
+        logs(yard, &run),
+        ["a 0 6\n", "a 1 6\n", "b 2 6\n", "b 3 6\n"]
+    );
 
     let waiting = "python -c \"import os, torch.distributed as d; d.init_process_group('gloo'); print('met'); \
                    [d.barrier() for _ in range(10**9 if os.environ['RUNYARD_ATTEMPT_NUMBER'] == '1' else 1)]\"";
@@ -67,7 +96,10 @@ fn pytorch_and_mpi_reduce_across_two_machines_and_a_lost_peer_is_the_platforms_f
     machines[1].reboot();
     yard.expect(&run, "Completed");
     assert_eq!(yard.attempts(&run).len(), 2);
-    assert_contains(yard.ok(&format!("job logs -n {run} --attempt 1")), &["RuntimeError"]);
+    assert_contains(
+        yard.ok(&format!("job logs -n {run} --attempt 1")),
+        &["RuntimeError"],
+    );
 }
 
 /// A gloo thread that is left can abort Python as it exits, but too rarely for a test to wait for that.
@@ -78,7 +110,10 @@ fn the_distributed_example_ends_gloos_threads_before_python_exits() {
     let code = bed::repository().join("examples/distributed/src");
     let command = "python -c \"import gc, os, fit_line; gc.disable(); fit_line.main(); \
                    os.system(f'cat /proc/{os.getpid()}/task/*/comm')\" --steps 2";
-    let run = yard.submit(command, &format!("{ON_HOST}\n{}\ncode: {}", pair("pytorch"), code.display()));
+    let run = yard.submit(
+        command,
+        &format!("{ON_HOST}\n{}\ncode: {}", pair("pytorch"), code.display()),
+    );
     yard.expect(&run, "Completed");
     for log in logs(&yard, &run) {
         assert_contains(&log, &["\npython\n"]);
@@ -100,8 +135,14 @@ fn mpirun_starts_plain_processes_on_two_nodes_of_one_machine_and_the_rank_that_f
     // The others have left MPI by then. Inside it they could fail on the closed sockets before rank 3's exit is seen.
     let ending = "import os, signal; world.gather(0, root=3); world.rank == 3 and (print('no good'), os._exit(7)); signal.pause()";
     let run = yard.submit(&ALL_REDUCE.replace("ENDING", ending), &job);
-    assert_contains(yard.expect(&run, "Failed"), &["Rank 3 failed first, on serverless-", "code 7", "no good"]);
-    assert_eq!((&yard.show(&run)["exit_code"], yard.attempts(&run).len()), (&json!(7), 1));
+    assert_contains(
+        yard.expect(&run, "Failed"),
+        &["Rank 3 failed first, on serverless-", "code 7", "no good"],
+    );
+    assert_eq!(
+        (&yard.show(&run)["exit_code"], yard.attempts(&run).len()),
+        (&json!(7), 1)
+    );
     yard.assert_nothing_is_left();
 }
 
@@ -109,8 +150,13 @@ fn mpirun_starts_plain_processes_on_two_nodes_of_one_machine_and_the_rank_that_f
 #[test]
 fn an_environment_without_mpirun_says_what_to_add() {
     let yard = Yard::new();
-    let run =
-        yard.submit("true", &format!("{IN_CONTAINER}\ndistribution: {{type: mpi}}\nresources: {{instance_count: 2}}"));
-    assert_contains(yard.expect(&run, "Failed"), &["mpi_log.txt", "Add the conda package openmpi"]);
+    let run = yard.submit(
+        "true",
+        &format!("{IN_CONTAINER}\ndistribution: {{type: mpi}}\nresources: {{instance_count: 2}}"),
+    );
+    assert_contains(
+        yard.expect(&run, "Failed"),
+        &["mpi_log.txt", "Add the conda package openmpi"],
+    );
     yard.assert_nothing_is_left();
 }

@@ -21,7 +21,11 @@ fn node_of(yard: &Yard) -> Value {
     yard.ok("compute create -n gpu --size machine --min-instances 1");
     // Its machine is described once its session is open, a moment after it has become idle.
     let is_ready = |node: &Value| node["state"] == "idle" && !node["machine"].is_null();
-    wait_for("the node", || yard.list("compute list-nodes -n gpu").into_iter().find(is_ready))
+    wait_for("the node", || {
+        yard.list("compute list-nodes -n gpu")
+            .into_iter()
+            .find(is_ready)
+    })
 }
 
 fn nvml_warnings(node: &Value) -> Vec<&str> {
@@ -48,10 +52,21 @@ fn gpus_are_found_given_out_by_uuid_and_sampled() {
     let runs = [(); 2].map(|()| yard.submit(&format!("echo $CUDA_VISIBLE_DEVICES; {GATE}"), &job));
     yard.wait_for_log(&runs[0], "GPU-stub-0\n");
     yard.wait_for_log(&runs[1], "GPU-stub-1\n");
-    let sample = |metric: &str| yard.json(&format!("job metrics --system -n {}", runs[1]))[metric][0]["value"].as_f64();
-    assert_eq!(wait_for("a sample", || sample("gpu_0_utilization_percent")), 42.0);
+    let sample = |metric: &str| {
+        yard.json(&format!("job metrics --system -n {}", runs[1]))[metric][0]["value"].as_f64()
+    };
+    assert_eq!(
+        wait_for("a sample", || sample("gpu_0_utilization_percent")),
+        42.0
+    );
     assert_eq!(sample("gpu_0_memory_bytes"), Some(f64::from(1 << 30)));
-    assert_eq!([sample("gpu_0_power_watts"), sample("gpu_0_temperature_celsius")], [Some(250.5), Some(61.0)]);
+    assert_eq!(
+        [
+            sample("gpu_0_power_watts"),
+            sample("gpu_0_temperature_celsius")
+        ],
+        [Some(250.5), Some(61.0)]
+    );
     assert_eq!(
         yard.complete("echo \"[${CUDA_VISIBLE_DEVICES-unset}]\"", ON_HOST),
         "[]\n",
@@ -67,7 +82,13 @@ fn a_run_is_warned_of_gpus_that_its_size_has_and_the_machine_lacks_and_of_an_emp
     let name = yard.submit("touch model.pt ${{outputs.plots}}/a", &job);
     yard.expect(&name, "Completed");
     let warnings = yard.show(&name)["warnings"].to_string();
-    assert_contains(&warnings, &["Standard_NC6 has GPUs, but this machine has none", "The output model is empty"]);
+    assert_contains(
+        &warnings,
+        &[
+            "Standard_NC6 has GPUs, but this machine has none",
+            "The output model is empty",
+        ],
+    );
     assert!(!warnings.contains("plots"), "{warnings}");
 }
 
@@ -78,7 +99,10 @@ fn a_gpu_in_mig_mode_is_not_offered() {
     let node = node_of(&yard);
     assert_eq!(node["gpus"], 1);
     assert!(!crate::support::text(&yard.output("doctor").stdout).contains("reinstall"));
-    assert_contains(node["warnings"].to_string(), &["GPU 0 cannot be used (it is in MIG mode)"]);
+    assert_contains(
+        node["warnings"].to_string(),
+        &["GPU 0 cannot be used (it is in MIG mode)"],
+    );
 }
 
 #[needs(docker)]
@@ -90,7 +114,10 @@ fn the_engine_is_asked_for_exactly_the_runs_gpu_and_one_that_cannot_give_it_says
     let yard = yard.with_variable("DOCKER_HOST", host);
     yard.write("gpu0.computing", "4711");
     let name = yard.submit("true", &format!("{IN_CONTAINER}\nresources: {{gpu: 1}}"));
-    assert_contains(yard.expect(&name, "Failed"), &["nvidia", "NVIDIA Container Toolkit"]);
+    assert_contains(
+        yard.expect(&name, "Failed"),
+        &["nvidia", "NVIDIA Container Toolkit"],
+    );
     let request = r#""DeviceRequests":[{"Driver":"nvidia","DeviceIDs":["GPU-stub-1"],"Capabilities":[["gpu"]]}]"#;
     assert_contains(tap.requests(), &[request]);
     assert!(!tap.requests().contains("GPU-stub-0"));
@@ -115,24 +142,36 @@ fn a_library_that_fails_to_start_gives_a_cpu_node_with_a_warning() {
     let yard = with_nvml(DRIVER_NOT_LOADED);
     let node = node_of(&yard);
     assert_eq!(node["gpus"], 0);
-    assert_contains(nvml_warnings(&node).concat(), &["driver is not loaded", "nvidia-smi"]);
+    assert_contains(
+        nvml_warnings(&node).concat(),
+        &["driver is not loaded", "nvidia-smi"],
+    );
     yard.complete("true", &format!("{ON_HOST}\ncompute: gpu"));
 }
 
 fn on_gpu(yard: &Yard, share: &str) -> String {
     let resources = format!("resources: {{cpu: 0.1, {share}}}");
-    yard.submit(&format!("echo $CUDA_VISIBLE_DEVICES; {GATE}"), &format!("{ON_HOST}\ncompute: pool\n{resources}"))
+    yard.submit(
+        &format!("echo $CUDA_VISIBLE_DEVICES; {GATE}"),
+        &format!("{ON_HOST}\ncompute: pool\n{resources}"),
+    )
 }
 
 #[test]
 fn fractions_share_a_gpu_and_one_that_a_stranger_holds_is_not_given_out() {
     let yard = with_nvml(0);
-    for (file, pid) in [("gpu0.computing", "4711"), ("gpu1.computing", "12"), ("gpu1.drawing", "12")] {
+    for (file, pid) in [
+        ("gpu0.computing", "4711"),
+        ("gpu1.computing", "12"),
+        ("gpu1.drawing", "12"),
+    ] {
         yard.write(file, pid);
     }
     let _agent = yard.attach("a", &yard.pool());
     let halves = [(); 2].map(|()| on_gpu(&yard, "gpu: 0.5, gpu_model: stub, gpu_memory: 16GB"));
-    halves.iter().for_each(|half| yard.wait_for_log(half, "GPU-stub-1\n"));
+    halves
+        .iter()
+        .for_each(|half| yard.wait_for_log(half, "GPU-stub-1\n"));
     let third = on_gpu(&yard, "gpu: 0.5");
     assert_eq!(
         yard.json(&format!("job explain -n {third}"))["nodes"],
@@ -140,15 +179,29 @@ fn fractions_share_a_gpu_and_one_that_a_stranger_holds_is_not_given_out() {
     );
     assert_contains(
         yard.ok("top -o table"),
-        &["1 of 2 GPUs given out", "withheld: it is used by process 4711", &halves[1], "0.5 GPUs"],
+        &[
+            "1 of 2 GPUs given out",
+            "withheld: it is used by process 4711",
+            &halves[1],
+            "0.5 GPUs",
+        ],
     );
     std::fs::remove_file(yard.path("gpu0.computing")).unwrap();
     yard.wait_for_log(&third, "GPU-stub-0\n");
 
-    let other = yard.job("true", &format!("{ON_HOST}\ncompute: pool\nresources: {{gpu: 1, gpu_model: A100}}"));
-    assert_contains(yard.refused(&format!("job create -f {other}"), 1), &["1 GPU (A100)", "2 × Stub GPU with 16 GiB"]);
+    let other = yard.job(
+        "true",
+        &format!("{ON_HOST}\ncompute: pool\nresources: {{gpu: 1, gpu_model: A100}}"),
+    );
+    assert_contains(
+        yard.refused(&format!("job create -f {other}"), 1),
+        &["1 GPU (A100)", "2 × Stub GPU with 16 GiB"],
+    );
     let odd = yard.job("true", &format!("{ON_HOST}\nresources: {{gpu: 1.5}}"));
-    assert_contains(yard.refused(&format!("validate -f {odd}"), 2), &["a fraction of one"]);
+    assert_contains(
+        yard.refused(&format!("validate -f {odd}"), 2),
+        &["a fraction of one"],
+    );
 }
 
 #[test]
@@ -161,14 +214,22 @@ fn an_agent_offers_only_the_gpus_that_it_is_given() {
         yard.attach_with(name, command)
     });
     let offered = |node| {
-        wait_for("its machine", || yard.node(node)["machine"]["gpus"].as_array().cloned())
-            .iter()
-            .map(|gpu| gpu["uuid"].clone())
-            .collect::<Value>()
+        wait_for("its machine", || {
+            yard.node(node)["machine"]["gpus"].as_array().cloned()
+        })
+        .iter()
+        .map(|gpu| gpu["uuid"].clone())
+        .collect::<Value>()
     };
-    assert_eq!(["a", "b", "c"].map(offered), [json!(["GPU-stub-1"]), json!(["GPU-stub-0"]), json!([])]);
+    assert_eq!(
+        ["a", "b", "c"].map(offered),
+        [json!(["GPU-stub-1"]), json!(["GPU-stub-0"]), json!([])]
+    );
     assert_contains(yard.node("b")["warnings"].to_string(), &["names 7"]);
-    assert_contains(yard.refused("agent --dir machines/d --gpus 0-1", 1), &["numbers or UUIDs"]);
+    assert_contains(
+        yard.refused("agent --dir machines/d --gpus 0-1", 1),
+        &["numbers or UUIDs"],
+    );
 }
 
 #[test]
@@ -179,15 +240,26 @@ fn a_run_whose_gpu_fails_is_retried_on_another_and_the_gpu_is_withdrawn() {
     yard.wait_for_log(&run, "GPU-stub-0\n");
     yard.write("gpu0.errors", "2");
     yard.wait_for_log(&run, "GPU-stub-1\n");
-    assert_eq!(yard.attempts(&run)[0]["reason"], "Its GPU GPU-stub-0 on a has had 2 uncorrectable memory errors.");
+    assert_eq!(
+        yard.attempts(&run)[0]["reason"],
+        "Its GPU GPU-stub-0 on a has had 2 uncorrectable memory errors."
+    );
     yard.open_gates();
     yard.expect(&run, "Completed");
 
     // This command dies of it before the agent has looked.
-    let lose =
-        format!("[ $RUNYARD_ATTEMPT_NUMBER = 2 ] || {{ touch '{}'; exit 1; }}", yard.path("gpu1.lost").display());
-    let run = yard.submit(&lose, &format!("{ON_HOST}\ncompute: pool\nresources: {{gpu: 1}}"));
-    yard.wait_for_reason(&run, "This is a retry: Its GPU GPU-stub-1 on a has vanished");
+    let lose = format!(
+        "[ $RUNYARD_ATTEMPT_NUMBER = 2 ] || {{ touch '{}'; exit 1; }}",
+        yard.path("gpu1.lost").display()
+    );
+    let run = yard.submit(
+        &lose,
+        &format!("{ON_HOST}\ncompute: pool\nresources: {{gpu: 1}}"),
+    );
+    yard.wait_for_reason(
+        &run,
+        "This is a retry: Its GPU GPU-stub-1 on a has vanished",
+    );
     std::fs::remove_file(yard.path("gpu0.errors")).unwrap();
     yard.expect(&run, "Completed");
     assert_eq!(yard.attempts(&run)[1]["gpus"], json!(["GPU-stub-0"]));
@@ -199,7 +271,10 @@ fn a_run_that_leaves_a_gpu_idle_is_warned() {
     yard.write("gpu1.idle", "");
     let run = yard.submit(GATE, &format!("{ON_HOST}\nresources: {{gpu: 2}}"));
     wait_until("a warning", || yard.show(&run)["warnings"] != json!([]));
-    assert_contains(yard.show(&run)["warnings"].to_string(), &["1 of its 2 GPUs stood idle", "(number 1)"]);
+    assert_contains(
+        yard.show(&run)["warnings"].to_string(),
+        &["1 of its 2 GPUs stood idle", "(number 1)"],
+    );
 }
 
 #[test]
@@ -212,12 +287,17 @@ fn a_gpu_that_hangs_is_withdrawn_alone() {
     yard.wait_for_log(&healthy, "GPU-stub-0");
     yard.write("gpu1.hung", "1");
     let withheld = || yard.json("compute list-nodes -n gpu --query [0].machine.gpus[].withheld");
-    wait_until("the GPU to be withdrawn", || withheld() == json!(["does not answer the driver's calls"]));
+    wait_until("the GPU to be withdrawn", || {
+        withheld() == json!(["does not answer the driver's calls"])
+    });
     let next = yard.submit("echo $CUDA_VISIBLE_DEVICES", &job);
     yard.open_gates();
     yard.expect(&healthy, "Completed");
     yard.expect(&next, "Completed");
-    assert_eq!((yard.attempts(&healthy).len(), yard.logs(&next).as_str()), (1, "GPU-stub-0\n"));
+    assert_eq!(
+        (yard.attempts(&healthy).len(), yard.logs(&next).as_str()),
+        (1, "GPU-stub-0\n")
+    );
     std::fs::remove_file(yard.path("gpu1.hung")).unwrap();
     wait_until("the GPU to return", || withheld() == json!([]));
 }

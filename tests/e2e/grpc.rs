@@ -10,16 +10,37 @@ use crate::support::{Yard, assert_contains, bed, text};
 fn grpcurl(yard: &Yard, token: Option<&str>, request: Option<Value>, method: &str) -> Output {
     let mut command = Command::new(bed::tool("grpcurl"));
     command.arg("-plaintext");
-    command.args(token.iter().flat_map(|token| ["-H".into(), format!("authorization: Bearer {}", token.trim())]));
-    command.args(request.iter().flat_map(|request| ["-d".into(), request.to_string()]));
-    let url = yard.json("server status")["url"].as_str().unwrap().to_owned();
-    command.args([url.trim_start_matches("http://"), method]).output().unwrap()
+    command.args(token.iter().flat_map(|token| {
+        [
+            "-H".into(),
+            format!("authorization: Bearer {}", token.trim()),
+        ]
+    }));
+    command.args(
+        request
+            .iter()
+            .flat_map(|request| ["-d".into(), request.to_string()]),
+    );
+    let url = yard.json("server status")["url"]
+        .as_str()
+        .unwrap()
+        .to_owned();
+    command
+        .args([url.trim_start_matches("http://"), method])
+        .output()
+        .unwrap()
 }
 
 fn call(yard: &Yard, method: &str, request: Value) -> Result<Vec<Value>, String> {
     let output = grpcurl(yard, Some(&yard.read("home/token")), Some(request), method);
-    let replies = serde_json::Deserializer::from_slice(&output.stdout).into_iter().map(Result::unwrap);
-    if output.status.success() { Ok(replies.collect()) } else { Err(text(&output.stderr)) }
+    let replies = serde_json::Deserializer::from_slice(&output.stdout)
+        .into_iter()
+        .map(Result::unwrap);
+    if output.status.success() {
+        Ok(replies.collect())
+    } else {
+        Err(text(&output.stderr))
+    }
 }
 
 fn started() -> Yard {
@@ -33,25 +54,46 @@ fn started() -> Yard {
 fn grpcurl_can_submit_a_run_and_follow_it() {
     let yard = started();
     let services = grpcurl(&yard, Some(&yard.read("home/token")), None, "list");
-    assert_contains(text(&services.stdout), &["runyard.v1.Runs", "runyard.v1.Agents", "grpc.health.v1.Health"]);
+    assert_contains(
+        text(&services.stdout),
+        &[
+            "runyard.v1.Runs",
+            "runyard.v1.Agents",
+            "grpc.health.v1.Health",
+        ],
+    );
     assert_eq!(
-        call(&yard, "grpc.health.v1.Health/Check", json!({"service": "runyard.v1.Runs"})).unwrap()[0]["status"],
+        call(
+            &yard,
+            "grpc.health.v1.Health/Check",
+            json!({"service": "runyard.v1.Runs"})
+        )
+        .unwrap()[0]["status"],
         "SERVING"
     );
 
-    let command =
-        json!({"command": "echo hi", "environment": {"host": true}, "environment_variables": {"KEY": "hunter2"}});
+    let command = json!({"command": "echo hi", "environment": {"host": true}, "environment_variables": {"KEY": "hunter2"}});
     let submit = || {
-        call(&yard, "runyard.v1.Runs/SubmitRun", json!({"job": {"command": command}, "idempotency_key": "once"}))
-            .unwrap()[0]["name"]
+        call(
+            &yard,
+            "runyard.v1.Runs/SubmitRun",
+            json!({"job": {"command": command}, "idempotency_key": "once"}),
+        )
+        .unwrap()[0]["name"]
             .clone()
     };
     let name = submit();
     assert_eq!((submit(), yard.list("job list").len()), (name.clone(), 1));
 
     let events = call(&yard, "runyard.v1.Runs/FollowRun", json!({"name": name})).unwrap();
-    assert!(events.iter().any(|event| event["log"]["data"] == "aGkK"), "`hi` is in {events:?}");
-    assert_eq!(events.last().unwrap()["run"]["status"], "RUN_STATUS_COMPLETED");
+    assert!(
+        events.iter().any(|event| event["log"]["data"] == "aGkK"),
+        "`hi` is in {events:?}"
+    );
+    assert_eq!(
+        events.last().unwrap()["run"]["status"],
+        "RUN_STATUS_COMPLETED"
+    );
 
     let logged = yard.read("home/server.log") + &yard.read("home/agents.log");
     assert!(!logged.contains(yard.read("home/token").trim()) && !logged.contains("hunter2"));
@@ -62,12 +104,22 @@ fn grpcurl_can_submit_a_run_and_follow_it() {
 fn every_call_needs_a_token_of_the_right_kind() {
     let yard = started();
     for token in [None, Some("wrong")] {
-        assert_contains(text(&grpcurl(&yard, token, None, "list").stderr), &["Unauthenticated"]);
+        assert_contains(
+            text(&grpcurl(&yard, token, None, "list").stderr),
+            &["Unauthenticated"],
+        );
     }
-    let stranger = yard.command("job list").env("RUNYARD_TOKEN", "wrong").output().unwrap();
+    let stranger = yard
+        .command("job list")
+        .env("RUNYARD_TOKEN", "wrong")
+        .output()
+        .unwrap();
     assert_eq!(stranger.status.code(), Some(1));
     assert_contains(text(&stranger.stderr), &["the token is not valid"]);
-    assert_contains(call(&yard, "runyard.v1.Agents/GetWork", json!({})).unwrap_err(), &["PermissionDenied"]);
+    assert_contains(
+        call(&yard, "runyard.v1.Agents/GetWork", json!({})).unwrap_err(),
+        &["PermissionDenied"],
+    );
 }
 
 #[needs(grpcurl)]
@@ -77,18 +129,38 @@ fn the_scheduler_checks_what_the_command_line_would_have() {
     let host = json!({"host": true});
     for (command, complaint) in [
         (json!({"command": "true"}), "no `environment`"),
-        (json!({"command": "echo ${{inputs.x}}", "environment": host}), "names no input"),
+        (
+            json!({"command": "echo ${{inputs.x}}", "environment": host}),
+            "names no input",
+        ),
         (
             json!({"command": "true", "environment": host, "code": {"local_path": "/etc"}}),
             "cannot read the client's paths",
         ),
-        (json!({"command": "true", "environment": host, "code": {"manifest": "../token"}}), "is not a BLAKE3 hash"),
-        (json!({"command": "true", "environment": host, "outputs": {"../x": {}}}), "cannot be the name"),
-        (json!({"command": "true", "environment": host, "resources": {"cpus": "NaN"}}), "`cpus` must be"),
-        (json!({"command": "true", "environment": {"spec": {"image": "a/../../b"}}}), "cannot be an image's name"),
+        (
+            json!({"command": "true", "environment": host, "code": {"manifest": "../token"}}),
+            "is not a BLAKE3 hash",
+        ),
+        (
+            json!({"command": "true", "environment": host, "outputs": {"../x": {}}}),
+            "cannot be the name",
+        ),
+        (
+            json!({"command": "true", "environment": host, "resources": {"cpus": "NaN"}}),
+            "`cpus` must be",
+        ),
+        (
+            json!({"command": "true", "environment": {"spec": {"image": "a/../../b"}}}),
+            "cannot be an image's name",
+        ),
     ] {
         assert_contains(
-            call(&yard, "runyard.v1.Runs/SubmitRun", json!({"job": {"command": command}})).unwrap_err(),
+            call(
+                &yard,
+                "runyard.v1.Runs/SubmitRun",
+                json!({"job": {"command": command}}),
+            )
+            .unwrap_err(),
             &[complaint],
         );
     }

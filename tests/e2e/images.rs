@@ -20,7 +20,10 @@ fn an_image_is_pulled_once_and_a_missing_tag_fails_at_once_with_the_registrys_an
     bed::docker(&["rmi", &name]);
 
     let missing = yard.submit("true", &format!("environment: {{image: '{name}:nope'}}"));
-    assert_contains(yard.expect(&missing, "Failed"), &[&format!("{name}:nope"), "manifest unknown"]);
+    assert_contains(
+        yard.expect(&missing, "Failed"),
+        &[&format!("{name}:nope"), "manifest unknown"],
+    );
     assert_eq!(yard.show(&missing)["attempts"].as_array().unwrap().len(), 1);
 
     let job = yard.job("echo pulled", &format!("environment: {{image: '{name}'}}"));
@@ -28,7 +31,10 @@ fn an_image_is_pulled_once_and_a_missing_tag_fails_at_once_with_the_registrys_an
     assert_eq!(text(&first.stdout), "pulled\n");
     assert_contains(text(&first.stderr), &[&format!("Pulled {name}")]);
     drop(registry);
-    assert_eq!(yard.ok(&format!("job create --stream -f {job}")), "pulled\n");
+    assert_eq!(
+        yard.ok(&format!("job create --stream -f {job}")),
+        "pulled\n"
+    );
     bed::docker(&["rmi", &name]);
     yard.assert_nothing_is_left();
 }
@@ -39,23 +45,32 @@ fn a_dockerfile_is_built_once_on_the_sites_mirror_and_keeps_none_of_the_nodes_se
     let yard = Yard::with_config(&format!("[images]\n'localhost:1/vendor/*' = '{IMAGE}'"));
     yard.write("site-ca.crt", "the site's certificates");
     let bundle = yard.path("site-ca.crt");
-    let yard =
-        yard.with_variable("SSL_CERT_FILE", bundle).with_variable("PIP_INDEX_URL", "http://u:hunter2@127.0.0.1:1/");
+    let yard = yard
+        .with_variable("SSL_CERT_FILE", bundle)
+        .with_variable("PIP_INDEX_URL", "http://u:hunter2@127.0.0.1:1/");
     let dockerfile = r#"FROM localhost:1/vendor/base:9
 COPY --chmod=755 . /app/
 RUN cp "$PIP_CERT" /seen-ca && echo "${PIP_INDEX_URL#*@}" >/seen-index
 USER 1000
 ENTRYPOINT ["false"]"#;
-    for (path, content) in
-        [("Dockerfile", dockerfile), (".dockerignore", "secret"), ("secret", ""), ("greet", "#!/bin/sh\necho hello")]
-    {
+    for (path, content) in [
+        ("Dockerfile", dockerfile),
+        (".dockerignore", "secret"),
+        ("secret", ""),
+        ("greet", "#!/bin/sh\necho hello"),
+    ] {
         yard.write(&format!("docker/{path}"), content);
     }
     let command = "/app/greet; test ! -e /app/secret && id -u; cat /seen-index /seen-ca";
     for _ in 0..2 {
-        assert_eq!(yard.complete(command, BUILT), "hello\n0\n127.0.0.1:1/\nthe site's certificates");
+        assert_eq!(
+            yard.complete(command, BUILT),
+            "hello\n0\n127.0.0.1:1/\nthe site's certificates"
+        );
     }
-    let [build] = &yard.builds()[..] else { panic!("expected one build") };
+    let [build] = &yard.builds()[..] else {
+        panic!("expected one build")
+    };
     assert_contains(yard.logs(build), &[r#"RUN cp "$PIP_CERT""#]);
     for image in yard.owned("images") {
         let recorded = stdout(&mut yard.docker(&["history", "--no-trunc", &image]))
@@ -69,11 +84,20 @@ ENTRYPOINT ["false"]"#;
 #[test]
 fn a_build_that_only_claims_success_fails_with_its_last_lines_and_is_not_cached() {
     let yard = Yard::new();
-    yard.write("docker/Dockerfile", format!("FROM {IMAGE}\nRUN echo Successfully built $(echo cba | rev) && false"));
+    yard.write(
+        "docker/Dockerfile",
+        format!("FROM {IMAGE}\nRUN echo Successfully built $(echo cba | rev) && false"),
+    );
     for builds in 1..=2 {
         let name = yard.submit("true", BUILT);
-        assert_contains(yard.expect(&name, "Failed"), &["Successfully built abc", "exit code: 1"]);
-        assert_eq!((yard.show(&name)["exit_code"].is_null(), yard.builds().len()), (true, builds));
+        assert_contains(
+            yard.expect(&name, "Failed"),
+            &["Successfully built abc", "exit code: 1"],
+        );
+        assert_eq!(
+            (yard.show(&name)["exit_code"].is_null(), yard.builds().len()),
+            (true, builds)
+        );
     }
     yard.assert_nothing_is_left();
 }
@@ -82,7 +106,10 @@ fn a_build_that_only_claims_success_fails_with_its_last_lines_and_is_not_cached(
 #[test]
 fn a_build_that_hangs_streams_its_log_and_fails_every_waiting_run_with_the_time_limit() {
     let yard = Yard::with_config("build_timeout_seconds = 30\nserverless_max_nodes = 2");
-    yard.write("docker/Dockerfile", format!("FROM {IMAGE}\nRUN echo step-$((6 * 7)) && sleep 86397"));
+    yard.write(
+        "docker/Dockerfile",
+        format!("FROM {IMAGE}\nRUN echo step-$((6 * 7)) && sleep 86397"),
+    );
     let runs = [(); 3].map(|()| yard.submit("true", BUILT));
     let follower = yard.start(&format!("job stream -n {}", runs[1]));
     follower.stderr.wait_for("step-42");
@@ -90,12 +117,18 @@ fn a_build_that_hangs_streams_its_log_and_fails_every_waiting_run_with_the_time_
     for name in &runs {
         assert_contains(yard.expect(name, "Failed"), &["time limit of 30 s"]);
     }
-    assert_eq!((follower.finish().status.code(), yard.builds().len()), (Some(1), 1));
+    assert_eq!(
+        (follower.finish().status.code(), yard.builds().len()),
+        (Some(1), 1)
+    );
     let is_sleeping = |entry: std::fs::DirEntry| {
         text(&std::fs::read(entry.path().join("cmdline")).unwrap_or_default()).contains("86397")
     };
     crate::support::wait_until("the hung step to end", || {
-        !std::fs::read_dir("/proc").unwrap().flatten().any(is_sleeping)
+        !std::fs::read_dir("/proc")
+            .unwrap()
+            .flatten()
+            .any(is_sleeping)
     });
     yard.assert_nothing_is_left();
 }
@@ -105,6 +138,9 @@ fn without_an_engine_an_image_or_a_dockerfile_is_refused_with_the_remedy() {
     let yard = Yard::new().without_docker();
     yard.write("docker/Dockerfile", format!("FROM {IMAGE}"));
     for environment in [IN_CONTAINER, BUILT] {
-        assert_contains(yard.expect(&yard.submit("true", environment), "Failed"), &["needs Docker", "conda_file"]);
+        assert_contains(
+            yard.expect(&yard.submit("true", environment), "Failed"),
+            &["needs Docker", "conda_file"],
+        );
     }
 }

@@ -12,12 +12,21 @@ use crate::support::{
 };
 
 fn create(yard: &Yard, name: &str, settings: &str) {
-    yard.write("instance.yml", format!("name: {name}\ntype: computeinstance\n{ON_HOST}\n{settings}"));
-    assert_eq!(yard.json("compute create -f instance.yml")["state"], "Running");
+    yard.write(
+        "instance.yml",
+        format!("name: {name}\ntype: computeinstance\n{ON_HOST}\n{settings}"),
+    );
+    assert_eq!(
+        yard.json("compute create -f instance.yml")["state"],
+        "Running"
+    );
 }
 
 fn shell(yard: &Yard, place: &str, script: &str) -> Command {
-    let mut command = yard.command(&format!("{} --", place.replacen(' ', " connect-ssh -n ", 1)));
+    let mut command = yard.command(&format!(
+        "{} --",
+        place.replacen(' ', " connect-ssh -n ", 1)
+    ));
     command.arg(script);
     command
 }
@@ -30,7 +39,17 @@ fn state(yard: &Yard, name: &str) -> Value {
 fn browse(yard: &Yard, link: &str, path: &str) -> Output {
     let site = link.split_once("/?").unwrap().0;
     let mut curl = Command::new("curl");
-    curl.args(["-sf", "--noproxy", "*", "-b", "", "-o", "/dev/null", link.trim(), &format!("{site}{path}")]);
+    curl.args([
+        "-sf",
+        "--noproxy",
+        "*",
+        "-b",
+        "",
+        "-o",
+        "/dev/null",
+        link.trim(),
+        &format!("{site}{path}"),
+    ]);
     curl.current_dir(yard.path("")).output().unwrap()
 }
 
@@ -43,24 +62,55 @@ fn its_home_outlasts_a_stop_and_its_user_is_signed_in() {
   creation_script: {path: create.sh, command: once}
   startup_script: {command: 'echo started >>notes; ! [ -e broken ]'}";
     create(&yard, "desk", scripts);
-    assert_contains(yard.refused("compute create -n desk --type amlcompute", 1), &["instance"]);
+    assert_contains(
+        yard.refused("compute create -n desk --type amlcompute", 1),
+        &["instance"],
+    );
     let sh = |script: &str| stdout(&mut shell(&yard, "compute desk", script));
-    assert_eq!(sh("runyard compute show -n desk --query state -o tsv"), "Running\n");
+    assert_eq!(
+        sh("runyard compute show -n desk --query state -o tsv"),
+        "Running\n"
+    );
     let track = "import mlflow; run = mlflow.start_run(); mlflow.log_metric('r2', 0.5); print(run.info.run_id)";
-    let tracked = sh(&format!("MLFLOW_DISABLE_TELEMETRY=true python -c \"{track}\""));
-    assert_eq!(yard.json(&format!("job metrics -n {}", tracked.lines().next().unwrap()))["r2"][0]["value"], 0.5);
+    let tracked = sh(&format!(
+        "MLFLOW_DISABLE_TELEMETRY=true python -c \"{track}\""
+    ));
+    assert_eq!(
+        yard.json(&format!(
+            "job metrics -n {}",
+            tracked.lines().next().unwrap()
+        ))["r2"][0]["value"],
+        0.5
+    );
 
     yard.crash_scheduler();
     wait_until("it to be found again", || state(&yard, "desk") == "Running");
     assert_eq!(yard.json("compute stop -n desk")["state"], "Stopped");
-    wait_until("its node to go", || yard.list("compute list-nodes -n desk").is_empty());
-    assert_contains(yard.refused("compute open -n desk", 1), &["not running", "compute start"]);
+    wait_until("its node to go", || {
+        yard.list("compute list-nodes -n desk").is_empty()
+    });
+    assert_contains(
+        yard.refused("compute open -n desk", 1),
+        &["not running", "compute start"],
+    );
     yard.ok("compute start -n desk");
-    assert_eq!(sh("cat notes; touch broken"), "created once\nstarted\nstarted\n");
-    assert_contains(yard.refused("compute restart -n desk", 1), &["startup_script ended with the code 1"]);
-    assert_eq!(yard.json("compute list --query [?name=='desk'].state"), json!(["Failed"]));
+    assert_eq!(
+        sh("cat notes; touch broken"),
+        "created once\nstarted\nstarted\n"
+    );
+    assert_contains(
+        yard.refused("compute restart -n desk", 1),
+        &["startup_script ended with the code 1"],
+    );
+    assert_eq!(
+        yard.json("compute list --query [?name=='desk'].state"),
+        json!(["Failed"])
+    );
 
-    assert_contains(yard.refused("compute delete -n desk", 1), &["home folder", "--yes"]);
+    assert_contains(
+        yard.refused("compute delete -n desk", 1),
+        &["home folder", "--yes"],
+    );
     yard.ok("compute delete -n desk --yes");
     assert!(!yard.path("home/instances/desk").exists());
     yard.assert_nothing_is_left();
@@ -70,12 +120,23 @@ fn its_home_outlasts_a_stop_and_its_user_is_signed_in() {
 #[test]
 fn only_its_user_enters_it_or_sends_it_jobs_and_those_take_turns() {
     let yard = Yard::new().with_serving_python();
-    let (ana, ben) = (yard.user("ana", "--role member"), yard.user("ben", "--role member"));
-    create(&yard, "desk", "user: ana\nallow_host_environment: true\nenvironment_variables: {HF_TOKEN: hf_private}");
+    let (ana, ben) = (
+        yard.user("ana", "--role member"),
+        yard.user("ben", "--role member"),
+    );
+    create(
+        &yard,
+        "desk",
+        "user: ana\nallow_host_environment: true\nenvironment_variables: {HF_TOKEN: hf_private}",
+    );
     let on_desk = format!("{ON_HOST}\ncompute: desk");
     for other in [&ben, &yard] {
         let job = format!("job create -f {}", other.job("true", &on_desk));
-        for command in ["compute open -n desk", "compute connect-ssh -n desk -- true", &job] {
+        for command in [
+            "compute open -n desk",
+            "compute connect-ssh -n desk -- true",
+            &job,
+        ] {
             assert_contains(other.refused(command, 1), &["belongs to ana"]);
         }
     }
@@ -87,12 +148,18 @@ fn only_its_user_enters_it_or_sends_it_jobs_and_those_take_turns() {
     assert!(!ben.ok("compute list").contains("hf_private"));
     let link = ana.ok("compute open -n desk --print-url");
     assert_eq!(text(&browse(&ana, &link, "/api/kernels").stdout), "[]");
-    assert!(!browse(&ben, &link, "/api/kernels").status.success(), "a link works once");
+    assert!(
+        !browse(&ben, &link, "/api/kernels").status.success(),
+        "a link works once"
+    );
 
     let [first, second] = [(); 2].map(|()| ana.submit(&format!("echo began; {GATE}"), &on_desk));
     ana.wait_for_log(&first, "began");
     assert_eq!(ana.show(&second)["status"], "Queued");
-    assert_contains(ana.refused("compute stop -n desk", 1), &["has jobs", "--force"]);
+    assert_contains(
+        ana.refused("compute stop -n desk", 1),
+        &["has jobs", "--force"],
+    );
     yard.open_gates();
     ana.expect(&first, "Completed");
     ana.wait_for_log(&second, "began");
@@ -103,7 +170,11 @@ fn only_its_user_enters_it_or_sends_it_jobs_and_those_take_turns() {
     ana.piped("login", &brief);
     ana.ok("compute start -n desk");
     let mut tokens = ana.list("token list --query sort_by(@,&created_at)[].expires_at");
-    assert_eq!(tokens.pop(), tokens.pop(), "the instance's token ends with the one that started it");
+    assert_eq!(
+        tokens.pop(),
+        tokens.pop(),
+        "the instance's token ends with the one that started it"
+    );
 }
 
 /// The idle one starts later, so the busy one has outlasted its own limit once that has stopped.
@@ -115,16 +186,32 @@ fn a_detached_busy_process_keeps_it_up_and_an_idle_kernel_does_not() {
     let start_kernel = |name: &str| {
         let link = yard.ok(&format!("compute open -n {name} --print-url"));
         let kernels = format!("{}/api/kernels", link.split_once("/?").unwrap().0);
-        stdout(Command::new("curl").args(["-sf", "--noproxy", "*", "-c"]).arg(yard.path("jar")).arg(link.trim()));
-        stdout(Command::new("curl").args(["-sf", "--noproxy", "*", "-d", "{}", &kernels, "-b"]).arg(yard.path("jar")));
+        stdout(
+            Command::new("curl")
+                .args(["-sf", "--noproxy", "*", "-c"])
+                .arg(yard.path("jar"))
+                .arg(link.trim()),
+        );
+        stdout(
+            Command::new("curl")
+                .args(["-sf", "--noproxy", "*", "-d", "{}", &kernels, "-b"])
+                .arg(yard.path("jar")),
+        );
     };
     let spin = "setsid sh -c 'until [ -e rest ]; do :; done' </dev/null >/dev/null 2>&1 &";
-    create(&yard, "busy", &format!("{limit}\nsetup_scripts: {{startup_script: {{command: \"{spin}\"}}}}"));
+    create(
+        &yard,
+        "busy",
+        &format!("{limit}\nsetup_scripts: {{startup_script: {{command: \"{spin}\"}}}}"),
+    );
     start_kernel("busy");
     create(&yard, "idle", limit);
     start_kernel("idle");
     wait_until("the idle one to stop", || state(&yard, "idle") == "Stopped");
-    assert_contains(yard.ok("compute show -n idle --query reason"), &["idle for 10 s"]);
+    assert_contains(
+        yard.ok("compute show -n idle --query reason"),
+        &["idle for 10 s"],
+    );
     assert_eq!(state(&yard, "busy"), "Running");
     stdout(&mut shell(&yard, "compute busy", "touch ~/rest"));
     wait_until("the other to stop", || state(&yard, "busy") == "Stopped");
@@ -138,13 +225,25 @@ fn a_schedule_starts_it_on_an_attached_machine_with_the_home_that_was_saved() {
     let _machine = yard.attach("box", &yard.pool());
     let place = "provider: pool\nsize: Standard_D1_v2\nallow_host_environment: true";
     create(&yard, "desk", place);
-    stdout(&mut shell(&yard, "compute desk", "mkdir -p work/empty; seq 3 >work/notes; ln -s work/notes link"));
+    stdout(&mut shell(
+        &yard,
+        "compute desk",
+        "mkdir -p work/empty; seq 3 >work/notes; ln -s work/notes link",
+    ));
     yard.ok("compute stop -n desk");
     let schedule = "schedules: {compute_start_stop: [{action: start, trigger: {type: cron, expression: '* * * * *'}}]}";
-    yard.write("instance.yml", format!("name: desk\ntype: computeinstance\n{ON_HOST}\n{place}\n{schedule}"));
+    yard.write(
+        "instance.yml",
+        format!("name: desk\ntype: computeinstance\n{ON_HOST}\n{place}\n{schedule}"),
+    );
     yard.ok("compute update -f instance.yml");
-    wait_until("its schedule to start it", || state(&yard, "desk") == "Running");
-    assert_eq!(stdout(&mut shell(&yard, "compute desk", "cat link; ls work")), "1\n2\n3\nempty\nnotes\n");
+    wait_until("its schedule to start it", || {
+        state(&yard, "desk") == "Running"
+    });
+    assert_eq!(
+        stdout(&mut shell(&yard, "compute desk", "cat link; ls work")),
+        "1\n2\n3\nempty\nnotes\n"
+    );
     yard.ok("compute delete -n desk --yes");
 }
 
@@ -154,12 +253,21 @@ fn a_schedule_starts_it_on_an_attached_machine_with_the_home_that_was_saved() {
 fn the_usual_environment_has_its_home_saved_while_it_runs_and_whole_when_it_stops() {
     let yard = Yard::with_config("save_outputs_seconds = 1").unprivileged();
     let _machine = yard.attach("box", &yard.pool());
-    yard.ok("compute create -n desk --type computeinstance --size Standard_D1_v2 --set provider=pool");
+    yard.ok(
+        "compute create -n desk --type computeinstance --size Standard_D1_v2 --set provider=pool",
+    );
     let sh = |script: &str| stdout(&mut shell(&yard, "compute desk", script));
-    sh("mkdir -m 700 .ssh; echo key >.ssh/id; git init -q project; echo $((6 * 7)) findings >project/notes");
-    wait_until("the notes to be saved", || !yard.files_with("home/blobs", "42 findings").is_empty());
+    sh(
+        "mkdir -m 700 .ssh; echo key >.ssh/id; git init -q project; echo $((6 * 7)) findings >project/notes",
+    );
+    wait_until("the notes to be saved", || {
+        !yard.files_with("home/blobs", "42 findings").is_empty()
+    });
     yard.ok("compute restart -n desk");
-    assert_eq!(sh("cat .ssh/id project/notes; stat -c %a .ssh"), "key\n42 findings\n700\n");
+    assert_eq!(
+        sh("cat .ssh/id project/notes; stat -c %a .ssh"),
+        "key\n42 findings\n700\n"
+    );
     yard.ok("compute delete -n desk --yes");
 }
 
@@ -169,21 +277,42 @@ fn ssh_reaches_it_through_a_proxy_command_and_forwards_ports() {
     let yard = Yard::new().with_serving_python();
     create(&yard, "desk", "");
     let ssh = |flags: &[&str]| {
-        let proxy = format!("ProxyCommand='{}' compute connect-ssh -n desk", env!("CARGO_BIN_EXE_runyard"));
+        let proxy = format!(
+            "ProxyCommand='{}' compute connect-ssh -n desk",
+            env!("CARGO_BIN_EXE_runyard")
+        );
         let mut ssh = Command::new("ssh");
-        ssh.args(["-F", "none", "-o", &proxy, "-o", "BatchMode=yes", "-o", "StrictHostKeyChecking=accept-new"]);
-        ssh.args(["-o", "UserKnownHostsFile=known"]).args(flags).current_dir(yard.path(""));
-        ssh.env("RUNYARD_HOME", yard.path("home")).env_remove("RUNYARD_SERVER");
+        ssh.args([
+            "-F",
+            "none",
+            "-o",
+            &proxy,
+            "-o",
+            "BatchMode=yes",
+            "-o",
+            "StrictHostKeyChecking=accept-new",
+        ]);
+        ssh.args(["-o", "UserKnownHostsFile=known"])
+            .args(flags)
+            .current_dir(yard.path(""));
+        ssh.env("RUNYARD_HOME", yard.path("home"))
+            .env_remove("RUNYARD_SERVER");
         ssh
     };
     yard.write("numbers", lines(1..=500_000));
-    let copied = stdout(ssh(&["desk", "cat"]).stdin(std::fs::File::open(yard.path("numbers")).unwrap()));
+    let copied =
+        stdout(ssh(&["desk", "cat"]).stdin(std::fs::File::open(yard.path("numbers")).unwrap()));
     assert!(copied == lines(1..=500_000));
     let ended = ssh(&["-tt", "desk", "tty; exit 7"]).output().unwrap();
-    assert!(text(&ended.stdout).starts_with("/dev/pts/") && ended.status.code() == Some(7), "{ended:?}");
+    assert!(
+        text(&ended.stdout).starts_with("/dev/pts/") && ended.status.code() == Some(7),
+        "{ended:?}"
+    );
     // All that a terminal holds arrives, and what is left behind does not keep it open.
     let script = "trap '' HUP; while printf . ; do sleep 0.05; done & seq 100000";
-    let printed = Background::start(ssh(&["-tt", "desk", script]).stdin(Stdio::null())).finish().stdout;
+    let printed = Background::start(ssh(&["-tt", "desk", script]).stdin(Stdio::null()))
+        .finish()
+        .stdout;
     assert!(text(&printed).replace(['\r', '.'], "") == lines(1..=100_000));
     let port = stdout(&mut ssh(&["desk", "echo $RUNYARD_PORT_jupyter"]));
     let mut forward = ssh(&["-W", &format!("localhost:{}", port.trim()), "desk"]);
@@ -198,21 +327,38 @@ fn ssh_reaches_it_through_a_proxy_command_and_forwards_ports() {
 fn a_job_in_a_container_has_a_shell_and_serves_its_own_page() {
     let yard = Yard::new();
     let command = format!("echo 0.25 >loss; httpd -p 127.0.0.1:8099; echo began; {GATE}");
-    let name = yard.submit(&command, &format!("{IN_CONTAINER}\nservices: {{board: {{type: custom, port: 8099}}}}"));
+    let name = yard.submit(
+        &command,
+        &format!("{IN_CONTAINER}\nservices: {{board: {{type: custom, port: 8099}}}}"),
+    );
     yard.wait_for_log(&name, "began");
     let place = format!("job {name}");
-    let ended = shell(&yard, &place, "cat loss; echo $MLFLOW_RUN_ID >&2; exit 3").output().unwrap();
+    let ended = shell(&yard, &place, "cat loss; echo $MLFLOW_RUN_ID >&2; exit 3")
+        .output()
+        .unwrap();
     assert_eq!(
-        json!([text(&ended.stdout), text(&ended.stderr).trim(), ended.status.code()]),
+        json!([
+            text(&ended.stdout),
+            text(&ended.stderr).trim(),
+            ended.status.code()
+        ]),
         json!(["0.25\n", name, 3])
     );
-    let link = yard.ok(&format!("job show-services -n {name} --query board.endpoint -o tsv"));
+    let link = yard.ok(&format!(
+        "job show-services -n {name} --query board.endpoint -o tsv"
+    ));
     assert_eq!(text(&browse(&yard, &link, "/loss").stdout), "0.25\n");
     let member = yard.user("ben", "--role member");
-    assert_contains(member.refused(&format!("job connect-ssh -n {name} -- true"), 1), &["belongs to"]);
+    assert_contains(
+        member.refused(&format!("job connect-ssh -n {name} -- true"), 1),
+        &["belongs to"],
+    );
     yard.open_gates();
     yard.expect(&name, "Completed");
-    assert_contains(yard.refused(&format!("job connect-ssh -n {name} -- true"), 1), &["is not running"]);
+    assert_contains(
+        yard.refused(&format!("job connect-ssh -n {name} -- true"), 1),
+        &["is not running"],
+    );
     yard.assert_nothing_is_left();
 }
 
@@ -220,17 +366,32 @@ fn a_job_in_a_container_has_a_shell_and_serves_its_own_page() {
 #[test]
 fn a_viewer_sees_a_jobs_tensorboard_which_ends_with_the_job() {
     let yard = Yard::new().with_serving_python();
-    let services = "services: {board: {type: tensor_board, log_dir: curves}, lab: {type: jupyter_lab}}";
-    let name = yard.submit(&format!("echo began; {GATE}"), &format!("{ON_HOST}\n{services}"));
+    let services =
+        "services: {board: {type: tensor_board, log_dir: curves}, lab: {type: jupyter_lab}}";
+    let name = yard.submit(
+        &format!("echo began; {GATE}"),
+        &format!("{ON_HOST}\n{services}"),
+    );
     yard.wait_for_log(&name, "began");
     let viewer = yard.user("vera", "--role viewer");
     let get = |user: &Yard, service: &str, path| {
-        let link = user.ok(&format!("job show-services -n {name} --query {service}.endpoint -o tsv"));
+        let link = user.ok(&format!(
+            "job show-services -n {name} --query {service}.endpoint -o tsv"
+        ));
         text(&browse(user, &link, path).stdout)
     };
-    wait_until("TensorBoard to answer", || get(&viewer, "board", "/data/logdir").contains("curves"));
-    wait_until("JupyterLab to answer", || get(&yard, "lab", "/api/kernels") == "[]");
-    assert_contains(viewer.ok(&format!("job show-services -n {name} --query lab.error_message")), &["belongs to"]);
+    wait_until("TensorBoard to answer", || {
+        get(&viewer, "board", "/data/logdir").contains("curves")
+    });
+    wait_until("JupyterLab to answer", || {
+        get(&yard, "lab", "/api/kernels") == "[]"
+    });
+    assert_contains(
+        viewer.ok(&format!(
+            "job show-services -n {name} --query lab.error_message"
+        )),
+        &["belongs to"],
+    );
     yard.open_gates();
     yard.expect(&name, "Completed");
     assert_eq!(yard.logs(&name), "began\n");

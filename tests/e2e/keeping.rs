@@ -20,23 +20,38 @@ fn writing_to(path: &str, more: &str) -> String {
 
 /// Each file at the path, with its content.
 fn read(yard: &Yard, path: &str) -> String {
-    yard.complete("cd \"${{inputs.d}}\"; grep -r . | sort", &format!("{ON_HOST}\ninputs: {{d: {{path: '{path}'}}}}"))
+    yard.complete(
+        "cd \"${{inputs.d}}\"; grep -r . | sort",
+        &format!("{ON_HOST}\ninputs: {{d: {{path: '{path}'}}}}"),
+    )
 }
 
 fn create_lake(yard: &Yard, port: u16) {
     let place = format!("name: lake\ntype: s3\nbucket: bucket\nendpoint: http://127.0.0.1:{port}");
-    yard.write("lake.yml", format!("{place}\ncredentials: {{access_key_id: runyard, secret_access_key: {PASSWORD}}}"));
+    yard.write(
+        "lake.yml",
+        format!("{place}\ncredentials: {{access_key_id: runyard, secret_access_key: {PASSWORD}}}"),
+    );
     yard.ok("datastore create -f lake.yml");
 }
 
 fn create_share(yard: &Yard) {
     fs::create_dir(yard.path("share")).unwrap();
-    yard.write("share.yml", format!("name: share\ntype: folder\npath: {}", yard.path("share").display()));
+    yard.write(
+        "share.yml",
+        format!(
+            "name: share\ntype: folder\npath: {}",
+            yard.path("share").display()
+        ),
+    );
     yard.ok("datastore create -f share.yml");
 }
 
 fn own_files(yard: &Yard, run: &str) -> Vec<String> {
-    yard.file_paths(run).into_iter().filter(|path| !path.contains("_logs/")).collect()
+    yard.file_paths(run)
+        .into_iter()
+        .filter(|path| !path.contains("_logs/"))
+        .collect()
 }
 
 #[needs(docker)]
@@ -47,18 +62,31 @@ fn what_a_job_leaves_in_its_working_folder_is_kept_and_its_code_is_no_result() {
         yard.write(path, "from the laptop");
     }
     for environment in [IN_CONTAINER, ON_HOST] {
-        let command = "mkdir checkpoints; echo best >checkpoints/best.pt; echo more >>notes; exit 1";
+        let command =
+            "mkdir checkpoints; echo best >checkpoints/best.pt; echo more >>notes; exit 1";
         let run = yard.submit(command, &format!("{environment}\ncode: src"));
         yard.expect(&run, "Failed");
-        assert_eq!(own_files(&yard, &run), ["workdir/checkpoints/best.pt", "workdir/notes"]);
+        assert_eq!(
+            own_files(&yard, &run),
+            ["workdir/checkpoints/best.pt", "workdir/notes"]
+        );
         yard.ok(&format!("job download --all -n {run} -p {run}"));
-        assert_eq!(yard.read(&format!("{run}/workdir/checkpoints/best.pt")), "best\n");
+        assert_eq!(
+            yard.read(&format!("{run}/workdir/checkpoints/best.pt")),
+            "best\n"
+        );
     }
 
-    let large = yard.submit("seq 100000 >large; echo small >small", &format!("{ON_HOST}\nkeep_workdir: 1KB"));
+    let large = yard.submit(
+        "seq 100000 >large; echo small >small",
+        &format!("{ON_HOST}\nkeep_workdir: 1KB"),
+    );
     yard.expect(&large, "Completed");
     assert_eq!(own_files(&yard, &large), ["workdir/small"]);
-    assert_contains(yard.show(&large)["warnings"].to_string(), &["large", "keep_workdir"]);
+    assert_contains(
+        yard.show(&large)["warnings"].to_string(),
+        &["large", "keep_workdir"],
+    );
     assert_contains(yard.files_with("home/cache/kept", "99999"), &["large"]);
 }
 
@@ -66,13 +94,20 @@ fn what_a_job_leaves_in_its_working_folder_is_kept_and_its_code_is_no_result() {
 fn a_download_does_not_mix_two_runs() {
     let yard = Yard::new();
     for name in ["a", "b"] {
-        yard.ok(&format!("job create --stream -n {name} -f {}", yard.job(&format!("echo >outputs/{name}"), ON_HOST)));
+        yard.ok(&format!(
+            "job create --stream -n {name} -f {}",
+            yard.job(&format!("echo >outputs/{name}"), ON_HOST)
+        ));
     }
     yard.ok("job download -n a");
     assert_contains(yard.refused("job download -n b", 1), &["--overwrite"]);
-    assert!(yard.path("artifacts/outputs/a").exists() && !yard.path("artifacts/outputs/b").exists());
+    assert!(
+        yard.path("artifacts/outputs/a").exists() && !yard.path("artifacts/outputs/b").exists()
+    );
     yard.ok("job download -n b --overwrite");
-    assert!(!yard.path("artifacts/outputs/a").exists() && yard.path("artifacts/outputs/b").exists());
+    assert!(
+        !yard.path("artifacts/outputs/a").exists() && yard.path("artifacts/outputs/b").exists()
+    );
 }
 
 #[needs(minio)]
@@ -84,22 +119,47 @@ fn an_output_replaces_an_earlier_runs_files_and_nobody_elses() {
     for store in ["workspaceblobstore", "lake", "share"] {
         let place = format!("{store}/paths/out");
         let write = |name: &str, more| {
-            yard.complete(&format!("echo {name} >\"${{{{outputs.o}}}}/{name}\""), &writing_to(&place, more));
+            yard.complete(
+                &format!("echo {name} >\"${{{{outputs.o}}}}/{name}\""),
+                &writing_to(&place, more),
+            );
             read(&yard, &format!("azureml://datastores/{place}"))
         };
-        assert_eq!([write("a", ""), write("b", "")], ["a:a\n", "b:b\n"], "{store}");
-        assert_contains(yard.expect(&yard.submit("true", &writing_to(&place, "")), "Failed"), &["wrote no file"]);
+        assert_eq!(
+            [write("a", ""), write("b", "")],
+            ["a:a\n", "b:b\n"],
+            "{store}"
+        );
+        assert_contains(
+            yard.expect(&yard.submit("true", &writing_to(&place, "")), "Failed"),
+            &["wrote no file"],
+        );
         assert_eq!(write("c", "if_exists: merge"), "b:b\nc:c\n", "{store}");
     }
 
-    yard.complete("echo >${{outputs.o}}/w", &writing_to("workspaceblobstore/paths/runs/${{name}}", ""));
-    let over_runs = yard.job("echo >${{outputs.o}}/w", &writing_to("workspaceblobstore/paths/runs", ""));
-    assert_contains(yard.refused(&format!("job create -f {over_runs}"), 1), &["would replace runs/", "if_exists"]);
+    yard.complete(
+        "echo >${{outputs.o}}/w",
+        &writing_to("workspaceblobstore/paths/runs/${{name}}", ""),
+    );
+    let over_runs = yard.job(
+        "echo >${{outputs.o}}/w",
+        &writing_to("workspaceblobstore/paths/runs", ""),
+    );
+    assert_contains(
+        yard.refused(&format!("job create -f {over_runs}"), 1),
+        &["would replace runs/", "if_exists"],
+    );
 
     yard.write("labels/precious", "by hand\n");
     yard.ok("datastore upload -p labels -t labels");
-    let over_labels = yard.job("echo >${{outputs.o}}/new", &writing_to("workspaceblobstore/paths/labels", ""));
-    assert_contains(yard.refused(&format!("job create -f {over_labels}"), 1), &["precious", "if_exists"]);
+    let over_labels = yard.job(
+        "echo >${{outputs.o}}/new",
+        &writing_to("workspaceblobstore/paths/labels", ""),
+    );
+    assert_contains(
+        yard.refused(&format!("job create -f {over_labels}"), 1),
+        &["precious", "if_exists"],
+    );
 }
 
 #[needs(minio)]
@@ -109,34 +169,58 @@ fn a_file_that_somebody_has_added_to_a_result_in_a_bucket_is_not_deleted() {
     create_lake(&yard, minio.port);
     let nightly = writing_to("lake/paths/out", "");
     yard.complete("echo first >${{outputs.o}}/w", &nightly);
-    yard.complete("echo other >${{outputs.o}}/labels", &writing_to("lake/paths/out/eval", ""));
+    yard.complete(
+        "echo other >${{outputs.o}}/labels",
+        &writing_to("lake/paths/out/eval", ""),
+    );
     let second = yard.submit("echo second >${{outputs.o}}/w", &nightly);
-    assert_contains(yard.expect(&second, "Failed"), &["no completed run has written", "if_exists"]);
-    assert_eq!(read(&yard, "azureml://datastores/lake/paths/out"), "eval/labels:other\nw:first\n");
+    assert_contains(
+        yard.expect(&second, "Failed"),
+        &["no completed run has written", "if_exists"],
+    );
+    assert_eq!(
+        read(&yard, "azureml://datastores/lake/paths/out"),
+        "eval/labels:other\nw:first\n"
+    );
 }
 
 #[needs(minio)]
 #[test]
-fn a_fault_in_one_output_spoils_no_other_and_a_replaced_result_is_not_passed_off_as_the_earlier_runs() {
+fn a_fault_in_one_output_spoils_no_other_and_a_replaced_result_is_not_passed_off_as_the_earlier_runs()
+ {
     let (yard, minio) = (Yard::new(), Minio::start());
     create_lake(&yard, minio.port);
     let lake = "azureml://datastores/lake/paths";
-    let two = format!("{ON_HOST}\noutputs: {{a: {{path: '{lake}/a'}}, b: {{type: uri_file, path: '{lake}/b'}}}}");
+    let two = format!(
+        "{ON_HOST}\noutputs: {{a: {{path: '{lake}/a'}}, b: {{type: uri_file, path: '{lake}/b'}}}}"
+    );
     let first = yard.submit("echo first | tee ${{outputs.a}}/w ${{outputs.b}}", &two);
     yard.expect(&first, "Completed");
     let failed = yard.submit("echo half >${{outputs.a}}/w", &two);
     yard.expect(&failed, "Failed");
-    assert_eq!(read(&yard, &format!("azureml://jobs/{first}/outputs/a")), "w:first\n");
-    assert_eq!(read(&yard, &format!("azureml://jobs/{failed}/outputs/a")), "w:half\n");
+    assert_eq!(
+        read(&yard, &format!("azureml://jobs/{first}/outputs/a")),
+        "w:first\n"
+    );
+    assert_eq!(
+        read(&yard, &format!("azureml://jobs/{failed}/outputs/a")),
+        "w:half\n"
+    );
 
     yard.complete("echo second | tee ${{outputs.a}}/w ${{outputs.b}}", &two);
     let stale = format!("data create -n stale -p azureml://jobs/{first}/outputs/a");
     assert_contains(yard.refused(&stale, 1), &["a later run has written"]);
     let nested = yard.job("true", &two.replace("paths/b", "paths/a/b"));
-    assert_contains(yard.refused(&format!("job create -f {nested}"), 2), &["the output b lies there"]);
+    assert_contains(
+        yard.refused(&format!("job create -f {nested}"), 2),
+        &["the output b lies there"],
+    );
 
     yard.ok(&format!("data create -n all -p {lake}/"));
-    assert_contains(yard.expect(&yard.submit("true", &two), "Failed"), &["would write over all:1"]);
+    assert_contains(
+        yard.expect(&yard.submit("true", &two), "Failed"),
+        &["would write over all:1"],
+    );
 }
 
 #[test]
@@ -144,7 +228,9 @@ fn a_command_on_a_share_starts_with_an_empty_output_and_its_failure_leaves_the_e
     let yard = Yard::new();
     create_share(&yard);
     let nightly = writing_to("share/paths/out", "");
-    let unless_there = |word: &str| format!("cd \"${{{{outputs.o}}}}\"; mkdir -p d; [ -e d/w ] || echo {word} >d/w");
+    let unless_there = |word: &str| {
+        format!("cd \"${{{{outputs.o}}}}\"; mkdir -p d; [ -e d/w ] || echo {word} >d/w")
+    };
     yard.complete(&unless_there("first"), &nightly);
     yard.complete(&unless_there("second"), &nightly);
     assert_eq!(yard.read("share/out/d/w"), "second\n");
@@ -153,14 +239,23 @@ fn a_command_on_a_share_starts_with_an_empty_output_and_its_failure_leaves_the_e
     let failed = yard.submit(&format!("{}; exit 1", unless_there("half")), &nightly);
     yard.expect(&failed, "Failed");
     assert_eq!(yard.read("share/out/d/w"), "second\n");
-    assert_eq!(yard.read(&format!("share/.out.failed-{failed}-1/d/w")), "half\n");
+    assert_eq!(
+        yard.read(&format!("share/.out.failed-{failed}-1/d/w")),
+        "half\n"
+    );
 
     yard.write("share/out/d/w", "by hand\n");
     let third = yard.submit(&unless_there("third"), &nightly);
     yard.expect(&third, "Completed");
-    assert_eq!(yard.read(&format!("share/.out.before-{third}/d/w")), "by hand\n");
+    assert_eq!(
+        yard.read(&format!("share/.out.before-{third}/d/w")),
+        "by hand\n"
+    );
     let download = yard.output(&format!("job download -n {third} --all"));
-    assert_contains(crate::support::text(&download.stderr), &["The output o is at", "share/out"]);
+    assert_contains(
+        crate::support::text(&download.stderr),
+        &["The output o is at", "share/out"],
+    );
 }
 
 #[test]
@@ -176,16 +271,26 @@ fn a_link_to_a_folder_of_links_and_a_copy_with_its_time_are_kept() {
     );
     let run = yard.submit(&command, &format!("{ON_HOST}\ncode: src"));
     yard.expect(&run, "Completed");
-    assert_eq!(["outputs/model/w", "outputs/conf"].map(|path| yard.artifact(&run, path)), ["weights\n", "rate\n"]);
+    assert_eq!(
+        ["outputs/model/w", "outputs/conf"].map(|path| yard.artifact(&run, path)),
+        ["weights\n", "rate\n"]
+    );
 }
 
 #[test]
 fn a_failed_try_on_a_share_is_not_in_the_result() {
     let yard = Yard::new();
     create_share(&yard);
-    let command = "echo >\"${{outputs.o}}/try-$RUNYARD_ATTEMPT_NUMBER\"; [ $RUNYARD_ATTEMPT_NUMBER = 2 ]";
-    yard.complete(command, &format!("{}\nretries: 1", writing_to("share/paths/out", "")));
-    assert_eq!(children(yard.path("share/out")).collect::<Vec<_>>(), [yard.path("share/out/try-2")]);
+    let command =
+        "echo >\"${{outputs.o}}/try-$RUNYARD_ATTEMPT_NUMBER\"; [ $RUNYARD_ATTEMPT_NUMBER = 2 ]";
+    yard.complete(
+        command,
+        &format!("{}\nretries: 1", writing_to("share/paths/out", "")),
+    );
+    assert_eq!(
+        children(yard.path("share/out")).collect::<Vec<_>>(),
+        [yard.path("share/out/try-2")]
+    );
 }
 
 #[needs(minio)]
@@ -193,15 +298,33 @@ fn a_failed_try_on_a_share_is_not_in_the_result() {
 fn only_a_completed_run_publishes_and_never_over_a_version() {
     let (yard, minio) = (Yard::new(), Minio::start());
     create_lake(&yard, minio.port);
-    yard.complete("echo good >${{outputs.o}}/w", &writing_to("lake/paths/plain", ""));
-    let failed = yard.submit("echo half >${{outputs.o}}/w; exit 1", &writing_to("lake/paths/plain", ""));
+    yard.complete(
+        "echo good >${{outputs.o}}/w",
+        &writing_to("lake/paths/plain", ""),
+    );
+    let failed = yard.submit(
+        "echo half >${{outputs.o}}/w; exit 1",
+        &writing_to("lake/paths/plain", ""),
+    );
     yard.expect(&failed, "Failed");
-    assert_eq!(read(&yard, "azureml://datastores/lake/paths/plain"), "w:good\n");
+    assert_eq!(
+        read(&yard, "azureml://datastores/lake/paths/plain"),
+        "w:good\n"
+    );
     assert_eq!(yard.output_file(&failed, "o/w"), "half\n");
 
-    yard.complete("echo first >${{outputs.o}}/w", &writing_to("lake/paths/model", "name: model"));
-    let again = yard.job("echo second >${{outputs.o}}/w", &writing_to("lake/paths/model", "if_exists: replace"));
-    assert_contains(yard.refused(&format!("job create -f {again}"), 1), &["model:1"]);
+    yard.complete(
+        "echo first >${{outputs.o}}/w",
+        &writing_to("lake/paths/model", "name: model"),
+    );
+    let again = yard.job(
+        "echo second >${{outputs.o}}/w",
+        &writing_to("lake/paths/model", "if_exists: replace"),
+    );
+    assert_contains(
+        yard.refused(&format!("job create -f {again}"), 1),
+        &["model:1"],
+    );
     assert_eq!(read(&yard, "azureml:model:1"), "w:first\n");
 }
 
@@ -211,15 +334,24 @@ fn cancelling_while_a_bucket_hangs_keeps_every_output() {
     let (yard, minio) = (Yard::new(), Minio::start());
     let proxy = Proxy::to(minio.port);
     create_lake(&yard, proxy.port);
-    let command = format!("echo week >outputs/model; echo report >${{{{outputs.o}}}}/r; echo up; {GATE}");
+    let command =
+        format!("echo week >outputs/model; echo report >${{{{outputs.o}}}}/r; echo up; {GATE}");
     let run = yard.submit(&command, &writing_to("lake/paths/report", ""));
     yard.wait_for_log(&run, "up");
     proxy.stall();
     yard.open_gates();
-    wait_until("its own files", || yard.file_paths(&run).contains(&"outputs/model".into()));
+    wait_until("its own files", || {
+        yard.file_paths(&run).contains(&"outputs/model".into())
+    });
     yard.ok(&format!("job cancel -n {run}"));
     yard.expect(&run, "Canceled");
-    assert_eq!([yard.artifact(&run, "outputs/model"), yard.output_file(&run, "o/r")], ["week\n", "report\n"]);
+    assert_eq!(
+        [
+            yard.artifact(&run, "outputs/model"),
+            yard.output_file(&run, "o/r")
+        ],
+        ["week\n", "report\n"]
+    );
 }
 
 #[test]
@@ -227,7 +359,10 @@ fn results_that_cannot_be_stored_wait_on_the_machine_while_it_takes_other_work()
     let yard = Yard::with_config("finalize_timeout_seconds = 2");
     let _machine = yard.attach("box", &yard.pool());
     let on_pool = format!("{ON_HOST}\ncompute: pool");
-    let run = yard.submit(&format!("echo up; {GATE}; seq 500000 >outputs/model"), &on_pool);
+    let run = yard.submit(
+        &format!("echo up; {GATE}; seq 500000 >outputs/model"),
+        &on_pool,
+    );
     yard.wait_for_log(&run, "up");
     let next = yard.submit("sleep 999", &on_pool);
     fs::rename(yard.path("home/blobs"), yard.path("away")).unwrap();
@@ -247,7 +382,9 @@ fn results_that_cannot_be_stored_wait_on_the_machine_while_it_takes_other_work()
 #[test]
 fn a_replaced_checkpoint_is_freed() {
     let yard = Yard::with_config("save_outputs_seconds = 1");
-    let command = format!("for n in 1 2 3; do seq $n 300000 >t; mv t outputs/last; echo saved $n; {GATE}; rm go; done");
+    let command = format!(
+        "for n in 1 2 3; do seq $n 300000 >t; mv t outputs/last; echo saved $n; {GATE}; rm go; done"
+    );
     let run = yard.submit(&command, &format!("{ON_HOST}\nresume: true"));
     let is_stored = |first| {
         let hash = runyard_proto::blob::hash(lines(first..=300_000).as_bytes());
@@ -268,16 +405,31 @@ fn a_replaced_checkpoint_is_freed() {
 #[test]
 fn good_bytes_heal_a_damaged_blob_and_a_lost_manifest_stops_no_collection() {
     let yard = Yard::new();
-    let blobs = || children(yard.path("home/blobs")).flat_map(children).filter(|path| path.is_file());
-    let holding = |part: &str| blobs().find(|path| String::from_utf8_lossy(&fs::read(path).unwrap()).contains(part));
+    let blobs = || {
+        children(yard.path("home/blobs"))
+            .flat_map(children)
+            .filter(|path| path.is_file())
+    };
+    let holding = |part: &str| {
+        blobs().find(|path| String::from_utf8_lossy(&fs::read(path).unwrap()).contains(part))
+    };
     yard.write("src/a-script", "the code itself");
-    let job = yard.job("echo weights-$((6 * 7)) >outputs/model", &format!("{ON_HOST}\ncode: src"));
+    let job = yard.job(
+        "echo weights-$((6 * 7)) >outputs/model",
+        &format!("{ON_HOST}\ncode: src"),
+    );
     yard.ok(&format!("job create --stream -n first -f {job}"));
     fs::write(holding("weights-42").unwrap(), "weights-43\n").unwrap();
     yard.ok(&format!("job create --stream -n second -f {job}"));
-    assert_eq!(["first", "second"].map(|run| yard.artifact(run, "outputs/model")), ["weights-42\n"; 2]);
+    assert_eq!(
+        ["first", "second"].map(|run| yard.artifact(run, "outputs/model")),
+        ["weights-42\n"; 2]
+    );
 
-    yard.ok(&format!("job create --stream -n junk -f {}", yard.job("echo junk-$((1 + 1)) >outputs/j", ON_HOST)));
+    yard.ok(&format!(
+        "job create --stream -n junk -f {}",
+        yard.job("echo junk-$((1 + 1)) >outputs/j", ON_HOST)
+    ));
     fs::remove_file(holding("a-script").unwrap()).unwrap();
     yard.ok("job delete -n junk");
     yard.ok("server gc");
@@ -291,18 +443,33 @@ fn what_a_live_pipeline_a_schedule_or_a_deployment_needs_is_not_deleted() {
     create_share(&yard);
     yard.ok("compute create -n later");
     yard.piped("secret set -n KEY", "a secret");
-    yard.ok(&format!("job create --stream -n source -f {}", yard.job("echo >outputs/f", ON_HOST)));
+    yard.ok(&format!(
+        "job create --stream -n source -f {}",
+        yard.job("echo >outputs/f", ON_HOST)
+    ));
     let needy = "{command: 'true', environment: host, compute: later, environment_variables: {K: '${{secrets.KEY}}'},
        outputs: {o: {path: 'azureml://datastores/share/paths/x'}}, inputs: {i: {path: 'FROM'}}}";
     let waiting = format!("{{command: '{GATE}', environment: host, outputs: {{o: }}}}");
     let second = needy.replace("FROM", "${{parent.jobs.a.outputs.o}}");
-    yard.create("p", &format!("type: pipeline\njobs:\n  a: {waiting}\n  b: {second}"));
-    let deletions = ["compute delete -n later", "datastore delete -n share", "secret delete -n KEY"];
-    deletions.iter().for_each(|deletion| assert_contains(yard.refused(deletion, 1), &["needed by the run p"]));
+    yard.create(
+        "p",
+        &format!("type: pipeline\njobs:\n  a: {waiting}\n  b: {second}"),
+    );
+    let deletions = [
+        "compute delete -n later",
+        "datastore delete -n share",
+        "secret delete -n KEY",
+    ];
+    deletions
+        .iter()
+        .for_each(|deletion| assert_contains(yard.refused(deletion, 1), &["needed by the run p"]));
     assert_eq!(yard.open_gates_until_end("p")["status"], "Completed");
 
     let job = needy.replace("FROM", "runs:/source/outputs");
-    yard.write("s.yml", format!("name: s\ntrigger: {{type: cron, expression: '0 0 1 6 *'}}\ncreate_job: {job}"));
+    yard.write(
+        "s.yml",
+        format!("name: s\ntrigger: {{type: cron, expression: '0 0 1 6 *'}}\ncreate_job: {job}"),
+    );
     yard.ok("schedule create -f s.yml --set create_job.type=command");
     for deletion in deletions.iter().chain(&["job delete -n source"]) {
         assert_contains(yard.refused(deletion, 1), &["needed by the schedule s"]);
@@ -317,25 +484,40 @@ fn what_a_live_pipeline_a_schedule_or_a_deployment_needs_is_not_deleted() {
         format!("name: d\nendpoint_name: bulk\nmodel: {{path: score}}\n{code}\n{ON_HOST}\ncompute: later"),
     );
     yard.ok("batch-deployment create -f d.yml");
-    assert_contains(yard.refused(deletions[0], 1), &["needed by the deployment bulk/d"]);
+    assert_contains(
+        yard.refused(deletions[0], 1),
+        &["needed by the deployment bulk/d"],
+    );
     yard.ok("batch-endpoint delete -n bulk --yes");
-    deletions.iter().chain(&["job delete -n source"]).for_each(|deletion| drop(yard.ok(deletion)));
+    deletions
+        .iter()
+        .chain(&["job delete -n source"])
+        .for_each(|deletion| drop(yard.ok(deletion)));
 }
 
 #[test]
 fn what_a_repeated_compute_create_does_not_name_stays() {
     let yard = Yard::new();
-    let settings = "tier: low_priority\nsize: Standard_NC6\nmax_instances: 8\nquotas: {'*': {runs: 1}}";
+    let settings =
+        "tier: low_priority\nsize: Standard_NC6\nmax_instances: 8\nquotas: {'*': {runs: 1}}";
     yard.write("c.yml", format!("name: gpu\ntype: amlcompute\n{settings}"));
     yard.ok("compute create -f c.yml");
-    let show = || yard.json("compute show -n gpu --query [size,tier,max_instances,idle_time_before_scale_down,quotas]");
+    let show = || {
+        yard.json("compute show -n gpu --query [size,tier,max_instances,idle_time_before_scale_down,quotas]")
+    };
     let quotas = show()[4].clone();
     assert_eq!(quotas["*"]["runs"], 1);
     yard.ok("compute create -n gpu --idle-time-before-scale-down 7");
     yard.write("c.yml", "name: gpu\ntype: amlcompute\nmax_instances: 2");
     yard.ok("compute create -f c.yml");
-    assert_eq!(show(), json!(["Standard_NC6", "low_priority", 2, 7, quotas]));
+    assert_eq!(
+        show(),
+        json!(["Standard_NC6", "low_priority", 2, 7, quotas])
+    );
     yard.write("c.yml", "name: gpu\ntype: amlcompute\nquotas: null");
     yard.ok("compute update -f c.yml");
-    assert_eq!((show()[0].clone(), show()[4]["*"].is_null()), (json!("Standard_NC6"), true));
+    assert_eq!(
+        (show()[0].clone(), show()[4]["*"].is_null()),
+        (json!("Standard_NC6"), true)
+    );
 }

@@ -12,15 +12,23 @@ use crate::support::{
 };
 
 fn submit(cluster: &Cluster, command: &str, rest: &str) -> String {
-    cluster.yard.submit(command, &format!("{IN_CONTAINER}\ncompute: c\n{rest}"))
+    cluster
+        .yard
+        .submit(command, &format!("{IN_CONTAINER}\ncompute: c\n{rest}"))
 }
 
 #[test]
 fn a_scheduler_that_no_pod_could_reach_says_so() {
     let yard = Yard::new();
     let attach = "compute attach --type kubernetes --namespace ml";
-    assert_contains(yard.refused(attach, 1), &["deploy/Dockerfile", "--agent-image"]);
-    assert_contains(yard.refused(&format!("{attach} --agent-image a:1"), 1), &["loopback", "--listen"]);
+    assert_contains(
+        yard.refused(attach, 1),
+        &["deploy/Dockerfile", "--agent-image"],
+    );
+    assert_contains(
+        yard.refused(&format!("{attach} --agent-image a:1"), 1),
+        &["loopback", "--listen"],
+    );
 }
 
 #[needs(kubernetes)]
@@ -33,7 +41,10 @@ fn kubernetes_places_the_pods_and_its_reasons_become_the_runs() {
     nodeSelector: {accelerator: a100}
     tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
   cramped: {resources: {limits: {ephemeral-storage: 20Mi}}}";
-    cluster.attach("c", &format!("{SMALL_PODS}\n{types}\ngang_timeout: 15\nqueue: research"));
+    cluster.attach(
+        "c",
+        &format!("{SMALL_PODS}\n{types}\ngang_timeout: 15\nqueue: research"),
+    );
     an_instance_type_waits_for_its_node(&cluster);
     half_a_gang_is_given_back(&cluster);
     a_quota_is_waited_out(&cluster);
@@ -52,10 +63,16 @@ fn mistakes_are_refused_at_once(cluster: &Cluster) {
         refusal("--namespace ml", "--namespace default"),
         &["may not create, get, list, watch, delete pods in default"],
     );
-    assert_contains(refusal("own-kubeconfig", "missing"), &["scheduler's machine", "missing"]);
+    assert_contains(
+        refusal("own-kubeconfig", "missing"),
+        &["scheduler's machine", "missing"],
+    );
     yard.write("broken", "users: [{name: a, user: {token: hunter2}");
     assert!(!refusal("own-kubeconfig", "broken").contains("hunter2"));
-    assert_contains(yard.refused(&format!("{attach} --set service_account=typo"), 1), &["typo", "not found"]);
+    assert_contains(
+        yard.refused(&format!("{attach} --set service_account=typo"), 1),
+        &["typo", "not found"],
+    );
     yard.ok(&format!("{attach} --build-compute nowhere"));
     for (job, parts) in [
         ("environment: host".into(), ["on Kubernetes", "`image`"]),
@@ -63,9 +80,15 @@ fn mistakes_are_refused_at_once(cluster: &Cluster) {
             format!("{IN_CONTAINER}\nresources: {{instance_type: huge}}"),
             ["no instance type huge", "defaultinstancetype"],
         ),
-        ("environment: {conda_file: {dependencies: [python]}}".into(), ["must be built", "--set build_compute=NAME"]),
+        (
+            "environment: {conda_file: {dependencies: [python]}}".into(),
+            ["must be built", "--set build_compute=NAME"],
+        ),
     ] {
-        let output = yard.output(&format!("job create -f {}", yard.job("true", &format!("compute: c\n{job}"))));
+        let output = yard.output(&format!(
+            "job create -f {}",
+            yard.job("true", &format!("compute: c\n{job}"))
+        ));
         assert_contains(text(&output.stderr), &parts);
     }
 }
@@ -76,44 +99,90 @@ fn an_instance_type_waits_for_its_node(cluster: &Cluster) {
         "echo ${NVIDIA_VISIBLE_DEVICES:-as given}; ls /var/lib/runyard /run/secrets 2>/dev/null || true",
         "resources: {instance_type: gpu}",
     );
-    cluster.yard.wait_for_reason(&run, "didn't match Pod's node affinity/selector");
+    cluster
+        .yard
+        .wait_for_reason(&run, "didn't match Pod's node affinity/selector");
     assert_eq!(cluster.yard.show(&run)["status"], "Queued");
-    let [pod] = &cluster.pods_of(&run)[..] else { panic!("expected one pod") };
-    assert_eq!(pod["spec"]["containers"][0]["resources"]["limits"], json!({"memory": "1Gi", "nvidia.com/gpu": "1"}));
-    assert!(!["privileged", "hostPath", "hostNetwork"].iter().any(|word| pod["spec"].to_string().contains(word)));
+    let [pod] = &cluster.pods_of(&run)[..] else {
+        panic!("expected one pod")
+    };
+    assert_eq!(
+        pod["spec"]["containers"][0]["resources"]["limits"],
+        json!({"memory": "1Gi", "nvidia.com/gpu": "1"})
+    );
+    assert!(
+        !["privileged", "hostPath", "hostNetwork"]
+            .iter()
+            .any(|word| pod["spec"].to_string().contains(word))
+    );
     cluster.kubectl("taint node node nvidia.com/gpu=present:NoSchedule");
     cluster.kubectl("label node node accelerator=a100");
-    cluster.kubectl(r#"patch node node --subresource status -p {"status":{"capacity":{"nvidia.com/gpu":"1"}}}"#);
+    cluster.kubectl(
+        r#"patch node node --subresource status -p {"status":{"capacity":{"nvidia.com/gpu":"1"}}}"#,
+    );
     cluster.yard.expect(&run, "Completed");
-    assert_eq!(cluster.yard.logs(&run), "as given\n", "it sees neither the agent's files nor a token");
+    assert_eq!(
+        cluster.yard.logs(&run),
+        "as given\n",
+        "it sees neither the agent's files nor a token"
+    );
     cluster.kubectl("taint node node nvidia.com/gpu-");
-    assert_contains(cluster.yard.show(&run)["used"].to_string(), &["/busybox@sha256:"]);
+    assert_contains(
+        cluster.yard.show(&run)["used"].to_string(),
+        &["/busybox@sha256:"],
+    );
 }
 
 fn half_a_gang_is_given_back(cluster: &Cluster) {
     let yard = &cluster.yard;
-    let pair = submit(cluster, "true", "resources: {instance_type: gpu, instance_count: 2}");
+    let pair = submit(
+        cluster,
+        "true",
+        "resources: {instance_type: gpu, instance_count: 2}",
+    );
     yard.wait_for_reason(&pair, "It has 1 of its 2 pods");
     let pods = cluster.pods_of(&pair);
     let label = |pod: &Value, name: &str| {
-        pod["metadata"]["labels"][format!("kueue.x-k8s.io/{name}")].as_str().unwrap().to_owned()
+        pod["metadata"]["labels"][format!("kueue.x-k8s.io/{name}")]
+            .as_str()
+            .unwrap()
+            .to_owned()
     };
     assert_eq!(
-        (label(&pods[0], "pod-group-name"), label(&pods[0], "queue-name")),
+        (
+            label(&pods[0], "pod-group-name"),
+            label(&pods[0], "queue-name")
+        ),
         (label(&pods[1], "pod-group-name"), "research".into())
     );
-    assert_eq!(pods[0]["metadata"]["annotations"]["kueue.x-k8s.io/pod-group-total-count"], "2");
+    assert_eq!(
+        pods[0]["metadata"]["annotations"]["kueue.x-k8s.io/pod-group-total-count"],
+        "2"
+    );
     let single = submit(cluster, "true", "resources: {instance_type: gpu}");
     yard.wait_for_reason(&pair, "has given the others back");
     yard.expect(&single, "Completed");
-    cluster.kubectl(r#"patch node node --subresource status -p {"status":{"capacity":{"nvidia.com/gpu":"2"}}}"#);
+    cluster.kubectl(
+        r#"patch node node --subresource status -p {"status":{"capacity":{"nvidia.com/gpu":"2"}}}"#,
+    );
     yard.expect(&pair, "Completed");
     assert_eq!(yard.attempts(&pair).len(), 1, "waiting costs no attempt");
 
-    let busy = submit(cluster, &format!("echo up; {GATE}"), "resources: {instance_type: gpu}");
+    let busy = submit(
+        cluster,
+        &format!("echo up; {GATE}"),
+        "resources: {instance_type: gpu}",
+    );
     yard.wait_for_log(&busy, "up");
     let mut curl = std::process::Command::new("curl");
-    curl.args(["--silent", "--insecure", "--noproxy", "*", "--oauth2-bearer", yard.read("home/token").trim()]);
+    curl.args([
+        "--silent",
+        "--insecure",
+        "--noproxy",
+        "*",
+        "--oauth2-bearer",
+        yard.read("home/token").trim(),
+    ]);
     let metrics = stdout(curl.arg(format!("https://{}/metrics", yard.read("home/listen"))));
     assert_contains(metrics, &["runyard_gpus_assigned{compute=\"c\"} 1\n"]);
     yard.open_gate_of(&busy);
@@ -122,21 +191,34 @@ fn half_a_gang_is_given_back(cluster: &Cluster) {
 
 fn a_quota_is_waited_out(cluster: &Cluster) {
     cluster.kubectl("create quota none --hard pods=0");
-    cluster.wait_until("get quota none -o jsonpath={.status.hard.pods}", |hard| hard == "0");
+    cluster.wait_until("get quota none -o jsonpath={.status.hard.pods}", |hard| {
+        hard == "0"
+    });
     let [run, unwanted] = [(); 2].map(|()| submit(cluster, "true", ""));
     cluster.yard.wait_for_reason(&run, "exceeded quota: none");
     cluster.yard.ok(&format!("job cancel -n {unwanted}"));
     cluster.kubectl("delete quota none");
     cluster.yard.expect(&run, "Completed");
-    assert_eq!(cluster.yard.expect(&unwanted, "Canceled"), "Canceled while it was queued.");
+    assert_eq!(
+        cluster.yard.expect(&unwanted, "Canceled"),
+        "Canceled while it was queued."
+    );
 }
 
 fn a_missing_image_fails_the_run(cluster: &Cluster) {
     let image = format!("{}/typo:1", cluster.repository);
-    let run = cluster.yard.submit("true", &format!("compute: c\nenvironment: {{image: '{image}'}}"));
+    let run = cluster.yard.submit(
+        "true",
+        &format!("compute: c\nenvironment: {{image: '{image}'}}"),
+    );
     assert_contains(
         cluster.yard.expect(&run, "Failed"),
-        &[&image, "could not be pulled", "not found", "image_pull_secrets"],
+        &[
+            &image,
+            "could not be pulled",
+            "not found",
+            "image_pull_secrets",
+        ],
     );
 }
 
@@ -146,7 +228,10 @@ fn a_run_that_fills_its_disk_is_not_retried_for_ever(cluster: &Cluster) {
         &format!("head -c 30000000 /dev/zero >/tmp/large; {GATE}"),
         "resources: {instance_type: cramped}",
     );
-    assert_contains(cluster.yard.expect(&run, "Failed"), &["Gave up after 1 attempt", "(Evicted)", "ephemeral"]);
+    assert_contains(
+        cluster.yard.expect(&run, "Failed"),
+        &["Gave up after 1 attempt", "(Evicted)", "ephemeral"],
+    );
 }
 
 fn an_evicted_run_goes_on_in_another_pod(cluster: &Cluster) {
@@ -157,11 +242,18 @@ fn an_evicted_run_goes_on_in_another_pod(cluster: &Cluster) {
     let run = submit(cluster, &command, "");
     yard.wait_for_log(&run, "up");
     let pod = cluster.pod_name(&run);
-    let eviction = json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}});
-    cluster.feed(&format!("create --raw /api/v1/namespaces/ml/pods/{pod}/eviction -f -"), &eviction.to_string());
+    let eviction =
+        json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}});
+    cluster.feed(
+        &format!("create --raw /api/v1/namespaces/ml/pods/{pod}/eviction -f -"),
+        &eviction.to_string(),
+    );
     yard.expect(&run, "Completed");
     assert_eq!(yard.logs(&run), "step 7\n");
-    assert_contains(yard.attempts(&run)[0]["reason"].to_string(), &["Preempted", "Eviction API"]);
+    assert_contains(
+        yard.attempts(&run)[0]["reason"].to_string(),
+        &["Preempted", "Eviction API"],
+    );
 }
 
 fn restricted_pods_use_a_datastore_on_a_volume(cluster: &Cluster) {
@@ -170,11 +262,15 @@ fn restricted_pods_use_a_datastore_on_a_volume(cluster: &Cluster) {
     let claim = "{accessModes: [ReadWriteOnce], resources: {requests: {storage: 1Gi}}}";
     cluster.feed(
         "create -f -",
-        &format!("apiVersion: v1\nkind: PersistentVolumeClaim\nmetadata: {{name: data}}\nspec: {claim}"),
+        &format!(
+            "apiVersion: v1\nkind: PersistentVolumeClaim\nmetadata: {{name: data}}\nspec: {claim}"
+        ),
     );
     yard.write("share.yml", "name: share\ntype: folder\npath: /mnt/share");
     yard.ok("datastore create -f share.yml");
-    let job = format!("{IN_CONTAINER}\ncompute: c\noutputs: {{out: {{path: 'azureml://datastores/share/paths/out'}}}}");
+    let job = format!(
+        "{IN_CONTAINER}\ncompute: c\noutputs: {{out: {{path: 'azureml://datastores/share/paths/out'}}}}"
+    );
     let command = "touch ~/mine && whoami && id -u >${{outputs.out}}/uid";
     assert_contains(
         yard.refused(&format!("job create -f {}", yard.job(command, &job)), 1),
@@ -185,10 +281,15 @@ fn restricted_pods_use_a_datastore_on_a_volume(cluster: &Cluster) {
     wait_until("the standard to be enforced", || {
         text(&yard.output("compute update -n c").stderr).contains("`run_as_user`")
     });
-    let changed = yard.json("compute update -n c --set run_as_user=1234 volumes=data:/mnt/share tier=low_priority");
+    let changed = yard.json(
+        "compute update -n c --set run_as_user=1234 volumes=data:/mnt/share tier=low_priority",
+    );
     assert_eq!(changed["tier"], "low_priority");
     assert_eq!(
-        (&changed["queue"], &changed["instance_types"]["gpu"]["nodeSelector"]),
+        (
+            &changed["queue"],
+            &changed["instance_types"]["gpu"]["nodeSelector"]
+        ),
         (&json!("research"), &json!({"accelerator": "a100"}))
     );
     yard.complete(command, &job);
@@ -199,23 +300,31 @@ fn restricted_pods_use_a_datastore_on_a_volume(cluster: &Cluster) {
 #[test]
 fn a_pod_outlives_its_agent_its_scheduler_and_the_api_server() {
     let mut cluster = Cluster::start("");
-    cluster.attach("c", &format!("{SMALL_PODS}\n  late: {{nodeSelector: {{ready: 'yes'}}}}"));
-    let counting = "n=0; until [ -f go ]; do n=$((n + 1)); echo $n; sleep 0.05; done; echo $n >outputs/last";
-    let (run, waiting) = (submit(&cluster, counting, ""), submit(&cluster, "true", "resources: {instance_type: late}"));
+    cluster.attach(
+        "c",
+        &format!("{SMALL_PODS}\n  late: {{nodeSelector: {{ready: 'yes'}}}}"),
+    );
+    let counting =
+        "n=0; until [ -f go ]; do n=$((n + 1)); echo $n; sleep 0.05; done; echo $n >outputs/last";
+    let (run, waiting) = (
+        submit(&cluster, counting, ""),
+        submit(&cluster, "true", "resources: {instance_type: late}"),
+    );
     cluster.yard.wait_for_log(&run, "3\n");
     cluster.yard.wait_for_reason(&waiting, "no room");
     let pod = cluster.pod_name(&run);
 
     cluster.sh("pkill -KILL -f '^/usr/bin/runyard agent'");
-    cluster
-        .wait_until(&format!("get pod {pod} -o jsonpath={{.status.initContainerStatuses[1].restartCount}}"), |count| {
-            count == "1"
-        });
+    cluster.wait_until(
+        &format!("get pod {pod} -o jsonpath={{.status.initContainerStatuses[1].restartCount}}"),
+        |count| count == "1",
+    );
     cluster.server.end(Signal::KILL);
     // It carries the installation's label, and is none of its nodes.
     let mut stray = cluster.pods_of(&waiting).remove(0);
     let labels = stray["metadata"]["labels"].take();
-    stray["metadata"] = json!({"name": "stray", "labels": labels, "annotations": {"runyard/node": "c-999"}});
+    stray["metadata"] =
+        json!({"name": "stray", "labels": labels, "annotations": {"runyard/node": "c-999"}});
     cluster.feed("create -f -", &stray.to_string());
     // As a restored backup would find one of its original's. It is listed first.
     stray["metadata"]["name"] = "foreign".into();
@@ -252,56 +361,111 @@ fn a_pod_outlives_its_agent_its_scheduler_and_the_api_server() {
 fn the_examples_run_unchanged_with_environments_that_docker_builds() {
     let cluster = Cluster::start("");
     let (yard, examples) = (&cluster.yard, bed::repository().join("examples"));
-    cluster
-        .attach("cpu-cluster", &format!("{SMALL_PODS}\n  Standard_D1_v2: {{resources: {{requests: {{cpu: 100m}}}}}}"));
+    cluster.attach(
+        "cpu-cluster",
+        &format!("{SMALL_PODS}\n  Standard_D1_v2: {{resources: {{requests: {{cpu: 100m}}}}}}"),
+    );
     let run_example = |name: &str| {
-        serde_json::from_str::<Value>(&stdout(yard.command("run").arg(examples.join(name)))).unwrap()[0].take()
+        serde_json::from_str::<Value>(&stdout(yard.command("run").arg(examples.join(name))))
+            .unwrap()[0]
+            .take()
     };
 
     let diabetes = run_example("diabetes");
-    assert!((diabetes["metrics"]["r2"][0]["value"].as_f64().unwrap() - 0.491).abs() < 0.005, "{diabetes:#}");
+    assert!(
+        (diabetes["metrics"]["r2"][0]["value"].as_f64().unwrap() - 0.491).abs() < 0.005,
+        "{diabetes:#}"
+    );
     let name = diabetes["name"].as_str().unwrap();
-    assert_contains(yard.show(name)["used"].to_string(), &["/built@sha256:", "scikit-learn"]);
+    assert_contains(
+        yard.show(name)["used"].to_string(),
+        &["/built@sha256:", "scikit-learn"],
+    );
     assert_contains(yard.output_file(name, "model/model.joblib"), &["Ridge"]);
     let sweep = run_example("sweep");
-    assert_eq!((sweep["children"].as_array().unwrap().len(), yard.builds().len()), (8, 1));
-    assert!(sweep["metrics"]["accuracy"].as_array().unwrap().last().unwrap()["value"].as_f64() > Some(0.95));
+    assert_eq!(
+        (
+            sweep["children"].as_array().unwrap().len(),
+            yard.builds().len()
+        ),
+        (8, 1)
+    );
+    assert!(
+        sweep["metrics"]["accuracy"]
+            .as_array()
+            .unwrap()
+            .last()
+            .unwrap()["value"]
+            .as_f64()
+            > Some(0.95)
+    );
 
     yard.ok("online-endpoint create -n diabetes --set compute=cpu-cluster");
     for (create, file) in [
         ("environment create", "environment"),
         ("job create --stream", "job"),
-        ("online-deployment create --all-traffic", "online-deployment"),
+        (
+            "online-deployment create --all-traffic",
+            "online-deployment",
+        ),
     ] {
-        stdout(yard.command(&format!("{create} -f")).arg(examples.join(format!("endpoints/{file}.yml"))));
+        stdout(
+            yard.command(&format!("{create} -f"))
+                .arg(examples.join(format!("endpoints/{file}.yml"))),
+        );
     }
     let mut invoke = yard.command("online-endpoint invoke -n diabetes -r");
-    let answer: [f64; 2] = serde_json::from_str(&stdout(invoke.arg(examples.join("endpoints/request.json")))).unwrap();
-    assert!((190.0..215.0).contains(&answer[0]) && (60.0..85.0).contains(&answer[1]), "{answer:?}");
+    let answer: [f64; 2] =
+        serde_json::from_str(&stdout(invoke.arg(examples.join("endpoints/request.json")))).unwrap();
+    assert!(
+        (190.0..215.0).contains(&answer[0]) && (60.0..85.0).contains(&answer[1]),
+        "{answer:?}"
+    );
     yard.ok("online-endpoint delete -n diabetes");
 
     a_custom_container_runs_its_own_command(yard);
-    yard.write("bad/Dockerfile", format!("FROM {}\nRUN echo no such package && false", bed::IMAGE));
-    let unbuilt = yard.submit("true", "compute: cpu-cluster\nenvironment: {build: {path: bad}}");
-    assert_contains(yard.expect(&unbuilt, "Failed"), &["Its environment was not built", "runyard job logs -n build_"]);
+    yard.write(
+        "bad/Dockerfile",
+        format!("FROM {}\nRUN echo no such package && false", bed::IMAGE),
+    );
+    let unbuilt = yard.submit(
+        "true",
+        "compute: cpu-cluster\nenvironment: {build: {path: bad}}",
+    );
+    assert_contains(
+        yard.expect(&unbuilt, "Failed"),
+        &[
+            "Its environment was not built",
+            "runyard job logs -n build_",
+        ],
+    );
     cluster.assert_nothing_is_left();
 }
 
 fn a_custom_container_runs_its_own_command(yard: &Yard) {
     yard.write("model/weight", "42");
     let serve = r#"CMD ["httpd", "-f", "-p", "8501", "-h", "/models/sums/3/model"]"#;
-    yard.write("image/Dockerfile", format!("FROM {}\nRUN touch /built\n{serve}", bed::IMAGE));
+    yard.write(
+        "image/Dockerfile",
+        format!("FROM {}\nRUN touch /built\n{serve}", bed::IMAGE),
+    );
     let routes = ["liveness", "readiness", "scoring"]
         .map(|route| format!("{route}_route: {{port: 8501, path: /weight}}"))
         .join(", ");
     let served = format!(
         "model: {{name: sums, version: 3, path: model}}\nmodel_mount_path: /models\nenvironment: {{build: {{path: image}}, inference_config: {{{routes}}}}}"
     );
-    yard.write("d.yml", format!("name: blue\nendpoint_name: web\ntype: kubernetes\n{served}"));
+    yard.write(
+        "d.yml",
+        format!("name: blue\nendpoint_name: web\ntype: kubernetes\n{served}"),
+    );
     yard.ok("online-endpoint create -n web --set compute=cpu-cluster");
     yard.ok("online-deployment create -f d.yml --all-traffic");
     // Its probes have read the model. This server takes no POST, and says so itself.
-    assert_contains(yard.refused("online-endpoint invoke -n web -r model/weight", 1), &["501"]);
+    assert_contains(
+        yard.refused("online-endpoint invoke -n web -r model/weight", 1),
+        &["501"],
+    );
     yard.ok("online-endpoint delete -n web");
 }
 
@@ -321,11 +485,21 @@ fn the_charts_scheduler_runs_jobs_in_its_own_namespace() {
     cluster.kubectl("label namespace ml pod-security.kubernetes.io/enforce=restricted");
     cluster.helm("upgrade runyard --reset-values --wait --values values.json");
 
-    let runyard = |arguments: &str| cluster.kubectl(&format!("exec runyard-0 -- runyard {arguments}"));
-    runyard(&format!("compute attach --type kubernetes --namespace ml --agent-image {image} --set run_as_user=1000"));
-    let job =
-        format!("command: echo hello\ncompute: kubernetes\nenvironment: {{image: '{}/busybox:1'}}", cluster.repository);
-    cluster.sh(&format!("cat >/var/lib/cluster/home/job.yml <<END\n{job}\nEND"));
-    assert_contains(runyard("job create -f /home/runyard/job.yml --stream"), &["hello\n"]);
+    let runyard =
+        |arguments: &str| cluster.kubectl(&format!("exec runyard-0 -- runyard {arguments}"));
+    runyard(&format!(
+        "compute attach --type kubernetes --namespace ml --agent-image {image} --set run_as_user=1000"
+    ));
+    let job = format!(
+        "command: echo hello\ncompute: kubernetes\nenvironment: {{image: '{}/busybox:1'}}",
+        cluster.repository
+    );
+    cluster.sh(&format!(
+        "cat >/var/lib/cluster/home/job.yml <<END\n{job}\nEND"
+    ));
+    assert_contains(
+        runyard("job create -f /home/runyard/job.yml --stream"),
+        &["hello\n"],
+    );
     assert_contains(runyard("token create --user admin"), &["login"]);
 }

@@ -18,7 +18,9 @@ fn first_token_of(admin: &Yard, user: &str) -> Value {
 
 #[test]
 fn revoking_a_token_revokes_all_that_were_made_with_it() {
-    let Team { ana, cat, admin, .. } = &Team::new();
+    let Team {
+        ana, cat, admin, ..
+    } = &Team::new();
     let (login, colleague) = (first_token_of(admin, "ana"), cat.new_token());
     let child = ana.json("token create");
     let through_child = Yard::new();
@@ -27,10 +29,22 @@ fn revoking_a_token_revokes_all_that_were_made_with_it() {
     let separate = admin.ok("token create --user ana --query token -o tsv");
     assert!(is_good(admin, &grandchild));
 
-    let said = text(&admin.output(&format!("token revoke --id {}", login.as_str().unwrap())).stderr);
+    let said = text(
+        &admin
+            .output(&format!("token revoke --id {}", login.as_str().unwrap()))
+            .stderr,
+    );
     assert_eq!(said.matches("is revoked too").count(), 2, "{said}");
-    let tokens = [child["token"].as_str().unwrap(), &grandchild, separate.trim(), &colleague];
-    assert_eq!(tokens.map(|token| is_good(admin, token)), [false, false, true, true]);
+    let tokens = [
+        child["token"].as_str().unwrap(),
+        &grandchild,
+        separate.trim(),
+        &colleague,
+    ];
+    assert_eq!(
+        tokens.map(|token| is_good(admin, token)),
+        [false, false, true, true]
+    );
 }
 
 #[test]
@@ -44,18 +58,32 @@ fn an_admin_sees_what_a_user_did_in_every_workspace() {
 #[needs(docker)]
 #[test]
 fn a_leavers_instance_stops_and_their_keys_end_but_their_deployment_goes_on() {
-    let Team { ana, cat, admin, .. } = &Team::of(Yard::with_config("endpoint_key_grace_seconds = 0"));
+    let Team {
+        ana, cat, admin, ..
+    } = &Team::of(Yard::with_config("endpoint_key_grace_seconds = 0"));
     ana.piped("secret set -n KEY", "hunter2");
-    deploy(ana, "ok", "environment_variables: {KEY: '${{secrets.KEY}}'}");
+    deploy(
+        ana,
+        "ok",
+        "environment_variables: {KEY: '${{secrets.KEY}}'}",
+    );
     // A Python that only sleeps spares the test JupyterLab, and holds the node all the same.
     ana.write(
         "desk.yml",
         "name: desk\ntype: computeinstance\nsize: Standard_DS1_v2\nenvironment: {build: {path: desk}}",
     );
     ana.write("desk/python", "#!/bin/sh\nexec sleep 3600\n");
-    ana.write("desk/Dockerfile", format!("FROM {}\nCOPY --chmod=755 python /bin/", bed::IMAGE));
+    ana.write(
+        "desk/Dockerfile",
+        format!("FROM {}\nCOPY --chmod=755 python /bin/", bed::IMAGE),
+    );
     ana.ok("compute create --no-wait -f desk.yml");
-    let is_held = || admin.list("compute list-nodes -n desk").iter().any(|node| node["state"] == "busy");
+    let is_held = || {
+        admin
+            .list("compute list-nodes -n desk")
+            .iter()
+            .any(|node| node["state"] == "busy")
+    };
     wait_until("the instance to have a node", is_held);
     let (hers, his) = (ana.caller("web"), cat.caller("web"));
     assert_eq!([hers.post("{}").status, his.post("{}").status], [200, 200]);
@@ -63,36 +91,59 @@ fn a_leavers_instance_stops_and_their_keys_end_but_their_deployment_goes_on() {
     let said = text(&admin.output("user disable -n ana").stderr);
     assert_contains(
         said,
-        &["instance desk is being stopped", "web goes on", "that ana has read end", "deletes them: KEY"],
+        &[
+            "instance desk is being stopped",
+            "web goes on",
+            "that ana has read end",
+            "deletes them: KEY",
+        ],
     );
     wait_until("the instance to let its node go", || !is_held());
     assert_eq!([hers.post("{}").status, his.post("{}").status], [401, 200]);
     let replica = cat.wait_for_replicas("blue", 1).remove(0);
     admin.ok(&format!("job cancel -n {replica} -w vision"));
     cat.wait(&replica);
-    wait_until("another replica", || cat.wait_for_replicas("blue", 1)[0] != replica);
+    wait_until("another replica", || {
+        cat.wait_for_replicas("blue", 1)[0] != replica
+    });
     assert_eq!(his.post("{}").body, "ok\n");
     admin.ok("server stop --force");
 }
 
 #[test]
 fn endpoint_keys_and_tokens_end_with_the_role_or_the_token_that_read_them() {
-    let Team { ana, cat, admin, .. } = &Team::new();
+    let Team {
+        ana, cat, admin, ..
+    } = &Team::new();
     ana.ok("online-endpoint create -n keyed");
     ana.ok("online-endpoint create -n timed --auth-mode aml_token");
     // With no deployment, whoever gets in finds nothing.
     let gets_in = |caller: &Caller| caller.post("{}").status == 404;
-    let (key, token, own) = (cat.caller("keyed"), cat.caller("timed"), ana.caller("keyed"));
-    assert_eq!((cat.caller("keyed").key == key.key, own.key == key.key), (true, false));
+    let (key, token, own) = (
+        cat.caller("keyed"),
+        cat.caller("timed"),
+        ana.caller("keyed"),
+    );
+    assert_eq!(
+        (cat.caller("keyed").key == key.key, own.key == key.key),
+        (true, false)
+    );
 
-    let said = text(&admin.output("user grant -n cat --role viewer -w vision").stderr);
+    let said = text(
+        &admin
+            .output("user grant -n cat --role viewer -w vision")
+            .stderr,
+    );
     assert_contains(said, &["keyed that cat has read end in 1 h"]);
     assert_eq!([&key, &token, &own].map(gets_in), [true, false, true]);
     ana.ok("online-endpoint regenerate-keys -n keyed --key-type secondary");
     assert_eq!([&key, &own].map(gets_in), [false, true]);
 
     let token = ana.caller("timed");
-    let said = ana.output(&format!("token revoke --id {}", first_token_of(admin, "ana").as_str().unwrap()));
+    let said = ana.output(&format!(
+        "token revoke --id {}",
+        first_token_of(admin, "ana").as_str().unwrap()
+    ));
     assert_contains(text(&said.stderr), &["keyed that ana has read end"]);
     assert!(!gets_in(&token));
 }

@@ -19,13 +19,24 @@ const HOG: &str = "dd if=/dev/zero of=/dev/null bs=200M";
 fn only_a_run_that_passes_its_memory_limit_is_told_so() {
     let yard = Yard::with_config("cancel_grace_seconds = 1");
     for environment in [IN_CONTAINER, ON_HOST] {
-        let submit = |command: &str| yard.submit(command, &format!("{environment}\nresources: {{memory: 64m}}"));
-        for (command, code) in [(format!("exec {HOG}"), 137), (format!("{HOG} || exit 3"), 3)] {
+        let submit = |command: &str| {
+            yard.submit(
+                command,
+                &format!("{environment}\nresources: {{memory: 64m}}"),
+            )
+        };
+        for (command, code) in [
+            (format!("exec {HOG}"), 137),
+            (format!("{HOG} || exit 3"), 3),
+        ] {
             let name = submit(&command);
             assert_contains(yard.expect(&name, "Failed"), &["memory", "64 MiB"]);
             assert_eq!(yard.show(&name)["exit_code"], code);
         }
-        assert_eq!(yard.expect(&submit("exit 137"), "Failed"), "The command exited with code 137 (SIGKILL).");
+        assert_eq!(
+            yard.expect(&submit("exit 137"), "Failed"),
+            "The command exited with code 137 (SIGKILL)."
+        );
 
         let stubborn = submit("trap '' TERM; echo up; while true; do sleep 1; done");
         yard.wait_for_log(&stubborn, "up");
@@ -44,8 +55,14 @@ fn shared_memory_is_ample_by_default_and_a_full_one_names_its_key() {
     let yard = Yard::new();
     let fill = "dd if=/dev/zero of=/dev/shm/block bs=1M count=256";
     yard.complete(fill, IN_CONTAINER);
-    let cramped = yard.submit(fill, &format!("{IN_CONTAINER}\nresources: {{shm_size: 64m}}"));
-    assert_contains(yard.expect(&cramped, "Failed"), &["/dev/shm", "64 MiB", "resources.shm_size"]);
+    let cramped = yard.submit(
+        fill,
+        &format!("{IN_CONTAINER}\nresources: {{shm_size: 64m}}"),
+    );
+    assert_contains(
+        yard.expect(&cramped, "Failed"),
+        &["/dev/shm", "64 MiB", "resources.shm_size"],
+    );
 }
 
 #[needs(docker)]
@@ -54,10 +71,18 @@ fn a_cpu_share_is_a_limit() {
     let yard = Yard::new();
     let quota = "cat /sys/fs/cgroup/cpu.max 2>/dev/null || cat /sys/fs/cgroup/cpu/cpu.cfs_quota_us";
     assert!(
-        yard.complete(quota, &format!("{IN_CONTAINER}\nresources: {{cpu: 500m}}")).split_whitespace().next()
+        yard.complete(quota, &format!("{IN_CONTAINER}\nresources: {{cpu: 500m}}"))
+            .split_whitespace()
+            .next()
             == Some("50000")
     );
-    assert_eq!(yard.complete("OMP_NUM_THREADS= nproc", &format!("{ON_HOST}\nresources: {{cpu: 1}}")), "1\n");
+    assert_eq!(
+        yard.complete(
+            "OMP_NUM_THREADS= nproc",
+            &format!("{ON_HOST}\nresources: {{cpu: 1}}")
+        ),
+        "1\n"
+    );
 }
 
 #[needs(docker)]
@@ -65,14 +90,20 @@ fn a_cpu_share_is_a_limit() {
 fn what_a_run_uses_is_sampled() {
     let yard = Yard::with_config("sample_seconds = 1");
     for environment in [IN_CONTAINER, ON_HOST] {
-        let name = yard.submit(&format!("dd if=/dev/zero of=/dev/null bs=50M & {GATE}"), environment);
+        let name = yard.submit(
+            &format!("dd if=/dev/zero of=/dev/null bs=50M & {GATE}"),
+            environment,
+        );
         let samples = wait_for("samples that show the work", || {
             let samples = yard.json(&format!("job metrics --system -n {name}"));
             let last = |metric: &str| samples[metric].as_array()?.last()?["value"].as_f64();
             (last("memory_bytes")? > f64::from(50 << 20) && last("cpus")? > 0.0).then_some(samples)
         });
         assert!(samples["disk_free_bytes"][0]["value"].as_f64() > Some(0.0));
-        assert_eq!(yard.json(&format!("job metrics -n {name}")), serde_json::json!({}));
+        assert_eq!(
+            yard.json(&format!("job metrics -n {name}")),
+            serde_json::json!({})
+        );
         yard.open_gates();
         yard.expect(&name, "Completed");
     }
@@ -87,11 +118,21 @@ fn an_engine_that_gives_no_figures_is_named_and_the_rest_is_still_sampled() {
     let yard = yard.with_variable("DOCKER_HOST", format!("unix://{}", socket.display()));
     let name = yard.submit(GATE, IN_CONTAINER);
     let samples = || yard.json(&format!("job metrics --system -n {name}"));
-    wait_until("samples", || samples()["disk_free_bytes"].as_array().is_some_and(|points| points.len() > 2));
+    wait_until("samples", || {
+        samples()["disk_free_bytes"]
+            .as_array()
+            .is_some_and(|points| points.len() > 2)
+    });
     assert!(samples()["memory_bytes"].is_null());
     yard.open_gates();
-    let followed = yard.command(&format!("job stream -n {name}")).output().unwrap();
-    assert_contains(crate::support::text(&followed.stderr), &["does not say what the command uses"]);
+    let followed = yard
+        .command(&format!("job stream -n {name}"))
+        .output()
+        .unwrap();
+    assert_contains(
+        crate::support::text(&followed.stderr),
+        &["does not say what the command uses"],
+    );
 }
 
 /// The parser's own tests cover both versions of cgroups. This checks it against the machine's real tree.
@@ -101,9 +142,15 @@ fn a_node_offers_no_more_than_its_control_groups_ancestors_allow() {
     let yard = Yard::new();
     let name = format!("runyard-test-{}", std::process::id());
     let limits: &[_] = if fs::exists("/sys/fs/cgroup/cgroup.controllers").unwrap() {
-        &[("", "cpu.max", "50000 100000"), ("", "memory.max", "536870912")]
+        &[
+            ("", "cpu.max", "50000 100000"),
+            ("", "memory.max", "536870912"),
+        ]
     } else {
-        &[("cpu", "cpu.cfs_quota_us", "50000"), ("memory", "memory.limit_in_bytes", "536870912")]
+        &[
+            ("cpu", "cpu.cfs_quota_us", "50000"),
+            ("memory", "memory.limit_in_bytes", "536870912"),
+        ]
     };
     let parent = |controller: &str| format!("/sys/fs/cgroup/{controller}/{name}");
     let mut script = String::new();
@@ -114,17 +161,25 @@ fn a_node_offers_no_more_than_its_control_groups_ancestors_allow() {
     }
     let confined = yard.command("compute create -n confined --min-instances 1 --size machine");
     let mut shell = std::process::Command::new("sh");
-    shell.args(["-c", &format!("{script}exec \"$@\""), "sh"]).arg(confined.get_program()).args(confined.get_args());
+    shell
+        .args(["-c", &format!("{script}exec \"$@\""), "sh"])
+        .arg(confined.get_program())
+        .args(confined.get_args());
     crate::support::stdout(shell.env("RUNYARD_HOME", yard.path("home")));
 
     let machine = wait_for("the node", || {
-        Some(yard.list("compute list-nodes -n confined").first()?["machine"].clone()).filter(|it| !it.is_null())
+        Some(yard.list("compute list-nodes -n confined").first()?["machine"].clone())
+            .filter(|it| !it.is_null())
     });
     yard.assert_nothing_is_left();
     for (controller, ..) in limits {
-        let _ = fs::remove_dir(parent(controller) + "/child").and_then(|()| fs::remove_dir(parent(controller)));
+        let _ = fs::remove_dir(parent(controller) + "/child")
+            .and_then(|()| fs::remove_dir(parent(controller)));
     }
-    assert_eq!((machine["cpus"].as_f64(), machine["memory"].as_u64()), (Some(0.5), Some(512 << 20)));
+    assert_eq!(
+        (machine["cpus"].as_f64(), machine["memory"].as_u64()),
+        (Some(0.5), Some(512 << 20))
+    );
 }
 
 #[test]
@@ -132,7 +187,15 @@ fn plain_processes_get_different_cpus_while_there_are_enough() {
     let yard = Yard::new();
     let cpus = std::thread::available_parallelism().unwrap().get().min(4);
     let command = format!("grep Cpus_allowed_list /proc/self/status; {GATE}");
-    let runs: Vec<_> = (0..cpus).map(|_| yard.submit(&command, &format!("{ON_HOST}\nresources: {{cpu: 1}}"))).collect();
+    let runs: Vec<_> = (0..cpus)
+        .map(|_| yard.submit(&command, &format!("{ON_HOST}\nresources: {{cpu: 1}}")))
+        .collect();
     runs.iter().for_each(|name| yard.wait_for_log(name, "\n"));
-    assert_eq!(runs.iter().map(|name| yard.logs(name)).collect::<std::collections::BTreeSet<_>>().len(), cpus);
+    assert_eq!(
+        runs.iter()
+            .map(|name| yard.logs(name))
+            .collect::<std::collections::BTreeSet<_>>()
+            .len(),
+        cpus
+    );
 }

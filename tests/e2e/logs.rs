@@ -15,14 +15,19 @@ use crate::support::{
 fn python_lines_show_without_flushing_and_runyards_own_words_are_apart() {
     let yard = Yard::new();
     let script = "import os, time\nfor line in 'one', 'two':\n  print(line)\n  while not os.path.exists('go'): time.sleep(0.05)\n  os.remove('go')";
-    let follower =
-        yard.start(&format!("job create --stream -f {}", yard.job(&format!("python3 -c \"{script}\""), ON_HOST)));
+    let follower = yard.start(&format!(
+        "job create --stream -f {}",
+        yard.job(&format!("python3 -c \"{script}\""), ON_HOST)
+    ));
     for line in ["one\n", "two\n"] {
         follower.stdout.wait_for(line);
         yard.open_gates();
     }
     let output = follower.finish();
-    assert_eq!((text(&output.stdout).as_str(), output.status.code()), ("one\ntwo\n", Some(0)));
+    assert_eq!(
+        (text(&output.stdout).as_str(), output.status.code()),
+        ("one\ntwo\n", Some(0))
+    );
     assert_contains(text(&output.stderr), &["Queued", "Running", "Completed"]);
 }
 
@@ -33,10 +38,17 @@ fn each_of_200_logs_is_whole_before_its_run_is_final() {
     let job = format!("{IN_CONTAINER}\nresources: {{cpu: 0.5}}");
     thread::scope(|scope| {
         for _ in 0..8 {
-            scope.spawn(|| (0..25).for_each(|_| assert_eq!(yard.complete("echo hi", &job), "hi\n")));
+            scope
+                .spawn(|| (0..25).for_each(|_| assert_eq!(yard.complete("echo hi", &job), "hi\n")));
         }
     });
-    assert_eq!((yard.list("job list").len(), yard.list("job list --all-results").len()), (50, 200));
+    assert_eq!(
+        (
+            yard.list("job list").len(),
+            yard.list("job list --all-results").len()
+        ),
+        (50, 200)
+    );
     yard.assert_nothing_is_left();
 }
 
@@ -44,9 +56,14 @@ fn each_of_200_logs_is_whole_before_its_run_is_final() {
 #[test]
 fn the_engines_log_driver_does_not_matter() {
     let expected: String = (1..=20_000).map(|line| format!("{line}\n")).collect();
-    for settings in
-        [&["--log-driver=none"][..], &["--log-driver=json-file", "--log-opt=max-size=1k", "--log-opt=max-file=1"]]
-    {
+    for settings in [
+        &["--log-driver=none"][..],
+        &[
+            "--log-driver=json-file",
+            "--log-opt=max-size=1k",
+            "--log-opt=max-file=1",
+        ],
+    ] {
         let engine = Engine::start(settings);
         let yard = Yard::new().with_variable("DOCKER_HOST", &engine.host);
         assert!(yard.complete("seq 20000", IN_CONTAINER) == expected);
@@ -67,19 +84,30 @@ fn bytes_that_are_not_text_and_a_split_character_arrive_unchanged() {
             environment,
         );
         let follower = yard.start(&format!("job logs --follow -n {name}"));
-        wait_until("the character's first byte", || follower.stdout.so_far() == expected[..5]);
+        wait_until("the character's first byte", || {
+            follower.stdout.so_far() == expected[..5]
+        });
         yard.open_gates();
         assert_eq!(follower.finish().stdout, expected);
         assert_eq!(yard.output(&format!("job logs -n {name}")).stdout, expected);
-        assert_eq!(yard.output(&format!("job logs --tail 1 -n {name}")).stdout, b"no newline");
+        assert_eq!(
+            yard.output(&format!("job logs --tail 1 -n {name}")).stdout,
+            b"no newline"
+        );
     }
 }
 
 #[test]
 fn runs_that_share_the_screen_show_a_split_character_whole() {
     let yard = Yard::new();
-    let split = yard.job(&format!(r"printf 'caf\303'; {GATE}; printf '\251\n'"), &format!("{ON_HOST}\nname: split"));
-    let follower = yard.start(&format!("run {split} {}", yard.job("echo other", &format!("{ON_HOST}\nname: whole"))));
+    let split = yard.job(
+        &format!(r"printf 'caf\303'; {GATE}; printf '\251\n'"),
+        &format!("{ON_HOST}\nname: split"),
+    );
+    let follower = yard.start(&format!(
+        "run {split} {}",
+        yard.job("echo other", &format!("{ON_HOST}\nname: whole"))
+    ));
     follower.stderr.wait_for("whole | other\n");
     yard.wait_for_log("split", "caf");
     yard.open_gates();
@@ -90,10 +118,16 @@ fn runs_that_share_the_screen_show_a_split_character_whole() {
 #[test]
 fn ten_thousand_updates_redraw_one_line_of_a_terminal_live() {
     let yard = Yard::new();
-    let updates = |range: &str| format!(r"for i in $(seq {range}); do printf '\rstep %s.' $i; done");
-    let job = yard.job(&format!("{}; {GATE}; {}", updates("1 5000"), updates("5001 10000")), IN_CONTAINER);
+    let updates =
+        |range: &str| format!(r"for i in $(seq {range}); do printf '\rstep %s.' $i; done");
+    let job = yard.job(
+        &format!("{}; {GATE}; {}", updates("1 5000"), updates("5001 10000")),
+        IN_CONTAINER,
+    );
 
-    let master = pty::openpt(pty::OpenptFlags::RDWR | pty::OpenptFlags::NOCTTY | pty::OpenptFlags::CLOEXEC).unwrap();
+    let master =
+        pty::openpt(pty::OpenptFlags::RDWR | pty::OpenptFlags::NOCTTY | pty::OpenptFlags::CLOEXEC)
+            .unwrap();
     pty::unlockpt(&master).unwrap();
     let terminal = File::options()
         .read(true)
@@ -101,13 +135,23 @@ fn ten_thousand_updates_redraw_one_line_of_a_terminal_live() {
         .open(pty::ptsname(&master, Vec::new()).unwrap().to_str().unwrap())
         .unwrap();
     let mut follower = Owned(
-        yard.command(&format!("run {job}")).stdout(terminal.try_clone().unwrap()).stderr(terminal).spawn().unwrap(),
+        yard.command(&format!("run {job}"))
+            .stdout(terminal.try_clone().unwrap())
+            .stderr(terminal)
+            .spawn()
+            .unwrap(),
     );
     let written = Collected::from(File::from(master));
     let progress_lines = |bytes: &[u8]| {
         let mut screen = vt100::Parser::new(50, 200, 0);
         screen.process(bytes);
-        screen.screen().contents().lines().filter(|line| line.contains("step ")).map(String::from).collect::<Vec<_>>()
+        screen
+            .screen()
+            .contents()
+            .lines()
+            .filter(|line| line.contains("step "))
+            .map(String::from)
+            .collect::<Vec<_>>()
     };
 
     written.wait_for("step 5000.");
@@ -123,9 +167,16 @@ fn ten_thousand_updates_redraw_one_line_of_a_terminal_live() {
 fn a_follower_that_never_reads_holds_up_nobody_and_costs_no_memory() {
     const LOG_BYTES: usize = 400 << 20;
     let yard = Yard::new();
-    let name = yard.submit(&format!("echo up; {GATE}; head -c {LOG_BYTES} /dev/zero"), ON_HOST);
-    let mut stalled =
-        Owned(yard.command(&format!("job logs --follow -n {name}")).stdout(Stdio::piped()).spawn().unwrap());
+    let name = yard.submit(
+        &format!("echo up; {GATE}; head -c {LOG_BYTES} /dev/zero"),
+        ON_HOST,
+    );
+    let mut stalled = Owned(
+        yard.command(&format!("job logs --follow -n {name}"))
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap(),
+    );
     std::io::Read::read_exact(stalled.0.stdout.as_mut().unwrap(), &mut [0; 3]).unwrap();
     let reader = yard.start(&format!("job stream -n {name}"));
     yard.open_gates();
@@ -133,9 +184,25 @@ fn a_follower_that_never_reads_holds_up_nobody_and_costs_no_memory() {
 
     for (pid, command) in yard.processes() {
         let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-        let peak_kib: usize =
-            status.split_once("VmHWM:").unwrap().1.split_whitespace().next().unwrap().parse().unwrap();
-        assert!(peak_kib << 10 < LOG_BYTES / 2, "{command} held the log in memory: {peak_kib} KiB");
+        let peak_kib: usize = status
+            .split_once("VmHWM:")
+            .unwrap()
+            .1
+            .split_whitespace()
+            .next()
+            .unwrap()
+            .parse()
+            .unwrap();
+        assert!(
+            peak_kib << 10 < LOG_BYTES / 2,
+            "{command} held the log in memory: {peak_kib} KiB"
+        );
     }
-    assert_eq!(Collected::from(stalled.0.stdout.take().unwrap()).finish().len(), LOG_BYTES, "it was only waiting");
+    assert_eq!(
+        Collected::from(stalled.0.stdout.take().unwrap())
+            .finish()
+            .len(),
+        LOG_BYTES,
+        "it was only waiting"
+    );
 }

@@ -20,30 +20,51 @@ const OVER_SSH: &str = "ssh.rs attaches real machines with these flags";
 
 /// With a job.yml that makes the run `hello`.
 fn with_job(yard: Yard, settings: &str) -> Yard {
-    yard.write("job.yml", format!("name: hello\ncommand: echo $((6 * 7)) | tee outputs/answer\n{ON_HOST}\n{settings}"));
+    yard.write(
+        "job.yml",
+        format!(
+            "name: hello\ncommand: echo $((6 * 7)) | tee outputs/answer\n{ON_HOST}\n{settings}"
+        ),
+    );
     yard
 }
 
 /// The page's YAML block that has `part`.
 fn shown_file(page: &str, part: &str) -> String {
     let text = fs::read_to_string(bed::repository().join(page)).unwrap();
-    text.split("```").filter_map(|block| block.strip_prefix("yaml\n")).find(|file| file.contains(part)).unwrap().into()
+    text.split("```")
+        .filter_map(|block| block.strip_prefix("yaml\n"))
+        .find(|file| file.contains(part))
+        .unwrap()
+        .into()
 }
 
 #[test]
 fn every_page_with_commands_is_opened_by_a_test() {
     let tests = [include_str!("manual.rs"), include_str!("packages.rs")].concat();
-    let names = fs::read_dir(bed::repository().join("docs")).unwrap().map(|entry| entry.unwrap().file_name());
-    let pages = names.map(|name| format!("docs/{}", name.display())).filter(|page| page.ends_with(".md"));
-    let is_missed = |page: &String| !shell_blocks(page).is_empty() && !tests.contains(&format!("open({page:?})"));
+    let names = fs::read_dir(bed::repository().join("docs"))
+        .unwrap()
+        .map(|entry| entry.unwrap().file_name());
+    let pages = names
+        .map(|name| format!("docs/{}", name.display()))
+        .filter(|page| page.ends_with(".md"));
+    let is_missed = |page: &String| {
+        !shell_blocks(page).is_empty() && !tests.contains(&format!("open({page:?})"))
+    };
     assert_eq!(pages.filter(is_missed).collect::<Vec<_>>(), [""; 0]);
 
     Page::open("docs/gpus.md").skip("--gpus 0,1", "gpus.rs gives these flags a stub of NVML");
     let mut kubernetes = Page::open("docs/kubernetes.md");
     for part in ["docker push", "compute attach", "helm install"] {
-        kubernetes.skip(part, "kubernetes.rs does the same on a cluster and a registry of its own");
+        kubernetes.skip(
+            part,
+            "kubernetes.rs does the same on a cluster and a registry of its own",
+        );
     }
-    let (mut performance, mut reliability) = (Page::open("docs/performance.md"), Page::open("docs/reliability.md"));
+    let (mut performance, mut reliability) = (
+        Page::open("docs/performance.md"),
+        Page::open("docs/reliability.md"),
+    );
     for benchmark in ["speed", "speed", "queue", "sizes"] {
         performance.skip(benchmark, BUILDS);
     }
@@ -55,36 +76,64 @@ fn every_page_with_commands_is_opened_by_a_test() {
 #[test]
 fn a_first_job() {
     let (yard, mut readme) = (with_job(Yard::new(), ""), Page::open("README.md"));
-    readme.skip("run examples/diabetes", "diabetes.rs runs it with the program that is built").skip("scripts/", BUILDS);
-    let said = readme.run(&yard, &[("cargo install", ": cargo install"), ("NAME", "hello")]);
+    readme
+        .skip(
+            "run examples/diabetes",
+            "diabetes.rs runs it with the program that is built",
+        )
+        .skip("scripts/", BUILDS);
+    let said = readme.run(
+        &yard,
+        &[("cargo install", ": cargo install"), ("NAME", "hello")],
+    );
     assert_contains(said, &["42\n", "\"Completed\""]);
-    assert_eq!(yard.sh("cat $(find . -name answer -not -path './home/*')"), "42\n");
+    assert_eq!(
+        yard.sh("cat $(find . -name answer -not -path './home/*')"),
+        "42\n"
+    );
 }
 
 #[test]
 fn coming_from_azure_ml_and_the_queue() {
     let yard = with_job(Yard::new(), "compute: azureml:cpu-cluster");
-    assert_contains(Page::open("docs/azure-ml.md").run(&yard, &[]), &["\"unsupported\": []", "42\n"]);
+    assert_contains(
+        Page::open("docs/azure-ml.md").run(&yard, &[]),
+        &["\"unsupported\": []", "42\n"],
+    );
     let mut queue = Page::open("docs/queue.md");
     assert_contains(queue.run(&yard, &[("NAME", "hello")]), &["cpu-cluster"]);
     yard.ok("user create -n ana --role member");
     queue.run(&yard, &[("gpu-cluster", "cpu-cluster")]);
-    assert_eq!(yard.json("compute show -n cpu-cluster")["quotas"]["ana"]["gpu"].as_f64(), Some(16.0));
+    assert_eq!(
+        yard.json("compute show -n cpu-cluster")["quotas"]["ana"]["gpu"].as_f64(),
+        Some(16.0)
+    );
 }
 
 #[test]
 fn the_page_schedules_and_webhooks() {
-    let (yard, hook) = (with_job(Yard::new(), "").with_own_programs(), Recorder::answering(200));
-    Page::open("docs/webhooks.md").run(&yard, &[("https://hooks.example", &format!("http://{}", hook.address))]);
+    let (yard, hook) = (
+        with_job(Yard::new(), "").with_own_programs(),
+        Recorder::answering(200),
+    );
+    Page::open("docs/webhooks.md").run(
+        &yard,
+        &[("https://hooks.example", &format!("http://{}", hook.address))],
+    );
     assert_contains(&hook.received()[0].head, &["POST /T0KEN "]);
 
     yard.write_program("bin/browser", "echo \"$1\" >>\"$0.links\"");
     let yard = yard.with_variable("BROWSER", "browser");
     Page::open("docs/page.md").run(&yard, &[]);
-    wait_until("the run's link", || yard.sh("cat bin/browser.links || true").contains("hello"));
+    wait_until("the run's link", || {
+        yard.sh("cat bin/browser.links || true").contains("hello")
+    });
 
     yard.write("schedule.yml", shown_file("docs/pipelines.md", "trigger:"));
-    yard.write("pipeline.yml", format!("type: pipeline\njobs:\n  only:\n    command: 'true'\n    {ON_HOST}"));
+    yard.write(
+        "pipeline.yml",
+        format!("type: pipeline\njobs:\n  only:\n    command: 'true'\n    {ON_HOST}"),
+    );
     Page::open("docs/pipelines.md").run(&yard, &[]);
     let run = &yard.list("job list")[0];
     assert_eq!(run["properties"]["runyard.schedule"], "nightly");
@@ -94,15 +143,25 @@ fn the_page_schedules_and_webhooks() {
 #[needs(mlflow3)]
 #[test]
 fn workspaces_datastores_and_mlflow() {
-    let (yard, mut data, share) = (Yard::new(), Page::open("docs/data.md"), tempfile::tempdir().unwrap());
+    let (yard, mut data, share) = (
+        Yard::new(),
+        Page::open("docs/data.md"),
+        tempfile::tempdir().unwrap(),
+    );
     data.run(&yard, &[]);
     data.run(&yard, &[("/mnt/nas", share.path().to_str().unwrap())]);
     assert_eq!(yard.json("datastore show -n nas -w dev")["type"], "folder");
 
     let logging = "import mlflow; mlflow.start_run(run_name='outside'); mlflow.end_run()";
-    let python = format!("MLFLOW_DISABLE_TELEMETRY=true '{}' -c \"{logging}\"", tool("python-mlflow3").display());
+    let python = format!(
+        "MLFLOW_DISABLE_TELEMETRY=true '{}' -c \"{logging}\"",
+        tool("python-mlflow3").display()
+    );
     yard.sh(&(Page::open("docs/mlflow.md").next(&[]) + &python));
-    assert_eq!(yard.json("job list -w dev --type mlflow --query [].display_name"), json!(["outside"]));
+    assert_eq!(
+        yard.json("job list -w dev --type mlflow --query [].display_name"),
+        json!(["outside"])
+    );
 }
 
 #[needs(grpcurl)]
@@ -110,47 +169,91 @@ fn workspaces_datastores_and_mlflow() {
 fn grpcurl() {
     let (yard, program) = (Yard::new(), format!("'{}' ", tool("grpcurl").display()));
     yard.ok("job list");
-    let changes = [("grpcurl ", program.as_str()), ("~/.local/share/runyard", "home")];
-    assert_contains(Page::open("docs/grpc.md").run(&yard, &changes), &["runyard.v1.Runs\n", "RUN_STATUS_COMPLETED"]);
+    let changes = [
+        ("grpcurl ", program.as_str()),
+        ("~/.local/share/runyard", "home"),
+    ];
+    assert_contains(
+        Page::open("docs/grpc.md").run(&yard, &changes),
+        &["runyard.v1.Runs\n", "RUN_STATUS_COMPLETED"],
+    );
     assert_eq!(yard.logs("hello"), "hi\n");
 }
 
 #[needs(serving)]
 #[test]
 fn endpoints() {
-    let (yard, mut page) = (Yard::new().with_serving_python(), Page::open("docs/endpoints.md"));
-    yard.write("src/online.py", "import json\ndef init(): pass\ndef run(body): return [sum(json.loads(body))]");
-    yard.write("src/batch.py", "def init(): pass\ndef run(files): return [open(file).read() for file in files]");
+    let (yard, mut page) = (
+        Yard::new().with_serving_python(),
+        Page::open("docs/endpoints.md"),
+    );
+    yard.write(
+        "src/online.py",
+        "import json\ndef init(): pass\ndef run(body): return [sum(json.loads(body))]",
+    );
+    yard.write(
+        "src/batch.py",
+        "def init(): pass\ndef run(files): return [open(file).read() for file in files]",
+    );
     yard.write("request.json", "[40, 2]");
     yard.write("data/patients", "442");
     let deployment = |name: &str, endpoint: &str, script: &str| {
-        let served = format!("model: {{path: data}}\ncode_configuration: {{code: src, scoring_script: {script}}}");
-        yard.write(&format!("{name}.yml"), format!("name: {name}\nendpoint_name: {endpoint}\n{served}\n{ON_HOST}"));
+        let served = format!(
+            "model: {{path: data}}\ncode_configuration: {{code: src, scoring_script: {script}}}"
+        );
+        yard.write(
+            &format!("{name}.yml"),
+            format!("name: {name}\nendpoint_name: {endpoint}\n{served}\n{ON_HOST}"),
+        );
     };
     deployment("blue", "diabetes", "online.py");
     deployment("green", "diabetes", "online.py");
     deployment("ridge", "diabetes-batch", "batch.py");
 
-    assert_eq!(page.run(&yard, &[]).replace([' ', '\n'], "").matches("[42]").count(), 2);
+    assert_eq!(
+        page.run(&yard, &[])
+            .replace([' ', '\n'], "")
+            .matches("[42]")
+            .count(),
+        2
+    );
     yard.ok("online-deployment create -f green.yml");
     page.run(&yard, &[]);
-    assert_eq!(yard.json("online-endpoint show -n diabetes")["mirror_traffic"], json!({"green": 10}));
+    assert_eq!(
+        yard.json("online-endpoint show -n diabetes")["mirror_traffic"],
+        json!({"green": 10})
+    );
     yard.ok("online-endpoint delete -n diabetes");
     page.run(&yard, &[]);
-    assert_eq!(yard.sh("cat $(find . -name predictions.csv -not -path './home/*')"), "442\n");
+    assert_eq!(
+        yard.sh("cat $(find . -name predictions.csv -not -path './home/*')"),
+        "442\n"
+    );
 }
 
 #[needs(serving)]
 #[test]
 fn an_instance() {
-    let (yard, mut page) = (Yard::new().with_serving_python(), Page::open("docs/instances.md"));
-    yard.write("desk.yml", format!("name: desk\ntype: computeinstance\n{ON_HOST}"));
-    let (life, shells) = (page.next(&[]), page.next(&[("RUN --node-index 1 -- nvidia-smi", "busy -- echo beside")]));
+    let (yard, mut page) = (
+        Yard::new().with_serving_python(),
+        Page::open("docs/instances.md"),
+    );
+    yard.write(
+        "desk.yml",
+        format!("name: desk\ntype: computeinstance\n{ON_HOST}"),
+    );
+    let (life, shells) = (
+        page.next(&[]),
+        page.next(&[("RUN --node-index 1 -- nvidia-smi", "busy -- echo beside")]),
+    );
     let (until_stop, from_stop) = life.split_at(life.find("runyard compute stop").unwrap());
     yard.sh(until_stop);
     yard.create("busy", &format!("command: echo began; {GATE}\n{ON_HOST}"));
     yard.wait_for_log("busy", "began");
-    assert_eq!(yard.sh(&format!("{{ {shells} }} <<<'echo inside'")), "inside\nbeside\n");
+    assert_eq!(
+        yard.sh(&format!("{{ {shells} }} <<<'echo inside'")),
+        "inside\nbeside\n"
+    );
     yard.open_gates();
     yard.expect("busy", "Completed");
     assert_contains(yard.sh(from_stop), &["\"Stopped\""]);
@@ -159,13 +262,24 @@ fn an_instance() {
 
 #[test]
 fn a_teams_server_and_its_machines() {
-    let (yard, mut team, mut machines) = (Yard::new(), Page::open("docs/team.md"), Page::open("docs/machines.md"));
-    let mut server = team.start(&yard, &[("0.0.0.0:7070", &format!("127.0.0.1:{}", free_port()))]);
+    let (yard, mut team, mut machines) = (
+        Yard::new(),
+        Page::open("docs/team.md"),
+        Page::open("docs/machines.md"),
+    );
+    let mut server = team.start(
+        &yard,
+        &[("0.0.0.0:7070", &format!("127.0.0.1:{}", free_port()))],
+    );
     yard.wait_for_server(&mut server);
     team.skip("--ssh", OVER_SSH);
     assert_contains(machines.skip("--ssh", OVER_SSH).run(&yard, &[]), &["curl"]);
     let token = yard.ok("compute join-token -n boxes");
-    let changes = [("runyard agent --install", "true"), ("=TOKEN", &format!("={}", token.trim())), ("DIR", "box")];
+    let changes = [
+        ("runyard agent --install", "true"),
+        ("=TOKEN", &format!("={}", token.trim())),
+        ("DIR", "box"),
+    ];
     let mut agent = machines.start(&yard, &changes);
     let is_idle = || yard.json("compute show -n boxes")["node_counts"]["idle"] == 1;
     wait_until("the machine to join", is_idle);
@@ -178,8 +292,15 @@ fn a_teams_server_and_its_machines() {
     let (block, laptop) = (team.next(&[]), with_job(Yard::new(), "compute: boxes"));
     let (on_server, on_laptop) = block.split_once("\n\n").unwrap();
     let said = yard.sh(on_server);
-    let token = serde_json::Deserializer::from_str(&said).into_iter::<Value>().last().unwrap().unwrap();
-    assert_contains(laptop.sh(&format!("{{ {on_laptop} }} <<<{}", token["login"])), &["42\n"]);
+    let token = serde_json::Deserializer::from_str(&said)
+        .into_iter::<Value>()
+        .last()
+        .unwrap()
+        .unwrap();
+    assert_contains(
+        laptop.sh(&format!("{{ {on_laptop} }} <<<{}", token["login"])),
+        &["42\n"],
+    );
 
     yard.sh(&format!("{{ {} }} <<<hunter2", team.next(&[])));
     assert_contains(laptop.ok("secret list"), &["HF_TOKEN"]);
@@ -190,19 +311,34 @@ fn a_teams_server_and_its_machines() {
 #[test]
 fn operating_a_scheduler() {
     let (postgres, minio) = (Postgres::start(), Minio::start());
-    let (yard, mut page) =
-        (with_job(Yard::with_config("run_jobs_here = true"), "compute: local"), Page::open("docs/operations.md"));
+    let (yard, mut page) = (
+        with_job(Yard::with_config("run_jobs_here = true"), "compute: local"),
+        Page::open("docs/operations.md"),
+    );
     let address = format!("127.0.0.1:{}", free_port());
     let mut server = page.start(&yard, &[("0.0.0.0:7070", &address)]);
     yard.wait_for_server(&mut server);
     yard.ok("job create -f job.yml --stream");
 
     let (token, status) = (yard.json("token create"), yard.json("server status"));
-    let (token, fingerprint) = (format!("TOKEN={}", token["token"]), format!("PRINT={}", status["fingerprint"]));
-    let variables = page.next(&[("scheduler:7070", &address), ("TOKEN=…", &token), ("PRINT=…", &fingerprint)]);
-    assert_eq!(Yard::new().sh(&format!("{variables}runyard job logs -n hello")), "42\n");
+    let (token, fingerprint) = (
+        format!("TOKEN={}", token["token"]),
+        format!("PRINT={}", status["fingerprint"]),
+    );
+    let variables = page.next(&[
+        ("scheduler:7070", &address),
+        ("TOKEN=…", &token),
+        ("PRINT=…", &fingerprint),
+    ]);
+    assert_eq!(
+        Yard::new().sh(&format!("{variables}runyard job logs -n hello")),
+        "42\n"
+    );
 
-    let (store, blobs) = (format!("'{}'", postgres.url()), format!("'{}'", minio.url()));
+    let (store, blobs) = (
+        format!("'{}'", postgres.url()),
+        format!("'{}'", minio.url()),
+    );
     let mut moved = page.start(&yard, &[("postgres://…", &store), ("s3://…", &blobs)]);
     server.process.wait();
     yard.wait_for_server(&mut moved);
@@ -211,7 +347,13 @@ fn operating_a_scheduler() {
     let restored = Yard::new();
     page.run(
         &yard,
-        &[("/backups/runyard", "backup"), ("/new/home", &format!("'{}'", restored.path("home").display()))],
+        &[
+            ("/backups/runyard", "backup"),
+            (
+                "/new/home",
+                &format!("'{}'", restored.path("home").display()),
+            ),
+        ],
     );
     assert_eq!(restored.artifact("hello", "outputs/answer"), "42\n");
 }

@@ -44,7 +44,14 @@ fn a_template_that_calls_az_runs_unchanged_on_the_stand_in() {
     yard.write("real/az", "#!/bin/sh\necho real $1");
     fs::set_permissions(yard.path("real/az"), fs::Permissions::from_mode(0o755)).unwrap();
     let path = std::env::join_paths([yard.path("bin"), yard.path("real")]).unwrap();
-    assert_eq!(stdout(Command::new(yard.path("bin/az")).arg("storage").env("PATH", path)), "real storage\n");
+    assert_eq!(
+        stdout(
+            Command::new(yard.path("bin/az"))
+                .arg("storage")
+                .env("PATH", path)
+        ),
+        "real storage\n"
+    );
     assert_contains(yard.refused("stand-in real", 1), &["exists"]);
 }
 
@@ -53,7 +60,10 @@ fn bash_completes_nouns_and_flags() {
     let yard = Yard::new();
     let complete = "COMP_WORDS=(runyard job rerun --reb); COMP_CWORD=3; _runyard runyard --reb rerun; echo $COMPREPLY";
     yard.write("completions", yard.ok("completions bash") + complete);
-    assert_eq!(stdout(Command::new("bash").arg(yard.path("completions"))), "--rebuild\n");
+    assert_eq!(
+        stdout(Command::new("bash").arg(yard.path("completions"))),
+        "--rebuild\n"
+    );
 }
 
 #[test]
@@ -62,9 +72,15 @@ fn configuration_adds_sizes_to_azures() {
     let sizes =
         yard.json("compute list-sizes --query [?name=='tiny'||name=='Standard_NC24ads_A100_v4'].[cpus,memory,gpus]");
     assert_eq!(sizes, json!([[0.5, 256 << 20, 0], [24, 220u64 << 30, 1]]));
-    assert_eq!(yard.json("compute create -n small --size TINY --query node_size.memory"), 256 << 20);
     assert_eq!(
-        yard.show(&yard.submit("true", &format!("{ON_HOST}\nresources: {{instance_type: tiny}}")))["compute"],
+        yard.json("compute create -n small --size TINY --query node_size.memory"),
+        256 << 20
+    );
+    assert_eq!(
+        yard.show(&yard.submit(
+            "true",
+            &format!("{ON_HOST}\nresources: {{instance_type: tiny}}")
+        ))["compute"],
         "serverless-tiny"
     );
     assert_contains(
@@ -76,32 +92,66 @@ fn configuration_adds_sizes_to_azures() {
 #[test]
 fn a_code_folder_loses_its_git_keeps_modes_and_dotfiles_and_its_large_file_is_named() {
     let yard = Yard::new();
-    for (path, content) in [("src/.git/HEAD", "x"), ("src/run.sh", "#!/bin/sh\necho ran"), ("src/empty/.keep", "")] {
+    for (path, content) in [
+        ("src/.git/HEAD", "x"),
+        ("src/run.sh", "#!/bin/sh\necho ran"),
+        ("src/empty/.keep", ""),
+    ] {
         yard.write(path, content);
     }
     fs::set_permissions(yard.path("src/run.sh"), fs::Permissions::from_mode(0o755)).unwrap();
-    fs::File::create(yard.path("src/weights.bin")).unwrap().set_len(500_000_000).unwrap();
-    let name = yard.submit("./run.sh; ls -A . empty; wc -c <weights.bin", &format!("{ON_HOST}\ncode: src"));
+    fs::File::create(yard.path("src/weights.bin"))
+        .unwrap()
+        .set_len(500_000_000)
+        .unwrap();
+    let name = yard.submit(
+        "./run.sh; ls -A . empty; wc -c <weights.bin",
+        &format!("{ON_HOST}\ncode: src"),
+    );
     yard.expect(&name, "Completed");
-    assert_eq!(yard.logs(&name), "ran\n.:\nempty\nlogs\noutputs\nrun.sh\nweights.bin\n\nempty:\n.keep\n500000000\n");
-    assert_contains(yard.show(&name)["warnings"].to_string(), &["weights.bin (476.8 MiB)", ".amlignore"]);
+    assert_eq!(
+        yard.logs(&name),
+        "ran\n.:\nempty\nlogs\noutputs\nrun.sh\nweights.bin\n\nempty:\n.keep\n500000000\n"
+    );
+    assert_contains(
+        yard.show(&name)["warnings"].to_string(),
+        &["weights.bin (476.8 MiB)", ".amlignore"],
+    );
 }
 
 #[needs(micromamba)]
 #[test]
 fn a_conda_file_with_siblings_builds_from_elsewhere_and_again_when_only_its_requirements_change() {
     let yard = Yard::new().without_docker();
-    yard.write("a project/env/conda.yml", "dependencies:\n- python=3.11\n- pip: [-r requirements.txt, -e ./pkg]");
-    yard.write("a project/env/pkg/pyproject.toml", "[project]\nname = 'ours'\nversion = '1'\n");
+    yard.write(
+        "a project/env/conda.yml",
+        "dependencies:\n- python=3.11\n- pip: [-r requirements.txt, -e ./pkg]",
+    );
+    yard.write(
+        "a project/env/pkg/pyproject.toml",
+        "[project]\nname = 'ours'\nversion = '1'\n",
+    );
     yard.write("a project/env/pkg/ours.py", "ANSWER = 42\n");
     let command = "command: python -c 'import ours, six; print(ours.ANSWER, six.__version__)'";
-    yard.write("a project/jobs/job.yml", format!("{command}\nenvironment: {{conda_file: ..\\env\\conda.yml}}"));
+    yard.write(
+        "a project/jobs/job.yml",
+        format!("{command}\nenvironment: {{conda_file: ..\\env\\conda.yml}}"),
+    );
     for (version, builds) in [("1.16.0", 1), ("1.17.0", 2)] {
         // As PowerShell's `pip freeze >requirements.txt` writes it.
-        let utf16: Vec<_> = format!("\u{feff}six=={version}\r\n").encode_utf16().flat_map(u16::to_le_bytes).collect();
+        let utf16: Vec<_> = format!("\u{feff}six=={version}\r\n")
+            .encode_utf16()
+            .flat_map(u16::to_le_bytes)
+            .collect();
         yard.write("a project/env/requirements.txt", utf16);
-        let printed = stdout(yard.command("job create --stream -f").arg("a project/jobs/job.yml"));
-        assert_eq!((printed, yard.builds().len()), (format!("42 {version}\n"), builds));
+        let printed = stdout(
+            yard.command("job create --stream -f")
+                .arg("a project/jobs/job.yml"),
+        );
+        assert_eq!(
+            (printed, yard.builds().len()),
+            (format!("42 {version}\n"), builds)
+        );
     }
 }
 
@@ -114,14 +164,27 @@ fn a_conda_file_that_was_exported_on_another_system_builds_or_names_what_linux_l
             "\u{feff}name: base\nchannels:\n  - defaults\ndependencies:\n{packages}prefix: C:\\Users\\me\\conda\n"
         );
         yard.write("conda.yml", file.replace('\n', "\r\n"));
-        yard.submit("python -c 'import six; print(six.__version__)'", "environment: {conda_file: conda.yml}")
+        yard.submit(
+            "python -c 'import six; print(six.__version__)'",
+            "environment: {conda_file: conda.yml}",
+        )
     };
     let portable = exported("  - python=3.11\n  - pip:\n      - six==1.16.0\n");
     yard.expect(&portable, "Completed");
     assert_eq!(yard.logs(&portable), "1.16.0\n");
-    for package in ["vs2015_runtime=14.27.29016=h5e58377_2", "python=3.11.5=hb885b13_0"] {
+    for package in [
+        "vs2015_runtime=14.27.29016=h5e58377_2",
+        "python=3.11.5=hb885b13_0",
+    ] {
         let reason = yard.expect(&exported(&format!("  - {package}\n")), "Failed");
-        assert_contains(reason, &[package.split('=').next().unwrap(), "does not exist", "--from-history"]);
+        assert_contains(
+            reason,
+            &[
+                package.split('=').next().unwrap(),
+                "does not exist",
+                "--from-history",
+            ],
+        );
     }
 }
 
@@ -129,14 +192,22 @@ fn a_conda_file_that_was_exported_on_another_system_builds_or_names_what_linux_l
 #[test]
 fn a_curated_environment_is_built_from_its_recipe_and_an_unknown_one_is_refused() {
     let yard = Yard::new().without_docker();
-    let imports = "import mlflow, pandas, sklearn; from azureml.core import Run; pandas.DataFrame.append";
+    let imports =
+        "import mlflow, pandas, sklearn; from azureml.core import Run; pandas.DataFrame.append";
     let script = &format!("python -c '{imports}; print(sklearn.__version__[:3])'");
-    for name in
-        ["azureml:AzureML-sklearn-1.5@latest", "azureml://registries/azureml/environments/sklearn-1.5/versions/9"]
-    {
-        assert_eq!(yard.complete(script, &format!("environment: {name}")), "1.5\n");
+    for name in [
+        "azureml:AzureML-sklearn-1.5@latest",
+        "azureml://registries/azureml/environments/sklearn-1.5/versions/9",
+    ] {
+        assert_eq!(
+            yard.complete(script, &format!("environment: {name}")),
+            "1.5\n"
+        );
     }
     assert_eq!(yard.builds().len(), 1);
     let unknown = yard.job("true", "environment: azureml:AzureML-sklearn-1.55@latest");
-    assert_contains(yard.refused(&format!("job create -f {unknown}"), 2), &["AzureML-sklearn-1.55", "sklearn-1.5,"]);
+    assert_contains(
+        yard.refused(&format!("job create -f {unknown}"), 2),
+        &["AzureML-sklearn-1.55", "sklearn-1.5,"],
+    );
 }

@@ -11,8 +11,19 @@ use crate::support::{
 };
 
 fn submit(yard: &Yard, python: &str, arguments: &str) -> String {
-    let rest = format!("{ON_HOST}\ncode: {}", bed::repository().join("tests/fixtures/log_with_mlflow.py").display());
-    yard.submit(&format!("'{}' log_with_mlflow.py {arguments}", bed::tool(python).display()), &rest)
+    let rest = format!(
+        "{ON_HOST}\ncode: {}",
+        bed::repository()
+            .join("tests/fixtures/log_with_mlflow.py")
+            .display()
+    );
+    yard.submit(
+        &format!(
+            "'{}' log_with_mlflow.py {arguments}",
+            bed::tool(python).display()
+        ),
+        &rest,
+    )
 }
 
 fn values(yard: &Yard, name: &str, metric: &str) -> Value {
@@ -30,12 +41,22 @@ fn what_a_script_logs_lands_on_its_run_while_it_trains() {
     let yard = Yard::new();
     for python in ["python-mlflow2", "python-mlflow3"] {
         let name = submit(&yard, python, "");
-        yard.wait_for_log(&name, "refused: INVALID_PARAMETER_VALUE\nread back: {'rate': '0.1'}");
-        wait_until("the artifact", || yard.file_paths(&name).contains(&"reports/é report.txt".into()));
+        yard.wait_for_log(
+            &name,
+            "refused: INVALID_PARAMETER_VALUE\nread back: {'rate': '0.1'}",
+        );
+        wait_until("the artifact", || {
+            yard.file_paths(&name)
+                .contains(&"reports/é report.txt".into())
+        });
         let run = yard.show(&name);
         assert_eq!(
             (&run["status"], &run["parameters"], &run["tags"]["note"]),
-            (&json!("Running"), &json!({"rate": "0.1"}), &json!("it's <b>"))
+            (
+                &json!("Running"),
+                &json!({"rate": "0.1"}),
+                &json!("it's <b>")
+            )
         );
         let losses = json!([[0, 0.9], [1, 0.1 + 0.2], [2, "NaN"], [3, "Infinity"]]);
         assert_eq!(values(&yard, &name, "train loss"), losses);
@@ -45,7 +66,10 @@ fn what_a_script_logs_lands_on_its_run_while_it_trains() {
         yard.open_gates();
         yard.expect(&name, "Completed");
         assert_eq!(
-            (values(&yard, &name, "train loss"), values(&yard, &name, "accuracy")),
+            (
+                values(&yard, &name, "train loss"),
+                values(&yard, &name, "accuracy")
+            ),
             (losses, json!([[0, 0.75]]))
         );
     }
@@ -58,7 +82,10 @@ fn a_script_that_raises_fails_although_its_client_reports_finished() {
     let name = submit(&yard, "python-mlflow3", "raise");
     yard.wait_for_log(&name, "read back");
     yard.open_gates();
-    assert_contains(yard.expect(&name, "Failed"), &["code 1", "RuntimeError: the loss diverged"]);
+    assert_contains(
+        yard.expect(&name, "Failed"),
+        &["code 1", "RuntimeError: the loss diverged"],
+    );
     assert_eq!(values(&yard, &name, "accuracy"), json!([[0, 0.75]]));
 }
 
@@ -72,14 +99,23 @@ fn the_tracking_port_needs_the_jobs_token_and_keeps_artifacts_within_the_run() {
         call "GET /api/2.0/mlflow/runs/get?run_id=another" $MLFLOW_TRACKING_TOKEN
         call "PUT /api/2.0/mlflow-artifacts/artifacts/$MLFLOW_EXPERIMENT_ID/$MLFLOW_RUN_ID/artifacts/..%2Fout" $MLFLOW_TRACKING_TOKEN"#;
     let log = yard.complete(script, ON_HOST);
-    assert!(log.lines().map(|line| line.split(' ').nth(1).unwrap()).eq(["401", "200", "404", "400"]), "{log}");
+    assert!(
+        log.lines()
+            .map(|line| line.split(' ').nth(1).unwrap())
+            .eq(["401", "200", "404", "400"]),
+        "{log}"
+    );
 }
 
 #[test]
 fn a_job_that_names_its_own_server_keeps_it() {
-    let rest = format!("{ON_HOST}\nenvironment_variables: {{MLFLOW_TRACKING_URI: 'http://127.0.0.1:1'}}");
+    let rest =
+        format!("{ON_HOST}\nenvironment_variables: {{MLFLOW_TRACKING_URI: 'http://127.0.0.1:1'}}");
     assert_eq!(
-        Yard::new().complete("echo $MLFLOW_TRACKING_URI$MLFLOW_RUN_ID$MLFLOW_TRACKING_TOKEN", &rest),
+        Yard::new().complete(
+            "echo $MLFLOW_TRACKING_URI$MLFLOW_RUN_ID$MLFLOW_TRACKING_TOKEN",
+            &rest
+        ),
         "http://127.0.0.1:1\n"
     );
 }

@@ -13,8 +13,16 @@ use crate::support::{
 fn probes_need_no_token_and_metrics_count_what_happened() {
     let (yard, port) = (Yard::new(), free_port());
     let _server = yard.serve(&format!("127.0.0.1:{port}"));
-    let paths = ["/healthz", "/readyz", "/readyz?installation=another", "/metrics"];
-    assert_eq!(paths.map(|path| http_status(port, path).unwrap()), [200, 200, 421, 401]);
+    let paths = [
+        "/healthz",
+        "/readyz",
+        "/readyz?installation=another",
+        "/metrics",
+    ];
+    assert_eq!(
+        paths.map(|path| http_status(port, path).unwrap()),
+        [200, 200, 421, 401]
+    );
 
     let on_local = format!("{ON_HOST}\ncompute: local");
     yard.expect(&yard.submit("printf 12345; false", &on_local), "Failed");
@@ -45,7 +53,9 @@ fn probes_need_no_token_and_metrics_count_what_happened() {
 #[test]
 fn what_is_past_a_limit_is_refused_with_the_limit() {
     let yard = Yard::new();
-    let laughs: String = (1..40).map(|level| format!("a{level}: &a{level} [*a{0}, *a{0}]\n", level - 1)).collect();
+    let laughs: String = (1..40)
+        .map(|level| format!("a{level}: &a{level} [*a{0}, *a{0}]\n", level - 1))
+        .collect();
     for (content, complaint) in [
         (format!("tags: {}", "[".repeat(100_000)), "64"),
         (format!("a0: &a0 x\n{laughs}"), "alias"),
@@ -54,10 +64,22 @@ fn what_is_past_a_limit_is_refused_with_the_limit() {
         yard.write("bad.yml", format!("command: echo\n{ON_HOST}\n{content}"));
         assert_contains(yard.refused("job create -f bad.yml", 2), &[complaint]);
     }
-    let large = yard.job("true", &format!("{ON_HOST}\ndescription: {}", "x".repeat(2 << 20)));
-    assert_contains(yard.refused(&format!("job create -f {large}"), 2), &["larger than 1 MiB"]);
-    fs::File::create(yard.path("sparse")).unwrap().set_len((1 << 40) + 1).unwrap();
-    assert_contains(yard.refused("data create -n huge -t uri_file -p sparse", 2), &["at most 1 TiB", "split it"]);
+    let large = yard.job(
+        "true",
+        &format!("{ON_HOST}\ndescription: {}", "x".repeat(2 << 20)),
+    );
+    assert_contains(
+        yard.refused(&format!("job create -f {large}"), 2),
+        &["larger than 1 MiB"],
+    );
+    fs::File::create(yard.path("sparse"))
+        .unwrap()
+        .set_len((1 << 40) + 1)
+        .unwrap();
+    assert_contains(
+        yard.refused("data create -n huge -t uri_file -p sparse", 2),
+        &["at most 1 TiB", "split it"],
+    );
     assert!(yard.list("job list").is_empty());
 }
 
@@ -65,39 +87,65 @@ fn what_is_past_a_limit_is_refused_with_the_limit() {
 fn a_command_that_passes_the_log_limit_is_stopped_once_and_its_log_kept() {
     let yard = Yard::with_config("max_log_size = '1MB'");
     let name = yard.submit("seq 300000; sleep 999", ON_HOST);
-    assert_contains(yard.expect(&name, "Failed"), &["limit of 1 MiB", "max_log_size"]);
+    assert_contains(
+        yard.expect(&name, "Failed"),
+        &["limit of 1 MiB", "max_log_size"],
+    );
     assert!(yard.logs(&name).len() > 1 << 20 && yard.attempts(&name).len() == 1);
 }
 
 #[test]
 fn calls_past_the_rate_limit_are_refused_and_later_ones_are_not() {
     let yard = Yard::with_config("max_calls_per_second = 1");
-    let refused = wait_for("a refusal", || Some(yard.output("job list")).filter(|output| !output.status.success()));
-    assert_contains(text(&refused.stderr), &["more than 1 calls in a second", "max_calls_per_second"]);
-    wait_for("an answer", || yard.output("job list").status.success().then_some(()));
+    let refused = wait_for("a refusal", || {
+        Some(yard.output("job list")).filter(|output| !output.status.success())
+    });
+    assert_contains(
+        text(&refused.stderr),
+        &["more than 1 calls in a second", "max_calls_per_second"],
+    );
+    wait_for("an answer", || {
+        yard.output("job list").status.success().then_some(())
+    });
 }
 
 #[test]
 fn a_list_that_is_printed_as_it_arrives_is_the_same_in_every_format() {
     let yard = Yard::new();
     assert_eq!(yard.ok("job list"), "[]\n");
-    let name = yard.submit("cd outputs; for i in $(seq 1200); do echo $i >\"$i: 'x\"; done", ON_HOST);
+    let name = yard.submit(
+        "cd outputs; for i in $(seq 1200); do echo $i >\"$i: 'x\"; done",
+        ON_HOST,
+    );
     yard.expect(&name, "Completed");
     for format in ["json", "yaml", "tsv"] {
         let list = format!("job files -n {name} -o {format}");
-        assert!(yard.ok(&list) == yard.ok(&format!("{list} --query @")), "{format}");
+        assert!(
+            yard.ok(&list) == yard.ok(&format!("{list} --query @")),
+            "{format}"
+        );
     }
-    assert_eq!(yard.ok(&format!("job files -n {name} -o table")).matches(": 'x").count(), 1200);
+    assert_eq!(
+        yard.ok(&format!("job files -n {name} -o table"))
+            .matches(": 'x")
+            .count(),
+        1200
+    );
 }
 
 #[test]
 fn every_test_that_a_promise_names_exists() {
     let page = fs::read_to_string(repository().join("docs/reliability.md")).unwrap();
-    let names: Vec<_> = page.lines().filter_map(|line| line.strip_prefix("- `")?.split('`').next()).collect();
+    let names: Vec<_> = page
+        .lines()
+        .filter_map(|line| line.strip_prefix("- `")?.split('`').next())
+        .collect();
     assert!(names.len() >= 6);
     for name in names {
         stdout(
-            Command::new("grep").args(["-rq", &format!("fn {name}("), "tests", "planner"]).current_dir(repository()),
+            Command::new("grep")
+                .args(["-rq", &format!("fn {name}("), "tests", "planner"])
+                .current_dir(repository()),
         );
     }
 }

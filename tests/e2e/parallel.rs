@@ -31,8 +31,18 @@ def run(batch):
     mini_batch_size: '2'
     max_concurrency_per_instance: 2
     task: {type: run_function, code: src, entry_script: score.py, environment: host, append_row_to: '${{outputs.rows}}'}";
-    let resources = if settings.contains("resources:") { "" } else { "resources: {instance_count: 2}" };
-    yard.create(name, &format!("{pipeline}\n    {resources}\n    {}", settings.replace('\n', "\n    ")));
+    let resources = if settings.contains("resources:") {
+        ""
+    } else {
+        "resources: {instance_count: 2}"
+    };
+    yard.create(
+        name,
+        &format!(
+            "{pipeline}\n    {resources}\n    {}",
+            settings.replace('\n', "\n    ")
+        ),
+    );
 }
 
 /// Mini-batches from the sixth on are held until the file `go` is in the test's folder.
@@ -51,13 +61,25 @@ fn wait_for_both_workers(yard: &Yard) {
 
 fn each_row_is_there_once_after_a_node_and_the_scheduler_have_died(yard: &Yard) {
     yard.cluster("c", 2);
-    create(yard, "p", &hold(yard), "retry_settings: {timeout: 600, max_retries: 0}");
+    create(
+        yard,
+        "p",
+        &hold(yard),
+        "retry_settings: {timeout: 600, max_retries: 0}",
+    );
     wait_for_both_workers(yard);
-    wait_until("five to be done", || yard.show("p_score")["reason"].to_string().contains("5 of 20 mini-batches"));
+    wait_until("five to be done", || {
+        yard.show("p_score")["reason"]
+            .to_string()
+            .contains("5 of 20 mini-batches")
+    });
     yard.crash_scheduler();
 
     // An agent that exits would be started again, so it is frozen, and its work killed.
-    let node = yard.attempts("p_score_0")[0]["nodes"][0].as_str().unwrap().to_owned();
+    let node = yard.attempts("p_score_0")[0]["nodes"][0]
+        .as_str()
+        .unwrap()
+        .to_owned();
     signal(yard.agent_pid(&node), Signal::STOP);
     let of_worker = crate::support::processes_with(&format!("RUNYARD_NODE={node}"));
     let ours = yard.processes();
@@ -68,7 +90,10 @@ fn each_row_is_there_once_after_a_node_and_the_scheduler_have_died(yard: &Yard) 
     }
     yard.write("go", "");
     yard.expect("p", "Completed");
-    assert_contains(yard.show("p_score")["reason"].to_string(), &["20 of 20 mini-batches succeeded."]);
+    assert_contains(
+        yard.show("p_score")["reason"].to_string(),
+        &["20 of 20 mini-batches succeeded."],
+    );
     assert_eq!(yard.output_file("p", "rows/rows"), lines(1..=40));
     assert_eq!(yard.attempts("p_score_0")[0]["status"], "Failed");
 }
@@ -99,14 +124,28 @@ fn a_mini_batch_is_retried_and_the_thresholds_decide_what_its_failure_means() {
     );
     create(&yard, "lenient", &body, "mini_batch_error_threshold: 1");
     yard.expect("lenient", "Completed");
-    assert_contains(yard.expect("lenient_score", "Completed"), &["19 of 20", "ValueError: bad row"]);
+    assert_contains(
+        yard.expect("lenient_score", "Completed"),
+        &["19 of 20", "ValueError: bad row"],
+    );
     assert_eq!(yard.output_file("lenient", "rows/rows"), lines(1..=38));
 
     create(&yard, "strict", &body, "error_threshold: 1");
-    assert_contains(yard.expect("strict", "Failed"), &["error_threshold allows 1", "ValueError: bad row"]);
+    assert_contains(
+        yard.expect("strict", "Failed"),
+        &["error_threshold allows 1", "ValueError: bad row"],
+    );
     let hangs = "if 3 in numbers: time.sleep(999)";
-    create(&yard, "slow", hangs, "mini_batch_error_threshold: 0\nretry_settings: {timeout: 1, max_retries: 1}");
-    assert_contains(yard.expect("slow", "Failed"), &["mini_batch_error_threshold allows 0", "timeout"]);
+    create(
+        &yard,
+        "slow",
+        hangs,
+        "mini_batch_error_threshold: 0\nretry_settings: {timeout: 1, max_retries: 1}",
+    );
+    assert_contains(
+        yard.expect("slow", "Failed"),
+        &["mini_batch_error_threshold allows 0", "timeout"],
+    );
 }
 
 #[test]
@@ -117,7 +156,10 @@ fn cancelling_the_pipeline_ends_the_workers() {
     wait_for_both_workers(&yard);
     yard.ok("job cancel -n p");
     yard.expect("p", "Canceled");
-    assert_eq!(yard.of_children("p_score", "status"), json!(["Canceled", "Canceled"]));
+    assert_eq!(
+        yard.of_children("p_score", "status"),
+        json!(["Canceled", "Canceled"])
+    );
     yard.assert_nothing_is_left();
 }
 
@@ -125,13 +167,25 @@ fn cancelling_the_pipeline_ends_the_workers() {
 fn no_mini_batch_may_fail_unless_the_file_says_so_and_then_the_result_is_not_reused() {
     let yard = Yard::new();
     yard.cluster("c", 2);
-    let (body, once) = ("if 39 in numbers: raise ValueError('bad row')", "retry_settings: {max_retries: 0}");
+    let (body, once) = (
+        "if 39 in numbers: raise ValueError('bad row')",
+        "retry_settings: {max_retries: 0}",
+    );
     create(&yard, "unsaid", body, once);
-    assert_contains(yard.expect("unsaid", "Failed"), &["error_threshold: -1", "ValueError: bad row"]);
+    assert_contains(
+        yard.expect("unsaid", "Failed"),
+        &["error_threshold: -1", "ValueError: bad row"],
+    );
     for name in ["allowed", "again"] {
         create(&yard, name, body, &format!("{once}\nerror_threshold: -1"));
-        assert_contains(yard.wait(name)["warnings"].to_string(), &["score", "1 of 20"]);
-        assert_eq!(yard.of_children(name, "[status,reused]"), json!([["Completed", false]]));
+        assert_contains(
+            yard.wait(name)["warnings"].to_string(),
+            &["score", "1 of 20"],
+        );
+        assert_eq!(
+            yard.of_children(name, "[status,reused]"),
+            json!([["Completed", false]])
+        );
     }
 }
 
@@ -142,7 +196,10 @@ fn mini_batches_that_write_one_path_fail_the_step_and_lose_nothing() {
     let body = "open(os.path.join(os.environ['AZURE_ML_OUTPUT_files'], 'scores.csv'), 'w').write(str(numbers[0]))";
     create(&yard, "p", body, "");
     assert_contains(yard.expect("p", "Failed"), &["scores.csv"]);
-    assert_eq!(yard.output_file("p_score", "files/scores.mini-batch-19.csv"), "39");
+    assert_eq!(
+        yard.output_file("p_score", "files/scores.mini-batch-19.csv"),
+        "39"
+    );
 }
 
 #[test]
@@ -150,6 +207,11 @@ fn a_subprocess_that_is_killed_for_memory_fails_the_step_although_the_script_goe
     let yard = Yard::new();
     yard.cluster("c", 2);
     let hungry = "python3 -c 'import time; rows = bytes([1]) * 400_000_000; time.sleep(999)'";
-    create(&yard, "p", &format!("os.system(\"{hungry}\")"), "resources: {memory: 200m}");
+    create(
+        &yard,
+        "p",
+        &format!("os.system(\"{hungry}\")"),
+        "resources: {memory: 200m}",
+    );
     assert_contains(yard.expect("p", "Failed"), &["memory"]);
 }

@@ -13,17 +13,26 @@ fn with_shared_compute(yard: Yard) -> Yard {
 }
 
 fn members_change_only_what_they_own(yard: &Yard) {
-    let (ana, ben, lead) = (yard.user("ana", ""), yard.user("ben", ""), yard.user("lead", "--role admin"));
-    assert_eq!(ana.json("whoami --query [name,roles]"), json!(["ana", {"default": "member"}]));
+    let (ana, ben, lead) = (
+        yard.user("ana", ""),
+        yard.user("ben", ""),
+        yard.user("lead", "--role admin"),
+    );
+    assert_eq!(
+        ana.json("whoami --query [name,roles]"),
+        json!(["ana", {"default": "member"}])
+    );
     let run = ana.submit(&format!("echo up; {GATE}"), ON_SHARED);
     ben.wait_for_log(&run, "up");
     for own in [&ana, &ben] {
         own.write("s.yml", "name: nightly\ntrigger: {type: cron, expression: 0 0 1 1 *}\ncreate_job: {command: 'true', environment: host, compute: shared}");
         own.write("store.yml", "name: lake\ntype: s3\nbucket: lake");
     }
-    for command in
-        ["schedule create -f s.yml", "data create -n table -p s.yml -t uri_file", "datastore create -f store.yml"]
-    {
+    for command in [
+        "schedule create -f s.yml",
+        "data create -n table -p s.yml -t uri_file",
+        "datastore create -f store.yml",
+    ] {
         ana.ok(command);
     }
     ana.piped("secret set -n KEY", "hunter2");
@@ -47,17 +56,31 @@ fn members_change_only_what_they_own(yard: &Yard) {
     lead.ok(&format!("job cancel -n {run}"));
     assert_eq!(ana.wait(&run)["owner"], "ana");
     lead.write("root.yml", "name: root\ntype: folder\npath: /etc");
-    assert_contains(lead.refused("datastore create -f root.yml", 1), &["only the server's admins"]);
     assert_contains(
-        ana.refused(&format!("job create -f {}", ana.job("true", "environment: host\ncompute: local")), 1),
+        lead.refused("datastore create -f root.yml", 1),
+        &["only the server's admins"],
+    );
+    assert_contains(
+        ana.refused(
+            &format!(
+                "job create -f {}",
+                ana.job("true", "environment: host\ncompute: local")
+            ),
+            1,
+        ),
         &["does not allow"],
     );
 
     let audit = lead.list("audit --since 1h --query [].[user,action,target,outcome]");
-    for entry in
-        [["lead", "CancelRun", &run, "done"], ["ben", "CancelRun", &run, "denied"], ["ana", "SubmitRun", &run, "done"]]
-    {
-        assert!(audit.contains(&json!(entry)), "{entry:?} is not in {audit:?}");
+    for entry in [
+        ["lead", "CancelRun", &run, "done"],
+        ["ben", "CancelRun", &run, "denied"],
+        ["ana", "SubmitRun", &run, "done"],
+    ] {
+        assert!(
+            audit.contains(&json!(entry)),
+            "{entry:?} is not in {audit:?}"
+        );
     }
     assert!(yard.ok("audit").contains("CreateToken") && !lead.ok("audit").contains("CreateToken"));
     assert_eq!(ben.json("usage --by user --query [].name"), json!(["ana"]));
@@ -65,7 +88,10 @@ fn members_change_only_what_they_own(yard: &Yard) {
     // All of it is in the store.
     yard.crash_scheduler();
     yard.ok("compute list");
-    assert_contains(ben.refused("schedule delete -n nightly", 1), &["belongs to ana"]);
+    assert_contains(
+        ben.refused("schedule delete -n nightly", 1),
+        &["belongs to ana"],
+    );
     assert_eq!(
         ana.complete(
             "echo $K | tr a-z A-Z",
@@ -92,17 +118,35 @@ fn a_role_is_for_one_workspace_and_goes_with_it() {
     let yard = Yard::new();
     yard.ok("workspace create -n vision");
     let ana = yard.user("ana", "-w vision --role admin");
-    assert_eq!(ana.json("workspace list --query [].name"), json!(["vision"]));
-    assert_contains(ana.refused("job list", 1), &["ana has no role in the workspace default", "runyard user grant"]);
-    assert_contains(ana.refused("user grant -n ana --role admin", 1), &["no role"]);
+    assert_eq!(
+        ana.json("workspace list --query [].name"),
+        json!(["vision"])
+    );
+    assert_contains(
+        ana.refused("job list", 1),
+        &[
+            "ana has no role in the workspace default",
+            "runyard user grant",
+        ],
+    );
+    assert_contains(
+        ana.refused("user grant -n ana --role admin", 1),
+        &["no role"],
+    );
     assert_contains(ana.refused("workspace create -n another", 1), &["no role"]);
     assert_contains(ana.refused("server stop", 1), &["runyard logout"]);
     yard.ok("workspace delete -n vision");
     yard.ok("workspace create -n vision");
     ana.refused("job list -w vision", 1);
     ana.ok("logout");
-    assert_contains(ana.refused("server status", 1), &["no scheduler is running"]);
-    assert_contains(text(&ana.try_piped("login", "runyard_cut").stderr), &["not a whole login"]);
+    assert_contains(
+        ana.refused("server status", 1),
+        &["no scheduler is running"],
+    );
+    assert_contains(
+        text(&ana.try_piped("login", "runyard_cut").stderr),
+        &["not a whole login"],
+    );
 }
 
 #[test]
@@ -116,8 +160,14 @@ fn disabling_a_user_stops_their_tokens_their_streams_and_their_schedules() {
     let following = ana.start(&format!("job stream -n {run}"));
     following.stdout.wait_for("up");
     let own = ana.json("token create --expires-in 999d");
-    assert_eq!(own["expires_at"], yard.json("token list --user ana")[0]["expires_at"]);
-    assert_contains(ana.refused("token create --user ben", 1), &["only the server's admins"]);
+    assert_eq!(
+        own["expires_at"],
+        yard.json("token list --user ana")[0]["expires_at"]
+    );
+    assert_contains(
+        ana.refused("token create --user ben", 1),
+        &["only the server's admins"],
+    );
 
     let robot = yard.user("robot", "--service-account");
     assert_contains(robot.refused("token create", 1), &["service account"]);
@@ -125,14 +175,23 @@ fn disabling_a_user_stops_their_tokens_their_streams_and_their_schedules() {
     yard.ok("user disable -n ana");
     assert_eq!(following.finish().status.code(), Some(1));
     assert_contains(ana.refused("job list", 1), &["the user ana is disabled"]);
-    assert_eq!(yard.json("schedule show -n nightly --query [is_enabled,next_at]"), json!([false, null]));
-    assert_contains(yard.refused("schedule trigger -n nightly", 1), &["disabled"]);
+    assert_eq!(
+        yard.json("schedule show -n nightly --query [is_enabled,next_at]"),
+        json!([false, null])
+    );
+    assert_contains(
+        yard.refused("schedule trigger -n nightly", 1),
+        &["disabled"],
+    );
     yard.open_gates();
     yard.expect(&run, "Completed");
     yard.ok("user enable -n ana");
     ana.ok("job list");
     let me = yard.json("whoami")["name"].as_str().unwrap().to_owned();
-    assert_contains(yard.refused(&format!("user disable -n {me}"), 1), &["runs the scheduler"]);
+    assert_contains(
+        yard.refused(&format!("user disable -n {me}"), 1),
+        &["runs the scheduler"],
+    );
     assert_eq!(yard.files_with("home", own["token"].as_str().unwrap()), "");
 }
 
@@ -141,7 +200,12 @@ fn through_mlflow_too_members_change_only_what_they_own() {
     let yard = Yard::new();
     let (ana, ben) = (yard.token_of("ana", ""), yard.token_of("ben", ""));
     let post = |token: &str, route: &str, body: serde_json::Value| {
-        yard.http(token, "POST", &format!("/api/2.0/mlflow/{route}"), &body.to_string())
+        yard.http(
+            token,
+            "POST",
+            &format!("/api/2.0/mlflow/{route}"),
+            &body.to_string(),
+        )
     };
     let made = |route: &str, body, pointer: &str| {
         serde_json::from_str::<serde_json::Value>(&post(&ana, route, body).1)
@@ -153,10 +217,24 @@ fn through_mlflow_too_members_change_only_what_they_own() {
             .to_owned()
     };
     let experiment = made("experiments/create", json!({"name": "e"}), "/experiment_id");
-    let run = made("runs/create", json!({"experiment_id": experiment}), "/run/info/run_id");
-    let logged = made("logged-models", json!({"experiment_id": experiment}), "/model/info/model_id");
+    let run = made(
+        "runs/create",
+        json!({"experiment_id": experiment}),
+        "/run/info/run_id",
+    );
+    let logged = made(
+        "logged-models",
+        json!({"experiment_id": experiment}),
+        "/model/info/model_id",
+    );
     assert_eq!(
-        yard.http(&ana, "PUT", &format!("/api/2.0/mlflow-artifacts/artifacts/0/{run}/artifacts/m/x"), "x").0,
+        yard.http(
+            &ana,
+            "PUT",
+            &format!("/api/2.0/mlflow-artifacts/artifacts/0/{run}/artifacts/m/x"),
+            "x"
+        )
+        .0,
         200
     );
     post(&ana, "registered-models/create", json!({"name": "m"}));
@@ -170,19 +248,34 @@ fn through_mlflow_too_members_change_only_what_they_own() {
     );
     for (route, body) in [
         (&*format!("logged-models/{logged}/params"), json!({})),
-        ("logged-models", json!({"experiment_id": experiment, "source_run_id": run})),
-        ("model-versions/transition-stage", json!({"name": "m", "version": "1", "stage": "Production"})),
-        ("registered-models/alias", json!({"name": "m", "version": "1", "alias": "best"})),
-        ("model-versions/delete", json!({"name": "m", "version": "1"})),
+        (
+            "logged-models",
+            json!({"experiment_id": experiment, "source_run_id": run}),
+        ),
+        (
+            "model-versions/transition-stage",
+            json!({"name": "m", "version": "1", "stage": "Production"}),
+        ),
+        (
+            "registered-models/alias",
+            json!({"name": "m", "version": "1", "alias": "best"}),
+        ),
+        (
+            "model-versions/delete",
+            json!({"name": "m", "version": "1"}),
+        ),
         ("registered-models/delete", json!({"name": "m"})),
         ("runs/delete", json!({"run_id": run})),
         ("experiments/delete", json!({"experiment_id": experiment})),
     ] {
-        assert_eq!([&ben, &ana].map(|token| post(token, route, body.clone()).0), [403, 200], "{route}");
+        assert_eq!(
+            [&ben, &ana].map(|token| post(token, route, body.clone()).0),
+            [403, 200],
+            "{route}"
+        );
     }
-    assert!(yard.list("audit --query [].[user,action,outcome]").contains(&json!([
-        "ben",
-        "mlflow runs/delete",
-        "denied"
-    ])));
+    assert!(
+        yard.list("audit --query [].[user,action,outcome]")
+            .contains(&json!(["ben", "mlflow runs/delete", "denied"]))
+    );
 }

@@ -53,21 +53,40 @@ jobs:
 fn every_kind_of_step_gets_what_is_bound_to_it(yard: &Yard) {
     yard.cluster("one", 2);
     yard.cluster("two", 1);
-    for (path, content) in [("greet.yml", GREET), ("shout.yml", SHOUT), ("note.txt", "a note\n")] {
+    for (path, content) in [
+        ("greet.yml", GREET),
+        ("shout.yml", SHOUT),
+        ("note.txt", "a note\n"),
+    ] {
         yard.write(path, content);
     }
     yard.ok("component create -f greet.yml");
     yard.create("p", WHOLE);
     assert_eq!(yard.expect("p", "Completed"), "5 steps completed.");
-    assert_eq!(yard.output_file("p", "all/all"), "hello\nHI THERE\na note\naside\nit's $USER\n");
-    assert_eq!(["p_named", "p_nested_upper"].map(|step| yard.show(step)["compute"].take()), ["two", "one"]);
-    assert_eq!(yard.json("data list -n greetings --query [].version"), json!(["1"]));
+    assert_eq!(
+        yard.output_file("p", "all/all"),
+        "hello\nHI THERE\na note\naside\nit's $USER\n"
+    );
+    assert_eq!(
+        ["p_named", "p_nested_upper"].map(|step| yard.show(step)["compute"].take()),
+        ["two", "one"]
+    );
+    assert_eq!(
+        yard.json("data list -n greetings --query [].version"),
+        json!(["1"])
+    );
 
     yard.ok("job create -n again -f p.yml --set inputs.who=nobody");
     yard.expect("again", "Completed");
-    assert_eq!(yard.of_children("again", "reused"), json!([false, true, true, false, true]));
+    assert_eq!(
+        yard.of_children("again", "reused"),
+        json!([false, true, true, false, true])
+    );
     assert_eq!(yard.show("again_nested_upper")["reused"], true);
-    assert_eq!(yard.output_file("again", "all/all"), "hello\nHI THERE\na note\naside\nnobody\n");
+    assert_eq!(
+        yard.output_file("again", "all/all"),
+        "hello\nHI THERE\na note\naside\nnobody\n"
+    );
 }
 
 #[test]
@@ -106,13 +125,22 @@ fn independent_steps_run_side_by_side_through_a_crash_and_are_cancelled_together
     yard.crash_scheduler();
     yard.open_gates();
     yard.expect("p", "Completed");
-    assert_eq!(yard.json("job list -p p --query [].length(attempts)"), json!([1, 1, 1]));
+    assert_eq!(
+        yard.json("job list -p p --query [].length(attempts)"),
+        json!([1, 1, 1])
+    );
 
     start("q");
-    assert_contains(yard.show("q_left")["reuse_reason"].to_string(), &["`force_rerun`"]);
+    assert_contains(
+        yard.show("q_left")["reuse_reason"].to_string(),
+        &["`force_rerun`"],
+    );
     yard.ok("job cancel -n q");
     yard.expect("q", "Canceled");
-    assert_eq!(yard.json("job list -p q --query [].status"), json!(["Canceled", "Canceled"]));
+    assert_eq!(
+        yard.json("job list -p q --query [].status"),
+        json!(["Canceled", "Canceled"])
+    );
     yard.assert_nothing_is_left();
 }
 
@@ -121,7 +149,10 @@ fn a_failed_step_stops_the_others_only_if_the_settings_say_so() {
     let yard = Yard::new();
     yard.cluster("c", 2);
     yard.create("stops", &fork("continue_on_step_failure: false", "exit 3"));
-    assert_contains(yard.expect("stops", "Failed"), &["stops_left failed", "Not run: last."]);
+    assert_contains(
+        yard.expect("stops", "Failed"),
+        &["stops_left failed", "Not run: last."],
+    );
     assert_eq!(yard.show("stops_right")["status"], "Canceled");
 
     yard.create("goes", &fork("", "exit 3"));
@@ -136,10 +167,19 @@ fn a_failed_step_stops_the_others_only_if_the_settings_say_so() {
 fn a_step_that_cannot_run_refuses_the_whole_pipeline_at_once() {
     let yard = Yard::new();
     yard.cluster("c", 1);
-    yard.write("p.yml", fork("", "true").replace("last: {", "last: {compute: absent, "));
+    yard.write(
+        "p.yml",
+        fork("", "true").replace("last: {", "last: {compute: absent, "),
+    );
     assert_contains(yard.refused("job create -f p.yml", 1), &["last", "absent"]);
-    yard.write("p.yml", fork("", "true").replace("outputs.out}", "outputs.oat}"));
-    assert_contains(yard.refused("job create -f p.yml", 2), &["p.yml:7", "`oat`", "one of: out"]);
+    yard.write(
+        "p.yml",
+        fork("", "true").replace("outputs.out}", "outputs.oat}"),
+    );
+    assert_contains(
+        yard.refused("job create -f p.yml", 2),
+        &["p.yml:7", "`oat`", "one of: out"],
+    );
     assert_eq!(yard.json("job list"), json!([]));
 }
 
@@ -194,5 +234,9 @@ fn an_output_that_is_on_the_node_is_not_fetched_again() {
         ),
     );
     yard.expect("p", "Completed");
-    assert_eq!(yard.logs("p_read"), yard.logs("p_make") + "3000000\n", "the very same file");
+    assert_eq!(
+        yard.logs("p_read"),
+        yard.logs("p_make") + "3000000\n",
+        "the very same file"
+    );
 }

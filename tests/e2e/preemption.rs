@@ -26,8 +26,17 @@ fn outputs(yard: &Yard, run: &str, attempt: u32) -> Vec<String> {
 }
 
 /// `first` must print `ready`. Returns the second attempt's log.
-fn preempted(yard: &Yard, first: &str, second: &str, rest: &str, before: impl Fn(&str)) -> (String, String) {
-    let run = yard.submit(&format!("if [ $RUNYARD_ATTEMPT_NUMBER = 1 ]; then {first}; else {second}; fi"), rest);
+fn preempted(
+    yard: &Yard,
+    first: &str,
+    second: &str,
+    rest: &str,
+    before: impl Fn(&str),
+) -> (String, String) {
+    let run = yard.submit(
+        &format!("if [ $RUNYARD_ATTEMPT_NUMBER = 1 ]; then {first}; else {second}; fi"),
+        rest,
+    );
     before(&run);
     yard.wait_for_log(&run, "ready");
     yard.ok(&format!("job preempt -n {run}"));
@@ -52,11 +61,20 @@ fn row_27_an_evicted_counter_gets_a_signal_and_a_grace_period_and_goes_on_elsewh
     let _second = yard.attach("b", &token);
     yard.write("notice", "");
     yard.expect(&run, "Completed");
-    assert_eq!(yard.ok(&format!("job logs -n {run} --attempt 1")), "from 0\nat 1\nat 2\nat 3\nat 4\nat 5\nsaved\n");
+    assert_eq!(
+        yard.ok(&format!("job logs -n {run} --attempt 1")),
+        "from 0\nat 1\nat 2\nat 3\nat 4\nat 5\nsaved\n"
+    );
     assert_eq!(yard.logs(&run), "from 6\nat 7\nat 8\n");
     let attempts = yard.attempts(&run);
-    assert_contains(attempts[0]["reason"].to_string(), &["Preempted because node a is being taken away"]);
-    assert_eq!((&attempts[0]["preempted"], &attempts[1]["nodes"]), (&json!(true), &json!(["b"])));
+    assert_contains(
+        attempts[0]["reason"].to_string(),
+        &["Preempted because node a is being taken away"],
+    );
+    assert_eq!(
+        (&attempts[0]["preempted"], &attempts[1]["nodes"]),
+        (&json!(true), &json!(["b"]))
+    );
     std::fs::remove_file(yard.path("notice")).unwrap();
     yard.wait_for_node("a", "idle");
 }
@@ -70,26 +88,39 @@ fn with_no_notice_a_run_goes_on_from_its_last_whole_checkpoint() {
         "echo old >outputs/old; echo whole >outputs/model; exec 4>>outputs/history; echo line >&4; {GATE}; rm outputs/old; \
          exec 3>outputs/model; printf half >&3; echo >outputs/marker; sleep 999"
     );
-    let command = format!("if [ $RUNYARD_NODE = a ]; then {write}; else cd outputs; ls; cat model history; fi");
+    let command = format!(
+        "if [ $RUNYARD_NODE = a ]; then {write}; else cd outputs; ls; cat model history; fi"
+    );
     let run = yard.submit(&command, &format!("{ON_HOST}\ncompute: pool\n{SPOT}"));
-    wait_until("the first save", || has_file(&yard, &run, "outputs/history"));
+    wait_until("the first save", || {
+        has_file(&yard, &run, "outputs/history")
+    });
     yard.open_gates();
-    wait_until("a save while the model is half written", || has_file(&yard, &run, "outputs/marker"));
+    wait_until("a save while the model is half written", || {
+        has_file(&yard, &run, "outputs/marker")
+    });
     first.signal(Signal::STOP);
     let _second = yard.attach("b", &token);
     yard.expect(&run, "Completed");
     // The old file may be the only whole checkpoint, so it stays until the one that is being written has been saved.
-    assert_eq!(yard.logs(&run), "history\nmarker\nmodel\nold\nwhole\nline\n");
+    assert_eq!(
+        yard.logs(&run),
+        "history\nmarker\nmodel\nold\nwhole\nline\n"
+    );
 }
 
 #[needs(docker)]
 #[test]
 fn what_is_being_written_when_the_signal_comes_replaces_nothing() {
     let yard = Yard::with_config("save_outputs_seconds = 1");
-    yard.ok(&format!("user update -n {} --uid 4321 --gid 4321", yard.json("whoami")["name"].as_str().unwrap()));
+    yard.ok(&format!(
+        "user update -n {} --uid 4321 --gid 4321",
+        yard.json("whoami")["name"].as_str().unwrap()
+    ));
     yard.ok("compute create -n own --set run_as_submitter=true");
-    let first =
-        format!("echo whole >outputs/model; {GATE}; exec 3>outputs/model; printf half >&3; echo ready; sleep 999");
+    let first = format!(
+        "echo whole >outputs/model; {GATE}; exec 3>outputs/model; printf half >&3; echo ready; sleep 999"
+    );
     let (run, log) = preempted(
         &yard,
         &first,
@@ -103,7 +134,10 @@ fn what_is_being_written_when_the_signal_comes_replaces_nothing() {
     assert_eq!(log, "model\nwhole\n");
     assert_eq!(
         [outputs(&yard, &run, 1), outputs(&yard, &run, 2)],
-        [vec!["outputs/model", "outputs/model.partial"], vec!["outputs/model"]]
+        [
+            vec!["outputs/model", "outputs/model.partial"],
+            vec!["outputs/model"]
+        ]
     );
 }
 
@@ -113,14 +147,36 @@ fn a_rehearsal_resumes_with_the_newest_file_newest_and_without_half_a_checkpoint
     let first = "cd outputs; for name in z a m; do echo >$name; sleep 0.05; done; echo kept >'${{outputs.model}}/part'; \
                  mkdir step-9; echo >step-9/weights; sleep 0.05; exec 3>step-9/optimizer; echo ready; sleep 999";
     let second = "ls -t outputs; cat '${{outputs.model}}/part'; rm outputs/a";
-    let (run, log) = preempted(&yard, first, second, &format!("{ON_HOST}\noutputs: {{model: }}"), |_| ());
+    let (run, log) = preempted(
+        &yard,
+        first,
+        second,
+        &format!("{ON_HOST}\noutputs: {{model: }}"),
+        |_| (),
+    );
     assert_eq!(log, "m\na\nz\nkept\n");
     assert!(outputs(&yard, &run, 1).contains(&"outputs/step-9.partial/weights".into()));
-    assert_eq!(outputs(&yard, &run, 2), ["outputs/m", "outputs/z", "named-outputs/model/part"]);
-    assert_contains(yard.refused(&format!("job preempt -n {run}"), 1), &["only a command that is on its nodes"]);
+    assert_eq!(
+        outputs(&yard, &run, 2),
+        ["outputs/m", "outputs/z", "named-outputs/model/part"]
+    );
+    assert_contains(
+        yard.refused(&format!("job preempt -n {run}"), 1),
+        &["only a command that is on its nodes"],
+    );
 
     let afresh = format!("{ON_HOST}\nresume: false");
-    assert_eq!(preempted(&yard, "echo >outputs/a; echo ready; sleep 999", "ls outputs", &afresh, |_| ()).1, "");
+    assert_eq!(
+        preempted(
+            &yard,
+            "echo >outputs/a; echo ready; sleep 999",
+            "ls outputs",
+            &afresh,
+            |_| ()
+        )
+        .1,
+        ""
+    );
 }
 
 #[test]
@@ -131,13 +187,23 @@ fn every_node_resumes_from_all_shards_and_an_unchanged_copy_undoes_no_peers_chan
         \\\"value\\\": $RANK, \\\"step\\\": $RUNYARD_ATTEMPT_NUMBER, \\\"timestamp\\\": 1}\"";
     let first = format!("echo first >outputs/shard-$RANK; {log_metric}; echo ready; sleep 999");
     let second = format!("cat outputs/*; echo second >outputs/shard-$RANK; {log_metric}");
-    let (run, log) =
-        preempted(&yard, &first, &second, &format!("{ON_HOST}\nresources: {{instance_count: 2}}"), |run| {
-            wait_until("the second rank", || yard.ok(&format!("job logs -n {run} --rank 1")) == "ready\n");
-        });
+    let (run, log) = preempted(
+        &yard,
+        &first,
+        &second,
+        &format!("{ON_HOST}\nresources: {{instance_count: 2}}"),
+        |run| {
+            wait_until("the second rank", || {
+                yard.ok(&format!("job logs -n {run} --rank 1")) == "ready\n"
+            });
+        },
+    );
     assert_eq!(log, "first\nfirst\n");
     yard.ok(&format!("job download -n {run} -p got"));
-    assert_eq!([0, 1].map(|rank| yard.read(&format!("got/artifacts/outputs/shard-{rank}"))), ["second\n"; 2]);
+    assert_eq!(
+        [0, 1].map(|rank| yard.read(&format!("got/artifacts/outputs/shard-{rank}"))),
+        ["second\n"; 2]
+    );
     assert_eq!(
         yard.json(&format!("job metrics -n {run} --query loss[].[step,value]")),
         json!([[1, 0.0], [1, 1.0], [2, 0.0], [2, 1.0]])
@@ -154,7 +220,10 @@ fn a_spot_run_gives_way_to_an_ordinary_one_and_comes_back() {
     );
     yard.wait_for_log(&spot, "ready");
     let ordinary = yard.submit(GATE, &on_local);
-    yard.wait_for_reason(&spot, &format!("This is a retry: Preempted for {ordinary}."));
+    yard.wait_for_reason(
+        &spot,
+        &format!("This is a retry: Preempted for {ordinary}."),
+    );
     yard.wait_for_reason(&ordinary, "Running");
     yard.open_gates();
     yard.expect(&spot, "Completed");
@@ -165,13 +234,26 @@ fn a_spot_run_gives_way_to_an_ordinary_one_and_comes_back() {
 fn a_closed_file_is_whole_however_soon_the_kill_comes_and_an_open_database_is_saved() {
     let yard = Yard::with_config("save_outputs_seconds = 1").unprivileged();
     let first = "umask 077; echo 1 >t; mv t outputs/ckpt; kill -9 $$";
-    let command = format!("if [ $RUNYARD_ATTEMPT_NUMBER = 1 ]; then {first}; fi; ls outputs; cat outputs/ckpt");
-    assert_eq!(yard.complete(&command, &format!("{ON_HOST}\nresume: true\nretries: 1")), "ckpt\n1\n");
+    let command = format!(
+        "if [ $RUNYARD_ATTEMPT_NUMBER = 1 ]; then {first}; fi; ls outputs; cat outputs/ckpt"
+    );
+    assert_eq!(
+        yard.complete(&command, &format!("{ON_HOST}\nresume: true\nretries: 1")),
+        "ckpt\n1\n"
+    );
 
-    let python =
-        |code| format!("python3 -uc \"import sqlite3, time; db = sqlite3.connect('outputs/study.db'); {code}\"");
-    let write = python("db.execute('create table t as select 42'); db.commit(); print('ready'); time.sleep(999)");
+    let python = |code| {
+        format!(
+            "python3 -uc \"import sqlite3, time; db = sqlite3.connect('outputs/study.db'); {code}\""
+        )
+    };
+    let write = python(
+        "db.execute('create table t as select 42'); db.commit(); print('ready'); time.sleep(999)",
+    );
     let read = python("print(*db.execute('select * from t').fetchone())");
     let saved = |run: &str| wait_until("a save", || has_file(&yard, run, "outputs/study.db"));
-    assert_eq!(preempted(&yard, &write, &read, &format!("{ON_HOST}\n{SPOT}"), saved).1, "42\n");
+    assert_eq!(
+        preempted(&yard, &write, &read, &format!("{ON_HOST}\n{SPOT}"), saved).1,
+        "42\n"
+    );
 }

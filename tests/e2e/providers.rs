@@ -6,7 +6,9 @@ use runyard_proto::JoinToken;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::support::{GATE, Yard, assert_contains, bed, children, signal, text, wait_for, wait_until};
+use crate::support::{
+    GATE, Yard, assert_contains, bed, children, signal, text, wait_for, wait_until,
+};
 
 const ON_CLOUD: &str = "environment: host\ncompute: cloud";
 
@@ -17,7 +19,10 @@ fn cloud(config: &str, settings: &str) -> Yard {
          list_every_seconds = 1\n{settings}\n[providers.sky.variables]\nREGION = 'north'"
     ));
     let program = |name: &str, script: &str| {
-        yard.write_program(&format!("sky/{name}"), &format!("cd ../sky; mkdir -p machines\n{script}"))
+        yard.write_program(
+            &format!("sky/{name}"),
+            &format!("cd ../sky; mkdir -p machines\n{script}"),
+        )
     };
     program(
         "create",
@@ -49,16 +54,32 @@ fn nodes(yard: &Yard) -> Vec<Value> {
 }
 
 fn wait_for_nothing(yard: &Yard) {
-    wait_until("its list and ours to be empty", || nodes(yard).is_empty() && machines(yard) == 0);
+    wait_until("its list and ours to be empty", || {
+        nodes(yard).is_empty() && machines(yard) == 0
+    });
 }
 
 #[test]
 fn row_2_a_run_shows_the_providers_refusal_and_the_next_try_and_then_runs_and_is_charged() {
-    let yard = cloud("[prices]\nStandard_D2s_v3 = {dedicated = 7200, low_priority = 3600}", "");
-    yard.write("sky/before-create", "echo quota exceeded in $REGION >&2; grep ^token= boot-$RUNYARD_NODE >&2; exit 1");
+    let yard = cloud(
+        "[prices]\nStandard_D2s_v3 = {dedicated = 7200, low_priority = 3600}",
+        "",
+    );
+    yard.write(
+        "sky/before-create",
+        "echo quota exceeded in $REGION >&2; grep ^token= boot-$RUNYARD_NODE >&2; exit 1",
+    );
     let name = yard.submit("sleep 1", &format!("{ON_CLOUD}\nexperiment_name: trial"));
-    yard.wait_for_reason(&name, "quota exceeded in north token=****. The next try is in ");
-    assert_contains(yard.json("compute show -n cloud")["provider_error"].as_str().unwrap(), &["quota exceeded"]);
+    yard.wait_for_reason(
+        &name,
+        "quota exceeded in north token=****. The next try is in ",
+    );
+    assert_contains(
+        yard.json("compute show -n cloud")["provider_error"]
+            .as_str()
+            .unwrap(),
+        &["quota exceeded"],
+    );
     fs::remove_file(yard.path("sky/before-create")).unwrap();
     yard.expect(&name, "Completed");
     assert_eq!(
@@ -69,9 +90,12 @@ fn row_2_a_run_shows_the_providers_refusal_and_the_next_try_and_then_runs_and_is
 
     yard.ok(&format!("job delete -n {name}"));
     yard.ok("compute delete -n cloud");
-    let [compute, run, user, experiment] =
-        ["compute", "run", "user", "experiment"].map(|by| yard.json(&format!("usage --by {by}"))[0].clone());
-    assert_eq!([&compute["name"], &run["name"], &experiment["name"]], ["cloud", &name, "trial"]);
+    let [compute, run, user, experiment] = ["compute", "run", "user", "experiment"]
+        .map(|by| yard.json(&format!("usage --by {by}"))[0].clone());
+    assert_eq!(
+        [&compute["name"], &run["name"], &experiment["name"]],
+        ["cloud", &name, "trial"]
+    );
     assert!(
         [&run, &user, &experiment]
             .iter()
@@ -79,31 +103,57 @@ fn row_2_a_run_shows_the_providers_refusal_and_the_next_try_and_then_runs_and_is
     );
     let figure = |key: &str| compute[key].as_f64().unwrap();
     // A second costs 1.
-    assert!(figure("node_seconds") >= 1.0 && (figure("cost") - figure("node_seconds")).abs() < 0.01, "{compute}");
+    assert!(
+        figure("node_seconds") >= 1.0 && (figure("cost") - figure("node_seconds")).abs() < 0.01,
+        "{compute}"
+    );
     assert!(figure("idle_cost") >= 1.0, "{compute}");
-    assert_eq!(yard.json("usage --since 2020-01-01 --until 2020-02-01"), json!([]));
+    assert_eq!(
+        yard.json("usage --since 2020-01-01 --until 2020-02-01"),
+        json!([])
+    );
 }
 
 #[test]
 fn an_agent_that_inherits_the_variables_of_create_offers_all_its_gpus() {
     let yard = cloud("", "");
     bed::build_nvml(&yard.path("sky"), 0);
-    yard.write("sky/before-create", "export LD_LIBRARY_PATH=$PWD; echo $RUNYARD_GPU_COUNT >count");
+    yard.write(
+        "sky/before-create",
+        "export LD_LIBRARY_PATH=$PWD; echo $RUNYARD_GPU_COUNT >count",
+    );
     yard.ok("compute create -n pair --provider sky --size Standard_NC12 --min-instances 1 --max-instances 1");
-    let offered = || yard.list("compute list-nodes -n pair").first()?["machine"]["gpus"].as_array().map(Vec::len);
-    assert_eq!((wait_for("its machine", offered), yard.read("sky/count").trim()), (2, "2"));
+    let offered = || {
+        yard.list("compute list-nodes -n pair").first()?["machine"]["gpus"]
+            .as_array()
+            .map(Vec::len)
+    };
+    assert_eq!(
+        (
+            wait_for("its machine", offered),
+            yard.read("sky/count").trim()
+        ),
+        (2, "2")
+    );
     yard.ok("compute delete -n pair");
 }
 
 #[test]
 fn row_6_a_create_that_times_out_leaves_no_machine_even_one_that_comes_late() {
     let yard = cloud("", "timeout_seconds = 3");
-    yard.write("sky/before-create", "echo $$ >machines/$RUNYARD_NODE; rm before-create; sleep 999");
+    yard.write(
+        "sky/before-create",
+        "echo $$ >machines/$RUNYARD_NODE; rm before-create; sleep 999",
+    );
     let name = yard.submit("true", ON_CLOUD);
     yard.expect(&name, "Completed");
     assert_ne!(yard.attempts(&name)[0]["nodes"], json!(["cloud-1"]));
     assert_contains(yard.read("home/server.log"), &["did not end within 3 s"]);
-    assert!(yard.processes().iter().all(|(_, line)| !line.contains("sleep 999")));
+    assert!(
+        yard.processes()
+            .iter()
+            .all(|(_, line)| !line.contains("sleep 999"))
+    );
     yard.write("sky/machines/cloud-1", "");
     wait_for_nothing(&yard);
 }
@@ -111,14 +161,24 @@ fn row_6_a_create_that_times_out_leaves_no_machine_even_one_that_comes_late() {
 #[test]
 fn row_6_a_node_is_released_only_once_the_provider_confirms_also_across_a_restart() {
     let yard = cloud("", "");
-    yard.write("sky/before-delete", "[ -e up ] || { echo the API is down >&2; exit 1; }; [ -e go ] || exit 0");
+    yard.write(
+        "sky/before-delete",
+        "[ -e up ] || { echo the API is down >&2; exit 1; }; [ -e go ] || exit 0",
+    );
     yard.complete("true", ON_CLOUD);
-    let says = |part: &str| wait_until(part, || nodes(&yard)[0]["reason"].as_str().unwrap().contains(part));
+    let says = |part: &str| {
+        wait_until(part, || {
+            nodes(&yard)[0]["reason"].as_str().unwrap().contains(part)
+        })
+    };
     says("That has failed so far: the API is down");
     yard.crash_scheduler();
     yard.write("sky/up", "");
     says("the provider still lists it");
-    assert_eq!((&nodes(&yard)[0]["state"], machines(&yard)), (&json!("releasing"), 1));
+    assert_eq!(
+        (&nodes(&yard)[0]["state"], machines(&yard)),
+        (&json!("releasing"), 1)
+    );
     yard.write("sky/go", "");
     wait_for_nothing(&yard);
 }
@@ -149,28 +209,47 @@ fn row_7_a_node_that_never_registers_is_written_off_and_replaced() {
     yard.wait_for_reason(&name, "the agent of cloud-1 did not connect within 12 s");
     yard.write("sky/go", "");
     yard.wait_for_log(&name, "up");
-    assert_eq!((machines(&yard), yard.path("sky/machines/cloud-1").exists()), (1, false));
+    assert_eq!(
+        (machines(&yard), yard.path("sky/machines/cloud-1").exists()),
+        (1, false)
+    );
 
     // Its boot script is no secret on a cloud, and so is good for nothing once the node is up.
     let node = nodes(&yard)[0]["name"].as_str().unwrap().to_owned();
     let script = yard.read(&format!("sky/boot-{node}"));
-    let token = JoinToken::from_text(script.lines().find_map(|line| line.strip_prefix("token=")).unwrap()).unwrap();
+    let token = JoinToken::from_text(
+        script
+            .lines()
+            .find_map(|line| line.strip_prefix("token="))
+            .unwrap(),
+    )
+    .unwrap();
     assert_eq!(yard.http(&token.secret, "HEAD", "/runyard", "").0, 401);
 
     // A machine that the cloud takes away is not waited for.
     let machine = format!("sky/machines/{node}");
     signal(yard.read(&machine).trim().parse().unwrap(), Signal::KILL);
     fs::remove_file(yard.path(&machine)).unwrap();
-    let first = wait_for("a retry", || yard.attempts(&name).into_iter().find(|attempt| attempt["status"] == "Failed"));
+    let first = wait_for("a retry", || {
+        yard.attempts(&name)
+            .into_iter()
+            .find(|attempt| attempt["status"] == "Failed")
+    });
     assert_contains(first["reason"].as_str().unwrap(), &["its machine is gone"]);
 }
 
 #[test]
 fn a_machine_that_ends_before_its_agent_connects_is_replaced_at_once() {
     let yard = cloud("", "");
-    yard.write("sky/before-create", format!("echo '{GATE}' >next; mv next before-create; exit 0"));
+    yard.write(
+        "sky/before-create",
+        format!("echo '{GATE}' >next; mv next before-create; exit 0"),
+    );
     let name = yard.submit("true", ON_CLOUD);
-    yard.wait_for_reason(&name, "the machine of cloud-1 ended before its agent connected");
+    yard.wait_for_reason(
+        &name,
+        "the machine of cloud-1 ended before its agent connected",
+    );
     yard.write("sky/go", "");
     yard.expect(&name, "Completed");
 }
@@ -183,43 +262,77 @@ fn a_node_without_its_scheduler_powers_off_but_not_while_it_has_results() {
     let name = yard.submit(&format!("echo up; {GATE}"), ON_CLOUD);
     yard.wait_for_log(&name, "up");
     yard.ok("compute update -n cloud --min-instances 2 --max-instances 2");
-    wait_until("a second node", || nodes(&yard).iter().any(|node| node["state"] == "idle"));
+    wait_until("a second node", || {
+        nodes(&yard).iter().any(|node| node["state"] == "idle")
+    });
     yard.crash_scheduler();
     yard.open_gates();
-    wait_until("the idle node to power off", || yard.path("sky/is-off-cloud-2").exists());
+    wait_until("the idle node to power off", || {
+        yard.path("sky/is-off-cloud-2").exists()
+    });
     yard.expect(&name, "Completed");
     assert!(!yard.path("sky/is-off-cloud-1").exists());
 }
 
 #[test]
 fn serverless_jobs_get_their_size_from_the_default_provider_within_its_limits() {
-    let yard = cloud("default_provider = 'sky'\nserverless_max_nodes = 1\nserverless_sizes = ['Standard_F2s_v2']", "");
-    let sized =
-        |size: &str| format!("environment: host\ncompute: azureml:serverless\nresources: {{instance_type: {size}}}");
-    let runs = [(); 2].map(|()| yard.submit(&format!("echo up; {GATE}"), &sized("standard_f2s_v2")));
+    let yard = cloud(
+        "default_provider = 'sky'\nserverless_max_nodes = 1\nserverless_sizes = ['Standard_F2s_v2']",
+        "",
+    );
+    let sized = |size: &str| {
+        format!(
+            "environment: host\ncompute: azureml:serverless\nresources: {{instance_type: {size}}}"
+        )
+    };
+    let runs =
+        [(); 2].map(|()| yard.submit(&format!("echo up; {GATE}"), &sized("standard_f2s_v2")));
     yard.wait_for_log(&runs[0], "up");
     yard.wait_for_reason(&runs[1], "1 of at most 1 node");
     assert_eq!(yard.complete("echo usual", "environment: host"), "usual\n");
     let orders = yard.read("sky/orders");
     assert_eq!(
-        orders.lines().map(|order| order.split(' ').nth(1).unwrap()).collect::<Vec<_>>(),
+        orders
+            .lines()
+            .map(|order| order.split(' ').nth(1).unwrap())
+            .collect::<Vec<_>>(),
         ["Standard_F2s_v2", "Standard_DS3_v2"]
     );
-    let refusal = |rest: &str| yard.refused(&format!("job create -f {}", yard.job("true", rest)), 1);
-    assert_contains(refusal(&sized("Standard_ND96asr_v4")), &["cannot have the size", "Standard_F2s_v2"]);
-    assert_contains(refusal("environment: host\nresources: {gpu: 1}"), &["`resources.instance_type`"]);
-    assert_contains(text(&yard.output("compute create -n other --provider skye").stderr), &["did you mean `sky`"]);
+    let refusal =
+        |rest: &str| yard.refused(&format!("job create -f {}", yard.job("true", rest)), 1);
+    assert_contains(
+        refusal(&sized("Standard_ND96asr_v4")),
+        &["cannot have the size", "Standard_F2s_v2"],
+    );
+    assert_contains(
+        refusal("environment: host\nresources: {gpu: 1}"),
+        &["`resources.instance_type`"],
+    );
+    assert_contains(
+        text(
+            &yard
+                .output("compute create -n other --provider skye")
+                .stderr,
+        ),
+        &["did you mean `sky`"],
+    );
 }
 
 #[test]
 fn an_upload_that_stalls_has_a_deadline_and_then_frees_its_rented_node() {
     let yard = cloud("finalize_timeout_seconds = 4", "");
-    let run = yard.submit(&format!("echo up; {GATE}; seq 500000 >outputs/model"), ON_CLOUD);
+    let run = yard.submit(
+        &format!("echo up; {GATE}; seq 500000 >outputs/model"),
+        ON_CLOUD,
+    );
     yard.wait_for_log(&run, "up");
     fs::rename(yard.path("home/blobs"), yard.path("away")).unwrap();
     yard.write("home/blobs", "");
     yard.open_gates();
     assert_contains(yard.expect(&run, "Failed"), &["no headway"]);
-    assert_eq!((&yard.show(&run)["exit_code"], yard.attempts(&run).len()), (&json!(0), 1));
+    assert_eq!(
+        (&yard.show(&run)["exit_code"], yard.attempts(&run).len()),
+        (&json!(0), 1)
+    );
     wait_for_nothing(&yard);
 }

@@ -13,7 +13,9 @@ fn on_shared(rest: &str) -> String {
 
 fn with_cluster(settings: &str) -> Yard {
     let yard = Yard::new();
-    yard.ok(&format!("compute create -n shared --set allow_host_environment=true {settings}"));
+    yard.ok(&format!(
+        "compute create -n shared --set allow_host_environment=true {settings}"
+    ));
     yard
 }
 
@@ -30,12 +32,22 @@ fn a_single_job_gets_the_next_node_from_a_sweep_of_a_thousand_trials() {
         ),
     );
     yard.ok("job create -f sweep.yml");
-    wait_until("every trial to be queued", || yard.json("compute show -n shared")["queued_runs"] == 999);
+    wait_until("every trial to be queued", || {
+        yard.json("compute show -n shared")["queued_runs"] == 999
+    });
     yard.wait_for_log("many_0", "up");
     let single = ana.submit(GATE, &on_shared(""));
-    assert!(ana.show(&single)["reason"].as_str().unwrap().starts_with("Place 1 of 1000"));
+    assert!(
+        ana.show(&single)["reason"]
+            .as_str()
+            .unwrap()
+            .starts_with("Place 1 of 1000")
+    );
     let explained = yard.json("job explain -n many");
-    assert_eq!((&explained["name"], &explained["place"]), (&json!("many_1"), &json!(2)));
+    assert_eq!(
+        (&explained["name"], &explained["place"]),
+        (&json!("many_1"), &json!(2))
+    );
     yard.open_gates();
     ana.wait_for_reason(&single, "Running");
     assert_eq!(yard.show("many_1")["status"], "Queued");
@@ -51,21 +63,41 @@ fn priorities_order_the_queue_and_a_quota_holds_one_user_back() {
     let ana = yard.user("ana", "--role member");
     let hers = [(); 2].map(|()| ana.submit(GATE, &on_shared("")));
     let running = yard.submit(GATE, &on_shared(""));
-    [&hers[0], &running].iter().for_each(|run| yard.wait_for_reason(run, "Running"));
-    let [low, high] =
-        ["low", "High"].map(|it| yard.submit("true", &on_shared(&format!("queue_settings: {{priority: {it}}}"))));
+    [&hers[0], &running]
+        .iter()
+        .for_each(|run| yard.wait_for_reason(run, "Running"));
+    let [low, high] = ["low", "High"].map(|it| {
+        yard.submit(
+            "true",
+            &on_shared(&format!("queue_settings: {{priority: {it}}}")),
+        )
+    });
 
-    assert_eq!(yard.json("top --query computes[0].queue[].name"), json!([high, hers[1], low]));
+    assert_eq!(
+        yard.json("top --query computes[0].queue[].name"),
+        json!([high, hers[1], low])
+    );
     let explained = ana.ok(&format!("job explain -n {} -o table", hers[1]));
-    assert_contains(explained, &["The quota of ana there is 1 run", "raise `quotas`"]);
+    assert_contains(
+        explained,
+        &["The quota of ana there is 1 run", "raise `quotas`"],
+    );
     let explained = yard.ok(&format!("job explain -n {low} -o table"));
     assert_contains(
         explained,
-        &["Its priority is low", &format!("is held by {running}"), "priority: high", "--max-instances"],
+        &[
+            "Its priority is low",
+            &format!("is held by {running}"),
+            "priority: high",
+            "--max-instances",
+        ],
     );
     yard.ok(&format!("job cancel -n {running}"));
     yard.expect(&low, "Completed");
-    assert!(yard.show(&high)["ended_at"].as_str().unwrap() <= yard.attempts(&low)[0]["assigned_at"].as_str().unwrap());
+    assert!(
+        yard.show(&high)["ended_at"].as_str().unwrap()
+            <= yard.attempts(&low)[0]["assigned_at"].as_str().unwrap()
+    );
     assert_eq!(ana.show(&hers[1])["status"], "Queued");
     yard.ok("compute update -n shared --set quotas.ana.runs=2");
     ana.wait_for_reason(&hers[1], "Running");
@@ -74,21 +106,43 @@ fn priorities_order_the_queue_and_a_quota_holds_one_user_back() {
 #[test]
 fn top_keeps_a_small_terminal_up_to_date() {
     let yard = with_cluster("--max-instances 1");
-    let master = pty::openpt(pty::OpenptFlags::RDWR | pty::OpenptFlags::NOCTTY | pty::OpenptFlags::CLOEXEC).unwrap();
+    let master =
+        pty::openpt(pty::OpenptFlags::RDWR | pty::OpenptFlags::NOCTTY | pty::OpenptFlags::CLOEXEC)
+            .unwrap();
     pty::unlockpt(&master).unwrap();
-    termios::tcsetwinsize(&master, termios::Winsize { ws_row: 16, ws_col: 100, ws_xpixel: 0, ws_ypixel: 0 }).unwrap();
-    let terminal =
-        File::options().write(true).open(pty::ptsname(&master, Vec::new()).unwrap().to_str().unwrap()).unwrap();
+    termios::tcsetwinsize(
+        &master,
+        termios::Winsize {
+            ws_row: 16,
+            ws_col: 100,
+            ws_xpixel: 0,
+            ws_ypixel: 0,
+        },
+    )
+    .unwrap();
+    let terminal = File::options()
+        .write(true)
+        .open(pty::ptsname(&master, Vec::new()).unwrap().to_str().unwrap())
+        .unwrap();
     let _top = Owned(yard.command("top").stdout(terminal).spawn().unwrap());
     let written = Collected::from(File::from(master));
     let shows = |parts: &[&str]| {
         let mut screen = vt100::Parser::new(16, 100, 0);
         screen.process(&written.so_far());
-        parts.iter().all(|part| screen.screen().contents().contains(part))
+        parts
+            .iter()
+            .all(|part| screen.screen().contents().contains(part))
     };
     wait_until("an empty screen", || shows(&["0 of 0 nodes busy"]));
     let runs: Vec<_> = (0..13).map(|_| yard.submit(GATE, &on_shared(""))).collect();
     wait_until("the runs", || {
-        shows(&["1 of 1 node busy", "12 runs queued", &runs[0], &runs[1], "more lines", "RECENT MEAN"])
+        shows(&[
+            "1 of 1 node busy",
+            "12 runs queued",
+            &runs[0],
+            &runs[1],
+            "more lines",
+            "RECENT MEAN",
+        ])
     });
 }

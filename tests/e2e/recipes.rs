@@ -15,9 +15,12 @@ use crate::support::{
 
 fn provider(recipe: &str, variables: &str) -> String {
     let folder = bed::repository().join("deploy/providers").join(recipe);
-    let programs =
-        ["create", "list", "delete"].map(|name| format!("{name} = '{}'\n", folder.join(name).display())).concat();
-    format!("[providers.{recipe}]\ntype = 'command'\n{programs}[providers.{recipe}.variables]\n{variables}")
+    let programs = ["create", "list", "delete"]
+        .map(|name| format!("{name} = '{}'\n", folder.join(name).display()))
+        .concat();
+    format!(
+        "[providers.{recipe}]\ntype = 'command'\n{programs}[providers.{recipe}.variables]\n{variables}"
+    )
 }
 
 /// One spot node with a GPU.
@@ -39,17 +42,35 @@ fn slurm_goes_from_no_nodes_to_a_finished_job_and_back() {
         );
     }
     yard.ok("compute create -n hpc --provider slurm --size Standard_F2s_v2 --idle-time-before-scale-down 1 --set allow_host_environment=true");
-    let name = yard.submit(&format!("echo tasks ${{SLURM_NTASKS:-unset}}; {GATE}"), "environment: host\ncompute: hpc");
+    let name = yard.submit(
+        &format!("echo tasks ${{SLURM_NTASKS:-unset}}; {GATE}"),
+        "environment: host\ncompute: hpc",
+    );
     yard.wait_for_log(&name, "tasks unset\n");
-    assert_eq!(slurm.sh("squeue --noheader --format '%T %C %m %l'"), "RUNNING 2 4G 1:00:00\n");
+    assert_eq!(
+        slurm.sh("squeue --noheader --format '%T %C %m %l'"),
+        "RUNNING 2 4G 1:00:00\n"
+    );
     slurm.sh("cd /tmp/runyard.*/node/attempts/*/job/work && touch go");
     yard.expect(&name, "Completed");
-    wait_until("the node to go", || yard.list("compute list-nodes -n hpc").is_empty());
-    assert_eq!(slurm.sh("squeue --noheader; find /tmp -maxdepth 1 -name 'runyard.*'; pgrep -x runyard || true"), "");
+    wait_until("the node to go", || {
+        yard.list("compute list-nodes -n hpc").is_empty()
+    });
+    assert_eq!(
+        slurm.sh(
+            "squeue --noheader; find /tmp -maxdepth 1 -name 'runyard.*'; pgrep -x runyard || true"
+        ),
+        ""
+    );
 
-    yard.ok("compute create -n huge --provider slurm --size Standard_NC4as_T4_v3 --min-instances 1");
-    let error =
-        wait_for("Slurm's refusal", || yard.json("compute show -n huge")["provider_error"].as_str().map(String::from));
+    yard.ok(
+        "compute create -n huge --provider slurm --size Standard_NC4as_T4_v3 --min-instances 1",
+    );
+    let error = wait_for("Slurm's refusal", || {
+        yard.json("compute show -n huge")["provider_error"]
+            .as_str()
+            .map(String::from)
+    });
     assert_contains(error, &["sbatch: error"]);
     yard.ok("compute delete -n huge");
 }
@@ -59,23 +80,48 @@ fn slurm_goes_from_no_nodes_to_a_finished_job_and_back() {
 fn ec2_instances_are_created_once_tagged_and_terminated() {
     let (port, yard) = (free_port(), Yard::new().with_own_programs());
     let mut moto = Command::new(tool("python-aws"));
-    moto.args(["-m", "moto.server", "--host", "127.0.0.1", "--port", &port.to_string()]);
+    moto.args([
+        "-m",
+        "moto.server",
+        "--host",
+        "127.0.0.1",
+        "--port",
+        &port.to_string(),
+    ]);
     let _moto = Daemon::start(moto, yard.path("moto.log"));
     wait_until("moto", || TcpStream::connect(("127.0.0.1", port)).is_ok());
     let settings = "AWS_ACCESS_KEY_ID=a AWS_SECRET_ACCESS_KEY=b AWS_DEFAULT_REGION=eu-west-1 AWS_EC2_METADATA_DISABLED=true NO_PROXY=*";
-    let real = format!("'{}' -m awscli --endpoint-url http://127.0.0.1:{port}", tool("python-aws").display());
-    yard.write_program("bin/aws", &format!("{settings} {real} \"$@\" && echo \"$*\" >>\"$0.calls\""));
+    let real = format!(
+        "'{}' -m awscli --endpoint-url http://127.0.0.1:{port}",
+        tool("python-aws").display()
+    );
+    yard.write_program(
+        "bin/aws",
+        &format!("{settings} {real} \"$@\" && echo \"$*\" >>\"$0.calls\""),
+    );
     let ec2 = |arguments: &str| {
-        stdout(Command::new(yard.path("bin/aws")).arg("ec2").args(arguments.split(' '))).trim().to_owned()
+        stdout(
+            Command::new(yard.path("bin/aws"))
+                .arg("ec2")
+                .args(arguments.split(' ')),
+        )
+        .trim()
+        .to_owned()
     };
     let first = |what: &str, id: &str| ec2(&format!("describe-{what} --query {id} --output text"));
     let image = first("images", "Images[0].ImageId");
-    let (subnet, group) =
-        (first("subnets", "Subnets[0].SubnetId"), first("security-groups", "SecurityGroups[0].GroupId"));
-    let stranger = ec2(&format!("run-instances --image-id {image} --query Instances[0].InstanceId --output text"));
+    let (subnet, group) = (
+        first("subnets", "Subnets[0].SubnetId"),
+        first("security-groups", "SecurityGroups[0].GroupId"),
+    );
+    let stranger = ec2(&format!(
+        "run-instances --image-id {image} --query Instances[0].InstanceId --output text"
+    ));
     yard.configure(&provider(
         "aws",
-        &format!("IMAGE = 'none'\nGPU_IMAGE = '{image}'\nSUBNET = '{subnet}'\nSECURITY_GROUP = '{group}'"),
+        &format!(
+            "IMAGE = 'none'\nGPU_IMAGE = '{image}'\nSUBNET = '{subnet}'\nSECURITY_GROUP = '{group}'"
+        ),
     ));
     let ours = || -> Value {
         serde_json::from_str(&ec2(
@@ -87,14 +133,26 @@ fn ec2_instances_are_created_once_tagged_and_terminated() {
     order(&yard, "aws");
     // moto would list an instance that it is still making.
     wait_until("the order to be answered", || {
-        assert_eq!(yard.json("compute show -n GPU_cluster")["provider_error"], Value::Null);
+        assert_eq!(
+            yard.json("compute show -n GPU_cluster")["provider_error"],
+            Value::Null
+        );
         yard.read("bin/aws.calls").contains("--client-token")
     });
     let instance = ours()[0].take();
-    assert_eq!([&instance["InstanceType"], &instance["InstanceLifecycle"]], ["g4dn.xlarge", "spot"]);
-    for tag in [json!({"Key": "1Team", "Value": "a,b=$(c)"}), json!({"Key": "runyard-node", "Value": "GPU_cluster-1"})]
-    {
-        assert!(instance["Tags"].as_array().unwrap().contains(&tag), "{}", instance["Tags"]);
+    assert_eq!(
+        [&instance["InstanceType"], &instance["InstanceLifecycle"]],
+        ["g4dn.xlarge", "spot"]
+    );
+    for tag in [
+        json!({"Key": "1Team", "Value": "a,b=$(c)"}),
+        json!({"Key": "runyard-node", "Value": "GPU_cluster-1"}),
+    ] {
+        assert!(
+            instance["Tags"].as_array().unwrap().contains(&tag),
+            "{}",
+            instance["Tags"]
+        );
     }
     let id = instance["InstanceId"].as_str().unwrap();
     yard.write(
@@ -104,12 +162,19 @@ fn ec2_instances_are_created_once_tagged_and_terminated() {
         )),
     );
     let boot = stdout(Command::new("base64").arg("-d").arg(yard.path("boot.64")));
-    assert!(boot.starts_with("#!/bin/bash\n") && boot.contains("--power-off-after") && boot.len() < 16 << 10);
+    assert!(
+        boot.starts_with("#!/bin/bash\n")
+            && boot.contains("--power-off-after")
+            && boot.len() < 16 << 10
+    );
 
     // The next scheduler orders the node again, and the release waits its turn.
     yard.crash_scheduler();
     yard.ok("compute delete -n GPU_cluster");
-    assert_eq!(yard.read("bin/aws.calls").matches("--client-token").count(), 1);
+    assert_eq!(
+        yard.read("bin/aws.calls").matches("--client-token").count(),
+        1
+    );
     assert_eq!(ours()[0]["State"]["Name"], "terminated");
     assert_eq!(
         ec2(&format!(
@@ -120,7 +185,13 @@ fn ec2_instances_are_created_once_tagged_and_terminated() {
 }
 
 /// Takes a node through its life, and returns each call's arguments. `listing` is what the CLI prints while it exists.
-fn recorded(recipe: &str, program: &str, variables: &str, listing: &str, empty: &str) -> Vec<String> {
+fn recorded(
+    recipe: &str,
+    program: &str,
+    variables: &str,
+    listing: &str,
+    empty: &str,
+) -> Vec<String> {
     let yard = Yard::with_config(&provider(recipe, variables)).with_own_programs();
     let script = format!(
         r#"echo "$(printf '%s|' "$@")" >>"$0.calls"
@@ -134,25 +205,40 @@ fn recorded(recipe: &str, program: &str, variables: &str, listing: &str, empty: 
     yard.write_program(&format!("bin/{program}"), &script);
     order(&yard, recipe);
     wait_until("the machine", || {
-        assert_eq!(yard.json("compute show -n GPU_cluster")["provider_error"], Value::Null);
+        assert_eq!(
+            yard.json("compute show -n GPU_cluster")["provider_error"],
+            Value::Null
+        );
         yard.path(&format!("bin/{program}.exists")).exists()
     });
     yard.ok("compute delete -n GPU_cluster");
     assert!(!yard.path(&format!("bin/{program}.exists")).exists());
-    yard.read(&format!("bin/{program}.calls")).lines().map(Into::into).collect()
+    yard.read(&format!("bin/{program}.calls"))
+        .lines()
+        .map(Into::into)
+        .collect()
 }
 
 /// Each flag must be one that the CLI's help lists for that command. Returns the call that creates.
 fn check_flags(calls: &[String], documented: &[(&str, &str)]) -> String {
     for call in calls {
-        let (_, flags) =
-            documented.iter().find(|(command, _)| call.starts_with(&command.replace(' ', "|"))).expect(call);
+        let (_, flags) = documented
+            .iter()
+            .find(|(command, _)| call.starts_with(&command.replace(' ', "|")))
+            .expect(call);
         for flag in call.split('|').filter(|word| word.starts_with("--")) {
-            assert!(flags.split_whitespace().any(|known| known == flag), "{flag} in {call}");
+            assert!(
+                flags.split_whitespace().any(|known| known == flag),
+                "{flag} in {call}"
+            );
         }
     }
-    let [create, delete] = ["|create|", "|delete|"].map(|verb| calls.iter().find(|call| call.contains(verb)).unwrap());
-    let name = create.split('|').find(|word| word.starts_with("runyard-gpu-cluster-1-")).unwrap();
+    let [create, delete] =
+        ["|create|", "|delete|"].map(|verb| calls.iter().find(|call| call.contains(verb)).unwrap());
+    let name = create
+        .split('|')
+        .find(|word| word.starts_with("runyard-gpu-cluster-1-"))
+        .unwrap();
     assert!(delete.contains(name));
     create.clone()
 }
@@ -175,9 +261,18 @@ fn azure_is_called_with_documented_flags() {
     let documented = [
         ("vm create", create),
         ("vm list", "--resource-group --only-show-errors --output"),
-        ("vm delete", "--resource-group --name --yes --only-show-errors"),
-        ("vm show", "--resource-group --name --only-show-errors --query --output"),
-        ("vm identity assign", "--resource-group --name --only-show-errors --scope --role --output"),
+        (
+            "vm delete",
+            "--resource-group --name --yes --only-show-errors",
+        ),
+        (
+            "vm show",
+            "--resource-group --name --only-show-errors --query --output",
+        ),
+        (
+            "vm identity assign",
+            "--resource-group --name --only-show-errors --scope --role --output",
+        ),
     ];
     let parts = [
         "|--size|Standard_NC4as_T4_v3|",
@@ -186,19 +281,31 @@ fn azure_is_called_with_documented_flags() {
         "ubuntu-hpc",
     ];
     assert_contains(check_flags(&calls, &documented), &parts);
-    assert_contains(calls.concat(), &["|--scope|/machines/1|--role|Desktop Virtualization Power On Off Contributor|"]);
+    assert_contains(
+        calls.concat(),
+        &["|--scope|/machines/1|--role|Desktop Virtualization Power On Off Contributor|"],
+    );
 }
 
 #[needs(jq)]
 #[test]
 fn google_is_called_with_documented_flags() {
-    let calls = recorded("gcp", "gcloud", "PROJECT = 'p'\nZONE = 'z'\nGPU_IMAGE = 'images/cuda'", "GPU_cluster-1", "");
+    let calls = recorded(
+        "gcp",
+        "gcloud",
+        "PROJECT = 'p'\nZONE = 'z'\nGPU_IMAGE = 'images/cuda'",
+        "GPU_cluster-1",
+        "",
+    );
     let create = "--project --zone --machine-type --image-project --image-family --boot-disk-size --description --labels \
                   --metadata-from-file --maintenance-policy --accelerator --provisioning-model \
                   --instance-termination-action --no-service-account --no-scopes --quiet";
     let documented = [
         ("compute instances create", create),
-        ("compute instances list", "--project --zones --filter --format --quiet"),
+        (
+            "compute instances list",
+            "--project --zones --filter --format --quiet",
+        ),
         ("compute instances delete", "--project --zone --quiet"),
     ];
     let parts = [
@@ -213,7 +320,10 @@ fn google_is_called_with_documented_flags() {
 #[needs(ssh, jq, machine)]
 #[test]
 fn the_clouds_boot_script_makes_a_machine_a_node_that_deallocates_itself_once_unwanted() {
-    let lab = Lab::start(&provider("azure", "RESOURCE_GROUP = 'g'\nSUBNET = '/s'\nSSH_PUBLIC_KEY = 'k.pub'"));
+    let lab = Lab::start(&provider(
+        "azure",
+        "RESOURCE_GROUP = 'g'\nSUBNET = '/s'\nSSH_PUBLIC_KEY = 'k.pub'",
+    ));
     let (yard, machine) = (&lab.yard, lab.switch_on("vm", "systemd"));
     // A `curl` that answers for Azure, so that nothing is sent there.
     yard.write_program(
@@ -226,17 +336,36 @@ fn the_clouds_boot_script_makes_a_machine_a_node_that_deallocates_itself_once_un
            esac"#,
     );
     machine.sh("mv /usr/bin/curl /usr/bin/real-curl");
-    bed::docker(&["cp", yard.path("curl").to_str().unwrap(), &format!("{}:/usr/bin/", machine.name())]);
+    bed::docker(&[
+        "cp",
+        yard.path("curl").to_str().unwrap(),
+        &format!("{}:/usr/bin/", machine.name()),
+    ]);
     let boot = format!(
         r#"while [ "$1" != --custom-data ]; do shift; done; docker exec -i {} sh -c 'cat >/boot.sh; bash /boot.sh' <"$2""#,
         machine.name()
     );
-    yard.write_program("bin/az", &format!("case $2 in create) {boot} ;; list) echo [] ;; esac"));
+    yard.write_program(
+        "bin/az",
+        &format!("case $2 in create) {boot} ;; list) echo [] ;; esac"),
+    );
     yard.ok("compute create -n cloud --provider azure --max-instances 1");
-    assert_eq!(yard.complete("hostname", &format!("{}\ncompute: cloud", bed::IN_CONTAINER)), "vm\n");
+    assert_eq!(
+        yard.complete(
+            "hostname",
+            &format!("{}\ncompute: cloud", bed::IN_CONTAINER)
+        ),
+        "vm\n"
+    );
     machine.sh("bash /boot.sh && [ ! -e /asked ]");
     // This cloud deletes nothing, and the machine finds itself unwanted.
     yard.ok("compute delete -n cloud");
     machine.wait_until("[ -e /asked ]");
-    assert_contains(machine.sh("cat /asked"), &["Bearer t.0 ", " https://management.azure.com/machines/1/deallocate?"]);
+    assert_contains(
+        machine.sh("cat /asked"),
+        &[
+            "Bearer t.0 ",
+            " https://management.azure.com/machines/1/deallocate?",
+        ],
+    );
 }

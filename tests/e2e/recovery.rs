@@ -14,14 +14,23 @@ use crate::support::{
 fn a_lost_nodes_run_is_retried_on_another_and_both_logs_are_kept() {
     for environment in [IN_CONTAINER, ON_HOST] {
         let yard = Yard::with_config("node_lost_after_seconds = 8");
-        let name = yard.submit("echo on $RUNYARD_NODE; [ $RUNYARD_ATTEMPT_NUMBER -gt 1 ] || sleep 999", environment);
+        let name = yard.submit(
+            "echo on $RUNYARD_NODE; [ $RUNYARD_ATTEMPT_NUMBER -gt 1 ] || sleep 999",
+            environment,
+        );
         yard.wait_for_log(&name, "on serverless-1");
         signal(yard.agent_pid("serverless-1"), Signal::STOP);
 
         yard.expect(&name, "Completed");
-        assert_contains(yard.attempts(&name)[0]["reason"].as_str().unwrap(), &["serverless-1 was lost"]);
+        assert_contains(
+            yard.attempts(&name)[0]["reason"].as_str().unwrap(),
+            &["serverless-1 was lost"],
+        );
         assert_eq!(yard.logs(&name), "on serverless-2\n");
-        assert_eq!(yard.ok(&format!("job logs --attempt 1 -n {name}")), "on serverless-1\n");
+        assert_eq!(
+            yard.ok(&format!("job logs --attempt 1 -n {name}")),
+            "on serverless-1\n"
+        );
         yard.assert_nothing_is_left();
     }
 }
@@ -47,7 +56,10 @@ fn a_run_and_its_follower_outlive_the_agent_and_the_scheduler() {
             text(&yard.output("server status").stderr).contains("no scheduler")
         });
 
-        assert_eq!((&yard.wait(&name)["exit_code"], yard.attempts(&name).len()), (&7.into(), 1));
+        assert_eq!(
+            (&yard.wait(&name)["exit_code"], yard.attempts(&name).len()),
+            (&7.into(), 1)
+        );
         let expected: String = (1..=15_000).map(|line| format!("{line}\n")).collect();
         assert!(yard.logs(&name) == expected && text(&follower.finish().stdout) == expected);
         yard.assert_nothing_is_left();
@@ -58,7 +70,10 @@ fn a_run_and_its_follower_outlive_the_agent_and_the_scheduler() {
 #[test]
 fn a_container_that_someone_removes_is_the_platforms_failure() {
     let yard = Yard::new();
-    let name = yard.submit("echo up; [ $RUNYARD_ATTEMPT_NUMBER -gt 1 ] || sleep 999", IN_CONTAINER);
+    let name = yard.submit(
+        "echo up; [ $RUNYARD_ATTEMPT_NUMBER -gt 1 ] || sleep 999",
+        IN_CONTAINER,
+    );
     yard.wait_for_log(&name, "up");
     stdout(&mut yard.docker(&["rm", "--force", &yard.owned("containers")[0]]));
     yard.expect(&name, "Completed");

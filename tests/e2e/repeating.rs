@@ -18,7 +18,10 @@ const BUILT: &str = "environment: {build: {path: docker}}";
 fn write_dockerfile(yard: &Yard) {
     yard.write(
         "docker/Dockerfile",
-        format!("FROM {IMAGE}\nRUN cat /proc/sys/kernel/random/uuid >/built # {}", yard.path("").display()),
+        format!(
+            "FROM {IMAGE}\nRUN cat /proc/sys/kernel/random/uuid >/built # {}",
+            yard.path("").display()
+        ),
     );
 }
 
@@ -31,27 +34,45 @@ fn a_run_records_its_commit_and_versions_and_a_rerun_keeps_to_them() {
     let yard = Yard::new();
     let git = |arguments: &str| {
         let author = ["-c", "user.name=test", "-c", "user.email=test@localhost"];
-        stdout(Command::new("git").args(author).args(arguments.split(' ')).current_dir(yard.path("repo")))
+        stdout(
+            Command::new("git")
+                .args(author)
+                .args(arguments.split(' '))
+                .current_dir(yard.path("repo")),
+        )
     };
     let write = |word: &str| {
-        ["repo/src/code", "table"].iter().for_each(|path| yard.write(path, word));
+        ["repo/src/code", "table"]
+            .iter()
+            .for_each(|path| yard.write(path, word));
         yard.ok("data create -n table -t uri_file -p table");
     };
     write("1");
-    ["init -b work", "remote add origin https://me:hunter2@git.example/r", "add .", "commit -m first"]
-        .into_iter()
-        .for_each(|it| drop(git(it)));
+    [
+        "init -b work",
+        "remote add origin https://me:hunter2@git.example/r",
+        "add .",
+        "commit -m first",
+    ]
+    .into_iter()
+    .for_each(|it| drop(git(it)));
     let job = yard.job(
         "cat code ${{inputs.data}}",
         &format!("{ON_HOST}\ncode: repo/src\ninputs: {{data: {{path: 'azureml:table@latest'}}}}"),
     );
     assert_eq!(yard.ok(&format!("job create -s -n first -f {job}")), "11");
     let expected = json!({"commit": git("rev-parse HEAD").trim(), "branch": "work", "repository": "https://****@git.example/r", "dirty": false});
-    assert_eq!(yard.json("job show -n first --query [used.git,inputs.data.asset]"), json!([expected, "table:1"]));
+    assert_eq!(
+        yard.json("job show -n first --query [used.git,inputs.data.asset]"),
+        json!([expected, "table:1"])
+    );
 
     write("2");
     assert_eq!(yard.ok(&format!("job create -s -n second -f {job}")), "22");
-    assert_eq!(yard.show("second")["properties"]["azureml.git.dirty"], "True");
+    assert_eq!(
+        yard.show("second")["properties"]["azureml.git.dirty"],
+        "True"
+    );
     assert_eq!(rerun(&yard, "first --new-name again"), "11");
     assert_eq!(yard.show("again")["used"], yard.show("first")["used"]);
 }
@@ -69,17 +90,25 @@ with zipfile.ZipFile(f"{sys.argv[2]}/ours-{version}-py3-none-any.whl", "w") as w
     wheel.writestr(f"ours-{version}.dist-info/METADATA", f"Metadata-Version: 2.1\nName: ours\nVersion: {version}")
     wheel.writestr(f"ours-{version}.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any")
     wheel.writestr(f"ours-{version}.dist-info/RECORD", "")"#;
-        stdout(Command::new("python3").args(["-c", script, &version.to_string()]).arg(yard.path("index")));
+        stdout(
+            Command::new("python3")
+                .args(["-c", script, &version.to_string()])
+                .arg(yard.path("index")),
+        );
     };
     let port = crate::support::services::free_port().to_string();
     yard.write(
         "conda.yml",
-        format!("dependencies:\n- python=3.11\n- pip: [--no-index, '-f http://127.0.0.1:{port}/', ours]"),
+        format!(
+            "dependencies:\n- python=3.11\n- pip: [--no-index, '-f http://127.0.0.1:{port}/', ours]"
+        ),
     );
     fs::create_dir(yard.path("index")).unwrap();
     let mut serve = Command::new("python3");
     let _index = crate::support::Background::start(
-        serve.args(["-m", "http.server", "--bind", "127.0.0.1", &port]).current_dir(yard.path("index")),
+        serve
+            .args(["-m", "http.server", "--bind", "127.0.0.1", &port])
+            .current_dir(yard.path("index")),
     );
     publish(1);
     let job = yard.job("python -m ours", "environment: {conda_file: conda.yml}");
@@ -91,9 +120,18 @@ with zipfile.ZipFile(f"{sys.argv[2]}/ours-{version}-py3-none-any.whl", "w") as w
     let evict = || fs::remove_dir_all(yard.path("home/cache/conda/envs")).unwrap();
     evict();
     assert_eq!(rerun(&yard, "first --new-name again"), "1\n");
-    assert_eq!((yard.builds().len(), &yard.show("again")["used"]["packages"]), (2, &packages));
+    assert_eq!(
+        (yard.builds().len(), &yard.show("again")["used"]["packages"]),
+        (2, &packages)
+    );
     assert_eq!(yard.ok(&format!("job create -s --rebuild -f {job}")), "2\n");
-    assert_eq!((yard.ok(&format!("job create -s -f {job}")), rerun(&yard, "first")), ("2\n".into(), "1\n".into()));
+    assert_eq!(
+        (
+            yard.ok(&format!("job create -s -f {job}")),
+            rerun(&yard, "first")
+        ),
+        ("2\n".into(), "1\n".into())
+    );
     assert_eq!(yard.builds().len(), 3);
 }
 
@@ -103,19 +141,34 @@ fn a_rerun_pulls_the_first_runs_image_by_its_digest_although_the_tag_has_moved()
     let (yard, registry) = (Yard::new(), Registry::start());
     let name = format!("{}/app:1", registry.address);
     let publish = |word: &str| {
-        yard.write("app/Dockerfile", format!("FROM {IMAGE}\nENV WORD={word} AT={}", registry.address));
+        yard.write(
+            "app/Dockerfile",
+            format!("FROM {IMAGE}\nENV WORD={word} AT={}", registry.address),
+        );
         bed::docker(&["build", "--tag", &name, yard.path("app").to_str().unwrap()]);
         bed::docker(&["push", &name]);
         bed::docker(&["rmi", &name]);
     };
     let job = yard.job("echo $WORD", &format!("environment: {{image: '{name}'}}"));
     publish("old");
-    assert_eq!(yard.ok(&format!("job create -s -n first -f {job}")), "old\n");
-    let digest = yard.show("first")["used"]["image"]["digest"].as_str().unwrap().to_owned();
+    assert_eq!(
+        yard.ok(&format!("job create -s -n first -f {job}")),
+        "old\n"
+    );
+    let digest = yard.show("first")["used"]["image"]["digest"]
+        .as_str()
+        .unwrap()
+        .to_owned();
     yard.assert_attempts_are_gone();
     bed::docker(&["rmi", &name]);
     publish("new");
-    assert_eq!((yard.ok(&format!("job create -s -f {job}")), rerun(&yard, "first")), ("new\n".into(), "old\n".into()));
+    assert_eq!(
+        (
+            yard.ok(&format!("job create -s -f {job}")),
+            rerun(&yard, "first")
+        ),
+        ("new\n".into(), "old\n".into())
+    );
     yard.assert_attempts_are_gone();
     bed::docker(&["rmi", &digest, &name]);
 }
@@ -126,7 +179,10 @@ fn a_rebuild_takes_the_newest_image_for_its_own_workspace_alone() {
     let (yard, registry) = (Yard::new(), Registry::start());
     let name = format!("{}/app:1", registry.address);
     let build = |word: &str| {
-        yard.write("app/Dockerfile", format!("FROM {IMAGE}\nENV WORD={word} AT={}", registry.address));
+        yard.write(
+            "app/Dockerfile",
+            format!("FROM {IMAGE}\nENV WORD={word} AT={}", registry.address),
+        );
         bed::docker(&["build", "--tag", &name, yard.path("app").to_str().unwrap()]);
     };
     build("new");
@@ -135,7 +191,8 @@ fn a_rebuild_takes_the_newest_image_for_its_own_workspace_alone() {
     build("old");
     yard.ok("workspace create -n prod");
     let job = yard.job("echo $WORD", &format!("environment: {{image: '{name}'}}"));
-    let printed = ["", "--rebuild", "", "-w prod"].map(|flags| yard.ok(&format!("job create -s -f {job} {flags}")));
+    let printed = ["", "--rebuild", "", "-w prod"]
+        .map(|flags| yard.ok(&format!("job create -s -f {job} {flags}")));
     assert_eq!(printed, ["old\n", "new\n", "new\n", "old\n"]);
     yard.assert_attempts_are_gone();
     bed::docker(&["rmi", &name]);
@@ -148,14 +205,21 @@ fn prepare_builds_a_jobs_environment_for_one_compute_and_rebuild_builds_it_anew(
     write_dockerfile(&yard);
     yard.ok("compute create -n one --max-instances 1");
     let job = yard.job("cat /built", BUILT);
-    let is_prepared = |compute: &str| yard.json(&format!("compute is-prepared -n {compute} -f {job}"));
+    let is_prepared =
+        |compute: &str| yard.json(&format!("compute is-prepared -n {compute} -f {job}"));
     assert_eq!(is_prepared("one"), false);
-    assert_eq!(yard.json(&format!("compute prepare -n one -f {job}"))["status"], "Completed");
+    assert_eq!(
+        yard.json(&format!("compute prepare -n one -f {job}"))["status"],
+        "Completed"
+    );
     assert_eq!([is_prepared("one"), is_prepared("local")], [true, false]);
     let run = |flags: &str| yard.ok(&format!("job create -s -f {job} --set compute=one {flags}"));
     let (first, builds) = (run(""), yard.builds().len());
     let rebuilt = run("--rebuild");
-    assert!(builds == 1 && rebuilt != first && run("") == rebuilt, "{builds} {first} {rebuilt}");
+    assert!(
+        builds == 1 && rebuilt != first && run("") == rebuilt,
+        "{builds} {first} {rebuilt}"
+    );
     yard.ok("workspace create -n prod");
     assert!(![first, rebuilt].contains(&run("-w prod")));
     yard.assert_nothing_is_left();
@@ -166,22 +230,48 @@ fn prepare_builds_a_jobs_environment_for_one_compute_and_rebuild_builds_it_anew(
 fn one_machine_builds_an_environment_and_the_other_takes_it_from_the_blobs() {
     let (engine, yard) = (Engine::start(&[]), Yard::new());
     // Both need the very same base.
-    bed::docker(&["save", "--output", yard.path("base.tar").to_str().unwrap(), IMAGE]);
-    bed::docker(&["--host", &engine.host, "load", "--input", yard.path("base.tar").to_str().unwrap()]);
+    bed::docker(&[
+        "save",
+        "--output",
+        yard.path("base.tar").to_str().unwrap(),
+        IMAGE,
+    ]);
+    bed::docker(&[
+        "--host",
+        &engine.host,
+        "load",
+        "--input",
+        yard.path("base.tar").to_str().unwrap(),
+    ]);
     write_dockerfile(&yard);
     let token = yard.pool();
     let mut other = Command::new("unshare");
-    other.args(["--uts", "sh", "-c", r#"echo other >/proc/sys/kernel/hostname && exec "$@""#, "sh"]);
+    other.args([
+        "--uts",
+        "sh",
+        "-c",
+        r#"echo other >/proc/sys/kernel/hostname && exec "$@""#,
+        "sh",
+    ]);
     let mut other = yard.wrapped(other, &yard.agent_command("b", &token));
     other.env("DOCKER_HOST", &engine.host);
     let _agents = [yard.attach("a", &token), yard.attach_with("b", other)];
 
-    let runs = [(); 2].map(|()| yard.submit(&format!("cat /built; {GATE}"), &format!("{BUILT}\ncompute: pool")));
+    let runs = [(); 2].map(|()| {
+        yard.submit(
+            &format!("cat /built; {GATE}"),
+            &format!("{BUILT}\ncompute: pool"),
+        )
+    });
     runs.iter().for_each(|run| yard.wait_for_log(run, "\n"));
     assert_eq!(yard.logs(&runs[0]), yard.logs(&runs[1]));
-    assert_ne!(yard.attempts(&runs[0])[0]["nodes"], yard.attempts(&runs[1])[0]["nodes"]);
+    assert_ne!(
+        yard.attempts(&runs[0])[0]["nodes"],
+        yard.attempts(&runs[1])[0]["nodes"]
+    );
     yard.open_gates();
-    runs.iter().for_each(|run| drop(yard.expect(run, "Completed")));
+    runs.iter()
+        .for_each(|run| drop(yard.expect(run, "Completed")));
 }
 
 #[needs(docker, registry)]
@@ -189,26 +279,62 @@ fn one_machine_builds_an_environment_and_the_other_takes_it_from_the_blobs() {
 fn a_private_registry_is_reached_through_dockers_login_or_helper_and_carries_built_images() {
     let registry = Registry::private();
     let yard = Yard::with_config(&format!("registry = '{}/built'", registry.address));
-    let (path, config) =
-        (format!("{}:{}", yard.path("bin").display(), std::env::var("PATH").unwrap()), yard.path("docker-home"));
-    let yard = yard.with_variable("PATH", path).with_variable("DOCKER_CONFIG", &config);
-    let docker = |arguments: &[&str]| bed::docker(&[&["--config", config.to_str().unwrap()], arguments].concat());
+    let (path, config) = (
+        format!(
+            "{}:{}",
+            yard.path("bin").display(),
+            std::env::var("PATH").unwrap()
+        ),
+        yard.path("docker-home"),
+    );
+    let yard = yard
+        .with_variable("PATH", path)
+        .with_variable("DOCKER_CONFIG", &config);
+    let docker = |arguments: &[&str]| {
+        bed::docker(&[&["--config", config.to_str().unwrap()], arguments].concat())
+    };
     let name = format!("{}/private:1", registry.address);
-    docker(&["login", "--username", "runyard", "--password", PASSWORD, &registry.address]);
-    [&["tag", IMAGE, &name][..], &["push", &name], &["rmi", &name]].into_iter().for_each(|it| drop(docker(it)));
+    docker(&[
+        "login",
+        "--username",
+        "runyard",
+        "--password",
+        PASSWORD,
+        &registry.address,
+    ]);
+    [
+        &["tag", IMAGE, &name][..],
+        &["push", &name],
+        &["rmi", &name],
+    ]
+    .into_iter()
+    .for_each(|it| drop(docker(it)));
     let private = format!("environment: {{image: '{name}'}}");
     assert_eq!(yard.complete("echo pulled", &private), "pulled\n");
     yard.assert_attempts_are_gone();
     docker(&["rmi", &name]);
     yard.write("docker-home/config.json", "{}");
-    assert_contains(yard.expect(&yard.submit("true", &private), "Failed"), &["docker login"]);
+    assert_contains(
+        yard.expect(&yard.submit("true", &private), "Failed"),
+        &["docker login"],
+    );
 
-    yard.write("docker-home/config.json", json!({"credHelpers": {&registry.address: "test"}}).to_string());
+    yard.write(
+        "docker-home/config.json",
+        json!({"credHelpers": {&registry.address: "test"}}).to_string(),
+    );
     yard.write(
         "bin/docker-credential-test",
-        format!("#!/bin/sh\ncat >/dev/null\necho '{}'", json!({"Username": "runyard", "Secret": PASSWORD})),
+        format!(
+            "#!/bin/sh\ncat >/dev/null\necho '{}'",
+            json!({"Username": "runyard", "Secret": PASSWORD})
+        ),
     );
-    fs::set_permissions(yard.path("bin/docker-credential-test"), fs::Permissions::from_mode(0o755)).unwrap();
+    fs::set_permissions(
+        yard.path("bin/docker-credential-test"),
+        fs::Permissions::from_mode(0o755),
+    )
+    .unwrap();
     write_dockerfile(&yard);
     let first = yard.complete("cat /built", BUILT);
     yard.assert_attempts_are_gone();
@@ -227,15 +353,24 @@ fn a_private_registry_is_reached_through_dockers_login_or_helper_and_carries_bui
 fn a_rerun_has_its_dockerfiles_first_image_or_is_refused() {
     let yard = Yard::new();
     write_dockerfile(&yard);
-    let first = yard.ok(&format!("job create -s -n first -f {}", yard.job("cat /built", BUILT)));
+    let first = yard.ok(&format!(
+        "job create -s -n first -f {}",
+        yard.job("cat /built", BUILT)
+    ));
     assert_eq!(rerun(&yard, "first"), first);
     yard.assert_nothing_is_left();
     yard.remove_images();
-    let again = yard.json("job rerun -n first")["name"].as_str().unwrap().to_owned();
+    let again = yard.json("job rerun -n first")["name"]
+        .as_str()
+        .unwrap()
+        .to_owned();
     // Docker's own cache may still hold the very image.
     match yard.wait(&again) {
         run if run["status"] == "Completed" => assert_eq!(yard.logs(&again), first),
-        run => assert_contains(run["reason"].to_string(), &["The first run's image", "--rebuild"]),
+        run => assert_contains(
+            run["reason"].to_string(),
+            &["The first run's image", "--rebuild"],
+        ),
     }
     assert_ne!(rerun(&yard, "first --rebuild"), first);
 }

@@ -27,38 +27,68 @@ jobs:
 /// Runs the chain from a folder of its own, and returns what each step says.
 #[track_caller]
 fn run_from_clone(yard: &Yard, name: &str, text: &str, status: &str, options: &str) -> [String; 2] {
-    for (path, content) in [("job.yml", CHAIN), ("src/count.sh", "wc -w < \"$1\""), ("text.txt", text)] {
+    for (path, content) in [
+        ("job.yml", CHAIN),
+        ("src/count.sh", "wc -w < \"$1\""),
+        ("text.txt", text),
+    ] {
         yard.write(&format!("{name}/{path}"), content);
     }
     yard.ok(&format!("job create -n {name} -f {name}/job.yml {options}"));
     yard.expect(name, status);
-    ["count", "report"].map(|step| yard.show(&format!("{name}_{step}"))["reuse_reason"].as_str().unwrap().into())
+    ["count", "report"].map(|step| {
+        yard.show(&format!("{name}_{step}"))["reuse_reason"]
+            .as_str()
+            .unwrap()
+            .into()
+    })
 }
 
 #[test]
 fn a_fresh_clone_is_reused_and_a_changed_byte_or_a_deleted_output_is_run_again() {
     let yard = Yard::new();
     let run = |name, text| run_from_clone(&yard, name, text, "Completed", "");
-    assert_eq!(run("first", "a b c"), ["Not reused: no step like it has run before."; 2]);
+    assert_eq!(
+        run("first", "a b c"),
+        ["Not reused: no step like it has run before."; 2]
+    );
 
     let [count, report] = run("clone", "a b c");
-    assert!(count.starts_with("Reused first_count") && report.starts_with("Reused first_report"), "{count} {report}");
+    assert!(
+        count.starts_with("Reused first_count") && report.starts_with("Reused first_report"),
+        "{count} {report}"
+    );
     assert_eq!(
         yard.json("job list -p clone --query [].[reused,length(attempts[?node])]"),
         json!([[true, 0], [true, 0]])
     );
-    assert_eq!((yard.logs("clone_count").as_str(), yard.logs("clone_report").as_str()), ("counted\n", "3\n"));
+    assert_eq!(
+        (
+            yard.logs("clone_count").as_str(),
+            yard.logs("clone_report").as_str()
+        ),
+        ("counted\n", "3\n")
+    );
 
     // The count is the same, so the step that reads it need not run.
     let [count, report] = run("byte", "a b d");
-    assert_eq!(count, "Not reused: the input text changed since clone_count.");
+    assert_eq!(
+        count,
+        "Not reused: the input text changed since clone_count."
+    );
     assert_contains(report, &["Reused first_report"]);
 
     yard.ok("job delete -n first");
     let [count, _] = run("deleted", "a b c");
-    assert_eq!(count, "Not reused: first_count was the same, but it has been deleted with its outputs.");
     assert_eq!(
-        (yard.output_file("clone_count", "count/count"), yard.logs("clone_count")),
+        count,
+        "Not reused: first_count was the same, but it has been deleted with its outputs."
+    );
+    assert_eq!(
+        (
+            yard.output_file("clone_count", "count/count"),
+            yard.logs("clone_count")
+        ),
         ("3\n".into(), "counted\n".into())
     );
 }
@@ -69,19 +99,40 @@ fn a_failed_pipeline_goes_on_from_the_step_that_failed() {
     let failing = "--set jobs.report.inputs.code=1";
     run_from_clone(&yard, "first", "a", "Failed", failing);
     let [count, report] = run_from_clone(&yard, "same", "a", "Failed", failing);
-    assert_contains(count + &report, &["Reused first_count", "first_report was the same, but ended Failed"]);
+    assert_contains(
+        count + &report,
+        &[
+            "Reused first_count",
+            "first_report was the same, but ended Failed",
+        ],
+    );
     let [count, report] = run_from_clone(&yard, "mended", "a", "Completed", "");
-    assert_contains(count + &report, &["Reused first_count", "the input code changed since same_report"]);
+    assert_contains(
+        count + &report,
+        &[
+            "Reused first_count",
+            "the input code changed since same_report",
+        ],
+    );
 }
 
 #[test]
 fn a_step_that_may_have_seen_something_else_is_not_reused() {
     let yard = Yard::new();
     yard.write("shared/table.csv", "1,2\n");
-    yard.write("store.yml", format!("name: shared\ntype: folder\npath: {}", yard.path("shared").display()));
+    yard.write(
+        "store.yml",
+        format!(
+            "name: shared\ntype: folder\npath: {}",
+            yard.path("shared").display()
+        ),
+    );
     yard.ok("datastore create -f store.yml");
     yard.ok("data create -n table -t uri_file -p azureml://datastores/shared/paths/table.csv");
-    yard.write("dice.yml", "name: dice\nenvironment: host\ncommand: date\nis_deterministic: false");
+    yard.write(
+        "dice.yml",
+        "name: dice\nenvironment: host\ncommand: date\nis_deterministic: false",
+    );
     let pipeline = r#"type: pipeline
 jobs:
   registry:
@@ -95,7 +146,10 @@ jobs:
         yard.create(name, pipeline);
         yard.expect(name, "Completed");
     }
-    assert_eq!(yard.of_children("q", "reused"), json!([false, true, false, true]));
+    assert_eq!(
+        yard.of_children("q", "reused"),
+        json!([false, true, false, true])
+    );
     let reasons = ["it used the model registry", "`is_deterministic: false`"];
     assert_contains(yard.of_children("q", "detail").to_string(), &reasons);
 }
@@ -139,22 +193,34 @@ struct World {
 
 impl World {
     fn change(&mut self, what: &'static str) {
-        let count = *self.counts.entry(what).and_modify(|count| *count += 1).or_insert(1);
+        let count = *self
+            .counts
+            .entry(what)
+            .and_modify(|count| *count += 1)
+            .or_insert(1);
         let (yard, value) = (&self.yard, format!("secret number {count}"));
         match what {
             "secret" => yard.piped("secret set -n KEY", &value),
             "other_secret" => yard.piped("secret set -n OTHER", &value),
-            "compute_variable" => {
-                drop(yard.ok(&format!("compute update -n c --set environment_variables.SITE={count}")))
+            "compute_variable" => drop(yard.ok(&format!(
+                "compute update -n c --set environment_variables.SITE={count}"
+            ))),
+            "compute_size_limit" => {
+                drop(yard.ok(&format!("compute update -n c --max-instances {count}")))
             }
-            "compute_size_limit" => drop(yard.ok(&format!("compute update -n c --max-instances {count}"))),
             "share" => yard.write("share/in/table", format!("{count}\n")),
             "other_share_file" => yard.write("share/other", format!("{count}\n")),
             "image" | "other_image" => {
                 let container = bed::docker(&["create", IMAGE, "true"]);
                 let name = format!("{}:{what}", self.image);
                 let _ = yard.docker(&["rmi", &name]).output();
-                bed::docker(&["commit", "--change", &format!("ENV LAYER={count}"), container.trim(), &name]);
+                bed::docker(&[
+                    "commit",
+                    "--change",
+                    &format!("ENV LAYER={count}"),
+                    container.trim(),
+                    &name,
+                ]);
                 bed::docker(&["rm", container.trim()]);
             }
             _ => {}
@@ -212,13 +278,19 @@ impl World {
             "retries": count("retries"),
             "limits": {"timeout": 1000 * count("timeout")},
         });
-        let pipeline =
-            json!({"type": "pipeline", "experiment_name": format!("e{}", count("experiment")), "jobs": {"s": step}});
+        let pipeline = json!({"type": "pipeline", "experiment_name": format!("e{}", count("experiment")), "jobs": {"s": step}});
         write("job.yml", pipeline.to_string());
         yard.ok(&format!("job create -n {name} -f {folder}/job.yml"));
         yard.expect(name, "Completed");
-        let expected: String = MATTERS.iter().map(|what| format!("{}\n", count(what))).collect();
-        assert_eq!(yard.output_file(&format!("{name}_s"), "seen/seen"), expected, "{name}");
+        let expected: String = MATTERS
+            .iter()
+            .map(|what| format!("{}\n", count(what)))
+            .collect();
+        assert_eq!(
+            yard.output_file(&format!("{name}_s"), "seen/seen"),
+            expected,
+            "{name}"
+        );
         yard.show(&format!("{name}_s"))["reused"] == true
     }
 }
@@ -229,11 +301,21 @@ impl World {
 fn a_step_is_reused_exactly_when_what_has_changed_cannot_change_its_result() {
     let yard = Yard::new();
     yard.write("share/other", "");
-    yard.write("share.yml", format!("name: share\ntype: folder\npath: {}", yard.path("share").display()));
+    yard.write(
+        "share.yml",
+        format!(
+            "name: share\ntype: folder\npath: {}",
+            yard.path("share").display()
+        ),
+    );
     yard.ok("datastore create -f share.yml");
     yard.ok("compute create -n c");
     let image = format!("localhost/runyard-test/moving-{:x}", rand::random::<u32>());
-    let mut world = World { yard, counts: <_>::default(), image };
+    let mut world = World {
+        yard,
+        counts: <_>::default(),
+        image,
+    };
     let mut changes = [&MATTERS[..], &CANNOT_MATTER].concat();
     changes.iter().for_each(|what| world.change(what));
     assert!(!world.run("first"));
@@ -250,5 +332,9 @@ fn a_step_is_reused_exactly_when_what_has_changed_cannot_change_its_result() {
         );
     }
     world.yard.assert_nothing_is_left();
-    bed::docker(&["rmi", &format!("{}:image", world.image), &format!("{}:other_image", world.image)]);
+    bed::docker(&[
+        "rmi",
+        &format!("{}:image", world.image),
+        &format!("{}:other_image", world.image),
+    ]);
 }

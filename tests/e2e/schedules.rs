@@ -10,7 +10,10 @@ const JOB: &str = "create_job: {job: ./job.yml, type: command, inputs: {word: ni
 
 fn write_job(yard: &Yard) {
     yard.write("src/say.sh", "echo good $1");
-    yard.write("job.yml", "command: sh say.sh ${{inputs.word}}\ncode: src\nenvironment: host\ninputs: {word: day}");
+    yard.write(
+        "job.yml",
+        "command: sh say.sh ${{inputs.word}}\ncode: src\nenvironment: host\ninputs: {word: day}",
+    );
 }
 
 fn runs_of(yard: &Yard, schedule: &str) -> Vec<Value> {
@@ -23,9 +26,15 @@ fn a_time_that_passes_while_the_scheduler_is_dead_fires_once(yard: &Yard) {
     write_job(yard);
     yard.ok("compute list");
     let start = Timestamp::now().round(jiff::Unit::Second).unwrap() + SignedDuration::from_secs(15);
-    let trigger = format!("trigger: {{type: recurrence, frequency: hour, interval: 1, start_time: '{start}'}}");
+    let trigger = format!(
+        "trigger: {{type: recurrence, frequency: hour, interval: 1, start_time: '{start}'}}"
+    );
     yard.write("s.yml", format!("name: s\n{trigger}\n{JOB}"));
-    let due: Timestamp = yard.json("schedule create -f s.yml")["next_at"].as_str().unwrap().parse().unwrap();
+    let due: Timestamp = yard.json("schedule create -f s.yml")["next_at"]
+        .as_str()
+        .unwrap()
+        .parse()
+        .unwrap();
     assert_eq!(due, start);
     yard.crash_scheduler();
     std::fs::remove_dir_all(yard.path("src")).unwrap();
@@ -33,15 +42,26 @@ fn a_time_that_passes_while_the_scheduler_is_dead_fires_once(yard: &Yard) {
 
     wait_until("the firing", || !runs_of(yard, "s").is_empty());
     yard.crash_scheduler();
-    wait_until("the firing to be noted", || !yard.json("schedule show -n s")["last_run"].is_null());
-    let [run] = &runs_of(yard, "s")[..] else { panic!("it fired twice") };
+    wait_until("the firing to be noted", || {
+        !yard.json("schedule show -n s")["last_run"].is_null()
+    });
+    let [run] = &runs_of(yard, "s")[..] else {
+        panic!("it fired twice")
+    };
     let name = run["name"].as_str().unwrap();
     yard.expect(name, "Completed");
     assert_eq!(
-        (yard.logs(name).as_str(), &run["properties"]["runyard.scheduled_for"]),
+        (
+            yard.logs(name).as_str(),
+            &run["properties"]["runyard.scheduled_for"]
+        ),
         ("good night\n", &json!(due.to_string()))
     );
-    let next: Timestamp = yard.json("schedule show -n s")["next_at"].as_str().unwrap().parse().unwrap();
+    let next: Timestamp = yard.json("schedule show -n s")["next_at"]
+        .as_str()
+        .unwrap()
+        .parse()
+        .unwrap();
     assert_eq!(next, due + SignedDuration::from_hours(1));
 }
 
@@ -61,44 +81,79 @@ fn on_postgresql_too() {
 fn a_schedule_is_listed_triggered_disabled_and_deleted_and_keeps_its_code_meanwhile() {
     let yard = Yard::with_config("upload_grace_seconds = 3");
     write_job(&yard);
-    let trigger =
-        "type: cron, expression: '30 4 1 1 *', time_zone: India Standard Time, start_time: '2090-06-01T00:00:00'";
+    let trigger = "type: cron, expression: '30 4 1 1 *', time_zone: India Standard Time, start_time: '2090-06-01T00:00:00'";
     yard.write("s.yml", format!("name: s\ntrigger: {{{trigger}}}\n{JOB}"));
-    assert_contains(yard.json("schedule create -f s.yml")["next_at"].to_string(), &["2090-12-31T23:00:00"]);
+    assert_contains(
+        yard.json("schedule create -f s.yml")["next_at"].to_string(),
+        &["2090-12-31T23:00:00"],
+    );
     yard.write("stray/file", "stray");
-    yard.ok(&format!("job create -n stray --stream -f {}", yard.job("true", "environment: host\ncode: stray")));
+    yard.ok(&format!(
+        "job create -n stray --stream -f {}",
+        yard.job("true", "environment: host\ncode: stray")
+    ));
     yard.ok("job delete -n stray");
     wait_until("unused files to be collected", || {
         yard.ok("server gc");
         yard.files_with("home/blobs", "stray").is_empty()
     });
 
-    let name = yard.json("schedule trigger -n s")["name"].as_str().unwrap().to_owned();
+    let name = yard.json("schedule trigger -n s")["name"]
+        .as_str()
+        .unwrap()
+        .to_owned();
     yard.expect(&name, "Completed");
     assert_eq!(yard.logs(&name), "good night\n");
     yard.ok("schedule disable -n s");
-    assert_eq!(yard.json("schedule list --query [].[name,is_enabled,next_at]"), json!([["s", false, null]]));
+    assert_eq!(
+        yard.json("schedule list --query [].[name,is_enabled,next_at]"),
+        json!([["s", false, null]])
+    );
     yard.ok("schedule delete -n s");
-    assert_contains(yard.refused("schedule show -n s", 1), &["no schedule named s"]);
-    assert_contains(yard.refused("schedule create -f s.yml --set create_job.compute=absent", 1), &["absent"]);
+    assert_contains(
+        yard.refused("schedule show -n s", 1),
+        &["no schedule named s"],
+    );
+    assert_contains(
+        yard.refused(
+            "schedule create -f s.yml --set create_job.compute=absent",
+            1,
+        ),
+        &["absent"],
+    );
 }
 
 #[test]
 fn each_firing_has_its_own_trigger_time_and_so_is_not_reused() {
     let yard = Yard::new();
     let step = "{command: 'echo ${{inputs.day}}', environment: host, inputs: {day: '${{parent.inputs.day}}'}}";
-    yard.write("pipeline.yml", format!("type: pipeline\ninputs: {{day: unset}}\njobs: {{report: {step}}}"));
-    let job = "{type: pipeline, job: pipeline.yml, inputs: {day: '${{creation_context.trigger_time}}'}}";
-    yard.write("s.yml", format!("name: s\ntrigger: {{type: cron, expression: '0 0 1 6 *'}}\ncreate_job: {job}"));
+    yard.write(
+        "pipeline.yml",
+        format!("type: pipeline\ninputs: {{day: unset}}\njobs: {{report: {step}}}"),
+    );
+    let job =
+        "{type: pipeline, job: pipeline.yml, inputs: {day: '${{creation_context.trigger_time}}'}}";
+    yard.write(
+        "s.yml",
+        format!("name: s\ntrigger: {{type: cron, expression: '0 0 1 6 *'}}\ncreate_job: {job}"),
+    );
     yard.ok("schedule create -f s.yml");
     let mut last = String::new();
     for _ in 0..2 {
-        last = yard.json("schedule trigger -n s")["name"].as_str().unwrap().into();
+        last = yard.json("schedule trigger -n s")["name"]
+            .as_str()
+            .unwrap()
+            .into();
         let run = yard.wait(&last);
         let time = run["properties"]["runyard.scheduled_for"].as_str().unwrap();
         assert_eq!(yard.logs(&format!("{last}_report")), format!("{time}\n"));
-        wait_until("the next second", || Timestamp::now().as_second() > time.parse::<Timestamp>().unwrap().as_second());
+        wait_until("the next second", || {
+            Timestamp::now().as_second() > time.parse::<Timestamp>().unwrap().as_second()
+        });
     }
-    let again = yard.refused(&format!("schedule create -f s.yml --set name=again create_job=azureml:{last}"), 1);
+    let again = yard.refused(
+        &format!("schedule create -f s.yml --set name=again create_job=azureml:{last}"),
+        1,
+    );
     assert_contains(again, &["trigger time filled in"]);
 }

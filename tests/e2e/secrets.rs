@@ -7,10 +7,14 @@ use runyard_needs::needs;
 use crate::support::{GATE, Yard, assert_contains, bed::IMAGE, stdout, text, web::Recorder};
 
 const VALUE: &str = "hunter2-$(id)'x";
-const USES_IT: &str = "environment: host\ncompute: shared\nenvironment_variables: {KEY: 'a ${{secrets.KEY}}'}";
+const USES_IT: &str =
+    "environment: host\ncompute: shared\nenvironment_variables: {KEY: 'a ${{secrets.KEY}}'}";
 
 fn assert_is_in_no_record(yard: &Yard, runs: &[&str]) {
-    let shown: String = runs.iter().map(|run| yard.ok(&format!("job show -n {run}"))).collect();
+    let shown: String = runs
+        .iter()
+        .map(|run| yard.ok(&format!("job show -n {run}")))
+        .collect();
     let listed = shown
         + &yard.ok("secret list")
         + &yard.ok("audit")
@@ -24,29 +28,54 @@ fn its_owner_says_who_may_use_a_secret_up_to_the_moment_that_a_run_starts() {
     let yard = Yard::new().with_variable("RUNYARD_LOG", "trace");
     yard.ok("compute create -n shared --max-instances 1 --set allow_host_environment=true");
     let (ana, ben) = (yard.user("ana", ""), yard.user("ben", ""));
-    let refusal =
-        |own: &Yard, command: &str, code| own.refused(&format!("job create -f {}", own.job(command, USES_IT)), code);
-    assert_contains(refusal(&ana, "true", 1), &["there is no secret named KEY", "runyard secret set"]);
+    let refusal = |own: &Yard, command: &str, code| {
+        own.refused(
+            &format!("job create -f {}", own.job(command, USES_IT)),
+            code,
+        )
+    };
+    assert_contains(
+        refusal(&ana, "true", 1),
+        &["there is no secret named KEY", "runyard secret set"],
+    );
     ana.piped("secret set -n KEY", &format!("\u{feff}{VALUE}\r\n"));
     assert_contains(
         refusal(&ana, "echo ${{secrets.KEY}}", 2),
         &["cannot stand in the command", "environment_variables"],
     );
-    assert_contains(refusal(&ben, "true", 1), &["ben may not use the secret KEY", "secret share"]);
+    assert_contains(
+        refusal(&ben, "true", 1),
+        &["ben may not use the secret KEY", "secret share"],
+    );
     assert_contains(refusal(&yard, "true", 1), &["may not use"]);
-    assert_contains(yard.refused("secret share -n KEY --with *", 1), &["only its owner"]);
+    assert_contains(
+        yard.refused("secret share -n KEY --with *", 1),
+        &["only its owner"],
+    );
 
     ben.write("e.yml", "name: e\nimage: localhost/none\nsecrets: [KEY]");
-    assert_contains(ben.refused("environment create -f e.yml", 1), &["ben may not use the secret KEY"]);
-    assert_contains(ana.refused("secret unshare -n KEY --with ben", 1), &["not shared with ben"]);
+    assert_contains(
+        ben.refused("environment create -f e.yml", 1),
+        &["ben may not use the secret KEY"],
+    );
+    assert_contains(
+        ana.refused("secret unshare -n KEY --with ben", 1),
+        &["not shared with ben"],
+    );
 
     ana.ok("secret share -n KEY --with ben");
-    let holding = ben.submit(&format!("echo up; {GATE}; printf %s \"$KEY\" | wc -c"), USES_IT);
+    let holding = ben.submit(
+        &format!("echo up; {GATE}; printf %s \"$KEY\" | wc -c"),
+        USES_IT,
+    );
     let waiting = ben.submit("true", USES_IT);
     ben.wait_for_log(&holding, "up");
     ana.ok("secret unshare -n KEY --with ben");
     yard.open_gates();
-    assert_contains(ben.expect(&waiting, "Failed"), &["ben may not use the secret KEY"]);
+    assert_contains(
+        ben.expect(&waiting, "Failed"),
+        &["ben may not use the secret KEY"],
+    );
     assert_eq!(ben.logs(&holding), format!("up\n{}\n", VALUE.len() + 2));
     yard.assert_attempts_are_gone();
     assert_eq!(yard.files_with("home", "hunter2"), "");
@@ -56,7 +85,10 @@ fn its_owner_says_who_may_use_a_secret_up_to_the_moment_that_a_run_starts() {
     assert_eq!(ana.logs(&careless), "a ****\n");
     assert_is_in_no_record(&yard, &[&holding, &waiting, &careless]);
     yard.piped("secret set -n KEY", "replaced");
-    assert_eq!(ana.complete("echo $KEY | tr a-z A-Z", USES_IT), "A REPLACED\n");
+    assert_eq!(
+        ana.complete("echo $KEY | tr a-z A-Z", USES_IT),
+        "A REPLACED\n"
+    );
 }
 
 #[test]
@@ -69,12 +101,21 @@ fn steps_and_trials_get_secrets_and_a_backup_has_their_key() {
     let step = "{command: '[ ${#K} = 7 ]', environment: host, environment_variables: {K: '${{secrets.KEY}}'}}";
     let sweep = "type: sweep, sampling_algorithm: grid, search_space: {x: {type: choice, values: [1]}}, \
                  objective: {goal: maximize, primary_metric: m}, limits: {max_total_trials: 1}";
-    restored.write("p.yml", format!("type: pipeline\njobs: {{step: {step}, search: {{{sweep}, trial: {step}}}}}"));
+    restored.write(
+        "p.yml",
+        format!("type: pipeline\njobs: {{step: {step}, search: {{{sweep}, trial: {step}}}}}"),
+    );
     restored.ok("job create -f p.yml --stream");
 
     fs::remove_file(restored.path("home/secret.key")).unwrap();
-    assert_contains(restored.refused("job create -f p.yml", 1), &["lacks the secret.key"]);
-    assert_contains(text(&restored.try_piped("secret set -n OTHER", "x").stderr), &["lacks the secret.key"]);
+    assert_contains(
+        restored.refused("job create -f p.yml", 1),
+        &["lacks the secret.key"],
+    );
+    assert_contains(
+        text(&restored.try_piped("secret set -n OTHER", "x").stderr),
+        &["lacks the secret.key"],
+    );
     restored.ok("secret delete -n KEY");
     restored.piped("secret set -n OTHER", "x");
 }
@@ -84,16 +125,28 @@ fn steps_and_trials_get_secrets_and_a_backup_has_their_key() {
 fn a_dockerfile_gets_a_secret_which_is_in_no_image_and_no_log() {
     let yard = Yard::new();
     yard.piped("secret set -n KEY", VALUE);
-    yard.write("image/Dockerfile", format!("FROM {IMAGE}\nRUN echo \"got $KEY\"; printf %s \"$KEY\" | wc -c >/length"));
+    yard.write(
+        "image/Dockerfile",
+        format!("FROM {IMAGE}\nRUN echo \"got $KEY\"; printf %s \"$KEY\" | wc -c >/length"),
+    );
     assert_eq!(
-        yard.complete("cat /length; echo \"[$KEY]\"", "environment: {build: {path: image}, secrets: [KEY]}"),
+        yard.complete(
+            "cat /length; echo \"[$KEY]\"",
+            "environment: {build: {path: image}, secrets: [KEY]}"
+        ),
         format!("{}\n[]\n", VALUE.len())
     );
     let build = yard.builds().remove(0);
     assert_contains(yard.logs(&build), &["got ****"]);
     // One that has no files cannot be saved.
-    let save =
-        |image: &&String| yard.docker(&["save", image, "-o"]).arg(yard.path(image)).output().unwrap().status.success();
+    let save = |image: &&String| {
+        yard.docker(&["save", image, "-o"])
+            .arg(yard.path(image))
+            .output()
+            .unwrap()
+            .status
+            .success()
+    };
     assert!(yard.owned("images").iter().filter(save).count() >= 2);
     yard.assert_attempts_are_gone();
     assert_eq!(yard.files_with("", "hunter2"), "");
@@ -101,9 +154,15 @@ fn a_dockerfile_gets_a_secret_which_is_in_no_image_and_no_log() {
 
 #[test]
 fn pip_gets_a_secret_which_is_not_in_the_builds_log() {
-    let (yard, index) = (Yard::new().without_docker().without_micromamba(), Recorder::answering(200));
+    let (yard, index) = (
+        Yard::new().without_docker().without_micromamba(),
+        Recorder::answering(200),
+    );
     yard.piped("secret set -n KEY", "hunter2");
-    let pip = format!("['--no-index', '--find-links http://{}/${{KEY}}/', private-package]", index.address);
+    let pip = format!(
+        "['--no-index', '--find-links http://{}/${{KEY}}/', private-package]",
+        index.address
+    );
     let name = yard.submit(
         "true",
         &format!("environment: {{secrets: [KEY], conda_file: {{dependencies: [python, {{pip: {pip}}}]}}}}"),
@@ -123,17 +182,26 @@ fn a_firing_that_was_refused_cannot_be_repeated_past_the_checks() {
     ana.piped("secret set -n KEY", "x");
     ana.ok("secret share -n KEY --with ben");
     ben.ok("environment create -n e --image localhost/none");
-    let start = jiff::Timestamp::now().round(jiff::Unit::Second).unwrap() + jiff::SignedDuration::from_secs(8);
+    let start = jiff::Timestamp::now().round(jiff::Unit::Second).unwrap()
+        + jiff::SignedDuration::from_secs(8);
     let job = "{command: 'true', environment: 'azureml:e@latest', environment_variables: {K: '${{secrets.KEY}}'}}";
     ben.write("s.yml", format!("name: s\ntrigger: {{type: recurrence, frequency: minute, interval: 1, start_time: '{start}'}}\ncreate_job: {job}"));
     ben.ok("schedule create -f s.yml");
     ana.ok("secret unshare -n KEY --with ben");
     let refused = crate::support::wait_for("the refusal", || {
-        ben.list("job list").into_iter().find(|run| run["reason"].as_str().unwrap().contains("could not be submitted"))
+        ben.list("job list").into_iter().find(|run| {
+            run["reason"]
+                .as_str()
+                .unwrap()
+                .contains("could not be submitted")
+        })
     });
     ana.ok("secret share -n KEY --with ben");
     assert_contains(
-        ben.refused(&format!("job rerun -n {}", refused["name"].as_str().unwrap()), 1),
+        ben.refused(
+            &format!("job rerun -n {}", refused["name"].as_str().unwrap()),
+            1,
+        ),
         &["schedule trigger"],
     );
 }

@@ -19,22 +19,34 @@ fn a_pools_node_has_its_machines_mounts_caches_and_variables_and_its_own() {
     let mounts = json!([format!("{}:/data:ro", yard.path("share").display())]);
     yard.write("pool.yml", format!("name: pool\ntype: attached\nmounts: {mounts}\ncaches: [HF_HOME]\nenvironment_variables: {{A: machine, B: machine, C: machine}}"));
     yard.ok("compute create -f pool.yml");
-    assert_eq!(yard.json("compute update -n pool --description kept")["mounts"], mounts);
+    assert_eq!(
+        yard.json("compute update -n pool --description kept")["mounts"],
+        mounts
+    );
     yard.ok("compute create -n small --provider pool --size Standard_D1_v2 --set environment_variables.B=cluster environment_variables.C=cluster");
     let (ana, ben) = (yard.user("ana", ""), yard.user("ben", ""));
     let command = "cat /data/note; touch /data/x 2>/dev/null || echo ' read-only'; echo $A $B $C; echo >>$HF_HOME/uses; wc -l <$HF_HOME/uses";
     let run = |own: &Yard| {
-        own.complete(command, &format!("{IN_CONTAINER}\ncompute: small\nenvironment_variables: {{C: job}}"))
+        own.complete(
+            command,
+            &format!("{IN_CONTAINER}\ncompute: small\nenvironment_variables: {{C: job}}"),
+        )
     };
     assert_eq!(
         [&ana, &ana, &ben].map(run),
         [1, 2, 1].map(|uses| format!("shared read-only\nmachine cluster job\n{uses}\n"))
     );
-    assert_eq!(yard.json("compute list-nodes -n small --query [].[host,cpus]"), json!([["a", 1]]));
+    assert_eq!(
+        yard.json("compute list-nodes -n small --query [].[host,cpus]"),
+        json!([["a", 1]])
+    );
 
     fs::remove_dir_all(yard.path("share")).unwrap();
     assert_contains(
-        ana.expect(&ana.submit("true", &format!("{IN_CONTAINER}\ncompute: small")), "Failed"),
+        ana.expect(
+            &ana.submit("true", &format!("{IN_CONTAINER}\ncompute: small")),
+            "Failed",
+        ),
         &["Cannot mount", "share on a"],
     );
 }
@@ -45,19 +57,27 @@ fn an_update_changes_only_what_it_names() {
     let settings = "description: 'Größe: \"1\"'\ntags: {a: '1.10'}\nenvironment_variables: {A: 'no', B: ''}\n\
         quotas: {ana: {gpu: 0.5, runs: 2}, '*': {cpu: 8}}\nmounts: ['/srv:/data:ro']\ncaches: [HF_HOME]\n\
         allow_docker_args: true\nallow_host_mounts: [/srv]\nnetwork_interface: ib0";
-    for (name, own) in
-        [("cluster", "type: amlcompute\nmax_instances: 7\ntier: low_priority"), ("pool", "type: attached")]
-    {
+    for (name, own) in [
+        (
+            "cluster",
+            "type: amlcompute\nmax_instances: 7\ntier: low_priority",
+        ),
+        ("pool", "type: attached"),
+    ] {
         yard.write("c.yml", format!("name: {name}\n{own}\n{settings}"));
         let mut expected = yard.json("compute create -f c.yml");
         assert_eq!(yard.json(&format!("compute update -n {name}")), expected);
 
-        let flags = "--tags b=2 --set quotas.ana.runs=3 environment_variables.C=c caches=TORCH_HOME";
+        let flags =
+            "--tags b=2 --set quotas.ana.runs=3 environment_variables.C=c caches=TORCH_HOME";
         expected["tags"]["b"] = json!("2");
         expected["quotas"]["ana"]["runs"] = json!(3);
         expected["environment_variables"]["C"] = json!("c");
         expected["caches"] = json!(["TORCH_HOME"]);
-        assert_eq!(yard.json(&format!("compute update -n {name} {flags}")), expected);
+        assert_eq!(
+            yard.json(&format!("compute update -n {name} {flags}")),
+            expected
+        );
     }
 }
 
@@ -66,19 +86,44 @@ fn an_update_changes_only_what_it_names() {
 fn docker_args_need_the_computes_permission_and_mounts_stay_within_its_folders() {
     let yard = Yard::new();
     yard.ok("compute create -n c");
-    let (ana, open) = (yard.user("ana", ""), yard.path("open").display().to_string());
+    let (ana, open) = (
+        yard.user("ana", ""),
+        yard.path("open").display().to_string(),
+    );
     yard.write("open/set/note", "mounted\n");
     symlink("/etc", yard.path("open/link")).unwrap();
-    let with =
-        |arguments: &str| format!("{IN_CONTAINER}\ncompute: c\nresources: {{docker_args: {}}}", json!(arguments));
-    let refusal = |rest: &str, code| ana.refused(&format!("job create -f {}", ana.job("true", rest)), code);
+    let with = |arguments: &str| {
+        format!(
+            "{IN_CONTAINER}\ncompute: c\nresources: {{docker_args: {}}}",
+            json!(arguments)
+        )
+    };
+    let refusal =
+        |rest: &str, code| ana.refused(&format!("job create -f {}", ana.job("true", rest)), code);
     let flags = "--ipc=host --ulimit nofile=99 --device /dev/zero:/dev/mine --cap-add SYS_PTRACE";
-    assert_contains(refusal(&with(flags), 1), &["c does not allow `docker_args`", "allow_docker_args: true"]);
-    assert_contains(refusal(&with(&format!("-v '{open}'")), 1), &["allow_host_mounts"]);
-    assert_contains(refusal("environment: host\ncompute: c", 1), &["allow_host_environment"]);
-    assert_contains(refusal(&with("--privileged"), 2), &["cannot have `--privileged`"]);
+    assert_contains(
+        refusal(&with(flags), 1),
+        &["c does not allow `docker_args`", "allow_docker_args: true"],
+    );
+    assert_contains(
+        refusal(&with(&format!("-v '{open}'")), 1),
+        &["allow_host_mounts"],
+    );
+    assert_contains(
+        refusal("environment: host\ncompute: c", 1),
+        &["allow_host_environment"],
+    );
+    assert_contains(
+        refusal(&with("--privileged"), 2),
+        &["cannot have `--privileged`"],
+    );
 
-    yard.write("c.yml", format!("name: c\ntype: amlcompute\nallow_docker_args: true\nallow_host_mounts: ['{open}']"));
+    yard.write(
+        "c.yml",
+        format!(
+            "name: c\ntype: amlcompute\nallow_docker_args: true\nallow_host_mounts: ['{open}']"
+        ),
+    );
     yard.ok("compute update -f c.yml");
     let as_docker_29 = with("--ulimit nofile=1024:9000");
     assert_eq!(ana.complete("ulimit -n", &as_docker_29), "9000\n");
@@ -88,13 +133,22 @@ fn docker_args_need_the_computes_permission_and_mounts_stay_within_its_folders()
         ana.complete(command, &with(&format!("{flags} -v '{open}/set:/set:ro'"))),
         format!("mounted\n99\n/dev/mine\n{}\n1\n", ipc.display())
     );
-    assert_contains(refusal(&with(&format!("-v '{open}-not:/x'")), 1), &["does not allow mounting"]);
     assert_contains(
-        ana.expect(&ana.submit("true", &with(&format!("-v '{open}/link:/x'"))), "Failed"),
+        refusal(&with(&format!("-v '{open}-not:/x'")), 1),
+        &["does not allow mounting"],
+    );
+    assert_contains(
+        ana.expect(
+            &ana.submit("true", &with(&format!("-v '{open}/link:/x'"))),
+            "Failed",
+        ),
         &["a link leads out"],
     );
     let missing = ana.submit("true", &with("--device /dev/none-such"));
-    assert_contains(ana.expect(&missing, "Failed"), &["/dev/none-such", "`docker_args`"]);
+    assert_contains(
+        ana.expect(&missing, "Failed"),
+        &["/dev/none-such", "`docker_args`"],
+    );
     assert_eq!(ana.attempts(&missing).len(), 1);
 }
 
@@ -105,7 +159,13 @@ fn a_job_runs_under_its_submitters_uid_with_a_home_and_their_rights_on_a_share()
     yard.ok("compute create -n nfs --set run_as_submitter=true caches=HF_HOME");
     fs::create_dir_all(yard.path("share/ana")).unwrap();
     chown(yard.path("share/ana"), Some(4001), None).unwrap();
-    yard.write("share.yml", format!("name: share\ntype: folder\npath: '{}'", yard.path("share").display()));
+    yard.write(
+        "share.yml",
+        format!(
+            "name: share\ntype: folder\npath: '{}'",
+            yard.path("share").display()
+        ),
+    );
     yard.ok("datastore create -f share.yml");
     let ana = yard.user("ana", "");
     ana.write("code/note", "code");
@@ -115,7 +175,10 @@ fn a_job_runs_under_its_submitters_uid_with_a_home_and_their_rights_on_a_share()
         )
     };
     assert_contains(
-        ana.refused(&format!("job create -f {}", ana.job("true", &into("ana"))), 1),
+        ana.refused(
+            &format!("job create -f {}", ana.job("true", &into("ana"))),
+            1,
+        ),
         &["ana has none", "--uid"],
     );
     yard.ok("user update -n ana --uid 4001 --gid 4000 --groups 4002");
@@ -123,8 +186,15 @@ fn a_job_runs_under_its_submitters_uid_with_a_home_and_their_rights_on_a_share()
     let name = ana.submit(command, &into("ana"));
     ana.expect(&name, "Completed");
     assert_eq!(ana.logs(&name), "ana\n4000 4002\n");
-    assert!(["outputs/x", "named-outputs/kept/x"].iter().all(|path| ana.file_paths(&name).contains(&(*path).into())));
+    assert!(
+        ["outputs/x", "named-outputs/kept/x"]
+            .iter()
+            .all(|path| ana.file_paths(&name).contains(&(*path).into()))
+    );
     assert_eq!(yard.path("share/ana/new/x").metadata().unwrap().uid(), 4001);
-    assert_contains(ana.expect(&ana.submit("true", &into("other")), "Failed"), &["cannot create it"]);
+    assert_contains(
+        ana.expect(&ana.submit("true", &into("other")), "Failed"),
+        &["cannot create it"],
+    );
     yard.assert_attempts_are_gone();
 }

@@ -5,13 +5,20 @@ use std::{fs, path::PathBuf, process::Command};
 use runyard_needs::needs;
 use serde_json::{Value, json};
 
-use crate::support::{Background, Yard, assert_contains, bed, machines::Lab, manual::Page, stdout, text, wait_until};
+use crate::support::{
+    Background, Yard, assert_contains, bed, machines::Lab, manual::Page, stdout, text, wait_until,
+};
 
 const README: &str = "examples/spark/README.md";
 
 /// A conda environment with Spark 4 and Java.
 fn spark_folder() -> PathBuf {
-    bed::tool("python-spark").parent().unwrap().with_file_name("python-spark").canonicalize().unwrap()
+    bed::tool("python-spark")
+        .parent()
+        .unwrap()
+        .with_file_name("python-spark")
+        .canonicalize()
+        .unwrap()
 }
 
 fn spark_path() -> String {
@@ -30,18 +37,34 @@ fn diabetes() -> PathBuf {
 fn summary_by_age() -> String {
     let mut decades = std::collections::BTreeMap::<u32, (u32, f64)>::new();
     for row in fs::read_to_string(diabetes()).unwrap().lines().skip(1) {
-        let decade = decades.entry(row.split(',').next().unwrap().parse::<u32>().unwrap() / 10 * 10).or_default();
-        *decade = (decade.0 + 1, decade.1 + row.rsplit(',').next().unwrap().parse::<f64>().unwrap());
+        let decade = decades
+            .entry(row.split(',').next().unwrap().parse::<u32>().unwrap() / 10 * 10)
+            .or_default();
+        *decade = (
+            decade.0 + 1,
+            decade.1 + row.rsplit(',').next().unwrap().parse::<f64>().unwrap(),
+        );
     }
     let row = |(decade, (count, sum)): (u32, (u32, f64))| {
-        format!("{decade},{count},{:.1}\n", (sum * 10.0 / f64::from(count)).round() / 10.0)
+        format!(
+            "{decade},{count},{:.1}\n",
+            (sum * 10.0 / f64::from(count)).round() / 10.0
+        )
     };
-    format!("decade,patients,progression\n{}", decades.into_iter().map(row).collect::<String>())
+    format!(
+        "decade,patients,progression\n{}",
+        decades.into_iter().map(row).collect::<String>()
+    )
 }
 
 fn only_csv_in(folder: PathBuf) -> String {
-    let paths = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
-    let [part] = &paths.filter(|path| path.extension().is_some_and(|it| it == "csv")).collect::<Vec<_>>()[..] else {
+    let paths = fs::read_dir(folder)
+        .unwrap()
+        .map(|entry| entry.unwrap().path());
+    let [part] = &paths
+        .filter(|path| path.extension().is_some_and(|it| it == "csv"))
+        .collect::<Vec<_>>()[..]
+    else {
         panic!("not one part")
     };
     fs::read_to_string(part).unwrap()
@@ -52,22 +75,51 @@ fn only_csv_in(folder: PathBuf) -> String {
 fn the_example_and_a_pipeline_run_in_the_curated_environment() {
     let yard = Yard::new();
     let mut readme = Page::open(README);
-    let output = yard.shell(&readme.next(&[])).current_dir(bed::repository()).output().unwrap();
-    readme.skip("/mnt/shared", "it needs two machines, which the next test has");
+    let output = yard
+        .shell(&readme.next(&[]))
+        .current_dir(bed::repository())
+        .output()
+        .unwrap();
+    readme.skip(
+        "/mnt/shared",
+        "it needs two machines, which the next test has",
+    );
     assert!(output.status.success(), "{}", text(&output.stderr));
     let run = &serde_json::from_slice::<Value>(&output.stdout).unwrap()[0];
     let name = run["name"].as_str().unwrap();
-    assert_eq!(json!([run["type"], run["attempts"][0]["nodes"].as_array().unwrap().len()]), json!(["spark", 1]));
-    assert_contains(text(&output.stderr), &["share one node, since the input patients", "|decade|patients|"]);
+    assert_eq!(
+        json!([
+            run["type"],
+            run["attempts"][0]["nodes"].as_array().unwrap().len()
+        ]),
+        json!(["spark", 1])
+    );
+    assert_contains(
+        text(&output.stderr),
+        &[
+            "share one node, since the input patients",
+            "|decade|patients|",
+        ],
+    );
     yard.ok(&format!("job download --all -n {name} -p got"));
-    assert_eq!(only_csv_in(yard.path("got/named-outputs/summary")), summary_by_age());
-    assert_contains(yard.file_paths(name).join(" "), &["logs/spark/master.log", "logs/spark/executor-0000-1.log"]);
+    assert_eq!(
+        only_csv_in(yard.path("got/named-outputs/summary")),
+        summary_by_age()
+    );
+    assert_contains(
+        yard.file_paths(name).join(" "),
+        &["logs/spark/master.log", "logs/spark/executor-0000-1.log"],
+    );
 
     // Each kind of file reaches an executor, which writes to a folder that its container has mounted.
     yard.write("src/lib/shout.py", "def shout(word): return word.upper()");
     yard.write("src/sent.txt", "file");
     yard.write("packed.txt", "archive");
-    stdout(Command::new("tar").args(["-czf", "src/bundle.tar.gz", "packed.txt"]).current_dir(yard.path("")));
+    stdout(
+        Command::new("tar")
+            .args(["-czf", "src/bundle.tar.gz", "packed.txt"])
+            .current_dir(yard.path("")),
+    );
     yard.write(
         "src/write.py",
         "import sys, pyspark, shout
@@ -80,10 +132,21 @@ pyspark.SparkContext().parallelize(['sent.txt', 'unpacked/packed.txt'], 1).map(r
         command
     };
     let jars = spark_folder().join("lib/python3.11/site-packages/pyspark/jars/*");
-    stdout(tool("javac").args(["-proc:none", "-d", "classes", "-cp"]).arg(jars).arg(fixture("Total.java")));
+    stdout(
+        tool("javac")
+            .args(["-proc:none", "-d", "classes", "-cp"])
+            .arg(jars)
+            .arg(fixture("Total.java")),
+    );
     stdout(tool("jar").args(["cf", "src/total.jar", "-C", "classes", "."]));
     fs::create_dir(yard.path("share")).unwrap();
-    yard.write("share.yml", format!("name: share\ntype: folder\npath: {}", yard.path("share").display()));
+    yard.write(
+        "share.yml",
+        format!(
+            "name: share\ntype: folder\npath: {}",
+            yard.path("share").display()
+        ),
+    );
     yard.ok("datastore create -f share.yml");
     yard.write(
         "write.yml",
@@ -122,30 +185,50 @@ outputs: {words: {type: uri_folder, mode: direct}}",
 #[needs(ssh, machine, spark)]
 #[test]
 fn executors_span_two_machines_that_share_a_folder_and_the_job_outlives_their_loss() {
-    let (share, lab) = (tempfile::tempdir().unwrap(), Lab::start("cancel_grace_seconds = 2"));
+    let (share, lab) = (
+        tempfile::tempdir().unwrap(),
+        Lab::start("cancel_grace_seconds = 2"),
+    );
     let yard = &lab.yard;
     let machines = ["a", "b"].map(|name| {
         let machine = lab.switch_on_sharing(name, "cron", &[share.path(), &spark_folder()]);
         lab.introduce(&machine, name, "User root");
         machine
     });
-    let settings = format!("allow_host_environment: true\nenvironment_variables: {{PATH: '{}'}}", spark_path());
-    yard.write("pool.yml", format!("name: pool\ntype: attached\nhosts: [a, b]\n{settings}"));
+    let settings = format!(
+        "allow_host_environment: true\nenvironment_variables: {{PATH: '{}'}}",
+        spark_path()
+    );
+    yard.write(
+        "pool.yml",
+        format!("name: pool\ntype: attached\nhosts: [a, b]\n{settings}"),
+    );
     yard.ok("compute create -f pool.yml");
     let changes = [
         ("/mnt/shared", share.path().to_str().unwrap()),
         ("shared", "share"),
-        ("--stream", "--stream -n example --set compute=pool --set environment=host"),
+        (
+            "--stream",
+            "--stream -n example --set compute=pool --set environment=host",
+        ),
     ];
-    let commands = Page::open(README).skip("run examples/spark", "the last test runs it").next(&changes);
+    let commands = Page::open(README)
+        .skip("run examples/spark", "the last test runs it")
+        .next(&changes);
     stdout(yard.shell(&commands).current_dir(bed::repository()));
     yard.expect("example", "Completed");
-    assert_eq!(only_csv_in(share.path().join("summaries/example")), summary_by_age());
+    assert_eq!(
+        only_csv_in(share.path().join("summaries/example")),
+        summary_by_age()
+    );
     assert_contains(yard.logs("example"), &["Executors ran on: a b\n"]);
     assert_eq!(yard.show("example")["warnings"], json!([]));
 
     yard.write("word", "hunter2");
-    stdout(yard.command("secret set -n WORD").stdin(fs::File::open(yard.path("word")).unwrap()));
+    stdout(
+        yard.command("secret set -n WORD")
+            .stdin(fs::File::open(yard.path("word")).unwrap()),
+    );
     yard.create(
         "hardy",
         &format!(
@@ -160,22 +243,49 @@ fn executors_span_two_machines_that_share_a_folder_and_the_job_outlives_their_lo
     let log = yard.logs("hardy");
     assert_contains(
         &log,
-        &["Lost executor", "After losing an executor: 4950", "('spark.authenticate.secret', '****')"],
+        &[
+            "Lost executor",
+            "After losing an executor: 4950",
+            "('spark.authenticate.secret', '****')",
+        ],
     );
-    let master = log.split_whitespace().rfind(|word| word.starts_with("spark://")).unwrap();
-    let driver = machines.iter().position(|machine| master.contains(&format!("/{}:", machine.address))).unwrap();
+    let master = log
+        .split_whitespace()
+        .rfind(|word| word.starts_with("spark://"))
+        .unwrap();
+    let driver = machines
+        .iter()
+        .position(|machine| master.contains(&format!("/{}:", machine.address)))
+        .unwrap();
     let (driver, other) = (&machines[driver], &machines[1 - driver]);
 
     let link = yard.ok("job show-services -n hardy --query spark_ui.endpoint -o tsv");
     let mut browse = Command::new("curl");
-    browse.args(["--silent", "--insecure", "--location", "--noproxy", "*", "--cookie", "", link.trim()]);
+    browse.args([
+        "--silent",
+        "--insecure",
+        "--location",
+        "--noproxy",
+        "*",
+        "--cookie",
+        "",
+        link.trim(),
+    ]);
     let pages = stdout(browse.arg(format!("{}environment", link.split_once('?').unwrap().0)));
     assert_contains(&pages, &["survive.py - Spark Jobs", "spark.hadoop.word"]);
     assert!(!pages.contains("hunter2") && log.contains("('spark.hadoop.word', '****')"));
 
     let defaults = driver.sh("cat $(find / -xdev -name spark-defaults.conf -path '*/job/spark/*')");
-    let secret = defaults.lines().find_map(|line| line.strip_prefix("spark.authenticate.secret ")).unwrap();
-    assert!(secret.len() >= 32 && !machines.iter().any(|machine| machine.sh("ps axww").contains(secret)));
+    let secret = defaults
+        .lines()
+        .find_map(|line| line.strip_prefix("spark.authenticate.secret "))
+        .unwrap();
+    assert!(
+        secret.len() >= 32
+            && !machines
+                .iter()
+                .any(|machine| machine.sh("ps axww").contains(secret))
+    );
     let stranger = format!(
         "export PATH={}; SPARK_LOCAL_IP={} SPARK_DAEMON_JAVA_OPTS='-Dspark.authenticate=true -Dspark.authenticate.secret=wrong' \
          spark-class org.apache.spark.deploy.worker.Worker --work-dir /tmp/stranger {master} >/tmp/stranger.log 2>&1 & echo $!",
@@ -195,10 +305,19 @@ fn executors_span_two_machines_that_share_a_folder_and_the_job_outlives_their_lo
         !yard.show("hardy")["reason"].as_str().unwrap().contains(',')
     });
     fs::write(share.path().join("go"), "").unwrap();
-    assert_contains(yard.expect("hardy", "Completed"), &["It went on without its workers on "]);
-    assert_contains(yard.logs("hardy"), &["After losing a machine: [(0, 2450), (1, 2500)]"]);
+    assert_contains(
+        yard.expect("hardy", "Completed"),
+        &["It went on without its workers on "],
+    );
+    assert_contains(
+        yard.logs("hardy"),
+        &["After losing a machine: [(0, 2450), (1, 2500)]"],
+    );
     assert_eq!(yard.attempts("hardy").len(), 1);
-    assert_eq!(yard.json("data show -n summaries --label latest")["version"], "1");
+    assert_eq!(
+        yard.json("data show -n summaries --label latest")["version"],
+        "1"
+    );
 }
 
 #[needs(spark)]
@@ -209,12 +328,21 @@ fn a_notebooks_session_answers_only_to_its_token_and_ends_when_idle() {
     let yard = Yard::new().without_docker().with_variable("PATH", path);
     let mut notebook = Command::new(bed::tool("python-spark"));
     crate::support::copy_variables(&yard.command(""), &mut notebook);
-    notebook.env("PYTHONPATH", bed::repository().join("python/client")).arg("-B").arg(fixture("session.py"));
-    let output = Background::start(notebook.arg(diabetes()).current_dir(yard.path(""))).finish_or_end();
+    notebook
+        .env("PYTHONPATH", bed::repository().join("python/client"))
+        .arg("-B")
+        .arg(fixture("session.py"));
+    let output =
+        Background::start(notebook.arg(diabetes()).current_dir(yard.path(""))).finish_or_end();
     assert!(output.status.success(), "{}", text(&output.stderr));
     assert_contains(
         text(&output.stdout),
-        &["Patients: 442 158\n", "UNAUTHENTICATED", "idle for 30 seconds, and ends", "has ended, as it does when idle"],
+        &[
+            "Patients: 442 158\n",
+            "UNAUTHENTICATED",
+            "idle for 30 seconds, and ends",
+            "has ended, as it does when idle",
+        ],
     );
     yard.assert_nothing_is_left();
 }
@@ -231,9 +359,24 @@ fn a_job_fails_with_its_drivers_error_and_an_environment_without_spark_says_what
         )
     };
     yard.create("bug", &job(&spark_path()));
-    assert_contains(yard.expect("bug", "Failed"), &["code 1", "ValueError: no such column"]);
-    assert_eq!(yard.json("job list --type spark --query [].attempts[].length(nodes)"), json!([2]));
-    yard.create("bare", &job(&format!("{}/bin", spark_folder().with_file_name("python-mlflow2").display())));
-    assert_contains(yard.expect("bare", "Failed"), &["The environment has no Spark", "Leave `environment` out"]);
+    assert_contains(
+        yard.expect("bug", "Failed"),
+        &["code 1", "ValueError: no such column"],
+    );
+    assert_eq!(
+        yard.json("job list --type spark --query [].attempts[].length(nodes)"),
+        json!([2])
+    );
+    yard.create(
+        "bare",
+        &job(&format!(
+            "{}/bin",
+            spark_folder().with_file_name("python-mlflow2").display()
+        )),
+    );
+    assert_contains(
+        yard.expect("bare", "Failed"),
+        &["The environment has no Spark", "Leave `environment` out"],
+    );
     yard.assert_nothing_is_left();
 }

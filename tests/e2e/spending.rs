@@ -9,7 +9,10 @@ use runyard_needs::needs;
 
 use crate::{
     canaries::deploy,
-    support::{Yard, assert_contains, bed::IN_CONTAINER, serving::Caller, team::Team, wait_until, web::Recorder},
+    support::{
+        Yard, assert_contains, bed::IN_CONTAINER, serving::Caller, team::Team, wait_until,
+        web::Recorder,
+    },
 };
 
 const CLOUD: &str = "default_provider = 'cloud'
@@ -22,22 +25,46 @@ fn members_rent_only_small_machines_until_an_admin_lists_more() {
     let on = |size: &str| format!("{IN_CONTAINER}\nresources: {{instance_type: {size}}}");
     assert_contains(
         ben.refused_job("true", &on(LARGE)),
-        &["cannot have the size", "Standard_DS3_v2", "serverless_sizes"],
+        &[
+            "cannot have the size",
+            "Standard_DS3_v2",
+            "serverless_sizes",
+        ],
     );
-    let by_name = format!("{IN_CONTAINER}\ncompute: serverless-{}", LARGE.to_lowercase());
+    let by_name = format!(
+        "{IN_CONTAINER}\ncompute: serverless-{}",
+        LARGE.to_lowercase()
+    );
     assert_contains(ben.refused_job("true", &by_name), &["cannot have the size"]);
-    ben.ok(&format!("job validate -f {}", ben.job("true", &on("Standard_DS2_v2"))));
-    admin.ok(&format!("job validate -f {}", admin.job("true", &on(LARGE))));
+    ben.ok(&format!(
+        "job validate -f {}",
+        ben.job("true", &on("Standard_DS2_v2"))
+    ));
+    admin.ok(&format!(
+        "job validate -f {}",
+        admin.job("true", &on(LARGE))
+    ));
 
-    ben.write("desk.yml", format!("name: desk\ntype: computeinstance\n{IN_CONTAINER}"));
+    ben.write(
+        "desk.yml",
+        format!("name: desk\ntype: computeinstance\n{IN_CONTAINER}"),
+    );
     assert_contains(
-        ben.refused(&format!("compute create --no-wait -f desk.yml --size {LARGE}"), 1),
+        ben.refused(
+            &format!("compute create --no-wait -f desk.yml --size {LARGE}"),
+            1,
+        ),
         &["serverless_sizes"],
     );
-    assert_eq!(ben.json("compute create --no-wait -f desk.yml")["idle_time_before_shutdown"], "PT3600S");
+    assert_eq!(
+        ben.json("compute create --no-wait -f desk.yml")["idle_time_before_shutdown"],
+        "PT3600S"
+    );
     admin.ok("server stop --force");
 
-    let Team { ben, .. } = &Team::of(Yard::with_config(&format!("serverless_sizes = ['{LARGE}']\n{CLOUD}")));
+    let Team { ben, .. } = &Team::of(Yard::with_config(&format!(
+        "serverless_sizes = ['{LARGE}']\n{CLOUD}"
+    )));
     ben.ok(&format!("job validate -f {}", ben.job("true", &on(LARGE))));
 }
 
@@ -45,17 +72,32 @@ fn members_rent_only_small_machines_until_an_admin_lists_more() {
 fn a_key_that_promises_less_access_is_refused_unless_an_admin_has_waived_it() {
     let yard = Yard::with_config("waived_keys = ['hbi_workspace']");
     for (command, file, key) in [
-        ("online-endpoint", "name: web\npublic_network_access: disabled", "public_network_access"),
+        (
+            "online-endpoint",
+            "name: web\npublic_network_access: disabled",
+            "public_network_access",
+        ),
         (
             "workspace",
             "name: closed\nmanaged_network: {isolation_mode: allow_only_approved_outbound}",
             "managed_network",
         ),
-        ("compute", "name: inside\ntype: amlcompute\nenable_node_public_ip: false", "enable_node_public_ip"),
-        ("compute", "name: desk\ntype: computeinstance\nenable_root_access: false", "enable_root_access"),
+        (
+            "compute",
+            "name: inside\ntype: amlcompute\nenable_node_public_ip: false",
+            "enable_node_public_ip",
+        ),
+        (
+            "compute",
+            "name: desk\ntype: computeinstance\nenable_root_access: false",
+            "enable_root_access",
+        ),
     ] {
         yard.write("file.yml", file);
-        assert_contains(yard.refused(&format!("{command} create -f file.yml"), 2), &[key, "waived_keys"]);
+        assert_contains(
+            yard.refused(&format!("{command} create -f file.yml"), 2),
+            &[key, "waived_keys"],
+        );
     }
     for command in [
         "workspace create -n closed --public-network-access Disabled",
@@ -70,37 +112,58 @@ fn a_key_that_promises_less_access_is_refused_unless_an_admin_has_waived_it() {
         yard.json("validate -f file.yml --kind compute")["unsupported"].to_string(),
         &["enable_root_access"],
     );
-    yard.write("file.yml", "name: open\npublic_network_access: Enabled\nhbi_workspace: true");
+    yard.write(
+        "file.yml",
+        "name: open\npublic_network_access: Enabled\nhbi_workspace: true",
+    );
     yard.ok("workspace create -f file.yml");
 }
 
 /// Sends the head of a request, and `sent` bytes of its body.
 fn begin_request(caller: &Caller, size: usize, sent: usize) -> TcpStream {
-    let (address, path) = caller.url.strip_prefix("http://").unwrap().split_once('/').unwrap();
+    let (address, path) = caller
+        .url
+        .strip_prefix("http://")
+        .unwrap()
+        .split_once('/')
+        .unwrap();
     let mut stream = TcpStream::connect(address).unwrap();
     let head = format!(
         "POST /{path} HTTP/1.1\r\nhost: a\r\nauthorization: Bearer {}\r\ncontent-length: {size}\r\n\r\n",
         caller.key
     );
-    stream.write_all(&[head.as_bytes(), &vec![b' '; sent]].concat()).unwrap();
+    stream
+        .write_all(&[head.as_bytes(), &vec![b' '; sent]].concat())
+        .unwrap();
     stream
 }
 
 #[needs(docker)]
 #[test]
 fn a_caller_that_stops_reading_or_sending_keeps_nobody_from_an_endpoint() {
-    let Team { ana, cat, admin, .. } = &Team::of(Yard::with_config("endpoint_buffer_size = '4MB'"));
+    let Team {
+        ana, cat, admin, ..
+    } = &Team::of(Yard::with_config("endpoint_buffer_size = '4MB'"));
     // A request of one byte gets far more than the sockets and the budget hold.
     let answer = r#"ok; head -c "${CONTENT_LENGTH:-0}" >/dev/null; [ "${CONTENT_LENGTH:-0}" != 1 ] || head -c 200000000 /dev/zero"#;
-    deploy(ana, answer, "request_settings: {request_timeout_ms: 3000, max_queue_wait_ms: 200000}");
+    deploy(
+        ana,
+        answer,
+        "request_settings: {request_timeout_ms: 3000, max_queue_wait_ms: 200000}",
+    );
     let (hers, his) = (ana.caller("web"), cat.caller("web"));
 
     let mut stalled = BufReader::new(begin_request(&hers, 1, 1));
     stalled.read_line(&mut String::new()).unwrap();
-    wait_until("the one replica to answer again", || his.post("{}").status == 200);
+    wait_until("the one replica to answer again", || {
+        his.post("{}").status == 200
+    });
     let mut rest = Vec::new();
     let _ = stalled.read_to_end(&mut rest);
-    assert!(rest.len() < 200_000_000 && !rest.ends_with(b"0\r\n\r\n"), "a part must not pass for the whole");
+    assert!(
+        rest.len() < 200_000_000 && !rest.ends_with(b"0\r\n\r\n"),
+        "a part must not pass for the whole"
+    );
 
     // Its room is taken when it is announced, and only from its own caller.
     let large = " ".repeat(3 << 20);
@@ -115,13 +178,31 @@ fn a_caller_that_stops_reading_or_sending_keeps_nobody_from_an_endpoint() {
 
 #[test]
 fn a_silent_webhook_delays_no_other() {
-    let (silent, hook, yard) = (TcpListener::bind("127.0.0.1:0").unwrap(), Recorder::answering(200), Yard::new());
-    yard.ok(&format!("webhook create -n silent --url http://{}", silent.local_addr().unwrap()));
-    yard.ok(&format!("webhook create -n prompt --url http://{}", hook.address));
+    let (silent, hook, yard) = (
+        TcpListener::bind("127.0.0.1:0").unwrap(),
+        Recorder::answering(200),
+        Yard::new(),
+    );
+    yard.ok(&format!(
+        "webhook create -n silent --url http://{}",
+        silent.local_addr().unwrap()
+    ));
+    yard.ok(&format!(
+        "webhook create -n prompt --url http://{}",
+        hook.address
+    ));
     yard.complete("true", "environment: host");
     let (_unanswered, _) = silent.accept().unwrap();
     let second = yard.submit("true", "environment: host");
-    wait_until("the second event", || hook.received().iter().any(|request| request.body.contains(&second)));
+    wait_until("the second event", || {
+        hook.received()
+            .iter()
+            .any(|request| request.body.contains(&second))
+    });
     // The first request to the silent one has not timed out yet.
-    assert!(yard.list("webhook list").iter().all(|webhook| webhook["last_error"].is_null()));
+    assert!(
+        yard.list("webhook list")
+            .iter()
+            .all(|webhook| webhook["last_error"].is_null())
+    );
 }

@@ -22,9 +22,16 @@ struct Scheduler {
 
 impl Scheduler {
     fn start(store: &str, minio: &Minio) -> Self {
-        let config = format!("store = '{store}'\nblobs = '{}'\nserverless_idle_seconds = 1", minio.url());
+        let config = format!(
+            "store = '{store}'\nblobs = '{}'\nserverless_idle_seconds = 1",
+            minio.url()
+        );
         let (yard, port) = (Yard::with_config(&config), free_port());
-        Self { daemon: yard.serve(&format!("127.0.0.1:{port}")), yard, port }
+        Self {
+            daemon: yard.serve(&format!("127.0.0.1:{port}")),
+            yard,
+            port,
+        }
     }
 
     #[track_caller]
@@ -44,20 +51,37 @@ fn a_standby_takes_over_from_a_killed_a_paused_and_a_stopped_leader_and_nothing_
     let _agent = first.yard.attach("a", &first.yard.pool());
     let mut second = Scheduler::start(&postgres.url(), &minio);
     assert_eq!(second.yard.json("server status")["role"], "standby");
-    assert_eq!(second.yard.list("compute list-nodes -n pool").len(), 1, "a command in its home finds the leader");
-    wait_until("the agent to learn", || first.yard.read("machines/a/node.json").contains(&format!(":{}", second.port)));
+    assert_eq!(
+        second.yard.list("compute list-nodes -n pool").len(),
+        1,
+        "a command in its home finds the leader"
+    );
+    wait_until("the agent to learn", || {
+        first
+            .yard
+            .read("machines/a/node.json")
+            .contains(&format!(":{}", second.port))
+    });
 
     let client = Yard::new()
-        .with_variable("RUNYARD_SERVER", format!("127.0.0.1:{},127.0.0.1:{}", first.port, second.port))
+        .with_variable(
+            "RUNYARD_SERVER",
+            format!("127.0.0.1:{},127.0.0.1:{}", first.port, second.port),
+        )
         .with_variable("RUNYARD_TOKEN", first.yard.read("home/token"));
     let training = Training::start(&first.yard);
     let follower = client.start(&format!("job stream -n {}", training.name));
     follower.stdout.wait_for("\n10\n");
     let mut acknowledged = Vec::new();
     let mut submit_and_see_it_train = || {
-        acknowledged.push(client.submit("true", &format!("{ON_HOST}\ncompute: pool\nresources: {{cpu: 0.2}}")));
+        acknowledged.push(client.submit(
+            "true",
+            &format!("{ON_HOST}\ncompute: pool\nresources: {{cpu: 0.2}}"),
+        ));
         let seen = follower.stdout.so_far().len();
-        wait_until("the follower to go on", || follower.stdout.so_far().len() > seen + 100);
+        wait_until("the follower to go on", || {
+            follower.stdout.so_far().len() > seen + 100
+        });
     };
     submit_and_see_it_train();
     first.daemon.end(Signal::KILL);
@@ -78,11 +102,16 @@ fn a_standby_takes_over_from_a_killed_a_paused_and_a_stopped_leader_and_nothing_
     first.yard.wait_for_server(&mut first.daemon);
     let log = training.finish(&first.yard);
     assert!(text(&follower.finish().stdout) == log);
-    acknowledged.iter().for_each(|name| drop(client.expect(name, "Completed")));
+    acknowledged
+        .iter()
+        .for_each(|name| drop(client.expect(name, "Completed")));
     assert_eq!(client.list("job list").len(), acknowledged.len() + 1);
 
     first.yard.ok("server stop");
-    assert!(second.daemon.is_running(), "stopping a standby leaves the leader");
+    assert!(
+        second.daemon.is_running(),
+        "stopping a standby leaves the leader"
+    );
     assert!(!(first.daemon.log() + &second.daemon.log()).contains(PASSWORD));
 }
 
@@ -91,8 +120,13 @@ fn a_standby_takes_over_from_a_killed_a_paused_and_a_stopped_leader_and_nothing_
 fn a_local_node_of_the_old_leader_finishes_its_run_and_leaves_nothing() {
     let (postgres, minio) = (Postgres::start(), Minio::start());
     let [mut first, second] = [(); 2].map(|()| Scheduler::start(&postgres.url(), &minio));
-    wait_until("the leader to know", || first.yard.json("server status")["addresses"][1].is_string());
-    let name = first.yard.submit(&format!("echo up; {GATE}"), &format!("{ON_HOST}\ncompute: local"));
+    wait_until("the leader to know", || {
+        first.yard.json("server status")["addresses"][1].is_string()
+    });
+    let name = first.yard.submit(
+        &format!("echo up; {GATE}"),
+        &format!("{ON_HOST}\ncompute: local"),
+    );
     first.yard.wait_for_log(&name, "up");
     first.daemon.end(Signal::TERM);
     second.wait_until_it(true);
@@ -111,10 +145,17 @@ fn a_local_node_of_the_old_leader_finishes_its_run_and_leaves_nothing() {
 #[test]
 fn a_standby_with_a_copy_of_the_leaders_blobs_is_refused() {
     let postgres = Postgres::start();
-    let [first, second] = [(); 2].map(|()| Yard::with_config(&format!("store = '{}'", postgres.url())));
+    let [first, second] =
+        [(); 2].map(|()| Yard::with_config(&format!("store = '{}'", postgres.url())));
     first.ok("compute list");
-    second.write("home/blobs/runyard-owner", first.read("home/blobs/runyard-owner"));
-    assert_contains(second.refused("server", 1), &["must share the leader's blobs"]);
+    second.write(
+        "home/blobs/runyard-owner",
+        first.read("home/blobs/runyard-owner"),
+    );
+    assert_contains(
+        second.refused("server", 1),
+        &["must share the leader's blobs"],
+    );
 }
 
 #[needs(postgres, minio)]
@@ -146,12 +187,17 @@ fn a_database_and_a_bucket_that_go_away_and_return_cost_nothing() {
 
     // Commands then look for a leader among several addresses.
     drop(Scheduler::start(&postgres.url(), &minio));
-    wait_until("the leader to know", || yard.json("server status")["addresses"][1].is_string());
+    wait_until("the leader to know", || {
+        yard.json("server status")["addresses"][1].is_string()
+    });
     postgres.crash();
     assert_contains(yard.refused("job list", 1), &["storage failed"]);
     scheduler.wait_until_it(false);
     assert_contains(yard.refused("job list", 1), &["storage failed"]);
-    let submitted_meanwhile = yard.start(&format!("job create --stream -f {}", yard.job("echo at last", &small)));
+    let submitted_meanwhile = yard.start(&format!(
+        "job create --stream -f {}",
+        yard.job("echo at last", &small)
+    ));
     submitted_meanwhile.stderr.wait_for("trying again");
     Training::wait_for_more_steps(yard);
     postgres.resume();
@@ -164,7 +210,10 @@ fn a_database_and_a_bucket_that_go_away_and_return_cost_nothing() {
 
     minio.crash();
     let name = yard.submit("seq 2000000 | tee outputs/copy", &small);
-    yard.wait_for_reason(&name, "It may have to wait, since the scheduler's storage failed: Generic S3 error");
+    yard.wait_for_reason(
+        &name,
+        "It may have to wait, since the scheduler's storage failed: Generic S3 error",
+    );
     minio.resume();
     yard.expect(&name, "Completed");
     assert!(yard.logs(&name) == lines(1..=2_000_000));
@@ -178,14 +227,35 @@ fn a_wrong_password_or_bucket_is_named_at_the_start_without_the_secret() {
     let (postgres, minio) = (Postgres::start(), Minio::start());
     let wrong = |url: String| url.replace(PASSWORD, "wrong-secret");
     for (config, complaint) in [
-        (format!("store = '{}'", wrong(postgres.url())), "password authentication failed"),
-        (format!("store = '{}'", postgres.url_at(1)), "Connection refused"),
-        (format!("blobs = '{}'", wrong(minio.url())), "SignatureDoesNotMatch"),
-        (format!("blobs = '{}'", minio.url().replace("//bucket", "//absent")), "NoSuchBucket"),
-        (format!("blobs = 's3://bucket?endpoint=http://127.0.0.1:{}'", minio.port), "AWS_ACCESS_KEY_ID"),
+        (
+            format!("store = '{}'", wrong(postgres.url())),
+            "password authentication failed",
+        ),
+        (
+            format!("store = '{}'", postgres.url_at(1)),
+            "Connection refused",
+        ),
+        (
+            format!("blobs = '{}'", wrong(minio.url())),
+            "SignatureDoesNotMatch",
+        ),
+        (
+            format!("blobs = '{}'", minio.url().replace("//bucket", "//absent")),
+            "NoSuchBucket",
+        ),
+        (
+            format!(
+                "blobs = 's3://bucket?endpoint=http://127.0.0.1:{}'",
+                minio.port
+            ),
+            "AWS_ACCESS_KEY_ID",
+        ),
     ] {
         let said = Yard::with_config(&config).refused("job list", 1);
-        assert!(said.contains(complaint) && !said.contains("wrong-secret") && !said.contains(PASSWORD), "{said}");
+        assert!(
+            said.contains(complaint) && !said.contains("wrong-secret") && !said.contains(PASSWORD),
+            "{said}"
+        );
     }
 }
 
@@ -195,5 +265,8 @@ fn a_database_that_cannot_hold_every_text_is_refused() {
     let postgres = Postgres::start();
     postgres.execute("CREATE DATABASE postgres1 ENCODING 'LATIN1' TEMPLATE template0");
     let yard = Yard::with_config(&format!("store = '{}1'", postgres.url()));
-    assert_contains(yard.refused("job list", 1), &["has the encoding LATIN1", "ENCODING 'UTF8'"]);
+    assert_contains(
+        yard.refused("job list", 1),
+        &["has the encoding LATIN1", "ENCODING 'UTF8'"],
+    );
 }

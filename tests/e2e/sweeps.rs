@@ -33,19 +33,37 @@ limits: {{max_total_trials: 100, max_concurrent_trials: {at_once}}}\n"
 fn the_best_trial_gives_the_sweep_its_results(yard: &Yard) {
     yard.cluster("c", 2);
     let script = "report score $x; echo $x > '${{outputs.model}}/weights'; [ $x != 9 ]";
-    yard.create("s", &sweep(script, &(grid("3, 9, 7, 5", 2) + "outputs: {model: {type: custom_model, name: best}}")));
+    yard.create(
+        "s",
+        &sweep(
+            script,
+            &(grid("3, 9, 7, 5", 2) + "outputs: {model: {type: custom_model, name: best}}"),
+        ),
+    );
     assert_eq!(
         yard.expect("s", "Completed"),
         "Trials: 3 completed, 0 stopped, 1 failed. The best is s_2, with score 7."
     );
     assert_eq!(yard.show("s")["best_child"], "s_2");
-    assert_eq!(yard.of_children("s", "detail"), json!(["x=9", "x=7", "x=5", "x=3"]));
+    assert_eq!(
+        yard.of_children("s", "detail"),
+        json!(["x=9", "x=7", "x=5", "x=3"])
+    );
     assert_eq!(yard.output_file("s", "model/weights"), "7\n");
-    assert_eq!(yard.json("job metrics -n s --query score[].value"), json!([7.0]));
-    assert_eq!(yard.json("model list -n best --query [].version"), json!(["1"]));
+    assert_eq!(
+        yard.json("job metrics -n s --query score[].value"),
+        json!([7.0])
+    );
+    assert_eq!(
+        yard.json("model list -n best --query [].version"),
+        json!(["1"])
+    );
     assert_eq!(yard.json("job list --query [].name"), json!(["s"]));
     assert_eq!(yard.list("job list -p s").len(), 4);
-    assert_contains(yard.logs("s"), &["Submitted s_0: x=3\n", "Completed s_2: 7\n", "Failed s_1: "]);
+    assert_contains(
+        yard.logs("s"),
+        &["Submitted s_0: x=3\n", "Completed s_2: 7\n", "Failed s_1: "],
+    );
 
     yard.ok("job delete -n s");
     assert_contains(yard.refused("job show -n s_0", 1), &["s_0"]);
@@ -70,16 +88,26 @@ fn each_policy_stops_a_laggard_on_the_report_that_shows_it() {
     let yard = Yard::new();
     yard.cluster("c", 1);
     // The last trial would never end by itself.
-    let script = format!("report score $x; report score $x; [ $x -gt 1 ] || {{ echo waiting; {GATE}; }}");
+    let script =
+        format!("report score $x; report score $x; [ $x -gt 1 ] || {{ echo waiting; {GATE}; }}");
     for (name, policy) in [
         ("bandit", "bandit, slack_factor: 0.5"),
         ("median", "median_stopping"),
-        ("truncation", "truncation_selection, truncation_percentage: 40"),
+        (
+            "truncation",
+            "truncation_selection, truncation_percentage: 40",
+        ),
     ] {
         let policy = format!("early_termination: {{type: {policy}, delay_evaluation: 2}}");
         yard.create(name, &sweep(&script, &(grid("8, 9, 1", 1) + &policy)));
-        assert_contains(yard.expect(name, "Completed"), &["2 completed, 1 stopped", &format!("best is {name}_1")]);
-        assert_contains(yard.expect(&format!("{name}_2"), "Canceled"), &[name, "score"]);
+        assert_contains(
+            yard.expect(name, "Completed"),
+            &["2 completed, 1 stopped", &format!("best is {name}_1")],
+        );
+        assert_contains(
+            yard.expect(&format!("{name}_2"), "Canceled"),
+            &[name, "score"],
+        );
     }
 }
 
@@ -87,10 +115,25 @@ fn each_policy_stops_a_laggard_on_the_report_that_shows_it() {
 fn a_misspelt_metric_is_named_while_the_first_trial_runs() {
     let yard = Yard::new();
     yard.cluster("c", 1);
-    yard.create("s", &sweep(&format!("report loss 1; report Score 1; {GATE}"), &grid("1, 2", 1)));
-    yard.wait_for_log("s", "They have logged `Score`, `loss`; did you mean `Score`?");
-    assert_contains(yard.show("s")["warnings"].to_string(), &["no trial has logged the primary metric `score`"]);
-    assert_contains(yard.open_gates_until_end("s")["reason"].to_string(), &["None has a result for `score`"]);
+    yard.create(
+        "s",
+        &sweep(
+            &format!("report loss 1; report Score 1; {GATE}"),
+            &grid("1, 2", 1),
+        ),
+    );
+    yard.wait_for_log(
+        "s",
+        "They have logged `Score`, `loss`; did you mean `Score`?",
+    );
+    assert_contains(
+        yard.show("s")["warnings"].to_string(),
+        &["no trial has logged the primary metric `score`"],
+    );
+    assert_contains(
+        yard.open_gates_until_end("s")["reason"].to_string(),
+        &["None has a result for `score`"],
+    );
 }
 
 #[test]
@@ -99,16 +142,35 @@ fn a_crash_of_the_scheduler_neither_loses_nor_repeats_a_trial() {
     yard.cluster("c", 2);
     let rest = "search_space: {x: {type: uniform, min_value: 0, max_value: 1}}\nsampling_algorithm: bayesian
 limits: {max_total_trials: 8, max_concurrent_trials: 2}";
-    yard.create("s", &sweep(&format!("echo began; {GATE}; report score $x"), rest));
+    yard.create(
+        "s",
+        &sweep(&format!("echo began; {GATE}; report score $x"), rest),
+    );
     for pair in [["s_0", "s_1"], ["s_2", "s_3"]] {
-        pair.iter().for_each(|trial| yard.wait_for_child_log(trial, "began"));
+        pair.iter()
+            .for_each(|trial| yard.wait_for_child_log(trial, "began"));
         yard.crash_scheduler();
         yard.open_gates();
     }
-    assert_contains(yard.open_gates_until_end("s")["reason"].to_string(), &["8 completed"]);
+    assert_contains(
+        yard.open_gates_until_end("s")["reason"].to_string(),
+        &["8 completed"],
+    );
     let trials = yard.list("job list -p s");
-    assert_eq!(trials.iter().map(|trial| trial["search_space"]["x"].as_str()).collect::<BTreeSet<_>>().len(), 8);
-    assert!(trials.len() == 8 && trials.iter().all(|trial| trial["attempts"].as_array().unwrap().len() == 1));
+    assert_eq!(
+        trials
+            .iter()
+            .map(|trial| trial["search_space"]["x"].as_str())
+            .collect::<BTreeSet<_>>()
+            .len(),
+        8
+    );
+    assert!(
+        trials.len() == 8
+            && trials
+                .iter()
+                .all(|trial| trial["attempts"].as_array().unwrap().len() == 1)
+    );
     assert_eq!(yard.logs("s").lines().count(), 16, "{}", yard.logs("s"));
 }
 
@@ -116,15 +178,24 @@ limits: {max_total_trials: 8, max_concurrent_trials: 2}";
 fn cancelling_ends_every_trial_and_starts_no_more() {
     let yard = Yard::new();
     yard.cluster("c", 1);
-    yard.create("s", &sweep(&format!("echo began; {GATE}"), &grid("1, 2, 3", 2)));
+    yard.create(
+        "s",
+        &sweep(&format!("echo began; {GATE}"), &grid("1, 2, 3", 2)),
+    );
     yard.wait_for_child_log("s_0", "began");
     yard.wait_for_child("s_1");
     let follower = yard.start("job stream -n s");
     follower.stdout.wait_for("Submitted s_1");
     yard.ok("job cancel -n s");
     yard.expect("s", "Canceled");
-    assert_eq!(yard.of_children("s", "status"), json!(["Canceled", "Canceled"]));
-    assert_contains(text(&follower.finish().stdout), &["Canceled s_0", "Canceled s_1"]);
+    assert_eq!(
+        yard.of_children("s", "status"),
+        json!(["Canceled", "Canceled"])
+    );
+    assert_contains(
+        text(&follower.finish().stdout),
+        &["Canceled s_0", "Canceled s_1"],
+    );
     yard.assert_nothing_is_left();
 }
 
@@ -132,16 +203,23 @@ fn cancelling_ends_every_trial_and_starts_no_more() {
 fn time_limits_end_a_trial_and_the_sweep_and_a_broken_script_is_not_tried_for_ever() {
     let yard = Yard::new();
     yard.cluster("c", 2);
-    let limited = |limit: &str| grid("1, 2", 2).replace("limits: {", &format!("limits: {{{limit}: 1, "));
+    let limited =
+        |limit: &str| grid("1, 2", 2).replace("limits: {", &format!("limits: {{{limit}: 1, "));
     yard.create("trial", &sweep(GATE, &limited("trial_timeout")));
     yard.wait_for_child("trial_0");
     assert_contains(yard.wait("trial_0")["reason"].to_string(), &["time limit"]);
     yard.create("whole", &sweep(GATE, &limited("timeout")));
     assert_contains(yard.expect("whole", "Canceled"), &["limits.timeout"]);
 
-    let many =
-        "search_space: {x: {type: randint, upper: 999}}\nlimits: {max_total_trials: 999, max_concurrent_trials: 1}";
+    let many = "search_space: {x: {type: randint, upper: 999}}\nlimits: {max_total_trials: 999, max_concurrent_trials: 1}";
     yard.create("broken", &sweep("echo no such file >&2; exit 2", many));
-    assert_contains(yard.expect("broken", "Failed"), &["10 trials failed", "broken_0 failed", "no such file"]);
-    wait_until("all to end", || yard.list("job list").iter().all(|run| !run["ended_at"].is_null()));
+    assert_contains(
+        yard.expect("broken", "Failed"),
+        &["10 trials failed", "broken_0 failed", "no such file"],
+    );
+    wait_until("all to end", || {
+        yard.list("job list")
+            .iter()
+            .all(|run| !run["ended_at"].is_null())
+    });
 }

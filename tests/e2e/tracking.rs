@@ -15,7 +15,11 @@ use crate::support::{
 const QUIET: [(&str, &str); 2] = [("MLFLOW_DISABLE_TELEMETRY", "true"), ("DO_NOT_TRACK", "1")];
 
 fn fixture(path: &str) -> String {
-    bed::repository().join("tests/fixtures").join(path).display().to_string()
+    bed::repository()
+        .join("tests/fixtures")
+        .join(path)
+        .display()
+        .to_string()
 }
 
 fn python(client: &str, script: &str) -> Command {
@@ -26,8 +30,10 @@ fn python(client: &str, script: &str) -> Command {
 
 /// As a notebook that uses the workspace `dev` would run it.
 fn outside(yard: &Yard, client: &str, script: &str) -> Command {
-    let (uri, mut command) =
-        (yard.json("workspace create -n dev")["mlflow_tracking_uri"].take(), python(client, script));
+    let (uri, mut command) = (
+        yard.json("workspace create -n dev")["mlflow_tracking_uri"].take(),
+        python(client, script),
+    );
     command
         .env("MLFLOW_TRACKING_URI", uri.as_str().unwrap())
         .env("MLFLOW_TRACKING_TOKEN", yard.read("home/token").trim());
@@ -41,8 +47,11 @@ fn in_job(client: &str, script: &str) -> String {
 fn differences(path: &str, real: &Value, ours: &Value) -> Vec<String> {
     match (real, ours) {
         (Value::Object(fields), Value::Object(others)) => {
-            let keys = fields.keys().chain(others.keys().filter(|key| !fields.contains_key(*key)));
-            keys.flat_map(|key| differences(&format!("{path}/{key}"), &real[key], &ours[key])).collect()
+            let keys = fields
+                .keys()
+                .chain(others.keys().filter(|key| !fields.contains_key(*key)));
+            keys.flat_map(|key| differences(&format!("{path}/{key}"), &real[key], &ours[key]))
+                .collect()
         }
         _ if real == ours => Vec::new(),
         _ => vec![format!("{path}: MLflow's {real}, but ours {ours}")],
@@ -58,23 +67,47 @@ fn assert_alike_with(client: &str, flags: &[&str], ours: impl FnOnce() -> String
     let folder = tempfile::tempdir().unwrap();
     let server = Background::start(python("python-mlflow3", "mlflow/server.py").arg(folder.path()));
     let ours: Value = serde_json::from_str(&ours()).unwrap();
-    let url = wait_for("MLflow's server", || text(&server.stdout.so_far()).strip_suffix('\n').map(String::from));
-    let real = stdout(python(client, "mlflow/scenario.py").arg("p").args(flags).env("MLFLOW_TRACKING_URI", url));
+    let url = wait_for("MLflow's server", || {
+        text(&server.stdout.so_far())
+            .strip_suffix('\n')
+            .map(String::from)
+    });
+    let real = stdout(
+        python(client, "mlflow/scenario.py")
+            .arg("p")
+            .args(flags)
+            .env("MLFLOW_TRACKING_URI", url),
+    );
     let differences = differences("", &serde_json::from_str(&real).unwrap(), &ours);
-    assert!(differences.is_empty() && ours.as_object().unwrap().len() > 8, "{}", differences.join("\n"));
+    assert!(
+        differences.is_empty() && ours.as_object().unwrap().len() > 8,
+        "{}",
+        differences.join("\n")
+    );
 }
 
 fn scenario_from_outside(yard: &Yard, client: &str) -> String {
-    text(&outside(yard, client, "mlflow/scenario.py").arg("p").output().unwrap().stdout)
+    text(
+        &outside(yard, client, "mlflow/scenario.py")
+            .arg("p")
+            .output()
+            .unwrap()
+            .stdout,
+    )
 }
 
 #[needs(mlflow1, mlflow3)]
 #[test]
 fn a_notebook_with_mlflow_1_gets_what_a_real_server_gives() {
     let yard = Yard::new();
-    assert_like_the_real_server("python-mlflow1", || scenario_from_outside(&yard, "python-mlflow1"));
+    assert_like_the_real_server("python-mlflow1", || {
+        scenario_from_outside(&yard, "python-mlflow1")
+    });
     assert_ne!(yard.json("model list -w dev"), json!([]));
-    assert_eq!((yard.json("model list"), yard.json("job list --type mlflow")), (json!([]), json!([])));
+    assert_eq!(
+        (yard.json("model list"), yard.json("job list --type mlflow")),
+        (json!([]), json!([]))
+    );
 }
 
 #[needs(mlflow2, mlflow3)]
@@ -84,34 +117,53 @@ fn a_job_with_mlflow_2_gets_what_a_real_server_gives() {
     let command = format!(
         "unset MLFLOW_RUN_ID MLFLOW_EXPERIMENT_NAME MLFLOW_EXPERIMENT_ID; {scenario} p --as-a-job 2>logs/errors || :"
     );
-    assert_alike_with("python-mlflow2", &["--as-a-job"], || yard.complete(&command, ON_HOST));
+    assert_alike_with("python-mlflow2", &["--as-a-job"], || {
+        yard.complete(&command, ON_HOST)
+    });
 }
 
 #[needs(mlflow3, postgres, minio)]
 #[test]
 fn a_notebook_with_mlflow_3_gets_what_a_real_server_gives_on_postgresql_and_s3() {
     let (postgres, minio) = (Postgres::start(), Minio::start());
-    let yard = Yard::with_config(&format!("store = '{}'\nblobs = '{}'", postgres.url(), minio.url()));
-    assert_like_the_real_server("python-mlflow3", || scenario_from_outside(&yard, "python-mlflow3"));
+    let yard = Yard::with_config(&format!(
+        "store = '{}'\nblobs = '{}'",
+        postgres.url(),
+        minio.url()
+    ));
+    assert_like_the_real_server("python-mlflow3", || {
+        scenario_from_outside(&yard, "python-mlflow3")
+    });
 }
 
 #[needs(mlflow1, mlflow2, mlflow3)]
 #[test]
 fn a_model_that_a_script_registers_while_the_scheduler_is_down_is_an_asset_that_outlives_its_run() {
     let yard = Yard::new();
-    for (client, version) in ["python-mlflow1", "python-mlflow2", "python-mlflow3"].into_iter().zip(1..) {
-        let name = yard.submit(&format!("{} line", in_job(client, "mlflow/train.py")), ON_HOST);
+    for (client, version) in ["python-mlflow1", "python-mlflow2", "python-mlflow3"]
+        .into_iter()
+        .zip(1..)
+    {
+        let name = yard.submit(
+            &format!("{} line", in_job(client, "mlflow/train.py")),
+            ON_HOST,
+        );
         yard.wait_for_log(&name, "trained\n");
         yard.crash_scheduler();
         yard.open_gates();
         let log = yard.attempt_folders().pop().unwrap().join("control/log");
         wait_for("the script to go on", || {
-            std::fs::read_to_string(&log).ok().filter(|log| log.contains("registering"))
+            std::fs::read_to_string(&log)
+                .ok()
+                .filter(|log| log.contains("registering"))
         });
         yard.expect(&name, "Completed");
         assert_contains(yard.logs(&name), &["predicts 6"]);
 
-        let (run, metrics) = (yard.show(&name), yard.json(&format!("job metrics -n {name}")));
+        let (run, metrics) = (
+            yard.show(&name),
+            yard.json(&format!("job metrics -n {name}")),
+        );
         assert_eq!(
             (&run["display_name"], &run["parameters"]["fit_intercept"]),
             (&json!("named by the script"), &json!("True"))
@@ -121,7 +173,9 @@ fn a_model_that_a_script_registers_while_the_scheduler_is_down_is_an_asset_that_
             [Some(1); 2],
             "{client}"
         );
-        let children = yard.json(&format!("job list --parent-job-name {name} --query [].[display_name,status,type]"));
+        let children = yard.json(&format!(
+            "job list --parent-job-name {name} --query [].[display_name,status,type]"
+        ));
         assert_eq!(children, json!([["fold", "Completed", "mlflow"]]));
         assert!(yard.file_paths(&name).contains(&"model/MLmodel".into()));
         let model = yard.json("model show -n line --query [version,type,job_name]");
@@ -134,7 +188,10 @@ fn a_model_that_a_script_registers_while_the_scheduler_is_down_is_an_asset_that_
     }
     yard.ok("server gc");
     let inputs = "inputs: {model: {type: mlflow_model, path: 'azureml:line@latest'}}";
-    assert_contains(yard.complete("ls ${{inputs.model}}", &format!("{ON_HOST}\n{inputs}")), &["MLmodel", "model.pkl"]);
+    assert_contains(
+        yard.complete("ls ${{inputs.model}}", &format!("{ON_HOST}\n{inputs}")),
+        &["MLmodel", "model.pkl"],
+    );
 }
 
 #[needs(mlflow3)]
@@ -146,9 +203,15 @@ fn every_script_of_a_job_can_choose_an_experiment_and_still_logs_to_the_jobs_run
         "import mlflow, sys\nmlflow.set_experiment('other')\nwith mlflow.start_run(): mlflow.log_param(sys.argv[1], 1)",
     );
     let python = format!("'{}' log.py", bed::tool("python-mlflow3").display());
-    let name = yard.submit(&format!("{python} first && {python} second"), &format!("{ON_HOST}\ncode: log.py"));
+    let name = yard.submit(
+        &format!("{python} first && {python} second"),
+        &format!("{ON_HOST}\ncode: log.py"),
+    );
     yard.expect(&name, "Completed");
-    assert_eq!(yard.show(&name)["parameters"], json!({"first": "1", "second": "1"}));
+    assert_eq!(
+        yard.show(&name)["parameters"],
+        json!({"first": "1", "second": "1"})
+    );
 }
 
 #[needs(mlflow3)]
@@ -159,31 +222,78 @@ fn odd_values_and_many_names_are_all_kept_in_a_job_and_outside() {
     yard.expect(&name, "Completed");
     let from_outside = stdout(&mut outside(&yard, "python-mlflow3", "mlflow/extremes.py"));
     let other = yard.ok("job list -w dev --type mlflow --query [0].name -o tsv");
-    for (printed, run) in [(yard.logs(&name), name), (from_outside, format!("{} -w dev", other.trim()))] {
+    for (printed, run) in [
+        (yard.logs(&name), name),
+        (from_outside, format!("{} -w dev", other.trim())),
+    ] {
         assert_contains(printed, &["1000 502 3000\nnan nan inf -inf\n"]);
         let metrics = yard.json(&format!("job metrics -n {run}"));
-        let odd: Vec<_> = metrics["odd"].as_array().unwrap().iter().map(|point| &point["value"]).collect();
+        let odd: Vec<_> = metrics["odd"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|point| &point["value"])
+            .collect();
         assert_eq!(odd, ["NaN", "NaN", "Infinity", "-Infinity"]);
-        assert_eq!((metrics.as_object().unwrap().len(), &metrics["long"][2999]["value"]), (502, &json!(2999.0)));
-        assert_eq!(yard.show(&run)["parameters"].as_object().unwrap().len(), 1000);
+        assert_eq!(
+            (
+                metrics.as_object().unwrap().len(),
+                &metrics["long"][2999]["value"]
+            ),
+            (502, &json!(2999.0))
+        );
+        assert_eq!(
+            yard.show(&run)["parameters"].as_object().unwrap().len(),
+            1000
+        );
     }
 }
 
 #[test]
 fn the_schedulers_mlflow_routes_need_a_users_token() {
     let yard = Yard::new();
-    let (join_token, url) = (yard.pool(), yard.ok("workspace show --query mlflow_tracking_uri -o tsv"));
+    let (join_token, url) = (
+        yard.pool(),
+        yard.ok("workspace show --query mlflow_tracking_uri -o tsv"),
+    );
     let ask = |token: &str, path: &str| {
         let header = format!("authorization: Bearer {token}");
-        stdout(Command::new("curl").args(["-s", "--noproxy", "*", "-H", &header, &format!("{}{path}", url.trim())]))
+        stdout(Command::new("curl").args([
+            "-s",
+            "--noproxy",
+            "*",
+            "-H",
+            &header,
+            &format!("{}{path}", url.trim()),
+        ]))
     };
-    let (route, token) = ("/api/2.0/mlflow/experiments/get?experiment_id=0", yard.read("home/token"));
-    assert_contains(ask("wrong", route), &["UNAUTHENTICATED", "MLFLOW_TRACKING_TOKEN"]);
-    let of_machines = runyard_proto::JoinToken::from_text(&join_token).unwrap().secret;
-    assert_contains(ask(&of_machines, route), &["PERMISSION_DENIED", "a user's token"]);
+    let (route, token) = (
+        "/api/2.0/mlflow/experiments/get?experiment_id=0",
+        yard.read("home/token"),
+    );
+    assert_contains(
+        ask("wrong", route),
+        &["UNAUTHENTICATED", "MLFLOW_TRACKING_TOKEN"],
+    );
+    let of_machines = runyard_proto::JoinToken::from_text(&join_token)
+        .unwrap()
+        .secret;
+    assert_contains(
+        ask(&of_machines, route),
+        &["PERMISSION_DENIED", "a user's token"],
+    );
     assert_contains(ask(token.trim(), route), &["Default"]);
-    assert_contains(ask(token.trim(), &format!("/workspaces/none{route}")), &["runyard workspace create"]);
-    assert_contains(ask(token.trim(), "/api/2.0/mlflow/experiments/delete?experiment_id=0"), &["ENDPOINT_NOT_FOUND"]);
+    assert_contains(
+        ask(token.trim(), &format!("/workspaces/none{route}")),
+        &["runyard workspace create"],
+    );
+    assert_contains(
+        ask(
+            token.trim(),
+            "/api/2.0/mlflow/experiments/delete?experiment_id=0",
+        ),
+        &["ENDPOINT_NOT_FOUND"],
+    );
 }
 
 #[needs(mlflow1, mlflow3)]
@@ -198,12 +308,25 @@ fn a_script_of_the_first_sdk_records_its_results_on_python_3_7_and_later() {
         let registered = format!("registered: v1-model {version}");
         assert_contains(
             yard.logs(&name),
-            &["header: x,y\nrows: 3", &registered, "refused: Workspace.from_config is not available"],
+            &[
+                "header: x,y\nrows: 3",
+                &registered,
+                "refused: Workspace.from_config is not available",
+            ],
         );
         let values = yard.json(&format!(
             "job metrics -n {name} --query [loss,scores,diverged,\"curve.y\",\"classes.count\"][*][*].value"
         ));
-        assert_eq!(values, json!([[0.5, 0.25, 0.125], [1.0, 2.0, 3.0], ["NaN"], [0.5, 1.5], [3.0, 4.0]]));
+        assert_eq!(
+            values,
+            json!([
+                [0.5, 0.25, 0.125],
+                [1.0, 2.0, 3.0],
+                ["NaN"],
+                [0.5, 1.5],
+                [3.0, 4.0]
+            ])
+        );
         assert_eq!(yard.show(&name)["tags"]["classes.label.1"], "dog");
         assert_contains(
             yard.file_paths(&name).join(" "),

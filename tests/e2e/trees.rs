@@ -56,19 +56,34 @@ struct Writer {
 }
 
 fn quoted(path: &[u8]) -> Vec<u8> {
-    [b"'", &path.split(|byte| *byte == b'\'').collect::<Vec<_>>().join(&br"'\''"[..])[..], b"'"].concat()
+    [
+        b"'",
+        &path
+            .split(|byte| *byte == b'\'')
+            .collect::<Vec<_>>()
+            .join(&br"'\''"[..])[..],
+        b"'",
+    ]
+    .concat()
 }
 
 /// Each `@` stands for the next path.
 fn line(template: &str, paths: &[&[u8]]) -> Vec<u8> {
     let mut paths = paths.iter().map(|path| quoted(path));
-    let parts = template.split('@').map(|part| [part.as_bytes(), &paths.next().unwrap_or_default()].concat());
+    let parts = template
+        .split('@')
+        .map(|part| [part.as_bytes(), &paths.next().unwrap_or_default()].concat());
     parts.flatten().chain(*b"\n").collect()
 }
 
 impl Writer {
     fn new(seed: u64) -> Self {
-        Self { random: StdRng::seed_from_u64(seed), folders: vec![b".".into()], files: Vec::new(), taken: Vec::new() }
+        Self {
+            random: StdRng::seed_from_u64(seed),
+            folders: vec![b".".into()],
+            files: Vec::new(),
+            taken: Vec::new(),
+        }
     }
 
     fn new_path(&mut self, folder: &[u8]) -> Vec<u8> {
@@ -85,11 +100,16 @@ impl Writer {
         for _ in 0..changes {
             script.extend(self.change());
             if self.random.random_ratio(1, 12) {
-                script.extend(line(&format!("pause 0.{}", self.random.random_range(1..9)), &[]));
+                script.extend(line(
+                    &format!("pause 0.{}", self.random.random_range(1..9)),
+                    &[],
+                ));
             }
         }
         for folder in &self.folders[1..] {
-            let mode = ["755", "755", "700", "750", "555"].choose(&mut self.random).unwrap();
+            let mode = ["755", "755", "700", "750", "555"]
+                .choose(&mut self.random)
+                .unwrap();
             script.extend(line(&format!("chmod {mode} @"), &[folder]));
         }
         script
@@ -99,7 +119,10 @@ impl Writer {
         let folder = self.folders.choose(&mut self.random).unwrap().clone();
         let (new, at_top) = (self.new_path(&folder), self.new_path(b"."));
         let first = self.random.random_range(1000..2000);
-        let content = format!("seq {first} {}", first + [-1, 0, 0, 50_000].choose(&mut self.random).unwrap());
+        let content = format!(
+            "seq {first} {}",
+            first + [-1, 0, 0, 50_000].choose(&mut self.random).unwrap()
+        );
         let Some(file) = self.files.choose(&mut self.random).cloned() else {
             self.files.push(new.clone());
             return line(&format!("{content} >@"), &[&new]);
@@ -111,12 +134,17 @@ impl Writer {
                 line("mkdir @", &[&new])
             }
             2 => {
-                let mode = ["600", "755", "444", "664", "700"].choose(&mut self.random).unwrap();
+                let mode = ["600", "755", "444", "664", "700"]
+                    .choose(&mut self.random)
+                    .unwrap();
                 line(&format!("chmod {mode} @"), &[&file])
             }
             3 => line(&format!("{content} >@; mv -f @ @"), &[&new, &new, &file]),
             // Its time stamp is put back, as `cp -p` would.
-            4 => line(&format!("chmod u+w @; {content} >@; touch -t 200101010000 @"), &[&file, &file, &file]),
+            4 => line(
+                &format!("chmod u+w @; {content} >@; touch -t 200101010000 @"),
+                &[&file, &file, &file],
+            ),
             5 => line(&format!("chmod u+w @; {content} >>@"), &[&file, &file]),
             6 => {
                 self.files.retain(|other| *other != file);
@@ -127,11 +155,22 @@ impl Writer {
                 self.files.retain(|other| *other != file);
                 line("rm -f @", &[&file])
             }
-            8 => line("ln -s -- @ @", &[&[to_top.as_bytes(), &file[2..]].concat(), &new]),
-            9 => line("ln -s @ @", &[&[b"./", to_top.as_bytes(), self.folders.last().unwrap()].concat(), &new]),
+            8 => line(
+                "ln -s -- @ @",
+                &[&[to_top.as_bytes(), &file[2..]].concat(), &new],
+            ),
+            9 => line(
+                "ln -s @ @",
+                &[
+                    &[b"./", to_top.as_bytes(), self.folders.last().unwrap()].concat(),
+                    &new,
+                ],
+            ),
             10 => line("link_by_whole_path @ @", &[&file[2..], &at_top]),
             11 => {
-                let target = ["$DATA/table", "$DATA/images", "$SCRATCH/weights"].choose(&mut self.random).unwrap();
+                let target = ["$DATA/table", "$DATA/images", "$SCRATCH/weights"]
+                    .choose(&mut self.random)
+                    .unwrap();
                 line(&format!("link_outside \"{target}\" @"), &[&new])
             }
             12 => line(&format!("{content} >@; ln @ @"), &[&at_top, &at_top, &new]),
@@ -145,15 +184,28 @@ impl Writer {
 
 /// Each path, with its kind, its mode, and its content or its target.
 fn describe(root: &Path) -> BTreeMap<PathBuf, String> {
-    let entries = walkdir::WalkDir::new(root).min_depth(1).into_iter().map(Result::unwrap);
+    let entries = walkdir::WalkDir::new(root)
+        .min_depth(1)
+        .into_iter()
+        .map(Result::unwrap);
     let describe = |entry: walkdir::DirEntry| {
         let mode = entry.metadata().unwrap().permissions().mode() & 0o7777;
         let what = if entry.file_type().is_symlink() {
-            format!("link to {}", fs::read_link(entry.path()).unwrap().as_os_str().as_bytes().escape_ascii())
+            format!(
+                "link to {}",
+                fs::read_link(entry.path())
+                    .unwrap()
+                    .as_os_str()
+                    .as_bytes()
+                    .escape_ascii()
+            )
         } else if entry.file_type().is_dir() {
             format!("folder {mode:o}")
         } else {
-            format!("file {mode:o} {:.12}", runyard_proto::blob::hash(&fs::read(entry.path()).unwrap()))
+            format!(
+                "file {mode:o} {:.12}",
+                runyard_proto::blob::hash(&fs::read(entry.path()).unwrap())
+            )
         };
         (entry.path().strip_prefix(root).unwrap().to_owned(), what)
     };
@@ -163,15 +215,29 @@ fn describe(root: &Path) -> BTreeMap<PathBuf, String> {
 #[track_caller]
 fn assert_same(found: &Path, expected: &BTreeMap<PathBuf, String>, what: &str) {
     let found = describe(found);
-    let paths = found.keys().chain(expected.keys()).filter(|path| found.get(*path) != expected.get(*path));
-    let differences: Vec<_> = paths.map(|path| (path, found.get(path), expected.get(path))).collect();
-    assert!(differences.is_empty(), "{what}, as (path, found, expected): {differences:?}");
+    let paths = found
+        .keys()
+        .chain(expected.keys())
+        .filter(|path| found.get(*path) != expected.get(*path));
+    let differences: Vec<_> = paths
+        .map(|path| (path, found.get(path), expected.get(path)))
+        .collect();
+    assert!(
+        differences.is_empty(),
+        "{what}, as (path, found, expected): {differences:?}"
+    );
 }
 
 fn unpack(archive: PathBuf) -> PathBuf {
     let folder = archive.with_extension("unpacked");
     fs::create_dir(&folder).unwrap();
-    stdout(Command::new("tar").arg("-xpf").arg(archive).arg("-C").arg(&folder));
+    stdout(
+        Command::new("tar")
+            .arg("-xpf")
+            .arg(archive)
+            .arg("-C")
+            .arg(&folder),
+    );
     folder
 }
 
@@ -182,10 +248,24 @@ fn check_seed(yard: &Yard, seed: u64, environment: &str) {
     fs::create_dir_all(&expected).unwrap();
     let mut trees = Vec::new();
     for (number, script) in scripts.iter().enumerate() {
-        yard.write(&format!("{name}/src/{number}.sh"), [IN_JOB.as_bytes(), script].concat());
-        yard.write(&format!("{name}/expect.sh"), [EXPECTED.as_bytes(), script].concat());
-        let places = [("DATA", yard.path("data")), ("SCRATCH", yard.path("scratch"))];
-        stdout(Command::new("sh").arg("../expect.sh").envs(places).current_dir(&expected));
+        yard.write(
+            &format!("{name}/src/{number}.sh"),
+            [IN_JOB.as_bytes(), script].concat(),
+        );
+        yard.write(
+            &format!("{name}/expect.sh"),
+            [EXPECTED.as_bytes(), script].concat(),
+        );
+        let places = [
+            ("DATA", yard.path("data")),
+            ("SCRATCH", yard.path("scratch")),
+        ];
+        stdout(
+            Command::new("sh")
+                .arg("../expect.sh")
+                .envs(places)
+                .current_dir(&expected),
+        );
         trees.push(describe(&expected));
     }
     yard.create(
@@ -219,30 +299,61 @@ jobs:
 
     let output = |step: &str, path: &str| yard.path(&format!("{name}/{step}/named-outputs/{path}"));
     for step in ["write", "read"] {
-        yard.ok(&format!("job download --all -n {name}_{step} -p {name}/{step}"));
+        yard.ok(&format!(
+            "job download --all -n {name}_{step} -p {name}/{step}"
+        ));
     }
-    assert_same(&unpack(output("write", "resumed/resumed")), &trees[0], &format!("seed {seed}, after a resume"));
-    assert_same(&unpack(output("read", "seen/seen")), &trees[1], &format!("seed {seed}, as an input"));
-    assert_same(&output("write", "tree"), &trees[1], &format!("seed {seed}, from a download"));
-    stdout(Command::new("chmod").args(["-R", "u+w"]).arg(yard.path(&name)));
+    assert_same(
+        &unpack(output("write", "resumed/resumed")),
+        &trees[0],
+        &format!("seed {seed}, after a resume"),
+    );
+    assert_same(
+        &unpack(output("read", "seen/seen")),
+        &trees[1],
+        &format!("seed {seed}, as an input"),
+    );
+    assert_same(
+        &output("write", "tree"),
+        &trees[1],
+        &format!("seed {seed}, from a download"),
+    );
+    stdout(
+        Command::new("chmod")
+            .args(["-R", "u+w"])
+            .arg(yard.path(&name)),
+    );
 }
 
 /// `RUNYARD_SEED` is the first seed, and `RUNYARD_SEEDS` says how many to try.
 fn check_seeds(yard: &Yard, usual_first: u64, environment: &str) {
-    for (path, content) in [("data/table", "1,2\n"), ("data/images/cat/1.png", "cat"), ("scratch/weights", "heavy\n")] {
+    for (path, content) in [
+        ("data/table", "1,2\n"),
+        ("data/images/cat/1.png", "cat"),
+        ("scratch/weights", "heavy\n"),
+    ] {
         yard.write(path, content);
     }
     let first = variable("RUNYARD_SEED", usual_first);
-    (first..first + variable("RUNYARD_SEEDS", 3)).for_each(|seed| check_seed(yard, seed, environment));
+    (first..first + variable("RUNYARD_SEEDS", 3))
+        .for_each(|seed| check_seed(yard, seed, environment));
 }
 
 #[needs(docker)]
 #[test]
 fn random_trees_come_back_whole_from_a_container() {
-    check_seeds(&Yard::with_config("save_outputs_seconds = 1"), 1000, IN_CONTAINER);
+    check_seeds(
+        &Yard::with_config("save_outputs_seconds = 1"),
+        1000,
+        IN_CONTAINER,
+    );
 }
 
 #[test]
 fn random_trees_come_back_whole_from_a_plain_process() {
-    check_seeds(&Yard::with_config("save_outputs_seconds = 1"), 2000, ON_HOST);
+    check_seeds(
+        &Yard::with_config("save_outputs_seconds = 1"),
+        2000,
+        ON_HOST,
+    );
 }

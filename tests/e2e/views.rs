@@ -8,42 +8,74 @@ use crate::support::{Yard, assert_contains, bed::ON_HOST, services::Postgres, wa
 fn track(yard: &Yard, name: &str, losses: &[Value], rate: &str) -> String {
     let post = |route: &str, body: Value| {
         let path = format!("/api/2.0/mlflow/runs/{route}");
-        let (status, reply) = yard.http(yard.read("home/token").trim(), "POST", &path, &body.to_string());
+        let (status, reply) = yard.http(
+            yard.read("home/token").trim(),
+            "POST",
+            &path,
+            &body.to_string(),
+        );
         assert_eq!(status, 200, "{reply}");
         serde_json::from_str::<Value>(&reply).unwrap()
     };
-    let run = post("create", json!({"experiment_id": "0", "run_name": name}))["run"]["info"]["run_id"].clone();
-    let point = |(step, value)| json!({"key": "loss", "value": value, "step": step, "timestamp": step});
+    let run =
+        post("create", json!({"experiment_id": "0", "run_name": name}))["run"]["info"]["run_id"]
+            .clone();
+    let point =
+        |(step, value)| json!({"key": "loss", "value": value, "step": step, "timestamp": step});
     let mut metrics: Vec<_> = losses.iter().enumerate().map(point).collect();
     metrics.push(json!({"key": "épochs", "value": 1, "step": 0, "timestamp": 0}));
-    post("log-batch", json!({"run_id": run, "metrics": metrics, "params": [{"key": "rate", "value": rate}]}));
+    post(
+        "log-batch",
+        json!({"run_id": run, "metrics": metrics, "params": [{"key": "rate", "value": rate}]}),
+    );
     run.as_str().unwrap().into()
 }
 
 fn runs_are_found_sorted_and_charted(yard: &Yard) {
     yard.ok("compute create --name brief --idle-time-before-scale-down 0");
-    let failed = yard.submit("exit 1", &format!("{ON_HOST}\ncompute: brief\ndisplay_name: job\ntags: {{team: 100%}}"));
+    let failed = yard.submit(
+        "exit 1",
+        &format!("{ON_HOST}\ncompute: brief\ndisplay_name: job\ntags: {{team: 100%}}"),
+    );
     yard.expect(&failed, "Failed");
     let first = track(yard, "Ärger", &[json!(9), json!(-2)], "1e-3");
     track(yard, "b_1", &[json!(10)], "0.02");
     track(yard, "b-2", &[json!(-0.5)], "10");
     track(yard, "nan", &[json!("NaN")], "auto");
 
-    let loss =
-        |operator, value| json!({"field": "RUN_FIELD_METRIC", "key": "loss", "operator": operator, "value": value});
-    let rate = json!({"field": "RUN_FIELD_PARAMETER", "key": "rate", "operator": "!=", "value": "10"});
+    let loss = |operator, value| json!({"field": "RUN_FIELD_METRIC", "key": "loss", "operator": operator, "value": value});
+    let rate =
+        json!({"field": "RUN_FIELD_PARAMETER", "key": "rate", "operator": "!=", "value": "10"});
     for (request, expected) in [
         (json!({}), "nan b-2 b_1 Ärger job"),
-        (json!({"offset": 1, "page_size": 2, "ascending": true}), "Ärger b_1"),
-        (json!({"order_by": "RUN_FIELD_METRIC", "order_key": "loss"}), "b_1 b-2 Ärger nan job"),
-        (json!({"order_by": "RUN_FIELD_METRIC", "order_key": "loss", "ascending": true}), "Ärger b-2 b_1 nan job"),
-        (json!({"order_by": "RUN_FIELD_PARAMETER", "order_key": "rate"}), "b-2 b_1 Ärger nan job"),
+        (
+            json!({"offset": 1, "page_size": 2, "ascending": true}),
+            "Ärger b_1",
+        ),
+        (
+            json!({"order_by": "RUN_FIELD_METRIC", "order_key": "loss"}),
+            "b_1 b-2 Ärger nan job",
+        ),
+        (
+            json!({"order_by": "RUN_FIELD_METRIC", "order_key": "loss", "ascending": true}),
+            "Ärger b-2 b_1 nan job",
+        ),
+        (
+            json!({"order_by": "RUN_FIELD_PARAMETER", "order_key": "rate"}),
+            "b-2 b_1 Ärger nan job",
+        ),
         (
             json!({"order_by": "RUN_FIELD_DISPLAY_NAME", "words": ["b"], "conditions": [rate.clone(), loss(">", "9")]}),
             "b_1",
         ),
-        (json!({"order_by": "RUN_FIELD_DURATION", "type": "RUN_TYPE_MLFLOW"}), "Ärger b_1 b-2 nan"),
-        (json!({"order_by": "RUN_FIELD_STATUS", "page_size": 1}), "job"),
+        (
+            json!({"order_by": "RUN_FIELD_DURATION", "type": "RUN_TYPE_MLFLOW"}),
+            "Ärger b_1 b-2 nan",
+        ),
+        (
+            json!({"order_by": "RUN_FIELD_STATUS", "page_size": 1}),
+            "job",
+        ),
         (json!({"words": ["äRG"]}), "Ärger"),
         (json!({"words": ["b_1"]}), "b_1"),
         (json!({"words": ["%"]}), "job"),
@@ -55,16 +87,26 @@ fn runs_are_found_sorted_and_charted(yard: &Yard) {
         assert_eq!(yard.searched(&request).join(" "), expected, "{request}");
     }
     let experiments = yard.page_call("Views/ListExperiments", &json!({}));
-    let counts = experiments["experiments"].as_array().unwrap().iter().map(|it| json!([it["runs"], it["live_runs"]]));
+    let counts = experiments["experiments"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|it| json!([it["runs"], it["live_runs"]]));
     assert_eq!(counts.collect::<Value>(), json!([[4, 4], [1, 0]]));
 
-    assert_eq!(yard.page_call("Views/ListMetrics", &json!({"name": first}))["names"], json!(["loss", "épochs"]));
+    assert_eq!(
+        yard.page_call("Views/ListMetrics", &json!({"name": first}))["names"],
+        json!(["loss", "épochs"])
+    );
     let chart = |marks: &Value| {
         let request = json!({"name": first, "charts": [{"metric": "loss", "marks": marks}]});
         yard.page_call("Views/ReadCharts", &request)["charts"][0].clone()
     };
     let whole = chart(&json!([]));
-    assert_eq!((&whole["count"], &whole["points"][1]["value"]), (&json!(2), &json!(-2.0)));
+    assert_eq!(
+        (&whole["count"], &whole["points"][1]["value"]),
+        (&json!(2), &json!(-2.0))
+    );
     assert_eq!(chart(&whole["marks"])["points"], json!([]));
 
     let node = wait_for("the node to go", || {

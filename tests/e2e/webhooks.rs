@@ -5,38 +5,78 @@ use std::process::Command;
 use runyard_needs::needs;
 use serde_json::json;
 
-use crate::support::{Yard, assert_contains, bed::ON_HOST, services::Postgres, stdout, wait_until, web::Recorder};
+use crate::support::{
+    Yard, assert_contains, bed::ON_HOST, services::Postgres, stdout, wait_until, web::Recorder,
+};
 
 fn events_arrive(yard: &Yard) {
     let hook = Recorder::answering(500);
-    yard.piped(&format!("webhook create -n chat --signed --url http://{}/hunter2", hook.address), "key");
-    assert_contains(yard.refused("webhook test -n chat", 1), &["it answered 500"]);
+    yard.piped(
+        &format!(
+            "webhook create -n chat --signed --url http://{}/hunter2",
+            hook.address
+        ),
+        "key",
+    );
+    assert_contains(
+        yard.refused("webhook test -n chat", 1),
+        &["it answered 500"],
+    );
     assert_contains(
         yard.refused("webhook create -n x --url http://h --events run.end", 2),
         &["did you mean `run.ended`"],
     );
-    let name = yard.submit("echo '<!channel>'; exit 3", &format!("{ON_HOST}\nproperties: {{runyard.schedule: false}}"));
-    wait_until("a failed delivery", || yard.json("webhook list")[0]["last_error"].is_string());
+    let name = yard.submit(
+        "echo '<!channel>'; exit 3",
+        &format!("{ON_HOST}\nproperties: {{runyard.schedule: false}}"),
+    );
+    wait_until("a failed delivery", || {
+        yard.json("webhook list")[0]["last_error"].is_string()
+    });
     yard.crash_scheduler();
     hook.answer(200);
     yard.ok("compute list");
     let event = hook.wait_for_event("run.ended");
     assert_eq!(
         (&event["run"]["exit_code"], &event["text"]),
-        (&json!(3), &json!(format!("The run {name} has ended: Failed.")))
+        (
+            &json!(3),
+            &json!(format!("The run {name} has ended: Failed."))
+        )
     );
 
     let request = hook.received().pop().unwrap();
     yard.write("body", &request.body);
-    let digest = stdout(Command::new("openssl").args(["dgst", "-sha256", "-r", "-hmac", "key"]).arg(yard.path("body")));
-    assert_contains(&request.head, &["POST /hunter2 ", &format!("runyard-signature: sha256={}", &digest[..64])]);
+    let digest = stdout(
+        Command::new("openssl")
+            .args(["dgst", "-sha256", "-r", "-hmac", "key"])
+            .arg(yard.path("body")),
+    );
+    assert_contains(
+        &request.head,
+        &[
+            "POST /hunter2 ",
+            &format!("runyard-signature: sha256={}", &digest[..64]),
+        ],
+    );
 
     yard.write("s.yml", "name: nightly\ntrigger: {type: cron, expression: 0 0 1 1 *}\ncreate_job: {command: 'false', environment: host}");
     yard.ok("schedule create -f s.yml");
     yard.ok("schedule trigger -n nightly");
-    assert_eq!(hook.wait_for_event("schedule.failed")["schedule"], "nightly");
-    wait_until("nothing to be pending", || yard.json("webhook list")[0]["pending"] == 0);
-    assert_eq!(hook.received().iter().filter(|request| request.status == 200).count(), 3);
+    assert_eq!(
+        hook.wait_for_event("schedule.failed")["schedule"],
+        "nightly"
+    );
+    wait_until("nothing to be pending", || {
+        yard.json("webhook list")[0]["pending"] == 0
+    });
+    assert_eq!(
+        hook.received()
+            .iter()
+            .filter(|request| request.status == 200)
+            .count(),
+        3
+    );
     assert!(!(yard.ok("webhook list") + &yard.ok("audit")).contains("hunter2"));
     assert_eq!(yard.files_with("home", "/hunter2"), "");
 }

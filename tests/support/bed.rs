@@ -19,7 +19,10 @@ pub const ON_HOST: &str = "environment: host";
 
 /// For benchmarks. `scripts/test` does this for tests.
 pub fn set_up(components: &[&str]) {
-    let status = Command::new(repository().join("scripts/setup")).args(components).status().unwrap();
+    let status = Command::new(repository().join("scripts/setup"))
+        .args(components)
+        .status()
+        .unwrap();
     assert!(status.success(), "the benchmark needs the components above");
 }
 
@@ -32,7 +35,9 @@ pub fn docker(arguments: &[&str]) -> String {
 }
 
 pub fn docker_socket() -> String {
-    std::env::var("DOCKER_HOST").map_or("/var/run/docker.sock".into(), |host| host.replace("unix://", ""))
+    std::env::var("DOCKER_HOST").map_or("/var/run/docker.sock".into(), |host| {
+        host.replace("unix://", "")
+    })
 }
 
 pub fn docker_group() -> u32 {
@@ -46,7 +51,12 @@ pub fn copy_program(from: impl AsRef<Path>, to: impl AsRef<Path>) {
 
 /// Writes the program into `folder` without its debugging information, which would be most of it.
 pub fn stripped_program(folder: &Path) -> PathBuf {
-    stdout(Command::new("strip").arg("-o").arg(folder.join("runyard")).arg(env!("CARGO_BIN_EXE_runyard")));
+    stdout(
+        Command::new("strip")
+            .arg("-o")
+            .arg(folder.join("runyard"))
+            .arg(env!("CARGO_BIN_EXE_runyard")),
+    );
     folder.join("runyard")
 }
 
@@ -54,7 +64,13 @@ pub fn stripped_program(folder: &Path) -> PathBuf {
 pub fn build_nvml(folder: &Path, init_result: u32) {
     stdout(
         Command::new("cc")
-            .args(["-shared", "-fPIC", &format!("-DINIT_RESULT={init_result}"), &format!("-DSTATE={folder:?}"), "-o"])
+            .args([
+                "-shared",
+                "-fPIC",
+                &format!("-DINIT_RESULT={init_result}"),
+                &format!("-DSTATE={folder:?}"),
+                "-o",
+            ])
             .arg(folder.join("libnvidia-ml.so.1"))
             .arg(repository().join("tests/fixtures/nvml.c")),
     );
@@ -73,7 +89,12 @@ pub fn build_own_image(name: &str) {
         "--build-arg",
         &format!("BASE={}", super::machines::image()),
     ]);
-    stdout(build.arg("--file").arg(repository().join("deploy/Dockerfile")).arg(context.path()));
+    stdout(
+        build
+            .arg("--file")
+            .arg(repository().join("deploy/Dockerfile"))
+            .arg(context.path()),
+    );
 }
 
 /// An image registry on loopback.
@@ -100,8 +121,11 @@ impl Registry {
             "version: 0.1\nstorage: {{filesystem: {{rootdirectory: {}}}}}\nhttp: {{addr: '127.0.0.1:0'}}\n{settings}",
             folder.path().display()
         );
-        fs::write(folder.path().join("users"), "runyard:$2b$04$d8wciu6ThPEDZQv4H4PrmewOQ3qQE7ts1A7DS9EMpz324266XWqj.")
-            .unwrap();
+        fs::write(
+            folder.path().join("users"),
+            "runyard:$2b$04$d8wciu6ThPEDZQv4H4PrmewOQ3qQE7ts1A7DS9EMpz324266XWqj.",
+        )
+        .unwrap();
         fs::write(folder.path().join("config.yml"), config).unwrap();
         let process = Background::start(
             Command::new(tool("docker-registry"))
@@ -111,9 +135,20 @@ impl Registry {
                 .env("OTEL_TRACES_EXPORTER", "none"),
         );
         let address = wait_for("the registry", || {
-            Some(text(&process.stderr.so_far()).split_once("listening on ")?.1.split_once('"')?.0.to_owned())
+            Some(
+                text(&process.stderr.so_far())
+                    .split_once("listening on ")?
+                    .1
+                    .split_once('"')?
+                    .0
+                    .to_owned(),
+            )
         });
-        Self { address, _process: process, folder }
+        Self {
+            address,
+            _process: process,
+            folder,
+        }
     }
 }
 
@@ -163,9 +198,18 @@ impl Engine {
             ])
             .args(settings);
         let daemon = Daemon::start(command, path("log").into());
-        let mut engine = Self { host, daemon, _folder: folder };
+        let mut engine = Self {
+            host,
+            daemon,
+            _folder: folder,
+        };
         engine.wait_for_answer();
-        stdout(Command::new("docker").args(["--host", &engine.host, "import"]).arg(tool("busybox.tar")).arg(IMAGE));
+        stdout(
+            Command::new("docker")
+                .args(["--host", &engine.host, "import"])
+                .arg(tool("busybox.tar"))
+                .arg(IMAGE),
+        );
         engine
     }
 
@@ -177,7 +221,12 @@ impl Engine {
     fn wait_for_answer(&mut self) {
         wait_until("the second engine", || {
             assert!(self.daemon.is_running(), "{}", self.daemon.log());
-            Command::new("docker").args(["--host", &self.host, "info"]).output().unwrap().status.success()
+            Command::new("docker")
+                .args(["--host", &self.host, "info"])
+                .output()
+                .unwrap()
+                .status
+                .success()
         });
     }
 }

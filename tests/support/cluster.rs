@@ -16,7 +16,8 @@ use super::{
 };
 
 /// Pods that ask for little, since the machine may have only two CPUs.
-pub const SMALL_PODS: &str = "instance_types:\n  defaultinstancetype: {resources: {requests: {cpu: 100m}}}";
+pub const SMALL_PODS: &str =
+    "instance_types:\n  defaultinstancetype: {resources: {requests: {cpu: 100m}}}";
 
 pub struct Cluster {
     // They are dropped in this order.
@@ -35,18 +36,41 @@ struct Container(String);
 impl Cluster {
     /// It has the namespace `ml`. The scheduler's kubeconfig has the rights that the chart gives, and no others.
     pub fn start(config: &str) -> Self {
-        let (name, registry) = (format!("runyard-test-{:08x}", rand::random::<u32>()), Registry::start());
+        let (name, registry) = (
+            format!("runyard-test-{:08x}", rand::random::<u32>()),
+            Registry::start(),
+        );
         let port = registry.address.rsplit(':').next().unwrap();
         let (container, repository) = (Container(name.clone()), format!("localhost:{port}"));
         docker(&["network", "create", "--internal", &name]);
-        let gateway = docker(&["network", "inspect", "--format", "{{(index .IPAM.Config 0).Gateway}}", &name]);
+        let gateway = docker(&[
+            "network",
+            "inspect",
+            "--format",
+            "{{(index .IPAM.Config 0).Gateway}}",
+            &name,
+        ]);
         let images = format!("[images]\n'{}' = '{repository}/busybox:1'", bed::IMAGE);
-        let yard =
-            Yard::with_config(&format!("{config}\nrun_jobs_here = true\nregistry = '{repository}/built'\n{images}"));
+        let yard = Yard::with_config(&format!(
+            "{config}\nrun_jobs_here = true\nregistry = '{repository}/built'\n{images}"
+        ));
 
         let mut run = Command::new("docker");
-        run.args(["run", "--detach", "--init", "--name", &name, "--hostname", "node", "--network", &name]);
-        run.args("--cap-add SYS_ADMIN --cap-add NET_ADMIN --cap-add SYS_PTRACE --tmpfs /run:exec".split(' '));
+        run.args([
+            "run",
+            "--detach",
+            "--init",
+            "--name",
+            &name,
+            "--hostname",
+            "node",
+            "--network",
+            &name,
+        ]);
+        run.args(
+            "--cap-add SYS_ADMIN --cap-add NET_ADMIN --cap-add SYS_PTRACE --tmpfs /run:exec"
+                .split(' '),
+        );
         run.args(
             "--security-opt seccomp=unconfined --security-opt systempaths=unconfined -v /var/lib/cluster".split(' '),
         );
@@ -58,7 +82,10 @@ impl Cluster {
             (real("bridge").parent().unwrap().into(), "/cni:ro"),
             (real("docker-registry"), "/registry:ro"),
             (real("busybox"), "/busybox:ro"),
-            (bed::repository().join("tests/fixtures/machine"), "/fixture:ro"),
+            (
+                bed::repository().join("tests/fixtures/machine"),
+                "/fixture:ro",
+            ),
         ] {
             run.arg(format!("--volume={}:{target}", source.display()));
         }
@@ -66,15 +93,31 @@ impl Cluster {
         push_images(&repository);
 
         let server = yard.serve(&format!("{}:{}", gateway.trim(), free_port()));
-        let cluster = Self { _container: container, server, yard, repository, name, _registry: registry };
+        let cluster = Self {
+            _container: container,
+            server,
+            yard,
+            repository,
+            name,
+            _registry: registry,
+        };
         cluster.wait_until("get node node --no-headers", |node| node.contains(" Ready"));
         cluster.wait_until("get node node -o jsonpath={.spec.taints}", str::is_empty);
         cluster.kubectl("create namespace ml");
         cluster.wait_until("get serviceaccount default", |_| true);
         cluster.helm("install runyard --set scheduler.enabled=false");
         let admin = cluster.yard.read("kubeconfig");
-        let token = admin.split_once("token: ").unwrap().1.split_whitespace().next().unwrap();
-        cluster.yard.write("own-kubeconfig", admin.replace(token, cluster.kubectl("create token runyard").trim()));
+        let token = admin
+            .split_once("token: ")
+            .unwrap()
+            .1
+            .split_whitespace()
+            .next()
+            .unwrap();
+        cluster.yard.write(
+            "own-kubeconfig",
+            admin.replace(token, cluster.kubectl("create token runyard").trim()),
+        );
         cluster
     }
 
@@ -86,16 +129,26 @@ impl Cluster {
 
     /// The arguments that would.
     pub fn attaching(&self, name: &str, settings: &str) -> String {
-        self.yard.write("attached.yml", format!("name: {name}\ntype: kubernetes\n{settings}"));
+        self.yard.write(
+            "attached.yml",
+            format!("name: {name}\ntype: kubernetes\n{settings}"),
+        );
         let image = format!("{}/runyard:1", self.repository);
-        format!("compute attach -f attached.yml --namespace ml --kubeconfig own-kubeconfig --agent-image {image}")
+        format!(
+            "compute attach -f attached.yml --namespace ml --kubeconfig own-kubeconfig --agent-image {image}"
+        )
     }
 
     /// As the admin, in `ml`. `arguments` is split at spaces.
     fn client(&self, program: &str, arguments: &str) -> Command {
         let mut command = Command::new(tool("../kubernetes/bin").join(program));
-        command.args(["--namespace", "ml"]).args(arguments.split_whitespace()).current_dir(self.yard.path(""));
-        command.env("KUBECONFIG", "kubeconfig").env("HOME", self.yard.path(""));
+        command
+            .args(["--namespace", "ml"])
+            .args(arguments.split_whitespace())
+            .current_dir(self.yard.path(""));
+        command
+            .env("KUBECONFIG", "kubeconfig")
+            .env("HOME", self.yard.path(""));
         command
     }
 
@@ -107,15 +160,27 @@ impl Cluster {
     /// With the chart as its last argument.
     #[track_caller]
     pub fn helm(&self, arguments: &str) -> String {
-        stdout(self.client("helm", arguments).arg(bed::repository().join("deploy/chart")))
+        stdout(
+            self.client("helm", arguments)
+                .arg(bed::repository().join("deploy/chart")),
+        )
     }
 
     /// Gives `input` to a kubectl that reads `-f -`.
     #[track_caller]
     pub fn feed(&self, arguments: &str, input: &str) {
-        let mut kubectl =
-            self.client("kubectl", arguments).stdin(Stdio::piped()).stdout(Stdio::null()).spawn().unwrap();
-        kubectl.stdin.take().unwrap().write_all(input.as_bytes()).unwrap();
+        let mut kubectl = self
+            .client("kubectl", arguments)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::null())
+            .spawn()
+            .unwrap();
+        kubectl
+            .stdin
+            .take()
+            .unwrap()
+            .write_all(input.as_bytes())
+            .unwrap();
         assert!(kubectl.wait().unwrap().success(), "{input}");
     }
 
@@ -124,12 +189,19 @@ impl Cluster {
     pub fn wait_until(&self, arguments: &str, is_wanted: impl Fn(&str) -> bool) {
         wait_until(arguments, || {
             let state = docker(&["inspect", "--format", "{{.State.Running}}", &self.name]);
-            assert_eq!(state, "true\n", "{:?}", Command::new("docker").args(["logs", &self.name]).output());
+            assert_eq!(
+                state,
+                "true\n",
+                "{:?}",
+                Command::new("docker").args(["logs", &self.name]).output()
+            );
             // Without its file, it would try a port of this machine.
             let has_file = std::fs::read_to_string(self.yard.path("kubeconfig"))
                 .is_ok_and(|it| it.contains("current-context: test"));
             let output = has_file.then(|| self.client("kubectl", arguments).output().unwrap());
-            output.is_some_and(|output| output.status.success() && is_wanted(&super::text(&output.stdout)))
+            output.is_some_and(|output| {
+                output.status.success() && is_wanted(&super::text(&output.stdout))
+            })
         });
     }
 
@@ -137,13 +209,26 @@ impl Cluster {
     pub fn pods_of(&self, run: &str) -> Vec<Value> {
         let all: Value = serde_json::from_str(&self.kubectl("get pods -o json")).unwrap();
         let is_its = |pod: &&Value| {
-            pod["metadata"]["annotations"]["runyard/run"] == run && pod["metadata"]["deletionTimestamp"].is_null()
+            pod["metadata"]["annotations"]["runyard/run"] == run
+                && pod["metadata"]["deletionTimestamp"].is_null()
         };
-        all["items"].as_array().unwrap().iter().filter(is_its).cloned().collect()
+        all["items"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .filter(is_its)
+            .cloned()
+            .collect()
     }
 
     pub fn pod_name(&self, run: &str) -> String {
-        super::wait_for("a pod", || Some(self.pods_of(run).first()?["metadata"]["name"].as_str()?.into()))
+        super::wait_for("a pod", || {
+            Some(
+                self.pods_of(run).first()?["metadata"]["name"]
+                    .as_str()?
+                    .into(),
+            )
+        })
     }
 
     /// On the node.
@@ -165,21 +250,25 @@ impl Cluster {
         );
         self.feed(
             "create -f -",
-            &format!("apiVersion: v1\nkind: PersistentVolume\nmetadata: {{name: {name}}}\nspec: {spec}"),
+            &format!(
+                "apiVersion: v1\nkind: PersistentVolume\nmetadata: {{name: {name}}}\nspec: {spec}"
+            ),
         );
     }
 
     #[track_caller]
     pub fn assert_nothing_is_left(&self) {
-        self.wait_until("get pods,secrets,configmaps,services -l owner!=helm -o name", |left| {
-            left == "configmap/kube-root-ca.crt\n"
-        });
+        self.wait_until(
+            "get pods,secrets,configmaps,services -l owner!=helm -o name",
+            |left| left == "configmap/kube-root-ca.crt\n",
+        );
         self.yard.assert_nothing_is_left();
     }
 }
 
 fn push_images(repository: &str) {
-    let [agent, busybox, pause] = ["runyard", "busybox", "pause"].map(|name| format!("{repository}/{name}:1"));
+    let [agent, busybox, pause] =
+        ["runyard", "busybox", "pause"].map(|name| format!("{repository}/{name}:1"));
     bed::build_own_image(&agent);
     docker(&["tag", bed::IMAGE, &busybox]);
     let container = docker(&["create", bed::IMAGE, "true"]);
@@ -204,8 +293,15 @@ impl Drop for Cluster {
         // While there is a scheduler to say whose they are.
         self.yard.remove_images();
         if std::thread::panicking() {
-            let described = self.client("kubectl", "get pods,events --request-timeout 10s").output();
-            eprintln!("{}", described.map(|output| super::text(&output.stdout)).unwrap_or_default());
+            let described = self
+                .client("kubectl", "get pods,events --request-timeout 10s")
+                .output();
+            eprintln!(
+                "{}",
+                described
+                    .map(|output| super::text(&output.stdout))
+                    .unwrap_or_default()
+            );
         }
         self.yard.output("server stop --force");
     }
@@ -213,7 +309,11 @@ impl Drop for Cluster {
 
 impl Drop for Container {
     fn drop(&mut self) {
-        let _ = Command::new("docker").args(["rm", "--force", "--volumes", &self.0]).output();
-        let _ = Command::new("docker").args(["network", "rm", &self.0]).output();
+        let _ = Command::new("docker")
+            .args(["rm", "--force", "--volumes", &self.0])
+            .output();
+        let _ = Command::new("docker")
+            .args(["network", "rm", &self.0])
+            .output();
     }
 }

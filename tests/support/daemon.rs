@@ -15,9 +15,23 @@ pub struct Daemon {
 
 impl Daemon {
     pub fn start(mut command: Command, log: PathBuf) -> Self {
-        let file = fs::File::options().create(true).append(true).open(&log).unwrap();
-        let process = Owned(command.stdout(file.try_clone().unwrap()).stderr(file).spawn().unwrap());
-        Self { command, log, process }
+        let file = fs::File::options()
+            .create(true)
+            .append(true)
+            .open(&log)
+            .unwrap();
+        let process = Owned(
+            command
+                .stdout(file.try_clone().unwrap())
+                .stderr(file)
+                .spawn()
+                .unwrap(),
+        );
+        Self {
+            command,
+            log,
+            process,
+        }
     }
 
     pub fn signal(&self, kind: Signal) {
@@ -45,7 +59,10 @@ impl Daemon {
 impl Yard {
     /// Returns once it leads or stands by.
     pub fn serve(&self, address: &str) -> Daemon {
-        let mut server = Daemon::start(self.command(&format!("server --listen {address}")), self.path("server.log"));
+        let mut server = Daemon::start(
+            self.command(&format!("server --listen {address}")),
+            self.path("server.log"),
+        );
         self.wait_for_server(&mut server);
         server
     }
@@ -53,7 +70,11 @@ impl Yard {
     pub fn wait_for_server(&self, server: &mut Daemon) {
         wait_until("the scheduler to start", || {
             assert!(server.is_running(), "{}", server.log());
-            let status = self.command("server status").env_remove("RUNYARD_SERVER").output().unwrap();
+            let status = self
+                .command("server status")
+                .env_remove("RUNYARD_SERVER")
+                .output()
+                .unwrap();
             status.status.success()
         });
     }
@@ -72,7 +93,10 @@ impl Yard {
 
     /// `outer`, with `inner` as its last arguments.
     pub fn wrapped(&self, mut outer: Command, inner: &Command) -> Command {
-        outer.arg(inner.get_program()).args(inner.get_args()).current_dir(self.path(""));
+        outer
+            .arg(inner.get_program())
+            .args(inner.get_args())
+            .current_dir(self.path(""));
         super::copy_variables(inner, &mut outer);
         outer
     }
@@ -93,11 +117,16 @@ impl Yard {
 
     /// Of `pool`. Null if there is none.
     pub fn node(&self, name: &str) -> Value {
-        self.list("compute list-nodes -n pool").into_iter().find(|node| node["name"] == name).unwrap_or_default()
+        self.list("compute list-nodes -n pool")
+            .into_iter()
+            .find(|node| node["name"] == name)
+            .unwrap_or_default()
     }
 
     #[track_caller]
     pub fn wait_for_node(&self, name: &str, state: &str) {
-        wait_until(&format!("{name} to be {state}"), || self.node(name)["state"] == state);
+        wait_until(&format!("{name} to be {state}"), || {
+            self.node(name)["state"] == state
+        });
     }
 }

@@ -14,9 +14,18 @@ pub struct Example<'a> {
 
 impl<'a> Example<'a> {
     pub fn open(yard: &'a Yard, name: &str) -> Self {
-        stdout(Command::new("cp").arg("-r").arg(bed::repository().join("examples")).arg(yard.path("")));
+        stdout(
+            Command::new("cp")
+                .arg("-r")
+                .arg(bed::repository().join("examples"))
+                .arg(yard.path("")),
+        );
         let folder = format!("examples/{name}");
-        Self { yard, readme: Page::open(&format!("{folder}/README.md")).by_line(), folder }
+        Self {
+            yard,
+            readme: Page::open(&format!("{folder}/README.md")).by_line(),
+            folder,
+        }
     }
 
     /// Returns its standard output.
@@ -30,7 +39,10 @@ impl<'a> Example<'a> {
     pub fn run_job(&mut self) -> (Value, String) {
         let output = self.next(&[]).output().unwrap();
         assert!(output.status.success(), "{}", text(&output.stderr));
-        (serde_json::from_slice::<Value>(&output.stdout).unwrap()[0].take(), text(&output.stderr))
+        (
+            serde_json::from_slice::<Value>(&output.stdout).unwrap()[0].take(),
+            text(&output.stderr),
+        )
     }
 
     /// A file that a command has left.

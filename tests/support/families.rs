@@ -12,7 +12,9 @@ impl Yard {
 
     /// Each of its nodes takes one run at a time.
     pub fn cluster(&self, name: &str, nodes: u32) {
-        self.ok(&format!("compute create --name {name} --size Standard_D1_v2 --max-instances {nodes}"));
+        self.ok(&format!(
+            "compute create --name {name} --size Standard_D1_v2 --max-instances {nodes}"
+        ));
     }
 
     /// Submits `yaml` as the run `name`.
@@ -29,7 +31,9 @@ impl Yard {
 
     #[track_caller]
     pub fn wait_for_child(&self, name: &str) {
-        wait_until(&format!("{name} to be made"), || self.output(&format!("job show -n {name}")).status.success());
+        wait_until(&format!("{name} to be made"), || {
+            self.output(&format!("job show -n {name}")).status.success()
+        });
     }
 
     #[track_caller]

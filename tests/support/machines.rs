@@ -35,28 +35,50 @@ pub fn image() -> String {
 
 /// A conda environment with PyTorch and Open MPI, which every machine has at the same path.
 pub fn distributed_environment() -> Option<PathBuf> {
-    bed::repository().join(".tools/distributed").canonicalize().ok()
+    bed::repository()
+        .join(".tools/distributed")
+        .canonicalize()
+        .ok()
 }
 
 impl Lab {
     pub fn start(config: &str) -> Self {
         let network = format!("runyard-test-{:08x}", rand::random::<u32>());
         docker(&["network", "create", &network]);
-        let gateway = docker(&["network", "inspect", "--format", "{{(index .IPAM.Config 0).Gateway}}", &network]);
+        let gateway = docker(&[
+            "network",
+            "inspect",
+            "--format",
+            "{{(index .IPAM.Config 0).Gateway}}",
+            &network,
+        ]);
         let yard = Yard::with_config(config).with_own_programs();
-        stdout(Command::new("ssh-keygen").args(["-q", "-t", "ed25519", "-N", "", "-f"]).arg(yard.path("key")));
+        stdout(
+            Command::new("ssh-keygen")
+                .args(["-q", "-t", "ed25519", "-N", "", "-f"])
+                .arg(yard.path("key")),
+        );
         let ssh = stdout(Command::new("sh").args(["-c", "command -v ssh"]));
         // It would read the real user's configuration, whatever HOME says. A jump's ssh is given this path unquoted.
         yard.write_program(
             "bin/ssh",
-            &format!("cd '{}' && exec {} -F ssh_config \"$@\"", yard.path("").display(), ssh.trim()),
+            &format!(
+                "cd '{}' && exec {} -F ssh_config \"$@\"",
+                yard.path("").display(),
+                ssh.trim()
+            ),
         );
         yard.write(
             "ssh_config",
             "IdentityFile key\nUserKnownHostsFile known_hosts\nBatchMode yes\nStrictHostKeyChecking yes\n",
         );
         let server = yard.serve(&format!("{}:{}", gateway.trim(), free_port()));
-        Self { network, machines: RefCell::default(), _server: server, yard }
+        Self {
+            network,
+            machines: RefCell::default(),
+            _server: server,
+            yard,
+        }
     }
 
     /// `kind` is what tests/fixtures/machine/boot.sh takes.
@@ -69,39 +91,97 @@ impl Lab {
         let container = format!("{}-{name}", self.network);
         self.machines.borrow_mut().push(container.clone());
         let mut run = Command::new("docker");
-        run.args(["run", "--detach", "--name", &container, "--hostname", name, "--network", &self.network]);
-        run.args(["--tmpfs", "/run:exec", "--volume", "/var/lib/docker", "--stop-timeout", "0"])
-            .args((kind != "systemd").then_some("--init"));
+        run.args([
+            "run",
+            "--detach",
+            "--name",
+            &container,
+            "--hostname",
+            name,
+            "--network",
+            &self.network,
+        ]);
+        run.args([
+            "--tmpfs",
+            "/run:exec",
+            "--volume",
+            "/var/lib/docker",
+            "--stop-timeout",
+            "0",
+        ])
+        .args((kind != "systemd").then_some("--init"));
         if kind != "slurm" {
             run.args("--cap-add SYS_ADMIN --cap-add NET_ADMIN --security-opt seccomp=unconfined --security-opt systempaths=unconfined".split(' '));
         }
-        run.arg(format!("--volume={}:/key.pub:ro", self.yard.path("key.pub").display()));
-        run.arg(format!("--volume={}:/fixture:ro", bed::repository().join("tests/fixtures/machine").display()));
+        run.arg(format!(
+            "--volume={}:/key.pub:ro",
+            self.yard.path("key.pub").display()
+        ));
+        run.arg(format!(
+            "--volume={}:/fixture:ro",
+            bed::repository().join("tests/fixtures/machine").display()
+        ));
         // Its programs know their own path.
-        run.args(distributed_environment().map(|folder| format!("--volume={0}:{0}:ro", folder.display())));
-        run.args(folders.iter().map(|folder| format!("--volume={0}:{0}", folder.display())));
+        run.args(
+            distributed_environment()
+                .map(|folder| format!("--volume={0}:{0}:ro", folder.display())),
+        );
+        run.args(
+            folders
+                .iter()
+                .map(|folder| format!("--volume={0}:{0}", folder.display())),
+        );
         stdout(run.args([&image(), "/fixture/boot.sh", kind]));
-        let address =
-            docker(&["inspect", "--format", "{{range .NetworkSettings.Networks}}{{.IPAddress}}{{end}}", &container]);
-        let machine = Machine { container, address: address.trim().into() };
+        let address = docker(&[
+            "inspect",
+            "--format",
+            "{{range .NetworkSettings.Networks}}{{.IPAddress}}{{end}}",
+            &container,
+        ]);
+        let machine = Machine {
+            container,
+            address: address.trim().into(),
+        };
         if kind == "slurm" {
             machine.wait_until("sinfo | grep -w idle");
             return machine;
         }
         machine.wait_until("docker info && pgrep -x sshd");
-        let mut image =
-            Owned(Command::new("docker").args(["save", bed::IMAGE]).stdout(Stdio::piped()).spawn().unwrap());
-        stdout(machine.command("docker load").stdin(image.0.stdout.take().unwrap()));
+        let mut image = Owned(
+            Command::new("docker")
+                .args(["save", bed::IMAGE])
+                .stdout(Stdio::piped())
+                .spawn()
+                .unwrap(),
+        );
+        stdout(
+            machine
+                .command("docker load")
+                .stdin(image.0.stdout.take().unwrap()),
+        );
         machine
     }
 
     /// Gives the machine a name in the user's configuration, and its key a place in their known hosts.
     pub fn introduce(&self, machine: &Machine, name: &str, settings: &str) {
         let add = |file: &str, text: String| {
-            self.yard.write(file, std::fs::read_to_string(self.yard.path(file)).unwrap_or_default() + &text)
+            self.yard.write(
+                file,
+                std::fs::read_to_string(self.yard.path(file)).unwrap_or_default() + &text,
+            )
         };
-        add("ssh_config", format!("Host {name}\nHostName {}\n{settings}\n", machine.address));
-        add("known_hosts", format!("{} {}", machine.address, machine.sh("cat /etc/ssh/ssh_host_ed25519_key.pub")));
+        add(
+            "ssh_config",
+            format!("Host {name}\nHostName {}\n{settings}\n", machine.address),
+        );
+        add(
+            "known_hosts",
+            format!(
+                "{} {}",
+                machine.address,
+                machine.sh("cat /etc/ssh/ssh_host_ed25519_key.pub")
+            ),
+        );
     }
 
     pub fn unplug(&self, machine: &Machine) {
@@ -116,7 +196,9 @@ impl Machine {
 
     pub fn command(&self, script: &str) -> Command {
         let mut command = Command::new("docker");
-        command.args(["exec", "--interactive", &self.container, "sh", "-c", script]).stdin(Stdio::null());
+        command
+            .args(["exec", "--interactive", &self.container, "sh", "-c", script])
+            .stdin(Stdio::null());
         command
     }
 
@@ -129,7 +211,14 @@ impl Machine {
     pub fn wait_until(&self, script: &str) {
         wait_until(script, || {
             let state = docker(&["inspect", "--format", "{{.State.Running}}", &self.container]);
-            assert_eq!(state, "true\n", "{:?}", Command::new("docker").args(["logs", &self.container]).output());
+            assert_eq!(
+                state,
+                "true\n",
+                "{:?}",
+                Command::new("docker")
+                    .args(["logs", &self.container])
+                    .output()
+            );
             self.command(script).output().unwrap().status.success()
         });
     }
@@ -142,7 +231,12 @@ impl Machine {
 
 impl Drop for Lab {
     fn drop(&mut self) {
-        let _ = Command::new("docker").args(["rm", "--force", "--volumes"]).args(self.machines.take()).output();
-        let _ = Command::new("docker").args(["network", "rm", &self.network]).output();
+        let _ = Command::new("docker")
+            .args(["rm", "--force", "--volumes"])
+            .args(self.machines.take())
+            .output();
+        let _ = Command::new("docker")
+            .args(["network", "rm", &self.network])
+            .output();
     }
 }

@@ -15,23 +15,39 @@ pub struct Page {
 
 pub fn shell_blocks(path: impl AsRef<Path>) -> VecDeque<String> {
     let text = fs::read_to_string(bed::repository().join(path)).unwrap();
-    text.split("```").skip(1).step_by(2).filter_map(|block| block.strip_prefix("sh\n")).map(Into::into).collect()
+    text.split("```")
+        .skip(1)
+        .step_by(2)
+        .filter_map(|block| block.strip_prefix("sh\n"))
+        .map(Into::into)
+        .collect()
 }
 
 impl Page {
     pub fn open(path: &str) -> Self {
-        Self { path: path.into(), blocks: shell_blocks(path) }
+        Self {
+            path: path.into(),
+            blocks: shell_blocks(path),
+        }
     }
 
     /// Makes each line a block.
     pub fn by_line(mut self) -> Self {
-        self.blocks = self.blocks.iter().flat_map(|block| block.lines()).map(Into::into).collect();
+        self.blocks = self
+            .blocks
+            .iter()
+            .flat_map(|block| block.lines())
+            .map(Into::into)
+            .collect();
         self
     }
 
     #[track_caller]
     pub fn next(&mut self, changes: Changes) -> String {
-        let block = self.blocks.pop_front().unwrap_or_else(|| panic!("{} has no more blocks", self.path));
+        let block = self
+            .blocks
+            .pop_front()
+            .unwrap_or_else(|| panic!("{} has no more blocks", self.path));
         changes.iter().fold(block, |block, (shown, meant)| {
             assert!(block.contains(shown), "{shown:?} is not in:\n{block}");
             block.replace(shown, meant)
@@ -56,13 +72,21 @@ impl Page {
     pub fn start(&mut self, yard: &Yard, changes: Changes) -> Daemon {
         let block = self.next(changes);
         let (before, last) = block.split_at(block.trim_end().rfind('\n').map_or(0, |at| at + 1));
-        Daemon::start(yard.shell(&format!("{before}exec env {last}")), yard.path("foreground.log"))
+        Daemon::start(
+            yard.shell(&format!("{before}exec env {last}")),
+            yard.path("foreground.log"),
+        )
     }
 }
 
 impl Drop for Page {
     fn drop(&mut self) {
-        assert!(self.blocks.is_empty() || std::thread::panicking(), "{} also has {:#?}", self.path, self.blocks);
+        assert!(
+            self.blocks.is_empty() || std::thread::panicking(),
+            "{} also has {:#?}",
+            self.path,
+            self.blocks
+        );
     }
 }
 
@@ -77,8 +101,17 @@ impl Yard {
         let (model, mut shell) = (self.command(""), Command::new("bash"));
         super::copy_variables(&model, &mut shell);
         let folder = Path::new(model.get_program()).parent().unwrap();
-        shell.args(["-euo", "pipefail", "-c", &format!("PATH=$0:$PATH\n{script}")]).arg(folder);
-        shell.env("NO_PROXY", "127.0.0.1,localhost").current_dir(self.path(""));
+        shell
+            .args([
+                "-euo",
+                "pipefail",
+                "-c",
+                &format!("PATH=$0:$PATH\n{script}"),
+            ])
+            .arg(folder);
+        shell
+            .env("NO_PROXY", "127.0.0.1,localhost")
+            .current_dir(self.path(""));
         shell
     }
 }

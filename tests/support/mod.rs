@@ -60,7 +60,9 @@ pub fn wait_for<T>(what: &str, mut find: impl FnMut() -> Option<T>) -> T {
         found = find();
         found.is_some()
     });
-    let Some(found) = found else { panic!("gave up waiting for {what} after {WAIT_TIMEOUT:?}") };
+    let Some(found) = found else {
+        panic!("gave up waiting for {what} after {WAIT_TIMEOUT:?}")
+    };
     found
 }
 
@@ -72,7 +74,11 @@ pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
 #[track_caller]
 pub fn assert_contains(text: impl AsRef<str>, parts: &[&str]) {
     for part in parts {
-        assert!(text.as_ref().contains(part), "{part:?} is not in:\n{}", text.as_ref());
+        assert!(
+            text.as_ref().contains(part),
+            "{part:?} is not in:\n{}",
+            text.as_ref()
+        );
     }
 }
 
@@ -83,7 +89,10 @@ pub fn lines(numbers: std::ops::RangeInclusive<u64>) -> String {
 
 /// A benchmark's `--name VALUE`.
 pub fn option<T: std::str::FromStr<Err: std::fmt::Debug>>(name: &str, default: T) -> T {
-    std::env::args().skip_while(|argument| argument != name).nth(1).map_or(default, |value| value.parse().unwrap())
+    std::env::args()
+        .skip_while(|argument| argument != name)
+        .nth(1)
+        .map_or(default, |value| value.parse().unwrap())
 }
 
 /// A test's setting from the environment.
@@ -98,7 +107,11 @@ pub fn text(bytes: &[u8]) -> String {
 /// Like [`Command::output`], but a command that does not end is killed, and fails the test.
 #[track_caller]
 pub fn output(command: &mut Command) -> Output {
-    let child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let child = command
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
     let pid = child.id();
     let (sender, receiver) = mpsc::channel();
     thread::spawn(move || sender.send(child.wait_with_output().unwrap()));
@@ -107,15 +120,25 @@ pub fn output(command: &mut Command) -> Output {
     }
     signal(pid, Signal::KILL);
     // A process that it has started may keep its pipes open.
-    let printed = receiver.recv_timeout(Duration::from_secs(1)).map(|output| text(&output.stderr));
-    panic!("{command:?} has not ended after {WAIT_TIMEOUT:?}:\n{}", printed.unwrap_or_default());
+    let printed = receiver
+        .recv_timeout(Duration::from_secs(1))
+        .map(|output| text(&output.stderr));
+    panic!(
+        "{command:?} has not ended after {WAIT_TIMEOUT:?}:\n{}",
+        printed.unwrap_or_default()
+    );
 }
 
 /// The standard output of a command that must succeed.
 #[track_caller]
 pub fn stdout(command: &mut Command) -> String {
     let output = output(command);
-    assert!(output.status.success(), "{command:?} ended with {}:\n{}", output.status, text(&output.stderr));
+    assert!(
+        output.status.success(),
+        "{command:?} ended with {}:\n{}",
+        output.status,
+        text(&output.stderr)
+    );
     text(&output.stdout)
 }
 
@@ -135,10 +158,19 @@ pub fn signal(pid: u32, signal: Signal) {
 
 /// The ids and command lines of the processes whose environment holds `variable`, as `NAME=value`.
 pub fn processes_with(variable: &str) -> Vec<(u32, String)> {
-    let read = |pid: u32, file: &str| text(&fs::read(format!("/proc/{pid}/{file}")).unwrap_or_default());
-    let pids = fs::read_dir("/proc").unwrap().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
-    let matching = pids.filter(|pid| read(*pid, "environ").split('\0').any(|entry| entry == variable));
-    matching.map(|pid| (pid, read(pid, "cmdline").replace('\0', " "))).collect()
+    let read =
+        |pid: u32, file: &str| text(&fs::read(format!("/proc/{pid}/{file}")).unwrap_or_default());
+    let pids = fs::read_dir("/proc")
+        .unwrap()
+        .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+    let matching = pids.filter(|pid| {
+        read(*pid, "environ")
+            .split('\0')
+            .any(|entry| entry == variable)
+    });
+    matching
+        .map(|pid| (pid, read(pid, "cmdline").replace('\0', " ")))
+        .collect()
 }
 
 /// Bytes that a thread collects as they come.
@@ -169,7 +201,10 @@ impl Collected {
         wait_until(&format!("{part:?} in a command's output"), || {
             let had_ended = self.reading.is_finished();
             let text = text(&self.so_far());
-            assert!(text.contains(part) || !had_ended, "the output ended without {part:?}:\n{text}");
+            assert!(
+                text.contains(part) || !had_ended,
+                "the output ended without {part:?}:\n{text}"
+            );
             text.contains(part)
         });
     }
@@ -208,10 +243,20 @@ pub struct Background {
 
 impl Background {
     pub fn start(command: &mut Command) -> Self {
-        let mut child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
-        let (stdout, stderr) =
-            (Collected::from(child.stdout.take().unwrap()), Collected::from(child.stderr.take().unwrap()));
-        Self { child: Owned(child), stdout, stderr }
+        let mut child = command
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap();
+        let (stdout, stderr) = (
+            Collected::from(child.stdout.take().unwrap()),
+            Collected::from(child.stderr.take().unwrap()),
+        );
+        Self {
+            child: Owned(child),
+            stdout,
+            stderr,
+        }
     }
 
     /// One that does not end by itself is killed, so that its caller can go on.
@@ -223,6 +268,10 @@ impl Background {
     }
 
     pub fn finish(mut self) -> Output {
-        Output { status: self.child.wait(), stdout: self.stdout.finish(), stderr: self.stderr.finish() }
+        Output {
+            status: self.child.wait(),
+            stdout: self.stdout.finish(),
+            stderr: self.stderr.finish(),
+        }
     }
 }

@@ -9,7 +9,12 @@ impl Yard {
     #[track_caller]
     pub fn page_call(&self, method: &str, request: &Value) -> Value {
         let path = format!("/ui/call/{method}");
-        let (status, lines) = self.http(self.read("home/token").trim(), "POST", &path, &request.to_string());
+        let (status, lines) = self.http(
+            self.read("home/token").trim(),
+            "POST",
+            &path,
+            &request.to_string(),
+        );
         assert_eq!(status, 200, "{lines}");
         serde_json::from_str::<Value>(lines.lines().next().unwrap()).unwrap()["reply"].take()
     }
@@ -18,7 +23,12 @@ impl Yard {
     #[track_caller]
     pub fn searched(&self, request: &Value) -> Vec<String> {
         let found = self.page_call("Views/SearchRuns", request);
-        let name = |row: &Value| row["run"]["job"]["display_name"].as_str().unwrap().to_owned();
+        let name = |row: &Value| {
+            row["run"]["job"]["display_name"]
+                .as_str()
+                .unwrap()
+                .to_owned()
+        };
         found["rows"].as_array().unwrap().iter().map(name).collect()
     }
 }

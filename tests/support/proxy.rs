@@ -29,12 +29,23 @@ struct State {
 impl Proxy {
     pub fn to(target: u16) -> Self {
         let port = free_port();
-        let (listener, shared) =
-            (TcpListener::bind(("127.0.0.1", port)).unwrap(), Arc::<(Mutex<State>, Condvar)>::default());
-        let proxy = Self { port, shared: shared.clone() };
+        let (listener, shared) = (
+            TcpListener::bind(("127.0.0.1", port)).unwrap(),
+            Arc::<(Mutex<State>, Condvar)>::default(),
+        );
+        let proxy = Self {
+            port,
+            shared: shared.clone(),
+        };
         thread::spawn(move || {
-            for near in listener.incoming().flatten().take_while(|_| !shared.0.lock().unwrap().is_closed) {
-                let Ok(far) = TcpStream::connect(("127.0.0.1", target)) else { continue };
+            for near in listener
+                .incoming()
+                .flatten()
+                .take_while(|_| !shared.0.lock().unwrap().is_closed)
+            {
+                let Ok(far) = TcpStream::connect(("127.0.0.1", target)) else {
+                    continue;
+                };
                 let copy = |stream: &TcpStream| stream.try_clone().unwrap();
                 let mut state = shared.0.lock().unwrap();
                 state.streams.retain(|stream| stream.peer_addr().is_ok());
@@ -66,7 +77,9 @@ impl Proxy {
     }
 
     pub fn wait_for_stall(&self) {
-        wait_until("the proxy to stall", || self.shared.0.lock().unwrap().is_stalled());
+        wait_until("the proxy to stall", || {
+            self.shared.0.lock().unwrap().is_stalled()
+        });
     }
 
     /// What was held up arrives late.
@@ -82,7 +95,10 @@ impl Proxy {
     pub fn break_connections(&self) {
         self.change(|state| {
             state.generation += 1;
-            state.streams.drain(..).for_each(|stream| drop(stream.shutdown(Shutdown::Both)));
+            state
+                .streams
+                .drain(..)
+                .for_each(|stream| drop(stream.shutdown(Shutdown::Both)));
         });
     }
 }
@@ -93,15 +109,26 @@ impl State {
     }
 }
 
-fn forward(mut from: TcpStream, mut to: TcpStream, is_answer: bool, shared: &(Mutex<State>, Condvar), generation: u64) {
+fn forward(
+    mut from: TcpStream,
+    mut to: TcpStream,
+    is_answer: bool,
+    shared: &(Mutex<State>, Condvar),
+    generation: u64,
+) {
     let mut buffer = vec![0; 64 << 10];
     let _ = to.set_nodelay(true);
     loop {
         let length = from.read(&mut buffer).unwrap_or(0);
         let is_held = |state: &mut State| {
-            (state.is_stalled() || (is_answer && state.holds_answers)) && state.generation == generation
+            (state.is_stalled() || (is_answer && state.holds_answers))
+                && state.generation == generation
         };
-        shared.1.wait_while(shared.0.lock().unwrap(), is_held).unwrap().forwarded += length as u64;
+        shared
+            .1
+            .wait_while(shared.0.lock().unwrap(), is_held)
+            .unwrap()
+            .forwarded += length as u64;
         if length == 0 || to.write_all(&buffer[..length]).is_err() {
             return drop(to.shutdown(Shutdown::Both));
         }

@@ -9,13 +9,21 @@ pub struct SmallDisk(PathBuf);
 impl SmallDisk {
     pub fn mount(at: PathBuf, megabytes: u32) -> Self {
         fs::create_dir_all(&at).unwrap();
-        stdout(Command::new("mount").args(["-t", "tmpfs", "-o", &format!("size={megabytes}m"), "tmpfs"]).arg(&at));
+        stdout(
+            Command::new("mount")
+                .args(["-t", "tmpfs", "-o", &format!("size={megabytes}m"), "tmpfs"])
+                .arg(&at),
+        );
         Self(at)
     }
 
     /// As another program would.
     pub fn fill(&self) {
-        let mut file = fs::File::options().create(true).append(true).open(self.0.join("filler")).unwrap();
+        let mut file = fs::File::options()
+            .create(true)
+            .append(true)
+            .open(self.0.join("filler"))
+            .unwrap();
         while file.write_all(&[1; 4096]).is_ok() {}
     }
 
@@ -46,11 +54,17 @@ impl Network {
         // No other process gets the same port, so the name and the addresses that come from it are this test's alone.
         let number = u32::from(free_port());
         // The range 198.18.0.0/15 is set aside for tests.
-        let address = |end| Ipv4Addr::from_bits(Ipv4Addr::new(198, 18, 0, 0).to_bits() + number * 4 + end);
-        let network = Self { name: format!("ry{number}-{}", std::process::id()), near: address(1).to_string() };
+        let address =
+            |end| Ipv4Addr::from_bits(Ipv4Addr::new(198, 18, 0, 0).to_bits() + number * 4 + end);
+        let network = Self {
+            name: format!("ry{number}-{}", std::process::id()),
+            near: address(1).to_string(),
+        };
         let name = &network.name;
         ip(format!("netns add {name}"));
-        ip(format!("link add {name} type veth peer name far netns {name}"));
+        ip(format!(
+            "link add {name} type veth peer name far netns {name}"
+        ));
         ip(format!("address add {}/30 dev {name}", network.near));
         ip(format!("link set {name} up"));
         ip(format!("-n {name} address add {}/30 dev far", address(2)));
@@ -60,13 +74,19 @@ impl Network {
     }
 
     pub fn plug(&self, is_in: bool) {
-        ip(format!("-n {} link set far {}", self.name, if is_in { "up" } else { "down" }));
+        ip(format!(
+            "-n {} link set far {}",
+            self.name,
+            if is_in { "up" } else { "down" }
+        ));
     }
 
     /// The same command, at the far end.
     pub fn far(&self, near: &Command) -> Command {
         let mut far = Command::new("nsenter");
-        far.arg(format!("--net=/run/netns/{}", self.name)).arg(near.get_program()).args(near.get_args());
+        far.arg(format!("--net=/run/netns/{}", self.name))
+            .arg(near.get_program())
+            .args(near.get_args());
         super::copy_variables(near, &mut far);
         far.current_dir(near.get_current_dir().unwrap_or("/".as_ref()));
         far
@@ -76,7 +96,9 @@ impl Network {
 impl Drop for Network {
     fn drop(&mut self) {
         for kind in ["link", "netns"] {
-            let _ = Command::new("ip").args([kind, "delete", &self.name]).output();
+            let _ = Command::new("ip")
+                .args([kind, "delete", &self.name])
+                .output();
         }
     }
 }

@@ -23,8 +23,13 @@ pub const PASSWORD: &str = "hunter2~~~of-the-test";
 
 #[track_caller]
 pub fn tool(name: &str) -> PathBuf {
-    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../.tools/bin").join(name);
-    assert!(path.exists(), "{name} is not set up; name its component in #[needs(…)], and use scripts/test");
+    let path = Path::new(env!("CARGO_MANIFEST_DIR"))
+        .join("../.tools/bin")
+        .join(name);
+    assert!(
+        path.exists(),
+        "{name} is not set up; name its component in #[needs(…)], and use scripts/test"
+    );
     path
 }
 
@@ -32,20 +37,37 @@ pub fn tool(name: &str) -> PathBuf {
 pub fn free_port() -> u16 {
     // Tests run side by side, so each process claims the port that it counts from, by holding it for UDP.
     static CLAIM: LazyLock<UdpSocket> = LazyLock::new(|| {
-        (10_000..20_000).step_by(100).find_map(|port| UdpSocket::bind(("127.0.0.1", port)).ok()).unwrap()
+        (10_000..20_000)
+            .step_by(100)
+            .find_map(|port| UdpSocket::bind(("127.0.0.1", port)).ok())
+            .unwrap()
     });
     static TAKEN: AtomicU16 = AtomicU16::new(0);
-    let next = || 10_000 + (CLAIM.local_addr().unwrap().port() + TAKEN.fetch_add(1, Ordering::Relaxed)) % 10_000;
-    std::iter::repeat_with(next).find(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok()).unwrap()
+    let next = || {
+        10_000
+            + (CLAIM.local_addr().unwrap().port() + TAKEN.fetch_add(1, Ordering::Relaxed)) % 10_000
+    };
+    std::iter::repeat_with(next)
+        .find(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok())
+        .unwrap()
 }
 
 fn spawn_and_wait(command: &mut Command, log: &Path, is_ready: impl Fn() -> bool) -> Child {
     let file = fs::File::create(log).unwrap();
-    let mut child = command.stdin(Stdio::null()).stdout(file.try_clone().unwrap()).stderr(file).spawn().unwrap();
+    let mut child = command
+        .stdin(Stdio::null())
+        .stdout(file.try_clone().unwrap())
+        .stderr(file)
+        .spawn()
+        .unwrap();
     let deadline = Instant::now() + Duration::from_secs(60);
     while !is_ready() {
         let is_hopeless = child.try_wait().unwrap().is_some() || Instant::now() > deadline;
-        assert!(!is_hopeless, "{command:?} did not start:\n{}", fs::read_to_string(log).unwrap());
+        assert!(
+            !is_hopeless,
+            "{command:?} did not start:\n{}",
+            fs::read_to_string(log).unwrap()
+        );
         std::thread::sleep(Duration::from_millis(50));
     }
     child
@@ -66,21 +88,37 @@ pub struct Postgres {
 
 impl Postgres {
     pub fn start() -> Self {
-        let mut postgres = Self { port: free_port(), process: None, folder: tempfile::tempdir().unwrap() };
+        let mut postgres = Self {
+            port: free_port(),
+            process: None,
+            folder: tempfile::tempdir().unwrap(),
+        };
         fs::write(postgres.folder.path().join("password"), PASSWORD).unwrap();
         if rustix::process::geteuid().is_root() {
             std::os::unix::fs::chown(postgres.folder.path(), Some(65534), None).unwrap();
         }
-        let arguments =
-            "-D data -U runyard --pwfile password --auth scram-sha-256 --encoding UTF8 --no-locale --no-sync";
-        let made = postgres.command("initdb").args(arguments.split(' ')).output().unwrap();
-        assert!(made.status.success(), "{}", String::from_utf8_lossy(&made.stderr));
+        let arguments = "-D data -U runyard --pwfile password --auth scram-sha-256 --encoding UTF8 --no-locale --no-sync";
+        let made = postgres
+            .command("initdb")
+            .args(arguments.split(' '))
+            .output()
+            .unwrap();
+        assert!(
+            made.status.success(),
+            "{}",
+            String::from_utf8_lossy(&made.stderr)
+        );
         postgres.resume();
         postgres
     }
 
     fn command(&self, program: &str) -> Command {
-        let mut command = Command::new(tool("postgres").canonicalize().unwrap().with_file_name(program));
+        let mut command = Command::new(
+            tool("postgres")
+                .canonicalize()
+                .unwrap()
+                .with_file_name(program),
+        );
         command.current_dir(self.folder.path());
         // It refuses to run as root.
         if rustix::process::geteuid().is_root() {
@@ -90,7 +128,13 @@ impl Postgres {
     }
 
     pub fn execute(&self, sql: &str) {
-        assert!(self.command("psql").args([&self.url(), "-qc", sql]).status().unwrap().success());
+        assert!(
+            self.command("psql")
+                .args([&self.url(), "-qc", sql])
+                .status()
+                .unwrap()
+                .success()
+        );
     }
 
     pub fn url(&self) -> String {
@@ -112,12 +156,26 @@ impl Postgres {
         command.args(["-D", "data", "-h", "127.0.0.1", "-k", "", "-p", &port]);
         let is_ready = || {
             self.command("pg_isready")
-                .args(["-q", "-h", "127.0.0.1", "-U", "runyard", "-d", "postgres", "-p", &port])
+                .args([
+                    "-q",
+                    "-h",
+                    "127.0.0.1",
+                    "-U",
+                    "runyard",
+                    "-d",
+                    "postgres",
+                    "-p",
+                    &port,
+                ])
                 .status()
                 .unwrap()
                 .success()
         };
-        self.process = Some(spawn_and_wait(&mut command, &self.folder.path().join("log"), is_ready));
+        self.process = Some(spawn_and_wait(
+            &mut command,
+            &self.folder.path().join("log"),
+            is_ready,
+        ));
     }
 }
 
@@ -135,7 +193,11 @@ pub struct Minio {
 
 impl Minio {
     pub fn start() -> Self {
-        let mut minio = Self { port: free_port(), process: None, folder: tempfile::tempdir().unwrap() };
+        let mut minio = Self {
+            port: free_port(),
+            process: None,
+            folder: tempfile::tempdir().unwrap(),
+        };
         fs::create_dir_all(minio.folder.path().join("data/bucket")).unwrap();
         minio.resume();
         minio
@@ -143,7 +205,10 @@ impl Minio {
 
     /// With static keys, so that nothing asks a metadata service for any.
     pub fn url(&self) -> String {
-        let (port, keys) = (self.port, format!("access_key_id=runyard&secret_access_key={PASSWORD}"));
+        let (port, keys) = (
+            self.port,
+            format!("access_key_id=runyard&secret_access_key={PASSWORD}"),
+        );
         format!("s3://bucket/some/prefix?endpoint=http://127.0.0.1:{port}&{keys}")
     }
 
@@ -154,12 +219,26 @@ impl Minio {
     pub fn resume(&mut self) {
         let mut command = Command::new(tool("minio"));
         command
-            .args(["server", "data", "--address", &format!("127.0.0.1:{}", self.port)])
+            .args([
+                "server",
+                "data",
+                "--address",
+                &format!("127.0.0.1:{}", self.port),
+            ])
             .current_dir(self.folder.path());
-        command.env("HOME", self.folder.path()).env("MINIO_UPDATE", "off").env("MINIO_BROWSER", "off");
-        command.env("MINIO_ROOT_USER", "runyard").env("MINIO_ROOT_PASSWORD", PASSWORD);
+        command
+            .env("HOME", self.folder.path())
+            .env("MINIO_UPDATE", "off")
+            .env("MINIO_BROWSER", "off");
+        command
+            .env("MINIO_ROOT_USER", "runyard")
+            .env("MINIO_ROOT_PASSWORD", PASSWORD);
         let is_ready = || http_status(self.port, "/minio/health/cluster") == Some(200);
-        self.process = Some(spawn_and_wait(&mut command, &self.folder.path().join("log"), is_ready));
+        self.process = Some(spawn_and_wait(
+            &mut command,
+            &self.folder.path().join("log"),
+            is_ready,
+        ));
     }
 }
 
@@ -172,8 +251,12 @@ impl Drop for Minio {
 /// `None` if nothing answers.
 pub fn http_status(port: u16, path: &str) -> Option<u16> {
     let (mut stream, mut start) = (TcpStream::connect(("127.0.0.1", port)).ok()?, [0; 12]);
-    stream.set_read_timeout(Some(Duration::from_secs(30))).ok()?;
-    stream.write_all(format!("GET {path} HTTP/1.1\r\nhost: 127.0.0.1:{port}\r\n\r\n").as_bytes()).ok()?;
+    stream
+        .set_read_timeout(Some(Duration::from_secs(30)))
+        .ok()?;
+    stream
+        .write_all(format!("GET {path} HTTP/1.1\r\nhost: 127.0.0.1:{port}\r\n\r\n").as_bytes())
+        .ok()?;
     stream.read_exact(&mut start).ok()?;
     std::str::from_utf8(&start[9..]).ok()?.parse().ok()
 }

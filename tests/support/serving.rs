@@ -21,9 +21,21 @@ pub struct Answer {
 impl Caller {
     pub fn new(url: String, key: String) -> Self {
         runyard_client::tls::install_provider();
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-        let client = reqwest::Client::builder().no_proxy().timeout(crate::WAIT_TIMEOUT).build().unwrap();
-        Self { runtime, client, url, key }
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()
+            .unwrap();
+        let client = reqwest::Client::builder()
+            .no_proxy()
+            .timeout(crate::WAIT_TIMEOUT)
+            .build()
+            .unwrap();
+        Self {
+            runtime,
+            client,
+            url,
+            key,
+        }
     }
 
     pub fn post(&self, body: &str) -> Answer {
@@ -33,12 +45,28 @@ impl Caller {
     /// With an empty `deployment`, the endpoint chooses.
     pub fn post_to(&self, deployment: &str, body: &str) -> Answer {
         const HEADER: &str = "azureml-model-deployment";
-        let request = self.client.post(&self.url).bearer_auth(&self.key).header("content-type", "application/json");
-        let request = if deployment.is_empty() { request } else { request.header(HEADER, deployment) };
+        let request = self
+            .client
+            .post(&self.url)
+            .bearer_auth(&self.key)
+            .header("content-type", "application/json");
+        let request = if deployment.is_empty() {
+            request
+        } else {
+            request.header(HEADER, deployment)
+        };
         self.runtime.block_on(async {
             let answer = request.body(body.to_owned()).send().await.unwrap();
-            let deployment = answer.headers().get(HEADER).map_or("", |it| it.to_str().unwrap()).into();
-            Answer { status: answer.status().as_u16(), deployment, body: answer.text().await.unwrap() }
+            let deployment = answer
+                .headers()
+                .get(HEADER)
+                .map_or("", |it| it.to_str().unwrap())
+                .into();
+            Answer {
+                status: answer.status().as_u16(),
+                deployment,
+                body: answer.text().await.unwrap(),
+            }
         })
     }
 }
@@ -55,23 +83,40 @@ impl Yard {
     /// With `environment: host`, its runs find Azure's inference server, MLflow, JupyterLab and TensorBoard.
     pub fn with_serving_python(self) -> Self {
         let programs = tool("../python-serving/bin").canonicalize().unwrap();
-        self.with_variable("PATH", format!("{}:{}", programs.display(), std::env::var("PATH").unwrap()))
+        self.with_variable(
+            "PATH",
+            format!("{}:{}", programs.display(), std::env::var("PATH").unwrap()),
+        )
     }
 
     pub fn caller(&self, endpoint: &str) -> Caller {
         let ask = |verb: &str, query: &str| {
-            self.ok(&format!("online-endpoint {verb} -n {endpoint} --query {query} -o tsv")).trim().to_owned()
+            self.ok(&format!(
+                "online-endpoint {verb} -n {endpoint} --query {query} -o tsv"
+            ))
+            .trim()
+            .to_owned()
         };
-        Caller::new(ask("show", "scoring_uri"), ask("get-credentials", "primaryKey||accessToken"))
+        Caller::new(
+            ask("show", "scoring_uri"),
+            ask("get-credentials", "primaryKey||accessToken"),
+        )
     }
 
     /// Of the endpoint `web`.
     #[track_caller]
     pub fn wait_for_replicas(&self, deployment: &str, count: usize) -> Vec<String> {
         wait_for(&format!("{count} ready replicas"), || {
-            let all = self.list(&format!("online-deployment show -e web -n {deployment} --query replicas"));
-            let is_settled = all.len() == count && all.iter().all(|replica| replica["state"] == "Ready");
-            is_settled.then(|| all.iter().map(|replica| replica["name"].as_str().unwrap().into()).collect())
+            let all = self.list(&format!(
+                "online-deployment show -e web -n {deployment} --query replicas"
+            ));
+            let is_settled =
+                all.len() == count && all.iter().all(|replica| replica["state"] == "Ready");
+            is_settled.then(|| {
+                all.iter()
+                    .map(|replica| replica["name"].as_str().unwrap().into())
+                    .collect()
+            })
         })
     }
 }

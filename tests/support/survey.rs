@@ -37,13 +37,26 @@ struct Guess<'a> {
 impl Guess<'_> {
     fn message(self, message: &MessageDescriptor, depth: usize) -> Value {
         let is_first_choice = |field: &FieldDescriptor| {
-            let choices = field.containing_oneof().filter(|_| field.name() != "manifest");
-            choices.is_none_or(|it| message.name() != "Content" && it.fields().next().as_ref() == Some(field))
+            let choices = field
+                .containing_oneof()
+                .filter(|_| field.name() != "manifest");
+            choices.is_none_or(|it| {
+                message.name() != "Content" && it.fields().next().as_ref() == Some(field)
+            })
         };
-        let fields = message.fields().filter(|field| !field.is_map() && is_first_choice(field));
+        let fields = message
+            .fields()
+            .filter(|field| !field.is_map() && is_first_choice(field));
         let filled = fields.filter_map(|field| {
             let value = self.value(&field, depth)?;
-            Some((field.name().to_owned(), if field.is_list() { json!([value]) } else { value }))
+            Some((
+                field.name().to_owned(),
+                if field.is_list() {
+                    json!([value])
+                } else {
+                    value
+                },
+            ))
         });
         Value::Object(filled.collect())
     }
@@ -53,7 +66,9 @@ impl Guess<'_> {
             (Kind::Message(inner), _) if depth < 4 => self.message(&inner, depth + 1),
             (Kind::String, "workspace") => self.workspace.into(),
             (Kind::String, "hash" | "hashes" | "manifest") => self.hash.into(),
-            (Kind::String, "name" | "run" | "runs" | "endpoint" | "instance" | "compute") => self.name.into(),
+            (Kind::String, "name" | "run" | "runs" | "endpoint" | "instance" | "compute") => {
+                self.name.into()
+            }
             (Kind::Enum(_), _) => self.number.into(),
             _ => return None,
         })
@@ -62,7 +77,9 @@ impl Guess<'_> {
 
 fn decoded(value: &Value) -> String {
     match value {
-        Value::String(text) => String::from_utf8_lossy(&BASE64_STANDARD.decode(text).unwrap_or_default()).into(),
+        Value::String(text) => {
+            String::from_utf8_lossy(&BASE64_STANDARD.decode(text).unwrap_or_default()).into()
+        }
         Value::Array(items) => items.iter().map(decoded).collect(),
         Value::Object(fields) => fields.values().map(decoded).collect(),
         _ => String::new(),
@@ -71,9 +88,13 @@ fn decoded(value: &Value) -> String {
 
 impl Yard {
     pub fn blob_hashes(&self) -> Vec<String> {
-        let blobs = children(self.path("home/blobs")).filter(|path| path.is_dir()).flat_map(children);
+        let blobs = children(self.path("home/blobs"))
+            .filter(|path| path.is_dir())
+            .flat_map(children);
         let names = blobs.map(|path| path.file_name().unwrap().to_str().unwrap().to_owned());
-        names.filter(|name| runyard_proto::blob::is_hash(name)).collect()
+        names
+            .filter(|name| runyard_proto::blob::is_hash(name))
+            .collect()
     }
 
     /// Every answer to every call, and to every HTTP route that reads. No run of `names` may be live, since following
@@ -82,13 +103,29 @@ impl Yard {
         let hashes = self.blob_hashes();
         let mut requests = Vec::new();
         for service in DescriptorPool::decode(DESCRIPTORS).unwrap().services() {
-            for method in service.methods().filter(|it| !it.is_client_streaming() && it.name() != ENDLESS) {
+            for method in service
+                .methods()
+                .filter(|it| !it.is_client_streaming() && it.name() != ENDLESS)
+            {
                 let path = format!("/ui/call/{}/{}", service.name(), method.name());
                 for workspace in ["vision", "speech"] {
-                    let first = Guess { workspace, name: names[0], hash: &hashes[0], number: 0 };
-                    let by_name = names.iter().flat_map(|name| (0..4).map(|number| Guess { name, number, ..first }));
+                    let first = Guess {
+                        workspace,
+                        name: names[0],
+                        hash: &hashes[0],
+                        number: 0,
+                    };
+                    let by_name = names.iter().flat_map(|name| {
+                        (0..4).map(|number| Guess {
+                            name,
+                            number,
+                            ..first
+                        })
+                    });
                     let guesses = by_name.chain(hashes.iter().map(|hash| Guess { hash, ..first }));
-                    let bodies = guesses.map(|guess| guess.message(&method.input(), 0)).chain([json!({})]);
+                    let bodies = guesses
+                        .map(|guess| guess.message(&method.input(), 0))
+                        .chain([json!({})]);
                     requests.extend(bodies.map(|body| ("POST", path.clone(), body.to_string())));
                 }
             }
@@ -96,14 +133,25 @@ impl Yard {
         for name in names {
             for (method, route) in MLFLOW_ROUTES.map(|route| route.split_once(' ').unwrap()) {
                 let route = route.replace("NAME", name);
-                let paths = ["", "/workspaces/vision", "/workspaces/speech"].map(|it| format!("{it}/api/2.0/{route}"));
+                let paths = ["", "/workspaces/vision", "/workspaces/speech"]
+                    .map(|it| format!("{it}/api/2.0/{route}"));
                 requests.extend(paths.map(|path| (method, path, String::new())));
             }
-            requests.push(("POST", format!("/endpoints/vision/{name}/score"), "{}".into()));
+            requests.push((
+                "POST",
+                format!("/endpoints/vision/{name}/score"),
+                "{}".into(),
+            ));
         }
-        requests.extend(["/metrics", "/readyz", "/join.sh", "/"].map(|path| ("GET", path.into(), String::new())));
+        requests.extend(
+            ["/metrics", "/readyz", "/join.sh", "/"]
+                .map(|path| ("GET", path.into(), String::new())),
+        );
         for hash in &hashes {
-            let form = format!("token={token}&call=Blobs/DownloadBlobs&request={}", json!({"hashes": [hash]}));
+            let form = format!(
+                "token={token}&call=Blobs/DownloadBlobs&request={}",
+                json!({"hashes": [hash]})
+            );
             requests.push(("POST", "/ui/download".into(), form));
         }
         let mut seen = std::collections::HashSet::new();
@@ -118,12 +166,27 @@ impl Yard {
         let mut answers = String::new();
         tokio::runtime::Runtime::new().unwrap().block_on(async {
             for (method, path, body) in requests {
-                let request = client.request(method.parse().unwrap(), format!("http://{address}{path}"));
-                let answer = async { request.bearer_auth(token).body(body).send().await?.bytes().await }.await;
+                let request =
+                    client.request(method.parse().unwrap(), format!("http://{address}{path}"));
+                let answer = async {
+                    request
+                        .bearer_auth(token)
+                        .body(body)
+                        .send()
+                        .await?
+                        .bytes()
+                        .await
+                }
+                .await;
                 // A download that is refused breaks off.
-                assert!(answer.is_ok() || path == "/ui/download", "{path}: {answer:?}");
+                assert!(
+                    answer.is_ok() || path == "/ui/download",
+                    "{path}: {answer:?}"
+                );
                 let answer = String::from_utf8_lossy(&answer.unwrap_or_default()).into_owned();
-                let values = answer.lines().filter_map(|line| serde_json::from_str(line).ok());
+                let values = answer
+                    .lines()
+                    .filter_map(|line| serde_json::from_str(line).ok());
                 let bytes: String = values.map(|value| decoded(&value)).collect();
                 answers += &format!("{path} {answer} {bytes}\n");
             }

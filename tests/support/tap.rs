@@ -18,19 +18,27 @@ impl SocketTap {
 
     /// `route` is misspelt on its way, so that the target does not know it.
     pub fn hiding(own: &Path, target: String, route: Option<&'static str>) -> Self {
-        let (listener, recorded) = (UnixListener::bind(own).unwrap(), Arc::<Mutex<Vec<u8>>>::default());
+        let (listener, recorded) = (
+            UnixListener::bind(own).unwrap(),
+            Arc::<Mutex<Vec<u8>>>::default(),
+        );
         let tap = Self(recorded.clone());
         thread::spawn(move || {
             for near in listener.incoming().flatten() {
                 let (far, recorded) = (UnixStream::connect(&target).unwrap(), recorded.clone());
                 let (mut asking, mut asked) = (near.try_clone().unwrap(), far.try_clone().unwrap());
-                thread::spawn(move || io::copy(&mut &far, &mut &near).and(near.shutdown(Shutdown::Both)));
+                thread::spawn(move || {
+                    io::copy(&mut &far, &mut &near).and(near.shutdown(Shutdown::Both))
+                });
                 thread::spawn(move || {
                     let mut buffer = vec![0; 64 << 10];
                     while let Ok(length @ 1..) = asking.read(&mut buffer) {
                         recorded.lock().unwrap().extend(&buffer[..length]);
-                        let find =
-                            |route: &str| buffer[..length].windows(route.len()).position(|it| it == route.as_bytes());
+                        let find = |route: &str| {
+                            buffer[..length]
+                                .windows(route.len())
+                                .position(|it| it == route.as_bytes())
+                        };
                         if let Some(at) = route.and_then(find) {
                             buffer[at + 1] = b'_';
                         }

@@ -28,7 +28,9 @@ impl Team {
         admin.ok("workspace create -n vision");
         admin.ok("workspace create -n speech");
         let user = |name, role, workspace| {
-            admin.user(name, &format!("--role {role} -w {workspace}")).with_variable("RUNYARD_WORKSPACE", workspace)
+            admin
+                .user(name, &format!("--role {role} -w {workspace}"))
+                .with_variable("RUNYARD_WORKSPACE", workspace)
         };
         Self {
             ana: user("ana", "member", "vision"),
@@ -48,7 +50,10 @@ impl Yard {
 
     /// The result must be called within a runtime.
     pub fn connection_with(&self, token: &str) -> impl Fn() -> Connection + use<> {
-        let target = Target { addresses: vec![format!("http://{}", self.read("home/listen"))], ..Target::default() };
+        let target = Target {
+            addresses: vec![format!("http://{}", self.read("home/listen"))],
+            ..Target::default()
+        };
         let token = token.to_owned();
         move || Connection::new(&target, &token).unwrap()
     }
@@ -64,14 +69,19 @@ impl Yard {
     /// Adds a user, and returns their bare token.
     pub fn token_of(&self, name: &str, flags: &str) -> String {
         self.ok(&format!("user create -n {name} {flags}"));
-        self.ok(&format!("token create --user {name} --query token -o tsv")).trim().into()
+        self.ok(&format!("token create --user {name} --query token -o tsv"))
+            .trim()
+            .into()
     }
 
     /// Adds a user, and returns a home of theirs that is logged in.
     pub fn user(&self, name: &str, flags: &str) -> Yard {
         self.ok(&format!("user create -n {name} {flags}"));
         let own = Yard::new();
-        own.piped("login", &self.ok(&format!("token create --user {name} --query login -o tsv")));
+        own.piped(
+            "login",
+            &self.ok(&format!("token create --user {name} --query login -o tsv")),
+        );
         own
     }
 
@@ -83,7 +93,12 @@ impl Yard {
             .stderr(Stdio::piped())
             .spawn()
             .unwrap();
-        child.stdin.take().unwrap().write_all(input.as_bytes()).unwrap();
+        child
+            .stdin
+            .take()
+            .unwrap()
+            .write_all(input.as_bytes())
+            .unwrap();
         child.wait_with_output().unwrap()
     }
 
@@ -94,14 +109,22 @@ impl Yard {
     }
 
     pub fn write_program(&self, relative: &str, script: &str) {
-        self.write(&format!("{relative}.text"), format!("#!/bin/bash\n{script}"));
+        self.write(
+            &format!("{relative}.text"),
+            format!("#!/bin/bash\n{script}"),
+        );
         super::bed::copy_program(self.path(&format!("{relative}.text")), self.path(relative));
-        std::fs::set_permissions(self.path(relative), std::fs::Permissions::from_mode(0o755)).unwrap();
+        std::fs::set_permissions(self.path(relative), std::fs::Permissions::from_mode(0o755))
+            .unwrap();
     }
 
     /// Its commands and its scheduler find the programs in its `bin` first.
     pub fn with_own_programs(self) -> Self {
-        let path = format!("{}:{}", self.path("bin").display(), std::env::var("PATH").unwrap());
+        let path = format!(
+            "{}:{}",
+            self.path("bin").display(),
+            std::env::var("PATH").unwrap()
+        );
         self.with_variable("PATH", path)
     }
 
@@ -109,11 +132,12 @@ impl Yard {
     pub fn http(&self, token: &str, method: &str, path: &str, body: &str) -> (u16, String) {
         let url = format!("http://{}{path}", self.read("home/listen"));
         let mut curl = Command::new("curl");
-        curl.args(["-s", "--noproxy", "*", "-w", "%{http_code}", &url]).args(if method == "HEAD" {
-            vec!["-I"]
-        } else {
-            vec!["-X", method]
-        });
+        curl.args(["-s", "--noproxy", "*", "-w", "%{http_code}", &url])
+            .args(if method == "HEAD" {
+                vec!["-I"]
+            } else {
+                vec!["-X", method]
+            });
         curl.args((!token.is_empty()).then(|| format!("-Hauthorization: Bearer {token}")))
             .args((!body.is_empty()).then(|| format!("-d{body}")));
         let mut said = super::stdout(&mut curl);

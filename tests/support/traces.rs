@@ -9,7 +9,9 @@ use super::{Yard, processes_with, text, wait_for, wait_until};
 impl Yard {
     pub fn attempt_folders(&self) -> Vec<PathBuf> {
         let nodes = children(self.path("home/nodes")).chain(children(self.path("machines")));
-        nodes.flat_map(|node| children(node.join("attempts"))).collect()
+        nodes
+            .flat_map(|node| children(node.join("attempts")))
+            .collect()
     }
 
     /// Lets every command that has started get past [`super::GATE`].
@@ -23,7 +25,9 @@ impl Yard {
     #[track_caller]
     pub fn open_gate_of(&self, run: &str) {
         wait_until("its gate to open", || {
-            self.output(&format!("job connect-ssh -n {run} -- touch go")).status.success()
+            self.output(&format!("job connect-ssh -n {run} -- touch go"))
+                .status
+                .success()
                 || !self.show(run)["ended_at"].is_null()
         });
     }
@@ -38,43 +42,66 @@ impl Yard {
     }
 
     pub fn agent_pid(&self, node: &str) -> u32 {
-        let is_it =
-            |(_, line): &(u32, String)| line.contains(" agent --dir ") && line.contains(&format!("/nodes/{node} "));
+        let is_it = |(_, line): &(u32, String)| {
+            line.contains(" agent --dir ") && line.contains(&format!("/nodes/{node} "))
+        };
         wait_for("an agent", || self.processes().into_iter().find(is_it)).0
     }
 
     pub fn docker(&self, arguments: &[&str]) -> Command {
         let mut command = Command::new("docker");
-        command.args(arguments).envs(self.variables.get_key_value("DOCKER_HOST"));
+        command
+            .args(arguments)
+            .envs(self.variables.get_key_value("DOCKER_HOST"));
         command
     }
 
     fn label_filter(&self) -> Option<String> {
         let status: Value = serde_json::from_slice(&self.output("server status").stdout).ok()?;
-        Some(format!("--filter=label=runyard.installation={}", status["installation"].as_str()?))
+        Some(format!(
+            "--filter=label=runyard.installation={}",
+            status["installation"].as_str()?
+        ))
     }
 
     /// The ids of this installation's `containers` or `images`. None where no engine answers.
     pub fn owned(&self, kind: &str) -> Vec<String> {
         let list = |filter: String| {
-            self.docker(&[kind.trim_end_matches('s'), "ls", "--all", "--quiet", &filter]).output().ok()
+            self.docker(&[
+                kind.trim_end_matches('s'),
+                "ls",
+                "--all",
+                "--quiet",
+                &filter,
+            ])
+            .output()
+            .ok()
         };
         self.label_filter()
             .and_then(list)
-            .map_or(Vec::new(), |listed| text(&listed.stdout).lines().map(Into::into).collect())
+            .map_or(Vec::new(), |listed| {
+                text(&listed.stdout).lines().map(Into::into).collect()
+            })
     }
 
     #[track_caller]
     pub fn assert_attempts_are_gone(&self) {
-        wait_until("the runs' folders to go", || self.attempt_folders().is_empty());
+        wait_until("the runs' folders to go", || {
+            self.attempt_folders().is_empty()
+        });
     }
 
     /// Checks that finished runs have left nothing, and that stopping leaves no node and no process.
     #[track_caller]
     pub fn assert_nothing_is_left(&self) {
         self.assert_attempts_are_gone();
-        wait_until("the runs' containers to go", || self.owned("containers").is_empty());
-        assert_eq!(fs::read_dir(self.path("home/cache/conda/builds")).map_or(0, Iterator::count), 0);
+        wait_until("the runs' containers to go", || {
+            self.owned("containers").is_empty()
+        });
+        assert_eq!(
+            fs::read_dir(self.path("home/cache/conda/builds")).map_or(0, Iterator::count),
+            0
+        );
         self.remove_images();
         self.ok("server stop");
         assert_eq!(children(self.path("home/cache/pins")).count(), 0);
@@ -90,19 +117,28 @@ impl Yard {
 }
 
 pub fn children(folder: PathBuf) -> impl Iterator<Item = PathBuf> {
-    fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
+    fs::read_dir(folder)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|entry| entry.path())
 }
 
 impl Drop for Yard {
     fn drop(&mut self) {
         if std::thread::panicking() {
             let all = children(self.path("")).chain(children(self.path("home")));
-            for log in all.filter(|path| path.extension().is_some_and(|extension| extension == "log")) {
+            for log in
+                all.filter(|path| path.extension().is_some_and(|extension| extension == "log"))
+            {
                 eprintln!("{}:", log.display());
                 let log = text(&fs::read(log).unwrap_or_default());
                 eprintln!(
                     "{}\n",
-                    log.lines().skip(log.lines().count().saturating_sub(15)).collect::<Vec<_>>().join("\n")
+                    log.lines()
+                        .skip(log.lines().count().saturating_sub(15))
+                        .collect::<Vec<_>>()
+                        .join("\n")
                 );
             }
         }
@@ -117,10 +153,15 @@ impl Drop for Yard {
             // A scheduler whose database has gone releases nothing.
             self.output("server stop --keep-nodes");
             for (pid, _) in self.processes() {
-                let _ = Command::new("kill").args(["-KILL", &pid.to_string()]).output();
+                let _ = Command::new("kill")
+                    .args(["-KILL", &pid.to_string()])
+                    .output();
             }
             for node in children(self.path("home/nodes")) {
-                let _ = self.command("agent --purge --cache-dir home/cache --dir").arg(node).output();
+                let _ = self
+                    .command("agent --purge --cache-dir home/cache --dir")
+                    .arg(node)
+                    .output();
             }
         }
     }

@@ -10,15 +10,30 @@ impl Training {
     /// On `pool`. Returns once it is under way.
     pub fn start(yard: &Yard) -> Self {
         let code = bed::repository().join("tests/fixtures/log_steadily.py");
-        let rest = format!("{}\ncompute: pool\nresources: {{cpu: 1}}\ncode: {}", bed::ON_HOST, code.display());
-        let name = yard.submit(&format!("'{}' log_steadily.py", bed::tool("python-mlflow3").display()), &rest);
+        let rest = format!(
+            "{}\ncompute: pool\nresources: {{cpu: 1}}\ncode: {}",
+            bed::ON_HOST,
+            code.display()
+        );
+        let name = yard.submit(
+            &format!(
+                "'{}' log_steadily.py",
+                bed::tool("python-mlflow3").display()
+            ),
+            &rest,
+        );
         yard.wait_for_log(&name, "\n10\n");
         Self { name }
     }
 
     /// Reads the node's disk, so it needs neither agent nor scheduler. Only a step whose call succeeded is there.
     pub fn wait_for_more_steps(yard: &Yard) {
-        let size = |folder: &std::path::PathBuf| folder.join("control/log").metadata().map_or(0, |log| log.len());
+        let size = |folder: &std::path::PathBuf| {
+            folder
+                .join("control/log")
+                .metadata()
+                .map_or(0, |log| log.len())
+        };
         let length = || yard.attempt_folders().iter().map(size).max().unwrap_or(0);
         let before = length();
         wait_until("the training to go on", || length() > before + 100);
@@ -34,7 +49,13 @@ impl Training {
         let steps = log.lines().count() as u64;
         assert!(log == lines(1..=steps), "{log}");
         let logged = yard.list(&format!("job metrics -n {} --query step[].step", self.name));
-        assert!(logged.iter().map(|step| step.as_u64().unwrap()).eq(1..=steps), "{logged:?}");
+        assert!(
+            logged
+                .iter()
+                .map(|step| step.as_u64().unwrap())
+                .eq(1..=steps),
+            "{logged:?}"
+        );
         log
     }
 }

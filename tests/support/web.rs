@@ -38,12 +38,18 @@ impl Recorder {
         let (status, received) = (recorder.status.clone(), recorder.received.clone());
         std::thread::spawn(move || {
             for stream in listener.incoming().flatten() {
-                let (mut reader, mut head, mut body) = (BufReader::new(&stream), String::new(), String::new());
+                let (mut reader, mut head, mut body) =
+                    (BufReader::new(&stream), String::new(), String::new());
                 while reader.read_line(&mut head).unwrap_or(0) > 2 {}
-                let length = head.lines().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
+                let length = head
+                    .lines()
+                    .find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
                 let _ = reader.take(length.unwrap_or(0)).read_to_string(&mut body);
                 let status = status.load(Relaxed);
-                received.lock().unwrap().push(Received { head, body, status });
+                received
+                    .lock()
+                    .unwrap()
+                    .push(Received { head, body, status });
                 let _ = write!(
                     &stream,
                     "HTTP/1.1 {status} X\r\ncontent-type: text/html\r\ncontent-length: 0\r\nconnection: close\r\n\r\n"
@@ -64,7 +70,10 @@ impl Recorder {
     /// The first event of that kind that it has accepted.
     pub fn wait_for_event(&self, kind: &str) -> serde_json::Value {
         super::wait_for(kind, || {
-            let accepted = self.received().into_iter().filter(|request| request.status == 200);
+            let accepted = self
+                .received()
+                .into_iter()
+                .filter(|request| request.status == 200);
             accepted
                 .map(|request| serde_json::from_str::<serde_json::Value>(&request.body).unwrap())
                 .find(|event| event["event"] == kind)

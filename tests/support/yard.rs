@@ -31,16 +31,31 @@ impl Yard {
 
     /// Whatever the configuration, no test can reach a public registry or another conda channel.
     pub fn with_config(config: &str) -> Self {
-        let root = tempfile::Builder::new().prefix("runyard test ").tempdir().unwrap();
+        let root = tempfile::Builder::new()
+            .prefix("runyard test ")
+            .tempdir()
+            .unwrap();
         let program = env!("CARGO_BIN_EXE_runyard").into();
-        let yard = Self { root, program, variables: BTreeMap::new(), user: None, job_count: AtomicU32::new(0) };
+        let yard = Self {
+            root,
+            program,
+            variables: BTreeMap::new(),
+            user: None,
+            job_count: AtomicU32::new(0),
+        };
         yard.configure(config);
-        yard.with_variable("AWS_EC2_METADATA_DISABLED", "true").with_variable("BROWSER", "true")
+        yard.with_variable("AWS_EC2_METADATA_DISABLED", "true")
+            .with_variable("BROWSER", "true")
     }
 
     pub fn configure(&self, config: &str) {
-        let images = if config.contains("[images]") { "" } else { "[images]" };
-        let fences = format!("{images}\n'mambaorg/*' = 'localhost:1/none'\n[channels]\n'*' = 'conda-forge'");
+        let images = if config.contains("[images]") {
+            ""
+        } else {
+            "[images]"
+        };
+        let fences =
+            format!("{images}\n'mambaorg/*' = 'localhost:1/none'\n[channels]\n'*' = 'conda-forge'");
         self.write("home/config.toml", format!("{config}\n{fences}"));
     }
 
@@ -53,19 +68,26 @@ impl Yard {
     pub fn without_micromamba(self) -> Self {
         let path = std::env::var_os("PATH").unwrap();
         // Its folder may hold other programs that are needed, so that is replaced by links to the rest.
-        let folders = std::env::split_paths(&path).enumerate().map(|(index, folder)| {
-            if !folder.join("micromamba").exists() {
-                return folder;
-            }
-            let rest = self.path(&format!("path-{index}"));
-            fs::create_dir(&rest).unwrap();
-            for entry in fs::read_dir(folder).unwrap().flatten().filter(|entry| entry.file_name() != "micromamba") {
-                std::os::unix::fs::symlink(entry.path(), rest.join(entry.file_name())).unwrap();
-            }
-            rest
-        });
+        let folders = std::env::split_paths(&path)
+            .enumerate()
+            .map(|(index, folder)| {
+                if !folder.join("micromamba").exists() {
+                    return folder;
+                }
+                let rest = self.path(&format!("path-{index}"));
+                fs::create_dir(&rest).unwrap();
+                for entry in fs::read_dir(folder)
+                    .unwrap()
+                    .flatten()
+                    .filter(|entry| entry.file_name() != "micromamba")
+                {
+                    std::os::unix::fs::symlink(entry.path(), rest.join(entry.file_name())).unwrap();
+                }
+                rest
+            });
         let path = std::env::join_paths(folders).unwrap();
-        self.with_variable("PATH", path).with_variable("MAMBA_EXE", "")
+        self.with_variable("PATH", path)
+            .with_variable("MAMBA_EXE", "")
     }
 
     pub fn with_program(mut self, program: PathBuf) -> Self {
@@ -84,7 +106,12 @@ impl Yard {
             let (user, group) = (65534, bed::docker_group());
             bed::copy_program(&self.program, self.path("runyard"));
             fs::set_permissions(self.root.path(), fs::Permissions::from_mode(0o755)).unwrap();
-            stdout(Command::new("chown").arg("-R").arg(format!("{user}:{group}")).arg(self.root.path()));
+            stdout(
+                Command::new("chown")
+                    .arg("-R")
+                    .arg(format!("{user}:{group}"))
+                    .arg(self.root.path()),
+            );
             (self.program, self.user) = (self.path("runyard"), Some((user, group)));
         }
         self
@@ -106,11 +133,21 @@ impl Yard {
     /// `arguments` is split at spaces.
     pub fn command(&self, arguments: &str) -> Command {
         let mut command = Command::new(&self.program);
-        command.args(arguments.split_whitespace()).current_dir(self.root.path()).stdin(Stdio::null());
-        for name in ["RUNYARD_SERVER", "RUNYARD_TOKEN", "PYTHONUNBUFFERED", "RUST_BACKTRACE"] {
+        command
+            .args(arguments.split_whitespace())
+            .current_dir(self.root.path())
+            .stdin(Stdio::null());
+        for name in [
+            "RUNYARD_SERVER",
+            "RUNYARD_TOKEN",
+            "PYTHONUNBUFFERED",
+            "RUST_BACKTRACE",
+        ] {
             command.env_remove(name);
         }
-        command.env("RUNYARD_HOME", self.path("home")).envs(&self.variables);
+        command
+            .env("RUNYARD_HOME", self.path("home"))
+            .envs(&self.variables);
         if let Some((user, group)) = self.user {
             command.uid(user).gid(group).env("HOME", self.root.path());
         }
@@ -152,22 +189,33 @@ impl Yard {
     /// Writes a job file, and returns its name.
     pub fn job(&self, command: &str, rest: &str) -> String {
         let file = format!("job-{}.yml", self.job_count.fetch_add(1, Ordering::Relaxed));
-        self.write(&file, format!("command: {}\n{rest}\n", Value::from(command)));
+        self.write(
+            &file,
+            format!("command: {}\n{rest}\n", Value::from(command)),
+        );
         file
     }
 
     /// Returns the run's name.
     #[track_caller]
     pub fn submit(&self, command: &str, rest: &str) -> String {
-        self.json(&format!("job create -f {}", self.job(command, rest)))["name"].as_str().unwrap().into()
+        self.json(&format!("job create -f {}", self.job(command, rest)))["name"]
+            .as_str()
+            .unwrap()
+            .into()
     }
 
     /// Returns the run once it is final, having checked that the exit status agrees.
     #[track_caller]
     pub fn wait(&self, name: &str) -> Value {
         let output = self.start(&format!("job wait -n {name}")).finish();
-        let run: Value = serde_json::from_slice(&output.stdout).unwrap_or_else(|_| panic!("{}", text(&output.stderr)));
-        assert_eq!(output.status.code(), Some((run["status"] != "Completed").into()), "{run:#}");
+        let run: Value = serde_json::from_slice(&output.stdout)
+            .unwrap_or_else(|_| panic!("{}", text(&output.stderr)));
+        assert_eq!(
+            output.status.code(),
+            Some((run["status"] != "Completed").into()),
+            "{run:#}"
+        );
         run
     }
 
@@ -175,7 +223,13 @@ impl Yard {
     #[track_caller]
     pub fn expect(&self, name: &str, status: &str) -> String {
         let run = self.wait(name);
-        assert_eq!(run["status"], status, "{}\n{}", run["reason"], self.logs(name));
+        assert_eq!(
+            run["status"],
+            status,
+            "{}\n{}",
+            run["reason"],
+            self.logs(name)
+        );
         run["reason"].as_str().unwrap().into()
     }
 
@@ -228,10 +282,16 @@ impl Yard {
     }
 
     pub fn builds(&self) -> Vec<String> {
-        self.list("job list --type build").iter().map(|build| build["name"].as_str().unwrap().into()).collect()
+        self.list("job list --type build")
+            .iter()
+            .map(|build| build["name"].as_str().unwrap().into())
+            .collect()
     }
 
     pub fn file_paths(&self, name: &str) -> Vec<String> {
-        self.list(&format!("job files -n {name}")).iter().map(|file| file["path"].as_str().unwrap().into()).collect()
+        self.list(&format!("job files -n {name}"))
+            .iter()
+            .map(|file| file["path"].as_str().unwrap().into())
+            .collect()
     }
 }

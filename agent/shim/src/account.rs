@@ -10,8 +10,16 @@ use std::{
 use crate::{handoff::Launch, ownership};
 
 pub fn prepare(launch: &Launch) -> io::Result<()> {
-    let [uid, gid, ..] = launch.account[..] else { return Ok(()) };
-    let variable = |wanted| launch.variables.iter().find(|(name, _)| name == wanted).map_or("", |(_, value)| value);
+    let [uid, gid, ..] = launch.account[..] else {
+        return Ok(());
+    };
+    let variable = |wanted| {
+        launch
+            .variables
+            .iter()
+            .find(|(name, _)| name == wanted)
+            .map_or("", |(_, value)| value)
+    };
     let job = Path::new(&launch.reclaim);
     fs::create_dir_all(job.join("home"))?;
     fs::set_permissions(job, fs::Permissions::from_mode(0o755))?;
@@ -22,20 +30,34 @@ pub fn prepare(launch: &Launch) -> io::Result<()> {
     }
     // PyTorch and ssh, among others, fail for a uid that has no name.
     let name = variable("USER").replace([':', '\n'], "_");
-    let _ = add_entry("/etc/passwd", uid, &format!("{name}:x:{uid}:{gid}::{}/home:/bin/sh", job.display()));
+    let _ = add_entry(
+        "/etc/passwd",
+        uid,
+        &format!("{name}:x:{uid}:{gid}::{}/home:/bin/sh", job.display()),
+    );
     let _ = add_entry("/etc/group", gid, &format!("{name}:x:{gid}:"));
     Ok(())
 }
 
 fn add_entry(path: &str, id: u32, line: &str) -> io::Result<()> {
     let known = fs::read_to_string(path).unwrap_or_default();
-    if known.lines().any(|line| line.split(':').nth(2) == Some(&id.to_string())) {
+    if known
+        .lines()
+        .any(|line| line.split(':').nth(2) == Some(&id.to_string()))
+    {
         return Ok(());
     }
-    writeln!(fs::File::options().create(true).append(true).open(path)?, "{line}")
+    writeln!(
+        fs::File::options().create(true).append(true).open(path)?,
+        "{line}"
+    )
 }
 
 pub fn create_folder(path: &Path) -> io::Result<()> {
-    fs::create_dir_all(path)
-        .map_err(|error| io::Error::other(format!("its user cannot create {}: {error}", path.display())))
+    fs::create_dir_all(path).map_err(|error| {
+        io::Error::other(format!(
+            "its user cannot create {}: {error}",
+            path.display()
+        ))
+    })
 }

@@ -28,7 +28,10 @@ struct Visitor(Mutex<UnixStream>);
 
 impl Visitor {
     fn tell(&self, message: &Message) -> io::Result<()> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).write_all(&message.encode())
+        self.0
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .write_all(&message.encode())
     }
 
     fn pass_on(&self, mut from: File, wrap: fn(Vec<u8>) -> Message, is_closing: &AtomicBool) {
@@ -40,7 +43,8 @@ impl Visitor {
                 None if !is_late => {}
                 Some(Ok(length @ 1..)) => {
                     if is_late {
-                        (late_bytes, late_wait) = (late_bytes + length, late_wait + since.elapsed());
+                        (late_bytes, late_wait) =
+                            (late_bytes + length, late_wait + since.elapsed());
                     }
                     if self.tell(&wrap(buffer[..length].into())).is_err() {
                         return;
@@ -65,7 +69,11 @@ pub fn attend() -> io::Result<()> {
         }
     };
     let code = run(connection, &visitor, &script, terminal_type, size).or_else(|error| {
-        visitor.tell(&Message::Errors(format!("cannot start a shell: {error}\r\n").into())).map(|()| 127)
+        visitor
+            .tell(&Message::Errors(
+                format!("cannot start a shell: {error}\r\n").into(),
+            ))
+            .map(|()| 127)
     });
     visitor.tell(&Message::Exit(code?))
 }
@@ -79,7 +87,11 @@ fn run(
 ) -> io::Result<u8> {
     let shell = find_shell(&env::var("PATH").unwrap_or_default())?;
     let mut command = Command::new(&shell);
-    command.env("SHELL", shell).args(if script.is_empty() { vec![] } else { vec!["-c", script] });
+    command.env("SHELL", shell).args(if script.is_empty() {
+        vec![]
+    } else {
+        vec!["-c", script]
+    });
     if let Some(folder) = env::var_os(SHELL_FOLDER) {
         command.current_dir(&folder).env("PWD", folder);
     }
@@ -89,7 +101,11 @@ fn run(
         Some(name) => {
             let (own, theirs) = sys::open_terminal()?;
             sys::resize_terminal(&own, rows, columns);
-            command.env("TERM", name).stdin(theirs.try_clone()?).stdout(theirs.try_clone()?).stderr(theirs);
+            command
+                .env("TERM", name)
+                .stdin(theirs.try_clone()?)
+                .stdout(theirs.try_clone()?)
+                .stderr(theirs);
             (command.spawn()?, Some(own.try_clone()?), [Some(own), None])
         }
         None => with_pipes(&mut command)?,
@@ -99,22 +115,35 @@ fn run(
     let (leader, is_closing) = (child.id(), &AtomicBool::new(false));
     thread::spawn(move || feed(connection, input, has_terminal, leader));
     let status = thread::scope(|scope| {
-        for (output, wrap) in outputs.into_iter().flatten().zip([Message::Output, Message::Errors]) {
+        for (output, wrap) in outputs
+            .into_iter()
+            .flatten()
+            .zip([Message::Output, Message::Errors])
+        {
             scope.spawn(move || visitor.pass_on(output, wrap, is_closing));
         }
         let status = child.wait();
         is_closing.store(has_terminal, Ordering::SeqCst);
         status
     })?;
-    Ok(status.code().unwrap_or(128 + status.signal().unwrap_or_default()) as u8)
+    Ok(status
+        .code()
+        .unwrap_or(128 + status.signal().unwrap_or_default()) as u8)
 }
 
 fn with_pipes(command: &mut Command) -> io::Result<(Child, Option<File>, [Option<File>; 2])> {
     fn file(pipe: Option<impl Into<OwnedFd>>) -> Option<File> {
         pipe.map(|pipe| pipe.into().into())
     }
-    let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
-    let (input, outputs) = (file(child.stdin.take()), [file(child.stdout.take()), file(child.stderr.take())]);
+    let mut child = command
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()?;
+    let (input, outputs) = (
+        file(child.stdin.take()),
+        [file(child.stdout.take()), file(child.stderr.take())],
+    );
     Ok((child, input, outputs))
 }
 
@@ -123,7 +152,9 @@ fn feed(mut connection: UnixStream, mut input: Option<File>, has_terminal: bool,
     while let Ok(message) = Message::read(&mut connection) {
         match (message, &mut input) {
             (Message::Input(bytes), Some(input)) => drop(input.write_all(&bytes)),
-            (Message::Size { rows, columns }, Some(input)) => sys::resize_terminal(input, rows, columns),
+            (Message::Size { rows, columns }, Some(input)) => {
+                sys::resize_terminal(input, rows, columns)
+            }
             (Message::EndOfInput, _) if !has_terminal => input = None,
             _ => {}
         }

@@ -34,13 +34,21 @@ pub fn run_behind_firewall(rules: &Path, command: &[OsString]) -> io::Result<u8>
     if command.is_empty() {
         let line = fs::read(format!("/proc/{}/cmdline", parent_id()))?;
         let line = line.strip_suffix(b"\0").unwrap_or(&line);
-        words = line.split(|byte| *byte == 0).map(|word| OsStr::from_bytes(word).into()).collect();
+        words = line
+            .split(|byte| *byte == 0)
+            .map(|word| OsStr::from_bytes(word).into())
+            .collect();
     }
     seccomp::enforce(Firewall::decode(&fs::read_to_string(rules)?))?;
     let marker = command.is_empty().then_some((BEHIND_FIREWALL, "1"));
-    let status = Command::new(&words[0]).args(&words[1..]).envs(marker).status()?;
+    let status = Command::new(&words[0])
+        .args(&words[1..])
+        .envs(marker)
+        .status()?;
     if let Some(address) = seccomp::last_refused() {
         eprintln!("The step could not connect to {address}: {CLOSED_ADDRESS}.");
     }
-    Ok(status.code().unwrap_or(128 + status.signal().unwrap_or_default()) as u8)
+    Ok(status
+        .code()
+        .unwrap_or(128 + status.signal().unwrap_or_default()) as u8)
 }

@@ -43,29 +43,46 @@ struct Member {
 
 impl<'a> Crew<'a> {
     pub fn start(control: &'a Path, launch: &'a Launch) -> io::Result<Self> {
-        let processes = if launch.processes.is_empty() { vec![Process::default()] } else { launch.processes.clone() };
+        let processes = if launch.processes.is_empty() {
+            vec![Process::default()]
+        } else {
+            launch.processes.clone()
+        };
         let mut crew = Self {
             control,
             launch,
             tracking_port: launch.tracking.then(|| relay::start(control)).transpose()?,
             members: BTreeMap::new(),
             unstarted: processes.into_iter().enumerate().collect(),
-            requests: (!launch.mpi_address.is_empty()).then(|| mpi::listen(launch)).transpose()?,
+            requests: (!launch.mpi_address.is_empty())
+                .then(|| mpi::listen(launch))
+                .transpose()?,
             // Some file systems hold no sockets, and the command matters more.
             visitors: door::open(control).ok(),
             copiers: Vec::new(),
         };
         if crew.requests.is_none() {
             for (place, process) in std::mem::take(&mut crew.unstarted) {
-                let member = Member { log: log_file(place), is_awaited: !process.is_server, caller: None };
+                let member = Member {
+                    log: log_file(place),
+                    is_awaited: !process.is_server,
+                    caller: None,
+                };
                 crew.spawn(&launch.script, &process.variables, member)?;
             }
         } else if !launch.mpi_script.is_empty() {
-            let member = Member { log: MPI_LOG_FILE.into(), is_awaited: true, caller: None };
+            let member = Member {
+                log: MPI_LOG_FILE.into(),
+                is_awaited: true,
+                caller: None,
+            };
             crew.spawn(&launch.mpi_script, &mpi::variables(launch)?, member)?;
         }
         for script in &launch.helpers {
-            crew.prepare(script, &[])?.stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
+            crew.prepare(script, &[])?
+                .stdout(Stdio::null())
+                .stderr(Stdio::null())
+                .spawn()?;
         }
         Ok(crew)
     }
@@ -74,11 +91,21 @@ impl<'a> Crew<'a> {
     pub fn attend_visitors(&self) {
         for mut visitor in self.visitors.iter().flat_map(Receiver::try_iter) {
             let start = || {
-                let mut command = self.prepare(&format!("exec {} attend", command::own_path(self.launch)?), &[])?;
-                command.stdin(OwnedFd::from(visitor.try_clone()?)).stdout(Stdio::null()).stderr(Stdio::null()).spawn()
+                let mut command = self.prepare(
+                    &format!("exec {} attend", command::own_path(self.launch)?),
+                    &[],
+                )?;
+                command
+                    .stdin(OwnedFd::from(visitor.try_clone()?))
+                    .stdout(Stdio::null())
+                    .stderr(Stdio::null())
+                    .spawn()
             };
             if let Err(error) = start() {
-                let said = [Message::Errors(format!("cannot start a shell: {error}\r\n").into()), Message::Exit(127)];
+                let said = [
+                    Message::Errors(format!("cannot start a shell: {error}\r\n").into()),
+                    Message::Exit(127),
+                ];
                 let _ = visitor.write_all(&said.map(|message| message.encode()).concat());
             }
         }
@@ -86,22 +113,42 @@ impl<'a> Crew<'a> {
 
     /// Starts what MPI has asked for meanwhile.
     pub fn serve_requests(&mut self) -> io::Result<()> {
-        while let Some((request, caller)) = self.requests.as_ref().and_then(|requests| requests.try_recv().ok()) {
+        while let Some((request, caller)) = self
+            .requests
+            .as_ref()
+            .and_then(|requests| requests.try_recv().ok())
+        {
             let (launch, caller) = (self.launch, Some(caller));
             match request {
                 Request::Daemon { script } => {
                     self.spawn(
                         &script,
                         &mpi::variables(launch)?,
-                        Member { log: MPI_LOG_FILE.into(), is_awaited: false, caller },
+                        Member {
+                            log: MPI_LOG_FILE.into(),
+                            is_awaited: false,
+                            caller,
+                        },
                     )?;
                 }
                 Request::Process { rank, variables } => {
-                    let asked = self.unstarted.extract_if(.., |_, process| process.rank == rank).next();
-                    let (place, process) =
-                        asked.ok_or_else(|| io::Error::other(format!("MPI put rank {rank} on the wrong node")))?;
-                    let member = Member { log: log_file(place), is_awaited: true, caller };
-                    self.spawn(&launch.script, &[variables, process.variables].concat(), member)?;
+                    let asked = self
+                        .unstarted
+                        .extract_if(.., |_, process| process.rank == rank)
+                        .next();
+                    let (place, process) = asked.ok_or_else(|| {
+                        io::Error::other(format!("MPI put rank {rank} on the wrong node"))
+                    })?;
+                    let member = Member {
+                        log: log_file(place),
+                        is_awaited: true,
+                        caller,
+                    };
+                    self.spawn(
+                        &launch.script,
+                        &[variables, process.variables].concat(),
+                        member,
+                    )?;
                 }
             }
         }
@@ -110,16 +157,31 @@ impl<'a> Crew<'a> {
 
     fn prepare(&self, script: &str, variables: &[(String, String)]) -> io::Result<Command> {
         let mut command = command::prepare(self.control, self.launch, script, variables)?;
-        command.envs(self.tracking_port.map(|port| ("MLFLOW_TRACKING_URI", format!("http://127.0.0.1:{port}"))));
+        command.envs(
+            self.tracking_port
+                .map(|port| ("MLFLOW_TRACKING_URI", format!("http://127.0.0.1:{port}"))),
+        );
         Ok(command)
     }
 
-    fn spawn(&mut self, script: &str, variables: &[(String, String)], member: Member) -> io::Result<()> {
+    fn spawn(
+        &mut self,
+        script: &str,
+        variables: &[(String, String)],
+        member: Member,
+    ) -> io::Result<()> {
         let mut command = self.prepare(script, variables)?;
-        let (copier, pipe) = Copier::start(&self.control.join(&member.log), Mask::new(&self.launch.hidden))?;
+        let (copier, pipe) = Copier::start(
+            &self.control.join(&member.log),
+            Mask::new(&self.launch.hidden),
+        )?;
         self.copiers.push(copier);
         // Otherwise its user could not open /dev/stderr.
-        self.launch.account.first().iter().try_for_each(|uid| std::os::unix::fs::fchown(&pipe, Some(**uid), None))?;
+        self.launch
+            .account
+            .first()
+            .iter()
+            .try_for_each(|uid| std::os::unix::fs::fchown(&pipe, Some(**uid), None))?;
         let pid = command.stdout(pipe.try_clone()?).stderr(pipe).spawn()?.id();
         // Where memory runs out, the kernel should choose the job and not the shim or the agent.
         let _ = std::fs::write(format!("/proc/{pid}/oom_score_adj"), "500");

@@ -28,7 +28,10 @@ pub fn open(control: &Path) -> io::Result<Receiver<UnixStream>> {
     fs::set_permissions(&path, fs::Permissions::from_mode(0o600))?;
     chown(&path, Some(owner.uid()), None)?;
     let (visitors, receiver) = mpsc::channel();
-    serve(move || listener.accept(), move |caller| admit(caller, &visitors));
+    serve(
+        move || listener.accept(),
+        move |caller| admit(caller, &visitors),
+    );
     Ok(receiver)
 }
 

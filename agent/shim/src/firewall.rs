@@ -47,7 +47,10 @@ impl Network {
     /// As in `10.0.0.0/8`, or one address.
     pub fn parse(text: &str) -> Option<Self> {
         let (address, length) = text.split_once('/').unwrap_or((text, "128"));
-        Some(Self { address: address.parse().ok()?, prefix_length: length.parse().ok()? })
+        Some(Self {
+            address: address.parse().ok()?,
+            prefix_length: length.parse().ok()?,
+        })
     }
 
     pub fn contains(self, address: IpAddr) -> bool {
@@ -87,9 +90,12 @@ impl Firewall {
         if !is_local(address) {
             // A framework may reach a peer by another of its addresses, or on a port of its own choice.
             let may_be_own = is_peers || self.peers.iter().any(|peer| peer.port() == port);
-            return may_be_own || !PORTS.contains(&port) || !self.nearby.iter().any(|it| it.contains(address));
+            return may_be_own
+                || !PORTS.contains(&port)
+                || !self.nearby.iter().any(|it| it.contains(address));
         }
-        !is_claimed(&port_claim(port)) && !self.is_of_other_workspace(SocketAddr::new(address, port))
+        !is_claimed(&port_claim(port))
+            && !self.is_of_other_workspace(SocketAddr::new(address, port))
     }
 
     fn is_of_other_workspace(&self, local: SocketAddr) -> bool {
@@ -104,10 +110,21 @@ impl Firewall {
     pub fn encode(&self) -> String {
         let network = |it: &Network| format!("{}/{}", it.address, it.prefix_length);
         let mut words = vec![format!("workspace={}", self.workspace)];
-        words.extend(self.closed.iter().map(|it| format!("closed={}", network(it))));
-        words
-            .extend(self.container_network.iter().map(|(it, gateway)| format!("containers={},{gateway}", network(it))));
-        words.extend(self.nearby.iter().map(|it| format!("nearby={}", network(it))));
+        words.extend(
+            self.closed
+                .iter()
+                .map(|it| format!("closed={}", network(it))),
+        );
+        words.extend(
+            self.container_network
+                .iter()
+                .map(|(it, gateway)| format!("containers={},{gateway}", network(it))),
+        );
+        words.extend(
+            self.nearby
+                .iter()
+                .map(|it| format!("nearby={}", network(it))),
+        );
         words.extend(self.own_ports.iter().map(|port| format!("own={port}")));
         words.extend(self.peers.iter().map(|peer| format!("peer={peer}")));
         words.join(" ")
@@ -138,7 +155,10 @@ fn port_claim(port: u16) -> String {
 }
 
 fn container_claims(cgroup: u64, workspace: &str) -> [String; 2] {
-    [format!("runyard-cgroup-{cgroup}"), format!("runyard-cgroup-{cgroup}-{workspace}")]
+    [
+        format!("runyard-cgroup-{cgroup}"),
+        format!("runyard-cgroup-{cgroup}-{workspace}"),
+    ]
 }
 
 /// For as long as the socket is kept.
@@ -158,18 +178,22 @@ pub fn claim_port(port: u16) -> io::Result<UnixDatagram> {
 
 /// Closes whatever listens in this container, such as Ray or a debugger, to other workspaces.
 pub fn claim_container(workspace: &str) -> Vec<UnixDatagram> {
-    let names = listeners::own_cgroup().into_iter().flat_map(|cgroup| container_claims(cgroup, workspace));
+    let names = listeners::own_cgroup()
+        .into_iter()
+        .flat_map(|cgroup| container_claims(cgroup, workspace));
     names.filter_map(|name| claim(&name).ok()).collect()
 }
 
 /// In doubt, it is.
 fn is_claimed(name: &str) -> bool {
-    let probe = || UnixDatagram::unbound()?.connect_addr(&net::SocketAddr::from_abstract_name(name)?);
+    let probe =
+        || UnixDatagram::unbound()?.connect_addr(&net::SocketAddr::from_abstract_name(name)?);
     !probe().is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
 }
 
 fn is_local(address: IpAddr) -> bool {
-    !UdpSocket::bind((address, 0)).is_err_and(|error| error.kind() == io::ErrorKind::AddrNotAvailable)
+    !UdpSocket::bind((address, 0))
+        .is_err_and(|error| error.kind() == io::ErrorKind::AddrNotAvailable)
 }
 
 #[cfg(test)]
@@ -188,12 +212,35 @@ mod tests {
         for host in ["127.0.0.1", "127.8.9.1", "0.0.0.0", "[::ffff:127.0.0.1]"] {
             let target = format!("{host}:{port}");
             assert!(!allows(&Firewall::default(), &target), "{target}");
-            assert!(allows(&Firewall { own_ports: vec![port], ..Firewall::default() }, &target), "{target}");
+            assert!(
+                allows(
+                    &Firewall {
+                        own_ports: vec![port],
+                        ..Firewall::default()
+                    },
+                    &target
+                ),
+                "{target}"
+            );
         }
         let peer = format!("127.0.0.1:{port}");
-        assert!(allows(&Firewall { peers: vec![peer.parse().unwrap()], ..Firewall::default() }, &peer));
-        assert!(allows(&Firewall::default(), &format!("192.0.2.1:{port}")), "another machine's port of that number");
-        assert!(claim_port(port).unwrap_err().to_string().contains("another run"));
+        assert!(allows(
+            &Firewall {
+                peers: vec![peer.parse().unwrap()],
+                ..Firewall::default()
+            },
+            &peer
+        ));
+        assert!(
+            allows(&Firewall::default(), &format!("192.0.2.1:{port}")),
+            "another machine's port of that number"
+        );
+        assert!(
+            claim_port(port)
+                .unwrap_err()
+                .to_string()
+                .contains("another run")
+        );
         drop(claimed);
         // A process that another test is just starting may still have the socket.
         assert!((0..1_000_000).any(|_| allows(&Firewall::default(), &peer)));
@@ -207,7 +254,12 @@ mod tests {
             ..Firewall::default()
         };
         assert!(!allows(&firewall, "203.0.113.72:20600"));
-        for allowed in ["203.0.113.71:20501", "203.0.113.72:20500", "203.0.113.72:27017", "198.51.100.2:20600"] {
+        for allowed in [
+            "203.0.113.71:20501",
+            "203.0.113.72:20500",
+            "203.0.113.72:27017",
+            "198.51.100.2:20600",
+        ] {
             assert!(allows(&firewall, allowed), "{allowed}");
         }
     }
@@ -215,15 +267,31 @@ mod tests {
     #[test]
     fn closed_networks_and_other_containers_are_refused() {
         let firewall = Firewall {
-            closed: ["192.0.2.0/25", "2001:db8::1"].map(|it| Network::parse(it).unwrap()).into(),
-            container_network: Some((Network::parse("198.51.100.0/24").unwrap(), [198, 51, 100, 1].into())),
+            closed: ["192.0.2.0/25", "2001:db8::1"]
+                .map(|it| Network::parse(it).unwrap())
+                .into(),
+            container_network: Some((
+                Network::parse("198.51.100.0/24").unwrap(),
+                [198, 51, 100, 1].into(),
+            )),
             peers: vec!["192.0.2.9:29500".parse().unwrap()],
             ..Firewall::default()
         };
-        for refused in ["192.0.2.127:80", "[::ffff:192.0.2.1]:80", "[2001:db8::1]:80", "198.51.100.2:80"] {
+        for refused in [
+            "192.0.2.127:80",
+            "[::ffff:192.0.2.1]:80",
+            "[2001:db8::1]:80",
+            "198.51.100.2:80",
+        ] {
             assert!(!allows(&firewall, refused), "{refused}");
         }
-        for allowed in ["192.0.2.128:80", "192.0.2.9:40000", "192.0.2.1:53", "[2001:db8::2]:80", "198.51.100.1:80"] {
+        for allowed in [
+            "192.0.2.128:80",
+            "192.0.2.9:40000",
+            "192.0.2.1:53",
+            "[2001:db8::2]:80",
+            "198.51.100.1:80",
+        ] {
             assert!(allows(&firewall, allowed), "{allowed}");
         }
     }

@@ -105,7 +105,11 @@ pub struct Process {
 
 /// By a process's place in [`Launch::processes`].
 pub fn log_file(place: usize) -> String {
-    if place == 0 { LOG_FILE.into() } else { format!("{LOG_FILE}-{place}") }
+    if place == 0 {
+        LOG_FILE.into()
+    } else {
+        format!("{LOG_FILE}-{place}")
+    }
 }
 
 /// Files that are open for writing, each by its path within [`Launch::watched`].
@@ -122,7 +126,11 @@ pub struct OpenFile {
 impl OpenFiles {
     pub fn encode(&self) -> String {
         encode(self.0.iter().map(|(path, file)| {
-            let key = if file.is_read_write { "read_write" } else { "file" };
+            let key = if file.is_read_write {
+                "read_write"
+            } else {
+                "file"
+            };
             (key, format!("{} {path}", file.inode))
         }))
     }
@@ -130,7 +138,13 @@ impl OpenFiles {
     pub fn decode(text: &str) -> Self {
         let files = decode(text).filter_map(|(key, value)| {
             let (inode, path) = value.split_once(' ')?;
-            Some((path.into(), OpenFile { inode: inode.parse().ok()?, is_read_write: key == "read_write" }))
+            Some((
+                path.into(),
+                OpenFile {
+                    inode: inode.parse().ok()?,
+                    is_read_write: key == "read_write",
+                },
+            ))
         });
         Self(files.collect())
     }
@@ -161,7 +175,10 @@ pub struct Exit {
 }
 
 fn encode(records: impl IntoIterator<Item = (&'static str, String)>) -> String {
-    records.into_iter().map(|(key, value)| format!("{key}={}\0", value.replace('\0', ""))).collect()
+    records
+        .into_iter()
+        .map(|(key, value)| format!("{key}={}\0", value.replace('\0', "")))
+        .collect()
 }
 
 fn decode(text: &str) -> impl Iterator<Item = (&str, &str)> {
@@ -201,15 +218,40 @@ impl Launch {
             ("helper", &self.helpers),
             ("output", &self.outputs),
         ];
-        let lists = lists.into_iter().flat_map(|(key, list)| list.iter().map(move |item| (key, item.clone())));
+        let lists = lists
+            .into_iter()
+            .flat_map(|(key, list)| list.iter().map(move |item| (key, item.clone())));
         let account = self.account.iter().map(|id| ("account", id.to_string()));
         let ports = self.ports.iter().map(|port| ("port", port.to_string()));
-        let variables = self.variables.iter().map(|(name, value)| ("variable", format!("{name}={value}")));
+        let variables = self
+            .variables
+            .iter()
+            .map(|(name, value)| ("variable", format!("{name}={value}")));
         let processes = self.processes.iter().flat_map(|process| {
-            let own = process.variables.iter().map(|(name, value)| ("own_variable", format!("{name}={value}")));
-            [(if process.is_server { "server" } else { "worker" }, process.rank.to_string())].into_iter().chain(own)
+            let own = process
+                .variables
+                .iter()
+                .map(|(name, value)| ("own_variable", format!("{name}={value}")));
+            [(
+                if process.is_server {
+                    "server"
+                } else {
+                    "worker"
+                },
+                process.rank.to_string(),
+            )]
+            .into_iter()
+            .chain(own)
         });
-        encode(single.into_iter().chain(lists).chain(account).chain(ports).chain(variables).chain(processes))
+        encode(
+            single
+                .into_iter()
+                .chain(lists)
+                .chain(account)
+                .chain(ports)
+                .chain(variables)
+                .chain(processes),
+        )
     }
 
     pub fn decode(text: &str) -> Self {
@@ -227,9 +269,11 @@ impl Launch {
                 "helper" => launch.helpers.push(value.into()),
                 "tools" => launch.tools = value.into(),
                 "folder" => launch.folder = value.into(),
-                "variable" => {
-                    launch.variables.extend(value.split_once('=').map(|(name, value)| (name.into(), value.into())))
-                }
+                "variable" => launch.variables.extend(
+                    value
+                        .split_once('=')
+                        .map(|(name, value)| (name.into(), value.into())),
+                ),
                 "prefix" => launch.prefix = value.into(),
                 "python_path" => launch.python_path = value.into(),
                 "grace_seconds" => launch.grace_seconds = value.parse().unwrap_or_default(),
@@ -250,10 +294,16 @@ impl Launch {
                 "mpi_script" => launch.mpi_script = value.into(),
                 "worker" | "server" => {
                     let rank = value.parse().unwrap_or_default();
-                    launch.processes.push(Process { rank, is_server: key == "server", variables: Vec::new() });
+                    launch.processes.push(Process {
+                        rank,
+                        is_server: key == "server",
+                        variables: Vec::new(),
+                    });
                 }
                 "own_variable" => {
-                    if let Some((process, (name, value))) = launch.processes.last_mut().zip(value.split_once('=')) {
+                    if let Some((process, (name, value))) =
+                        launch.processes.last_mut().zip(value.split_once('='))
+                    {
                         process.variables.push((name.into(), value.into()));
                     }
                 }
@@ -270,7 +320,12 @@ impl Exit {
             ("code", self.code.to_string()),
             ("terminated", self.terminated.to_string()),
             ("from_outside", self.from_outside.to_string()),
-            ("memory_kills", self.memory_kills.map(|count| count.to_string()).unwrap_or_default()),
+            (
+                "memory_kills",
+                self.memory_kills
+                    .map(|count| count.to_string())
+                    .unwrap_or_default(),
+            ),
             ("shm_was_full", self.shm_was_full.to_string()),
             ("log_is_cut", self.log_is_cut.to_string()),
             ("log_error", self.log_error.clone()),
@@ -283,7 +338,11 @@ impl Exit {
 
     /// `None` without a code, as in a file that a power cut left empty.
     pub fn decode(text: &str) -> Option<Self> {
-        let value = |wanted: &str| decode(text).find(|(key, _)| *key == wanted).map_or("", |(_, value)| value);
+        let value = |wanted: &str| {
+            decode(text)
+                .find(|(key, _)| *key == wanted)
+                .map_or("", |(_, value)| value)
+        };
         Some(Self {
             code: value("code").parse().ok()?,
             terminated: value("terminated") == "true",
@@ -306,12 +365,31 @@ mod tests {
 
     #[test]
     fn awkward_text_survives_and_an_empty_exit_is_not_a_success() {
-        let variables = vec![("A".into(), "b=c\nd".into()), ("EMPTY".into(), String::new())];
-        let processes = vec![Process::default(), Process { rank: 3, is_server: true, variables: variables.clone() }];
-        let launch =
-            Launch { script: "x=1\necho 'é'".into(), variables, processes, memory_limit: 7, ..Launch::default() };
+        let variables = vec![
+            ("A".into(), "b=c\nd".into()),
+            ("EMPTY".into(), String::new()),
+        ];
+        let processes = vec![
+            Process::default(),
+            Process {
+                rank: 3,
+                is_server: true,
+                variables: variables.clone(),
+            },
+        ];
+        let launch = Launch {
+            script: "x=1\necho 'é'".into(),
+            variables,
+            processes,
+            memory_limit: 7,
+            ..Launch::default()
+        };
         assert_eq!(Launch::decode(&launch.encode()), launch);
-        let exit = Exit { code: 137, memory_kills: Some(1), ..Exit::default() };
+        let exit = Exit {
+            code: 137,
+            memory_kills: Some(1),
+            ..Exit::default()
+        };
         assert_eq!(Exit::decode(&exit.encode()), Some(exit));
         assert_eq!(Exit::decode(""), None);
     }

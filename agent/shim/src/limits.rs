@@ -8,7 +8,9 @@ use crate::{processes, sys};
 /// The returned locks are its claim on them.
 pub fn confine_to_cpus(count: u64, claims: &Path) -> io::Result<Vec<fs::File>> {
     let current = sys::affinity()?;
-    let mut candidates: Vec<_> = (0..1024).filter(|cpu| current[cpu / 64] >> (cpu % 64) & 1 == 1).collect();
+    let mut candidates: Vec<_> = (0..1024)
+        .filter(|cpu| current[cpu / 64] >> (cpu % 64) & 1 == 1)
+        .collect();
     let (mut chosen, mut locks) = (sys::BitSet::default(), Vec::new());
     // A CPU is claimed a second time only when every one has been claimed once.
     for turn in 0.. {
@@ -37,19 +39,27 @@ pub fn confine_to_cpus(count: u64, claims: &Path) -> io::Result<Vec<fs::File>> {
 pub fn enforce_memory(limit: u64) -> Option<u32> {
     let pids = processes::descendants();
     let measure = |file, keys: &[&str]| {
-        pids.iter().map(|pid| (sum_of(&format!("/proc/{pid}/{file}"), keys) * 1024, *pid)).collect()
+        pids.iter()
+            .map(|pid| (sum_of(&format!("/proc/{pid}/{file}"), keys) * 1024, *pid))
+            .collect()
     };
     let exceeds = |sizes: &Vec<(u64, u32)>| sizes.iter().map(|(size, _)| size).sum::<u64>() > limit;
     // The cheap figure counts pages that forked workers share once for each, so the exact one has the last word.
     let sizes = Some(measure("status", &["RssAnon:", "RssShmem:"])).filter(exceeds);
-    let sizes = sizes.map(|_| measure("smaps_rollup", &["Pss_Anon:", "Pss_Shmem:"])).filter(exceeds)?;
+    let sizes = sizes
+        .map(|_| measure("smaps_rollup", &["Pss_Anon:", "Pss_Shmem:"]))
+        .filter(exceeds)?;
     let (_, largest) = sizes.into_iter().max()?;
     sys::send(largest, sys::SIGKILL);
     Some(largest)
 }
 
 fn sum_of(path: &str, keys: &[&str]) -> u64 {
-    keys_in(&String::from_utf8_lossy(&fs::read(path).unwrap_or_default()), keys).sum()
+    keys_in(
+        &String::from_utf8_lossy(&fs::read(path).unwrap_or_default()),
+        keys,
+    )
+    .sum()
 }
 
 fn keys_in(text: &str, keys: &[&str]) -> impl Iterator<Item = u64> {
@@ -62,8 +72,13 @@ fn keys_in(text: &str, keys: &[&str]) -> impl Iterator<Item = u64> {
 
 /// From the container's control group, version 2 or 1. Docker's own flag can miss a kill.
 pub fn kernel_memory_kills() -> Option<u64> {
-    let files = ["/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control"];
-    files.iter().find_map(|file| keys_in(&fs::read_to_string(file).ok()?, &["oom_kill"]).next())
+    let files = [
+        "/sys/fs/cgroup/memory.events",
+        "/sys/fs/cgroup/memory/memory.oom_control",
+    ];
+    files
+        .iter()
+        .find_map(|file| keys_in(&fs::read_to_string(file).ok()?, &["oom_kill"]).next())
 }
 
 pub fn shm_is_full() -> bool {

@@ -13,18 +13,29 @@ use crate::{handoff::Launch, sys};
 
 /// A link that cannot be replaced stays, and the agent reports it.
 pub fn replace_with_copies(launch: &Launch) {
-    let within_reach = [&launch.watched, &launch.inputs].into_iter().filter_map(|it| fs::canonicalize(it).ok());
+    let within_reach = [&launch.watched, &launch.inputs]
+        .into_iter()
+        .filter_map(|it| fs::canonicalize(it).ok());
     let within_reach: Vec<_> = within_reach.collect();
     // Each path comes with the folders that have been copied on the way to it.
-    let mut unvisited: Vec<_> = launch.outputs.iter().map(|tree| (PathBuf::from(tree), Vec::new())).collect();
+    let mut unvisited: Vec<_> = launch
+        .outputs
+        .iter()
+        .map(|tree| (PathBuf::from(tree), Vec::new()))
+        .collect();
     let job = fs::canonicalize(&launch.watched).unwrap_or(PathBuf::from(&launch.watched));
     let mut followed = HashSet::new();
     sys::looking_as(&launch.account, || {
         while let Some((path, mut origins)) = unvisited.pop() {
             if path.is_symlink() {
-                let Ok(target) = fs::canonicalize(&path) else { continue };
+                let Ok(target) = fs::canonicalize(&path) else {
+                    continue;
+                };
                 let is_within_reach = within_reach.iter().any(|folder| target.starts_with(folder));
-                let is_circle = within_reach.iter().chain(&origins).any(|folder| folder.starts_with(&target));
+                let is_circle = within_reach
+                    .iter()
+                    .chain(&origins)
+                    .any(|folder| folder.starts_with(&target));
                 // The agent follows this one, and would then meet the links in there.
                 if target.starts_with(&job) && target.is_dir() && followed.insert(target.clone()) {
                     unvisited.push((target, origins));
@@ -36,7 +47,10 @@ pub fn replace_with_copies(launch: &Launch) {
                 origins.push(target);
             }
             for entry in fs::read_dir(&path).into_iter().flatten().flatten() {
-                if entry.file_type().is_ok_and(|kind| kind.is_dir() || kind.is_symlink()) {
+                if entry
+                    .file_type()
+                    .is_ok_and(|kind| kind.is_dir() || kind.is_symlink())
+                {
                     unvisited.push((entry.path(), origins.clone()));
                 }
             }
@@ -58,7 +72,9 @@ fn copy_tree(from: &Path, to: &Path, top: &Path) -> io::Result<()> {
     let metadata = fs::symlink_metadata(from)?;
     if metadata.is_symlink() {
         let written = fs::read_link(from)?;
-        let leaves_copy = fs::canonicalize(from).ok().filter(|target| !target.starts_with(top));
+        let leaves_copy = fs::canonicalize(from)
+            .ok()
+            .filter(|target| !target.starts_with(top));
         return symlink(leaves_copy.unwrap_or(written), to);
     }
     if metadata.is_dir() {

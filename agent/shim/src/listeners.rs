@@ -73,7 +73,11 @@ pub fn cgroup_at(local: SocketAddr) -> Option<u64> {
         if u16::from_ne_bytes(*kind) == INET_DIAG_CGROUP_ID {
             return Some(u64::from_ne_bytes(*value.first_chunk()?));
         }
-        attributes = attributes.get(usize::from(u16::from_ne_bytes(*size)).max(1).next_multiple_of(4)..)?;
+        attributes = attributes.get(
+            usize::from(u16::from_ne_bytes(*size))
+                .max(1)
+                .next_multiple_of(4)..,
+        )?;
     }
 }
 

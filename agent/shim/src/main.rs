@@ -54,20 +54,33 @@ use crate::{
 fn main() -> ExitCode {
     let arguments: Vec<_> = env::args_os().skip(1).collect();
     let result = match &arguments[..] {
-        [mode, control] if mode == "run" => Signals::block().and_then(|signals| run(control.as_ref(), &signals)),
-        [mode, control] if mode == "pod" => Signals::block().and_then(|signals| pod::serve(control.as_ref(), &signals)),
-        [mode, folder] if mode == "reclaim" => ownership::reclaim(Path::new(folder)).map(|()| 0),
-        [mode, folders @ ..] if mode == "create" => {
-            folders.iter().try_for_each(|it| account::create_folder(it.as_ref())).map(|()| 0)
+        [mode, control] if mode == "run" => {
+            Signals::block().and_then(|signals| run(control.as_ref(), &signals))
         }
+        [mode, control] if mode == "pod" => {
+            Signals::block().and_then(|signals| pod::serve(control.as_ref(), &signals))
+        }
+        [mode, folder] if mode == "reclaim" => ownership::reclaim(Path::new(folder)).map(|()| 0),
+        [mode, folders @ ..] if mode == "create" => folders
+            .iter()
+            .try_for_each(|it| account::create_folder(it.as_ref()))
+            .map(|()| 0),
         [mode, folder, program, arguments @ ..] if mode == "as-owner-of" => {
             let owner = fs::metadata(folder);
-            owner.and_then(|it| Err(Command::new(program).args(arguments).uid(it.uid()).gid(it.gid()).exec()))
+            owner.and_then(|it| {
+                Err(Command::new(program)
+                    .args(arguments)
+                    .uid(it.uid())
+                    .gid(it.gid())
+                    .exec())
+            })
         }
         [mode, step, path, other, detail, account @ ..] if mode == "share" => {
             share::run([step, path, other, detail], account).map(|()| 0)
         }
-        [mode, rules, command @ ..] if mode == "behind" => build_step::run_behind_firewall(rules.as_ref(), command),
+        [mode, rules, command @ ..] if mode == "behind" => {
+            build_step::run_behind_firewall(rules.as_ref(), command)
+        }
         [mode, ticket] if mode == "redeem" => build_step::redeem(Path::new(ticket)).map(|()| 0),
         [mode, arguments @ ..] if mode == "mpi-launch" => mpi::launch_daemon(arguments),
         [mode] if mode == "mpi-process" => mpi::stand_in_for_process(),

@@ -16,10 +16,17 @@ pub struct Mask {
 impl Mask {
     pub fn new<'a>(values: impl IntoIterator<Item = &'a String>) -> Self {
         let mut secrets = Vec::new();
-        for value in values.into_iter().map(|value| value.trim()).filter(|value| !value.is_empty()) {
+        for value in values
+            .into_iter()
+            .map(|value| value.trim())
+            .filter(|value| !value.is_empty())
+        {
             secrets.push(value.as_bytes().to_vec());
             // Messages quote output by the line, and programs indent or escape it.
-            let lines = value.lines().map(str::trim).filter(|line| line.len() >= MIN_LINE_BYTES && *line != value);
+            let lines = value
+                .lines()
+                .map(str::trim)
+                .filter(|line| line.len() >= MIN_LINE_BYTES && *line != value);
             secrets.extend(lines.map(|line| line.as_bytes().to_vec()));
         }
         secrets.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
@@ -27,7 +34,12 @@ impl Mask {
         for secret in &secrets {
             is_first_byte[usize::from(secret[0])] = true;
         }
-        Self { secrets, is_first_byte, held: Vec::new(), covered: 0 }
+        Self {
+            secrets,
+            is_first_byte,
+            held: Vec::new(),
+            covered: 0,
+        }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -46,7 +58,12 @@ impl Mask {
             let start = next + skipped;
             let rest = &bytes[start..];
             next = start + 1;
-            if !is_last && self.secrets.iter().any(|secret| secret.len() > rest.len() && secret.starts_with(rest)) {
+            if !is_last
+                && self
+                    .secrets
+                    .iter()
+                    .any(|secret| secret.len() > rest.len() && secret.starts_with(rest))
+            {
                 end = start;
                 break;
             }
@@ -65,7 +82,9 @@ impl Mask {
     }
 
     fn find_first_byte(&self, bytes: &[u8]) -> Option<usize> {
-        bytes.iter().position(|byte| self.is_first_byte[usize::from(*byte)])
+        bytes
+            .iter()
+            .position(|byte| self.is_first_byte[usize::from(*byte)])
     }
 }
 
@@ -75,7 +94,11 @@ mod tests {
     fn a_secret_is_hidden_wherever_the_output_is_cut() {
         let key = "{\n  \"key\": \"0123456789\"\n}\n";
         let cases: [(&[&str], &str, &str); 5] = [
-            (&["hunter2", "hunter22"], "a hunter2 hunt hunter22 hun", "a **** hunt **** hun"),
+            (
+                &["hunter2", "hunter22"],
+                "a hunter2 hunt hunter22 hun",
+                "a **** hunt **** hun",
+            ),
             (&["abcdef", "defghi"], "abcdefghi abcdefg", "**** ****g"),
             (&["aab"], "aaabaab", "a********"),
             (&[key], "{\n  \"key\": \"0123456789\"\n}\n{}", "****\n{}"),
@@ -85,9 +108,17 @@ mod tests {
             let secrets: Vec<_> = secrets.iter().map(ToString::to_string).collect();
             for size in 1..=output.len() {
                 let mut mask = super::Mask::new(&secrets);
-                let mut shown: Vec<_> = output.as_bytes().chunks(size).flat_map(|it| mask.pass(it, false)).collect();
+                let mut shown: Vec<_> = output
+                    .as_bytes()
+                    .chunks(size)
+                    .flat_map(|it| mask.pass(it, false))
+                    .collect();
                 shown.extend(mask.pass(&[], true));
-                assert_eq!(String::from_utf8(shown).unwrap(), expected, "in pieces of {size}");
+                assert_eq!(
+                    String::from_utf8(shown).unwrap(),
+                    expected,
+                    "in pieces of {size}"
+                );
             }
         }
     }

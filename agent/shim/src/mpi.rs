@@ -29,8 +29,13 @@ const LONGEST_REQUEST: u64 = 1 << 20;
 const PREFIXES: [&str; 4] = ["OMPI_", "PMIX_", "PRTE_", "OPAL_"];
 
 pub enum Request {
-    Daemon { script: String },
-    Process { rank: u32, variables: Vec<(String, String)> },
+    Daemon {
+        script: String,
+    },
+    Process {
+        rank: u32,
+        variables: Vec<(String, String)>,
+    },
 }
 
 /// What everything that MPI starts needs, to call the shim.
@@ -49,10 +54,16 @@ pub fn variables(launch: &Launch) -> io::Result<Vec<(String, String)>> {
 
 /// Each request comes with the connection that waits for its exit code, and with a SIGCHLD to wake the shim.
 pub fn listen(launch: &Launch) -> io::Result<Receiver<(Request, TcpStream)>> {
-    let (listener, key, (sender, receiver)) =
-        (TcpListener::bind(&launch.mpi_address)?, launch.mpi_key.clone(), mpsc::channel());
+    let (listener, key, (sender, receiver)) = (
+        TcpListener::bind(&launch.mpi_address)?,
+        launch.mpi_key.clone(),
+        mpsc::channel(),
+    );
     let take = move |stream: TcpStream| {
-        sender.send((read_request(&stream, &key)?, stream)).ok().map(|()| sys::send(std::process::id(), sys::SIGCHLD))
+        sender
+            .send((read_request(&stream, &key)?, stream))
+            .ok()
+            .map(|()| sys::send(std::process::id(), sys::SIGCHLD))
     };
     serve(move || listener.accept(), take);
     Ok(receiver)
@@ -61,34 +72,68 @@ pub fn listen(launch: &Launch) -> io::Result<Receiver<(Request, TcpStream)>> {
 fn read_request(stream: &TcpStream, key: &str) -> Option<Request> {
     let mut text = String::new();
     stream.set_read_timeout(Some(READ_TIMEOUT)).ok()?;
-    stream.take(LONGEST_REQUEST).read_to_string(&mut text).ok()?;
+    stream
+        .take(LONGEST_REQUEST)
+        .read_to_string(&mut text)
+        .ok()?;
     let mut fields = text.split('\0');
     let shown = fields.next()?;
     // Every byte is compared, so that the time tells nothing.
-    let differences = shown.bytes().zip(key.bytes()).fold(0, |all, (a, b)| all | (a ^ b));
-    match fields.next().filter(|_| differences == 0 && shown.len() == key.len() && !key.is_empty())? {
-        "daemon" => Some(Request::Daemon { script: fields.next()?.into() }),
+    let differences = shown
+        .bytes()
+        .zip(key.bytes())
+        .fold(0, |all, (a, b)| all | (a ^ b));
+    match fields
+        .next()
+        .filter(|_| differences == 0 && shown.len() == key.len() && !key.is_empty())?
+    {
+        "daemon" => Some(Request::Daemon {
+            script: fields.next()?.into(),
+        }),
         rank => {
-            let variables =
-                fields.filter_map(|field| field.split_once('=')).map(|(name, value)| (name.into(), value.into()));
-            Some(Request::Process { rank: rank.parse().ok()?, variables: variables.collect() })
+            let variables = fields
+                .filter_map(|field| field.split_once('='))
+                .map(|(name, value)| (name.into(), value.into()));
+            Some(Request::Process {
+                rank: rank.parse().ok()?,
+                variables: variables.collect(),
+            })
         }
     }
 }
 
 /// As ssh would be called. A host's name ends in its node's rank.
 pub fn launch_daemon(arguments: &[OsString]) -> io::Result<u8> {
-    let mut words = arguments.iter().map(|word| word.to_string_lossy()).skip_while(|word| word.starts_with('-'));
-    let (host, peers) = (words.next().unwrap_or_default(), variable("RUNYARD_MPI_PEERS")?);
-    let address = host.rsplit('-').next().and_then(|rank| peers.split(',').nth(rank.parse().ok()?));
-    let address = address.ok_or_else(|| io::Error::other(format!("{host} is none of the job's nodes")))?;
-    call(address, vec!["daemon".into(), words.collect::<Vec<_>>().join(" ")])
+    let mut words = arguments
+        .iter()
+        .map(|word| word.to_string_lossy())
+        .skip_while(|word| word.starts_with('-'));
+    let (host, peers) = (
+        words.next().unwrap_or_default(),
+        variable("RUNYARD_MPI_PEERS")?,
+    );
+    let address = host
+        .rsplit('-')
+        .next()
+        .and_then(|rank| peers.split(',').nth(rank.parse().ok()?));
+    let address =
+        address.ok_or_else(|| io::Error::other(format!("{host} is none of the job's nodes")))?;
+    call(
+        address,
+        vec!["daemon".into(), words.collect::<Vec<_>>().join(" ")],
+    )
 }
 
 pub fn stand_in_for_process() -> io::Result<u8> {
     let all = env::vars_os().map(|(name, value)| format!("{}={}", name.display(), value.display()));
     let of_mpi = all.filter(|variable| PREFIXES.iter().any(|prefix| variable.starts_with(prefix)));
-    call(&variable("RUNYARD_MPI_ADDRESS")?, [variable("OMPI_COMM_WORLD_RANK")?].into_iter().chain(of_mpi).collect())
+    call(
+        &variable("RUNYARD_MPI_ADDRESS")?,
+        [variable("OMPI_COMM_WORLD_RANK")?]
+            .into_iter()
+            .chain(of_mpi)
+            .collect(),
+    )
 }
 
 fn variable(name: &str) -> io::Result<String> {
@@ -100,15 +145,21 @@ fn call(address: &str, fields: Vec<String>) -> io::Result<u8> {
     let mut stream = loop {
         match TcpStream::connect(address) {
             Ok(stream) => break stream,
-            Err(error) if error.kind() == io::ErrorKind::ConnectionRefused && began.elapsed() < PATIENCE => {}
+            Err(error)
+                if error.kind() == io::ErrorKind::ConnectionRefused
+                    && began.elapsed() < PATIENCE => {}
             Err(error) => {
-                let remedy = "nodes must reach each other's ports; see the compute's `network_interface`";
-                return Err(io::Error::other(format!("cannot reach {address}: {error}; {remedy}")));
+                let remedy =
+                    "nodes must reach each other's ports; see the compute's `network_interface`";
+                return Err(io::Error::other(format!(
+                    "cannot reach {address}: {error}; {remedy}"
+                )));
             }
         }
         thread::sleep(RETRY_PAUSE);
     };
-    stream.write_all(format!("{}\0{}", variable("RUNYARD_MPI_KEY")?, fields.join("\0")).as_bytes())?;
+    stream
+        .write_all(format!("{}\0{}", variable("RUNYARD_MPI_KEY")?, fields.join("\0")).as_bytes())?;
     stream.shutdown(Shutdown::Write)?;
     let mut code = [0];
     stream

@@ -43,8 +43,12 @@ impl Copier {
             let mut buffer = vec![0; 64 << 10];
             loop {
                 match reader.read(&mut buffer) {
-                    Ok(length @ 1..) if mask.is_empty() => write_patiently(&mut file, &buffer[..length]),
-                    Ok(length @ 1..) => write_patiently(&mut file, &mask.pass(&buffer[..length], false)),
+                    Ok(length @ 1..) if mask.is_empty() => {
+                        write_patiently(&mut file, &buffer[..length])
+                    }
+                    Ok(length @ 1..) => {
+                        write_patiently(&mut file, &mask.pass(&buffer[..length], false))
+                    }
                     Err(error) if error.kind() == ErrorKind::Interrupted => {}
                     Ok(0) | Err(_) => return write_patiently(&mut file, &mask.pass(&[], true)),
                 }
@@ -72,7 +76,12 @@ impl Copier {
 fn write_patiently(file: &mut File, mut data: &[u8]) {
     while !data.is_empty() && WRITE_ERROR.get().is_none() {
         let written = file.write(data);
-        let is_full = |error: &io::Error| matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded);
+        let is_full = |error: &io::Error| {
+            matches!(
+                error.kind(),
+                ErrorKind::StorageFull | ErrorKind::QuotaExceeded
+            )
+        };
         DISK_IS_FULL.store(written.as_ref().is_err_and(is_full), Ordering::Relaxed);
         match written {
             Ok(written @ 1..) => data = &data[written..],

@@ -43,9 +43,14 @@ fn stand_in_for_agent(control: PathBuf) {
     let mut next_sample = Instant::now();
     while !control.join(STOP_FILE).exists() {
         if next_sample <= Instant::now() {
-            let usage = Usage::of(processes::descendants().into_iter().chain([std::process::id()]));
+            let usage = Usage::of(
+                processes::descendants()
+                    .into_iter()
+                    .chain([std::process::id()]),
+            );
             let partial = control.join("usage.partial");
-            let _ = fs::write(&partial, usage.encode()).and_then(|()| fs::rename(partial, control.join(USAGE_FILE)));
+            let _ = fs::write(&partial, usage.encode())
+                .and_then(|()| fs::rename(partial, control.join(USAGE_FILE)));
             next_sample = Instant::now() + USAGE_INTERVAL;
         }
         thread::sleep(STOP_LOOK);

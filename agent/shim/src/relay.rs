@@ -19,7 +19,10 @@ pub fn start(control: &Path) -> io::Result<u16> {
     let control = File::open(control)?;
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
     let port = listener.local_addr()?.port();
-    serve(move || listener.accept(), move |client| relay(client, &control));
+    serve(
+        move || listener.accept(),
+        move |client| relay(client, &control),
+    );
     Ok(port)
 }
 

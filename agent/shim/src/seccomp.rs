@@ -98,16 +98,23 @@ pub fn enforce(firewall: Firewall) -> io::Result<()> {
         ))
     };
     // The shim could not read where the command connects to.
-    if fs::read("/proc/sys/kernel/yama/ptrace_scope").is_ok_and(|scope| matches!(scope[..], [b'2' | b'3', ..])) {
+    if fs::read("/proc/sys/kernel/yama/ptrace_scope")
+        .is_ok_and(|scope| matches!(scope[..], [b'2' | b'3', ..]))
+    {
         return Err(unable("its kernel.yama.ptrace_scope is above 1"));
     }
     let (sender, receiver) = mpsc::channel();
     // First, so that the filter does not apply to it.
-    thread::spawn(move || receiver.recv().map(|listener| answer_all(&listener, &firewall)));
+    thread::spawn(move || {
+        receiver
+            .recv()
+            .map(|listener| answer_all(&listener, &firewall))
+    });
     sys::forbid_new_privileges()?;
     let flags = FLAG_NEW_LISTENER | FLAG_SPEC_ALLOW;
     let listener = install(flags | FLAG_WAIT_KILLABLE).or_else(|_| install(flags));
-    let listener = listener.map_err(|error| unable(&format!("that takes Linux 5.5 or later ({error})")))?;
+    let listener =
+        listener.map_err(|error| unable(&format!("that takes Linux 5.5 or later ({error})")))?;
     sender.send(listener).map_err(io::Error::other)
 }
 
@@ -131,7 +138,10 @@ fn install(flags: c_ulong) -> io::Result<OwnedFd> {
         Instruction(RETURN, 0, 0, ASK),
         Instruction(RETURN, 0, 0, ALLOW),
     ];
-    let program = Program { length: instructions.len() as u16, instructions: instructions.as_ptr() };
+    let program = Program {
+        length: instructions.len() as u16,
+        instructions: instructions.as_ptr(),
+    };
     // SAFETY: the program has the layout of `sock_fprog`, and the kernel copies it.
     let listener = unsafe { syscall(arch::SECCOMP, SET_MODE_FILTER, flags, &raw const program) };
     if listener < 0 {
@@ -154,12 +164,25 @@ fn answer_all(listener: &OwnedFd, firewall: &Firewall) {
         if !is_allowed && let Ok(mut last) = LAST_REFUSED.lock() {
             *last = refused;
         }
-        let (error, flags) = if is_allowed { (0, CONTINUE) } else { (-EACCES, 0) };
-        let answer = Answer { id: question.id, value: 0, error, flags };
+        let (error, flags) = if is_allowed {
+            (0, CONTINUE)
+        } else {
+            (-EACCES, 0)
+        };
+        let answer = Answer {
+            id: question.id,
+            value: 0,
+            error,
+            flags,
+        };
         // SAFETY: it has the layout that the request names.
         if unsafe { ioctl(listener.as_raw_fd(), SEND, &raw const answer) } < 0 && is_allowed {
             // Before Linux 5.5 a call cannot be let through, and without an answer it would hang.
-            let refusal = Answer { error: -EACCES, flags: 0, ..answer };
+            let refusal = Answer {
+                error: -EACCES,
+                flags: 0,
+                ..answer
+            };
             // SAFETY: as above.
             unsafe { ioctl(listener.as_raw_fd(), SEND, &raw const refusal) };
         }
@@ -180,5 +203,8 @@ fn target_of(question: &Question) -> Option<SocketAddr> {
         AF_INET6 => IpAddr::from(*bytes[8..].first_chunk::<16>()?),
         _ => return None,
     };
-    Some(SocketAddr::new(address, u16::from_be_bytes([bytes[2], bytes[3]])))
+    Some(SocketAddr::new(
+        address,
+        u16::from_be_bytes([bytes[2], bytes[3]]),
+    ))
 }

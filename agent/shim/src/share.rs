@@ -14,7 +14,10 @@ use crate::sys;
 /// With an empty `account`, as whoever the shim is.
 pub fn run(arguments: [&OsString; 4], account: &[OsString]) -> io::Result<()> {
     if !account.is_empty() {
-        let account: Result<Vec<u32>, _> = account.iter().map(|id| id.to_string_lossy().parse()).collect();
+        let account: Result<Vec<u32>, _> = account
+            .iter()
+            .map(|id| id.to_string_lossy().parse())
+            .collect();
         let mut again = Command::new(env::current_exe()?);
         again.arg("share").args(arguments);
         sys::run_as(&mut again, &account.map_err(io::Error::other)?);
@@ -25,19 +28,34 @@ pub fn run(arguments: [&OsString; 4], account: &[OsString]) -> io::Result<()> {
     match step.to_str() {
         Some("reach") => require_within(path, other),
         Some("create") => {
-            require_within(path.ancestors().find(|it| it.symlink_metadata().is_ok()).unwrap_or(other), other)?;
+            require_within(
+                path.ancestors()
+                    .find(|it| it.symlink_metadata().is_ok())
+                    .unwrap_or(other),
+                other,
+            )?;
             fs::create_dir_all(path)
         }
         Some("move") => fs::rename(path, other),
-        Some("set-aside") => set_aside(path, other, detail.to_string_lossy().parse().map_err(io::Error::other)?),
+        Some("set-aside") => set_aside(
+            path,
+            other,
+            detail.to_string_lossy().parse().map_err(io::Error::other)?,
+        ),
         Some("put-back") => put_back(path, other, Path::new(detail)),
         Some("drop-replaced") => drop_replaced(path, other),
-        _ => Err(io::Error::other("the step is reach, create, move, set-aside, put-back or drop-replaced")),
+        _ => Err(io::Error::other(
+            "the step is reach, create, move, set-aside, put-back or drop-replaced",
+        )),
     }
 }
 
 fn require_within(path: &Path, root: &Path) -> io::Result<()> {
-    if path.canonicalize()?.starts_with(root) { Ok(()) } else { Err(io::Error::other("a link leads out")) }
+    if path.canonicalize()?.starts_with(root) {
+        Ok(())
+    } else {
+        Err(io::Error::other("a link leads out"))
+    }
 }
 
 /// Whatever at `path` has not changed since `until`, in nanoseconds, goes to the same place below `aside`.
@@ -75,7 +93,9 @@ fn put_back(path: &Path, aside: &Path, failed: &Path) -> io::Result<()> {
 
 /// After a success: deletes each file below `aside` that the result at `path` has a new version of.
 fn drop_replaced(path: &Path, aside: &Path) -> io::Result<()> {
-    let Ok(new) = fs::symlink_metadata(path) else { return Ok(()) };
+    let Ok(new) = fs::symlink_metadata(path) else {
+        return Ok(());
+    };
     let old = fs::symlink_metadata(aside)?;
     if old.is_dir() && new.is_dir() {
         for entry in fs::read_dir(aside)?.collect::<io::Result<Vec<_>>>()? {

@@ -19,7 +19,9 @@ pub fn serve<Stream: Send, Peer, Outcome>(
         let answer = &answer;
         thread::scope(|scope| {
             loop {
-                let start = |(stream, _)| thread::Builder::new().spawn_scoped(scope, move || drop(answer(stream)));
+                let start = |(stream, _)| {
+                    thread::Builder::new().spawn_scoped(scope, move || drop(answer(stream)))
+                };
                 if accept().and_then(start).is_err() {
                     thread::sleep(RETRY_PAUSE);
                 }

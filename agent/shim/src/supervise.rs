@@ -29,24 +29,34 @@ pub fn run(control: &Path, launch: &Launch, signals: &Signals) -> io::Result<Exi
     sys::become_subreaper()?;
     let confine = || limits::confine_to_cpus(launch.cpu_count, Path::new(&launch.cpu_claims));
     let _cpu_claims = (launch.cpu_count > 0).then(confine).transpose()?;
-    let _port_claims = launch.ports.iter().map(|port| firewall::claim_port(*port)).collect::<io::Result<Vec<_>>>()?;
-    let _container_claims = (!launch.workspace.is_empty()).then(|| firewall::claim_container(&launch.workspace));
+    let _port_claims = launch
+        .ports
+        .iter()
+        .map(|port| firewall::claim_port(*port))
+        .collect::<io::Result<Vec<_>>>()?;
+    let _container_claims =
+        (!launch.workspace.is_empty()).then(|| firewall::claim_container(&launch.workspace));
     if !launch.firewall.is_empty() {
         seccomp::enforce(Firewall::decode(&launch.firewall))?;
     }
     account::prepare(launch)?;
-    let mut crew = Crew::start(control, launch).inspect_err(|_| processes::signal_all(&[SIGKILL]))?;
+    let mut crew =
+        Crew::start(control, launch).inspect_err(|_| processes::signal_all(&[SIGKILL]))?;
     let mut exit = wait_for_all(control, &mut crew, launch, signals);
     let _ = fs::remove_file(control.join(RESERVE_FILE));
     let mut is_stopped = exit.terminated;
     for copier in crew.copiers {
         exit.log_is_cut |= copier.finish(|| {
-            is_stopped |= signals.wait(Duration::ZERO).is_some_and(|signal| signal != SIGCHLD);
+            is_stopped |= signals
+                .wait(Duration::ZERO)
+                .is_some_and(|signal| signal != SIGCHLD);
             is_stopped
         });
     }
     exit.log_error = output::write_error().unwrap_or_default().into();
-    exit.refused_address = seccomp::last_refused().map(|address| address.to_string()).unwrap_or_default();
+    exit.refused_address = seccomp::last_refused()
+        .map(|address| address.to_string())
+        .unwrap_or_default();
     Ok(exit)
 }
 
@@ -61,21 +71,35 @@ struct Ending {
 
 impl Ending {
     fn cutting_short(launch: &Launch) -> Self {
-        Self { is_cut_short: true, ..Self::after(Duration::ZERO, Duration::from_secs(launch.grace_seconds)) }
+        Self {
+            is_cut_short: true,
+            ..Self::after(Duration::ZERO, Duration::from_secs(launch.grace_seconds))
+        }
     }
 
     /// The delay lets a shell whose child was killed say so.
     fn after_memory_kill(launch: &Launch) -> Self {
-        Self { is_cut_short: true, ..Self::after(LINGER, Duration::from_secs(launch.grace_seconds)) }
+        Self {
+            is_cut_short: true,
+            ..Self::after(LINGER, Duration::from_secs(launch.grace_seconds))
+        }
     }
 
     fn of_leftovers(launch: &Launch) -> Self {
-        Self::after(LINGER, Duration::from_secs(launch.grace_seconds).min(LONGEST_LEFTOVER_GRACE))
+        Self::after(
+            LINGER,
+            Duration::from_secs(launch.grace_seconds).min(LONGEST_LEFTOVER_GRACE),
+        )
     }
 
     fn after(delay: Duration, grace: Duration) -> Self {
         let term_at = Instant::now() + delay;
-        Self { term_at: Some(term_at), kill_at: term_at + grace, is_cut_short: false, unfinished: OpenFiles::default() }
+        Self {
+            term_at: Some(term_at),
+            kill_at: term_at + grace,
+            is_cut_short: false,
+            unfinished: OpenFiles::default(),
+        }
     }
 
     fn go_on(&mut self, now: Instant, control: &Path, launch: &Launch) {
@@ -99,7 +123,11 @@ fn wait_for_all(control: &Path, crew: &mut Crew, launch: &Launch, signals: &Sign
     let (mut exit, mut ending, mut is_serving) = (Exit::default(), None, false);
     let mut next_watch = Instant::now() + WATCH_INTERVAL;
     let mut killed_for_memory = BTreeSet::new();
-    let earlier_kills = if launch.contained { limits::kernel_memory_kills().unwrap_or(0) } else { 0 };
+    let earlier_kills = if launch.contained {
+        limits::kernel_memory_kills().unwrap_or(0)
+    } else {
+        0
+    };
     let memory_kills = |own: &BTreeSet<u32>| {
         if launch.contained {
             limits::kernel_memory_kills().map(|kills| kills.saturating_sub(earlier_kills))
@@ -134,9 +162,16 @@ fn wait_for_all(control: &Path, crew: &mut Crew, launch: &Launch, signals: &Sign
             Reaped::NoneLeft if ending.is_some() => break,
             Reaped::NoneLeft | Reaped::NoneEnded => {}
         }
-        if let Some(signal) = signals.wait(WATCH_INTERVAL).filter(|signal| *signal != SIGCHLD && ending.is_none()) {
+        if let Some(signal) = signals
+            .wait(WATCH_INTERVAL)
+            .filter(|signal| *signal != SIGCHLD && ending.is_none())
+        {
             (exit.terminated, exit.from_outside) = (!is_serving, signal != SIGINT);
-            ending = Some(if is_serving { Ending::of_leftovers(launch) } else { Ending::cutting_short(launch) });
+            ending = Some(if is_serving {
+                Ending::of_leftovers(launch)
+            } else {
+                Ending::cutting_short(launch)
+            });
         }
         if let Some(Err(error)) = ending.is_none().then(|| crew.serve_requests()) {
             (exit.start_error, ending) = (error.to_string(), Some(Ending::cutting_short(launch)));
@@ -145,14 +180,19 @@ fn wait_for_all(control: &Path, crew: &mut Crew, launch: &Launch, signals: &Sign
             crew.attend_visitors();
         }
         let now = Instant::now();
-        ending.iter_mut().for_each(|ending| ending.go_on(now, control, launch));
+        ending
+            .iter_mut()
+            .for_each(|ending| ending.go_on(now, control, launch));
         if next_watch <= now {
             writers::answer_if_asked(control, launch);
             exit.shm_was_full |= launch.contained && limits::shm_is_full();
             if launch.memory_limit > 0 {
                 killed_for_memory.extend(limits::enforce_memory(launch.memory_limit));
             }
-            if ending.is_none() && launch.ends_on_memory_kill && memory_kills(&killed_for_memory) > Some(0) {
+            if ending.is_none()
+                && launch.ends_on_memory_kill
+                && memory_kills(&killed_for_memory) > Some(0)
+            {
                 note_failure(&mut exit);
                 ending = Some(Ending::after_memory_kill(launch));
             }

@@ -64,12 +64,20 @@ unsafe extern "C" {
 }
 
 fn checked(result: c_int) -> io::Result<()> {
-    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+    if result < 0 {
+        Err(io::Error::last_os_error())
+    } else {
+        Ok(())
+    }
 }
 
 /// Returns whether reading would not block.
 pub fn wait_for_input(file: &File, limit: Duration) -> bool {
-    let mut watched = PollFile { file: file.as_raw_fd(), wanted: POLLIN, happened: 0 };
+    let mut watched = PollFile {
+        file: file.as_raw_fd(),
+        wanted: POLLIN,
+        happened: 0,
+    };
     // SAFETY: it gets one whole pollfd.
     unsafe { poll(&mut watched, 1, limit.as_millis() as c_int) != 0 }
 }
@@ -95,10 +103,15 @@ impl Signals {
     /// Must come before any thread is started.
     pub fn block() -> io::Result<Self> {
         let mut set = BitSet::default();
-        set[0] = [SIGHUP, SIGINT, SIGTERM, SIGCHLD].iter().map(|signal| 1 << (signal - 1)).sum();
+        set[0] = [SIGHUP, SIGINT, SIGTERM, SIGCHLD]
+            .iter()
+            .map(|signal| 1 << (signal - 1))
+            .sum();
         // SAFETY: `set` is a whole sigset_t, and the old mask is not asked for.
-        checked(unsafe { sigprocmask(SIG_BLOCK, &set, ptr::null_mut()) })
-            .map(|()| Self { set, has_had_term: false.into() })
+        checked(unsafe { sigprocmask(SIG_BLOCK, &set, ptr::null_mut()) }).map(|()| Self {
+            set,
+            has_had_term: false.into(),
+        })
     }
 
     /// `None` if the time passes first.
@@ -123,7 +136,11 @@ pub fn unblock_signals_in(command: &mut std::process::Command) {
     // SAFETY: sigprocmask may be called between fork and exec, and the closure allocates nothing.
     unsafe {
         std::os::unix::process::CommandExt::pre_exec(command, || {
-            checked(sigprocmask(SIG_SETMASK, &BitSet::default(), ptr::null_mut()))
+            checked(sigprocmask(
+                SIG_SETMASK,
+                &BitSet::default(),
+                ptr::null_mut(),
+            ))
         });
     }
 }
@@ -145,12 +162,22 @@ pub fn run_as(command: &mut std::process::Command, account: &[u32]) {
 
 pub fn forbid_new_privileges() -> io::Result<()> {
     // SAFETY: this option takes four integers.
-    checked(unsafe { prctl(PR_SET_NO_NEW_PRIVS, 1 as c_ulong, 0 as c_ulong, 0 as c_ulong, 0 as c_ulong) })
+    checked(unsafe {
+        prctl(
+            PR_SET_NO_NEW_PRIVS,
+            1 as c_ulong,
+            0 as c_ulong,
+            0 as c_ulong,
+            0 as c_ulong,
+        )
+    })
 }
 
 /// In a container, root may not look at the open files of another user's processes, but that user may.
 pub fn looking_as<T>(account: &[u32], look: impl FnOnce() -> T) -> T {
-    let [uid, gid, ..] = *account else { return look() };
+    let [uid, gid, ..] = *account else {
+        return look();
+    };
     let (own_gid, own_uid) = (setfsgid(gid), setfsuid(uid));
     let seen = look();
     setfsuid(own_uid as u32);
@@ -174,7 +201,13 @@ pub fn send_to_group(leader: u32, signal: c_int) {
 
 /// A new terminal: the end that the shim keeps, and the one that a program gets.
 pub fn open_terminal() -> io::Result<(File, File)> {
-    let open = |path: &str| File::options().read(true).write(true).custom_flags(O_NOCTTY).open(path);
+    let open = |path: &str| {
+        File::options()
+            .read(true)
+            .write(true)
+            .custom_flags(O_NOCTTY)
+            .open(path)
+    };
     let (own, mut number) = (open("/dev/ptmx")?, 0u32);
     checked(unlockpt(own.as_raw_fd()))?;
     // SAFETY: this request writes one integer.
@@ -184,7 +217,13 @@ pub fn open_terminal() -> io::Result<(File, File)> {
 
 pub fn resize_terminal(terminal: &File, rows: u16, columns: u16) {
     // SAFETY: this request reads a struct winsize, which is four of these.
-    unsafe { ioctl(terminal.as_raw_fd(), TIOCSWINSZ, [rows, columns, 0, 0].as_ptr()) };
+    unsafe {
+        ioctl(
+            terminal.as_raw_fd(),
+            TIOCSWINSZ,
+            [rows, columns, 0, 0].as_ptr(),
+        )
+    };
 }
 
 /// It leads a session, which its standard input controls if that is a terminal.
@@ -221,7 +260,11 @@ pub fn reap() -> Reaped {
         ..0 => Reaped::NoneLeft,
         pid => Reaped::Child {
             pid: pid as u32,
-            code: if status & 0x7f == 0 { status >> 8 & 0xff } else { 128 + (status & 0x7f) },
+            code: if status & 0x7f == 0 {
+                status >> 8 & 0xff
+            } else {
+                128 + (status & 0x7f)
+            },
         },
     }
 }

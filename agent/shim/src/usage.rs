@@ -15,13 +15,16 @@ pub struct Usage {
 }
 
 pub fn read(pid: u32, file: &str) -> String {
-    String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/{file}")).unwrap_or_default()).into_owned()
+    String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/{file}")).unwrap_or_default())
+        .into_owned()
 }
 
 /// The fields after the program's name, starting with the state. The name is in parentheses, and may hold anything.
 pub fn stat(pid: u32) -> Vec<String> {
     let text = read(pid, "stat");
-    text.rsplit_once(')').map(|(_, fields)| fields.split_whitespace().map(Into::into).collect()).unwrap_or_default()
+    text.rsplit_once(')')
+        .map(|(_, fields)| fields.split_whitespace().map(Into::into).collect())
+        .unwrap_or_default()
 }
 
 impl Usage {
@@ -29,15 +32,27 @@ impl Usage {
     pub fn of(pids: impl IntoIterator<Item = u32>) -> Self {
         let value = |text: &str, key: &str| {
             text.lines()
-                .find_map(|line| line.strip_prefix(key)?.split_whitespace().next()?.parse().ok())
+                .find_map(|line| {
+                    line.strip_prefix(key)?
+                        .split_whitespace()
+                        .next()?
+                        .parse()
+                        .ok()
+                })
                 .unwrap_or(0u64)
         };
         pids.into_iter().fold(Self::default(), |total, pid| {
-            let ticks: u64 = stat(pid).iter().skip(11).take(4).filter_map(|field| field.parse::<u64>().ok()).sum();
+            let ticks: u64 = stat(pid)
+                .iter()
+                .skip(11)
+                .take(4)
+                .filter_map(|field| field.parse::<u64>().ok())
+                .sum();
             let (memory, transfers) = (read(pid, "status"), read(pid, "io"));
             Self {
                 cpu_time: total.cpu_time + Duration::from_millis(ticks * 1000 / TICKS_A_SECOND),
-                memory: total.memory + (value(&memory, "RssAnon:") + value(&memory, "RssShmem:")) * 1024,
+                memory: total.memory
+                    + (value(&memory, "RssAnon:") + value(&memory, "RssShmem:")) * 1024,
                 disk_read: total.disk_read + value(&transfers, "read_bytes:"),
                 disk_written: total.disk_written + value(&transfers, "write_bytes:"),
             }
@@ -45,7 +60,13 @@ impl Usage {
     }
 
     pub fn encode(&self) -> String {
-        format!("{} {} {} {}", self.cpu_time.as_millis(), self.memory, self.disk_read, self.disk_written)
+        format!(
+            "{} {} {} {}",
+            self.cpu_time.as_millis(),
+            self.memory,
+            self.disk_read,
+            self.disk_written
+        )
     }
 
     pub fn decode(text: &str) -> Option<Self> {
@@ -61,8 +82,10 @@ impl Usage {
 
 pub fn descendants_of(root: u32) -> Vec<u32> {
     let mut children = BTreeMap::<u32, Vec<u32>>::new();
-    let pids =
-        fs::read_dir("/proc").into_iter().flatten().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+    let pids = fs::read_dir("/proc")
+        .into_iter()
+        .flatten()
+        .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
     for pid in pids {
         if let Some(parent) = parent_of(pid) {
             children.entry(parent).or_default().push(pid);

@@ -31,19 +31,45 @@ pub fn note_unfinished(control: &Path, launch: &Launch, known: &mut OpenFiles) {
 
 /// A file that is only appended to is left out: every beginning of a log is a log.
 fn look(launch: &Launch) -> OpenFiles {
-    let Ok(watched) = fs::canonicalize(&launch.watched) else { return OpenFiles::default() };
+    let Ok(watched) = fs::canonicalize(&launch.watched) else {
+        return OpenFiles::default();
+    };
     let written = |pid: u32, descriptor: io::Result<fs::DirEntry>| {
         let descriptor = descriptor.ok()?;
-        let path = fs::read_link(descriptor.path()).ok()?.strip_prefix(&watched).ok()?.to_string_lossy().into_owned();
-        let details = fs::read_to_string(format!("/proc/{pid}/fdinfo/{}", descriptor.file_name().display())).ok()?;
-        let flags =
-            u32::from_str_radix(details.lines().find_map(|line| line.strip_prefix("flags:"))?.trim(), 8).ok()?;
+        let path = fs::read_link(descriptor.path())
+            .ok()?
+            .strip_prefix(&watched)
+            .ok()?
+            .to_string_lossy()
+            .into_owned();
+        let details = fs::read_to_string(format!(
+            "/proc/{pid}/fdinfo/{}",
+            descriptor.file_name().display()
+        ))
+        .ok()?;
+        let flags = u32::from_str_radix(
+            details
+                .lines()
+                .find_map(|line| line.strip_prefix("flags:"))?
+                .trim(),
+            8,
+        )
+        .ok()?;
         let inode = fs::metadata(descriptor.path()).ok()?.ino();
-        let file = OpenFile { inode, is_read_write: flags & ACCESS_MODE == READ_WRITE };
+        let file = OpenFile {
+            inode,
+            is_read_write: flags & ACCESS_MODE == READ_WRITE,
+        };
         (flags & ACCESS_MODE != 0 && flags & APPEND == 0).then_some((path, file))
     };
-    let of_process =
-        |pid| fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().filter_map(move |it| written(pid, it));
+    let of_process = |pid| {
+        fs::read_dir(format!("/proc/{pid}/fd"))
+            .into_iter()
+            .flatten()
+            .filter_map(move |it| written(pid, it))
+    };
     let pids = processes::descendants();
-    sys::looking_as(&launch.account, || OpenFiles(pids.into_iter().flat_map(of_process).collect()))
+    sys::looking_as(&launch.account, || {
+        OpenFiles(pids.into_iter().flat_map(of_process).collect())
+    })
 }

@@ -37,7 +37,11 @@ struct Prepared {
 
 impl Attempt {
     pub(super) async fn run_command(&self, command: &Command) -> Result<Outcome, Failure> {
-        let engine = self.node.docker.as_ref().filter(|_| self.work.environment.is_some());
+        let engine = self
+            .node
+            .docker
+            .as_ref()
+            .filter(|_| self.work.environment.is_some());
         let sandbox = Sandbox::new(&self.node, &self.folder, engine);
         if !self.folder.has_started() {
             self.require_open_addresses(command).await?;
@@ -56,7 +60,12 @@ impl Attempt {
                 return Err(anyhow::anyhow!("it no longer has the run's folder").into());
             }
             let starting = async {
-                let Prepared { ready, mut launch, mut confinement, peers } = tokio::select! {
+                let Prepared {
+                    ready,
+                    mut launch,
+                    mut confinement,
+                    peers,
+                } = tokio::select! {
                     biased;
                     () = self.stop_requested() => return Ok(false),
                     prepared = async {
@@ -64,16 +73,22 @@ impl Attempt {
                         home.restore().await.map(|()| prepared).map_err(Failure::from)
                     } => prepared?,
                 };
-                self.add_services(command, &sandbox, &listening, &mut launch, &mut confinement).await?;
+                self.add_services(command, &sandbox, &listening, &mut launch, &mut confinement)
+                    .await?;
                 self.add_firewall(&mut launch, peers).await?;
                 results::watch_closings(self);
-                self.start(command, &sandbox, &ready, launch, confinement).await.map(|()| true)
+                self.start(command, &sandbox, &ready, launch, confinement)
+                    .await
+                    .map(|()| true)
             };
             let has_started = starting.await;
             if !matches!(has_started, Ok(true)) {
                 let closed = self.close_shares(command, &sandbox).await;
                 has_started.and(closed)?;
-                return Ok(Outcome::new(OutcomeKind::Stopped, "The command had not started."));
+                return Ok(Outcome::new(
+                    OutcomeKind::Stopped,
+                    "The command had not started.",
+                ));
             }
         } else {
             self.claim_ports_again(&mut ports);
@@ -83,7 +98,10 @@ impl Attempt {
                 && !self.assignment(|_| true).await.has_started
                 && let Err(error) = sandbox.start().await
             {
-                tracing::warn!(error = format!("{error:#}"), "cannot start an adopted command");
+                tracing::warn!(
+                    error = format!("{error:#}"),
+                    "cannot start an adopted command"
+                );
             }
         }
         let door = self.open_door(command, &sandbox, &listening);
@@ -109,18 +127,31 @@ impl Attempt {
         if let (Ending::Killed { .. } | Ending::Missing, Some(engine)) = (&ending, engine)
             && let Err(error) = self.folder.reclaim(engine, &self.node.cache).await
         {
-            self.say(format!("The files that the command wrote as root could not be handed over: {error:#}."));
+            self.say(format!(
+                "The files that the command wrote as root could not be handed over: {error:#}."
+            ));
         }
         self.close_shares(command, &sandbox).await?;
         let outcome = self.outcome_of(ending, command, &sandbox).await;
         home.put_away().await.map(|()| outcome)
     }
 
-    async fn outcome_of(&self, ending: Ending, command: &Command, sandbox: &Sandbox<'_>) -> Outcome {
+    async fn outcome_of(
+        &self,
+        ending: Ending,
+        command: &Command,
+        sandbox: &Sandbox<'_>,
+    ) -> Outcome {
         let assignment = self.assignment(|_| true).await;
-        let exit = if let Ending::Exited(exit) = &ending { exit.clone() } else { Default::default() };
-        let failed =
-            self.logs.iter().find(|log| log.stream != LogStream::System && log.path.ends_with(&exit.failed_log));
+        let exit = if let Ending::Exited(exit) = &ending {
+            exit.clone()
+        } else {
+            Default::default()
+        };
+        let failed = self
+            .logs
+            .iter()
+            .find(|log| log.stream != LogStream::System && log.path.ends_with(&exit.failed_log));
         let circumstances = Circumstances {
             stop_requested: assignment.stop,
             passed_log_limit: self.log_is_too_long().then_some(self.work.max_log_bytes),
@@ -128,29 +159,55 @@ impl Attempt {
             allows_oom_kills: command.allow_oom_kills,
             failed_line: strict::failed_line(&self.folder).map(|line| self.without_secrets(&line)),
             shm_size: sandbox.is_container().then_some(command.shm_size),
-            log_tail: self.without_secrets(&failed.map(|log| Folder::tail_of(&log.path, 8 << 10)).unwrap_or_default()),
+            log_tail: self.without_secrets(
+                &failed
+                    .map(|log| Folder::tail_of(&log.path, 8 << 10))
+                    .unwrap_or_default(),
+            ),
         };
         if command.layout().is_spark() && self.folder.id.rank > 0 && exit.from_outside {
-            return Outcome::new(OutcomeKind::PlatformFailure, "Its worker was stopped from outside Runyard.");
+            return Outcome::new(
+                OutcomeKind::PlatformFailure,
+                "Its worker was stopped from outside Runyard.",
+            );
         }
         let outcome = judge(ending, &circumstances);
         if outcome.kind() == OutcomeKind::Succeeded && exit.memory_kills > Some(0) {
             self.warn(
                 runyard_proto::MEMORY_KILL_WARNING,
-                format!("A process on {} was killed for lack of memory.", self.node_name()),
+                format!(
+                    "A process on {} was killed for lack of memory.",
+                    self.node_name()
+                ),
             );
         }
-        let is_failure = matches!(outcome.kind(), OutcomeKind::UserFailure | OutcomeKind::PlatformFailure);
+        let is_failure = matches!(
+            outcome.kind(),
+            OutcomeKind::UserFailure | OutcomeKind::PlatformFailure
+        );
         if !exit.refused_address.is_empty() {
-            let notice = format!("The command could not connect to {}: {CLOSED_ADDRESS}.", exit.refused_address);
+            let notice = format!(
+                "The command could not connect to {}: {CLOSED_ADDRESS}.",
+                exit.refused_address
+            );
             // Many a library asks the metadata service, and does without it.
-            if is_failure { self.warn("closed address", notice) } else { self.say(notice) }
+            if is_failure {
+                self.warn("closed address", notice)
+            } else {
+                self.say(notice)
+            }
         }
         if is_failure && let Some(reason) = self.broken_gpu().await {
-            return Outcome { exit_code: outcome.exit_code, ..Outcome::new(OutcomeKind::PlatformFailure, reason) };
+            return Outcome {
+                exit_code: outcome.exit_code,
+                ..Outcome::new(OutcomeKind::PlatformFailure, reason)
+            };
         }
-        let is_one_of_several = command.layout().is_distributed() && exit.failed_at > 0 && !exit.terminated;
-        let Some(log) = failed.filter(|_| is_failure && is_one_of_several && !command.layout().is_spark()) else {
+        let is_one_of_several =
+            command.layout().is_distributed() && exit.failed_at > 0 && !exit.terminated;
+        let Some(log) =
+            failed.filter(|_| is_failure && is_one_of_several && !command.layout().is_spark())
+        else {
             return outcome;
         };
         let who = if log.stream == LogStream::Mpi {
@@ -158,12 +215,23 @@ impl Attempt {
         } else {
             format!("Rank {}", log.rank)
         };
-        let reason = format!("{who} failed first, on {}. {}", self.node_name(), outcome.reason);
-        Outcome { reason, failed_at: exit.failed_at, ..outcome }
+        let reason = format!(
+            "{who} failed first, on {}. {}",
+            self.node_name(),
+            outcome.reason
+        );
+        Outcome {
+            reason,
+            failed_at: exit.failed_at,
+            ..outcome
+        }
     }
 
     pub(super) fn output_lengths(&self) -> impl Iterator<Item = u64> {
-        let logs = self.logs.iter().filter(|log| log.stream != LogStream::System);
+        let logs = self
+            .logs
+            .iter()
+            .filter(|log| log.stream != LogStream::System);
         logs.map(|log| log.path.symlink_metadata().map_or(0, |file| file.len()))
     }
 
@@ -178,8 +246,12 @@ impl Attempt {
         ports: &mut Vec<UdpSocket>,
     ) -> Result<Prepared, Failure> {
         let (ready, paths) = self.fetch(command, sandbox).await?;
-        let (applied, assignment) = (self.apply_setting(command, sandbox).await?, self.assignment(|_| true).await);
-        let (mut launch, confinement) = self.describe_launch(command, sandbox, &assignment, &ready, &paths, applied)?;
+        let (applied, assignment) = (
+            self.apply_setting(command, sandbox).await?,
+            self.assignment(|_| true).await,
+        );
+        let (mut launch, confinement) =
+            self.describe_launch(command, sandbox, &assignment, &ready, &paths, applied)?;
         let (layout, rank) = (command.layout(), self.folder.id.rank);
         let mut peers = Vec::new();
         if layout.is_spark() || layout.is_distributed() {
@@ -187,18 +259,39 @@ impl Attempt {
             if layout.is_spark() {
                 self.join_spark(&mut launch, &meeting, &assignment);
             } else {
-                distribution::distribute(&mut launch, layout, rank, &meeting, &self.work.launch_key);
+                distribution::distribute(
+                    &mut launch,
+                    layout,
+                    rank,
+                    &meeting,
+                    &self.work.launch_key,
+                );
             }
-            launch.ports.extend(meeting.peers[rank as usize].iter().map(SocketAddr::port));
+            launch
+                .ports
+                .extend(meeting.peers[rank as usize].iter().map(SocketAddr::port));
             peers = meeting.peers.concat();
         }
         self.check_gpus(&assignment).await?;
-        Ok(Prepared { ready, launch, confinement, peers })
+        Ok(Prepared {
+            ready,
+            launch,
+            confinement,
+            peers,
+        })
     }
 
-    async fn fetch(&self, command: &Command, sandbox: &Sandbox<'_>) -> Result<(Ready, Paths), Failure> {
-        if let (Runtime::Process { why }, Some(_)) = (&self.node.identity.runtime, &self.work.environment) {
-            self.say(format!("This job runs as a plain process, and nothing isolates it: {why}."));
+    async fn fetch(
+        &self,
+        command: &Command,
+        sandbox: &Sandbox<'_>,
+    ) -> Result<(Ready, Paths), Failure> {
+        if let (Runtime::Process { why }, Some(_)) =
+            (&self.node.identity.runtime, &self.work.environment)
+        {
+            self.say(format!(
+                "This job runs as a plain process, and nothing isolates it: {why}."
+            ));
         }
         let (began, found) = (Instant::now(), environment::find(self).await?);
         if found.is_none() {
@@ -222,8 +315,12 @@ impl Attempt {
     }
 
     fn note_preparation(&self, image: Duration, data: Duration) {
-        let [image_milliseconds, data_milliseconds] = [image, data].map(|time| time.as_millis() as u64);
-        let record = Record::Preparation(Preparation { image_milliseconds, data_milliseconds });
+        let [image_milliseconds, data_milliseconds] =
+            [image, data].map(|time| time.as_millis() as u64);
+        let record = Record::Preparation(Preparation {
+            image_milliseconds,
+            data_milliseconds,
+        });
         if image + data >= NOTABLE_PREPARATION
             && let Err(error) = self.spool.append(vec![record])
         {
@@ -232,7 +329,8 @@ impl Attempt {
     }
 
     async fn built_environment(&self) -> Result<Ready, Failure> {
-        self.assignment(|assignment| assignment.environment_built).await;
+        self.assignment(|assignment| assignment.environment_built)
+            .await;
         self.reporter.enter(Phase::Preparing);
         let vanished = || anyhow::anyhow!("the environment was built, but has been removed since");
         Ok(environment::find(self).await?.ok_or_else(vanished)?)
@@ -251,10 +349,22 @@ impl Attempt {
             Some(_) => Failure::User(format!("{error:#}. Check its `docker_args`.")),
             None => error.into(),
         };
-        let create = |options| sandbox.create(launch.clone(), Confinement { options, ..confinement.clone() });
+        let create = |options| {
+            sandbox.create(
+                launch.clone(),
+                Confinement {
+                    options,
+                    ..confinement.clone()
+                },
+            )
+        };
         let wants_rdma = command.layout().nodes > 1 && sandbox.is_container();
-        let mut choices =
-            if wants_rdma { distribution::with_rdma(&confinement.options) } else { Vec::new() }.into_iter();
+        let mut choices = if wants_rdma {
+            distribution::with_rdma(&confinement.options)
+        } else {
+            Vec::new()
+        }
+        .into_iter();
         let first = choices.next().unwrap_or(confinement.options.clone());
         let (created, noted) = tokio::join!(create(first), environment::note_use(self, ready));
         created.map_err(blame)?;
@@ -268,12 +378,16 @@ impl Attempt {
             create(options).await.map_err(blame)?;
             started = sandbox.start().await;
             if started.is_ok() && choices.len() == 0 {
-                self.say("It has the RDMA devices, but Docker here may not let it lock much memory.");
+                self.say(
+                    "It has the RDMA devices, but Docker here may not let it lock much memory.",
+                );
             }
         }
         started.map_err(|error| match confinement.gpu_uuids.len() {
             0 => blame(error),
-            _ => blame(anyhow::anyhow!("{error:#}; for GPUs, Docker needs the NVIDIA Container Toolkit")),
+            _ => blame(anyhow::anyhow!(
+                "{error:#}; for GPUs, Docker needs the NVIDIA Container Toolkit"
+            )),
         })
     }
 }

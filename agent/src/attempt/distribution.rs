@@ -15,7 +15,13 @@ const REQUIRE_OPEN_MPI: &str = r#"mpirun --version 2>&1 | grep -q -e 'Open MPI' 
 type Variables = Vec<(String, String)>;
 
 /// Makes `launch` the part of the job that is on `node`.
-pub(super) fn distribute(launch: &mut Launch, layout: Layout, node: u32, meeting: &Meeting, key: &str) {
+pub(super) fn distribute(
+    launch: &mut Launch,
+    layout: Layout,
+    node: u32,
+    meeting: &Meeting,
+    key: &str,
+) {
     let process = |rank| Process {
         rank,
         is_server: rank >= layout.workers(),
@@ -29,9 +35,14 @@ pub(super) fn distribute(launch: &mut Launch, layout: Layout, node: u32, meeting
     let mut defaults = of_interface(meeting);
     if layout.framework() == Framework::Mpi {
         defaults.extend(of_mpi(meeting, &launch.variables));
-        (launch.mpi_address, launch.mpi_key) = (meeting.peers[node as usize][1].to_string(), key.into());
+        (launch.mpi_address, launch.mpi_key) =
+            (meeting.peers[node as usize][1].to_string(), key.into());
         launch.serves_peers = node > 0;
-        launch.mpi_script = if node == 0 { mpirun(layout) } else { String::new() };
+        launch.mpi_script = if node == 0 {
+            mpirun(layout)
+        } else {
+            String::new()
+        };
     }
     // The job's own come later, and win.
     launch.variables.splice(..0, defaults);
@@ -48,8 +59,12 @@ fn of_pytorch(layout: Layout, rank: u32, meeting: &Meeting) -> Variables {
         ("RANK", rank),
         ("LOCAL_RANK", local_rank),
     ];
-    let numbers = numbers.into_iter().map(|(name, number): (_, u32)| (name.into(), number.to_string()));
-    numbers.chain([("MASTER_ADDR".into(), master.ip().to_string())]).collect()
+    let numbers = numbers
+        .into_iter()
+        .map(|(name, number): (_, u32)| (name.into(), number.to_string()));
+    numbers
+        .chain([("MASTER_ADDR".into(), master.ip().to_string())])
+        .collect()
 }
 
 fn tf_config(layout: Layout, rank: u32, meeting: &Meeting) -> String {
@@ -59,51 +74,95 @@ fn tf_config(layout: Layout, rank: u32, meeting: &Meeting) -> String {
     };
     let mut cluster = json!({"worker": (0..layout.workers()).map(address).collect::<Vec<_>>()});
     if layout.processes() > layout.workers() {
-        cluster["ps"] = (layout.workers()..layout.processes()).map(address).collect();
+        cluster["ps"] = (layout.workers()..layout.processes())
+            .map(address)
+            .collect();
     }
-    let (kind, index) = rank.checked_sub(layout.workers()).map_or(("worker", rank), |index| ("ps", index));
-    json!({"cluster": cluster, "task": {"type": kind, "index": index}, "environment": "cloud"}).to_string()
+    let (kind, index) = rank
+        .checked_sub(layout.workers())
+        .map_or(("worker", rank), |index| ("ps", index));
+    json!({"cluster": cluster, "task": {"type": kind, "index": index}, "environment": "cloud"})
+        .to_string()
 }
 
 /// Gloo would go by the host's name, which often leads to loopback. NCCL chooses well unless it is told otherwise.
 fn of_interface(meeting: &Meeting) -> Variables {
-    let Some(name) = meeting.interface.as_ref().map(|interface| &interface.name) else { return Vec::new() };
-    let nccl = meeting.is_chosen.then(|| ("NCCL_SOCKET_IFNAME".into(), format!("={name}")));
-    [("GLOO_SOCKET_IFNAME".into(), name.clone())].into_iter().chain(nccl).collect()
+    let Some(name) = meeting.interface.as_ref().map(|interface| &interface.name) else {
+        return Vec::new();
+    };
+    let nccl = meeting
+        .is_chosen
+        .then(|| ("NCCL_SOCKET_IFNAME".into(), format!("={name}")));
+    [("GLOO_SOCKET_IFNAME".into(), name.clone())]
+        .into_iter()
+        .chain(nccl)
+        .collect()
 }
 
 fn of_mpi(meeting: &Meeting, given: &Variables) -> Variables {
-    let each =
-        |show: fn(&[SocketAddr]) -> String| meeting.peers.iter().map(|peer| show(peer)).collect::<Vec<_>>().join(",");
+    let each = |show: fn(&[SocketAddr]) -> String| {
+        meeting
+            .peers
+            .iter()
+            .map(|peer| show(peer))
+            .collect::<Vec<_>>()
+            .join(",")
+    };
     let mut variables = vec![
         ("RUNYARD_MPI_PEERS", each(|peer| peer[1].to_string())),
         ("AZ_BATCH_HOST_LIST", each(|peer| peer[0].ip().to_string())),
         ("AZ_BATCH_MASTER_NODE", meeting.peers[0][0].to_string()),
-        ("AZ_BATCHAI_MPI_MASTER_NODE", meeting.peers[0][0].ip().to_string()),
+        (
+            "AZ_BATCHAI_MPI_MASTER_NODE",
+            meeting.peers[0][0].ip().to_string(),
+        ),
         // Only the first node knows where its own shim is. The first name is Open MPI 4's, and the second 5's.
         ("OMPI_MCA_plm_rsh_no_tree_spawn", "1".into()),
         ("PRTE_MCA_plm_ssh_no_tree_spawn", "1".into()),
     ];
     // It would try Docker's bridge too, which has the same address on every machine. It refuses both lists at once.
-    if let Some(interface) =
-        meeting.interface.as_ref().filter(|_| !given.iter().any(|(name, _)| name.ends_with("_if_exclude")))
+    if let Some(interface) = meeting
+        .interface
+        .as_ref()
+        .filter(|_| !given.iter().any(|(name, _)| name.ends_with("_if_exclude")))
     {
         let names = ["OMPI_MCA_btl_tcp_if_include", "OMPI_MCA_oob_tcp_if_include"];
         // Open MPI 5's launcher refuses to be told of loopback.
-        let of_launcher = (!meeting.peers[0][0].ip().is_loopback()).then_some("PRTE_MCA_prte_if_include");
-        variables.extend(names.into_iter().chain(of_launcher).map(|name| (name, interface.subnet())));
+        let of_launcher =
+            (!meeting.peers[0][0].ip().is_loopback()).then_some("PRTE_MCA_prte_if_include");
+        variables.extend(
+            names
+                .into_iter()
+                .chain(of_launcher)
+                .map(|name| (name, interface.subnet())),
+        );
     }
     // With two nodes on one machine, ranks disagree on who shares memory with whom, and what relies on that hangs.
-    if meeting.peers.iter().map(|peer| peer[0].ip()).collect::<HashSet<_>>().len() < meeting.peers.len() {
-        variables.extend([("OMPI_MCA_btl", "self,tcp".into()), ("OMPI_MCA_coll", "^han,sm".into())]);
+    if meeting
+        .peers
+        .iter()
+        .map(|peer| peer[0].ip())
+        .collect::<HashSet<_>>()
+        .len()
+        < meeting.peers.len()
+    {
+        variables.extend([
+            ("OMPI_MCA_btl", "self,tcp".into()),
+            ("OMPI_MCA_coll", "^han,sm".into()),
+        ]);
     }
-    variables.into_iter().map(|(name, value)| (name.into(), value)).collect()
+    variables
+        .into_iter()
+        .map(|(name, value)| (name.into(), value))
+        .collect()
 }
 
 /// The hosts' names are made up, since two nodes may have one address.
 fn mpirun(layout: Layout) -> String {
     let each = layout.workers() / layout.nodes;
-    let others: String = (1..layout.nodes).map(|node| format!(",runyard-node-{node}:{each}")).collect();
+    let others: String = (1..layout.nodes)
+        .map(|node| format!(",runyard-node-{node}:{each}"))
+        .collect();
     format!(
         "{REQUIRE_OPEN_MPI}\nexec mpirun --allow-run-as-root -np {} --host localhost:{each}{others} --map-by slot \
          --bind-to none -wdir / sh -c 'exec \"$RUNYARD_SHIM\" mpi-process'",
@@ -114,21 +173,40 @@ fn mpirun(layout: Layout) -> String {
 /// `options` with the machine's RDMA devices, and with ever less right to lock the memory that those use, since an engine
 /// may not be allowed to give it. Empty if the machine has no such devices.
 pub(super) fn with_rdma(options: &DockerOptions) -> Vec<DockerOptions> {
-    let entries = fs::read_dir(RDMA_DEVICES).into_iter().flatten().flatten().filter(|entry| !entry.path().is_dir());
-    let device = |path: String| Device { source: path.clone(), target: path, permissions: "rw".into() };
-    let devices: Vec<_> = entries.map(|entry| device(entry.path().display().to_string())).collect();
+    let entries = fs::read_dir(RDMA_DEVICES)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter(|entry| !entry.path().is_dir());
+    let device = |path: String| Device {
+        source: path.clone(),
+        target: path,
+        permissions: "rw".into(),
+    };
+    let devices: Vec<_> = entries
+        .map(|entry| device(entry.path().display().to_string()))
+        .collect();
     if devices.is_empty() {
         return Vec::new();
     }
     let mut bare = options.clone();
-    bare.devices.retain(|given| !given.source.starts_with(RDMA_DEVICES));
+    bare.devices
+        .retain(|given| !given.source.starts_with(RDMA_DEVICES));
     bare.devices.extend(devices);
     let mut capable = bare.clone();
     capable.capabilities.push("IPC_LOCK".into());
     // The capability is enough for root, but not for a job that runs as its submitter.
     let mut unlimited = capable.clone();
-    if unlimited.ulimits.iter().all(|limit| limit.name != "memlock") {
-        unlimited.ulimits.push(Ulimit { name: "memlock".into(), soft: -1, hard: -1 });
+    if unlimited
+        .ulimits
+        .iter()
+        .all(|limit| limit.name != "memlock")
+    {
+        unlimited.ulimits.push(Ulimit {
+            name: "memlock".into(),
+            soft: -1,
+            hard: -1,
+        });
     }
     vec![unlimited, capable, bare]
 }

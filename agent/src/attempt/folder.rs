@@ -66,8 +66,18 @@ impl Folder {
         let name = format!("runyard-{}-{id}", identity::owner_id(&identity.token));
         let root = node_folder.join(ATTEMPTS).join(id.to_string());
         let is_in_pod = matches!(identity.runtime, Runtime::Pod);
-        let shared = if is_in_pod { node_folder.join(pod::SHARED_FOLDER) } else { root.clone() };
-        Self { id, name, root, shared, is_in_pod }
+        let shared = if is_in_pod {
+            node_folder.join(pod::SHARED_FOLDER)
+        } else {
+            root.clone()
+        };
+        Self {
+            id,
+            name,
+            root,
+            shared,
+            is_in_pod,
+        }
     }
 
     pub fn list(node_folder: &Path) -> io::Result<Vec<AttemptId>> {
@@ -76,9 +86,15 @@ impl Folder {
             let name = entry.file_name();
             let (run, rest) = name.to_str()?.split_once('-')?;
             let (number, rank) = rest.split_once('-').unwrap_or((rest, "0"));
-            Some(AttemptId { run: run.parse().ok()?, number: number.parse().ok()?, rank: rank.parse().ok()? })
+            Some(AttemptId {
+                run: run.parse().ok()?,
+                number: number.parse().ok()?,
+                rank: rank.parse().ok()?,
+            })
         };
-        fs::read_dir(node_folder.join(ATTEMPTS))?.filter_map(|entry| entry.map(parse).transpose()).collect()
+        fs::read_dir(node_folder.join(ATTEMPTS))?
+            .filter_map(|entry| entry.map(parse).transpose())
+            .collect()
     }
 
     /// Once every attempt is removed.
@@ -87,26 +103,45 @@ impl Folder {
     }
 
     pub fn create(&self) -> io::Result<()> {
-        [LogStream::User, LogStream::System].into_iter().try_for_each(|stream| {
-            fs::create_dir_all(self.log_folder(stream))?;
-            create_if_missing(&self.log_folder(stream).join(LOG_FILE))
-        })
+        [LogStream::User, LogStream::System]
+            .into_iter()
+            .try_for_each(|stream| {
+                fs::create_dir_all(self.log_folder(stream))?;
+                create_if_missing(&self.log_folder(stream).join(LOG_FILE))
+            })
     }
 
     /// Every log of the node's part of the attempt. They are created if they are not there.
     pub fn logs(&self, layout: Layout) -> io::Result<Vec<Log>> {
-        let log = |stream, rank, name: &str| Log { stream, rank, path: self.log_folder(stream).join(name) };
+        let log = |stream, rank, name: &str| Log {
+            stream,
+            rank,
+            path: self.log_folder(stream).join(name),
+        };
         let processes = layout.processes_on(self.id.rank).enumerate();
-        let mut logs: Vec<_> = processes.map(|(place, rank)| log(LogStream::User, rank, &log_file(place))).collect();
+        let mut logs: Vec<_> = processes
+            .map(|(place, rank)| log(LogStream::User, rank, &log_file(place)))
+            .collect();
         logs.push(log(LogStream::System, self.id.rank, LOG_FILE));
-        logs.extend((layout.framework() == Framework::Mpi).then(|| log(LogStream::Mpi, self.id.rank, MPI_LOG_FILE)));
-        logs.iter().try_for_each(|log| create_if_missing(&log.path)).map(|()| logs)
+        logs.extend(
+            (layout.framework() == Framework::Mpi)
+                .then(|| log(LogStream::Mpi, self.id.rank, MPI_LOG_FILE)),
+        );
+        logs.iter()
+            .try_for_each(|log| create_if_missing(&log.path))
+            .map(|()| logs)
     }
 
     /// A file of the control folder, which the command can write in too.
     pub fn read_from_shim(&self, name: &str) -> Option<String> {
-        let (mut text, file) = (String::new(), files::open_without_following(&self.control().join(name)).ok()?);
-        file.take(16 << 20).read_to_string(&mut text).ok().and(Some(text))
+        let (mut text, file) = (
+            String::new(),
+            files::open_without_following(&self.control().join(name)).ok()?,
+        );
+        file.take(16 << 20)
+            .read_to_string(&mut text)
+            .ok()
+            .and(Some(text))
     }
 
     pub fn work_file(&self) -> PathBuf {
@@ -144,7 +179,11 @@ impl Folder {
     }
 
     pub fn log_folder(&self, stream: LogStream) -> PathBuf {
-        if stream == LogStream::System { self.root.join("system") } else { self.control() }
+        if stream == LogStream::System {
+            self.root.join("system")
+        } else {
+            self.control()
+        }
     }
 
     pub fn open_log(&self, stream: LogStream) -> io::Result<fs::File> {
@@ -161,7 +200,8 @@ impl Folder {
             let file = files::open_without_following(log)?;
             let length = file.metadata()?.len();
             let mut tail = vec![0; length.min(limit) as usize];
-            file.read_exact_at(&mut tail, length.saturating_sub(limit)).map(|()| tail)
+            file.read_exact_at(&mut tail, length.saturating_sub(limit))
+                .map(|()| tail)
         };
         String::from_utf8_lossy(&read().unwrap_or_default()).into_owned()
     }
@@ -205,7 +245,10 @@ impl Folder {
         let path = self.root.join("token");
         if !path.exists() {
             // Output that ends in a secret's first character is held back, and little ends in this one.
-            let token = format!("~{}", runyard_proto::blob::hash(&rand::random::<[u8; 32]>()));
+            let token = format!(
+                "~{}",
+                runyard_proto::blob::hash(&rand::random::<[u8; 32]>())
+            );
             files::write_atomically(&path, token.as_bytes(), 0o600)?;
         }
         fs::read_to_string(path)
@@ -217,9 +260,12 @@ impl Folder {
         if !has_exited {
             runtime::kill_all(self).await;
         }
-        let Some(engine) = engine.filter(|_| self.image().is_some()) else { return Ok(()) };
+        let Some(engine) = engine.filter(|_| self.image().is_some()) else {
+            return Ok(());
+        };
         if has_exited {
-            let _ = tokio::time::timeout(EXIT_PATIENCE, engine.wait_for_container(&self.name)).await;
+            let _ =
+                tokio::time::timeout(EXIT_PATIENCE, engine.wait_for_container(&self.name)).await;
         }
         engine.remove_container(&self.name).await
     }
@@ -229,8 +275,19 @@ impl Folder {
         if self.image().is_none() || rustix::process::geteuid().is_root() {
             return Ok(());
         }
-        let mount = Mount { source: self.root.clone(), target: JOB_MOUNT.into(), writable: true };
-        self.run_shim_in_container(engine, cache, vec!["reclaim".into(), JOB_MOUNT.into()], mount).await.map(drop)
+        let mount = Mount {
+            source: self.root.clone(),
+            target: JOB_MOUNT.into(),
+            writable: true,
+        };
+        self.run_shim_in_container(
+            engine,
+            cache,
+            vec!["reclaim".into(), JOB_MOUNT.into()],
+            mount,
+        )
+        .await
+        .map(drop)
     }
 
     /// For work that needs the rights that the command had in its container. Returns whether it succeeded.
@@ -242,10 +299,27 @@ impl Folder {
         mount: Mount,
     ) -> anyhow::Result<bool> {
         let image = self.image().context("the attempt has had no container")?;
-        let mounts = vec![Mount { source: cache.shim()?, target: SHIM_MOUNT.into(), writable: false }, mount];
+        let mounts = vec![
+            Mount {
+                source: cache.shim()?,
+                target: SHIM_MOUNT.into(),
+                writable: false,
+            },
+            mount,
+        ];
         arguments.insert(0, SHIM_MOUNT.into());
         let name = format!("{}-reclaim", self.name);
-        engine.create_container(&name, ContainerSpec { image, command: arguments, mounts, ..<_>::default() }).await?;
+        engine
+            .create_container(
+                &name,
+                ContainerSpec {
+                    image,
+                    command: arguments,
+                    mounts,
+                    ..<_>::default()
+                },
+            )
+            .await?;
         let started = engine.start_container(&name).await;
         let end = engine.wait_for_container(&name).await;
         started.and(engine.remove_container(&name).await)?;
@@ -269,9 +343,14 @@ impl Folder {
                 let _ = fs::remove_dir(folder.overlay().join(work));
             }
             // These go first, while the rest still says which image can help.
-            [folder.job(), folder.control(), folder.overlay(), folder.root.clone()]
-                .iter()
-                .try_for_each(|folder| files::remove_tree(folder))
+            [
+                folder.job(),
+                folder.control(),
+                folder.overlay(),
+                folder.root.clone(),
+            ]
+            .iter()
+            .try_for_each(|folder| files::remove_tree(folder))
         };
         let mut removed = files::blocking(remove.clone()).await;
         if let (Err(_), Some(engine)) = (&removed, engine) {

@@ -28,13 +28,26 @@ impl Attempt {
 
     /// `None` if it may connect to anything.
     pub async fn firewall(&self) -> anyhow::Result<Option<Firewall>> {
-        let Some(wanted) = &self.work.firewall else { return Ok(None) };
-        let mut firewall =
-            Firewall { workspace: self.workspace_mark(), nearby: network::NEARBY.clone(), ..Firewall::default() };
-        firewall.closed.extend(wanted.closed_networks.iter().filter_map(|network| Network::parse(network)));
+        let Some(wanted) = &self.work.firewall else {
+            return Ok(None);
+        };
+        let mut firewall = Firewall {
+            workspace: self.workspace_mark(),
+            nearby: network::NEARBY.clone(),
+            ..Firewall::default()
+        };
+        firewall.closed.extend(
+            wanted
+                .closed_networks
+                .iter()
+                .filter_map(|network| Network::parse(network)),
+        );
         if let Some(engine) = &self.node.docker {
-            firewall.container_network =
-                *self.node.container_network.get_or_try_init(|| engine.bridge_network()).await?;
+            firewall.container_network = *self
+                .node
+                .container_network
+                .get_or_try_init(|| engine.bridge_network())
+                .await?;
         }
         Ok(Some(firewall))
     }
@@ -45,20 +58,35 @@ impl Attempt {
     }
 
     /// Once the launch has all its ports. A plain process has the node anyway, and would lose `sudo` by a firewall.
-    pub(super) async fn add_firewall(&self, launch: &mut Launch, peers: Vec<SocketAddr>) -> anyhow::Result<()> {
-        if self.work.environment.is_none() || !(self.node.docker.is_some() || self.folder.is_in_pod) {
+    pub(super) async fn add_firewall(
+        &self,
+        launch: &mut Launch,
+        peers: Vec<SocketAddr>,
+    ) -> anyhow::Result<()> {
+        if self.work.environment.is_none() || !(self.node.docker.is_some() || self.folder.is_in_pod)
+        {
             return Ok(());
         }
         launch.workspace = self.workspace_mark();
         if let Some(firewall) = self.firewall().await? {
-            launch.firewall = Firewall { own_ports: launch.ports.clone(), peers, ..firewall }.encode();
+            launch.firewall = Firewall {
+                own_ports: launch.ports.clone(),
+                peers,
+                ..firewall
+            }
+            .encode();
         }
         Ok(())
     }
 
     /// The agent must not fetch for a job what the job may not.
     pub(super) async fn require_open_addresses(&self, command: &Command) -> Result<(), Failure> {
-        for port in command.inputs.iter().chain(&command.outputs).filter(|port| !port.direct) {
+        for port in command
+            .inputs
+            .iter()
+            .chain(&command.outputs)
+            .filter(|port| !port.direct)
+        {
             if let Some(url) = address_of(port) {
                 self.require_open_address(url, &port.name).await?;
             }
@@ -67,21 +95,31 @@ impl Attempt {
     }
 
     pub async fn require_open_address(&self, url: Url, used_for: &str) -> Result<(), Failure> {
-        let Some(firewall) = self.firewall().await? else { return Ok(()) };
+        let Some(firewall) = self.firewall().await? else {
+            return Ok(());
+        };
         let host = url.host_str().unwrap_or_default().to_owned();
         if files::blocking(move || Ok(allows_url(&firewall, &url))).await? {
             return Ok(());
         }
-        Err(Failure::User(format!("Cannot use {host}, for {used_for}: {CLOSED_ADDRESS}.")))
+        Err(Failure::User(format!(
+            "Cannot use {host}, for {used_for}: {CLOSED_ADDRESS}."
+        )))
     }
 }
 
 /// It looks the name up. One that only a proxy can look up is not of this machine.
 pub(crate) fn allows_url(firewall: &Firewall, url: &Url) -> bool {
-    url.socket_addrs(|| Some(443)).unwrap_or_default().into_iter().all(|address| firewall.allows(address))
+    url.socket_addrs(|| Some(443))
+        .unwrap_or_default()
+        .into_iter()
+        .all(|address| firewall.allows(address))
 }
 
 fn address_of(port: &Port) -> Option<Url> {
-    let url = port.settings.get("endpoint").unwrap_or(&port.external.as_ref()?.url);
+    let url = port
+        .settings
+        .get("endpoint")
+        .unwrap_or(&port.external.as_ref()?.url);
     Url::parse(url).ok().filter(|url| url.scheme() != "s3")
 }

@@ -24,8 +24,8 @@ use std::{fs, io::Write, sync::Arc, time::Duration};
 use anyhow::Context;
 use prost::Message;
 use runyard_proto::{
-    Assignment, AttemptId, Command, GetWorkRequest, KeyValue, LogStream, Outcome, OutcomeKind, Phase, Port, Work,
-    record::Record,
+    Assignment, AttemptId, Command, GetWorkRequest, KeyValue, LogStream, Outcome, OutcomeKind,
+    Phase, Port, Work, record::Record,
 };
 use tokio::sync::{oneshot, watch};
 use tokio_util::sync::CancellationToken;
@@ -89,7 +89,10 @@ pub(crate) async fn live(
     unwanted.run_until_cancelled(carry_out).await;
     unwanted.cancelled().await;
     until_done(|| folder.end_processes(engine)).await;
-    reporter.done(Outcome::new(OutcomeKind::PlatformFailure, "The attempt was given up."));
+    reporter.done(Outcome::new(
+        OutcomeKind::PlatformFailure,
+        "The attempt was given up.",
+    ));
     refuge::keep_unstored_files(&node, &folder).await;
     until_done(|| folder.remove(engine, &node.cache)).await;
     node.cache.note_attempt_gone();
@@ -114,7 +117,14 @@ impl Attempt {
     ) -> anyhow::Result<Self> {
         let mut tries = 1;
         loop {
-            match Self::open(node.clone(), folder.clone(), reporter.clone(), assigned.clone()).await {
+            match Self::open(
+                node.clone(),
+                folder.clone(),
+                reporter.clone(),
+                assigned.clone(),
+            )
+            .await
+            {
                 Err(_) if folder.has_started() && tries < OPENING_TRIES => tries += 1,
                 opened => return opened,
             }
@@ -129,21 +139,46 @@ impl Attempt {
         assigned: watch::Receiver<Option<Assignment>>,
     ) -> anyhow::Result<Self> {
         folder.create().context("cannot create the run's folder")?;
-        node.cache.pin(&folder).context("cannot write in the cache folder")?;
+        node.cache
+            .pin(&folder)
+            .context("cannot write in the cache folder")?;
         let work = match fs::read(folder.work_file()) {
             Ok(bytes) => Work::decode(bytes.as_slice())?,
             Err(_) => {
-                let request = GetWorkRequest { id: Some(folder.id) };
+                let request = GetWorkRequest {
+                    id: Some(folder.id),
+                };
                 let work =
-                    persistently(|| async { node.connection.agents().get_work(request).await }).await?.into_inner();
+                    persistently(|| async { node.connection.agents().get_work(request).await })
+                        .await?
+                        .into_inner();
                 files::write_atomically(&folder.work_file(), &work.encode_to_vec(), 0o600)?;
                 work
             }
         };
-        let journal = folder.open_log(if work.command.is_some() { LogStream::System } else { LogStream::User })?;
+        let journal = folder.open_log(if work.command.is_some() {
+            LogStream::System
+        } else {
+            LogStream::User
+        })?;
         let spool = Arc::new(Spool::open(&folder)?);
-        let logs = folder.logs(work.command.as_ref().map(Command::layout).unwrap_or_default())?;
-        Ok(Self { node, folder, work, reporter, spool, closings: Arc::default(), logs, journal, assigned })
+        let logs = folder.logs(
+            work.command
+                .as_ref()
+                .map(Command::layout)
+                .unwrap_or_default(),
+        )?;
+        Ok(Self {
+            node,
+            folder,
+            work,
+            reporter,
+            spool,
+            closings: Arc::default(),
+            logs,
+            journal,
+            assigned,
+        })
     }
 
     /// Returns once the work has ended and all that it produced is stored.
@@ -158,7 +193,10 @@ impl Attempt {
                 None => self.build().await,
             };
             let outcome = executed.unwrap_or_else(Outcome::from);
-            let outcome = Outcome { reason: self.without_secrets(&outcome.reason), ..outcome };
+            let outcome = Outcome {
+                reason: self.without_secrets(&outcome.reason),
+                ..outcome
+            };
             if outcome.kind() == OutcomeKind::PlatformFailure {
                 // The other ranks end when this is told, and the retry must not meet the same trouble here.
                 housekeeping::check_readiness(&self.node).await;
@@ -175,24 +213,44 @@ impl Attempt {
             }
             std::future::pending().await
         };
-        let ship_logs = futures::future::join_all(self.logs.iter().map(|log| results::ship_log(self, log, &ended)));
+        let ship_logs = futures::future::join_all(
+            self.logs
+                .iter()
+                .map(|log| results::ship_log(self, log, &ended)),
+        );
         let ((outcome, collected), logs, records) = tokio::select! {
             all = async { tokio::join!(execute, ship_logs, results::ship_records(self, &ended)) } => all,
             never = report_finalizing => never,
         };
-        let shipped = logs.into_iter().collect::<anyhow::Result<()>>().and(records);
+        let shipped = logs
+            .into_iter()
+            .collect::<anyhow::Result<()>>()
+            .and(records);
         self.note_unstored(shipped.is_err());
-        let shipped =
-            shipped.map_err(|error| Failure::User(format!("Not all of its results could be stored: {error:#}.")));
-        let Err(failure) = shipped.and(collected) else { return outcome };
+        let shipped = shipped.map_err(|error| {
+            Failure::User(format!(
+                "Not all of its results could be stored: {error:#}."
+            ))
+        });
+        let Err(failure) = shipped.and(collected) else {
+            return outcome;
+        };
         let kind = match (outcome.kind(), &failure) {
             (OutcomeKind::Succeeded, Failure::Canceled) => OutcomeKind::Stopped,
             // Running a long job again would most likely end the same way.
             (OutcomeKind::Succeeded, _) => OutcomeKind::UserFailure,
             (kind, _) => kind,
         };
-        let reason = format!("{} {}", outcome.reason, self.without_secrets(&failure.to_string()));
-        Outcome { kind: kind.into(), reason, ..outcome }
+        let reason = format!(
+            "{} {}",
+            outcome.reason,
+            self.without_secrets(&failure.to_string())
+        );
+        Outcome {
+            kind: kind.into(),
+            reason,
+            ..outcome
+        }
     }
 
     async fn build(&self) -> Result<Outcome, Failure> {
@@ -202,7 +260,11 @@ impl Attempt {
         // An earlier agent may have left a step running.
         self.folder.end_processes(self.node.docker.as_ref()).await?;
         let build = async {
-            if self.work.publishes { environment::publish(self).await } else { environment::build(self).await }
+            if self.work.publishes {
+                environment::publish(self).await
+            } else {
+                environment::build(self).await
+            }
         };
         let built = tokio::select! {
             biased;
@@ -212,7 +274,10 @@ impl Attempt {
         self.folder.end_processes(self.node.docker.as_ref()).await?;
         built.map_err(|failure| match failure {
             Failure::User(why) if why.to_lowercase().contains("no space left") => {
-                Failure::Platform(anyhow::anyhow!("its disk filled up during the build. {}", why.trim_end_matches('.')))
+                Failure::Platform(anyhow::anyhow!(
+                    "its disk filled up during the build. {}",
+                    why.trim_end_matches('.')
+                ))
             }
             other => other,
         })
@@ -235,27 +300,47 @@ impl Attempt {
 
     /// Whether another attempt may go on from this one's outputs. In a pod, TERM comes before the word of a preemption.
     pub fn may_be_resumed(&self, outcome: &Outcome) -> bool {
-        let may_be_evicted = self.folder.is_in_pod && outcome.kind() == OutcomeKind::PlatformFailure;
+        let may_be_evicted =
+            self.folder.is_in_pod && outcome.kind() == OutcomeKind::PlatformFailure;
         may_be_evicted
             || self.work.save_seconds > 0
-            || self.assigned.borrow().as_ref().is_some_and(|it| it.is_preempted)
+            || self
+                .assigned
+                .borrow()
+                .as_ref()
+                .is_some_and(|it| it.is_preempted)
     }
 
     pub fn outputs(&self) -> impl Iterator<Item = &Port> {
-        self.work.command.iter().flat_map(|command| &command.outputs)
+        self.work
+            .command
+            .iter()
+            .flat_map(|command| &command.outputs)
     }
 
     pub fn nodes(&self) -> u32 {
-        self.work.command.as_ref().map_or(1, |command| command.layout().nodes)
+        self.work
+            .command
+            .as_ref()
+            .map_or(1, |command| command.layout().nodes)
     }
 
     fn node_name(&self) -> String {
-        let assigned = self.assigned.borrow().as_ref().map(|it| it.node.clone()).filter(|name| !name.is_empty());
+        let assigned = self
+            .assigned
+            .borrow()
+            .as_ref()
+            .map(|it| it.node.clone())
+            .filter(|name| !name.is_empty());
         assigned.unwrap_or_else(|| self.node.identity.token.node.clone())
     }
 
     pub fn gpu_uuids(&self) -> Vec<String> {
-        self.assigned.borrow().as_ref().map(|assignment| assignment.gpu_uuids.clone()).unwrap_or_default()
+        self.assigned
+            .borrow()
+            .as_ref()
+            .map(|assignment| assignment.gpu_uuids.clone())
+            .unwrap_or_default()
     }
 
     pub async fn stop_requested(&self) {
@@ -269,7 +354,10 @@ impl Attempt {
     /// Adds to the run's warnings. A later one with the same key takes its place.
     pub fn warn(&self, key: &str, warning: String) {
         self.say(&warning);
-        let warning = KeyValue { key: key.into(), value: self.without_secrets(&warning) };
+        let warning = KeyValue {
+            key: key.into(),
+            value: self.without_secrets(&warning),
+        };
         if let Err(error) = self.spool.append(vec![Record::Warning(warning)]) {
             tracing::warn!(%error, "cannot record a warning");
         }

@@ -22,7 +22,11 @@ const INPUT_LISTING_TIMEOUT: Duration = Duration::from_secs(600);
 
 impl Attempt {
     /// For a run that only tells whether a step can be reused.
-    pub(super) async fn only_observe(&self, command: &Command, sandbox: &Sandbox<'_>) -> Result<Outcome, Failure> {
+    pub(super) async fn only_observe(
+        &self,
+        command: &Command,
+        sandbox: &Sandbox<'_>,
+    ) -> Result<Outcome, Failure> {
         self.observe_data(command).await?;
         self.observe_image(None).await?;
         if self.folder.is_in_pod {
@@ -30,7 +34,10 @@ impl Attempt {
             sandbox.await_container(&self.reporter).await;
             environment::note_use(self, &Ready::default()).await?;
         }
-        Ok(Outcome::new(OutcomeKind::Succeeded, "It has looked at the step's image and outside data."))
+        Ok(Outcome::new(
+            OutcomeKind::Succeeded,
+            "It has looked at the step's image and outside data.",
+        ))
     }
 
     pub(super) async fn observe_data(&self, command: &Command) -> Result<(), Failure> {
@@ -40,7 +47,9 @@ impl Attempt {
         for input in &command.inputs {
             let version = match &input.external {
                 None => continue,
-                Some(place) if place.url.is_empty() => list(place.shown().into(), INPUT_LISTING_TIMEOUT).await,
+                Some(place) if place.url.is_empty() => {
+                    list(place.shown().into(), INPUT_LISTING_TIMEOUT).await
+                }
                 Some(_) => remote::version(self, input).await,
             };
             self.observe(format!("the data of the input {}", input.name), version)?;
@@ -66,13 +75,20 @@ impl Attempt {
     }
 
     fn observe(&self, what: String, state: Option<String>) -> std::io::Result<()> {
-        let digest = state.map(|state| blob::hash(state.as_bytes())).unwrap_or_default();
-        self.spool.append(vec![Record::Observation(KeyValue { key: what, value: digest })])
+        let digest = state
+            .map(|state| blob::hash(state.as_bytes()))
+            .unwrap_or_default();
+        self.spool.append(vec![Record::Observation(KeyValue {
+            key: what,
+            value: digest,
+        })])
     }
 }
 
 async fn list(path: PathBuf, timeout: Duration) -> Option<String> {
-    files::blocking(move || Ok(digest_of_listing(&path, Instant::now() + timeout))).await.ok()?
+    files::blocking(move || Ok(digest_of_listing(&path, Instant::now() + timeout)))
+        .await
+        .ok()?
 }
 
 /// Links are followed, as the command would. `None` if not all of it can be read in time.
@@ -83,7 +99,11 @@ fn digest_of_listing(top: &Path, deadline: Instant) -> Option<String> {
         let metadata = entry.metadata().ok()?;
         hasher.update(entry.path().as_os_str().as_encoded_bytes());
         // A folder's own time also moves for a file that has come and gone.
-        let state = if metadata.is_dir() { (0, 0) } else { (metadata.len(), files::changed_at(&metadata)) };
+        let state = if metadata.is_dir() {
+            (0, 0)
+        } else {
+            (metadata.len(), files::changed_at(&metadata))
+        };
         hasher.update(format!("\0{state:?}\0").as_bytes());
     }
     Some(hasher.finalize().to_string())

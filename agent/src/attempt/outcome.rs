@@ -9,7 +9,11 @@ use crate::{
 };
 
 /// What PyTorch, NCCL and the C library say when `/dev/shm` runs out.
-const SHM_SIGNS: [&str; 3] = ["insufficient shared memory", "out of shared memory", "shared memory segment /dev/shm"];
+const SHM_SIGNS: [&str; 3] = [
+    "insufficient shared memory",
+    "out of shared memory",
+    "shared memory segment /dev/shm",
+];
 
 const KILLED: i32 = 137;
 const TERMINATED: i32 = 143;
@@ -22,13 +26,41 @@ struct Signal {
 }
 
 const SIGNALS: [Signal; 7] = [
-    Signal { exit_code: 132, name: "SIGILL", notice: "Illegal instruction" },
-    Signal { exit_code: 134, name: "SIGABRT", notice: "Aborted" },
-    Signal { exit_code: 135, name: "SIGBUS", notice: "Bus error" },
-    Signal { exit_code: 136, name: "SIGFPE", notice: "Floating point exception" },
-    Signal { exit_code: KILLED, name: "SIGKILL", notice: "Killed" },
-    Signal { exit_code: 139, name: "SIGSEGV", notice: "Segmentation fault" },
-    Signal { exit_code: TERMINATED, name: "SIGTERM", notice: "Terminated" },
+    Signal {
+        exit_code: 132,
+        name: "SIGILL",
+        notice: "Illegal instruction",
+    },
+    Signal {
+        exit_code: 134,
+        name: "SIGABRT",
+        notice: "Aborted",
+    },
+    Signal {
+        exit_code: 135,
+        name: "SIGBUS",
+        notice: "Bus error",
+    },
+    Signal {
+        exit_code: 136,
+        name: "SIGFPE",
+        notice: "Floating point exception",
+    },
+    Signal {
+        exit_code: KILLED,
+        name: "SIGKILL",
+        notice: "Killed",
+    },
+    Signal {
+        exit_code: 139,
+        name: "SIGSEGV",
+        notice: "Segmentation fault",
+    },
+    Signal {
+        exit_code: TERMINATED,
+        name: "SIGTERM",
+        notice: "Terminated",
+    },
 ];
 
 impl Signal {
@@ -41,8 +73,12 @@ impl Signal {
         // As in `bash: line 1: 42 Aborted`. The command comes after it, and can have many lines.
         let bash = format!("[[:word:]./-]*: line [0-9]+: +[0-9]+ {}", self.notice);
         let dash_or_busybox = format!(r"{}( \(core dumped\))?\n$", self.notice);
-        let notice = Regex::new(&format!("{bash}|{dash_or_busybox}")).expect("a notice has only letters and spaces");
-        notice.find_iter(log).last().map_or(log, |found| &log[..found.start()])
+        let notice = Regex::new(&format!("{bash}|{dash_or_busybox}"))
+            .expect("a notice has only letters and spaces");
+        notice
+            .find_iter(log)
+            .last()
+            .map_or(log, |found| &log[..found.start()])
     }
 }
 
@@ -60,7 +96,13 @@ pub(super) struct Circumstances {
 
 pub(super) fn judge(ending: Ending, circumstances: &Circumstances) -> Outcome {
     use OutcomeKind::*;
-    let log_is_cut = matches!(ending, Ending::Exited(Exit { log_is_cut: true, .. }));
+    let log_is_cut = matches!(
+        ending,
+        Ending::Exited(Exit {
+            log_is_cut: true,
+            ..
+        })
+    );
     let (kind, exit_code, mut reason) = match ending {
         Ending::Exited(exit) if !exit.start_error.is_empty() => {
             (UserFailure, None, format!("The command could not be started: {}.", exit.start_error))
@@ -114,7 +156,10 @@ pub(super) fn judge(ending: Ending, circumstances: &Circumstances) -> Outcome {
     if log_is_cut {
         reason += " The end of its log is missing, since the node's disk was full.";
     }
-    Outcome { exit_code, ..Outcome::new(kind, reason) }
+    Outcome {
+        exit_code,
+        ..Outcome::new(kind, reason)
+    }
 }
 
 fn describe_exit(exit: &Exit, circumstances: &Circumstances) -> String {
@@ -125,8 +170,14 @@ fn describe_exit(exit: &Exit, circumstances: &Circumstances) -> String {
     sentences.extend(circumstances.failed_line.clone().filter(|_| exit.code != 0));
     if exit.code != 0 && exit.memory_kills > Some(0) {
         sentences.push(describe_memory(circumstances));
-    } else if let Some(size) = circumstances.shm_size.filter(|_| exit.code != 0 && (exit.shm_was_full || blames_shm)) {
-        sentences.push(format!("It filled /dev/shm, which holds {}: raise `resources.shm_size`.", text::bytes(size)));
+    } else if let Some(size) = circumstances
+        .shm_size
+        .filter(|_| exit.code != 0 && (exit.shm_was_full || blames_shm))
+    {
+        sentences.push(format!(
+            "It filled /dev/shm, which holds {}: raise `resources.shm_size`.",
+            text::bytes(size)
+        ));
     } else if let Some(line) = last_line(tail, exit.code).filter(|_| exit.code != 0) {
         sentences.push(format!("Its last line was: {line}"));
         sentences.extend(remedy_for(&line).map(|remedy| format!("({remedy})")));
@@ -136,17 +187,35 @@ fn describe_exit(exit: &Exit, circumstances: &Circumstances) -> String {
 
 /// For the mistakes of a first job.
 fn remedy_for(last_line: &str) -> Option<&'static str> {
-    const NO_PYTHON: &str = "the image has no Python: name one that has, or give the environment a `conda_file`";
+    const NO_PYTHON: &str =
+        "the image has no Python: name one that has, or give the environment a `conda_file`";
     let remedies = [
-        ("ModuleNotFoundError:", "add its package to the environment, or its file to `code`"),
-        (": can't open file '", "the command starts inside the folder that `code` names"),
-        ("FileNotFoundError:", "only `code` and `inputs` are sent to the node"),
+        (
+            "ModuleNotFoundError:",
+            "add its package to the environment, or its file to `code`",
+        ),
+        (
+            ": can't open file '",
+            "the command starts inside the folder that `code` names",
+        ),
+        (
+            "FileNotFoundError:",
+            "only `code` and `inputs` are sent to the node",
+        ),
         (" python: not found", NO_PYTHON),
         (" python: command not found", NO_PYTHON),
-        (": --", "under `command: |` each line is a command; `>-` joins the lines"),
+        (
+            ": --",
+            "under `command: |` each line is a command; `>-` joins the lines",
+        ),
     ];
-    let applies = |sign: &str| last_line.contains(sign) && (sign != ": --" || last_line.ends_with("not found"));
-    remedies.into_iter().find(|(sign, _)| applies(sign)).map(|(_, remedy)| remedy)
+    let applies = |sign: &str| {
+        last_line.contains(sign) && (sign != ": --" || last_line.ends_with("not found"))
+    };
+    remedies
+        .into_iter()
+        .find(|(sign, _)| applies(sign))
+        .map(|(_, remedy)| remedy)
 }
 
 fn describe_code(code: i32) -> String {
@@ -174,7 +243,10 @@ fn describe_memory(circumstances: &Circumstances) -> String {
 fn last_line(tail: &str, exit_code: i32) -> Option<String> {
     // The shell's notice only repeats the exit code. What the program said before it names the cause.
     let tail = Signal::of(exit_code).map_or(tail, |signal| signal.before_notice(tail));
-    let line = tail.rsplit(['\n', '\r']).map(str::trim).find(|line| line.contains(char::is_alphanumeric))?;
+    let line = tail
+        .rsplit(['\n', '\r'])
+        .map(str::trim)
+        .find(|line| line.contains(char::is_alphanumeric))?;
     // A reason is shown in tables and terminals, so nothing in it may move the cursor.
     Some(text::shorten(&text::printable(line), 300).into())
 }
@@ -199,62 +271,140 @@ mod tests {
 
     #[test]
     fn a_stop_that_the_scheduler_did_not_ask_for_is_the_platforms_failure_even_with_code_0() {
-        let exit = Exit { terminated: true, ..Exit::default() };
-        assert_eq!(outcome(exit.clone(), false, "").0, OutcomeKind::PlatformFailure);
+        let exit = Exit {
+            terminated: true,
+            ..Exit::default()
+        };
+        assert_eq!(
+            outcome(exit.clone(), false, "").0,
+            OutcomeKind::PlatformFailure
+        );
         assert_eq!(outcome(exit, true, "").0, OutcomeKind::Stopped);
     }
 
     #[test]
     fn a_command_that_went_down_with_its_machine_was_not_stopped_by_a_later_request() {
-        let exit = Exit { terminated: true, from_outside: true, ..Exit::default() };
+        let exit = Exit {
+            terminated: true,
+            from_outside: true,
+            ..Exit::default()
+        };
         assert_eq!(outcome(exit, true, "").0, OutcomeKind::PlatformFailure);
     }
 
     #[test]
     fn a_failure_quotes_the_last_line_without_its_colours() {
-        let (_, reason) =
-            outcome(Exit { code: 1, ..Exit::default() }, false, "Traceback\n\x1b[31mValueError\x1b[0m: no\n\n");
-        assert_eq!(reason, "The command exited with code 1. Its last line was: ValueError: no");
+        let (_, reason) = outcome(
+            Exit {
+                code: 1,
+                ..Exit::default()
+            },
+            false,
+            "Traceback\n\x1b[31mValueError\x1b[0m: no\n\n",
+        );
+        assert_eq!(
+            reason,
+            "The command exited with code 1. Its last line was: ValueError: no"
+        );
     }
 
     #[test]
     fn a_crash_quotes_the_programs_last_line_and_not_the_shells_notice() {
-        let reason = |code, tail: &str| outcome(Exit { code, ..Exit::default() }, false, tail).1;
+        let reason = |code, tail: &str| {
+            outcome(
+                Exit {
+                    code,
+                    ..Exit::default()
+                },
+                false,
+                tail,
+            )
+            .1
+        };
         let expected = "The command exited with code 134 (SIGABRT). Its last line was: free(): invalid pointer";
-        let bash = "/bin/bash: line 3:    42 Aborted                 python - <<EOF\nimport torch\nEOF";
+        let bash =
+            "/bin/bash: line 3:    42 Aborted                 python - <<EOF\nimport torch\nEOF";
         for notice in ["", "Aborted", "Aborted (core dumped)", bash] {
-            assert_eq!(reason(134, &format!("free(): invalid pointer\n{notice}\n")), expected);
-            assert!(reason(134, &format!("10%|#\r50%|###{notice}\n")).ends_with("Its last line was: 50%|###"));
+            assert_eq!(
+                reason(134, &format!("free(): invalid pointer\n{notice}\n")),
+                expected
+            );
+            assert!(
+                reason(134, &format!("10%|#\r50%|###{notice}\n"))
+                    .ends_with("Its last line was: 50%|###")
+            );
         }
-        assert_eq!(reason(139, "Segmentation fault\n"), "The command exited with code 139 (SIGSEGV).");
+        assert_eq!(
+            reason(139, "Segmentation fault\n"),
+            "The command exited with code 139 (SIGSEGV)."
+        );
         assert!(reason(1, "epoch 1\nAborted!\n").ends_with("Its last line was: Aborted!"));
     }
 
     #[test]
     fn a_process_that_was_killed_for_memory_fails_a_command_that_exits_with_0() {
-        let (kind, reason) = outcome(Exit { memory_kills: Some(1), ..Exit::default() }, false, "done");
+        let (kind, reason) = outcome(
+            Exit {
+                memory_kills: Some(1),
+                ..Exit::default()
+            },
+            false,
+            "done",
+        );
         assert_eq!(kind, OutcomeKind::UserFailure);
-        assert!(reason.contains("a process was killed at the limit of 64 MiB"), "{reason}");
+        assert!(
+            reason.contains("a process was killed at the limit of 64 MiB"),
+            "{reason}"
+        );
     }
 
     #[test]
     fn a_log_that_cannot_be_written_is_the_platforms_failure_with_its_cause() {
-        let exit = Exit { log_error: "Input/output error (os error 5)".into(), ..Exit::default() };
+        let exit = Exit {
+            log_error: "Input/output error (os error 5)".into(),
+            ..Exit::default()
+        };
         let reason = "The command's log could not be written: Input/output error (os error 5).";
-        assert_eq!(outcome(exit, false, ""), (OutcomeKind::PlatformFailure, reason.into()));
+        assert_eq!(
+            outcome(exit, false, ""),
+            (OutcomeKind::PlatformFailure, reason.into())
+        );
     }
 
     #[test]
     fn a_common_mistake_gets_its_remedy() {
-        let reason = |tail| outcome(Exit { code: 1, ..Exit::default() }, false, tail).1;
+        let reason = |tail| {
+            outcome(
+                Exit {
+                    code: 1,
+                    ..Exit::default()
+                },
+                false,
+                tail,
+            )
+            .1
+        };
         assert!(reason("sh: python: not found").contains("(the image has no Python"));
-        assert!(reason("bash: line 2: --data: command not found").ends_with("`>-` joins the lines)"));
+        assert!(
+            reason("bash: line 2: --data: command not found").ends_with("`>-` joins the lines)")
+        );
         assert!(reason("train.py: error: unrecognized arguments: --rate").ends_with("--rate"));
     }
 
     #[test]
     fn pytorchs_complaint_counts_although_it_has_emptied_shm_by_the_time_it_exits() {
         let tail = "It is possible that dataloader's workers are out of shared memory.";
-        assert!(outcome(Exit { code: 1, ..Exit::default() }, false, tail).1.contains("shm_size"));
+        assert!(
+            outcome(
+                Exit {
+                    code: 1,
+                    ..Exit::default()
+                },
+                false,
+                tail
+            )
+            .1
+            .contains("shm_size")
+        );
     }
 }

@@ -24,7 +24,10 @@ impl Attempt {
 
     pub fn describe_refuge(&self) -> String {
         let (folder, node) = (self.refuge(), self.node_name());
-        format!("They stay in {} on {node} while its cache has room, unless the machine is released.", folder.display())
+        format!(
+            "They stay in {} on {node} while its cache has room, unless the machine is released.",
+            folder.display()
+        )
     }
 
     /// Before the command starts, since it may fill the disk.
@@ -50,7 +53,9 @@ impl Attempt {
 /// Comes before the folder of an attempt is removed.
 pub(super) async fn keep_unstored_files(node: &Node, folder: &Folder) {
     let read = |marker| fs::read_to_string(folder.root.join(marker));
-    let Ok(name) = read(UNSTORED_FILE).or_else(|_| read(UNLISTED_FILE)) else { return };
+    let Ok(name) = read(UNSTORED_FILE).or_else(|_| read(UNLISTED_FILE)) else {
+        return;
+    };
     let name = name.replace('/', "_");
     let (job, refuge) = (folder.job(), node.cache.kept(&name));
     tracing::warn!(folder = %refuge.display(), "the results of an attempt were not stored, and are kept on this machine");
@@ -58,15 +63,25 @@ pub(super) async fn keep_unstored_files(node: &Node, folder: &Folder) {
         if fs::rename(&job, &refuge).is_ok() {
             return Ok(());
         }
-        let found = WalkDir::new(&job).into_iter().flatten().filter(|entry| entry.file_type().is_file());
+        let found = WalkDir::new(&job)
+            .into_iter()
+            .flatten()
+            .filter(|entry| entry.file_type().is_file());
         for file in found.map(walkdir::DirEntry::into_path) {
-            files::link_or_copy(&file, &refuge.join(file.strip_prefix(&job).map_err(io::Error::other)?))?;
+            files::link_or_copy(
+                &file,
+                &refuge.join(file.strip_prefix(&job).map_err(io::Error::other)?),
+            )?;
         }
         Ok(())
     };
     if let Err(error) = files::blocking(keep).await {
         // The cache may be on another disk, and that full.
-        let beside = folder.root.parent().unwrap_or(&folder.root).with_file_name(format!("kept-{name}"));
+        let beside = folder
+            .root
+            .parent()
+            .unwrap_or(&folder.root)
+            .with_file_name(format!("kept-{name}"));
         match fs::rename(folder.job(), &beside) {
             Ok(()) => {
                 tracing::warn!(%error, folder = %beside.display(), "the cache cannot take them, so they are here")

@@ -7,7 +7,8 @@ use std::{
 
 use runyard_client::OnProgress;
 use runyard_proto::{
-    AttemptId, AttemptReport, Contact, MAX_REASON_CHARACTERS, Outcome, Phase, Progress, Standing, lock, text,
+    AttemptId, AttemptReport, Contact, MAX_REASON_CHARACTERS, Outcome, Phase, Progress, Standing,
+    lock, text,
 };
 use tokio::sync::watch;
 
@@ -35,16 +36,28 @@ impl Reporter {
     pub fn new(id: AttemptId, reports: watch::Sender<Reports>) -> Self {
         // No wake-up: a hello must list it, but otherwise its next phase is news enough.
         reports.send_if_modified(|reports| {
-            reports
-                .insert(id, AttemptReport { id: Some(id), phase: Phase::Accepted.into(), ..AttemptReport::default() });
+            reports.insert(
+                id,
+                AttemptReport {
+                    id: Some(id),
+                    phase: Phase::Accepted.into(),
+                    ..AttemptReport::default()
+                },
+            );
             false
         });
-        Self { id, reports, last_headway: Arc::new(Instant::now().into()) }
+        Self {
+            id,
+            reports,
+            last_headway: Arc::new(Instant::now().into()),
+        }
     }
 
     fn update(&self, change: impl FnOnce(&mut AttemptReport)) {
         self.reports.send_if_modified(|reports| {
-            let Some(report) = reports.get_mut(&self.id) else { return false };
+            let Some(report) = reports.get_mut(&self.id) else {
+                return false;
+            };
             let before = report.clone();
             change(report);
             *report != before
@@ -93,25 +106,38 @@ impl Reporter {
     }
 
     pub fn withdraw(&self) {
-        self.reports.send_if_modified(|reports| reports.remove(&self.id).is_some());
+        self.reports
+            .send_if_modified(|reports| reports.remove(&self.id).is_some());
     }
 
     /// Appears once it has made progress for a moment, so that what is quick causes no flicker.
     pub fn activity(&self, text: impl Into<String>) -> Activity {
-        Activity { reporter: self.clone(), text: text.into(), last_shown: Arc::new(Mutex::new(Some(Instant::now()))) }
+        Activity {
+            reporter: self.clone(),
+            text: text.into(),
+            last_shown: Arc::new(Mutex::new(Some(Instant::now()))),
+        }
     }
 }
 
 impl Activity {
     /// For what is known to take long.
     pub fn shown(self) -> Self {
-        self.reporter
-            .update(|report| report.progress = Some(Progress { activity: self.text.clone(), ..Progress::default() }));
+        self.reporter.update(|report| {
+            report.progress = Some(Progress {
+                activity: self.text.clone(),
+                ..Progress::default()
+            })
+        });
         self
     }
 
     pub fn on_progress(&self) -> OnProgress {
-        let (reporter, text, last_shown) = (self.reporter.clone(), self.text.clone(), self.last_shown.clone());
+        let (reporter, text, last_shown) = (
+            self.reporter.clone(),
+            self.text.clone(),
+            self.last_shown.clone(),
+        );
         let began = Instant::now();
         Arc::new(move |done_bytes, total_bytes| {
             let mut last_shown = lock(&last_shown);
@@ -120,7 +146,11 @@ impl Activity {
             if last_shown.is_some_and(|at| is_last || at.elapsed() >= PROGRESS_INTERVAL) {
                 *last_shown = Some(Instant::now());
                 reporter.update(|report| {
-                    report.progress = Some(Progress { done_bytes, total_bytes, activity: text.clone() })
+                    report.progress = Some(Progress {
+                        done_bytes,
+                        total_bytes,
+                        activity: text.clone(),
+                    })
                 });
             }
         })

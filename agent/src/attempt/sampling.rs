@@ -32,18 +32,29 @@ struct Idleness {
 
 impl Attempt {
     pub(super) async fn sample(&self, sandbox: &Sandbox<'_>) -> Infallible {
-        let interval = Duration::from_millis(self.work.sample_milliseconds.into()).max(FIRST_SAMPLE);
+        let interval =
+            Duration::from_millis(self.work.sample_milliseconds.into()).max(FIRST_SAMPLE);
         let mut step = self.spool.next_system_step();
         // An adopted command has used CPU time that belongs to no interval of this agent's.
         let mut previous = (step == 0).then(|| (Instant::now(), Usage::default()));
-        let prefix = if self.folder.id.rank == 0 { String::new() } else { format!("node_{}_", self.folder.id.rank) };
+        let prefix = if self.folder.id.rank == 0 {
+            String::new()
+        } else {
+            format!("node_{}_", self.folder.id.rank)
+        };
         let mut idleness = Idleness::default();
         tokio::time::sleep(FIRST_SAMPLE).await;
         let mut misses = 0;
         loop {
-            let mut values = vec![("disk_free_bytes".to_owned(), machine::disk_space(&self.folder.root).0 as f64)];
+            let mut values = vec![(
+                "disk_free_bytes".to_owned(),
+                machine::disk_space(&self.folder.root).0 as f64,
+            )];
             if let Some(usage) = sandbox.usage().await {
-                values.extend(command_values(usage, previous.replace((Instant::now(), usage))));
+                values.extend(command_values(
+                    usage,
+                    previous.replace((Instant::now(), usage)),
+                ));
             } else {
                 misses += 1;
                 if misses == MISSES_BEFORE_NOTICE {
@@ -53,16 +64,28 @@ impl Attempt {
                     ));
                 }
             }
-            let gpus = join_all(self.gpu_uuids().iter().map(|uuid| self.node.machine.gpus.usage(uuid))).await;
+            let gpus = join_all(
+                self.gpu_uuids()
+                    .iter()
+                    .map(|uuid| self.node.machine.gpus.usage(uuid)),
+            )
+            .await;
             values.extend(
-                gpus.iter().enumerate().filter_map(|(index, it)| Some(gpu_values(index, it.as_ref()?))).flatten(),
+                gpus.iter()
+                    .enumerate()
+                    .filter_map(|(index, it)| Some(gpu_values(index, it.as_ref()?)))
+                    .flatten(),
             );
             self.warn_of_idle_gpus(&gpus, &mut idleness);
             let timestamp = unix_millis();
             let record = |(name, value)| {
                 Record::Metric(MetricRecord {
                     name: format!("{prefix}{name}"),
-                    point: Some(MetricPoint { step, value, timestamp }),
+                    point: Some(MetricPoint {
+                        step,
+                        value,
+                        timestamp,
+                    }),
                     system: true,
                     ..MetricRecord::default()
                 })
@@ -75,13 +98,33 @@ impl Attempt {
         }
     }
 
-    fn warn_of_idle_gpus(&self, gpus: &[Option<GpuUsage>], Idleness { since, warned_of }: &mut Idleness) {
-        let idle =
-            (0..gpus.len()).filter(|at| gpus[*at].as_ref().is_some_and(|it| it.utilization_percent <= IDLE_PERCENT));
-        *since = idle.map(|index| (index, since.get(&index).copied().unwrap_or_else(Instant::now))).collect();
-        let (limit, before) = (u64::from(self.work.idle_gpu_warning_seconds), warned_of.len());
+    fn warn_of_idle_gpus(
+        &self,
+        gpus: &[Option<GpuUsage>],
+        Idleness { since, warned_of }: &mut Idleness,
+    ) {
+        let idle = (0..gpus.len()).filter(|at| {
+            gpus[*at]
+                .as_ref()
+                .is_some_and(|it| it.utilization_percent <= IDLE_PERCENT)
+        });
+        *since = idle
+            .map(|index| {
+                (
+                    index,
+                    since.get(&index).copied().unwrap_or_else(Instant::now),
+                )
+            })
+            .collect();
+        let (limit, before) = (
+            u64::from(self.work.idle_gpu_warning_seconds),
+            warned_of.len(),
+        );
         warned_of.extend(
-            since.iter().filter(|(_, at)| limit > 0 && at.elapsed().as_secs() >= limit).map(|(index, _)| index),
+            since
+                .iter()
+                .filter(|(_, at)| limit > 0 && at.elapsed().as_secs() >= limit)
+                .map(|(index, _)| index),
         );
         if warned_of.len() == before {
             return;
@@ -98,24 +141,41 @@ impl Attempt {
     }
 }
 
-fn command_values(usage: Usage, previous: Option<(Instant, Usage)>) -> impl Iterator<Item = (String, f64)> {
-    let cpus =
-        previous.map(|(at, before)| usage.cpu_time.saturating_sub(before.cpu_time).div_duration_f64(at.elapsed()));
+fn command_values(
+    usage: Usage,
+    previous: Option<(Instant, Usage)>,
+) -> impl Iterator<Item = (String, f64)> {
+    let cpus = previous.map(|(at, before)| {
+        usage
+            .cpu_time
+            .saturating_sub(before.cpu_time)
+            .div_duration_f64(at.elapsed())
+    });
     let values = [
         ("cpus", cpus),
         ("memory_bytes", Some(usage.memory as f64)),
         ("disk_read_bytes", Some(usage.disk_read as f64)),
         ("disk_written_bytes", Some(usage.disk_written as f64)),
     ];
-    values.into_iter().filter_map(|(name, value)| Some((name.into(), value?)))
+    values
+        .into_iter()
+        .filter_map(|(name, value)| Some((name.into(), value?)))
 }
 
 fn gpu_values(index: usize, usage: &GpuUsage) -> impl Iterator<Item = (String, f64)> {
     let values = [
-        ("utilization_percent", Some(usage.utilization_percent.into())),
+        (
+            "utilization_percent",
+            Some(usage.utilization_percent.into()),
+        ),
         ("memory_bytes", Some(usage.memory as f64)),
         ("power_watts", usage.power_watts),
-        ("temperature_celsius", usage.temperature_celsius.map(Into::into)),
+        (
+            "temperature_celsius",
+            usage.temperature_celsius.map(Into::into),
+        ),
     ];
-    values.into_iter().filter_map(move |(name, value)| Some((format!("gpu_{index}_{name}"), value?)))
+    values
+        .into_iter()
+        .filter_map(move |(name, value)| Some((format!("gpu_{index}_{name}"), value?)))
 }

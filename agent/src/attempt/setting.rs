@@ -26,7 +26,11 @@ pub(super) struct Applied {
 }
 
 fn mentions(command: &Command, path: &str) -> bool {
-    let mut pieces = command.script.iter().chain(command.variables.values()).flat_map(|template| &template.pieces);
+    let mut pieces = command
+        .script
+        .iter()
+        .chain(command.variables.values())
+        .flat_map(|template| &template.pieces);
     pieces.any(|it| matches!(&it.piece, Some(Piece::Text(text)) if text.split(is_outside_paths).any(|word| Path::new(word).starts_with(path))))
 }
 
@@ -35,11 +39,28 @@ fn is_outside_paths(character: char) -> bool {
 }
 
 impl Attempt {
-    pub(super) async fn apply_setting(&self, command: &Command, sandbox: &Sandbox<'_>) -> Result<Applied, Failure> {
-        let Setting { mounts, caches, variables, user, account, allowed_folders, has_own_caches, .. } =
-            self.work.setting.clone().unwrap_or_default();
-        let (mut applied, asked) =
-            (Applied { variables, ..Applied::default() }, command.docker.clone().unwrap_or_default().mounts);
+    pub(super) async fn apply_setting(
+        &self,
+        command: &Command,
+        sandbox: &Sandbox<'_>,
+    ) -> Result<Applied, Failure> {
+        let Setting {
+            mounts,
+            caches,
+            variables,
+            user,
+            account,
+            allowed_folders,
+            has_own_caches,
+            ..
+        } = self.work.setting.clone().unwrap_or_default();
+        let (mut applied, asked) = (
+            Applied {
+                variables,
+                ..Applied::default()
+            },
+            command.docker.clone().unwrap_or_default().mounts,
+        );
         // Libraries keep tokens in these, and load code from them, so no two users share one.
         let own = self.node.cache.path("lasting").join(format!(
             "{}-{:.8}{}",
@@ -47,11 +68,20 @@ impl Attempt {
             blob::hash(user.as_bytes()),
             if has_own_caches { "-unprivileged" } else { "" }
         ));
-        for name in caches.into_iter().filter(|name| blob::is_contained_path(name)) {
+        for name in caches
+            .into_iter()
+            .filter(|name| blob::is_contained_path(name))
+        {
             let (source, target) = (own.join(&name), format!("/runyard/caches/{name}"));
             fs::create_dir_all(&source)?;
-            applied.variables.insert(name, sandbox.seen(&source, &target).display().to_string());
-            applied.mounts.push(Mount { source, target: (&target).into(), writable: true });
+            applied
+                .variables
+                .insert(name, sandbox.seen(&source, &target).display().to_string());
+            applied.mounts.push(Mount {
+                source,
+                target: (&target).into(),
+                writable: true,
+            });
             applied.handed_over.push(target);
         }
         if !sandbox.is_container() {
@@ -62,8 +92,14 @@ impl Attempt {
                 ));
             }
             // Its compute's other mounts may be meant for other jobs.
-            let counted_on = mounts.iter().filter(|it| Path::new(&it.target).exists() || mentions(command, &it.target));
-            if let Some(mount) = asked.iter().chain(counted_on).find(|mount| mount.source != mount.target) {
+            let counted_on = mounts
+                .iter()
+                .filter(|it| Path::new(&it.target).exists() || mentions(command, &it.target));
+            if let Some(mount) = asked
+                .iter()
+                .chain(counted_on)
+                .find(|mount| mount.source != mount.target)
+            {
                 return Err(Failure::User(format!(
                     "It would find other files at {0} than those of {1}, since a plain process has no mounts. \
                      Run it in a container, or use {1} itself.",
@@ -76,22 +112,34 @@ impl Attempt {
             return Ok(applied);
         }
         // In a pod both containers have the job's user from the start.
-        let has_own_user =
-            if self.folder.is_in_pod { !rustix::process::geteuid().is_root() } else { account.is_some() };
+        let has_own_user = if self.folder.is_in_pod {
+            !rustix::process::geteuid().is_root()
+        } else {
+            account.is_some()
+        };
         if let Some(UnixAccount { uid, gid, groups }) = account.filter(|_| !self.folder.is_in_pod) {
             applied.account = [uid, gid].into_iter().chain(groups).collect();
         }
         if has_own_user {
             fs::create_dir_all(self.folder.job().join("home"))?;
-            let names =
-                [("USER".into(), user.clone()), ("LOGNAME".into(), user), ("HOME".into(), format!("{JOB_MOUNT}/home"))];
+            let names = [
+                ("USER".into(), user.clone()),
+                ("LOGNAME".into(), user),
+                ("HOME".into(), format!("{JOB_MOUNT}/home")),
+            ];
             applied.variables.extend(names);
         }
         let node = self.node.identity.token.node.clone();
         let check = move || {
-            let of_compute = mounts.iter().map(|mount| resolve(mount, &["/".into()], &node));
+            let of_compute = mounts
+                .iter()
+                .map(|mount| resolve(mount, &["/".into()], &node));
             Ok(of_compute
-                .chain(asked.iter().map(|mount| resolve(mount, &allowed_folders, &node)))
+                .chain(
+                    asked
+                        .iter()
+                        .map(|mount| resolve(mount, &allowed_folders, &node)),
+                )
                 .collect::<Result<Vec<_>, _>>())
         };
         applied.mounts.extend(files::blocking(check).await??);
@@ -101,14 +149,21 @@ impl Attempt {
 
 /// A missing folder is not created, since that would hide a share that is not mounted.
 fn resolve(mount: &runyard_proto::Mount, allowed: &[String], node: &str) -> Result<Mount, Failure> {
-    let cannot = |why: String| Failure::User(format!("Cannot mount {} on {node}: {why}.", mount.source));
+    let cannot =
+        |why: String| Failure::User(format!("Cannot mount {} on {node}: {why}.", mount.source));
     let source = fs::canonicalize(&mount.source).map_err(|error| cannot(error.to_string()))?;
     if !allowed
         .iter()
         .filter_map(|folder| fs::canonicalize(folder).ok())
         .any(|folder: PathBuf| source.starts_with(folder))
     {
-        return Err(cannot("a link leads out of the folders that its compute allows".into()));
+        return Err(cannot(
+            "a link leads out of the folders that its compute allows".into(),
+        ));
     }
-    Ok(Mount { source, target: (&mount.target).into(), writable: !mount.read_only })
+    Ok(Mount {
+        source,
+        target: (&mount.target).into(),
+        writable: !mount.read_only,
+    })
 }

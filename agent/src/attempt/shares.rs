@@ -45,10 +45,22 @@ impl Place {
     fn all_of(ports: &[Port], is_spark: bool) -> Result<Vec<Self>, Failure> {
         let mut places = Vec::new();
         for port in ports {
-            let Some(external) = port.external.as_ref().filter(|place| place.url.is_empty()) else { continue };
-            let External { folder, path, datastore, .. } = external;
-            if !(Path::new(folder).is_absolute() && (path.is_empty() || blob::is_contained_path(path))) {
-                return Err(Failure::User(format!("The path of {} leaves its datastore.", port.name)));
+            let Some(external) = port.external.as_ref().filter(|place| place.url.is_empty()) else {
+                continue;
+            };
+            let External {
+                folder,
+                path,
+                datastore,
+                ..
+            } = external;
+            if !(Path::new(folder).is_absolute()
+                && (path.is_empty() || blob::is_contained_path(path)))
+            {
+                return Err(Failure::User(format!(
+                    "The path of {} leaves its datastore.",
+                    port.name
+                )));
             }
             places.push(Self {
                 port: port.name.clone(),
@@ -66,7 +78,11 @@ impl Place {
     fn of_command(command: &Command, has_account: bool) -> Result<(Vec<Self>, Vec<Self>), Failure> {
         let inputs = Self::all_of(&command.inputs, false)?;
         let mut outputs = Self::all_of(&command.outputs, command.layout().is_spark())?;
-        let named: Vec<_> = inputs.iter().chain(&outputs).map(|place| place.path.clone()).collect();
+        let named: Vec<_> = inputs
+            .iter()
+            .chain(&outputs)
+            .map(|place| place.path.clone())
+            .collect();
         for output in &mut outputs {
             let is_named = named.iter().any(|path| output.folder().starts_with(path));
             output.is_private = has_account && !is_named;
@@ -76,7 +92,10 @@ impl Place {
 
     /// The folder that the command writes in.
     fn folder(&self) -> &Path {
-        self.path.parent().filter(|_| self.is_left_to_command).unwrap_or(&self.path)
+        self.path
+            .parent()
+            .filter(|_| self.is_left_to_command)
+            .unwrap_or(&self.path)
     }
 
     /// Stands in for [`Self::folder`], whose other files the command has not named.
@@ -85,11 +104,17 @@ impl Place {
     }
 
     fn private_path(&self, run: &str) -> PathBuf {
-        self.private_folder(run).join(self.path.file_name().unwrap_or_default())
+        self.private_folder(run)
+            .join(self.path.file_name().unwrap_or_default())
     }
 
     fn unusable(&self, why: impl std::fmt::Display) -> Failure {
-        let Self { port, datastore, path, .. } = self;
+        let Self {
+            port,
+            datastore,
+            path,
+            ..
+        } = self;
         Failure::User(format!(
             "Cannot use {} for {port}: {why}. Check its path in the datastore {datastore}.",
             path.display()
@@ -108,8 +133,12 @@ impl Place {
     async fn look(&self, path: &Path) -> Result<io::Result<Found>, Failure> {
         let (root, path) = (self.root.clone(), path.to_owned());
         // A datastore's own folder is never created, since that would hide a missing mount.
-        let looked = files::blocking(move || Ok(root.canonicalize().map(|real_root| look(&real_root, &path)))).await?;
-        Ok(looked.map_err(|why| anyhow::anyhow!("it no longer has {}: {why}", self.root.display()))?)
+        let looked = files::blocking(move || {
+            Ok(root.canonicalize().map(|real_root| look(&real_root, &path)))
+        })
+        .await?;
+        Ok(looked
+            .map_err(|why| anyhow::anyhow!("it no longer has {}: {why}", self.root.display()))?)
     }
 }
 
@@ -122,7 +151,10 @@ struct Found {
 }
 
 fn look(real_root: &Path, path: &Path) -> io::Result<Found> {
-    let nearest = path.ancestors().find(|it| it.symlink_metadata().is_ok()).unwrap_or(real_root);
+    let nearest = path
+        .ancestors()
+        .find(|it| it.symlink_metadata().is_ok())
+        .unwrap_or(real_root);
     let real = nearest.canonicalize()?;
     if !real.starts_with(real_root) {
         return Err(io::Error::other("a link leads out of the datastore"));
@@ -143,11 +175,19 @@ fn look(real_root: &Path, path: &Path) -> io::Result<Found> {
 impl Attempt {
     /// The command's user in a container, unless that is root. In a pod, both containers have it from the start.
     pub(super) fn account_in(&self, sandbox: &Sandbox<'_>) -> Option<&UnixAccount> {
-        self.work.setting.as_ref()?.account.as_ref().filter(|_| sandbox.is_container() && !self.folder.is_in_pod)
+        self.work
+            .setting
+            .as_ref()?
+            .account
+            .as_ref()
+            .filter(|_| sandbox.is_container() && !self.folder.is_in_pod)
     }
 
     fn is_stand_in(&self) -> bool {
-        self.work.setting.as_ref().is_some_and(|setting| setting.is_stand_in)
+        self.work
+            .setting
+            .as_ref()
+            .is_some_and(|setting| setting.is_stand_in)
     }
 
     /// `image` is for the containers that look with the command's rights.
@@ -166,49 +206,88 @@ impl Attempt {
         }
         for input in &inputs {
             self.require_reachable(input, account).await?;
-            shares.mounts.push(Mount { source: input.path.clone(), target: input.path.clone(), writable: false });
+            shares.mounts.push(Mount {
+                source: input.path.clone(),
+                target: input.path.clone(),
+                writable: false,
+            });
         }
         for output in &outputs {
-            let source = if output.is_private { output.private_folder(run) } else { output.folder().to_owned() };
+            let source = if output.is_private {
+                output.private_folder(run)
+            } else {
+                output.folder().to_owned()
+            };
             if self.create_on_share(output, &source, account).await? {
-                shares.handed_over.push(output.folder().display().to_string());
+                shares
+                    .handed_over
+                    .push(output.folder().display().to_string());
             }
-            shares.mounts.push(Mount { source, target: output.folder().into(), writable: true });
+            shares.mounts.push(Mount {
+                source,
+                target: output.folder().into(),
+                writable: true,
+            });
         }
         results::clear_shares(self).await?;
         if let Some(account) = account.filter(|_| self.folder.id.rank == 0) {
             // What a merge or a resumed attempt goes on from.
             for output in outputs.iter().filter(|output| output.is_private) {
                 let private = output.private_path(run);
-                self.move_on_share(output, &output.path, &private, account).await?;
+                self.move_on_share(output, &output.path, &private, account)
+                    .await?;
                 // A node that is lost cannot move it back.
-                self.say(format!("Until the command ends, the output {} is at {}.", output.port, private.display()));
+                self.say(format!(
+                    "Until the command ends, the output {} is at {}.",
+                    output.port,
+                    private.display()
+                ));
             }
         }
         Ok(shares)
     }
 
     /// Once the command has ended, however it did, or will not start.
-    pub(super) async fn close_shares(&self, command: &Command, sandbox: &Sandbox<'_>) -> Result<(), Failure> {
-        let Some(account) = self.account_in(sandbox).filter(|_| self.folder.id.rank == 0) else { return Ok(()) };
+    pub(super) async fn close_shares(
+        &self,
+        command: &Command,
+        sandbox: &Sandbox<'_>,
+    ) -> Result<(), Failure> {
+        let Some(account) = self
+            .account_in(sandbox)
+            .filter(|_| self.folder.id.rank == 0)
+        else {
+            return Ok(());
+        };
         let run = &self.work.run_name;
         let (_, outputs) = Place::of_command(command, true)?;
         for output in outputs.iter().filter(|output| output.is_private) {
-            self.move_on_share(output, &output.private_path(run), &output.path, account).await?;
+            self.move_on_share(output, &output.private_path(run), &output.path, account)
+                .await?;
             // It stays while it has other files.
             let _ = fs::remove_dir(output.private_folder(run));
         }
         Ok(())
     }
 
-    async fn require_reachable(&self, input: &Place, account: Option<&UnixAccount>) -> Result<(), Failure> {
+    async fn require_reachable(
+        &self,
+        input: &Place,
+        account: Option<&UnixAccount>,
+    ) -> Result<(), Failure> {
         match (input.look(&input.path).await?, account) {
             (Ok(found), _) if found.exists && (found.is_open_to_all || account.is_none()) => Ok(()),
-            (Ok(found), _) if found.is_open_to_all || account.is_none() => Err(input.unusable("it does not exist")),
+            (Ok(found), _) if found.is_open_to_all || account.is_none() => {
+                Err(input.unusable("it does not exist"))
+            }
             (_, Some(account)) => {
                 let step = ["reach".as_ref(), &*input.path, &input.root, "".as_ref()];
-                let is_reached = self.work_on_share(&input.root, Rights::Command, step).await?;
-                is_reached.then_some(()).ok_or_else(|| input.denied(account, "reach"))
+                let is_reached = self
+                    .work_on_share(&input.root, Rights::Command, step)
+                    .await?;
+                is_reached
+                    .then_some(())
+                    .ok_or_else(|| input.denied(account, "reach"))
             }
             (found, None) => found.map(drop).map_err(|why| input.unusable(why)),
         }
@@ -223,7 +302,9 @@ impl Attempt {
     ) -> Result<bool, Failure> {
         let found = output.look(folder).await?;
         let Some(account) = account else {
-            found.and_then(|_| fs::create_dir_all(folder)).map_err(|why| output.unusable(why))?;
+            found
+                .and_then(|_| fs::create_dir_all(folder))
+                .map_err(|why| output.unusable(why))?;
             return Ok(false);
         };
         if let Some(found) = found.ok().filter(|found| found.is_open_to_all) {
@@ -241,8 +322,12 @@ impl Attempt {
             }
         }
         let step = ["create".as_ref(), folder, &output.root, "".as_ref()];
-        let is_created = self.work_on_share(&output.root, Rights::Command, step).await?;
-        is_created.then_some(false).ok_or_else(|| output.denied(account, "create"))
+        let is_created = self
+            .work_on_share(&output.root, Rights::Command, step)
+            .await?;
+        is_created
+            .then_some(false)
+            .ok_or_else(|| output.denied(account, "create"))
     }
 
     async fn move_on_share(
@@ -252,38 +337,78 @@ impl Attempt {
         to: &Path,
         account: &UnixAccount,
     ) -> Result<(), Failure> {
-        if from.symlink_metadata().is_err_and(|error| error.kind() == io::ErrorKind::NotFound) {
+        if from
+            .symlink_metadata()
+            .is_err_and(|error| error.kind() == io::ErrorKind::NotFound)
+        {
             return Ok(());
         }
         let step = ["move".as_ref(), from, to, "".as_ref()];
-        let is_moved = self.work_on_share(output.folder(), self.rights_over(&[from, to]), step).await?;
-        is_moved.then_some(()).ok_or_else(|| output.denied(account, "replace"))
+        let is_moved = self
+            .work_on_share(output.folder(), self.rights_over(&[from, to]), step)
+            .await?;
+        is_moved
+            .then_some(())
+            .ok_or_else(|| output.denied(account, "replace"))
     }
 
     /// A stand-in's own files lie in folders that it cannot change, so the node moves them for it.
     pub fn rights_over(&self, paths: &[&Path]) -> Rights {
-        let uid = self.work.setting.as_ref().and_then(|setting| Some(setting.account.as_ref()?.uid));
+        let uid = self
+            .work
+            .setting
+            .as_ref()
+            .and_then(|setting| Some(setting.account.as_ref()?.uid));
         let is_own = |path: &&Path| match path.symlink_metadata() {
             // What is hidden beside an output, the node has made for this run.
             Ok(found) => Some(found.uid()) == uid || is_made_for(path, &self.work.run_name),
             Err(error) => error.kind() == io::ErrorKind::NotFound,
         };
-        if self.is_stand_in() && paths.iter().all(is_own) { Rights::Node } else { Rights::Command }
+        if self.is_stand_in() && paths.iter().all(is_own) {
+            Rights::Node
+        } else {
+            Rights::Command
+        }
     }
 
     /// One of the shim's `share` steps, which sees the folder `within`. Returns whether it succeeded.
-    pub async fn work_on_share(&self, within: &Path, rights: Rights, step: [&Path; 4]) -> Result<bool, Failure> {
-        let Self { node, work, folder, .. } = self;
+    pub async fn work_on_share(
+        &self,
+        within: &Path,
+        rights: Rights,
+        step: [&Path; 4],
+    ) -> Result<bool, Failure> {
+        let Self {
+            node, work, folder, ..
+        } = self;
         let mut arguments = vec!["share".to_owned()];
         arguments.extend(step.map(|word| word.to_string_lossy().into_owned()));
         let Some(engine) = node.docker.as_ref().filter(|_| work.environment.is_some()) else {
-            return Ok(tokio::process::Command::new(node.cache.shim()?).args(arguments).status().await?.success());
+            return Ok(tokio::process::Command::new(node.cache.shim()?)
+                .args(arguments)
+                .status()
+                .await?
+                .success());
         };
-        if let (Rights::Command, Some(account)) = (rights, work.setting.as_ref().and_then(|it| it.account.as_ref())) {
-            arguments.extend([&account.uid, &account.gid].into_iter().chain(&account.groups).map(u32::to_string));
+        if let (Rights::Command, Some(account)) = (
+            rights,
+            work.setting.as_ref().and_then(|it| it.account.as_ref()),
+        ) {
+            arguments.extend(
+                [&account.uid, &account.gid]
+                    .into_iter()
+                    .chain(&account.groups)
+                    .map(u32::to_string),
+            );
         }
-        let mount = Mount { source: within.into(), target: within.into(), writable: true };
-        Ok(folder.run_shim_in_container(engine, &node.cache, arguments, mount).await?)
+        let mount = Mount {
+            source: within.into(),
+            target: within.into(),
+            writable: true,
+        };
+        Ok(folder
+            .run_shim_in_container(engine, &node.cache, arguments, mount)
+            .await?)
     }
 }
 

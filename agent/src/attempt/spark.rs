@@ -7,11 +7,22 @@ use crate::handoff::{Launch, Process};
 
 impl Attempt {
     /// The first node has the master and the driver. The others only serve it.
-    pub(super) fn join_spark(&self, launch: &mut Launch, meeting: &Meeting, assignment: &Assignment) {
+    pub(super) fn join_spark(
+        &self,
+        launch: &mut Launch,
+        meeting: &Meeting,
+        assignment: &Assignment,
+    ) {
         let (rank, secret) = (self.folder.id.rank, &self.work.launch_key);
-        let nodes: Vec<_> = meeting.peers.iter().map(|peer| peer[0].to_string()).collect();
+        let nodes: Vec<_> = meeting
+            .peers
+            .iter()
+            .map(|peer| peer[0].to_string())
+            .collect();
         let own = &meeting.peers[rank as usize];
-        let memory = self.memory_limit(assignment).unwrap_or(self.node.machine.host_memory);
+        let memory = self
+            .memory_limit(assignment)
+            .unwrap_or(self.node.machine.host_memory);
         let variables = [
             ("RUNYARD_SPARK_NODES", nodes.join(",")),
             ("RUNYARD_SPARK_MASTER_PAGE", own[1].port().to_string()),
@@ -21,7 +32,11 @@ impl Attempt {
             ("RUNYARD_SPARK_SECRET", secret.clone()),
         ];
         let variables = variables.map(|(name, value)| (name.into(), value)).into();
-        launch.processes = vec![Process { rank, is_server: rank > 0, variables }];
+        launch.processes = vec![Process {
+            rank,
+            is_server: rank > 0,
+            variables,
+        }];
         launch.serves_peers = rank > 0;
         // Scripts print Spark's whole configuration as a matter of course.
         launch.hidden.push(secret.clone());

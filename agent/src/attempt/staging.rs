@@ -28,12 +28,22 @@ pub(super) struct Paths {
 }
 
 impl Attempt {
-    pub(super) async fn stage(&self, command: &Command, sandbox: &Sandbox<'_>) -> Result<Paths, Failure> {
+    pub(super) async fn stage(
+        &self,
+        command: &Command,
+        sandbox: &Sandbox<'_>,
+    ) -> Result<Paths, Failure> {
         let (node, folder) = (&self.node, &self.folder);
-        if let Some(port) =
-            command.inputs.iter().chain(&command.outputs).find(|port| !blob::is_contained_path(&port.name))
+        if let Some(port) = command
+            .inputs
+            .iter()
+            .chain(&command.outputs)
+            .find(|port| !blob::is_contained_path(&port.name))
         {
-            return Err(Failure::User(format!("{:?} cannot be the name of an input or output.", port.name)));
+            return Err(Failure::User(format!(
+                "{:?} cannot be the name of an input or output.",
+                port.name
+            )));
         }
         // An earlier agent may have got half way. In a pod the upper folders are mounted, and must stay the same ones.
         let stale = match folder.is_in_pod {
@@ -42,13 +52,25 @@ impl Attempt {
         };
         files::remove_tree(&folder.seals())?;
         if stale.iter().any(|folder| folder.exists()) {
-            files::blocking(move || stale.iter().try_for_each(|folder| files::remove_tree(folder))).await?;
+            files::blocking(move || {
+                stale
+                    .iter()
+                    .try_for_each(|folder| files::remove_tree(folder))
+            })
+            .await?;
         }
         if !command.code.is_empty() {
             let activity = self.reporter.activity("downloading its code");
             let modified = results::code_time();
-            let to = Destination { folder: folder.working_folder(), access: Access::Private, modified };
-            let code = node.cache.lay_out(&node.connection, &command.code, to, activity.on_progress()).await?;
+            let to = Destination {
+                folder: folder.working_folder(),
+                access: Access::Private,
+                modified,
+            };
+            let code = node
+                .cache
+                .lay_out(&node.connection, &command.code, to, activity.on_progress())
+                .await?;
             results::note_code(folder, &code, modified)?;
         }
         fs::create_dir_all(folder.working_folder())?;
@@ -63,7 +85,10 @@ impl Attempt {
         results::restore_outputs(self).await?;
 
         let has_account = self.account_in(sandbox).is_some();
-        let mut paths = Paths { secrets: self.work.secrets.clone(), ..Paths::default() };
+        let mut paths = Paths {
+            secrets: self.work.secrets.clone(),
+            ..Paths::default()
+        };
         let access = match sandbox.is_container() {
             false => Access::Private,
             true if has_account => Access::LinkedForOthers,
@@ -75,8 +100,15 @@ impl Attempt {
                 Some(place) if input.direct => place.url.clone().into(),
                 _ if sandbox.is_container() && !input.mount_at.is_empty() => {
                     self.fetch_input(input, sandbox, access).await?;
-                    let (source, target) = (folder.inputs().join(&input.name), PathBuf::from(&input.mount_at));
-                    paths.moved.push(Mount { source, target: target.clone(), writable: false });
+                    let (source, target) = (
+                        folder.inputs().join(&input.name),
+                        PathBuf::from(&input.mount_at),
+                    );
+                    paths.moved.push(Mount {
+                        source,
+                        target: target.clone(),
+                        writable: false,
+                    });
                     target
                 }
                 _ => self.fetch_input(input, sandbox, access).await?,
@@ -103,9 +135,18 @@ impl Attempt {
         Ok(paths)
     }
 
-    async fn fetch_input(&self, input: &Port, sandbox: &Sandbox<'_>, access: Access) -> Result<PathBuf, Failure> {
-        let Node { cache, connection, .. } = &*self.node;
-        let activity = self.reporter.activity(format!("downloading the input {}", input.name));
+    async fn fetch_input(
+        &self,
+        input: &Port,
+        sandbox: &Sandbox<'_>,
+        access: Access,
+    ) -> Result<PathBuf, Failure> {
+        let Node {
+            cache, connection, ..
+        } = &*self.node;
+        let activity = self
+            .reporter
+            .activity(format!("downloading the input {}", input.name));
         let manifest = Arc::new(match input.external {
             Some(_) => remote::download(self, input, access, activity.on_progress()).await?,
             None => cache.manifest(connection, &input.manifest).await?,
@@ -116,17 +157,31 @@ impl Attempt {
             spare = Some(blob::hash(&manifest.encode_to_vec()));
         }
         let is_in_place = match &spare {
-            Some(hash) => cache.take_spare(hash, manifest.clone(), to.folder.clone()).await?,
+            Some(hash) => {
+                cache
+                    .take_spare(hash, manifest.clone(), to.folder.clone())
+                    .await?
+            }
             None => false,
         };
         if !is_in_place {
-            cache.fetch_and_place(connection, manifest.clone(), to, activity.on_progress()).await?;
+            cache
+                .fetch_and_place(connection, manifest.clone(), to, activity.on_progress())
+                .await?;
         }
         if let Some(hash) = spare {
             cache::seal(&self.folder.seals().join(&input.name), &hash).await?;
         }
-        let mut path = sandbox.seen(&self.folder.inputs(), INPUTS_MOUNT).join(&input.name);
-        path.extend(manifest.files.first().filter(|_| input.is_file).map(|file| local_path(&file.path)));
+        let mut path = sandbox
+            .seen(&self.folder.inputs(), INPUTS_MOUNT)
+            .join(&input.name);
+        path.extend(
+            manifest
+                .files
+                .first()
+                .filter(|_| input.is_file)
+                .map(|file| local_path(&file.path)),
+        );
         Ok(path)
     }
 }
@@ -138,7 +193,10 @@ impl Paths {
 
     pub fn fill(&self, template: &Template) -> String {
         let path = |paths: &BTreeMap<String, PathBuf>, name: &str| {
-            paths.get(name).map(|path| path.display().to_string()).unwrap_or_default()
+            paths
+                .get(name)
+                .map(|path| path.display().to_string())
+                .unwrap_or_default()
         };
         let text = |piece: &Piece| match piece {
             Piece::Text(text) => text.clone(),
@@ -146,6 +204,11 @@ impl Paths {
             Piece::OutputPath(name) => path(&self.outputs, name),
             Piece::Secret(name) => self.secrets.get(name).cloned().unwrap_or_default(),
         };
-        template.pieces.iter().flat_map(|piece| &piece.piece).map(text).collect()
+        template
+            .pieces
+            .iter()
+            .flat_map(|piece| &piece.piece)
+            .map(text)
+            .collect()
     }
 }

@@ -23,8 +23,14 @@ impl Attempt {
         let (mut last, mut since) = (self.signs_of_progress(), Instant::now());
         let mut is_stalled = false;
         while !self.folder.control().join(SERVING_FILE).exists() {
-            tokio::time::sleep(if is_stalled { STALLED_INTERVAL } else { LOOK_INTERVAL }).await;
-            let is_overdue = |since: Instant| limit_seconds > 0 && since.elapsed().as_secs() >= limit_seconds;
+            tokio::time::sleep(if is_stalled {
+                STALLED_INTERVAL
+            } else {
+                LOOK_INTERVAL
+            })
+            .await;
+            let is_overdue =
+                |since: Instant| limit_seconds > 0 && since.elapsed().as_secs() >= limit_seconds;
             if limit_seconds > 0 && std::mem::replace(&mut last, self.signs_of_progress()) != last {
                 since = Instant::now();
             } else if is_overdue(since) {
@@ -37,10 +43,22 @@ impl Attempt {
                 ));
             }
             is_stalled = is_overdue(since);
-            self.reporter.stand(if is_stalled { Standing::Stalled } else { Standing::Unspecified });
+            self.reporter.stand(if is_stalled {
+                Standing::Stalled
+            } else {
+                Standing::Unspecified
+            });
         }
-        let is_spare = self.work.command.as_ref().is_some_and(|command| command.layout().is_spark());
-        self.reporter.stand(if is_spare { Standing::Spare } else { Standing::Serving });
+        let is_spare = self
+            .work
+            .command
+            .as_ref()
+            .is_some_and(|command| command.layout().is_spark());
+        self.reporter.stand(if is_spare {
+            Standing::Spare
+        } else {
+            Standing::Serving
+        });
         std::future::pending().await
     }
 
@@ -50,8 +68,9 @@ impl Attempt {
 
     async fn last_write(&self) -> Option<Instant> {
         let entries = WalkDir::new(self.folder.job()).into_iter().flatten();
-        let times =
-            entries.filter_map(|entry| entry.metadata().ok()?.modified().ok()).filter(|it| *it <= SystemTime::now());
+        let times = entries
+            .filter_map(|entry| entry.metadata().ok()?.modified().ok())
+            .filter(|it| *it <= SystemTime::now());
         let newest = files::blocking(move || Ok(times.max())).await.ok()??;
         Instant::now().checked_sub(newest.elapsed().ok()?)
     }
@@ -61,23 +80,45 @@ impl Attempt {
         let uuids = self.assignment(|_| true).await.gpu_uuids;
         let is_broken = |why: Option<&WithheldGpu>| why.is_some_and(|why| why.is_broken);
         let mut conditions = self.node.condition.subscribe();
-        let _ = conditions.wait_for(|it| uuids.iter().any(|uuid| is_broken(it.withheld_gpus.get(uuid)))).await;
+        let _ = conditions
+            .wait_for(|it| {
+                uuids
+                    .iter()
+                    .any(|uuid| is_broken(it.withheld_gpus.get(uuid)))
+            })
+            .await;
     }
 
     /// A command dies of a failing GPU before the node has noticed.
     pub(super) async fn broken_gpu(&self) -> Option<String> {
-        let (uuids, mut known) = (self.gpu_uuids(), self.node.condition.borrow().withheld_gpus.clone());
+        let (uuids, mut known) = (
+            self.gpu_uuids(),
+            self.node.condition.borrow().withheld_gpus.clone(),
+        );
         known.extend(self.node.machine.gpu_troubles(uuids.clone()).await);
-        let (uuid, why) = known.into_iter().find(|(uuid, why)| why.is_broken && uuids.contains(uuid))?;
-        Some(format!("Its GPU {uuid} on {} {}.", self.node_name(), why.reason))
+        let (uuid, why) = known
+            .into_iter()
+            .find(|(uuid, why)| why.is_broken && uuids.contains(uuid))?;
+        Some(format!(
+            "Its GPU {uuid} on {} {}.",
+            self.node_name(),
+            why.reason
+        ))
     }
 
     /// Somebody may have taken one while the image was being fetched.
     pub(super) async fn check_gpus(&self, assignment: &Assignment) -> anyhow::Result<()> {
         let began = Instant::now();
         loop {
-            let troubles = self.node.machine.gpu_troubles(assignment.gpu_uuids.clone()).await;
-            match troubles.into_iter().find(|(_, why)| why.is_broken || !assignment.shares_gpu) {
+            let troubles = self
+                .node
+                .machine
+                .gpu_troubles(assignment.gpu_uuids.clone())
+                .await;
+            match troubles
+                .into_iter()
+                .find(|(_, why)| why.is_broken || !assignment.shares_gpu)
+            {
                 None => return Ok(()),
                 Some((uuid, why)) if why.is_broken || began.elapsed() > STRANGER_PATIENCE => {
                     // From now on the process counts as a stranger's.

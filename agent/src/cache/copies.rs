@@ -35,17 +35,29 @@ impl Cache {
         let no_removal = self.lock(REMOVAL_LOCK).await?;
         let free = self.copies_of(key).find_map(|copy| {
             let digest = fs::read_to_string(copy.join(READY_MARKER)).ok()?;
-            fs::remove_file(copy.join(READY_MARKER)).ok().map(|()| (copy, digest))
+            fs::remove_file(copy.join(READY_MARKER))
+                .ok()
+                .map(|()| (copy, digest))
         });
         drop(no_removal);
         let built = self.environment(key);
-        let fresh = self.path(COPIES).join(format!("{key}-{:08x}", rand::random::<u32>()));
+        let fresh = self
+            .path(COPIES)
+            .join(format!("{key}-{:08x}", rand::random::<u32>()));
         files::blocking(move || {
             let (copy, digest) = match free {
                 Some(free) => free,
-                None => make_copy(&built, &fresh).and_then(|()| digest(&fresh)).map(|digest| (fresh, digest))?,
+                None => make_copy(&built, &fresh)
+                    .and_then(|()| digest(&fresh))
+                    .map(|digest| (fresh, digest))?,
             };
-            fs::write(receipt, format!("{} {digest}", copy.file_name().unwrap_or_default().display()))?;
+            fs::write(
+                receipt,
+                format!(
+                    "{} {digest}",
+                    copy.file_name().unwrap_or_default().display()
+                ),
+            )?;
             Ok(copy)
         })
         .await
@@ -53,10 +65,19 @@ impl Cache {
 
     /// For when the job's processes have ended.
     pub fn return_copy(&self, receipt: &Path) -> io::Result<()> {
-        let Ok(noted) = fs::read_to_string(receipt) else { return Ok(()) };
+        let Ok(noted) = fs::read_to_string(receipt) else {
+            return Ok(());
+        };
         fs::remove_file(receipt)?;
-        let Some((name, lent)) = noted.split_once(' ').filter(|(name, _)| !name.contains('/')) else { return Ok(()) };
-        let Some((key, _)) = name.split_once('-') else { return Ok(()) };
+        let Some((name, lent)) = noted
+            .split_once(' ')
+            .filter(|(name, _)| !name.contains('/'))
+        else {
+            return Ok(());
+        };
+        let Some((key, _)) = name.split_once('-') else {
+            return Ok(());
+        };
         let (copy, built) = (self.path(COPIES).join(name), self.environment(key));
         if digest(&copy).is_ok_and(|now| now == lent) {
             share_bytecode(&copy, &built);
@@ -74,22 +95,40 @@ impl Cache {
     }
 
     fn copies_of(&self, key: &str) -> impl Iterator<Item = PathBuf> {
-        let copies = fs::read_dir(self.path(COPIES)).into_iter().flatten().flatten();
-        copies.filter(|copy| copy.file_name().as_bytes().starts_with(key.as_bytes())).map(|copy| copy.path())
+        let copies = fs::read_dir(self.path(COPIES))
+            .into_iter()
+            .flatten()
+            .flatten();
+        copies
+            .filter(|copy| copy.file_name().as_bytes().starts_with(key.as_bytes()))
+            .map(|copy| copy.path())
     }
 }
 
 /// Of what is installed in the folder. Python adds bytecode as it runs.
 fn digest(folder: &Path) -> io::Result<String> {
-    let is_installed = |entry: &DirEntry| entry.file_name() != BYTECODE && entry.file_name() != READY_MARKER;
+    let is_installed =
+        |entry: &DirEntry| entry.file_name() != BYTECODE && entry.file_name() != READY_MARKER;
     let mut hasher = blake3::Hasher::new();
-    for entry in WalkDir::new(folder).min_depth(1).sort_by_file_name().into_iter().filter_entry(is_installed) {
+    for entry in WalkDir::new(folder)
+        .min_depth(1)
+        .sort_by_file_name()
+        .into_iter()
+        .filter_entry(is_installed)
+    {
         let entry = entry?;
         hasher.update(entry.path().as_os_str().as_bytes());
         if !entry.file_type().is_dir() {
             let file = entry.metadata()?;
             hasher.update(
-                format!("\0{} {} {} {}\0", file.mode(), file.len(), file.mtime(), file.mtime_nsec()).as_bytes(),
+                format!(
+                    "\0{} {} {} {}\0",
+                    file.mode(),
+                    file.len(),
+                    file.mtime(),
+                    file.mtime_nsec()
+                )
+                .as_bytes(),
             );
         }
     }
@@ -98,7 +137,11 @@ fn digest(folder: &Path) -> io::Result<String> {
 
 fn make_copy(built: &Path, copy: &Path) -> io::Result<()> {
     fs::create_dir_all(copy)?;
-    for entry in WalkDir::new(built).min_depth(1).into_iter().filter_entry(|it| it.file_name() != READY_MARKER) {
+    for entry in WalkDir::new(built)
+        .min_depth(1)
+        .into_iter()
+        .filter_entry(|it| it.file_name() != READY_MARKER)
+    {
         let entry = entry?;
         let path = entry.path().strip_prefix(built).map_err(io::Error::other)?;
         let to = copy.join(path);
@@ -106,7 +149,12 @@ fn make_copy(built: &Path, copy: &Path) -> io::Result<()> {
             fs::create_dir(to)?;
         } else if entry.file_type().is_symlink() {
             let target = fs::read_link(entry.path())?;
-            symlink(target.strip_prefix(built).map_or(target.clone(), |within| copy.join(within)), to)?;
+            symlink(
+                target
+                    .strip_prefix(built)
+                    .map_or(target.clone(), |within| copy.join(within)),
+                to,
+            )?;
         } else if let Some(script) = script_for(copy, built, path)? {
             fs::write(&to, script)?;
             fs::set_permissions(to, entry.metadata()?.permissions())?;
@@ -130,9 +178,17 @@ fn script_for(copy: &Path, built: &Path, path: &Path) -> io::Result<Option<Strin
 
 /// So that later copies need not compile it again.
 fn share_bytecode(copy: &Path, built: &Path) {
-    let files = WalkDir::new(copy).into_iter().flatten().map(DirEntry::into_path);
-    for file in files.filter(|file| file.parent().is_some_and(|folder| folder.ends_with(BYTECODE))) {
-        let Ok(shared) = file.strip_prefix(copy).map(|path| built.join(path)) else { continue };
+    let files = WalkDir::new(copy)
+        .into_iter()
+        .flatten()
+        .map(DirEntry::into_path);
+    for file in files.filter(|file| {
+        file.parent()
+            .is_some_and(|folder| folder.ends_with(BYTECODE))
+    }) {
+        let Ok(shared) = file.strip_prefix(copy).map(|path| built.join(path)) else {
+            continue;
+        };
         if !shared.exists() {
             let _ = fs::create_dir(shared.parent().unwrap_or(built));
             let _ = fs::hard_link(&file, &shared);

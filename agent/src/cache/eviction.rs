@@ -19,7 +19,13 @@ use super::{
 };
 use crate::{docker::Engine, files, machine};
 
-const CONDA_FOLDERS: [&str; 5] = ["conda/builds", "conda/bytecode", "conda/envs", COPIES, PACKAGE_CACHES];
+const CONDA_FOLDERS: [&str; 5] = [
+    "conda/builds",
+    "conda/bytecode",
+    "conda/envs",
+    COPIES,
+    PACKAGE_CACHES,
+];
 
 pub(super) struct Budget {
     bytes: AtomicU64,
@@ -85,15 +91,18 @@ impl Cache {
         // Set first, so that an attempt which goes meanwhile asks for another pass.
         self.budget.is_exceeded.store(true, Relaxed);
         let budget = self.budget.bytes.load(Relaxed);
-        let left = self.shrink(engine, budget, 2 * machine::disk_margin(&self.root)).await?;
+        let left = self
+            .shrink(engine, budget, 2 * machine::disk_margin(&self.root))
+            .await?;
         self.budget.is_exceeded.store(left > budget, Relaxed);
         Ok(())
     }
 
     /// For blobs that are about to be downloaded, each with its size.
     pub async fn make_room(&self, blobs: &[(String, u64)]) -> anyhow::Result<()> {
-        let to_come =
-            |(hash, size): &(String, u64)| size.saturating_sub(IncomingBlob::arrived(&self.path("blobs"), hash));
+        let to_come = |(hash, size): &(String, u64)| {
+            size.saturating_sub(IncomingBlob::arrived(&self.path("blobs"), hash))
+        };
         let needed: u64 = blobs.iter().map(to_come).sum();
         let wanted = needed + 2 * machine::disk_margin(&self.root);
         if machine::disk_space(&self.root).0 < wanted {
@@ -111,7 +120,12 @@ impl Cache {
     }
 
     /// Returns the size of what is left.
-    async fn shrink(&self, engine: Option<&Engine>, budget: u64, wanted_free: u64) -> anyhow::Result<u64> {
+    async fn shrink(
+        &self,
+        engine: Option<&Engine>,
+        budget: u64,
+        wanted_free: u64,
+    ) -> anyhow::Result<u64> {
         let cache = self.clone();
         let mut entries = files::blocking(move || cache.list()).await?;
         entries.sort_by_key(|entry| (entry.path.starts_with(self.path(KEPT)), entry.last_used));
@@ -129,41 +143,63 @@ impl Cache {
             if !is_over && machine::disk_space(&self.root).0 >= wanted_free {
                 break;
             }
-            match self.remove(entry, engine.filter(|_| is_over || shares_disk)).await {
+            match self
+                .remove(entry, engine.filter(|_| is_over || shares_disk))
+                .await
+            {
                 Ok(is_gone) => total -= if is_gone { size } else { 0 },
-                Err(error) => tracing::warn!(error = format!("{error:#}"), "cannot evict something from the cache"),
+                Err(error) => tracing::warn!(
+                    error = format!("{error:#}"),
+                    "cannot evict something from the cache"
+                ),
             }
         }
         if total < before {
-            tracing::info!(freed = before - total, left = total, "evicted from the cache");
+            tracing::info!(
+                freed = before - total,
+                left = total,
+                "evicted from the cache"
+            );
         }
         Ok(total)
     }
 
     /// Leaves what has been used since it was listed.
     async fn remove(&self, entry: Entry, engine: Option<&Engine>) -> anyhow::Result<bool> {
-        let Entry { kind, path, last_used, .. } = entry;
+        let Entry {
+            kind,
+            path,
+            last_used,
+            ..
+        } = entry;
         let is_unused = |stamp: &Path| modified(stamp).is_none_or(|at| at <= last_used);
         match (kind, engine) {
             (Kind::Blob, _) => {
                 let remove = move || {
-                    let is_unused =
-                        fs::metadata(&path).is_ok_and(|blob| blob_last_used(&blob) <= last_used && blob.nlink() == 1);
+                    let is_unused = fs::metadata(&path)
+                        .is_ok_and(|blob| blob_last_used(&blob) <= last_used && blob.nlink() == 1);
                     Ok(is_unused && fs::remove_file(path).is_ok())
                 };
                 Ok(files::blocking(remove).await?)
             }
             (Kind::Folder(stamp), _) => {
-                let doomed = tempfile::Builder::new().prefix("evicted-").tempdir_in(self.path("conda"));
+                let doomed = tempfile::Builder::new()
+                    .prefix("evicted-")
+                    .tempdir_in(self.path("conda"));
                 let no_use = self.lock(REMOVAL_LOCK).await?;
                 if !is_unused(&stamp) {
                     return Ok(false);
                 }
                 // Moved away, it is gone at once and nobody waits. A full disk may have no room even for that.
-                let moved = doomed.ok().filter(|doomed| fs::rename(&path, doomed.path().join("folder")).is_ok());
-                let (path, _no_use) = moved.map_or((path, Some(no_use)), |moved| (moved.keep(), None));
+                let moved = doomed
+                    .ok()
+                    .filter(|doomed| fs::rename(&path, doomed.path().join("folder")).is_ok());
+                let (path, _no_use) =
+                    moved.map_or((path, Some(no_use)), |moved| (moved.keep(), None));
                 let _ = fs::remove_file(path.join(READY_MARKER));
-                Ok(files::blocking(move || files::remove_tree(&path)).await.map(|()| true)?)
+                Ok(files::blocking(move || files::remove_tree(&path))
+                    .await
+                    .map(|()| true)?)
             }
             (Kind::Image(image), Some(engine)) => {
                 let _no_use = self.lock(REMOVAL_LOCK).await?;
@@ -180,14 +216,32 @@ impl Cache {
     }
 
     fn list(&self) -> io::Result<Vec<Entry>> {
-        let children =
-            |folder| fs::read_dir(self.path(folder)).into_iter().flatten().flatten().map(|entry| entry.path());
+        let children = |folder| {
+            fs::read_dir(self.path(folder))
+                .into_iter()
+                .flatten()
+                .flatten()
+                .map(|entry| entry.path())
+        };
         let mut entries = Vec::new();
-        let mut add =
-            |kind, path, size, last_used, is_in_use| entries.push(Entry { kind, path, size, last_used, is_in_use });
+        let mut add = |kind, path, size, last_used, is_in_use| {
+            entries.push(Entry {
+                kind,
+                path,
+                size,
+                last_used,
+                is_in_use,
+            })
+        };
         for path in children("blobs") {
             if let Ok(blob) = fs::metadata(&path) {
-                add(Kind::Blob, path, blob.blocks() * 512, blob_last_used(&blob), blob.nlink() > 1);
+                add(
+                    Kind::Blob,
+                    path,
+                    blob.blocks() * 512,
+                    blob_last_used(&blob),
+                    blob.nlink() > 1,
+                );
             }
         }
         for path in children("images") {
@@ -197,25 +251,43 @@ impl Cache {
             }
         }
         // An environment with no marker is being built. Its bytecode has its time, and so goes when it does.
-        let marker = |path: &Path| self.environment(path.file_name().unwrap_or_default()).join(READY_MARKER);
-        let environments = children("conda/bytecode").chain(children("conda/envs")).map(|path| (marker(&path), path));
+        let marker = |path: &Path| {
+            self.environment(path.file_name().unwrap_or_default())
+                .join(READY_MARKER)
+        };
+        let environments = children("conda/bytecode")
+            .chain(children("conda/envs"))
+            .map(|path| (marker(&path), path));
         let environments = environments.filter(|(stamp, _)| stamp.exists());
-        let packages = self.package_caches().map(|folder| (folder.join(PACKAGES_STAMP), folder));
+        let packages = self
+            .package_caches()
+            .map(|folder| (folder.join(PACKAGES_STAMP), folder));
         // Such as of a removal that a crash cut short. With no stamp, they are the oldest.
-        let is_leftover = |path: &PathBuf| path.is_dir() && CONDA_FOLDERS.iter().all(|known| self.path(known) != *path);
+        let is_leftover = |path: &PathBuf| {
+            path.is_dir() && CONDA_FOLDERS.iter().all(|known| self.path(known) != *path)
+        };
         let leftovers = children("conda").filter(is_leftover);
         let leftovers = leftovers.map(|path| (path.join(READY_MARKER), path));
-        let of_runs = children(SPARES).chain(children(COPIES)).chain(children(KEPT)).map(|path| (path.clone(), path));
+        let of_runs = children(SPARES)
+            .chain(children(COPIES))
+            .chain(children(KEPT))
+            .map(|path| (path.clone(), path));
         let folders = environments.chain(packages).chain(leftovers).chain(of_runs);
         for (stamp, path) in folders.filter(|(_, path)| path.exists()) {
-            let (size, last_used) = (folder_size(&path), modified(&stamp).unwrap_or(SystemTime::UNIX_EPOCH));
+            let (size, last_used) = (
+                folder_size(&path),
+                modified(&stamp).unwrap_or(SystemTime::UNIX_EPOCH),
+            );
             add(Kind::Folder(stamp), path, size, last_used, false);
         }
         // Read last, so that it covers whoever has used something by now.
         let in_use = self.in_use()?;
         for entry in &mut entries {
             entry.is_in_use |= in_use.since.is_some_and(|since| entry.last_used >= since)
-                || in_use.environments.iter().any(|prefix| prefix.file_name() == entry.path.file_name())
+                || in_use
+                    .environments
+                    .iter()
+                    .any(|prefix| prefix.file_name() == entry.path.file_name())
                 || matches!(&entry.kind, Kind::Image(image) if in_use.images.iter().any(|used| [&image.id, &image.name].contains(&used)));
         }
         Ok(entries)
@@ -228,11 +300,27 @@ fn modified(path: &Path) -> Option<SystemTime> {
 
 /// One that is being downloaded shows it by its modification time.
 fn blob_last_used(blob: &fs::Metadata) -> SystemTime {
-    [blob.accessed(), blob.modified()].into_iter().flatten().max().unwrap_or(SystemTime::UNIX_EPOCH)
+    [blob.accessed(), blob.modified()]
+        .into_iter()
+        .flatten()
+        .max()
+        .unwrap_or(SystemTime::UNIX_EPOCH)
 }
 
 /// Environments link to the package caches' files, so each link counts its part.
 fn folder_size(folder: &Path) -> u64 {
-    let files = WalkDir::new(folder).into_iter().flatten().filter_map(|entry| entry.metadata().ok());
-    files.map(|file| file.blocks() * 512 / if file.is_dir() { 1 } else { file.nlink().max(1) }).sum()
+    let files = WalkDir::new(folder)
+        .into_iter()
+        .flatten()
+        .filter_map(|entry| entry.metadata().ok());
+    files
+        .map(|file| {
+            file.blocks() * 512
+                / if file.is_dir() {
+                    1
+                } else {
+                    file.nlink().max(1)
+                }
+        })
+        .sum()
 }

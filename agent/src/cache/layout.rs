@@ -47,7 +47,11 @@ pub(crate) struct Destination {
 impl Destination {
     /// The files are newer than any that an earlier job got, so `cp -u` and `make` take them for news.
     pub fn new(folder: PathBuf, access: Access) -> Self {
-        Self { folder, access, modified: SystemTime::now() }
+        Self {
+            folder,
+            access,
+            modified: SystemTime::now(),
+        }
     }
 }
 
@@ -61,7 +65,8 @@ impl Cache {
         on_progress: OnProgress,
     ) -> anyhow::Result<Arc<Manifest>> {
         let manifest = Arc::new(self.manifest(connection, hash).await?);
-        self.fetch_and_place(connection, manifest.clone(), to, on_progress).await?;
+        self.fetch_and_place(connection, manifest.clone(), to, on_progress)
+            .await?;
         Ok(manifest)
     }
 
@@ -74,18 +79,29 @@ impl Cache {
     ) -> anyhow::Result<()> {
         if to.access == Access::LinkedForOthers {
             let Manifest { files, others, .. } = Arc::make_mut(&mut manifest);
-            files.iter_mut().chain(others).for_each(|entry| to.access.adjust(entry));
+            files
+                .iter_mut()
+                .chain(others)
+                .for_each(|entry| to.access.adjust(entry));
         }
         let mut may_retry = true;
         loop {
-            self.fetch(connection, &manifest.files, on_progress.clone()).await?;
+            self.fetch(connection, &manifest.files, on_progress.clone())
+                .await?;
             if to.access == Access::Private {
                 // Copies that share their blocks need no room, so a lack of it is left for the copying to find.
-                let _ = self.make_room(&[(String::new(), manifest.files.iter().map(|file| file.size).sum())]).await;
+                let _ = self
+                    .make_room(&[(
+                        String::new(),
+                        manifest.files.iter().map(|file| file.size).sum(),
+                    )])
+                    .await;
             }
             match self.place(manifest.clone(), to.clone()).await {
                 // A blob was evicted just as it was found.
-                Err(error) if error.kind() == io::ErrorKind::NotFound && may_retry => may_retry = false,
+                Err(error) if error.kind() == io::ErrorKind::NotFound && may_retry => {
+                    may_retry = false
+                }
                 placed => return Ok(placed?),
             }
         }

@@ -42,15 +42,23 @@ pub(crate) struct Cache {
 }
 
 fn python_folder(texts: &[(&str, &str)]) -> String {
-    format!("bin/python-{:.16}", blob::hash(format!("{texts:?}").as_bytes()))
+    format!(
+        "bin/python-{:.16}",
+        blob::hash(format!("{texts:?}").as_bytes())
+    )
 }
 
 impl Cache {
     pub fn open(root: PathBuf, own_budget: Option<u64>) -> io::Result<Self> {
-        let folders = ["bin", "blobs", "conda", "images", KEPT, "locks", "pins", "recipes", SPARES];
+        let folders = [
+            "bin", "blobs", "conda", "images", KEPT, "locks", "pins", "recipes", SPARES,
+        ];
         let folders = folders.map(|folder| root.join(folder));
         // In this order, since another node may be making them.
-        let (taken, marker) = (folders.iter().find(|folder| folder.exists()), root.join(MARKER));
+        let (taken, marker) = (
+            folders.iter().find(|folder| folder.exists()),
+            root.join(MARKER),
+        );
         if !marker.exists() {
             if let Some(taken) = taken {
                 let why = format!(
@@ -63,12 +71,16 @@ impl Cache {
             fs::File::create(marker)?;
         }
         folders.iter().try_for_each(fs::create_dir_all)?;
-        Ok(Self { root: root.into(), budget: Arc::new(Budget::new(own_budget)) })
+        Ok(Self {
+            root: root.into(),
+            budget: Arc::new(Budget::new(own_budget)),
+        })
     }
 
     /// Written on first use, so that an upgraded agent can adopt its jobs on a full disk.
     pub fn shim(&self) -> io::Result<PathBuf> {
-        static NAME: LazyLock<String> = LazyLock::new(|| format!("bin/shim-{:.16}", blob::hash(SHIM)));
+        static NAME: LazyLock<String> =
+            LazyLock::new(|| format!("bin/shim-{:.16}", blob::hash(SHIM)));
         let shim = self.path(&*NAME);
         if !shim.exists() {
             files::write_durably(&shim, SHIM, 0o755)?;
@@ -91,7 +103,11 @@ impl Cache {
         let (folder, mark) = (self.path(name), self.path(name).join("whole"));
         if !mark.exists() {
             for (path, text) in texts {
-                folder.join(path).parent().map(fs::create_dir_all).transpose()?;
+                folder
+                    .join(path)
+                    .parent()
+                    .map(fs::create_dir_all)
+                    .transpose()?;
                 files::write_durably(&folder.join(path), text.as_bytes(), 0o644)?;
             }
             fs::write(mark, "")?;
@@ -112,7 +128,10 @@ impl Cache {
     pub fn blob(&self, file: &File) -> PathBuf {
         match file.permissions() {
             0o644 => self.root.join("blobs").join(&file.hash),
-            mode => self.root.join("blobs").join(format!("{}.{mode:o}", file.hash)),
+            mode => self
+                .root
+                .join("blobs")
+                .join(format!("{}.{mode:o}", file.hash)),
         }
     }
 
@@ -128,7 +147,9 @@ impl Cache {
     }
 
     pub fn try_lock(&self, name: impl AsRef<Path>) -> Option<fs::File> {
-        fs::File::create(self.root.join("locks").join(name)).ok().filter(|file| file.try_lock().is_ok())
+        fs::File::create(self.root.join("locks").join(name))
+            .ok()
+            .filter(|file| file.try_lock().is_ok())
     }
 
     pub async fn manifest(&self, connection: &Connection, hash: &str) -> anyhow::Result<Manifest> {
@@ -136,8 +157,16 @@ impl Cache {
     }
 
     /// Downloads those of the files that are not here.
-    pub async fn fetch(&self, connection: &Connection, wanted: &[File], on_progress: OnProgress) -> anyhow::Result<()> {
-        let without_path = |file: &File| File { path: String::new(), ..file.clone() };
+    pub async fn fetch(
+        &self,
+        connection: &Connection,
+        wanted: &[File],
+        on_progress: OnProgress,
+    ) -> anyhow::Result<()> {
+        let without_path = |file: &File| File {
+            path: String::new(),
+            ..file.clone()
+        };
         let wanted: Arc<[File]> = wanted.iter().map(without_path).collect();
         persistently(|| async {
             let (cache, wanted) = (self.clone(), wanted.clone());
@@ -145,13 +174,23 @@ impl Cache {
             if missing.is_empty() {
                 return Ok(());
             }
-            let blobs: Vec<_> = missing.iter().map(|(hash, files)| (hash.clone(), files[0].size)).collect();
+            let blobs: Vec<_> = missing
+                .iter()
+                .map(|(hash, files)| (hash.clone(), files[0].size))
+                .collect();
             self.make_room(&blobs).await?;
             let cache = self.clone();
-            let keep = Box::new(move |hash: &str, content| Ok(cache.admit_for_all(&missing[hash], content)?));
-            let fetched =
-                runyard_client::download_blobs(connection, &blobs, &self.path("blobs"), keep, on_progress.clone())
-                    .await;
+            let keep = Box::new(move |hash: &str, content| {
+                Ok(cache.admit_for_all(&missing[hash], content)?)
+            });
+            let fetched = runyard_client::download_blobs(
+                connection,
+                &blobs,
+                &self.path("blobs"),
+                keep,
+                on_progress.clone(),
+            )
+            .await;
             self.look_at_budget();
             fetched
         })
@@ -160,10 +199,16 @@ impl Cache {
 
     /// By hash, one file for each mode.
     fn missing(&self, wanted: &[File]) -> BTreeMap<String, Vec<File>> {
-        let distinct: BTreeMap<_, _> = wanted.iter().map(|file| ((&file.hash, file.permissions()), file)).collect();
+        let distinct: BTreeMap<_, _> = wanted
+            .iter()
+            .map(|file| ((&file.hash, file.permissions()), file))
+            .collect();
         let mut missing = BTreeMap::<_, Vec<_>>::new();
         for file in distinct.into_values().filter(|file| !self.has(file)) {
-            missing.entry(file.hash.clone()).or_default().push(file.clone());
+            missing
+                .entry(file.hash.clone())
+                .or_default()
+                .push(file.clone());
         }
         missing
     }
@@ -179,15 +224,21 @@ impl Cache {
 
     /// The file's `hash` may also stand for one version of a remote file.
     pub fn admit(&self, file: &File, content: NamedTempFile) -> io::Result<()> {
-        content.as_file().set_permissions(fs::Permissions::from_mode(file.permissions()))?;
-        content.as_file().set_times(fs::FileTimes::new().set_accessed(SystemTime::now()))?;
+        content
+            .as_file()
+            .set_permissions(fs::Permissions::from_mode(file.permissions()))?;
+        content
+            .as_file()
+            .set_times(fs::FileTimes::new().set_accessed(SystemTime::now()))?;
         Ok(content.into_temp_path().persist(self.blob(file))?)
     }
 
     /// Moves a file that a command has written into the cache. If that fails, it is downloaded when it is needed.
     pub fn keep_output(&self, file: &File, staged: PathBuf) {
         // Beyond the spool's link and the job's, it is somebody's file, whose mode and time must stay.
-        let opened = fs::File::open(&staged).ok().filter(|it| it.metadata().is_ok_and(|it| it.nlink() <= 2));
+        let opened = fs::File::open(&staged)
+            .ok()
+            .filter(|it| it.metadata().is_ok_and(|it| it.nlink() <= 2));
         if let (Some(opened), Ok(path)) = (opened, tempfile::TempPath::try_from_path(staged)) {
             let _ = self.admit(file, NamedTempFile::from_parts(opened, path));
             self.look_at_budget();
@@ -196,8 +247,12 @@ impl Cache {
 
     /// Counts as a use of it.
     pub fn has(&self, file: &File) -> bool {
-        let Ok(cached) = fs::File::open(self.blob(file)) else { return false };
+        let Ok(cached) = fs::File::open(self.blob(file)) else {
+            return false;
+        };
         let _ = cached.set_times(fs::FileTimes::new().set_accessed(SystemTime::now()));
-        cached.metadata().is_ok_and(|found| found.len() == file.size && found.mode() & 0o777 == file.permissions())
+        cached.metadata().is_ok_and(|found| {
+            found.len() == file.size && found.mode() & 0o777 == file.permissions()
+        })
     }
 }

@@ -22,13 +22,18 @@ const MIN_BYTES: u64 = 16 << 20;
 const MIN_FILES: usize = 200;
 
 pub(crate) fn is_worth_a_spare(manifest: &Manifest) -> bool {
-    manifest.files.len() >= MIN_FILES || manifest.files.iter().map(|file| file.size).sum::<u64>() >= MIN_BYTES
+    manifest.files.len() >= MIN_FILES
+        || manifest.files.iter().map(|file| file.size).sum::<u64>() >= MIN_BYTES
 }
 
 /// Writes a file that holds the manifest's hash, and is younger than everything laid out so far.
 pub(crate) async fn seal(file: &Path, hash: &str) -> io::Result<()> {
     fs::create_dir_all(file.parent().unwrap_or(file))?;
-    let write = || fs::write(file, hash).and_then(|()| fs::metadata(file)).map(|it| files::changed_at(&it));
+    let write = || {
+        fs::write(file, hash)
+            .and_then(|()| fs::metadata(file))
+            .map(|it| files::changed_at(&it))
+    };
     let first = write()?;
     // A file system's clock moves in steps.
     while write()? == first {
@@ -39,11 +44,21 @@ pub(crate) async fn seal(file: &Path, hash: &str) -> io::Result<()> {
 
 impl Cache {
     /// Moves a spare of the manifest to `folder`, and returns whether there was one.
-    pub async fn take_spare(&self, hash: &str, manifest: Arc<Manifest>, folder: PathBuf) -> io::Result<bool> {
+    pub async fn take_spare(
+        &self,
+        hash: &str,
+        manifest: Arc<Manifest>,
+        folder: PathBuf,
+    ) -> io::Result<bool> {
         fs::create_dir_all(folder.parent().unwrap_or(&folder))?;
         let no_removal = self.lock(REMOVAL_LOCK).await?;
         let spares = fs::read_dir(self.path(SPARES))?.flatten();
-        let mut of_manifest = spares.filter(|spare| spare.file_name().as_encoded_bytes().starts_with(hash.as_bytes()));
+        let mut of_manifest = spares.filter(|spare| {
+            spare
+                .file_name()
+                .as_encoded_bytes()
+                .starts_with(hash.as_bytes())
+        });
         if !of_manifest.any(|spare| fs::rename(spare.path(), &folder).is_ok()) {
             return Ok(false);
         }
@@ -66,7 +81,11 @@ impl Cache {
         }
         if runyard_proto::blob::is_hash(&hash) {
             fs::File::open(folder)?.set_modified(SystemTime::now())?;
-            fs::rename(folder, self.path(SPARES).join(format!("{hash}-{:08x}", rand::random::<u32>())))?;
+            fs::rename(
+                folder,
+                self.path(SPARES)
+                    .join(format!("{hash}-{:08x}", rand::random::<u32>())),
+            )?;
             self.look_at_budget();
         }
         Ok(())

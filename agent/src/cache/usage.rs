@@ -65,10 +65,13 @@ impl Cache {
             if !pin.exists() {
                 let _ = fs::remove_file(pin);
             } else if Folder::has_started_at(&pin) {
-                let launch =
-                    files::open_without_following(&pin.join("control").join(LAUNCH_FILE)).and_then(io::read_to_string);
-                in_use.environments.extend(launch.map(|text| Launch::decode(&text).prefix.into()));
-            } else if let Ok(pinned_at) = fs::symlink_metadata(pin).and_then(|link| link.modified()) {
+                let launch = files::open_without_following(&pin.join("control").join(LAUNCH_FILE))
+                    .and_then(io::read_to_string);
+                in_use
+                    .environments
+                    .extend(launch.map(|text| Launch::decode(&text).prefix.into()));
+            } else if let Ok(pinned_at) = fs::symlink_metadata(pin).and_then(|link| link.modified())
+            {
                 in_use.since = Some(in_use.since.map_or(pinned_at, |since| since.min(pinned_at)));
             }
         }
@@ -81,7 +84,9 @@ impl Cache {
             return Ok(false);
         }
         let _no_removal = self.lock(REMOVAL_LOCK).await?;
-        Ok(fs::File::open(stamp).and_then(|file| file.set_modified(SystemTime::now())).is_ok())
+        Ok(fs::File::open(stamp)
+            .and_then(|file| file.set_modified(SystemTime::now()))
+            .is_ok())
     }
 
     /// Returns the folder of the package cache with this name.
@@ -96,7 +101,11 @@ impl Cache {
     }
 
     pub fn package_caches(&self) -> impl Iterator<Item = PathBuf> + use<> {
-        fs::read_dir(self.path(PACKAGE_CACHES)).into_iter().flatten().flatten().map(|entry| entry.path())
+        fs::read_dir(self.path(PACKAGE_CACHES))
+            .into_iter()
+            .flatten()
+            .flatten()
+            .map(|entry| entry.path())
     }
 
     /// Its id, if the engine has it.
@@ -110,7 +119,12 @@ impl Cache {
     /// Only such an image is ever removed.
     pub async fn own_image(&self, engine: &Engine, name: &str) -> Result<(), Failure> {
         if let Some((id, size)) = engine.image_id_and_size(name).await? {
-            let record = serde_json::to_vec(&OwnImage { name: name.into(), id, size }).map_err(io::Error::from)?;
+            let record = serde_json::to_vec(&OwnImage {
+                name: name.into(),
+                id,
+                size,
+            })
+            .map_err(io::Error::from)?;
             files::write_atomically(&self.image_record(name), &record, 0o644)?;
             self.look_at_budget();
         }

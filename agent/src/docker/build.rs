@@ -24,7 +24,11 @@ pub(crate) type BuildContext = tar::Builder<Box<dyn Write>>;
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Builder<'a> {
     /// For users' Dockerfiles, which may use `RUN --mount` and `COPY --chmod`.
-    BuildKit { ignores_cache: bool, workspace: &'a str, owner: &'a str },
+    BuildKit {
+        ignores_cache: bool,
+        workspace: &'a str,
+        owner: &'a str,
+    },
     /// For Runyard's own, since it keeps no second copy of a large context in a cache.
     Classic,
 }
@@ -32,9 +36,22 @@ pub(crate) enum Builder<'a> {
 impl Engine {
     /// For the classic builder: the context's folder `content` at `target`, on top of `base`.
     /// The copy comes last, because that builder compares the whole file system after each later step.
-    pub fn own_dockerfile(&self, base: &str, variables: &str, target: &str, workspace: &str) -> String {
-        let variables = if variables.is_empty() { String::new() } else { format!("ENV {variables}\n") };
-        let labels = format!("{INSTALLATION_LABEL}={} {WORKSPACE_LABEL}={workspace}", self.installation);
+    pub fn own_dockerfile(
+        &self,
+        base: &str,
+        variables: &str,
+        target: &str,
+        workspace: &str,
+    ) -> String {
+        let variables = if variables.is_empty() {
+            String::new()
+        } else {
+            format!("ENV {variables}\n")
+        };
+        let labels = format!(
+            "{INSTALLATION_LABEL}={} {WORKSPACE_LABEL}={workspace}",
+            self.installation
+        );
         format!("FROM {base}\nLABEL {labels}\n{variables}COPY content {target}\n")
     }
 
@@ -62,13 +79,22 @@ impl Engine {
             sent += chunk.as_ref().map_or(0, |chunk| chunk.len() as u64);
             on_progress(sent, 0);
         });
-        let mut options =
-            BuildImageOptionsBuilder::new().t(name).dockerfile(dockerfile).forcerm(true).networkmode("host");
-        if let Builder::BuildKit { ignores_cache, workspace, owner } = builder {
+        let mut options = BuildImageOptionsBuilder::new()
+            .t(name)
+            .dockerfile(dockerfile)
+            .forcerm(true)
+            .networkmode("host");
+        if let Builder::BuildKit {
+            ignores_cache,
+            workspace,
+            owner,
+        } = builder
+        {
             let mut labels = self.labels();
             labels.insert(WORKSPACE_LABEL.into(), workspace.into());
             // The folders of `RUN --mount=type=cache` would otherwise be shared by every build on the engine.
-            let namespace = blob::hash(format!("{} {workspace} {owner}", self.installation).as_bytes());
+            let namespace =
+                blob::hash(format!("{} {workspace} {owner}", self.installation).as_bytes());
             options = options
                 .nocache(ignores_cache)
                 .labels(&labels)
@@ -77,7 +103,8 @@ impl Engine {
                 .session(&format!("runyard-{:032x}", rand::random::<u128>()));
         }
         let client = self.patient_client("build")?;
-        let mut events = client.build_image(options.build(), None, Some(bollard::body_try_stream(body)));
+        let mut events =
+            client.build_image(options.build(), None, Some(bollard::body_try_stream(body)));
         let (mut transcript, mut broken) = (Transcript::default(), None);
         while let Some(event) = events.next().await {
             match event {
@@ -94,8 +121,16 @@ impl Engine {
         }
         if let Err(error) = filling.await.map_err(io::Error::from)? {
             // An archive that was cut short may have built, and must not pass for a good image.
-            let _ = client.remove_image(name, None::<bollard::query_parameters::RemoveImageOptions>, None).await;
-            return Err(anyhow::Error::new(error).context("cannot send the build context").into());
+            let _ = client
+                .remove_image(
+                    name,
+                    None::<bollard::query_parameters::RemoveImageOptions>,
+                    None,
+                )
+                .await;
+            return Err(anyhow::Error::new(error)
+                .context("cannot send the build context")
+                .into());
         }
         // Text in the log proves nothing, and a complete stream can end in an error of bollard's own.
         match (self.image_id(name).await?, broken) {
@@ -115,12 +150,23 @@ struct Transcript {
 impl Transcript {
     fn describe(&mut self, event: BuildInfo) -> Vec<u8> {
         let mut text = event.stream.unwrap_or_default().into_bytes();
-        let Some(BuildInfoAux::BuildKit(status)) = event.aux else { return text };
-        for step in
-            status.vertexes.into_iter().filter(|step| step.started.is_some() && !step.name.starts_with("[internal]"))
+        let Some(BuildInfoAux::BuildKit(status)) = event.aux else {
+            return text;
+        };
+        for step in status
+            .vertexes
+            .into_iter()
+            .filter(|step| step.started.is_some() && !step.name.starts_with("[internal]"))
         {
             if self.announced.insert(step.digest) {
-                text.extend(format!("==> {}{}\n", step.name, if step.cached { " (cached)" } else { "" }).bytes());
+                text.extend(
+                    format!(
+                        "==> {}{}\n",
+                        step.name,
+                        if step.cached { " (cached)" } else { "" }
+                    )
+                    .bytes(),
+                );
             }
         }
         text.extend(status.logs.into_iter().flat_map(|log| log.msg));

@@ -9,17 +9,22 @@ use std::{
 
 use bollard::{
     errors::Error,
-    models::{self, ContainerCreateBody, DeviceRequest, HostConfig, HostConfigLogConfig, MountType},
+    models::{
+        self, ContainerCreateBody, DeviceRequest, HostConfig, HostConfigLogConfig, MountType,
+    },
     query_parameters::{
-        CreateContainerOptionsBuilder, DownloadFromContainerOptionsBuilder, KillContainerOptionsBuilder,
-        ListContainersOptionsBuilder, RemoveContainerOptionsBuilder, StatsOptionsBuilder,
+        CreateContainerOptionsBuilder, DownloadFromContainerOptionsBuilder,
+        KillContainerOptionsBuilder, ListContainersOptionsBuilder, RemoveContainerOptionsBuilder,
+        StatsOptionsBuilder,
     },
 };
 use futures::{StreamExt, TryStreamExt};
 use runyard_client::Backoff;
 use runyard_proto::{Device, DockerOptions, Ulimit};
 
-use super::{CHECK_TIMEOUT, Engine, NODE_LABEL, OWNER_LABEL, Overlay, engine_message, failed, has_status};
+use super::{
+    CHECK_TIMEOUT, Engine, NODE_LABEL, OWNER_LABEL, Overlay, engine_message, failed, has_status,
+};
 use crate::{firewall::Network, runtime::Usage};
 
 #[derive(Default)]
@@ -62,7 +67,11 @@ impl Engine {
     pub async fn create_container(&self, name: &str, spec: ContainerSpec) -> anyhow::Result<()> {
         let body = self.container_body(spec);
         let options = CreateContainerOptionsBuilder::new().name(name).build();
-        let create = async || self.client()?.create_container(Some(options.clone()), body.clone()).await;
+        let create = async || {
+            self.client()?
+                .create_container(Some(options.clone()), body.clone())
+                .await
+        };
         let mut created = create().await;
         if created.as_ref().is_err_and(|error| has_status(error, 409)) {
             self.remove_container(name).await?;
@@ -87,16 +96,33 @@ impl Engine {
             capabilities: Some(vec![vec!["gpu".into()]]),
             ..Default::default()
         });
-        let DockerOptions { ipc, ulimits, devices, capabilities, .. } = spec.options;
+        let DockerOptions {
+            ipc,
+            ulimits,
+            devices,
+            capabilities,
+            ..
+        } = spec.options;
         // With it, a job could listen in on the node's loopback traffic.
-        let keeps_raw = !spec.has_firewall || capabilities.iter().any(|name| name.to_uppercase().ends_with("NET_RAW"));
-        let dropped = if keeps_raw { Vec::new() } else { vec!["NET_RAW".into()] };
+        let keeps_raw = !spec.has_firewall
+            || capabilities
+                .iter()
+                .any(|name| name.to_uppercase().ends_with("NET_RAW"));
+        let dropped = if keeps_raw {
+            Vec::new()
+        } else {
+            vec!["NET_RAW".into()]
+        };
         let ulimit = |Ulimit { name, soft, hard }| models::ResourcesUlimits {
             name: Some(name),
             soft: Some(soft),
             hard: Some(hard),
         };
-        let device = |Device { source, target, permissions }| models::DeviceMapping {
+        let device = |Device {
+                          source,
+                          target,
+                          permissions,
+                      }| models::DeviceMapping {
             path_on_host: Some(source),
             path_in_container: Some(target),
             cgroup_permissions: Some(permissions),
@@ -105,7 +131,10 @@ impl Engine {
         labels.extend(
             spec.labels
                 .into_iter()
-                .chain([(NODE_LABEL, self.node.clone()), (OWNER_LABEL, self.owner.clone())])
+                .chain([
+                    (NODE_LABEL, self.node.clone()),
+                    (OWNER_LABEL, self.owner.clone()),
+                ])
                 .map(|(key, value)| (key.into(), value)),
         );
         ContainerCreateBody {
@@ -115,18 +144,37 @@ impl Engine {
             user: Some("0:0".into()),
             working_dir: Some("/".into()),
             // CUDA images ask for every GPU, and get them where NVIDIA's runtime is the default.
-            env: gpus.is_none().then(|| vec!["NVIDIA_VISIBLE_DEVICES=void".into()]),
+            env: gpus
+                .is_none()
+                .then(|| vec!["NVIDIA_VISIBLE_DEVICES=void".into()]),
             labels: Some(labels),
-            healthcheck: Some(models::HealthConfig { test: Some(vec!["NONE".into()]), ..Default::default() }),
+            healthcheck: Some(models::HealthConfig {
+                test: Some(vec!["NONE".into()]),
+                ..Default::default()
+            }),
             stop_signal: Some("SIGTERM".into()),
             stop_timeout: Some(i64::from(spec.grace_seconds) + 5),
             host_config: Some(HostConfig {
                 mounts: Some(
-                    spec.mounts.into_iter().map(mount).chain(spec.overlay.map(Overlay::into_volume)).collect(),
+                    spec.mounts
+                        .into_iter()
+                        .map(mount)
+                        .chain(spec.overlay.map(Overlay::into_volume))
+                        .collect(),
                 ),
-                network_mode: Some(if spec.has_own_network { "default" } else { "host" }.into()),
+                network_mode: Some(
+                    if spec.has_own_network {
+                        "default"
+                    } else {
+                        "host"
+                    }
+                    .into(),
+                ),
                 // The shim keeps the log. Docker's drivers alter bytes, hold back `\r` updates, and rotate.
-                log_config: Some(HostConfigLogConfig { typ: Some("none".into()), config: None }),
+                log_config: Some(HostConfigLogConfig {
+                    typ: Some("none".into()),
+                    config: None,
+                }),
                 init: Some(false),
                 nano_cpus: spec.cpus.map(|cpus| (cpus * 1e9) as i64),
                 memory: spec.memory.map(|bytes| bytes as i64),
@@ -147,7 +195,9 @@ impl Engine {
     }
 
     pub async fn start_container(&self, name: &str) -> anyhow::Result<()> {
-        async { self.client()?.start_container(name, None).await }.await.map_err(failed("start the container"))
+        async { self.client()?.start_container(name, None).await }
+            .await
+            .map_err(failed("start the container"))
     }
 
     /// Waits out an engine that is away.
@@ -159,13 +209,22 @@ impl Engine {
                 let _ = self.client()?.wait_container(name, None).next().await;
                 self.client()?.inspect_container(name, None).await
             };
-            match inspected.await.map(|container| container.state.unwrap_or_default()) {
+            match inspected
+                .await
+                .map(|container| container.state.unwrap_or_default())
+            {
                 Ok(state) if state.status == Some(models::ContainerStateStatusEnum::CREATED) => {
                     return ContainerEnd::Missing;
                 }
                 Ok(state) if state.running != Some(true) => {
-                    let (code, out_of_memory) = (state.exit_code.unwrap_or(-1) as i32, state.oom_killed == Some(true));
-                    return ContainerEnd::Exited { code, out_of_memory };
+                    let (code, out_of_memory) = (
+                        state.exit_code.unwrap_or(-1) as i32,
+                        state.oom_killed == Some(true),
+                    );
+                    return ContainerEnd::Exited {
+                        code,
+                        out_of_memory,
+                    };
                 }
                 Err(error) if has_status(&error, 404) => return ContainerEnd::Missing,
                 Ok(_) | Err(_) => backoff.pause().await,
@@ -183,11 +242,22 @@ impl Engine {
     }
 
     pub async fn remove_container(&self, name: &str) -> anyhow::Result<()> {
-        let options = RemoveContainerOptionsBuilder::new().force(true).v(true).build();
+        let options = RemoveContainerOptionsBuilder::new()
+            .force(true)
+            .v(true)
+            .build();
         for _ in 0..100 {
-            match async { self.client()?.remove_container(name, Some(options.clone())).await }.await {
+            match async {
+                self.client()?
+                    .remove_container(name, Some(options.clone()))
+                    .await
+            }
+            .await
+            {
                 // Another removal is under way.
-                Err(error) if has_status(&error, 409) => tokio::time::sleep(Duration::from_millis(100)).await,
+                Err(error) if has_status(&error, 409) => {
+                    tokio::time::sleep(Duration::from_millis(100)).await
+                }
                 Err(error) if has_status(&error, 404) => return Ok(()),
                 removed => return removed.map_err(failed("remove the container")),
             }
@@ -201,9 +271,16 @@ impl Engine {
             Err(error) if has_status(&error, 404) => return Ok(None),
             found => found.map_err(failed("look at its network"))?,
         };
-        let mut ranges = bridge.ipam.and_then(|it| it.config).unwrap_or_default().into_iter();
+        let mut ranges = bridge
+            .ipam
+            .and_then(|it| it.config)
+            .unwrap_or_default()
+            .into_iter();
         Ok(ranges.find_map(|range| {
-            let gateway = range.gateway.and_then(|it| it.parse().ok()).unwrap_or(Ipv4Addr::UNSPECIFIED.into());
+            let gateway = range
+                .gateway
+                .and_then(|it| it.parse().ok())
+                .unwrap_or(Ipv4Addr::UNSPECIFIED.into());
             Some((Network::parse(&range.subnet?)?, gateway))
         }))
     }
@@ -211,41 +288,96 @@ impl Engine {
     /// Their names.
     pub async fn containers_of_node(&self) -> anyhow::Result<Vec<String>> {
         let filters = HashMap::from([("label", vec![format!("{OWNER_LABEL}={}", self.owner)])]);
-        let options = ListContainersOptionsBuilder::new().all(true).filters(&filters).build();
-        let listed =
-            async { self.client()?.list_containers(Some(options)).await }.await.map_err(failed("list containers"))?;
-        let names = listed.into_iter().filter_map(|container| container.names?.pop());
-        Ok(names.map(|name| name.trim_start_matches('/').to_owned()).collect())
+        let options = ListContainersOptionsBuilder::new()
+            .all(true)
+            .filters(&filters)
+            .build();
+        let listed = async { self.client()?.list_containers(Some(options)).await }
+            .await
+            .map_err(failed("list containers"))?;
+        let names = listed
+            .into_iter()
+            .filter_map(|container| container.names?.pop());
+        Ok(names
+            .map(|name| name.trim_start_matches('/').to_owned())
+            .collect())
     }
 
     /// The engine checks mounts before it looks for the image, so asking for one that is not there creates nothing.
     pub async fn is_blind_to(&self, path: &Path) -> bool {
-        let mounts = vec![Mount { source: path.into(), target: "/probe".into(), writable: false }];
-        let spec = ContainerSpec { image: self.own_image("none", "none"), mounts, ..ContainerSpec::default() };
-        let create = async { self.client()?.create_container(None, self.container_body(spec)).await };
-        let refusal = tokio::time::timeout(CHECK_TIMEOUT, create).await.ok().and_then(Result::err);
-        refusal.as_ref().and_then(engine_message).is_some_and(|said| said.contains("bind source path does not exist"))
+        let mounts = vec![Mount {
+            source: path.into(),
+            target: "/probe".into(),
+            writable: false,
+        }];
+        let spec = ContainerSpec {
+            image: self.own_image("none", "none"),
+            mounts,
+            ..ContainerSpec::default()
+        };
+        let create = async {
+            self.client()?
+                .create_container(None, self.container_body(spec))
+                .await
+        };
+        let refusal = tokio::time::timeout(CHECK_TIMEOUT, create)
+            .await
+            .ok()
+            .and_then(Result::err);
+        refusal
+            .as_ref()
+            .and_then(engine_message)
+            .is_some_and(|said| said.contains("bind source path does not exist"))
     }
 
     /// A tar archive of one path in a container.
     pub async fn copy_from_container(&self, name: &str, path: &str) -> anyhow::Result<Vec<u8>> {
-        let options = DownloadFromContainerOptionsBuilder::new().path(path).build();
-        let archive =
-            async { self.client()?.download_from_container(name, Some(options)).map_ok(Vec::from).try_concat().await };
-        archive.await.map_err(|error: Error| failed("copy a file out of an image")(error))
+        let options = DownloadFromContainerOptionsBuilder::new()
+            .path(path)
+            .build();
+        let archive = async {
+            self.client()?
+                .download_from_container(name, Some(options))
+                .map_ok(Vec::from)
+                .try_concat()
+                .await
+        };
+        archive
+            .await
+            .map_err(|error: Error| failed("copy a file out of an image")(error))
     }
 
     pub async fn container_usage(&self, name: &str) -> Option<Usage> {
-        let options = StatsOptionsBuilder::new().stream(false).one_shot(true).build();
-        let stats = self.client().ok()?.stats(name, Some(options)).next().await?.ok()?;
+        let options = StatsOptionsBuilder::new()
+            .stream(false)
+            .one_shot(true)
+            .build();
+        let stats = self
+            .client()
+            .ok()?
+            .stats(name, Some(options))
+            .next()
+            .await?
+            .ok()?;
         let memory = stats.memory_stats?;
         // Page cache that could be dropped is not the job's need. The keys are those of cgroup v1 and v2.
-        let droppable =
-            memory.stats.and_then(|stats| stats.get("total_inactive_file").or(stats.get("inactive_file")).copied());
-        let transfers = stats.blkio_stats.and_then(|stats| stats.io_service_bytes_recursive).unwrap_or_default();
+        let droppable = memory.stats.and_then(|stats| {
+            stats
+                .get("total_inactive_file")
+                .or(stats.get("inactive_file"))
+                .copied()
+        });
+        let transfers = stats
+            .blkio_stats
+            .and_then(|stats| stats.io_service_bytes_recursive)
+            .unwrap_or_default();
         let bytes = |direction: &str| {
-            let matching =
-                transfers.iter().filter(|entry| entry.op.as_ref().is_some_and(|op| op.eq_ignore_ascii_case(direction)));
+            let matching = transfers.iter().filter(|entry| {
+                entry
+                    .op
+                    .as_ref()
+                    .is_some_and(|op| op.eq_ignore_ascii_case(direction))
+            });
             matching.filter_map(|entry| entry.value).sum()
         };
         Some(Usage {

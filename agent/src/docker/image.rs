@@ -7,7 +7,10 @@ use futures::StreamExt;
 use runyard_client::OnProgress;
 use runyard_proto::Image;
 
-use super::{EVERY_WORKSPACE, Engine, INSTALLATION_LABEL, WORKSPACE_LABEL, engine_message, failed, has_status, login};
+use super::{
+    EVERY_WORKSPACE, Engine, INSTALLATION_LABEL, WORKSPACE_LABEL, engine_message, failed,
+    has_status, login,
+};
 use crate::failure::Failure;
 
 /// bollard's own timeout ends with the response's headers, and a stream can hang for ever.
@@ -22,11 +25,17 @@ impl Engine {
     /// The size counts the layers that it shares with other images too.
     pub async fn image_id_and_size(&self, name: &str) -> Result<Option<(String, u64)>, Failure> {
         // bollard puts the name into the request's path as it is.
-        if !name.chars().all(|c| c.is_ascii_alphanumeric() || "-_./:@".contains(c)) || name.contains("..") {
+        if !name
+            .chars()
+            .all(|c| c.is_ascii_alphanumeric() || "-_./:@".contains(c))
+            || name.contains("..")
+        {
             return Err(Failure::User(format!("`{name}` is not an image's name.")));
         }
         match async { self.client()?.inspect_image(name).await }.await {
-            Ok(image) => Ok(image.id.map(|id| (id, image.size.unwrap_or(0).max(0) as u64))),
+            Ok(image) => Ok(image
+                .id
+                .map(|id| (id, image.size.unwrap_or(0).max(0) as u64))),
             // A name that the engine finds malformed is left for the pull to explain.
             Err(error) if has_status(&error, 404) || has_status(&error, 400) => Ok(None),
             Err(error) => Err(failed("look for an image")(error).into()),
@@ -35,19 +44,33 @@ impl Engine {
 
     /// Any is, unless Runyard has built it for another.
     pub async fn is_image_open_to(&self, name: &str, workspace: &str) -> Result<bool, Failure> {
-        let Some(id) = self.image_id(name).await? else { return Ok(true) };
-        let image = async { self.client()?.inspect_image(&id).await }.await.map_err(failed("look at an image"))?;
-        let labels = image.config.and_then(|config| config.labels).unwrap_or_default();
-        let Some(installation) = labels.get(INSTALLATION_LABEL) else { return Ok(true) };
+        let Some(id) = self.image_id(name).await? else {
+            return Ok(true);
+        };
+        let image = async { self.client()?.inspect_image(&id).await }
+            .await
+            .map_err(failed("look at an image"))?;
+        let labels = image
+            .config
+            .and_then(|config| config.labels)
+            .unwrap_or_default();
+        let Some(installation) = labels.get(INSTALLATION_LABEL) else {
+            return Ok(true);
+        };
         let built_for = labels.get(WORKSPACE_LABEL).map_or("", String::as_str);
-        Ok(built_for == EVERY_WORKSPACE || (built_for == workspace && *installation == self.installation))
+        Ok(built_for == EVERY_WORKSPACE
+            || (built_for == workspace && *installation == self.installation))
     }
 
     /// What the registry has under the tag now, as `repository@sha256:…`.
     pub async fn newest_digest(&self, name: &str) -> anyhow::Result<String> {
         let login = login::for_image(name).await;
         let found = async { self.client()?.inspect_registry_image(name, login).await }.await;
-        let digest = found.map_err(failed(&format!("ask for {name}")))?.descriptor.digest.unwrap_or_default();
+        let digest = found
+            .map_err(failed(&format!("ask for {name}")))?
+            .descriptor
+            .digest
+            .unwrap_or_default();
         Ok(format!("{}@{digest}", split_reference(name).0))
     }
 
@@ -56,26 +79,50 @@ impl Engine {
         let image = self.client().ok()?.inspect_image(reference).await.ok()?;
         let digests = image.repo_digests.unwrap_or_default();
         // Docker shortens the names of its own registry's images.
-        let is_for_name =
-            |digest: &&String| split_reference(name).0.ends_with(split_reference(digest).0) && !self.is_own_image(name);
+        let is_for_name = |digest: &&String| {
+            split_reference(name).0.ends_with(split_reference(digest).0) && !self.is_own_image(name)
+        };
         Some(Image {
             name: name.into(),
             id: image.id?,
-            digest: digests.iter().find(is_for_name).cloned().unwrap_or_default(),
+            digest: digests
+                .iter()
+                .find(is_for_name)
+                .cloned()
+                .unwrap_or_default(),
         })
     }
 
     /// Its ENTRYPOINT and CMD, and its WORKDIR.
     pub async fn image_command(&self, id: &str) -> anyhow::Result<(Vec<String>, String)> {
-        let image = async { self.client()?.inspect_image(id).await }.await.map_err(failed("look at an image"))?;
+        let image = async { self.client()?.inspect_image(id).await }
+            .await
+            .map_err(failed("look at an image"))?;
         let config = image.config.unwrap_or_default();
-        let folder = config.working_dir.filter(|folder| !folder.is_empty()).unwrap_or("/".into());
-        Ok((config.entrypoint.into_iter().chain(config.cmd).flatten().collect(), folder))
+        let folder = config
+            .working_dir
+            .filter(|folder| !folder.is_empty())
+            .unwrap_or("/".into());
+        Ok((
+            config
+                .entrypoint
+                .into_iter()
+                .chain(config.cmd)
+                .flatten()
+                .collect(),
+            folder,
+        ))
     }
 
     /// Returns whether the name is gone. The engine keeps an image that any container uses.
     pub async fn remove_image(&self, name: &str) -> anyhow::Result<bool> {
-        match async { self.client()?.remove_image(name, None::<RemoveImageOptions>, None).await }.await {
+        match async {
+            self.client()?
+                .remove_image(name, None::<RemoveImageOptions>, None)
+                .await
+        }
+        .await
+        {
             Err(error) if has_status(&error, 409) => Ok(false),
             Err(error) if !has_status(&error, 404) => Err(failed("remove an image")(error)),
             _ => Ok(true),
@@ -85,13 +132,27 @@ impl Engine {
     /// Returns the image's id.
     pub async fn pull(&self, name: &str, on_progress: OnProgress) -> Result<String, Failure> {
         let (repository, tag) = split_reference(name);
-        let options = CreateImageOptionsBuilder::new().from_image(repository).tag(tag).build();
+        let options = CreateImageOptionsBuilder::new()
+            .from_image(repository)
+            .tag(tag)
+            .build();
         let login = login::for_image(name).await;
-        let mut events =
-            std::pin::pin!(self.client().map_err(failed("pull"))?.create_image(Some(options), None, login));
+        let mut events = std::pin::pin!(self.client().map_err(failed("pull"))?.create_image(
+            Some(options),
+            None,
+            login
+        ));
         let (mut layers, mut broken) = (HashMap::new(), None);
-        let stalled = |_| anyhow::anyhow!("the pull of {name} made no progress for {} s", LONGEST_SILENCE.as_secs());
-        while let Some(event) = tokio::time::timeout(LONGEST_SILENCE, events.next()).await.map_err(stalled)? {
+        let stalled = |_| {
+            anyhow::anyhow!(
+                "the pull of {name} made no progress for {} s",
+                LONGEST_SILENCE.as_secs()
+            )
+        };
+        while let Some(event) = tokio::time::timeout(LONGEST_SILENCE, events.next())
+            .await
+            .map_err(stalled)?
+        {
             let event = match event {
                 Ok(event) => event,
                 Err(error) => {
@@ -103,18 +164,25 @@ impl Engine {
             let layer: &mut (u64, u64) = layers.entry(event.id).or_default();
             match event.status.as_deref() {
                 Some("Downloading") => {
-                    *layer = (detail.current.unwrap_or(0) as u64, detail.total.unwrap_or(0).max(0) as u64)
+                    *layer = (
+                        detail.current.unwrap_or(0) as u64,
+                        detail.total.unwrap_or(0).max(0) as u64,
+                    )
                 }
                 Some("Download complete") => layer.0 = layer.1,
                 _ => continue,
             }
-            on_progress(layers.values().map(|layer| layer.0).sum(), layers.values().map(|layer| layer.1).sum());
+            on_progress(
+                layers.values().map(|layer| layer.0).sum(),
+                layers.values().map(|layer| layer.1).sum(),
+            );
         }
         // A complete stream can end in an error of bollard's own, so the image has the last word.
         match (self.image_id(name).await?, broken) {
             (Some(id), broken) if broken.as_ref().and_then(engine_message).is_none() => Ok(id),
             (_, Some(ref error))
-                if let Some(answer) = engine_message(error).filter(|answer| !pull_may_pass(answer)) =>
+                if let Some(answer) =
+                    engine_message(error).filter(|answer| !pull_may_pass(answer)) =>
             {
                 Err(Failure::User(format!(
                     "The image {name} could not be pulled: {answer}. Check its name and tag, run `docker login` on the node if it is private, or map it to a mirror under [images] in config.toml."
@@ -157,15 +225,24 @@ mod tests {
     use super::*;
     #[test]
     fn a_port_is_not_a_tag() {
-        assert_eq!(split_reference("host:5000/a/b"), ("host:5000/a/b", "latest"));
+        assert_eq!(
+            split_reference("host:5000/a/b"),
+            ("host:5000/a/b", "latest")
+        );
         assert_eq!(split_reference("host:5000/a:1"), ("host:5000/a", "1"));
         assert_eq!(split_reference("a@sha256:00"), ("a", "sha256:00"));
     }
 
     #[test]
     fn only_a_fault_that_may_pass_is_retried() {
-        assert!(pull_may_pass("received unexpected HTTP status: 503 Service Unavailable"));
-        assert!(pull_may_pass("unexpected status from HEAD request to https://r/v2/a/manifests/1: 502 Bad Gateway"));
-        assert!(!pull_may_pass("manifest for a:1 not found: manifest unknown"));
+        assert!(pull_may_pass(
+            "received unexpected HTTP status: 503 Service Unavailable"
+        ));
+        assert!(pull_may_pass(
+            "unexpected status from HEAD request to https://r/v2/a/manifests/1: 502 Bad Gateway"
+        ));
+        assert!(!pull_may_pass(
+            "manifest for a:1 not found: manifest unknown"
+        ));
     }
 }

@@ -52,7 +52,10 @@ pub(crate) struct Engine {
 impl Engine {
     /// `DOCKER_HOST` is obeyed, with no fallback to another engine.
     pub fn configured_address() -> String {
-        std::env::var("DOCKER_HOST").ok().filter(|address| !address.is_empty()).unwrap_or(DEFAULT_ADDRESS.into())
+        std::env::var("DOCKER_HOST")
+            .ok()
+            .filter(|address| !address.is_empty())
+            .unwrap_or(DEFAULT_ADDRESS.into())
     }
 
     pub fn new(address: String, token: &JoinToken) -> Self {
@@ -71,10 +74,11 @@ impl Engine {
         if let Some(client) = self.client.get() {
             return Ok(client);
         }
-        let client = Docker::connect_with_host(&self.address)?.with_request_modifier(|mut request| {
-            login::mend_header(request.headers_mut());
-            request
-        });
+        let client =
+            Docker::connect_with_host(&self.address)?.with_request_modifier(|mut request| {
+                login::mend_header(request.headers_mut());
+                request
+            });
         Ok(self.client.get_or_init(|| client))
     }
 
@@ -82,7 +86,10 @@ impl Engine {
     pub async fn check(&self) -> Result<(), String> {
         // To tell its version, the engine starts runc and its init.
         let checked = match self.passed_last_check.load(Relaxed) {
-            true => self.ask(async { self.client()?.ping().await }).await.map(drop),
+            true => self
+                .ask(async { self.client()?.ping().await })
+                .await
+                .map(drop),
             false => self.check_version().await,
         };
         self.passed_last_check.store(checked.is_ok(), Relaxed);
@@ -92,14 +99,26 @@ impl Engine {
     async fn ask<T>(&self, question: impl Future<Output = Result<T, Error>>) -> Result<T, String> {
         let silent = |why: String| format!("no Docker engine answers at {} ({why})", self.address);
         let asked = tokio::time::timeout(CHECK_TIMEOUT, question).await;
-        asked.map_err(|_| silent("it timed out".into()))?.map_err(|error| silent(explain(&error)))
+        asked
+            .map_err(|_| silent("it timed out".into()))?
+            .map_err(|error| silent(explain(&error)))
     }
 
     async fn check_version(&self) -> Result<(), String> {
-        let api = self.ask(async { self.client()?.version().await }).await?.api_version.unwrap_or_default();
-        match api.split_once('.').and_then(|(major, minor)| Some((major.parse().ok()?, minor.parse().ok()?))) {
+        let api = self
+            .ask(async { self.client()?.version().await })
+            .await?
+            .api_version
+            .unwrap_or_default();
+        match api
+            .split_once('.')
+            .and_then(|(major, minor)| Some((major.parse().ok()?, minor.parse().ok()?)))
+        {
             Some(number) if number >= OLDEST_API => Ok(()),
-            _ => Err(format!("the Docker engine's API {api} is older than {}.{}", OLDEST_API.0, OLDEST_API.1)),
+            _ => Err(format!(
+                "the Docker engine's API {api} is older than {}.{}",
+                OLDEST_API.0, OLDEST_API.1
+            )),
         }
     }
 
@@ -109,13 +128,18 @@ impl Engine {
         let device = |path: &Path| path.metadata().ok().map(|found| found.dev());
         let root = info.ok().and_then(|info| {
             // Then they are in containerd's folder, whatever `data-root` says.
-            let is_containerds =
-                info.driver_status.iter().flatten().flatten().any(|it| it == "io.containerd.snapshotter.v1");
-            let of_containerd =
-                Some("/var/lib/containerd".to_owned()).filter(|it| is_containerds && Path::new(it).exists());
+            let is_containerds = info
+                .driver_status
+                .iter()
+                .flatten()
+                .flatten()
+                .any(|it| it == "io.containerd.snapshotter.v1");
+            let of_containerd = Some("/var/lib/containerd".to_owned())
+                .filter(|it| is_containerds && Path::new(it).exists());
             of_containerd.or(info.docker_root_dir)
         });
-        root.and_then(|root| device(root.as_ref())).is_some_and(|own| Some(own) == device(folder))
+        root.and_then(|root| device(root.as_ref()))
+            .is_some_and(|own| Some(own) == device(folder))
     }
 
     /// The name of one of this installation's own images. It is under `localhost`, so that no builder would
@@ -140,15 +164,19 @@ fn has_status(error: &Error, status: u16) -> bool {
 /// What the engine itself said, if the request got that far.
 fn engine_message(error: &Error) -> Option<&str> {
     match error {
-        Error::DockerResponseServerError { message, .. } | Error::DockerStreamError { error: message } => {
-            Some(message.trim())
-        }
+        Error::DockerResponseServerError { message, .. }
+        | Error::DockerStreamError { error: message } => Some(message.trim()),
         _ => None,
     }
 }
 
 fn explain(error: &Error) -> String {
-    let root_cause = || anyhow::Chain::new(error).last().map(ToString::to_string).unwrap_or_default();
+    let root_cause = || {
+        anyhow::Chain::new(error)
+            .last()
+            .map(ToString::to_string)
+            .unwrap_or_default()
+    };
     engine_message(error).map_or_else(root_cause, Into::into)
 }
 

@@ -2,7 +2,9 @@
 
 use std::{path::Path, time::Duration};
 
-use bollard::query_parameters::{ImportImageOptions, PushImageOptionsBuilder, TagImageOptionsBuilder};
+use bollard::query_parameters::{
+    ImportImageOptions, PushImageOptionsBuilder, TagImageOptionsBuilder,
+};
 use futures::TryStreamExt;
 use tokio::io::AsyncWriteExt;
 use tokio_util::io::ReaderStream;
@@ -14,7 +16,11 @@ const RESPONSE_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
 
 impl Engine {
     pub(super) fn patient_client(&self, action: &str) -> anyhow::Result<bollard::Docker> {
-        Ok(self.client().map_err(failed(action))?.clone().with_timeout(RESPONSE_TIMEOUT))
+        Ok(self
+            .client()
+            .map_err(failed(action))?
+            .clone()
+            .with_timeout(RESPONSE_TIMEOUT))
     }
 
     pub async fn save(&self, name: &str, archive: &Path) -> anyhow::Result<()> {
@@ -28,26 +34,44 @@ impl Engine {
 
     pub async fn load(&self, archive: &Path) -> anyhow::Result<()> {
         let content = ReaderStream::with_capacity(tokio::fs::File::open(archive).await?, 1 << 20);
-        let events = self.patient_client("load")?.import_image_stream(ImportImageOptions::default(), content, None);
-        events.map_ok(drop).try_collect().await.map_err(failed("load the image"))
+        let events = self.patient_client("load")?.import_image_stream(
+            ImportImageOptions::default(),
+            content,
+            None,
+        );
+        events
+            .map_ok(drop)
+            .try_collect()
+            .await
+            .map_err(failed("load the image"))
     }
 
     pub async fn tag(&self, name: &str, new: &str) -> anyhow::Result<()> {
         let (repository, tag) = split_reference(new);
-        let options = TagImageOptionsBuilder::new().repo(repository).tag(tag).build();
-        async { self.client()?.tag_image(name, Some(options)).await }.await.map_err(failed("tag the image"))
+        let options = TagImageOptionsBuilder::new()
+            .repo(repository)
+            .tag(tag)
+            .build();
+        async { self.client()?.tag_image(name, Some(options)).await }
+            .await
+            .map_err(failed("tag the image"))
     }
 
     /// The engine keeps it under `name` alone.
     pub async fn push(&self, name: &str, reference: &str) -> anyhow::Result<()> {
         self.tag(name, reference).await?;
-        let ((repository, tag), client) = (split_reference(reference), self.patient_client("push")?);
+        let ((repository, tag), client) =
+            (split_reference(reference), self.patient_client("push")?);
         let events = client.push_image(
             repository,
             Some(PushImageOptionsBuilder::new().tag(tag).build()),
             login::for_image(reference).await,
         );
-        let pushed = events.map_ok(drop).try_collect().await.map_err(failed(&format!("push {reference}")));
+        let pushed = events
+            .map_ok(drop)
+            .try_collect()
+            .await
+            .map_err(failed(&format!("push {reference}")));
         self.remove_image(reference).await.and(pushed)
     }
 }

@@ -12,7 +12,8 @@ use crate::{
 };
 
 const SCRIPT: &str = include_str!("scripts/base.sh");
-const VARIABLES: &str = "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin LANG=C.UTF-8";
+const VARIABLES: &str =
+    "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin LANG=C.UTF-8";
 
 fn channel(attempt: &Attempt) -> String {
     mirrors::channel(mirrors::DEFAULT_CHANNEL, &attempt.work)
@@ -27,7 +28,11 @@ pub(super) fn name(attempt: &Attempt, engine: &Engine) -> String {
 }
 
 /// Returns the image's name.
-pub(super) async fn ensure(attempt: &Attempt, engine: &Engine, micromamba: &Path) -> Result<String, Failure> {
+pub(super) async fn ensure(
+    attempt: &Attempt,
+    engine: &Engine,
+    micromamba: &Path,
+) -> Result<String, Failure> {
     let (key, name) = (key(attempt), name(attempt, engine));
     let _lock = attempt.node.cache.lock(&key).await?;
     if attempt.node.cache.use_image(engine, &name).await?.is_none() {
@@ -35,7 +40,11 @@ pub(super) async fn ensure(attempt: &Attempt, engine: &Engine, micromamba: &Path
             script: SCRIPT,
             variables: vec![("TOOLS_CHANNEL", channel(attempt))],
             micromamba: Some(micromamba.into()),
-            root: attempt.node.cache.use_packages(package_cache::OF_BASE).await?,
+            root: attempt
+                .node
+                .cache
+                .use_packages(package_cache::OF_BASE)
+                .await?,
             key: key.clone(),
             ..Step::default()
         };

@@ -34,14 +34,24 @@ pub(super) fn start(node: &Arc<Node>, key: &str, base: &str) {
         if let (Some(engine), Some(_lock)) = (&node.docker, lock)
             && let Err(error) = compile(&node, engine, &key, &base).await
         {
-            tracing::warn!(error = format!("{error:#}"), "cannot compile an environment's bytecode");
+            tracing::warn!(
+                error = format!("{error:#}"),
+                "cannot compile an environment's bytecode"
+            );
         }
     }));
 }
 
-pub(super) async fn ensure(node: &Node, engine: &Engine, key: &str, base: &str) -> anyhow::Result<PathBuf> {
+pub(super) async fn ensure(
+    node: &Node,
+    engine: &Engine,
+    key: &str,
+    base: &str,
+) -> anyhow::Result<PathBuf> {
     let _lock = node.cache.lock(&lock_name(key)).await?;
-    compile(node, engine, key, base).await.map(|()| layer(&node.cache, key))
+    compile(node, engine, key, base)
+        .await
+        .map(|()| layer(&node.cache, key))
 }
 
 /// Also the name of the folder in which it is made, so that a sweep spares that.
@@ -54,7 +64,10 @@ async fn compile(node: &Node, engine: &Engine, key: &str, base: &str) -> anyhow:
     if layer.exists() {
         return Ok(());
     }
-    let (scratch, prefix) = (node.cache.path("conda/builds").join(lock_name(key)), mounted_prefix(key));
+    let (scratch, prefix) = (
+        node.cache.path("conda/builds").join(lock_name(key)),
+        mounted_prefix(key),
+    );
     let stale = scratch.clone();
     files::blocking(move || files::remove_tree(&stale).and(fs::create_dir_all(stale))).await?;
     fs::create_dir_all(node.cache.path("conda/bytecode"))?;
@@ -62,19 +75,46 @@ async fn compile(node: &Node, engine: &Engine, key: &str, base: &str) -> anyhow:
         return Ok(fs::rename(scratch, layer)?);
     }
     let python = format!("{prefix}/bin/python");
-    let command = [SHIM_MOUNT, "as-owner-of", LAYER_MOUNT, &python, "-BEs", "-c", include_str!("scripts/bytecode.py")];
+    let command = [
+        SHIM_MOUNT,
+        "as-owner-of",
+        LAYER_MOUNT,
+        &python,
+        "-BEs",
+        "-c",
+        include_str!("scripts/bytecode.py"),
+    ];
     let spec = ContainerSpec {
         image: base.into(),
-        command: command.into_iter().chain([&prefix, LAYER_MOUNT]).map(Into::into).collect(),
+        command: command
+            .into_iter()
+            .chain([&prefix, LAYER_MOUNT])
+            .map(Into::into)
+            .collect(),
         mounts: vec![
-            Mount { source: node.cache.shim()?, target: SHIM_MOUNT.into(), writable: false },
-            Mount { source: packages, target: (&prefix).into(), writable: false },
-            Mount { source: scratch.clone(), target: LAYER_MOUNT.into(), writable: true },
+            Mount {
+                source: node.cache.shim()?,
+                target: SHIM_MOUNT.into(),
+                writable: false,
+            },
+            Mount {
+                source: packages,
+                target: (&prefix).into(),
+                writable: false,
+            },
+            Mount {
+                source: scratch.clone(),
+                target: LAYER_MOUNT.into(),
+                writable: true,
+            },
         ],
         ..ContainerSpec::default()
     };
-    let name =
-        node.own_containers.enter(format!("runyard-{}-{}", identity::owner_id(&node.identity.token), lock_name(key)));
+    let name = node.own_containers.enter(format!(
+        "runyard-{}-{}",
+        identity::owner_id(&node.identity.token),
+        lock_name(key)
+    ));
     engine.create_container(&name, spec).await?;
     engine.start_container(&name).await?;
     let end = engine.wait_for_container(&name).await;

@@ -6,7 +6,8 @@ use runyard_proto::{CondaSpec, EnvironmentSpec, Packages, blob, unix_millis};
 use walkdir::WalkDir;
 
 use super::{
-    CONDA_MOUNT, base, bytecode, micromamba, mirrors, mounted_prefix, overlay, package_cache, packages, step::Step,
+    CONDA_MOUNT, base, bytecode, micromamba, mirrors, mounted_prefix, overlay, package_cache,
+    packages, step::Step,
 };
 use crate::{
     attempt::Attempt,
@@ -48,8 +49,15 @@ impl Install<'_> {
         // It may be there, and in use, although its base has gone, or although this node cannot mount it.
         if !marker.exists() {
             let container = Some((engine, base.clone()));
-            self.install(attempt, Step { micromamba: Some(micromamba), container, ..self.step(attempt).await? })
-                .await?;
+            self.install(
+                attempt,
+                Step {
+                    micromamba: Some(micromamba),
+                    container,
+                    ..self.step(attempt).await?
+                },
+            )
+            .await?;
         }
         if !overlay::is_possible(attempt, engine, &base).await? {
             return make_image(attempt, engine, self.key, &base).await;
@@ -59,23 +67,36 @@ impl Install<'_> {
 
     pub async fn build_folder(self, attempt: &Attempt) -> Result<(), Failure> {
         let conda = self.conda;
-        let mut step = Step { micromamba: micromamba::find(&attempt.node.cache), ..self.step(attempt).await? };
+        let mut step = Step {
+            micromamba: micromamba::find(&attempt.node.cache),
+            ..self.step(attempt).await?
+        };
         if step.micromamba.is_none() {
-            if let Some(package) =
-                conda.dependencies.iter().find(|package| !VENV_PACKAGES.contains(&split_package(package).0))
+            if let Some(package) = conda
+                .dependencies
+                .iter()
+                .find(|package| !VENV_PACKAGES.contains(&split_package(package).0))
             {
                 return Err(Failure::User(format!(
                     "The conda package {package} needs micromamba or Docker, and this node has neither. Install micromamba on its PATH, or list the package under `pip:`."
                 )));
             }
-            let python = conda.dependencies.iter().map(|package| split_package(package)).find(|it| it.0 == "python");
+            let python = conda
+                .dependencies
+                .iter()
+                .map(|package| split_package(package))
+                .find(|it| it.0 == "python");
             let wanted = python.map_or("", |(_, constraint)| constraint);
             step.script = include_str!("scripts/venv.sh");
             step.variables.push(("PYTHON_WANTED", wanted.into()));
-            step.variables.push(("PYTHON_VERSIONS", python_versions(wanted).join(" ")));
+            step.variables
+                .push(("PYTHON_VERSIONS", python_versions(wanted).join(" ")));
         }
         // A job can write through the links of its copy, and must not reach the package caches so.
-        step.variables.extend([("MAMBA_ALWAYS_COPY", "true".into()), ("UV_LINK_MODE", "copy".into())]);
+        step.variables.extend([
+            ("MAMBA_ALWAYS_COPY", "true".into()),
+            ("UV_LINK_MODE", "copy".into()),
+        ]);
         self.install(attempt, step).await?;
         Ok(attempt.node.cache.seal_environment(self.key).await?)
     }
@@ -87,26 +108,57 @@ impl Install<'_> {
     async fn install(self, attempt: &Attempt, step: Step<'_>) -> Result<(), Failure> {
         let (cache, work) = (&attempt.node.cache, attempt.folder.working_folder());
         let finished = cache.environment(self.key);
-        let mut prefix =
-            if step.container.is_some() { step.root.join("envs").join(self.key) } else { finished.clone() };
-        let stale = [finished.clone(), prefix.clone(), bytecode::layer(cache, self.key)];
-        files::blocking(move || stale.iter().try_for_each(|folder| files::remove_tree(folder))).await?;
+        let mut prefix = if step.container.is_some() {
+            step.root.join("envs").join(self.key)
+        } else {
+            finished.clone()
+        };
+        let stale = [
+            finished.clone(),
+            prefix.clone(),
+            bytecode::layer(cache, self.key),
+        ];
+        files::blocking(move || {
+            stale
+                .iter()
+                .try_for_each(|folder| files::remove_tree(folder))
+        })
+        .await?;
         fs::create_dir_all(cache.path("conda/envs"))?;
         step.clone().run(attempt).await?;
-        if step.micromamba.is_some() && !self.conda.pip.is_empty() && !work.join("pip-is-done").exists() {
+        if step.micromamba.is_some()
+            && !self.conda.pip.is_empty()
+            && !work.join("pip-is-done").exists()
+        {
             prefix = self.build_sources(attempt, step, prefix).await?;
         }
         fs::rename(prefix, finished)?;
-        Ok(packages::keep(cache, self.key, &packages::read_installed(&work))?)
+        Ok(packages::keep(
+            cache,
+            self.key,
+            &packages::read_installed(&work),
+        )?)
     }
 
     /// Returns where the prefix is then.
-    async fn build_sources(self, attempt: &Attempt, first: Step<'_>, prefix: PathBuf) -> Result<PathBuf, Failure> {
+    async fn build_sources(
+        self,
+        attempt: &Attempt,
+        first: Step<'_>,
+        prefix: PathBuf,
+    ) -> Result<PathBuf, Failure> {
         let cache = &attempt.node.cache;
-        let source_cache = cache.use_packages(&package_cache::of_sources(&attempt.work)).await?;
-        let mut step = Step { script: include_str!("scripts/source.sh"), arguments: Vec::new(), ..first };
+        let source_cache = cache
+            .use_packages(&package_cache::of_sources(&attempt.work))
+            .await?;
+        let mut step = Step {
+            script: include_str!("scripts/source.sh"),
+            arguments: Vec::new(),
+            ..first
+        };
         if step.container.is_none() {
-            step.variables.push(("SOURCE_CACHE", source_cache.display().to_string()));
+            step.variables
+                .push(("SOURCE_CACHE", source_cache.display().to_string()));
             return step.run(attempt).await.map(|()| prefix);
         }
         let root = cache.path("conda/builds").join(self.key);
@@ -122,46 +174,87 @@ impl Install<'_> {
         })
         .await?;
         step.mounts = vec![
-            Mount { source: step.root.join("tools"), target: format!("{CONDA_MOUNT}/tools").into(), writable: false },
-            Mount { source: source_cache, target: SOURCE_CACHE_MOUNT.into(), writable: true },
+            Mount {
+                source: step.root.join("tools"),
+                target: format!("{CONDA_MOUNT}/tools").into(),
+                writable: false,
+            },
+            Mount {
+                source: source_cache,
+                target: SOURCE_CACHE_MOUNT.into(),
+                writable: true,
+            },
         ];
-        step.variables.push(("SOURCE_CACHE", SOURCE_CACHE_MOUNT.into()));
+        step.variables
+            .push(("SOURCE_CACHE", SOURCE_CACHE_MOUNT.into()));
         Step { root, ..step }.run(attempt).await?;
         // The script could have put a link in its place, to a folder of the node's.
         if own_prefix.canonicalize()?
-            != cache.path("conda/builds").canonicalize()?.join(self.key).join("envs").join(self.key)
+            != cache
+                .path("conda/builds")
+                .canonicalize()?
+                .join(self.key)
+                .join("envs")
+                .join(self.key)
         {
-            return Err(Failure::User("A package's build script has replaced the environment's folder.".into()));
+            return Err(Failure::User(
+                "A package's build script has replaced the environment's folder.".into(),
+            ));
         }
         Ok(own_prefix)
     }
 
     /// Writes what the script reads into the working folder.
     async fn step<'a>(self, attempt: &Attempt) -> Result<Step<'a>, Failure> {
-        let Self { spec, conda, key, recorded } = self;
+        let Self {
+            spec,
+            conda,
+            key,
+            recorded,
+        } = self;
         let (node, folder) = (&attempt.node, attempt.folder.working_folder());
         let stale = folder.clone();
         files::blocking(move || files::remove_tree(&stale)).await?;
         fs::create_dir_all(folder.join("outputs"))?;
         for (path, content) in &conda.local_files {
             if !blob::is_contained_path(path) {
-                return Err(Failure::User(format!("The path {path:?} leaves the build's folder.")));
+                return Err(Failure::User(format!(
+                    "The path {path:?} leaves the build's folder."
+                )));
             }
             let activity = attempt.reporter.activity("downloading its local packages");
             let to = Destination::new(folder.join(path), Access::Private);
-            node.cache.lay_out(&node.connection, content.manifest(), to, activity.on_progress()).await?;
+            node.cache
+                .lay_out(
+                    &node.connection,
+                    content.manifest(),
+                    to,
+                    activity.on_progress(),
+                )
+                .await?;
         }
-        let mut arguments: Vec<_> =
-            conda.channels.iter().flat_map(|channel| ["--channel".into(), channel.clone()]).collect();
+        let mut arguments: Vec<_> = conda
+            .channels
+            .iter()
+            .flat_map(|channel| ["--channel".into(), channel.clone()])
+            .collect();
         if !conda.pip.is_empty() {
             fs::write(folder.join("requirements.txt"), conda.pip.join("\n") + "\n")?;
         }
         fs::write(folder.join("constraints.txt"), "")?;
         let mut variables = vec![
-            ("TOOLS_EDITION", (unix_millis() / TOOLS_LIFE_MILLIS).to_string()),
-            ("TOOLS_CHANNEL", mirrors::channel(mirrors::DEFAULT_CHANNEL, &attempt.work)),
+            (
+                "TOOLS_EDITION",
+                (unix_millis() / TOOLS_LIFE_MILLIS).to_string(),
+            ),
+            (
+                "TOOLS_CHANNEL",
+                mirrors::channel(mirrors::DEFAULT_CHANNEL, &attempt.work),
+            ),
         ];
-        if !conda.local_files.is_empty() || conda.pip.iter().any(|line| package_cache::is_source(line)) {
+        if !conda.local_files.is_empty()
+            || conda.pip.iter().any(|line| package_cache::is_source(line))
+        {
             variables.push(("HAS_SOURCES", "true".into()));
         }
         match recorded {
@@ -170,7 +263,10 @@ impl Install<'_> {
                 arguments.extend(conda.dependencies.iter().cloned());
                 // Conda also adds it, for files that list pip packages and forget pip.
                 let lacks_pip = !conda.pip.is_empty()
-                    && !conda.dependencies.iter().any(|package| split_package(package).0 == "pip");
+                    && !conda
+                        .dependencies
+                        .iter()
+                        .any(|package| split_package(package).0 == "pip");
                 arguments.extend(lacks_pip.then(|| "pip".into()));
                 // What the caches know of the indexes may be minutes old.
                 if spec.generation > 0 {
@@ -179,7 +275,10 @@ impl Install<'_> {
                 }
             }
         }
-        let root = node.cache.use_packages(&package_cache::of_published(&attempt.work, spec)).await?;
+        let root = node
+            .cache
+            .use_packages(&package_cache::of_published(&attempt.work, spec))
+            .await?;
         Ok(Step {
             script: include_str!("scripts/conda.sh"),
             arguments,
@@ -192,13 +291,29 @@ impl Install<'_> {
 }
 
 /// Of the built folder, with its bytecode.
-pub(super) async fn make_image(attempt: &Attempt, engine: &Engine, key: &str, base: &str) -> Result<(), Failure> {
+pub(super) async fn make_image(
+    attempt: &Attempt,
+    engine: &Engine,
+    key: &str,
+    base: &str,
+) -> Result<(), Failure> {
     attempt.say("==> Building the image");
-    let (node, name, prefix) = (&attempt.node, engine.own_image("environment", key), mounted_prefix(key));
-    let folders = vec![node.cache.environment(key), bytecode::ensure(node, engine, key, base).await?];
+    let (node, name, prefix) = (
+        &attempt.node,
+        engine.own_image("environment", key),
+        mounted_prefix(key),
+    );
+    let folders = vec![
+        node.cache.environment(key),
+        bytecode::ensure(node, engine, key, base).await?,
+    ];
     // The shim activates it for a job. The variable is for someone who runs the image by hand.
-    let dockerfile =
-        engine.own_dockerfile(base, &format!("PATH={prefix}/bin:${{PATH}}"), &prefix, &attempt.work.workspace);
+    let dockerfile = engine.own_dockerfile(
+        base,
+        &format!("PATH={prefix}/bin:${{PATH}}"),
+        &prefix,
+        &attempt.work.workspace,
+    );
     image_from_folder(attempt, engine, &name, dockerfile, folders).await?;
     node.cache.own_image(engine, &name).await
 }
@@ -212,18 +327,35 @@ pub(super) async fn image_from_folder(
     folders: Vec<PathBuf>,
 ) -> Result<(), Failure> {
     let measured = folders.clone();
-    let sizes = move || measured.into_iter().flat_map(WalkDir::new).map(|entry| Ok(entry?.metadata()?.len())).sum();
+    let sizes = move || {
+        measured
+            .into_iter()
+            .flat_map(WalkDir::new)
+            .map(|entry| Ok(entry?.metadata()?.len()))
+            .sum()
+    };
     let total: u64 = files::blocking(sizes).await?;
     let activity = attempt.reporter.activity("making the image").shown();
     let report = activity.on_progress();
     let on_progress = Arc::new(move |sent: u64, _| report(sent.min(total), total));
     let fill = move |context: &mut _| {
         super::context::append_text(context, "Dockerfile", dockerfile.as_bytes())?;
-        folders.iter().try_for_each(|folder| context.append_dir_all("content", folder))
+        folders
+            .iter()
+            .try_for_each(|folder| context.append_dir_all("content", folder))
     };
-    let built = engine.build_image(name, Builder::Classic, "Dockerfile", fill, on_progress, |_| ());
+    let built = engine.build_image(
+        name,
+        Builder::Classic,
+        "Dockerfile",
+        fill,
+        on_progress,
+        |_| (),
+    );
     built.await.map_err(|failure| match failure {
-        Failure::User(answer) => Failure::User(format!("Docker could not make an image of its packages: {answer}.")),
+        Failure::User(answer) => Failure::User(format!(
+            "Docker could not make an image of its packages: {answer}."
+        )),
         other => other,
     })
 }
@@ -231,28 +363,51 @@ pub(super) async fn image_from_folder(
 /// The package's name, and what follows it.
 fn split_package(dependency: &str) -> (&str, &str) {
     let package = dependency.rsplit("::").next().unwrap_or(dependency);
-    package.split_at(package.find(['=', '<', '>', '!', '~', ' ', '[']).unwrap_or(package.len()))
+    package.split_at(
+        package
+            .find(['=', '<', '>', '!', '~', ' ', '['])
+            .unwrap_or(package.len()),
+    )
 }
 
 /// Those such as `3.11` that a conda constraint allows, the newest first. Patch releases are not told apart.
 fn python_versions(constraint: &str) -> Vec<String> {
-    let allows = |minor: u32| constraint.split('|').any(|all| all.split(',').all(|clause| meets((3, minor), clause)));
-    (0..=NEWEST_MINOR).rev().filter(|minor| allows(*minor)).map(|minor| format!("3.{minor}")).collect()
+    let allows = |minor: u32| {
+        constraint
+            .split('|')
+            .any(|all| all.split(',').all(|clause| meets((3, minor), clause)))
+    };
+    (0..=NEWEST_MINOR)
+        .rev()
+        .filter(|minor| allows(*minor))
+        .map(|minor| format!("3.{minor}"))
+        .collect()
 }
 
 fn meets(version: (u32, u32), clause: &str) -> bool {
     let clause = clause.trim();
-    let (operator, bound) = clause.split_at(clause.find(|it: char| it.is_ascii_digit()).unwrap_or(clause.len()));
+    let (operator, bound) = clause.split_at(
+        clause
+            .find(|it: char| it.is_ascii_digit())
+            .unwrap_or(clause.len()),
+    );
     // A build string may follow.
     let bound = bound.split(['=', ' ']).next().unwrap_or_default();
-    let numbers: Vec<u32> = bound.split(['.', '*']).map_while(|part| part.parse().ok()).collect();
-    let Some(&major) = numbers.first() else { return true };
+    let numbers: Vec<u32> = bound
+        .split(['.', '*'])
+        .map_while(|part| part.parse().ok())
+        .collect();
+    let Some(&major) = numbers.first() else {
+        return true;
+    };
     let bound = (major, numbers.get(1).copied().unwrap_or(0));
     let has_patch = numbers.len() > 2;
     match operator.trim() {
         ">=" | ">" => version >= bound,
         "<=" => version <= bound,
-        "<" => version < bound || (version == bound && numbers.get(2).is_some_and(|patch| *patch > 0)),
+        "<" => {
+            version < bound || (version == bound && numbers.get(2).is_some_and(|patch| *patch > 0))
+        }
         "!=" => version != bound || has_patch,
         "~=" if !has_patch => version >= bound,
         _ if numbers.len() == 1 => version.0 == major,
@@ -273,7 +428,8 @@ mod tests {
             ("python 3.7|3.9", "3.9 3.7"),
             ("python=2.7", ""),
         ];
-        let versions = |dependency| super::python_versions(super::split_package(dependency).1).join(" ");
+        let versions =
+            |dependency| super::python_versions(super::split_package(dependency).1).join(" ");
         for (dependency, expected) in cases {
             assert_eq!(versions(dependency), expected, "{dependency}");
         }

@@ -28,60 +28,128 @@ pub(super) async fn read_dockerfile(
     build: &DockerBuild,
 ) -> Result<Dockerfile, Failure> {
     let node = &attempt.node;
-    let manifest = node.cache.manifest(&node.connection, build.context.clone().unwrap_or_default().manifest()).await?;
-    let file =
-        manifest.files.into_iter().find(|file| file.path == build.dockerfile() && file.size <= MAX_DOCKERFILE_BYTES);
-    let file =
-        file.ok_or_else(|| Failure::User(format!("The build context has no {} of up to 1 MiB.", build.dockerfile())))?;
-    node.cache.fetch(&node.connection, std::slice::from_ref(&file), Arc::new(|_, _| ())).await?;
+    let manifest = node
+        .cache
+        .manifest(
+            &node.connection,
+            build.context.clone().unwrap_or_default().manifest(),
+        )
+        .await?;
+    let file = manifest
+        .files
+        .into_iter()
+        .find(|file| file.path == build.dockerfile() && file.size <= MAX_DOCKERFILE_BYTES);
+    let file = file.ok_or_else(|| {
+        Failure::User(format!(
+            "The build context has no {} of up to 1 MiB.",
+            build.dockerfile()
+        ))
+    })?;
+    node.cache
+        .fetch(
+            &node.connection,
+            std::slice::from_ref(&file),
+            Arc::new(|_, _| ()),
+        )
+        .await?;
     let dockerfile = Dockerfile::new(&fs::read(node.cache.blob(&file))?);
     let dockerfile = dockerfile.with_images(|name| mirrors::image(name, &attempt.work));
-    let (spec, mut refreshed) = (attempt.work.environment.clone().unwrap_or_default(), HashMap::new());
+    let (spec, mut refreshed) = (
+        attempt.work.environment.clone().unwrap_or_default(),
+        HashMap::new(),
+    );
     for name in dockerfile.base_images() {
-        refreshed.insert(name.clone(), images::refreshed(attempt, engine, &spec, name).await?);
+        refreshed.insert(
+            name.clone(),
+            images::refreshed(attempt, engine, &spec, name).await?,
+        );
     }
     Ok(dockerfile.with_images(|name| refreshed.get(name).map_or(name, String::as_str).into()))
 }
 
-pub(super) async fn build(attempt: &Attempt, engine: &Engine, build: &DockerBuild, key: &str) -> Result<(), Failure> {
+pub(super) async fn build(
+    attempt: &Attempt,
+    engine: &Engine,
+    build: &DockerBuild,
+    key: &str,
+) -> Result<(), Failure> {
     let node = &attempt.node;
     let dockerfile = read_dockerfile(attempt, engine, build).await?;
     require_usable_sources(attempt, engine, &dockerfile).await?;
-    let counter =
-        if attempt.work.secrets.is_empty() { None } else { Some(Counter::open(&attempt.work.secrets).await?) };
+    let counter = if attempt.work.secrets.is_empty() {
+        None
+    } else {
+        Some(Counter::open(&attempt.work.secrets).await?)
+    };
     let firewall = attempt.firewall().await?;
     let ticket = counter.as_ref().map(Counter::ticket).transpose()?;
-    let additions = additions(&site_image(attempt, engine, ticket, firewall.as_ref()).await?, firewall.is_some());
+    let additions = additions(
+        &site_image(attempt, engine, ticket, firewall.as_ref()).await?,
+        firewall.is_some(),
+    );
     let dockerfile = dockerfile.with_additions(&additions);
-    let Additions { flags, script, wrapper, .. } = &additions;
-    let as_written =
-        |text: &str| [flags, script, wrapper].iter().fold(text.to_owned(), |text, it| text.replace(*it, ""));
+    let Additions {
+        flags,
+        script,
+        wrapper,
+        ..
+    } = &additions;
+    let as_written = |text: &str| {
+        [flags, script, wrapper]
+            .iter()
+            .fold(text.to_owned(), |text, it| text.replace(*it, ""))
+    };
 
     let activity = attempt.reporter.activity("downloading the build context");
-    let manifest = node.cache.manifest(&node.connection, build.context.clone().unwrap_or_default().manifest()).await?;
-    node.cache.fetch(&node.connection, &manifest.files, activity.on_progress()).await?;
+    let manifest = node
+        .cache
+        .manifest(
+            &node.connection,
+            build.context.clone().unwrap_or_default().manifest(),
+        )
+        .await?;
+    node.cache
+        .fetch(&node.connection, &manifest.files, activity.on_progress())
+        .await?;
     drop(activity);
     let (cache, path) = (node.cache.clone(), build.dockerfile().to_owned());
     let fill = move |context: &mut BuildContext| {
         append_text(context, &path, dockerfile.text().as_bytes())?;
         for folder in &manifest.empty_folders {
-            context.append_data(&mut header(tar::EntryType::Directory, 0o755, 0), folder, io::empty())?;
+            context.append_data(
+                &mut header(tar::EntryType::Directory, 0o755, 0),
+                folder,
+                io::empty(),
+            )?;
         }
         for file in manifest.files.iter().filter(|file| file.path != path) {
-            let mut header = header(tar::EntryType::Regular, if file.executable { 0o755 } else { 0o644 }, file.size);
+            let mut header = header(
+                tar::EntryType::Regular,
+                if file.executable { 0o755 } else { 0o644 },
+                file.size,
+            );
             context.append_data(&mut header, &file.path, fs::File::open(cache.blob(file))?)?;
         }
         Ok(())
     };
     let mut mask = Mask::new(&attempt.hidden());
     let log = |bytes: &[u8]| {
-        let shown = str::from_utf8(bytes).map_or(bytes.into(), |text| as_written(text).into_bytes());
+        let shown =
+            str::from_utf8(bytes).map_or(bytes.into(), |text| as_written(text).into_bytes());
         attempt.write_to_journal(&mask.pass(&shown, false));
     };
-    let (name, activity) =
-        (engine.own_image("environment", key), attempt.reporter.activity("sending the build context to Docker"));
+    let (name, activity) = (
+        engine.own_image("environment", key),
+        attempt
+            .reporter
+            .activity("sending the build context to Docker"),
+    );
     let builder = Builder::BuildKit {
-        ignores_cache: attempt.work.environment.as_ref().is_some_and(|spec| spec.generation > 0),
+        ignores_cache: attempt
+            .work
+            .environment
+            .as_ref()
+            .is_some_and(|spec| spec.generation > 0),
         workspace: &attempt.work.workspace,
         owner: &attempt.work.owner,
     };
@@ -95,7 +163,10 @@ pub(super) async fn build(attempt: &Attempt, engine: &Engine, build: &DockerBuil
             let answer = as_written(&answer);
             let failure = step::failure(
                 attempt,
-                &format!("The Dockerfile failed ({})", runyard_proto::text::shorten(&answer, 600)),
+                &format!(
+                    "The Dockerfile failed ({})",
+                    runyard_proto::text::shorten(&answer, 600)
+                ),
             );
             attempt.say(format!("error: {answer}"));
             Err(failure)
@@ -105,21 +176,47 @@ pub(super) async fn build(attempt: &Attempt, engine: &Engine, build: &DockerBuil
 }
 
 /// The engine reads these itself, with the node's rights.
-async fn require_usable_sources(attempt: &Attempt, engine: &Engine, dockerfile: &Dockerfile) -> Result<(), Failure> {
-    let is_name =
-        |name: &String| !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_./:@".contains(c));
+async fn require_usable_sources(
+    attempt: &Attempt,
+    engine: &Engine,
+    dockerfile: &Dockerfile,
+) -> Result<(), Failure> {
+    let is_name = |name: &String| {
+        !name.is_empty()
+            && name
+                .chars()
+                .all(|c| c.is_ascii_alphanumeric() || "-_./:@".contains(c))
+    };
     // A short word is a stage's name or number, although the engine would take it for the start of an id.
-    for name in dockerfile.possible_images().into_iter().filter(|name| is_name(name) && name.len() > 3) {
+    for name in dockerfile
+        .possible_images()
+        .into_iter()
+        .filter(|name| is_name(name) && name.len() > 3)
+    {
         images::require_usable(attempt, engine, &EnvironmentSpec::default(), &name).await?;
     }
-    for url in dockerfile.downloads().iter().filter_map(|url| url.parse().ok()) {
-        attempt.require_open_address(url, "the Dockerfile's ADD").await?;
+    for url in dockerfile
+        .downloads()
+        .iter()
+        .filter_map(|url| url.parse().ok())
+    {
+        attempt
+            .require_open_address(url, "the Dockerfile's ADD")
+            .await?;
     }
     Ok(())
 }
 
-pub(super) fn append_text(context: &mut BuildContext, path: &str, content: &[u8]) -> io::Result<()> {
-    context.append_data(&mut header(tar::EntryType::Regular, 0o644, content.len() as u64), path, content)
+pub(super) fn append_text(
+    context: &mut BuildContext,
+    path: &str,
+    content: &[u8],
+) -> io::Result<()> {
+    context.append_data(
+        &mut header(tar::EntryType::Regular, 0o644, content.len() as u64),
+        path,
+        content,
+    )
 }
 
 pub(super) fn header(kind: tar::EntryType, mode: u32, size: u64) -> tar::Header {

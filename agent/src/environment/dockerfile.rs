@@ -7,7 +7,11 @@ pub(super) struct Dockerfile(String);
 /// The places of an instruction's words, the keyword first.
 type Instruction = Vec<Range<usize>>;
 
-const NATIVE_PLATFORM: &str = if cfg!(target_arch = "aarch64") { "linux/arm64" } else { "linux/amd64" };
+const NATIVE_PLATFORM: &str = if cfg!(target_arch = "aarch64") {
+    "linux/arm64"
+} else {
+    "linux/amd64"
+};
 
 /// What to put into each `RUN`.
 #[derive(Default)]
@@ -51,9 +55,19 @@ impl Dockerfile {
         let stages = self.stages();
         let (mut needed, mut images) = (Vec::new(), Vec::new());
         for (index, stage) in stages.iter().enumerate().rev() {
-            if index + 1 == stages.len() || needed.contains(&&stage.alias) || needed.contains(&&index.to_string()) {
+            if index + 1 == stages.len()
+                || needed.contains(&&stage.alias)
+                || needed.contains(&&index.to_string())
+            {
                 needed.extend(&stage.uses);
-                images.extend(stage.images.iter().rev().filter(|_| stage.is_native).map(|(_, name)| name.clone()));
+                images.extend(
+                    stage
+                        .images
+                        .iter()
+                        .rev()
+                        .filter(|_| stage.is_native)
+                        .map(|(_, name)| name.clone()),
+                );
             }
         }
         images.reverse();
@@ -61,7 +75,12 @@ impl Dockerfile {
     }
 
     pub fn with_images(mut self, replace: impl Fn(&str) -> String) -> Self {
-        for (place, name) in self.stages().into_iter().flat_map(|stage| stage.images).rev() {
+        for (place, name) in self
+            .stages()
+            .into_iter()
+            .flat_map(|stage| stage.images)
+            .rev()
+        {
             self.0.replace_range(place, &replace(&name));
         }
         self
@@ -70,50 +89,80 @@ impl Dockerfile {
     /// Every word that may name an image, in any stage.
     pub fn possible_images(&self) -> Vec<String> {
         let names = self.stages().into_iter().flat_map(|stage| stage.uses);
-        names.map(|name| without_variables(&name).replace(['"', '\'', '\\'], "")).collect()
+        names
+            .map(|name| without_variables(&name).replace(['"', '\'', '\\'], ""))
+            .collect()
     }
 
     /// What `ADD` would have the engine download.
     pub fn downloads(&self) -> Vec<String> {
-        let additions = self.instructions().into_iter().filter(|words| self.word(words, 0).eq_ignore_ascii_case("ADD"));
-        let words = additions.flatten().map(|word| self.0[word].trim_matches(['[', ']', ',', '"']));
-        words.filter(|word| word.contains("://")).map(Into::into).collect()
+        let additions = self
+            .instructions()
+            .into_iter()
+            .filter(|words| self.word(words, 0).eq_ignore_ascii_case("ADD"));
+        let words = additions
+            .flatten()
+            .map(|word| self.0[word].trim_matches(['[', ']', ',', '"']));
+        words
+            .filter(|word| word.contains("://"))
+            .map(Into::into)
+            .collect()
     }
 
     pub fn with_additions(mut self, additions: &Additions) -> Self {
-        let Additions { flags, script, wrapper, otherwise } = additions;
+        let Additions {
+            flags,
+            script,
+            wrapper,
+            otherwise,
+        } = additions;
         let (mut insertions, mut has_shell) = (Vec::new(), true);
         for words in self.instructions() {
             match self.word(&words, 0).to_uppercase().as_str() {
                 "FROM" => has_shell = true,
-                "SHELL" => has_shell = names_posix_shell(&self.0[words[0].end..words[words.len() - 1].end]),
+                "SHELL" => {
+                    has_shell = names_posix_shell(&self.0[words[0].end..words[words.len() - 1].end])
+                }
                 "RUN" => {
-                    let Some(command) = words[1..].iter().find(|word| !self.0[(*word).clone()].starts_with("--"))
+                    let Some(command) = words[1..]
+                        .iter()
+                        .find(|word| !self.0[(*word).clone()].starts_with("--"))
                     else {
                         continue;
                     };
                     let start = command.start;
                     match self.form_of_command(start, command == &words[words.len() - 1]) {
                         Form::List => insertions.extend([(start, flags), (start + 1, wrapper)]),
-                        Form::Script(at) if has_shell => insertions.extend([(start, flags), (at, script)]),
-                        Form::Script(_) | Form::OtherLanguage => insertions.push((start, otherwise)),
+                        Form::Script(at) if has_shell => {
+                            insertions.extend([(start, flags), (at, script)])
+                        }
+                        Form::Script(_) | Form::OtherLanguage => {
+                            insertions.push((start, otherwise))
+                        }
                     }
                 }
                 _ => {}
             }
         }
-        insertions.into_iter().rev().for_each(|(place, text)| self.0.insert_str(place, text));
+        insertions
+            .into_iter()
+            .rev()
+            .for_each(|(place, text)| self.0.insert_str(place, text));
         self
     }
 
     fn form_of_command(&self, start: usize, is_one_word: bool) -> Form {
         let rest = &self.0[start..];
-        let is_list =
-            |list: &str| list.trim_start_matches([' ', '\\', '\n']).starts_with('"') && !list.starts_with(" \"$");
+        let is_list = |list: &str| {
+            list.trim_start_matches([' ', '\\', '\n']).starts_with('"') && !list.starts_with(" \"$")
+        };
         if rest.strip_prefix('[').is_some_and(is_list) {
             return Form::List;
         }
-        let Some((_, document)) = rest.split_once('\n').filter(|_| is_one_word && rest.starts_with("<<")) else {
+        let Some((_, document)) = rest
+            .split_once('\n')
+            .filter(|_| is_one_word && rest.starts_with("<<"))
+        else {
             return Form::Script(start);
         };
         let document = document.trim_start_matches('\t');
@@ -135,9 +184,13 @@ impl Dockerfile {
             let flags = || texts().take_while(|word| word.starts_with("--"));
             let aliases: Vec<_> = stages.iter().map(|stage| stage.alias.clone()).collect();
             // What is still unexpanded is left to the builder.
-            let is_image =
-                |name: &str| name != "scratch" && !name.contains('$') && !aliases.contains(&name.to_lowercase());
-            match (self.word(&words, 0).to_uppercase().as_str(), stages.last_mut()) {
+            let is_image = |name: &str| {
+                name != "scratch" && !name.contains('$') && !aliases.contains(&name.to_lowercase())
+            };
+            match (
+                self.word(&words, 0).to_uppercase().as_str(),
+                stages.last_mut(),
+            ) {
                 ("ARG", None) => {
                     for (name, value) in texts().filter_map(|word| word.split_once('=')) {
                         arguments.insert(name, expand(value.trim_matches(['"', '\'']), &arguments));
@@ -145,25 +198,36 @@ impl Dockerfile {
                 }
                 ("FROM", _) => {
                     let index = 1 + flags().count();
-                    let Some(place) = words.get(index) else { continue };
+                    let Some(place) = words.get(index) else {
+                        continue;
+                    };
                     let name = expand(self.word(&words, index), &arguments);
                     let uses = vec![name.to_lowercase()];
-                    let is_native = flags().all(|flag| flag.ends_with(NATIVE_PLATFORM) || flag.contains("PLATFORM"));
+                    let is_native = flags()
+                        .all(|flag| flag.ends_with(NATIVE_PLATFORM) || flag.contains("PLATFORM"));
                     let alias = self.word(&words, index + 2).to_lowercase();
                     stages.push(Stage {
                         alias,
-                        images: is_image(&name).then(|| (place.clone(), name)).into_iter().collect(),
+                        images: is_image(&name)
+                            .then(|| (place.clone(), name))
+                            .into_iter()
+                            .collect(),
                         is_native,
                         uses,
                     });
                 }
                 ("COPY" | "RUN", Some(stage)) => {
-                    for source in flags().filter_map(|flag| flag.split_once("from=")?.1.split(',').next()) {
+                    for source in
+                        flags().filter_map(|flag| flag.split_once("from=")?.1.split(',').next())
+                    {
                         stage.uses.push(source.to_lowercase());
                         // A bare word may be a stage's number, or a stage that comes later.
-                        let is_named_in_full = source.contains(['/', ':']) && !source.contains(['"', '\'']);
+                        let is_named_in_full =
+                            source.contains(['/', ':']) && !source.contains(['"', '\'']);
                         let place = self.place_of(source);
-                        stage.images.extend((is_named_in_full && is_image(source)).then(|| (place, source.into())));
+                        stage.images.extend(
+                            (is_named_in_full && is_image(source)).then(|| (place, source.into())),
+                        );
                     }
                 }
                 _ => {}
@@ -197,8 +261,12 @@ impl Dockerfile {
             let continued = line.trim_end().strip_suffix('\\');
             for word in continued.unwrap_or(line).split_whitespace() {
                 words.push(self.place_of(word));
-                let delimiter = word.strip_prefix("<<").map(|rest| rest.trim_matches(['-', '"', '\'']));
-                here_documents.extend(delimiter.filter(|delimiter| delimiter.starts_with(char::is_alphabetic)));
+                let delimiter = word
+                    .strip_prefix("<<")
+                    .map(|rest| rest.trim_matches(['-', '"', '\'']));
+                here_documents.extend(
+                    delimiter.filter(|delimiter| delimiter.starts_with(char::is_alphabetic)),
+                );
             }
             if continued.is_none() && !words.is_empty() {
                 all.push(std::mem::take(&mut words));
@@ -212,13 +280,30 @@ fn expand(text: &str, arguments: &HashMap<&str, String>) -> String {
     let mut pieces = text.split('$');
     let first = pieces.next().unwrap_or_default().to_owned();
     pieces.fold(first, |expanded, piece| {
-        let bare = || piece.split_at(piece.find(|c: char| !c.is_alphanumeric() && c != '_').unwrap_or(piece.len()));
-        let (name, rest) = piece.strip_prefix('{').and_then(|braced| braced.split_once('}')).unwrap_or_else(bare);
-        let (name, default) = name.split_once(":-").map_or((name, None), |(name, default)| (name, Some(default)));
-        let value = arguments.get(name).map(String::as_str).filter(|value| !value.is_empty() || default.is_none());
+        let bare = || {
+            piece.split_at(
+                piece
+                    .find(|c: char| !c.is_alphanumeric() && c != '_')
+                    .unwrap_or(piece.len()),
+            )
+        };
+        let (name, rest) = piece
+            .strip_prefix('{')
+            .and_then(|braced| braced.split_once('}'))
+            .unwrap_or_else(bare);
+        let (name, default) = name
+            .split_once(":-")
+            .map_or((name, None), |(name, default)| (name, Some(default)));
+        let value = arguments
+            .get(name)
+            .map(String::as_str)
+            .filter(|value| !value.is_empty() || default.is_none());
         // The builder itself sets those that tell the platform.
         let default = default.filter(|_| !name.starts_with("TARGET") && !name.starts_with("BUILD"));
-        expanded + &value.or(default).map_or(format!("${piece}"), |value| format!("{value}{rest}"))
+        expanded
+            + &value
+                .or(default)
+                .map_or(format!("${piece}"), |value| format!("{value}{rest}"))
     })
 }
 
@@ -226,9 +311,14 @@ fn expand(text: &str, arguments: &HashMap<&str, String>) -> String {
 fn without_variables(text: &str) -> String {
     let mut pieces = text.split('$');
     let first = pieces.next().unwrap_or_default();
-    let after_names = pieces.map(|piece| match piece.strip_prefix('{').and_then(|braced| braced.split_once('}')) {
-        Some((_, rest)) => rest,
-        None => piece.trim_start_matches(|c: char| c.is_alphanumeric() || c == '_'),
+    let after_names = pieces.map(|piece| {
+        match piece
+            .strip_prefix('{')
+            .and_then(|braced| braced.split_once('}'))
+        {
+            Some((_, rest)) => rest,
+            None => piece.trim_start_matches(|c: char| c.is_alphanumeric() || c == '_'),
+        }
     });
     [first].into_iter().chain(after_names).collect()
 }
@@ -236,7 +326,9 @@ fn without_variables(text: &str) -> String {
 /// Of a list in JSON. A script such as micromamba's `_dockerfile_shell.sh` passes the command on to one.
 fn names_posix_shell(list: &str) -> bool {
     let mut programs = list.split('"').filter_map(|word| word.rsplit('/').next());
-    programs.any(|name| ["sh", "ash", "bash", "dash", "ksh", "zsh"].contains(&name) || name.ends_with(".sh"))
+    programs.any(|name| {
+        ["sh", "ash", "bash", "dash", "ksh", "zsh"].contains(&name) || name.ends_with(".sh")
+    })
 }
 
 #[cfg(test)]
@@ -249,17 +341,21 @@ mod tests {
         let dockerfile = Dockerfile::new(text.as_bytes());
         assert_eq!(dockerfile.base_images(), ["python:3.12-slim", "other"]);
         assert_eq!(
-            dockerfile.with_images(|name| format!("site/{name}")).base_images(),
+            dockerfile
+                .with_images(|name| format!("site/{name}"))
+                .base_images(),
             ["site/python:3.12-slim", "site/other"]
         );
     }
 
     #[test]
     fn an_image_that_is_copied_from_or_mounted_is_pulled_like_a_base() {
-        let text =
-            "FROM a AS b\nFROM c\nCOPY --from=r.io/d:1 x y\nRUN --mount=from=e:2,target=/e --mount=from=b,target=/b z";
+        let text = "FROM a AS b\nFROM c\nCOPY --from=r.io/d:1 x y\nRUN --mount=from=e:2,target=/e --mount=from=b,target=/b z";
         let mirrored = Dockerfile::new(text.as_bytes()).with_images(|name| format!("site/{name}"));
-        assert_eq!(mirrored.base_images(), ["site/a", "site/c", "site/r.io/d:1", "site/e:2"]);
+        assert_eq!(
+            mirrored.base_images(),
+            ["site/a", "site/c", "site/r.io/d:1", "site/e:2"]
+        );
     }
 
     #[test]
@@ -284,8 +380,12 @@ mod tests {
             "RUN ④pass",
         ];
         let expected = lines.join("\n");
-        let additions =
-            Additions { flags: "①".into(), script: "②".into(), wrapper: "③".into(), otherwise: "④".into() };
+        let additions = Additions {
+            flags: "①".into(),
+            script: "②".into(),
+            wrapper: "③".into(),
+            otherwise: "④".into(),
+        };
         let written = Dockerfile::new(expected.replace(['①', '②', '③', '④'], "").as_bytes());
         assert_eq!(written.with_additions(&additions).text(), expected);
     }
@@ -293,7 +393,10 @@ mod tests {
     #[test]
     fn an_image_is_found_however_it_is_written() {
         let text = "ARG A=b\nFROM ${X:-a}$A$UNSET AS c\nFROM --platform=linux/s390x \"d\"\nCOPY --from=0123abcd x y";
-        assert_eq!(Dockerfile::new(text.as_bytes()).possible_images(), ["ab", "d", "0123abcd"]);
+        assert_eq!(
+            Dockerfile::new(text.as_bytes()).possible_images(),
+            ["ab", "d", "0123abcd"]
+        );
     }
 
     #[test]
@@ -302,9 +405,13 @@ mod tests {
             "FROM big AS unused\nFROM --platform=linux/s390x far AS far\nFROM --platform={} near\nCOPY --from=far a b",
             super::NATIVE_PLATFORM
         );
-        let dockerfile = Dockerfile::new(text.as_bytes()).with_images(|name| format!("site/{name}"));
+        let dockerfile =
+            Dockerfile::new(text.as_bytes()).with_images(|name| format!("site/{name}"));
         assert_eq!(
-            (dockerfile.text().matches("site/").count(), dockerfile.base_images()),
+            (
+                dockerfile.text().matches("site/").count(),
+                dockerfile.base_images()
+            ),
             (3, vec!["site/near".into()])
         );
     }

@@ -10,42 +10,75 @@ use crate::{attempt::Attempt, files};
 const MOST_CHANGES: usize = 12;
 
 fn folder(attempt: &Attempt) -> PathBuf {
-    attempt.node.cache.path("recipes").join(blob::hash(attempt.work.workspace.as_bytes()))
+    attempt
+        .node
+        .cache
+        .path("recipes")
+        .join(blob::hash(attempt.work.workspace.as_bytes()))
 }
 
 pub(super) fn record(attempt: &Attempt, key: &str, recipe: &[String]) -> io::Result<()> {
     fs::create_dir_all(folder(attempt))?;
-    files::write_atomically(&folder(attempt).join(key), shown(recipe).join("\n").as_bytes(), 0o644)
+    files::write_atomically(
+        &folder(attempt).join(key),
+        shown(recipe).join("\n").as_bytes(),
+        0o644,
+    )
 }
 
 pub(super) fn explain(attempt: &Attempt, recipe: &[String]) -> String {
-    let earlier = fs::read_dir(folder(attempt)).into_iter().flatten().flatten();
+    let earlier = fs::read_dir(folder(attempt))
+        .into_iter()
+        .flatten()
+        .flatten();
     let mut earlier: Vec<_> = earlier
-        .filter_map(|entry| Some((entry.metadata().ok()?.modified().ok()?, fs::read_to_string(entry.path()).ok()?)))
+        .filter_map(|entry| {
+            Some((
+                entry.metadata().ok()?.modified().ok()?,
+                fs::read_to_string(entry.path()).ok()?,
+            ))
+        })
         .collect();
     earlier.sort_by(|a, b| b.cmp(a));
     let recipe = shown(recipe);
-    let nearest = earlier.iter().filter_map(|(_, text)| changes(text, &recipe)).min_by_key(Vec::len);
+    let nearest = earlier
+        .iter()
+        .filter_map(|(_, text)| changes(text, &recipe))
+        .min_by_key(Vec::len);
     match nearest.filter(|changes| changes.len() <= MOST_CHANGES) {
         None => "==> Building a new environment".into(),
-        Some(changes) if changes.is_empty() => "==> Building the environment again, since it has been removed".into(),
+        Some(changes) if changes.is_empty() => {
+            "==> Building the environment again, since it has been removed".into()
+        }
         Some(changes) => {
-            format!("==> Building, since this changed from the nearest earlier environment:\n{}", changes.join("\n"))
+            format!(
+                "==> Building, since this changed from the nearest earlier environment:\n{}",
+                changes.join("\n")
+            )
         }
     }
 }
 
 /// `None` if one is a Dockerfile and the other a conda file.
 fn changes(earlier: &str, recipe: &[String]) -> Option<Vec<String>> {
-    let (old, new): (BTreeSet<_>, BTreeSet<_>) =
-        (earlier.lines().collect(), recipe.iter().map(String::as_str).collect());
-    let is_dockerfile = |lines: &BTreeSet<&str>| lines.iter().any(|line| line.starts_with("dockerfile "));
+    let (old, new): (BTreeSet<_>, BTreeSet<_>) = (
+        earlier.lines().collect(),
+        recipe.iter().map(String::as_str).collect(),
+    );
+    let is_dockerfile =
+        |lines: &BTreeSet<&str>| lines.iter().any(|line| line.starts_with("dockerfile "));
     let removed = old.difference(&new).map(|line| format!("    - {line}"));
-    (is_dockerfile(&old) == is_dockerfile(&new))
-        .then(|| removed.chain(new.difference(&old).map(|line| format!("    + {line}"))).collect())
+    (is_dockerfile(&old) == is_dockerfile(&new)).then(|| {
+        removed
+            .chain(new.difference(&old).map(|line| format!("    + {line}")))
+            .collect()
+    })
 }
 
 /// Without the passwords that an index's or a channel's URL may hold.
 fn shown(recipe: &[String]) -> Vec<String> {
-    recipe.iter().map(|line| runyard_proto::text::without_secrets(line)).collect()
+    recipe
+        .iter()
+        .map(|line| runyard_proto::text::without_secrets(line))
+        .collect()
 }

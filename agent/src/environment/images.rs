@@ -8,7 +8,11 @@ use super::mirrors;
 use crate::{attempt::Attempt, docker::Engine, failure::Failure, files};
 
 /// Returns its id. An image that the engine has is used with no call to a registry.
-pub(super) async fn ensure(attempt: &Attempt, engine: &Engine, name: &str) -> Result<String, Failure> {
+pub(super) async fn ensure(
+    attempt: &Attempt,
+    engine: &Engine,
+    name: &str,
+) -> Result<String, Failure> {
     match attempt.node.cache.use_image(engine, name).await? {
         Some(id) => Ok(id),
         None => pull(attempt, engine, name).await,
@@ -32,7 +36,11 @@ pub(super) async fn require_usable(
 ) -> Result<(), Failure> {
     // The scheduler pins only what a run of this workspace has used.
     let is_pinned = spec.pinned_image.is_some() && spec.build.is_none();
-    if is_pinned || engine.is_image_open_to(name, &attempt.work.workspace).await? {
+    if is_pinned
+        || engine
+            .is_image_open_to(name, &attempt.work.workspace)
+            .await?
+    {
         return Ok(());
     }
     Err(Failure::User(format!(
@@ -66,14 +74,17 @@ pub(super) async fn refresh(
             Ok::<_, Failure>((ensure(attempt, engine, &digest).await?, digest))
         };
         match newest.await {
-            Ok((new, _)) if new == old => attempt.say(format!("The newest {name} is the one that was here.")),
+            Ok((new, _)) if new == old => {
+                attempt.say(format!("The newest {name} is the one that was here."))
+            }
             Ok((new, digest)) => {
                 attempt.say(format!("The newest {name} is another, {new:.19}."));
                 noted = format!("{old} {digest}");
             }
             // It may never have come from a registry.
-            Err(failure) => attempt
-                .say(format!("The {name} that was here is used, since no newer one could be asked for. {failure}")),
+            Err(failure) => attempt.say(format!(
+                "The {name} that was here is used, since no newer one could be asked for. {failure}"
+            )),
         }
     }
     fs::create_dir_all(attempt.node.cache.path("refreshed"))?;
@@ -89,15 +100,23 @@ pub(super) async fn refreshed(
 ) -> Result<String, Failure> {
     let noted = fs::read_to_string(refresh_mark(attempt, spec, &name)).unwrap_or_default();
     match noted.split_once(' ') {
-        Some((old, digest)) if engine.image_id(&name).await?.is_none_or(|id| id == old) => Ok(digest.into()),
+        Some((old, digest)) if engine.image_id(&name).await?.is_none_or(|id| id == old) => {
+            Ok(digest.into())
+        }
         _ => Ok(name),
     }
 }
 
 /// What `spec.image` stands for on this node. For a rerun, that is the first run's image wherever it can still be had.
-pub(super) async fn choose(attempt: &Attempt, engine: &Engine, spec: &EnvironmentSpec) -> Result<String, Failure> {
+pub(super) async fn choose(
+    attempt: &Attempt,
+    engine: &Engine,
+    spec: &EnvironmentSpec,
+) -> Result<String, Failure> {
     let name = mirrors::image(&spec.image, &attempt.work);
-    let Some(pinned) = &spec.pinned_image else { return refreshed(attempt, engine, spec, name).await };
+    let Some(pinned) = &spec.pinned_image else {
+        return refreshed(attempt, engine, spec, name).await;
+    };
     if engine.image_id(&name).await?.as_ref() == Some(&pinned.id) {
         return Ok(name);
     }

@@ -21,8 +21,15 @@ pub(super) fn find(cache: &Cache) -> Option<PathBuf> {
     let path = env::var_os("PATH").unwrap_or_default();
     let on_path = env::split_paths(&path).map(|folder| folder.join("micromamba"));
     // Its installer puts it behind a shell function, and says where in this variable.
-    let from_shell = env::var_os("MAMBA_EXE").map(PathBuf::from).filter(|program| program.ends_with("micromamba"));
-    on_path.chain(from_shell).chain([cache.path(PATH_IN_CACHE)]).find(|program| program.is_file())?.canonicalize().ok()
+    let from_shell = env::var_os("MAMBA_EXE")
+        .map(PathBuf::from)
+        .filter(|program| program.ends_with("micromamba"));
+    on_path
+        .chain(from_shell)
+        .chain([cache.path(PATH_IN_CACHE)])
+        .find(|program| program.is_file())?
+        .canonicalize()
+        .ok()
 }
 
 pub(super) async fn obtain(attempt: &Attempt, engine: &Engine) -> Result<PathBuf, Failure> {
@@ -30,24 +37,36 @@ pub(super) async fn obtain(attempt: &Attempt, engine: &Engine) -> Result<PathBuf
         return Ok(program);
     }
     let name = mirrors::image(IMAGE, &attempt.work);
-    attempt.say(format!("==> micromamba is not on the node's PATH, so it is taken from the image {name}"));
-    let image = images::ensure(attempt, engine, &name).await.map_err(|failure| match failure {
-        Failure::User(why) => {
-            Failure::User(format!("A conda file needs micromamba. Install it on the node's PATH. {why}"))
-        }
-        other => other,
-    })?;
+    attempt.say(format!(
+        "==> micromamba is not on the node's PATH, so it is taken from the image {name}"
+    ));
+    let image = images::ensure(attempt, engine, &name)
+        .await
+        .map_err(|failure| match failure {
+            Failure::User(why) => Failure::User(format!(
+                "A conda file needs micromamba. Install it on the node's PATH. {why}"
+            )),
+            other => other,
+        })?;
     let container = &attempt.folder.name;
     attempt.folder.note_image(&image)?;
     engine
         .create_container(
             container,
-            ContainerSpec { image, command: vec![PATH_IN_IMAGE.into()], ..ContainerSpec::default() },
+            ContainerSpec {
+                image,
+                command: vec![PATH_IN_IMAGE.into()],
+                ..ContainerSpec::default()
+            },
         )
         .await?;
     let archive = engine.copy_from_container(container, PATH_IN_IMAGE).await?;
     let (mut archive, mut program) = (tar::Archive::new(archive.as_slice()), Vec::new());
-    archive.entries()?.next().context("the image has no micromamba")??.read_to_end(&mut program)?;
+    archive
+        .entries()?
+        .next()
+        .context("the image has no micromamba")??
+        .read_to_end(&mut program)?;
     let path = attempt.node.cache.path(PATH_IN_CACHE);
     files::write_durably(&path, &program, 0o755)?;
     Ok(path)

@@ -52,24 +52,50 @@ mod tests {
             dependencies: vec!["c::x=1".into()],
             ..CondaSpec::default()
         };
-        let work = Work { channel_mirrors: [("*".into(), "site".into())].into(), ..Work::default() };
-        let conda = apply(&EnvironmentSpec { conda: Some(conda), ..EnvironmentSpec::default() }, &work).conda.unwrap();
-        assert_eq!((conda.channels, conda.dependencies), (vec!["site".into()], vec!["site::x=1".into()]));
+        let work = Work {
+            channel_mirrors: [("*".into(), "site".into())].into(),
+            ..Work::default()
+        };
+        let conda = apply(
+            &EnvironmentSpec {
+                conda: Some(conda),
+                ..EnvironmentSpec::default()
+            },
+            &work,
+        )
+        .conda
+        .unwrap();
+        assert_eq!(
+            (conda.channels, conda.dependencies),
+            (vec!["site".into()], vec!["site::x=1".into()])
+        );
     }
 
     #[test]
     fn the_default_channel_comes_last_unless_the_file_declines_it() {
         let channels = |written: &[&str]| {
-            let conda =
-                CondaSpec { channels: written.iter().map(ToString::to_string).collect(), ..CondaSpec::default() };
-            apply(&EnvironmentSpec { conda: Some(conda), ..<_>::default() }, &Work::default())
-                .conda
-                .unwrap()
-                .channels
-                .join(" ")
+            let conda = CondaSpec {
+                channels: written.iter().map(ToString::to_string).collect(),
+                ..CondaSpec::default()
+            };
+            apply(
+                &EnvironmentSpec {
+                    conda: Some(conda),
+                    ..<_>::default()
+                },
+                &Work::default(),
+            )
+            .conda
+            .unwrap()
+            .channels
+            .join(" ")
         };
         assert_eq!(
-            [channels(&[]), channels(&["a"]), channels(&["a", "nodefaults"])],
+            [
+                channels(&[]),
+                channels(&["a"]),
+                channels(&["a", "nodefaults"])
+            ],
             ["conda-forge", "a conda-forge", "a"]
         );
     }

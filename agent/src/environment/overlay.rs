@@ -18,7 +18,10 @@ use crate::{
 
 pub(super) fn of_environment(node: &Node, folder: &Folder, key: &str) -> std::io::Result<Overlay> {
     let compiled = Some(bytecode::layer(&node.cache, key)).filter(|layer| layer.exists());
-    let lower = compiled.into_iter().chain([node.cache.environment(key)]).collect();
+    let lower = compiled
+        .into_iter()
+        .chain([node.cache.environment(key)])
+        .collect();
     over(lower, &folder.overlay(), mounted_prefix(key).into())
 }
 
@@ -27,21 +30,40 @@ fn over(lower: Vec<PathBuf>, own: &Path, target: PathBuf) -> std::io::Result<Ove
     fs::create_dir_all(&upper).and(fs::create_dir_all(&work))?;
     // It gives the mount its mode, whatever the agent's umask.
     fs::set_permissions(&upper, std::os::unix::fs::PermissionsExt::from_mode(0o755))?;
-    Ok(Overlay { lower, upper, work, target })
+    Ok(Overlay {
+        lower,
+        upper,
+        work,
+        target,
+    })
 }
 
 /// It depends on the engine's rights and on the file systems, so the node tries it once, with any image.
-pub(super) async fn is_possible(attempt: &Attempt, engine: &Engine, image: &str) -> Result<bool, Failure> {
+pub(super) async fn is_possible(
+    attempt: &Attempt,
+    engine: &Engine,
+    image: &str,
+) -> Result<bool, Failure> {
     let (node, folder) = (&attempt.node, &attempt.folder);
     let try_out = async || {
-        let overlay = over(vec![node.cache.path("bin")], &folder.overlay().join("trial"), "/trial".into())?;
+        let overlay = over(
+            vec![node.cache.path("bin")],
+            &folder.overlay().join("trial"),
+            "/trial".into(),
+        )?;
         if !overlay.can_be_written_down() {
             return Ok(false);
         }
         let spec = ContainerSpec {
             image: image.into(),
-            command: [SHIM_MOUNT, "create", "/trial/folder"].map(Into::into).into(),
-            mounts: vec![Mount { source: node.cache.shim()?, target: SHIM_MOUNT.into(), writable: false }],
+            command: [SHIM_MOUNT, "create", "/trial/folder"]
+                .map(Into::into)
+                .into(),
+            mounts: vec![Mount {
+                source: node.cache.shim()?,
+                target: SHIM_MOUNT.into(),
+                writable: false,
+            }],
             overlay: Some(overlay),
             ..ContainerSpec::default()
         };
@@ -49,12 +71,20 @@ pub(super) async fn is_possible(attempt: &Attempt, engine: &Engine, image: &str)
         let run = async {
             engine.create_container(&folder.name, spec).await?;
             engine.start_container(&folder.name).await?;
-            anyhow::Ok(matches!(engine.wait_for_container(&folder.name).await, ContainerEnd::Exited { code: 0, .. }))
+            anyhow::Ok(matches!(
+                engine.wait_for_container(&folder.name).await,
+                ContainerEnd::Exited { code: 0, .. }
+            ))
         };
-        let ran = run.await.inspect_err(|error| tracing::info!(%error, "environments will be images here"));
+        let ran = run
+            .await
+            .inspect_err(|error| tracing::info!(%error, "environments will be images here"));
         // If this fails too, the engine is away, and has said nothing about overlays.
         engine.remove_container(&folder.name).await?;
         Ok::<_, Failure>(ran.unwrap_or(false))
     };
-    node.can_mount_overlays.get_or_try_init(try_out).await.copied()
+    node.can_mount_overlays
+        .get_or_try_init(try_out)
+        .await
+        .copied()
 }

@@ -14,9 +14,21 @@ pub(super) const OF_BASE: &str = "base";
 /// Equal for the builds of a workspace that have the same image, channels and indexes.
 pub(super) fn of_published(work: &Work, spec: &EnvironmentSpec) -> String {
     let conda = spec.conda.clone().unwrap_or_default();
-    let options = conda.pip.iter().filter(|line| line.starts_with('-') && !is_source(line));
-    let origins = conda.dependencies.iter().filter_map(|package| Some(package.rsplit_once([':', '/'])?.0));
-    let mut sources: Vec<_> = conda.channels.iter().chain(options).map(String::as_str).chain(origins).collect();
+    let options = conda
+        .pip
+        .iter()
+        .filter(|line| line.starts_with('-') && !is_source(line));
+    let origins = conda
+        .dependencies
+        .iter()
+        .filter_map(|package| Some(package.rsplit_once([':', '/'])?.0));
+    let mut sources: Vec<_> = conda
+        .channels
+        .iter()
+        .chain(options)
+        .map(String::as_str)
+        .chain(origins)
+        .collect();
     sources.sort();
     sources.dedup();
     name(&[&work.workspace, &spec.image, &sources.join("\n")])
@@ -42,7 +54,10 @@ pub(super) fn is_source(line: &str) -> bool {
 /// Gives each file a copy of its own, so that writing to it changes no other folder.
 pub(super) fn break_links(folder: &Path) -> io::Result<()> {
     let spare = folder.with_extension("copy");
-    for entry in WalkDir::new(folder).into_iter().collect::<Result<Vec<_>, _>>()? {
+    for entry in WalkDir::new(folder)
+        .into_iter()
+        .collect::<Result<Vec<_>, _>>()?
+    {
         let metadata = entry.metadata()?;
         if metadata.is_file() && metadata.nlink() > 1 {
             fs::copy(entry.path(), &spare)?;
@@ -61,9 +76,23 @@ mod tests {
     use super::*;
 
     fn cache(workspace: &str, image: &str, dependency: &str, pip: &str) -> String {
-        let conda = CondaSpec { dependencies: vec![dependency.into()], pip: vec![pip.into()], ..CondaSpec::default() };
-        let spec = EnvironmentSpec { image: image.into(), conda: Some(conda), ..EnvironmentSpec::default() };
-        of_published(&Work { workspace: workspace.into(), ..Work::default() }, &spec)
+        let conda = CondaSpec {
+            dependencies: vec![dependency.into()],
+            pip: vec![pip.into()],
+            ..CondaSpec::default()
+        };
+        let spec = EnvironmentSpec {
+            image: image.into(),
+            conda: Some(conda),
+            ..EnvironmentSpec::default()
+        };
+        of_published(
+            &Work {
+                workspace: workspace.into(),
+                ..Work::default()
+            },
+            &spec,
+        )
     }
 
     #[test]
@@ -73,6 +102,9 @@ mod tests {
         assert_ne!(first, cache("speech", "a", "python", "six"));
         assert_ne!(first, cache("vision", "b", "python", "six"));
         assert_ne!(first, cache("vision", "a", "mine::python", "six"));
-        assert_ne!(first, cache("vision", "a", "python", "--extra-index-url https://mine"));
+        assert_ne!(
+            first,
+            cache("vision", "a", "python", "--extra-index-url https://mine")
+        );
     }
 }

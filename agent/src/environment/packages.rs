@@ -13,18 +13,36 @@ pub(super) fn read_installed(folder: &Path) -> Packages {
         let list = files::open_without_following(&folder.join("outputs").join(name))
             .and_then(io::read_to_string)
             .unwrap_or_default();
-        list.lines().filter(|line| line.contains(mark) && !line.starts_with('#')).map(text::without_secrets).collect()
+        list.lines()
+            .filter(|line| line.contains(mark) && !line.starts_with('#'))
+            .map(text::without_secrets)
+            .collect()
     };
-    let (mut pip, from_git): (Vec<String>, Vec<String>) =
-        (lines("pip-packages.txt", "=="), lines("git-packages.txt", " @ git+"));
-    let name = |line: &str| line.split([' ', '=']).next().unwrap_or_default().to_lowercase().replace('_', "-");
+    let (mut pip, from_git): (Vec<String>, Vec<String>) = (
+        lines("pip-packages.txt", "=="),
+        lines("git-packages.txt", " @ git+"),
+    );
+    let name = |line: &str| {
+        line.split([' ', '='])
+            .next()
+            .unwrap_or_default()
+            .to_lowercase()
+            .replace('_', "-")
+    };
     pip.retain(|line| from_git.iter().all(|other| name(other) != name(line)));
-    Packages { conda: lines("conda-packages.txt", "://"), pip: [pip, from_git].concat() }
+    Packages {
+        conda: lines("conda-packages.txt", "://"),
+        pip: [pip, from_git].concat(),
+    }
 }
 
 pub(super) fn keep(cache: &Cache, key: &str, packages: &Packages) -> io::Result<()> {
     fs::create_dir_all(cache.path("packages"))?;
-    files::write_atomically(&cache.path("packages").join(key), &packages.encode_to_vec(), 0o644)
+    files::write_atomically(
+        &cache.path("packages").join(key),
+        &packages.encode_to_vec(),
+        0o644,
+    )
 }
 
 pub(super) fn kept(cache: &Cache, key: &str) -> Option<Packages> {
@@ -32,22 +50,44 @@ pub(super) fn kept(cache: &Cache, key: &str) -> Option<Packages> {
 }
 
 /// Writes the files that hold a build to these versions, and returns micromamba's arguments for its part.
-pub(super) fn pin(folder: &Path, conda: &CondaSpec, packages: &Packages) -> io::Result<Vec<String>> {
+pub(super) fn pin(
+    folder: &Path,
+    conda: &CondaSpec,
+    packages: &Packages,
+) -> io::Result<Vec<String>> {
     // As constraints, they leave local packages to be installed as the file says.
-    let (from_git, versions): (Vec<_>, Vec<_>) =
-        packages.pip.iter().map(String::as_str).partition(|line| line.contains(" @ git+"));
+    let (from_git, versions): (Vec<_>, Vec<_>) = packages
+        .pip
+        .iter()
+        .map(String::as_str)
+        .partition(|line| line.contains(" @ git+"));
     fs::write(folder.join("constraints.txt"), versions.join("\n"))?;
     if !from_git.is_empty() {
         fs::write(
             folder.join("requirements.txt"),
-            conda.pip.iter().map(|line| at_commit(line, &from_git) + "\n").collect::<String>(),
+            conda
+                .pip
+                .iter()
+                .map(|line| at_commit(line, &from_git) + "\n")
+                .collect::<String>(),
         )?;
     }
-    if conda.channels.iter().any(|channel| text::without_secrets(channel) != *channel) {
+    if conda
+        .channels
+        .iter()
+        .any(|channel| text::without_secrets(channel) != *channel)
+    {
         // The recorded URLs lack the channel's password.
-        return Ok(packages.conda.iter().map(|url| text::conda_package(url)).collect());
+        return Ok(packages
+            .conda
+            .iter()
+            .map(|url| text::conda_package(url))
+            .collect());
     }
-    fs::write(folder.join("explicit.txt"), format!("@EXPLICIT\n{}\n", packages.conda.join("\n")))?;
+    fs::write(
+        folder.join("explicit.txt"),
+        format!("@EXPLICIT\n{}\n", packages.conda.join("\n")),
+    )?;
     Ok(["--file", "explicit.txt"].map(Into::into).into())
 }
 
@@ -60,8 +100,10 @@ fn repository(line: &str) -> Option<(&str, &str)> {
 
 fn at_commit(line: &str, recorded: &[&str]) -> String {
     let pinned = repository(line).and_then(|(url, revision)| {
-        let (_, commit) =
-            recorded.iter().filter_map(|it| repository(it)).find(|(other, _)| *other == text::without_secrets(url))?;
+        let (_, commit) = recorded
+            .iter()
+            .filter_map(|it| repository(it))
+            .find(|(other, _)| *other == text::without_secrets(url))?;
         Some(line.replacen(&[url, revision].concat(), &[url, commit].concat(), 1))
     });
     pinned.unwrap_or(line.into())
@@ -71,15 +113,25 @@ fn at_commit(line: &str, recorded: &[&str]) -> String {
 mod tests {
     #[test]
     fn a_branch_is_replaced_by_the_commit_that_was_installed() {
-        let recorded = ["a @ git+https://****@host/a.git@abc#subdirectory=s", "b @ git+https://host/b@def"];
+        let recorded = [
+            "a @ git+https://****@host/a.git@abc#subdirectory=s",
+            "b @ git+https://host/b@def",
+        ];
         let lines = [
             "a[x] @ git+https://u:p@host/a.git@feature/y#subdirectory=s",
             "git+https://host/b",
             "git+https://host/c@v1",
             "d==1",
         ];
-        let expected =
-            ["a[x] @ git+https://u:p@host/a.git@abc#subdirectory=s", "git+https://host/b@def", lines[2], lines[3]];
-        assert_eq!(lines.map(|line| super::at_commit(line, &recorded)), expected);
+        let expected = [
+            "a[x] @ git+https://u:p@host/a.git@abc#subdirectory=s",
+            "git+https://host/b@def",
+            lines[2],
+            lines[3],
+        ];
+        assert_eq!(
+            lines.map(|line| super::at_commit(line, &recorded)),
+            expected
+        );
     }
 }

@@ -8,7 +8,10 @@ use crate::{attempt::Attempt, failure::Failure, retry::persistently};
 /// Returns a sentence on how it went.
 pub(crate) async fn publish(attempt: &Attempt) -> Result<&'static str, Failure> {
     let (node, work) = (&attempt.node, &attempt.work);
-    let spec = work.environment.as_ref().ok_or_else(|| anyhow::anyhow!("the build has no environment"))?;
+    let spec = work
+        .environment
+        .as_ref()
+        .ok_or_else(|| anyhow::anyhow!("the build has no environment"))?;
     let Some(engine) = &node.docker else {
         return Err(Failure::User(format!(
             "An image for Kubernetes needs Docker, and node {} has none. Give the Kubernetes compute a `build_compute` that has.",
@@ -18,29 +21,51 @@ pub(crate) async fn publish(attempt: &Attempt) -> Result<&'static str, Failure> 
     if spec.needs_build() {
         super::build(attempt).await?;
     }
-    let ready = super::find(attempt).await?.ok_or_else(|| anyhow::anyhow!("the environment has been removed"))?;
+    let ready = super::find(attempt)
+        .await?
+        .ok_or_else(|| anyhow::anyhow!("the environment has been removed"))?;
     let (own, name) = if spec.needs_build() {
-        let (own, _lock) = (engine.own_image("environment", &ready.key), node.cache.lock(&ready.key).await?);
+        let (own, _lock) = (
+            engine.own_image("environment", &ready.key),
+            node.cache.lock(&ready.key).await?,
+        );
         if engine.image_id(&own).await?.is_none() {
-            let base = Plan::new(attempt, spec).await?.base_of_packages(attempt, engine);
+            let base = Plan::new(attempt, spec)
+                .await?
+                .base_of_packages(attempt, engine);
             conda::make_image(attempt, engine, &ready.key, &base).await?;
         }
         let refused = |error| {
-            Failure::User(format!("{error:#}. Check `registry` in config.toml, and `docker login` on the node."))
+            Failure::User(format!(
+                "{error:#}. Check `registry` in config.toml, and `docker login` on the node."
+            ))
         };
-        (own, sharing::hand_on(attempt, engine, &ready.key).await.map_err(refused)?.reference)
+        (
+            own,
+            sharing::hand_on(attempt, engine, &ready.key)
+                .await
+                .map_err(refused)?
+                .reference,
+        )
     } else {
         (ready.image, mirrors::image(&spec.image, work))
     };
     let (command, folder) = engine.image_command(&own).await?;
     let published = Some(PodImage {
-        image: Some(Image { name, ..Image::default() }),
+        image: Some(Image {
+            name,
+            ..Image::default()
+        }),
         packages: packages::kept(&node.cache, &ready.key),
         prefix: ready.prefix,
         command,
         folder,
     });
-    let request = RecordBuildRequest { id: Some(attempt.folder.id), published, ..RecordBuildRequest::default() };
+    let request = RecordBuildRequest {
+        id: Some(attempt.folder.id),
+        published,
+        ..RecordBuildRequest::default()
+    };
     persistently(|| async { node.connection.agents().record_build(request.clone()).await }).await?;
     Ok("The image is ready for Kubernetes.")
 }

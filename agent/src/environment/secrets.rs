@@ -24,7 +24,10 @@ impl Counter {
         Ok(Self {
             listener: TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?,
             password: blob::hash(&rand::random::<[u8; 32]>()),
-            exports: secrets.iter().map(|(name, value)| format!("export {name}={}\n", shell_word(value))).collect(),
+            exports: secrets
+                .iter()
+                .map(|(name, value)| format!("export {name}={}\n", shell_word(value)))
+                .collect(),
         })
     }
 

@@ -42,18 +42,46 @@ pub(super) async fn site_image(
     ticket: Option<String>,
     firewall: Option<&Firewall>,
 ) -> Result<String, Failure> {
-    let bundle = attempt.node.site.ca_bundle.as_ref().map(fs::read).transpose()?;
+    let bundle = attempt
+        .node
+        .site
+        .ca_bundle
+        .as_ref()
+        .map(fs::read)
+        .transpose()?;
     let needs_shim = ticket.is_some() || firewall.is_some();
     let files = [
-        ("settings", settings(attempt, ticket.is_some(), firewall.is_some()).into_bytes()),
+        (
+            "settings",
+            settings(attempt, ticket.is_some(), firewall.is_some()).into_bytes(),
+        ),
         ("ca-bundle.crt", bundle.unwrap_or_default()),
         ("ticket", ticket.unwrap_or_default().into_bytes()),
-        ("firewall", firewall.map(Firewall::encode).unwrap_or_default().into_bytes()),
+        (
+            "firewall",
+            firewall
+                .map(Firewall::encode)
+                .unwrap_or_default()
+                .into_bytes(),
+        ),
         // So that no step of another workspace's is taken from the builder's cache.
         ("workspace", attempt.work.workspace.clone().into_bytes()),
-        ("shim", if needs_shim { SHIM.to_vec() } else { Vec::new() }),
+        (
+            "shim",
+            if needs_shim {
+                SHIM.to_vec()
+            } else {
+                Vec::new()
+            },
+        ),
     ];
-    let key = blob::hash(files.iter().map(|(_, content)| blob::hash(content)).collect::<String>().as_bytes());
+    let key = blob::hash(
+        files
+            .iter()
+            .map(|(_, content)| blob::hash(content))
+            .collect::<String>()
+            .as_bytes(),
+    );
     let name = engine.own_image("site", &key);
     let _lock = attempt.node.cache.lock(&key[..16]).await?;
     if attempt.node.cache.use_image(engine, &name).await?.is_none() {
@@ -66,7 +94,16 @@ pub(super) async fn site_image(
             }
             Ok(())
         };
-        engine.build_image(&name, Builder::Classic, "Dockerfile", fill, Arc::new(|_, _| ()), |_| ()).await?;
+        engine
+            .build_image(
+                &name,
+                Builder::Classic,
+                "Dockerfile",
+                fill,
+                Arc::new(|_, _| ()),
+                |_| (),
+            )
+            .await?;
         attempt.node.cache.own_image(engine, &name).await?;
     }
     Ok(name)
@@ -81,13 +118,21 @@ fn settings(attempt: &Attempt, has_secrets: bool, has_firewall: bool) -> String 
             .push(format!(r#"[ -n "${{{BEHIND_FIREWALL}:-}}" ] || {{ {MOUNT}/shim behind {MOUNT}/firewall; exit; }}"#));
         lines.push(format!("unset {BEHIND_FIREWALL}"));
     }
-    let bundle = site.ca_bundle.as_ref().map(|_| Path::new(MOUNT).join("ca-bundle.crt"));
+    let bundle = site
+        .ca_bundle
+        .as_ref()
+        .map(|_| Path::new(MOUNT).join("ca-bundle.crt"));
     for (name, value) in site.variables_for_builds(bundle.as_deref()) {
         // What the Dockerfile itself sets comes first.
-        lines.push(format!(r#"[ -n "${{{name}:-}}" ] || export {name}={}"#, shell_word(&value)));
+        lines.push(format!(
+            r#"[ -n "${{{name}:-}}" ] || export {name}={}"#,
+            shell_word(&value)
+        ));
     }
     if has_secrets {
-        lines.push(format!("runyard_secrets=$({MOUNT}/shim redeem {MOUNT}/ticket) || exit"));
+        lines.push(format!(
+            "runyard_secrets=$({MOUNT}/shim redeem {MOUNT}/ticket) || exit"
+        ));
         lines.push(r#"eval "$runyard_secrets""#.into());
     }
     lines.join("\n") + "\n"

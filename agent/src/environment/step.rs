@@ -38,14 +38,36 @@ impl Step<'_> {
     /// The script starts in the attempt's working folder.
     pub async fn run(self, attempt: &Attempt) -> Result<(), Failure> {
         let node = &attempt.node;
-        let sandbox = Sandbox::new(node, &attempt.folder, self.container.as_ref().map(|(engine, _)| *engine));
-        let ca_bundle = if sandbox.is_container() { node.site.any_ca_bundle() } else { node.site.ca_bundle.clone() };
-        let mut variables =
-            node.site.variables_for_builds(ca_bundle.as_ref().map(|bundle| sandbox.seen(bundle, CA_MOUNT)).as_deref());
+        let sandbox = Sandbox::new(
+            node,
+            &attempt.folder,
+            self.container.as_ref().map(|(engine, _)| *engine),
+        );
+        let ca_bundle = if sandbox.is_container() {
+            node.site.any_ca_bundle()
+        } else {
+            node.site.ca_bundle.clone()
+        };
+        let mut variables = node.site.variables_for_builds(
+            ca_bundle
+                .as_ref()
+                .map(|bundle| sandbox.seen(bundle, CA_MOUNT))
+                .as_deref(),
+        );
         variables.extend(attempt.work.secrets.clone());
-        variables.extend(self.variables.into_iter().map(|(name, value)| (name.into(), value)));
-        let prefix = sandbox.seen(&node.cache.environment(&self.key), &mounted_prefix(&self.key));
-        variables.extend([("BUILD_PREFIX".into(), prefix.display().to_string()), ("BUILD_KEY".into(), self.key)]);
+        variables.extend(
+            self.variables
+                .into_iter()
+                .map(|(name, value)| (name.into(), value)),
+        );
+        let prefix = sandbox.seen(
+            &node.cache.environment(&self.key),
+            &mounted_prefix(&self.key),
+        );
+        variables.extend([
+            ("BUILD_PREFIX".into(), prefix.display().to_string()),
+            ("BUILD_KEY".into(), self.key),
+        ]);
         let shared = [
             ("BUILD_ROOT", Some(self.root), CONDA_MOUNT, true),
             ("MICROMAMBA", self.micromamba, MICROMAMBA_MOUNT, false),
@@ -54,10 +76,21 @@ impl Step<'_> {
         let mut mounts = self.mounts;
         for (name, source, target, writable) in shared {
             let Some(source) = source else { continue };
-            variables.push((name.into(), sandbox.seen(&source, target).display().to_string()));
-            mounts.push(Mount { source, target: target.into(), writable });
+            variables.push((
+                name.into(),
+                sandbox.seen(&source, target).display().to_string(),
+            ));
+            mounts.push(Mount {
+                source,
+                target: target.into(),
+                writable,
+            });
         }
-        let firewall = if sandbox.is_container() { attempt.firewall().await? } else { None };
+        let firewall = if sandbox.is_container() {
+            attempt.firewall().await?
+        } else {
+            None
+        };
         let launch = Launch {
             script: [include_str!("scripts/common.sh"), self.script].concat(),
             arguments: self.arguments,
@@ -66,23 +99,33 @@ impl Step<'_> {
             // What it leaves in the cache must belong to the agent.
             as_owner: true,
             hidden: attempt.hidden(),
-            firewall: firewall.map(|firewall| firewall.encode()).unwrap_or_default(),
+            firewall: firewall
+                .map(|firewall| firewall.encode())
+                .unwrap_or_default(),
             ..Launch::default()
         };
         let image = self.container.map(|(_, image)| image).unwrap_or_default();
         sandbox
             .create(
                 launch,
-                Confinement { image, mounts, run_name: attempt.work.run_name.clone(), ..Confinement::default() },
+                Confinement {
+                    image,
+                    mounts,
+                    run_name: attempt.work.run_name.clone(),
+                    ..Confinement::default()
+                },
             )
             .await?;
         sandbox.start().await?;
         match sandbox.wait().await {
-            Ending::Exited(exit) if !exit.start_error.is_empty() => {
-                Err(Failure::User(format!("The build could not be started: {}.", exit.start_error)))
-            }
+            Ending::Exited(exit) if !exit.start_error.is_empty() => Err(Failure::User(format!(
+                "The build could not be started: {}.",
+                exit.start_error
+            ))),
             Ending::Exited(exit) if !exit.terminated && exit.code == 0 => Ok(()),
-            Ending::Exited(exit) if !exit.terminated => Err(failure(attempt, "Installing its packages failed")),
+            Ending::Exited(exit) if !exit.terminated => {
+                Err(failure(attempt, "Installing its packages failed"))
+            }
             _ => Err(anyhow::anyhow!("the build was stopped from outside Runyard").into()),
         }
     }
@@ -91,13 +134,19 @@ impl Step<'_> {
 /// `what`, and the part of the build's log that says why.
 pub(super) fn failure(attempt: &Attempt, what: &str) -> Failure {
     let cause = cause(&attempt.folder.log_tail(256 << 10));
-    let remedy = if cause.contains("does not exist") { MISSING_PACKAGE } else { "" };
+    let remedy = if cause.contains("does not exist") {
+        MISSING_PACKAGE
+    } else {
+        ""
+    };
     Failure::User(format!("{}:\n{cause}{remedy}", what.trim_end_matches('.')))
 }
 
 fn cause(log: &str) -> String {
     let log = text::without_secrets(&text::printable(&log.replace('\r', "\n")));
-    let step = log.rfind("\n==> ").map_or(log.as_str(), |start| &log[start + 1..]);
+    let step = log
+        .rfind("\n==> ")
+        .map_or(log.as_str(), |start| &log[start + 1..]);
     let lines: Vec<_> = match step.split_once("Could not solve for environment specs") {
         // The top of the solver's tree names the packages. Its branches can run to hundreds of lines.
         Some((_, tree)) => tree
@@ -105,9 +154,14 @@ fn cause(log: &str) -> String {
             .filter_map(|line| line.strip_prefix("    "))
             .filter(|line| !line.starts_with([' ', '│']))
             .collect(),
-        None => step.lines().filter(|line| !line.trim().is_empty()).collect(),
+        None => step
+            .lines()
+            .filter(|line| !line.trim().is_empty())
+            .collect(),
     };
-    let quoted = lines[lines.len().saturating_sub(QUOTED_LINES)..].iter().map(|line| text::shorten(line, 300));
+    let quoted = lines[lines.len().saturating_sub(QUOTED_LINES)..]
+        .iter()
+        .map(|line| text::shorten(line, 300));
     quoted.collect::<Vec<_>>().join("\n")
 }
 

@@ -46,26 +46,34 @@ impl Gpus {
     /// `only` has numbers as `nvidia-smi` shows them, or UUIDs, or `none`. Empty means all.
     pub fn discover(only: &[String]) -> anyhow::Result<Self> {
         let mut gpus = Self::default();
-        let mut unknown: Vec<_> = only.iter().map(|name| name.trim()).filter(|name| *name != "none").collect();
+        let mut unknown: Vec<_> = only
+            .iter()
+            .map(|name| name.trim())
+            .filter(|name| *name != "none")
+            .collect();
         let init = || Ok(Nvml::init().and_then(|nvml| Ok((nvml.device_count()?, Arc::new(nvml))))?);
         match unless_it_hangs(INIT_PATIENCE, init) {
             // No library means an ordinary machine with no GPU.
             Err(error) if matches!(error.downcast_ref(), Some(NvmlError::LibloadingError(_))) => {}
-            Err(error) => gpus
-                .warnings
-                .push(format!("NVML is installed but failed ({error}), so no GPU is offered; check `nvidia-smi`")),
+            Err(error) => gpus.warnings.push(format!(
+                "NVML is installed but failed ({error}), so no GPU is offered; check `nvidia-smi`"
+            )),
             Ok((count, nvml)) => {
                 for index in (0..count).filter(|index| is_allotted(count, *index)) {
                     let library = nvml.clone();
                     let gpu = unless_it_hangs(DESCRIBE_PATIENCE, move || describe(&library, index));
-                    let is_it =
-                        |name: &mut &str| name.parse() == Ok(index) || gpu.as_ref().is_ok_and(|it| it.uuid == *name);
-                    match (unknown.extract_if(.., is_it).count() > 0 || only.is_empty(), gpu) {
+                    let is_it = |name: &mut &str| {
+                        name.parse() == Ok(index) || gpu.as_ref().is_ok_and(|it| it.uuid == *name)
+                    };
+                    match (
+                        unknown.extract_if(.., is_it).count() > 0 || only.is_empty(),
+                        gpu,
+                    ) {
                         (false, _) => {}
                         (true, Ok(gpu)) => gpus.found.push(gpu),
-                        (true, Err(error)) => {
-                            gpus.warnings.push(format!("GPU {index} cannot be used ({error}), so it is not offered"))
-                        }
+                        (true, Err(error)) => gpus.warnings.push(format!(
+                            "GPU {index} cannot be used ({error}), so it is not offered"
+                        )),
                     }
                 }
                 gpus.nvml = Some(nvml);
@@ -83,9 +91,19 @@ impl Gpus {
                 text::some_of(unknown)
             ));
         }
-        let line = |gpu: &Gpu| (gpu.uuid.clone(), Arc::new(Line { uuid: gpu.uuid.clone(), ..Line::default() }));
+        let line = |gpu: &Gpu| {
+            (
+                gpu.uuid.clone(),
+                Arc::new(Line {
+                    uuid: gpu.uuid.clone(),
+                    ..Line::default()
+                }),
+            )
+        };
         gpus.lines = gpus.found.iter().map(line).collect();
-        gpus.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+        gpus.warnings
+            .iter()
+            .for_each(|warning| tracing::warn!("{warning}"));
         Ok(gpus)
     }
 
@@ -101,21 +119,34 @@ impl Gpus {
 
     pub async fn usage(&self, uuid: &str) -> Option<GpuUsage> {
         let line = self.lines.get(uuid)?;
-        let usage = line.ask(self.nvml.clone()?, read_usage).await.ok().flatten();
+        let usage = line
+            .ask(self.nvml.clone()?, read_usage)
+            .await
+            .ok()
+            .flatten();
         lock(&line.usage).clone_from(&usage);
         usage
     }
 
     /// Why the GPU is unfit for a new run.
     pub async fn trouble(&self, uuid: &str) -> Option<WithheldGpu> {
-        let silence = match self.lines.get(uuid)?.ask(self.nvml.clone()?, find_trouble).await {
+        let silence = match self
+            .lines
+            .get(uuid)?
+            .ask(self.nvml.clone()?, find_trouble)
+            .await
+        {
             Ok(trouble) => return trouble,
             Err(silence) => silence,
         };
         // If no GPU answers, it is the driver that hangs, and their runs may well be computing.
-        let is_its_own_fault = self.lines.len() == 1 || self.lines.values().any(|line| line.silence() < PATIENCE);
+        let is_its_own_fault =
+            self.lines.len() == 1 || self.lines.values().any(|line| line.silence() < PATIENCE);
         let is_broken = silence >= LONGEST_SILENCE && is_its_own_fault;
-        Some(WithheldGpu { reason: "does not answer the driver's calls".into(), is_broken })
+        Some(WithheldGpu {
+            reason: "does not answer the driver's calls".into(),
+            is_broken,
+        })
     }
 }
 
@@ -153,23 +184,39 @@ fn read_usage(nvml: &Nvml, uuid: &str) -> Option<GpuUsage> {
         uuid: uuid.into(),
         utilization_percent: device.utilization_rates().ok()?.gpu,
         memory: device.memory_info().map_or(0, |memory| memory.used),
-        power_watts: device.power_usage().ok().map(|milliwatts| f64::from(milliwatts) / 1000.0),
+        power_watts: device
+            .power_usage()
+            .ok()
+            .map(|milliwatts| f64::from(milliwatts) / 1000.0),
         temperature_celsius: device.temperature(TemperatureSensor::Gpu).ok(),
     })
 }
 
 fn find_trouble(nvml: &Nvml, uuid: &str) -> Option<WithheldGpu> {
-    let broken = |reason| Some(WithheldGpu { reason, is_broken: true });
+    let broken = |reason| {
+        Some(WithheldGpu {
+            reason,
+            is_broken: true,
+        })
+    };
     // This count starts again when the GPU is reset. Many GPUs keep none.
-    let errors = |device: &Device| device.total_ecc_errors(MemoryError::Uncorrected, EccCounter::Volatile);
-    match nvml.device_by_uuid(uuid).map(|device| (errors(&device), device)) {
+    let errors =
+        |device: &Device| device.total_ecc_errors(MemoryError::Uncorrected, EccCounter::Volatile);
+    match nvml
+        .device_by_uuid(uuid)
+        .map(|device| (errors(&device), device))
+    {
         Err(error) | Ok((Err(error @ (NvmlError::GpuLost | NvmlError::ResetRequired)), _)) => {
             broken(format!("has vanished ({error})"))
         }
-        Ok((Ok(count @ 1..), _)) => broken(format!("has had {}", text::counted(count, "uncorrectable memory error"))),
-        Ok((_, device)) => {
-            Some(WithheldGpu { reason: format!("is used by process {}", stranger(&device)?), is_broken: false })
-        }
+        Ok((Ok(count @ 1..), _)) => broken(format!(
+            "has had {}",
+            text::counted(count, "uncorrectable memory error")
+        )),
+        Ok((_, device)) => Some(WithheldGpu {
+            reason: format!("is used by process {}", stranger(&device)?),
+            is_broken: false,
+        }),
     }
 }
 
@@ -180,7 +227,9 @@ fn unless_it_hangs<T: Send + 'static>(
 ) -> anyhow::Result<T> {
     let (sender, receiver) = mpsc::channel();
     let thread = std::thread::spawn(move || drop(sender.send(call())));
-    let answer = receiver.recv_timeout(patience).map_err(|_| anyhow!("it does not answer"))?;
+    let answer = receiver
+        .recv_timeout(patience)
+        .map_err(|_| anyhow!("it does not answer"))?;
     let _ = thread.join();
     answer
 }
@@ -188,21 +237,37 @@ fn unless_it_hangs<T: Send + 'static>(
 /// A desktop's programs also draw, and an MPS server is only there for others.
 fn stranger(device: &Device) -> Option<u32> {
     let drawing = device.running_graphics_processes().unwrap_or_default();
-    let is_server =
-        |pid| std::fs::read_to_string(format!("/proc/{pid}/comm")).is_ok_and(|it| it.starts_with("nvidia-cuda-mps"));
-    let computing = device.running_compute_processes().ok()?.into_iter().map(|process| process.pid);
-    computing.filter(|pid| !is_server(*pid) && drawing.iter().all(|other| other.pid != *pid)).min()
+    let is_server = |pid| {
+        std::fs::read_to_string(format!("/proc/{pid}/comm"))
+            .is_ok_and(|it| it.starts_with("nvidia-cuda-mps"))
+    };
+    let computing = device
+        .running_compute_processes()
+        .ok()?
+        .into_iter()
+        .map(|process| process.pid);
+    computing
+        .filter(|pid| !is_server(*pid) && drawing.iter().all(|other| other.pid != *pid))
+        .min()
 }
 
 /// Where Slurm does not hide the GPUs of other jobs, it only names this job's.
 fn is_allotted(visible: u32, index: u32) -> bool {
-    let Ok(allotted) = std::env::var("SLURM_JOB_GPUS") else { return true };
-    allotted.split(',').count() >= visible as usize || allotted.split(',').any(|number| number.parse() == Ok(index))
+    let Ok(allotted) = std::env::var("SLURM_JOB_GPUS") else {
+        return true;
+    };
+    allotted.split(',').count() >= visible as usize
+        || allotted
+            .split(',')
+            .any(|number| number.parse() == Ok(index))
 }
 
 fn describe(nvml: &Nvml, index: u32) -> anyhow::Result<Gpu> {
     let device = nvml.device_by_index(index)?;
-    ensure!(!device.mig_mode().is_ok_and(|mode| mode.current == 1), "it is in MIG mode");
+    ensure!(
+        !device.mig_mode().is_ok_and(|mode| mode.current == 1),
+        "it is in MIG mode"
+    );
     // A GPU that shares the host's memory reports none of its own.
     Ok(Gpu {
         uuid: device.uuid()?,

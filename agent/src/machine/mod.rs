@@ -36,7 +36,9 @@ fn what_to_refresh() -> RefreshKind {
 
 /// The free and the total bytes of the volume that holds `folder`.
 pub(crate) fn disk_space(folder: &Path) -> (u64, u64) {
-    rustix::fs::statvfs(folder).map_or((0, 0), |disk| (disk.f_bavail * disk.f_frsize, disk.f_blocks * disk.f_frsize))
+    rustix::fs::statvfs(folder).map_or((0, 0), |disk| {
+        (disk.f_bavail * disk.f_frsize, disk.f_blocks * disk.f_frsize)
+    })
 }
 
 /// What a volume must have free for a node to take work.
@@ -50,8 +52,8 @@ pub(crate) fn disk_is_low(folder: &Path) -> bool {
 
 impl Monitor {
     pub fn discover(only_gpus: &[String]) -> anyhow::Result<Self> {
-        let system =
-            System::new_with_specifics(what_to_refresh()).context("cannot read the machine's CPUs and memory")?;
+        let system = System::new_with_specifics(what_to_refresh())
+            .context("cannot read the machine's CPUs and memory")?;
         Ok(Self {
             host_cpus: system.cpus().len() as f64,
             host_memory: system.total_memory(),
@@ -62,9 +64,15 @@ impl Monitor {
     }
 
     pub fn capacity(&self) -> Capacity {
-        let allowed = rustix::thread::sched_getaffinity(None).map_or(self.host_cpus, |cpus| cpus.count().into());
+        let allowed = rustix::thread::sched_getaffinity(None)
+            .map_or(self.host_cpus, |cpus| cpus.count().into());
         Capacity {
-            cpus: self.limits.cpus.unwrap_or(f64::MAX).min(allowed).min(self.host_cpus),
+            cpus: self
+                .limits
+                .cpus
+                .unwrap_or(f64::MAX)
+                .min(allowed)
+                .min(self.host_cpus),
             memory: self.limits.memory.unwrap_or(u64::MAX).min(self.host_memory),
             gpus: self.gpus.found.len() as u32,
         }
@@ -73,8 +81,18 @@ impl Monitor {
     /// Processes and threads, for a command with so many of the CPUs. A quarter of the kernel's are kept for the node.
     pub fn max_processes(&self, cpus: Option<f64>) -> u64 {
         const MIN_PROCESSES: u64 = 4096;
-        let read = |name| std::fs::read_to_string(format!("/proc/sys/kernel/{name}")).ok()?.trim().parse::<u64>().ok();
-        let total = ["pid_max", "threads-max"].into_iter().filter_map(read).min().unwrap_or(32_768);
+        let read = |name| {
+            std::fs::read_to_string(format!("/proc/sys/kernel/{name}"))
+                .ok()?
+                .trim()
+                .parse::<u64>()
+                .ok()
+        };
+        let total = ["pid_max", "threads-max"]
+            .into_iter()
+            .filter_map(read)
+            .min()
+            .unwrap_or(32_768);
         let part = cpus.map_or(1.0, |cpus| cpus / self.host_cpus);
         MIN_PROCESSES.max((total as f64 * 0.75 * part) as u64)
     }
@@ -100,7 +118,12 @@ impl Monitor {
             cpus: f64::from(system.global_cpu_usage()) / 100.0 * self.host_cpus,
             memory: system.used_memory(),
             disk_free: disk_space(folder).0,
-            gpus: self.gpus.found.iter().filter_map(|gpu| self.gpus.last_usage(&gpu.uuid)).collect(),
+            gpus: self
+                .gpus
+                .found
+                .iter()
+                .filter_map(|gpu| self.gpus.last_usage(&gpu.uuid))
+                .collect(),
         }
     }
 
@@ -108,15 +131,25 @@ impl Monitor {
     pub async fn gpu_troubles(&self, uuids: Vec<String>) -> BTreeMap<String, WithheldGpu> {
         let look = async |uuid: String| {
             self.gpus.usage(&uuid).await;
-            self.gpus.trouble(&uuid).await.map(|trouble| (uuid, trouble))
+            self.gpus
+                .trouble(&uuid)
+                .await
+                .map(|trouble| (uuid, trouble))
         };
-        join_all(uuids.into_iter().map(look)).await.into_iter().flatten().collect()
+        join_all(uuids.into_iter().map(look))
+            .await
+            .into_iter()
+            .flatten()
+            .collect()
     }
 }
 
 /// Machines cloned from one image share a machine-id, but not a host name. The id itself is not to be shown.
 fn machine_id() -> String {
     let id = fs::read_to_string("/etc/machine-id").unwrap_or_default();
-    let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+    let host = rustix::system::uname()
+        .nodename()
+        .to_string_lossy()
+        .into_owned();
     blob::hash(format!("runyard {id} {host}").as_bytes())[..16].into()
 }

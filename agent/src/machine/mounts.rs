@@ -15,8 +15,10 @@ pub(crate) struct Mounts {
 
 impl Mounts {
     pub async fn keep_looking(&self) -> Infallible {
-        let (mut wanted, mut stuck) =
-            (self.wanted.subscribe(), BTreeMap::<String, tokio::task::JoinHandle<bool>>::new());
+        let (mut wanted, mut stuck) = (
+            self.wanted.subscribe(),
+            BTreeMap::<String, tokio::task::JoinHandle<bool>>::new(),
+        );
         loop {
             let (folders, mut found) = (wanted.borrow_and_update().clone(), BTreeMap::new());
             // A look at a dead NFS server never returns, so no second one is started.
@@ -33,7 +35,8 @@ impl Mounts {
                 }
                 found.insert(folder, is_there);
             }
-            self.found.send_if_modified(|current| std::mem::replace(current, found.clone()) != found);
+            self.found
+                .send_if_modified(|current| std::mem::replace(current, found.clone()) != found);
             let _ = tokio::time::timeout(LOOK_EVERY, wanted.changed()).await;
         }
     }
@@ -47,23 +50,38 @@ fn is_mounted(folder: &Path) -> bool {
 /// A mount point is there even when nothing is mounted on it, and what a job wrote there would fill the node's disk.
 fn awaits_mount(folder: &Path, planned: &str, mounted: &str) -> bool {
     let points = |table: &str| -> Vec<String> {
-        let lines = table.lines().filter(|line| !line.trim_start().starts_with('#'));
+        let lines = table
+            .lines()
+            .filter(|line| !line.trim_start().starts_with('#'));
         lines
-            .filter_map(|line| Some(line.split_whitespace().nth(1)?.trim_end_matches('/').replace("\\040", " ")))
+            .filter_map(|line| {
+                Some(
+                    line.split_whitespace()
+                        .nth(1)?
+                        .trim_end_matches('/')
+                        .replace("\\040", " "),
+                )
+            })
             .collect()
     };
     let mounted = points(mounted);
-    points(planned).iter().any(|point| point.starts_with('/') && folder.starts_with(point) && !mounted.contains(point))
+    points(planned).iter().any(|point| {
+        point.starts_with('/') && folder.starts_with(point) && !mounted.contains(point)
+    })
 }
 
 #[cfg(test)]
 mod tests {
     #[test]
     fn a_mount_point_with_nothing_on_it_does_not_count() {
-        let planned = "# nas:/x /old nfs\n/dev/a / ext4\nnas:/x /mnt/my\\040data/ nfs\n/dev/b none swap";
+        let planned =
+            "# nas:/x /old nfs\n/dev/a / ext4\nnas:/x /mnt/my\\040data/ nfs\n/dev/b none swap";
         let awaits = |folder: &str, mounted| super::awaits_mount(folder.as_ref(), planned, mounted);
         assert!(awaits("/mnt/my data/images", "/dev/a / ext4"));
-        assert!(!awaits("/mnt/my data/images", "nas:/x /mnt/my\\040data nfs"));
+        assert!(!awaits(
+            "/mnt/my data/images",
+            "nas:/x /mnt/my\\040data nfs"
+        ));
         assert!(!awaits("/old", "") && !awaits("/mnt/my data2", ""));
     }
 }

@@ -10,14 +10,23 @@ use sysinfo::{IpNetwork, Networks};
 
 use crate::firewall::{Network, PORTS};
 
-const PRIVATE: [&str; 6] =
-    ["10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "100.64.0.0/10", "169.254.0.0/16", "fc00::/7"];
+const PRIVATE: [&str; 6] = [
+    "10.0.0.0/8",
+    "172.16.0.0/12",
+    "192.168.0.0/16",
+    "100.64.0.0/10",
+    "169.254.0.0/16",
+    "fc00::/7",
+];
 
 /// Where other nodes may be: every private network, and this machine's public subnets.
 pub(crate) static NEARBY: LazyLock<Vec<Network>> = LazyLock::new(|| {
     let mut networks: Vec<_> = PRIVATE.into_iter().filter_map(Network::parse).collect();
     for interface in interfaces() {
-        if !networks.iter().any(|network| network.contains(interface.network.addr)) {
+        if !networks
+            .iter()
+            .any(|network| network.contains(interface.network.addr))
+        {
             networks.extend(Network::parse(&interface.subnet()));
         }
     }
@@ -33,9 +42,14 @@ pub(crate) struct Interface {
 pub(crate) fn interfaces() -> Vec<Interface> {
     let mut all = Vec::new();
     for (name, data) in Networks::new_with_refreshed_list().iter().flatten() {
-        let networks =
-            data.ip_networks().iter().filter(|it| !matches!(it.addr, IpAddr::V6(it) if it.is_unicast_link_local()));
-        all.extend(networks.map(|network| Interface { name: name.to_string_lossy().into(), network: *network }));
+        let networks = data
+            .ip_networks()
+            .iter()
+            .filter(|it| !matches!(it.addr, IpAddr::V6(it) if it.is_unicast_link_local()));
+        all.extend(networks.map(|network| Interface {
+            name: name.to_string_lossy().into(),
+            network: *network,
+        }));
     }
     all.sort_by_key(|it| (it.network.addr.is_ipv6(), it.name.clone()));
     all
@@ -46,8 +60,12 @@ impl Interface {
     pub fn subnet(&self) -> String {
         let IpNetwork { addr, prefix } = self.network;
         let first = match addr {
-            IpAddr::V4(it) => IpAddr::V4((it.to_bits() & !u32::MAX.unbounded_shr(prefix.into())).into()),
-            IpAddr::V6(it) => IpAddr::V6((it.to_bits() & !u128::MAX.unbounded_shr(prefix.into())).into()),
+            IpAddr::V4(it) => {
+                IpAddr::V4((it.to_bits() & !u32::MAX.unbounded_shr(prefix.into())).into())
+            }
+            IpAddr::V6(it) => {
+                IpAddr::V6((it.to_bits() & !u128::MAX.unbounded_shr(prefix.into())).into())
+            }
         };
         format!("{first}/{prefix}")
     }
@@ -55,15 +73,28 @@ impl Interface {
 
 /// This machine's address on the way to the first of the URLs that has one, and that URL's. Nothing is sent.
 pub(crate) fn route_to(urls: &[String]) -> io::Result<(IpAddr, IpAddr)> {
-    let mut remotes: Vec<_> =
-        urls.iter().filter_map(|url| url::Url::parse(url).ok()?.socket_addrs(|| None).ok()).flatten().collect();
+    let mut remotes: Vec<_> = urls
+        .iter()
+        .filter_map(|url| url::Url::parse(url).ok()?.socket_addrs(|| None).ok())
+        .flatten()
+        .collect();
     remotes.sort_by_key(|remote| remote.is_ipv6());
     let route = |remote: std::net::SocketAddr| {
-        let any = if remote.is_ipv4() { IpAddr::V4(Ipv4Addr::UNSPECIFIED) } else { Ipv6Addr::UNSPECIFIED.into() };
+        let any = if remote.is_ipv4() {
+            IpAddr::V4(Ipv4Addr::UNSPECIFIED)
+        } else {
+            Ipv6Addr::UNSPECIFIED.into()
+        };
         let socket = UdpSocket::bind((any, 0)).ok()?;
-        socket.connect(remote).ok().and(Some((socket.local_addr().ok()?.ip(), remote.ip())))
+        socket
+            .connect(remote)
+            .ok()
+            .and(Some((socket.local_addr().ok()?.ip(), remote.ip())))
     };
-    remotes.into_iter().find_map(route).ok_or_else(|| io::Error::other("it has no route to the scheduler"))
+    remotes
+        .into_iter()
+        .find_map(route)
+        .ok_or_else(|| io::Error::other("it has no route to the scheduler"))
 }
 
 /// A TCP port is claimed by holding the UDP port of its number. That shows to every agent on the machine, of whatever
@@ -76,10 +107,20 @@ pub(crate) fn claim_free_ports(count: usize) -> io::Result<Vec<UdpSocket>> {
     let start = rand::random_range(PORTS);
     let claims = (start..PORTS.end)
         .chain(PORTS.start..start)
-        .filter_map(|port| claim_port(port).ok().filter(|_| TcpListener::bind((Ipv4Addr::UNSPECIFIED, port)).is_ok()));
+        .filter_map(|port| {
+            claim_port(port)
+                .ok()
+                .filter(|_| TcpListener::bind((Ipv4Addr::UNSPECIFIED, port)).is_ok())
+        });
     Some(claims.take(count).collect::<Vec<_>>())
         .filter(|claims| claims.len() == count)
-        .ok_or_else(|| io::Error::other(format!("too few ports are free from {} to {}", PORTS.start, PORTS.end - 1)))
+        .ok_or_else(|| {
+            io::Error::other(format!(
+                "too few ports are free from {} to {}",
+                PORTS.start,
+                PORTS.end - 1
+            ))
+        })
 }
 
 #[cfg(test)]

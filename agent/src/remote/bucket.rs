@@ -29,10 +29,16 @@ pub(super) const TREE_FILE: &str = ".runyard-tree";
 
 /// With none of these on the node, and no credentials of a datastore's, a bucket is taken to be public. Left to
 /// itself, the library would ask the machine's metadata service.
-const AWS_SIGNS: [&str; 3] =
-    ["AWS_ACCESS_KEY_ID", "AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI"];
-const AZURE_DOMAINS: [&str; 3] =
-    [".blob.core.windows.net", ".blob.core.usgovcloudapi.net", ".blob.core.chinacloudapi.cn"];
+const AWS_SIGNS: [&str; 3] = [
+    "AWS_ACCESS_KEY_ID",
+    "AWS_WEB_IDENTITY_TOKEN_FILE",
+    "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",
+];
+const AZURE_DOMAINS: [&str; 3] = [
+    ".blob.core.windows.net",
+    ".blob.core.usgovcloudapi.net",
+    ".blob.core.chinacloudapi.cn",
+];
 
 pub(super) struct Bucket {
     pub store: Arc<dyn ObjectStore>,
@@ -44,13 +50,19 @@ pub(super) struct Bucket {
 impl Bucket {
     /// `None` for a plain web address.
     pub fn at(url: &Url, port: &Port) -> Result<Option<Self>, Failure> {
-        let is_blob_folder =
-            !port.is_file && url.host_str().is_some_and(|host| host.ends_with(".blob.core.windows.net"));
+        let is_blob_folder = !port.is_file
+            && url
+                .host_str()
+                .is_some_and(|host| host.ends_with(".blob.core.windows.net"));
         if url.scheme().starts_with("http") && !is_blob_folder {
             return Ok(None);
         }
         let unusable = |error: anyhow::Error| {
-            explain(Refused(runyard_proto::text::without_secrets(&error.to_string())).into(), "use", port)
+            explain(
+                Refused(runyard_proto::text::without_secrets(&error.to_string())).into(),
+                "use",
+                port,
+            )
         };
         Self::open(url, port).map(Some).map_err(unusable)
     }
@@ -58,20 +70,36 @@ impl Bucket {
     fn open(url: &Url, port: &Port) -> anyhow::Result<Self> {
         let (mut settings, host) = (port.settings.clone(), url.host_str().unwrap_or_default());
         // A bucket's URL has its path as it is, with no escapes. Only Azure's can have a query.
-        let written =
-            port.external.as_ref().and_then(|external| external.url.splitn(4, '/').nth(3)).unwrap_or_default();
-        let mut path =
-            if url.scheme() == "s3" { written } else { written.split('?').next().unwrap_or_default() }.to_owned();
+        let written = port
+            .external
+            .as_ref()
+            .and_then(|external| external.url.splitn(4, '/').nth(3))
+            .unwrap_or_default();
+        let mut path = if url.scheme() == "s3" {
+            written
+        } else {
+            written.split('?').next().unwrap_or_default()
+        }
+        .to_owned();
         // It counts from a request's start, and a download is resumed only within it. The number of tries is the limit.
-        let retry = RetryConfig { retry_timeout: Duration::from_secs(24 * 3600), ..RetryConfig::default() };
+        let retry = RetryConfig {
+            retry_timeout: Duration::from_secs(24 * 3600),
+            ..RetryConfig::default()
+        };
         macro_rules! build {
             ($builder:ty, $may_use_nodes:expr) => {{
-                let has_own = settings
-                    .keys()
-                    .any(|key| ["access_key_id", "account_key", "sas_token", "client_secret"].contains(&key.as_str()));
+                let has_own = settings.keys().any(|key| {
+                    ["access_key_id", "account_key", "sas_token", "client_secret"]
+                        .contains(&key.as_str())
+                });
                 let is_public = !has_own && !(port.may_use_node_credentials && $may_use_nodes);
                 let is_plain = has_own || (is_public && url.scheme() != "s3");
-                let mut builder = if is_plain { <$builder>::new() } else { <$builder>::from_env() }.with_retry(retry);
+                let mut builder = if is_plain {
+                    <$builder>::new()
+                } else {
+                    <$builder>::from_env()
+                }
+                .with_retry(retry);
                 // A whole large file takes longer than any limit on a request.
                 let fixed = [
                     ("allow_http", "true".into()),
@@ -79,7 +107,11 @@ impl Bucket {
                     ("read_timeout", "2m".into()),
                     ("skip_signature", is_public.to_string()),
                 ];
-                for (key, value) in settings.iter().map(|(key, value)| (key.as_str(), value.clone())).chain(fixed) {
+                for (key, value) in settings
+                    .iter()
+                    .map(|(key, value)| (key.as_str(), value.clone()))
+                    .chain(fixed)
+                {
                     builder = builder.with_config(key.parse()?, value);
                 }
                 Arc::new(builder.build()?) as Arc<dyn ObjectStore>
@@ -88,7 +120,12 @@ impl Bucket {
         let store = if url.scheme() == "s3" {
             settings.insert("bucket".into(), host.into());
             // The node's own `AWS_ENDPOINT_URL_S3` would win over the plain key.
-            settings.extend(settings.get("endpoint").cloned().map(|endpoint| ("aws_endpoint_url_s3".into(), endpoint)));
+            settings.extend(
+                settings
+                    .get("endpoint")
+                    .cloned()
+                    .map(|endpoint| ("aws_endpoint_url_s3".into(), endpoint)),
+            );
             build!(AmazonS3Builder, AWS_SIGNS.iter().any(is_set))
         } else {
             let mut container = url.username().to_owned();
@@ -96,28 +133,59 @@ impl Bucket {
                 let decoded = percent_decode_str(&path).decode_utf8()?.into_owned();
                 (container, path) = decoded
                     .split_once('/')
-                    .map_or((decoded.clone(), String::new()), |(top, rest)| (top.into(), rest.into()));
+                    .map_or((decoded.clone(), String::new()), |(top, rest)| {
+                        (top.into(), rest.into())
+                    });
             }
             settings.extend(azure_settings(url, container));
-            settings.entry("endpoint".into()).or_insert(format!("https://{}", host.replacen(".dfs.", ".blob.", 1)));
+            settings
+                .entry("endpoint".into())
+                .or_insert(format!("https://{}", host.replacen(".dfs.", ".blob.", 1)));
             build!(MicrosoftAzureBuilder, node_has_key_for(&settings))
         };
-        let identity = format!("{host} {:?}", ["endpoint", "container_name"].map(|key| settings.get(key)));
-        Ok(Self { store, key: Key::parse(path)?, identity })
+        let identity = format!(
+            "{host} {:?}",
+            ["endpoint", "container_name"].map(|key| settings.get(key))
+        );
+        Ok(Self {
+            store,
+            key: Key::parse(path)?,
+            identity,
+        })
     }
 
-    pub async fn download(&self, transfer: &Transfer<'_>, is_file: bool) -> anyhow::Result<Vec<File>> {
+    pub async fn download(
+        &self,
+        transfer: &Transfer<'_>,
+        is_file: bool,
+    ) -> anyhow::Result<Vec<File>> {
         let mut objects = self.list(is_file).await?;
-        let (regular, others): (Vec<_>, Vec<_>) =
-            self.take_tree(&mut objects).await?.into_iter().partition(File::is_regular);
-        let links: HashSet<_> = others.iter().filter(|entry| entry.is_link()).map(|link| link.path.as_str()).collect();
+        let (regular, others): (Vec<_>, Vec<_>) = self
+            .take_tree(&mut objects)
+            .await?
+            .into_iter()
+            .partition(File::is_regular);
+        let links: HashSet<_> = others
+            .iter()
+            .filter(|entry| entry.is_link())
+            .map(|link| link.path.as_str())
+            .collect();
         objects.retain(|object| {
             let path = self.path_of(object);
-            !tree::parents(path).chain([path]).any(|path| links.contains(path))
+            !tree::parents(path)
+                .chain([path])
+                .any(|path| links.contains(path))
         });
-        let modes: HashMap<_, _> = regular.iter().map(|file| (file.path.as_str(), file.permissions())).collect();
+        let modes: HashMap<_, _> = regular
+            .iter()
+            .map(|file| (file.path.as_str(), file.permissions()))
+            .collect();
         let file = |object: &ObjectMeta| {
-            let mut file = transfer.file(self.path_of(object).into(), object.size, &self.version_of(object));
+            let mut file = transfer.file(
+                self.path_of(object).into(),
+                object.size,
+                &self.version_of(object),
+            );
             if let Some(mode) = modes.get(file.path.as_str()) {
                 file.set_permissions(*mode);
                 transfer.access.adjust(&mut file);
@@ -125,49 +193,91 @@ impl Bucket {
             file
         };
         let files: Vec<_> = objects.iter().map(file).collect();
-        let missing: Vec<_> = (0..files.len()).filter(|index| !transfer.cache.has(&files[*index])).collect();
-        transfer.expect(&missing.iter().map(|index| &files[*index]).collect::<Vec<_>>()).await?;
+        let missing: Vec<_> = (0..files.len())
+            .filter(|index| !transfer.cache.has(&files[*index]))
+            .collect();
+        transfer
+            .expect(
+                &missing
+                    .iter()
+                    .map(|index| &files[*index])
+                    .collect::<Vec<_>>(),
+            )
+            .await?;
         let (objects, wanted) = (&objects, &files);
         let fetch = |index: usize| async move {
             // What is kept under a version must be that version.
-            let options = GetOptions { if_match: objects[index].e_tag.clone(), ..GetOptions::default() };
+            let options = GetOptions {
+                if_match: objects[index].e_tag.clone(),
+                ..GetOptions::default()
+            };
             transfer
-                .keep(&wanted[index], self.store.get_opts(&objects[index].location, options).await?.into_stream())
+                .keep(
+                    &wanted[index],
+                    self.store
+                        .get_opts(&objects[index].location, options)
+                        .await?
+                        .into_stream(),
+                )
                 .await
         };
-        stream::iter(missing).map(fetch).buffer_unordered(FILES_AT_ONCE).try_for_each(|_| async { Ok(()) }).await?;
+        stream::iter(missing)
+            .map(fetch)
+            .buffer_unordered(FILES_AT_ONCE)
+            .try_for_each(|_| async { Ok(()) })
+            .await?;
         Ok([files, others].concat())
     }
 
     fn path_of<'a>(&self, object: &'a ObjectMeta) -> &'a str {
-        let below = blob::below(self.key.as_ref(), object.location.as_ref()).filter(|rest| !rest.is_empty());
+        let below = blob::below(self.key.as_ref(), object.location.as_ref())
+            .filter(|rest| !rest.is_empty());
         below.or(object.location.filename()).unwrap_or_default()
     }
 
     fn version_of(&self, object: &ObjectMeta) -> String {
-        format!("{} {} {:?} {}", self.identity, object.location, object.e_tag, object.last_modified)
+        format!(
+            "{} {} {:?} {}",
+            self.identity, object.location, object.e_tag, object.last_modified
+        )
     }
 
     /// It changes with any of the files.
     pub async fn version(&self, is_file: bool) -> anyhow::Result<String> {
-        let mut versions: Vec<_> = self.list(is_file).await?.iter().map(|object| self.version_of(object)).collect();
+        let mut versions: Vec<_> = self
+            .list(is_file)
+            .await?
+            .iter()
+            .map(|object| self.version_of(object))
+            .collect();
         versions.sort();
         Ok(versions.join("\n"))
     }
 
     /// Takes the [`TREE_FILE`] out of the objects, and returns its entries.
     async fn take_tree(&self, objects: &mut Vec<ObjectMeta>) -> anyhow::Result<Vec<File>> {
-        let Some(place) = objects.iter().position(|object| self.path_of(object) == TREE_FILE) else {
+        let Some(place) = objects
+            .iter()
+            .position(|object| self.path_of(object) == TREE_FILE)
+        else {
             return Ok(Vec::new());
         };
         let tree_file = objects.remove(place);
         let encoded = self.store.get(&tree_file.location).await?.bytes().await?;
-        let damaged = |_| Refused(format!("its {TREE_FILE} is damaged; delete that to get the files alone"));
+        let damaged = |_| {
+            Refused(format!(
+                "its {TREE_FILE} is damaged; delete that to get the files alone"
+            ))
+        };
         let mut entries = Manifest::decode(encoded).map_err(damaged)?.into_entries();
         // What has been written since, by a merge or by hand, is no longer a link's copy.
-        let newer = objects.iter().filter(|object| object.last_modified > tree_file.last_modified);
+        let newer = objects
+            .iter()
+            .filter(|object| object.last_modified > tree_file.last_modified);
         let newer = newer.map(|object| self.path_of(object));
-        let outdated: HashSet<_> = newer.flat_map(|path| tree::parents(path).chain([path])).collect();
+        let outdated: HashSet<_> = newer
+            .flat_map(|path| tree::parents(path).chain([path]))
+            .collect();
         entries.retain(|entry| entry.is_regular() || !outdated.contains(entry.path.as_str()));
         Ok(entries)
     }
@@ -176,10 +286,18 @@ impl Bucket {
     async fn list(&self, is_file: bool) -> anyhow::Result<Vec<ObjectMeta>> {
         let mut objects = Vec::new();
         if !is_file {
-            objects = self.store.list(Some(&self.key)).take(blob::MAX_FILES + 1).try_collect().await?;
+            objects = self
+                .store
+                .list(Some(&self.key))
+                .take(blob::MAX_FILES + 1)
+                .try_collect()
+                .await?;
             anyhow::ensure!(
                 objects.len() <= blob::MAX_FILES,
-                Refused(format!("it has more than {} files; mount it, or pack them", blob::MAX_FILES))
+                Refused(format!(
+                    "it has more than {} files; mount it, or pack them",
+                    blob::MAX_FILES
+                ))
             );
             objects = self.without_folder_marks(objects).await?;
         }
@@ -191,10 +309,14 @@ impl Bucket {
 
     /// Some tools mark a folder with an empty object. One whose key ends in `/` is listed without that, and so is not
     /// found under its listed key.
-    async fn without_folder_marks(&self, objects: Vec<ObjectMeta>) -> anyhow::Result<Vec<ObjectMeta>> {
+    async fn without_folder_marks(
+        &self,
+        objects: Vec<ObjectMeta>,
+    ) -> anyhow::Result<Vec<ObjectMeta>> {
         let keys = objects.iter().map(|object| object.location.as_ref());
-        let folders: HashSet<_> =
-            keys.flat_map(|key| key.match_indices('/').map(|(end, _)| key[..end].to_owned())).collect();
+        let folders: HashSet<_> = keys
+            .flat_map(|key| key.match_indices('/').map(|(end, _)| key[..end].to_owned()))
+            .collect();
         let folders = &folders;
         let keep = |object: ObjectMeta| async move {
             match object.size {
@@ -206,7 +328,11 @@ impl Bucket {
                 },
             }
         };
-        let kept: Vec<_> = stream::iter(objects).map(keep).buffered(FILES_AT_ONCE).try_collect().await?;
+        let kept: Vec<_> = stream::iter(objects)
+            .map(keep)
+            .buffered(FILES_AT_ONCE)
+            .try_collect()
+            .await?;
         Ok(kept.into_iter().flatten().collect())
     }
 }
@@ -217,21 +343,46 @@ fn is_set(name: &&str) -> bool {
 
 /// The node's own secrets go only to Azure, and an account's only to that account.
 fn node_has_key_for(settings: &BTreeMap<String, String>) -> bool {
-    let is_own_account = env::var("AZURE_STORAGE_ACCOUNT_NAME").ok().as_ref() == settings.get("account_name");
+    let is_own_account =
+        env::var("AZURE_STORAGE_ACCOUNT_NAME").ok().as_ref() == settings.get("account_name");
     let is_azure = |endpoint: Url| {
-        AZURE_DOMAINS.iter().any(|domain| endpoint.host_str().is_some_and(|host| host.ends_with(domain)))
+        AZURE_DOMAINS.iter().any(|domain| {
+            endpoint
+                .host_str()
+                .is_some_and(|host| host.ends_with(domain))
+        })
     };
-    let has_key = ["AZURE_STORAGE_ACCOUNT_KEY", "AZURE_STORAGE_SAS_KEY"].iter().any(is_set);
+    let has_key = ["AZURE_STORAGE_ACCOUNT_KEY", "AZURE_STORAGE_SAS_KEY"]
+        .iter()
+        .any(is_set);
     let has_principal = ["AZURE_CLIENT_ID", "AZURE_TENANT_ID"].iter().all(is_set)
-        && ["AZURE_CLIENT_SECRET", "AZURE_FEDERATED_TOKEN_FILE"].iter().any(is_set);
-    settings.get("endpoint").and_then(|endpoint| endpoint.parse().ok()).is_some_and(is_azure)
-        && if has_key { is_own_account } else { has_principal }
+        && ["AZURE_CLIENT_SECRET", "AZURE_FEDERATED_TOKEN_FILE"]
+            .iter()
+            .any(is_set);
+    settings
+        .get("endpoint")
+        .and_then(|endpoint| endpoint.parse().ok())
+        .is_some_and(is_azure)
+        && if has_key {
+            is_own_account
+        } else {
+            has_principal
+        }
 }
 
 fn azure_settings(url: &Url, container: String) -> BTreeMap<String, String> {
-    let account = url.host_str().and_then(|host| host.split('.').next()).unwrap_or_default();
+    let account = url
+        .host_str()
+        .and_then(|host| host.split('.').next())
+        .unwrap_or_default();
     let token = url.query().map(|query| ("sas_token".into(), query.into()));
-    [("account_name".into(), account.into()), ("container_name".into(), container)].into_iter().chain(token).collect()
+    [
+        ("account_name".into(), account.into()),
+        ("container_name".into(), container),
+    ]
+    .into_iter()
+    .chain(token)
+    .collect()
 }
 
 /// A refused listing is told only in words.
@@ -242,7 +393,13 @@ pub(super) fn lasting_cause(error: &anyhow::Error) -> Option<String> {
         ("401 Unauthorized", DENIED),
         ("404 Not Found", "it does not exist"),
         ("501 Not Implemented", "its server does not offer that"),
-        ("redirect without LOCATION", "the bucket is in another region. Name that in a datastore"),
+        (
+            "redirect without LOCATION",
+            "the bucket is in another region. Name that in a datastore",
+        ),
     ];
-    causes.into_iter().find(|(sign, _)| said.contains(sign)).map(|(_, cause)| cause.into())
+    causes
+        .into_iter()
+        .find(|(sign, _)| said.contains(sign))
+        .map(|(_, cause)| cause.into())
 }

@@ -30,14 +30,28 @@ pub(crate) async fn download(
 ) -> Result<Manifest, Failure> {
     let url = url_of(port)?;
     let (cache, workspace) = (&attempt.node.cache, attempt.work.workspace.as_str());
-    let transfer = Transfer { cache, workspace, access, on_progress, done: 0.into(), total: 0.into() };
+    let transfer = Transfer {
+        cache,
+        workspace,
+        access,
+        on_progress,
+        done: 0.into(),
+        total: 0.into(),
+    };
     let fetched = match bucket::Bucket::at(&url, port)? {
         Some(bucket) => bucket.download(&transfer, port.is_file).await,
-        None => web::download(&transfer, &url, attempt.firewall().await?).await.map(|file| vec![file]),
+        None => web::download(&transfer, &url, attempt.firewall().await?)
+            .await
+            .map(|file| vec![file]),
     };
     cache.look_at_budget();
     let manifest = Manifest::from_entries(fetched.map_err(|error| explain(error, "read", port))?);
-    manifest.check().map_err(|why| Failure::User(format!("The input {} cannot be laid out: {why}.", port.name)))?;
+    manifest.check().map_err(|why| {
+        Failure::User(format!(
+            "The input {} cannot be laid out: {why}.",
+            port.name
+        ))
+    })?;
     Ok(manifest)
 }
 
@@ -53,7 +67,8 @@ pub(crate) async fn version(attempt: &Attempt, port: &Port) -> Option<String> {
 fn url_of(port: &Port) -> Result<Url, Failure> {
     runyard_client::tls::install_provider();
     let external = port.external.clone().unwrap_or_default();
-    Url::parse(&external.url).map_err(|why| Failure::User(format!("{} is not a URL: {why}.", external.shown())))
+    Url::parse(&external.url)
+        .map_err(|why| Failure::User(format!("{} is not a URL: {why}.", external.shown())))
 }
 
 /// Trying again would not help.
@@ -67,13 +82,21 @@ fn explain(error: anyhow::Error, verb: &str, port: &Port) -> Failure {
     let cause = match error.downcast_ref() {
         Some(PermissionDenied { .. } | Unauthenticated { .. }) => Some(bucket::DENIED.into()),
         Some(NotFound { .. }) => Some("it does not exist".into()),
-        _ => error.downcast_ref::<Refused>().map(ToString::to_string).or_else(|| bucket::lasting_cause(&error)),
+        _ => error
+            .downcast_ref::<Refused>()
+            .map(ToString::to_string)
+            .or_else(|| bucket::lasting_cause(&error)),
     };
     match cause {
-        Some(cause) => Failure::User(format!("Cannot {verb} {place}, for {}: {cause}.", port.name)),
-        None => {
-            anyhow::anyhow!("cannot {verb} {place}: {}", text::without_secrets(&error.root_cause().to_string())).into()
-        }
+        Some(cause) => Failure::User(format!(
+            "Cannot {verb} {place}, for {}: {cause}.",
+            port.name
+        )),
+        None => anyhow::anyhow!(
+            "cannot {verb} {place}: {}",
+            text::without_secrets(&error.root_cause().to_string())
+        )
+        .into(),
     }
 }
 
@@ -91,12 +114,25 @@ impl Transfer<'_> {
     /// right to read the file, so workspaces share no download.
     fn file(&self, path: String, size: u64, version: &str) -> File {
         let hash = blob::hash(format!("remote {} {size} {version}", self.workspace).as_bytes());
-        File { path, size, hash, ..File::default() }
+        File {
+            path,
+            size,
+            hash,
+            ..File::default()
+        }
     }
 
     async fn expect(&self, files: &[&File]) -> anyhow::Result<()> {
-        self.total.store(files.iter().map(|file| file.size).sum(), Ordering::Relaxed);
-        self.cache.make_room(&files.iter().map(|file| (file.hash.clone(), file.size)).collect::<Vec<_>>()).await
+        self.total
+            .store(files.iter().map(|file| file.size).sum(), Ordering::Relaxed);
+        self.cache
+            .make_room(
+                &files
+                    .iter()
+                    .map(|file| (file.hash.clone(), file.size))
+                    .collect::<Vec<_>>(),
+            )
+            .await
     }
 
     /// Returns its size.
@@ -106,7 +142,11 @@ impl Transfer<'_> {
         chunks: impl Stream<Item = Result<Bytes, E>>,
     ) -> anyhow::Result<u64> {
         let staged = tempfile::NamedTempFile::new_in(self.cache.path("blobs"))?;
-        let (mut file, mut chunks, mut size) = (tokio::fs::File::from_std(staged.reopen()?), std::pin::pin!(chunks), 0);
+        let (mut file, mut chunks, mut size) = (
+            tokio::fs::File::from_std(staged.reopen()?),
+            std::pin::pin!(chunks),
+            0,
+        );
         while let Some(chunk) = chunks.next().await.transpose().map_err(Into::into)? {
             file.write_all(&chunk).await?;
             let length = chunk.len() as u64;

@@ -3,7 +3,9 @@
 use std::{collections::HashSet, fs, io};
 
 use futures::{StreamExt, TryStreamExt, stream};
-use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt, buffered::BufWriter, path::Path as Key};
+use object_store::{
+    ObjectMeta, ObjectStore, ObjectStoreExt, buffered::BufWriter, path::Path as Key,
+};
 use prost::Message;
 use runyard_proto::{
     File, Manifest, Port, blob,
@@ -42,7 +44,11 @@ pub(crate) struct Earlier(Vec<ObjectMeta>);
 impl<'a> Upload<'a> {
     pub fn new(port: &'a Port) -> Result<Self, Failure> {
         let bucket = Bucket::at(&url_of(port)?, port)?;
-        Ok(Self { port, bucket: bucket.ok_or_else(|| Failure::User("An output cannot go to a web address.".into()))? })
+        Ok(Self {
+            port,
+            bucket: bucket
+                .ok_or_else(|| Failure::User("An output cannot go to a web address.".into()))?,
+        })
     }
 
     /// What the output would replace. `None` if the credentials are only for writing.
@@ -70,27 +76,54 @@ impl<'a> Upload<'a> {
     }
 
     pub fn plan(&self, entries: Vec<File>) -> Result<Plan, Failure> {
-        let Port { name, is_file, merges, .. } = self.port;
+        let Port {
+            name,
+            is_file,
+            merges,
+            ..
+        } = self.port;
         let refuse = |why: String| explain(Refused(why).into(), "write", self.port);
-        let key =
-            |path: &str| Key::parse(blob::join(self.bucket.key.as_ref(), path)).map_err(|it| refuse(it.to_string()));
+        let key = |path: &str| {
+            Key::parse(blob::join(self.bucket.key.as_ref(), path))
+                .map_err(|it| refuse(it.to_string()))
+        };
         let mut files = tree::select(&entries, "", Links::Follow).map_err(refuse)?;
         files.retain(File::is_regular);
         if *is_file {
             return match &files[..] {
-                [file] if file.path == *name => Ok(Plan { objects: vec![(key("")?, file.clone())], tree: None }),
+                [file] if file.path == *name => Ok(Plan {
+                    objects: vec![(key("")?, file.clone())],
+                    tree: None,
+                }),
                 _ => Err(Failure::User(format!(
                     "The output {name} is a uri_file, so the command must write one file at its path"
                 ))),
             };
         }
-        let objects = files.into_iter().map(|file| Ok((key(&file.path)?, file))).collect::<Result<_, Failure>>()?;
-        let is_plain = entries.iter().all(|entry| entry.is_regular() && !entry.executable);
+        let objects = files
+            .into_iter()
+            .map(|file| Ok((key(&file.path)?, file)))
+            .collect::<Result<_, Failure>>()?;
+        let is_plain = entries
+            .iter()
+            .all(|entry| entry.is_regular() && !entry.executable);
         if is_plain || *merges {
-            return Ok(Plan { objects, tree: None });
+            return Ok(Plan {
+                objects,
+                tree: None,
+            });
         }
-        let without_content = entries.into_iter().map(|entry| File { hash: String::new(), ..entry });
-        Ok(Plan { objects, tree: Some((key(TREE_FILE)?, Manifest::from_entries(without_content.collect()))) })
+        let without_content = entries.into_iter().map(|entry| File {
+            hash: String::new(),
+            ..entry
+        });
+        Ok(Plan {
+            objects,
+            tree: Some((
+                key(TREE_FILE)?,
+                Manifest::from_entries(without_content.collect()),
+            )),
+        })
     }
 
     pub async fn send(
@@ -99,26 +132,36 @@ impl<'a> Upload<'a> {
         open: &(impl Fn(&File) -> io::Result<fs::File> + Sync),
         reporter: &Reporter,
     ) -> Result<(), Failure> {
-        let _activity = reporter.activity(format!("uploading the output {}", self.port.name)).shown();
+        let _activity = reporter
+            .activity(format!("uploading the output {}", self.port.name))
+            .shown();
         let send_all = async {
             let sends = (0..plan.objects.len()).map(|index| async move {
                 let (key, file) = &plan.objects[index];
                 self.send_file(key.clone(), open(file)?, reporter).await
             });
-            stream::iter(sends).buffer_unordered(FILES_AT_ONCE).try_collect::<()>().await?;
+            stream::iter(sends)
+                .buffer_unordered(FILES_AT_ONCE)
+                .try_collect::<()>()
+                .await?;
             if let Some((key, manifest)) = &plan.tree {
-                self.bucket.store.put(key, manifest.encode_to_vec().into()).await?;
+                self.bucket
+                    .store
+                    .put(key, manifest.encode_to_vec().into())
+                    .await?;
             }
             Ok(())
         };
-        send_all.await.map_err(|error| explain(error, "write", self.port))
+        send_all
+            .await
+            .map_err(|error| explain(error, "write", self.port))
     }
 
     async fn send_file(&self, key: Key, file: fs::File, reporter: &Reporter) -> anyhow::Result<()> {
         let mut file = tokio::fs::File::from_std(file);
         let part = MIN_PART_BYTES.max(file.metadata().await?.len() / MAX_PARTS);
-        let mut writer =
-            BufWriter::with_capacity(self.bucket.store.clone(), key, part as usize).with_max_concurrency(2);
+        let mut writer = BufWriter::with_capacity(self.bucket.store.clone(), key, part as usize)
+            .with_max_concurrency(2);
         let mut buffer = vec![0; 1 << 20];
         let write_parts = async {
             while let length @ 1.. = file.read(&mut buffer).await? {
@@ -138,13 +181,26 @@ impl<'a> Upload<'a> {
     /// Removes those of the earlier objects that the plan has not written again.
     pub async fn remove(&self, earlier: &Earlier, plan: &Plan) -> Result<(), Failure> {
         let own = plan.keys();
-        let stale = earlier.0.iter().map(|object| &object.location).filter(|key| !own.contains(key));
+        let stale = earlier
+            .0
+            .iter()
+            .map(|object| &object.location)
+            .filter(|key| !own.contains(key));
         let stale: Vec<_> = stale.cloned().collect();
-        let mut removals = self.bucket.store.delete_stream(stream::iter(stale).map(Ok).boxed());
+        let mut removals = self
+            .bucket
+            .store
+            .delete_stream(stream::iter(stale).map(Ok).boxed());
         while let Some(removal) = removals.next().await {
             match removal {
                 Ok(_) | Err(object_store::Error::NotFound { .. }) => {}
-                Err(error) => return Err(explain(error.into(), "remove an earlier run's files from", self.port)),
+                Err(error) => {
+                    return Err(explain(
+                        error.into(),
+                        "remove an earlier run's files from",
+                        self.port,
+                    ));
+                }
             }
         }
         Ok(())
@@ -153,9 +209,18 @@ impl<'a> Upload<'a> {
     /// The time up to which all that is at the place is the plan's. Somebody may have added a file meanwhile.
     pub async fn written_until(&self, plan: &Plan) -> Result<Option<i64>, Failure> {
         let own = plan.keys();
-        let objects = self.list().await.map_err(|error| explain(error, "list", self.port))?;
-        let (written, others): (Vec<_>, Vec<_>) = objects.iter().partition(|object| own.contains(&object.location));
-        let first_other = others.into_iter().filter(|object| object.size > 0).map(changed_at).min();
+        let objects = self
+            .list()
+            .await
+            .map_err(|error| explain(error, "list", self.port))?;
+        let (written, others): (Vec<_>, Vec<_>) = objects
+            .iter()
+            .partition(|object| own.contains(&object.location));
+        let first_other = others
+            .into_iter()
+            .filter(|object| object.size > 0)
+            .map(changed_at)
+            .min();
         let newest = written.into_iter().map(changed_at).max();
         Ok(newest.map(|newest| first_other.map_or(newest, |other| newest.min(other - 1))))
     }
@@ -167,17 +232,28 @@ impl Plan {
     }
 
     fn keys(&self) -> HashSet<&Key> {
-        self.objects.iter().map(|(key, _)| key).chain(self.tree.iter().map(|(key, _)| key)).collect()
+        self.objects
+            .iter()
+            .map(|(key, _)| key)
+            .chain(self.tree.iter().map(|(key, _)| key))
+            .collect()
     }
 }
 
 impl Earlier {
     /// `None` if there are no files. An empty object only marks a folder.
     pub fn newest_change(&self) -> Option<i64> {
-        self.0.iter().filter(|object| object.size > 0).map(changed_at).max()
+        self.0
+            .iter()
+            .filter(|object| object.size > 0)
+            .map(changed_at)
+            .max()
     }
 }
 
 fn changed_at(object: &ObjectMeta) -> i64 {
-    object.last_modified.timestamp_nanos_opt().unwrap_or(i64::MAX)
+    object
+        .last_modified
+        .timestamp_nanos_opt()
+        .unwrap_or(i64::MAX)
 }

@@ -37,7 +37,11 @@ const RESTORED_AGE: Duration = Duration::from_secs(4);
 
 /// `./outputs`, `./logs` and the named outputs.
 pub(super) fn all_trees(attempt: &Attempt) -> Vec<Tree> {
-    let named = attempt.work.command.iter().flat_map(|command| &command.outputs);
+    let named = attempt
+        .work
+        .command
+        .iter()
+        .flat_map(|command| &command.outputs);
     let mut trees = vec![Tree::of_artifacts("outputs"), Tree::of_artifacts("logs")];
     trees.extend(named.map(|output| Tree::of_output(&output.name)));
     trees
@@ -45,40 +49,77 @@ pub(super) fn all_trees(attempt: &Attempt) -> Vec<Tree> {
 
 /// Their times are made up, but in the order in which they were written, since scripts look for the newest.
 pub(crate) async fn restore_outputs(attempt: &Attempt) -> anyhow::Result<()> {
-    let Attempt { node, work, folder, .. } = attempt;
+    let Attempt {
+        node, work, folder, ..
+    } = attempt;
     if work.resumed.is_empty() {
         return Ok(());
     }
-    let activity = attempt.reporter.activity("downloading the last attempt's outputs");
+    let activity = attempt
+        .reporter
+        .activity("downloading the last attempt's outputs");
     let manifest = Arc::new(node.cache.manifest(&node.connection, &work.resumed).await?);
     let job = folder.job();
     // The code may have brought something of the same name.
-    for entry in manifest.others.iter().filter(|entry| entry.is_link()).chain(&manifest.files) {
+    for entry in manifest
+        .others
+        .iter()
+        .filter(|entry| entry.is_link())
+        .chain(&manifest.files)
+    {
         files::remove_tree(&job.join(local_path(&entry.path)))?;
     }
     let to = Destination::new(job.clone(), Access::Private);
-    node.cache.fetch_and_place(&node.connection, manifest.clone(), to, activity.on_progress()).await?;
+    node.cache
+        .fetch_and_place(
+            &node.connection,
+            manifest.clone(),
+            to,
+            activity.on_progress(),
+        )
+        .await?;
     let count = text::counted(manifest.files.len(), "file");
     let size = text::bytes(manifest.files.iter().map(|file| file.size).sum());
     let order = work.resumed_order.clone();
     let mut ledger = Ledger::load(folder);
     files::blocking(move || {
         let mut time = SystemTime::now() - RESTORED_AGE;
-        for file in order.iter().rev().filter_map(|place| manifest.files.get(*place as usize)) {
+        for file in order
+            .iter()
+            .rev()
+            .filter_map(|place| manifest.files.get(*place as usize))
+        {
             fs::File::open(job.join(local_path(&file.path)))?.set_modified(time)?;
             time -= Duration::from_secs(1);
         }
         for file in Arc::unwrap_or_clone(manifest).into_entries() {
             let stamp = Stamp::of(&fs::symlink_metadata(job.join(local_path(&file.path)))?);
-            let named = file.path.strip_prefix("outputs/").and_then(|rest| rest.split_once('/'));
-            let (output, path) = named.unwrap_or(("", blob::below("work", &file.path).unwrap_or_default()));
-            let file = File { path: path.into(), ..file.clone() };
-            ledger.note(output, Saved { file, stamp, was_open: false, is_unfinished: false });
+            let named = file
+                .path
+                .strip_prefix("outputs/")
+                .and_then(|rest| rest.split_once('/'));
+            let (output, path) =
+                named.unwrap_or(("", blob::below("work", &file.path).unwrap_or_default()));
+            let file = File {
+                path: path.into(),
+                ..file.clone()
+            };
+            ledger.note(
+                output,
+                Saved {
+                    file,
+                    stamp,
+                    was_open: false,
+                    is_unfinished: false,
+                },
+            );
         }
         ledger.store()
     })
     .await?;
-    attempt.say(format!("It starts with the last attempt's outputs: {count}, {size}."));
+    attempt.say(format!(
+        "It starts with the last attempt's outputs: {count}, {size}."
+    ));
     Ok(())
 }
 
@@ -87,7 +128,11 @@ pub(crate) fn watch_closings(attempt: &Attempt) {
     if attempt.work.save_seconds > 0
         && let Ok(walker) = Walker::new(&attempt.folder)
     {
-        attempt.closings.start(all_trees(attempt).iter().map(|tree| walker.root.join(&tree.folder)));
+        attempt.closings.start(
+            all_trees(attempt)
+                .iter()
+                .map(|tree| walker.root.join(&tree.folder)),
+        );
     }
 }
 
@@ -109,11 +154,15 @@ async fn save_regularly(attempt: &Attempt, interval: Option<Duration>) -> Infall
         tokio::time::sleep(interval.unwrap_or(LOGS_INTERVAL).min(LOGS_INTERVAL)).await;
         // Copies must not pile up on the node while the scheduler is away.
         attempt.spool.drained().await;
-        let Ok(saver) = Saver::new(attempt) else { continue };
+        let Ok(saver) = Saver::new(attempt) else {
+            continue;
+        };
         match interval.filter(|interval| last_save.elapsed() >= *interval) {
             Some(interval) => {
                 if let Err(error) = saver.save_outputs(interval.min(MAX_WAIT)).await {
-                    attempt.say(format!("Its outputs could not be saved this time: {error}."));
+                    attempt.say(format!(
+                        "Its outputs could not be saved this time: {error}."
+                    ));
                 }
                 last_save = Instant::now();
                 drop(saver.save_logs(&mut logs_copied_at).await);
@@ -130,7 +179,10 @@ struct Saver<'a> {
 
 impl<'a> Saver<'a> {
     fn new(attempt: &'a Attempt) -> io::Result<Self> {
-        Ok(Self { attempt, collector: Arc::new(Collector::new(attempt, false)?) })
+        Ok(Self {
+            attempt,
+            collector: Arc::new(Collector::new(attempt, false)?),
+        })
     }
 
     /// The oldest first.
@@ -149,7 +201,11 @@ impl<'a> Saver<'a> {
 
     /// Any beginning of a log is of use, so it does not wait for a quiet moment.
     async fn save_logs(&self, copied_at: &mut HashMap<PathBuf, Instant>) -> io::Result<()> {
-        let Listing { mut entries, was_denied, .. } = self.list(vec![Tree::of_artifacts("logs")]).await?;
+        let Listing {
+            mut entries,
+            was_denied,
+            ..
+        } = self.list(vec![Tree::of_artifacts("logs")]).await?;
         if entries.is_empty() && !was_denied {
             return Ok(());
         }
@@ -157,26 +213,46 @@ impl<'a> Saver<'a> {
         let mut ledger = files::blocking(move || Ok(Ledger::load(&folder))).await?;
         entries.retain(|entry| {
             let rest = Duration::from_secs(entry.file.size / LOGS_BYTES_A_SECOND);
-            let is_due = copied_at.get(&entry.source).is_none_or(|at| at.elapsed() >= rest);
-            is_due && ledger.saved(entry).is_none_or(|saved| saved.stamp != entry.stamp)
+            let is_due = copied_at
+                .get(&entry.source)
+                .is_none_or(|at| at.elapsed() >= rest);
+            is_due
+                && ledger
+                    .saved(entry)
+                    .is_none_or(|saved| saved.stamp != entry.stamp)
         });
         if entries.is_empty() && !was_denied {
             return Ok(());
         }
-        copied_at.extend(entries.iter().map(|entry| (entry.source.clone(), Instant::now())));
+        copied_at.extend(
+            entries
+                .iter()
+                .map(|entry| (entry.source.clone(), Instant::now())),
+        );
         let open = ask_shim(self.attempt).await?;
         let resumes = self.attempt.work.save_seconds > 0;
         let held = Held::load(&self.attempt.folder);
         let collector = self.collector.clone();
         files::blocking(move || {
-            let Some(_turn) = collector.take_turn() else { return Ok(()) };
+            let Some(_turn) = collector.take_turn() else {
+                return Ok(());
+            };
             for entry in &entries {
                 let open = open_files::find(&open, &collector.walker, entry);
-                let is_usable = |open| held.is_usable(entry, open, &collector.walker, &ledger, SystemTime::now());
+                let is_usable = |open| {
+                    held.is_usable(entry, open, &collector.walker, &ledger, SystemTime::now())
+                };
                 let is_unfinished = resumes && open.is_some_and(|open| !is_usable(open));
                 // Some frameworks keep their checkpoints here.
                 if !is_unfinished || ledger.saved(entry).is_none_or(|saved| saved.is_unfinished) {
-                    let _ = collector.keep(entry, Condition { is_open: open.is_some(), is_unfinished }, &mut ledger);
+                    let _ = collector.keep(
+                        entry,
+                        Condition {
+                            is_open: open.is_some(),
+                            is_unfinished,
+                        },
+                        &mut ledger,
+                    );
                 }
             }
             ledger.store()
@@ -194,10 +270,17 @@ impl<'a> Saver<'a> {
             tokio::time::sleep(QUIET).await;
             let open = ask_shim(self.attempt).await?;
             let after = self.list(trees.clone()).await?;
-            let counts =
-                |entry: &&Entry| !held.has(entry) && !Tree::of_artifacts("logs").holds(&entry.output, &entry.file.path);
-            let is_open = |entry: &Entry| open_files::find(&open, &self.collector.walker, entry).is_some();
-            let is_quiet = before.entries.iter().filter(counts).eq(after.entries.iter().filter(counts))
+            let counts = |entry: &&Entry| {
+                !held.has(entry)
+                    && !Tree::of_artifacts("logs").holds(&entry.output, &entry.file.path)
+            };
+            let is_open =
+                |entry: &Entry| open_files::find(&open, &self.collector.walker, entry).is_some();
+            let is_quiet = before
+                .entries
+                .iter()
+                .filter(counts)
+                .eq(after.entries.iter().filter(counts))
                 && !after.entries.iter().filter(counts).any(is_open);
             if is_quiet || began.elapsed() > patience {
                 let is_same_tree = before.entries.len() == after.entries.len();
@@ -209,12 +292,23 @@ impl<'a> Saver<'a> {
         let problems = text::some_of(&listing.problems);
         let (collector, folder) = (self.collector.clone(), self.attempt.folder.clone());
         files::blocking(move || {
-            let Some(_turn) = collector.take_turn() else { return Ok(()) };
-            let mut save = Save { collector: &collector, ledger: Ledger::load(&folder), open, held };
+            let Some(_turn) = collector.take_turn() else {
+                return Ok(());
+            };
+            let mut save = Save {
+                collector: &collector,
+                ledger: Ledger::load(&folder),
+                open,
+                held,
+            };
             save.run(&trees, &listing.entries, is_same_tree && !listing.has_gaps)
         })
         .await?;
-        if problems.is_empty() { Ok(()) } else { Err(io::Error::other(format!("it lacks {problems}"))) }
+        if problems.is_empty() {
+            Ok(())
+        } else {
+            Err(io::Error::other(format!("it lacks {problems}")))
+        }
     }
 }
 
@@ -231,27 +325,42 @@ impl Save<'_> {
         let walker = &self.collector.walker;
         let mut copies = Vec::new();
         let mut disturbed = HashSet::new();
-        for entry in entries.iter().filter(|entry| !self.ledger.is_current(entry)) {
+        for entry in entries
+            .iter()
+            .filter(|entry| !self.ledger.is_current(entry))
+        {
             let open = open_files::find(&self.open, walker, entry);
-            if open.is_some_and(|open| !self.held.is_usable(entry, open, walker, &self.ledger, SystemTime::now())) {
+            if open.is_some_and(|open| {
+                !self
+                    .held
+                    .is_usable(entry, open, walker, &self.ledger, SystemTime::now())
+            }) {
                 // It may be the checkpoint that is to take the place of one which has just been removed.
                 let is_log = Tree::of_artifacts("logs").holds(&entry.output, &entry.file.path);
                 is_whole &= is_log || self.held.is_open_for_good(entry, SystemTime::now());
                 continue;
             }
-            match self.collector.stage(entry, self.ledger.saved(entry).map(|saved| &saved.file)) {
+            match self
+                .collector
+                .stage(entry, self.ledger.saved(entry).map(|saved| &saved.file))
+            {
                 Err(error) if error.kind() == io::ErrorKind::StorageFull => return Err(error),
                 // Whoever has written it since it was listed has changed its stamp.
                 Ok(copy) if copy.stamp == entry.stamp => copies.push((entry, copy, open.is_some())),
                 _ => drop(disturbed.insert((&entry.output, open_files::group(&entry.file.path)))),
             }
         }
-        is_whole &= disturbed.iter().all(|(output, path)| Tree::of_artifacts("logs").holds(output, path));
+        is_whole &= disturbed
+            .iter()
+            .all(|(output, path)| Tree::of_artifacts("logs").holds(output, path));
         let mut records = Vec::new();
         for (entry, copy, is_open) in copies {
             if !disturbed.contains(&(&entry.output, open_files::group(&entry.file.path))) {
                 let known = self.ledger.saved(entry).cloned();
-                let condition = Condition { is_open, is_unfinished: false };
+                let condition = Condition {
+                    is_open,
+                    is_unfinished: false,
+                };
                 records.extend(self.collector.admit(
                     &entry.output,
                     copy,

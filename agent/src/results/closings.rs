@@ -46,7 +46,11 @@ pub(super) enum Closing {
 impl Closings {
     pub(super) fn start(&self, folders: impl IntoIterator<Item = PathBuf>) {
         let Ok(inotify) = Inotify::init() else { return };
-        let mut watch = Watch { inotify, folders: HashMap::new(), last: HashMap::new() };
+        let mut watch = Watch {
+            inotify,
+            folders: HashMap::new(),
+            last: HashMap::new(),
+        };
         folders.into_iter().for_each(|folder| watch.add(&folder));
         *lock(&self.0) = Some(watch);
     }
@@ -66,8 +70,13 @@ impl Closings {
 
     pub(super) fn of(&self, file: &Path) -> Closing {
         let watch = lock(&self.0);
-        match file.ancestors().find_map(|path| watch.as_ref()?.last.get(path)) {
-            Some(Event { is_rename: true, .. }) => Closing::Renamed,
+        match file
+            .ancestors()
+            .find_map(|path| watch.as_ref()?.last.get(path))
+        {
+            Some(Event {
+                is_rename: true, ..
+            }) => Closing::Renamed,
             Some(Event { at, .. }) => Closing::At(*at),
             None => Closing::Unknown,
         }
@@ -76,8 +85,13 @@ impl Closings {
 
 impl Watch {
     fn add(&mut self, top: &Path) {
-        let mask = WatchMask::CLOSE_WRITE | WatchMask::MOVED_TO | WatchMask::CREATE | WatchMask::ONLYDIR;
-        for folder in WalkDir::new(top).into_iter().flatten().filter(|entry| entry.file_type().is_dir()) {
+        let mask =
+            WatchMask::CLOSE_WRITE | WatchMask::MOVED_TO | WatchMask::CREATE | WatchMask::ONLYDIR;
+        for folder in WalkDir::new(top)
+            .into_iter()
+            .flatten()
+            .filter(|entry| entry.file_type().is_dir())
+        {
             if let Ok(descriptor) = self.inotify.watches().add(folder.path(), mask) {
                 self.folders.insert(descriptor, folder.into_path());
             }
@@ -93,7 +107,9 @@ impl Watch {
                 if event.mask.contains(EventMask::Q_OVERFLOW) {
                     self.last.clear();
                 }
-                let Some((folder, name)) = self.folders.get(&event.wd).zip(event.name) else { continue };
+                let Some((folder, name)) = self.folders.get(&event.wd).zip(event.name) else {
+                    continue;
+                };
                 let path = folder.join(name);
                 let is_rename = event.mask.contains(EventMask::MOVED_TO);
                 if event.mask.contains(EventMask::ISDIR) {
@@ -103,7 +119,13 @@ impl Watch {
                     }
                 }
                 if is_rename || event.mask.contains(EventMask::CLOSE_WRITE) {
-                    self.last.insert(path, Event { is_rename, at: SystemTime::now() });
+                    self.last.insert(
+                        path,
+                        Event {
+                            is_rename,
+                            at: SystemTime::now(),
+                        },
+                    );
                 }
             }
         }

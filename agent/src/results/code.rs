@@ -36,8 +36,16 @@ pub(crate) fn code_time() -> SystemTime {
 }
 
 /// Once the code is laid out, with the time `modified`.
-pub(crate) fn note_code(folder: &Folder, manifest: &Manifest, modified: SystemTime) -> io::Result<()> {
-    for file in manifest.files.iter().filter(|file| is_among_results(&file.path)) {
+pub(crate) fn note_code(
+    folder: &Folder,
+    manifest: &Manifest,
+    modified: SystemTime,
+) -> io::Result<()> {
+    for file in manifest
+        .files
+        .iter()
+        .filter(|file| is_among_results(&file.path))
+    {
         let path = folder.working_folder().join(tree::local_path(&file.path));
         // A resumed attempt's file may have taken its place, and its mode may close it.
         if let Ok(file) = crate::files::open_without_following(&path)
@@ -59,8 +67,16 @@ impl Code {
             let top = folder.working_folder().canonicalize()?;
             let source = |path: &str| top.join(tree::local_path(path));
             io::Result::Ok(Self {
-                empty_folders: manifest.empty_folders.iter().map(|path| source(path)).collect(),
-                files: manifest.files.into_iter().map(|file| (source(&file.path), file)).collect(),
+                empty_folders: manifest
+                    .empty_folders
+                    .iter()
+                    .map(|path| source(path))
+                    .collect(),
+                files: manifest
+                    .files
+                    .into_iter()
+                    .map(|file| (source(&file.path), file))
+                    .collect(),
                 stamp: Some(Stamp::of(&fs::metadata(path)?)),
             })
         };
@@ -70,25 +86,46 @@ impl Code {
     /// What a link leads to stays, and so does what is listed through a link.
     pub fn remove_from(&self, listing: &mut Listing) {
         let links = listing.entries.iter().filter(|entry| entry.file.is_link());
-        let linked: HashSet<_> = links.filter_map(|link| link.source.canonicalize().ok()).collect();
+        let linked: HashSet<_> = links
+            .filter_map(|link| link.source.canonicalize().ok())
+            .collect();
         listing.entries.retain(|entry| {
-            let is_linked = || !linked.is_empty() && entry.source.ancestors().any(|path| linked.contains(path));
+            let is_linked =
+                || !linked.is_empty() && entry.source.ancestors().any(|path| linked.contains(path));
             !self.is_untouched(entry) || is_linked()
         });
     }
 
     fn is_untouched(&self, entry: &Entry) -> bool {
-        let Some(record) = self.stamp else { return false };
+        let Some(record) = self.stamp else {
+            return false;
+        };
         if entry.file.is_folder() {
             return self.empty_folders.contains(&entry.source);
         }
-        let Some(given) = self.files.get(&entry.source).filter(|given| is_at(entry, &given.path)) else { return false };
-        let earlier = if is_among_results(&given.path) { EARLIER } else { Duration::ZERO };
-        if entry.stamp.modified_at() != record.modified_at() - earlier || entry.file.size != given.size {
+        let Some(given) = self
+            .files
+            .get(&entry.source)
+            .filter(|given| is_at(entry, &given.path))
+        else {
+            return false;
+        };
+        let earlier = if is_among_results(&given.path) {
+            EARLIER
+        } else {
+            Duration::ZERO
+        };
+        if entry.stamp.modified_at() != record.modified_at() - earlier
+            || entry.file.size != given.size
+        {
             return false;
         }
         // `cp -p` can give a file that time, and a change of owner gives it another `changed`.
-        let hash = || fs::File::open(&entry.source).and_then(runyard_client::hash_file).map(|(hash, _)| hash);
+        let hash = || {
+            fs::File::open(&entry.source)
+                .and_then(runyard_client::hash_file)
+                .map(|(hash, _)| hash)
+        };
         entry.stamp.changed < record.changed || hash().is_ok_and(|hash| hash == given.hash)
     }
 }

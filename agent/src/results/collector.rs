@@ -74,10 +74,15 @@ impl Collector {
         loop {
             match write() {
                 Err(error)
-                    if error.kind() == io::ErrorKind::StorageFull && self.is_final && !self.give_up.is_cancelled() =>
+                    if error.kind() == io::ErrorKind::StorageFull
+                        && self.is_final
+                        && !self.give_up.is_cancelled() =>
                 {
-                    waiting
-                        .get_or_insert_with(|| self.reporter.activity("waiting for room on the node's disk").shown());
+                    waiting.get_or_insert_with(|| {
+                        self.reporter
+                            .activity("waiting for room on the node's disk")
+                            .shown()
+                    });
                     std::thread::sleep(Duration::from_secs(1));
                 }
                 written => return written,
@@ -87,19 +92,29 @@ impl Collector {
 
     /// `earlier` is what the scheduler has at the entry's path.
     pub fn stage(&self, entry: &Entry, earlier: Option<&File>) -> io::Result<Staged> {
-        let mut staged = Staged { file: entry.file.clone(), content: None, stamp: entry.stamp, grown_from: None };
+        let mut staged = Staged {
+            file: entry.file.clone(),
+            content: None,
+            stamp: entry.stamp,
+            grown_from: None,
+        };
         if !entry.file.is_regular() {
             return Ok(staged);
         }
         let source = self.walker.open(&entry.source)?;
         if source.metadata()?.len() > blob::MAX_FILE_BYTES {
-            return Err(io::Error::other(format!("a file may be at most {}", text::bytes(blob::MAX_FILE_BYTES))));
+            return Err(io::Error::other(format!(
+                "a file may be at most {}",
+                text::bytes(blob::MAX_FILE_BYTES)
+            )));
         }
         let content = self.copy(&source)?;
         staged.stamp = Stamp::of(&source.metadata()?);
         let mut hasher = blake3::Hasher::new();
         let mut reader = fs::File::open(&content)?;
-        if let Some(earlier) = earlier.filter(|it| (MIN_BASE_BYTES..entry.file.size).contains(&it.size)) {
+        if let Some(earlier) =
+            earlier.filter(|it| (MIN_BASE_BYTES..entry.file.size).contains(&it.size))
+        {
             hasher.update_reader(reader.by_ref().take(earlier.size))?;
             if hasher.finalize().to_hex().as_str() == earlier.hash {
                 staged.grown_from = Some(earlier.clone());
@@ -116,7 +131,15 @@ impl Collector {
     fn copy(&self, mut source: &fs::File) -> io::Result<TempPath> {
         let copy = self.spool.temporary_file()?.into_temp_path();
         fs::remove_file(&copy)?;
-        let link = || rustix::fs::linkat(CWD, descriptor_path(source), CWD, &*copy, AtFlags::SYMLINK_FOLLOW);
+        let link = || {
+            rustix::fs::linkat(
+                CWD,
+                descriptor_path(source),
+                CWD,
+                &*copy,
+                AtFlags::SYMLINK_FOLLOW,
+            )
+        };
         if !self.is_final || link().is_err() {
             source.rewind()?;
             io::copy(&mut source, &mut fs::File::create(&copy)?)?;
@@ -133,14 +156,36 @@ impl Collector {
         ledger: &mut Ledger,
         known: Option<&Saved>,
     ) -> io::Result<Option<Record>> {
-        let Staged { file, content, stamp, grown_from } = staged;
-        let Condition { is_open, is_unfinished } = condition;
-        let is_news = known.is_none_or(|known| known.file != file || known.is_unfinished != is_unfinished);
+        let Staged {
+            file,
+            content,
+            stamp,
+            grown_from,
+        } = staged;
+        let Condition {
+            is_open,
+            is_unfinished,
+        } = condition;
+        let is_news =
+            known.is_none_or(|known| known.file != file || known.is_unfinished != is_unfinished);
         if is_news && let Some(content) = content {
             self.spool.keep_staged(&file.hash, content)?;
         }
-        ledger.note(output, Saved { file: file.clone(), stamp, was_open: is_open, is_unfinished });
-        let record = FileRecord { output: output.into(), file: Some(file), is_unfinished, grown_from };
+        ledger.note(
+            output,
+            Saved {
+                file: file.clone(),
+                stamp,
+                was_open: is_open,
+                is_unfinished,
+            },
+        );
+        let record = FileRecord {
+            output: output.into(),
+            file: Some(file),
+            is_unfinished,
+            grown_from,
+        };
         Ok(is_news.then_some(Record::File(record)))
     }
 

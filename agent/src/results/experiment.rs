@@ -20,16 +20,25 @@ pub(super) struct AskedExperiment {
 
 impl AskedExperiment {
     pub fn load(file: PathBuf) -> Self {
-        let kept = fs::read(&file).ok().and_then(|kept| serde_json::from_slice(&kept).ok());
-        Self { file, ..kept.unwrap_or_default() }
+        let kept = fs::read(&file)
+            .ok()
+            .and_then(|kept| serde_json::from_slice(&kept).ok());
+        Self {
+            file,
+            ..kept.unwrap_or_default()
+        }
     }
 
     fn save(&self) {
-        let _ = serde_json::to_vec(self).map(|state| crate::files::write_atomically(&self.file, &state, 0o600));
+        let _ = serde_json::to_vec(self)
+            .map(|state| crate::files::write_atomically(&self.file, &state, 0o600));
     }
 
     pub fn note_lookup(&mut self, experiment: &Value) {
-        (self.id, self.name) = (experiment["experiment_id"].clone(), experiment["name"].clone());
+        (self.id, self.name) = (
+            experiment["experiment_id"].clone(),
+            experiment["name"].clone(),
+        );
         self.unchecked = self.unchecked.saturating_add(1);
         self.save();
     }

@@ -32,17 +32,30 @@ pub(super) async fn forward(
     // A script reads back what it has logged, and registers the files that it has just put.
     spool.drained().await;
     call.idempotency_key = format!("{:032x}", rand::random::<u128>());
-    let source = call
-        .file
-        .as_ref()
-        .zip(upload)
-        .map(|(file, path)| (file.hash.clone(), BlobSource::File { path: path.into(), size: file.size }));
+    let source = call.file.as_ref().zip(upload).map(|(file, path)| {
+        (
+            file.hash.clone(),
+            BlobSource::File {
+                path: path.into(),
+                size: file.size,
+            },
+        )
+    });
     let blobs: BTreeMap<_, _> = source.into_iter().collect();
     let has_tried = AtomicBool::new(false);
     let send = || async {
-        let call = MlflowCall { is_repeat: has_tried.swap(true, Ordering::Relaxed), ..call.clone() };
+        let call = MlflowCall {
+            is_repeat: has_tried.swap(true, Ordering::Relaxed),
+            ..call.clone()
+        };
         upload_blobs(&node.connection, &blobs, Arc::new(|_, _| ())).await?;
-        anyhow::Ok(node.connection.agents().call_mlflow(call).await?.into_inner())
+        anyhow::Ok(
+            node.connection
+                .agents()
+                .call_mlflow(call)
+                .await?
+                .into_inner(),
+        )
     };
     persistently(send).await.map_err(failed)
 }
@@ -51,11 +64,30 @@ pub(super) async fn forward(
 pub(super) async fn respond(node: &Node, reply: MlflowReply) -> Result<Response, Error> {
     let Some(file) = reply.file else {
         let status = StatusCode::from_u16(reply.status as u16).unwrap_or(StatusCode::BAD_GATEWAY);
-        return Ok((status, [(header::CONTENT_TYPE, "application/json")], reply.json).into_response());
+        return Ok((
+            status,
+            [(header::CONTENT_TYPE, "application/json")],
+            reply.json,
+        )
+            .into_response());
     };
-    node.cache.fetch(&node.connection, std::slice::from_ref(&file), Arc::new(|_, _| ())).await.map_err(failed)?;
-    let content = ReaderStream::with_capacity(tokio::fs::File::open(node.cache.blob(&file)).await?, CHUNK_BYTES);
-    Ok(([(header::CONTENT_LENGTH, file.size)], Body::from_stream(content)).into_response())
+    node.cache
+        .fetch(
+            &node.connection,
+            std::slice::from_ref(&file),
+            Arc::new(|_, _| ()),
+        )
+        .await
+        .map_err(failed)?;
+    let content = ReaderStream::with_capacity(
+        tokio::fs::File::open(node.cache.blob(&file)).await?,
+        CHUNK_BYTES,
+    );
+    Ok((
+        [(header::CONTENT_LENGTH, file.size)],
+        Body::from_stream(content),
+    )
+        .into_response())
 }
 
 fn failed(error: anyhow::Error) -> Error {

@@ -85,72 +85,159 @@ impl<'a> Home<'a> {
     pub fn of(attempt: &'a Attempt) -> Self {
         Self {
             attempt,
-            settings: attempt.work.home.as_ref().filter(|home| home.folder.is_empty()),
+            settings: attempt
+                .work
+                .home
+                .as_ref()
+                .filter(|home| home.folder.is_empty()),
             saved: <_>::default(),
         }
     }
 
     pub async fn restore(&self) -> anyhow::Result<()> {
-        let Some(saved) = self.settings.map(|home| &home.saved).filter(|hash| !hash.is_empty()) else { return Ok(()) };
-        let (Attempt { node, folder, reporter, .. }, name) = (self.attempt, "downloading its home folder");
+        let Some(saved) = self
+            .settings
+            .map(|home| &home.saved)
+            .filter(|hash| !hash.is_empty())
+        else {
+            return Ok(());
+        };
+        let (
+            Attempt {
+                node,
+                folder,
+                reporter,
+                ..
+            },
+            name,
+        ) = (self.attempt, "downloading its home folder");
         let (by_hash, activity) = (folder.root.join("saved-home"), reporter.activity(name));
         node.cache
-            .lay_out(&node.connection, saved, Destination::new(by_hash.clone(), Access::Linked), activity.on_progress())
+            .lay_out(
+                &node.connection,
+                saved,
+                Destination::new(by_hash.clone(), Access::Linked),
+                activity.on_progress(),
+            )
             .await?;
         let home = folder.shared.canonicalize()?.join("job/home");
-        let unpacked =
-            files::blocking(move || unpack(&by_hash, &home).and_then(|it| files::remove_tree(&by_hash).and(Ok(it))));
-        *lock(&self.saved) = Saved { manifest: saved.clone(), ..unpacked.await? };
+        let unpacked = files::blocking(move || {
+            unpack(&by_hash, &home).and_then(|it| files::remove_tree(&by_hash).and(Ok(it)))
+        });
+        *lock(&self.saved) = Saved {
+            manifest: saved.clone(),
+            ..unpacked.await?
+        };
         Ok(())
     }
 
     pub async fn keep_saved(&self) -> Infallible {
-        let Some(settings) = self.settings else { return std::future::pending().await };
+        let Some(settings) = self.settings else {
+            return std::future::pending().await;
+        };
         loop {
             tokio::time::sleep(Duration::from_secs(settings.save_seconds.max(1).into())).await;
             let _ = open_files::ask_shim(self.attempt).await;
             if let Err(error) = self.save(false).await {
-                self.attempt.say(format!("Its home folder could not be saved this time: {error:#}."));
+                self.attempt.say(format!(
+                    "Its home folder could not be saved this time: {error:#}."
+                ));
             }
         }
     }
 
     /// Once the command has ended. A home that cannot be saved is left on the node.
     pub async fn put_away(&self) -> Result<(), Failure> {
-        let Err(error) = (if self.settings.is_some() { self.save(true).await } else { Ok(()) }) else { return Ok(()) };
-        let refuge = self.attempt.node.cache.path(format!("unsaved-home-{}", self.attempt.folder.name));
+        let Err(error) = (if self.settings.is_some() {
+            self.save(true).await
+        } else {
+            Ok(())
+        }) else {
+            return Ok(());
+        };
+        let refuge = self
+            .attempt
+            .node
+            .cache
+            .path(format!("unsaved-home-{}", self.attempt.folder.name));
         let moved = fs::rename(self.attempt.folder.job().join("home"), &refuge);
         let place = moved.map_or(String::new(), |()| {
-            format!(" It is in {} on its machine, unless that is released.", refuge.display())
+            format!(
+                " It is in {} on its machine, unless that is released.",
+                refuge.display()
+            )
         });
         Err(Failure::User(format!("{HOME_UNSAVED}: {error:#}.{place}")))
     }
 
     async fn save(&self, is_final: bool) -> anyhow::Result<()> {
-        let Attempt { node, folder, reporter, .. } = self.attempt;
-        let (collector, before) = (Collector::new(self.attempt, is_final)?, lock(&self.saved).clone());
+        let Attempt {
+            node,
+            folder,
+            reporter,
+            ..
+        } = self.attempt;
+        let (collector, before) = (
+            Collector::new(self.attempt, is_final)?,
+            lock(&self.saved).clone(),
+        );
         let last = before.manifest.clone();
         let _activity = is_final.then(|| reporter.activity("saving its home folder").shown());
-        let Listing { index, known, staged } = files::blocking(move || list(&collector, &before, is_final)).await?;
-        let by_hash: BTreeMap<_, _> = known.values().map(|(_, file)| (&file.hash, file.size)).collect();
-        let file =
-            |path: &str, hash: &str, size| File { path: path.into(), hash: hash.into(), size, ..File::default() };
-        let mut files: Vec<_> = by_hash.into_iter().map(|(hash, size)| file(hash, hash, size)).collect();
+        let Listing {
+            index,
+            known,
+            staged,
+        } = files::blocking(move || list(&collector, &before, is_final)).await?;
+        let by_hash: BTreeMap<_, _> = known
+            .values()
+            .map(|(_, file)| (&file.hash, file.size))
+            .collect();
+        let file = |path: &str, hash: &str, size| File {
+            path: path.into(),
+            hash: hash.into(),
+            size,
+            ..File::default()
+        };
+        let mut files: Vec<_> = by_hash
+            .into_iter()
+            .map(|(hash, size)| file(hash, hash, size))
+            .collect();
         let encoded = index.encode_to_vec();
         files.push(file(INDEX, &blob::hash(&encoded), encoded.len() as u64));
-        let manifest = Manifest { files, ..Manifest::default() }.encode_to_vec();
+        let manifest = Manifest {
+            files,
+            ..Manifest::default()
+        }
+        .encode_to_vec();
         let hash = blob::hash(&manifest);
         if hash != last {
-            let on_disk = staged
-                .iter()
-                .map(|(hash, (path, size))| (hash.clone(), BlobSource::File { path: path.into(), size: *size }));
-            let in_memory = [encoded, manifest].map(|bytes| (blob::hash(&bytes), BlobSource::Memory(bytes.into())));
-            let (blobs, request) =
-                (on_disk.chain(in_memory).collect(), SaveHomeRequest { id: Some(folder.id), manifest: hash.clone() });
+            let on_disk = staged.iter().map(|(hash, (path, size))| {
+                (
+                    hash.clone(),
+                    BlobSource::File {
+                        path: path.into(),
+                        size: *size,
+                    },
+                )
+            });
+            let in_memory = [encoded, manifest]
+                .map(|bytes| (blob::hash(&bytes), BlobSource::Memory(bytes.into())));
+            let (blobs, request) = (
+                on_disk.chain(in_memory).collect(),
+                SaveHomeRequest {
+                    id: Some(folder.id),
+                    manifest: hash.clone(),
+                },
+            );
             persistently(|| upload_blobs(&node.connection, &blobs, Arc::new(|_, _| ()))).await?;
-            persistently(|| async { node.connection.agents().save_home(request.clone()).await }).await?;
+            persistently(|| async { node.connection.agents().save_home(request.clone()).await })
+                .await?;
         }
-        *lock(&self.saved) = Saved { index, known, manifest: hash };
+        *lock(&self.saved) = Saved {
+            index,
+            known,
+            manifest: hash,
+        };
         Ok(())
     }
 }
@@ -161,9 +248,18 @@ fn list(collector: &Collector, before: &Saved, is_final: bool) -> io::Result<Lis
     if !fs::symlink_metadata(&home)?.is_dir() {
         return Err(io::Error::other("it is no longer a folder"));
     }
-    for found in WalkDir::new(&home).min_depth(1).follow_root_links(false).sort_by_file_name() {
-        let path = found.as_ref().map_or_else(|error| error.path(), |found| Some(found.path())).map(Path::to_owned);
-        let added = found.map_err(io::Error::from).and_then(|it| listing.add(collector, &before.known, &home, &it));
+    for found in WalkDir::new(&home)
+        .min_depth(1)
+        .follow_root_links(false)
+        .sort_by_file_name()
+    {
+        let path = found
+            .as_ref()
+            .map_or_else(|error| error.path(), |found| Some(found.path()))
+            .map(Path::to_owned);
+        let added = found
+            .map_err(io::Error::from)
+            .and_then(|it| listing.add(collector, &before.known, &home, &it));
         match added {
             Err(error) if error.kind() == io::ErrorKind::NotFound && !is_final => {}
             // A container's root owns it, until the command has ended.
@@ -183,17 +279,36 @@ impl Listing {
         for entry in &before.index.entries {
             let path = home.join(OsStr::from_bytes(&entry.path));
             if path.starts_with(unread) && (path != unread) == is_folder {
-                self.known.extend(before.known.get(&path).map(|file| (path.clone(), file.clone())));
+                self.known.extend(
+                    before
+                        .known
+                        .get(&path)
+                        .map(|file| (path.clone(), file.clone())),
+                );
                 self.index.entries.push(entry.clone());
             }
         }
     }
 
-    fn add(&mut self, collector: &Collector, before: &Known, home: &Path, found: &walkdir::DirEntry) -> io::Result<()> {
+    fn add(
+        &mut self,
+        collector: &Collector,
+        before: &Known,
+        home: &Path,
+        found: &walkdir::DirEntry,
+    ) -> io::Result<()> {
         let (path, metadata) = (found.path(), found.metadata()?);
-        let since_epoch = metadata.modified()?.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+        let since_epoch = metadata
+            .modified()?
+            .duration_since(SystemTime::UNIX_EPOCH)
+            .unwrap_or_default();
         let mut entry = Entry {
-            path: path.strip_prefix(home).unwrap_or(path).as_os_str().as_bytes().into(),
+            path: path
+                .strip_prefix(home)
+                .unwrap_or(path)
+                .as_os_str()
+                .as_bytes()
+                .into(),
             mode: metadata.permissions().mode() & 0o777,
             modified_nanoseconds: since_epoch.as_nanos() as u64,
             ..Entry::default()
@@ -205,10 +320,17 @@ impl Listing {
             let file = match before.get(path).filter(|(old, _)| *old == stamp) {
                 Some((_, file)) => file.clone(),
                 None => {
-                    let listed =
-                        walk::Entry { output: String::new(), file: File::default(), source: path.into(), stamp };
+                    let listed = walk::Entry {
+                        output: String::new(),
+                        file: File::default(),
+                        source: path.into(),
+                        stamp,
+                    };
                     let copy = collector.stage(&listed, None)?;
-                    self.staged.extend(copy.content.map(|content| (copy.file.hash.clone(), (content, copy.file.size))));
+                    self.staged.extend(
+                        copy.content
+                            .map(|content| (copy.file.hash.clone(), (content, copy.file.size))),
+                    );
                     copy.file
                 }
             };
@@ -224,14 +346,22 @@ impl Listing {
 
 /// Links come last, so that nothing is written through one.
 fn unpack(by_hash: &Path, home: &Path) -> io::Result<Saved> {
-    let (Index { entries }, mut known) = (Index::decode(fs::read(by_hash.join(INDEX))?.as_slice())?, Known::new());
+    let (Index { entries }, mut known) = (
+        Index::decode(fs::read(by_hash.join(INDEX))?.as_slice())?,
+        Known::new(),
+    );
     let path_of = |entry: &Entry| {
         let path = Path::new(OsStr::from_bytes(&entry.path));
-        let is_within = path.components().all(|part| matches!(part, Component::Normal(_)));
+        let is_within = path
+            .components()
+            .all(|part| matches!(part, Component::Normal(_)));
         let is_valid = is_within && (entry.hash.is_empty() || blob::is_hash(&entry.hash));
-        is_valid.then(|| home.join(path)).ok_or_else(|| io::Error::other("the saved home folder is damaged"))
+        is_valid
+            .then(|| home.join(path))
+            .ok_or_else(|| io::Error::other("the saved home folder is damaged"))
     };
-    let (links, others): (Vec<_>, Vec<_>) = entries.iter().partition(|entry| !entry.link.is_empty());
+    let (links, others): (Vec<_>, Vec<_>) =
+        entries.iter().partition(|entry| !entry.link.is_empty());
     fs::create_dir_all(home)?;
     for entry in &others {
         match entry.hash.as_str() {
@@ -241,21 +371,39 @@ fn unpack(by_hash: &Path, home: &Path) -> io::Result<Saved> {
     }
     for entry in links {
         let path = path_of(entry)?;
-        if path.parent().map(Path::canonicalize).transpose()?.is_some_and(|parent| parent.starts_with(home)) {
+        if path
+            .parent()
+            .map(Path::canonicalize)
+            .transpose()?
+            .is_some_and(|parent| parent.starts_with(home))
+        {
             symlink(OsStr::from_bytes(&entry.link), path)?;
         }
     }
     for entry in others.into_iter().rev() {
         let (path, opened) = (path_of(entry)?, fs::File::open(path_of(entry)?)?);
-        opened.set_modified(SystemTime::UNIX_EPOCH + Duration::from_nanos(entry.modified_nanoseconds))?;
+        opened.set_modified(
+            SystemTime::UNIX_EPOCH + Duration::from_nanos(entry.modified_nanoseconds),
+        )?;
         opened.set_permissions(fs::Permissions::from_mode(entry.mode & 0o777))?;
         if !entry.hash.is_empty() {
             let metadata = opened.metadata()?;
             known.insert(
                 path,
-                (Stamp::of(&metadata), File { hash: entry.hash.clone(), size: metadata.len(), ..<_>::default() }),
+                (
+                    Stamp::of(&metadata),
+                    File {
+                        hash: entry.hash.clone(),
+                        size: metadata.len(),
+                        ..<_>::default()
+                    },
+                ),
             );
         }
     }
-    Ok(Saved { index: Index { entries }, known, ..Saved::default() })
+    Ok(Saved {
+        index: Index { entries },
+        known,
+        ..Saved::default()
+    })
 }

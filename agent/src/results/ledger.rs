@@ -43,13 +43,24 @@ pub(super) struct Ledger {
 
 impl Stamp {
     pub fn of(file: &fs::Metadata) -> Self {
-        let modified = file.mtime().saturating_mul(1_000_000_000).saturating_add(file.mtime_nsec());
-        Self { inode: file.ino(), size: file.len(), modified, changed: files::changed_at(file) }
+        let modified = file
+            .mtime()
+            .saturating_mul(1_000_000_000)
+            .saturating_add(file.mtime_nsec());
+        Self {
+            inode: file.ino(),
+            size: file.len(),
+            modified,
+            changed: files::changed_at(file),
+        }
     }
 
     /// Also after a change of its owner or mode.
     pub fn has_same_writes(self, other: Self) -> bool {
-        Self { changed: other.changed, ..self } == other
+        Self {
+            changed: other.changed,
+            ..self
+        } == other
     }
 
     pub fn modified_at(self) -> SystemTime {
@@ -60,8 +71,14 @@ impl Stamp {
 impl Ledger {
     pub fn load(folder: &Folder) -> Self {
         let path = folder.root.join("saved.json");
-        let entries = fs::read(&path).ok().and_then(|text| serde_json::from_slice::<Vec<_>>(&text).ok());
-        Self { path, entries: entries.into_iter().flatten().collect(), has_news: false }
+        let entries = fs::read(&path)
+            .ok()
+            .and_then(|text| serde_json::from_slice::<Vec<_>>(&text).ok());
+        Self {
+            path,
+            entries: entries.into_iter().flatten().collect(),
+            has_news: false,
+        }
     }
 
     /// After the records are in the spool. If it is lost in between, they are only sent again.
@@ -75,39 +92,64 @@ impl Ledger {
     }
 
     pub fn saved(&self, entry: &Entry) -> Option<&Saved> {
-        self.entries.get(&(entry.output.clone(), entry.file.path.clone()))
+        self.entries
+            .get(&(entry.output.clone(), entry.file.path.clone()))
     }
 
     pub fn is_current(&self, entry: &Entry) -> bool {
-        self.saved(entry).is_some_and(|saved| saved.stamp == entry.stamp && !saved.is_unfinished)
+        self.saved(entry)
+            .is_some_and(|saved| saved.stamp == entry.stamp && !saved.is_unfinished)
     }
 
     pub fn has_any_file_below(&self, output: &str, folder: &str) -> bool {
-        let from_here = self.entries.range((output.to_owned(), format!("{folder}/"))..);
-        let mut below = from_here.take_while(|((of, path), _)| of == output && blob::below(folder, path).is_some());
+        let from_here = self
+            .entries
+            .range((output.to_owned(), format!("{folder}/"))..);
+        let mut below = from_here
+            .take_while(|((of, path), _)| of == output && blob::below(folder, path).is_some());
         below.any(|(_, saved)| saved.file.is_regular() && !saved.is_unfinished)
     }
 
     pub fn note(&mut self, output: &str, saved: Saved) {
-        self.entries.insert((output.into(), saved.file.path.clone()), saved);
+        self.entries
+            .insert((output.into(), saved.file.path.clone()), saved);
         self.has_news = true;
     }
 
     /// Forgets what the trees no longer have, and returns the records that tell so.
     ///
     /// With `spares_files`, that is only what stands in the way of a present entry.
-    pub fn remove_missing(&mut self, trees: &[Tree], present: &[Entry], spares_files: bool) -> Vec<Record> {
-        let paths: HashSet<_> = present.iter().map(|it| (it.output.as_str(), it.file.path.as_str())).collect();
+    pub fn remove_missing(
+        &mut self,
+        trees: &[Tree],
+        present: &[Entry],
+        spares_files: bool,
+    ) -> Vec<Record> {
+        let paths: HashSet<_> = present
+            .iter()
+            .map(|it| (it.output.as_str(), it.file.path.as_str()))
+            .collect();
         let ends = present.iter().filter(|it| !it.file.is_folder());
-        let ends: HashSet<_> = ends.map(|it| (it.output.as_str(), it.file.path.as_str())).collect();
-        let folders: HashSet<_> = paths.iter().flat_map(|(output, path)| folders_of(output, path)).collect();
+        let ends: HashSet<_> = ends
+            .map(|it| (it.output.as_str(), it.file.path.as_str()))
+            .collect();
+        let folders: HashSet<_> = paths
+            .iter()
+            .flat_map(|(output, path)| folders_of(output, path))
+            .collect();
         let is_gone = |(output, path): &(String, String), _: &mut Saved| {
             let key = (output.as_str(), path.as_str());
-            let is_in_the_way = || folders.contains(&key) || folders_of(output, path).any(|it| ends.contains(&it));
-            let is_missing = !paths.contains(&key) && trees.iter().any(|tree| tree.holds(output, path));
+            let is_in_the_way =
+                || folders.contains(&key) || folders_of(output, path).any(|it| ends.contains(&it));
+            let is_missing =
+                !paths.contains(&key) && trees.iter().any(|tree| tree.holds(output, path));
             is_missing && (!spares_files || is_in_the_way())
         };
-        let removals: Vec<_> = self.entries.extract_if(.., is_gone).map(|(key, _)| removal(key)).collect();
+        let removals: Vec<_> = self
+            .entries
+            .extract_if(.., is_gone)
+            .map(|(key, _)| removal(key))
+            .collect();
         self.has_news |= !removals.is_empty();
         removals
     }
@@ -118,5 +160,12 @@ fn folders_of<'a>(output: &'a str, path: &'a str) -> impl Iterator<Item = (&'a s
 }
 
 fn removal((output, path): (String, String)) -> Record {
-    Record::RemovedFile(FileRecord { output, file: Some(File { path, ..File::default() }), ..FileRecord::default() })
+    Record::RemovedFile(FileRecord {
+        output,
+        file: Some(File {
+            path,
+            ..File::default()
+        }),
+        ..FileRecord::default()
+    })
 }

@@ -27,25 +27,62 @@ const KEPT_BYTES: u64 = 16 << 20;
 const KEPT_ON_A_FULL_DISK: u64 = 256 << 10;
 
 /// Returns once `ended` is set and the whole log is stored.
-pub(crate) async fn ship_log(attempt: &Attempt, log: &Log, ended: &CancellationToken) -> anyhow::Result<()> {
-    let (file, stream, rank) = (Arc::new(files::open_without_following(&log.path)?), log.stream, log.rank);
-    let mut changes = attempt.node.watcher.watch(&attempt.folder.log_folder(stream));
+pub(crate) async fn ship_log(
+    attempt: &Attempt,
+    log: &Log,
+    ended: &CancellationToken,
+) -> anyhow::Result<()> {
+    let (file, stream, rank) = (
+        Arc::new(files::open_without_following(&log.path)?),
+        log.stream,
+        log.rank,
+    );
+    let mut changes = attempt
+        .node
+        .watcher
+        .watch(&attempt.folder.log_folder(stream));
     let append = async |offset, data: Bytes, flush| {
-        let request =
-            AppendLogRequest { id: Some(attempt.folder.id), stream: stream.into(), rank, offset, data, flush };
-        let call = || async { attempt.node.connection.agents().append_log(request.clone()).await };
+        let request = AppendLogRequest {
+            id: Some(attempt.folder.id),
+            stream: stream.into(),
+            rank,
+            offset,
+            data,
+            flush,
+        };
+        let call = || async {
+            attempt
+                .node
+                .connection
+                .agents()
+                .append_log(request.clone())
+                .await
+        };
         persistently(call).await.map(tonic::Response::into_inner)
     };
     // An adopted log may have been shipped, and freed, in part.
-    let mut at =
-        if file.metadata()?.len() > 0 { append(0, Bytes::new(), false).await? } else { AppendLogResponse::default() };
+    let mut at = if file.metadata()?.len() > 0 {
+        append(0, Bytes::new(), false).await?
+    } else {
+        AppendLogResponse::default()
+    };
     let (mut unstored_since, mut freed, mut reported_gap) = (None, 0, 0);
     loop {
-        let is_tight = at.stored > 2 * KEPT_ON_A_FULL_DISK && machine::disk_is_low(&attempt.folder.root);
-        let kept = if is_tight { KEPT_ON_A_FULL_DISK } else { KEPT_BYTES };
+        let is_tight =
+            at.stored > 2 * KEPT_ON_A_FULL_DISK && machine::disk_is_low(&attempt.folder.root);
+        let kept = if is_tight {
+            KEPT_ON_A_FULL_DISK
+        } else {
+            KEPT_BYTES
+        };
         if at.stored >= freed + 2 * kept {
             freed = at.stored - kept;
-            let _ = rustix::fs::fallocate(&*file, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, 0, freed);
+            let _ = rustix::fs::fallocate(
+                &*file,
+                FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE,
+                0,
+                freed,
+            );
         }
         let is_last_pass = ended.is_cancelled();
         let length = file.metadata()?.len();
@@ -67,9 +104,12 @@ pub(crate) async fn ship_log(attempt: &Attempt, log: &Log, ended: &CancellationT
             if at.stored > stored_before {
                 attempt.reporter.note_headway();
             }
-            unstored_since = (at.stored < at.received).then(|| unstored_since.unwrap_or_else(Instant::now));
+            unstored_since =
+                (at.stored < at.received).then(|| unstored_since.unwrap_or_else(Instant::now));
             if reaches_end {
-                ended.run_until_cancelled(tokio::time::sleep(SHORTEST_GAP)).await;
+                ended
+                    .run_until_cancelled(tokio::time::sleep(SHORTEST_GAP))
+                    .await;
             }
         } else if is_last_pass {
             return Ok(());
@@ -80,7 +120,10 @@ pub(crate) async fn ship_log(attempt: &Attempt, log: &Log, ended: &CancellationT
 }
 
 async fn read(file: &Arc<File>, offset: u64, length: u64) -> std::io::Result<Bytes> {
-    let (file, wanted) = (file.clone(), length.saturating_sub(offset).min(CHUNK_BYTES as u64) as usize);
+    let (file, wanted) = (
+        file.clone(),
+        length.saturating_sub(offset).min(CHUNK_BYTES as u64) as usize,
+    );
     if wanted == 0 {
         return Ok(Bytes::new());
     }

@@ -33,13 +33,26 @@ pub(super) async fn ask_shim(attempt: &Attempt) -> io::Result<OpenFiles> {
     while question.exists() {
         tokio::time::sleep(ANSWER_PAUSE).await;
     }
-    Ok(OpenFiles::decode(&attempt.folder.read_from_shim(ANSWER_FILE).unwrap_or_default()))
+    Ok(OpenFiles::decode(
+        &attempt
+            .folder
+            .read_from_shim(ANSWER_FILE)
+            .unwrap_or_default(),
+    ))
 }
 
 /// A file that has been renamed or replaced since is another.
 pub(super) fn find(open: &OpenFiles, walker: &Walker, entry: &Entry) -> Option<OpenFile> {
-    let within = entry.source.strip_prefix(&walker.root).ok()?.strip_prefix("job").ok()?;
-    open.0.get(&*within.to_string_lossy()).copied().filter(|file| file.inode == entry.stamp.inode)
+    let within = entry
+        .source
+        .strip_prefix(&walker.root)
+        .ok()?
+        .strip_prefix("job")
+        .ok()?;
+    open.0
+        .get(&*within.to_string_lossy())
+        .copied()
+        .filter(|file| file.inode == entry.stamp.inode)
 }
 
 /// The files that were open at the last save, by inode, each with the time of the first save that found it so.
@@ -54,8 +67,17 @@ impl Held {
 
     pub fn renew(&self, folder: &Folder, open: &OpenFiles) -> io::Result<()> {
         let since = |inode| self.0.get(&inode).copied().unwrap_or_else(SystemTime::now);
-        let held = Self(open.0.values().map(|file| (file.inode, since(file.inode))).collect());
-        files::write_atomically(&folder.root.join(HELD_FILE), &serde_json::to_vec(&held)?, 0o600)
+        let held = Self(
+            open.0
+                .values()
+                .map(|file| (file.inode, since(file.inode)))
+                .collect(),
+        );
+        files::write_atomically(
+            &folder.root.join(HELD_FILE),
+            &serde_json::to_vec(&held)?,
+            0o600,
+        )
     }
 
     pub fn has(&self, entry: &Entry) -> bool {
@@ -65,8 +87,17 @@ impl Held {
     /// Whether a later attempt can go on from the file as it was at `time`, although it is open.
     ///
     /// A database or a table of results stays open for the whole run. A checkpoint is open only while it is written.
-    pub fn is_usable(&self, entry: &Entry, open: OpenFile, walker: &Walker, ledger: &Ledger, time: SystemTime) -> bool {
-        let Ok(content) = walker.open(&entry.source) else { return false };
+    pub fn is_usable(
+        &self,
+        entry: &Entry,
+        open: OpenFile,
+        walker: &Walker,
+        ledger: &Ledger,
+        time: SystemTime,
+    ) -> bool {
+        let Ok(content) = walker.open(&entry.source) else {
+            return false;
+        };
         if is_always_usable(entry, &content) {
             return true;
         }
@@ -80,26 +111,35 @@ impl Held {
     }
 
     pub fn is_open_for_good(&self, entry: &Entry, time: SystemTime) -> bool {
-        self.0.get(&entry.stamp.inode).is_some_and(|since| *since + OPEN_FOR_GOOD < time)
+        self.0
+            .get(&entry.stamp.inode)
+            .is_some_and(|since| *since + OPEN_FOR_GOOD < time)
     }
 }
 
 /// The path of the SQLite database that a file belongs to, or else its own. A database is saved with its journal.
 pub(super) fn group(path: &str) -> &str {
-    ["-wal", "-shm", "-journal"].iter().find_map(|suffix| path.strip_suffix(suffix)).unwrap_or(path)
+    ["-wal", "-shm", "-journal"]
+        .iter()
+        .find_map(|suffix| path.strip_suffix(suffix))
+        .unwrap_or(path)
 }
 
 /// These formats are made to be read after a crash at any moment.
 fn is_always_usable(entry: &Entry, content: &std::fs::File) -> bool {
     let mut magic = [0; 16];
     let is_sqlite = content.read_exact_at(&mut magic, 0).is_ok() && magic == *b"SQLite format 3\0";
-    is_sqlite || group(&entry.file.path) != entry.file.path || entry.file.path.contains(".tfevents.")
+    is_sqlite
+        || group(&entry.file.path) != entry.file.path
+        || entry.file.path.contains(".tfevents.")
 }
 
 fn is_lines_of_text(content: &std::fs::File, size: u64) -> bool {
     let mut start = Vec::new();
     let mut last = [0];
-    let is_read =
-        content.take(4096).read_to_end(&mut start).and(content.read_exact_at(&mut last, size.saturating_sub(1)));
+    let is_read = content
+        .take(4096)
+        .read_to_end(&mut start)
+        .and(content.read_exact_at(&mut last, size.saturating_sub(1)));
     is_read.is_ok() && last == *b"\n" && !start.contains(&0)
 }

@@ -24,9 +24,12 @@ pub(crate) async fn collect_outputs(attempt: &Attempt, outcome: &Outcome) -> Res
         return Ok(());
     }
     let has_succeeded = outcome.kind() == OutcomeKind::Succeeded;
-    let is_sent_from_here = |tree: &Tree| has_succeeded && publishing::goes_straight_to_bucket(attempt, &tree.output);
-    let (for_buckets, own): (Vec<_>, Vec<_>) = all_trees(attempt).into_iter().partition(is_sent_from_here);
-    let unfinished = (!has_succeeded && attempt.may_be_resumed(outcome)).then(|| Unfinished::after(attempt));
+    let is_sent_from_here =
+        |tree: &Tree| has_succeeded && publishing::goes_straight_to_bucket(attempt, &tree.output);
+    let (for_buckets, own): (Vec<_>, Vec<_>) =
+        all_trees(attempt).into_iter().partition(is_sent_from_here);
+    let unfinished =
+        (!has_succeeded && attempt.may_be_resumed(outcome)).then(|| Unfinished::after(attempt));
     let mut kept = keep(attempt, own, unfinished, attempt.work.keep_workdir).await;
     if kept.is_ok() && has_succeeded && attempt.outputs().next().is_some() {
         warn_of_empty_outputs(attempt);
@@ -97,10 +100,15 @@ impl Findings {
     fn tell(self, attempt: &Attempt) -> Result<(), Failure> {
         if !self.set_aside.is_empty() {
             let names = text::some_of(self.set_aside);
-            attempt.say(format!("Kept under other names, since they may be half written: {names}."));
+            attempt.say(format!(
+                "Kept under other names, since they may be half written: {names}."
+            ));
         }
         if !self.passed_over.is_empty() {
-            attempt.say(format!("Not kept of its working folder: {}.", text::some_of(self.passed_over)));
+            attempt.say(format!(
+                "Not kept of its working folder: {}.",
+                text::some_of(self.passed_over)
+            ));
         }
         if self.is_cut {
             attempt.leave_all_files();
@@ -111,7 +119,10 @@ impl Findings {
             place = format!(" {}", attempt.describe_refuge());
         }
         if !self.workdir_warnings.is_empty() {
-            attempt.warn("working folder", format!("{}{place}", self.workdir_warnings.join(" ")));
+            attempt.warn(
+                "working folder",
+                format!("{}{place}", self.workdir_warnings.join(" ")),
+            );
         }
         if self.problems.is_empty() {
             return Ok(());
@@ -137,7 +148,12 @@ impl FinalPass {
         let collector = self.collector.clone();
         let mut listing = self.readable(|| collector.walker.list(trees));
         self.code.remove_from(&mut listing);
-        let Listing { mut entries, mut problems, is_cut, .. } = listing;
+        let Listing {
+            mut entries,
+            mut problems,
+            is_cut,
+            ..
+        } = listing;
         self.findings.is_cut |= is_cut;
         entries.sort_by_key(|entry| entry.stamp.modified);
         let present = entries.clone();
@@ -151,12 +167,20 @@ impl FinalPass {
             problems.extend(self.keep(entry, Condition::default()));
         }
         for entry in &torn {
-            problems.extend(self.keep(entry, Condition { is_open: true, is_unfinished: true }));
+            problems.extend(self.keep(
+                entry,
+                Condition {
+                    is_open: true,
+                    is_unfinished: true,
+                },
+            ));
             self.findings.set_aside.push(entry.shown());
         }
         // An old checkpoint goes only once the new one is saved.
         let spares_files = !torn.is_empty() || !problems.is_empty();
-        let removals = self.ledger.remove_missing(trees, &[present, torn].concat(), spares_files);
+        let removals = self
+            .ledger
+            .remove_missing(trees, &[present, torn].concat(), spares_files);
         self.findings.problems = problems;
         collector.patiently(|| collector.spool.append(removals.clone()))
     }
@@ -168,16 +192,34 @@ impl FinalPass {
             workdir = Workdir::list(&self.collector.walker, &self.code, max_bytes);
         }
         let entries = workdir.within_limit.entries.iter();
-        let failures: Vec<_> = entries.filter_map(|entry| self.keep(entry, Condition::default())).collect();
+        let failures: Vec<_> = entries
+            .filter_map(|entry| self.keep(entry, Condition::default()))
+            .collect();
         if !failures.is_empty() {
-            self.findings.workdir_warnings.push(format!("Not kept with the run: {}.", text::some_of(failures)));
+            self.findings.workdir_warnings.push(format!(
+                "Not kept with the run: {}.",
+                text::some_of(failures)
+            ));
         }
-        workdir.excess.iter().for_each(|entry| self.leave_on_node(entry));
-        self.findings.workdir_warnings.extend(workdir.describe_excess(max_bytes));
-        let Listing { problems, is_cut, has_gaps, .. } = workdir.within_limit;
+        workdir
+            .excess
+            .iter()
+            .for_each(|entry| self.leave_on_node(entry));
+        self.findings
+            .workdir_warnings
+            .extend(workdir.describe_excess(max_bytes));
+        let Listing {
+            problems,
+            is_cut,
+            has_gaps,
+            ..
+        } = workdir.within_limit;
         self.findings.is_cut |= is_cut;
         if has_gaps {
-            self.findings.workdir_warnings.push(format!("Not kept with the run: {}.", text::some_of(problems)));
+            self.findings.workdir_warnings.push(format!(
+                "Not kept with the run: {}.",
+                text::some_of(problems)
+            ));
         } else {
             self.findings.passed_over = problems;
         }
@@ -186,7 +228,10 @@ impl FinalPass {
     /// Returns what went wrong, if anything.
     fn keep(&mut self, entry: &Entry, condition: Condition) -> Option<String> {
         let mut kept = self.collector.keep(entry, condition, &mut self.ledger);
-        if kept.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::PermissionDenied) {
+        if kept
+            .as_ref()
+            .is_err_and(|error| error.kind() == io::ErrorKind::PermissionDenied)
+        {
             runyard_client::tree::open_up(&entry.source, 0o500);
             kept = self.collector.keep(entry, condition, &mut self.ledger);
         }
@@ -196,7 +241,9 @@ impl FinalPass {
     }
 
     fn leave_on_node(&mut self, entry: &Entry) {
-        let folder = entry.output.trim_start_matches(runyard_proto::WORKDIR_OUTPUT);
+        let folder = entry
+            .output
+            .trim_start_matches(runyard_proto::WORKDIR_OUTPUT);
         let target = self.refuge.join(folder).join(local_path(&entry.file.path));
         self.findings.has_left_files |= files::link_or_copy(&entry.source, &target).is_ok();
     }
@@ -224,7 +271,9 @@ fn warn_of_empty_outputs(attempt: &Attempt) {
     for Port { name, .. } in attempt.outputs().filter(|port| port.external.is_none()) {
         let folder = attempt.folder.shared.join(Tree::of_output(name).folder);
         if fs::read_dir(folder).is_ok_and(|mut files| files.next().is_none()) {
-            let warning = format!("The output {name} is empty: the command wrote nothing to ${{{{outputs.{name}}}}}.");
+            let warning = format!(
+                "The output {name} is empty: the command wrote nothing to ${{{{outputs.{name}}}}}."
+            );
             attempt.warn(&format!("empty output {name}"), warning);
         }
     }

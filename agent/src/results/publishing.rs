@@ -4,7 +4,8 @@
 use std::{path::Path, time::Duration};
 
 use runyard_proto::{
-    ClaimPlaceRequest, ClaimPlaceResponse, File, GetPublicationRequest, Port, Publication, record::Record, text,
+    ClaimPlaceRequest, ClaimPlaceResponse, File, GetPublicationRequest, Port, Publication,
+    record::Record, text,
 };
 
 use super::{
@@ -24,7 +25,13 @@ use crate::{
 const FIRST_LOOK_TIMEOUT: Duration = Duration::from_secs(3);
 
 fn for_buckets(attempt: &Attempt) -> impl Iterator<Item = &Port> {
-    attempt.outputs().filter(|output| !output.direct && output.external.as_ref().is_some_and(|it| !it.url.is_empty()))
+    attempt.outputs().filter(|output| {
+        !output.direct
+            && output
+                .external
+                .as_ref()
+                .is_some_and(|it| !it.url.is_empty())
+    })
 }
 
 /// What several nodes wrote is put together at the scheduler first.
@@ -40,8 +47,19 @@ pub(crate) async fn claim_places(attempt: &Attempt) -> Result<(), Failure> {
     for output in for_buckets(attempt) {
         let upload = Upload::new(output)?;
         let earlier = tokio::time::timeout(FIRST_LOOK_TIMEOUT, upload.earlier()).await;
-        let newest_change = earlier.ok().and_then(|earlier| earlier.ok()??.newest_change());
-        claim(attempt, output, ClaimPlaceRequest { newest_change, only_asks: true, ..<_>::default() }).await?;
+        let newest_change = earlier
+            .ok()
+            .and_then(|earlier| earlier.ok()??.newest_change());
+        claim(
+            attempt,
+            output,
+            ClaimPlaceRequest {
+                newest_change,
+                only_asks: true,
+                ..<_>::default()
+            },
+        )
+        .await?;
     }
     Ok(())
 }
@@ -58,7 +76,10 @@ pub(crate) async fn clear_shares(attempt: &Attempt) -> Result<(), Failure> {
 
 /// For an attempt that has not succeeded.
 pub(super) async fn withdraw(attempt: &Attempt, may_be_resumed: bool) {
-    for share in Share::all_of(attempt).iter().filter(|_| attempt.folder.id.rank == 0) {
+    for share in Share::all_of(attempt)
+        .iter()
+        .filter(|_| attempt.folder.id.rank == 0)
+    {
         if !may_be_resumed {
             share.put_earlier_result_back().await;
         } else if share.has_earlier_result() {
@@ -72,10 +93,25 @@ pub(super) async fn claim(
     output: &Port,
     request: ClaimPlaceRequest,
 ) -> Result<ClaimPlaceResponse, Failure> {
-    let request = ClaimPlaceRequest { id: Some(attempt.folder.id), output: output.name.clone(), ..request };
-    let call = || async { attempt.node.connection.agents().claim_place(request.clone()).await };
+    let request = ClaimPlaceRequest {
+        id: Some(attempt.folder.id),
+        output: output.name.clone(),
+        ..request
+    };
+    let call = || async {
+        attempt
+            .node
+            .connection
+            .agents()
+            .claim_place(request.clone())
+            .await
+    };
     let answer = persistently(call).await?.into_inner();
-    if answer.refusal.is_empty() { Ok(answer) } else { Err(Failure::User(answer.refusal)) }
+    if answer.refusal.is_empty() {
+        Ok(answer)
+    } else {
+        Err(Failure::User(answer.refusal))
+    }
 }
 
 /// The run's own files come first: a bucket may hang, and a run that cannot complete must publish nothing.
@@ -95,10 +131,22 @@ pub(super) async fn publish(attempt: &Attempt) -> Result<(), Failure> {
 }
 
 async fn publish_all(attempt: &Attempt) -> Result<(), Failure> {
-    let mut publication = Publication { is_publisher: true, ..Publication::default() };
+    let mut publication = Publication {
+        is_publisher: true,
+        ..Publication::default()
+    };
     if attempt.nodes() > 1 {
-        let request = GetPublicationRequest { id: Some(attempt.folder.id) };
-        let call = || async { attempt.node.connection.agents().get_publication(request).await };
+        let request = GetPublicationRequest {
+            id: Some(attempt.folder.id),
+        };
+        let call = || async {
+            attempt
+                .node
+                .connection
+                .agents()
+                .get_publication(request)
+                .await
+        };
         publication = persistently(call).await?.into_inner();
     }
     if !publication.is_publisher {
@@ -112,7 +160,9 @@ async fn publish_all(attempt: &Attempt) -> Result<(), Failure> {
     };
     let shares = Share::all_of(attempt);
     shares.iter().try_for_each(Share::require_files)?;
-    send_to_buckets(attempt, &publication).await.map_err(kept_instead)?;
+    send_to_buckets(attempt, &publication)
+        .await
+        .map_err(kept_instead)?;
     for share in shares {
         share.conclude().await?;
     }
@@ -125,15 +175,41 @@ async fn send_to_buckets(attempt: &Attempt, publication: &Publication) -> Result
     let walker = Walker::new(&attempt.folder)?;
     let mut all = Vec::new();
     for output in for_buckets(attempt) {
-        all.push(Outgoing::prepare(attempt, &walker, output, publication.manifests.get(&output.name)).await?);
+        all.push(
+            Outgoing::prepare(
+                attempt,
+                &walker,
+                output,
+                publication.manifests.get(&output.name),
+            )
+            .await?,
+        );
     }
     for only_asks in [true, false] {
-        for Outgoing { output, earlier, .. } in &all {
+        for Outgoing {
+            output, earlier, ..
+        } in &all
+        {
             let newest_change = earlier.as_ref().and_then(Earlier::newest_change);
-            claim(attempt, output, ClaimPlaceRequest { newest_change, only_asks, ..<_>::default() }).await?;
+            claim(
+                attempt,
+                output,
+                ClaimPlaceRequest {
+                    newest_change,
+                    only_asks,
+                    ..<_>::default()
+                },
+            )
+            .await?;
         }
     }
-    for Outgoing { upload, plan, entries, .. } in &all {
+    for Outgoing {
+        upload,
+        plan,
+        entries,
+        ..
+    } in &all
+    {
         let open = |file: &File| {
             let place: usize = file.hash.parse().map_err(std::io::Error::other)?;
             walker.open(&entries[place].source)
@@ -168,28 +244,55 @@ impl<'a> Outgoing<'a> {
             tree.folder = Path::new("inputs/.merged").join(&output.name);
             let folder = attempt.folder.shared.join(&tree.folder);
             files::remove_tree(&folder)?;
-            let activity = attempt.reporter.activity(format!("gathering the output {}", output.name));
+            let activity = attempt
+                .reporter
+                .activity(format!("gathering the output {}", output.name));
             let to = Destination::new(folder, Access::Linked);
-            attempt.node.cache.lay_out(&attempt.node.connection, manifest, to, activity.on_progress()).await?;
+            attempt
+                .node
+                .cache
+                .lay_out(
+                    &attempt.node.connection,
+                    manifest,
+                    to,
+                    activity.on_progress(),
+                )
+                .await?;
         }
         let walker = walker.clone();
         let listing = files::blocking(move || Ok(walker.list(&[tree]))).await?;
         if !listing.problems.is_empty() {
-            return Err(Failure::User(format!("Its outputs are not whole: {}", text::some_of(listing.problems))));
+            return Err(Failure::User(format!(
+                "Its outputs are not whole: {}",
+                text::some_of(listing.problems)
+            )));
         }
         // Each file's place in the listing stands for its content.
         let numbered = listing.entries.iter().enumerate();
-        let files = numbered.map(|(place, entry)| File { hash: place.to_string(), ..entry.file.clone() });
+        let files = numbered.map(|(place, entry)| File {
+            hash: place.to_string(),
+            ..entry.file.clone()
+        });
         let upload = Upload::new(output)?;
         let plan = upload.plan(files.collect())?;
         let earlier = upload.earlier().await?;
-        if plan.is_empty() && earlier.as_ref().is_some_and(|earlier| earlier.newest_change().is_some()) {
+        if plan.is_empty()
+            && earlier
+                .as_ref()
+                .is_some_and(|earlier| earlier.newest_change().is_some())
+        {
             let name = &output.name;
             return Err(Failure::User(format!(
                 "The command wrote no file to ${{{{outputs.{name}}}}}, so the earlier result in its bucket has not been replaced"
             )));
         }
-        Ok(Self { output, upload, entries: listing.entries, plan, earlier })
+        Ok(Self {
+            output,
+            upload,
+            entries: listing.entries,
+            plan,
+            earlier,
+        })
     }
 
     /// Comes after the sending, so that the place is never without a result.
@@ -204,7 +307,16 @@ impl<'a> Outgoing<'a> {
         };
         self.upload.remove(earlier, &self.plan).await?;
         let newest_change = self.upload.written_until(&self.plan).await?;
-        claim(attempt, self.output, ClaimPlaceRequest { newest_change, is_written: true, ..<_>::default() }).await?;
+        claim(
+            attempt,
+            self.output,
+            ClaimPlaceRequest {
+                newest_change,
+                is_written: true,
+                ..<_>::default()
+            },
+        )
+        .await?;
         Ok(())
     }
 }

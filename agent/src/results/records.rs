@@ -21,7 +21,10 @@ use crate::{attempt::Attempt, retry::persistently};
 const SHORTEST_GAP: Duration = Duration::from_millis(100);
 
 /// Returns once `ended` is set and every record is stored or refused. One refusal does not keep the rest back.
-pub(crate) async fn ship_records(attempt: &Attempt, ended: &CancellationToken) -> anyhow::Result<()> {
+pub(crate) async fn ship_records(
+    attempt: &Attempt,
+    ended: &CancellationToken,
+) -> anyhow::Result<()> {
     let (mut length, mut offset) = (attempt.spool.length(), attempt.spool.shipped());
     let mut result = Ok(());
     loop {
@@ -30,7 +33,10 @@ pub(crate) async fn ship_records(attempt: &Attempt, ended: &CancellationToken) -
         while offset < end {
             let (next, shipped) = match attempt.spool.read(offset, end) {
                 Ok((records, next)) if next > offset => (next, ship(attempt, records).await),
-                Ok(_) => (end, Err(anyhow::anyhow!("the spool is damaged at byte {offset}"))),
+                Ok(_) => (
+                    end,
+                    Err(anyhow::anyhow!("the spool is damaged at byte {offset}")),
+                ),
                 Err(error) => (end, Err(error.into())),
             };
             if shipped.is_err() {
@@ -44,7 +50,11 @@ pub(crate) async fn ship_records(attempt: &Attempt, ended: &CancellationToken) -
         if is_last_pass {
             return result;
         }
-        ended.run_until_cancelled(async { tokio::join!(length.changed(), tokio::time::sleep(SHORTEST_GAP)) }).await;
+        ended
+            .run_until_cancelled(async {
+                tokio::join!(length.changed(), tokio::time::sleep(SHORTEST_GAP))
+            })
+            .await;
     }
 }
 
@@ -52,7 +62,13 @@ async fn ship(attempt: &Attempt, records: Vec<Record>) -> anyhow::Result<()> {
     let mut blobs = BTreeMap::new();
     let mut files = Vec::new();
     for record in &records {
-        let Some(record::Record::File(FileRecord { output, file: Some(file), grown_from, .. })) = &record.record else {
+        let Some(record::Record::File(FileRecord {
+            output,
+            file: Some(file),
+            grown_from,
+            ..
+        })) = &record.record
+        else {
             continue;
         };
         if !file.is_regular() {
@@ -64,7 +80,10 @@ async fn ship(attempt: &Attempt, records: Vec<Record>) -> anyhow::Result<()> {
             None => BlobSource::File { path, size },
         };
         blobs.insert(file.hash.clone(), source);
-        files.push((file.clone(), attempt.work.caches_outputs && !output.is_empty() && output != WORKDIR_OUTPUT));
+        files.push((
+            file.clone(),
+            attempt.work.caches_outputs && !output.is_empty() && output != WORKDIR_OUTPUT,
+        ));
     }
     store(attempt, records, &blobs).await?;
     for (file, is_wanted_here) in files {
@@ -78,11 +97,18 @@ async fn ship(attempt: &Attempt, records: Vec<Record>) -> anyhow::Result<()> {
     Ok(())
 }
 
-async fn store(attempt: &Attempt, records: Vec<Record>, blobs: &BTreeMap<String, BlobSource>) -> anyhow::Result<()> {
+async fn store(
+    attempt: &Attempt,
+    records: Vec<Record>,
+    blobs: &BTreeMap<String, BlobSource>,
+) -> anyhow::Result<()> {
     let connection = &attempt.node.connection;
     let activity = (!blobs.is_empty()).then(|| attempt.reporter.activity("uploading its files"));
-    let (show, reporter, furthest) =
-        (activity.as_ref().map(|it| it.on_progress()), attempt.reporter.clone(), AtomicU64::new(0));
+    let (show, reporter, furthest) = (
+        activity.as_ref().map(|it| it.on_progress()),
+        attempt.reporter.clone(),
+        AtomicU64::new(0),
+    );
     let on_progress: OnProgress = Arc::new(move |done, total| {
         show.iter().for_each(|show| show(done, total));
         // Sending the same bytes again and again is no headway.
@@ -90,13 +116,20 @@ async fn store(attempt: &Attempt, records: Vec<Record>, blobs: &BTreeMap<String,
             reporter.note_headway();
         }
     });
-    let request = StoreRecordsRequest { id: Some(attempt.folder.id), records };
+    let request = StoreRecordsRequest {
+        id: Some(attempt.folder.id),
+        records,
+    };
     let upload_and_store = || async {
         upload_blobs(connection, blobs, on_progress.clone()).await?;
         let stored = connection.agents().store_records(request.clone()).await;
         // A blob can be collected in between, and is then uploaded again.
         let as_transient = |status: Status| {
-            if status.code() == Code::NotFound { Status::unavailable(status.message()) } else { status }
+            if status.code() == Code::NotFound {
+                Status::unavailable(status.message())
+            } else {
+                status
+            }
         };
         anyhow::Ok(stored.map_err(as_transient)?)
     };

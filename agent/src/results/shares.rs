@@ -23,16 +23,30 @@ pub(super) struct Share<'a> {
 impl<'a> Share<'a> {
     pub fn all_of(attempt: &'a Attempt) -> Vec<Self> {
         let share = |output: &'a Port| {
-            let place = output.external.as_ref().filter(|place| place.url.is_empty())?;
-            Some(Self { attempt, output, path: place.shown().into() })
+            let place = output
+                .external
+                .as_ref()
+                .filter(|place| place.url.is_empty())?;
+            Some(Self {
+                attempt,
+                output,
+                path: place.shown().into(),
+            })
         };
         attempt.outputs().filter_map(share).collect()
     }
 
     pub async fn claim_and_clear(&self) -> Result<(), Failure> {
         let path = self.path.clone();
-        let newest = if self.output.merges { None } else { files::blocking(move || Ok(newest_change(&path))).await? };
-        let request = ClaimPlaceRequest { newest_change: newest, ..ClaimPlaceRequest::default() };
+        let newest = if self.output.merges {
+            None
+        } else {
+            files::blocking(move || Ok(newest_change(&path))).await?
+        };
+        let request = ClaimPlaceRequest {
+            newest_change: newest,
+            ..ClaimPlaceRequest::default()
+        };
         let until = claim(self.attempt, self.output, request).await?.stale_until;
         if until == 0 || newest.is_none() {
             return Ok(());
@@ -43,7 +57,10 @@ impl<'a> Share<'a> {
         } else {
             self.earlier_result()
         };
-        if !self.run_shim("set-aside", &aside, &until.to_string()).await? {
+        if !self
+            .run_shim("set-aside", &aside, &until.to_string())
+            .await?
+        {
             return Err(Failure::User(format!(
                 "The output {} holds files of an earlier run, which could not be moved to {}. They may be another user's. \
                  Give its `path` a `${{{{name}}}}`, or have an admin give its users a group on the share \
@@ -77,20 +94,36 @@ impl<'a> Share<'a> {
     /// Once the command has succeeded on every node.
     pub async fn conclude(&self) -> Result<(), Failure> {
         // No other run will write to a path with this one's name.
-        let is_own_path = self.path.iter().any(|step| *step == *self.attempt.work.run_name);
+        let is_own_path = self
+            .path
+            .iter()
+            .any(|step| *step == *self.attempt.work.run_name);
         if self.output.merges || (is_own_path && !self.has_earlier_result()) {
             return Ok(());
         }
-        if self.has_earlier_result() && claim(self.attempt, self.output, <_>::default()).await?.was_earlier_result {
-            self.run_shim("drop-replaced", &self.earlier_result(), "").await?;
+        if self.has_earlier_result()
+            && claim(self.attempt, self.output, <_>::default())
+                .await?
+                .was_earlier_result
+        {
+            self.run_shim("drop-replaced", &self.earlier_result(), "")
+                .await?;
         }
         if self.has_earlier_result() {
             self.warn_of_earlier_result();
         }
         let path = self.path.clone();
         let newest_change = files::blocking(move || Ok(newest_change(&path))).await?;
-        claim(self.attempt, self.output, ClaimPlaceRequest { newest_change, is_written: true, ..<_>::default() })
-            .await?;
+        claim(
+            self.attempt,
+            self.output,
+            ClaimPlaceRequest {
+                newest_change,
+                is_written: true,
+                ..<_>::default()
+            },
+        )
+        .await?;
         Ok(())
     }
 
@@ -100,7 +133,14 @@ impl<'a> Share<'a> {
             return;
         }
         let failed = self.failed();
-        match self.run_shim("put-back", &self.earlier_result(), &failed.to_string_lossy()).await {
+        match self
+            .run_shim(
+                "put-back",
+                &self.earlier_result(),
+                &failed.to_string_lossy(),
+            )
+            .await
+        {
             Ok(true) => self.attempt.say(format!(
                 "The output {} is as it was before. Whatever this attempt wrote there is in {}.",
                 self.output.name,
@@ -116,8 +156,9 @@ impl<'a> Share<'a> {
 
     pub fn warn_of_earlier_result(&self) {
         let (name, aside) = (&self.output.name, shown(&self.earlier_result()));
-        let warning =
-            format!("What an earlier run or attempt had left in the output {name} has been moved to {aside}.");
+        let warning = format!(
+            "What an earlier run or attempt had left in the output {name} has been moved to {aside}."
+        );
         self.attempt.warn(&format!("stale output {name}"), warning);
     }
 
@@ -130,18 +171,30 @@ impl<'a> Share<'a> {
     }
 
     fn attempt_name(&self) -> String {
-        format!("{}-{}", self.attempt.work.run_name, self.attempt.folder.id.number)
+        format!(
+            "{}-{}",
+            self.attempt.work.run_name, self.attempt.folder.id.number
+        )
     }
 
     fn beside(&self, suffix: &str) -> PathBuf {
-        self.path.with_file_name(format!(".{}.{suffix}", self.path.file_name().unwrap_or_default().display()))
+        self.path.with_file_name(format!(
+            ".{}.{suffix}",
+            self.path.file_name().unwrap_or_default().display()
+        ))
     }
 
     /// Returns whether it succeeded.
     async fn run_shim(&self, step: &str, aside: &Path, detail: &str) -> Result<bool, Failure> {
         let parent = self.path.parent().unwrap_or(&self.path);
         let rights = self.attempt.rights_over(&[&self.path, aside]);
-        self.attempt.work_on_share(parent, rights, [step.as_ref(), &self.path, aside, detail.as_ref()]).await
+        self.attempt
+            .work_on_share(
+                parent,
+                rights,
+                [step.as_ref(), &self.path, aside, detail.as_ref()],
+            )
+            .await
     }
 }
 
@@ -153,7 +206,11 @@ fn shown(path: &Path) -> String {
 fn newest_change(path: &Path) -> Option<i64> {
     let mut has_files = false;
     let mut newest = 0;
-    for metadata in WalkDir::new(path).into_iter().flatten().filter_map(|entry| entry.metadata().ok()) {
+    for metadata in WalkDir::new(path)
+        .into_iter()
+        .flatten()
+        .filter_map(|entry| entry.metadata().ok())
+    {
         has_files |= !metadata.is_dir();
         newest = newest.max(files::changed_at(&metadata));
     }

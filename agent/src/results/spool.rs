@@ -65,7 +65,12 @@ fn identity(record: &record::Record) -> Option<Vec<u8>> {
 }
 
 fn open_or_create(path: &Path) -> io::Result<File> {
-    File::options().create(true).truncate(false).read(true).write(true).open(path)
+    File::options()
+        .create(true)
+        .truncate(false)
+        .read(true)
+        .write(true)
+        .open(path)
 }
 
 impl Summary {
@@ -73,7 +78,9 @@ impl Summary {
         let mut put = |labels: &mut BTreeMap<String, String>, label: runyard_proto::KeyValue| {
             let key_bytes = label.key.len();
             self.label_bytes += key_bytes + label.value.len();
-            self.label_bytes -= labels.insert(label.key, label.value).map_or(0, |old| key_bytes + old.len());
+            self.label_bytes -= labels
+                .insert(label.key, label.value)
+                .map_or(0, |old| key_bytes + old.len());
         };
         self.logged += u64::from(match &record {
             record::Record::Metric(metric) => !metric.system,
@@ -83,7 +90,10 @@ impl Summary {
             record::Record::Parameter(parameter) => put(&mut self.parameters, parameter),
             record::Record::Tag(tag) => put(&mut self.tags, tag),
             record::Record::RemovedTag(key) => {
-                self.label_bytes -= self.tags.remove(&key).map_or(0, |old| key.len() + old.len());
+                self.label_bytes -= self
+                    .tags
+                    .remove(&key)
+                    .map_or(0, |old| key.len() + old.len());
                 self.removed_tags.insert(key);
             }
             record::Record::Metric(metric) if metric.system => {
@@ -134,14 +144,19 @@ impl Spool {
     }
 
     pub(super) fn shipped(&self) -> u64 {
-        let bytes = fs::read(&self.shipped).ok().and_then(|bytes| bytes.try_into().ok());
-        bytes.map_or(0, u64::from_le_bytes).min(*self.length.borrow())
+        let bytes = fs::read(&self.shipped)
+            .ok()
+            .and_then(|bytes| bytes.try_into().ok());
+        bytes
+            .map_or(0, u64::from_le_bytes)
+            .min(*self.length.borrow())
     }
 
     pub(super) fn note_shipped(&self, offset: u64) {
         // Without it, an adopting agent only repeats more, and so meets a refusal too.
         if !self.has_been_refused() {
-            let _ = open_or_create(&self.shipped).and_then(|file| file.write_all_at(&offset.to_le_bytes(), 0));
+            let _ = open_or_create(&self.shipped)
+                .and_then(|file| file.write_all_at(&offset.to_le_bytes(), 0));
         }
         self.stored.send_replace(offset);
     }
@@ -157,19 +172,28 @@ impl Spool {
     /// Returns once the scheduler has taken or refused all that is in the spool now.
     pub(super) async fn drained(&self) {
         let length = *self.length.borrow();
-        let _ = self.stored.subscribe().wait_for(|stored| *stored >= length).await;
+        let _ = self
+            .stored
+            .subscribe()
+            .wait_for(|stored| *stored >= length)
+            .await;
     }
 
     pub fn append(&self, mut records: Vec<record::Record>) -> io::Result<()> {
         let mut summary = self.summary();
         if !summary.unanswered.is_empty() {
-            records.retain(|record| identity(record).is_none_or(|metric| !summary.unanswered.contains(&metric)));
+            records.retain(|record| {
+                identity(record).is_none_or(|metric| !summary.unanswered.contains(&metric))
+            });
         }
         let start = *self.length.borrow();
         let mut bytes = Vec::new();
         for record in &records {
-            Record { sequence: start + bytes.len() as u64, record: Some(record.clone()) }
-                .encode_length_delimited(&mut bytes)?;
+            Record {
+                sequence: start + bytes.len() as u64,
+                record: Some(record.clone()),
+            }
+            .encode_length_delimited(&mut bytes)?;
         }
         if let Err(error) = self.file.write_all_at(&bytes, start) {
             let _ = self.file.set_len(start);
@@ -247,10 +271,20 @@ mod tests {
     #[test]
     fn a_reopened_spool_remembers_all_but_a_torn_record() {
         let root = tempfile::tempdir().unwrap();
-        let folder = Folder { root: root.path().into(), ..Folder::default() };
-        let parameter = |key: &str| record::Record::Parameter(KeyValue { key: key.into(), value: "v".repeat(1000) });
+        let folder = Folder {
+            root: root.path().into(),
+            ..Folder::default()
+        };
+        let parameter = |key: &str| {
+            record::Record::Parameter(KeyValue {
+                key: key.into(),
+                value: "v".repeat(1000),
+            })
+        };
         let spool = Spool::open(&folder).unwrap();
-        spool.append((0..1000).map(|key| parameter(&key.to_string())).collect()).unwrap();
+        spool
+            .append((0..1000).map(|key| parameter(&key.to_string())).collect())
+            .unwrap();
         spool.file.set_len(*spool.length.borrow() - 1).unwrap();
 
         let reopened = Spool::open(&folder).unwrap();
@@ -258,20 +292,43 @@ mod tests {
         let before = *reopened.length.borrow();
         reopened.append(vec![parameter("next")]).unwrap();
         let (records, _) = reopened.read(before, *reopened.length.borrow()).unwrap();
-        assert_eq!(records, [Record { sequence: before, record: Some(parameter("next")) }]);
+        assert_eq!(
+            records,
+            [Record {
+                sequence: before,
+                record: Some(parameter("next"))
+            }]
+        );
     }
 
     #[test]
     fn a_metric_that_a_client_repeats_to_the_next_agent_is_kept_once() {
         let root = tempfile::tempdir().unwrap();
-        let folder = Folder { root: root.path().into(), ..Folder::default() };
-        let metric = |step| {
-            let point = Some(MetricPoint { step, value: f64::NAN, timestamp: 7 });
-            record::Record::Metric(runyard_proto::MetricRecord { name: "loss".into(), point, ..<_>::default() })
+        let folder = Folder {
+            root: root.path().into(),
+            ..Folder::default()
         };
-        Spool::open(&folder).unwrap().append(vec![metric(1), metric(2)]).unwrap();
+        let metric = |step| {
+            let point = Some(MetricPoint {
+                step,
+                value: f64::NAN,
+                timestamp: 7,
+            });
+            record::Record::Metric(runyard_proto::MetricRecord {
+                name: "loss".into(),
+                point,
+                ..<_>::default()
+            })
+        };
+        Spool::open(&folder)
+            .unwrap()
+            .append(vec![metric(1), metric(2)])
+            .unwrap();
         let reopened = Spool::open(&folder).unwrap();
         reopened.append(vec![metric(2), metric(3)]).unwrap();
-        assert_eq!(reopened.read(0, *reopened.length.borrow()).unwrap().0.len(), 3);
+        assert_eq!(
+            reopened.read(0, *reopened.length.borrow()).unwrap().0.len(),
+            3
+        );
     }
 }

@@ -25,8 +25,8 @@ use axum::{
 use futures::{FutureExt, StreamExt};
 use runyard_mlflow::{Arguments, Batch, Error, NAME_TAG, Route, experiment_id};
 use runyard_proto::{
-    File, FileRecord, LogStream, MAX_MESSAGE_BYTES, MlflowCall, MlflowReply, Work, blob, lock, record::Record, text,
-    unix_millis,
+    File, FileRecord, LogStream, MAX_MESSAGE_BYTES, MlflowCall, MlflowReply, Work, blob, lock,
+    record::Record, text, unix_millis,
 };
 use serde_json::{Value, json};
 use tempfile::TempPath;
@@ -79,7 +79,11 @@ impl Tracking {
             spool: attempt.spool.clone(),
             asked: AskedExperiment::load(attempt.folder.root.join("experiment")).into(),
             has_linked: false.into(),
-            has_peers: attempt.work.command.as_ref().is_some_and(|command| command.layout().nodes > 1),
+            has_peers: attempt
+                .work
+                .command
+                .as_ref()
+                .is_some_and(|command| command.layout().nodes > 1),
             is_cut_off: false.into(),
             turn: <_>::default(),
         })
@@ -102,29 +106,61 @@ impl Tracking {
             }
             tokio::time::sleep(FULL_DISK_PAUSE * 4).await;
         };
-        let handle = async |State(tracking): State<Arc<Self>>, request: Request| tracking.handle(request).await;
-        let _ = axum::serve(listener, Router::new().fallback(handle).with_state(Arc::new(self))).await;
+        let handle = async |State(tracking): State<Arc<Self>>, request: Request| {
+            tracking.handle(request).await
+        };
+        let _ = axum::serve(
+            listener,
+            Router::new().fallback(handle).with_state(Arc::new(self)),
+        )
+        .await;
         std::future::pending().await
     }
 
     async fn handle(&self, request: Request) -> Result<Response, Error> {
         let (head, body) = request.into_parts();
         // Comparing these hashes takes constant time.
-        if head.headers.get("authorization").map(|header| blake3::hash(header.as_bytes())) != Some(self.token) {
-            return Err(Error::unauthenticated("send the job's MLFLOW_TRACKING_TOKEN as a bearer token"));
+        if head
+            .headers
+            .get("authorization")
+            .map(|header| blake3::hash(header.as_bytes()))
+            != Some(self.token)
+        {
+            return Err(Error::unauthenticated(
+                "send the job's MLFLOW_TRACKING_TOKEN as a bearer token",
+            ));
         }
-        let path = head.uri.path_and_query().map(ToString::to_string).unwrap_or_default();
-        let mut call =
-            MlflowCall { id: Some(self.folder.id), method: head.method.to_string(), path, ..MlflowCall::default() };
+        let path = head
+            .uri
+            .path_and_query()
+            .map(ToString::to_string)
+            .unwrap_or_default();
+        let mut call = MlflowCall {
+            id: Some(self.folder.id),
+            method: head.method.to_string(),
+            path,
+            ..MlflowCall::default()
+        };
         let route = match Route::of(head.uri.path())? {
-            Route::Artifact(path) if head.method == Method::PUT => return self.put_artifact(&path, call, body).await,
+            Route::Artifact(path) if head.method == Method::PUT => {
+                return self.put_artifact(&path, call, body).await;
+            }
             Route::Artifact(_) => String::new(),
             Route::Api(route) => route,
         };
-        let too_large = |_| Error::invalid(format!("a request has at most {}", text::bytes(MAX_BODY_BYTES as u64)));
-        call.body = axum::body::to_bytes(body, MAX_BODY_BYTES).await.map_err(too_large)?;
+        let too_large = |_| {
+            Error::invalid(format!(
+                "a request has at most {}",
+                text::bytes(MAX_BODY_BYTES as u64)
+            ))
+        };
+        call.body = axum::body::to_bytes(body, MAX_BODY_BYTES)
+            .await
+            .map_err(too_large)?;
         let arguments = Arguments::new(head.uri.query().unwrap_or_default(), &call.body)?;
-        let is_own = arguments.run_id().is_ok_and(|run| run == self.work.run_name);
+        let is_own = arguments
+            .run_id()
+            .is_ok_and(|run| run == self.work.run_name);
         let answer = match is_own {
             true if route == "runs/get" => Some(self.get_run(&call).await),
             true => self.answer_for_run(&route, &arguments).await?,
@@ -135,11 +171,16 @@ impl Tracking {
         }
         let reply = forward(&self.node, &self.spool, call, None).await?;
         match route.as_str() {
-            "runs/log-inputs" | "runs/outputs" | "runs/log-model" if is_own => self.has_linked.store(true, Relaxed),
-            "runs/search" | "runs/create" | "logged-models/search" => lock(&self.asked).forget_lookups(),
+            "runs/log-inputs" | "runs/outputs" | "runs/log-model" if is_own => {
+                self.has_linked.store(true, Relaxed)
+            }
+            "runs/search" | "runs/create" | "logged-models/search" => {
+                lock(&self.asked).forget_lookups()
+            }
             "experiments/get" | "experiments/get-by-name" if reply.status == 200 => {
-                lock(&self.asked)
-                    .note_lookup(&serde_json::from_slice::<Value>(&reply.json).unwrap_or_default()["experiment"]);
+                lock(&self.asked).note_lookup(
+                    &serde_json::from_slice::<Value>(&reply.json).unwrap_or_default()["experiment"],
+                );
             }
             _ => {}
         }
@@ -150,12 +191,16 @@ impl Tracking {
         let mut fuller = None;
         // A later attempt may have gone on from an earlier one's metrics.
         if self.has_linked.load(Relaxed) || self.has_peers || self.folder.id.number > 1 {
-            let reply = self.ask(call.clone()).await.filter(|reply| reply.status == 200);
+            let reply = self
+                .ask(call.clone())
+                .await
+                .filter(|reply| reply.status == 200);
             fuller = reply.and_then(|reply| serde_json::from_slice(&reply.json).ok());
         }
         let mut answer = fuller.unwrap_or_else(|| {
             let (info, tags, summary) = (self.info(), self.tags(), self.spool.summary());
-            let data = runyard_mlflow::run_data(&summary.latest_metrics, &summary.parameters, &tags);
+            let data =
+                runyard_mlflow::run_data(&summary.latest_metrics, &summary.parameters, &tags);
             json!({"run": {"info": info, "data": data, "inputs": {}}})
         });
         if let Some(id) = lock(&self.asked).for_check() {
@@ -175,12 +220,19 @@ impl Tracking {
     }
 
     async fn ask(&self, call: MlflowCall) -> Option<MlflowReply> {
-        self.unless_away(forward(&self.node, &self.spool, call, None)).await?.ok()
+        self.unless_away(forward(&self.node, &self.spool, call, None))
+            .await?
+            .ok()
     }
 
     /// Only the scheduler knows whether another node has given a parameter another value.
     async fn claim_parameters(&self, batch: &Batch) -> Result<(), Error> {
-        let Some(body) = batch.parameters_call(&self.work.run_name).filter(|_| self.has_peers) else { return Ok(()) };
+        let Some(body) = batch
+            .parameters_call(&self.work.run_name)
+            .filter(|_| self.has_peers)
+        else {
+            return Ok(());
+        };
         let call = MlflowCall {
             id: Some(self.folder.id),
             method: Method::POST.to_string(),
@@ -188,23 +240,36 @@ impl Tracking {
             body: body.into(),
             ..MlflowCall::default()
         };
-        let Some(refusal) = self.ask(call).await.filter(|reply| reply.status == 400) else { return Ok(()) };
+        let Some(refusal) = self.ask(call).await.filter(|reply| reply.status == 400) else {
+            return Ok(());
+        };
         let refusal: Value = serde_json::from_slice(&refusal.json).unwrap_or_default();
-        Err(Error::invalid(refusal["message"].as_str().unwrap_or_default()))
+        Err(Error::invalid(
+            refusal["message"].as_str().unwrap_or_default(),
+        ))
     }
 
     /// `None` if the spool cannot answer.
-    async fn answer_for_run(&self, route: &str, arguments: &Arguments) -> Result<Option<Value>, Error> {
+    async fn answer_for_run(
+        &self,
+        route: &str,
+        arguments: &Arguments,
+    ) -> Result<Option<Value>, Error> {
         match route {
             // The status is not taken: clients report FINISHED even after an uncaught exception. The exit code decides.
             "runs/update" => {
                 self.note_start()?;
-                self.log(Batch::of_tags(arguments.required("run_name").map(|name| (NAME_TAG.into(), name.into()))))
-                    .await?;
+                self.log(Batch::of_tags(
+                    arguments
+                        .required("run_name")
+                        .map(|name| (NAME_TAG.into(), name.into())),
+                ))
+                .await?;
                 return Ok(Some(json!({"run_info": self.info()})));
             }
             "runs/delete-tag" if self.tags().contains_key(arguments.text("key")) => {
-                self.append(vec![Record::RemovedTag(arguments.text("key").into())]).await?;
+                self.append(vec![Record::RemovedTag(arguments.text("key").into())])
+                    .await?;
             }
             _ => match Batch::of(route, arguments)? {
                 Some(batch) => self.log(batch).await?,
@@ -217,8 +282,8 @@ impl Tracking {
     /// Clients look it up before they log anything.
     fn own_experiment(&self, route: &str, arguments: &Arguments) -> Option<Value> {
         let name = &self.work.experiment_name;
-        let is_own =
-            arguments.text("experiment_name") == name || arguments.text("experiment_id") == experiment_id(name);
+        let is_own = arguments.text("experiment_name") == name
+            || arguments.text("experiment_id") == experiment_id(name);
         (is_own && route.starts_with("experiments/get"))
             .then(|| json!({"experiment": runyard_mlflow::new_experiment(name)}))
     }
@@ -227,25 +292,43 @@ impl Tracking {
         let (summary, mut tags) = (self.spool.summary(), self.work.tags.clone());
         tags.retain(|key, _| !summary.removed_tags.contains(key));
         tags.extend(summary.tags.clone());
-        let name = if self.work.display_name.is_empty() { &self.work.run_name } else { &self.work.display_name };
+        let name = if self.work.display_name.is_empty() {
+            &self.work.run_name
+        } else {
+            &self.work.display_name
+        };
         tags.entry(NAME_TAG.into()).or_insert(name.clone());
         tags
     }
 
     fn info(&self) -> Value {
-        runyard_mlflow::run_info(&self.work.run_name, &self.work.experiment_name, &self.tags(), self.started_at)
+        runyard_mlflow::run_info(
+            &self.work.run_name,
+            &self.work.experiment_name,
+            &self.tags(),
+            self.started_at,
+        )
     }
 
     fn note_start(&self) -> io::Result<()> {
-        let (Some(other), own) = (lock(&self.asked).note_start(), &self.work.experiment_name) else { return Ok(()) };
+        let (Some(other), own) = (lock(&self.asked).note_start(), &self.work.experiment_name)
+        else {
+            return Ok(());
+        };
         let notice = format!(
             "The script asked for the experiment {other}, but the run stays in {own:?}. `experiment_name` in the job's file sets that.\n"
         );
-        self.folder.open_log(LogStream::System)?.write_all(notice.as_bytes())
+        self.folder
+            .open_log(LogStream::System)?
+            .write_all(notice.as_bytes())
     }
 
     async fn log(&self, batch: Batch) -> Result<(), Error> {
-        let _turn = if batch.has_parameters() { Some(self.turn.lock().await) } else { None };
+        let _turn = if batch.has_parameters() {
+            Some(self.turn.lock().await)
+        } else {
+            None
+        };
         self.claim_parameters(&batch).await?;
         let is_read_by_peers = self.has_peers && batch.has_labels();
         let records = {
@@ -263,30 +346,65 @@ impl Tracking {
         Ok(patiently(|| ready(self.spool.append(records.clone()))).await?)
     }
 
-    async fn put_artifact(&self, path: &str, call: MlflowCall, body: Body) -> Result<Response, Error> {
-        let within = blob::below(&runyard_mlflow::artifact_root(&self.work.experiment_name, &self.work.run_name), path);
-        let within =
-            within.map(|path| path.split('/').filter(|part| !matches!(*part, "" | ".")).collect::<Vec<_>>().join("/"));
-        if within.as_ref().is_some_and(|path| !blob::is_contained_path(path)) {
-            return Err(Error::invalid(format!("{path} is not within this run's artifacts")));
+    async fn put_artifact(
+        &self,
+        path: &str,
+        call: MlflowCall,
+        body: Body,
+    ) -> Result<Response, Error> {
+        let within = blob::below(
+            &runyard_mlflow::artifact_root(&self.work.experiment_name, &self.work.run_name),
+            path,
+        );
+        let within = within.map(|path| {
+            path.split('/')
+                .filter(|part| !matches!(*part, "" | "."))
+                .collect::<Vec<_>>()
+                .join("/")
+        });
+        if within
+            .as_ref()
+            .is_some_and(|path| !blob::is_contained_path(path))
+        {
+            return Err(Error::invalid(format!(
+                "{path} is not within this run's artifacts"
+            )));
         }
         let (file, staged) = self.receive(body).await?;
         let Some(path) = within else {
-            let reply =
-                forward(&self.node, &self.spool, MlflowCall { file: Some(file), ..call }, Some(&staged)).await?;
+            let reply = forward(
+                &self.node,
+                &self.spool,
+                MlflowCall {
+                    file: Some(file),
+                    ..call
+                },
+                Some(&staged),
+            )
+            .await?;
             return respond(&self.node, reply).await;
         };
         self.spool.keep_staged(&file.hash, staged)?;
-        self.append(vec![Record::File(FileRecord { file: Some(File { path, ..file }), ..FileRecord::default() })])
-            .await?;
+        self.append(vec![Record::File(FileRecord {
+            file: Some(File { path, ..file }),
+            ..FileRecord::default()
+        })])
+        .await?;
         Ok(Json(json!({})).into_response())
     }
 
     async fn receive(&self, body: Body) -> Result<(File, TempPath), Error> {
-        let (file, staged) = patiently(|| ready(self.spool.temporary_file())).await?.into_parts();
-        let (file, mut hasher, mut chunks) = (Arc::new(file), blake3::Hasher::new(), body.into_data_stream());
+        let (file, staged) = patiently(|| ready(self.spool.temporary_file()))
+            .await?
+            .into_parts();
+        let (file, mut hasher, mut chunks) = (
+            Arc::new(file),
+            blake3::Hasher::new(),
+            body.into_data_stream(),
+        );
         while let Some(chunk) = chunks.next().await {
-            let chunk = chunk.map_err(|error| Error::invalid(format!("the upload broke off: {error}")))?;
+            let chunk =
+                chunk.map_err(|error| Error::invalid(format!("the upload broke off: {error}")))?;
             let offset = hasher.count();
             let write = || {
                 let (file, chunk) = (file.clone(), chunk.clone());
@@ -295,7 +413,14 @@ impl Tracking {
             patiently(write).await?;
             hasher.update(&chunk);
         }
-        Ok((File { size: hasher.count(), hash: hasher.finalize().to_hex().to_string(), ..File::default() }, staged))
+        Ok((
+            File {
+                size: hasher.count(),
+                hash: hasher.finalize().to_hex().to_string(),
+                ..File::default()
+            },
+            staged,
+        ))
     }
 }
 

@@ -38,16 +38,30 @@ pub(super) struct Unfinished {
 impl Unfinished {
     pub fn after(attempt: &Attempt) -> Self {
         let folder = &attempt.folder;
-        let suspect_since = match folder.read_from_shim(EXIT_FILE).and_then(|text| Exit::decode(&text)) {
+        let suspect_since = match folder
+            .read_from_shim(EXIT_FILE)
+            .and_then(|text| Exit::decode(&text))
+        {
             None => Some(SystemTime::now() - LONG_DEATH_DELAY),
             Some(exit) if exit.memory_kills > Some(0) || (exit.code > 128 && !exit.terminated) => {
-                let delay = if attempt.gpu_uuids().is_empty() { DEATH_DELAY } else { LONG_DEATH_DELAY };
+                let delay = if attempt.gpu_uuids().is_empty() {
+                    DEATH_DELAY
+                } else {
+                    LONG_DEATH_DELAY
+                };
                 let noted = SystemTime::UNIX_EPOCH + Duration::from_millis(exit.failed_at as u64);
-                Some(if exit.failed_at > 0 { noted } else { SystemTime::now() } - delay)
+                Some(
+                    if exit.failed_at > 0 {
+                        noted
+                    } else {
+                        SystemTime::now()
+                    } - delay,
+                )
             }
             Some(_) => None,
         };
-        let signalled_at = fs::symlink_metadata(folder.control().join(UNFINISHED_FILE)).and_then(|it| it.modified());
+        let signalled_at = fs::symlink_metadata(folder.control().join(UNFINISHED_FILE))
+            .and_then(|it| it.modified());
         attempt.closings.catch_up();
         Self {
             open: OpenFiles::decode(&folder.read_from_shim(UNFINISHED_FILE).unwrap_or_default()),
@@ -59,10 +73,21 @@ impl Unfinished {
     }
 
     /// Takes them out of `entries`, and returns them under other names.
-    pub fn set_aside(&self, walker: &Walker, ledger: &Ledger, entries: &mut Vec<Entry>) -> Vec<Entry> {
-        let taken: HashSet<_> = entries.iter().map(|entry| (&entry.output, entry.file.path.as_str())).collect();
+    pub fn set_aside(
+        &self,
+        walker: &Walker,
+        ledger: &Ledger,
+        entries: &mut Vec<Entry>,
+    ) -> Vec<Entry> {
+        let taken: HashSet<_> = entries
+            .iter()
+            .map(|entry| (&entry.output, entry.file.path.as_str()))
+            .collect();
         let mut new_names = BTreeMap::new();
-        for torn in entries.iter().filter(|entry| self.is_torn(entry, walker, ledger)) {
+        for torn in entries
+            .iter()
+            .filter(|entry| self.is_torn(entry, walker, ledger))
+        {
             let extent = extent_of(torn, ledger, entries);
             let mut name = format!("{extent}{UNFINISHED_SUFFIX}");
             while taken.contains(&(&torn.output, name.as_str())) {
@@ -73,29 +98,45 @@ impl Unfinished {
         let rename = |entry: &mut Entry| {
             let path = entry.file.path.clone();
             let mut extents = tree::parents(&path).chain([path.as_str()]);
-            let found = extents.find_map(|old| Some((old, new_names.get(&(entry.output.clone(), old.into()))?)));
-            let Some((old, new)) = found else { return false };
+            let found = extents
+                .find_map(|old| Some((old, new_names.get(&(entry.output.clone(), old.into()))?)));
+            let Some((old, new)) = found else {
+                return false;
+            };
             entry.file.path = format!("{new}{}", &path[old.len()..]);
             true
         };
-        if new_names.is_empty() { Vec::new() } else { entries.extract_if(.., rename).collect() }
+        if new_names.is_empty() {
+            Vec::new()
+        } else {
+            entries.extract_if(.., rename).collect()
+        }
     }
 
     fn is_torn(&self, entry: &Entry, walker: &Walker, ledger: &Ledger) -> bool {
-        let is_saved = ledger.saved(entry).is_some_and(|it| it.stamp.has_same_writes(entry.stamp) && !it.is_unfinished);
+        let is_saved = ledger
+            .saved(entry)
+            .is_some_and(|it| it.stamp.has_same_writes(entry.stamp) && !it.is_unfinished);
         if !entry.file.is_regular() || is_saved {
             return false;
         }
         if let Some(open) = open_files::find(&self.open, walker, entry) {
-            return !self.held.is_usable(entry, open, walker, ledger, self.signalled_at);
+            return !self
+                .held
+                .is_usable(entry, open, walker, ledger, self.signalled_at);
         }
-        let Some(since) = self.suspect_since else { return false };
+        let Some(since) = self.suspect_since else {
+            return false;
+        };
         let was_open = match self.closings.of(&entry.source) {
             Closing::Renamed => false,
             Closing::At(time) => time > since,
             Closing::Unknown => entry.stamp.modified_at() > since,
         };
-        let open = crate::handoff::OpenFile { inode: entry.stamp.inode, is_read_write: false };
+        let open = crate::handoff::OpenFile {
+            inode: entry.stamp.inode,
+            is_read_write: false,
+        };
         was_open && !self.held.is_usable(entry, open, walker, ledger, since)
     }
 }
@@ -103,15 +144,28 @@ impl Unfinished {
 /// A new folder whose last file is torn is half a checkpoint. One that has had files since is not.
 fn extent_of<'a>(torn: &'a Entry, ledger: &Ledger, entries: &[Entry]) -> &'a str {
     let path = torn.file.path.as_str();
-    let Some((folder, _)) = path.rsplit_once('/') else { return path };
+    let Some((folder, _)) = path.rsplit_once('/') else {
+        return path;
+    };
     let is_whole_tree = torn.output.is_empty() && !folder.contains('/');
     if is_whole_tree || ledger.has_any_file_below(&torn.output, folder) {
         return path;
     }
-    let Ok(born) = fs::metadata(&torn.source).and_then(|it| it.created()) else { return path };
-    let is_beside = |other: &&Entry| {
-        *other != torn && other.output == torn.output && blob::below(folder, &other.file.path).is_some()
+    let Ok(born) = fs::metadata(&torn.source).and_then(|it| it.created()) else {
+        return path;
     };
-    let mut others = entries.iter().filter(is_beside).filter(|other| other.file.is_regular());
-    if others.all(|other| other.stamp.modified_at() <= born) { folder } else { path }
+    let is_beside = |other: &&Entry| {
+        *other != torn
+            && other.output == torn.output
+            && blob::below(folder, &other.file.path).is_some()
+    };
+    let mut others = entries
+        .iter()
+        .filter(is_beside)
+        .filter(|other| other.file.is_regular());
+    if others.all(|other| other.stamp.modified_at() <= born) {
+        folder
+    } else {
+        path
+    }
 }

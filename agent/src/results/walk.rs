@@ -74,11 +74,19 @@ struct Walk<'a> {
 
 impl Tree {
     pub fn of_artifacts(name: &'static str) -> Self {
-        Self { folder: Path::new("job/work").join(name), output: String::new(), prefix: name }
+        Self {
+            folder: Path::new("job/work").join(name),
+            output: String::new(),
+            prefix: name,
+        }
     }
 
     pub fn of_output(name: &str) -> Self {
-        Self { folder: Path::new("job/outputs").join(name), output: name.into(), prefix: "" }
+        Self {
+            folder: Path::new("job/outputs").join(name),
+            output: name.into(),
+            prefix: "",
+        }
     }
 
     pub fn holds(&self, output: &str, path: &str) -> bool {
@@ -94,27 +102,53 @@ impl Entry {
 
 /// As `job files` names it.
 fn shown(output: &str, path: &str) -> String {
-    let folder = if output.is_empty() || output.starts_with('.') { "" } else { &format!("named-outputs/{output}") };
+    let folder = if output.is_empty() || output.starts_with('.') {
+        ""
+    } else {
+        &format!("named-outputs/{output}")
+    };
     tree::shown(&blob::join(folder, path))
 }
 
 impl Walker {
     pub fn new(folder: &Folder) -> io::Result<Self> {
         let root = folder.shared.canonicalize()?;
-        Ok(Self { aliases: [root.clone(), folder.shared.clone(), pod::SHARED_MOUNT.into()], root })
+        Ok(Self {
+            aliases: [
+                root.clone(),
+                folder.shared.clone(),
+                pod::SHARED_MOUNT.into(),
+            ],
+            root,
+        })
     }
 
     pub fn list(&self, trees: &[Tree]) -> Listing {
         let mut listing = Listing::default();
         for tree in trees {
-            listing = Walk { walker: self, tree, skips: None, open: Vec::new(), counted_from: 0, listing }.run();
+            listing = Walk {
+                walker: self,
+                tree,
+                skips: None,
+                open: Vec::new(),
+                counted_from: 0,
+                listing,
+            }
+            .run();
         }
         listing
     }
 
     pub fn list_without_following(&self, tree: &Tree, skips: fn(&DirEntry) -> bool) -> Listing {
-        Walk { walker: self, tree, skips: Some(skips), open: Vec::new(), counted_from: 0, listing: Listing::default() }
-            .run()
+        Walk {
+            walker: self,
+            tree,
+            skips: Some(skips),
+            open: Vec::new(),
+            counted_from: 0,
+            listing: Listing::default(),
+        }
+        .run()
     }
 
     /// `source` is an entry's.
@@ -122,13 +156,19 @@ impl Walker {
         let flags = OFlags::NONBLOCK | OFlags::NOFOLLOW | OFlags::CLOEXEC;
         let file = fs::File::from(rustix::fs::open(source, flags, Mode::empty())?);
         // A running command could have swapped a folder for a link in the meantime.
-        let is_unchanged = fs::read_link(descriptor_path(&file))? == source && file.metadata()?.is_file();
-        if is_unchanged { Ok(file) } else { Err(io::Error::other("it was moved while being read")) }
+        let is_unchanged =
+            fs::read_link(descriptor_path(&file))? == source && file.metadata()?.is_file();
+        if is_unchanged {
+            Ok(file)
+        } else {
+            Err(io::Error::other("it was moved while being read"))
+        }
     }
 
     /// Follows links as the command would. Both paths are within the root, and the result need not exist.
     fn resolve(&self, path: &Path) -> Result<PathBuf, &'static str> {
-        const OUTSIDE: &str = "it is a link to something outside the job that is missing or cannot be copied";
+        const OUTSIDE: &str =
+            "it is a link to something outside the job that is missing or cannot be copied";
         let steps_of = |path: &Path| path.iter().rev().map(OsString::from).collect::<Vec<_>>();
         let mut unvisited = steps_of(path);
         let mut real = PathBuf::new();
@@ -142,7 +182,9 @@ impl Walker {
                 continue;
             }
             real.push(step);
-            let Ok(target) = fs::read_link(self.root.join(&real)) else { continue };
+            let Ok(target) = fs::read_link(self.root.join(&real)) else {
+                continue;
+            };
             hops += 1;
             if hops > MAX_LINK_HOPS {
                 return Err("its links go in a circle");
@@ -151,12 +193,20 @@ impl Walker {
             if target.is_relative() {
                 unvisited.extend(steps_of(&target));
             } else {
-                let within = self.aliases.iter().find_map(|root| target.strip_prefix(root).ok()).ok_or(OUTSIDE)?;
+                let within = self
+                    .aliases
+                    .iter()
+                    .find_map(|root| target.strip_prefix(root).ok())
+                    .ok_or(OUTSIDE)?;
                 real.clear();
                 unvisited.extend(steps_of(within));
             }
         }
-        if real.starts_with("job") || real.starts_with("inputs") { Ok(real) } else { Err(OUTSIDE) }
+        if real.starts_with("job") || real.starts_with("inputs") {
+            Ok(real)
+        } else {
+            Err(OUTSIDE)
+        }
     }
 }
 
@@ -165,7 +215,13 @@ impl Walk<'_> {
         let tree = self.tree;
         let first = self.listing.entries.len();
         self.counted_from = first;
-        if self.walker.root.join(&tree.folder).symlink_metadata().is_ok() {
+        if self
+            .walker
+            .root
+            .join(&tree.folder)
+            .symlink_metadata()
+            .is_ok()
+        {
             match self.walker.resolve(&tree.folder) {
                 Ok(real) => self.add_content(real, tree.prefix.into()),
                 Err(why) => self.note_problem(tree.prefix, why),
@@ -182,12 +238,20 @@ impl Walk<'_> {
         let is_whole_tree = self.open.is_empty();
         self.open.push((real.clone(), path.clone()));
         let skips = self.skips;
-        let walk = WalkDir::new(&top).follow_root_links(false).sort_by_file_name().into_iter();
-        let mut walk = walk.filter_entry(|entry| entry.depth() == 0 || !skips.is_some_and(|skips| skips(entry)));
+        let walk = WalkDir::new(&top)
+            .follow_root_links(false)
+            .sort_by_file_name()
+            .into_iter();
+        let mut walk = walk
+            .filter_entry(|entry| entry.depth() == 0 || !skips.is_some_and(|skips| skips(entry)));
         let mut counted = path.clone();
         while let Some(found) = walk.next() {
             // Each subfolder counts by itself there, so that an unpacked data set does not hide the model beside it.
-            if let Some(entry) = found.as_ref().ok().filter(|entry| skips.is_some() && entry.depth() == 1) {
+            if let Some(entry) = found
+                .as_ref()
+                .ok()
+                .filter(|entry| skips.is_some() && entry.depth() == 1)
+            {
                 self.counted_from = self.listing.entries.len();
                 counted = blob::join(&path, &path_text(Path::new(entry.file_name())));
             }
@@ -196,19 +260,41 @@ impl Walk<'_> {
                 walk.skip_current_dir();
                 continue;
             }
-            let source = found.as_ref().map_or_else(|error| error.path().unwrap_or(&top), DirEntry::path).to_owned();
+            let source = found
+                .as_ref()
+                .map_or_else(|error| error.path().unwrap_or(&top), DirEntry::path)
+                .to_owned();
             let rest = source.strip_prefix(&top).unwrap_or(&source).to_owned();
             let within = path_text(&rest);
             let path = blob::join(&path, &within);
-            match found.and_then(|entry| entry.metadata()).map_err(io::Error::from) {
+            match found
+                .and_then(|entry| entry.metadata())
+                .map_err(io::Error::from)
+            {
                 Ok(metadata) if metadata.is_dir() && is_whole_tree && within.is_empty() => {}
-                Ok(metadata) if metadata.is_dir() => self.add(File::empty_folder(path), source, &metadata),
+                Ok(metadata) if metadata.is_dir() => {
+                    self.add(File::empty_folder(path), source, &metadata)
+                }
                 Ok(metadata) if metadata.is_file() => {
                     // A file that has taken the place of an output's folder goes by the output's name.
-                    let path = if path.is_empty() { self.tree.output.clone() } else { path };
-                    self.add(File { path, size: metadata.len(), ..File::default() }, source, &metadata);
+                    let path = if path.is_empty() {
+                        self.tree.output.clone()
+                    } else {
+                        path
+                    };
+                    self.add(
+                        File {
+                            path,
+                            size: metadata.len(),
+                            ..File::default()
+                        },
+                        source,
+                        &metadata,
+                    );
                 }
-                Ok(metadata) if metadata.is_symlink() => self.add_link(&real.join(rest), &within, path, &metadata),
+                Ok(metadata) if metadata.is_symlink() => {
+                    self.add_link(&real.join(rest), &within, path, &metadata)
+                }
                 Ok(_) => self.note_problem(&path, "it is a socket, pipe or device"),
                 Err(error) if error.kind() == io::ErrorKind::NotFound => {
                     self.note_problem(&path, "it is a link to something that does not exist");
@@ -226,7 +312,9 @@ impl Walk<'_> {
     /// `within` is its path in the innermost open folder.
     fn add_link(&mut self, link: &Path, within: &str, path: String, metadata: &fs::Metadata) {
         let source = self.walker.root.join(link);
-        let written = fs::read_link(&source).map(|target| path_text(&target)).unwrap_or_default();
+        let written = fs::read_link(&source)
+            .map(|target| path_text(&target))
+            .unwrap_or_default();
         if tree::is_contained_link(within, &written) {
             return self.add(File::link(path, written), source, metadata);
         }
@@ -234,13 +322,21 @@ impl Walk<'_> {
             Ok(real) => real,
             Err(why) => return self.note_problem(&path, why),
         };
-        let in_result = self.open.iter().find_map(|(folder, shown)| Some((shown, real.strip_prefix(folder).ok()?)));
+        let in_result = self
+            .open
+            .iter()
+            .find_map(|(folder, shown)| Some((shown, real.strip_prefix(folder).ok()?)));
         if let Some((folder, rest)) = in_result {
             let target = tree::relative_target(&path, &blob::join(folder, &path_text(rest)));
             self.add(File::link(path, target), source, metadata);
         } else if self.skips.is_some() {
             self.note_problem(&path, "it is a link that leads elsewhere");
-        } else if self.open.len() > MAX_LINK_HOPS || self.open.iter().any(|(folder, _)| folder.starts_with(&real)) {
+        } else if self.open.len() > MAX_LINK_HOPS
+            || self
+                .open
+                .iter()
+                .any(|(folder, _)| folder.starts_with(&real))
+        {
             self.note_problem(&path, "it is a link to a folder that holds it");
         } else {
             self.add_content(real, path);
@@ -257,10 +353,18 @@ impl Walk<'_> {
                 return self.note_problem(&file.path, &why);
             }
             let short = shortened(self.tree.prefix, &file.path);
-            self.note_problem(&file.path, &format!("{why}, so it is kept as {}", tree::shown(&short)));
+            self.note_problem(
+                &file.path,
+                &format!("{why}, so it is kept as {}", tree::shown(&short)),
+            );
             file.path = short;
         }
-        self.listing.entries.push(Entry { output: self.tree.output.clone(), file, source, stamp: Stamp::of(metadata) });
+        self.listing.entries.push(Entry {
+            output: self.tree.output.clone(),
+            file,
+            source,
+            stamp: Stamp::of(metadata),
+        });
     }
 
     fn note_cut(&mut self, path: &str) {
@@ -271,7 +375,9 @@ impl Walk<'_> {
     }
 
     fn note_problem(&mut self, path: &str, why: &str) {
-        self.listing.problems.push(format!("{} ({why})", shown(&self.tree.output, path)));
+        self.listing
+            .problems
+            .push(format!("{} ({why})", shown(&self.tree.output, path)));
     }
 }
 
@@ -280,7 +386,9 @@ fn without_implied_folders(entries: Vec<Entry>) -> Vec<Entry> {
     let mut needed = Vec::new();
     let mut entries = entries.into_iter().peekable();
     while let Some(mut entry) = entries.next() {
-        let holds_next = entries.peek().is_some_and(|next| blob::below(&entry.file.path, &next.file.path).is_some());
+        let holds_next = entries
+            .peek()
+            .is_some_and(|next| blob::below(&entry.file.path, &next.file.path).is_some());
         if entry.file.is_folder() && holds_next {
             entry.file.set_type(FileType::Folder);
         }
@@ -293,7 +401,10 @@ fn without_implied_folders(entries: Vec<Entry>) -> Vec<Entry> {
 
 fn shortened(prefix: &str, path: &str) -> String {
     let name = path.rsplit('/').next().unwrap_or_default();
-    blob::join(prefix, &format!("long-paths/{:.16}/{name}", blob::hash(path.as_bytes())))
+    blob::join(
+        prefix,
+        &format!("long-paths/{:.16}/{name}", blob::hash(path.as_bytes())),
+    )
 }
 
 pub(super) fn descriptor_path(file: &fs::File) -> String {
@@ -307,18 +418,39 @@ mod tests {
     /// Runs `script` in the working folder, and describes `./outputs`.
     fn list_after(script: &str) -> (Vec<String>, Vec<String>) {
         let root = tempfile::tempdir().unwrap();
-        let setup =
-            "umask 022; mkdir -p inputs/data/cats job/work/outputs; echo cat >inputs/data/cats/1.jpg; cd job/work";
+        let setup = "umask 022; mkdir -p inputs/data/cats job/work/outputs; echo cat >inputs/data/cats/1.jpg; cd job/work";
         let mut shell = std::process::Command::new("sh");
-        assert!(shell.arg("-ec").arg(format!("{setup}; {script}")).current_dir(&root).status().unwrap().success());
-        let walker = Walker::new(&Folder { shared: root.path().into(), ..Folder::default() }).unwrap();
+        assert!(
+            shell
+                .arg("-ec")
+                .arg(format!("{setup}; {script}"))
+                .current_dir(&root)
+                .status()
+                .unwrap()
+                .success()
+        );
+        let walker = Walker::new(&Folder {
+            shared: root.path().into(),
+            ..Folder::default()
+        })
+        .unwrap();
         let listing = walker.list(&[Tree::of_artifacts("outputs")]);
         let describe = |Entry { file, .. }: &Entry| match file.r#type() {
             FileType::Link => format!("{} -> {}", file.path, file.target),
-            FileType::Regular => format!("{} {:o}, {} bytes", file.path, file.permissions(), file.size),
-            FileType::EmptyFolder | FileType::Folder => format!("{}/ {:o}", file.path, file.permissions()),
+            FileType::Regular => format!(
+                "{} {:o}, {} bytes",
+                file.path,
+                file.permissions(),
+                file.size
+            ),
+            FileType::EmptyFolder | FileType::Folder => {
+                format!("{}/ {:o}", file.path, file.permissions())
+            }
         };
-        (listing.entries.iter().map(describe).collect(), listing.problems)
+        (
+            listing.entries.iter().map(describe).collect(),
+            listing.problems,
+        )
     }
 
     #[test]
@@ -354,18 +486,39 @@ mod tests {
              ln -s /runyard/inputs/data/*.png d; mkfifo e",
         );
         assert_eq!(entries, [""; 0]);
-        let causes = ["outside the job", "outside the job", "a folder that holds it", "does not exist", "pipe"];
+        let causes = [
+            "outside the job",
+            "outside the job",
+            "a folder that holds it",
+            "does not exist",
+            "pipe",
+        ];
         assert_eq!(problems.len(), causes.len());
-        assert!(problems.iter().zip(causes).all(|(problem, cause)| problem.contains(cause)), "{problems:?}");
+        assert!(
+            problems
+                .iter()
+                .zip(causes)
+                .all(|(problem, cause)| problem.contains(cause)),
+            "{problems:?}"
+        );
     }
 
     #[test]
     fn a_file_whose_path_is_too_long_is_a_problem_and_is_kept_all_the_same() {
         let folder = format!("outputs{}", format!("/{}", "d".repeat(200)).repeat(15));
-        let (entries, problems) = list_after(&format!("mkdir -p {folder}; echo w >{folder}/model.pt"));
+        let (entries, problems) =
+            list_after(&format!("mkdir -p {folder}; echo w >{folder}/model.pt"));
         assert!(
-            entries.iter().any(|it| it.starts_with("outputs/long-paths/") && it.ends_with("/model.pt 644, 2 bytes"))
+            entries
+                .iter()
+                .any(|it| it.starts_with("outputs/long-paths/")
+                    && it.ends_with("/model.pt 644, 2 bytes"))
         );
-        assert!(problems.last().unwrap().contains("longer than 2048 bytes, so it is kept as outputs/long-paths/"));
+        assert!(
+            problems
+                .last()
+                .unwrap()
+                .contains("longer than 2048 bytes, so it is kept as outputs/long-paths/")
+        );
     }
 }

@@ -40,12 +40,21 @@ pub(super) struct Workdir {
 impl Workdir {
     /// After the small files the newest come first, since the last checkpoint is worth more than the data before it.
     pub fn list(walker: &Walker, code: &Code, max_bytes: u64) -> Self {
-        let tree = Tree { folder: "job/work".into(), output: WORKDIR_OUTPUT.into(), prefix: "workdir" };
+        let tree = Tree {
+            folder: "job/work".into(),
+            output: WORKDIR_OUTPUT.into(),
+            prefix: "workdir",
+        };
         let mut listing = walker.list_without_following(&tree, is_left_out);
         code.remove_from(&mut listing);
         // Among so many, the small files are a data set, and must leave room for the model.
         let is_crowded = listing.entries.len() > MAX_FILES;
-        let order = |entry: &Entry| (is_crowded != (entry.file.size > SMALL_BYTES), Reverse(entry.stamp.modified));
+        let order = |entry: &Entry| {
+            (
+                is_crowded != (entry.file.size > SMALL_BYTES),
+                Reverse(entry.stamp.modified),
+            )
+        };
         listing.entries.sort_by_key(order);
         let mut bytes_left = max_bytes;
         let mut files_left = MAX_FILES;
@@ -60,12 +69,18 @@ impl Workdir {
         let mut excess: Vec<_> = listing.entries.extract_if(.., is_excess).collect();
         excess.retain(|entry| entry.file.is_regular());
         excess.sort_by_key(|entry| Reverse(entry.file.size));
-        Self { within_limit: listing, excess }
+        Self {
+            within_limit: listing,
+            excess,
+        }
     }
 
     /// A sentence, if there is any.
     pub fn describe_excess(&self, max_bytes: u64) -> Option<String> {
-        let named = self.excess.iter().map(|entry| format!("{} ({})", entry.shown(), text::bytes(entry.file.size)));
+        let named = self
+            .excess
+            .iter()
+            .map(|entry| format!("{} ({})", entry.shown(), text::bytes(entry.file.size)));
         let limit = text::bytes(max_bytes);
         (!self.excess.is_empty()).then(|| {
             format!(
@@ -81,6 +96,10 @@ fn is_left_out(entry: &DirEntry) -> bool {
     if entry.depth() == 1 && (name == "outputs" || name == "logs") {
         return true;
     }
-    let is_marked = || MARKERS.iter().any(|marker| entry.path().join(marker).symlink_metadata().is_ok());
+    let is_marked = || {
+        MARKERS
+            .iter()
+            .any(|marker| entry.path().join(marker).symlink_metadata().is_ok())
+    };
     entry.file_type().is_dir() && (CACHES.iter().any(|cache| name == *cache) || is_marked())
 }

@@ -69,7 +69,11 @@ pub(crate) enum Ending {
 
 impl<'a> Sandbox<'a> {
     pub fn new(node: &'a Node, folder: &'a Folder, engine: Option<&'a Engine>) -> Self {
-        let kind = if folder.is_in_pod { Kind::Pod } else { engine.map_or(Kind::Process, Kind::Container) };
+        let kind = if folder.is_in_pod {
+            Kind::Pod
+        } else {
+            engine.map_or(Kind::Process, Kind::Container)
+        };
         Self { node, folder, kind }
     }
 
@@ -79,7 +83,11 @@ impl<'a> Sandbox<'a> {
 
     /// The path by which the command knows something that a container has mounted at `mount`.
     pub fn seen(&self, on_host: &Path, mount: &str) -> PathBuf {
-        if self.is_container() { mount.into() } else { on_host.into() }
+        if self.is_container() {
+            mount.into()
+        } else {
+            on_host.into()
+        }
     }
 
     pub fn job_folder(&self) -> PathBuf {
@@ -87,14 +95,20 @@ impl<'a> Sandbox<'a> {
     }
 
     /// Everything short of starting. It can be repeated.
-    pub async fn create(&self, mut launch: Launch, mut confinement: Confinement) -> anyhow::Result<()> {
+    pub async fn create(
+        &self,
+        mut launch: Launch,
+        mut confinement: Confinement,
+    ) -> anyhow::Result<()> {
         let control = self.folder.control();
         for stale in [EXIT_FILE, PID_FILE] {
             let _ = fs::remove_file(control.join(stale));
         }
         // A file system that cannot set space aside goes without.
         let reserve = fs::File::create(control.join(RESERVE_FILE));
-        let _ = reserve.map(|file| rustix::fs::fallocate(file, rustix::fs::FallocateFlags::empty(), 0, RESERVE_BYTES));
+        let _ = reserve.map(|file| {
+            rustix::fs::fallocate(file, rustix::fs::FallocateFlags::empty(), 0, RESERVE_BYTES)
+        });
         launch.watched = self.job_folder().display().to_string();
         match self.kind {
             Kind::Container(_) => (launch.contained, launch.reclaim) = (true, JOB_MOUNT.into()),
@@ -105,25 +119,49 @@ impl<'a> Sandbox<'a> {
                 launch.cpu_count = confinement.cpus.map_or(0, |cpus| cpus.ceil() as u64);
                 launch.cpu_claims = self.node.cache.path("locks").display().to_string();
                 if self.node.machine.gpus.has_driver() {
-                    launch.variables.push(("CUDA_VISIBLE_DEVICES".into(), confinement.gpu_uuids.join(",")));
+                    launch.variables.push((
+                        "CUDA_VISIBLE_DEVICES".into(),
+                        confinement.gpu_uuids.join(","),
+                    ));
                 }
             }
         }
         // In a file, the variables stay out of `docker inspect`.
-        files::write_atomically(&control.join(LAUNCH_FILE), launch.encode().as_bytes(), 0o600)?;
-        let Kind::Container(engine) = self.kind else { return Ok(()) };
+        files::write_atomically(
+            &control.join(LAUNCH_FILE),
+            launch.encode().as_bytes(),
+            0o600,
+        )?;
+        let Kind::Container(engine) = self.kind else {
+            return Ok(());
+        };
         self.folder.note_image(&confinement.image)?;
         confinement.mounts.extend([
-            Mount { source: self.node.cache.shim()?, target: SHIM_MOUNT.into(), writable: false },
-            Mount { source: control, target: CONTROL_MOUNT.into(), writable: true },
-            Mount { source: self.folder.job(), target: JOB_MOUNT.into(), writable: true },
+            Mount {
+                source: self.node.cache.shim()?,
+                target: SHIM_MOUNT.into(),
+                writable: false,
+            },
+            Mount {
+                source: control,
+                target: CONTROL_MOUNT.into(),
+                writable: true,
+            },
+            Mount {
+                source: self.folder.job(),
+                target: JOB_MOUNT.into(),
+                writable: true,
+            },
         ]);
         let spec = ContainerSpec {
             image: confinement.image,
             command: [SHIM_MOUNT, "run", CONTROL_MOUNT].map(Into::into).into(),
             mounts: confinement.mounts,
             overlay: confinement.overlay,
-            labels: vec![("runyard.run", confinement.run_name), ("runyard.attempt", self.folder.id.number.to_string())],
+            labels: vec![
+                ("runyard.run", confinement.run_name),
+                ("runyard.attempt", self.folder.id.number.to_string()),
+            ],
             cpus: confinement.cpus,
             memory: confinement.memory,
             shm_size: confinement.shm_size,
@@ -148,7 +186,9 @@ impl<'a> Sandbox<'a> {
     /// Returns once Kubernetes has started the job's container, if this is a pod.
     pub async fn await_container(&self, reporter: &Reporter) {
         if matches!(self.kind, Kind::Pod) && !pod::has_come(self.folder) {
-            let _activity = reporter.activity("waiting for Kubernetes to pull its image and start it").shown();
+            let _activity = reporter
+                .activity("waiting for Kubernetes to pull its image and start it")
+                .shown();
             let mut changes = self.node.watcher.watch(&self.folder.control());
             while !pod::has_come(self.folder) {
                 changes.next().await;
@@ -158,7 +198,9 @@ impl<'a> Sandbox<'a> {
 
     /// Whether the shim has ever run.
     pub fn shows_signs_of_life(&self) -> bool {
-        [PID_FILE, EXIT_FILE].iter().any(|file| self.folder.control().join(file).exists())
+        [PID_FILE, EXIT_FILE]
+            .iter()
+            .any(|file| self.folder.control().join(file).exists())
             || process::shim_is_alive(self.folder)
     }
 
@@ -180,7 +222,10 @@ impl<'a> Sandbox<'a> {
             Some(exit) => Ending::Exited(exit),
             None => {
                 kill_all(self.folder).await;
-                Ending::Killed { code: None, out_of_memory: false }
+                Ending::Killed {
+                    code: None,
+                    out_of_memory: false,
+                }
             }
         }
     }
@@ -190,7 +235,10 @@ impl<'a> Sandbox<'a> {
         // The shim's word comes well before the engine has taken the container down.
         let recorded = async {
             loop {
-                match self.recorded_exit().filter(|exit| exit.memory_kills.is_some()) {
+                match self
+                    .recorded_exit()
+                    .filter(|exit| exit.memory_kills.is_some())
+                {
                     Some(exit) => return exit,
                     None => changes.next().await,
                 }
@@ -201,11 +249,21 @@ impl<'a> Sandbox<'a> {
             end = engine.wait_for_container(&self.folder.name) => end,
         };
         match (self.recorded_exit(), end) {
-            (Some(exit), ContainerEnd::Exited { out_of_memory, .. }) => {
-                Ending::Exited(Exit { memory_kills: exit.memory_kills.or(Some(out_of_memory.into())), ..exit })
-            }
+            (Some(exit), ContainerEnd::Exited { out_of_memory, .. }) => Ending::Exited(Exit {
+                memory_kills: exit.memory_kills.or(Some(out_of_memory.into())),
+                ..exit
+            }),
             (Some(exit), ContainerEnd::Missing) => Ending::Exited(exit),
-            (None, ContainerEnd::Exited { code, out_of_memory }) => Ending::Killed { code: Some(code), out_of_memory },
+            (
+                None,
+                ContainerEnd::Exited {
+                    code,
+                    out_of_memory,
+                },
+            ) => Ending::Killed {
+                code: Some(code),
+                out_of_memory,
+            },
             (None, ContainerEnd::Missing) => Ending::Missing,
         }
     }
@@ -225,14 +283,20 @@ impl<'a> Sandbox<'a> {
         loop {
             let sent = match self.kind {
                 Kind::Container(engine) => {
-                    engine.signal_container(&self.folder.name, if force { "SIGKILL" } else { "SIGINT" }).await
+                    engine
+                        .signal_container(
+                            &self.folder.name,
+                            if force { "SIGKILL" } else { "SIGINT" },
+                        )
+                        .await
                 }
                 Kind::Pod => pod::stop(self.folder, force).map_err(Into::into),
                 Kind::Process => process::signal_shim(self.folder, force),
             };
             match sent {
                 Ok(()) => {
-                    tokio::time::sleep(Duration::from_secs(grace_seconds.into()) + KILL_MARGIN).await;
+                    tokio::time::sleep(Duration::from_secs(grace_seconds.into()) + KILL_MARGIN)
+                        .await;
                     force = true;
                 }
                 Err(error) => {

@@ -2,7 +2,9 @@
 
 use std::{fs, io, path::Path};
 
-use runyard_proto::pod::{INPUTS_FOLDER, PASSWD_FILE, SHARED_FOLDER, SHARED_MOUNT, WRITABLE_FOLDERS};
+use runyard_proto::pod::{
+    INPUTS_FOLDER, PASSWD_FILE, SHARED_FOLDER, SHARED_MOUNT, WRITABLE_FOLDERS,
+};
 use runyard_python::{PROGRAMS, SDK_V1};
 
 use crate::{
@@ -19,16 +21,27 @@ const GIVEN_UP_FILE: &str = "given-up";
 /// Puts in place all that Docker's containers get as mounts, before the job's container starts.
 pub fn furnish_pod(node_folder: &Path) -> io::Result<()> {
     let shared = node_folder.join(SHARED_FOLDER);
-    WRITABLE_FOLDERS.into_iter().chain([INPUTS_FOLDER]).try_for_each(|name| fs::create_dir_all(shared.join(name)))?;
+    WRITABLE_FOLDERS
+        .into_iter()
+        .chain([INPUTS_FOLDER])
+        .try_for_each(|name| fs::create_dir_all(shared.join(name)))?;
     for (name, texts) in [("python", SDK_V1), ("programs", PROGRAMS)] {
-        for (path, text) in texts.iter().map(|(path, text)| (shared.join(name).join(path), text)) {
+        for (path, text) in texts
+            .iter()
+            .map(|(path, text)| (shared.join(name).join(path), text))
+        {
             path.parent().map(fs::create_dir_all).transpose()?;
             fs::write(path, text)?;
         }
     }
     // Spark and ssh, among others, fail for a uid that has no name, and the shim may not write the image's file.
-    let (uid, gid) = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
-    let users = format!("root:x:0:0::/root:/bin/sh\nrunyard:x:{uid}:{gid}::{SHARED_MOUNT}/job/home:/bin/sh\n");
+    let (uid, gid) = (
+        rustix::process::geteuid().as_raw(),
+        rustix::process::getegid().as_raw(),
+    );
+    let users = format!(
+        "root:x:0:0::/root:/bin/sh\nrunyard:x:{uid}:{gid}::{SHARED_MOUNT}/job/home:/bin/sh\n"
+    );
     fs::write(shared.join(PASSWD_FILE), users)?;
     files::write_atomically(&shared.join("shim"), SHIM, 0o755)
 }
@@ -38,7 +51,8 @@ pub(super) fn has_come(folder: &Folder) -> bool {
 }
 
 pub(super) fn shim_is_alive(folder: &Folder) -> bool {
-    files::is_locked(&folder.control().join(ALIVE_FILE)) && !folder.root.join(GIVEN_UP_FILE).exists()
+    files::is_locked(&folder.control().join(ALIVE_FILE))
+        && !folder.root.join(GIVEN_UP_FILE).exists()
 }
 
 pub(super) fn start(folder: &Folder) -> io::Result<()> {
@@ -46,7 +60,11 @@ pub(super) fn start(folder: &Folder) -> io::Result<()> {
 }
 
 pub(super) fn stop(folder: &Folder, force: bool) -> io::Result<()> {
-    let path = if force { folder.root.join(GIVEN_UP_FILE) } else { folder.control().join(STOP_FILE) };
+    let path = if force {
+        folder.root.join(GIVEN_UP_FILE)
+    } else {
+        folder.control().join(STOP_FILE)
+    };
     files::write_atomically(&path, b"", 0o644)
 }
 

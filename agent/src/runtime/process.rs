@@ -17,10 +17,20 @@ const LOCK_FILE: &str = "shim.lock";
 /// Marks every process of an attempt, for when the shim is not there to end them.
 const MARKER: &str = "RUNYARD_ATTEMPT";
 /// The agent's and its user's credentials. MLflow's client would also prefer these to the job's own token.
-const WITHHELD: [&str; 5] =
-    ["RUNYARD_JOIN", "RUNYARD_TOKEN", "RUNYARD_SERVER", "MLFLOW_TRACKING_USERNAME", "MLFLOW_TRACKING_PASSWORD"];
+const WITHHELD: [&str; 5] = [
+    "RUNYARD_JOIN",
+    "RUNYARD_TOKEN",
+    "RUNYARD_SERVER",
+    "MLFLOW_TRACKING_USERNAME",
+    "MLFLOW_TRACKING_PASSWORD",
+];
 /// Set by the notebook that may have started the scheduler. With the first, a job cannot import matplotlib.
-const OF_A_NOTEBOOK: [&str; 4] = ["MPLBACKEND", "FORCE_COLOR", "CLICOLOR_FORCE", "JPY_PARENT_PID"];
+const OF_A_NOTEBOOK: [&str; 4] = [
+    "MPLBACKEND",
+    "FORCE_COLOR",
+    "CLICOLOR_FORCE",
+    "JPY_PARENT_PID",
+];
 
 pub(super) fn start(shim: &std::path::Path, folder: &Folder) -> anyhow::Result<()> {
     // Taken before the shim exists and handed over as its standard input, the lock has no gap.
@@ -29,17 +39,28 @@ pub(super) fn start(shim: &std::path::Path, folder: &Folder) -> anyhow::Result<(
     let lock = fs::File::create(path)?;
     lock.try_lock()?;
     let mut command = tokio::process::Command::new(shim);
-    command.arg("run").arg(folder.control()).env(MARKER, &folder.name).process_group(0);
+    command
+        .arg("run")
+        .arg(folder.control())
+        .env(MARKER, &folder.name)
+        .process_group(0);
     for name in WITHHELD.iter().chain(&OF_A_NOTEBOOK) {
         command.env_remove(name);
     }
     // They describe the node's own batch job of one task, to which Open MPI and Lightning would keep.
-    let is_of_batch_job = |name: &str| name.starts_with("SLURM_") && !name.starts_with("SLURM_CONF");
-    for (name, _) in std::env::vars_os().filter(|(name, _)| name.to_str().is_some_and(is_of_batch_job)) {
+    let is_of_batch_job =
+        |name: &str| name.starts_with("SLURM_") && !name.starts_with("SLURM_CONF");
+    for (name, _) in
+        std::env::vars_os().filter(|(name, _)| name.to_str().is_some_and(is_of_batch_job))
+    {
         command.env_remove(name);
     }
-    let mut child =
-        command.stdin(lock).stdout(Stdio::null()).stderr(Stdio::null()).spawn().context("cannot start the shim")?;
+    let mut child = command
+        .stdin(lock)
+        .stdout(Stdio::null())
+        .stderr(Stdio::null())
+        .spawn()
+        .context("cannot start the shim")?;
     tokio::spawn(async move { child.wait().await });
     Ok(())
 }
@@ -50,13 +71,25 @@ pub(super) fn shim_is_alive(folder: &Folder) -> bool {
 
 pub(super) fn shim_pid(folder: &Folder) -> Option<Pid> {
     let mut text = String::new();
-    files::open_without_following(&folder.control().join(PID_FILE)).ok()?.take(32).read_to_string(&mut text).ok()?;
-    Pid::from_raw(text.strip_suffix('\n')?.parse().ok().filter(|pid| *pid > 0)?)
+    files::open_without_following(&folder.control().join(PID_FILE))
+        .ok()?
+        .take(32)
+        .read_to_string(&mut text)
+        .ok()?;
+    Pid::from_raw(
+        text.strip_suffix('\n')?
+            .parse()
+            .ok()
+            .filter(|pid| *pid > 0)?,
+    )
 }
 
 pub(super) fn signal_shim(folder: &Folder, force: bool) -> anyhow::Result<()> {
     match shim_pid(folder).filter(|_| shim_is_alive(folder)) {
-        Some(pid) => Ok(kill_process(pid, if force { Signal::KILL } else { Signal::INT })?),
+        Some(pid) => Ok(kill_process(
+            pid,
+            if force { Signal::KILL } else { Signal::INT },
+        )?),
         None => Ok(()),
     }
 }
@@ -69,11 +102,20 @@ pub(crate) async fn kill_all(folder: &Folder) {
     let marker = format!("{MARKER}={}", folder.name);
     // A process stuck in the kernel cannot be killed, and must not hold the agent up for ever.
     for _ in 0..500 {
-        let (shim, marker) = (shim_pid(folder).filter(|_| shim_is_alive(folder)), marker.clone());
+        let (shim, marker) = (
+            shim_pid(folder).filter(|_| shim_is_alive(folder)),
+            marker.clone(),
+        );
         let find = move || {
-            let is_marked =
-                |pid: &Pid| usage::read(number(*pid), "environ").split('\0').any(|variable| variable == marker);
-            let mut pids: Vec<_> = all_pids().filter(is_marked).chain(shim.map(family).unwrap_or_default()).collect();
+            let is_marked = |pid: &Pid| {
+                usage::read(number(*pid), "environ")
+                    .split('\0')
+                    .any(|variable| variable == marker)
+            };
+            let mut pids: Vec<_> = all_pids()
+                .filter(is_marked)
+                .chain(shim.map(family).unwrap_or_default())
+                .collect();
             if pids.iter().any(|pid| Some(*pid) != shim) {
                 pids.retain(|pid| Some(*pid) != shim);
             }
@@ -92,7 +134,9 @@ pub(crate) async fn kill_all(folder: &Folder) {
 
 pub(super) async fn usage(folder: &Folder) -> Option<Usage> {
     let shim = shim_pid(folder).filter(|_| shim_is_alive(folder))?;
-    files::blocking(move || Ok(Usage::of(family(shim).into_iter().map(number)))).await.ok()
+    files::blocking(move || Ok(Usage::of(family(shim).into_iter().map(number))))
+        .await
+        .ok()
 }
 
 fn number(pid: Pid) -> u32 {
@@ -107,5 +151,8 @@ fn all_pids() -> impl Iterator<Item = Pid> {
 /// A process and all its descendants.
 fn family(root: Pid) -> Vec<Pid> {
     let descendants = usage::descendants_of(number(root)).into_iter();
-    [root].into_iter().chain(descendants.filter_map(|pid| Pid::from_raw(pid as i32))).collect()
+    [root]
+        .into_iter()
+        .chain(descendants.filter_map(|pid| Pid::from_raw(pid as i32)))
+        .collect()
 }

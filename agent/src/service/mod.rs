@@ -41,7 +41,10 @@ pub fn usual_folder(installation: &str) -> anyhow::Result<PathBuf> {
         return Ok(format!("/var/lib/runyard-agent-{installation}").into());
     }
     let home = env::home_dir().context("this user has no home; give --dir")?;
-    Ok(home.join(format!(".runyard-agent-{installation}-{}", joining::host_name())))
+    Ok(home.join(format!(
+        ".runyard-agent-{installation}-{}",
+        joining::host_name()
+    )))
 }
 
 /// Over an earlier installation it is an upgrade, under which runs go on.
@@ -62,7 +65,10 @@ pub async fn install(options: &Options) -> anyhow::Result<Installed> {
         anyhow::Ok(node)
     };
     match installed.await {
-        Ok(node) => Ok(Installed { node, keeper: keeper::start(folder).context("cannot start the agent")? }),
+        Ok(node) => Ok(Installed {
+            node,
+            keeper: keeper::start(folder).context("cannot start the agent")?,
+        }),
         // What was running before must not stay down for a failed upgrade.
         Err(error) if was_installed => keeper::start(folder).and(Err(error)),
         Err(error) => Err(error),
@@ -75,7 +81,10 @@ async fn join(options: &Options) -> anyhow::Result<String> {
     if let Some(old) = Identity::load(&options.folder)?
         && let Err(status) = old.connect()?.server().get_time(GetTimeRequest {}).await
         && status.code() == tonic::Code::Unauthenticated
-        && status.metadata().get(INSTALLATION_HEADER).is_some_and(|it| it == &old.token.installation)
+        && status
+            .metadata()
+            .get(INSTALLATION_HEADER)
+            .is_some_and(|it| it == &old.token.installation)
     {
         // It was removed while its agent was away.
         crate::clear(&options.folder, Some(&old), &cache).await?;
@@ -89,27 +98,48 @@ async fn join(options: &Options) -> anyhow::Result<String> {
 /// Its runs go on.
 async fn stop(folder: &Path) -> anyhow::Result<()> {
     keeper::stop(folder)?;
-    let Ok(lock) = fs::File::open(folder.join(AGENT_LOCK_FILE)) else { return Ok(()) };
+    let Ok(lock) = fs::File::open(folder.join(AGENT_LOCK_FILE)) else {
+        return Ok(());
+    };
     for _ in 0..300 {
         let holder = rustix::process::fcntl_getlk(&lock, &Flock::from(FlockType::WriteLock))?;
-        let Some(agent) = holder.and_then(|holder| holder.pid) else { return Ok(()) };
+        let Some(agent) = holder.and_then(|holder| holder.pid) else {
+            return Ok(());
+        };
         let _ = rustix::process::kill_process(agent, Signal::TERM);
         tokio::time::sleep(Duration::from_millis(100)).await;
     }
-    bail!("the agent in {} does not exit; kill it, and try again", folder.display())
+    bail!(
+        "the agent in {} does not exit; kill it, and try again",
+        folder.display()
+    )
 }
 
 /// Ends its runs, and removes the service, the program, the cache and the images that it brought.
 /// Returns what could not be removed.
 pub async fn uninstall(options: &Options) -> anyhow::Result<Vec<PathBuf>> {
     let folder = &options.folder;
-    anyhow::ensure!(folder.join(START).exists(), "no agent is installed in {}", folder.display());
+    anyhow::ensure!(
+        folder.join(START).exists(),
+        "no agent is installed in {}",
+        folder.display()
+    );
     stop(folder).await?;
-    let (_lock, cache) = (identity::lock_folder(folder)?, Cache::open(options.cache.clone(), Some(0))?);
+    let (_lock, cache) = (
+        identity::lock_folder(folder)?,
+        Cache::open(options.cache.clone(), Some(0))?,
+    );
     let identity = Identity::load(folder)?;
     crate::clear(folder, identity.as_ref(), &cache).await?;
-    let engine = identity
-        .map_or_else(|| Some(Engine::new(Engine::configured_address(), &JoinToken::default())), |it| it.engine());
+    let engine = identity.map_or_else(
+        || {
+            Some(Engine::new(
+                Engine::configured_address(),
+                &JoinToken::default(),
+            ))
+        },
+        |it| it.engine(),
+    );
     if let Err(error) = cache.evict(engine.as_ref()).await {
         tracing::warn!(%error, "some of its images may be left");
     }

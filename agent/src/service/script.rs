@@ -30,8 +30,14 @@ fn word(path: &Path) -> String {
 }
 
 /// An earlier script gains the variables that it lacks, and its flags give way only if any are given.
-pub(super) fn start(options: &Options, earlier: Option<&str>, variable: impl Fn(&str) -> Option<String>) -> String {
-    let (mut script, earlier_command) = match earlier.and_then(|script| script.rsplit_once("\nexec ")) {
+pub(super) fn start(
+    options: &Options,
+    earlier: Option<&str>,
+    variable: impl Fn(&str) -> Option<String>,
+) -> String {
+    let (mut script, earlier_command) = match earlier
+        .and_then(|script| script.rsplit_once("\nexec "))
+    {
         Some((head, command)) => (format!("{head}\n"), Some(command)),
         // Without the test, the agent of a node that was removed would fail and be restarted for ever.
         None => (
@@ -43,9 +49,14 @@ pub(super) fn start(options: &Options, earlier: Option<&str>, variable: impl Fn(
         ),
     };
     for name in KEPT_VARIABLES {
-        let is_set = script.split_whitespace().any(|word| word.split('=').next() == Some(name));
-        script
-            .extend(variable(name).filter(|_| !is_set).map(|value| format!("export {name}={}\n", shell_word(&value))));
+        let is_set = script
+            .split_whitespace()
+            .any(|word| word.split('=').next() == Some(name));
+        script.extend(
+            variable(name)
+                .filter(|_| !is_set)
+                .map(|value| format!("export {name}={}\n", shell_word(&value))),
+        );
     }
     let flags = flags(options);
     match earlier_command.filter(|_| flags.is_empty()) {
@@ -58,15 +69,34 @@ pub(super) fn start(options: &Options, earlier: Option<&str>, variable: impl Fn(
     }
 }
 
-fn flags(Options { folder, cache, cache_budget, power_off, gpus, evicted_when, .. }: &Options) -> String {
+fn flags(
+    Options {
+        folder,
+        cache,
+        cache_budget,
+        power_off,
+        gpus,
+        evicted_when,
+        ..
+    }: &Options,
+) -> String {
     let cache = (*cache != folder.join("cache")).then(|| format!(" --cache-dir {}", word(cache)));
     let budget = cache_budget.map(|bytes| format!(" --cache-budget {bytes}"));
-    let power_off = power_off
-        .as_ref()
-        .map(|it| format!(" --power-off-after {} --power-off-with {}", it.after.as_secs(), shell_word(&it.command)));
+    let power_off = power_off.as_ref().map(|it| {
+        format!(
+            " --power-off-after {} --power-off-with {}",
+            it.after.as_secs(),
+            shell_word(&it.command)
+        )
+    });
     let gpus = (!gpus.is_empty()).then(|| format!(" --gpus {}", shell_word(&gpus.join(","))));
-    let eviction = evicted_when.as_ref().map(|command| format!(" --evicted-when {}", shell_word(command)));
-    [cache, budget, power_off, gpus, eviction].into_iter().flatten().collect()
+    let eviction = evicted_when
+        .as_ref()
+        .map(|command| format!(" --evicted-when {}", shell_word(command)));
+    [cache, budget, power_off, gpus, eviction]
+        .into_iter()
+        .flatten()
+        .collect()
 }
 
 #[cfg(test)]
@@ -89,15 +119,23 @@ mod tests {
 
     #[test]
     fn an_upgrade_keeps_variables_edits_and_flags() {
-        let first = start(&options(Some(5)), None, |name| (name == "PATH").then(|| "/login".into()));
+        let first = start(&options(Some(5)), None, |name| {
+            (name == "PATH").then(|| "/login".into())
+        });
         let edited = first.replace("\nexec ", "\nexport MINE=1\nexec ");
-        let upgraded =
-            start(&options(None), Some(&edited), |name| ["PATH", "HOME"].contains(&name).then(|| "/ssh".into()));
+        let upgraded = start(&options(None), Some(&edited), |name| {
+            ["PATH", "HOME"].contains(&name).then(|| "/ssh".into())
+        });
         let variables = "export PATH=/login\nexport MINE=1\nexport HOME=/ssh\n";
         assert!(
-            upgraded.ends_with(&format!("{variables}exec /n/runyard agent --dir /n --cache-budget 5\n")),
+            upgraded.ends_with(&format!(
+                "{variables}exec /n/runyard agent --dir /n --cache-budget 5\n"
+            )),
             "{upgraded}"
         );
-        assert_eq!(start(&options(Some(7)), Some(&upgraded), |_| None), upgraded.replace("budget 5", "budget 7"));
+        assert_eq!(
+            start(&options(Some(7)), Some(&upgraded), |_| None),
+            upgraded.replace("budget 5", "budget 7")
+        );
     }
 }

@@ -25,7 +25,12 @@ use crate::{
 #[derive(Args)]
 pub struct Arguments {
     /// From `runyard compute join-token`. Needed the first time only
-    #[arg(long, env = "RUNYARD_JOIN", hide_env_values = true, value_name = "TOKEN")]
+    #[arg(
+        long,
+        env = "RUNYARD_JOIN",
+        hide_env_values = true,
+        value_name = "TOKEN"
+    )]
     join: Option<String>,
     /// The node's folder. Started again with the same one, it is the same node
     #[arg(long, value_name = "DIR", required_unless_present = "install")]
@@ -102,18 +107,28 @@ pub async fn run(arguments: Arguments) -> Exit {
         join_token: arguments.join,
         name: arguments.name,
         is_in_pod: arguments.pod.is_some(),
-        gpus: arguments.gpus.into_iter().filter(|name| !name.is_empty()).collect(),
-        evicted_when: arguments.evicted_when.filter(|command| !command.trim().is_empty()),
-        power_off: arguments
-            .power_off_after
-            .map(|seconds| PowerOff { after: Duration::from_secs(seconds), command: arguments.power_off_with }),
+        gpus: arguments
+            .gpus
+            .into_iter()
+            .filter(|name| !name.is_empty())
+            .collect(),
+        evicted_when: arguments
+            .evicted_when
+            .filter(|command| !command.trim().is_empty()),
+        power_off: arguments.power_off_after.map(|seconds| PowerOff {
+            after: Duration::from_secs(seconds),
+            command: arguments.power_off_with,
+        }),
     };
     if arguments.install {
         return install(&options, arguments.without_docker).await;
     }
     if arguments.uninstall {
         for left in service::uninstall(&options).await? {
-            terminal::warn(format!("jobs have left files of other users in {}; remove it as root", left.display()));
+            terminal::warn(format!(
+                "jobs have left files of other users in {}; remove it as root",
+                left.display()
+            ));
         }
         terminal::step("Uninstalled", options.folder.display());
         return DONE;
@@ -143,27 +158,45 @@ pub async fn run(arguments: Arguments) -> Exit {
 }
 
 async fn install(options: &Options, without_docker: bool) -> Exit {
-    let docker = if without_docker { None } else { Some(doctor::docker().await) };
-    for Finding { check, verdict, detail, remedy } in
-        docker.into_iter().chain([doctor::gpus(&options.gpus)?, doctor::disk(&options.folder)])
+    let docker = if without_docker {
+        None
+    } else {
+        Some(doctor::docker().await)
+    };
+    for Finding {
+        check,
+        verdict,
+        detail,
+        remedy,
+    } in docker
+        .into_iter()
+        .chain([doctor::gpus(&options.gpus)?, doctor::disk(&options.folder)])
     {
         match verdict {
             Verdict::Ok => {}
             Verdict::Failed if check == "docker" => {
                 return Err(refused(
                     format!("checking Docker: {detail}"),
-                    format!("{remedy}; or give `--without-docker` to `compute attach` or `agent --install`"),
+                    format!(
+                        "{remedy}; or give `--without-docker` to `compute attach` or `agent --install`"
+                    ),
                 ));
             }
-            Verdict::Failed => return Err(refused(format!("checking the {check}: {detail}"), remedy)),
+            Verdict::Failed => {
+                return Err(refused(format!("checking the {check}: {detail}"), remedy));
+            }
             Verdict::Warning => terminal::warn(format!("{detail}: {remedy}")),
         }
     }
-    let installed = service::install(options).await.context("installing the agent")?;
+    let installed = service::install(options)
+        .await
+        .context("installing the agent")?;
     let (folder, node) = (options.folder.display(), installed.node);
     terminal::step(
         "Installed",
-        format!("node {node} in {folder}; `{folder}/runyard agent --uninstall --dir {folder}` removes it"),
+        format!(
+            "node {node} in {folder}; `{folder}/runyard agent --uninstall --dir {folder}` removes it"
+        ),
     );
     let service = match installed.keeper {
         Keeper::Systemd => Some("systemd"),

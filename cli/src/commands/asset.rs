@@ -3,7 +3,9 @@
 use std::path::PathBuf;
 
 use clap::{Args, Subcommand};
-use runyard_proto::{ArchiveAssetRequest, Asset, AssetRef, GetAssetRequest, ListAssetsRequest, UpdateAssetRequest};
+use runyard_proto::{
+    ArchiveAssetRequest, Asset, AssetRef, GetAssetRequest, ListAssetsRequest, UpdateAssetRequest,
+};
 use runyard_spec::Definition;
 
 use super::{DONE, Exit, asset_flags::KindFlags, job::download};
@@ -105,8 +107,16 @@ pub struct Update {
 
 impl Chosen {
     fn reference(self) -> AssetRef {
-        let label = self.label.filter(|label| label != "latest").unwrap_or_default();
-        AssetRef { name: self.name, version: self.version.unwrap_or_default(), label, ..AssetRef::default() }
+        let label = self
+            .label
+            .filter(|label| label != "latest")
+            .unwrap_or_default();
+        AssetRef {
+            name: self.name,
+            version: self.version.unwrap_or_default(),
+            label,
+            ..AssetRef::default()
+        }
     }
 
     async fn get<F: KindFlags>(self, context: &Context) -> anyhow::Result<Asset> {
@@ -115,7 +125,13 @@ impl Chosen {
             kind: F::KINDS.1.into(),
             asset: Some(self.reference()),
         };
-        Ok(context.connect().await?.assets().get_asset(request).await?.into_inner())
+        Ok(context
+            .connect()
+            .await?
+            .assets()
+            .get_asset(request)
+            .await?
+            .into_inner())
     }
 }
 
@@ -123,63 +139,141 @@ pub async fn run<F: KindFlags>(context: &Context, command: Command<F>) -> Exit {
     let (workspace, kind) = (context.workspace.clone(), F::KINDS.1.into());
     let restore = matches!(command, Command::Restore(_));
     let asset = match command {
-        Command::Create { file, name, version, description, flags, tags, overrides } => {
+        Command::Create {
+            file,
+            name,
+            version,
+            description,
+            flags,
+            tags,
+            overrides,
+        } => {
             let common = vec![
                 ("--name", "name", name),
                 ("--version", "version", version),
                 ("--description", "description", description),
             ];
-            let document = overrides.load(file.as_deref(), &[common, flags.flags()?].concat(), &tags, F::KINDS.0)?;
-            let Definition::Asset(asset) = document.definition else { unreachable!("it was validated as an asset") };
-            documents::create_asset(context, *asset).await?.asset.unwrap_or_default()
+            let document = overrides.load(
+                file.as_deref(),
+                &[common, flags.flags()?].concat(),
+                &tags,
+                F::KINDS.0,
+            )?;
+            let Definition::Asset(asset) = document.definition else {
+                unreachable!("it was validated as an asset")
+            };
+            documents::create_asset(context, *asset)
+                .await?
+                .asset
+                .unwrap_or_default()
         }
         Command::Show(chosen) => chosen.get::<F>(context).await?,
         Command::Update(update) => {
-            let request = UpdateAssetRequest { workspace, kind, ..update.into_request()? };
-            context.connect().await?.assets().update_asset(request).await?.into_inner()
+            let request = UpdateAssetRequest {
+                workspace,
+                kind,
+                ..update.into_request()?
+            };
+            context
+                .connect()
+                .await?
+                .assets()
+                .update_asset(request)
+                .await?
+                .into_inner()
         }
-        Command::List { name, include_archived, archived_only, max_results } => {
+        Command::List {
+            name,
+            include_archived,
+            archived_only,
+            max_results,
+        } => {
             let request = ListAssetsRequest {
                 workspace,
                 kind,
                 name: name.unwrap_or_default(),
                 include_archived: include_archived || archived_only,
             };
-            let assets = context.connect().await?.assets().list_assets(request).await?.into_inner().assets;
-            let listed =
-                assets.iter().filter(|asset| asset.archived || !archived_only).take(max_results.unwrap_or(usize::MAX));
+            let assets = context
+                .connect()
+                .await?
+                .assets()
+                .list_assets(request)
+                .await?
+                .into_inner()
+                .assets;
+            let listed = assets
+                .iter()
+                .filter(|asset| asset.archived || !archived_only)
+                .take(max_results.unwrap_or(usize::MAX));
             let columns = ["name", "version", "labels", F::COLUMN, "created_at"];
-            return context.output.print(listed.map(json::asset).collect(), |all| table::rows(all, &columns)).and(DONE);
+            return context
+                .output
+                .print(listed.map(json::asset).collect(), |all| {
+                    table::rows(all, &columns)
+                })
+                .and(DONE);
         }
         Command::Archive(chosen) | Command::Restore(chosen) => {
             let name = chosen.name.clone();
-            let version =
-                if chosen.label.is_some() { Some(chosen.get::<F>(context).await?.version) } else { chosen.version };
-            let which =
-                version.as_ref().map_or(format!("every version of {name}"), |version| format!("{name}:{version}"));
-            let request = ArchiveAssetRequest { workspace, kind, name, version: version.unwrap_or_default(), restore };
-            context.connect().await?.assets().archive_asset(request).await?;
+            let version = if chosen.label.is_some() {
+                Some(chosen.get::<F>(context).await?.version)
+            } else {
+                chosen.version
+            };
+            let which = version
+                .as_ref()
+                .map_or(format!("every version of {name}"), |version| {
+                    format!("{name}:{version}")
+                });
+            let request = ArchiveAssetRequest {
+                workspace,
+                kind,
+                name,
+                version: version.unwrap_or_default(),
+                restore,
+            };
+            context
+                .connect()
+                .await?
+                .assets()
+                .archive_asset(request)
+                .await?;
             terminal::step(if restore { "Restored" } else { "Archived" }, which);
             return DONE;
         }
     };
-    context.output.print(json::asset(&asset), table::fields).and(DONE)
+    context
+        .output
+        .print(json::asset(&asset), table::fields)
+        .and(DONE)
 }
 
 pub async fn run_with_files<F: KindFlags>(context: &Context, command: WithFiles<F>) -> Exit {
     let (asset, folder, overwrite) = match command {
         WithFiles::Common(command) => return run(context, command).await,
-        WithFiles::Download { asset, download_path, overwrite } => {
-            (asset.get::<F>(context).await?, download_path, overwrite)
-        }
+        WithFiles::Download {
+            asset,
+            download_path,
+            overwrite,
+        } => (asset.get::<F>(context).await?, download_path, overwrite),
     };
-    let content = asset.data().and_then(|data| data.content.clone()).unwrap_or_default();
+    let content = asset
+        .data()
+        .and_then(|data| data.content.clone())
+        .unwrap_or_default();
     if let Some(external) = content.external() {
-        let message =
-            format!("{}:{} is at {}, and not kept by the scheduler", asset.name, asset.version, external.shown());
+        let message = format!(
+            "{}:{} is at {}, and not kept by the scheduler",
+            asset.name,
+            asset.version,
+            external.shown()
+        );
         return Err(refused(message, "copy it from there"));
     }
-    download::manifest(context, content.manifest(), &folder, &asset.name, overwrite).await.and(DONE)
+    download::manifest(context, content.manifest(), &folder, &asset.name, overwrite)
+        .await
+        .and(DONE)
 }
 
 impl Update {
@@ -198,18 +292,25 @@ impl Update {
             ..UpdateAssetRequest::default()
         };
         for assignment in &self.set {
-            let unassigned =
-                || bad_input(format!("`{assignment}` has no `=`"), "write it as in `--set tags.team=vision`");
+            let unassigned = || {
+                bad_input(
+                    format!("`{assignment}` has no `=`"),
+                    "write it as in `--set tags.team=vision`",
+                )
+            };
             match assignment.split_once('=').ok_or_else(unassigned)? {
                 ("description", text) => request.description = Some(text.into()),
                 ("stage", stage) => request.stage = Some(stage.into()),
-                (key, value) => drop(
-                    request.set_tags.insert(key.strip_prefix("tags.").ok_or_else(|| fixed(key))?.into(), value.into()),
-                ),
+                (key, value) => drop(request.set_tags.insert(
+                    key.strip_prefix("tags.").ok_or_else(|| fixed(key))?.into(),
+                    value.into(),
+                )),
             }
         }
         for key in &self.remove {
-            request.remove_tags.push(key.strip_prefix("tags.").ok_or_else(|| fixed(key))?.into());
+            request
+                .remove_tags
+                .push(key.strip_prefix("tags.").ok_or_else(|| fixed(key))?.into());
         }
         Ok(request)
     }

@@ -42,9 +42,21 @@ impl KindFlags for Environment {
     fn flags(&self) -> anyhow::Result<Vec<Flag<'static>>> {
         Ok(vec![
             ("--image", "image", self.image.clone()),
-            ("--conda-file", "conda_file", path_flag(self.conda_file.as_ref())?),
-            ("--build-context", "build.path", path_flag(self.build_context.as_ref())?),
-            ("--dockerfile-path", "build.dockerfile_path", self.dockerfile_path.clone()),
+            (
+                "--conda-file",
+                "conda_file",
+                path_flag(self.conda_file.as_ref())?,
+            ),
+            (
+                "--build-context",
+                "build.path",
+                path_flag(self.build_context.as_ref())?,
+            ),
+            (
+                "--dockerfile-path",
+                "build.dockerfile_path",
+                self.dockerfile_path.clone(),
+            ),
             ("--os-type", "os_type", self.os_type.clone()),
         ])
     }

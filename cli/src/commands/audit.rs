@@ -20,7 +20,14 @@ pub struct Arguments {
 pub async fn run(context: &Context, Arguments { user, since }: Arguments) -> Exit {
     let (mut people, mut list) = (
         context.connect().await?.people(),
-        context.output.list(&["happened_at", "user", "workspace", "action", "target", "outcome"]),
+        context.output.list(&[
+            "happened_at",
+            "user",
+            "workspace",
+            "action",
+            "target",
+            "outcome",
+        ]),
     );
     let mut request = ListAuditRequest {
         workspace: context.workspace.clone(),
@@ -29,7 +36,11 @@ pub async fn run(context: &Context, Arguments { user, since }: Arguments) -> Exi
         ..ListAuditRequest::default()
     };
     loop {
-        let mut entries = people.list_audit(request.clone()).await?.into_inner().entries;
+        let mut entries = people
+            .list_audit(request.clone())
+            .await?
+            .into_inner()
+            .entries;
         entries.retain(|entry| entry.at >= since.unwrap_or(0));
         for entry in &entries {
             list.push(json!({
@@ -41,7 +52,9 @@ pub async fn run(context: &Context, Arguments { user, since }: Arguments) -> Exi
                 "workspace": json::optional(&entry.workspace),
             }))?;
         }
-        let Some(last) = entries.last().filter(|_| since.is_some()) else { return list.finish().and(DONE) };
+        let Some(last) = entries.last().filter(|_| since.is_some()) else {
+            return list.finish().and(DONE);
+        };
         request.before = last.id;
     }
 }

@@ -33,13 +33,17 @@ pub fn default_workspace() -> String {
 pub fn run(arguments: &Arguments) -> Exit {
     for setting in &arguments.defaults {
         let Some((key, name)) = setting.split_once('=') else {
-            return Err(bad_input(format!("`{setting}` has no `=`"), "write it as in `--defaults workspace=dev`"));
+            return Err(bad_input(
+                format!("`{setting}` has no `=`"),
+                "write it as in `--defaults workspace=dev`",
+            ));
         };
         if key != "workspace" {
             continue;
         }
         if !name.is_empty() {
-            runyard_spec::names::workspace(name).map_err(|rule| bad_input(rule, "see `runyard workspace list`"))?;
+            runyard_spec::names::workspace(name)
+                .map_err(|rule| bad_input(rule, "see `runyard workspace list`"))?;
         }
         let home = Home::locate()?;
         home.create()?;
@@ -47,7 +51,10 @@ pub fn run(arguments: &Arguments) -> Exit {
             .with_context(|| format!("cannot write in {}", home.path().display()))?;
         terminal::step(
             "Set",
-            format!("the workspace for later commands to {}", if name.is_empty() { "default" } else { name }),
+            format!(
+                "the workspace for later commands to {}",
+                if name.is_empty() { "default" } else { name }
+            ),
         );
     }
     DONE

@@ -15,17 +15,30 @@ pub fn start_logging() {
         target if target.starts_with("sqlx") => *event.level() <= Level::ERROR,
         _ => *event.level() <= Level::INFO,
     });
-    let format = tracing_subscriber::fmt::layer().with_writer(io::stderr).log_internal_errors(false);
+    let format = tracing_subscriber::fmt::layer()
+        .with_writer(io::stderr)
+        .log_internal_errors(false);
     let format = if io::stderr().is_terminal() {
         format.boxed()
     } else {
-        format.json().flatten_event(true).with_current_span(false).boxed()
+        format
+            .json()
+            .flatten_event(true)
+            .with_current_span(false)
+            .boxed()
     };
-    tracing_subscriber::registry().with(wanted).with(no_secrets).with(format).init();
+    tracing_subscriber::registry()
+        .with(wanted)
+        .with(no_secrets)
+        .with(format)
+        .init();
 }
 
 pub fn stop_signal() -> io::Result<impl Future<Output = ()>> {
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let (mut terminate, mut interrupt) = (
+        signal(SignalKind::terminate())?,
+        signal(SignalKind::interrupt())?,
+    );
     Ok(async move {
         tokio::select! {
             _ = terminate.recv() => {}

@@ -4,8 +4,8 @@ use std::path::PathBuf;
 
 use clap::{Args, Subcommand};
 use runyard_proto::{
-    AddDatastoreFilesRequest, Content, ContentRole, Datastore, GetDatastoreRequest, ListDatastoresRequest,
-    PutDatastoreRequest, blob, content::Location,
+    AddDatastoreFilesRequest, Content, ContentRole, Datastore, GetDatastoreRequest,
+    ListDatastoresRequest, PutDatastoreRequest, blob, content::Location,
 };
 use runyard_spec::{Definition, Kind, uri::DEFAULT_DATASTORE};
 use serde_json::{Value, json};
@@ -72,43 +72,92 @@ pub struct Create {
 }
 
 pub async fn run(context: &Context, command: Command) -> Exit {
-    let (workspace, workspaces) =
-        (context.workspace.clone(), async || anyhow::Ok(context.connect().await?.workspaces()));
+    let (workspace, workspaces) = (context.workspace.clone(), async || {
+        anyhow::Ok(context.connect().await?.workspaces())
+    });
     match command {
-        Command::Create(Create { file, name, path, datastore_type, tags, overrides }) => {
+        Command::Create(Create {
+            file,
+            name,
+            path,
+            datastore_type,
+            tags,
+            overrides,
+        }) => {
             let of = datastore_type.or(file.is_none().then(|| "folder".into()));
-            let flags =
-                [("--name", "name", name), ("--type", "type", of), ("--path", "path", path_flag(path.as_ref())?)];
-            let Definition::Datastore(datastore) =
-                overrides.load(file.as_deref(), &flags, &tags, Kind::Datastore)?.definition
+            let flags = [
+                ("--name", "name", name),
+                ("--type", "type", of),
+                ("--path", "path", path_flag(path.as_ref())?),
+            ];
+            let Definition::Datastore(datastore) = overrides
+                .load(file.as_deref(), &flags, &tags, Kind::Datastore)?
+                .definition
             else {
                 unreachable!("it was validated as a datastore")
             };
-            let request = PutDatastoreRequest { workspace, datastore: Some(datastore) };
-            context.output.print(show(workspaces().await?.put_datastore(request).await?.get_ref()), table::fields)?;
+            let request = PutDatastoreRequest {
+                workspace,
+                datastore: Some(datastore),
+            };
+            context.output.print(
+                show(workspaces().await?.put_datastore(request).await?.get_ref()),
+                table::fields,
+            )?;
         }
         Command::Show(Named { name, .. }) => {
-            let datastore = workspaces().await?.get_datastore(GetDatastoreRequest { workspace, name }).await?;
-            context.output.print(show(datastore.get_ref()), table::fields)?;
-        }
-        Command::List => {
-            let all =
-                workspaces().await?.list_datastores(ListDatastoresRequest { workspace }).await?.into_inner().datastores;
+            let datastore = workspaces()
+                .await?
+                .get_datastore(GetDatastoreRequest { workspace, name })
+                .await?;
             context
                 .output
-                .print(all.iter().map(show).collect(), |all| table::rows(all, &["name", "type", "location"]))?;
+                .print(show(datastore.get_ref()), table::fields)?;
+        }
+        Command::List => {
+            let all = workspaces()
+                .await?
+                .list_datastores(ListDatastoresRequest { workspace })
+                .await?
+                .into_inner()
+                .datastores;
+            context
+                .output
+                .print(all.iter().map(show).collect(), |all| {
+                    table::rows(all, &["name", "type", "location"])
+                })?;
         }
         Command::Delete(Named { name, .. }) => {
-            workspaces().await?.delete_datastore(GetDatastoreRequest { workspace, name: name.clone() }).await?;
+            workspaces()
+                .await?
+                .delete_datastore(GetDatastoreRequest {
+                    workspace,
+                    name: name.clone(),
+                })
+                .await?;
             terminal::step("Deleted", format!("datastore {name}"));
         }
-        Command::Upload { name, path, target_path, overwrite } => {
+        Command::Upload {
+            name,
+            path,
+            target_path,
+            overwrite,
+        } => {
             let (mut content, path) = (
-                Content { location: path_flag(Some(&path))?.map(Location::LocalPath) },
+                Content {
+                    location: path_flag(Some(&path))?.map(Location::LocalPath),
+                },
                 target_path.unwrap_or_default(),
             );
-            documents::upload(&context.connect().await?, vec![(ContentRole::Data, &mut content)]).await?;
-            let uri = blob::join(&format!("azureml://datastores/{name}/paths/"), path.trim_start_matches('/'));
+            documents::upload(
+                &context.connect().await?,
+                vec![(ContentRole::Data, &mut content)],
+            )
+            .await?;
+            let uri = blob::join(
+                &format!("azureml://datastores/{name}/paths/"),
+                path.trim_start_matches('/'),
+            );
             workspaces()
                 .await?
                 .add_datastore_files(AddDatastoreFilesRequest {

@@ -19,7 +19,12 @@ use crate::{
 #[derive(Args)]
 pub struct Arguments {
     /// Check the way to the scheduler of this join token [default: the node's, or the one in use]
-    #[arg(long, env = "RUNYARD_JOIN", hide_env_values = true, value_name = "TOKEN")]
+    #[arg(
+        long,
+        env = "RUNYARD_JOIN",
+        hide_env_values = true,
+        value_name = "TOKEN"
+    )]
     join: Option<String>,
     /// A node's folder, or where one is to be [default: the home]
     #[arg(long, value_name = "DIR")]
@@ -27,8 +32,10 @@ pub struct Arguments {
 }
 
 pub async fn run(context: &Context, Arguments { join, dir }: Arguments) -> Exit {
-    let folder =
-        dir.map_or_else(|| Home::locate().map(|home| home.path().into()), |dir| Ok(std::path::absolute(dir)?))?;
+    let folder = dir.map_or_else(
+        || Home::locate().map(|home| home.path().into()),
+        |dir| Ok(std::path::absolute(dir)?),
+    )?;
     let connection = match (join, doctor::connection_of(&folder)?) {
         (Some(text), _) => {
             let token = JoinToken::from_text(&text)
@@ -38,9 +45,18 @@ pub async fn run(context: &Context, Arguments { join, dir }: Arguments) -> Exit 
         (None, None) => find_scheduler().await?,
         (None, of_node) => of_node,
     };
-    let mut findings = vec![doctor::docker().await, doctor::gpus(&[])?, doctor::disk(&folder)];
+    let mut findings = vec![
+        doctor::docker().await,
+        doctor::gpus(&[])?,
+        doctor::disk(&folder),
+    ];
     findings.extend(doctor::scheduler(connection.as_ref()).await);
-    let show = |Finding { check, verdict, detail, remedy }: &Finding| {
+    let show = |Finding {
+                    check,
+                    verdict,
+                    detail,
+                    remedy,
+                }: &Finding| {
         let status = match verdict {
             Verdict::Ok => "ok",
             Verdict::Warning => "warning",
@@ -50,6 +66,12 @@ pub async fn run(context: &Context, Arguments { join, dir }: Arguments) -> Exit 
     };
     context
         .output
-        .print(findings.iter().map(show).collect(), |all| table::rows(all, &["check", "status", "detail", "remedy"]))?;
-    Ok(ExitCode::from(u8::from(findings.iter().any(|finding| finding.verdict == Verdict::Failed))))
+        .print(findings.iter().map(show).collect(), |all| {
+            table::rows(all, &["check", "status", "detail", "remedy"])
+        })?;
+    Ok(ExitCode::from(u8::from(
+        findings
+            .iter()
+            .any(|finding| finding.verdict == Verdict::Failed),
+    )))
 }

@@ -33,15 +33,25 @@ pub struct Arguments {
 
 pub fn run(Arguments { folder }: &Arguments) -> Exit {
     let files = FILES.map(|(path, content)| (folder.join(path), content));
-    if let Some((path, _)) =
-        files.iter().find(|(path, content)| path.exists() && fs::read(path).ok().as_deref() != Some(content.as_bytes()))
-    {
-        return Err(bad_input(format!("{} exists, and nothing was written", path.display()), "choose another folder"));
+    if let Some((path, _)) = files.iter().find(|(path, content)| {
+        path.exists() && fs::read(path).ok().as_deref() != Some(content.as_bytes())
+    }) {
+        return Err(bad_input(
+            format!("{} exists, and nothing was written", path.display()),
+            "choose another folder",
+        ));
     }
     for (path, content) in files {
-        let written = fs::create_dir_all(path.parent().unwrap_or(folder)).and_then(|()| fs::write(&path, content));
+        let written = fs::create_dir_all(path.parent().unwrap_or(folder))
+            .and_then(|()| fs::write(&path, content));
         written.with_context(|| format!("cannot write {}", path.display()))?;
     }
-    terminal::step("Wrote", format!("the diabetes example; start it with `runyard run {}`", folder.display()));
+    terminal::step(
+        "Wrote",
+        format!(
+            "the diabetes example; start it with `runyard run {}`",
+            folder.display()
+        ),
+    );
     DONE
 }

@@ -27,14 +27,26 @@ pub struct Arguments {
     fingerprint: Option<String>,
 }
 
-pub async fn log_in(context: &Context, Arguments { server, fingerprint }: Arguments) -> Exit {
+pub async fn log_in(
+    context: &Context,
+    Arguments {
+        server,
+        fingerprint,
+    }: Arguments,
+) -> Exit {
     // Somebody will paste the login itself there.
     let given = match server.as_deref().and_then(JoinToken::from_text) {
         Some(login) => login,
         None => {
             let secret = input::read_secret("The login or token")?.trim().to_owned();
-            match (JoinToken::from_text(&secret), server.as_deref().map(parse_addresses)) {
-                (Some(login), addresses) => JoinToken { addresses: addresses.unwrap_or(login.addresses), ..login },
+            match (
+                JoinToken::from_text(&secret),
+                server.as_deref().map(parse_addresses),
+            ) {
+                (Some(login), addresses) => JoinToken {
+                    addresses: addresses.unwrap_or(login.addresses),
+                    ..login
+                },
                 (None, Some(addresses)) => JoinToken {
                     addresses,
                     secret,
@@ -50,7 +62,11 @@ pub async fn log_in(context: &Context, Arguments { server, fingerprint }: Argume
             }
         }
     };
-    let me = Connection::with_token(&given)?.people().who_am_i(WhoAmIRequest {}).await?.into_inner();
+    let me = Connection::with_token(&given)?
+        .people()
+        .who_am_i(WhoAmIRequest {})
+        .await?
+        .into_inner();
     let home = Home::locate()?;
     home.create()?;
     let save = || {
@@ -60,11 +76,19 @@ pub async fn log_in(context: &Context, Arguments { server, fingerprint }: Argume
         anyhow::Ok(file.persist(home.login_file())?)
     };
     save().with_context(|| format!("cannot write {}", home.login_file().display()))?;
-    terminal::step("Logged in", format!("as {} to {}", me.name, given.addresses[0]));
-    if variable("RUNYARD_SERVER").or(variable("RUNYARD_TOKEN")).is_some() {
+    terminal::step(
+        "Logged in",
+        format!("as {} to {}", me.name, given.addresses[0]),
+    );
+    if variable("RUNYARD_SERVER")
+        .or(variable("RUNYARD_TOKEN"))
+        .is_some()
+    {
         terminal::warn("RUNYARD_SERVER or RUNYARD_TOKEN is set, and comes first");
     }
-    let in_use = Some(configure::default_workspace()).filter(|name| !name.is_empty()).unwrap_or("default".into());
+    let in_use = Some(configure::default_workspace())
+        .filter(|name| !name.is_empty())
+        .unwrap_or("default".into());
     if let Some((other, _)) = me
         .roles
         .iter()
@@ -75,16 +99,24 @@ pub async fn log_in(context: &Context, Arguments { server, fingerprint }: Argume
             "you have no role in the workspace {in_use}; use `runyard configure --defaults workspace={other}`"
         ));
     }
-    context.output.print(user::show(&me), table::fields).and(DONE)
+    context
+        .output
+        .print(user::show(&me), table::fields)
+        .and(DONE)
 }
 
 pub fn log_out() -> Exit {
     let file = Home::locate()?.login_file();
     match fs::remove_file(&file) {
-        Err(error) if error.kind() == std::io::ErrorKind::NotFound => terminal::say("you were not logged in"),
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => {
+            terminal::say("you were not logged in")
+        }
         removed => {
             removed.with_context(|| format!("cannot remove {}", file.display()))?;
-            terminal::step("Logged out", "here; the token is good until it expires, or `runyard token revoke` ends it");
+            terminal::step(
+                "Logged out",
+                "here; the token is good until it expires, or `runyard token revoke` ends it",
+            );
         }
     }
     DONE

@@ -172,9 +172,13 @@ impl Command {
             Self::Schedule(command) => schedule::run(context, command).await,
             Self::Compute(command) => compute::run(context, command).await,
             Self::OnlineEndpoint(command) => endpoint::online_endpoint::run(context, command).await,
-            Self::OnlineDeployment(command) => endpoint::deployment::run_online(context, command).await,
+            Self::OnlineDeployment(command) => {
+                endpoint::deployment::run_online(context, command).await
+            }
             Self::BatchEndpoint(command) => endpoint::run_batch(context, command).await,
-            Self::BatchDeployment(command) => endpoint::deployment::run_batch(context, command).await,
+            Self::BatchDeployment(command) => {
+                endpoint::deployment::run_batch(context, command).await
+            }
             Self::Environment(command) => asset::run(context, command).await,
             Self::Data(command) => asset::run_with_files(context, command).await,
             Self::Model(command) => asset::run_with_files(context, command).await,

@@ -34,15 +34,37 @@ impl NamedNode {
 }
 
 async fn link(context: &Context, place: Place, service: String) -> anyhow::Result<String> {
-    let page = context.connect().await?.tunnels().open_page(OpenPageRequest { place: Some(place), service }).await?;
+    let page = context
+        .connect()
+        .await?
+        .tunnels()
+        .open_page(OpenPageRequest {
+            place: Some(place),
+            service,
+        })
+        .await?;
     let server = server_url(context).await?;
-    let host =
-        server.rsplit_once(':').filter(|(_, port)| port.parse::<u16>().is_ok()).map_or(&*server, |(host, _)| host);
-    Ok(format!("{host}:{}{}", page.get_ref().port, page.get_ref().path))
+    let host = server
+        .rsplit_once(':')
+        .filter(|(_, port)| port.parse::<u16>().is_ok())
+        .map_or(&*server, |(host, _)| host);
+    Ok(format!(
+        "{host}:{}{}",
+        page.get_ref().port,
+        page.get_ref().path
+    ))
 }
 
 pub async fn open_instance(context: &Context, instance: String, only_prints: bool) -> Exit {
-    let link = link(context, Place { instance, ..Place::default() }, String::new()).await?;
+    let link = link(
+        context,
+        Place {
+            instance,
+            ..Place::default()
+        },
+        String::new(),
+    )
+    .await?;
     if only_prints || !ui::open(&link) {
         writeln!(std::io::stdout(), "{link}")?;
     }
@@ -50,14 +72,31 @@ pub async fn open_instance(context: &Context, instance: String, only_prints: boo
 }
 
 pub async fn show_services(context: &Context, node: NamedNode) -> anyhow::Result<()> {
-    let request = GetRunRequest { workspace: context.workspace.clone(), name: node.name.clone() };
-    let job = context.connect().await?.runs().get_run(request).await?.into_inner().job.unwrap_or_default();
-    let services = job.command().into_iter().flat_map(|command| &command.services);
+    let request = GetRunRequest {
+        workspace: context.workspace.clone(),
+        name: node.name.clone(),
+    };
+    let job = context
+        .connect()
+        .await?
+        .runs()
+        .get_run(request)
+        .await?
+        .into_inner()
+        .job
+        .unwrap_or_default();
+    let services = job
+        .command()
+        .into_iter()
+        .flat_map(|command| &command.services);
     let mut shown = Map::new();
     for (name, service) in services.filter(|(_, it)| node.node_index == 0 || it.on_all_nodes) {
         let endpoint = match service.r#type().is_page() {
             true => link(context, node.place(context), name.clone()).await,
-            false => Ok(format!("runyard job connect-ssh -n {} -i {}", node.name, node.node_index)),
+            false => Ok(format!(
+                "runyard job connect-ssh -n {} -i {}",
+                node.name, node.node_index
+            )),
         };
         // A viewer may open some, and not others.
         let error = endpoint.as_ref().err().map(crate::error::message);

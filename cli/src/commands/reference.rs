@@ -17,6 +17,9 @@ pub fn completions(shell: clap_complete::Shell) -> Exit {
 }
 
 pub fn man_pages(folder: &Path) -> Exit {
-    let written = fs::create_dir_all(folder).and_then(|()| clap_mangen::generate_to(Arguments::command(), folder));
-    written.with_context(|| format!("cannot write in {}", folder.display())).and(DONE)
+    let written = fs::create_dir_all(folder)
+        .and_then(|()| clap_mangen::generate_to(Arguments::command(), folder));
+    written
+        .with_context(|| format!("cannot write in {}", folder.display()))
+        .and(DONE)
 }

@@ -4,7 +4,8 @@ use std::path::PathBuf;
 
 use clap::{Args, Subcommand};
 use runyard_proto::{
-    EnableScheduleRequest, ListSchedulesRequest, PutScheduleRequest, Schedule, ScheduleName, TriggerScheduleRequest,
+    EnableScheduleRequest, ListSchedulesRequest, PutScheduleRequest, Schedule, ScheduleName,
+    TriggerScheduleRequest,
 };
 use runyard_spec::{Definition, Kind};
 
@@ -52,50 +53,112 @@ pub struct Named {
 }
 
 pub async fn run(context: &Context, command: Command) -> Exit {
-    let (workspace, disable) = (context.workspace.clone(), matches!(command, Command::Disable(_)));
+    let (workspace, disable) = (
+        context.workspace.clone(),
+        matches!(command, Command::Disable(_)),
+    );
     let schedules = async || anyhow::Ok(context.connect().await?.schedules());
     let shown = match command {
-        Command::Create { file, name, overrides } => {
-            let document =
-                overrides.load(Some(&file), &[("--name", "name", name)], &Tags::default(), Kind::Schedule)?;
-            let Definition::Schedule(schedule) = documents::complete(context, document).await?.definition else {
+        Command::Create {
+            file,
+            name,
+            overrides,
+        } => {
+            let document = overrides.load(
+                Some(&file),
+                &[("--name", "name", name)],
+                &Tags::default(),
+                Kind::Schedule,
+            )?;
+            let Definition::Schedule(schedule) =
+                documents::complete(context, document).await?.definition
+            else {
                 unreachable!("it was validated as a schedule")
             };
             put(context, *schedule).await?
         }
-        Command::Show(Named { name, .. }) => {
-            schedules().await?.get_schedule(ScheduleName { workspace, name }).await?.into_inner()
-        }
-        Command::Enable(Named { name, .. }) | Command::Disable(Named { name, .. }) => {
-            schedules().await?.enable_schedule(EnableScheduleRequest { workspace, name, disable }).await?.into_inner()
-        }
+        Command::Show(Named { name, .. }) => schedules()
+            .await?
+            .get_schedule(ScheduleName { workspace, name })
+            .await?
+            .into_inner(),
+        Command::Enable(Named { name, .. }) | Command::Disable(Named { name, .. }) => schedules()
+            .await?
+            .enable_schedule(EnableScheduleRequest {
+                workspace,
+                name,
+                disable,
+            })
+            .await?
+            .into_inner(),
         Command::List => {
-            let mut list = context.output.list(&["name", "is_enabled", "next_at", "last_run"]);
-            let all = schedules().await?.list_schedules(ListSchedulesRequest { workspace }).await?.into_inner();
-            all.schedules.iter().try_for_each(|it| list.push(schedule::json(it)))?;
+            let mut list = context
+                .output
+                .list(&["name", "is_enabled", "next_at", "last_run"]);
+            let all = schedules()
+                .await?
+                .list_schedules(ListSchedulesRequest { workspace })
+                .await?
+                .into_inner();
+            all.schedules
+                .iter()
+                .try_for_each(|it| list.push(schedule::json(it)))?;
             return list.finish().and(DONE);
         }
         Command::Trigger(Named { name, .. }) => {
-            let request = TriggerScheduleRequest { workspace, name, idempotency_key: documents::idempotency_key() };
-            return print_run(context, schedules().await?.trigger_schedule(request).await?.get_ref()).and(DONE);
+            let request = TriggerScheduleRequest {
+                workspace,
+                name,
+                idempotency_key: documents::idempotency_key(),
+            };
+            return print_run(
+                context,
+                schedules()
+                    .await?
+                    .trigger_schedule(request)
+                    .await?
+                    .get_ref(),
+            )
+            .and(DONE);
         }
         Command::Delete(Named { name, .. }) => {
-            schedules().await?.delete_schedule(ScheduleName { workspace, name: name.clone() }).await?;
+            schedules()
+                .await?
+                .delete_schedule(ScheduleName {
+                    workspace,
+                    name: name.clone(),
+                })
+                .await?;
             terminal::step("Deleted", format!("schedule {name}"));
             return DONE;
         }
     };
-    context.output.print(schedule::json(&shown), table::fields).and(DONE)
+    context
+        .output
+        .print(schedule::json(&shown), table::fields)
+        .and(DONE)
 }
 
 pub async fn put(context: &Context, mut schedule: Schedule) -> anyhow::Result<Schedule> {
     if let Some(job) = schedule.job.take() {
         schedule.job = documents::prepare(context, job, &[]).await?.job;
     }
-    let request = PutScheduleRequest { workspace: context.workspace.clone(), schedule: Some(schedule) };
-    let schedule = context.connect().await?.schedules().put_schedule(request).await?.into_inner();
+    let request = PutScheduleRequest {
+        workspace: context.workspace.clone(),
+        schedule: Some(schedule),
+    };
+    let schedule = context
+        .connect()
+        .await?
+        .schedules()
+        .put_schedule(request)
+        .await?
+        .into_inner();
     if schedule.next_at == 0 && !schedule.disabled {
-        terminal::warn(format!("{} has no time left at which to fire; look at its `end_time`", schedule.name));
+        terminal::warn(format!(
+            "{} has no time left at which to fire; look at its `end_time`",
+            schedule.name
+        ));
     }
     Ok(schedule)
 }

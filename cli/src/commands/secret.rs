@@ -43,23 +43,42 @@ pub struct Sharing {
 }
 
 pub async fn run(context: &Context, command: Command) -> Exit {
-    let (secrets, workspace) = (async || anyhow::Ok(context.connect().await?.secrets()), context.workspace.clone());
+    let (secrets, workspace) = (
+        async || anyhow::Ok(context.connect().await?.secrets()),
+        context.workspace.clone(),
+    );
     let request = match command {
         Command::Set(Named { name }) => {
             // It may be NAME=value, so it is not repeated.
             runyard_spec::names::secret(&name).map_err(|_| {
-                bad_input("a secret's name is letters, digits and `_`", "its value is typed or piped in")
+                bad_input(
+                    "a secret's name is letters, digits and `_`",
+                    "its value is typed or piped in",
+                )
             })?;
-            SetSecretRequest { name, value: Some(input::read_secret("The value")?), ..SetSecretRequest::default() }
+            SetSecretRequest {
+                name,
+                value: Some(input::read_secret("The value")?),
+                ..SetSecretRequest::default()
+            }
         }
-        Command::Share(Sharing { name, with }) => {
-            SetSecretRequest { name, add_users: with, ..SetSecretRequest::default() }
-        }
-        Command::Unshare(Sharing { name, with }) => {
-            SetSecretRequest { name, remove_users: with, ..SetSecretRequest::default() }
-        }
+        Command::Share(Sharing { name, with }) => SetSecretRequest {
+            name,
+            add_users: with,
+            ..SetSecretRequest::default()
+        },
+        Command::Unshare(Sharing { name, with }) => SetSecretRequest {
+            name,
+            remove_users: with,
+            ..SetSecretRequest::default()
+        },
         Command::List => {
-            let all = secrets().await?.list_secrets(ListSecretsRequest { workspace }).await?.into_inner().secrets;
+            let all = secrets()
+                .await?
+                .list_secrets(ListSecretsRequest { workspace })
+                .await?
+                .into_inner()
+                .secrets;
             return context
                 .output
                 .print(all.iter().map(show).collect(), |all| {
@@ -68,13 +87,28 @@ pub async fn run(context: &Context, command: Command) -> Exit {
                 .and(DONE);
         }
         Command::Delete(Named { name }) => {
-            secrets().await?.delete_secret(DeleteSecretRequest { workspace, name: name.clone() }).await?;
+            secrets()
+                .await?
+                .delete_secret(DeleteSecretRequest {
+                    workspace,
+                    name: name.clone(),
+                })
+                .await?;
             terminal::step("Deleted", format!("secret {name}"));
             return DONE;
         }
     };
-    let secret = secrets().await?.set_secret(SetSecretRequest { workspace, ..request }).await?;
-    context.output.print(show(secret.get_ref()), table::fields).and(DONE)
+    let secret = secrets()
+        .await?
+        .set_secret(SetSecretRequest {
+            workspace,
+            ..request
+        })
+        .await?;
+    context
+        .output
+        .print(show(secret.get_ref()), table::fields)
+        .and(DONE)
 }
 
 fn show(secret: &Secret) -> Value {

@@ -1,7 +1,9 @@
 //! `runyard token`.
 
 use clap::Subcommand;
-use runyard_proto::{CreateTokenRequest, ListTokensRequest, RevokeTokenRequest, Token, unix_millis};
+use runyard_proto::{
+    CreateTokenRequest, ListTokensRequest, RevokeTokenRequest, Token, unix_millis,
+};
 use serde_json::{Value, json};
 
 use super::{DONE, Exit};
@@ -40,7 +42,11 @@ pub enum Command {
 pub async fn run(context: &Context, command: Command) -> Exit {
     let mut people = context.connect().await?.people();
     match command {
-        Command::Create { user, expires_in, description } => {
+        Command::Create {
+            user,
+            expires_in,
+            description,
+        } => {
             let request = CreateTokenRequest {
                 user: user.unwrap_or_default(),
                 description: description.unwrap_or_default(),
@@ -59,15 +65,28 @@ pub async fn run(context: &Context, command: Command) -> Exit {
             context.output.print(shown, |_| for_a_person)?;
         }
         Command::List { user } => {
-            let tokens =
-                people.list_tokens(ListTokensRequest { user: user.unwrap_or_default() }).await?.into_inner().tokens;
-            context.output.print(tokens.iter().map(show).collect(), |all| {
-                table::rows(all, &["id", "user", "description", "expires_at", "expired"])
-            })?;
+            let tokens = people
+                .list_tokens(ListTokensRequest {
+                    user: user.unwrap_or_default(),
+                })
+                .await?
+                .into_inner()
+                .tokens;
+            context
+                .output
+                .print(tokens.iter().map(show).collect(), |all| {
+                    table::rows(all, &["id", "user", "description", "expires_at", "expired"])
+                })?;
         }
         Command::Revoke { id } => {
-            let notes =
-                people.revoke_token(RevokeTokenRequest { id: id.clone(), signs_out: false }).await?.into_inner().notes;
+            let notes = people
+                .revoke_token(RevokeTokenRequest {
+                    id: id.clone(),
+                    signs_out: false,
+                })
+                .await?
+                .into_inner()
+                .notes;
             terminal::step("Revoked", format!("token {id}"));
             notes.iter().for_each(terminal::warn);
         }

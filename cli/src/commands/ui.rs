@@ -35,7 +35,10 @@ pub async fn show_run(context: &Context, name: &str) {
         Ok(link) if open(&link) => {}
         // What goes to standard error often ends up in a log, so the ticket is left out.
         Ok(link) => terminal::say(link.split('?').next().unwrap_or_default()),
-        Err(error) => terminal::warn(format!("cannot open the page: {}", crate::error::message(&error))),
+        Err(error) => terminal::warn(format!(
+            "cannot open the page: {}",
+            crate::error::message(&error)
+        )),
     }
 }
 
@@ -46,26 +49,53 @@ pub fn page_url(server: &str, workspace: &str) -> String {
 /// The ticket is in the fragment, which a browser sends to nobody.
 async fn link(context: &Context, view: &str) -> anyhow::Result<String> {
     let connection = context.connect().await?;
-    let workspace =
-        connection.workspaces().get_workspace(GetWorkspaceRequest { name: context.workspace.clone() }).await?;
-    let ticket = connection.people().create_ticket(CreateTicketRequest {}).await?.into_inner().ticket;
-    Ok(format!("{}/{view}?ticket={ticket}", page_url(&server_url(context).await?, &workspace.get_ref().name)))
+    let workspace = connection
+        .workspaces()
+        .get_workspace(GetWorkspaceRequest {
+            name: context.workspace.clone(),
+        })
+        .await?;
+    let ticket = connection
+        .people()
+        .create_ticket(CreateTicketRequest {})
+        .await?
+        .into_inner()
+        .ticket;
+    Ok(format!(
+        "{}/{view}?ticket={ticket}",
+        page_url(&server_url(context).await?, &workspace.get_ref().name)
+    ))
 }
 
 pub fn open(link: &str) -> bool {
-    let has_screen = variable("DISPLAY").or(variable("WAYLAND_DISPLAY")).is_some();
-    let usual = if cfg!(target_os = "macos") { Some("open") } else { has_screen.then_some("xdg-open") };
+    let has_screen = variable("DISPLAY")
+        .or(variable("WAYLAND_DISPLAY"))
+        .is_some();
+    let usual = if cfg!(target_os = "macos") {
+        Some("open")
+    } else {
+        has_screen.then_some("xdg-open")
+    };
     let start = |browser: String| {
         let mut command = Command::new(browser);
-        command.arg(link).stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
+        command
+            .arg(link)
+            .stdin(Stdio::null())
+            .stdout(Stdio::null())
+            .stderr(Stdio::null());
         // Ctrl-C on a `--stream` must not close the browser.
-        std::os::unix::process::CommandExt::process_group(&mut command, 0).spawn().is_ok()
+        std::os::unix::process::CommandExt::process_group(&mut command, 0)
+            .spawn()
+            .is_ok()
     };
-    let is_open = variable("BROWSER").is_some_and(start) || usual.map(String::from).is_some_and(start);
+    let is_open =
+        variable("BROWSER").is_some_and(start) || usual.map(String::from).is_some_and(start);
     if is_open {
         terminal::step("Opened", link.split('?').next().unwrap_or_default());
     } else {
-        terminal::warn("there is no browser here. Open this elsewhere, if need be through `ssh -L`:");
+        terminal::warn(
+            "there is no browser here. Open this elsewhere, if need be through `ssh -L`:",
+        );
     }
     is_open
 }

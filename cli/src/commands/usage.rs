@@ -35,20 +35,53 @@ enum By {
 
 pub async fn run(context: &Context, Arguments { by, since, until }: Arguments) -> Exit {
     if until.is_some_and(|until| until <= since) {
-        return Err(bad_input("`--until` is not after `--since`", "`--since` is 30 days ago unless you give it"));
+        return Err(bad_input(
+            "`--until` is not after `--since`",
+            "`--since` is 30 days ago unless you give it",
+        ));
     }
-    let request = GetUsageRequest { by: by as i32, since, until: until.unwrap_or(0) };
-    let rows = context.connect().await?.computes().get_usage(request).await?.into_inner().rows;
-    let columns =
-        ["name", "workspace", "node_hours", "gpu_hours", "cost", "idle_node_hours", "idle_gpu_hours", "idle_cost"];
+    let request = GetUsageRequest {
+        by: by as i32,
+        since,
+        until: until.unwrap_or(0),
+    };
+    let rows = context
+        .connect()
+        .await?
+        .computes()
+        .get_usage(request)
+        .await?
+        .into_inner()
+        .rows;
+    let columns = [
+        "name",
+        "workspace",
+        "node_hours",
+        "gpu_hours",
+        "cost",
+        "idle_node_hours",
+        "idle_gpu_hours",
+        "idle_cost",
+    ];
     context
         .output
-        .print(rows.iter().map(show).collect(), |_| table::rows(&rows.iter().map(in_hours).collect(), &columns))
+        .print(rows.iter().map(show).collect(), |_| {
+            table::rows(&rows.iter().map(in_hours).collect(), &columns)
+        })
         .and(DONE)
 }
 
-fn show(UsageRow { name, workspace, used, idle }: &UsageRow) -> Value {
-    let (used, to_millis) = (used.unwrap_or_default(), |seconds: f64| (seconds * 1000.0).round() / 1000.0);
+fn show(
+    UsageRow {
+        name,
+        workspace,
+        used,
+        idle,
+    }: &UsageRow,
+) -> Value {
+    let (used, to_millis) = (used.unwrap_or_default(), |seconds: f64| {
+        (seconds * 1000.0).round() / 1000.0
+    });
     json!({
         "name": optional(name),
         "workspace": optional(workspace),
@@ -63,12 +96,22 @@ fn show(UsageRow { name, workspace, used, idle }: &UsageRow) -> Value {
 
 fn in_hours(row: &UsageRow) -> Value {
     let mut shown = json!({"name": if row.name.is_empty() { "(all others)" } else { &row.name }, "workspace": optional(&row.workspace)});
-    for (prefix, Usage { node_seconds, gpu_seconds, cost }) in
-        [("", row.used), ("idle_", row.idle)].into_iter().filter_map(|(prefix, it)| Some((prefix, it?)))
+    for (
+        prefix,
+        Usage {
+            node_seconds,
+            gpu_seconds,
+            cost,
+        },
+    ) in [("", row.used), ("idle_", row.idle)]
+        .into_iter()
+        .filter_map(|(prefix, it)| Some((prefix, it?)))
     {
-        for (key, amount) in
-            [("node_hours", Some(node_seconds / 3600.0)), ("gpu_hours", Some(gpu_seconds / 3600.0)), ("cost", cost)]
-        {
+        for (key, amount) in [
+            ("node_hours", Some(node_seconds / 3600.0)),
+            ("gpu_hours", Some(gpu_seconds / 3600.0)),
+            ("cost", cost),
+        ] {
             shown[format!("{prefix}{key}")] = amount.map(|amount| format!("{amount:.2}")).into();
         }
     }

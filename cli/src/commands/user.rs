@@ -2,7 +2,8 @@
 
 use clap::{Args, Subcommand, ValueEnum};
 use runyard_proto::{
-    CreateUserRequest, ListUsersRequest, Role, SetRoleRequest, UnixAccount, UpdateUserRequest, User, WhoAmIRequest,
+    CreateUserRequest, ListUsersRequest, Role, SetRoleRequest, UnixAccount, UpdateUserRequest,
+    User, WhoAmIRequest,
 };
 use serde_json::{Map, Value, json};
 
@@ -79,7 +80,11 @@ pub enum RoleName {
 
 impl Account {
     fn given(self) -> Option<UnixAccount> {
-        self.uid.map(|uid| UnixAccount { uid, gid: self.gid.unwrap_or(uid), groups: self.groups })
+        self.uid.map(|uid| UnixAccount {
+            uid,
+            gid: self.gid.unwrap_or(uid),
+            groups: self.groups,
+        })
     }
 }
 
@@ -87,9 +92,17 @@ pub async fn run(context: &Context, command: Command) -> Exit {
     let (mut people, workspace) = (context.connect().await?.people(), context.workspace.clone());
     let disabled = Some(matches!(command, Command::Disable(_)));
     let user = match command {
-        Command::Create { user: Named { name }, role, service_account, admin, account } => {
-            let roles =
-                Some((workspace, role as i32)).filter(|_| !matches!(role, RoleName::None)).into_iter().collect();
+        Command::Create {
+            user: Named { name },
+            role,
+            service_account,
+            admin,
+            account,
+        } => {
+            let roles = Some((workspace, role as i32))
+                .filter(|_| !matches!(role, RoleName::None))
+                .into_iter()
+                .collect();
             let user = User {
                 notes: Vec::new(),
                 name,
@@ -99,39 +112,91 @@ pub async fn run(context: &Context, command: Command) -> Exit {
                 account: account.given(),
                 disabled: false,
             };
-            people.create_user(CreateUserRequest { user: Some(user) }).await?
+            people
+                .create_user(CreateUserRequest { user: Some(user) })
+                .await?
         }
-        Command::Update { user: Named { name }, admin, account } => {
-            people.update_user(UpdateUserRequest { name, admin, account: account.given(), disabled: None }).await?
+        Command::Update {
+            user: Named { name },
+            admin,
+            account,
+        } => {
+            people
+                .update_user(UpdateUserRequest {
+                    name,
+                    admin,
+                    account: account.given(),
+                    disabled: None,
+                })
+                .await?
         }
         Command::Disable(Named { name }) | Command::Enable(Named { name }) => {
-            people.update_user(UpdateUserRequest { name, disabled, ..UpdateUserRequest::default() }).await?
+            people
+                .update_user(UpdateUserRequest {
+                    name,
+                    disabled,
+                    ..UpdateUserRequest::default()
+                })
+                .await?
         }
-        Command::Grant { user: Named { name }, role } => {
-            let request = SetRoleRequest { workspace, user: name.clone(), role: role as i32 };
+        Command::Grant {
+            user: Named { name },
+            role,
+        } => {
+            let request = SetRoleRequest {
+                workspace,
+                user: name.clone(),
+                role: role as i32,
+            };
             let notes = people.set_role(request.clone()).await?.into_inner().notes;
-            terminal::step("Set", format!("the role of {name} to {}", request.role().name()));
+            terminal::step(
+                "Set",
+                format!("the role of {name} to {}", request.role().name()),
+            );
             notes.iter().for_each(terminal::warn);
             return DONE;
         }
         Command::List => {
-            let users = people.list_users(ListUsersRequest {}).await?.into_inner().users;
+            let users = people
+                .list_users(ListUsersRequest {})
+                .await?
+                .into_inner()
+                .users;
             let columns = ["name", "type", "admin", "disabled", "roles", "uid"];
-            return context.output.print(users.iter().map(show).collect(), |all| table::rows(all, &columns)).and(DONE);
+            return context
+                .output
+                .print(users.iter().map(show).collect(), |all| {
+                    table::rows(all, &columns)
+                })
+                .and(DONE);
         }
     };
     user.get_ref().notes.iter().for_each(terminal::warn);
-    context.output.print(show(user.get_ref()), table::fields).and(DONE)
+    context
+        .output
+        .print(show(user.get_ref()), table::fields)
+        .and(DONE)
 }
 
 pub async fn who_am_i(context: &Context) -> Exit {
-    let me = context.connect().await?.people().who_am_i(WhoAmIRequest {}).await?;
-    context.output.print(show(me.get_ref()), table::fields).and(DONE)
+    let me = context
+        .connect()
+        .await?
+        .people()
+        .who_am_i(WhoAmIRequest {})
+        .await?;
+    context
+        .output
+        .print(show(me.get_ref()), table::fields)
+        .and(DONE)
 }
 
 pub fn show(user: &User) -> Value {
     let role = |(workspace, role): (&String, &i32)| {
-        (workspace.clone(), Role::try_from(*role).unwrap_or_default().name().into())
+        (
+            workspace.clone(),
+            Role::try_from(*role).unwrap_or_default().name().into(),
+        )
     };
     let account = user.account.as_ref();
     json!({

@@ -42,31 +42,77 @@ pub struct Named {
 }
 
 pub async fn run(context: &Context, command: Command) -> Exit {
-    let (mut webhooks, workspace) = (context.connect().await?.webhooks(), context.workspace.clone());
+    let (mut webhooks, workspace) = (
+        context.connect().await?.webhooks(),
+        context.workspace.clone(),
+    );
     match command {
-        Command::Create { name, url, events, signed } => {
-            let signing_key = signed.then(|| input::read_secret("The signing key")).transpose()?.unwrap_or_default();
-            let webhook = webhooks.put_webhook(PutWebhookRequest { workspace, name, url, events, signing_key }).await?;
-            context.output.print(show(webhook.get_ref()), table::fields)?;
+        Command::Create {
+            name,
+            url,
+            events,
+            signed,
+        } => {
+            let signing_key = signed
+                .then(|| input::read_secret("The signing key"))
+                .transpose()?
+                .unwrap_or_default();
+            let webhook = webhooks
+                .put_webhook(PutWebhookRequest {
+                    workspace,
+                    name,
+                    url,
+                    events,
+                    signing_key,
+                })
+                .await?;
+            context
+                .output
+                .print(show(webhook.get_ref()), table::fields)?;
         }
         Command::List => {
-            let all = webhooks.list_webhooks(ListWebhooksRequest { workspace }).await?.into_inner().webhooks;
-            context.output.print(all.iter().map(show).collect(), |all| {
-                table::rows(all, &["name", "origin", "events", "pending", "last_error"])
-            })?;
+            let all = webhooks
+                .list_webhooks(ListWebhooksRequest { workspace })
+                .await?
+                .into_inner()
+                .webhooks;
+            context
+                .output
+                .print(all.iter().map(show).collect(), |all| {
+                    table::rows(all, &["name", "origin", "events", "pending", "last_error"])
+                })?;
         }
         Command::Test(Named { name }) => {
-            webhooks.test_webhook(WebhookName { workspace, name: name.clone() }).await?;
+            webhooks
+                .test_webhook(WebhookName {
+                    workspace,
+                    name: name.clone(),
+                })
+                .await?;
             terminal::step("Delivered", format!("a test event to {name}"));
         }
         Command::Delete(Named { name }) => {
-            webhooks.delete_webhook(WebhookName { workspace, name: name.clone() }).await?;
+            webhooks
+                .delete_webhook(WebhookName {
+                    workspace,
+                    name: name.clone(),
+                })
+                .await?;
             terminal::step("Deleted", format!("webhook {name}"));
         }
     }
     DONE
 }
 
-fn show(Webhook { name, origin, events, signed, pending, last_error }: &Webhook) -> Value {
+fn show(
+    Webhook {
+        name,
+        origin,
+        events,
+        signed,
+        pending,
+        last_error,
+    }: &Webhook,
+) -> Value {
     json!({"name": name, "origin": origin, "events": events, "signed": signed, "pending": pending, "last_error": optional(last_error)})
 }

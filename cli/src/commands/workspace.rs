@@ -82,40 +82,71 @@ pub async fn run(context: &Context, command: Command) -> Exit {
                 ("--name", "name", name),
                 ("--display-name", "display_name", display_name),
                 ("--description", "description", description),
-                ("--public-network-access", "public_network_access", public_network_access),
-                ("--managed-network", "managed_network.isolation_mode", managed_network),
+                (
+                    "--public-network-access",
+                    "public_network_access",
+                    public_network_access,
+                ),
+                (
+                    "--managed-network",
+                    "managed_network.isolation_mode",
+                    managed_network,
+                ),
             ];
             let document = overrides.load(file.as_deref(), &flags, &tags, Kind::Workspace)?;
             documents::require_waivers(context, &document).await?;
             let Definition::Workspace(workspace) = document.definition else {
                 unreachable!("it was validated as a workspace")
             };
-            workspaces().await?.put_workspace(PutWorkspaceRequest { workspace: Some(workspace) }).await?
+            workspaces()
+                .await?
+                .put_workspace(PutWorkspaceRequest {
+                    workspace: Some(workspace),
+                })
+                .await?
         }
         Command::Show(Named { name }) => {
             workspaces()
                 .await?
-                .get_workspace(GetWorkspaceRequest { name: name.unwrap_or(context.workspace.clone()) })
+                .get_workspace(GetWorkspaceRequest {
+                    name: name.unwrap_or(context.workspace.clone()),
+                })
                 .await?
         }
         Command::List => {
             let (all, url) = (
-                workspaces().await?.list_workspaces(ListWorkspacesRequest {}).await?.into_inner().workspaces,
+                workspaces()
+                    .await?
+                    .list_workspaces(ListWorkspacesRequest {})
+                    .await?
+                    .into_inner()
+                    .workspaces,
                 server_url(context).await?,
             );
             let shown = all.iter().map(|workspace| show(workspace, &url)).collect();
             return context
                 .output
-                .print(shown, |all| table::rows(all, &["name", "description", "mlflow_tracking_uri"]))
+                .print(shown, |all| {
+                    table::rows(all, &["name", "description", "mlflow_tracking_uri"])
+                })
                 .and(DONE);
         }
         Command::Delete { name, .. } => {
-            workspaces().await?.delete_workspace(GetWorkspaceRequest { name: name.clone() }).await?;
+            workspaces()
+                .await?
+                .delete_workspace(GetWorkspaceRequest { name: name.clone() })
+                .await?;
             terminal::step("Deleted", format!("workspace {name}"));
             return DONE;
         }
     };
-    context.output.print(show(workspace.get_ref(), &server_url(context).await?), table::fields).and(DONE)
+    context
+        .output
+        .print(
+            show(workspace.get_ref(), &server_url(context).await?),
+            table::fields,
+        )
+        .and(DONE)
 }
 
 fn show(workspace: &Workspace, url: &str) -> Value {

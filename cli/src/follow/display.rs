@@ -49,18 +49,28 @@ struct State {
 impl State {
     fn show_board(&mut self) {
         if !self.board.is_empty() && !self.is_mid_line {
-            self.status_line.get_or_insert_with(StatusLine::new).show_lines(&self.board);
+            self.status_line
+                .get_or_insert_with(StatusLine::new)
+                .show_lines(&self.board);
         }
     }
 }
 
 impl Display {
     pub fn with_stages(target: LogTarget, run_count: usize) -> Self {
-        Self { target, shows_stages: true, is_shared: run_count > 1, state: RefCell::default() }
+        Self {
+            target,
+            shows_stages: true,
+            is_shared: run_count > 1,
+            state: RefCell::default(),
+        }
     }
 
     pub fn log_alone() -> Self {
-        Self { shows_stages: false, ..Self::with_stages(LogTarget::Stdout, 1) }
+        Self {
+            shows_stages: false,
+            ..Self::with_stages(LogTarget::Stdout, 1)
+        }
     }
 
     pub fn notice(&self, line: &str) {
@@ -71,8 +81,10 @@ impl Display {
         let (state, status) = (&mut *self.state.borrow_mut(), run.status());
         if status.is_final() {
             state.status_line = None;
-            let unfinished =
-                state.logs.iter_mut().filter(|(log, _)| log.run == run.name && log.stream() == LogStream::User);
+            let unfinished = state
+                .logs
+                .iter_mut()
+                .filter(|(log, _)| log.run == run.name && log.stream() == LogStream::User);
             for line in unfinished.filter_map(|(_, (_, lines))| lines.finish()) {
                 let _ = self.write_labelled(&run.name, &line);
             }
@@ -85,8 +97,11 @@ impl Display {
             self.say(state, &format!("\n{}\n", board[1..].join("\n")));
         }
         // On a terminal the board has the reason, which begins with its summary and changes with every child.
-        state.board =
-            if status.is_final() || self.is_shared || !io::stderr().is_terminal() { Vec::new() } else { board };
+        state.board = if status.is_final() || self.is_shared || !io::stderr().is_terminal() {
+            Vec::new()
+        } else {
+            board
+        };
         match state.board.first_mut() {
             Some(summary) => *summary = text::printable(&run.reason).replace('\n', " "),
             None => self.show_stage(state, run),
@@ -97,23 +112,52 @@ impl Display {
     /// A new stage gets a line of its own. On a terminal, what changes within a stage is redrawn in place.
     fn show_stage(&self, state: &mut State, run: &Run) {
         let status = run.status();
-        let whose = if self.is_shared { format!("{}: ", run.name) } else { String::new() };
-        let word = if status == RunStatus::CancelRequested { "Canceling" } else { status.name() };
-        let reason = run.reason.strip_prefix(word).and_then(|rest| rest.strip_prefix(' ')).unwrap_or(&run.reason);
-        let mut reason = format!("{whose}{}", text::printable(reason).replace('\n', "\n           "));
-        let progress = run.progress.clone().filter(|_| status != RunStatus::Running);
-        if let Some(progress) =
-            run.progress.as_ref().filter(|_| status == RunStatus::Running || io::stderr().is_terminal())
+        let whose = if self.is_shared {
+            format!("{}: ", run.name)
+        } else {
+            String::new()
+        };
+        let word = if status == RunStatus::CancelRequested {
+            "Canceling"
+        } else {
+            status.name()
+        };
+        let reason = run
+            .reason
+            .strip_prefix(word)
+            .and_then(|rest| rest.strip_prefix(' '))
+            .unwrap_or(&run.reason);
+        let mut reason = format!(
+            "{whose}{}",
+            text::printable(reason).replace('\n', "\n           ")
+        );
+        let progress = run
+            .progress
+            .clone()
+            .filter(|_| status != RunStatus::Running);
+        if let Some(progress) = run
+            .progress
+            .as_ref()
+            .filter(|_| status == RunStatus::Running || io::stderr().is_terminal())
         {
             reason = reason.replace(&format!(": {}.", progress.activity), ".");
         }
 
-        let mut shown = state.stages.remove(&run.name).filter(|(before, _)| *before == status).unwrap_or_default().1;
-        let has_moved_in_queue =
-            status == RunStatus::Queued && !shown.is_empty() && !shown.contains(&reason) && io::stderr().is_terminal();
+        let mut shown = state
+            .stages
+            .remove(&run.name)
+            .filter(|(before, _)| *before == status)
+            .unwrap_or_default()
+            .1;
+        let has_moved_in_queue = status == RunStatus::Queued
+            && !shown.is_empty()
+            && !shown.contains(&reason)
+            && io::stderr().is_terminal();
         // Storing the results is worth a word only if it takes time.
-        let is_quiet = has_moved_in_queue || (status == RunStatus::Finalizing && progress.is_none());
-        let waits = matches!(status, RunStatus::Queued | RunStatus::Preparing) || progress.is_some();
+        let is_quiet =
+            has_moved_in_queue || (status == RunStatus::Finalizing && progress.is_none());
+        let waits =
+            matches!(status, RunStatus::Queued | RunStatus::Preparing) || progress.is_some();
         if !waits {
             state.status_line = None;
         }
@@ -123,16 +167,28 @@ impl Display {
         state.stages.insert(run.name.clone(), (status, shown));
         if waits {
             self.end_line(state);
-            let Progress { activity, done_bytes, total_bytes } = progress.unwrap_or_default();
-            let message = if has_moved_in_queue { reason } else { text::printable(&activity) };
-            state.status_line.get_or_insert_with(StatusLine::new).show(&message, done_bytes, total_bytes);
+            let Progress {
+                activity,
+                done_bytes,
+                total_bytes,
+            } = progress.unwrap_or_default();
+            let message = if has_moved_in_queue {
+                reason
+            } else {
+                text::printable(&activity)
+            };
+            state.status_line.get_or_insert_with(StatusLine::new).show(
+                &message,
+                done_bytes,
+                total_bytes,
+            );
         }
     }
 
     pub fn show_log(&self, followed: &str, position: &LogPosition, data: &[u8]) -> io::Result<()> {
         let state = &mut *self.state.borrow_mut();
-        let is_own_output =
-            position.run == followed && !matches!(position.stream(), LogStream::System | LogStream::Mpi);
+        let is_own_output = position.run == followed
+            && !matches!(position.stream(), LogStream::System | LogStream::Mpi);
         if is_own_output && !self.is_shared {
             state.status_line = None;
             state.is_mid_line = data.last().map_or(state.is_mid_line, |last| *last != b'\n');
@@ -141,7 +197,9 @@ impl Display {
             return Ok(());
         }
         let (shown, lines) = state.logs.entry(start_of(position)).or_default();
-        let new = data.get(shown.saturating_sub(position.offset) as usize..).unwrap_or_default();
+        let new = data
+            .get(shown.saturating_sub(position.offset) as usize..)
+            .unwrap_or_default();
         *shown += new.len() as u64;
         for line in lines.push(new) {
             if is_own_output {
@@ -150,7 +208,10 @@ impl Display {
             } else if !line.trim().is_empty() {
                 self.say(
                     state,
-                    &style(format!("{:>10} {}", "|", text::printable(&line))).dim().for_stderr().to_string(),
+                    &style(format!("{:>10} {}", "|", text::printable(&line)))
+                        .dim()
+                        .for_stderr()
+                        .to_string(),
                 );
             }
         }
@@ -163,18 +224,25 @@ impl Display {
 
     fn write(&self, bytes: &[u8]) -> io::Result<()> {
         match self.target {
-            LogTarget::Stdout => io::stdout().write_all(bytes).and_then(|()| io::stdout().flush()),
+            LogTarget::Stdout => io::stdout()
+                .write_all(bytes)
+                .and_then(|()| io::stdout().flush()),
             LogTarget::Stderr => io::stderr().write_all(bytes),
         }
     }
 
     fn say(&self, state: &mut State, line: &str) {
         self.end_line(state);
-        state.status_line.as_ref().map_or_else(|| terminal::say(line), |status| status.say_above(line));
+        state
+            .status_line
+            .as_ref()
+            .map_or_else(|| terminal::say(line), |status| status.say_above(line));
     }
 
     fn end_line(&self, state: &mut State) {
-        if std::mem::take(&mut state.is_mid_line) && (self.target == LogTarget::Stderr || outputs_are_one()) {
+        if std::mem::take(&mut state.is_mid_line)
+            && (self.target == LogTarget::Stderr || outputs_are_one())
+        {
             terminal::say("");
         }
     }
@@ -182,6 +250,10 @@ impl Display {
 
 /// Whether standard output and standard error go to the same terminal, pipe or file.
 fn outputs_are_one() -> bool {
-    let identity = |path| std::fs::metadata(path).map(|file| (file.dev(), file.ino())).ok();
+    let identity = |path| {
+        std::fs::metadata(path)
+            .map(|file| (file.dev(), file.ino()))
+            .ok()
+    };
     identity("/dev/stdout") == identity("/dev/stderr")
 }

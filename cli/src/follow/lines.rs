@@ -15,7 +15,9 @@ impl Lines {
         for &byte in bytes {
             match byte {
                 b'\n' => lines.push(self.take()),
-                _ if self.partial.last() == Some(&b'\r') && byte != b'\r' => self.partial = vec![byte],
+                _ if self.partial.last() == Some(&b'\r') && byte != b'\r' => {
+                    self.partial = vec![byte]
+                }
                 _ => {
                     let starts_character = byte & 0xc0 != 0x80;
                     if self.partial.len() >= LONGEST_LINE + 3
@@ -36,7 +38,9 @@ impl Lines {
     }
 
     fn take(&mut self) -> String {
-        String::from_utf8_lossy(&std::mem::take(&mut self.partial)).trim_end_matches('\r').into()
+        String::from_utf8_lossy(&std::mem::take(&mut self.partial))
+            .trim_end_matches('\r')
+            .into()
     }
 }
 
@@ -57,6 +61,12 @@ mod tests {
         let text = "€".repeat(LONGEST_LINE);
         let mut lines = Lines::default();
         let pieces = lines.push(text.as_bytes());
-        assert_eq!((pieces.len(), pieces.concat() + &lines.finish().unwrap() == text), (2, true));
+        assert_eq!(
+            (
+                pieces.len(),
+                pieces.concat() + &lines.finish().unwrap() == text
+            ),
+            (2, true)
+        );
     }
 }

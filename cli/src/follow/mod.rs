@@ -5,7 +5,9 @@ mod lines;
 
 use std::{process::ExitCode, time::Duration};
 
-use runyard_proto::{FollowRunRequest, LogPosition, Run, RunStatus, refusal, run_event::Event, text};
+use runyard_proto::{
+    FollowRunRequest, LogPosition, Run, RunStatus, refusal, run_event::Event, text,
+};
 use tonic::Status;
 
 pub use self::display::{Display, LogTarget};
@@ -19,13 +21,22 @@ const RESTART: &str = "\nAny other command, such as `runyard job list`, starts i
 const RECONNECT_PAUSE: Duration = Duration::from_millis(500);
 
 /// Returns the run in its final state.
-pub async fn follow(context: &Context, mut request: FollowRunRequest, display: &Display) -> anyhow::Result<Run> {
+pub async fn follow(
+    context: &Context,
+    mut request: FollowRunRequest,
+    display: &Display,
+) -> anyhow::Result<Run> {
     request.workspace.clone_from(&context.workspace);
     // What has been said of the present trouble. Only new bytes show that it is over.
     let mut told = None;
     loop {
-        let mut events =
-            context.connect().await?.runs().follow_run(request.clone()).await.map(tonic::Response::into_inner);
+        let mut events = context
+            .connect()
+            .await?
+            .runs()
+            .follow_run(request.clone())
+            .await
+            .map(tonic::Response::into_inner);
         let status = loop {
             let next = match &mut events {
                 Ok(events) => events.message().await,
@@ -49,8 +60,13 @@ pub async fn follow(context: &Context, mut request: FollowRunRequest, display: &
                     told = None;
                     let position = chunk.position.unwrap_or_default();
                     display.show_log(&request.name, &position, &chunk.data)?;
-                    request.resume.retain(|other| start_of(other) != start_of(&position));
-                    request.resume.push(LogPosition { offset: position.offset + chunk.data.len() as u64, ..position });
+                    request
+                        .resume
+                        .retain(|other| start_of(other) != start_of(&position));
+                    request.resume.push(LogPosition {
+                        offset: position.offset + chunk.data.len() as u64,
+                        ..position
+                    });
                 }
                 None => {}
             }
@@ -59,11 +75,20 @@ pub async fn follow(context: &Context, mut request: FollowRunRequest, display: &
             return Err(status.into());
         }
         // Only the scheduler's own explanations have a hint.
-        let trouble = Some(status.message().to_owned()).filter(|_| refusal::hint(&status).is_some());
-        let notice = trouble
-            .map_or([AWAY, if configured_server().is_none() { RESTART } else { "" }].concat(), |trouble| {
-                format!("Waiting, since {}", text::printable(&trouble))
-            });
+        let trouble =
+            Some(status.message().to_owned()).filter(|_| refusal::hint(&status).is_some());
+        let notice = trouble.map_or(
+            [
+                AWAY,
+                if configured_server().is_none() {
+                    RESTART
+                } else {
+                    ""
+                },
+            ]
+            .concat(),
+            |trouble| format!("Waiting, since {}", text::printable(&trouble)),
+        );
         if told.replace(notice.clone()).as_ref() != Some(&notice) {
             display.notice(&notice);
         }
@@ -74,9 +99,16 @@ pub async fn follow(context: &Context, mut request: FollowRunRequest, display: &
 
 /// Names the log that a position is in.
 fn start_of(position: &LogPosition) -> LogPosition {
-    LogPosition { offset: 0, ..position.clone() }
+    LogPosition {
+        offset: 0,
+        ..position.clone()
+    }
 }
 
 pub fn exit_code(runs: &[Run]) -> ExitCode {
-    if runs.iter().all(|run| run.status() == RunStatus::Completed) { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+    if runs.iter().all(|run| run.status() == RunStatus::Completed) {
+        ExitCode::SUCCESS
+    } else {
+        ExitCode::FAILURE
+    }
 }

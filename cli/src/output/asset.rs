@@ -9,9 +9,10 @@ pub fn asset(asset: &Asset) -> Value {
     let details = match &asset.spec {
         Some(asset::Spec::Environment(spec)) => environment_spec(spec),
         Some(asset::Spec::Data(data)) => data_spec(asset, data),
-        Some(asset::Spec::Model(model)) => {
-            filled_from(data_spec(asset, model), json!({"stage": optional(&asset.stage)}))
-        }
+        Some(asset::Spec::Model(model)) => filled_from(
+            data_spec(asset, model),
+            json!({"stage": optional(&asset.stage)}),
+        ),
         Some(asset::Spec::Component(component)) => component_spec(component),
         None => json!({}),
     };
@@ -51,18 +52,32 @@ fn data_spec(asset: &Asset, data: &DataSpec) -> Value {
 
 fn component_spec(component: &ComponentSpec) -> Value {
     let mut definition: Value = serde_json::from_str(&component.definition).unwrap_or_default();
-    let code = component.code.iter().map(|(pointer, code)| (pointer, json!({"content_hash": code.manifest()})));
-    for (pointer, value) in
-        code.chain(component.environments.iter().map(|(pointer, spec)| (pointer, environment_spec(spec))))
-    {
-        definition.pointer_mut(pointer).into_iter().for_each(|place| *place = value.clone());
+    let code = component
+        .code
+        .iter()
+        .map(|(pointer, code)| (pointer, json!({"content_hash": code.manifest()})));
+    for (pointer, value) in code.chain(
+        component
+            .environments
+            .iter()
+            .map(|(pointer, spec)| (pointer, environment_spec(spec))),
+    ) {
+        definition
+            .pointer_mut(pointer)
+            .into_iter()
+            .for_each(|place| *place = value.clone());
     }
     filled_from(json!({"type": component.r#type}), definition)
 }
 
 pub(super) fn environment_spec(spec: &EnvironmentSpec) -> Value {
     let conda_file = |conda: &CondaSpec| {
-        let shown = |lines: &[String]| lines.iter().map(|line| json!(text::without_secrets(line))).collect::<Vec<_>>();
+        let shown = |lines: &[String]| {
+            lines
+                .iter()
+                .map(|line| json!(text::without_secrets(line)))
+                .collect::<Vec<_>>()
+        };
         let mut dependencies = shown(&conda.dependencies);
         dependencies.extend((!conda.pip.is_empty()).then(|| json!({"pip": shown(&conda.pip)})));
         json!({"channels": shown(&conda.channels), "dependencies": dependencies})

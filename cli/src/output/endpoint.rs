@@ -6,12 +6,23 @@ use serde_json::{Value, json};
 use super::json::{input, job_environment, merged, optional, time, word};
 
 pub fn settings(endpoint: &Endpoint) -> Value {
-    let Endpoint { name, description, tags, traffic, mirror_traffic, compute, default_deployment, .. } = endpoint;
+    let Endpoint {
+        name,
+        description,
+        tags,
+        traffic,
+        mirror_traffic,
+        compute,
+        default_deployment,
+        ..
+    } = endpoint;
     merged(
         json!({"name": name, "description": optional(description), "tags": tags, "auth_mode": endpoint.auth_mode().name()}),
         match endpoint.is_batch {
             true => json!({"defaults": {"deployment_name": optional(default_deployment)}}),
-            false => json!({"traffic": traffic, "mirror_traffic": mirror_traffic, "compute": optional(compute)}),
+            false => {
+                json!({"traffic": traffic, "mirror_traffic": mirror_traffic, "compute": optional(compute)})
+            }
         },
     )
 }
@@ -36,15 +47,19 @@ pub fn deployment_settings(deployment: &Deployment) -> Value {
         "description": optional(&deployment.description),
         "tags": deployment.tags,
     });
-    let of_model =
-        json!({"compute": optional(&deployment.compute), "environment_variables": deployment.environment_variables});
+    let of_model = json!({"compute": optional(&deployment.compute), "environment_variables": deployment.environment_variables});
     let resources = deployment.resources.clone().unwrap_or_default();
     match &deployment.kind {
-        Some(Kind::Online(settings)) => merged(merged(common, of_model), online(settings, &resources)),
-        Some(Kind::Batch(settings)) => merged(merged(common, of_model), batch(settings, &resources)),
-        Some(Kind::Pipeline(it)) => {
-            merged(common, json!({"type": "pipeline", "settings": serde_json::from_str::<Value>(&it.settings).ok()}))
+        Some(Kind::Online(settings)) => {
+            merged(merged(common, of_model), online(settings, &resources))
         }
+        Some(Kind::Batch(settings)) => {
+            merged(merged(common, of_model), batch(settings, &resources))
+        }
+        Some(Kind::Pipeline(it)) => merged(
+            common,
+            json!({"type": "pipeline", "settings": serde_json::from_str::<Value>(&it.settings).ok()}),
+        ),
         None => common,
     }
 }
@@ -99,8 +114,7 @@ fn online(settings: &OnlineSettings, resources: &JobResources) -> Value {
 }
 
 fn batch(settings: &BatchSettings, resources: &JobResources) -> Value {
-    let nodes =
-        json!({"instance_count": settings.instance_count.max(1), "instance_type": optional(&resources.instance_type)});
+    let nodes = json!({"instance_count": settings.instance_count.max(1), "instance_type": optional(&resources.instance_type)});
     json!({
         "type": "model",
         "resources": merged(nodes, share(resources)),
@@ -118,7 +132,10 @@ fn batch(settings: &BatchSettings, resources: &JobResources) -> Value {
 
 pub fn deployment(deployment: &Deployment) -> Value {
     let model = |model: DataInput| {
-        model.asset.as_ref().map_or_else(|| input(&model.clone().into()), |it| json!(format!("azureml:{it}")))
+        model.asset.as_ref().map_or_else(
+            || input(&model.clone().into()),
+            |it| json!(format!("azureml:{it}")),
+        )
     };
     let replica = |it: &Replica| {
         let state = word(it.state().as_str_name());
@@ -128,7 +145,11 @@ pub fn deployment(deployment: &Deployment) -> Value {
         let latency = json!({"p50": it.p50_milliseconds, "p95": it.p95_milliseconds, "p99": it.p99_milliseconds});
         json!({"count": it.count, "rejected": it.rejected, "failed": it.failed, "latency_ms": latency})
     };
-    let component = if let Some(Kind::Pipeline(it)) = &deployment.kind { it.asset.as_ref() } else { None };
+    let component = if let Some(Kind::Pipeline(it)) = &deployment.kind {
+        it.asset.as_ref()
+    } else {
+        None
+    };
     let first = json!({
         "name": deployment.name,
         "provisioning_state": word(deployment.state().as_str_name()),

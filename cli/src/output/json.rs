@@ -19,7 +19,11 @@ pub fn optional(text: &str) -> Value {
 
 /// `2`, not `2.0`.
 fn cpus(count: f64) -> Value {
-    if count.fract() == 0.0 { json!(count as u64) } else { json!(count) }
+    if count.fract() == 0.0 {
+        json!(count as u64)
+    } else {
+        json!(count)
+    }
 }
 
 pub fn run(run: &Run) -> Value {
@@ -98,7 +102,11 @@ fn spark(spark: &Spark) -> Value {
 }
 
 pub fn stage_name(stage: &Stage) -> String {
-    stage.kind().as_str_name().trim_start_matches("STAGE_KIND_").to_lowercase()
+    stage
+        .kind()
+        .as_str_name()
+        .trim_start_matches("STAGE_KIND_")
+        .to_lowercase()
 }
 
 fn stage(stage: &Stage) -> Value {
@@ -142,8 +150,11 @@ pub fn input(input: &Input) -> Value {
 }
 
 fn output(output: &Output, registered: Option<&AssetRef>) -> Value {
-    let built_in =
-        format!("azureml://datastores/{}/paths/{}", runyard_spec::uri::DEFAULT_DATASTORE, output.built_in_path);
+    let built_in = format!(
+        "azureml://datastores/{}/paths/{}",
+        runyard_spec::uri::DEFAULT_DATASTORE,
+        output.built_in_path
+    );
     json!({
         "type": output.r#type().name(),
         "path": output.external.as_ref().map(External::shown).or((!output.built_in_path.is_empty()).then_some(built_in)),
@@ -152,11 +163,21 @@ fn output(output: &Output, registered: Option<&AssetRef>) -> Value {
 }
 
 /// What `job rerun` repeats, beside the inputs.
-fn used(run: &Run, command: &CommandJob, properties: &std::collections::BTreeMap<String, String>) -> Value {
-    let UsedEnvironment { image, base, packages } = run.used.clone().unwrap_or_default();
+fn used(
+    run: &Run,
+    command: &CommandJob,
+    properties: &std::collections::BTreeMap<String, String>,
+) -> Value {
+    let UsedEnvironment {
+        image,
+        base,
+        packages,
+    } = run.used.clone().unwrap_or_default();
     let shown = |image: Image| json!({"name": image.name, "id": image.id, "digest": optional(&image.digest)});
     let git = |key: &str| properties.get(&format!("mlflow.source.git.{key}"));
-    let is_dirty = properties.get("azureml.git.dirty").map(|dirty| dirty == "True");
+    let is_dirty = properties
+        .get("azureml.git.dirty")
+        .map(|dirty| dirty == "True");
     json!({
         "code_hash": command.code.as_ref().map(Content::manifest),
         "git": is_dirty.map(|dirty| json!({"commit": git("commit"), "branch": git("branch"), "repository": git("repoURL"), "dirty": dirty})),
@@ -176,12 +197,24 @@ pub fn job_environment(environment: &JobEnvironment) -> Value {
 }
 
 pub fn compute(compute: &Compute) -> Value {
-    let (spec, capacity) = (compute.spec.clone().unwrap_or_default(), compute.node_capacity.unwrap_or_default());
+    let (spec, capacity) = (
+        compute.spec.clone().unwrap_or_default(),
+        compute.node_capacity.unwrap_or_default(),
+    );
     let count = |state: NodeState| compute.node_counts.get(&state.name()).copied().unwrap_or(0);
     let quota = |(user, it): (&String, &Quota)| {
-        (user.clone(), json!({"gpu": it.gpus.map(cpus), "cpu": it.cpus.map(cpus), "runs": it.runs}))
+        (
+            user.clone(),
+            json!({"gpu": it.gpus.map(cpus), "cpu": it.cpus.map(cpus), "runs": it.runs}),
+        )
     };
-    let of_cluster = |value: Value| if spec.is_attached() || spec.kubernetes.is_some() { Value::Null } else { value };
+    let of_cluster = |value: Value| {
+        if spec.is_attached() || spec.kubernetes.is_some() {
+            Value::Null
+        } else {
+            value
+        }
+    };
     let mut shown = json!({
         "name": spec.name,
         "id": format!("azureml:{}", spec.name),
@@ -215,14 +248,21 @@ pub fn compute(compute: &Compute) -> Value {
         "queued_runs": compute.queued_runs,
         "provider_error": optional(&compute.provider_error),
     });
-    if let Some(Value::Object(settings)) = spec.kubernetes.as_ref().map(super::kubernetes::settings) {
-        settings.into_iter().for_each(|(key, value)| shown[key] = value);
+    if let Some(Value::Object(settings)) = spec.kubernetes.as_ref().map(super::kubernetes::settings)
+    {
+        settings
+            .into_iter()
+            .for_each(|(key, value)| shown[key] = value);
     }
     shown
 }
 
 pub fn size(size: &Size) -> Value {
-    let Capacity { cpus: count, memory, gpus } = size.capacity.unwrap_or_default();
+    let Capacity {
+        cpus: count,
+        memory,
+        gpus,
+    } = size.capacity.unwrap_or_default();
     json!({
         "name": size.name,
         "cpus": cpus(count),
@@ -238,8 +278,12 @@ pub fn size(size: &Size) -> Value {
 pub fn node(node: &Node) -> Value {
     let (capacity, machine) = (node.capacity.unwrap_or_default(), node.machine.as_ref());
     let gpu = |gpu: &Gpu| {
-        let GpuState { runs, withheld, .. } =
-            node.gpu_states.iter().find(|it| it.uuid == gpu.uuid).cloned().unwrap_or_default();
+        let GpuState { runs, withheld, .. } = node
+            .gpu_states
+            .iter()
+            .find(|it| it.uuid == gpu.uuid)
+            .cloned()
+            .unwrap_or_default();
         json!({"uuid": gpu.uuid, "model": gpu.model, "memory": gpu.memory, "runs": runs, "withheld": optional(&withheld)})
     };
     let gpu_usage = |gpu: &GpuUsage| json!({"uuid": gpu.uuid, "utilization_percent": gpu.utilization_percent, "memory": gpu.memory, "power_watts": gpu.power_watts, "temperature_celsius": gpu.temperature_celsius});
@@ -276,7 +320,11 @@ pub fn point(point: &MetricPoint) -> Value {
 }
 
 pub fn file_path(file: &RunFile) -> String {
-    if file.output.is_empty() { file.path.clone() } else { format!("named-outputs/{}/{}", file.output, file.path) }
+    if file.output.is_empty() {
+        file.path.clone()
+    } else {
+        format!("named-outputs/{}/{}", file.output, file.path)
+    }
 }
 
 pub fn file(file: &RunFile) -> Value {
@@ -291,7 +339,11 @@ pub fn file(file: &RunFile) -> Value {
 
 /// The second one's fields win.
 pub fn merged(mut first: Value, second: Value) -> Value {
-    second.as_object().into_iter().flatten().for_each(|(key, value)| first[key] = value.clone());
+    second
+        .as_object()
+        .into_iter()
+        .flatten()
+        .for_each(|(key, value)| first[key] = value.clone());
     first
 }
 

@@ -6,17 +6,36 @@ use serde_json::{Map, Value, json};
 use super::json::optional;
 
 pub fn settings(spec: &KubernetesSpec) -> Value {
-    let toleration = |Toleration { key, operator, value, effect }: &Toleration| json!({"key": optional(key), "operator": optional(operator), "value": optional(value), "effect": optional(effect)});
-    let instance_type = |(name, InstanceType { requests, limits, node_selector, tolerations }): (&String, &_)| {
-        let (resources, tolerations) =
-            (json!({"requests": requests, "limits": limits}), tolerations.iter().map(toleration));
+    let toleration = |Toleration {
+                          key,
+                          operator,
+                          value,
+                          effect,
+                      }: &Toleration| json!({"key": optional(key), "operator": optional(operator), "value": optional(value), "effect": optional(effect)});
+    let instance_type = |(
+        name,
+        InstanceType {
+            requests,
+            limits,
+            node_selector,
+            tolerations,
+        },
+    ): (&String, &_)| {
+        let (resources, tolerations) = (
+            json!({"requests": requests, "limits": limits}),
+            tolerations.iter().map(toleration),
+        );
         (
             name.clone(),
             json!({"resources": resources, "nodeSelector": node_selector, "tolerations": tolerations.collect::<Value>()}),
         )
     };
     let volume =
-        |Volume { claim, path, read_only }: &Volume| format!("{claim}:{path}{}", if *read_only { ":ro" } else { "" });
+        |Volume {
+             claim,
+             path,
+             read_only,
+         }: &Volume| format!("{claim}:{path}{}", if *read_only { ":ro" } else { "" });
     json!({
         "namespace": spec.namespace,
         "kubeconfig": optional(&spec.kubeconfig),

@@ -21,7 +21,13 @@ pub struct List<'a> {
 impl Output {
     /// `columns` are those of the table.
     pub fn list<'a>(&'a self, columns: &'a [&'a str]) -> List<'a> {
-        List { output: self, columns, stdout: BufWriter::new(io::stdout()), held: Vec::new(), count: 0 }
+        List {
+            output: self,
+            columns,
+            stdout: BufWriter::new(io::stdout()),
+            held: Vec::new(),
+            count: 0,
+        }
     }
 }
 
@@ -32,17 +38,27 @@ impl List<'_> {
             _ if self.output.query.is_some() => self.held.push(item),
             _ if self.output.is_for_a_person() => {
                 if self.held.len() == TABLE_ROWS {
-                    writeln!(self.stdout, "{}", table::rows(&std::mem::take(&mut self.held).into(), self.columns))?;
+                    writeln!(
+                        self.stdout,
+                        "{}",
+                        table::rows(&std::mem::take(&mut self.held).into(), self.columns)
+                    )?;
                 }
                 self.held.push(item);
             }
             None | Some(Format::Json) => {
                 let start = if self.count == 1 { "[" } else { "," };
-                write!(self.stdout, "{start}\n  {}", serde_json::to_string_pretty(&item)?.replace('\n', "\n  "))?;
+                write!(
+                    self.stdout,
+                    "{start}\n  {}",
+                    serde_json::to_string_pretty(&item)?.replace('\n', "\n  ")
+                )?;
             }
-            Some(Format::Yaml) => {
-                writeln!(self.stdout, "{}", serde_saphyr::to_string(&[item])?.trim_end_matches('\n'))?
-            }
+            Some(Format::Yaml) => writeln!(
+                self.stdout,
+                "{}",
+                serde_saphyr::to_string(&[item])?.trim_end_matches('\n')
+            )?,
             Some(Format::Tsv) => writeln!(self.stdout, "{}", tsv(&Value::Array(vec![item])))?,
             Some(Format::Table | Format::None) => {}
         }
@@ -55,6 +71,11 @@ impl List<'_> {
             writeln!(self.stdout, "\n]")?;
         }
         self.stdout.flush()?;
-        if is_printed { Ok(()) } else { self.output.print(self.held.into(), |rows| table::rows(rows, self.columns)) }
+        if is_printed {
+            Ok(())
+        } else {
+            self.output
+                .print(self.held.into(), |rows| table::rows(rows, self.columns))
+        }
     }
 }

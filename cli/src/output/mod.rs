@@ -19,7 +19,13 @@ use serde_json::Value;
 #[derive(Args)]
 pub struct Output {
     /// [default: table on a terminal, json in a pipe]
-    #[arg(short = 'o', long = "output", global = true, value_name = "FORMAT", ignore_case = true)]
+    #[arg(
+        short = 'o',
+        long = "output",
+        global = true,
+        value_name = "FORMAT",
+        ignore_case = true
+    )]
     format: Option<Format>,
     /// A JMESPath expression that selects from the JSON
     #[arg(long, global = true, value_name = "JMESPATH", value_parser = check_query)]
@@ -39,19 +45,32 @@ enum Format {
 
 /// Checked before anything is done, since a query is applied only afterwards.
 fn check_query(query: &str) -> Result<String, String> {
-    jmespath::compile(query).map(|_| query.into()).map_err(|error| error.to_string())
+    jmespath::compile(query)
+        .map(|_| query.into())
+        .map_err(|error| error.to_string())
 }
 
 impl Output {
     pub fn is_for_a_person(&self) -> bool {
-        self.query.is_none() && self.format.map_or_else(|| io::stdout().is_terminal(), |format| format == Format::Table)
+        self.query.is_none()
+            && self.format.map_or_else(
+                || io::stdout().is_terminal(),
+                |format| format == Format::Table,
+            )
     }
 
-    pub fn print(&self, mut value: Value, for_a_person: impl FnOnce(&Value) -> String) -> anyhow::Result<()> {
+    pub fn print(
+        &self,
+        mut value: Value,
+        for_a_person: impl FnOnce(&Value) -> String,
+    ) -> anyhow::Result<()> {
         if let Some(query) = &self.query {
             let selected = jmespath::compile(query)?.search(&value);
             value = serde_json::to_value(&*selected.map_err(|error| {
-                crate::error::bad_input(format!("the query failed: {error}"), "see the data with `-o json`")
+                crate::error::bad_input(
+                    format!("the query failed: {error}"),
+                    "see the data with `-o json`",
+                )
             })?)?;
         }
         let text = match self.format {
@@ -81,14 +100,23 @@ fn tsv(value: &Value) -> String {
         Value::Array(items) => items.iter().map(cell).collect::<Vec<_>>().join("\t"),
         other => cell(other),
     };
-    value.as_array().map_or_else(|| row(value), |rows| rows.iter().map(row).collect::<Vec<_>>().join("\n"))
+    value.as_array().map_or_else(
+        || row(value),
+        |rows| rows.iter().map(row).collect::<Vec<_>>().join("\n"),
+    )
 }
 
 #[cfg(test)]
 mod tests {
     #[test]
     fn text_cannot_break_out_of_its_tsv_cell() {
-        assert_eq!(super::tsv(&serde_json::json!([{"a": "x\ty\nz", "b": null, "c": 1}, "bare"])), "x y z\t\t1\nbare");
-        assert_eq!(super::tsv(&serde_json::json!([["a\x1b]0;b\x07", ["\u{9b}c"]]])), "a]0;b\t[\"c\"]");
+        assert_eq!(
+            super::tsv(&serde_json::json!([{"a": "x\ty\nz", "b": null, "c": 1}, "bare"])),
+            "x y z\t\t1\nbare"
+        );
+        assert_eq!(
+            super::tsv(&serde_json::json!([["a\x1b]0;b\x07", ["\u{9b}c"]]])),
+            "a]0;b\t[\"c\"]"
+        );
     }
 }

@@ -5,7 +5,15 @@ use serde_json::{Value, json};
 
 use super::json::{optional, time};
 
-const WEEK_DAYS: [&str; 7] = ["monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday"];
+const WEEK_DAYS: [&str; 7] = [
+    "monday",
+    "tuesday",
+    "wednesday",
+    "thursday",
+    "friday",
+    "saturday",
+    "sunday",
+];
 
 pub fn trigger(written: Trigger) -> Value {
     let mut trigger = match written.kind {
@@ -23,8 +31,14 @@ pub fn trigger(written: Trigger) -> Value {
         }),
         None => json!({}),
     };
-    (trigger["start_time"], trigger["end_time"]) = (optional(&written.start_time), optional(&written.end_time));
-    trigger["time_zone"] = if written.time_zone.is_empty() { "UTC" } else { &written.time_zone }.into();
+    (trigger["start_time"], trigger["end_time"]) =
+        (optional(&written.start_time), optional(&written.end_time));
+    trigger["time_zone"] = if written.time_zone.is_empty() {
+        "UTC"
+    } else {
+        &written.time_zone
+    }
+    .into();
     trigger
 }
 

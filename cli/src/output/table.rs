@@ -11,7 +11,10 @@ fn blank() -> Table {
     let mut table = Table::new();
     table.load_style(presets::NOTHING);
     // A terminal that was never given a size reports a width of 0.
-    if table.width().is_some_and(|width| width >= NARROWEST_WRAPPED) {
+    if table
+        .width()
+        .is_some_and(|width| width >= NARROWEST_WRAPPED)
+    {
         table.set_content_arrangement(ContentArrangement::Dynamic);
     }
     table
@@ -39,13 +42,19 @@ fn words(key: &str, value: &Value) -> String {
     let is_bytes = matches!(key, "size" | "memory" | "gpu_memory" | "disk" | "disk_free");
     match value {
         Value::Null => String::new(),
-        Value::Number(number) if let Some(count) = number.as_u64().filter(|_| is_bytes) => text::bytes(count),
+        Value::Number(number) if let Some(count) = number.as_u64().filter(|_| is_bytes) => {
+            text::bytes(count)
+        }
         Value::Number(number) if let Some(real) = number.as_f64().filter(|_| number.is_f64()) => {
-            format!("{real:.4e}").parse::<f64>().map_or(number.to_string(), |rounded| json!(rounded).to_string())
+            format!("{real:.4e}")
+                .parse::<f64>()
+                .map_or(number.to_string(), |rounded| json!(rounded).to_string())
         }
         // A user's tag can have such a name too.
         Value::String(time)
-            if key.ends_with("_at") && time.ends_with('Z') && time.parse::<jiff::Timestamp>().is_ok() =>
+            if key.ends_with("_at")
+                && time.ends_with('Z')
+                && time.parse::<jiff::Timestamp>().is_ok() =>
         {
             format!("{:.19} UTC", time.replace('T', " "))
         }
@@ -54,7 +63,11 @@ fn words(key: &str, value: &Value) -> String {
             .iter()
             .map(|item| words(key, item))
             .collect::<Vec<_>>()
-            .join(if items.iter().any(Value::is_object) { "\n" } else { ", " }),
+            .join(if items.iter().any(Value::is_object) {
+                "\n"
+            } else {
+                ", "
+            }),
         Value::Object(fields) => {
             let pairs = fields.iter().filter(|(_, value)| !is_blank(value));
             pairs
@@ -84,7 +97,12 @@ fn heading(key: &str) -> Cell {
 /// One object, a field a line.
 pub fn fields(value: &Value) -> String {
     let mut table = blank();
-    for (key, value) in value.as_object().into_iter().flatten().filter(|(_, value)| !is_blank(value)) {
+    for (key, value) in value
+        .as_object()
+        .into_iter()
+        .flatten()
+        .filter(|(_, value)| !is_blank(value))
+    {
         table.add_row([heading(key), cell(key, value)]);
     }
     finish(table)
@@ -109,7 +127,11 @@ pub fn any(value: &Value) -> String {
     match (value, value[0].as_object()) {
         (Value::Object(_), _) => fields(value),
         (_, Some(first)) => rows(value, &first.keys().map(String::as_str).collect::<Vec<_>>()),
-        (Value::Array(items), _) => items.iter().map(|item| words("", item)).collect::<Vec<_>>().join("\n"),
+        (Value::Array(items), _) => items
+            .iter()
+            .map(|item| words("", item))
+            .collect::<Vec<_>>()
+            .join("\n"),
         (other, _) => words("", other),
     }
 }
@@ -119,11 +141,16 @@ pub fn metrics(all: &Value) -> String {
     let summary = |(name, points): (&String, &Value)| {
         let points = points.as_array().map_or(&[][..], Vec::as_slice);
         let last = points.last().unwrap_or(&Value::Null);
-        let bytes =
-            last["value"].as_f64().filter(|_| name.ends_with("_bytes")).map(|count| json!(text::bytes(count as u64)));
+        let bytes = last["value"]
+            .as_f64()
+            .filter(|_| name.ends_with("_bytes"))
+            .map(|count| json!(text::bytes(count as u64)));
         json!({"metric": name, "last_value": bytes.as_ref().unwrap_or(&last["value"]), "step": last["step"], "points": points.len()})
     };
-    rows(&all.as_object().into_iter().flatten().map(summary).collect(), &["metric", "last_value", "step", "points"])
+    rows(
+        &all.as_object().into_iter().flatten().map(summary).collect(),
+        &["metric", "last_value", "step", "points"],
+    )
 }
 
 pub fn files(list: &Value) -> String {
@@ -136,7 +163,8 @@ mod tests {
 
     #[test]
     fn only_a_time_is_shown_as_one() {
-        let shown = ["2030-01-31T04:30:00.123Z", "Tuesday"].map(|value| words("trained_at", &value.into()));
+        let shown =
+            ["2030-01-31T04:30:00.123Z", "Tuesday"].map(|value| words("trained_at", &value.into()));
         assert_eq!(shown, ["2030-01-31 04:30:00 UTC", "Tuesday"]);
     }
 }

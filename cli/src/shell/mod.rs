@@ -38,28 +38,52 @@ pub struct Arguments {
     private_key_file_path: Option<String>,
 }
 
-pub async fn run(context: &Context, place: Place, arguments: Arguments) -> anyhow::Result<ExitCode> {
+pub async fn run(
+    context: &Context,
+    place: Place,
+    arguments: Arguments,
+) -> anyhow::Result<ExitCode> {
     let (connection, command) = (context.connect().await?, arguments.command.join(" "));
     let (mut stdin, mut first) = (tokio::io::stdin(), Vec::new());
     if command.is_empty() && !io::stdin().is_terminal() {
-        (&mut stdin).take(SSH_GREETING.len() as u64).read_to_end(&mut first).await?;
+        (&mut stdin)
+            .take(SSH_GREETING.len() as u64)
+            .read_to_end(&mut first)
+            .await?;
     }
     let is_ssh = first == SSH_GREETING;
     let input = io::Cursor::new(first).chain(stdin);
     if is_ssh {
-        return proxy::serve(connection, place, tokio::io::join(input, tokio::io::stdout()))
-            .await
-            .map(|()| ExitCode::SUCCESS);
+        return proxy::serve(
+            connection,
+            place,
+            tokio::io::join(input, tokio::io::stdout()),
+        )
+        .await
+        .map(|()| ExitCode::SUCCESS);
     }
     let (sender, messages) = mpsc::channel(4);
-    let raw = (io::stdin().is_terminal() && io::stdout().is_terminal()).then(RawMode::enter).transpose()?;
+    let raw = (io::stdin().is_terminal() && io::stdout().is_terminal())
+        .then(RawMode::enter)
+        .transpose()?;
     if raw.is_some() {
-        sender.send(Message::Terminal(variable("TERM").unwrap_or("xterm".into()))).await?;
+        sender
+            .send(Message::Terminal(
+                variable("TERM").unwrap_or("xterm".into()),
+            ))
+            .await?;
         sender.send(size()).await?;
     }
     sender.send(Message::Command(command)).await?;
     tokio::spawn(feed(input, sender));
-    Ok(converse(&connection, place, messages, (tokio::io::stdout(), tokio::io::stderr())).await?.into())
+    Ok(converse(
+        &connection,
+        place,
+        messages,
+        (tokio::io::stdout(), tokio::io::stderr()),
+    )
+    .await?
+    .into())
 }
 
 fn size() -> Message {
@@ -67,7 +91,10 @@ fn size() -> Message {
     Message::Size { rows, columns }
 }
 
-async fn feed(mut input: impl AsyncRead + Unpin, sender: mpsc::Sender<Message>) -> anyhow::Result<()> {
+async fn feed(
+    mut input: impl AsyncRead + Unpin,
+    sender: mpsc::Sender<Message>,
+) -> anyhow::Result<()> {
     let (mut resized, mut buffer) = (signal(SignalKind::window_change())?, vec![0; 64 << 10]);
     loop {
         tokio::select! {
@@ -87,7 +114,11 @@ async fn converse(
     mut messages: mpsc::Receiver<Message>,
     (mut output, mut errors): (impl AsyncWrite + Unpin, impl AsyncWrite + Unpin),
 ) -> anyhow::Result<u8> {
-    let opening = TunnelOpening { place: Some(place), target: Some(Target::Shell(true)), attempt: None };
+    let opening = TunnelOpening {
+        place: Some(place),
+        target: Some(Target::Shell(true)),
+        attempt: None,
+    };
     let (stream, ending) = connection.tunnel(opening).await?;
     let (mut reader, mut writer) = tokio::io::split(stream);
     let send = async {
@@ -102,8 +133,12 @@ async fn converse(
             let mut body = Message::body_for(head)?;
             reader.read_exact(&mut body).await?;
             match Message::decode(head, body)? {
-                Message::Output(bytes) => output.write_all(&bytes).await.and(output.flush().await)?,
-                Message::Errors(bytes) => errors.write_all(&bytes).await.and(errors.flush().await)?,
+                Message::Output(bytes) => {
+                    output.write_all(&bytes).await.and(output.flush().await)?
+                }
+                Message::Errors(bytes) => {
+                    errors.write_all(&bytes).await.and(errors.flush().await)?
+                }
                 Message::Exit(code) => return anyhow::Ok(Some(code)),
                 _ => {}
             }
@@ -118,7 +153,10 @@ async fn converse(
     match code {
         Some(code) => Ok(code),
         None => Err(ending.await?.map_or_else(Into::into, |()| {
-            refused("the connection has closed", "its run may have ended, or the scheduler or its agent have restarted")
+            refused(
+                "the connection has closed",
+                "its run may have ended, or the scheduler or its agent have restarted",
+            )
         })),
     }
 }

@@ -25,11 +25,18 @@ struct Proxy {
     place: Place,
 }
 
-pub async fn serve(connection: Connection, place: Place, stream: impl Wire + 'static) -> anyhow::Result<()> {
+pub async fn serve(
+    connection: Connection,
+    place: Place,
+    stream: impl Wire + 'static,
+) -> anyhow::Result<()> {
     let mut config = Config::default();
-    (config.keys, config.inactivity_timeout) = (vec![Ed25519Keypair::from_seed(&host_seed()?).into()], None);
+    (config.keys, config.inactivity_timeout) =
+        (vec![Ed25519Keypair::from_seed(&host_seed()?).into()], None);
     // How ssh hangs up is no error.
-    let _ = russh::server::run_stream(Arc::new(config), stream, Proxy { connection, place }).await?.await;
+    let _ = russh::server::run_stream(Arc::new(config), stream, Proxy { connection, place })
+        .await?
+        .await;
     Ok(())
 }
 
@@ -42,7 +49,13 @@ fn host_seed() -> anyhow::Result<[u8; 32]> {
     }
     home.create()?;
     let seed: [u8; 32] = rand::random();
-    fs::File::options().create(true).write(true).truncate(true).mode(0o600).open(path)?.write_all(&seed)?;
+    fs::File::options()
+        .create(true)
+        .write(true)
+        .truncate(true)
+        .mode(0o600)
+        .open(path)?
+        .write_all(&seed)?;
     Ok(seed)
 }
 
@@ -50,25 +63,45 @@ impl Proxy {
     async fn attend(self, channel: Channel<Msg>) {
         let ((mut requests, answers), (sender, messages)) = (channel.split(), mpsc::channel(4));
         let translate = async {
-            while let Some(request) = requests.wait().await.filter(|it| !matches!(it, ChannelMsg::Close)) {
+            while let Some(request) = requests
+                .wait()
+                .await
+                .filter(|it| !matches!(it, ChannelMsg::Close))
+            {
                 for message in messages_for(request) {
                     let _ = sender.send(message).await;
                 }
             }
         };
-        let outputs = (answers.make_writer(), answers.make_writer_ext(Some(STANDARD_ERROR)));
+        let outputs = (
+            answers.make_writer(),
+            answers.make_writer_ext(Some(STANDARD_ERROR)),
+        );
         let ended = tokio::select! {
             () = translate => return,
             ended = super::converse(&self.connection, self.place, messages, (Box::pin(outputs.0), Box::pin(outputs.1))) => ended,
         };
         if let Err(why) = &ended {
-            let _ = answers.extended_data_bytes(STANDARD_ERROR, format!("runyard: {}\r\n", error::message(why))).await;
+            let _ = answers
+                .extended_data_bytes(
+                    STANDARD_ERROR,
+                    format!("runyard: {}\r\n", error::message(why)),
+                )
+                .await;
         }
-        let _ = (answers.exit_status(ended.unwrap_or(255).into()).await, answers.eof().await, answers.close().await);
+        let _ = (
+            answers.exit_status(ended.unwrap_or(255).into()).await,
+            answers.eof().await,
+            answers.close().await,
+        );
     }
 
     async fn forward(self, channel: Channel<Msg>, port: u32) -> anyhow::Result<()> {
-        let opening = TunnelOpening { place: Some(self.place), target: Some(Target::Port(port)), attempt: None };
+        let opening = TunnelOpening {
+            place: Some(self.place),
+            target: Some(Target::Port(port)),
+            attempt: None,
+        };
         let mut near = channel.into_stream();
         if let Ok((mut far, _)) = self.connection.tunnel(opening).await {
             tokio::io::copy_bidirectional(&mut near, &mut far).await?;
@@ -78,15 +111,31 @@ impl Proxy {
 }
 
 fn messages_for(request: ChannelMsg) -> Vec<Message> {
-    let size = |rows: u32, columns: u32| Message::Size { rows: rows as u16, columns: columns as u16 };
+    let size = |rows: u32, columns: u32| Message::Size {
+        rows: rows as u16,
+        columns: columns as u16,
+    };
     match request {
-        ChannelMsg::RequestPty { term, col_width, row_height, .. } => {
+        ChannelMsg::RequestPty {
+            term,
+            col_width,
+            row_height,
+            ..
+        } => {
             vec![Message::Terminal(term), size(row_height, col_width)]
         }
-        ChannelMsg::WindowChange { col_width, row_height, .. } => vec![size(row_height, col_width)],
+        ChannelMsg::WindowChange {
+            col_width,
+            row_height,
+            ..
+        } => vec![size(row_height, col_width)],
         ChannelMsg::RequestShell { .. } => vec![Message::Command(String::new())],
-        ChannelMsg::Exec { command, .. } => vec![Message::Command(String::from_utf8_lossy(&command).into())],
-        ChannelMsg::RequestSubsystem { name, .. } if name == "sftp" => vec![Message::Command(SFTP.into())],
+        ChannelMsg::Exec { command, .. } => {
+            vec![Message::Command(String::from_utf8_lossy(&command).into())]
+        }
+        ChannelMsg::RequestSubsystem { name, .. } if name == "sftp" => {
+            vec![Message::Command(SFTP.into())]
+        }
         ChannelMsg::Data { data } => vec![Message::Input(data.into())],
         ChannelMsg::Eof => vec![Message::EndOfInput],
         _ => Vec::new(),
@@ -125,7 +174,9 @@ impl Handler for Proxy {
             reply.accept().await;
             tokio::spawn(self.clone().forward(channel, port));
         } else {
-            reply.reject(ChannelOpenFailure::AdministrativelyProhibited).await;
+            reply
+                .reject(ChannelOpenFailure::AdministrativelyProhibited)
+                .await;
         }
         Ok(())
     }
@@ -144,11 +195,20 @@ impl Handler for Proxy {
         session.channel_success(channel)
     }
 
-    async fn shell_request(&mut self, channel: ChannelId, session: &mut Session) -> Result<(), Self::Error> {
+    async fn shell_request(
+        &mut self,
+        channel: ChannelId,
+        session: &mut Session,
+    ) -> Result<(), Self::Error> {
         session.channel_success(channel)
     }
 
-    async fn exec_request(&mut self, channel: ChannelId, _: &[u8], session: &mut Session) -> Result<(), Self::Error> {
+    async fn exec_request(
+        &mut self,
+        channel: ChannelId,
+        _: &[u8],
+        session: &mut Session,
+    ) -> Result<(), Self::Error> {
         session.channel_success(channel)
     }
 
@@ -158,6 +218,10 @@ impl Handler for Proxy {
         name: &str,
         session: &mut Session,
     ) -> Result<(), Self::Error> {
-        if name == "sftp" { session.channel_success(channel) } else { session.channel_failure(channel) }
+        if name == "sftp" {
+            session.channel_success(channel)
+        } else {
+            session.channel_failure(channel)
+        }
     }
 }

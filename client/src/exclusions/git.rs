@@ -36,23 +36,39 @@ struct Repository {
 
 impl Git {
     pub fn at(root: &Path) -> anyhow::Result<Self> {
-        let root = root.canonicalize().with_context(|| format!("cannot read {}", root.display()))?;
+        let root = root
+            .canonicalize()
+            .with_context(|| format!("cannot read {}", root.display()))?;
         let mut repository = match root.ancestors().find(|folder| is_top(folder)) {
             Some(top) => Repository::open(top)?,
-            None => Repository { top: root.clone(), tracked: Some(BTreeSet::new()), ..Repository::default() },
+            None => Repository {
+                top: root.clone(),
+                tracked: Some(BTreeSet::new()),
+                ..Repository::default()
+            },
         };
-        let folders: Vec<_> = root.ancestors().take_while(|folder| folder.starts_with(&repository.top)).collect();
+        let folders: Vec<_> = root
+            .ancestors()
+            .take_while(|folder| folder.starts_with(&repository.top))
+            .collect();
         for folder in folders.iter().rev() {
             repository.enter(folder)?;
         }
         repository.spare(&folders)?;
-        Ok(Self { root, repositories: vec![repository] })
+        Ok(Self {
+            root,
+            repositories: vec![repository],
+        })
     }
 
     pub fn judge(&mut self, path: &Path, is_folder: bool) -> anyhow::Result<Verdict> {
         let path = self.root.join(path);
-        self.repositories.retain(|repository| path.starts_with(&repository.top));
-        let repository = self.repositories.last_mut().context("the walk has left its folder")?;
+        self.repositories
+            .retain(|repository| path.starts_with(&repository.top));
+        let repository = self
+            .repositories
+            .last_mut()
+            .context("the walk has left its folder")?;
         let verdict = repository.judge(&path, is_folder)?;
         if is_folder && verdict == Verdict::Keep {
             if is_top(&path) {
@@ -74,12 +90,35 @@ fn is_top(folder: &Path) -> bool {
 
 impl Repository {
     fn open(top: &Path) -> anyhow::Result<Self> {
-        let settings = ask(top, &["config", "-z", "--path", "--get-regexp", r"^core\.(excludesfile|ignorecase)$"]);
+        let settings = ask(
+            top,
+            &[
+                "config",
+                "-z",
+                "--path",
+                "--get-regexp",
+                r"^core\.(excludesfile|ignorecase)$",
+            ],
+        );
         let settings = settings.unwrap_or_default();
-        let setting = |name: &str| settings.rsplit(|byte| *byte == 0).find_map(|it| it.strip_prefix(name.as_bytes()));
-        let of_user = setting("core.excludesfile\n").map(|path| top.join(OsStr::from_bytes(path))).or_else(usual_list);
-        let case = if setting("core.ignorecase\n") == Some(b"true") { Case::Fold } else { Case::Sensitive };
-        let mut repository = Self { top: top.into(), case, ..Self::default() };
+        let setting = |name: &str| {
+            settings
+                .rsplit(|byte| *byte == 0)
+                .find_map(|it| it.strip_prefix(name.as_bytes()))
+        };
+        let of_user = setting("core.excludesfile\n")
+            .map(|path| top.join(OsStr::from_bytes(path)))
+            .or_else(usual_list);
+        let case = if setting("core.ignorecase\n") == Some(b"true") {
+            Case::Fold
+        } else {
+            Case::Sensitive
+        };
+        let mut repository = Self {
+            top: top.into(),
+            case,
+            ..Self::default()
+        };
         for file in of_user.into_iter().chain([own_list(top)]) {
             repository.add_list(top, &file)?;
         }
@@ -87,7 +126,8 @@ impl Repository {
     }
 
     fn add_list(&mut self, folder: &Path, file: &Path) -> anyhow::Result<()> {
-        self.lists.extend(read_text(file)?.map(|text| (folder.into(), patterns_in(&text))));
+        self.lists
+            .extend(read_text(file)?.map(|text| (folder.into(), patterns_in(&text))));
         Ok(())
     }
 
@@ -102,27 +142,40 @@ impl Repository {
         let root = folders[0];
         let mut is_ignored = folders.iter().any(|folder| self.ignores(folder, true));
         if !is_ignored {
-            let entries = fs::read_dir(root).with_context(|| format!("cannot read {}", root.display()))?;
-            let mut paths = entries.flatten().map(|entry| entry.path()).filter(|path| !path.ends_with(".git"));
-            is_ignored = paths.all(|path| self.ignores(&path, path.is_dir())) && !self.tracks(root)?;
+            let entries =
+                fs::read_dir(root).with_context(|| format!("cannot read {}", root.display()))?;
+            let mut paths = entries
+                .flatten()
+                .map(|entry| entry.path())
+                .filter(|path| !path.ends_with(".git"));
+            is_ignored =
+                paths.all(|path| self.ignores(&path, path.is_dir())) && !self.tracks(root)?;
         }
         if is_ignored {
             // No line names this one but by a wildcard.
             let any_file = root.join("\n");
             let case = self.case;
             for (start, patterns) in &mut self.lists {
-                let whole = folders.iter().map(|folder| (*folder, true)).chain([(&*any_file, false)]);
-                let whole: Vec<_> =
-                    whole.filter_map(|(path, is_folder)| Some((below(start, path)?, is_folder))).collect();
-                patterns
-                    .retain(|pattern| !whole.iter().any(|(path, is_folder)| matches(pattern, path, *is_folder, case)));
+                let whole = folders
+                    .iter()
+                    .map(|folder| (*folder, true))
+                    .chain([(&*any_file, false)]);
+                let whole: Vec<_> = whole
+                    .filter_map(|(path, is_folder)| Some((below(start, path)?, is_folder)))
+                    .collect();
+                patterns.retain(|pattern| {
+                    !whole
+                        .iter()
+                        .any(|(path, is_folder)| matches(pattern, path, *is_folder, case))
+                });
             }
         }
         Ok(())
     }
 
     fn judge(&mut self, path: &Path, is_folder: bool) -> anyhow::Result<Verdict> {
-        self.ignored_folder.take_if(|folder| !path.starts_with(folder));
+        self.ignored_folder
+            .take_if(|folder| !path.starts_with(folder));
         if self.ignored_folder.is_none() && !self.ignores(path, is_folder) {
             return Ok(Verdict::Keep);
         }
@@ -134,19 +187,34 @@ impl Repository {
         if is_folder {
             self.ignored_folder.get_or_insert_with(|| path.into());
         }
-        Ok(if is_folder && self.tracks(path)? { Verdict::Search } else { Verdict::Skip })
+        Ok(if is_folder && self.tracks(path)? {
+            Verdict::Search
+        } else {
+            Verdict::Skip
+        })
     }
 
     fn ignores(&self, path: &Path, is_folder: bool) -> bool {
-        let mut lists = self.lists.iter().rev().filter_map(|(start, patterns)| Some((below(start, path)?, patterns)));
-        let last =
-            lists.find_map(|(path, patterns)| patterns.iter().rfind(|it| matches(it, path, is_folder, self.case)));
+        let mut lists = self
+            .lists
+            .iter()
+            .rev()
+            .filter_map(|(start, patterns)| Some((below(start, path)?, patterns)));
+        let last = lists.find_map(|(path, patterns)| {
+            patterns
+                .iter()
+                .rfind(|it| matches(it, path, is_folder, self.case))
+        });
         last.is_some_and(|pattern| !pattern.is_negative())
     }
 
     /// Whether anything in the folder is tracked.
     fn tracks(&mut self, folder: &Path) -> anyhow::Result<bool> {
-        Ok(self.tracked()?.range(folder.to_owned()..).next().is_some_and(|next| next.starts_with(folder)))
+        Ok(self
+            .tracked()?
+            .range(folder.to_owned()..)
+            .next()
+            .is_some_and(|next| next.starts_with(folder)))
     }
 
     fn tracked(&mut self) -> anyhow::Result<&BTreeSet<PathBuf>> {
@@ -154,8 +222,12 @@ impl Repository {
             Some(tracked) => tracked,
             None => {
                 let listed = ask(&self.top, &["ls-files", "-z"])?;
-                let paths = listed.split(|byte| *byte == 0).filter(|path| !path.is_empty());
-                paths.map(|path| self.top.join(OsStr::from_bytes(path))).collect()
+                let paths = listed
+                    .split(|byte| *byte == 0)
+                    .filter(|path| !path.is_empty());
+                paths
+                    .map(|path| self.top.join(OsStr::from_bytes(path)))
+                    .collect()
             }
         };
         Ok(self.tracked.insert(tracked))
@@ -163,13 +235,21 @@ impl Repository {
 }
 
 fn below<'a>(folder: &Path, path: &'a Path) -> Option<&'a Path> {
-    path.strip_prefix(folder).ok().filter(|rest| !rest.as_os_str().is_empty())
+    path.strip_prefix(folder)
+        .ok()
+        .filter(|rest| !rest.as_os_str().is_empty())
 }
 
 /// What `core.excludesFile` is by default.
 fn usual_list() -> Option<PathBuf> {
-    let given = env::var_os("XDG_CONFIG_HOME").filter(|folder| !folder.is_empty()).map(PathBuf::from);
-    Some(given.or_else(|| Some(env::home_dir()?.join(".config")))?.join("git/ignore"))
+    let given = env::var_os("XDG_CONFIG_HOME")
+        .filter(|folder| !folder.is_empty())
+        .map(PathBuf::from);
+    Some(
+        given
+            .or_else(|| Some(env::home_dir()?.join(".config")))?
+            .join("git/ignore"),
+    )
 }
 
 /// A worktree and a submodule have it elsewhere.
@@ -185,8 +265,15 @@ fn own_list(top: &Path) -> PathBuf {
 fn ask(top: &Path, arguments: &[&str]) -> anyhow::Result<Vec<u8>> {
     let mut git = Command::new("git");
     // A hook that submits a job has these set for its own repository.
-    git.env_remove("GIT_DIR").env_remove("GIT_WORK_TREE").env_remove("GIT_INDEX_FILE");
-    match git.args(arguments).current_dir(top).stdin(Stdio::null()).output() {
+    git.env_remove("GIT_DIR")
+        .env_remove("GIT_WORK_TREE")
+        .env_remove("GIT_INDEX_FILE");
+    match git
+        .args(arguments)
+        .current_dir(top)
+        .stdin(Stdio::null())
+        .output()
+    {
         Ok(output) if output.status.success() => Ok(output.stdout),
         Ok(output) => bail!(
             "git cannot say which files it tracks in {}, so mend that, or put an .amlignore in the code folder: {}",

@@ -20,24 +20,43 @@ impl Listed {
     /// Docker's patterns start at the root, where git's match at any depth.
     pub fn as_docker_does(text: &str) -> Self {
         let anchored = |line: &str| {
-            let (sign, pattern) = line.strip_prefix('!').map_or(("", line), |pattern| ("!", pattern.trim()));
-            format!("{sign}/{}\n", pattern.trim_start_matches("./").trim_matches('/'))
+            let (sign, pattern) = line
+                .strip_prefix('!')
+                .map_or(("", line), |pattern| ("!", pattern.trim()));
+            format!(
+                "{sign}/{}\n",
+                pattern.trim_start_matches("./").trim_matches('/')
+            )
         };
-        let lines = text.lines().filter(|line| !line.starts_with('#')).map(str::trim).filter(|line| !line.is_empty());
+        let lines = text
+            .lines()
+            .filter(|line| !line.starts_with('#'))
+            .map(str::trim)
+            .filter(|line| !line.is_empty());
         Self(patterns_in(&lines.map(anchored).collect::<String>()))
     }
 
     /// The last line that matches the path, or a folder around it, decides.
     pub fn judge(&self, path: &Path, is_folder: bool) -> Verdict {
         let applies = |pattern: &Pattern| {
-            let mut folders = path.ancestors().skip(1).filter(|folder| !folder.as_os_str().is_empty());
+            let mut folders = path
+                .ancestors()
+                .skip(1)
+                .filter(|folder| !folder.as_os_str().is_empty());
             matches(pattern, path, is_folder, Case::Sensitive)
                 || folders.any(|folder| matches(pattern, folder, true, Case::Sensitive))
         };
         match self.0.iter().rposition(applies) {
             Some(last) if !self.0[last].is_negative() => {
-                let has_exception = is_folder && self.0[last..].iter().any(|later| may_keep_within(later, path));
-                if has_exception { Verdict::Search } else { Verdict::Skip }
+                let has_exception = is_folder
+                    && self.0[last..]
+                        .iter()
+                        .any(|later| may_keep_within(later, path));
+                if has_exception {
+                    Verdict::Search
+                } else {
+                    Verdict::Skip
+                }
             }
             _ => Verdict::Keep,
         }
@@ -45,11 +64,12 @@ impl Listed {
 }
 
 fn may_keep_within(pattern: &Pattern, folder: &Path) -> bool {
-    let matches_anywhere = pattern.mode.contains(Mode::NO_SUB_DIR) && !pattern.mode.contains(Mode::ABSOLUTE);
+    let matches_anywhere =
+        pattern.mode.contains(Mode::NO_SUB_DIR) && !pattern.mode.contains(Mode::ABSOLUTE);
     let fixed_start = &pattern.text[..pattern.first_wildcard_pos.unwrap_or(pattern.text.len())];
     let folder = folder.join("");
     let folder = folder.as_os_str().as_bytes();
-    let reaches_in =
-        pattern.text.contains(&b'/') && (fixed_start.starts_with(folder) || folder.starts_with(fixed_start));
+    let reaches_in = pattern.text.contains(&b'/')
+        && (fixed_start.starts_with(folder) || folder.starts_with(fixed_start));
     pattern.is_negative() && (matches_anywhere || reaches_in || pattern.text.starts_with(b"**"))
 }

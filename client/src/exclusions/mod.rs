@@ -37,7 +37,9 @@ enum Source {
 impl Exclusions {
     pub fn of(root: &Path, role: &ContentRole) -> anyhow::Result<Self> {
         let dockerfile = match role {
-            ContentRole::BuildContext { dockerfile } => Some(Path::new(dockerfile.trim_start_matches("./")).into()),
+            ContentRole::BuildContext { dockerfile } => {
+                Some(Path::new(dockerfile.trim_start_matches("./")).into())
+            }
             _ => None,
         };
         let source = if dockerfile.is_some()
@@ -52,19 +54,28 @@ impl Exclusions {
         } else {
             Source::Git(Git::at(root)?)
         };
-        Ok(Self { source, dockerfile, skips_bytecode: *role == ContentRole::ComponentCode })
+        Ok(Self {
+            source,
+            dockerfile,
+            skips_bytecode: *role == ContentRole::ComponentCode,
+        })
     }
 
     /// `path` is relative to the root. A folder is asked about right before what is in it.
     pub fn judge(&mut self, path: &Path, is_folder: bool) -> anyhow::Result<Verdict> {
-        if path.ends_with(".git") || (self.skips_bytecode && is_folder && path.ends_with("__pycache__")) {
+        if path.ends_with(".git")
+            || (self.skips_bytecode && is_folder && path.ends_with("__pycache__"))
+        {
             return Ok(Verdict::Skip);
         }
         let verdict = match &mut self.source {
             Source::Listed(listed) => listed.judge(path, is_folder),
             Source::Git(git) => git.judge(path, is_folder)?,
         };
-        let leads_to_dockerfile = self.dockerfile.as_ref().is_some_and(|dockerfile| dockerfile.starts_with(path));
+        let leads_to_dockerfile = self
+            .dockerfile
+            .as_ref()
+            .is_some_and(|dockerfile| dockerfile.starts_with(path));
         Ok(match verdict {
             Verdict::Skip if leads_to_dockerfile && is_folder => Verdict::Search,
             Verdict::Skip if leads_to_dockerfile => Verdict::Keep,
@@ -84,13 +95,18 @@ fn read_text(file: &Path) -> anyhow::Result<Option<String>> {
 }
 
 fn patterns_in(text: &str) -> Vec<Pattern> {
-    gix_ignore::parse(text.as_bytes(), false).map(|(pattern, ..)| pattern).collect()
+    gix_ignore::parse(text.as_bytes(), false)
+        .map(|(pattern, ..)| pattern)
+        .collect()
 }
 
 /// `path` is relative to the folder of the pattern's file.
 fn matches(pattern: &Pattern, path: &Path, is_folder: bool, case: Case) -> bool {
     let path = path.as_os_str().as_bytes();
-    let name_start = path.iter().rposition(|byte| *byte == b'/').map(|slash| slash + 1);
+    let name_start = path
+        .iter()
+        .rposition(|byte| *byte == b'/')
+        .map(|slash| slash + 1);
     let mode = wildmatch::Mode::NO_MATCH_SLASH_LITERAL;
     pattern.matches_repo_relative_path(path.into(), name_start, Some(is_folder), case, mode)
 }

@@ -22,10 +22,15 @@ pub(super) fn propose(
     spread: Vec<f64>,
     random: &mut impl Rng,
 ) -> Vec<f64> {
-    let known: Vec<_> = tried.iter().map(|trial| space.features(&trial.point)).collect();
+    let known: Vec<_> = tried
+        .iter()
+        .map(|trial| space.features(&trial.point))
+        .collect();
     let is_new = |point: &Vec<f64>| !known.contains(&space.features(point));
     let mut candidates = vec![spread.clone()];
-    candidates.extend((0..CANDIDATES).map(|_| spread.iter().map(|_| random.random()).collect::<Vec<f64>>()));
+    candidates.extend(
+        (0..CANDIDATES).map(|_| spread.iter().map(|_| random.random()).collect::<Vec<f64>>()),
+    );
     let merits = standardised(objective, tried, (space.dimensions() + 3).clamp(5, 12));
     let mut order: Vec<_> = (0..merits.len()).collect();
     order.sort_by(|a, b| merits[*b].total_cmp(&merits[*a]));
@@ -34,17 +39,30 @@ pub(super) fn propose(
         order.truncate(MOST_POINTS);
     }
     let points: Vec<_> = order.iter().map(|index| known[*index].as_slice()).collect();
-    let Some(process) =
-        Process::fit(&points, &DVector::from_iterator(order.len(), order.iter().map(|index| merits[*index])))
-    else {
+    let Some(process) = Process::fit(
+        &points,
+        &DVector::from_iterator(order.len(), order.iter().map(|index| merits[*index])),
+    ) else {
         return candidates.into_iter().find(is_new).unwrap_or(spread);
     };
     for _ in 0..CANDIDATES {
-        let (leader, reach) = (&tried[order[random.random_range(0..3)]].point, 0.4 * random.random::<f64>().powi(2));
-        candidates
-            .push(leader.iter().map(|at| (at + reach * random.random_range(-1.0..1.0)).clamp(0.0, 1.0)).collect());
+        let (leader, reach) = (
+            &tried[order[random.random_range(0..3)]].point,
+            0.4 * random.random::<f64>().powi(2),
+        );
+        candidates.push(
+            leader
+                .iter()
+                .map(|at| (at + reach * random.random_range(-1.0..1.0)).clamp(0.0, 1.0))
+                .collect(),
+        );
     }
-    let promise = |point: Vec<f64>| (process.expected_improvement(&space.features(&point), merits[order[0]]), point);
+    let promise = |point: Vec<f64>| {
+        (
+            process.expected_improvement(&space.features(&point), merits[order[0]]),
+            point,
+        )
+    };
     candidates
         .into_iter()
         .filter(is_new)
@@ -66,16 +84,31 @@ fn standardised(objective: &Objective, tried: &[Tried], least: usize) -> Vec<f64
         return Vec::new();
     }
     scored.sort_by(f64::total_cmp);
-    let (worst, median, best) = (scored[0], scored[scored.len() / 2], scored[scored.len() - 1]);
+    let (worst, median, best) = (
+        scored[0],
+        scored[scored.len() / 2],
+        scored[scored.len() - 1],
+    );
     // A loss that has diverged must not flatten all the rest.
-    let unit = if best > median { best - median } else { (best - worst).max(f64::MIN_POSITIVE) };
+    let unit = if best > median {
+        best - median
+    } else {
+        (best - worst).max(f64::MIN_POSITIVE)
+    };
     let warped = |trial: &Tried| {
-        let merit = merit_of(trial).unwrap_or(if matches!(trial.result, Outcome::Pending) { median } else { worst });
+        let merit = merit_of(trial).unwrap_or(if matches!(trial.result, Outcome::Pending) {
+            median
+        } else {
+            worst
+        });
         -((best - merit) / unit).ln_1p()
     };
     let merits = DVector::from_iterator(tried.len(), tried.iter().map(warped));
     let (mean, deviation) = (merits.mean(), merits.variance().sqrt().max(1e-12));
-    merits.iter().map(|merit| (merit - mean) / deviation).collect()
+    merits
+        .iter()
+        .map(|merit| (merit - mean) / deviation)
+        .collect()
 }
 
 struct Process<'a> {
@@ -92,30 +125,50 @@ impl<'a> Process<'a> {
         let (count, diagonal) = (points.len(), (points.first()?.len() as f64).sqrt().max(1.0));
         let fit = |(scale, noise): (f64, f64)| {
             let length_scale = scale * diagonal;
-            let entry =
-                |a: usize, b: usize| matern(points[a], points[b], length_scale) + if a == b { noise } else { 0.0 };
+            let entry = |a: usize, b: usize| {
+                matern(points[a], points[b], length_scale) + if a == b { noise } else { 0.0 }
+            };
             let factor = DMatrix::from_fn(count, count, entry).cholesky()?.unpack();
             let whitened = factor.solve_lower_triangular(merits)?;
             let cost = whitened.norm_squared() / 2.0 + factor.diagonal().map(f64::ln).sum();
-            Some((cost, Self { points, length_scale, factor, whitened }))
+            Some((
+                cost,
+                Self {
+                    points,
+                    length_scale,
+                    factor,
+                    whitened,
+                },
+            ))
         };
-        let fits = LENGTH_SCALES.into_iter().flat_map(|scale| NOISES.map(|noise| (scale, noise))).filter_map(fit);
-        fits.min_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, process)| process)
+        let fits = LENGTH_SCALES
+            .into_iter()
+            .flat_map(|scale| NOISES.map(|noise| (scale, noise)))
+            .filter_map(fit);
+        fits.min_by(|a, b| a.0.total_cmp(&b.0))
+            .map(|(_, process)| process)
     }
 
     fn expected_improvement(&self, point: &[f64], best: f64) -> f64 {
         let mut near = DVector::from_iterator(
             self.points.len(),
-            self.points.iter().map(|other| matern(point, other, self.length_scale)),
+            self.points
+                .iter()
+                .map(|other| matern(point, other, self.length_scale)),
         );
         self.factor.solve_lower_triangular_mut(&mut near);
-        let (gain, deviation) = (near.dot(&self.whitened) - best, (1.0 - near.norm_squared()).max(1e-12).sqrt());
-        gain * Normal::standard().cdf(gain / deviation) + deviation * Normal::standard().pdf(gain / deviation)
+        let (gain, deviation) = (
+            near.dot(&self.whitened) - best,
+            (1.0 - near.norm_squared()).max(1e-12).sqrt(),
+        );
+        gain * Normal::standard().cdf(gain / deviation)
+            + deviation * Normal::standard().pdf(gain / deviation)
     }
 }
 
 /// The Matérn 5/2 kernel.
 fn matern(a: &[f64], b: &[f64], length_scale: f64) -> f64 {
-    let distance = (5.0 * a.iter().zip(b).map(|(a, b)| (a - b).powi(2)).sum::<f64>()).sqrt() / length_scale;
+    let distance =
+        (5.0 * a.iter().zip(b).map(|(a, b)| (a - b).powi(2)).sum::<f64>()).sqrt() / length_scale;
     (1.0 + distance + distance * distance / 3.0) * (-distance).exp()
 }

@@ -41,7 +41,11 @@ pub fn propose(sweep: &SweepJob, number: u64, tried: &[Tried]) -> (Vec<f64>, Val
     // Mixed first, so that neighbouring seeds share no trials.
     let mixed: u64 = Xoshiro256PlusPlus::seed_from_u64(seed).random();
     let mut random = Xoshiro256PlusPlus::seed_from_u64(mixed ^ number);
-    let sobol = || (0..space.dimensions() as u32).map(|dimension| sobol(number, dimension, mixed as u32)).collect();
+    let sobol = || {
+        (0..space.dimensions() as u32)
+            .map(|dimension| sobol(number, dimension, mixed as u32))
+            .collect()
+    };
     let point = match sampling.algorithm() {
         SamplingAlgorithm::Grid => space.grid_point(number),
         SamplingAlgorithm::Sobol => sobol(),
@@ -58,6 +62,9 @@ pub fn propose(sweep: &SweepJob, number: u64, tried: &[Tried]) -> (Vec<f64>, Val
 }
 
 fn sobol(number: u64, dimension: u32, seed: u32) -> f64 {
-    let (round, dimension) = (dimension / sobol_burley::NUM_DIMENSIONS, dimension % sobol_burley::NUM_DIMENSIONS);
+    let (round, dimension) = (
+        dimension / sobol_burley::NUM_DIMENSIONS,
+        dimension % sobol_burley::NUM_DIMENSIONS,
+    );
     sobol_burley::sample(number as u32, dimension, seed.wrapping_add(round)).into()
 }

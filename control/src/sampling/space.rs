@@ -20,13 +20,21 @@ pub(super) struct Space<'a> {
 
 /// Every name that a trial has, with empty values. A field that its choice lacks stays empty.
 pub fn names(sweep: &SweepJob) -> Values {
-    flatten(&sweep.search_space, "").into_iter().map(|(name, _)| (name, String::new())).collect()
+    flatten(&sweep.search_space, "")
+        .into_iter()
+        .map(|(name, _)| (name, String::new()))
+        .collect()
 }
 
 fn flatten<'a>(fields: &'a Fields, prefix: &str) -> Vec<(String, &'a Distribution)> {
     let with_nested = |(name, distribution): (&String, &'a Distribution)| {
-        let nested = alternatives(distribution).iter().flat_map(|it| flatten(&it.fields, &format!("{prefix}{name}.")));
-        [(format!("{prefix}{name}"), distribution)].into_iter().chain(nested).collect::<Vec<_>>()
+        let nested = alternatives(distribution)
+            .iter()
+            .flat_map(|it| flatten(&it.fields, &format!("{prefix}{name}.")));
+        [(format!("{prefix}{name}"), distribution)]
+            .into_iter()
+            .chain(nested)
+            .collect::<Vec<_>>()
     };
     fields.iter().flat_map(with_nested).collect()
 }
@@ -45,10 +53,16 @@ fn part(position: f64, count: u64) -> u64 {
 
 impl<'a> Space<'a> {
     pub fn of(sweep: &'a SweepJob) -> Self {
-        let log_base = sweep.sampling.map(|sampling| sampling.log_base).filter(|base| *base > 0.0);
+        let log_base = sweep
+            .sampling
+            .map(|sampling| sampling.log_base)
+            .filter(|base| *base > 0.0);
         Self {
             fields: &sweep.search_space,
-            distributions: flatten(&sweep.search_space, "").into_iter().map(|(_, distribution)| distribution).collect(),
+            distributions: flatten(&sweep.search_space, "")
+                .into_iter()
+                .map(|(_, distribution)| distribution)
+                .collect(),
             log_base: log_base.unwrap_or(std::f64::consts::E),
         }
     }
@@ -58,17 +72,29 @@ impl<'a> Space<'a> {
     }
 
     pub fn values(&self, point: &[f64]) -> Values {
-        let mut values: Values = flatten(self.fields, "").into_iter().map(|(name, _)| (name, String::new())).collect();
+        let mut values: Values = flatten(self.fields, "")
+            .into_iter()
+            .map(|(name, _)| (name, String::new()))
+            .collect();
         self.draw(self.fields, "", &mut point.iter().copied(), &mut values);
         values
     }
 
     /// Returns the fields as JSON.
-    fn draw(&self, fields: &Fields, prefix: &str, point: &mut dyn Iterator<Item = f64>, values: &mut Values) -> Value {
+    fn draw(
+        &self,
+        fields: &Fields,
+        prefix: &str,
+        point: &mut dyn Iterator<Item = f64>,
+        values: &mut Values,
+    ) -> Value {
         let mut mapping = serde_json::Map::new();
         for (name, distribution) in fields {
             let (position, path) = (point.next().unwrap_or(0.5), format!("{prefix}{name}"));
-            let mut text = self.number(distribution, position).map(|number| number.to_string()).unwrap_or_default();
+            let mut text = self
+                .number(distribution, position)
+                .map(|number| number.to_string())
+                .unwrap_or_default();
             let chosen = part(position, alternatives(distribution).len() as u64);
             for (alternative, index) in alternatives(distribution).iter().zip(0..) {
                 // The others have their dimensions too.
@@ -80,10 +106,17 @@ impl<'a> Space<'a> {
                     if index == chosen { values } else { &mut unused },
                 );
                 if index == chosen {
-                    text = if alternative.fields.is_empty() { alternative.text.clone() } else { nested.to_string() };
+                    text = if alternative.fields.is_empty() {
+                        alternative.text.clone()
+                    } else {
+                        nested.to_string()
+                    };
                 }
             }
-            mapping.insert(name.clone(), serde_json::from_str(&text).unwrap_or_else(|_| text.clone().into()));
+            mapping.insert(
+                name.clone(),
+                serde_json::from_str(&text).unwrap_or_else(|_| text.clone().into()),
+            );
             values.insert(path, text);
         }
         mapping.into()
@@ -96,14 +129,21 @@ impl<'a> Space<'a> {
             Kind::RandintUpper(upper) => return Some(part(position, *upper) as f64),
             Kind::Uniform(range) => range.min + position * (range.max - range.min),
             Kind::Normal(bell) => {
-                bell.mu + bell.sigma * Normal::standard().inverse_cdf(position.clamp(1e-9, 1.0 - 1e-9))
+                bell.mu
+                    + bell.sigma * Normal::standard().inverse_cdf(position.clamp(1e-9, 1.0 - 1e-9))
             }
         };
-        let drawn = if distribution.log { self.log_base.powf(drawn) } else { drawn };
+        let drawn = if distribution.log {
+            self.log_base.powf(drawn)
+        } else {
+            drawn
+        };
         match distribution.q {
             0.0 => Some(drawn),
             // 3 × 0.1 must be 0.3, and there is no -0.
-            q => format!("{:.14e}", (drawn / q).round() * q + 0.0).parse().ok(),
+            q => format!("{:.14e}", (drawn / q).round() * q + 0.0)
+                .parse()
+                .ok(),
         }
     }
 
@@ -113,21 +153,30 @@ impl<'a> Space<'a> {
         for (distribution, &position) in self.distributions.iter().zip(point) {
             let choices = alternatives(distribution);
             let chosen = part(position, choices.len() as u64) as usize;
-            let numbers: Option<Vec<f64>> = choices.iter().map(|choice| choice.text.parse().ok()).collect();
+            let numbers: Option<Vec<f64>> = choices
+                .iter()
+                .map(|choice| choice.text.parse().ok())
+                .collect();
             match (&distribution.kind, numbers) {
                 (Some(Kind::Uniform(range)), _)
                     if distribution.q > 0.0 && !distribution.log && range.max > range.min =>
                 {
                     features.extend(
-                        self.number(distribution, position).map(|drawn| (drawn - range.min) / (range.max - range.min)),
+                        self.number(distribution, position)
+                            .map(|drawn| (drawn - range.min) / (range.max - range.min)),
                     );
                 }
                 _ if choices.is_empty() => features.push(position),
                 (_, Some(numbers)) => {
-                    let rank = numbers.iter().filter(|number| **number < numbers[chosen]).count();
+                    let rank = numbers
+                        .iter()
+                        .filter(|number| **number < numbers[chosen])
+                        .count();
                     features.push(rank as f64 / (numbers.len() - 1).max(1) as f64);
                 }
-                (_, None) => features.extend((0..choices.len()).map(|index| if index == chosen { 0.5 } else { 0.0 })),
+                (_, None) => features.extend(
+                    (0..choices.len()).map(|index| if index == chosen { 0.5 } else { 0.0 }),
+                ),
             }
         }
         features
@@ -145,7 +194,11 @@ impl<'a> Space<'a> {
 }
 
 fn ways(distribution: &Distribution) -> u64 {
-    alternatives(distribution).iter().map(|it| combinations(&it.fields)).fold(0, u64::saturating_add).max(1)
+    alternatives(distribution)
+        .iter()
+        .map(|it| combinations(&it.fields))
+        .fold(0, u64::saturating_add)
+        .max(1)
 }
 
 fn combinations(fields: &Fields) -> u64 {
@@ -154,7 +207,11 @@ fn combinations(fields: &Fields) -> u64 {
 
 fn enumerate(fields: &Fields, mut number: u64, point: &mut Vec<f64>) {
     for distribution in fields.values() {
-        let (mut way, own, count) = (Some(number % ways(distribution)), point.len(), alternatives(distribution).len());
+        let (mut way, own, count) = (
+            Some(number % ways(distribution)),
+            point.len(),
+            alternatives(distribution).len(),
+        );
         number /= ways(distribution);
         point.push(0.5);
         for (index, alternative) in alternatives(distribution).iter().enumerate() {

@@ -5,7 +5,11 @@ use runyard_proto::{distribution::Kind, *};
 use crate::sampling::{Outcome, Tried, Values, propose, trial_count};
 
 fn drawn(kind: Kind, log: bool, q: f64) -> Distribution {
-    Distribution { kind: Some(kind), log, q }
+    Distribution {
+        kind: Some(kind),
+        log,
+        q,
+    }
 }
 
 fn uniform(min: f64, max: f64) -> Kind {
@@ -13,30 +17,60 @@ fn uniform(min: f64, max: f64) -> Kind {
 }
 
 fn choice(values: &[&str]) -> Distribution {
-    let values = values.iter().map(|text| Alternative { text: (*text).into(), ..<_>::default() }).collect();
+    let values = values
+        .iter()
+        .map(|text| Alternative {
+            text: (*text).into(),
+            ..<_>::default()
+        })
+        .collect();
     drawn(Kind::Choice(Choice { values }), false, 0.0)
 }
 
-fn sweep(algorithm: SamplingAlgorithm, seed: u64, space: impl IntoIterator<Item = Distribution>) -> SweepJob {
+fn sweep(
+    algorithm: SamplingAlgorithm,
+    seed: u64,
+    space: impl IntoIterator<Item = Distribution>,
+) -> SweepJob {
     SweepJob {
         search_space: ('a'..).map(String::from).zip(space).collect(),
-        sampling: Some(Sampling { algorithm: algorithm.into(), seed: Some(seed), log_base: 0.0 }),
-        objective: Some(Objective { primary_metric: "loss".into(), minimize: true }),
-        limits: Some(TrialLimits { max_total: 1000, ..<_>::default() }),
+        sampling: Some(Sampling {
+            algorithm: algorithm.into(),
+            seed: Some(seed),
+            log_base: 0.0,
+        }),
+        objective: Some(Objective {
+            primary_metric: "loss".into(),
+            minimize: true,
+        }),
+        limits: Some(TrialLimits {
+            max_total: 1000,
+            ..<_>::default()
+        }),
         ..<_>::default()
     }
 }
 
 fn samples(sweep: &SweepJob, count: u64) -> Vec<Values> {
-    (0..count).map(|number| propose(sweep, number, &[]).1).collect()
+    (0..count)
+        .map(|number| propose(sweep, number, &[]).1)
+        .collect()
 }
 
 #[test]
 fn each_distribution_has_its_quantiles() {
-    let normal = || Kind::Normal(Normal { mu: 1.0, sigma: 2.0 });
+    let normal = || {
+        Kind::Normal(Normal {
+            mu: 1.0,
+            sigma: 2.0,
+        })
+    };
     let cases = [
         (drawn(uniform(2.0, 6.0), false, 0.0), [3.0, 4.0, 5.0]),
-        (drawn(uniform(0.0, 4.0), true, 0.0), [1f64.exp(), 2f64.exp(), 3f64.exp()]),
+        (
+            drawn(uniform(0.0, 4.0), true, 0.0),
+            [1f64.exp(), 2f64.exp(), 3f64.exp()],
+        ),
         (drawn(uniform(0.0, 4.0), true, 5.0), [5.0, 5.0, 20.0]),
         (drawn(normal(), false, 0.0), [-0.349, 1.0, 2.349]),
         (drawn(normal(), false, 1.0), [0.0, 1.0, 2.0]),
@@ -50,7 +84,10 @@ fn each_distribution_has_its_quantiles() {
                 .map(|it| it["a"].parse().unwrap())
                 .collect();
             all.sort_by(f64::total_cmp);
-            for (found, wanted) in [all[5000], all[10_000], all[15_000]].into_iter().zip(quartiles) {
+            for (found, wanted) in [all[5000], all[10_000], all[15_000]]
+                .into_iter()
+                .zip(quartiles)
+            {
                 assert!(
                     (found - wanted).abs() < 0.06 * wanted.abs().max(1.0),
                     "{found} for {wanted} in {distribution:?}"
@@ -62,42 +99,88 @@ fn each_distribution_has_its_quantiles() {
 
 #[test]
 fn rounded_values_print_as_a_person_would_write_them() {
-    let space = [drawn(uniform(-0.1, 0.3), false, 0.1), drawn(uniform(16.0, 48.0), false, 16.0)];
+    let space = [
+        drawn(uniform(-0.1, 0.3), false, 0.1),
+        drawn(uniform(16.0, 48.0), false, 16.0),
+    ];
     let all = samples(&sweep(SamplingAlgorithm::Random, 0, space), 300);
-    let seen = |name: &str| all.iter().map(|values| values[name].as_str()).collect::<BTreeSet<_>>();
-    assert_eq!((seen("a"), seen("b")), (["-0.1", "0", "0.1", "0.2", "0.3"].into(), ["16", "32", "48"].into()));
+    let seen = |name: &str| {
+        all.iter()
+            .map(|values| values[name].as_str())
+            .collect::<BTreeSet<_>>()
+    };
+    assert_eq!(
+        (seen("a"), seen("b")),
+        (
+            ["-0.1", "0", "0.1", "0.2", "0.3"].into(),
+            ["16", "32", "48"].into()
+        )
+    );
 }
 
 #[test]
 fn a_seed_repeats_its_trials_and_sobol_leaves_no_gap() {
-    let of = |algorithm, seed| samples(&sweep(algorithm, seed, [drawn(uniform(0.0, 16.0), false, 0.0)]), 16);
-    assert_eq!(of(SamplingAlgorithm::Random, 2), of(SamplingAlgorithm::Random, 2));
-    assert!(of(SamplingAlgorithm::Random, 2).iter().all(|values| !of(SamplingAlgorithm::Random, 3).contains(values)));
-    let cells: BTreeSet<_> =
-        of(SamplingAlgorithm::Sobol, 5).iter().map(|it| it["a"].parse::<f64>().unwrap() as u32).collect();
+    let of = |algorithm, seed| {
+        samples(
+            &sweep(algorithm, seed, [drawn(uniform(0.0, 16.0), false, 0.0)]),
+            16,
+        )
+    };
+    assert_eq!(
+        of(SamplingAlgorithm::Random, 2),
+        of(SamplingAlgorithm::Random, 2)
+    );
+    assert!(
+        of(SamplingAlgorithm::Random, 2)
+            .iter()
+            .all(|values| !of(SamplingAlgorithm::Random, 3).contains(values))
+    );
+    let cells: BTreeSet<_> = of(SamplingAlgorithm::Sobol, 5)
+        .iter()
+        .map(|it| it["a"].parse::<f64>().unwrap() as u32)
+        .collect();
     assert!(cells.into_iter().eq(0..16));
 }
 
 #[test]
 fn a_grid_has_each_combination_once_with_nested_choices_too() {
     let model = |fields: Vec<(&str, Distribution)>| Alternative {
-        fields: fields.into_iter().map(|(name, it)| (name.into(), it)).collect(),
+        fields: fields
+            .into_iter()
+            .map(|(name, it)| (name.into(), it))
+            .collect(),
         ..<_>::default()
     };
     let models = vec![
-        model(vec![("kind", choice(&["tree"])), ("depth", choice(&["2", "3"]))]),
+        model(vec![
+            ("kind", choice(&["tree"])),
+            ("depth", choice(&["2", "3"])),
+        ]),
         model(vec![("kind", choice(&["linear"]))]),
     ];
     let grid = sweep(
         SamplingAlgorithm::Grid,
         0,
-        [drawn(Kind::Choice(Choice { values: models }), false, 0.0), choice(&["x", "007"])],
+        [
+            drawn(Kind::Choice(Choice { values: models }), false, 0.0),
+            choice(&["x", "007"]),
+        ],
     );
     let all = samples(&grid, trial_count(&grid));
-    let shown: BTreeSet<_> = all.iter().map(|it| format!("{} {} {}", it["a.kind"], it["a.depth"], it["b"])).collect();
+    let shown: BTreeSet<_> = all
+        .iter()
+        .map(|it| format!("{} {} {}", it["a.kind"], it["a.depth"], it["b"]))
+        .collect();
     assert!(
         all.len() == 6
-            && shown.iter().eq(["linear  007", "linear  x", "tree 2 007", "tree 2 x", "tree 3 007", "tree 3 x"])
+            && shown.iter().eq([
+                "linear  007",
+                "linear  x",
+                "tree 2 007",
+                "tree 2 x",
+                "tree 3 007",
+                "tree 3 x"
+            ])
     );
     assert_eq!(all[0]["a"], r#"{"depth":2,"kind":"tree"}"#);
 }
@@ -107,8 +190,16 @@ fn search(sweep: &SweepJob, at_once: usize, loss: fn(&[f64]) -> f64) -> f64 {
     let (mut tried, mut losses) = (Vec::<Tried>::new(), Vec::new());
     for number in 0..50 {
         let (point, values) = propose(sweep, number, &tried);
-        losses.push(loss(&values.values().map(|value| value.parse().unwrap()).collect::<Vec<_>>()));
-        tried.push(Tried { point, result: Outcome::Pending });
+        losses.push(loss(
+            &values
+                .values()
+                .map(|value| value.parse().unwrap())
+                .collect::<Vec<_>>(),
+        ));
+        tried.push(Tried {
+            point,
+            result: Outcome::Pending,
+        });
         if let Some(ended) = tried.len().checked_sub(at_once) {
             tried[ended].result = Outcome::Score(losses[ended]);
         }
@@ -132,13 +223,19 @@ fn hartmann(x: &[f64]) -> f64 {
         (3.2, [0.1, 10.0, 35.0], [0.0381, 0.5743, 0.8828]),
     ];
     let depth = |(weight, steep, at): (f64, [f64; 3], [f64; 3])| {
-        weight * (-(0..3).map(|i| steep[i] * (x[i] - at[i]).powi(2)).sum::<f64>()).exp()
+        weight
+            * (-(0..3)
+                .map(|i| steep[i] * (x[i] - at[i]).powi(2))
+                .sum::<f64>())
+            .exp()
     };
     3.86278 - wells.into_iter().map(depth).sum::<f64>()
 }
 
 fn rosenbrock(x: &[f64]) -> f64 {
-    x.windows(2).map(|pair| 100.0 * (pair[1] - pair[0] * pair[0]).powi(2) + (1.0 - pair[0]).powi(2)).sum()
+    x.windows(2)
+        .map(|pair| 100.0 * (pair[1] - pair[0] * pair[0]).powi(2) + (1.0 - pair[0]).powi(2))
+        .sum()
 }
 
 /// `cargo test bayesian -- --nocapture` prints the figures.
@@ -151,9 +248,15 @@ fn bayesian_sampling_beats_random_on_three_standard_functions() {
         ("Rosenbrock 4", rosenbrock, &[(-2.048, 2.048); 4]),
     ];
     for (name, loss, bounds) in cases {
-        let space = || bounds.iter().map(|(min, max)| drawn(uniform(*min, *max), false, 0.0));
+        let space = || {
+            bounds
+                .iter()
+                .map(|(min, max)| drawn(uniform(*min, *max), false, 0.0))
+        };
         let bests = |algorithm, at_once| {
-            (0..20).map(|seed| search(&sweep(algorithm, seed, space()), at_once, loss)).collect::<Vec<_>>()
+            (0..20)
+                .map(|seed| search(&sweep(algorithm, seed, space()), at_once, loss))
+                .collect::<Vec<_>>()
         };
         let median = |bests: &[f64]| {
             let mut sorted = bests.to_vec();
@@ -163,7 +266,11 @@ fn bayesian_sampling_beats_random_on_three_standard_functions() {
         let random = bests(SamplingAlgorithm::Random, 1);
         for at_once in [1, 4] {
             let bayesian = bests(SamplingAlgorithm::Bayesian, at_once);
-            let wins = bayesian.iter().zip(&random).filter(|(ours, theirs)| ours < theirs).count();
+            let wins = bayesian
+                .iter()
+                .zip(&random)
+                .filter(|(ours, theirs)| ours < theirs)
+                .count();
             eprintln!(
                 "{name}, {at_once} at once: median {:.2e} against {:.2e}, better for {wins} of 20 seeds",
                 median(&bayesian),
@@ -176,15 +283,26 @@ fn bayesian_sampling_beats_random_on_three_standard_functions() {
 
 #[test]
 fn bayesian_sampling_repeats_no_trial_while_others_are_left() {
-    let sweep = sweep(SamplingAlgorithm::Bayesian, 0, [choice(&["x", "y", "z"]), drawn(uniform(1.0, 4.0), false, 1.0)]);
+    let sweep = sweep(
+        SamplingAlgorithm::Bayesian,
+        0,
+        [
+            choice(&["x", "y", "z"]),
+            drawn(uniform(1.0, 4.0), false, 1.0),
+        ],
+    );
     let (mut tried, mut seen) = (Vec::new(), BTreeSet::new());
     for number in 0..14 {
         let (point, values) = propose(&sweep, number, &tried);
         assert_eq!(seen.insert(values), number < 12);
         tried.push(Tried {
             point,
-            result: [Outcome::Score(1.0), Outcome::Failed, Outcome::Score(1.0), Outcome::Score(f64::INFINITY)]
-                [number as usize % 4],
+            result: [
+                Outcome::Score(1.0),
+                Outcome::Failed,
+                Outcome::Score(1.0),
+                Outcome::Score(f64::INFINITY),
+            ][number as usize % 4],
         });
     }
 }

@@ -5,51 +5,105 @@ use crate::trigger::Times;
 
 /// The first few, in UTC, without the year.
 fn firings(kind: Kind, start: &str, zone: &str, count: usize) -> Vec<String> {
-    let trigger =
-        Trigger { kind: Some(kind), start_time: start.into(), end_time: "2031-01-01".into(), time_zone: zone.into() };
+    let trigger = Trigger {
+        kind: Some(kind),
+        start_time: start.into(),
+        end_time: "2031-01-01".into(),
+        time_zone: zone.into(),
+    };
     let times = Times::new(&trigger, 0).unwrap();
     let all = std::iter::successors(times.next_after(0), |last| times.next_after(*last));
-    all.take(count).map(|time| Timestamp::from_millisecond(time).unwrap().to_string()[5..16].into()).collect()
+    all.take(count)
+        .map(|time| Timestamp::from_millisecond(time).unwrap().to_string()[5..16].into())
+        .collect()
 }
 
 fn every(interval: u32, frequency: Frequency) -> Recurrence {
-    Recurrence { frequency: frequency.into(), interval, ..Recurrence::default() }
+    Recurrence {
+        frequency: frequency.into(),
+        interval,
+        ..Recurrence::default()
+    }
 }
 
 #[test]
 fn a_daily_time_comes_once_on_the_days_when_the_clocks_change() {
-    let daily = Recurrence { hours: vec![2], minutes: vec![30], ..every(1, Frequency::Day) };
-    for (kind, zone) in
-        [(Kind::Cron("30 2 * * *".into()), "W. Europe Standard Time"), (Kind::Recurrence(daily), "Europe/Berlin")]
-    {
+    let daily = Recurrence {
+        hours: vec![2],
+        minutes: vec![30],
+        ..every(1, Frequency::Day)
+    };
+    for (kind, zone) in [
+        (Kind::Cron("30 2 * * *".into()), "W. Europe Standard Time"),
+        (Kind::Recurrence(daily), "Europe/Berlin"),
+    ] {
         let spring = firings(kind.clone(), "2030-03-30", zone, 3);
         assert!(
-            spring[0] == "03-30T01:30" && spring[1].starts_with("03-31T01:") && spring[2] == "04-01T00:30",
+            spring[0] == "03-30T01:30"
+                && spring[1].starts_with("03-31T01:")
+                && spring[2] == "04-01T00:30",
             "{spring:?}"
         );
-        assert_eq!(firings(kind, "2030-10-26T00:00:00", zone, 3), ["10-26T00:30", "10-27T00:30", "10-28T01:30"]);
+        assert_eq!(
+            firings(kind, "2030-10-26T00:00:00", zone, 3),
+            ["10-26T00:30", "10-27T00:30", "10-28T01:30"]
+        );
     }
 }
 
 #[test]
 fn an_hourly_cron_goes_on_through_the_repeated_hour() {
-    let hours = firings(Kind::Cron("0 * * * *".into()), "2030-10-27T01:00:00", "Europe/Berlin", 4);
-    assert_eq!(hours, ["10-26T23:00", "10-27T00:00", "10-27T01:00", "10-27T02:00"]);
+    let hours = firings(
+        Kind::Cron("0 * * * *".into()),
+        "2030-10-27T01:00:00",
+        "Europe/Berlin",
+        4,
+    );
+    assert_eq!(
+        hours,
+        ["10-26T23:00", "10-27T00:00", "10-27T01:00", "10-27T02:00"]
+    );
 }
 
 #[test]
 fn recurrences_count_their_periods_from_the_start_and_stop_at_the_end() {
     let of = |rule, start, count| firings(Kind::Recurrence(rule), start, "", count);
-    assert_eq!(of(every(90, Frequency::Minute), "2030-01-01T10:00:00+02:00", 2), ["01-01T08:00", "01-01T09:30"]);
-    let quarters = Recurrence { minutes: vec![45, 15], ..every(2, Frequency::Hour) };
-    assert_eq!(of(quarters, "2030-01-01T10:20:00", 3), ["01-01T10:45", "01-01T12:15", "01-01T12:45"]);
-    // The first of January 2030 is a Tuesday.
-    let fortnightly =
-        Recurrence { week_days: vec![1, 5], hours: vec![6], minutes: vec![0], ..every(2, Frequency::Week) };
-    assert_eq!(of(fortnightly, "2030-01-01", 3), ["01-04T06:00", "01-14T06:00", "01-18T06:00"]);
-    assert_eq!(of(every(1, Frequency::Month), "2030-01-31T04:00:00", 3), ["01-31T04:00", "02-28T04:00", "03-31T04:00"]);
     assert_eq!(
-        of(Recurrence { month_days: vec![-1], ..every(6, Frequency::Month) }, "2030-02-01", 9),
+        of(every(90, Frequency::Minute), "2030-01-01T10:00:00+02:00", 2),
+        ["01-01T08:00", "01-01T09:30"]
+    );
+    let quarters = Recurrence {
+        minutes: vec![45, 15],
+        ..every(2, Frequency::Hour)
+    };
+    assert_eq!(
+        of(quarters, "2030-01-01T10:20:00", 3),
+        ["01-01T10:45", "01-01T12:15", "01-01T12:45"]
+    );
+    // The first of January 2030 is a Tuesday.
+    let fortnightly = Recurrence {
+        week_days: vec![1, 5],
+        hours: vec![6],
+        minutes: vec![0],
+        ..every(2, Frequency::Week)
+    };
+    assert_eq!(
+        of(fortnightly, "2030-01-01", 3),
+        ["01-04T06:00", "01-14T06:00", "01-18T06:00"]
+    );
+    assert_eq!(
+        of(every(1, Frequency::Month), "2030-01-31T04:00:00", 3),
+        ["01-31T04:00", "02-28T04:00", "03-31T04:00"]
+    );
+    assert_eq!(
+        of(
+            Recurrence {
+                month_days: vec![-1],
+                ..every(6, Frequency::Month)
+            },
+            "2030-02-01",
+            9
+        ),
         ["02-28T00:00", "08-31T00:00"]
     );
 }
@@ -68,6 +122,16 @@ fn a_date_that_never_comes_gives_no_time_and_a_fault_names_its_key() {
     };
     assert_eq!(fault("61 * * * *", "", ""), Some("expression"));
     assert_eq!(fault("1 * * * *", "tomorrow", ""), Some("start_time"));
-    assert_eq!(fault("1 * * * *", "2030-01-01 04:00:00", "Mars"), Some("time_zone"));
-    assert_eq!(fault("1 * * * MON-FRI", "2030-01-01 04:00:00", "Pacific Standard Time"), None);
+    assert_eq!(
+        fault("1 * * * *", "2030-01-01 04:00:00", "Mars"),
+        Some("time_zone")
+    );
+    assert_eq!(
+        fault(
+            "1 * * * MON-FRI",
+            "2030-01-01 04:00:00",
+            "Pacific Standard Time"
+        ),
+        None
+    );
 }

@@ -61,12 +61,18 @@ pub struct Rank(Vec<Option<Fact>>);
 
 impl Fact {
     pub fn of(value: &Value) -> Option<Self> {
-        value.as_f64().map(Self::Number).or_else(|| Some(Self::Text(value.as_str()?.into())))
+        value
+            .as_f64()
+            .map(Self::Number)
+            .or_else(|| Some(Self::Text(value.as_str()?.into())))
     }
 
     /// Versions, NaN and the infinities are strings in JSON.
     pub fn number(value: &Value) -> Option<Self> {
-        value.as_f64().or_else(|| value.as_str()?.parse().ok()).map(Self::Number)
+        value
+            .as_f64()
+            .or_else(|| value.as_str()?.parse().ok())
+            .map(Self::Number)
     }
 }
 
@@ -78,14 +84,28 @@ impl Search {
         order: impl IntoIterator<Item = &'a str>,
     ) -> Result<Self, Error> {
         if filter.len() > MAX_FILTER_BYTES {
-            return Err(Error::invalid(format!("a filter has at most {MAX_FILTER_BYTES} bytes")));
+            return Err(Error::invalid(format!(
+                "a filter has at most {MAX_FILTER_BYTES} bytes"
+            )));
         }
-        let mut search = Self { attributes, tests: Vec::new(), order: Vec::new() };
-        let invalid =
-            |text: &str, why| Error::invalid(format!("{why}, in {:?}", runyard_proto::text::shorten(text, 300)));
-        search.read_filter(Cursor(filter)).map_err(|why| invalid(filter, why))?;
+        let mut search = Self {
+            attributes,
+            tests: Vec::new(),
+            order: Vec::new(),
+        };
+        let invalid = |text: &str, why| {
+            Error::invalid(format!(
+                "{why}, in {:?}",
+                runyard_proto::text::shorten(text, 300)
+            ))
+        };
+        search
+            .read_filter(Cursor(filter))
+            .map_err(|why| invalid(filter, why))?;
         for ordering in order {
-            search.read_ordering(Cursor(ordering)).map_err(|why| invalid(ordering, why))?;
+            search
+                .read_ordering(Cursor(ordering))
+                .map_err(|why| invalid(ordering, why))?;
         }
         Ok(search)
     }
@@ -96,41 +116,73 @@ impl Search {
                 return Err("only AND can join comparisons".into());
             }
             let key = self.known(cursor.key()?)?;
-            let test = cursor.test(self.is_number(&key), matches!(key.scope, Scope::Attribute | Scope::Dataset))?;
+            let test = cursor.test(
+                self.is_number(&key),
+                matches!(key.scope, Scope::Attribute | Scope::Dataset),
+            )?;
             self.tests.push((key, test));
         }
         Ok(())
     }
 
     fn read_ordering(&mut self, mut cursor: Cursor) -> Result<(), String> {
-        let key = Key { ordering: Some(self.order.len()), ..self.known(cursor.key()?)? };
-        self.order.push((key, !cursor.keyword("ASC") && cursor.keyword("DESC")));
-        cursor.is_done().then_some(()).ok_or("only ASC or DESC can follow the key".into())
+        let key = Key {
+            ordering: Some(self.order.len()),
+            ..self.known(cursor.key()?)?
+        };
+        self.order
+            .push((key, !cursor.keyword("ASC") && cursor.keyword("DESC")));
+        cursor
+            .is_done()
+            .then_some(())
+            .ok_or("only ASC or DESC can follow the key".into())
     }
 
     fn attribute(&self, name: &str) -> Option<&(&str, &str)> {
-        self.attributes.iter().find(|(names, _)| names.split(' ').any(|known| known.eq_ignore_ascii_case(name)))
+        self.attributes.iter().find(|(names, _)| {
+            names
+                .split(' ')
+                .any(|known| known.eq_ignore_ascii_case(name))
+        })
     }
 
     fn known(&self, key: Key) -> Result<Key, String> {
         if key.scope == Scope::Attribute && self.attribute(&key.name).is_none() {
-            let names: Vec<_> = self.attributes.iter().flat_map(|(names, _)| names.split(' ').next()).collect();
-            return Err(format!("`{}` is none of the attributes {}", key.name, names.join(", ")));
+            let names: Vec<_> = self
+                .attributes
+                .iter()
+                .flat_map(|(names, _)| names.split(' ').next())
+                .collect();
+            return Err(format!(
+                "`{}` is none of the attributes {}",
+                key.name,
+                names.join(", ")
+            ));
         }
         Ok(key)
     }
 
     fn is_number(&self, key: &Key) -> bool {
-        let names = self.attribute(&key.name).filter(|_| key.scope == Scope::Attribute).map_or("", |(names, _)| names);
+        let names = self
+            .attribute(&key.name)
+            .filter(|_| key.scope == Scope::Attribute)
+            .map_or("", |(names, _)| names);
         key.scope == Scope::Metric || names.contains("time") || names.contains("number")
     }
 
     /// `None` if the entity does not match. `others` gives the values of keys that are not attributes.
     pub fn rank(&self, entity: &Value, others: impl Fn(&Key) -> Vec<Fact>) -> Option<Rank> {
-        let facts = |key: &Key| match self.attribute(&key.name).filter(|_| key.scope == Scope::Attribute) {
+        let facts = |key: &Key| match self
+            .attribute(&key.name)
+            .filter(|_| key.scope == Scope::Attribute)
+        {
             Some((_, pointer)) => entity
                 .pointer(pointer)
-                .and_then(if self.is_number(key) { Fact::number } else { Fact::of })
+                .and_then(if self.is_number(key) {
+                    Fact::number
+                } else {
+                    Fact::of
+                })
                 .into_iter()
                 .collect(),
             None => others(key),
@@ -140,7 +192,10 @@ impl Search {
             (_, []) if key.name == PROMPT_TAG => test.passes(&Fact::Text("false".into())),
             (_, found) => found.iter().any(|fact| test.passes(fact)),
         };
-        self.tests.iter().all(passes).then(|| Rank(self.order.iter().map(|(key, _)| facts(key).pop()).collect()))
+        self.tests
+            .iter()
+            .all(passes)
+            .then(|| Rank(self.order.iter().map(|(key, _)| facts(key).pop()).collect()))
     }
 
     /// Sorts, and keeps the page that the request asks for. Returns the next page's token, if there is one.
@@ -153,17 +208,35 @@ impl Search {
         let (start, size) = page_bounds(arguments, usual_size)?;
         found.sort_by(|(a, _), (b, _)| self.compare(a, b));
         let token = (start.saturating_add(size) < found.len()).then(|| (start + size).to_string());
-        Ok((found.into_iter().skip(start).take(size).map(|(_, item)| item).collect(), token))
+        Ok((
+            found
+                .into_iter()
+                .skip(start)
+                .take(size)
+                .map(|(_, item)| item)
+                .collect(),
+            token,
+        ))
     }
 
     /// In both directions, NaN comes after the numbers, and what is missing comes last.
     fn compare(&self, a: &Rank, b: &Rank) -> Ordering {
-        let class =
-            |fact: &Option<Fact>| (fact.is_none(), matches!(fact, Some(Fact::Number(number)) if number.is_nan()));
-        let by_key = a.0.iter().zip(&b.0).zip(&self.order).map(|((a, b), (_, descends))| {
-            let rising = a.partial_cmp(b).unwrap_or(Ordering::Equal);
-            class(a).cmp(&class(b)).then(if *descends { rising.reverse() } else { rising })
-        });
+        let class = |fact: &Option<Fact>| {
+            (
+                fact.is_none(),
+                matches!(fact, Some(Fact::Number(number)) if number.is_nan()),
+            )
+        };
+        let by_key =
+            a.0.iter()
+                .zip(&b.0)
+                .zip(&self.order)
+                .map(|((a, b), (_, descends))| {
+                    let rising = a.partial_cmp(b).unwrap_or(Ordering::Equal);
+                    class(a)
+                        .cmp(&class(b))
+                        .then(if *descends { rising.reverse() } else { rising })
+                });
         by_key.fold(Ordering::Equal, Ordering::then)
     }
 }
@@ -172,9 +245,17 @@ impl Search {
 pub fn page_bounds(arguments: &Arguments, usual_size: i64) -> Result<(usize, usize), Error> {
     let start = match arguments.text("page_token") {
         "" => 0,
-        token => token.parse().map_err(|_| Error::invalid("`page_token` is not one that this server gave"))?,
+        token => token
+            .parse()
+            .map_err(|_| Error::invalid("`page_token` is not one that this server gave"))?,
     };
-    Ok((start, arguments.number("max_results").filter(|size| *size > 0).unwrap_or(usual_size) as usize))
+    Ok((
+        start,
+        arguments
+            .number("max_results")
+            .filter(|size| *size > 0)
+            .unwrap_or(usual_size) as usize,
+    ))
 }
 
 /// A page of things under `key`, as a reply.
@@ -208,7 +289,9 @@ impl Test {
                 _ => fact != value,
             },
             (Self::Like(pattern), Fact::Text(text)) => pattern.is_match(text),
-            (Self::Among(values, is_wanted), Fact::Text(text)) => values.contains(text) == *is_wanted,
+            (Self::Among(values, is_wanted), Fact::Text(text)) => {
+                values.contains(text) == *is_wanted
+            }
             _ => false,
         }
     }
@@ -221,14 +304,28 @@ mod tests {
     fn matches(filter: &str) -> Result<bool, &'static str> {
         let search = Search::new(&[("name", "/name")], filter, []).map_err(|error| error.1)?;
         let tags = json!([{"key": "a.b c", "value": "it's\n(é)"}]);
-        Ok(search.rank(&json!({"name": "x' OR '1"}), |key| labelled(&tags, &key.name, Fact::of)).is_some())
+        Ok(search
+            .rank(&json!({"name": "x' OR '1"}), |key| {
+                labelled(&tags, &key.name, Fact::of)
+            })
+            .is_some())
     }
 
     #[test]
     fn quoted_text_is_only_text() {
-        assert_eq!(matches("name = \"x' OR '1\" and tags.`a.b c` ILIKE 'IT''S_(É%'"), Ok(true));
+        assert_eq!(
+            matches("name = \"x' OR '1\" and tags.`a.b c` ILIKE 'IT''S_(É%'"),
+            Ok(true)
+        );
         assert_eq!(matches("name LIKE '.*'"), Ok(false));
-        for filter in ["name = 'x' OR name = 'y'", "name = 'x", "name", "é", "tags. = 'x'", "name IN ('a'"] {
+        for filter in [
+            "name = 'x' OR name = 'y'",
+            "name = 'x",
+            "name",
+            "é",
+            "tags. = 'x'",
+            "name IN ('a'",
+        ] {
             assert_eq!(matches(filter), Err("INVALID_PARAMETER_VALUE"), "{filter}");
         }
     }

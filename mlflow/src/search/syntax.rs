@@ -14,13 +14,19 @@ impl<'a> Cursor<'a> {
     }
 
     fn take(&mut self, text: &str) -> bool {
-        self.0.trim_start().strip_prefix(text).map(|rest| self.0 = rest).is_some()
+        self.0
+            .trim_start()
+            .strip_prefix(text)
+            .map(|rest| self.0 = rest)
+            .is_some()
     }
 
     /// In any letter case, and not as the start of a longer word.
     pub fn keyword(&mut self, word: &str) -> bool {
         let split = self.0.trim_start().split_at_checked(word.len());
-        let found = split.filter(|(start, rest)| start.eq_ignore_ascii_case(word) && !rest.starts_with(is_in_word));
+        let found = split.filter(|(start, rest)| {
+            start.eq_ignore_ascii_case(word) && !rest.starts_with(is_in_word)
+        });
         found.map(|(_, rest)| self.0 = rest).is_some()
     }
 
@@ -33,10 +39,15 @@ impl<'a> Cursor<'a> {
 
     /// A quote is written twice within its own kind.
     fn quoted(&mut self) -> Result<Option<String>, String> {
-        let Some(quote) = ["'", "\"", "`"].into_iter().find(|quote| self.take(quote)) else { return Ok(None) };
+        let Some(quote) = ["'", "\"", "`"].into_iter().find(|quote| self.take(quote)) else {
+            return Ok(None);
+        };
         let mut text = String::new();
         loop {
-            let (part, rest) = self.0.split_once(quote).ok_or_else(|| format!("a {quote} is never closed"))?;
+            let (part, rest) = self
+                .0
+                .split_once(quote)
+                .ok_or_else(|| format!("a {quote} is never closed"))?;
             text += part;
             self.0 = rest.strip_prefix(quote).unwrap_or(rest);
             if self.0.len() == rest.len() {
@@ -55,16 +66,31 @@ impl<'a> Cursor<'a> {
             "tag" => Scope::Tag,
             "attribute" | "attr" | "run" => Scope::Attribute,
             "dataset" => Scope::Dataset,
-            _ => return Err(format!("`{scope}` is none of metrics, params, tags, attributes and datasets")),
+            _ => {
+                return Err(format!(
+                    "`{scope}` is none of metrics, params, tags, attributes and datasets"
+                ));
+            }
         };
-        let name = if name.is_empty() { self.quoted()? } else { Some(name.into()) };
-        Ok(Key { scope, name: name.ok_or("a key is missing")?, ordering: None })
+        let name = if name.is_empty() {
+            self.quoted()?
+        } else {
+            Some(name.into())
+        };
+        Ok(Key {
+            scope,
+            name: name.ok_or("a key is missing")?,
+            ordering: None,
+        })
     }
 
     pub fn test(&mut self, is_number: bool, takes_lists: bool) -> Result<Test, String> {
         if self.keyword("IS") {
             let is_present = self.keyword("NOT");
-            return self.keyword("NULL").then_some(Test::Present(is_present)).ok_or("NULL must follow IS".into());
+            return self
+                .keyword("NULL")
+                .then_some(Test::Present(is_present))
+                .ok_or("NULL must follow IS".into());
         }
         if let Some(operator) = OPERATORS.into_iter().find(|operator| self.take(operator)) {
             let value = match (is_number, operator) {
@@ -80,7 +106,10 @@ impl<'a> Cursor<'a> {
             while self.take(",") && !self.0.trim_start().starts_with(')') {
                 values.push(self.text()?);
             }
-            return self.take(")").then_some(Test::Among(values, !is_negated)).ok_or("a ( is never closed".into());
+            return self
+                .take(")")
+                .then_some(Test::Among(values, !is_negated))
+                .ok_or("a ( is never closed".into());
         }
         match [("LIKE", "(?s)"), ("ILIKE", "(?si)")]
             .into_iter()
@@ -96,7 +125,9 @@ impl<'a> Cursor<'a> {
     }
 
     fn number(&mut self) -> Result<f64, String> {
-        self.run_of(|c| c.is_ascii_digit() || "+-.eE".contains(c)).parse().map_err(|_| "a number is missing".into())
+        self.run_of(|c| c.is_ascii_digit() || "+-.eE".contains(c))
+            .parse()
+            .map_err(|_| "a number is missing".into())
     }
 }
 
@@ -110,6 +141,9 @@ fn like(flags: &str, pattern: &str) -> Result<Regex, String> {
         '_' => ".".into(),
         _ => regex::escape(c.encode_utf8(&mut [0; 4])),
     };
-    Regex::new(&format!("{flags}^{}$", pattern.chars().map(part).collect::<String>()))
-        .map_err(|_| "a pattern is too long".into())
+    Regex::new(&format!(
+        "{flags}^{}$",
+        pattern.chars().map(part).collect::<String>()
+    ))
+    .map_err(|_| "a pattern is too long".into())
 }

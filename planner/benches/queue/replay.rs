@@ -44,13 +44,25 @@ struct Replay<'a> {
 /// For `one_at_a_time`, the planner is shown a job only once all earlier ones have started: first come, first served.
 pub fn replay(jobs: &[Job], one_at_a_time: bool) -> Result<Record, Refusal> {
     let planner = Planner::restore(Timestamp(0), SETTINGS, Snapshot::default());
-    let mut replay = Replay { planner, jobs, now: 0, ends: BTreeSet::new(), waits: BTreeMap::new(), in_use: 0 };
+    let mut replay = Replay {
+        planner,
+        jobs,
+        now: 0,
+        ends: BTreeSet::new(),
+        waits: BTreeMap::new(),
+        in_use: 0,
+    };
     replay.attach_machines()?;
     let (mut record, mut unsubmitted) = (Record::default(), jobs.iter().collect::<VecDeque<_>>());
     let mut arrivals = jobs.iter().map(|job| job.submitted).peekable();
     let mut arrived = 0;
-    while let Some(next) =
-        [arrivals.peek().copied(), replay.ends.first().map(|(at, _)| *at)].into_iter().flatten().min()
+    while let Some(next) = [
+        arrivals.peek().copied(),
+        replay.ends.first().map(|(at, _)| *at),
+    ]
+    .into_iter()
+    .flatten()
+    .min()
     {
         if replay.waits.len() < arrived {
             record.queued_seconds += next - replay.now;
@@ -73,8 +85,16 @@ pub fn replay(jobs: &[Job], one_at_a_time: bool) -> Result<Record, Refusal> {
             replay.decide()?;
         }
     }
-    assert_eq!((replay.waits.len(), replay.planner.live_run_count()), (jobs.len(), 0), "a job never ran");
-    Ok(Record { waits: replay.waits.into_values().collect(), last_end: replay.now, ..record })
+    assert_eq!(
+        (replay.waits.len(), replay.planner.live_run_count()),
+        (jobs.len(), 0),
+        "a job never ran"
+    );
+    Ok(Record {
+        waits: replay.waits.into_values().collect(),
+        last_end: replay.now,
+        ..record
+    })
 }
 
 impl Replay<'_> {
@@ -87,13 +107,28 @@ impl Replay<'_> {
     }
 
     fn attach_machines(&mut self) -> Result<(), Refusal> {
-        self.apply(Input::PutCompute { name: "gpus".into(), policy: Policy::ATTACHED })?;
+        self.apply(Input::PutCompute {
+            name: "gpus".into(),
+            policy: Policy::ATTACHED,
+        })?;
         for name in (0..NODES).map(|number| format!("node-{number:02}")) {
-            let gpus = (0..GPUS_A_NODE).map(|number| number.to_string().into()).collect();
+            let gpus = (0..GPUS_A_NODE)
+                .map(|number| number.to_string().into())
+                .collect();
             let (node, id) = (NodeName::from(name.as_str()), name.into());
-            let machine =
-                Machine { id, cpu_millis: 96_000, memory: 1 << 40, disk: 0, gpus, gpu_kinds: BTreeMap::new() };
-            self.apply(Input::Join { node: node.clone(), compute: "gpus".into(), machine: machine.clone() })?;
+            let machine = Machine {
+                id,
+                cpu_millis: 96_000,
+                memory: 1 << 40,
+                disk: 0,
+                gpus,
+                gpu_kinds: BTreeMap::new(),
+            };
+            self.apply(Input::Join {
+                node: node.clone(),
+                compute: "gpus".into(),
+                machine: machine.clone(),
+            })?;
             self.apply(Input::Connected {
                 node,
                 session: SESSION,
@@ -116,9 +151,17 @@ impl Replay<'_> {
         self.apply(Input::Submit {
             name: "job".into(),
             compute: "gpus".into(),
-            request: if job.gpus < GPUS_A_NODE { share } else { Request::WholeNode },
+            request: if job.gpus < GPUS_A_NODE {
+                share
+            } else {
+                Request::WholeNode
+            },
             needs: Needs::default(),
-            terms: Terms { owner: job.user.into(), nodes: job.gpus.div_ceil(GPUS_A_NODE), ..Terms::default() },
+            terms: Terms {
+                owner: job.user.into(),
+                nodes: job.gpus.div_ceil(GPUS_A_NODE),
+                ..Terms::default()
+            },
             uses: Vec::new(),
             environment: None,
             timeout_seconds: job.limit,
@@ -128,10 +171,20 @@ impl Replay<'_> {
 
     fn decide(&mut self) -> Result<(), Refusal> {
         for run in self.planner.decide(Timestamp(0).after(self.now)).runs {
-            let Some(attempt) = run.live_attempt() else { continue };
-            assert!(!attempt.is_preempted(), "every job here ends within its limit");
+            let Some(attempt) = run.live_attempt() else {
+                continue;
+            };
+            assert!(
+                !attempt.is_preempted(),
+                "every job here ends within its limit"
+            );
             if attempt.started_at.is_none() {
-                let &Job { submitted, gpus, seconds, .. } = self.job(run.id);
+                let &Job {
+                    submitted,
+                    gpus,
+                    seconds,
+                    ..
+                } = self.job(run.id);
                 self.waits.insert(run.id, self.now - submitted);
                 self.ends.insert((self.now + seconds, run.id));
                 self.in_use += u64::from(gpus);
@@ -142,13 +195,21 @@ impl Replay<'_> {
     }
 
     fn report(&mut self, run: RunId, phase: Phase) -> Result<(), Refusal> {
-        let ranks = self.planner.run(run).and_then(Run::live_attempt).map(|attempt| attempt.ranks.clone());
+        let ranks = self
+            .planner
+            .run(run)
+            .and_then(Run::live_attempt)
+            .map(|attempt| attempt.ranks.clone());
         for (Rank { node, .. }, rank) in ranks.into_iter().flatten().zip(0..) {
             let outcome = (phase == Phase::Done).then(|| Outcome::new(OutcomeKind::Succeeded, ""));
             self.apply(Input::Reported {
                 node,
                 session: SESSION,
-                report: Report { rank, outcome, ..Report::new(run, 1, phase) },
+                report: Report {
+                    rank,
+                    outcome,
+                    ..Report::new(run, 1, phase)
+                },
             })?;
         }
         Ok(())

@@ -25,17 +25,27 @@ pub fn generate(seed: u64, count: usize, demand: f64) -> Vec<Job> {
         let seconds = random.random_range(SECONDS[0].ln()..SECONDS[1].ln()).exp();
         // People overestimate, and round up.
         let estimate = seconds * random.random_range(1.1..3.0);
-        let limit = LIMIT_HOURS.iter().map(|hours| hours * 3600).find(|limit| *limit as f64 >= estimate);
+        let limit = LIMIT_HOURS
+            .iter()
+            .map(|hours| hours * 3600)
+            .find(|limit| *limit as f64 >= estimate);
         Job {
             submitted: 0,
-            user: USERS.choose_weighted(&mut random, |(_, weight)| *weight).map_or("", |(user, _)| user),
-            gpus: SIZES.choose_weighted(&mut random, |(_, weight)| *weight).map_or(1, |(gpus, _)| *gpus),
+            user: USERS
+                .choose_weighted(&mut random, |(_, weight)| *weight)
+                .map_or("", |(user, _)| user),
+            gpus: SIZES
+                .choose_weighted(&mut random, |(_, weight)| *weight)
+                .map_or(1, |(gpus, _)| *gpus),
             seconds: seconds as u64,
             limit: limit.filter(|_| random.random_bool(WITH_A_LIMIT)),
         }
     };
     let mut jobs: Vec<_> = (0..count).map(job).collect();
-    let work: u64 = jobs.iter().map(|job| u64::from(job.gpus) * job.seconds).sum();
+    let work: u64 = jobs
+        .iter()
+        .map(|job| u64::from(job.gpus) * job.seconds)
+        .sum();
     let (mean_gap, mut clock) = (work as f64 / demand / count as f64, 0.0);
     for job in &mut jobs {
         clock -= mean_gap * (1.0 - random.random::<f64>()).ln();

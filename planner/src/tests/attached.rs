@@ -23,10 +23,22 @@ fn a_run_waits_for_a_first_machine_and_is_refused_once_it_is_known_to_fit_none()
     assert!(world.reason(run).contains("which no machine has joined"));
     world.join("box");
     world.join("box");
-    assert!(world.nodes.keys().map(ToString::to_string).eq(["box", "box-2"]));
+    assert!(
+        world
+            .nodes
+            .keys()
+            .map(ToString::to_string)
+            .eq(["box", "box-2"])
+    );
     assert_eq!(world.status(run), RunStatus::Preparing);
-    let refusal = world.try_submit(cpus(9), None, None).unwrap_err().to_string();
-    assert!(refusal.contains("9 CPUs") && refusal.contains("8 CPUs"), "{refusal}");
+    let refusal = world
+        .try_submit(cpus(9), None, None)
+        .unwrap_err()
+        .to_string();
+    assert!(
+        refusal.contains("9 CPUs") && refusal.contains("8 CPUs"),
+        "{refusal}"
+    );
 }
 
 #[test]
@@ -36,7 +48,10 @@ fn machines_and_their_runs_outlast_idleness_and_a_halt() {
     world.pass(1_000_000);
     let run = world.submit(Request::WholeNode);
     world.apply(Input::Halt { force: true }).unwrap();
-    assert_eq!((world.status(run), world.nodes.len(), world.effects.len()), (RunStatus::Preparing, 1, 0));
+    assert_eq!(
+        (world.status(run), world.nodes.len(), world.effects.len()),
+        (RunStatus::Preparing, 1, 0)
+    );
 }
 
 #[test]
@@ -45,7 +60,10 @@ fn an_attempt_that_returns_before_it_is_replaced_is_kept() {
     world.restart();
     world.pass(100_000);
     world.connect(&"box".into(), vec![report]).unwrap();
-    assert_eq!((world.reason(run), world.runs[&run].attempts.len()), ("Running on box.".into(), 1));
+    assert_eq!(
+        (world.reason(run), world.runs[&run].attempts.len()),
+        ("Running on box.".into(), 1)
+    );
 }
 
 #[test]
@@ -55,11 +73,25 @@ fn an_attempt_that_returns_after_it_is_replaced_keeps_its_share_until_it_is_gone
     let next = world.submit(Request::WholeNode);
     world.connect(&"box".into(), vec![report.clone()]).unwrap();
     assert!(world.desired[&"box".into()][0].discard);
-    assert!(world.reason(next).contains("box is ending an attempt that was given up"));
+    assert!(
+        world
+            .reason(next)
+            .contains("box is ending an attempt that was given up")
+    );
 
     let success = Some(Outcome::new(OutcomeKind::Succeeded, ""));
-    world.send("box".into(), Report { phase: Phase::Done, outcome: success, ..report });
-    assert_eq!((world.status(run), world.node_of(next)), (RunStatus::Preparing, "box".into()));
+    world.send(
+        "box".into(),
+        Report {
+            phase: Phase::Done,
+            outcome: success,
+            ..report
+        },
+    );
+    assert_eq!(
+        (world.status(run), world.node_of(next)),
+        (RunStatus::Preparing, "box".into())
+    );
 }
 
 #[test]
@@ -67,9 +99,19 @@ fn a_machine_can_be_removed_unless_it_is_seen_to_be_working() {
     let mut world = World::new(Policy::ATTACHED);
     world.join("box");
     let run = world.submit(Request::WholeNode);
-    let remove = Input::RemoveNode { node: "box".into(), compute: "c".into(), force: false };
-    assert_eq!(world.apply(remove.clone()), Err(Refusal::LiveRuns("r1".into())));
+    let remove = Input::RemoveNode {
+        node: "box".into(),
+        compute: "c".into(),
+        force: false,
+    };
+    assert_eq!(
+        world.apply(remove.clone()),
+        Err(Refusal::LiveRuns("r1".into()))
+    );
     world.disconnect(&"box".into());
     world.apply(remove).unwrap();
-    assert_eq!((world.status(run), world.nodes.len()), (RunStatus::Queued, 0));
+    assert_eq!(
+        (world.status(run), world.nodes.len()),
+        (RunStatus::Queued, 0)
+    );
 }

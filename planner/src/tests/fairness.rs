@@ -6,13 +6,23 @@ use crate::{Request::WholeNode, *};
 const HOUR: u64 = 3600;
 
 fn limited(world: &mut World, request: Request, terms: Terms, seconds: u64) -> RunId {
-    world.offer("c", (request, Needs::default()), terms, Some(seconds)).unwrap()
+    world
+        .offer("c", (request, Needs::default()), terms, Some(seconds))
+        .unwrap()
 }
 
 fn with_quota(machines: usize, quota: Quota) -> World {
     let mut world = World::of_machines(machines);
-    let policy = Policy { quotas: [("*".into(), quota), ("free".into(), Quota::default())].into(), ..Policy::ATTACHED };
-    world.apply(Input::PutCompute { name: "c".into(), policy }).unwrap();
+    let policy = Policy {
+        quotas: [("*".into(), quota), ("free".into(), Quota::default())].into(),
+        ..Policy::ATTACHED
+    };
+    world
+        .apply(Input::PutCompute {
+            name: "c".into(),
+            policy,
+        })
+        .unwrap();
     world
 }
 
@@ -20,8 +30,15 @@ fn with_quota(machines: usize, quota: Quota) -> World {
 fn a_higher_priority_goes_first() {
     let mut world = World::of_machines(1);
     let mut running = world.submit(WholeNode);
-    let [low, medium, high] = [Priority::Low, Priority::Medium, Priority::High]
-        .map(|priority| world.submit_on(WholeNode, Terms { priority, ..Terms::default() }));
+    let [low, medium, high] = [Priority::Low, Priority::Medium, Priority::High].map(|priority| {
+        world.submit_on(
+            WholeNode,
+            Terms {
+                priority,
+                ..Terms::default()
+            },
+        )
+    });
     assert!(world.reason(low).starts_with("Place 3 of 3"));
     for next in [high, medium, low] {
         world.succeed(running);
@@ -31,12 +48,21 @@ fn a_higher_priority_goes_first() {
 }
 
 #[test]
-fn a_single_job_gets_the_next_free_node_from_a_sweep_whatever_its_owner_has_used_and_however_long_trials_are() {
+fn a_single_job_gets_the_next_free_node_from_a_sweep_whatever_its_owner_has_used_and_however_long_trials_are()
+ {
     let mut world = World::of_machines(2);
-    let earlier = world.submit_on(WholeNode, Terms { nodes: 2, ..by("heavy") });
+    let earlier = world.submit_on(
+        WholeNode,
+        Terms {
+            nodes: 2,
+            ..by("heavy")
+        },
+    );
     world.pass(1000 * HOUR);
     world.succeed(earlier);
-    let trials: Vec<_> = (0..200).map(|_| world.submit_on(WholeNode, by("sweeper"))).collect();
+    let trials: Vec<_> = (0..200)
+        .map(|_| world.submit_on(WholeNode, by("sweeper")))
+        .collect();
     world.pass(2 * SETTINGS.queue_patience_seconds);
     let single = world.submit_on(WholeNode, by("heavy"));
     world.succeed(trials[0]);
@@ -47,12 +73,19 @@ fn a_single_job_gets_the_next_free_node_from_a_sweep_whatever_its_owner_has_used
 fn users_take_turns_and_recent_use_counts_across_a_restart_until_it_fades() {
     let placed_after = |hours| {
         let mut world = World::of_machines(2);
-        let earlier = world.submit_on(WholeNode, Terms { nodes: 2, ..by("heavy") });
+        let earlier = world.submit_on(
+            WholeNode,
+            Terms {
+                nodes: 2,
+                ..by("heavy")
+            },
+        );
         world.pass(100 * HOUR);
         world.succeed(earlier);
         world.pass(hours * HOUR);
         world.restart();
-        let runs = ["heavy", "light"].map(|user| [(); 4].map(|()| world.submit_on(gpus(1), by(user))));
+        let runs =
+            ["heavy", "light"].map(|user| [(); 4].map(|()| world.submit_on(gpus(1), by(user))));
         for node in ["m1", "m2"] {
             world.connect(&node.into(), Vec::new()).unwrap();
         }
@@ -67,19 +100,36 @@ fn a_short_run_passes_the_blocked_head_and_a_long_or_unlimited_one_does_not() {
     let first = limited(&mut world, WholeNode, Terms::default(), HOUR);
     world.reach(first, Phase::Running);
     let head = world.submit_on(WholeNode, on_nodes(2));
-    let (unlimited, long) = (world.submit(WholeNode), limited(&mut world, WholeNode, Terms::default(), HOUR));
+    let (unlimited, long) = (
+        world.submit(WholeNode),
+        limited(&mut world, WholeNode, Terms::default(), HOUR),
+    );
     let explanation = world.planner.explain_fully(world.now, &world.runs[&long]);
-    assert_eq!(explanation.nodes[1].remedy, "a `limits.timeout` of at most 3540 would let it pass r2");
-    assert_eq!(world.planner.explain_fully(world.now, &world.runs[&head]).starts_by, 3_630_000);
+    assert_eq!(
+        explanation.nodes[1].remedy,
+        "a `limits.timeout` of at most 3540 would let it pass r2"
+    );
+    assert_eq!(
+        world
+            .planner
+            .explain_fully(world.now, &world.runs[&head])
+            .starts_by,
+        3_630_000
+    );
     let short = limited(&mut world, WholeNode, Terms::default(), 3540);
-    assert_eq!([head, unlimited, long, short].map(|run| world.is_placed(run)), [false, false, false, true]);
+    assert_eq!(
+        [head, unlimited, long, short].map(|run| world.is_placed(run)),
+        [false, false, false, true]
+    );
 
     // Its image takes long to come, and its time limit counts from then.
     world.pass(HOUR / 2);
     world.reach(short, Phase::Running);
     world.pass(HOUR / 2);
     assert!(world.assignment(first).stop && world.assignment(short).is_preempted);
-    [first, short].into_iter().for_each(|run| world.finish(run, OutcomeKind::Stopped, ""));
+    [first, short]
+        .into_iter()
+        .for_each(|run| world.finish(run, OutcomeKind::Stopped, ""));
     assert!(world.is_placed(head) && world.runs[&short].end.is_none());
 }
 
@@ -87,32 +137,79 @@ fn a_short_run_passes_the_blocked_head_and_a_long_or_unlimited_one_does_not() {
 fn a_run_that_takes_nothing_the_head_waits_for_passes_it() {
     let mut world = World::of_machines(1);
     let runs = [gpus(1), gpus(2), gpus(1), cpus(2)].map(|request| world.submit(request));
-    assert_eq!(runs.map(|run| world.is_placed(run)), [true, false, false, true]);
+    assert_eq!(
+        runs.map(|run| world.is_placed(run)),
+        [true, false, false, true]
+    );
 }
 
 #[test]
 fn a_quota_holds_its_user_alone_and_is_kept_for_their_earlier_run() {
-    let mut world = with_quota(3, Quota { gpu_thousandths: Some(2000), ..Quota::default() });
-    let runs = [gpus(1), gpus(2), gpus(1), cpus(1)].map(|request| world.submit_on(request, by("one")));
-    assert_eq!(runs.map(|run| world.is_placed(run)), [true, false, false, true]);
+    let mut world = with_quota(
+        3,
+        Quota {
+            gpu_thousandths: Some(2000),
+            ..Quota::default()
+        },
+    );
+    let runs =
+        [gpus(1), gpus(2), gpus(1), cpus(1)].map(|request| world.submit_on(request, by("one")));
+    assert_eq!(
+        runs.map(|run| world.is_placed(run)),
+        [true, false, false, true]
+    );
+    assert!(world.reason(runs[1]).ends_with(
+        "The quota of one there is 2 GPUs. Their runs hold 1 GPU, and this needs 2 GPUs."
+    ));
     assert!(
         world
-            .reason(runs[1])
-            .ends_with("The quota of one there is 2 GPUs. Their runs hold 1 GPU, and this needs 2 GPUs.")
+            .reason(runs[2])
+            .ends_with("What is left of the quota of one is kept for r2, which is ahead.")
     );
-    assert!(world.reason(runs[2]).ends_with("What is left of the quota of one is kept for r2, which is ahead."));
-    let exempt = world.submit_on(gpus(2), Terms { nodes: 2, ..by("free") });
+    let exempt = world.submit_on(
+        gpus(2),
+        Terms {
+            nodes: 2,
+            ..by("free")
+        },
+    );
     assert!(world.is_placed(exempt));
     world.succeed(runs[0]);
-    assert_eq!([world.is_placed(runs[1]), world.is_placed(runs[2])], [true, false]);
-    let refusal = world.offer("c", (WholeNode, Needs::default()), Terms { nodes: 2, ..by("one") }, None).unwrap_err();
-    assert_eq!(refusal.to_string(), "the job asks for 4 GPUs, but the quota of one on c is 2 GPUs");
+    assert_eq!(
+        [world.is_placed(runs[1]), world.is_placed(runs[2])],
+        [true, false]
+    );
+    let refusal = world
+        .offer(
+            "c",
+            (WholeNode, Needs::default()),
+            Terms {
+                nodes: 2,
+                ..by("one")
+            },
+            None,
+        )
+        .unwrap_err();
+    assert_eq!(
+        refusal.to_string(),
+        "the job asks for 4 GPUs, but the quota of one on c is 2 GPUs"
+    );
 }
 
 #[test]
 fn a_cluster_neither_grows_nor_keeps_nodes_for_runs_beyond_a_quota() {
-    let quotas = [("*".into(), Quota { runs: Some(1), ..Quota::default() })].into();
-    let mut world = World::new(Policy { quotas, ..policy(0, 4) });
+    let quotas = [(
+        "*".into(),
+        Quota {
+            runs: Some(1),
+            ..Quota::default()
+        },
+    )]
+    .into();
+    let mut world = World::new(Policy {
+        quotas,
+        ..policy(0, 4)
+    });
     let other = world.submit_on(WholeNode, by("other"));
     let _waiting = [(); 3].map(|()| world.submit(WholeNode));
     world.provide();

@@ -11,13 +11,21 @@ fn running_pair() -> (World, RunId) {
 }
 
 fn failure(reason: &str, failed_at: i64) -> Outcome {
-    Outcome { exit_code: Some(1), failed_at, ..Outcome::new(UserFailure, reason) }
+    Outcome {
+        exit_code: Some(1),
+        failed_at,
+        ..Outcome::new(UserFailure, reason)
+    }
 }
 
 fn stand(world: &mut World, run: RunId, rank: u32, standing: Standing) {
     world.send(
         world.present(run)[rank as usize].1.clone(),
-        Report { rank, standing, ..world.report_of(run, Phase::Running) },
+        Report {
+            rank,
+            standing,
+            ..world.report_of(run, Phase::Running)
+        },
     );
 }
 
@@ -28,8 +36,13 @@ fn a_cluster_grows_only_for_a_gang_that_it_can_hold_whole() {
     assert_eq!(world.effects.len(), 2, "a third node would only stand idle");
     world.provide();
     assert_eq!(runs.map(|run| world.present(run).len()), [2, 0]);
-    let refusal = world.offer("c", (WholeNode, Needs::default()), on_nodes(4), None).unwrap_err();
-    assert_eq!(refusal.to_string(), "the job asks for 4 nodes at once, but c can have only 3 that would do");
+    let refusal = world
+        .offer("c", (WholeNode, Needs::default()), on_nodes(4), None)
+        .unwrap_err();
+    assert_eq!(
+        refusal.to_string(),
+        "the job asks for 4 nodes at once, but c can have only 3 that would do"
+    );
 }
 
 #[test]
@@ -38,12 +51,32 @@ fn no_rank_hears_of_its_peers_until_all_are_ready() {
     let run = world.submit_on(gpus(1), on_nodes(2));
     for (rank, node) in world.present(run) {
         assert_eq!(world.assignment(run).peers, []);
-        let contact = Some(Contact { address: node.to_string(), ports: vec![rank] });
-        world.send(node, Report { rank, contact, ..world.report_of(run, Phase::Accepted) });
-        assert_eq!(world.reason(run), ["Preparing on m2.", "Preparing on m1, m2."][rank as usize]);
+        let contact = Some(Contact {
+            address: node.to_string(),
+            ports: vec![rank],
+        });
+        world.send(
+            node,
+            Report {
+                rank,
+                contact,
+                ..world.report_of(run, Phase::Accepted)
+            },
+        );
+        assert_eq!(
+            world.reason(run),
+            ["Preparing on m2.", "Preparing on m1, m2."][rank as usize]
+        );
     }
     world.restart();
-    assert!(world.assignment_of(run, 1).peers.iter().map(|peer| &peer.address).eq(["m1", "m2"]));
+    assert!(
+        world
+            .assignment_of(run, 1)
+            .peers
+            .iter()
+            .map(|peer| &peer.address)
+            .eq(["m1", "m2"])
+    );
 }
 
 #[test]
@@ -52,7 +85,10 @@ fn the_rank_that_failed_first_is_named_whichever_is_heard_of_first() {
     world.end_rank(run, 0, failure("Rank 0 lost its peer.", 20));
     assert!(world.assignment_of(run, 1).stop);
     world.end_rank(run, 1, failure("Rank 1 raised.", 10));
-    assert_eq!((world.status(run), world.reason(run)), (RunStatus::Failed, "Rank 1 raised.".into()));
+    assert_eq!(
+        (world.status(run), world.reason(run)),
+        (RunStatus::Failed, "Rank 1 raised.".into())
+    );
 }
 
 #[test]
@@ -61,24 +97,46 @@ fn a_survivors_error_is_the_platforms_once_its_peer_turns_out_to_be_lost() {
     world.end_rank(run, 0, failure("Connection reset by peer.", 1));
     world.disconnect(&"m2".into());
     let other = world.submit(WholeNode);
-    assert_eq!((world.status(run), world.node_of(other)), (RunStatus::Running, "m1".into()));
+    assert_eq!(
+        (world.status(run), world.node_of(other)),
+        (RunStatus::Running, "m1".into())
+    );
     world.succeed(other);
     world.pass(SETTINGS.node_lost_after_seconds);
     assert_eq!(world.present(run), [(0, "m3".into()), (1, "m1".into())]);
-    assert!(world.runs[&run].attempts[0].end.as_ref().unwrap().reason.starts_with("Node m2 was lost"));
+    assert!(
+        world.runs[&run].attempts[0]
+            .end
+            .as_ref()
+            .unwrap()
+            .reason
+            .starts_with("Node m2 was lost")
+    );
 }
 
 #[test]
 fn retries_cover_the_users_failures_apart_from_the_platforms() {
     let mut world = World::of_machines(1);
-    let run = world.submit_on(WholeNode, Terms { retries: 1, ..Terms::default() });
+    let run = world.submit_on(
+        WholeNode,
+        Terms {
+            retries: 1,
+            ..Terms::default()
+        },
+    );
     world.finish(run, PlatformFailure, "No engine.");
     world.end_rank(run, 0, failure("Bug.", 0));
     world.finish(run, PlatformFailure, "No engine.");
     world.end_rank(run, 0, failure("Bug.", 0));
     assert_eq!(world.reason(run), "Gave up after 4 attempts. Bug.");
 
-    let run = world.submit_on(WholeNode, Terms { retries: 1, ..Terms::default() });
+    let run = world.submit_on(
+        WholeNode,
+        Terms {
+            retries: 1,
+            ..Terms::default()
+        },
+    );
     world.finish(run, UserFailure, "No such image.");
     assert_eq!(world.reason(run), "No such image.");
 }
@@ -93,7 +151,9 @@ fn a_gang_is_hung_only_while_all_its_ranks_are_and_servers_go_with_the_workers()
     stand(&mut world, run, 0, Standing::Stalled);
     assert!(world.assignment(run).stop);
     world.finish(run, Stopped, "");
-    assert!(world.status(run) == RunStatus::Failed && world.reason(run).contains("no_progress_timeout"));
+    assert!(
+        world.status(run) == RunStatus::Failed && world.reason(run).contains("no_progress_timeout")
+    );
 
     let (mut world, run) = running_pair();
     stand(&mut world, run, 1, Standing::Serving);
@@ -107,23 +167,43 @@ fn a_gang_goes_on_without_a_spare_rank_but_not_without_the_one_that_it_serves() 
     let (mut world, run) = running_pair();
     stand(&mut world, run, 1, Standing::Spare);
     world.disconnect(&"m2".into());
-    assert!(world.reason(run).ends_with("this attempt goes on without it."), "{}", world.reason(run));
+    assert!(
+        world
+            .reason(run)
+            .ends_with("this attempt goes on without it."),
+        "{}",
+        world.reason(run)
+    );
     world.pass(SETTINGS.node_lost_after_seconds);
-    assert_eq!((world.reason(run), world.assignment(run).stop), ("Running on m1.".into(), false));
+    assert_eq!(
+        (world.reason(run), world.assignment(run).stop),
+        ("Running on m1.".into(), false)
+    );
     world.end_rank(run, 0, Outcome::new(Succeeded, "Done."));
     assert_eq!(
         (world.status(run), world.reason(run)),
-        (RunStatus::Completed, "Done. It went on without its workers on m2.".into())
+        (
+            RunStatus::Completed,
+            "Done. It went on without its workers on m2.".into()
+        )
     );
 
     // The report of its end no longer says that it is spare.
     let (mut world, run) = running_pair();
     stand(&mut world, run, 1, Standing::Spare);
-    world.apply(Input::Evicted { node: "m2".into(), session: world.session(&"m2".into()) }).unwrap();
+    world
+        .apply(Input::Evicted {
+            node: "m2".into(),
+            session: world.session(&"m2".into()),
+        })
+        .unwrap();
     world.end_rank(run, 1, Outcome::new(PlatformFailure, "Killed."));
     assert!(!world.assignment(run).stop);
     world.end_rank(run, 0, failure("Bug.", 1));
-    assert_eq!((world.status(run), world.runs[&run].attempts.len()), (RunStatus::Failed, 1));
+    assert_eq!(
+        (world.status(run), world.runs[&run].attempts.len()),
+        (RunStatus::Failed, 1)
+    );
 
     let (mut world, run) = running_pair();
     stand(&mut world, run, 1, Standing::Spare);
@@ -136,14 +216,32 @@ fn a_gang_goes_on_without_a_spare_rank_but_not_without_the_one_that_it_serves() 
 #[test]
 fn a_pool_carves_all_of_a_gang_or_nothing_and_may_put_it_on_one_machine() {
     let mut world = World::of_machines(1);
-    let policy = pooled(Capacity { cpu_millis: 4000, memory: 16 * GIB, gpus: 1 }, 0, 4);
-    world.apply(Input::PutCompute { name: "p".into(), policy }).unwrap();
+    let policy = pooled(
+        Capacity {
+            cpu_millis: 4000,
+            memory: 16 * GIB,
+            gpus: 1,
+        },
+        0,
+        4,
+    );
+    world
+        .apply(Input::PutCompute {
+            name: "p".into(),
+            policy,
+        })
+        .unwrap();
     let first = world.submit_to("p", WholeNode).unwrap();
-    let gang = world.offer("p", (WholeNode, Needs::default()), on_nodes(2), None).unwrap();
+    let gang = world
+        .offer("p", (WholeNode, Needs::default()), on_nodes(2), None)
+        .unwrap();
     let later = world.submit_to("p", WholeNode).unwrap();
     assert_eq!(world.nodes.len(), 2);
     world.succeed(first);
-    assert_eq!([0, 1].map(|rank| world.assignment_of(gang, rank).gpu_uuids.concat()), ["gpu-a", "gpu-b"]);
+    assert_eq!(
+        [0, 1].map(|rank| world.assignment_of(gang, rank).gpu_uuids.concat()),
+        ["gpu-a", "gpu-b"]
+    );
     assert!(!world.is_placed(later));
     assert!(matches!(
         world.offer("p", (WholeNode, Needs::default()), on_nodes(3), None),
@@ -156,18 +254,45 @@ fn an_attempt_of_an_earlier_format_has_one_rank() {
     let stored = r#"{"node":"n","gpus":["g"],"phase":"Running","build":null,"environment_built":false,"assigned_at":1,
                      "started_at":2,"exit_code":null,"end":null,"part":0.5,"price":null}"#;
     let attempt: Attempt = serde_json::from_str(stored).unwrap();
-    assert_eq!(attempt.ranks, [Rank { phase: Phase::Running, part: 0.5, ..Rank::new("n".into(), vec!["g".into()]) }]);
+    assert_eq!(
+        attempt.ranks,
+        [Rank {
+            phase: Phase::Running,
+            part: 0.5,
+            ..Rank::new("n".into(), vec!["g".into()])
+        }]
+    );
 }
 
 #[test]
 fn a_gang_goes_on_when_the_machine_under_a_spare_slice_is_evicted() {
     let mut world = World::of_machines(2);
-    let policy = pooled(Capacity { cpu_millis: 8000, memory: 16 * GIB, gpus: 2 }, 0, 2);
-    world.apply(Input::PutCompute { name: "p".into(), policy }).unwrap();
-    let run = world.offer("p", (WholeNode, Needs::default()), on_nodes(2), None).unwrap();
+    let policy = pooled(
+        Capacity {
+            cpu_millis: 8000,
+            memory: 16 * GIB,
+            gpus: 2,
+        },
+        0,
+        2,
+    );
+    world
+        .apply(Input::PutCompute {
+            name: "p".into(),
+            policy,
+        })
+        .unwrap();
+    let run = world
+        .offer("p", (WholeNode, Needs::default()), on_nodes(2), None)
+        .unwrap();
     world.reach(run, Phase::Running);
     stand(&mut world, run, 1, Standing::Spare);
     let node = world.nodes[&world.present(run)[1].1].host.clone().unwrap();
-    world.apply(Input::Evicted { session: world.session(&node), node }).unwrap();
+    world
+        .apply(Input::Evicted {
+            session: world.session(&node),
+            node,
+        })
+        .unwrap();
     assert!(!world.assignment(run).stop);
 }

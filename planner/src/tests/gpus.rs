@@ -4,13 +4,32 @@ use super::world::*;
 use crate::*;
 
 fn fraction(gpu_thousandths: u32) -> Request {
-    Request::Share { cpu_millis: None, memory: 0, gpus: 1, gpu_thousandths }
+    Request::Share {
+        cpu_millis: None,
+        memory: 0,
+        gpus: 1,
+        gpu_thousandths,
+    }
 }
 
 fn withhold(world: &mut World, node: &str, why: Option<(&str, bool)>) {
-    let withheld = why.map(|(reason, is_broken)| ("gpu-a".into(), WithheldGpu { reason: reason.into(), is_broken }));
+    let withheld = why.map(|(reason, is_broken)| {
+        (
+            "gpu-a".into(),
+            WithheldGpu {
+                reason: reason.into(),
+                is_broken,
+            },
+        )
+    });
     let (node, withheld) = (NodeName::from(node), withheld.into_iter().collect());
-    world.apply(Input::Withheld { session: world.session(&node), node, withheld }).unwrap();
+    world
+        .apply(Input::Withheld {
+            session: world.session(&node),
+            node,
+            withheld,
+        })
+        .unwrap();
 }
 
 #[test]
@@ -18,7 +37,10 @@ fn fractions_fill_one_gpu_and_keep_it_from_whole_ones_until_the_last_has_gone() 
     let mut world = World::of_machines(1);
     let runs = [500, 700, 300, 500].map(|part| world.submit(fraction(part)));
     world.restart();
-    assert_eq!(runs.map(|run| world.assignment(run).gpu_uuids.concat()), ["gpu-a", "gpu-b", "gpu-b", "gpu-a"]);
+    assert_eq!(
+        runs.map(|run| world.assignment(run).gpu_uuids.concat()),
+        ["gpu-a", "gpu-b", "gpu-b", "gpu-a"]
+    );
     let held = runs.map(|run| world.report_of(run, Phase::Running));
     world.connect(&"m1".into(), held.into()).unwrap();
     let whole = world.submit(gpus(1));
@@ -32,14 +54,24 @@ fn fractions_fill_one_gpu_and_keep_it_from_whole_ones_until_the_last_has_gone() 
 fn a_model_is_matched_by_whole_words_and_memory_as_it_is_sold() {
     let mut world = World::of_machines(1);
     let mut given = |gpu_model: &str, gib: u64| {
-        let needs = Needs { gpu_model: gpu_model.into(), gpu_memory: gib * GIB, ..Needs::default() };
-        let run = world.offer("c", (gpus(1), needs), Terms::default(), None).map_err(|it| it.to_string())?;
+        let needs = Needs {
+            gpu_model: gpu_model.into(),
+            gpu_memory: gib * GIB,
+            ..Needs::default()
+        };
+        let run = world
+            .offer("c", (gpus(1), needs), Terms::default(), None)
+            .map_err(|it| it.to_string())?;
         let gpu = world.assignment(run).gpu_uuids.concat();
         world.succeed(run);
         Ok::<_, String>(gpu)
     };
-    for (model, gib, gpu) in [("a100", 0, "gpu-b"), ("A100 80GB", 0, "gpu-b"), ("A10", 24, "gpu-a"), ("", 40, "gpu-b")]
-    {
+    for (model, gib, gpu) in [
+        ("a100", 0, "gpu-b"),
+        ("A100 80GB", 0, "gpu-b"),
+        ("A10", 24, "gpu-a"),
+        ("", 40, "gpu-b"),
+    ] {
         assert_eq!(given(model, gib), Ok(gpu.into()), "{model} {gib}");
     }
     assert_eq!(
@@ -52,10 +84,21 @@ fn a_model_is_matched_by_whole_words_and_memory_as_it_is_sold() {
 #[test]
 fn a_run_fails_once_a_clusters_first_node_shows_another_model() {
     let mut world = World::new(policy(0, 2));
-    let needs = Needs { gpu_model: "H100".into(), ..Needs::default() };
-    let run = world.offer("c", (Request::WholeNode, needs), Terms::default(), None).unwrap();
+    let needs = Needs {
+        gpu_model: "H100".into(),
+        ..Needs::default()
+    };
+    let run = world
+        .offer("c", (Request::WholeNode, needs), Terms::default(), None)
+        .unwrap();
     world.provide();
-    assert!(world.reason(run).contains("c-1 has turned out to have 1 × NVIDIA A10"), "{}", world.reason(run));
+    assert!(
+        world
+            .reason(run)
+            .contains("c-1 has turned out to have 1 × NVIDIA A10"),
+        "{}",
+        world.reason(run)
+    );
 }
 
 #[test]
@@ -64,7 +107,11 @@ fn a_withheld_gpu_is_not_given_out_until_it_is_free_again() {
     withhold(&mut world, "m1", Some(("is used by process 7", false)));
     let runs = [(); 2].map(|()| world.submit(gpus(1)));
     assert_eq!(world.assignment(runs[0]).gpu_uuids, ["gpu-b"]);
-    assert!(world.reason(runs[1]).ends_with("m1 withholds GPU 0, which is used by process 7."));
+    assert!(
+        world
+            .reason(runs[1])
+            .ends_with("m1 withholds GPU 0, which is used by process 7.")
+    );
     withhold(&mut world, "m1", None);
     assert_eq!(world.assignment(runs[1]).gpu_uuids, ["gpu-a"]);
 }
@@ -93,10 +140,18 @@ fn a_node_that_fails_every_run_is_rested_while_another_succeeds_but_not_for_one_
     assert_eq!([(); 8].map(|()| fail(&mut world)), ["m1"; 8]);
     let [_, healthy] = [(); 2].map(|()| world.submit(Request::WholeNode));
     world.succeed(healthy);
-    world.finish(RunId(healthy.0 - 1), OutcomeKind::UserFailure, "CUDA error.");
+    world.finish(
+        RunId(healthy.0 - 1),
+        OutcomeKind::UserFailure,
+        "CUDA error.",
+    );
     let [next, waiting] = [(); 2].map(|()| world.submit(Request::WholeNode));
     assert_eq!(world.node_of(next), "m2".into());
-    assert!(world.reason(waiting).contains("m1 has failed 9 runs in a row, and gets no more for 5 min"));
+    assert!(
+        world
+            .reason(waiting)
+            .contains("m1 has failed 9 runs in a row, and gets no more for 5 min")
+    );
     world.pass(300);
     assert_eq!(world.node_of(waiting), "m1".into());
 }

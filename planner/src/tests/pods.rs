@@ -7,16 +7,28 @@ use crate::*;
 
 /// Takes the provider's orders, and carries none out.
 fn ordered(world: &mut World) -> Vec<NodeName> {
-    let created = world.effects.extract_if(.., |effect| matches!(effect, Effect::CreateNode { .. }));
-    created.map(|(Effect::CreateNode { node, .. } | Effect::DeleteNode { node, .. })| node).collect()
+    let created = world
+        .effects
+        .extract_if(.., |effect| matches!(effect, Effect::CreateNode { .. }));
+    created
+        .map(|(Effect::CreateNode { node, .. } | Effect::DeleteNode { node, .. })| node)
+        .collect()
 }
 
 fn hear(world: &mut World, node: &NodeName, news: PodNews) {
-    world.apply(Input::Pod { node: node.clone(), news }).unwrap();
+    world
+        .apply(Input::Pod {
+            node: node.clone(),
+            news,
+        })
+        .unwrap();
 }
 
 fn no_room() -> PodNews {
-    PodNews::Held(Hold { why: "No room.".into(), cause: HoldCause::Room })
+    PodNews::Held(Hold {
+        why: "No room.".into(),
+        cause: HoldCause::Room,
+    })
 }
 
 #[test]
@@ -26,7 +38,10 @@ fn a_pod_serves_one_attempt_and_is_the_size_of_its_run_whatever_its_agent_sees()
     world.provide();
     let pod = world.node_of(first);
     assert_eq!(world.nodes[&pod].capacity.gpus, 8);
-    assert_eq!(world.reason(second), "Place 1 of 1 in the queue of c, which has 1 of at most 1 pod (max_instances).");
+    assert_eq!(
+        world.reason(second),
+        "Place 1 of 1 in the queue of c, which has 1 of at most 1 pod (max_instances)."
+    );
     world.succeed(first);
     world.provide();
     assert_ne!(world.node_of(second), pod);
@@ -42,12 +57,21 @@ fn a_pod_may_wait_for_room_for_ever_but_not_for_its_agent() {
     let pod = ordered(&mut world).remove(0);
     hear(&mut world, &pod, no_room());
     world.pass(100 * SETTINGS.node_start_timeout_seconds);
-    assert_eq!((world.status(run), world.reason(run).as_str()), (RunStatus::Queued, "No room."));
+    assert_eq!(
+        (world.status(run), world.reason(run).as_str()),
+        (RunStatus::Queued, "No room.")
+    );
     hear(&mut world, &pod, PodNews::Placed);
     world.pass(SETTINGS.node_start_timeout_seconds - 1);
     assert_eq!(world.effects, []);
     world.pass(1);
-    assert!(world.reason(run).contains("did not connect within 10 min (`kubectl get events`"), "{}", world.reason(run));
+    assert!(
+        world
+            .reason(run)
+            .contains("did not connect within 10 min (`kubectl get events`"),
+        "{}",
+        world.reason(run)
+    );
 }
 
 #[test]
@@ -60,7 +84,10 @@ fn two_gangs_that_each_have_half_do_not_block_each_other_for_ever() {
         hear(&mut world, &pods[half + 1], no_room());
         world.pass(10);
     }
-    assert_eq!(world.reason(runs[0]), "It has 1 of its 2 pods, and gives them back in 3 min. No room.");
+    assert_eq!(
+        world.reason(runs[0]),
+        "It has 1 of its 2 pods, and gives them back in 3 min. No room."
+    );
     world.pass(180);
     world.provide();
     world.connect(&pods[3], Vec::new()).unwrap();
@@ -74,12 +101,24 @@ fn two_gangs_that_each_have_half_do_not_block_each_other_for_ever() {
 fn a_gang_that_a_quota_has_split_gives_back_pods_that_have_no_node_either() {
     let mut world = World::new(of_pods(4));
     let [split, whole] = [(); 2].map(|()| world.submit_on(gpus(1), on_nodes(2)));
-    let over_quota = PodNews::Held(Hold { why: "Over quota.".into(), cause: HoldCause::Quota });
-    for (pod, news) in ordered(&mut world).iter().zip([no_room(), over_quota.clone(), over_quota.clone(), over_quota]) {
+    let over_quota = PodNews::Held(Hold {
+        why: "Over quota.".into(),
+        cause: HoldCause::Quota,
+    });
+    for (pod, news) in ordered(&mut world).iter().zip([
+        no_room(),
+        over_quota.clone(),
+        over_quota.clone(),
+        over_quota,
+    ]) {
         hear(&mut world, pod, news);
     }
     world.pass(200);
-    assert!(world.reason(split).contains("has given the others back"), "{}", world.reason(split));
+    assert!(
+        world.reason(split).contains("has given the others back"),
+        "{}",
+        world.reason(split)
+    );
     assert_eq!(world.reason(whole), "Over quota.");
 }
 
@@ -92,7 +131,11 @@ fn a_disruption_costs_no_attempt_and_the_kubelets_evictions_are_bounded() {
         world.provide();
         let pod = world.node_of(run);
         if is_disruption {
-            hear(&mut world, &pod, PodNews::Disrupted("because of a drain".into()));
+            hear(
+                &mut world,
+                &pod,
+                PodNews::Disrupted("because of a drain".into()),
+            );
         }
         hear(&mut world, &pod, evicted.clone());
     }

@@ -4,7 +4,10 @@ use super::world::*;
 use crate::{Request::WholeNode, *};
 
 fn spot() -> Terms {
-    Terms { is_spot: true, ..by("thrifty") }
+    Terms {
+        is_spot: true,
+        ..by("thrifty")
+    }
 }
 
 #[test]
@@ -12,17 +15,31 @@ fn only_as_many_spot_runs_go_as_are_in_the_way_and_the_youngest_first() {
     let mut world = World::of_machines(1);
     let spots = [gpus(1), gpus(1), cpus(1)].map(|request| world.submit_on(request, spot()));
     let ordinary = world.submit(gpus(1));
-    assert_eq!(spots.map(|run| world.assignment(run).stop), [false, true, false]);
-    assert!(world.reason(spots[1]).starts_with("Being preempted on m1 for r4"));
+    assert_eq!(
+        spots.map(|run| world.assignment(run).stop),
+        [false, true, false]
+    );
+    assert!(
+        world
+            .reason(spots[1])
+            .starts_with("Being preempted on m1 for r4")
+    );
     world.restart();
     world.connect(&"m1".into(), Vec::new()).unwrap();
-    assert_eq!(spots.map(|run| world.assignment(run).stop), [false, true, false]);
+    assert_eq!(
+        spots.map(|run| world.assignment(run).stop),
+        [false, true, false]
+    );
     world.finish(spots[1], Stopped, "");
-    assert_eq!((world.is_placed(ordinary), world.status(spots[1])), (true, RunStatus::Queued));
+    assert_eq!(
+        (world.is_placed(ordinary), world.status(spots[1])),
+        (true, RunStatus::Queued)
+    );
 }
 
 #[test]
-fn nothing_is_preempted_for_a_spot_run_nor_where_that_would_not_be_enough_nor_while_the_cluster_can_grow() {
+fn nothing_is_preempted_for_a_spot_run_nor_where_that_would_not_be_enough_nor_while_the_cluster_can_grow()
+ {
     let mut world = World::of_machines(1);
     let (cheap, _ordinary) = (world.submit_on(gpus(1), spot()), world.submit(gpus(1)));
     world.submit_on(gpus(1), spot());
@@ -42,13 +59,38 @@ fn nothing_is_preempted_for_a_spot_run_nor_where_that_would_not_be_enough_nor_wh
 #[test]
 fn several_waiting_runs_clear_their_nodes_at_once_also_in_a_pool() {
     let mut world = World::of_machines(3);
-    let policy = pooled(Capacity { cpu_millis: 8000, memory: 16 * GIB, gpus: 2 }, 0, 3);
-    world.apply(Input::PutCompute { name: "p".into(), policy }).unwrap();
-    let spots = [(); 3].map(|()| world.offer("p", (WholeNode, Needs::default()), spot(), None).unwrap());
-    let ordinary = [world.submit(gpus(1)), world.submit_to("p", WholeNode).unwrap()];
-    let victims: Vec<_> = spots.into_iter().filter(|run| world.assignment(*run).stop).collect();
+    let policy = pooled(
+        Capacity {
+            cpu_millis: 8000,
+            memory: 16 * GIB,
+            gpus: 2,
+        },
+        0,
+        3,
+    );
+    world
+        .apply(Input::PutCompute {
+            name: "p".into(),
+            policy,
+        })
+        .unwrap();
+    let spots = [(); 3].map(|()| {
+        world
+            .offer("p", (WholeNode, Needs::default()), spot(), None)
+            .unwrap()
+    });
+    let ordinary = [
+        world.submit(gpus(1)),
+        world.submit_to("p", WholeNode).unwrap(),
+    ];
+    let victims: Vec<_> = spots
+        .into_iter()
+        .filter(|run| world.assignment(*run).stop)
+        .collect();
     assert_eq!(victims.len(), 2);
-    victims.into_iter().for_each(|run| world.finish(run, Stopped, ""));
+    victims
+        .into_iter()
+        .for_each(|run| world.finish(run, Stopped, ""));
     assert_eq!(ordinary.map(|run| world.is_placed(run)), [true; 2]);
 }
 
@@ -58,7 +100,10 @@ fn preemptions_are_not_counted_and_a_command_that_ends_first_keeps_its_result() 
     let run = world.submit(WholeNode);
     for _ in 0..2 * SETTINGS.max_attempts {
         world.apply(Input::Preempt(run)).unwrap();
-        assert_eq!(world.apply(Input::Preempt(run)), Err(Refusal::NotPreemptible));
+        assert_eq!(
+            world.apply(Input::Preempt(run)),
+            Err(Refusal::NotPreemptible)
+        );
         world.finish(run, Stopped, "");
     }
     world.finish(run, PlatformFailure, "");
@@ -69,11 +114,19 @@ fn preemptions_are_not_counted_and_a_command_that_ends_first_keeps_its_result() 
 
 #[test]
 fn an_evicted_node_goes_once_its_run_has_saved_and_another_takes_its_place() {
-    let mut world = World::new(Policy { is_low_priority: true, ..policy(0, 1) });
+    let mut world = World::new(Policy {
+        is_low_priority: true,
+        ..policy(0, 1)
+    });
     let run = world.submit(WholeNode);
     world.provide();
     world.reach(run, Phase::Running);
-    world.apply(Input::Evicted { node: "c-1".into(), session: world.session(&"c-1".into()) }).unwrap();
+    world
+        .apply(Input::Evicted {
+            node: "c-1".into(),
+            session: world.session(&"c-1".into()),
+        })
+        .unwrap();
     assert!(world.assignment(run).is_preempted && world.effects.is_empty());
     world.finish(run, Stopped, "");
     world.provide();
@@ -82,7 +135,9 @@ fn an_evicted_node_goes_once_its_run_has_saved_and_another_takes_its_place() {
     // With no notice, too, it outlasts more nodes than a dedicated run would.
     for _ in 0..2 * SETTINGS.max_attempts {
         world.disconnect(&world.node_of(run));
-        world.apply(Input::NodeVanished(world.node_of(run))).unwrap();
+        world
+            .apply(Input::NodeVanished(world.node_of(run)))
+            .unwrap();
         world.provide();
     }
     assert!(world.is_placed(run));

@@ -27,45 +27,88 @@ struct Siege {
 
 impl Siege {
     fn new(seed: u64) -> Self {
-        let quotas: BTreeMap<_, _> =
-            [("victim".into(), Quota { gpu_thousandths: Some(6000), ..Quota::default() })].into();
+        let quotas: BTreeMap<_, _> = [(
+            "victim".into(),
+            Quota {
+                gpu_thousandths: Some(6000),
+                ..Quota::default()
+            },
+        )]
+        .into();
         let (mut world, mut computes) = (World::of_machines(3), vec!["c"]);
-        let size = |gpus| Capacity { cpu_millis: 8000, memory: 16 * GIB, gpus };
+        let size = |gpus| Capacity {
+            cpu_millis: 8000,
+            memory: 16 * GIB,
+            gpus,
+        };
         let others = match seed % 3 {
             0 => vec![("c", Policy::ATTACHED)],
             1 => vec![("cluster", policy(0, 3))],
-            _ => vec![("halves", pooled(size(1), 0, 6)), ("wholes", pooled(size(2), 0, 3))],
+            _ => vec![
+                ("halves", pooled(size(1), 0, 6)),
+                ("wholes", pooled(size(2), 0, 3)),
+            ],
         };
         for (name, policy) in others {
             world
-                .apply(Input::PutCompute { name: name.into(), policy: Policy { quotas: quotas.clone(), ..policy } })
+                .apply(Input::PutCompute {
+                    name: name.into(),
+                    policy: Policy {
+                        quotas: quotas.clone(),
+                        ..policy
+                    },
+                })
                 .unwrap();
             computes.retain(|_| name != "cluster");
             computes.push(name);
         }
-        Self { world, random: Xoshiro256PlusPlus::seed_from_u64(seed), computes, ends: BTreeMap::new() }
+        Self {
+            world,
+            random: Xoshiro256PlusPlus::seed_from_u64(seed),
+            computes,
+            ends: BTreeMap::new(),
+        }
     }
 
     fn submit(&mut self, request: Request, terms: Terms) -> RunId {
         let compute = self.computes.choose(&mut self.random).unwrap();
-        let limit = [None, Some(LONGEST_RUN + TICK)].choose(&mut self.random).unwrap();
-        self.world.offer(compute, (request, Needs::default()), terms, *limit).unwrap()
+        let limit = [None, Some(LONGEST_RUN + TICK)]
+            .choose(&mut self.random)
+            .unwrap();
+        self.world
+            .offer(compute, (request, Needs::default()), terms, *limit)
+            .unwrap()
     }
 
     /// Every user has small, urgent runs waiting, the victim's owner too.
     fn tick(&mut self) {
         for user in USERS {
-            let waiting =
-                self.world.live_runs().filter(|run| run.terms.owner.as_str() == user && run.attempts.is_empty());
+            let waiting = self
+                .world
+                .live_runs()
+                .filter(|run| run.terms.owner.as_str() == user && run.attempts.is_empty());
             for _ in waiting.count()..4 {
-                self.submit(gpus(1), Terms { priority: Priority::High, ..by(user) });
+                self.submit(
+                    gpus(1),
+                    Terms {
+                        priority: Priority::High,
+                        ..by(user)
+                    },
+                );
             }
         }
         self.world.provide();
-        let placed: Vec<_> =
-            self.world.live_runs().filter(|run| run.live_attempt().is_some()).map(|run| run.id).collect();
+        let placed: Vec<_> = self
+            .world
+            .live_runs()
+            .filter(|run| run.live_attempt().is_some())
+            .map(|run| run.id)
+            .collect();
         for run in placed {
-            let end = self.world.now.after(self.random.random_range(TICK..=LONGEST_RUN));
+            let end = self
+                .world
+                .now
+                .after(self.random.random_range(TICK..=LONGEST_RUN));
             if self.world.assignment(run).stop {
                 self.world.finish(run, OutcomeKind::Stopped, "");
                 self.ends.remove(&run);
@@ -93,9 +136,14 @@ fn a_large_run_of_the_lowest_priority_completes_in_bounded_time() {
         };
         let victim = siege.submit(WholeNode, terms);
         // Its patience counts from when it is its owner's oldest.
-        let is_ahead = |run: &Run| run.terms.owner.as_str() == "victim" && run.id < victim && run.attempts.is_empty();
+        let is_ahead = |run: &Run| {
+            run.terms.owner.as_str() == "victim" && run.id < victim && run.attempts.is_empty()
+        };
         for waited in (0..).map(|ticks| ticks * TICK) {
-            assert!(waited <= 4 * BOUND, "seed {seed}: the runs before it starve");
+            assert!(
+                waited <= 4 * BOUND,
+                "seed {seed}: the runs before it starve"
+            );
             if !siege.world.live_runs().any(is_ahead) {
                 break;
             }
@@ -104,9 +152,16 @@ fn a_large_run_of_the_lowest_priority_completes_in_bounded_time() {
         let since = siege.world.now;
         while siege.world.runs[&victim].end.is_none() {
             longest = longest.max(since.seconds_until(siege.world.now));
-            assert!(longest <= BOUND + LONGEST_RUN, "seed {seed}: {}", siege.world.reason(victim));
+            assert!(
+                longest <= BOUND + LONGEST_RUN,
+                "seed {seed}: {}",
+                siege.world.reason(victim)
+            );
             siege.tick();
         }
     }
-    assert!(longest > SETTINGS.queue_patience_seconds, "the stream kept nothing waiting");
+    assert!(
+        longest > SETTINGS.queue_patience_seconds,
+        "the stream kept nothing waiting"
+    );
 }

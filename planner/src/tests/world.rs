@@ -20,37 +20,70 @@ pub const SETTINGS: Settings = Settings {
 };
 
 pub fn policy(min_nodes: u32, max_nodes: u32) -> Policy {
-    let node_capacity = Capacity { cpu_millis: 4000, memory: 16 * GIB, gpus: 2 };
-    Policy { provider: Some("test".into()), node_capacity, min_nodes, max_nodes, idle_seconds: 120, ..Policy::ATTACHED }
+    let node_capacity = Capacity {
+        cpu_millis: 4000,
+        memory: 16 * GIB,
+        gpus: 2,
+    };
+    Policy {
+        provider: Some("test".into()),
+        node_capacity,
+        min_nodes,
+        max_nodes,
+        idle_seconds: 120,
+        ..Policy::ATTACHED
+    }
 }
 
 pub fn pooled(node_capacity: Capacity, min_nodes: u32, max_nodes: u32) -> Policy {
-    Policy { node_capacity, pool: Some(Pool { of: Vec::new() }), ..policy(min_nodes, max_nodes) }
+    Policy {
+        node_capacity,
+        pool: Some(Pool { of: Vec::new() }),
+        ..policy(min_nodes, max_nodes)
+    }
 }
 
 pub fn of_pods(max_nodes: u32) -> Policy {
     Policy {
         provider: Some("test".into()),
-        pods: Some(Pods { gang_timeout_seconds: 200 }),
+        pods: Some(Pods {
+            gang_timeout_seconds: 200,
+        }),
         max_nodes,
         ..Policy::ATTACHED
     }
 }
 
 pub fn cpus(count: u64) -> Request {
-    Request::Share { cpu_millis: Some(count * 1000), memory: 0, gpus: 0, gpu_thousandths: 0 }
+    Request::Share {
+        cpu_millis: Some(count * 1000),
+        memory: 0,
+        gpus: 0,
+        gpu_thousandths: 0,
+    }
 }
 
 pub fn gpus(gpus: u32) -> Request {
-    Request::Share { cpu_millis: None, memory: 0, gpus, gpu_thousandths: 0 }
+    Request::Share {
+        cpu_millis: None,
+        memory: 0,
+        gpus,
+        gpu_thousandths: 0,
+    }
 }
 
 pub fn by(owner: &str) -> Terms {
-    Terms { owner: owner.into(), ..Terms::default() }
+    Terms {
+        owner: owner.into(),
+        ..Terms::default()
+    }
 }
 
 pub fn on_nodes(nodes: u32) -> Terms {
-    Terms { nodes, ..Terms::default() }
+    Terms {
+        nodes,
+        ..Terms::default()
+    }
 }
 
 pub struct World {
@@ -82,9 +115,20 @@ pub fn machine(id: &str) -> Machine {
         memory: 64 * GIB,
         disk: 100 * GIB,
         gpus: vec!["gpu-a".into(), "gpu-b".into()],
-        gpu_kinds: [("gpu-a", "NVIDIA A10", 22), ("gpu-b", "NVIDIA A100-SXM4-80GB", 80)]
-            .map(|(gpu, model, size)| (gpu.into(), GpuKind { model: model.into(), memory: size * GIB }))
-            .into(),
+        gpu_kinds: [
+            ("gpu-a", "NVIDIA A10", 22),
+            ("gpu-b", "NVIDIA A100-SXM4-80GB", 80),
+        ]
+        .map(|(gpu, model, size)| {
+            (
+                gpu.into(),
+                GpuKind {
+                    model: model.into(),
+                    memory: size * GIB,
+                },
+            )
+        })
+        .into(),
     }
 }
 
@@ -102,7 +146,12 @@ impl World {
             sessions: BTreeMap::new(),
             last_session: 0,
         };
-        world.apply(Input::PutCompute { name: "c".into(), policy }).unwrap();
+        world
+            .apply(Input::PutCompute {
+                name: "c".into(),
+                policy,
+            })
+            .unwrap();
         world
     }
 
@@ -123,7 +172,11 @@ impl World {
     /// Wakes the planner only when it has asked to be woken.
     pub fn pass(&mut self, seconds: u64) {
         let until = self.now.after(seconds);
-        while let Some(deadline) = self.planner.next_deadline().filter(|deadline| *deadline <= until) {
+        while let Some(deadline) = self
+            .planner
+            .next_deadline()
+            .filter(|deadline| *deadline <= until)
+        {
             self.now = deadline;
             self.decide();
         }
@@ -143,13 +196,25 @@ impl World {
         environment: Option<&str>,
         timeout: Option<u64>,
     ) -> Result<RunId, Refusal> {
-        self.submit_with("c", (request, Needs::default()), Terms::default(), timeout, environment, &[])
+        self.submit_with(
+            "c",
+            (request, Needs::default()),
+            Terms::default(),
+            timeout,
+            environment,
+            &[],
+        )
     }
 
     /// Its machine has the node's name.
     pub fn join(&mut self, wanted: &str) {
         let node = self.planner.free_node_name(wanted);
-        self.apply(Input::Join { machine: machine(node.as_str()), node: node.clone(), compute: "c".into() }).unwrap();
+        self.apply(Input::Join {
+            machine: machine(node.as_str()),
+            node: node.clone(),
+            compute: "c".into(),
+        })
+        .unwrap();
         self.connect(&node, Vec::new()).unwrap();
     }
 
@@ -165,7 +230,8 @@ impl World {
     }
 
     pub fn submit_on(&mut self, request: Request, terms: Terms) -> RunId {
-        self.offer("c", (request, Needs::default()), terms, None).unwrap()
+        self.offer("c", (request, Needs::default()), terms, None)
+            .unwrap()
     }
 
     pub fn offer(
@@ -194,7 +260,10 @@ impl World {
             request,
             needs,
             terms,
-            uses: uses.iter().map(|(key, size)| (ContentKey::from(*key), *size)).collect(),
+            uses: uses
+                .iter()
+                .map(|(key, size)| (ContentKey::from(*key), *size))
+                .collect(),
             environment: environment.map(Into::into),
             timeout_seconds,
             child_of: None,
@@ -220,7 +289,11 @@ impl World {
         self.last_session += 1;
         let session = SessionId(self.last_session);
         self.sessions.insert(node.clone(), session);
-        let machine = machine(if self.one_machine { "machine" } else { node.as_str() });
+        let machine = machine(if self.one_machine {
+            "machine"
+        } else {
+            node.as_str()
+        });
         self.apply(Input::Connected {
             node: node.clone(),
             session,
@@ -236,7 +309,11 @@ impl World {
     }
 
     pub fn disconnect(&mut self, node: &NodeName) {
-        self.apply(Input::Disconnected { node: node.clone(), session: self.session(node) }).unwrap();
+        self.apply(Input::Disconnected {
+            node: node.clone(),
+            session: self.session(node),
+        })
+        .unwrap();
     }
 
     pub fn report_of(&self, run: RunId, phase: Phase) -> Report {
@@ -244,25 +321,55 @@ impl World {
     }
 
     pub fn send(&mut self, node: NodeName, report: Report) {
-        let node = self.nodes.get(&node).and_then(|node| node.host.clone()).unwrap_or(node);
-        self.apply(Input::Reported { session: self.session(&node), node, report }).unwrap();
+        let node = self
+            .nodes
+            .get(&node)
+            .and_then(|node| node.host.clone())
+            .unwrap_or(node);
+        self.apply(Input::Reported {
+            session: self.session(&node),
+            node,
+            report,
+        })
+        .unwrap();
     }
 
     pub fn reach(&mut self, run: RunId, phase: Phase) {
         for (rank, node) in self.present(run) {
-            self.send(node, Report { rank, ..self.report_of(run, phase) });
+            self.send(
+                node,
+                Report {
+                    rank,
+                    ..self.report_of(run, phase)
+                },
+            );
         }
     }
 
     /// The last attempt's ranks that are still on their nodes.
     pub fn present(&self, run: RunId) -> Vec<(u32, NodeName)> {
-        let ranks = self.runs[&run].attempts.last().into_iter().flat_map(Attempt::present);
-        ranks.map(|(number, rank)| (number as u32, rank.node.clone())).collect()
+        let ranks = self.runs[&run]
+            .attempts
+            .last()
+            .into_iter()
+            .flat_map(Attempt::present);
+        ranks
+            .map(|(number, rank)| (number as u32, rank.node.clone()))
+            .collect()
     }
 
     pub fn end_rank(&mut self, run: RunId, rank: u32, outcome: Outcome) {
-        let node = self.runs[&run].attempts.last().unwrap().ranks[rank as usize].node.clone();
-        self.send(node, Report { rank, outcome: Some(outcome), ..self.report_of(run, Phase::Done) });
+        let node = self.runs[&run].attempts.last().unwrap().ranks[rank as usize]
+            .node
+            .clone();
+        self.send(
+            node,
+            Report {
+                rank,
+                outcome: Some(outcome),
+                ..self.report_of(run, Phase::Done)
+            },
+        );
     }
 
     pub fn is_placed(&self, run: RunId) -> bool {
@@ -278,8 +385,17 @@ impl World {
     /// Lets agents remove the attempts that were given up.
     pub fn confirm_discards(&mut self) {
         for node in self.nodes.values().cloned().collect::<Vec<_>>() {
-            for Abandoned { run, attempt, rank, .. } in node.abandoned {
-                self.send(node.name.clone(), Report { rank, ..Report::new(run, attempt, Phase::Done) });
+            for Abandoned {
+                run, attempt, rank, ..
+            } in node.abandoned
+            {
+                self.send(
+                    node.name.clone(),
+                    Report {
+                        rank,
+                        ..Report::new(run, attempt, Phase::Done)
+                    },
+                );
             }
         }
     }
@@ -289,7 +405,13 @@ impl World {
     }
 
     pub fn node_of(&self, run: RunId) -> NodeName {
-        self.runs[&run].attempts.last().expect("the run has been placed").ranks[0].node.clone()
+        self.runs[&run]
+            .attempts
+            .last()
+            .expect("the run has been placed")
+            .ranks[0]
+            .node
+            .clone()
     }
 
     pub fn assignment(&self, run: RunId) -> &Assignment {
@@ -297,9 +419,23 @@ impl World {
     }
 
     pub fn assignment_of(&self, run: RunId, rank: u32) -> &Assignment {
-        let present = self.desired.iter().filter(|(node, _)| self.nodes.contains_key(node)).flat_map(|(_, all)| all);
+        let present = self
+            .desired
+            .iter()
+            .filter(|(node, _)| self.nodes.contains_key(node))
+            .flat_map(|(_, all)| all);
         let attempt = self.runs[&run].attempts.len() as u32;
-        present.into_iter().find(|it| it.id == Some(AttemptId { run: run.0, number: attempt, rank })).unwrap()
+        present
+            .into_iter()
+            .find(|it| {
+                it.id
+                    == Some(AttemptId {
+                        run: run.0,
+                        number: attempt,
+                        rank,
+                    })
+            })
+            .unwrap()
     }
 
     pub fn status(&self, run: RunId) -> RunStatus {
@@ -308,10 +444,17 @@ impl World {
 
     pub fn reason(&self, run: RunId) -> String {
         let run = &self.runs[&run];
-        run.end.as_ref().map_or_else(|| self.planner.explain(self.now, run), |end| end.reason.clone())
+        run.end.as_ref().map_or_else(
+            || self.planner.explain(self.now, run),
+            |end| end.reason.clone(),
+        )
     }
 
     pub fn builds(&self) -> Vec<RunId> {
-        self.runs.values().filter(|run| run.request().is_none()).map(|run| run.id).collect()
+        self.runs
+            .values()
+            .filter(|run| run.request().is_none())
+            .map(|run| run.id)
+            .collect()
     }
 }

@@ -14,58 +14,105 @@ use crate::{
 
 #[tonic::async_trait]
 impl Assets for Leader {
-    async fn create_asset(&self, request: Request<CreateAssetRequest>) -> Reply<CreateAssetResponse> {
+    async fn create_asset(
+        &self,
+        request: Request<CreateAssetRequest>,
+    ) -> Reply<CreateAssetResponse> {
         let person = auth::user(&request)?;
         let request = request.into_inner();
-        let (workspace, asset) = (self.workspace(&request.workspace).await?, request.asset.unwrap_or_default());
-        let mut asset = Asset { source: String::new(), run: String::new(), idempotency_key: String::new(), ..asset };
+        let (workspace, asset) = (
+            self.workspace(&request.workspace).await?,
+            request.asset.unwrap_or_default(),
+        );
+        let mut asset = Asset {
+            source: String::new(),
+            run: String::new(),
+            idempotency_key: String::new(),
+            ..asset
+        };
         check::asset(&asset).map_err(invalid)?;
         self.reserve.require_room()?;
         // Others will build it with their own rights, so it may name only secrets that its author has anyway.
         let secrets = match &asset.spec {
             Some(asset::Spec::Environment(spec)) => spec.secrets.clone(),
-            Some(asset::Spec::Component(it)) => {
-                it.environments.values().flat_map(|spec| spec.secrets.clone()).collect()
-            }
+            Some(asset::Spec::Component(it)) => it
+                .environments
+                .values()
+                .flat_map(|spec| spec.secrets.clone())
+                .collect(),
             _ => Vec::new(),
         };
         self.secret_values(&workspace, &person, secrets).await?;
         let mut pins = Vec::new();
         if let Some(asset::Spec::Data(data) | asset::Spec::Model(data)) = &mut asset.spec {
-            let located = self.locate(&workspace, data.r#type(), &data.content.take().unwrap_or_default()).await?;
-            (data.content, asset.source, asset.run, pins) =
-                (Some(located.content), located.source, located.run, located.pins);
+            let located = self
+                .locate(
+                    &workspace,
+                    data.r#type(),
+                    &data.content.take().unwrap_or_default(),
+                )
+                .await?;
+            (data.content, asset.source, asset.run, pins) = (
+                Some(located.content),
+                located.source,
+                located.run,
+                located.pins,
+            );
         }
         if asset.data().is_none() {
             for (_, content) in asset.contents_mut() {
                 pins.extend(self.check_folder(content).await?);
             }
         }
-        let conflict =
-            format!("the {} {}:{} exists, with other content", asset.kind().name(), asset.name, asset.version);
-        let (asset, created) =
-            match self.store.create_asset(&workspace, &person.name, asset, OnRepeat::Keep).await.or_unavailable()? {
-                AssetCreation::Created(asset) => (asset, true),
-                AssetCreation::Unchanged(asset) => (asset, false),
-                AssetCreation::Conflict => {
-                    let hint = "a version never changes: give a new one, or leave `version` out to get the next";
-                    return Err(refuse(Code::AlreadyExists, conflict, hint));
-                }
-            };
-        Ok(Response::new(CreateAssetResponse { asset: Some(asset), created }))
+        let conflict = format!(
+            "the {} {}:{} exists, with other content",
+            asset.kind().name(),
+            asset.name,
+            asset.version
+        );
+        let (asset, created) = match self
+            .store
+            .create_asset(&workspace, &person.name, asset, OnRepeat::Keep)
+            .await
+            .or_unavailable()?
+        {
+            AssetCreation::Created(asset) => (asset, true),
+            AssetCreation::Unchanged(asset) => (asset, false),
+            AssetCreation::Conflict => {
+                let hint = "a version never changes: give a new one, or leave `version` out to get the next";
+                return Err(refuse(Code::AlreadyExists, conflict, hint));
+            }
+        };
+        Ok(Response::new(CreateAssetResponse {
+            asset: Some(asset),
+            created,
+        }))
     }
 
     async fn get_asset(&self, request: Request<GetAssetRequest>) -> Reply<Asset> {
         let request = request.into_inner();
         let (workspace, kind) = (self.workspace(&request.workspace).await?, request.kind());
-        Ok(Response::new(self.asset(&workspace, kind, &request.asset.unwrap_or_default()).await?))
+        Ok(Response::new(
+            self.asset(&workspace, kind, &request.asset.unwrap_or_default())
+                .await?,
+        ))
     }
 
     async fn list_assets(&self, request: Request<ListAssetsRequest>) -> Reply<ListAssetsResponse> {
         let request = request.into_inner();
         let workspace = self.workspace(&request.workspace).await?;
-        let assets = self.store.list_assets(&workspace, request.kind(), &request.name, request.include_archived).await;
-        Ok(Response::new(ListAssetsResponse { assets: assets.or_unavailable()? }))
+        let assets = self
+            .store
+            .list_assets(
+                &workspace,
+                request.kind(),
+                &request.name,
+                request.include_archived,
+            )
+            .await;
+        Ok(Response::new(ListAssetsResponse {
+            assets: assets.or_unavailable()?,
+        }))
     }
 
     async fn update_asset(&self, request: Request<UpdateAssetRequest>) -> Reply<Asset> {
@@ -73,33 +120,62 @@ impl Assets for Leader {
         let (workspace, kind) = (self.workspace(&request.workspace).await?, request.kind());
         let reference = request.asset.unwrap_or_default();
         check::reference(&reference)
-            .and(request.add_labels.iter().try_for_each(|label| names::label(label)))
+            .and(
+                request
+                    .add_labels
+                    .iter()
+                    .try_for_each(|label| names::label(label)),
+            )
             .map_err(invalid)?;
-        let reference = AssetRef::new(&reference.name, self.asset(&workspace, kind, &reference).await?.version);
-        self.require_own_asset(&person, &workspace, kind, &reference).await?;
+        let reference = AssetRef::new(
+            &reference.name,
+            self.asset(&workspace, kind, &reference).await?.version,
+        );
+        self.require_own_asset(&person, &workspace, kind, &reference)
+            .await?;
         for label in &request.add_labels {
-            self.require_movable_label(&person, &workspace, kind, &reference.name, label).await?;
+            self.require_movable_label(&person, &workspace, kind, &reference.name, label)
+                .await?;
         }
         let change = |asset: &mut Asset| {
             asset.description = request.description.unwrap_or(asset.description.clone());
             asset.stage = request.stage.unwrap_or(asset.stage.clone());
-            asset.tags.retain(|key, _| !request.remove_tags.contains(key));
+            asset
+                .tags
+                .retain(|key, _| !request.remove_tags.contains(key));
             asset.tags.extend(request.set_tags);
-            asset.labels.retain(|label| !request.remove_labels.contains(label));
+            asset
+                .labels
+                .retain(|label| !request.remove_labels.contains(label));
             asset.labels.extend(request.add_labels);
             asset.updated_at = unix_millis();
         };
-        let changed = self.store.change_asset(&workspace, kind, &reference, change).await.or_unavailable()?;
-        changed.map(Response::new).ok_or_else(|| unknown_asset(kind, &reference))
+        let changed = self
+            .store
+            .change_asset(&workspace, kind, &reference, change)
+            .await
+            .or_unavailable()?;
+        changed
+            .map(Response::new)
+            .ok_or_else(|| unknown_asset(kind, &reference))
     }
 
-    async fn archive_asset(&self, request: Request<ArchiveAssetRequest>) -> Reply<ArchiveAssetResponse> {
+    async fn archive_asset(
+        &self,
+        request: Request<ArchiveAssetRequest>,
+    ) -> Reply<ArchiveAssetResponse> {
         let (person, request) = (auth::user(&request)?, request.into_inner());
         let (workspace, kind) = (self.workspace(&request.workspace).await?, request.kind());
         let asset = AssetRef::new(request.name, request.version);
         check::reference(&asset).map_err(invalid)?;
-        self.require_own_asset(&person, &workspace, kind, &asset).await?;
-        match self.store.set_archived(&workspace, kind, &asset, !request.restore).await.or_unavailable()? {
+        self.require_own_asset(&person, &workspace, kind, &asset)
+            .await?;
+        match self
+            .store
+            .set_archived(&workspace, kind, &asset, !request.restore)
+            .await
+            .or_unavailable()?
+        {
             true => Ok(Response::new(ArchiveAssetResponse {})),
             false => Err(unknown_asset(kind, &asset)),
         }
@@ -116,13 +192,28 @@ impl Leader {
         name: &str,
         label: &str,
     ) -> Result<(), Status> {
-        let labelled = AssetRef { name: name.into(), label: label.into(), ..AssetRef::default() };
-        let Some(holder) = self.store.find_asset(workspace, kind, &labelled).await.or_unavailable()? else {
+        let labelled = AssetRef {
+            name: name.into(),
+            label: label.into(),
+            ..AssetRef::default()
+        };
+        let Some(holder) = self
+            .store
+            .find_asset(workspace, kind, &labelled)
+            .await
+            .or_unavailable()?
+        else {
             return Ok(());
         };
-        let owners = self.store.asset_owners(workspace, kind, name, &holder.version).await.or_unavailable()?;
+        let owners = self
+            .store
+            .asset_owners(workspace, kind, name, &holder.version)
+            .await
+            .or_unavailable()?;
         let what = format!("the label {label} is on {name}:{}, which", holder.version);
-        owners.iter().try_for_each(|owner| person.require_own(workspace, owner, &what))
+        owners
+            .iter()
+            .try_for_each(|owner| person.require_own(workspace, owner, &what))
     }
 
     /// Each version has an owner. With an empty version, all must be theirs.
@@ -133,9 +224,17 @@ impl Leader {
         kind: AssetKind,
         asset: &AssetRef,
     ) -> Result<(), Status> {
-        let owners = self.store.asset_owners(workspace, kind, &asset.name, &asset.version).await.or_unavailable()?;
+        let owners = self
+            .store
+            .asset_owners(workspace, kind, &asset.name, &asset.version)
+            .await
+            .or_unavailable()?;
         owners.iter().try_for_each(|owner| {
-            person.require_own(workspace, owner, &format!("a version of the {} {}", kind.name(), asset.name))
+            person.require_own(
+                workspace,
+                owner,
+                &format!("a version of the {} {}", kind.name(), asset.name),
+            )
         })
     }
 }

@@ -34,26 +34,50 @@ static UPLOADS: LazyLock<Budget> = LazyLock::new(|| Budget::new(128, 64));
 impl Blobs for Leader {
     type DownloadBlobsStream = Stream<BlobChunk>;
 
-    async fn find_missing_blobs(&self, request: Request<FindMissingBlobsRequest>) -> Reply<FindMissingBlobsResponse> {
+    async fn find_missing_blobs(
+        &self,
+        request: Request<FindMissingBlobsRequest>,
+    ) -> Reply<FindMissingBlobsResponse> {
         require_hashes(&request.get_ref().hashes)?;
         let access = auth::blob_access(self, &auth::caller(&request)?).await?;
         let FindMissingBlobsRequest { hashes, verify } = request.into_inner();
-        let hashes = self.blobs.missing(&access, hashes, verify).await.or_unavailable()?;
-        let arrived = hashes.iter().map(|hash| (hash.clone(), IncomingBlob::arrived(self.staging(&access), hash)));
+        let hashes = self
+            .blobs
+            .missing(&access, hashes, verify)
+            .await
+            .or_unavailable()?;
+        let arrived = hashes.iter().map(|hash| {
+            (
+                hash.clone(),
+                IncomingBlob::arrived(self.staging(&access), hash),
+            )
+        });
         let partial = arrived.filter(|(_, bytes)| *bytes > 0).collect();
         Ok(Response::new(FindMissingBlobsResponse { hashes, partial }))
     }
 
-    async fn find_manifest(&self, request: Request<FindManifestRequest>) -> Reply<FindManifestResponse> {
+    async fn find_manifest(
+        &self,
+        request: Request<FindManifestRequest>,
+    ) -> Reply<FindManifestResponse> {
         let access = auth::blob_access(self, &auth::caller(&request)?).await?;
         let hash = &request.get_ref().hash;
         let is_whole = self.blobs.can_read_folder(&access, hash) && self.blobs.keep_if_whole(hash);
         Ok(Response::new(FindManifestResponse { is_whole }))
     }
 
-    async fn upload_blobs(&self, request: Request<Streaming<BlobChunk>>) -> Reply<UploadBlobsResponse> {
+    async fn upload_blobs(
+        &self,
+        request: Request<Streaming<BlobChunk>>,
+    ) -> Reply<UploadBlobsResponse> {
         let caller = auth::caller(&request)?;
-        let busy = || refuse(Code::Unavailable, "the scheduler is busy with other uploads", "try again");
+        let busy = || {
+            refuse(
+                Code::Unavailable,
+                "the scheduler is busy with other uploads",
+                "try again",
+            )
+        };
         let permit = UPLOADS.try_take(&caller.name(), 1).ok_or_else(busy)?;
         let access = auth::blob_access(self, &caller).await?;
         let (sender, receiver) = mpsc::channel(4);
@@ -71,11 +95,20 @@ impl Blobs for Leader {
         Ok(Response::new(UploadBlobsResponse {}))
     }
 
-    async fn download_blobs(&self, request: Request<DownloadBlobsRequest>) -> Reply<Self::DownloadBlobsStream> {
+    async fn download_blobs(
+        &self,
+        request: Request<DownloadBlobsRequest>,
+    ) -> Reply<Self::DownloadBlobsStream> {
         let access = auth::blob_access(self, &auth::caller(&request)?).await?;
         let DownloadBlobsRequest { hashes, mut offset } = request.into_inner();
         require_hashes(&hashes)?;
-        let readable: Vec<_> = self.blobs.readable(&access, &hashes).await.or_unavailable()?.into_iter().collect();
+        let readable: Vec<_> = self
+            .blobs
+            .readable(&access, &hashes)
+            .await
+            .or_unavailable()?
+            .into_iter()
+            .collect();
         let found = self.store.find_blobs(&readable).await.or_unavailable()?;
         let pieces = hashes.into_iter().flat_map(move |hash| {
             let size = found.get(&hash).map(|blob| blob.size);
@@ -86,7 +119,13 @@ impl Blobs for Leader {
         });
         let leader = self.clone();
         let read = move |(hash, offset, size)| leader.clone().read_piece(hash, offset, size);
-        Ok(Response::new(stream::iter(pieces).map(read).buffered(READS_AT_ONCE).into_stream().boxed()))
+        Ok(Response::new(
+            stream::iter(pieces)
+                .map(read)
+                .buffered(READS_AT_ONCE)
+                .into_stream()
+                .boxed(),
+        ))
     }
 }
 
@@ -95,13 +134,22 @@ impl Leader {
         Staging::of_sender(self.blobs.staging(), &access.uploader)
     }
 
-    async fn read_piece(self, hash: String, offset: u64, size: Option<u64>) -> Result<BlobChunk, Status> {
+    async fn read_piece(
+        self,
+        hash: String,
+        offset: u64,
+        size: Option<u64>,
+    ) -> Result<BlobChunk, Status> {
         let size = size.ok_or_else(|| not_uploaded(&hash))?;
         let end = size.min(offset + CHUNK_BYTES as u64);
         match self.blobs.read(&hash, offset..end).await {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
                 let message = format!("the blob {hash} is gone from the scheduler's storage");
-                Err(refuse(Code::DataLoss, message, "submitting or registering the same file again brings it back"))
+                Err(refuse(
+                    Code::DataLoss,
+                    message,
+                    "submitting or registering the same file again brings it back",
+                ))
             }
             read => Ok(BlobChunk {
                 data: read.or_unavailable()?,
@@ -114,11 +162,21 @@ impl Leader {
         }
     }
 
-    fn write_chunks(&self, access: &Access, mut chunks: mpsc::Receiver<BlobChunk>) -> Result<(), Status> {
-        let keep = |staged| Handle::current().block_on(self.blobs.keep(staged, &access.uploader)).or_unavailable();
+    fn write_chunks(
+        &self,
+        access: &Access,
+        mut chunks: mpsc::Receiver<BlobChunk>,
+    ) -> Result<(), Status> {
+        let keep = |staged| {
+            Handle::current()
+                .block_on(self.blobs.keep(staged, &access.uploader))
+                .or_unavailable()
+        };
         let (mut staged, mut staged_bytes, mut current) = (Vec::new(), 0, None);
         while let Some(chunk) = chunks.blocking_recv() {
-            let mut incoming = current.take().map_or_else(|| self.begin_blob(access, &chunk), Ok)?;
+            let mut incoming = current
+                .take()
+                .map_or_else(|| self.begin_blob(access, &chunk), Ok)?;
             require_size(incoming.length() + chunk.data.len() as u64)?;
             incoming.write(&chunk.data).or_unavailable()?;
             self.metrics.uploaded_bytes.inc_by(chunk.data.len() as u64);
@@ -129,7 +187,11 @@ impl Leader {
             }
             let Some(blob) = Staged::new(incoming).or_unavailable()? else {
                 let hint = "a file may have changed while it was being uploaded; try again";
-                return Err(refuse(Code::DataLoss, "uploaded content does not match its hash", hint));
+                return Err(refuse(
+                    Code::DataLoss,
+                    "uploaded content does not match its hash",
+                    hint,
+                ));
             };
             staged_bytes += blob.size;
             staged.push(blob);
@@ -144,36 +206,76 @@ impl Leader {
 
     fn begin_blob(&self, access: &Access, first: &BlobChunk) -> Result<IncomingBlob, Status> {
         require_size(first.size)?;
-        let arrived = if first.base.is_empty() { first.offset } else { 0 };
+        let arrived = if first.base.is_empty() {
+            first.offset
+        } else {
+            0
+        };
         let rest = first.size.saturating_sub(arrived);
-        self.reserve.require_room_for(rest.min(CHUNK_BYTES as u64) as usize).inspect_err(|_| self.janitor.hurry())?;
+        self.reserve
+            .require_room_for(rest.min(CHUNK_BYTES as u64) as usize)
+            .inspect_err(|_| self.janitor.hurry())?;
         if !has_room_to_spare(self.blobs.staging(), rest) {
             self.janitor.hurry();
-            let message = format!("the scheduler's disk has no room for a file of {}", text::bytes(first.size));
-            return Err(refuse(Code::ResourceExhausted, message, refusal::hint(&disk_full()).unwrap_or_default()));
+            let message = format!(
+                "the scheduler's disk has no room for a file of {}",
+                text::bytes(first.size)
+            );
+            return Err(refuse(
+                Code::ResourceExhausted,
+                message,
+                refusal::hint(&disk_full()).unwrap_or_default(),
+            ));
         }
         let mut incoming =
-            IncomingBlob::begin(self.staging(access), &first.hash, first.size, arrived).or_unavailable()?;
+            IncomingBlob::begin(self.staging(access), &first.hash, first.size, arrived)
+                .or_unavailable()?;
         if !first.base.is_empty() {
             self.copy_base(access, first, &mut incoming)?;
         }
         if incoming.length() != first.offset {
-            return Err(refuse(Code::Unavailable, "another upload of the same content is under way", "try again"));
+            return Err(refuse(
+                Code::Unavailable,
+                "another upload of the same content is under way",
+                "try again",
+            ));
         }
         Ok(incoming)
     }
 
-    fn copy_base(&self, access: &Access, first: &BlobChunk, incoming: &mut IncomingBlob) -> Result<(), Status> {
+    fn copy_base(
+        &self,
+        access: &Access,
+        first: &BlobChunk,
+        incoming: &mut IncomingBlob,
+    ) -> Result<(), Status> {
         let base = std::slice::from_ref(&first.base);
         require_hashes(base)?;
-        let (found, _pin) = Handle::current().block_on(self.blobs.find(base)).or_unavailable()?;
-        let readable = Handle::current().block_on(self.blobs.readable(access, base)).or_unavailable()?;
-        if readable.is_empty() || found.get(&first.base).is_none_or(|base| base.size != first.offset) {
-            return Err(refuse(Code::Unavailable, "the blob that it begins with is not here", "send all of it"));
+        let (found, _pin) = Handle::current()
+            .block_on(self.blobs.find(base))
+            .or_unavailable()?;
+        let readable = Handle::current()
+            .block_on(self.blobs.readable(access, base))
+            .or_unavailable()?;
+        if readable.is_empty()
+            || found
+                .get(&first.base)
+                .is_none_or(|base| base.size != first.offset)
+        {
+            return Err(refuse(
+                Code::Unavailable,
+                "the blob that it begins with is not here",
+                "send all of it",
+            ));
         }
         for start in (0..first.offset).step_by(CHUNK_BYTES) {
-            let piece = self.blobs.read(&first.base, start..first.offset.min(start + CHUNK_BYTES as u64));
-            incoming.write(&Handle::current().block_on(piece).or_unavailable()?).or_unavailable()?;
+            let piece = self.blobs.read(
+                &first.base,
+                start..first.offset.min(start + CHUNK_BYTES as u64),
+            );
+            incoming
+                .write(&Handle::current().block_on(piece).or_unavailable()?)
+                .or_unavailable()?;
         }
         Ok(())
     }
@@ -184,11 +286,25 @@ fn start_writing_back(blob: &IncomingBlob, just_added: u64) {
     let steps = blob.length() / WRITE_BACK_BYTES;
     if steps > (blob.length() - just_added) / WRITE_BACK_BYTES {
         // On pages that are not written yet, this advice starts the write, and does not wait for it.
-        let _ = fadvise(blob.file(), (steps - 1) * WRITE_BACK_BYTES, NonZero::new(WRITE_BACK_BYTES), Advice::DontNeed);
+        let _ = fadvise(
+            blob.file(),
+            (steps - 1) * WRITE_BACK_BYTES,
+            NonZero::new(WRITE_BACK_BYTES),
+            Advice::DontNeed,
+        );
     }
 }
 
 fn require_size(bytes: u64) -> Result<(), Status> {
-    let too_large = || format!("a file may be at most {}", text::bytes(blob::MAX_FILE_BYTES));
-    if bytes > blob::MAX_FILE_BYTES { Err(refuse(Code::InvalidArgument, too_large(), "split it")) } else { Ok(()) }
+    let too_large = || {
+        format!(
+            "a file may be at most {}",
+            text::bytes(blob::MAX_FILE_BYTES)
+        )
+    };
+    if bytes > blob::MAX_FILE_BYTES {
+        Err(refuse(Code::InvalidArgument, too_large(), "split it"))
+    } else {
+        Ok(())
+    }
 }

@@ -28,27 +28,58 @@ const STOP_PATIENCE: Duration = Duration::from_secs(600);
 
 /// Whoever sets it has the user's home and token.
 fn what_runs_in(instance: &Instance) -> impl PartialEq {
-    let settings = instance.compute.as_ref().map(|compute| (&compute.environment_variables, &compute.caches));
-    (settings, &instance.environment, &instance.creation_script, &instance.startup_script)
+    let settings = instance
+        .compute
+        .as_ref()
+        .map(|compute| (&compute.environment_variables, &compute.caches));
+    (
+        settings,
+        &instance.environment,
+        &instance.creation_script,
+        &instance.startup_script,
+    )
 }
 
 #[tonic::async_trait]
 impl Instances for Leader {
     async fn put_instance(&self, request: Request<PutInstanceRequest>) -> Reply<Instance> {
-        let (person, PutInstanceRequest { workspace, instance }) = (auth::user(&request)?, request.into_inner());
+        let (
+            person,
+            PutInstanceRequest {
+                workspace,
+                instance,
+            },
+        ) = (auth::user(&request)?, request.into_inner());
         let given = instance.unwrap_or_default();
-        let mut compute = given.compute.clone().ok_or_else(|| invalid("the instance has no `compute`"))?;
-        credentials::seal_variables(self.keys(), &mut compute).await.map_err(vault_failure)?;
+        let mut compute = given
+            .compute
+            .clone()
+            .ok_or_else(|| invalid("the instance has no `compute`"))?;
+        credentials::seal_variables(self.keys(), &mut compute)
+            .await
+            .map_err(vault_failure)?;
         let _turn = self.settings_turn.lock().await;
-        let kept = self.instances.has(&compute.name).then(|| self.own_instance(&person, &compute.name)).transpose()?;
+        let kept = self
+            .instances
+            .has(&compute.name)
+            .then(|| self.own_instance(&person, &compute.name))
+            .transpose()?;
         let mut record = match &kept {
             Some(kept) => InstanceRecord::clone(&kept.now()),
             None => self.new_record(&person, &workspace, &compute.name).await?,
         };
         let old = std::mem::take(&mut record.instance);
-        let compute =
-            self.settle_compute(&person, compute, &old, !(record.live_run.is_empty() && record.wanted_run.is_empty()))?;
-        let Instance { workspace, created_at, .. } = old.clone();
+        let compute = self.settle_compute(
+            &person,
+            compute,
+            &old,
+            !(record.live_run.is_empty() && record.wanted_run.is_empty()),
+        )?;
+        let Instance {
+            workspace,
+            created_at,
+            ..
+        } = old.clone();
         record.instance = Instance {
             compute: Some(compute.clone()),
             workspace,
@@ -60,7 +91,9 @@ impl Instances for Leader {
         check::instance(&record.instance).map_err(invalid)?;
         self.limit_idle_time(&mut record.instance);
         if record.user() != person.name && what_runs_in(&record.instance) != what_runs_in(&old) {
-            person.require_admin("change the environment, variables or scripts of another user's instance")?;
+            person.require_admin(
+                "change the environment, variables or scripts of another user's instance",
+            )?;
         }
         let mut pins = Vec::new();
         for (_, content) in record.instance.contents_mut() {
@@ -70,7 +103,11 @@ impl Instances for Leader {
         if let Err(refusal) = self.validate_own_run(&record).await {
             match old.compute {
                 Some(before) => drop(self.put(before).await?),
-                None => self.engine.apply(Input::DeleteCompute(compute.name.into())).await?,
+                None => {
+                    self.engine
+                        .apply(Input::DeleteCompute(compute.name.into()))
+                        .await?
+                }
             }
             return Err(refusal);
         }
@@ -85,13 +122,21 @@ impl Instances for Leader {
             if current.instance.schedules != record.instance.schedules {
                 current.scheduled_until = unix_millis();
             }
-            current.instance = Instance { run: std::mem::take(&mut current.instance.run), ..record.instance };
+            current.instance = Instance {
+                run: std::mem::take(&mut current.instance.run),
+                ..record.instance
+            };
         };
-        self.change_instance(&kept, update).await.map(|()| Response::new(kept.view()))
+        self.change_instance(&kept, update)
+            .await
+            .map(|()| Response::new(kept.view()))
     }
 
     async fn get_instance(&self, request: Request<InstanceName>) -> Reply<Instance> {
-        let (person, mut instance) = (auth::user(&request)?, self.instance(&request.get_ref().name)?.view());
+        let (person, mut instance) = (
+            auth::user(&request)?,
+            self.instance(&request.get_ref().name)?.view(),
+        );
         person.require(Role::Viewer, &instance.workspace)?;
         let compute = instance.compute.get_or_insert_default();
         if person.admin || person.name == compute.assigned_user {
@@ -101,8 +146,15 @@ impl Instances for Leader {
     }
 
     async fn switch_instance(&self, request: Request<SwitchInstanceRequest>) -> Reply<Instance> {
-        let (person, SwitchInstanceRequest { name, stop, start, force }) =
-            (auth::user(&request)?, request.into_inner());
+        let (
+            person,
+            SwitchInstanceRequest {
+                name,
+                stop,
+                start,
+                force,
+            },
+        ) = (auth::user(&request)?, request.into_inner());
         let kept = self.own_instance(&person, &name)?;
         if stop {
             self.clear_jobs(&name, force).await?;
@@ -116,10 +168,15 @@ impl Instances for Leader {
                 record.note_sign_in(&person);
             }
         };
-        self.change_instance(&kept, switch).await.map(|()| Response::new(kept.view()))
+        self.change_instance(&kept, switch)
+            .await
+            .map(|()| Response::new(kept.view()))
     }
 
-    async fn delete_instance(&self, request: Request<InstanceName>) -> Reply<DeleteInstanceResponse> {
+    async fn delete_instance(
+        &self,
+        request: Request<InstanceName>,
+    ) -> Reply<DeleteInstanceResponse> {
         let (person, InstanceName { name }) = (auth::user(&request)?, request.into_inner());
         let kept = self.own_instance(&person, &name)?;
         self.clear_jobs(&name, false).await?;
@@ -130,20 +187,39 @@ impl Instances for Leader {
         };
         self.change_instance(&kept, switch_off).await?;
         let mut records = kept.record.subscribe();
-        let late = |_| refuse(Code::Aborted, format!("{name} has not stopped yet"), "delete it again later");
+        let late = |_| {
+            refuse(
+                Code::Aborted,
+                format!("{name} has not stopped yet"),
+                "delete it again later",
+            )
+        };
         tokio::time::timeout(STOP_PATIENCE, records.wait_for(|it| it.live_run.is_empty()))
             .await
             .map(drop)
             .map_err(late)?;
-        match self.engine.apply(Input::DeleteCompute(name.as_str().into())).await {
+        match self
+            .engine
+            .apply(Input::DeleteCompute(name.as_str().into()))
+            .await
+        {
             Err(status) if status.code() == Code::NotFound => {}
             deleted => deleted?,
         }
-        self.wait_for_compute(name.as_str().into(), |view| !view.compute.deleting).await?;
+        self.wait_for_compute(name.as_str().into(), |view| !view.compute.deleting)
+            .await?;
         let homes = self.lasting_homes(&name);
-        if let Some(error) = tokio::fs::remove_dir_all(&homes).await.err().filter(|_| homes.exists()) {
+        if let Some(error) = tokio::fs::remove_dir_all(&homes)
+            .await
+            .err()
+            .filter(|_| homes.exists())
+        {
             let message = format!("cannot remove {}: {error}", homes.display());
-            return Err(refuse(Code::FailedPrecondition, message, "remove it by hand, and delete the instance again"));
+            return Err(refuse(
+                Code::FailedPrecondition,
+                message,
+                "remove it by hand, and delete the instance again",
+            ));
         }
         let _turn = self.instances.turn.lock().await;
         self.store.delete_instance(&name).await.or_unavailable()?;
@@ -160,23 +236,47 @@ impl Leader {
         let kept = self.instance(name)?;
         let (record, what) = (kept.now(), format!("the instance {name}"));
         person.require(Role::Member, &record.instance.workspace)?;
-        person.require_own(&record.instance.workspace, record.user(), &what).map(|()| kept)
+        person
+            .require_own(&record.instance.workspace, record.user(), &what)
+            .map(|()| kept)
     }
 
-    async fn new_record(&self, person: &Person, workspace: &str, name: &str) -> Result<InstanceRecord, Status> {
-        if self.is_built_in(name) || self.computes.get(name).is_some_and(|other| !other.is_instance()) {
+    async fn new_record(
+        &self,
+        person: &Person,
+        workspace: &str,
+        name: &str,
+    ) -> Result<InstanceRecord, Status> {
+        if self.is_built_in(name)
+            || self
+                .computes
+                .get(name)
+                .is_some_and(|other| !other.is_instance())
+        {
             return Err(refuse(
                 Code::AlreadyExists,
                 format!("there is already a compute named {name}"),
                 "choose another name",
             ));
         }
-        if lock(&self.instances.all).values().filter(|it| it.now().user() == person.name).count() >= MOST_EACH {
+        if lock(&self.instances.all)
+            .values()
+            .filter(|it| it.now().user() == person.name)
+            .count()
+            >= MOST_EACH
+        {
             person.require_admin(&format!("have more than {MOST_EACH} instances"))?;
         }
-        let instance =
-            Instance { workspace: self.workspace(workspace).await?, created_at: unix_millis(), ..<_>::default() };
-        Ok(InstanceRecord { scheduled_until: instance.created_at, instance, ..InstanceRecord::default() })
+        let instance = Instance {
+            workspace: self.workspace(workspace).await?,
+            created_at: unix_millis(),
+            ..<_>::default()
+        };
+        Ok(InstanceRecord {
+            scheduled_until: instance.created_at,
+            instance,
+            ..InstanceRecord::default()
+        })
     }
 
     /// Fills in what was not given, and checks that this user may ask for the rest.
@@ -187,10 +287,24 @@ impl Leader {
         old: &Instance,
         is_on: bool,
     ) -> Result<ComputeSpec, Status> {
-        let (provider, size, assigned_user) =
-            (self.default_provider().into(), sizes::DEFAULT.into(), person.name.clone());
-        let before = old.compute.clone().unwrap_or(ComputeSpec { provider, size, assigned_user, ..<_>::default() });
-        let or_before = |given: &String, before: &String| if given.is_empty() { before.clone() } else { given.clone() };
+        let (provider, size, assigned_user) = (
+            self.default_provider().into(),
+            sizes::DEFAULT.into(),
+            person.name.clone(),
+        );
+        let before = old.compute.clone().unwrap_or(ComputeSpec {
+            provider,
+            size,
+            assigned_user,
+            ..<_>::default()
+        });
+        let or_before = |given: &String, before: &String| {
+            if given.is_empty() {
+                before.clone()
+            } else {
+                given.clone()
+            }
+        };
         // What any member may choose.
         let plain = ComputeSpec {
             name: given.name.clone(),
@@ -224,33 +338,53 @@ impl Leader {
             return Err(self.size_refusal("instances", &compute.size));
         }
         person_named(self, &compute.assigned_user).require(Role::Member, &old.workspace)?;
-        let fixed = |message: &str, hint: &str| Err(refuse(Code::FailedPrecondition, message, hint));
+        let fixed =
+            |message: &str, hint: &str| Err(refuse(Code::FailedPrecondition, message, hint));
         let is_pool = provider::is_pool(&self.config, &compute.provider);
         match () {
-            () if old.compute.is_some() && compute.provider != before.provider => {
-                fixed("an instance's provider cannot change", "create another instance")
+            () if old.compute.is_some() && compute.provider != before.provider => fixed(
+                "an instance's provider cannot change",
+                "create another instance",
+            ),
+            () if is_on
+                && (&compute.size, &compute.assigned_user)
+                    != (&before.size, &before.assigned_user) =>
+            {
+                fixed(
+                    "an instance's size and user change only while it is stopped",
+                    "stop it first",
+                )
             }
-            () if is_on && (&compute.size, &compute.assigned_user) != (&before.size, &before.assigned_user) => {
-                fixed("an instance's size and user change only while it is stopped", "stop it first")
-            }
-            () if is_pool && self.capacity_of(&compute.size)?.memory == u64::MAX => {
-                fixed("an instance on attached machines needs a size of its own", "see `runyard compute list-sizes`")
-            }
+            () if is_pool && self.capacity_of(&compute.size)?.memory == u64::MAX => fixed(
+                "an instance on attached machines needs a size of its own",
+                "see `runyard compute list-sizes`",
+            ),
             () => Ok(compute),
         }
     }
 
     async fn clear_jobs(&self, name: &str, force: bool) -> Result<(), Status> {
         let owned = name.to_owned();
-        let jobs = self.engine.read(move |planner| jobs_on(planner, &owned)).await?;
+        let jobs = self
+            .engine
+            .read(move |planner| jobs_on(planner, &owned))
+            .await?;
         if !(force || jobs.is_empty()) {
-            let message = format!("{name} has jobs: {}", text::some_of(jobs.iter().map(|(_, name, _)| name)));
-            let hint = format!("wait for them, or cancel them with `runyard compute stop -n {name} --force`");
+            let message = format!(
+                "{name} has jobs: {}",
+                text::some_of(jobs.iter().map(|(_, name, _)| name))
+            );
+            let hint = format!(
+                "wait for them, or cancel them with `runyard compute stop -n {name} --force`"
+            );
             return Err(refuse(Code::FailedPrecondition, message, hint));
         }
         for (run, ..) in jobs {
             self.engine
-                .apply(Input::Dismiss { run, reason: "Canceled, since its instance was stopped.".into() })
+                .apply(Input::Dismiss {
+                    run,
+                    reason: "Canceled, since its instance was stopped.".into(),
+                })
                 .await?;
         }
         Ok(())

@@ -24,10 +24,11 @@ use std::{sync::Arc, time::Duration};
 use runyard_proto::{
     DESCRIPTORS, FRAME_BYTES, MAX_MESSAGE_BYTES, STREAM_WINDOW_BYTES, agents_server::AgentsServer,
     assets_server::AssetsServer, blobs_server::BlobsServer, computes_server::ComputesServer,
-    endpoints_server::EndpointsServer, instances_server::InstancesServer, people_server::PeopleServer,
-    runs_server::RunsServer, schedules_server::SchedulesServer, secrets_server::SecretsServer,
-    server_server::ServerServer, tunnels_server::TunnelsServer, views_server::ViewsServer,
-    webhooks_server::WebhooksServer, workspaces_server::WorkspacesServer,
+    endpoints_server::EndpointsServer, instances_server::InstancesServer,
+    people_server::PeopleServer, runs_server::RunsServer, schedules_server::SchedulesServer,
+    secrets_server::SecretsServer, server_server::ServerServer, tunnels_server::TunnelsServer,
+    views_server::ViewsServer, webhooks_server::WebhooksServer,
+    workspaces_server::WorkspacesServer,
 };
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
@@ -61,8 +62,9 @@ pub(crate) async fn lead(shared: Arc<Shared>, listener: &mut Listener) -> anyhow
             .register_encoded_file_descriptor_set(DESCRIPTORS)
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
     };
-    let mut routes =
-        Routes::new(health_service).add_service(reflection().build_v1()?).add_service(reflection().build_v1alpha()?);
+    let mut routes = Routes::new(health_service)
+        .add_service(reflection().build_v1()?)
+        .add_service(reflection().build_v1alpha()?);
     macro_rules! add {
         ($($service:ident),*) => {$(
             routes = routes.add_service($service::new(leader.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES));
@@ -86,14 +88,21 @@ pub(crate) async fn lead(shared: Arc<Shared>, listener: &mut Listener) -> anyhow
         ViewsServer,
         WorkspacesServer
     );
-    let services =
-        routes.into_axum_router().layer(axum::middleware::from_fn_with_state(shared.clone(), auth::require_token));
-    let router = page::routes(shared.site.clone(), Some((leader.clone(), services.clone())))
-        .merge(services)
-        .merge(probes::routes(shared.site.clone(), Some(shared.clone())))
-        .merge(leader::endpoints::routes(leader.clone()))
-        .merge(computes::joining::routes(leader.clone()))
-        .merge(mlflow::routes(leader));
+    let services = routes
+        .into_axum_router()
+        .layer(axum::middleware::from_fn_with_state(
+            shared.clone(),
+            auth::require_token,
+        ));
+    let router = page::routes(
+        shared.site.clone(),
+        Some((leader.clone(), services.clone())),
+    )
+    .merge(services)
+    .merge(probes::routes(shared.site.clone(), Some(shared.clone())))
+    .merge(leader::endpoints::routes(leader.clone()))
+    .merge(computes::joining::routes(leader.clone()))
+    .merge(mlflow::routes(leader));
     serve(Server::builder(), router, listener, shared.shutdown.clone()).await
 }
 
@@ -104,12 +113,24 @@ pub(crate) async fn stand_by(
     listener: &mut Listener,
     over: CancellationToken,
 ) -> anyhow::Result<()> {
-    let refuse =
-        async move || refusal.borrow().clone().unwrap_or(Status::unavailable("")).into_http::<axum::body::Body>();
+    let refuse = async move || {
+        refusal
+            .borrow()
+            .clone()
+            .unwrap_or(Status::unavailable(""))
+            .into_http::<axum::body::Body>()
+    };
     // Only a client that connects again looks for the leader again.
     let server = Server::builder().max_connection_age(Duration::from_secs(1));
-    serve(server, page::routes(site.clone(), None).merge(probes::routes(site, None)).fallback(refuse), listener, over)
-        .await
+    serve(
+        server,
+        page::routes(site.clone(), None)
+            .merge(probes::routes(site, None))
+            .fallback(refuse),
+        listener,
+        over,
+    )
+    .await
 }
 
 async fn serve(

@@ -18,27 +18,50 @@ impl People for Leader {
     }
 
     async fn create_user(&self, request: Request<CreateUserRequest>) -> Reply<User> {
-        let (leader, mut user) =
-            (self.clone(), User { notes: Vec::new(), ..request.into_inner().user.unwrap_or_default() });
+        let (leader, mut user) = (
+            self.clone(),
+            User {
+                notes: Vec::new(),
+                ..request.into_inner().user.unwrap_or_default()
+            },
+        );
         names::user(&user.name).map_err(invalid)?;
         user.account.iter().try_for_each(check_account)?;
         let create = async move {
             if leader.people.now().users.contains_key(&user.name) {
                 let hint = "change it with `runyard user update` or `runyard user grant`";
-                return Err(refuse(Code::AlreadyExists, format!("there is already a user named {}", user.name), hint));
+                return Err(refuse(
+                    Code::AlreadyExists,
+                    format!("there is already a user named {}", user.name),
+                    hint,
+                ));
             }
             for (workspace, role) in std::mem::take(&mut user.roles) {
                 user.roles.insert(leader.workspace(&workspace).await?, role);
             }
-            leader.store.put_user(&user).await.or_unavailable().map(|()| user)
+            leader
+                .store
+                .put_user(&user)
+                .await
+                .or_unavailable()
+                .map(|()| user)
         };
         Ok(Response::new(auth::People::change(&self.0, create).await?))
     }
 
     async fn update_user(&self, request: Request<UpdateUserRequest>) -> Reply<User> {
-        let (leader, UpdateUserRequest { name, admin, disabled, account }) = (self.clone(), request.into_inner());
+        let (
+            leader,
+            UpdateUserRequest {
+                name,
+                admin,
+                disabled,
+                account,
+            },
+        ) = (self.clone(), request.into_inner());
         account.iter().try_for_each(check_account)?;
-        if (admin == Some(false) || disabled == Some(true)) && self.peers.borrow().iter().any(|peer| peer.user == name)
+        if (admin == Some(false) || disabled == Some(true))
+            && self.peers.borrow().iter().any(|peer| peer.user == name)
         {
             let message = format!("{name} runs the scheduler, and so is always an admin");
             return Err(refuse(
@@ -50,7 +73,12 @@ impl People for Leader {
         let update = async move {
             let old = leader.known_user(&name)?;
             let (admin, disabled) = (admin.unwrap_or(old.admin), disabled.unwrap_or(old.disabled));
-            let user = User { admin, disabled, account: account.or(old.account), ..old };
+            let user = User {
+                admin,
+                disabled,
+                account: account.or(old.account),
+                ..old
+            };
             leader.store.put_user(&user).await.or_unavailable()?;
             if disabled {
                 leader.disable_schedules_of(&name).await?;
@@ -66,82 +94,165 @@ impl People for Leader {
         let person = auth::user(&request)?;
         let shown = |name: &String| {
             let mut user = User::clone(&person_named(self, name));
-            user.roles.retain(|workspace, _| person.role_in(workspace) >= Role::Viewer);
+            user.roles
+                .retain(|workspace, _| person.role_in(workspace) >= Role::Viewer);
             user
         };
-        Ok(Response::new(ListUsersResponse { users: self.people.now().users.keys().map(shown).collect() }))
+        Ok(Response::new(ListUsersResponse {
+            users: self.people.now().users.keys().map(shown).collect(),
+        }))
     }
 
     async fn set_role(&self, request: Request<SetRoleRequest>) -> Reply<SetRoleResponse> {
         let (store, request) = (self.store.clone(), request.into_inner());
-        let (workspace, user) = (self.workspace(&request.workspace).await?, self.known_user(&request.user)?);
+        let (workspace, user) = (
+            self.workspace(&request.workspace).await?,
+            self.known_user(&request.user)?,
+        );
         let place = workspace.clone();
-        let set = async move { store.set_role(&request.user, &place, request.role()).await.or_unavailable() };
+        let set = async move {
+            store
+                .set_role(&request.user, &place, request.role())
+                .await
+                .or_unavailable()
+        };
         auth::People::change(&self.0, set).await?;
         self.blobs.forget_granted_folders();
-        Ok(Response::new(SetRoleResponse { notes: self.withdraw_access(&user.name, Some(&workspace)).await? }))
+        Ok(Response::new(SetRoleResponse {
+            notes: self.withdraw_access(&user.name, Some(&workspace)).await?,
+        }))
     }
 
-    async fn create_token(&self, request: Request<CreateTokenRequest>) -> Reply<CreateTokenResponse> {
-        let made = self.issue_token(&auth::user(&request)?, request.into_inner()).await?;
-        let target = made.token.as_ref().map(|token| format!("{} {}", token.user, token.id));
+    async fn create_token(
+        &self,
+        request: Request<CreateTokenRequest>,
+    ) -> Reply<CreateTokenResponse> {
+        let made = self
+            .issue_token(&auth::user(&request)?, request.into_inner())
+            .await?;
+        let target = made
+            .token
+            .as_ref()
+            .map(|token| format!("{} {}", token.user, token.id));
         Ok(with_target(made, target.unwrap_or_default()))
     }
 
-    async fn create_ticket(&self, request: Request<CreateTicketRequest>) -> Reply<CreateTicketResponse> {
-        let (person, headers) = (auth::user(&request)?, request.metadata().clone().into_headers());
+    async fn create_ticket(
+        &self,
+        request: Request<CreateTicketRequest>,
+    ) -> Reply<CreateTicketResponse> {
+        let (person, headers) = (
+            auth::user(&request)?,
+            request.metadata().clone().into_headers(),
+        );
         if person.service_account {
             person.require_admin("make a token for a service account")?;
         }
-        let ticket = self.tickets.issue(auth::presented(&headers).unwrap_or_default())?;
-        Ok(with_target(CreateTicketResponse { ticket }, person.name.clone()))
+        let ticket = self
+            .tickets
+            .issue(auth::presented(&headers).unwrap_or_default())?;
+        Ok(with_target(
+            CreateTicketResponse { ticket },
+            person.name.clone(),
+        ))
     }
 
     async fn list_tokens(&self, request: Request<ListTokensRequest>) -> Reply<ListTokensResponse> {
         let (person, wanted) = (auth::user(&request)?, &request.get_ref().user);
         let is_listed = |token: &&Token| {
-            (person.admin || token.user == person.name) && (wanted.is_empty() || token.user == *wanted)
+            (person.admin || token.user == person.name)
+                && (wanted.is_empty() || token.user == *wanted)
         };
-        let mut tokens: Vec<_> = self.people.now().tokens.values().filter(is_listed).cloned().collect();
+        let mut tokens: Vec<_> = self
+            .people
+            .now()
+            .tokens
+            .values()
+            .filter(is_listed)
+            .cloned()
+            .collect();
         tokens.sort_by_key(|token| (token.user.clone(), token.created_at));
         Ok(Response::new(ListTokensResponse { tokens }))
     }
 
-    async fn revoke_token(&self, request: Request<RevokeTokenRequest>) -> Reply<RevokeTokenResponse> {
+    async fn revoke_token(
+        &self,
+        request: Request<RevokeTokenRequest>,
+    ) -> Reply<RevokeTokenResponse> {
         let (person, directory) = (auth::user(&request)?, self.people.now());
-        let found = directory
-            .tokens
-            .iter()
-            .find(|(_, it)| it.id == request.get_ref().id && (person.admin || it.user == person.name));
+        let found = directory.tokens.iter().find(|(_, it)| {
+            it.id == request.get_ref().id && (person.admin || it.user == person.name)
+        });
         // It may be the secret that was given by mistake, so it is not repeated.
-        let unknown = || refuse(Code::NotFound, "no token of yours has that id", "see `runyard token list`");
+        let unknown = || {
+            refuse(
+                Code::NotFound,
+                "no token of yours has that id",
+                "see `runyard token list`",
+            )
+        };
         let (_, token) = found.ok_or_else(unknown)?;
         let revoked = self.revoke_with_descendants(&token.id).await?;
         let others = revoked.iter().filter(|other| other.id != token.id);
         let mut notes: Vec<_> = others
-            .map(|Token { id, user, .. }| format!("The token {id} of {user} was made with it, and is revoked too."))
+            .map(|Token { id, user, .. }| {
+                format!("The token {id} of {user} was made with it, and is revoked too.")
+            })
             .collect();
         if !request.get_ref().signs_out {
             notes.extend(self.end_keys_read_with(&revoked).await?);
         }
-        Ok(with_target(RevokeTokenResponse { notes }, format!("{} {}", token.user, token.id)))
+        Ok(with_target(
+            RevokeTokenResponse { notes },
+            format!("{} {}", token.user, token.id),
+        ))
     }
 
     async fn list_audit(&self, request: Request<ListAuditRequest>) -> Reply<ListAuditResponse> {
-        let (person, ListAuditRequest { workspace, user, before, page_size, all_workspaces }) =
-            (auth::user(&request)?, request.into_inner());
+        let (
+            person,
+            ListAuditRequest {
+                workspace,
+                user,
+                before,
+                page_size,
+                all_workspaces,
+            },
+        ) = (auth::user(&request)?, request.into_inner());
         let workspace = self.workspace(&workspace).await?;
-        let (before, limit) =
-            (if before == 0 { i64::MAX } else { before }, if page_size == 0 { 100 } else { page_size.min(1000) });
-        let workspaces = [workspace.as_str(), if person.admin { "" } else { &workspace }];
-        let workspaces = if all_workspaces && person.admin { None } else { Some(workspaces) };
-        let entries =
-            self.store.audit_entries(workspaces, &text::printable(&user), before, limit).await.or_unavailable()?;
+        let (before, limit) = (
+            if before == 0 { i64::MAX } else { before },
+            if page_size == 0 {
+                100
+            } else {
+                page_size.min(1000)
+            },
+        );
+        let workspaces = [
+            workspace.as_str(),
+            if person.admin { "" } else { &workspace },
+        ];
+        let workspaces = if all_workspaces && person.admin {
+            None
+        } else {
+            Some(workspaces)
+        };
+        let entries = self
+            .store
+            .audit_entries(workspaces, &text::printable(&user), before, limit)
+            .await
+            .or_unavailable()?;
         Ok(Response::new(ListAuditResponse { entries }))
     }
 }
 
 fn check_account(UnixAccount { uid, gid, groups }: &UnixAccount) -> Result<(), Status> {
-    let is_valid = groups.len() <= 1000 && [uid, gid].into_iter().chain(groups).all(|id| *id != u32::MAX);
-    is_valid.then_some(()).ok_or_else(|| invalid("an account has up to 1000 groups, and ids below 4294967295"))
+    let is_valid = groups.len() <= 1000
+        && [uid, gid]
+            .into_iter()
+            .chain(groups)
+            .all(|id| *id != u32::MAX);
+    is_valid
+        .then_some(())
+        .ok_or_else(|| invalid("an account has up to 1000 groups, and ids below 4294967295"))
 }

@@ -26,7 +26,10 @@ pub(super) fn routes(site: Arc<Site>, term: Option<Arc<Shared>>) -> Router {
 }
 
 /// It needs no token, so it gives no details.
-async fn readiness(State((site, term)): Role, Query(query): Query<HashMap<String, String>>) -> impl IntoResponse {
+async fn readiness(
+    State((site, term)): Role,
+    Query(query): Query<HashMap<String, String>>,
+) -> impl IntoResponse {
     match (query.get("installation"), term) {
         (Some(wanted), _) if !wanted.is_empty() && *wanted != site.installation => {
             (StatusCode::MISDIRECTED_REQUEST, "another installation\n")
@@ -40,15 +43,26 @@ async fn metrics(State((site, term)): Role, headers: HeaderMap) -> Response {
     // A standby knows only the tokens in the schedulers' homes.
     let is_user = match &term {
         Some(shared) => auth::http_user(shared, &headers).await.is_ok(),
-        None => auth::presented(&headers).and_then(|token| auth::home_owner(&site, &auth::hash_token(token))).is_some(),
+        None => auth::presented(&headers)
+            .and_then(|token| auth::home_owner(&site, &auth::hash_token(token)))
+            .is_some(),
     };
     if !is_user {
         let challenge = [(header::WWW_AUTHENTICATE, "Bearer")];
-        return (StatusCode::UNAUTHORIZED, challenge, format!("{}\n", auth::TOKEN_HINT)).into_response();
+        return (
+            StatusCode::UNAUTHORIZED,
+            challenge,
+            format!("{}\n", auth::TOKEN_HINT),
+        )
+            .into_response();
     }
     let census = match term {
         Some(shared) => shared.engine.read(Census::take).await.ok(),
         None => None,
     };
-    ([(header::CONTENT_TYPE, OPEN_METRICS)], site.metrics.encode(census, site.reserve.tend())).into_response()
+    (
+        [(header::CONTENT_TYPE, OPEN_METRICS)],
+        site.metrics.encode(census, site.reserve.tend()),
+    )
+        .into_response()
 }

@@ -17,7 +17,13 @@ use crate::{
 #[tonic::async_trait]
 impl Schedules for Leader {
     async fn put_schedule(&self, request: Request<PutScheduleRequest>) -> Reply<Schedule> {
-        let (person, PutScheduleRequest { workspace, schedule }) = (auth::user(&request)?, request.into_inner());
+        let (
+            person,
+            PutScheduleRequest {
+                workspace,
+                schedule,
+            },
+        ) = (auth::user(&request)?, request.into_inner());
         let (workspace, now) = (self.workspace(&workspace).await?, unix_millis());
         let schedule = schedule.ok_or_else(|| invalid("the request has no schedule"))?;
         let mut schedule = Schedule {
@@ -30,17 +36,41 @@ impl Schedules for Leader {
         runyard_spec::names::asset(&schedule.name).map_err(invalid)?;
         times(&schedule)?;
         if !schedule.job_of_run.is_empty() {
-            require_same_workspace(&workspace, runyard_spec::uri::workspace_named(&schedule.job_of_run))?;
-            schedule.job_of_run = schedule.job_of_run.rsplit('/').next().unwrap_or_default().into();
-            schedule.job = Some(self.job_to_schedule(&workspace, &schedule.job_of_run).await?);
+            require_same_workspace(
+                &workspace,
+                runyard_spec::uri::workspace_named(&schedule.job_of_run),
+            )?;
+            schedule.job_of_run = schedule
+                .job_of_run
+                .rsplit('/')
+                .next()
+                .unwrap_or_default()
+                .into();
+            schedule.job = Some(
+                self.job_to_schedule(&workspace, &schedule.job_of_run)
+                    .await?,
+            );
         }
         let trial = firing(&workspace, &schedule, now, String::new());
-        self.validate(schedule.owner.clone(), trial, timetable::origin_of(&schedule)).await?;
+        self.validate(
+            schedule.owner.clone(),
+            trial,
+            timetable::origin_of(&schedule),
+        )
+        .await?;
         let _turn = self.timetable.turn.lock().await;
-        if let Some((_, old)) =
-            self.store.schedules(Some(&workspace), Some(&schedule.name)).await.or_unavailable()?.pop()
+        if let Some((_, old)) = self
+            .store
+            .schedules(Some(&workspace), Some(&schedule.name))
+            .await
+            .or_unavailable()?
+            .pop()
         {
-            person.require_own(&workspace, &old.owner, &format!("the schedule {}", old.name))?;
+            person.require_own(
+                &workspace,
+                &old.owner,
+                &format!("the schedule {}", old.name),
+            )?;
             // A deployment that writes the same schedule again must not shift its times, or lose one that is due.
             if old.trigger == schedule.trigger && !old.disabled {
                 schedule.fired_until = old.fired_until;
@@ -52,39 +82,92 @@ impl Schedules for Leader {
 
     async fn get_schedule(&self, request: Request<ScheduleName>) -> Reply<Schedule> {
         let ScheduleName { workspace, name } = request.into_inner();
-        Ok(Response::new(view(self.schedule(&workspace, &name).await?.1)))
+        Ok(Response::new(view(
+            self.schedule(&workspace, &name).await?.1,
+        )))
     }
 
-    async fn list_schedules(&self, request: Request<ListSchedulesRequest>) -> Reply<ListSchedulesResponse> {
+    async fn list_schedules(
+        &self,
+        request: Request<ListSchedulesRequest>,
+    ) -> Reply<ListSchedulesResponse> {
         let workspace = self.workspace(&request.get_ref().workspace).await?;
-        let schedules = self.store.schedules(Some(&workspace), None).await.or_unavailable()?;
-        let schedules = schedules.into_iter().map(|(_, schedule)| view(Schedule { job: None, ..schedule })).collect();
+        let schedules = self
+            .store
+            .schedules(Some(&workspace), None)
+            .await
+            .or_unavailable()?;
+        let schedules = schedules
+            .into_iter()
+            .map(|(_, schedule)| {
+                view(Schedule {
+                    job: None,
+                    ..schedule
+                })
+            })
+            .collect();
         Ok(Response::new(ListSchedulesResponse { schedules }))
     }
 
     async fn enable_schedule(&self, request: Request<EnableScheduleRequest>) -> Reply<Schedule> {
-        let (person, EnableScheduleRequest { workspace, name, disable }) =
-            (auth::user(&request)?, request.into_inner());
+        let (
+            person,
+            EnableScheduleRequest {
+                workspace,
+                name,
+                disable,
+            },
+        ) = (auth::user(&request)?, request.into_inner());
         let _turn = self.timetable.turn.lock().await;
         let (workspace, old) = self.own_schedule(&person, &workspace, &name).await?;
-        let fired_until = if old.disabled { unix_millis().max(old.fired_until) } else { old.fired_until };
-        self.keep_schedule(&workspace, Schedule { disabled: disable, fired_until, ..old }).await
+        let fired_until = if old.disabled {
+            unix_millis().max(old.fired_until)
+        } else {
+            old.fired_until
+        };
+        self.keep_schedule(
+            &workspace,
+            Schedule {
+                disabled: disable,
+                fired_until,
+                ..old
+            },
+        )
+        .await
     }
 
     async fn trigger_schedule(&self, request: Request<TriggerScheduleRequest>) -> Reply<Run> {
-        let (person, TriggerScheduleRequest { workspace, name, idempotency_key }) =
-            (auth::user(&request)?, request.into_inner());
+        let (
+            person,
+            TriggerScheduleRequest {
+                workspace,
+                name,
+                idempotency_key,
+            },
+        ) = (auth::user(&request)?, request.into_inner());
         let (workspace, schedule) = self.own_schedule(&person, &workspace, &name).await?;
-        let id = self.fire(&schedule, firing(&workspace, &schedule, unix_millis(), idempotency_key)).await?;
+        let id = self
+            .fire(
+                &schedule,
+                firing(&workspace, &schedule, unix_millis(), idempotency_key),
+            )
+            .await?;
         let mut run = self.store.run(id).await.or_unavailable()?;
         Ok(Response::new(self.view_run(&mut run).await?))
     }
 
-    async fn delete_schedule(&self, request: Request<ScheduleName>) -> Reply<DeleteScheduleResponse> {
-        let (person, ScheduleName { workspace, name }) = (auth::user(&request)?, request.into_inner());
+    async fn delete_schedule(
+        &self,
+        request: Request<ScheduleName>,
+    ) -> Reply<DeleteScheduleResponse> {
+        let (person, ScheduleName { workspace, name }) =
+            (auth::user(&request)?, request.into_inner());
         let _turn = self.timetable.turn.lock().await;
         let (workspace, _) = self.own_schedule(&person, &workspace, &name).await?;
-        self.store.delete_schedule(&workspace, &name).await.or_unavailable()?;
+        self.store
+            .delete_schedule(&workspace, &name)
+            .await
+            .or_unavailable()?;
         self.timetable.changed.notify_one();
         Ok(Response::new(DeleteScheduleResponse {}))
     }
@@ -94,10 +177,17 @@ impl Leader {
     /// With its workspace's name.
     async fn schedule(&self, workspace: &str, name: &str) -> Result<(String, Schedule), Status> {
         let workspace = self.workspace(workspace).await?;
-        let mut found =
-            self.store.schedules(Some(&workspace), Some(&name.replace('\0', " "))).await.or_unavailable()?;
+        let mut found = self
+            .store
+            .schedules(Some(&workspace), Some(&name.replace('\0', " ")))
+            .await
+            .or_unavailable()?;
         found.pop().ok_or_else(|| {
-            refuse(Code::NotFound, format!("there is no schedule named {name}"), "see `runyard schedule list`")
+            refuse(
+                Code::NotFound,
+                format!("there is no schedule named {name}"),
+                "see `runyard schedule list`",
+            )
         })
     }
 
@@ -108,28 +198,45 @@ impl Leader {
         name: &str,
     ) -> Result<(String, Schedule), Status> {
         let (workspace, schedule) = self.schedule(workspace, name).await?;
-        person.require_own(&workspace, &schedule.owner, &format!("the schedule {name}")).map(|()| (workspace, schedule))
+        person
+            .require_own(&workspace, &schedule.owner, &format!("the schedule {name}"))
+            .map(|()| (workspace, schedule))
     }
 
     pub(super) async fn disable_schedules_of(&self, owner: &str) -> Result<(), Status> {
         let _turn = self.timetable.turn.lock().await;
         for (workspace, schedule) in self.store.schedules(None, None).await.or_unavailable()? {
             if schedule.owner == owner && !schedule.disabled {
-                self.keep_schedule(&workspace, Schedule { disabled: true, ..schedule }).await?;
+                self.keep_schedule(
+                    &workspace,
+                    Schedule {
+                        disabled: true,
+                        ..schedule
+                    },
+                )
+                .await?;
             }
         }
         Ok(())
     }
 
     async fn keep_schedule(&self, workspace: &str, schedule: Schedule) -> Reply<Schedule> {
-        self.store.put_schedule(workspace, &schedule).await.or_unavailable()?;
+        self.store
+            .put_schedule(workspace, &schedule)
+            .await
+            .or_unavailable()?;
         self.timetable.changed.notify_one();
         Ok(Response::new(view(schedule)))
     }
 }
 
 fn view(schedule: Schedule) -> Schedule {
-    let next_at =
-        times(&schedule).ok().filter(|_| !schedule.disabled).and_then(|times| times.next_after(schedule.fired_until));
-    Schedule { next_at: next_at.unwrap_or(0), ..schedule }
+    let next_at = times(&schedule)
+        .ok()
+        .filter(|_| !schedule.disabled)
+        .and_then(|times| times.next_after(schedule.fired_until));
+    Schedule {
+        next_at: next_at.unwrap_or(0),
+        ..schedule
+    }
 }

@@ -14,7 +14,10 @@ const TIME_TO_ANSWER: Duration = Duration::from_millis(200);
 #[tonic::async_trait]
 impl Server for Leader {
     async fn get_server_status(&self, _: Request<GetServerStatusRequest>) -> Reply<ServerStatus> {
-        let (live_runs, nodes) = self.engine.read(|planner| (planner.live_run_count(), planner.node_count())).await?;
+        let (live_runs, nodes) = self
+            .engine
+            .read(|planner| (planner.live_run_count(), planner.node_count()))
+            .await?;
         Ok(Response::new(ServerStatus {
             url: self.url.clone(),
             pid: std::process::id(),
@@ -30,21 +33,28 @@ impl Server for Leader {
     }
 
     async fn get_time(&self, _: Request<GetTimeRequest>) -> Reply<GetTimeResponse> {
-        Ok(Response::new(GetTimeResponse { unix_millis: unix_millis() }))
+        Ok(Response::new(GetTimeResponse {
+            unix_millis: unix_millis(),
+        }))
     }
 
     async fn stop_server(&self, request: Request<StopServerRequest>) -> Reply<StopServerResponse> {
         let (leader, force) = (self.clone(), request.get_ref().force);
         // On a task of its own, so that a caller who hangs up does not leave the scheduler halted but alive.
         let stopping = tokio::spawn(async move { leader.stop(force).await });
-        stopping.await.map_err(|error| Status::internal(error.to_string()))??;
+        stopping
+            .await
+            .map_err(|error| Status::internal(error.to_string()))??;
         Ok(Response::new(StopServerResponse {}))
     }
 
     async fn resume_server(&self, _: Request<ResumeServerRequest>) -> Reply<ResumeServerResponse> {
         if self.inertia.is_some() {
             origin::claim_home(&self.home).or_unavailable()?;
-            self.store.replace_setting(origin::RESTORED_SETTING, "").await.or_unavailable()?;
+            self.store
+                .replace_setting(origin::RESTORED_SETTING, "")
+                .await
+                .or_unavailable()?;
             // The next term acts. This one must first answer, and add to the audit list.
             let shutdown = self.shutdown.clone();
             self.spawn(async move {
@@ -55,9 +65,19 @@ impl Server for Leader {
         Ok(Response::new(ResumeServerResponse {}))
     }
 
-    async fn collect_garbage(&self, _: Request<CollectGarbageRequest>) -> Reply<CollectGarbageResponse> {
-        let tidied = self.shutdown.run_until_cancelled(janitor::tidy(self, Thoroughness::Everything)).await;
-        Ok(Response::new(tidied.ok_or_else(|| Status::unavailable("the scheduler is stopping"))?.or_unavailable()?))
+    async fn collect_garbage(
+        &self,
+        _: Request<CollectGarbageRequest>,
+    ) -> Reply<CollectGarbageResponse> {
+        let tidied = self
+            .shutdown
+            .run_until_cancelled(janitor::tidy(self, Thoroughness::Everything))
+            .await;
+        Ok(Response::new(
+            tidied
+                .ok_or_else(|| Status::unavailable("the scheduler is stopping"))?
+                .or_unavailable()?,
+        ))
     }
 }
 
@@ -77,12 +97,20 @@ impl Leader {
         })?;
         // A node that cannot be released now stays in the store, for the next start to release.
         let _then_exit = self.exit.clone().drop_guard();
-        let computes = self.engine.read(|planner| planner.compute_names().cloned().collect::<Vec<_>>()).await?;
+        let computes = self
+            .engine
+            .read(|planner| planner.compute_names().cloned().collect::<Vec<_>>())
+            .await?;
         let emptied = computes.into_iter().map(|compute| {
             self.wait_for_compute(compute, |view| {
-                view.nodes.is_empty() || view.compute.policy.is_attached() || view.compute.policy.pool.is_some()
+                view.nodes.is_empty()
+                    || view.compute.policy.is_attached()
+                    || view.compute.policy.pool.is_some()
             })
         });
-        futures::future::join_all(emptied).await.into_iter().collect()
+        futures::future::join_all(emptied)
+            .await
+            .into_iter()
+            .collect()
     }
 }

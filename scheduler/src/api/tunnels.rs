@@ -19,12 +19,19 @@ use crate::{
 
 impl Leader {
     /// Not even an admin gets in as somebody else, since a command has its owner's secrets.
-    async fn run_to_enter(&self, person: &Person, place: &Place, is_for_viewers: bool) -> Result<StoredRun, Status> {
+    async fn run_to_enter(
+        &self,
+        person: &Person,
+        place: &Place,
+        is_for_viewers: bool,
+    ) -> Result<StoredRun, Status> {
         let run = match place.instance.as_str() {
             "" => {
                 person.require(
                     Role::Viewer,
-                    Some(&place.workspace).filter(|it| !it.is_empty()).map_or(crate::store::DEFAULT_WORKSPACE, |it| it),
+                    Some(&place.workspace)
+                        .filter(|it| !it.is_empty())
+                        .map_or(crate::store::DEFAULT_WORKSPACE, |it| it),
                 )?;
                 self.stored_run(&place.workspace, &place.run).await?
             }
@@ -38,8 +45,17 @@ impl Leader {
 
     async fn running_at(&self, run: &StoredRun, rank: u32) -> Result<Address, Status> {
         run.check_rank(LogStream::System, rank)?;
-        let (name, hint) = (&run.state.name, format!("see `runyard job show -n {}`", run.state.name));
-        let idle = || refuse(Code::FailedPrecondition, format!("the command of {name} is not running"), hint);
+        let (name, hint) = (
+            &run.state.name,
+            format!("see `runyard job show -n {}`", run.state.name),
+        );
+        let idle = || {
+            refuse(
+                Code::FailedPrecondition,
+                format!("the command of {name} is not running"),
+                hint,
+            )
+        };
         self.address_of(run.state.id, rank).await?.ok_or_else(idle)
     }
 }
@@ -49,44 +65,93 @@ impl Tunnels for Leader {
     type OpenTunnelStream = Stream<TunnelFrame>;
 
     async fn open_page(&self, request: Request<OpenPageRequest>) -> Reply<OpenPageResponse> {
-        let (person, headers) = (auth::user(&request)?, request.metadata().clone().into_headers());
+        let (person, headers) = (
+            auth::user(&request)?,
+            request.metadata().clone().into_headers(),
+        );
         let OpenPageRequest { place, service } = request.into_inner();
         let place = place.ok_or_else(|| invalid("the request has no `place`"))?;
         let run = self.run_to_enter(&person, &place, true).await?;
-        let page = match run.job.keeper().filter(|keeper| !keeper.instance.is_empty()) {
+        let page = match run
+            .job
+            .keeper()
+            .filter(|keeper| !keeper.instance.is_empty())
+        {
             Some(keeper) => ServedPage::Instance(keeper.instance.clone()),
             None => ServedPage::of_job(&run, place.node, service)?,
         };
         page.admit(self, &person)?;
         self.running_at(&run, place.node).await?;
         let port = self.serve_page(page).await?.into();
-        let ticket = self.pages.tickets.issue(auth::presented(&headers).unwrap_or_default())?;
-        Ok(Response::new(OpenPageResponse { port, path: format!("/?{}={ticket}", proxy::TICKET) }))
+        let ticket = self
+            .pages
+            .tickets
+            .issue(auth::presented(&headers).unwrap_or_default())?;
+        Ok(Response::new(OpenPageResponse {
+            port,
+            path: format!("/?{}={ticket}", proxy::TICKET),
+        }))
     }
 
-    async fn open_tunnel(&self, request: Request<Streaming<TunnelFrame>>) -> Reply<Self::OpenTunnelStream> {
-        let (person, headers) = (auth::user(&request)?, request.metadata().clone().into_headers());
+    async fn open_tunnel(
+        &self,
+        request: Request<Streaming<TunnelFrame>>,
+    ) -> Reply<Self::OpenTunnelStream> {
+        let (person, headers) = (
+            auth::user(&request)?,
+            request.metadata().clone().into_headers(),
+        );
         let mut incoming = request.into_inner();
-        let opening = incoming.message().await?.and_then(|frame| frame.open).unwrap_or_default();
-        let (Some(place), Some(target @ (Target::Shell(_) | Target::Port(_)))) = (opening.place, opening.target) else {
-            return Err(invalid("the first frame needs `open`, with `place`, and `shell` or `port`"));
+        let opening = incoming
+            .message()
+            .await?
+            .and_then(|frame| frame.open)
+            .unwrap_or_default();
+        let (Some(place), Some(target @ (Target::Shell(_) | Target::Port(_)))) =
+            (opening.place, opening.target)
+        else {
+            return Err(invalid(
+                "the first frame needs `open`, with `place`, and `shell` or `port`",
+            ));
         };
         let entered = self.run_to_enter(&person, &place, false).await;
         if matches!(target, Target::Shell(_)) {
-            let (target, workspace) =
-                (format!("{}{}", place.instance, place.run), entered.as_ref().map(|run| run.workspace.clone()));
+            let (target, workspace) = (
+                format!("{}{}", place.instance, place.run),
+                entered.as_ref().map(|run| run.workspace.clone()),
+            );
             let (user, action) = (person.name.clone(), "OpenTunnel".into());
-            let entry = AuditEntry { user, action, target, workspace: workspace.unwrap_or_default(), ..<_>::default() };
-            auth::audit(self, entry, entered.as_ref().map_or_else(Status::code, |_| Code::Ok)).await;
+            let entry = AuditEntry {
+                user,
+                action,
+                target,
+                workspace: workspace.unwrap_or_default(),
+                ..<_>::default()
+            };
+            auth::audit(
+                self,
+                entry,
+                entered.as_ref().map_or_else(Status::code, |_| Code::Ok),
+            )
+            .await;
         }
         let run = entered?;
         let address = self.running_at(&run, place.node).await?;
-        let Tunnel { stream, ending } = self.berths.open_within(VISITORS_PATIENCE, &address, target).await?;
+        let Tunnel { stream, ending } = self
+            .berths
+            .open_within(VISITORS_PATIENCE, &address, target)
+            .await?;
         let (leader, (outgoing, answer)) = (self.clone(), tunnel::frames());
-        let instance = run.job.keeper().map(|keeper| keeper.instance.clone()).unwrap_or_default();
+        let instance = run
+            .job
+            .keeper()
+            .map(|keeper| keeper.instance.clone())
+            .unwrap_or_default();
         let lapse = auth::lapse(
             self.0.clone(),
-            auth::presented(&headers).map(auth::hash_token).unwrap_or_default(),
+            auth::presented(&headers)
+                .map(auth::hash_token)
+                .unwrap_or_default(),
             run.workspace,
         );
         let incoming = incoming.inspect_ok(move |_| leader.instances.note_use(&instance));

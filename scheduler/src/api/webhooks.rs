@@ -16,67 +16,141 @@ use crate::{
 #[tonic::async_trait]
 impl Webhooks for Leader {
     async fn put_webhook(&self, request: Request<PutWebhookRequest>) -> Reply<Webhook> {
-        let PutWebhookRequest { workspace, name, url, events, signing_key } = request.into_inner();
+        let PutWebhookRequest {
+            workspace,
+            name,
+            url,
+            events,
+            signing_key,
+        } = request.into_inner();
         let workspace = self.workspace(&workspace).await?;
         names::asset(&name).map_err(invalid)?;
-        let parsed = url::Url::parse(&url).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
+        let parsed = url::Url::parse(&url)
+            .ok()
+            .filter(|url| ["http", "https"].contains(&url.scheme()));
         let origin = parsed
             .ok_or_else(|| invalid("a webhook's URL starts with https:// or http://"))?
             .origin()
             .ascii_serialization();
-        if let Some(unknown) = events.iter().find(|event| !EVENTS.contains(&event.as_str())) {
+        if let Some(unknown) = events
+            .iter()
+            .find(|event| !EVENTS.contains(&event.as_str()))
+        {
             return Err(refuse(
                 Code::InvalidArgument,
                 format!("`{unknown}` is no event"),
                 runyard_spec::suggest(unknown, EVENTS),
             ));
         }
-        let events =
-            EVENTS.map(String::from).into_iter().filter(|event| events.is_empty() || events.contains(event)).collect();
-        let webhook = Webhook { name, origin, events, signed: !signing_key.is_empty(), ..Webhook::default() };
+        let events = EVENTS
+            .map(String::from)
+            .into_iter()
+            .filter(|event| events.is_empty() || events.contains(event))
+            .collect();
+        let webhook = Webhook {
+            name,
+            origin,
+            events,
+            signed: !signing_key.is_empty(),
+            ..Webhook::default()
+        };
         let address = serde_json::to_vec(&Address { url, signing_key }).or_unavailable()?;
-        let sealed =
-            vault::seal(self, &courier::place(&workspace, &webhook.name), &address).await.map_err(vault_failure)?;
-        self.store.put_webhook(&workspace, &webhook, &sealed).await.or_unavailable()?;
+        let sealed = vault::seal(self, &courier::place(&workspace, &webhook.name), &address)
+            .await
+            .map_err(vault_failure)?;
+        self.store
+            .put_webhook(&workspace, &webhook, &sealed)
+            .await
+            .or_unavailable()?;
         self.event_happened.notify_one();
         Ok(Response::new(webhook))
     }
 
-    async fn list_webhooks(&self, request: Request<ListWebhooksRequest>) -> Reply<ListWebhooksResponse> {
-        let (workspace, mut webhooks) = (self.workspace(&request.get_ref().workspace).await?, Vec::new());
-        for (webhook, _) in self.store.webhooks(&workspace, None).await.or_unavailable()? {
-            let (pending, last_error) = self.store.backlog(&workspace, &webhook.name).await.or_unavailable()?;
-            webhooks.push(Webhook { pending: pending as u64, last_error, ..webhook });
+    async fn list_webhooks(
+        &self,
+        request: Request<ListWebhooksRequest>,
+    ) -> Reply<ListWebhooksResponse> {
+        let (workspace, mut webhooks) = (
+            self.workspace(&request.get_ref().workspace).await?,
+            Vec::new(),
+        );
+        for (webhook, _) in self
+            .store
+            .webhooks(&workspace, None)
+            .await
+            .or_unavailable()?
+        {
+            let (pending, last_error) = self
+                .store
+                .backlog(&workspace, &webhook.name)
+                .await
+                .or_unavailable()?;
+            webhooks.push(Webhook {
+                pending: pending as u64,
+                last_error,
+                ..webhook
+            });
         }
         Ok(Response::new(ListWebhooksResponse { webhooks }))
     }
 
     async fn test_webhook(&self, request: Request<WebhookName>) -> Reply<TestWebhookResponse> {
         let (workspace, webhook) = self.known_webhook(request.into_inner()).await?;
-        let event = Delivery::of("test", format!("This is a test of the webhook {webhook}."), serde_json::Value::Null);
+        let event = Delivery::of(
+            "test",
+            format!("This is a test of the webhook {webhook}."),
+            serde_json::Value::Null,
+        );
         let failed = |error| {
-            refuse(Code::FailedPrecondition, format!("the event was not delivered: {error:#}"), "check the URL")
+            refuse(
+                Code::FailedPrecondition,
+                format!("the event was not delivered: {error:#}"),
+                "check the URL",
+            )
         };
-        courier::send(self, &Delivery { workspace, webhook, ..event }).await.map_err(failed)?;
+        courier::send(
+            self,
+            &Delivery {
+                workspace,
+                webhook,
+                ..event
+            },
+        )
+        .await
+        .map_err(failed)?;
         Ok(Response::new(TestWebhookResponse {}))
     }
 
     async fn delete_webhook(&self, request: Request<WebhookName>) -> Reply<DeleteWebhookResponse> {
         let (workspace, name) = self.known_webhook(request.into_inner()).await?;
-        self.store.delete_webhook(&workspace, &name).await.or_unavailable()?;
+        self.store
+            .delete_webhook(&workspace, &name)
+            .await
+            .or_unavailable()?;
         Ok(Response::new(DeleteWebhookResponse {}))
     }
 }
 
 impl Leader {
     /// The names of its workspace and of itself.
-    async fn known_webhook(&self, WebhookName { workspace, name }: WebhookName) -> Result<(String, String), Status> {
+    async fn known_webhook(
+        &self,
+        WebhookName { workspace, name }: WebhookName,
+    ) -> Result<(String, String), Status> {
         let workspace = self.workspace(&workspace).await?;
         names::asset(&name).map_err(invalid)?;
-        match self.store.webhooks(&workspace, Some(&name)).await.or_unavailable()?.is_empty() {
-            true => {
-                Err(refuse(Code::NotFound, format!("there is no webhook named {name}"), "see `runyard webhook list`"))
-            }
+        match self
+            .store
+            .webhooks(&workspace, Some(&name))
+            .await
+            .or_unavailable()?
+            .is_empty()
+        {
+            true => Err(refuse(
+                Code::NotFound,
+                format!("there is no webhook named {name}"),
+                "see `runyard webhook list`",
+            )),
             false => Ok((workspace, name)),
         }
     }

@@ -21,36 +21,69 @@ impl Workspaces for Leader {
     async fn put_workspace(&self, request: Request<PutWorkspaceRequest>) -> Reply<Workspace> {
         let workspace = request.into_inner().workspace.unwrap_or_default();
         names::workspace(&workspace.name).map_err(invalid)?;
-        self.store.put_workspace(&workspace).await.or_unavailable()?;
+        self.store
+            .put_workspace(&workspace)
+            .await
+            .or_unavailable()?;
         Ok(Response::new(shown(workspace)))
     }
 
     async fn get_workspace(&self, request: Request<GetWorkspaceRequest>) -> Reply<Workspace> {
         let name = self.workspace(&request.get_ref().name).await?;
-        Ok(Response::new(shown(self.store.workspaces(Some(&name)).await.or_unavailable()?.pop().unwrap_or_default())))
+        Ok(Response::new(shown(
+            self.store
+                .workspaces(Some(&name))
+                .await
+                .or_unavailable()?
+                .pop()
+                .unwrap_or_default(),
+        )))
     }
 
-    async fn list_workspaces(&self, request: Request<ListWorkspacesRequest>) -> Reply<ListWorkspacesResponse> {
-        let (person, all) = (auth::user(&request)?, self.store.workspaces(None).await.or_unavailable()?);
-        let workspaces = all.into_iter().filter(|it| person.role_in(&it.name) >= Role::Viewer).map(shown).collect();
+    async fn list_workspaces(
+        &self,
+        request: Request<ListWorkspacesRequest>,
+    ) -> Reply<ListWorkspacesResponse> {
+        let (person, all) = (
+            auth::user(&request)?,
+            self.store.workspaces(None).await.or_unavailable()?,
+        );
+        let workspaces = all
+            .into_iter()
+            .filter(|it| person.role_in(&it.name) >= Role::Viewer)
+            .map(shown)
+            .collect();
         Ok(Response::new(ListWorkspacesResponse { workspaces }))
     }
 
-    async fn delete_workspace(&self, request: Request<GetWorkspaceRequest>) -> Reply<DeleteWorkspaceResponse> {
+    async fn delete_workspace(
+        &self,
+        request: Request<GetWorkspaceRequest>,
+    ) -> Reply<DeleteWorkspaceResponse> {
         let name = self.workspace(&request.get_ref().name).await?;
         if name == DEFAULT_WORKSPACE {
-            return Err(refuse(Code::FailedPrecondition, "the default workspace always exists", "name another one"));
+            return Err(refuse(
+                Code::FailedPrecondition,
+                "the default workspace always exists",
+                "name another one",
+            ));
         }
-        crate::janitor::tidy(self, crate::blobs::Thoroughness::Indexed).await.or_unavailable()?;
+        crate::janitor::tidy(self, crate::blobs::Thoroughness::Indexed)
+            .await
+            .or_unavailable()?;
         // Its roles go with it.
         let (store, deleted) = (self.store.clone(), name.clone());
-        if !auth::People::change(&self.0, async move { store.delete_workspace(&deleted).await.or_unavailable() })
-            .await?
+        if !auth::People::change(&self.0, async move {
+            store.delete_workspace(&deleted).await.or_unavailable()
+        })
+        .await?
         {
             let hint = "only an empty workspace can be deleted, so that no work is lost by a slip";
             return Err(refuse(
                 Code::FailedPrecondition,
-                format!("{name} has runs, assets, datastores, endpoints, schedules, instances or secrets"),
+                format!(
+                    "{name} has runs, assets, datastores, endpoints, schedules, instances or secrets"
+                ),
                 hint,
             ));
         }
@@ -60,44 +93,80 @@ impl Workspaces for Leader {
 
     async fn put_datastore(&self, request: Request<PutDatastoreRequest>) -> Reply<Datastore> {
         let (person, request) = (auth::user(&request)?, request.into_inner());
-        let (workspace, datastore) = (self.workspace(&request.workspace).await?, request.datastore.unwrap_or_default());
+        let (workspace, datastore) = (
+            self.workspace(&request.workspace).await?,
+            request.datastore.unwrap_or_default(),
+        );
         check::datastore(&datastore).map_err(invalid)?;
         if datastore.r#type() == DatastoreType::Folder {
             person.require_admin("make a datastore of a folder on the nodes")?;
         }
-        let old = self.datastores(&workspace).await?.into_iter().find(|old| old.name == datastore.name);
+        let old = self
+            .datastores(&workspace)
+            .await?
+            .into_iter()
+            .find(|old| old.name == datastore.name);
         if let Some(old) = &old {
-            person.require_own(&workspace, &old.owner, &format!("the datastore {}", old.name))?;
+            person.require_own(
+                &workspace,
+                &old.owner,
+                &format!("the datastore {}", old.name),
+            )?;
         }
         // The file in a repository usually has no secrets.
-        let is_same = |old: &Datastore| (&old.location, &old.settings) == (&datastore.location, &datastore.settings);
+        let is_same = |old: &Datastore| {
+            (&old.location, &old.settings) == (&datastore.location, &datastore.settings)
+        };
         let old = old.filter(|old| is_same(old) && datastore.credentials.is_empty());
         let mut datastore = Datastore {
             credentials: old.map_or(datastore.credentials, |old| old.credentials),
             owner: person.name.clone(),
             ..datastore
         };
-        credentials::seal_keys(self.keys(), &workspace, &mut datastore).await.map_err(vault_failure)?;
-        self.store.put_datastore(&workspace, &datastore).await.or_unavailable()?;
+        credentials::seal_keys(self.keys(), &workspace, &mut datastore)
+            .await
+            .map_err(vault_failure)?;
+        self.store
+            .put_datastore(&workspace, &datastore)
+            .await
+            .or_unavailable()?;
         refresh_folders(self).await.or_unavailable()?;
         Ok(Response::new(without_secrets(datastore)))
     }
 
     async fn get_datastore(&self, request: Request<GetDatastoreRequest>) -> Reply<Datastore> {
         let GetDatastoreRequest { workspace, name } = request.into_inner();
-        Ok(Response::new(without_secrets(self.datastore(&self.workspace(&workspace).await?, &name).await?)))
+        Ok(Response::new(without_secrets(
+            self.datastore(&self.workspace(&workspace).await?, &name)
+                .await?,
+        )))
     }
 
-    async fn list_datastores(&self, request: Request<ListDatastoresRequest>) -> Reply<ListDatastoresResponse> {
-        let datastores = self.datastores(&self.workspace(&request.get_ref().workspace).await?).await?;
-        Ok(Response::new(ListDatastoresResponse { datastores: datastores.into_iter().map(without_secrets).collect() }))
+    async fn list_datastores(
+        &self,
+        request: Request<ListDatastoresRequest>,
+    ) -> Reply<ListDatastoresResponse> {
+        let datastores = self
+            .datastores(&self.workspace(&request.get_ref().workspace).await?)
+            .await?;
+        Ok(Response::new(ListDatastoresResponse {
+            datastores: datastores.into_iter().map(without_secrets).collect(),
+        }))
     }
 
-    async fn delete_datastore(&self, request: Request<GetDatastoreRequest>) -> Reply<DeleteDatastoreResponse> {
-        let (person, GetDatastoreRequest { workspace, name }) = (auth::user(&request)?, request.into_inner());
+    async fn delete_datastore(
+        &self,
+        request: Request<GetDatastoreRequest>,
+    ) -> Reply<DeleteDatastoreResponse> {
+        let (person, GetDatastoreRequest { workspace, name }) =
+            (auth::user(&request)?, request.into_inner());
         let workspace = self.workspace(&workspace).await?;
         let datastore = self.datastore(&workspace, &name).await?;
-        person.require_own(&workspace, &datastore.owner, &format!("the datastore {name}"))?;
+        person.require_own(
+            &workspace,
+            &datastore.owner,
+            &format!("the datastore {name}"),
+        )?;
         if datastore.r#type() == DatastoreType::BuiltIn {
             return Err(refuse(
                 Code::FailedPrecondition,
@@ -105,8 +174,15 @@ impl Workspaces for Leader {
                 "create one of that name to replace it",
             ));
         }
-        self.require_unneeded(Needed::Datastore { workspace: &workspace, datastore: &datastore }).await?;
-        self.store.delete_datastore(&workspace, &name).await.or_unavailable()?;
+        self.require_unneeded(Needed::Datastore {
+            workspace: &workspace,
+            datastore: &datastore,
+        })
+        .await?;
+        self.store
+            .delete_datastore(&workspace, &name)
+            .await
+            .or_unavailable()?;
         Ok(Response::new(DeleteDatastoreResponse {}))
     }
 
@@ -114,23 +190,48 @@ impl Workspaces for Leader {
         &self,
         request: Request<AddDatastoreFilesRequest>,
     ) -> Reply<AddDatastoreFilesResponse> {
-        let AddDatastoreFilesRequest { workspace, name, path, content, overwrite } = request.into_inner();
+        let AddDatastoreFilesRequest {
+            workspace,
+            name,
+            path,
+            content,
+            overwrite,
+        } = request.into_inner();
         let workspace = self.workspace(&workspace).await?;
         let datastore = self.datastore(&workspace, &name).await?;
         if datastore.r#type() != DatastoreType::BuiltIn {
-            let message = format!("{name} is at {}, which the scheduler does not write to", datastore.location);
-            return Err(refuse(Code::FailedPrecondition, message, "copy the files there with your usual tools"));
+            let message = format!(
+                "{name} is at {}, which the scheduler does not write to",
+                datastore.location
+            );
+            return Err(refuse(
+                Code::FailedPrecondition,
+                message,
+                "copy the files there with your usual tools",
+            ));
         }
         let folder = uri::relative_path(&path).map_err(invalid)?;
         let (manifest, _pins) = self.checked_manifest(&content.unwrap_or_default()).await?;
         let entries = manifest.into_entries();
         require_fitting_paths(&folder, &entries)?;
-        let existing = if overwrite { ExistingFiles::Overwrite } else { ExistingFiles::Spare };
-        let lost = self.store.put_files((&workspace, ""), &folder, &entries, existing).await.or_unavailable()?;
+        let existing = if overwrite {
+            ExistingFiles::Overwrite
+        } else {
+            ExistingFiles::Spare
+        };
+        let lost = self
+            .store
+            .put_files((&workspace, ""), &folder, &entries, existing)
+            .await
+            .or_unavailable()?;
         if !overwrite && !lost.is_empty() {
             let paths = text::some_of(lost.iter().map(|file| tree::shown(&file.path)));
             let message = format!("{name} has other content at {paths}, so nothing was added");
-            return Err(refuse(Code::AlreadyExists, message, "choose another `--target-path`, or give `--overwrite`"));
+            return Err(refuse(
+                Code::AlreadyExists,
+                message,
+                "choose another `--target-path`, or give `--overwrite`",
+            ));
         }
         if !lost.is_empty() {
             self.janitor.note_garbage();
@@ -140,13 +241,22 @@ impl Workspaces for Leader {
 }
 
 fn shown(workspace: Workspace) -> Workspace {
-    let mlflow_path =
-        if workspace.name == DEFAULT_WORKSPACE { String::new() } else { format!("/workspaces/{}", workspace.name) };
-    Workspace { mlflow_path, ..workspace }
+    let mlflow_path = if workspace.name == DEFAULT_WORKSPACE {
+        String::new()
+    } else {
+        format!("/workspaces/{}", workspace.name)
+    };
+    Workspace {
+        mlflow_path,
+        ..workspace
+    }
 }
 
 fn without_secrets(mut datastore: Datastore) -> Datastore {
     datastore.credentials.values_mut().for_each(String::clear);
-    datastore.settings.values_mut().for_each(|value| *value = text::without_secrets(value));
+    datastore
+        .settings
+        .values_mut()
+        .for_each(|value| *value = text::without_secrets(value));
     datastore
 }

@@ -18,19 +18,39 @@ use crate::{
 };
 
 pub(crate) async fn blob_access(shared: &Shared, caller: &Caller) -> Result<Access, Status> {
-    let all: Vec<_> = shared.store.workspaces(None).await.or_unavailable()?.into_iter().map(|it| it.name).collect();
+    let all: Vec<_> = shared
+        .store
+        .workspaces(None)
+        .await
+        .or_unavailable()?
+        .into_iter()
+        .map(|it| it.name)
+        .collect();
     // With one workspace, an upload can be for no other. That spares a second write when it is named there.
     if let [only] = &all[..] {
         return Ok(Access::of_workspace(only));
     }
     match caller {
         Caller::User(person) => {
-            let workspaces = all.into_iter().filter(|workspace| person.role_in(workspace) >= Role::Viewer).collect();
-            Ok(Access { uploader: user_grantee(&person.name), workspaces })
+            let workspaces = all
+                .into_iter()
+                .filter(|workspace| person.role_in(workspace) >= Role::Viewer)
+                .collect();
+            Ok(Access {
+                uploader: user_grantee(&person.name),
+                workspaces,
+            })
         }
         Caller::Node(node) => {
-            let workspaces = shared.store.workspaces_of_runs(&shared.fleet.runs_on(node)).await.or_unavailable()?;
-            Ok(Access { uploader: node_grantee(node.as_str()), workspaces })
+            let workspaces = shared
+                .store
+                .workspaces_of_runs(&shared.fleet.runs_on(node))
+                .await
+                .or_unavailable()?;
+            Ok(Access {
+                uploader: node_grantee(node.as_str()),
+                workspaces,
+            })
         }
         Caller::Joining(_) => Err(Status::permission_denied("a join token reads no blobs")),
     }
@@ -42,7 +62,10 @@ pub(super) fn manifests_in(request: &mut DynamicMessage) -> Vec<String> {
     reflect::visit_messages(request, &mut |message| {
         if message.descriptor().name() == "Content" {
             let hash = message.get_field_by_name("manifest");
-            hashes.extend(hash.and_then(|hash| hash.as_str().map(str::to_owned)).filter(|hash| !hash.is_empty()));
+            hashes.extend(
+                hash.and_then(|hash| hash.as_str().map(str::to_owned))
+                    .filter(|hash| !hash.is_empty()),
+            );
         }
     });
     hashes
@@ -64,15 +87,28 @@ impl Leader {
         }
         require_hashes(&manifests)?;
         let access = blob_access(self, caller).await?;
-        let readable = self.blobs.readable(&access, &manifests).await.or_unavailable()?;
+        let readable = self
+            .blobs
+            .readable(&access, &manifests)
+            .await
+            .or_unavailable()?;
         for hash in manifests {
             if !readable.contains(&hash) {
                 return Err(not_uploaded(&hash));
             }
             let (manifest, _pin) = self.manifest(&Content::uploaded(hash.clone())).await?;
             require_few_enough_files(&manifest)?;
-            let hashes: Vec<_> = manifest.files.into_iter().map(|file| file.hash).chain([hash.clone()]).collect();
-            let unreadable = self.blobs.grant_folder(&access, workspace, &hash, &hashes).await.or_unavailable()?;
+            let hashes: Vec<_> = manifest
+                .files
+                .into_iter()
+                .map(|file| file.hash)
+                .chain([hash.clone()])
+                .collect();
+            let unreadable = self
+                .blobs
+                .grant_folder(&access, workspace, &hash, &hashes)
+                .await
+                .or_unavailable()?;
             if let Some(missing) = unreadable.first() {
                 return Err(not_uploaded(missing));
             }
@@ -81,13 +117,24 @@ impl Leader {
     }
 
     /// As [`Self::bring_folders`], for single files.
-    pub(crate) async fn bring_files(&self, caller: &Caller, workspace: &str, hashes: &[String]) -> Result<(), Status> {
+    pub(crate) async fn bring_files(
+        &self,
+        caller: &Caller,
+        workspace: &str,
+        hashes: &[String],
+    ) -> Result<(), Status> {
         if hashes.is_empty() {
             return Ok(());
         }
         require_hashes(hashes)?;
         let access = blob_access(self, caller).await?;
-        let unreadable = self.blobs.grant(&access, workspace, hashes).await.or_unavailable()?;
-        unreadable.first().map_or(Ok(()), |hash| Err(not_uploaded(hash)))
+        let unreadable = self
+            .blobs
+            .grant(&access, workspace, hashes)
+            .await
+            .or_unavailable()?;
+        unreadable
+            .first()
+            .map_or(Ok(()), |hash| Err(not_uploaded(hash)))
     }
 }

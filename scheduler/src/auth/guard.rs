@@ -28,8 +28,9 @@ use crate::{
     store::DEFAULT_WORKSPACE,
 };
 
-pub(crate) static API: LazyLock<DescriptorPool> =
-    LazyLock::new(|| DescriptorPool::decode(DESCRIPTORS).expect("they were compiled with the program"));
+pub(crate) static API: LazyLock<DescriptorPool> = LazyLock::new(|| {
+    DescriptorPool::decode(DESCRIPTORS).expect("they were compiled with the program")
+});
 
 /// In a response: what the call changed, where the request does not say.
 #[derive(Clone)]
@@ -39,10 +40,16 @@ pub(crate) struct Target(pub String);
 #[derive(Clone)]
 pub(crate) struct Audited;
 
-pub(crate) async fn require_token(State(shared): State<Arc<Shared>>, request: Request, next: Next) -> Response {
+pub(crate) async fn require_token(
+    State(shared): State<Arc<Shared>>,
+    request: Request,
+    next: Next,
+) -> Response {
     let refuse = |mut status: Status| {
         if let Ok(installation) = shared.installation.parse() {
-            status.metadata_mut().insert(INSTALLATION_HEADER, installation);
+            status
+                .metadata_mut()
+                .insert(INSTALLATION_HEADER, installation);
         }
         status.into_http()
     };
@@ -57,27 +64,45 @@ pub(crate) async fn require_token(State(shared): State<Arc<Shared>>, request: Re
 async fn pass_on(shared: &Arc<Shared>, request: Request, next: Next) -> Result<Response, Status> {
     let (mut head, mut body) = request.into_parts();
     // Before its token is looked at, since an agent that is not known would take itself for removed.
-    if let Some(why) = shared.inertia.as_ref().filter(|_| head.uri.path().starts_with("/runyard.v1.Agents/")) {
+    if let Some(why) = shared
+        .inertia
+        .as_ref()
+        .filter(|_| head.uri.path().starts_with("/runyard.v1.Agents/"))
+    {
         return Err(origin::refusal(Code::Unavailable, why));
     }
     let caller = identify(shared, &head.headers).await?;
     head.extensions.insert(caller.clone());
-    let Some(name) = head.uri.path().strip_prefix("/runyard.v1.").map(str::to_owned) else {
+    let Some(name) = head
+        .uri
+        .path()
+        .strip_prefix("/runyard.v1.")
+        .map(str::to_owned)
+    else {
         // Health and reflection.
         admit(shared, &caller, Need::AnyUser, "")?;
         return Ok(next.run(Request::from_parts(head, body)).await);
     };
-    let unknown = || Status::unimplemented("this scheduler has no such call; it may need upgrading");
+    let unknown =
+        || Status::unimplemented("this scheduler has no such call; it may need upgrading");
     let (need, changed) = rules::of(&name).ok_or_else(unknown)?;
-    if let Some(why) = shared.inertia.as_ref().filter(|_| !rules::is_allowed_while_inert(&name)) {
+    if let Some(why) = shared
+        .inertia
+        .as_ref()
+        .filter(|_| !rules::is_allowed_while_inert(&name))
+    {
         return Err(origin::refusal(Code::FailedPrecondition, why));
     }
     let method = describe(&name).ok_or_else(unknown)?;
     let (mut message, mut permit) = (None, None);
-    let is_read_here = changed.is_some() || matches!(caller, Caller::User(_)) && !method.is_client_streaming();
+    let is_read_here =
+        changed.is_some() || matches!(caller, Caller::User(_)) && !method.is_client_streaming();
     if is_read_here || matches!(need, Need::In(..)) {
         let (bytes, held) = shared.gate.read_body(&caller.name(), body).await?;
-        message = Some(decode(&method, &bytes).ok_or_else(|| invalid("the request is not one plain message"))?);
+        message = Some(
+            decode(&method, &bytes)
+                .ok_or_else(|| invalid("the request is not one plain message"))?,
+        );
         (body, permit) = (bytes.into(), Some(held));
     }
     let manifests = message.as_mut().map(manifests_in).unwrap_or_default();
@@ -89,13 +114,18 @@ async fn pass_on(shared: &Arc<Shared>, request: Request, next: Next) -> Result<R
     let hash = presented(&head.headers).map(hash_token).unwrap_or_default();
     let mut admitted = admit(shared, &caller, need, &workspace);
     if admitted.is_ok() {
-        admitted = Leader(shared.clone()).bring_folders(&caller, &workspace, manifests).await;
+        admitted = Leader(shared.clone())
+            .bring_folders(&caller, &workspace, manifests)
+            .await;
     }
     if admitted.is_ok()
         && let Some(mut sealed) = message.clone().filter(|_| rules::stores_urls(&name))
     {
         let owner = owner_of_credentials(&name, &caller, &sealed);
-        if credentials::seal_urls(shared.keys(), (&workspace, &owner), &mut sealed).await.map_err(vault_failure)? {
+        if credentials::seal_urls(shared.keys(), (&workspace, &owner), &mut sealed)
+            .await
+            .map_err(vault_failure)?
+        {
             body = encode(&sealed).into();
         }
     }
@@ -113,19 +143,28 @@ async fn pass_on(shared: &Arc<Shared>, request: Request, next: Next) -> Result<R
         let entry = AuditEntry {
             user: caller.name(),
             action: name.rsplit('/').next().unwrap_or_default().into(),
-            target: paths.split_whitespace().filter_map(field).collect::<Vec<_>>().join(" "),
+            target: paths
+                .split_whitespace()
+                .filter_map(field)
+                .collect::<Vec<_>>()
+                .join(" "),
             workspace,
             ..AuditEntry::default()
         };
         // On a task of its own, so that hanging up does not keep a change off the list.
-        return tokio::spawn(respond_and_audit(shared.clone(), respond(Some(entry.clone())), entry))
-            .await
-            .map_err(|error| Status::internal(error.to_string()));
+        return tokio::spawn(respond_and_audit(
+            shared.clone(),
+            respond(Some(entry.clone())),
+            entry,
+        ))
+        .await
+        .map_err(|error| Status::internal(error.to_string()));
     }
     let response = respond(None).await;
     if matches!(need, Need::In(..)) && method.is_server_streaming() {
         let lapse = people::lapse(shared.clone(), hash, workspace);
-        return Ok(response.map(|body| Body::new(StreamBody::new(BodyStream::new(body).take_until(lapse)))));
+        return Ok(response
+            .map(|body| Body::new(StreamBody::new(BodyStream::new(body).take_until(lapse)))));
     }
     Ok(response)
 }
@@ -144,8 +183,14 @@ async fn respond_and_audit(
         return response;
     }
     // A call that succeeds has its status in the trailers.
-    let code = response.headers().get("grpc-status").map_or(Code::Ok, |code| Code::from_bytes(code.as_bytes()));
-    let target = response.extensions().get().map_or(entry.target, |Target(target)| target.clone());
+    let code = response
+        .headers()
+        .get("grpc-status")
+        .map_or(Code::Ok, |code| Code::from_bytes(code.as_bytes()));
+    let target = response
+        .extensions()
+        .get()
+        .map_or(entry.target, |Target(target)| target.clone());
     audit(&shared, AuditEntry { target, ..entry }, code).await;
     response
 }
@@ -159,12 +204,19 @@ fn admit(shared: &Shared, caller: &Caller, need: Need, workspace: &str) -> Resul
         (Need::In(role, _), Caller::User(person)) => person.require(role, workspace),
         (Need::ServerAdmin, Caller::User(person)) => person.require_admin("do that"),
         (Need::Blobs(role), Caller::User(person)) => {
-            let best = person.roles.keys().max_by_key(|workspace| person.role_in(workspace));
+            let best = person
+                .roles
+                .keys()
+                .max_by_key(|workspace| person.role_in(workspace));
             person.require(role, best.map_or(DEFAULT_WORKSPACE, String::as_str))
         }
         (Need::Blobs(_), Caller::Node(node)) if shared.fleet.has_work(node) => Ok(()),
-        (Need::Blobs(_), Caller::Node(_)) => Err(Status::failed_precondition("this node has no attempt")),
-        _ => Err(Status::permission_denied("this kind of token cannot make this call")),
+        (Need::Blobs(_), Caller::Node(_)) => {
+            Err(Status::failed_precondition("this node has no attempt"))
+        }
+        _ => Err(Status::permission_denied(
+            "this kind of token cannot make this call",
+        )),
     }
 }
 
@@ -190,12 +242,16 @@ pub(crate) fn concluded(mut entry: AuditEntry, code: Code) -> AuditEntry {
 
 pub(crate) fn describe(name: &str) -> Option<MethodDescriptor> {
     let (service, method) = name.split_once('/')?;
-    API.get_service_by_name(&format!("runyard.v1.{service}"))?.methods().find(|it| it.name() == method)
+    API.get_service_by_name(&format!("runyard.v1.{service}"))?
+        .methods()
+        .find(|it| it.name() == method)
 }
 
 /// The body must be exactly one uncompressed message, so that what is checked is what the method will read.
 fn decode(method: &MethodDescriptor, body: &[u8]) -> Option<DynamicMessage> {
-    let ([0, length @ ..], message) = body.split_first_chunk::<5>()? else { return None };
+    let ([0, length @ ..], message) = body.split_first_chunk::<5>()? else {
+        return None;
+    };
     DynamicMessage::decode(method.input(), message)
         .ok()
         .filter(|_| u32::from_be_bytes(*length) as usize == message.len())
@@ -210,28 +266,53 @@ fn encode(message: &DynamicMessage) -> Vec<u8> {
 fn owner_of_credentials(method: &str, caller: &Caller, request: &DynamicMessage) -> String {
     match method {
         "Assets/CreateAsset" | "Workspaces/PutDatastore" => credentials::SHARED.into(),
-        "Endpoints/PutDeployment" if !has_field(request, "deployment", "online") => credentials::SHARED.into(),
-        "Instances/PutInstance" => field(request, "instance.compute.assigned_user").unwrap_or_else(|| caller.name()),
+        "Endpoints/PutDeployment" if !has_field(request, "deployment", "online") => {
+            credentials::SHARED.into()
+        }
+        "Instances/PutInstance" => {
+            field(request, "instance.compute.assigned_user").unwrap_or_else(|| caller.name())
+        }
         _ => caller.name(),
     }
 }
 
 fn has_field(request: &DynamicMessage, outer: &str, inner: &str) -> bool {
     let value = request.get_field_by_name(outer);
-    value.is_some_and(|value| value.as_message().is_some_and(|message| message.has_field_by_name(inner)))
+    value.is_some_and(|value| {
+        value
+            .as_message()
+            .is_some_and(|message| message.has_field_by_name(inner))
+    })
 }
 
 /// As text, if it is set. Anything but a name has its field's name before it.
 fn field(message: &DynamicMessage, path: &str) -> Option<String> {
     let (name, rest) = path.split_once('.').unwrap_or((path, ""));
-    let is_role = message.descriptor().get_field_by_name(name)?.kind().as_enum().is_some();
-    let value = message.get_field_by_name(name).filter(|_| is_role || message.has_field_by_name(name))?;
+    let is_role = message
+        .descriptor()
+        .get_field_by_name(name)?
+        .kind()
+        .as_enum()
+        .is_some();
+    let value = message
+        .get_field_by_name(name)
+        .filter(|_| is_role || message.has_field_by_name(name))?;
     Some(match &*value {
         Value::Message(inner) => field(inner, rest)?,
         Value::String(text) => text.clone(),
-        Value::EnumNumber(number) => format!("{name}={}", Role::try_from(*number).unwrap_or_default().name()),
+        Value::EnumNumber(number) => format!(
+            "{name}={}",
+            Role::try_from(*number).unwrap_or_default().name()
+        ),
         Value::List(items) => {
-            format!("{name}={}", items.iter().filter_map(Value::as_str).collect::<Vec<_>>().join(","))
+            format!(
+                "{name}={}",
+                items
+                    .iter()
+                    .filter_map(Value::as_str)
+                    .collect::<Vec<_>>()
+                    .join(",")
+            )
         }
         Value::Bool(is_on) => format!("{name}={is_on}"),
         other => format!("{name}={}", other.as_u32()?),

@@ -10,13 +10,29 @@ use super::{
 const HEADING: &str = "\n## Methods\n";
 
 fn comment(file: &FileDescriptor, path: &[i32]) -> String {
-    let places = &file.file_descriptor_proto().source_code_info.as_ref().unwrap().location;
-    let text = places.iter().find(|place| place.path == path).unwrap().leading_comments();
+    let places = &file
+        .file_descriptor_proto()
+        .source_code_info
+        .as_ref()
+        .unwrap()
+        .location;
+    let text = places
+        .iter()
+        .find(|place| place.path == path)
+        .unwrap()
+        .leading_comments();
     text.split_whitespace().collect::<Vec<_>>().join(" ")
 }
 
 fn row(method: &MethodDescriptor) -> String {
-    let caller = match rules::of(&format!("{}/{}", method.parent_service().name(), method.name())).unwrap().0 {
+    let caller = match rules::of(&format!(
+        "{}/{}",
+        method.parent_service().name(),
+        method.name()
+    ))
+    .unwrap()
+    .0
+    {
         Need::AnyToken => "any token".into(),
         Need::AnyUser => "any user".into(),
         Need::In(role, _) => format!("{role:?}").to_lowercase(),
@@ -29,7 +45,10 @@ fn row(method: &MethodDescriptor) -> String {
     let request = side(method.is_client_streaming(), method.input().name());
     let answer = side(method.is_server_streaming(), method.output().name());
     let note = comment(&method.parent_file(), method.path());
-    format!("| `{}` | {request} → {answer} | {caller} | {note} |\n", method.name())
+    format!(
+        "| `{}` | {request} → {answer} | {caller} | {note} |\n",
+        method.name()
+    )
 }
 
 #[test]
@@ -38,7 +57,11 @@ fn the_reference_has_every_method() {
     let mut text = page.data().split_once(HEADING).unwrap().0.to_owned() + HEADING;
     for service in API.services() {
         let (name, file) = (service.name(), service.parent_file());
-        text += &format!("\n### [{name}](../proto/{})\n\n{}\n\n", file.name(), comment(&file, service.path()));
+        text += &format!(
+            "\n### [{name}](../proto/{})\n\n{}\n\n",
+            file.name(),
+            comment(&file, service.path())
+        );
         text += "| Method | Messages | Caller | Notes |\n|---|---|---|---|\n";
         text.extend(service.methods().map(|method| row(&method)));
     }

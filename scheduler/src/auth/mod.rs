@@ -91,7 +91,11 @@ pub fn new_secret() -> String {
 /// When a token that is made now expires. A lifetime of 0 means `usual`.
 pub(crate) fn expiry(lifetime_seconds: u64, usual: u64) -> Result<i64, Status> {
     const LONGEST_SECONDS: u64 = 3650 * 24 * 3600;
-    let seconds = if lifetime_seconds == 0 { usual } else { lifetime_seconds };
+    let seconds = if lifetime_seconds == 0 {
+        usual
+    } else {
+        lifetime_seconds
+    };
     if seconds > LONGEST_SECONDS {
         return Err(invalid("a token lasts at most 3650 days"));
     }
@@ -131,19 +135,32 @@ impl Gate {
         if *calls <= limit {
             return Ok(());
         }
-        let hint = "try again in a second, or raise `max_calls_per_second` in the scheduler's config.toml";
-        Err(refuse(Code::ResourceExhausted, format!("{user} has made more than {limit} calls in a second"), hint))
+        let hint =
+            "try again in a second, or raise `max_calls_per_second` in the scheduler's config.toml";
+        Err(refuse(
+            Code::ResourceExhausted,
+            format!("{user} has made more than {limit} calls in a second"),
+            hint,
+        ))
     }
 
     pub async fn read_body(&self, caller: &str, body: Body) -> Result<(Bytes, Permit), Status> {
-        budget::read_body(body, MAX_MESSAGE_BYTES, &self.bodies, caller).await.map_err(|error| match error {
-            BodyError::OverBudget => {
-                let message = format!("the scheduler is busy with other large requests of {caller}");
-                refuse(Code::Unavailable, message, "try again")
-            }
-            BodyError::TooLarge => invalid(format!("a request has at most {}", text::bytes(MAX_MESSAGE_BYTES as u64))),
-            BodyError::BrokeOff => refuse(Code::Unavailable, "the request broke off", "try again"),
-        })
+        budget::read_body(body, MAX_MESSAGE_BYTES, &self.bodies, caller)
+            .await
+            .map_err(|error| match error {
+                BodyError::OverBudget => {
+                    let message =
+                        format!("the scheduler is busy with other large requests of {caller}");
+                    refuse(Code::Unavailable, message, "try again")
+                }
+                BodyError::TooLarge => invalid(format!(
+                    "a request has at most {}",
+                    text::bytes(MAX_MESSAGE_BYTES as u64)
+                )),
+                BodyError::BrokeOff => {
+                    refuse(Code::Unavailable, "the request broke off", "try again")
+                }
+            })
     }
 
     pub fn note_activity(&self) {
@@ -156,26 +173,40 @@ impl Gate {
 }
 
 pub(crate) fn presented(headers: &HeaderMap) -> Option<&str> {
-    let (scheme, token) = headers.get("authorization")?.to_str().ok()?.split_once(' ')?;
+    let (scheme, token) = headers
+        .get("authorization")?
+        .to_str()
+        .ok()?
+        .split_once(' ')?;
     scheme.eq_ignore_ascii_case("bearer").then(|| token.trim())
 }
 
 /// For a token that came in a request's body. One that no header could hold counts as none.
 pub(crate) fn bearing(token: &str) -> HeaderMap {
-    format!("Bearer {token}").parse().into_iter().map(|value| (axum::http::header::AUTHORIZATION, value)).collect()
+    format!("Bearer {token}")
+        .parse()
+        .into_iter()
+        .map(|value| (axum::http::header::AUTHORIZATION, value))
+        .collect()
 }
 
 /// The token in any scheduler's home is good for all of them.
 pub(crate) fn home_owner(site: &Site, hash: &str) -> Option<String> {
-    site.peers.borrow().iter().find(|peer| peer.token_hash == hash).map(|peer| peer.user.clone())
+    site.peers
+        .borrow()
+        .iter()
+        .find(|peer| peer.token_hash == hash)
+        .map(|peer| peer.user.clone())
 }
 
 pub(crate) async fn identify(shared: &Shared, headers: &HeaderMap) -> Result<Caller, Status> {
-    let token =
-        presented(headers).ok_or_else(|| refuse(Code::Unauthenticated, "this call needs a token", TOKEN_HINT))?;
+    let token = presented(headers)
+        .ok_or_else(|| refuse(Code::Unauthenticated, "this call needs a token", TOKEN_HINT))?;
     let caller = look_up(shared, hash_token(token)).await?;
     if let Caller::User(person) = &caller {
-        shared.gate.count_call(&person.name, shared.config.max_calls_per_second)?;
+        shared
+            .gate
+            .count_call(&person.name, shared.config.max_calls_per_second)?;
     }
     shared.gate.note_activity();
     Ok(caller)
@@ -192,13 +223,25 @@ async fn look_up(shared: &Shared, hash: String) -> Result<Caller, Status> {
     if let Some(person) = people::holder_of(shared, &hash)? {
         return Ok(Caller::User(person));
     }
-    let Some(caller) = shared.store.find_token(&hash).await.or_unavailable()?.map(Caller::from) else {
+    let Some(caller) = shared
+        .store
+        .find_token(&hash)
+        .await
+        .or_unavailable()?
+        .map(Caller::from)
+    else {
         // A standby may have only just started.
         shared.read_peers(&shared.store).await.or_unavailable()?;
         let invalid = || {
-            refuse(Code::Unauthenticated, "the token is not valid for this scheduler, or has been revoked", TOKEN_HINT)
+            refuse(
+                Code::Unauthenticated,
+                "the token is not valid for this scheduler, or has been revoked",
+                TOKEN_HINT,
+            )
         };
-        return people::holder_of(shared, &hash)?.map(Caller::User).ok_or_else(invalid);
+        return people::holder_of(shared, &hash)?
+            .map(Caller::User)
+            .ok_or_else(invalid);
     };
     let mut nodes = lock(&shared.gate.nodes);
     if let Caller::Node(node) = &caller
@@ -218,13 +261,19 @@ pub(crate) async fn http_user(shared: &Shared, headers: &HeaderMap) -> Result<Pe
 }
 
 pub(crate) fn caller<T>(request: &tonic::Request<T>) -> Result<Caller, Status> {
-    request.extensions().get().cloned().ok_or_else(|| Status::unauthenticated("this call needs a token"))
+    request
+        .extensions()
+        .get()
+        .cloned()
+        .ok_or_else(|| Status::unauthenticated("this call needs a token"))
 }
 
 pub(crate) fn joining<T>(request: &tonic::Request<T>) -> Result<ComputeName, Status> {
     match request.extensions().get() {
         Some(Caller::Joining(compute)) => Ok(compute.clone()),
-        _ => Err(Status::permission_denied("this call needs a compute's join token")),
+        _ => Err(Status::permission_denied(
+            "this call needs a compute's join token",
+        )),
     }
 }
 
@@ -238,6 +287,8 @@ pub(crate) fn user<T>(request: &tonic::Request<T>) -> Result<Person, Status> {
 pub(crate) fn node<T>(request: &tonic::Request<T>) -> Result<NodeName, Status> {
     match request.extensions().get() {
         Some(Caller::Node(name)) => Ok(name.clone()),
-        _ => Err(Status::permission_denied("this call needs an agent's token")),
+        _ => Err(Status::permission_denied(
+            "this call needs an agent's token",
+        )),
     }
 }

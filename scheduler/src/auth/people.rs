@@ -51,7 +51,11 @@ impl Person {
         match (self.disabled, self.admin) {
             (true, _) => Role::Unspecified,
             (_, true) => Role::Admin,
-            _ => self.roles.get(workspace).and_then(|role| Role::try_from(*role).ok()).unwrap_or_default(),
+            _ => self
+                .roles
+                .get(workspace)
+                .and_then(|role| Role::try_from(*role).ok())
+                .unwrap_or_default(),
         }
     }
 
@@ -61,9 +65,14 @@ impl Person {
 
     /// A deployment is its workspace's, and goes on when whoever made it has left.
     pub fn acting_for(mut self, workspace: &str, job: Option<&CommandJob>) -> Self {
-        if job.and_then(|job| job.keeper.as_ref()).is_some_and(|keeper| !keeper.endpoint.is_empty()) {
+        if job
+            .and_then(|job| job.keeper.as_ref())
+            .is_some_and(|keeper| !keeper.endpoint.is_empty())
+        {
             self.user.disabled = false;
-            self.user.roles.insert(workspace.into(), Role::Member.into());
+            self.user
+                .roles
+                .insert(workspace.into(), Role::Member.into());
         }
         self
     }
@@ -80,7 +89,10 @@ impl Person {
             own if own >= role => return Ok(()),
             _ if self.disabled => return Err(disabled(name, Code::PermissionDenied)),
             Role::Unspecified => format!("{name} has no role in the workspace {workspace}"),
-            own => format!("that needs the role {needed}, and {name} has {} in the workspace {workspace}", own.name()),
+            own => format!(
+                "that needs the role {needed}, and {name} has {} in the workspace {workspace}",
+                own.name()
+            ),
         };
         let hint = format!(
             "choose another with `-w`, or ask an admin for `runyard user grant -n {name} --role {needed} -w {workspace}`"
@@ -89,11 +101,20 @@ impl Person {
     }
 
     pub fn require_admin(&self, what: &str) -> Result<(), Status> {
-        let message = || format!("only the server's admins can {what}, and {} is not one", self.name);
+        let message = || {
+            format!(
+                "only the server's admins can {what}, and {} is not one",
+                self.name
+            )
+        };
         if self.admin {
             Ok(())
         } else {
-            Err(refuse(Code::PermissionDenied, message(), "`runyard user list` shows who is"))
+            Err(refuse(
+                Code::PermissionDenied,
+                message(),
+                "`runyard user list` shows who is",
+            ))
         }
     }
 
@@ -102,7 +123,11 @@ impl Person {
         if owner == self.name || self.role_in(workspace) == Role::Admin {
             return Ok(());
         }
-        let owner = if owner.is_empty() { "the workspace" } else { owner };
+        let owner = if owner.is_empty() {
+            "the workspace"
+        } else {
+            owner
+        };
         Err(refuse(
             Code::PermissionDenied,
             format!("{what} belongs to {owner}"),
@@ -120,12 +145,18 @@ fn disabled(name: &str, code: Code) -> Status {
 }
 
 async fn read(store: &Store) -> anyhow::Result<Arc<Directory>> {
-    Ok(Arc::new(Directory { users: store.users().await?, tokens: store.user_tokens().await? }))
+    Ok(Arc::new(Directory {
+        users: store.users().await?,
+        tokens: store.user_tokens().await?,
+    }))
 }
 
 impl People {
     pub async fn load(store: &Store) -> anyhow::Result<Self> {
-        Ok(Self { directory: watch::Sender::new(read(store).await?), turn: Mutex::default() })
+        Ok(Self {
+            directory: watch::Sender::new(read(store).await?),
+            turn: Mutex::default(),
+        })
     }
 
     pub fn now(&self) -> Arc<Directory> {
@@ -142,8 +173,13 @@ impl People {
         let changing = tokio::spawn(async move {
             let _turn = shared.people.turn.lock().await;
             let written = write.await;
-            let directory = read(&shared.store).await.inspect_err(|error| shared.end_term(unavailable(error)));
-            shared.people.directory.send_replace(directory.or_unavailable()?);
+            let directory = read(&shared.store)
+                .await
+                .inspect_err(|error| shared.end_term(unavailable(error)));
+            shared
+                .people
+                .directory
+                .send_replace(directory.or_unavailable()?);
             written
         });
         changing.await.or_unavailable()?
@@ -153,11 +189,18 @@ impl People {
 /// Whoever runs a scheduler has its store, and so is an admin whatever that says.
 pub(crate) fn person_named(shared: &Shared, name: &str) -> Person {
     let known = shared.people.now().users.get(name).cloned();
-    let mut user = known.unwrap_or_else(|| User { name: name.into(), ..User::default() });
+    let mut user = known.unwrap_or_else(|| User {
+        name: name.into(),
+        ..User::default()
+    });
     if shared.peers.borrow().iter().any(|peer| peer.user == name) {
         (user.admin, user.disabled) = (true, false);
     }
-    Person { user, expires_at: None, token: None }
+    Person {
+        user,
+        expires_at: None,
+        token: None,
+    }
 }
 
 /// `None` if the token is no user's.
@@ -165,17 +208,28 @@ pub(crate) fn holder_of(shared: &Shared, hash: &str) -> Result<Option<Person>, S
     if let Some(name) = super::home_owner(shared, hash) {
         return Ok(Some(person_named(shared, &name)));
     }
-    let Some(Token { id, user, expires_at, .. }) = shared.people.now().tokens.get(hash).cloned() else {
+    let Some(Token {
+        id,
+        user,
+        expires_at,
+        ..
+    }) = shared.people.now().tokens.get(hash).cloned()
+    else {
         return Ok(None);
     };
     match person_named(shared, &user) {
         person if person.disabled => Err(disabled(&user, Code::Unauthenticated)),
         _ if expires_at <= unix_millis() => {
-            let hint =
-                format!("ask an admin for `runyard token create --user {user}`, and give that to `runyard login`");
+            let hint = format!(
+                "ask an admin for `runyard token create --user {user}`, and give that to `runyard login`"
+            );
             Err(refuse(Code::Unauthenticated, "the token has expired", hint))
         }
-        person => Ok(Some(Person { expires_at: Some(expires_at), token: Some(id), ..person })),
+        person => Ok(Some(Person {
+            expires_at: Some(expires_at),
+            token: Some(id),
+            ..person
+        })),
     }
 }
 
@@ -185,7 +239,9 @@ pub(crate) async fn lapse(shared: Arc<Shared>, hash: String, workspace: String) 
     while let Ok(Some(person)) = holder_of(&shared, &hash)
         && person.role_in(&workspace) >= Role::Viewer
     {
-        let left = person.expires_at.map_or(u64::MAX, |at| (at - unix_millis()).max(0) as u64);
+        let left = person
+            .expires_at
+            .map_or(u64::MAX, |at| (at - unix_millis()).max(0) as u64);
         let _ = tokio::time::timeout(Duration::from_millis(left), changes.changed()).await;
     }
 }

@@ -37,16 +37,28 @@ const RULES: &[(&str, Need, Option<&str>)] = &[
     ("Agents/SaveHome", Need::Agent, None),
     ("Agents/ClaimPlace", Need::Agent, None),
     ("Agents/GetPublication", Need::Agent, None),
-    ("Assets/CreateAsset", MEMBER, Some("asset.name asset.version")),
+    (
+        "Assets/CreateAsset",
+        MEMBER,
+        Some("asset.name asset.version"),
+    ),
     ("Assets/GetAsset", VIEWER, None),
     ("Assets/ListAssets", VIEWER, None),
     ("Assets/ArchiveAsset", MEMBER, Some("name version restore")),
-    ("Assets/UpdateAsset", MEMBER, Some("asset.name asset.version")),
+    (
+        "Assets/UpdateAsset",
+        MEMBER,
+        Some("asset.name asset.version"),
+    ),
     ("Blobs/FindMissingBlobs", Need::Blobs(Role::Member), None),
     ("Blobs/FindManifest", Need::Blobs(Role::Member), None),
     ("Blobs/UploadBlobs", Need::Blobs(Role::Member), None),
     ("Blobs/DownloadBlobs", Need::Blobs(Role::Viewer), None),
-    ("Computes/PutCompute", Need::ServerAdmin, Some("compute.name")),
+    (
+        "Computes/PutCompute",
+        Need::ServerAdmin,
+        Some("compute.name"),
+    ),
     ("Computes/GetCompute", Need::AnyUser, None),
     ("Computes/ListComputes", Need::AnyUser, None),
     ("Computes/DeleteCompute", Need::ServerAdmin, Some("name")),
@@ -54,28 +66,64 @@ const RULES: &[(&str, Need, Option<&str>)] = &[
     ("Computes/ListNodeHistory", Need::AnyUser, None),
     ("Computes/GetOverview", Need::AnyUser, None),
     ("Computes/ListSizes", Need::AnyUser, None),
-    ("Computes/CreateJoinToken", Need::ServerAdmin, Some("compute")),
-    ("Computes/RevokeJoinTokens", Need::ServerAdmin, Some("compute")),
-    ("Computes/RemoveNode", Need::ServerAdmin, Some("compute node force")),
-    ("Computes/DrainNode", Need::ServerAdmin, Some("compute node resume")),
+    (
+        "Computes/CreateJoinToken",
+        Need::ServerAdmin,
+        Some("compute"),
+    ),
+    (
+        "Computes/RevokeJoinTokens",
+        Need::ServerAdmin,
+        Some("compute"),
+    ),
+    (
+        "Computes/RemoveNode",
+        Need::ServerAdmin,
+        Some("compute node force"),
+    ),
+    (
+        "Computes/DrainNode",
+        Need::ServerAdmin,
+        Some("compute node resume"),
+    ),
     ("Computes/GetUsage", Need::AnyUser, None),
     ("Endpoints/PutEndpoint", MEMBER, Some("endpoint.name")),
     ("Endpoints/GetEndpoint", VIEWER, None),
     ("Endpoints/ListEndpoints", VIEWER, None),
     ("Endpoints/DeleteEndpoint", MEMBER, Some("name")),
-    ("Endpoints/PutDeployment", MEMBER, Some("deployment.endpoint deployment.name takes_over")),
+    (
+        "Endpoints/PutDeployment",
+        MEMBER,
+        Some("deployment.endpoint deployment.name takes_over"),
+    ),
     ("Endpoints/DeleteDeployment", MEMBER, Some("endpoint name")),
     ("Endpoints/GetCredentials", MEMBER, Some("name")),
     ("Endpoints/RegenerateKey", MEMBER, Some("name secondary")),
     ("Endpoints/Score", MEMBER, None),
     ("Endpoints/InvokeBatch", MEMBER, Some("name deployment")),
-    ("Instances/PutInstance", MEMBER, Some("instance.compute.name")),
+    (
+        "Instances/PutInstance",
+        MEMBER,
+        Some("instance.compute.name"),
+    ),
     ("Instances/GetInstance", Need::AnyUser, None),
-    ("Instances/SwitchInstance", Need::AnyUser, Some("name stop start force")),
+    (
+        "Instances/SwitchInstance",
+        Need::AnyUser,
+        Some("name stop start force"),
+    ),
     ("Instances/DeleteInstance", Need::AnyUser, Some("name")),
     ("People/WhoAmI", Need::AnyUser, None),
-    ("People/CreateUser", Need::ServerAdmin, Some("user.name user.admin")),
-    ("People/UpdateUser", Need::ServerAdmin, Some("name admin disabled account.uid")),
+    (
+        "People/CreateUser",
+        Need::ServerAdmin,
+        Some("user.name user.admin"),
+    ),
+    (
+        "People/UpdateUser",
+        Need::ServerAdmin,
+        Some("name admin disabled account.uid"),
+    ),
     ("People/ListUsers", Need::AnyUser, None),
     ("People/SetRole", ADMIN, Some("user role")),
     ("People/CreateToken", Need::AnyUser, Some("user")),
@@ -103,7 +151,11 @@ const RULES: &[(&str, Need, Option<&str>)] = &[
     ("Schedules/EnableSchedule", MEMBER, Some("name disable")),
     ("Schedules/TriggerSchedule", MEMBER, Some("name")),
     ("Schedules/DeleteSchedule", MEMBER, Some("name")),
-    ("Secrets/SetSecret", MEMBER, Some("name add_users remove_users")),
+    (
+        "Secrets/SetSecret",
+        MEMBER,
+        Some("name add_users remove_users"),
+    ),
     ("Secrets/ListSecrets", VIEWER, None),
     ("Secrets/DeleteSecret", MEMBER, Some("name")),
     ("Server/GetServerStatus", Need::AnyUser, None),
@@ -111,7 +163,11 @@ const RULES: &[(&str, Need, Option<&str>)] = &[
     ("Server/StopServer", Need::ServerAdmin, Some("force")),
     ("Server/ResumeServer", Need::ServerAdmin, Some("")),
     ("Server/CollectGarbage", Need::ServerAdmin, Some("")),
-    ("Tunnels/OpenPage", Need::AnyUser, Some("place.instance place.run service")),
+    (
+        "Tunnels/OpenPage",
+        Need::AnyUser,
+        Some("place.instance place.run service"),
+    ),
     ("Tunnels/OpenTunnel", Need::AnyUser, None),
     ("Views/Watch", VIEWER, None),
     ("Views/SearchRuns", VIEWER, None),
@@ -120,14 +176,34 @@ const RULES: &[(&str, Need, Option<&str>)] = &[
     ("Views/ReadCharts", VIEWER, None),
     ("Views/SearchLog", VIEWER, None),
     ("Views/ReadJobFile", VIEWER, None),
-    ("Webhooks/PutWebhook", Need::ServerAdmin, Some("workspace name")),
+    (
+        "Webhooks/PutWebhook",
+        Need::ServerAdmin,
+        Some("workspace name"),
+    ),
     ("Webhooks/ListWebhooks", ADMIN, None),
     ("Webhooks/TestWebhook", ADMIN, None),
-    ("Webhooks/DeleteWebhook", Need::ServerAdmin, Some("workspace name")),
-    ("Workspaces/PutWorkspace", Need::In(Role::Admin, "workspace.name"), Some("workspace.name")),
-    ("Workspaces/GetWorkspace", Need::In(Role::Viewer, "name"), None),
+    (
+        "Webhooks/DeleteWebhook",
+        Need::ServerAdmin,
+        Some("workspace name"),
+    ),
+    (
+        "Workspaces/PutWorkspace",
+        Need::In(Role::Admin, "workspace.name"),
+        Some("workspace.name"),
+    ),
+    (
+        "Workspaces/GetWorkspace",
+        Need::In(Role::Viewer, "name"),
+        None,
+    ),
     ("Workspaces/ListWorkspaces", Need::AnyUser, None),
-    ("Workspaces/DeleteWorkspace", Need::ServerAdmin, Some("name")),
+    (
+        "Workspaces/DeleteWorkspace",
+        Need::ServerAdmin,
+        Some("name"),
+    ),
     ("Workspaces/PutDatastore", MEMBER, Some("datastore.name")),
     ("Workspaces/GetDatastore", VIEWER, None),
     ("Workspaces/ListDatastores", VIEWER, None),
@@ -153,7 +229,10 @@ pub(super) fn is_allowed_while_inert(method: &str) -> bool {
         Some((Need::Agent | Need::JoinToken | Need::Blobs(Role::Member), _)) | None => false,
         Some((_, changed)) => changed.is_none() && method != "Webhooks/TestWebhook",
     };
-    only_reads || CHANGES_WHILE_INERT.iter().any(|start| method.starts_with(start))
+    only_reads
+        || CHANGES_WHILE_INERT
+            .iter()
+            .any(|start| method.starts_with(start))
 }
 
 /// Whether credentials in the request's URLs are sealed before the method sees them. A secret is sealed whole.
@@ -164,7 +243,10 @@ pub(super) fn stores_urls(method: &str) -> bool {
 
 /// `method` is as in `Runs/GetRun`.
 pub(super) fn of(method: &str) -> Option<(Need, Option<&'static str>)> {
-    RULES.iter().find(|(name, ..)| *name == method).map(|(_, need, changed)| (*need, *changed))
+    RULES
+        .iter()
+        .find(|(name, ..)| *name == method)
+        .map(|(_, need, changed)| (*need, *changed))
 }
 
 #[cfg(test)]
@@ -173,15 +255,30 @@ mod tests {
 
     #[test]
     fn every_method_has_a_rule_whose_fields_exist() {
-        for method in API.services().flat_map(|service| service.methods().collect::<Vec<_>>()) {
+        for method in API
+            .services()
+            .flat_map(|service| service.methods().collect::<Vec<_>>())
+        {
             let name = format!("{}/{}", method.parent_service().name(), method.name());
             let (need, changed) = of(&name).unwrap_or_else(|| panic!("{name} has no rule"));
-            let workspace = if let Need::In(_, field) = need { Some(field) } else { None };
-            for path in changed.unwrap_or_default().split_whitespace().chain(workspace) {
+            let workspace = if let Need::In(_, field) = need {
+                Some(field)
+            } else {
+                None
+            };
+            for path in changed
+                .unwrap_or_default()
+                .split_whitespace()
+                .chain(workspace)
+            {
                 let mut message = Some(method.input());
                 for part in path.split('.') {
                     let field = message.and_then(|message| message.get_field_by_name(part));
-                    message = field.unwrap_or_else(|| panic!("{name} has no {path}")).kind().as_message().cloned();
+                    message = field
+                        .unwrap_or_else(|| panic!("{name} has no {path}"))
+                        .kind()
+                        .as_message()
+                        .cloned();
                 }
             }
         }

@@ -26,7 +26,11 @@ impl Tickets {
         open.retain(|_, (made, _)| made.elapsed() < LIFETIME);
         if open.values().filter(|(_, other)| *other == asker).count() >= MOST_EACH {
             let message = format!("{MOST_EACH} links to the page have not been used");
-            return Err(refuse(Code::ResourceExhausted, message, "use one of them, or wait ten minutes"));
+            return Err(refuse(
+                Code::ResourceExhausted,
+                message,
+                "use one of them, or wait ten minutes",
+            ));
         }
         let ticket = format!("{TICKET_PREFIX}{}", new_secret());
         open.insert(hash_token(&ticket), (Instant::now(), asker));
@@ -35,11 +39,15 @@ impl Tickets {
 
     /// `None` also if the token that asked for it has been revoked since.
     pub fn redeem(&self, shared: &Shared, ticket: &str) -> Result<Option<Person>, Status> {
-        self.take(ticket).map_or(Ok(None), |asker| people::holder_of(shared, &asker))
+        self.take(ticket)
+            .map_or(Ok(None), |asker| people::holder_of(shared, &asker))
     }
 
     /// Returns the hash of the token that asked for it.
     pub fn take(&self, ticket: &str) -> Option<String> {
-        lock(&self.0).remove(&hash_token(ticket)).filter(|(made, _)| made.elapsed() < LIFETIME).map(|(_, asker)| asker)
+        lock(&self.0)
+            .remove(&hash_token(ticket))
+            .filter(|(made, _)| made.elapsed() < LIFETIME)
+            .map(|(_, asker)| asker)
     }
 }

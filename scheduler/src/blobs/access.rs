@@ -25,7 +25,10 @@ pub(crate) struct Access {
 
 impl Access {
     pub fn of_workspace(workspace: &str) -> Self {
-        Self { uploader: workspace.into(), workspaces: Vec::new() }
+        Self {
+            uploader: workspace.into(),
+            workspaces: Vec::new(),
+        }
     }
 
     fn grantees(&self) -> impl Iterator<Item = &String> {
@@ -43,14 +46,25 @@ impl Blobs {
         lock(&self.granted_folders.0).clear();
     }
 
-    pub async fn readable(&self, access: &Access, hashes: &[String]) -> anyhow::Result<HashSet<String>> {
+    pub async fn readable(
+        &self,
+        access: &Access,
+        hashes: &[String],
+    ) -> anyhow::Result<HashSet<String>> {
         let grants = self.store.grants_of(hashes).await?;
-        let own = grants.into_iter().filter(|grant| access.grantees().any(|grantee| *grantee == grant.grantee));
+        let own = grants
+            .into_iter()
+            .filter(|grant| access.grantees().any(|grantee| *grantee == grant.grantee));
         Ok(own.map(|grant| grant.hash).collect())
     }
 
     /// Grants those that the caller may read, for long enough to refer to them. Returns the others.
-    pub async fn grant(&self, access: &Access, grantee: &str, hashes: &[String]) -> anyhow::Result<Vec<String>> {
+    pub async fn grant(
+        &self,
+        access: &Access,
+        grantee: &str,
+        hashes: &[String],
+    ) -> anyhow::Result<Vec<String>> {
         Ok(self.grant_until(access, grantee, hashes).await?.0)
     }
 
@@ -75,12 +89,16 @@ impl Blobs {
 
     /// From memory. If not, it may be granted all the same.
     pub fn is_folder_granted(&self, grantee: &str, manifest: &str) -> bool {
-        let until = lock(&self.granted_folders.0).get(&(grantee.into(), manifest.into())).copied();
+        let until = lock(&self.granted_folders.0)
+            .get(&(grantee.into(), manifest.into()))
+            .copied();
         until.is_some_and(|until| until >= self.renewal_horizon())
     }
 
     pub fn can_read_folder(&self, access: &Access, manifest: &str) -> bool {
-        access.grantees().any(|grantee| self.is_folder_granted(grantee, manifest))
+        access
+            .grantees()
+            .any(|grantee| self.is_folder_granted(grantee, manifest))
     }
 
     /// Also returns when the first of the grants expires.
@@ -105,8 +123,14 @@ impl Blobs {
             }
         }
         let to_grant: Vec<_> = readable.difference(&lasting).cloned().collect();
-        self.store.grant_blobs(grantee, &to_grant, kept_until).await?;
-        let unreadable = hashes.iter().filter(|hash| !readable.contains(*hash)).cloned().collect();
+        self.store
+            .grant_blobs(grantee, &to_grant, kept_until)
+            .await?;
+        let unreadable = hashes
+            .iter()
+            .filter(|hash| !readable.contains(*hash))
+            .cloned()
+            .collect();
         Ok((unreadable, first_expiry))
     }
 }

@@ -58,15 +58,27 @@ pub(crate) struct Staged {
 impl Staged {
     /// For a file in the staging folder whose hash was worked out as it was written.
     pub fn hashed(path: TempPath, hash: String, size: u64) -> Self {
-        Self { hash, size, path, lock: None }
+        Self {
+            hash,
+            size,
+            path,
+            lock: None,
+        }
     }
 
     /// `None` if the content does not match its hash.
     pub fn new(blob: IncomingBlob) -> io::Result<Option<Self>> {
         let (hash, size) = (blob.hash().to_owned(), blob.length());
-        let Some((file, mut path)) = blob.finish()?.map(tempfile::NamedTempFile::into_parts) else { return Ok(None) };
+        let Some((file, mut path)) = blob.finish()?.map(tempfile::NamedTempFile::into_parts) else {
+            return Ok(None);
+        };
         path.disable_cleanup(size >= RESUMABLE_BYTES);
-        Ok(Some(Self { hash, size, path, lock: (size >= RESUMABLE_BYTES).then_some(file) }))
+        Ok(Some(Self {
+            hash,
+            size,
+            path,
+            lock: (size >= RESUMABLE_BYTES).then_some(file),
+        }))
     }
 }
 
@@ -83,8 +95,12 @@ impl BlobLocation {
 
     pub fn parse(text: &str) -> anyhow::Result<Self> {
         match Url::parse(text.trim()) {
-            Ok(url) if matches!(url.scheme(), "s3" | "az" | "gs") && url.has_host() => Ok(Self::Bucket(url)),
-            Ok(url) if let ("file", Ok(path)) = (url.scheme(), url.to_file_path()) => Ok(Self::Folder(path)),
+            Ok(url) if matches!(url.scheme(), "s3" | "az" | "gs") && url.has_host() => {
+                Ok(Self::Bucket(url))
+            }
+            Ok(url) if let ("file", Ok(path)) = (url.scheme(), url.to_file_path()) => {
+                Ok(Self::Folder(path))
+            }
             _ => bail!(
                 "blobs must be at a URL such as s3://bucket/prefix, az://container, gs://bucket or file:///folder"
             ),
@@ -123,7 +139,10 @@ impl fmt::Display for BlobLocation {
 pub(super) fn path_of(hash: &str) -> io::Result<String> {
     match runyard_proto::blob::is_hash(hash) {
         true => Ok(format!("{}/{hash}", &hash[..2])),
-        false => Err(io::Error::new(io::ErrorKind::NotFound, "that is not a hash")),
+        false => Err(io::Error::new(
+            io::ErrorKind::NotFound,
+            "that is not a hash",
+        )),
     }
 }
 

@@ -45,14 +45,25 @@ impl Bucket {
     pub fn new(url: &Url, staging: PathBuf) -> anyhow::Result<Self> {
         runyard_client::tls::install_provider();
         // Agents and clients try again themselves, and can say why they wait.
-        let retry = RetryConfig { max_retries: 3, retry_timeout: Duration::from_secs(180), ..RetryConfig::default() };
+        let retry = RetryConfig {
+            max_retries: 3,
+            retry_timeout: Duration::from_secs(180),
+            ..RetryConfig::default()
+        };
         macro_rules! configured {
             ($builder:ty) => {{
-                let mut builder = <$builder>::from_env().with_url(&url[..url::Position::AfterPath]).with_retry(retry);
+                let mut builder = <$builder>::from_env()
+                    .with_url(&url[..url::Position::AfterPath])
+                    .with_retry(retry);
                 // For a whole part, beside the others that share the line.
                 builder = builder.with_config("timeout".parse()?, "2m");
                 for (key, value) in url.query_pairs() {
-                    let unknown = |_| anyhow::anyhow!("`{}` is not a setting of this store", text::shorten(&key, 40));
+                    let unknown = |_| {
+                        anyhow::anyhow!(
+                            "`{}` is not a setting of this store",
+                            text::shorten(&key, 40)
+                        )
+                    };
                     builder = builder.with_config(key.parse().map_err(unknown)?, value);
                 }
                 builder
@@ -63,18 +74,30 @@ impl Bucket {
             "gs" => Arc::new(configured!(GoogleCloudStorageBuilder).build()?),
             _ => Arc::new(as_aws_tools_would(configured!(AmazonS3Builder))?.build()?),
         };
-        Ok(Self { store, prefix: Key::from_url_path(url.path())?, staging })
+        Ok(Self {
+            store,
+            prefix: Key::from_url_path(url.path())?,
+            staging,
+        })
     }
 
     fn key(&self, relative: &str) -> Key {
-        self.prefix.parts().chain(relative.split('/').map(Into::into)).collect()
+        self.prefix
+            .parts()
+            .chain(relative.split('/').map(Into::into))
+            .collect()
     }
 
     async fn upload(&self, blob: Staged) -> io::Result<()> {
         if blob.size <= PART_BYTES {
-            self.put(&blob.hash, tokio::fs::read(&blob.path).await?.into()).await?;
+            self.put(&blob.hash, tokio::fs::read(&blob.path).await?.into())
+                .await?;
         } else {
-            let upload = self.store.put_multipart(&self.key(&path_of(&blob.hash)?)).await.map_err(failed)?;
+            let upload = self
+                .store
+                .put_multipart(&self.key(&path_of(&blob.hash)?))
+                .await
+                .map_err(failed)?;
             let part_bytes = PART_BYTES.max(blob.size.div_ceil(MOST_PARTS));
             let mut parts = WriteMultipart::new_with_chunk_size(upload, part_bytes as usize);
             if let Err(error) = send_parts(&blob.path, &mut parts).await {
@@ -92,10 +115,18 @@ impl Bucket {
 fn as_aws_tools_would(builder: AmazonS3Builder) -> anyhow::Result<AmazonS3Builder> {
     use AmazonS3ConfigKey::*;
     let value = |key| builder.get_config_value(&key);
-    let sources = [AccessKeyId, WebIdentityTokenFile, ContainerCredentialsRelativeUri, ContainerCredentialsFullUri];
-    let may_ask_instance = !std::env::var("AWS_EC2_METADATA_DISABLED").is_ok_and(|it| it.eq_ignore_ascii_case("true"));
+    let sources = [
+        AccessKeyId,
+        WebIdentityTokenFile,
+        ContainerCredentialsRelativeUri,
+        ContainerCredentialsFullUri,
+    ];
+    let may_ask_instance =
+        !std::env::var("AWS_EC2_METADATA_DISABLED").is_ok_and(|it| it.eq_ignore_ascii_case("true"));
     let endpoint = value(S3Endpoint).or(value(Endpoint));
-    let is_aws = endpoint.as_ref().is_none_or(|endpoint| endpoint.contains(".amazonaws.com"));
+    let is_aws = endpoint
+        .as_ref()
+        .is_none_or(|endpoint| endpoint.contains(".amazonaws.com"));
     ensure!(
         sources.into_iter().any(|key| value(key).is_some()) || (may_ask_instance && is_aws),
         "there are no credentials; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
@@ -111,7 +142,10 @@ fn as_aws_tools_would(builder: AmazonS3Builder) -> anyhow::Result<AmazonS3Builde
 async fn send_parts(path: &Path, parts: &mut WriteMultipart) -> io::Result<()> {
     let (mut file, mut buffer) = (tokio::fs::File::open(path).await?, vec![0; 1 << 20]);
     while let length @ 1.. = file.read(&mut buffer).await? {
-        parts.wait_for_capacity(PARTS_AT_ONCE).await.map_err(failed)?;
+        parts
+            .wait_for_capacity(PARTS_AT_ONCE)
+            .await
+            .map_err(failed)?;
         parts.write(&buffer[..length]);
     }
     Ok(())
@@ -125,13 +159,26 @@ fn failed(error: object_store::Error) -> io::Error {
     let cause = Some(error.root_cause().to_string()).filter(|cause| !said.contains(cause));
     let shown = match element("Code").zip(element("Message")) {
         // Google gives its reason apart.
-        Some((code, message)) => format!("{code}: {message} {}", element("Details").unwrap_or_default()).trim().into(),
+        Some((code, message)) => format!(
+            "{code}: {message} {}",
+            element("Details").unwrap_or_default()
+        )
+        .trim()
+        .into(),
         None => cause.map_or(said.clone(), |cause| format!("{said}: {cause}")),
     };
     // A missing bucket says nothing of any blob.
-    let is_missing = is_not_found && !matches!(element("Code"), Some("NoSuchBucket" | "ContainerNotFound"));
-    let kind = if is_missing { io::ErrorKind::NotFound } else { io::ErrorKind::Other };
-    io::Error::new(kind, text::shorten(&text::without_secrets(&shown.replace('\n', " ")), 600))
+    let is_missing =
+        is_not_found && !matches!(element("Code"), Some("NoSuchBucket" | "ContainerNotFound"));
+    let kind = if is_missing {
+        io::ErrorKind::NotFound
+    } else {
+        io::ErrorKind::Other
+    };
+    io::Error::new(
+        kind,
+        text::shorten(&text::without_secrets(&shown.replace('\n', " ")), 600),
+    )
 }
 
 #[async_trait]
@@ -141,27 +188,47 @@ impl Backend for Bucket {
     }
 
     async fn keep(&self, blobs: Vec<Staged>) -> io::Result<()> {
-        let (small, large): (Vec<_>, Vec<_>) = blobs.into_iter().partition(|blob| blob.size <= 1 << 20);
+        let (small, large): (Vec<_>, Vec<_>) =
+            blobs.into_iter().partition(|blob| blob.size <= 1 << 20);
         for (blobs, at_once) in [(small, SMALL_BLOBS_AT_ONCE), (large, 2)] {
-            stream::iter(blobs).map(Ok).try_for_each_concurrent(at_once, |blob| self.upload(blob)).await?;
+            stream::iter(blobs)
+                .map(Ok)
+                .try_for_each_concurrent(at_once, |blob| self.upload(blob))
+                .await?;
         }
         Ok(())
     }
 
     async fn put(&self, hash: &str, data: Bytes) -> io::Result<()> {
-        self.store.put(&self.key(&path_of(hash)?), data.into()).await.map(drop).map_err(failed)
+        self.store
+            .put(&self.key(&path_of(hash)?), data.into())
+            .await
+            .map(drop)
+            .map_err(failed)
     }
 
     async fn read(&self, hash: &str, range: Range<u64>) -> io::Result<Bytes> {
-        self.store.get_range(&self.key(&path_of(hash)?), range).await.map_err(failed)
+        self.store
+            .get_range(&self.key(&path_of(hash)?), range)
+            .await
+            .map_err(failed)
     }
 
     async fn has(&self, hash: &str) -> io::Result<bool> {
-        Ok(if_found(self.store.head(&self.key(&path_of(hash)?)).await.map_err(failed))?.is_some())
+        Ok(if_found(
+            self.store
+                .head(&self.key(&path_of(hash)?))
+                .await
+                .map_err(failed),
+        )?
+        .is_some())
     }
 
     async fn delete(&self, hashes: Vec<String>) -> io::Result<()> {
-        let keys = hashes.iter().map(|hash| Ok(self.key(&path_of(hash)?))).collect::<io::Result<Vec<_>>>()?;
+        let keys = hashes
+            .iter()
+            .map(|hash| Ok(self.key(&path_of(hash)?)))
+            .collect::<io::Result<Vec<_>>>()?;
         let mut deleted = self.store.delete_stream(stream::iter(keys).map(Ok).boxed());
         while let Some(result) = deleted.next().await {
             if_found(result.map_err(failed))?;
@@ -173,18 +240,28 @@ impl Backend for Bucket {
         let prefix = self.prefix.clone();
         let describe = move |object: object_store::ObjectMeta| {
             let relative: Key = object.location.prefix_match(&prefix)?.collect();
-            Some((hash_at(relative.as_ref())?, object.last_modified.timestamp_millis()))
+            Some((
+                hash_at(relative.as_ref())?,
+                object.last_modified.timestamp_millis(),
+            ))
         };
         let objects = self.store.list(Some(&self.prefix)).map_err(failed);
-        objects.try_filter_map(move |object| std::future::ready(Ok(describe(object)))).boxed()
+        objects
+            .try_filter_map(move |object| std::future::ready(Ok(describe(object))))
+            .boxed()
     }
 
     async fn marker(&self) -> io::Result<Option<String>> {
         let read = async { self.store.get(&self.key(MARKER)).await?.bytes().await };
-        Ok(if_found(read.await.map_err(failed))?.map(|bytes| String::from_utf8_lossy(&bytes).into_owned()))
+        Ok(if_found(read.await.map_err(failed))?
+            .map(|bytes| String::from_utf8_lossy(&bytes).into_owned()))
     }
 
     async fn set_marker(&self, text: &str) -> io::Result<()> {
-        self.store.put(&self.key(MARKER), text.to_owned().into()).await.map(drop).map_err(failed)
+        self.store
+            .put(&self.key(MARKER), text.to_owned().into())
+            .await
+            .map(drop)
+            .map_err(failed)
     }
 }

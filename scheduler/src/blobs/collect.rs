@@ -37,17 +37,24 @@ impl Referred {
     fn add(&mut self, workspace: &str, hash: &str) {
         match self.by_workspace.get_mut(workspace) {
             Some(blobs) => drop(blobs.insert(blob::short(hash))),
-            None => drop(self.by_workspace.insert(workspace.into(), [blob::short(hash)].into())),
+            None => drop(
+                self.by_workspace
+                    .insert(workspace.into(), [blob::short(hash)].into()),
+            ),
         }
     }
 
     fn has(&self, hash: &str) -> bool {
         let short = blob::short(hash);
-        self.by_workspace.values().any(|blobs| blobs.contains(&short))
+        self.by_workspace
+            .values()
+            .any(|blobs| blobs.contains(&short))
     }
 
     fn needs(&self, grant: &Grant) -> bool {
-        self.by_workspace.get(&grant.grantee).is_some_and(|blobs| blobs.contains(&blob::short(&grant.hash)))
+        self.by_workspace
+            .get(&grant.grantee)
+            .is_some_and(|blobs| blobs.contains(&blob::short(&grant.hash)))
     }
 }
 
@@ -57,13 +64,16 @@ impl Blobs {
         let (sweep, now) = (self.pins.begin_sweep(), unix_millis());
         let referred = self.referred().await?;
         // 0 is for a blob that has lost a reference which the store knew of.
-        let may_be_in_lost = |blob: &IndexedBlob| (1..=referred.lost_until).contains(&blob.kept_until);
+        let may_be_in_lost =
+            |blob: &IndexedBlob| (1..=referred.lost_until).contains(&blob.kept_until);
         let (mut count, mut bytes, mut last) = (0, 0, String::new());
         while let mut page = self.store.blobs_after(&last).await?
             && let Some(end) = page.last()
         {
             let first = std::mem::replace(&mut last, end.hash.clone());
-            page.retain(|blob| blob.kept_until < now && !may_be_in_lost(blob) && !referred.has(&blob.hash));
+            page.retain(|blob| {
+                blob.kept_until < now && !may_be_in_lost(blob) && !referred.has(&blob.hash)
+            });
             let condemned = sweep.condemn(page.iter().map(|blob| blob.hash.clone()).collect());
             count += condemned.len() as u64;
             bytes += page
@@ -80,7 +90,9 @@ impl Blobs {
             }
         }
         if thoroughness == Thoroughness::Everything {
-            count += self.delete_unindexed(&sweep, &referred, now - self.grace_millis).await?;
+            count += self
+                .delete_unindexed(&sweep, &referred, now - self.grace_millis)
+                .await?;
             self.clear_staging(now - self.grace_millis)?;
         }
         Ok((count, bytes))
@@ -90,7 +102,11 @@ impl Blobs {
         let unpinned = sweep.condemn(grants.iter().map(|grant| grant.hash.clone()).collect());
         let unpinned: HashSet<_> = unpinned.into_iter().collect();
         grants.retain(|grant| unpinned.contains(&grant.hash));
-        if grants.is_empty() { Ok(()) } else { self.store.remove_grants(&grants).await }
+        if grants.is_empty() {
+            Ok(())
+        } else {
+            self.store.remove_grants(&grants).await
+        }
     }
 
     /// Store format 7 had no grants. It goes on where it was cut off.
@@ -105,7 +121,9 @@ impl Blobs {
         {
             last = end.hash.clone();
             for (workspace, blobs) in &referred.by_workspace {
-                let own = page.iter().filter(|blob| blobs.contains(&blob::short(&blob.hash)));
+                let own = page
+                    .iter()
+                    .filter(|blob| blobs.contains(&blob::short(&blob.hash)));
                 let hashes: Vec<_> = own.map(|blob| blob.hash.clone()).collect();
                 self.store.grant_blobs(workspace, &hashes, 0).await?;
             }
@@ -115,26 +133,36 @@ impl Blobs {
 
     async fn referred(&self) -> anyhow::Result<Referred> {
         let mut referred = Referred::default();
-        let mut users = self.store.visit_references(|workspace, hash| referred.add(workspace, hash)).await?;
+        let mut users = self
+            .store
+            .visit_references(|workspace, hash| referred.add(workspace, hash))
+            .await?;
         self.whole.reconcile(&mut users, unix_millis());
         let manifests: Vec<_> = users.keys().cloned().collect();
         for manifests in manifests.chunks(1000) {
             let found = self.store.find_blobs(manifests).await?.into_values();
-            let read = stream::iter(found).map(|blob| async move { (self.read_manifest(&blob).await, blob) });
+            let read = stream::iter(found)
+                .map(|blob| async move { (self.read_manifest(&blob).await, blob) });
             let mut read = read.buffer_unordered(4);
             while let Some((manifest, blob)) = read.next().await {
                 let files = match manifest {
                     Ok(manifest) => manifest.unwrap_or_default().files,
                     Err(error) if !self.is_lost(&error).await? => return Err(error),
                     Err(_) => {
-                        let lost_until = if blob.kept_until == 0 { i64::MAX } else { blob.kept_until };
+                        let lost_until = if blob.kept_until == 0 {
+                            i64::MAX
+                        } else {
+                            blob.kept_until
+                        };
                         referred.lost_until = referred.lost_until.max(lost_until);
                         Vec::new()
                     }
                 };
                 for workspace in &users[&blob.hash] {
                     referred.add(workspace, &blob.hash);
-                    files.iter().for_each(|file| referred.add(workspace, &file.hash));
+                    files
+                        .iter()
+                        .for_each(|file| referred.add(workspace, &file.hash));
                 }
             }
         }
@@ -144,8 +172,12 @@ impl Blobs {
     /// A manifest that is lost must not keep all garbage for ever.
     async fn is_lost(&self, error: &anyhow::Error) -> anyhow::Result<bool> {
         let kind = error.downcast_ref::<io::Error>().map(io::Error::kind);
-        let is_lasting =
-            matches!(kind, Some(io::ErrorKind::NotFound | io::ErrorKind::InvalidData | io::ErrorKind::UnexpectedEof));
+        let is_lasting = matches!(
+            kind,
+            Some(
+                io::ErrorKind::NotFound | io::ErrorKind::InvalidData | io::ErrorKind::UnexpectedEof
+            )
+        );
         // Without the marker, the whole place is away.
         Ok(is_lasting && self.backend.marker().await?.is_some())
     }
@@ -157,11 +189,19 @@ impl Blobs {
         let began = Instant::now();
         self.forget_granted_folders();
         self.store.unindex_blobs(&hashes).await?;
-        anyhow::ensure!(began.elapsed() < LONGEST_HESITATION, "the store was too slow for deleting to be safe");
+        anyhow::ensure!(
+            began.elapsed() < LONGEST_HESITATION,
+            "the store was too slow for deleting to be safe"
+        );
         Ok(self.backend.delete(hashes).await?)
     }
 
-    async fn delete_unindexed(&self, sweep: &Sweep<'_>, referred: &Referred, before: i64) -> anyhow::Result<u64> {
+    async fn delete_unindexed(
+        &self,
+        sweep: &Sweep<'_>,
+        referred: &Referred,
+        before: i64,
+    ) -> anyhow::Result<u64> {
         let (mut pages, mut count) = (self.backend.list().try_chunks(1000), 0);
         while let Some(mut page) = pages.try_next().await.map_err(|error| error.1)? {
             page.retain(|(hash, written_at)| *written_at < before && !referred.has(hash));
@@ -180,7 +220,9 @@ impl Blobs {
         for entry in fs::read_dir(self.staging())? {
             let path = entry?.path();
             // However short the grace, an upload that is under way keeps its files.
-            if fs::metadata(&path).is_ok_and(|file| file.mtime() * 1000 < before.min(unix_millis() - 3_600_000)) {
+            if fs::metadata(&path)
+                .is_ok_and(|file| file.mtime() * 1000 < before.min(unix_millis() - 3_600_000))
+            {
                 super::folder::if_found(fs::remove_file(path))?;
             }
         }

@@ -27,16 +27,26 @@ pub(super) struct Folder {
 
 impl Folder {
     pub fn new(root: &Path) -> Self {
-        Self { root: root.into(), staging: root.join("staging") }
+        Self {
+            root: root.into(),
+            staging: root.join("staging"),
+        }
     }
 
     /// Each file goes to its path relative to the root.
     fn move_in(&self, files: Vec<(TempPath, String)>) -> io::Result<()> {
         let sync = |paths: &[&Path]| match paths.len() {
-            0..=SYNC_EACH_UP_TO => paths.iter().try_for_each(|path| fs::File::open(path)?.sync_all()),
+            0..=SYNC_EACH_UP_TO => paths
+                .iter()
+                .try_for_each(|path| fs::File::open(path)?.sync_all()),
             _ => Ok(rustix::fs::syncfs(fs::File::open(&self.root)?)?),
         };
-        sync(&files.iter().map(|(staged, _)| &**staged).collect::<Vec<_>>())?;
+        sync(
+            &files
+                .iter()
+                .map(|(staged, _)| &**staged)
+                .collect::<Vec<_>>(),
+        )?;
         let mut folders = BTreeSet::new();
         for (staged, relative) in files {
             let target = self.root.join(relative);
@@ -61,12 +71,16 @@ impl Folder {
     }
 
     fn list_one(&self, prefix: &str) -> io::Result<Vec<io::Result<(String, i64)>>> {
-        let Some(entries) = if_found(fs::read_dir(self.root.join(prefix)))? else { return Ok(Vec::new()) };
+        let Some(entries) = if_found(fs::read_dir(self.root.join(prefix)))? else {
+            return Ok(Vec::new());
+        };
         let describe = |entry: fs::DirEntry| {
             let hash = hash_at(&format!("{prefix}/{}", entry.file_name().to_str()?))?;
             Some((hash, entry.metadata().ok()?.mtime() * 1000))
         };
-        Ok(entries.filter_map(|entry| entry.map(describe).transpose()).collect())
+        Ok(entries
+            .filter_map(|entry| entry.map(describe).transpose())
+            .collect())
     }
 
     async fn blocking<T: Send + 'static>(
@@ -94,7 +108,10 @@ impl Backend for Folder {
     async fn keep(&self, mut blobs: Vec<Staged>) -> io::Result<()> {
         self.blocking(move |folder| {
             let (mut files, mut locks) = (Vec::new(), Vec::new());
-            for Staged { hash, path, lock, .. } in blobs.drain(..) {
+            for Staged {
+                hash, path, lock, ..
+            } in blobs.drain(..)
+            {
                 files.push((path, path_of(&hash)?));
                 locks.push(lock);
             }
@@ -111,7 +128,10 @@ impl Backend for Folder {
         let path = self.root.join(path_of(hash)?);
         self.blocking(move |_| {
             let mut file = fs::File::open(path)?;
-            let length = range.end.min(file.metadata()?.len()).saturating_sub(range.start);
+            let length = range
+                .end
+                .min(file.metadata()?.len())
+                .saturating_sub(range.start);
             let mut data = Vec::with_capacity(length as usize);
             file.seek(io::SeekFrom::Start(range.start))?;
             file.take(length).read_to_end(&mut data)?;
@@ -126,7 +146,9 @@ impl Backend for Folder {
 
     async fn delete(&self, hashes: Vec<String>) -> io::Result<()> {
         self.blocking(move |folder| {
-            hashes.iter().try_for_each(|hash| if_found(fs::remove_file(folder.root.join(path_of(hash)?))).map(drop))
+            hashes.iter().try_for_each(|hash| {
+                if_found(fs::remove_file(folder.root.join(path_of(hash)?))).map(drop)
+            })
         })
         .await
     }
@@ -135,9 +157,17 @@ impl Backend for Folder {
         let folder = self.clone();
         let list = move |prefix: u8| {
             let folder = folder.clone();
-            async move { folder.blocking(move |folder| folder.list_one(&format!("{prefix:02x}"))).await }
+            async move {
+                folder
+                    .blocking(move |folder| folder.list_one(&format!("{prefix:02x}")))
+                    .await
+            }
         };
-        stream::iter(0..=u8::MAX).then(list).map_ok(stream::iter).try_flatten().boxed()
+        stream::iter(0..=u8::MAX)
+            .then(list)
+            .map_ok(stream::iter)
+            .try_flatten()
+            .boxed()
     }
 
     async fn marker(&self) -> io::Result<Option<String>> {
@@ -145,6 +175,7 @@ impl Backend for Folder {
     }
 
     async fn set_marker(&self, text: &str) -> io::Result<()> {
-        self.write(MARKER.into(), Bytes::from(text.to_owned())).await
+        self.write(MARKER.into(), Bytes::from(text.to_owned()))
+            .await
     }
 }

@@ -75,8 +75,14 @@ impl Blobs {
         if staged.is_empty() {
             return Ok(());
         }
-        let _pin = self.pins.pin(staged.iter().map(|blob| blob.hash.as_str())).await;
-        let rows: Vec<_> = staged.iter().map(|blob| self.fresh(&blob.hash, blob.size)).collect();
+        let _pin = self
+            .pins
+            .pin(staged.iter().map(|blob| blob.hash.as_str()))
+            .await;
+        let rows: Vec<_> = staged
+            .iter()
+            .map(|blob| self.fresh(&blob.hash, blob.size))
+            .collect();
         self.backend.keep(staged).await?;
         for row in &rows {
             lock(&self.vanished).remove(&row.hash);
@@ -90,18 +96,28 @@ impl Blobs {
         let pin = self.pins.pin([hash.as_str()].into_iter()).await;
         // Google allows one write a second to an object, and a manifest is put whenever its path is resolved.
         if let Err(error) = self.backend.put(&hash, data).await
-            && (self.store.find_blobs(std::slice::from_ref(&hash)).await?.is_empty()
+            && (self
+                .store
+                .find_blobs(std::slice::from_ref(&hash))
+                .await?
+                .is_empty()
                 || !self.backend.has(&hash).await?)
         {
             return Err(error.into());
         }
         lock(&self.vanished).remove(&hash);
-        self.store.index_blobs(vec![self.fresh(&hash, size)], grantee).await?;
+        self.store
+            .index_blobs(vec![self.fresh(&hash, size)], grantee)
+            .await?;
         Ok((hash, pin))
     }
 
     fn fresh(&self, hash: &str, size: u64) -> IndexedBlob {
-        IndexedBlob { hash: hash.into(), size, kept_until: unix_millis().saturating_add(self.grace_millis) }
+        IndexedBlob {
+            hash: hash.into(),
+            size,
+            kept_until: unix_millis().saturating_add(self.grace_millis),
+        }
     }
 
     /// What is kept for less than this is renewed when someone is about to rely on it.
@@ -110,22 +126,34 @@ impl Blobs {
     }
 
     /// Those that are there. None of them is collected while the pin is held.
-    pub async fn find(&self, hashes: &[String]) -> anyhow::Result<(HashMap<String, IndexedBlob>, Pin)> {
+    pub async fn find(
+        &self,
+        hashes: &[String],
+    ) -> anyhow::Result<(HashMap<String, IndexedBlob>, Pin)> {
         let pin = self.pins.pin(hashes.iter().map(String::as_str)).await;
         Ok((self.store.find_blobs(hashes).await?, pin))
     }
 
     /// Returns the first of the manifest's files that is not there, or else a pin on them all. The caller pins `hash`.
-    pub async fn find_files(&self, hash: &str, manifest: &Manifest) -> anyhow::Result<Result<Pin, String>> {
+    pub async fn find_files(
+        &self,
+        hash: &str,
+        manifest: &Manifest,
+    ) -> anyhow::Result<Result<Pin, String>> {
         let hashes = || manifest.files.iter().map(|file| &file.hash);
         let pin = self.pins.pin(hashes().map(String::as_str)).await;
         if !self.whole.promise(hash, 0) {
-            let found = self.store.find_blobs(&hashes().cloned().collect::<Vec<_>>()).await?;
+            let found = self
+                .store
+                .find_blobs(&hashes().cloned().collect::<Vec<_>>())
+                .await?;
             if let Some(missing) = hashes().find(|hash| !found.contains_key(*hash)) {
                 return Ok(Err(missing.clone()));
             }
             let vanished = lock(&self.vanished);
-            if manifest.files.len() >= blob::MANY_FILES && !hashes().any(|hash| vanished.contains(hash)) {
+            if manifest.files.len() >= blob::MANY_FILES
+                && !hashes().any(|hash| vanished.contains(hash))
+            {
                 self.whole.add(hash);
             }
         }
@@ -134,23 +162,35 @@ impl Blobs {
 
     /// Whether the manifest is known to be there with all its files. They are then kept as if just uploaded.
     pub fn keep_if_whole(&self, hash: &str) -> bool {
-        self.whole.promise(hash, unix_millis().saturating_add(self.grace_millis))
+        self.whole
+            .promise(hash, unix_millis().saturating_add(self.grace_millis))
     }
 
     /// For someone who is about to upload, and so will rely on the others for a while.
-    pub async fn missing(&self, access: &Access, mut hashes: Vec<String>, verify: bool) -> anyhow::Result<Vec<String>> {
+    pub async fn missing(
+        &self,
+        access: &Access,
+        mut hashes: Vec<String>,
+        verify: bool,
+    ) -> anyhow::Result<Vec<String>> {
         let (mut found, _pin) = self.find(&hashes).await?;
         let stored: Vec<_> = found.keys().cloned().collect();
         for unreadable in self.grant(access, &access.uploader, &stored).await? {
             found.remove(&unreadable);
         }
         if verify {
-            let checks = stream::iter(found.values().cloned().collect::<Vec<_>>()).map(|blob| self.verify(blob));
-            checks.buffer_unordered(READS_AT_ONCE).try_collect::<()>().await?;
+            let checks = stream::iter(found.values().cloned().collect::<Vec<_>>())
+                .map(|blob| self.verify(blob));
+            checks
+                .buffer_unordered(READS_AT_ONCE)
+                .try_collect::<()>()
+                .await?;
         }
         let soon = self.renewal_horizon();
         let expiring = found.values().filter(|blob| blob.kept_until < soon);
-        let renewed: Vec<_> = expiring.map(|blob| self.fresh(&blob.hash, blob.size)).collect();
+        let renewed: Vec<_> = expiring
+            .map(|blob| self.fresh(&blob.hash, blob.size))
+            .collect();
         if !renewed.is_empty() {
             self.store.index_blobs(renewed, None).await?;
         }
@@ -160,8 +200,15 @@ impl Blobs {
 
     /// The range is cut at the blob's end, but must begin inside it unless it is empty.
     pub async fn read(&self, hash: &str, range: Range<u64>) -> io::Result<Bytes> {
-        let read = if range.is_empty() { Ok(Bytes::new()) } else { self.backend.read(hash, range).await };
-        if read.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::NotFound) {
+        let read = if range.is_empty() {
+            Ok(Bytes::new())
+        } else {
+            self.backend.read(hash, range).await
+        };
+        if read
+            .as_ref()
+            .is_err_and(|error| error.kind() == io::ErrorKind::NotFound)
+        {
             self.distrust(hash);
         }
         read
@@ -169,7 +216,10 @@ impl Blobs {
 
     /// The next upload of it is then not skipped.
     fn distrust(&self, hash: &str) {
-        tracing::error!(hash, "a stored blob is damaged or gone; the next upload of its content will mend it");
+        tracing::error!(
+            hash,
+            "a stored blob is damaged or gone; the next upload of its content will mend it"
+        );
         lock(&self.vanished).insert(hash.into());
         self.whole.forget_all();
     }
@@ -181,7 +231,10 @@ impl Blobs {
     async fn verify(&self, blob: IndexedBlob) -> io::Result<()> {
         let mut hasher = blake3::Hasher::new();
         for start in (0..blob.size).step_by(VERIFIED_AT_ONCE as usize) {
-            match self.read(&blob.hash, start..blob.size.min(start + VERIFIED_AT_ONCE)).await {
+            match self
+                .read(&blob.hash, start..blob.size.min(start + VERIFIED_AT_ONCE))
+                .await
+            {
                 Ok(piece) => drop(hasher.update(&piece)),
                 Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
                 // A bucket refuses a range beyond the end of an object that has been cut short.
@@ -200,7 +253,10 @@ impl Blobs {
         if blob.size > MAX_MANIFEST_BYTES {
             return Ok(None);
         }
-        let bytes = self.read(&blob.hash, 0..blob.size).await.with_context(|| format!("cannot read {}", blob.hash))?;
+        let bytes = self
+            .read(&blob.hash, 0..blob.size)
+            .await
+            .with_context(|| format!("cannot read {}", blob.hash))?;
         if blob::hash(&bytes) != blob.hash {
             self.distrust(&blob.hash);
             return Err(io::Error::new(

@@ -19,9 +19,17 @@ pub(crate) async fn mark_at(
     location: &BlobLocation,
     installation: &str,
 ) -> anyhow::Result<Option<String>> {
-    let mark = backend.marker().await.with_context(|| format!("cannot read {location}"))?;
-    if mark.as_ref().is_some_and(|mark| mark.split(' ').next() != Some(installation)) {
-        bail!("{location} holds the blobs of another installation; give this one a place of its own");
+    let mark = backend
+        .marker()
+        .await
+        .with_context(|| format!("cannot read {location}"))?;
+    if mark
+        .as_ref()
+        .is_some_and(|mark| mark.split(' ').next() != Some(installation))
+    {
+        bail!(
+            "{location} holds the blobs of another installation; give this one a place of its own"
+        );
     }
     Ok(mark)
 }
@@ -44,7 +52,10 @@ pub(crate) async fn claim(
         None => {
             // The same for two schedulers that start at once.
             let mark = format!("{installation} first\n");
-            backend.set_marker(&mark).await.with_context(|| format!("cannot write to {location}"))?;
+            backend
+                .set_marker(&mark)
+                .await
+                .with_context(|| format!("cannot write to {location}"))?;
             store.setting_or(SETTING, &mark).await.map(drop)
         }
     }

@@ -45,8 +45,12 @@ impl Pins {
         if keys.iter().any(|key| state.being_deleted.contains(key)) {
             return false;
         }
-        state.spared.iter_mut().for_each(|spared| spared.extend(keys));
-        keys.iter().for_each(|key| *state.counts.entry(*key).or_default() += 1);
+        state
+            .spared
+            .iter_mut()
+            .for_each(|spared| spared.extend(keys));
+        keys.iter()
+            .for_each(|key| *state.counts.entry(*key).or_default() += 1);
         true
     }
 
@@ -61,7 +65,12 @@ impl Sweep<'_> {
     /// Those that may be deleted. They cannot be pinned until the next call.
     pub fn condemn(&self, mut hashes: Vec<String>) -> Vec<String> {
         let mut state = lock(&self.0.state);
-        hashes.retain(|hash| state.spared.as_ref().is_some_and(|spared| !spared.contains(&blob::short(hash))));
+        hashes.retain(|hash| {
+            state
+                .spared
+                .as_ref()
+                .is_some_and(|spared| !spared.contains(&blob::short(hash)))
+        });
         state.being_deleted = hashes.iter().map(|hash| blob::short(hash)).collect();
         self.0.deleted.notify_waiters();
         hashes

@@ -18,7 +18,10 @@ impl WholeManifests {
 
     /// Returns whether it is whole.
     pub fn promise(&self, hash: &str, until: i64) -> bool {
-        lock(&self.0).get_mut(hash).map(|promised| *promised = until.max(*promised)).is_some()
+        lock(&self.0)
+            .get_mut(hash)
+            .map(|promised| *promised = until.max(*promised))
+            .is_some()
     }
 
     /// Before a collection: adds the promised ones to those that it will spare, and forgets the rest.
@@ -27,7 +30,9 @@ impl WholeManifests {
         whole.retain(|hash, promised| *promised > now || spared.contains_key(hash));
         for hash in whole.keys() {
             // Under the name of no workspace, so that it keeps no grant.
-            spared.entry(hash.clone()).or_insert_with(|| [String::new()].into());
+            spared
+                .entry(hash.clone())
+                .or_insert_with(|| [String::new()].into());
         }
     }
 

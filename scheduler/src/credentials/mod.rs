@@ -32,17 +32,24 @@ const MIN_SEALED_CHARACTERS: usize = 48;
 const MIN_VARIABLE_BYTES: usize = 8;
 
 fn ciphertext(text: &str) -> Option<Vec<u8>> {
-    let encoded = text.strip_prefix(MASK).filter(|encoded| encoded.len() >= MIN_SEALED_CHARACTERS)?;
+    let encoded = text
+        .strip_prefix(MASK)
+        .filter(|encoded| encoded.len() >= MIN_SEALED_CHARACTERS)?;
     BASE64_URL_SAFE_NO_PAD.decode(encoded).ok()
 }
 
 fn seal(sealer: &Sealer, place: &str, value: &str) -> anyhow::Result<String> {
-    Ok(format!("{MASK}{}", BASE64_URL_SAFE_NO_PAD.encode(sealer.seal(place, value.as_bytes())?)))
+    Ok(format!(
+        "{MASK}{}",
+        BASE64_URL_SAFE_NO_PAD.encode(sealer.seal(place, value.as_bytes())?)
+    ))
 }
 
 /// What is not sealed comes back as it is.
 fn open(home: &Path, place: &str, text: &str) -> Result<String, Status> {
-    let Some(sealed) = ciphertext(text) else { return Ok(text.into()) };
+    let Some(sealed) = ciphertext(text) else {
+        return Ok(text.into());
+    };
     String::from_utf8(vault::open(home, place, &sealed).map_err(vault_failure)?).or_unavailable()
 }
 
@@ -55,7 +62,9 @@ fn is_clear(credential: &str) -> bool {
 }
 
 pub(crate) fn has_sealed_url(text: &str) -> bool {
-    credentials::in_urls(text).into_iter().any(|place| ciphertext(&text[place]).is_some())
+    credentials::in_urls(text)
+        .into_iter()
+        .any(|place| ciphertext(&text[place]).is_some())
 }
 
 /// Only `owner`'s runs in the workspace can then use them. Returns whether there were any.
@@ -66,7 +75,9 @@ pub(crate) async fn seal_urls(
 ) -> anyhow::Result<bool> {
     let mut has_any = false;
     reflect::visit_texts(message, &mut |text| {
-        has_any |= credentials::in_urls(text).into_iter().any(|place| is_clear(&text[place]));
+        has_any |= credentials::in_urls(text)
+            .into_iter()
+            .any(|place| is_clear(&text[place]));
     });
     if !has_any {
         return Ok(false);
@@ -76,7 +87,11 @@ pub(crate) async fn seal_urls(
         for place in credentials::in_urls(text).into_iter().rev() {
             let credential = &text[place.clone()];
             if is_clear(credential) {
-                match seal(&sealer, &place_of_urls(workspace), &format!("{owner}\0{credential}")) {
+                match seal(
+                    &sealer,
+                    &place_of_urls(workspace),
+                    &format!("{owner}\0{credential}"),
+                ) {
                     Ok(sealed) => text.replace_range(place, &sealed),
                     Err(error) => failure = Some(error),
                 }
@@ -110,17 +125,26 @@ pub(crate) struct Opener<'a> {
 
 impl<'a> Opener<'a> {
     pub fn new(home: &'a Path, workspace: &'a str, user: &'a str) -> Self {
-        Self { home, workspace, user, masked: Vec::new() }
+        Self {
+            home,
+            workspace,
+            user,
+            masked: Vec::new(),
+        }
     }
 
     pub fn open_text(&mut self, text: &mut String) -> Result<(), Status> {
         for place in credentials::in_urls(text).into_iter().rev() {
-            let opened = open(self.home, &place_of_urls(self.workspace), &text[place.clone()])?;
+            let opened = open(
+                self.home,
+                &place_of_urls(self.workspace),
+                &text[place.clone()],
+            )?;
             let (owner, credential) = opened.split_once('\0').unwrap_or((SHARED, &opened));
             if owner != SHARED && owner != self.user {
-                let message = format!("a URL in the job has a password or a token that belongs to {owner}");
-                let hint =
-                    "submit its file with one of your own, or use a registered asset, a datastore or a shared secret";
+                let message =
+                    format!("a URL in the job has a password or a token that belongs to {owner}");
+                let hint = "submit its file with one of your own, or use a registered asset, a datastore or a shared secret";
                 return Err(refuse(Code::PermissionDenied, message, hint));
             }
             if credential != MASK {
@@ -137,7 +161,10 @@ impl<'a> Opener<'a> {
         if memchr::memmem::find(&prost::Message::encode_to_vec(job), MASK.as_bytes()).is_none() {
             return Ok(());
         }
-        let mut runs = JobSpec { r#type: job.r#type.clone(), ..JobSpec::default() };
+        let mut runs = JobSpec {
+            r#type: job.r#type.clone(),
+            ..JobSpec::default()
+        };
         let mut opened = Ok(());
         let open_all = |dynamic: &mut DynamicMessage| {
             reflect::visit_texts(dynamic, &mut |text| {
@@ -160,7 +187,10 @@ async fn seal_values(
         return Ok(());
     }
     let sealer = Sealer::new(home, store).await?;
-    for value in values.values_mut().filter(|value| ciphertext(value).is_none()) {
+    for value in values
+        .values_mut()
+        .filter(|value| ciphertext(value).is_none())
+    {
         *value = seal(&sealer, place, value)?;
     }
     Ok(())
@@ -171,36 +201,78 @@ fn open_values(
     place: &str,
     values: &BTreeMap<String, String>,
 ) -> Result<BTreeMap<String, String>, Status> {
-    values.iter().map(|(name, value)| Ok((name.clone(), open(home, place, value)?))).collect()
+    values
+        .iter()
+        .map(|(name, value)| Ok((name.clone(), open(home, place, value)?)))
+        .collect()
 }
 
 fn place_of_variables(compute: &ComputeSpec) -> String {
     format!("variable of the compute {}", compute.name)
 }
 
-pub(crate) async fn seal_variables(keys: (&Path, &Store), compute: &mut ComputeSpec) -> anyhow::Result<()> {
-    seal_values(keys, &place_of_variables(compute), &mut compute.environment_variables).await
+pub(crate) async fn seal_variables(
+    keys: (&Path, &Store),
+    compute: &mut ComputeSpec,
+) -> anyhow::Result<()> {
+    seal_values(
+        keys,
+        &place_of_variables(compute),
+        &mut compute.environment_variables,
+    )
+    .await
 }
 
-pub(crate) fn open_variables(home: &Path, compute: &ComputeSpec) -> Result<BTreeMap<String, String>, Status> {
-    open_values(home, &place_of_variables(compute), &compute.environment_variables)
+pub(crate) fn open_variables(
+    home: &Path,
+    compute: &ComputeSpec,
+) -> Result<BTreeMap<String, String>, Status> {
+    open_values(
+        home,
+        &place_of_variables(compute),
+        &compute.environment_variables,
+    )
 }
 
 /// Every job on a compute has its variables, and a viewer reads the log of one that prints them.
 pub(crate) fn is_credential_variable(name: &str, value: &str) -> bool {
-    const WORDS: [&str; 9] = ["KEY", "APIKEY", "TOKEN", "SECRET", "PASSWORD", "PASSWD", "PWD", "SAS", "CONNECTION"];
+    const WORDS: [&str; 9] = [
+        "KEY",
+        "APIKEY",
+        "TOKEN",
+        "SECRET",
+        "PASSWORD",
+        "PASSWD",
+        "PWD",
+        "SAS",
+        "CONNECTION",
+    ];
     let name = name.to_uppercase();
     let is_switch = value.len() < MIN_VARIABLE_BYTES
-        || ["_DISABLE", "_ENABLE", "_PATH", "_FILE", "_ID"].iter().any(|word| name.contains(word));
-    !is_switch && name.split('_').any(|word| WORDS.contains(&word) || word.ends_with("PASSWORD"))
+        || ["_DISABLE", "_ENABLE", "_PATH", "_FILE", "_ID"]
+            .iter()
+            .any(|word| name.contains(word));
+    !is_switch
+        && name
+            .split('_')
+            .any(|word| WORDS.contains(&word) || word.ends_with("PASSWORD"))
 }
 
 fn place_of_keys(workspace: &str, datastore: &Datastore) -> String {
     format!("key of the datastore {} of {workspace}", datastore.name)
 }
 
-pub(crate) async fn seal_keys(keys: (&Path, &Store), workspace: &str, datastore: &mut Datastore) -> anyhow::Result<()> {
-    seal_values(keys, &place_of_keys(workspace, datastore), &mut datastore.credentials).await
+pub(crate) async fn seal_keys(
+    keys: (&Path, &Store),
+    workspace: &str,
+    datastore: &mut Datastore,
+) -> anyhow::Result<()> {
+    seal_values(
+        keys,
+        &place_of_keys(workspace, datastore),
+        &mut datastore.credentials,
+    )
+    .await
 }
 
 pub(crate) fn open_keys(
@@ -208,17 +280,32 @@ pub(crate) fn open_keys(
     workspace: &str,
     datastore: &Datastore,
 ) -> Result<BTreeMap<String, String>, Status> {
-    open_values(home, &place_of_keys(workspace, datastore), &datastore.credentials)
+    open_values(
+        home,
+        &place_of_keys(workspace, datastore),
+        &datastore.credentials,
+    )
 }
 
 #[cfg(test)]
 mod tests {
     #[test]
     fn a_variable_is_masked_if_its_name_says_that_it_is_a_credential() {
-        for name in ["WANDB_API_KEY", "HF_TOKEN", "PGPASSWORD", "AWS_SECRET_ACCESS_KEY", "db_password"] {
+        for name in [
+            "WANDB_API_KEY",
+            "HF_TOKEN",
+            "PGPASSWORD",
+            "AWS_SECRET_ACCESS_KEY",
+            "db_password",
+        ] {
             assert!(super::is_credential_variable(name, "01234567"), "{name}");
         }
-        for name in ["TOKENIZERS_PARALLELISM", "NCCL_DEBUG", "HF_TOKEN_PATH", "HF_HUB_DISABLE_IMPLICIT_TOKEN"] {
+        for name in [
+            "TOKENIZERS_PARALLELISM",
+            "NCCL_DEBUG",
+            "HF_TOKEN_PATH",
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN",
+        ] {
             assert!(!super::is_credential_variable(name, "01234567"), "{name}");
         }
         assert!(!super::is_credential_variable("USE_AUTH_TOKEN", "1"));

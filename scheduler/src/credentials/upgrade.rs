@@ -23,7 +23,13 @@ pub(crate) async fn seal_stored_credentials(home: &Path, store: &Store) -> anyho
         {
             after = last.key.clone();
             for record in page {
-                let sealed = sealed((home, store), kind, (&record.workspace, &record.owner), &record.bytes).await?;
+                let sealed = sealed(
+                    (home, store),
+                    kind,
+                    (&record.workspace, &record.owner),
+                    &record.bytes,
+                )
+                .await?;
                 if let Some(bytes) = sealed {
                     store.replace_record(kind, &record, &bytes).await?;
                 }
@@ -43,13 +49,22 @@ async fn sealed(
     let shared = (workspace, SHARED);
     match kind {
         Records::Jobs => {
-            changed(bytes, async |job: &mut JobSpec| seal_urls_of(keys, (workspace, owner), "JobSpec", job).await).await
+            changed(bytes, async |job: &mut JobSpec| {
+                seal_urls_of(keys, (workspace, owner), "JobSpec", job).await
+            })
+            .await
         }
         Records::Assets | Records::Publications => {
-            changed(bytes, async |asset: &mut Asset| seal_urls_of(keys, shared, "Asset", asset).await).await
+            changed(bytes, async |asset: &mut Asset| {
+                seal_urls_of(keys, shared, "Asset", asset).await
+            })
+            .await
         }
         Records::Places => {
-            changed(bytes, async |place: &mut External| seal_urls_of(keys, shared, "External", place).await).await
+            changed(bytes, async |place: &mut External| {
+                seal_urls_of(keys, shared, "External", place).await
+            })
+            .await
         }
         Records::Schedules => {
             changed(bytes, async |schedule: &mut Schedule| {
@@ -59,7 +74,10 @@ async fn sealed(
             .await
         }
         Records::Computes => {
-            changed(bytes, async |compute: &mut ComputeSpec| seal_variables(keys, compute).await).await
+            changed(bytes, async |compute: &mut ComputeSpec| {
+                seal_variables(keys, compute).await
+            })
+            .await
         }
         Records::Datastores => {
             changed(bytes, async |datastore: &mut Datastore| {
@@ -69,7 +87,10 @@ async fn sealed(
             .await
         }
         Records::Endpoints => {
-            changed(bytes, async |record: &mut EndpointRecord| seal_endpoint(keys, workspace, record).await).await
+            changed(bytes, async |record: &mut EndpointRecord| {
+                seal_endpoint(keys, workspace, record).await
+            })
+            .await
         }
         Records::Instances => {
             changed(bytes, async |record: &mut InstanceRecord| {
@@ -82,11 +103,28 @@ async fn sealed(
     }
 }
 
-async fn seal_endpoint(keys: (&Path, &Store), workspace: &str, record: &mut EndpointRecord) -> anyhow::Result<()> {
+async fn seal_endpoint(
+    keys: (&Path, &Store),
+    workspace: &str,
+    record: &mut EndpointRecord,
+) -> anyhow::Result<()> {
     for deployment in record.deployments.values_mut() {
-        for revision in [Some(&mut deployment.wanted), deployment.fallback.as_mut()].into_iter().flatten() {
-            let owner = if record.endpoint.is_batch { SHARED.into() } else { revision.deployment.owner.clone() };
-            seal_urls_of(keys, (workspace, &owner), "Deployment", &mut revision.deployment).await?;
+        for revision in [Some(&mut deployment.wanted), deployment.fallback.as_mut()]
+            .into_iter()
+            .flatten()
+        {
+            let owner = if record.endpoint.is_batch {
+                SHARED.into()
+            } else {
+                revision.deployment.owner.clone()
+            };
+            seal_urls_of(
+                keys,
+                (workspace, &owner),
+                "Deployment",
+                &mut revision.deployment,
+            )
+            .await?;
             seal_urls_of(keys, (workspace, &owner), "JobSpec", &mut revision.job).await?;
         }
     }

@@ -8,10 +8,16 @@ use crate::{auth::person_named, error::OrUnavailable};
 
 impl Leader {
     /// Returns what has become of the user's things, in one workspace or in all, as sentences.
-    pub(crate) async fn withdraw_access(&self, user: &str, only: Option<&str>) -> Result<Vec<String>, Status> {
+    pub(crate) async fn withdraw_access(
+        &self,
+        user: &str,
+        only: Option<&str>,
+    ) -> Result<Vec<String>, Status> {
         // On a task of its own, so that hanging up leaves nothing half done.
         let leader = self.clone();
-        let mut notes = tokio::spawn(async move { leader.settle_departures().await }).await.or_unavailable()??;
+        let mut notes = tokio::spawn(async move { leader.settle_departures().await })
+            .await
+            .or_unavailable()??;
         let person = person_named(self, user);
         for workspace in self.store.workspaces(only).await.or_unavailable()? {
             if person.role_in(&workspace.name) < Role::Member {
@@ -29,16 +35,23 @@ impl Leader {
             let record = kept.now();
             let (name, user) = (record.name(), record.user());
             if !record.wanted_run.is_empty() && self.has_left(user, &record.instance.workspace) {
-                let note = format!("It was stopped, since {user} is no longer a member of its workspace.");
-                self.change_instance(&kept, |record| record.switch_off(note)).await?;
-                notes.push(format!("The instance {name} is being stopped. Its home folder is kept."));
+                let note =
+                    format!("It was stopped, since {user} is no longer a member of its workspace.");
+                self.change_instance(&kept, |record| record.switch_off(note))
+                    .await?;
+                notes.push(format!(
+                    "The instance {name} is being stopped. Its home folder is kept."
+                ));
             }
         }
         let endpoints: Vec<_> = lock(&self.endpoints.all).values().cloned().collect();
         for kept in endpoints {
             let (endpoint, workspace) = (&kept.now().endpoint, &kept.workspace);
             if !endpoint.owner.is_empty() && self.has_left(&endpoint.owner, workspace) {
-                self.change_endpoint(&kept, |record| Ok(std::mem::take(&mut record.endpoint.owner))).await?;
+                self.change_endpoint(&kept, |record| {
+                    Ok(std::mem::take(&mut record.endpoint.owner))
+                })
+                .await?;
                 notes.push(format!(
                     "The endpoint {} goes on, and now belongs to the workspace {workspace}.",
                     endpoint.name
@@ -56,29 +69,59 @@ impl Leader {
     async fn what_is_left(&self, user: &str, workspace: &str) -> Result<Vec<String>, Status> {
         let own = (user.to_owned(), workspace.to_owned());
         let runs = self.engine.read(move |planner| {
-            let live =
-                planner.live_runs().filter(|run| run.terms.owner.as_str() == own.0 && run.terms.workspace == own.1);
+            let live = planner
+                .live_runs()
+                .filter(|run| run.terms.owner.as_str() == own.0 && run.terms.workspace == own.1);
             live.map(|run| run.name.to_string()).collect::<Vec<_>>()
         });
-        let schedules = self.store.schedules(Some(workspace), None).await.or_unavailable()?.into_iter();
-        let secrets = self.store.secrets(workspace, None).await.or_unavailable()?.into_iter();
+        let schedules = self
+            .store
+            .schedules(Some(workspace), None)
+            .await
+            .or_unavailable()?
+            .into_iter();
+        let secrets = self
+            .store
+            .secrets(workspace, None)
+            .await
+            .or_unavailable()?
+            .into_iter();
         let datastores = self.datastores(workspace).await?.into_iter();
         let lists: [(&str, Vec<String>); 4] = [
             ("runs that go on", runs.await?),
             (
                 "schedules that no longer run",
-                schedules.filter(|(_, it)| it.owner == user).map(|(_, it)| it.name).collect(),
+                schedules
+                    .filter(|(_, it)| it.owner == user)
+                    .map(|(_, it)| it.name)
+                    .collect(),
             ),
             (
                 "secrets that stay shared until an admin deletes them",
-                secrets.filter(|(it, _)| it.owner == user).map(|(it, _)| it.name).collect(),
+                secrets
+                    .filter(|(it, _)| it.owner == user)
+                    .map(|(it, _)| it.name)
+                    .collect(),
             ),
-            ("datastores", datastores.filter(|it| it.owner == user).map(|it| it.name).collect()),
+            (
+                "datastores",
+                datastores
+                    .filter(|it| it.owner == user)
+                    .map(|it| it.name)
+                    .collect(),
+            ),
         ];
         let sentence = |(what, names): (&str, Vec<String>)| {
             let named = &names[..names.len().min(20)];
-            format!("In {workspace}, {user} has {what}: {}.", text::and_more(named, names.len() - named.len()))
+            format!(
+                "In {workspace}, {user} has {what}: {}.",
+                text::and_more(named, names.len() - named.len())
+            )
         };
-        Ok(lists.into_iter().filter(|(_, names)| !names.is_empty()).map(sentence).collect())
+        Ok(lists
+            .into_iter()
+            .filter(|(_, names)| !names.is_empty())
+            .map(sentence)
+            .collect())
     }
 }

@@ -18,8 +18,14 @@ use crate::{
 #[derive(Clone, Copy)]
 pub(crate) enum Needed<'a> {
     Compute(&'a str),
-    Datastore { workspace: &'a str, datastore: &'a Datastore },
-    Secret { workspace: &'a str, name: &'a str },
+    Datastore {
+        workspace: &'a str,
+        datastore: &'a Datastore,
+    },
+    Secret {
+        workspace: &'a str,
+        name: &'a str,
+    },
 }
 
 impl Leader {
@@ -27,7 +33,11 @@ impl Leader {
         let mut dependents = Vec::new();
         // A child needs nothing that its parent's job does not name.
         let tops = |planner: &runyard_planner::Planner| -> Vec<_> {
-            planner.live_runs().filter(|run| run.child_of.is_none()).map(|run| run.id).collect()
+            planner
+                .live_runs()
+                .filter(|run| run.child_of.is_none())
+                .map(|run| run.id)
+                .collect()
         };
         for id in self.engine.read(tops).await? {
             let run = self.store.run(id).await.or_unavailable()?;
@@ -36,19 +46,35 @@ impl Leader {
             }
         }
         for (workspace, schedule) in self.store.schedules(None, None).await.or_unavailable()? {
-            let job = self.with_assets(&workspace, schedule.job.unwrap_or_default()).await;
-            dependents.extend(needed.is_in_job(&workspace, &job).then(|| format!("the schedule {}", schedule.name)));
+            let job = self
+                .with_assets(&workspace, schedule.job.unwrap_or_default())
+                .await;
+            dependents.extend(
+                needed
+                    .is_in_job(&workspace, &job)
+                    .then(|| format!("the schedule {}", schedule.name)),
+            );
         }
         for (workspace, record) in self.store.endpoints().await.or_unavailable()? {
-            for (name, deployment) in record.deployments.iter().filter(|(_, deployment)| !deployment.is_deleting) {
-                let is_needed = deployment.fallback.iter().chain([&deployment.wanted]).any(|revision| match &revision
-                    .deployment
-                    .kind
-                {
-                    Some(Kind::Pipeline(pipeline)) => needed.is_in_pipeline(&workspace, pipeline),
-                    _ => needed.is_in_job(&workspace, &revision.job),
-                });
-                dependents.extend(is_needed.then(|| format!("the deployment {}/{name}", record.endpoint.name)));
+            for (name, deployment) in record
+                .deployments
+                .iter()
+                .filter(|(_, deployment)| !deployment.is_deleting)
+            {
+                let is_needed =
+                    deployment
+                        .fallback
+                        .iter()
+                        .chain([&deployment.wanted])
+                        .any(|revision| match &revision.deployment.kind {
+                            Some(Kind::Pipeline(pipeline)) => {
+                                needed.is_in_pipeline(&workspace, pipeline)
+                            }
+                            _ => needed.is_in_job(&workspace, &revision.job),
+                        });
+                dependents.extend(
+                    is_needed.then(|| format!("the deployment {}/{name}", record.endpoint.name)),
+                );
             }
         }
         refuse_if_any(needed.name(), dependents)
@@ -56,9 +82,16 @@ impl Leader {
 
     /// A live run has what it reads already. A schedule looks it up each time.
     pub(crate) async fn require_unread(&self, name: &str, family: &[RunId]) -> Result<(), Status> {
-        let read = runs_that_schedules_read(&self.store).await.or_unavailable()?;
+        let read = runs_that_schedules_read(&self.store)
+            .await
+            .or_unavailable()?;
         let readers = read.into_iter().filter(|(_, run)| family.contains(run));
-        refuse_if_any(name, readers.map(|(schedule, _)| format!("the schedule {schedule}")).collect())
+        refuse_if_any(
+            name,
+            readers
+                .map(|(schedule, _)| format!("the schedule {schedule}"))
+                .collect(),
+        )
     }
 
     /// With what its registered data and environments stand for now.
@@ -67,7 +100,9 @@ impl Leader {
             let inputs = match part {
                 JobPart::PipelineInputs(inputs) => inputs,
                 JobPart::Command { command, .. } => {
-                    if let Some(environment) = command.environment.as_mut().filter(|it| it.asset.is_some()) {
+                    if let Some(environment) =
+                        command.environment.as_mut().filter(|it| it.asset.is_some())
+                    {
                         let _ = self.resolve_environment(workspace, environment).await;
                     }
                     &mut command.inputs
@@ -86,24 +121,42 @@ impl Leader {
 }
 
 /// Each with the name of a schedule that reads it.
-pub(crate) async fn runs_that_schedules_read(store: &Store) -> anyhow::Result<Vec<(String, RunId)>> {
+pub(crate) async fn runs_that_schedules_read(
+    store: &Store,
+) -> anyhow::Result<Vec<(String, RunId)>> {
     let mut read = Vec::new();
     for (workspace, schedule) in store.schedules(None, None).await? {
-        let inputs = schedule.job.iter().flat_map(with_steps).flat_map(|job| job.inputs().values());
-        for written in inputs.filter_map(|input| uri_of(input.data()?.content.as_ref()?)).collect::<Vec<_>>() {
+        let inputs = schedule
+            .job
+            .iter()
+            .flat_map(with_steps)
+            .flat_map(|job| job.inputs().values());
+        for written in inputs
+            .filter_map(|input| uri_of(input.data()?.content.as_ref()?))
+            .collect::<Vec<_>>()
+        {
             let name = match uri::parse(written) {
                 Ok(Uri::Run { name, .. }) => Some(name),
-                Ok(Uri::Datastore { path, .. }) => {
-                    path.strip_prefix("azureml/").and_then(|it| it.split('/').next()).map(Into::into)
-                }
+                Ok(Uri::Datastore { path, .. }) => path
+                    .strip_prefix("azureml/")
+                    .and_then(|it| it.split('/').next())
+                    .map(Into::into),
                 Ok(Uri::LoggedModel(id)) => {
-                    let model = store.tracked(&workspace, Tracked::LoggedModel, &id).await?.unwrap_or_default();
+                    let model = store
+                        .tracked(&workspace, Tracked::LoggedModel, &id)
+                        .await?
+                        .unwrap_or_default();
                     model["info"]["source_run_id"].as_str().map(Into::into)
                 }
                 _ => None,
             };
             let Some(name) = name else { continue };
-            read.extend(store.find_run(&workspace, &name).await?.map(|run| (schedule.name.clone(), run.state.id)));
+            read.extend(
+                store
+                    .find_run(&workspace, &name)
+                    .await?
+                    .map(|run| (schedule.name.clone(), run.state.id)),
+            );
         }
     }
     Ok(read)
@@ -120,7 +173,9 @@ impl Needed<'_> {
     fn is_of(self, other: &str) -> bool {
         match self {
             Self::Compute(_) => true,
-            Self::Datastore { workspace, .. } | Self::Secret { workspace, .. } => workspace == other,
+            Self::Datastore { workspace, .. } | Self::Secret { workspace, .. } => {
+                workspace == other
+            }
         }
     }
 
@@ -128,16 +183,30 @@ impl Needed<'_> {
         let is_in = |job: &JobSpec| match self {
             Self::Compute(name) => job.compute == name && job.template().is_some(),
             Self::Secret { name, .. } => job.template().is_some_and(|command| {
-                let of_build = command.environment.iter().flat_map(|it| &it.spec).flat_map(|spec| spec.secrets.clone());
-                of_build.chain(secrets_of(command)).any(|secret| secret == name)
+                let of_build = command
+                    .environment
+                    .iter()
+                    .flat_map(|it| &it.spec)
+                    .flat_map(|spec| spec.secrets.clone());
+                of_build
+                    .chain(secrets_of(command))
+                    .any(|secret| secret == name)
             }),
             Self::Datastore { datastore, .. } => {
-                let mut contents = job.inputs().values().filter_map(|input| input.data()?.content.as_ref());
-                let is_placed_in =
-                    |place: &External| place.datastore == datastore.name || lies_in(&place.url, datastore);
+                let mut contents = job
+                    .inputs()
+                    .values()
+                    .filter_map(|input| input.data()?.content.as_ref());
+                let is_placed_in = |place: &External| {
+                    place.datastore == datastore.name || lies_in(&place.url, datastore)
+                };
                 contents.any(|it| {
-                    it.external().is_some_and(is_placed_in) || uri_of(it).is_some_and(|it| names(it, datastore))
-                }) || job.outputs().values().any(|output| names(&output.path, datastore))
+                    it.external().is_some_and(is_placed_in)
+                        || uri_of(it).is_some_and(|it| names(it, datastore))
+                }) || job
+                    .outputs()
+                    .values()
+                    .any(|output| names(&output.path, datastore))
             }
         };
         self.is_of(workspace) && with_steps(job).into_iter().any(is_in)
@@ -145,7 +214,11 @@ impl Needed<'_> {
 
     /// Its steps are not known before it is given its inputs, so its file is searched.
     fn is_in_pipeline(self, workspace: &str, pipeline: &PipelineSettings) -> bool {
-        let texts = pipeline.component.iter().map(|component| &component.definition).chain([&pipeline.settings]);
+        let texts = pipeline
+            .component
+            .iter()
+            .map(|component| &component.definition)
+            .chain([&pipeline.settings]);
         let mut documents = texts.filter_map(|text| serde_json::from_str(text).ok());
         self.is_of(workspace) && documents.any(|document| self.is_in_document("", &document))
     }
@@ -153,32 +226,43 @@ impl Needed<'_> {
     fn is_in_document(self, key: &str, value: &Value) -> bool {
         let is_named_by = |text: &str| text.rsplit([':', '/']).next() == Some(self.name());
         match (value, self) {
-            (Value::Object(fields), _) => fields.iter().any(|(key, value)| self.is_in_document(key, value)),
+            (Value::Object(fields), _) => fields
+                .iter()
+                .any(|(key, value)| self.is_in_document(key, value)),
             (Value::String(text), Self::Compute(_)) => {
                 ["compute", "default_compute"].contains(&key) && is_named_by(text)
             }
             (Value::String(text), Self::Datastore { datastore, .. }) => {
                 (key == "default_datastore" && is_named_by(text)) || names(text, datastore)
             }
-            (Value::String(text), Self::Secret { name, .. }) => {
-                text.replace(' ', "").contains(&format!("${{{{secrets.{name}}}}}"))
-            }
+            (Value::String(text), Self::Secret { name, .. }) => text
+                .replace(' ', "")
+                .contains(&format!("${{{{secrets.{name}}}}}")),
             _ => false,
         }
     }
 }
 
 fn names(uri: &str, datastore: &Datastore) -> bool {
-    matches!(uri::parse(uri), Ok(Uri::Datastore { name, .. }) if name == datastore.name) || lies_in(uri, datastore)
+    matches!(uri::parse(uri), Ok(Uri::Datastore { name, .. }) if name == datastore.name)
+        || lies_in(uri, datastore)
 }
 
 fn uri_of(content: &Content) -> Option<&str> {
-    if let Some(Location::Uri(uri)) = &content.location { Some(uri) } else { None }
+    if let Some(Location::Uri(uri)) = &content.location {
+        Some(uri)
+    } else {
+        None
+    }
 }
 
 /// The job, and its steps at any depth.
 fn with_steps(job: &JobSpec) -> Vec<&JobSpec> {
-    let steps = job.steps().iter().flat_map(|step| &step.job).flat_map(with_steps);
+    let steps = job
+        .steps()
+        .iter()
+        .flat_map(|step| &step.job)
+        .flat_map(with_steps);
     [job].into_iter().chain(steps).collect()
 }
 
@@ -188,5 +272,9 @@ fn refuse_if_any(name: &str, mut dependents: Vec<String>) -> Result<(), Status> 
         return Ok(());
     }
     let message = format!("{name} is needed by {}", text::some_of(dependents.iter()));
-    Err(refuse(Code::FailedPrecondition, message, "first wait for those, or cancel, change or delete them"))
+    Err(refuse(
+        Code::FailedPrecondition,
+        message,
+        "first wait for those, or cancel, change or delete them",
+    ))
 }

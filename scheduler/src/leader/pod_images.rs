@@ -8,7 +8,9 @@ use runyard_proto::{images::mirrored, refusal::refuse, *};
 use runyard_spec::check::MIN_CPUS;
 use tonic::{Code, Status};
 
-use super::{Leader, computes::serverless::LOCAL_COMPUTE, runs::naming::name_suffix, submit::Origin};
+use super::{
+    Leader, computes::serverless::LOCAL_COMPUTE, runs::naming::name_suffix, submit::Origin,
+};
 use crate::{
     Shared,
     error::{OrUnavailable, may_pass, with_hint},
@@ -24,12 +26,19 @@ pub(crate) enum ImageState {
 
 /// Only a Docker engine can tell the command of a custom container.
 fn needs_docker(job: &CommandJob) -> bool {
-    job.environment.iter().flat_map(|it| &it.spec).any(EnvironmentSpec::needs_build)
+    job.environment
+        .iter()
+        .flat_map(|it| &it.spec)
+        .any(EnvironmentSpec::needs_build)
         || job.keeper.as_ref().is_some_and(|keeper| keeper.runs_image)
 }
 
 fn build_compute(settings: &KubernetesSpec) -> &str {
-    if settings.build_compute.is_empty() { LOCAL_COMPUTE } else { &settings.build_compute }
+    if settings.build_compute.is_empty() {
+        LOCAL_COMPUTE
+    } else {
+        &settings.build_compute
+    }
 }
 
 /// Starts its build if it needs one, and waits for a change in that for up to `patience`.
@@ -45,31 +54,70 @@ pub(crate) async fn await_image(
     }
     let (build, is_new) = match leader.build_for(run, settings).await {
         Err(status) if !may_pass(&status) => {
-            return Ok(ImageState::Failed(format!("Its environment cannot be built: {}.", with_hint(&status))));
+            return Ok(ImageState::Failed(format!(
+                "Its environment cannot be built: {}.",
+                with_hint(&status)
+            )));
         }
         started => started?,
     };
     let mut changed = leader.run_changed.subscribe(build);
-    if !is_new && leader.store.run(build).await.or_unavailable()?.state.end.is_none() {
+    if !is_new
+        && leader
+            .store
+            .run(build)
+            .await
+            .or_unavailable()?
+            .state
+            .end
+            .is_none()
+    {
         let _ = tokio::time::timeout(patience, changed.woken()).await;
     }
-    let Run { name, reason, compute, status, .. } =
-        leader.view_run(&mut leader.store.run(build).await.or_unavailable()?).await?;
-    Ok(match (leader.pod_image(run).await?, RunStatus::try_from(status).unwrap_or_default()) {
-        (Some(image), _) => ImageState::Ready(image),
-        (_, RunStatus::Failed | RunStatus::Canceled) => {
-            ImageState::Failed(format!("Its environment was not built (see `runyard job logs -n {name}`). {reason}"))
-        }
-        (_, RunStatus::Queued) => ImageState::Building(format!("Its environment's build, {name}, is queued. {reason}")),
-        _ => ImageState::Building(format!("Waiting for {name} to build its environment on {compute}.")),
-    })
+    let Run {
+        name,
+        reason,
+        compute,
+        status,
+        ..
+    } = leader
+        .view_run(&mut leader.store.run(build).await.or_unavailable()?)
+        .await?;
+    Ok(
+        match (
+            leader.pod_image(run).await?,
+            RunStatus::try_from(status).unwrap_or_default(),
+        ) {
+            (Some(image), _) => ImageState::Ready(image),
+            (_, RunStatus::Failed | RunStatus::Canceled) => ImageState::Failed(format!(
+                "Its environment was not built (see `runyard job logs -n {name}`). {reason}"
+            )),
+            (_, RunStatus::Queued) => ImageState::Building(format!(
+                "Its environment's build, {name}, is queued. {reason}"
+            )),
+            _ => ImageState::Building(format!(
+                "Waiting for {name} to build its environment on {compute}."
+            )),
+        },
+    )
 }
 
 /// All of an attempt's pods start from the first image that is given, although that may be built again meanwhile.
-pub(crate) async fn pin_image(shared: &Arc<Shared>, attempt: AttemptId, image: &PodImage) -> Result<PodImage, Status> {
+pub(crate) async fn pin_image(
+    shared: &Arc<Shared>,
+    attempt: AttemptId,
+    image: &PodImage,
+) -> Result<PodImage, Status> {
     let note = (Note::PodImage, String::new(), image.encode_to_vec());
-    shared.store.put_notes(attempt, vec![note]).await.or_unavailable()?;
-    Ok(Leader(shared.clone()).pinned_image(attempt).await?.unwrap_or_default())
+    shared
+        .store
+        .put_notes(attempt, vec![note])
+        .await
+        .or_unavailable()?;
+    Ok(Leader(shared.clone())
+        .pinned_image(attempt)
+        .await?
+        .unwrap_or_default())
 }
 
 /// The registry may have dropped the image, so the next run that needs it has it pushed again.
@@ -84,43 +132,92 @@ pub(crate) async fn forget_published(shared: &Arc<Shared>, run: RunId) -> Result
 
 impl Leader {
     fn published_key(&self, run: &StoredRun) -> String {
-        let recipe = run.job.environment().map(|spec| spec.build_key(&run.workspace)).unwrap_or_default();
-        blob::hash(format!("{:?} {:?} {recipe}", self.config.registry, self.config.images).as_bytes())
+        let recipe = run
+            .job
+            .environment()
+            .map(|spec| spec.build_key(&run.workspace))
+            .unwrap_or_default();
+        blob::hash(
+            format!(
+                "{:?} {:?} {recipe}",
+                self.config.registry, self.config.images
+            )
+            .as_bytes(),
+        )
     }
 
-    pub(crate) async fn pinned_image(&self, attempt: AttemptId) -> Result<Option<PodImage>, Status> {
-        let note = self.store.note(attempt, Note::PodImage, "").await.or_unavailable()?;
-        note.map(|bytes| PodImage::decode(&*bytes)).transpose().or_unavailable()
+    pub(crate) async fn pinned_image(
+        &self,
+        attempt: AttemptId,
+    ) -> Result<Option<PodImage>, Status> {
+        let note = self
+            .store
+            .note(attempt, Note::PodImage, "")
+            .await
+            .or_unavailable()?;
+        note.map(|bytes| PodImage::decode(&*bytes))
+            .transpose()
+            .or_unavailable()
     }
 
     /// `None` until it has been built.
     async fn pod_image(&self, run: &StoredRun) -> Result<Option<PodImage>, Status> {
         if run.job.command().is_some_and(needs_docker) {
-            let known: Option<PodImage> =
-                self.store.fact(Fact::Published, &self.published_key(run)).await.or_unavailable()?;
+            let known: Option<PodImage> = self
+                .store
+                .fact(Fact::Published, &self.published_key(run))
+                .await
+                .or_unavailable()?;
             return Ok(known.filter(|known| known.image.is_some()));
         }
         let named = |spec: &EnvironmentSpec| {
-            let pinned = spec.pinned_image.as_ref().map(|it| it.digest.clone()).filter(|digest| !digest.is_empty());
+            let pinned = spec
+                .pinned_image
+                .as_ref()
+                .map(|it| it.digest.clone())
+                .filter(|digest| !digest.is_empty());
             let name = pinned.unwrap_or_else(|| mirrored(&spec.image, &self.config.images));
-            PodImage { image: Some(Image { name, ..Image::default() }), ..PodImage::default() }
+            PodImage {
+                image: Some(Image {
+                    name,
+                    ..Image::default()
+                }),
+                ..PodImage::default()
+            }
         };
         Ok(run.job.environment().map(named))
     }
 
-    pub(crate) async fn note_published(&self, run: &StoredRun, image: &PodImage) -> Result<(), Status> {
-        self.store.put_fact(Fact::Published, &self.published_key(run), image).await.or_unavailable()
+    pub(crate) async fn note_published(
+        &self,
+        run: &StoredRun,
+        image: &PodImage,
+    ) -> Result<(), Status> {
+        self.store
+            .put_fact(Fact::Published, &self.published_key(run), image)
+            .await
+            .or_unavailable()
     }
 
     /// The build that the run shares with all that wait for the same image, and whether it has just been submitted.
     /// One that failed before the run was submitted says nothing about it.
-    async fn build_for(&self, run: &StoredRun, settings: &KubernetesSpec) -> Result<(RunId, bool), Status> {
+    async fn build_for(
+        &self,
+        run: &StoredRun,
+        settings: &KubernetesSpec,
+    ) -> Result<(RunId, bool), Status> {
         let (key, _turn) = (self.published_key(run), self.publishing_turn.lock().await);
-        if let Some(id) = self.store.fact::<u64>(Fact::Publisher, &key).await.or_unavailable()?
+        if let Some(id) = self
+            .store
+            .fact::<u64>(Fact::Publisher, &key)
+            .await
+            .or_unavailable()?
             && let Ok(last) = self.store.run(RunId(id)).await
         {
             let is_published = self.pod_image(run).await?.is_some();
-            let counts = |end: runyard_planner::End| end.status != RunStatus::Completed && end.at.0 >= run.created_at;
+            let counts = |end: runyard_planner::End| {
+                end.status != RunStatus::Completed && end.at.0 >= run.created_at
+            };
             if is_published || last.state.end.is_none_or(counts) {
                 return Ok((RunId(id), false));
             }
@@ -129,7 +226,10 @@ impl Leader {
             command: "true".into(),
             publishes: true,
             environment: run.job.command().and_then(|job| job.environment.clone()),
-            resources: Some(JobResources { cpus: MIN_CPUS * 10.0, ..JobResources::default() }),
+            resources: Some(JobResources {
+                cpus: MIN_CPUS * 10.0,
+                ..JobResources::default()
+            }),
             timeout_seconds: self.config.build_timeout_seconds,
             ..CommandJob::default()
         };
@@ -140,9 +240,20 @@ impl Leader {
             r#type: Some(job_spec::Type::Command(command)),
             ..JobSpec::default()
         };
-        let request = SubmitRunRequest { workspace: run.workspace.clone(), job: Some(job), ..<_>::default() };
-        let id = self.submit(run.owner.clone(), request, Origin::Scheduler, None).await?.id;
-        self.store.put_fact(Fact::Publisher, &key, &id.0).await.or_unavailable().map(|()| (id, true))
+        let request = SubmitRunRequest {
+            workspace: run.workspace.clone(),
+            job: Some(job),
+            ..<_>::default()
+        };
+        let id = self
+            .submit(run.owner.clone(), request, Origin::Scheduler, None)
+            .await?
+            .id;
+        self.store
+            .put_fact(Fact::Publisher, &key, &id.0)
+            .await
+            .or_unavailable()
+            .map(|()| (id, true))
     }
 
     /// Whether the job's image could be had on the compute.
@@ -161,7 +272,11 @@ impl Leader {
             Some(spec) => spec.kubernetes.is_none() && !spec.is_instance(),
             None => self.is_built_in(builder),
         };
-        let is_pushed = job.environment.iter().flat_map(|it| &it.spec).any(EnvironmentSpec::needs_build);
+        let is_pushed = job
+            .environment
+            .iter()
+            .flat_map(|it| &it.spec)
+            .any(EnvironmentSpec::needs_build);
         let missing = [
             (!can_build).then(|| {
                 format!(
@@ -177,8 +292,17 @@ impl Leader {
         if missing.is_empty() {
             return Ok(());
         }
-        let need = if is_pushed { "must be built" } else { "is a custom container, whose command must be looked up" };
-        let message = format!("the environment {need}, and the pods of {compute} cannot do that themselves");
-        Err(refuse(Code::FailedPrecondition, message, missing.join(", and ")))
+        let need = if is_pushed {
+            "must be built"
+        } else {
+            "is a custom container, whose command must be looked up"
+        };
+        let message =
+            format!("the environment {need}, and the pods of {compute} cannot do that themselves");
+        Err(refuse(
+            Code::FailedPrecondition,
+            message,
+            missing.join(", and "),
+        ))
     }
 }

@@ -21,11 +21,26 @@ pub(crate) fn place(workspace: &str, name: &str) -> String {
 }
 
 impl Leader {
-    pub(crate) async fn secret(&self, workspace: &str, name: &str) -> Result<(Secret, Vec<u8>), Status> {
+    pub(crate) async fn secret(
+        &self,
+        workspace: &str,
+        name: &str,
+    ) -> Result<(Secret, Vec<u8>), Status> {
         names::secret(name).map_err(invalid)?;
         let hint = format!("set it with `runyard secret set -n {name}`");
-        let found = self.store.secrets(workspace, Some(name)).await.or_unavailable()?.pop();
-        found.ok_or_else(|| refuse(Code::NotFound, format!("there is no secret named {name}"), hint))
+        let found = self
+            .store
+            .secrets(workspace, Some(name))
+            .await
+            .or_unavailable()?
+            .pop();
+        found.ok_or_else(|| {
+            refuse(
+                Code::NotFound,
+                format!("there is no secret named {name}"),
+                hint,
+            )
+        })
     }
 
     /// Fails unless the user may use them all.
@@ -41,10 +56,17 @@ impl Leader {
             let (secret, sealed) = self.secret(workspace, &name).await?;
             if !may_use(&secret, user) {
                 let owner = secret.owner;
-                let hint = format!("{owner} can allow that with `runyard secret share -n {name} --with {user}`");
-                return Err(refuse(Code::PermissionDenied, format!("{user} may not use the secret {name}"), hint));
+                let hint = format!(
+                    "{owner} can allow that with `runyard secret share -n {name} --with {user}`"
+                );
+                return Err(refuse(
+                    Code::PermissionDenied,
+                    format!("{user} may not use the secret {name}"),
+                    hint,
+                ));
             }
-            let value = vault::open(&self.home, &place(workspace, &name), &sealed).map_err(vault_failure)?;
+            let value = vault::open(&self.home, &place(workspace, &name), &sealed)
+                .map_err(vault_failure)?;
             values.insert(name, String::from_utf8_lossy(&value).into_owned());
         }
         Ok(values)
@@ -58,17 +80,27 @@ impl Leader {
         unpinned: &[(AssetKind, AssetRef)],
     ) -> Result<(), Status> {
         for (kind, asset) in unpinned {
-            let authors =
-                self.store.asset_owners(workspace, *kind, &asset.name, &asset.version).await.or_unavailable()?;
+            let authors = self
+                .store
+                .asset_owners(workspace, *kind, &asset.name, &asset.version)
+                .await
+                .or_unavailable()?;
             // The server's admins can act as anyone anyway.
-            for author in authors.iter().filter(|author| *author != user && !person_named(self, author).admin) {
-                let Some(credential) = self.credential_kept_from(workspace, job, author).await? else { continue };
+            for author in authors
+                .iter()
+                .filter(|author| *author != user && !person_named(self, author).admin)
+            {
+                let Some(credential) = self.credential_kept_from(workspace, job, author).await?
+                else {
+                    continue;
+                };
                 let AssetRef { name, version, .. } = asset;
                 let message = format!(
                     "the {} {name} now means version {version}, which {author} has made, and it would run with {credential}",
                     kind.name()
                 );
-                let hint = format!("name a version that you trust, as in `azureml:{name}:{version}`");
+                let hint =
+                    format!("name a version that you trust, as in `azureml:{name}:{version}`");
                 return Err(refuse(Code::PermissionDenied, message, hint));
             }
         }
@@ -84,18 +116,31 @@ impl Leader {
     ) -> Result<Option<String>, Status> {
         for name in runyard_spec::command::secrets_of(job) {
             if !may_use(&self.secret(workspace, &name).await?.0, user) {
-                return Ok(Some(format!("the secret {name}, which is not shared with them")));
+                return Ok(Some(format!(
+                    "the secret {name}, which is not shared with them"
+                )));
             }
         }
-        if job.keeper.as_ref().is_some_and(|keeper| !keeper.instance.is_empty()) {
+        if job
+            .keeper
+            .as_ref()
+            .is_some_and(|keeper| !keeper.instance.is_empty())
+        {
             return Ok(Some("the instance's token".into()));
         }
-        let has_url =
-            job.environment_variables.values().chain([&job.command]).any(|it| credentials::has_sealed_url(it));
+        let has_url = job
+            .environment_variables
+            .values()
+            .chain([&job.command])
+            .any(|it| credentials::has_sealed_url(it));
         Ok(has_url.then(|| "the password or token in one of its URLs".into()))
     }
 }
 
 fn may_use(secret: &Secret, user: &str) -> bool {
-    secret.owner == user || secret.users.iter().any(|allowed| allowed == user || allowed == EVERYONE)
+    secret.owner == user
+        || secret
+            .users
+            .iter()
+            .any(|allowed| allowed == user || allowed == EVERYONE)
 }

@@ -46,7 +46,11 @@ impl Timetable {
 }
 
 pub(crate) fn times(schedule: &Schedule) -> Result<Times, Status> {
-    Times::new(&schedule.trigger.clone().unwrap_or_default(), schedule.created_at).map_err(|(_, why)| invalid(why))
+    Times::new(
+        &schedule.trigger.clone().unwrap_or_default(),
+        schedule.created_at,
+    )
+    .map_err(|(_, why)| invalid(why))
 }
 
 pub(crate) async fn keep_schedules(shared: Arc<Shared>) {
@@ -54,7 +58,10 @@ pub(crate) async fn keep_schedules(shared: Arc<Shared>) {
     loop {
         let sleep = match leader.fire_all().await {
             Ok(next) => {
-                leader.timetable.is_empty.store(next.is_none(), Ordering::Relaxed);
+                leader
+                    .timetable
+                    .is_empty
+                    .store(next.is_none(), Ordering::Relaxed);
                 next.map_or(Duration::MAX, |next| {
                     Duration::from_millis((next - unix_millis()).max(0) as u64).min(LONGEST_SLEEP)
                 })
@@ -71,10 +78,14 @@ impl Leader {
         let _turn = self.timetable.turn.lock().await;
         let (mut upcoming, mut failure) = (Vec::new(), None);
         for (workspace, mut schedule) in self.store.schedules(None, None).await.or_unavailable()? {
-            let Some(times) = times(&schedule).ok().filter(|_| !schedule.disabled) else { continue };
+            let Some(times) = times(&schedule).ok().filter(|_| !schedule.disabled) else {
+                continue;
+            };
             let (mut due, mut skipped, now) = (VecDeque::new(), 0, unix_millis());
-            for time in std::iter::successors(times.next_after(schedule.fired_until), |last| times.next_after(*last))
-                .take_while(|time| *time <= now)
+            for time in std::iter::successors(times.next_after(schedule.fired_until), |last| {
+                times.next_after(*last)
+            })
+            .take_while(|time| *time <= now)
             {
                 due.push_back(time);
                 skipped += usize::from(due.len() > MOST_MADE_UP && due.pop_front().is_some());
@@ -84,13 +95,32 @@ impl Leader {
                 let warning = skipped.map(|count| {
                     format!("the scheduler was down, and {count} earlier times of this schedule were left out")
                 });
-                let key = format!("schedule {} {}", &blob::hash(schedule.name.as_bytes())[..32], time);
+                let key = format!(
+                    "schedule {} {}",
+                    &blob::hash(schedule.name.as_bytes())[..32],
+                    time
+                );
                 // One that is stuck must not hold up the others.
-                let fired = self.fire_or_record(&workspace, &schedule, time, key, warning).await;
-                let Ok(id) = fired.map_err(|status| failure = Some(status)) else { break };
-                (schedule.fired_until, schedule.last_run) =
-                    (time, self.store.run(id).await.or_unavailable()?.state.name.to_string());
-                self.store.put_schedule(&workspace, &schedule).await.or_unavailable()?;
+                let fired = self
+                    .fire_or_record(&workspace, &schedule, time, key, warning)
+                    .await;
+                let Ok(id) = fired.map_err(|status| failure = Some(status)) else {
+                    break;
+                };
+                (schedule.fired_until, schedule.last_run) = (
+                    time,
+                    self.store
+                        .run(id)
+                        .await
+                        .or_unavailable()?
+                        .state
+                        .name
+                        .to_string(),
+                );
+                self.store
+                    .put_schedule(&workspace, &schedule)
+                    .await
+                    .or_unavailable()?;
             }
             upcoming.extend(times.next_after(schedule.fired_until));
         }
@@ -106,13 +136,21 @@ impl Leader {
         key: String,
         warning: Option<String>,
     ) -> Result<RunId, Status> {
-        let request =
-            SubmitRunRequest { warnings: warning.into_iter().collect(), ..firing(workspace, schedule, time, key) };
+        let request = SubmitRunRequest {
+            warnings: warning.into_iter().collect(),
+            ..firing(workspace, schedule, time, key)
+        };
         match self.fire(schedule, request.clone()).await {
             Err(status) if !may_pass(&status) => {
                 let mut job = request.job.unwrap_or_default();
-                job.properties.insert(UNRESOLVED_PROPERTY.into(), "true".into());
-                let run = new_run(workspace.into(), schedule.owner.clone(), job, request.idempotency_key);
+                job.properties
+                    .insert(UNRESOLVED_PROPERTY.into(), "true".into());
+                let run = new_run(
+                    workspace.into(),
+                    schedule.owner.clone(),
+                    job,
+                    request.idempotency_key,
+                );
                 let input = controlled(&run, None, None, Some(&status));
                 self.engine.submit(run, Some(input)).await
             }
@@ -120,24 +158,51 @@ impl Leader {
         }
     }
 
-    pub(crate) async fn fire(&self, schedule: &Schedule, request: SubmitRunRequest) -> Result<RunId, Status> {
-        Ok(self.submit(schedule.owner.clone(), request, origin_of(schedule), None).await?.id)
+    pub(crate) async fn fire(
+        &self,
+        schedule: &Schedule,
+        request: SubmitRunRequest,
+    ) -> Result<RunId, Status> {
+        Ok(self
+            .submit(schedule.owner.clone(), request, origin_of(schedule), None)
+            .await?
+            .id)
     }
 }
 
 pub(crate) fn origin_of(schedule: &Schedule) -> Origin {
-    if schedule.job_of_run.is_empty() { Origin::Client } else { Origin::Scheduler }
+    if schedule.job_of_run.is_empty() {
+        Origin::Client
+    } else {
+        Origin::Scheduler
+    }
 }
 
-pub(crate) fn firing(workspace: &str, schedule: &Schedule, time: i64, idempotency_key: String) -> SubmitRunRequest {
-    let mut job = JobSpec { name: String::new(), ..schedule.job.clone().unwrap_or_default() };
+pub(crate) fn firing(
+    workspace: &str,
+    schedule: &Schedule,
+    time: i64,
+    idempotency_key: String,
+) -> SubmitRunRequest {
+    let mut job = JobSpec {
+        name: String::new(),
+        ..schedule.job.clone().unwrap_or_default()
+    };
     let time = jiff::Timestamp::from_millisecond(time).unwrap_or_default();
     if job.display_name.is_empty() {
         job.display_name = format!("{} {time:.0}", schedule.name);
     }
     job.properties.extend([
-        (crate::store::SCHEDULE_PROPERTY.into(), schedule.name.clone()),
+        (
+            crate::store::SCHEDULE_PROPERTY.into(),
+            schedule.name.clone(),
+        ),
         (SCHEDULED_FOR_PROPERTY.into(), format!("{time:.0}")),
     ]);
-    SubmitRunRequest { workspace: workspace.into(), job: Some(job), idempotency_key, ..SubmitRunRequest::default() }
+    SubmitRunRequest {
+        workspace: workspace.into(),
+        job: Some(job),
+        idempotency_key,
+        ..SubmitRunRequest::default()
+    }
 }

@@ -15,18 +15,35 @@ impl Leader {
         person: &auth::Person,
         request: CreateTokenRequest,
     ) -> Result<CreateTokenResponse, Status> {
-        let CreateTokenRequest { user, description, lifetime_seconds } = request;
-        let user = if user.is_empty() { person.name.clone() } else { user };
+        let CreateTokenRequest {
+            user,
+            description,
+            lifetime_seconds,
+        } = request;
+        let user = if user.is_empty() {
+            person.name.clone()
+        } else {
+            user
+        };
         if user != person.name || person.service_account {
             person.require_admin("make a token for a service account or for another user")?;
             self.known_user(&user)?;
         }
-        let (created_at, mut expires_at) = (unix_millis(), auth::expiry(lifetime_seconds, USUAL_LIFETIME_SECONDS)?);
+        let (created_at, mut expires_at) = (
+            unix_millis(),
+            auth::expiry(lifetime_seconds, USUAL_LIFETIME_SECONDS)?,
+        );
         // A stolen token could otherwise renew itself for ever.
         if let Some(own) = person.expires_at.filter(|_| !person.admin) {
             expires_at = expires_at.min(own);
         }
-        if self.people.now().tokens.values().filter(|it| it.user == user && it.expires_at > created_at).count()
+        if self
+            .people
+            .now()
+            .tokens
+            .values()
+            .filter(|it| it.user == user && it.expires_at > created_at)
+            .count()
             >= MOST_TOKENS_EACH
         {
             return Err(refuse(
@@ -35,18 +52,41 @@ impl Leader {
                 "revoke some with `runyard token revoke`",
             ));
         }
-        let (secret, id) = (format!("runyard_{}", auth::new_secret()), auth::new_secret()[..12].to_owned());
+        let (secret, id) = (
+            format!("runyard_{}", auth::new_secret()),
+            auth::new_secret()[..12].to_owned(),
+        );
         let description = text::shorten(&description, 200).into();
-        let mut token = Token { id, user, description, created_at, expires_at, made_with: Vec::new() };
-        let (leader, hash, maker) = (self.clone(), auth::hash_token(&secret), person.token.clone());
+        let mut token = Token {
+            id,
+            user,
+            description,
+            created_at,
+            expires_at,
+            made_with: Vec::new(),
+        };
+        let (leader, hash, maker) = (
+            self.clone(),
+            auth::hash_token(&secret),
+            person.token.clone(),
+        );
         // The maker is looked up in turn with revocations, so that none passes it by.
         let add = async move {
             token.made_with = leader.lineage(maker)?;
-            leader.store.add_user_token(&hash, &token).await.or_unavailable().map(|()| token)
+            leader
+                .store
+                .add_user_token(&hash, &token)
+                .await
+                .or_unavailable()
+                .map(|()| token)
         };
         let token = auth::People::change(&self.0, add).await?;
         let login = self.token_for(secret.clone(), String::new()).to_text();
-        Ok(CreateTokenResponse { token: Some(token), secret, login })
+        Ok(CreateTokenResponse {
+            token: Some(token),
+            secret,
+            login,
+        })
     }
 
     /// The token's id, and those of its makers that are still there.
@@ -61,7 +101,11 @@ impl Leader {
                 "sign in, and start it again",
             )
         };
-        let makers = find(&id).ok_or_else(revoked)?.made_with.iter().filter(|maker| find(maker).is_some());
+        let makers = find(&id)
+            .ok_or_else(revoked)?
+            .made_with
+            .iter()
+            .filter(|maker| find(maker).is_some());
         Ok([id.clone()].into_iter().chain(makers.cloned()).collect())
     }
 
@@ -70,20 +114,27 @@ impl Leader {
         let (leader, id) = (self.clone(), id.to_owned());
         let revoke = async move {
             let tokens = leader.people.now().tokens.clone().into_iter();
-            let (hashes, revoked): (Vec<_>, _) =
-                tokens.filter(|(_, it)| it.id == id || it.made_with.contains(&id)).unzip();
-            leader.store.remove_user_tokens(&hashes).await.or_unavailable().map(|()| revoked)
+            let (hashes, revoked): (Vec<_>, _) = tokens
+                .filter(|(_, it)| it.id == id || it.made_with.contains(&id))
+                .unzip();
+            leader
+                .store
+                .remove_user_tokens(&hashes)
+                .await
+                .or_unavailable()
+                .map(|()| revoked)
         };
         auth::People::change(&self.0, revoke).await
     }
 
     pub(crate) fn known_user(&self, name: &str) -> Result<User, Status> {
         let hint = "see `runyard user list`, or add one with `runyard user create`";
-        self.people
-            .now()
-            .users
-            .get(name)
-            .cloned()
-            .ok_or_else(|| refuse(Code::NotFound, format!("there is no user named {name}"), hint))
+        self.people.now().users.get(name).cloned().ok_or_else(|| {
+            refuse(
+                Code::NotFound,
+                format!("there is no user named {name}"),
+                hint,
+            )
+        })
     }
 }

@@ -20,20 +20,39 @@ impl Leader {
             return Ok(DEFAULT_WORKSPACE.into());
         }
         names::workspace(requested).map_err(invalid)?;
-        if !self.store.workspaces(Some(requested)).await.or_unavailable()?.is_empty() {
+        if !self
+            .store
+            .workspaces(Some(requested))
+            .await
+            .or_unavailable()?
+            .is_empty()
+        {
             return Ok(requested.into());
         }
         let others = self.store.workspaces(None).await.or_unavailable()?;
         let create = format!("create it with `runyard workspace create --name {requested}`");
         let hint = runyard_spec::nearest(requested, others.iter().map(|other| other.name.as_str()))
-            .map_or(create.clone(), |nearest| format!("did you mean {nearest}? If not, {create}"));
-        Err(refuse(Code::NotFound, format!("there is no workspace named {requested}"), hint))
+            .map_or(create.clone(), |nearest| {
+                format!("did you mean {nearest}? If not, {create}")
+            });
+        Err(refuse(
+            Code::NotFound,
+            format!("there is no workspace named {requested}"),
+            hint,
+        ))
     }
 
     /// With their sealed credentials.
     pub(crate) async fn datastores(&self, workspace: &str) -> Result<Vec<Datastore>, Status> {
-        let mut all = self.store.datastores(Some(workspace)).await.or_unavailable()?;
-        if all.iter().all(|datastore| datastore.name != uri::DEFAULT_DATASTORE) {
+        let mut all = self
+            .store
+            .datastores(Some(workspace))
+            .await
+            .or_unavailable()?;
+        if all
+            .iter()
+            .all(|datastore| datastore.name != uri::DEFAULT_DATASTORE)
+        {
             all.push(Datastore {
                 name: uri::DEFAULT_DATASTORE.into(),
                 r#type: DatastoreType::BuiltIn.into(),
@@ -44,17 +63,32 @@ impl Leader {
     }
 
     pub(crate) async fn datastore(&self, workspace: &str, name: &str) -> Result<Datastore, Status> {
-        let hint = "see `runyard datastore list`, or add it with `runyard datastore create -f FILE`";
-        let found = self.datastores(workspace).await?.into_iter().find(|datastore| datastore.name == name);
-        found.ok_or_else(|| refuse(Code::NotFound, format!("there is no datastore named {name}"), hint))
+        let hint =
+            "see `runyard datastore list`, or add it with `runyard datastore create -f FILE`";
+        let found = self
+            .datastores(workspace)
+            .await?
+            .into_iter()
+            .find(|datastore| datastore.name == name);
+        found.ok_or_else(|| {
+            refuse(
+                Code::NotFound,
+                format!("there is no datastore named {name}"),
+                hint,
+            )
+        })
     }
 }
 
 pub(crate) fn require_fitting_paths(folder: &str, files: &[File]) -> Result<(), Status> {
-    match files.iter().find(|file| !blob::is_contained_path(&blob::join(folder, &file.path))) {
-        Some(file) => {
-            Err(invalid(format!("in the datastore, the path of {} would be too long", text::shorten(&file.path, 80))))
-        }
+    match files
+        .iter()
+        .find(|file| !blob::is_contained_path(&blob::join(folder, &file.path)))
+    {
+        Some(file) => Err(invalid(format!(
+            "in the datastore, the path of {} would be too long",
+            text::shorten(&file.path, 80)
+        ))),
         None => Ok(()),
     }
 }
@@ -69,9 +103,17 @@ pub(crate) fn add_folders(shared: &Shared, folders: impl IntoIterator<Item = Str
 
 pub(crate) async fn refresh_folders(shared: &Shared) -> anyhow::Result<()> {
     let datastores = shared.store.datastores(None).await?.into_iter();
-    add_folders(shared, datastores.filter(|it| it.r#type() == DatastoreType::Folder).map(|it| it.location));
+    add_folders(
+        shared,
+        datastores
+            .filter(|it| it.r#type() == DatastoreType::Folder)
+            .map(|it| it.location),
+    );
     let needed = |planner: &runyard_planner::Planner| {
-        planner.live_runs().flat_map(|run| run.needs.folders.clone()).collect::<Vec<_>>()
+        planner
+            .live_runs()
+            .flat_map(|run| run.needs.folders.clone())
+            .collect::<Vec<_>>()
     };
     add_folders(shared, shared.engine.read(needed).await?);
     Ok(())

@@ -34,20 +34,48 @@ struct Choice {
 
 impl ResolvesServerCert for Choice {
     fn resolve(&self, hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
-        let of_site = self.of_site.as_ref().filter(|_| hello.server_name() != Some(tls::PINNED_NAME));
+        let of_site = self
+            .of_site
+            .as_ref()
+            .filter(|_| hello.server_name() != Some(tls::PINNED_NAME));
         Some(of_site.unwrap_or(&self.own).clone())
     }
 }
 
 impl Certificate {
     pub async fn load_or_make(store: &Store, addresses: &[String]) -> anyhow::Result<Self> {
-        let hosts = addresses.iter().filter_map(|address| Some(url::Url::parse(address).ok()?.host_str()?.to_owned()));
-        let names = [tls::PINNED_NAME.into(), "localhost".into(), "127.0.0.1".into(), super::host_name()];
-        let names = names.into_iter().chain(hosts).map(|name| name.trim_matches(['[', ']']).to_owned());
-        let made = rcgen::generate_simple_self_signed(names.filter(|name| name.is_ascii()).collect::<Vec<_>>())?;
-        let pem = store.setting_or(SETTING, &(made.cert.pem() + &made.signing_key.serialize_pem())).await?;
-        let key = read(pem.as_bytes(), pem.as_bytes()).context("the stored certificate is damaged")?;
-        Ok(Self { public_pem: pem.split("-----BEGIN PRIVATE").next().unwrap_or_default().into(), key })
+        let hosts = addresses
+            .iter()
+            .filter_map(|address| Some(url::Url::parse(address).ok()?.host_str()?.to_owned()));
+        let names = [
+            tls::PINNED_NAME.into(),
+            "localhost".into(),
+            "127.0.0.1".into(),
+            super::host_name(),
+        ];
+        let names = names
+            .into_iter()
+            .chain(hosts)
+            .map(|name| name.trim_matches(['[', ']']).to_owned());
+        let made = rcgen::generate_simple_self_signed(
+            names.filter(|name| name.is_ascii()).collect::<Vec<_>>(),
+        )?;
+        let pem = store
+            .setting_or(
+                SETTING,
+                &(made.cert.pem() + &made.signing_key.serialize_pem()),
+            )
+            .await?;
+        let key =
+            read(pem.as_bytes(), pem.as_bytes()).context("the stored certificate is damaged")?;
+        Ok(Self {
+            public_pem: pem
+                .split("-----BEGIN PRIVATE")
+                .next()
+                .unwrap_or_default()
+                .into(),
+            key,
+        })
     }
 
     pub fn fingerprint(&self) -> String {
@@ -60,17 +88,37 @@ impl Certificate {
     }
 
     /// With the public key that a client which names no host is shown, as curl pins it.
-    pub fn acceptor(&self, of_site: Option<(PathBuf, PathBuf)>) -> anyhow::Result<(TlsAcceptor, String)> {
+    pub fn acceptor(
+        &self,
+        of_site: Option<(PathBuf, PathBuf)>,
+    ) -> anyhow::Result<(TlsAcceptor, String)> {
         let load = |(chain, key): (PathBuf, PathBuf)| {
-            let bytes = |path: &Path| std::fs::read(path).with_context(|| format!("cannot read {}", path.display()));
+            let bytes = |path: &Path| {
+                std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))
+            };
             read(&bytes(&chain)?, &bytes(&key)?).with_context(|| {
-                format!("{} and {} are not a certificate and its key, in PEM", chain.display(), key.display())
+                format!(
+                    "{} and {} are not a certificate and its key, in PEM",
+                    chain.display(),
+                    key.display()
+                )
             })
         };
-        let choice = Choice { own: self.key.clone(), of_site: of_site.map(load).transpose()? };
-        let shown =
-            choice.of_site.as_ref().unwrap_or(&choice.own).key.public_key().context("the key has no public part")?;
-        let pin = format!("sha256//{}", BASE64_STANDARD.encode(ring::digest::digest(&ring::digest::SHA256, &shown)));
+        let choice = Choice {
+            own: self.key.clone(),
+            of_site: of_site.map(load).transpose()?,
+        };
+        let shown = choice
+            .of_site
+            .as_ref()
+            .unwrap_or(&choice.own)
+            .key
+            .public_key()
+            .context("the key has no public part")?;
+        let pin = format!(
+            "sha256//{}",
+            BASE64_STANDARD.encode(ring::digest::digest(&ring::digest::SHA256, &shown))
+        );
         let mut config = ServerConfig::builder_with_provider(tls::provider())
             .with_safe_default_protocol_versions()?
             .with_no_client_auth()
@@ -82,8 +130,18 @@ impl Certificate {
 
 fn read(chain: &[u8], key: &[u8]) -> anyhow::Result<Arc<CertifiedKey>> {
     // The parser's own error may quote a line of the key.
-    let chain = CertificateDer::pem_slice_iter(chain).collect::<Result<Vec<_>, _>>().ok();
-    let chain = chain.filter(|chain| !chain.is_empty()).context("there is no certificate")?;
-    let key = PrivateKeyDer::from_pem_slice(key).ok().context("there is no key without a passphrase")?;
-    Ok(Arc::new(CertifiedKey::from_der(chain, key, &tls::provider())?))
+    let chain = CertificateDer::pem_slice_iter(chain)
+        .collect::<Result<Vec<_>, _>>()
+        .ok();
+    let chain = chain
+        .filter(|chain| !chain.is_empty())
+        .context("there is no certificate")?;
+    let key = PrivateKeyDer::from_pem_slice(key)
+        .ok()
+        .context("there is no key without a passphrase")?;
+    Ok(Arc::new(CertifiedKey::from_der(
+        chain,
+        key,
+        &tls::provider(),
+    )?))
 }

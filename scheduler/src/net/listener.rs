@@ -22,7 +22,8 @@ use tonic::transport::server::Connected;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// The first byte that a TLS client sends.
 const TLS_HANDSHAKE: u8 = 0x16;
-const NEEDS_TLS: &[u8] = b"HTTP/1.1 400 Bad Request\r\nconnection: close\r\n\r\nThis port needs TLS: use https://\n";
+const NEEDS_TLS: &[u8] =
+    b"HTTP/1.1 400 Bad Request\r\nconnection: close\r\n\r\nThis port needs TLS: use https://\n";
 
 pub(crate) struct Listener(mpsc::Receiver<Box<dyn Wire>>);
 
@@ -49,7 +50,10 @@ impl Listener {
                         continue;
                     }
                 };
-                let (sender, opening) = (sender.clone(), open(stream, peer, tls.clone(), requires_tls));
+                let (sender, opening) = (
+                    sender.clone(),
+                    open(stream, peer, tls.clone(), requires_tls),
+                );
                 tokio::spawn(async move {
                     if let Ok(Ok(wire)) = tokio::time::timeout(HANDSHAKE_TIMEOUT, opening).await {
                         let _ = sender.send(wire).await;
@@ -60,10 +64,18 @@ impl Listener {
         Self(receiver)
     }
 
-    pub fn connections(&mut self, cut: CancellationToken) -> impl Stream<Item = io::Result<Connection>> {
+    pub fn connections(
+        &mut self,
+        cut: CancellationToken,
+    ) -> impl Stream<Item = io::Result<Connection>> {
         futures::stream::poll_fn(move |context| {
             let wire = std::task::ready!(self.0.poll_recv(context));
-            Poll::Ready(wire.map(|wire| Ok(Connection { wire, cut: Box::pin(cut.clone().cancelled_owned()) })))
+            Poll::Ready(wire.map(|wire| {
+                Ok(Connection {
+                    wire,
+                    cut: Box::pin(cut.clone().cancelled_owned()),
+                })
+            }))
         })
     }
 }
@@ -115,7 +127,11 @@ impl AsyncRead for Connection {
 }
 
 impl AsyncWrite for Connection {
-    fn poll_write(mut self: Pin<&mut Self>, context: &mut Context<'_>, data: &[u8]) -> Poll<io::Result<usize>> {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        data: &[u8],
+    ) -> Poll<io::Result<usize>> {
         self.wire(context)?.poll_write(context, data)
     }
 

@@ -11,11 +11,18 @@ pub(crate) use self::{certificate::Certificate, listener::Listener};
 use crate::Config;
 
 pub(crate) fn host_name() -> String {
-    rustix::system::uname().nodename().to_string_lossy().into_owned()
+    rustix::system::uname()
+        .nodename()
+        .to_string_lossy()
+        .into_owned()
 }
 
 fn url(ip: IpAddr, port: u16, config: &Config) -> String {
-    let scheme = if config.tls && !ip.is_loopback() { "https" } else { "http" };
+    let scheme = if config.tls && !ip.is_loopback() {
+        "https"
+    } else {
+        "http"
+    };
     format!("{scheme}://{}", SocketAddr::new(ip, port))
 }
 
@@ -41,14 +48,25 @@ pub(crate) fn advertised(listening: SocketAddr, config: &Config) -> Vec<String> 
             && !it.is_link_local()
             && (listening.is_ipv6() || it.ip().is_ipv4())
     };
-    let mut addresses: Vec<_> =
-        interfaces.filter(is_reachable).map(|it| url(it.ip(), listening.port(), config)).collect();
+    let mut addresses: Vec<_> = interfaces
+        .filter(is_reachable)
+        .map(|it| url(it.ip(), listening.port(), config))
+        .collect();
     if addresses.is_empty() {
         return vec![own_url(listening, config)];
     }
     // It stays right when the machine gets another IP address.
-    let by_name = format!("{}://{}:{}", if config.tls { "https" } else { "http" }, host_name(), listening.port());
-    addresses.extend(runyard_client::Target::check_address(&by_name).is_ok().then_some(by_name));
+    let by_name = format!(
+        "{}://{}:{}",
+        if config.tls { "https" } else { "http" },
+        host_name(),
+        listening.port()
+    );
+    addresses.extend(
+        runyard_client::Target::check_address(&by_name)
+            .is_ok()
+            .then_some(by_name),
+    );
     addresses
 }
 
@@ -59,6 +77,12 @@ pub(crate) fn allow_many_connections() {
     let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
     let wanted = maximum.unwrap_or(ENOUGH).min(ENOUGH);
     if current.is_some_and(|current| current < wanted) {
-        let _ = setrlimit(Resource::Nofile, Rlimit { current: Some(wanted), maximum });
+        let _ = setrlimit(
+            Resource::Nofile,
+            Rlimit {
+                current: Some(wanted),
+                maximum,
+            },
+        );
     }
 }

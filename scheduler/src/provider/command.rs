@@ -69,20 +69,38 @@ impl CommandProvider {
     }
 
     pub fn list_interval(&self) -> Duration {
-        Duration::from_secs(self.settings.list_every_seconds.map_or(60, NonZeroU32::get).into())
+        Duration::from_secs(
+            self.settings
+                .list_every_seconds
+                .map_or(60, NonZeroU32::get)
+                .into(),
+        )
     }
 
     /// A cloud may take a while to list a new machine.
     pub fn made_before_last_listing(&self) -> Vec<NodeName> {
         let made = lock(&self.made);
-        made.iter().filter(|(_, at)| at.elapsed() > self.list_interval()).map(|(node, _)| node.clone()).collect()
+        made.iter()
+            .filter(|(_, at)| at.elapsed() > self.list_interval())
+            .map(|(node, _)| node.clone())
+            .collect()
     }
 
     /// Returns what it printed. `hidden` is taken out of its complaint.
-    async fn run(&self, program: &Path, variables: &[(&str, String)], hidden: &[&str]) -> anyhow::Result<String> {
+    async fn run(
+        &self,
+        program: &Path,
+        variables: &[(&str, String)],
+        hidden: &[&str],
+    ) -> anyhow::Result<String> {
         let _turn = self.turns.acquire().await?;
-        let (path, limit) =
-            (self.site.home.join(program), self.settings.timeout_seconds.map_or(300, NonZeroU32::get).into());
+        let (path, limit) = (
+            self.site.home.join(program),
+            self.settings
+                .timeout_seconds
+                .map_or(300, NonZeroU32::get)
+                .into(),
+        );
         // In files, output cannot block the program, and a daemon that it leaves behind cannot hold up its end.
         let (mut output, mut errors) = (tempfile::tempfile()?, tempfile::tempfile()?);
         let mut command = Command::new(&path);
@@ -95,10 +113,18 @@ impl CommandProvider {
             .stdin(Stdio::null())
             .stdout(output.try_clone()?)
             .stderr(errors.try_clone()?);
-        let mut child = command.process_group(0).spawn().with_context(|| format!("cannot run {}", path.display()))?;
+        let mut child = command
+            .process_group(0)
+            .spawn()
+            .with_context(|| format!("cannot run {}", path.display()))?;
         let mut group = Group(child.id().and_then(|id| Pid::from_raw(id as i32)));
-        let Ok(status) = tokio::time::timeout(Duration::from_secs(limit), child.wait()).await else {
-            bail!("{} did not end within {}", program.display(), text::seconds(limit));
+        let Ok(status) = tokio::time::timeout(Duration::from_secs(limit), child.wait()).await
+        else {
+            bail!(
+                "{} did not end within {}",
+                program.display(),
+                text::seconds(limit)
+            );
         };
         group.0 = None;
         let (status, mut bytes) = (status?, Vec::new());
@@ -113,8 +139,14 @@ impl CommandProvider {
             output.read_to_end(&mut bytes)?;
             return Ok(String::from_utf8_lossy(&bytes).into_owned());
         }
-        let said = if errors.metadata()?.len() > 0 { &mut errors } else { &mut output };
-        said.seek(SeekFrom::Start(said.metadata()?.len().saturating_sub(64 << 10)))?;
+        let said = if errors.metadata()?.len() > 0 {
+            &mut errors
+        } else {
+            &mut output
+        };
+        said.seek(SeekFrom::Start(
+            said.metadata()?.len().saturating_sub(64 << 10),
+        ))?;
         said.take(64 << 10).read_to_end(&mut bytes)?;
         match last_words(&String::from_utf8_lossy(&bytes), hidden) {
             words if words.is_empty() => bail!("{} ended with {status}", program.display()),
@@ -125,59 +157,130 @@ impl CommandProvider {
 
 /// They are shown to users. A vendor's CLI may quote the boot script, as it is or encoded, so no long word is kept.
 fn last_words(output: &str, hidden: &[&str]) -> String {
-    let output = hidden
+    let output = hidden.iter().fold(
+        text::without_secrets(&text::printable(output)),
+        |text, secret| text.replace(secret, "****"),
+    );
+    let lines: Vec<_> = output
+        .lines()
+        .filter(|line| !line.trim().is_empty())
+        .collect();
+    let words = lines[lines.len().saturating_sub(5)..]
         .iter()
-        .fold(text::without_secrets(&text::printable(output)), |text, secret| text.replace(secret, "****"));
-    let lines: Vec<_> = output.lines().filter(|line| !line.trim().is_empty()).collect();
-    let words = lines[lines.len().saturating_sub(5)..].iter().flat_map(|line| line.split_whitespace());
-    let is_encoded =
-        |word: &str| word.split(|c: char| !c.is_ascii_alphanumeric() && c != '+').any(|run| run.len() > 60);
-    text::shorten(&words.map(|word| if is_encoded(word) { "****" } else { word }).collect::<Vec<_>>().join(" "), 700)
-        .into()
+        .flat_map(|line| line.split_whitespace());
+    let is_encoded = |word: &str| {
+        word.split(|c: char| !c.is_ascii_alphanumeric() && c != '+')
+            .any(|run| run.len() > 60)
+    };
+    text::shorten(
+        &words
+            .map(|word| if is_encoded(word) { "****" } else { word })
+            .collect::<Vec<_>>()
+            .join(" "),
+        700,
+    )
+    .into()
 }
 
 #[async_trait]
 impl Provider for CommandProvider {
-    async fn create(&self, Order { node, compute, secret }: Order) -> anyhow::Result<()> {
+    async fn create(
+        &self,
+        Order {
+            node,
+            compute,
+            secret,
+        }: Order,
+    ) -> anyhow::Result<()> {
         let (token, size) = (
-            JoinToken { is_exposed: true, ..self.site.token_for(secret, node.to_string()) },
-            self.site.config.capacity_of(&compute.size).unwrap_or_default(),
+            JoinToken {
+                is_exposed: true,
+                ..self.site.token_for(secret, node.to_string())
+            },
+            self.site
+                .config
+                .capacity_of(&compute.size)
+                .unwrap_or_default(),
         );
-        let mut script = tempfile::Builder::new().prefix("join-").tempfile_in(&self.site.home)?;
+        let mut script = tempfile::Builder::new()
+            .prefix("join-")
+            .tempfile_in(&self.site.home)?;
         script.write_all(join_script(&self.site, &token).as_bytes())?;
         // `machine` has no figures.
-        let figure = |value: u64, is_known: bool| if is_known { value.to_string() } else { String::new() };
+        let figure = |value: u64, is_known: bool| {
+            if is_known {
+                value.to_string()
+            } else {
+                String::new()
+            }
+        };
         let variables = [
             ("RUNYARD_NODE", node.to_string()),
             ("RUNYARD_JOIN_SCRIPT", script.path().display().to_string()),
-            ("RUNYARD_CPUS", figure(size.cpus.ceil() as u64, size.memory < u64::MAX)),
-            ("RUNYARD_MEMORY_MIB", figure(size.memory >> 20, size.memory < u64::MAX)),
+            (
+                "RUNYARD_CPUS",
+                figure(size.cpus.ceil() as u64, size.memory < u64::MAX),
+            ),
+            (
+                "RUNYARD_MEMORY_MIB",
+                figure(size.memory >> 20, size.memory < u64::MAX),
+            ),
             // Not `RUNYARD_GPUS`, which an agent that inherits it would take for the number of its only GPU.
-            ("RUNYARD_GPU_COUNT", figure(size.gpus.into(), size.gpus < u32::MAX)),
-            ("RUNYARD_TIER", if compute.low_priority { "low_priority" } else { "dedicated" }.into()),
+            (
+                "RUNYARD_GPU_COUNT",
+                figure(size.gpus.into(), size.gpus < u32::MAX),
+            ),
+            (
+                "RUNYARD_TIER",
+                if compute.low_priority {
+                    "low_priority"
+                } else {
+                    "dedicated"
+                }
+                .into(),
+            ),
             ("RUNYARD_TAGS", serde_json::to_string(&compute.tags)?),
             ("RUNYARD_SIZE", self.site.config.spelling_of(&compute.size)),
             ("RUNYARD_COMPUTE", compute.name),
         ];
-        self.run(&self.settings.create, &variables, &[&token.to_text(), &token.secret]).await?;
+        self.run(
+            &self.settings.create,
+            &variables,
+            &[&token.to_text(), &token.secret],
+        )
+        .await?;
         lock(&self.made).insert(node, Instant::now());
         Ok(())
     }
 
     async fn delete(&self, node: &NodeName) -> anyhow::Result<()> {
         lock(&self.made).remove(node);
-        self.run(&self.settings.delete, &[("RUNYARD_NODE", node.to_string())], &[]).await?;
-        ensure!(!self.list().await?.contains(node), "the provider still lists it");
+        self.run(
+            &self.settings.delete,
+            &[("RUNYARD_NODE", node.to_string())],
+            &[],
+        )
+        .await?;
+        ensure!(
+            !self.list().await?.contains(node),
+            "the provider still lists it"
+        );
         Ok(())
     }
 
     async fn list(&self) -> anyhow::Result<Vec<NodeName>> {
-        let (program, is_of_name) = (&self.settings.list, |c: char| c.is_ascii_alphanumeric() || "-_".contains(c));
+        let (program, is_of_name) = (&self.settings.list, |c: char| {
+            c.is_ascii_alphanumeric() || "-_".contains(c)
+        });
         let printed = self.run(program, &[], &[]).await?;
         // Whatever is listed and not known is deleted, so stray words must not pass for names.
         let name = |line: &str| {
-            let is_numbered = line.rsplit_once('-').is_some_and(|(_, number)| number.parse::<u64>().is_ok());
-            let is_name = is_numbered && line.starts_with(char::is_alphabetic) && line.chars().all(is_of_name);
+            let is_numbered = line
+                .rsplit_once('-')
+                .is_some_and(|(_, number)| number.parse::<u64>().is_ok());
+            let is_name = is_numbered
+                && line.starts_with(char::is_alphabetic)
+                && line.chars().all(is_of_name);
             ensure!(
                 is_name,
                 "{} must print only nodes' names, one a line, and printed {:?}",
@@ -186,7 +289,12 @@ impl Provider for CommandProvider {
             );
             Ok(line.into())
         };
-        printed.lines().map(str::trim).filter(|line| !line.is_empty()).map(name).collect()
+        printed
+            .lines()
+            .map(str::trim)
+            .filter(|line| !line.is_empty())
+            .map(name)
+            .collect()
     }
 }
 
@@ -194,7 +302,13 @@ impl Provider for CommandProvider {
 mod tests {
     #[test]
     fn a_complaint_keeps_its_words_and_loses_what_may_be_a_token() {
-        let said = format!("\n\x1b[31mERROR:\x1b[0m quota exceeded\nfor hunter2 in data='{}'\n", "QUJD".repeat(20));
-        assert_eq!(super::last_words(&said, &["hunter2"]), "ERROR: quota exceeded for **** in ****");
+        let said = format!(
+            "\n\x1b[31mERROR:\x1b[0m quota exceeded\nfor hunter2 in data='{}'\n",
+            "QUJD".repeat(20)
+        );
+        assert_eq!(
+            super::last_words(&said, &["hunter2"]),
+            "ERROR: quota exceeded for **** in ****"
+        );
     }
 }

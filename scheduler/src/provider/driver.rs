@@ -22,29 +22,44 @@ pub(crate) struct Driver {
 
 impl Driver {
     pub fn new(shared: Arc<Shared>) -> Self {
-        Self { shared, latest: HashMap::new() }
+        Self {
+            shared,
+            latest: HashMap::new(),
+        }
     }
 
     /// Adopts this machine's stored nodes, and deletes any other, which would have leaked.
     /// Returns what the planner must hear of the nodes that are not here.
     pub async fn take_over(&mut self, stored: &Snapshot) -> anyhow::Result<Vec<Input>> {
         let shared = self.shared.clone();
-        let computes = stored.computes.iter().filter(|compute| compute.policy.provider.as_deref() == Some(LOCAL));
+        let computes = stored
+            .computes
+            .iter()
+            .filter(|compute| compute.policy.provider.as_deref() == Some(LOCAL));
         let computes: HashSet<_> = computes.map(|compute| &compute.name).collect();
-        let nodes = stored.nodes.iter().filter(|node| computes.contains(&node.compute));
+        let nodes = stored
+            .nodes
+            .iter()
+            .filter(|node| computes.contains(&node.compute));
         let mut unlisted: HashSet<_> = nodes.map(|node| node.name.clone()).collect();
         for node in shared.providers.local.list().await? {
             if unlisted.remove(&node) {
                 shared.providers.local.adopt(&node);
             } else {
-                self.carry_out(Effect::DeleteNode { node, provider: LOCAL.into() });
+                self.carry_out(Effect::DeleteNode {
+                    node,
+                    provider: LOCAL.into(),
+                });
             }
         }
         // With other schedulers they may be on another's machine, where a second start would make two of them.
         let is_alone = shared.peers.borrow().len() == 1;
         let news = |node| match is_alone {
             true => Input::NodeVanished(node),
-            false => Input::NodeFailedToStart { node, error: "another scheduler took over meanwhile".into() },
+            false => Input::NodeFailedToStart {
+                node,
+                error: "another scheduler took over meanwhile".into(),
+            },
         };
         Ok(unlisted.into_iter().map(news).collect())
     }
@@ -77,13 +92,30 @@ async fn create(shared: &Arc<Shared>, node: NodeName, provider: &str) {
         let name = node.clone();
         // Its agent may have connected since a restart asked for it again.
         let is_wanted = |node: &&Node| matches!(node.state, NodeState::Starting { .. });
-        let read =
-            shared.engine.read(move |planner| planner.node(&name).filter(is_wanted).map(|node| node.compute.clone()));
-        let Some(compute) = read.await? else { return Ok(()) };
+        let read = shared.engine.read(move |planner| {
+            planner
+                .node(&name)
+                .filter(is_wanted)
+                .map(|node| node.compute.clone())
+        });
+        let Some(compute) = read.await? else {
+            return Ok(());
+        };
         let compute = shared.computes.get(compute.as_str()).unwrap_or_default();
         let secret = auth::new_secret();
-        shared.store.add_token(&auth::hash_token(&secret), &Holder::Node(node.clone()), None).await?;
-        let order = Order { node: node.clone(), compute, secret };
+        shared
+            .store
+            .add_token(
+                &auth::hash_token(&secret),
+                &Holder::Node(node.clone()),
+                None,
+            )
+            .await?;
+        let order = Order {
+            node: node.clone(),
+            compute,
+            secret,
+        };
         match provider {
             KUBERNETES => kubernetes::create(shared, order).await,
             _ => shared.providers.get(provider)?.create(order).await,
@@ -92,7 +124,10 @@ async fn create(shared: &Arc<Shared>, node: NodeName, provider: &str) {
     if let Err(error) = created.await {
         let error = format!("{error:#}");
         tracing::warn!(%node, error, "a node could not be created");
-        shared.engine.tell(Input::NodeFailedToStart { node, error }).await;
+        shared
+            .engine
+            .tell(Input::NodeFailedToStart { node, error })
+            .await;
     }
 }
 
@@ -125,7 +160,11 @@ pub(crate) fn keep_in_step(shared: &Arc<Shared>) {
         shared.spawn(async move {
             loop {
                 if let Err(error) = compare(&owned, &name).await {
-                    tracing::warn!(provider = name, error = format!("{error:#}"), "cannot look for leaked machines");
+                    tracing::warn!(
+                        provider = name,
+                        error = format!("{error:#}"),
+                        "cannot look for leaked machines"
+                    );
                 }
                 tokio::time::sleep(owned.providers.commands[&name].list_interval()).await;
             }
@@ -137,24 +176,40 @@ async fn compare(shared: &Shared, name: &str) -> anyhow::Result<()> {
     let (provider, key) = (&shared.providers.commands[name], name.to_owned());
     // The planner is asked before the listing for what may be missing, and after it for what may be too many.
     let is_silent = |node: &&Node| matches!(node.state, NodeState::Unreachable { .. });
-    let silent = shared
-        .engine
-        .read(move |it| it.nodes_from(&key).filter(is_silent).map(|node| node.name.clone()).collect::<Vec<_>>());
-    let (silent, made, listed) = (silent.await?, provider.made_before_last_listing(), provider.list().await?);
+    let silent = shared.engine.read(move |it| {
+        it.nodes_from(&key)
+            .filter(is_silent)
+            .map(|node| node.name.clone())
+            .collect::<Vec<_>>()
+    });
+    let (silent, made, listed) = (
+        silent.await?,
+        provider.made_before_last_listing(),
+        provider.list().await?,
+    );
     // The planner heeds this only while the node is starting.
     for node in made.into_iter().filter(|node| !listed.contains(node)) {
         let error = format!("the machine of {node} ended before its agent connected");
-        shared.engine.tell(Input::NodeFailedToStart { node, error }).await;
+        shared
+            .engine
+            .tell(Input::NodeFailedToStart { node, error })
+            .await;
     }
     for node in silent.into_iter().filter(|node| !listed.contains(node)) {
         shared.engine.tell(Input::NodeVanished(node)).await;
     }
-    let leaked = shared
-        .engine
-        .read(|planner| listed.into_iter().filter(|node| planner.node(node).is_none()).collect::<Vec<_>>());
+    let leaked = shared.engine.read(|planner| {
+        listed
+            .into_iter()
+            .filter(|node| planner.node(node).is_none())
+            .collect::<Vec<_>>()
+    });
     let delete = async |node: NodeName| {
         tracing::warn!(%node, provider = name, "deleting a machine that is no node");
         provider.delete(&node).await
     };
-    futures::future::join_all(leaked.await?.into_iter().map(delete)).await.into_iter().collect()
+    futures::future::join_all(leaked.await?.into_iter().map(delete))
+        .await
+        .into_iter()
+        .collect()
 }

@@ -6,12 +6,23 @@ use crate::Site;
 
 pub(crate) fn join_script(site: &Site, token: &JoinToken) -> String {
     let settings = [
-        ("addresses", token.addresses.iter().map(|it| it.trim_end_matches('/')).collect::<Vec<_>>().join(" ")),
+        (
+            "addresses",
+            token
+                .addresses
+                .iter()
+                .map(|it| it.trim_end_matches('/'))
+                .collect::<Vec<_>>()
+                .join(" "),
+        ),
         ("architecture", std::env::consts::ARCH.into()),
         ("pin", site.public_key_pin.clone()),
         ("secret", token.secret.clone()),
         ("token", token.to_text()),
     ];
-    let settings: String = settings.iter().map(|(name, value)| format!("{name}={}\n", shell_word(value))).collect();
+    let settings: String = settings
+        .iter()
+        .map(|(name, value)| format!("{name}={}\n", shell_word(value)))
+        .collect();
     format!("#!/bin/sh\n{settings}{}", include_str!("join.sh"))
 }

@@ -46,20 +46,49 @@ struct Launcher {
 }
 
 impl LocalProvider {
-    pub fn new(site: &Arc<Site>, engine: EngineHandle, shutdown: CancellationToken) -> io::Result<Self> {
+    pub fn new(
+        site: &Arc<Site>,
+        engine: EngineHandle,
+        shutdown: CancellationToken,
+    ) -> io::Result<Self> {
         let (nodes, log) = (site.home.join("nodes"), site.home.join("agents.log"));
         fs::create_dir_all(&nodes)?;
         let (program, cache) = (site.program.clone(), site.cache_folder());
-        let is_withheld = |name: &OsString| name.to_str().is_some_and(|name| site.config.is_storage_credential(name));
-        let withheld = std::env::vars_os().map(|(name, _)| name).filter(is_withheld).collect();
-        let launcher = Arc::new(Launcher { withheld, program, nodes, cache, log, engine });
-        Ok(Self { launcher, site: site.clone(), shutdown, supervisors: Mutex::default() })
+        let is_withheld = |name: &OsString| {
+            name.to_str()
+                .is_some_and(|name| site.config.is_storage_credential(name))
+        };
+        let withheld = std::env::vars_os()
+            .map(|(name, _)| name)
+            .filter(is_withheld)
+            .collect();
+        let launcher = Arc::new(Launcher {
+            withheld,
+            program,
+            nodes,
+            cache,
+            log,
+            engine,
+        });
+        Ok(Self {
+            launcher,
+            site: site.clone(),
+            shutdown,
+            supervisors: Mutex::default(),
+        })
     }
 
     /// For a standby: the leader cannot start again an agent that is on this machine, or clear up after it.
-    pub async fn keep_agents_running(site: &Arc<Site>, until: CancellationToken) -> anyhow::Result<()> {
+    pub async fn keep_agents_running(
+        site: &Arc<Site>,
+        until: CancellationToken,
+    ) -> anyhow::Result<()> {
         let provider = Self::new(site, EngineHandle::new().0, until)?;
-        provider.list().await?.iter().for_each(|node| provider.adopt(node));
+        provider
+            .list()
+            .await?
+            .iter()
+            .for_each(|node| provider.adopt(node));
         Ok(())
     }
 
@@ -82,7 +111,11 @@ impl LocalProvider {
 
     fn start_supervising(&self, node: &NodeName, token: Option<String>) {
         let stop = self.shutdown.child_token();
-        let task = tokio::spawn(self.launcher.clone().keep_running(node.clone(), token, stop.clone()));
+        let task = tokio::spawn(self.launcher.clone().keep_running(
+            node.clone(),
+            token,
+            stop.clone(),
+        ));
         lock(&self.supervisors).insert(node.clone(), (stop, task));
     }
 
@@ -97,15 +130,23 @@ impl LocalProvider {
 
 #[async_trait]
 impl Provider for LocalProvider {
-    async fn create(&self, Order { ref node, secret, .. }: Order) -> anyhow::Result<()> {
+    async fn create(
+        &self,
+        Order {
+            ref node, secret, ..
+        }: Order,
+    ) -> anyhow::Result<()> {
         ensure!(
             self.site.runs_jobs_here,
             "this scheduler runs no jobs on its own machine (`run_jobs_here` in config.toml)"
         );
-        let token =
-            JoinToken { addresses: self.site.local_addresses(), ..self.site.token_for(secret, node.to_string()) };
+        let token = JoinToken {
+            addresses: self.site.local_addresses(),
+            ..self.site.token_for(secret, node.to_string())
+        };
         let folder = self.launcher.folder(node);
-        fs::create_dir_all(&folder).with_context(|| format!("cannot create {}", folder.display()))?;
+        fs::create_dir_all(&folder)
+            .with_context(|| format!("cannot create {}", folder.display()))?;
         self.supervise(node, Some(token.to_text())).await;
         Ok(())
     }
@@ -118,16 +159,32 @@ impl Provider for LocalProvider {
             exited(agent).await?;
         }
         // Only the agent's own code knows the containers and processes of a node.
-        let purge = self.launcher.agent(node).arg("--purge").kill_on_drop(true).output();
-        let output = tokio::time::timeout(PURGE_TIMEOUT, purge).await.context("cleaning up took too long")??;
-        ensure!(output.status.success(), "{}", last_words(&output.stderr, output.status));
+        let purge = self
+            .launcher
+            .agent(node)
+            .arg("--purge")
+            .kill_on_drop(true)
+            .output();
+        let output = tokio::time::timeout(PURGE_TIMEOUT, purge)
+            .await
+            .context("cleaning up took too long")??;
+        ensure!(
+            output.status.success(),
+            "{}",
+            last_words(&output.stderr, output.status)
+        );
         Ok(())
     }
 
     async fn list(&self) -> anyhow::Result<Vec<NodeName>> {
         let entries = fs::read_dir(&self.launcher.nodes)?.collect::<io::Result<Vec<_>>>()?;
-        let folders = entries.iter().filter(|entry| entry.path().join(AGENT_LOCK_FILE).exists());
-        Ok(folders.filter_map(|entry| entry.file_name().into_string().ok()).map(NodeName::from).collect())
+        let folders = entries
+            .iter()
+            .filter(|entry| entry.path().join(AGENT_LOCK_FILE).exists());
+        Ok(folders
+            .filter_map(|entry| entry.file_name().into_string().ok())
+            .map(NodeName::from)
+            .collect())
     }
 }
 
@@ -138,27 +195,52 @@ impl Launcher {
 
     fn agent(&self, node: &NodeName) -> Command {
         // The binary may have been removed since the scheduler started, by `cargo clean` say.
-        let mut command = Command::new(if self.program.exists() { &self.program } else { Path::new("/proc/self/exe") });
-        command.arg("agent").arg("--dir").arg(self.folder(node)).arg("--cache-dir").arg(&self.cache);
+        let mut command = Command::new(if self.program.exists() {
+            &self.program
+        } else {
+            Path::new("/proc/self/exe")
+        });
+        command
+            .arg("agent")
+            .arg("--dir")
+            .arg(self.folder(node))
+            .arg("--cache-dir")
+            .arg(&self.cache);
         for name in &self.withheld {
             command.env_remove(name);
         }
         // In a group of its own, it is spared the Ctrl-C that stops a scheduler in the foreground.
-        command.current_dir("/").stdin(Stdio::null()).process_group(0);
+        command
+            .current_dir("/")
+            .stdin(Stdio::null())
+            .process_group(0);
         command
     }
 
-    async fn keep_running(self: Arc<Self>, node: NodeName, token: Option<String>, stop: CancellationToken) {
+    async fn keep_running(
+        self: Arc<Self>,
+        node: NodeName,
+        token: Option<String>,
+        stop: CancellationToken,
+    ) {
         let supervise = async {
             loop {
-                let error = self.run_agent(&node, token.as_deref()).await.unwrap_or_else(|error| format!("{error:#}"));
+                let error = self
+                    .run_agent(&node, token.as_deref())
+                    .await
+                    .unwrap_or_else(|error| format!("{error:#}"));
                 if token.is_none() && !self.folder(&node).join(AGENT_LOCK_FILE).exists() {
                     // It was told that its node is released, and has cleared up.
                     return;
                 }
                 tracing::warn!(%node, error, "an agent has exited, and will be started again");
                 // The planner takes notice only if the node has never connected.
-                self.engine.tell(Input::NodeFailedToStart { node: node.clone(), error }).await;
+                self.engine
+                    .tell(Input::NodeFailedToStart {
+                        node: node.clone(),
+                        error,
+                    })
+                    .await;
                 tokio::time::sleep(RESTART_PAUSE).await;
             }
         };
@@ -175,10 +257,19 @@ impl Launcher {
         let start = log.metadata()?.len();
         // In the environment, the token stays out of process listings.
         let mut command = self.agent(node);
-        command.envs(token.map(|token| ("RUNYARD_JOIN", token))).stdout(log.try_clone()?).stderr(log.try_clone()?);
-        let status = command.spawn().context("cannot start an agent")?.wait().await?;
+        command
+            .envs(token.map(|token| ("RUNYARD_JOIN", token)))
+            .stdout(log.try_clone()?)
+            .stderr(log.try_clone()?);
+        let status = command
+            .spawn()
+            .context("cannot start an agent")?
+            .wait()
+            .await?;
         let mut tail = Vec::new();
-        log.seek(io::SeekFrom::Start(start.max(log.metadata()?.len().saturating_sub(4096))))?;
+        log.seek(io::SeekFrom::Start(
+            start.max(log.metadata()?.len().saturating_sub(4096)),
+        ))?;
         log.read_to_end(&mut tail)?;
         Ok(last_words(&tail, status))
     }
@@ -191,24 +282,35 @@ impl Launcher {
         };
         let holder = || {
             io::Result::Ok(
-                rustix::process::fcntl_getlk(&file, &Flock::from(FlockType::WriteLock))?.and_then(|lock| lock.pid),
+                rustix::process::fcntl_getlk(&file, &Flock::from(FlockType::WriteLock))?
+                    .and_then(|lock| lock.pid),
             )
         };
-        let Some(pid) = holder()? else { return Ok(None) };
+        let Some(pid) = holder()? else {
+            return Ok(None);
+        };
         let process = rustix::process::pidfd_open(pid, PidfdFlags::empty());
-        Ok(if holder()? == Some(pid) { Some(process?) } else { None })
+        Ok(if holder()? == Some(pid) {
+            Some(process?)
+        } else {
+            None
+        })
     }
 }
 
 fn last_words(log: &[u8], status: ExitStatus) -> String {
     let log = String::from_utf8_lossy(log);
-    let last_error = log.lines().rev().find_map(|line| line.strip_prefix("error: "));
+    let last_error = log
+        .lines()
+        .rev()
+        .find_map(|line| line.strip_prefix("error: "));
     last_error.map_or_else(|| format!("its agent ended with {status}"), Into::into)
 }
 
 #[allow(unsafe_code)]
 async fn exited(process: OwnedFd) -> io::Result<()> {
     // SAFETY: an `OwnedFd` keeps the same open descriptor for as long as it lives.
-    let process = unsafe { AsyncFd::register_with_interest(process, tokio::io::Interest::READABLE) }?;
+    let process =
+        unsafe { AsyncFd::register_with_interest(process, tokio::io::Interest::READABLE) }?;
     process.readable().await.map(drop)
 }

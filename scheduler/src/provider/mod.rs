@@ -61,13 +61,22 @@ pub(crate) struct Providers {
 
 impl Providers {
     pub fn new(site: &Arc<Site>, local: LocalProvider) -> Self {
-        let commands = site.config.providers.iter().filter_map(|(name, settings)| match settings {
-            Settings::Command(settings) => {
-                Some((name.clone(), command::CommandProvider::new(site.clone(), settings.clone())))
-            }
-            Settings::Pool { .. } => None,
-        });
-        Self { local, commands: commands.collect(), kubernetes: kubernetes::Clusters::default() }
+        let commands = site
+            .config
+            .providers
+            .iter()
+            .filter_map(|(name, settings)| match settings {
+                Settings::Command(settings) => Some((
+                    name.clone(),
+                    command::CommandProvider::new(site.clone(), settings.clone()),
+                )),
+                Settings::Pool { .. } => None,
+            });
+        Self {
+            local,
+            commands: commands.collect(),
+            kubernetes: kubernetes::Clusters::default(),
+        }
     }
 
     pub fn upgrade_if_local(&self, node: &NodeName) {
@@ -97,7 +106,9 @@ pub(crate) fn rents_machines(config: &Config, name: &str) -> bool {
 
 pub(crate) fn traits(config: &Config, name: &str) -> anyhow::Result<Traits> {
     let pool = |computes: &[String]| Traits {
-        pool: Some(Pool { of: computes.iter().map(|name| name.as_str().into()).collect() }),
+        pool: Some(Pool {
+            of: computes.iter().map(|name| name.as_str().into()).collect(),
+        }),
         ..Traits::default()
     };
     match config.providers.get(name) {
@@ -109,8 +120,15 @@ pub(crate) fn traits(config: &Config, name: &str) -> anyhow::Result<Traits> {
         None if name == POOL => Ok(pool(&[])),
         None if name == LOCAL => Ok(Traits::default()),
         None => {
-            let known = config.providers.keys().map(String::as_str).chain([LOCAL, POOL]);
-            anyhow::bail!("there is no provider named {name}: {}", runyard_spec::suggest(name, known))
+            let known = config
+                .providers
+                .keys()
+                .map(String::as_str)
+                .chain([LOCAL, POOL]);
+            anyhow::bail!(
+                "there is no provider named {name}: {}",
+                runyard_spec::suggest(name, known)
+            )
         }
     }
 }
@@ -121,13 +139,27 @@ pub(crate) fn is_pool(config: &Config, name: &str) -> bool {
 
 /// What a node of this size is expected to have. On the scheduler's own machine, a size is an upper limit.
 pub(crate) fn node_capacity(site: &Site, provider: &str, size: Capacity) -> Capacity {
-    let Capacity { cpus, memory, gpus } = if provider == LOCAL { site.machine } else { size };
-    Capacity { cpus: size.cpus.min(cpus), memory: size.memory.min(memory), gpus: size.gpus.min(gpus) }
+    let Capacity { cpus, memory, gpus } = if provider == LOCAL {
+        site.machine
+    } else {
+        size
+    };
+    Capacity {
+        cpus: size.cpus.min(cpus),
+        memory: size.memory.min(memory),
+        gpus: size.gpus.min(gpus),
+    }
 }
 
 pub(crate) fn check_settings(config: &Config) -> anyhow::Result<()> {
     for name in [LOCAL, KUBERNETES] {
-        ensure!(!config.providers.contains_key(name), "the provider `{name}` is built in; choose another name");
+        ensure!(
+            !config.providers.contains_key(name),
+            "the provider `{name}` is built in; choose another name"
+        );
     }
-    config.default_provider.iter().try_for_each(|name| traits(config, name).map(drop))
+    config
+        .default_provider
+        .iter()
+        .try_for_each(|name| traits(config, name).map(drop))
 }

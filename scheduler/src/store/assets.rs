@@ -36,12 +36,19 @@ async fn with_labels(
 ) -> anyhow::Result<Vec<Asset>> {
     let sql = "SELECT name, version, label FROM asset_labels
                WHERE workspace = $1 AND kind = $2 AND ($3 = '' OR name = $3) ORDER BY label";
-    let labels: Vec<(String, String, String)> =
-        about!(query_as(sql), workspace, kind, name).fetch_all(connection).await?;
+    let labels: Vec<(String, String, String)> = about!(query_as(sql), workspace, kind, name)
+        .fetch_all(connection)
+        .await?;
     let decode = |(spec, archived): (Vec<u8>, i64)| {
         let asset = Asset::decode(spec.as_slice())?;
-        let own = labels.iter().filter(|(name, version, _)| (name, version) == (&asset.name, &asset.version));
-        Ok(Asset { archived: archived != 0, labels: own.map(|(.., label)| label.clone()).collect(), ..asset })
+        let own = labels
+            .iter()
+            .filter(|(name, version, _)| (name, version) == (&asset.name, &asset.version));
+        Ok(Asset {
+            archived: archived != 0,
+            labels: own.map(|(.., label)| label.clone()).collect(),
+            ..asset
+        })
     };
     rows.into_iter().map(decode).collect()
 }
@@ -58,9 +65,15 @@ async fn find(
                    ELSE version IN (
                        SELECT version FROM asset_labels WHERE workspace = $1 AND kind = $2 AND name = $3 AND label = $5)
                END ORDER BY id DESC LIMIT 1";
-    let query = about!(query_as(sql), workspace, kind, &asset.name).bind(&asset.version).bind(&asset.label);
+    let query = about!(query_as(sql), workspace, kind, &asset.name)
+        .bind(&asset.version)
+        .bind(&asset.label);
     let rows = query.fetch_all(&mut *connection).await?;
-    Ok(with_labels(connection, workspace, (kind, &asset.name), rows).await?.pop())
+    Ok(
+        with_labels(connection, workspace, (kind, &asset.name), rows)
+            .await?
+            .pop(),
+    )
 }
 
 /// Assets are read before they are written, so their writers take turns, until the transaction ends.
@@ -76,26 +89,54 @@ pub(super) async fn create(
 ) -> anyhow::Result<AssetCreation> {
     take_turn(connection).await?;
     let (kind, has_version) = (asset.kind(), !asset.version.is_empty());
-    let is_repeat = |existing: &Asset| existing.spec == asset.spec && (has_version || on_repeat == OnRepeat::Keep);
-    match find(connection, workspace, kind, &AssetRef::new(&asset.name, &asset.version)).await? {
+    let is_repeat = |existing: &Asset| {
+        existing.spec == asset.spec && (has_version || on_repeat == OnRepeat::Keep)
+    };
+    match find(
+        connection,
+        workspace,
+        kind,
+        &AssetRef::new(&asset.name, &asset.version),
+    )
+    .await?
+    {
         Some(existing) if is_repeat(&existing) => return Ok(AssetCreation::Unchanged(existing)),
         Some(_) if has_version => return Ok(AssetCreation::Conflict),
         _ => {}
     }
     if !has_version {
         let sql = "SELECT version FROM assets WHERE workspace = $1 AND kind = $2 AND name = $3";
-        let versions: Vec<String> =
-            about!(query_scalar(sql), workspace, kind, &asset.name).fetch_all(&mut *connection).await?;
-        let highest = versions.iter().filter_map(|version| version.parse::<u64>().ok()).max().unwrap_or(0);
+        let versions: Vec<String> = about!(query_scalar(sql), workspace, kind, &asset.name)
+            .fetch_all(&mut *connection)
+            .await?;
+        let highest = versions
+            .iter()
+            .filter_map(|version| version.parse::<u64>().ok())
+            .max()
+            .unwrap_or(0);
         let numbers = (u128::from(highest) + 1..).map(|number| number.to_string());
-        asset.version = numbers.into_iter().find(|number| !versions.contains(number)).unwrap_or_default();
+        asset.version = numbers
+            .into_iter()
+            .find(|number| !versions.contains(number))
+            .unwrap_or_default();
     }
     let now = unix_millis();
-    let asset = Asset { created_at: now, updated_at: now, archived: false, labels: Vec::new(), ..asset };
+    let asset = Asset {
+        created_at: now,
+        updated_at: now,
+        archived: false,
+        labels: Vec::new(),
+        ..asset
+    };
     let sql = "INSERT INTO assets (id, workspace, kind, name, version, owner, archived, spec)
                SELECT COALESCE(MAX(id), 0) + 1, $1, $2, $3, $4, $5, 0, $6 FROM assets";
-    let insert = about!(query(sql), workspace, kind, &asset.name).bind(&asset.version).bind(owner);
-    insert.bind(asset.encode_to_vec()).execute(connection).await?;
+    let insert = about!(query(sql), workspace, kind, &asset.name)
+        .bind(&asset.version)
+        .bind(owner);
+    insert
+        .bind(asset.encode_to_vec())
+        .execute(connection)
+        .await?;
     Ok(AssetCreation::Created(asset))
 }
 
@@ -118,7 +159,10 @@ impl Store {
         version: &str,
     ) -> anyhow::Result<Vec<String>> {
         let sql = "SELECT DISTINCT owner FROM assets WHERE workspace = $1 AND kind = $2 AND name = $3 AND ($4 = '' OR version = $4)";
-        Ok(about!(query_scalar(sql), workspace, kind, name).bind(version).fetch_all(&self.readers).await?)
+        Ok(about!(query_scalar(sql), workspace, kind, name)
+            .bind(version)
+            .fetch_all(&self.readers)
+            .await?)
     }
 
     pub async fn create_asset(
@@ -143,11 +187,15 @@ impl Store {
     ) -> anyhow::Result<Option<Asset>> {
         let mut transaction = self.begin().await?;
         take_turn(&mut transaction).await?;
-        let Some(mut asset) = find(&mut transaction, workspace, kind, reference).await? else { return Ok(None) };
+        let Some(mut asset) = find(&mut transaction, workspace, kind, reference).await? else {
+            return Ok(None);
+        };
         change(&mut asset);
         asset.labels.sort();
         asset.labels.dedup();
-        let statement = |sql| about!(query(sql), workspace, kind, asset.name.clone()).bind(asset.version.clone());
+        let statement = |sql| {
+            about!(query(sql), workspace, kind, asset.name.clone()).bind(asset.version.clone())
+        };
         statement("UPDATE assets SET spec = $5, archived = $6 WHERE workspace = $1 AND kind = $2 AND name = $3 AND version = $4")
             .bind(asset.encode_to_vec())
             .bind(i64::from(asset.archived))
@@ -158,7 +206,10 @@ impl Store {
         for label in &asset.labels {
             let sql = "INSERT INTO asset_labels (workspace, kind, name, version, label) VALUES ($1, $2, $3, $4, $5)
                        ON CONFLICT (workspace, kind, name, label) DO UPDATE SET version = $4";
-            statement(sql).bind(label).execute(&mut *transaction).await?;
+            statement(sql)
+                .bind(label)
+                .execute(&mut *transaction)
+                .await?;
         }
         Ok(transaction.commit().await.map(|()| Some(asset))?)
     }
@@ -175,14 +226,16 @@ impl Store {
                    SELECT spec, archived FROM listed
                    WHERE name = $3 OR ($3 = '' AND id IN (SELECT MAX(id) FROM listed GROUP BY name))
                    ORDER BY name, id DESC";
-        self.select_assets(sql, workspace, (kind, name), archived_too).await
+        self.select_assets(sql, workspace, (kind, name), archived_too)
+            .await
     }
 
     /// Of `name`, or with no name of all models. By name, and then newest first.
     pub async fn model_versions(&self, workspace: &str, name: &str) -> anyhow::Result<Vec<Asset>> {
         let sql = "SELECT spec, archived FROM assets
                    WHERE workspace = $1 AND kind = $2 AND ($3 = '' OR name = $3) AND archived <= $4 ORDER BY name, id DESC";
-        self.select_assets(sql, workspace, (AssetKind::Model, name), false).await
+        self.select_assets(sql, workspace, (AssetKind::Model, name), false)
+            .await
     }
 
     async fn select_assets(
@@ -209,7 +262,9 @@ impl Store {
         archived: bool,
     ) -> anyhow::Result<bool> {
         let sql = "UPDATE assets SET archived = $5 WHERE workspace = $1 AND kind = $2 AND name = $3 AND ($4 = '' OR version = $4)";
-        let update = about!(query(sql), workspace, kind, &asset.name).bind(&asset.version).bind(i64::from(archived));
+        let update = about!(query(sql), workspace, kind, &asset.name)
+            .bind(&asset.version)
+            .bind(i64::from(archived));
         Ok(self.write(update).await? > 0)
     }
 
@@ -220,7 +275,9 @@ impl Store {
             "UPDATE assets SET archived = 1 WHERE workspace = $1 AND kind = $2 AND name = $3",
             "DELETE FROM asset_labels WHERE workspace = $1 AND kind = $2 AND name = $3",
         ] {
-            about!(query(sql), workspace, AssetKind::Model, name).execute(&mut *transaction).await?;
+            about!(query(sql), workspace, AssetKind::Model, name)
+                .execute(&mut *transaction)
+                .await?;
         }
         Ok(transaction.commit().await?)
     }

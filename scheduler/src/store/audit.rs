@@ -10,14 +10,35 @@ use super::{
 };
 
 /// Gives each its id and its time.
-pub(super) async fn add(connection: &mut AnyConnection, entries: &[AuditEntry]) -> sqlx::Result<()> {
+pub(super) async fn add(
+    connection: &mut AnyConnection,
+    entries: &[AuditEntry],
+) -> sqlx::Result<()> {
     let row = |(entry, id): (&AuditEntry, u64)| {
-        let entry = AuditEntry { id: id as i64, at: unix_millis(), ..entry.clone() };
+        let entry = AuditEntry {
+            id: id as i64,
+            at: unix_millis(),
+            ..entry.clone()
+        };
         let (workspace, user) = (entry.workspace.as_str(), entry.user.as_str());
-        vec![entry.id.into(), workspace.into(), user.into(), Cell::Bytes(Some(entry.encode_to_vec()))]
+        vec![
+            entry.id.into(),
+            workspace.into(),
+            user.into(),
+            Cell::Bytes(Some(entry.encode_to_vec())),
+        ]
     };
-    let rows: Vec<_> = entries.iter().zip(outside_sequence(entries.len())..).map(row).collect();
-    rows::execute(connection, "INSERT INTO audit (id, workspace, user_name, spec) VALUES ?", &rows).await
+    let rows: Vec<_> = entries
+        .iter()
+        .zip(outside_sequence(entries.len())..)
+        .map(row)
+        .collect();
+    rows::execute(
+        connection,
+        "INSERT INTO audit (id, workspace, user_name, spec) VALUES ?",
+        &rows,
+    )
+    .await
 }
 
 impl Store {
@@ -35,14 +56,24 @@ impl Store {
         before: i64,
         limit: u32,
     ) -> anyhow::Result<Vec<AuditEntry>> {
-        let filter = if workspaces.is_some() { "workspace IN ($1, $2)" } else { "$1 = '' AND $2 = ''" };
+        let filter = if workspaces.is_some() {
+            "workspace IN ($1, $2)"
+        } else {
+            "$1 = '' AND $2 = ''"
+        };
         let sql = sqlx::AssertSqlSafe(format!(
             "SELECT spec FROM audit WHERE {filter} AND ($3 = '' OR user_name = $3) AND id < $4 ORDER BY id DESC LIMIT $5"
         ));
         let workspaces = workspaces.unwrap_or_default();
-        let query =
-            query_scalar(sql).bind(workspaces[0]).bind(workspaces[1]).bind(user).bind(before).bind(i64::from(limit));
+        let query = query_scalar(sql)
+            .bind(workspaces[0])
+            .bind(workspaces[1])
+            .bind(user)
+            .bind(before)
+            .bind(i64::from(limit));
         let rows: Vec<Vec<u8>> = query.fetch_all(&self.readers).await?;
-        rows.iter().map(|spec| Ok(AuditEntry::decode(&spec[..])?)).collect()
+        rows.iter()
+            .map(|spec| Ok(AuditEntry::decode(&spec[..])?))
+            .collect()
     }
 }

@@ -16,7 +16,11 @@ pub(crate) struct IndexedBlob {
 }
 
 fn decode((hash, size, kept_until): (String, i64, i64)) -> IndexedBlob {
-    IndexedBlob { hash, size: size as u64, kept_until }
+    IndexedBlob {
+        hash,
+        size: size as u64,
+        kept_until,
+    }
 }
 
 /// Lets the next collection take them, if nothing refers to them by then.
@@ -39,17 +43,33 @@ impl Store {
     }
 
     /// Adds them, or changes how long they are kept. A `grantee` may read them for as long.
-    pub async fn index_blobs(&self, mut blobs: Vec<IndexedBlob>, grantee: Option<&str>) -> anyhow::Result<()> {
+    pub async fn index_blobs(
+        &self,
+        mut blobs: Vec<IndexedBlob>,
+        grantee: Option<&str>,
+    ) -> anyhow::Result<()> {
         // In one order, two writers cannot deadlock.
         blobs.sort_by(|a, b| a.hash.cmp(&b.hash));
         blobs.dedup_by(|a, b| a.hash == b.hash);
-        let row =
-            |blob: &IndexedBlob| vec![blob.hash.as_str().into(), (blob.size as i64).into(), blob.kept_until.into()];
+        let row = |blob: &IndexedBlob| {
+            vec![
+                blob.hash.as_str().into(),
+                (blob.size as i64).into(),
+                blob.kept_until.into(),
+            ]
+        };
         let sql = "INSERT INTO blobs (hash, size, kept_until) VALUES ?
                    ON CONFLICT (hash) DO UPDATE SET kept_until = excluded.kept_until";
         let mut transaction = self.begin().await?;
-        rows::execute(&mut transaction, sql, &blobs.iter().map(row).collect::<Vec<_>>()).await?;
-        if let (Some(grantee), Some(kept_until)) = (grantee, blobs.iter().map(|blob| blob.kept_until).max()) {
+        rows::execute(
+            &mut transaction,
+            sql,
+            &blobs.iter().map(row).collect::<Vec<_>>(),
+        )
+        .await?;
+        if let (Some(grantee), Some(kept_until)) =
+            (grantee, blobs.iter().map(|blob| blob.kept_until).max())
+        {
             let hashes: Vec<_> = blobs.into_iter().map(|blob| blob.hash).collect();
             grants::add(&mut transaction, grantee, &hashes, kept_until).await?;
         }
@@ -58,20 +78,31 @@ impl Store {
 
     pub async fn unindex_blobs(&self, hashes: &[String]) -> anyhow::Result<()> {
         let mut transaction = self.begin().await?;
-        rows::execute(&mut transaction, "DELETE FROM blobs WHERE hash IN (?)", &rows::list(hashes)).await?;
+        rows::execute(
+            &mut transaction,
+            "DELETE FROM blobs WHERE hash IN (?)",
+            &rows::list(hashes),
+        )
+        .await?;
         Ok(transaction.commit().await?)
     }
 
     /// Those that it has, by hash.
-    pub async fn find_blobs(&self, hashes: &[String]) -> anyhow::Result<HashMap<String, IndexedBlob>> {
+    pub async fn find_blobs(
+        &self,
+        hashes: &[String],
+    ) -> anyhow::Result<HashMap<String, IndexedBlob>> {
         if hashes.is_empty() {
             return Ok(HashMap::new());
         }
         let (mut found, mut connection) = (HashMap::new(), self.readers.acquire().await?);
         for hashes in hashes.chunks(1024).map(rows::list) {
-            for row in
-                rows::fetch(&mut connection, "SELECT hash, size, kept_until FROM blobs WHERE hash IN (?)", &hashes)
-                    .await?
+            for row in rows::fetch(
+                &mut connection,
+                "SELECT hash, size, kept_until FROM blobs WHERE hash IN (?)",
+                &hashes,
+            )
+            .await?
             {
                 let blob = decode(FromRow::from_row(&row)?);
                 found.insert(blob.hash.clone(), blob);
@@ -83,6 +114,13 @@ impl Store {
     /// In order of hash. Empty after the last page.
     pub async fn blobs_after(&self, hash: &str) -> anyhow::Result<Vec<IndexedBlob>> {
         let sql = "SELECT hash, size, kept_until FROM blobs WHERE hash > $1 ORDER BY hash LIMIT $2";
-        Ok(query_as(sql).bind(hash).bind(PAGE_ROWS).fetch_all(&self.readers).await?.into_iter().map(decode).collect())
+        Ok(query_as(sql)
+            .bind(hash)
+            .bind(PAGE_ROWS)
+            .fetch_all(&self.readers)
+            .await?
+            .into_iter()
+            .map(decode)
+            .collect())
     }
 }

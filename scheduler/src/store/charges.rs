@@ -39,37 +39,59 @@ pub(crate) enum Charged {
         run: String,
     },
     /// A slice is a part of a machine of another compute.
-    Node {
-        part_of: Option<(String, f64)>,
-    },
+    Node { part_of: Option<(String, f64)> },
 }
 
 impl Charge {
     /// One for each rank that has held a share. One that still does counts until now.
-    pub fn of_attempt(run: &StoredRun, index: usize, attempt: &Attempt) -> impl Iterator<Item = Self> {
-        let fraction = run.state.request().and_then(Request::fraction).map(|part| f64::from(part) / 1000.0);
+    pub fn of_attempt(
+        run: &StoredRun,
+        index: usize,
+        attempt: &Attempt,
+    ) -> impl Iterator<Item = Self> {
+        let fraction = run
+            .state
+            .request()
+            .and_then(Request::fraction)
+            .map(|part| f64::from(part) / 1000.0);
         // A pod's GPUs are Kubernetes's to name.
-        let asked = if let Some(Request::Share { gpus, .. }) = run.state.request() { gpus } else { 0 };
-        attempt.ranks.iter().enumerate().filter(|(_, rank)| rank.part > 0.0).map(move |(number, rank)| Self {
-            id: format!(
-                "attempt {} {index}{}",
-                run.state.id.0,
-                if number > 0 { format!(" {number}") } else { String::new() }
-            ),
-            compute: run.state.compute.to_string(),
-            since: attempt.assigned_at.0,
-            until: rank.left_at.or(attempt.end.as_ref().map(|end| end.at)).map_or_else(unix_millis, |at| at.0),
-            nodes: rank.part,
-            gpus: fraction.unwrap_or(f64::from(asked).max(rank.gpus.len() as f64)),
-            price: rank.price,
-            why_released: String::new(),
-            charged: Charged::Run {
-                workspace: run.workspace.clone(),
-                user: run.owner.clone(),
-                experiment: run.job.experiment_name.clone(),
-                run: run.root().into(),
-            },
-        })
+        let asked = if let Some(Request::Share { gpus, .. }) = run.state.request() {
+            gpus
+        } else {
+            0
+        };
+        attempt
+            .ranks
+            .iter()
+            .enumerate()
+            .filter(|(_, rank)| rank.part > 0.0)
+            .map(move |(number, rank)| Self {
+                id: format!(
+                    "attempt {} {index}{}",
+                    run.state.id.0,
+                    if number > 0 {
+                        format!(" {number}")
+                    } else {
+                        String::new()
+                    }
+                ),
+                compute: run.state.compute.to_string(),
+                since: attempt.assigned_at.0,
+                until: rank
+                    .left_at
+                    .or(attempt.end.as_ref().map(|end| end.at))
+                    .map_or_else(unix_millis, |at| at.0),
+                nodes: rank.part,
+                gpus: fraction.unwrap_or(f64::from(asked).max(rank.gpus.len() as f64)),
+                price: rank.price,
+                why_released: String::new(),
+                charged: Charged::Run {
+                    workspace: run.workspace.clone(),
+                    user: run.owner.clone(),
+                    experiment: run.job.experiment_name.clone(),
+                    run: run.root().into(),
+                },
+            })
     }
 
     pub fn of_node(span: &NodeSpan) -> Self {
@@ -83,7 +105,10 @@ impl Charge {
             price: span.price,
             why_released: span.why_released.clone(),
             charged: Charged::Node {
-                part_of: span.part_of.as_ref().map(|(compute, part)| (compute.to_string(), *part)),
+                part_of: span
+                    .part_of
+                    .as_ref()
+                    .map(|(compute, part)| (compute.to_string(), *part)),
             },
         }
     }
@@ -92,25 +117,43 @@ impl Charge {
 /// An attempt that was given up can return, and end again later.
 async fn put(connection: &mut AnyConnection, charges: Vec<Charge>) -> anyhow::Result<()> {
     let row = |it: &Charge| {
-        anyhow::Ok(vec![it.id.as_str().into(), it.until.into(), Cell::Text(Some(serde_json::to_string(it)?))])
+        anyhow::Ok(vec![
+            it.id.as_str().into(),
+            it.until.into(),
+            Cell::Text(Some(serde_json::to_string(it)?)),
+        ])
     };
     // One statement may not change a row twice.
-    let rows: BTreeMap<_, _> = charges.iter().map(|it| Ok((&it.id, row(it)?))).collect::<anyhow::Result<_>>()?;
+    let rows: BTreeMap<_, _> = charges
+        .iter()
+        .map(|it| Ok((&it.id, row(it)?)))
+        .collect::<anyhow::Result<_>>()?;
     let sql = "INSERT INTO charges (id, ended_at, record) VALUES ?
                ON CONFLICT (id) DO UPDATE SET ended_at = excluded.ended_at, record = excluded.record";
     Ok(rows::execute(connection, sql, &rows.into_values().collect::<Vec<_>>()).await?)
 }
 
-pub(super) async fn add_attempts(connection: &mut AnyConnection, runs: &[StoredRun]) -> anyhow::Result<()> {
+pub(super) async fn add_attempts(
+    connection: &mut AnyConnection,
+    runs: &[StoredRun],
+) -> anyhow::Result<()> {
     let mut charges = Vec::new();
     for run in runs {
-        let ended = run.state.attempts.iter().enumerate().filter(|(_, it)| it.end.is_some());
+        let ended = run
+            .state
+            .attempts
+            .iter()
+            .enumerate()
+            .filter(|(_, it)| it.end.is_some());
         charges.extend(ended.flat_map(|(index, attempt)| Charge::of_attempt(run, index, attempt)));
     }
     put(connection, charges).await
 }
 
-pub(super) async fn add_nodes(connection: &mut AnyConnection, spans: &[NodeSpan]) -> anyhow::Result<()> {
+pub(super) async fn add_nodes(
+    connection: &mut AnyConnection,
+    spans: &[NodeSpan],
+) -> anyhow::Result<()> {
     put(connection, spans.iter().map(Charge::of_node).collect()).await
 }
 
@@ -119,18 +162,37 @@ impl Store {
     pub async fn gone_nodes(&self, compute: &str, time: i64) -> anyhow::Result<Vec<NodeLife>> {
         // The sum keeps the query on the ids' index, where nodes are few among the attempts.
         let sql = "SELECT record FROM charges WHERE id >= 'node ' AND id < 'node!' AND ended_at + 0 >= $1";
-        let (mut rows, mut nodes) = (query_scalar::<_, String>(sql).bind(time).fetch(&self.readers), Vec::new());
+        let (mut rows, mut nodes) = (
+            query_scalar::<_, String>(sql)
+                .bind(time)
+                .fetch(&self.readers),
+            Vec::new(),
+        );
         while let Some(record) = rows.try_next().await? {
             let charge: Charge = serde_json::from_str(&record)?;
-            if let Some(name) = charge.id.split(' ').nth(1).filter(|_| charge.compute == compute) {
+            if let Some(name) = charge
+                .id
+                .split(' ')
+                .nth(1)
+                .filter(|_| charge.compute == compute)
+            {
                 let (created_at, gone_at) = (charge.since, charge.until);
-                nodes.push(NodeLife { name: name.into(), created_at, gone_at, reason: charge.why_released });
+                nodes.push(NodeLife {
+                    name: name.into(),
+                    created_at,
+                    gone_at,
+                    reason: charge.why_released,
+                });
             }
         }
         Ok(nodes)
     }
 
-    pub async fn charges_since(&self, time: i64, mut each: impl FnMut(Charge)) -> anyhow::Result<()> {
+    pub async fn charges_since(
+        &self,
+        time: i64,
+        mut each: impl FnMut(Charge),
+    ) -> anyhow::Result<()> {
         let mut rows = query_scalar::<_, String>("SELECT record FROM charges WHERE ended_at >= $1")
             .bind(time)
             .fetch(&self.readers);

@@ -40,25 +40,49 @@ pub(crate) struct PastStep {
 
 impl Store {
     /// Only rows are copied, since blobs are shared. It can be repeated.
-    pub async fn copy_results(&self, from: AttemptId, to: RunId, what: Copied<'_>) -> anyhow::Result<()> {
+    pub async fn copy_results(
+        &self,
+        from: AttemptId,
+        to: RunId,
+        what: Copied<'_>,
+    ) -> anyhow::Result<()> {
         let statement = |table: &str, columns: &str, values: &str, condition: &str| {
             let sql = format!(
                 "INSERT INTO {table} (run, attempt, {columns}) SELECT $1, 1, {values} FROM {table}
                  WHERE run = $2 AND attempt = $3 {condition} ON CONFLICT DO NOTHING"
             );
-            query(AssertSqlSafe(sql)).bind(to.0 as i64).bind(from.run as i64).bind(i64::from(from.number))
+            query(AssertSqlSafe(sql))
+                .bind(to.0 as i64)
+                .bind(from.run as i64)
+                .bind(i64::from(from.number))
         };
         let all_but_workdir = format!("AND output <> '{WORKDIR_OUTPUT}'");
         let tables = [
-            ("metrics", "system, name, sequence, step, value_bits, logged_at", "AND system = 0"),
+            (
+                "metrics",
+                "system, name, sequence, step, value_bits, logged_at",
+                "AND system = 0",
+            ),
             ("latest_metrics", "name, step, logged_at, value_bits", ""),
             ("files", COLUMNS, &all_but_workdir),
-            ("labels", "kind, name, sequence, value", "AND kind <> 'registered'"),
-            ("log_segments", "rank, stream, end_offset, start_offset, data, blob_hash", ""),
+            (
+                "labels",
+                "kind, name, sequence, value",
+                "AND kind <> 'registered'",
+            ),
+            (
+                "log_segments",
+                "rank, stream, end_offset, start_offset, data, blob_hash",
+                "",
+            ),
         ];
         let tables = match what {
             Copied::Output { from, to, is_file } => {
-                let path = if is_file { "CASE path WHEN $5 THEN $4 ELSE path END" } else { "path" };
+                let path = if is_file {
+                    "CASE path WHEN $5 THEN $4 ELSE path END"
+                } else {
+                    "path"
+                };
                 let copy = statement(
                     "files",
                     COLUMNS,
@@ -71,15 +95,21 @@ impl Store {
             Copied::Everything => &tables,
         };
         for (table, columns, condition) in tables {
-            self.write(statement(table, columns, columns, condition)).await?;
+            self.write(statement(table, columns, columns, condition))
+                .await?;
         }
         Ok(())
     }
 
     pub async fn mini_batches(&self, run: RunId) -> anyhow::Result<Vec<Batch>> {
         let sql = "SELECT state FROM mini_batches WHERE run = $1 ORDER BY number";
-        let rows: Vec<String> = query_scalar(sql).bind(run.0 as i64).fetch_all(&self.readers).await?;
-        rows.iter().map(|state| Ok(serde_json::from_str(state)?)).collect()
+        let rows: Vec<String> = query_scalar(sql)
+            .bind(run.0 as i64)
+            .fetch_all(&self.readers)
+            .await?;
+        rows.iter()
+            .map(|state| Ok(serde_json::from_str(state)?))
+            .collect()
     }
 
     /// In order, and all or none.
@@ -99,17 +129,31 @@ impl Store {
 
     pub async fn past_step(&self, workspace: &str, hash: &str) -> anyhow::Result<Option<PastStep>> {
         let sql = "SELECT step FROM past_steps WHERE workspace = $1 AND hash = $2";
-        let step: Option<String> = query_scalar(sql).bind(workspace).bind(hash).fetch_optional(&self.readers).await?;
+        let step: Option<String> = query_scalar(sql)
+            .bind(workspace)
+            .bind(hash)
+            .fetch_optional(&self.readers)
+            .await?;
         Ok(step.map(|step| serde_json::from_str(&step)).transpose()?)
     }
 
     /// Under each of the hashes.
-    pub async fn put_past_step(&self, workspace: &str, hashes: &[String], step: &PastStep) -> anyhow::Result<()> {
+    pub async fn put_past_step(
+        &self,
+        workspace: &str,
+        hashes: &[String],
+        step: &PastStep,
+    ) -> anyhow::Result<()> {
         let sql = "INSERT INTO past_steps (workspace, hash, step) VALUES ($1, $2, $3) ON CONFLICT (workspace, hash) DO UPDATE SET step = $3";
         let step = serde_json::to_string(step)?;
         let mut transaction = self.begin().await?;
         for hash in hashes {
-            query(sql).bind(workspace).bind(hash).bind(&step).execute(&mut *transaction).await?;
+            query(sql)
+                .bind(workspace)
+                .bind(hash)
+                .bind(&step)
+                .execute(&mut *transaction)
+                .await?;
         }
         Ok(transaction.commit().await?)
     }

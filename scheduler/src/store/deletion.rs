@@ -11,20 +11,38 @@ const ROWS_A_STEP: i64 = 2000;
 const PARTS: [(&str, &str, &str); 6] = [
     ("latest_metrics", "run, attempt, name", "CAST(NULL AS TEXT)"),
     ("files", "run, attempt, output, path", "hash"),
-    ("node_files", "run, attempt, output, path, node", "CAST(NULL AS TEXT)"),
-    ("log_segments", "run, attempt, rank, stream, end_offset", "blob_hash"),
-    ("metrics", "run, attempt, system, name, sequence", "CAST(NULL AS TEXT)"),
+    (
+        "node_files",
+        "run, attempt, output, path, node",
+        "CAST(NULL AS TEXT)",
+    ),
+    (
+        "log_segments",
+        "run, attempt, rank, stream, end_offset",
+        "blob_hash",
+    ),
+    (
+        "metrics",
+        "run, attempt, system, name, sequence",
+        "CAST(NULL AS TEXT)",
+    ),
     ("labels", "run, attempt, kind, name", "CAST(NULL AS TEXT)"),
 ];
 
 impl Store {
     /// Does nothing to a live run.
     pub async fn delete_run(&self, id: RunId) -> anyhow::Result<()> {
-        self.hide("id = $1 AND ended_at IS NOT NULL", id.0 as i64).await.map(drop)
+        self.hide("id = $1 AND ended_at IS NOT NULL", id.0 as i64)
+            .await
+            .map(drop)
     }
 
     /// A child goes with its parent, which would otherwise make it again.
-    pub async fn delete_runs_ended_before(&self, time: i64, spared: &[RunId]) -> anyhow::Result<()> {
+    pub async fn delete_runs_ended_before(
+        &self,
+        time: i64,
+        spared: &[RunId],
+    ) -> anyhow::Result<()> {
         let spared: String = spared.iter().map(|id| format!(", {}", id.0)).collect();
         let which = format!(
             "ended_at < $1 AND id NOT IN (0{spared}) AND (parent = '' OR type = 'mlflow' OR NOT EXISTS
@@ -39,7 +57,8 @@ impl Store {
             "UPDATE runs SET type = 'deleted', name = '.deleted.' || CAST(id AS TEXT), idempotency_key = NULL
              WHERE id IN (SELECT id FROM runs WHERE type <> 'deleted' AND {which} LIMIT $2)"
         );
-        self.write(query(AssertSqlSafe(sql)).bind(value).bind(ROWS_A_STEP)).await
+        self.write(query(AssertSqlSafe(sql)).bind(value).bind(ROWS_A_STEP))
+            .await
     }
 
     /// Removes the rows of deleted runs, and returns how many runs those were.
@@ -47,7 +66,10 @@ impl Store {
         let sql = "SELECT id FROM runs WHERE workspace IN (SELECT name FROM workspaces) AND type = 'deleted' LIMIT $1";
         let mut count = 0;
         loop {
-            let ids: Vec<i64> = query_scalar(sql).bind(ROWS_A_STEP).fetch_all(&self.readers).await?;
+            let ids: Vec<i64> = query_scalar(sql)
+                .bind(ROWS_A_STEP)
+                .fetch_all(&self.readers)
+                .await?;
             if ids.is_empty() {
                 return Ok(count);
             }
@@ -66,11 +88,18 @@ impl Store {
                 "DELETE FROM {table} WHERE run = $1 AND ({key}) IN (SELECT {key} FROM {table} WHERE run = $1 LIMIT $2)
                  RETURNING {blob}"
             );
-            let hashes: Vec<Option<String>> =
-                query_scalar(AssertSqlSafe(sql)).bind(id).bind(ROWS_A_STEP).fetch_all(&mut *transaction).await?;
+            let hashes: Vec<Option<String>> = query_scalar(AssertSqlSafe(sql))
+                .bind(id)
+                .bind(ROWS_A_STEP)
+                .fetch_all(&mut *transaction)
+                .await?;
             let has_more = hashes.len() as i64 == ROWS_A_STEP;
             // Someone who deletes a run to make room should not have to wait for its blobs to age.
-            blobs::expire(&mut transaction, &hashes.into_iter().flatten().collect::<Vec<_>>()).await?;
+            blobs::expire(
+                &mut transaction,
+                &hashes.into_iter().flatten().collect::<Vec<_>>(),
+            )
+            .await?;
             if has_more {
                 return Ok(transaction.commit().await.map(|()| false)?);
             }
@@ -79,7 +108,10 @@ impl Store {
                    (SELECT workspace, id FROM tracked WHERE run = $1 AND kind = 'logged_model')";
         query(sql).bind(id).execute(&mut *transaction).await?;
         let sql = "DELETE FROM runs WHERE id = $1 RETURNING job";
-        let jobs: Vec<String> = query_scalar(sql).bind(id).fetch_all(&mut *transaction).await?;
+        let jobs: Vec<String> = query_scalar(sql)
+            .bind(id)
+            .fetch_all(&mut *transaction)
+            .await?;
         let sql = "DELETE FROM jobs WHERE hash IN (?) AND NOT EXISTS (SELECT 1 FROM runs WHERE job = hash)";
         rows::execute(&mut transaction, sql, &rows::list(&jobs)).await?;
         Ok(transaction.commit().await.map(|()| true)?)

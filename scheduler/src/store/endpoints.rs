@@ -90,12 +90,21 @@ impl DeploymentRecord {
 
     /// What its replicas should run.
     pub fn in_force(&self) -> Option<&Revision> {
-        let revision = if self.failure.is_empty() { Some(&self.wanted) } else { self.fallback.as_ref() };
+        let revision = if self.failure.is_empty() {
+            Some(&self.wanted)
+        } else {
+            self.fallback.as_ref()
+        };
         revision.filter(|_| !self.is_deleting)
     }
 
     pub fn settings(&self) -> OnlineSettings {
-        self.in_force().unwrap_or(&self.wanted).deployment.online().cloned().unwrap_or_default()
+        self.in_force()
+            .unwrap_or(&self.wanted)
+            .deployment
+            .online()
+            .cloned()
+            .unwrap_or_default()
     }
 }
 
@@ -110,8 +119,18 @@ impl EndpointRecord {
     }
 
     pub(super) fn contents_mut(&mut self) -> Vec<(ContentRole, &mut Content)> {
-        let revisions = self.deployments.values_mut().flat_map(|it| it.fallback.iter_mut().chain([&mut it.wanted]));
-        revisions.flat_map(|it| it.deployment.contents_mut().into_iter().chain(it.job.contents_mut())).collect()
+        let revisions = self
+            .deployments
+            .values_mut()
+            .flat_map(|it| it.fallback.iter_mut().chain([&mut it.wanted]));
+        revisions
+            .flat_map(|it| {
+                it.deployment
+                    .contents_mut()
+                    .into_iter()
+                    .chain(it.job.contents_mut())
+            })
+            .collect()
     }
 }
 
@@ -119,23 +138,45 @@ impl Store {
     /// Each with its workspace.
     pub async fn endpoints(&self) -> anyhow::Result<Vec<(String, EndpointRecord)>> {
         let rows: Vec<(String, Vec<u8>, Option<Vec<u8>>)> =
-            query_as("SELECT workspace, record, sealed FROM endpoints").fetch_all(&self.readers).await?;
+            query_as("SELECT workspace, record, sealed FROM endpoints")
+                .fetch_all(&self.readers)
+                .await?;
         let decode = |(workspace, record, sealed): (_, Vec<u8>, _)| {
-            Ok((workspace, EndpointRecord { sealed, ..EndpointRecord::decode(record.as_slice())? }))
+            Ok((
+                workspace,
+                EndpointRecord {
+                    sealed,
+                    ..EndpointRecord::decode(record.as_slice())?
+                },
+            ))
         };
         rows.into_iter().map(decode).collect()
     }
 
-    pub async fn put_endpoint(&self, workspace: &str, record: &EndpointRecord) -> anyhow::Result<()> {
+    pub async fn put_endpoint(
+        &self,
+        workspace: &str,
+        record: &EndpointRecord,
+    ) -> anyhow::Result<()> {
         let sql = "INSERT INTO endpoints (workspace, name, record, sealed) VALUES ($1, $2, $3, $4)
                    ON CONFLICT (workspace, name) DO UPDATE SET record = $3, sealed = $4";
-        let rest = EndpointRecord { sealed: None, ..record.clone() }.encode_to_vec();
-        let statement = query(sql).bind(workspace).bind(&record.endpoint.name).bind(rest).bind(record.sealed.clone());
+        let rest = EndpointRecord {
+            sealed: None,
+            ..record.clone()
+        }
+        .encode_to_vec();
+        let statement = query(sql)
+            .bind(workspace)
+            .bind(&record.endpoint.name)
+            .bind(rest)
+            .bind(record.sealed.clone());
         self.write(statement).await.map(drop)
     }
 
     pub async fn delete_endpoint(&self, workspace: &str, name: &str) -> anyhow::Result<()> {
         let sql = "DELETE FROM endpoints WHERE workspace = $1 AND name = $2";
-        self.write(query(sql).bind(workspace).bind(name)).await.map(drop)
+        self.write(query(sql).bind(workspace).bind(name))
+            .await
+            .map(drop)
     }
 }

@@ -34,10 +34,17 @@ impl Fact {
 }
 
 impl Store {
-    pub async fn fact<T: Message + Default>(&self, kind: Fact, hash: &str) -> anyhow::Result<Option<T>> {
+    pub async fn fact<T: Message + Default>(
+        &self,
+        kind: Fact,
+        hash: &str,
+    ) -> anyhow::Result<Option<T>> {
         let sql = "SELECT value FROM environment_facts WHERE kind = $1 AND hash = $2";
-        let value: Option<Vec<u8>> =
-            query_scalar(sql).bind(kind.name()).bind(hash).fetch_optional(&self.readers).await?;
+        let value: Option<Vec<u8>> = query_scalar(sql)
+            .bind(kind.name())
+            .bind(hash)
+            .fetch_optional(&self.readers)
+            .await?;
         Ok(value.map(|value| T::decode(value.as_slice())).transpose()?)
     }
 
@@ -51,7 +58,13 @@ impl Store {
         if self.fact(kind, hash).await?.as_ref() != Some(value) {
             let sql = "INSERT INTO environment_facts (kind, hash, value) VALUES ($1, $2, $3)
                        ON CONFLICT (kind, hash) DO UPDATE SET value = $3";
-            self.write(query(sql).bind(kind.name()).bind(hash).bind(value.encode_to_vec())).await?;
+            self.write(
+                query(sql)
+                    .bind(kind.name())
+                    .bind(hash)
+                    .bind(value.encode_to_vec()),
+            )
+            .await?;
         }
         Ok(())
     }

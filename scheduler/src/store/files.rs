@@ -14,7 +14,8 @@ use super::{
 /// What a [`File`] is stored as, here and in `paths`.
 pub(super) const FILE_COLUMNS: &str = "path, size, hash, executable, type, mode, target";
 /// What a [`Change`] is stored as, after the run and the attempt.
-pub(super) const COLUMNS: &str = "output, path, size, hash, executable, type, mode, target, unfinished, sequence";
+pub(super) const COLUMNS: &str =
+    "output, path, size, hash, executable, type, mode, target, unfinished, sequence";
 
 /// A sequence above 1e15 is an [outside one](super::outside_sequence). It has no order with a spool's, so of those two the
 /// later write wins.
@@ -24,7 +25,8 @@ const IF_NEWER: &str = "ON CONFLICT (run, attempt, output, path) DO UPDATE
     WHERE files.sequence < excluded.sequence OR (files.sequence > 1e15 AND excluded.sequence < 1e15)";
 
 /// Only one that the agent has sent itself, or that the attempt has inherited.
-const REMOVE: &str = "DELETE FROM files WHERE run = $1 AND attempt = $2 AND output = $3 AND path = $4
+const REMOVE: &str =
+    "DELETE FROM files WHERE run = $1 AND attempt = $2 AND output = $3 AND path = $4
     AND (sequence < $5 OR sequence BETWEEN $6 AND $7)";
 
 /// The last word on one path.
@@ -75,9 +77,16 @@ impl Change {
 
     /// The run, the attempt, and then [`COLUMNS`].
     pub fn row(&self, id: AttemptId) -> Vec<Cell> {
-        let mut cells = vec![(id.run as i64).into(), i64::from(id.number).into(), self.output.as_str().into()];
+        let mut cells = vec![
+            (id.run as i64).into(),
+            i64::from(id.number).into(),
+            self.output.as_str().into(),
+        ];
         cells.extend(file_cells(&self.file));
-        cells.extend([i64::from(self.is_unfinished).into(), (self.sequence as i64).into()]);
+        cells.extend([
+            i64::from(self.is_unfinished).into(),
+            (self.sequence as i64).into(),
+        ]);
         cells
     }
 
@@ -128,38 +137,93 @@ pub(super) async fn apply(
 }
 
 fn change_of(Record { sequence, record }: &Record) -> Option<Change> {
-    let (FileRecord { output, file, is_unfinished, .. }, is_removal) = match record.as_ref()? {
+    let (
+        FileRecord {
+            output,
+            file,
+            is_unfinished,
+            ..
+        },
+        is_removal,
+    ) = match record.as_ref()? {
         record::Record::File(file) => (file.clone(), false),
         record::Record::RemovedFile(file) => (file.clone(), true),
         _ => return None,
     };
-    Some(Change { sequence: *sequence, output, file: file?, is_unfinished, is_removal })
+    Some(Change {
+        sequence: *sequence,
+        output,
+        file: file?,
+        is_unfinished,
+        is_removal,
+    })
 }
 
 /// Returns the hashes that the paths had.
-async fn apply_alone(connection: &mut AnyConnection, id: AttemptId, changes: Vec<Change>) -> sqlx::Result<Vec<String>> {
+async fn apply_alone(
+    connection: &mut AnyConnection,
+    id: AttemptId,
+    changes: Vec<Change>,
+) -> sqlx::Result<Vec<String>> {
     let keys: Vec<_> = changes.iter().map(|change| change.key(id)).collect();
-    let earlier = rows::fetch(connection, &format!("SELECT hash {}", with_keys("files")), &keys).await?;
-    let (removals, additions): (Vec<_>, Vec<_>) = changes.into_iter().partition(|change| change.is_removal);
+    let earlier = rows::fetch(
+        connection,
+        &format!("SELECT hash {}", with_keys("files")),
+        &keys,
+    )
+    .await?;
+    let (removals, additions): (Vec<_>, Vec<_>) =
+        changes.into_iter().partition(|change| change.is_removal);
     put(connection, id, &additions).await?;
-    for Change { output, file, sequence, .. } in removals {
-        let remove = query(REMOVE).bind(id.run as i64).bind(i64::from(id.number)).bind(output).bind(file.path);
-        let remove = remove.bind(BAND as i64).bind((sequence / BAND * BAND) as i64).bind(sequence as i64);
+    for Change {
+        output,
+        file,
+        sequence,
+        ..
+    } in removals
+    {
+        let remove = query(REMOVE)
+            .bind(id.run as i64)
+            .bind(i64::from(id.number))
+            .bind(output)
+            .bind(file.path);
+        let remove = remove
+            .bind(BAND as i64)
+            .bind((sequence / BAND * BAND) as i64)
+            .bind(sequence as i64);
         remove.execute(&mut *connection).await?;
     }
     earlier.iter().map(|row| row.try_get("hash")).collect()
 }
 
-pub(super) async fn put(connection: &mut AnyConnection, id: AttemptId, files: &[Change]) -> sqlx::Result<()> {
+pub(super) async fn put(
+    connection: &mut AnyConnection,
+    id: AttemptId,
+    files: &[Change],
+) -> sqlx::Result<()> {
     let sql = format!("INSERT INTO files (run, attempt, {COLUMNS}) VALUES ? {IF_NEWER}");
-    rows::execute(connection, &sql, &files.iter().map(|file| file.row(id)).collect::<Vec<_>>()).await
+    rows::execute(
+        connection,
+        &sql,
+        &files.iter().map(|file| file.row(id)).collect::<Vec<_>>(),
+    )
+    .await
 }
 
-async fn remove_output(connection: &mut AnyConnection, id: AttemptId, output: &str) -> sqlx::Result<Vec<String>> {
+async fn remove_output(
+    connection: &mut AnyConnection,
+    id: AttemptId,
+    output: &str,
+) -> sqlx::Result<Vec<String>> {
     let mut hashes = Vec::new();
     for table in ["node_files", "files"] {
-        let sql = format!("DELETE FROM {table} WHERE run = $1 AND attempt = $2 AND output = $3 RETURNING hash");
-        let remove = query_scalar(AssertSqlSafe(sql)).bind(id.run as i64).bind(i64::from(id.number)).bind(output);
+        let sql = format!(
+            "DELETE FROM {table} WHERE run = $1 AND attempt = $2 AND output = $3 RETURNING hash"
+        );
+        let remove = query_scalar(AssertSqlSafe(sql))
+            .bind(id.run as i64)
+            .bind(i64::from(id.number))
+            .bind(output);
         hashes = remove.fetch_all(&mut *connection).await?;
     }
     Ok(hashes)
@@ -177,8 +241,14 @@ impl Store {
              WHERE run = $1 AND attempt = $2 AND (output, path) > ($3, $4) ORDER BY output, path LIMIT $5"
         );
         let (output, path) = last.map_or(("", ""), |(output, file)| (output, &file.path));
-        let page = query(AssertSqlSafe(sql)).bind(id.run as i64).bind(i64::from(id.number)).bind(output).bind(path);
+        let page = query(AssertSqlSafe(sql))
+            .bind(id.run as i64)
+            .bind(i64::from(id.number))
+            .bind(output)
+            .bind(path);
         let rows = page.bind(PAGE_ROWS).fetch_all(&self.readers).await?;
-        rows.iter().map(|row| Ok((row.try_get("output")?, decode_file(row)?))).collect()
+        rows.iter()
+            .map(|row| Ok((row.try_get("output")?, decode_file(row)?)))
+            .collect()
     }
 }

@@ -22,7 +22,11 @@ pub(crate) fn node_grantee(node: &str) -> String {
 }
 
 fn decode((hash, grantee, kept_until): (String, String, i64)) -> Grant {
-    Grant { hash, grantee, kept_until }
+    Grant {
+        hash,
+        grantee,
+        kept_until,
+    }
 }
 
 /// Blobs that are not indexed are passed over.
@@ -35,7 +39,11 @@ pub(super) async fn add(
     let mut rows: Vec<Vec<rows::Cell>> = Vec::new();
     // In one order, two writers cannot deadlock.
     for hash in hashes.iter().collect::<std::collections::BTreeSet<_>>() {
-        rows.push(vec![hash.as_str().into(), grantee.into(), kept_until.into()]);
+        rows.push(vec![
+            hash.as_str().into(),
+            grantee.into(),
+            kept_until.into(),
+        ]);
     }
     let sql = "INSERT INTO blob_grants (hash, grantee, kept_until)
                SELECT column1, column2, column3 FROM (VALUES ?) AS new
@@ -44,13 +52,25 @@ pub(super) async fn add(
     rows::execute(connection, sql, &rows).await
 }
 
-pub(super) async fn remove_all_of(connection: &mut AnyConnection, grantee: &str) -> sqlx::Result<()> {
-    query("DELETE FROM blob_grants WHERE grantee = $1").bind(grantee).execute(connection).await.map(drop)
+pub(super) async fn remove_all_of(
+    connection: &mut AnyConnection,
+    grantee: &str,
+) -> sqlx::Result<()> {
+    query("DELETE FROM blob_grants WHERE grantee = $1")
+        .bind(grantee)
+        .execute(connection)
+        .await
+        .map(drop)
 }
 
 impl Store {
     /// Adds them, or changes how long they are kept.
-    pub async fn grant_blobs(&self, grantee: &str, hashes: &[String], kept_until: i64) -> anyhow::Result<()> {
+    pub async fn grant_blobs(
+        &self,
+        grantee: &str,
+        hashes: &[String],
+        kept_until: i64,
+    ) -> anyhow::Result<()> {
         if hashes.is_empty() {
             return Ok(());
         }
@@ -71,19 +91,40 @@ impl Store {
     }
 
     /// Of the blobs from `first` to `last`, in the order of hashes.
-    pub async fn expired_grants(&self, first: &str, last: &str, now: i64) -> anyhow::Result<Vec<Grant>> {
-        let sql =
-            "SELECT hash, grantee, kept_until FROM blob_grants WHERE hash >= $1 AND hash <= $2 AND kept_until < $3";
-        let rows = query_as(sql).bind(first).bind(last).bind(now).fetch_all(&self.readers).await?;
+    pub async fn expired_grants(
+        &self,
+        first: &str,
+        last: &str,
+        now: i64,
+    ) -> anyhow::Result<Vec<Grant>> {
+        let sql = "SELECT hash, grantee, kept_until FROM blob_grants WHERE hash >= $1 AND hash <= $2 AND kept_until < $3";
+        let rows = query_as(sql)
+            .bind(first)
+            .bind(last)
+            .bind(now)
+            .fetch_all(&self.readers)
+            .await?;
         Ok(rows.into_iter().map(decode).collect())
     }
 
     /// One that has been renewed since it was read stays.
     pub async fn remove_grants(&self, grants: &[Grant]) -> anyhow::Result<()> {
         let mut transaction = self.begin().await?;
-        for Grant { hash, grantee, kept_until } in grants {
-            let statement = query("DELETE FROM blob_grants WHERE hash = $1 AND grantee = $2 AND kept_until = $3");
-            statement.bind(hash).bind(grantee).bind(kept_until).execute(&mut *transaction).await?;
+        for Grant {
+            hash,
+            grantee,
+            kept_until,
+        } in grants
+        {
+            let statement = query(
+                "DELETE FROM blob_grants WHERE hash = $1 AND grantee = $2 AND kept_until = $3",
+            );
+            statement
+                .bind(hash)
+                .bind(grantee)
+                .bind(kept_until)
+                .execute(&mut *transaction)
+                .await?;
         }
         Ok(transaction.commit().await?)
     }
@@ -92,6 +133,8 @@ impl Store {
         let ids: Vec<_> = runs.iter().map(|id| vec![(*id as i64).into()]).collect();
         let sql = "SELECT DISTINCT workspace FROM runs WHERE id IN (?)";
         let rows = rows::fetch(&mut *self.readers.acquire().await?, sql, &ids).await?;
-        rows.iter().map(|row| Ok(sqlx::Row::try_get(row, 0)?)).collect()
+        rows.iter()
+            .map(|row| Ok(sqlx::Row::try_get(row, 0)?))
+            .collect()
     }
 }

@@ -46,28 +46,43 @@ pub(crate) struct InstanceRecord {
 
 impl InstanceRecord {
     pub fn name(&self) -> &str {
-        self.instance.compute.as_ref().map_or("", |compute| &compute.name)
+        self.instance
+            .compute
+            .as_ref()
+            .map_or("", |compute| &compute.name)
     }
 
     pub fn user(&self) -> &str {
-        self.instance.compute.as_ref().map_or("", |compute| &compute.assigned_user)
+        self.instance
+            .compute
+            .as_ref()
+            .map_or("", |compute| &compute.assigned_user)
     }
 }
 
 impl Store {
     pub async fn instances(&self) -> anyhow::Result<Vec<InstanceRecord>> {
-        let rows: Vec<Vec<u8>> = query_scalar("SELECT record FROM instances").fetch_all(&self.readers).await?;
-        rows.iter().map(|record| Ok(InstanceRecord::decode(record.as_slice())?)).collect()
+        let rows: Vec<Vec<u8>> = query_scalar("SELECT record FROM instances")
+            .fetch_all(&self.readers)
+            .await?;
+        rows.iter()
+            .map(|record| Ok(InstanceRecord::decode(record.as_slice())?))
+            .collect()
     }
 
     pub async fn put_instance(&self, record: &InstanceRecord) -> anyhow::Result<()> {
         let sql = "INSERT INTO instances (name, workspace, record) VALUES ($1, $2, $3)
                    ON CONFLICT (name) DO UPDATE SET record = $3";
-        let statement = query(sql).bind(record.name()).bind(&record.instance.workspace).bind(record.encode_to_vec());
+        let statement = query(sql)
+            .bind(record.name())
+            .bind(&record.instance.workspace)
+            .bind(record.encode_to_vec());
         self.write(statement).await.map(drop)
     }
 
     pub async fn delete_instance(&self, name: &str) -> anyhow::Result<()> {
-        self.write(query("DELETE FROM instances WHERE name = $1").bind(name)).await.map(drop)
+        self.write(query("DELETE FROM instances WHERE name = $1").bind(name))
+            .await
+            .map(drop)
     }
 }

@@ -96,17 +96,27 @@ pub(crate) struct Labels {
 
 impl Labels {
     pub fn notes(&self, kind: Note) -> impl Iterator<Item = (&str, &[u8])> {
-        self.notes.iter().filter(move |(of, ..)| of == kind.name()).map(|(_, name, value)| (name.as_str(), &value[..]))
+        self.notes
+            .iter()
+            .filter(move |(of, ..)| of == kind.name())
+            .map(|(_, name, value)| (name.as_str(), &value[..]))
     }
 
     pub fn last_board(&self) -> Option<Board> {
-        self.notes(Note::Board).find_map(|(_, board)| Board::decode(board).ok())
+        self.notes(Note::Board)
+            .find_map(|(_, board)| Board::decode(board).ok())
     }
 
     /// Those that its agents and the scheduler have noted.
     pub fn warnings(&self) -> Vec<String> {
-        let mut warnings: Vec<_> = self.notes(Note::Warning).map(|(_, warning)| text(warning.into())).collect();
-        let paths = some_of(self.notes(Note::Collision).map(|(path, _)| tree::shown(path)));
+        let mut warnings: Vec<_> = self
+            .notes(Note::Warning)
+            .map(|(_, warning)| text(warning.into()))
+            .collect();
+        let paths = some_of(
+            self.notes(Note::Collision)
+                .map(|(path, _)| tree::shown(path)),
+        );
         if !paths.is_empty() {
             warnings.push(format!(
                 "Its nodes wrote different files at {paths}. The first node's has that name, and each other has \
@@ -129,8 +139,15 @@ pub(super) async fn put_notes(
     let first = super::outside_sequence(notes.len());
     let row = |((kind, name, value), sequence): ((Note, String, Vec<u8>), u64)| {
         let numbers = [id.run as i64, id.number.into(), sequence as i64].map(Cell::from);
-        let cells = [kind.name().into(), name.as_bytes().into(), value.as_slice().into()];
-        ((kind.name(), name), numbers.into_iter().chain(cells).collect())
+        let cells = [
+            kind.name().into(),
+            name.as_bytes().into(),
+            value.as_slice().into(),
+        ];
+        (
+            (kind.name(), name),
+            numbers.into_iter().chain(cells).collect(),
+        )
     };
     let rows: BTreeMap<_, _> = notes.into_iter().zip(first..).map(row).collect();
     let sql = "INSERT INTO labels (run, attempt, sequence, kind, name, value) VALUES ? ON CONFLICT DO NOTHING";
@@ -138,17 +155,33 @@ pub(super) async fn put_notes(
 }
 
 impl Store {
-    pub async fn put_notes(&self, id: AttemptId, notes: Vec<(Note, String, Vec<u8>)>) -> anyhow::Result<()> {
+    pub async fn put_notes(
+        &self,
+        id: AttemptId,
+        notes: Vec<(Note, String, Vec<u8>)>,
+    ) -> anyhow::Result<()> {
         let mut transaction = self.begin().await?;
         put_notes(&mut transaction, id, notes).await?;
         Ok(transaction.commit().await?)
     }
 
     /// The first that was put stands.
-    pub async fn note(&self, id: AttemptId, kind: Note, name: &str) -> anyhow::Result<Option<Vec<u8>>> {
-        let sql = "SELECT value FROM labels WHERE run = $1 AND attempt = $2 AND kind = $3 AND name = $4";
-        let query = sqlx::query_scalar(sql).bind(id.run as i64).bind(i64::from(id.number)).bind(kind.name());
-        Ok(query.bind(name.as_bytes()).fetch_optional(&self.readers).await?)
+    pub async fn note(
+        &self,
+        id: AttemptId,
+        kind: Note,
+        name: &str,
+    ) -> anyhow::Result<Option<Vec<u8>>> {
+        let sql =
+            "SELECT value FROM labels WHERE run = $1 AND attempt = $2 AND kind = $3 AND name = $4";
+        let query = sqlx::query_scalar(sql)
+            .bind(id.run as i64)
+            .bind(i64::from(id.number))
+            .bind(kind.name());
+        Ok(query
+            .bind(name.as_bytes())
+            .fetch_optional(&self.readers)
+            .await?)
     }
 
     pub async fn labels(&self, id: AttemptId) -> anyhow::Result<Labels> {
@@ -156,10 +189,12 @@ impl Store {
     }
 
     pub async fn labels_of(&self, ids: &[AttemptId]) -> anyhow::Result<HashMap<AttemptId, Labels>> {
-        let sql = "SELECT run, attempt, kind, name, value FROM labels WHERE run IN (?) ORDER BY sequence";
+        let sql =
+            "SELECT run, attempt, kind, name, value FROM labels WHERE run IN (?) ORDER BY sequence";
         let mut all = HashMap::<_, Labels>::new();
         for row in self.rows_of_runs(sql, ids).await? {
-            let (run, attempt, kind, name, value): (_, _, String, _, Vec<u8>) = FromRow::from_row(&row)?;
+            let (run, attempt, kind, name, value): (_, _, String, _, Vec<u8>) =
+                FromRow::from_row(&row)?;
             let labels = all.entry(attempt_id(run, attempt)).or_default();
             match kind.as_str() {
                 "tag" if value == REMOVED => labels.removed_tags.push(text(name)),

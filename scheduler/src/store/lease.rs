@@ -30,9 +30,14 @@ pub(crate) struct Peer {
 
 impl Store {
     pub async fn lease(&self) -> anyhow::Result<Lease> {
-        let (epoch, holder, renewals) =
-            query_as("SELECT epoch, holder, renewals FROM lease").fetch_one(&self.urgent).await?;
-        Ok(Lease { epoch, holder, renewals })
+        let (epoch, holder, renewals) = query_as("SELECT epoch, holder, renewals FROM lease")
+            .fetch_one(&self.urgent)
+            .await?;
+        Ok(Lease {
+            epoch,
+            holder,
+            renewals,
+        })
     }
 
     /// A store that can write, unless the lease has changed since it was `seen`.
@@ -42,16 +47,32 @@ impl Store {
             let sql = "SELECT pg_terminate_backend(pid) FROM pg_locks, lease
                        WHERE relation = 'lease'::regclass AND mode = 'RowShareLock' AND epoch = $1 AND renewals = $2
                        AND database = (SELECT oid FROM pg_database WHERE datname = current_database())";
-            let _ = query(sql).bind(seen.epoch).bind(seen.renewals).execute(&self.urgent).await;
+            let _ = query(sql)
+                .bind(seen.epoch)
+                .bind(seen.renewals)
+                .execute(&self.urgent)
+                .await;
         }
-        let sql = "UPDATE lease SET epoch = epoch + 1, holder = $1 WHERE epoch = $2 AND renewals = $3";
-        let taken = query(sql).bind(holder).bind(seen.epoch).bind(seen.renewals).execute(&self.urgent).await?;
-        Ok((taken.rows_affected() == 1).then(|| Self { epoch: seen.epoch + 1, ..self.clone() }))
+        let sql =
+            "UPDATE lease SET epoch = epoch + 1, holder = $1 WHERE epoch = $2 AND renewals = $3";
+        let taken = query(sql)
+            .bind(holder)
+            .bind(seen.epoch)
+            .bind(seen.renewals)
+            .execute(&self.urgent)
+            .await?;
+        Ok((taken.rows_affected() == 1).then(|| Self {
+            epoch: seen.epoch + 1,
+            ..self.clone()
+        }))
     }
 
     /// For a tool that has the store to itself.
     pub async fn take_lease_at_once(&self) -> anyhow::Result<Self> {
-        Ok(self.take_lease(&self.lease().await?, "").await?.ok_or(Deposed)?)
+        Ok(self
+            .take_lease(&self.lease().await?, "")
+            .await?
+            .ok_or(Deposed)?)
     }
 
     pub fn epoch(&self) -> i64 {
@@ -59,17 +80,23 @@ impl Store {
     }
 
     pub async fn renew_lease(&self) -> anyhow::Result<()> {
-        self.update_lease("UPDATE lease SET renewals = renewals + 1 WHERE epoch = $1").await
+        self.update_lease("UPDATE lease SET renewals = renewals + 1 WHERE epoch = $1")
+            .await
     }
 
     /// Spares a standby the wait.
     pub async fn give_up_lease(&self) -> anyhow::Result<()> {
-        self.update_lease("UPDATE lease SET holder = '' WHERE epoch = $1").await
+        self.update_lease("UPDATE lease SET holder = '' WHERE epoch = $1")
+            .await
     }
 
     async fn update_lease(&self, sql: &'static str) -> anyhow::Result<()> {
         let updated = query(sql).bind(self.epoch).execute(&self.urgent).await?;
-        if updated.rows_affected() == 1 { Ok(()) } else { Err(Deposed.into()) }
+        if updated.rows_affected() == 1 {
+            Ok(())
+        } else {
+            Err(Deposed.into())
+        }
     }
 
     pub(super) async fn begin(&self) -> anyhow::Result<Transaction> {
@@ -78,18 +105,38 @@ impl Store {
 
     /// This lock lets other writers and renewals pass. Only a change of epoch has to wait for it.
     pub(super) async fn begin_on(&self, pool: &AnyPool) -> anyhow::Result<Transaction> {
-        self.begin_with(pool, "SELECT 1 FROM lease WHERE epoch = $1 FOR KEY SHARE").await
+        self.begin_with(pool, "SELECT 1 FROM lease WHERE epoch = $1 FOR KEY SHARE")
+            .await
     }
 
     /// Waits for every earlier transaction to end, since one whose connection broke may yet commit.
     pub(super) async fn wait_for_writers(&self) -> anyhow::Result<()> {
-        Ok(self.begin_with(&self.urgent, "SELECT 1 FROM lease WHERE epoch = $1 FOR UPDATE").await?.rollback().await?)
+        Ok(self
+            .begin_with(
+                &self.urgent,
+                "SELECT 1 FROM lease WHERE epoch = $1 FOR UPDATE",
+            )
+            .await?
+            .rollback()
+            .await?)
     }
 
-    async fn begin_with(&self, pool: &AnyPool, on_postgres: &'static str) -> anyhow::Result<Transaction> {
+    async fn begin_with(
+        &self,
+        pool: &AnyPool,
+        on_postgres: &'static str,
+    ) -> anyhow::Result<Transaction> {
         let mut transaction = pool.begin().await?;
-        let check = if self.is_postgres { on_postgres } else { "SELECT 1 FROM lease WHERE epoch = $1" };
-        query(check).bind(self.epoch).fetch_optional(&mut *transaction).await?.ok_or(Deposed)?;
+        let check = if self.is_postgres {
+            on_postgres
+        } else {
+            "SELECT 1 FROM lease WHERE epoch = $1"
+        };
+        query(check)
+            .bind(self.epoch)
+            .fetch_optional(&mut *transaction)
+            .await?
+            .ok_or(Deposed)?;
         Ok(transaction)
     }
 
@@ -97,11 +144,22 @@ impl Store {
     pub async fn announce(&self, own: &Peer) -> anyhow::Result<()> {
         let mut transaction = self.urgent.begin().await?;
         let sql = "INSERT INTO users (name) VALUES ($1) ON CONFLICT DO NOTHING";
-        query(sql).bind(&own.user).execute(&mut *transaction).await?;
+        query(sql)
+            .bind(&own.user)
+            .execute(&mut *transaction)
+            .await?;
         // A SQLite file has one scheduler, whose id changes if its home moves.
-        let forgotten = if self.is_postgres { unix_millis() - FORGOTTEN_AFTER_MILLIS } else { i64::MAX };
+        let forgotten = if self.is_postgres {
+            unix_millis() - FORGOTTEN_AFTER_MILLIS
+        } else {
+            i64::MAX
+        };
         let sql = "DELETE FROM schedulers WHERE id = $1 OR seen_at < $2";
-        query(sql).bind(&own.id).bind(forgotten).execute(&mut *transaction).await?;
+        query(sql)
+            .bind(&own.id)
+            .bind(forgotten)
+            .execute(&mut *transaction)
+            .await?;
         query("INSERT INTO schedulers (id, addresses, user_name, token_hash, seen_at) VALUES ($1, $2, $3, $4, $5)")
             .bind(&own.id)
             .bind(own.addresses.join(" "))
@@ -115,7 +173,8 @@ impl Store {
 
     pub async fn peers(&self) -> anyhow::Result<Vec<Peer>> {
         let sql = "SELECT id, addresses, user_name, token_hash FROM schedulers ORDER BY id";
-        let rows: Vec<(String, String, String, String)> = query_as(sql).fetch_all(&self.readers).await?;
+        let rows: Vec<(String, String, String, String)> =
+            query_as(sql).fetch_all(&self.readers).await?;
         let decode = |(id, addresses, user, token_hash): (_, String, _, _)| Peer {
             addresses: addresses.split_whitespace().map(Into::into).collect(),
             id,

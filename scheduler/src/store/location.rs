@@ -14,7 +14,8 @@ use url::Url;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// What is acknowledged must survive a power cut.
-const SQLITE_SETTINGS: &str = "PRAGMA busy_timeout = 30000; PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;
+const SQLITE_SETTINGS: &str =
+    "PRAGMA busy_timeout = 30000; PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;
                                PRAGMA journal_size_limit = 8388608";
 /// The timeout is shorter than the lease, so that a leader which is paused inside a transaction blocks nobody.
 const POSTGRES_SETTINGS: &str = "SET idle_in_transaction_session_timeout = '5s';
@@ -46,17 +47,27 @@ impl StoreLocation {
     }
 
     pub(super) fn create(&self) -> anyhow::Result<()> {
-        let Self::Sqlite(path) = self else { return Ok(()) };
+        let Self::Sqlite(path) = self else {
+            return Ok(());
+        };
         // It holds jobs' variables. SQLite gives its side files the same mode.
-        let created = fs::File::options().append(true).create(true).mode(0o600).open(path);
-        created.map(drop).with_context(|| format!("cannot create {self}"))
+        let created = fs::File::options()
+            .append(true)
+            .create(true)
+            .mode(0o600)
+            .open(path);
+        created
+            .map(drop)
+            .with_context(|| format!("cannot create {self}"))
     }
 
     /// One connection that leaves no trace, or `None` if there is no file. A pool would hide why it cannot connect.
     pub(super) async fn connect_to_look(&self) -> anyhow::Result<Option<AnyConnection>> {
         let url = match self {
             Self::Sqlite(path) if !path.exists() => return Ok(None),
-            Self::Sqlite(path) if path.with_extension("db-wal").exists() => self.url()? + "?mode=ro",
+            Self::Sqlite(path) if path.with_extension("db-wal").exists() => {
+                self.url()? + "?mode=ro"
+            }
             // Nobody has it open, and a reader would otherwise leave side files.
             Self::Sqlite(_) => self.url()? + "?mode=ro&immutable=1",
             Self::Postgres(_) => self.url()?,
@@ -73,10 +84,17 @@ impl StoreLocation {
 
     pub(super) fn pool(&self, size: u32) -> anyhow::Result<AnyPool> {
         let is_postgres = self.is_postgres();
-        let settings = if is_postgres { POSTGRES_SETTINGS } else { SQLITE_SETTINGS };
-        let options = AnyPoolOptions::new().max_connections(size).test_before_acquire(is_postgres).after_connect(
-            move |connection, _| Box::pin(async move { raw_sql(settings).execute(connection).await.map(drop) }),
-        );
+        let settings = if is_postgres {
+            POSTGRES_SETTINGS
+        } else {
+            SQLITE_SETTINGS
+        };
+        let options = AnyPoolOptions::new()
+            .max_connections(size)
+            .test_before_acquire(is_postgres)
+            .after_connect(move |connection, _| {
+                Box::pin(async move { raw_sql(settings).execute(connection).await.map(drop) })
+            });
         Ok(options.connect_lazy(&self.url()?)?)
     }
 
@@ -85,7 +103,9 @@ impl StoreLocation {
         match self {
             Self::Postgres(url) => Ok(url.to_string()),
             Self::Sqlite(path) => {
-                let url = Url::from_file_path(path).ok().with_context(|| format!("{self} is not an absolute path"))?;
+                let url = Url::from_file_path(path)
+                    .ok()
+                    .with_context(|| format!("{self} is not an absolute path"))?;
                 Ok(format!("sqlite://{}", url.path()))
             }
         }

@@ -20,7 +20,16 @@ pub(crate) struct LogKey {
 
 impl LogKey {
     pub fn new(run: RunId, attempt: u32, rank: u32, stream: LogStream) -> Self {
-        Self { run, attempt, rank, stream: if stream == LogStream::Unspecified { LogStream::User } else { stream } }
+        Self {
+            run,
+            attempt,
+            rank,
+            stream: if stream == LogStream::Unspecified {
+                LogStream::User
+            } else {
+                stream
+            },
+        }
     }
 }
 
@@ -52,31 +61,48 @@ impl Store {
         };
         let sql = "INSERT INTO log_segments (run, attempt, rank, stream, start_offset, end_offset, data, blob_hash)
                    VALUES ($1, $2, $3, $4, $5, $6, $7, $8) ON CONFLICT DO NOTHING";
-        let insert = query_log(sql, key).bind(segment.start as i64).bind(segment.end as i64);
+        let insert = query_log(sql, key)
+            .bind(segment.start as i64)
+            .bind(segment.end as i64);
         self.write(insert.bind(data).bind(hash)).await.map(drop)
     }
 
     pub async fn log_length(&self, key: LogKey) -> anyhow::Result<u64> {
-        let sql =
-            "SELECT MAX(end_offset) FROM log_segments WHERE run = $1 AND attempt = $2 AND rank = $3 AND stream = $4";
-        let length: Option<i64> = query_log(sql, key).fetch_one(&self.readers).await?.try_get(0)?;
+        let sql = "SELECT MAX(end_offset) FROM log_segments WHERE run = $1 AND attempt = $2 AND rank = $3 AND stream = $4";
+        let length: Option<i64> = query_log(sql, key)
+            .fetch_one(&self.readers)
+            .await?
+            .try_get(0)?;
         Ok(length.unwrap_or(0) as u64)
     }
 
     /// The first segments that end after `offset`. They may overlap, where a write was repeated.
-    pub async fn log_segments_after(&self, key: LogKey, offset: u64, limit: usize) -> anyhow::Result<Vec<Segment>> {
+    pub async fn log_segments_after(
+        &self,
+        key: LogKey,
+        offset: u64,
+        limit: usize,
+    ) -> anyhow::Result<Vec<Segment>> {
         let sql = "SELECT start_offset, end_offset, data, blob_hash FROM log_segments
                    WHERE run = $1 AND attempt = $2 AND rank = $3 AND stream = $4 AND end_offset > $5
                    ORDER BY end_offset LIMIT $6";
         let offset = i64::try_from(offset).unwrap_or(i64::MAX);
-        let rows = query_log(sql, key).bind(offset).bind(limit as i64).fetch_all(&self.readers).await?;
+        let rows = query_log(sql, key)
+            .bind(offset)
+            .bind(limit as i64)
+            .fetch_all(&self.readers)
+            .await?;
         let decode = |row: &AnyRow| {
             let data = match row.try_get("blob_hash")? {
                 Some(hash) => SegmentData::Blob(hash),
                 None => SegmentData::Row(row.try_get("data")?),
             };
             let offset = |column| row.try_get::<i64, _>(column).map(|offset| offset as u64);
-            Ok(Segment { start: offset("start_offset")?, end: offset("end_offset")?, data })
+            Ok(Segment {
+                start: offset("start_offset")?,
+                end: offset("end_offset")?,
+                data,
+            })
         };
         rows.iter().map(decode).collect()
     }

@@ -108,9 +108,13 @@ impl Store {
         let store = Self::connect(location)?;
         if version < schema::VERSION {
             location.create()?;
-            schema::upgrade(&store).await.with_context(|| format!("cannot set up {location}"))?;
+            schema::upgrade(&store)
+                .await
+                .with_context(|| format!("cannot set up {location}"))?;
         }
-        schema::fill_in_thresholds(&store).await.with_context(|| format!("cannot upgrade {location}"))?;
+        schema::fill_in_thresholds(&store)
+            .await
+            .with_context(|| format!("cannot upgrade {location}"))?;
         Ok(store)
     }
 
@@ -119,7 +123,9 @@ impl Store {
         match schema::version(location).await? {
             schema::VERSION => Self::connect(location),
             0 => anyhow::bail!("{location} holds no data of Runyard's"),
-            _ => anyhow::bail!("{location} has an older format; start this version's scheduler once to upgrade it"),
+            _ => anyhow::bail!(
+                "{location} has an older format; start this version's scheduler once to upgrade it"
+            ),
         }
     }
 
@@ -134,7 +140,11 @@ impl Store {
         // SQLite's writers queue here, and not in its sleeping busy handler.
         let writer = location.pool(if is_postgres { 6 } else { 1 })?;
         Ok(Self {
-            urgent: if is_postgres { location.pool(2)? } else { writer.clone() },
+            urgent: if is_postgres {
+                location.pool(2)?
+            } else {
+                writer.clone()
+            },
             readers: location.pool(if is_postgres { 6 } else { 4 })?,
             writer,
             is_postgres,
@@ -151,7 +161,9 @@ impl Store {
     }
 
     pub async fn has_this_format(&self) -> anyhow::Result<bool> {
-        let version: i64 = query_scalar(schema::SELECT_VERSION).fetch_one(&self.urgent).await?;
+        let version: i64 = query_scalar(schema::SELECT_VERSION)
+            .fetch_one(&self.urgent)
+            .await?;
         Ok(version == schema::VERSION)
     }
 
@@ -167,23 +179,37 @@ impl Store {
             return Ok(value);
         }
         let sql = "INSERT INTO settings (name, value) VALUES ($1, $2) ON CONFLICT DO NOTHING";
-        query(sql).bind(name).bind(value).execute(&self.writer).await?;
-        self.setting(name).await?.with_context(|| format!("the setting {name} was not stored"))
+        query(sql)
+            .bind(name)
+            .bind(value)
+            .execute(&self.writer)
+            .await?;
+        self.setting(name)
+            .await?
+            .with_context(|| format!("the setting {name} was not stored"))
     }
 
     pub async fn setting(&self, name: &str) -> anyhow::Result<Option<String>> {
-        Ok(query_scalar("SELECT value FROM settings WHERE name = $1").bind(name).fetch_optional(&self.readers).await?)
+        Ok(query_scalar("SELECT value FROM settings WHERE name = $1")
+            .bind(name)
+            .fetch_optional(&self.readers)
+            .await?)
     }
 
     /// One statement, under the lease. Returns how many rows it changed.
-    async fn write(&self, statement: sqlx::query::Query<'_, Any, sqlx::any::AnyArguments>) -> anyhow::Result<u64> {
+    async fn write(
+        &self,
+        statement: sqlx::query::Query<'_, Any, sqlx::any::AnyArguments>,
+    ) -> anyhow::Result<u64> {
         let mut transaction = self.begin().await?;
         let changed = statement.execute(&mut *transaction).await?.rows_affected();
         Ok(transaction.commit().await.map(|()| changed)?)
     }
 
     pub async fn remove_setting(&self, name: &str) -> anyhow::Result<()> {
-        self.write(query("DELETE FROM settings WHERE name = $1").bind(name)).await.map(drop)
+        self.write(query("DELETE FROM settings WHERE name = $1").bind(name))
+            .await
+            .map(drop)
     }
 
     pub async fn replace_setting(&self, name: &str, value: &str) -> anyhow::Result<()> {
@@ -197,11 +223,23 @@ impl Store {
 /// so they rise across restarts, and lie above every offset in a spool.
 pub(crate) fn outside_sequence(count: usize) -> u64 {
     static NEXT: AtomicU64 = AtomicU64::new(0);
-    NEXT.fetch_max(runyard_proto::unix_millis() as u64 * 1000, Ordering::Relaxed);
+    NEXT.fetch_max(
+        runyard_proto::unix_millis() as u64 * 1000,
+        Ordering::Relaxed,
+    );
     NEXT.fetch_add(count as u64, Ordering::Relaxed)
 }
 
-async fn put_setting(connection: &mut sqlx::AnyConnection, name: &str, value: &str) -> sqlx::Result<()> {
+async fn put_setting(
+    connection: &mut sqlx::AnyConnection,
+    name: &str,
+    value: &str,
+) -> sqlx::Result<()> {
     let sql = "INSERT INTO settings (name, value) VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET value = $2";
-    query(sql).bind(name).bind(value).execute(connection).await.map(drop)
+    query(sql)
+        .bind(name)
+        .bind(value)
+        .execute(connection)
+        .await
+        .map(drop)
 }

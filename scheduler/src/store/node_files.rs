@@ -23,17 +23,28 @@ pub(super) fn by_path(rows: &[AnyRow]) -> sqlx::Result<BTreeMap<(String, String)
     for row in rows {
         let version = Change::decode(row)?;
         let node = row.try_get::<i64, _>("node")? as u32;
-        all.entry((version.output.clone(), version.file.path.clone())).or_default().insert(node, version);
+        all.entry((version.output.clone(), version.file.path.clone()))
+            .or_default()
+            .insert(node, version);
     }
     Ok(all)
 }
 
 /// The rows of `files` that stand for them.
 pub(super) fn merged(versions: &Versions) -> Vec<Change> {
-    let content = |it: &Change| (it.file.is_folder(), it.file.hash.clone(), it.file.target.clone());
+    let content = |it: &Change| {
+        (
+            it.file.is_folder(),
+            it.file.hash.clone(),
+            it.file.target.clone(),
+        )
+    };
     let mut distinct = Vec::<Change>::new();
     for (node, version) in versions {
-        if distinct.iter().all(|other| content(other) != content(version)) {
+        if distinct
+            .iter()
+            .all(|other| content(other) != content(version))
+        {
             let mut version = version.clone();
             if !distinct.is_empty() {
                 version.file.path = tree::with_word(&version.file.path, &format!("node-{node}"));
@@ -53,7 +64,10 @@ pub(super) async fn apply(
 ) -> sqlx::Result<Vec<String>> {
     // SQLite has one writer at a time anyway.
     if rows::is_postgres(connection) {
-        query("SELECT 1 FROM pg_advisory_xact_lock($1)").bind(id.run as i64).execute(&mut *connection).await?;
+        query("SELECT 1 FROM pg_advisory_xact_lock($1)")
+            .bind(id.run as i64)
+            .execute(&mut *connection)
+            .await?;
     }
     let keys: Vec<_> = changes.iter().map(|change| change.key(id)).collect();
     let sql = format!("SELECT node, {COLUMNS} {}", with_keys("node_files"));
@@ -63,7 +77,9 @@ pub(super) async fn apply(
     let (mut node_rows, mut new_rows) = (Vec::new(), Vec::new());
     let (mut collisions, mut settled) = (Vec::new(), Vec::new());
     for change in changes {
-        let mut versions = known.remove(&(change.output.clone(), change.file.path.clone())).unwrap_or_default();
+        let mut versions = known
+            .remove(&(change.output.clone(), change.file.path.clone()))
+            .unwrap_or_default();
         let before = merged(&versions);
         let name = collision_name(&change);
         note_change(&mut versions, node, change);
@@ -75,12 +91,19 @@ pub(super) async fn apply(
             Some(name) if before.len() > 1 => settled.push(name),
             _ => {}
         }
-        node_rows.extend(versions.iter().map(|(node, it)| [it.row(id), vec![i64::from(*node).into()]].concat()));
+        node_rows.extend(
+            versions
+                .iter()
+                .map(|(node, it)| [it.row(id), vec![i64::from(*node).into()]].concat()),
+        );
         new_rows.extend(after);
     }
     for (table, keys) in [("node_files", &keys), ("files", &old_rows)] {
         let key = "run, attempt, output, path";
-        let sql = format!("DELETE FROM {table} WHERE ({key}) IN (SELECT {key} {})", with_keys(table));
+        let sql = format!(
+            "DELETE FROM {table} WHERE ({key}) IN (SELECT {key} {})",
+            with_keys(table)
+        );
         rows::execute(connection, &sql, keys).await?;
     }
     let sql = format!("INSERT INTO node_files (run, attempt, {COLUMNS}, node) VALUES ?");
@@ -89,9 +112,15 @@ pub(super) async fn apply(
     put_notes(connection, id, collisions).await?;
     for name in settled {
         let sql = "DELETE FROM labels WHERE run = $1 AND attempt = $2 AND kind = $3 AND name = $4";
-        let key = [(id.run as i64).into(), i64::from(id.number).into(), Note::Collision.name().into()];
+        let key = [
+            (id.run as i64).into(),
+            i64::from(id.number).into(),
+            Note::Collision.name().into(),
+        ];
         let cells = key.into_iter().chain([Cell::from(name.as_bytes())]);
-        rows::bound(sql.into(), cells).execute(&mut *connection).await?;
+        rows::bound(sql.into(), cells)
+            .execute(&mut *connection)
+            .await?;
     }
     Ok(old_hashes)
 }
@@ -114,7 +143,9 @@ fn note_change(versions: &mut Versions, node: u32, change: Change) {
 fn collision_name(Change { output, file, .. }: &Change) -> Option<String> {
     match output.as_str() {
         WORKDIR_OUTPUT => None,
-        "" => blob::below("logs", &file.path).is_none().then(|| file.path.clone()),
+        "" => blob::below("logs", &file.path)
+            .is_none()
+            .then(|| file.path.clone()),
         name => Some(format!("named-outputs/{name}/{}", file.path)),
     }
 }

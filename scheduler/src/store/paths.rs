@@ -38,9 +38,17 @@ impl Tree<'_> {
         } else {
             "path >= $1 AND path < $1 || '0' AND (path = $1 OR path > $1 || '/')"
         };
-        let on = |table: &str| query(AssertSqlSafe(format!("{verb} FROM {table} AND {which} {rest}"))).bind(path);
-        let in_paths =
-            |workspace: &str, root: &str| on("paths WHERE workspace = $2 AND root = $3").bind(workspace).bind(root);
+        let on = |table: &str| {
+            query(AssertSqlSafe(format!(
+                "{verb} FROM {table} AND {which} {rest}"
+            )))
+            .bind(path)
+        };
+        let in_paths = |workspace: &str, root: &str| {
+            on("paths WHERE workspace = $2 AND root = $3")
+                .bind(workspace)
+                .bind(root)
+        };
         match self {
             Self::Run { id, output } => on("files WHERE run = $2 AND attempt = $3 AND output = $4")
                 .bind(id.run as i64)
@@ -74,9 +82,23 @@ pub(super) struct Placement<'a> {
     pub is_published: bool,
 }
 
-async fn entries_at(connection: &mut AnyConnection, tree: Tree<'_>, path: &str, rest: &str) -> sqlx::Result<Vec<File>> {
-    let statement = tree.statement(&format!("SELECT {FILE_COLUMNS}"), path, &format!("{rest} ORDER BY path"));
-    statement.fetch_all(connection).await?.iter().map(decode_file).collect()
+async fn entries_at(
+    connection: &mut AnyConnection,
+    tree: Tree<'_>,
+    path: &str,
+    rest: &str,
+) -> sqlx::Result<Vec<File>> {
+    let statement = tree.statement(
+        &format!("SELECT {FILE_COLUMNS}"),
+        path,
+        &format!("{rest} ORDER BY path"),
+    );
+    statement
+        .fetch_all(connection)
+        .await?
+        .iter()
+        .map(decode_file)
+        .collect()
 }
 
 /// As [`tree::select`], whose refusal is the inner error.
@@ -92,7 +114,11 @@ pub(super) async fn select(
     if needs_no_links || find_link.fetch_optional(&mut *connection).await?.is_none() {
         return Ok(Ok(entries));
     }
-    Ok(tree::select(&entries_at(connection, tree, "", "").await?, path, links))
+    Ok(tree::select(
+        &entries_at(connection, tree, "", "").await?,
+        path,
+        links,
+    ))
 }
 
 /// Returns what has been lost, or with [`Existing::Spare`] what would be.
@@ -101,11 +127,26 @@ pub(super) async fn put(
     to: Placement<'_>,
     entries: &[File],
 ) -> sqlx::Result<Vec<File>> {
-    let Placement { workspace, root, folder, existing, is_published } = to;
-    let tree = Tree::LoggedModel { workspace, id: root };
-    let placed = entries.iter().map(|entry| File { path: blob::join(folder, &entry.path), ..entry.clone() });
+    let Placement {
+        workspace,
+        root,
+        folder,
+        existing,
+        is_published,
+    } = to;
+    let tree = Tree::LoggedModel {
+        workspace,
+        id: root,
+    };
+    let placed = entries.iter().map(|entry| File {
+        path: blob::join(folder, &entry.path),
+        ..entry.clone()
+    });
     let new: BTreeMap<_, _> = placed.map(|entry| (entry.path.clone(), entry)).collect();
-    let only_one = new.keys().next().filter(|_| new.len() == 1 && existing != Existing::Clear);
+    let only_one = new
+        .keys()
+        .next()
+        .filter(|_| new.len() == 1 && existing != Existing::Clear);
     let top = only_one.map_or(folder, String::as_str);
     let mut lost = entries_at(connection, tree, top, "").await?;
     for parent in tree::parents(top) {
@@ -113,7 +154,8 @@ pub(super) async fn put(
     }
     let folders: BTreeSet<_> = new.keys().flat_map(|path| tree::parents(path)).collect();
     lost.retain(|old| {
-        let is_below_a_file = tree::parents(&old.path).any(|it| new.get(it).is_some_and(|it| !it.is_folder()));
+        let is_below_a_file =
+            tree::parents(&old.path).any(|it| new.get(it).is_some_and(|it| !it.is_folder()));
         let is_in_the_way = folders.contains(old.path.as_str()) && !old.is_folder();
         let is_cleared = existing == Existing::Clear && blob::below(folder, &old.path).is_some();
         match new.get(&old.path) {
@@ -126,11 +168,19 @@ pub(super) async fn put(
     }
     for old in lost.iter().filter(|old| !new.contains_key(&old.path)) {
         let sql = "DELETE FROM paths WHERE workspace = $1 AND root = $2 AND path = $3";
-        query(sql).bind(workspace).bind(root).bind(&old.path).execute(&mut *connection).await?;
+        query(sql)
+            .bind(workspace)
+            .bind(root)
+            .bind(&old.path)
+            .execute(&mut *connection)
+            .await?;
     }
     let row = |entry: &File| {
-        let mut cells =
-            vec![workspace.into(), root.into(), (if is_published { folder.len() as i64 } else { 0 }).into()];
+        let mut cells = vec![
+            workspace.into(),
+            root.into(),
+            (if is_published { folder.len() as i64 } else { 0 }).into(),
+        ];
         cells.extend(file_cells(entry));
         cells
     };
@@ -141,14 +191,24 @@ pub(super) async fn put(
              mode = excluded.mode, target = excluded.target, published = excluded.published"
     );
     rows::execute(connection, &sql, &new.values().map(row).collect::<Vec<_>>()).await?;
-    blobs::expire(connection, &lost.iter().map(|old| old.hash.clone()).collect::<Vec<_>>()).await?;
+    blobs::expire(
+        connection,
+        &lost.iter().map(|old| old.hash.clone()).collect::<Vec<_>>(),
+    )
+    .await?;
     Ok(lost)
 }
 
 impl Store {
     /// The regular file at `path`, or those below it, by path. An empty `path` means all. Links are passed over.
     pub async fn files_at(&self, tree: Tree<'_>, path: &str) -> anyhow::Result<Vec<File>> {
-        Ok(entries_at(&mut *self.readers.acquire().await?, tree, path, "AND type = 0").await?)
+        Ok(entries_at(
+            &mut *self.readers.acquire().await?,
+            tree,
+            path,
+            "AND type = 0",
+        )
+        .await?)
     }
 
     /// With links and folders. The inner error says why the links cannot be followed.
@@ -165,18 +225,29 @@ impl Store {
     pub async fn foreign_files(&self, workspace: &str, path: &str) -> anyhow::Result<Vec<File>> {
         let tree = Tree::Datastore { workspace };
         let mut connection = self.readers.acquire().await?;
-        let is_foreign = format!("AND (published = 0 OR published > {}) AND type = 0", path.len());
+        let is_foreign = format!(
+            "AND (published = 0 OR published > {}) AND type = 0",
+            path.len()
+        );
         let mut files = entries_at(&mut connection, tree, path, &is_foreign).await?;
         for parent in tree::parents(path) {
             files.extend(
-                entries_at(&mut connection, tree, parent, "AND path = $1 AND published = 0 AND type = 0").await?,
+                entries_at(
+                    &mut connection,
+                    tree,
+                    parent,
+                    "AND path = $1 AND published = 0 AND type = 0",
+                )
+                .await?,
             );
         }
         Ok(files)
     }
 
     pub async fn remove_files(&self, tree: Tree<'_>, path: &str) -> anyhow::Result<()> {
-        self.write(tree.statement("DELETE", path, "")).await.map(drop)
+        self.write(tree.statement("DELETE", path, ""))
+            .await
+            .map(drop)
     }
 
     /// `root` is a logged model's id, or empty for the built-in datastore. Returns as [`put`] does.
@@ -188,7 +259,13 @@ impl Store {
         existing: Existing,
     ) -> anyhow::Result<Vec<File>> {
         let mut transaction = self.begin().await?;
-        let placement = Placement { workspace, root, folder, existing, is_published: false };
+        let placement = Placement {
+            workspace,
+            root,
+            folder,
+            existing,
+            is_published: false,
+        };
         let lost = put(&mut transaction, placement, entries).await?;
         transaction.commit().await?;
         Ok(lost)

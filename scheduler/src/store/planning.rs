@@ -63,14 +63,21 @@ impl Store {
         let mut rows = query_scalar::<_, String>(sql).fetch(&self.readers);
         let mut records = Vec::new();
         while let Some(state) = rows.try_next().await? {
-            records.push(serde_json::from_str(&state).with_context(|| format!("cannot read a record of `{sql}`"))?);
+            records.push(
+                serde_json::from_str(&state)
+                    .with_context(|| format!("cannot read a record of `{sql}`"))?,
+            );
         }
         Ok(records)
     }
 
     pub async fn compute_specs(&self) -> anyhow::Result<Vec<ComputeSpec>> {
-        let rows: Vec<Vec<u8>> = query_scalar("SELECT spec FROM computes").fetch_all(&self.readers).await?;
-        rows.iter().map(|spec| Ok(ComputeSpec::decode(spec.as_slice())?)).collect()
+        let rows: Vec<Vec<u8>> = query_scalar("SELECT spec FROM computes")
+            .fetch_all(&self.readers)
+            .await?;
+        rows.iter()
+            .map(|spec| Ok(ComputeSpec::decode(spec.as_slice())?))
+            .collect()
     }
 }
 
@@ -111,7 +118,10 @@ impl Batch {
 
     pub async fn commit(mut self, changes: &Changes) -> anyhow::Result<()> {
         if changes.has_records() || !self.submissions.is_empty() {
-            let (specs, new) = (std::mem::take(&mut self.compute_specs), std::mem::take(&mut self.submissions));
+            let (specs, new) = (
+                std::mem::take(&mut self.compute_specs),
+                std::mem::take(&mut self.submissions),
+            );
             write(self.connection().await?, changes, &specs, &new).await?;
         }
         if let entries @ [_, ..] = &std::mem::take(&mut self.audit_entries)[..] {
@@ -137,7 +147,10 @@ async fn write(
     new: &Submissions,
 ) -> anyhow::Result<()> {
     for node in &changes.removed_nodes {
-        query("DELETE FROM nodes WHERE name = $1").bind(node.as_str()).execute(&mut *connection).await?;
+        query("DELETE FROM nodes WHERE name = $1")
+            .bind(node.as_str())
+            .execute(&mut *connection)
+            .await?;
     }
     for compute in &changes.computes {
         query(
@@ -150,23 +163,43 @@ async fn write(
         .execute(&mut *connection)
         .await?;
     }
-    let nodes = changes.nodes.iter().map(|it| Ok(texts([it.name.as_str(), it.compute.as_str(), &json(it)?])));
-    let sql =
-        "INSERT INTO nodes (name, compute, state) VALUES ? ON CONFLICT (name) DO UPDATE SET state = excluded.state";
+    let nodes = changes
+        .nodes
+        .iter()
+        .map(|it| Ok(texts([it.name.as_str(), it.compute.as_str(), &json(it)?])));
+    let sql = "INSERT INTO nodes (name, compute, state) VALUES ? ON CONFLICT (name) DO UPDATE SET state = excluded.state";
     rows::execute(connection, sql, &nodes.collect::<anyhow::Result<Vec<_>>>()?).await?;
     new.insert(connection, &changes.runs).await?;
-    update_runs(connection, changes.runs.iter().filter(|run| !new.contains(run.id)).collect()).await?;
+    update_runs(
+        connection,
+        changes
+            .runs
+            .iter()
+            .filter(|run| !new.contains(run.id))
+            .collect(),
+    )
+    .await?;
     settle_ends(connection, &changes.runs).await?;
-    let accounts = changes.accounts.iter().map(|it| Ok(texts([it.user.as_str(), &json(it)?])));
-    let sql =
-        "INSERT INTO accounts (user_name, state) VALUES ? ON CONFLICT (user_name) DO UPDATE SET state = excluded.state";
-    rows::execute(connection, sql, &accounts.collect::<anyhow::Result<Vec<_>>>()?).await?;
+    let accounts = changes
+        .accounts
+        .iter()
+        .map(|it| Ok(texts([it.user.as_str(), &json(it)?])));
+    let sql = "INSERT INTO accounts (user_name, state) VALUES ? ON CONFLICT (user_name) DO UPDATE SET state = excluded.state";
+    rows::execute(
+        connection,
+        sql,
+        &accounts.collect::<anyhow::Result<Vec<_>>>()?,
+    )
+    .await?;
     charges::add_nodes(connection, &changes.spans).await?;
     for lost in &changes.lost_nodes {
         webhooks::announce_lost(connection, lost).await?;
     }
     for compute in &changes.removed_computes {
-        query("DELETE FROM computes WHERE name = $1").bind(compute.as_str()).execute(&mut *connection).await?;
+        query("DELETE FROM computes WHERE name = $1")
+            .bind(compute.as_str())
+            .execute(&mut *connection)
+            .await?;
     }
     Ok(put_setting(connection, "counters", &json(&changes.counters)?).await?)
 }
@@ -202,8 +235,16 @@ async fn update_runs(connection: &mut AnyConnection, runs: Vec<&Run>) -> anyhow:
     }
     if rows::is_postgres(connection) && runs.len() > 1 {
         // In order of id, as whoever else changes several runs does, or the two could deadlock.
-        let ids: Vec<_> = runs.iter().map(|run| vec![(run.id.0 as i64).into()]).collect();
-        rows::execute(connection, "SELECT 1 FROM runs WHERE id IN (?) ORDER BY id FOR NO KEY UPDATE", &ids).await?;
+        let ids: Vec<_> = runs
+            .iter()
+            .map(|run| vec![(run.id.0 as i64).into()])
+            .collect();
+        rows::execute(
+            connection,
+            "SELECT 1 FROM runs WHERE id IN (?) ORDER BY id FOR NO KEY UPDATE",
+            &ids,
+        )
+        .await?;
     }
     let sql = "UPDATE runs SET state = column2, status = column3, last_attempt = column4
                FROM (VALUES ?) AS new WHERE id = column1";
@@ -215,9 +256,13 @@ async fn update_runs(connection: &mut AnyConnection, runs: Vec<&Run>) -> anyhow:
 
 /// What follows from the ends of runs and attempts.
 async fn settle_ends(connection: &mut AnyConnection, changed: &[Run]) -> anyhow::Result<()> {
-    let has_an_end = |run: &&Run| run.end.is_some() || run.attempts.iter().any(|attempt| attempt.end.is_some());
+    let has_an_end =
+        |run: &&Run| run.end.is_some() || run.attempts.iter().any(|attempt| attempt.end.is_some());
     let stored = runs::with_states(connection, changed.iter().filter(has_an_end).collect()).await?;
-    let ended: Vec<_> = stored.iter().filter(|run| run.state.end.is_some()).collect();
+    let ended: Vec<_> = stored
+        .iter()
+        .filter(|run| run.state.end.is_some())
+        .collect();
     publications::settle(connection, &ended).await?;
     charges::add_attempts(connection, &stored).await?;
     Ok(webhooks::announce_ends(connection, &ended).await?)

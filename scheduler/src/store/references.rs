@@ -14,14 +14,20 @@ pub(crate) type ManifestUsers = BTreeMap<String, BTreeSet<String>>;
 
 fn add(manifests: &mut ManifestUsers, workspace: &str, contents: Vec<(ContentRole, &mut Content)>) {
     for (_, content) in contents {
-        manifests.entry(content.manifest().into()).or_default().insert(workspace.into());
+        manifests
+            .entry(content.manifest().into())
+            .or_default()
+            .insert(workspace.into());
     }
 }
 
 impl Store {
     /// Passes on the workspace and the hash of every file and log segment, and returns the manifests of jobs, assets
     /// and the like.
-    pub async fn visit_references(&self, mut visit: impl FnMut(&str, &str)) -> anyhow::Result<ManifestUsers> {
+    pub async fn visit_references(
+        &self,
+        mut visit: impl FnMut(&str, &str),
+    ) -> anyhow::Result<ManifestUsers> {
         for sql in [
             "SELECT workspace, hash FROM files JOIN runs ON run = id",
             "SELECT workspace, hash FROM paths",
@@ -38,10 +44,18 @@ impl Store {
             "SELECT workspace, spec FROM (SELECT DISTINCT workspace, job FROM runs) used JOIN jobs ON job = hash",
         );
         while let Some((workspace, spec)) = jobs.try_next().await? {
-            add(&mut manifests, &workspace, JobSpec::decode(spec.as_slice())?.contents_mut());
+            add(
+                &mut manifests,
+                &workspace,
+                JobSpec::decode(spec.as_slice())?.contents_mut(),
+            );
         }
         for (workspace, schedule) in self.schedules(None, None).await? {
-            add(&mut manifests, &workspace, schedule.job.unwrap_or_default().contents_mut());
+            add(
+                &mut manifests,
+                &workspace,
+                schedule.job.unwrap_or_default().contents_mut(),
+            );
         }
         for (workspace, mut endpoint) in self.endpoints().await? {
             add(&mut manifests, &workspace, endpoint.contents_mut());
@@ -58,7 +72,11 @@ impl Store {
              UNION ALL SELECT workspace, spec FROM assets",
         );
         while let Some((workspace, spec)) = assets.try_next().await? {
-            add(&mut manifests, &workspace, Asset::decode(spec.as_slice())?.contents_mut());
+            add(
+                &mut manifests,
+                &workspace,
+                Asset::decode(spec.as_slice())?.contents_mut(),
+            );
         }
         Ok(manifests)
     }

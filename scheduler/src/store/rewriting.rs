@@ -48,7 +48,11 @@ impl Records {
         match self {
             Self::Jobs => ["jobs", "spec", "hash"],
             Self::Assets => ["assets", "spec", "'' || id"],
-            Self::Publications => ["publications", "asset", "run || ' ' || attempt || ' ' || output"],
+            Self::Publications => [
+                "publications",
+                "asset",
+                "run || ' ' || attempt || ' ' || output",
+            ],
             Self::Places => ["labels", "value", "run || ' ' || attempt || ' ' || kind"],
             Self::Schedules => ["schedules", "spec", BY_NAME],
             Self::Computes => ["computes", "spec", "name"],
@@ -61,14 +65,24 @@ impl Records {
 
 impl Store {
     /// In order of key. Empty after the last page.
-    pub async fn records_after(&self, kind: Records, after: &str) -> anyhow::Result<Vec<StoredRecord>> {
+    pub async fn records_after(
+        &self,
+        kind: Records,
+        after: &str,
+    ) -> anyhow::Result<Vec<StoredRecord>> {
         let [table, column, key] = kind.place();
         let workspace = match kind {
             Records::Computes => "''",
-            Records::Publications | Records::Places => "(SELECT workspace FROM runs WHERE id = run)",
+            Records::Publications | Records::Places => {
+                "(SELECT workspace FROM runs WHERE id = run)"
+            }
             _ => "workspace",
         };
-        let only = if matches!(kind, Records::Places) { "AND kind = 'place'" } else { "" };
+        let only = if matches!(kind, Records::Places) {
+            "AND kind = 'place'"
+        } else {
+            ""
+        };
         let sql = match kind {
             // The one table that can be large, and whose rows workspaces share.
             Records::Jobs => {
@@ -83,27 +97,57 @@ impl Store {
                  WHERE {key} > $1 AND {column} IS NOT NULL {only} ORDER BY {key}"
             ),
         };
-        let rows = query_as(AssertSqlSafe(sql)).bind(after).fetch_all(&self.readers).await?;
+        let rows = query_as(AssertSqlSafe(sql))
+            .bind(after)
+            .fetch_all(&self.readers)
+            .await?;
         Ok(rows
             .into_iter()
-            .map(|(key, workspace, owner, bytes)| StoredRecord { key, workspace, owner, bytes })
+            .map(|(key, workspace, owner, bytes)| StoredRecord {
+                key,
+                workspace,
+                owner,
+                bytes,
+            })
             .collect())
     }
 
-    pub async fn replace_record(&self, kind: Records, old: &StoredRecord, bytes: &[u8]) -> anyhow::Result<()> {
+    pub async fn replace_record(
+        &self,
+        kind: Records,
+        old: &StoredRecord,
+        bytes: &[u8],
+    ) -> anyhow::Result<()> {
         let mut transaction = self.writer.begin().await?;
         if matches!(kind, Records::Jobs) {
             let hash = blob::hash(bytes);
-            let insert = query("INSERT INTO jobs (hash, spec) VALUES ($1, $2) ON CONFLICT DO NOTHING");
-            insert.bind(&hash).bind(bytes).execute(&mut *transaction).await?;
+            let insert =
+                query("INSERT INTO jobs (hash, spec) VALUES ($1, $2) ON CONFLICT DO NOTHING");
+            insert
+                .bind(&hash)
+                .bind(bytes)
+                .execute(&mut *transaction)
+                .await?;
             // The words that lists search are taken from the job again.
-            let update = query("UPDATE runs SET job = $1, words = NULL WHERE job = $2 AND workspace = $3");
-            update.bind(&hash).bind(&old.key).bind(&old.workspace).execute(&mut *transaction).await?;
+            let update =
+                query("UPDATE runs SET job = $1, words = NULL WHERE job = $2 AND workspace = $3");
+            update
+                .bind(&hash)
+                .bind(&old.key)
+                .bind(&old.workspace)
+                .execute(&mut *transaction)
+                .await?;
         } else {
             let [table, column, key] = kind.place();
-            let update =
-                query(AssertSqlSafe(format!("UPDATE {table} SET {column} = $1 WHERE {key} = $2 AND {column} = $3")));
-            update.bind(bytes).bind(&old.key).bind(&old.bytes).execute(&mut *transaction).await?;
+            let update = query(AssertSqlSafe(format!(
+                "UPDATE {table} SET {column} = $1 WHERE {key} = $2 AND {column} = $3"
+            )));
+            update
+                .bind(bytes)
+                .bind(&old.key)
+                .bind(&old.bytes)
+                .execute(&mut *transaction)
+                .await?;
         }
         Ok(transaction.commit().await?)
     }
@@ -117,8 +161,10 @@ impl Store {
         let update = "UPDATE runs SET title = column2, words = column3
                       FROM (VALUES ?) AS new WHERE id = column1 AND words IS NULL";
         loop {
-            let runs: Vec<(String, String, Vec<u8>, Option<Vec<u8>>)> =
-                query_as(select).bind(runyard_mlflow::NAME_TAG.as_bytes()).fetch_all(&self.readers).await?;
+            let runs: Vec<(String, String, Vec<u8>, Option<Vec<u8>>)> = query_as(select)
+                .bind(runyard_mlflow::NAME_TAG.as_bytes())
+                .fetch_all(&self.readers)
+                .await?;
             if runs.is_empty() {
                 return Ok(());
             }
@@ -129,7 +175,8 @@ impl Store {
                 if let Some(name) = name_tag.and_then(|name| String::from_utf8(name).ok()) {
                     job.display_name = name;
                 }
-                let [title, words] = search::text_cells(run.name.as_str(), &owner, run.compute.as_str(), &job);
+                let [title, words] =
+                    search::text_cells(run.name.as_str(), &owner, run.compute.as_str(), &job);
                 refreshed.push(vec![(run.id.0 as i64).into(), title, words]);
             }
             let mut transaction = self.writer.begin().await?;
@@ -140,15 +187,24 @@ impl Store {
 
     /// Writes the database anew, so that its free pages keep nothing of what was replaced. Then it removes the setting.
     pub async fn erase_old_content(&self, setting: &str) -> anyhow::Result<()> {
-        query("DELETE FROM jobs WHERE NOT EXISTS (SELECT 1 FROM runs WHERE job = hash)").execute(&self.writer).await?;
+        query("DELETE FROM jobs WHERE NOT EXISTS (SELECT 1 FROM runs WHERE job = hash)")
+            .execute(&self.writer)
+            .await?;
         self.refresh_search_text().await?;
         if self.is_postgres {
             let tables = Records::ALL.map(|kind| kind.place()[0]).join(", ");
-            raw_sql(AssertSqlSafe(format!("VACUUM FULL runs, {tables}"))).execute(&self.writer).await?;
+            raw_sql(AssertSqlSafe(format!("VACUUM FULL runs, {tables}")))
+                .execute(&self.writer)
+                .await?;
         } else {
-            raw_sql("VACUUM; PRAGMA wal_checkpoint(TRUNCATE)").execute(&self.writer).await?;
+            raw_sql("VACUUM; PRAGMA wal_checkpoint(TRUNCATE)")
+                .execute(&self.writer)
+                .await?;
         }
-        query("DELETE FROM settings WHERE name = $1").bind(setting).execute(&self.writer).await?;
+        query("DELETE FROM settings WHERE name = $1")
+            .bind(setting)
+            .execute(&self.writer)
+            .await?;
         Ok(())
     }
 }

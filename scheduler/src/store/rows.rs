@@ -55,29 +55,50 @@ fn statements<'a>(
             places += [", ", "), ("][usize::from(column == 0)];
             number += 1;
             // SQLite finds a numbered parameter by going through all of them.
-            let _ = if is_postgres { write!(places, "${number}") } else { places.write_char('?') };
+            let _ = if is_postgres {
+                write!(places, "${number}")
+            } else {
+                places.write_char('?')
+            };
         }
-        Some(bound(sql.replace('?', &format!("{})", &places["), ".len()..])), these.iter().flatten().cloned()))
+        Some(bound(
+            sql.replace('?', &format!("{})", &places["), ".len()..])),
+            these.iter().flatten().cloned(),
+        ))
     })
 }
 
 /// `sql` is this program's own.
-pub(super) fn bound(sql: String, values: impl Iterator<Item = Cell>) -> Query<'static, Any, AnyArguments> {
-    values.fold(sqlx::query(AssertSqlSafe(sql)), |statement, cell| match cell {
-        Cell::Number(number) => statement.bind(number),
-        Cell::Text(text) => statement.bind(text),
-        Cell::Bytes(bytes) => statement.bind(bytes),
-    })
+pub(super) fn bound(
+    sql: String,
+    values: impl Iterator<Item = Cell>,
+) -> Query<'static, Any, AnyArguments> {
+    values.fold(
+        sqlx::query(AssertSqlSafe(sql)),
+        |statement, cell| match cell {
+            Cell::Number(number) => statement.bind(number),
+            Cell::Text(text) => statement.bind(text),
+            Cell::Bytes(bytes) => statement.bind(bytes),
+        },
+    )
 }
 
-pub(super) async fn execute(connection: &mut AnyConnection, sql: &str, rows: &[Vec<Cell>]) -> sqlx::Result<()> {
+pub(super) async fn execute(
+    connection: &mut AnyConnection,
+    sql: &str,
+    rows: &[Vec<Cell>],
+) -> sqlx::Result<()> {
     for statement in statements(is_postgres(connection), sql, rows) {
         statement.execute(&mut *connection).await?;
     }
     Ok(())
 }
 
-pub(super) async fn fetch(connection: &mut AnyConnection, sql: &str, rows: &[Vec<Cell>]) -> sqlx::Result<Vec<AnyRow>> {
+pub(super) async fn fetch(
+    connection: &mut AnyConnection,
+    sql: &str,
+    rows: &[Vec<Cell>],
+) -> sqlx::Result<Vec<AnyRow>> {
     let mut found = Vec::new();
     for statement in statements(is_postgres(connection), sql, rows) {
         found.extend(statement.fetch_all(&mut *connection).await?);
@@ -87,5 +108,8 @@ pub(super) async fn fetch(connection: &mut AnyConnection, sql: &str, rows: &[Vec
 
 /// For `IN (?)`.
 pub(super) fn list(texts: &[String]) -> Vec<Vec<Cell>> {
-    texts.iter().map(|text| vec![text.as_str().into()]).collect()
+    texts
+        .iter()
+        .map(|text| vec![text.as_str().into()])
+        .collect()
 }

@@ -58,12 +58,22 @@ pub(super) async fn with_states(
     connection: &mut sqlx::AnyConnection,
     states: Vec<&Run>,
 ) -> anyhow::Result<Vec<StoredRun>> {
-    let ids: Vec<_> = states.iter().map(|run| vec![(run.id.0 as i64).into()]).collect();
+    let ids: Vec<_> = states
+        .iter()
+        .map(|run| vec![(run.id.0 as i64).into()])
+        .collect();
     let sql = "SELECT workspace, owner, spec, warnings, created_at, parent, archived FROM runs JOIN jobs ON job = hash
                WHERE id IN (?) ORDER BY id";
     let found = rows::fetch(connection, sql, &ids).await?;
-    anyhow::ensure!(found.len() == states.len(), "a run of the planner's is not in the store");
-    found.iter().zip(states).map(|(row, state)| decode_with(row, state.clone())).collect()
+    anyhow::ensure!(
+        found.len() == states.len(),
+        "a run of the planner's is not in the store"
+    );
+    found
+        .iter()
+        .zip(states)
+        .map(|(row, state)| decode_with(row, state.clone()))
+        .collect()
 }
 
 impl StoredRun {
@@ -74,38 +84,62 @@ impl StoredRun {
 
     /// The name of the run that was submitted: its own, unless it is a child.
     pub fn root(&self) -> &str {
-        let of_family = self.job.properties.get(runyard_mlflow::ROOT_TAG).filter(|_| self.state.child_of.is_some());
+        let of_family = self
+            .job
+            .properties
+            .get(runyard_mlflow::ROOT_TAG)
+            .filter(|_| self.state.child_of.is_some());
         of_family.map_or(self.state.name.as_str(), String::as_str)
     }
 }
 
 impl Store {
     pub async fn run(&self, id: RunId) -> anyhow::Result<StoredRun> {
-        let row = query(select_runs!("WHERE id = $1")).bind(id.0 as i64).fetch_optional(&self.readers).await?;
+        let row = query(select_runs!("WHERE id = $1"))
+            .bind(id.0 as i64)
+            .fetch_optional(&self.readers)
+            .await?;
         decode(row.with_context(|| format!("run {} is not in the store", id.0))?)
     }
 
     pub async fn find_run(&self, workspace: &str, name: &str) -> anyhow::Result<Option<StoredRun>> {
-        let query =
-            query(select_runs!("WHERE workspace = $1 AND name = $2 AND type <> 'deleted'")).bind(workspace).bind(name);
-        query.fetch_optional(&self.readers).await?.map(decode).transpose()
+        let query = query(select_runs!(
+            "WHERE workspace = $1 AND name = $2 AND type <> 'deleted'"
+        ))
+        .bind(workspace)
+        .bind(name);
+        query
+            .fetch_optional(&self.readers)
+            .await?
+            .map(decode)
+            .transpose()
     }
 
     /// `None` if it has been deleted.
     pub async fn kept_run(&self, id: RunId) -> anyhow::Result<Option<StoredRun>> {
         let query = query(select_runs!("WHERE id = $1 AND type <> 'deleted'")).bind(id.0 as i64);
-        query.fetch_optional(&self.readers).await?.map(decode).transpose()
+        query
+            .fetch_optional(&self.readers)
+            .await?
+            .map(decode)
+            .transpose()
     }
 
     /// Its trials, steps or workers, oldest first. Not the runs that a script has nested in it.
     pub async fn children(&self, parent: &StoredRun) -> anyhow::Result<Vec<RunId>> {
-        let sql = "SELECT id FROM runs WHERE workspace = $1 AND parent = $2 AND parent <> '' AND id > $3
+        let sql =
+            "SELECT id FROM runs WHERE workspace = $1 AND parent = $2 AND parent <> '' AND id > $3
                    AND type NOT IN ('mlflow', 'deleted') ORDER BY id";
         let query = sqlx::query_scalar(sql)
             .bind(&parent.workspace)
             .bind(parent.state.name.as_str())
             .bind(parent.state.id.0 as i64);
-        Ok(query.fetch_all(&self.readers).await?.into_iter().map(|id: i64| RunId(id as u64)).collect())
+        Ok(query
+            .fetch_all(&self.readers)
+            .await?
+            .into_iter()
+            .map(|id: i64| RunId(id as u64))
+            .collect())
     }
 
     /// Newest first, as many as fit in a message, and whether there may be more.
@@ -134,7 +168,9 @@ impl Store {
         let (mut runs, mut bytes) = (Vec::new(), 0);
         while let Some(row) = rows.try_next().await? {
             let run = decode(row)?;
-            bytes += run.job.encoded_len() + run.warnings.iter().map(String::len).sum::<usize>() + ROOM_FOR_REASONS;
+            bytes += run.job.encoded_len()
+                + run.warnings.iter().map(String::len).sum::<usize>()
+                + ROOM_FOR_REASONS;
             runs.push(run);
             if bytes > MAX_MESSAGE_BYTES / 2 {
                 return Ok((runs, true));
@@ -156,38 +192,68 @@ impl Store {
             is_users_run!(),
             " ORDER BY id LIMIT 256"
         );
-        let rows = query(sql).bind(experiment).bind(workspace).bind(after.0 as i64).fetch_all(&self.readers).await?;
+        let rows = query(sql)
+            .bind(experiment)
+            .bind(workspace)
+            .bind(after.0 as i64)
+            .fetch_all(&self.readers)
+            .await?;
         rows.into_iter().map(decode).collect()
     }
 
-    pub async fn run_owners(&self, workspace: &str, experiment: &str) -> anyhow::Result<Vec<String>> {
+    pub async fn run_owners(
+        &self,
+        workspace: &str,
+        experiment: &str,
+    ) -> anyhow::Result<Vec<String>> {
         let sql = "SELECT DISTINCT owner FROM runs WHERE experiment = $1 AND workspace = $2 AND type <> 'deleted'";
-        Ok(sqlx::query_scalar(sql).bind(experiment).bind(workspace).fetch_all(&self.readers).await?)
+        Ok(sqlx::query_scalar(sql)
+            .bind(experiment)
+            .bind(workspace)
+            .fetch_all(&self.readers)
+            .await?)
     }
 
     pub async fn archive_run(&self, id: RunId, archived: bool) -> anyhow::Result<()> {
-        self.write(query("UPDATE runs SET archived = $1 WHERE id = $2").bind(i64::from(archived)).bind(id.0 as i64))
-            .await
-            .map(drop)
+        self.write(
+            query("UPDATE runs SET archived = $1 WHERE id = $2")
+                .bind(i64::from(archived))
+                .bind(id.0 as i64),
+        )
+        .await
+        .map(drop)
     }
 
-    pub async fn archive_experiment(&self, workspace: &str, experiment: &str, archived: bool) -> anyhow::Result<()> {
+    pub async fn archive_experiment(
+        &self,
+        workspace: &str,
+        experiment: &str,
+        archived: bool,
+    ) -> anyhow::Result<()> {
         // Rows are locked in the planner's order, or the two could deadlock.
         let sql = format!(
             "UPDATE runs SET archived = $1 WHERE id IN
              (SELECT id FROM runs WHERE experiment = $2 AND workspace = $3 AND type <> 'build' ORDER BY id {})",
             if self.is_postgres { "FOR NO KEY UPDATE" } else { "" }
         );
-        self.write(query(sqlx::AssertSqlSafe(sql)).bind(i64::from(archived)).bind(experiment).bind(workspace))
-            .await
-            .map(drop)
+        self.write(
+            query(sqlx::AssertSqlSafe(sql))
+                .bind(i64::from(archived))
+                .bind(experiment)
+                .bind(workspace),
+        )
+        .await
+        .map(drop)
     }
 
     /// Of a run that an MLflow client made. Its retention counts from now, whatever time the client gives.
     pub async fn put_mlflow_state(&self, run: &Run) -> anyhow::Result<()> {
         let sql = "UPDATE runs SET state = $1, ended_at = $2, status = $3 WHERE id = $4 AND type = 'mlflow'";
-        let update =
-            query(sql).bind(serde_json::to_string(run)?).bind(run.end.as_ref().map(|_| runyard_proto::unix_millis()));
-        self.write(update.bind(run.status() as i64).bind(run.id.0 as i64)).await.map(drop)
+        let update = query(sql)
+            .bind(serde_json::to_string(run)?)
+            .bind(run.end.as_ref().map(|_| runyard_proto::unix_millis()));
+        self.write(update.bind(run.status() as i64).bind(run.id.0 as i64))
+            .await
+            .map(drop)
     }
 }

@@ -17,18 +17,35 @@ impl Store {
         name: Option<&str>,
     ) -> anyhow::Result<Vec<(String, Schedule)>> {
         let sql = "SELECT workspace, spec FROM schedules WHERE ($1 IS NULL OR workspace = $1) AND ($2 IS NULL OR name = $2) ORDER BY name";
-        let rows: Vec<(String, Vec<u8>)> = query_as(sql).bind(workspace).bind(name).fetch_all(&self.readers).await?;
-        rows.into_iter().map(|(workspace, spec)| Ok((workspace, Schedule::decode(spec.as_slice())?))).collect()
+        let rows: Vec<(String, Vec<u8>)> = query_as(sql)
+            .bind(workspace)
+            .bind(name)
+            .fetch_all(&self.readers)
+            .await?;
+        rows.into_iter()
+            .map(|(workspace, spec)| Ok((workspace, Schedule::decode(spec.as_slice())?)))
+            .collect()
     }
 
     pub async fn put_schedule(&self, workspace: &str, schedule: &Schedule) -> anyhow::Result<()> {
         let sql = "INSERT INTO schedules (workspace, name, spec) VALUES ($1, $2, $3) ON CONFLICT (workspace, name) DO UPDATE SET spec = $3";
-        self.write(query(sql).bind(workspace).bind(&schedule.name).bind(schedule.encode_to_vec())).await.map(drop)
+        self.write(
+            query(sql)
+                .bind(workspace)
+                .bind(&schedule.name)
+                .bind(schedule.encode_to_vec()),
+        )
+        .await
+        .map(drop)
     }
 
     pub async fn delete_schedule(&self, workspace: &str, name: &str) -> anyhow::Result<()> {
-        self.write(query("DELETE FROM schedules WHERE workspace = $1 AND name = $2").bind(workspace).bind(name))
-            .await
-            .map(drop)
+        self.write(
+            query("DELETE FROM schedules WHERE workspace = $1 AND name = $2")
+                .bind(workspace)
+                .bind(name),
+        )
+        .await
+        .map(drop)
     }
 }

@@ -14,12 +14,24 @@ use super::{EndpointRecord, Store, StoreLocation};
 /// In order. One that has been released is never edited, and neither is [`FOR_POSTGRES`].
 const MIGRATIONS: &[(&str, &str)] = &[
     ("initial", include_str!("../../migrations/0001_initial.sql")),
-    ("workspaces", include_str!("../../migrations/0002_workspaces.sql")),
-    ("children", include_str!("../../migrations/0003_children.sql")),
+    (
+        "workspaces",
+        include_str!("../../migrations/0002_workspaces.sql"),
+    ),
+    (
+        "children",
+        include_str!("../../migrations/0003_children.sql"),
+    ),
     ("team", include_str!("../../migrations/0004_team.sql")),
-    ("fair_share", include_str!("../../migrations/0005_fair_share.sql")),
+    (
+        "fair_share",
+        include_str!("../../migrations/0005_fair_share.sql"),
+    ),
     ("search", include_str!("../../migrations/0006_search.sql")),
-    ("services", include_str!("../../migrations/0007_services.sql")),
+    (
+        "services",
+        include_str!("../../migrations/0007_services.sql"),
+    ),
     ("trees", include_str!("../../migrations/0008_trees.sql")),
 ];
 pub(super) const VERSION: i64 = MIGRATIONS.len() as i64;
@@ -27,15 +39,24 @@ pub(super) const VERSION: i64 = MIGRATIONS.len() as i64;
 pub(super) const SELECT_VERSION: &str = "SELECT COALESCE(MAX(version), 0) FROM _sqlx_migrations";
 
 /// The collation makes text sort by its bytes, as in SQLite.
-const FOR_POSTGRES: [(&str, &str); 4] =
-    [(" BLOB", " BYTEA"), (" INTEGER", " BIGINT"), (" TEXT", " TEXT COLLATE \"C\""), (" WITHOUT ROWID", "")];
+const FOR_POSTGRES: [(&str, &str); 4] = [
+    (" BLOB", " BYTEA"),
+    (" INTEGER", " BIGINT"),
+    (" TEXT", " TEXT COLLATE \"C\""),
+    (" WITHOUT ROWID", ""),
+];
 
 /// 0 if there is no schema yet. One that is newer than this program's is refused.
 pub(super) async fn version(location: &StoreLocation) -> anyhow::Result<i64> {
-    let Some(mut connection) = location.connect_to_look().await? else { return Ok(0) };
+    let Some(mut connection) = location.connect_to_look().await? else {
+        return Ok(0);
+    };
     if location.is_postgres() {
-        let ask = query_scalar("SELECT current_setting('server_encoding')").fetch_one(&mut connection);
-        let encoding: String = ask.await.with_context(|| format!("cannot read {location}"))?;
+        let ask =
+            query_scalar("SELECT current_setting('server_encoding')").fetch_one(&mut connection);
+        let encoding: String = ask
+            .await
+            .with_context(|| format!("cannot read {location}"))?;
         ensure!(
             ["UTF8", "SQL_ASCII"].contains(&encoding.as_str()),
             "{location} has the encoding {encoding}, which cannot hold every text. Create it with ENCODING 'UTF8'"
@@ -47,11 +68,17 @@ pub(super) async fn version(location: &StoreLocation) -> anyhow::Result<i64> {
     };
     let read = async {
         match query(find_table).fetch_optional(&mut connection).await? {
-            Some(_) => query_scalar(SELECT_VERSION).fetch_one(&mut connection).await,
+            Some(_) => {
+                query_scalar(SELECT_VERSION)
+                    .fetch_one(&mut connection)
+                    .await
+            }
             None => Ok(0),
         }
     };
-    let version = read.await.with_context(|| format!("cannot read {location}"))?;
+    let version = read
+        .await
+        .with_context(|| format!("cannot read {location}"))?;
     let _ = connection.close().await;
     ensure!(
         version <= VERSION,
@@ -63,22 +90,45 @@ pub(super) async fn version(location: &StoreLocation) -> anyhow::Result<i64> {
 
 pub(super) async fn upgrade(store: &Store) -> anyhow::Result<()> {
     let migrations = MIGRATIONS.iter().zip(1..).map(|((name, sql), version)| {
-        let changes = if store.is_postgres { &FOR_POSTGRES[..] } else { &[] };
-        let sql = changes.iter().fold(sql.to_string(), |sql, (from, to)| sql.replace(from, to));
-        Migration::new(version, (*name).into(), MigrationType::Simple, AssertSqlSafe(sql).into_sql_str(), false)
+        let changes = if store.is_postgres {
+            &FOR_POSTGRES[..]
+        } else {
+            &[]
+        };
+        let sql = changes
+            .iter()
+            .fold(sql.to_string(), |sql, (from, to)| sql.replace(from, to));
+        Migration::new(
+            version,
+            (*name).into(),
+            MigrationType::Simple,
+            AssertSqlSafe(sql).into_sql_str(),
+            false,
+        )
     });
-    Migrator::with_migrations(migrations.collect()).run(&store.writer).await?;
+    Migrator::with_migrations(migrations.collect())
+        .run(&store.writer)
+        .await?;
     // A leader of the older version must write no more.
-    query("UPDATE lease SET epoch = epoch + 1, holder = ''").execute(&store.writer).await?;
+    query("UPDATE lease SET epoch = epoch + 1, holder = ''")
+        .execute(&store.writer)
+        .await?;
     Ok(())
 }
 
 /// The part of the upgrade from format 7 that SQL cannot do. There, a batch deployment whose `error_threshold` showed as -1 had none stored.
 pub(super) async fn fill_in_thresholds(store: &Store) -> anyhow::Result<()> {
     for (workspace, stored) in store.endpoints().await? {
-        let stored = EndpointRecord { sealed: None, ..stored };
+        let stored = EndpointRecord {
+            sealed: None,
+            ..stored
+        };
         let mut record = stored.clone();
-        for revision in record.deployments.values_mut().flat_map(|it| it.fallback.iter_mut().chain([&mut it.wanted])) {
+        for revision in record
+            .deployments
+            .values_mut()
+            .flat_map(|it| it.fallback.iter_mut().chain([&mut it.wanted]))
+        {
             if let (Some(Kind::Batch(settings)), Some(Type::Parallel(job))) =
                 (&mut revision.deployment.kind, &mut revision.job.r#type)
             {
@@ -86,7 +136,8 @@ pub(super) async fn fill_in_thresholds(store: &Store) -> anyhow::Result<()> {
             }
         }
         if record != stored {
-            let statement = query("UPDATE endpoints SET record = $1 WHERE workspace = $2 AND name = $3");
+            let statement =
+                query("UPDATE endpoints SET record = $1 WHERE workspace = $2 AND name = $3");
             statement
                 .bind(record.encode_to_vec())
                 .bind(workspace)

@@ -15,13 +15,22 @@ const LONGEST_TITLE: usize = 200;
 const LONGEST_WORDS: usize = 2000;
 
 /// A float's bits, as a number that sorts as the float does.
-const METRIC_ORDER: &str = "CASE WHEN value_bits < 0 THEN (-9223372036854775807 - 1) - value_bits ELSE value_bits END";
+const METRIC_ORDER: &str =
+    "CASE WHEN value_bits < 0 THEN (-9223372036854775807 - 1) - value_bits ELSE value_bits END";
 const IS_NOT_NAN: &str = "(value_bits & 9223372036854775807) <= 9218868437227405312";
 
 /// `operator` is this program's own.
 pub(crate) enum Condition {
-    Metric { key: String, operator: &'static str, value: f64 },
-    Parameter { key: String, operator: &'static str, value: String },
+    Metric {
+        key: String,
+        operator: &'static str,
+        value: f64,
+    },
+    Parameter {
+        key: String,
+        operator: &'static str,
+        value: String,
+    },
 }
 
 pub(crate) struct ExperimentCounts {
@@ -33,15 +42,25 @@ pub(crate) struct ExperimentCounts {
 
 /// `status` and `last_attempt`.
 pub(super) fn state_cells(run: &Run) -> [Cell; 2] {
-    [(run.status() as i64).into(), (run.attempts.len().max(1) as i64).into()]
+    [
+        (run.status() as i64).into(),
+        (run.attempts.len().max(1) as i64).into(),
+    ]
 }
 
 /// `title` and `words`.
 pub(super) fn text_cells(name: &str, owner: &str, compute: &str, job: &JobSpec) -> [Cell; 2] {
     let tags = job.tags.iter().map(|(key, value)| format!("{key}={value}"));
-    let words: Vec<_> =
-        [name, owner, compute, &job.experiment_name].map(String::from).into_iter().chain(tags).collect();
-    let title = title(if job.display_name.is_empty() { name } else { &job.display_name });
+    let words: Vec<_> = [name, owner, compute, &job.experiment_name]
+        .map(String::from)
+        .into_iter()
+        .chain(tags)
+        .collect();
+    let title = title(if job.display_name.is_empty() {
+        name
+    } else {
+        &job.display_name
+    });
     [title, folded(&words.join(" "), LONGEST_WORDS)].map(|text| Cell::Text(Some(text)))
 }
 
@@ -51,7 +70,9 @@ pub(super) fn title(display_name: &str) -> String {
 
 /// PostgreSQL's text cannot hold a NUL.
 fn folded(text: &str, longest: usize) -> String {
-    text::shorten(text, longest).to_lowercase().replace('\0', " ")
+    text::shorten(text, longest)
+        .to_lowercase()
+        .replace('\0', " ")
 }
 
 /// What users typed is only ever among the values.
@@ -93,12 +114,18 @@ impl Values {
             },
         ];
         if !request.parent.is_empty() {
-            all.push(format!("parent <> '' AND parent = {}", self.text(&request.parent)));
+            all.push(format!(
+                "parent <> '' AND parent = {}",
+                self.text(&request.parent)
+            ));
         } else if !request.include_children {
             all.push("parent = ''".into());
         }
         if let Some(name) = &request.experiment {
-            all.push(format!("experiment = {}", self.text(&runyard_mlflow::experiment_id(name))));
+            all.push(format!(
+                "experiment = {}",
+                self.text(&runyard_mlflow::experiment_id(name))
+            ));
         }
         if !request.owner.is_empty() {
             all.push(format!("owner = {}", self.text(&request.owner)));
@@ -108,17 +135,38 @@ impl Values {
             all.push(format!("status IN ({})", statuses.join(", ")));
         }
         for word in &request.words {
-            let escaped = folded(word, LONGEST_WORDS).replace('!', "!!").replace('%', "!%").replace('_', "!_");
+            let escaped = folded(word, LONGEST_WORDS)
+                .replace('!', "!!")
+                .replace('%', "!%")
+                .replace('_', "!_");
             let pattern = self.text(&format!("%{escaped}%"));
-            all.push(format!("(title LIKE {pattern} ESCAPE '!' OR words LIKE {pattern} ESCAPE '!')"));
+            all.push(format!(
+                "(title LIKE {pattern} ESCAPE '!' OR words LIKE {pattern} ESCAPE '!')"
+            ));
         }
         for condition in conditions {
             all.push(match condition {
-                Condition::Metric { key, operator, value } => {
-                    format!("{} {operator} {}", self.metric(key), self.add(metric_order(*value)))
+                Condition::Metric {
+                    key,
+                    operator,
+                    value,
+                } => {
+                    format!(
+                        "{} {operator} {}",
+                        self.metric(key),
+                        self.add(metric_order(*value))
+                    )
                 }
-                Condition::Parameter { key, operator, value } => {
-                    format!("{} {operator} {}", self.parameter(key), self.add(value.as_bytes()))
+                Condition::Parameter {
+                    key,
+                    operator,
+                    value,
+                } => {
+                    format!(
+                        "{} {operator} {}",
+                        self.parameter(key),
+                        self.add(value.as_bytes())
+                    )
                 }
             });
         }
@@ -140,38 +188,66 @@ impl Store {
     ) -> anyhow::Result<(Vec<RunId>, u64)> {
         let mut values = Values::default();
         let matching = format!("FROM runs WHERE {}", values.filter(request, conditions));
-        let (key, direction) = (&request.order_key, if request.ascending { "ASC" } else { "DESC" });
+        let (key, direction) = (
+            &request.order_key,
+            if request.ascending { "ASC" } else { "DESC" },
+        );
         if request.order_by() == RunField::Parameter {
-            let sql = format!("SELECT id, {} {matching} ORDER BY id DESC", values.parameter(key));
+            let sql = format!(
+                "SELECT id, {} {matching} ORDER BY id DESC",
+                values.parameter(key)
+            );
             return by_parameter(&self.select(sql, &values).await?, request);
         }
-        let total: i64 = self.select(format!("SELECT COUNT(*) {matching}"), &values).await?[0].try_get(0)?;
+        let total: i64 = self
+            .select(format!("SELECT COUNT(*) {matching}"), &values)
+            .await?[0]
+            .try_get(0)?;
         let by = |value: &str| format!("{value} {direction} NULLS LAST, id DESC");
         let order = match request.order_by() {
             RunField::Unspecified | RunField::Parameter => format!("id {direction}"),
             RunField::DisplayName => by("title"),
             RunField::Status => by("status"),
             RunField::Owner => by("owner"),
-            RunField::Duration => by(&format!("COALESCE(ended_at, {}) - created_at", values.add(unix_millis()))),
+            RunField::Duration => by(&format!(
+                "COALESCE(ended_at, {}) - created_at",
+                values.add(unix_millis())
+            )),
             RunField::Metric => by(&values.metric(key)),
         };
-        let (limit, offset) =
-            (values.add(i64::from(request.page_size)), values.add(request.offset.min(total as u64) as i64));
-        let page = self.select(format!("SELECT id {matching} ORDER BY {order} LIMIT {limit} OFFSET {offset}"), &values);
-        Ok((page.await?.iter().map(run_id).collect::<Result<_, _>>()?, total as u64))
+        let (limit, offset) = (
+            values.add(i64::from(request.page_size)),
+            values.add(request.offset.min(total as u64) as i64),
+        );
+        let page = self.select(
+            format!("SELECT id {matching} ORDER BY {order} LIMIT {limit} OFFSET {offset}"),
+            &values,
+        );
+        Ok((
+            page.await?.iter().map(run_id).collect::<Result<_, _>>()?,
+            total as u64,
+        ))
     }
 
     async fn select(&self, sql: String, values: &Values) -> sqlx::Result<Vec<AnyRow>> {
-        rows::bound(sql, values.0.iter().cloned()).fetch_all(&self.readers).await
+        rows::bound(sql, values.0.iter().cloned())
+            .fetch_all(&self.readers)
+            .await
     }
 
-    pub async fn experiment_counts(&self, workspace: &str) -> anyhow::Result<Vec<ExperimentCounts>> {
+    pub async fn experiment_counts(
+        &self,
+        workspace: &str,
+    ) -> anyhow::Result<Vec<ExperimentCounts>> {
         let sql = concat!(
             "SELECT experiment, COUNT(*), COUNT(*) - COUNT(ended_at), MAX(created_at) FROM runs WHERE ",
             is_users_run!(),
             " AND workspace = $1 AND parent = '' AND archived = 0 GROUP BY experiment ORDER BY 4 DESC LIMIT 1000"
         );
-        let rows: Vec<(String, i64, i64, i64)> = sqlx::query_as(sql).bind(workspace).fetch_all(&self.readers).await?;
+        let rows: Vec<(String, i64, i64, i64)> = sqlx::query_as(sql)
+            .bind(workspace)
+            .fetch_all(&self.readers)
+            .await?;
         let counts = |(id, runs, live, last_run_at)| ExperimentCounts {
             id,
             runs: runs as u64,
@@ -191,14 +267,31 @@ fn by_parameter(rows: &[AnyRow], request: &SearchRunsRequest) -> anyhow::Result<
     let mut runs = Vec::with_capacity(rows.len());
     for row in rows {
         let text: Option<&[u8]> = row.try_get(1)?;
-        let number = text.and_then(|text| str::from_utf8(text).ok()?.parse::<f64>().ok()).filter(|it| !it.is_nan());
+        let number = text
+            .and_then(|text| str::from_utf8(text).ok()?.parse::<f64>().ok())
+            .filter(|it| !it.is_nan());
         runs.push((run_id(row)?, number.map(metric_order), text));
     }
-    let directed = |order: Ordering| if request.ascending { order } else { order.reverse() };
+    let directed = |order: Ordering| {
+        if request.ascending {
+            order
+        } else {
+            order.reverse()
+        }
+    };
     runs.sort_by(|(_, a, a_text), (_, b, b_text)| {
         let kinds = (a_text.is_none(), a.is_none()).cmp(&(b_text.is_none(), b.is_none()));
-        kinds.then_with(|| directed(if a.is_some() { a.cmp(b) } else { a_text.cmp(b_text) }))
+        kinds.then_with(|| {
+            directed(if a.is_some() {
+                a.cmp(b)
+            } else {
+                a_text.cmp(b_text)
+            })
+        })
     });
-    let page = runs.iter().skip(request.offset as usize).take(request.page_size as usize);
+    let page = runs
+        .iter()
+        .skip(request.offset as usize)
+        .take(request.page_size as usize);
     Ok((page.map(|(id, ..)| *id).collect(), runs.len() as u64))
 }

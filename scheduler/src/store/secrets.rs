@@ -8,24 +8,49 @@ use super::Store;
 
 impl Store {
     /// Every one, or the named one.
-    pub async fn secrets(&self, workspace: &str, name: Option<&str>) -> anyhow::Result<Vec<(Secret, Vec<u8>)>> {
+    pub async fn secrets(
+        &self,
+        workspace: &str,
+        name: Option<&str>,
+    ) -> anyhow::Result<Vec<(Secret, Vec<u8>)>> {
         let sql = "SELECT spec, sealed FROM secrets WHERE workspace = $1 AND ($2 IS NULL OR name = $2) ORDER BY name";
-        let rows: Vec<(Vec<u8>, Vec<u8>)> = query_as(sql).bind(workspace).bind(name).fetch_all(&self.readers).await?;
-        rows.into_iter().map(|(spec, sealed)| Ok((Secret::decode(&spec[..])?, sealed))).collect()
+        let rows: Vec<(Vec<u8>, Vec<u8>)> = query_as(sql)
+            .bind(workspace)
+            .bind(name)
+            .fetch_all(&self.readers)
+            .await?;
+        rows.into_iter()
+            .map(|(spec, sealed)| Ok((Secret::decode(&spec[..])?, sealed)))
+            .collect()
     }
 
-    pub async fn put_secret(&self, workspace: &str, secret: &Secret, sealed: &[u8]) -> anyhow::Result<()> {
+    pub async fn put_secret(
+        &self,
+        workspace: &str,
+        secret: &Secret,
+        sealed: &[u8],
+    ) -> anyhow::Result<()> {
         let sql = "INSERT INTO secrets (workspace, name, spec, sealed) VALUES ($1, $2, $3, $4)
                    ON CONFLICT (workspace, name) DO UPDATE SET spec = $3, sealed = $4";
-        self.write(query(sql).bind(workspace).bind(&secret.name).bind(secret.encode_to_vec()).bind(sealed))
-            .await
-            .map(drop)
+        self.write(
+            query(sql)
+                .bind(workspace)
+                .bind(&secret.name)
+                .bind(secret.encode_to_vec())
+                .bind(sealed),
+        )
+        .await
+        .map(drop)
     }
 
     pub async fn delete_secret(&self, workspace: &str, name: &str) -> anyhow::Result<()> {
-        self.write(query("DELETE FROM secrets WHERE workspace = $1 AND name = $2").bind(workspace).bind(name))
-            .await
-            .map(drop)
+        self.write(
+            query("DELETE FROM secrets WHERE workspace = $1 AND name = $2")
+                .bind(workspace)
+                .bind(name),
+        )
+        .await
+        .map(drop)
     }
 
     /// Any one thing that has been sealed, by which a key can be checked.

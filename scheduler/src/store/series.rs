@@ -24,7 +24,11 @@ pub(crate) struct MetricRow {
 }
 
 fn point((step, bits, timestamp): (i64, i64, i64)) -> MetricPoint {
-    MetricPoint { step, value: f64::from_bits(bits as u64), timestamp }
+    MetricPoint {
+        step,
+        value: f64::from_bits(bits as u64),
+        timestamp,
+    }
 }
 
 /// How far a metric has been read: the last sequence of each band, since each rank's points rise within its own.
@@ -36,7 +40,10 @@ fn band_start(sequence: i64) -> i64 {
 
 impl Marks {
     pub fn new(given: impl IntoIterator<Item = i64>) -> Self {
-        let mut given: Vec<_> = given.into_iter().filter(|mark| *mark >= INHERITED).collect();
+        let mut given: Vec<_> = given
+            .into_iter()
+            .filter(|mark| *mark >= INHERITED)
+            .collect();
         given.sort_unstable();
         let mut marks = Self(Vec::new());
         given.into_iter().for_each(|mark| marks.pass(mark));
@@ -48,7 +55,10 @@ impl Marks {
     }
 
     fn pass(&mut self, sequence: i64) {
-        match self.0.binary_search_by_key(&band_start(sequence), |mark| band_start(*mark)) {
+        match self
+            .0
+            .binary_search_by_key(&band_start(sequence), |mark| band_start(*mark))
+        {
             Ok(index) => self.0[index] = sequence,
             Err(index) => self.0.insert(index, sequence),
         }
@@ -56,7 +66,11 @@ impl Marks {
 
     /// Neither end belongs to a gap.
     fn gaps(&self) -> Vec<(i64, i64)> {
-        let ends = self.0.iter().map(|mark| band_start(*mark)).chain([i64::MAX]);
+        let ends = self
+            .0
+            .iter()
+            .map(|mark| band_start(*mark))
+            .chain([i64::MAX]);
         [INHERITED - 1]
             .into_iter()
             .chain(self.0.iter().copied())
@@ -109,12 +123,27 @@ impl Store {
                        WHERE run = $1 AND attempt = $2 AND system = 0 AND name = $3 AND logged_at BETWEEN $4 AND $5
                        ORDER BY sequence LIMIT $6 OFFSET $7
                    ) AS page";
-        let query = sqlx::query_scalar(sql).bind(id.run as i64).bind(i64::from(id.number)).bind(name.as_bytes());
-        let query = query.bind(times.start()).bind(times.end()).bind(most).bind(skip);
+        let query = sqlx::query_scalar(sql)
+            .bind(id.run as i64)
+            .bind(i64::from(id.number))
+            .bind(name.as_bytes());
+        let query = query
+            .bind(times.start())
+            .bind(times.end())
+            .bind(most)
+            .bind(skip);
         let text: Option<String> = query.fetch_one(&self.readers).await?;
-        let numbers =
-            text.unwrap_or_default().split_ascii_whitespace().map(str::parse).collect::<Result<Vec<_>, _>>()?;
-        Ok(numbers.as_chunks().0.iter().map(|&[step, bits, timestamp]| point((step, bits, timestamp))).collect())
+        let numbers = text
+            .unwrap_or_default()
+            .split_ascii_whitespace()
+            .map(str::parse)
+            .collect::<Result<Vec<_>, _>>()?;
+        Ok(numbers
+            .as_chunks()
+            .0
+            .iter()
+            .map(|&[step, bits, timestamp]| point((step, bits, timestamp)))
+            .collect())
     }
 
     pub async fn latest_metrics(
@@ -125,7 +154,9 @@ impl Store {
         let mut all = HashMap::<_, BTreeMap<_, _>>::new();
         for row in self.rows_of_runs(sql, ids).await? {
             let (run, attempt, name, step, bits, timestamp) = FromRow::from_row(&row)?;
-            all.entry(attempt_id(run, attempt)).or_default().insert(text(name), point((step, bits, timestamp)));
+            all.entry(attempt_id(run, attempt))
+                .or_default()
+                .insert(text(name), point((step, bits, timestamp)));
         }
         Ok(all)
     }
@@ -139,9 +170,15 @@ impl Store {
                         ORDER BY m.name LIMIT 1)
                 FROM names WHERE name IS NOT NULL
             ) SELECT name FROM names WHERE name IS NOT NULL";
-        let query = sqlx::query_scalar(sql).bind(id.run as i64).bind(i64::from(id.number)).bind(i64::from(system));
+        let query = sqlx::query_scalar(sql)
+            .bind(id.run as i64)
+            .bind(i64::from(id.number))
+            .bind(i64::from(system));
         let names: Vec<Vec<u8>> = query.fetch_all(&self.readers).await?;
-        Ok(names.iter().map(|name| String::from_utf8_lossy(name).into_owned()).collect())
+        Ok(names
+            .iter()
+            .map(|name| String::from_utf8_lossy(name).into_owned())
+            .collect())
     }
 
     /// Those that `marks` has not passed, in the order logged.
@@ -159,11 +196,23 @@ impl Store {
                    ) AS page";
         for (mut after, before) in marks.gaps() {
             loop {
-                let query = sqlx::query_scalar(sql).bind(id.run as i64).bind(i64::from(id.number));
-                let query = query.bind(i64::from(system)).bind(name.as_bytes()).bind(after).bind(before);
-                let text: Option<String> = query.bind(PAGE_POINTS as i64).fetch_one(&self.readers).await?;
-                let numbers: Vec<i64> =
-                    text.unwrap_or_default().split_ascii_whitespace().map(str::parse).collect::<Result<_, _>>()?;
+                let query = sqlx::query_scalar(sql)
+                    .bind(id.run as i64)
+                    .bind(i64::from(id.number));
+                let query = query
+                    .bind(i64::from(system))
+                    .bind(name.as_bytes())
+                    .bind(after)
+                    .bind(before);
+                let text: Option<String> = query
+                    .bind(PAGE_POINTS as i64)
+                    .fetch_one(&self.readers)
+                    .await?;
+                let numbers: Vec<i64> = text
+                    .unwrap_or_default()
+                    .split_ascii_whitespace()
+                    .map(str::parse)
+                    .collect::<Result<_, _>>()?;
                 let (page, _) = numbers.as_chunks();
                 for &[sequence, step, bits, timestamp] in page {
                     after = sequence;

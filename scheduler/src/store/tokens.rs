@@ -14,24 +14,37 @@ pub(crate) enum Holder {
 }
 
 impl Store {
-    pub async fn add_token(&self, hash: &str, holder: &Holder, expires_at: Option<i64>) -> anyhow::Result<()> {
+    pub async fn add_token(
+        &self,
+        hash: &str,
+        holder: &Holder,
+        expires_at: Option<i64>,
+    ) -> anyhow::Result<()> {
         let mut transaction = self.begin().await?;
-        query("DELETE FROM tokens WHERE expires_at <= $1").bind(unix_millis()).execute(&mut *transaction).await?;
+        query("DELETE FROM tokens WHERE expires_at <= $1")
+            .bind(unix_millis())
+            .execute(&mut *transaction)
+            .await?;
         add(&mut transaction, hash, holder, expires_at).await?;
         Ok(transaction.commit().await?)
     }
 
     pub async fn replace_credentials(&self, node: &NodeName, hash: &str) -> anyhow::Result<()> {
         let mut transaction = self.begin().await?;
-        query("DELETE FROM tokens WHERE node = $1").bind(node.as_str()).execute(&mut *transaction).await?;
+        query("DELETE FROM tokens WHERE node = $1")
+            .bind(node.as_str())
+            .execute(&mut *transaction)
+            .await?;
         add(&mut transaction, hash, &Holder::Node(node.clone()), None).await?;
         Ok(transaction.commit().await?)
     }
 
     /// Returns how many were still good.
     pub async fn revoke_join_tokens(&self, compute: &str) -> anyhow::Result<u64> {
-        let sql = "DELETE FROM tokens WHERE compute = $1 AND (expires_at IS NULL OR expires_at > $2)";
-        self.write(query(sql).bind(compute).bind(unix_millis())).await
+        let sql =
+            "DELETE FROM tokens WHERE compute = $1 AND (expires_at IS NULL OR expires_at > $2)";
+        self.write(query(sql).bind(compute).bind(unix_millis()))
+            .await
     }
 
     pub async fn find_token(&self, hash: &str) -> anyhow::Result<Option<Holder>> {
@@ -46,19 +59,36 @@ pub(super) async fn add(
     expires_at: Option<i64>,
 ) -> anyhow::Result<()> {
     let (sql, name) = match holder {
-        Holder::Node(node) => ("INSERT INTO tokens (hash, node, expires_at) VALUES ($1, $2, $3)", node.as_str()),
-        Holder::Joining(compute) => {
-            ("INSERT INTO tokens (hash, compute, expires_at) VALUES ($1, $2, $3)", compute.as_str())
-        }
+        Holder::Node(node) => (
+            "INSERT INTO tokens (hash, node, expires_at) VALUES ($1, $2, $3)",
+            node.as_str(),
+        ),
+        Holder::Joining(compute) => (
+            "INSERT INTO tokens (hash, compute, expires_at) VALUES ($1, $2, $3)",
+            compute.as_str(),
+        ),
     };
-    query(sql).bind(hash).bind(name).bind(expires_at).execute(connection).await?;
+    query(sql)
+        .bind(hash)
+        .bind(name)
+        .bind(expires_at)
+        .execute(connection)
+        .await?;
     Ok(())
 }
 
-pub(super) async fn find(connection: &mut AnyConnection, hash: &str) -> anyhow::Result<Option<Holder>> {
+pub(super) async fn find(
+    connection: &mut AnyConnection,
+    hash: &str,
+) -> anyhow::Result<Option<Holder>> {
     let sql = "SELECT node, compute FROM tokens WHERE hash = $1 AND (expires_at IS NULL OR expires_at > $2)";
-    let row: Option<(Option<String>, Option<String>)> =
-        query_as(sql).bind(hash).bind(unix_millis()).fetch_optional(connection).await?;
+    let row: Option<(Option<String>, Option<String>)> = query_as(sql)
+        .bind(hash)
+        .bind(unix_millis())
+        .fetch_optional(connection)
+        .await?;
     let (node, compute) = row.unwrap_or_default();
-    Ok(node.map(|node| Holder::Node(node.into())).or(compute.map(|compute| Holder::Joining(compute.into()))))
+    Ok(node
+        .map(|node| Holder::Node(node.into()))
+        .or(compute.map(|compute| Holder::Joining(compute.into()))))
 }

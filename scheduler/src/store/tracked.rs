@@ -33,32 +33,72 @@ pub(super) async fn ensure_experiment(
     workspace: &str,
     name: &str,
 ) -> sqlx::Result<String> {
-    let (id, body) = (runyard_mlflow::experiment_id(name), runyard_mlflow::new_experiment(name).to_string());
-    let sql =
-        "INSERT INTO tracked (workspace, kind, id, body) VALUES ($1, 'experiment', $2, $3) ON CONFLICT DO NOTHING";
-    query(sql).bind(workspace).bind(&id).bind(body).execute(connection).await.map(|_| id)
+    let (id, body) = (
+        runyard_mlflow::experiment_id(name),
+        runyard_mlflow::new_experiment(name).to_string(),
+    );
+    let sql = "INSERT INTO tracked (workspace, kind, id, body) VALUES ($1, 'experiment', $2, $3) ON CONFLICT DO NOTHING";
+    query(sql)
+        .bind(workspace)
+        .bind(&id)
+        .bind(body)
+        .execute(connection)
+        .await
+        .map(|_| id)
 }
 
 fn decode(bodies: Vec<String>) -> anyhow::Result<Vec<Value>> {
-    bodies.iter().map(|body| Ok(serde_json::from_str(body)?)).collect()
+    bodies
+        .iter()
+        .map(|body| Ok(serde_json::from_str(body)?))
+        .collect()
 }
 
 impl Store {
-    pub async fn tracked(&self, workspace: &str, kind: Tracked, id: &str) -> anyhow::Result<Option<Value>> {
+    pub async fn tracked(
+        &self,
+        workspace: &str,
+        kind: Tracked,
+        id: &str,
+    ) -> anyhow::Result<Option<Value>> {
         let sql = "SELECT body FROM tracked WHERE workspace = $1 AND kind = $2 AND id = $3";
-        Ok(decode(query_scalar(sql).bind(workspace).bind(kind.name()).bind(id).fetch_all(&self.readers).await?)?.pop())
+        Ok(decode(
+            query_scalar(sql)
+                .bind(workspace)
+                .bind(kind.name())
+                .bind(id)
+                .fetch_all(&self.readers)
+                .await?,
+        )?
+        .pop())
     }
 
     /// Those whose id starts with `start`, by id. Ids are ASCII, and so sort before `~~`.
-    pub async fn all_tracked(&self, workspace: &str, kind: Tracked, start: &str) -> anyhow::Result<Vec<Value>> {
-        let sql =
-            "SELECT body FROM tracked WHERE workspace = $1 AND kind = $2 AND id >= $3 AND id < $3 || '~~' ORDER BY id";
-        decode(query_scalar(sql).bind(workspace).bind(kind.name()).bind(start).fetch_all(&self.readers).await?)
+    pub async fn all_tracked(
+        &self,
+        workspace: &str,
+        kind: Tracked,
+        start: &str,
+    ) -> anyhow::Result<Vec<Value>> {
+        let sql = "SELECT body FROM tracked WHERE workspace = $1 AND kind = $2 AND id >= $3 AND id < $3 || '~~' ORDER BY id";
+        decode(
+            query_scalar(sql)
+                .bind(workspace)
+                .bind(kind.name())
+                .bind(start)
+                .fetch_all(&self.readers)
+                .await?,
+        )
     }
 
     pub async fn logged_models_of(&self, run: RunId) -> anyhow::Result<Vec<Value>> {
         let sql = "SELECT body FROM tracked WHERE run = $1 AND kind = 'logged_model'";
-        decode(query_scalar(sql).bind(run.0 as i64).fetch_all(&self.readers).await?)
+        decode(
+            query_scalar(sql)
+                .bind(run.0 as i64)
+                .fetch_all(&self.readers)
+                .await?,
+        )
     }
 
     /// It goes when `run` is deleted. A later write does not change that.
@@ -72,7 +112,11 @@ impl Store {
     ) -> anyhow::Result<()> {
         let sql = "INSERT INTO tracked (workspace, kind, id, run, body) VALUES ($1, $2, $3, $4, $5)
                    ON CONFLICT (workspace, kind, id) DO UPDATE SET body = $5";
-        let insert = query(sql).bind(workspace).bind(kind.name()).bind(id).bind(run.map(|run| run.0 as i64));
+        let insert = query(sql)
+            .bind(workspace)
+            .bind(kind.name())
+            .bind(id)
+            .bind(run.map(|run| run.0 as i64));
         self.write(insert.bind(body.to_string())).await.map(drop)
     }
 
@@ -93,14 +137,27 @@ impl Store {
                 body.to_string().as_str().into(),
             ]
         };
-        let sql = "INSERT INTO tracked (workspace, kind, id, run, body) VALUES ? ON CONFLICT DO NOTHING";
+        let sql =
+            "INSERT INTO tracked (workspace, kind, id, run, body) VALUES ? ON CONFLICT DO NOTHING";
         let mut transaction = self.begin().await?;
-        super::rows::execute(&mut transaction, sql, &all.iter().map(row).collect::<Vec<_>>()).await?;
+        super::rows::execute(
+            &mut transaction,
+            sql,
+            &all.iter().map(row).collect::<Vec<_>>(),
+        )
+        .await?;
         Ok(transaction.commit().await?)
     }
 
-    pub async fn remove_tracked(&self, workspace: &str, kind: Tracked, id: &str) -> anyhow::Result<()> {
+    pub async fn remove_tracked(
+        &self,
+        workspace: &str,
+        kind: Tracked,
+        id: &str,
+    ) -> anyhow::Result<()> {
         let sql = "DELETE FROM tracked WHERE workspace = $1 AND kind = $2 AND id = $3";
-        self.write(query(sql).bind(workspace).bind(kind.name()).bind(id)).await.map(drop)
+        self.write(query(sql).bind(workspace).bind(kind.name()).bind(id))
+            .await
+            .map(drop)
     }
 }

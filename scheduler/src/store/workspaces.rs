@@ -12,15 +12,27 @@ impl Store {
     /// Every one, or the named one.
     pub async fn workspaces(&self, name: Option<&str>) -> anyhow::Result<Vec<Workspace>> {
         let sql = "SELECT name, spec FROM workspaces WHERE $1 IS NULL OR name = $1 ORDER BY name";
-        let rows: Vec<(String, Option<Vec<u8>>)> = query_as(sql).bind(name).fetch_all(&self.readers).await?;
+        let rows: Vec<(String, Option<Vec<u8>>)> =
+            query_as(sql).bind(name).fetch_all(&self.readers).await?;
         rows.into_iter()
-            .map(|(name, spec)| Ok(Workspace { name, ..Workspace::decode(&spec.unwrap_or_default()[..])? }))
+            .map(|(name, spec)| {
+                Ok(Workspace {
+                    name,
+                    ..Workspace::decode(&spec.unwrap_or_default()[..])?
+                })
+            })
             .collect()
     }
 
     pub async fn put_workspace(&self, workspace: &Workspace) -> anyhow::Result<()> {
         let sql = "INSERT INTO workspaces (name, spec) VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET spec = $2";
-        self.write(query(sql).bind(&workspace.name).bind(workspace.encode_to_vec())).await.map(drop)
+        self.write(
+            query(sql)
+                .bind(&workspace.name)
+                .bind(workspace.encode_to_vec()),
+        )
+        .await
+        .map(drop)
     }
 
     /// Returns whether it was empty, and so is gone.
@@ -30,7 +42,11 @@ impl Store {
         query(sql).bind(name).execute(&mut *transaction).await?;
         super::grants::remove_all_of(&mut transaction, name).await?;
         // The other tables' references refuse it.
-        match query("DELETE FROM workspaces WHERE name = $1").bind(name).execute(&mut *transaction).await {
+        match query("DELETE FROM workspaces WHERE name = $1")
+            .bind(name)
+            .execute(&mut *transaction)
+            .await
+        {
             Err(sqlx::Error::Database(error)) if error.is_foreign_key_violation() => Ok(false),
             Err(error) => Err(error.into()),
             Ok(_) => Ok(transaction.commit().await.map(|()| true)?),
@@ -40,18 +56,36 @@ impl Store {
     /// With their sealed credentials. Those of one workspace, or of all.
     pub async fn datastores(&self, workspace: Option<&str>) -> anyhow::Result<Vec<Datastore>> {
         let sql = "SELECT spec FROM datastores WHERE $1 IS NULL OR workspace = $1 ORDER BY name";
-        let rows: Vec<Vec<u8>> = query_scalar(sql).bind(workspace).fetch_all(&self.readers).await?;
-        rows.iter().map(|spec| Ok(Datastore::decode(spec.as_slice())?)).collect()
+        let rows: Vec<Vec<u8>> = query_scalar(sql)
+            .bind(workspace)
+            .fetch_all(&self.readers)
+            .await?;
+        rows.iter()
+            .map(|spec| Ok(Datastore::decode(spec.as_slice())?))
+            .collect()
     }
 
-    pub async fn put_datastore(&self, workspace: &str, datastore: &Datastore) -> anyhow::Result<()> {
+    pub async fn put_datastore(
+        &self,
+        workspace: &str,
+        datastore: &Datastore,
+    ) -> anyhow::Result<()> {
         let sql = "INSERT INTO datastores (workspace, name, spec) VALUES ($1, $2, $3)
                    ON CONFLICT (workspace, name) DO UPDATE SET spec = $3";
-        self.write(query(sql).bind(workspace).bind(&datastore.name).bind(datastore.encode_to_vec())).await.map(drop)
+        self.write(
+            query(sql)
+                .bind(workspace)
+                .bind(&datastore.name)
+                .bind(datastore.encode_to_vec()),
+        )
+        .await
+        .map(drop)
     }
 
     pub async fn delete_datastore(&self, workspace: &str, name: &str) -> anyhow::Result<()> {
         let sql = "DELETE FROM datastores WHERE workspace = $1 AND name = $2";
-        self.write(query(sql).bind(workspace).bind(name)).await.map(drop)
+        self.write(query(sql).bind(workspace).bind(name))
+            .await
+            .map(drop)
     }
 }

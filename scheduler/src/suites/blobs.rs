@@ -24,47 +24,122 @@ async fn empty_small_and_large_blobs_come_back_whole_and_in_ranges(bed: Bed) {
     let large: Vec<_> = (0..5_000_000_u32).flat_map(u32::to_le_bytes).collect();
     let contents = [&[][..], b"small", &large];
     let hashes: Vec<_> = contents.iter().map(|data| blob::hash(data)).collect();
-    assert_eq!(bed.blobs.missing(&Access::of_workspace("default"), hashes.clone(), false).await.unwrap(), hashes);
+    assert_eq!(
+        bed.blobs
+            .missing(&Access::of_workspace("default"), hashes.clone(), false)
+            .await
+            .unwrap(),
+        hashes
+    );
     let stage = |data: &&[u8]| {
-        let mut incoming = IncomingBlob::begin(bed.blobs.staging(), &blob::hash(data), data.len() as u64, 0).unwrap();
+        let mut incoming =
+            IncomingBlob::begin(bed.blobs.staging(), &blob::hash(data), data.len() as u64, 0)
+                .unwrap();
         incoming.write(data).unwrap();
         Staged::new(incoming).unwrap().unwrap()
     };
     for _ in 0..2 {
-        bed.blobs.keep(contents.iter().map(stage).collect(), "default").await.unwrap();
+        bed.blobs
+            .keep(contents.iter().map(stage).collect(), "default")
+            .await
+            .unwrap();
     }
-    assert!(bed.blobs.missing(&Access::of_workspace("default"), hashes.clone(), true).await.unwrap().is_empty());
+    assert!(
+        bed.blobs
+            .missing(&Access::of_workspace("default"), hashes.clone(), true)
+            .await
+            .unwrap()
+            .is_empty()
+    );
     for (hash, data) in hashes.iter().zip(contents) {
         assert!(bed.blobs.read(hash, 0..data.len() as u64).await.unwrap() == data);
     }
     assert_eq!(bed.blobs.read(&hashes[1], 2..100).await.unwrap(), "all");
-    assert!(bed.blobs.read(&hashes[2], 8_000_000..9_000_000).await.unwrap() == large[8_000_000..9_000_000]);
-    bed.blob_location.open(bed.home.path()).unwrap().set_marker("owner").await.unwrap();
+    assert!(
+        bed.blobs
+            .read(&hashes[2], 8_000_000..9_000_000)
+            .await
+            .unwrap()
+            == large[8_000_000..9_000_000]
+    );
+    bed.blob_location
+        .open(bed.home.path())
+        .unwrap()
+        .set_marker("owner")
+        .await
+        .unwrap();
     for absent in [blob::hash(b"absent"), "./runyard-owner".into()] {
-        assert_eq!(bed.blobs.read(&absent, 0..1).await.unwrap_err().kind(), ErrorKind::NotFound);
+        assert_eq!(
+            bed.blobs.read(&absent, 0..1).await.unwrap_err().kind(),
+            ErrorKind::NotFound
+        );
     }
     assert_eq!(std::fs::read_dir(bed.blobs.staging()).unwrap().count(), 0);
 }
 
 async fn only_what_nothing_refers_to_is_collected(mut bed: Bed) {
-    let (blobs, backend) = (bed.blobs.clone(), bed.blob_location.open(bed.home.path()).unwrap());
-    let put = async |data: &[u8]| blobs.put(data.to_vec().into(), Some("default")).await.unwrap().0;
-    let manifest_of = async |data: &[u8]| {
-        let files = vec![File { path: "f".into(), hash: put(data).await, ..File::default() }];
-        Some(Content::uploaded(put(&Manifest { files, ..Manifest::default() }.encode_to_vec()).await))
+    let (blobs, backend) = (
+        bed.blobs.clone(),
+        bed.blob_location.open(bed.home.path()).unwrap(),
+    );
+    let put = async |data: &[u8]| {
+        blobs
+            .put(data.to_vec().into(), Some("default"))
+            .await
+            .unwrap()
+            .0
     };
-    let command = CommandJob { code: manifest_of(b"code").await, ..CommandJob::default() };
-    let run = bed.submit("run", JobSpec { r#type: Some(job_spec::Type::Command(command)), ..JobSpec::default() }).await;
+    let manifest_of = async |data: &[u8]| {
+        let files = vec![File {
+            path: "f".into(),
+            hash: put(data).await,
+            ..File::default()
+        }];
+        Some(Content::uploaded(
+            put(&Manifest {
+                files,
+                ..Manifest::default()
+            }
+            .encode_to_vec())
+            .await,
+        ))
+    };
+    let command = CommandJob {
+        code: manifest_of(b"code").await,
+        ..CommandJob::default()
+    };
+    let run = bed
+        .submit(
+            "run",
+            JobSpec {
+                r#type: Some(job_spec::Type::Command(command)),
+                ..JobSpec::default()
+            },
+        )
+        .await;
     let output = numbered([file_record("f", &put(b"output").await)]);
-    bed.store.add_records(AttemptId::new(run.0, 1), &output).await.unwrap();
+    bed.store
+        .add_records(AttemptId::new(run.0, 1), &output)
+        .await
+        .unwrap();
     let log = LogKey::new(RunId(run.0), 1, 0, LogStream::User);
-    Logs::new(bed.store.clone(), blobs.clone()).append(log, 0, &[7; 100_000], true).await.unwrap();
-    let spec = Some(asset::Spec::Data(DataSpec { content: manifest_of(b"data").await, ..DataSpec::default() }));
+    Logs::new(bed.store.clone(), blobs.clone())
+        .append(log, 0, &[7; 100_000], true)
+        .await
+        .unwrap();
+    let spec = Some(asset::Spec::Data(DataSpec {
+        content: manifest_of(b"data").await,
+        ..DataSpec::default()
+    }));
     bed.store
         .create_asset(
             "default",
             "user",
-            Asset { name: "data".into(), spec, ..Asset::default() },
+            Asset {
+                name: "data".into(),
+                spec,
+                ..Asset::default()
+            },
             crate::store::OnRepeat::Keep,
         )
         .await
@@ -72,7 +147,10 @@ async fn only_what_nothing_refers_to_is_collected(mut bed: Bed) {
     let (_, pin) = blobs.put("pinned".into(), None).await.unwrap();
     put(b"garbage").await;
     // As a crash between writing and indexing leaves it.
-    backend.put(&blob::hash(b"unindexed"), "unindexed".into()).await.unwrap();
+    backend
+        .put(&blob::hash(b"unindexed"), "unindexed".into())
+        .await
+        .unwrap();
 
     let left = async || {
         let written = unix_millis();
@@ -82,26 +160,56 @@ async fn only_what_nothing_refers_to_is_collected(mut bed: Bed) {
         blobs.collect(Thoroughness::Everything).await.unwrap();
         backend.list().try_collect::<Vec<_>>().await.unwrap().len()
     };
-    assert_eq!(left().await, 7, "code and data with their manifests, the output, the log, and the pinned one");
+    assert_eq!(
+        left().await,
+        7,
+        "code and data with their manifests, the output, the log, and the pinned one"
+    );
     drop(pin);
     bed.delete(run).await;
     assert_eq!(left().await, 2);
-    assert_eq!(blobs.read(&blob::hash(b"data"), 0..4).await.unwrap(), "data");
     assert_eq!(
-        blobs.missing(&Access::of_workspace("default"), vec![blob::hash(b"code")], false).await.unwrap().len(),
+        blobs.read(&blob::hash(b"data"), 0..4).await.unwrap(),
+        "data"
+    );
+    assert_eq!(
+        blobs
+            .missing(
+                &Access::of_workspace("default"),
+                vec![blob::hash(b"code")],
+                false
+            )
+            .await
+            .unwrap()
+            .len(),
         1
     );
 }
 
 async fn a_manifest_is_known_to_be_whole_for_only_as_long_as_it_is(bed: Bed) {
     for grace in [Duration::ZERO, Duration::from_secs(3600)] {
-        let blobs = Blobs::new(bed.blob_location.open(bed.home.path()).unwrap(), bed.store.clone(), grace);
+        let blobs = Blobs::new(
+            bed.blob_location.open(bed.home.path()).unwrap(),
+            bed.store.clone(),
+            grace,
+        );
         // Stored with no grace, so that only the promise can keep them.
-        let put = async |data: Vec<u8>| bed.blobs.put(data.into(), Some("default")).await.unwrap().0;
-        let file = |number: usize| File { path: number.to_string(), hash: blob::hash(b"file"), ..File::default() };
-        let manifest = Manifest { files: (0..100).map(file).collect(), ..Manifest::default() };
+        let put =
+            async |data: Vec<u8>| bed.blobs.put(data.into(), Some("default")).await.unwrap().0;
+        let file = |number: usize| File {
+            path: number.to_string(),
+            hash: blob::hash(b"file"),
+            ..File::default()
+        };
+        let manifest = Manifest {
+            files: (0..100).map(file).collect(),
+            ..Manifest::default()
+        };
         let hash = put(manifest.encode_to_vec()).await;
-        assert_eq!(blobs.find_files(&hash, &manifest).await.unwrap().err(), Some(blob::hash(b"file")));
+        assert_eq!(
+            blobs.find_files(&hash, &manifest).await.unwrap().err(),
+            Some(blob::hash(b"file"))
+        );
         assert!(!blobs.keep_if_whole(&hash));
         put("file".into()).await;
         assert!(blobs.find_files(&hash, &manifest).await.unwrap().is_ok());
@@ -113,18 +221,33 @@ async fn a_manifest_is_known_to_be_whole_for_only_as_long_as_it_is(bed: Bed) {
         }
         let (collected, _) = blobs.collect(Thoroughness::Indexed).await.unwrap();
         let is_whole = blobs.find_files(&hash, &manifest).await.unwrap().is_ok();
-        let expected = if grace.is_zero() { (2, false, false) } else { (0, true, true) };
+        let expected = if grace.is_zero() {
+            (2, false, false)
+        } else {
+            (0, true, true)
+        };
         assert_eq!((collected, is_whole, blobs.keep_if_whole(&hash)), expected);
     }
 }
 
 async fn a_place_belongs_to_one_store(bed: Bed) {
     let backend = bed.blob_location.open(bed.home.path()).unwrap();
-    let claim = async |installation| owner::claim(&*backend, &bed.blob_location, &bed.store, installation).await;
+    let claim = async |installation| {
+        owner::claim(&*backend, &bed.blob_location, &bed.store, installation).await
+    };
     claim("ours").await.unwrap();
     claim("ours").await.unwrap();
     let refusal = claim("theirs").await.unwrap_err().to_string();
-    assert!(refusal.contains("another installation") && !refusal.contains(super::services::PASSWORD), "{refusal}");
+    assert!(
+        refusal.contains("another installation") && !refusal.contains(super::services::PASSWORD),
+        "{refusal}"
+    );
     backend.set_marker(&owner::new_mark("ours")).await.unwrap();
-    assert!(claim("ours").await.unwrap_err().to_string().contains("server migrate"));
+    assert!(
+        claim("ours")
+            .await
+            .unwrap_err()
+            .to_string()
+            .contains("server migrate")
+    );
 }

@@ -22,15 +22,27 @@ async fn whole(logs: &Logs, key: LogKey) -> Vec<u8> {
 async fn overlaps_are_trimmed_gaps_are_refused_and_only_flushed_bytes_are_stored(mut bed: Bed) {
     let key = LogKey::new(RunId(bed.attempt("run").await.run), 1, 0, LogStream::User);
     let open = || Logs::new(bed.store.clone(), bed.blobs.clone());
-    let (logs, at) = (open(), |received, stored| AppendLogResponse { received, stored });
+    let (logs, at) = (open(), |received, stored| AppendLogResponse {
+        received,
+        stored,
+    });
     assert_eq!(logs.append(key, 0, b"a\0c", true).await.unwrap(), at(3, 3));
-    assert_eq!(logs.append(key, 1, b"\0cde", false).await.unwrap(), at(5, 3));
+    assert_eq!(
+        logs.append(key, 1, b"\0cde", false).await.unwrap(),
+        at(5, 3)
+    );
     assert_eq!(logs.append(key, 9, b"zzz", false).await.unwrap(), at(5, 3));
     assert_eq!(whole(&logs, key).await, b"a\0cde");
 
     let restarted = open();
-    assert_eq!(restarted.append(key, 5, b"f", true).await.unwrap(), at(3, 3));
-    assert_eq!(restarted.append(key, 3, b"def", true).await.unwrap(), at(6, 6));
+    assert_eq!(
+        restarted.append(key, 5, b"f", true).await.unwrap(),
+        at(3, 3)
+    );
+    assert_eq!(
+        restarted.append(key, 3, b"def", true).await.unwrap(),
+        at(6, 6)
+    );
     // A write that seemed to fail may land after its repetition.
     logs.close(key).await.unwrap();
     assert_eq!(whole(&open(), key).await, b"a\0cdef");
@@ -42,10 +54,22 @@ async fn rows_blobs_and_the_tail_read_as_one_log(mut bed: Bed) {
     let text: String = (0..300_000).map(|line| format!("{line:07}\n")).collect();
     let cuts = [0, 10, 30, 2_000_001, 2_000_100, 2_399_990, text.len()];
     for cut in cuts.windows(2) {
-        logs.append(key, cut[0] as u64, &text.as_bytes()[cut[0]..cut[1]], cut[1] < text.len()).await.unwrap();
+        logs.append(
+            key,
+            cut[0] as u64,
+            &text.as_bytes()[cut[0]..cut[1]],
+            cut[1] < text.len(),
+        )
+        .await
+        .unwrap();
     }
     assert!(whole(&logs, key).await == text.as_bytes());
     for (lines, start) in [(0, 2_400_000), (1, 2_399_992), (299_999, 8), (1_000_000, 0)] {
-        assert_eq!(logs.start_of_last_lines(key, text.len() as u64, lines).await.unwrap(), start);
+        assert_eq!(
+            logs.start_of_last_lines(key, text.len() as u64, lines)
+                .await
+                .unwrap(),
+            start
+        );
     }
 }

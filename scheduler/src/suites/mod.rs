@@ -56,26 +56,68 @@ impl Bed {
     async fn open(services: Option<(Postgres, Minio)>) -> Self {
         let home = tempfile::tempdir().unwrap();
         let (location, blob_location) = match &services {
-            Some((postgres, minio)) => {
-                (StoreLocation::parse(&postgres.url()).unwrap(), BlobLocation::parse(&minio.url()).unwrap())
-            }
-            None => (StoreLocation::in_home(home.path()), BlobLocation::in_home(home.path())),
+            Some((postgres, minio)) => (
+                StoreLocation::parse(&postgres.url()).unwrap(),
+                BlobLocation::parse(&minio.url()).unwrap(),
+            ),
+            None => (
+                StoreLocation::in_home(home.path()),
+                BlobLocation::in_home(home.path()),
+            ),
         };
-        let store = Store::open(&location).await.unwrap().take_lease_at_once().await.unwrap();
-        let own = Peer { id: "own".into(), addresses: Vec::new(), user: "user".into(), token_hash: String::new() };
+        let store = Store::open(&location)
+            .await
+            .unwrap()
+            .take_lease_at_once()
+            .await
+            .unwrap();
+        let own = Peer {
+            id: "own".into(),
+            addresses: Vec::new(),
+            user: "user".into(),
+            token_hash: String::new(),
+        };
         store.announce(&own).await.unwrap();
-        let mut planner = Planner::restore(now(), Config::default().planner_settings(), Snapshot::default());
-        planner.apply(now(), Input::PutCompute { name: "pool".into(), policy: Policy::ATTACHED }).unwrap();
+        let mut planner = Planner::restore(
+            now(),
+            Config::default().planner_settings(),
+            Snapshot::default(),
+        );
+        planner
+            .apply(
+                now(),
+                Input::PutCompute {
+                    name: "pool".into(),
+                    policy: Policy::ATTACHED,
+                },
+            )
+            .unwrap();
         let mut batch = store.batch();
-        batch.put_compute_spec(ComputeSpec { name: "pool".into(), ..ComputeSpec::default() });
+        batch.put_compute_spec(ComputeSpec {
+            name: "pool".into(),
+            ..ComputeSpec::default()
+        });
         batch.commit(&planner.decide(now())).await.unwrap();
-        let blobs = Blobs::new(blob_location.open(home.path()).unwrap(), store.clone(), Duration::ZERO);
-        Self { location, blob_location, store, blobs, planner, home, _services: services }
+        let blobs = Blobs::new(
+            blob_location.open(home.path()).unwrap(),
+            store.clone(),
+            Duration::ZERO,
+        );
+        Self {
+            location,
+            blob_location,
+            store,
+            blobs,
+            planner,
+            home,
+            _services: services,
+        }
     }
 
     /// Its idempotency key is its name in capitals.
     fn new_run(name: &str, job: JobSpec) -> NewRun {
-        let (workspace, owner, idempotency_key) = ("default".into(), "user".into(), Some(name.to_uppercase()));
+        let (workspace, owner, idempotency_key) =
+            ("default".into(), "user".into(), Some(name.to_uppercase()));
         NewRun {
             workspace,
             owner,
@@ -114,7 +156,11 @@ impl Bed {
 
     async fn apply(&mut self, input: Input) {
         self.planner.apply(now(), input).unwrap();
-        self.store.batch().commit(&self.planner.decide(now())).await.unwrap();
+        self.store
+            .batch()
+            .commit(&self.planner.decide(now()))
+            .await
+            .unwrap();
     }
 
     async fn delete(&mut self, run: RunId) {
@@ -124,16 +170,29 @@ impl Bed {
     }
 }
 
-fn numbered(records: impl IntoIterator<Item = runyard_proto::record::Record>) -> Vec<runyard_proto::Record> {
+fn numbered(
+    records: impl IntoIterator<Item = runyard_proto::record::Record>,
+) -> Vec<runyard_proto::Record> {
     records
         .into_iter()
         .zip(0..)
-        .map(|(record, sequence)| runyard_proto::Record { sequence, record: Some(record) })
+        .map(|(record, sequence)| runyard_proto::Record {
+            sequence,
+            record: Some(record),
+        })
         .collect()
 }
 
 fn file_record(path: &str, hash: &str) -> runyard_proto::record::Record {
-    let file =
-        runyard_proto::File { path: path.into(), hash: hash.into(), size: 1 << 40, executable: true, ..<_>::default() };
-    runyard_proto::record::Record::File(runyard_proto::FileRecord { file: Some(file), ..<_>::default() })
+    let file = runyard_proto::File {
+        path: path.into(),
+        hash: hash.into(),
+        size: 1 << 40,
+        executable: true,
+        ..<_>::default()
+    };
+    runyard_proto::record::Record::File(runyard_proto::FileRecord {
+        file: Some(file),
+        ..<_>::default()
+    })
 }

@@ -26,16 +26,28 @@ const HOME_FILES: [&str; 3] = ["token", "listen", crate::vault::KEY_FILE];
 const TRIES: usize = 5;
 
 /// The installation as it is at one moment. An earlier backup in `folder` stays whole until this one is.
-pub async fn back_up(home: &Path, config: &Config, folder: &Path, on_progress: OnProgress) -> anyhow::Result<Copied> {
+pub async fn back_up(
+    home: &Path,
+    config: &Config,
+    folder: &Path,
+    on_progress: OnProgress,
+) -> anyhow::Result<Copied> {
     let source = Store::open_as_it_is(&config.store_location(home)?).await?;
-    let (installation, blob_location) = (installation_of(&source).await?, config.blob_location(home)?);
+    let (installation, blob_location) =
+        (installation_of(&source).await?, config.blob_location(home)?);
     let from = blob_location.open(home)?;
     owner::claim(&*from, &blob_location, &source, &installation).await?;
     let _turn = claim_folder(folder, &installation)?;
     // It holds off collection. Where the file system has no such locks, the tries below must do.
     let _pause = fs::File::open(home).inspect(|home| drop(home.lock_shared()));
-    let (to, unfinished) = (BlobLocation::in_home(folder).open(folder)?, folder.join("unfinished"));
-    let mark = to.marker().await?.unwrap_or_else(|| owner::new_mark(&installation));
+    let (to, unfinished) = (
+        BlobLocation::in_home(folder).open(folder)?,
+        folder.join("unfinished"),
+    );
+    let mark = to
+        .marker()
+        .await?
+        .unwrap_or_else(|| owner::new_mark(&installation));
     to.set_marker(&mark).await?;
 
     let (mut blobs, mut bytes) = (0, 0);
@@ -43,27 +55,46 @@ pub async fn back_up(home: &Path, config: &Config, folder: &Path, on_progress: O
         remove_tree(&unfinished)?;
         fs::create_dir(&unfinished)?;
         let copy = open_empty(&StoreLocation::in_home(&unfinished)).await?;
-        source.copy_to(&copy, &[(owner::SETTING, mark.clone())]).await.context("cannot copy the store")?;
-        let copied = copy_blobs(&copy, &*from, &*to, &on_progress).await.context("cannot copy the blobs")?;
+        source
+            .copy_to(&copy, &[(owner::SETTING, mark.clone())])
+            .await
+            .context("cannot copy the store")?;
+        let copied = copy_blobs(&copy, &*from, &*to, &on_progress)
+            .await
+            .context("cannot copy the blobs")?;
         (blobs, bytes) = (blobs + copied.blobs, bytes + copied.bytes);
-        let was_collected_meanwhile = source.find_blobs(&copied.lost).await?.len() < copied.lost.len();
+        let was_collected_meanwhile =
+            source.find_blobs(&copied.lost).await?.len() < copied.lost.len();
         copy.close_to_one_file().await?;
         if was_collected_meanwhile {
             continue;
         }
-        for (name, saved) in HOME_FILES.map(|name| (name, name)).into_iter().chain([("config.toml", SAVED_CONFIG)]) {
+        for (name, saved) in HOME_FILES
+            .map(|name| (name, name))
+            .into_iter()
+            .chain([("config.toml", SAVED_CONFIG)])
+        {
             copy_if_there(&home.join(name), &folder.join(saved))?;
         }
-        let [from, to_folder, earlier] = [home, &unfinished, folder].map(|place| place.join(homes::FOLDER));
+        let [from, to_folder, earlier] =
+            [home, &unfinished, folder].map(|place| place.join(homes::FOLDER));
         let copied_homes = homes::copy(&from, &to_folder, Some(&earlier));
         put_in_place(&unfinished, folder, copied_homes.is_ok())?;
         let finished = Store::open_as_it_is(&StoreLocation::in_home(folder)).await?;
         drop_unindexed(&finished, &*to).await?;
         finished.close().await;
-        copied_homes.context("all is backed up but the instances' homes, which are as in the last backup")?;
-        return Ok(Copied { blobs, bytes, ..copied });
+        copied_homes.context(
+            "all is backed up but the instances' homes, which are as in the last backup",
+        )?;
+        return Ok(Copied {
+            blobs,
+            bytes,
+            ..copied
+        });
     }
-    anyhow::bail!("blobs were deleted during each of {TRIES} tries; try again when fewer runs are being deleted")
+    anyhow::bail!(
+        "blobs were deleted during each of {TRIES} tries; try again when fewer runs are being deleted"
+    )
 }
 
 /// Into the places that `config` names, whose store must be empty.
@@ -83,27 +114,45 @@ pub async fn restore(
     let target = open_empty(&config.store_location(home)?).await?;
     // Opening upgrades the format, and the backup is to stay as it is.
     let scratch = tempfile::tempdir_in(home)?;
-    fs::copy(folder.join("runyard.db"), scratch.path().join("runyard.db")).context("cannot copy the backup's store")?;
-    let source = Store::open(&StoreLocation::in_home(scratch.path())).await?.take_lease_at_once().await?;
+    fs::copy(folder.join("runyard.db"), scratch.path().join("runyard.db"))
+        .context("cannot copy the backup's store")?;
+    let source = Store::open(&StoreLocation::in_home(scratch.path()))
+        .await?
+        .take_lease_at_once()
+        .await?;
 
-    let (installation, blob_location) = (installation_of(&source).await?, config.blob_location(home)?);
+    let (installation, blob_location) =
+        (installation_of(&source).await?, config.blob_location(home)?);
     let (from, to) = (BlobLocation::read_only(folder), blob_location.open(home)?);
-    let is_in_use = owner::mark_at(&*to, &blob_location, &installation).await?.is_some() && config.blobs.is_some();
+    let is_in_use = owner::mark_at(&*to, &blob_location, &installation)
+        .await?
+        .is_some()
+        && config.blobs.is_some();
     ensure!(
         may_reuse_blobs || !is_in_use,
         "{blob_location} holds the blobs of the installation that was backed up, and the restored one would delete \
          those that are newer. Set another `blobs`, or give `--reuse-blobs` if the original is gone for good"
     );
-    let mut copied = copy_blobs(&source, &*from, &*to, &on_progress).await.context("cannot copy the blobs")?;
+    let mut copied = copy_blobs(&source, &*from, &*to, &on_progress)
+        .await
+        .context("cannot copy the blobs")?;
     let mark = owner::new_mark(&installation);
     to.set_marker(&mark).await?;
     for name in HOME_FILES {
         copy_if_there(&folder.join(name), &home.join(name))?;
     }
     homes::copy(&folder.join(homes::FOLDER), &home.join(homes::FOLDER), None)?;
-    let counters = serde_json::to_string(&source.load_snapshot().await?.counters.skipping_to(now()))?;
+    let counters =
+        serde_json::to_string(&source.load_snapshot().await?.counters.skipping_to(now()))?;
     source
-        .copy_to(&target, &[(owner::SETTING, mark), ("counters", counters), (origin::RESTORED_SETTING, "true".into())])
+        .copy_to(
+            &target,
+            &[
+                (owner::SETTING, mark),
+                ("counters", counters),
+                (origin::RESTORED_SETTING, "true".into()),
+            ],
+        )
         .await
         .context("cannot copy the store")?;
     target.close().await;
@@ -115,9 +164,10 @@ pub async fn restore(
     );
     if folder.join(SAVED_CONFIG).exists() {
         let path = folder.join(SAVED_CONFIG);
-        copied
-            .notes
-            .push(format!("The old settings are in {}; copy what you still want to config.toml.", path.display()));
+        copied.notes.push(format!(
+            "The old settings are in {}; copy what you still want to config.toml.",
+            path.display()
+        ));
     }
     Ok(copied)
 }
@@ -130,7 +180,10 @@ fn claim_folder(folder: &Path, installation: &str) -> anyhow::Result<fs::File> {
         .mode(0o700)
         .create(folder)
         .with_context(|| format!("cannot create {shown}"))?;
-    if fs::read_dir(folder)?.flatten().all(|entry| entry.file_name() == "lost+found") {
+    if fs::read_dir(folder)?
+        .flatten()
+        .all(|entry| entry.file_name() == "lost+found")
+    {
         // It holds the token, and the keys of the installation. Not every file system has modes.
         let _ = fs::set_permissions(folder, fs::Permissions::from_mode(0o700));
         fs::write(&marker, installation).with_context(|| format!("cannot write in {shown}"))?;
@@ -140,7 +193,10 @@ fn claim_folder(folder: &Path, installation: &str) -> anyhow::Result<fs::File> {
         "{shown} is neither empty nor a backup of this installation; choose another folder"
     );
     let file = fs::File::open(marker)?;
-    ensure!(file.try_lock().is_ok(), "another backup into {shown} is under way; wait for it");
+    ensure!(
+        file.try_lock().is_ok(),
+        "another backup into {shown} is under way; wait for it"
+    );
     Ok(file)
 }
 
@@ -164,7 +220,8 @@ fn put_in_place(unfinished: &Path, folder: &Path, with_homes: bool) -> anyhow::R
 
 fn copy_if_there(from: &Path, to: &Path) -> anyhow::Result<()> {
     if from.exists() {
-        fs::copy(from, to).with_context(|| format!("cannot copy {} to {}", from.display(), to.display()))?;
+        fs::copy(from, to)
+            .with_context(|| format!("cannot copy {} to {}", from.display(), to.display()))?;
     }
     Ok(())
 }

@@ -16,10 +16,19 @@ pub(super) fn copy(from: &Path, to: &Path, earlier: Option<&Path>) -> anyhow::Re
     let mut folders = Vec::new();
     for entry in WalkDir::new(from) {
         // The instance may be running.
-        let (entry, found) = match entry.and_then(|entry| entry.metadata().map(|found| (entry, found))) {
-            Err(error) if error.io_error().is_some_and(|error| error.kind() == io::ErrorKind::NotFound) => continue,
-            entry => entry.context("cannot read an instance's home; stop the instance, or run this as root")?,
-        };
+        let (entry, found) =
+            match entry.and_then(|entry| entry.metadata().map(|found| (entry, found))) {
+                Err(error)
+                    if error
+                        .io_error()
+                        .is_some_and(|error| error.kind() == io::ErrorKind::NotFound) =>
+                {
+                    continue;
+                }
+                entry => entry.context(
+                    "cannot read an instance's home; stop the instance, or run this as root",
+                )?,
+            };
         let path = entry.path().strip_prefix(from)?;
         let (source, target) = (entry.path(), to.join(path));
         let copied = if source.is_dir() && (found.is_dir() || entry.depth() == 0) {
@@ -28,25 +37,43 @@ pub(super) fn copy(from: &Path, to: &Path, earlier: Option<&Path>) -> anyhow::Re
         } else if found.is_symlink() {
             fs::read_link(source).and_then(|leads_to| symlink(leads_to, &target))
         } else if found.is_file() {
-            copy_file((source, &found), &target, earlier.map(|earlier| earlier.join(path)).as_deref())
+            copy_file(
+                (source, &found),
+                &target,
+                earlier.map(|earlier| earlier.join(path)).as_deref(),
+            )
         } else {
             continue;
         };
         match copied {
             Err(error) if error.kind() == io::ErrorKind::NotFound && !source.exists() => continue,
-            copied => copied.with_context(|| format!("cannot copy {} to {}", source.display(), target.display()))?,
+            copied => copied.with_context(|| {
+                format!("cannot copy {} to {}", source.display(), target.display())
+            })?,
         }
         // Only root may.
         let _ = lchown(&target, Some(found.uid()), Some(found.gid()));
     }
     // Last, since some may be closed to writing.
-    Ok(folders.into_iter().rev().try_for_each(|(folder, mode)| fs::set_permissions(folder, mode))?)
+    Ok(folders
+        .into_iter()
+        .rev()
+        .try_for_each(|(folder, mode)| fs::set_permissions(folder, mode))?)
 }
 
-fn copy_file((source, found): (&Path, &fs::Metadata), target: &Path, earlier: Option<&Path>) -> io::Result<()> {
+fn copy_file(
+    (source, found): (&Path, &fs::Metadata),
+    target: &Path,
+    earlier: Option<&Path>,
+) -> io::Result<()> {
     let state = |file: &fs::Metadata| (file.mode(), file.len(), file.modified().ok());
-    let is_unchanged = |earlier: &&Path| fs::symlink_metadata(earlier).is_ok_and(|file| state(&file) == state(found));
-    if earlier.filter(is_unchanged).is_some_and(|earlier| fs::hard_link(earlier, target).is_ok()) {
+    let is_unchanged = |earlier: &&Path| {
+        fs::symlink_metadata(earlier).is_ok_and(|file| state(&file) == state(found))
+    };
+    if earlier
+        .filter(is_unchanged)
+        .is_some_and(|earlier| fs::hard_link(earlier, target).is_ok())
+    {
         return Ok(());
     }
     fs::copy(source, target)?;

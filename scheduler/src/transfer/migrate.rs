@@ -26,7 +26,11 @@ pub async fn migrate(
     on_progress: OnProgress,
 ) -> anyhow::Result<Copied> {
     let in_home = StoreLocation::in_home(home);
-    let old_store = if Store::exists(&in_home).await? { in_home } else { config.store_location(home)? };
+    let old_store = if Store::exists(&in_home).await? {
+        in_home
+    } else {
+        config.store_location(home)?
+    };
     let new_store = store.map_or_else(|| config.store_location(home), StoreLocation::parse)?;
     let new_blobs = blobs.map_or_else(|| config.blob_location(home), BlobLocation::parse)?;
     ensure!(
@@ -47,20 +51,38 @@ pub async fn migrate(
     );
     let lease = idle_lease(&source, &old_store).await?;
 
-    let mut copied = Copied { runs: source.totals().await?.0, ..Copied::default() };
+    let mut copied = Copied {
+        runs: source.totals().await?.0,
+        ..Copied::default()
+    };
     if !(moves_store && is_copied(&source, &lease, &new_store).await?) {
-        let target = if moves_store { Some(open_empty(&new_store).await?) } else { None };
+        let target = if moves_store {
+            Some(open_empty(&new_store).await?)
+        } else {
+            None
+        };
         let mut mark = source.setting(owner::SETTING).await?.unwrap_or_default();
         if new_blobs != old_blobs {
-            copied = move_blobs(home, &source, [&old_blobs, &new_blobs], &mut mark, &on_progress).await?;
+            copied = move_blobs(
+                home,
+                &source,
+                [&old_blobs, &new_blobs],
+                &mut mark,
+                &on_progress,
+            )
+            .await?;
         }
         if let Some(target) = target {
             let settings = [(owner::SETTING, mark), (COPIED_AT, lease.epoch.to_string())];
-            source.copy_to(&target, &settings).await.context("cannot copy the store")?;
+            source
+                .copy_to(&target, &settings)
+                .await
+                .context("cannot copy the store")?;
         } else {
             let alone = source.take_lease(&lease, "").await?;
-            let alone =
-                alone.context("a scheduler has used the store meanwhile; stop every one, and run this again")?;
+            let alone = alone.context(
+                "a scheduler has used the store meanwhile; stop every one, and run this again",
+            )?;
             alone.replace_setting(owner::SETTING, &mark).await?;
         }
     }
@@ -72,7 +94,10 @@ pub async fn migrate(
             source.close_to_one_file().await?;
             let kept = path.with_added_extension("migrated");
             fs::rename(path, &kept)?;
-            copied.notes.push(format!("The store is {new_store}. {} can be deleted.", kept.display()));
+            copied.notes.push(format!(
+                "The store is {new_store}. {} can be deleted.",
+                kept.display()
+            ));
         }
         _ => source.close().await,
     }
@@ -92,7 +117,11 @@ async fn idle_lease(store: &Store, location: &StoreLocation) -> anyhow::Result<L
     Ok(lease)
 }
 
-async fn is_copied(source: &Store, lease: &Lease, location: &StoreLocation) -> anyhow::Result<bool> {
+async fn is_copied(
+    source: &Store,
+    lease: &Lease,
+    location: &StoreLocation,
+) -> anyhow::Result<bool> {
     let target = Store::open(location).await?;
     let is_current = target.setting(COPIED_AT).await? == Some(lease.epoch.to_string());
     Ok(is_current && installation_of(&target).await? == installation_of(source).await?)
@@ -108,39 +137,71 @@ async fn move_blobs(
 ) -> anyhow::Result<Copied> {
     let (installation, to) = (installation_of(index).await?, new.open(home)?);
     let found = owner::mark_at(&*to, new, &installation).await?;
-    let mut copied = copy_blobs(index, &*old.open(home)?, &*to, on_progress).await.context("cannot copy the blobs")?;
+    let mut copied = copy_blobs(index, &*old.open(home)?, &*to, on_progress)
+        .await
+        .context("cannot copy the blobs")?;
     // With the same mark it is a copy that someone has made, or the same place by another URL.
     if found.as_ref() != Some(mark) {
         *mark = owner::new_mark(&installation);
-        to.set_marker(mark).await.with_context(|| format!("cannot write to {new}"))?;
-        copied.notes.push(format!("The blobs are at {new}. Those at {old} can be deleted."));
+        to.set_marker(mark)
+            .await
+            .with_context(|| format!("cannot write to {new}"))?;
+        copied.notes.push(format!(
+            "The blobs are at {new}. Those at {old} can be deleted."
+        ));
     }
     Ok(copied)
 }
 
 /// config.toml may already name the new place.
 async fn find_blobs(home: &Path, config: &Config, store: &Store) -> anyhow::Result<BlobLocation> {
-    let (mark, configured) = (store.setting(owner::SETTING).await?, config.blob_location(home)?);
+    let (mark, configured) = (
+        store.setting(owner::SETTING).await?,
+        config.blob_location(home)?,
+    );
     if BlobLocation::read_only(home).marker().await? == mark {
         return Ok(BlobLocation::in_home(home));
     }
-    let found = configured.open(home)?.marker().await.with_context(|| format!("cannot read {configured}"))?;
-    ensure!(found == mark, "the blobs are not at {configured}; set `blobs` in config.toml to where they are now");
+    let found = configured
+        .open(home)?
+        .marker()
+        .await
+        .with_context(|| format!("cannot read {configured}"))?;
+    ensure!(
+        found == mark,
+        "the blobs are not at {configured}; set `blobs` in config.toml to where they are now"
+    );
     Ok(configured)
 }
 
 /// config.toml with these keys set and the rest as it is, ready to take its place. `None` if there is no change.
-fn with_keys(home: &Path, keys: [(&str, Option<&str>); 2]) -> anyhow::Result<Option<tempfile::NamedTempFile>> {
-    let keys: Vec<_> = keys.into_iter().filter_map(|(key, value)| Some((key, value?))).collect();
+fn with_keys(
+    home: &Path,
+    keys: [(&str, Option<&str>); 2],
+) -> anyhow::Result<Option<tempfile::NamedTempFile>> {
+    let keys: Vec<_> = keys
+        .into_iter()
+        .filter_map(|(key, value)| Some((key, value?)))
+        .collect();
     if keys.is_empty() {
         return Ok(None);
     }
     let old = fs::read_to_string(home.join("config.toml")).unwrap_or_default();
-    let is_replaced =
-        |line: &&str| line.split_once('=').is_some_and(|(name, _)| keys.iter().any(|(key, _)| *key == name.trim()));
-    let mut text: String = keys.iter().map(|(key, value)| format!("{key} = {}\n", toml::Value::from(*value))).collect();
-    text.extend(old.trim_start_matches('\u{feff}').split_inclusive('\n').filter(|line| !is_replaced(line)));
-    Config::parse(&text).context("cannot edit config.toml; set the URLs there yourself, and leave the flags out")?;
+    let is_replaced = |line: &&str| {
+        line.split_once('=')
+            .is_some_and(|(name, _)| keys.iter().any(|(key, _)| *key == name.trim()))
+    };
+    let mut text: String = keys
+        .iter()
+        .map(|(key, value)| format!("{key} = {}\n", toml::Value::from(*value)))
+        .collect();
+    text.extend(
+        old.trim_start_matches('\u{feff}')
+            .split_inclusive('\n')
+            .filter(|line| !is_replaced(line)),
+    );
+    Config::parse(&text)
+        .context("cannot edit config.toml; set the URLs there yourself, and leave the flags out")?;
     let mut file = tempfile::NamedTempFile::new_in(home)?;
     file.write_all(text.as_bytes())?;
     file.as_file().sync_all()?;

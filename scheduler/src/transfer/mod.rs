@@ -38,7 +38,10 @@ pub struct Copied {
 }
 
 async fn installation_of(store: &Store) -> anyhow::Result<String> {
-    store.setting(INSTALLATION_SETTING).await?.context("the store has never been used")
+    store
+        .setting(INSTALLATION_SETTING)
+        .await?
+        .context("the store has never been used")
 }
 
 /// A store to copy into.
@@ -46,7 +49,9 @@ async fn open_empty(location: &StoreLocation) -> anyhow::Result<Store> {
     let store = Store::open(location).await?;
     if store.setting(INSTALLATION_SETTING).await?.is_some() {
         store.close().await;
-        anyhow::bail!("{location} already holds an installation, and is untouched; use an empty one");
+        anyhow::bail!(
+            "{location} already holds an installation, and is untouched; use an empty one"
+        );
     }
     store.take_lease_at_once().await
 }
@@ -59,17 +64,30 @@ async fn copy_blobs(
     on_progress: &OnProgress,
 ) -> anyhow::Result<Copied> {
     let (runs, total) = index.totals().await?;
-    let (mut copied, mut done, mut last) = (Copied { runs, ..Copied::default() }, 0, String::new());
+    let (mut copied, mut done, mut last) = (
+        Copied {
+            runs,
+            ..Copied::default()
+        },
+        0,
+        String::new(),
+    );
     while let page = index.blobs_after(&last).await?
         && let Some(end) = page.last()
     {
         last = end.hash.clone();
         let fetch = async |blob: IndexedBlob| match to.has(&blob.hash).await? {
             true => anyhow::Ok((blob, None)),
-            false => stage(&blob, from, to).await.map(|staged| (blob, Some(staged))),
+            false => stage(&blob, from, to)
+                .await
+                .map(|staged| (blob, Some(staged))),
         };
-        let (mut fetched, mut batch) =
-            (stream::iter(page).map(fetch).buffer_unordered(BLOBS_AT_ONCE), Vec::<Staged>::new());
+        let (mut fetched, mut batch) = (
+            stream::iter(page)
+                .map(fetch)
+                .buffer_unordered(BLOBS_AT_ONCE),
+            Vec::<Staged>::new(),
+        );
         while let Some((blob, staged)) = fetched.try_next().await? {
             match staged {
                 Some(Some(staged)) => {
@@ -91,12 +109,21 @@ async fn copy_blobs(
 }
 
 /// `None` if the source does not have it whole.
-async fn stage(blob: &IndexedBlob, from: &dyn Backend, to: &dyn Backend) -> anyhow::Result<Option<Staged>> {
+async fn stage(
+    blob: &IndexedBlob,
+    from: &dyn Backend,
+    to: &dyn Backend,
+) -> anyhow::Result<Option<Staged>> {
     let cannot_write = || format!("cannot write in {}", to.staging().display());
-    let mut incoming =
-        IncomingBlob::begin(to.staging(), &blob.hash, blob.size, blob.size).with_context(cannot_write)?;
+    let mut incoming = IncomingBlob::begin(to.staging(), &blob.hash, blob.size, blob.size)
+        .with_context(cannot_write)?;
     while incoming.length() < blob.size {
-        let piece = match from.read(&blob.hash, incoming.length()..blob.size.min(incoming.length() + PIECE_BYTES)).await
+        let piece = match from
+            .read(
+                &blob.hash,
+                incoming.length()..blob.size.min(incoming.length() + PIECE_BYTES),
+            )
+            .await
         {
             Err(error) if error.kind() == io::ErrorKind::NotFound => break,
             read => read?,

@@ -4,7 +4,8 @@ mod job;
 mod serving;
 
 use runyard_proto::{
-    Asset, AssetRef, ComputeSpec, ComputeType, Datastore, DatastoreType, EnvironmentSpec, asset, blob,
+    Asset, AssetRef, ComputeSpec, ComputeType, Datastore, DatastoreType, EnvironmentSpec, asset,
+    blob,
 };
 
 pub(crate) use self::job::{distribution, graph, layout, parallel, sweep};
@@ -27,13 +28,20 @@ fn require(holds: bool, otherwise: &str) -> Checked {
 
 /// One that is to be looked up or created.
 pub fn reference(asset: &AssetRef) -> Checked {
-    let if_given = |text: &str, rule: names::Rule| if text.is_empty() { Ok(()) } else { rule(text) };
-    names::asset(&asset.name).and(if_given(&asset.version, names::version)).and(if_given(&asset.label, names::label))
+    let if_given =
+        |text: &str, rule: names::Rule| if text.is_empty() { Ok(()) } else { rule(text) };
+    names::asset(&asset.name)
+        .and(if_given(&asset.version, names::version))
+        .and(if_given(&asset.label, names::label))
 }
 
 pub fn asset(asset: &Asset) -> Checked {
     reference(&AssetRef::new(&asset.name, &asset.version))?;
-    match asset.spec.as_ref().ok_or("the asset is no environment, data, model or component")? {
+    match asset
+        .spec
+        .as_ref()
+        .ok_or("the asset is no environment, data, model or component")?
+    {
         asset::Spec::Environment(spec) => environment(spec),
         asset::Spec::Data(data) | asset::Spec::Model(data) => {
             require(data.content.is_some(), "the asset has no content")
@@ -47,28 +55,52 @@ pub fn asset(asset: &Asset) -> Checked {
 
 pub fn datastore(datastore: &Datastore) -> Checked {
     names::asset(&datastore.name)?;
-    let (location, has) = (&datastore.location, |key| datastore.credentials.contains_key(key));
-    for together in [&["access_key_id", "secret_access_key"][..], &["tenant_id", "client_id", "client_secret"]] {
-        let is_whole = together.iter().all(|key| has(*key)) || !together.iter().any(|key| has(*key));
-        require(is_whole, &format!("the credentials need all of {}", together.join(", ")))?;
+    let (location, has) = (&datastore.location, |key| {
+        datastore.credentials.contains_key(key)
+    });
+    for together in [
+        &["access_key_id", "secret_access_key"][..],
+        &["tenant_id", "client_id", "client_secret"],
+    ] {
+        let is_whole =
+            together.iter().all(|key| has(*key)) || !together.iter().any(|key| has(*key));
+        require(
+            is_whole,
+            &format!("the credentials need all of {}", together.join(", ")),
+        )?;
     }
     match datastore.r#type() {
-        DatastoreType::Unspecified | DatastoreType::BuiltIn => Err("a datastore is a folder or a bucket".into()),
+        DatastoreType::Unspecified | DatastoreType::BuiltIn => {
+            Err("a datastore is a folder or a bucket".into())
+        }
         DatastoreType::Folder => {
-            let is_absolute = location.strip_prefix('/').is_some_and(blob::is_contained_path);
-            require(is_absolute, "a datastore's folder is an absolute path below `/`, with no `..` in it")
+            let is_absolute = location
+                .strip_prefix('/')
+                .is_some_and(blob::is_contained_path);
+            require(
+                is_absolute,
+                "a datastore's folder is an absolute path below `/`, with no `..` in it",
+            )
         }
         _ => {
             let is_bucket = matches!(crate::uri::parse(location), Ok(crate::uri::Uri::Bucket(_)));
-            require(is_bucket && !location.contains('?'), "a datastore's location is a bucket's URL, with no query")
+            require(
+                is_bucket && !location.contains('?'),
+                "a datastore's location is a bucket's URL, with no query",
+            )
         }
     }
 }
 
 fn environment(spec: &EnvironmentSpec) -> Checked {
     let has_other = !spec.image.is_empty() || spec.conda.is_some();
-    require(spec.build.is_some() != has_other, "an environment needs either `build`, or `image` or `conda` or both")?;
-    spec.secrets.iter().try_for_each(|name| names::secret(name))?;
+    require(
+        spec.build.is_some() != has_other,
+        "an environment needs either `build`, or `image` or `conda` or both",
+    )?;
+    spec.secrets
+        .iter()
+        .try_for_each(|name| names::secret(name))?;
     if !spec.image.is_empty() {
         names::image(&spec.image)?;
     }
@@ -78,14 +110,27 @@ fn environment(spec: &EnvironmentSpec) -> Checked {
         require(holds, "a build needs a context, with its Dockerfile inside")?;
     }
     if let Some(conda) = &spec.conda {
-        conda.channels.iter().chain(&conda.dependencies).try_for_each(|word| conda_word(word))?;
-        conda.variables.keys().try_for_each(|name| names::variable(name))?;
+        conda
+            .channels
+            .iter()
+            .chain(&conda.dependencies)
+            .try_for_each(|word| conda_word(word))?;
+        conda
+            .variables
+            .keys()
+            .try_for_each(|name| names::variable(name))?;
         require(
-            conda.local_files.keys().all(|path| blob::is_contained_path(path)),
+            conda
+                .local_files
+                .keys()
+                .all(|path| blob::is_contained_path(path)),
             "a local file's path leaves the build",
         )?;
         let mut texts = conda.pip.iter().chain(conda.variables.values());
-        require(texts.all(|text| !text.contains('\0')), "the conda file holds a NUL character")?;
+        require(
+            texts.all(|text| !text.contains('\0')),
+            "the conda file holds a NUL character",
+        )?;
     }
     Ok(())
 }
@@ -93,35 +138,86 @@ fn environment(spec: &EnvironmentSpec) -> Checked {
 /// A channel or a package. Each is one argument to micromamba, and must not pass for an option.
 pub(crate) fn conda_word(word: &str) -> Checked {
     let holds = !word.is_empty() && !word.starts_with('-') && !word.contains(char::is_control);
-    require(holds, &format!("`{}` is not a conda package or channel", word.escape_debug()))
+    require(
+        holds,
+        &format!(
+            "`{}` is not a conda package or channel",
+            word.escape_debug()
+        ),
+    )
 }
 
 pub fn compute(compute: &ComputeSpec) -> Checked {
     names::compute(&compute.name)?;
-    compute.mounts.iter().try_for_each(docker_args::check_mount)?;
-    compute.allow_host_mounts.iter().filter(|path| *path != "/").try_for_each(|path| docker_args::check_path(path))?;
-    compute.caches.iter().try_for_each(|name| names::cache(name))?;
-    compute.environment_variables.keys().try_for_each(|name| names::variable(name))?;
-    let has_expression = compute.environment_variables.values().any(|value| value.contains("${{"));
-    require(!has_expression, "a compute's variables are plain text; name secrets in the jobs that need them")?;
+    compute
+        .mounts
+        .iter()
+        .try_for_each(docker_args::check_mount)?;
+    compute
+        .allow_host_mounts
+        .iter()
+        .filter(|path| *path != "/")
+        .try_for_each(|path| docker_args::check_path(path))?;
+    compute
+        .caches
+        .iter()
+        .try_for_each(|name| names::cache(name))?;
+    compute
+        .environment_variables
+        .keys()
+        .try_for_each(|name| names::variable(name))?;
+    let has_expression = compute
+        .environment_variables
+        .values()
+        .any(|value| value.contains("${{"));
+    require(
+        !has_expression,
+        "a compute's variables are plain text; name secrets in the jobs that need them",
+    )?;
     for (user, quota) in &compute.quotas {
-        Some(user).filter(|user| *user != "*").map_or(Ok(()), |user| names::user(user))?;
-        let is_valid = [quota.gpus, quota.cpus].into_iter().flatten().all(|limit| (0.0..1e9).contains(&limit));
-        require(is_valid, &format!("the quota of {user} must be numbers, and at least 0"))?;
+        Some(user)
+            .filter(|user| *user != "*")
+            .map_or(Ok(()), |user| names::user(user))?;
+        let is_valid = [quota.gpus, quota.cpus]
+            .into_iter()
+            .flatten()
+            .all(|limit| (0.0..1e9).contains(&limit));
+        require(
+            is_valid,
+            &format!("the quota of {user} must be numbers, and at least 0"),
+        )?;
     }
     let is_interface = compute.network_interface.len() <= 15
-        && compute.network_interface.chars().all(|c| c.is_ascii_alphanumeric() || "._-:".contains(c));
-    require(is_interface, "`network_interface` is the name of one interface, such as `ib0`")?;
-    compute.hosts.iter().try_for_each(|host| names::ssh_destination(&host.destination))?;
+        && compute
+            .network_interface
+            .chars()
+            .all(|c| c.is_ascii_alphanumeric() || "._-:".contains(c));
+    require(
+        is_interface,
+        "`network_interface` is the name of one interface, such as `ib0`",
+    )?;
+    compute
+        .hosts
+        .iter()
+        .try_for_each(|host| names::ssh_destination(&host.destination))?;
     if compute.is_attached() {
-        let is_bare = compute.size.is_empty() && compute.provider.is_empty() && compute.max_instances == 0;
-        return require(is_bare, "an attached compute has no size, provider or max_instances");
+        let is_bare =
+            compute.size.is_empty() && compute.provider.is_empty() && compute.max_instances == 0;
+        return require(
+            is_bare,
+            "an attached compute has no size, provider or max_instances",
+        );
     }
     let is_kubernetes = compute.r#type() == ComputeType::Kubernetes;
-    require(is_kubernetes == compute.kubernetes.is_some(), "`kubernetes` goes with the type of that name")?;
+    require(
+        is_kubernetes == compute.kubernetes.is_some(),
+        "`kubernetes` goes with the type of that name",
+    )?;
     match &compute.kubernetes {
         Some(kubernetes) => {
-            let is_bare = compute.size.is_empty() && compute.provider.is_empty() && compute.min_instances == 0;
+            let is_bare = compute.size.is_empty()
+                && compute.provider.is_empty()
+                && compute.min_instances == 0;
             let has_host_paths = !(compute.mounts.is_empty() && compute.caches.is_empty());
             require(
                 is_bare && !has_host_paths,
@@ -131,7 +227,13 @@ pub fn compute(compute: &ComputeSpec) -> Checked {
         }
         None => names::size(&compute.size)?,
     }
-    require(compute.max_instances <= MAX_INSTANCES, &format!("max_instances may be at most {MAX_INSTANCES}"))?;
+    require(
+        compute.max_instances <= MAX_INSTANCES,
+        &format!("max_instances may be at most {MAX_INSTANCES}"),
+    )?;
     let (min, max) = (compute.min_instances, compute.max_instances);
-    require(min <= max, &format!("min_instances is {min}, but max_instances is {max}"))
+    require(
+        min <= max,
+        &format!("min_instances is {min}, but max_instances is {max}"),
+    )
 }

@@ -15,8 +15,15 @@ const MOST_SERVICES: usize = 16;
 pub fn endpoint(endpoint: &Endpoint) -> Checked {
     names::endpoint(&endpoint.name)?;
     let total: u64 = endpoint.traffic.values().copied().map(u64::from).sum();
-    require(total == 0 || total == 100, &format!("the shares of traffic add up to {total}; make that 100, or 0"))?;
-    let mirrored: Vec<_> = endpoint.mirror_traffic.iter().filter(|(_, share)| **share > 0).collect();
+    require(
+        total == 0 || total == 100,
+        &format!("the shares of traffic add up to {total}; make that 100, or 0"),
+    )?;
+    let mirrored: Vec<_> = endpoint
+        .mirror_traffic
+        .iter()
+        .filter(|(_, share)| **share > 0)
+        .collect();
     match mirrored[..] {
         [] => Ok(()),
         [(name, ..=50)] => require(
@@ -30,12 +37,26 @@ pub fn endpoint(endpoint: &Endpoint) -> Checked {
 /// Whether it has a model, a script and an environment that go together shows only once they are resolved.
 pub fn deployment(deployment: &Deployment) -> Checked {
     names::endpoint(&deployment.name).and(names::endpoint(&deployment.endpoint))?;
-    deployment.environment.iter().flat_map(|it| &it.spec).try_for_each(environment)?;
+    deployment
+        .environment
+        .iter()
+        .flat_map(|it| &it.spec)
+        .try_for_each(environment)?;
     let script = deployment.scoring_script.trim_start_matches("./");
-    require(script.is_empty() || blob::is_contained_path(script), "`scoring_script` is a path inside `code`")?;
+    require(
+        script.is_empty() || blob::is_contained_path(script),
+        "`scoring_script` is a path inside `code`",
+    )?;
     let folder = deployment.model_folder.as_str();
-    require(matches!(folder, "" | ".") || blob::is_contained_path(folder), "`model_folder` is a folder's name")?;
-    match deployment.kind.as_ref().ok_or("the deployment is neither online nor batch")? {
+    require(
+        matches!(folder, "" | ".") || blob::is_contained_path(folder),
+        "`model_folder` is a folder's name",
+    )?;
+    match deployment
+        .kind
+        .as_ref()
+        .ok_or("the deployment is neither online nor batch")?
+    {
         Kind::Online(settings) => online(settings),
         Kind::Batch(settings) => output_file_name(&settings.output_file_name),
         Kind::Pipeline(_) => Ok(()),
@@ -44,58 +65,109 @@ pub fn deployment(deployment: &Deployment) -> Checked {
 
 fn online(settings: &OnlineSettings) -> Checked {
     let (min, max) = (settings.min_instances, settings.max_instances);
-    require(min <= max, &format!("min_instances is {min}, but max_instances is {max}"))?;
-    require((1..=MOST_REPLICAS).contains(&max), &format!("a deployment has from 1 to {MOST_REPLICAS} instances"))?;
-    require((1..=100).contains(&settings.target_utilization_percent), "a target utilization is from 1 to 100")?;
+    require(
+        min <= max,
+        &format!("min_instances is {min}, but max_instances is {max}"),
+    )?;
+    require(
+        (1..=MOST_REPLICAS).contains(&max),
+        &format!("a deployment has from 1 to {MOST_REPLICAS} instances"),
+    )?;
+    require(
+        (1..=100).contains(&settings.target_utilization_percent),
+        "a target utilization is from 1 to 100",
+    )?;
     require(
         (1..=LONGEST_REQUEST_MILLISECONDS).contains(&settings.request_timeout_milliseconds)
             && settings.max_queue_wait_milliseconds <= LONGEST_REQUEST_MILLISECONDS,
-        &format!("`request_timeout_ms` is from 1 to {LONGEST_REQUEST_MILLISECONDS}, and `max_queue_wait_ms` no more"),
+        &format!(
+            "`request_timeout_ms` is from 1 to {LONGEST_REQUEST_MILLISECONDS}, and `max_queue_wait_ms` no more"
+        ),
     )?;
-    require(settings.max_concurrent_requests > 0, "`max_concurrent_requests_per_instance` is at least 1")?;
+    require(
+        settings.max_concurrent_requests > 0,
+        "`max_concurrent_requests_per_instance` is at least 1",
+    )?;
     let is_valid = |probe: Probe| {
-        [probe.period_seconds, probe.timeout_seconds, probe.success_threshold, probe.failure_threshold]
-            .iter()
-            .all(|value| (1..=86_400).contains(value))
+        [
+            probe.period_seconds,
+            probe.timeout_seconds,
+            probe.success_threshold,
+            probe.failure_threshold,
+        ]
+        .iter()
+        .all(|value| (1..=86_400).contains(value))
     };
     require(
-        [settings.liveness_probe, settings.readiness_probe].into_iter().all(|probe| probe.is_some_and(is_valid)),
+        [settings.liveness_probe, settings.readiness_probe]
+            .into_iter()
+            .all(|probe| probe.is_some_and(is_valid)),
         "a probe's `period`, `timeout` and thresholds are from 1 to 86400",
     )?;
     let path = &settings.model_mount_path;
-    require(!docker_args::is_within("/runyard", path), "`model_mount_path` cannot be in /runyard")?;
-    if path.is_empty() { Ok(()) } else { docker_args::check_path(path) }
+    require(
+        !docker_args::is_within("/runyard", path),
+        "`model_mount_path` cannot be in /runyard",
+    )?;
+    if path.is_empty() {
+        Ok(())
+    } else {
+        docker_args::check_path(path)
+    }
 }
 
 /// It becomes part of a command.
 pub fn output_file_name(name: &str) -> Checked {
     let is_plain = blob::is_contained_path(name) && !name.contains(['"', '$', '`', '\\', '\n']);
-    require(name.is_empty() || is_plain, "`output_file_name` is a relative path, with no quote, `$` or backslash")
+    require(
+        name.is_empty() || is_plain,
+        "`output_file_name` is a relative path, with no quote, `$` or backslash",
+    )
 }
 
 pub(super) fn routes(config: &InferenceConfig) -> Checked {
     let is_valid = |route: &Route| {
-        let is_path = route.path.starts_with('/') && route.path.chars().all(|c| c.is_ascii_graphic() && c != '#');
+        let is_path = route.path.starts_with('/')
+            && route.path.chars().all(|c| c.is_ascii_graphic() && c != '#');
         is_path && (1..=65_535).contains(&route.port)
     };
     require(
-        [&config.liveness, &config.readiness, &config.scoring].iter().all(|it| it.as_ref().is_some_and(is_valid)),
+        [&config.liveness, &config.readiness, &config.scoring]
+            .iter()
+            .all(|it| it.as_ref().is_some_and(is_valid)),
         "each route of `inference_config` needs a port, and a path with no space in it",
     )
 }
 
 pub(super) fn services(services: &BTreeMap<String, Service>) -> Checked {
-    require(services.len() <= MOST_SERVICES, &format!("a job has at most {MOST_SERVICES} services"))?;
+    require(
+        services.len() <= MOST_SERVICES,
+        &format!("a job has at most {MOST_SERVICES} services"),
+    )?;
     services.iter().try_for_each(|(name, service)| {
         names::node(name).map_err(|rule| rule.replace("a node's", "a service's"))?;
-        require(service.port <= 65_535 && !service.log_dir.contains('\0'), &format!("the service {name} is not valid"))
+        require(
+            service.port <= 65_535 && !service.log_dir.contains('\0'),
+            &format!("the service {name} is not valid"),
+        )
     })
 }
 
 pub fn instance(instance: &Instance) -> Checked {
-    compute(instance.compute.as_ref().ok_or("the instance has no `compute`")?)?;
-    instance.environment.iter().flat_map(|it| &it.spec).try_for_each(environment)?;
+    compute(
+        instance
+            .compute
+            .as_ref()
+            .ok_or("the instance has no `compute`")?,
+    )?;
+    instance
+        .environment
+        .iter()
+        .flat_map(|it| &it.spec)
+        .try_for_each(environment)?;
     instance.schedules.iter().try_for_each(|schedule| {
-        Times::new(&schedule.trigger.clone().unwrap_or_default(), 0).map(drop).map_err(|(_, why)| why)
+        Times::new(&schedule.trigger.clone().unwrap_or_default(), 0)
+            .map(drop)
+            .map_err(|(_, why)| why)
     })
 }

@@ -23,7 +23,11 @@ pub(super) enum Value {
 
 pub(super) fn parse(text: &str, job: &CommandJob) -> Result<Vec<Part>, Error> {
     if text.matches("${{").count() > MAX_EXPRESSIONS {
-        return Err(Error::new("", format!("there are more than {MAX_EXPRESSIONS} expressions"), "use a script"));
+        return Err(Error::new(
+            "",
+            format!("there are more than {MAX_EXPRESSIONS} expressions"),
+            "use a script",
+        ));
     }
     let (mut parts, mut rest) = (Vec::new(), text);
     while let Some((before, after)) = rest.split_once("$[[") {
@@ -45,11 +49,22 @@ fn parse_expressions(text: &str, job: &CommandJob) -> Result<Vec<Part>, Error> {
     let (mut parts, mut rest) = (Vec::new(), text);
     while let Some((before, after)) = rest.split_once("${{") {
         let word = after.split_whitespace().next().unwrap_or_default();
-        let unclosed = || Error::new(word, format!("`${{{{{word}` is never closed"), "end it with `}}`");
-        let (inside, after) =
-            after.split_once("}}").filter(|(inside, _)| !inside.contains("${{")).ok_or_else(unclosed)?;
+        let unclosed = || {
+            Error::new(
+                word,
+                format!("`${{{{{word}` is never closed"),
+                "end it with `}}`",
+            )
+        };
+        let (inside, after) = after
+            .split_once("}}")
+            .filter(|(inside, _)| !inside.contains("${{"))
+            .ok_or_else(unclosed)?;
         parts.push(Part::Text(before.into()));
-        parts.push(Part::Value(look_up(inside.trim(), job)?, inside.trim().into()));
+        parts.push(Part::Value(
+            look_up(inside.trim(), job)?,
+            inside.trim().into(),
+        ));
         rest = after;
     }
     parts.push(Part::Text(rest.into()));
@@ -63,7 +78,9 @@ fn look_up(expression: &str, job: &CommandJob) -> Result<Value, Error> {
             input::Value::Literal(text) => Value::Literal(text.clone()),
             input::Value::Data(_) => Value::Path(Piece::InputPath(name.into())),
         }),
-        Some(("outputs", name)) if job.outputs.contains_key(name) => Ok(Value::Path(Piece::OutputPath(name.into()))),
+        Some(("outputs", name)) if job.outputs.contains_key(name) => {
+            Ok(Value::Path(Piece::OutputPath(name.into())))
+        }
         Some(("secrets", name)) => match crate::names::secret(name) {
             Ok(()) => Ok(Value::Path(Piece::Secret(name.into()))),
             Err(rule) => Err(Error::new(expression, rule, "see `runyard secret list`")),
@@ -75,13 +92,23 @@ fn look_up(expression: &str, job: &CommandJob) -> Result<Value, Error> {
         _ if macros::KNOWN.contains(&expression) => Ok(Value::Literal(expression.into())),
         _ => {
             let inputs = job.inputs.keys().map(|name| format!("inputs.{name}"));
-            let inputs = inputs.chain(job.search_space.keys().map(|name| format!("search_space.{name}")));
-            let declared: Vec<_> = inputs.chain(job.outputs.keys().map(|name| format!("outputs.{name}"))).collect();
+            let inputs = inputs.chain(
+                job.search_space
+                    .keys()
+                    .map(|name| format!("search_space.{name}")),
+            );
+            let declared: Vec<_> = inputs
+                .chain(job.outputs.keys().map(|name| format!("outputs.{name}")))
+                .collect();
             let hint = match declared.is_empty() {
                 true => "declare it under `inputs` or `outputs`".into(),
                 false => suggest(expression, declared.iter().map(String::as_str)),
             };
-            Err(Error::new(expression, format!("`${{{{{expression}}}}}` names no input or output of this job"), hint))
+            Err(Error::new(
+                expression,
+                format!("`${{{{{expression}}}}}` names no input or output of this job"),
+                hint,
+            ))
         }
     }
 }

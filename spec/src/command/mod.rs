@@ -32,7 +32,12 @@ pub(crate) enum Origin {
 
 impl Error {
     fn new(excerpt: &str, message: impl Into<String>, hint: impl Into<String>) -> Self {
-        Self { origin: Origin::Command, excerpt: excerpt.into(), message: message.into(), hint: hint.into() }
+        Self {
+            origin: Origin::Command,
+            excerpt: excerpt.into(),
+            message: message.into(),
+            hint: hint.into(),
+        }
     }
 
     fn from(self, origin: Origin) -> Self {
@@ -41,20 +46,32 @@ impl Error {
 }
 
 pub fn render(job: &CommandJob) -> Result<Command, Error> {
-    let job = &*crate::spark::as_command(job).map_err(|why| Error::new("", why, "see its `conf`"))?;
+    let job =
+        &*crate::spark::as_command(job).map_err(|why| Error::new("", why, "see its `conf`"))?;
     if job.command.trim().is_empty() {
-        return Err(Error::new("", "the command is empty", "write one, such as `python train.py`"));
+        return Err(Error::new(
+            "",
+            "the command is empty",
+            "write one, such as `python train.py`",
+        ));
     }
     let keeper = job.keeper.clone().unwrap_or_default();
     let mut command = Command {
-        code: job.code.as_ref().map(|code| code.manifest().into()).unwrap_or_default(),
+        code: job
+            .code
+            .as_ref()
+            .map(|code| code.manifest().into())
+            .unwrap_or_default(),
         shm_size: job
             .resources
             .as_ref()
             .map(|resources| resources.shm_size)
             .filter(|size| *size > 0)
             .unwrap_or(DEFAULT_SHM_BYTES),
-        docker: job.resources.as_ref().and_then(|resources| resources.docker.clone()),
+        docker: job
+            .resources
+            .as_ref()
+            .and_then(|resources| resources.docker.clone()),
         instance_count: job.layout().nodes,
         distribution: job.distributed(),
         no_progress_seconds: job.no_progress_seconds,
@@ -77,17 +94,33 @@ pub fn render(job: &CommandJob) -> Result<Command, Error> {
     for (name, input) in &job.inputs {
         match &input.value {
             Some(input::Value::Data(data)) => {
-                let manifest = data.content.as_ref().map(|content| content.manifest().into()).unwrap_or_default();
+                let manifest = data
+                    .content
+                    .as_ref()
+                    .map(|content| content.manifest().into())
+                    .unwrap_or_default();
                 command.inputs.push(Port {
                     name: name.clone(),
                     is_file: data.r#type() == DataType::UriFile,
                     manifest,
-                    external: data.content.as_ref().and_then(|content| content.external()).cloned(),
+                    external: data
+                        .content
+                        .as_ref()
+                        .and_then(|content| content.external())
+                        .cloned(),
                     direct: data.direct,
-                    mount_at: if name == crate::deployment::MODEL { keeper.model_path.clone() } else { String::new() },
+                    mount_at: if name == crate::deployment::MODEL {
+                        keeper.model_path.clone()
+                    } else {
+                        String::new()
+                    },
                     ..Port::default()
                 });
-                path_variables("AZURE_ML_INPUT_", name, piece::Piece::InputPath(name.clone()));
+                path_variables(
+                    "AZURE_ML_INPUT_",
+                    name,
+                    piece::Piece::InputPath(name.clone()),
+                );
             }
             Some(input::Value::Literal(value)) => {
                 let value = checked(template([piece::Piece::Text(value.clone())]));
@@ -108,23 +141,38 @@ pub fn render(job: &CommandJob) -> Result<Command, Error> {
             merges: output.merges(),
             ..Port::default()
         });
-        path_variables("AZURE_ML_OUTPUT_", name, piece::Piece::OutputPath(name.clone()));
+        path_variables(
+            "AZURE_ML_OUTPUT_",
+            name,
+            piece::Piece::OutputPath(name.clone()),
+        );
     }
     variables.extend(parameters);
     for (name, value) in &job.search_space {
-        variables.insert(format!("AZUREML_SWEEP_{name}"), checked(template([piece::Piece::Text(value.clone())]))?);
+        variables.insert(
+            format!("AZUREML_SWEEP_{name}"),
+            checked(template([piece::Piece::Text(value.clone())]))?,
+        );
     }
     for (name, value) in &job.environment_variables {
-        let rendered =
-            expression::parse(value, job).and_then(|parts| checked(template(parts.into_iter().map(Part::pasted))));
-        variables.insert(name.clone(), rendered.map_err(|error| error.from(Origin::Variable(name.clone())))?);
+        let rendered = expression::parse(value, job)
+            .and_then(|parts| checked(template(parts.into_iter().map(Part::pasted))));
+        variables.insert(
+            name.clone(),
+            rendered.map_err(|error| error.from(Origin::Variable(name.clone())))?,
+        );
     }
     let parts = expression::parse(&job.command, job)?;
     for part in &parts {
         if let Part::Value(Value::Path(piece::Piece::Secret(name)), expression) = part {
-            let hint =
-                format!("put `{name}: ${{{{secrets.{name}}}}}` under `environment_variables`, and use \"${name}\"");
-            return Err(Error::new(expression, "a secret cannot stand in the command, which process lists show", hint));
+            let hint = format!(
+                "put `{name}: ${{{{secrets.{name}}}}}` under `environment_variables`, and use \"${name}\""
+            );
+            return Err(Error::new(
+                expression,
+                "a secret cannot stand in the command, which process lists show",
+                hint,
+            ));
         }
     }
     let script = shell::substitute(&parts)?;
@@ -134,16 +182,29 @@ pub fn render(job: &CommandJob) -> Result<Command, Error> {
             .into_iter()
             .map(|(name, value)| (name, template([Part::Value(value, String::new()).pasted()]))),
     );
-    Ok(Command { script: Some(checked(template(script.pieces))?), variables, ..command })
+    Ok(Command {
+        script: Some(checked(template(script.pieces))?),
+        variables,
+        ..command
+    })
 }
 
 /// The names of those that the job's variables refer to.
 pub fn secrets_of(job: &CommandJob) -> Vec<String> {
     let conf = job.spark.iter().flat_map(|spark| spark.conf.values());
-    let parts =
-        job.environment_variables.values().chain(conf).flat_map(|value| expression::parse(value, job)).flatten();
-    let name =
-        |part| if let Part::Value(Value::Path(piece::Piece::Secret(name)), _) = part { Some(name) } else { None };
+    let parts = job
+        .environment_variables
+        .values()
+        .chain(conf)
+        .flat_map(|value| expression::parse(value, job))
+        .flatten();
+    let name = |part| {
+        if let Part::Value(Value::Path(piece::Piece::Secret(name)), _) = part {
+            Some(name)
+        } else {
+            None
+        }
+    };
     parts.filter_map(name).collect()
 }
 
@@ -158,22 +219,41 @@ impl Part {
 }
 
 fn template(pieces: impl IntoIterator<Item = piece::Piece>) -> Template {
-    Template { pieces: pieces.into_iter().map(|piece| Piece { piece: Some(piece) }).collect() }
+    Template {
+        pieces: pieces
+            .into_iter()
+            .map(|piece| Piece { piece: Some(piece) })
+            .collect(),
+    }
 }
 
 fn checked(template: Template) -> Result<Template, Error> {
     let texts = || {
-        template.pieces.iter().filter_map(|piece| match &piece.piece {
-            Some(piece::Piece::Text(text)) => Some(text),
-            _ => None,
-        })
+        template
+            .pieces
+            .iter()
+            .filter_map(|piece| match &piece.piece {
+                Some(piece::Piece::Text(text)) => Some(text),
+                _ => None,
+            })
     };
     if texts().map(String::len).sum::<usize>() > MAX_TEXT_BYTES {
-        let message = format!("a command or value may have at most {}", text::bytes(MAX_TEXT_BYTES as u64));
-        return Err(Error::new("", message, "put it in a file, and pass that as code or data"));
+        let message = format!(
+            "a command or value may have at most {}",
+            text::bytes(MAX_TEXT_BYTES as u64)
+        );
+        return Err(Error::new(
+            "",
+            message,
+            "put it in a file, and pass that as code or data",
+        ));
     }
     if texts().any(|text| text.contains('\0')) {
-        return Err(Error::new("", "a command or value cannot hold a NUL character", "remove it"));
+        return Err(Error::new(
+            "",
+            "a command or value cannot hold a NUL character",
+            "remove it",
+        ));
     }
     Ok(template)
 }

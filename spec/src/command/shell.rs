@@ -64,7 +64,8 @@ pub(super) fn substitute(parts: &[Part]) -> Result<Script, Error> {
 
 /// Means the same in every context.
 fn is_inert(text: &str) -> bool {
-    text.chars().all(|c| c.is_ascii_alphanumeric() || "_-+.,:/=@%".contains(c))
+    text.chars()
+        .all(|c| c.is_ascii_alphanumeric() || "_-+.,:/=@%".contains(c))
 }
 
 impl Scanner {
@@ -86,7 +87,10 @@ impl Scanner {
         let (first, second) = (characters.next()?, characters.next());
         if let Some(HereDocument(document)) = self.stack.last()
             && self.previous == Some('\n')
-            && let Some(line) = rest.lines().next().filter(|line| line.trim_start_matches('\t') == document.delimiter)
+            && let Some(line) = rest
+                .lines()
+                .next()
+                .filter(|line| line.trim_start_matches('\t') == document.delimiter)
         {
             self.stack.pop();
             return Some(line.len());
@@ -100,9 +104,13 @@ impl Scanner {
             }
             (Some(Comment), '\n') => {
                 self.stack.pop();
-                self.stack.extend(self.pending.pop_front().map(HereDocument));
+                self.stack
+                    .extend(self.pending.pop_front().map(HereDocument));
             }
-            (Some(Single | Comment | HereDocument(self::HereDocument { expands: false, .. })), _) => {}
+            (
+                Some(Single | Comment | HereDocument(self::HereDocument { expands: false, .. })),
+                _,
+            ) => {}
             (_, '\\') if second.is_some() => return Some(1 + second?.len_utf8()),
             (_, '\\') => self.dangling = Some('\\'),
             (Some(Escapes), _) => {}
@@ -121,7 +129,9 @@ impl Scanner {
     }
 
     fn step_unquoted(&mut self, rest: &str) -> Option<usize> {
-        let starts_word = self.previous.is_none_or(|c| c.is_whitespace() || ";&|(".contains(c));
+        let starts_word = self
+            .previous
+            .is_none_or(|c| c.is_whitespace() || ";&|(".contains(c));
         match rest.as_bytes() {
             [b'$', b'\'', ..] => self.enter(Context::Escapes, 2),
             [b'\'', ..] => self.enter(Context::Single, 1),
@@ -131,10 +141,17 @@ impl Scanner {
             [b'#', ..] if starts_word => self.enter(Context::Comment, 1),
             [b'<', b'<', b'<', ..] => Some(3),
             [b'<', b'<', ..] => {
-                let word = rest[2..].trim_start_matches('-').trim_start_matches([' ', '\t']);
-                let end = word.find(|c: char| c.is_whitespace() || ";&|<>()".contains(c)).unwrap_or(word.len());
+                let word = rest[2..]
+                    .trim_start_matches('-')
+                    .trim_start_matches([' ', '\t']);
+                let end = word
+                    .find(|c: char| c.is_whitespace() || ";&|<>()".contains(c))
+                    .unwrap_or(word.len());
                 let delimiter = word[..end].replace(['\'', '"', '\\'], "");
-                self.pending.push_back(HereDocument { expands: delimiter.len() == end, delimiter });
+                self.pending.push_back(HereDocument {
+                    expands: delimiter.len() == end,
+                    delimiter,
+                });
                 Some(rest.len() - word.len() + end)
             }
             [b'\n', ..] => {
@@ -151,23 +168,39 @@ impl Scanner {
     }
 
     fn insert(&mut self, value: &Value, expression: &str) -> Result<(), Error> {
-        let refuse =
-            |why: &str, hint: &str| Err(Error::new(expression, format!("the value of {expression} {why}"), hint));
+        let refuse = |why: &str, hint: &str| {
+            Err(Error::new(
+                expression,
+                format!("the value of {expression} {why}"),
+                hint,
+            ))
+        };
         self.disarm();
         self.previous = Some('x');
         match (self.stack.last().cloned(), value) {
             (Some(Context::HereDocument(document)), Value::Literal(text))
-                if text.lines().any(|line| line.trim_start_matches('\t') == document.delimiter) =>
+                if text
+                    .lines()
+                    .any(|line| line.trim_start_matches('\t') == document.delimiter) =>
             {
-                return refuse("would end the here-document that it is in", "choose another delimiter");
+                return refuse(
+                    "would end the here-document that it is in",
+                    "choose another delimiter",
+                );
             }
             (_, Value::Literal(text)) if is_inert(text) => self.emit(text),
             (Some(Context::Comment), _) => {}
-            (Some(Context::Arithmetic(_)), _) => return refuse("is not a number", "only a number can go in `(( ))`"),
-            (Some(Context::HereDocument(HereDocument { expands: false, .. })), _) => {
-                self.script.pieces.push(Part::Value(value.clone(), String::new()).pasted());
+            (Some(Context::Arithmetic(_)), _) => {
+                return refuse("is not a number", "only a number can go in `(( ))`");
             }
-            (Some(Context::Double | Context::HereDocument(_)), _) => self.refer("", value.clone(), ""),
+            (Some(Context::HereDocument(HereDocument { expands: false, .. })), _) => {
+                self.script
+                    .pieces
+                    .push(Part::Value(value.clone(), String::new()).pasted());
+            }
+            (Some(Context::Double | Context::HereDocument(_)), _) => {
+                self.refer("", value.clone(), "")
+            }
             (Some(Context::Single), _) => self.refer("'\"", value.clone(), "\"'"),
             (Some(Context::Escapes), _) => self.refer("'\"", value.clone(), "\"$'"),
             (_, Value::Path(_)) => self.refer("\"", value.clone(), "\""),
@@ -175,7 +208,11 @@ impl Scanner {
             (_, Value::Literal(text)) => {
                 for (index, word) in text.split([' ', '\t', '\n']).enumerate() {
                     self.emit(if index == 0 { "" } else { " " });
-                    if is_inert(word) { self.emit(word) } else { self.refer("\"", Value::Literal(word.into()), "\"") }
+                    if is_inert(word) {
+                        self.emit(word)
+                    } else {
+                        self.refer("\"", Value::Literal(word.into()), "\"")
+                    }
                 }
             }
         }
@@ -184,7 +221,9 @@ impl Scanner {
 
     /// Makes a `\` or `$` just before a value an ordinary character.
     fn disarm(&mut self) {
-        if let (Some(character), Some(Piece::Text(text))) = (self.dangling.take(), self.script.pieces.last_mut()) {
+        if let (Some(character), Some(Piece::Text(text))) =
+            (self.dangling.take(), self.script.pieces.last_mut())
+        {
             text.pop();
             text.extend(['\\', character]);
         }

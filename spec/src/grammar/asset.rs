@@ -14,7 +14,10 @@ pub(crate) const AN_ENVIRONMENT: Object = Object::new(
             ("name", Text),
             ("version", Text),
             ("image", Text),
-            ("conda_file", Read("[a conda file](environments.md#conda-files), by its path or written out")),
+            (
+                "conda_file",
+                Read("[a conda file](environments.md#conda-files), by its path or written out"),
+            ),
             ("build", Is(BUILD)),
             ("os_type", Read("`linux`")),
             ("inference_config", INFERENCE_CONFIG),
@@ -25,7 +28,8 @@ pub(crate) const AN_ENVIRONMENT: Object = Object::new(
     ],
 );
 
-const BUILD: Object = Object::new("`build`", &[&[("path*", Text), ("dockerfile_path", Text)]]).untyped();
+const BUILD: Object =
+    Object::new("`build`", &[&[("path*", Text), ("dockerfile_path", Text)]]).untyped();
 
 pub(crate) const DATA: Object = Object::new(
     "a data asset",
@@ -52,7 +56,10 @@ pub(crate) const MODEL: Object = Object::new(
         &[
             ("name", Name(names::asset)),
             ("version", Name(names::version)),
-            ("type", Choice(&["custom_model", "mlflow_model", "triton_model"])),
+            (
+                "type",
+                Choice(&["custom_model", "mlflow_model", "triton_model"]),
+            ),
             ("path", PATH),
             ("stage", Text),
             ("datastore", AzureOnly),

@@ -10,13 +10,19 @@ use crate::{diagnostic::Result, reader::Reader, yaml::Node};
 pub(super) const JOB: Object = Object::open(check_task);
 
 const ANY_TASK: Keys = &[
-    ("task*", Read("`classification`, `regression` or `forecasting`")),
+    (
+        "task*",
+        Read("`classification`, `regression` or `forecasting`"),
+    ),
     ("training_data", INPUT),
     ("validation_data", INPUT),
     ("validation_data_size", Number),
     ("test_data", INPUT),
     ("test_data_size", Number),
-    ("log_verbosity", Choice(&["not_set", "debug", "info", "warning", "error", "critical"])),
+    (
+        "log_verbosity",
+        Choice(&["not_set", "debug", "info", "warning", "error", "critical"]),
+    ),
     ("environment_id", AzureOnly),
     ("environment_variables", VARIABLES),
     ("resources", RESOURCES),
@@ -74,7 +80,10 @@ const FEATURIZATION: Shape = Is(Object::new(
         ("column_name_and_types", Map(&Text)),
         (
             "transformer_params",
-            Map(&List(&Is(Object::new("a transformer", &[&[("fields", TEXTS), ("parameters", Map(&Text))]])))),
+            Map(&List(&Is(Object::new(
+                "a transformer",
+                &[&[("fields", TEXTS), ("parameters", Map(&Text))]],
+            )))),
         ),
         ("dataset_language", Text),
         ("enable_dnn_featurization", Boolean),
@@ -121,7 +130,10 @@ const TRAINING: Shape = Is(Object::new(
         ("enable_model_explainability", Boolean),
         ("enable_onnx_compatible_models", Boolean),
         ("enable_dnn_training", Boolean),
-        ("training_mode", Choice(&["auto", "distributed", "non_distributed"])),
+        (
+            "training_mode",
+            Choice(&["auto", "distributed", "non_distributed"]),
+        ),
     ]],
 ));
 
@@ -165,8 +177,14 @@ const FORECASTING: Keys = &[(
             ("feature_lags", Choice(&["none", "auto"])),
             ("use_stl", Choice(&["none", "season", "season_trend"])),
             ("cv_step_size", Count),
-            ("short_series_handling_config", Choice(&["none", "auto", "pad", "drop"])),
-            ("target_aggregate_function", Choice(&["none", "sum", "max", "min", "mean"])),
+            (
+                "short_series_handling_config",
+                Choice(&["none", "auto", "pad", "drop"]),
+            ),
+            (
+                "target_aggregate_function",
+                Choice(&["none", "sum", "max", "min", "mean"]),
+            ),
             ("country_or_region_for_holidays", Text),
         ]],
     )),
@@ -176,8 +194,17 @@ const FORECASTING: Keys = &[(
 const IMAGE_OR_TEXT: Object = Object::new(
     "an AutoML job for images or text",
     &[
-        &[("target_column_name", Text), ("primary_metric", Text), ("limits", Map(&Any)), ("featurization", Map(&Any))],
-        &[("sweep", Map(&Any)), ("training_parameters", Map(&Any)), ("search_space", List(&Any))],
+        &[
+            ("target_column_name", Text),
+            ("primary_metric", Text),
+            ("limits", Map(&Any)),
+            ("featurization", Map(&Any)),
+        ],
+        &[
+            ("sweep", Map(&Any)),
+            ("training_parameters", Map(&Any)),
+            ("search_space", List(&Any)),
+        ],
         ANY_TASK,
         ANY_JOB,
         DESCRIBED,
@@ -193,12 +220,25 @@ const IMAGE_OR_TEXT: Object = Object::new(
     Ok(())
 });
 
-pub(super) const CLASSIFICATION_JOB: Object =
-    Object::new("an AutoML classification job", &[CLASSIFICATION, TABULAR, ANY_TASK, ANY_JOB, DESCRIBED]);
-pub(super) const REGRESSION_JOB: Object =
-    Object::new("an AutoML regression job", &[REGRESSION, TABULAR, ANY_TASK, ANY_JOB, DESCRIBED]);
-pub(super) const FORECASTING_JOB: Object =
-    Object::new("an AutoML forecasting job", &[FORECASTING, REGRESSION, TABULAR, ANY_TASK, ANY_JOB, DESCRIBED]);
+pub(super) const CLASSIFICATION_JOB: Object = Object::new(
+    "an AutoML classification job",
+    &[CLASSIFICATION, TABULAR, ANY_TASK, ANY_JOB, DESCRIBED],
+);
+pub(super) const REGRESSION_JOB: Object = Object::new(
+    "an AutoML regression job",
+    &[REGRESSION, TABULAR, ANY_TASK, ANY_JOB, DESCRIBED],
+);
+pub(super) const FORECASTING_JOB: Object = Object::new(
+    "an AutoML forecasting job",
+    &[
+        FORECASTING,
+        REGRESSION,
+        TABULAR,
+        ANY_TASK,
+        ANY_JOB,
+        DESCRIBED,
+    ],
+);
 
 const TASKS: &[(&str, Object)] = &[
     ("classification", CLASSIFICATION_JOB),

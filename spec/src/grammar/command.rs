@@ -7,7 +7,15 @@ use super::{
 
 pub(crate) const JOB: Object = Object::new(
     "a command job",
-    &[&[("type", Choice(&["command"]))], COMMAND, &[("inputs", INPUTS)], RUN_SETTINGS, LIMITS, ANY_JOB, DESCRIBED],
+    &[
+        &[("type", Choice(&["command"]))],
+        COMMAND,
+        &[("inputs", INPUTS)],
+        RUN_SETTINGS,
+        LIMITS,
+        ANY_JOB,
+        DESCRIBED,
+    ],
 );
 
 pub(crate) const AN_INPUT: Object = Object::new(
@@ -36,7 +44,8 @@ pub(crate) const AN_OUTPUT: Object = Object::new(
     ]],
 );
 
-const DATA_TYPE: Shape = Read("`uri_file`, `uri_folder`, `mltable`, `custom_model`, `mlflow_model` or `triton_model`");
+const DATA_TYPE: Shape =
+    Read("`uri_file`, `uri_folder`, `mltable`, `custom_model`, `mlflow_model` or `triton_model`");
 const BYTES: Shape = Read("bytes with a unit, as in `512m` or `4Gi`");
 
 pub(crate) const JOB_RESOURCES: Object = Object::new(
@@ -44,7 +53,10 @@ pub(crate) const JOB_RESOURCES: Object = Object::new(
     &[&[
         ("cpu", Read("a number of CPUs, as in `2`, `0.5` or `500m`")),
         ("memory", BYTES),
-        ("gpu", Read("a whole number, or [a fraction of one](gpus.md#fractions)")),
+        (
+            "gpu",
+            Read("a whole number, or [a fraction of one](gpus.md#fractions)"),
+        ),
         ("gpu_model", Text),
         ("gpu_memory", BYTES),
         ("instance_count", Count),

@@ -1,34 +1,67 @@
 //! What several kinds of job, step and component share.
 
 use super::shape::{Check, Keys, Object, Shape, Shape::*};
-use crate::{diagnostic::Result, environment, job, names, ports, reader::Reader, reference, resources, yaml::Node};
+use crate::{
+    diagnostic::Result, environment, job, names, ports, reader::Reader, reference, resources,
+    yaml::Node,
+};
 
-pub(super) const ENVIRONMENT: Shape =
-    By("[an environment](#an-environment), a [reference to one](jobs.md#keys), or `host`", |reader, node| {
-        environment::read_for_job(reader, node).map(drop)
-    });
-pub(super) const CODE: Shape = By("a local folder or file", |reader, node| job::read_code(reader, node).map(drop));
-pub(super) const COMPUTE: Shape = By("a compute's name", |reader, node| job::read_compute(reader, node).map(drop));
+pub(super) const ENVIRONMENT: Shape = By(
+    "[an environment](#an-environment), a [reference to one](jobs.md#keys), or `host`",
+    |reader, node| environment::read_for_job(reader, node).map(drop),
+);
+pub(super) const CODE: Shape = By("a local folder or file", |reader, node| {
+    job::read_code(reader, node).map(drop)
+});
+pub(super) const COMPUTE: Shape = By("a compute's name", |reader, node| {
+    job::read_compute(reader, node).map(drop)
+});
 pub(super) const RESOURCES: Shape = By("[`resources`](#resources)", resources::check);
 pub(super) const VARIABLES: Shape = Map(&Text);
 pub(super) const TEXTS: Shape = List(&Text);
 pub(super) const ONE_OR_MORE: Shape = Either(&[Text, TEXTS]);
-pub(super) const PATH: Shape = By("a local path or [a reference](data.md#references)", check_path);
+pub(super) const PATH: Shape = By(
+    "a local path or [a reference](data.md#references)",
+    check_path,
+);
 pub(super) const INPUT: Shape = By("[an input](#an-input)", check_input);
-pub(super) const INPUTS: Shape = By("by name, a value or [an input](#an-input)", |reader, node| {
-    check_named(reader, node, names::pipeline_port, |reader, node| INPUT.check(reader, node))
-});
-pub(super) const OUTPUTS: Shape = By("by name, nothing or [an output](#an-output)", |reader, node| {
-    check_named(reader, node, names::pipeline_port, |reader, node| match reader.is_binding(node) {
-        true => Ok(()),
-        false => ports::read_output(reader, node).map(drop),
-    })
-});
+pub(super) const INPUTS: Shape = By(
+    "by name, a value or [an input](#an-input)",
+    |reader, node| {
+        check_named(reader, node, names::pipeline_port, |reader, node| {
+            INPUT.check(reader, node)
+        })
+    },
+);
+pub(super) const OUTPUTS: Shape = By(
+    "by name, nothing or [an output](#an-output)",
+    |reader, node| {
+        check_named(
+            reader,
+            node,
+            names::pipeline_port,
+            |reader, node| match reader.is_binding(node) {
+                true => Ok(()),
+                false => ports::read_output(reader, node).map(drop),
+            },
+        )
+    },
+);
 pub(super) const SIZE: Shape = Read("[a size](computes.md#sizes)");
-pub(super) const LIMITS: Keys =
-    &[("limits", Is(Object::new("`limits`", &[&[("timeout", Count), ("no_progress_timeout", Count)]]).untyped()))];
+pub(super) const LIMITS: Keys = &[(
+    "limits",
+    Is(Object::new(
+        "`limits`",
+        &[&[("timeout", Count), ("no_progress_timeout", Count)]],
+    )
+    .untyped()),
+)];
 
-pub(super) const DESCRIBED: Keys = &[("description", Text), ("tags", Map(&Any)), ("properties", Map(&Any))];
+pub(super) const DESCRIBED: Keys = &[
+    ("description", Text),
+    ("tags", Map(&Any)),
+    ("properties", Map(&Any)),
+];
 
 pub(super) const ANY_JOB: Keys = &[
     ("name", Name(names::run)),
@@ -50,16 +83,28 @@ pub(super) const RUN_SETTINGS: Keys = &[
     ("queue_settings", QUEUE_SETTINGS),
     ("retries", Count),
     ("resume", Boolean),
-    ("keep_workdir", By("a size, as in `50GB`, or `false`", |_, node| crate::job::read_keep_workdir(node).map(drop))),
+    (
+        "keep_workdir",
+        By("a size, as in `50GB`, or `false`", |_, node| {
+            crate::job::read_keep_workdir(node).map(drop)
+        }),
+    ),
     ("allow_oom_kills", Boolean),
 ];
 
-pub(super) const COMMAND: Keys = &[("command*", Text), ("environment*", ENVIRONMENT), ("code", CODE)];
+pub(super) const COMMAND: Keys = &[
+    ("command*", Text),
+    ("environment*", ENVIRONMENT),
+    ("code", CODE),
+];
 
 pub(super) const QUEUE_SETTINGS: Shape = Is(Object::new(
     "`queue_settings`",
     &[&[
-        ("job_tier", Choice(&["spot", "basic", "standard", "premium", "null"])),
+        (
+            "job_tier",
+            Choice(&["spot", "basic", "standard", "premium", "null"]),
+        ),
         ("priority", Choice(&["low", "medium", "high"])),
     ]],
 )
@@ -68,19 +113,33 @@ pub(super) const QUEUE_SETTINGS: Shape = Is(Object::new(
 const PER_INSTANCE: Keys = &[("process_count_per_instance", Count)];
 
 pub(super) const DISTRIBUTION: Shape = Typed(&[
-    ("pytorch", Object::new("a PyTorch distribution", &[PER_INSTANCE])),
+    (
+        "pytorch",
+        Object::new("a PyTorch distribution", &[PER_INSTANCE]),
+    ),
     ("mpi", Object::new("an MPI distribution", &[PER_INSTANCE])),
     (
         "tensorflow",
-        Object::new("a TensorFlow distribution", &[&[("worker_count", Count), ("parameter_server_count", Count)]]),
+        Object::new(
+            "a TensorFlow distribution",
+            &[&[("worker_count", Count), ("parameter_server_count", Count)]],
+        ),
     ),
     (
         "ray",
         Object::new(
             "a Ray distribution",
             &[
-                &[("port", PORT), ("address", Text), ("include_dashboard", Boolean), ("dashboard_port", PORT)],
-                &[("head_node_additional_args", Text), ("worker_node_additional_args", Text)],
+                &[
+                    ("port", PORT),
+                    ("address", Text),
+                    ("include_dashboard", Boolean),
+                    ("dashboard_port", PORT),
+                ],
+                &[
+                    ("head_node_additional_args", Text),
+                    ("worker_node_additional_args", Text),
+                ],
             ],
         ),
     ),
@@ -91,14 +150,28 @@ pub(super) const PORT: Shape = Between(1, 65535);
 pub(super) const SERVICES: Shape = Map(&Is(Object::new(
     "a service",
     &[
-        &[("type", Read("`jupyter_lab`, `tensor_board`, `ssh`, `vs_code` or `custom`"))],
-        &[("port", PORT), ("nodes", Text), ("properties", Map(&Any)), ("log_dir", Text), ("ssh_public_keys", Text)],
+        &[(
+            "type",
+            Read("`jupyter_lab`, `tensor_board`, `ssh`, `vs_code` or `custom`"),
+        )],
+        &[
+            ("port", PORT),
+            ("nodes", Text),
+            ("properties", Map(&Any)),
+            ("log_dir", Text),
+            ("ssh_public_keys", Text),
+        ],
         &[("endpoint", Any), ("error_message", Any)],
     ],
 )));
 
 /// A mapping whose keys follow `rule`.
-pub(super) fn check_named(reader: &mut Reader, node: &Node, rule: names::Rule, check: Check) -> Result<()> {
+pub(super) fn check_named(
+    reader: &mut Reader,
+    node: &Node,
+    rule: names::Rule,
+    check: Check,
+) -> Result<()> {
     node.entries()?.iter().try_for_each(|entry| {
         rule(&entry.key).map_err(|rule| entry.place.error(rule))?;
         check(reader, &entry.node)
@@ -107,10 +180,19 @@ pub(super) fn check_named(reader: &mut Reader, node: &Node, rule: names::Rule, c
 
 /// A pipeline's data input may leave its path to `--set`, or to whoever invokes its endpoint.
 fn check_input(reader: &mut Reader, node: &Node) -> Result<()> {
-    let keys = node.entries().unwrap_or_default().iter().map(|entry| entry.key.as_str());
-    if node.get("type").is_some() && keys.into_iter().all(|key| ["type", "mode", "description"].contains(&key)) {
+    let keys = node
+        .entries()
+        .unwrap_or_default()
+        .iter()
+        .map(|entry| entry.key.as_str());
+    if node.get("type").is_some()
+        && keys
+            .into_iter()
+            .all(|key| ["type", "mode", "description"].contains(&key))
+    {
         reader.refuse_at_submit(
-            node.error("an input needs `path`").with_hint("add it, or give `--set inputs.NAME.path=…`"),
+            node.error("an input needs `path`")
+                .with_hint("add it, or give `--set inputs.NAME.path=…`"),
         );
         return Ok(());
     }
@@ -119,7 +201,9 @@ fn check_input(reader: &mut Reader, node: &Node) -> Result<()> {
 
 fn check_path(reader: &mut Reader, node: &Node) -> Result<()> {
     match reference::read_data(reader, node)? {
-        reference::Reference::Local(written) => reader.local_content(&node.place, written).map(drop),
+        reference::Reference::Local(written) => {
+            reader.local_content(&node.place, written).map(drop)
+        }
         _ => Ok(()),
     }
 }

@@ -9,36 +9,74 @@ use super::{
 use crate::{diagnostic::Result, names, reader::Reader, reference, yaml::Node};
 
 /// A step's. Its name is not looked at, since it is discarded.
-pub(super) const INCLUDED: Shape =
-    By("[a component](#components), written out, in a file or registered", |reader, node| {
-        check_included(reader, node, check_unnamed).map(drop)
-    });
+pub(super) const INCLUDED: Shape = By(
+    "[a component](#components), written out, in a file or registered",
+    |reader, node| check_included(reader, node, check_unnamed).map(drop),
+);
 
 const ANY_COMPONENT: Keys = &[
     ("name", Text),
     ("version", Text),
     ("display_name", Text),
     ("is_deterministic", Boolean),
-    ("inputs", By("by name, [a component's input](#a-components-input)", check_inputs)),
-    ("outputs", By("by name, [a component's output](#a-components-output)", check_outputs)),
+    (
+        "inputs",
+        By(
+            "by name, [a component's input](#a-components-input)",
+            check_inputs,
+        ),
+    ),
+    (
+        "outputs",
+        By(
+            "by name, [a component's output](#a-components-output)",
+            check_outputs,
+        ),
+    ),
     ("additional_includes", List(&Any)),
     ("auto_delete_setting", AzureOnly),
     ("latest_version", Any),
 ];
 
 pub(super) const TYPES: &[(&str, Object)] = &[
-    ("command", Object::new("a command component", &[COMMAND, RUN_SETTINGS, ANY_COMPONENT, DESCRIBED]).lenient()),
+    (
+        "command",
+        Object::new(
+            "a command component",
+            &[COMMAND, RUN_SETTINGS, ANY_COMPONENT, DESCRIBED],
+        )
+        .lenient(),
+    ),
     (
         "spark",
-        Object::new("a Spark component", &[spark::REQUIRED, spark::SETTINGS, LIMITS, ANY_COMPONENT, DESCRIBED])
-            .lenient(),
+        Object::new(
+            "a Spark component",
+            &[
+                spark::REQUIRED,
+                spark::SETTINGS,
+                LIMITS,
+                ANY_COMPONENT,
+                DESCRIBED,
+            ],
+        )
+        .lenient(),
     ),
-    ("parallel", Object::new("a parallel component", &[parallel::SETTINGS, ANY_COMPONENT, DESCRIBED]).lenient()),
+    (
+        "parallel",
+        Object::new(
+            "a parallel component",
+            &[parallel::SETTINGS, ANY_COMPONENT, DESCRIBED],
+        )
+        .lenient(),
+    ),
     (
         "pipeline",
-        Object::new("a pipeline component", &[&[("jobs*", pipeline::STEPS)], ANY_COMPONENT, DESCRIBED])
-            .lenient()
-            .then(pipeline::check_steps),
+        Object::new(
+            "a pipeline component",
+            &[&[("jobs*", pipeline::STEPS)], ANY_COMPONENT, DESCRIBED],
+        )
+        .lenient()
+        .then(pipeline::check_steps),
     ),
 ];
 
@@ -75,27 +113,46 @@ const ANY_PORT: Keys = &[
     ),
 ];
 
-pub(super) const DECLARED_OUTPUT: Shape = Is(Object::new("a component's output", &[ANY_PORT]).lenient());
+pub(super) const DECLARED_OUTPUT: Shape =
+    Is(Object::new("a component's output", &[ANY_PORT]).lenient());
 
 pub(super) const DECLARED_INPUT: Shape = Is(Object::new(
     "a component's input",
-    &[ANY_PORT, &[("optional", Boolean), ("default", Any), ("min", Number), ("max", Number), ("enum", TEXTS)]],
+    &[
+        ANY_PORT,
+        &[
+            ("optional", Boolean),
+            ("default", Any),
+            ("min", Number),
+            ("max", Number),
+            ("enum", TEXTS),
+        ],
+    ],
 )
 .lenient()
 .then(check_default));
 
 fn check_inputs(reader: &mut Reader, node: &Node) -> Result<()> {
-    check_named(reader, node, names::pipeline_port, |reader, node| DECLARED_INPUT.check(reader, node))
+    check_named(reader, node, names::pipeline_port, |reader, node| {
+        DECLARED_INPUT.check(reader, node)
+    })
 }
 
 fn check_outputs(reader: &mut Reader, node: &Node) -> Result<()> {
-    check_named(reader, node, names::pipeline_port, |reader, node| DECLARED_OUTPUT.check(reader, node))
+    check_named(reader, node, names::pipeline_port, |reader, node| {
+        DECLARED_OUTPUT.check(reader, node)
+    })
 }
 
 fn check_default(reader: &mut Reader, input: &Node) -> Result<()> {
-    let (Some(declared), Some(default)) = (input.get("type"), input.get("default")) else { return Ok(()) };
+    let (Some(declared), Some(default)) = (input.get("type"), input.get("default")) else {
+        return Ok(());
+    };
     match choose(declared, PORT_TYPES.iter().copied())? {
-        "integer" => default.whole_number::<i128>().map(drop).map_err(|_| default.mismatch("an integer")),
+        "integer" => default
+            .whole_number::<i128>()
+            .map(drop)
+            .map_err(|_| default.mismatch("an integer")),
         "number" => Number.check(reader, default),
         "boolean" => Boolean.check(reader, default),
         _ => Ok(()),
@@ -105,7 +162,11 @@ fn check_default(reader: &mut Reader, input: &Node) -> Result<()> {
 fn check_unnamed(reader: &mut Reader, node: &Node) -> Result<&'static str> {
     // A prompt flow has no `type`, and none of a component's keys.
     if node.get("type").is_none() && ["nodes", "flow"].iter().any(|key| node.get(key).is_some()) {
-        reader.unsupported(&node.place, "a prompt flow", "run it from a command component");
+        reader.unsupported(
+            &node.place,
+            "a prompt flow",
+            "run it from a command component",
+        );
         return Ok("parallel");
     }
     check_tagged(reader, node, "type", Some("command"), TYPES)
@@ -114,10 +175,13 @@ fn check_unnamed(reader: &mut Reader, node: &Node) -> Result<&'static str> {
 /// Returns its type.
 pub(crate) fn check_file(reader: &mut Reader, root: &Node) -> Result<&'static str> {
     let type_name = check_unnamed(reader, root)?;
-    let name = root
-        .get("name")
-        .ok_or_else(|| root.error("a component needs `name`").with_hint("add a line such as `name: train`"))?;
+    let name = root.get("name").ok_or_else(|| {
+        root.error("a component needs `name`")
+            .with_hint("add a line such as `name: train`")
+    })?;
     reference::name(name, names::component)?;
-    root.get("version").map(|version| reference::name(version, names::version)).transpose()?;
+    root.get("version")
+        .map(|version| reference::name(version, names::version))
+        .transpose()?;
     Ok(type_name)
 }

@@ -34,14 +34,28 @@ pub(crate) const CLUSTER: Object = Object::new(
 pub(crate) const ATTACHED: Object = Object::new(
     "an attached compute",
     &[
-        &[("type*", Choice(&["attached"])), ("hosts", Either(&[List(&Either(&[Text, Is(HOST)])), Text, Is(HOST)]))],
+        &[
+            ("type*", Choice(&["attached"])),
+            (
+                "hosts",
+                Either(&[List(&Either(&[Text, Is(HOST)])), Text, Is(HOST)]),
+            ),
+        ],
         SHARED,
         OF_MACHINES,
     ],
 );
 
-const HOST: Object =
-    Object::new("a host", &[&[("ssh*", Text), ("port", PORT), ("identity_file", Text), ("dir", Text)]]).untyped();
+const HOST: Object = Object::new(
+    "a host",
+    &[&[
+        ("ssh*", Text),
+        ("port", PORT),
+        ("identity_file", Text),
+        ("dir", Text),
+    ]],
+)
+.untyped();
 
 pub(crate) const KUBERNETES: Object = Object::new(
     "a Kubernetes compute",
@@ -76,17 +90,31 @@ const INSTANCE_TYPE: Object = Object::new(
     &[&[
         (
             "resources",
-            Is(Object::new("an instance type's `resources`", &[&[("requests", Map(&Text)), ("limits", Map(&Text))]])
-                .untyped()),
+            Is(Object::new(
+                "an instance type's `resources`",
+                &[&[("requests", Map(&Text)), ("limits", Map(&Text))]],
+            )
+            .untyped()),
         ),
         ("nodeSelector", Map(&Text)),
-        ("tolerations", Either(&[List(&Is(TOLERATION)), Is(TOLERATION)])),
+        (
+            "tolerations",
+            Either(&[List(&Is(TOLERATION)), Is(TOLERATION)]),
+        ),
     ]],
 )
 .untyped();
 
-const TOLERATION: Object =
-    Object::new("a toleration", &[&[("key", Text), ("operator", Text), ("value", Text), ("effect", Text)]]).untyped();
+const TOLERATION: Object = Object::new(
+    "a toleration",
+    &[&[
+        ("key", Text),
+        ("operator", Text),
+        ("value", Text),
+        ("effect", Text),
+    ]],
+)
+.untyped();
 
 const TIER: Shape = Choice(&["dedicated", "low_priority"]);
 
@@ -97,7 +125,14 @@ const SHARED: Keys = &[
     ("tags", Map(&Text)),
     ("environment_variables", VARIABLES),
     ("run_as_submitter", Boolean),
-    ("quotas", Map(&Is(Object::new("a quota", &[&[("gpu", Number), ("cpu", Number), ("runs", Count)]]).untyped()))),
+    (
+        "quotas",
+        Map(&Is(Object::new(
+            "a quota",
+            &[&[("gpu", Number), ("cpu", Number), ("runs", Count)]],
+        )
+        .untyped())),
+    ),
     ("network_interface", Text),
 ];
 
@@ -112,14 +147,33 @@ const OF_MACHINES: Keys = &[
     ("caches", ONE_OR_MORE),
 ];
 
-const IN_AZURE: Keys = &[("location", AzureOnly), ("resource_id", AzureOnly), ("identity", AzureOnly)];
+const IN_AZURE: Keys = &[
+    ("location", AzureOnly),
+    ("resource_id", AzureOnly),
+    ("identity", AzureOnly),
+];
 
-pub(super) const A_COMPUTE_INSTANCE: Object =
-    Object::new("a compute instance", &[&[("type*", Choice(&["computeinstance"]))], NAMED, INSTANCE, IN_AZURE]);
+pub(super) const A_COMPUTE_INSTANCE: Object = Object::new(
+    "a compute instance",
+    &[
+        &[("type*", Choice(&["computeinstance"]))],
+        NAMED,
+        INSTANCE,
+        IN_AZURE,
+    ],
+);
 
 pub(super) const VIRTUAL_MACHINE: Object = Object::new(
     "a virtual machine",
-    &[&[("type*", Choice(&["virtualmachine"])), ("resource_id*", Text), ("ssh_settings", SSH)], NAMED, IN_AZURE],
+    &[
+        &[
+            ("type*", Choice(&["virtualmachine"])),
+            ("resource_id*", Text),
+            ("ssh_settings", SSH),
+        ],
+        NAMED,
+        IN_AZURE,
+    ],
 );
 
 /// Those whose files are checked whole before they are read.
@@ -130,12 +184,23 @@ pub(super) const TYPES: &[(&str, Object)] = &[
         "synapsespark",
         Object::new(
             "a Synapse Spark pool",
-            &[&[("scale_settings", AzureOnly), ("auto_pause_settings", AzureOnly)], NAMED, IN_AZURE],
+            &[
+                &[
+                    ("scale_settings", AzureOnly),
+                    ("auto_pause_settings", AzureOnly),
+                ],
+                NAMED,
+                IN_AZURE,
+            ],
         ),
     ),
 ];
 
-const NAMED: Keys = &[("name*", Name(names::compute)), ("description", Text), ("tags", Map(&Any))];
+const NAMED: Keys = &[
+    ("name*", Name(names::compute)),
+    ("description", Text),
+    ("tags", Map(&Any)),
+];
 
 const SSH: Shape = Is(Object::new(
     "`ssh_settings`",
@@ -165,10 +230,19 @@ const INSTANCE: Keys = &[
     ("idle_time_before_shutdown", Text),
     (
         "setup_scripts",
-        Is(Object::new("`setup_scripts`", &[&[("creation_script", SCRIPT), ("startup_script", SCRIPT)]])),
+        Is(Object::new(
+            "`setup_scripts`",
+            &[&[("creation_script", SCRIPT), ("startup_script", SCRIPT)]],
+        )),
     ),
     ("custom_applications", Unsupported),
-    ("schedules", Is(Object::new("`schedules`", &[&[("compute_start_stop", List(&START_OR_STOP))]]))),
+    (
+        "schedules",
+        Is(Object::new(
+            "`schedules`",
+            &[&[("compute_start_stop", List(&START_OR_STOP))]],
+        )),
+    ),
     ("ssh_public_access_enabled", Boolean),
     ("ssh_settings", SSH),
     ("enable_root_access", Boolean),
@@ -180,8 +254,14 @@ const INSTANCE: Keys = &[
     ("release_quota_on_stop", AzureOnly),
 ];
 
-const SCRIPT: Shape =
-    Is(Object::new("a set-up script", &[&[("path", Text), ("command", Text), ("timeout_minutes", Count)]]));
+const SCRIPT: Shape = Is(Object::new(
+    "a set-up script",
+    &[&[
+        ("path", Text),
+        ("command", Text),
+        ("timeout_minutes", Count),
+    ]],
+));
 
 const START_OR_STOP: Shape = Is(Object::new(
     "a start or a stop",

@@ -8,33 +8,78 @@ use crate::{diagnostic::Result, names, reader::Reader, yaml::Node};
 
 pub(crate) const FOLDER: Object = Object::new(
     "a folder datastore",
-    &[&[("type*", Choice(&["folder"])), ("name*", Text), ("path*", Text)], DESCRIBED],
+    &[
+        &[
+            ("type*", Choice(&["folder"])),
+            ("name*", Text),
+            ("path*", Text),
+        ],
+        DESCRIBED,
+    ],
 );
 
 pub(crate) const S3: Object = Object::new(
     "an S3 datastore",
     &[
-        &[("type*", Choice(&["s3"])), ("name*", Text), ("bucket*", Text), ("prefix", Text), ("endpoint", Text)],
-        &[("region", Text), ("credentials", Read("[S3's `credentials`](#s3s-credentials)"))],
+        &[
+            ("type*", Choice(&["s3"])),
+            ("name*", Text),
+            ("bucket*", Text),
+            ("prefix", Text),
+            ("endpoint", Text),
+        ],
+        &[
+            ("region", Text),
+            (
+                "credentials",
+                Read("[S3's `credentials`](#s3s-credentials)"),
+            ),
+        ],
         DESCRIBED,
     ],
 );
 
 pub(crate) const BLOB: Object = Object::new(
     "a blob datastore",
-    &[&[("type*", Choice(&["azure_blob"])), ("container_name*", Text)], ON_AZURE, ACCOUNT, DESCRIBED],
+    &[
+        &[
+            ("type*", Choice(&["azure_blob"])),
+            ("container_name*", Text),
+        ],
+        ON_AZURE,
+        ACCOUNT,
+        DESCRIBED,
+    ],
 );
 
 pub(crate) const LAKE: Object = Object::new(
     "a data lake",
-    &[&[("type*", Choice(&["azure_data_lake_gen2"])), ("filesystem*", Text)], ON_AZURE, ACCOUNT, DESCRIBED],
+    &[
+        &[
+            ("type*", Choice(&["azure_data_lake_gen2"])),
+            ("filesystem*", Text),
+        ],
+        ON_AZURE,
+        ACCOUNT,
+        DESCRIBED,
+    ],
 );
 
-const ON_AZURE: Keys = &[("name*", Text), ("credentials", Read("[Azure's `credentials`](#azures-credentials)"))];
+const ON_AZURE: Keys = &[
+    ("name*", Text),
+    (
+        "credentials",
+        Read("[Azure's `credentials`](#azures-credentials)"),
+    ),
+];
 
 pub(crate) const S3_CREDENTIALS: Object = Object::new(
     "S3's `credentials`",
-    &[&[("access_key_id", Text), ("secret_access_key", Text), ("session_token", Text)]],
+    &[&[
+        ("access_key_id", Text),
+        ("secret_access_key", Text),
+        ("session_token", Text),
+    ]],
 );
 
 pub(crate) const AZURE_CREDENTIALS: Object = Object::new(
@@ -47,7 +92,11 @@ pub(crate) const AZURE_CREDENTIALS: Object = Object::new(
             ("client_id", Text),
             ("client_secret", Text),
         ],
-        &[("authority_url", AzureOnly), ("resource_url", AzureOnly), ("type", AzureOnly)],
+        &[
+            ("authority_url", AzureOnly),
+            ("resource_url", AzureOnly),
+            ("type", AzureOnly),
+        ],
         &[("certificate", Unsupported), ("thumbprint", Unsupported)],
     ],
 );
@@ -56,18 +105,33 @@ pub(crate) const AZURE_CREDENTIALS: Object = Object::new(
 pub(super) const UNUSABLE: &[(&str, Object)] = &[
     (
         "azure_file",
-        Object::new("a file datastore", &[&[("file_share_name*", Text)], ACCOUNT, ANY_DATASTORE, DESCRIBED]),
+        Object::new(
+            "a file datastore",
+            &[
+                &[("file_share_name*", Text)],
+                ACCOUNT,
+                ANY_DATASTORE,
+                DESCRIBED,
+            ],
+        ),
     ),
     (
         "azure_data_lake_gen1",
-        Object::new("a first-generation data lake", &[&[("store_name*", Text)], ANY_DATASTORE, DESCRIBED]),
+        Object::new(
+            "a first-generation data lake",
+            &[&[("store_name*", Text)], ANY_DATASTORE, DESCRIBED],
+        ),
     ),
     (
         "one_lake",
         Object::new(
             "a OneLake datastore",
             &[
-                &[("one_lake_workspace_name*", Text), ("endpoint*", Text), ("artifact", Map(&Text))],
+                &[
+                    ("one_lake_workspace_name*", Text),
+                    ("endpoint*", Text),
+                    ("artifact", Map(&Text)),
+                ],
                 ANY_DATASTORE,
                 DESCRIBED,
             ],
@@ -75,15 +139,22 @@ pub(super) const UNUSABLE: &[(&str, Object)] = &[
     ),
 ];
 
-const ACCOUNT: Keys = &[("account_name*", Text), ("endpoint", Text), ("protocol", Text)];
-const ANY_DATASTORE: Keys = &[("name*", Name(names::asset)), ("credentials", By("", check_credentials))];
+const ACCOUNT: Keys = &[
+    ("account_name*", Text),
+    ("endpoint", Text),
+    ("protocol", Text),
+];
+const ANY_DATASTORE: Keys = &[
+    ("name*", Name(names::asset)),
+    ("credentials", By("", check_credentials)),
+];
 
 fn check_credentials(reader: &mut Reader, node: &Node) -> Result<()> {
     let checked = match node.is_mapping() {
         true => AZURE_CREDENTIALS.check(reader, node),
-        false => {
-            Err(node.error("`credentials` must be `key: value` pairs").with_hint("write it as in `account_key: KEY`"))
-        }
+        false => Err(node
+            .error("`credentials` must be `key: value` pairs")
+            .with_hint("write it as in `account_key: KEY`")),
     };
     checked.map_err(|error| error.without_excerpt())
 }

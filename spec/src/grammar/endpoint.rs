@@ -36,12 +36,23 @@ pub(super) const ONLINE_ENDPOINT: Object = Object::new(
 
 pub(super) const BATCH_ENDPOINT: Object = Object::new(
     "a batch endpoint",
-    &[&[("defaults", Is(Object::new("`defaults`", &[&[("deployment_name", Text)]])))], ANY_ENDPOINT, DESCRIBED],
+    &[
+        &[(
+            "defaults",
+            Is(Object::new("`defaults`", &[&[("deployment_name", Text)]])),
+        )],
+        ANY_ENDPOINT,
+        DESCRIBED,
+    ],
 );
 
 fn check_traffic(reader: &mut Reader, node: &Node) -> Result<()> {
     Map(&Between(0, 100)).check(reader, node)?;
-    let total: u64 = node.entries()?.iter().filter_map(|entry| entry.node.whole_number::<u64>().ok()).sum();
+    let total: u64 = node
+        .entries()?
+        .iter()
+        .filter_map(|entry| entry.node.whole_number::<u64>().ok())
+        .sum();
     require(
         total <= 100,
         node,
@@ -55,16 +66,29 @@ const NAMED: Keys = &[("name*", Name(names::endpoint)), ("endpoint_name*", Text)
 
 const SERVED: Keys = &[
     ("model", Either(&[PATH, Is(asset::MODEL)])),
-    ("code_configuration", Is(Object::new("`code_configuration`", &[&[("code", CODE), ("scoring_script", Text)]]))),
+    (
+        "code_configuration",
+        Is(Object::new(
+            "`code_configuration`",
+            &[&[("code", CODE), ("scoring_script", Text)]],
+        )),
+    ),
     ("environment", ENVIRONMENT),
     ("environment_variables", VARIABLES),
 ];
 
-const ROUTE: Shape = Is(Object::new("a route", &[&[("port*", PORT), ("path*", Text)]]));
+const ROUTE: Shape = Is(Object::new(
+    "a route",
+    &[&[("port*", PORT), ("path*", Text)]],
+));
 
 pub(super) const INFERENCE_CONFIG: Shape = Is(Object::new(
     "`inference_config`",
-    &[&[("liveness_route*", ROUTE), ("readiness_route*", ROUTE), ("scoring_route*", ROUTE)]],
+    &[&[
+        ("liveness_route*", ROUTE),
+        ("readiness_route*", ROUTE),
+        ("scoring_route*", ROUTE),
+    ]],
 ));
 
 const PROBE: Shape = Is(Object::new(
@@ -95,7 +119,10 @@ const SCALING: Shape = Typed(&[
     ),
 ]);
 
-const SHARE: Shape = Is(Object::new("a share of a node", &[&[("cpu", Text), ("memory", Text), ("gpu", Text)]]));
+const SHARE: Shape = Is(Object::new(
+    "a share of a node",
+    &[&[("cpu", Text), ("memory", Text), ("gpu", Text)]],
+));
 
 const ONLINE: Keys = &[
     ("type", Read("`managed` or `kubernetes`")),
@@ -117,19 +144,28 @@ const ONLINE: Keys = &[
             ]],
         )),
     ),
-    ("resources", Is(Object::new("a deployment's `resources`", &[&[("requests", SHARE), ("limits", SHARE)]]))),
+    (
+        "resources",
+        Is(Object::new(
+            "a deployment's `resources`",
+            &[&[("requests", SHARE), ("limits", SHARE)]],
+        )),
+    ),
     ("data_collector", Unsupported),
     ("app_insights_enabled", AzureOnly),
     ("egress_public_network_access", AzureOnly),
     ("private_network_connection", AzureOnly),
 ];
 
-pub(super) const ONLINE_DEPLOYMENT: Object = Object::new("an online deployment", &[NAMED, SERVED, ONLINE, DESCRIBED]);
+pub(super) const ONLINE_DEPLOYMENT: Object =
+    Object::new("an online deployment", &[NAMED, SERVED, ONLINE, DESCRIBED]);
 
 /// Returns its type, spelt as Azure spells it.
 pub(super) fn check_online_deployment(reader: &mut Reader, root: &Node) -> Result<&'static str> {
     ONLINE_DEPLOYMENT.check(reader, root)?;
-    root.get("type").map_or(Ok("Managed"), |node| choose(node, ["Managed", "Kubernetes"].into_iter()))
+    root.get("type").map_or(Ok("Managed"), |node| {
+        choose(node, ["Managed", "Kubernetes"].into_iter())
+    })
 }
 
 const BATCH_SETTINGS: Keys = &[
@@ -151,7 +187,13 @@ pub(super) const OF_MODEL: Object = Object::new(
             ("type", Read("`model`")),
             ("compute", COMPUTE),
             ("resources", RESOURCES),
-            ("settings", Is(Object::new("a batch deployment's `settings`", &[BATCH_SETTINGS]))),
+            (
+                "settings",
+                Is(Object::new(
+                    "a batch deployment's `settings`",
+                    &[BATCH_SETTINGS],
+                )),
+            ),
         ],
         NAMED,
         SERVED,
@@ -164,7 +206,11 @@ pub(super) const OF_PIPELINE: Object = Object::new(
     "a pipeline deployment",
     &[
         &[("type*", Choice(&["pipeline"]))],
-        &[("component", component::INCLUDED), ("job_definition", Unsupported), ("settings", pipeline::SETTINGS)],
+        &[
+            ("component", component::INCLUDED),
+            ("job_definition", Unsupported),
+            ("settings", pipeline::SETTINGS),
+        ],
         NAMED,
         DESCRIBED,
     ],
@@ -172,6 +218,14 @@ pub(super) const OF_PIPELINE: Object = Object::new(
 
 /// Returns its type.
 pub(super) fn check_batch_deployment(reader: &mut Reader, root: &Node) -> Result<&'static str> {
-    let type_name = root.get("type").map_or(Ok("model"), |node| choose(node, ["model", "pipeline"].into_iter()))?;
-    if type_name == "model" { OF_MODEL } else { OF_PIPELINE }.check(reader, root).map(|()| type_name)
+    let type_name = root.get("type").map_or(Ok("model"), |node| {
+        choose(node, ["model", "pipeline"].into_iter())
+    })?;
+    if type_name == "model" {
+        OF_MODEL
+    } else {
+        OF_PIPELINE
+    }
+    .check(reader, root)
+    .map(|()| type_name)
 }

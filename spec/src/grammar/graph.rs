@@ -9,18 +9,31 @@ use crate::{
 };
 
 pub(super) fn check(pipeline: &Node, steps: &[Entry]) -> Result<()> {
-    let inputs = pipeline.get("inputs").map(Node::entries).transpose()?.unwrap_or_default();
-    let [input_names, step_names] =
-        [inputs, steps].map(|entries| entries.iter().map(|entry| entry.key.as_str()).collect::<BTreeSet<_>>());
+    let inputs = pipeline
+        .get("inputs")
+        .map(Node::entries)
+        .transpose()?
+        .unwrap_or_default();
+    let [input_names, step_names] = [inputs, steps].map(|entries| {
+        entries
+            .iter()
+            .map(|entry| entry.key.as_str())
+            .collect::<BTreeSet<_>>()
+    });
     let mut waits = BTreeMap::new();
     for step in steps {
         let mut earlier = BTreeSet::new();
         for (node, path) in bindings(&step.node) {
-            let (name, known, what) = match (path.strip_prefix("inputs."), path.strip_prefix("jobs.")) {
-                (Some(name), _) => (name, &input_names, "input"),
-                (_, Some(rest)) => (rest.split('.').next().unwrap_or_default(), &step_names, "step"),
-                _ => continue,
-            };
+            let (name, known, what) =
+                match (path.strip_prefix("inputs."), path.strip_prefix("jobs.")) {
+                    (Some(name), _) => (name, &input_names, "input"),
+                    (_, Some(rest)) => (
+                        rest.split('.').next().unwrap_or_default(),
+                        &step_names,
+                        "step",
+                    ),
+                    _ => continue,
+                };
             if !known.contains(name) {
                 return Err(node
                     .error(format!("the pipeline has no {what} `{name}`"))
@@ -32,8 +45,14 @@ pub(super) fn check(pipeline: &Node, steps: &[Entry]) -> Result<()> {
     }
     match find_circle(&waits) {
         Some(circle) => {
-            let first = steps.iter().rfind(|step| step.key == circle[0]).map_or(&pipeline.place, |step| &step.place);
-            let error = first.error(format!("these steps wait for each other: {}", circle.join(" → ")));
+            let first = steps
+                .iter()
+                .rfind(|step| step.key == circle[0])
+                .map_or(&pipeline.place, |step| &step.place);
+            let error = first.error(format!(
+                "these steps wait for each other: {}",
+                circle.join(" → ")
+            ));
             Err(error.with_hint("a step cannot use an output that comes from its own"))
         }
         None => Ok(()),
@@ -46,12 +65,18 @@ fn bindings(step: &Node) -> Vec<(&Node, &str)> {
     while let Some(node) = unvisited.pop() {
         match &node.value {
             Value::Scalar(scalar) => {
-                found.extend(expressions(&scalar.text).filter_map(|inside| Some((node, after_parent(inside)?))));
+                found.extend(
+                    expressions(&scalar.text)
+                        .filter_map(|inside| Some((node, after_parent(inside)?))),
+                );
             }
             Value::List(items) => unvisited.extend(items.iter().rev()),
             Value::Mapping(entries) => {
-                let is_own =
-                    |entry: &&Entry| !(std::ptr::eq(node, step) && entry.key == "component" && entry.node.is_mapping());
+                let is_own = |entry: &&Entry| {
+                    !(std::ptr::eq(node, step)
+                        && entry.key == "component"
+                        && entry.node.is_mapping())
+                };
                 unvisited.extend(entries.iter().rev().filter(is_own).map(|entry| &entry.node));
             }
         }
@@ -61,11 +86,15 @@ fn bindings(step: &Node) -> Vec<(&Node, &str)> {
 
 /// Older files leave `parent.` out.
 fn after_parent(expression: &str) -> Option<&str> {
-    expression.strip_prefix("parent.").or(expression.starts_with("jobs.").then_some(expression))
+    expression
+        .strip_prefix("parent.")
+        .or(expression.starts_with("jobs.").then_some(expression))
 }
 
 /// Its first step is also its last. Every step that is waited for is a key.
-pub(crate) fn find_circle<'a>(waits: &BTreeMap<&'a str, BTreeSet<&'a str>>) -> Option<Vec<&'a str>> {
+pub(crate) fn find_circle<'a>(
+    waits: &BTreeMap<&'a str, BTreeSet<&'a str>>,
+) -> Option<Vec<&'a str>> {
     let mut finished = BTreeSet::new();
     for (start, earlier) in waits {
         let (mut path, mut on_path) = (vec![(*start, earlier.iter())], BTreeSet::from([*start]));
@@ -74,7 +103,11 @@ pub(crate) fn find_circle<'a>(waits: &BTreeMap<&'a str, BTreeSet<&'a str>>) -> O
                 Some(next) if on_path.insert(next) => path.push((next, waits[next].iter())),
                 Some(next) => {
                     return Some(
-                        path.iter().map(|(step, _)| *step).skip_while(|step| *step != next).chain([next]).collect(),
+                        path.iter()
+                            .map(|(step, _)| *step)
+                            .skip_while(|step| *step != next)
+                            .chain([next])
+                            .collect(),
                     );
                 }
                 None => {

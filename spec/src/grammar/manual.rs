@@ -26,13 +26,42 @@ pub fn key_reference() -> String {
     let chapters: &[(&str, &[Shape])] = &[
         (
             "Jobs",
-            &[Is(command::JOB), Is(command::AN_INPUT), Is(command::AN_OUTPUT), Is(command::JOB_RESOURCES), Typed(JOBS)],
+            &[
+                Is(command::JOB),
+                Is(command::AN_INPUT),
+                Is(command::AN_OUTPUT),
+                Is(command::JOB_RESOURCES),
+                Typed(JOBS),
+            ],
         ),
-        ("AutoML jobs", &[Is(automl::CLASSIFICATION_JOB), Is(automl::REGRESSION_JOB), Is(automl::FORECASTING_JOB)]),
-        ("Steps", &[Typed(pipeline::INLINE), Typed(pipeline::WITH_COMPONENT)]),
-        ("Components", &[Typed(component::TYPES), component::DECLARED_INPUT, component::DECLARED_OUTPUT]),
-        ("Schedules", &[Is(schedule::SCHEDULE), Is(schedule::CHANGED_JOB)]),
-        ("Assets", &[Is(asset::AN_ENVIRONMENT), Is(asset::DATA), Is(asset::MODEL)]),
+        (
+            "AutoML jobs",
+            &[
+                Is(automl::CLASSIFICATION_JOB),
+                Is(automl::REGRESSION_JOB),
+                Is(automl::FORECASTING_JOB),
+            ],
+        ),
+        (
+            "Steps",
+            &[Typed(pipeline::INLINE), Typed(pipeline::WITH_COMPONENT)],
+        ),
+        (
+            "Components",
+            &[
+                Typed(component::TYPES),
+                component::DECLARED_INPUT,
+                component::DECLARED_OUTPUT,
+            ],
+        ),
+        (
+            "Schedules",
+            &[Is(schedule::SCHEDULE), Is(schedule::CHANGED_JOB)],
+        ),
+        (
+            "Assets",
+            &[Is(asset::AN_ENVIRONMENT), Is(asset::DATA), Is(asset::MODEL)],
+        ),
         (
             "Computes",
             &[
@@ -70,11 +99,17 @@ pub fn key_reference() -> String {
         "{INTRODUCTION}\nSo that what `az ml` shows can be submitted, these are dropped from each mapping below:\n{}.\n",
         quoted(READ_ONLY).join(", ")
     );
-    let mut page = Page { text, tables: HashMap::new() };
+    let mut page = Page {
+        text,
+        tables: HashMap::new(),
+    };
     for (title, shapes) in chapters {
         page.text += &format!("\n## {title}\n");
         if let Some(typed) = shapes.iter().find(|shape| matches!(shape, Typed(_))) {
-            page.text += &format!("\nOne with no `type` is a command. Otherwise it comes {}.\n", describe(typed));
+            page.text += &format!(
+                "\nOne with no `type` is a command. Otherwise it comes {}.\n",
+                describe(typed)
+            );
         }
         shapes.iter().for_each(|shape| page.add_within(shape));
     }
@@ -90,7 +125,10 @@ impl Page {
         if let Some(earlier) = self.tables.insert(object.of, table.clone()) {
             return assert_eq!(earlier, table, "two mappings are called {}", object.of);
         }
-        self.text += &format!("\n### {}\n\n| Key | Value |\n|---|---|\n{table}", capitalised(object.of));
+        self.text += &format!(
+            "\n### {}\n\n| Key | Value |\n|---|---|\n{table}",
+            capitalised(object.of)
+        );
         object.keys().for_each(|(.., shape)| self.add_within(shape));
     }
 
@@ -121,13 +159,19 @@ fn table(object: &Object) -> String {
             }
             _ => describe(shape),
         };
-        let key = if is_required { format!("**`{key}`**") } else { format!("`{key}`") };
+        let key = if is_required {
+            format!("**`{key}`**")
+        } else {
+            format!("`{key}`")
+        };
         match rows.iter_mut().find(|(_, taken)| *taken == value) {
             Some((keys, _)) => keys.push(key),
             None => rows.push((vec![key], value)),
         }
     }
-    rows.iter().map(|(keys, value)| format!("| {} | {value} |\n", keys.join(", "))).collect()
+    rows.iter()
+        .map(|(keys, value)| format!("| {} | {value} |\n", keys.join(", ")))
+        .collect()
 }
 
 fn describe(shape: &Shape) -> String {
@@ -140,7 +184,9 @@ fn describe(shape: &Shape) -> String {
         Shape::Number => "a number".into(),
         Shape::Boolean => "`true` or `false`".into(),
         Shape::Choice(choices) => any_of(quoted(choices)),
-        Shape::List(item @ Shape::Either(_)) => format!("a list, each {}", describe(item).replace(';', "")),
+        Shape::List(item @ Shape::Either(_)) => {
+            format!("a list, each {}", describe(item).replace(';', ""))
+        }
         Shape::List(item) => format!("a list, each {}", describe(item)),
         Shape::Map(value) => format!("by name, {}", describe(value)),
         Shape::Is(object) => format!("[{}](#{})", object.of, anchor(object.of)),
@@ -150,9 +196,16 @@ fn describe(shape: &Shape) -> String {
                 (_, None) => format!("`{name}`"),
                 (title, _) => format!("[`{name}`](#{})", anchor(title)),
             };
-            format!("with a `type` of {}", any_of(types.iter().map(link).collect()))
+            format!(
+                "with a `type` of {}",
+                any_of(types.iter().map(link).collect())
+            )
         }
-        Shape::Either(shapes) => shapes.iter().map(describe).collect::<Vec<_>>().join("; or "),
+        Shape::Either(shapes) => shapes
+            .iter()
+            .map(describe)
+            .collect::<Vec<_>>()
+            .join("; or "),
         Shape::AzureOnly => "ignored, with a notice".into(),
         Shape::Unsupported => "not supported".into(),
         Shape::By(what, _) | Shape::Read(what) => (*what).into(),
@@ -165,7 +218,11 @@ fn quoted(words: &[&str]) -> Vec<String> {
 
 fn any_of(mut words: Vec<String>) -> String {
     let last = words.pop().unwrap_or_default();
-    if words.is_empty() { last } else { format!("{} or {last}", words.join(", ")) }
+    if words.is_empty() {
+        last
+    } else {
+        format!("{} or {last}", words.join(", "))
+    }
 }
 
 fn capitalised(text: &str) -> String {
@@ -173,5 +230,8 @@ fn capitalised(text: &str) -> String {
 }
 
 fn anchor(title: &str) -> String {
-    title.to_lowercase().replace(' ', "-").replace(['`', '\''], "")
+    title
+        .to_lowercase()
+        .replace(' ', "-")
+        .replace(['`', '\''], "")
 }

@@ -28,18 +28,32 @@ pub(crate) use self::{
 };
 use crate::{Definition, Kind, diagnostic::Result, parents, reader::Reader, yaml::Node};
 
-const JOBS: &[(&str, Object)] =
-    &[("sweep", sweep::JOB), ("pipeline", pipeline::JOB), ("spark", spark::JOB), ("automl", automl::JOB)];
+const JOBS: &[(&str, Object)] = &[
+    ("sweep", sweep::JOB),
+    ("pipeline", pipeline::JOB),
+    ("spark", spark::JOB),
+    ("automl", automl::JOB),
+];
 
 /// For a file that is checked whole before it is read.
 pub(crate) fn read(reader: &mut Reader, root: &Node, kind: Kind) -> Result<Definition> {
     let type_name = match kind {
         Kind::Job => Some(check_tagged(reader, root, "type", None, JOBS)?),
         Kind::Compute => Some(check_tagged(reader, root, "type", None, compute::TYPES)?),
-        Kind::Datastore => Some(check_tagged(reader, root, "type", None, datastore::UNUSABLE)?),
+        Kind::Datastore => Some(check_tagged(
+            reader,
+            root,
+            "type",
+            None,
+            datastore::UNUSABLE,
+        )?),
         Kind::Schedule => Some(schedule::check(reader, root)?),
-        Kind::OnlineEndpoint => endpoint::ONLINE_ENDPOINT.check(reader, root).map(|()| None)?,
-        Kind::BatchEndpoint => endpoint::BATCH_ENDPOINT.check(reader, root).map(|()| None)?,
+        Kind::OnlineEndpoint => endpoint::ONLINE_ENDPOINT
+            .check(reader, root)
+            .map(|()| None)?,
+        Kind::BatchEndpoint => endpoint::BATCH_ENDPOINT
+            .check(reader, root)
+            .map(|()| None)?,
         Kind::OnlineDeployment => Some(endpoint::check_online_deployment(reader, root)?),
         Kind::BatchDeployment => Some(endpoint::check_batch_deployment(reader, root)?),
         Kind::Environment | Kind::Data | Kind::Model | Kind::Component | Kind::Workspace => {
@@ -55,11 +69,17 @@ pub(crate) fn read(reader: &mut Reader, root: &Node, kind: Kind) -> Result<Defin
         _ => None,
     };
     if let Some(hint) = instead {
-        reader.unsupported_as_a_whole(&root.get("type").unwrap_or(root).place, &format!("`type: {name}`"), hint);
+        reader.unsupported_as_a_whole(
+            &root.get("type").unwrap_or(root).place,
+            &format!("`type: {name}`"),
+            hint,
+        );
     }
     let definition = reader.unless_refused(|reader| {
         Ok(match kind {
-            Kind::Job if name == "spark" => Definition::Job(crate::spark::read_job(reader, root)?.into()),
+            Kind::Job if name == "spark" => {
+                Definition::Job(crate::spark::read_job(reader, root)?.into())
+            }
             Kind::Job => Definition::Job(parents::read(reader, root, name)?.into()),
             Kind::Schedule => Definition::Schedule(crate::schedule::read(reader, root)?.into()),
             Kind::Compute => Definition::Instance(crate::instance::read(reader, root)?.into()),

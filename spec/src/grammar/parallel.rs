@@ -7,8 +7,10 @@ use super::{
 
 /// -1 allows any number of failures.
 pub(super) const THRESHOLD: Shape = Between(-1, i64::MAX);
-pub(super) const RETRY_SETTINGS: Shape =
-    Is(Object::new("`retry_settings`", &[&[("max_retries", Count), ("timeout", Count)]]));
+pub(super) const RETRY_SETTINGS: Shape = Is(Object::new(
+    "`retry_settings`",
+    &[&[("max_retries", Count), ("timeout", Count)]],
+));
 
 pub(super) const SETTINGS: Keys = &[
     ("task", TASK),
@@ -28,7 +30,16 @@ pub(super) const SETTINGS: Keys = &[
 const TASK: Shape = Is(Object::new(
     "a parallel `task`",
     &[
-        &[("type*", Choice(&["run_function", "function", "model"])), ("environment*", ENVIRONMENT), ("code", CODE)],
-        &[("entry_script", Text), ("program_arguments", Text), ("append_row_to", Text), ("model", Text)],
+        &[
+            ("type*", Choice(&["run_function", "function", "model"])),
+            ("environment*", ENVIRONMENT),
+            ("code", CODE),
+        ],
+        &[
+            ("entry_script", Text),
+            ("program_arguments", Text),
+            ("append_row_to", Text),
+            ("model", Text),
+        ],
     ],
 ));

@@ -12,7 +12,12 @@ use crate::{diagnostic::Result, names, reader::Reader, yaml::Node};
 pub(super) const JOB: Object = Object::new(
     "a pipeline job",
     &[
-        &[("jobs", STEPS), ("component", component::INCLUDED), ("inputs", INPUTS), ("settings", SETTINGS)],
+        &[
+            ("jobs", STEPS),
+            ("component", component::INCLUDED),
+            ("inputs", INPUTS),
+            ("settings", SETTINGS),
+        ],
         ANY_JOB,
         DESCRIBED,
     ],
@@ -62,21 +67,62 @@ const OF_COMPONENT: Keys = &[("component*", component::INCLUDED)];
 const SPARK_CLUSTER: Keys = &[("resources", spark::CLUSTER)];
 
 pub(super) const INLINE: &[(&str, Object)] = &[
-    ("command", Object::new("a command step", &[COMMAND, RUN_SETTINGS, LIMITS, ANY_STEP])),
+    (
+        "command",
+        Object::new("a command step", &[COMMAND, RUN_SETTINGS, LIMITS, ANY_STEP]),
+    ),
     ("sweep", sweep::STEP),
-    ("parallel", Object::new("a parallel step", &[parallel::SETTINGS, ANY_STEP])),
-    ("spark", Object::new("a Spark step", &[spark::REQUIRED, spark::SETTINGS, LIMITS, SPARK_CLUSTER, ANY_STEP])),
+    (
+        "parallel",
+        Object::new("a parallel step", &[parallel::SETTINGS, ANY_STEP]),
+    ),
+    (
+        "spark",
+        Object::new(
+            "a Spark step",
+            &[
+                spark::REQUIRED,
+                spark::SETTINGS,
+                LIMITS,
+                SPARK_CLUSTER,
+                ANY_STEP,
+            ],
+        ),
+    ),
     ("automl", automl::JOB),
     ("pipeline", PIPELINE_STEP),
 ];
 
 pub(super) const WITH_COMPONENT: &[(&str, Object)] = &[
-    ("command", Object::new("a command component's step", &[OF_COMPONENT, RUN_SETTINGS, LIMITS, ANY_STEP]).lenient()),
-    ("parallel", Object::new("a parallel component's step", &[OF_COMPONENT, parallel::SETTINGS, ANY_STEP]).lenient()),
+    (
+        "command",
+        Object::new(
+            "a command component's step",
+            &[OF_COMPONENT, RUN_SETTINGS, LIMITS, ANY_STEP],
+        )
+        .lenient(),
+    ),
+    (
+        "parallel",
+        Object::new(
+            "a parallel component's step",
+            &[OF_COMPONENT, parallel::SETTINGS, ANY_STEP],
+        )
+        .lenient(),
+    ),
     (
         "spark",
-        Object::new("a Spark component's step", &[OF_COMPONENT, spark::SETTINGS, LIMITS, SPARK_CLUSTER, ANY_STEP])
-            .lenient(),
+        Object::new(
+            "a Spark component's step",
+            &[
+                OF_COMPONENT,
+                spark::SETTINGS,
+                LIMITS,
+                SPARK_CLUSTER,
+                ANY_STEP,
+            ],
+        )
+        .lenient(),
     ),
     ("pipeline", PIPELINE_STEP),
 ];
@@ -84,16 +130,27 @@ pub(super) const WITH_COMPONENT: &[(&str, Object)] = &[
 const PIPELINE_STEP: Object = Object::new("a pipeline step", &[OF_COMPONENT, ANY_STEP]).lenient();
 
 /// Azure's own services, and control flow that it keeps behind a preview flag. Their keys are not looked at.
-const ELSEWHERE: [&str; 5] = ["import", "data_transfer", "if_else", "do_while", "parallel_for"];
+const ELSEWHERE: [&str; 5] = [
+    "import",
+    "data_transfer",
+    "if_else",
+    "do_while",
+    "parallel_for",
+];
 
 pub(crate) fn is_key_of_steps(name: &str) -> bool {
-    let mut keys = WITH_COMPONENT.iter().chain(INLINE).flat_map(|(_, step)| step.keys());
+    let mut keys = WITH_COMPONENT
+        .iter()
+        .chain(INLINE)
+        .flat_map(|(_, step)| step.keys());
     name == "type" || keys.any(|(key, ..)| key == name)
 }
 
 /// Of a pipeline job or component.
 pub(super) fn check_steps(reader: &mut Reader, pipeline: &Node) -> Result<()> {
-    let Some(steps) = pipeline.get("jobs") else { return Ok(()) };
+    let Some(steps) = pipeline.get("jobs") else {
+        return Ok(());
+    };
     reader.with_bindings(|reader| check_named(reader, steps, names::step, check_step))?;
     graph::check(pipeline, steps.entries()?)
 }
@@ -102,9 +159,17 @@ fn check_step(reader: &mut Reader, step: &Node) -> Result<()> {
     if let Some(tag) = step.get("type")
         && let Ok(name) = choose(tag, ELSEWHERE.into_iter())
     {
-        reader.unsupported(&tag.place, &format!("a step of `type: {name}`"), "use a command step");
+        reader.unsupported(
+            &tag.place,
+            &format!("a step of `type: {name}`"),
+            "use a command step",
+        );
         return Ok(());
     }
-    let types = if step.get("component").is_some() { WITH_COMPONENT } else { INLINE };
+    let types = if step.get("component").is_some() {
+        WITH_COMPONENT
+    } else {
+        INLINE
+    };
     check_tagged(reader, step, "type", Some("command"), types).map(drop)
 }

@@ -7,11 +7,23 @@ use super::{
 };
 use crate::{diagnostic::Result, job, names, reader::Reader, yaml::Node};
 
-const PERIOD: Keys = &[("start_time", Text), ("end_time", Text), ("time_zone", Text)];
+const PERIOD: Keys = &[
+    ("start_time", Text),
+    ("end_time", Text),
+    ("time_zone", Text),
+];
 const HOUR: Shape = Between(0, 23);
 const MINUTE: Shape = Between(0, 59);
 const MONTH_DAY: Shape = Between(-31, 31);
-const WEEK_DAY: Shape = Choice(&["monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday"]);
+const WEEK_DAY: Shape = Choice(&[
+    "monday",
+    "tuesday",
+    "wednesday",
+    "thursday",
+    "friday",
+    "saturday",
+    "sunday",
+]);
 
 const TIMES: Shape = Is(Object::new(
     "a recurrence's `schedule`",
@@ -24,14 +36,26 @@ const TIMES: Shape = Is(Object::new(
 ));
 
 pub(super) const TRIGGER: Shape = Typed(&[
-    ("cron", Object::new("a cron trigger", &[&[("expression*", By("five fields, as for cron", check_cron))], PERIOD])),
+    (
+        "cron",
+        Object::new(
+            "a cron trigger",
+            &[
+                &[("expression*", By("five fields, as for cron", check_cron))],
+                PERIOD,
+            ],
+        ),
+    ),
     (
         "recurrence",
         Object::new(
             "a recurrence",
             &[
                 &[
-                    ("frequency*", Choice(&["minute", "hour", "day", "week", "month"])),
+                    (
+                        "frequency*",
+                        Choice(&["minute", "hour", "day", "week", "month"]),
+                    ),
                     ("interval", Between(1, i64::MAX)),
                     ("schedule", TIMES),
                 ],
@@ -41,14 +65,25 @@ pub(super) const TRIGGER: Shape = Typed(&[
     ),
 ]);
 
-const CREATED_JOB: Shape =
-    By("a job, written out or in a file, a run, or [one with changes](#create_job)", check_created_job);
+const CREATED_JOB: Shape = By(
+    "a job, written out or in a file, a run, or [one with changes](#create_job)",
+    check_created_job,
+);
 
 pub(super) const SCHEDULE: Object = Object::new(
     "a schedule",
     &[
-        &[("name*", Name(names::asset)), ("trigger*", TRIGGER), ("display_name", Text), ("is_enabled", Boolean)],
-        &[("create_job", CREATED_JOB), ("import_data", Unsupported), ("create_monitor", Unsupported)],
+        &[
+            ("name*", Name(names::asset)),
+            ("trigger*", TRIGGER),
+            ("display_name", Text),
+            ("is_enabled", Boolean),
+        ],
+        &[
+            ("create_job", CREATED_JOB),
+            ("import_data", Unsupported),
+            ("create_monitor", Unsupported),
+        ],
         DESCRIBED,
     ],
 );
@@ -57,7 +92,12 @@ pub(super) const SCHEDULE: Object = Object::new(
 pub(super) const CHANGED_JOB: Object = Object::new(
     "`create_job`",
     &[
-        &[("job*", CREATED_JOB), ("inputs", INPUTS), ("settings", pipeline::SETTINGS), ("limits", Map(&Any))],
+        &[
+            ("job*", CREATED_JOB),
+            ("inputs", INPUTS),
+            ("settings", pipeline::SETTINGS),
+            ("limits", Map(&Any)),
+        ],
         &[("command", Text), ("code", CODE), ("conf", Map(&Any))],
         RUN_SETTINGS,
         ANY_JOB,
@@ -84,13 +124,18 @@ fn check_created_job(reader: &mut Reader, node: &Node) -> Result<()> {
         return Ok(());
     }
     // Only with the schedule's changes need it be whole, so the job is judged when it is read with those.
-    reader.tentatively(|reader| check_included(reader, node, job::read_any)).map(drop)
+    reader
+        .tentatively(|reader| check_included(reader, node, job::read_any))
+        .map(drop)
 }
 
 /// Returns its type.
 pub(super) fn check(reader: &mut Reader, root: &Node) -> Result<&'static str> {
     SCHEDULE.check(reader, root)?;
-    for (key, type_name) in [("import_data", "data_import"), ("create_monitor", "monitor")] {
+    for (key, type_name) in [
+        ("import_data", "data_import"),
+        ("create_monitor", "monitor"),
+    ] {
         if root.get(key).is_some() {
             return Ok(type_name);
         }

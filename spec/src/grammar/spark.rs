@@ -7,7 +7,14 @@ use super::{
 
 pub(super) const JOB: Object = Object::new(
     "a Spark job",
-    &[REQUIRED, &[("inputs", INPUTS), ("resources", CLUSTER)], SETTINGS, LIMITS, ANY_JOB, DESCRIBED],
+    &[
+        REQUIRED,
+        &[("inputs", INPUTS), ("resources", CLUSTER)],
+        SETTINGS,
+        LIMITS,
+        ANY_JOB,
+        DESCRIBED,
+    ],
 );
 
 pub(super) const REQUIRED: Keys = &[("entry*", ENTRY)];
@@ -27,19 +34,26 @@ pub(super) const SETTINGS: Keys = &[
     ("retries", Count),
 ];
 
-pub(super) const CLUSTER: Shape =
-    Is(Object::new("Spark's `resources`", &[&[("instance_type", Text), ("runtime_version", Text)]]));
+pub(super) const CLUSTER: Shape = Is(Object::new(
+    "Spark's `resources`",
+    &[&[("instance_type", Text), ("runtime_version", Text)]],
+));
 
-const ENTRY: Shape =
-    Is(Object::new("`entry`", &[&[("file", Text), ("class_name", Text), ("spark_job_entry_type", Any)]]).then(
-        |_, node| {
-            let has_one = node.get("file").is_some() != node.get("class_name").is_some();
-            require(
-                has_one,
-                node,
-                "class_name",
-                "`entry` needs either `file` or `class_name`",
-                "write it as in `file: main.py`",
-            )
-        },
-    ));
+const ENTRY: Shape = Is(Object::new(
+    "`entry`",
+    &[&[
+        ("file", Text),
+        ("class_name", Text),
+        ("spark_job_entry_type", Any),
+    ]],
+)
+.then(|_, node| {
+    let has_one = node.get("file").is_some() != node.get("class_name").is_some();
+    require(
+        has_one,
+        node,
+        "class_name",
+        "`entry` needs either `file` or `class_name`",
+        "write it as in `file: main.py`",
+    )
+}));

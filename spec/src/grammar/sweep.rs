@@ -9,19 +9,38 @@ use crate::{diagnostic::Result, reader::Reader, yaml::Node};
 
 const TRIAL: Shape = Is(Object::new("a trial", &[COMMAND, RUN_SETTINGS]));
 
-pub(super) const JOB: Object =
-    Object::new("a sweep job", &[&[("trial*", TRIAL), ("inputs", INPUTS)], SWEEP, ANY_JOB, DESCRIBED])
-        .then(check_sampling);
+pub(super) const JOB: Object = Object::new(
+    "a sweep job",
+    &[
+        &[("trial*", TRIAL), ("inputs", INPUTS)],
+        SWEEP,
+        ANY_JOB,
+        DESCRIBED,
+    ],
+)
+.then(check_sampling);
 
-pub(super) const STEP: Object =
-    Object::new("a sweep step", &[&[("trial*", component::INCLUDED)], SWEEP, pipeline::ANY_STEP])
-        .lenient()
-        .then(check_sampling);
+pub(super) const STEP: Object = Object::new(
+    "a sweep step",
+    &[
+        &[("trial*", component::INCLUDED)],
+        SWEEP,
+        pipeline::ANY_STEP,
+    ],
+)
+.lenient()
+.then(check_sampling);
 
 const SWEEP: Keys = &[
     (
         "objective*",
-        Is(Object::new("`objective`", &[&[("goal*", Choice(&["maximize", "minimize"])), ("primary_metric*", Text)]])),
+        Is(Object::new(
+            "`objective`",
+            &[&[
+                ("goal*", Choice(&["maximize", "minimize"])),
+                ("primary_metric*", Text),
+            ]],
+        )),
     ),
     (
         "limits*",
@@ -50,7 +69,11 @@ const SAMPLING: Shape = Either(&[
             "random",
             Object::new(
                 "random sampling",
-                &[&[("seed", Count), ("rule", Choice(&["random", "sobol"])), ("logbase", Text)]],
+                &[&[
+                    ("seed", Count),
+                    ("rule", Choice(&["random", "sobol"])),
+                    ("logbase", Text),
+                ]],
             ),
         ),
         ("grid", Object::new("grid sampling", &[])),
@@ -61,11 +84,26 @@ const SAMPLING: Shape = Either(&[
 const INTERVALS: Keys = &[("evaluation_interval", Count), ("delay_evaluation", Count)];
 
 const EARLY_TERMINATION: Shape = Typed(&[
-    ("bandit", Object::new("a bandit policy", &[INTERVALS, &[("slack_factor", Number), ("slack_amount", Number)]])),
-    ("median_stopping", Object::new("a median stopping policy", &[INTERVALS])),
+    (
+        "bandit",
+        Object::new(
+            "a bandit policy",
+            &[
+                INTERVALS,
+                &[("slack_factor", Number), ("slack_amount", Number)],
+            ],
+        ),
+    ),
+    (
+        "median_stopping",
+        Object::new("a median stopping policy", &[INTERVALS]),
+    ),
     (
         "truncation_selection",
-        Object::new("a truncation policy", &[INTERVALS, &[("truncation_percentage*", Between(1, 99))]]),
+        Object::new(
+            "a truncation policy",
+            &[INTERVALS, &[("truncation_percentage*", Between(1, 99))]],
+        ),
     ),
 ]);
 
@@ -74,13 +112,26 @@ const BELL: Keys = &[("mu*", Number), ("sigma*", Number)];
 const ROUNDED: Keys = &[("q*", Number)];
 
 const UNIFORM: Object = Object::new("a uniform distribution", &[BOUNDS]).then(check_bounds);
-const ROUNDED_UNIFORM: Object = Object::new("a rounded uniform distribution", &[BOUNDS, ROUNDED]).then(check_bounds);
+const ROUNDED_UNIFORM: Object =
+    Object::new("a rounded uniform distribution", &[BOUNDS, ROUNDED]).then(check_bounds);
 const NORMAL: Object = Object::new("a normal distribution", &[BELL]);
 const ROUNDED_NORMAL: Object = Object::new("a rounded normal distribution", &[BELL, ROUNDED]);
 
 const PARAMETER: Shape = Typed(&[
-    ("choice", Object::new("a choice", &[&[("values*", List(&By("a value, or several by name", check_chosen)))]])),
-    ("randint", Object::new("`randint`", &[&[("upper*", Between(1, i64::MAX))]])),
+    (
+        "choice",
+        Object::new(
+            "a choice",
+            &[&[(
+                "values*",
+                List(&By("a value, or several by name", check_chosen)),
+            )]],
+        ),
+    ),
+    (
+        "randint",
+        Object::new("`randint`", &[&[("upper*", Between(1, i64::MAX))]]),
+    ),
     ("uniform", UNIFORM),
     ("loguniform", UNIFORM),
     ("quniform", ROUNDED_UNIFORM),
@@ -98,22 +149,50 @@ fn check_chosen(reader: &mut Reader, node: &Node) -> Result<()> {
 
 fn check_bounds(_: &mut Reader, node: &Node) -> Result<()> {
     let bound = |key| node.get(key).and_then(|node| number(node).ok());
-    let is_reversed = bound("min_value").zip(bound("max_value")).is_some_and(|(least, most)| least > most);
-    require(!is_reversed, node, "min_value", "`min_value` is above `max_value`", "swap them")
+    let is_reversed = bound("min_value")
+        .zip(bound("max_value"))
+        .is_some_and(|(least, most)| least > most);
+    require(
+        !is_reversed,
+        node,
+        "min_value",
+        "`min_value` is above `max_value`",
+        "swap them",
+    )
 }
 
 fn check_sampling(_: &mut Reader, sweep: &Node) -> Result<()> {
-    let type_of = |node: &Node| node.get("type").unwrap_or(node).text().unwrap_or_default().trim().to_lowercase();
-    let algorithm = sweep.get("sampling_algorithm").map(type_of).unwrap_or_default();
+    let type_of = |node: &Node| {
+        node.get("type")
+            .unwrap_or(node)
+            .text()
+            .unwrap_or_default()
+            .trim()
+            .to_lowercase()
+    };
+    let algorithm = sweep
+        .get("sampling_algorithm")
+        .map(type_of)
+        .unwrap_or_default();
     let allowed: &[_] = match algorithm.as_str() {
         "grid" => &["choice"],
         "bayesian" => &["choice", "uniform", "quniform"],
         _ => return Ok(()),
     };
-    for parameter in sweep.get("search_space").and_then(|space| space.entries().ok()).unwrap_or_default() {
+    for parameter in sweep
+        .get("search_space")
+        .and_then(|space| space.entries().ok())
+        .unwrap_or_default()
+    {
         let drawn = type_of(&parameter.node);
-        let message = format!("{algorithm} sampling cannot draw `{}` from `{drawn}`", parameter.key);
-        let hint = format!("use {}, or `sampling_algorithm: random`", allowed.join(" or "));
+        let message = format!(
+            "{algorithm} sampling cannot draw `{}` from `{drawn}`",
+            parameter.key
+        );
+        let hint = format!(
+            "use {}, or `sampling_algorithm: random`",
+            allowed.join(" or ")
+        );
         require(
             !parameter.node.is_mapping() || allowed.contains(&drawn.as_str()),
             &parameter.node,

@@ -5,7 +5,12 @@ use super::shape::{Object, Shape::*};
 pub(crate) const WORKSPACE: Object = Object::new(
     "a workspace",
     &[
-        &[("name*", Text), ("display_name", Text), ("description", Text), ("tags", Map(&Text))],
+        &[
+            ("name*", Text),
+            ("display_name", Text),
+            ("description", Text),
+            ("tags", Map(&Text)),
+        ],
         &[
             ("location", AzureOnly),
             ("resource_group", AzureOnly),

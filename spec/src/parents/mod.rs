@@ -19,7 +19,11 @@ pub(crate) fn read(reader: &mut Reader, root: &Node, type_name: &str) -> Result<
     let is_serverless = described.compute.is_empty();
     described.r#type = Some(match type_name {
         "sweep" => Type::Sweep(sweep::read_job(reader, root, is_serverless)?),
-        "automl" => Type::Automl(automl::read(reader, &automl::with_inputs(root), is_serverless)?),
+        "automl" => Type::Automl(automl::read(
+            reader,
+            &automl::with_inputs(root),
+            is_serverless,
+        )?),
         _ => Type::Pipeline(pipeline::read_job(reader, root, &mut described.compute)?),
     });
     Ok(described)
@@ -27,15 +31,20 @@ pub(crate) fn read(reader: &mut Reader, root: &Node, type_name: &str) -> Result<
 
 /// 0 if absent.
 fn count<T: std::str::FromStr + Default>(node: Option<&Node>, key: &str) -> Result<T> {
-    node.and_then(|node| node.get(key)).map_or(Ok(T::default()), Node::whole_number)
+    node.and_then(|node| node.get(key))
+        .map_or(Ok(T::default()), Node::whole_number)
 }
 
 fn flag(node: Option<&Node>, key: &str) -> Result<Option<bool>> {
-    node.and_then(|node| node.get(key)).map(Node::boolean).transpose()
+    node.and_then(|node| node.get(key))
+        .map(Node::boolean)
+        .transpose()
 }
 
 fn decimal(node: Option<&Node>, key: &str) -> Result<Option<f64>> {
-    node.and_then(|node| node.get(key)).map(crate::grammar::number).transpose()
+    node.and_then(|node| node.get(key))
+        .map(crate::grammar::number)
+        .transpose()
 }
 
 /// -1 allows any number of failures.

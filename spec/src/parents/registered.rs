@@ -22,7 +22,11 @@ impl Registered {
     }
 
     pub(super) fn read(&mut self, reference: AssetRef, at: &Node) -> Result<Node> {
-        let Some(index) = self.fetched.iter().position(|(known, _)| *known == reference) else {
+        let Some(index) = self
+            .fetched
+            .iter()
+            .position(|(known, _)| *known == reference)
+        else {
             self.wanted = Some((reference, at.place.clone()));
             return Err(at.error("the component has not been fetched"));
         };
@@ -31,7 +35,10 @@ impl Registered {
             .map_err(|why| at.error(format!("{reference} is damaged: {why}")))?;
         for pointer in component.code.keys().chain(component.environments.keys()) {
             // No file can hold a NUL.
-            definition.pointer_mut(pointer).into_iter().for_each(|key| *key = format!("\0{index}\0{pointer}").into());
+            definition
+                .pointer_mut(pointer)
+                .into_iter()
+                .for_each(|key| *key = format!("\0{index}\0{pointer}").into());
         }
         let source = Source {
             name: format!("the component {reference}"),
@@ -43,11 +50,13 @@ impl Registered {
 
     /// What the node stands for, if it is the code of a registered component.
     pub fn code(&self, node: &Node) -> Option<Content> {
-        self.find(node).and_then(|(component, pointer)| component.code.get(pointer).cloned())
+        self.find(node)
+            .and_then(|(component, pointer)| component.code.get(pointer).cloned())
     }
 
     pub fn environment(&self, node: &Node) -> Option<EnvironmentSpec> {
-        self.find(node).and_then(|(component, pointer)| component.environments.get(pointer).cloned())
+        self.find(node)
+            .and_then(|(component, pointer)| component.environments.get(pointer).cloned())
     }
 
     fn find<'a>(&self, node: &'a Node) -> Option<(&ComponentSpec, &'a str)> {
@@ -57,13 +66,19 @@ impl Registered {
 }
 
 fn node(json: &Json, place: &Place) -> Node {
-    let entry =
-        |(key, json): (&String, &Json)| Entry { key: key.clone(), place: place.clone(), node: node(json, place) };
+    let entry = |(key, json): (&String, &Json)| Entry {
+        key: key.clone(),
+        place: place.clone(),
+        node: node(json, place),
+    };
     let value = match json {
         Json::String(text) => return Node::text_at(place, text),
         Json::Array(items) => Value::List(items.iter().map(|item| node(item, place)).collect()),
         Json::Object(keys) => Value::Mapping(keys.iter().map(entry).collect()),
         other => Value::Scalar(Scalar::plain(&other.to_string())),
     };
-    Node { value, place: place.clone() }
+    Node {
+        value,
+        place: place.clone(),
+    }
 }

@@ -31,25 +31,39 @@ const DISTRIBUTIONS: [&str; 10] = [
 
 pub(super) fn read_job(reader: &mut Reader, root: &Node, is_serverless: bool) -> Result<SweepJob> {
     let trial = Fields::checked(root, "a sweep").require("trial", "{command: …}")?;
-    let trial = root.only(&["inputs", "outputs", "resources", "queue_settings"]).overlaid(trial);
+    let trial = root
+        .only(&["inputs", "outputs", "resources", "queue_settings"])
+        .overlaid(trial);
     let fields = Fields::checked(&trial, "a trial");
     let command = job::read_command(reader, &fields, is_serverless)?;
     read(reader, root, &fields, command)
 }
 
 /// `trial` is what `command` was read from.
-pub(super) fn read(reader: &mut Reader, node: &Node, trial: &Fields, command: CommandJob) -> Result<SweepJob> {
+pub(super) fn read(
+    reader: &mut Reader,
+    node: &Node,
+    trial: &Fields,
+    command: CommandJob,
+) -> Result<SweepJob> {
     let fields = Fields::checked(node, "a sweep");
-    let objective =
-        Fields::checked(fields.require("objective", "{goal: maximize, primary_metric: accuracy}")?, "`objective`");
+    let objective = Fields::checked(
+        fields.require("objective", "{goal: maximize, primary_metric: accuracy}")?,
+        "`objective`",
+    );
     let limits = fields.get("limits");
     let mut sweep = SweepJob {
         trial: None,
-        search_space: fields.read("search_space", read_fields)?.unwrap_or_default(),
+        search_space: fields
+            .read("search_space", read_fields)?
+            .unwrap_or_default(),
         sampling: fields.read("sampling_algorithm", read_sampling)?,
         objective: Some(Objective {
             primary_metric: objective.text("primary_metric")?,
-            minimize: objective.require("goal", "maximize")?.choice(&["maximize", "minimize"])? == "minimize",
+            minimize: objective
+                .require("goal", "maximize")?
+                .choice(&["maximize", "minimize"])?
+                == "minimize",
         }),
         early_termination: fields.read("early_termination", read_policy)?,
         limits: Some(TrialLimits {
@@ -62,7 +76,9 @@ pub(super) fn read(reader: &mut Reader, node: &Node, trial: &Fields, command: Co
     let command = CommandJob {
         timeout_seconds: count(limits, "trial_timeout")?,
         no_progress_seconds: count(limits, "no_progress_timeout")?,
-        queue_settings: fields.read("queue_settings", scheduling::read_queue_settings)?.or(command.queue_settings),
+        queue_settings: fields
+            .read("queue_settings", scheduling::read_queue_settings)?
+            .or(command.queue_settings),
         search_space,
         ..command
     };
@@ -84,8 +100,11 @@ fn refuse_plain_bounds(reader: &mut Reader, node: &Node, distribution: &Distribu
         && min <= 0.01
         && max <= 1.0
     {
-        let error =
-            node.error(format!("the bounds are logarithms, so this draws from {:.3} to {:.3}", min.exp(), max.exp()));
+        let error = node.error(format!(
+            "the bounds are logarithms, so this draws from {:.3} to {:.3}",
+            min.exp(),
+            max.exp()
+        ));
         reader.refuse_at_submit(error.with_hint(format!(
             "for {min} to {max}, write {:.2} and {:.2}",
             min.ln(),
@@ -95,48 +114,91 @@ fn refuse_plain_bounds(reader: &mut Reader, node: &Node, distribution: &Distribu
 }
 
 fn read_fields(node: &Node) -> Result<BTreeMap<String, Distribution>> {
-    node.entries()?.iter().map(|entry| Ok((entry.key.clone(), read_distribution(&entry.node)?))).collect()
+    node.entries()?
+        .iter()
+        .map(|entry| Ok((entry.key.clone(), read_distribution(&entry.node)?)))
+        .collect()
 }
 
 /// A plain value is a choice of one.
 fn read_distribution(node: &Node) -> Result<Distribution> {
     let fields = Fields::checked(node, "a distribution");
-    let name =
-        if node.is_mapping() { choose(fields.require("type", "choice")?, DISTRIBUTIONS.into_iter())? } else { "" };
+    let name = if node.is_mapping() {
+        choose(fields.require("type", "choice")?, DISTRIBUTIONS.into_iter())?
+    } else {
+        ""
+    };
     let value = |key| number(fields.require(key, "1")?);
     let alternatives = |nodes: &[Node]| {
-        Ok(Kind::Choice(Choice { values: nodes.iter().map(read_alternative).collect::<Result<_>>()? }))
+        Ok(Kind::Choice(Choice {
+            values: nodes.iter().map(read_alternative).collect::<Result<_>>()?,
+        }))
     };
     let kind = match name {
         "" => alternatives(std::slice::from_ref(node))?,
         "choice" => alternatives(fields.require("values", "[1, 2]")?.items()?)?,
         "randint" => Kind::RandintUpper(count(Some(node), "upper")?),
-        _ if name.ends_with("uniform") => Kind::Uniform(Uniform { min: value("min_value")?, max: value("max_value")? }),
-        _ => Kind::Normal(Normal { mu: value("mu")?, sigma: value("sigma")? }),
+        _ if name.ends_with("uniform") => Kind::Uniform(Uniform {
+            min: value("min_value")?,
+            max: value("max_value")?,
+        }),
+        _ => Kind::Normal(Normal {
+            mu: value("mu")?,
+            sigma: value("sigma")?,
+        }),
     };
-    let q = if name.starts_with('q') { value("q")? } else { 0.0 };
-    let distribution = Distribution { kind: Some(kind), log: name.contains("log"), q };
-    check::distribution(&distribution).map(|()| distribution).map_err(|why| node.error(why))
+    let q = if name.starts_with('q') {
+        value("q")?
+    } else {
+        0.0
+    };
+    let distribution = Distribution {
+        kind: Some(kind),
+        log: name.contains("log"),
+        q,
+    };
+    check::distribution(&distribution)
+        .map(|()| distribution)
+        .map_err(|why| node.error(why))
 }
 
 fn read_alternative(node: &Node) -> Result<Alternative> {
     Ok(match node.is_mapping() {
-        true => Alternative { fields: read_fields(node)?, text: "{}".into() },
-        false => Alternative { text: node.scalar()?.for_script(), ..Alternative::default() },
+        true => Alternative {
+            fields: read_fields(node)?,
+            text: "{}".into(),
+        },
+        false => Alternative {
+            text: node.scalar()?.for_script(),
+            ..Alternative::default()
+        },
     })
 }
 
 fn read_sampling(node: &Node) -> Result<Sampling> {
-    let is_sobol = node.get("rule").map(|rule| rule.choice(&["random", "sobol"])).transpose()? == Some("sobol");
-    let algorithm = match node.get("type").unwrap_or(node).choice(&["random", "grid", "bayesian"])? {
+    let is_sobol = node
+        .get("rule")
+        .map(|rule| rule.choice(&["random", "sobol"]))
+        .transpose()?
+        == Some("sobol");
+    let algorithm = match node
+        .get("type")
+        .unwrap_or(node)
+        .choice(&["random", "grid", "bayesian"])?
+    {
         "grid" => SamplingAlgorithm::Grid,
         "bayesian" => SamplingAlgorithm::Bayesian,
         _ if is_sobol => SamplingAlgorithm::Sobol,
         _ => SamplingAlgorithm::Random,
     };
-    let base = node.get("logbase").filter(|base| base.text().is_ok_and(|text| text.trim() != "e"));
+    let base = node
+        .get("logbase")
+        .filter(|base| base.text().is_ok_and(|text| text.trim() != "e"));
     let positive = |base: &Node| {
-        number(base).ok().filter(|base| *base > 0.0).ok_or_else(|| base.mismatch("`e` or a positive number"))
+        number(base)
+            .ok()
+            .filter(|base| *base > 0.0)
+            .ok_or_else(|| base.mismatch("`e` or a positive number"))
     };
     Ok(Sampling {
         algorithm: algorithm.into(),
@@ -147,11 +209,19 @@ fn read_sampling(node: &Node) -> Result<Sampling> {
 
 fn read_policy(node: &Node) -> Result<EarlyTermination> {
     let named = Fields::checked(node, "a policy").require("type", "bandit")?;
-    let policy = match choose(named, ["bandit", "median_stopping", "truncation_selection"].into_iter())? {
+    let policy = match choose(
+        named,
+        ["bandit", "median_stopping", "truncation_selection"].into_iter(),
+    )? {
         "median_stopping" => Policy::Median(true),
-        "truncation_selection" => Policy::TruncationPercentage(count(Some(node), "truncation_percentage")?),
+        "truncation_selection" => {
+            Policy::TruncationPercentage(count(Some(node), "truncation_percentage")?)
+        }
         // The SDK writes the one that is not used as 0.
-        _ => match (decimal(Some(node), "slack_factor")?, decimal(Some(node), "slack_amount")?) {
+        _ => match (
+            decimal(Some(node), "slack_factor")?,
+            decimal(Some(node), "slack_amount")?,
+        ) {
             (Some(factor @ 0.0..), None | Some(0.0)) => Policy::SlackFactor(factor),
             (None | Some(0.0), Some(amount @ 0.0..)) => Policy::SlackAmount(amount),
             _ => {

@@ -2,7 +2,9 @@
 
 use std::{collections::BTreeMap, path::Path};
 
-use runyard_proto::{CommandJob, Input, JobResources, JobSpec, Output, Spark, content::Location, job_spec::Type};
+use runyard_proto::{
+    CommandJob, Input, JobResources, JobSpec, Output, Spark, content::Location, job_spec::Type,
+};
 
 use super::{CONF_VARIABLE, Fault, check_application, listed_files};
 use crate::{
@@ -18,13 +20,25 @@ use crate::{
 };
 
 /// A component may be read leniently, with keys that mean nothing to Spark.
-const COMMON_SETTINGS: [&str; 5] = ["environment_variables", "queue_settings", "retries", "limits", "services"];
+const COMMON_SETTINGS: [&str; 5] = [
+    "environment_variables",
+    "queue_settings",
+    "retries",
+    "limits",
+    "services",
+];
 
 pub(crate) fn read_job(reader: &mut Reader, root: &Node) -> Result<JobSpec> {
     let described = job::describe(reader, &Fields::checked(root, "a Spark job"))?;
-    let ports = (ports::read_inputs(reader, root.get("inputs"))?, ports::read_outputs(reader, root.get("outputs"))?);
+    let ports = (
+        ports::read_inputs(reader, root.get("inputs"))?,
+        ports::read_outputs(reader, root.get("outputs"))?,
+    );
     let command = read(reader, root, None, ports, described.compute.is_empty())?;
-    Ok(JobSpec { r#type: Some(Type::Command(command)), ..described })
+    Ok(JobSpec {
+        r#type: Some(Type::Command(command)),
+        ..described
+    })
 }
 
 /// `node` is a job, or a step on top of its `component`, to whose `conf` it adds.
@@ -36,14 +50,27 @@ pub(crate) fn read(
     is_serverless: bool,
 ) -> Result<CommandJob> {
     let fields = Fields::checked(node, "a Spark job");
-    let size = node.get("resources").and_then(|resources| resources.get("instance_type"));
-    let size = size.map(|node| resources::read_type(reader, node, is_serverless)).transpose()?;
+    let size = node
+        .get("resources")
+        .and_then(|resources| resources.get("instance_type"));
+    let size = size
+        .map(|node| resources::read_type(reader, node, is_serverless))
+        .transpose()?;
     let spark = read_application(node, component)?;
-    let code = fields.read("code", |node| job::read_code(reader, node))?.flatten();
+    let code = fields
+        .read("code", |node| job::read_code(reader, node))?
+        .flatten();
     let blame = |Fault { key, why }| {
         let blamed = node.get(key).unwrap_or(node);
-        let named = blamed.entries().unwrap_or_default().iter().filter(|entry| why.contains(&entry.key));
-        named.max_by_key(|entry| entry.key.len()).map_or(blamed, |entry| &entry.node).error(why)
+        let named = blamed
+            .entries()
+            .unwrap_or_default()
+            .iter()
+            .filter(|entry| why.contains(&entry.key));
+        named
+            .max_by_key(|entry| entry.key.len())
+            .map_or(blamed, |entry| &entry.node)
+            .error(why)
     };
     check_application(&spark).map_err(blame)?;
     if let Some(Location::LocalPath(folder)) = code.as_ref().and_then(|code| code.location.as_ref())
@@ -57,9 +84,18 @@ pub(crate) fn read(
         code,
         inputs,
         outputs,
-        environment: fields.read("environment", |node| environment::read_for_job(reader, node))?,
-        resources: size.map(|instance_type| JobResources { instance_type, ..JobResources::default() }),
-        ..job::read_settings(reader, &Fields::checked(&node.only(&COMMON_SETTINGS), ""), is_serverless)?
+        environment: fields.read("environment", |node| {
+            environment::read_for_job(reader, node)
+        })?,
+        resources: size.map(|instance_type| JobResources {
+            instance_type,
+            ..JobResources::default()
+        }),
+        ..job::read_settings(
+            reader,
+            &Fields::checked(&node.only(&COMMON_SETTINGS), ""),
+            is_serverless,
+        )?
     };
     command::render(&job).map_err(|error| {
         let key = match &error.origin {
@@ -68,7 +104,10 @@ pub(crate) fn read(
             Origin::Variable(_) => "environment_variables",
             Origin::Input(_) => "inputs",
         };
-        node.get(key).unwrap_or(node).error(error.message).with_hint(error.hint)
+        node.get(key)
+            .unwrap_or(node)
+            .error(error.message)
+            .with_hint(error.hint)
     })?;
     Ok(job)
 }
@@ -79,9 +118,16 @@ fn read_application(node: &Node, component: Option<&Node>) -> Result<Spark> {
     let paths = |key| fields.list(key, |path| Ok(path.text()?.trim().to_owned()));
     let mut conf = BTreeMap::new();
     for layer in component.into_iter().chain([node]) {
-        conf.extend(Fields::checked(layer, "").text_map("conf")?.into_iter().filter(|(_, value)| !value.is_empty()));
+        conf.extend(
+            Fields::checked(layer, "")
+                .text_map("conf")?
+                .into_iter()
+                .filter(|(_, value)| !value.is_empty()),
+        );
     }
-    let version = node.get("resources").and_then(|resources| resources.get("runtime_version"));
+    let version = node
+        .get("resources")
+        .and_then(|resources| resources.get("runtime_version"));
     Ok(Spark {
         entry_file: entry.text("file")?.trim().replace('\\', "/"),
         entry_class: entry.text("class_name")?.trim().into(),
@@ -97,11 +143,21 @@ fn read_application(node: &Node, component: Option<&Node>) -> Result<Spark> {
 
 /// URLs, patterns and the node's own paths are left to Spark.
 fn find_missing(spark: &Spark, code: &Path) -> Option<Fault> {
-    let listed = listed_files(spark).into_iter().flat_map(|(key, paths)| paths.iter().map(move |path| (key, path)));
+    let listed = listed_files(spark)
+        .into_iter()
+        .flat_map(|(key, paths)| paths.iter().map(move |path| (key, path)));
     let is_missing = |path: &str| {
         let path = path.split('#').next().unwrap_or_default();
-        !path.starts_with('/') && !path.contains([':', '*', '?', '[', '{']) && !code.join(path).exists()
+        !path.starts_with('/')
+            && !path.contains([':', '*', '?', '[', '{'])
+            && !code.join(path).exists()
     };
-    let (key, path) = [("entry", &spark.entry_file)].into_iter().chain(listed).find(|(_, path)| is_missing(path))?;
-    code.is_dir().then(|| Fault { key, why: format!("{} has no {path}", code.display()) })
+    let (key, path) = [("entry", &spark.entry_file)]
+        .into_iter()
+        .chain(listed)
+        .find(|(_, path)| is_missing(path))?;
+    code.is_dir().then(|| Fault {
+        key,
+        why: format!("{} has no {path}", code.display()),
+    })
 }

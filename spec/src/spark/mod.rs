@@ -16,7 +16,8 @@ pub use self::{runtime::add_runtime, shape::Shape};
 pub const UI_SERVICE: &str = "spark_ui";
 
 /// No word of `args` is a pattern: Spark has its own.
-const LAUNCHER: &str = r#"set -f; exec "$(command -v python || echo python3)" "$RUNYARD_PROGRAMS/spark.py""#;
+const LAUNCHER: &str =
+    r#"set -f; exec "$(command -v python || echo python3)" "$RUNYARD_PROGRAMS/spark.py""#;
 const CONF_VARIABLE: &str = "RUNYARD_SPARK_CONF_";
 
 /// What is wrong, and the key of the file under which it stands.
@@ -26,7 +27,9 @@ struct Fault {
 }
 
 pub(crate) fn check(job: &CommandJob) -> Result<(), String> {
-    let names_spark = job.distribution.is_some_and(|it| it.framework() == Framework::Spark);
+    let names_spark = job
+        .distribution
+        .is_some_and(|it| it.framework() == Framework::Spark);
     match &job.spark {
         None if names_spark => Err("a Spark job has `spark`, and no `distribution`".into()),
         None => Ok(()),
@@ -40,36 +43,63 @@ pub(crate) fn check(job: &CommandJob) -> Result<(), String> {
 fn check_application(spark: &Spark) -> Result<(), Fault> {
     let fault = |key, why: String| Err(Fault { key, why });
     if spark.entry_file.is_empty() == spark.entry_class.is_empty() {
-        return fault("entry", "`entry` needs either `file` or `class_name`".into());
+        return fault(
+            "entry",
+            "`entry` needs either `file` or `class_name`".into(),
+        );
     }
     if !spark.entry_class.is_empty() && spark.jars.is_empty() {
-        return fault("entry", format!("list the jar that holds {} under `jars`", spark.entry_class));
+        return fault(
+            "entry",
+            format!("list the jar that holds {} under `jars`", spark.entry_class),
+        );
     }
     for (key, paths) in listed_files(spark) {
         let mut seen = BTreeSet::new();
         if let Some(path) = paths.iter().find(|path| !seen.insert(*path)) {
             return fault(key, format!("`{key}` has {path} twice; remove one"));
         }
-        if let Some(path) = paths.iter().find(|path| path.is_empty() || path.contains(',')) {
+        if let Some(path) = paths
+            .iter()
+            .find(|path| path.is_empty() || path.contains(','))
+        {
             return fault(
                 key,
-                format!("`{path}` is not one path; give each its own item under `{key}`, with no comma"),
+                format!(
+                    "`{path}` is not one path; give each its own item under `{key}`, with no comma"
+                ),
             );
         }
     }
-    runtime::recipe_for(&spark.runtime_version).map_err(|why| Fault { key: "resources", why })?;
-    Shape::of(spark).map(drop).map_err(|why| Fault { key: "conf", why })
+    runtime::recipe_for(&spark.runtime_version).map_err(|why| Fault {
+        key: "resources",
+        why,
+    })?;
+    Shape::of(spark)
+        .map(drop)
+        .map_err(|why| Fault { key: "conf", why })
 }
 
 fn listed_files(spark: &Spark) -> [(&'static str, &Vec<String>); 4] {
-    [("py_files", &spark.py_files), ("jars", &spark.jars), ("files", &spark.files), ("archives", &spark.archives)]
+    [
+        ("py_files", &spark.py_files),
+        ("jars", &spark.jars),
+        ("files", &spark.files),
+        ("archives", &spark.archives),
+    ]
 }
 
 /// Any other job is returned as it is.
 pub(crate) fn as_command(job: &CommandJob) -> Result<Cow<'_, CommandJob>, String> {
-    let Some(spark) = &job.spark else { return Ok(Cow::Borrowed(job)) };
+    let Some(spark) = &job.spark else {
+        return Ok(Cow::Borrowed(job));
+    };
     let (shape, mut lowered) = (Shape::of(spark)?, job.clone());
-    let secret_keys = spark.conf.iter().filter(|(_, value)| value.contains("secrets.")).map(|(key, _)| key);
+    let secret_keys = spark
+        .conf
+        .iter()
+        .filter(|(_, value)| value.contains("secrets."))
+        .map(|(key, _)| key);
     let settings = json!({
         "secret_keys": secret_keys.collect::<Vec<_>>(),
         "entry_file": spark.entry_file,
@@ -85,14 +115,29 @@ pub(crate) fn as_command(job: &CommandJob) -> Result<Cow<'_, CommandJob>, String
         "is_dynamic": shape.is_dynamic,
     });
     // A file's name must not pass for an expression.
-    lowered.environment_variables.insert("RUNYARD_SPARK".into(), settings.to_string().replace('$', "\\u0024"));
+    lowered.environment_variables.insert(
+        "RUNYARD_SPARK".into(),
+        settings.to_string().replace('$', "\\u0024"),
+    );
     let conf = spark.conf.iter().enumerate();
     lowered
         .environment_variables
-        .extend(conf.map(|(index, (key, value))| (format!("{CONF_VARIABLE}{index}"), format!("{key}={value}"))));
-    lowered.command = format!("{LAUNCHER} {}", spark.args.replace("\\\n", " ").replace('\n', " "));
+        .extend(conf.map(|(index, (key, value))| {
+            (format!("{CONF_VARIABLE}{index}"), format!("{key}={value}"))
+        }));
+    lowered.command = format!(
+        "{LAUNCHER} {}",
+        spark.args.replace("\\\n", " ").replace('\n', " ")
+    );
     // Azure demands `mode: direct`, but Spark alone has neither the connectors for a bucket nor its credentials.
-    lowered.inputs.values_mut().filter_map(Input::data_mut).for_each(|input| input.direct = false);
-    lowered.outputs.values_mut().for_each(|output| output.direct = false);
+    lowered
+        .inputs
+        .values_mut()
+        .filter_map(Input::data_mut)
+        .for_each(|input| input.direct = false);
+    lowered
+        .outputs
+        .values_mut()
+        .for_each(|output| output.direct = false);
     Ok(Cow::Owned(lowered))
 }

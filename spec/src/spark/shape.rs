@@ -36,8 +36,13 @@ impl Shape {
         let value = |key: &str| spark.conf.get(key).map(|value| value.trim());
         let count = |key: &str, least: u32, most: u32| {
             let parse = |text: &str| {
-                let number = text.parse().ok().filter(|number| (least..=most).contains(number));
-                number.ok_or_else(|| format!("{key} is `{text}`, but must be a whole number from {least} to {most}"))
+                let number = text
+                    .parse()
+                    .ok()
+                    .filter(|number| (least..=most).contains(number));
+                number.ok_or_else(|| {
+                    format!("{key} is `{text}`, but must be a whole number from {least} to {most}")
+                })
             };
             value(key).map(parse).transpose()
         };
@@ -45,14 +50,18 @@ impl Shape {
             value(key).map_or(Ok(DEFAULT_MEMORY), |text| {
                 let bytes = parse_memory(text).filter(|bytes| *bytes >= LEAST_MEMORY);
                 bytes.ok_or_else(|| {
-                    format!("{key} is `{text}`, but must be at least 450m, written as in `512m` or `2g`")
+                    format!(
+                        "{key} is `{text}`, but must be at least 450m, written as in `512m` or `2g`"
+                    )
                 })
             })
         };
         let is_dynamic = match value(DYNAMIC).map(str::to_lowercase).as_deref() {
             None | Some("false") => false,
             Some("true") => true,
-            Some(other) => return Err(format!("{DYNAMIC} is `{other}`, but must be true or false")),
+            Some(other) => {
+                return Err(format!("{DYNAMIC} is `{other}`, but must be true or false"));
+            }
         };
         count("spark.driver.cores", 1, MOST_CORES)?;
         let executors = if is_dynamic {
@@ -76,10 +85,17 @@ impl Shape {
 
 fn check_key(key: &str) -> Result<(), String> {
     if RESERVED.contains(&key) {
-        return Err(format!("{key} is set by Runyard, which starts the job's cluster; remove it from `conf`"));
+        return Err(format!(
+            "{key} is set by Runyard, which starts the job's cluster; remove it from `conf`"
+        ));
     }
-    if !key.starts_with("spark.") || key.contains(|c: char| c.is_whitespace() || c.is_control() || "=$".contains(c)) {
-        return Err(format!("`{}` is not a Spark property; write it as in `spark.executor.cores`", key.escape_debug()));
+    if !key.starts_with("spark.")
+        || key.contains(|c: char| c.is_whitespace() || c.is_control() || "=$".contains(c))
+    {
+        return Err(format!(
+            "`{}` is not a Spark property; write it as in `spark.executor.cores`",
+            key.escape_debug()
+        ));
     }
     Ok(())
 }
@@ -88,6 +104,11 @@ fn check_key(key: &str) -> Result<(), String> {
 fn parse_memory(text: &str) -> Option<u64> {
     let text = text.to_lowercase();
     let (number, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit())?);
-    let power = ["k", "m", "g", "t"].iter().position(|it| unit.strip_suffix('b').unwrap_or(unit) == *it)?;
-    number.parse::<u64>().ok()?.checked_mul(1024 << (10 * power))
+    let power = ["k", "m", "g", "t"]
+        .iter()
+        .position(|it| unit.strip_suffix('b').unwrap_or(unit) == *it)?;
+    number
+        .parse::<u64>()
+        .ok()?
+        .checked_mul(1024 << (10 * power))
 }

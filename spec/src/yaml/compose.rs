@@ -6,47 +6,83 @@ use crate::diagnostic::{Place, Result};
 impl Node {
     /// It stays text, whatever it looks like.
     pub fn text_at(place: &Place, text: &str) -> Self {
-        Self { value: Value::Scalar(Scalar { text: text.into(), plain: false }), place: place.clone() }
+        Self {
+            value: Value::Scalar(Scalar {
+                text: text.into(),
+                plain: false,
+            }),
+            place: place.clone(),
+        }
     }
 
     pub fn null_at(place: &Place) -> Self {
-        Self { value: Value::Scalar(Scalar::plain("")), place: place.clone() }
+        Self {
+            value: Value::Scalar(Scalar::plain("")),
+            place: place.clone(),
+        }
     }
 
     pub fn only(&self, keys: &[&str]) -> Self {
-        self.mapping(self.own_entries().filter(|entry| keys.contains(&entry.key.as_str())))
+        self.mapping(
+            self.own_entries()
+                .filter(|entry| keys.contains(&entry.key.as_str())),
+        )
     }
 
     pub fn without(&self, keys: &[&str]) -> Self {
-        self.mapping(self.own_entries().filter(|entry| !keys.contains(&entry.key.as_str())))
+        self.mapping(
+            self.own_entries()
+                .filter(|entry| !keys.contains(&entry.key.as_str())),
+        )
     }
 
     pub fn without_within(&self, key: &str, inner: &str) -> Self {
-        self.get(key).map_or(self.clone(), |node| self.with(key, node.without(&[inner])))
+        self.get(key)
+            .map_or(self.clone(), |node| self.with(key, node.without(&[inner])))
     }
 
     pub fn with(&self, key: &str, node: Self) -> Self {
-        let added = Entry { key: key.into(), place: node.place.clone(), node };
-        self.mapping(self.own_entries().filter(|entry| entry.key != key).chain([&added]))
+        let added = Entry {
+            key: key.into(),
+            place: node.place.clone(),
+            node,
+        };
+        self.mapping(
+            self.own_entries()
+                .filter(|entry| entry.key != key)
+                .chain([&added]),
+        )
     }
 
     /// With the keys of `top` in place of its own. Mappings are merged, but for an environment, which is one thing.
     pub fn overlaid(&self, top: &Self) -> Self {
         let mut merged = top.mapping(self.own_entries());
-        for Entry { key, node, .. } in
-            top.own_entries().filter(|entry| !entry.node.is_null() || self.get(&entry.key).is_none())
+        for Entry { key, node, .. } in top
+            .own_entries()
+            .filter(|entry| !entry.node.is_null() || self.get(&entry.key).is_none())
         {
-            let below = self.get(key).filter(|below| below.is_mapping() && node.is_mapping() && key != "environment");
-            merged = merged.with(key, below.map_or(node.clone(), |below| below.overlaid(node)));
+            let below = self
+                .get(key)
+                .filter(|below| below.is_mapping() && node.is_mapping() && key != "environment");
+            merged = merged.with(
+                key,
+                below.map_or(node.clone(), |below| below.overlaid(node)),
+            );
         }
         merged
     }
 
     /// What is no mapping stays as it is.
     pub fn map_values(&self, mut change: impl FnMut(&str, &Self) -> Result<Self>) -> Result<Self> {
-        let Value::Mapping(entries) = &self.value else { return Ok(self.clone()) };
+        let Value::Mapping(entries) = &self.value else {
+            return Ok(self.clone());
+        };
         let changed = |Entry { key, place, node }: &Entry| {
-            Ok(Entry { key: key.clone(), place: place.clone(), node: change(key, node)? })
+            Ok(Entry {
+                key: key.clone(),
+                place: place.clone(),
+                node: change(key, node)?,
+            })
         };
         Ok(Self {
             value: Value::Mapping(entries.iter().map(changed).collect::<Result<_>>()?),
@@ -59,6 +95,9 @@ impl Node {
     }
 
     fn mapping<'a>(&self, entries: impl Iterator<Item = &'a Entry>) -> Self {
-        Self { value: Value::Mapping(entries.cloned().collect()), place: self.place.clone() }
+        Self {
+            value: Value::Mapping(entries.cloned().collect()),
+            place: self.place.clone(),
+        }
     }
 }

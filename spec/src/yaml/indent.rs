@@ -10,11 +10,16 @@ const MOST_BYTES_READ: usize = 32 << 20;
 /// `None` if that is not all that is wrong with it.
 pub(super) fn repaired(text: &str) -> Option<String> {
     let (mut lines, mut bytes_read) = (text.split('\n').map(str::to_owned).collect::<Vec<_>>(), 0);
-    let deepest = lines.iter().map(|line| line.len() - line.trim_start_matches([' ', '-']).len()).max()?;
+    let deepest = lines
+        .iter()
+        .map(|line| line.len() - line.trim_start_matches([' ', '-']).len())
+        .max()?;
     while bytes_read < MOST_BYTES_READ {
         let text = lines.join("\n");
         bytes_read += text.len();
-        let Some(error) = first_error(&text) else { return Some(text) };
+        let Some(error) = first_error(&text) else {
+            return Some(text);
+        };
         let first = error.marker().line().checked_sub(1)?;
         let shifted = match error.info() {
             "invalid indentation in quoted scalar" => {
@@ -23,7 +28,10 @@ pub(super) fn repaired(text: &str) -> Option<String> {
             "invalid indentation" | "invalid indentation in flow construct" => first..=first,
             _ => return None,
         };
-        lines.get_mut(shifted)?.iter_mut().for_each(|line| line.insert_str(0, &" ".repeat(deepest.min(256) + 2)));
+        lines
+            .get_mut(shifted)?
+            .iter_mut()
+            .for_each(|line| line.insert_str(0, &" ".repeat(deepest.min(256) + 2)));
     }
     None
 }
@@ -34,7 +42,11 @@ fn first_error(text: &str) -> Option<ScanError> {
 
 /// How many lines further on the quote that opens at `column` of the first is closed.
 fn lines_until_closed(lines: &[String], column: usize) -> Option<usize> {
-    let mut characters = lines.iter().flat_map(|line| line.chars().chain(['\n'])).skip(column).peekable();
+    let mut characters = lines
+        .iter()
+        .flat_map(|line| line.chars().chain(['\n']))
+        .skip(column)
+        .peekable();
     let (quote, mut count) = (characters.next()?, 0);
     loop {
         match characters.next()? {

@@ -45,8 +45,15 @@ impl Entry {
 
 impl Node {
     pub fn empty_mapping() -> Self {
-        let source = Source { name: "the command line".into(), text: String::new(), folder: ".".into() };
-        Self { value: Value::Mapping(Vec::new()), place: Place::whole(source) }
+        let source = Source {
+            name: "the command line".into(),
+            text: String::new(),
+            folder: ".".into(),
+        };
+        Self {
+            value: Value::Mapping(Vec::new()),
+            place: Place::whole(source),
+        }
     }
 
     pub fn error(&self, message: impl Into<String>) -> Diagnostic {
@@ -63,23 +70,38 @@ impl Node {
 
     /// A key whose value is null counts as absent.
     pub fn get(&self, key: &str) -> Option<&Node> {
-        let Value::Mapping(entries) = &self.value else { return None };
-        entries.iter().rfind(|entry| entry.key == key).map(|entry| &entry.node).filter(|node| !node.is_null())
+        let Value::Mapping(entries) = &self.value else {
+            return None;
+        };
+        entries
+            .iter()
+            .rfind(|entry| entry.key == key)
+            .map(|entry| &entry.node)
+            .filter(|node| !node.is_null())
     }
 
     /// Whatever the order of their keys, and their quotes.
     pub fn says_the_same_as(&self, other: &Self) -> bool {
         let has_all = |one: &[Entry], other: &Self| {
-            let is_there =
-                |it: &Entry| other.get(&it.key).map_or(it.node.is_null(), |there| it.node.says_the_same_as(there));
+            let is_there = |it: &Entry| {
+                other
+                    .get(&it.key)
+                    .map_or(it.node.is_null(), |there| it.node.says_the_same_as(there))
+            };
             one.iter().all(is_there)
         };
         match (&self.value, &other.value) {
             (Value::Scalar(own), Value::Scalar(others)) => own.for_script() == others.for_script(),
             (Value::List(own), Value::List(others)) => {
-                own.len() == others.len() && own.iter().zip(others).all(|(own, other)| own.says_the_same_as(other))
+                own.len() == others.len()
+                    && own
+                        .iter()
+                        .zip(others)
+                        .all(|(own, other)| own.says_the_same_as(other))
             }
-            (Value::Mapping(own), Value::Mapping(others)) => own.len() == others.len() && has_all(own, other),
+            (Value::Mapping(own), Value::Mapping(others)) => {
+                own.len() == others.len() && has_all(own, other)
+            }
             _ => false,
         }
     }
@@ -105,7 +127,9 @@ impl Node {
     pub fn items(&self) -> Result<&[Node]> {
         match &self.value {
             Value::List(items) => Ok(items),
-            _ => Err(self.mismatch("a list").with_hint("start each item with `- `")),
+            _ => Err(self
+                .mismatch("a list")
+                .with_hint("start each item with `- `")),
         }
     }
 
@@ -143,16 +167,22 @@ impl Node {
     /// One of `choices`, in any letter case.
     pub fn choice(&self, choices: &[&'static str]) -> Result<&'static str> {
         let text = self.text()?;
-        choices.iter().copied().find(|choice| choice.eq_ignore_ascii_case(text.trim())).ok_or_else(|| {
-            self.error(format!("`{text}` is not a value that this key takes"))
-                .with_hint(suggest(text, choices.iter().copied()))
-        })
+        choices
+            .iter()
+            .copied()
+            .find(|choice| choice.eq_ignore_ascii_case(text.trim()))
+            .ok_or_else(|| {
+                self.error(format!("`{text}` is not a value that this key takes"))
+                    .with_hint(suggest(text, choices.iter().copied()))
+            })
     }
 
     pub fn mismatch(&self, expected: &str) -> Diagnostic {
         let found = match &self.value {
             _ if self.is_null() => "nothing".into(),
-            Value::Scalar(scalar) => format!("`{}`", runyard_proto::text::shorten(&scalar.text, 60)),
+            Value::Scalar(scalar) => {
+                format!("`{}`", runyard_proto::text::shorten(&scalar.text, 60))
+            }
             Value::List(_) => "a list".into(),
             Value::Mapping(_) => "`key: value` pairs".into(),
         };

@@ -16,16 +16,26 @@ pub(crate) fn parse_file(path: &Path) -> Result<Node> {
 }
 
 pub(crate) fn parse_built_in(name: &str, text: &str) -> Result<Node> {
-    parse(&Place::whole(crate::diagnostic::Source { name: name.into(), text: text.into(), folder: ".".into() }))
+    parse(&Place::whole(crate::diagnostic::Source {
+        name: name.into(),
+        text: text.into(),
+        folder: ".".into(),
+    }))
 }
 
 pub(crate) fn parse(file: &Place) -> Result<Node> {
     let text = &file.source.text;
-    parse_text(file, text).or_else(|error| indent::repaired(text).map_or(Err(error), |text| parse_text(file, &text)))
+    parse_text(file, text)
+        .or_else(|error| indent::repaired(text).map_or(Err(error), |text| parse_text(file, &text)))
 }
 
 fn parse_text(file: &Place, text: &str) -> Result<Node> {
-    let mut builder = Builder { parser: Parser::new_from_str(text), file, anchors: HashMap::new(), weight: 0 };
+    let mut builder = Builder {
+        parser: Parser::new_from_str(text),
+        file,
+        anchors: HashMap::new(),
+        weight: 0,
+    };
     let mut document = None;
     loop {
         match builder.next()? {
@@ -40,7 +50,10 @@ fn parse_text(file: &Place, text: &str) -> Result<Node> {
             }
         }
     }
-    document.ok_or_else(|| file.error("it is empty").with_hint("`runyard init DIR` writes example files"))
+    document.ok_or_else(|| {
+        file.error("it is empty")
+            .with_hint("`runyard init DIR` writes example files")
+    })
 }
 
 struct Builder<'a> {
@@ -73,25 +86,44 @@ impl<'a> Builder<'a> {
         let (value, anchor) = match event {
             Event::Scalar(text, style, anchor, tag) => {
                 self.charge(text.len(), &place)?;
-                let plain = style == ScalarStyle::Plain && tag.is_none_or(|tag| tag.suffix != "str");
-                (Value::Scalar(Scalar { text: text.into_owned(), plain }), anchor)
+                let plain =
+                    style == ScalarStyle::Plain && tag.is_none_or(|tag| tag.suffix != "str");
+                (
+                    Value::Scalar(Scalar {
+                        text: text.into_owned(),
+                        plain,
+                    }),
+                    anchor,
+                )
             }
             Event::SequenceStart(anchor, _) => (Value::List(self.items(depth)?), anchor),
             Event::MappingStart(anchor, _) => (Value::Mapping(self.entries(depth)?), anchor),
             Event::Alias(anchor) if self.anchors.contains_key(&anchor) => {
                 self.charge(self.anchors[&anchor].weight, &place)?;
                 let node = &self.anchors[&anchor].node;
-                return if depth + height(node) > MAX_DEPTH { Err(too_deep(&place)) } else { Ok(node.clone()) };
+                return if depth + height(node) > MAX_DEPTH {
+                    Err(too_deep(&place))
+                } else {
+                    Ok(node.clone())
+                };
             }
             _ => {
-                return Err(place.error("an alias refers to the value that holds it").with_hint("write the value out"));
+                return Err(place
+                    .error("an alias refers to the value that holds it")
+                    .with_hint("write the value out"));
             }
         };
         let node = Node { value, place };
         if anchor != 0 {
             let weight = self.weight - weight_before;
             self.charge(weight, &node.place)?;
-            self.anchors.insert(anchor, Anchor { node: node.clone(), weight });
+            self.anchors.insert(
+                anchor,
+                Anchor {
+                    node: node.clone(),
+                    weight,
+                },
+            );
         }
         Ok(node)
     }
@@ -124,12 +156,24 @@ impl<'a> Builder<'a> {
                     merged.extend_from_slice(sources)
                 }
                 (Scalar { text, plain: true }, _) if text == "<<" => merged.push(node),
-                (Scalar { text, .. }, _) => entries.push(Entry { key: text.clone(), place: key.place.clone(), node }),
+                (Scalar { text, .. }, _) => entries.push(Entry {
+                    key: text.clone(),
+                    place: key.place.clone(),
+                    node,
+                }),
             }
         }
-        let mut keys: std::collections::HashSet<_> = entries.iter().map(|entry| entry.key.clone()).collect();
+        let mut keys: std::collections::HashSet<_> =
+            entries.iter().map(|entry| entry.key.clone()).collect();
         for source in &merged {
-            entries.extend(source.entries()?.iter().rev().filter(|entry| keys.insert(entry.key.clone())).cloned());
+            entries.extend(
+                source
+                    .entries()?
+                    .iter()
+                    .rev()
+                    .filter(|entry| keys.insert(entry.key.clone()))
+                    .cloned(),
+            );
         }
         Ok(entries)
     }
@@ -137,7 +181,10 @@ impl<'a> Builder<'a> {
     fn charge(&mut self, weight: usize, place: &Place) -> Result<()> {
         self.weight += weight;
         if self.weight > MAX_WEIGHT {
-            let error = place.error(format!("the file expands to more than {} MiB of values", MAX_WEIGHT >> 20));
+            let error = place.error(format!(
+                "the file expands to more than {} MiB of values",
+                MAX_WEIGHT >> 20
+            ));
             return Err(error.with_hint("use fewer values, or fewer nested aliases"));
         }
         Ok(())
@@ -157,29 +204,43 @@ impl<'a> Builder<'a> {
                 Some("this line has a no-break space; type an ordinary one")
             }
             _ if text.starts_with("```") => Some("remove the Markdown fence"),
-            _ if error.info().contains("flow") && (text.contains(": ${{") || text.contains("[${{")) => {
+            _ if error.info().contains("flow")
+                && (text.contains(": ${{") || text.contains("[${{")) =>
+            {
                 Some("within `{…}` or `[…]`, put quotes around `${{…}}`")
             }
             _ => None,
         };
         let mut nearby = [line, line + 1, line - 1, line.saturating_sub(2)].into_iter();
-        let found = nearby.find_map(|number| Some((number, suspect(lines.get(number.checked_sub(1)?)?)?)));
+        let found =
+            nearby.find_map(|number| Some((number, suspect(lines.get(number.checked_sub(1)?)?)?)));
         let (line, hint) = found.unwrap_or((
             line,
             "check the indentation and quotes here and just above; a value that holds `: ` needs quotes",
         ));
-        self.file.at_line(line).error(format!("this is not valid YAML: {}", error.info())).with_hint(hint)
+        self.file
+            .at_line(line)
+            .error(format!("this is not valid YAML: {}", error.info()))
+            .with_hint(hint)
     }
 }
 
 fn too_deep(place: &Place) -> Diagnostic {
-    place.error(format!("values are nested more than {MAX_DEPTH} deep")).with_hint("flatten them")
+    place
+        .error(format!("values are nested more than {MAX_DEPTH} deep"))
+        .with_hint("flatten them")
 }
 
 fn height(node: &Node) -> usize {
     match &node.value {
         Value::Scalar(_) => 0,
         Value::List(items) => 1 + items.iter().map(height).max().unwrap_or(0),
-        Value::Mapping(entries) => 1 + entries.iter().map(|entry| height(&entry.node)).max().unwrap_or(0),
+        Value::Mapping(entries) => {
+            1 + entries
+                .iter()
+                .map(|entry| height(&entry.node))
+                .max()
+                .unwrap_or(0)
+        }
     }
 }

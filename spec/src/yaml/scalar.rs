@@ -17,15 +17,22 @@ pub(crate) enum ScalarType {
 
 impl Scalar {
     pub fn plain(text: &str) -> Self {
-        Self { text: text.into(), plain: true }
+        Self {
+            text: text.into(),
+            plain: true,
+        }
     }
 
     pub fn r#type(&self) -> ScalarType {
         match self.text.as_str() {
             _ if !self.plain => ScalarType::Text,
             "" | "~" | "null" | "Null" | "NULL" => ScalarType::Null,
-            "true" | "True" | "TRUE" | "yes" | "Yes" | "YES" | "on" | "On" | "ON" => ScalarType::Boolean(true),
-            "false" | "False" | "FALSE" | "no" | "No" | "NO" | "off" | "Off" | "OFF" => ScalarType::Boolean(false),
+            "true" | "True" | "TRUE" | "yes" | "Yes" | "YES" | "on" | "On" | "ON" => {
+                ScalarType::Boolean(true)
+            }
+            "false" | "False" | "FALSE" | "no" | "No" | "NO" | "off" | "Off" | "OFF" => {
+                ScalarType::Boolean(false)
+            }
             _ => ScalarType::Text,
         }
     }

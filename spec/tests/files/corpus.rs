@@ -11,9 +11,13 @@ fn verdicts(pick: impl Fn(&Value) -> bool) -> Vec<(PathBuf, Value)> {
     let usual = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../shared/corpus");
     let corpus = std::env::var_os("RUNYARD_CORPUS").map_or(usual, PathBuf::from);
     let lines = std::fs::read_to_string(corpus.join("expected.jsonl")).unwrap();
-    let picked = lines.lines().map(|line| serde_json::from_str(line).unwrap()).filter(pick);
-    let picked: Vec<_> =
-        picked.map(|verdict: Value| (corpus.join(verdict["path"].as_str().unwrap()), verdict)).collect();
+    let picked = lines
+        .lines()
+        .map(|line| serde_json::from_str(line).unwrap())
+        .filter(pick);
+    let picked: Vec<_> = picked
+        .map(|verdict: Value| (corpus.join(verdict["path"].as_str().unwrap()), verdict))
+        .collect();
     assert!(!picked.is_empty());
     picked
 }
@@ -21,7 +25,13 @@ fn verdicts(pick: impl Fn(&Value) -> bool) -> Vec<(PathBuf, Value)> {
 fn kind_and_type(path: &Path) -> Result<(&'static str, Option<String>), Diagnostic> {
     let draft = Draft::from_file(path)?;
     let kind = draft.kind()?;
-    Ok((kind.name(), draft.validate(kind, Paths::Unchecked)?.definition.type_name()))
+    Ok((
+        kind.name(),
+        draft
+            .validate(kind, Paths::Unchecked)?
+            .definition
+            .type_name(),
+    ))
 }
 
 #[needs(corpus)]
@@ -29,12 +39,22 @@ fn kind_and_type(path: &Path) -> Result<(&'static str, Option<String>), Diagnost
 fn every_file_that_the_official_loader_accepts_is_valid_with_its_kind_and_type() {
     let accepted = verdicts(|verdict| verdict["accepted"] == true);
     let failure = |(path, verdict): &(PathBuf, Value)| match kind_and_type(path) {
-        Ok((kind, type_name)) if verdict["kind"] == kind && verdict["type"].as_str() == type_name.as_deref() => None,
+        Ok((kind, type_name))
+            if verdict["kind"] == kind && verdict["type"].as_str() == type_name.as_deref() =>
+        {
+            None
+        }
         Ok(found) => Some(format!("{verdict}: read as {found:?}")),
         Err(error) => Some(error.summary()),
     };
     let failures: Vec<_> = accepted.iter().filter_map(failure).collect();
-    assert!(failures.is_empty(), "{} of {} files:\n{}", failures.len(), accepted.len(), failures.join("\n"));
+    assert!(
+        failures.is_empty(),
+        "{} of {} files:\n{}",
+        failures.len(),
+        accepted.len(),
+        failures.join("\n")
+    );
 }
 
 #[needs(corpus)]
@@ -42,6 +62,9 @@ fn every_file_that_the_official_loader_accepts_is_valid_with_its_kind_and_type()
 fn the_invalid_files_are_refused_at_the_line_that_is_wrong() {
     for (path, _) in verdicts(|verdict| verdict["why"] == "schema") {
         let excerpt = kind_and_type(&path).unwrap_err().excerpt().unwrap();
-        assert!(excerpt.contains("< your ") || excerpt.contains("instance_type="), "{excerpt}");
+        assert!(
+            excerpt.contains("< your ") || excerpt.contains("instance_type="),
+            "{excerpt}"
+        );
     }
 }

@@ -23,7 +23,9 @@ fn load_with(files: &[(&str, &[u8])], overrides: &[&str]) -> Result<Document, Di
         std::fs::write(path, content).unwrap();
     }
     let mut draft = Draft::from_file(&folder.path().join(files[0].0))?;
-    overrides.iter().try_for_each(|assignment| draft.set(assignment))?;
+    overrides
+        .iter()
+        .try_for_each(|assignment| draft.set(assignment))?;
     draft.validate(draft.kind()?, Paths::MustExist)
 }
 
@@ -32,7 +34,9 @@ fn load(yaml: &str) -> Result<Document, Diagnostic> {
 }
 
 fn job(document: Result<Document, Diagnostic>) -> JobSpec {
-    let Definition::Job(job) = document.unwrap().definition else { panic!("not a job") };
+    let Definition::Job(job) = document.unwrap().definition else {
+        panic!("not a job")
+    };
     *job
 }
 

@@ -4,14 +4,24 @@ use runyard_spec::macros;
 
 use crate::{job, load, load_with};
 
-const COMPONENT: &str =
-    "command: echo ${{inputs.rate}}\nenvironment: host\ninputs: {rate: {type: number, default: 0.1}}";
+const COMPONENT: &str = "command: echo ${{inputs.rate}}\nenvironment: host\ninputs: {rate: {type: number, default: 0.1}}";
 
 /// Empty if it may be submitted.
 fn refusal(yaml: &str, assignments: &[&str]) -> String {
     let job = b"command: echo ${{inputs.rate}}\nenvironment: host\ninputs: {rate: 1}";
-    match load_with(&[("main.yml", yaml.as_bytes()), ("c.yml", COMPONENT.as_bytes()), ("job.yml", job)], assignments) {
-        Ok(document) => document.unsupported.first().map(|refusal| refusal.summary()).unwrap_or_default(),
+    match load_with(
+        &[
+            ("main.yml", yaml.as_bytes()),
+            ("c.yml", COMPONENT.as_bytes()),
+            ("job.yml", job),
+        ],
+        assignments,
+    ) {
+        Ok(document) => document
+            .unsupported
+            .first()
+            .map(|refusal| refusal.summary())
+            .unwrap_or_default(),
         Err(error) => error.summary(),
     }
 }
@@ -28,22 +38,81 @@ fn step(keys: &str) -> String {
 fn a_slip_is_refused_with_what_was_meant() {
     let schedule = "name: s\ntrigger: {type: cron, expression: '0 0 * * *'}\ncreate_job: {type: command, job: job.yml";
     let cases: [(String, &[&str], &str); 16] = [
-        (command("echo ${{outputs.model}}", "outputs: {model: }"), &["outputs.modl.name=m"], "did you mean `model`?"),
-        (command("echo $[[${{inputs.rat}}]]", ""), &[], "did you mean `rate`?"),
-        (command("echo ${{inputs.rate}}", ""), &["inputs.rtae=2"], "did you mean `rate`?"),
-        (step("inputs: {rate: '${{parent.inputs.top}}'}"), &["inputs.tpo=2"], "no input `tpo`"),
-        (step("inputs: {rate: 1}"), &["jobs.s.speed=2"], "`speed` is not a key"),
-        (format!("{schedule}, inputs: {{rtae: 2}}}}"), &[], "did you mean `rate`?"),
+        (
+            command("echo ${{outputs.model}}", "outputs: {model: }"),
+            &["outputs.modl.name=m"],
+            "did you mean `model`?",
+        ),
+        (
+            command("echo $[[${{inputs.rat}}]]", ""),
+            &[],
+            "did you mean `rate`?",
+        ),
+        (
+            command("echo ${{inputs.rate}}", ""),
+            &["inputs.rtae=2"],
+            "did you mean `rate`?",
+        ),
+        (
+            step("inputs: {rate: '${{parent.inputs.top}}'}"),
+            &["inputs.tpo=2"],
+            "no input `tpo`",
+        ),
+        (
+            step("inputs: {rate: 1}"),
+            &["jobs.s.speed=2"],
+            "`speed` is not a key",
+        ),
+        (
+            format!("{schedule}, inputs: {{rtae: 2}}}}"),
+            &[],
+            "did you mean `rate`?",
+        ),
         (step("input: {rate: 0.5}"), &[], "did you mean `inputs`?"),
-        (step("inputs: {}, input: {rate: 0.5}"), &[], "did you mean `inputs`?"),
-        (step("inputs: {rate: '1${{creation_context.day}}'}"), &[], "fill in `${{creation_context.day}}`"),
+        (
+            step("inputs: {}, input: {rate: 0.5}"),
+            &[],
+            "did you mean `inputs`?",
+        ),
+        (
+            step("inputs: {rate: '1${{creation_context.day}}'}"),
+            &[],
+            "fill in `${{creation_context.day}}`",
+        ),
         (step("rate: 0.5"), &[], "is not under `inputs`"),
-        (step("env_variables: {A: 1}"), &[], "`env_variables` is not a key"),
-        (command("echo ${inputs.rate}", ""), &[], "write `${{inputs.rate}}`"),
-        (command("echo {{ inputs.rate }}", ""), &[], "write `${{inputs.rate}}`"),
-        (command("env", "environment_variables: {A: 1}\nenvironment_variables: {B: 2}"), &[], "also on line 4"),
-        ("command: env\nenvironment: host\ninputs: {day: '${{today}}'}".into(), &[], "fill in `${{today}}`"),
-        ("command: env\nenvironment: {conda_file: {dependencies: [python], pip: [a]}}".into(), &[], "write `- pip:`"),
+        (
+            step("env_variables: {A: 1}"),
+            &[],
+            "`env_variables` is not a key",
+        ),
+        (
+            command("echo ${inputs.rate}", ""),
+            &[],
+            "write `${{inputs.rate}}`",
+        ),
+        (
+            command("echo {{ inputs.rate }}", ""),
+            &[],
+            "write `${{inputs.rate}}`",
+        ),
+        (
+            command(
+                "env",
+                "environment_variables: {A: 1}\nenvironment_variables: {B: 2}",
+            ),
+            &[],
+            "also on line 4",
+        ),
+        (
+            "command: env\nenvironment: host\ninputs: {day: '${{today}}'}".into(),
+            &[],
+            "fill in `${{today}}`",
+        ),
+        (
+            "command: env\nenvironment: {conda_file: {dependencies: [python], pip: [a]}}".into(),
+            &[],
+            "write `- pip:`",
+        ),
     ];
     for (yaml, assignments, expected) in cases {
         let said = refusal(&yaml, assignments);
@@ -57,10 +126,22 @@ fn what_changes_no_result_is_no_slip() {
         (command("echo ${{ inputs.rate }}", ""), &["inputs.rate=2"]),
         (command("echo ${{inputs.extra}}", ""), &["inputs.extra=2"]),
         (command("python -c \"print(f'{inputs.shape}')\"", ""), &[]),
-        (command("env", "resources: {cpu: 1, memory: 1GB}\nresources: {memory: '1GB', cpu: 1}"), &[]),
+        (
+            command(
+                "env",
+                "resources: {cpu: 1, memory: 1GB}\nresources: {memory: '1GB', cpu: 1}",
+            ),
+            &[],
+        ),
         (command("env", "description: one\ndescription: two"), &[]),
-        (step("inputs: {rate: '${{parent.inputs.top}}'}, condition: x"), &["inputs.top=2"]),
-        ("command: env\nenvironment: host\ninputs: {template: {value: '${{today}}'}}".into(), &[]),
+        (
+            step("inputs: {rate: '${{parent.inputs.top}}'}, condition: x"),
+            &["inputs.top=2"],
+        ),
+        (
+            "command: env\nenvironment: host\ninputs: {template: {value: '${{today}}'}}".into(),
+            &[],
+        ),
         (step("desciption: x"), &[]),
     ];
     for (yaml, assignments) in cases {
@@ -82,12 +163,35 @@ jobs:
     inputs: {sales: {path: 'azureml://datastores/d/paths/${{parent.inputs.day}}'}}
     outputs: {all: '${{parent.outputs.all}}'}",
     ));
-    assert!(macros::fill(&mut pipeline, &macros::Values { name: "r", trigger_time: "T" }));
+    assert!(macros::fill(
+        &mut pipeline,
+        &macros::Values {
+            name: "r",
+            trigger_time: "T"
+        }
+    ));
     let step = pipeline.steps()[0].job.as_ref().unwrap().command().unwrap();
     assert_eq!(step.environment_variables["DAY"], "T");
-    assert_eq!(step.inputs["parent_inputs_run"], runyard_proto::Input::literal("of r"));
+    assert_eq!(
+        step.inputs["parent_inputs_run"],
+        runyard_proto::Input::literal("of r")
+    );
     let sales = step.inputs["sales"].data().unwrap().content.clone();
-    assert_eq!(sales, Some(runyard_proto::Content::at_uri("azureml://datastores/d/paths/T")));
-    assert_eq!(step.outputs["all"].path, "azureml://datastores/d/paths/T/${{name}}");
-    assert!(!macros::fill(&mut pipeline, &macros::Values { name: "other", trigger_time: "later" }));
+    assert_eq!(
+        sales,
+        Some(runyard_proto::Content::at_uri(
+            "azureml://datastores/d/paths/T"
+        ))
+    );
+    assert_eq!(
+        step.outputs["all"].path,
+        "azureml://datastores/d/paths/T/${{name}}"
+    );
+    assert!(!macros::fill(
+        &mut pipeline,
+        &macros::Values {
+            name: "other",
+            trigger_time: "later"
+        }
+    ));
 }

@@ -99,9 +99,15 @@ impl Storm {
     }
 
     pub fn print_summary(&self) {
-        self.struck.iter().for_each(|(fault, count)| println!("{count:8}  {fault:?}"));
+        self.struck
+            .iter()
+            .for_each(|(fault, count)| println!("{count:8}  {fault:?}"));
         if let Some(longest) = self.takeovers.iter().max() {
-            println!("The longest of {} takeovers took {:.1} s.", self.takeovers.len(), longest.as_secs_f64());
+            println!(
+                "The longest of {} takeovers took {:.1} s.",
+                self.takeovers.len(),
+                longest.as_secs_f64()
+            );
         }
     }
 
@@ -114,33 +120,55 @@ impl Storm {
         let (fault, leader) = (self.rest_of_round.pop().unwrap(), site.leader());
         *self.struck.entry(fault).or_default() += 1;
         sleep(Duration::from_millis(self.random.random_range(500..2500)));
-        let (outage, machine) =
-            (Duration::from_millis(self.random.random_range(0..2500)), self.random.random_range(0..MACHINES.len()));
+        let (outage, machine) = (
+            Duration::from_millis(self.random.random_range(0..2500)),
+            self.random.random_range(0..MACHINES.len()),
+        );
         let (agent, scheduler) = (&mut site.agents[machine], &mut site.schedulers[leader]);
         let (began, began_at) = (Instant::now(), unix_millis());
         if matches!(
             fault,
-            Fault::KillScheduler | Fault::CrashDatabase | Fault::KillLeaderForGood | Fault::FreezeLeaderForGood
+            Fault::KillScheduler
+                | Fault::CrashDatabase
+                | Fault::KillLeaderForGood
+                | Fault::FreezeLeaderForGood
         ) {
             self.crashes.push(began_at);
         }
         match fault {
             Fault::KillAgent | Fault::KillScheduler | Fault::StopScheduler => {
-                let daemon = if fault == Fault::KillAgent { agent } else { &mut scheduler.daemon };
-                daemon.end(if fault == Fault::StopScheduler { Signal::TERM } else { Signal::KILL });
+                let daemon = if fault == Fault::KillAgent {
+                    agent
+                } else {
+                    &mut scheduler.daemon
+                };
+                daemon.end(if fault == Fault::StopScheduler {
+                    Signal::TERM
+                } else {
+                    Signal::KILL
+                });
                 sleep(outage);
                 daemon.start_again();
             }
             Fault::KillClusterAgent => {
-                let mut agents: Vec<_> =
-                    site.schedulers.iter().flat_map(|scheduler| scheduler.yard.processes()).collect();
-                agents.retain(|(_, line)| line.contains(" agent --dir ") && line.contains("/home/nodes/"));
+                let mut agents: Vec<_> = site
+                    .schedulers
+                    .iter()
+                    .flat_map(|scheduler| scheduler.yard.processes())
+                    .collect();
+                agents.retain(|(_, line)| {
+                    line.contains(" agent --dir ") && line.contains("/home/nodes/")
+                });
                 if let Some((pid, _)) = agents.choose(&mut self.random) {
                     let _ = kill_process(Pid::from_raw(*pid as i32).unwrap(), Signal::KILL);
                 }
             }
             Fault::FreezeAgent | Fault::FreezeScheduler => {
-                let daemon = if fault == Fault::FreezeAgent { agent } else { &mut scheduler.daemon };
+                let daemon = if fault == Fault::FreezeAgent {
+                    agent
+                } else {
+                    &mut scheduler.daemon
+                };
                 daemon.signal(Signal::STOP);
                 sleep(outage);
                 daemon.signal(Signal::CONT);
@@ -156,7 +184,10 @@ impl Storm {
                 });
                 sleep(outage);
                 agent.signal(Signal::CONT);
-                self.excuses.push(Excuse { node: Some(MACHINES[machine]), during: began_at..unix_millis() });
+                self.excuses.push(Excuse {
+                    node: Some(MACHINES[machine]),
+                    during: began_at..unix_millis(),
+                });
             }
             Fault::StallNetwork | Fault::BreakConnections => {
                 scheduler.proxy.stall();
@@ -169,26 +200,45 @@ impl Storm {
             Fault::RestartEngine => {
                 site.engine.daemon.end(Signal::TERM);
                 site.engine.start_again();
-                self.excuses.push(Excuse { node: None, during: began_at..unix_millis() });
+                self.excuses.push(Excuse {
+                    node: None,
+                    during: began_at..unix_millis(),
+                });
             }
             Fault::CrashDatabase | Fault::CrashBucket => {
                 let (postgres, minio) = site.services.as_mut().unwrap();
                 // A scheduler that cannot reach them when it starts says so, and exits.
-                site.schedulers.iter_mut().for_each(|it| it.wait_until_started());
+                site.schedulers
+                    .iter_mut()
+                    .for_each(|it| it.wait_until_started());
                 if fault == Fault::CrashDatabase {
                     postgres.crash()
                 } else {
                     minio.crash()
                 }
                 sleep(outage);
-                if fault == Fault::CrashDatabase { postgres.resume() } else { minio.resume() }
+                if fault == Fault::CrashDatabase {
+                    postgres.resume()
+                } else {
+                    minio.resume()
+                }
             }
             Fault::KillLeaderForGood | Fault::FreezeLeaderForGood => {
-                scheduler.daemon.signal(if fault == Fault::KillLeaderForGood { Signal::KILL } else { Signal::STOP });
+                scheduler
+                    .daemon
+                    .signal(if fault == Fault::KillLeaderForGood {
+                        Signal::KILL
+                    } else {
+                        Signal::STOP
+                    });
                 site.wait_for_successor(leader);
                 self.takeovers.push(began.elapsed());
                 let daemon = &mut site.schedulers[leader].daemon;
-                if daemon.is_running() { daemon.signal(Signal::CONT) } else { daemon.start_again() }
+                if daemon.is_running() {
+                    daemon.signal(Signal::CONT)
+                } else {
+                    daemon.start_again()
+                }
             }
         }
     }

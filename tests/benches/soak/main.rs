@@ -30,18 +30,30 @@ const WAIT_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(240);
 const CLIENTS: usize = 16;
 
 fn main() -> ExitCode {
-    let (runs, store, seed) =
-        (option("--runs", 2000), option("--store", "sqlite".to_owned()), option("--seed", rand::random::<u32>()));
-    assert!(["sqlite", "postgres"].contains(&store.as_str()), "--store is sqlite or postgres");
+    let (runs, store, seed) = (
+        option("--runs", 2000),
+        option("--store", "sqlite".to_owned()),
+        option("--seed", rand::random::<u32>()),
+    );
+    assert!(
+        ["sqlite", "postgres"].contains(&store.as_str()),
+        "--store is sqlite or postgres"
+    );
     support::bed::set_up(&["docker", "dockerd", "postgres", "minio"]);
     println!("{runs} runs on {store}, with --seed {seed}");
     let (mut random, began) = (StdRng::seed_from_u64(seed.into()), Instant::now());
-    let jobs: Vec<_> = (0..runs).map(|number| Work::draw(number, &mut random)).collect();
+    let jobs: Vec<_> = (0..runs)
+        .map(|number| Work::draw(number, &mut random))
+        .collect();
     let (client, mut site) = Site::start(store == "postgres");
     let mut storm = Storm::new(random, &site);
 
     // However few the runs, they are spread over one of every kind of fault.
-    let (next, allowed, finished) = (AtomicUsize::new(0), AtomicUsize::new(0), AtomicUsize::new(0));
+    let (next, allowed, finished) = (
+        AtomicUsize::new(0),
+        AtomicUsize::new(0),
+        AtomicUsize::new(0),
+    );
     let followed: Vec<_> = thread::scope(|scope| {
         let work = || {
             let mut followed = Vec::new();
@@ -52,24 +64,40 @@ fn main() -> ExitCode {
                 followed.push((job, job.submit_and_follow(&client)));
                 let count = finished.fetch_add(1, SeqCst) + 1;
                 if count % 200 == 0 {
-                    println!("{:6.0} s  {count} runs have ended", began.elapsed().as_secs_f64());
+                    println!(
+                        "{:6.0} s  {count} runs have ended",
+                        began.elapsed().as_secs_f64()
+                    );
                 }
             }
             followed
         };
         let clients: Vec<_> = (0..CLIENTS).map(|_| scope.spawn(work)).collect();
-        while storm.count() < storm.round_length() || !clients.iter().all(|client| client.is_finished()) {
-            allowed.store((runs * (storm.count() + 1)).div_ceil(storm.round_length()), SeqCst);
-            if let Err(panic) = catch_unwind(AssertUnwindSafe(|| storm.strike(&mut site, &client))) {
+        while storm.count() < storm.round_length()
+            || !clients.iter().all(|client| client.is_finished())
+        {
+            allowed.store(
+                (runs * (storm.count() + 1)).div_ceil(storm.round_length()),
+                SeqCst,
+            );
+            if let Err(panic) = catch_unwind(AssertUnwindSafe(|| storm.strike(&mut site, &client)))
+            {
                 // The clients would wait for their turns for ever.
                 next.store(runs, SeqCst);
                 allowed.store(usize::MAX, SeqCst);
                 resume_unwind(panic);
             }
         }
-        clients.into_iter().flat_map(|client| client.join().unwrap()).collect()
+        clients
+            .into_iter()
+            .flat_map(|client| client.join().unwrap())
+            .collect()
     });
-    println!("{} faults in {:.0} s:", storm.count(), began.elapsed().as_secs_f64());
+    println!(
+        "{} faults in {:.0} s:",
+        storm.count(),
+        began.elapsed().as_secs_f64()
+    );
     storm.print_summary();
 
     let audit = audit::Audit::of(&client, &site, &storm, &followed);

@@ -44,13 +44,27 @@ impl Composite {
 
     pub fn submit_and_follow(&self, client: &Yard) -> Output {
         let file = format!("job-of-{}.yml", self.number);
+        client.write(
+            &file,
+            format!(
+                "display_name: '{}'\ncompute: {}\n{}",
+                self.number,
+                self.compute,
+                self.job(client)
+            ),
+        );
         client
-            .write(&file, format!("display_name: '{}'\ncompute: {}\n{}", self.number, self.compute, self.job(client)));
-        client.start(&format!("job create --stream -f {file}")).finish_or_end()
+            .start(&format!("job create --stream -f {file}"))
+            .finish_or_end()
     }
 
     fn job(&self, client: &Yard) -> String {
-        let Self { number, environment, first, .. } = self;
+        let Self {
+            number,
+            environment,
+            first,
+            ..
+        } = self;
         let last = first + FILES - 1;
         // The next step finds its files only by way of links.
         let split = format!(
@@ -77,8 +91,13 @@ jobs:
             ),
             Kind::Parallel => {
                 let score = "import time\ndef init(): pass\ndef run(paths):\n    time.sleep(0.3)\n    return [int(open(path).read()) for path in paths]";
-                client.write(&format!("code-of-{number}/score.py"), format!("# {number}\n{score}"));
-                (*first..=last).for_each(|row| client.write(&format!("data-of-{number}/{row}"), row.to_string()));
+                client.write(
+                    &format!("code-of-{number}/score.py"),
+                    format!("# {number}\n{score}"),
+                );
+                (*first..=last).for_each(|row| {
+                    client.write(&format!("data-of-{number}/{row}"), row.to_string())
+                });
                 format!(
                     r#"type: pipeline
 outputs: {{result: }}
@@ -119,7 +138,10 @@ command: |
     }
 
     pub fn has_right_result(&self, client: &Yard, run: &str) -> bool {
-        client.ok(&format!("job download -n {run} --output-name result -p got --overwrite"));
-        fs::read_to_string(client.path("got/named-outputs/result/rows")).is_ok_and(|rows| rows == self.rows())
+        client.ok(&format!(
+            "job download -n {run} --output-name result -p got --overwrite"
+        ));
+        fs::read_to_string(client.path("got/named-outputs/result/rows"))
+            .is_ok_and(|rows| rows == self.rows())
     }
 }

@@ -34,10 +34,13 @@ pub struct Site {
 impl Site {
     /// Returns a client of it too.
     pub fn start(on_postgres: bool) -> (Yard, Self) {
-        let (engine, services) = (Engine::start(&[]), on_postgres.then(|| (Postgres::start(), Minio::start())));
-        let places = services
-            .as_ref()
-            .map(|(postgres, minio)| format!("store = '{}'\nblobs = '{}'", postgres.url(), minio.url()));
+        let (engine, services) = (
+            Engine::start(&[]),
+            on_postgres.then(|| (Postgres::start(), Minio::start())),
+        );
+        let places = services.as_ref().map(|(postgres, minio)| {
+            format!("store = '{}'\nblobs = '{}'", postgres.url(), minio.url())
+        });
         let start_scheduler = |_| {
             let port = free_port();
             let proxy = Proxy::to(port);
@@ -47,43 +50,84 @@ impl Site {
                 places.clone().unwrap_or_default()
             );
             let yard = Yard::with_config(&config).with_variable("DOCKER_HOST", &engine.host);
-            Scheduler { daemon: yard.serve(&format!("127.0.0.1:{port}")), proxy, yard, port }
+            Scheduler {
+                daemon: yard.serve(&format!("127.0.0.1:{port}")),
+                proxy,
+                yard,
+                port,
+            }
         };
-        let schedulers: Vec<_> = (0..1 + usize::from(on_postgres)).map(start_scheduler).collect();
+        let schedulers: Vec<_> = (0..1 + usize::from(on_postgres))
+            .map(start_scheduler)
+            .collect();
         let first = &schedulers[0].yard;
         let status = wait_for("the leader to know its standby", || {
-            Some(first.json("server status")).filter(|status| status["addresses"][schedulers.len() - 1].is_string())
+            Some(first.json("server status"))
+                .filter(|status| status["addresses"][schedulers.len() - 1].is_string())
         });
         first.ok("compute create -n cluster --provider local --size machine --max-instances 3 --idle-time-before-scale-down 1 --set allow_host_environment=true");
         let token = first.pool();
-        let agents = MACHINES.iter().map(|name| first.attach(name, &token)).collect();
-        let addresses: Vec<_> = status["addresses"].as_array().unwrap().iter().map(|it| it.as_str().unwrap()).collect();
+        let agents = MACHINES
+            .iter()
+            .map(|name| first.attach(name, &token))
+            .collect();
+        let addresses: Vec<_> = status["addresses"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|it| it.as_str().unwrap())
+            .collect();
         let client = Yard::new()
             .with_variable("DOCKER_HOST", &engine.host)
             .with_variable("RUNYARD_SERVER", addresses.join(","))
             .with_variable("RUNYARD_TOKEN", first.read("home/token"))
-            .with_variable("RUNYARD_FINGERPRINT", status["fingerprint"].as_str().unwrap());
-        (client, Self { agents, schedulers, engine, services })
+            .with_variable(
+                "RUNYARD_FINGERPRINT",
+                status["fingerprint"].as_str().unwrap(),
+            );
+        (
+            client,
+            Self {
+                agents,
+                schedulers,
+                engine,
+                services,
+            },
+        )
     }
 
     /// Waits for there to be one.
     pub fn leader(&mut self) -> usize {
         wait_for("a leader", || {
-            self.schedulers.iter_mut().for_each(|it| assert!(it.daemon.is_running(), "a scheduler has exited"));
+            self.schedulers
+                .iter_mut()
+                .for_each(|it| assert!(it.daemon.is_running(), "a scheduler has exited"));
             self.schedulers.iter().position(Scheduler::leads)
         })
     }
 
     pub fn wait_for_successor(&self, of: usize) {
-        wait_until("the standby to take over", || self.schedulers[1 - of].leads());
+        wait_until("the standby to take over", || {
+            self.schedulers[1 - of].leads()
+        });
     }
 
     pub fn keep_logs(&self) {
-        let kept = tempfile::Builder::new().prefix("runyard-soak-").tempdir().unwrap().keep();
+        let kept = tempfile::Builder::new()
+            .prefix("runyard-soak-")
+            .tempdir()
+            .unwrap()
+            .keep();
         for (number, Scheduler { yard, .. }) in self.schedulers.iter().enumerate() {
             let files = children(yard.path("")).chain(children(yard.path("home")));
-            for log in files.filter(|path| path.extension().is_some_and(|extension| extension == "log")) {
-                fs::copy(&log, kept.join(format!("{number}-{}", log.file_name().unwrap().display()))).unwrap();
+            for log in
+                files.filter(|path| path.extension().is_some_and(|extension| extension == "log"))
+            {
+                fs::copy(
+                    &log,
+                    kept.join(format!("{number}-{}", log.file_name().unwrap().display())),
+                )
+                .unwrap();
             }
         }
         println!("The logs are in {}", kept.display());
@@ -92,7 +136,9 @@ impl Site {
 
 impl Scheduler {
     pub fn wait_until_started(&mut self) {
-        wait_until("a scheduler to answer", || http_status(self.port, "/healthz") == Some(200));
+        wait_until("a scheduler to answer", || {
+            http_status(self.port, "/healthz") == Some(200)
+        });
     }
 
     fn leads(&self) -> bool {

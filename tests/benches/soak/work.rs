@@ -69,10 +69,20 @@ impl Job {
 
     /// The same command a person would use, which must ride out every fault by itself.
     pub fn submit_and_follow(&self, client: &Yard) -> Output {
-        let Self { number, exit_code, compute, lines_a_step: count, .. } = self;
+        let Self {
+            number,
+            exit_code,
+            compute,
+            lines_a_step: count,
+            ..
+        } = self;
         let (environment, wget, ledger) = match self.is_in_container {
             true => (bed::IN_CONTAINER, "wget".into(), "/dev/null".into()),
-            false => (bed::ON_HOST, format!("'{}' wget", bed::tool("busybox").display()), client.path("ledger")),
+            false => (
+                bed::ON_HOST,
+                format!("'{}' wget", bed::tool("busybox").display()),
+                client.path("ledger"),
+            ),
         };
         // It repeats a call that broke, as MLflow's clients do.
         let command = format!(
@@ -87,7 +97,14 @@ impl Job {
             echo $mark | tee outputs/mark; exit {exit_code}"#,
             ledger.display()
         );
-        let rest = format!("{environment}\ncompute: {compute}\ndisplay_name: '{number}'\nresources: {{cpu: 0.4}}");
-        client.start(&format!("job create --stream -f {}", client.job(&command, &rest))).finish_or_end()
+        let rest = format!(
+            "{environment}\ncompute: {compute}\ndisplay_name: '{number}'\nresources: {{cpu: 0.4}}"
+        );
+        client
+            .start(&format!(
+                "job create --stream -f {}",
+                client.job(&command, &rest)
+            ))
+            .finish_or_end()
     }
 }

@@ -20,16 +20,25 @@ pub fn of_a_large_file() {
     let (site, bytes) = (Site::start(), scaled(5_000_000_000));
     let (size, path) = (format!("{} GB", bytes as f64 / 1e9), site.yard.path("data"));
     site.shell(&format!("head -c {bytes} /dev/urandom >data"));
-    site.yard.ok("data create --name large --type uri_file --path data");
+    site.yard
+        .ok("data create --name large --type uri_file --path data");
     let copy = || {
         site.shell("sync");
-        (seconds(|| site.shell("cp --reflink=never data copy && sync")), site.shell("rm copy && sync")).0
+        (
+            seconds(|| site.shell("cp --reflink=never data copy && sync")),
+            site.shell("rm copy && sync"),
+        )
+            .0
     };
-    let inputs = format!("{ON_HOST}\ninputs: {{data: {{type: uri_file, path: 'azureml:large@latest'}}}}");
+    let inputs =
+        format!("{ON_HOST}\ninputs: {{data: {{type: uri_file, path: 'azureml:large@latest'}}}}");
     let fetch = || {
         let before = written_by(site.agent.process.0.id());
         let took = seconds(|| {
-            assert_eq!(stdout(&mut site.job("stat -c %s '${{inputs.data}}'", &inputs)), format!("{bytes}\n"))
+            assert_eq!(
+                stdout(&mut site.job("stat -c %s '${{inputs.data}}'", &inputs)),
+                format!("{bytes}\n")
+            )
         });
         (took, written_by(site.agent.process.0.id()) - before)
     };
@@ -38,18 +47,41 @@ pub fn of_a_large_file() {
     site.shell("rm -r machines/a/cache/blobs/*");
 
     // With a byte more, it is not what the scheduler has.
-    let command = format!("(echo; cat '{}') >outputs/data && sync && echo written", path.display());
+    let command = format!(
+        "(echo; cat '{}') >outputs/data && sync && echo written",
+        path.display()
+    );
     let second_copy = copy();
-    let mut job = site.job(&command, ON_HOST).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
-    assert_eq!(BufReader::new(job.stdout.as_mut().unwrap()).lines().next().unwrap().unwrap(), "written");
+    let mut job = site
+        .job(&command, ON_HOST)
+        .stdout(Stdio::piped())
+        .stderr(Stdio::null())
+        .spawn()
+        .unwrap();
+    assert_eq!(
+        BufReader::new(job.stdout.as_mut().unwrap())
+            .lines()
+            .next()
+            .unwrap()
+            .unwrap(),
+        "written"
+    );
     let ended = Instant::now();
     assert!(job.wait().unwrap().success());
     let back = ended.elapsed().as_secs_f64();
 
     // A disk's speed varies, so the faster copy counts.
     let copy = first_copy.min(second_copy);
-    let (others, target) = ([("`cp` and `sync`", duration(copy))], || Target::AtMost(2.0, "× `cp` and `sync`"));
-    row(&format!("An input of {size} to a cold node"), duration(cold), &others, cold / copy, target());
+    let (others, target) = ([("`cp` and `sync`", duration(copy))], || {
+        Target::AtMost(2.0, "× `cp` and `sync`")
+    });
+    row(
+        &format!("An input of {size} to a cold node"),
+        duration(cold),
+        &others,
+        cold / copy,
+        target(),
+    );
     let shown = format!("{}, and {} written", duration(warm), text::bytes(written));
     row(
         "The same to a warm node",
@@ -58,21 +90,40 @@ pub fn of_a_large_file() {
         written as f64 / bytes as f64,
         Target::AtMost(0.01, "× its size written"),
     );
-    row(&format!("An output of {size}, until it is durable"), duration(back), &others, back / copy, target());
+    row(
+        &format!("An output of {size}, until it is durable"),
+        duration(back),
+        &others,
+        back / copy,
+        target(),
+    );
 }
 
 fn written_by(pid: u32) -> u64 {
     let counts = fs::read_to_string(format!("/proc/{pid}/io")).unwrap();
-    counts.lines().find_map(|line| line.strip_prefix("wchar: ")?.parse().ok()).unwrap()
+    counts
+        .lines()
+        .find_map(|line| line.strip_prefix("wchar: ")?.parse().ok())
+        .unwrap()
 }
 
 pub fn of_many_files() {
     let (site, count) = (Site::start(), scaled(100_000));
-    (0..count).for_each(|number| site.yard.write(&format!("code/{}/{number}.py", number / 100), number.to_string()));
+    (0..count).for_each(|number| {
+        site.yard.write(
+            &format!("code/{}/{number}.py", number / 100),
+            number.to_string(),
+        )
+    });
     // A younger file is read every time, since it could change and keep its time.
     let settled = SystemTime::now() + Duration::from_secs(4);
-    site.yard.ok("compute create --name empty --type attached --set allow_host_environment=true");
-    let submit = format!("job create -f {}", site.yard.job("true", "environment: host\ncompute: empty\ncode: code"));
+    site.yard
+        .ok("compute create --name empty --type attached --set allow_host_environment=true");
+    let submit = format!(
+        "job create -f {}",
+        site.yard
+            .job("true", "environment: host\ncompute: empty\ncode: code")
+    );
     poll("the files to age", || SystemTime::now() > settled);
     site.yard.ok(&submit);
     site.shell("sync");
@@ -83,5 +134,11 @@ pub fn of_many_files() {
         }],
     );
     let work = format!("Submitting again with {count} unchanged files");
-    row(&work, duration(own), &[("`find`", duration(find))], own / find, Target::AtMost(2.0, "× `find`"));
+    row(
+        &work,
+        duration(own),
+        &[("`find`", duration(find))],
+        own / find,
+        Target::AtMost(2.0, "× `find`"),
+    );
 }

@@ -16,7 +16,8 @@ use crate::{
 };
 
 /// With nothing imported. What is imported first has no bytecode yet, which the last figure shows.
-const SCRIPT: &str = "print('first line', flush=True); import PACKAGES; print('imported', flush=True)";
+const SCRIPT: &str =
+    "print('first line', flush=True); import PACKAGES; print('imported', flush=True)";
 const CA_BUNDLE: &str = "/etc/ssl/certs/ca-certificates.crt";
 /// How this machine reaches the indexes, unless that is in a pip.conf.
 const PASSED_ON: [&str; 8] = [
@@ -41,26 +42,46 @@ pub fn measure() {
             ("channels: [conda-forge]\ndependencies:\n  - python=3.11\n  - pip\n  - pip:\n      - six\n".into(), "six")
         }
     };
-    let (script, image) =
-        (SCRIPT.replace("PACKAGES", packages), format!("localhost/runyard-test/built:{:x}", rand::random::<u64>()));
+    let (script, image) = (
+        SCRIPT.replace("PACKAGES", packages),
+        format!("localhost/runyard-test/built:{:x}", rand::random::<u64>()),
+    );
     write_context(&site, base);
     let stages = [
-        ("A conda environment, with empty caches", conda_file.clone(), 0.4),
-        ("The same with one more pip package", conda_file + "      - tabulate\n", 0.15),
+        (
+            "A conda environment, with empty caches",
+            conda_file.clone(),
+            0.4,
+        ),
+        (
+            "The same with one more pip package",
+            conda_file + "      - tabulate\n",
+            0.15,
+        ),
     ];
     for (work, conda_file, most) in stages {
         site.yard.write("context/conda.yml", conda_file);
-        let rest = format!("compute: pool\nenvironment: {{image: '{base}', conda_file: context/conda.yml}}");
+        let rest = format!(
+            "compute: pool\nenvironment: {{image: '{base}', conda_file: context/conda.yml}}"
+        );
         let own = lines_after(&mut site.job(&format!("python -c \"{script}\""), &rest));
         poll("the bytecode", || site.yard.owned("containers").is_empty());
 
         let build = r#"docker build --quiet --no-cache --network host --tag "$0" context >&2 &&
                        docker run --rm --network host "$0" /env/bin/python -c "$1""#;
-        let built =
-            lines_after(Command::new("sh").args(["-c", build, &image, &script]).current_dir(site.yard.path("")));
+        let built = lines_after(
+            Command::new("sh")
+                .args(["-c", build, &image, &script])
+                .current_dir(site.yard.path("")),
+        );
         bed::docker(&["rmi", &image]);
-        let shown =
-            |[first, imported]: [f64; 2]| format!("{} ({} with its imports)", duration(first), duration(imported));
+        let shown = |[first, imported]: [f64; 2]| {
+            format!(
+                "{} ({} with its imports)",
+                duration(first),
+                duration(imported)
+            )
+        };
         row(
             work,
             shown(own),
@@ -72,8 +93,11 @@ pub fn measure() {
 }
 
 fn write_context(site: &Site, base: &str) {
-    let set = PASSED_ON.iter().filter_map(|name| Some(format!("{name}='{}' ", std::env::var(name).ok()?)));
-    let trust = ["SSL_CERT_FILE", "PIP_CERT", "MAMBA_SSL_VERIFY"].map(|name| format!("{name}=/ca.crt "));
+    let set = PASSED_ON
+        .iter()
+        .filter_map(|name| Some(format!("{name}='{}' ", std::env::var(name).ok()?)));
+    let trust =
+        ["SSL_CERT_FILE", "PIP_CERT", "MAMBA_SSL_VERIFY"].map(|name| format!("{name}=/ca.crt "));
     let install = "/micromamba create --yes --no-rc --prefix /env --file /conda.yml && /micromamba clean --all --force-pkgs-dirs --yes";
     let variables: String = set.chain(trust).collect();
     site.yard.write(
@@ -82,7 +106,11 @@ fn write_context(site: &Site, base: &str) {
             "FROM {base}\nCOPY micromamba ca.crt conda.yml /\nRUN export {variables}PIP_NO_CACHE_DIR=1 && {install}\n"
         ),
     );
-    fs::copy(std::env::var("SSL_CERT_FILE").unwrap_or(CA_BUNDLE.into()), site.yard.path("context/ca.crt")).unwrap();
+    fs::copy(
+        std::env::var("SSL_CERT_FILE").unwrap_or(CA_BUNDLE.into()),
+        site.yard.path("context/ca.crt"),
+    )
+    .unwrap();
     fs::copy(
         stdout(Command::new("sh").args(["-c", "command -v micromamba"])).trim(),
         site.yard.path("context/micromamba"),
@@ -93,10 +121,20 @@ fn write_context(site: &Site, base: &str) {
 /// The seconds until each of the script's two lines.
 fn lines_after(command: &mut Command) -> [f64; 2] {
     let (began, errors) = (Instant::now(), tempfile::NamedTempFile::new().unwrap());
-    let mut child = command.stdout(Stdio::piped()).stderr(errors.reopen().unwrap()).spawn().unwrap();
-    let lines = BufReader::new(child.stdout.take().unwrap()).lines().map_while(Result::ok);
+    let mut child = command
+        .stdout(Stdio::piped())
+        .stderr(errors.reopen().unwrap())
+        .spawn()
+        .unwrap();
+    let lines = BufReader::new(child.stdout.take().unwrap())
+        .lines()
+        .map_while(Result::ok);
     let own = lines.filter(|line| ["first line", "imported"].contains(&line.as_str()));
     let times: Vec<_> = own.map(|_| began.elapsed().as_secs_f64()).collect();
-    assert!(child.wait().unwrap().success(), "{}", fs::read_to_string(errors).unwrap());
+    assert!(
+        child.wait().unwrap().success(),
+        "{}",
+        fs::read_to_string(errors).unwrap()
+    );
     times.try_into().unwrap()
 }

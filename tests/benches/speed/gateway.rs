@@ -6,19 +6,31 @@ use crate::{
     table::{self, Target},
 };
 
-const SCRIPT: &str = "import os\ndef init(): pass\ndef run(body): return int(os.environ['RUNYARD_PORT_server'])";
+const SCRIPT: &str =
+    "import os\ndef init(): pass\ndef run(body): return int(os.environ['RUNYARD_PORT_server'])";
 
 pub fn measure() {
     let yard = Yard::new().with_serving_python();
     yard.write("src/score.py", SCRIPT);
     let program = "environment: host\ncode_configuration: {code: src, scoring_script: score.py}";
-    yard.write("d.yml", format!("name: blue\nendpoint_name: web\n{program}"));
+    yard.write(
+        "d.yml",
+        format!("name: blue\nendpoint_name: web\n{program}"),
+    );
     yard.ok("online-endpoint create -n web");
     yard.ok("online-deployment create -f d.yml --all-traffic");
     let gateway = yard.caller("web");
-    let replica = Caller::new(format!("http://127.0.0.1:{}/score", gateway.post("{}").json()), String::new());
-    let time = |caller: &Caller| table::seconds(|| assert_eq!(caller.post(r#"{"data": [[1, 2, 3]]}"#).status, 200));
-    let [through, direct] = table::medians(scaled(5000), [&mut || time(&gateway), &mut || time(&replica)]);
+    let replica = Caller::new(
+        format!("http://127.0.0.1:{}/score", gateway.post("{}").json()),
+        String::new(),
+    );
+    let time = |caller: &Caller| {
+        table::seconds(|| assert_eq!(caller.post(r#"{"data": [[1, 2, 3]]}"#).status, 200))
+    };
+    let [through, direct] = table::medians(
+        scaled(5000),
+        [&mut || time(&gateway), &mut || time(&replica)],
+    );
     table::row(
         "A request to an online endpoint",
         table::duration(through),

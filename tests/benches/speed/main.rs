@@ -44,26 +44,43 @@ const CASES: [(&str, fn(), bool); 13] = [
 ];
 
 /// Slurm finds no address unless there is one besides 127.0.0.1.
-const ISOLATE: &str = r#""$0" ip link set lo up && "$0" ip address add 127.0.0.2/8 dev lo && exec "$@""#;
+const ISOLATE: &str =
+    r#""$0" ip link set lo up && "$0" ip address add 127.0.0.2/8 dev lo && exec "$@""#;
 
 fn main() {
     let inside = option("--inside", String::new());
     if let Some((_, measure, _)) = CASES.iter().find(|(name, ..)| *name == inside) {
         return measure();
     }
-    bed::set_up(&["machine", "micromamba", "nomad", "hyperqueue", "mlflow3", "serving"]);
+    bed::set_up(&[
+        "machine",
+        "micromamba",
+        "nomad",
+        "hyperqueue",
+        "mlflow3",
+        "serving",
+    ]);
     let only = option("--only", CASES.map(|(name, ..)| name).join(","));
     println!("{}", table::HEADER);
     for wanted in only.split(',') {
         let Some((name, _, needs_network)) = CASES.iter().find(|(name, ..)| *name == wanted) else {
-            panic!("there is no case {wanted}; there are {:?}", CASES.map(|(name, ..)| name));
+            panic!(
+                "there is no case {wanted}; there are {:?}",
+                CASES.map(|(name, ..)| name)
+            );
         };
         let mut case = Command::new("unshare");
         if !needs_network {
-            case.args(["--net", "--mount", "sh", "-c", ISOLATE]).arg(tool("busybox"));
+            case.args(["--net", "--mount", "sh", "-c", ISOLATE])
+                .arg(tool("busybox"));
         }
-        case.arg(std::env::current_exe().unwrap()).args(["--inside", name]).args(std::env::args().skip(1));
-        assert!(case.status().unwrap().success(), "the case {name} has failed");
+        case.arg(std::env::current_exe().unwrap())
+            .args(["--inside", name])
+            .args(std::env::args().skip(1));
+        assert!(
+            case.status().unwrap().success(),
+            "the case {name} has failed"
+        );
     }
 }
 

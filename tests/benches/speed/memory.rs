@@ -18,10 +18,19 @@ pub fn of_process(pid: u32) -> f64 {
 
 fn sum_of(pid: u32, field: &str) -> f64 {
     // A process may have ended since it was listed.
-    let Some(sums) = fs::read_to_string(format!("/proc/{pid}/smaps_rollup")).ok().filter(|it| !it.is_empty()) else {
+    let Some(sums) = fs::read_to_string(format!("/proc/{pid}/smaps_rollup"))
+        .ok()
+        .filter(|it| !it.is_empty())
+    else {
         return 0.0;
     };
-    let kib = sums.lines().find_map(|line| line.strip_prefix(field)?.trim().strip_suffix(" kB")?.parse::<f64>().ok());
+    let kib = sums.lines().find_map(|line| {
+        line.strip_prefix(field)?
+            .trim()
+            .strip_suffix(" kB")?
+            .parse::<f64>()
+            .ok()
+    });
     kib.unwrap() * 1024.0
 }
 
@@ -33,7 +42,13 @@ fn mib(pids: impl IntoIterator<Item = u32>) -> f64 {
 fn mib_with_data(pids: Vec<u32>) -> (f64, f64) {
     let all = mib(pids.clone());
     assert!(all > 0.0, "Runyard's memory cannot be read");
-    (all, pids.into_iter().map(|pid| sum_of(pid, "Pss_Anon:")).sum::<f64>() / MIB)
+    (
+        all,
+        pids.into_iter()
+            .map(|pid| sum_of(pid, "Pss_Anon:"))
+            .sum::<f64>()
+            / MIB,
+    )
 }
 
 fn pid(daemon: &Daemon) -> u32 {
@@ -50,7 +65,12 @@ pub fn measure() {
     stdout(&mut site.job("true", &format!("{}\ncompute: pool", bed::IN_CONTAINER)));
     let name = site.yard.submit("echo started; exec sleep 600", ON_HOST);
     site.yard.wait_for_log(&name, "started");
-    let own = [vec![pid(&site.server)], vec![pid(&site.agent)], children_of(&site.agent)].map(mib_with_data);
+    let own = [
+        vec![pid(&site.server)],
+        vec![pid(&site.agent)],
+        children_of(&site.agent),
+    ]
+    .map(mib_with_data);
     site.yard.ok(&format!("job cancel -n {name}"));
     site.yard.expect(&name, "Canceled");
 
@@ -58,15 +78,29 @@ pub fn measure() {
     let end_job = nomad.start_waiting_job();
     let shown = |mib: f64| format!("{} MiB", figure(mib));
     let beside = [
-        vec![("Nomad's server and client in one", shown(mib([pid(&nomad.agent)])))],
+        vec![(
+            "Nomad's server and client in one",
+            shown(mib([pid(&nomad.agent)])),
+        )],
         vec![("all of Slurm", shown(mib(slurm.daemons.iter().map(pid))))],
-        vec![("Nomad's helpers of one task", shown(mib(children_of(&nomad.agent))))],
+        vec![(
+            "Nomad's helpers of one task",
+            shown(mib(children_of(&nomad.agent))),
+        )],
     ];
     end_job();
     for ((part, most), ((own, data), others)) in
-        [("scheduler", 30.0), ("agent", 15.0), ("shim", 2.0)].into_iter().zip(own.into_iter().zip(beside))
+        [("scheduler", 30.0), ("agent", 15.0), ("shim", 2.0)]
+            .into_iter()
+            .zip(own.into_iter().zip(beside))
     {
         let both = format!("{}, of which {} is data", shown(own), figure(data));
-        row(&format!("Idle memory of the {part}"), both, &others, own, Target::AtMost(most, "MiB"));
+        row(
+            &format!("Idle memory of the {part}"),
+            both,
+            &others,
+            own,
+            Target::AtMost(most, "MiB"),
+        );
     }
 }

@@ -20,19 +20,36 @@ use crate::{
 
 pub fn measure() {
     let (site, calls, points) = (Site::start(), scaled(2000), scaled(100_000));
-    let (python, script) = (tool("python-mlflow3"), bed::repository().join("tests/benches/speed/log_metrics.py"));
-    let line = format!("'{}' '{}' {calls} {points}", python.display(), script.display());
-    let times =
-        |command: &mut Command| -> [f64; 3] { serde_json::from_str(stdout(command).lines().last().unwrap()).unwrap() };
+    let (python, script) = (
+        tool("python-mlflow3"),
+        bed::repository().join("tests/benches/speed/log_metrics.py"),
+    );
+    let line = format!(
+        "'{}' '{}' {calls} {points}",
+        python.display(),
+        script.display()
+    );
+    let times = |command: &mut Command| -> [f64; 3] {
+        serde_json::from_str(stdout(command).lines().last().unwrap()).unwrap()
+    };
     let client_of = |port: u16| {
         let mut client = Command::new("sh");
-        client.args(["-c", &line]).env("MLFLOW_TRACKING_URI", format!("http://127.0.0.1:{port}"));
-        client.env("MLFLOW_DISABLE_TELEMETRY", "true").current_dir(site.yard.path(""));
+        client
+            .args(["-c", &line])
+            .env("MLFLOW_TRACKING_URI", format!("http://127.0.0.1:{port}"));
+        client
+            .env("MLFLOW_DISABLE_TELEMETRY", "true")
+            .current_dir(site.yard.path(""));
         client
     };
     let (idle_port, _idle_server) = serve_nothing(points);
     let rounds: Vec<_> = (0..scaled(3))
-        .map(|_| [times(&mut site.job(&line, ON_HOST)), times(client_of(idle_port).env("MLFLOW_RUN_ID", "run"))])
+        .map(|_| {
+            [
+                times(&mut site.job(&line, ON_HOST)),
+                times(client_of(idle_port).env("MLFLOW_RUN_ID", "run")),
+            ]
+        })
         .collect();
     let median = |server: usize, work: usize| {
         let mut all: Vec<_> = rounds.iter().map(|round| round[server][work]).collect();
@@ -41,9 +58,23 @@ pub fn measure() {
     };
 
     let (port, mut command) = (free_port(), Command::new(&python));
-    command.args(["-m", "mlflow", "server", "--backend-store-uri", "sqlite:///mlflow.db", "--workers", "1", "--port"]);
-    command.arg(port.to_string()).current_dir(site.yard.path(""));
-    command.envs([("MLFLOW_DISABLE_TELEMETRY", "true"), ("MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false")]);
+    command.args([
+        "-m",
+        "mlflow",
+        "server",
+        "--backend-store-uri",
+        "sqlite:///mlflow.db",
+        "--workers",
+        "1",
+        "--port",
+    ]);
+    command
+        .arg(port.to_string())
+        .current_dir(site.yard.path(""));
+    command.envs([
+        ("MLFLOW_DISABLE_TELEMETRY", "true"),
+        ("MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false"),
+    ]);
     let mut server = Daemon::start(command, site.yard.path("mlflow.log"));
     poll("MLflow's server", || {
         assert!(server.is_running(), "{}", server.log());
@@ -52,24 +83,43 @@ pub fn measure() {
     let real = times(&mut client_of(port));
 
     let works: [(String, &dyn Fn(f64) -> String); 3] = [
-        ("MLflow: single calls".into(), &|seconds| rate(calls as f64 / seconds)),
-        ("MLflow: points in batches".into(), &|seconds| rate(points as f64 / seconds)),
+        ("MLflow: single calls".into(), &|seconds| {
+            rate(calls as f64 / seconds)
+        }),
+        ("MLflow: points in batches".into(), &|seconds| {
+            rate(points as f64 / seconds)
+        }),
         (format!("MLflow: reading {points} points"), &duration),
     ];
     for (index, (work, shown)) in works.into_iter().enumerate() {
         let (own, idle) = (median(0, index), median(1, index));
-        let others = [("an idle server", shown(idle)), ("MLflow's server", shown(real[index]))];
-        row(&work, shown(own), &others, idle / own, Target::AtLeast(0.8, "× the speed on an idle server"));
+        let others = [
+            ("an idle server", shown(idle)),
+            ("MLflow's server", shown(real[index])),
+        ];
+        row(
+            &work,
+            shown(own),
+            &others,
+            idle / own,
+            Target::AtLeast(0.8, "× the speed on an idle server"),
+        );
     }
 }
 
 /// It stores nothing, and has the history ready as text.
 fn serve_nothing(points: u64) -> (u16, Runtime) {
     let point = |step| json!({"key": "batched", "value": 1.0 / (step + 1) as f64, "timestamp": 1_700_000_000_000_u64, "step": step});
-    let history = Bytes::from(json!({"metrics": (0..points).map(point).collect::<Vec<_>>()}).to_string());
-    let routes = Router::new().route("/api/2.0/mlflow/metrics/get-history", get(async move || history));
+    let history =
+        Bytes::from(json!({"metrics": (0..points).map(point).collect::<Vec<_>>()}).to_string());
+    let routes = Router::new().route(
+        "/api/2.0/mlflow/metrics/get-history",
+        get(async move || history),
+    );
     let runtime = Runtime::new().unwrap();
-    let listener = runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
+    let listener = runtime
+        .block_on(tokio::net::TcpListener::bind("127.0.0.1:0"))
+        .unwrap();
     let port = listener.local_addr().unwrap().port();
     let listener = listener.tap_io(|stream| stream.set_nodelay(true).unwrap());
     runtime.spawn(async { axum::serve(listener, routes.fallback(async |_: Bytes| "{}")).await });

@@ -25,20 +25,38 @@ impl Browser {
         runyard_client::tls::install_provider();
         Self {
             runtime: tokio::runtime::Runtime::new().unwrap(),
-            client: reqwest::Client::builder().no_proxy().timeout(Duration::from_secs(600)).build().unwrap(),
+            client: reqwest::Client::builder()
+                .no_proxy()
+                .timeout(Duration::from_secs(600))
+                .build()
+                .unwrap(),
             url: format!("http://{}", yard.read("home/listen")),
             token: yard.read("home/token").trim().into(),
         }
     }
 
     async fn post(&self, path: &str, body: &Value) -> Value {
-        let request = self.client.post(format!("{}{path}", self.url)).bearer_auth(&self.token).body(body.to_string());
-        let text = request.send().await.unwrap().error_for_status().unwrap().text().await.unwrap();
+        let request = self
+            .client
+            .post(format!("{}{path}", self.url))
+            .bearer_auth(&self.token)
+            .body(body.to_string());
+        let text = request
+            .send()
+            .await
+            .unwrap()
+            .error_for_status()
+            .unwrap()
+            .text()
+            .await
+            .unwrap();
         serde_json::from_str(text.lines().next().unwrap()).unwrap()
     }
 
     fn call(&self, method: &str, request: &Value) -> Value {
-        self.runtime.block_on(self.post(&format!("/ui/call/{method}"), request))["reply"].take()
+        self.runtime
+            .block_on(self.post(&format!("/ui/call/{method}"), request))["reply"]
+            .take()
     }
 
     /// Each has three metrics and two parameters.
@@ -46,13 +64,19 @@ impl Browser {
         let add = async |number: u64| {
             let create = json!({"experiment_id": "0", "run_name": format!("run-{number}-of-many")});
             let made = self.post("/api/2.0/mlflow/runs/create", &create).await;
-            let (run_id, value) = (&made["run"]["info"]["run_id"], (number * 7919 % 100_003) as f64 / 1000.0);
-            let metrics = ["loss", "accuracy", "f1"].map(|key| json!({"key": key, "value": value, "timestamp": 1}));
-            let params = ["rate", "depth"].map(|key| json!({"key": key, "value": value.to_string()}));
+            let (run_id, value) = (
+                &made["run"]["info"]["run_id"],
+                (number * 7919 % 100_003) as f64 / 1000.0,
+            );
+            let metrics = ["loss", "accuracy", "f1"]
+                .map(|key| json!({"key": key, "value": value, "timestamp": 1}));
+            let params =
+                ["rate", "depth"].map(|key| json!({"key": key, "value": value.to_string()}));
             let batch = json!({"run_id": run_id, "metrics": metrics, "params": params});
             self.post("/api/2.0/mlflow/runs/log-batch", &batch).await;
         };
-        self.runtime.block_on(stream::iter(numbers).for_each_concurrent(32, add));
+        self.runtime
+            .block_on(stream::iter(numbers).for_each_concurrent(32, add));
     }
 }
 
@@ -62,21 +86,37 @@ pub fn of_many_runs() {
     let searches = [
         ("the newest", json!({})),
         ("those with a word", json!({"words": ["run-1-of"]})),
-        ("the best by a metric", json!({"order_by": "RUN_FIELD_METRIC", "order_key": "loss"})),
-        ("the first by a parameter", json!({"order_by": "RUN_FIELD_PARAMETER", "order_key": "rate"})),
+        (
+            "the best by a metric",
+            json!({"order_by": "RUN_FIELD_METRIC", "order_key": "loss"}),
+        ),
+        (
+            "the first by a parameter",
+            json!({"order_by": "RUN_FIELD_PARAMETER", "order_key": "rate"}),
+        ),
     ];
     let [small, large] = [0..count / 10, count / 10..count].map(|numbers| {
         let total = numbers.end;
         browser.add_runs(numbers);
         searches.each_ref().map(|(_, request)| {
             let expected = if request["words"].is_null() { total } else { 1 };
-            let search = || assert_eq!(browser.call("Views/SearchRuns", request)["total"], expected);
+            let search =
+                || assert_eq!(browser.call("Views/SearchRuns", request)["total"], expected);
             medians(scaled(11), [&mut || seconds(search)])[0]
         })
     });
     for (((what, _), small), large) in searches.iter().zip(small).zip(large) {
-        let (work, others) = (format!("A page of {count} runs: {what}"), [("at a tenth", duration(small))]);
-        row(&work, duration(large), &others, large / small, Target::AtMost(10.0, "× that at a tenth"));
+        let (work, others) = (
+            format!("A page of {count} runs: {what}"),
+            [("at a tenth", duration(small))],
+        );
+        row(
+            &work,
+            duration(large),
+            &others,
+            large / small,
+            Target::AtMost(10.0, "× that at a tenth"),
+        );
     }
 }
 
@@ -90,23 +130,44 @@ pub fn of_a_long_log() {
     }
     site.shell(&format!("({}) >copy", print(bytes)));
     let jump = |name: &str, length: u64| {
-        let request = json!({"name": name, "offset": rand::random_range(0..length), "max_bytes": 32 << 10});
+        let request =
+            json!({"name": name, "offset": rand::random_range(0..length), "max_bytes": 32 << 10});
         seconds(|| assert_eq!(browser.call("Runs/ReadLog", &request)["length"], length + 7))
     };
-    let [small, large] = medians(scaled(31), [&mut || jump(&short, bytes / 10), &mut || jump(&long, bytes)]);
-    let (work, others) = (format!("Any place in a log of {bytes} bytes"), [("at a tenth", duration(small))]);
-    row(&work, duration(large), &others, large / small, Target::AtMost(1.5, "× that at a tenth"));
+    let [small, large] = medians(
+        scaled(31),
+        [&mut || jump(&short, bytes / 10), &mut || jump(&long, bytes)],
+    );
+    let (work, others) = (
+        format!("Any place in a log of {bytes} bytes"),
+        [("at a tenth", duration(small))],
+    );
+    row(
+        &work,
+        duration(large),
+        &others,
+        large / small,
+        Target::AtMost(1.5, "× that at a tenth"),
+    );
 
     let search = || {
         let mut reply = json!({"offset": 0, "found": false, "reached_end": false});
         while reply["found"] == false && reply["reached_end"] == false {
-            let request = json!({"from": {"run": long, "offset": reply["offset"]}, "text": "NEEDLE"});
+            let request =
+                json!({"from": {"run": long, "offset": reply["offset"]}, "text": "NEEDLE"});
             reply = browser.call("Views/SearchLog", &request);
         }
-        assert_eq!((&reply["found"], &reply["offset"]), (&json!(true), &json!(bytes)));
+        assert_eq!(
+            (&reply["found"], &reply["offset"]),
+            (&json!(true), &json!(bytes))
+        );
     };
-    let [own, grep] =
-        medians(scaled(3), [&mut || seconds(search), &mut || seconds(|| site.shell("grep -ic NEEDLE copy"))]);
+    let [own, grep] = medians(
+        scaled(3),
+        [&mut || seconds(search), &mut || {
+            seconds(|| site.shell("grep -ic NEEDLE copy"))
+        }],
+    );
     row(
         "Searching all of it",
         duration(own),

@@ -54,14 +54,30 @@ struct Fleet {
 }
 
 pub fn measure() {
-    setrlimit(Resource::Nofile, Rlimit { current: getrlimit(Resource::Nofile).maximum, ..getrlimit(Resource::Nofile) })
-        .unwrap();
+    setrlimit(
+        Resource::Nofile,
+        Rlimit {
+            current: getrlimit(Resource::Nofile).maximum,
+            ..getrlimit(Resource::Nofile)
+        },
+    )
+    .unwrap();
     let (runs, nodes) = (scaled(1_000_000), scaled(5000));
     let (tenth, whole) = (at_size(runs / 10, nodes.div_ceil(10)), at_size(runs, nodes));
-    let (small, target) = (|shown| [("at a tenth", shown)], table::Target::AtLeast(5000.0, "a second"));
+    let (small, target) = (
+        |shown| [("at a tenth", shown)],
+        table::Target::AtLeast(5000.0, "a second"),
+    );
     let work = format!("Durable placements, with {runs} runs queued on {nodes} agents");
-    row(&work, rate(whole.placements), &small(rate(tenth.placements)), whole.placements, target);
-    let [cost, small_cost] = [&whole, &tenth].map(|it| format!("{} µs", figure(it.cpu_per_placement * 1e6)));
+    row(
+        &work,
+        rate(whole.placements),
+        &small(rate(tenth.placements)),
+        whole.placements,
+        target,
+    );
+    let [cost, small_cost] =
+        [&whole, &tenth].map(|it| format!("{} µs", figure(it.cpu_per_placement * 1e6)));
     let growth = whole.cpu_per_placement / tenth.cpu_per_placement;
     row(
         "The scheduler's CPU time for each",
@@ -70,7 +86,8 @@ pub fn measure() {
         growth,
         table::Target::AtMost(1.3, "× that at a tenth"),
     );
-    let [bytes, small_bytes] = [&whole, &tenth].map(|it| format!("{} bytes", figure(it.bytes_per_run)));
+    let [bytes, small_bytes] =
+        [&whole, &tenth].map(|it| format!("{} bytes", figure(it.bytes_per_run)));
     row(
         "Its memory for each queued run",
         bytes,
@@ -78,7 +95,11 @@ pub fn measure() {
         whole.bytes_per_run,
         table::Target::AtMost(1000.0, "bytes"),
     );
-    println!("| Submitting them | {} | at a tenth {} | | | |", rate(whole.submissions), rate(tenth.submissions));
+    println!(
+        "| Submitting them | {} | at a tenth {} | | | |",
+        rate(whole.submissions),
+        rate(tenth.submissions)
+    );
     println!(
         "| Its restart, until every agent is back | {} | at a tenth {} | | | |",
         duration(whole.restart),
@@ -89,62 +110,127 @@ pub fn measure() {
 fn at_size(runs: u64, nodes: u64) -> Figures {
     let (yard, fleet) = (Yard::with_config(CONFIG), Arc::new(Fleet::default()));
     let mut server = yard.serve(&format!("127.0.0.1:{}", free_port()));
-    let (runtime, target, token) =
-        (Runtime::new().unwrap(), site::target(&yard), JoinToken::from_text(&yard.pool()).unwrap());
+    let (runtime, target, token) = (
+        Runtime::new().unwrap(),
+        site::target(&yard),
+        JoinToken::from_text(&yard.pool()).unwrap(),
+    );
     let _context = runtime.enter();
     let joining = Connection::new(&target, &token.secret).unwrap();
-    runtime.block_on(stream::iter(0..nodes).for_each_concurrent(IN_FLIGHT, async |number| {
-        let (credential, name) = (format!("{:032x}", rand::random::<u128>()), format!("node-{number}"));
-        let request = JoinRequest { credential: credential.clone(), machine: Some(machine(&name)), name: name.clone() };
-        joining.agents().join(request).await.unwrap();
-        tokio::spawn(be_an_agent(target.clone(), credential, machine(&name), fleet.clone()));
-    }));
+    runtime.block_on(
+        stream::iter(0..nodes).for_each_concurrent(IN_FLIGHT, async |number| {
+            let (credential, name) = (
+                format!("{:032x}", rand::random::<u128>()),
+                format!("node-{number}"),
+            );
+            let request = JoinRequest {
+                credential: credential.clone(),
+                machine: Some(machine(&name)),
+                name: name.clone(),
+            };
+            joining.agents().join(request).await.unwrap();
+            tokio::spawn(be_an_agent(
+                target.clone(),
+                credential,
+                machine(&name),
+                fleet.clone(),
+            ));
+        }),
+    );
     poll("the agents", || fleet.connected.load(Relaxed) == nodes);
 
-    let user = |number| Connection::new(&target, &yard.token_of(&format!("user-{number}"), "--role member")).unwrap();
+    let user = |number| {
+        Connection::new(
+            &target,
+            &yard.token_of(&format!("user-{number}"), "--role member"),
+        )
+        .unwrap()
+    };
     let users: Vec<_> = (0..USERS).map(user).collect();
     let submit = async |number: u64| {
         let request = site::no_op(None, shape(number / USERS % SHAPES));
-        users[(number % USERS) as usize].runs().submit_run(request).await.unwrap();
+        users[(number % USERS) as usize]
+            .runs()
+            .submit_run(request)
+            .await
+            .unwrap();
     };
     let before = memory::of_process(server.process.0.id());
-    let submitting = seconds(|| runtime.block_on(stream::iter(0..runs).for_each_concurrent(IN_FLIGHT, submit)));
+    let submitting =
+        seconds(|| runtime.block_on(stream::iter(0..runs).for_each_concurrent(IN_FLIGHT, submit)));
     let bytes_per_run = (memory::of_process(server.process.0.id()) - before) / runs as f64;
 
     server.end(Signal::KILL);
-    poll("the agents to notice", || fleet.connected.load(Relaxed) == 0);
+    poll("the agents to notice", || {
+        fleet.connected.load(Relaxed) == 0
+    });
     let restart = seconds(|| {
         server.start_again();
-        poll("the agents to return", || fleet.connected.load(Relaxed) == nodes);
+        poll("the agents to return", || {
+            fleet.connected.load(Relaxed) == nodes
+        });
     });
     assert_eq!(yard.json("compute show -n pool")["queued_runs"], runs);
 
     let cpu_before = cpu_seconds(server.process.0.id());
     let placing = seconds(|| {
         fleet.is_ready.send_replace(true);
-        poll("the placements", || fleet.placed.load(Relaxed) >= runs / PLACED_ONE_IN);
+        poll("the placements", || {
+            fleet.placed.load(Relaxed) >= runs / PLACED_ONE_IN
+        });
     });
-    let (placed, cpu) = (fleet.placed.load(Relaxed) as f64, cpu_seconds(server.process.0.id()) - cpu_before);
+    let (placed, cpu) = (
+        fleet.placed.load(Relaxed) as f64,
+        cpu_seconds(server.process.0.id()) - cpu_before,
+    );
     server.end(Signal::KILL);
     let (submissions, placements) = (runs as f64 / submitting, placed / placing);
-    Figures { submissions, placements, cpu_per_placement: cpu / placed, bytes_per_run, restart }
+    Figures {
+        submissions,
+        placements,
+        cpu_per_placement: cpu / placed,
+        bytes_per_run,
+        restart,
+    }
 }
 
 fn machine(name: &str) -> Machine {
-    let gpu = |number| Gpu { uuid: format!("GPU-{name}-{number}"), model: "H100".into(), memory: 80 << 30 };
-    Machine { id: name.into(), cpus: 96.0, memory: 1 << 40, gpus: (0..8).map(gpu).collect(), ..Machine::default() }
+    let gpu = |number| Gpu {
+        uuid: format!("GPU-{name}-{number}"),
+        model: "H100".into(),
+        memory: 80 << 30,
+    };
+    Machine {
+        id: name.into(),
+        cpus: 96.0,
+        memory: 1 << 40,
+        gpus: (0..8).map(gpu).collect(),
+        ..Machine::default()
+    }
 }
 
 /// From 0 to 8 GPUs, and from 12 to 48 CPUs.
 fn shape(number: u64) -> JobResources {
     let (gpus, size) = ([0, 1, 2, 4, 8][(number % 5) as usize], number / 5 + 1);
-    JobResources { gpus, cpus: 12.0 * size as f64, memory: (64 << 30) * size, ..JobResources::default() }
+    JobResources {
+        gpus,
+        cpus: 12.0 * size as f64,
+        memory: (64 << 30) * size,
+        ..JobResources::default()
+    }
 }
 
 fn cpu_seconds(pid: u32) -> f64 {
     let stat = fs::read_to_string(format!("/proc/{pid}/stat")).unwrap();
-    let ticks: u64 =
-        stat.rsplit_once(')').unwrap().1.split_whitespace().skip(11).take(2).map(|it| it.parse::<u64>().unwrap()).sum();
+    let ticks: u64 = stat
+        .rsplit_once(')')
+        .unwrap()
+        .1
+        .split_whitespace()
+        .skip(11)
+        .take(2)
+        .map(|it| it.parse::<u64>().unwrap())
+        .sum();
     ticks as f64 / rustix::param::clock_ticks_per_second() as f64
 }
 
@@ -165,10 +251,28 @@ async fn hold_session(
     fleet: &Fleet,
     was_connected: &mut bool,
 ) -> Option<()> {
-    let ((sender, receiver), mut is_ready) = (mpsc::unbounded_channel(), fleet.is_ready.subscribe());
-    let send = |message| sender.send(AgentMessage { message: Some(message) }).ok();
-    let unready = || if *fleet.is_ready.borrow() { String::new() } else { "it waits for the others".into() };
-    let mut desired_sets = connection.agents().session(UnboundedReceiverStream::new(receiver)).await.ok()?.into_inner();
+    let ((sender, receiver), mut is_ready) =
+        (mpsc::unbounded_channel(), fleet.is_ready.subscribe());
+    let send = |message| {
+        sender
+            .send(AgentMessage {
+                message: Some(message),
+            })
+            .ok()
+    };
+    let unready = || {
+        if *fleet.is_ready.borrow() {
+            String::new()
+        } else {
+            "it waits for the others".into()
+        }
+    };
+    let mut desired_sets = connection
+        .agents()
+        .session(UnboundedReceiverStream::new(receiver))
+        .await
+        .ok()?
+        .into_inner();
     let machine = Some(machine.clone());
     send(Message::Hello(Hello {
         protocol_version: PROTOCOL_VERSION,
@@ -178,15 +282,23 @@ async fn hold_session(
     }))?;
     let first = desired_sets.message().await.ok()??;
     (*was_connected, _) = (true, fleet.connected.fetch_add(1, Relaxed));
-    let (mut beats, mut ended) =
-        (tokio::time::interval(Duration::from_millis(first.heartbeat_milliseconds.into())), HashSet::new());
+    let (mut beats, mut ended) = (
+        tokio::time::interval(Duration::from_millis(first.heartbeat_milliseconds.into())),
+        HashSet::new(),
+    );
     let mut news = Some(first);
     loop {
         if let Some(DesiredSet { assignments, .. }) = news.take() {
-            let wanted: HashSet<_> = assignments.into_iter().filter_map(|assignment| assignment.id).collect();
+            let wanted: HashSet<_> = assignments
+                .into_iter()
+                .filter_map(|assignment| assignment.id)
+                .collect();
             for id in wanted.difference(&ended) {
                 fleet.placed.fetch_add(1, Relaxed);
-                let outcome = Some(Outcome { exit_code: Some(0), ..Outcome::new(OutcomeKind::Succeeded, "") });
+                let outcome = Some(Outcome {
+                    exit_code: Some(0),
+                    ..Outcome::new(OutcomeKind::Succeeded, "")
+                });
                 send(Message::Attempt(AttemptReport {
                     id: Some(*id),
                     phase: Phase::Done.into(),

@@ -6,7 +6,9 @@ use std::{
 };
 
 use runyard_client::{Connection, Target};
-use runyard_proto::{CommandJob, EnvironmentSpec, JobEnvironment, JobResources, JobSpec, SubmitRunRequest, job_spec};
+use runyard_proto::{
+    CommandJob, EnvironmentSpec, JobEnvironment, JobResources, JobSpec, SubmitRunRequest, job_spec,
+};
 
 use crate::support::{Daemon, Yard, stdout};
 
@@ -23,16 +25,27 @@ impl Site {
     pub fn start() -> Self {
         let yard = Yard::with_config(CONFIG);
         let server = yard.serve("127.0.0.1:0");
-        Self { agent: yard.attach("a", &yard.pool()), server, yard }
+        Self {
+            agent: yard.attach("a", &yard.pool()),
+            server,
+            yard,
+        }
     }
 
     /// `runyard job create --stream`.
     pub fn job(&self, command: &str, rest: &str) -> Command {
-        self.yard.command(&format!("job create --stream -f {}", self.yard.job(command, rest)))
+        self.yard.command(&format!(
+            "job create --stream -f {}",
+            self.yard.job(command, rest)
+        ))
     }
 
     pub fn shell(&self, script: &str) -> String {
-        stdout(Command::new("sh").args(["-c", script]).current_dir(self.yard.path("")))
+        stdout(
+            Command::new("sh")
+                .args(["-c", script])
+                .current_dir(self.yard.path("")),
+        )
     }
 
     /// A run is cleared away after it has ended, which must not slow whoever is timed next.
@@ -42,7 +55,10 @@ impl Site {
 }
 
 pub fn target(yard: &Yard) -> Target {
-    Target { addresses: vec![yard.json("server status")["url"].as_str().unwrap().into()], ..Target::default() }
+    Target {
+        addresses: vec![yard.json("server status")["url"].as_str().unwrap().into()],
+        ..Target::default()
+    }
 }
 
 /// Within a runtime.
@@ -52,13 +68,36 @@ pub fn connect(yard: &Yard) -> Connection {
 
 /// The job `true` on `pool`, as the command line would send it.
 pub fn no_op(image: Option<&str>, resources: JobResources) -> SubmitRunRequest {
-    let spec = image.map(|image| EnvironmentSpec { image: image.into(), ..EnvironmentSpec::default() });
-    let environment = Some(JobEnvironment { host: spec.is_none(), spec, ..JobEnvironment::default() });
-    let command =
-        CommandJob { command: "true".into(), environment, resources: Some(resources), ..CommandJob::default() };
-    let job = JobSpec { compute: "pool".into(), r#type: Some(job_spec::Type::Command(command)), ..JobSpec::default() };
-    let idempotency_key = format!("{:012x}{:020x}", runyard_proto::unix_millis(), rand::random::<u128>() >> 48);
-    SubmitRunRequest { job: Some(job), idempotency_key, ..SubmitRunRequest::default() }
+    let spec = image.map(|image| EnvironmentSpec {
+        image: image.into(),
+        ..EnvironmentSpec::default()
+    });
+    let environment = Some(JobEnvironment {
+        host: spec.is_none(),
+        spec,
+        ..JobEnvironment::default()
+    });
+    let command = CommandJob {
+        command: "true".into(),
+        environment,
+        resources: Some(resources),
+        ..CommandJob::default()
+    };
+    let job = JobSpec {
+        compute: "pool".into(),
+        r#type: Some(job_spec::Type::Command(command)),
+        ..JobSpec::default()
+    };
+    let idempotency_key = format!(
+        "{:012x}{:020x}",
+        runyard_proto::unix_millis(),
+        rand::random::<u128>() >> 48
+    );
+    SubmitRunRequest {
+        job: Some(job),
+        idempotency_key,
+        ..SubmitRunRequest::default()
+    }
 }
 
 /// Finely, but never for more than a small part of the time.
@@ -66,7 +105,10 @@ pub fn no_op(image: Option<&str>, resources: JobResources) -> SubmitRunRequest {
 pub fn poll(what: &str, mut holds: impl FnMut() -> bool) {
     let began = Instant::now();
     while !holds() {
-        assert!(began.elapsed().as_secs() < 900, "gave up waiting for {what}");
+        assert!(
+            began.elapsed().as_secs() < 900,
+            "gave up waiting for {what}"
+        );
         std::thread::sleep((began.elapsed() / 100).max(Duration::from_millis(2)));
     }
 }

@@ -32,8 +32,14 @@ pub fn measure() {
     let (queue_container, queue_process) = (hyperqueue(&docker), hyperqueue(&["true"]));
     // It goes on working after a job has ended, so it comes last.
     let nomad = Nomad::start();
-    let [nomad_container, nomad_process] = [true, false]
-        .map(|in_container| duration(medians(scaled(11), [&mut || seconds(|| nomad.run_no_ops(1, in_container))])[0]));
+    let [nomad_container, nomad_process] = [true, false].map(|in_container| {
+        duration(
+            medians(
+                scaled(11),
+                [&mut || seconds(|| nomad.run_no_ops(1, in_container))],
+            )[0],
+        )
+    });
 
     let others = [
         ("`docker run`", duration(bare)),
@@ -48,6 +54,16 @@ pub fn measure() {
         container / bare,
         Target::AtMost(1.15, "× `docker run`"),
     );
-    let others = [("`srun`", duration(srun)), ("HyperQueue", queue_process), ("Nomad", nomad_process)];
-    row("A no-op process job", duration(process), &others, process / srun, Target::AtMost(0.4, "× `srun`"));
+    let others = [
+        ("`srun`", duration(srun)),
+        ("HyperQueue", queue_process),
+        ("Nomad", nomad_process),
+    ];
+    row(
+        "A no-op process job",
+        duration(process),
+        &others,
+        process / srun,
+        Target::AtMost(0.4, "× `srun`"),
+    );
 }

@@ -2,7 +2,8 @@
 
 use std::time::Instant;
 
-pub const HEADER: &str = "| Work | Runyard | Beside it | Result | Target | Met |\n|---|---|---|---|---|---|";
+pub const HEADER: &str =
+    "| Work | Runyard | Beside it | Result | Target | Met |\n|---|---|---|---|---|---|";
 
 pub enum Target<'a> {
     /// A ratio, and what it is to.
@@ -11,23 +12,36 @@ pub enum Target<'a> {
 }
 
 pub fn row(work: &str, own: String, others: &[(&str, String)], result: f64, target: Target) {
-    let others: Vec<_> = others.iter().map(|(name, figure)| format!("{name} {figure}")).collect();
+    let others: Vec<_> = others
+        .iter()
+        .map(|(name, figure)| format!("{name} {figure}"))
+        .collect();
     let (bound, limit, unit, is_met) = match target {
         Target::AtMost(limit, unit) => ("at most", limit, unit, result <= limit),
         Target::AtLeast(limit, unit) => ("at least", limit, unit, result >= limit),
     };
     let (result, met) = (figure(result), if is_met { "yes" } else { "no" });
-    println!("| {work} | {own} | {} | {result} {unit} | {bound} {limit} | {met} |", others.join("; "));
+    println!(
+        "| {work} | {own} | {} | {result} {unit} | {bound} {limit} | {met} |",
+        others.join("; ")
+    );
 }
 
 /// With about three digits that matter.
 pub fn figure(value: f64) -> String {
-    let decimals = [100.0, 10.0].iter().position(|least| value >= *least).unwrap_or(2);
+    let decimals = [100.0, 10.0]
+        .iter()
+        .position(|least| value >= *least)
+        .unwrap_or(2);
     format!("{value:.decimals$}")
 }
 
 pub fn duration(seconds: f64) -> String {
-    if seconds < 1.0 { format!("{} ms", figure(seconds * 1000.0)) } else { format!("{} s", figure(seconds)) }
+    if seconds < 1.0 {
+        format!("{} ms", figure(seconds * 1000.0))
+    } else {
+        format!("{} s", figure(seconds))
+    }
 }
 
 pub fn rate(each_second: f64) -> String {
@@ -41,10 +55,16 @@ pub fn seconds<T>(work: impl FnOnce() -> T) -> f64 {
 }
 
 /// The median of what each returns. They take turns, so that all see the same machine.
-pub fn medians<const N: usize>(rounds: u64, mut contenders: [&mut dyn FnMut() -> f64; N]) -> [f64; N] {
+pub fn medians<const N: usize>(
+    rounds: u64,
+    mut contenders: [&mut dyn FnMut() -> f64; N],
+) -> [f64; N] {
     let mut results = [const { Vec::new() }; N];
     for _ in 0..rounds {
-        contenders.iter_mut().zip(&mut results).for_each(|(contender, results)| results.push(contender()));
+        contenders
+            .iter_mut()
+            .zip(&mut results)
+            .for_each(|(contender, results)| results.push(contender()));
     }
     results.map(|mut results| {
         results.sort_by(f64::total_cmp);

@@ -25,7 +25,8 @@ const FEWER: u64 = 5;
 pub fn of_processes() {
     let (site, count, rounds) = (Site::start(), scaled(1000), scaled(5));
     let xargs = |mut shell: Command, count: u64, rest: &str| {
-        count as f64 / seconds(|| stdout(shell.args(["-c", &format!("seq {count} | xargs -I{{}} {rest}")])))
+        count as f64
+            / seconds(|| stdout(shell.args(["-c", &format!("seq {count} | xargs -I{{}} {rest}")])))
     };
     let hyperqueue = |cores| count as f64 / HyperQueue::median(&["true"], cores, count, 1);
     let [own, floor, few_cores, many_cores] = medians(
@@ -39,7 +40,11 @@ pub fn of_processes() {
     );
     let (queue, fewer) = (few_cores.max(many_cores), count.div_ceil(FEWER));
     let slurm = Slurm::start();
-    let srun = xargs(slurm.command(&["sh"]), fewer, &format!("-P{AT_ONCE} srun true"));
+    let srun = xargs(
+        slurm.command(&["sh"]),
+        fewer,
+        &format!("-P{AT_ONCE} srun true"),
+    );
     drop(slurm);
     let others = [
         ("HyperQueue", rate(queue)),
@@ -47,18 +52,44 @@ pub fn of_processes() {
         ("`srun`", rate(srun)),
         ("Nomad", nomad(fewer, false)),
     ];
-    row(&format!("{count} no-op process jobs"), rate(own), &others, own / queue, Target::AtLeast(1.0, "× HyperQueue"));
+    row(
+        &format!("{count} no-op process jobs"),
+        rate(own),
+        &others,
+        own / queue,
+        Target::AtLeast(1.0, "× HyperQueue"),
+    );
 }
 
 pub fn of_containers() {
     let (site, count) = (Site::start(), scaled(100));
     let own = |at_once| run_no_ops(&site, count, Some(bed::IMAGE), at_once);
     let bare = |at_once| on_the_engine(count, at_once);
-    let [own_few, few, own_many, many] =
-        medians(scaled(3), [&mut || own(4), &mut || bare(4), &mut || own(AT_ONCE), &mut || bare(AT_ONCE)]);
-    let (own, engine, work) = (own_few.max(own_many), few.max(many), format!("{count} no-op container jobs"));
-    let others = [("the Engine API", rate(engine)), ("Nomad", nomad(count.div_ceil(2), true))];
-    row(&work, rate(own), &others, own / engine, Target::AtLeast(0.9, "× the Engine API"));
+    let [own_few, few, own_many, many] = medians(
+        scaled(3),
+        [
+            &mut || own(4),
+            &mut || bare(4),
+            &mut || own(AT_ONCE),
+            &mut || bare(AT_ONCE),
+        ],
+    );
+    let (own, engine, work) = (
+        own_few.max(own_many),
+        few.max(many),
+        format!("{count} no-op container jobs"),
+    );
+    let others = [
+        ("the Engine API", rate(engine)),
+        ("Nomad", nomad(count.div_ceil(2), true)),
+    ];
+    row(
+        &work,
+        rate(own),
+        &others,
+        own / engine,
+        Target::AtLeast(0.9, "× the Engine API"),
+    );
 }
 
 fn nomad(count: u64, in_container: bool) -> String {
@@ -68,26 +99,45 @@ fn nomad(count: u64, in_container: bool) -> String {
 
 /// Returns how many it ran in a second. Their size lets the node run `at_once` of them.
 fn run_no_ops(site: &Site, count: u64, image: Option<&str>, at_once: usize) -> f64 {
-    let completed =
-        || site.yard.list("job list --all-results").iter().filter(|run| run["status"] == "Completed").count();
+    let completed = || {
+        site.yard
+            .list("job list --all-results")
+            .iter()
+            .filter(|run| run["status"] == "Completed")
+            .count()
+    };
     let (runtime, before) = (Runtime::new().unwrap(), completed());
     let connection = runtime.block_on(async { site::connect(&site.yard) });
     let compute = || {
-        let asked = async { connection.computes().get_compute(GetComputeRequest { name: "pool".into() }).await };
+        let asked = async {
+            connection
+                .computes()
+                .get_compute(GetComputeRequest {
+                    name: "pool".into(),
+                })
+                .await
+        };
         runtime.block_on(asked).unwrap().into_inner()
     };
     let cpus = compute().node_capacity.unwrap().cpus / at_once as f64;
     let submit = async |_| {
         connection
             .runs()
-            .submit_run(site::no_op(image, JobResources { cpus, ..JobResources::default() }))
+            .submit_run(site::no_op(
+                image,
+                JobResources {
+                    cpus,
+                    ..JobResources::default()
+                },
+            ))
             .await
             .unwrap();
     };
     let took = seconds(|| {
         runtime.block_on(stream::iter(0..count).for_each_concurrent(AT_ONCE, submit));
         poll("the runs to end", || {
-            Some(compute()).is_some_and(|it| it.queued_runs == 0 && it.node_counts.get("idle") == Some(&1))
+            Some(compute())
+                .is_some_and(|it| it.queued_runs == 0 && it.node_counts.get("idle") == Some(&1))
         });
         site.wait_for_clean_up();
     });
@@ -99,17 +149,32 @@ fn on_the_engine(count: u64, at_once: usize) -> f64 {
     let runtime = Runtime::new().unwrap();
     let docker = runtime.block_on(async { Docker::connect_with_defaults().unwrap() });
     let run = async |_| {
-        let host_config = Some(HostConfig { network_mode: Some("host".into()), ..HostConfig::default() });
+        let host_config = Some(HostConfig {
+            network_mode: Some("host".into()),
+            ..HostConfig::default()
+        });
         let body = ContainerCreateBody {
             image: Some(bed::IMAGE.into()),
             cmd: Some(vec!["true".into()]),
             host_config,
             ..<_>::default()
         };
-        let id = docker.create_container(None::<CreateContainerOptions>, body).await.unwrap().id;
+        let id = docker
+            .create_container(None::<CreateContainerOptions>, body)
+            .await
+            .unwrap()
+            .id;
         docker.start_container(&id, None).await.unwrap();
-        docker.wait_container(&id, None).try_collect::<Vec<_>>().await.unwrap();
-        docker.remove_container(&id, None::<RemoveContainerOptions>).await.unwrap();
+        docker
+            .wait_container(&id, None)
+            .try_collect::<Vec<_>>()
+            .await
+            .unwrap();
+        docker
+            .remove_container(&id, None::<RemoveContainerOptions>)
+            .await
+            .unwrap();
     };
-    count as f64 / seconds(|| runtime.block_on(stream::iter(0..count).for_each_concurrent(at_once, run)))
+    count as f64
+        / seconds(|| runtime.block_on(stream::iter(0..count).for_each_concurrent(at_once, run)))
 }

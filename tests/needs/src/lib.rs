@@ -10,7 +10,8 @@ use syn::{Ident, ItemFn, Token, parse_macro_input, punctuated::Punctuated};
 /// `scripts/test` reads such names to set the components up, and `.config/nextest.toml` to choose the tier.
 #[proc_macro_attribute]
 pub fn needs(components: TokenStream, test: TokenStream) -> TokenStream {
-    let components = parse_macro_input!(components with Punctuated::<Ident, Token![,]>::parse_terminated);
+    let components =
+        parse_macro_input!(components with Punctuated::<Ident, Token![,]>::parse_terminated);
     let components: Vec<String> = components.iter().map(Ident::to_string).collect();
     let reason = format!("needs {}; scripts/test runs it", components.join(", "));
 

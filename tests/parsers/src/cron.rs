@@ -22,17 +22,34 @@ const ZONES: [(&str, &str); 7] = [
 ];
 
 fn times(expression: &str, zone: &str) -> Option<Times> {
-    Times::new(&Trigger { kind: Some(Kind::Cron(expression.into())), time_zone: zone.into(), ..<_>::default() }, 0).ok()
+    Times::new(
+        &Trigger {
+            kind: Some(Kind::Cron(expression.into())),
+            time_zone: zone.into(),
+            ..<_>::default()
+        },
+        0,
+    )
+    .ok()
 }
 
 /// As written, and the numbers that it stands for.
 fn field(random: &mut Unstructured, last: i8) -> Result<(String, Vec<i8>)> {
-    let (from, step) = (random.int_in_range(0..=last)?, random.int_in_range(1..=last)?);
+    let (from, step) = (
+        random.int_in_range(0..=last)?,
+        random.int_in_range(1..=last)?,
+    );
     let to = random.int_in_range(from..=last)?;
     Ok(match random.int_in_range(0..=4)? {
         0 => ("*".into(), (0..=last).collect()),
-        1 => (format!("*/{step}"), (0..=last).step_by(step as usize).collect()),
-        2 => (format!("{from}-{to}/{step}"), (from..=to).step_by(step as usize).collect()),
+        1 => (
+            format!("*/{step}"),
+            (0..=last).step_by(step as usize).collect(),
+        ),
+        2 => (
+            format!("{from}-{to}/{step}"),
+            (from..=to).step_by(step as usize).collect(),
+        ),
         3 => (format!("{},{to}", from % 4), vec![from % 4, to]),
         _ => (from.to_string(), vec![from]),
     })
@@ -40,30 +57,62 @@ fn field(random: &mut Unstructured, last: i8) -> Result<(String, Vec<i8>)> {
 
 pub fn holds(random: &mut Unstructured) -> Result<()> {
     let (zone, day) = *random.choose(&ZONES)?;
-    let midnight = format!("{day}T00:00Z").parse::<Timestamp>().unwrap().as_millisecond();
+    let midnight = format!("{day}T00:00Z")
+        .parse::<Timestamp>()
+        .unwrap()
+        .as_millisecond();
     let now = midnight + random.int_in_range(-12 * 60 * MINUTE..=6 * 60 * MINUTE)?;
     if random.ratio(1, 4)? {
-        let fields =
-            (0..5).map(|_| Ok(Some(soup(random, SYNTAX, 3)?).filter(|it| !it.is_empty()).unwrap_or("*".into())));
+        let fields = (0..5).map(|_| {
+            Ok(Some(soup(random, SYNTAX, 3)?)
+                .filter(|it| !it.is_empty())
+                .unwrap_or("*".into()))
+        });
         let expression = fields.collect::<Result<Vec<String>>>()?.join(" ");
         let next = times(&expression, zone).and_then(|times| times.next_after(now));
-        assert!(next.is_none_or(|next| next > now && next % MINUTE == 0), "{expression}");
+        assert!(
+            next.is_none_or(|next| next > now && next % MINUTE == 0),
+            "{expression}"
+        );
         return Ok(());
     }
 
     let ((minute, minutes), (hour, hours)) = (field(random, 59)?, field(random, 23)?);
-    let (expression, clocks) = (format!("{minute} {hour} * * *"), TimeZone::get(zone).unwrap());
-    let case = format!("`{expression}` in {zone} after {}", Timestamp::from_millisecond(now).unwrap());
-    let next = times(&expression, zone).unwrap().next_after(now).unwrap_or_else(|| panic!("{case} never comes"));
+    let (expression, clocks) = (
+        format!("{minute} {hour} * * *"),
+        TimeZone::get(zone).unwrap(),
+    );
+    let case = format!(
+        "`{expression}` in {zone} after {}",
+        Timestamp::from_millisecond(now).unwrap()
+    );
+    let next = times(&expression, zone)
+        .unwrap()
+        .next_after(now)
+        .unwrap_or_else(|| panic!("{case} never comes"));
     let shown = |time| clocks.to_datetime(Timestamp::from_millisecond(time).unwrap());
-    let is_due = |time| hours.contains(&shown(time).hour()) && minutes.contains(&shown(time).minute());
+    let is_due =
+        |time| hours.contains(&shown(time).hour()) && minutes.contains(&shown(time).minute());
     // A time that the clocks skip comes once they have moved on.
-    let follows_a_jump = shown(next).duration_since(shown(next - 60 * MINUTE - 1)).as_mins() > 60;
-    assert!(next > now && next % MINUTE == 0 && (is_due(next) || follows_a_jump), "{case} comes at {}", shown(next));
+    let follows_a_jump = shown(next)
+        .duration_since(shown(next - 60 * MINUTE - 1))
+        .as_mins()
+        > 60;
+    assert!(
+        next > now && next % MINUTE == 0 && (is_due(next) || follows_a_jump),
+        "{case} comes at {}",
+        shown(next)
+    );
     // One that they repeat need come only the first time.
     let is_first = |time| clocks.to_timestamp(shown(time)).unwrap().as_millisecond() == time;
-    let missed =
-        (now / MINUTE + 1..next / MINUTE).map(|minute| minute * MINUTE).find(|at| is_due(*at) && is_first(*at));
-    assert_eq!(missed.map(shown), None, "{case} comes only at {}", shown(next));
+    let missed = (now / MINUTE + 1..next / MINUTE)
+        .map(|minute| minute * MINUTE)
+        .find(|at| is_due(*at) && is_first(*at));
+    assert_eq!(
+        missed.map(shown),
+        None,
+        "{case} comes only at {}",
+        shown(next)
+    );
     Ok(())
 }

@@ -6,29 +6,58 @@ use runyard_spec::command::render;
 
 use crate::soup;
 
-const SYNTAX: &str = "${{¦}}¦$[[¦]]¦$¦{¦}¦[¦]¦ ¦\n¦.¦inputs.¦outputs.¦secrets.¦search_space.¦v¦w¦${{inputs.v}}";
+const SYNTAX: &str =
+    "${{¦}}¦$[[¦]]¦$¦{¦}¦[¦]¦ ¦\n¦.¦inputs.¦outputs.¦secrets.¦search_space.¦v¦w¦${{inputs.v}}";
 
 /// It has one input, `v`.
 pub fn job(command: &str, value: &str) -> CommandJob {
-    let inputs = [("v".into(), Input { value: Some(Value::Literal(value.into())) })].into();
-    CommandJob { command: command.into(), inputs, ..CommandJob::default() }
+    let inputs = [(
+        "v".into(),
+        Input {
+            value: Some(Value::Literal(value.into())),
+        },
+    )]
+    .into();
+    CommandJob {
+        command: command.into(),
+        inputs,
+        ..CommandJob::default()
+    }
 }
 
 pub fn text_of(template: &Template) -> String {
     let pieces = template.pieces.iter().flat_map(|piece| &piece.piece);
-    pieces.map(|piece| if let Piece::Text(text) = piece { text } else { "/path" }).collect()
+    pieces
+        .map(|piece| {
+            if let Piece::Text(text) = piece {
+                text
+            } else {
+                "/path"
+            }
+        })
+        .collect()
 }
 
 fn expand(text: &str, value: &str) -> Option<String> {
-    let job = CommandJob { environment_variables: [("X".into(), text.into())].into(), ..job("true", value) };
+    let job = CommandJob {
+        environment_variables: [("X".into(), text.into())].into(),
+        ..job("true", value)
+    };
     Some(text_of(&render(&job).ok()?.variables["X"]))
 }
 
 pub fn holds(random: &mut Unstructured) -> Result<()> {
-    let (anything, value) = (soup(random, SYNTAX, 20)?.replace('\0', ""), soup(random, SYNTAX, 6)?.replace('\0', ""));
+    let (anything, value) = (
+        soup(random, SYNTAX, 20)?.replace('\0', ""),
+        soup(random, SYNTAX, 6)?.replace('\0', ""),
+    );
     let expanded = expand(&anything, &value);
     if !anything.contains("${{") && !anything.contains("$[[") {
-        assert_eq!(expanded, Some(anything), "text with no expression stays as it is");
+        assert_eq!(
+            expanded,
+            Some(anything),
+            "text with no expression stays as it is"
+        );
     }
 
     // A value is never read as an expression, although it looks like one.
@@ -39,7 +68,10 @@ pub fn holds(random: &mut Unstructured) -> Result<()> {
             0 => (plain.clone(), plain),
             1 => ("${{ inputs.v\t}}".into(), value.clone()),
             2 => (format!("$[[{plain}${{{{inputs.v}}}}]]"), plain + &value),
-            _ => (format!("$[[${{{{inputs.v}}}}{plain}${{{{inputs.w}}}}]]"), String::new()),
+            _ => (
+                format!("$[[${{{{inputs.v}}}}{plain}${{{{inputs.w}}}}]]"),
+                String::new(),
+            ),
         };
         written += &part;
         expected += &meaning;

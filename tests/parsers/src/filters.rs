@@ -11,7 +11,10 @@ const TEXT: &str = "a¦a¦b¦%¦_¦'¦\"¦`¦\\¦.¦*¦\n¦ AND ¦é";
 
 fn quoted(random: &mut Unstructured, text: &str) -> Result<String> {
     let quote = random.choose(&["'", "\"", "`"])?;
-    Ok(format!("{quote}{}{quote}", text.replace(quote, &quote.repeat(2))))
+    Ok(format!(
+        "{quote}{}{quote}",
+        text.replace(quote, &quote.repeat(2))
+    ))
 }
 
 fn is_like(text: &[char], pattern: &[char]) -> bool {
@@ -28,35 +31,65 @@ fn is_like(text: &[char], pattern: &[char]) -> bool {
 }
 
 pub fn holds(random: &mut Unstructured) -> Result<()> {
-    let (key, text, number) = (soup(random, TEXT, 3)?, soup(random, TEXT, 3)?, f64::from(random.int_in_range(-2..=2)?));
+    let (key, text, number) = (
+        soup(random, TEXT, 3)?,
+        soup(random, TEXT, 3)?,
+        f64::from(random.int_in_range(-2..=2)?),
+    );
     let passes = |filter: &str, order: &str| {
         let facts = |asked: &Key| match asked.scope {
             _ if asked.name != key => Vec::new(),
             Scope::Metric => vec![Fact::Number(number)],
             _ => vec![Fact::Text(text.clone())],
         };
-        Some(Search::new(&[("name", "/name")], filter, [order]).ok()?.rank(&json!({"name": text}), facts).is_some())
+        Some(
+            Search::new(&[("name", "/name")], filter, [order])
+                .ok()?
+                .rank(&json!({"name": text}), facts)
+                .is_some(),
+        )
     };
     passes(&soup(random, SYNTAX, 12)?, &soup(random, SYNTAX, 3)?);
 
     let (mut comparisons, mut expected) = (Vec::new(), true);
     for _ in 0..random.int_in_range(1..=3)? {
-        let other = if random.arbitrary()? { text.clone() } else { soup(random, TEXT, 3)? };
-        let (name, value, bound) = (quoted(random, &key)?, quoted(random, &other)?, random.int_in_range(-25..=25)?);
+        let other = if random.arbitrary()? {
+            text.clone()
+        } else {
+            soup(random, TEXT, 3)?
+        };
+        let (name, value, bound) = (
+            quoted(random, &key)?,
+            quoted(random, &other)?,
+            random.int_in_range(-25..=25)?,
+        );
         let letters = |text: &str| text.chars().collect::<Vec<_>>();
         let choices = [
             (format!("tags.{name}={value}"), text == other),
             (format!("params.{name} != {value}"), text != other),
-            (format!("tags.{name} like {value}"), is_like(&letters(&text), &letters(&other))),
-            (format!("attributes.name NOT IN ({value}, {name})"), text != other && text != key),
+            (
+                format!("tags.{name} like {value}"),
+                is_like(&letters(&text), &letters(&other)),
+            ),
+            (
+                format!("attributes.name NOT IN ({value}, {name})"),
+                text != other && text != key,
+            ),
             (format!("tags.{value} IS NULL"), key != other),
-            (format!("metrics.{name} <= {bound}e-1"), number * 10.0 <= f64::from(bound)),
+            (
+                format!("metrics.{name} <= {bound}e-1"),
+                number * 10.0 <= f64::from(bound),
+            ),
         ];
         let (comparison, is_true) = random.choose(&choices)?;
         comparisons.push(comparison.clone());
         expected &= is_true;
     }
     let filter = comparisons.join(" and\n");
-    assert_eq!(passes(&filter, "name DESC"), Some(expected), "{filter:?} of {key:?}, {text:?} and {number}");
+    assert_eq!(
+        passes(&filter, "name DESC"),
+        Some(expected),
+        "{filter:?} of {key:?}, {text:?} and {number}"
+    );
     Ok(())
 }

@@ -41,7 +41,10 @@ mod tests {
 
     #[test]
     fn every_property_holds_for_seeded_inputs() {
-        for ((name, property), seed) in PROPERTIES.into_iter().flat_map(|it| (0..2000).map(move |seed| (it, seed))) {
+        for ((name, property), seed) in PROPERTIES
+            .into_iter()
+            .flat_map(|it| (0..2000).map(move |seed| (it, seed)))
+        {
             let mut bytes = [0; 512];
             StdRng::seed_from_u64(seed).fill_bytes(&mut bytes);
             let held = std::panic::catch_unwind(|| property(&mut Unstructured::new(&bytes)));

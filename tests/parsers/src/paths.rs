@@ -17,21 +17,42 @@ const PATH: &str = "/¦/¦a¦a¦b¦.¦..¦\\¦ ¦é¦*¦!¦\n";
 const PATTERNS: &str = "/¦a¦b¦*¦**¦?¦!¦[¦]¦{¦}¦\\¦#¦ ¦.¦\n¦\r\n¦\u{feff}";
 
 pub fn holds(random: &mut Unstructured) -> Result<()> {
-    let paths = (0..6).map(|_| soup(random, PATH, 6)).collect::<Result<Vec<_>>>()?;
+    let paths = (0..6)
+        .map(|_| soup(random, PATH, 6))
+        .collect::<Result<Vec<_>>>()?;
     for path in &paths {
-        let stays_inside = Path::new(path).components().all(|part| matches!(part, Component::Normal(_)));
+        let stays_inside = Path::new(path)
+            .components()
+            .all(|part| matches!(part, Component::Normal(_)));
         assert!(stays_inside || !blob::is_contained_path(path), "{path:?}");
         if let Ok(plain) = relative_path(path) {
-            assert!(plain.is_empty() || blob::is_contained_path(&plain), "{path:?}");
+            assert!(
+                plain.is_empty() || blob::is_contained_path(&plain),
+                "{path:?}"
+            );
             assert_eq!(relative_path(&plain).as_ref(), Ok(&plain));
         }
     }
-    let contained: Vec<_> = paths.iter().filter(|path| blob::is_contained_path(path)).collect();
+    let contained: Vec<_> = paths
+        .iter()
+        .filter(|path| blob::is_contained_path(path))
+        .collect();
     if let [folder, path, ..] = contained[..] {
-        assert_eq!(blob::below(folder, &blob::join(folder, path)), Some(path.as_str()));
-        assert_eq!(blob::below(folder, path).is_some(), Path::new(path).starts_with(folder), "{folder:?} {path:?}");
+        assert_eq!(
+            blob::below(folder, &blob::join(folder, path)),
+            Some(path.as_str())
+        );
+        assert_eq!(
+            blob::below(folder, path).is_some(),
+            Path::new(path).starts_with(folder),
+            "{folder:?} {path:?}"
+        );
     }
-    if random.ratio(1, 4)? { a_snapshot_has_what_the_folder_has(random, &contained) } else { Ok(()) }
+    if random.ratio(1, 4)? {
+        a_snapshot_has_what_the_folder_has(random, &contained)
+    } else {
+        Ok(())
+    }
 }
 
 fn a_snapshot_has_what_the_folder_has(random: &mut Unstructured, paths: &[&String]) -> Result<()> {
@@ -39,27 +60,48 @@ fn a_snapshot_has_what_the_folder_has(random: &mut Unstructured, paths: &[&Strin
     // One path may need a folder where another has a file.
     let write = |path: &&String| {
         let file = folder.path().join(path);
-        fs::create_dir_all(file.parent().unwrap()).and_then(|()| fs::write(file, path)).is_ok()
+        fs::create_dir_all(file.parent().unwrap())
+            .and_then(|()| fs::write(file, path))
+            .is_ok()
     };
-    let written: BTreeSet<_> =
-        paths.iter().copied().filter(|path| !path.contains(".git")).filter(write).cloned().collect();
+    let written: BTreeSet<_> = paths
+        .iter()
+        .copied()
+        .filter(|path| !path.contains(".git"))
+        .filter(write)
+        .cloned()
+        .collect();
     let take = |role| {
         let manifest = Snapshot::take(folder.path(), &role, None).ok()?.manifest;
         manifest.check().unwrap();
-        let files = manifest.files.into_iter().filter(|file| !file.path.ends_with("ignore"));
+        let files = manifest
+            .files
+            .into_iter()
+            .filter(|file| !file.path.ends_with("ignore"));
         let checked = files.inspect(|file| assert_eq!(file.hash, blob::hash(file.path.as_bytes())));
         Some(checked.map(|file| file.path).collect::<BTreeSet<_>>())
     };
     assert_eq!(take(ContentRole::Code).as_ref(), Some(&written));
 
     let patterns = soup(random, PATTERNS, 10)?;
-    let context = ContentRole::BuildContext { dockerfile: "Dockerfile".into() };
-    for (name, role) in [(".amlignore", ContentRole::Code), (".dockerignore", context)] {
+    let context = ContentRole::BuildContext {
+        dockerfile: "Dockerfile".into(),
+    };
+    for (name, role) in [
+        (".amlignore", ContentRole::Code),
+        (".dockerignore", context),
+    ] {
         // The last line that matches counts.
         fs::write(folder.path().join(name), format!("{patterns}\n**")).unwrap();
-        assert!(take(role.clone()).is_none_or(|kept| kept.is_empty()), "{patterns:?}");
+        assert!(
+            take(role.clone()).is_none_or(|kept| kept.is_empty()),
+            "{patterns:?}"
+        );
         fs::write(folder.path().join(name), format!("{patterns}\n!**")).unwrap();
-        assert!(take(role).is_none_or(|kept| kept == written), "{patterns:?}");
+        assert!(
+            take(role).is_none_or(|kept| kept == written),
+            "{patterns:?}"
+        );
     }
     Ok(())
 }

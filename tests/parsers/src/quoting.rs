@@ -42,34 +42,58 @@ const USES: [&str; 8] = [
 ];
 
 pub fn holds(random: &mut Unstructured) -> Result<()> {
-    let value = soup(random, SYNTAX, 10)?.replace('\0', "").replace("THE_END", "");
+    let value = soup(random, SYNTAX, 10)?
+        .replace('\0', "")
+        .replace("THE_END", "");
     // A process takes a thousand times as long.
-    if random.ratio(1, 8)? { bash_gets_the_value(random, &value) } else { the_value_is_never_syntax(random, &value) }
+    if random.ratio(1, 8)? {
+        bash_gets_the_value(random, &value)
+    } else {
+        the_value_is_never_syntax(random, &value)
+    }
 }
 
 fn the_value_is_never_syntax(random: &mut Unstructured, value: &str) -> Result<()> {
     let script = soup(random, &format!("{SYNTAX}¦{VALUE}¦{VALUE}"), 24)?;
-    let Ok(command) = render(&job(&script, &format!("{value}$(marked)"))) else { return Ok(()) };
+    let Ok(command) = render(&job(&script, &format!("{value}$(marked)"))) else {
+        return Ok(());
+    };
     // Only a here-document that expands nothing takes a value as it is.
     if !script.contains("<<") && !script.contains("marked") {
-        assert!(!text_of(&command.script.unwrap()).contains("marked"), "{script:?}");
+        assert!(
+            !text_of(&command.script.unwrap()).contains("marked"),
+            "{script:?}"
+        );
     }
     Ok(())
 }
 
 fn bash_gets_the_value(random: &mut Unstructured, value: &str) -> Result<()> {
     // If a value were run, it could do no harm.
-    let (mut script, count) = (String::from("enable -n kill\n"), random.int_in_range(1..=4)?);
+    let (mut script, count) = (
+        String::from("enable -n kill\n"),
+        random.int_in_range(1..=4)?,
+    );
     for _ in 0..count {
         script += random.choose(&NOISE)?;
         script += &random.choose(&USES)?.replace('@', VALUE);
     }
     let command = render(&job(&script, value)).unwrap();
-    let variables = command.variables.iter().map(|(name, value)| (name, text_of(value)));
+    let variables = command
+        .variables
+        .iter()
+        .map(|(name, value)| (name, text_of(value)));
     let mut bash = Command::new("/bin/bash");
-    bash.env_clear().env("PATH", "/nowhere").envs(variables).args(["--norc", "--restricted", "-c"]);
-    let output = bash.arg(text_of(&command.script.unwrap())).output().unwrap();
-    let printed = [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+    bash.env_clear()
+        .env("PATH", "/nowhere")
+        .envs(variables)
+        .args(["--norc", "--restricted", "-c"]);
+    let output = bash
+        .arg(text_of(&command.script.unwrap()))
+        .output()
+        .unwrap();
+    let printed =
+        [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
     assert_eq!(printed, [value.repeat(count), String::new()], "{script}");
     Ok(())
 }

@@ -21,21 +21,38 @@ const FAILURE_PREFIX: &str = "failed.";
 
 /// The script to run in place of `written`, with the same line numbers. `job` is the job's folder as the command sees it.
 pub(super) fn prepare(folder: &Folder, written: String, job: &Path) -> std::io::Result<String> {
-    let Some(checked) = rewrite::add_checks(&written) else { return Ok(written) };
+    let Some(checked) = rewrite::add_checks(&written) else {
+        return Ok(written);
+    };
     fs::write(folder.root.join(SCRIPT_FILE), written)?;
-    let lines = FUNCTIONS.lines().map(str::trim).filter(|line| !line.is_empty() && !line.starts_with('#'));
+    let lines = FUNCTIONS
+        .lines()
+        .map(str::trim)
+        .filter(|line| !line.is_empty() && !line.starts_with('#'));
     let functions = lines.collect::<Vec<_>>().join(" ");
-    Ok(format!("_runyard_job={}; {functions} {checked}", text::shell_word(&job.to_string_lossy())))
+    Ok(format!(
+        "_runyard_job={}; {functions} {checked}",
+        text::shell_word(&job.to_string_lossy())
+    ))
 }
 
 /// A sentence, if a check has ended the command.
 pub(super) fn failed_line(folder: &Folder) -> Option<String> {
     let script = fs::read_to_string(folder.root.join(SCRIPT_FILE)).ok()?;
     let entries = fs::read_dir(folder.job()).ok()?.flatten();
-    let notes = entries.filter(|entry| entry.file_name().as_encoded_bytes().starts_with(FAILURE_PREFIX.as_bytes()));
+    let notes = entries.filter(|entry| {
+        entry
+            .file_name()
+            .as_encoded_bytes()
+            .starts_with(FAILURE_PREFIX.as_bytes())
+    });
     let first = notes.min_by_key(|entry| entry.metadata().and_then(|it| it.modified()).ok())?;
     let mut note = String::new();
-    files::open_without_following(&first.path()).ok()?.take(64).read_to_string(&mut note).ok()?;
+    files::open_without_following(&first.path())
+        .ok()?
+        .take(64)
+        .read_to_string(&mut note)
+        .ok()?;
     let number: usize = note.split_whitespace().nth(1)?.parse().ok()?;
     let line = text::printable(script.lines().nth(number.checked_sub(1)?)?.trim());
     Some(format!(

@@ -5,16 +5,17 @@ use std::collections::HashSet;
 use brush_parser::{
     SourcePosition, Token,
     ast::{
-        AndOr, AndOrList, Command, CommandPrefixOrSuffixItem, CompoundCommand, CompoundList, CompoundListItem,
-        Pipeline, Program, SeparatorOperator, SimpleCommand, SourceLocation,
+        AndOr, AndOrList, Command, CommandPrefixOrSuffixItem, CompoundCommand, CompoundList,
+        CompoundListItem, Pipeline, Program, SeparatorOperator, SimpleCommand, SourceLocation,
     },
 };
 
 use super::syntax::{is_too_deep, parse, start_of, start_of_pipeline, words_of};
 
 /// With these on the left of `&&`, a failure is an answer.
-const QUESTIONS: [&str; 11] =
-    ["[", "test", "grep", "cmp", "diff", "command", "which", "type", "hash", "pgrep", "false"];
+const QUESTIONS: [&str; 11] = [
+    "[", "test", "grep", "cmp", "diff", "command", "which", "type", "hash", "pgrep", "false",
+];
 /// With these on the right of `&&`, the script goes on from a failure on purpose, as a loop of retries does.
 const JUMPS: [&str; 4] = ["break", "continue", "return", "exit"];
 
@@ -33,15 +34,25 @@ pub(super) fn add_checks(script: &str) -> Option<String> {
     if is_too_deep(script) {
         return Some(unchecked());
     }
-    let Some((tokens, program)) = parse(script) else { return Some(unchecked()) };
-    let statements: Vec<_> = program.complete_commands.iter().flat_map(|list| &list.0).collect();
+    let Some((tokens, program)) = parse(script) else {
+        return Some(unchecked());
+    };
+    let statements: Vec<_> = program
+        .complete_commands
+        .iter()
+        .flat_map(|list| &list.0)
+        .collect();
     if let [CompoundListItem(only, SeparatorOperator::Sequence)] = statements[..]
         && only.iter().all(|(_, pipeline)| matches!(&pipeline.seq[..], [command @ Command::Simple(_)] if !words_of(command).is_empty()))
     {
         return None;
     }
     let checked = Rewriter::new(script, tokens).rewrite(&program, Failure::EndsCommand);
-    Some(if parse(&checked).is_some() { checked } else { unchecked() })
+    Some(if parse(&checked).is_some() {
+        checked
+    } else {
+        unchecked()
+    })
 }
 
 /// What a failure leads to at a place in the script.
@@ -82,7 +93,10 @@ impl<'a> Rewriter<'a> {
         if self.kills {
             self.insertions.push((0, "_runyard_kills=yes; ".into()));
         }
-        program.complete_commands.iter().for_each(|list| self.visit_list(list, failure));
+        program
+            .complete_commands
+            .iter()
+            .for_each(|list| self.visit_list(list, failure));
         self.insertions.sort_by_key(|(place, _)| *place);
         let mut insertions = self.insertions.into_iter().peekable();
         let mut checked = String::new();
@@ -99,8 +113,12 @@ impl<'a> Rewriter<'a> {
     fn visit_list(&mut self, list: &CompoundList, failure: Failure) {
         for (place, CompoundListItem(statement, separator)) in list.0.iter().enumerate() {
             match separator {
-                SeparatorOperator::Sequence if self.is_followed_by_true(statement, list.0.get(place + 1)) => {
-                    statement.iter().for_each(|(_, pipeline)| self.visit_pipeline(pipeline, Failure::MayBeHandled));
+                SeparatorOperator::Sequence
+                    if self.is_followed_by_true(statement, list.0.get(place + 1)) =>
+                {
+                    statement.iter().for_each(|(_, pipeline)| {
+                        self.visit_pipeline(pipeline, Failure::MayBeHandled)
+                    });
                     if let Some((_, last)) = statement.iter().last() {
                         self.insert_after(last, " || true");
                     }
@@ -114,24 +132,42 @@ impl<'a> Rewriter<'a> {
     /// `a; true` is written for no other reason than to let `a` fail.
     fn is_followed_by_true(&self, statement: &AndOrList, next: Option<&CompoundListItem>) -> bool {
         let is_true = |next: &AndOrList| match &next.first.seq[..] {
-            [command] => next.additional.is_empty() && matches!(command.to_string().as_str(), "true" | ":"),
+            [command] => {
+                next.additional.is_empty() && matches!(command.to_string().as_str(), "true" | ":")
+            }
             _ => false,
         };
-        let last = statement.iter().last().and_then(|(_, pipeline)| pipeline.seq.last());
+        let last = statement
+            .iter()
+            .last()
+            .and_then(|(_, pipeline)| pipeline.seq.last());
         let separator = last.and_then(|command| self.operator_after(command));
-        next.is_some_and(|next| is_true(&next.0)) && separator.is_some_and(|at| self.tokens[at].to_str() == ";")
+        next.is_some_and(|next| is_true(&next.0))
+            && separator.is_some_and(|at| self.tokens[at].to_str() == ";")
     }
 
     fn visit_statement(&mut self, statement: &AndOrList, failure: Failure) {
         // What comes before `||` is allowed to fail.
-        let last_or = statement.additional.iter().rposition(|next| matches!(next, AndOr::Or(_)));
+        let last_or = statement
+            .additional
+            .iter()
+            .rposition(|next| matches!(next, AndOr::Or(_)));
         let pipelines: Vec<_> = statement.iter().map(|(_, pipeline)| pipeline).collect();
-        let jumps = words_of(&pipelines[pipelines.len() - 1].seq[0]).first().is_some_and(|name| JUMPS.contains(name));
+        let jumps = words_of(&pipelines[pipelines.len() - 1].seq[0])
+            .first()
+            .is_some_and(|name| JUMPS.contains(name));
         for (place, pipeline) in pipelines.iter().enumerate() {
             let is_last = place + 1 == pipelines.len();
             let is_asked = !is_last && (jumps || self.is_question(pipeline));
             let is_handled = is_asked || pipeline.bang || last_or.is_some_and(|last| place <= last);
-            self.visit_pipeline(pipeline, if is_handled { Failure::MayBeHandled } else { failure });
+            self.visit_pipeline(
+                pipeline,
+                if is_handled {
+                    Failure::MayBeHandled
+                } else {
+                    failure
+                },
+            );
             if !is_handled && !is_last {
                 // As a statement of its own it is under `set -e`, and so is all that it holds.
                 self.insert_after(pipeline, &format!("; {} ", call("_runyard_pass $?")));
@@ -142,36 +178,53 @@ impl<'a> Rewriter<'a> {
     fn is_question(&self, pipeline: &Pipeline) -> bool {
         let simple = match pipeline.seq.last() {
             Some(Command::Simple(simple)) => simple,
-            Some(Command::ExtendedTest(..) | Command::Compound(CompoundCommand::Arithmetic(_), _)) => return true,
+            Some(
+                Command::ExtendedTest(..) | Command::Compound(CompoundCommand::Arithmetic(_), _),
+            ) => return true,
             _ => return false,
         };
         // As in `nvidia-smi >/dev/null 2>&1 && echo gpu`.
         let written = simple.to_string().replace(' ', "");
-        if [">/dev/null2>&1", "&>/dev/null", ">/dev/null2>/dev/null"].iter().any(|it| written.contains(it)) {
+        if [">/dev/null2>&1", "&>/dev/null", ">/dev/null2>/dev/null"]
+            .iter()
+            .any(|it| written.contains(it))
+        {
             return true;
         }
         match words_of(&pipeline.seq[pipeline.seq.len() - 1])[..] {
             // One that prints only filters what the stages before it have printed.
             ["grep", ref arguments @ ..] if pipeline.seq.len() > 1 => {
-                let is_quiet =
-                    |it: &&str| *it == "--quiet" || (it.starts_with('-') && !it.starts_with("--") && it.contains('q'));
+                let is_quiet = |it: &&str| {
+                    *it == "--quiet"
+                        || (it.starts_with('-') && !it.starts_with("--") && it.contains('q'))
+                };
                 arguments.iter().any(is_quiet) || written.contains(">/dev/null")
             }
             // As in `DEBUG=false; $DEBUG && set -x`.
-            [variable] if variable.trim_start_matches('"').starts_with('$') => self.script.contains("false"),
+            [variable] if variable.trim_start_matches('"').starts_with('$') => {
+                self.script.contains("false")
+            }
             [name, ..] => QUESTIONS.contains(&name) || self.questions.contains(name),
             [] => false,
         }
     }
 
     fn visit_background_job(&mut self, statement: &AndOrList, failure: Failure) {
-        let Some((_, last)) = statement.iter().last() else { return };
+        let Some((_, last)) = statement.iter().last() else {
+            return;
+        };
         let start = start_of_pipeline(&statement.first).filter(|_| !statement.first.bang);
-        let sign = last.seq.last().and_then(|command| self.operator_after(command));
-        let Some((start, sign)) = start.zip(sign) else { return };
+        let sign = last
+            .seq
+            .last()
+            .and_then(|command| self.operator_after(command));
+        let Some((start, sign)) = start.zip(sign) else {
+            return;
+        };
         let after_sign = self.tokens[sign].location().end.index;
         // A check would put another process behind `$!`.
-        let is_killed_by_id = self.kills && self.is_read_next("$!", self.tokens[sign].location().start.line);
+        let is_killed_by_id =
+            self.kills && self.is_read_next("$!", self.tokens[sign].location().start.line);
         if statement.additional.is_empty() && !is_killed_by_id {
             self.visit_statement(statement, failure);
         } else if !is_killed_by_id {
@@ -179,15 +232,24 @@ impl<'a> Rewriter<'a> {
             self.visit_statement(statement, failure);
             self.insert_after(last, "; }");
         }
-        let note = format!(" {{ _runyard_jobs=\"${{_runyard_jobs:-}} $!:{}\"; }} 2>/dev/null; ", start.line);
+        let note = format!(
+            " {{ _runyard_jobs=\"${{_runyard_jobs:-}} $!:{}\"; }} 2>/dev/null; ",
+            start.line
+        );
         self.insertions.push((after_sign, note));
     }
 
     fn visit_pipeline(&mut self, pipeline: &Pipeline, failure: Failure) {
         let Some(stages) = self.stages_to_check(pipeline) else {
-            return pipeline.seq.iter().for_each(|command| self.visit_command(command, failure));
+            return pipeline
+                .seq
+                .iter()
+                .for_each(|command| self.visit_command(command, failure));
         };
-        self.insertions.push((stages[0].0.index, format!("{{ {} ", call_keeping_status("_runyard_open $?"))));
+        self.insertions.push((
+            stages[0].0.index,
+            format!("{{ {} ", call_keeping_status("_runyard_open $?")),
+        ));
         for (place, (command, (start, end))) in (1..).zip(pipeline.seq.iter().zip(stages)) {
             let kind = match words_of(command).first() {
                 Some(&"grep") => "grep",
@@ -198,11 +260,20 @@ impl<'a> Rewriter<'a> {
                 self.visit_command(command, failure);
                 continue;
             }
-            let line = if failure == Failure::EndsCommand { start.line } else { 0 };
+            let line = if failure == Failure::EndsCommand {
+                start.line
+            } else {
+                0
+            };
             let guard = call_keeping_status(&format!("_runyard_stage $? {place} {line} {kind}"));
             // Its own trap on EXIT must not take the guard's place.
-            let (open, close) = if matches!(command, Command::Compound(..)) { ("( ", " )") } else { ("", "") };
-            self.insertions.push((start.index, format!("( {guard} {open}")));
+            let (open, close) = if matches!(command, Command::Compound(..)) {
+                ("( ", " )")
+            } else {
+                ("", "")
+            };
+            self.insertions
+                .push((start.index, format!("( {guard} {open}")));
             self.visit_command(command, failure);
             self.insertions.push((end, format!("{close} )")));
         }
@@ -211,25 +282,39 @@ impl<'a> Rewriter<'a> {
 
     /// Whether the line with that number, or the next that is no comment, has `text`.
     fn is_read_next(&self, text: &str, line: usize) -> bool {
-        let lines = self.lines.iter().skip(line - 1).map(|line| line.trim_start());
-        lines.filter(|line| !line.is_empty() && !line.starts_with('#')).take(2).any(|line| line.contains(text))
+        let lines = self
+            .lines
+            .iter()
+            .skip(line - 1)
+            .map(|line| line.trim_start());
+        lines
+            .filter(|line| !line.is_empty() && !line.starts_with('#'))
+            .take(2)
+            .any(|line| line.contains(text))
     }
 
     /// Where each stage begins and ends. `None` if it is no pipe, or the script looks at `PIPESTATUS` right after it.
     fn stages_to_check(&self, pipeline: &Pipeline) -> Option<Vec<(SourcePosition, usize)>> {
-        let [_, later @ .., last] = &pipeline.seq[..] else { return None };
+        let [_, later @ .., last] = &pipeline.seq[..] else {
+            return None;
+        };
         if self.is_read_next("PIPESTATUS", self.last_token_of(last)?.location().end.line) {
             return None;
         }
-        let starts = [start_of_pipeline(pipeline)].into_iter().chain(later.iter().chain([last]).map(start_of));
-        let span = |(start, command)| Some((start?, self.last_token_of(command)?.location().end.index));
+        let starts = [start_of_pipeline(pipeline)]
+            .into_iter()
+            .chain(later.iter().chain([last]).map(start_of));
+        let span =
+            |(start, command)| Some((start?, self.last_token_of(command)?.location().end.index));
         starts.zip(&pipeline.seq).map(span).collect()
     }
 
     fn visit_command(&mut self, command: &Command, failure: Failure) {
         match command {
             Command::Compound(compound, _) => self.visit_compound(compound, failure),
-            Command::Function(function) => self.visit_function(&function.fname.value, &function.body.0),
+            Command::Function(function) => {
+                self.visit_function(&function.fname.value, &function.body.0)
+            }
             Command::Simple(simple) => {
                 self.check_wait(command, simple);
                 self.check_assignment(simple);
@@ -247,7 +332,9 @@ impl<'a> Rewriter<'a> {
         }
         // Another shell would get it without the functions that the checks call.
         let exports_it = |line: &&str| {
-            ["export -f", "declare -f", "typeset -f"].iter().any(|command| line.contains(command))
+            ["export -f", "declare -f", "typeset -f"]
+                .iter()
+                .any(|command| line.contains(command))
                 && line.contains(name)
         };
         if !self.lines.iter().any(exports_it) {
@@ -266,58 +353,106 @@ impl<'a> Rewriter<'a> {
                 conditions.push(&clause.0);
                 vec![&clause.1.list]
             }
-            CompoundCommand::CaseClause(clause) => clause.cases.iter().flat_map(|case| &case.cmd).collect(),
+            CompoundCommand::CaseClause(clause) => {
+                clause.cases.iter().flat_map(|case| &case.cmd).collect()
+            }
             CompoundCommand::IfClause(clause) => {
                 let branches = clause.elses.iter().flatten();
                 conditions.push(&clause.condition);
                 conditions.extend(branches.clone().flat_map(|branch| &branch.condition));
-                [&clause.then].into_iter().chain(branches.map(|branch| &branch.body)).collect()
+                [&clause.then]
+                    .into_iter()
+                    .chain(branches.map(|branch| &branch.body))
+                    .collect()
             }
             CompoundCommand::Arithmetic(_) | CompoundCommand::Coprocess(_) => Vec::new(),
         };
-        conditions.into_iter().for_each(|condition| self.visit_list(condition, Failure::MayBeHandled));
-        bodies.into_iter().for_each(|body| self.visit_list(body, failure));
+        conditions
+            .into_iter()
+            .for_each(|condition| self.visit_list(condition, Failure::MayBeHandled));
+        bodies
+            .into_iter()
+            .for_each(|body| self.visit_list(body, failure));
     }
 
     fn check_wait(&mut self, command: &Command, simple: &SimpleCommand) {
-        let ["wait", arguments @ ..] = &words_of(command)[..] else { return };
+        let ["wait", arguments @ ..] = &words_of(command)[..] else {
+            return;
+        };
         if !arguments.iter().any(|argument| argument.starts_with('-')) {
-            let name = simple.word_or_name.as_ref().and_then(SourceLocation::location);
-            self.insertions.extend(name.map(|name| (name.start.index, "_runyard_".into())));
+            let name = simple
+                .word_or_name
+                .as_ref()
+                .and_then(SourceLocation::location);
+            self.insertions
+                .extend(name.map(|name| (name.start.index, "_runyard_".into())));
         }
     }
 
     /// For `NAME=$(a | b)`. With `2>/dev/null` the script expects a failure there.
     fn check_assignment(&mut self, simple: &SimpleCommand) -> Option<()> {
-        let items = &simple.prefix.as_ref().filter(|_| simple.word_or_name.is_none())?.0;
-        let [CommandPrefixOrSuffixItem::AssignmentWord(_, word)] = &items[..] else { return None };
+        let items = &simple
+            .prefix
+            .as_ref()
+            .filter(|_| simple.word_or_name.is_none())?
+            .0;
+        let [CommandPrefixOrSuffixItem::AssignmentWord(_, word)] = &items[..] else {
+            return None;
+        };
         let span = word.location()?;
-        let written: String = self.script.chars().take(span.end.index).skip(span.start.index).collect();
-        let (name, rest) = written.split_once("$(").filter(|(name, _)| name.ends_with('=') || name.ends_with("=\""))?;
-        let inner = rest.trim_end_matches('"').strip_suffix(')').filter(|inner| !inner.contains("2>/dev/null"))?;
+        let written: String = self
+            .script
+            .chars()
+            .take(span.end.index)
+            .skip(span.start.index)
+            .collect();
+        let (name, rest) = written
+            .split_once("$(")
+            .filter(|(name, _)| name.ends_with('=') || name.ends_with("=\""))?;
+        let inner = rest
+            .trim_end_matches('"')
+            .strip_suffix(')')
+            .filter(|inner| !inner.contains("2>/dev/null"))?;
         let (tokens, program) = parse(inner)?;
-        let [CompoundList(statements)] = &program.complete_commands[..] else { return None };
-        let [CompoundListItem(AndOrList { first, additional }, SeparatorOperator::Sequence)] = &statements[..] else {
+        let [CompoundList(statements)] = &program.complete_commands[..] else {
+            return None;
+        };
+        let [CompoundListItem(AndOrList { first, additional }, SeparatorOperator::Sequence)] =
+            &statements[..]
+        else {
             return None;
         };
         let mut within = Rewriter::new(inner, tokens);
-        within
-            .visit_pipeline(Some(first).filter(|it| it.seq.len() > 1 && additional.is_empty())?, Failure::MayBeHandled);
+        within.visit_pipeline(
+            Some(first).filter(|it| it.seq.len() > 1 && additional.is_empty())?,
+            Failure::MayBeHandled,
+        );
         let offset = span.start.index + name.chars().count() + "$(".len();
-        self.insertions.push((span.start.index, "_runyard_flags=$- ".into()));
-        self.insertions.push((offset, format!("{}; ", call("_runyard_inherit"))));
-        self.insertions.extend(within.insertions.into_iter().map(|(place, text)| (offset + place, text)));
+        self.insertions
+            .push((span.start.index, "_runyard_flags=$- ".into()));
+        self.insertions
+            .push((offset, format!("{}; ", call("_runyard_inherit"))));
+        self.insertions.extend(
+            within
+                .insertions
+                .into_iter()
+                .map(|(place, text)| (offset + place, text)),
+        );
         Some(())
     }
 
     fn insert_after(&mut self, pipeline: &Pipeline, text: &str) {
-        let last = pipeline.seq.last().and_then(|command| self.last_token_of(command));
+        let last = pipeline
+            .seq
+            .last()
+            .and_then(|command| self.last_token_of(command));
         let end = last.map(|token| token.location().end.index);
         self.insertions.extend(end.map(|end| (end, text.into())));
     }
 
     fn last_token_of(&self, command: &Command) -> Option<&Token> {
-        self.tokens.get(self.operator_after(command)?.checked_sub(1)?)
+        self.tokens
+            .get(self.operator_after(command)?.checked_sub(1)?)
     }
 
     /// The number of the token that ends `command`. It is past the last one if the script ends there.
@@ -326,14 +461,20 @@ impl<'a> Rewriter<'a> {
             Command::Compound(compound, _) => compound.location()?.end.index,
             _ => start_of(command)?.index,
         };
-        let first = self.tokens.partition_point(|token| token.location().start.index < from);
+        let first = self
+            .tokens
+            .partition_point(|token| token.location().start.index < from);
         let mut depth = 0;
         for (number, token) in self.tokens.iter().enumerate().skip(first) {
-            let Token::Operator(operator, _) = token else { continue };
+            let Token::Operator(operator, _) = token else {
+                continue;
+            };
             match operator.as_str() {
                 "(" => depth += 1,
                 ")" if depth > 0 => depth -= 1,
-                ")" | "|" | "|&" | "&&" | "||" | "&" | ";" | ";;" | ";&" | ";;&" | "\n" if depth == 0 => {
+                ")" | "|" | "|&" | "&&" | "||" | "&" | ";" | ";;" | ";&" | ";;&" | "\n"
+                    if depth == 0 =>
+                {
                     return Some(number);
                 }
                 _ => {}

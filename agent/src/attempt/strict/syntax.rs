@@ -11,7 +11,8 @@ const MAX_DEPTH: i32 = 12;
 /// The tokens are in the order of the text.
 pub(super) fn parse(script: &str) -> Option<(Vec<Token>, Program)> {
     let options = ParserOptions::default();
-    let mut tokens = brush_parser::uncached_tokenize_str(script, &options.tokenizer_options()).ok()?;
+    let mut tokens =
+        brush_parser::uncached_tokenize_str(script, &options.tokenizer_options()).ok()?;
     let program = brush_parser::parse_tokens(&tokens, &options).ok()?;
     // A here-document's tokens come before the rest of its line.
     tokens.sort_by_key(|token| token.location().start.index);
@@ -20,8 +21,11 @@ pub(super) fn parse(script: &str) -> Option<(Vec<Token>, Program)> {
 
 /// An estimate, since quotes are not looked at.
 pub(super) fn is_too_deep(script: &str) -> bool {
-    let code = script.lines().filter(|line| !line.trim_start().starts_with('#'));
-    let words = code.flat_map(|line| line.split(|it: char| it.is_whitespace() || ";&|()`".contains(it)));
+    let code = script
+        .lines()
+        .filter(|line| !line.trim_start().starts_with('#'));
+    let words =
+        code.flat_map(|line| line.split(|it: char| it.is_whitespace() || ";&|()`".contains(it)));
     let of_words = deepest(words.map(|word| match word {
         "do" | "then" | "case" => 1,
         "done" | "fi" | "elif" | "esac" => -1,
@@ -55,7 +59,10 @@ pub(super) fn start_of_pipeline(pipeline: &Pipeline) -> Option<SourcePosition> {
 pub(super) fn start_of(command: &Command) -> Option<SourcePosition> {
     let span = match command {
         Command::Compound(compound, _) => compound.location(),
-        Command::Simple(SimpleCommand { prefix: Some(prefix), .. }) => match prefix.0.first()? {
+        Command::Simple(SimpleCommand {
+            prefix: Some(prefix),
+            ..
+        }) => match prefix.0.first()? {
             CommandPrefixOrSuffixItem::AssignmentWord(_, word) => word.location(),
             _ => None,
         },
@@ -67,10 +74,21 @@ pub(super) fn start_of(command: &Command) -> Option<SourcePosition> {
 
 /// A simple command's name and arguments.
 pub(super) fn words_of(command: &Command) -> Vec<&str> {
-    let Command::Simple(simple) = command else { return Vec::new() };
-    let arguments = simple.suffix.iter().flat_map(|suffix| &suffix.0).filter_map(|item| match item {
-        CommandPrefixOrSuffixItem::Word(word) => Some(word),
-        _ => None,
-    });
-    simple.word_or_name.iter().chain(arguments).map(|word| word.value.as_str()).collect()
+    let Command::Simple(simple) = command else {
+        return Vec::new();
+    };
+    let arguments = simple
+        .suffix
+        .iter()
+        .flat_map(|suffix| &suffix.0)
+        .filter_map(|item| match item {
+            CommandPrefixOrSuffixItem::Word(word) => Some(word),
+            _ => None,
+        });
+    simple
+        .word_or_name
+        .iter()
+        .chain(arguments)
+        .map(|word| word.value.as_str())
+        .collect()
 }

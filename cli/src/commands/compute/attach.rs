@@ -89,33 +89,81 @@ pub async fn run(context: &Context, arguments: Arguments) -> Exit {
     let is_described = arguments.file.is_some() || arguments.resource_id.is_some();
     let (usual_name, usual_type) = match arguments.namespace {
         Some(_) => ("kubernetes", "kubernetes"),
-        None => ("machines", if is_described { "virtualmachine" } else { "attached" }),
+        None => (
+            "machines",
+            if is_described {
+                "virtualmachine"
+            } else {
+                "attached"
+            },
+        ),
     };
     let kubeconfig = arguments.kubeconfig.map(std::path::absolute).transpose()?;
     let flags = [
-        ("--name", "name", arguments.name.or(arguments.file.is_none().then(|| usual_name.into()))),
-        ("--type", "type", arguments.compute_type.or(arguments.file.is_none().then(|| usual_type.into()))),
+        (
+            "--name",
+            "name",
+            arguments
+                .name
+                .or(arguments.file.is_none().then(|| usual_name.into())),
+        ),
+        (
+            "--type",
+            "type",
+            arguments
+                .compute_type
+                .or(arguments.file.is_none().then(|| usual_type.into())),
+        ),
         ("--namespace", "namespace", arguments.namespace),
-        ("--kubeconfig", "kubeconfig", kubeconfig.map(|path| path.display().to_string())),
+        (
+            "--kubeconfig",
+            "kubeconfig",
+            kubeconfig.map(|path| path.display().to_string()),
+        ),
         ("--context", "context", arguments.context),
         ("--agent-image", "agent_image", arguments.agent_image),
         ("--build-compute", "build_compute", arguments.build_compute),
         ("--resource-id", "resource_id", arguments.resource_id),
-        ("--admin-username", "ssh_settings.admin_username", arguments.admin_username),
+        (
+            "--admin-username",
+            "ssh_settings.admin_username",
+            arguments.admin_username,
+        ),
     ];
     let (file, overrides) = (arguments.file.as_deref(), &arguments.overrides);
-    let request = Request { file, flags: &flags, tags: &Tags::default(), overrides, usual_type, must_exist: false };
+    let request = Request {
+        file,
+        flags: &flags,
+        tags: &Tags::default(),
+        overrides,
+        usual_type,
+        must_exist: false,
+    };
     let Described::Compute(spec) = request.describe(context).await? else {
-        return Err(bad_input("an instance cannot be attached", "use `runyard compute create`"));
+        return Err(bad_input(
+            "an instance cannot be attached",
+            "use `runyard compute create`",
+        ));
     };
     let mut spec = *spec;
     if spec.kubernetes.is_some() {
         return attach_namespace(context, spec).await;
     }
     if !arguments.ssh.is_empty() {
-        let like =
-            spec.hosts.first().filter(|_| spec.r#type() == ComputeType::VirtualMachine).cloned().unwrap_or_default();
-        spec.hosts = arguments.ssh.into_iter().map(|destination| SshHost { destination, ..like.clone() }).collect();
+        let like = spec
+            .hosts
+            .first()
+            .filter(|_| spec.r#type() == ComputeType::VirtualMachine)
+            .cloned()
+            .unwrap_or_default();
+        spec.hosts = arguments
+            .ssh
+            .into_iter()
+            .map(|destination| SshHost {
+                destination,
+                ..like.clone()
+            })
+            .collect();
     }
     if !spec.is_attached() || spec.hosts.is_empty() {
         return Err(bad_input(
@@ -123,8 +171,11 @@ pub async fn run(context: &Context, arguments: Arguments) -> Exit {
             "give `--ssh user@host`, or a file with `type: attached` and `hosts`",
         ));
     }
-    let key =
-        arguments.ssh_private_key_file.map(std::path::absolute).transpose()?.map(|path| path.display().to_string());
+    let key = arguments
+        .ssh_private_key_file
+        .map(std::path::absolute)
+        .transpose()?
+        .map(|path| path.display().to_string());
     for host in &mut spec.hosts {
         runyard_spec::names::ssh_destination(&host.destination)
             .map_err(|rule| bad_input(rule, "give a port with `--ssh-port`"))?;
@@ -134,29 +185,78 @@ pub async fn run(context: &Context, arguments: Arguments) -> Exit {
     }
     let connection = context.connect().await?;
     let replaces = is_described || !arguments.overrides.set.is_empty();
-    match connection.computes().get_compute(GetComputeRequest { name: spec.name.clone() }).await {
+    match connection
+        .computes()
+        .get_compute(GetComputeRequest {
+            name: spec.name.clone(),
+        })
+        .await
+    {
         Err(status) if status.code() != Code::NotFound => return Err(status.into()),
-        Ok(existing) if !replaces || !existing.get_ref().spec.as_ref().is_some_and(ComputeSpec::is_attached) => {}
-        _ => drop(connection.computes().put_compute(PutComputeRequest { compute: Some(spec.clone()) }).await?),
+        Ok(existing)
+            if !replaces
+                || !existing
+                    .get_ref()
+                    .spec
+                    .as_ref()
+                    .is_some_and(ComputeSpec::is_attached) => {}
+        _ => drop(
+            connection
+                .computes()
+                .put_compute(PutComputeRequest {
+                    compute: Some(spec.clone()),
+                })
+                .await?,
+        ),
     }
-    let mut flags = arguments.gpus.map(|list| format!(" --gpus {}", shell_word(&list))).unwrap_or_default();
+    let mut flags = arguments
+        .gpus
+        .map(|list| format!(" --gpus {}", shell_word(&list)))
+        .unwrap_or_default();
     flags.extend(arguments.without_docker.then_some(" --without-docker"));
     attach_hosts(&connection, &spec.name, spec.hosts, &flags).await?;
-    let compute = connection.computes().get_compute(GetComputeRequest { name: spec.name }).await?;
-    context.output.print(json::compute(compute.get_ref()), table::fields).and(DONE)
+    let compute = connection
+        .computes()
+        .get_compute(GetComputeRequest { name: spec.name })
+        .await?;
+    context
+        .output
+        .print(json::compute(compute.get_ref()), table::fields)
+        .and(DONE)
 }
 
 async fn attach_namespace(context: &Context, spec: ComputeSpec) -> Exit {
     let mut computes = context.connect().await?.computes();
-    let compute = computes.put_compute(PutComputeRequest { compute: Some(spec) }).await?;
-    context.output.print(json::compute(compute.get_ref()), table::fields).and(DONE)
+    let compute = computes
+        .put_compute(PutComputeRequest {
+            compute: Some(spec),
+        })
+        .await?;
+    context
+        .output
+        .print(json::compute(compute.get_ref()), table::fields)
+        .and(DONE)
 }
 
 /// Those of a file's hosts that are not nodes yet.
-pub async fn attach_missing(connection: &Connection, wanted: Vec<SshHost>, actual: &ComputeSpec) -> anyhow::Result<()> {
-    let is_missing =
-        |host: &SshHost| !actual.hosts.iter().any(|it| (&it.destination, it.port) == (&host.destination, host.port));
-    attach_hosts(connection, &actual.name, wanted.into_iter().filter(is_missing).collect(), "").await
+pub async fn attach_missing(
+    connection: &Connection,
+    wanted: Vec<SshHost>,
+    actual: &ComputeSpec,
+) -> anyhow::Result<()> {
+    let is_missing = |host: &SshHost| {
+        !actual
+            .hosts
+            .iter()
+            .any(|it| (&it.destination, it.port) == (&host.destination, host.port))
+    };
+    attach_hosts(
+        connection,
+        &actual.name,
+        wanted.into_iter().filter(is_missing).collect(),
+        "",
+    )
+    .await
 }
 
 /// One at a time, since ssh may ask questions. One that fails does not hold up the rest.
@@ -169,7 +269,11 @@ async fn attach_hosts(
     let mut failures = Vec::new();
     for host in hosts {
         terminal::step("Attaching", &host.destination);
-        failures.extend(attach_host(connection, compute, host, agent_flags).await.err());
+        failures.extend(
+            attach_host(connection, compute, host, agent_flags)
+                .await
+                .err(),
+        );
     }
     last_of(failures)
 }
@@ -182,35 +286,76 @@ pub(in crate::commands) fn last_of(mut failures: Vec<anyhow::Error>) -> anyhow::
     last.map_or(Ok(()), Err)
 }
 
-async fn attach_host(connection: &Connection, compute: &str, host: SshHost, agent_flags: &str) -> anyhow::Result<()> {
+async fn attach_host(
+    connection: &Connection,
+    compute: &str,
+    host: SshHost,
+    agent_flags: &str,
+) -> anyhow::Result<()> {
     let mut computes = connection.computes();
     let current = async || {
         anyhow::Ok(
             connection
                 .computes()
-                .get_compute(GetComputeRequest { name: compute.into() })
+                .get_compute(GetComputeRequest {
+                    name: compute.into(),
+                })
                 .await?
                 .into_inner()
                 .spec
                 .unwrap_or_default(),
         )
     };
-    let request = CreateJoinTokenRequest { compute: compute.into(), lifetime_seconds: TOKEN_SECONDS };
-    let script = computes.create_join_token(request).await?.into_inner().script;
-    let earlier =
-        current().await?.hosts.into_iter().find(|it| (&it.destination, it.port) == (&host.destination, host.port));
-    let folder = Some(host.folder.clone()).filter(|folder| !folder.is_empty()).or(earlier.map(|it| it.folder));
-    let folder =
-        folder.map(|folder| format!(" --dir {}", shell_word(folder.trim_start_matches("~/")))).unwrap_or_default();
-    let printed = ssh::run(&host, &format!("set -- --install{folder}{agent_flags}\n{script}")).await?;
+    let request = CreateJoinTokenRequest {
+        compute: compute.into(),
+        lifetime_seconds: TOKEN_SECONDS,
+    };
+    let script = computes
+        .create_join_token(request)
+        .await?
+        .into_inner()
+        .script;
+    let earlier = current()
+        .await?
+        .hosts
+        .into_iter()
+        .find(|it| (&it.destination, it.port) == (&host.destination, host.port));
+    let folder = Some(host.folder.clone())
+        .filter(|folder| !folder.is_empty())
+        .or(earlier.map(|it| it.folder));
+    let folder = folder
+        .map(|folder| format!(" --dir {}", shell_word(folder.trim_start_matches("~/"))))
+        .unwrap_or_default();
+    let printed = ssh::run(
+        &host,
+        &format!("set -- --install{folder}{agent_flags}\n{script}"),
+    )
+    .await?;
     let destination = host.destination.clone();
     // A login script may have printed something first.
-    let installed = printed.lines().rev().find_map(|line| serde_json::from_str(line).ok());
+    let installed = printed
+        .lines()
+        .rev()
+        .find_map(|line| serde_json::from_str(line).ok());
     let Installed { node, dir } = installed.ok_or_else(|| {
-        refused(format!("{destination}: installing: it printed no result"), "its account must be able to run `sh`")
+        refused(
+            format!("{destination}: installing: it printed no result"),
+            "its account must be able to run `sh`",
+        )
     })?;
-    let hosts = vec![SshHost { node: node.clone(), folder: dir.clone(), ..host }];
-    computes.put_compute(PutComputeRequest { compute: Some(ComputeSpec { hosts, ..current().await? }) }).await?;
+    let hosts = vec![SshHost {
+        node: node.clone(),
+        folder: dir.clone(),
+        ..host
+    }];
+    computes
+        .put_compute(PutComputeRequest {
+            compute: Some(ComputeSpec {
+                hosts,
+                ..current().await?
+            }),
+        })
+        .await?;
     let began = Instant::now();
     loop {
         let Some(found) = find_node(connection, compute, &node).await? else {
@@ -228,13 +373,19 @@ async fn attach_host(connection: &Connection, compute: &str, host: SshHost, agen
             let (cpus, gpus) = (text::counted(cpus, "CPU"), text::counted(gpus, "GPU"));
             terminal::step(
                 "Attached",
-                format!("{destination} as {node}, with {cpus}, {} and {gpus}", text::bytes(memory)),
+                format!(
+                    "{destination} as {node}, with {cpus}, {} and {gpus}",
+                    text::bytes(memory)
+                ),
             );
             return Ok(());
         }
         if began.elapsed() > READY_PATIENCE {
             let hint = format!("on that machine, run `{dir}/runyard doctor --dir {dir}`");
-            return Err(refused(format!("{destination}: waiting for its agent: {}", found.reason), hint));
+            return Err(refused(
+                format!("{destination}: waiting for its agent: {}", found.reason),
+                hint,
+            ));
         }
         tokio::time::sleep(LOOK_AGAIN).await;
     }
@@ -245,7 +396,13 @@ pub(in crate::commands) async fn find_node(
     compute: &str,
     name: &str,
 ) -> anyhow::Result<Option<Node>> {
-    let nodes =
-        connection.computes().list_nodes(ListNodesRequest { compute: compute.into() }).await?.into_inner().nodes;
+    let nodes = connection
+        .computes()
+        .list_nodes(ListNodesRequest {
+            compute: compute.into(),
+        })
+        .await?
+        .into_inner()
+        .nodes;
     Ok(nodes.into_iter().find(|node| node.name == name))
 }

@@ -75,7 +75,10 @@ pub struct Description {
 }
 
 fn fixed_type() -> anyhow::Error {
-    bad_input("a compute cannot become an instance, nor an instance anything else", "create another compute")
+    bad_input(
+        "a compute cannot become an instance, nor an instance anything else",
+        "create another compute",
+    )
 }
 
 /// The file that would describe it. Its hosts are left out, since the scheduler keeps those that it has.
@@ -101,21 +104,40 @@ fn as_file(spec: &ComputeSpec) -> Value {
         "caches",
     ];
     const ELASTIC: &[&str] = &["max_instances", "tier"];
-    const OF_CLUSTERS: &[&str] = &["size", "min_instances", "idle_time_before_scale_down", "provider"];
+    const OF_CLUSTERS: &[&str] = &[
+        "size",
+        "min_instances",
+        "idle_time_before_scale_down",
+        "provider",
+    ];
     // A virtual machine's file has none of the settings, and an attached compute's has them all.
-    let like = if spec.is_attached() { ComputeType::Attached } else { spec.r#type() };
-    let shown = shown(ComputeSpec { r#type: like.into(), ..spec.clone() });
+    let like = if spec.is_attached() {
+        ComputeType::Attached
+    } else {
+        spec.r#type()
+    };
+    let shown = shown(ComputeSpec {
+        r#type: like.into(),
+        ..spec.clone()
+    });
     let (mut file, keys) = match &spec.kubernetes {
         Some(settings) => (kubernetes::settings(settings), [SHARED, ELASTIC].concat()),
         None if spec.is_attached() => (Value::Null, [SHARED, OF_MACHINES].concat()),
-        None => (Value::Null, [SHARED, OF_MACHINES, ELASTIC, OF_CLUSTERS].concat()),
+        None => (
+            Value::Null,
+            [SHARED, OF_MACHINES, ELASTIC, OF_CLUSTERS].concat(),
+        ),
     };
-    keys.into_iter().for_each(|key| file[key] = shown[key].clone());
+    keys.into_iter()
+        .for_each(|key| file[key] = shown[key].clone());
     file
 }
 
 fn shown(spec: ComputeSpec) -> Value {
-    json::compute(&Compute { spec: Some(spec), ..Compute::default() })
+    json::compute(&Compute {
+        spec: Some(spec),
+        ..Compute::default()
+    })
 }
 
 pub enum Described {
@@ -137,22 +159,32 @@ pub struct Request<'a> {
 impl Request<'_> {
     pub async fn describe(&self, context: &Context) -> anyhow::Result<Described> {
         let mut draft = self.file.map_or(Ok(Draft::empty()), Draft::from_file)?;
-        let named = self.overrides.edit(draft.clone(), self.flags, self.tags)?.to_json();
+        let named = self
+            .overrides
+            .edit(draft.clone(), self.flags, self.tags)?
+            .to_json();
         let Some(current) = self.find(context, &named["name"]).await? else {
             if self.file.is_none() {
                 draft.set_from_flag("--type", "type", self.usual_type)?;
             }
             return self.validate(context, draft).await;
         };
-        let named_type = named["type"].as_str().map(|name| name.trim().to_lowercase());
+        let named_type = named["type"]
+            .as_str()
+            .map(|name| name.trim().to_lowercase());
         match current {
             Described::Instance(current) => {
-                current.compute.iter().try_for_each(|compute| require_type(compute, named_type.as_deref()))?;
+                current
+                    .compute
+                    .iter()
+                    .try_for_each(|compute| require_type(compute, named_type.as_deref()))?;
                 draft.fill_in(&draft_of(&instance::settings(&current))?)?;
                 let Described::Instance(changed) = self.validate(context, draft).await? else {
                     return Err(fixed_type());
                 };
-                Ok(Described::Instance(Box::new(with_unnamed_files(*changed, *current, &named))))
+                Ok(Described::Instance(Box::new(with_unnamed_files(
+                    *changed, *current, &named,
+                ))))
             }
             Described::Compute(current) => {
                 require_type(&current, named_type.as_deref())?;
@@ -165,11 +197,21 @@ impl Request<'_> {
                 };
                 if is_virtual_machine {
                     // Its file can say no more than this.
-                    let description = Some(changed.description).filter(|_| !named["description"].is_null());
+                    let description =
+                        Some(changed.description).filter(|_| !named["description"].is_null());
                     let description = description.unwrap_or(current.description.clone());
-                    let tags = if named["tags"].is_null() { current.tags.clone() } else { changed.tags };
-                    *changed =
-                        ComputeSpec { r#type: changed.r#type, hosts: changed.hosts, description, tags, ..*current };
+                    let tags = if named["tags"].is_null() {
+                        current.tags.clone()
+                    } else {
+                        changed.tags
+                    };
+                    *changed = ComputeSpec {
+                        r#type: changed.r#type,
+                        hosts: changed.hosts,
+                        description,
+                        tags,
+                        ..*current
+                    };
                 } else if named_type.is_none() {
                     changed.r#type = current.r#type;
                 }
@@ -179,23 +221,37 @@ impl Request<'_> {
     }
 
     async fn find(&self, context: &Context, name: &Value) -> anyhow::Result<Option<Described>> {
-        let name = name.as_str().map_or_else(|| name.to_string(), |name| name.trim().into());
+        let name = name
+            .as_str()
+            .map_or_else(|| name.to_string(), |name| name.trim().into());
         if !self.must_exist && runyard_spec::names::compute(&name).is_err() {
             return Ok(None);
         }
         if let Some(found) = super::instance::find(context, &name).await? {
             return Ok(Some(Described::Instance(Box::new(found))));
         }
-        match context.connect().await?.computes().get_compute(GetComputeRequest { name }).await {
-            Ok(found) => Ok(found.into_inner().spec.map(|spec| Described::Compute(Box::new(spec)))),
+        match context
+            .connect()
+            .await?
+            .computes()
+            .get_compute(GetComputeRequest { name })
+            .await
+        {
+            Ok(found) => Ok(found
+                .into_inner()
+                .spec
+                .map(|spec| Described::Compute(Box::new(spec)))),
             Err(status) if status.code() == Code::NotFound && !self.must_exist => Ok(None),
             Err(status) => Err(status.into()),
         }
     }
 
     async fn validate(&self, context: &Context, draft: Draft) -> anyhow::Result<Described> {
-        let document =
-            documents::validate(&self.overrides.edit(draft, self.flags, self.tags)?, self.file, Kind::Compute)?;
+        let document = documents::validate(
+            &self.overrides.edit(draft, self.flags, self.tags)?,
+            self.file,
+            Kind::Compute,
+        )?;
         documents::accept(&document)?;
         documents::require_waivers(context, &document).await?;
         match document.definition {
@@ -224,7 +280,10 @@ fn with_unnamed_files(mut changed: Instance, current: Instance, named: &Value) -
     if named.get("environment").is_none() {
         changed.environment = current.environment;
     }
-    if named.get("setup_scripts").is_none_or(|scripts| !scripts.is_null()) {
+    if named
+        .get("setup_scripts")
+        .is_none_or(|scripts| !scripts.is_null())
+    {
         changed.creation_script = changed.creation_script.or(current.creation_script);
         changed.startup_script = changed.startup_script.or(current.startup_script);
     }
@@ -237,27 +296,54 @@ impl Description {
             ("--name", "name", self.name.clone()),
             ("--type", "type", self.compute_type.clone()),
             ("--size", "size", self.size.clone()),
-            ("--min-instances", "min_instances", self.min_instances.map(|count| count.to_string())),
-            ("--max-instances", "max_instances", self.max_instances.map(|count| count.to_string())),
+            (
+                "--min-instances",
+                "min_instances",
+                self.min_instances.map(|count| count.to_string()),
+            ),
+            (
+                "--max-instances",
+                "max_instances",
+                self.max_instances.map(|count| count.to_string()),
+            ),
             (
                 "--idle-time-before-scale-down",
                 "idle_time_before_scale_down",
-                self.idle_time_before_scale_down.map(|seconds| seconds.to_string()),
+                self.idle_time_before_scale_down
+                    .map(|seconds| seconds.to_string()),
             ),
             ("--provider", "provider", self.provider.clone()),
             (
                 "--idle-time-before-shutdown-minutes",
                 "idle_time_before_shutdown_minutes",
-                self.idle_time_before_shutdown_minutes.map(|minutes| minutes.to_string()),
+                self.idle_time_before_shutdown_minutes
+                    .map(|minutes| minutes.to_string()),
             ),
             ("--user", "user", self.user.clone()),
             ("--tier", "tier", self.tier.clone()),
             ("--description", "description", self.description.clone()),
-            ("--vnet-name", "network_settings.vnet_name", self.vnet_name.clone()),
+            (
+                "--vnet-name",
+                "network_settings.vnet_name",
+                self.vnet_name.clone(),
+            ),
             ("--subnet", "network_settings.subnet", self.subnet.clone()),
-            ("--enable-node-public-ip", "enable_node_public_ip", self.enable_node_public_ip.clone()),
+            (
+                "--enable-node-public-ip",
+                "enable_node_public_ip",
+                self.enable_node_public_ip.clone(),
+            ),
         ];
         let (file, tags, overrides) = (self.file.as_deref(), &self.tags, &self.overrides);
-        Request { file, flags: &flags, tags, overrides, usual_type: "amlcompute", must_exist }.describe(context).await
+        Request {
+            file,
+            flags: &flags,
+            tags,
+            overrides,
+            usual_type: "amlcompute",
+            must_exist,
+        }
+        .describe(context)
+        .await
     }
 }

@@ -35,22 +35,42 @@ pub struct Arguments {
     yes: bool,
 }
 
-pub async fn run(context: &Context, Arguments { name, node, force, .. }: Arguments) -> Exit {
+pub async fn run(
+    context: &Context,
+    Arguments {
+        name, node, force, ..
+    }: Arguments,
+) -> Exit {
     let connection = context.connect().await?;
     let mut computes = connection.computes();
-    let spec =
-        computes.get_compute(GetComputeRequest { name: name.clone() }).await?.into_inner().spec.unwrap_or_default();
+    let spec = computes
+        .get_compute(GetComputeRequest { name: name.clone() })
+        .await?
+        .into_inner()
+        .spec
+        .unwrap_or_default();
     if !spec.is_attached() && spec.kubernetes.is_none() {
-        return Err(refused(format!("{name} is a cluster"), format!("use `runyard compute delete -n {name}`")));
+        return Err(refused(
+            format!("{name} is a cluster"),
+            format!("use `runyard compute delete -n {name}`"),
+        ));
     }
     let nodes = match &node {
         Some(node) => {
-            vec![spec.hosts.iter().find(|host| host.destination == *node).map_or(node, |host| &host.node).clone()]
+            vec![
+                spec.hosts
+                    .iter()
+                    .find(|host| host.destination == *node)
+                    .map_or(node, |host| &host.node)
+                    .clone(),
+            ]
         }
         // Its pods go with their runs.
         None if spec.kubernetes.is_some() => Vec::new(),
         None => computes
-            .list_nodes(ListNodesRequest { compute: name.clone() })
+            .list_nodes(ListNodesRequest {
+                compute: name.clone(),
+            })
             .await?
             .into_inner()
             .nodes
@@ -59,16 +79,28 @@ pub async fn run(context: &Context, Arguments { name, node, force, .. }: Argumen
             .collect(),
     };
     for node in &nodes {
-        computes.drain_node(DrainNodeRequest { compute: name.clone(), node: node.clone(), resume: false }).await?;
+        computes
+            .drain_node(DrainNodeRequest {
+                compute: name.clone(),
+                node: node.clone(),
+                resume: false,
+            })
+            .await?;
     }
     let mut failures = Vec::new();
     for node in nodes {
         let host = spec.hosts.iter().find(|host| host.node == node);
-        failures.extend(detach_node(&connection, &name, &node, host, force).await.err());
+        failures.extend(
+            detach_node(&connection, &name, &node, host, force)
+                .await
+                .err(),
+        );
     }
     last_of(failures)?;
     if node.is_none() {
-        computes.delete_compute(DeleteComputeRequest { name: name.clone() }).await?;
+        computes
+            .delete_compute(DeleteComputeRequest { name: name.clone() })
+            .await?;
         terminal::step("Deleted", format!("compute {name}"));
     }
     DONE
@@ -82,9 +114,15 @@ async fn detach_node(
     force: bool,
 ) -> anyhow::Result<()> {
     let (status, mut has_said) = (StatusLine::new(), false);
-    while let Some(found) = find_node(connection, compute, node).await?.filter(|it| !force && !it.runs.is_empty()) {
+    while let Some(found) = find_node(connection, compute, node)
+        .await?
+        .filter(|it| !force && !it.runs.is_empty())
+    {
         if !std::mem::replace(&mut has_said, true) {
-            terminal::step("Draining", format!("{node}; `--force` would move its runs, and Ctrl-C leaves it drained"));
+            terminal::step(
+                "Draining",
+                format!("{node}; `--force` would move its runs, and Ctrl-C leaves it drained"),
+            );
         }
         status.show(&format!("waiting for {}", text::some_of(&found.runs)), 0, 0);
         tokio::time::sleep(LOOK_AGAIN).await;
@@ -92,21 +130,34 @@ async fn detach_node(
     drop(status);
     // The machine comes first, so that a try which cannot reach it can be repeated.
     let uninstall = |folder: &str| {
-        format!("{} agent --uninstall --dir {}", shell_word(&format!("{folder}/runyard")), shell_word(folder))
+        format!(
+            "{} agent --uninstall --dir {}",
+            shell_word(&format!("{folder}/runyard")),
+            shell_word(folder)
+        )
     };
     let left = match host {
         Some(host) => match ssh::run(
             host,
-            &format!("[ ! -e {} ] || {}", shell_word(&format!("{}/start", host.folder)), uninstall(&host.folder)),
+            &format!(
+                "[ ! -e {} ] || {}",
+                shell_word(&format!("{}/start", host.folder)),
+                uninstall(&host.folder)
+            ),
         )
         .await
         {
             Ok(_) => None,
-            Err(error) if force => Some(format!("{error}. To clear it, run there: {}", uninstall(&host.folder))),
+            Err(error) if force => Some(format!(
+                "{error}. To clear it, run there: {}",
+                uninstall(&host.folder)
+            )),
             Err(error) => {
                 return Err(refused(
                     error.to_string(),
-                    format!("{node} stays drained. If the machine is gone for good, give `--force`"),
+                    format!(
+                        "{node} stays drained. If the machine is gone for good, give `--force`"
+                    ),
                 ));
             }
         },
@@ -117,7 +168,11 @@ async fn detach_node(
     };
     connection
         .computes()
-        .remove_node(RemoveNodeRequest { compute: compute.into(), node: node.into(), force: true })
+        .remove_node(RemoveNodeRequest {
+            compute: compute.into(),
+            node: node.into(),
+            force: true,
+        })
         .await?;
     left.into_iter().for_each(terminal::warn);
     terminal::step("Detached", format!("{node} from {compute}"));

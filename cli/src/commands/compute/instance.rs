@@ -2,7 +2,8 @@
 
 use clap::Args;
 use runyard_proto::{
-    GetComputeRequest, Instance, InstanceName, InstanceState, PutInstanceRequest, SwitchInstanceRequest,
+    GetComputeRequest, Instance, InstanceName, InstanceState, PutInstanceRequest,
+    SwitchInstanceRequest,
 };
 use tonic::Code;
 
@@ -26,20 +27,35 @@ pub struct Stopping {
 }
 
 async fn get(context: &Context, name: &str) -> anyhow::Result<Instance> {
-    Ok(context.connect().await?.instances().get_instance(InstanceName { name: name.into() }).await?.into_inner())
+    Ok(context
+        .connect()
+        .await?
+        .instances()
+        .get_instance(InstanceName { name: name.into() })
+        .await?
+        .into_inner())
 }
 
 /// `None` if no instance has the name.
 pub async fn find(context: &Context, name: &str) -> anyhow::Result<Option<Instance>> {
     match get(context, name).await {
-        Err(error) if error.downcast_ref().is_some_and(|it: &tonic::Status| it.code() == Code::NotFound) => Ok(None),
+        Err(error)
+            if error
+                .downcast_ref()
+                .is_some_and(|it: &tonic::Status| it.code() == Code::NotFound) =>
+        {
+            Ok(None)
+        }
         found => found.map(Some),
     }
 }
 
 /// To the instances among these computes that the user may see. Returns whether there are any.
 pub async fn add_states(context: &Context, computes: &mut [serde_json::Value]) -> bool {
-    for compute in computes.iter_mut().filter(|compute| compute["type"] == "computeinstance") {
+    for compute in computes
+        .iter_mut()
+        .filter(|compute| compute["type"] == "computeinstance")
+    {
         if let Ok(found) = get(context, compute["name"].as_str().unwrap_or_default()).await {
             compute["state"] = instance::json(&found)["state"].take();
         }
@@ -48,7 +64,11 @@ pub async fn add_states(context: &Context, computes: &mut [serde_json::Value]) -
 }
 
 fn name_of(instance: &Instance) -> String {
-    instance.compute.as_ref().map(|compute| compute.name.clone()).unwrap_or_default()
+    instance
+        .compute
+        .as_ref()
+        .map(|compute| compute.name.clone())
+        .unwrap_or_default()
 }
 
 /// Waits until it has started or stopped.
@@ -60,10 +80,22 @@ async fn settle(context: &Context, instance: Instance) -> anyhow::Result<Instanc
         _ => None,
     };
     let is_under_way = waiting_for(&instance).is_some();
-    let settled = rollout::wait(context, instance, async || get(context, &name).await, waiting_for).await?;
+    let settled = rollout::wait(
+        context,
+        instance,
+        async || get(context, &name).await,
+        waiting_for,
+    )
+    .await?;
     if is_under_way && settled.state() == InstanceState::Failed {
-        let hint = format!("see `runyard job logs -n {}`, and then use `runyard compute start -n {name}`", settled.run);
-        return Err(refused(format!("{name} has failed. {}", settled.reason), hint));
+        let hint = format!(
+            "see `runyard job logs -n {}`, and then use `runyard compute start -n {name}`",
+            settled.run
+        );
+        return Err(refused(
+            format!("{name} has failed. {}", settled.reason),
+            hint,
+        ));
     }
     Ok(settled)
 }
@@ -71,8 +103,19 @@ async fn settle(context: &Context, instance: Instance) -> anyhow::Result<Instanc
 pub async fn put(context: &Context, mut new: Instance) -> anyhow::Result<Instance> {
     let connection = context.connect().await?;
     documents::upload(&connection, new.contents_mut()).await?;
-    let request = PutInstanceRequest { workspace: context.workspace.clone(), instance: Some(new) };
-    settle(context, connection.instances().put_instance(request).await?.into_inner()).await
+    let request = PutInstanceRequest {
+        workspace: context.workspace.clone(),
+        instance: Some(new),
+    };
+    settle(
+        context,
+        connection
+            .instances()
+            .put_instance(request)
+            .await?
+            .into_inner(),
+    )
+    .await
 }
 
 /// For `runyard run`, which leaves one that exists as it is.
@@ -81,34 +124,82 @@ pub async fn get_or_create(context: &Context, new: Instance) -> anyhow::Result<(
         Some(found) => (name_of(&found), "Found"),
         None => (name_of(&put(context, new).await?), "Created"),
     };
-    terminal::step(word, format!("instance {name}; `runyard compute open -n {name}` opens it"));
+    terminal::step(
+        word,
+        format!("instance {name}; `runyard compute open -n {name}` opens it"),
+    );
     Ok(())
 }
 
 pub async fn start(context: &Context, name: String) -> Exit {
-    switch(context, SwitchInstanceRequest { name, start: true, ..<_>::default() }).await
+    switch(
+        context,
+        SwitchInstanceRequest {
+            name,
+            start: true,
+            ..<_>::default()
+        },
+    )
+    .await
 }
 
 pub async fn stop(context: &Context, Stopping { name, force }: Stopping, start: bool) -> Exit {
-    switch(context, SwitchInstanceRequest { name, stop: true, start, force }).await
+    switch(
+        context,
+        SwitchInstanceRequest {
+            name,
+            stop: true,
+            start,
+            force,
+        },
+    )
+    .await
 }
 
 async fn switch(context: &Context, request: SwitchInstanceRequest) -> Exit {
-    let switched = context.connect().await?.instances().switch_instance(request).await?.into_inner();
+    let switched = context
+        .connect()
+        .await?
+        .instances()
+        .switch_instance(request)
+        .await?
+        .into_inner();
     print(context, settle(context, switched).await?).await
 }
 
 pub async fn delete(context: &Context, name: &str, is_sure: bool) -> anyhow::Result<()> {
     if !is_sure {
         let hint = format!("add `--yes`, or keep the folder with `runyard compute stop -n {name}`");
-        return Err(refused(format!("deleting {name} also deletes its home folder"), hint));
+        return Err(refused(
+            format!("deleting {name} also deletes its home folder"),
+            hint,
+        ));
     }
-    Ok(context.connect().await?.instances().delete_instance(InstanceName { name: name.into() }).await.map(drop)?)
+    Ok(context
+        .connect()
+        .await?
+        .instances()
+        .delete_instance(InstanceName { name: name.into() })
+        .await
+        .map(drop)?)
 }
 
 /// With the fields that every compute has.
 pub async fn print(context: &Context, shown: Instance) -> Exit {
-    let compute = context.connect().await?.computes().get_compute(GetComputeRequest { name: name_of(&shown) }).await?;
+    let compute = context
+        .connect()
+        .await?
+        .computes()
+        .get_compute(GetComputeRequest {
+            name: name_of(&shown),
+        })
+        .await?;
     let own = instance::json(&shown);
-    context.output.print(json::merged(json::compute(compute.get_ref()), own.clone()), |_| table::fields(&own)).and(DONE)
+    context
+        .output
+        .print(
+            json::merged(json::compute(compute.get_ref()), own.clone()),
+            |_| table::fields(&own),
+        )
+        .and(DONE)
 }

@@ -27,20 +27,45 @@ pub struct Arguments {
 }
 
 /// It prints bare in every format, since that is passed on as it is.
-pub async fn run(context: &Context, Arguments { name, expires_in, line, revoke }: Arguments) -> Exit {
+pub async fn run(
+    context: &Context,
+    Arguments {
+        name,
+        expires_in,
+        line,
+        revoke,
+    }: Arguments,
+) -> Exit {
     let mut computes = context.connect().await?.computes();
     if revoke {
-        let count =
-            computes.revoke_join_tokens(RevokeJoinTokensRequest { compute: name.clone() }).await?.into_inner().count;
-        terminal::step("Revoked", format!("{} of {name}", text::counted(count, "join token")));
+        let count = computes
+            .revoke_join_tokens(RevokeJoinTokensRequest {
+                compute: name.clone(),
+            })
+            .await?
+            .into_inner()
+            .count;
+        terminal::step(
+            "Revoked",
+            format!("{} of {name}", text::counted(count, "join token")),
+        );
         return DONE;
     }
     let made = computes
-        .create_join_token(CreateJoinTokenRequest { compute: name, lifetime_seconds: expires_in })
+        .create_join_token(CreateJoinTokenRequest {
+            compute: name,
+            lifetime_seconds: expires_in,
+        })
         .await?
         .into_inner();
-    let JoinToken { addresses, secret, .. } = JoinToken::from_text(&made.token).unwrap_or_default();
-    let is_loopback = |address: &String| ["://localhost:", "://127.", "://[::1]"].iter().any(|it| address.contains(it));
+    let JoinToken {
+        addresses, secret, ..
+    } = JoinToken::from_text(&made.token).unwrap_or_default();
+    let is_loopback = |address: &String| {
+        ["://localhost:", "://127.", "://[::1]"]
+            .iter()
+            .any(|it| address.contains(it))
+    };
     // The one that has worked from here is the likeliest to work from there.
     let address = configured_server()
         .into_iter()
@@ -53,14 +78,21 @@ pub async fn run(context: &Context, Arguments { name, expires_in, line, revoke }
         "curl -fsSk --noproxy '*' --pinnedpubkey '{}' -H 'authorization: Bearer {secret}' {url} | sh",
         made.public_key_pin
     );
-    writeln!(std::io::stdout(), "{}", if line { pasted } else { made.token })?;
+    writeln!(
+        std::io::stdout(),
+        "{}",
+        if line { pasted } else { made.token }
+    )?;
     if std::io::stdout().is_terminal() {
         let usage = if line {
             "Paste it on each machine."
         } else {
             "On each machine:  RUNYARD_JOIN=TOKEN runyard agent --install  (or see `--line`)."
         };
-        terminal::say(format!("{usage} It is good for {}.", text::seconds(expires_in)));
+        terminal::say(format!(
+            "{usage} It is good for {}.",
+            text::seconds(expires_in)
+        ));
     }
     if addresses.iter().all(is_loopback) {
         terminal::warn(

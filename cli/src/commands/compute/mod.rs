@@ -9,8 +9,8 @@ pub(super) mod prepare;
 
 use clap::{Args, Subcommand};
 use runyard_proto::{
-    DeleteComputeRequest, DrainNodeRequest, GetComputeRequest, ListComputesRequest, ListNodesRequest, ListSizesRequest,
-    Place, PutComputeRequest, RemoveNodeRequest,
+    DeleteComputeRequest, DrainNodeRequest, GetComputeRequest, ListComputesRequest,
+    ListNodesRequest, ListSizesRequest, Place, PutComputeRequest, RemoveNodeRequest,
 };
 
 use self::compute_flags::{Described, Description};
@@ -114,19 +114,37 @@ pub struct NamedNode {
 
 pub async fn run(context: &Context, command: Command) -> Exit {
     let computes = async || anyhow::Ok(context.connect().await?.computes());
-    let (resume, start) = (matches!(command, Command::Resume(_)), matches!(command, Command::Restart(_)));
+    let (resume, start) = (
+        matches!(command, Command::Resume(_)),
+        matches!(command, Command::Restart(_)),
+    );
     let is_update = matches!(command, Command::Update(_));
     let spec = match command {
         Command::Start(Named { name }) => return instance::start(context, name).await,
-        Command::Stop(stopping) | Command::Restart(stopping) => return instance::stop(context, stopping, start).await,
-        Command::Open { instance, print_url } => return pages::open_instance(context, instance.name, print_url).await,
+        Command::Stop(stopping) | Command::Restart(stopping) => {
+            return instance::stop(context, stopping, start).await;
+        }
+        Command::Open {
+            instance,
+            print_url,
+        } => return pages::open_instance(context, instance.name, print_url).await,
         Command::ConnectSsh { instance, visit } => {
-            return crate::shell::run(context, Place { instance: instance.name, ..Place::default() }, visit).await;
+            return crate::shell::run(
+                context,
+                Place {
+                    instance: instance.name,
+                    ..Place::default()
+                },
+                visit,
+            )
+            .await;
         }
         Command::Create(description) | Command::Update(description) => {
             match description.describe(context, is_update).await? {
                 Described::Compute(spec) => *spec,
-                Described::Instance(new) => return instance::print(context, instance::put(context, *new).await?).await,
+                Described::Instance(new) => {
+                    return instance::print(context, instance::put(context, *new).await?).await;
+                }
             }
         }
         Command::Show(Named { name }) => {
@@ -134,39 +152,79 @@ pub async fn run(context: &Context, command: Command) -> Exit {
                 return instance::print(context, found).await;
             }
             context.output.print(
-                json::compute(computes().await?.get_compute(GetComputeRequest { name }).await?.get_ref()),
+                json::compute(
+                    computes()
+                        .await?
+                        .get_compute(GetComputeRequest { name })
+                        .await?
+                        .get_ref(),
+                ),
                 table::fields,
             )?;
             return DONE;
         }
         Command::ListSizes { .. } => {
-            let sizes = computes().await?.list_sizes(ListSizesRequest {}).await?.into_inner().sizes;
+            let sizes = computes()
+                .await?
+                .list_sizes(ListSizesRequest {})
+                .await?
+                .into_inner()
+                .sizes;
             let columns = ["name", "cpus", "memory", "gpus", "gpu_model"];
             return context
                 .output
-                .print(sizes.iter().map(json::size).collect(), |all| table::rows(all, &columns))
+                .print(sizes.iter().map(json::size).collect(), |all| {
+                    table::rows(all, &columns)
+                })
                 .and(DONE);
         }
         Command::Prepare(arguments) => return prepare::prepare(context, arguments).await,
         Command::IsPrepared(arguments) => return prepare::is_prepared(context, arguments).await,
         Command::List { compute_type } => {
-            let listed = computes().await?.list_computes(ListComputesRequest {}).await?.into_inner().computes;
+            let listed = computes()
+                .await?
+                .list_computes(ListComputesRequest {})
+                .await?
+                .into_inner()
+                .computes;
             let is_wanted = |compute: &serde_json::Value| {
-                compute_type.as_ref().is_none_or(|of| compute["type"] == of.to_lowercase())
+                compute_type
+                    .as_ref()
+                    .is_none_or(|of| compute["type"] == of.to_lowercase())
             };
-            let mut columns =
-                vec!["name", "type", "size", "node_count", "min_instances", "max_instances", "queued_runs"];
+            let mut columns = vec![
+                "name",
+                "type",
+                "size",
+                "node_count",
+                "min_instances",
+                "max_instances",
+                "queued_runs",
+            ];
             let mut shown: Vec<_> = listed.iter().map(json::compute).filter(is_wanted).collect();
             if instance::add_states(context, &mut shown).await {
                 columns.push("state");
             }
-            context.output.print(shown.into(), |all| table::rows(all, &columns))?;
+            context
+                .output
+                .print(shown.into(), |all| table::rows(all, &columns))?;
             return DONE;
         }
         Command::ListNodes(Named { name }) => {
-            let nodes = computes().await?.list_nodes(ListNodesRequest { compute: name }).await?.into_inner().nodes;
-            let columns = ["name", "host", "state", "cpus", "memory", "gpus", "runtime", "runs", "reason"];
-            context.output.print(nodes.iter().map(json::node).collect(), |all| table::rows(all, &columns))?;
+            let nodes = computes()
+                .await?
+                .list_nodes(ListNodesRequest { compute: name })
+                .await?
+                .into_inner()
+                .nodes;
+            let columns = [
+                "name", "host", "state", "cpus", "memory", "gpus", "runtime", "runs", "reason",
+            ];
+            context
+                .output
+                .print(nodes.iter().map(json::node).collect(), |all| {
+                    table::rows(all, &columns)
+                })?;
             for node in nodes.iter().filter(|_| context.output.is_for_a_person()) {
                 node.machine
                     .iter()
@@ -179,33 +237,73 @@ pub async fn run(context: &Context, command: Command) -> Exit {
         Command::Attach(arguments) => return attach::run(context, arguments).await,
         Command::Detach(arguments) => return detach::run(context, arguments).await,
         Command::Drain(NamedNode { name, node }) | Command::Resume(NamedNode { name, node }) => {
-            computes().await?.drain_node(DrainNodeRequest { compute: name, node: node.clone(), resume }).await?;
-            terminal::step(if resume { "Resumed" } else { "Draining" }, format!("node {node}"));
-            return DONE;
-        }
-        Command::RemoveNode { node: NamedNode { name, node }, force } => {
             computes()
                 .await?
-                .remove_node(RemoveNodeRequest { compute: name.clone(), node: node.clone(), force })
+                .drain_node(DrainNodeRequest {
+                    compute: name,
+                    node: node.clone(),
+                    resume,
+                })
+                .await?;
+            terminal::step(
+                if resume { "Resumed" } else { "Draining" },
+                format!("node {node}"),
+            );
+            return DONE;
+        }
+        Command::RemoveNode {
+            node: NamedNode { name, node },
+            force,
+        } => {
+            computes()
+                .await?
+                .remove_node(RemoveNodeRequest {
+                    compute: name.clone(),
+                    node: node.clone(),
+                    force,
+                })
                 .await?;
             terminal::step("Removed", format!("node {node} from {name}"));
             return DONE;
         }
-        Command::Delete { compute: Named { name }, yes } => {
+        Command::Delete {
+            compute: Named { name },
+            yes,
+        } => {
             match instance::find(context, &name).await? {
                 Some(_) => instance::delete(context, &name, yes).await?,
-                None => drop(computes().await?.delete_compute(DeleteComputeRequest { name: name.clone() }).await?),
+                None => drop(
+                    computes()
+                        .await?
+                        .delete_compute(DeleteComputeRequest { name: name.clone() })
+                        .await?,
+                ),
             }
             terminal::step("Deleted", format!("compute {name}"));
             return DONE;
         }
     };
     let (name, hosts) = (spec.name.clone(), spec.hosts.clone());
-    let mut compute = computes().await?.put_compute(PutComputeRequest { compute: Some(spec) }).await?;
-    if let Some(actual) = compute.get_ref().spec.as_ref().filter(|_| !hosts.is_empty()) {
+    let mut compute = computes()
+        .await?
+        .put_compute(PutComputeRequest {
+            compute: Some(spec),
+        })
+        .await?;
+    if let Some(actual) = compute
+        .get_ref()
+        .spec
+        .as_ref()
+        .filter(|_| !hosts.is_empty())
+    {
         attach::attach_missing(&context.connect().await?, hosts, actual).await?;
-        compute = computes().await?.get_compute(GetComputeRequest { name }).await?;
+        compute = computes()
+            .await?
+            .get_compute(GetComputeRequest { name })
+            .await?;
     }
-    context.output.print(json::compute(compute.get_ref()), table::fields)?;
+    context
+        .output
+        .print(json::compute(compute.get_ref()), table::fields)?;
     DONE
 }

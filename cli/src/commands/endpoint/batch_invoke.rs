@@ -3,7 +3,9 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use runyard_proto::{DEPLOYMENT_PROPERTY, ENDPOINT_PROPERTY, InvokeBatchRequest, ListRunsRequest, Run};
+use runyard_proto::{
+    DEPLOYMENT_PROPERTY, ENDPOINT_PROPERTY, InvokeBatchRequest, ListRunsRequest, Run,
+};
 use runyard_spec::{Definition, Kind};
 use serde_json::{Value, json};
 
@@ -57,7 +59,11 @@ pub struct Arguments {
 
 pub async fn run(context: &Context, mut arguments: Arguments) -> Exit {
     // Azure's own examples give it so.
-    let file_name = arguments.overrides.set.extract_if(.., |it| it.starts_with("output_file_name=")).last();
+    let file_name = arguments
+        .overrides
+        .set
+        .extract_if(.., |it| it.starts_with("output_file_name="))
+        .last();
     let file_name = file_name.and_then(|assignment| Some(assignment.split_once('=')?.1.to_owned()));
     let is_local = |input: &String| !input.starts_with("azureml:") && !input.contains(":/");
     let input = match arguments.input.clone() {
@@ -72,16 +78,32 @@ pub async fn run(context: &Context, mut arguments: Arguments) -> Exit {
         ("--input-type", "inputs.data.type", arguments.input_type),
         ("--output-path", "outputs.score.path", arguments.output_path),
     ];
-    let mut document =
-        arguments.overrides.read(&Value::Null, arguments.file.as_deref(), &flags, &Tags::default(), Kind::Job)?;
-    document.warnings.retain(|warning| !warning.message.contains("the command"));
+    let mut document = arguments.overrides.read(
+        &Value::Null,
+        arguments.file.as_deref(),
+        &flags,
+        &Tags::default(),
+        Kind::Job,
+    )?;
+    document
+        .warnings
+        .retain(|warning| !warning.message.contains("the command"));
     // The deployment says which inputs and outputs there are.
-    document.unsupported.retain(|error| !error.message.starts_with("the job has no "));
+    document
+        .unsupported
+        .retain(|error| !error.message.starts_with("the job has no "));
     documents::accept(&document)?;
-    let Definition::Job(mut job) = document.definition else { unreachable!("it was validated as a job") };
+    let Definition::Job(mut job) = document.definition else {
+        unreachable!("it was validated as a job")
+    };
     endpoint::get(context, &arguments.name, true).await?;
     documents::upload(&context.connect().await?, job.contents_mut()).await?;
-    let no_ports = || bad_input("the file is not one of inputs and outputs", "remove its `type`");
+    let no_ports = || {
+        bad_input(
+            "the file is not one of inputs and outputs",
+            "remove its `type`",
+        )
+    };
     let command = job.command().ok_or_else(no_ports)?.clone();
     let request = InvokeBatchRequest {
         workspace: context.workspace.clone(),
@@ -103,8 +125,9 @@ pub async fn run(context: &Context, mut arguments: Arguments) -> Exit {
         idempotency_key: documents::idempotency_key(),
     };
     context.is_committed.set(true);
-    let invoke =
-        async |connection: runyard_client::Connection| Ok(connection.endpoints().invoke_batch(request.clone()).await?);
+    let invoke = async |connection: runyard_client::Connection| {
+        Ok(connection.endpoints().invoke_batch(request.clone()).await?)
+    };
     let run = context.patiently(|| 0, invoke).await?.into_inner();
     if arguments.stream {
         crate::terminal::step("Submitted", format!("{} to {}", run.name, run.compute));
@@ -115,25 +138,47 @@ pub async fn run(context: &Context, mut arguments: Arguments) -> Exit {
 
 pub async fn list_jobs(context: &Context, of: &str, deployment: Option<&str>) -> Exit {
     let created_at = endpoint::get(context, of, true).await?.created_at;
-    let has =
-        |run: &Run, key, name| run.job.as_ref().and_then(|job| job.properties.get(key)).is_some_and(|it| it == name);
-    let is_meant =
-        |run: &&Run| has(run, ENDPOINT_PROPERTY, of) && deployment.is_none_or(|it| has(run, DEPLOYMENT_PROPERTY, it));
+    let has = |run: &Run, key, name| {
+        run.job
+            .as_ref()
+            .and_then(|job| job.properties.get(key))
+            .is_some_and(|it| it == name)
+    };
+    let is_meant = |run: &&Run| {
+        has(run, ENDPOINT_PROPERTY, of)
+            && deployment.is_none_or(|it| has(run, DEPLOYMENT_PROPERTY, it))
+    };
     let (mut found, mut page_token) = (Vec::new(), String::new());
     loop {
-        let request =
-            ListRunsRequest { workspace: context.workspace.clone(), page_size: 500, page_token, ..<_>::default() };
-        let page = context.connect().await?.runs().list_runs(request).await?.into_inner();
+        let request = ListRunsRequest {
+            workspace: context.workspace.clone(),
+            page_size: 500,
+            page_token,
+            ..<_>::default()
+        };
+        let page = context
+            .connect()
+            .await?
+            .runs()
+            .list_runs(request)
+            .await?
+            .into_inner();
         found.extend(page.runs.iter().filter(is_meant).map(output::json::run));
         page_token = page.next_page_token;
         if page_token.is_empty()
             || found.len() >= MOST_LISTED
-            || page.runs.last().is_some_and(|it| it.created_at < created_at)
+            || page
+                .runs
+                .last()
+                .is_some_and(|it| it.created_at < created_at)
         {
             break;
         }
     }
     found.truncate(MOST_LISTED);
     let columns = ["name", "status", "display_name", "created_at"];
-    context.output.print(json!(found), |all| output::table::rows(all, &columns)).and(DONE)
+    context
+        .output
+        .print(json!(found), |all| output::table::rows(all, &columns))
+        .and(DONE)
 }

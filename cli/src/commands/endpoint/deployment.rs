@@ -3,7 +3,9 @@
 use std::path::PathBuf;
 
 use clap::{Args, Subcommand};
-use runyard_proto::{Deployment, DeploymentName, Endpoint, JobResources, ProvisioningState, deployment::Kind, text};
+use runyard_proto::{
+    Deployment, DeploymentName, Endpoint, JobResources, ProvisioningState, deployment::Kind, text,
+};
 use runyard_spec::Definition;
 use serde_json::Value;
 
@@ -111,18 +113,45 @@ struct Description {
 }
 
 impl Description {
-    async fn load(&self, context: &Context, is_batch: bool, is_update: bool) -> anyhow::Result<Deployment> {
+    async fn load(
+        &self,
+        context: &Context,
+        is_batch: bool,
+        is_update: bool,
+    ) -> anyhow::Result<Deployment> {
         let current = match (&self.file, &self.endpoint_name, &self.name) {
-            (None, Some(of), Some(name)) if is_update => Some(get(context, of, name, is_batch).await?),
+            (None, Some(of), Some(name)) if is_update => {
+                Some(get(context, of, name, is_batch).await?)
+            }
             _ => None,
         };
-        let settings = current.as_ref().map_or(Value::Null, shown::deployment_settings);
-        let flags =
-            [("--name", "name", self.name.clone()), ("--endpoint-name", "endpoint_name", self.endpoint_name.clone())];
-        let kind = if is_batch { runyard_spec::Kind::BatchDeployment } else { runyard_spec::Kind::OnlineDeployment };
-        let document = self.overrides.load_over(&settings, self.file.as_deref(), &flags, &Tags::default(), kind)?;
+        let settings = current
+            .as_ref()
+            .map_or(Value::Null, shown::deployment_settings);
+        let flags = [
+            ("--name", "name", self.name.clone()),
+            (
+                "--endpoint-name",
+                "endpoint_name",
+                self.endpoint_name.clone(),
+            ),
+        ];
+        let kind = if is_batch {
+            runyard_spec::Kind::BatchDeployment
+        } else {
+            runyard_spec::Kind::OnlineDeployment
+        };
+        let document = self.overrides.load_over(
+            &settings,
+            self.file.as_deref(),
+            &flags,
+            &Tags::default(),
+            kind,
+        )?;
         documents::require_waivers(context, &document).await?;
-        let Definition::Deployment(new) = document.definition else { unreachable!("it was validated as a deployment") };
+        let Definition::Deployment(new) = document.definition else {
+            unreachable!("it was validated as a deployment")
+        };
         Ok(match current {
             Some(current) => with_parts_of(current, *new),
             None => *new,
@@ -133,18 +162,39 @@ impl Description {
 /// What its settings cannot hold stays, unless it has been given.
 fn with_parts_of(old: Deployment, mut new: Deployment) -> Deployment {
     if new.model.is_none() {
-        (new.model, new.model_name, new.model_folder) = (old.model, old.model_name, old.model_folder);
+        (new.model, new.model_name, new.model_folder) =
+            (old.model, old.model_name, old.model_folder);
     }
     if new.scoring_script.is_empty() {
         new.scoring_script = old.scoring_script;
     }
     (new.code, new.environment) = (new.code.or(old.code), new.environment.or(old.environment));
-    if let Some((new, JobResources { shm_size, docker, gpu_model, gpu_memory, .. })) =
-        new.resources.as_mut().zip(old.resources)
+    if let Some((
+        new,
+        JobResources {
+            shm_size,
+            docker,
+            gpu_model,
+            gpu_memory,
+            ..
+        },
+    )) = new.resources.as_mut().zip(old.resources)
     {
-        new.shm_size = if new.shm_size == 0 { shm_size } else { new.shm_size };
-        new.gpu_memory = if new.gpu_memory == 0 { gpu_memory } else { new.gpu_memory };
-        new.gpu_model = if new.gpu_model.is_empty() { gpu_model } else { new.gpu_model.clone() };
+        new.shm_size = if new.shm_size == 0 {
+            shm_size
+        } else {
+            new.shm_size
+        };
+        new.gpu_memory = if new.gpu_memory == 0 {
+            gpu_memory
+        } else {
+            new.gpu_memory
+        };
+        new.gpu_model = if new.gpu_model.is_empty() {
+            gpu_model
+        } else {
+            new.gpu_model.clone()
+        };
         new.docker = new.docker.take().or(docker);
     }
     if let (Some(Kind::Pipeline(new)), Some(Kind::Pipeline(old))) = (&mut new.kind, old.kind)
@@ -159,28 +209,59 @@ fn with_parts_of(old: Deployment, mut new: Deployment) -> Deployment {
 pub async fn run_online(context: &Context, command: Online) -> Exit {
     let is_update = matches!(command, Online::Update(_));
     match command {
-        Online::Create(Serving { description, all_traffic }) | Online::Update(Serving { description, all_traffic }) => {
-            let done =
-                rollout::deploy(context, description.load(context, false, is_update).await?, all_traffic).await?;
+        Online::Create(Serving {
+            description,
+            all_traffic,
+        })
+        | Online::Update(Serving {
+            description,
+            all_traffic,
+        }) => {
+            let done = rollout::deploy(
+                context,
+                description.load(context, false, is_update).await?,
+                all_traffic,
+            )
+            .await?;
             if !is_update && !all_traffic {
                 let Deployment { endpoint, name, .. } = &done;
-                let give = format!("`runyard online-endpoint update -n {endpoint} --traffic {name}=100`");
-                terminal::say(format!("A new deployment has no traffic until it is given some, as by {give}."));
+                let give =
+                    format!("`runyard online-endpoint update -n {endpoint} --traffic {name}=100`");
+                terminal::say(format!(
+                    "A new deployment has no traffic until it is given some, as by {give}."
+                ));
             }
             print(context, &done)
         }
         Online::Common(command) => run_common(context, command, false).await,
-        Online::GetLogs { deployment: Named { name, endpoint_name, .. }, lines, .. } => {
+        Online::GetLogs {
+            deployment:
+                Named {
+                    name,
+                    endpoint_name,
+                    ..
+                },
+            lines,
+            ..
+        } => {
             let found = get(context, &endpoint_name, &name, false).await?;
             let ended = Some(found.last_replica.clone()).filter(|name| !name.is_empty());
             let live = found.replicas.last().map(|replica| replica.name.clone());
-            let run = if found.state() == ProvisioningState::Failed { ended } else { live.or(ended) };
+            let run = if found.state() == ProvisioningState::Failed {
+                ended
+            } else {
+                live.or(ended)
+            };
             let hint = format!("see `runyard online-deployment show -e {endpoint_name} -n {name}`");
             let run = run.ok_or_else(|| refused(format!("{name} has had no replica"), hint))?;
             if found.replicas.len() > 1 {
-                terminal::say(format!("This is the log of {run}. `runyard job logs -n REPLICA` prints another's."));
+                terminal::say(format!(
+                    "This is the log of {run}. `runyard job logs -n REPLICA` prints another's."
+                ));
             }
-            results::logs(context, results::Logs::tail_of(run, lines)).await.and(DONE)
+            results::logs(context, results::Logs::tail_of(run, lines))
+                .await
+                .and(DONE)
         }
     }
 }
@@ -188,55 +269,106 @@ pub async fn run_online(context: &Context, command: Online) -> Exit {
 pub async fn run_batch(context: &Context, command: Batch) -> Exit {
     let is_update = matches!(command, Batch::Update(_));
     match command {
-        Batch::Create(Scoring { description, set_default }) | Batch::Update(Scoring { description, set_default }) => {
-            print(
+        Batch::Create(Scoring {
+            description,
+            set_default,
+        })
+        | Batch::Update(Scoring {
+            description,
+            set_default,
+        }) => print(
+            context,
+            &rollout::deploy(
                 context,
-                &rollout::deploy(context, description.load(context, true, is_update).await?, set_default).await?,
+                description.load(context, true, is_update).await?,
+                set_default,
             )
-        }
+            .await?,
+        ),
         Batch::Common(command) => run_common(context, command, true).await,
-        Batch::ListJobs(Named { name, endpoint_name, .. }) => {
-            batch_invoke::list_jobs(context, &endpoint_name, Some(&name)).await
-        }
+        Batch::ListJobs(Named {
+            name,
+            endpoint_name,
+            ..
+        }) => batch_invoke::list_jobs(context, &endpoint_name, Some(&name)).await,
     }
 }
 
 async fn run_common(context: &Context, command: Common, is_batch: bool) -> Exit {
     match command {
-        Common::Show(Named { name, endpoint_name, .. }) => {
-            print(context, &get(context, &endpoint_name, &name, is_batch).await?)
-        }
+        Common::Show(Named {
+            name,
+            endpoint_name,
+            ..
+        }) => print(
+            context,
+            &get(context, &endpoint_name, &name, is_batch).await?,
+        ),
         Common::List { endpoint_name } => {
-            let all = endpoint::get(context, &endpoint_name, is_batch).await?.deployments;
+            let all = endpoint::get(context, &endpoint_name, is_batch)
+                .await?
+                .deployments;
             let columns = ["name", "provisioning_state", "compute", "reason"];
             context
                 .output
-                .print(all.iter().map(shown::deployment).collect(), |all| table::rows(all, &columns))
+                .print(all.iter().map(shown::deployment).collect(), |all| {
+                    table::rows(all, &columns)
+                })
                 .and(DONE)
         }
-        Common::Delete(Named { name, endpoint_name, .. }) => {
+        Common::Delete(Named {
+            name,
+            endpoint_name,
+            ..
+        }) => {
             get(context, &endpoint_name, &name, is_batch).await?;
-            let request =
-                DeploymentName { workspace: context.workspace.clone(), endpoint: endpoint_name, name: name.clone() };
-            context.connect().await?.endpoints().delete_deployment(request).await?;
+            let request = DeploymentName {
+                workspace: context.workspace.clone(),
+                endpoint: endpoint_name,
+                name: name.clone(),
+            };
+            context
+                .connect()
+                .await?
+                .endpoints()
+                .delete_deployment(request)
+                .await?;
             terminal::step("Deleted", format!("deployment {name}"));
             DONE
         }
     }
 }
 
-pub async fn get(context: &Context, of: &str, name: &str, is_batch: bool) -> anyhow::Result<Deployment> {
+pub async fn get(
+    context: &Context,
+    of: &str,
+    name: &str,
+    is_batch: bool,
+) -> anyhow::Result<Deployment> {
     let Endpoint { deployments, .. } = endpoint::get(context, of, is_batch).await?;
     let hint = match deployments.is_empty() {
         true => "it has none".into(),
-        false => format!("it has {}", text::some_of(deployments.iter().map(|it| &it.name))),
+        false => format!(
+            "it has {}",
+            text::some_of(deployments.iter().map(|it| &it.name))
+        ),
     };
-    deployments.into_iter().find(|it| it.name == name).ok_or_else(|| {
-        runyard_proto::refusal::refuse(tonic::Code::NotFound, format!("{of} has no deployment named {name}"), hint)
+    deployments
+        .into_iter()
+        .find(|it| it.name == name)
+        .ok_or_else(|| {
+            runyard_proto::refusal::refuse(
+                tonic::Code::NotFound,
+                format!("{of} has no deployment named {name}"),
+                hint,
+            )
             .into()
-    })
+        })
 }
 
 fn print(context: &Context, deployment: &Deployment) -> Exit {
-    context.output.print(shown::deployment(deployment), table::fields).and(DONE)
+    context
+        .output
+        .print(shown::deployment(deployment), table::fields)
+        .and(DONE)
 }

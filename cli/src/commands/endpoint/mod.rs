@@ -75,7 +75,12 @@ pub struct Description {
 
 impl Description {
     /// For an update, what is not given stays as it is, unless there is a file.
-    pub async fn load(&self, context: &Context, is_batch: bool, is_update: bool) -> anyhow::Result<Endpoint> {
+    pub async fn load(
+        &self,
+        context: &Context,
+        is_batch: bool,
+        is_update: bool,
+    ) -> anyhow::Result<Endpoint> {
         let current = match self.name.as_ref().filter(|_| is_update) {
             Some(name) => endpoint::settings(&get(context, name, is_batch).await?),
             None => Value::Null,
@@ -85,8 +90,14 @@ impl Description {
             ("--auth-mode", "auth_mode", self.auth_mode.clone()),
             ("--description", "description", self.description.clone()),
         ];
-        let kind = if is_batch { Kind::BatchEndpoint } else { Kind::OnlineEndpoint };
-        let document = self.overrides.load_over(&current, self.file.as_deref(), &flags, &self.tags, kind)?;
+        let kind = if is_batch {
+            Kind::BatchEndpoint
+        } else {
+            Kind::OnlineEndpoint
+        };
+        let document =
+            self.overrides
+                .load_over(&current, self.file.as_deref(), &flags, &self.tags, kind)?;
         documents::require_waivers(context, &document).await?;
         match document.definition {
             Definition::Endpoint(endpoint) => Ok(*endpoint),
@@ -98,7 +109,9 @@ impl Description {
 pub async fn run_batch(context: &Context, command: Batch) -> Exit {
     let is_update = matches!(command, Batch::Update(_));
     match command {
-        Batch::Create(it) | Batch::Update(it) => put_and_print(context, it.load(context, true, is_update).await?).await,
+        Batch::Create(it) | Batch::Update(it) => {
+            put_and_print(context, it.load(context, true, is_update).await?).await
+        }
         Batch::Common(command) => run_common(context, command, true).await,
         Batch::Invoke(arguments) => batch_invoke::run(context, arguments).await,
         Batch::ListJobs(Named { name, .. }) => batch_invoke::list_jobs(context, &name, None).await,
@@ -108,14 +121,31 @@ pub async fn run_batch(context: &Context, command: Batch) -> Exit {
 pub async fn run_common(context: &Context, command: Common, is_batch: bool) -> Exit {
     let workspace = context.workspace.clone();
     match command {
-        Common::Show(Named { name, .. }) => print(context, &get(context, &name, is_batch).await?).await,
+        Common::Show(Named { name, .. }) => {
+            print(context, &get(context, &name, is_batch).await?).await
+        }
         Common::List => {
-            let all = context.connect().await?.endpoints().list_endpoints(ListEndpointsRequest { workspace }).await?;
+            let all = context
+                .connect()
+                .await?
+                .endpoints()
+                .list_endpoints(ListEndpointsRequest { workspace })
+                .await?;
             let (all, server) = (all.into_inner().endpoints, server_url(context).await?);
-            let shown = all.iter().filter(|it| it.is_batch == is_batch).map(|it| endpoint::json(it, &server)).collect();
-            let columns =
-                if is_batch { ["name", "deployments", "defaults"] } else { ["name", "traffic", "scoring_uri"] };
-            context.output.print(shown, |all| table::rows(all, &columns)).and(DONE)
+            let shown = all
+                .iter()
+                .filter(|it| it.is_batch == is_batch)
+                .map(|it| endpoint::json(it, &server))
+                .collect();
+            let columns = if is_batch {
+                ["name", "deployments", "defaults"]
+            } else {
+                ["name", "traffic", "scoring_uri"]
+            };
+            context
+                .output
+                .print(shown, |all| table::rows(all, &columns))
+                .and(DONE)
         }
         Common::Delete(Named { name, .. }) => {
             get(context, &name, is_batch).await?;
@@ -123,7 +153,10 @@ pub async fn run_common(context: &Context, command: Common, is_batch: bool) -> E
                 .connect()
                 .await?
                 .endpoints()
-                .delete_endpoint(EndpointName { workspace, name: name.clone() })
+                .delete_endpoint(EndpointName {
+                    workspace,
+                    name: name.clone(),
+                })
                 .await?;
             terminal::step("Deleted", format!("endpoint {name}"));
             DONE
@@ -132,29 +165,72 @@ pub async fn run_common(context: &Context, command: Common, is_batch: bool) -> E
 }
 
 pub async fn get(context: &Context, name: &str, is_batch: bool) -> anyhow::Result<Endpoint> {
-    let request = EndpointName { workspace: context.workspace.clone(), name: name.into() };
-    let found = context.connect().await?.endpoints().get_endpoint(request).await?.into_inner();
+    let request = EndpointName {
+        workspace: context.workspace.clone(),
+        name: name.into(),
+    };
+    let found = context
+        .connect()
+        .await?
+        .endpoints()
+        .get_endpoint(request)
+        .await?
+        .into_inner();
     if found.is_batch != is_batch {
-        return Err(refused(format!("{name} is another kind of endpoint"), format!("use `runyard {}`", found.noun())));
+        return Err(refused(
+            format!("{name} is another kind of endpoint"),
+            format!("use `runyard {}`", found.noun()),
+        ));
     }
     Ok(found)
 }
 
 pub async fn exists(context: &Context, endpoint: &Endpoint) -> anyhow::Result<bool> {
     match get(context, &endpoint.name, endpoint.is_batch).await {
-        Err(error) if error.downcast_ref().is_some_and(|it: &tonic::Status| it.code() == Code::NotFound) => Ok(false),
+        Err(error)
+            if error
+                .downcast_ref()
+                .is_some_and(|it: &tonic::Status| it.code() == Code::NotFound) =>
+        {
+            Ok(false)
+        }
         found => found.map(|_| true),
     }
 }
 
 pub async fn put(context: &Context, endpoint: Endpoint) -> anyhow::Result<Endpoint> {
-    let request = PutEndpointRequest { workspace: context.workspace.clone(), endpoint: Some(endpoint) };
-    Ok(context.connect().await?.endpoints().put_endpoint(request).await?.into_inner())
+    let request = PutEndpointRequest {
+        workspace: context.workspace.clone(),
+        endpoint: Some(endpoint),
+    };
+    Ok(context
+        .connect()
+        .await?
+        .endpoints()
+        .put_endpoint(request)
+        .await?
+        .into_inner())
 }
 
 pub fn without_deployments(endpoint: Endpoint) -> Endpoint {
-    let Endpoint { name, description, tags, is_batch, auth_mode, compute, .. } = endpoint;
-    Endpoint { name, description, tags, is_batch, auth_mode, compute, ..Endpoint::default() }
+    let Endpoint {
+        name,
+        description,
+        tags,
+        is_batch,
+        auth_mode,
+        compute,
+        ..
+    } = endpoint;
+    Endpoint {
+        name,
+        description,
+        tags,
+        is_batch,
+        auth_mode,
+        compute,
+        ..Endpoint::default()
+    }
 }
 
 pub async fn put_and_print(context: &Context, mut endpoint: Endpoint) -> Exit {
@@ -170,5 +246,11 @@ pub async fn put_and_print(context: &Context, mut endpoint: Endpoint) -> Exit {
 }
 
 async fn print(context: &Context, shown: &Endpoint) -> Exit {
-    context.output.print(endpoint::json(shown, &server_url(context).await?), table::fields).and(DONE)
+    context
+        .output
+        .print(
+            endpoint::json(shown, &server_url(context).await?),
+            table::fields,
+        )
+        .and(DONE)
 }

@@ -7,7 +7,9 @@ use std::{
 };
 
 use clap::{Args, Subcommand};
-use runyard_proto::{Credentials, EndpointName, MAX_MESSAGE_BYTES, RegenerateKeyRequest, ScoreRequest, text};
+use runyard_proto::{
+    Credentials, EndpointName, MAX_MESSAGE_BYTES, RegenerateKeyRequest, ScoreRequest, text,
+};
 use serde_json::{Value, json};
 
 use crate::{
@@ -66,16 +68,30 @@ pub struct Invoke {
 }
 
 fn shares(given: &str) -> Result<Shares, String> {
-    let share = |pair: &str| pair.split_once('=').and_then(|(name, share)| Some((name.into(), share.parse().ok()?)));
-    let all: Option<Shares> = given.split([' ', ',']).filter(|pair| !pair.is_empty()).map(share).collect();
-    all.filter(|all| !all.is_empty()).ok_or("write it as in \"blue=90 green=10\"".into())
+    let share = |pair: &str| {
+        pair.split_once('=')
+            .and_then(|(name, share)| Some((name.into(), share.parse().ok()?)))
+    };
+    let all: Option<Shares> = given
+        .split([' ', ','])
+        .filter(|pair| !pair.is_empty())
+        .map(share)
+        .collect();
+    all.filter(|all| !all.is_empty())
+        .ok_or("write it as in \"blue=90 green=10\"".into())
 }
 
 pub async fn run(context: &Context, command: Command) -> Exit {
     let workspace = context.workspace.clone();
     let credentials = match command {
-        Command::Create(it) => return endpoint::put_and_print(context, it.load(context, false, false).await?).await,
-        Command::Update { description, traffic, mirror_traffic } => {
+        Command::Create(it) => {
+            return endpoint::put_and_print(context, it.load(context, false, false).await?).await;
+        }
+        Command::Update {
+            description,
+            traffic,
+            mirror_traffic,
+        } => {
             let mut changed = description.load(context, false, true).await?;
             changed.traffic = traffic.unwrap_or(changed.traffic);
             changed.mirror_traffic = mirror_traffic.unwrap_or(changed.mirror_traffic);
@@ -84,20 +100,44 @@ pub async fn run(context: &Context, command: Command) -> Exit {
         Command::Common(command) => return endpoint::run_common(context, command, false).await,
         Command::Invoke(arguments) => return invoke(context, arguments).await,
         Command::GetCredentials(Named { name, .. }) => {
-            context.connect().await?.endpoints().get_credentials(EndpointName { workspace, name }).await?
+            context
+                .connect()
+                .await?
+                .endpoints()
+                .get_credentials(EndpointName { workspace, name })
+                .await?
         }
-        Command::RegenerateKeys { endpoint: Named { name, .. }, key_type } => {
-            let request =
-                RegenerateKeyRequest { workspace, name, secondary: key_type.eq_ignore_ascii_case("secondary") };
-            context.connect().await?.endpoints().regenerate_key(request).await?
+        Command::RegenerateKeys {
+            endpoint: Named { name, .. },
+            key_type,
+        } => {
+            let request = RegenerateKeyRequest {
+                workspace,
+                name,
+                secondary: key_type.eq_ignore_ascii_case("secondary"),
+            };
+            context
+                .connect()
+                .await?
+                .endpoints()
+                .regenerate_key(request)
+                .await?
         }
     };
     // As `az ml` names them.
     let shown = match credentials.into_inner() {
-        Credentials { token, expires_at: at @ 1.., .. } => {
+        Credentials {
+            token,
+            expires_at: at @ 1..,
+            ..
+        } => {
             json!({"accessToken": token, "expiryTimeUtc": at / 1000, "tokenType": "Bearer"})
         }
-        Credentials { primary_key, secondary_key, .. } => {
+        Credentials {
+            primary_key,
+            secondary_key,
+            ..
+        } => {
             json!({"primaryKey": primary_key, "secondaryKey": secondary_key})
         }
     };
@@ -106,16 +146,35 @@ pub async fn run(context: &Context, command: Command) -> Exit {
 
 fn read_request(file: &Path) -> anyhow::Result<Vec<u8>> {
     let (mut bytes, most) = (Vec::new(), MAX_MESSAGE_BYTES as u64 - 1024);
-    let opened = std::fs::File::open(if file.as_os_str() == "-" { "/dev/stdin".as_ref() } else { file });
+    let opened = std::fs::File::open(if file.as_os_str() == "-" {
+        "/dev/stdin".as_ref()
+    } else {
+        file
+    });
     opened
         .and_then(|opened| opened.take(most + 1).read_to_end(&mut bytes))
-        .map_err(|error| bad_input(format!("cannot read {}: {error}", file.display()), "give a file of JSON"))?;
+        .map_err(|error| {
+            bad_input(
+                format!("cannot read {}: {error}", file.display()),
+                "give a file of JSON",
+            )
+        })?;
     if bytes.len() as u64 > most {
         let message = format!("{} is larger than {}", file.display(), text::bytes(most));
-        return Err(bad_input(message, "send it to the endpoint's `scoring_uri`, or use a batch endpoint"));
+        return Err(bad_input(
+            message,
+            "send it to the endpoint's `scoring_uri`, or use a batch endpoint",
+        ));
     }
     // Windows' editors and PowerShell begin with a byte order mark, which JSON parsers refuse.
-    let units = |read: fn([u8; 2]) -> u16| bytes[2..].as_chunks().0.iter().map(|pair| read(*pair)).collect::<Vec<_>>();
+    let units = |read: fn([u8; 2]) -> u16| {
+        bytes[2..]
+            .as_chunks()
+            .0
+            .iter()
+            .map(|pair| read(*pair))
+            .collect::<Vec<_>>()
+    };
     Ok(match &bytes[..] {
         [0xef, 0xbb, 0xbf, rest @ ..] => rest.into(),
         [0xff, 0xfe, ..] => String::from_utf16_lossy(&units(u16::from_le_bytes)).into(),
@@ -124,21 +183,39 @@ fn read_request(file: &Path) -> anyhow::Result<Vec<u8>> {
     })
 }
 
-async fn invoke(context: &Context, Invoke { name, request_file, deployment_name }: Invoke) -> Exit {
-    let body = request_file.as_deref().map_or(Ok(Vec::new()), read_request)?.into();
+async fn invoke(
+    context: &Context,
+    Invoke {
+        name,
+        request_file,
+        deployment_name,
+    }: Invoke,
+) -> Exit {
+    let body = request_file
+        .as_deref()
+        .map_or(Ok(Vec::new()), read_request)?
+        .into();
     let request = ScoreRequest {
         workspace: context.workspace.clone(),
         name: name.clone(),
         deployment: deployment_name.unwrap_or_default(),
         body,
     };
-    let answer = context.connect().await?.endpoints().score(request).await?.into_inner();
+    let answer = context
+        .connect()
+        .await?
+        .endpoints()
+        .score(request)
+        .await?
+        .into_inner();
     let parsed = serde_json::from_slice::<Value>(&answer.body).ok();
     if answer.status >= 400 {
         let hint = match answer.status {
             404 | 429 | 503 => format!("see `runyard online-deployment list -e {name}`"),
             _ => {
-                format!("its replicas' log may say more: `runyard online-deployment get-logs -e {name} -n DEPLOYMENT`")
+                format!(
+                    "its replicas' log may say more: `runyard online-deployment get-logs -e {name} -n DEPLOYMENT`"
+                )
             }
         };
         let said = parsed
@@ -146,14 +223,23 @@ async fn invoke(context: &Context, Invoke { name, request_file, deployment_name 
             .and_then(|it| it["message"].as_str())
             .map_or(String::from_utf8_lossy(&answer.body), Into::into);
         return Err(refused(
-            format!("the endpoint answered {}: {}", answer.status, text::shorten(said.trim(), 2000)),
+            format!(
+                "the endpoint answered {}: {}",
+                answer.status,
+                text::shorten(said.trim(), 2000)
+            ),
             hint,
         ));
     }
     match parsed {
-        Some(value) => context.output.print(value, |value| text::printable(&value.to_string()))?,
+        Some(value) => context
+            .output
+            .print(value, |value| text::printable(&value.to_string()))?,
         None if context.output.is_for_a_person() => {
-            println!("{}", text::printable(&String::from_utf8_lossy(&answer.body)))
+            println!(
+                "{}",
+                text::printable(&String::from_utf8_lossy(&answer.body))
+            )
         }
         None => std::io::stdout().write_all(&answer.body)?,
     }

@@ -28,7 +28,10 @@ pub async fn wait<T>(
         line.show(&reason, 0, 0);
         // A log needs only the news, and counts and times change all along.
         let gist: String = reason.chars().filter(|c| !c.is_ascii_digit()).collect();
-        if std::mem::replace(&mut last, gist) != last && !reason.is_empty() && !console::user_attended_stderr() {
+        if std::mem::replace(&mut last, gist) != last
+            && !reason.is_empty()
+            && !console::user_attended_stderr()
+        {
             terminal::step("Waiting", &reason);
         }
         tokio::time::sleep(LOOK_AGAIN).await;
@@ -37,37 +40,84 @@ pub async fn wait<T>(
     Ok(latest)
 }
 
-pub async fn deploy(context: &Context, mut new: Deployment, takes_over: bool) -> anyhow::Result<Deployment> {
-    let (connection, of, name) = (context.connect().await?, new.endpoint.clone(), new.name.clone());
+pub async fn deploy(
+    context: &Context,
+    mut new: Deployment,
+    takes_over: bool,
+) -> anyhow::Result<Deployment> {
+    let (connection, of, name) = (
+        context.connect().await?,
+        new.endpoint.clone(),
+        new.name.clone(),
+    );
     endpoint::get(context, &of, new.online().is_none()).await?;
     documents::upload(&connection, new.contents_mut()).await?;
-    let request = PutDeploymentRequest { workspace: context.workspace.clone(), deployment: Some(new), takes_over };
-    let put = connection.endpoints().put_deployment(request).await?.into_inner();
-    let waiting_for = |it: &Deployment| {
-        matches!(it.state(), ProvisioningState::Creating | ProvisioningState::Updating).then(|| it.reason.clone())
+    let request = PutDeploymentRequest {
+        workspace: context.workspace.clone(),
+        deployment: Some(new),
+        takes_over,
     };
-    let done = wait(context, put, async || deployment::get(context, &of, &name, false).await, waiting_for).await?;
+    let put = connection
+        .endpoints()
+        .put_deployment(request)
+        .await?
+        .into_inner();
+    let waiting_for = |it: &Deployment| {
+        matches!(
+            it.state(),
+            ProvisioningState::Creating | ProvisioningState::Updating
+        )
+        .then(|| it.reason.clone())
+    };
+    let done = wait(
+        context,
+        put,
+        async || deployment::get(context, &of, &name, false).await,
+        waiting_for,
+    )
+    .await?;
     if done.state() == ProvisioningState::Failed {
-        let kept = if done.replicas.iter().any(|it| it.is_outdated) { "what ran before goes on; " } else { "" };
-        let hint = format!("{kept}see the whole log with `runyard online-deployment get-logs -e {of} -n {name}`");
-        return Err(refused(format!("the deployment {name} has failed. {}", done.reason), hint));
+        let kept = if done.replicas.iter().any(|it| it.is_outdated) {
+            "what ran before goes on; "
+        } else {
+            ""
+        };
+        let hint = format!(
+            "{kept}see the whole log with `runyard online-deployment get-logs -e {of} -n {name}`"
+        );
+        return Err(refused(
+            format!("the deployment {name} has failed. {}", done.reason),
+            hint,
+        ));
     }
     Ok(done)
 }
 
 /// For `runyard run`. An endpoint that sends its requests nowhere sends them to its first deployment.
-pub async fn set_up(context: &Context, endpoints: Vec<Endpoint>, deployments: Vec<Deployment>) -> anyhow::Result<()> {
+pub async fn set_up(
+    context: &Context,
+    endpoints: Vec<Endpoint>,
+    deployments: Vec<Deployment>,
+) -> anyhow::Result<()> {
     for new in &endpoints {
         endpoint::put(context, endpoint::without_deployments(new.clone())).await?;
     }
     for new in deployments {
         let of = endpoint::get(context, &new.endpoint, new.online().is_none()).await?;
-        let is_unused = of.default_deployment.is_empty() && of.traffic.values().all(|share| *share == 0);
+        let is_unused =
+            of.default_deployment.is_empty() && of.traffic.values().all(|share| *share == 0);
         let name = deploy(context, new, is_unused).await?.name;
-        let place = if of.is_batch { of.name } else { server_url(context).await? + &of.scoring_path };
+        let place = if of.is_batch {
+            of.name
+        } else {
+            server_url(context).await? + &of.scoring_path
+        };
         terminal::step("Deployed", format!("{name} to {place}"));
     }
-    for new in endpoints.into_iter().filter(|new| *new != endpoint::without_deployments(new.clone())) {
+    for new in endpoints
+        .into_iter()
+        .filter(|new| *new != endpoint::without_deployments(new.clone()))
+    {
         endpoint::put(context, new).await?;
     }
     Ok(())

@@ -60,14 +60,28 @@ struct Download {
 }
 
 pub async fn run(context: &Context, arguments: Arguments) -> anyhow::Result<()> {
-    let Arguments { of, download_path, all, output_name, only, overwrite } = arguments;
+    let Arguments {
+        of,
+        download_path,
+        all,
+        output_name,
+        only,
+        overwrite,
+    } = arguments;
     let files = results::files(context, &of.name, of.number()).await?;
     let unit = match (&only, &output_name) {
         (Some(path), _) => {
             let path = path.trim_end_matches('/');
-            let holder = files.iter().find(|file| blob::below(path, &json::file_path(file)).is_some());
-            let is_artifact = holder.is_none_or(|file| file.output.is_empty() && !file.is_in_workdir);
-            Some(if is_artifact { format!("artifacts/{path}") } else { path.into() })
+            let holder = files
+                .iter()
+                .find(|file| blob::below(path, &json::file_path(file)).is_some());
+            let is_artifact =
+                holder.is_none_or(|file| file.output.is_empty() && !file.is_in_workdir);
+            Some(if is_artifact {
+                format!("artifacts/{path}")
+            } else {
+                path.into()
+            })
         }
         (None, Some(name)) => Some(format!("named-outputs/{name}")),
         (None, None) if all => None,
@@ -80,31 +94,63 @@ pub async fn run(context: &Context, arguments: Arguments) -> anyhow::Result<()> 
         mention_outputs_elsewhere(context, &of.name, output_name.as_deref()).await?;
     }
     let download = Download::of_run(files, unit).map_err(anyhow::Error::msg)?;
-    let wanted =
-        only.map(|path| format!("file {path}")).or(output_name.map(|it| format!("files in an output named {it}")));
+    let wanted = only
+        .map(|path| format!("file {path}"))
+        .or(output_name.map(|it| format!("files in an output named {it}")));
     if let Some(wanted) = wanted.filter(|_| download.units.is_empty()) {
-        return Err(refused(format!("{} has no {wanted}", of.name), format!("see `runyard job files -n {}`", of.name)));
+        return Err(refused(
+            format!("{} has no {wanted}", of.name),
+            format!("see `runyard job files -n {}`", of.name),
+        ));
     }
     download.save(context, &download_path, overwrite).await
 }
 
-async fn mention_outputs_elsewhere(context: &Context, name: &str, only: Option<&str>) -> anyhow::Result<()> {
-    let request = runyard_proto::GetRunRequest { workspace: context.workspace.clone(), name: name.into() };
-    let run = context.connect().await?.runs().get_run(request).await?.into_inner();
-    let outputs =
-        run.job.iter().flat_map(|job| job.outputs()).filter(|(name, _)| only.is_none_or(|only| only == *name));
-    for (name, place) in outputs.filter_map(|(name, output)| Some((name, output.external.as_ref()?))) {
+async fn mention_outputs_elsewhere(
+    context: &Context,
+    name: &str,
+    only: Option<&str>,
+) -> anyhow::Result<()> {
+    let request = runyard_proto::GetRunRequest {
+        workspace: context.workspace.clone(),
+        name: name.into(),
+    };
+    let run = context
+        .connect()
+        .await?
+        .runs()
+        .get_run(request)
+        .await?
+        .into_inner();
+    let outputs = run
+        .job
+        .iter()
+        .flat_map(|job| job.outputs())
+        .filter(|(name, _)| only.is_none_or(|only| only == *name));
+    for (name, place) in
+        outputs.filter_map(|(name, output)| Some((name, output.external.as_ref()?)))
+    {
         if place.url.is_empty() || run.status() == runyard_proto::RunStatus::Completed {
-            terminal::say(format!("The output {name} is at {}; copy it from there.", place.shown()));
+            terminal::say(format!(
+                "The output {name} is at {}; copy it from there.",
+                place.shown()
+            ));
         }
     }
     Ok(())
 }
 
 fn mention_the_rest(files: &[RunFile]) {
-    let outputs: BTreeSet<_> = files.iter().map(|file| &file.output).filter(|name| !name.is_empty()).collect();
+    let outputs: BTreeSet<_> = files
+        .iter()
+        .map(|file| &file.output)
+        .filter(|name| !name.is_empty())
+        .collect();
     if !outputs.is_empty() {
-        terminal::say(format!("Named outputs ({}) come only with `--all` or `--output-name`.", text::some_of(outputs)));
+        terminal::say(format!(
+            "Named outputs ({}) come only with `--all` or `--output-name`.",
+            text::some_of(outputs)
+        ));
     }
     if files.iter().any(|file| file.is_in_workdir) {
         terminal::say("What it left in its working folder comes only with `--all`.");
@@ -112,13 +158,25 @@ fn mention_the_rest(files: &[RunFile]) {
 }
 
 /// Writes the manifest's tree as the folder `name` in `root`.
-pub async fn manifest(context: &Context, hash: &str, root: &Path, name: &str, overwrite: bool) -> anyhow::Result<()> {
+pub async fn manifest(
+    context: &Context,
+    hash: &str,
+    root: &Path,
+    name: &str,
+    overwrite: bool,
+) -> anyhow::Result<()> {
     let manifest = runyard_client::download_manifest(&context.connect().await?, hash).await?;
-    let within = |entry: File| File { path: blob::join(name, &entry.path), ..entry };
+    let within = |entry: File| File {
+        path: blob::join(name, &entry.path),
+        ..entry
+    };
     let mut entries: Vec<_> = manifest.into_entries().into_iter().map(within).collect();
     entries.extend(entries.is_empty().then(|| File::empty_folder(name)));
-    let download =
-        Download { manifest: Manifest::from_entries(entries), logs: Vec::new(), units: [name.into()].into() };
+    let download = Download {
+        manifest: Manifest::from_entries(entries),
+        logs: Vec::new(),
+        units: [name.into()].into(),
+    };
     download.save(context, root, overwrite).await
 }
 
@@ -128,9 +186,28 @@ impl Download {
         let (mut entries, mut logs) = (Vec::new(), Vec::new());
         for file in files {
             let is_artifact = file.output.is_empty() && !file.is_in_workdir;
-            let path = blob::join(if is_artifact { "artifacts" } else { "" }, &json::file_path(&file));
-            let RunFile { size, executable, r#type, mode, target, source, .. } = file;
-            let entry = File { path, size, executable, r#type, mode, target, hash: String::new() };
+            let path = blob::join(
+                if is_artifact { "artifacts" } else { "" },
+                &json::file_path(&file),
+            );
+            let RunFile {
+                size,
+                executable,
+                r#type,
+                mode,
+                target,
+                source,
+                ..
+            } = file;
+            let entry = File {
+                path,
+                size,
+                executable,
+                r#type,
+                mode,
+                target,
+                hash: String::new(),
+            };
             match source {
                 Some(Source::Log(log)) => logs.push((entry.path, log)),
                 Some(Source::Hash(hash)) => entries.push(File { hash, ..entry }),
@@ -141,16 +218,37 @@ impl Download {
             entries = tree::select(&entries, unit, Links::Keep)?;
             logs.retain(|(path, _)| blob::below(unit, path).is_some());
         }
-        let paths = entries.iter().map(|entry| &entry.path).chain(logs.iter().map(|(path, _)| path));
-        let units = paths.map(|path| unit.as_deref().or(path.split('/').next()).unwrap_or_default().into()).collect();
-        Ok(Self { manifest: Manifest::from_entries(entries), logs, units })
+        let paths = entries
+            .iter()
+            .map(|entry| &entry.path)
+            .chain(logs.iter().map(|(path, _)| path));
+        let units = paths
+            .map(|path| {
+                unit.as_deref()
+                    .or(path.split('/').next())
+                    .unwrap_or_default()
+                    .into()
+            })
+            .collect();
+        Ok(Self {
+            manifest: Manifest::from_entries(entries),
+            logs,
+            units,
+        })
     }
 
     async fn save(self, context: &Context, root: &Path, overwrite: bool) -> anyhow::Result<()> {
-        self.check().map_err(|why| anyhow::anyhow!("the scheduler's list of files cannot be used: {why}"))?;
+        self.check().map_err(|why| {
+            anyhow::anyhow!("the scheduler's list of files cannot be used: {why}")
+        })?;
         let cannot_write = || format!("cannot write in {}", root.display());
         fs::create_dir_all(root).with_context(cannot_write)?;
-        let staging = Staging(tempfile::Builder::new().prefix(".runyard-partial-").tempdir_in(root)?.keep());
+        let staging = Staging(
+            tempfile::Builder::new()
+                .prefix(".runyard-partial-")
+                .tempdir_in(root)?
+                .keep(),
+        );
         interrupt::note_download(&staging.0);
         let new = staging.0.join("new");
         disk::create_folders(&new, &self.manifest).with_context(cannot_write)?;
@@ -170,13 +268,31 @@ impl Download {
         disk::add_links_and_modes(&new, &self.manifest).with_context(cannot_write)?;
         for (number, unit) in self.units.iter().enumerate() {
             let target = root.join(local_path(unit));
-            let moved = move_in(&new.join(local_path(unit)), &target, &staging.0.join(number.to_string()));
+            let moved = move_in(
+                &new.join(local_path(unit)),
+                &target,
+                &staging.0.join(number.to_string()),
+            );
             moved.with_context(|| format!("cannot write {}", target.display()))?;
         }
         let count = text::counted(self.manifest.files.len() + self.logs.len(), "file");
-        let logs = self.logs.iter().filter_map(|(path, _)| fs::metadata(root.join(path)).ok()).map(|log| log.len());
-        let size = text::bytes(self.manifest.files.iter().map(|file| file.size).chain(logs).sum());
-        terminal::step("Downloaded", format!("{count} ({size}) to {}", root.display()));
+        let logs = self
+            .logs
+            .iter()
+            .filter_map(|(path, _)| fs::metadata(root.join(path)).ok())
+            .map(|log| log.len());
+        let size = text::bytes(
+            self.manifest
+                .files
+                .iter()
+                .map(|file| file.size)
+                .chain(logs)
+                .sum(),
+        );
+        terminal::step(
+            "Downloaded",
+            format!("{count} ({size}) to {}", root.display()),
+        );
         Ok(())
     }
 
@@ -186,7 +302,8 @@ impl Download {
         entries.extend(self.logs.iter().map(|(path, _)| File::empty_folder(path)));
         let leaves = |path: &str| path.split('/').any(|step| matches!(step, "" | "." | ".."));
         let is_bad = |entry: &&File| {
-            leaves(&entry.path) || (entry.is_link() && !tree::is_contained_link(&entry.path, &entry.target))
+            leaves(&entry.path)
+                || (entry.is_link() && !tree::is_contained_link(&entry.path, &entry.target))
         };
         match entries.iter().find(is_bad) {
             Some(entry) => Err(format!("{:?} leaves its folder", tree::shown(&entry.path))),
@@ -197,11 +314,20 @@ impl Download {
     /// An earlier download of the same result loses nothing, also if its logs have grown since.
     fn refuse_to_lose_files(&self, root: &Path, new: &Path) -> anyhow::Result<()> {
         let entries = self.manifest.files.iter().chain(&self.manifest.others);
-        let by_path: HashMap<_, _> = entries.map(|entry| (local_path(&entry.path), entry)).collect();
+        let by_path: HashMap<_, _> = entries
+            .map(|entry| (local_path(&entry.path), entry))
+            .collect();
         let mut lost = Vec::new();
-        for unit in self.units.iter().map(|unit| root.join(local_path(unit))).filter(|it| it.symlink_metadata().is_ok())
+        for unit in self
+            .units
+            .iter()
+            .map(|unit| root.join(local_path(unit)))
+            .filter(|it| it.symlink_metadata().is_ok())
         {
-            for found in WalkDir::new(unit).follow_root_links(false).sort_by_file_name() {
+            for found in WalkDir::new(unit)
+                .follow_root_links(false)
+                .sort_by_file_name()
+            {
                 let found = found?;
                 let within = found.path().strip_prefix(root)?;
                 let is_covered = match by_path.get(within) {
@@ -211,43 +337,71 @@ impl Download {
                     }
                     _ if !found.file_type().is_file() => false,
                     Some(file) => {
-                        found.metadata()?.len() == file.size && hash_file(fs::File::open(found.path())?)?.0 == file.hash
+                        found.metadata()?.len() == file.size
+                            && hash_file(fs::File::open(found.path())?)?.0 == file.hash
                     }
                     None => is_start_of(found.path(), &new.join(within)).unwrap_or(false),
                 };
-                lost.extend((!is_covered).then(|| text::printable(&found.path().to_string_lossy())));
+                lost.extend(
+                    (!is_covered).then(|| text::printable(&found.path().to_string_lossy())),
+                );
             }
         }
         if lost.is_empty() {
             return Ok(());
         }
-        let message = format!("the download would replace or mix with other files: {}", text::some_of(lost));
-        Err(refused(message, "choose another `--download-path`, or give `--overwrite` to delete them"))
+        let message = format!(
+            "the download would replace or mix with other files: {}",
+            text::some_of(lost)
+        );
+        Err(refused(
+            message,
+            "choose another `--download-path`, or give `--overwrite` to delete them",
+        ))
     }
 
     /// Files with equal content are downloaded once.
-    async fn fetch_files(&self, context: &Context, staging: &Path, new: &Path) -> anyhow::Result<()> {
+    async fn fetch_files(
+        &self,
+        context: &Context,
+        staging: &Path,
+        new: &Path,
+    ) -> anyhow::Result<()> {
         let mut targets = BTreeMap::<_, Vec<_>>::new();
         let mut blobs = BTreeSet::new();
         for file in &self.manifest.files {
-            targets.entry(file.hash.clone()).or_default().push((new.join(local_path(&file.path)), file.permissions()));
+            targets
+                .entry(file.hash.clone())
+                .or_default()
+                .push((new.join(local_path(&file.path)), file.permissions()));
             blobs.insert((file.hash.clone(), file.size));
         }
         let place: BlobSink = Box::new(move |hash, downloaded| {
-            let mut paths = targets.remove(hash).unwrap_or_default().into_iter().peekable();
+            let mut paths = targets
+                .remove(hash)
+                .unwrap_or_default()
+                .into_iter()
+                .peekable();
             while let Some((path, mode)) = paths.next() {
                 let written = match paths.peek() {
                     Some(_) => fs::copy(downloaded.path(), &path).map(drop),
                     None => fs::rename(downloaded.path(), &path),
                 };
-                let written = written.and_then(|()| fs::set_permissions(&path, fs::Permissions::from_mode(mode)));
+                let written = written
+                    .and_then(|()| fs::set_permissions(&path, fs::Permissions::from_mode(mode)));
                 written.with_context(|| format!("cannot write {}", path.display()))?;
             }
             Ok(())
         });
         let blobs: Vec<_> = blobs.into_iter().collect();
-        download_blobs(&context.connect().await?, &blobs, staging, place, terminal::transfer("downloading".into()))
-            .await
+        download_blobs(
+            &context.connect().await?,
+            &blobs,
+            staging,
+            place,
+            terminal::transfer("downloading".into()),
+        )
+        .await
     }
 }
 

@@ -51,8 +51,19 @@ pub async fn run(context: &Context, arguments: &Arguments) -> anyhow::Result<()>
         Some(ListedType::Build) => RunType::Build,
         Some(ListedType::Mlflow) => RunType::Mlflow,
     };
-    let wanted = if arguments.all_results { u32::MAX } else { arguments.max_results };
-    let mut list = context.output.list(&["name", "type", "status", "display_name", "compute", "created_at"]);
+    let wanted = if arguments.all_results {
+        u32::MAX
+    } else {
+        arguments.max_results
+    };
+    let mut list = context.output.list(&[
+        "name",
+        "type",
+        "status",
+        "display_name",
+        "compute",
+        "created_at",
+    ]);
     let (mut count, mut page_token) = (0, String::new());
     while let page_size @ 1.. = wanted - count {
         let request = ListRunsRequest {
@@ -63,9 +74,18 @@ pub async fn run(context: &Context, arguments: &Arguments) -> anyhow::Result<()>
             parent: arguments.parent_job_name.clone().unwrap_or_default(),
             include_archived: arguments.include_archived || arguments.archived_only,
         };
-        let mut page = context.connect().await?.runs().list_runs(request).await?.into_inner();
-        page.runs.retain(|run| run.archived || !arguments.archived_only);
-        page.runs.iter().try_for_each(|run| list.push(json::run(run)))?;
+        let mut page = context
+            .connect()
+            .await?
+            .runs()
+            .list_runs(request)
+            .await?
+            .into_inner();
+        page.runs
+            .retain(|run| run.archived || !arguments.archived_only);
+        page.runs
+            .iter()
+            .try_for_each(|run| list.push(json::run(run)))?;
         (count, page_token) = (count + page.runs.len() as u32, page.next_page_token);
         if page_token.is_empty() {
             break;

@@ -10,8 +10,8 @@ use std::path::{Path, PathBuf};
 
 use clap::{Args, Subcommand};
 use runyard_proto::{
-    ArchiveRunRequest, CancelRunRequest, DeleteRunRequest, FileType, FollowRunRequest, GetRunRequest,
-    PreemptRunRequest, RerunRunRequest, Run, SubmitRunRequest,
+    ArchiveRunRequest, CancelRunRequest, DeleteRunRequest, FileType, FollowRunRequest,
+    GetRunRequest, PreemptRunRequest, RerunRunRequest, Run, SubmitRunRequest,
 };
 use runyard_spec::{Definition, Kind};
 
@@ -159,14 +159,22 @@ pub struct Rerun {
 }
 
 pub async fn run(context: &Context, command: Command) -> Exit {
-    let (workspace, restore) = (context.workspace.clone(), matches!(command, Command::Restore(_)));
+    let (workspace, restore) = (
+        context.workspace.clone(),
+        matches!(command, Command::Restore(_)),
+    );
     match command {
         Command::Validate { file, overrides } => {
-            let request = SubmitRunRequest { validate_only: true, ..prepare(context, &file, None, &overrides).await? };
+            let request = SubmitRunRequest {
+                validate_only: true,
+                ..prepare(context, &file, None, &overrides).await?
+            };
             context.connect().await?.runs().submit_run(request).await?;
-            context.output.print(serde_json::json!({"result": "Succeeded"}), |_| {
-                format!("{} can be submitted.", file.display())
-            })?;
+            context
+                .output
+                .print(serde_json::json!({"result": "Succeeded"}), |_| {
+                    format!("{} can be submitted.", file.display())
+                })?;
         }
         Command::Rerun(arguments) => return rerun(context, arguments).await,
         Command::Archive(Named { name }) | Command::Restore(Named { name }) => {
@@ -174,15 +182,31 @@ pub async fn run(context: &Context, command: Command) -> Exit {
                 .connect()
                 .await?
                 .runs()
-                .archive_run(ArchiveRunRequest { workspace, name: name.clone(), restore })
+                .archive_run(ArchiveRunRequest {
+                    workspace,
+                    name: name.clone(),
+                    restore,
+                })
                 .await?;
-            terminal::step(if restore { "Restored" } else { "Archived" }, format!("run {name}"));
+            terminal::step(
+                if restore { "Restored" } else { "Archived" },
+                format!("run {name}"),
+            );
         }
         Command::Create(arguments) => return create(context, arguments).await,
         Command::Stream(Named { name }) => return stream(context, name, None).await,
         Command::Watch(Named { name }) => watch::run(context, name).await?,
-        Command::Show(Shown { run: Named { name }, web }) => {
-            let run = context.connect().await?.runs().get_run(GetRunRequest { workspace, name }).await?.into_inner();
+        Command::Show(Shown {
+            run: Named { name },
+            web,
+        }) => {
+            let run = context
+                .connect()
+                .await?
+                .runs()
+                .get_run(GetRunRequest { workspace, name })
+                .await?
+                .into_inner();
             if web.web {
                 ui::show_run(context, &run.name).await;
             }
@@ -191,18 +215,42 @@ pub async fn run(context: &Context, command: Command) -> Exit {
         Command::Cancel(Named { name }) => {
             print_run(
                 context,
-                context.connect().await?.runs().cancel_run(CancelRunRequest { workspace, name }).await?.get_ref(),
+                context
+                    .connect()
+                    .await?
+                    .runs()
+                    .cancel_run(CancelRunRequest { workspace, name })
+                    .await?
+                    .get_ref(),
             )?;
         }
-        Command::ConnectSsh { node, visit } => return crate::shell::run(context, node.place(context), visit).await,
+        Command::ConnectSsh { node, visit } => {
+            return crate::shell::run(context, node.place(context), visit).await;
+        }
         Command::ShowServices(node) => pages::show_services(context, node).await?,
         Command::Explain(Named { name }) => explain::run(context, name).await?,
         Command::Preempt(Named { name }) => {
-            let run = context.connect().await?.runs().preempt_run(PreemptRunRequest { workspace, name }).await?;
+            let run = context
+                .connect()
+                .await?
+                .runs()
+                .preempt_run(PreemptRunRequest { workspace, name })
+                .await?;
             print_run(context, run.get_ref())?;
         }
-        Command::Delete { run: Named { name }, .. } => {
-            context.connect().await?.runs().delete_run(DeleteRunRequest { workspace, name: name.clone() }).await?;
+        Command::Delete {
+            run: Named { name },
+            ..
+        } => {
+            context
+                .connect()
+                .await?
+                .runs()
+                .delete_run(DeleteRunRequest {
+                    workspace,
+                    name: name.clone(),
+                })
+                .await?;
             terminal::step("Deleted", format!("run {name}"));
         }
         Command::Wait(Named { name }) => {
@@ -220,9 +268,10 @@ pub async fn run(context: &Context, command: Command) -> Exit {
         Command::List(arguments) => job_list::run(context, &arguments).await?,
         Command::Logs(arguments) => results::logs(context, arguments).await?,
         Command::Metrics { attempt, system } => {
-            context
-                .output
-                .print(results::metrics(context, &attempt.name, attempt.number(), system).await?, table::metrics)?;
+            context.output.print(
+                results::metrics(context, &attempt.name, attempt.number(), system).await?,
+                table::metrics,
+            )?;
         }
         Command::Files(attempt) => {
             let mut list = context.output.list(&["path", "size"]);
@@ -242,18 +291,41 @@ pub async fn run(context: &Context, command: Command) -> Exit {
 pub fn print_run(context: &Context, run: &Run) -> anyhow::Result<()> {
     context.output.print(json::run(run), |shown| {
         let mut shown = shown.clone();
-        if let Some(packages) = shown.pointer_mut("/used/packages").filter(|packages| !packages.is_null()) {
+        if let Some(packages) = shown
+            .pointer_mut("/used/packages")
+            .filter(|packages| !packages.is_null())
+        {
             let count = |of: &str| packages[of].as_array().map_or(0, Vec::len);
-            *packages = format!("{} conda and {} pip (see -o yaml)", count("conda"), count("pip")).into();
+            *packages = format!(
+                "{} conda and {} pip (see -o yaml)",
+                count("conda"),
+                count("pip")
+            )
+            .into();
         }
         shown["id"].take();
         shown["children"].take();
         shown["timeline"] = time_spent(run).into();
         let board = board::lines(run, MOST_CHILDREN_SHOWN).join("\n");
         let attempts = shown["attempts"].take();
-        let attempts = (!run.attempts.is_empty())
-            .then(|| table::rows(&attempts, &["number", "status", "nodes", "started_at", "exit_code", "build"]));
-        [table::fields(&shown)].into_iter().chain(attempts).collect::<Vec<_>>().join("\n\nattempts\n")
+        let attempts = (!run.attempts.is_empty()).then(|| {
+            table::rows(
+                &attempts,
+                &[
+                    "number",
+                    "status",
+                    "nodes",
+                    "started_at",
+                    "exit_code",
+                    "build",
+                ],
+            )
+        });
+        [table::fields(&shown)]
+            .into_iter()
+            .chain(attempts)
+            .collect::<Vec<_>>()
+            .join("\n\nattempts\n")
             + format!("\n\n{board}").trim_end()
     })
 }
@@ -261,9 +333,19 @@ pub fn print_run(context: &Context, run: &Run) -> anyhow::Result<()> {
 /// As in "queue 2 s, image 1 min, script 3 h".
 fn time_spent(run: &Run) -> Option<String> {
     let stages = run.timeline.iter().filter_map(|stage| {
-        let end = if stage.ended_at == 0 { runyard_proto::unix_millis() } else { stage.ended_at };
-        let seconds = u64::try_from((end - stage.began_at) / 1000).ok().filter(|seconds| *seconds > 0)?;
-        Some(format!("{} {}", json::stage_name(stage), runyard_proto::text::seconds(seconds)))
+        let end = if stage.ended_at == 0 {
+            runyard_proto::unix_millis()
+        } else {
+            stage.ended_at
+        };
+        let seconds = u64::try_from((end - stage.began_at) / 1000)
+            .ok()
+            .filter(|seconds| *seconds > 0)?;
+        Some(format!(
+            "{} {}",
+            json::stage_name(stage),
+            runyard_proto::text::seconds(seconds)
+        ))
     });
     Some(stages.collect::<Vec<_>>().join(", ")).filter(|text| !text.is_empty())
 }
@@ -274,29 +356,68 @@ async fn prepare(
     name: Option<String>,
     overrides: &Overrides,
 ) -> anyhow::Result<SubmitRunRequest> {
-    let document = overrides.load(Some(file), &[("--name", "name", name)], &Tags::default(), Kind::Job)?;
+    let document = overrides.load(
+        Some(file),
+        &[("--name", "name", name)],
+        &Tags::default(),
+        Kind::Job,
+    )?;
     let document = documents::complete(context, document).await?;
-    let Definition::Job(job) = document.definition else { unreachable!("it was validated as a job") };
+    let Definition::Job(job) = document.definition else {
+        unreachable!("it was validated as a job")
+    };
     documents::prepare(context, *job, &document.warnings).await
 }
 
-async fn create(context: &Context, Create { file, name, manner, overrides, .. }: Create) -> Exit {
-    let request = SubmitRunRequest { rebuild: manner.rebuild, ..prepare(context, &file, name, &overrides).await? };
+async fn create(
+    context: &Context,
+    Create {
+        file,
+        name,
+        manner,
+        overrides,
+        ..
+    }: Create,
+) -> Exit {
+    let request = SubmitRunRequest {
+        rebuild: manner.rebuild,
+        ..prepare(context, &file, name, &overrides).await?
+    };
     show_submitted(context, documents::submit(context, request).await?, &manner).await
 }
 
-async fn rerun(context: &Context, Rerun { name, new_name, compute, manner }: Rerun) -> Exit {
+async fn rerun(
+    context: &Context,
+    Rerun {
+        name,
+        new_name,
+        compute,
+        manner,
+    }: Rerun,
+) -> Exit {
     let request = RerunRunRequest {
         workspace: context.workspace.clone(),
         name,
         new_name: new_name.unwrap_or_default(),
         idempotency_key: documents::idempotency_key(),
         rebuild: manner.rebuild,
-        compute: compute.unwrap_or_default().trim_start_matches("azureml:").into(),
+        compute: compute
+            .unwrap_or_default()
+            .trim_start_matches("azureml:")
+            .into(),
     };
     context.is_committed.set(true);
     let run = context
-        .patiently(|| 0, async |connection| Ok(connection.runs().rerun_run(request.clone()).await?.into_inner()))
+        .patiently(
+            || 0,
+            async |connection| {
+                Ok(connection
+                    .runs()
+                    .rerun_run(request.clone())
+                    .await?
+                    .into_inner())
+            },
+        )
         .await?;
     show_submitted(context, run, &manner).await
 }
@@ -315,6 +436,14 @@ async fn show_submitted(context: &Context, run: Run, manner: &Manner) -> Exit {
 pub async fn stream(context: &Context, name: String, as_submitted: Option<Run>) -> Exit {
     let display = Display::with_stages(LogTarget::Stdout, 1);
     as_submitted.iter().for_each(|run| display.show_run(run));
-    let run = follow::follow(context, FollowRunRequest { name, ..FollowRunRequest::default() }, &display).await?;
+    let run = follow::follow(
+        context,
+        FollowRunRequest {
+            name,
+            ..FollowRunRequest::default()
+        },
+        &display,
+    )
+    .await?;
     Ok(follow::exit_code(&[run]))
 }

@@ -9,8 +9,8 @@ use clap::Args;
 use futures::TryStreamExt;
 use runyard_client::Connection;
 use runyard_proto::{
-    FollowRunRequest, GetRunRequest, ListRunFilesRequest, LogPosition, LogStream, ReadLogRequest, ReadMetricsRequest,
-    RunFile, text,
+    FollowRunRequest, GetRunRequest, ListRunFilesRequest, LogPosition, LogStream, ReadLogRequest,
+    ReadMetricsRequest, RunFile, text,
 };
 use serde_json::{Map, Value};
 
@@ -54,9 +54,19 @@ impl NamedAttempt {
 }
 
 pub async fn logs(context: &Context, arguments: Logs) -> anyhow::Result<()> {
-    let Logs { of, follow, tail, rank } = arguments;
-    let log =
-        LogPosition { run: of.name.clone(), attempt: of.number(), rank, stream: LogStream::User.into(), offset: 0 };
+    let Logs {
+        of,
+        follow,
+        tail,
+        rank,
+    } = arguments;
+    let log = LogPosition {
+        run: of.name.clone(),
+        attempt: of.number(),
+        rank,
+        stream: LogStream::User.into(),
+        offset: 0,
+    };
     let end = copy_log(context, log, tail, &mut io::stdout()).await?;
     if follow {
         let request = FollowRunRequest {
@@ -70,9 +80,21 @@ pub async fn logs(context: &Context, arguments: Logs) -> anyhow::Result<()> {
         };
         follow::follow(context, request, &Display::log_alone()).await?;
     } else if end.offset == 0 && io::stderr().is_terminal() {
-        let request = GetRunRequest { workspace: context.workspace.clone(), name: of.name };
-        let run = context.connect().await?.runs().get_run(request).await?.into_inner();
-        terminal::say(format!("The log is empty. {}", text::printable(&run.reason)));
+        let request = GetRunRequest {
+            workspace: context.workspace.clone(),
+            name: of.name,
+        };
+        let run = context
+            .connect()
+            .await?
+            .runs()
+            .get_run(request)
+            .await?
+            .into_inner();
+        terminal::say(format!(
+            "The log is empty. {}",
+            text::printable(&run.reason)
+        ));
     }
     Ok(())
 }
@@ -86,15 +108,36 @@ pub async fn copy_log(
 ) -> anyhow::Result<LogPosition> {
     let (to, end, has_begun) = (RefCell::new(to), RefCell::new(log), Cell::new(false));
     let copy_rest = async |connection: Connection| {
-        let LogPosition { run: name, attempt, rank, stream, offset } = end.borrow().clone();
-        let (workspace, tail_lines) = (context.workspace.clone(), tail_lines.filter(|_| !has_begun.get()));
-        let request = ReadLogRequest { workspace, name, attempt, rank, stream, tail_lines, offset, ..<_>::default() };
+        let LogPosition {
+            run: name,
+            attempt,
+            rank,
+            stream,
+            offset,
+        } = end.borrow().clone();
+        let (workspace, tail_lines) = (
+            context.workspace.clone(),
+            tail_lines.filter(|_| !has_begun.get()),
+        );
+        let request = ReadLogRequest {
+            workspace,
+            name,
+            attempt,
+            rank,
+            stream,
+            tail_lines,
+            offset,
+            ..<_>::default()
+        };
         let mut chunks = connection.runs().read_log(request).await?.into_inner();
         context.is_committed.set(true);
         while let Some(chunk) = chunks.message().await? {
             to.borrow_mut().write_all(&chunk.data)?;
             let start = chunk.position.unwrap_or_default();
-            end.replace(LogPosition { offset: start.offset + chunk.data.len() as u64, ..start });
+            end.replace(LogPosition {
+                offset: start.offset + chunk.data.len() as u64,
+                ..start
+            });
             has_begun.set(true);
         }
         Ok(())
@@ -104,9 +147,28 @@ pub async fn copy_log(
     Ok(end.into_inner())
 }
 
-pub async fn metrics(context: &Context, name: &str, attempt: u32, system: bool) -> anyhow::Result<Value> {
-    let request = ReadMetricsRequest { workspace: context.workspace.clone(), name: name.into(), attempt, system };
-    let (mut pieces, mut all) = (context.connect().await?.runs().read_metrics(request).await?.into_inner(), Map::new());
+pub async fn metrics(
+    context: &Context,
+    name: &str,
+    attempt: u32,
+    system: bool,
+) -> anyhow::Result<Value> {
+    let request = ReadMetricsRequest {
+        workspace: context.workspace.clone(),
+        name: name.into(),
+        attempt,
+        system,
+    };
+    let (mut pieces, mut all) = (
+        context
+            .connect()
+            .await?
+            .runs()
+            .read_metrics(request)
+            .await?
+            .into_inner(),
+        Map::new(),
+    );
     while let Some(series) = pieces.message().await? {
         if let Value::Array(points) = all.entry(series.name).or_insert(Value::Array(Vec::new())) {
             points.extend(series.points.iter().map(json::point));
@@ -115,18 +177,43 @@ pub async fn metrics(context: &Context, name: &str, attempt: u32, system: bool) 
     Ok(all.into())
 }
 
-pub async fn stream_files(context: &Context, name: &str, attempt: u32) -> anyhow::Result<tonic::Streaming<RunFile>> {
-    let request =
-        ListRunFilesRequest { workspace: context.workspace.clone(), name: name.into(), attempt, whole_tree: true };
-    Ok(context.connect().await?.runs().list_run_files(request).await?.into_inner())
+pub async fn stream_files(
+    context: &Context,
+    name: &str,
+    attempt: u32,
+) -> anyhow::Result<tonic::Streaming<RunFile>> {
+    let request = ListRunFilesRequest {
+        workspace: context.workspace.clone(),
+        name: name.into(),
+        attempt,
+        whole_tree: true,
+    };
+    Ok(context
+        .connect()
+        .await?
+        .runs()
+        .list_run_files(request)
+        .await?
+        .into_inner())
 }
 
 pub async fn files(context: &Context, name: &str, attempt: u32) -> anyhow::Result<Vec<RunFile>> {
-    Ok(stream_files(context, name, attempt).await?.try_collect().await?)
+    Ok(stream_files(context, name, attempt)
+        .await?
+        .try_collect()
+        .await?)
 }
 
 impl Logs {
     pub fn tail_of(name: String, lines: u64) -> Self {
-        Self { of: NamedAttempt { name, attempt: None }, follow: false, tail: Some(lines), rank: 0 }
+        Self {
+            of: NamedAttempt {
+                name,
+                attempt: None,
+            },
+            follow: false,
+            tail: Some(lines),
+            rank: 0,
+        }
     }
 }

@@ -25,10 +25,21 @@ struct Watcher<'a> {
 }
 
 pub async fn run(context: &Context, name: String) -> anyhow::Result<()> {
-    let mut watcher = Watcher { context, name, charts: <_>::default(), last: Value::Null };
+    let mut watcher = Watcher {
+        context,
+        name,
+        charts: <_>::default(),
+        last: Value::Null,
+    };
     loop {
-        let Err(error) = watcher.follow(&context.connect().await?).await else { return Ok(()) };
-        if watcher.last.is_null() || !error.downcast_ref().is_some_and(runyard_client::is_transient) {
+        let Err(error) = watcher.follow(&context.connect().await?).await else {
+            return Ok(());
+        };
+        if watcher.last.is_null()
+            || !error
+                .downcast_ref()
+                .is_some_and(runyard_client::is_transient)
+        {
             return Err(error);
         }
         let mut stale = watcher.last.clone();
@@ -42,11 +53,15 @@ pub async fn run(context: &Context, name: String) -> anyhow::Result<()> {
 impl Watcher<'_> {
     /// Until the run has ended.
     async fn follow(&mut self, connection: &Connection) -> anyhow::Result<()> {
-        let request = WatchRequest { workspace: self.context.workspace.clone(), run: self.name.clone() };
+        let request = WatchRequest {
+            workspace: self.context.workspace.clone(),
+            run: self.name.clone(),
+        };
         let mut changes = connection.views().watch(request).await?.into_inner();
         loop {
             let next = tokio::time::timeout(LONGEST_SILENCE, changes.message()).await;
-            next.unwrap_or(Ok(None))?.ok_or_else(|| Status::unavailable("the scheduler has fallen silent"))?;
+            next.unwrap_or(Ok(None))?
+                .ok_or_else(|| Status::unavailable("the scheduler has fallen silent"))?;
             let (picture, has_ended) = self.read(connection).await?;
             self.print(picture)?;
             if has_ended {
@@ -59,17 +74,40 @@ impl Watcher<'_> {
     /// The run comes first, so that one which has ended is shown with all its results.
     async fn read(&mut self, connection: &Connection) -> Result<(Value, bool), Status> {
         let (workspace, name) = (self.context.workspace.clone(), self.name.clone());
-        let request = GetRunRequest { workspace: workspace.clone(), name: name.clone() };
+        let request = GetRunRequest {
+            workspace: workspace.clone(),
+            name: name.clone(),
+        };
         let run = connection.runs().get_run(request).await?.into_inner();
         // A serverless run's compute is hidden.
-        let compute = connection.computes().get_compute(GetComputeRequest { name: run.compute.clone() }).await.ok();
-        let request = ReadLogRequest { workspace, name, tail_bytes: Some(LOG_BYTES), ..<_>::default() };
-        let (mut chunks, mut log) = (connection.runs().read_log(request).await?.into_inner(), Vec::new());
+        let compute = connection
+            .computes()
+            .get_compute(GetComputeRequest {
+                name: run.compute.clone(),
+            })
+            .await
+            .ok();
+        let request = ReadLogRequest {
+            workspace,
+            name,
+            tail_bytes: Some(LOG_BYTES),
+            ..<_>::default()
+        };
+        let (mut chunks, mut log) = (
+            connection.runs().read_log(request).await?.into_inner(),
+            Vec::new(),
+        );
         while let Some(chunk) = chunks.message().await? {
             log.extend(chunk.data);
         }
-        self.read_charts(connection, run.attempts.len().max(1) as u32).await?;
-        let points = |chart: &Chart| (chart.metric.clone(), chart.points.iter().map(json::point).collect::<Value>());
+        self.read_charts(connection, run.attempts.len().max(1) as u32)
+            .await?;
+        let points = |chart: &Chart| {
+            (
+                chart.metric.clone(),
+                chart.points.iter().map(json::point).collect::<Value>(),
+            )
+        };
         let picture = json!({
             "run": json::run(&run),
             "compute": compute.map(|compute| json::compute(compute.get_ref())),
@@ -82,19 +120,51 @@ impl Watcher<'_> {
 
     async fn read_charts(&mut self, connection: &Connection, attempt: u32) -> Result<(), Status> {
         let (workspace, name) = (self.context.workspace.clone(), self.name.clone());
-        let request = ReadMetricsRequest { workspace: workspace.clone(), name: name.clone(), attempt, system: false };
-        let names = connection.views().list_metrics(request).await?.into_inner().names;
+        let request = ReadMetricsRequest {
+            workspace: workspace.clone(),
+            name: name.clone(),
+            attempt,
+            system: false,
+        };
+        let names = connection
+            .views()
+            .list_metrics(request)
+            .await?
+            .into_inner()
+            .names;
         // New points are added to those at hand. Once that makes too many, all are thinned afresh.
         let (of_attempt, mut known) = std::mem::take(&mut self.charts);
         known.retain(|_, chart| of_attempt == attempt && chart.points.len() < 8 * BUCKETS as usize);
         let ask = |metric: String| {
-            let marks = known.get(&metric).map(|chart| chart.marks.clone()).unwrap_or_default();
-            ChartRequest { metric, marks, ..<_>::default() }
+            let marks = known
+                .get(&metric)
+                .map(|chart| chart.marks.clone())
+                .unwrap_or_default();
+            ChartRequest {
+                metric,
+                marks,
+                ..<_>::default()
+            }
         };
         let charts = names.into_iter().take(MOST_CHARTS).map(ask).collect();
-        let request = ReadChartsRequest { workspace, name, attempt, system: false, charts, buckets: BUCKETS };
-        for mut chart in connection.views().read_charts(request).await?.into_inner().charts {
-            chart.points.splice(..0, known.remove(&chart.metric).unwrap_or_default().points);
+        let request = ReadChartsRequest {
+            workspace,
+            name,
+            attempt,
+            system: false,
+            charts,
+            buckets: BUCKETS,
+        };
+        for mut chart in connection
+            .views()
+            .read_charts(request)
+            .await?
+            .into_inner()
+            .charts
+        {
+            chart
+                .points
+                .splice(..0, known.remove(&chart.metric).unwrap_or_default().points);
             self.charts.1.insert(chart.metric.clone(), chart);
         }
         self.charts.0 = attempt;

@@ -21,7 +21,11 @@ impl Claim {
     pub async fn take(home: &Home, hint: &str) -> anyhow::Result<Self> {
         let cannot_write = || format!("cannot write in {}", home.path().display());
         home.create()?;
-        let file = fs::File::options().create(true).truncate(false).write(true).open(home.server_file());
+        let file = fs::File::options()
+            .create(true)
+            .truncate(false)
+            .write(true)
+            .open(home.server_file());
         let claim = Self(file.with_context(cannot_write)?);
         // A command that is only looking holds the lock for a moment too.
         for _ in 0..100 {
@@ -31,7 +35,13 @@ impl Claim {
             }
             tokio::time::sleep(LOOK_AGAIN).await;
         }
-        Err(refused(format!("a scheduler is already running for {}", home.path().display()), hint))
+        Err(refused(
+            format!(
+                "a scheduler is already running for {}",
+                home.path().display()
+            ),
+            hint,
+        ))
     }
 
     pub fn announce(&self, presence: Presence) -> io::Result<()> {
@@ -44,7 +54,12 @@ impl Claim {
 
     fn write(&self, text: &str) -> io::Result<()> {
         let mut bytes = text.as_bytes().to_vec();
-        bytes.resize(bytes.len().max(self.0.metadata()?.len().max(FILE_BYTES) as usize), b' ');
+        bytes.resize(
+            bytes
+                .len()
+                .max(self.0.metadata()?.len().max(FILE_BYTES) as usize),
+            b' ',
+        );
         self.0.write_all_at(&bytes, 0)
     }
 }

@@ -11,7 +11,8 @@ use std::time::{Duration, Instant};
 
 use clap::{Args, Subcommand};
 use runyard_proto::{
-    CollectGarbageRequest, GetServerStatusRequest, ResumeServerRequest, ServerStatus, StopServerRequest, text,
+    CollectGarbageRequest, GetServerStatusRequest, ResumeServerRequest, ServerStatus,
+    StopServerRequest, text,
 };
 use serde_json::json;
 
@@ -66,20 +67,36 @@ pub async fn run(context: &Context, arguments: Arguments) -> Exit {
         #[cfg(target_os = "linux")]
         None => serve::run(arguments.listen, arguments.personal).await,
         #[cfg(not(target_os = "linux"))]
-        None => {
-            Err(refused("the scheduler runs on Linux only", "set RUNYARD_SERVER and RUNYARD_TOKEN to use one there"))
-        }
+        None => Err(refused(
+            "the scheduler runs on Linux only",
+            "set RUNYARD_SERVER and RUNYARD_TOKEN to use one there",
+        )),
         #[cfg(target_os = "linux")]
         Some(Command::Transfer(command)) => transfer::run(context, command).await,
         Some(Command::Status) => status(context).await,
         Some(Command::Stop { force, keep_nodes }) => stop(force, keep_nodes).await,
         Some(Command::Resume) => resume(context).await,
         Some(Command::Gc) => {
-            let freed = context.connect().await?.server().collect_garbage(CollectGarbageRequest {}).await?.into_inner();
-            context.output.print(json!({"runs": freed.runs, "blobs": freed.blobs, "bytes": freed.bytes}), |_| {
-                let (runs, blobs) = (text::counted(freed.runs, "run"), text::counted(freed.blobs, "blob"));
-                format!("Deleted {runs} and {blobs}, which frees {}.", text::bytes(freed.bytes))
-            })?;
+            let freed = context
+                .connect()
+                .await?
+                .server()
+                .collect_garbage(CollectGarbageRequest {})
+                .await?
+                .into_inner();
+            context.output.print(
+                json!({"runs": freed.runs, "blobs": freed.blobs, "bytes": freed.bytes}),
+                |_| {
+                    let (runs, blobs) = (
+                        text::counted(freed.runs, "run"),
+                        text::counted(freed.blobs, "blob"),
+                    );
+                    format!(
+                        "Deleted {runs} and {blobs}, which frees {}.",
+                        text::bytes(freed.bytes)
+                    )
+                },
+            )?;
             DONE
         }
     }
@@ -87,20 +104,50 @@ pub async fn run(context: &Context, arguments: Arguments) -> Exit {
 
 /// The home's scheduler, unless another is configured.
 async fn local_presence() -> anyhow::Result<Option<Presence>> {
-    if connect::configured_server().is_some() { Ok(None) } else { connect::presence(&Home::locate()?).await }
+    if connect::configured_server().is_some() {
+        Ok(None)
+    } else {
+        connect::presence(&Home::locate()?).await
+    }
 }
 
 fn none_is_running() -> anyhow::Result<String> {
-    Ok(format!("no scheduler is running for {}", Home::locate()?.path().display()))
+    Ok(format!(
+        "no scheduler is running for {}",
+        Home::locate()?.path().display()
+    ))
 }
 
 async fn status(context: &Context) -> Exit {
     let presence = local_presence().await?;
-    let own_url = presence.as_ref().and_then(|presence| presence.addresses.first().cloned());
+    let own_url = presence
+        .as_ref()
+        .and_then(|presence| presence.addresses.first().cloned());
     let (status, waits_for) = match presence {
-        Some(Presence { waits_for: why @ Some(_), pid, addresses, fingerprint, installation, .. }) => {
-            let (url, version) = (addresses.first().cloned().unwrap_or_default(), String::new());
-            (ServerStatus { url, pid, version, addresses, fingerprint, installation, ..ServerStatus::default() }, why)
+        Some(Presence {
+            waits_for: why @ Some(_),
+            pid,
+            addresses,
+            fingerprint,
+            installation,
+            ..
+        }) => {
+            let (url, version) = (
+                addresses.first().cloned().unwrap_or_default(),
+                String::new(),
+            );
+            (
+                ServerStatus {
+                    url,
+                    pid,
+                    version,
+                    addresses,
+                    fingerprint,
+                    installation,
+                    ..ServerStatus::default()
+                },
+                why,
+            )
         }
         _ => {
             let Some(connection) = connect::find_scheduler().await? else {
@@ -109,11 +156,20 @@ async fn status(context: &Context) -> Exit {
                     "any command that needs one starts it, and so does `runyard server`",
                 ));
             };
-            (connection.server().get_server_status(GetServerStatusRequest {}).await?.into_inner(), None)
+            (
+                connection
+                    .server()
+                    .get_server_status(GetServerStatusRequest {})
+                    .await?
+                    .into_inner(),
+                None,
+            )
         }
     };
     if let Some(own_url) = own_url.filter(|own_url| *own_url != status.url) {
-        terminal::warn(format!("this home's own scheduler, at {own_url}, does not answer; this is the one that leads"));
+        terminal::warn(format!(
+            "this home's own scheduler, at {own_url}, does not answer; this is the one that leads"
+        ));
     }
     let leads = waits_for.is_none();
     let inert = Some(status.inert).filter(|why| !why.is_empty());
@@ -139,31 +195,59 @@ async fn resume(context: &Context) -> Exit {
     if connect::configured_server().is_none() && Home::locate()?.path().exists() {
         runyard_scheduler::claim_home(Home::locate()?.path())?;
     }
-    context.connect().await?.server().resume_server(ResumeServerRequest {}).await?;
+    context
+        .connect()
+        .await?
+        .server()
+        .resume_server(ResumeServerRequest {})
+        .await?;
     // It drops its connections as it begins to act.
-    let (mut server, deadline) = (context.connect().await?.server(), Instant::now() + EXIT_PATIENCE);
-    while !server.get_server_status(GetServerStatusRequest {}).await.is_ok_and(|it| it.get_ref().inert.is_empty()) {
-        anyhow::ensure!(Instant::now() < deadline, "the scheduler has not begun to act; see `runyard server status`");
+    let (mut server, deadline) = (
+        context.connect().await?.server(),
+        Instant::now() + EXIT_PATIENCE,
+    );
+    while !server
+        .get_server_status(GetServerStatusRequest {})
+        .await
+        .is_ok_and(|it| it.get_ref().inert.is_empty())
+    {
+        anyhow::ensure!(
+            Instant::now() < deadline,
+            "the scheduler has not begun to act; see `runyard server status`"
+        );
         tokio::time::sleep(connect::LOOK_AGAIN).await;
     }
-    terminal::step("Resumed", "the scheduler, which now acts on its machines, runs, schedules and webhooks");
+    terminal::step(
+        "Resumed",
+        "the scheduler, which now acts on its machines, runs, schedules and webhooks",
+    );
     DONE
 }
 
 async fn stop(force: bool, keep_nodes: bool) -> Exit {
     if connect::variable("RUNYARD_SERVER").is_none() && Home::locate()?.login()?.is_some() {
-        let hint = "use `runyard logout` to stop this machine's own, or stop that one on its machine";
-        return Err(refused("you are logged in to a scheduler that others may be using", hint));
+        let hint =
+            "use `runyard logout` to stop this machine's own, or stop that one on its machine";
+        return Err(refused(
+            "you are logged in to a scheduler that others may be using",
+            hint,
+        ));
     }
     let presence = local_presence().await?;
     // A call would find the leader, which is another home's.
-    let what = match presence.as_ref().filter(|presence| keep_nodes || presence.waits_for.is_some()) {
+    let what = match presence
+        .as_ref()
+        .filter(|presence| keep_nodes || presence.waits_for.is_some())
+    {
         Some(presence) if presence.namespace != process_namespace() => {
-            return Err(refused("the scheduler runs in a container or on another machine", "send it SIGTERM there"));
+            return Err(refused(
+                "the scheduler runs in a container or on another machine",
+                "send it SIGTERM there",
+            ));
         }
         Some(presence) => {
-            let pid =
-                rustix::process::Pid::from_raw(presence.pid as i32).ok_or_else(|| anyhow::anyhow!("it has no id"))?;
+            let pid = rustix::process::Pid::from_raw(presence.pid as i32)
+                .ok_or_else(|| anyhow::anyhow!("it has no id"))?;
             rustix::process::kill_process(pid, rustix::process::Signal::TERM)?;
             "the scheduler; its nodes and runs go on"
         }
@@ -178,7 +262,10 @@ async fn stop(force: bool, keep_nodes: bool) -> Exit {
                 terminal::say(none_is_running()?);
                 return DONE;
             };
-            connection.server().stop_server(StopServerRequest { force }).await?;
+            connection
+                .server()
+                .stop_server(StopServerRequest { force })
+                .await?;
             "the scheduler and the nodes that it started"
         }
     };
@@ -187,9 +274,14 @@ async fn stop(force: bool, keep_nodes: bool) -> Exit {
         let deadline = Instant::now() + EXIT_PATIENCE;
         while matches!(home.server_state()?, ServerState::Running(now) if now.pid == stopping.pid) {
             if Instant::now() > deadline {
-                let message =
-                    format!("the scheduler, process {}, has been told to stop, but has not exited", stopping.pid);
-                return Err(refused(message, "it may be frozen; killing it harms no run"));
+                let message = format!(
+                    "the scheduler, process {}, has been told to stop, but has not exited",
+                    stopping.pid
+                );
+                return Err(refused(
+                    message,
+                    "it may be frozen; killing it harms no run",
+                ));
             }
             tokio::time::sleep(connect::LOOK_AGAIN).await;
         }

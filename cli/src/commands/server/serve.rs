@@ -27,8 +27,11 @@ pub async fn run(listen: Option<String>, personal: bool) -> Exit {
     let home = Home::locate()?;
     let config = home.config()?;
     runyard_scheduler::check_home(home.path(), &config).await?;
-    let claim =
-        Claim::take(&home, "end it with `runyard server stop --keep-nodes`, or set another RUNYARD_HOME").await?;
+    let claim = Claim::take(
+        &home,
+        "end it with `runyard server stop --keep-nodes`, or set another RUNYARD_HOME",
+    )
+    .await?;
     let listener = match listen.or(config.listen.clone()) {
         Some(address) => bind_chosen(&address).await?,
         None => bind_as_before(&home).await?,
@@ -55,8 +58,19 @@ pub async fn run(listen: Option<String>, personal: bool) -> Exit {
     let mut standing = scheduler.standing();
     let announce = async {
         while standing.changed().await.is_ok() {
-            let Standing { waits_for, addresses, fingerprint, installation } = standing.borrow_and_update().clone();
-            claim.announce(Presence { waits_for, addresses, fingerprint, installation, ..Presence::default() })?;
+            let Standing {
+                waits_for,
+                addresses,
+                fingerprint,
+                installation,
+            } = standing.borrow_and_update().clone();
+            claim.announce(Presence {
+                waits_for,
+                addresses,
+                fingerprint,
+                installation,
+                ..Presence::default()
+            })?;
         }
         std::future::pending().await
     };
@@ -67,14 +81,27 @@ pub async fn run(listen: Option<String>, personal: bool) -> Exit {
 }
 
 async fn bind_chosen(address: &str) -> anyhow::Result<TcpListener> {
-    let resolved = tokio::net::lookup_host(address).await.ok().and_then(|mut all| all.next());
-    let resolved: SocketAddr = resolved
-        .ok_or_else(|| bad_input(format!("`{address}` is not an address and a port"), "write it as in 0.0.0.0:7070"))?;
-    TcpListener::bind(resolved).await.with_context(|| format!("cannot listen on {resolved}"))
+    let resolved = tokio::net::lookup_host(address)
+        .await
+        .ok()
+        .and_then(|mut all| all.next());
+    let resolved: SocketAddr = resolved.ok_or_else(|| {
+        bad_input(
+            format!("`{address}` is not an address and a port"),
+            "write it as in 0.0.0.0:7070",
+        )
+    })?;
+    TcpListener::bind(resolved)
+        .await
+        .with_context(|| format!("cannot listen on {resolved}"))
 }
 
 fn last_address(home: &Home) -> Option<SocketAddr> {
-    fs::read_to_string(home.path().join("listen")).ok()?.trim().parse().ok()
+    fs::read_to_string(home.path().join("listen"))
+        .ok()?
+        .trim()
+        .parse()
+        .ok()
 }
 
 /// Agents that are still running know the old address.
@@ -92,7 +119,9 @@ async fn bind_as_before(home: &Home) -> anyhow::Result<TcpListener> {
             }
         }
     }
-    TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.context("cannot listen on loopback")
+    TcpListener::bind((Ipv4Addr::LOCALHOST, 0))
+        .await
+        .context("cannot listen on loopback")
 }
 
 fn ensure_token(home: &Home) -> anyhow::Result<String> {
@@ -100,7 +129,13 @@ fn ensure_token(home: &Home) -> anyhow::Result<String> {
         return Ok(token);
     }
     let (token, path) = (runyard_scheduler::new_secret(), home.token_file());
-    let file = fs::File::options().create(true).write(true).truncate(true).mode(0o600).open(&path);
-    file.and_then(|mut file| writeln!(file, "{token}")).with_context(|| format!("cannot write {}", path.display()))?;
+    let file = fs::File::options()
+        .create(true)
+        .write(true)
+        .truncate(true)
+        .mode(0o600)
+        .open(&path);
+    file.and_then(|mut file| writeln!(file, "{token}"))
+        .with_context(|| format!("cannot write {}", path.display()))?;
     Ok(token)
 }

@@ -53,28 +53,66 @@ pub async fn run(context: &Context, command: Command) -> Exit {
     let (config, progress) = (home.config()?, terminal::transfer("copying blobs".into()));
     let claim = async |command: &str, hint| {
         let claim = Claim::take(&home, hint).await?;
-        claim.announce(Presence { busy: Some(command.into()), ..Presence::default() })?;
+        claim.announce(Presence {
+            busy: Some(command.into()),
+            ..Presence::default()
+        })?;
         anyhow::Ok(claim)
     };
     let (word, copied) = match command {
-        Command::Backup { folder } => {
-            ("Backed up", transfer::back_up(home.path(), &config, &absolute(folder)?, progress).await?)
-        }
-        Command::Restore { folder, reuse_blobs } => {
+        Command::Backup { folder } => (
+            "Backed up",
+            transfer::back_up(home.path(), &config, &absolute(folder)?, progress).await?,
+        ),
+        Command::Restore {
+            folder,
+            reuse_blobs,
+        } => {
             runyard_scheduler::check_home(home.path(), &config).await?;
-            let _claim =
-                claim("runyard server restore", "a restore needs an empty home: set another RUNYARD_HOME").await?;
-            ("Restored", transfer::restore(home.path(), &config, &absolute(folder)?, reuse_blobs, progress).await?)
+            let _claim = claim(
+                "runyard server restore",
+                "a restore needs an empty home: set another RUNYARD_HOME",
+            )
+            .await?;
+            (
+                "Restored",
+                transfer::restore(
+                    home.path(),
+                    &config,
+                    &absolute(folder)?,
+                    reuse_blobs,
+                    progress,
+                )
+                .await?,
+            )
         }
         Command::Migrate { store, blobs } => {
-            let _claim =
-                claim("runyard server migrate", "end it with `runyard server stop --keep-nodes`; runs go on meanwhile")
-                    .await?;
-            ("Migrated", transfer::migrate(home.path(), &config, store.as_deref(), blobs.as_deref(), progress).await?)
+            let _claim = claim(
+                "runyard server migrate",
+                "end it with `runyard server stop --keep-nodes`; runs go on meanwhile",
+            )
+            .await?;
+            (
+                "Migrated",
+                transfer::migrate(
+                    home.path(),
+                    &config,
+                    store.as_deref(),
+                    blobs.as_deref(),
+                    progress,
+                )
+                .await?,
+            )
         }
     };
-    let (runs, blobs) = (text::counted(copied.runs, "run"), text::counted(copied.blobs, "blob"));
-    terminal::step(word, format!("{runs}, copying {blobs} ({})", text::bytes(copied.bytes)));
+    let (runs, blobs) = (
+        text::counted(copied.runs, "run"),
+        text::counted(copied.blobs, "blob"),
+    );
+    terminal::step(
+        word,
+        format!("{runs}, copying {blobs} ({})", text::bytes(copied.bytes)),
+    );
     copied.notes.iter().for_each(terminal::say);
     let shown = json!({"runs": copied.runs, "blobs": copied.blobs, "bytes": copied.bytes, "lost_blobs": copied.lost});
     context.output.print(shown, |_| String::new())?;
@@ -86,5 +124,8 @@ pub async fn run(context: &Context, command: Command) -> Exit {
         text::counted(copied.lost.len(), "blob"),
         text::some_of(&copied.lost)
     );
-    Err(refused(message, "everything else was copied; check the source's disk or bucket"))
+    Err(refused(
+        message,
+        "everything else was copied; check the source's disk or bucket",
+    ))
 }

@@ -69,34 +69,68 @@ impl Agent {
             withheld: self.withheld.clone(),
             attempts,
         };
-        let mounts = Input::Folders { node, session, folders: [(MOUNT.into(), true)].into() };
-        self.link = Some(Link { session, up: [hello, mounts].into(), down: VecDeque::new() });
+        let mounts = Input::Folders {
+            node,
+            session,
+            folders: [(MOUNT.into(), true)].into(),
+        };
+        self.link = Some(Link {
+            session,
+            up: [hello, mounts].into(),
+            down: VecDeque::new(),
+        });
     }
 
     pub fn receive(&mut self, desired: Vec<Assignment>) {
-        self.held.values_mut().for_each(|held| held.is_unwanted = true);
+        self.held
+            .values_mut()
+            .for_each(|held| held.is_unwanted = true);
         for assignment in desired {
-            let id = assignment.id.map(|id| (RunId(id.run), id.number, id.rank)).unwrap();
-            let (phase, outcome) =
-                self.held.remove(&id).map_or((Phase::Accepted, None), |old| (old.phase, old.outcome));
-            self.held.insert(id, Held { assignment, phase, outcome, is_unwanted: false });
+            let id = assignment
+                .id
+                .map(|id| (RunId(id.run), id.number, id.rank))
+                .unwrap();
+            let (phase, outcome) = self
+                .held
+                .remove(&id)
+                .map_or((Phase::Accepted, None), |old| (old.phase, old.outcome));
+            self.held.insert(
+                id,
+                Held {
+                    assignment,
+                    phase,
+                    outcome,
+                    is_unwanted: false,
+                },
+            );
         }
     }
 
     fn report(&self, id: Id) -> Option<Report> {
         let held = self.held.get(&id).filter(|held| !held.is_unwanted)?;
         let contact = (held.phase == Phase::Preparing).then(Contact::default);
-        let standing =
-            if is_spare(id) && held.phase == Phase::Running { Standing::Spare } else { Standing::Unspecified };
+        let standing = if is_spare(id) && held.phase == Phase::Running {
+            Standing::Spare
+        } else {
+            Standing::Unspecified
+        };
         let outcome = held.outcome.clone();
-        Some(Report { rank: id.2, contact, standing, outcome, ..Report::new(id.0, id.1, held.phase) })
+        Some(Report {
+            rank: id.2,
+            contact,
+            standing,
+            outcome,
+            ..Report::new(id.0, id.1, held.phase)
+        })
     }
 }
 
 impl Simulation {
     /// Takes one attempt one step further, if it can go on.
     pub(super) fn work(&mut self, node: &NodeName, id: Id) {
-        let failure = [OutcomeKind::UserFailure, OutcomeKind::PlatformFailure].into_iter().find(|_| self.fails(0.1));
+        let failure = [OutcomeKind::UserFailure, OutcomeKind::PlatformFailure]
+            .into_iter()
+            .find(|_| self.fails(0.1));
         let takes_longer = self.is_stormy && self.random.random_bool(0.6);
         let (run, agent) = (&self.stored.runs[&id.0], self.agents.get_mut(node).unwrap());
         let held = agent.held.get_mut(&id).unwrap();
@@ -104,7 +138,11 @@ impl Simulation {
             return drop(agent.held.remove(&id));
         }
         let is_build = run.request().is_none();
-        let lacks_environment = !is_build && run.environment.as_ref().is_some_and(|key| !agent.built.contains(key));
+        let lacks_environment = !is_build
+            && run
+                .environment
+                .as_ref()
+                .is_some_and(|key| !agent.built.contains(key));
         let (phase, ending) = match held.phase {
             Phase::Done => return,
             _ if held.assignment.discard => (Phase::Done, Some(OutcomeKind::Stopped)),
@@ -122,17 +160,29 @@ impl Simulation {
         held.phase = phase;
         if let Some(kind) = ending {
             let exit_code = (kind == OutcomeKind::UserFailure).then_some(1);
-            held.outcome =
-                Some(Outcome { exit_code, ..Outcome::new(kind, format!("Attempt {} said {kind:?}.", id.1)) });
-            agent.built.extend(run.environment.clone().filter(|_| is_build && kind == OutcomeKind::Succeeded));
+            held.outcome = Some(Outcome {
+                exit_code,
+                ..Outcome::new(kind, format!("Attempt {} said {kind:?}.", id.1))
+            });
+            agent.built.extend(
+                run.environment
+                    .clone()
+                    .filter(|_| is_build && kind == OutcomeKind::Succeeded),
+            );
         }
         if let (Some(report), Some(link)) = (agent.report(id), &mut agent.link) {
-            link.up.push_back(Input::Reported { node: node.clone(), session: link.session, report });
+            link.up.push_back(Input::Reported {
+                node: node.clone(),
+                session: link.session,
+                report,
+            });
         }
         match phase {
             Phase::Preparing => drop(self.witness.ready.insert(id)),
             Phase::Running => self.witness.note_start(node, id, run.terms.nodes),
-            Phase::Finalizing if ending == Some(OutcomeKind::Succeeded) => drop(self.witness.successes.insert(id)),
+            Phase::Finalizing if ending == Some(OutcomeKind::Succeeded) => {
+                drop(self.witness.successes.insert(id))
+            }
             _ => {}
         }
         self.trace(format_args!("{node} takes {id:?} to {phase:?} {ending:?}"));

@@ -2,64 +2,125 @@
 
 use runyard_control::{Child, Situation, batches::Tally};
 use runyard_proto::{
-    AutoMlJob, Binding, CommandJob, DataInput, EarlyTermination, JobSpec, ParallelJob, PipelineJob, RunStatus, Step,
-    SweepJob, TrialLimits, early_termination::Policy, job_spec::Type,
+    AutoMlJob, Binding, CommandJob, DataInput, EarlyTermination, JobSpec, ParallelJob, PipelineJob,
+    RunStatus, Step, SweepJob, TrialLimits, early_termination::Policy, job_spec::Type,
 };
 
 use super::Simulation;
 use crate::{ChildOf, Input, Run, RunId};
 
-const LIMITS: TrialLimits = TrialLimits { max_total: 4, max_concurrent: 2, timeout_seconds: 3000 };
+const LIMITS: TrialLimits = TrialLimits {
+    max_total: 4,
+    max_concurrent: 2,
+    timeout_seconds: 3000,
+};
 const KINDS: [&str; 5] = ["sweep", "pipeline", "strict", "parallel", "automl"];
 /// Each with the steps that it needs.
-const STEPS: [(&str, &[&str]); 4] =
-    [("first", &[]), ("aside", &[]), ("parallel", &["first"]), ("last", &["parallel", "aside"])];
+const STEPS: [(&str, &[&str]); 4] = [
+    ("first", &[]),
+    ("aside", &[]),
+    ("parallel", &["first"]),
+    ("last", &["parallel", "aside"]),
+];
 
 /// A controlled run's name ends in its kind.
 fn job_of(run: &Run) -> JobSpec {
     let step = |(name, needs): &(&str, &[&str])| {
         let bound = |step: &&str| DataInput {
-            binding: Some(Binding { step: (*step).into(), port: "out".into() }),
+            binding: Some(Binding {
+                step: (*step).into(),
+                port: "out".into(),
+            }),
             ..<_>::default()
         };
-        let inputs = needs.iter().map(|need| ((*need).into(), bound(need).into())).collect();
-        let job = JobSpec { r#type: Some(Type::Command(CommandJob { inputs, ..<_>::default() })), ..<_>::default() };
-        Step { name: (*name).into(), job: Some(job), nondeterministic: false }
+        let inputs = needs
+            .iter()
+            .map(|need| ((*need).into(), bound(need).into()))
+            .collect();
+        let job = JobSpec {
+            r#type: Some(Type::Command(CommandJob {
+                inputs,
+                ..<_>::default()
+            })),
+            ..<_>::default()
+        };
+        Step {
+            name: (*name).into(),
+            job: Some(job),
+            nondeterministic: false,
+        }
     };
-    let early_termination = Some(EarlyTermination { policy: Some(Policy::SlackAmount(1.0)), ..<_>::default() });
+    let early_termination = Some(EarlyTermination {
+        policy: Some(Policy::SlackAmount(1.0)),
+        ..<_>::default()
+    });
     let job = match run.name.as_str().rsplit('_').next().unwrap() {
-        "sweep" => Type::Sweep(SweepJob { limits: Some(LIMITS), early_termination, ..<_>::default() }),
-        "automl" => Type::Automl(AutoMlJob { limits: Some(LIMITS), exit_score: Some(4.0), ..<_>::default() }),
-        "parallel" => Type::Parallel(ParallelJob { instance_count: 2, ..<_>::default() }),
+        "sweep" => Type::Sweep(SweepJob {
+            limits: Some(LIMITS),
+            early_termination,
+            ..<_>::default()
+        }),
+        "automl" => Type::Automl(AutoMlJob {
+            limits: Some(LIMITS),
+            exit_score: Some(4.0),
+            ..<_>::default()
+        }),
+        "parallel" => Type::Parallel(ParallelJob {
+            instance_count: 2,
+            ..<_>::default()
+        }),
         kind => Type::Pipeline(PipelineJob {
             steps: STEPS.iter().map(step).collect(),
             stop_on_step_failure: kind == "strict",
             ..<_>::default()
         }),
     };
-    JobSpec { r#type: Some(job), ..<_>::default() }
+    JobSpec {
+        r#type: Some(job),
+        ..<_>::default()
+    }
 }
 
 fn as_child(run: &Run) -> Child {
-    let has_started = run.attempts.last().is_some_and(|attempt| attempt.started_at.is_some());
+    let has_started = run
+        .attempts
+        .last()
+        .is_some_and(|attempt| attempt.started_at.is_some());
     Child {
         key: run.child_of.clone().unwrap().key,
         name: run.name.to_string(),
         status: run.status(),
         reason: String::new(),
         ended_at: run.end.as_ref().map_or(0, |end| end.at.0),
-        reports: has_started.then_some((run.id.0 % 5) as f64).into_iter().collect(),
+        reports: has_started
+            .then_some((run.id.0 % 5) as f64)
+            .into_iter()
+            .collect(),
     }
 }
 
-pub(super) fn controlled(name: String, child_of: Option<ChildOf>, refused: Option<String>) -> Input {
-    Input::SubmitControlled { name: name.into(), compute: "".into(), child_of, reuses: None, refused }
+pub(super) fn controlled(
+    name: String,
+    child_of: Option<ChildOf>,
+    refused: Option<String>,
+) -> Input {
+    Input::SubmitControlled {
+        name: name.into(),
+        compute: "".into(),
+        child_of,
+        reuses: None,
+        refused,
+    }
 }
 
 impl Simulation {
     pub(super) fn submit_parent(&mut self) {
         let kind = self.pick(KINDS.into()).unwrap();
-        self.tell(controlled(format!("p{}_{kind}", self.stored.runs.len()), None, None));
+        self.tell(controlled(
+            format!("p{}_{kind}", self.stored.runs.len()),
+            None,
+            None,
+        ));
     }
 
     fn children_of(&self, parent: RunId) -> impl Iterator<Item = &Run> {
@@ -72,10 +133,23 @@ impl Simulation {
 
     /// Each live parent's controller looks at the store once.
     pub(super) fn control(&mut self) {
-        for parent in self.stored.live_runs().filter(|run| run.is_controlled()).cloned().collect::<Vec<_>>() {
+        for parent in self
+            .stored
+            .live_runs()
+            .filter(|run| run.is_controlled())
+            .cloned()
+            .collect::<Vec<_>>()
+        {
             let children: Vec<_> = self.children_of(parent.id).map(as_child).collect();
-            let succeeded = children.iter().any(|worker| worker.status == RunStatus::Completed).into();
-            let tally = Tally { total: 1, succeeded, ..Tally::default() };
+            let succeeded = children
+                .iter()
+                .any(|worker| worker.status == RunStatus::Completed)
+                .into();
+            let tally = Tally {
+                total: 1,
+                succeeded,
+                ..Tally::default()
+            };
             let situation = Situation {
                 now: self.now.0,
                 created_at: 0,
@@ -85,8 +159,13 @@ impl Simulation {
             };
             let decision = runyard_control::decide(&job_of(&parent), situation);
             for key in decision.start {
-                let (name, child_of) =
-                    (format!("{}_{key}", parent.name), Some(ChildOf { parent: parent.id, key: key.clone() }));
+                let (name, child_of) = (
+                    format!("{}_{key}", parent.name),
+                    Some(ChildOf {
+                        parent: parent.id,
+                        key: key.clone(),
+                    }),
+                );
                 match self.fails(0.03) {
                     true => self.tell(controlled(name, child_of, Some("Refused.".into()))),
                     false if key == "parallel" => self.tell(controlled(name, child_of, None)),
@@ -94,38 +173,74 @@ impl Simulation {
                 }
             }
             for (key, reason) in decision.stop {
-                let run = self.children_of(parent.id).find(|run| as_child(run).key == key).unwrap().id;
-                self.witness.events.extend(reason.contains("bandit").then_some("a trial stopped early"));
+                let run = self
+                    .children_of(parent.id)
+                    .find(|run| as_child(run).key == key)
+                    .unwrap()
+                    .id;
+                self.witness
+                    .events
+                    .extend(reason.contains("bandit").then_some("a trial stopped early"));
                 self.tell(Input::Dismiss { run, reason });
             }
             if let Some(verdict) = decision.verdict {
-                self.tell(Input::Conclude { run: parent.id, status: verdict.status, reason: verdict.reason });
+                self.tell(Input::Conclude {
+                    run: parent.id,
+                    status: verdict.status,
+                    reason: verdict.reason,
+                });
             }
         }
     }
 
     /// As the store's idempotency key does. `batch` holds the children that are not committed yet.
     pub(super) fn is_repeated(&self, input: &Input, batch: &mut Vec<ChildOf>) -> bool {
-        let (Input::Submit { child_of: Some(of), .. } | Input::SubmitControlled { child_of: Some(of), .. }) = input
+        let (Input::Submit {
+            child_of: Some(of), ..
+        }
+        | Input::SubmitControlled {
+            child_of: Some(of), ..
+        }) = input
         else {
             return false;
         };
-        let is_known = batch.contains(of) || self.children_of(of.parent).any(|run| run.child_of.as_ref() == Some(of));
+        let is_known = batch.contains(of)
+            || self
+                .children_of(of.parent)
+                .any(|run| run.child_of.as_ref() == Some(of));
         batch.push(of.clone());
         is_known
     }
 
     /// Once the changes to these runs are stored.
     pub(super) fn check_families(&mut self, changed: &[Run]) {
-        let parents = changed.iter().filter_map(|run| run.child_of.as_ref().map(|of| of.parent));
-        for id in parents.chain(changed.iter().filter(|run| run.is_controlled()).map(|run| run.id)) {
-            let (parent, children) = (&self.stored.runs[&id], self.children_of(id).map(as_child).collect::<Vec<_>>());
+        let parents = changed
+            .iter()
+            .filter_map(|run| run.child_of.as_ref().map(|of| of.parent));
+        for id in parents.chain(
+            changed
+                .iter()
+                .filter(|run| run.is_controlled())
+                .map(|run| run.id),
+        ) {
+            let (parent, children) = (
+                &self.stored.runs[&id],
+                self.children_of(id).map(as_child).collect::<Vec<_>>(),
+            );
             let live = || children.iter().filter(|child| !child.status.is_final());
-            let has_completed =
-                |key: &str| children.iter().any(|child| child.key == key && child.status == RunStatus::Completed);
-            assert!(parent.end.is_none() || live().next().is_none(), "a child outlives {}", parent.name);
+            let has_completed = |key: &str| {
+                children
+                    .iter()
+                    .any(|child| child.key == key && child.status == RunStatus::Completed)
+            };
             assert!(
-                parent.stop.is_none() || live().all(|child| child.status == RunStatus::CancelRequested),
+                parent.end.is_none() || live().next().is_none(),
+                "a child outlives {}",
+                parent.name
+            );
+            assert!(
+                parent.stop.is_none()
+                    || live().all(|child| child.status == RunStatus::CancelRequested),
                 "a child of {} goes on",
                 parent.name
             );
@@ -156,12 +271,16 @@ impl Simulation {
                     step.name
                 );
             }
-            self.witness.events.extend(match (parent.status(), &job.r#type) {
-                (RunStatus::Completed, Some(Type::Pipeline(_))) => Some("a completed pipeline"),
-                (RunStatus::Completed, Some(Type::Automl(_))) => Some("a completed AutoML job"),
-                (RunStatus::Canceled, _) if parent.stop.is_some() && !children.is_empty() => Some("a cancelled family"),
-                _ => None,
-            });
+            self.witness
+                .events
+                .extend(match (parent.status(), &job.r#type) {
+                    (RunStatus::Completed, Some(Type::Pipeline(_))) => Some("a completed pipeline"),
+                    (RunStatus::Completed, Some(Type::Automl(_))) => Some("a completed AutoML job"),
+                    (RunStatus::Canceled, _) if parent.stop.is_some() && !children.is_empty() => {
+                        Some("a cancelled family")
+                    }
+                    _ => None,
+                });
         }
     }
 }

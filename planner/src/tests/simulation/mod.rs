@@ -24,10 +24,20 @@ const HISTORIES: u64 = 3000;
 const STEPS: u32 = 400;
 /// The one user who has a quota, on every compute.
 const LIMITED: &str = "limited";
-const QUOTA: Quota = Quota { gpu_thousandths: Some(2000), cpu_millis: None, runs: Some(2) };
+const QUOTA: Quota = Quota {
+    gpu_thousandths: Some(2000),
+    cpu_millis: None,
+    runs: Some(2),
+};
 
 fn put_compute(name: &str, policy: Policy) -> Input {
-    Input::PutCompute { name: name.into(), policy: Policy { quotas: [(LIMITED.into(), QUOTA)].into(), ..policy } }
+    Input::PutCompute {
+        name: name.into(),
+        policy: Policy {
+            quotas: [(LIMITED.into(), QUOTA)].into(),
+            ..policy
+        },
+    }
 }
 
 struct Simulation {
@@ -65,19 +75,39 @@ impl Simulation {
         simulation.tell(put_compute("pool", Policy::ATTACHED));
         simulation.tell(put_compute("pods", of_pods(3)));
         for (name, gpus) in [("halves", 1), ("wholes", 2)] {
-            let policy = pooled(Capacity { cpu_millis: 4000, memory: 16 * GIB, gpus }, 0, 2);
+            let policy = pooled(
+                Capacity {
+                    cpu_millis: 4000,
+                    memory: 16 * GIB,
+                    gpus,
+                },
+                0,
+                2,
+            );
             simulation.tell(put_compute(name, policy));
         }
         for name in ["box", "other-box"] {
-            simulation.tell(Input::Join { node: name.into(), compute: "pool".into(), machine: machine(name) });
-            simulation.agents.insert(name.into(), Agent::new(machine(name)));
+            simulation.tell(Input::Join {
+                node: name.into(),
+                compute: "pool".into(),
+                machine: machine(name),
+            });
+            simulation
+                .agents
+                .insert(name.into(), Agent::new(machine(name)));
         }
         simulation.decide();
         simulation
     }
 
     fn put_cluster(&mut self, least: u32, most: u32) {
-        self.tell(put_compute("cluster", Policy { shares_machine: self.one_machine, ..policy(least, most) }));
+        self.tell(put_compute(
+            "cluster",
+            Policy {
+                shares_machine: self.one_machine,
+                ..policy(least, most)
+            },
+        ));
     }
 
     fn run(mut self) -> Witness {
@@ -109,16 +139,25 @@ impl Simulation {
 
 #[test]
 fn every_history_keeps_the_promises_and_settles() {
-    let number = |name| std::env::var(name).ok().map(|text| text.parse::<u64>().expect("a whole number"));
+    let number = |name| {
+        std::env::var(name)
+            .ok()
+            .map(|text| text.parse::<u64>().expect("a whole number"))
+    };
     if let Some(seed) = number("RUNYARD_SEED") {
         return drop(Simulation::new(seed, true).run());
     }
-    let (first, count) = number("RUNYARD_HISTORIES").map_or((0, HISTORIES), |count| (rand::random::<u32>(), count));
+    let (first, count) =
+        number("RUNYARD_HISTORIES").map_or((0, HISTORIES), |count| (rand::random::<u32>(), count));
     let mut seen = BTreeMap::<_, u64>::new();
     for seed in (u64::from(first)..).take(count as usize) {
         let witness = panic::catch_unwind(|| Simulation::new(seed, false).run());
-        let witness = witness.unwrap_or_else(|_| panic!("replay that history with RUNYARD_SEED={seed}"));
-        witness.events.into_iter().for_each(|event| *seen.entry(event).or_default() += 1);
+        let witness =
+            witness.unwrap_or_else(|_| panic!("replay that history with RUNYARD_SEED={seed}"));
+        witness
+            .events
+            .into_iter()
+            .for_each(|event| *seen.entry(event).or_default() += 1);
     }
     eprintln!("of {count} histories from seed {first}, so many had: {seen:#?}");
     // A simulation that never got into trouble would prove nothing.

@@ -54,7 +54,10 @@ impl Simulation {
     }
 
     pub(super) fn connect(&mut self, node: &NodeName) {
-        let agent = self.agents.get_mut(node).filter(|agent| agent.link.is_none() && !agent.is_cut_off);
+        let agent = self
+            .agents
+            .get_mut(node)
+            .filter(|agent| agent.link.is_none() && !agent.is_cut_off);
         if let (Some(scheduler), Some(agent)) = (&mut self.scheduler, agent) {
             scheduler.last_session += 1;
             agent.connect(node.clone(), SessionId(scheduler.last_session));
@@ -63,16 +66,33 @@ impl Simulation {
 
     /// What was on its way up is lost from some point on, and the rest arrives late.
     pub(super) fn break_link(&mut self, node: &NodeName) {
-        let Some(link) = self.agents.get_mut(node).and_then(|agent| agent.link.take()) else { return };
+        let Some(link) = self
+            .agents
+            .get_mut(node)
+            .and_then(|agent| agent.link.take())
+        else {
+            return;
+        };
         self.trace(format_args!("{node} loses {:?}", link.session));
-        let mut late: Vec<_> = link.up.into_iter().take_while(|_| !self.fails(0.3)).collect();
-        late.push(Input::Disconnected { node: node.clone(), session: link.session });
-        self.scheduler.iter_mut().for_each(|scheduler| scheduler.stragglers.append(&mut late));
+        let mut late: Vec<_> = link
+            .up
+            .into_iter()
+            .take_while(|_| !self.fails(0.3))
+            .collect();
+        late.push(Input::Disconnected {
+            node: node.clone(),
+            session: link.session,
+        });
+        self.scheduler
+            .iter_mut()
+            .for_each(|scheduler| scheduler.stragglers.append(&mut late));
     }
 
     /// One batch: apply, decide, commit, answer, act.
     pub(super) fn decide(&mut self) {
-        let Some(mut scheduler) = self.scheduler.take() else { return };
+        let Some(mut scheduler) = self.scheduler.take() else {
+            return;
+        };
         let (mut submitted, mut greeted, mut children) = (Vec::new(), Vec::new(), Vec::new());
         for input in std::mem::take(&mut scheduler.inbox) {
             if self.is_repeated(&input, &mut children) {
@@ -82,16 +102,25 @@ impl Simulation {
             let applied = scheduler.planner.apply(self.now, input.clone());
             self.trace(format_args!("{input:?}: {applied:?}"));
             match input {
-                Input::Submit { name, .. } | Input::SubmitControlled { name, .. } if applied.is_ok() => {
+                Input::Submit { name, .. } | Input::SubmitControlled { name, .. }
+                    if applied.is_ok() =>
+                {
                     submitted.push((id, name))
                 }
                 // A child that is refused is kept as a failed run.
-                Input::Submit { name, child_of: child_of @ Some(_), .. } => {
-                    let _ = scheduler
-                        .planner
-                        .apply(self.now, controlled(name.to_string(), child_of, Some("Refused.".into())));
+                Input::Submit {
+                    name,
+                    child_of: child_of @ Some(_),
+                    ..
+                } => {
+                    let _ = scheduler.planner.apply(
+                        self.now,
+                        controlled(name.to_string(), child_of, Some("Refused.".into())),
+                    );
                 }
-                Input::Connected { node, session, .. } => greeted.push((node, session, applied.is_ok())),
+                Input::Connected { node, session, .. } => {
+                    greeted.push((node, session, applied.is_ok()))
+                }
                 _ => {}
             }
         }
@@ -103,9 +132,19 @@ impl Simulation {
             self.witness.heard_at.insert(node.clone(), self.now);
         }
         self.check_decision(&changes, scheduler.started_at);
-        let is_new =
-            |run: &&Run| self.stored.runs.get(&run.id).map_or(0, |old| old.attempts.len()) < run.attempts.len();
-        let placed: Vec<_> = changes.runs.iter().filter(is_new).map(|run| run.id).collect();
+        let is_new = |run: &&Run| {
+            self.stored
+                .runs
+                .get(&run.id)
+                .map_or(0, |old| old.attempts.len())
+                < run.attempts.len()
+        };
+        let placed: Vec<_> = changes
+            .runs
+            .iter()
+            .filter(is_new)
+            .map(|run| run.id)
+            .collect();
         self.stored.commit(&changes);
         self.check_families(&changes.runs);
         if self.fails(0.01) {
@@ -113,7 +152,11 @@ impl Simulation {
         }
         self.witness.acknowledged.extend(submitted);
         scheduler.effects.extend(changes.effects);
-        let mut to_send: Vec<_> = changes.desired.iter().map(|(node, _)| node.clone()).collect();
+        let mut to_send: Vec<_> = changes
+            .desired
+            .iter()
+            .map(|(node, _)| node.clone())
+            .collect();
         scheduler.desired.extend(changes.desired);
         let mut to_break = Vec::new();
         for (node, session, is_accepted) in greeted {
@@ -125,12 +168,18 @@ impl Simulation {
             }
         }
         for node in to_send {
-            let link = self.agents.get_mut(&node).and_then(|agent| agent.link.as_mut());
-            if let Some(link) = link.filter(|link| scheduler.sessions.get(&node) == Some(&link.session)) {
+            let link = self
+                .agents
+                .get_mut(&node)
+                .and_then(|agent| agent.link.as_mut());
+            if let Some(link) =
+                link.filter(|link| scheduler.sessions.get(&node) == Some(&link.session))
+            {
                 link.down.push_back(scheduler.desired[&node].clone());
             }
         }
-        self.stored.check(&scheduler.planner, self.now, &scheduler.desired);
+        self.stored
+            .check(&scheduler.planner, self.now, &scheduler.desired);
         self.scheduler = Some(scheduler);
         self.check_quotas(&placed);
         to_break.iter().for_each(|node| self.break_link(node));
@@ -142,10 +191,24 @@ impl Simulation {
 
     /// Carries out the oldest effect of one node. A deletion that fails is only one that takes longer.
     pub(super) fn provide(&mut self) {
-        let node_of = |(Effect::CreateNode { node, .. } | Effect::DeleteNode { node, .. }): &Effect| node.clone();
-        let nodes = self.scheduler.iter().flat_map(|scheduler| &scheduler.effects).map(node_of).collect();
-        let (Some(node), Some(scheduler)) = (self.pick(nodes), &mut self.scheduler) else { return };
-        let oldest = scheduler.effects.iter().position(|effect| node_of(effect) == node).unwrap();
+        let node_of =
+            |(Effect::CreateNode { node, .. } | Effect::DeleteNode { node, .. }): &Effect| {
+                node.clone()
+            };
+        let nodes = self
+            .scheduler
+            .iter()
+            .flat_map(|scheduler| &scheduler.effects)
+            .map(node_of)
+            .collect();
+        let (Some(node), Some(scheduler)) = (self.pick(nodes), &mut self.scheduler) else {
+            return;
+        };
+        let oldest = scheduler
+            .effects
+            .iter()
+            .position(|effect| node_of(effect) == node)
+            .unwrap();
         let effect = scheduler.effects.remove(oldest);
         self.trace(format_args!("{effect:?}"));
         if let Effect::DeleteNode { .. } = effect {
@@ -156,12 +219,21 @@ impl Simulation {
         // A call that fails may have made the machine all the same.
         let has_failed = self.fails(0.15);
         if !(has_failed && self.fails(0.5)) {
-            let machine = machine(if self.one_machine { "box" } else { node.as_str() });
-            self.agents.entry(node.clone()).or_insert_with(|| Agent::new(machine));
+            let machine = machine(if self.one_machine {
+                "box"
+            } else {
+                node.as_str()
+            });
+            self.agents
+                .entry(node.clone())
+                .or_insert_with(|| Agent::new(machine));
         }
         if has_failed {
             self.witness.events.insert("a provider's failure");
-            self.tell(Input::NodeFailedToStart { node, error: "quota exceeded".into() });
+            self.tell(Input::NodeFailedToStart {
+                node,
+                error: "quota exceeded".into(),
+            });
         }
     }
 }

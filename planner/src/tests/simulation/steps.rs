@@ -4,7 +4,9 @@ use rand::RngExt;
 use runyard_proto::{Outcome, OutcomeKind, Priority, WithheldGpu};
 
 use super::{LIMITED, Simulation, agent::MOUNT};
-use crate::{ChildOf, Hold, HoldCause, Input, Needs, NodeName, PodNews, Request, Terms, tests::world::GIB};
+use crate::{
+    ChildOf, Hold, HoldCause, Input, Needs, NodeName, PodNews, Request, Terms, tests::world::GIB,
+};
 
 type Step = fn(&mut Simulation, &NodeName);
 
@@ -37,8 +39,12 @@ const STEPS: [(u32, Step); 23] = [
 
 impl Simulation {
     pub(super) fn take_a_step(&mut self) {
-        let mut left = self.random.random_range(0..STEPS.iter().map(|(weight, _)| weight).sum::<u32>());
-        let chosen = STEPS.iter().find(|(weight, _)| left.checked_sub(*weight).map(|rest| left = rest).is_none());
+        let mut left = self
+            .random
+            .random_range(0..STEPS.iter().map(|(weight, _)| weight).sum::<u32>());
+        let chosen = STEPS
+            .iter()
+            .find(|(weight, _)| left.checked_sub(*weight).map(|rest| left = rest).is_none());
         let node = self.pick(self.agents.keys().cloned().collect()).unwrap();
         chosen.unwrap().1(self, &node);
     }
@@ -63,21 +69,32 @@ impl Simulation {
                 self.deliver_down(&node);
                 self.work_on_any(&node);
                 let agent = &self.agents[&node];
-                let is_quiet = agent.link.as_ref().is_some_and(|link| link.up.is_empty() && link.down.is_empty());
+                let is_quiet = agent
+                    .link
+                    .as_ref()
+                    .is_some_and(|link| link.up.is_empty() && link.down.is_empty());
                 is_busy |= !is_quiet || !agent.held.is_empty();
             }
             self.control();
-            is_busy |= self.scheduler.as_ref().is_some_and(|scheduler| !scheduler.inbox.is_empty());
+            is_busy |= self
+                .scheduler
+                .as_ref()
+                .is_some_and(|scheduler| !scheduler.inbox.is_empty());
             self.decide();
             self.check_promises();
             let scheduler = self.scheduler.as_ref().unwrap();
             if !is_busy && scheduler.effects.is_empty() && scheduler.stragglers.is_empty() {
-                let Some(deadline) = scheduler.planner.next_deadline() else { return self.check_rest() };
+                let Some(deadline) = scheduler.planner.next_deadline() else {
+                    return self.check_rest();
+                };
                 self.now = deadline;
             }
         }
         let planner = &self.scheduler.as_ref().unwrap().planner;
-        let reasons = self.stored.live_runs().map(|run| format!("{:?}: {}", run.id, planner.explain(self.now, run)));
+        let reasons = self
+            .stored
+            .live_runs()
+            .map(|run| format!("{:?}: {}", run.id, planner.explain(self.now, run)));
         panic!("it never came to rest: {:#?}", reasons.collect::<Vec<_>>());
     }
 
@@ -87,17 +104,33 @@ impl Simulation {
     }
 
     pub(super) fn submit_as(&mut self, name: String, child_of: Option<ChildOf>) {
-        let compute =
-            self.pick(vec!["cluster", "cluster", "cluster", "pool", "pool", "halves", "wholes", "pods"]).unwrap();
+        let compute = self
+            .pick(vec![
+                "cluster", "cluster", "cluster", "pool", "pool", "halves", "wholes", "pods",
+            ])
+            .unwrap();
         let is_pod = compute == "pods";
-        let gpus = self.random.random_range(0..=if compute == "halves" { 1 } else { 2 });
+        let gpus = self
+            .random
+            .random_range(0..=if compute == "halves" { 1 } else { 2 });
         // The planner cannot know that a cluster's nodes will share one machine, and the scheduler refuses such a gang.
         let may_be_gang = !(self.one_machine && compute == "cluster");
         let terms = Terms {
             workspace: String::new(),
             owner: self.pick(vec!["one", "other", LIMITED]).unwrap().into(),
-            nodes: if may_be_gang && self.random.random_bool(0.25) { 2 } else { 1 },
-            priority: self.pick(vec![Priority::Low, Priority::Medium, Priority::Medium, Priority::High]).unwrap(),
+            nodes: if may_be_gang && self.random.random_bool(0.25) {
+                2
+            } else {
+                1
+            },
+            priority: self
+                .pick(vec![
+                    Priority::Low,
+                    Priority::Medium,
+                    Priority::Medium,
+                    Priority::High,
+                ])
+                .unwrap(),
             is_spot: self.random.random_bool(0.3),
             retries: self.random.random_range(0..=1),
         };
@@ -105,24 +138,42 @@ impl Simulation {
             cpu_millis: Some(self.random.random_range(1..=4) * 1000),
             memory: self.random.random_range(0..=8) * GIB,
             gpus,
-            gpu_thousandths: self.pick(vec![0, 0, 300, 500]).filter(|_| gpus == 1 && !is_pod).unwrap_or(0),
+            gpu_thousandths: self
+                .pick(vec![0, 0, 300, 500])
+                .filter(|_| gpus == 1 && !is_pod)
+                .unwrap_or(0),
         };
         let input = Input::Submit {
             terms,
             name: name.into(),
             compute: compute.into(),
-            request: if self.random.random_bool(0.3) && !is_pod { Request::WholeNode } else { share },
+            request: if self.random.random_bool(0.3) && !is_pod {
+                Request::WholeNode
+            } else {
+                share
+            },
             needs: Needs {
-                folders: self.random.random_bool(0.2).then(|| MOUNT.into()).into_iter().collect(),
+                folders: self
+                    .random
+                    .random_bool(0.2)
+                    .then(|| MOUNT.into())
+                    .into_iter()
+                    .collect(),
                 ..<_>::default()
             },
-            uses: self.pick(vec!["x", "y"]).map(|data| (data.into(), GIB)).into_iter().collect(),
+            uses: self
+                .pick(vec!["x", "y"])
+                .map(|data| (data.into(), GIB))
+                .into_iter()
+                .collect(),
             environment: self
                 .pick(vec![None, None, Some("a"), Some("b")])
                 .flatten()
                 .filter(|_| !is_pod)
                 .map(Into::into),
-            timeout_seconds: self.pick(vec![None, None, None, Some(100), Some(500)]).flatten(),
+            timeout_seconds: self
+                .pick(vec![None, None, None, Some(100), Some(500)])
+                .flatten(),
             child_of,
         };
         self.tell(input);
@@ -142,17 +193,32 @@ impl Simulation {
 
     fn evict(&mut self, node: &NodeName) {
         if let Some(link) = &mut self.agents.get_mut(node).unwrap().link {
-            link.up.push_back(Input::Evicted { node: node.clone(), session: link.session });
+            link.up.push_back(Input::Evicted {
+                node: node.clone(),
+                session: link.session,
+            });
         }
     }
 
     fn hear_from_kubernetes(&mut self) {
-        let pods = self.stored.nodes.values().filter(|node| node.purpose.is_some());
-        let Some(node) = self.pick(pods.map(|node| node.name.clone()).collect()) else { return };
+        let pods = self
+            .stored
+            .nodes
+            .values()
+            .filter(|node| node.purpose.is_some());
+        let Some(node) = self.pick(pods.map(|node| node.name.clone()).collect()) else {
+            return;
+        };
         let ended = |kind| PodNews::Ended(Outcome::new(kind, "Its pod has ended."));
         let news = vec![
-            PodNews::Held(Hold { why: "There is no room.".into(), cause: HoldCause::Room }),
-            PodNews::Held(Hold { why: "It is over a quota.".into(), cause: HoldCause::Quota }),
+            PodNews::Held(Hold {
+                why: "There is no room.".into(),
+                cause: HoldCause::Room,
+            }),
+            PodNews::Held(Hold {
+                why: "It is over a quota.".into(),
+                cause: HoldCause::Quota,
+            }),
             PodNews::Placed,
             PodNews::Disrupted("because its pod was deleted".into()),
             ended(OutcomeKind::PlatformFailure),
@@ -163,8 +229,15 @@ impl Simulation {
     }
 
     fn withhold_or_free(&mut self, node: &NodeName) {
-        let why = WithheldGpu { reason: "is in trouble".into(), is_broken: self.random.random() };
-        let withheld = self.fails(0.5).then(|| ("gpu-a".into(), why)).into_iter().collect();
+        let why = WithheldGpu {
+            reason: "is in trouble".into(),
+            is_broken: self.random.random(),
+        };
+        let withheld = self
+            .fails(0.5)
+            .then(|| ("gpu-a".into(), why))
+            .into_iter()
+            .collect();
         let agent = self.agents.get_mut(node).unwrap();
         agent.withheld = withheld;
         if let Some(link) = &mut agent.link {
@@ -178,11 +251,18 @@ impl Simulation {
 
     fn drain_or_resume(&mut self, node: &NodeName) {
         let (compute, drained) = (self.stored.nodes[node].compute.clone(), self.fails(0.5));
-        self.tell(Input::Drain { node: node.clone(), compute, drained });
+        self.tell(Input::Drain {
+            node: node.clone(),
+            compute,
+            drained,
+        });
     }
 
     fn resize(&mut self) {
-        let (least, most) = (self.random.random_range(0..=1), self.random.random_range(1..=3));
+        let (least, most) = (
+            self.random.random_range(0..=1),
+            self.random.random_range(1..=3),
+        );
         self.put_cluster(least, most);
     }
 
@@ -191,7 +271,13 @@ impl Simulation {
         let seconds = self.pick(vec![1, 10, 100, 299, 300, 700, 2000]).unwrap();
         let until = self.now.after(seconds);
         self.decide();
-        let deadline = |it: &Self| it.scheduler.as_ref()?.planner.next_deadline().filter(|at| *at <= until);
+        let deadline = |it: &Self| {
+            it.scheduler
+                .as_ref()?
+                .planner
+                .next_deadline()
+                .filter(|at| *at <= until)
+        };
         while let Some(deadline) = deadline(self) {
             self.now = deadline;
             self.decide();
@@ -207,8 +293,12 @@ impl Simulation {
 
     fn deliver_up(&mut self, node: &NodeName) {
         let repeats = self.fails(0.05);
-        let Some(link) = &mut self.agents.get_mut(node).unwrap().link else { return };
-        let Some(message) = link.up.pop_front() else { return };
+        let Some(link) = &mut self.agents.get_mut(node).unwrap().link else {
+            return;
+        };
+        let Some(message) = link.up.pop_front() else {
+            return;
+        };
         if repeats && matches!(message, Input::Reported { .. }) {
             link.up.push_back(message.clone());
         }
@@ -233,9 +323,18 @@ impl Simulation {
             | Input::Reported { session, .. } => *session,
             _ => unreachable!("only agents' messages straggle"),
         };
-        let sessions = self.scheduler.iter().flat_map(|scheduler| &scheduler.stragglers).map(session_of).collect();
+        let sessions = self
+            .scheduler
+            .iter()
+            .flat_map(|scheduler| &scheduler.stragglers)
+            .map(session_of)
+            .collect();
         if let (Some(session), Some(scheduler)) = (self.pick(sessions), &mut self.scheduler) {
-            let first = scheduler.stragglers.iter().position(|input| session_of(input) == session).unwrap();
+            let first = scheduler
+                .stragglers
+                .iter()
+                .position(|input| session_of(input) == session)
+                .unwrap();
             scheduler.inbox.push(scheduler.stragglers.remove(first));
         }
     }
@@ -255,7 +354,10 @@ impl Simulation {
     /// Its engine goes away or returns, or the machine dies with all that it ran.
     fn harm(&mut self, node: &NodeName) {
         if self.random.random() {
-            let unready = self.agents[node].unready.is_none().then(|| "no engine answers".into());
+            let unready = self.agents[node]
+                .unready
+                .is_none()
+                .then(|| "no engine answers".into());
             return self.set_unready(node, unready);
         }
         self.trace(format_args!("{node} is wiped"));
@@ -268,7 +370,11 @@ impl Simulation {
         let agent = self.agents.get_mut(node).unwrap();
         agent.unready.clone_from(&unready);
         if let Some(link) = &mut agent.link {
-            link.up.push_back(Input::Readiness { node: node.clone(), session: link.session, unready });
+            link.up.push_back(Input::Readiness {
+                node: node.clone(),
+                session: link.session,
+                unready,
+            });
         }
     }
 }

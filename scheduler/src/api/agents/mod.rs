@@ -24,14 +24,22 @@ const SHORTEST_CREDENTIAL: usize = 32;
 
 /// An agent repeats a call that fails with FAILED_PRECONDITION, and shows no hint.
 fn final_refusal(status: Status) -> Status {
-    if may_pass(&status) { status } else { invalid(with_hint(&status)) }
+    if may_pass(&status) {
+        status
+    } else {
+        invalid(with_hint(&status))
+    }
 }
 
 fn hash_of(credential: &str) -> Result<String, Status> {
     let is_long = credential.trim().len() >= SHORTEST_CREDENTIAL;
     is_long
         .then(|| auth::hash_token(credential))
-        .ok_or_else(|| invalid(format!("a credential has at least {SHORTEST_CREDENTIAL} characters")))
+        .ok_or_else(|| {
+            invalid(format!(
+                "a credential has at least {SHORTEST_CREDENTIAL} characters"
+            ))
+        })
 }
 
 #[tonic::async_trait]
@@ -41,32 +49,66 @@ impl Agents for Leader {
 
     async fn join(&self, request: Request<JoinRequest>) -> Reply<JoinResponse> {
         let compute = auth::joining(&request)?;
-        let JoinRequest { credential, name, machine } = request.into_inner();
+        let JoinRequest {
+            credential,
+            name,
+            machine,
+        } = request.into_inner();
         runyard_spec::names::node(&name).map_err(invalid)?;
         let machine = machine_for_planner(&machine.unwrap_or_default());
-        let node = self.engine.join(Joiner { compute, name, machine, credential_hash: hash_of(&credential)? }).await?;
+        let node = self
+            .engine
+            .join(Joiner {
+                compute,
+                name,
+                machine,
+                credential_hash: hash_of(&credential)?,
+            })
+            .await?;
         tracing::info!(%node, "a machine has joined");
-        Ok(with_target(JoinResponse { node: node.to_string() }, node.to_string()))
+        Ok(with_target(
+            JoinResponse {
+                node: node.to_string(),
+            },
+            node.to_string(),
+        ))
     }
 
     async fn renew(&self, request: Request<RenewRequest>) -> Reply<RenewResponse> {
-        let (leader, node, hash) = (self.clone(), auth::node(&request)?, hash_of(&request.get_ref().credential)?);
+        let (leader, node, hash) = (
+            self.clone(),
+            auth::node(&request)?,
+            hash_of(&request.get_ref().credential)?,
+        );
         // On a task of its own, so that the old token is forgotten although the caller hangs up.
         let replace = async move {
             let replaced = leader.store.replace_credentials(&node, &hash).await;
             leader.gate.forget_node(&node);
             replaced
         };
-        tokio::spawn(replace).await.or_unavailable()?.or_unavailable()?;
+        tokio::spawn(replace)
+            .await
+            .or_unavailable()?
+            .or_unavailable()?;
         Ok(Response::new(RenewResponse {}))
     }
 
-    async fn session(&self, request: Request<Streaming<AgentMessage>>) -> Reply<Self::SessionStream> {
-        Ok(Response::new(self.converse(auth::node(&request)?, request.into_inner())))
+    async fn session(
+        &self,
+        request: Request<Streaming<AgentMessage>>,
+    ) -> Reply<Self::SessionStream> {
+        Ok(Response::new(
+            self.converse(auth::node(&request)?, request.into_inner()),
+        ))
     }
 
-    async fn offer_tunnel(&self, request: Request<Streaming<TunnelFrame>>) -> Reply<Self::OfferTunnelStream> {
-        let answer = self.berths.park(&auth::node(&request)?, request.into_inner());
+    async fn offer_tunnel(
+        &self,
+        request: Request<Streaming<TunnelFrame>>,
+    ) -> Reply<Self::OfferTunnelStream> {
+        let answer = self
+            .berths
+            .park(&auth::node(&request)?, request.into_inner());
         Ok(Response::new(Box::pin(futures::StreamExt::map(answer, Ok))))
     }
 
@@ -74,14 +116,21 @@ impl Agents for Leader {
         let id = self.fence(&request, request.get_ref().id)?;
         let run = self.store.run(RunId(id.run)).await.or_unavailable()?;
         let manifest = request.get_ref().manifest.clone();
-        self.bring_folders(&auth::caller(&request)?, &run.workspace, vec![manifest.clone()]).await?;
+        self.bring_folders(
+            &auth::caller(&request)?,
+            &run.workspace,
+            vec![manifest.clone()],
+        )
+        .await?;
         self.keep_home(run, manifest).await?;
         Ok(Response::new(SaveHomeResponse {}))
     }
 
     async fn get_work(&self, request: Request<GetWorkRequest>) -> Reply<Work> {
         let id = self.fence(&request, request.get_ref().id)?;
-        Ok(Response::new(self.work_for(&auth::node(&request)?, id).await?))
+        Ok(Response::new(
+            self.work_for(&auth::node(&request)?, id).await?,
+        ))
     }
 
     async fn append_log(&self, request: Request<AppendLogRequest>) -> Reply<AppendLogResponse> {
@@ -90,13 +139,23 @@ impl Agents for Leader {
         self.reserve.require_room_for(request.data.len())?;
         self.metrics.log_bytes.inc_by(request.data.len() as u64);
         let key = LogKey::new(RunId(id.run), id.number, request.rank, request.stream());
-        Ok(Response::new(self.logs.append(key, request.offset, &request.data, request.flush).await.or_unavailable()?))
+        Ok(Response::new(
+            self.logs
+                .append(key, request.offset, &request.data, request.flush)
+                .await
+                .or_unavailable()?,
+        ))
     }
 
-    async fn store_records(&self, request: Request<StoreRecordsRequest>) -> Reply<StoreRecordsResponse> {
+    async fn store_records(
+        &self,
+        request: Request<StoreRecordsRequest>,
+    ) -> Reply<StoreRecordsResponse> {
         let id = self.fence(&request, request.get_ref().id)?;
-        self.reserve.require_room_for(prost::Message::encoded_len(request.get_ref()))?;
-        self.keep_records(&auth::caller(&request)?, id, request.into_inner().records).await?;
+        self.reserve
+            .require_room_for(prost::Message::encoded_len(request.get_ref()))?;
+        self.keep_records(&auth::caller(&request)?, id, request.into_inner().records)
+            .await?;
         Ok(Response::new(StoreRecordsResponse {}))
     }
 
@@ -104,20 +163,33 @@ impl Agents for Leader {
         let id = self.fence(&request, request.get_ref().id)?;
         let run = self.store.run(RunId(id.run)).await.or_unavailable()?;
         let first_attempt = AttemptId::new(id.run, if self.resumes(&run) { 1 } else { id.number });
-        Ok(Response::new(self.claim_place_for(&run, first_attempt, request.into_inner()).await?))
+        Ok(Response::new(
+            self.claim_place_for(&run, first_attempt, request.into_inner())
+                .await?,
+        ))
     }
 
     async fn get_publication(&self, request: Request<GetPublicationRequest>) -> Reply<Publication> {
         let id = self.fence(&request, request.get_ref().id)?;
-        Ok(Response::new(self.publication_for(id).await.map_err(final_refusal)?))
+        Ok(Response::new(
+            self.publication_for(id).await.map_err(final_refusal)?,
+        ))
     }
 
     async fn claim_build(&self, request: Request<ClaimBuildRequest>) -> Reply<BuildClaim> {
-        let claimant = (auth::node(&request)?, self.fence(&request, request.get_ref().id)?);
-        Ok(Response::new(self.claim(claimant, request.into_inner()).await?))
+        let claimant = (
+            auth::node(&request)?,
+            self.fence(&request, request.get_ref().id)?,
+        );
+        Ok(Response::new(
+            self.claim(claimant, request.into_inner()).await?,
+        ))
     }
 
-    async fn record_build(&self, request: Request<RecordBuildRequest>) -> Reply<RecordBuildResponse> {
+    async fn record_build(
+        &self,
+        request: Request<RecordBuildRequest>,
+    ) -> Reply<RecordBuildResponse> {
         let id = self.fence(&request, request.get_ref().id)?;
         let run = self.store.run(RunId(id.run)).await.or_unavailable()?;
         if !matches!(run.state.kind, RunKind::Build { .. }) && !run.job.publishes() {
@@ -125,19 +197,37 @@ impl Agents for Leader {
         }
         match &request.get_ref().published {
             Some(image) => self.note_published(&run, image).await?,
-            None => self.note_build(&auth::caller(&request)?, &run.workspace, request.into_inner()).await?,
+            None => {
+                self.note_build(
+                    &auth::caller(&request)?,
+                    &run.workspace,
+                    request.into_inner(),
+                )
+                .await?
+            }
         }
         Ok(Response::new(RecordBuildResponse {}))
     }
 
     async fn call_mlflow(&self, request: Request<MlflowCall>) -> Reply<MlflowReply> {
-        let id = AttemptId { rank: 0, ..self.fence(&request, request.get_ref().id)? };
+        let id = AttemptId {
+            rank: 0,
+            ..self.fence(&request, request.get_ref().id)?
+        };
         let run = self.store.run(RunId(id.run)).await.or_unavailable()?;
-        let uploaded: Vec<_> = request.get_ref().file.iter().map(|file| file.hash.clone()).collect();
-        self.bring_files(&auth::caller(&request)?, &run.workspace, &uploaded).await?;
+        let uploaded: Vec<_> = request
+            .get_ref()
+            .file
+            .iter()
+            .map(|file| file.hash.clone())
+            .collect();
+        self.bring_files(&auth::caller(&request)?, &run.workspace, &uploaded)
+            .await?;
         let call = request.into_inner();
         if call.path == crate::leader::family::LEASE_ROUTE {
-            return Ok(Response::new(self.lease_mini_batch(&run, id, &call.body).await?));
+            return Ok(Response::new(
+                self.lease_mini_batch(&run, id, &call.body).await?,
+            ));
         }
         self.note_registry_use(&run, id, &call.path).await?;
         Ok(Response::new(self.answer_job(run, call).await?))

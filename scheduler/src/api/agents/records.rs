@@ -25,34 +25,57 @@ impl Leader {
     ) -> Result<(), Status> {
         let id = AttemptId::new(of_rank.run, of_rank.number);
         merge_ranks(of_rank.rank, &mut records);
-        let hashes = records.iter().filter_map(|record| check_record(record).transpose());
+        let hashes = records
+            .iter()
+            .filter_map(|record| check_record(record).transpose());
         let hashes = hashes.collect::<Result<Vec<_>, _>>()?;
         let _pin = self.require_blobs(&hashes).await?;
         self.link_metrics_to_models(id, &records).await?;
         // MLflow 3 sends a run's earlier points again, to tie them to a model. Those may be in this very batch.
-        let mut linked: Vec<_> =
-            records.extract_if(.., |record| metric(record).is_some_and(|it| !it.model_id.is_empty())).collect();
+        let mut linked: Vec<_> = records
+            .extract_if(.., |record| {
+                metric(record).is_some_and(|it| !it.model_id.is_empty())
+            })
+            .collect();
         let mut rank = None;
-        if records.iter().any(|it| matches!(it.record, Some(Kind::File(_) | Kind::RemovedFile(_)))) {
+        if records
+            .iter()
+            .any(|it| matches!(it.record, Some(Kind::File(_) | Kind::RemovedFile(_))))
+        {
             let run = self.store.run(RunId(id.run)).await.or_unavailable()?;
             self.bring_files(node, &run.workspace, &hashes).await?;
             rank = (run.state.terms.nodes > 1).then_some(of_rank.rank);
         }
-        if self.store.add_records_of_node(id, rank, &records).await.or_unavailable()? {
+        if self
+            .store
+            .add_records_of_node(id, rank, &records)
+            .await
+            .or_unavailable()?
+        {
             self.janitor.note_garbage();
         }
         if !linked.is_empty() {
             self.drop_known_points(id, &mut linked).await?;
             self.store.add_records(id, &linked).await.or_unavailable()?;
         }
-        if !linked.is_empty() || records.iter().filter_map(metric).any(|metric| !metric.system) {
+        if !linked.is_empty()
+            || records
+                .iter()
+                .filter_map(metric)
+                .any(|metric| !metric.system)
+        {
             self.families.note_metrics(RunId(id.run));
         }
-        let are_only_samples = linked.is_empty() && records.iter().all(|it| metric(it).is_some_and(|it| it.system));
+        let are_only_samples = linked.is_empty()
+            && records
+                .iter()
+                .all(|it| metric(it).is_some_and(|it| it.system));
         for record in records {
             match record.record {
                 Some(Kind::Used(used)) => self.note_environment(id, &used).await?,
-                Some(Kind::OutputsCollected(_)) if self.is_last_to_collect(id, of_rank.rank).await? => {
+                Some(Kind::OutputsCollected(_))
+                    if self.is_last_to_collect(id, of_rank.rank).await? =>
+                {
                     self.plan_publications(id).await.map_err(final_refusal)?
                 }
                 _ => {}
@@ -71,67 +94,130 @@ impl Leader {
         id: AttemptId,
         records: &mut Vec<Record>,
     ) -> Result<(), Status> {
-        let identity =
-            |name: &str, point: MetricPoint| (name.to_owned(), point.step, point.timestamp, point.value.to_bits());
-        let latest = self.store.latest_metrics(&[id]).await.or_unavailable()?.remove(&id).unwrap_or_default();
+        let identity = |name: &str, point: MetricPoint| {
+            (
+                name.to_owned(),
+                point.step,
+                point.timestamp,
+                point.value.to_bits(),
+            )
+        };
+        let latest = self
+            .store
+            .latest_metrics(&[id])
+            .await
+            .or_unavailable()?
+            .remove(&id)
+            .unwrap_or_default();
         let mut spans = BTreeMap::new();
-        for (name, point) in
-            records.iter().filter_map(metric).map(|metric| (&metric.name, metric.point.unwrap_or_default()))
+        for (name, point) in records
+            .iter()
+            .filter_map(metric)
+            .map(|metric| (&metric.name, metric.point.unwrap_or_default()))
         {
             // The usual point comes after all others, and costs no look.
-            if latest.get(name).is_some_and(|last| (point.step, point.timestamp) <= (last.step, last.timestamp)) {
-                let (from, to) = spans.entry(name).or_insert((point.timestamp, point.timestamp));
+            if latest
+                .get(name)
+                .is_some_and(|last| (point.step, point.timestamp) <= (last.step, last.timestamp))
+            {
+                let (from, to) = spans
+                    .entry(name)
+                    .or_insert((point.timestamp, point.timestamp));
                 (*from, *to) = (point.timestamp.min(*from), point.timestamp.max(*to));
             }
         }
         let mut known = HashSet::new();
         for (name, (from, to)) in spans {
-            let points = self.store.metric_points(id, name, from..=to, (0, i64::MAX)).await.or_unavailable()?;
+            let points = self
+                .store
+                .metric_points(id, name, from..=to, (0, i64::MAX))
+                .await
+                .or_unavailable()?;
             known.extend(points.into_iter().map(|point| identity(name, point)));
         }
         records.retain(|record| {
-            metric(record)
-                .is_none_or(|metric| !known.contains(&identity(&metric.name, metric.point.unwrap_or_default())))
+            metric(record).is_none_or(|metric| {
+                !known.contains(&identity(&metric.name, metric.point.unwrap_or_default()))
+            })
         });
         Ok(())
     }
 
-    pub(in crate::api) async fn link_metrics_to_models(&self, id: AttemptId, records: &[Record]) -> Result<(), Status> {
-        let linked: Vec<_> =
-            records.iter().filter_map(metric).filter(|it| runyard_spec::names::asset(&it.model_id).is_ok()).collect();
+    pub(in crate::api) async fn link_metrics_to_models(
+        &self,
+        id: AttemptId,
+        records: &[Record],
+    ) -> Result<(), Status> {
+        let linked: Vec<_> = records
+            .iter()
+            .filter_map(metric)
+            .filter(|it| runyard_spec::names::asset(&it.model_id).is_ok())
+            .collect();
         if linked.is_empty() {
             return Ok(());
         }
         let run = self.store.run(RunId(id.run)).await.or_unavailable()?;
         let bodies = linked.into_iter().map(|metric| {
             let body = runyard_mlflow::model_metric_json(metric, run.state.name.as_str());
-            (format!("{}/{:.32}", metric.model_id, blob::hash(body.to_string().as_bytes())), body)
+            (
+                format!(
+                    "{}/{:.32}",
+                    metric.model_id,
+                    blob::hash(body.to_string().as_bytes())
+                ),
+                body,
+            )
         });
         self.store
-            .add_all_tracked(&run.workspace, Tracked::ModelMetric, run.state.id, bodies.collect())
+            .add_all_tracked(
+                &run.workspace,
+                Tracked::ModelMetric,
+                run.state.id,
+                bodies.collect(),
+            )
             .await
             .or_unavailable()
     }
 
     async fn note_environment(&self, id: AttemptId, used: &UsedEnvironment) -> Result<(), Status> {
-        let (mut used, run) = (used.clone(), self.store.run(RunId(id.run)).await.or_unavailable()?);
-        let rank = run.state.live_attempt().and_then(|attempt| attempt.ranks.get(id.rank as usize));
-        if let Some((rank, image)) = rank.zip(used.image.as_mut()).filter(|_| self.is_kubernetes(&run.state.compute)) {
+        let (mut used, run) = (
+            used.clone(),
+            self.store.run(RunId(id.run)).await.or_unavailable()?,
+        );
+        let rank = run
+            .state
+            .live_attempt()
+            .and_then(|attempt| attempt.ranks.get(id.rank as usize));
+        if let Some((rank, image)) = rank
+            .zip(used.image.as_mut())
+            .filter(|_| self.is_kubernetes(&run.state.compute))
+        {
             crate::provider::kubernetes::identify(self, &rank.node, image).await;
             if run.job.properties.contains_key(OBSERVES) {
                 let identity = [image.id.as_str(), &image.digest].concat();
-                self.record_observations(id, [("its image".into(), identity)].into()).await?;
+                self.record_observations(id, [("its image".into(), identity)].into())
+                    .await?;
             }
         }
         let hash = blob::hash(&used.encode_to_vec());
-        self.store.put_fact(Fact::Used, &hash, &used).await.or_unavailable()?;
+        self.store
+            .put_fact(Fact::Used, &hash, &used)
+            .await
+            .or_unavailable()?;
         if let Some(spec) = run.job.environment() {
             self.store
-                .put_fact(Fact::Prepared, &prepared_key(&run.workspace, run.state.compute.as_str(), spec), &true)
+                .put_fact(
+                    Fact::Prepared,
+                    &prepared_key(&run.workspace, run.state.compute.as_str(), spec),
+                    &true,
+                )
                 .await
                 .or_unavailable()?;
         }
-        self.store.put_notes(id, vec![(Note::Used, String::new(), hash.into())]).await.or_unavailable()
+        self.store
+            .put_notes(id, vec![(Note::Used, String::new(), hash.into())])
+            .await
+            .or_unavailable()
     }
 }
 
@@ -145,7 +231,11 @@ fn metric(record: &Record) -> Option<&MetricRecord> {
 /// Returns the hash of the blob that it refers to, if any.
 fn check_record(record: &Record) -> Result<Option<String>, Status> {
     let (key, value) = match &record.record {
-        Some(Kind::File(FileRecord { output, file: Some(file), .. })) => {
+        Some(Kind::File(FileRecord {
+            output,
+            file: Some(file),
+            ..
+        })) => {
             if !matches!(output.as_str(), "" | WORKDIR_OUTPUT) {
                 runyard_spec::names::pipeline_port(output).map_err(invalid)?;
             }
@@ -153,18 +243,25 @@ fn check_record(record: &Record) -> Result<Option<String>, Status> {
             return Ok(file.is_regular().then(|| file.hash.clone()));
         }
         Some(Kind::Metric(MetricRecord { name, .. }) | Kind::RemovedTag(name)) => (name, ""),
-        Some(Kind::RemovedFile(FileRecord { output, file: Some(file), .. }))
-            if (file.path.clone() + output).contains('\0') =>
-        {
+        Some(Kind::RemovedFile(FileRecord {
+            output,
+            file: Some(file),
+            ..
+        })) if (file.path.clone() + output).contains('\0') => {
             return Err(invalid("a path cannot hold a NUL character"));
         }
-        Some(Kind::Parameter(label) | Kind::Tag(label) | Kind::Warning(label) | Kind::Observation(label)) => {
-            (&label.key, label.value.as_str())
-        }
+        Some(
+            Kind::Parameter(label)
+            | Kind::Tag(label)
+            | Kind::Warning(label)
+            | Kind::Observation(label),
+        ) => (&label.key, label.value.as_str()),
         _ => return Ok(None),
     };
     if key.len() > MAX_KEY_BYTES || value.len() > MAX_VALUE_BYTES {
-        return Err(invalid(format!("a name has at most {MAX_KEY_BYTES} bytes, and a value {MAX_VALUE_BYTES}")));
+        return Err(invalid(format!(
+            "a name has at most {MAX_KEY_BYTES} bytes, and a value {MAX_VALUE_BYTES}"
+        )));
     }
     Ok(None)
 }

@@ -29,7 +29,11 @@ struct AgentFacts {
 
 impl Leader {
     /// The id is taken before the agent hears anything, so a hello that was held up cannot outrank a later one.
-    pub(in crate::api) fn converse(&self, node: NodeName, mut messages: Streaming<AgentMessage>) -> Stream<DesiredSet> {
+    pub(in crate::api) fn converse(
+        &self,
+        node: NodeName,
+        mut messages: Streaming<AgentMessage>,
+    ) -> Stream<DesiredSet> {
         let id = SessionId(LAST_SESSION.fetch_add(1, Ordering::Relaxed));
         let (opened, session) = oneshot::channel();
         let (leader, mut wants_tunnels) = (self.clone(), self.berths.demand(&node));
@@ -38,13 +42,21 @@ impl Leader {
             match leader.open_session(&node, id, &mut messages).await {
                 Ok((Session { desired, evicted }, agent)) => {
                     let _ends_the_reply = evicted.clone().drop_guard();
-                    let _ = opened.send(Ok(Session { desired, evicted: evicted.clone() }));
-                    evicted.run_until_cancelled(leader.listen(&node, id, agent, messages)).await;
+                    let _ = opened.send(Ok(Session {
+                        desired,
+                        evicted: evicted.clone(),
+                    }));
+                    evicted
+                        .run_until_cancelled(leader.listen(&node, id, agent, messages))
+                        .await;
                     leader.berths.clear(&node);
                 }
                 Err(status) => drop(opened.send(Err(status))),
             }
-            leader.engine.tell(Input::Disconnected { node, session: id }).await;
+            leader
+                .engine
+                .tell(Input::Disconnected { node, session: id })
+                .await;
         });
         let (leader, heartbeat) = (self.clone(), self.config.heartbeat());
         Box::pin(async_stream::try_stream! {
@@ -76,8 +88,12 @@ impl Leader {
 
     /// The scheduler's own reasons come first. They are looked at with each heartbeat, since settings change.
     fn why_unready(&self, agent: &AgentFacts, its_reason: &str) -> Option<String> {
-        let outdated = agent.is_outdated.then(|| "its agent is of an older release; upgrade it".to_owned());
-        outdated.or_else(|| self.lack_of_isolation(&agent.compute, &agent.runtime)).or(unready(its_reason))
+        let outdated = agent
+            .is_outdated
+            .then(|| "its agent is of an older release; upgrade it".to_owned());
+        outdated
+            .or_else(|| self.lack_of_isolation(&agent.compute, &agent.runtime))
+            .or(unready(its_reason))
     }
 
     async fn open_session(
@@ -117,7 +133,11 @@ impl Leader {
             self.review(node, report).await;
         }
         let compute = self.compute_of_node(node).await?.unwrap_or_default().name;
-        let agent = AgentFacts { is_outdated, compute, runtime: machine.runtime.clone() };
+        let agent = AgentFacts {
+            is_outdated,
+            compute,
+            runtime: machine.runtime.clone(),
+        };
         let connected = Input::Connected {
             node: node.clone(),
             session: id,
@@ -128,7 +148,10 @@ impl Leader {
         };
         self.engine.apply(connected).await?;
         let session = self.fleet.open_session(node, id, hello.process, machine);
-        Ok((session.ok_or_else(|| Status::unavailable("the node has a newer session"))?, agent))
+        Ok((
+            session.ok_or_else(|| Status::unavailable("the node has a newer session"))?,
+            agent,
+        ))
     }
 
     /// Passes on only what a decision needs: a new phase or standing, headway in finalizing, or a change in readiness.
@@ -143,30 +166,65 @@ impl Leader {
         let mut last_withheld = None;
         while let Some(message) = self.next_message(&mut messages).await {
             match message {
-                Message::Heartbeat(Heartbeat { usage, unready_reason, folders, withheld_gpus, is_evicted }) => {
-                    if last_withheld.replace(withheld_gpus.clone()).as_ref() != Some(&withheld_gpus) {
+                Message::Heartbeat(Heartbeat {
+                    usage,
+                    unready_reason,
+                    folders,
+                    withheld_gpus,
+                    is_evicted,
+                }) => {
+                    if last_withheld.replace(withheld_gpus.clone()).as_ref() != Some(&withheld_gpus)
+                    {
                         self.engine
-                            .tell(Input::Withheld { node: node.clone(), session, withheld: withheld(withheld_gpus) })
+                            .tell(Input::Withheld {
+                                node: node.clone(),
+                                session,
+                                withheld: withheld(withheld_gpus),
+                            })
                             .await;
                     }
                     if last_folders.replace(folders.clone()).as_ref() != Some(&folders) {
-                        self.engine.tell(Input::Folders { node: node.clone(), session, folders }).await;
+                        self.engine
+                            .tell(Input::Folders {
+                                node: node.clone(),
+                                session,
+                                folders,
+                            })
+                            .await;
                     }
                     self.fleet.set_usage(node, usage);
                     let unready = self.why_unready(&agent, &unready_reason);
                     if last_unready.replace(unready.clone()).as_ref() != Some(&unready) {
-                        self.engine.tell(Input::Readiness { node: node.clone(), session, unready }).await;
+                        self.engine
+                            .tell(Input::Readiness {
+                                node: node.clone(),
+                                session,
+                                unready,
+                            })
+                            .await;
                     }
                     if is_evicted {
-                        self.engine.tell(Input::Evicted { node: node.clone(), session }).await;
+                        self.engine
+                            .tell(Input::Evicted {
+                                node: node.clone(),
+                                session,
+                            })
+                            .await;
                     }
                 }
                 Message::Attempt(mut report) => {
                     let (id, step) = (
                         report.id.unwrap_or_default(),
-                        (report.phase, report.headway, report.standing, report.contact.is_some()),
+                        (
+                            report.phase,
+                            report.headway,
+                            report.standing,
+                            report.contact.is_some(),
+                        ),
                     );
-                    if self.fleet.holds(node, id) && self.fleet.set_activity(RunId(id.run), Some(report.clone())) {
+                    if self.fleet.holds(node, id)
+                        && self.fleet.set_activity(RunId(id.run), Some(report.clone()))
+                    {
                         self.run_changed.wake(&RunId(id.run));
                     }
                     if report.phase() == Phase::Done {
@@ -176,7 +234,11 @@ impl Leader {
                     }
                     self.review(node, &mut report).await;
                     self.engine
-                        .tell(Input::Reported { node: node.clone(), session, report: for_planner(report) })
+                        .tell(Input::Reported {
+                            node: node.clone(),
+                            session,
+                            report: for_planner(report),
+                        })
                         .await;
                 }
                 Message::Hello(_) => return,
@@ -186,7 +248,10 @@ impl Leader {
     }
 
     async fn review(&self, node: &NodeName, report: &mut AttemptReport) {
-        if let Some(outcome) = report.outcome.take_if(|it| it.kind() == OutcomeKind::PlatformFailure) {
+        if let Some(outcome) = report
+            .outcome
+            .take_if(|it| it.kind() == OutcomeKind::PlatformFailure)
+        {
             report.outcome = Some(kubernetes::review(self, node, outcome).await);
         }
     }
@@ -194,7 +259,10 @@ impl Leader {
     /// `None` if the agent has gone, or has missed three heartbeats.
     async fn next_message(&self, messages: &mut Streaming<AgentMessage>) -> Option<Message> {
         loop {
-            let message = tokio::time::timeout(self.config.heartbeat() * 3, messages.message()).await.ok()?.ok()??;
+            let message = tokio::time::timeout(self.config.heartbeat() * 3, messages.message())
+                .await
+                .ok()?
+                .ok()??;
             // A kind of message that this version does not know still shows that the agent is alive.
             if message.message.is_some() {
                 return message.message;
@@ -204,20 +272,37 @@ impl Leader {
 }
 
 pub(in crate::api) fn machine_for_planner(machine: &Machine) -> planner::Machine {
-    let kind = |gpu: &Gpu| (gpu.uuid.as_str().into(), GpuKind { model: gpu.model.clone(), memory: gpu.memory });
+    let kind = |gpu: &Gpu| {
+        (
+            gpu.uuid.as_str().into(),
+            GpuKind {
+                model: gpu.model.clone(),
+                memory: gpu.memory,
+            },
+        )
+    };
     planner::Machine {
         id: machine.id.as_str().into(),
         cpu_millis: millis(machine.cpus),
         memory: machine.memory,
         disk: machine.disk,
-        gpus: machine.gpus.iter().map(|gpu| gpu.uuid.as_str().into()).collect(),
+        gpus: machine
+            .gpus
+            .iter()
+            .map(|gpu| gpu.uuid.as_str().into())
+            .collect(),
         gpu_kinds: machine.gpus.iter().map(kind).collect(),
     }
 }
 
 fn withheld(gpus: BTreeMap<String, WithheldGpu>) -> BTreeMap<GpuId, WithheldGpu> {
-    let shortened = |it: WithheldGpu| WithheldGpu { reason: text::shorten(&it.reason, 300).into(), ..it };
-    gpus.into_iter().map(|(uuid, why)| (uuid.into(), shortened(why))).collect()
+    let shortened = |it: WithheldGpu| WithheldGpu {
+        reason: text::shorten(&it.reason, 300).into(),
+        ..it
+    };
+    gpus.into_iter()
+        .map(|(uuid, why)| (uuid.into(), shortened(why)))
+        .collect()
 }
 
 fn unready(reason: &str) -> Option<String> {
@@ -226,8 +311,10 @@ fn unready(reason: &str) -> Option<String> {
 
 fn for_planner(report: AttemptReport) -> Report {
     let (id, phase) = (report.id.unwrap_or_default(), report.phase());
-    let shortened =
-        |outcome: Outcome| Outcome { reason: text::shorten(&outcome.reason, MAX_REASON_CHARACTERS).into(), ..outcome };
+    let shortened = |outcome: Outcome| Outcome {
+        reason: text::shorten(&outcome.reason, MAX_REASON_CHARACTERS).into(),
+        ..outcome
+    };
     Report {
         rank: id.rank,
         standing: report.standing(),

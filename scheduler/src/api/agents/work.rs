@@ -27,7 +27,8 @@ struct Granted {
 }
 
 fn runs_command(run: &StoredRun) -> bool {
-    matches!(run.state.kind, RunKind::Command(_)) && run.job.command().is_some_and(|job| !job.publishes)
+    matches!(run.state.kind, RunKind::Command(_))
+        && run.job.command().is_some_and(|job| !job.publishes)
 }
 
 impl Leader {
@@ -37,33 +38,65 @@ impl Leader {
             Ok(granted) => (granted, String::new()),
             Err(status) if may_pass(&status) => return Err(status),
             Err(status) => {
-                let nothing = Granted { command: runs_command(&run).then(Command::default), ..Granted::default() };
-                (nothing, format!("It could not be started: {}.", with_hint(&status)))
+                let nothing = Granted {
+                    command: runs_command(&run).then(Command::default),
+                    ..Granted::default()
+                };
+                (
+                    nothing,
+                    format!("It could not be started: {}.", with_hint(&status)),
+                )
             }
         };
-        let Granted { command, environment, secrets, setting, firewall, channel_mirrors, masked } = granted;
+        let Granted {
+            command,
+            environment,
+            secrets,
+            setting,
+            firewall,
+            channel_mirrors,
+            masked,
+        } = granted;
         let (attempt, resumes) = (AttemptId::new(id.run, id.number), self.resumes(&run));
-        let (resumed, resumed_order) =
-            if resumes && id.number > 1 { self.resume(&run.workspace, id).await? } else { Default::default() };
+        let (resumed, resumed_order) = if resumes && id.number > 1 {
+            self.resume(&run.workspace, id).await?
+        } else {
+            Default::default()
+        };
         let observes = run.job.properties.contains_key(OBSERVES) && command.is_some();
         if observes && let Some(setting) = &setting {
             let compute = self.compute_spec(run.state.compute.as_str()).await?;
-            self.record_observations(attempt, self.observe(&compute, setting, &secrets)?).await?;
+            self.record_observations(attempt, self.observe(&compute, setting, &secrets)?)
+                .await?;
         }
         let of_user = run.job.command().filter(|job| job.keeper.is_none());
         let framework = command.as_ref().map(|command| command.layout().framework());
         let needs_key = matches!(framework, Some(Framework::Mpi | Framework::Spark));
-        let pod_image = if self.is_kubernetes(&run.state.compute) { self.pinned_image(attempt).await? } else { None };
+        let pod_image = if self.is_kubernetes(&run.state.compute) {
+            self.pinned_image(attempt).await?
+        } else {
+            None
+        };
         Ok(Work {
             pod_image,
             observes,
-            keep_workdir: of_user.map_or(0, |job| job.keep_workdir.unwrap_or(self.config.keep_workdir)),
+            keep_workdir: of_user.map_or(0, |job| {
+                job.keep_workdir.unwrap_or(self.config.keep_workdir)
+            }),
             publishes: run.job.publishes(),
-            save_seconds: if resumes { self.config.save_outputs_seconds } else { 0 },
+            save_seconds: if resumes {
+                self.config.save_outputs_seconds
+            } else {
+                0
+            },
             resumed,
             resumed_order,
             idle_gpu_warning_seconds: self.config.idle_gpu_warning_seconds,
-            launch_key: if needs_key { self.launch_key(attempt).await? } else { String::new() },
+            launch_key: if needs_key {
+                self.launch_key(attempt).await?
+            } else {
+                String::new()
+            },
             home: self.home_of(&run),
             tags: crate::api::mlflow::tags_of(&run, &Default::default()),
             secrets,
@@ -75,7 +108,10 @@ impl Leader {
             environment,
             // Of a sweep's many trials, only one's are ever read.
             caches_outputs: run.state.child_of.is_some()
-                && run.job.command().is_some_and(|it| it.search_space.is_empty()),
+                && run
+                    .job
+                    .command()
+                    .is_some_and(|it| it.search_space.is_empty()),
             experiment_name: run.job.experiment_name,
             command,
             image_mirrors: self.config.images.clone(),
@@ -95,22 +131,37 @@ impl Leader {
         let mut job = run.job.clone();
         opener.open_job(&mut job)?;
         let (command, needed) = match job.command().filter(|_| runs_command(run)) {
-            Some(job) => (Some(self.command_for(run, job, &mut opener).await?), runyard_spec::command::secrets_of(job)),
-            None => (None, job.environment().map(|spec| spec.secrets.clone()).unwrap_or_default()),
+            Some(job) => (
+                Some(self.command_for(run, job, &mut opener).await?),
+                runyard_spec::command::secrets_of(job),
+            ),
+            None => (
+                None,
+                job.environment()
+                    .map(|spec| spec.secrets.clone())
+                    .unwrap_or_default(),
+            ),
         };
         let owner = person_named(self, &run.owner).acting_for(&run.workspace, job.command());
         let mut secrets = self.secret_values(&run.workspace, &owner, needed).await?;
         secrets.extend(self.service_secrets(run).await?);
         let computes = self.computes_of(run, node).await?;
         let mut setting = self.setting_for(run, (node, &computes)).await?;
-        for (name, value) in setting.iter_mut().flat_map(|setting| &mut setting.variables) {
+        for (name, value) in setting
+            .iter_mut()
+            .flat_map(|setting| &mut setting.variables)
+        {
             opener.open_text(value)?;
             if is_credential_variable(name, value) {
                 opener.masked.push(value.clone());
             }
         }
         let channel_mirrors = self.config.channels.clone();
-        opener.masked.extend(channel_mirrors.values().flat_map(|url| credentials::to_mask_in(url)));
+        opener.masked.extend(
+            channel_mirrors
+                .values()
+                .flat_map(|url| credentials::to_mask_in(url)),
+        );
         Ok(Granted {
             command,
             environment: job.environment().cloned(),
@@ -122,14 +173,31 @@ impl Leader {
         })
     }
 
-    async fn command_for(&self, run: &StoredRun, job: &CommandJob, opener: &mut Opener<'_>) -> Result<Command, Status> {
-        let mut command = runyard_spec::command::render(job).map_err(|error| invalid(error.to_string()))?;
+    async fn command_for(
+        &self,
+        run: &StoredRun,
+        job: &CommandJob,
+        opener: &mut Opener<'_>,
+    ) -> Result<Command, Status> {
+        let mut command =
+            runyard_spec::command::render(job).map_err(|error| invalid(error.to_string()))?;
         for port in command.inputs.iter_mut().chain(&mut command.outputs) {
             self.add_credentials(opener, port).await?;
         }
-        let root = run.job.properties.get(runyard_mlflow::ROOT_TAG).map(|root| ("AZUREML_ROOT_RUN_ID", root.clone()));
-        for (name, text) in root.into_iter().chain([("AZUREML_ARM_WORKSPACE_NAME", run.workspace.clone())]) {
-            let value = Template { pieces: vec![Piece { piece: Some(piece::Piece::Text(text)) }] };
+        let root = run
+            .job
+            .properties
+            .get(runyard_mlflow::ROOT_TAG)
+            .map(|root| ("AZUREML_ROOT_RUN_ID", root.clone()));
+        for (name, text) in root
+            .into_iter()
+            .chain([("AZUREML_ARM_WORKSPACE_NAME", run.workspace.clone())])
+        {
+            let value = Template {
+                pieces: vec![Piece {
+                    piece: Some(piece::Piece::Text(text)),
+                }],
+            };
             command.variables.entry(name.into()).or_insert(value);
         }
         Ok(command)
@@ -137,8 +205,15 @@ impl Leader {
 
     async fn launch_key(&self, id: AttemptId) -> Result<String, Status> {
         let proposed = auth::new_secret().into_bytes();
-        self.store.put_notes(id, vec![(Note::LaunchKey, String::new(), proposed)]).await.or_unavailable()?;
-        let first = self.store.note(id, Note::LaunchKey, "").await.or_unavailable()?;
+        self.store
+            .put_notes(id, vec![(Note::LaunchKey, String::new(), proposed)])
+            .await
+            .or_unavailable()?;
+        let first = self
+            .store
+            .note(id, Note::LaunchKey, "")
+            .await
+            .or_unavailable()?;
         String::from_utf8(first.unwrap_or_default()).or_unavailable()
     }
 }

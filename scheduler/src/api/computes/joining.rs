@@ -24,7 +24,10 @@ use crate::{
 const USUAL_LIFETIME_SECONDS: u64 = 24 * 3600;
 
 pub(in crate::api) fn routes(leader: Leader) -> Router {
-    Router::new().route("/join.sh", get(script)).route("/runyard", get(program)).with_state(leader)
+    Router::new()
+        .route("/join.sh", get(script))
+        .route("/runyard", get(program))
+        .with_state(leader)
 }
 
 fn refusal(status: Status) -> (StatusCode, String) {
@@ -36,32 +39,62 @@ fn refusal(status: Status) -> (StatusCode, String) {
     (code, format!("{}\n", status.message()))
 }
 
-async fn script(State(leader): State<Leader>, headers: HeaderMap) -> Result<String, (StatusCode, String)> {
-    match (auth::identify(&leader, &headers).await.map_err(refusal)?, auth::presented(&headers)) {
-        (Caller::Joining(_), Some(secret)) => Ok(join_script(&leader, &leader.token_for(secret.into(), String::new()))),
-        _ => Err(refusal(Status::permission_denied("this needs a compute's join token"))),
+async fn script(
+    State(leader): State<Leader>,
+    headers: HeaderMap,
+) -> Result<String, (StatusCode, String)> {
+    match (
+        auth::identify(&leader, &headers).await.map_err(refusal)?,
+        auth::presented(&headers),
+    ) {
+        (Caller::Joining(_), Some(secret)) => Ok(join_script(
+            &leader,
+            &leader.token_for(secret.into(), String::new()),
+        )),
+        _ => Err(refusal(Status::permission_denied(
+            "this needs a compute's join token",
+        ))),
     }
 }
 
 /// The one that is running, even if its file has been replaced since: an agent must not be newer than its scheduler.
-async fn program(State(leader): State<Leader>, headers: HeaderMap) -> Result<Response, (StatusCode, String)> {
+async fn program(
+    State(leader): State<Leader>,
+    headers: HeaderMap,
+) -> Result<Response, (StatusCode, String)> {
     auth::identify(&leader, &headers).await.map_err(refusal)?;
-    let file = tokio::fs::File::open("/proc/self/exe").await.or_unavailable().map_err(refusal)?;
-    let size = file.metadata().await.or_unavailable().map_err(refusal)?.len();
-    Ok(([(header::CONTENT_LENGTH, size)], Body::from_stream(ReaderStream::with_capacity(file, 256 << 10)))
+    let file = tokio::fs::File::open("/proc/self/exe")
+        .await
+        .or_unavailable()
+        .map_err(refusal)?;
+    let size = file
+        .metadata()
+        .await
+        .or_unavailable()
+        .map_err(refusal)?
+        .len();
+    Ok((
+        [(header::CONTENT_LENGTH, size)],
+        Body::from_stream(ReaderStream::with_capacity(file, 256 << 10)),
+    )
         .into_response())
 }
 
 impl Leader {
     pub(in crate::api) async fn require_attached(&self, compute: &str) -> Result<(), Status> {
         let compute = ComputeName::from(compute);
-        self.engine.read(|planner| planner.check_join(compute)).await?.map_err(|refusal| match refusal {
-            Refusal::UnknownCompute(ref name) => {
-                let hint = format!("create it with `runyard compute create --name {name} --type attached`");
-                refuse(Code::NotFound, refusal.to_string(), hint)
-            }
-            other => refused(other),
-        })
+        self.engine
+            .read(|planner| planner.check_join(compute))
+            .await?
+            .map_err(|refusal| match refusal {
+                Refusal::UnknownCompute(ref name) => {
+                    let hint = format!(
+                        "create it with `runyard compute create --name {name} --type attached`"
+                    );
+                    refuse(Code::NotFound, refusal.to_string(), hint)
+                }
+                other => refused(other),
+            })
     }
 
     pub(in crate::api) async fn new_join_token(
@@ -70,10 +103,20 @@ impl Leader {
     ) -> Result<CreateJoinTokenResponse, Status> {
         self.require_attached(&request.compute).await?;
         let expires_at = auth::expiry(request.lifetime_seconds, USUAL_LIFETIME_SECONDS)?;
-        let (token, holder) =
-            (self.token_for(auth::new_secret(), String::new()), Holder::Joining(request.compute.into()));
-        self.store.add_token(&auth::hash_token(&token.secret), &holder, Some(expires_at)).await.or_unavailable()?;
+        let (token, holder) = (
+            self.token_for(auth::new_secret(), String::new()),
+            Holder::Joining(request.compute.into()),
+        );
+        self.store
+            .add_token(&auth::hash_token(&token.secret), &holder, Some(expires_at))
+            .await
+            .or_unavailable()?;
         let (public_key_pin, script) = (self.public_key_pin.clone(), join_script(self, &token));
-        Ok(CreateJoinTokenResponse { token: token.to_text(), expires_at, public_key_pin, script })
+        Ok(CreateJoinTokenResponse {
+            token: token.to_text(),
+            expires_at,
+            public_key_pin,
+            script,
+        })
     }
 }

@@ -29,11 +29,24 @@ impl Computes for Leader {
         let person = auth::user(&request)?;
         let mut spec = request.into_inner().compute.unwrap_or_default();
         if self.is_built_in(&spec.name) {
-            return Err(invalid(format!("{} is built in, and is set in config.toml; choose another name", spec.name)));
+            return Err(invalid(format!(
+                "{} is built in, and is set in config.toml; choose another name",
+                spec.name
+            )));
         }
-        if spec.is_instance() || self.computes.get(&spec.name).is_some_and(|old| old.is_instance()) {
-            let hint = "an instance is put with `type: computeinstance`, and no two computes share a name";
-            return Err(refusal::refuse(Code::FailedPrecondition, format!("{} is an instance", spec.name), hint));
+        if spec.is_instance()
+            || self
+                .computes
+                .get(&spec.name)
+                .is_some_and(|old| old.is_instance())
+        {
+            let hint =
+                "an instance is put with `type: computeinstance`, and no two computes share a name";
+            return Err(refusal::refuse(
+                Code::FailedPrecondition,
+                format!("{} is an instance", spec.name),
+                hint,
+            ));
         }
         self.check_provider(&spec)?;
         self.check_kubernetes(&mut spec).await?;
@@ -48,27 +61,52 @@ impl Computes for Leader {
         Ok(Response::new(self.describe_compute(&person, spec).await?))
     }
 
-    async fn list_computes(&self, request: Request<ListComputesRequest>) -> Reply<ListComputesResponse> {
+    async fn list_computes(
+        &self,
+        request: Request<ListComputesRequest>,
+    ) -> Reply<ListComputesResponse> {
         let person = auth::user(&request)?;
         let mut computes = Vec::new();
-        for spec in self.computes.all().into_iter().filter(|spec| !self.is_serverless(&spec.name)) {
+        for spec in self
+            .computes
+            .all()
+            .into_iter()
+            .filter(|spec| !self.is_serverless(&spec.name))
+        {
             computes.push(self.describe_compute(&person, spec).await?);
         }
         Ok(Response::new(ListComputesResponse { computes }))
     }
 
-    async fn delete_compute(&self, request: Request<DeleteComputeRequest>) -> Reply<DeleteComputeResponse> {
+    async fn delete_compute(
+        &self,
+        request: Request<DeleteComputeRequest>,
+    ) -> Reply<DeleteComputeResponse> {
         let name = ComputeName::from(request.into_inner().name);
         if self.instances.has(name.as_str()) {
-            let hint = format!("`runyard compute delete -n {name} --yes` deletes it with its home folder");
-            return Err(refusal::refuse(Code::FailedPrecondition, format!("{name} is an instance"), hint));
+            let hint =
+                format!("`runyard compute delete -n {name} --yes` deletes it with its home folder");
+            return Err(refusal::refuse(
+                Code::FailedPrecondition,
+                format!("{name} is an instance"),
+                hint,
+            ));
         }
-        self.require_unneeded(Needed::Compute(name.as_str())).await?;
-        self.engine.apply(Input::DeleteCompute(name.clone())).await.map_err(|status| match status.code() {
-            Code::NotFound => refusal::refuse(Code::NotFound, status.message(), "see `runyard compute list`"),
-            _ => status,
-        })?;
-        self.wait_for_compute(name, |view| !view.compute.deleting).await?;
+        self.require_unneeded(Needed::Compute(name.as_str()))
+            .await?;
+        self.engine
+            .apply(Input::DeleteCompute(name.clone()))
+            .await
+            .map_err(|status| match status.code() {
+                Code::NotFound => refusal::refuse(
+                    Code::NotFound,
+                    status.message(),
+                    "see `runyard compute list`",
+                ),
+                _ => status,
+            })?;
+        self.wait_for_compute(name, |view| !view.compute.deleting)
+            .await?;
         provider::kubernetes::keep_watching(&self.0);
         Ok(Response::new(DeleteComputeResponse {}))
     }
@@ -76,77 +114,145 @@ impl Computes for Leader {
     async fn list_nodes(&self, request: Request<ListNodesRequest>) -> Reply<ListNodesResponse> {
         let person = auth::user(&request)?;
         let name = ComputeName::from(self.compute_spec(&request.get_ref().compute).await?.name);
-        let view = self.engine.read(move |planner| planner.view_compute_for(now(), &name, &|it| person.can_read(it)));
+        let view = self
+            .engine
+            .read(move |planner| planner.view_compute_for(now(), &name, &|it| person.can_read(it)));
         let nodes = view.await?.map(|view| view.nodes).unwrap_or_default();
-        Ok(Response::new(ListNodesResponse { nodes: nodes.into_iter().map(|it| self.describe_node(it)).collect() }))
+        Ok(Response::new(ListNodesResponse {
+            nodes: nodes.into_iter().map(|it| self.describe_node(it)).collect(),
+        }))
     }
 
-    async fn list_node_history(&self, request: Request<ListNodesRequest>) -> Reply<ListNodeHistoryResponse> {
-        Ok(Response::new(ListNodeHistoryResponse { nodes: self.node_history(&request.get_ref().compute).await? }))
+    async fn list_node_history(
+        &self,
+        request: Request<ListNodesRequest>,
+    ) -> Reply<ListNodeHistoryResponse> {
+        Ok(Response::new(ListNodeHistoryResponse {
+            nodes: self.node_history(&request.get_ref().compute).await?,
+        }))
     }
 
     async fn get_overview(&self, request: Request<GetOverviewRequest>) -> Reply<Overview> {
-        Ok(Response::new(self.overview(auth::user(&request)?, request.into_inner().compute).await?))
+        Ok(Response::new(
+            self.overview(auth::user(&request)?, request.into_inner().compute)
+                .await?,
+        ))
     }
 
     async fn list_sizes(&self, _: Request<ListSizesRequest>) -> Reply<ListSizesResponse> {
-        Ok(Response::new(ListSizesResponse { sizes: self.config.listed_sizes() }))
+        Ok(Response::new(ListSizesResponse {
+            sizes: self.config.listed_sizes(),
+        }))
     }
 
-    async fn create_join_token(&self, request: Request<CreateJoinTokenRequest>) -> Reply<CreateJoinTokenResponse> {
-        Ok(Response::new(self.new_join_token(request.into_inner()).await?))
+    async fn create_join_token(
+        &self,
+        request: Request<CreateJoinTokenRequest>,
+    ) -> Reply<CreateJoinTokenResponse> {
+        Ok(Response::new(
+            self.new_join_token(request.into_inner()).await?,
+        ))
     }
 
-    async fn revoke_join_tokens(&self, request: Request<RevokeJoinTokensRequest>) -> Reply<RevokeJoinTokensResponse> {
+    async fn revoke_join_tokens(
+        &self,
+        request: Request<RevokeJoinTokensRequest>,
+    ) -> Reply<RevokeJoinTokensResponse> {
         let compute = &request.get_ref().compute;
         self.require_attached(compute).await?;
         Ok(Response::new(RevokeJoinTokensResponse {
-            count: self.store.revoke_join_tokens(compute).await.or_unavailable()?,
+            count: self
+                .store
+                .revoke_join_tokens(compute)
+                .await
+                .or_unavailable()?,
         }))
     }
 
     async fn remove_node(&self, request: Request<RemoveNodeRequest>) -> Reply<RemoveNodeResponse> {
-        let RemoveNodeRequest { compute, node, force } = request.into_inner();
-        self.engine.apply(Input::RemoveNode { node: node.into(), compute: compute.into(), force }).await?;
+        let RemoveNodeRequest {
+            compute,
+            node,
+            force,
+        } = request.into_inner();
+        self.engine
+            .apply(Input::RemoveNode {
+                node: node.into(),
+                compute: compute.into(),
+                force,
+            })
+            .await?;
         Ok(Response::new(RemoveNodeResponse {}))
     }
 
     async fn drain_node(&self, request: Request<DrainNodeRequest>) -> Reply<DrainNodeResponse> {
-        let DrainNodeRequest { compute, node, resume } = request.into_inner();
-        self.engine.apply(Input::Drain { node: node.into(), compute: compute.into(), drained: !resume }).await?;
+        let DrainNodeRequest {
+            compute,
+            node,
+            resume,
+        } = request.into_inner();
+        self.engine
+            .apply(Input::Drain {
+                node: node.into(),
+                compute: compute.into(),
+                drained: !resume,
+            })
+            .await?;
         Ok(Response::new(DrainNodeResponse {}))
     }
 
     async fn get_usage(&self, request: Request<GetUsageRequest>) -> Reply<GetUsageResponse> {
-        Ok(Response::new(GetUsageResponse { rows: self.usage(&auth::user(&request)?, request.get_ref()).await? }))
+        Ok(Response::new(GetUsageResponse {
+            rows: self
+                .usage(&auth::user(&request)?, request.get_ref())
+                .await?,
+        }))
     }
 }
 
 impl Leader {
-    async fn describe_compute(&self, person: &Person, mut spec: ComputeSpec) -> Result<Compute, Status> {
+    async fn describe_compute(
+        &self,
+        person: &Person,
+        mut spec: ComputeSpec,
+    ) -> Result<Compute, Status> {
         let view = self.view_compute(&spec.name).await?;
         keep_present_hosts(&mut spec, &view);
         if spec.is_instance() {
             // Every user sees every compute, and these are for the instance's workspace.
             spec.environment_variables.clear();
-            if !self.instance(&spec.name).is_ok_and(|kept| person.can_read(&kept.now().instance.workspace)) {
+            if !self
+                .instance(&spec.name)
+                .is_ok_and(|kept| person.can_read(&kept.now().instance.workspace))
+            {
                 spec.description.clear();
                 spec.tags.clear();
             }
         } else if !person.admin {
-            spec.environment_variables.values_mut().for_each(|value| *value = MASK.into());
+            spec.environment_variables
+                .values_mut()
+                .for_each(|value| *value = MASK.into());
         } else if let Ok(variables) = credentials::open_variables(&self.home, &spec) {
             spec.environment_variables = variables;
         }
-        let count =
-            |state: NodeState| (state.name(), view.nodes.iter().filter(|node| node.state == state).count() as u32);
+        let count = |state: NodeState| {
+            (
+                state.name(),
+                view.nodes.iter().filter(|node| node.state == state).count() as u32,
+            )
+        };
         let most = |a: planner::Capacity, b: planner::Capacity| planner::Capacity {
             cpu_millis: a.cpu_millis.max(b.cpu_millis),
             memory: a.memory.max(b.memory),
             gpus: a.gpus.max(b.gpus),
         };
         let node_capacity = match view.compute.policy.node_capacity.memory == u64::MAX {
-            true => view.nodes.iter().map(|node| node.node.capacity).reduce(most).unwrap_or_default(),
+            true => view
+                .nodes
+                .iter()
+                .map(|node| node.node.capacity)
+                .reduce(most)
+                .unwrap_or_default(),
             false => view.compute.policy.node_capacity,
         };
         Ok(Compute {
@@ -154,13 +260,19 @@ impl Leader {
             node_capacity: Some(shown(node_capacity)),
             node_counts: NodeState::ALL.map(count).into(),
             queued_runs: view.queued_runs as u64,
-            provider_error: view.compute.failure.map(|failure| failure.error).unwrap_or_default(),
+            provider_error: view
+                .compute
+                .failure
+                .map(|failure| failure.error)
+                .unwrap_or_default(),
         })
     }
 
     pub(super) fn explain_node(&self, view: &planner::NodeView) -> String {
         let error = self.fleet.release_error(&view.node.name);
-        error.map_or(view.reason.clone(), |error| format!("{} That has failed so far: {error}.", view.reason))
+        error.map_or(view.reason.clone(), |error| {
+            format!("{} That has failed so far: {error}.", view.reason)
+        })
     }
 
     /// Waits for the compute to go, or to be as `is_done` wants it, while its nodes are released.
@@ -169,21 +281,42 @@ impl Leader {
         name: ComputeName,
         is_done: fn(&ComputeView) -> bool,
     ) -> Result<(), Status> {
-        let deadline = Instant::now() + Duration::from_secs(self.config.cancel_grace_seconds.into()) + RELEASE_PATIENCE;
+        let deadline = Instant::now()
+            + Duration::from_secs(self.config.cancel_grace_seconds.into())
+            + RELEASE_PATIENCE;
         let mut changed = self.compute_changed.subscribe(name.clone());
         loop {
             let name = name.clone();
-            let view = self.engine.read(move |planner| planner.view_compute(now(), &name)).await?;
-            let Some(view) = view.filter(|view| !is_done(view)) else { return Ok(()) };
-            if tokio::time::timeout_at(deadline, changed.woken()).await.is_err() {
-                let nodes = view.nodes.iter().map(|node| format!("{} ({})", node.node.name, self.explain_node(node)));
+            let view = self
+                .engine
+                .read(move |planner| planner.view_compute(now(), &name))
+                .await?;
+            let Some(view) = view.filter(|view| !is_done(view)) else {
+                return Ok(());
+            };
+            if tokio::time::timeout_at(deadline, changed.woken())
+                .await
+                .is_err()
+            {
+                let nodes = view
+                    .nodes
+                    .iter()
+                    .map(|node| format!("{} ({})", node.node.name, self.explain_node(node)));
                 let message = format!("not every node is gone yet: {}", text::some_of(nodes));
-                return Err(refusal::refuse(Code::Aborted, message, "the scheduler keeps trying whenever it runs"));
+                return Err(refusal::refuse(
+                    Code::Aborted,
+                    message,
+                    "the scheduler keeps trying whenever it runs",
+                ));
             }
         }
     }
 }
 
 pub(super) fn shown(capacity: planner::Capacity) -> Capacity {
-    Capacity { cpus: capacity.cpu_millis as f64 / 1000.0, memory: capacity.memory, gpus: capacity.gpus }
+    Capacity {
+        cpus: capacity.cpu_millis as f64 / 1000.0,
+        memory: capacity.memory,
+        gpus: capacity.gpus,
+    }
 }

@@ -14,7 +14,11 @@ const HISTORY_MILLISECONDS: i64 = 30 * 24 * 3_600_000;
 const NEGLIGIBLE_USE: f64 = 0.005;
 
 impl Leader {
-    pub(in crate::api) async fn overview(&self, person: Person, only: String) -> Result<Overview, Status> {
+    pub(in crate::api) async fn overview(
+        &self,
+        person: Person,
+        only: String,
+    ) -> Result<Overview, Status> {
         if !only.is_empty() {
             self.compute_spec(&only).await?;
         }
@@ -24,31 +28,58 @@ impl Leader {
                 let queue = planner.view_queue(now(), name, MOST_QUEUED, &can_read);
                 Some((planner.view_compute_for(now(), name, &can_read)?, queue))
             };
-            let names = planner.compute_names().filter(|name| only.is_empty() || name.as_str() == only);
-            let users = planner.view_users(now()).filter(|it| it.held.max(it.recent) >= NEGLIGIBLE_USE);
-            let users = users.map(|it| UserShare { name: it.user.to_string(), held: it.held, recent: it.recent });
+            let names = planner
+                .compute_names()
+                .filter(|name| only.is_empty() || name.as_str() == only);
+            let users = planner
+                .view_users(now())
+                .filter(|it| it.held.max(it.recent) >= NEGLIGIBLE_USE);
+            let users = users.map(|it| UserShare {
+                name: it.user.to_string(),
+                held: it.held,
+                recent: it.recent,
+            });
             (names.filter_map(view).collect::<Vec<_>>(), users.collect())
         };
         let (views, users) = self.engine.read(read).await?;
         let computes = views.into_iter().map(|(view, queue)| ComputeOverview {
             name: view.compute.name.to_string(),
-            nodes: view.nodes.into_iter().map(|node| self.describe_node(node)).collect(),
+            nodes: view
+                .nodes
+                .into_iter()
+                .map(|node| self.describe_node(node))
+                .collect(),
             queued_runs: view.queued_runs as u64,
             queue,
         });
-        Ok(Overview { computes: computes.collect(), users })
+        Ok(Overview {
+            computes: computes.collect(),
+            users,
+        })
     }
 
-    pub(in crate::api) async fn node_history(&self, compute: &str) -> Result<Vec<NodeLife>, Status> {
+    pub(in crate::api) async fn node_history(
+        &self,
+        compute: &str,
+    ) -> Result<Vec<NodeLife>, Status> {
         self.compute_spec(compute).await?;
         let present = self.engine.read(Planner::node_spans).await?;
-        let mut nodes = self.store.gone_nodes(compute, unix_millis() - HISTORY_MILLISECONDS).await.or_unavailable()?;
-        nodes.extend(present.into_iter().filter(|it| it.compute.as_str() == compute).map(|it| NodeLife {
-            name: it.node.to_string(),
-            created_at: it.since.0,
-            gone_at: 0,
-            reason: it.why_released,
-        }));
+        let mut nodes = self
+            .store
+            .gone_nodes(compute, unix_millis() - HISTORY_MILLISECONDS)
+            .await
+            .or_unavailable()?;
+        nodes.extend(
+            present
+                .into_iter()
+                .filter(|it| it.compute.as_str() == compute)
+                .map(|it| NodeLife {
+                    name: it.node.to_string(),
+                    created_at: it.since.0,
+                    gone_at: 0,
+                    reason: it.why_released,
+                }),
+        );
         nodes.sort_by(|a, b| (b.created_at, &b.name).cmp(&(a.created_at, &a.name)));
         // One that went between the two reads is in both.
         nodes.dedup_by_key(|node| (node.created_at, node.name.clone()));
@@ -57,14 +88,20 @@ impl Leader {
     }
 
     pub(in crate::api) fn describe_node(&self, view: NodeView) -> Node {
-        let (machine, usage) = self.fleet.describe(view.node.host.as_ref().unwrap_or(&view.node.name));
+        let (machine, usage) = self
+            .fleet
+            .describe(view.node.host.as_ref().unwrap_or(&view.node.name));
         Node {
             name: view.node.name.to_string(),
             state: view.state.into(),
             reason: self.explain_node(&view),
             capacity: Some(shown(view.node.capacity)),
             runs: view.runs.iter().map(ToString::to_string).collect(),
-            host: view.node.host.map(|host| host.to_string()).unwrap_or_default(),
+            host: view
+                .node
+                .host
+                .map(|host| host.to_string())
+                .unwrap_or_default(),
             gpu_states: view.gpus,
             machine,
             usage,

@@ -23,7 +23,10 @@ struct Tally<'a> {
 fn add(total: &mut Usage, more: Usage, sign: f64) {
     total.node_seconds += sign * more.node_seconds;
     total.gpu_seconds += sign * more.gpu_seconds;
-    total.cost = more.cost.map(|cost| total.cost.unwrap_or(0.0) + sign * cost).or(total.cost);
+    total.cost = more
+        .cost
+        .map(|cost| total.cost.unwrap_or(0.0) + sign * cost)
+        .or(total.cost);
 }
 
 impl Tally<'_> {
@@ -31,28 +34,55 @@ impl Tally<'_> {
     /// counts only towards its compute.
     fn count(&mut self, charge: Charge, may_see: impl Fn(&str) -> bool) {
         let GetUsageRequest { since, until, .. } = *self.request;
-        let until = if until == 0 { charge.until } else { until.min(charge.until) };
+        let until = if until == 0 {
+            charge.until
+        } else {
+            until.min(charge.until)
+        };
         let seconds = until.saturating_sub(charge.since.max(since)) as f64 / 1000.0;
         if seconds <= 0.0 {
             return;
         }
         let node_seconds = seconds * charge.nodes;
         let cost = charge.price.map(|price| price * node_seconds / 3600.0);
-        let held = Usage { node_seconds, gpu_seconds: seconds * charge.gpus, cost };
+        let held = Usage {
+            node_seconds,
+            gpu_seconds: seconds * charge.gpus,
+            cost,
+        };
         let of_compute = |name| (name, String::new());
         let key = match (self.request.by(), charge.charged) {
             (UsageGrouping::Unspecified | UsageGrouping::Compute, Charged::Node { part_of }) => {
                 if let Some((host, part)) = part_of {
-                    let taken = Usage { node_seconds: seconds * part, cost: None, ..held };
-                    add(&mut self.rows.entry(of_compute(host)).or_default().1, taken, -1.0);
+                    let taken = Usage {
+                        node_seconds: seconds * part,
+                        cost: None,
+                        ..held
+                    };
+                    add(
+                        &mut self.rows.entry(of_compute(host)).or_default().1,
+                        taken,
+                        -1.0,
+                    );
                 }
-                return add(&mut self.rows.entry(of_compute(charge.compute)).or_default().1, held, 1.0);
+                return add(
+                    &mut self.rows.entry(of_compute(charge.compute)).or_default().1,
+                    held,
+                    1.0,
+                );
             }
             (UsageGrouping::Unspecified | UsageGrouping::Compute, _) => of_compute(charge.compute),
             (_, Charged::Node { .. }) => return,
             (_, Charged::Run { workspace, .. }) if !may_see(&workspace) => return,
             (UsageGrouping::User, Charged::Run { user, .. }) => (user, String::new()),
-            (UsageGrouping::Experiment, Charged::Run { experiment, workspace, .. }) => (experiment, workspace),
+            (
+                UsageGrouping::Experiment,
+                Charged::Run {
+                    experiment,
+                    workspace,
+                    ..
+                },
+            ) => (experiment, workspace),
             (UsageGrouping::Run, Charged::Run { run, workspace, .. }) => (run, workspace),
         };
         let (used, idle) = self.rows.entry(key).or_default();
@@ -61,7 +91,10 @@ impl Tally<'_> {
     }
 
     fn finish(self) -> Vec<UsageRow> {
-        let has_idle = matches!(self.request.by(), UsageGrouping::Unspecified | UsageGrouping::Compute);
+        let has_idle = matches!(
+            self.request.by(),
+            UsageGrouping::Unspecified | UsageGrouping::Compute
+        );
         // Runs that each need most of a different resource can add up to more than their node.
         let at_least_zero = |it: Usage| Usage {
             node_seconds: it.node_seconds.max(0.0),
@@ -75,12 +108,24 @@ impl Tally<'_> {
             idle: has_idle.then(|| at_least_zero(idle)),
         };
         let mut rows: Vec<_> = self.rows.into_iter().map(row).collect();
-        let weight = |row: &UsageRow| row.used.map(|it| (it.cost, it.gpu_seconds, it.node_seconds));
-        rows.sort_by(|a, b| weight(b).partial_cmp(&weight(a)).unwrap_or(std::cmp::Ordering::Equal));
+        let weight = |row: &UsageRow| {
+            row.used
+                .map(|it| (it.cost, it.gpu_seconds, it.node_seconds))
+        };
+        rows.sort_by(|a, b| {
+            weight(b)
+                .partial_cmp(&weight(a))
+                .unwrap_or(std::cmp::Ordering::Equal)
+        });
         if rows.len() > MOST_ROWS {
             let mut rest = Usage::default();
-            rows.drain(MOST_ROWS - 1..).flat_map(|row| row.used).for_each(|used| add(&mut rest, used, 1.0));
-            rows.push(UsageRow { used: Some(rest), ..UsageRow::default() });
+            rows.drain(MOST_ROWS - 1..)
+                .flat_map(|row| row.used)
+                .for_each(|used| add(&mut rest, used, 1.0));
+            rows.push(UsageRow {
+                used: Some(rest),
+                ..UsageRow::default()
+            });
         }
         rows
     }
@@ -93,8 +138,13 @@ impl Leader {
         request: &GetUsageRequest,
     ) -> Result<Vec<UsageRow>, Status> {
         let read = |planner: &runyard_planner::Planner| {
-            let placed = planner.live_runs().filter(|run| run.request().is_some() && run.live_attempt().is_some());
-            (planner.node_spans(), placed.map(|run| run.id).collect::<Vec<_>>())
+            let placed = planner
+                .live_runs()
+                .filter(|run| run.request().is_some() && run.live_attempt().is_some());
+            (
+                planner.node_spans(),
+                placed.map(|run| run.id).collect::<Vec<_>>(),
+            )
         };
         let (spans, placed) = self.engine.read(read).await?;
         let mut live: Vec<_> = spans.iter().map(Charge::of_node).collect();
@@ -109,16 +159,28 @@ impl Leader {
             );
         }
         // What has ended meanwhile is in both, and counts once.
-        let live: HashMap<_, _> = live.into_iter().map(|charge| (charge.id.clone(), charge)).collect();
-        let (mut tally, may_see) =
-            (Tally { request, rows: BTreeMap::new() }, |workspace: &str| person.role_in(workspace) >= Role::Viewer);
+        let live: HashMap<_, _> = live
+            .into_iter()
+            .map(|charge| (charge.id.clone(), charge))
+            .collect();
+        let (mut tally, may_see) = (
+            Tally {
+                request,
+                rows: BTreeMap::new(),
+            },
+            |workspace: &str| person.role_in(workspace) >= Role::Viewer,
+        );
         let count_ended = |charge: Charge| {
             if !live.contains_key(&charge.id) {
                 tally.count(charge, may_see);
             }
         };
-        self.store.charges_since(request.since, count_ended).await.or_unavailable()?;
-        live.into_values().for_each(|charge| tally.count(charge, may_see));
+        self.store
+            .charges_since(request.since, count_ended)
+            .await
+            .or_unavailable()?;
+        live.into_values()
+            .for_each(|charge| tally.count(charge, may_see));
         Ok(tally.finish())
     }
 }
@@ -141,27 +203,69 @@ mod tests {
             charged,
             why_released: String::new(),
         };
-        let run = Charged::Run { workspace: "w".into(), user: "u".into(), experiment: "e".into(), run: "r".into() };
-        let request = GetUsageRequest { by: by.into(), since: since_hour * HOUR, until: 0 };
-        let mut tally = Tally { request: &request, rows: BTreeMap::new() };
-        tally.count(charge("boxes", 4, 1.0, 8, None, Charged::Node { part_of: None }), |_| true);
+        let run = Charged::Run {
+            workspace: "w".into(),
+            user: "u".into(),
+            experiment: "e".into(),
+            run: "r".into(),
+        };
+        let request = GetUsageRequest {
+            by: by.into(),
+            since: since_hour * HOUR,
+            until: 0,
+        };
+        let mut tally = Tally {
+            request: &request,
+            rows: BTreeMap::new(),
+        };
         tally.count(
-            charge("gpu", 2, 1.0, 2, Some(3.0), Charged::Node { part_of: Some(("boxes".into(), 0.25)) }),
+            charge("boxes", 4, 1.0, 8, None, Charged::Node { part_of: None }),
+            |_| true,
+        );
+        tally.count(
+            charge(
+                "gpu",
+                2,
+                1.0,
+                2,
+                Some(3.0),
+                Charged::Node {
+                    part_of: Some(("boxes".into(), 0.25)),
+                },
+            ),
             |_| true,
         );
         tally.count(charge("gpu", 1, 0.5, 1, Some(3.0), run), |_| true);
         let hours = |it: Option<Usage>| {
-            it.map_or([0.0; 3], |it| [it.node_seconds / 3600.0, it.gpu_seconds / 3600.0, it.cost.unwrap_or(0.0)])
+            it.map_or([0.0; 3], |it| {
+                [
+                    it.node_seconds / 3600.0,
+                    it.gpu_seconds / 3600.0,
+                    it.cost.unwrap_or(0.0),
+                ]
+            })
         };
-        tally.finish().into_iter().map(|row| (row.name, hours(row.used), hours(row.idle))).collect()
+        tally
+            .finish()
+            .into_iter()
+            .map(|row| (row.name, hours(row.used), hours(row.idle)))
+            .collect()
     }
 
     #[test]
     fn every_gpu_hour_is_counted_once_as_used_or_as_idle() {
-        let by_compute =
-            [("gpu".into(), [0.5, 1.0, 1.5], [1.5, 3.0, 4.5]), ("boxes".into(), [0.0; 3], [3.5, 28.0, 0.0])];
+        let by_compute = [
+            ("gpu".into(), [0.5, 1.0, 1.5], [1.5, 3.0, 4.5]),
+            ("boxes".into(), [0.0; 3], [3.5, 28.0, 0.0]),
+        ];
         assert_eq!(tally(UsageGrouping::Compute, 0), by_compute);
-        assert_eq!(tally(UsageGrouping::User, 0), [("u".into(), [0.5, 1.0, 1.5], [0.0; 3])]);
-        assert_eq!(tally(UsageGrouping::Compute, 3), [("boxes".into(), [0.0; 3], [1.0, 8.0, 0.0])]);
+        assert_eq!(
+            tally(UsageGrouping::User, 0),
+            [("u".into(), [0.5, 1.0, 1.5], [0.0; 3])]
+        );
+        assert_eq!(
+            tally(UsageGrouping::Compute, 3),
+            [("boxes".into(), [0.0; 3], [1.0, 8.0, 0.0])]
+        );
     }
 }

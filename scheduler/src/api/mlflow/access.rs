@@ -14,7 +14,9 @@ impl Call<'_> {
     pub(super) fn is_read(&self, noun: &str, verb: &str) -> bool {
         // A logged model's id stands where others have their verb.
         let is_search = verb == "search" && (noun != "logged-models" || self.method == "POST");
-        self.method == "GET" || is_search || (noun, verb) == ("registered-models", "get-latest-versions")
+        self.method == "GET"
+            || is_search
+            || (noun, verb) == ("registered-models", "get-latest-versions")
     }
 
     pub(super) fn require_member(&self) -> Result<()> {
@@ -35,41 +37,82 @@ impl Call<'_> {
     pub(super) async fn require_own_versions(&self, name: &str, version: &str) -> Result<()> {
         Ok(self
             .leader
-            .require_own_asset(self.user, self.workspace, AssetKind::Model, &AssetRef::new(name, version))
+            .require_own_asset(
+                self.user,
+                self.workspace,
+                AssetKind::Model,
+                &AssetRef::new(name, version),
+            )
             .await?)
     }
 
     /// A job writes to its own family, to the runs whose outputs it reads, and to those that clients have made.
     pub(super) fn require_writable(&self, run: &StoredRun) -> Result<()> {
         let name = run.state.name.as_str();
-        let Some(job) = self.job else { return self.require_own(&run.owner, &format!("the run {name}")) };
-        let sources = job.job.inputs().values().filter_map(|input| uri::parse(&input.data()?.source).ok());
-        let is_input = sources.into_iter().any(|uri| matches!(uri, Uri::Run { name: source, .. } if source == name));
-        if run.owner == job.owner && (run.root() == job.root() || run.state.kind == RunKind::Mlflow || is_input) {
+        let Some(job) = self.job else {
+            return self.require_own(&run.owner, &format!("the run {name}"));
+        };
+        let sources = job
+            .job
+            .inputs()
+            .values()
+            .filter_map(|input| uri::parse(&input.data()?.source).ok());
+        let is_input = sources
+            .into_iter()
+            .any(|uri| matches!(uri, Uri::Run { name: source, .. } if source == name));
+        if run.owner == job.owner
+            && (run.root() == job.root() || run.state.kind == RunKind::Mlflow || is_input)
+        {
             return self.require_member();
         }
         let hint = "a job can write to its own run, to its parent's family, and to its owner's runs that are its inputs or that MLflow made";
-        Err(refuse(Code::PermissionDenied, format!("the job {} cannot change the run {name}", job.state.name), hint)
-            .into())
+        Err(refuse(
+            Code::PermissionDenied,
+            format!("the job {} cannot change the run {name}", job.state.name),
+            hint,
+        )
+        .into())
     }
 
     /// What training logs is left out, since it would bury the rest.
     pub(super) async fn audit(&self, route: &str, error: Option<&runyard_mlflow::Error>) {
         let (noun, verb) = route.split_once('/').unwrap_or((route, ""));
-        let is_notable =
-            ["registered-models", "model-versions"].contains(&noun) || ["delete", "restore"].contains(&verb);
+        let is_notable = ["registered-models", "model-versions"].contains(&noun)
+            || ["delete", "restore"].contains(&verb);
         if self.method == "DELETE" || (is_notable && !self.is_read(noun, verb)) {
-            let named =
-                ["name", "version", "alias", "stage", "run_id", "experiment_id"].map(|key| self.arguments.text(key));
+            let named = [
+                "name",
+                "version",
+                "alias",
+                "stage",
+                "run_id",
+                "experiment_id",
+            ]
+            .map(|key| self.arguments.text(key));
             let entry = AuditEntry {
                 user: self.user.name.clone(),
-                action: format!("mlflow {}{route}", if self.method == "DELETE" { "DELETE " } else { "" }),
+                action: format!(
+                    "mlflow {}{route}",
+                    if self.method == "DELETE" {
+                        "DELETE "
+                    } else {
+                        ""
+                    }
+                ),
                 workspace: self.workspace.into(),
-                target: named.into_iter().filter(|text| !text.is_empty()).collect::<Vec<_>>().join(" "),
+                target: named
+                    .into_iter()
+                    .filter(|text| !text.is_empty())
+                    .collect::<Vec<_>>()
+                    .join(" "),
                 ..AuditEntry::default()
             };
             let failure = |error: &runyard_mlflow::Error| {
-                if error.0 == StatusCode::FORBIDDEN { Code::PermissionDenied } else { Code::Unknown }
+                if error.0 == StatusCode::FORBIDDEN {
+                    Code::PermissionDenied
+                } else {
+                    Code::Unknown
+                }
             };
             auth::audit(self.leader, entry, error.map_or(Code::Ok, failure)).await;
         }

@@ -27,7 +27,10 @@ enum Root<'a> {
 impl Call<'_> {
     pub(super) async fn artifact(&self, path: &str, upload: Option<File>) -> Result<Answer> {
         if path.is_empty() {
-            return self.list_artifacts(self.arguments.text("path"), "").await.map(Answer::from);
+            return self
+                .list_artifacts(self.arguments.text("path"), "")
+                .await
+                .map(Answer::from);
         }
         let (root, within) = self.artifact_root(path).await?;
         match root {
@@ -42,43 +45,89 @@ impl Call<'_> {
         }
         match (self.method, root, upload) {
             ("GET", root, _) => {
-                let file = self.artifacts_at(&root, &within).await?.into_iter().find(|file| file.path == within);
-                return file.map(Answer::File).ok_or_else(|| Error::not_found(format!("there is no artifact {path}")));
+                let file = self
+                    .artifacts_at(&root, &within)
+                    .await?
+                    .into_iter()
+                    .find(|file| file.path == within);
+                return file
+                    .map(Answer::File)
+                    .ok_or_else(|| Error::not_found(format!("there is no artifact {path}")));
             }
             (_, Root::Version(asset), _) => {
-                return Err(Error::invalid(format!("the files of the model {asset} never change")));
+                return Err(Error::invalid(format!(
+                    "the files of the model {asset} never change"
+                )));
             }
             ("PUT", Root::Tree(tree), Some(file)) if !within.is_empty() => {
-                self.put_artifact(tree, File { path: within, ..file }).await?
+                self.put_artifact(
+                    tree,
+                    File {
+                        path: within,
+                        ..file
+                    },
+                )
+                .await?
             }
-            ("DELETE", Root::Tree(tree), _) => self.leader.store.remove_files(tree, &within).await.stored()?,
-            _ => return Err(Error::unserved(&format!("{} on the artifact {path}", self.method))),
+            ("DELETE", Root::Tree(tree), _) => self
+                .leader
+                .store
+                .remove_files(tree, &within)
+                .await
+                .stored()?,
+            _ => {
+                return Err(Error::unserved(&format!(
+                    "{} on the artifact {path}",
+                    self.method
+                )));
+            }
         }
         Ok(done().into())
     }
 
     /// Returns the rest of the path too.
     async fn artifact_root<'a>(&'a self, path: &'a str) -> Result<(Root<'a>, String)> {
-        let parts: Vec<_> = path.split('/').filter(|part| !matches!(*part, "" | ".")).collect();
+        let parts: Vec<_> = path
+            .split('/')
+            .filter(|part| !matches!(*part, "" | "."))
+            .collect();
         let (root, rest) = match parts[..] {
-            [REGISTRY, name, version, ref rest @ ..] => (Root::Version(AssetRef::new(name, version)), rest),
+            [REGISTRY, name, version, ref rest @ ..] => {
+                (Root::Version(AssetRef::new(name, version)), rest)
+            }
             [_, "models", id, "artifacts", ref rest @ ..] if id.starts_with("m-") => {
                 self.logged_model(id).await?;
-                (Root::Tree(Tree::LoggedModel { workspace: self.workspace, id }), rest)
+                (
+                    Root::Tree(Tree::LoggedModel {
+                        workspace: self.workspace,
+                        id,
+                    }),
+                    rest,
+                )
             }
             [_, run, "artifacts", ref rest @ ..] => (
                 Root::Tree(Tree::Run {
-                    id: self.leader.stored_run(self.workspace, run).await?.last_attempt(),
+                    id: self
+                        .leader
+                        .stored_run(self.workspace, run)
+                        .await?
+                        .last_attempt(),
                     output: "",
                 }),
                 rest,
             ),
-            _ => return Err(Error::not_found(format!("{path} is not within a run's or a model's artifacts"))),
+            _ => {
+                return Err(Error::not_found(format!(
+                    "{path} is not within a run's or a model's artifacts"
+                )));
+            }
         };
         let within = rest.join("/");
         match within.is_empty() || blob::is_contained_path(&within) {
             true => Ok((root, within)),
-            false => Err(Error::invalid(format!("{path} is too long, or leaves its run's artifacts"))),
+            false => Err(Error::invalid(format!(
+                "{path} is too long, or leaves its run's artifacts"
+            ))),
         }
     }
 
@@ -86,10 +135,17 @@ impl Call<'_> {
         let mut entries = match root {
             Root::Tree(tree) => self.leader.select(*tree, path, Links::Follow).await?,
             Root::Version(reference) => {
-                let asset = self.leader.asset(self.workspace, AssetKind::Model, reference).await?;
-                let content = asset.data().and_then(|data| data.content.clone()).unwrap_or_default();
+                let asset = self
+                    .leader
+                    .asset(self.workspace, AssetKind::Model, reference)
+                    .await?;
+                let content = asset
+                    .data()
+                    .and_then(|data| data.content.clone())
+                    .unwrap_or_default();
                 let (manifest, _pin) = self.leader.manifest(&content).await?;
-                tree::select(&manifest.into_entries(), path, Links::Follow).map_err(Error::invalid)?
+                tree::select(&manifest.into_entries(), path, Links::Follow)
+                    .map_err(Error::invalid)?
             }
         };
         entries.retain(|entry| entry.is_regular() || entry.path != path);
@@ -97,16 +153,30 @@ impl Call<'_> {
     }
 
     async fn put_artifact(&self, tree: Tree<'_>, file: File) -> Result<()> {
-        let _pin = self.leader.require_blobs(std::slice::from_ref(&file.hash)).await?;
+        let _pin = self
+            .leader
+            .require_blobs(std::slice::from_ref(&file.hash))
+            .await?;
         match tree {
             Tree::Run { id, .. } => {
-                let record = Some(record::Record::File(FileRecord { file: Some(file), ..FileRecord::default() }));
+                let record = Some(record::Record::File(FileRecord {
+                    file: Some(file),
+                    ..FileRecord::default()
+                }));
                 self.leader
                     .store
-                    .add_records(id, &[Record { sequence: outside_sequence(1), record }])
+                    .add_records(
+                        id,
+                        &[Record {
+                            sequence: outside_sequence(1),
+                            record,
+                        }],
+                    )
                     .await
                     .stored()?;
-                self.leader.results_changed.wake(&runyard_planner::RunId(id.run));
+                self.leader
+                    .results_changed
+                    .wake(&runyard_planner::RunId(id.run));
                 Ok(())
             }
             Tree::LoggedModel { id, .. } => self
@@ -142,7 +212,11 @@ impl Call<'_> {
                 None => None,
             };
         }
-        Ok(if entries.is_empty() { done() } else { json!({"files": entries.into_values().collect::<Value>()}) })
+        Ok(if entries.is_empty() {
+            done()
+        } else {
+            json!({"files": entries.into_values().collect::<Value>()})
+        })
     }
 
     pub(super) async fn list_run_artifacts(&self) -> Result {
@@ -156,9 +230,13 @@ impl Call<'_> {
     /// For a `mlflow-artifacts:` URI's path.
     pub(super) async fn snapshot_artifacts(&self, path: &str) -> Result<Option<Located>> {
         Ok(match self.artifact_root(path).await? {
-            (Root::Tree(tree), within) => self.leader.snapshot(self.workspace, tree, &within).await?,
+            (Root::Tree(tree), within) => {
+                self.leader.snapshot(self.workspace, tree, &within).await?
+            }
             (Root::Version(asset), _) => {
-                self.leader.follow_uri(self.workspace, runyard_spec::uri::Uri::Model(asset)).await?
+                self.leader
+                    .follow_uri(self.workspace, runyard_spec::uri::Uri::Model(asset))
+                    .await?
             }
         })
     }

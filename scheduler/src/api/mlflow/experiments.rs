@@ -26,44 +26,74 @@ impl Call<'_> {
             "get-by-name" => {
                 let name = arguments.required("experiment_name")?;
                 let found = self.find_experiment(&experiment_id(name)).await?;
-                found.ok_or_else(|| Error::not_found(format!("there is no experiment named {name:?}")))?
+                found.ok_or_else(|| {
+                    Error::not_found(format!("there is no experiment named {name:?}"))
+                })?
             }
-            _ => self.experiment(arguments.required("experiment_id")?).await?,
+            _ => {
+                self.experiment(arguments.required("experiment_id")?)
+                    .await?
+            }
         };
         match verb {
             "get" | "get-by-name" => return Ok(Some(json!({"experiment": experiment}))),
             "set-experiment-tag" => {
-                let (key, value) = (arguments.required("key")?.into(), arguments.text("value").into());
-                edit_labels(&mut experiment["tags"], |tags| drop(tags.insert(key, value)));
+                let (key, value) = (
+                    arguments.required("key")?.into(),
+                    arguments.text("value").into(),
+                );
+                edit_labels(&mut experiment["tags"], |tags| {
+                    drop(tags.insert(key, value))
+                });
             }
-            "delete-experiment-tag" => {
-                edit_labels(&mut experiment["tags"], |tags| drop(tags.remove(arguments.text("key"))))
-            }
+            "delete-experiment-tag" => edit_labels(&mut experiment["tags"], |tags| {
+                drop(tags.remove(arguments.text("key")))
+            }),
             "delete" | "restore" => {
                 if let Some(job) = self.job {
-                    let message = format!("the job {} cannot delete or restore a whole experiment", job.state.name);
+                    let message = format!(
+                        "the job {} cannot delete or restore a whole experiment",
+                        job.state.name
+                    );
                     return Err(tonic::Status::permission_denied(message).into());
                 }
                 // That hides everybody's runs in it.
-                for owner in
-                    self.leader.store.run_owners(self.workspace, arguments.text("experiment_id")).await.stored()?
+                for owner in self
+                    .leader
+                    .store
+                    .run_owners(self.workspace, arguments.text("experiment_id"))
+                    .await
+                    .stored()?
                 {
                     self.require_own(&owner, "a run in the experiment")?;
                 }
                 self.leader
                     .store
-                    .archive_experiment(self.workspace, arguments.text("experiment_id"), verb == "delete")
+                    .archive_experiment(
+                        self.workspace,
+                        arguments.text("experiment_id"),
+                        verb == "delete",
+                    )
                     .await
                     .stored()?;
-                experiment["lifecycle_stage"] = if verb == "delete" { "deleted" } else { "active" }.into();
+                experiment["lifecycle_stage"] = if verb == "delete" {
+                    "deleted"
+                } else {
+                    "active"
+                }
+                .into();
             }
             "update" => {
-                return Err(Error::invalid("an experiment cannot be renamed, since jobs name it in their files"));
+                return Err(Error::invalid(
+                    "an experiment cannot be renamed, since jobs name it in their files",
+                ));
             }
             _ => return Ok(None),
         }
         experiment["last_update_time"] = unix_millis().into();
-        self.put_experiment(&experiment).await.map(|()| Some(done()))
+        self.put_experiment(&experiment)
+            .await
+            .map(|()| Some(done()))
     }
 
     pub(super) async fn experiment(&self, id: &str) -> Result {
@@ -75,11 +105,18 @@ impl Call<'_> {
     /// One that can take new runs and models.
     pub(super) async fn active_experiment(&self) -> Result {
         let experiment = self
-            .experiment(Some(self.arguments.text("experiment_id")).filter(|id| !id.is_empty()).unwrap_or("0"))
+            .experiment(
+                Some(self.arguments.text("experiment_id"))
+                    .filter(|id| !id.is_empty())
+                    .unwrap_or("0"),
+            )
             .await?;
         match experiment["lifecycle_stage"] == "active" {
             true => Ok(experiment),
-            false => Err(Error::invalid(format!("the experiment {} is deleted; restore it first", experiment["name"]))),
+            false => Err(Error::invalid(format!(
+                "the experiment {} is deleted; restore it first",
+                experiment["name"]
+            ))),
         }
     }
 
@@ -88,23 +125,36 @@ impl Call<'_> {
         if id.parse::<u64>().is_err() {
             return Ok(None);
         }
-        let stored = self.leader.store.tracked(self.workspace, Tracked::Experiment, id).await.stored()?;
+        let stored = self
+            .leader
+            .store
+            .tracked(self.workspace, Tracked::Experiment, id)
+            .await
+            .stored()?;
         Ok(stored.or_else(|| (id == "0").then(|| new_experiment(DEFAULT_EXPERIMENT))))
     }
 
     async fn put_experiment(&self, experiment: &Value) -> Result<()> {
         let id = experiment["experiment_id"].as_str().unwrap_or_default();
-        self.leader.store.put_tracked(self.workspace, Tracked::Experiment, id, None, experiment).await.stored()
+        self.leader
+            .store
+            .put_tracked(self.workspace, Tracked::Experiment, id, None, experiment)
+            .await
+            .stored()
     }
 
     async fn create_experiment(&self) -> Result {
         let name = self.arguments.required("name")?;
         if name.len() > MAX_KEY_BYTES {
-            return Err(Error::invalid(format!("an experiment's name has at most {MAX_KEY_BYTES} bytes")));
+            return Err(Error::invalid(format!(
+                "an experiment's name has at most {MAX_KEY_BYTES} bytes"
+            )));
         }
         let mut experiment = new_experiment(name);
-        (experiment["tags"], experiment["created_by"]) =
-            (labels_json(&self.arguments.labels("tags")), self.new_id().into());
+        (experiment["tags"], experiment["created_by"]) = (
+            labels_json(&self.arguments.labels("tags")),
+            self.new_id().into(),
+        );
         match self.find_experiment(&experiment_id(name)).await? {
             Some(existing) if existing["created_by"] == experiment["created_by"] => {}
             Some(_) => return Err(Error::exists(format!("the experiment {name:?} exists"))),
@@ -114,18 +164,42 @@ impl Call<'_> {
     }
 
     async fn search_experiments(&self) -> Result {
-        let order = self.arguments.texts("order_by").into_iter().chain(["creation_time DESC", "experiment_id"]);
+        let order = self
+            .arguments
+            .texts("order_by")
+            .into_iter()
+            .chain(["creation_time DESC", "experiment_id"]);
         let search = Search::new(ATTRIBUTES, self.arguments.text("filter"), order)?;
-        let mut all = self.leader.store.all_tracked(self.workspace, Tracked::Experiment, "").await.stored()?;
-        if all.iter().all(|experiment| experiment["experiment_id"] != "0") {
+        let mut all = self
+            .leader
+            .store
+            .all_tracked(self.workspace, Tracked::Experiment, "")
+            .await
+            .stored()?;
+        if all
+            .iter()
+            .all(|experiment| experiment["experiment_id"] != "0")
+        {
             all.push(new_experiment(DEFAULT_EXPERIMENT));
         }
-        all.retain(|experiment| self.is_in_view("view_type", experiment["lifecycle_stage"] == "deleted"));
-        let ranked =
-            |it: Value| Some((search.rank(&it, |key| search::labelled(&it["tags"], &key.name, Fact::of))?, it));
+        all.retain(|experiment| {
+            self.is_in_view("view_type", experiment["lifecycle_stage"] == "deleted")
+        });
+        let ranked = |it: Value| {
+            Some((
+                search.rank(&it, |key| {
+                    search::labelled(&it["tags"], &key.name, Fact::of)
+                })?,
+                it,
+            ))
+        };
         Ok(search::reply(
             "experiments",
-            search.page(all.into_iter().filter_map(ranked).collect(), &self.arguments, 1000)?,
+            search.page(
+                all.into_iter().filter_map(ranked).collect(),
+                &self.arguments,
+                1000,
+            )?,
         ))
     }
 }

@@ -41,10 +41,23 @@ async fn respond(leader: &Leader, request: Request) -> Result<Response> {
         None => ("", sent),
     };
     // Before a body is taken in, and before it shows whether the workspace exists.
-    let needed = if head.method == Method::PUT { Role::Member } else { Role::Viewer };
-    user.require(needed, if workspace.is_empty() { crate::store::DEFAULT_WORKSPACE } else { workspace })?;
-    let only_reads =
-        head.method == Method::GET || ["/search", "/get-latest-versions"].iter().any(|end| path.ends_with(end));
+    let needed = if head.method == Method::PUT {
+        Role::Member
+    } else {
+        Role::Viewer
+    };
+    user.require(
+        needed,
+        if workspace.is_empty() {
+            crate::store::DEFAULT_WORKSPACE
+        } else {
+            workspace
+        },
+    )?;
+    let only_reads = head.method == Method::GET
+        || ["/search", "/get-latest-versions"]
+            .iter()
+            .any(|end| path.ends_with(end));
     if let Some(why) = leader.inertia.as_ref().filter(|_| !only_reads) {
         return Err(crate::origin::refusal(tonic::Code::FailedPrecondition, why).into());
     }
@@ -57,7 +70,10 @@ async fn respond(leader: &Leader, request: Request) -> Result<Response> {
     };
     let mut _permit = None;
     if head.method == Method::PUT
-        && matches!(Route::of(path.split('?').next().unwrap_or_default())?, Route::Artifact(_))
+        && matches!(
+            Route::of(path.split('?').next().unwrap_or_default())?,
+            Route::Artifact(_)
+        )
     {
         call.file = Some(receive(leader, &workspace, body).await?);
     } else {
@@ -71,19 +87,33 @@ async fn respond(leader: &Leader, request: Request) -> Result<Response> {
 }
 
 async fn receive(leader: &Leader, workspace: &str, body: Body) -> Result<File> {
-    let (mut staged, mut hasher) = (tempfile::NamedTempFile::new_in(leader.blobs.staging())?, blake3::Hasher::new());
+    let (mut staged, mut hasher) = (
+        tempfile::NamedTempFile::new_in(leader.blobs.staging())?,
+        blake3::Hasher::new(),
+    );
     let mut chunks = body.into_data_stream();
-    while let Some(chunk) =
-        chunks.try_next().await.map_err(|error| Error::invalid(format!("the upload broke off: {error}")))?
+    while let Some(chunk) = chunks
+        .try_next()
+        .await
+        .map_err(|error| Error::invalid(format!("the upload broke off: {error}")))?
     {
         leader.reserve.require_room_for(chunk.len())?;
         if hasher.update(&chunk).count() > blob::MAX_FILE_BYTES {
-            return Err(Error::invalid(format!("a file may be at most {}", text::bytes(blob::MAX_FILE_BYTES))));
+            return Err(Error::invalid(format!(
+                "a file may be at most {}",
+                text::bytes(blob::MAX_FILE_BYTES)
+            )));
         }
         let write = move || staged.write_all(&chunk).map(|()| staged);
-        staged = tokio::task::spawn_blocking(write).await.map_err(std::io::Error::from)??;
+        staged = tokio::task::spawn_blocking(write)
+            .await
+            .map_err(std::io::Error::from)??;
     }
-    let file = File { hash: hasher.finalize().to_hex().to_string(), size: hasher.count(), ..File::default() };
+    let file = File {
+        hash: hasher.finalize().to_hex().to_string(),
+        size: hasher.count(),
+        ..File::default()
+    };
     let staged = Staged::hashed(staged.into_temp_path(), file.hash.clone(), file.size);
     leader.blobs.keep(vec![staged], workspace).await.stored()?;
     Ok(file)
@@ -93,9 +123,21 @@ async fn receive(leader: &Leader, workspace: &str, body: Body) -> Result<File> {
 fn send(leader: Leader, File { hash, size, .. }: File) -> Response {
     let read = move |start: u64| {
         let (leader, hash) = (leader.clone(), hash.clone());
-        async move { leader.blobs.read(&hash, start..size.min(start + blob::CHUNK_BYTES as u64)).await }
+        async move {
+            leader
+                .blobs
+                .read(&hash, start..size.min(start + blob::CHUNK_BYTES as u64))
+                .await
+        }
     };
-    let body = Body::from_stream(stream::iter((0..size).step_by(blob::CHUNK_BYTES)).map(read).buffered(4));
-    let kind = [(header::CONTENT_TYPE, "application/octet-stream"), (header::X_CONTENT_TYPE_OPTIONS, "nosniff")];
+    let body = Body::from_stream(
+        stream::iter((0..size).step_by(blob::CHUNK_BYTES))
+            .map(read)
+            .buffered(4),
+    );
+    let kind = [
+        (header::CONTENT_TYPE, "application/octet-stream"),
+        (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
+    ];
     (kind, [(header::CONTENT_LENGTH, size)], body).into_response()
 }

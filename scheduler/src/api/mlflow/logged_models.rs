@@ -19,8 +19,14 @@ const ATTRIBUTES: Attributes = &[
     ("model_type", "/info/model_type"),
     ("status", "/info/status"),
     ("source_run_id", "/info/source_run_id"),
-    ("creation_time creation_timestamp creation_timestamp_ms", "/info/creation_timestamp_ms"),
-    ("last_updated_time last_updated_timestamp last_updated_timestamp_ms", "/info/last_updated_timestamp_ms"),
+    (
+        "creation_time creation_timestamp creation_timestamp_ms",
+        "/info/creation_timestamp_ms",
+    ),
+    (
+        "last_updated_time last_updated_timestamp last_updated_timestamp_ms",
+        "/info/last_updated_timestamp_ms",
+    ),
 ];
 
 impl Call<'_> {
@@ -45,7 +51,16 @@ impl Call<'_> {
                     .map(Some);
             }
             ("DELETE", "") => {
-                store.remove_files(Tree::LoggedModel { workspace: self.workspace, id }, "").await.stored()?;
+                store
+                    .remove_files(
+                        Tree::LoggedModel {
+                            workspace: self.workspace,
+                            id,
+                        },
+                        "",
+                    )
+                    .await
+                    .stored()?;
                 return store
                     .remove_tracked(self.workspace, Tracked::LoggedModel, id)
                     .await
@@ -53,11 +68,15 @@ impl Call<'_> {
                     .map(|()| Some(done()));
             }
             ("PATCH", "") => model["info"]["status"] = arguments.required("status")?.into(),
-            ("PATCH", "tags") => edit_labels(&mut model["info"]["tags"], |tags| tags.extend(arguments.labels("tags"))),
+            ("PATCH", "tags") => edit_labels(&mut model["info"]["tags"], |tags| {
+                tags.extend(arguments.labels("tags"))
+            }),
             ("POST", "params") => {
                 let known = runyard_mlflow::labels_of(&model["data"]["params"]);
                 arguments.parse::<Batch>()?.into_records(&known, 0)?;
-                edit_labels(&mut model["data"]["params"], |params| params.extend(arguments.labels("params")))
+                edit_labels(&mut model["data"]["params"], |params| {
+                    params.extend(arguments.labels("params"))
+                })
             }
             ("DELETE", _) if let Some(key) = part.strip_prefix("tags/") => {
                 edit_labels(&mut model["info"]["tags"], |tags| drop(tags.remove(key)))
@@ -65,19 +84,35 @@ impl Call<'_> {
             _ => return Ok(None),
         }
         model["info"]["last_updated_timestamp_ms"] = unix_millis().into();
-        store.put_tracked(self.workspace, Tracked::LoggedModel, id, None, &model).await.stored()?;
+        store
+            .put_tracked(self.workspace, Tracked::LoggedModel, id, None, &model)
+            .await
+            .stored()?;
         Ok(Some(json!({"model": self.with_metrics(model).await?})))
     }
 
     pub(super) async fn logged_model(&self, id: &str) -> Result {
         let missing = || Error::not_found(format!("there is no logged model with the id {id}"));
         runyard_spec::names::asset(id).map_err(|_| missing())?;
-        self.leader.store.tracked(self.workspace, Tracked::LoggedModel, id).await.stored()?.ok_or_else(missing)
+        self.leader
+            .store
+            .tracked(self.workspace, Tracked::LoggedModel, id)
+            .await
+            .stored()?
+            .ok_or_else(missing)
     }
 
     async fn with_metrics(&self, mut model: Value) -> Result {
-        let start = format!("{}/", model["info"]["model_id"].as_str().unwrap_or_default());
-        let mut metrics = self.leader.store.all_tracked(self.workspace, Tracked::ModelMetric, &start).await.stored()?;
+        let start = format!(
+            "{}/",
+            model["info"]["model_id"].as_str().unwrap_or_default()
+        );
+        let mut metrics = self
+            .leader
+            .store
+            .all_tracked(self.workspace, Tracked::ModelMetric, &start)
+            .await
+            .stored()?;
         // The last one counts in a search.
         let time = |metric: &Value| (metric["step"].as_i64(), metric["timestamp"].as_i64());
         let value = |metric: &Value| metric["value"].as_f64().unwrap_or(0.0);
@@ -87,7 +122,11 @@ impl Call<'_> {
     }
 
     async fn create_logged_model(&self) -> Result {
-        let (arguments, id, now) = (&self.arguments, format!("m-{}", self.new_id()), unix_millis());
+        let (arguments, id, now) = (
+            &self.arguments,
+            format!("m-{}", self.new_id()),
+            unix_millis(),
+        );
         let experiment = self.active_experiment().await?["experiment_id"].take();
         let mut attempt = 0;
         let run = match arguments.text("source_run_id") {
@@ -112,7 +151,11 @@ impl Call<'_> {
             "tags": labels_json(&arguments.labels("tags")),
         });
         let model = json!({"info": info, "data": {"params": labels_json(&arguments.labels("params"))}, "owner": self.user.name, "attempt": attempt});
-        self.leader.store.put_tracked(self.workspace, Tracked::LoggedModel, &id, run, &model).await.stored()?;
+        self.leader
+            .store
+            .put_tracked(self.workspace, Tracked::LoggedModel, &id, run, &model)
+            .await
+            .stored()?;
         Ok(json!({"model": without_own_fields(model)}))
     }
 
@@ -122,38 +165,80 @@ impl Call<'_> {
             let key = field.split_once('.').map_or(field.into(), |(scope, name)| {
                 format!("{scope}.`{}`", name.trim_matches('`').replace('`', "``"))
             });
-            format!("{key} {}", if order["ascending"] == false { "DESC" } else { "ASC" })
+            format!(
+                "{key} {}",
+                if order["ascending"] == false {
+                    "DESC"
+                } else {
+                    "ASC"
+                }
+            )
         };
-        let order: Vec<_> = self.arguments.list("order_by").iter().map(ordering).collect();
-        let order = order.iter().map(String::as_str).chain(["creation_time DESC", "model_id"]);
+        let order: Vec<_> = self
+            .arguments
+            .list("order_by")
+            .iter()
+            .map(ordering)
+            .collect();
+        let order = order
+            .iter()
+            .map(String::as_str)
+            .chain(["creation_time DESC", "model_id"]);
         let search = Search::new(ATTRIBUTES, self.arguments.text("filter"), order)?;
         let mut found = Vec::new();
-        for model in self.leader.store.all_tracked(self.workspace, Tracked::LoggedModel, "").await.stored()? {
-            if self.arguments.list("experiment_ids").contains(&model["info"]["experiment_id"]) {
+        for model in self
+            .leader
+            .store
+            .all_tracked(self.workspace, Tracked::LoggedModel, "")
+            .await
+            .stored()?
+        {
+            if self
+                .arguments
+                .list("experiment_ids")
+                .contains(&model["info"]["experiment_id"])
+            {
                 let model = self.with_metrics(model).await?;
-                let is_wanted = self.arguments.list("datasets").is_empty() || self.wanted_metrics(&model).count() > 0;
-                let rank = search.rank(&model, |key| self.model_facts(&model, key)).filter(|_| is_wanted);
+                let is_wanted = self.arguments.list("datasets").is_empty()
+                    || self.wanted_metrics(&model).count() > 0;
+                let rank = search
+                    .rank(&model, |key| self.model_facts(&model, key))
+                    .filter(|_| is_wanted);
                 found.extend(rank.map(|rank| (rank, model)));
             }
         }
-        Ok(search::reply("models", search.page(found, &self.arguments, 100)?))
+        Ok(search::reply(
+            "models",
+            search.page(found, &self.arguments, 100)?,
+        ))
     }
 
     /// Those that were measured on one of the search's datasets, if it names any.
-    fn wanted_metrics<'a>(&'a self, model: &'a Value) -> impl DoubleEndedIterator<Item = &'a Value> {
+    fn wanted_metrics<'a>(
+        &'a self,
+        model: &'a Value,
+    ) -> impl DoubleEndedIterator<Item = &'a Value> {
         let datasets = self.arguments.list("datasets");
         let metrics = model["data"]["metrics"].as_array().into_iter().flatten();
-        metrics.filter(move |metric| datasets.is_empty() || datasets.iter().any(|dataset| is_on(metric, dataset)))
+        metrics.filter(move |metric| {
+            datasets.is_empty() || datasets.iter().any(|dataset| is_on(metric, dataset))
+        })
     }
 
     fn model_facts(&self, model: &Value, key: &Key) -> Vec<Fact> {
         match key.scope {
             Scope::Metric => {
-                let ordering = key.ordering.and_then(|number| self.arguments.list("order_by").get(number));
-                let counts =
-                    |metric: &&Value| metric["key"] == *key.name && ordering.is_none_or(|it| is_on(metric, it));
+                let ordering = key
+                    .ordering
+                    .and_then(|number| self.arguments.list("order_by").get(number));
+                let counts = |metric: &&Value| {
+                    metric["key"] == *key.name && ordering.is_none_or(|it| is_on(metric, it))
+                };
                 let latest = self.wanted_metrics(model).rfind(counts);
-                latest.and_then(|metric| Fact::number(&metric["value"])).into_iter().collect()
+                latest
+                    .and_then(|metric| Fact::number(&metric["value"]))
+                    .into_iter()
+                    .collect()
             }
             Scope::Parameter => search::labelled(&model["data"]["params"], &key.name, Fact::of),
             _ => search::labelled(&model["info"]["tags"], &key.name, Fact::of),
@@ -170,6 +255,10 @@ fn without_own_fields(mut model: Value) -> Value {
 
 /// `dataset` may leave out the digest, or the name too.
 fn is_on(metric: &Value, dataset: &Value) -> bool {
-    let is_same = |key: &&str| dataset[key].as_str().is_none_or(|wanted| wanted.is_empty() || metric[key] == wanted);
+    let is_same = |key: &&str| {
+        dataset[key]
+            .as_str()
+            .is_none_or(|wanted| wanted.is_empty() || metric[key] == wanted)
+    };
     ["dataset_name", "dataset_digest"].iter().all(is_same)
 }

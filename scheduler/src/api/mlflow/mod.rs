@@ -65,14 +65,31 @@ impl Leader {
         run: StoredRun,
         call: MlflowCall,
     ) -> std::result::Result<MlflowReply, Status> {
-        let json = |status: u16, text: String| MlflowReply { status: status.into(), json: text.into(), file: None };
-        let may_be_done = call.is_repeat && (call.method == "DELETE" || call.path.ends_with("/delete-tag"));
-        match self.answer(&run.workspace, &person_named(self, &run.owner).for_live_job(), Some(&run), call).await {
+        let json = |status: u16, text: String| MlflowReply {
+            status: status.into(),
+            json: text.into(),
+            file: None,
+        };
+        let may_be_done =
+            call.is_repeat && (call.method == "DELETE" || call.path.ends_with("/delete-tag"));
+        match self
+            .answer(
+                &run.workspace,
+                &person_named(self, &run.owner).for_live_job(),
+                Some(&run),
+                call,
+            )
+            .await
+        {
             Err(error) if may_be_done && error.0 == axum::http::StatusCode::NOT_FOUND => {
                 Ok(json(200, done().to_string()))
             }
             Ok(Answer::Text(text)) => Ok(json(200, text)),
-            Ok(Answer::File(file)) => Ok(MlflowReply { status: 200, file: Some(file), ..MlflowReply::default() }),
+            Ok(Answer::File(file)) => Ok(MlflowReply {
+                status: 200,
+                file: Some(file),
+                ..MlflowReply::default()
+            }),
             Err(error) if error.may_pass() => Err(Status::unavailable(error.2)),
             Err(error) => Ok(json(error.0.as_u16(), error.json().to_string())),
         }
@@ -98,7 +115,10 @@ impl Leader {
         };
         user.require(runyard_proto::Role::Viewer, workspace)?;
         let (answer, route) = match route {
-            Route::Artifact(path) => (call.artifact(&path, request.file).await, format!("artifacts/{path}")),
+            Route::Artifact(path) => (
+                call.artifact(&path, request.file).await,
+                format!("artifacts/{path}"),
+            ),
             Route::Api(route) => (call.dispatch(&route).await, route),
         };
         call.audit(&route, answer.as_ref().err()).await;
@@ -110,8 +130,9 @@ impl Call<'_> {
     async fn dispatch(&self, route: &str) -> Result<Answer> {
         let (noun, verb) = route.split_once('/').unwrap_or((route, ""));
         let is_read = self.is_read(noun, verb);
-        let is_named_as_read =
-            verb.starts_with("get") || ["list", "search", "alias"].contains(&verb) || noun == "logged-models";
+        let is_named_as_read = verb.starts_with("get")
+            || ["list", "search", "alias"].contains(&verb)
+            || noun == "logged-models";
         if self.method == "GET" && !is_named_as_read {
             return Err(Error::unserved(&format!("GET {route}")));
         }
@@ -119,11 +140,17 @@ impl Call<'_> {
             self.require_member()?;
             self.leader.reserve.require_room()?;
         }
-        let _turn = if is_read || noun == "runs" { None } else { Some(self.leader.tracking_turn.lock().await) };
+        let _turn = if is_read || noun == "runs" {
+            None
+        } else {
+            Some(self.leader.tracking_turn.lock().await)
+        };
         let answer = match noun {
             "runs" if verb == "search" => Some(self.search_runs().await?),
             "runs" => self.runs(verb).await?,
-            "metrics" if verb == "get-history" => return self.metric_history().await.map(Answer::Text),
+            "metrics" if verb == "get-history" => {
+                return self.metric_history().await.map(Answer::Text);
+            }
             "artifacts" if verb == "list" => Some(self.list_run_artifacts().await?),
             "experiments" => self.experiments(verb).await?,
             "logged-models" => self.logged_models(verb).await?,
@@ -134,7 +161,9 @@ impl Call<'_> {
         if !is_read {
             self.leader.anything_changed.wake(&());
         }
-        answer.map(Answer::from).ok_or_else(|| Error::unserved(&format!("{} {route}", self.method)))
+        answer
+            .map(Answer::from)
+            .ok_or_else(|| Error::unserved(&format!("{} {route}", self.method)))
     }
 
     /// Whether the request's view takes in something that is deleted, or something that is not.

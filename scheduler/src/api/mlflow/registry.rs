@@ -19,7 +19,10 @@ use crate::store::Tracked;
 const ATTRIBUTES: Attributes = &[
     ("name", "/name"),
     ("creation_timestamp", "/creation_timestamp"),
-    ("last_updated_timestamp timestamp", "/last_updated_timestamp"),
+    (
+        "last_updated_timestamp timestamp",
+        "/last_updated_timestamp",
+    ),
 ];
 
 pub(super) struct Registered {
@@ -32,8 +35,13 @@ pub(super) struct Registered {
 impl Registered {
     /// A model that was made as an asset has no record of its own.
     fn new(record: Option<Value>, versions: Vec<Asset>) -> Option<Self> {
-        let implied = versions.last().map(|first| json!({"name": first.name, "creation_timestamp": first.created_at}));
-        Some(Self { record: record.or(implied)?, versions })
+        let implied = versions
+            .last()
+            .map(|first| json!({"name": first.name, "creation_timestamp": first.created_at}));
+        Some(Self {
+            record: record.or(implied)?,
+            versions,
+        })
     }
 
     /// The newest of each stage.
@@ -49,15 +57,26 @@ impl Registered {
 
     fn show(&self) -> Value {
         let mut shown = self.record.clone();
-        let aliases = self
+        let aliases = self.versions.iter().flat_map(|it| {
+            it.labels
+                .iter()
+                .map(|alias| json!({"alias": alias, "version": it.version}))
+        });
+        let changes = self
             .versions
             .iter()
-            .flat_map(|it| it.labels.iter().map(|alias| json!({"alias": alias, "version": it.version})));
-        let changes = self.versions.iter().map(|version| version.updated_at.max(version.created_at));
-        shown["last_updated_timestamp"] = changes.chain(shown["last_updated_timestamp"].as_i64()).max().into();
-        (shown["latest_versions"], shown["aliases"]) =
-            (self.latest().into_iter().map(show_version).collect(), aliases.collect());
-        shown.as_object_mut().and_then(|fields| fields.shift_remove("owner"));
+            .map(|version| version.updated_at.max(version.created_at));
+        shown["last_updated_timestamp"] = changes
+            .chain(shown["last_updated_timestamp"].as_i64())
+            .max()
+            .into();
+        (shown["latest_versions"], shown["aliases"]) = (
+            self.latest().into_iter().map(show_version).collect(),
+            aliases.collect(),
+        );
+        shown
+            .as_object_mut()
+            .and_then(|fields| fields.shift_remove("owner"));
         shown
     }
 }
@@ -82,12 +101,18 @@ impl Call<'_> {
         match verb {
             "get" => return Ok(Some(json!({"registered_model": model.show()}))),
             "get-latest-versions" => {
-                let stages = arguments.texts("stages").into_iter().map(stage_named).collect::<Result<Vec<_>>>()?;
+                let stages = arguments
+                    .texts("stages")
+                    .into_iter()
+                    .map(stage_named)
+                    .collect::<Result<Vec<_>>>()?;
                 let wanted = model
                     .latest()
                     .into_iter()
                     .filter(|version| stages.is_empty() || stages.contains(&stage_of(version)));
-                return Ok(Some(json!({"model_versions": wanted.map(show_version).collect::<Value>()})));
+                return Ok(Some(
+                    json!({"model_versions": wanted.map(show_version).collect::<Value>()}),
+                ));
             }
             "alias" => return self.alias(&model).await.map(Some),
             "delete" => {
@@ -101,63 +126,125 @@ impl Call<'_> {
             "create" => {}
             "update" => model.record["description"] = arguments.text("description").into(),
             "set-tag" => {
-                let (key, value) = (arguments.required("key")?.into(), arguments.text("value").into());
-                edit_labels(&mut model.record["tags"], |tags| drop(tags.insert(key, value)));
+                let (key, value) = (
+                    arguments.required("key")?.into(),
+                    arguments.text("value").into(),
+                );
+                edit_labels(&mut model.record["tags"], |tags| {
+                    drop(tags.insert(key, value))
+                });
             }
-            "delete-tag" => edit_labels(&mut model.record["tags"], |tags| drop(tags.remove(arguments.text("key")))),
+            "delete-tag" => edit_labels(&mut model.record["tags"], |tags| {
+                drop(tags.remove(arguments.text("key")))
+            }),
             "rename" => {
-                return Err(Error::invalid("a model cannot be renamed, since jobs name it; use `copy_model_version`"));
+                return Err(Error::invalid(
+                    "a model cannot be renamed, since jobs name it; use `copy_model_version`",
+                ));
             }
             _ => return Ok(None),
         }
         model.record["last_updated_timestamp"] = unix_millis().into();
-        store.put_tracked(self.workspace, Tracked::RegisteredModel, name, None, &model.record).await.stored()?;
+        store
+            .put_tracked(
+                self.workspace,
+                Tracked::RegisteredModel,
+                name,
+                None,
+                &model.record,
+            )
+            .await
+            .stored()?;
         Ok(Some(json!({"registered_model": model.show()})))
     }
 
     pub(super) async fn registered(&self) -> Result<Registered> {
         let name = self.arguments.required("name")?;
-        let found = if names::asset(name).is_ok() { self.find_registered(name).await? } else { None };
-        found.ok_or_else(|| Error::not_found(format!("there is no registered model named {name:?}")))
+        let found = if names::asset(name).is_ok() {
+            self.find_registered(name).await?
+        } else {
+            None
+        };
+        found
+            .ok_or_else(|| Error::not_found(format!("there is no registered model named {name:?}")))
     }
 
     async fn find_registered(&self, name: &str) -> Result<Option<Registered>> {
-        let record = self.leader.store.tracked(self.workspace, Tracked::RegisteredModel, name).await.stored()?;
-        Ok(Registered::new(record, self.leader.store.model_versions(self.workspace, name).await.stored()?))
+        let record = self
+            .leader
+            .store
+            .tracked(self.workspace, Tracked::RegisteredModel, name)
+            .await
+            .stored()?;
+        Ok(Registered::new(
+            record,
+            self.leader
+                .store
+                .model_versions(self.workspace, name)
+                .await
+                .stored()?,
+        ))
     }
 
     async fn new_registered_model(&self) -> Result<Registered> {
         let name = self.arguments.required("name")?;
         names::asset(name).map_err(Error::invalid)?;
-        if self.find_registered(name).await?.is_some_and(|existing| existing.record["created_by"] != self.new_id()) {
+        if self
+            .find_registered(name)
+            .await?
+            .is_some_and(|existing| existing.record["created_by"] != self.new_id())
+        {
             return Err(Error::exists(format!("the registered model {name} exists")));
         }
-        let (description, tags) = (self.arguments.text("description"), labels_json(&self.arguments.labels("tags")));
+        let (description, tags) = (
+            self.arguments.text("description"),
+            labels_json(&self.arguments.labels("tags")),
+        );
         let record = json!({"name": name, "creation_timestamp": unix_millis(), "description": description, "tags": tags, "created_by": self.new_id(), "owner": self.user.name});
-        Ok(Registered { record, versions: Vec::new() })
+        Ok(Registered {
+            record,
+            versions: Vec::new(),
+        })
     }
 
     async fn alias(&self, model: &Registered) -> Result {
         let alias = self.arguments.required("alias")?.to_owned();
-        let holder = model.versions.iter().find(|version| version.labels.contains(&alias));
+        let holder = model
+            .versions
+            .iter()
+            .find(|version| version.labels.contains(&alias));
         match self.method {
             "GET" => {
-                let found = holder.or(model.versions.first().filter(|_| alias.eq_ignore_ascii_case("latest")));
-                let found =
-                    found.ok_or_else(|| Error::invalid(format!("no version of the model has the alias {alias:?}")))?;
+                let found = holder.or(model
+                    .versions
+                    .first()
+                    .filter(|_| alias.eq_ignore_ascii_case("latest")));
+                let found = found.ok_or_else(|| {
+                    Error::invalid(format!("no version of the model has the alias {alias:?}"))
+                })?;
                 return Ok(json!({"model_version": show_version(found)}));
             }
-            "DELETE" if let Some(holder) = holder => {
-                drop(self.change_version(holder, |it| it.labels.retain(|label| *label != alias)).await?)
-            }
+            "DELETE" if let Some(holder) = holder => drop(
+                self.change_version(holder, |it| it.labels.retain(|label| *label != alias))
+                    .await?,
+            ),
             "DELETE" => {}
             _ => {
                 names::label(&alias).map_err(Error::invalid)?;
                 let name = self.arguments.text("name");
                 self.leader
-                    .require_movable_label(self.user, self.workspace, runyard_proto::AssetKind::Model, name, &alias)
+                    .require_movable_label(
+                        self.user,
+                        self.workspace,
+                        runyard_proto::AssetKind::Model,
+                        name,
+                        &alias,
+                    )
                     .await?;
-                self.change_version(self.version_in(model)?, |version| version.labels.push(alias)).await?;
+                self.change_version(self.version_in(model)?, |version| {
+                    version.labels.push(alias)
+                })
+                .await?;
             }
         }
         Ok(done())
@@ -170,15 +257,41 @@ impl Call<'_> {
             self.arguments.texts("order_by").into_iter().chain(["name"]),
         )?;
         let mut all = BTreeMap::<String, (Option<Value>, Vec<Asset>)>::new();
-        for record in self.leader.store.all_tracked(self.workspace, Tracked::RegisteredModel, "").await.stored()? {
-            all.insert(record["name"].as_str().unwrap_or_default().into(), (Some(record), Vec::new()));
+        for record in self
+            .leader
+            .store
+            .all_tracked(self.workspace, Tracked::RegisteredModel, "")
+            .await
+            .stored()?
+        {
+            all.insert(
+                record["name"].as_str().unwrap_or_default().into(),
+                (Some(record), Vec::new()),
+            );
         }
-        for version in self.leader.store.model_versions(self.workspace, "").await.stored()? {
+        for version in self
+            .leader
+            .store
+            .model_versions(self.workspace, "")
+            .await
+            .stored()?
+        {
             all.entry(version.name.clone()).or_default().1.push(version);
         }
-        let shown = all.into_values().filter_map(|(record, versions)| Some(Registered::new(record, versions)?.show()));
-        let ranked =
-            |it: Value| Some((search.rank(&it, |key| search::labelled(&it["tags"], &key.name, Fact::of))?, it));
-        Ok(search::reply("registered_models", search.page(shown.filter_map(ranked).collect(), &self.arguments, 100)?))
+        let shown = all
+            .into_values()
+            .filter_map(|(record, versions)| Some(Registered::new(record, versions)?.show()));
+        let ranked = |it: Value| {
+            Some((
+                search.rank(&it, |key| {
+                    search::labelled(&it["tags"], &key.name, Fact::of)
+                })?,
+                it,
+            ))
+        };
+        Ok(search::reply(
+            "registered_models",
+            search.page(shown.filter_map(ranked).collect(), &self.arguments, 100)?,
+        ))
     }
 }

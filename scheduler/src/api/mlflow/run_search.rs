@@ -26,10 +26,20 @@ const ATTRIBUTES: Attributes = &[
 /// The job's own, those of its properties that MLflow knows as tags, and on top what was logged.
 pub(in crate::api) fn tags_of(run: &StoredRun, labels: &Labels) -> BTreeMap<String, String> {
     let mut tags = run.job.tags.clone();
-    tags.extend(run.job.properties.clone().into_iter().filter(|(key, _)| key.starts_with("mlflow.")));
+    tags.extend(
+        run.job
+            .properties
+            .clone()
+            .into_iter()
+            .filter(|(key, _)| key.starts_with("mlflow.")),
+    );
     tags.insert(
         NAME_TAG.into(),
-        if run.job.display_name.is_empty() { run.state.name.to_string() } else { run.job.display_name.clone() },
+        if run.job.display_name.is_empty() {
+            run.state.name.to_string()
+        } else {
+            run.job.display_name.clone()
+        },
     );
     tags.retain(|key, _| key == NAME_TAG || !labels.is_removed(key));
     tags.extend(labels.tags.clone());
@@ -43,13 +53,18 @@ impl Call<'_> {
 
     async fn show_runs(&self, runs: &[StoredRun]) -> Result<Vec<Value>> {
         let ids = runs.iter().map(StoredRun::last_attempt).collect::<Vec<_>>();
-        let (mut labels, mut metrics) =
-            (self.leader.store.labels_of(&ids).await.stored()?, self.leader.store.latest_metrics(&ids).await.stored()?);
+        let (mut labels, mut metrics) = (
+            self.leader.store.labels_of(&ids).await.stored()?,
+            self.leader.store.latest_metrics(&ids).await.stored()?,
+        );
         let show = |(run, id): (&StoredRun, _)| {
             let labels = labels.remove(id).unwrap_or_default();
             let tags = tags_of(run, &labels);
             let linked = |kind| {
-                labels.notes(kind).filter_map(|(_, body)| serde_json::from_slice::<Value>(body).ok()).collect::<Value>()
+                labels
+                    .notes(kind)
+                    .filter_map(|(_, body)| serde_json::from_slice::<Value>(body).ok())
+                    .collect::<Value>()
             };
             json!({
                 "info": info(run, &tags),
@@ -67,20 +82,33 @@ impl Call<'_> {
         let search = Search::new(
             ATTRIBUTES,
             arguments.text("filter"),
-            arguments.texts("order_by").into_iter().chain(["start_time DESC", "run_id"]),
+            arguments
+                .texts("order_by")
+                .into_iter()
+                .chain(["start_time DESC", "run_id"]),
         )?;
         let mut found = Vec::new();
-        let experiments: std::collections::BTreeSet<_> =
-            arguments.texts("experiment_ids").into_iter().filter(|id| id.parse::<u64>().is_ok()).collect();
+        let experiments: std::collections::BTreeSet<_> = arguments
+            .texts("experiment_ids")
+            .into_iter()
+            .filter(|id| id.parse::<u64>().is_ok())
+            .collect();
         for experiment in experiments {
             let mut after = RunId(0);
-            while let mut runs = store.runs_in_experiment(self.workspace, experiment, after).await.stored()?
+            while let mut runs = store
+                .runs_in_experiment(self.workspace, experiment, after)
+                .await
+                .stored()?
                 && let Some(last) = runs.last()
             {
                 after = last.state.id;
                 runs.retain(|run| self.is_in_view("run_view_type", run.archived));
                 for (run, shown) in runs.iter().zip(self.show_runs(&runs).await?) {
-                    found.extend(search.rank(&shown, |key| facts(&shown, key)).map(|rank| (rank, run.state.id)));
+                    found.extend(
+                        search
+                            .rank(&shown, |key| facts(&shown, key))
+                            .map(|rank| (rank, run.state.id)),
+                    );
                 }
             }
         }
@@ -92,7 +120,9 @@ impl Call<'_> {
                 token = Some((search::page_bounds(arguments, 1)?.0 + page.len()).to_string());
                 break;
             }
-            let runs = futures::future::try_join_all(ids.iter().map(|id| store.run(*id))).await.stored()?;
+            let runs = futures::future::try_join_all(ids.iter().map(|id| store.run(*id)))
+                .await
+                .stored()?;
             let shown = self.show_runs(&runs).await?;
             bytes += shown.iter().map(|run| run.to_string().len()).sum::<usize>();
             page.extend(shown);
@@ -102,7 +132,12 @@ impl Call<'_> {
 }
 
 fn info(run: &StoredRun, tags: &BTreeMap<String, String>) -> Value {
-    let mut info = run_info(run.state.name.as_str(), &run.job.experiment_name, tags, run.created_at);
+    let mut info = run_info(
+        run.state.name.as_str(),
+        &run.job.experiment_name,
+        tags,
+        run.created_at,
+    );
     info["status"] = match run.state.status() {
         RunStatus::Unspecified | RunStatus::Queued | RunStatus::Preparing => "SCHEDULED",
         RunStatus::Running | RunStatus::Finalizing | RunStatus::CancelRequested => "RUNNING",
@@ -124,14 +159,21 @@ fn info(run: &StoredRun, tags: &BTreeMap<String, String>) -> Value {
 }
 
 fn facts(run: &Value, key: &Key) -> Vec<Fact> {
-    let inputs = || run["inputs"]["dataset_inputs"].as_array().into_iter().flatten();
+    let inputs = || {
+        run["inputs"]["dataset_inputs"]
+            .as_array()
+            .into_iter()
+            .flatten()
+    };
     match (key.scope, key.name.as_str()) {
         (Scope::Metric, name) => search::labelled(&run["data"]["metrics"], name, Fact::number),
         (Scope::Parameter, name) => search::labelled(&run["data"]["params"], name, Fact::of),
-        (Scope::Dataset, "context") => {
-            inputs().flat_map(|input| search::labelled(&input["tags"], "mlflow.data.context", Fact::of)).collect()
-        }
-        (Scope::Dataset, name) => inputs().filter_map(|input| Fact::of(&input["dataset"][name])).collect(),
+        (Scope::Dataset, "context") => inputs()
+            .flat_map(|input| search::labelled(&input["tags"], "mlflow.data.context", Fact::of))
+            .collect(),
+        (Scope::Dataset, name) => inputs()
+            .filter_map(|input| Fact::of(&input["dataset"][name]))
+            .collect(),
         (_, name) => search::labelled(&run["data"]["tags"], name, Fact::of),
     }
 }

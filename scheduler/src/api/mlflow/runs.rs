@@ -28,21 +28,39 @@ impl Call<'_> {
             self.require_writable(&run)?;
         }
         if run.archived && !["get", "delete", "restore"].contains(&verb) {
-            return Err(Error::invalid(format!("the run {} is deleted; restore it first", run.state.name)));
+            return Err(Error::invalid(format!(
+                "the run {} is deleted; restore it first",
+                run.state.name
+            )));
         }
         match verb {
             "get" => return Ok(Some(json!({"run": self.show_run(&run).await?}))),
             "update" => return self.update_run(&mut run).await.map(Some),
-            "delete" | "restore" => store.archive_run(run.state.id, verb == "delete").await.stored()?,
+            "delete" | "restore" => store
+                .archive_run(run.state.id, verb == "delete")
+                .await
+                .stored()?,
             "delete-tag" => {
                 let key = arguments.required("key")?;
                 if !tags_of(&run, &self.labels(&run).await?).contains_key(key) {
-                    return Err(Error::not_found(format!("the run has no tag named {key:?}")));
+                    return Err(Error::not_found(format!(
+                        "the run has no tag named {key:?}"
+                    )));
                 }
-                self.add_records(&run, vec![record::Record::RemovedTag(key.into())]).await?;
+                self.add_records(&run, vec![record::Record::RemovedTag(key.into())])
+                    .await?;
             }
             "log-model" => self.note_model(&run).await?,
-            "log-inputs" => self.link(&run, &[("datasets", Note::DatasetInput), ("models", Note::ModelInput)]).await?,
+            "log-inputs" => {
+                self.link(
+                    &run,
+                    &[
+                        ("datasets", Note::DatasetInput),
+                        ("models", Note::ModelInput),
+                    ],
+                )
+                .await?
+            }
             "outputs" => self.link(&run, &[("models", Note::ModelOutput)]).await?,
             _ => match Batch::of(&format!("runs/{verb}"), arguments)? {
                 Some(batch) => self.log(&run, batch).await?,
@@ -53,7 +71,10 @@ impl Call<'_> {
     }
 
     pub(super) async fn run(&self) -> Result<StoredRun> {
-        Ok(self.leader.stored_run(self.workspace, self.arguments.run_id()?).await?)
+        Ok(self
+            .leader
+            .stored_run(self.workspace, self.arguments.run_id()?)
+            .await?)
     }
 
     async fn labels(&self, run: &StoredRun) -> Result<Labels> {
@@ -61,15 +82,24 @@ impl Call<'_> {
     }
 
     async fn create_run(&self) -> Result {
-        let (experiment, mut tags) = (self.active_experiment().await?, self.arguments.labels("tags"));
-        let given_name = Some(self.arguments.text("run_name").to_owned()).filter(|name| !name.is_empty());
-        let display_name = given_name.or(tags.remove(NAME_TAG)).unwrap_or_else(generate_name);
+        let (experiment, mut tags) = (
+            self.active_experiment().await?,
+            self.arguments.labels("tags"),
+        );
+        let given_name =
+            Some(self.arguments.text("run_name").to_owned()).filter(|name| !name.is_empty());
+        let display_name = given_name
+            .or(tags.remove(NAME_TAG))
+            .unwrap_or_else(generate_name);
         let job = JobSpec {
             display_name,
             experiment_name: experiment["name"].as_str().unwrap_or_default().into(),
             ..JobSpec::default()
         };
-        let parent = tags.get(PARENT_TAG).filter(|parent| runyard_spec::names::run(parent).is_ok()).cloned();
+        let parent = tags
+            .get(PARENT_TAG)
+            .filter(|parent| runyard_spec::names::run(parent).is_ok())
+            .cloned();
         let records = Batch::of_tags(tags).into_records(&BTreeMap::new(), 0)?;
         let run = NewRun {
             workspace: self.workspace.into(),
@@ -79,9 +109,17 @@ impl Call<'_> {
             idempotency_key: Some(self.new_id()),
             warnings: Vec::new(),
             parent: parent.unwrap_or_default(),
-            created_at: self.arguments.number("start_time").unwrap_or_else(unix_millis),
+            created_at: self
+                .arguments
+                .number("start_time")
+                .unwrap_or_else(unix_millis),
         };
-        let run = self.leader.store.run(self.leader.engine.submit(run, None).await?).await.stored()?;
+        let run = self
+            .leader
+            .store
+            .run(self.leader.engine.submit(run, None).await?)
+            .await
+            .stored()?;
         self.add_records(&run, records).await?;
         Ok(json!({"run": self.show_run(&run).await?}))
     }
@@ -89,7 +127,8 @@ impl Call<'_> {
     /// A job's status is not taken: clients report FINISHED even after an uncaught exception. Its exit code decides.
     async fn update_run(&self, run: &mut StoredRun) -> Result {
         if let Ok(name) = self.arguments.required("run_name") {
-            self.log(run, Batch::of_tags([(NAME_TAG.into(), name.into())])).await?;
+            self.log(run, Batch::of_tags([(NAME_TAG.into(), name.into())]))
+                .await?;
         }
         let status = match self.arguments.text("status") {
             "RUNNING" | "SCHEDULED" => Some(RunStatus::Running),
@@ -104,7 +143,10 @@ impl Call<'_> {
                 .set_mlflow_status(
                     run,
                     status,
-                    self.arguments.number("end_time").or(before).unwrap_or_else(unix_millis),
+                    self.arguments
+                        .number("end_time")
+                        .or(before)
+                        .unwrap_or_else(unix_millis),
                 )
                 .await?;
         }
@@ -112,10 +154,24 @@ impl Call<'_> {
     }
 
     async fn log(&self, run: &StoredRun, batch: Batch) -> Result<()> {
-        let _turn = if batch.has_parameters() { Some(self.leader.parameters_turn.lock().await) } else { None };
-        let labels = if batch.has_labels() { self.labels(run).await? } else { Labels::default() };
-        let bytes = labels.parameters.iter().chain(&labels.tags).map(|(key, value)| key.len() + value.len()).sum();
-        self.add_records(run, batch.into_records(&labels.parameters, bytes)?).await
+        let _turn = if batch.has_parameters() {
+            Some(self.leader.parameters_turn.lock().await)
+        } else {
+            None
+        };
+        let labels = if batch.has_labels() {
+            self.labels(run).await?
+        } else {
+            Labels::default()
+        };
+        let bytes = labels
+            .parameters
+            .iter()
+            .chain(&labels.tags)
+            .map(|(key, value)| key.len() + value.len())
+            .sum();
+        self.add_records(run, batch.into_records(&labels.parameters, bytes)?)
+            .await
     }
 
     /// A point that the run has is not added again, so that a client may repeat a call.
@@ -124,7 +180,10 @@ impl Call<'_> {
         let mut records: Vec<_> = records
             .into_iter()
             .zip(sequences)
-            .map(|(record, sequence)| Record { sequence, record: Some(record) })
+            .map(|(record, sequence)| Record {
+                sequence,
+                record: Some(record),
+            })
             .collect();
         self.leader.link_metrics_to_models(id, &records).await?;
         self.leader.drop_known_points(id, &mut records).await?;
@@ -137,17 +196,27 @@ impl Call<'_> {
     async fn note_model(&self, run: &StoredRun) -> Result<()> {
         let model: Value = serde_json::from_str(self.arguments.required("model_json")?)
             .map_err(|_| Error::invalid("`model_json` is not JSON"))?;
-        let model = ["run_id", "artifact_path", "utc_time_created", "model_uuid", "flavors"]
-            .map(|key| (key, model[key].clone()));
+        let model = [
+            "run_id",
+            "artifact_path",
+            "utc_time_created",
+            "model_uuid",
+            "flavors",
+        ]
+        .map(|key| (key, model[key].clone()));
         let history = self.labels(run).await?.tags.remove(MODEL_HISTORY_TAG);
-        let mut history: Vec<Value> = history.and_then(|text| serde_json::from_str(&text).ok()).unwrap_or_default();
+        let mut history: Vec<Value> = history
+            .and_then(|text| serde_json::from_str(&text).ok())
+            .unwrap_or_default();
         history.push(model.into_iter().collect());
         history.dedup();
         let mut texts = (0..history.len()).map(|start| json!(history[start..]).to_string());
         self.log(
             run,
             Batch::of_tags(
-                texts.find(|text| text.len() <= MAX_VALUE_BYTES).map(|text| (MODEL_HISTORY_TAG.into(), text)),
+                texts
+                    .find(|text| text.len() <= MAX_VALUE_BYTES)
+                    .map(|text| (MODEL_HISTORY_TAG.into(), text)),
             ),
         )
         .await
@@ -157,16 +226,31 @@ impl Call<'_> {
     async fn link(&self, run: &StoredRun, keys: &[(&str, Note)]) -> Result<()> {
         let notes = keys.iter().flat_map(|(key, kind)| {
             self.arguments.list(key).iter().map(|item| {
-                let identity =
-                    json!([item["dataset"]["name"], item["dataset"]["digest"], item["model_id"], item["step"]]);
-                (*kind, runyard_proto::blob::hash(identity.to_string().as_bytes()), item.to_string().into_bytes())
+                let identity = json!([
+                    item["dataset"]["name"],
+                    item["dataset"]["digest"],
+                    item["model_id"],
+                    item["step"]
+                ]);
+                (
+                    *kind,
+                    runyard_proto::blob::hash(identity.to_string().as_bytes()),
+                    item.to_string().into_bytes(),
+                )
             })
         });
-        self.leader.store.put_notes(run.last_attempt(), notes.collect()).await.stored()
+        self.leader
+            .store
+            .put_notes(run.last_attempt(), notes.collect())
+            .await
+            .stored()
     }
 
     pub(super) async fn metric_history(&self) -> Result<String> {
-        let (id, key) = (self.run().await?.last_attempt(), self.arguments.required("metric_key")?);
+        let (id, key) = (
+            self.run().await?.last_attempt(),
+            self.arguments.required("metric_key")?,
+        );
         // MLflow 1 asks for no page, and would not ask for a second.
         let (start, size) = search::page_bounds(&self.arguments, i64::MAX)?;
         let points = self
@@ -187,10 +271,17 @@ impl Leader {
         status: RunStatus,
         at: i64,
     ) -> std::result::Result<(), Status> {
-        run.state.end = status
-            .is_final()
-            .then(|| End::new(Timestamp(at), status, "It was made by an MLflow client, and has been ended."));
-        self.store.put_mlflow_state(&run.state).await.or_unavailable()?;
+        run.state.end = status.is_final().then(|| {
+            End::new(
+                Timestamp(at),
+                status,
+                "It was made by an MLflow client, and has been ended.",
+            )
+        });
+        self.store
+            .put_mlflow_state(&run.state)
+            .await
+            .or_unavailable()?;
         self.run_changed.wake(&run.state.id);
         Ok(())
     }

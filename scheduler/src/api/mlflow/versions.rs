@@ -4,7 +4,9 @@ use runyard_mlflow::{
     Error, labels_json,
     search::{self, Attributes, Fact, Search},
 };
-use runyard_proto::{Asset, AssetKind, AssetRef, DataSpec, DataType, asset, blob, text, unix_millis};
+use runyard_proto::{
+    Asset, AssetKind, AssetRef, DataSpec, DataType, asset, blob, text, unix_millis,
+};
 use runyard_spec::uri;
 use serde_json::{Value, json};
 
@@ -28,8 +30,15 @@ const STAGES: [&str; 4] = ["None", "Staging", "Production", "Archived"];
 const RUN_LINK: &str = "mlflow.run_link";
 
 pub(super) fn stage_named(name: &str) -> Result<&'static str> {
-    let known = STAGES.into_iter().find(|stage| stage.eq_ignore_ascii_case(name));
-    known.ok_or_else(|| Error::invalid(format!("{name:?} is none of the stages {}", STAGES.join(", "))))
+    let known = STAGES
+        .into_iter()
+        .find(|stage| stage.eq_ignore_ascii_case(name));
+    known.ok_or_else(|| {
+        Error::invalid(format!(
+            "{name:?} is none of the stages {}",
+            STAGES.join(", ")
+        ))
+    })
 }
 
 pub(super) fn stage_of(version: &Asset) -> &'static str {
@@ -37,12 +46,16 @@ pub(super) fn stage_of(version: &Asset) -> &'static str {
 }
 
 fn files_uri(version: &Asset) -> String {
-    format!("mlflow-artifacts:/{REGISTRY}/{}/{}", version.name, version.version)
+    format!(
+        "mlflow-artifacts:/{REGISTRY}/{}/{}",
+        version.name, version.version
+    )
 }
 
 pub(super) fn show_version(version: &Asset) -> Value {
-    let is_for_mlflow =
-        ["runs:", "models:", "mlflow-artifacts:"].iter().any(|scheme| version.source.starts_with(scheme));
+    let is_for_mlflow = ["runs:", "models:", "mlflow-artifacts:"]
+        .iter()
+        .any(|scheme| version.source.starts_with(scheme));
     json!({
         "name": version.name,
         "version": version.version,
@@ -66,7 +79,11 @@ impl Call<'_> {
         }
         let (model, arguments) = (self.registered().await?, &self.arguments);
         if verb == "create" {
-            let version = match model.versions.into_iter().find(|version| version.idempotency_key == self.new_id()) {
+            let version = match model
+                .versions
+                .into_iter()
+                .find(|version| version.idempotency_key == self.new_id())
+            {
                 Some(made_by_an_earlier_try) => made_by_an_earlier_try,
                 None => self.create_version().await?,
             };
@@ -75,15 +92,29 @@ impl Call<'_> {
         let version = self.version_in(&model)?;
         let changed = match verb {
             "get" => version.clone(),
-            "get-download-uri" => return Ok(Some(json!({"artifact_uri": self.download_uri(version).await?}))),
+            "get-download-uri" => {
+                return Ok(Some(
+                    json!({"artifact_uri": self.download_uri(version).await?}),
+                ));
+            }
             "update" => {
-                self.change_version(version, |it| it.description = arguments.text("description").into()).await?
+                self.change_version(version, |it| {
+                    it.description = arguments.text("description").into()
+                })
+                .await?
             }
             "set-tag" => {
-                let (key, value) = (arguments.required("key")?.into(), arguments.text("value").into());
-                self.change_version(version, |it| drop(it.tags.insert(key, value))).await?
+                let (key, value) = (
+                    arguments.required("key")?.into(),
+                    arguments.text("value").into(),
+                );
+                self.change_version(version, |it| drop(it.tags.insert(key, value)))
+                    .await?
             }
-            "delete-tag" => self.change_version(version, |it| drop(it.tags.remove(arguments.text("key")))).await?,
+            "delete-tag" => {
+                self.change_version(version, |it| drop(it.tags.remove(arguments.text("key"))))
+                    .await?
+            }
             "delete" => {
                 return self
                     .change_version(version, |it| (it.archived, it.labels) = (true, Vec::new()))
@@ -91,17 +122,19 @@ impl Call<'_> {
                     .map(|_| Some(done()));
             }
             "transition-stage" => {
-                self.require_own_versions(&version.name, &version.version).await?;
+                self.require_own_versions(&version.name, &version.version)
+                    .await?;
                 let stage = stage_named(arguments.required("stage")?)?;
-                let displaces = arguments.0["archive_existing_versions"] == true && STAGES[1..3].contains(&stage);
-                for other in model
-                    .versions
-                    .iter()
-                    .filter(|it| displaces && stage_of(it) == stage && it.version != version.version)
-                {
-                    self.change_version(other, |it| it.stage = STAGES[3].into()).await?;
+                let displaces = arguments.0["archive_existing_versions"] == true
+                    && STAGES[1..3].contains(&stage);
+                for other in model.versions.iter().filter(|it| {
+                    displaces && stage_of(it) == stage && it.version != version.version
+                }) {
+                    self.change_version(other, |it| it.stage = STAGES[3].into())
+                        .await?;
                 }
-                self.change_version(version, |it| it.stage = stage.into()).await?
+                self.change_version(version, |it| it.stage = stage.into())
+                    .await?
             }
             _ => return Ok(None),
         };
@@ -110,33 +143,60 @@ impl Call<'_> {
 
     pub(super) fn version_in<'a>(&self, model: &'a Registered) -> Result<&'a Asset> {
         let wanted = self.arguments.required("version")?;
-        let missing = || Error::not_found(format!("the model {} has no version {wanted}", self.arguments.text("name")));
-        model.versions.iter().find(|version| version.version == wanted).ok_or_else(missing)
+        let missing = || {
+            Error::not_found(format!(
+                "the model {} has no version {wanted}",
+                self.arguments.text("name")
+            ))
+        };
+        model
+            .versions
+            .iter()
+            .find(|version| version.version == wanted)
+            .ok_or_else(missing)
     }
 
-    pub(super) async fn change_version(&self, version: &Asset, change: impl FnOnce(&mut Asset)) -> Result<Asset> {
-        self.require_own_versions(&version.name, &version.version).await?;
+    pub(super) async fn change_version(
+        &self,
+        version: &Asset,
+        change: impl FnOnce(&mut Asset),
+    ) -> Result<Asset> {
+        self.require_own_versions(&version.name, &version.version)
+            .await?;
         let reference = AssetRef::new(&version.name, &version.version);
         let change = |asset: &mut Asset| {
             change(asset);
             asset.updated_at = unix_millis();
         };
-        let changed =
-            self.leader.store.change_asset(self.workspace, AssetKind::Model, &reference, change).await.stored()?;
+        let changed = self
+            .leader
+            .store
+            .change_asset(self.workspace, AssetKind::Model, &reference, change)
+            .await
+            .stored()?;
         changed.ok_or_else(|| Error::not_found(format!("there is no model {reference}")))
     }
 
     /// A model that is one file is that file, and not a folder with it.
     async fn download_uri(&self, version: &Asset) -> Result<String> {
-        let located =
-            self.leader.stored(version.data().and_then(|data| data.content.clone()).unwrap_or_default()).await?;
-        Ok(match (located.content.external(), &located.manifest.files[..]) {
-            (Some(external), _) => external.shown(),
-            (None, [file]) if !file.path.contains('/') && file.path != "MLmodel" => {
-                blob::join(&files_uri(version), &file.path)
-            }
-            (None, _) => files_uri(version),
-        })
+        let located = self
+            .leader
+            .stored(
+                version
+                    .data()
+                    .and_then(|data| data.content.clone())
+                    .unwrap_or_default(),
+            )
+            .await?;
+        Ok(
+            match (located.content.external(), &located.manifest.files[..]) {
+                (Some(external), _) => external.shown(),
+                (None, [file]) if !file.path.contains('/') && file.path != "MLmodel" => {
+                    blob::join(&files_uri(version), &file.path)
+                }
+                (None, _) => files_uri(version),
+            },
+        )
     }
 
     /// The files are the source's as they are now, and stay when its run is deleted.
@@ -148,26 +208,47 @@ impl Call<'_> {
             (Some(path), _) => self.snapshot_artifacts(path).await?,
             (None, Ok(uri)) => self.leader.follow_uri(self.workspace, uri).await?,
             (None, Err(_)) => {
-                let remedy = "log it with `log_model` or `log_artifacts`, and register `runs:/RUN_ID/PATH`";
-                return Err(Error::invalid(format!("the server cannot read {shown}: {remedy}")));
+                let remedy =
+                    "log it with `log_model` or `log_artifacts`, and register `runs:/RUN_ID/PATH`";
+                return Err(Error::invalid(format!(
+                    "the server cannot read {shown}: {remedy}"
+                )));
             }
         };
-        let located = located.ok_or_else(|| Error::not_found(format!("there are no files at {shown}")))?;
-        let is_mlflow_model = located.manifest.files.iter().any(|file| file.path == "MLmodel");
-        let data_type = if is_mlflow_model { DataType::MlflowModel } else { DataType::CustomModel };
+        let located =
+            located.ok_or_else(|| Error::not_found(format!("there are no files at {shown}")))?;
+        let is_mlflow_model = located
+            .manifest
+            .files
+            .iter()
+            .any(|file| file.path == "MLmodel");
+        let data_type = if is_mlflow_model {
+            DataType::MlflowModel
+        } else {
+            DataType::CustomModel
+        };
         let mut asset = Asset {
             name: arguments.text("name").into(),
             description: arguments.text("description").into(),
             tags: arguments.labels("tags"),
-            properties: arguments.required("run_link").into_iter().map(|link| (RUN_LINK.into(), link.into())).collect(),
-            spec: Some(asset::Spec::Model(DataSpec { r#type: data_type.into(), content: Some(located.content) })),
+            properties: arguments
+                .required("run_link")
+                .into_iter()
+                .map(|link| (RUN_LINK.into(), link.into()))
+                .collect(),
+            spec: Some(asset::Spec::Model(DataSpec {
+                r#type: data_type.into(),
+                content: Some(located.content),
+            })),
             source: shown,
             run: arguments.required("run_id").map_or(located.run, Into::into),
             idempotency_key: self.new_id(),
             ..Asset::default()
         };
         let holder = (self.workspace, credentials::SHARED);
-        credentials::seal_urls_of(self.leader.keys(), holder, "Asset", &mut asset).await.stored()?;
+        credentials::seal_urls_of(self.leader.keys(), holder, "Asset", &mut asset)
+            .await
+            .stored()?;
         match self
             .leader
             .store
@@ -182,18 +263,37 @@ impl Call<'_> {
 
     async fn search_versions(&self) -> Result {
         let given = self.arguments.texts("order_by");
-        let first = if given.is_empty() { vec!["last_updated_timestamp DESC"] } else { given };
+        let first = if given.is_empty() {
+            vec!["last_updated_timestamp DESC"]
+        } else {
+            given
+        };
         let search = Search::new(
             ATTRIBUTES,
             self.arguments.text("filter"),
             first.into_iter().chain(["name", "version_number DESC"]),
         )?;
-        let all = self.leader.store.model_versions(self.workspace, "").await.stored()?;
-        let ranked =
-            |it: Value| Some((search.rank(&it, |key| search::labelled(&it["tags"], &key.name, Fact::of))?, it));
+        let all = self
+            .leader
+            .store
+            .model_versions(self.workspace, "")
+            .await
+            .stored()?;
+        let ranked = |it: Value| {
+            Some((
+                search.rank(&it, |key| {
+                    search::labelled(&it["tags"], &key.name, Fact::of)
+                })?,
+                it,
+            ))
+        };
         Ok(search::reply(
             "model_versions",
-            search.page(all.iter().map(show_version).filter_map(ranked).collect(), &self.arguments, 10_000)?,
+            search.page(
+                all.iter().map(show_version).filter_map(ranked).collect(),
+                &self.arguments,
+                10_000,
+            )?,
         ))
     }
 }

@@ -18,8 +18,10 @@ use tonic::{
 use super::{Page, Refusal};
 use crate::{auth, error::invalid};
 
-const AS_IN_THE_PROTO: SerializeOptions =
-    SerializeOptions::new().use_proto_field_name(true).skip_default_fields(false).stringify_64_bit_integers(false);
+const AS_IN_THE_PROTO: SerializeOptions = SerializeOptions::new()
+    .use_proto_field_name(true)
+    .skip_default_fields(false)
+    .stringify_64_bit_integers(false);
 
 /// The last line is `{"end": true}` or an error, so that a reply which broke off is not taken for a whole one.
 pub(super) async fn call(
@@ -32,7 +34,9 @@ pub(super) async fn call(
     auth::http_user(&page.leader, &head.headers).await?;
     let json = axum::body::to_bytes(body, MAX_MESSAGE_BYTES).await;
     let json = json.map_err(|_| invalid("the request broke off, or is too large"))?;
-    let mut replies = page.call(&head.headers, &format!("{service}/{method}"), &json).await?;
+    let mut replies = page
+        .call(&head.headers, &format!("{service}/{method}"), &json)
+        .await?;
     let lines = async_stream::stream! {
         loop {
             match replies.message().await {
@@ -43,12 +47,16 @@ pub(super) async fn call(
         }
     };
     // The second tells nginx not to hold lines back.
-    let headers = [(header::CONTENT_TYPE.as_str(), "application/x-ndjson"), ("x-accel-buffering", "no")];
+    let headers = [
+        (header::CONTENT_TYPE.as_str(), "application/x-ndjson"),
+        ("x-accel-buffering", "no"),
+    ];
     Ok((headers, Body::from_stream(lines)).into_response())
 }
 
 fn line(reply: &DynamicMessage) -> serde_json::Result<Vec<u8>> {
-    let mut reply = reply.serialize_with_options(serde_json::value::Serializer, &AS_IN_THE_PROTO)?;
+    let mut reply =
+        reply.serialize_with_options(serde_json::value::Serializer, &AS_IN_THE_PROTO)?;
     // A map comes in another order each time, which would shuffle what is on the screen.
     reply.sort_all_objects();
     Ok(format!("{{\"reply\":{reply}}}\n").into())
@@ -63,16 +71,29 @@ impl Page {
         json: &[u8],
     ) -> Result<Streaming<DynamicMessage>, Status> {
         let unknown = || Status::unimplemented("this scheduler has no such call; reload the page");
-        let method: MethodDescriptor =
-            auth::describe(name).filter(|it| !it.is_client_streaming()).ok_or_else(unknown)?;
-        let message = DynamicMessage::deserialize(method.input(), &mut serde_json::Deserializer::from_slice(json));
-        let message = message.map_err(|error| invalid(format!("the request does not fit {name}: {error}")))?;
-        let token = headers.get(header::AUTHORIZATION).map(|token| (header::AUTHORIZATION, token.clone()));
+        let method: MethodDescriptor = auth::describe(name)
+            .filter(|it| !it.is_client_streaming())
+            .ok_or_else(unknown)?;
+        let message = DynamicMessage::deserialize(
+            method.input(),
+            &mut serde_json::Deserializer::from_slice(json),
+        );
+        let message = message
+            .map_err(|error| invalid(format!("the request does not fit {name}: {error}")))?;
+        let token = headers
+            .get(header::AUTHORIZATION)
+            .map(|token| (header::AUTHORIZATION, token.clone()));
         let metadata = MetadataMap::from_headers(token.into_iter().collect());
         let request = tonic::Request::from_parts(metadata, <_>::default(), message);
-        let path = format!("/runyard.v1.{name}").parse().map_err(|_| unknown())?;
-        let mut client = tonic::client::Grpc::new(self.services.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES);
-        Ok(client.server_streaming(request, path, AnyMessage(method.output())).await?.into_inner())
+        let path = format!("/runyard.v1.{name}")
+            .parse()
+            .map_err(|_| unknown())?;
+        let mut client = tonic::client::Grpc::new(self.services.clone())
+            .max_decoding_message_size(MAX_MESSAGE_BYTES);
+        Ok(client
+            .server_streaming(request, path, AnyMessage(method.output()))
+            .await?
+            .into_inner())
     }
 }
 
@@ -100,7 +121,9 @@ impl Encoder for AnyMessage {
     type Error = Status;
 
     fn encode(&mut self, message: DynamicMessage, to: &mut EncodeBuf<'_>) -> Result<(), Status> {
-        message.encode(to).map_err(|error| Status::internal(error.to_string()))
+        message
+            .encode(to)
+            .map_err(|error| Status::internal(error.to_string()))
     }
 }
 
@@ -109,6 +132,8 @@ impl Decoder for AnyMessage {
     type Error = Status;
 
     fn decode(&mut self, from: &mut DecodeBuf<'_>) -> Result<Option<DynamicMessage>, Status> {
-        DynamicMessage::decode(self.0.clone(), from).map(Some).map_err(|error| Status::internal(error.to_string()))
+        DynamicMessage::decode(self.0.clone(), from)
+            .map(Some)
+            .map_err(|error| Status::internal(error.to_string()))
     }
 }

@@ -23,9 +23,25 @@ pub(super) async fn send(State(page): State<Page>, form: Bytes) -> Result<Respon
     if !["Blobs/DownloadBlobs", "Runs/ReadLog"].contains(&field("call")) {
         return Err(invalid("only blobs and logs can be downloaded").into());
     }
-    let chunks = page.call(&headers, field("call"), field("request").as_bytes()).await?;
-    let data = |chunk: DynamicMessage| chunk.get_field_by_name("data").and_then(|it| it.as_bytes().cloned());
-    let saved_as = format!("attachment; filename*=UTF-8''{}", utf8_percent_encode(field("name"), NON_ALPHANUMERIC));
-    let headers = [(header::CONTENT_TYPE, "application/octet-stream"), (header::CONTENT_DISPOSITION, &saved_as)];
-    Ok((headers, Body::from_stream(chunks.map_ok(move |chunk| data(chunk).unwrap_or_default()))).into_response())
+    let chunks = page
+        .call(&headers, field("call"), field("request").as_bytes())
+        .await?;
+    let data = |chunk: DynamicMessage| {
+        chunk
+            .get_field_by_name("data")
+            .and_then(|it| it.as_bytes().cloned())
+    };
+    let saved_as = format!(
+        "attachment; filename*=UTF-8''{}",
+        utf8_percent_encode(field("name"), NON_ALPHANUMERIC)
+    );
+    let headers = [
+        (header::CONTENT_TYPE, "application/octet-stream"),
+        (header::CONTENT_DISPOSITION, &saved_as),
+    ];
+    Ok((
+        headers,
+        Body::from_stream(chunks.map_ok(move |chunk| data(chunk).unwrap_or_default())),
+    )
+        .into_response())
 }

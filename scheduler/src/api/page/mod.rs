@@ -45,11 +45,17 @@ pub(super) fn routes(site: Arc<Site>, leader: Option<(Leader, Router)>) -> Route
             .route("/ui/sign-in", post(sign_in::sign_in))
             .layer(DefaultBodyLimit::max(LARGEST_FORM))
             .with_state(Page { leader, services }),
-        None => Router::new().route("/ui/{*call}", post(async || Refusal(Status::unavailable("it does not lead")))),
+        None => Router::new().route(
+            "/ui/{*call}",
+            post(async || Refusal(Status::unavailable("it does not lead"))),
+        ),
     };
     calls
         .route("/", get(async || file("index.html")))
-        .route("/page/{*path}", get(async |Path(path): Path<String>| file(&path)))
+        .route(
+            "/page/{*path}",
+            get(async |Path(path): Path<String>| file(&path)),
+        )
         .route_layer(middleware::from_fn_with_state(site, origin::guard))
 }
 

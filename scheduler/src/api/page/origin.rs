@@ -22,8 +22,14 @@ const HEADERS: [(HeaderName, &str); 6] = [
     // With `no-referrer`, the page's own forms would name no origin.
     (header::REFERRER_POLICY, "same-origin"),
     (header::CACHE_CONTROL, "no-store"),
-    (HeaderName::from_static("cross-origin-opener-policy"), "same-origin"),
-    (HeaderName::from_static("cross-origin-resource-policy"), "same-origin"),
+    (
+        HeaderName::from_static("cross-origin-opener-policy"),
+        "same-origin",
+    ),
+    (
+        HeaderName::from_static("cross-origin-resource-policy"),
+        "same-origin",
+    ),
 ];
 
 const UNKNOWN_NAME: &str = "This scheduler does not know itself by that name. Use its IP address, or add the URL to \
@@ -34,23 +40,39 @@ pub(super) async fn guard(State(site): State<Arc<Site>>, request: Request, next:
         Some(refusal) => refusal.into_response(),
         None => next.run(request).await,
     };
-    response.headers_mut().extend(HEADERS.map(|(name, value)| (name, HeaderValue::from_static(value))));
+    response
+        .headers_mut()
+        .extend(HEADERS.map(|(name, value)| (name, HeaderValue::from_static(value))));
     response
 }
 
 fn refusal(request: &Request, addresses: &[String]) -> Option<(StatusCode, &'static str)> {
-    let text = |name| request.headers().get(name).map(|value| value.to_str().unwrap_or_default());
-    let host = text(header::HOST).or(request.uri().authority().map(|it| it.as_str())).unwrap_or_default();
+    let text = |name| {
+        request
+            .headers()
+            .get(name)
+            .map(|value| value.to_str().unwrap_or_default())
+    };
+    let host = text(header::HOST)
+        .or(request.uri().authority().map(|it| it.as_str()))
+        .unwrap_or_default();
     if !is_known(host, addresses) {
         return Some((StatusCode::MISDIRECTED_REQUEST, UNKNOWN_NAME));
     }
     // A proxy may have replaced the host, but not the origin.
     let is_own = |origin: &str| {
-        origin.split_once("://").is_some_and(|(_, authority)| authority == host)
-            || addresses.iter().flat_map(|it| Url::parse(it)).any(|it| it.origin().ascii_serialization() == origin)
+        origin
+            .split_once("://")
+            .is_some_and(|(_, authority)| authority == host)
+            || addresses
+                .iter()
+                .flat_map(|it| Url::parse(it))
+                .any(|it| it.origin().ascii_serialization() == origin)
     };
-    (!text(header::ORIGIN).is_none_or(is_own))
-        .then_some((StatusCode::FORBIDDEN, "Only the scheduler's own page may make this request.\n"))
+    (!text(header::ORIGIN).is_none_or(is_own)).then_some((
+        StatusCode::FORBIDDEN,
+        "Only the scheduler's own page may make this request.\n",
+    ))
 }
 
 /// Somebody else's name may have been pointed at this machine, to give their page its origin. An IP address cannot be.
@@ -60,7 +82,9 @@ fn is_known(host: &str, addresses: &[String]) -> bool {
         Some(Host::Domain(name)) => {
             name == "localhost"
                 || name.eq_ignore_ascii_case(&net::host_name())
-                || addresses.iter().any(|address| host_of(address) == Some(Host::Domain(name.clone())))
+                || addresses
+                    .iter()
+                    .any(|address| host_of(address) == Some(Host::Domain(name.clone())))
         }
         other => other.is_some(),
     }

@@ -23,14 +23,31 @@ pub(super) async fn sign_in(
         auth::http_user(&leader, &auth::bearing(&token)).await?;
         return Ok(Json(json!({"token": token})));
     }
-    let spent = || refuse(Code::Unauthenticated, "this link has been used, or has expired", "run `runyard ui` again");
+    let spent = || {
+        refuse(
+            Code::Unauthenticated,
+            "this link has been used, or has expired",
+            "run `runyard ui` again",
+        )
+    };
     let person = leader.tickets.redeem(&leader, given)?.ok_or_else(spent)?;
-    if auth::http_user(&leader, &headers).await.is_ok_and(|present| present.name == person.name) {
+    if auth::http_user(&leader, &headers)
+        .await
+        .is_ok_and(|present| present.name == person.name)
+    {
         return Ok(Json(json!({})));
     }
-    let left = person.expires_at.map_or(LIFETIME_SECONDS, |at| (at - unix_millis()) / 1000);
+    let left = person
+        .expires_at
+        .map_or(LIFETIME_SECONDS, |at| (at - unix_millis()) / 1000);
     let lifetime_seconds = left.clamp(1, LIFETIME_SECONDS) as u64;
-    let request = CreateTokenRequest { description: "the web page".into(), lifetime_seconds, ..<_>::default() };
+    let request = CreateTokenRequest {
+        description: "the web page".into(),
+        lifetime_seconds,
+        ..<_>::default()
+    };
     let made = leader.issue_token(&person, request).await?;
-    Ok(Json(json!({"token": made.secret, "id": made.token.map(|token| token.id)})))
+    Ok(Json(
+        json!({"token": made.secret, "id": made.token.map(|token| token.id)}),
+    ))
 }

@@ -16,7 +16,11 @@ use crate::{
 /// Where logs appear among a run's files. Those of the command are where Azure puts them.
 fn log_files(layout: Layout) -> Vec<(String, LogStream, u32)> {
     let of_process = |rank| match layout.is_distributed() {
-        true => (format!("user_logs/std_log_process_{rank}.txt"), LogStream::User, rank),
+        true => (
+            format!("user_logs/std_log_process_{rank}.txt"),
+            LogStream::User,
+            rank,
+        ),
         false => ("user_logs/std_log.txt".into(), LogStream::User, rank),
     };
     let of_nodes = |name: &'static str, stream| {
@@ -25,7 +29,8 @@ fn log_files(layout: Layout) -> Vec<(String, LogStream, u32)> {
             _ => (format!("{name}_node_{node}.txt"), stream, node),
         })
     };
-    let of_mpi = of_nodes("user_logs/mpi_log", LogStream::Mpi).filter(|_| layout.framework() == Framework::Mpi);
+    let of_mpi = of_nodes("user_logs/mpi_log", LogStream::Mpi)
+        .filter(|_| layout.framework() == Framework::Mpi);
     (0..layout.processes())
         .map(of_process)
         .chain(of_mpi)
@@ -35,9 +40,21 @@ fn log_files(layout: Layout) -> Vec<(String, LogStream, u32)> {
 
 fn listed(output: &str, file: File) -> RunFile {
     let is_in_workdir = output == WORKDIR_OUTPUT;
-    let File { path, size, hash, executable, r#type, mode, target } = file;
+    let File {
+        path,
+        size,
+        hash,
+        executable,
+        r#type,
+        mode,
+        target,
+    } = file;
     RunFile {
-        output: if is_in_workdir { String::new() } else { output.into() },
+        output: if is_in_workdir {
+            String::new()
+        } else {
+            output.into()
+        },
         source: (!hash.is_empty()).then_some(run_file::Source::Hash(hash)),
         path,
         size,

@@ -21,11 +21,21 @@ enum Step {
 }
 
 pub(in crate::api) fn position(run: &str, key: LogKey, offset: u64) -> LogPosition {
-    LogPosition { run: run.into(), attempt: key.attempt, rank: key.rank, stream: key.stream.into(), offset }
+    LogPosition {
+        run: run.into(),
+        attempt: key.attempt,
+        rank: key.rank,
+        stream: key.stream.into(),
+        offset,
+    }
 }
 
 impl Leader {
-    pub(in crate::api) fn follow(&self, mut run: StoredRun, request: FollowRunRequest) -> Stream<RunEvent> {
+    pub(in crate::api) fn follow(
+        &self,
+        mut run: StoredRun,
+        request: FollowRunRequest,
+    ) -> Stream<RunEvent> {
         let leader = self.clone();
         Box::pin(async_stream::try_stream! {
             let mut run_changed = leader.run_changed.subscribe(run.state.id);
@@ -86,14 +96,29 @@ impl Leader {
 fn steps(run: &StoredRun, request: &FollowRunRequest, mut news: Option<Run>) -> Vec<Step> {
     let state = &run.state;
     let mut steps = Vec::new();
-    for (attempt, number) in state.attempts.iter().zip(1..).filter(|(_, number)| *number >= request.first_attempt) {
+    for (attempt, number) in state
+        .attempts
+        .iter()
+        .zip(1..)
+        .filter(|(_, number)| *number >= request.first_attempt)
+    {
         let mut announce = |steps: &mut Vec<_>, status| {
-            steps.extend(news.take_if(|_| attempt.status() == status).map(|view| Step::Run(Box::new(view))));
+            steps.extend(
+                news.take_if(|_| attempt.status() == status)
+                    .map(|view| Step::Run(Box::new(view))),
+            );
         };
-        let own = |stream, rank| Step::Log(state.name.clone(), LogKey::new(state.id, number, rank, stream));
+        let own = |stream, rank| {
+            Step::Log(
+                state.name.clone(),
+                LogKey::new(state.id, number, rank, stream),
+            )
+        };
         let build = attempt.build().cloned().filter(|_| !request.skip_build_log);
-        let mut build_log = build.map(|(id, name)| Step::Log(name, LogKey::new(id, 1, 0, LogStream::User)));
-        steps.extend(build_log.take_if(|_| attempt.ranks.iter().any(|rank| rank.environment_built)));
+        let mut build_log =
+            build.map(|(id, name)| Step::Log(name, LogKey::new(id, 1, 0, LogStream::User)));
+        steps
+            .extend(build_log.take_if(|_| attempt.ranks.iter().any(|rank| rank.environment_built)));
         announce(&mut steps, RunStatus::Preparing);
         steps.extend(build_log);
         let (node, _) = run.layout().place_of(request.rank);
@@ -101,19 +126,32 @@ fn steps(run: &StoredRun, request: &FollowRunRequest, mut news: Option<Run>) -> 
         announce(&mut steps, RunStatus::Running);
         // The first bytes can overtake the word that the command has started, which would then land inside a line.
         let has_started = attempt.status() != RunStatus::Preparing;
-        let has_mpirun = has_started && run.layout().framework() == Framework::Mpi && !request.skip_system_log;
+        let has_mpirun =
+            has_started && run.layout().framework() == Framework::Mpi && !request.skip_system_log;
         steps.extend(has_mpirun.then(|| own(LogStream::Mpi, 0)));
-        steps.extend((has_started && !request.skip_user_log).then(|| own(LogStream::User, request.rank)));
+        steps.extend(
+            (has_started && !request.skip_user_log).then(|| own(LogStream::User, request.rank)),
+        );
     }
     // It has no attempts, but a log all the same: its children's comings and goings, or that of the run it reuses.
     let has_log = state.is_controlled() && !request.skip_user_log;
-    steps.extend(has_log.then(|| Step::Log(state.name.clone(), LogKey::new(state.id, 1, 0, LogStream::User))));
+    steps.extend(has_log.then(|| {
+        Step::Log(
+            state.name.clone(),
+            LogKey::new(state.id, 1, 0, LogStream::User),
+        )
+    }));
     steps.extend(news.map(|view| Step::Run(Box::new(view))));
     steps
 }
 
 fn resumed(request: &FollowRunRequest, name: &RunName, key: LogKey) -> u64 {
-    let is_this_log =
-        |at: &&LogPosition| at.run == name.as_str() && LogKey::new(key.run, at.attempt, at.rank, at.stream()) == key;
-    request.resume.iter().find(is_this_log).map_or(0, |at| at.offset)
+    let is_this_log = |at: &&LogPosition| {
+        at.run == name.as_str() && LogKey::new(key.run, at.attempt, at.rank, at.stream()) == key
+    };
+    request
+        .resume
+        .iter()
+        .find(is_this_log)
+        .map_or(0, |at| at.offset)
 }

@@ -24,15 +24,25 @@ const DEFAULT_PAGE: u32 = 50;
 const LARGEST_PAGE: u32 = 500;
 
 impl Leader {
-    async fn own_run(&self, person: &Person, workspace: &str, name: &str) -> Result<StoredRun, tonic::Status> {
+    async fn own_run(
+        &self,
+        person: &Person,
+        workspace: &str,
+        name: &str,
+    ) -> Result<StoredRun, tonic::Status> {
         let run = self.stored_run(workspace, name).await?;
-        person.require_own(&run.workspace, &run.owner, &format!("the run {name}")).map(|()| run)
+        person
+            .require_own(&run.workspace, &run.owner, &format!("the run {name}"))
+            .map(|()| run)
     }
 
     async fn submitted(&self, Submitted { id, is_new, view }: Submitted) -> Reply<Run> {
         let run = match view {
             Some(view) => view,
-            None => self.view_run(&mut self.store.run(id).await.or_unavailable()?).await?,
+            None => {
+                self.view_run(&mut self.store.run(id).await.or_unavailable()?)
+                    .await?
+            }
         };
         let name = run.name.clone();
         let mut response = with_target(run, name);
@@ -51,68 +61,121 @@ impl Runs for Leader {
     type ListRunFilesStream = Stream<RunFile>;
 
     async fn submit_run(&self, request: Request<SubmitRunRequest>) -> Reply<Run> {
-        let (owner, audit_entry) = (auth::user(&request)?.name.clone(), request.extensions().get().cloned());
+        let (owner, audit_entry) = (
+            auth::user(&request)?.name.clone(),
+            request.extensions().get().cloned(),
+        );
         let mut request = request.into_inner();
         // What `job show` prints can be submitted, and must not pass for a schedule's run or a rerun.
-        request.job.iter_mut().for_each(|job| job.properties.retain(|key, _| !key.starts_with(OWN_PREFIX)));
+        request
+            .job
+            .iter_mut()
+            .for_each(|job| job.properties.retain(|key, _| !key.starts_with(OWN_PREFIX)));
         if request.validate_only {
-            return self.validate(owner, request, Origin::Client).await.map(|()| Response::new(Run::default()));
+            return self
+                .validate(owner, request, Origin::Client)
+                .await
+                .map(|()| Response::new(Run::default()));
         }
-        self.submitted(self.submit(owner, request, Origin::Client, audit_entry).await?).await
+        self.submitted(
+            self.submit(owner, request, Origin::Client, audit_entry)
+                .await?,
+        )
+        .await
     }
 
     async fn rerun_run(&self, request: Request<RerunRunRequest>) -> Reply<Run> {
-        let (owner, audit_entry) = (auth::user(&request)?.name.clone(), request.extensions().get().cloned());
+        let (owner, audit_entry) = (
+            auth::user(&request)?.name.clone(),
+            request.extensions().get().cloned(),
+        );
         let submitted = self.rerun(owner, request.into_inner(), audit_entry).await?;
         self.submitted(submitted).await
     }
 
     async fn is_prepared(&self, request: Request<SubmitRunRequest>) -> Reply<IsPreparedResponse> {
         Ok(Response::new(IsPreparedResponse {
-            prepared: self.has_prepared(&auth::user(&request)?.name, request.into_inner()).await?,
+            prepared: self
+                .has_prepared(&auth::user(&request)?.name, request.into_inner())
+                .await?,
         }))
     }
 
     async fn archive_run(&self, request: Request<ArchiveRunRequest>) -> Reply<Run> {
-        let (person, ArchiveRunRequest { workspace, name, restore }) = (auth::user(&request)?, request.into_inner());
+        let (
+            person,
+            ArchiveRunRequest {
+                workspace,
+                name,
+                restore,
+            },
+        ) = (auth::user(&request)?, request.into_inner());
         let mut run = self.own_run(&person, &workspace, &name).await?;
         for member in self.family_of(run.clone()).await? {
-            self.store.archive_run(member, !restore).await.or_unavailable()?;
+            self.store
+                .archive_run(member, !restore)
+                .await
+                .or_unavailable()?;
         }
-        Ok(Response::new(Run { archived: !restore, ..self.view_run(&mut run).await? }))
+        Ok(Response::new(Run {
+            archived: !restore,
+            ..self.view_run(&mut run).await?
+        }))
     }
 
     async fn get_run(&self, request: Request<GetRunRequest>) -> Reply<Run> {
         let GetRunRequest { workspace, name } = request.into_inner();
-        Ok(Response::new(self.view_run(&mut self.stored_run(&workspace, &name).await?).await?))
+        Ok(Response::new(
+            self.view_run(&mut self.stored_run(&workspace, &name).await?)
+                .await?,
+        ))
     }
 
     async fn list_runs(&self, request: Request<ListRunsRequest>) -> Reply<ListRunsResponse> {
         let request = request.into_inner();
         let workspace = self.workspace(&request.workspace).await?;
-        let limit = if request.page_size == 0 { DEFAULT_PAGE } else { request.page_size.min(LARGEST_PAGE) };
+        let limit = if request.page_size == 0 {
+            DEFAULT_PAGE
+        } else {
+            request.page_size.min(LARGEST_PAGE)
+        };
         let before = match request.page_token.as_str() {
             "" => i64::MAX,
-            token => token.parse().map_err(|_| invalid("`page_token` is not one that ListRuns gave"))?,
+            token => token
+                .parse()
+                .map_err(|_| invalid("`page_token` is not one that ListRuns gave"))?,
         };
         if !request.parent.is_empty() {
             self.stored_run(&workspace, &request.parent).await?;
         }
-        let filter =
-            RunFilter { of: request.r#type(), parent: &request.parent, archived_too: request.include_archived };
-        let (mut stored, may_have_more) =
-            self.store.list_runs(&workspace, filter, before, limit).await.or_unavailable()?;
+        let filter = RunFilter {
+            of: request.r#type(),
+            parent: &request.parent,
+            archived_too: request.include_archived,
+        };
+        let (mut stored, may_have_more) = self
+            .store
+            .list_runs(&workspace, filter, before, limit)
+            .await
+            .or_unavailable()?;
         let last = stored.last().filter(|_| may_have_more);
-        let next_page_token = last.map(|run| run.state.id.0.to_string()).unwrap_or_default();
-        Ok(Response::new(ListRunsResponse { runs: self.view_runs(&mut stored).await?, next_page_token }))
+        let next_page_token = last
+            .map(|run| run.state.id.0.to_string())
+            .unwrap_or_default();
+        Ok(Response::new(ListRunsResponse {
+            runs: self.view_runs(&mut stored).await?,
+            next_page_token,
+        }))
     }
 
     async fn cancel_run(&self, request: Request<CancelRunRequest>) -> Reply<Run> {
-        let (person, CancelRunRequest { workspace, name }) = (auth::user(&request)?, request.into_inner());
+        let (person, CancelRunRequest { workspace, name }) =
+            (auth::user(&request)?, request.into_inner());
         let mut run = self.own_run(&person, &workspace, &name).await?;
         match run.state.kind {
             RunKind::Mlflow if run.state.end.is_none() => {
-                self.set_mlflow_status(&mut run, RunStatus::Canceled, unix_millis()).await?
+                self.set_mlflow_status(&mut run, RunStatus::Canceled, unix_millis())
+                    .await?
             }
             _ => self.engine.apply(Input::Cancel(run.state.id)).await?,
         }
@@ -120,7 +183,8 @@ impl Runs for Leader {
     }
 
     async fn preempt_run(&self, request: Request<PreemptRunRequest>) -> Reply<Run> {
-        let (person, PreemptRunRequest { workspace, name }) = (auth::user(&request)?, request.into_inner());
+        let (person, PreemptRunRequest { workspace, name }) =
+            (auth::user(&request)?, request.into_inner());
         let mut run = self.own_run(&person, &workspace, &name).await?;
         self.engine.apply(Input::Preempt(run.state.id)).await?;
         Ok(Response::new(self.view_run(&mut run).await?))
@@ -130,24 +194,42 @@ impl Runs for Leader {
         let GetRunRequest { workspace, name } = request.into_inner();
         let mut run = self.stored_run(&workspace, &name).await?;
         let id = run.state.id;
-        if let Some(live) =
-            self.engine.read(move |planner| Some(planner.explain_fully(now(), planner.run(id)?))).await?
+        if let Some(live) = self
+            .engine
+            .read(move |planner| Some(planner.explain_fully(now(), planner.run(id)?)))
+            .await?
         {
             return Ok(Response::new(live));
         }
         let Run { status, reason, .. } = self.view_run(&mut run).await?;
-        Ok(Response::new(Explanation { name, status, reason, ..Explanation::default() }))
+        Ok(Response::new(Explanation {
+            name,
+            status,
+            reason,
+            ..Explanation::default()
+        }))
     }
 
     async fn delete_run(&self, request: Request<DeleteRunRequest>) -> Reply<DeleteRunResponse> {
-        let (person, DeleteRunRequest { workspace, name }) = (auth::user(&request)?, request.into_inner());
+        let (person, DeleteRunRequest { workspace, name }) =
+            (auth::user(&request)?, request.into_inner());
         let run = self.own_run(&person, &workspace, &name).await?;
         let parent = run.state.child_of.as_ref().map(|of| of.parent);
-        let has_live_parent =
-            self.engine.read(move |planner| parent.is_some_and(|id| planner.run(id).is_some())).await?;
-        if let Some(live) = has_live_parent.then_some(&run.parent).or(run.state.end.is_none().then_some(&name)) {
+        let has_live_parent = self
+            .engine
+            .read(move |planner| parent.is_some_and(|id| planner.run(id).is_some()))
+            .await?;
+        if let Some(live) =
+            has_live_parent
+                .then_some(&run.parent)
+                .or(run.state.end.is_none().then_some(&name))
+        {
             let hint = format!("wait for it, or end it with `runyard job cancel -n {live}`");
-            return Err(refusal::refuse(Code::FailedPrecondition, format!("{live} has not ended"), hint));
+            return Err(refusal::refuse(
+                Code::FailedPrecondition,
+                format!("{live} has not ended"),
+                hint,
+            ));
         }
         let family = self.family_of(run).await?;
         self.require_unread(&name, &family).await?;
@@ -172,13 +254,26 @@ impl Runs for Leader {
         let (leader, request) = (self.clone(), request.into_inner());
         let run = self.stored_run(&request.workspace, &request.name).await?;
         run.check_rank(request.stream(), request.rank)?;
-        let key = LogKey::new(run.state.id, run.attempt_id(request.attempt)?.number, request.rank, request.stream());
+        let key = LogKey::new(
+            run.state.id,
+            run.attempt_id(request.attempt)?.number,
+            request.rank,
+            request.stream(),
+        );
         let whole = self.logs.length(key).await.or_unavailable()?;
         let mut offset = match request.tail_lines {
-            Some(lines) => self.logs.start_of_last_lines(key, whole, lines).await.or_unavailable()?,
-            None => request.tail_bytes.map_or(request.offset, |bytes| whole.saturating_sub(bytes)),
+            Some(lines) => self
+                .logs
+                .start_of_last_lines(key, whole, lines)
+                .await
+                .or_unavailable()?,
+            None => request
+                .tail_bytes
+                .map_or(request.offset, |bytes| whole.saturating_sub(bytes)),
         };
-        let end = request.max_bytes.map_or(whole, |most| whole.min(offset.saturating_add(most)));
+        let end = request
+            .max_bytes
+            .map_or(whole, |most| whole.min(offset.saturating_add(most)));
         Ok(Response::new(Box::pin(async_stream::try_stream! {
             loop {
                 let mut data = leader.logs.read(key, offset).await.or_unavailable()?;
@@ -196,9 +291,15 @@ impl Runs for Leader {
         })))
     }
 
-    async fn read_metrics(&self, request: Request<ReadMetricsRequest>) -> Reply<Self::ReadMetricsStream> {
+    async fn read_metrics(
+        &self,
+        request: Request<ReadMetricsRequest>,
+    ) -> Reply<Self::ReadMetricsStream> {
         let (leader, request) = (self.clone(), request.into_inner());
-        let id = self.stored_run(&request.workspace, &request.name).await?.attempt_id(request.attempt)?;
+        let id = self
+            .stored_run(&request.workspace, &request.name)
+            .await?
+            .attempt_id(request.attempt)?;
         Ok(Response::new(Box::pin(async_stream::try_stream! {
             let mut last = None;
             loop {
@@ -214,9 +315,16 @@ impl Runs for Leader {
         })))
     }
 
-    async fn list_run_files(&self, request: Request<ListRunFilesRequest>) -> Reply<Self::ListRunFilesStream> {
+    async fn list_run_files(
+        &self,
+        request: Request<ListRunFilesRequest>,
+    ) -> Reply<Self::ListRunFilesStream> {
         let (person, request) = (auth::user(&request)?, request.into_inner());
         let run = self.stored_run(&request.workspace, &request.name).await?;
-        Ok(Response::new(self.list_files(run, request, &person.name)?))
+        Ok(Response::new(self.list_files(
+            run,
+            request,
+            &person.name,
+        )?))
     }
 }

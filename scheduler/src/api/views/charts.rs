@@ -18,27 +18,59 @@ const MOST_BUCKETS_IN_ALL: usize = 150_000;
 
 impl Leader {
     pub(super) async fn charts(&self, request: ReadChartsRequest) -> Result<Vec<Chart>, Status> {
-        let ReadChartsRequest { workspace, name, attempt, system, charts: wanted, buckets } = request;
+        let ReadChartsRequest {
+            workspace,
+            name,
+            attempt,
+            system,
+            charts: wanted,
+            buckets,
+        } = request;
         if wanted.len() > MOST_CHARTS {
-            return Err(invalid(format!("one call reads at most {MOST_CHARTS} charts")));
+            return Err(invalid(format!(
+                "one call reads at most {MOST_CHARTS} charts"
+            )));
         }
-        let id = self.stored_run(&workspace, &name).await?.attempt_id(attempt)?;
-        let buckets = if buckets == 0 { USUAL_BUCKETS } else { buckets.min(MOST_BUCKETS) };
+        let id = self
+            .stored_run(&workspace, &name)
+            .await?
+            .attempt_id(attempt)?;
+        let buckets = if buckets == 0 {
+            USUAL_BUCKETS
+        } else {
+            buckets.min(MOST_BUCKETS)
+        };
         let buckets = (buckets as usize).min(MOST_BUCKETS_IN_ALL / wanted.len().max(1));
         let mut charts = Vec::new();
-        for ChartRequest { metric, marks, steps, timestamps } in wanted {
+        for ChartRequest {
+            metric,
+            marks,
+            steps,
+            timestamps,
+        } in wanted
+        {
             if marks.len() > 2 * MAX_NODES as usize {
                 return Err(invalid("`marks` is not one that ReadCharts gave"));
             }
             let (mut marks, mut thinning) = (Marks::new(marks), Thinning::new(buckets));
-            let holds = |span: Option<Span>, at| span.is_none_or(|span| (span.first..=span.last).contains(&at));
+            let holds = |span: Option<Span>, at| {
+                span.is_none_or(|span| (span.first..=span.last).contains(&at))
+            };
             let add = |point: MetricPoint| {
                 if holds(steps, point.step) && holds(timestamps, point.timestamp) {
                     thinning.add(point);
                 }
             };
-            self.store.each_new_point((id, system, &metric), &mut marks, add).await.or_unavailable()?;
-            charts.push(Chart { metric, points: thinning.points(), count: thinning.count, marks: marks.into_list() });
+            self.store
+                .each_new_point((id, system, &metric), &mut marks, add)
+                .await
+                .or_unavailable()?;
+            charts.push(Chart {
+                metric,
+                points: thinning.points(),
+                count: thinning.count,
+                marks: marks.into_list(),
+            });
         }
         Ok(charts)
     }

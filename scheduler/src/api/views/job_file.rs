@@ -13,24 +13,45 @@ use crate::{
 const LARGEST_FILE: usize = 256 << 10;
 
 impl Leader {
-    pub(super) async fn job_file(&self, request: ReadJobFileRequest) -> Result<ReadJobFileResponse, Status> {
+    pub(super) async fn job_file(
+        &self,
+        request: ReadJobFileRequest,
+    ) -> Result<ReadJobFileResponse, Status> {
         let (workspace, content) = (self.workspace(&request.workspace).await?, request.content);
         if content.len() > LARGEST_FILE {
             let limit = text::bytes(LARGEST_FILE as u64);
-            return Err(invalid(format!("the file is larger than {limit}; submit it with `runyard job create`")));
+            return Err(invalid(format!(
+                "the file is larger than {limit}; submit it with `runyard job create`"
+            )));
         }
         let read = move || match Draft::from_reader("the file", &content[..]) {
-            Ok(draft) => (draft.to_json().to_string(), draft.validate(Kind::Job, Paths::Refused)),
+            Ok(draft) => (
+                draft.to_json().to_string(),
+                draft.validate(Kind::Job, Paths::Refused),
+            ),
             Err(problem) => (String::new(), Err(problem)),
         };
         let (json, document) = spawn_blocking(read).await.or_unavailable()?;
         if json.len() > MAX_MESSAGE_BYTES / 4 {
-            return Err(invalid("the file's aliases expand to too much; submit it with `runyard job create`"));
+            return Err(invalid(
+                "the file's aliases expand to too much; submit it with `runyard job create`",
+            ));
         }
-        let mut response = ReadJobFileResponse { json, ..<_>::default() };
+        let mut response = ReadJobFileResponse {
+            json,
+            ..<_>::default()
+        };
         match self.with_components(&workspace, document).await? {
-            Ok(Document { definition: Definition::Job(job), warnings, unsupported, .. }) if unsupported.is_empty() => {
-                (response.job, response.warnings) = (Some(*job), warnings.iter().map(Diagnostic::summary).collect());
+            Ok(Document {
+                definition: Definition::Job(job),
+                warnings,
+                unsupported,
+                ..
+            }) if unsupported.is_empty() => {
+                (response.job, response.warnings) = (
+                    Some(*job),
+                    warnings.iter().map(Diagnostic::summary).collect(),
+                );
             }
             Ok(Document { unsupported, .. }) => response.problem = unsupported.first().map(problem),
             Err(error) => response.problem = Some(problem(&error)),

@@ -16,15 +16,30 @@ const WINDOW_BYTES: u64 = 1 << 20;
 const WINDOWS_A_CALL: usize = 64;
 
 impl Leader {
-    pub(super) async fn find_in_log(&self, request: SearchLogRequest) -> Result<SearchLogResponse, Status> {
-        let SearchLogRequest { workspace, from, text, backwards } = request;
+    pub(super) async fn find_in_log(
+        &self,
+        request: SearchLogRequest,
+    ) -> Result<SearchLogResponse, Status> {
+        let SearchLogRequest {
+            workspace,
+            from,
+            text,
+            backwards,
+        } = request;
         if !(1..=LONGEST_TEXT).contains(&text.len()) {
-            return Err(invalid(format!("the text to find has 1 to {LONGEST_TEXT} bytes")));
+            return Err(invalid(format!(
+                "the text to find has 1 to {LONGEST_TEXT} bytes"
+            )));
         }
         let (from, text) = (from.unwrap_or_default(), text.to_ascii_lowercase());
         let run = self.stored_run(&workspace, &from.run).await?;
         run.check_rank(from.stream(), from.rank)?;
-        let key = LogKey::new(run.state.id, run.attempt_id(from.attempt)?.number, from.rank, from.stream());
+        let key = LogKey::new(
+            run.state.id,
+            run.attempt_id(from.attempt)?.number,
+            from.rank,
+            from.stream(),
+        );
         let length = self.logs.length(key).await.or_unavailable()?;
         let (mut offset, goal) = (from.offset.min(length), if backwards { 0 } else { length });
         for _ in 0..WINDOWS_A_CALL {
@@ -35,14 +50,30 @@ impl Leader {
             };
             // A match that starts in the window may end after it.
             let reach = length.min(end + text.len() as u64 - 1);
-            let mut window = self.logs.read_all(key, start..reach).await.or_unavailable()?;
+            let mut window = self
+                .logs
+                .read_all(key, start..reach)
+                .await
+                .or_unavailable()?;
             window.make_ascii_lowercase();
-            let find = if backwards { memmem::rfind } else { memmem::find };
+            let find = if backwards {
+                memmem::rfind
+            } else {
+                memmem::find
+            };
             if let Some(index) = find(&window, text.as_bytes()) {
-                return Ok(SearchLogResponse { found: true, reached_end: false, offset: start + index as u64 });
+                return Ok(SearchLogResponse {
+                    found: true,
+                    reached_end: false,
+                    offset: start + index as u64,
+                });
             }
             offset = if backwards { start } else { end };
         }
-        Ok(SearchLogResponse { found: false, reached_end: offset == goal, offset })
+        Ok(SearchLogResponse {
+            found: false,
+            reached_end: offset == goal,
+            offset,
+        })
     }
 }

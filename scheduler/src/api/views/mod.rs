@@ -20,35 +20,65 @@ impl Views for Leader {
     async fn watch(&self, request: Request<WatchRequest>) -> Reply<Self::WatchStream> {
         let WatchRequest { workspace, run } = request.into_inner();
         Ok(Response::new(match run.as_str() {
-            "" => self.workspace(&workspace).await.map(|_| self.changes(None))?,
+            "" => self
+                .workspace(&workspace)
+                .await
+                .map(|_| self.changes(None))?,
             name => self.changes(Some(&self.stored_run(&workspace, name).await?)),
         }))
     }
 
     async fn search_runs(&self, request: Request<SearchRunsRequest>) -> Reply<SearchRunsResponse> {
-        self.matching_runs(request.into_inner()).await.map(Response::new)
+        self.matching_runs(request.into_inner())
+            .await
+            .map(Response::new)
     }
 
-    async fn list_experiments(&self, request: Request<ListExperimentsRequest>) -> Reply<ListExperimentsResponse> {
-        let experiments = self.experiment_summaries(&request.get_ref().workspace).await?;
+    async fn list_experiments(
+        &self,
+        request: Request<ListExperimentsRequest>,
+    ) -> Reply<ListExperimentsResponse> {
+        let experiments = self
+            .experiment_summaries(&request.get_ref().workspace)
+            .await?;
         Ok(Response::new(ListExperimentsResponse { experiments }))
     }
 
-    async fn list_metrics(&self, request: Request<ReadMetricsRequest>) -> Reply<ListMetricsResponse> {
-        let ReadMetricsRequest { workspace, name, attempt, system } = request.into_inner();
-        let id = self.stored_run(&workspace, &name).await?.attempt_id(attempt)?;
-        Ok(Response::new(ListMetricsResponse { names: self.store.metric_names(id, system).await.or_unavailable()? }))
+    async fn list_metrics(
+        &self,
+        request: Request<ReadMetricsRequest>,
+    ) -> Reply<ListMetricsResponse> {
+        let ReadMetricsRequest {
+            workspace,
+            name,
+            attempt,
+            system,
+        } = request.into_inner();
+        let id = self
+            .stored_run(&workspace, &name)
+            .await?
+            .attempt_id(attempt)?;
+        Ok(Response::new(ListMetricsResponse {
+            names: self.store.metric_names(id, system).await.or_unavailable()?,
+        }))
     }
 
     async fn read_charts(&self, request: Request<ReadChartsRequest>) -> Reply<ReadChartsResponse> {
-        Ok(Response::new(ReadChartsResponse { charts: self.charts(request.into_inner()).await? }))
+        Ok(Response::new(ReadChartsResponse {
+            charts: self.charts(request.into_inner()).await?,
+        }))
     }
 
     async fn search_log(&self, request: Request<SearchLogRequest>) -> Reply<SearchLogResponse> {
-        self.find_in_log(request.into_inner()).await.map(Response::new)
+        self.find_in_log(request.into_inner())
+            .await
+            .map(Response::new)
     }
 
-    async fn read_job_file(&self, request: Request<ReadJobFileRequest>) -> Reply<ReadJobFileResponse> {
+    async fn read_job_file(
+        &self,
+        request: Request<ReadJobFileRequest>,
+    ) -> Reply<ReadJobFileResponse> {
         self.job_file(request.into_inner()).await.map(Response::new)
     }
 }

@@ -37,19 +37,36 @@ impl Bucket {
 
 impl Thinning {
     pub fn new(most_buckets: usize) -> Self {
-        Self { most_buckets: most_buckets.max(1), width: 1, buckets: Vec::new(), ends: [None; 2], count: 0 }
+        Self {
+            most_buckets: most_buckets.max(1),
+            width: 1,
+            buckets: Vec::new(),
+            ends: [None; 2],
+            count: 0,
+        }
     }
 
     pub fn add(&mut self, point: MetricPoint) {
         if self.count / self.width == self.most_buckets as u64 {
-            let merge = |pair: &[Bucket]| pair.iter().copied().fold(Bucket::default(), Bucket::merged);
+            let merge =
+                |pair: &[Bucket]| pair.iter().copied().fold(Bucket::default(), Bucket::merged);
             self.buckets = self.buckets.chunks(2).map(merge).collect();
             self.width *= 2;
         }
-        let (kept, index) = (Some((self.count, point)), (self.count / self.width) as usize);
+        let (kept, index) = (
+            Some((self.count, point)),
+            (self.count / self.width) as usize,
+        );
         let alone = match point.value.is_finite() {
-            true => Bucket { lowest: kept, highest: kept, not_finite: None },
-            false => Bucket { not_finite: kept, ..Bucket::default() },
+            true => Bucket {
+                lowest: kept,
+                highest: kept,
+                not_finite: None,
+            },
+            false => Bucket {
+                not_finite: kept,
+                ..Bucket::default()
+            },
         };
         self.buckets.resize(index + 1, Bucket::default());
         self.buckets[index] = self.buckets[index].merged(alone);
@@ -58,8 +75,12 @@ impl Thinning {
     }
 
     pub fn points(&self) -> Vec<MetricPoint> {
-        let extremes = self.buckets.iter().flat_map(|it| [it.lowest, it.highest, it.not_finite]);
-        let by_place: std::collections::BTreeMap<_, _> = extremes.chain(self.ends).flatten().collect();
+        let extremes = self
+            .buckets
+            .iter()
+            .flat_map(|it| [it.lowest, it.highest, it.not_finite]);
+        let by_place: std::collections::BTreeMap<_, _> =
+            extremes.chain(self.ends).flatten().collect();
         by_place.into_values().collect()
     }
 }
@@ -70,7 +91,13 @@ mod tests {
 
     fn steps_kept(buckets: usize, count: i64, value: impl Fn(i64) -> f64) -> Vec<i64> {
         let mut thinning = Thinning::new(buckets);
-        (0..count).for_each(|step| thinning.add(MetricPoint { step, value: value(step), timestamp: 0 }));
+        (0..count).for_each(|step| {
+            thinning.add(MetricPoint {
+                step,
+                value: value(step),
+                timestamp: 0,
+            })
+        });
         thinning.points().iter().map(|point| point.step).collect()
     }
 
@@ -90,8 +117,16 @@ mod tests {
         };
         for buckets in [1, 7, 100] {
             let kept = steps_kept(buckets, 100_000, value);
-            assert!([0, 1234, 1235, 1236, 99_999].iter().all(|step| kept.contains(step)), "{kept:?}");
-            assert!(kept.is_sorted() && (buckets..=2 * buckets + 3).contains(&kept.len()), "{kept:?}");
+            assert!(
+                [0, 1234, 1235, 1236, 99_999]
+                    .iter()
+                    .all(|step| kept.contains(step)),
+                "{kept:?}"
+            );
+            assert!(
+                kept.is_sorted() && (buckets..=2 * buckets + 3).contains(&kept.len()),
+                "{kept:?}"
+            );
         }
     }
 }

@@ -11,13 +11,33 @@ use crate::{api::Stream, leader::Leader, store::StoredRun};
 const SHORTEST_GAP: Duration = Duration::from_millis(200);
 const LONGEST_GAP: Duration = Duration::from_secs(5);
 
-const STATE: Change = Change { state: true, results: false, log: false };
-const RESULTS: Change = Change { state: false, results: true, log: false };
-const LOG: Change = Change { state: false, results: false, log: true };
-const ALL: Change = Change { state: true, results: true, log: true };
+const STATE: Change = Change {
+    state: true,
+    results: false,
+    log: false,
+};
+const RESULTS: Change = Change {
+    state: false,
+    results: true,
+    log: false,
+};
+const LOG: Change = Change {
+    state: false,
+    results: false,
+    log: true,
+};
+const ALL: Change = Change {
+    state: true,
+    results: true,
+    log: true,
+};
 
 fn both(a: Change, b: Change) -> Change {
-    Change { state: a.state || b.state, results: a.results || b.results, log: a.log || b.log }
+    Change {
+        state: a.state || b.state,
+        results: a.results || b.results,
+        log: a.log || b.log,
+    }
 }
 
 impl Leader {
@@ -25,9 +45,16 @@ impl Leader {
         let leader = self.clone();
         let mut of_all = run.is_none().then(|| leader.anything_changed.subscribe(()));
         let mut of_run = run.map(|StoredRun { state, .. }| {
-            let by_id = [(&leader.run_changed, STATE), (&leader.results_changed, RESULTS), (&leader.logs.grown, LOG)];
+            let by_id = [
+                (&leader.run_changed, STATE),
+                (&leader.results_changed, RESULTS),
+                (&leader.logs.grown, LOG),
+            ];
             let by_id = by_id.map(|(wakers, change)| (wakers.subscribe(state.id), change));
-            (by_id, leader.compute_changed.subscribe(state.compute.clone()))
+            (
+                by_id,
+                leader.compute_changed.subscribe(state.compute.clone()),
+            )
         });
         Box::pin(async_stream::try_stream! {
             yield ALL;

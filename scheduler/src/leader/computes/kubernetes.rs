@@ -22,7 +22,9 @@ fn unfit(message: String, hint: impl AsRef<str>) -> Status {
 pub(crate) fn policy(compute: &ComputeSpec, settings: &KubernetesSpec) -> Policy {
     Policy {
         provider: Some(KUBERNETES.into()),
-        pods: Some(Pods { gang_timeout_seconds: settings.gang_timeout_seconds.into() }),
+        pods: Some(Pods {
+            gang_timeout_seconds: settings.gang_timeout_seconds.into(),
+        }),
         max_nodes: compute.max_instances,
         is_low_priority: compute.low_priority,
         ..Policy::ATTACHED
@@ -31,12 +33,16 @@ pub(crate) fn policy(compute: &ComputeSpec, settings: &KubernetesSpec) -> Policy
 
 impl Leader {
     pub(crate) fn is_kubernetes(&self, compute: &ComputeName) -> bool {
-        self.computes.get(compute.as_str()).is_some_and(|spec| spec.kubernetes.is_some())
+        self.computes
+            .get(compute.as_str())
+            .is_some_and(|spec| spec.kubernetes.is_some())
     }
 
     /// Tries the cluster, so that a mistake shows now and not in the first job.
     pub(crate) async fn check_kubernetes(&self, compute: &mut ComputeSpec) -> Result<(), Status> {
-        let Some(mut settings) = compute.kubernetes.clone() else { return Ok(()) };
+        let Some(mut settings) = compute.kubernetes.clone() else {
+            return Ok(());
+        };
         check::compute(compute).map_err(invalid)?;
         let name = &compute.name;
         if settings.agent_image.is_empty() {
@@ -45,22 +51,31 @@ impl Leader {
         }
         if self.listening.ip().is_loopback() && self.config.addresses.is_empty() {
             let hint = "start it with `runyard server --listen ADDRESS:PORT`, on an address that pods can reach";
-            return Err(unfit("the scheduler listens on loopback only, where no pod finds it".into(), hint));
+            return Err(unfit(
+                "the scheduler listens on loopback only, where no pod finds it".into(),
+                hint,
+            ));
         }
         let unusable = |error: anyhow::Error| {
-            let hint =
-                "check `--kubeconfig`, `--context` and `--namespace`; the chart in deploy/ has the Role that it needs";
-            unfit(format!("the cluster of {name} cannot be used: {error:#}"), hint)
+            let hint = "check `--kubeconfig`, `--context` and `--namespace`; the chart in deploy/ has the Role that it needs";
+            unfit(
+                format!("the cluster of {name} cannot be used: {error:#}"),
+                hint,
+            )
         };
         settings.context = Access::of(&settings).fixed_context().map_err(unusable)?;
         let old = self.computes.get(name).and_then(|old| old.kubernetes);
         if old.is_some_and(|old| Access::of(&old) != Access::of(&settings))
             && !self.view_compute(name).await?.nodes.is_empty()
         {
-            let message = format!("the namespace, kubeconfig and context of {name} cannot change while it has pods");
+            let message = format!(
+                "the namespace, kubeconfig and context of {name} cannot change while it has pods"
+            );
             return Err(unfit(message, "let its runs end, or cancel them"));
         }
-        kubernetes::check(self, compute, &settings).await.map_err(unusable)?;
+        kubernetes::check(self, compute, &settings)
+            .await
+            .map_err(unusable)?;
         compute.kubernetes = Some(settings);
         Ok(())
     }
@@ -73,10 +88,23 @@ impl Leader {
         needs: &Needs,
     ) -> Result<Request, Status> {
         let resources = job.resources.clone().unwrap_or_default();
-        let lacks_volume = |folder: &&String| !settings.volumes.iter().any(|volume| is_within(&volume.path, folder));
+        let lacks_volume = |folder: &&String| {
+            !settings
+                .volumes
+                .iter()
+                .any(|volume| is_within(&volume.path, folder))
+        };
         let obstacles = [
-            (job.environment.as_ref().is_none_or(|it| it.spec.is_none()), "`environment: host`", "name an `image`"),
-            (resources.docker.is_some(), "`docker_args`", "remove the key; an admin can give the compute `volumes`"),
+            (
+                job.environment.as_ref().is_none_or(|it| it.spec.is_none()),
+                "`environment: host`",
+                "name an `image`",
+            ),
+            (
+                resources.docker.is_some(),
+                "`docker_args`",
+                "remove the key; an admin can give the compute `volumes`",
+            ),
             (
                 resources.gpu_thousandths > 0,
                 "a fraction of a GPU",
@@ -89,18 +117,29 @@ impl Leader {
             ),
         ];
         if let Some((_, what, hint)) = obstacles.into_iter().find(|(applies, ..)| *applies) {
-            return Err(unfit(format!("{compute} is on Kubernetes, where a job cannot have {what}"), hint));
+            return Err(unfit(
+                format!("{compute} is on Kubernetes, where a job cannot have {what}"),
+                hint,
+            ));
         }
         if let Some(folder) = needs.folders.iter().find(lacks_volume) {
             let hint = format!("an admin can give the compute `volumes: [CLAIM:{folder}]`");
             return Err(unfit(
-                format!("the pods of {compute} do not mount {folder}, where a datastore of the job is"),
+                format!(
+                    "the pods of {compute} do not mount {folder}, where a datastore of the job is"
+                ),
                 hint,
             ));
         }
         self.check_image_source(compute, settings, job)?;
         let chosen = kubernetes::instance_type(&self.config, settings, &resources);
-        let Capacity { cpus, memory, gpus } = share_of(&chosen.map_err(|why| invalid(format!("{compute} {why}")))?);
-        Ok(Request::Share { cpu_millis: Some(millis(cpus).max(1)), memory, gpus, gpu_thousandths: 0 })
+        let Capacity { cpus, memory, gpus } =
+            share_of(&chosen.map_err(|why| invalid(format!("{compute} {why}")))?);
+        Ok(Request::Share {
+            cpu_millis: Some(millis(cpus).max(1)),
+            memory,
+            gpus,
+            gpu_thousandths: 0,
+        })
     }
 }

@@ -19,26 +19,45 @@ use crate::{
 
 impl Leader {
     pub(crate) async fn put(&self, mut spec: ComputeSpec) -> Result<ComputeSpec, Status> {
-        credentials::seal_variables(self.keys(), &mut spec).await.map_err(vault_failure)?;
+        credentials::seal_variables(self.keys(), &mut spec)
+            .await
+            .map_err(vault_failure)?;
         if spec.is_attached() {
             check::compute(&spec).map_err(invalid)?;
             let _turn = self.settings_turn.lock().await;
             let old = self.computes.get(&spec.name).unwrap_or_default();
-            let known: BTreeMap<_, _> =
-                old.hosts.into_iter().chain(spec.hosts).map(|host| (host.node.clone(), host)).collect();
+            let known: BTreeMap<_, _> = old
+                .hosts
+                .into_iter()
+                .chain(spec.hosts)
+                .map(|host| (host.node.clone(), host))
+                .collect();
             spec.hosts = known.into_values().collect();
             if let Ok(view) = self.view_compute(&spec.name).await {
                 keep_present_hosts(&mut spec, &view);
             }
             return self
                 .engine
-                .put_compute(spec.clone(), Policy { quotas: quotas_of(&spec), ..Policy::ATTACHED })
+                .put_compute(
+                    spec.clone(),
+                    Policy {
+                        quotas: quotas_of(&spec),
+                        ..Policy::ATTACHED
+                    },
+                )
                 .await
                 .map(|()| spec);
         }
         if let Some(settings) = &spec.kubernetes {
-            let policy = Policy { quotas: quotas_of(&spec), ..kubernetes::policy(&spec, settings) };
-            return self.engine.put_compute(spec.clone(), policy).await.map(|()| spec);
+            let policy = Policy {
+                quotas: quotas_of(&spec),
+                ..kubernetes::policy(&spec, settings)
+            };
+            return self
+                .engine
+                .put_compute(spec.clone(), policy)
+                .await
+                .map(|()| spec);
         }
         if spec.provider.is_empty() {
             spec.provider = self.default_provider().into();
@@ -47,7 +66,8 @@ impl Leader {
             spec.size = sizes::DEFAULT.into();
         }
         check::compute(&spec).map_err(invalid)?;
-        let traits = provider::traits(&self.config, &spec.provider).map_err(|error| invalid(error.to_string()))?;
+        let traits = provider::traits(&self.config, &spec.provider)
+            .map_err(|error| invalid(error.to_string()))?;
         let capacity = provider::node_capacity(self, &spec.provider, self.capacity_of(&spec.size)?);
         let policy = Policy {
             provider: Some(spec.provider.clone()),
@@ -84,18 +104,31 @@ impl Leader {
         let nearest = runyard_spec::nearest(name, others.iter().map(|other| other.name.as_str()));
         let create = refusal::hint(&unknown).unwrap_or_default();
         Err(nearest.map_or(unknown.clone(), |nearest| {
-            refusal::refuse(Code::NotFound, unknown.message(), format!("did you mean {nearest}? If not, {create}"))
+            refusal::refuse(
+                Code::NotFound,
+                unknown.message(),
+                format!("did you mean {nearest}? If not, {create}"),
+            )
         }))
     }
 
     pub(crate) fn capacity_of(&self, size: &str) -> Result<Capacity, Status> {
-        let unknown = || refusal::refuse(Code::InvalidArgument, format!("the size `{size}` is unknown"), sizes::HINT);
+        let unknown = || {
+            refusal::refuse(
+                Code::InvalidArgument,
+                format!("the size `{size}` is unknown"),
+                sizes::HINT,
+            )
+        };
         self.config.capacity_of(size).ok_or_else(unknown)
     }
 
     pub(crate) async fn view_compute(&self, name: &str) -> Result<ComputeView, Status> {
         let key = ComputeName::from(name);
-        let view = self.engine.read(move |planner| planner.view_compute(now(), &key)).await?;
+        let view = self
+            .engine
+            .read(move |planner| planner.view_compute(now(), &key))
+            .await?;
         view.ok_or_else(|| refused(Refusal::UnknownCompute(name.into())))
     }
 }
@@ -104,7 +137,11 @@ impl Leader {
 pub(crate) async fn refresh_computes(shared: &Arc<Shared>) -> anyhow::Result<()> {
     let leader = Leader(shared.clone());
     for spec in leader.computes.all() {
-        let spec = if leader.is_built_in(&spec.name) { leader.built_in(&spec.name) } else { spec };
+        let spec = if leader.is_built_in(&spec.name) {
+            leader.built_in(&spec.name)
+        } else {
+            spec
+        };
         if let Err(status) = leader.put(spec).await {
             tracing::warn!(why = status.message(), "a compute keeps its stored size");
         }
@@ -118,11 +155,18 @@ fn quotas_of(spec: &ComputeSpec) -> BTreeMap<UserName, planner::Quota> {
         cpu_millis: cpus.map(millis),
         runs: runs.map(Into::into),
     };
-    spec.quotas.iter().map(|(user, quota)| (user.as_str().into(), for_planner(*quota))).collect()
+    spec.quotas
+        .iter()
+        .map(|(user, quota)| (user.as_str().into(), for_planner(*quota)))
+        .collect()
 }
 
 pub(crate) fn keep_present_hosts(spec: &mut ComputeSpec, view: &ComputeView) {
-    spec.hosts.retain(|host| view.nodes.iter().any(|node| node.node.name.as_str() == host.node));
+    spec.hosts.retain(|host| {
+        view.nodes
+            .iter()
+            .any(|node| node.node.name.as_str() == host.node)
+    });
 }
 
 pub(crate) fn millis(cpus: f64) -> u64 {

@@ -9,18 +9,29 @@ use crate::{auth::person_named, leader::Leader, provider};
 pub(crate) const LOCAL_COMPUTE: &str = "local";
 pub(crate) const SERVERLESS: &str = "serverless";
 /// Each is a cluster of its own, so their number bounds the bill too.
-const SMALL_SIZES: [&str; 6] =
-    ["Standard_DS1_v2", "Standard_DS2_v2", "Standard_DS3_v2", "Standard_DS11_v2", "Standard_F2s_v2", "Standard_F4s_v2"];
+const SMALL_SIZES: [&str; 6] = [
+    "Standard_DS1_v2",
+    "Standard_DS2_v2",
+    "Standard_DS3_v2",
+    "Standard_DS11_v2",
+    "Standard_F2s_v2",
+    "Standard_F4s_v2",
+];
 
 impl Leader {
     /// The compute that a job is to run on.
-    pub(crate) async fn compute_for(&self, user: &str, named: &str, job: &CommandJob) -> Result<ComputeSpec, Status> {
+    pub(crate) async fn compute_for(
+        &self,
+        user: &str,
+        named: &str,
+        job: &CommandJob,
+    ) -> Result<ComputeSpec, Status> {
         let resources = job.resources.clone().unwrap_or_default();
         let name = match (named, resources.instance_type.to_lowercase().as_str()) {
             ("" | SERVERLESS, "") => self.serverless_for(&resources)?,
-            ("" | SERVERLESS, size) => {
-                self.capacity_of(&resources.instance_type).map(|_| format!("{SERVERLESS}-{size}"))?
-            }
+            ("" | SERVERLESS, size) => self
+                .capacity_of(&resources.instance_type)
+                .map(|_| format!("{SERVERLESS}-{size}"))?,
             (name, _) => name.to_owned(),
         };
         if let Some((_, size)) = name.split_once('-').filter(|_| self.is_serverless(&name))
@@ -36,27 +47,46 @@ impl Leader {
     pub(crate) fn is_for_everyone(&self, size: &str, provider: &str) -> bool {
         let listed = &self.config.serverless_sizes;
         if !listed.is_empty() {
-            return listed.iter().any(|listed| listed.eq_ignore_ascii_case(size));
+            return listed
+                .iter()
+                .any(|listed| listed.eq_ignore_ascii_case(size));
         }
-        !provider::rents_machines(&self.config, provider) || self.small_sizes().any(|it| it.eq_ignore_ascii_case(size))
+        !provider::rents_machines(&self.config, provider)
+            || self.small_sizes().any(|it| it.eq_ignore_ascii_case(size))
     }
 
     fn small_sizes(&self) -> impl Iterator<Item = &str> {
         let own = self.config.serverless_size.as_str();
-        SMALL_SIZES.into_iter().filter(move |size| !size.eq_ignore_ascii_case(own)).chain([own])
+        SMALL_SIZES
+            .into_iter()
+            .filter(move |size| !size.eq_ignore_ascii_case(own))
+            .chain([own])
     }
 
     pub(crate) fn size_refusal(&self, what: &str, size: &str) -> Status {
         let listed = &self.config.serverless_sizes;
-        let allowed =
-            if listed.is_empty() { self.small_sizes().collect::<Vec<_>>().join(", ") } else { listed.join(", ") };
-        let hint =
-            format!("choose one of {allowed}, or ask an admin to list it under `serverless_sizes` in config.toml");
-        refuse(Code::PermissionDenied, format!("{what} cannot have the size {size} here"), hint)
+        let allowed = if listed.is_empty() {
+            self.small_sizes().collect::<Vec<_>>().join(", ")
+        } else {
+            listed.join(", ")
+        };
+        let hint = format!(
+            "choose one of {allowed}, or ask an admin to list it under `serverless_sizes` in config.toml"
+        );
+        refuse(
+            Code::PermissionDenied,
+            format!("{what} cannot have the size {size} here"),
+            hint,
+        )
     }
 
     /// For a job that names no size. As in Azure, it gets GPUs only by asking for them.
-    fn serverless_for(&self, JobResources { cpus, memory, gpus, .. }: &JobResources) -> Result<String, Status> {
+    fn serverless_for(
+        &self,
+        JobResources {
+            cpus, memory, gpus, ..
+        }: &JobResources,
+    ) -> Result<String, Status> {
         let provider = self.default_provider();
         let usual = self.capacity_of(self.usual_size())?;
         if *gpus <= usual.gpus && *cpus <= usual.cpus && *memory <= usual.memory {
@@ -65,9 +95,15 @@ impl Leader {
         if provider == provider::LOCAL || provider::is_pool(&self.config, provider) {
             return Ok(format!("{SERVERLESS}-{}", sizes::MACHINE));
         }
-        let message =
-            format!("the job asks for more than {} has, which is the size of a job that names none", self.usual_size());
-        Err(refuse(Code::FailedPrecondition, message, "choose one with `resources.instance_type`"))
+        let message = format!(
+            "the job asks for more than {} has, which is the size of a job that names none",
+            self.usual_size()
+        );
+        Err(refuse(
+            Code::FailedPrecondition,
+            message,
+            "choose one with `resources.instance_type`",
+        ))
     }
 
     fn usual_size(&self) -> &str {
@@ -84,19 +120,34 @@ impl Leader {
 
     pub(crate) fn is_serverless(&self, name: &str) -> bool {
         // In one letter case only, or each spelling would be a cluster with a limit of its own.
-        let is_size = |size: &str| size == size.to_lowercase() && self.config.capacity_of(size).is_some();
-        name.strip_prefix(SERVERLESS).is_some_and(|rest| rest.is_empty() || rest.strip_prefix('-').is_some_and(is_size))
+        let is_size =
+            |size: &str| size == size.to_lowercase() && self.config.capacity_of(size).is_some();
+        name.strip_prefix(SERVERLESS)
+            .is_some_and(|rest| rest.is_empty() || rest.strip_prefix('-').is_some_and(is_size))
     }
 
     pub(crate) fn built_in(&self, name: &str) -> ComputeSpec {
         let is_local = name == LOCAL_COMPUTE;
-        let size =
-            if is_local { sizes::MACHINE } else { name.split_once('-').map_or(self.usual_size(), |(_, size)| size) };
+        let size = if is_local {
+            sizes::MACHINE
+        } else {
+            name.split_once('-')
+                .map_or(self.usual_size(), |(_, size)| size)
+        };
         ComputeSpec {
             name: name.into(),
             size: size.into(),
-            provider: if is_local { provider::LOCAL } else { self.default_provider() }.into(),
-            max_instances: if is_local { 1 } else { self.config.serverless_max_nodes },
+            provider: if is_local {
+                provider::LOCAL
+            } else {
+                self.default_provider()
+            }
+            .into(),
+            max_instances: if is_local {
+                1
+            } else {
+                self.config.serverless_max_nodes
+            },
             idle_seconds_before_scale_down: self.config.serverless_idle_seconds,
             ..ComputeSpec::default()
         }

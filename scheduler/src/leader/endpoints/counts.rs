@@ -28,25 +28,42 @@ impl Counts {
         let began_at = now - now % MINUTE;
         if self.0.back().is_none_or(|last| last.began_at < began_at) {
             self.0.retain(|span| span.is_recent(now));
-            self.0.push_back(Span { began_at, ..Span::default() });
+            self.0.push_back(Span {
+                began_at,
+                ..Span::default()
+            });
         }
-        let Some(span) = self.0.back_mut() else { return };
+        let Some(span) = self.0.back_mut() else {
+            return;
+        };
         if status == 429 {
             span.rejected += 1;
         } else {
             span.failed += u64::from(status >= 400);
-            *span.latencies.entry((took.as_micros().max(1) as f64).log(GROWTH).round() as i32).or_default() += 1;
+            *span
+                .latencies
+                .entry((took.as_micros().max(1) as f64).log(GROWTH).round() as i32)
+                .or_default() += 1;
         }
     }
 
     pub fn shown(&self, now: i64) -> RequestCounts {
         let recent = || self.0.iter().filter(|span| span.is_recent(now));
-        let mut total = Span { began_at: now - 60 * MINUTE, ..Span::default() };
+        let mut total = Span {
+            began_at: now - 60 * MINUTE,
+            ..Span::default()
+        };
         for span in recent() {
-            (total.rejected, total.failed) = (total.rejected + span.rejected, total.failed + span.failed);
-            span.latencies.iter().for_each(|(bucket, count)| *total.latencies.entry(*bucket).or_default() += count);
+            (total.rejected, total.failed) =
+                (total.rejected + span.rejected, total.failed + span.failed);
+            span.latencies
+                .iter()
+                .for_each(|(bucket, count)| *total.latencies.entry(*bucket).or_default() += count);
         }
-        RequestCounts { total: Some(total.shown()), minutes: recent().map(Span::shown).collect() }
+        RequestCounts {
+            total: Some(total.shown()),
+            minutes: recent().map(Span::shown).collect(),
+        }
     }
 }
 
@@ -85,12 +102,24 @@ mod tests {
     fn percentiles_are_within_five_percent_and_an_hour_is_kept() {
         let mut counts = Counts::default();
         counts.add(0, 500, Duration::from_secs(99));
-        (1..=100).for_each(|at| counts.add(61 * MINUTE + at * 1000, 200, Duration::from_millis(at as u64)));
+        (1..=100).for_each(|at| {
+            counts.add(
+                61 * MINUTE + at * 1000,
+                200,
+                Duration::from_millis(at as u64),
+            )
+        });
         counts.add(63 * MINUTE, 429, Duration::from_secs(9));
         let RequestCounts { total, minutes } = counts.shown(63 * MINUTE);
         let total = total.unwrap();
-        assert_eq!((total.count, total.rejected, total.failed, minutes.len()), (101, 1, 0, 3));
-        for (shown, exact) in [(total.p50_milliseconds, 50.0), (total.p99_milliseconds, 99.0)] {
+        assert_eq!(
+            (total.count, total.rejected, total.failed, minutes.len()),
+            (101, 1, 0, 3)
+        );
+        for (shown, exact) in [
+            (total.p50_milliseconds, 50.0),
+            (total.p99_milliseconds, 99.0),
+        ] {
             assert!((shown / exact - 1.0).abs() < 0.05, "{shown}");
         }
     }

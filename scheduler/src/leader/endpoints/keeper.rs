@@ -38,12 +38,29 @@ struct Keeper {
 }
 
 pub(super) async fn keep(leader: Leader, kept: Arc<Kept>, name: String, pool: Arc<Pool>) {
-    let inherited: BTreeSet<_> =
-        kept.now().deployments.get(&name).iter().flat_map(|record| record.replicas.keys().cloned()).collect();
+    let inherited: BTreeSet<_> = kept
+        .now()
+        .deployments
+        .get(&name)
+        .iter()
+        .flat_map(|record| record.replicas.keys().cloned())
+        .collect();
     let scaler = Scaler::starting_with(unix_millis(), inherited.len() as u32);
-    let mut keeper =
-        Keeper { leader, kept, name, pool, inherited, scaler, load_read_at: Instant::now(), crashes: None };
-    while keeper.kept.pool(&keeper.name).is_some_and(|pool| Arc::ptr_eq(&pool, &keeper.pool)) {
+    let mut keeper = Keeper {
+        leader,
+        kept,
+        name,
+        pool,
+        inherited,
+        scaler,
+        load_read_at: Instant::now(),
+        crashes: None,
+    };
+    while keeper
+        .kept
+        .pool(&keeper.name)
+        .is_some_and(|pool| Arc::ptr_eq(&pool, &keeper.pool))
+    {
         if let Err(status) = keeper.act().await {
             *lock(&keeper.pool.trouble) = status.message().into();
         }
@@ -55,21 +72,39 @@ impl Keeper {
     /// Each change of the record wakes it again, so it makes one at a time.
     async fn act(&mut self) -> Result<(), Status> {
         let endpoint = self.kept.now();
-        let Some(record) = endpoint.deployments.get(&self.name) else { return Ok(()) };
+        let Some(record) = endpoint.deployments.get(&self.name) else {
+            return Ok(());
+        };
         self.adopt(record).await?;
         let all = self.pool.all();
-        if let Some((replica, ending)) = all.iter().find_map(|it| Some((it, it.state().ending.clone()?))) {
+        if let Some((replica, ending)) = all
+            .iter()
+            .find_map(|it| Some((it, it.state().ending.clone()?)))
+        {
             return self.bury(replica, ending).await;
         }
         if record.is_deleting && all.is_empty() {
-            let remove = |endpoint: &mut EndpointRecord| Ok(endpoint.deployments.remove(&self.name));
-            return self.leader.change_endpoint(&self.kept, remove).await.map(drop);
+            let remove =
+                |endpoint: &mut EndpointRecord| Ok(endpoint.deployments.remove(&self.name));
+            return self
+                .leader
+                .change_endpoint(&self.kept, remove)
+                .await
+                .map(drop);
         }
-        let (wanted, number) = (self.wanted(record), record.in_force().map(|revision| revision.number));
-        if wanted > 0 && all.iter().any(|it| Some(it.revision) != number && it.state().is_unknown()) {
+        let (wanted, number) = (
+            self.wanted(record),
+            record.in_force().map(|revision| revision.number),
+        );
+        if wanted > 0
+            && all
+                .iter()
+                .any(|it| Some(it.revision) != number && it.state().is_unknown())
+        {
             return Ok(());
         }
-        let (stopping, live): (Vec<_>, Vec<_>) = all.iter().partition(|replica| replica.state().is_stopping);
+        let (stopping, live): (Vec<_>, Vec<_>) =
+            all.iter().partition(|replica| replica.state().is_stopping);
         let describe = |replica: &&Arc<Replica>| {
             let state = replica.state();
             replicas::Replica {
@@ -81,12 +116,24 @@ impl Keeper {
         };
         let seen: Vec<_> = live.iter().map(describe).collect();
         let step = replicas::next_step(wanted, &seen, !stopping.is_empty());
-        step.retire.into_iter().for_each(|place| live[place].retire());
-        let ready = seen.iter().filter(|replica| replica.is_current && replica.is_ready).count();
-        let Some(revision) = record.in_force() else { return Ok(()) };
-        let least = revision.deployment.online().map_or(1, |settings| settings.min_instances.max(1));
+        step.retire
+            .into_iter()
+            .for_each(|place| live[place].retire());
+        let ready = seen
+            .iter()
+            .filter(|replica| replica.is_current && replica.is_ready)
+            .count();
+        let Some(revision) = record.in_force() else {
+            return Ok(());
+        };
+        let least = revision
+            .deployment
+            .online()
+            .map_or(1, |settings| settings.min_instances.max(1));
         if record.is_on_trial() && ready >= least as usize {
-            return self.change(|endpoint, name| prove(endpoint, name, revision.number)).await;
+            return self
+                .change(|endpoint, name| prove(endpoint, name, revision.number))
+                .await;
         }
         if ready >= wanted {
             lock(&self.pool.trouble).clear();
@@ -97,7 +144,10 @@ impl Keeper {
         let stem = format!("{:.100}_{:.100}", endpoint.endpoint.name, self.name);
         let names = (0..step.start).map(|_| (format!("{stem}_{}", name_suffix()), revision.number));
         self.change(|endpoint, name| {
-            endpoint.deployments.entry(name.into()).and_modify(|record| record.replicas.extend(names));
+            endpoint
+                .deployments
+                .entry(name.into())
+                .and_modify(|record| record.replicas.extend(names));
         })
         .await
     }
@@ -113,21 +163,56 @@ impl Keeper {
     /// Gives each replica in the record its task.
     async fn adopt(&self, record: &DeploymentRecord) -> Result<(), Status> {
         let known = self.pool.all();
-        for (name, number) in record.replicas.iter().filter(|(name, _)| known.iter().all(|it| it.name != **name)) {
-            let revision = record.in_force().filter(|revision| revision.number == *number).cloned();
+        for (name, number) in record
+            .replicas
+            .iter()
+            .filter(|(name, _)| known.iter().all(|it| it.name != **name))
+        {
+            let revision = record
+                .in_force()
+                .filter(|revision| revision.number == *number)
+                .cloned();
             let job = match &revision {
                 Some(revision) => Some(revision.job.clone()),
-                None => {
-                    self.leader.store.find_run(&self.kept.workspace, name).await.or_unavailable()?.map(|run| run.job)
-                }
+                None => self
+                    .leader
+                    .store
+                    .find_run(&self.kept.workspace, name)
+                    .await
+                    .or_unavailable()?
+                    .map(|run| run.job),
             };
-            let replica = Arc::new(Replica::new(name.clone(), *number, job.as_ref(), self.inherited.contains(name)));
+            let replica = Arc::new(Replica::new(
+                name.clone(),
+                *number,
+                job.as_ref(),
+                self.inherited.contains(name),
+            ));
             lock(&self.pool.replicas).push(replica.clone());
             let (kept, name) = (self.kept.clone(), self.name.clone());
-            let settings =
-                move || kept.now().deployments.get(&name).map(DeploymentRecord::settings).unwrap_or_default();
-            let (leader, workspace, pool) = (self.leader.clone(), self.kept.workspace.clone(), self.pool.clone());
-            self.leader.spawn(Minder { leader, workspace, pool, replica, revision, settings }.mind());
+            let settings = move || {
+                kept.now()
+                    .deployments
+                    .get(&name)
+                    .map(DeploymentRecord::settings)
+                    .unwrap_or_default()
+            };
+            let (leader, workspace, pool) = (
+                self.leader.clone(),
+                self.kept.workspace.clone(),
+                self.pool.clone(),
+            );
+            self.leader.spawn(
+                Minder {
+                    leader,
+                    workspace,
+                    pool,
+                    replica,
+                    revision,
+                    settings,
+                }
+                .mind(),
+            );
         }
         Ok(())
     }
@@ -135,7 +220,9 @@ impl Keeper {
     async fn bury(&mut self, replica: &Arc<Replica>, ending: Ending) -> Result<(), Status> {
         let never_served = ending.is_failure && !replica.state().has_been_ready;
         self.change(|endpoint, name| {
-            let Some(record) = endpoint.deployments.get_mut(name) else { return };
+            let Some(record) = endpoint.deployments.get_mut(name) else {
+                return;
+            };
             record.replicas.remove(&replica.name);
             let is_on_trial = record.is_on_trial() && record.wanted.number == replica.revision;
             if ending.has_run && record.failure.is_empty() {
@@ -148,18 +235,29 @@ impl Keeper {
         .await?;
         lock(&self.pool.replicas).retain(|other| !Arc::ptr_eq(other, replica));
         if ending.is_failure {
-            let earlier =
-                self.crashes.filter(|(of, _, at)| *of == replica.revision && at.elapsed() < 2 * LONGEST_BACKOFF);
-            self.crashes = Some((replica.revision, earlier.map_or(0, |(_, count, _)| count) + 1, Instant::now()));
-            *lock(&self.pool.trouble) = format!("{} has failed. {}", replica.name, text::shorten(&ending.reason, 2000));
+            let earlier = self.crashes.filter(|(of, _, at)| {
+                *of == replica.revision && at.elapsed() < 2 * LONGEST_BACKOFF
+            });
+            self.crashes = Some((
+                replica.revision,
+                earlier.map_or(0, |(_, count, _)| count) + 1,
+                Instant::now(),
+            ));
+            *lock(&self.pool.trouble) = format!(
+                "{} has failed. {}",
+                replica.name,
+                text::shorten(&ending.reason, 2000)
+            );
         }
         Ok(())
     }
 
     /// The first that fails is replaced at once.
     fn is_backing_off(&self, revision: u64) -> bool {
-        let pause = |count: u32| Duration::from_secs((1 << (count - 1).min(16)) - 1).min(LONGEST_BACKOFF);
-        self.crashes.is_some_and(|(of, count, at)| of == revision && at.elapsed() < pause(count))
+        let pause =
+            |count: u32| Duration::from_secs((1 << (count - 1).min(16)) - 1).min(LONGEST_BACKOFF);
+        self.crashes
+            .is_some_and(|(of, count, at)| of == revision && at.elapsed() < pause(count))
     }
 
     fn wanted(&mut self, record: &DeploymentRecord) -> usize {
@@ -172,16 +270,34 @@ impl Keeper {
             self.load_read_at = Instant::now();
             let load = self.pool.take_request_seconds() / elapsed.as_secs_f64();
             // Requests that have piled up before the first replica say little of how many are needed.
-            let load = if self.pool.ready_count() == 0 { load.min(f64::MIN_POSITIVE) } else { load };
-            self.scaler.observe(&settings, unix_millis(), if is_on_trial { load.max(f64::MIN_POSITIVE) } else { load });
+            let load = if self.pool.ready_count() == 0 {
+                load.min(f64::MIN_POSITIVE)
+            } else {
+                load
+            };
+            self.scaler.observe(
+                &settings,
+                unix_millis(),
+                if is_on_trial {
+                    load.max(f64::MIN_POSITIVE)
+                } else {
+                    load
+                },
+            );
         }
-        self.scaler.wanted(&settings).max((is_on_trial || self.pool.has_requests()).into()) as usize
+        self.scaler
+            .wanted(&settings)
+            .max((is_on_trial || self.pool.has_requests()).into()) as usize
     }
 }
 
 /// The deployment may have been changed since its replicas were counted.
 fn prove(endpoint: &mut EndpointRecord, name: &str, number: u64) {
-    let Some(record) = endpoint.deployments.get_mut(name).filter(|record| record.wanted.number == number) else {
+    let Some(record) = endpoint
+        .deployments
+        .get_mut(name)
+        .filter(|record| record.wanted.number == number)
+    else {
         return;
     };
     (record.is_proven, record.fallback) = (true, None);

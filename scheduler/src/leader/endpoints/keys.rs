@@ -21,7 +21,10 @@ const TOKEN_MILLISECONDS: i64 = 24 * 3600 * 1000;
 pub(super) type Keys = [String; 2];
 
 fn place(workspace: &str, record: &EndpointRecord) -> String {
-    format!("keys of the endpoint {} of {workspace}", record.endpoint.name)
+    format!(
+        "keys of the endpoint {} of {workspace}",
+        record.endpoint.name
+    )
 }
 
 /// A token needs no row: it is its expiry and whose it is, signed with the primary key.
@@ -34,8 +37,18 @@ fn token([primary, _]: &Keys, expires_at: i64, user: &str, made_with: &str) -> S
 impl Leader {
     fn keys_of(&self, workspace: &str, record: &EndpointRecord) -> Result<Keys, Status> {
         let hint = "`runyard batch-endpoint invoke` needs none";
-        let none = || refuse(Code::FailedPrecondition, "a batch endpoint has no keys", hint);
-        let opened = vault::open(&self.home, &place(workspace, record), record.sealed.as_ref().ok_or_else(none)?);
+        let none = || {
+            refuse(
+                Code::FailedPrecondition,
+                "a batch endpoint has no keys",
+                hint,
+            )
+        };
+        let opened = vault::open(
+            &self.home,
+            &place(workspace, record),
+            record.sealed.as_ref().ok_or_else(none)?,
+        );
         let text = String::from_utf8_lossy(&opened.map_err(vault_failure)?).into_owned();
         Ok(<[_; 2]>::from(text.split_once(' ').unwrap_or_default()).map(Into::into))
     }
@@ -47,8 +60,10 @@ impl Leader {
         keys: Keys,
     ) -> Result<(), Status> {
         let sealed = vault::seal(self, &place(workspace, record), keys.join(" ").as_bytes()).await;
-        (record.sealed, record.key_hashes) =
-            (Some(sealed.map_err(vault_failure)?), keys.map(|it| hash_token(&it)).into());
+        (record.sealed, record.key_hashes) = (
+            Some(sealed.map_err(vault_failure)?),
+            keys.map(|it| hash_token(&it)).into(),
+        );
         Ok(())
     }
 
@@ -64,38 +79,78 @@ impl Leader {
         Ok(())
     }
 
-    pub(crate) async fn credentials_of(&self, kept: &Arc<Kept>, person: &Person) -> Result<Credentials, Status> {
+    pub(crate) async fn credentials_of(
+        &self,
+        kept: &Arc<Kept>,
+        person: &Person,
+    ) -> Result<Credentials, Status> {
         let (record, expires_at) = (kept.now(), unix_millis() + TOKEN_MILLISECONDS);
         let keys = self.keys_of(&kept.workspace, &record)?;
         if !record.endpoint.auth_mode().is_key() {
-            let token = token(&keys, expires_at, &person.name, person.token.as_deref().unwrap_or_default());
-            return Ok(Credentials { token, expires_at, ..Credentials::default() });
+            let token = token(
+                &keys,
+                expires_at,
+                &person.name,
+                person.token.as_deref().unwrap_or_default(),
+            );
+            return Ok(Credentials {
+                token,
+                expires_at,
+                ..Credentials::default()
+            });
         }
         let [primary_key, secondary_key] = match &person.token {
             None => keys,
-            Some(token) => self.change_endpoint(kept, |record| self.own_keys(record, &person.name, token)).await?,
+            Some(token) => {
+                self.change_endpoint(kept, |record| self.own_keys(record, &person.name, token))
+                    .await?
+            }
         };
-        Ok(Credentials { primary_key, secondary_key, ..Credentials::default() })
+        Ok(Credentials {
+            primary_key,
+            secondary_key,
+            ..Credentials::default()
+        })
     }
 
-    fn own_keys(&self, record: &mut EndpointRecord, user: &str, token: &String) -> Result<Keys, Status> {
+    fn own_keys(
+        &self,
+        record: &mut EndpointRecord,
+        user: &str,
+        token: &String,
+    ) -> Result<Keys, Status> {
         let holders = &mut record.key_holders;
         holders.retain(|holder| holder.ends_at.is_none_or(|end| end > unix_millis()));
-        let place = holders.iter().position(|it| it.user == user && it.ends_at.is_none()).unwrap_or(holders.len());
+        let place = holders
+            .iter()
+            .position(|it| it.user == user && it.ends_at.is_none())
+            .unwrap_or(holders.len());
         if place == holders.len() {
-            let mut holder = KeyHolder { user: user.into(), ..KeyHolder::default() };
+            let mut holder = KeyHolder {
+                user: user.into(),
+                ..KeyHolder::default()
+            };
             self.renew(&mut holder, 0)?;
             self.renew(&mut holder, 1)?;
             holders.push(holder);
         }
         let (holder, directory) = (&mut holders[place], self.people.now());
-        holder.tokens.retain(|id| id != token && directory.tokens.values().any(|known| known.id == *id));
+        holder
+            .tokens
+            .retain(|id| id != token && directory.tokens.values().any(|known| known.id == *id));
         holder.tokens.push(token.clone());
-        Ok([self.key_from(&holder.seeds[0])?, self.key_from(&holder.seeds[1])?])
+        Ok([
+            self.key_from(&holder.seeds[0])?,
+            self.key_from(&holder.seeds[1])?,
+        ])
     }
 
     /// Everyone's. `slot` is 0 for the primary key.
-    pub(crate) async fn regenerate_keys(&self, kept: &Arc<Kept>, slot: usize) -> Result<(), Status> {
+    pub(crate) async fn regenerate_keys(
+        &self,
+        kept: &Arc<Kept>,
+        slot: usize,
+    ) -> Result<(), Status> {
         let _turn = self.settings_turn.lock().await;
         let mut changed = EndpointRecord::clone(&kept.now());
         let mut keys = self.keys_of(&kept.workspace, &changed)?;
@@ -104,17 +159,28 @@ impl Leader {
         let regenerate = |record: &mut EndpointRecord| {
             (record.sealed, record.key_hashes) = (changed.sealed, changed.key_hashes);
             record.key_holders.retain(|holder| holder.ends_at.is_none());
-            record.key_holders.iter_mut().try_for_each(|holder| self.renew(holder, slot))
+            record
+                .key_holders
+                .iter_mut()
+                .try_for_each(|holder| self.renew(holder, slot))
         };
         self.change_endpoint(kept, regenerate).await
     }
 
-    pub(crate) async fn end_keys_of_leavers(&self, kept: &Arc<Kept>) -> Result<Vec<String>, Status> {
+    pub(crate) async fn end_keys_of_leavers(
+        &self,
+        kept: &Arc<Kept>,
+    ) -> Result<Vec<String>, Status> {
         if let Some(leaver) = self.leaver_with_shared_keys(kept).await? {
             let _turn = self.settings_turn.lock().await;
             let mut changed = EndpointRecord::clone(&kept.now());
-            let old = KeyHolder { user: leaver, hashes: changed.key_hashes.clone(), ..KeyHolder::default() };
-            self.set_keys(&kept.workspace, &mut changed, [new_secret(), new_secret()]).await?;
+            let old = KeyHolder {
+                user: leaver,
+                hashes: changed.key_hashes.clone(),
+                ..KeyHolder::default()
+            };
+            self.set_keys(&kept.workspace, &mut changed, [new_secret(), new_secret()])
+                .await?;
             let replace = |record: &mut EndpointRecord| {
                 (record.sealed, record.key_hashes) = (changed.sealed, changed.key_hashes);
                 record.has_private_keys = true;
@@ -123,7 +189,8 @@ impl Leader {
             };
             self.change_endpoint(kept, replace).await?;
         }
-        self.end_keys(kept, |holder| self.has_left(&holder.user, &kept.workspace)).await
+        self.end_keys(kept, |holder| self.has_left(&holder.user, &kept.workspace))
+            .await
     }
 
     /// The audit list tells who has read the keys of an endpoint from store format 7.
@@ -133,16 +200,27 @@ impl Leader {
             return Ok(None);
         }
         let users = self.people.now().users.keys().cloned().collect::<Vec<_>>();
-        for user in users.into_iter().filter(|user| self.has_left(user, &kept.workspace)) {
+        for user in users
+            .into_iter()
+            .filter(|user| self.has_left(user, &kept.workspace))
+        {
             let mut before = i64::MAX;
-            while let page =
-                self.store.audit_entries(Some([&kept.workspace; 2]), &user, before, 1000).await.or_unavailable()?
+            while let page = self
+                .store
+                .audit_entries(Some([&kept.workspace; 2]), &user, before, 1000)
+                .await
+                .or_unavailable()?
                 && let Some(last) = page.last()
             {
                 before = last.id;
-                let is_reading = |action: &str| ["GetCredentials", "RegenerateKey"].contains(&action);
-                let readings = page.iter().filter(|entry| entry.outcome == "done" && is_reading(&entry.action));
-                if readings.map(|entry| entry.target.split(' ').next()).any(|name| name == Some(&record.endpoint.name))
+                let is_reading =
+                    |action: &str| ["GetCredentials", "RegenerateKey"].contains(&action);
+                let readings = page
+                    .iter()
+                    .filter(|entry| entry.outcome == "done" && is_reading(&entry.action));
+                if readings
+                    .map(|entry| entry.target.split(' ').next())
+                    .any(|name| name == Some(&record.endpoint.name))
                 {
                     return Ok(Some(user));
                 }
@@ -151,17 +229,29 @@ impl Leader {
         Ok(None)
     }
 
-    pub(crate) async fn end_keys_read_with(&self, revoked: &[Token]) -> Result<Vec<String>, Status> {
+    pub(crate) async fn end_keys_read_with(
+        &self,
+        revoked: &[Token],
+    ) -> Result<Vec<String>, Status> {
         let endpoints: Vec<_> = lock(&self.endpoints.all).values().cloned().collect();
         let mut notes = Vec::new();
         for kept in endpoints {
-            notes.extend(self.end_keys(&kept, |holder| revoked.iter().any(|it| holder.tokens.contains(&it.id))).await?);
+            notes.extend(
+                self.end_keys(&kept, |holder| {
+                    revoked.iter().any(|it| holder.tokens.contains(&it.id))
+                })
+                .await?,
+            );
         }
         Ok(notes)
     }
 
     /// Not at once, since the team's applications may be using them.
-    async fn end_keys(&self, kept: &Arc<Kept>, ends: impl Fn(&KeyHolder) -> bool) -> Result<Vec<String>, Status> {
+    async fn end_keys(
+        &self,
+        kept: &Arc<Kept>,
+        ends: impl Fn(&KeyHolder) -> bool,
+    ) -> Result<Vec<String>, Status> {
         let ends = |holder: &KeyHolder| holder.ends_at.is_none() && ends(holder);
         if !kept.now().key_holders.iter().any(ends) {
             return Ok(Vec::new());
@@ -190,17 +280,32 @@ impl Leader {
         let hash = hash_token(given);
         if record.endpoint.auth_mode().is_key() {
             let has_it = |holder: &&KeyHolder| {
-                holder.hashes.contains(&hash) && holder.ends_at.is_none_or(|end| end > unix_millis())
+                holder.hashes.contains(&hash)
+                    && holder.ends_at.is_none_or(|end| end > unix_millis())
             };
-            let holder = record.key_holders.iter().find(has_it).map(|holder| holder.user.clone());
+            let holder = record
+                .key_holders
+                .iter()
+                .find(has_it)
+                .map(|holder| holder.user.clone());
             return holder.or_else(|| record.key_hashes.contains(&hash).then_some(hash));
         }
         let user = match given.splitn(4, '.').collect::<Vec<_>>()[..] {
             [_, expiry, made_with, user] => {
                 let expires_at = expiry.parse().ok().filter(|at| *at > unix_millis())?;
-                let signed = token(&self.keys_of(&kept.workspace, &record).ok()?, expires_at, user, made_with);
-                let is_revoked =
-                    !made_with.is_empty() && !self.people.now().tokens.values().any(|it| it.id == made_with);
+                let signed = token(
+                    &self.keys_of(&kept.workspace, &record).ok()?,
+                    expires_at,
+                    user,
+                    made_with,
+                );
+                let is_revoked = !made_with.is_empty()
+                    && !self
+                        .people
+                        .now()
+                        .tokens
+                        .values()
+                        .any(|it| it.id == made_with);
                 (hash_token(&signed) == hash && !is_revoked).then(|| user.to_owned())?
             }
             _ => auth::holder_of(self, &hash).ok()??.name.clone(),

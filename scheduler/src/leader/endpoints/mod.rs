@@ -43,17 +43,24 @@ pub(crate) struct Kept {
 
 impl KeptEndpoints {
     pub fn any_is_online(&self) -> bool {
-        lock(&self.all).values().any(|kept| !kept.now().endpoint.is_batch)
+        lock(&self.all)
+            .values()
+            .any(|kept| !kept.now().endpoint.is_batch)
     }
 
     pub(crate) fn find(&self, workspace: &str, name: &str) -> Option<Arc<Kept>> {
-        lock(&self.all).get(&(workspace.into(), name.into())).cloned()
+        lock(&self.all)
+            .get(&(workspace.into(), name.into()))
+            .cloned()
     }
 
     pub(crate) fn add(&self, workspace: &str, record: EndpointRecord) -> Arc<Kept> {
         let key = (workspace.to_owned(), record.endpoint.name.clone());
-        let kept =
-            Kept { workspace: workspace.into(), record: watch::Sender::new(record.into()), pools: <_>::default() };
+        let kept = Kept {
+            workspace: workspace.into(),
+            record: watch::Sender::new(record.into()),
+            pools: <_>::default(),
+        };
         lock(&self.all).entry(key).or_insert(kept.into()).clone()
     }
 }
@@ -78,7 +85,9 @@ pub(crate) async fn keep_endpoints(shared: &Arc<Shared>) -> anyhow::Result<()> {
 
 impl Leader {
     pub(crate) async fn endpoint(&self, workspace: &str, name: &str) -> Result<Arc<Kept>, Status> {
-        self.endpoints.find(&self.workspace(workspace).await?, name).ok_or_else(|| unknown_endpoint(name))
+        self.endpoints
+            .find(&self.workspace(workspace).await?, name)
+            .ok_or_else(|| unknown_endpoint(name))
     }
 
     pub(crate) async fn change_endpoint<T>(
@@ -89,11 +98,18 @@ impl Leader {
         let _turn = self.endpoints.turn.lock().await;
         let mut record = EndpointRecord::clone(&kept.now());
         let name = &record.endpoint.name;
-        if !self.endpoints.find(&kept.workspace, name).is_some_and(|found| Arc::ptr_eq(&found, kept)) {
+        if !self
+            .endpoints
+            .find(&kept.workspace, name)
+            .is_some_and(|found| Arc::ptr_eq(&found, kept))
+        {
             return Err(unknown_endpoint(name));
         }
         let result = change(&mut record)?;
-        self.store.put_endpoint(&kept.workspace, &record).await.or_unavailable()?;
+        self.store
+            .put_endpoint(&kept.workspace, &record)
+            .await
+            .or_unavailable()?;
         kept.record.send_replace(record.into());
         self.match_pools(kept, &kept.now());
         self.anything_changed.wake(&());
@@ -103,10 +119,19 @@ impl Leader {
     fn match_pools(&self, kept: &Arc<Kept>, record: &EndpointRecord) {
         let mut pools = lock(&kept.pools);
         pools.retain(|name, _| record.deployments.contains_key(name));
-        for name in record.deployments.keys().filter(|_| !record.endpoint.is_batch) {
+        for name in record
+            .deployments
+            .keys()
+            .filter(|_| !record.endpoint.is_batch)
+        {
             let pool = pools.entry(name.clone()).or_insert_with(|| {
                 let pool = Arc::<Pool>::default();
-                self.spawn_unless_inert(keeper::keep(self.clone(), kept.clone(), name.clone(), pool.clone()));
+                self.spawn_unless_inert(keeper::keep(
+                    self.clone(),
+                    kept.clone(),
+                    name.clone(),
+                    pool.clone(),
+                ));
                 pool
             });
             pool.wake_keeper.notify_one();
@@ -116,15 +141,29 @@ impl Leader {
 
 fn unknown_endpoint(name: &str) -> Status {
     let hint = "see `runyard online-endpoint list` and `runyard batch-endpoint list`, or create it with their `create`";
-    refuse(Code::NotFound, format!("there is no endpoint named {name}"), hint)
+    refuse(
+        Code::NotFound,
+        format!("there is no endpoint named {name}"),
+        hint,
+    )
 }
 
 pub(crate) fn unknown_deployment(record: &EndpointRecord, name: &str) -> Status {
     let hint = match record.deployments.is_empty() {
         true => {
-            format!("create one with `runyard {} create`", record.endpoint.noun().replace("endpoint", "deployment"))
+            format!(
+                "create one with `runyard {} create`",
+                record.endpoint.noun().replace("endpoint", "deployment")
+            )
         }
-        false => format!("it has {}", runyard_proto::text::some_of(record.deployments.keys())),
+        false => format!(
+            "it has {}",
+            runyard_proto::text::some_of(record.deployments.keys())
+        ),
     };
-    refuse(Code::NotFound, format!("{} has no deployment named {name}", record.endpoint.name), hint)
+    refuse(
+        Code::NotFound,
+        format!("{} has no deployment named {name}", record.endpoint.name),
+        hint,
+    )
 }

@@ -55,7 +55,11 @@ pub(super) enum Turned {
 
 impl Load {
     fn catch_up(&mut self) -> &mut Self {
-        let since = self.changed_at.replace(Instant::now()).map(|at| at.elapsed()).unwrap_or_default();
+        let since = self
+            .changed_at
+            .replace(Instant::now())
+            .map(|at| at.elapsed())
+            .unwrap_or_default();
         self.request_seconds += self.requests as f64 * since.as_secs_f64();
         self
     }
@@ -67,7 +71,10 @@ impl Pool {
     }
 
     pub fn ready_count(&self) -> usize {
-        lock(&self.replicas).iter().filter(|replica| replica.state().takes_requests()).count()
+        lock(&self.replicas)
+            .iter()
+            .filter(|replica| replica.state().takes_requests())
+            .count()
     }
 
     pub fn has_requests(&self) -> bool {
@@ -94,7 +101,12 @@ impl Pool {
         let (place, _) = replicas
             .iter()
             .enumerate()
-            .filter_map(|(place, it)| Some((place, Some(it.state()).filter(|it| it.takes_requests())?.in_flight)))
+            .filter_map(|(place, it)| {
+                Some((
+                    place,
+                    Some(it.state()).filter(|it| it.takes_requests())?.in_flight,
+                ))
+            })
             .filter(|(_, in_flight)| *in_flight < most)
             .min_by_key(|(_, in_flight)| *in_flight)?;
         // To the back, so that equals take turns.
@@ -104,7 +116,11 @@ impl Pool {
         let address = state.address.clone().filter(|_| state.takes_requests())?;
         state.in_flight += 1;
         drop(state);
-        Some(Slot { replica, address, pool: self.clone() })
+        Some(Slot {
+            replica,
+            address,
+            pool: self.clone(),
+        })
     }
 
     async fn until<T>(&self, mut find: impl FnMut() -> Option<T>) -> T {
@@ -124,13 +140,16 @@ impl Ticket {
         if pool.ready_count() == 0 {
             pool.wake_keeper.notify_one();
             let started = pool.until(|| (pool.ready_count() > 0).then_some(()));
-            timeout(START_PATIENCE, started).await.map_err(|_| Turned::NoneIsReady)?;
+            timeout(START_PATIENCE, started)
+                .await
+                .map_err(|_| Turned::NoneIsReady)?;
             // All that have waited for it come at once.
             wait = wait.max(settings.request_timeout_milliseconds);
         }
         let take = async {
             let _first = pool.line.lock().await;
-            pool.until(|| pool.try_take(settings.max_concurrent_requests)).await
+            pool.until(|| pool.try_take(settings.max_concurrent_requests))
+                .await
         };
         match timeout(Duration::from_millis(wait.into()), take).await {
             Ok(slot) => Ok(slot),

@@ -40,20 +40,41 @@ struct Relay {
 }
 
 /// `budget` is with whom it counts for.
-pub(super) fn pass_back(answer: Response<Incoming>, busy: Busy, limit: Duration, budget: (Budget, String)) -> Response {
+pub(super) fn pass_back(
+    answer: Response<Incoming>,
+    busy: Busy,
+    limit: Duration,
+    budget: (Budget, String),
+) -> Response {
     let (mut head, answer) = answer.into_parts();
-    let closes = head.headers.get(header::CONNECTION).is_some_and(|it| it.as_bytes().eq_ignore_ascii_case(b"close"));
+    let closes = head
+        .headers
+        .get(header::CONNECTION)
+        .is_some_and(|it| it.as_bytes().eq_ignore_ascii_case(b"close"));
     let stays_open = !closes && head.version == Version::HTTP_11;
     drop_hop_headers(&mut head.headers);
     // It has the origin of the scheduler's page.
     head.headers.remove(header::SET_COOKIE);
-    head.headers.insert(header::CONTENT_SECURITY_POLICY, HeaderValue::from_static("sandbox"));
+    head.headers.insert(
+        header::CONTENT_SECURITY_POLICY,
+        HeaderValue::from_static("sandbox"),
+    );
     if head.status.is_server_error() {
-        head.headers.insert("ms-azureml-model-error-statuscode", head.status.as_u16().into());
+        head.headers.insert(
+            "ms-azureml-model-error-statuscode",
+            head.status.as_u16().into(),
+        );
         head.status = StatusCode::FAILED_DEPENDENCY;
     }
     let (sender, mut receiver) = mpsc::channel(1);
-    let relay = Relay { answer, busy: Some(busy), stays_open, unsent: VecDeque::new(), budget, limit };
+    let relay = Relay {
+        answer,
+        busy: Some(busy),
+        stays_open,
+        unsent: VecDeque::new(),
+        budget,
+        limit,
+    };
     let relaying = tokio::spawn(relay.run(sender));
     let chunks = async_stream::stream! {
         while let Some(chunk) = receiver.recv().await {
@@ -74,8 +95,16 @@ impl Relay {
         let mut wait_left = self.limit;
         while self.busy.is_some() || !self.unsent.is_empty() {
             let now = Instant::now();
-            let is_held_up = self.busy.is_some() && self.unsent.back().is_some_and(|(_, permit)| permit.is_none());
-            let send_by = if is_held_up { now + wait_left } else { last_sent + MAX_SILENCE };
+            let is_held_up = self.busy.is_some()
+                && self
+                    .unsent
+                    .back()
+                    .is_some_and(|(_, permit)| permit.is_none());
+            let send_by = if is_held_up {
+                now + wait_left
+            } else {
+                last_sent + MAX_SILENCE
+            };
             tokio::select! {
                 room = timeout_at(send_by, caller.reserve()), if !self.unsent.is_empty() => {
                     room.ok()?.ok()?.send(self.unsent.pop_front()?.0);

@@ -76,11 +76,17 @@ impl State {
     }
 
     pub fn has_gone_silent(&self) -> bool {
-        self.address.is_some() && self.unready_since.is_some_and(|since| since.elapsed() > LONGEST_SILENCE)
+        self.address.is_some()
+            && self
+                .unready_since
+                .is_some_and(|since| since.elapsed() > LONGEST_SILENCE)
     }
 
     pub fn is_unknown(&self) -> bool {
-        !self.has_been_ready && self.unknown_until.is_some_and(|until| Instant::now() < until)
+        !self.has_been_ready
+            && self
+                .unknown_until
+                .is_some_and(|until| Instant::now() < until)
     }
 
     fn set_unready(&mut self, reason: String) {
@@ -92,9 +98,21 @@ impl State {
 
 impl Replica {
     pub fn new(name: String, revision: u64, job: Option<&JobSpec>, has_run: bool) -> Self {
-        let routes = job.and_then(JobSpec::environment).and_then(|spec| spec.inference_config.clone());
-        let state = State { has_run, unknown_until: Some(Instant::now() + LONGEST_SILENCE), ..State::default() };
-        Self { name, revision, routes, state: state.into(), wake: Notify::new() }
+        let routes = job
+            .and_then(JobSpec::environment)
+            .and_then(|spec| spec.inference_config.clone());
+        let state = State {
+            has_run,
+            unknown_until: Some(Instant::now() + LONGEST_SILENCE),
+            ..State::default()
+        };
+        Self {
+            name,
+            revision,
+            routes,
+            state: state.into(),
+            wake: Notify::new(),
+        }
     }
 
     pub fn state(&self) -> MutexGuard<'_, State> {
@@ -108,27 +126,47 @@ impl Replica {
 
     /// `/score` stands for a custom container's scoring route.
     pub fn path_for<'a>(&'a self, path: &'a str) -> &'a str {
-        self.routes.iter().flat_map(|it| &it.scoring).find(|_| path == "/score").map_or(path, |route| &route.path)
+        self.routes
+            .iter()
+            .flat_map(|it| &it.scoring)
+            .find(|_| path == "/score")
+            .map_or(path, |route| &route.path)
     }
 
     fn target(&self, route: fn(&InferenceConfig) -> &Option<Route>) -> (Target, &str) {
-        match self.routes.as_ref().and_then(|routes| route(routes).as_ref()) {
+        match self
+            .routes
+            .as_ref()
+            .and_then(|routes| route(routes).as_ref())
+        {
             Some(route) => (Target::Port(route.port), &route.path),
             None => (Target::Service(SERVER.into()), "/"),
         }
     }
 
     /// A replica that cannot be reached takes no more requests until a probe gets through.
-    pub async fn send(&self, leader: &Leader, address: &Address, request: impl Fn() -> Request<Body>) -> Sent {
+    pub async fn send(
+        &self,
+        leader: &Leader,
+        address: &Address,
+        request: impl Fn() -> Request<Body>,
+    ) -> Sent {
         let kept = std::iter::from_fn(|| self.state().idle.pop()).find(is_usable);
         if let Some((channel, _)) = kept
             && let sent @ (Sent::Answered(..) | Sent::BrokeOff(_)) = channel.send(request()).await
         {
             return sent;
         }
-        let sent = Channel::send_once(leader, address, self.target(|routes| &routes.scoring).0, request()).await;
+        let sent = Channel::send_once(
+            leader,
+            address,
+            self.target(|routes| &routes.scoring).0,
+            request(),
+        )
+        .await;
         if let Sent::Unreached(why) = &sent {
-            self.state().set_unready(format!("A request did not reach it: {why}."));
+            self.state()
+                .set_unready(format!("A request did not reach it: {why}."));
             self.wake.notify_one();
         }
         sent
@@ -147,13 +185,27 @@ impl Replica {
         probe: Probe,
     ) -> Result<(), String> {
         let (target, path) = self.target(route);
-        let request = Request::get(path).header("host", "localhost").header("connection", "close");
-        let request = request.body(Body::empty()).map_err(|error| error.to_string())?;
-        match timeout(seconds(probe.timeout_seconds), Channel::send_once(leader, address, target, request)).await {
-            Ok(Sent::Answered(answer, _)) if (200..400).contains(&answer.status().as_u16()) => Ok(()),
+        let request = Request::get(path)
+            .header("host", "localhost")
+            .header("connection", "close");
+        let request = request
+            .body(Body::empty())
+            .map_err(|error| error.to_string())?;
+        match timeout(
+            seconds(probe.timeout_seconds),
+            Channel::send_once(leader, address, target, request),
+        )
+        .await
+        {
+            Ok(Sent::Answered(answer, _)) if (200..400).contains(&answer.status().as_u16()) => {
+                Ok(())
+            }
             Ok(Sent::Answered(answer, _)) => Err(format!("GET {path} gave {}", answer.status())),
             Ok(Sent::Unreached(why) | Sent::BrokeOff(why)) => Err(why),
-            Err(_) => Err(format!("GET {path} took more than {} s", probe.timeout_seconds)),
+            Err(_) => Err(format!(
+                "GET {path} took more than {} s",
+                probe.timeout_seconds
+            )),
         }
     }
 }
@@ -199,10 +251,16 @@ impl<S: Fn() -> OnlineSettings> Minder<S> {
         let ending = loop {
             match self.follow().await {
                 Ok(ending) => break ending,
-                Err(status) if may_pass(&status) => self.replica.state().reason = status.message().into(),
+                Err(status) if may_pass(&status) => {
+                    self.replica.state().reason = status.message().into()
+                }
                 Err(status) => {
                     let reason = format!("It could not be submitted: {}.", with_hint(&status));
-                    break Ending { is_failure: self.revision.is_some(), has_run: false, reason };
+                    break Ending {
+                        is_failure: self.revision.is_some(),
+                        has_run: false,
+                        reason,
+                    };
                 }
             }
             tokio::time::sleep(QUEUED_PERIOD).await;
@@ -214,13 +272,32 @@ impl<S: Fn() -> OnlineSettings> Minder<S> {
 
     async fn submit(&self) -> Result<RunId, Status> {
         let name = self.replica.name.clone();
-        if let Some(run) = self.leader.store.find_run(&self.workspace, &name).await.or_unavailable()? {
+        if let Some(run) = self
+            .leader
+            .store
+            .find_run(&self.workspace, &name)
+            .await
+            .or_unavailable()?
+        {
             return Ok(run.state.id);
         }
-        let Revision { deployment, job, .. } = self.revision.clone().ok_or_else(|| invalid("it is outdated"))?;
+        let Revision {
+            deployment, job, ..
+        } = self
+            .revision
+            .clone()
+            .ok_or_else(|| invalid("it is outdated"))?;
         let (workspace, job) = (self.workspace.clone(), Some(JobSpec { name, ..job }));
-        let request = SubmitRunRequest { workspace, job, ..SubmitRunRequest::default() };
-        Ok(self.leader.submit(deployment.owner, request, Origin::Scheduler, None).await?.id)
+        let request = SubmitRunRequest {
+            workspace,
+            job,
+            ..SubmitRunRequest::default()
+        };
+        Ok(self
+            .leader
+            .submit(deployment.owner, request, Origin::Scheduler, None)
+            .await?
+            .id)
     }
 
     async fn follow(&self) -> Result<Ending, Status> {
@@ -239,7 +316,11 @@ impl<S: Fn() -> OnlineSettings> Minder<S> {
                     planner.explain(now(), run),
                 ))
             };
-            let Some((address, is_told, is_crowded_out, reason)) = self.leader.engine.read(look).await? else { break };
+            let Some((address, is_told, is_crowded_out, reason)) =
+                self.leader.engine.read(look).await?
+            else {
+                break;
+            };
             let (settings, before) = ((self.settings)(), self.summary());
             let (is_stopping, in_flight) = {
                 let mut state = replica.state();
@@ -248,16 +329,25 @@ impl<S: Fn() -> OnlineSettings> Minder<S> {
                     (state.address, state.unready_since) = (address.clone(), None);
                 }
                 state.unknown_until.take_if(|_| address.is_none());
-                (state.is_crowded_out, state.is_stopping) = (is_crowded_out, state.is_stopping || is_told);
+                (state.is_crowded_out, state.is_stopping) =
+                    (is_crowded_out, state.is_stopping || is_told);
                 (state.is_stopping, state.in_flight)
             };
             let mut pause = QUEUED_PERIOD;
             if is_stopping {
-                let patience = Duration::from_millis(settings.request_timeout_milliseconds.into()) + DRAIN_MARGIN;
-                if !is_told && (in_flight == 0 || draining_since.get_or_insert_with(Instant::now).elapsed() > patience)
+                let patience = Duration::from_millis(settings.request_timeout_milliseconds.into())
+                    + DRAIN_MARGIN;
+                if !is_told
+                    && (in_flight == 0
+                        || draining_since.get_or_insert_with(Instant::now).elapsed() > patience)
                 {
-                    let reason = death.clone().unwrap_or("Its deployment no longer needs it.".into());
-                    self.leader.engine.apply(Input::Dismiss { run: id, reason }).await?;
+                    let reason = death
+                        .clone()
+                        .unwrap_or("Its deployment no longer needs it.".into());
+                    self.leader
+                        .engine
+                        .apply(Input::Dismiss { run: id, reason })
+                        .await?;
                 }
             } else if let Some(address) = address {
                 match self.examine(&mut probing, address, &settings).await {
@@ -278,12 +368,21 @@ impl<S: Fn() -> OnlineSettings> Minder<S> {
         }
         let run = self.leader.store.run(id).await.or_unavailable()?;
         let is_failure = death.is_some() || run.state.status() != RunStatus::Canceled;
-        Ok(Ending { is_failure, has_run: true, reason: self.leader.last_words(&run).await })
+        Ok(Ending {
+            is_failure,
+            has_run: true,
+            reason: self.leader.last_words(&run).await,
+        })
     }
 
     fn summary(&self) -> [bool; 4] {
         let state = self.replica.state();
-        [state.is_ready, state.is_stopping, state.is_crowded_out, state.address.is_some()]
+        [
+            state.is_ready,
+            state.is_stopping,
+            state.is_crowded_out,
+            state.address.is_some(),
+        ]
     }
 
     /// Returns when to probe again, or why it counts as dead.
@@ -293,8 +392,10 @@ impl<S: Fn() -> OnlineSettings> Minder<S> {
         address: Address,
         settings: &OnlineSettings,
     ) -> Result<Duration, String> {
-        let [liveness, readiness] = [settings.liveness_probe, settings.readiness_probe].map(Option::unwrap_or_default);
-        let first_deadline = |probe: Probe| Instant::now() + seconds(probe.initial_delay_seconds) + allowance(probe);
+        let [liveness, readiness] =
+            [settings.liveness_probe, settings.readiness_probe].map(Option::unwrap_or_default);
+        let first_deadline =
+            |probe: Probe| Instant::now() + seconds(probe.initial_delay_seconds) + allowance(probe);
         probing.take_if(|probing| probing.address != address);
         let probing = probing.get_or_insert_with(|| Probing {
             alive_until: first_deadline(liveness),
@@ -304,34 +405,57 @@ impl<S: Fn() -> OnlineSettings> Minder<S> {
             address,
         });
         let (replica, place) = (&self.replica, (&self.leader, &probing.address));
-        let ready = replica.probe(place, |routes| &routes.readiness, readiness).await;
+        let ready = replica
+            .probe(place, |routes| &routes.readiness, readiness)
+            .await;
         let alive = match &replica.routes {
             Some(routes) if routes.liveness != routes.readiness => {
-                replica.probe(place, |routes| &routes.liveness, liveness).await
+                replica
+                    .probe(place, |routes| &routes.liveness, liveness)
+                    .await
             }
             _ => ready.clone(),
         };
-        probing.failures = if alive.is_ok() { 0 } else { probing.failures.saturating_add(1) };
+        probing.failures = if alive.is_ok() {
+            0
+        } else {
+            probing.failures.saturating_add(1)
+        };
         match alive {
             Ok(()) => probing.alive_until = Instant::now() + allowance(liveness),
-            Err(why) if probing.failures >= liveness.failure_threshold && Instant::now() > probing.alive_until => {
+            Err(why)
+                if probing.failures >= liveness.failure_threshold
+                    && Instant::now() > probing.alive_until =>
+            {
                 return Err(format!("Its liveness probe failed: {why}."));
             }
             Err(_) => {}
         }
         let (mut state, is_overdue) = (replica.state(), Instant::now() > probing.ready_until);
-        probing.successes = if ready.is_ok() { probing.successes.saturating_add(1) } else { 0 };
+        probing.successes = if ready.is_ok() {
+            probing.successes.saturating_add(1)
+        } else {
+            0
+        };
         match ready {
             Ok(()) if state.is_ready || probing.successes >= readiness.success_threshold => {
                 probing.ready_until = Instant::now() + allowance(readiness);
                 (state.is_ready, state.has_been_ready, state.unready_since) = (true, true, None);
                 state.reason.clear();
             }
-            Err(why) if is_overdue && !state.has_been_ready => return Err(format!("It never became ready: {why}.")),
-            Err(why) if is_overdue || !state.is_ready => state.set_unready(format!("It is not ready: {why}.")),
+            Err(why) if is_overdue && !state.has_been_ready => {
+                return Err(format!("It never became ready: {why}."));
+            }
+            Err(why) if is_overdue || !state.is_ready => {
+                state.set_unready(format!("It is not ready: {why}."))
+            }
             _ => {}
         }
         let is_hopeful = !state.is_ready && probing.successes == 0 && !state.has_gone_silent();
-        Ok(if is_hopeful { EAGER_PERIOD } else { seconds(liveness.period_seconds.min(readiness.period_seconds)) })
+        Ok(if is_hopeful {
+            EAGER_PERIOD
+        } else {
+            seconds(liveness.period_seconds.min(readiness.period_seconds))
+        })
     }
 }

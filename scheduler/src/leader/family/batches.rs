@@ -41,11 +41,26 @@ struct LeaseRequest {
 impl Leader {
     async fn open_book(&self, parent: RunId) -> Result<Option<Book>, Status> {
         let run = self.store.run(parent).await.or_unavailable()?;
-        let Some(Type::Parallel(parallel)) = &run.job.r#type else { return Ok(None) };
-        let split = self.store.note(run.last_attempt(), Note::Split, "").await.or_unavailable()?;
-        let (total, digest) = split.and_then(|split| serde_json::from_slice(&split).ok()).unwrap_or_default();
-        let ledger = Ledger::restore(total, self.store.mini_batches(parent).await.or_unavailable()?);
-        Ok(Some(Book { ledger, digest, max_retries: parallel.max_retries }))
+        let Some(Type::Parallel(parallel)) = &run.job.r#type else {
+            return Ok(None);
+        };
+        let split = self
+            .store
+            .note(run.last_attempt(), Note::Split, "")
+            .await
+            .or_unavailable()?;
+        let (total, digest) = split
+            .and_then(|split| serde_json::from_slice(&split).ok())
+            .unwrap_or_default();
+        let ledger = Ledger::restore(
+            total,
+            self.store.mini_batches(parent).await.or_unavailable()?,
+        );
+        Ok(Some(Book {
+            ledger,
+            digest,
+            max_retries: parallel.max_retries,
+        }))
     }
 
     pub(super) async fn tally(&self, family: &Family, parent: RunId) -> Result<Tally, Status> {
@@ -53,7 +68,10 @@ impl Leader {
         if book.is_none() {
             *book = self.open_book(parent).await?;
         }
-        Ok(book.as_ref().map(|book| book.ledger.tally.clone()).unwrap_or_default())
+        Ok(book
+            .as_ref()
+            .map(|book| book.ledger.tally.clone())
+            .unwrap_or_default())
     }
 
     pub(crate) async fn lease_mini_batch(
@@ -66,26 +84,56 @@ impl Leader {
             Ok(answer) => (200, answer),
             Err(why) => (400, runyard_mlflow::Error::invalid(why).json()),
         };
-        Ok(MlflowReply { status, json: body.to_string().into(), file: None })
+        Ok(MlflowReply {
+            status,
+            json: body.to_string().into(),
+            file: None,
+        })
     }
 
-    async fn lease(&self, worker: &StoredRun, id: AttemptId, body: &[u8]) -> Result<Result<Value, String>, Status> {
-        const STRANGER: &str = "this run is no worker of a live parallel step; rerun the step as a whole";
-        let LeaseRequest { slot, total, digest, finished } = match serde_json::from_slice(body) {
+    async fn lease(
+        &self,
+        worker: &StoredRun,
+        id: AttemptId,
+        body: &[u8],
+    ) -> Result<Result<Value, String>, Status> {
+        const STRANGER: &str =
+            "this run is no worker of a live parallel step; rerun the step as a whole";
+        let LeaseRequest {
+            slot,
+            total,
+            digest,
+            finished,
+        } = match serde_json::from_slice(body) {
             Ok(request) => request,
             Err(error) => return Ok(Err(format!("the request is not valid: {error}"))),
         };
         let parent = worker.state.child_of.as_ref().map(|of| of.parent);
-        let Some((parent, family)) = parent.and_then(|parent| Some((parent, self.families.of(parent)?))) else {
+        let Some((parent, family)) =
+            parent.and_then(|parent| Some((parent, self.families.of(parent)?)))
+        else {
             return Ok(Err(STRANGER.into()));
         };
         // It is put back only once the store has the same, so a call that fails or is dropped leaves no trace.
         let mut kept = family.ledger.lock().await;
-        let book = if kept.is_some() { kept.take() } else { self.open_book(parent).await? };
-        let Some(mut book) = book else { return Ok(Err(STRANGER.into())) };
+        let book = if kept.is_some() {
+            kept.take()
+        } else {
+            self.open_book(parent).await?
+        };
+        let Some(mut book) = book else {
+            return Ok(Err(STRANGER.into()));
+        };
         if book.ledger.tally.total == 0 && total > 0 {
-            let split = vec![(Note::Split, String::new(), json!([total, digest]).to_string().into())];
-            self.store.put_notes(AttemptId::new(parent.0, 1), split).await.or_unavailable()?;
+            let split = vec![(
+                Note::Split,
+                String::new(),
+                json!([total, digest]).to_string().into(),
+            )];
+            self.store
+                .put_notes(AttemptId::new(parent.0, 1), split)
+                .await
+                .or_unavailable()?;
             (book.ledger.tally.total, book.digest) = (total.into(), digest.clone());
         }
         if (book.ledger.tally.total, &book.digest) != (total.into(), &digest) {
@@ -93,51 +141,98 @@ impl Leader {
                 "this worker sees other data than the first did; the input must not change while the step runs".into(),
             ));
         }
-        let holder = Holder { run: id.run, attempt: id.number, slot };
-        let finished = finished.map(|it| Finished { error: text::shorten(&it.error, LONGEST_ERROR).into(), ..it });
-        let settled = finished.and_then(|finished| book.ledger.finish(holder, finished, book.max_retries));
-        let mut live: BTreeSet<_> = book.ledger.holders().map(|holder| (holder.run, holder.attempt)).collect();
+        let holder = Holder {
+            run: id.run,
+            attempt: id.number,
+            slot,
+        };
+        let finished = finished.map(|it| Finished {
+            error: text::shorten(&it.error, LONGEST_ERROR).into(),
+            ..it
+        });
+        let settled =
+            finished.and_then(|finished| book.ledger.finish(holder, finished, book.max_retries));
+        let mut live: BTreeSet<_> = book
+            .ledger
+            .holders()
+            .map(|holder| (holder.run, holder.attempt))
+            .collect();
         let keep_live = move |planner: &runyard_planner::Planner| {
-            let attempt_of =
-                |run| planner.run(RunId(run)).and_then(|run| run.live_attempt().map(|_| run.attempts.len() as u32));
+            let attempt_of = |run| {
+                planner
+                    .run(RunId(run))
+                    .and_then(|run| run.live_attempt().map(|_| run.attempts.len() as u32))
+            };
             live.retain(|(run, attempt)| attempt_of(*run) == Some(*attempt));
             live
         };
         let live = self.engine.read(keep_live).await?;
-        let leased = book.ledger.lease(holder, |holder| live.contains(&(holder.run, holder.attempt)));
+        let leased = book.ledger.lease(holder, |holder| {
+            live.contains(&(holder.run, holder.attempt))
+        });
         self.store
-            .put_mini_batches(parent, &settled.into_iter().chain(leased.clone()).collect::<Vec<_>>())
+            .put_mini_batches(
+                parent,
+                &settled
+                    .into_iter()
+                    .chain(leased.clone())
+                    .collect::<Vec<_>>(),
+            )
             .await
             .or_unavailable()?;
         *kept = Some(book);
         family.wake.notify_one();
-        Ok(Ok(leased.map_or(json!({}), |batch| json!({"number": batch.number, "try": batch.tries}))))
+        Ok(Ok(leased.map_or(
+            json!({}),
+            |batch| json!({"number": batch.number, "try": batch.tries}),
+        )))
     }
 }
 
 impl Controller {
     /// Of each mini-batch, the files of the try that settled it, in a folder that has its number.
     pub(super) async fn batch_results(&self) -> Result<Vec<File>, Status> {
-        let batches = self.leader.store.mini_batches(self.parent.state.id).await.or_unavailable()?;
+        let batches = self
+            .leader
+            .store
+            .mini_batches(self.parent.state.id)
+            .await
+            .or_unavailable()?;
         let settled = batches.iter().filter(|batch| batch.state == State::Settled);
-        let counted: HashMap<_, _> = settled.map(|it| (format!("{}.{}", it.number, it.tries), it)).collect();
+        let counted: HashMap<_, _> = settled
+            .map(|it| (format!("{}.{}", it.number, it.tries), it))
+            .collect();
         let mut results = Vec::new();
         for (worker, member) in self.children.iter().zip(&self.members) {
             let attempts = member.run.state.attempts.len() as u32;
             for id in (1..=attempts).map(|number| AttemptId::new(member.run.state.id.0, number)) {
-                for file in self.leader.store.files_at(Tree::Run { id, output: "" }, RESULTS).await.or_unavailable()? {
-                    let Some((folder, rest)) = blob::below(RESULTS, &file.path).and_then(|path| path.split_once('/'))
+                for file in self
+                    .leader
+                    .store
+                    .files_at(Tree::Run { id, output: "" }, RESULTS)
+                    .await
+                    .or_unavailable()?
+                {
+                    let Some((folder, rest)) =
+                        blob::below(RESULTS, &file.path).and_then(|path| path.split_once('/'))
                     else {
                         continue;
                     };
                     let folder = match counted.get(folder) {
-                        Some(batch) if (batch.holder.run, batch.holder.attempt) == (id.run, id.number) => {
+                        Some(batch)
+                            if (batch.holder.run, batch.holder.attempt) == (id.run, id.number) =>
+                        {
                             batch.number.to_string()
                         }
-                        None if folder.starts_with("end.") => format!("{folder}.{}.{}", worker.key, id.number),
+                        None if folder.starts_with("end.") => {
+                            format!("{folder}.{}.{}", worker.key, id.number)
+                        }
                         _ => continue,
                     };
-                    results.push(File { path: blob::join(&folder, rest), ..file });
+                    results.push(File {
+                        path: blob::join(&folder, rest),
+                        ..file
+                    });
                 }
             }
         }

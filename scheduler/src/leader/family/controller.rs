@@ -57,20 +57,34 @@ pub(super) async fn control(leader: Leader, id: RunId, family: Arc<Family>) {
             Ok(()) => return,
             Err(status) => status,
         };
-        tracing::warn!(run = id.0, error = status.message(), "a controller has to start again");
+        tracing::warn!(
+            run = id.0,
+            error = status.message(),
+            "a controller has to start again"
+        );
         tokio::time::sleep(PAUSE_AFTER_FAILURE).await;
     }
 }
 
 async fn run(leader: &Leader, id: RunId, family: &Arc<Family>) -> Result<(), Status> {
     let parent = leader.store.run(id).await.or_unavailable()?;
-    if let RunKind::Controlled { reuses: Some(original) } = parent.state.kind {
+    if let RunKind::Controlled {
+        reuses: Some(original),
+    } = parent.state.kind
+    {
         let verdict = leader.take_results_of(original, &parent).await?;
         return conclude(leader, &parent, verdict).await;
     }
     let known = leader.store.children(&parent).await.or_unavailable()?;
-    let live =
-        leader.engine.read(move |planner| planner.live_children(id).map(|run| run.id).collect::<Vec<_>>()).await?;
+    let live = leader
+        .engine
+        .read(move |planner| {
+            planner
+                .live_children(id)
+                .map(|run| run.id)
+                .collect::<Vec<_>>()
+        })
+        .await?;
     lock(&family.changed).extend(known.into_iter().chain(live));
     let mut controller = Controller {
         journal: Journal::open(leader, id).await?,
@@ -99,7 +113,13 @@ async fn run(leader: &Leader, id: RunId, family: &Arc<Family>) -> Result<(), Sta
         }
         for (key, reason) in decision.stop {
             if let Some(member) = controller.member(&key) {
-                leader.engine.apply(Input::Dismiss { run: member.run.state.id, reason }).await?;
+                leader
+                    .engine
+                    .apply(Input::Dismiss {
+                        run: member.run.state.id,
+                        reason,
+                    })
+                    .await?;
             }
         }
         let mut started = 0;
@@ -111,8 +131,14 @@ async fn run(leader: &Leader, id: RunId, family: &Arc<Family>) -> Result<(), Sta
         }
         if started == 0 {
             tokio::time::sleep(rest).await;
-            let due = decision.wake_at.map(|at| Duration::from_millis((at - unix_millis()).max(0) as u64));
-            let _ = tokio::time::timeout(due.unwrap_or(LONGEST_SLEEP).min(LONGEST_SLEEP), family.wake.notified()).await;
+            let due = decision
+                .wake_at
+                .map(|at| Duration::from_millis((at - unix_millis()).max(0) as u64));
+            let _ = tokio::time::timeout(
+                due.unwrap_or(LONGEST_SLEEP).min(LONGEST_SLEEP),
+                family.wake.notified(),
+            )
+            .await;
         }
     }
     Ok(())
@@ -131,7 +157,14 @@ async fn conclude(leader: &Leader, run: &StoredRun, mut verdict: Verdict) -> Res
             planned => planned?,
         }
     }
-    leader.engine.apply(Input::Conclude { run: run.state.id, status: verdict.status, reason: verdict.reason }).await
+    leader
+        .engine
+        .apply(Input::Conclude {
+            run: run.state.id,
+            status: verdict.status,
+            reason: verdict.reason,
+        })
+        .await
 }
 
 impl Controller {
@@ -146,18 +179,28 @@ impl Controller {
     }
 
     pub fn member(&self, key: &str) -> Option<&Member> {
-        self.members.get(self.children.iter().position(|child| child.key == key)?)
+        self.members
+            .get(self.children.iter().position(|child| child.key == key)?)
     }
 
     async fn catch_up(&mut self) -> Result<(), Status> {
         let changed = std::mem::take(&mut *lock(&self.family.changed));
-        for id in changed.into_iter().filter(|id| *id != self.parent.state.id).collect::<Vec<_>>() {
+        for id in changed
+            .into_iter()
+            .filter(|id| *id != self.parent.state.id)
+            .collect::<Vec<_>>()
+        {
             self.read_child(id).await?;
         }
         // These come last. A child that was cancelled with its parent, or a worker that ended because all was done,
         // must not be seen without the cause.
         let id = self.parent.state.id;
-        match self.leader.engine.read(move |planner| planner.run(id).cloned()).await? {
+        match self
+            .leader
+            .engine
+            .read(move |planner| planner.run(id).cloned())
+            .await?
+        {
             Some(state) => self.parent.state = state,
             None => self.parent = self.leader.store.run(id).await.or_unavailable()?,
         }
@@ -168,23 +211,49 @@ impl Controller {
     }
 
     pub async fn read_child(&mut self, id: RunId) -> Result<(), Status> {
-        let (store, run) = (&self.leader.store, self.leader.store.run(id).await.or_unavailable()?);
-        let Some(of) = run.state.child_of.clone().filter(|of| of.parent == self.parent.state.id) else { return Ok(()) };
+        let (store, run) = (
+            &self.leader.store,
+            self.leader.store.run(id).await.or_unavailable()?,
+        );
+        let Some(of) = run
+            .state
+            .child_of
+            .clone()
+            .filter(|of| of.parent == self.parent.state.id)
+        else {
+            return Ok(());
+        };
         if run.job.listed_type() == RunType::Check {
             return self.read_check(of.key, &run).await;
         }
-        let (attempt, place) =
-            (run.last_attempt(), self.members.binary_search_by_key(&id, |member| member.run.state.id));
-        let same_attempt =
-            place.ok().filter(|index| self.members[*index].run.state.attempts.len() == run.state.attempts.len());
+        let (attempt, place) = (
+            run.last_attempt(),
+            self.members
+                .binary_search_by_key(&id, |member| member.run.state.id),
+        );
+        let same_attempt = place.ok().filter(|index| {
+            self.members[*index].run.state.attempts.len() == run.state.attempts.len()
+        });
         if same_attempt.is_some_and(|index| self.children[index].status.is_final()) {
             return Ok(());
         }
         // Another rank's new points could come before those that have been read.
         let continued = same_attempt.filter(|_| run.state.terms.nodes == 1);
-        let mut reports = continued.map(|index| std::mem::take(&mut self.children[index].reports)).unwrap_or_default();
-        let mut member = Member { run, other_metrics: BTreeSet::new(), title: String::new(), warnings: Vec::new() };
-        if let Some(objective) = self.parent.job.objective().filter(|_| !member.run.state.attempts.is_empty()) {
+        let mut reports = continued
+            .map(|index| std::mem::take(&mut self.children[index].reports))
+            .unwrap_or_default();
+        let mut member = Member {
+            run,
+            other_metrics: BTreeSet::new(),
+            title: String::new(),
+            warnings: Vec::new(),
+        };
+        if let Some(objective) = self
+            .parent
+            .job
+            .objective()
+            .filter(|_| !member.run.state.attempts.is_empty())
+        {
             let new = store.metric_points(
                 attempt,
                 &objective.primary_metric,
@@ -206,10 +275,19 @@ impl Controller {
         if is_automl || member.run.state.end.is_some() {
             let labels = store.labels(attempt).await.or_unavailable()?;
             member.warnings = member.run.warnings.clone();
-            member.warnings.extend(labels.last_board().into_iter().flat_map(|board| board.warnings));
+            member.warnings.extend(
+                labels
+                    .last_board()
+                    .into_iter()
+                    .flat_map(|board| board.warnings),
+            );
             member.warnings.extend(labels.warnings());
             if is_automl {
-                member.title = labels.tags.get(runyard_mlflow::NAME_TAG).cloned().unwrap_or_default();
+                member.title = labels
+                    .tags
+                    .get(runyard_mlflow::NAME_TAG)
+                    .cloned()
+                    .unwrap_or_default();
             }
         }
         let (state, end) = (&member.run.state, member.run.state.end.as_ref());
@@ -238,7 +316,9 @@ impl Controller {
     /// Tells the journal and the followers.
     async fn publish(&mut self) -> Result<Board, Status> {
         let board = self.board().await?;
-        self.journal.record(&self.leader, &self.children, &board).await?;
+        self.journal
+            .record(&self.leader, &self.children, &board)
+            .await?;
         *lock(&self.family.board) = Some(board.clone());
         // The reason of a parent, and of its own parents, may be a child's.
         let mut run = Some(self.parent.state.id);
@@ -253,7 +333,11 @@ impl Controller {
         self.adopt_results().await?;
         self.note_surroundings().await?;
         let last_board = vec![(Note::Board, String::new(), board.encode_to_vec())];
-        self.leader.store.put_notes(self.parent.last_attempt(), last_board).await.or_unavailable()?;
+        self.leader
+            .store
+            .put_notes(self.parent.last_attempt(), last_board)
+            .await
+            .or_unavailable()?;
         conclude(&self.leader, &self.parent, verdict).await
     }
 }

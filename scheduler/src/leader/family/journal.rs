@@ -29,41 +29,79 @@ fn topic(line: &str) -> String {
 impl Journal {
     pub async fn open(leader: &Leader, run: RunId) -> Result<Self, Status> {
         let (key, mut log) = (LogKey::new(run, 1, 0, LogStream::User), Vec::new());
-        while let more = leader.logs.read(key, log.len() as u64).await.or_unavailable()?
+        while let more = leader
+            .logs
+            .read(key, log.len() as u64)
+            .await
+            .or_unavailable()?
             && !more.is_empty()
         {
             log.extend(more);
         }
-        Ok(Self { key, length: log.len() as u64, told: String::from_utf8_lossy(&log).lines().map(topic).collect() })
+        Ok(Self {
+            key,
+            length: log.len() as u64,
+            told: String::from_utf8_lossy(&log).lines().map(topic).collect(),
+        })
     }
 
     pub fn has_told_end_of(&self, child: &Child) -> bool {
-        self.told.contains(&format!("{} {}", child.status.name(), child.name))
+        self.told
+            .contains(&format!("{} {}", child.status.name(), child.name))
     }
 
-    pub async fn record(&mut self, leader: &Leader, children: &[Child], board: &Board) -> Result<(), Status> {
+    pub async fn record(
+        &mut self,
+        leader: &Leader,
+        children: &[Child],
+        board: &Board,
+    ) -> Result<(), Status> {
         let mut lines = Vec::new();
         for child in children.iter().filter(|child| !self.has_told_end_of(child)) {
-            let row = board.rows.iter().find(|row| row.name == child.name).cloned().unwrap_or_default();
+            let row = board
+                .rows
+                .iter()
+                .find(|row| row.name == child.name)
+                .cloned()
+                .unwrap_or_default();
             let line = |word: &str, detail: &str| {
-                format!("{word} {}{}{detail}", child.name, if detail.is_empty() { "" } else { ": " })
+                format!(
+                    "{word} {}{}{detail}",
+                    child.name,
+                    if detail.is_empty() { "" } else { ": " }
+                )
             };
             lines.extend((!row.reused).then(|| line("Submitted", &row.detail)));
             if child.status.is_final() {
                 let says_more = child.status != RunStatus::Completed || row.reused;
-                let detail =
-                    if says_more { child.reason.clone() } else { row.score.map(text::number).unwrap_or_default() };
+                let detail = if says_more {
+                    child.reason.clone()
+                } else {
+                    row.score.map(text::number).unwrap_or_default()
+                };
                 lines.push(line(child.status.name(), &detail));
             }
         }
-        lines.extend(board.warnings.iter().map(|warning| format!("Warning: {warning}")));
-        let lines = lines
-            .iter()
-            .map(|line| text::shorten(&text::printable(&line.replace('\n', " ")), LONGEST_LINE).into_owned());
-        let new: String = lines.filter(|line| self.told.insert(topic(line))).map(|line| line + "\n").collect();
+        lines.extend(
+            board
+                .warnings
+                .iter()
+                .map(|warning| format!("Warning: {warning}")),
+        );
+        let lines = lines.iter().map(|line| {
+            text::shorten(&text::printable(&line.replace('\n', " ")), LONGEST_LINE).into_owned()
+        });
+        let new: String = lines
+            .filter(|line| self.told.insert(topic(line)))
+            .map(|line| line + "\n")
+            .collect();
         if !new.is_empty() {
-            self.length =
-                leader.logs.append(self.key, self.length, new.as_bytes(), true).await.or_unavailable()?.stored;
+            self.length = leader
+                .logs
+                .append(self.key, self.length, new.as_bytes(), true)
+                .await
+                .or_unavailable()?
+                .stored;
         }
         Ok(())
     }

@@ -67,7 +67,11 @@ pub(crate) fn track(shared: &Arc<Shared>, run: &Run) {
     } else if run.is_controlled() {
         lock(&families.by_parent).entry(run.id).or_insert_with(|| {
             let family = Arc::<Family>::default();
-            shared.spawn_unless_inert(controller::control(Leader(shared.clone()), run.id, family.clone()));
+            shared.spawn_unless_inert(controller::control(
+                Leader(shared.clone()),
+                run.id,
+                family.clone(),
+            ));
             family
         });
         families.note_change(run.id, run.id);
@@ -88,7 +92,9 @@ impl Families {
 
     pub(crate) fn note_metrics(&self, run: RunId) {
         let parent = lock(&self.parents).get(&run).copied();
-        parent.into_iter().for_each(|parent| self.note_change(parent, run));
+        parent
+            .into_iter()
+            .for_each(|parent| self.note_change(parent, run));
     }
 
     pub(crate) fn board(&self, parent: RunId) -> Option<Board> {

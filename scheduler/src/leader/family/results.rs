@@ -24,7 +24,11 @@ impl Controller {
     /// The one child whose results are its parent's. A pipeline has none.
     pub(super) fn source(&self) -> Option<&Member> {
         let (job, situation) = (&self.parent.job, self.situation());
-        let completed = |key| situation.child(key).filter(|child| child.status == RunStatus::Completed);
+        let completed = |key| {
+            situation
+                .child(key)
+                .filter(|child| child.status == RunStatus::Completed)
+        };
         let child = match job.run_type() {
             RunType::Sweep => sweep::best(job.objective()?, &situation.numbered()),
             RunType::Automl => completed(automl::FINISH),
@@ -48,11 +52,24 @@ impl Controller {
                 .await
                 .or_unavailable();
         }
-        for Member { run, .. } in self.members.iter().filter(|member| member.run.state.status() == RunStatus::Completed)
+        for Member { run, .. } in self
+            .members
+            .iter()
+            .filter(|member| member.run.state.status() == RunStatus::Completed)
         {
-            for (name, output) in run.job.outputs().iter().filter(|(_, output)| !output.pipeline_output.is_empty()) {
+            for (name, output) in run
+                .job
+                .outputs()
+                .iter()
+                .filter(|(_, output)| !output.pipeline_output.is_empty())
+            {
                 leader
-                    .adopt_output(run, leader.where_written(run, name).await?, parent, &output.pipeline_output)
+                    .adopt_output(
+                        run,
+                        leader.where_written(run, name).await?,
+                        parent,
+                        &output.pipeline_output,
+                    )
                     .await?;
             }
         }
@@ -62,21 +79,50 @@ impl Controller {
 
 impl Leader {
     /// An empty name is the artifacts.
-    async fn adopt_output(&self, from: &StoredRun, name: &str, to: &StoredRun, new_name: &str) -> Result<(), Status> {
-        let output = self.outputs_of(from).await?.remove(name).unwrap_or_default();
+    async fn adopt_output(
+        &self,
+        from: &StoredRun,
+        name: &str,
+        to: &StoredRun,
+        new_name: &str,
+    ) -> Result<(), Status> {
+        let output = self
+            .outputs_of(from)
+            .await?
+            .remove(name)
+            .unwrap_or_default();
         if let Some(place) = &output.external {
             self.store
-                .put_notes(to.last_attempt(), vec![(Note::Place, new_name.into(), place.encode_to_vec())])
+                .put_notes(
+                    to.last_attempt(),
+                    vec![(Note::Place, new_name.into(), place.encode_to_vec())],
+                )
                 .await
                 .or_unavailable()?;
         }
-        let copied = Copied::Output { from: name, to: new_name, is_file: output.r#type() == DataType::UriFile };
-        self.store.copy_results(from.last_attempt(), to.state.id, copied).await.or_unavailable()?;
-        if name.is_empty() { self.adopt_logged_models(from, to, new_name).await } else { Ok(()) }
+        let copied = Copied::Output {
+            from: name,
+            to: new_name,
+            is_file: output.r#type() == DataType::UriFile,
+        };
+        self.store
+            .copy_results(from.last_attempt(), to.state.id, copied)
+            .await
+            .or_unavailable()?;
+        if name.is_empty() {
+            self.adopt_logged_models(from, to, new_name).await
+        } else {
+            Ok(())
+        }
     }
 
     /// MLflow 3 keeps them apart from the artifacts, among which they are shown.
-    async fn adopt_logged_models(&self, from: &StoredRun, to: &StoredRun, output: &str) -> Result<(), Status> {
+    async fn adopt_logged_models(
+        &self,
+        from: &StoredRun,
+        to: &StoredRun,
+        output: &str,
+    ) -> Result<(), Status> {
         let files = self.model_files(from, from.last_attempt()).await?;
         let record = |(file, sequence)| Record {
             sequence,
@@ -91,12 +137,19 @@ impl Leader {
         if records.is_empty() {
             Ok(())
         } else {
-            self.store.add_records(to.last_attempt(), &records).await.or_unavailable()
+            self.store
+                .add_records(to.last_attempt(), &records)
+                .await
+                .or_unavailable()
         }
     }
 
     /// For a step that reuses `original`.
-    pub(super) async fn take_results_of(&self, original: RunId, run: &StoredRun) -> Result<Verdict, Status> {
+    pub(super) async fn take_results_of(
+        &self,
+        original: RunId,
+        run: &StoredRun,
+    ) -> Result<Verdict, Status> {
         if let Some(original) = self.store.kept_run(original).await.or_unavailable()? {
             self.store
                 .copy_results(original.last_attempt(), run.state.id, Copied::Everything)
@@ -122,13 +175,23 @@ impl Leader {
         let is_unwritten = async || {
             Ok::<_, Status>(
                 self.store
-                    .files_at(Tree::Run { id: run.last_attempt(), output }, "")
+                    .files_at(
+                        Tree::Run {
+                            id: run.last_attempt(),
+                            output,
+                        },
+                        "",
+                    )
                     .await
                     .or_unavailable()?
                     .is_empty(),
             )
         };
-        Ok(if output == ARTIFACTS && is_unwritten().await? { "" } else { output })
+        Ok(if output == ARTIFACTS && is_unwritten().await? {
+            ""
+        } else {
+            output
+        })
     }
 
     /// `run` has ended.
@@ -140,19 +203,42 @@ impl Leader {
     ) -> Result<DataInput, Status> {
         let (name, run_name) = (self.where_written(run, name).await?, &run.state.name);
         let output = self.outputs_of(run).await?.remove(name).unwrap_or_default();
-        let source = format!("azureml://jobs/{run_name}/outputs/{}", if name.is_empty() { ARTIFACTS } else { name });
-        let input = DataInput { r#type: output.r#type, source, ..DataInput::default() };
+        let source = format!(
+            "azureml://jobs/{run_name}/outputs/{}",
+            if name.is_empty() { ARTIFACTS } else { name }
+        );
+        let input = DataInput {
+            r#type: output.r#type,
+            source,
+            ..DataInput::default()
+        };
         if let Some(place) = output.external {
-            return Ok(DataInput { content: Some(place.into()), ..input });
+            return Ok(DataInput {
+                content: Some(place.into()),
+                ..input
+            });
         }
-        let written = self.written_output(run.last_attempt(), name, input.r#type() == DataType::UriFile).await;
-        let mut entries = written.map_err(|status| within(run_name.as_str(), status))?.into_entries();
+        let written = self
+            .written_output(
+                run.last_attempt(),
+                name,
+                input.r#type() == DataType::UriFile,
+            )
+            .await;
+        let mut entries = written
+            .map_err(|status| within(run_name.as_str(), status))?
+            .into_entries();
         if name.is_empty() {
             entries.extend(self.model_files(run, run.last_attempt()).await?);
         }
-        let located = self.keep_manifest(&run.workspace, Manifest::from_entries(entries)).await?;
+        let located = self
+            .keep_manifest(&run.workspace, Manifest::from_entries(entries))
+            .await?;
         pins.extend(located.pins);
-        Ok(DataInput { content: Some(located.content), ..input })
+        Ok(DataInput {
+            content: Some(located.content),
+            ..input
+        })
     }
 }
 

@@ -34,16 +34,26 @@ pub(super) struct Sample {
 impl Leader {
     /// `None` unless JupyterLab answers.
     pub(super) async fn ask_jupyter(&self, address: &Address, path: &str) -> Option<Value> {
-        let key = self.service_key(runyard_planner::RunId(address.attempt.run)).await.ok()?;
-        let request = Request::get(path).header("host", "localhost").header("authorization", format!("token {key}"));
+        let key = self
+            .service_key(runyard_planner::RunId(address.attempt.run))
+            .await
+            .ok()?;
+        let request = Request::get(path)
+            .header("host", "localhost")
+            .header("authorization", format!("token {key}"));
         let ask = async {
-            let request = request.header("connection", "close").body(Body::empty()).ok()?;
+            let request = request
+                .header("connection", "close")
+                .body(Body::empty())
+                .ok()?;
             let Sent::Answered(answer, _) =
                 Channel::send_once(self, address, Target::Service(JUPYTER.into()), request).await
             else {
                 return None;
             };
-            let body = Some(answer).filter(|answer| answer.status().is_success())?.into_body();
+            let body = Some(answer)
+                .filter(|answer| answer.status().is_success())?
+                .into_body();
             serde_json::from_slice(&axum::body::to_bytes(Body::new(body), 1 << 20).await.ok()?).ok()
         };
         timeout(PATIENCE, ask).await.ok()?
@@ -51,24 +61,52 @@ impl Leader {
 
     /// `None` if the node does not answer.
     pub(super) async fn sample(&self, address: &Address) -> Option<Sample> {
-        let (tunnel, mut bytes) = (self.berths.open(address, Target::Activity(true)).await.ok()?, Vec::new());
-        timeout(PATIENCE, tunnel.stream.take(1024).read_to_end(&mut bytes)).await.ok()?.ok()?;
+        let (tunnel, mut bytes) = (
+            self.berths
+                .open(address, Target::Activity(true))
+                .await
+                .ok()?,
+            Vec::new(),
+        );
+        timeout(PATIENCE, tunnel.stream.take(1024).read_to_end(&mut bytes))
+            .await
+            .ok()?
+            .ok()?;
         let (at, activity) = (Instant::now(), Activity::decode(bytes.as_slice()).ok()?);
-        let (kernels, terminals) =
-            tokio::join!(self.ask_jupyter(address, "/api/kernels"), self.ask_jupyter(address, "/api/terminals"));
-        let all = || kernels.iter().chain(&terminals).flat_map(Value::as_array).flatten();
+        let (kernels, terminals) = tokio::join!(
+            self.ask_jupyter(address, "/api/kernels"),
+            self.ask_jupyter(address, "/api/terminals")
+        );
+        let all = || {
+            kernels
+                .iter()
+                .chain(&terminals)
+                .flat_map(Value::as_array)
+                .flatten()
+        };
         let stamps = all().map(|it| it["last_activity"].clone()).collect();
-        Some(Sample { at, activity, stamps, has_busy_kernel: all().any(|it| it["execution_state"] == "busy") })
+        Some(Sample {
+            at,
+            activity,
+            stamps,
+            has_busy_kernel: all().any(|it| it["execution_state"] == "busy"),
+        })
     }
 }
 
 impl Sample {
     pub fn shows_use_since(&self, earlier: &Self) -> bool {
-        let (milliseconds, now, then) = ((self.at - earlier.at).as_millis() as u64, self.activity, earlier.activity);
+        let (milliseconds, now, then) = (
+            (self.at - earlier.at).as_millis() as u64,
+            self.activity,
+            earlier.activity,
+        );
         self.has_busy_kernel
             || self.stamps != earlier.stamps
-            || now.cpu_milliseconds.saturating_sub(then.cpu_milliseconds) * 100 > milliseconds * BUSY_PERCENT
-            || now.written_bytes.saturating_sub(then.written_bytes) > milliseconds * BUSY_BYTES_A_SECOND / 1000
+            || now.cpu_milliseconds.saturating_sub(then.cpu_milliseconds) * 100
+                > milliseconds * BUSY_PERCENT
+            || now.written_bytes.saturating_sub(then.written_bytes)
+                > milliseconds * BUSY_BYTES_A_SECOND / 1000
             || u64::from(now.gpu_percent) > BUSY_PERCENT
     }
 }

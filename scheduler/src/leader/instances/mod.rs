@@ -69,11 +69,17 @@ impl Kept {
             _ => InstanceState::Starting,
         };
         let reason = match state {
-            InstanceState::Running if record.stops_after_jobs => "It stops once its jobs have ended, by its schedule.",
+            InstanceState::Running if record.stops_after_jobs => {
+                "It stops once its jobs have ended, by its schedule."
+            }
             InstanceState::Running | InstanceState::Starting => &seen.reason,
             _ => &record.note,
         };
-        Instance { state: state.into(), reason: reason.into(), ..record.instance.clone() }
+        Instance {
+            state: state.into(),
+            reason: reason.into(),
+            ..record.instance.clone()
+        }
     }
 }
 
@@ -109,15 +115,28 @@ impl KeptInstances {
     }
 
     pub fn any_is_scheduled(&self) -> bool {
-        lock(&self.all).values().any(|kept| kept.now().instance.schedules.iter().any(|it| !it.stops && !it.disabled))
+        lock(&self.all).values().any(|kept| {
+            kept.now()
+                .instance
+                .schedules
+                .iter()
+                .any(|it| !it.stops && !it.disabled)
+        })
     }
 
     pub(crate) fn note_use(&self, name: &str) {
-        self.find(name).into_iter().for_each(|kept| kept.seen().used_at = Some(Instant::now()));
+        self.find(name)
+            .into_iter()
+            .for_each(|kept| kept.seen().used_at = Some(Instant::now()));
     }
 
     pub(crate) fn page_port(&self, name: &str) -> Option<u16> {
-        self.find(name)?.now().page_port.try_into().ok().filter(|port| *port > 0)
+        self.find(name)?
+            .now()
+            .page_port
+            .try_into()
+            .ok()
+            .filter(|port| *port > 0)
     }
 }
 
@@ -132,25 +151,44 @@ pub(crate) async fn keep_instances(shared: &Arc<Shared>) -> anyhow::Result<()> {
 
 /// The runs that have been sent to an instance, and whether each is a parent, which may be between two steps.
 pub(crate) fn jobs_on(planner: &Planner, instance: &str) -> Vec<(RunId, String, bool)> {
-    let is_job = |kind| matches!(kind, RunKind::Command(Request::Guest) | RunKind::Controlled { .. });
-    let jobs = planner.live_runs().filter(|run| is_job(run.kind) && run.compute.as_str() == instance);
-    jobs.map(|run| (run.id, run.name.to_string(), run.request().is_none())).collect()
+    let is_job = |kind| {
+        matches!(
+            kind,
+            RunKind::Command(Request::Guest) | RunKind::Controlled { .. }
+        )
+    };
+    let jobs = planner
+        .live_runs()
+        .filter(|run| is_job(run.kind) && run.compute.as_str() == instance);
+    jobs.map(|run| (run.id, run.name.to_string(), run.request().is_none()))
+        .collect()
 }
 
 fn unknown(name: &str) -> Status {
-    refuse(Code::NotFound, format!("there is no instance named {name}"), "see `runyard compute list`")
+    refuse(
+        Code::NotFound,
+        format!("there is no instance named {name}"),
+        "see `runyard compute list`",
+    )
 }
 
 fn not_running(name: &str) -> Status {
     let hint = format!("start it with `runyard compute start -n {name}`");
-    refuse(Code::FailedPrecondition, format!("the instance {name} is not running"), hint)
+    refuse(
+        Code::FailedPrecondition,
+        format!("the instance {name} is not running"),
+        hint,
+    )
 }
 
 impl Leader {
     pub(crate) fn keep_instance(&self, record: InstanceRecord) -> Arc<Kept> {
         let name = record.name().to_owned();
-        let kept =
-            Arc::new(Kept { record: watch::Sender::new(record.into()), seen: <_>::default(), wake: Notify::new() });
+        let kept = Arc::new(Kept {
+            record: watch::Sender::new(record.into()),
+            seen: <_>::default(),
+            wake: Notify::new(),
+        });
         lock(&self.instances.all).insert(name, kept.clone());
         self.spawn_unless_inert(keeper::keep(self.clone(), kept.clone()));
         kept
@@ -158,8 +196,10 @@ impl Leader {
 
     /// A rented machine that is forgotten costs as much as one that works.
     pub(crate) fn limit_idle_time(&self, instance: &mut Instance) {
-        let is_rented =
-            instance.compute.as_ref().is_some_and(|it| provider::rents_machines(&self.config, &it.provider));
+        let is_rented = instance
+            .compute
+            .as_ref()
+            .is_some_and(|it| provider::rents_machines(&self.config, &it.provider));
         if is_rented && instance.idle_seconds == 0 {
             instance.idle_seconds = self.config.instance_idle_seconds;
         }
@@ -170,7 +210,9 @@ impl Leader {
     }
 
     fn is_kept(&self, kept: &Arc<Kept>) -> bool {
-        self.instances.find(kept.now().name()).is_some_and(|found| Arc::ptr_eq(&found, kept))
+        self.instances
+            .find(kept.now().name())
+            .is_some_and(|found| Arc::ptr_eq(&found, kept))
     }
 
     pub(crate) async fn change_instance(
@@ -192,22 +234,45 @@ impl Leader {
     }
 
     pub(crate) async fn note_page_port(&self, name: &str, port: u16) -> Result<(), Status> {
-        self.change_instance(&self.instance(name)?, |record| record.page_port = port.into()).await
+        self.change_instance(&self.instance(name)?, |record| {
+            record.page_port = port.into()
+        })
+        .await
     }
 
-    pub(crate) fn workspace_of_own_instance(&self, person: &Person, name: &str) -> Result<String, Status> {
+    pub(crate) fn workspace_of_own_instance(
+        &self,
+        person: &Person,
+        name: &str,
+    ) -> Result<String, Status> {
         let record = self.instance(name)?.now();
         let workspace = &record.instance.workspace;
-        require_owner(person, workspace, record.user(), &format!("the instance {name}")).map(|()| workspace.clone())
+        require_owner(
+            person,
+            workspace,
+            record.user(),
+            &format!("the instance {name}"),
+        )
+        .map(|()| workspace.clone())
     }
 
     pub(crate) fn live_run_of_instance(&self, name: &str) -> Result<RunId, Status> {
-        self.instance(name)?.seen().run.ok_or_else(|| not_running(name))
+        self.instance(name)?
+            .seen()
+            .run
+            .ok_or_else(|| not_running(name))
     }
 
-    pub(crate) async fn run_of_instance(&self, person: &Person, name: &str) -> Result<StoredRun, Status> {
+    pub(crate) async fn run_of_instance(
+        &self,
+        person: &Person,
+        name: &str,
+    ) -> Result<StoredRun, Status> {
         self.workspace_of_own_instance(person, name)?;
-        self.store.run(self.live_run_of_instance(name)?).await.or_unavailable()
+        self.store
+            .run(self.live_run_of_instance(name)?)
+            .await
+            .or_unavailable()
     }
 
     /// What the instance's own run, or a job, asks of its node.
@@ -218,9 +283,14 @@ impl Leader {
         job: &CommandJob,
     ) -> Result<Request, Status> {
         let name = &compute.name;
-        if job.keeper.as_ref().is_some_and(|keeper| keeper.instance == *name) {
+        if job
+            .keeper
+            .as_ref()
+            .is_some_and(|keeper| keeper.instance == *name)
+        {
             return Ok(Request::hosting(
-                provider::node_capacity(self, &compute.provider, self.capacity_of(&compute.size)?).gpus,
+                provider::node_capacity(self, &compute.provider, self.capacity_of(&compute.size)?)
+                    .gpus,
             ));
         }
         if job.keeper.is_some() {
@@ -232,6 +302,10 @@ impl Leader {
             ));
         }
         self.workspace_of_own_instance(&person_named(self, owner), name)?;
-        if self.instance(name)?.now().wanted_run.is_empty() { Err(not_running(name)) } else { Ok(Request::Guest) }
+        if self.instance(name)?.now().wanted_run.is_empty() {
+            Err(not_running(name))
+        } else {
+            Ok(Request::Guest)
+        }
     }
 }

@@ -30,20 +30,31 @@ fn token_description(instance: &str) -> String {
 
 /// Its builds have its job too.
 fn instance_of(run: &StoredRun) -> Option<&str> {
-    let keeper = run.job.keeper().filter(|_| matches!(run.state.kind, RunKind::Command(_)))?;
+    let keeper = run
+        .job
+        .keeper()
+        .filter(|_| matches!(run.state.kind, RunKind::Command(_)))?;
     Some(keeper.instance.as_str()).filter(|name| !name.is_empty())
 }
 
 impl Leader {
     pub(crate) async fn validate_own_run(&self, record: &InstanceRecord) -> Result<(), Status> {
         let (request, _held) = self.own_run_request(record).await?;
-        self.validate(record.user().into(), request, Origin::Scheduler).await
+        self.validate(record.user().into(), request, Origin::Scheduler)
+            .await
     }
 
     pub(super) async fn submit_own_run(&self, record: &InstanceRecord) -> Result<RunId, Status> {
         let (mut request, _held) = self.own_run_request(record).await?;
-        request.job.get_or_insert_default().name.clone_from(&record.live_run);
-        Ok(self.submit(record.user().into(), request, Origin::Scheduler, None).await?.id)
+        request
+            .job
+            .get_or_insert_default()
+            .name
+            .clone_from(&record.live_run);
+        Ok(self
+            .submit(record.user().into(), request, Origin::Scheduler, None)
+            .await?
+            .id)
     }
 
     /// Beside it is what keeps its blobs from being collected.
@@ -52,30 +63,66 @@ impl Leader {
         record: &InstanceRecord,
     ) -> Result<(SubmitRunRequest, (Vec<Pin>, Resolved)), Status> {
         let (instance, mut pins) = (&record.instance, Vec::new());
-        let usual = || runyard_spec::notebook_environment().map_err(|error| invalid(error.to_string()));
+        let usual =
+            || runyard_spec::notebook_environment().map_err(|error| invalid(error.to_string()));
         let mut command = CommandJob {
             command: program("instance.py") + " \"${{inputs.scripts}}\"",
             environment: Some(instance.environment.clone().map_or_else(usual, Ok)?),
-            environment_variables: [("RUNYARD_WORKSPACE".into(), instance.workspace.clone())].into(),
+            environment_variables: [("RUNYARD_WORKSPACE".into(), instance.workspace.clone())]
+                .into(),
             services: [(JUPYTER.into(), Service::default())].into(),
-            keeper: Some(Keeper { instance: record.name().into(), ..Keeper::default() }),
+            keeper: Some(Keeper {
+                instance: record.name().into(),
+                ..Keeper::default()
+            }),
             resume: Some(false),
             ..CommandJob::default()
         };
         let mut scripts = Vec::new();
-        for (name, script) in
-            [("creation_script", &instance.creation_script), ("startup_script", &instance.startup_script)]
-        {
-            let Some(SetupScript { file, command: text, timeout_seconds }) = script.clone() else { continue };
-            scripts.push(json!({"name": name, "command": text, "timeout_seconds": timeout_seconds}));
-            let input = |file| DataInput { r#type: DataType::UriFile.into(), content: Some(file), ..<_>::default() };
-            command.inputs.extend(file.map(|file| (name.into(), input(file).into())));
+        for (name, script) in [
+            ("creation_script", &instance.creation_script),
+            ("startup_script", &instance.startup_script),
+        ] {
+            let Some(SetupScript {
+                file,
+                command: text,
+                timeout_seconds,
+            }) = script.clone()
+            else {
+                continue;
+            };
+            scripts
+                .push(json!({"name": name, "command": text, "timeout_seconds": timeout_seconds}));
+            let input = |file| DataInput {
+                r#type: DataType::UriFile.into(),
+                content: Some(file),
+                ..<_>::default()
+            };
+            command
+                .inputs
+                .extend(file.map(|file| (name.into(), input(file).into())));
         }
-        command.inputs.insert("scripts".into(), Input::literal(json!(scripts).to_string()));
-        command.inputs.insert(PROGRAMS.into(), self.programs(&instance.workspace, &mut pins).await?.into());
-        let resolved = self.resolve(&instance.workspace, &mut command, Origin::Client).await?;
-        self.require_trusted_authors((&instance.workspace, record.user()), &command, &resolved.unpinned).await?;
-        if let Some(conda) = command.environment.as_mut().and_then(|it| it.spec.as_mut()?.conda.as_mut()) {
+        command
+            .inputs
+            .insert("scripts".into(), Input::literal(json!(scripts).to_string()));
+        command.inputs.insert(
+            PROGRAMS.into(),
+            self.programs(&instance.workspace, &mut pins).await?.into(),
+        );
+        let resolved = self
+            .resolve(&instance.workspace, &mut command, Origin::Client)
+            .await?;
+        self.require_trusted_authors(
+            (&instance.workspace, record.user()),
+            &command,
+            &resolved.unpinned,
+        )
+        .await?;
+        if let Some(conda) = command
+            .environment
+            .as_mut()
+            .and_then(|it| it.spec.as_mut()?.conda.as_mut())
+        {
             conda.add_unless_named("jupyterlab");
         }
         let job = JobSpec {
@@ -84,15 +131,27 @@ impl Leader {
             r#type: Some(job_spec::Type::Command(command)),
             ..JobSpec::default()
         };
-        let request = SubmitRunRequest { workspace: instance.workspace.clone(), job: Some(job), ..<_>::default() };
+        let request = SubmitRunRequest {
+            workspace: instance.workspace.clone(),
+            job: Some(job),
+            ..<_>::default()
+        };
         Ok((request, (pins, resolved)))
     }
 
     /// What the run's JupyterLab and `runyard` are signed in with.
-    pub(crate) async fn service_secrets(&self, run: &StoredRun) -> Result<BTreeMap<String, String>, Status> {
+    pub(crate) async fn service_secrets(
+        &self,
+        run: &StoredRun,
+    ) -> Result<BTreeMap<String, String>, Status> {
         let (mut secrets, instance) = (BTreeMap::new(), instance_of(run));
-        let mut services = run.job.command().into_iter().flat_map(|command| command.services.values());
-        if instance.is_some() || services.any(|service| service.r#type() == ServiceType::JupyterLab) {
+        let mut services = run
+            .job
+            .command()
+            .into_iter()
+            .flat_map(|command| command.services.values());
+        if instance.is_some() || services.any(|service| service.r#type() == ServiceType::JupyterLab)
+        {
             secrets.insert(SERVICE_KEY.into(), self.service_key(run.state.id).await?);
         }
         if let Some(name) = instance {
@@ -100,7 +159,10 @@ impl Leader {
             let mut user = person_named(self, &run.owner);
             let record = self.instance(name)?.now();
             (user.expires_at, user.token) = (record.signed_in_until, record.signed_in_with.clone());
-            let request = CreateTokenRequest { description: token_description(name), ..<_>::default() };
+            let request = CreateTokenRequest {
+                description: token_description(name),
+                ..<_>::default()
+            };
             let token = self.issue_token(&user, request).await?;
             secrets.insert(INSTANCE_TOKEN.into(), token.secret);
         }
@@ -109,7 +171,11 @@ impl Leader {
 
     pub(super) async fn revoke_tokens_of(&self, instance: &str, user: &str) -> Result<(), Status> {
         let (directory, description) = (self.people.now(), token_description(instance));
-        for token in directory.tokens.values().filter(|it| it.user == user && it.description == description) {
+        for token in directory
+            .tokens
+            .values()
+            .filter(|it| it.user == user && it.description == description)
+        {
             self.revoke_with_descendants(&token.id).await?;
         }
         Ok(())
@@ -123,20 +189,35 @@ impl Leader {
     pub(crate) fn home_of(&self, run: &StoredRun) -> Option<Home> {
         let record = self.instances.find(instance_of(run)?)?.now();
         let is_here = record.instance.compute.as_ref()?.provider == provider::LOCAL;
-        let folder = self.lasting_homes(record.name()).join(&run.owner).display().to_string();
+        let folder = self
+            .lasting_homes(record.name())
+            .join(&run.owner)
+            .display()
+            .to_string();
         Some(Home {
             folder: if is_here { folder } else { String::new() },
-            saved: record.saved_homes.get(&run.owner).cloned().unwrap_or_default(),
+            saved: record
+                .saved_homes
+                .get(&run.owner)
+                .cloned()
+                .unwrap_or_default(),
             save_seconds: self.config.save_outputs_seconds,
         })
     }
 
     pub(crate) async fn keep_home(&self, run: StoredRun, manifest: String) -> Result<(), Status> {
-        let kept =
-            self.instance(instance_of(&run).ok_or_else(|| Status::failed_precondition("it is no instance's run"))?)?;
-        let _pins = self.check_folder(&Content::uploaded(manifest.clone())).await?;
+        let kept = self.instance(
+            instance_of(&run)
+                .ok_or_else(|| Status::failed_precondition("it is no instance's run"))?,
+        )?;
+        let _pins = self
+            .check_folder(&Content::uploaded(manifest.clone()))
+            .await?;
         let replaced = kept.now().saved_homes.get(&run.owner).cloned();
-        self.change_instance(&kept, |record| drop(record.saved_homes.insert(run.owner, manifest))).await?;
+        self.change_instance(&kept, |record| {
+            drop(record.saved_homes.insert(run.owner, manifest))
+        })
+        .await?;
         match replaced {
             Some(replaced) => self.free_saved_home(replaced).await,
             None => Ok(()),
@@ -145,8 +226,15 @@ impl Leader {
 
     /// Files that the later save has too are still referred to, and stay.
     async fn free_saved_home(&self, manifest: String) -> Result<(), Status> {
-        let Ok((listed, _pin)) = self.manifest(&Content::uploaded(manifest.clone())).await else { return Ok(()) };
-        let hashes: Vec<_> = listed.files.into_iter().map(|file| file.hash).chain([manifest]).collect();
+        let Ok((listed, _pin)) = self.manifest(&Content::uploaded(manifest.clone())).await else {
+            return Ok(());
+        };
+        let hashes: Vec<_> = listed
+            .files
+            .into_iter()
+            .map(|file| file.hash)
+            .chain([manifest])
+            .collect();
         self.store.expire_blobs(&hashes).await.or_unavailable()?;
         self.janitor.note_garbage();
         Ok(())

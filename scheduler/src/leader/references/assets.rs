@@ -11,13 +11,24 @@ use crate::{
 };
 
 impl Leader {
-    pub(crate) async fn asset(&self, workspace: &str, kind: AssetKind, asset: &AssetRef) -> Result<Asset, Status> {
+    pub(crate) async fn asset(
+        &self,
+        workspace: &str,
+        kind: AssetKind,
+        asset: &AssetRef,
+    ) -> Result<Asset, Status> {
         check::reference(asset).map_err(invalid)?;
         require_same_workspace(
             workspace,
-            Some(&asset.workspace).filter(|named| !named.is_empty()).map(String::as_str),
+            Some(&asset.workspace)
+                .filter(|named| !named.is_empty())
+                .map(String::as_str),
         )?;
-        self.store.find_asset(workspace, kind, asset).await.or_unavailable()?.ok_or_else(|| unknown_asset(kind, asset))
+        self.store
+            .find_asset(workspace, kind, asset)
+            .await
+            .or_unavailable()?
+            .ok_or_else(|| unknown_asset(kind, asset))
     }
 
     pub(crate) async fn with_components(
@@ -25,15 +36,31 @@ impl Leader {
         workspace: &str,
         mut read: Result<Document, Diagnostic>,
     ) -> Result<Result<Document, Diagnostic>, Status> {
-        while let Some(incomplete) = read.as_mut().ok().and_then(|document| document.incomplete.take()) {
-            read = match self.asset(workspace, AssetKind::Component, &incomplete.component).await.map(|it| it.spec) {
+        while let Some(incomplete) = read
+            .as_mut()
+            .ok()
+            .and_then(|document| document.incomplete.take())
+        {
+            read = match self
+                .asset(workspace, AssetKind::Component, &incomplete.component)
+                .await
+                .map(|it| it.spec)
+            {
                 Ok(Some(asset::Spec::Component(component))) => {
-                    spawn_blocking(move || incomplete.supply(component)).await.or_unavailable()?
+                    spawn_blocking(move || incomplete.supply(component))
+                        .await
+                        .or_unavailable()?
                 }
-                Ok(_) => return Err(Status::data_loss(format!("{} is not a component", incomplete.component))),
-                Err(status) if status.code() == Code::NotFound => {
-                    Err(incomplete.error(status.message(), "register it with `runyard component create -f FILE`"))
+                Ok(_) => {
+                    return Err(Status::data_loss(format!(
+                        "{} is not a component",
+                        incomplete.component
+                    )));
                 }
+                Err(status) if status.code() == Code::NotFound => Err(incomplete.error(
+                    status.message(),
+                    "register it with `runyard component create -f FILE`",
+                )),
                 Err(status) => return Err(status),
             };
         }
@@ -43,9 +70,12 @@ impl Leader {
 
 /// This workspace may have something else of the same name.
 pub(crate) fn require_same_workspace(workspace: &str, named: Option<&str>) -> Result<(), Status> {
-    let Some(other) = named.filter(|named| !named.eq_ignore_ascii_case(workspace)) else { return Ok(()) };
+    let Some(other) = named.filter(|named| !named.eq_ignore_ascii_case(workspace)) else {
+        return Ok(());
+    };
     let other = text::shorten(other, 100);
-    let message = format!("a reference names the workspace {other}, but this is the workspace {workspace}");
+    let message =
+        format!("a reference names the workspace {other}, but this is the workspace {workspace}");
     let hint = format!(
         "give `-w {other}`, or name what is here by a short form, such as `azureml:NAME:VERSION` or \
          `azureml://datastores/NAME/paths/PATH`"
@@ -55,6 +85,7 @@ pub(crate) fn require_same_workspace(workspace: &str, named: Option<&str>) -> Re
 
 pub(crate) fn unknown_asset(kind: AssetKind, asset: &AssetRef) -> Status {
     let kind = kind.name();
-    let hint = format!("see `runyard {kind} list`, or register it with `runyard {kind} create -f FILE`");
+    let hint =
+        format!("see `runyard {kind} list`, or register it with `runyard {kind} create -f FILE`");
     refuse(Code::NotFound, format!("there is no {kind} {asset}"), hint)
 }

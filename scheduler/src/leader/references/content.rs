@@ -15,14 +15,27 @@ impl Leader {
     pub(crate) async fn require_blobs(&self, hashes: &[String]) -> Result<Pin, Status> {
         require_hashes(hashes)?;
         let (found, pin) = self.blobs.find(hashes).await.or_unavailable()?;
-        hashes.iter().find(|hash| !found.contains_key(*hash)).map_or(Ok(pin), |hash| Err(not_uploaded(hash)))
+        hashes
+            .iter()
+            .find(|hash| !found.contains_key(*hash))
+            .map_or(Ok(pin), |hash| Err(not_uploaded(hash)))
     }
 
-    pub(crate) async fn checked_manifest(&self, content: &Content) -> Result<(Manifest, Vec<Pin>), Status> {
+    pub(crate) async fn checked_manifest(
+        &self,
+        content: &Content,
+    ) -> Result<(Manifest, Vec<Pin>), Status> {
         let (manifest, pin) = self.manifest(content).await?;
         require_few_enough_files(&manifest)?;
-        let found = self.blobs.find_files(content.manifest(), &manifest).await.or_unavailable()?;
-        Ok((manifest, vec![pin, found.map_err(|hash| not_uploaded(&hash))?]))
+        let found = self
+            .blobs
+            .find_files(content.manifest(), &manifest)
+            .await
+            .or_unavailable()?;
+        Ok((
+            manifest,
+            vec![pin, found.map_err(|hash| not_uploaded(&hash))?],
+        ))
     }
 
     /// Its files are not looked for.
@@ -30,11 +43,22 @@ impl Leader {
         let hash = content.manifest().to_owned();
         if hash.is_empty() {
             let hint = "upload the files and a Manifest with Blobs.UploadBlobs, and give the manifest's hash";
-            return Err(refuse(Code::InvalidArgument, "the scheduler cannot read the client's paths", hint));
+            return Err(refuse(
+                Code::InvalidArgument,
+                "the scheduler cannot read the client's paths",
+                hint,
+            ));
         }
         require_hashes(std::slice::from_ref(&hash))?;
-        let (found, pin) = self.blobs.find(std::slice::from_ref(&hash)).await.or_unavailable()?;
-        let manifest = self.blobs.read_manifest(found.get(&hash).ok_or_else(|| not_uploaded(&hash))?).await;
+        let (found, pin) = self
+            .blobs
+            .find(std::slice::from_ref(&hash))
+            .await
+            .or_unavailable()?;
+        let manifest = self
+            .blobs
+            .read_manifest(found.get(&hash).ok_or_else(|| not_uploaded(&hash))?)
+            .await;
         if manifest.is_err() && self.blobs.is_distrusted(&hash) {
             let message = format!("the stored list of files {hash} is damaged or gone");
             return Err(refuse(
@@ -43,8 +67,9 @@ impl Leader {
                 "submitting or registering the same files again brings it back",
             ));
         }
-        let manifest =
-            manifest.or_unavailable()?.ok_or_else(|| invalid(format!("the blob {hash} is not a manifest")))?;
+        let manifest = manifest
+            .or_unavailable()?
+            .ok_or_else(|| invalid(format!("the blob {hash} is not a manifest")))?;
         manifest.check().map_err(invalid)?;
         Ok((manifest, pin))
     }
@@ -53,7 +78,10 @@ impl Leader {
         Ok(self.checked_manifest(content).await?.1)
     }
 
-    pub(crate) async fn check_environment(&self, environment: &EnvironmentSpec) -> Result<Vec<Pin>, Status> {
+    pub(crate) async fn check_environment(
+        &self,
+        environment: &EnvironmentSpec,
+    ) -> Result<Vec<Pin>, Status> {
         let mut pins = Vec::new();
         for (_, content) in environment.clone().contents_mut() {
             pins.extend(self.check_folder(content).await?);
@@ -65,19 +93,38 @@ impl Leader {
 pub(crate) fn require_few_enough_files(manifest: &Manifest) -> Result<(), Status> {
     let count = manifest.files.len();
     if count > blob::MAX_FILES {
-        let message = format!("a folder may have at most {} files, and this has {count}", blob::MAX_FILES);
-        return Err(refuse(Code::InvalidArgument, message, "pack them into archives"));
+        let message = format!(
+            "a folder may have at most {} files, and this has {count}",
+            blob::MAX_FILES
+        );
+        return Err(refuse(
+            Code::InvalidArgument,
+            message,
+            "pack them into archives",
+        ));
     }
     Ok(())
 }
 
 pub(crate) fn require_hashes(texts: &[String]) -> Result<(), Status> {
-    let not_a_hash = |text: &String| invalid(format!("{:?} is not a BLAKE3 hash in hex", text::shorten(text, 80)));
-    texts.iter().find(|text| !blob::is_hash(text)).map_or(Ok(()), |text| Err(not_a_hash(text)))
+    let not_a_hash = |text: &String| {
+        invalid(format!(
+            "{:?} is not a BLAKE3 hash in hex",
+            text::shorten(text, 80)
+        ))
+    };
+    texts
+        .iter()
+        .find(|text| !blob::is_hash(text))
+        .map_or(Ok(()), |text| Err(not_a_hash(text)))
 }
 
 pub(crate) fn not_uploaded(hash: &str) -> Status {
-    refuse(Code::NotFound, format!("there is no blob {hash}"), "upload it first")
+    refuse(
+        Code::NotFound,
+        format!("there is no blob {hash}"),
+        "upload it first",
+    )
 }
 
 pub(crate) fn require_type(data_type: DataType, manifest: &Manifest) -> Result<(), Status> {

@@ -29,7 +29,10 @@ pub(crate) struct Located {
 
 impl From<External> for Located {
     fn from(external: External) -> Self {
-        Self { content: external.into(), ..Self::default() }
+        Self {
+            content: external.into(),
+            ..Self::default()
+        }
     }
 }
 
@@ -37,7 +40,11 @@ impl From<External> for Located {
 pub(crate) fn lies_in(url: &str, datastore: &Datastore) -> bool {
     let url = as_container_url(url).unwrap_or(url.into());
     // Azure has two names for one container.
-    let plain = |url: &str| url.split_once("://").map_or("", |(_, rest)| rest).replacen(".dfs.", ".blob.", 1);
+    let plain = |url: &str| {
+        url.split_once("://")
+            .map_or("", |(_, rest)| rest)
+            .replacen(".dfs.", ".blob.", 1)
+    };
     !url.starts_with("http")
         && datastore.location.contains("://")
         && blob::below(&plain(&datastore.location), &plain(&url)).is_some()
@@ -48,7 +55,9 @@ pub(crate) fn canonical(place: &External) -> String {
     let shown = place.shown();
     let url = as_container_url(shown.split('?').next().unwrap_or_default()).unwrap_or(shown);
     let plain = match url.split_once("://") {
-        Some(("wasb" | "wasbs" | "abfs" | "abfss", rest)) => format!("azure://{}", rest.replacen(".dfs.", ".blob.", 1)),
+        Some(("wasb" | "wasbs" | "abfs" | "abfss", rest)) => {
+            format!("azure://{}", rest.replacen(".dfs.", ".blob.", 1))
+        }
         _ => url,
     };
     plain.trim_end_matches('/').into()
@@ -65,17 +74,34 @@ impl Leader {
         let located = match &content.location {
             Some(Location::Uri(written)) => {
                 super::assets::require_same_workspace(workspace, uri::workspace_named(written))?;
-                let (source, uri) = (text::without_secrets(written), uri::parse(written).map_err(invalid)?);
+                let (source, uri) = (
+                    text::without_secrets(written),
+                    uri::parse(written).map_err(invalid)?,
+                );
                 let missing = || {
                     let hint = "`runyard job files -n NAME` lists a run's, and `runyard datastore upload` adds to the built-in datastore";
-                    refuse(Code::NotFound, format!("there are no files at {source}"), hint)
+                    refuse(
+                        Code::NotFound,
+                        format!("there are no files at {source}"),
+                        hint,
+                    )
                 };
-                Located { source: source.clone(), ..self.follow_uri(workspace, uri).await?.ok_or_else(missing)? }
+                Located {
+                    source: source.clone(),
+                    ..self.follow_uri(workspace, uri).await?.ok_or_else(missing)?
+                }
             }
-            Some(Location::External(_)) => return Err(invalid("`external` is the scheduler's to set; give `uri`")),
+            Some(Location::External(_)) => {
+                return Err(invalid("`external` is the scheduler's to set; give `uri`"));
+            }
             _ => {
                 let (manifest, pins) = self.checked_manifest(content).await?;
-                Located { content: content.clone(), manifest, pins, ..Located::default() }
+                Located {
+                    content: content.clone(),
+                    manifest,
+                    pins,
+                    ..Located::default()
+                }
             }
         };
         if located.content.external().is_none() {
@@ -87,26 +113,53 @@ impl Leader {
     /// For what an asset or an earlier run holds, and so is known to be whole.
     pub(crate) async fn stored(&self, content: Content) -> Result<Located, Status> {
         if content.external().is_some() {
-            return Ok(Located { content, ..Located::default() });
+            return Ok(Located {
+                content,
+                ..Located::default()
+            });
         }
         let (manifest, pin) = self.manifest(&content).await?;
-        Ok(Located { content, manifest, pins: vec![pin], ..Located::default() })
+        Ok(Located {
+            content,
+            manifest,
+            pins: vec![pin],
+            ..Located::default()
+        })
     }
 
-    pub(crate) async fn follow_uri(&self, workspace: &str, uri: Uri) -> Result<Option<Located>, Status> {
+    pub(crate) async fn follow_uri(
+        &self,
+        workspace: &str,
+        uri: Uri,
+    ) -> Result<Option<Located>, Status> {
         Ok(match uri {
-            Uri::Web(url) | Uri::Bucket(url) => Some(External { url, ..External::default() }.into()),
+            Uri::Web(url) | Uri::Bucket(url) => Some(
+                External {
+                    url,
+                    ..External::default()
+                }
+                .into(),
+            ),
             Uri::Run { name, output, path } => {
-                self.in_run(&self.stored_run(workspace, &name).await?, &output, &path).await?
+                self.in_run(&self.stored_run(workspace, &name).await?, &output, &path)
+                    .await?
             }
-            Uri::Datastore { name, path } => match external_place(&self.datastore(workspace, &name).await?, &path) {
-                Some(external) => Some(external.into()),
-                None => self.in_built_in_datastore(workspace, &path).await?,
-            },
+            Uri::Datastore { name, path } => {
+                match external_place(&self.datastore(workspace, &name).await?, &path) {
+                    Some(external) => Some(external.into()),
+                    None => self.in_built_in_datastore(workspace, &path).await?,
+                }
+            }
             Uri::Model(reference) => {
                 let asset = self.asset(workspace, AssetKind::Model, &reference).await?;
-                let content = asset.data().and_then(|data| data.content.clone()).unwrap_or_default();
-                Some(Located { run: asset.run, ..self.stored(content).await? })
+                let content = asset
+                    .data()
+                    .and_then(|data| data.content.clone())
+                    .unwrap_or_default();
+                Some(Located {
+                    run: asset.run,
+                    ..self.stored(content).await?
+                })
             }
             Uri::LoggedModel(id) => {
                 let model = self
@@ -115,7 +168,10 @@ impl Leader {
                     .await
                     .or_unavailable()?
                     .unwrap_or_default();
-                let run = model["info"]["source_run_id"].as_str().unwrap_or_default().into();
+                let run = model["info"]["source_run_id"]
+                    .as_str()
+                    .unwrap_or_default()
+                    .into();
                 self.snapshot(workspace, Tree::LoggedModel { workspace, id: &id }, "")
                     .await?
                     .map(|found| Located { run, ..found })
@@ -125,29 +181,57 @@ impl Leader {
 
     /// Gives a port at a URL the settings of the datastore that it lies in. That is done when its attempt starts, so
     /// that a datastore or a key which came while the run waited counts.
-    pub(crate) async fn add_credentials(&self, opener: &mut Opener<'_>, port: &mut Port) -> Result<(), Status> {
+    pub(crate) async fn add_credentials(
+        &self,
+        opener: &mut Opener<'_>,
+        port: &mut Port,
+    ) -> Result<(), Status> {
         let workspace = opener.workspace;
-        let Some(place) = port.external.as_mut().filter(|place| !place.url.is_empty() && !port.direct) else {
+        let Some(place) = port
+            .external
+            .as_mut()
+            .filter(|place| !place.url.is_empty() && !port.direct)
+        else {
             return Ok(());
         };
         let url = as_container_url(&place.url).unwrap_or(place.url.clone());
-        let holders = self.datastores(workspace).await?.into_iter().filter(|datastore| lies_in(&url, datastore));
-        let Some(mut datastore) = holders.max_by_key(|it| (it.name == place.datastore, it.location.len())) else {
+        let holders = self
+            .datastores(workspace)
+            .await?
+            .into_iter()
+            .filter(|datastore| lies_in(&url, datastore));
+        let Some(mut datastore) =
+            holders.max_by_key(|it| (it.name == place.datastore, it.location.len()))
+        else {
             port.may_use_node_credentials = person_named(self, opener.user).admin;
             return Ok(());
         };
         // The node would sign with them for whatever endpoint the datastore's owner has named.
         port.may_use_node_credentials = person_named(self, &datastore.owner).admin;
         let keys = credentials::open_keys(&self.home, workspace, &datastore)?;
-        opener.masked.extend(keys.iter().filter(|(name, _)| !name.ends_with("_id")).map(|(_, key)| key.clone()));
-        datastore.settings.values_mut().try_for_each(|value| opener.open_text(value))?;
-        port.settings.extend(datastore.settings.into_iter().chain(keys));
+        opener.masked.extend(
+            keys.iter()
+                .filter(|(name, _)| !name.ends_with("_id"))
+                .map(|(_, key)| key.clone()),
+        );
+        datastore
+            .settings
+            .values_mut()
+            .try_for_each(|value| opener.open_text(value))?;
+        port.settings
+            .extend(datastore.settings.into_iter().chain(keys));
         place.url = url;
         Ok(())
     }
 
-    async fn in_built_in_datastore(&self, workspace: &str, path: &str) -> Result<Option<Located>, Status> {
-        let mut found = self.snapshot(workspace, Tree::Datastore { workspace }, path).await?;
+    async fn in_built_in_datastore(
+        &self,
+        workspace: &str,
+        path: &str,
+    ) -> Result<Option<Located>, Status> {
+        let mut found = self
+            .snapshot(workspace, Tree::Datastore { workspace }, path)
+            .await?;
         if found.is_none() {
             found = self.files_of_type(workspace, path).await?;
         }
@@ -155,7 +239,8 @@ impl Leader {
         match (found, &path.splitn(4, '/').collect::<Vec<_>>()[..]) {
             (None, ["azureml", run, output, rest @ ..])
                 if *output != WORKDIR_OUTPUT
-                    && let Some(run) = self.store.find_run(workspace, run).await.or_unavailable()? =>
+                    && let Some(run) =
+                        self.store.find_run(workspace, run).await.or_unavailable()? =>
             {
                 self.in_run(&run, output, rest.first().unwrap_or(&"")).await
             }
@@ -170,13 +255,22 @@ impl Leader {
     ) -> Result<std::collections::BTreeMap<String, Output>, Status> {
         let mut outputs = run.job.outputs().clone();
         for (name, output) in outputs.iter_mut().filter(|_| run.state.is_controlled()) {
-            let place = self.store.note(run.last_attempt(), Note::Place, name).await.or_unavailable()?;
+            let place = self
+                .store
+                .note(run.last_attempt(), Note::Place, name)
+                .await
+                .or_unavailable()?;
             output.external = place.and_then(|place| External::decode(place.as_slice()).ok());
         }
         Ok(outputs)
     }
 
-    pub(crate) async fn in_run(&self, run: &StoredRun, output: &str, path: &str) -> Result<Option<Located>, Status> {
+    pub(crate) async fn in_run(
+        &self,
+        run: &StoredRun,
+        output: &str,
+        path: &str,
+    ) -> Result<Option<Located>, Status> {
         let name = run.state.name.to_string();
         if !output.is_empty() && run.state.end.is_none() {
             let hint = format!("wait for it with `runyard job wait -n {name}`");
@@ -186,20 +280,38 @@ impl Leader {
                 hint,
             ));
         }
-        let place = self.outputs_of(run).await?.remove(output).and_then(|output| output.external);
+        let place = self
+            .outputs_of(run)
+            .await?
+            .remove(output)
+            .and_then(|output| output.external);
         // A run that has not completed keeps what it would have sent to a bucket.
-        let place = place.filter(|place| place.url.is_empty() || run.state.status() == RunStatus::Completed);
+        let place = place
+            .filter(|place| place.url.is_empty() || run.state.status() == RunStatus::Completed);
         let mut found = match place {
             Some(place) => {
                 self.require_unreplaced(run, output, &place).await?;
                 Some(place.join(path).into())
             }
-            None => self.snapshot(&run.workspace, Tree::Run { id: run.last_attempt(), output }, path).await?,
+            None => {
+                self.snapshot(
+                    &run.workspace,
+                    Tree::Run {
+                        id: run.last_attempt(),
+                        output,
+                    },
+                    path,
+                )
+                .await?
+            }
         };
         if found.is_none() && output.is_empty() {
             for (folder, id) in self.model_folders(run, run.last_attempt()).await? {
                 if let Some(rest) = blob::below(&folder, path) {
-                    let model = Tree::LoggedModel { workspace: &run.workspace, id: &id };
+                    let model = Tree::LoggedModel {
+                        workspace: &run.workspace,
+                        id: &id,
+                    };
                     found = self.snapshot(&run.workspace, model, rest).await?;
                 }
             }
@@ -214,41 +326,84 @@ impl Leader {
         run: &StoredRun,
         id: AttemptId,
     ) -> Result<std::collections::BTreeMap<String, String>, Status> {
-        let mut models = self.store.logged_models_of(run.state.id).await.or_unavailable()?;
-        let began = |number: u32| run.state.attempts.get(number as usize - 1).map(|attempt| attempt.assigned_at.0);
+        let mut models = self
+            .store
+            .logged_models_of(run.state.id)
+            .await
+            .or_unavailable()?;
+        let began = |number: u32| {
+            run.state
+                .attempts
+                .get(number as usize - 1)
+                .map(|attempt| attempt.assigned_at.0)
+        };
         let span = began(id.number).unwrap_or(i64::MIN)..began(id.number + 1).unwrap_or(i64::MAX);
         // A model that 0.1.0 stored has only its time to go by.
         let is_of_attempt = |model: &serde_json::Value| match model["attempt"].as_u64() {
             Some(number) => number == u64::from(id.number),
-            None => model["info"]["creation_timestamp_ms"].as_i64().is_some_and(|made| span.contains(&made)),
+            None => model["info"]["creation_timestamp_ms"]
+                .as_i64()
+                .is_some_and(|made| span.contains(&made)),
         };
-        models.retain(|model| model["info"]["status"] == "LOGGED_MODEL_READY" && is_of_attempt(model));
+        models.retain(|model| {
+            model["info"]["status"] == "LOGGED_MODEL_READY" && is_of_attempt(model)
+        });
         models.sort_by_key(|model| model["info"]["creation_timestamp_ms"].as_i64());
         let folder = |model: &serde_json::Value| {
-            let name = model["info"]["name"].as_str().filter(|name| blob::is_contained_path(name))?;
+            let name = model["info"]["name"]
+                .as_str()
+                .filter(|name| blob::is_contained_path(name))?;
             Some((name.into(), model["info"]["model_id"].as_str()?.into()))
         };
         Ok(models.iter().filter_map(folder).collect())
     }
 
     /// Those of the models that the run has logged, at the paths at which its artifacts show them.
-    pub(crate) async fn model_files(&self, run: &StoredRun, id: AttemptId) -> Result<Vec<File>, Status> {
+    pub(crate) async fn model_files(
+        &self,
+        run: &StoredRun,
+        id: AttemptId,
+    ) -> Result<Vec<File>, Status> {
         let mut all = Vec::new();
         for (folder, model) in self.model_folders(run, id).await? {
-            if self.store.files_at(Tree::Run { id, output: "" }, &folder).await.or_unavailable()?.is_empty() {
+            if self
+                .store
+                .files_at(Tree::Run { id, output: "" }, &folder)
+                .await
+                .or_unavailable()?
+                .is_empty()
+            {
                 let files = self
                     .store
-                    .files_at(Tree::LoggedModel { workspace: &run.workspace, id: &model }, "")
+                    .files_at(
+                        Tree::LoggedModel {
+                            workspace: &run.workspace,
+                            id: &model,
+                        },
+                        "",
+                    )
                     .await
                     .or_unavailable()?;
-                all.extend(files.into_iter().map(|file| File { path: blob::join(&folder, &file.path), ..file }));
+                all.extend(files.into_iter().map(|file| File {
+                    path: blob::join(&folder, &file.path),
+                    ..file
+                }));
             }
         }
         Ok(all)
     }
 
-    pub(crate) async fn select(&self, tree: Tree<'_>, path: &str, links: Links) -> Result<Vec<File>, Status> {
-        self.store.select_entries(tree, path, links).await.or_unavailable()?.map_err(invalid)
+    pub(crate) async fn select(
+        &self,
+        tree: Tree<'_>,
+        path: &str,
+        links: Links,
+    ) -> Result<Vec<File>, Status> {
+        self.store
+            .select_entries(tree, path, links)
+            .await
+            .or_unavailable()?
+            .map_err(invalid)
     }
 
     /// A manifest of the file at `path`, or of the folder there. `None` if there is neither.
@@ -265,55 +420,124 @@ impl Leader {
         entries.retain(|entry| !(entry.is_folder() && entry.path == path));
         for entry in &mut entries {
             let below = blob::below(path, &entry.path).filter(|rest| !rest.is_empty());
-            entry.path = below.or(entry.path.rsplit('/').next()).unwrap_or_default().into();
+            entry.path = below
+                .or(entry.path.rsplit('/').next())
+                .unwrap_or_default()
+                .into();
         }
-        self.keep_manifest(workspace, Manifest::from_entries(entries)).await.map(Some)
+        self.keep_manifest(workspace, Manifest::from_entries(entries))
+            .await
+            .map(Some)
     }
 
     /// For a path that ends in `*.csv`, or in `**/*.csv` for all depths.
-    async fn files_of_type(&self, workspace: &str, pattern: &str) -> Result<Option<Located>, Status> {
+    async fn files_of_type(
+        &self,
+        workspace: &str,
+        pattern: &str,
+    ) -> Result<Option<Located>, Status> {
         let tree = Tree::Datastore { workspace };
         let (folder, last) = pattern.rsplit_once('/').unwrap_or(("", pattern));
-        let Some(ending) = last.strip_prefix('*').filter(|ending| ending.starts_with('.')) else { return Ok(None) };
-        let (folder, is_deep) =
-            folder.strip_suffix("**").map_or((folder, false), |it| (it.trim_end_matches('/'), true));
+        let Some(ending) = last
+            .strip_prefix('*')
+            .filter(|ending| ending.starts_with('.'))
+        else {
+            return Ok(None);
+        };
+        let (folder, is_deep) = folder
+            .strip_suffix("**")
+            .map_or((folder, false), |it| (it.trim_end_matches('/'), true));
         let chosen = |file: File| {
             let path = blob::below(folder, &file.path)?.to_owned();
-            let is_chosen = file.is_regular() && path.ends_with(ending) && (is_deep || !path.contains('/'));
+            let is_chosen =
+                file.is_regular() && path.ends_with(ending) && (is_deep || !path.contains('/'));
             is_chosen.then_some(File { path, ..file })
         };
-        let files: Vec<_> = self.select(tree, folder, Links::Follow).await?.into_iter().filter_map(chosen).collect();
+        let files: Vec<_> = self
+            .select(tree, folder, Links::Follow)
+            .await?
+            .into_iter()
+            .filter_map(chosen)
+            .collect();
         if files.is_empty() {
             Ok(None)
         } else {
-            self.keep_manifest(workspace, Manifest::from_entries(files)).await.map(Some)
+            self.keep_manifest(workspace, Manifest::from_entries(files))
+                .await
+                .map(Some)
         }
     }
 
     /// Of files that the workspace has.
-    pub(crate) async fn keep_manifest(&self, workspace: &str, manifest: Manifest) -> Result<Located, Status> {
+    pub(crate) async fn keep_manifest(
+        &self,
+        workspace: &str,
+        manifest: Manifest,
+    ) -> Result<Located, Status> {
         manifest.check().map_err(invalid)?;
-        let held = self.require_blobs(&manifest.files.iter().map(|file| file.hash.clone()).collect::<Vec<_>>()).await?;
-        let (hash, pin) = self.blobs.put(manifest.encode_to_vec().into(), Some(workspace)).await.or_unavailable()?;
-        Ok(Located { content: Content::uploaded(hash), manifest, pins: vec![held, pin], ..Located::default() })
+        let held = self
+            .require_blobs(
+                &manifest
+                    .files
+                    .iter()
+                    .map(|file| file.hash.clone())
+                    .collect::<Vec<_>>(),
+            )
+            .await?;
+        let (hash, pin) = self
+            .blobs
+            .put(manifest.encode_to_vec().into(), Some(workspace))
+            .await
+            .or_unavailable()?;
+        Ok(Located {
+            content: Content::uploaded(hash),
+            manifest,
+            pins: vec![held, pin],
+            ..Located::default()
+        })
     }
 }
 
 /// `None` in the built-in datastore.
 pub(crate) fn external_place(datastore: &Datastore, path: &str) -> Option<External> {
-    let (location, top) =
-        (datastore.location.clone(), External { datastore: datastore.name.clone(), ..External::default() });
+    let (location, top) = (
+        datastore.location.clone(),
+        External {
+            datastore: datastore.name.clone(),
+            ..External::default()
+        },
+    );
     match datastore.r#type() {
         DatastoreType::BuiltIn | DatastoreType::Unspecified => None,
-        DatastoreType::Folder => Some(External { folder: location, ..top }.join(path)),
-        _ => Some(External { url: location, ..top }.join(path)),
+        DatastoreType::Folder => Some(
+            External {
+                folder: location,
+                ..top
+            }
+            .join(path),
+        ),
+        _ => Some(
+            External {
+                url: location,
+                ..top
+            }
+            .join(path),
+        ),
     }
 }
 
 /// For `https://ACCOUNT.blob.…/CONTAINER/PATH`, unless it has a token of its own.
 fn as_container_url(url: &str) -> Option<String> {
-    let (host, path) = url.strip_prefix("https://").filter(|rest| !rest.contains('?'))?.split_once('/')?;
-    let path = percent_encoding::percent_decode_str(path).decode_utf8().ok()?;
+    let (host, path) = url
+        .strip_prefix("https://")
+        .filter(|rest| !rest.contains('?'))?
+        .split_once('/')?;
+    let path = percent_encoding::percent_decode_str(path)
+        .decode_utf8()
+        .ok()?;
     let (container, path) = path.split_once('/').unwrap_or((&path, ""));
-    [".blob.", ".dfs."].iter().any(|mark| host.contains(mark)).then(|| format!("wasbs://{container}@{host}/{path}"))
+    [".blob.", ".dfs."]
+        .iter()
+        .any(|mark| host.contains(mark))
+        .then(|| format!("wasbs://{container}@{host}/{path}"))
 }

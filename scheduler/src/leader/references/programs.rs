@@ -18,7 +18,11 @@ pub(crate) fn program(file: &str) -> String {
 }
 
 impl Leader {
-    pub(crate) async fn programs(&self, workspace: &str, pins: &mut Vec<Pin>) -> Result<DataInput, Status> {
+    pub(crate) async fn programs(
+        &self,
+        workspace: &str,
+        pins: &mut Vec<Pin>,
+    ) -> Result<DataInput, Status> {
         let file = |(path, text): &(&str, &str)| File {
             path: (*path).into(),
             size: text.len() as u64,
@@ -28,10 +32,20 @@ impl Leader {
         let files: Vec<_> = runyard_python::PROGRAMS.iter().map(file).collect();
         let hashes: Vec<_> = files.iter().map(|file| file.hash.clone()).collect();
         pins.push(self.blobs.find(&hashes).await.or_unavailable()?.1);
-        let missing = self.blobs.missing(&Access::of_workspace(workspace), hashes, false).await.or_unavailable()?;
+        let missing = self
+            .blobs
+            .missing(&Access::of_workspace(workspace), hashes, false)
+            .await
+            .or_unavailable()?;
         for (file, (_, text)) in files.iter().zip(runyard_python::PROGRAMS) {
             if missing.contains(&file.hash) {
-                pins.push(self.blobs.put(text.as_bytes().into(), Some(workspace)).await.or_unavailable()?.1);
+                pins.push(
+                    self.blobs
+                        .put(text.as_bytes().into(), Some(workspace))
+                        .await
+                        .or_unavailable()?
+                        .1,
+                );
             }
         }
         self.folder(workspace, files, pins).await
@@ -44,9 +58,23 @@ impl Leader {
         pins: &mut Vec<Pin>,
     ) -> Result<DataInput, Status> {
         files.sort_by(|a, b| a.path.cmp(&b.path));
-        let Located { content, pins: held, .. } =
-            self.keep_manifest(workspace, Manifest { files, ..Manifest::default() }).await?;
+        let Located {
+            content,
+            pins: held,
+            ..
+        } = self
+            .keep_manifest(
+                workspace,
+                Manifest {
+                    files,
+                    ..Manifest::default()
+                },
+            )
+            .await?;
         pins.extend(held);
-        Ok(DataInput { content: Some(content), ..DataInput::default() })
+        Ok(DataInput {
+            content: Some(content),
+            ..DataInput::default()
+        })
     }
 }

@@ -39,11 +39,16 @@ impl Resolved {
     fn add(&mut self, located: Located) -> Content {
         self.add_external(located.content.external());
         let files = || located.manifest.files.iter();
-        self.bytes_by_blob.extend(files().map(|file| (blob::short(&file.hash), file.size)));
+        self.bytes_by_blob
+            .extend(files().map(|file| (blob::short(&file.hash), file.size)));
         if let bytes @ NEGLIGIBLE_BYTES.. = files().map(|file| file.size).sum() {
             self.uses.insert(key(located.content.manifest()), bytes);
         }
-        if let Some(external) = located.content.external().filter(|external| !external.url.is_empty()) {
+        if let Some(external) = located
+            .content
+            .external()
+            .filter(|external| !external.url.is_empty())
+        {
             self.uses.insert(key(&external.url), USUAL_IMAGE_BYTES);
         }
         self._pins.extend(located.pins);
@@ -51,26 +56,46 @@ impl Resolved {
     }
 
     fn add_external(&mut self, external: Option<&External>) {
-        self.folders.extend(external.map(|external| external.folder.clone()).filter(|folder| !folder.is_empty()));
+        self.folders.extend(
+            external
+                .map(|external| external.folder.clone())
+                .filter(|folder| !folder.is_empty()),
+        );
         self.folders.sort();
         self.folders.dedup();
     }
 
     pub fn needs(&self) -> Needs {
-        let disk = Some(self.bytes_by_blob.values().sum()).filter(|bytes| *bytes >= NEGLIGIBLE_BYTES);
-        Needs { folders: self.folders.clone(), disk: disk.unwrap_or(0), ..Needs::default() }
+        let disk =
+            Some(self.bytes_by_blob.values().sum()).filter(|bytes| *bytes >= NEGLIGIBLE_BYTES);
+        Needs {
+            folders: self.folders.clone(),
+            disk: disk.unwrap_or(0),
+            ..Needs::default()
+        }
     }
 
     /// A run's own outputs are among them, so that the node is known to have those for the runs that read them.
     pub fn uses(&self, run: &str, job: &JobSpec) -> Vec<(ContentKey, u64)> {
         let outputs = (!job.outputs().is_empty()).then(|| (outputs_key(run), 0));
-        let image = job.environment().map(|spec| (key(&spec.recipe_key()), USUAL_IMAGE_BYTES));
-        self.uses.clone().into_iter().chain(image).chain(outputs).collect()
+        let image = job
+            .environment()
+            .map(|spec| (key(&spec.recipe_key()), USUAL_IMAGE_BYTES));
+        self.uses
+            .clone()
+            .into_iter()
+            .chain(image)
+            .chain(outputs)
+            .collect()
     }
 }
 
 fn generation_key(workspace: &str, spec: &EnvironmentSpec) -> String {
-    EnvironmentSpec { generation: 0, ..spec.clone() }.build_key(workspace)
+    EnvironmentSpec {
+        generation: 0,
+        ..spec.clone()
+    }
+    .build_key(workspace)
 }
 
 fn outputs_key(run: &str) -> ContentKey {
@@ -91,23 +116,38 @@ impl Leader {
         let mut resolved = Resolved::default();
         if let Some(code) = &job.code {
             let (manifest, pins) = self.checked_manifest(code).await?;
-            resolved.add(Located { content: code.clone(), manifest, pins, ..Located::default() });
+            resolved.add(Located {
+                content: code.clone(),
+                manifest,
+                pins,
+                ..Located::default()
+            });
         }
         let environment = job.environment.get_or_insert_default();
-        let is_unpinned =
-            origin == Origin::Client && environment.asset.as_ref().is_some_and(|it| it.version.is_empty());
+        let is_unpinned = origin == Origin::Client
+            && environment
+                .asset
+                .as_ref()
+                .is_some_and(|it| it.version.is_empty());
         resolved._pins.extend(match (origin, &environment.spec) {
             (Origin::Client, _) => self.resolve_environment(workspace, environment).await?,
             (Origin::Scheduler, Some(spec)) => self.check_environment(spec).await?,
             (Origin::Scheduler, None) => Vec::new(),
         });
         if is_unpinned {
-            resolved.unpinned.extend(environment.asset.clone().map(|asset| (AssetKind::Environment, asset)));
+            resolved.unpinned.extend(
+                environment
+                    .asset
+                    .clone()
+                    .map(|asset| (AssetKind::Environment, asset)),
+            );
         }
         if origin == Origin::Client {
             self.supply_spark(workspace, job).await?;
         }
-        self.resolve_inputs(workspace, &mut job.inputs, origin, &mut resolved).await.map(|()| resolved)
+        self.resolve_inputs(workspace, &mut job.inputs, origin, &mut resolved)
+            .await
+            .map(|()| resolved)
     }
 
     /// Those that are still bound are passed over.
@@ -118,23 +158,36 @@ impl Leader {
         origin: Origin,
         resolved: &mut Resolved,
     ) -> Result<(), Status> {
-        for input in
-            inputs.values_mut().filter_map(Input::data_mut).filter(|input| input.binding.is_none()).collect::<Vec<_>>()
+        for input in inputs
+            .values_mut()
+            .filter_map(Input::data_mut)
+            .filter(|input| input.binding.is_none())
+            .collect::<Vec<_>>()
         {
             let content = input.content.take().unwrap_or_default();
             let located = match (origin, input.asset.clone(), content.external()) {
-                (Origin::Client, Some(reference), _) => self.locate_asset(workspace, reference, input).await?,
-                (Origin::Client, None, _) => self.locate(workspace, input.r#type(), &content).await?,
+                (Origin::Client, Some(reference), _) => {
+                    self.locate_asset(workspace, reference, input).await?
+                }
+                (Origin::Client, None, _) => {
+                    self.locate(workspace, input.r#type(), &content).await?
+                }
                 (Origin::Scheduler, _, Some(external)) => external.clone().into(),
                 // The earlier run may be deleted meanwhile, so all its files are pinned.
-                (Origin::Scheduler, _, None) => self.locate("", DataType::UriFolder, &content).await?,
+                (Origin::Scheduler, _, None) => {
+                    self.locate("", DataType::UriFolder, &content).await?
+                }
             };
             if origin == Origin::Client {
                 input.source.clone_from(&located.source);
             }
             if let Ok(Uri::Run { name, .. }) = uri::parse(&input.source) {
-                *resolved.uses.entry(outputs_key(&name)).or_default() +=
-                    located.manifest.files.iter().map(|file| file.size).sum::<u64>();
+                *resolved.uses.entry(outputs_key(&name)).or_default() += located
+                    .manifest
+                    .files
+                    .iter()
+                    .map(|file| file.size)
+                    .sum::<u64>();
             }
             input.content = Some(resolved.add(located));
         }
@@ -148,7 +201,9 @@ impl Leader {
     ) -> Result<Vec<Pin>, Status> {
         let mut pins = Vec::new();
         if let Some(reference) = &mut environment.asset {
-            let asset = self.asset(workspace, AssetKind::Environment, reference).await?;
+            let asset = self
+                .asset(workspace, AssetKind::Environment, reference)
+                .await?;
             reference.version = asset.version;
             if let Some(asset::Spec::Environment(spec)) = asset.spec {
                 environment.spec = Some(spec);
@@ -157,22 +212,42 @@ impl Leader {
             pins = self.check_environment(spec).await?;
         }
         if let Some(spec) = &mut environment.spec {
-            spec.secrets_of = if spec.secrets.is_empty() { String::new() } else { workspace.into() };
+            spec.secrets_of = if spec.secrets.is_empty() {
+                String::new()
+            } else {
+                workspace.into()
+            };
             (spec.generation, spec.pinned_image) = (self.generation(workspace, spec).await?, None);
         }
         Ok(pins)
     }
 
     /// The one that the workspace's jobs get.
-    pub(crate) async fn generation(&self, workspace: &str, spec: &EnvironmentSpec) -> Result<u32, Status> {
-        Ok(self.store.fact(Fact::Generation, &generation_key(workspace, spec)).await.or_unavailable()?.unwrap_or(0))
+    pub(crate) async fn generation(
+        &self,
+        workspace: &str,
+        spec: &EnvironmentSpec,
+    ) -> Result<u32, Status> {
+        Ok(self
+            .store
+            .fact(Fact::Generation, &generation_key(workspace, spec))
+            .await
+            .or_unavailable()?
+            .unwrap_or(0))
     }
 
     /// For the environment of a run that is stored, so that a submit which is refused or repeated changes nothing.
-    pub(crate) async fn adopt_generation(&self, workspace: &str, spec: &EnvironmentSpec) -> Result<(), Status> {
+    pub(crate) async fn adopt_generation(
+        &self,
+        workspace: &str,
+        spec: &EnvironmentSpec,
+    ) -> Result<(), Status> {
         if self.generation(workspace, spec).await? < spec.generation {
             let key = generation_key(workspace, spec);
-            self.store.put_fact(Fact::Generation, &key, &spec.generation).await.or_unavailable()?;
+            self.store
+                .put_fact(Fact::Generation, &key, &spec.generation)
+                .await
+                .or_unavailable()?;
         }
         Ok(())
     }
@@ -191,7 +266,13 @@ impl Leader {
         let asset = match self.asset(workspace, first, &reference).await {
             Err(status) if status.code() == Code::NotFound => {
                 let found = self.asset(workspace, second, &reference).await;
-                found.map_err(|other| if other.code() == Code::NotFound { status } else { other })?
+                found.map_err(|other| {
+                    if other.code() == Code::NotFound {
+                        status
+                    } else {
+                        other
+                    }
+                })?
             }
             found => found?,
         };
@@ -199,9 +280,15 @@ impl Leader {
         if input.r#type() == DataType::Unspecified {
             input.r#type = data.r#type;
         }
-        input.asset = Some(AssetRef { version: asset.version, ..reference });
+        input.asset = Some(AssetRef {
+            version: asset.version,
+            ..reference
+        });
         let located = self.stored(data.content.unwrap_or_default()).await?;
-        located.content.external().map_or_else(|| require_type(input.r#type(), &located.manifest), |_| Ok(()))?;
+        located.content.external().map_or_else(
+            || require_type(input.r#type(), &located.manifest),
+            |_| Ok(()),
+        )?;
         Ok(located)
     }
 
@@ -219,7 +306,12 @@ impl Leader {
                 .transpose()
                 .map_err(invalid)?
             {
-                Some(Uri::Bucket(url)) => output.external = Some(External { url, ..External::default() }),
+                Some(Uri::Bucket(url)) => {
+                    output.external = Some(External {
+                        url,
+                        ..External::default()
+                    })
+                }
                 Some(Uri::Datastore { name, path }) => {
                     match external_place(&self.datastore(workspace, &name).await?, &path) {
                         None => output.built_in_path = path,
@@ -237,5 +329,9 @@ impl Leader {
 }
 
 pub(crate) fn kind_of(output: &Output) -> AssetKind {
-    if output.r#type().is_model() { AssetKind::Model } else { AssetKind::Data }
+    if output.r#type().is_model() {
+        AssetKind::Model
+    } else {
+        AssetKind::Data
+    }
 }

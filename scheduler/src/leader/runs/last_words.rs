@@ -13,10 +13,24 @@ const INIT_FAILED: &str = "User's init function failed";
 
 impl Leader {
     pub(crate) async fn last_words(&self, run: &StoredRun) -> String {
-        let reason = run.state.end.as_ref().map(|end| end.reason.clone()).unwrap_or_default();
-        let key = LogKey::new(run.state.id, run.state.attempts.len() as u32, 0, LogStream::User);
+        let reason = run
+            .state
+            .end
+            .as_ref()
+            .map(|end| end.reason.clone())
+            .unwrap_or_default();
+        let key = LogKey::new(
+            run.state.id,
+            run.state.attempts.len() as u32,
+            0,
+            LogStream::User,
+        );
         let length = self.logs.length(key).await.unwrap_or(0);
-        let tail = self.logs.read_all(key, length.saturating_sub(TAIL_BYTES)..length).await.unwrap_or_default();
+        let tail = self
+            .logs
+            .read_all(key, length.saturating_sub(TAIL_BYTES)..length)
+            .await
+            .unwrap_or_default();
         // In a long log, the first that is left of it has nothing to do with the end.
         let is_telling = run.state.status() == RunStatus::Failed && length <= TAIL_BYTES;
         match first_traceback(&String::from_utf8_lossy(&tail)).filter(|_| is_telling) {
@@ -30,6 +44,10 @@ impl Leader {
 fn first_traceback(log: &str) -> Option<String> {
     let log = &log[log.find(INIT_FAILED).unwrap_or(0)..];
     let lines: Vec<_> = log[log.find(TRACEBACK)?..].lines().collect();
-    let last = lines.iter().skip(1).position(|line| !line.starts_with(' '))? + 1;
+    let last = lines
+        .iter()
+        .skip(1)
+        .position(|line| !line.starts_with(' '))?
+        + 1;
     Some(lines[..=last].join("\n"))
 }

@@ -17,12 +17,22 @@ const OWN_PATH: &str = "put `${{name}}` in its `path`, so that each run has a pl
 
 impl Leader {
     /// `output` has been placed. It is asked at submit, and again before anything is written.
-    pub(crate) async fn check_place(&self, workspace: &str, name: &str, output: &Output) -> Result<(), Status> {
+    pub(crate) async fn check_place(
+        &self,
+        workspace: &str,
+        name: &str,
+        output: &Output,
+    ) -> Result<(), Status> {
         if let Some(place) = &output.external {
-            self.require_no_version(workspace, name, place, false).await?;
+            self.require_no_version(workspace, name, place, false)
+                .await?;
         }
         if !output.built_in_path.is_empty() && output.if_exists() == IfExists::Unspecified {
-            let uploaded = self.store.foreign_files(workspace, &output.built_in_path).await.or_unavailable()?;
+            let uploaded = self
+                .store
+                .foreign_files(workspace, &output.built_in_path)
+                .await
+                .or_unavailable()?;
             if let Some(file) = uploaded.first() {
                 return Err(occupied(name, &tree::shown(&file.path)));
             }
@@ -38,16 +48,40 @@ impl Leader {
         place: &External,
         is_occupied: bool,
     ) -> Result<(), Status> {
-        let Some(holder) = self.store.version_at(place, is_occupied).await.or_unavailable()? else { return Ok(()) };
-        let version =
-            if holder.workspace == workspace { holder.version.to_string() } else { "another workspace's asset".into() };
-        let message = format!("the output {name} would write over {version}, which has files at {}", place.shown());
+        let Some(holder) = self
+            .store
+            .version_at(place, is_occupied)
+            .await
+            .or_unavailable()?
+        else {
+            return Ok(());
+        };
+        let version = if holder.workspace == workspace {
+            holder.version.to_string()
+        } else {
+            "another workspace's asset".into()
+        };
+        let message = format!(
+            "the output {name} would write over {version}, which has files at {}",
+            place.shown()
+        );
         Err(refuse(Code::FailedPrecondition, message, OWN_PATH))
     }
 
     /// For an output that is empty, and has a path in the built-in datastore.
-    pub(crate) async fn require_nothing_at(&self, workspace: &str, name: &str, path: &str) -> Result<(), Status> {
-        if self.store.files_at(Tree::Datastore { workspace }, path).await.or_unavailable()?.is_empty() {
+    pub(crate) async fn require_nothing_at(
+        &self,
+        workspace: &str,
+        name: &str,
+        path: &str,
+    ) -> Result<(), Status> {
+        if self
+            .store
+            .files_at(Tree::Datastore { workspace }, path)
+            .await
+            .or_unavailable()?
+            .is_empty()
+        {
             return Ok(());
         }
         Err(invalid(format!(
@@ -56,14 +90,33 @@ impl Leader {
     }
 
     /// For reading the output of a run that has ended.
-    pub(crate) async fn require_unreplaced(&self, run: &StoredRun, name: &str, place: &External) -> Result<(), Status> {
-        let last = self.store.last_writer(&run.workspace, place).await.or_unavailable()?;
-        if last.zip(run.state.end.as_ref()).is_none_or(|(last, end)| last.claimed_at <= end.at.0) {
+    pub(crate) async fn require_unreplaced(
+        &self,
+        run: &StoredRun,
+        name: &str,
+        place: &External,
+    ) -> Result<(), Status> {
+        let last = self
+            .store
+            .last_writer(&run.workspace, place)
+            .await
+            .or_unavailable()?;
+        if last
+            .zip(run.state.end.as_ref())
+            .is_none_or(|(last, end)| last.claimed_at <= end.at.0)
+        {
             return Ok(());
         }
-        let message =
-            format!("a later run has written to {}, where {} put its output {name}", place.shown(), run.state.name);
-        Err(refuse(Code::FailedPrecondition, message, "name that place itself, to read what is there now"))
+        let message = format!(
+            "a later run has written to {}, where {} put its output {name}",
+            place.shown(),
+            run.state.name
+        );
+        Err(refuse(
+            Code::FailedPrecondition,
+            message,
+            "name that place itself, to read what is there now",
+        ))
     }
 
     pub(crate) async fn require_free_version(
@@ -72,8 +125,19 @@ impl Leader {
         name: &str,
         output: &Output,
     ) -> Result<(), Status> {
-        let Some(asset) = output.asset.as_ref().filter(|asset| !asset.version.is_empty()) else { return Ok(()) };
-        match self.store.find_asset(workspace, kind_of(output), asset).await.or_unavailable()? {
+        let Some(asset) = output
+            .asset
+            .as_ref()
+            .filter(|asset| !asset.version.is_empty())
+        else {
+            return Ok(());
+        };
+        match self
+            .store
+            .find_asset(workspace, kind_of(output), asset)
+            .await
+            .or_unavailable()?
+        {
             Some(_) => Err(version_taken(name, asset)),
             None => Ok(()),
         }
@@ -87,31 +151,70 @@ impl Leader {
         request: ClaimPlaceRequest,
     ) -> Result<ClaimPlaceResponse, Status> {
         let name = &request.output;
-        let output = run.job.outputs().get(name).ok_or_else(|| invalid("the job has no such output"))?;
+        let output = run
+            .job
+            .outputs()
+            .get(name)
+            .ok_or_else(|| invalid("the job has no such output"))?;
         match self.become_writer(run, output, &request).await {
             Err(status) if may_pass(&status) => return Err(status),
             Err(status) => {
                 let refusal = format!("Nothing was written to its place: {}.", with_hint(&status));
-                return Ok(ClaimPlaceResponse { refusal, ..ClaimPlaceResponse::default() });
+                return Ok(ClaimPlaceResponse {
+                    refusal,
+                    ..ClaimPlaceResponse::default()
+                });
             }
             Ok(()) => {}
         }
-        if output.external.as_ref().is_some_and(|place| !place.url.is_empty()) {
+        if output
+            .external
+            .as_ref()
+            .is_some_and(|place| !place.url.is_empty())
+        {
             return Ok(ClaimPlaceResponse::default());
         }
-        let note = (Note::StaleUntil, name.clone(), request.newest_change().to_string().into());
-        self.store.put_notes(first_attempt, vec![note]).await.or_unavailable()?;
-        let first = self.store.note(first_attempt, Note::StaleUntil, name).await.or_unavailable()?.unwrap_or_default();
+        let note = (
+            Note::StaleUntil,
+            name.clone(),
+            request.newest_change().to_string().into(),
+        );
+        self.store
+            .put_notes(first_attempt, vec![note])
+            .await
+            .or_unavailable()?;
+        let first = self
+            .store
+            .note(first_attempt, Note::StaleUntil, name)
+            .await
+            .or_unavailable()?
+            .unwrap_or_default();
         let stale_until = String::from_utf8_lossy(&first).parse().unwrap_or(0);
         let place = output.external.clone().unwrap_or_default();
-        let writer = self.store.last_writer(&run.workspace, &place).await.or_unavailable()?;
+        let writer = self
+            .store
+            .last_writer(&run.workspace, &place)
+            .await
+            .or_unavailable()?;
         let was_earlier_result = writer.is_some_and(|writer| stale_until <= writer.written_until);
-        Ok(ClaimPlaceResponse { stale_until, was_earlier_result, ..ClaimPlaceResponse::default() })
+        Ok(ClaimPlaceResponse {
+            stale_until,
+            was_earlier_result,
+            ..ClaimPlaceResponse::default()
+        })
     }
 
-    async fn become_writer(&self, run: &StoredRun, output: &Output, request: &ClaimPlaceRequest) -> Result<(), Status> {
+    async fn become_writer(
+        &self,
+        run: &StoredRun,
+        output: &Output,
+        request: &ClaimPlaceRequest,
+    ) -> Result<(), Status> {
         let (workspace, name) = (&run.workspace, &request.output);
-        let place = output.external.as_ref().ok_or_else(|| invalid("the output has no place"))?;
+        let place = output
+            .external
+            .as_ref()
+            .ok_or_else(|| invalid("the output has no place"))?;
         if request.is_written {
             return self
                 .store
@@ -124,7 +227,11 @@ impl Leader {
             return Ok(());
         }
         loop {
-            let last = self.store.last_writer(workspace, place).await.or_unavailable()?;
+            let last = self
+                .store
+                .last_writer(workspace, place)
+                .await
+                .or_unavailable()?;
             let last_run = last.as_ref().map(|last| last.run);
             if last_run == Some(run.state.id) {
                 return Ok(());
@@ -133,9 +240,11 @@ impl Leader {
                 self.require_done_with(last, name, place).await?;
             }
             if let Some(newest) = request.newest_change {
-                self.require_no_version(workspace, name, place, true).await?;
+                self.require_no_version(workspace, name, place, true)
+                    .await?;
                 // In a folder, a failed run's files cannot be told from a person's. They are all moved aside.
-                let is_of_runs = last.is_some_and(|last| place.url.is_empty() || newest <= last.written_until);
+                let is_of_runs =
+                    last.is_some_and(|last| place.url.is_empty() || newest <= last.written_until);
                 // The first look may come while an earlier run is sending its files.
                 let may_settle = request.only_asks && self.is_live(last_run).await?;
                 if !is_of_runs && !may_settle && output.if_exists() != IfExists::Replace {
@@ -143,7 +252,11 @@ impl Leader {
                 }
             }
             if request.only_asks
-                || self.store.claim_place(workspace, place, last_run, run.state.id).await.or_unavailable()?
+                || self
+                    .store
+                    .claim_place(workspace, place, last_run, run.state.id)
+                    .await
+                    .or_unavailable()?
             {
                 return Ok(());
             }
@@ -151,21 +264,44 @@ impl Leader {
     }
 
     async fn is_live(&self, run: Option<RunId>) -> Result<bool, Status> {
-        self.engine.read(move |planner| run.is_some_and(|run| planner.run(run).is_some())).await
+        self.engine
+            .read(move |planner| run.is_some_and(|run| planner.run(run).is_some()))
+            .await
     }
 
     /// A step's result is needed for as long as its pipeline runs.
-    async fn require_done_with(&self, writer: RunId, name: &str, place: &External) -> Result<(), Status> {
-        let Some(writer) = self.store.kept_run(writer).await.or_unavailable()? else { return Ok(()) };
+    async fn require_done_with(
+        &self,
+        writer: RunId,
+        name: &str,
+        place: &External,
+    ) -> Result<(), Status> {
+        let Some(writer) = self.store.kept_run(writer).await.or_unavailable()? else {
+            return Ok(());
+        };
         let mut user = writer.state;
         let has_result = user.status() == RunStatus::Completed;
         while user.end.is_some() {
-            let Some(child_of) = user.child_of.filter(|_| has_result) else { return Ok(()) };
-            user = self.store.run(child_of.parent).await.or_unavailable()?.state;
+            let Some(child_of) = user.child_of.filter(|_| has_result) else {
+                return Ok(());
+            };
+            user = self
+                .store
+                .run(child_of.parent)
+                .await
+                .or_unavailable()?
+                .state;
         }
-        let message =
-            format!("the run {} is using {}, which the output {name} would replace", user.name, place.shown());
-        Err(refuse(Code::FailedPrecondition, message, format!("{OWN_PATH}, or give it `if_exists: merge`")))
+        let message = format!(
+            "the run {} is using {}, which the output {name} would replace",
+            user.name,
+            place.shown()
+        );
+        Err(refuse(
+            Code::FailedPrecondition,
+            message,
+            format!("{OWN_PATH}, or give it `if_exists: merge`"),
+        ))
     }
 }
 
@@ -173,18 +309,44 @@ impl Leader {
 pub(crate) fn require_separate_places(job: &JobSpec) -> Result<(), Status> {
     let place_of = |output: &Output| match &output.external {
         Some(place) => Some(canonical(place)),
-        None => Some(format!("built-in://{}", output.built_in_path)).filter(|_| !output.built_in_path.is_empty()),
+        None => Some(format!("built-in://{}", output.built_in_path))
+            .filter(|_| !output.built_in_path.is_empty()),
     };
-    let outputs: Vec<_> = job.outputs().iter().filter_map(|(name, it)| Some((name, place_of(it)?))).collect();
-    let in_folder =
-        |input: &Input| Some(canonical(input.data()?.content.as_ref()?.external().filter(|it| it.url.is_empty())?));
-    let inputs: Vec<_> = job.inputs().iter().filter_map(|(name, it)| Some((name, in_folder(it)?))).collect();
-    for (name, place) in outputs.iter().filter(|(name, _)| !job.outputs()[*name].merges()) {
-        let other_outputs = outputs.iter().filter(|(other, _)| other != name).map(|port| ("output", port));
+    let outputs: Vec<_> = job
+        .outputs()
+        .iter()
+        .filter_map(|(name, it)| Some((name, place_of(it)?)))
+        .collect();
+    let in_folder = |input: &Input| {
+        Some(canonical(
+            input
+                .data()?
+                .content
+                .as_ref()?
+                .external()
+                .filter(|it| it.url.is_empty())?,
+        ))
+    };
+    let inputs: Vec<_> = job
+        .inputs()
+        .iter()
+        .filter_map(|(name, it)| Some((name, in_folder(it)?)))
+        .collect();
+    for (name, place) in outputs
+        .iter()
+        .filter(|(name, _)| !job.outputs()[*name].merges())
+    {
+        let other_outputs = outputs
+            .iter()
+            .filter(|(other, _)| other != name)
+            .map(|port| ("output", port));
         let mut others = other_outputs.chain(inputs.iter().map(|port| ("input", port)));
-        if let Some((kind, (other, _))) = others.find(|(_, (_, other))| blob::below(place, other).is_some()) {
-            let message =
-                format!("the output {name} replaces all that is at its path, and the {kind} {other} lies there");
+        if let Some((kind, (other, _))) =
+            others.find(|(_, (_, other))| blob::below(place, other).is_some())
+        {
+            let message = format!(
+                "the output {name} replaces all that is at its path, and the {kind} {other} lies there"
+            );
             let hint = format!("give {name} a path of its own, or `if_exists: merge`");
             return Err(refuse(Code::InvalidArgument, message, hint));
         }
@@ -193,9 +355,14 @@ pub(crate) fn require_separate_places(job: &JobSpec) -> Result<(), Status> {
 }
 
 /// Outside the scheduler's own store, the best trial's files must not be replaced by a later trial's.
-pub(crate) fn require_own_paths<'a>(of_trial: impl Iterator<Item = (&'a String, &'a Output)>) -> Result<(), Status> {
-    let is_shared = |output: &Output| runyard_spec::uri::with_run_name(&output.path, "") == output.path;
-    match { of_trial }.find(|(_, output)| output.external.is_some() && !output.merges() && is_shared(output)) {
+pub(crate) fn require_own_paths<'a>(
+    of_trial: impl Iterator<Item = (&'a String, &'a Output)>,
+) -> Result<(), Status> {
+    let is_shared =
+        |output: &Output| runyard_spec::uri::with_run_name(&output.path, "") == output.path;
+    match { of_trial }
+        .find(|(_, output)| output.external.is_some() && !output.merges() && is_shared(output))
+    {
         Some((name, _)) => Err(refuse(
             Code::InvalidArgument,
             format!("every trial would write the output {name} to one place"),
@@ -206,12 +373,19 @@ pub(crate) fn require_own_paths<'a>(of_trial: impl Iterator<Item = (&'a String, 
 }
 
 pub(crate) fn version_taken(output: &str, asset: &AssetRef) -> Status {
-    let message = format!("the output {output} asks for {asset}, which exists, and a version never changes");
-    refuse(Code::FailedPrecondition, message, "give it another `version`, or none to get the next")
+    let message =
+        format!("the output {output} asks for {asset}, which exists, and a version never changes");
+    refuse(
+        Code::FailedPrecondition,
+        message,
+        "give it another `version`, or none to get the next",
+    )
 }
 
 fn occupied(output: &str, place: &str) -> Status {
-    let message = format!("the output {output} would replace {place}, which no completed run has written there");
+    let message = format!(
+        "the output {output} would replace {place}, which no completed run has written there"
+    );
     refuse(
         Code::FailedPrecondition,
         message,

@@ -35,39 +35,82 @@ impl Leader {
                     let manifest = self.written_output(id, &name, is_file).await?;
                     check_output(&name, &output, &manifest)?;
                     self.check_place(&run.workspace, &name, &output).await?;
-                    if manifest.files.is_empty() && !output.built_in_path.is_empty() && !output.merges() {
-                        self.require_nothing_at(&run.workspace, &name, &output.built_in_path).await?;
+                    if manifest.files.is_empty()
+                        && !output.built_in_path.is_empty()
+                        && !output.merges()
+                    {
+                        self.require_nothing_at(&run.workspace, &name, &output.built_in_path)
+                            .await?;
                     }
                     self.keep_manifest(&run.workspace, manifest).await?
                 }
             };
-            require_fitting_paths(&output.built_in_path, &located.manifest.clone().into_entries())?;
+            require_fitting_paths(
+                &output.built_in_path,
+                &located.manifest.clone().into_entries(),
+            )?;
             let asset = asset_of(&run, &name, &output, located.content);
             if let Some(asset) = asset.as_ref().filter(|asset| !asset.version.is_empty()) {
-                self.require_free_version(&run.workspace, &name, &output).await?;
-                if self.store.is_version_planned(&run.workspace, id.run, asset).await.or_unavailable()? {
-                    return Err(version_taken(&name, &AssetRef::new(&asset.name, &asset.version)));
+                self.require_free_version(&run.workspace, &name, &output)
+                    .await?;
+                if self
+                    .store
+                    .is_version_planned(&run.workspace, id.run, asset)
+                    .await
+                    .or_unavailable()?
+                {
+                    return Err(version_taken(
+                        &name,
+                        &AssetRef::new(&asset.name, &asset.version),
+                    ));
                 }
             }
             let merges = output.merges();
-            let publication = store::Publication { output: name, asset, path: output.built_in_path, is_file, merges };
-            self.store.plan_publication(id, publication).await.or_unavailable()?;
+            let publication = store::Publication {
+                output: name,
+                asset,
+                path: output.built_in_path,
+                is_file,
+                merges,
+            };
+            self.store
+                .plan_publication(id, publication)
+                .await
+                .or_unavailable()?;
         }
         Ok(())
     }
 
     /// An empty name is the artifacts.
-    pub(crate) async fn written_output(&self, id: AttemptId, name: &str, is_file: bool) -> Result<Manifest, Status> {
-        let entries = self.select(Tree::Run { id, output: name }, if is_file { name } else { "" }, Links::Keep).await?;
+    pub(crate) async fn written_output(
+        &self,
+        id: AttemptId,
+        name: &str,
+        is_file: bool,
+    ) -> Result<Manifest, Status> {
+        let entries = self
+            .select(
+                Tree::Run { id, output: name },
+                if is_file { name } else { "" },
+                Links::Keep,
+            )
+            .await?;
         if is_file && !matches!(&entries[..], [file] if file.path == name && file.is_regular()) {
-            return Err(invalid(format!("the output {name} is a uri_file, but the command wrote no file at its path")));
+            return Err(invalid(format!(
+                "the output {name} is a uri_file, but the command wrote no file at its path"
+            )));
         }
         Ok(Manifest::from_entries(entries))
     }
 
     /// A folder can hold what each node wrote, but a file cannot.
     async fn require_one_writer(&self, id: AttemptId, name: &str) -> Result<(), Status> {
-        match self.store.note(id, Note::Collision, &format!("named-outputs/{name}/{name}")).await.or_unavailable()? {
+        match self
+            .store
+            .note(id, Note::Collision, &format!("named-outputs/{name}/{name}"))
+            .await
+            .or_unavailable()?
+        {
             None => Ok(()),
             Some(_) => Err(invalid(format!(
                 "its nodes wrote different files to the output {name}, which is one file. They are kept as {name} and {}; \
@@ -84,42 +127,83 @@ impl Leader {
             return Ok(Publication::default());
         }
         let own = of_rank.rank.to_string().into_bytes();
-        self.store.put_notes(id, vec![(Note::Publisher, String::new(), own.clone())]).await.or_unavailable()?;
-        if self.store.note(id, Note::Publisher, "").await.or_unavailable()? != Some(own) {
+        self.store
+            .put_notes(id, vec![(Note::Publisher, String::new(), own.clone())])
+            .await
+            .or_unavailable()?;
+        if self
+            .store
+            .note(id, Note::Publisher, "")
+            .await
+            .or_unavailable()?
+            != Some(own)
+        {
             return Ok(Publication::default());
         }
         // Another rank may have been the one to be refused.
         self.plan_publications(id).await?;
-        let mut publication = Publication { is_publisher: true, ..Publication::default() };
+        let mut publication = Publication {
+            is_publisher: true,
+            ..Publication::default()
+        };
         let run = self.store.run(RunId(id.run)).await.or_unavailable()?;
         for (name, output) in run.job.outputs() {
-            if output.external.as_ref().is_some_and(|place| !place.url.is_empty()) {
-                let located = self.keep_manifest(&run.workspace, self.written_output(id, name, false).await?).await?;
-                publication.manifests.insert(name.clone(), located.content.manifest().into());
+            if output
+                .external
+                .as_ref()
+                .is_some_and(|place| !place.url.is_empty())
+            {
+                let located = self
+                    .keep_manifest(&run.workspace, self.written_output(id, name, false).await?)
+                    .await?;
+                publication
+                    .manifests
+                    .insert(name.clone(), located.content.manifest().into());
             }
         }
         Ok(publication)
     }
 
     /// Notes that the rank's outputs are stored. Of two ranks that come at once, at least one sees the other.
-    pub(crate) async fn is_last_to_collect(&self, id: AttemptId, rank: u32) -> Result<bool, Status> {
+    pub(crate) async fn is_last_to_collect(
+        &self,
+        id: AttemptId,
+        rank: u32,
+    ) -> Result<bool, Status> {
         let run = self.store.run(RunId(id.run)).await.or_unavailable()?;
         let nodes = run.state.terms.nodes as usize;
         // Spark's later ranks are spare, and may never report.
         if nodes == 1 || run.layout().is_spark() {
             return Ok(rank == 0);
         }
-        self.store.put_notes(id, vec![(Note::Collected, rank.to_string(), Vec::new())]).await.or_unavailable()?;
-        Ok(self.store.labels(id).await.or_unavailable()?.notes(Note::Collected).count() == nodes)
+        self.store
+            .put_notes(id, vec![(Note::Collected, rank.to_string(), Vec::new())])
+            .await
+            .or_unavailable()?;
+        Ok(self
+            .store
+            .labels(id)
+            .await
+            .or_unavailable()?
+            .notes(Note::Collected)
+            .count()
+            == nodes)
     }
 }
 
 fn asset_of(run: &StoredRun, name: &str, output: &Output, content: Content) -> Option<Asset> {
     let wanted = output.asset.clone()?;
-    let data = DataSpec { r#type: output.r#type, content: Some(content) };
+    let data = DataSpec {
+        r#type: output.r#type,
+        content: Some(content),
+    };
     let is_model = kind_of(output) == AssetKind::Model;
     Some(Asset {
-        spec: Some(if is_model { asset::Spec::Model(data) } else { asset::Spec::Data(data) }),
+        spec: Some(if is_model {
+            asset::Spec::Model(data)
+        } else {
+            asset::Spec::Data(data)
+        }),
         source: format!("azureml://jobs/{}/outputs/{name}", run.state.name),
         run: run.state.name.to_string(),
         name: wanted.name,
@@ -129,9 +213,15 @@ fn asset_of(run: &StoredRun, name: &str, output: &Output, content: Content) -> O
 }
 
 fn check_output(name: &str, output: &Output, manifest: &Manifest) -> Result<(), Status> {
-    let most = if output.built_in_path.is_empty() { blob::MAX_FILES } else { MOST_PUBLISHED_FILES };
+    let most = if output.built_in_path.is_empty() {
+        blob::MAX_FILES
+    } else {
+        MOST_PUBLISHED_FILES
+    };
     if manifest.files.len() > most {
-        return Err(invalid(format!("the output {name} has more than {most} files, so it is only kept with the run")));
+        return Err(invalid(format!(
+            "the output {name} has more than {most} files, so it is only kept with the run"
+        )));
     }
     match &output.asset {
         Some(asset) if manifest.files.is_empty() => Err(invalid(format!(

@@ -16,17 +16,38 @@ use crate::{
 };
 
 impl Leader {
-    pub(crate) async fn stored_run(&self, workspace: &str, name: &str) -> Result<StoredRun, Status> {
+    pub(crate) async fn stored_run(
+        &self,
+        workspace: &str,
+        name: &str,
+    ) -> Result<StoredRun, Status> {
         let workspace = self.workspace(workspace).await?;
-        let run = self.store.find_run(&workspace, &name.replace('\0', " ")).await.or_unavailable()?;
-        run.ok_or_else(|| refuse(Code::NotFound, format!("there is no run named {name}"), "see `runyard job list`"))
+        let run = self
+            .store
+            .find_run(&workspace, &name.replace('\0', " "))
+            .await
+            .or_unavailable()?;
+        run.ok_or_else(|| {
+            refuse(
+                Code::NotFound,
+                format!("there is no run named {name}"),
+                "see `runyard job list`",
+            )
+        })
     }
 
     /// Brings each run's state up to date, and adds what only the planner and the agent know.
     pub(crate) async fn view_runs(&self, runs: &mut [StoredRun]) -> Result<Vec<Run>, Status> {
-        let live: Vec<_> = runs.iter().map(|run| run.state.end.is_none().then_some(run.state.id)).collect();
+        let live: Vec<_> = runs
+            .iter()
+            .map(|run| run.state.end.is_none().then_some(run.state.id))
+            .collect();
         let explain = move |planner: &planner::Planner| {
-            let explained = |id: Option<_>| planner.run(id?).map(|run| (run.clone(), planner.explain(now(), run)));
+            let explained = |id: Option<_>| {
+                planner
+                    .run(id?)
+                    .map(|run| (run.clone(), planner.explain(now(), run)))
+            };
             live.into_iter().map(explained).collect::<Vec<_>>()
         };
         let explanations = self.engine.read(explain).await?;
@@ -36,7 +57,9 @@ impl Leader {
             match explanation {
                 Some(current) => (run.state, reason) = current,
                 // It has ended since it was read.
-                None if run.state.end.is_none() => *run = self.store.run(run.state.id).await.or_unavailable()?,
+                None if run.state.end.is_none() => {
+                    *run = self.store.run(run.state.id).await.or_unavailable()?
+                }
                 None => {}
             }
             views.push(self.view(run, reason));
@@ -46,50 +69,96 @@ impl Leader {
 
     pub(crate) async fn view_run(&self, run: &mut StoredRun) -> Result<Run, Status> {
         let mut view = self.view_runs(std::slice::from_mut(run)).await?.remove(0);
-        let labels = self.store.labels(run.last_attempt()).await.or_unavailable()?;
+        let labels = self
+            .store
+            .labels(run.last_attempt())
+            .await
+            .or_unavailable()?;
         if let Some((_, hash)) = labels.notes(Note::Used).next() {
-            view.used = self.store.fact(Fact::Used, &String::from_utf8_lossy(hash)).await.or_unavailable()?;
+            view.used = self
+                .store
+                .fact(Fact::Used, &String::from_utf8_lossy(hash))
+                .await
+                .or_unavailable()?;
         }
         let registered = labels.notes(Note::Registered);
-        view.registered =
-            registered.filter_map(|(output, asset)| Some((output.into(), AssetRef::decode(asset).ok()?))).collect();
-        view.board = self.families.board(run.state.id).filter(|_| run.state.end.is_none()).or(labels.last_board());
-        view.warnings.extend(view.board.iter().flat_map(|board| board.warnings.clone()));
+        view.registered = registered
+            .filter_map(|(output, asset)| Some((output.into(), AssetRef::decode(asset).ok()?)))
+            .collect();
+        view.board = self
+            .families
+            .board(run.state.id)
+            .filter(|_| run.state.end.is_none())
+            .or(labels.last_board());
+        view.warnings
+            .extend(view.board.iter().flat_map(|board| board.warnings.clone()));
         view.warnings.extend(labels.warnings());
         if let Some(job) = &mut view.job {
             let placed = self.outputs_of(run).await?;
-            job.outputs_mut()
-                .for_each(|(name, output)| output.external = placed.get(name).and_then(|it| it.external.clone()));
+            job.outputs_mut().for_each(|(name, output)| {
+                output.external = placed.get(name).and_then(|it| it.external.clone())
+            });
             job.tags.retain(|tag, _| !labels.is_removed(tag));
-            job.display_name = labels.tags.get(runyard_mlflow::NAME_TAG).unwrap_or(&job.display_name).clone();
+            job.display_name = labels
+                .tags
+                .get(runyard_mlflow::NAME_TAG)
+                .unwrap_or(&job.display_name)
+                .clone();
         }
         view.timeline = super::timeline::of(run, &labels);
-        Ok(Run { parameters: labels.parameters, logged_tags: labels.tags, ..view })
+        Ok(Run {
+            parameters: labels.parameters,
+            logged_tags: labels.tags,
+            ..view
+        })
     }
 
     pub(crate) fn view(&self, run: &StoredRun, mut reason: String) -> Run {
         let state = &run.state;
         let activity = |attempt: &planner::Attempt| {
-            let building = attempt.ranks.iter().filter(|rank| rank.phase == Phase::NeedsBuild);
-            let of_build = || building.filter_map(|rank| self.fleet.activity(rank.build.as_ref()?.0)).next();
-            self.fleet.activity(state.id).filter(|report| report.phase() == attempt.phase()).or_else(of_build)
+            let building = attempt
+                .ranks
+                .iter()
+                .filter(|rank| rank.phase == Phase::NeedsBuild);
+            let of_build = || {
+                building
+                    .filter_map(|rank| self.fleet.activity(rank.build.as_ref()?.0))
+                    .next()
+            };
+            self.fleet
+                .activity(state.id)
+                .filter(|report| report.phase() == attempt.phase())
+                .or_else(of_build)
         };
-        let progress = state.live_attempt().and_then(activity).and_then(|report| report.progress);
+        let progress = state
+            .live_attempt()
+            .and_then(activity)
+            .and_then(|report| report.progress);
         if let Some(progress) = &progress {
             reason = format!("{}: {}.", reason.trim_end_matches('.'), progress.activity);
         }
-        if state.live_attempt().is_some_and(|attempt| attempt.phase() == Phase::Finalizing)
-            && let Some(trouble) =
-                recent_failure().or_else(|| (!self.reserve.tend()).then(|| disk_full().message().into()))
+        if state
+            .live_attempt()
+            .is_some_and(|attempt| attempt.phase() == Phase::Finalizing)
+            && let Some(trouble) = recent_failure()
+                .or_else(|| (!self.reserve.tend()).then(|| disk_full().message().into()))
         {
-            reason = format!("{reason} It may have to wait, since {}.", trouble.trim_end_matches('.'));
+            reason = format!(
+                "{reason} It may have to wait, since {}.",
+                trouble.trim_end_matches('.')
+            );
         }
         if state.is_controlled() {
-            let summary = self.families.summary(state.id).unwrap_or_else(|| "Starting".into());
+            let summary = self
+                .families
+                .summary(state.id)
+                .unwrap_or_else(|| "Starting".into());
             reason = format!("{summary}. {reason}").trim_end().into();
         }
         let (run_type, mut job) = match state.kind {
-            RunKind::Command(_) | RunKind::Controlled { .. } => (run.job.listed_type(), run.job.clone()),
+            RunKind::Command(_) | RunKind::Controlled { .. } => {
+                (run.job.listed_type(), run.job.clone())
+            }
             RunKind::Mlflow => (RunType::Mlflow, run.job.clone()),
             RunKind::Build { .. } => (RunType::Build, environment_alone(&run.job)),
         };
@@ -101,10 +170,14 @@ impl Leader {
         let reuse_reason = job.properties.remove(REUSE).unwrap_or_default();
         job.properties.remove(POINT);
         job.properties.remove(OBSERVES);
-        let ending = state.end.as_ref().map(|end| match end.status == RunStatus::Completed && !reused {
-            true => format!("{} {reuse_reason}", end.reason).trim_end().into(),
-            false => end.reason.clone(),
-        });
+        let ending =
+            state
+                .end
+                .as_ref()
+                .map(|end| match end.status == RunStatus::Completed && !reused {
+                    true => format!("{} {reuse_reason}", end.reason).trim_end().into(),
+                    false => end.reason.clone(),
+                });
         Run {
             reused,
             reuse_reason,
@@ -136,17 +209,28 @@ impl Leader {
 
 impl StoredRun {
     pub(crate) fn layout(&self) -> Layout {
-        self.job.command().filter(|_| self.state.request().is_some()).map(CommandJob::layout).unwrap_or_default()
+        self.job
+            .command()
+            .filter(|_| self.state.request().is_some())
+            .map(CommandJob::layout)
+            .unwrap_or_default()
     }
 
     pub(crate) fn check_rank(&self, stream: LogStream, rank: u32) -> Result<(), Status> {
         let is_of_node = matches!(stream, LogStream::System | LogStream::Mpi);
-        let ranks = match if is_of_node { self.layout().nodes } else { self.layout().processes() } {
+        let ranks = match if is_of_node {
+            self.layout().nodes
+        } else {
+            self.layout().processes()
+        } {
             count if rank < count => return Ok(()),
             1 => "only rank 0".into(),
             count => format!("the ranks 0 to {}", count - 1),
         };
-        Err(Status::not_found(format!("{} has {ranks}", self.state.name)))
+        Err(Status::not_found(format!(
+            "{} has {ranks}",
+            self.state.name
+        )))
     }
 
     /// 0 means the last.
@@ -154,22 +238,49 @@ impl StoredRun {
         let last = self.last_attempt().number;
         if number > last {
             let message = format!("{} has no attempt {number}", self.state.name);
-            return Err(refuse(Code::NotFound, message, format!("its last is attempt {last}")));
+            return Err(refuse(
+                Code::NotFound,
+                message,
+                format!("its last is attempt {last}"),
+            ));
         }
-        Ok(AttemptId::new(self.state.id.0, if number == 0 { last } else { number }))
+        Ok(AttemptId::new(
+            self.state.id.0,
+            if number == 0 { last } else { number },
+        ))
     }
 }
 
 fn view_attempt(attempt: &planner::Attempt, number: u32, live_reason: &str) -> Attempt {
     Attempt {
         number,
-        nodes: attempt.ranks.iter().map(|rank| rank.node.to_string()).collect(),
-        gpus: attempt.ranks.iter().flat_map(|rank| &rank.gpus).map(ToString::to_string).collect(),
-        preempted: attempt.is_preempted() && attempt.end.as_ref().is_none_or(|end| end.status == RunStatus::Canceled),
+        nodes: attempt
+            .ranks
+            .iter()
+            .map(|rank| rank.node.to_string())
+            .collect(),
+        gpus: attempt
+            .ranks
+            .iter()
+            .flat_map(|rank| &rank.gpus)
+            .map(ToString::to_string)
+            .collect(),
+        preempted: attempt.is_preempted()
+            && attempt
+                .end
+                .as_ref()
+                .is_none_or(|end| end.status == RunStatus::Canceled),
         status: attempt.status().into(),
         exit_code: attempt.end.as_ref().and_then(|end| end.exit_code),
-        reason: attempt.end.as_ref().map_or(live_reason, |end| &end.reason).into(),
-        build: attempt.build().map(|(_, name)| name.to_string()).unwrap_or_default(),
+        reason: attempt
+            .end
+            .as_ref()
+            .map_or(live_reason, |end| &end.reason)
+            .into(),
+        build: attempt
+            .build()
+            .map(|(_, name)| name.to_string())
+            .unwrap_or_default(),
         assigned_at: attempt.assigned_at.0,
         started_at: attempt.started_at.map_or(0, |at| at.0),
         ended_at: attempt.end.as_ref().map_or(0, |end| end.at.0),
@@ -177,9 +288,14 @@ fn view_attempt(attempt: &planner::Attempt, number: u32, live_reason: &str) -> A
 }
 
 fn environment_alone(job: &JobSpec) -> JobSpec {
-    let environment = job.command().and_then(|command| command.environment.clone());
+    let environment = job
+        .command()
+        .and_then(|command| command.environment.clone());
     JobSpec {
-        r#type: Some(job_spec::Type::Command(CommandJob { environment, ..CommandJob::default() })),
+        r#type: Some(job_spec::Type::Command(CommandJob {
+            environment,
+            ..CommandJob::default()
+        })),
         ..JobSpec::default()
     }
 }

@@ -12,14 +12,24 @@ use crate::{
 };
 
 /// Those of AWS, Azure, Google, Oracle and Alibaba. Link-local addresses also serve containers' and pods' identities.
-const METADATA_NETWORKS: [&str; 5] =
-    ["169.254.0.0/16", "168.63.129.16", "100.100.100.200", "fd00:ec2::/32", "fd20:ce::254"];
+const METADATA_NETWORKS: [&str; 5] = [
+    "169.254.0.0/16",
+    "168.63.129.16",
+    "100.100.100.200",
+    "fd00:ec2::/32",
+    "fd20:ce::254",
+];
 const PROCESS_RUNTIME: &str = "process";
-const CANNOT_ISOLATE: &str = "it has no Docker, so its jobs could read and change each other's files and the agent's";
+const CANNOT_ISOLATE: &str =
+    "it has no Docker, so its jobs could read and change each other's files and the agent's";
 
 impl Leader {
     /// The compute of the run's machine, if the run's own is a pool, and then its own.
-    pub(crate) async fn computes_of(&self, run: &StoredRun, machine: &NodeName) -> Result<Vec<ComputeSpec>, Status> {
+    pub(crate) async fn computes_of(
+        &self,
+        run: &StoredRun,
+        machine: &NodeName,
+    ) -> Result<Vec<ComputeSpec>, Status> {
         let own = self.compute_spec(run.state.compute.as_str()).await?;
         let mut computes = Vec::new();
         if crate::provider::is_pool(&self.config, &own.provider) {
@@ -29,22 +39,36 @@ impl Leader {
         Ok(computes)
     }
 
-    pub(crate) async fn compute_of_node(&self, node: &NodeName) -> Result<Option<ComputeSpec>, Status> {
+    pub(crate) async fn compute_of_node(
+        &self,
+        node: &NodeName,
+    ) -> Result<Option<ComputeSpec>, Status> {
         let node = node.clone();
-        let name = self.engine.read(move |planner| Some(planner.node(&node)?.compute.clone())).await?;
+        let name = self
+            .engine
+            .read(move |planner| Some(planner.node(&node)?.compute.clone()))
+            .await?;
         Ok(name.and_then(|name| self.computes.get(name.as_str())))
     }
 
     fn is_unconfined(&self, run: &StoredRun) -> bool {
-        person_named(self, &run.owner).admin && (self.personal || run.state.compute.as_str() == LOCAL_COMPUTE)
+        person_named(self, &run.owner).admin
+            && (self.personal || run.state.compute.as_str() == LOCAL_COMPUTE)
     }
 
-    pub(crate) fn firewall_for(&self, run: &StoredRun, computes: &[ComputeSpec]) -> Option<Firewall> {
+    pub(crate) fn firewall_for(
+        &self,
+        run: &StoredRun,
+        computes: &[ComputeSpec],
+    ) -> Option<Firewall> {
         if self.is_unconfined(run) || computes.iter().any(|compute| compute.allow_node_network) {
             return None;
         }
         let mut closed_networks = Vec::new();
-        if !computes.iter().any(|compute| compute.allow_metadata_service) {
+        if !computes
+            .iter()
+            .any(|compute| compute.allow_metadata_service)
+        {
             closed_networks.extend(METADATA_NETWORKS.map(String::from));
             closed_networks.extend(self.config.metadata_addresses.clone());
         }
@@ -53,14 +77,21 @@ impl Leader {
 
     /// Whether anyone but the server's admins, who have the nodes anyway, can submit.
     fn is_team(&self) -> bool {
-        self.people.now().users.values().any(|user| !user.disabled && !person_named(self, &user.name).admin)
+        self.people
+            .now()
+            .users
+            .values()
+            .any(|user| !user.disabled && !person_named(self, &user.name).admin)
     }
 
     /// Why an attached machine takes no work, if that is for want of isolation.
     pub(crate) fn lack_of_isolation(&self, compute: &str, runtime: &str) -> Option<String> {
         let is_plain = runtime == PROCESS_RUNTIME;
-        let is_refused =
-            is_plain && self.computes.get(compute).is_some_and(|it| it.is_attached() && !it.allow_host_environment);
+        let is_refused = is_plain
+            && self
+                .computes
+                .get(compute)
+                .is_some_and(|it| it.is_attached() && !it.allow_host_environment);
         (is_refused && self.is_team()).then(|| {
             format!(
                 "{CANNOT_ISOLATE}. Start Docker and attach it again, or give {compute} `allow_host_environment: true`"
@@ -75,17 +106,29 @@ impl Leader {
         node: &NodeName,
         computes: &[ComputeSpec],
     ) -> Result<(), Status> {
-        let is_allowed = self.is_unconfined(run) || computes.iter().any(|compute| compute.allow_host_environment);
+        let is_allowed = self.is_unconfined(run)
+            || computes
+                .iter()
+                .any(|compute| compute.allow_host_environment);
         if is_allowed || !self.runs_plain_processes(node) || !self.is_team() {
             return Ok(());
         }
-        let hint =
-            format!("an admin can give its nodes Docker, or {} `allow_host_environment: true`", run.state.compute);
-        Err(refuse(Code::PermissionDenied, format!("{node} cannot be used, since {CANNOT_ISOLATE}"), hint))
+        let hint = format!(
+            "an admin can give its nodes Docker, or {} `allow_host_environment: true`",
+            run.state.compute
+        );
+        Err(refuse(
+            Code::PermissionDenied,
+            format!("{node} cannot be used, since {CANNOT_ISOLATE}"),
+            hint,
+        ))
     }
 
     fn runs_plain_processes(&self, node: &NodeName) -> bool {
-        self.fleet.describe(node).0.is_some_and(|machine| machine.runtime == PROCESS_RUNTIME)
+        self.fleet
+            .describe(node)
+            .0
+            .is_some_and(|machine| machine.runtime == PROCESS_RUNTIME)
     }
 
     /// Root on a share could read and delete everyone's files.
@@ -95,12 +138,23 @@ impl Leader {
         (node, computes): (&NodeName, &[ComputeSpec]),
         setting: &mut Setting,
     ) -> Result<(), Status> {
-        let Some(job) = run.job.command() else { return Ok(()) };
-        let inputs = job.inputs.values().filter_map(|input| input.data()?.content.as_ref()?.external());
-        let outputs = job.outputs.values().filter_map(|output| output.external.as_ref());
+        let Some(job) = run.job.command() else {
+            return Ok(());
+        };
+        let inputs = job
+            .inputs
+            .values()
+            .filter_map(|input| input.data()?.content.as_ref()?.external());
+        let outputs = job
+            .outputs
+            .values()
+            .filter_map(|output| output.external.as_ref());
         let uses_share = inputs.chain(outputs).any(|place| !place.folder.is_empty());
         let is_in_container = run.job.environment().is_some() && !self.runs_plain_processes(node);
-        let may_be_root = self.is_unconfined(run) || computes.iter().any(|compute| compute.allow_root_on_datastores);
+        let may_be_root = self.is_unconfined(run)
+            || computes
+                .iter()
+                .any(|compute| compute.allow_root_on_datastores);
         if !uses_share
             || !is_in_container
             || may_be_root
@@ -114,7 +168,11 @@ impl Leader {
         if setting.account.is_none() {
             let _turn = self.settings_turn.lock().await;
             let uid = self.store.stand_in_uid(&run.owner).await.or_unavailable()?;
-            setting.account = Some(UnixAccount { uid, gid: uid, groups: Vec::new() });
+            setting.account = Some(UnixAccount {
+                uid,
+                gid: uid,
+                groups: Vec::new(),
+            });
             setting.is_stand_in = true;
         }
         Ok(())

@@ -71,19 +71,56 @@ impl Leader {
         request: SubmitRunRequest,
         origin: Origin,
     ) -> Result<(), Status> {
-        let Prepared { run, input, .. } =
-            self.prepare(owner, SubmitRunRequest { rebuild: false, ..request }, origin).await?;
-        if let Input::Submit { compute, request, needs, terms, .. } = input {
-            self.check_demand(Demand { compute, request, needs, terms }).await?;
+        let Prepared { run, input, .. } = self
+            .prepare(
+                owner,
+                SubmitRunRequest {
+                    rebuild: false,
+                    ..request
+                },
+                origin,
+            )
+            .await?;
+        if let Input::Submit {
+            compute,
+            request,
+            needs,
+            terms,
+            ..
+        } = input
+        {
+            self.check_demand(Demand {
+                compute,
+                request,
+                needs,
+                terms,
+            })
+            .await?;
         }
-        let taken = self.store.find_run(&run.workspace, &run.name).await.or_unavailable()?;
+        let taken = self
+            .store
+            .find_run(&run.workspace, &run.name)
+            .await
+            .or_unavailable()?;
         taken.map_or(Ok(()), |_| Err(name_taken(&run.name)))
     }
 
-    async fn prepare(&self, owner: String, request: SubmitRunRequest, origin: Origin) -> Result<Prepared, Status> {
+    async fn prepare(
+        &self,
+        owner: String,
+        request: SubmitRunRequest,
+        origin: Origin,
+    ) -> Result<Prepared, Status> {
         if prost::Message::encoded_len(&request) > MAX_JOB_BYTES {
-            let message = format!("the job is larger than {}", text::bytes(MAX_JOB_BYTES as u64));
-            return Err(refuse(Code::InvalidArgument, message, "pass large values as data"));
+            let message = format!(
+                "the job is larger than {}",
+                text::bytes(MAX_JOB_BYTES as u64)
+            );
+            return Err(refuse(
+                Code::InvalidArgument,
+                message,
+                "pass large values as data",
+            ));
         }
         if request.idempotency_key.len() > MAX_IDEMPOTENCY_KEY_BYTES
             || request.idempotency_key.contains(char::is_control)
@@ -94,9 +131,15 @@ impl Leader {
         }
         self.reserve.require_room()?;
         let workspace = self.workspace(&request.workspace).await?;
-        let mut job = request.job.ok_or_else(|| invalid("the request has no job"))?;
+        let mut job = request
+            .job
+            .ok_or_else(|| invalid("the request has no job"))?;
         forget_places(&mut job);
-        for part in job.parts_mut().into_iter().filter(|_| origin == Origin::Client) {
+        for part in job
+            .parts_mut()
+            .into_iter()
+            .filter(|_| origin == Origin::Client)
+        {
             if let JobPart::Command { command, .. } = part {
                 command.keeper = None;
                 command.publishes = false;
@@ -104,20 +147,30 @@ impl Leader {
             }
         }
         // A schedule's owner may have lost the role since.
-        person_named(self, &owner).acting_for(&workspace, job.command()).require(Role::Member, &workspace)?;
+        person_named(self, &owner)
+            .acting_for(&workspace, job.command())
+            .require(Role::Member, &workspace)?;
         check::job(&job).map_err(invalid)?;
-        let mut run = NewRun { warnings: request.warnings, ..new_run(workspace, owner, job, request.idempotency_key) };
+        let mut run = NewRun {
+            warnings: request.warnings,
+            ..new_run(workspace, owner, job, request.idempotency_key)
+        };
         fill_macros(&mut run);
         let (mut resolved, parts) = self.resolve_job(&mut run, origin).await?;
         self.check_credentials(&mut run, origin).await?;
         self.check_outputs_of_parents(&run).await?;
         if request.rebuild {
             for spec in run.job.environments_mut().collect::<Vec<_>>() {
-                (spec.generation, spec.pinned_image) = (self.generation(&run.workspace, spec).await? + 1, None);
+                (spec.generation, spec.pinned_image) =
+                    (self.generation(&run.workspace, spec).await? + 1, None);
             }
         }
         let input = self.plan(&mut run, &mut resolved, None).await?;
-        Ok(Prepared { run, input, _held: (resolved, parts) })
+        Ok(Prepared {
+            run,
+            input,
+            _held: (resolved, parts),
+        })
     }
 
     pub(crate) async fn submit(
@@ -129,13 +182,28 @@ impl Leader {
     ) -> Result<Submitted, Status> {
         let rebuild = request.rebuild;
         let Prepared { run, input, _held } = self.prepare(owner, request, origin).await?;
-        let audit_entry =
-            audit_entry.map(|entry| auth::concluded(AuditEntry { target: run.name.clone(), ..entry }, Code::Ok));
+        let audit_entry = audit_entry.map(|entry| {
+            auth::concluded(
+                AuditEntry {
+                    target: run.name.clone(),
+                    ..entry
+                },
+                Code::Ok,
+            )
+        });
         let read = |planner: &Planner, Accepted { id, is_new }| {
             let command = planner.run(id).filter(|run| is_new && !run.is_controlled());
-            (id, is_new, command.map(|run| (run.clone(), planner.explain(now(), run))))
+            (
+                id,
+                is_new,
+                command.map(|run| (run.clone(), planner.explain(now(), run))),
+            )
         };
-        let submission = Submission { run: run.clone(), input: Some(input), audit_entry };
+        let submission = Submission {
+            run: run.clone(),
+            input: Some(input),
+            audit_entry,
+        };
         let (id, is_new, command) = self.engine.submit_and_read(submission, read).await?;
         if rebuild {
             let mut stored = self.store.run(id).await.or_unavailable()?;
@@ -148,25 +216,43 @@ impl Leader {
     }
 
     /// Returns what a command needs. For any other job, that is empty, and beside it is what holds its parts' blobs.
-    async fn resolve_job(&self, run: &mut NewRun, origin: Origin) -> Result<(Resolved, Vec<Resolved>), Status> {
-        let (workspace, is_command, mut all) = (&run.workspace, run.job.command().is_some(), Vec::new());
+    async fn resolve_job(
+        &self,
+        run: &mut NewRun,
+        origin: Origin,
+    ) -> Result<(Resolved, Vec<Resolved>), Status> {
+        let (workspace, is_command, mut all) =
+            (&run.workspace, run.job.command().is_some(), Vec::new());
         for part in run.job.parts_mut() {
             all.push(match part {
                 JobPart::PipelineInputs(inputs) => {
                     let mut resolved = Resolved::default();
-                    self.resolve_inputs(workspace, inputs, origin, &mut resolved).await.map(|()| resolved)?
+                    self.resolve_inputs(workspace, inputs, origin, &mut resolved)
+                        .await
+                        .map(|()| resolved)?
                 }
                 JobPart::Command { command, .. } if is_command => {
                     return Ok((self.resolve(workspace, command, origin).await?, all));
                 }
                 // A step that cannot run is refused now, and not days into its pipeline.
-                JobPart::Command { step, compute, command } => {
+                JobPart::Command {
+                    step,
+                    compute,
+                    command,
+                } => {
                     let check = async {
                         let mut resolved = self.resolve(workspace, command, origin).await?;
-                        self.place_outputs((workspace, &run.name), command.clone().outputs.iter_mut(), &mut resolved)
-                            .await?;
-                        self.check_demand(self.demand_of((workspace, &run.owner), compute, command, &resolved).await?)
-                            .await?;
+                        self.place_outputs(
+                            (workspace, &run.name),
+                            command.clone().outputs.iter_mut(),
+                            &mut resolved,
+                        )
+                        .await?;
+                        self.check_demand(
+                            self.demand_of((workspace, &run.owner), compute, command, &resolved)
+                                .await?,
+                        )
+                        .await?;
                         Ok(resolved)
                     };
                     check.await.map_err(|status| of_step(&step, status))?
@@ -180,10 +266,13 @@ impl Leader {
     async fn check_credentials(&self, run: &mut NewRun, origin: Origin) -> Result<(), Status> {
         Opener::new(&self.home, &run.workspace, &run.owner).open_job(&mut run.job.clone())?;
         let components = std::mem::take(&mut run.job.unpinned_components).into_iter();
-        let unpinned: Vec<_> = components.map(|component| (AssetKind::Component, component)).collect();
+        let unpinned: Vec<_> = components
+            .map(|component| (AssetKind::Component, component))
+            .collect();
         for part in run.job.parts_mut() {
             if let (JobPart::Command { command, .. }, Origin::Client) = (part, origin) {
-                self.require_trusted_authors((&run.workspace, &run.owner), command, &unpinned).await?;
+                self.require_trusted_authors((&run.workspace, &run.owner), command, &unpinned)
+                    .await?;
             }
         }
         Ok(())
@@ -196,11 +285,17 @@ impl Leader {
             unvisited.extend(job.steps().iter().flat_map(|step| &step.job));
             if job.run_type() == RunType::Pipeline {
                 for (name, output) in job.outputs() {
-                    self.require_free_version(&run.workspace, name, output).await?;
+                    self.require_free_version(&run.workspace, name, output)
+                        .await?;
                 }
             } else if job.run_type() == RunType::Sweep {
                 let mut outputs = job.outputs().clone();
-                self.place_outputs((&run.workspace, &run.name), outputs.iter_mut(), &mut Resolved::default()).await?;
+                self.place_outputs(
+                    (&run.workspace, &run.name),
+                    outputs.iter_mut(),
+                    &mut Resolved::default(),
+                )
+                .await?;
                 require_own_paths(outputs.iter())?;
             }
         }
@@ -216,23 +311,40 @@ impl Leader {
     ) -> Result<Input, Status> {
         // A pipeline's outputs lie where its steps put them.
         if run.job.run_type() != RunType::Pipeline {
-            self.place_outputs((&run.workspace, &run.name), run.job.outputs_mut(), resolved).await?;
+            self.place_outputs((&run.workspace, &run.name), run.job.outputs_mut(), resolved)
+                .await?;
             require_separate_places(&run.job)?;
         }
         self.arrange_spark(run, resolved).await?;
         run.warnings.append(&mut resolved.warnings);
         let name = run.name.as_str().into();
         if let Some(Type::Sweep(sweep)) = &mut run.job.r#type {
-            sweep.sampling.get_or_insert_default().seed.get_or_insert_with(|| rand::random::<u32>().into());
+            sweep
+                .sampling
+                .get_or_insert_default()
+                .seed
+                .get_or_insert_with(|| rand::random::<u32>().into());
         }
         let Some(command) = run.job.command() else {
             return Ok(controlled(run, child_of, None, None));
         };
-        let Demand { compute, request, needs, terms } =
-            self.demand_of((&run.workspace, &run.owner), &run.job.compute, command, resolved).await?;
+        let Demand {
+            compute,
+            request,
+            needs,
+            terms,
+        } = self
+            .demand_of(
+                (&run.workspace, &run.owner),
+                &run.job.compute,
+                command,
+                resolved,
+            )
+            .await?;
         run.warnings.extend(self.missing_gpus(&compute));
         add_folders(self, needs.folders.clone());
-        let builds_on_node = !command.publishes && !command.only_observes && !self.is_kubernetes(&compute);
+        let builds_on_node =
+            !command.publishes && !command.only_observes && !self.is_kubernetes(&compute);
         Ok(Input::Submit {
             timeout_seconds: Some(command.timeout_seconds).filter(|seconds| *seconds > 0),
             needs,
@@ -256,49 +368,106 @@ impl Leader {
         request: RerunRunRequest,
         audit_entry: Option<AuditEntry>,
     ) -> Result<Submitted, Status> {
-        let RerunRunRequest { workspace, name, new_name, idempotency_key, rebuild, compute } = request;
-        let mut job = JobSpec { name: new_name, ..self.job_to_repeat(&workspace, &name).await? };
+        let RerunRunRequest {
+            workspace,
+            name,
+            new_name,
+            idempotency_key,
+            rebuild,
+            compute,
+        } = request;
+        let mut job = JobSpec {
+            name: new_name,
+            ..self.job_to_repeat(&workspace, &name).await?
+        };
         if !compute.is_empty() {
             move_to(&mut job, &compute);
         }
-        let request =
-            SubmitRunRequest { workspace, job: Some(job), idempotency_key, rebuild, ..SubmitRunRequest::default() };
-        self.submit(owner, request, Origin::Scheduler, audit_entry).await
+        let request = SubmitRunRequest {
+            workspace,
+            job: Some(job),
+            idempotency_key,
+            rebuild,
+            ..SubmitRunRequest::default()
+        };
+        self.submit(owner, request, Origin::Scheduler, audit_entry)
+            .await
     }
 
-    pub(crate) async fn job_to_repeat(&self, workspace: &str, name: &str) -> Result<JobSpec, Status> {
+    pub(crate) async fn job_to_repeat(
+        &self,
+        workspace: &str,
+        name: &str,
+    ) -> Result<JobSpec, Status> {
         let mut stored = self.stored_run(workspace, name).await?;
         let first = self.view_run(&mut stored).await?;
-        if matches!(first.r#type(), RunType::Build | RunType::Check | RunType::Mlflow) {
-            let message = format!("{name} is of the type {}, and has no command to run again", first.r#type().name());
-            return Err(refuse(Code::FailedPrecondition, message, "see `runyard job list`"));
+        if matches!(
+            first.r#type(),
+            RunType::Build | RunType::Check | RunType::Mlflow
+        ) {
+            let message = format!(
+                "{name} is of the type {}, and has no command to run again",
+                first.r#type().name()
+            );
+            return Err(refuse(
+                Code::FailedPrecondition,
+                message,
+                "see `runyard job list`",
+            ));
         }
         if first.r#type() == RunType::Service {
-            let message = format!("{name} belongs to a deployment or an instance, which starts its own runs");
-            return Err(refuse(Code::FailedPrecondition, message, "see `runyard job list`"));
+            let message =
+                format!("{name} belongs to a deployment or an instance, which starts its own runs");
+            return Err(refuse(
+                Code::FailedPrecondition,
+                message,
+                "see `runyard job list`",
+            ));
         }
         if stored.job.properties.contains_key(UNRESOLVED_PROPERTY) {
-            let message = format!("{name} was refused when its schedule fired, so there is no run to repeat");
-            return Err(refuse(Code::FailedPrecondition, message, "use `runyard schedule trigger`"));
+            let message =
+                format!("{name} was refused when its schedule fired, so there is no run to repeat");
+            return Err(refuse(
+                Code::FailedPrecondition,
+                message,
+                "use `runyard schedule trigger`",
+            ));
         }
         let mut job = stored.job;
         let is_of_that_run = |key: &str| key.starts_with(OWN_PREFIX) || INHERITED.contains(&key);
-        job.properties.retain(|key, _| !is_of_that_run(key) || key == MACROS_FILLED_PROPERTY);
+        job.properties
+            .retain(|key, _| !is_of_that_run(key) || key == MACROS_FILLED_PROPERTY);
         job.properties.insert(RERUN_PROPERTY.into(), name.into());
-        if let (Some(spec), Some(used)) =
-            (job.command_mut().and_then(|command| command.environment.as_mut()?.spec.as_mut()), first.used)
-            && (!spec.image.is_empty() || spec.build.is_some())
+        if let (Some(spec), Some(used)) = (
+            job.command_mut()
+                .and_then(|command| command.environment.as_mut()?.spec.as_mut()),
+            first.used,
+        ) && (!spec.image.is_empty() || spec.build.is_some())
         {
-            spec.pinned_image = if spec.conda.is_some() { used.base } else { used.image };
+            spec.pinned_image = if spec.conda.is_some() {
+                used.base
+            } else {
+                used.image
+            };
         }
         Ok(job)
     }
 
-    pub(crate) async fn job_to_schedule(&self, workspace: &str, name: &str) -> Result<JobSpec, Status> {
+    pub(crate) async fn job_to_schedule(
+        &self,
+        workspace: &str,
+        name: &str,
+    ) -> Result<JobSpec, Status> {
         let job = self.job_to_repeat(workspace, name).await?;
         if job.properties.contains_key(MACROS_FILLED_PROPERTY) {
-            let message = format!("{name} has its own name or trigger time filled in, so every run would get those");
-            return Err(refuse(Code::FailedPrecondition, message, "name its job file under `create_job`"));
+            let message = format!(
+                "{name} has its own name or trigger time filled in, so every run would get those"
+            );
+            return Err(refuse(
+                Code::FailedPrecondition,
+                message,
+                "name its job file under `create_job`",
+            ));
         }
         Ok(job)
     }
@@ -306,16 +475,30 @@ impl Leader {
 
 /// A job that no schedule has fired is triggered by its submission.
 fn fill_macros(run: &mut NewRun) {
-    let scheduled_for = run.job.properties.get(SCHEDULED_FOR_PROPERTY).and_then(|time| time.parse().ok());
+    let scheduled_for = run
+        .job
+        .properties
+        .get(SCHEDULED_FOR_PROPERTY)
+        .and_then(|time| time.parse().ok());
     let trigger_time = format!("{:.0}", scheduled_for.unwrap_or_else(jiff::Timestamp::now));
-    if macros::fill(&mut run.job, &macros::Values { name: &run.name, trigger_time: &trigger_time }) {
-        run.job.properties.insert(MACROS_FILLED_PROPERTY.into(), "true".into());
+    if macros::fill(
+        &mut run.job,
+        &macros::Values {
+            name: &run.name,
+            trigger_time: &trigger_time,
+        },
+    ) {
+        run.job
+            .properties
+            .insert(MACROS_FILLED_PROPERTY.into(), "true".into());
     }
 }
 
 /// An empty `key` is none.
 pub(crate) fn new_run(workspace: String, owner: String, mut job: JobSpec, key: String) -> NewRun {
-    let name = Some(std::mem::take(&mut job.name)).filter(|name| !name.is_empty()).unwrap_or_else(generate_name);
+    let name = Some(std::mem::take(&mut job.name))
+        .filter(|name| !name.is_empty())
+        .unwrap_or_else(generate_name);
     if job.experiment_name.is_empty() {
         job.experiment_name = runyard_mlflow::DEFAULT_EXPERIMENT.into();
     }
@@ -339,9 +522,20 @@ pub(crate) fn controlled(
     reuses: Option<RunId>,
     refusal: Option<&Status>,
 ) -> Input {
-    let refused = refusal.map(|status| format!("It could not be submitted: {}.", with_hint(status)));
-    let compute = if run.job.compute.is_empty() { super::computes::serverless::SERVERLESS } else { &run.job.compute };
-    Input::SubmitControlled { name: run.name.as_str().into(), compute: compute.into(), child_of, reuses, refused }
+    let refused =
+        refusal.map(|status| format!("It could not be submitted: {}.", with_hint(status)));
+    let compute = if run.job.compute.is_empty() {
+        super::computes::serverless::SERVERLESS
+    } else {
+        &run.job.compute
+    };
+    Input::SubmitControlled {
+        name: run.name.as_str().into(),
+        compute: compute.into(),
+        child_of,
+        reuses,
+        refused,
+    }
 }
 
 fn of_step(step: &str, status: Status) -> Status {
@@ -357,9 +551,14 @@ fn of_step(step: &str, status: Status) -> Status {
 
 /// Where an output lies is the scheduler's to say. A client could otherwise name any folder of a node.
 fn forget_places(job: &mut JobSpec) {
-    job.outputs_mut().for_each(|(_, output)| (output.external, output.built_in_path) = (None, String::new()));
+    job.outputs_mut()
+        .for_each(|(_, output)| (output.external, output.built_in_path) = (None, String::new()));
     if let Some(Type::Pipeline(pipeline)) = &mut job.r#type {
-        pipeline.steps.iter_mut().flat_map(|step| &mut step.job).for_each(forget_places);
+        pipeline
+            .steps
+            .iter_mut()
+            .flat_map(|step| &mut step.job)
+            .for_each(forget_places);
     }
 }
 
@@ -368,6 +567,8 @@ fn move_to(job: &mut JobSpec, compute: &str) {
     let old = std::mem::replace(&mut job.compute, compute.into());
     if let Some(Type::Pipeline(pipeline)) = &mut job.r#type {
         let steps = pipeline.steps.iter_mut().flat_map(|step| &mut step.job);
-        steps.filter(|step| step.compute == old).for_each(|step| move_to(step, compute));
+        steps
+            .filter(|step| step.compute == old)
+            .for_each(|step| move_to(step, compute));
     }
 }

@@ -16,8 +16,10 @@ use crate::{
 impl Leader {
     pub(crate) fn check_provider(&self, compute: &ComputeSpec) -> Result<(), Status> {
         if compute.provider == provider::LOCAL && !self.runs_jobs_here {
-            let message =
-                format!("{} is on the scheduler's own machine, where a team's server runs no jobs", compute.name);
+            let message = format!(
+                "{} is on the scheduler's own machine, where a team's server runs no jobs",
+                compute.name
+            );
             return Err(refuse(
                 Code::FailedPrecondition,
                 message,
@@ -44,10 +46,18 @@ impl Leader {
         if compute.run_as_submitter {
             account_of(owner, name)?;
         }
-        let image = job.environment.iter().flat_map(|it| &it.spec).map(|spec| spec.image.as_str()).next();
+        let image = job
+            .environment
+            .iter()
+            .flat_map(|it| &it.spec)
+            .map(|spec| spec.image.as_str())
+            .next();
         // No agent sees a pod's image before it runs.
-        if let (Some(registry), Some(image), Some(_)) = (&self.config.registry, image, &compute.kubernetes)
-            && image.strip_prefix(registry.as_str()).is_some_and(|rest| rest.starts_with([':', '@']))
+        if let (Some(registry), Some(image), Some(_)) =
+            (&self.config.registry, image, &compute.kubernetes)
+            && image
+                .strip_prefix(registry.as_str())
+                .is_some_and(|rest| rest.starts_with([':', '@']))
         {
             let hint = "name the Dockerfile or the conda file that it is made from";
             return Err(refuse(
@@ -57,26 +67,55 @@ impl Leader {
             ));
         }
         let denied = |what: &str, setting: &str| {
-            let local = if owner.admin && self.runs_jobs_here { "`compute: local`, or " } else { "" };
-            let hint = format!("use {local}a compute that has `{setting}`, which an admin can give it");
-            Err(refuse(Code::PermissionDenied, format!("{name} does not allow {what}"), hint))
+            let local = if owner.admin && self.runs_jobs_here {
+                "`compute: local`, or "
+            } else {
+                ""
+            };
+            let hint =
+                format!("use {local}a compute that has `{setting}`, which an admin can give it");
+            Err(refuse(
+                Code::PermissionDenied,
+                format!("{name} does not allow {what}"),
+                hint,
+            ))
         };
-        let DockerOptions { mounts, ipc, ulimits, devices, capabilities } =
-            job.resources.as_ref().and_then(|resources| resources.docker.clone()).unwrap_or_default();
-        let has_flags = !(ipc.is_empty() && ulimits.is_empty() && devices.is_empty() && capabilities.is_empty());
-        let outside = mounts
-            .iter()
-            .find(|mount| !compute.allow_host_mounts.iter().any(|folder| is_within(folder, &mount.source)));
+        let DockerOptions {
+            mounts,
+            ipc,
+            ulimits,
+            devices,
+            capabilities,
+        } = job
+            .resources
+            .as_ref()
+            .and_then(|resources| resources.docker.clone())
+            .unwrap_or_default();
+        let has_flags = !(ipc.is_empty()
+            && ulimits.is_empty()
+            && devices.is_empty()
+            && capabilities.is_empty());
+        let outside = mounts.iter().find(|mount| {
+            !compute
+                .allow_host_mounts
+                .iter()
+                .any(|folder| is_within(folder, &mount.source))
+        });
         match outside {
             // No permission would get a pod these, and it is refused them in words of its own.
             _ if self.has_free_hand(owner, compute) || compute.kubernetes.is_some() => Ok(()),
-            _ if job.environment.as_ref().is_none_or(|it| it.spec.is_none()) && !compute.allow_host_environment => {
+            _ if job.environment.as_ref().is_none_or(|it| it.spec.is_none())
+                && !compute.allow_host_environment =>
+            {
                 denied("`environment: host`", "allow_host_environment: true")
             }
-            _ if has_flags && !compute.allow_docker_args => denied("`docker_args`", "allow_docker_args: true"),
-            Some(Mount { source, .. }) => {
-                denied(&format!("mounting {source}"), &format!("allow_host_mounts: [{source}]"))
+            _ if has_flags && !compute.allow_docker_args => {
+                denied("`docker_args`", "allow_docker_args: true")
             }
+            Some(Mount { source, .. }) => denied(
+                &format!("mounting {source}"),
+                &format!("allow_host_mounts: [{source}]"),
+            ),
             None => Ok(()),
         }
     }
@@ -87,16 +126,30 @@ impl Leader {
         run: &StoredRun,
         (node, computes): (&NodeName, &[ComputeSpec]),
     ) -> Result<Option<Setting>, Status> {
-        let Some(job) = run.job.command().filter(|_| matches!(run.state.kind, RunKind::Command(_))) else {
+        let Some(job) = run
+            .job
+            .command()
+            .filter(|_| matches!(run.state.kind, RunKind::Command(_)))
+        else {
             return Ok(None);
         };
-        let (owner, own) = (person_named(self, &run.owner), self.compute_spec(run.state.compute.as_str()).await?);
+        let (owner, own) = (
+            person_named(self, &run.owner),
+            self.compute_spec(run.state.compute.as_str()).await?,
+        );
         self.check_permissions(&owner, &own, job)?;
-        let allowed_folders =
-            if self.has_free_hand(&owner, &own) { vec!["/".into()] } else { own.allow_host_mounts.clone() };
+        let allowed_folders = if self.has_free_hand(&owner, &own) {
+            vec!["/".into()]
+        } else {
+            own.allow_host_mounts.clone()
+        };
         self.require_isolation(run, node, computes)?;
-        let mut setting = Setting { allowed_folders, ..self.setting_on(&run.owner, computes.iter().cloned())? };
-        self.add_account_for_shares(run, (node, computes), &mut setting).await?;
+        let mut setting = Setting {
+            allowed_folders,
+            ..self.setting_on(&run.owner, computes.iter().cloned())?
+        };
+        self.add_account_for_shares(run, (node, computes), &mut setting)
+            .await?;
         Ok(Some(setting))
     }
 
@@ -107,12 +160,17 @@ impl Leader {
         computes: impl IntoIterator<Item = ComputeSpec>,
     ) -> Result<Setting, Status> {
         let owner = person_named(self, user);
-        let mut setting = Setting { user: owner.name.clone(), ..Setting::default() };
+        let mut setting = Setting {
+            user: owner.name.clone(),
+            ..Setting::default()
+        };
         for compute in computes {
             if compute.run_as_submitter {
                 setting.account = Some(account_of(&owner, &compute.name)?);
             }
-            setting.variables.extend(credentials::open_variables(&self.home, &compute)?);
+            setting
+                .variables
+                .extend(credentials::open_variables(&self.home, &compute)?);
             if !compute.network_interface.is_empty() {
                 setting.network_interface = compute.network_interface;
             }
@@ -125,7 +183,8 @@ impl Leader {
 
 fn account_of(owner: &Person, compute: &str) -> Result<UnixAccount, Status> {
     let name = &owner.name;
-    let hint = format!("an admin can give it with `runyard user update -n {name} --uid UID --gid GID`");
+    let hint =
+        format!("an admin can give it with `runyard user update -n {name} --uid UID --gid GID`");
     let missing = || {
         refuse(
             Code::FailedPrecondition,

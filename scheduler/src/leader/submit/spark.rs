@@ -14,8 +14,14 @@ use crate::{
 
 impl Leader {
     /// For a job whose own environment, if it has one, is resolved.
-    pub(crate) async fn supply_spark(&self, workspace: &str, job: &mut CommandJob) -> Result<(), Status> {
-        let (Some(application), Some(environment)) = (&job.spark, &mut job.environment) else { return Ok(()) };
+    pub(crate) async fn supply_spark(
+        &self,
+        workspace: &str,
+        job: &mut CommandJob,
+    ) -> Result<(), Status> {
+        let (Some(application), Some(environment)) = (&job.spark, &mut job.environment) else {
+            return Ok(());
+        };
         spark::add_runtime(environment, &application.runtime_version).map_err(invalid)?;
         if let Some(spec) = &mut environment.spec {
             spec.generation = self.generation(workspace, spec).await?;
@@ -24,12 +30,21 @@ impl Leader {
     }
 
     /// For a run whose inputs are bound and whose outputs are placed.
-    pub(crate) async fn arrange_spark(&self, run: &mut NewRun, resolved: &mut Resolved) -> Result<(), Status> {
+    pub(crate) async fn arrange_spark(
+        &self,
+        run: &mut NewRun,
+        resolved: &mut Resolved,
+    ) -> Result<(), Status> {
         let compute = run.job.compute.clone();
-        let Some(job) = run.job.command_mut() else { return Ok(()) };
-        let Some(application) = &job.spark else { return Ok(()) };
+        let Some(job) = run.job.command_mut() else {
+            return Ok(());
+        };
+        let Some(application) = &job.spark else {
+            return Ok(());
+        };
         let executors = Shape::of(application).map_err(invalid)?.executors;
-        job.services.insert(spark::UI_SERVICE.into(), Service::default());
+        job.services
+            .insert(spark::UI_SERVICE.into(), Service::default());
         // Spark would find its outputs there already, and refuse them.
         job.resume = Some(false);
         job.resources.get_or_insert_default().instance_count = 1;
@@ -43,8 +58,13 @@ impl Leader {
             ));
             return Ok(());
         }
-        let demand = self.demand_of((&run.workspace, &run.owner), &compute, job, resolved).await?;
-        let nodes = self.engine.read(move |planner| most_nodes(planner, &demand, executors.min(MAX_NODES))).await?;
+        let demand = self
+            .demand_of((&run.workspace, &run.owner), &compute, job, resolved)
+            .await?;
+        let nodes = self
+            .engine
+            .read(move |planner| most_nodes(planner, &demand, executors.min(MAX_NODES)))
+            .await?;
         job.resources.get_or_insert_default().instance_count = nodes;
         Ok(())
     }
@@ -53,16 +73,46 @@ impl Leader {
 /// As in "the input sales". Each node would have a copy of its own, at a path of its own.
 fn unshared_port(job: &CommandJob) -> Option<String> {
     let is_shared = |place: Option<&External>| place.is_some_and(|place| !place.folder.is_empty());
-    let mut inputs = job.inputs.iter().filter_map(|(name, input)| Some((name, input.data()?)));
-    let input = inputs.find(|(_, data)| !is_shared(data.content.as_ref().and_then(Content::external)));
-    let output = job.outputs.iter().find(|(_, output)| !is_shared(output.external.as_ref()));
-    input.map(|(name, _)| format!("the input {name}")).or(output.map(|(name, _)| format!("the output {name}")))
+    let mut inputs = job
+        .inputs
+        .iter()
+        .filter_map(|(name, input)| Some((name, input.data()?)));
+    let input =
+        inputs.find(|(_, data)| !is_shared(data.content.as_ref().and_then(Content::external)));
+    let output = job
+        .outputs
+        .iter()
+        .find(|(_, output)| !is_shared(output.external.as_ref()));
+    input
+        .map(|(name, _)| format!("the input {name}"))
+        .or(output.map(|(name, _)| format!("the output {name}")))
 }
 
 /// Up to `wanted`, as many as its compute and its owner's quota could ever give it at once.
-fn most_nodes(planner: &Planner, Demand { compute, request, needs, terms }: &Demand, wanted: u32) -> u32 {
+fn most_nodes(
+    planner: &Planner,
+    Demand {
+        compute,
+        request,
+        needs,
+        terms,
+    }: &Demand,
+    wanted: u32,
+) -> u32 {
     let is_admitted = |nodes: &u32| {
-        planner.check_submit(compute.clone(), *request, needs, &Terms { nodes: *nodes, ..terms.clone() }).is_ok()
+        planner
+            .check_submit(
+                compute.clone(),
+                *request,
+                needs,
+                &Terms {
+                    nodes: *nodes,
+                    ..terms.clone()
+                },
+            )
+            .is_ok()
     };
-    1 + (2..=wanted).collect::<Vec<_>>().partition_point(is_admitted) as u32
+    1 + (2..=wanted)
+        .collect::<Vec<_>>()
+        .partition_point(is_admitted) as u32
 }

@@ -31,7 +31,12 @@ pub(crate) enum Sent {
 
 impl Channel {
     /// On a new connection.
-    pub async fn send_once(shared: &Shared, address: &Address, target: Target, request: Request<Body>) -> Sent {
+    pub async fn send_once(
+        shared: &Shared,
+        address: &Address,
+        target: Target,
+        request: Request<Body>,
+    ) -> Sent {
         let Tunnel { stream, ending } = match shared.berths.open(address, target).await {
             Ok(tunnel) => tunnel,
             Err(status) => return Sent::Unreached(status.message().into()),
@@ -72,10 +77,21 @@ impl Channel {
 
 /// Those that describe one connection, and not the message.
 pub(crate) fn drop_hop_headers(headers: &mut HeaderMap) {
-    let named =
-        headers.get_all(header::CONNECTION).iter().flat_map(|value| value.to_str()).flat_map(|it| it.split(','));
+    let named = headers
+        .get_all(header::CONNECTION)
+        .iter()
+        .flat_map(|value| value.to_str())
+        .flat_map(|it| it.split(','));
     let named: Vec<_> = named.map(|name| name.trim().to_owned()).collect();
-    let always = ["connection", "keep-alive", "proxy-authorization", "te", "trailer", "transfer-encoding", "upgrade"];
+    let always = [
+        "connection",
+        "keep-alive",
+        "proxy-authorization",
+        "te",
+        "trailer",
+        "transfer-encoding",
+        "upgrade",
+    ];
     for name in named.iter().map(String::as_str).chain(always) {
         headers.remove(name);
     }

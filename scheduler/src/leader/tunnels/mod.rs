@@ -14,14 +14,29 @@ use crate::{auth::Person, berths::Address};
 
 impl Leader {
     /// `None` while the command is not running there.
-    pub(crate) async fn address_of(&self, run: RunId, rank: u32) -> Result<Option<Address>, Status> {
-        self.engine.read(move |planner| Address::of(planner, planner.run(run)?, rank)).await
+    pub(crate) async fn address_of(
+        &self,
+        run: RunId,
+        rank: u32,
+    ) -> Result<Option<Address>, Status> {
+        self.engine
+            .read(move |planner| Address::of(planner, planner.run(run)?, rank))
+            .await
     }
 }
 
-pub(crate) fn require_owner(person: &Person, workspace: &str, owner: &str, name: &str) -> Result<(), Status> {
+pub(crate) fn require_owner(
+    person: &Person,
+    workspace: &str,
+    owner: &str,
+    name: &str,
+) -> Result<(), Status> {
     if person.name != owner {
-        return Err(refuse(Code::PermissionDenied, format!("{name} belongs to {owner}"), "nobody else can use it"));
+        return Err(refuse(
+            Code::PermissionDenied,
+            format!("{name} belongs to {owner}"),
+            "nobody else can use it",
+        ));
     }
     person.require(Role::Member, workspace)
 }

@@ -36,7 +36,10 @@ pub(super) async fn answer(
     port: u16,
     request: Request<Incoming>,
 ) -> Result<Response, Infallible> {
-    let ticket = request.uri().query().and_then(|query| query.strip_prefix(TICKET)?.strip_prefix('='));
+    let ticket = request
+        .uri()
+        .query()
+        .and_then(|query| query.strip_prefix(TICKET)?.strip_prefix('='));
     let answered = match ticket {
         Some(ticket) => sign_in(&leader, &page, port, ticket, request.headers()).await,
         None => pass_on(&leader, &page, port, request).await,
@@ -47,25 +50,46 @@ pub(super) async fn answer(
             Code::PermissionDenied => StatusCode::FORBIDDEN,
             _ => StatusCode::SERVICE_UNAVAILABLE,
         };
-        let hint = refusal::hint(&status).map(|hint| format!(": {hint}")).unwrap_or_default();
-        (code, [(header::X_CONTENT_TYPE_OPTIONS, "nosniff")], format!("{}{hint}\n", status.message())).into_response()
+        let hint = refusal::hint(&status)
+            .map(|hint| format!(": {hint}"))
+            .unwrap_or_default();
+        (
+            code,
+            [(header::X_CONTENT_TYPE_OPTIONS, "nosniff")],
+            format!("{}{hint}\n", status.message()),
+        )
+            .into_response()
     }))
 }
 
 fn not_signed_in() -> Status {
-    let hint =
-        "get a new link with `runyard compute open` or `runyard job show-services`, or from the scheduler's page";
-    refuse(Code::Unauthenticated, "this browser is not signed in here, or its link has been used", hint)
+    let hint = "get a new link with `runyard compute open` or `runyard job show-services`, or from the scheduler's page";
+    refuse(
+        Code::Unauthenticated,
+        "this browser is not signed in here, or its link has been used",
+        hint,
+    )
 }
 
 /// Returns the page's workspace.
 fn admit(leader: &Leader, page: &ServedPage, token_hash: &str) -> Result<String, Status> {
-    page.admit(leader, &auth::holder_of(leader, token_hash)?.ok_or_else(not_signed_in)?)
+    page.admit(
+        leader,
+        &auth::holder_of(leader, token_hash)?.ok_or_else(not_signed_in)?,
+    )
 }
 
-async fn cookie_for(leader: &Leader, page: &ServedPage, token_hash: &str, expires_at: i64) -> Result<String, Status> {
+async fn cookie_for(
+    leader: &Leader,
+    page: &ServedPage,
+    token_hash: &str,
+    expires_at: i64,
+) -> Result<String, Status> {
     let claim = format!("{token_hash}.{expires_at}");
-    Ok(format!("{claim}.{}", leader.signature(&format!("{page:?} {claim}")).await?))
+    Ok(format!(
+        "{claim}.{}",
+        leader.signature(&format!("{page:?} {claim}")).await?
+    ))
 }
 
 async fn sign_in(
@@ -75,36 +99,70 @@ async fn sign_in(
     ticket: &str,
     headers: &HeaderMap,
 ) -> Result<Response, Status> {
-    let hash = leader.pages.tickets.take(ticket).ok_or_else(not_signed_in)?;
+    let hash = leader
+        .pages
+        .tickets
+        .take(ticket)
+        .ok_or_else(not_signed_in)?;
     admit(leader, page, &hash)?;
     let value = cookie_for(leader, page, &hash, unix_millis() + LIFETIME_SECONDS * 1000).await?;
-    let is_local = ["localhost:", "127.", "[::1]"].iter().any(|start| text(headers, "host").starts_with(start));
-    let secure = if leader.config.tls && !is_local { "; Secure" } else { "" };
-    let cookie = format!("runyard_{port}={value}; Path=/; Max-Age={LIFETIME_SECONDS}; HttpOnly; SameSite=Lax{secure}");
+    let is_local = ["localhost:", "127.", "[::1]"]
+        .iter()
+        .any(|start| text(headers, "host").starts_with(start));
+    let secure = if leader.config.tls && !is_local {
+        "; Secure"
+    } else {
+        ""
+    };
+    let cookie = format!(
+        "runyard_{port}={value}; Path=/; Max-Age={LIFETIME_SECONDS}; HttpOnly; SameSite=Lax{secure}"
+    );
     Ok(([(header::SET_COOKIE, cookie)], Redirect::to("/")).into_response())
 }
 
 fn text<'a>(headers: &'a HeaderMap, name: &str) -> &'a str {
-    headers.get(name).map_or("", |value| value.to_str().unwrap_or("?"))
+    headers
+        .get(name)
+        .map_or("", |value| value.to_str().unwrap_or("?"))
 }
 
 fn cookies(headers: &HeaderMap) -> impl Iterator<Item = &str> {
-    headers.get_all(header::COOKIE).iter().flat_map(HeaderValue::to_str).flat_map(|all| all.split(';')).map(str::trim)
+    headers
+        .get_all(header::COOKIE)
+        .iter()
+        .flat_map(HeaderValue::to_str)
+        .flat_map(|all| all.split(';'))
+        .map(str::trim)
 }
 
 fn is_private(cookie: &[u8]) -> bool {
     // A cookie with no name is sent as its bare value.
-    let cookie = cookie.trim_ascii().strip_prefix(b"=").unwrap_or(cookie).trim_ascii();
-    PRIVATE_COOKIES.iter().any(|start| cookie.starts_with(start.as_bytes()))
+    let cookie = cookie
+        .trim_ascii()
+        .strip_prefix(b"=")
+        .unwrap_or(cookie)
+        .trim_ascii();
+    PRIVATE_COOKIES
+        .iter()
+        .any(|start| cookie.starts_with(start.as_bytes()))
 }
 
 /// Returns the hash of the token that the browser was signed in with.
-async fn visitor(leader: &Leader, page: &ServedPage, port: u16, headers: &HeaderMap) -> Result<String, Status> {
+async fn visitor(
+    leader: &Leader,
+    page: &ServedPage,
+    port: u16,
+    headers: &HeaderMap,
+) -> Result<String, Status> {
     let name = format!("runyard_{port}=");
-    for value in cookies(headers).filter_map(|cookie| cookie.strip_prefix(&name)).collect::<Vec<_>>() {
+    for value in cookies(headers)
+        .filter_map(|cookie| cookie.strip_prefix(&name))
+        .collect::<Vec<_>>()
+    {
         if let [hash, time, _] = value.split('.').collect::<Vec<_>>()[..]
             && let Some(expires_at) = time.parse().ok().filter(|at| *at > unix_millis())
-            && auth::hash_token(&cookie_for(leader, page, hash, expires_at).await?) == auth::hash_token(value)
+            && auth::hash_token(&cookie_for(leader, page, hash, expires_at).await?)
+                == auth::hash_token(value)
         {
             return Ok(hash.into());
         }
@@ -114,9 +172,13 @@ async fn visitor(leader: &Leader, page: &ServedPage, port: u16, headers: &Header
 
 fn require_own_origin(method: &Method, headers: &HeaderMap) -> Result<(), Status> {
     let origin = text(headers, "origin");
-    let is_own = origin.is_empty() || origin.split_once("://").is_some_and(|(_, host)| host == text(headers, "host"));
+    let is_own = origin.is_empty()
+        || origin
+            .split_once("://")
+            .is_some_and(|(_, host)| host == text(headers, "host"));
     let is_followed_link = method == Method::GET && text(headers, "sec-fetch-dest") == "document";
-    let is_from_here = matches!(text(headers, "sec-fetch-site"), "" | "none" | "same-origin") || is_followed_link;
+    let is_from_here =
+        matches!(text(headers, "sec-fetch-site"), "" | "none" | "same-origin") || is_followed_link;
     // A service worker would outlive its page, and see the next one that gets this port.
     (is_own && is_from_here && !headers.contains_key("service-worker"))
         .then_some(())
@@ -134,41 +196,89 @@ async fn pass_on(
     require_own_origin(request.method(), request.headers())?;
     let (run, rank, service, is_jupyter) = match page {
         ServedPage::Instance(name) => (leader.live_run_of_instance(name)?, 0, JUPYTER.into(), true),
-        ServedPage::Job { run, rank, service, of, .. } => {
-            (*run, *rank, service.clone(), *of == ServiceType::JupyterLab)
-        }
+        ServedPage::Job {
+            run,
+            rank,
+            service,
+            of,
+            ..
+        } => (*run, *rank, service.clone(), *of == ServiceType::JupyterLab),
     };
     if let (ServedPage::Instance(name), false) = (page, request.method() == Method::GET) {
         leader.instances.note_use(name);
     }
-    let starting =
-        |why: String| refuse(Code::Unavailable, format!("it does not answer: {why}"), "it may still be starting");
-    let address = leader.address_of(run, rank).await?.ok_or_else(|| starting("its command is not running".into()))?;
-    let upgrade = request.headers().get(header::UPGRADE).cloned().map(|to| (to, hyper::upgrade::on(&mut request)));
+    let starting = |why: String| {
+        refuse(
+            Code::Unavailable,
+            format!("it does not answer: {why}"),
+            "it may still be starting",
+        )
+    };
+    let address = leader
+        .address_of(run, rank)
+        .await?
+        .ok_or_else(|| starting("its command is not running".into()))?;
+    let upgrade = request
+        .headers()
+        .get(header::UPGRADE)
+        .cloned()
+        .map(|to| (to, hyper::upgrade::on(&mut request)));
     let own_origin = format!("http://{}", text(request.headers(), "host"));
     let headers = request.headers_mut();
-    let public = cookies(headers).filter(|cookie| !is_private(cookie.as_bytes())).collect::<Vec<_>>().join("; ");
+    let public = cookies(headers)
+        .filter(|cookie| !is_private(cookie.as_bytes()))
+        .collect::<Vec<_>>()
+        .join("; ");
     drop_hop_headers(headers);
     headers.remove(header::COOKIE);
-    headers.extend(public.parse().ok().filter(|_| !public.is_empty()).map(|value| (header::COOKIE, value)));
-    headers.insert(header::CONNECTION, HeaderValue::from_static(if upgrade.is_some() { "Upgrade" } else { "close" }));
-    headers.extend(upgrade.as_ref().map(|(to, _)| (header::UPGRADE, to.clone())));
+    headers.extend(
+        public
+            .parse()
+            .ok()
+            .filter(|_| !public.is_empty())
+            .map(|value| (header::COOKIE, value)),
+    );
+    headers.insert(
+        header::CONNECTION,
+        HeaderValue::from_static(if upgrade.is_some() {
+            "Upgrade"
+        } else {
+            "close"
+        }),
+    );
+    headers.extend(
+        upgrade
+            .as_ref()
+            .map(|(to, _)| (header::UPGRADE, to.clone())),
+    );
     if is_jupyter {
         headers.insert(
             header::AUTHORIZATION,
-            HeaderValue::try_from(format!("token {}", leader.service_key(run).await?)).or_unavailable()?,
+            HeaderValue::try_from(format!("token {}", leader.service_key(run).await?))
+                .or_unavailable()?,
         );
     }
-    let mut response =
-        match Channel::send_once(leader, &address, Target::Service(service), request.map(Body::new)).await {
-            Sent::Answered(response, _) => response,
-            Sent::Unreached(why) | Sent::BrokeOff(why) => return Err(starting(why)),
-        };
+    let mut response = match Channel::send_once(
+        leader,
+        &address,
+        Target::Service(service),
+        request.map(Body::new),
+    )
+    .await
+    {
+        Sent::Answered(response, _) => response,
+        Sent::Unreached(why) | Sent::BrokeOff(why) => return Err(starting(why)),
+    };
     match upgrade.filter(|_| response.status() == StatusCode::SWITCHING_PROTOCOLS) {
         Some((_, browser)) => {
-            let (server, lapse) = (hyper::upgrade::on(&mut response), auth::lapse(leader.0.clone(), hash, workspace));
+            let (server, lapse) = (
+                hyper::upgrade::on(&mut response),
+                auth::lapse(leader.0.clone(), hash, workspace),
+            );
             leader.spawn(async move {
-                let (Ok(browser), Ok(server)) = tokio::join!(browser, server) else { return };
+                let (Ok(browser), Ok(server)) = tokio::join!(browser, server) else {
+                    return;
+                };
                 let (mut browser, mut server) = (TokioIo::new(browser), TokioIo::new(server));
                 tokio::select! {
                     _ = tokio::io::copy_bidirectional(&mut browser, &mut server) => {}
@@ -180,16 +290,27 @@ async fn pass_on(
     }
     let headers = response.headers_mut();
     // The page does not know of TLS, and would send the browser to plain HTTP.
-    let path =
-        text(headers, "location").strip_prefix(&own_origin).filter(|it| it.starts_with('/') && !it.starts_with("//"));
+    let path = text(headers, "location")
+        .strip_prefix(&own_origin)
+        .filter(|it| it.starts_with('/') && !it.starts_with("//"));
     if let Some(path) = path.and_then(|path| path.parse().ok()) {
         headers.insert(header::LOCATION, path);
     }
-    let set: Vec<_> =
-        headers.get_all(header::SET_COOKIE).iter().filter(|it| !is_private(it.as_bytes())).cloned().collect();
+    let set: Vec<_> = headers
+        .get_all(header::SET_COOKIE)
+        .iter()
+        .filter(|it| !is_private(it.as_bytes()))
+        .cloned()
+        .collect();
     headers.remove(header::SET_COOKIE);
     headers.extend(set.into_iter().map(|cookie| (header::SET_COOKIE, cookie)));
-    headers.insert(header::X_FRAME_OPTIONS, HeaderValue::from_static("SAMEORIGIN"));
-    headers.insert("cross-origin-resource-policy", HeaderValue::from_static("same-origin"));
+    headers.insert(
+        header::X_FRAME_OPTIONS,
+        HeaderValue::from_static("SAMEORIGIN"),
+    );
+    headers.insert(
+        "cross-origin-resource-policy",
+        HeaderValue::from_static("same-origin"),
+    );
     Ok(response.map(Body::new))
 }

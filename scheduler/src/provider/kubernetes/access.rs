@@ -39,31 +39,60 @@ impl From<kube::Error> for Failed {
             // It would quote what a credential plug-in has printed.
             kube::Error::Auth(_) => (401, "the kubeconfig's user could not be signed in".into()),
             other => {
-                let cause = anyhow::Chain::new(&other).last().map(ToString::to_string).unwrap_or_default();
+                let cause = anyhow::Chain::new(&other)
+                    .last()
+                    .map(ToString::to_string)
+                    .unwrap_or_default();
                 (0, format!("its API server does not answer ({cause})"))
             }
         };
-        Self { code, message: text::shorten(&text::without_secrets(&message), 1000).into() }
+        Self {
+            code,
+            message: text::shorten(&text::without_secrets(&message), 1000).into(),
+        }
     }
 }
 
 impl Failed {
     /// Waiting may help. An API server that has just started refuses what its roles allow.
     pub fn may_pass(&self) -> bool {
-        let is_of_the_moment =
-            ["exceeded quota", r#"resource "pods" in API group"#, "service account", "status unknown for quota"];
-        !matches!(self.code, 400 | 403 | 422) || is_of_the_moment.iter().any(|sign| self.message.contains(sign))
+        let is_of_the_moment = [
+            "exceeded quota",
+            r#"resource "pods" in API group"#,
+            "service account",
+            "status unknown for quota",
+        ];
+        !matches!(self.code, 400 | 403 | 422)
+            || is_of_the_moment
+                .iter()
+                .any(|sign| self.message.contains(sign))
     }
 }
 
 pub(super) async fn call<T>(call: impl Future<Output = kube::Result<T>>) -> Result<T, Failed> {
-    let silent = |_| Failed { code: 0, message: "its API server does not answer (it timed out)".into() };
-    Ok(tokio::time::timeout(CALL_TIMEOUT, call).await.map_err(silent)??)
+    let silent = |_| Failed {
+        code: 0,
+        message: "its API server does not answer (it timed out)".into(),
+    };
+    Ok(tokio::time::timeout(CALL_TIMEOUT, call)
+        .await
+        .map_err(silent)??)
 }
 
 impl Access {
-    pub fn of(KubernetesSpec { namespace, kubeconfig, context, .. }: &KubernetesSpec) -> Self {
-        Self { namespace: namespace.clone(), kubeconfig: kubeconfig.clone(), context: context.clone() }
+    pub fn of(
+        KubernetesSpec {
+            namespace,
+            kubeconfig,
+            context,
+            ..
+        }: &KubernetesSpec,
+    ) -> Self {
+        Self {
+            namespace: namespace.clone(),
+            kubeconfig: kubeconfig.clone(),
+            context: context.clone(),
+        }
     }
 
     /// `None` if the scheduler is in a pod, and is to use that pod's account.
@@ -75,7 +104,9 @@ impl Access {
         };
         read.map(Some).map_err(|error| match error {
             // The parser quotes the line, which may hold a key.
-            KubeconfigError::Parse(_) => anyhow!("the kubeconfig is not valid; `kubectl config view` says why"),
+            KubeconfigError::Parse(_) => {
+                anyhow!("the kubeconfig is not valid; `kubectl config view` says why")
+            }
             other => anyhow!("on the scheduler's machine: {other}"),
         })
     }
@@ -83,23 +114,30 @@ impl Access {
     /// A file's current context can change, and the compute must not follow it into another cluster.
     pub fn fixed_context(&self) -> anyhow::Result<String> {
         match self.file()?.filter(|_| self.context.is_empty()) {
-            Some(file) => file.current_context.context("the kubeconfig has no current context"),
+            Some(file) => file
+                .current_context
+                .context("the kubeconfig has no current context"),
             None => Ok(self.context.clone()),
         }
     }
 
     pub(super) async fn connect(&self) -> anyhow::Result<Api<Pod>> {
         runyard_client::tls::install_provider();
-        let options =
-            KubeConfigOptions { context: Some(self.context.clone()).filter(|it| !it.is_empty()), ..<_>::default() };
+        let options = KubeConfigOptions {
+            context: Some(self.context.clone()).filter(|it| !it.is_empty()),
+            ..<_>::default()
+        };
         let mut config = match self.file()? {
-            Some(file) => Config::from_custom_kubeconfig(file, &options).await.map_err(|error| anyhow!("{error}"))?,
+            Some(file) => Config::from_custom_kubeconfig(file, &options)
+                .await
+                .map_err(|error| anyhow!("{error}"))?,
             None => Config::incluster()?,
         };
         // The callers try again themselves, and say meanwhile why they wait.
         config.default_retry = false;
         // A credential plug-in is run on the spot.
-        let client = tokio::task::spawn_blocking(|| Client::try_from(config).map_err(Failed::from)).await??;
+        let client = tokio::task::spawn_blocking(|| Client::try_from(config).map_err(Failed::from))
+            .await??;
         Ok(Api::namespaced(client, &self.namespace))
     }
 
@@ -108,21 +146,51 @@ impl Access {
         let (pods, namespace, mut denied) = (self.connect().await?, &self.namespace, Vec::new());
         let reviews = Api::<SelfSubjectAccessReview>::all(pods.clone().into_client());
         for verb in VERBS {
-            let asked =
-                json!({"spec": {"resourceAttributes": {"namespace": namespace, "resource": "pods", "verb": verb}}});
-            let answer = call(reviews.create(&PostParams::default(), &serde_json::from_value(asked)?)).await?;
-            denied.extend(answer.status.is_none_or(|status| !status.allowed).then_some(verb));
+            let asked = json!({"spec": {"resourceAttributes": {"namespace": namespace, "resource": "pods", "verb": verb}}});
+            let answer =
+                call(reviews.create(&PostParams::default(), &serde_json::from_value(asked)?))
+                    .await?;
+            denied.extend(
+                answer
+                    .status
+                    .is_none_or(|status| !status.allowed)
+                    .then_some(verb),
+            );
         }
-        ensure!(denied.is_empty(), "its account may not {} pods in {namespace}", denied.join(", "));
-        match call(pods.create(&PostParams { dry_run: true, ..PostParams::default() }, sample)).await {
-            Err(failed) if failed.code == 403 && failed.may_pass() && failed.message.contains("quota") => Ok(()),
-            Err(failed) if failed.message.contains("violates PodSecurity") => {
-                Err(anyhow!("{namespace} admits only restricted pods: give the compute a `run_as_user` above 0"))
+        ensure!(
+            denied.is_empty(),
+            "its account may not {} pods in {namespace}",
+            denied.join(", ")
+        );
+        match call(pods.create(
+            &PostParams {
+                dry_run: true,
+                ..PostParams::default()
+            },
+            sample,
+        ))
+        .await
+        {
+            Err(failed)
+                if failed.code == 403 && failed.may_pass() && failed.message.contains("quota") =>
+            {
+                Ok(())
             }
+            Err(failed) if failed.message.contains("violates PodSecurity") => Err(anyhow!(
+                "{namespace} admits only restricted pods: give the compute a `run_as_user` above 0"
+            )),
             created => {
-                let containers = created?.spec.and_then(|spec| spec.init_containers).unwrap_or_default();
-                let has_sidecar = containers.iter().any(|container| container.restart_policy.is_some());
-                ensure!(has_sidecar, "it has no sidecar containers, which came with Kubernetes 1.29");
+                let containers = created?
+                    .spec
+                    .and_then(|spec| spec.init_containers)
+                    .unwrap_or_default();
+                let has_sidecar = containers
+                    .iter()
+                    .any(|container| container.restart_policy.is_some());
+                ensure!(
+                    has_sidecar,
+                    "it has no sidecar containers, which came with Kubernetes 1.29"
+                );
                 Ok(())
             }
         }

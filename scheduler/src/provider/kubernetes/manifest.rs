@@ -37,17 +37,39 @@ pub(super) struct Manifest<'a> {
 }
 
 /// It is also a label's value, so it has at most 63 letters. A restored backup uses the numbers of its original again.
-pub(super) fn pod_name(installation: &str, node: &NodeName, created_at: Option<Timestamp>) -> String {
-    let suffix = blob::hash(format!("{installation} {}", created_at.map_or(0, |at| at.0)).as_bytes());
-    let (compute, number) = node.as_str().rsplit_once('-').unwrap_or(("node", node.as_str()));
-    format!("{compute:.32}-{number}-{suffix:.6}").to_lowercase().replace('_', "-")
+pub(super) fn pod_name(
+    installation: &str,
+    node: &NodeName,
+    created_at: Option<Timestamp>,
+) -> String {
+    let suffix =
+        blob::hash(format!("{installation} {}", created_at.map_or(0, |at| at.0)).as_bytes());
+    let (compute, number) = node
+        .as_str()
+        .rsplit_once('-')
+        .unwrap_or(("node", node.as_str()));
+    format!("{compute:.32}-{number}-{suffix:.6}")
+        .to_lowercase()
+        .replace('_', "-")
 }
 
 impl Manifest<'_> {
     pub fn to_pod(&self) -> serde_json::Result<Pod> {
-        let (settings, InstanceType { node_selector, tolerations, .. }) = (self.settings, self.instance_type);
+        let (
+            settings,
+            InstanceType {
+                node_selector,
+                tolerations,
+                ..
+            },
+        ) = (self.settings, self.instance_type);
         let given = |text: &str| (!text.is_empty()).then(|| text.to_owned());
-        let toleration = |Toleration { key, operator, value, effect }: &Toleration| json!({"key": given(key), "operator": given(operator), "value": given(value), "effect": given(effect)});
+        let toleration = |Toleration {
+                              key,
+                              operator,
+                              value,
+                              effect,
+                          }: &Toleration| json!({"key": given(key), "operator": given(operator), "value": given(value), "effect": given(effect)});
         let mut volumes = vec![
             json!({"name": "runyard", "emptyDir": {}}),
             json!({"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": self.command.shm_size.to_string()}}),
@@ -57,8 +79,7 @@ impl Manifest<'_> {
         ));
         let mut sidecar = self.agent(AGENT_CONTAINER, "sidecar");
         sidecar["restartPolicy"] = "Always".into();
-        sidecar["env"] =
-            json!([{"name": "RUNYARD_JOIN", "value": self.join_token}, {"name": "TMPDIR", "value": NODE_FOLDER}]);
+        sidecar["env"] = json!([{"name": "RUNYARD_JOIN", "value": self.join_token}, {"name": "TMPDIR", "value": NODE_FOLDER}]);
         serde_json::from_value(json!({
             "metadata": self.metadata(),
             "spec": {
@@ -79,40 +100,72 @@ impl Manifest<'_> {
     }
 
     fn metadata(&self) -> Value {
-        let (mut labels, mut annotations) = (self.settings.labels.clone(), self.settings.annotations.clone());
-        let put = |map: &mut BTreeMap<_, _>, key: &str, value: &str| drop(map.insert(key.to_owned(), value.to_owned()));
+        let (mut labels, mut annotations) = (
+            self.settings.labels.clone(),
+            self.settings.annotations.clone(),
+        );
+        let put = |map: &mut BTreeMap<_, _>, key: &str, value: &str| {
+            drop(map.insert(key.to_owned(), value.to_owned()))
+        };
         put(&mut labels, "app.kubernetes.io/managed-by", "runyard");
         put(&mut labels, INSTALLATION_LABEL, self.installation);
         put(&mut labels, OWNER_LABEL, self.owner);
         put(&mut annotations, NODE_ANNOTATION, self.node.as_str());
         put(&mut annotations, "runyard/run", self.run_name);
         // A week's training is worth more than a node that could be given up a little sooner.
-        annotations.entry("cluster-autoscaler.kubernetes.io/safe-to-evict".into()).or_insert("false".into());
+        annotations
+            .entry("cluster-autoscaler.kubernetes.io/safe-to-evict".into())
+            .or_insert("false".into());
         // A mesh's proxy would stand between the nodes of a gang, and would keep the pod from ending.
-        labels.entry("sidecar.istio.io/inject".into()).or_insert("false".into());
-        annotations.entry("linkerd.io/inject".into()).or_insert("disabled".into());
+        labels
+            .entry("sidecar.istio.io/inject".into())
+            .or_insert("false".into());
+        annotations
+            .entry("linkerd.io/inject".into())
+            .or_insert("disabled".into());
         let name_of = |node| pod_name(self.installation, node, self.created_at);
         if !self.settings.queue.is_empty() {
-            put(&mut labels, "kueue.x-k8s.io/queue-name", &self.settings.queue);
+            put(
+                &mut labels,
+                "kueue.x-k8s.io/queue-name",
+                &self.settings.queue,
+            );
         }
         if let nodes @ 2.. = self.command.layout().nodes {
-            put(&mut labels, "kueue.x-k8s.io/pod-group-name", &name_of(self.gang));
-            put(&mut annotations, "kueue.x-k8s.io/pod-group-total-count", &nodes.to_string());
+            put(
+                &mut labels,
+                "kueue.x-k8s.io/pod-group-name",
+                &name_of(self.gang),
+            );
+            put(
+                &mut annotations,
+                "kueue.x-k8s.io/pod-group-total-count",
+                &nodes.to_string(),
+            );
             // Otherwise Kueue keeps the group's quota for replacements, and a retry is a new group.
-            put(&mut annotations, "kueue.x-k8s.io/retriable-in-group", "false");
+            put(
+                &mut annotations,
+                "kueue.x-k8s.io/retriable-in-group",
+                "false",
+            );
         }
         json!({"name": name_of(self.node), "labels": labels, "annotations": annotations})
     }
 
     fn user(&self) -> UnixAccount {
         let uid = self.settings.run_as_user;
-        self.account.clone().unwrap_or(UnixAccount { uid, gid: uid, groups: Vec::new() })
+        self.account.clone().unwrap_or(UnixAccount {
+            uid,
+            gid: uid,
+            groups: Vec::new(),
+        })
     }
 
     /// One user for all containers, since they share their files.
     fn pod_security(&self) -> Value {
         let UnixAccount { uid, gid, groups } = self.user();
-        let mut security = json!({"runAsUser": uid, "runAsGroup": gid, "supplementalGroups": groups});
+        let mut security =
+            json!({"runAsUser": uid, "runAsGroup": gid, "supplementalGroups": groups});
         if uid > 0 {
             security["runAsNonRoot"] = true.into();
             security["seccompProfile"] = json!({"type": "RuntimeDefault"});
@@ -153,16 +206,36 @@ impl Manifest<'_> {
             let within = format!("{SHARED_FOLDER}/{within}");
             json!({"name": "runyard", "subPath": within.trim_end_matches('/'), "mountPath": path, "readOnly": !is_writable})
         };
-        let mut mounts =
-            vec![mount(String::new(), SHARED_MOUNT, false), json!({"name": "shm", "mountPath": "/dev/shm"})];
-        mounts.extend(WRITABLE_FOLDERS.map(|name| mount(name.into(), &format!("{SHARED_MOUNT}/{name}"), true)));
-        let moved = self.command.inputs.iter().filter(|input| !input.mount_at.is_empty());
-        mounts.extend(moved.map(|input| mount(format!("{INPUTS_FOLDER}/{}", input.name), &input.mount_at, false)));
-        mounts.extend((self.user().uid > 0).then(|| mount(PASSWD_FILE.into(), "/etc/passwd", false)));
+        let mut mounts = vec![
+            mount(String::new(), SHARED_MOUNT, false),
+            json!({"name": "shm", "mountPath": "/dev/shm"}),
+        ];
+        mounts.extend(
+            WRITABLE_FOLDERS
+                .map(|name| mount(name.into(), &format!("{SHARED_MOUNT}/{name}"), true)),
+        );
+        let moved = self
+            .command
+            .inputs
+            .iter()
+            .filter(|input| !input.mount_at.is_empty());
+        mounts.extend(moved.map(|input| {
+            mount(
+                format!("{INPUTS_FOLDER}/{}", input.name),
+                &input.mount_at,
+                false,
+            )
+        }));
+        mounts
+            .extend((self.user().uid > 0).then(|| mount(PASSWD_FILE.into(), "/etc/passwd", false)));
         mounts.extend(self.claim_mounts());
-        let InstanceType { requests, limits, .. } = self.instance_type;
+        let InstanceType {
+            requests, limits, ..
+        } = self.instance_type;
         // CUDA images ask for every GPU, and get them where NVIDIA's runtime is the default.
-        let has_gpus = limits.iter().any(|(name, count)| name.starts_with("nvidia.com/") && count != "0");
+        let has_gpus = limits
+            .iter()
+            .any(|(name, count)| name.starts_with("nvidia.com/") && count != "0");
         json!({
             "name": JOB_CONTAINER,
             "image": self.image,

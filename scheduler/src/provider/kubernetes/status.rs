@@ -6,7 +6,12 @@ use runyard_proto::{Outcome, OutcomeKind, text};
 
 use super::manifest::JOB_CONTAINER;
 
-const PULL_FAILURES: [&str; 4] = ["ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull"];
+const PULL_FAILURES: [&str; 4] = [
+    "ErrImagePull",
+    "ImagePullBackOff",
+    "InvalidImageName",
+    "ErrImageNeverPull",
+];
 /// As containerd and CRI-O say that the name is at fault. Anything else may be one node's trouble, or the registry's.
 const WRONG_IMAGE: [&str; 8] = [
     "not found",
@@ -20,25 +25,47 @@ const WRONG_IMAGE: [&str; 8] = [
 ];
 
 pub(super) fn news_of(pod: &Pod) -> PodNews {
-    let has_ended = pod.status.iter().flat_map(|it| &it.phase).any(|phase| phase == "Failed" || phase == "Succeeded");
+    let has_ended = pod
+        .status
+        .iter()
+        .flat_map(|it| &it.phase)
+        .any(|phase| phase == "Failed" || phase == "Succeeded");
     let unplaced = condition(pod, "PodScheduled").filter(|it| it.status == "False");
     match unplaced {
-        _ if has_ended => PodNews::Ended(cause_of_end(pod).unwrap_or_else(|| lost("Its pod has ended."))),
+        _ if has_ended => {
+            PodNews::Ended(cause_of_end(pod).unwrap_or_else(|| lost("Its pod has ended.")))
+        }
         _ if let Some(why) = disruption(pod) => PodNews::Disrupted(why),
         _ if let Some(outcome) = could_not_start(pod) => PodNews::Ended(outcome),
         Some(it) if it.reason.as_deref() == Some("SchedulingGated") => {
-            let gates = pod.spec.iter().flat_map(|spec| &spec.scheduling_gates).flatten().map(|gate| &gate.name);
+            let gates = pod
+                .spec
+                .iter()
+                .flat_map(|spec| &spec.scheduling_gates)
+                .flatten()
+                .map(|gate| &gate.name);
             let why = format!("Its pod waits to be admitted by {}.", text::some_of(gates));
-            PodNews::Held(Hold { why, cause: HoldCause::Room })
+            PodNews::Held(Hold {
+                why,
+                cause: HoldCause::Room,
+            })
         }
         Some(it) => {
             // The rest is about what Kubernetes has tried in order to make room.
-            let said = it
-                .message
-                .as_deref()
-                .and_then(|said| said.split(" no new claims").next()?.split(" preemption:").next());
-            let why = format!("Kubernetes has no room for its pod: {}.", words(said.map(Into::into).as_ref()));
-            PodNews::Held(Hold { why, cause: HoldCause::Room })
+            let said = it.message.as_deref().and_then(|said| {
+                said.split(" no new claims")
+                    .next()?
+                    .split(" preemption:")
+                    .next()
+            });
+            let why = format!(
+                "Kubernetes has no room for its pod: {}.",
+                words(said.map(Into::into).as_ref())
+            );
+            PodNews::Held(Hold {
+                why,
+                cause: HoldCause::Room,
+            })
         }
         None => PodNews::Placed,
     }
@@ -52,37 +79,73 @@ pub(super) fn lost(reason: impl Into<String>) -> Outcome {
 /// The kubelet's evictions are not among these, since a job that fills a disk would be evicted for ever.
 pub(super) fn disruption(pod: &Pod) -> Option<String> {
     // The second is Kueue's.
-    let target = ["DisruptionTarget", "TerminationTarget"].into_iter().find_map(|name| condition(pod, name));
+    let target = ["DisruptionTarget", "TerminationTarget"]
+        .into_iter()
+        .find_map(|name| condition(pod, name));
     match target.filter(|it| it.status == "True") {
         Some(it) if it.reason.as_deref() == Some("TerminationByKubelet") => None,
-        Some(it) => Some(format!("because Kubernetes takes its pod away ({})", words(it.message.as_ref()))),
-        None => pod.metadata.deletion_timestamp.as_ref().map(|_| "because its pod was deleted".into()),
+        Some(it) => Some(format!(
+            "because Kubernetes takes its pod away ({})",
+            words(it.message.as_ref())
+        )),
+        None => pod
+            .metadata
+            .deletion_timestamp
+            .as_ref()
+            .map(|_| "because its pod was deleted".into()),
     }
 }
 
 /// What Kubernetes knows of why the job's container is no more.
 pub(super) fn cause_of_end(pod: &Pod) -> Option<Outcome> {
     let status = pod.status.as_ref()?;
-    if let Some(reason) = status.reason.as_ref().filter(|_| status.phase.as_deref() == Some("Failed")) {
-        return Some(lost(format!("Kubernetes ended its pod ({reason}): {}.", words(status.message.as_ref()))));
+    if let Some(reason) = status
+        .reason
+        .as_ref()
+        .filter(|_| status.phase.as_deref() == Some("Failed"))
+    {
+        return Some(lost(format!(
+            "Kubernetes ended its pod ({reason}): {}.",
+            words(status.message.as_ref())
+        )));
     }
-    let ends = statuses(pod).filter_map(|it| Some((&it.name, it.state.as_ref()?.terminated.as_ref()?)));
-    let (name, end) = ends.filter(|(_, end)| end.exit_code != 0).min_by_key(|(name, _)| *name != JOB_CONTAINER)?;
+    let ends =
+        statuses(pod).filter_map(|it| Some((&it.name, it.state.as_ref()?.terminated.as_ref()?)));
+    let (name, end) = ends
+        .filter(|(_, end)| end.exit_code != 0)
+        .min_by_key(|(name, _)| *name != JOB_CONTAINER)?;
     let reason = end.reason.as_deref().unwrap_or("Error");
     Some(match (name.as_str(), reason) {
         (JOB_CONTAINER, "OOMKilled") => {
-            let resources = pod.spec.iter().flat_map(|spec| &spec.containers).flat_map(|it| &it.resources);
-            let limit = resources.flat_map(|it| &it.limits).find_map(|limits| limits.get("memory"));
-            let when =
-                limit.map_or("when its node had none left".into(), |limit| format!("at the limit of {}", limit.0));
+            let resources = pod
+                .spec
+                .iter()
+                .flat_map(|spec| &spec.containers)
+                .flat_map(|it| &it.resources);
+            let limit = resources
+                .flat_map(|it| &it.limits)
+                .find_map(|limits| limits.get("memory"));
+            let when = limit.map_or("when its node had none left".into(), |limit| {
+                format!("at the limit of {}", limit.0)
+            });
             let reason = format!(
                 "It ran out of memory: Kubernetes killed its container {when} (OOMKilled). Raise `resources.memory`, or use a larger instance type."
             );
-            Outcome { exit_code: Some(end.exit_code), ..Outcome::new(OutcomeKind::UserFailure, reason) }
+            Outcome {
+                exit_code: Some(end.exit_code),
+                ..Outcome::new(OutcomeKind::UserFailure, reason)
+            }
         }
         _ => {
-            let said = end.message.as_ref().map(|said| format!(": {}", words(Some(said)))).unwrap_or_default();
-            lost(format!("Its pod's container `{name}` ended with code {} ({reason}){said}.", end.exit_code))
+            let said = end
+                .message
+                .as_ref()
+                .map(|said| format!(": {}", words(Some(said))))
+                .unwrap_or_default();
+            lost(format!(
+                "Its pod's container `{name}` ended with code {} ({reason}){said}.",
+                end.exit_code
+            ))
         }
     })
 }
@@ -100,7 +163,11 @@ fn could_not_start(pod: &Pod) -> Option<Outcome> {
 /// Kubernetes would try for ever, while the pod holds its GPUs.
 fn failure_to_start(container: &ContainerStatus) -> Option<Outcome> {
     let waiting = container.state.as_ref()?.waiting.as_ref()?;
-    let (reason, said, image) = (waiting.reason.as_deref()?, words(waiting.message.as_ref()), &container.image);
+    let (reason, said, image) = (
+        waiting.reason.as_deref()?,
+        words(waiting.message.as_ref()),
+        &container.image,
+    );
     Some(match reason {
         // The kubelet limits its own rate, and will try again.
         _ if said.contains("pull QPS exceeded") => return None,
@@ -109,7 +176,11 @@ fn failure_to_start(container: &ContainerStatus) -> Option<Outcome> {
         )),
         // Before 1.32 it does not repeat the cause, which the next try will show.
         "ImagePullBackOff" if said.ends_with('"') && !said.contains(": ") => return None,
-        "ErrImagePull" | "ImagePullBackOff" if !WRONG_IMAGE.iter().any(|sign| said.to_lowercase().contains(sign)) => {
+        "ErrImagePull" | "ImagePullBackOff"
+            if !WRONG_IMAGE
+                .iter()
+                .any(|sign| said.to_lowercase().contains(sign)) =>
+        {
             lost(format!("The image {image} could not be pulled: {said}."))
         }
         _ if PULL_FAILURES.contains(&reason) => Outcome::new(
@@ -118,22 +189,36 @@ fn failure_to_start(container: &ContainerStatus) -> Option<Outcome> {
                 "The image {image} could not be pulled: {said}. Check its name and tag, give the compute `image_pull_secrets` if it is private, or map it to a mirror under [images] in config.toml."
             ),
         ),
-        "CreateContainerConfigError" | "CreateContainerError" => {
-            lost(format!("Its pod's container `{}` could not be created: {said}.", container.name))
-        }
+        "CreateContainerConfigError" | "CreateContainerError" => lost(format!(
+            "Its pod's container `{}` could not be created: {said}.",
+            container.name
+        )),
         _ => return None,
     })
 }
 
 /// Whether the job's own image is what the pod has failed for.
 pub(super) fn lacks_its_image(pod: &Pod) -> bool {
-    job_status(pod).and_then(failure_to_start).is_some_and(|outcome| outcome.kind() == OutcomeKind::UserFailure)
+    job_status(pod)
+        .and_then(failure_to_start)
+        .is_some_and(|outcome| outcome.kind() == OutcomeKind::UserFailure)
 }
 
 /// The last line of an agent that has exited before. That matters only if it has never connected.
 pub(super) fn last_words_of_agent(pod: &Pod) -> Option<String> {
-    let said = statuses(pod).find_map(|it| it.last_state.as_ref()?.terminated.as_ref()?.message.as_ref())?;
-    let line = said.lines().rev().find_map(|line| line.strip_prefix("error: ")).or(said.lines().last())?;
+    let said = statuses(pod).find_map(|it| {
+        it.last_state
+            .as_ref()?
+            .terminated
+            .as_ref()?
+            .message
+            .as_ref()
+    })?;
+    let line = said
+        .lines()
+        .rev()
+        .find_map(|line| line.strip_prefix("error: "))
+        .or(said.lines().last())?;
     Some(format!("its agent exited: {}.", words(Some(&line.into()))))
 }
 
@@ -142,16 +227,35 @@ pub(super) fn job_status(pod: &Pod) -> Option<&ContainerStatus> {
 }
 
 fn statuses(pod: &Pod) -> impl Iterator<Item = &ContainerStatus> {
-    pod.status.iter().flat_map(|it| it.init_container_statuses.iter().chain(&it.container_statuses)).flatten()
+    pod.status
+        .iter()
+        .flat_map(|it| {
+            it.init_container_statuses
+                .iter()
+                .chain(&it.container_statuses)
+        })
+        .flatten()
 }
 
 fn condition<'a>(pod: &'a Pod, name: &str) -> Option<&'a PodCondition> {
-    pod.status.as_ref()?.conditions.iter().flatten().find(|condition| condition.type_ == name)
+    pod.status
+        .as_ref()?
+        .conditions
+        .iter()
+        .flatten()
+        .find(|condition| condition.type_ == name)
 }
 
 fn words(said: Option<&String>) -> String {
     let said = text::without_secrets(&text::printable(said.map_or("", |said| said)));
-    text::shorten(said.split_whitespace().collect::<Vec<_>>().join(" ").trim_end_matches('.'), 700).into()
+    text::shorten(
+        said.split_whitespace()
+            .collect::<Vec<_>>()
+            .join(" ")
+            .trim_end_matches('.'),
+        700,
+    )
+    .into()
 }
 
 #[cfg(test)]
@@ -163,34 +267,62 @@ mod tests {
     fn news(status: Value) -> PodNews {
         let containers = json!([{"name": "job", "resources": {"limits": {"memory": "2Gi"}}}]);
         let spec = json!({"containers": containers, "schedulingGates": [{"name": "kueue.x-k8s.io/admission"}]});
-        news_of(&serde_json::from_value(json!({"metadata": {}, "spec": spec, "status": status})).unwrap())
+        news_of(
+            &serde_json::from_value(json!({"metadata": {}, "spec": spec, "status": status}))
+                .unwrap(),
+        )
     }
 
     fn job(phase: &str, state: Value) -> (OutcomeKind, String) {
-        let job =
-            json!({"name": "job", "image": "a:1", "imageID": "", "ready": false, "restartCount": 0, "state": state});
-        let PodNews::Ended(outcome) = news(json!({"phase": phase, "containerStatuses": [job]})) else { panic!() };
+        let job = json!({"name": "job", "image": "a:1", "imageID": "", "ready": false, "restartCount": 0, "state": state});
+        let PodNews::Ended(outcome) = news(json!({"phase": phase, "containerStatuses": [job]}))
+        else {
+            panic!()
+        };
         (outcome.kind(), outcome.reason)
     }
 
     #[test]
     fn a_container_that_is_killed_whole_as_under_cgroup_v2_has_run_out_of_memory() {
-        let (kind, reason) = job("Failed", json!({"terminated": {"exitCode": 137, "reason": "OOMKilled"}}));
-        assert!(kind == OutcomeKind::UserFailure && reason.contains("at the limit of 2Gi"), "{reason}");
+        let (kind, reason) = job(
+            "Failed",
+            json!({"terminated": {"exitCode": 137, "reason": "OOMKilled"}}),
+        );
+        assert!(
+            kind == OutcomeKind::UserFailure && reason.contains("at the limit of 2Gi"),
+            "{reason}"
+        );
     }
 
     #[test]
     fn a_pull_is_retried_only_if_its_fault_may_pass() {
-        let kind = |said| job("Pending", json!({"waiting": {"reason": "ErrImagePull", "message": said}})).0;
-        assert_eq!(["a:1: not found", "401 Unauthorized"].map(kind), [OutcomeKind::UserFailure; 2]);
-        assert_eq!(["connection refused", "429 Too Many Requests"].map(kind), [OutcomeKind::PlatformFailure; 2]);
+        let kind = |said| {
+            job(
+                "Pending",
+                json!({"waiting": {"reason": "ErrImagePull", "message": said}}),
+            )
+            .0
+        };
+        assert_eq!(
+            ["a:1: not found", "401 Unauthorized"].map(kind),
+            [OutcomeKind::UserFailure; 2]
+        );
+        assert_eq!(
+            ["connection refused", "429 Too Many Requests"].map(kind),
+            [OutcomeKind::PlatformFailure; 2]
+        );
     }
 
     #[test]
     fn a_running_job_outlives_a_pull_that_fails_for_its_agent() {
         let status = |name, state| json!([{"name": name, "image": "a:1", "imageID": "", "ready": false, "restartCount": 0, "state": state}]);
-        let agent = status("agent", json!({"waiting": {"reason": "ErrImagePull", "message": "not found"}}));
-        let beside = |job| news(json!({"initContainerStatuses": agent, "containerStatuses": status("job", job)}));
+        let agent = status(
+            "agent",
+            json!({"waiting": {"reason": "ErrImagePull", "message": "not found"}}),
+        );
+        let beside = |job| {
+            news(json!({"initContainerStatuses": agent, "containerStatuses": status("job", job)}))
+        };
         assert_eq!(beside(json!({"running": {}})), PodNews::Placed);
         assert!(matches!(beside(json!({"waiting": {}})), PodNews::Ended(_)));
     }
@@ -198,13 +330,23 @@ mod tests {
     #[test]
     fn a_container_that_cannot_start_ends_its_pod_before_the_agent_has_gone() {
         let end = json!({"exitCode": 128, "reason": "StartError", "message": "no such mount"});
-        assert!(job("Running", json!({"terminated": end})).1.contains("(StartError): no such mount"));
+        assert!(
+            job("Running", json!({"terminated": end}))
+                .1
+                .contains("(StartError): no such mount")
+        );
     }
 
     #[test]
     fn a_gated_pod_names_who_holds_it() {
         let gated = json!({"conditions": [{"type": "PodScheduled", "status": "False", "reason": "SchedulingGated"}]});
         let why = "Its pod waits to be admitted by kueue.x-k8s.io/admission.".into();
-        assert_eq!(news(gated), PodNews::Held(Hold { why, cause: HoldCause::Room }));
+        assert_eq!(
+            news(gated),
+            PodNews::Held(Hold {
+                why,
+                cause: HoldCause::Room
+            })
+        );
     }
 }

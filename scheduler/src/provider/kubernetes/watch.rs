@@ -30,7 +30,13 @@ pub(crate) fn keep_watching(shared: &Arc<Shared>) {
     if shared.inertia.is_some() {
         return;
     }
-    let wanted: HashSet<_> = shared.computes.all().iter().flat_map(|it| &it.kubernetes).map(Access::of).collect();
+    let wanted: HashSet<_> = shared
+        .computes
+        .all()
+        .iter()
+        .flat_map(|it| &it.kubernetes)
+        .map(Access::of)
+        .collect();
     let mut watches = lock(&shared.providers.kubernetes.watches);
     watches.retain(|access, _| wanted.contains(access));
     for access in wanted {
@@ -45,7 +51,13 @@ pub(crate) fn keep_watching(shared: &Arc<Shared>) {
                         error = format!("{error:#}"),
                         "cannot watch pods; runs go on"
                     );
-                    shared.providers.kubernetes.clients.lock().await.remove(&access);
+                    shared
+                        .providers
+                        .kubernetes
+                        .clients
+                        .lock()
+                        .await
+                        .remove(&access);
                     backoff.pause().await;
                 }
             }));
@@ -57,7 +69,8 @@ pub(crate) fn keep_watching(shared: &Arc<Shared>) {
 /// When a watch has expired, the library lists the pods again. What was deleted meanwhile shows only by its absence.
 async fn follow(shared: &Arc<Shared>, access: &Access) -> anyhow::Result<Infallible> {
     let pods = shared.providers.kubernetes.pods(access).await?;
-    let own = watcher::Config::default().labels(&format!("{INSTALLATION_LABEL}={}", shared.installation));
+    let own =
+        watcher::Config::default().labels(&format!("{INSTALLATION_LABEL}={}", shared.installation));
     let mut events = pin!(watcher::watcher(pods.clone(), own).default_backoff());
     let (mut unlisted, mut failures) = (HashSet::new(), 0);
     while let Some(event) = events.next().await {
@@ -79,7 +92,12 @@ async fn follow(shared: &Arc<Shared>, access: &Access) -> anyhow::Result<Infalli
             }
             Ok(Event::InitDone) => {
                 for node in std::mem::take(&mut unlisted) {
-                    tell(shared, &node, PodNews::Ended(status::lost("Its pod has disappeared."))).await;
+                    tell(
+                        shared,
+                        &node,
+                        PodNews::Ended(status::lost("Its pod has disappeared.")),
+                    )
+                    .await;
                 }
             }
             Ok(Event::Delete(pod)) => {
@@ -87,7 +105,12 @@ async fn follow(shared: &Arc<Shared>, access: &Access) -> anyhow::Result<Infalli
                     if let Some(why) = status::disruption(&pod) {
                         tell(shared, &name, PodNews::Disrupted(why)).await;
                     }
-                    tell(shared, &name, PodNews::Ended(status::lost("Its pod was deleted."))).await;
+                    tell(
+                        shared,
+                        &name,
+                        PodNews::Ended(status::lost("Its pod was deleted.")),
+                    )
+                    .await;
                 }
                 shared.providers.kubernetes.pod_has_gone.notify_waiters();
             }
@@ -105,35 +128,67 @@ async fn follow(shared: &Arc<Shared>, access: &Access) -> anyhow::Result<Infalli
 fn describe(error: watcher::Error) -> String {
     use watcher::Error::*;
     match error {
-        InitialListFailed(error) | WatchStartFailed(error) | WatchFailed(error) => super::Failed::from(error).message,
+        InitialListFailed(error) | WatchStartFailed(error) | WatchFailed(error) => {
+            super::Failed::from(error).message
+        }
         other => other.to_string(),
     }
 }
 
 async fn node_of(shared: &Shared, pod: &Pod) -> anyhow::Result<Option<Node>> {
-    let name = pod.annotations().get(NODE_ANNOTATION).map_or("", String::as_str).into();
-    let is_it = |node: &Node| pod_name(&shared.installation, &name, node.created_at) == pod.name_any();
+    let name = pod
+        .annotations()
+        .get(NODE_ANNOTATION)
+        .map_or("", String::as_str)
+        .into();
+    let is_it =
+        |node: &Node| pod_name(&shared.installation, &name, node.created_at) == pod.name_any();
     Ok(known(shared, &name).await?.filter(is_it))
 }
 
 /// Those of the namespace's nodes whose pods are known to have been created.
 async fn nodes_with_pods(shared: &Shared, access: &Access) -> anyhow::Result<HashSet<NodeName>> {
     let own = lock(&shared.providers.kubernetes.own).clone();
-    let nodes = shared.engine.read(|planner| planner.nodes_from(KUBERNETES).cloned().collect::<Vec<_>>()).await?;
+    let nodes = shared
+        .engine
+        .read(|planner| planner.nodes_from(KUBERNETES).cloned().collect::<Vec<_>>())
+        .await?;
     let is_here = |compute: &str| {
-        shared.computes.get(compute).and_then(|it| it.kubernetes).is_some_and(|it| Access::of(&it) == *access)
+        shared
+            .computes
+            .get(compute)
+            .and_then(|it| it.kubernetes)
+            .is_some_and(|it| Access::of(&it) == *access)
     };
-    let has_pod =
-        nodes.into_iter().filter(|it| own.contains(&it.name) || !matches!(it.state, NodeState::Starting { .. }));
-    Ok(has_pod.filter(|node| is_here(node.compute.as_str())).map(|node| node.name).collect())
+    let has_pod = nodes
+        .into_iter()
+        .filter(|it| own.contains(&it.name) || !matches!(it.state, NodeState::Starting { .. }));
+    Ok(has_pod
+        .filter(|node| is_here(node.compute.as_str()))
+        .map(|node| node.name)
+        .collect())
 }
 
-async fn consider(shared: &Arc<Shared>, Node { name: node, purpose, .. }: Node, pod: &Pod) -> anyhow::Result<()> {
+async fn consider(
+    shared: &Arc<Shared>,
+    Node {
+        name: node,
+        purpose,
+        ..
+    }: Node,
+    pod: &Pod,
+) -> anyhow::Result<()> {
     if let Some(purpose) = purpose.filter(|_| status::lacks_its_image(pod)) {
         pod_images::forget_published(shared, purpose.run).await?;
     }
     if let Some(error) = status::last_words_of_agent(pod) {
-        shared.engine.tell(Input::NodeFailedToStart { node: node.clone(), error }).await;
+        shared
+            .engine
+            .tell(Input::NodeFailedToStart {
+                node: node.clone(),
+                error,
+            })
+            .await;
     }
     tell(shared, &node, status::news_of(pod)).await;
     Ok(())

@@ -44,15 +44,28 @@ impl Nomad {
         let folder = tempfile::tempdir().unwrap();
         fs::write(folder.path().join("nomad.hcl"), CONFIG).unwrap();
         let mut command = Command::new(tool("nomad"));
-        command.args(["agent", "-config", "nomad.hcl", "-data-dir"]).arg(folder.path().join("data"));
-        command.current_dir(folder.path()).env("CHECKPOINT_DISABLE", "1");
+        command
+            .args(["agent", "-config", "nomad.hcl", "-data-dir"])
+            .arg(folder.path().join("data"));
+        command
+            .current_dir(folder.path())
+            .env("CHECKPOINT_DISABLE", "1");
         let agent = Daemon::start(command, folder.path().join("log"));
         runyard_client::tls::install_provider();
         let client = reqwest::Client::builder().no_proxy().build().unwrap();
-        let mut nomad = Self { agent, client, runtime: Runtime::new().unwrap(), folder };
+        let mut nomad = Self {
+            agent,
+            client,
+            runtime: Runtime::new().unwrap(),
+            folder,
+        };
         poll("Nomad's node", || {
             assert!(nomad.agent.is_running(), "{}", nomad.agent.log());
-            let nodes = nomad.runtime.block_on(nomad.call("nodes", None)).unwrap_or_default().0;
+            let nodes = nomad
+                .runtime
+                .block_on(nomad.call("nodes", None))
+                .unwrap_or_default()
+                .0;
             nodes[0]["Status"] == "ready" && nodes[0]["Drivers"]["docker"]["Healthy"] == true
         });
         nomad
@@ -61,16 +74,28 @@ impl Nomad {
     /// Returns the answer and its index.
     async fn call(&self, path: &str, body: Option<Value>) -> Option<(Value, String)> {
         let url = format!("http://127.0.0.1:4646/v1/{path}");
-        let request = body.map_or(self.client.get(&url), |body| self.client.post(&url).body(body.to_string()));
+        let request = body.map_or(self.client.get(&url), |body| {
+            self.client.post(&url).body(body.to_string())
+        });
         let response = request.send().await.ok()?.error_for_status().ok()?;
-        let index = response.headers().get("x-nomad-index")?.to_str().ok()?.into();
-        Some((serde_json::from_slice(&response.bytes().await.ok()?).ok()?, index))
+        let index = response
+            .headers()
+            .get("x-nomad-index")?
+            .to_str()
+            .ok()?
+            .into();
+        Some((
+            serde_json::from_slice(&response.bytes().await.ok()?).ok()?,
+            index,
+        ))
     }
 
     /// Submits a job, and waits with blocking queries until it has the status.
     async fn reach(&self, command: &[&str], in_container: bool, status: &str) {
-        let (id, mut config) =
-            (format!("{:x}", rand::random::<u64>()), json!({"command": command[0], "args": command[1..]}));
+        let (id, mut config) = (
+            format!("{:x}", rand::random::<u64>()),
+            json!({"command": command[0], "args": command[1..]}),
+        );
         if in_container {
             (config["image"], config["network_mode"]) = (bed::IMAGE.into(), "host".into());
         }
@@ -81,8 +106,14 @@ impl Nomad {
         let job = json!({"Job": {"ID": id, "Type": "batch", "TaskGroups": [group]}});
         let (_, mut index) = self.call("jobs", Some(job)).await.unwrap();
         loop {
-            let (allocations, next) = self.call(&format!("job/{id}/allocations?index={index}"), None).await.unwrap();
-            assert!(allocations[0]["ClientStatus"] != "failed", "{allocations:#}");
+            let (allocations, next) = self
+                .call(&format!("job/{id}/allocations?index={index}"), None)
+                .await
+                .unwrap();
+            assert!(
+                allocations[0]["ClientStatus"] != "failed",
+                "{allocations:#}"
+            );
             if allocations[0]["ClientStatus"] == status {
                 return;
             }
@@ -92,14 +123,16 @@ impl Nomad {
 
     pub fn run_no_ops(&self, count: u64, in_container: bool) {
         let run = |_| self.reach(&["true"], in_container, "complete");
-        self.runtime.block_on(stream::iter(0..count).for_each_concurrent(AT_ONCE, run));
+        self.runtime
+            .block_on(stream::iter(0..count).for_each_concurrent(AT_ONCE, run));
     }
 
     /// Returns what ends it.
     pub fn start_waiting_job(&self) -> impl FnOnce() {
         let gate = self.folder.path().join("gate");
         crate::support::stdout(Command::new("mkfifo").args(["-m", "666"]).arg(&gate));
-        self.runtime.block_on(self.reach(&["cat", gate.to_str().unwrap()], false, "running"));
+        self.runtime
+            .block_on(self.reach(&["cat", gate.to_str().unwrap()], false, "running"));
         move || fs::write(gate, "").unwrap()
     }
 }
