@@ -7,7 +7,7 @@ use runyard_client::Connection;
 use runyard_proto::{GetTimeRequest, JoinToken, text, unix_millis};
 
 use crate::{
-    docker::Engine,
+    docker::Docker,
     identity::Identity,
     machine::{self, Monitor},
 };
@@ -47,8 +47,8 @@ fn finding(
 }
 
 pub async fn docker() -> Finding {
-    let address = Engine::configured_address();
-    match Engine::new(address.clone(), &JoinToken::default())
+    let address = Docker::configured_address();
+    match Docker::new(address.clone(), &JoinToken::default())
         .check()
         .await
     {

@@ -12,7 +12,7 @@ use std::{
 use runyard_proto::{WithheldGpu, lock, text};
 use tokio::time::{Instant, sleep};
 
-use crate::{Node, attempt::Folder, docker::Engine, engine_stamp, identity::Identity, machine};
+use crate::{Node, attempt::Folder, docker::Docker, docker_last_seen, identity::Identity, machine};
 
 const CHECK_EVERY: Duration = Duration::from_secs(2);
 const SWEEP_EVERY: Duration = Duration::from_secs(10);
@@ -112,7 +112,7 @@ pub(crate) async fn check_readiness(node: &Node) {
         None => None,
     };
     if node.docker.is_some() && unready.is_none() {
-        engine_stamp::renew(&node.cache.path(""));
+        docker_last_seen::renew(&node.cache.path(""));
     }
     if machine::disk_is_low(&node.folder) {
         node.cache.look_at_budget();
@@ -152,7 +152,7 @@ pub(crate) async fn check_readiness(node: &Node) {
 
 /// The engine may go on creating a container after the request's sender has died, or has given the attempt up.
 pub(crate) async fn remove_stray_containers(
-    engine: &Engine,
+    engine: &Docker,
     folder: &Path,
     identity: &Identity,
     own: &OwnContainers,

@@ -14,7 +14,7 @@ use runyard_proto::{AGENT_LOCK_FILE, JoinToken, lock};
 use rustix::fs::FlockOperation;
 use serde::{Deserialize, Serialize};
 
-use crate::{docker::Engine, files};
+use crate::{docker::Docker, files};
 
 pub(crate) const IDENTITY_FILE: &str = "node.json";
 
@@ -172,9 +172,9 @@ impl Identity {
         })
     }
 
-    pub fn engine(&self) -> Option<Engine> {
+    pub fn engine(&self) -> Option<Docker> {
         match &self.runtime {
-            Runtime::Docker { address } => Some(Engine::new(address.clone(), &self.token)),
+            Runtime::Docker { address } => Some(Docker::new(address.clone(), &self.token)),
             Runtime::Process { .. } | Runtime::Pod => None,
         }
     }

@@ -14,14 +14,14 @@ use tonic::{Code, Status};
 use crate::{
     Options,
     attempt::Folder,
-    docker::Engine,
-    engine_stamp, files,
+    docker::Docker,
+    docker_last_seen, files,
     identity::{Identity, Runtime},
     machine::Monitor,
 };
 
 /// Long enough for a standby to take over, and short enough for a person who has mistyped.
-const JOIN_PATIENCE: Duration = Duration::from_secs(15);
+const JOIN_TIMEOUT: Duration = Duration::from_secs(15);
 
 pub(crate) async fn become_node(options: &Options, machine: &Monitor) -> anyhow::Result<Identity> {
     let folder = &options.folder;
@@ -52,7 +52,7 @@ pub(crate) async fn become_node(options: &Options, machine: &Monitor) -> anyhow:
             };
             let connection = identity.connect()?;
             let joined =
-                patiently(|| async { connection.agents().join(request.clone()).await }).await?;
+                retry(|| async { connection.agents().join(request.clone()).await }).await?;
             identity.token = JoinToken {
                 node: joined.into_inner().node,
                 secret: credential,
@@ -139,10 +139,10 @@ async fn renew(token: JoinToken, credential: String) -> anyhow::Result<JoinToken
             traded => traded.map(drop),
         }
     };
-    patiently(trade).await.map(|()| renewed)
+    retry(trade).await.map(|()| renewed)
 }
 
-async fn patiently<T, F: Future<Output = Result<T, Status>>>(
+async fn retry<T, F: Future<Output = Result<T, Status>>>(
     call: impl Fn() -> F,
 ) -> anyhow::Result<T> {
     let (began, mut backoff, mut last_cause) = (Instant::now(), Backoff::default(), String::new());
@@ -159,7 +159,7 @@ async fn patiently<T, F: Future<Output = Result<T, Status>>>(
                 )
             }
             _ if !is_transient(&status) => bail!("cannot join: {cause}"),
-            _ if began.elapsed() > JOIN_PATIENCE => bail!(
+            _ if began.elapsed() > JOIN_TIMEOUT => bail!(
                 "cannot join: {cause}. The scheduler needs `--listen` with an address that this machine can reach"
             ),
             _ if cause != last_cause => tracing::warn!(why = cause, "cannot join yet"),
@@ -174,9 +174,9 @@ async fn choose_runtime(token: &JoinToken, options: &Options) -> Runtime {
     if options.is_in_pod {
         return Runtime::Pod;
     }
-    let address = Engine::configured_address();
-    match Engine::new(address.clone(), token).check().await {
-        Err(why) if !engine_stamp::is_fresh(&options.cache) => Runtime::Process { why },
+    let address = Docker::configured_address();
+    match Docker::new(address.clone(), token).check().await {
+        Err(why) if !docker_last_seen::is_fresh(&options.cache) => Runtime::Process { why },
         _ => Runtime::Docker { address },
     }
 }

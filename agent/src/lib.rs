@@ -5,8 +5,8 @@
 mod attempt;
 mod cache;
 mod docker;
+pub mod docker_last_seen;
 pub mod doctor;
-pub mod engine_stamp;
 mod environment;
 mod failure;
 mod files;
@@ -14,9 +14,7 @@ mod files;
 #[path = "../shim/src/firewall.rs"]
 mod firewall;
 // The shim compiles this file too, and each side uses half of it.
-#[allow(dead_code)]
-#[path = "../shim/src/handoff.rs"]
-mod handoff;
+mod host_network;
 mod housekeeping;
 mod identity;
 mod joining;
@@ -27,13 +25,15 @@ mod machine;
 #[allow(dead_code)]
 mod mask;
 mod power;
+#[allow(dead_code)]
+#[path = "../shim/src/protocol.rs"]
+mod protocol;
 mod remote;
 mod results;
 mod retry;
 mod runtime;
 pub mod service;
 mod session;
-mod site;
 mod supervisor;
 mod tunnels;
 #[allow(dead_code)]
@@ -55,16 +55,16 @@ use tracing::Instrument;
 
 use crate::{
     cache::Cache,
-    docker::Engine,
+    docker::Docker,
+    host_network::HostNetworkConfig,
     housekeeping::{Condition, OwnContainers},
     identity::Identity,
     machine::{Monitor, mounts::Mounts},
-    site::Site,
     supervisor::Supervisor,
     tunnels::Tunnels,
     watcher::Watcher,
 };
-pub use crate::{power::PowerOff, runtime::furnish_pod};
+pub use crate::{power::PowerOff, runtime::init_pod};
 
 /// In place of `--gpus`. The agents that a scheduler starts inherit it.
 pub const GPUS_VARIABLE: &str = "RUNYARD_GPUS";
@@ -95,11 +95,11 @@ pub(crate) struct Node {
     /// For everything but the session, so that bulk data cannot delay a heartbeat.
     connection: Connection,
     /// `None` on a node that runs plain processes.
-    docker: Option<Engine>,
+    docker: Option<Docker>,
     cache: Cache,
     machine: Monitor,
     mounts: Mounts,
-    site: Site,
+    site: HostNetworkConfig,
     watcher: Watcher,
     condition: watch::Sender<Condition>,
     /// The GPUs of the attempts that it holds.
@@ -152,7 +152,7 @@ async fn serve(options: &Options, winding_down: &CancellationToken) -> anyhow::R
         connection: identity.connect()?,
         docker: identity.engine(),
         mounts: Mounts::default(),
-        site: Site::from_environment(),
+        site: HostNetworkConfig::from_environment(),
         watcher: Watcher::start(),
         condition: watch::Sender::default(),
         assigned_gpus: Mutex::default(),
@@ -170,7 +170,7 @@ async fn serve(options: &Options, winding_down: &CancellationToken) -> anyhow::R
     let serve = async {
         let mut supervisor = Supervisor::adopt(node.clone())?;
         housekeeping::check_readiness(&node).await;
-        let forsaken = power::forsaken(
+        let scheduler_lost = power::scheduler_lost(
             options.power_off.as_ref(),
             node.heard.subscribe(),
             supervisor.reports(),
@@ -181,7 +181,7 @@ async fn serve(options: &Options, winding_down: &CancellationToken) -> anyhow::R
             let _ = reports.wait_for(|reports| reports.is_empty()).await;
         };
         let was_connected = tokio::select! {
-            () = forsaken => return Ok(true),
+            () = scheduler_lost => return Ok(true),
             () = has_wound_down => return Ok(true),
             // An agent that is started in the new place adopts its runs.
             () = identity::folder_gone(&node.folder, &lock) => bail!("{} is gone", node.folder.display()),

@@ -36,7 +36,7 @@ impl PowerOff {
 
 /// Returns once the scheduler has been silent, and the node without work, for the whole time. Results and outcomes
 /// that are not stored yet are work, so a machine never goes with them on its disk.
-pub(crate) async fn forsaken(
+pub(crate) async fn scheduler_lost(
     power_off: Option<&PowerOff>,
     mut heard: watch::Receiver<()>,
     mut reports: watch::Receiver<Reports>,

@@ -4,7 +4,7 @@ use runyard_client::Backoff;
 use tonic::{Code, Status};
 
 /// Repeats `call` until it succeeds, or fails in a way that waiting cannot mend.
-pub(crate) async fn persistently<T, E: Into<anyhow::Error>, F: Future<Output = Result<T, E>>>(
+pub(crate) async fn retry_forever<T, E: Into<anyhow::Error>, F: Future<Output = Result<T, E>>>(
     mut call: impl FnMut() -> F,
 ) -> anyhow::Result<T> {
     let (mut backoff, mut last_cause) = (Backoff::default(), String::new());

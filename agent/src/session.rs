@@ -91,8 +91,8 @@ async fn run_session(
 
     let interval = watch::Sender::new(Duration::from_secs(1));
     let receive = async {
-        let mut patience = OPENING_TIMEOUT;
-        while let Some(desired) = timeout(patience, desired_sets.message())
+        let mut retry_budget = OPENING_TIMEOUT;
+        while let Some(desired) = timeout(retry_budget, desired_sets.message())
             .await
             .map_err(silent)??
         {
@@ -102,7 +102,7 @@ async fn run_session(
             interval.send_replace(Duration::from_millis(
                 desired.heartbeat_milliseconds.max(100).into(),
             ));
-            patience = *interval.borrow() * 3;
+            retry_budget = *interval.borrow() * 3;
             node.heard.send_replace(());
             supervisor.reconcile(desired.assignments);
             node.mounts.wanted.send_if_modified(|known| {

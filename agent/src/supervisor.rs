@@ -95,7 +95,7 @@ impl Supervisor {
             unwanted.cancel();
         }
         let (assignment, assigned) = watch::channel(assignment);
-        let life = attempt::live(
+        let life = attempt::run(
             self.node.clone(),
             id,
             assigned,

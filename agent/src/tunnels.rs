@@ -14,7 +14,7 @@ use futures::StreamExt;
 use prost::Message;
 use runyard_client::{
     Backoff, Connection,
-    tunnel::{self, Wire},
+    tunnel::{self, AsyncStream},
 };
 use runyard_proto::{
     Activity, AttemptId, TunnelFrame, TunnelOpening, lock, tunnel_opening::Target,
@@ -27,7 +27,7 @@ use tokio::{
 };
 use tonic::Status;
 
-use crate::{Node, attempt::Folder, handoff::DOOR_SOCKET, runtime::Sandbox};
+use crate::{Node, attempt::Folder, protocol::DOOR_SOCKET, runtime::Sandbox};
 
 const OFFERS: usize = 8;
 /// The command can replace the shim's socket with one that never answers.
@@ -36,11 +36,11 @@ const KNOCK_TIMEOUT: Duration = Duration::from_secs(10);
 #[derive(Default)]
 pub(crate) struct Tunnels {
     is_wanted: watch::Sender<bool>,
-    doors: Mutex<HashMap<AttemptId, Arc<Door>>>,
+    doors: Mutex<HashMap<AttemptId, Arc<TunnelTarget>>>,
 }
 
 /// How one command is reached.
-pub(crate) struct Door {
+pub(crate) struct TunnelTarget {
     pub folder: Folder,
     pub is_container: bool,
     pub has_own_network: bool,
@@ -51,7 +51,7 @@ pub(crate) struct Door {
 }
 
 /// Dropping it lets no more in, since the command's ports may soon be another's.
-pub(crate) struct OpenDoor<'a>(&'a Tunnels, AttemptId);
+pub(crate) struct TunnelRegistration<'a>(&'a Tunnels, AttemptId);
 
 impl Tunnels {
     pub fn set_wanted(&self, is_wanted: bool) {
@@ -59,14 +59,14 @@ impl Tunnels {
             .send_if_modified(|was| std::mem::replace(was, is_wanted) != is_wanted);
     }
 
-    pub fn open(&self, door: Door) -> OpenDoor<'_> {
+    pub fn open(&self, door: TunnelTarget) -> TunnelRegistration<'_> {
         let id = door.folder.id;
         lock(&self.doors).insert(id, door.into());
-        OpenDoor(self, id)
+        TunnelRegistration(self, id)
     }
 }
 
-impl Drop for OpenDoor<'_> {
+impl Drop for TunnelRegistration<'_> {
     fn drop(&mut self) {
         lock(&self.0.doors).remove(&self.1);
     }
@@ -134,7 +134,7 @@ async fn offer(node: &Arc<Node>, connection: &Connection) -> Result<(), Status> 
     Ok(())
 }
 
-async fn enter(node: &Node, opening: TunnelOpening) -> io::Result<Box<dyn Wire>> {
+async fn enter(node: &Node, opening: TunnelOpening) -> io::Result<Box<dyn AsyncStream>> {
     let door = opening
         .attempt
         .and_then(|id| lock(&node.tunnels.doors).get(&id).cloned());
@@ -170,7 +170,7 @@ fn nothing_listens(port: u16) -> io::Error {
     io::Error::other(format!("nothing listens on its port {port}"))
 }
 
-impl Door {
+impl TunnelTarget {
     /// Port 0 is a shell.
     async fn knock(&self, port: u16) -> io::Result<UnixStream> {
         let knock = async {

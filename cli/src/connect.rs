@@ -9,19 +9,19 @@ use std::{
 };
 
 use anyhow::Context as _;
-use runyard_client::{Connection, Patience, Target};
+use runyard_client::{Connection, RetryBudget, Target};
 use runyard_proto::{GetServerStatusRequest, JoinToken};
 use tokio::sync::Mutex;
 
 use crate::{
     error::{bad_input, refused},
-    home::{Home, Presence, ServerState},
+    home::{Home, ServerInfo, ServerState},
     output::Output,
     terminal,
 };
 
 /// Between looks at a scheduler that is starting or stopping.
-pub const LOOK_AGAIN: Duration = Duration::from_millis(5);
+pub const POLL_INTERVAL: Duration = Duration::from_millis(5);
 
 pub struct Context {
     pub workspace: String,
@@ -70,12 +70,12 @@ impl Context {
     }
 
     /// Repeats a call through a restart or a takeover. `done` says how far it has come.
-    pub async fn patiently<T>(
+    pub async fn retry<T>(
         &self,
         done: impl Fn() -> u64,
         call: impl AsyncFn(Connection) -> anyhow::Result<T>,
     ) -> anyhow::Result<T> {
-        let (mut patience, mut has_warned) = (Patience::default(), false);
+        let (mut retry_budget, mut has_warned) = (RetryBudget::default(), false);
         loop {
             let error = match call(self.connect().await?).await {
                 Ok(value) => return Ok(value),
@@ -86,7 +86,7 @@ impl Context {
                 .downcast_ref()
                 .map(runyard_client::cause)
                 .unwrap_or_default();
-            patience.bear(error, done()).await?;
+            retry_budget.wait(error, done()).await?;
             if !std::mem::replace(&mut has_warned, true) {
                 terminal::warn(format!("{cause}; trying again for a minute"));
             }
@@ -170,12 +170,12 @@ pub async fn find_scheduler() -> anyhow::Result<Option<Connection>> {
 }
 
 /// Waits for a scheduler that is starting.
-pub async fn presence(home: &Home) -> anyhow::Result<Option<Presence>> {
+pub async fn server_info(home: &Home) -> anyhow::Result<Option<ServerInfo>> {
     loop {
         match home.server_state()? {
             ServerState::Stopped => return Ok(None),
-            ServerState::Starting => tokio::time::sleep(LOOK_AGAIN).await,
-            ServerState::Running(presence) => return Ok(Some(presence)),
+            ServerState::Starting => tokio::time::sleep(POLL_INTERVAL).await,
+            ServerState::Running(server_info) => return Ok(Some(server_info)),
             ServerState::Busy(command) => {
                 return Err(refused(
                     format!("`{command}` is at work on {}", home.path().display()),
@@ -187,12 +187,12 @@ pub async fn presence(home: &Home) -> anyhow::Result<Option<Presence>> {
 }
 
 async fn find_local_scheduler(home: &Home) -> anyhow::Result<Option<Connection>> {
-    let Some(Presence {
+    let Some(ServerInfo {
         addresses,
         fingerprint,
         installation,
         ..
-    }) = presence(home).await?
+    }) = server_info(home).await?
     else {
         return Ok(None);
     };
@@ -267,6 +267,6 @@ async fn start_scheduler(home: &Home) -> anyhow::Result<Connection> {
                 format!("its log is {}", log_path.display()),
             ));
         }
-        tokio::time::sleep(LOOK_AGAIN).await;
+        tokio::time::sleep(POLL_INTERVAL).await;
     }
 }

@@ -15,7 +15,7 @@ pub struct Home(PathBuf);
 pub enum ServerState {
     Stopped,
     Starting,
-    Running(Presence),
+    Running(ServerInfo),
     /// A restore or a migration has the home.
     Busy(String),
 }
@@ -23,7 +23,7 @@ pub enum ServerState {
 /// What the process that has a home says of itself.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Presence {
+pub struct ServerInfo {
     pub pid: u32,
     /// Where that id means this process: see [`process_namespace`].
     pub namespace: String,
@@ -120,7 +120,7 @@ impl Home {
             .into())
     }
 
-    /// A running scheduler keeps this file locked, and once it is ready has its [`Presence`] in it.
+    /// A running scheduler keeps this file locked, and once it is ready has its [`ServerInfo`] in it.
     pub fn server_file(&self) -> PathBuf {
         self.0.join("server.lock")
     }
@@ -138,11 +138,11 @@ impl Home {
             return Ok(ServerState::Stopped);
         }
         Ok(match serde_json::from_str(&io::read_to_string(file)?) {
-            Ok(Presence {
+            Ok(ServerInfo {
                 busy: Some(command),
                 ..
             }) => ServerState::Busy(command),
-            Ok(presence) => ServerState::Running(presence),
+            Ok(server_info) => ServerState::Running(server_info),
             Err(_) => ServerState::Starting,
         })
     }

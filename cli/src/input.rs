@@ -6,7 +6,7 @@ use anyhow::Context;
 
 use crate::error::bad_input;
 
-const MOST_BYTES: u64 = 1 << 20;
+const MAX_BYTES: u64 = 1 << 20;
 
 /// Typed unseen, or piped in. As an argument, it would be in the shell's history and in process lists.
 pub fn read_secret(prompt: &str) -> anyhow::Result<String> {
@@ -17,7 +17,7 @@ pub fn read_secret(prompt: &str) -> anyhow::Result<String> {
         bytes = terminal.read_secure_line()?.into();
     } else {
         io::stdin()
-            .take(MOST_BYTES)
+            .take(MAX_BYTES)
             .read_to_end(&mut bytes)
             .context("cannot read standard input")?;
     }

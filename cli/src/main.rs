@@ -1,21 +1,21 @@
 //! The one binary: client commands, the scheduler and the agent.
 
+mod az_alias;
 mod commands;
 mod connect;
-mod documents;
 mod error;
 mod follow;
 mod git;
 mod home;
 mod input;
 mod interrupt;
+mod load;
 #[cfg(test)]
 mod manual;
 mod output;
 mod project;
 mod shell;
 mod ssh;
-mod stand_in;
 mod terminal;
 
 use std::{process::ExitCode, time::Duration};
@@ -63,7 +63,7 @@ struct Arguments {
 
 fn main() -> ExitCode {
     let run = || {
-        let Some(arguments) = stand_in::arguments()?.map(Arguments::parse_from) else {
+        let Some(arguments) = az_alias::arguments()?.map(Arguments::parse_from) else {
             return Ok(ExitCode::SUCCESS);
         };
         let mut runtime = tokio::runtime::Builder::new_multi_thread();

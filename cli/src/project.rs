@@ -8,8 +8,8 @@ use std::{
 use runyard_spec::{Diagnostic, Document, Draft, Kind, Paths};
 
 use crate::{
-    documents::{self, Overrides},
     error::bad_input,
+    load::{self, Overrides},
     terminal,
 };
 
@@ -74,7 +74,7 @@ pub fn load(paths: &[PathBuf], overrides: &Overrides) -> anyhow::Result<Vec<Docu
             "`runyard init DIR` writes an example",
         ));
     }
-    documents.iter().try_for_each(documents::accept)?;
+    documents.iter().try_for_each(load::accept)?;
     Ok(documents)
 }
 

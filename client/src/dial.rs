@@ -18,14 +18,14 @@ use tokio::{
 };
 use tokio_rustls::TlsConnector;
 
-use crate::{Target, tls, tunnel::Wire};
+use crate::{Target, tls, tunnel::AsyncStream};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// A paused scheduler still accepts connections, and must not hold up the search for its successor.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(3);
 const PROBE_PAUSE: Duration = Duration::from_millis(250);
 /// Longer than a standby needs.
-const TAKEOVER_PATIENCE: Duration = Duration::from_secs(12);
+const TAKEOVER_TIMEOUT: Duration = Duration::from_secs(12);
 
 pub(crate) struct Dialer {
     addresses: Mutex<Vec<Uri>>,
@@ -80,7 +80,7 @@ impl Dialer {
         Ok(())
     }
 
-    pub async fn connect(&self) -> io::Result<Box<dyn Wire>> {
+    pub async fn connect(&self) -> io::Result<Box<dyn AsyncStream>> {
         let addresses = lock(&self.addresses).clone();
         let address = if let [only] = &addresses[..] {
             only
@@ -94,7 +94,7 @@ impl Dialer {
 
     /// Asks all at once. It waits only if one of them stands by, and so may be about to take over.
     async fn find_leader<'a>(&self, addresses: &'a [Uri]) -> io::Result<&'a Uri> {
-        let deadline = Instant::now() + TAKEOVER_PATIENCE;
+        let deadline = Instant::now() + TAKEOVER_TIMEOUT;
         let watch = async |address| loop {
             match timeout(PROBE_TIMEOUT, self.is_ready(address))
                 .await
@@ -150,7 +150,7 @@ impl Dialer {
         }
     }
 
-    async fn open(&self, address: &Uri, protocol: &[u8]) -> io::Result<Box<dyn Wire>> {
+    async fn open(&self, address: &Uri, protocol: &[u8]) -> io::Result<Box<dyn AsyncStream>> {
         let is_secure = address.scheme_str() == Some("https");
         let host = address.host().unwrap_or_default().trim_matches(['[', ']']);
         let open = async {
@@ -163,7 +163,7 @@ impl Dialer {
             .await?;
             stream.set_nodelay(true)?;
             if !is_secure {
-                return Ok(Box::new(stream) as Box<dyn Wire>);
+                return Ok(Box::new(stream) as Box<dyn AsyncStream>);
             }
             let mut config = self.tls().map_err(io::Error::other)?.clone();
             config.alpn_protocols = vec![protocol.into()];

@@ -9,7 +9,7 @@ use tempfile::NamedTempFile;
 use tokio::sync::mpsc;
 use tonic::Status;
 
-use crate::{Connection, IncomingBlob, OnProgress, Patience, RESUMABLE_BYTES};
+use crate::{Connection, IncomingBlob, OnProgress, RESUMABLE_BYTES, RetryBudget};
 
 const HASHES_A_CALL: usize = 20_000;
 
@@ -36,11 +36,11 @@ pub async fn download_blobs(
         offset: None,
         done: 0,
     };
-    let mut patience = Patience::default();
+    let mut retry_budget = RetryBudget::default();
     let fetched = async {
         while !download.rest.is_empty() {
             if let Err(error) = download.call(|done| on_progress(done, total)).await {
-                patience.bear(error, download.done).await?;
+                retry_budget.wait(error, download.done).await?;
             }
         }
         Ok(())

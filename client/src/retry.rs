@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use tonic::{Code, Status};
 
 /// Longer than a restart or a takeover.
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Whether the same call may succeed later. A broken connection shows as any of these.
 pub fn is_transient(status: &Status) -> bool {
@@ -45,21 +45,21 @@ impl Backoff {
 
 /// For work that goes on where it broke off. It gives up after a minute without headway.
 #[derive(Default)]
-pub struct Patience {
+pub struct RetryBudget {
     backoff: Backoff,
     /// How far the work had come, and when it first failed there.
     stuck: Option<(u64, Instant)>,
 }
 
-impl Patience {
+impl RetryBudget {
     /// Returns after a pause, or with the error if that is the end. `done` is any measure of the work that rises.
-    pub async fn bear(&mut self, error: anyhow::Error, done: u64) -> anyhow::Result<()> {
+    pub async fn wait(&mut self, error: anyhow::Error, done: u64) -> anyhow::Result<()> {
         let stuck = self
             .stuck
             .filter(|(at, _)| *at >= done)
             .unwrap_or_else(|| (done, Instant::now()));
         self.stuck = Some(stuck);
-        if stuck.1.elapsed() > PATIENCE || !error.downcast_ref().is_some_and(is_transient) {
+        if stuck.1.elapsed() > TIMEOUT || !error.downcast_ref().is_some_and(is_transient) {
             return Err(error);
         }
         self.backoff.pause().await;

@@ -23,7 +23,7 @@ use crate::{
 const LARGE_CODE_BYTES: u64 = 100 << 20;
 /// Not worth a thread.
 const FEW_FILES: usize = 64;
-const MOST_THREADS: usize = 8;
+const MAX_THREADS: usize = 8;
 
 #[derive(Default)]
 pub struct Snapshot {
@@ -42,7 +42,7 @@ fn in_parallel<T: Send, U: Send>(
     work: impl Fn(&mut T) -> anyhow::Result<U> + Sync,
 ) -> anyhow::Result<Vec<U>> {
     let threads =
-        std::thread::available_parallelism().map_or(1, |cores| cores.get().min(MOST_THREADS));
+        std::thread::available_parallelism().map_or(1, |cores| cores.get().min(MAX_THREADS));
     let work_on = |stretch: &mut [T]| {
         stretch
             .iter_mut()

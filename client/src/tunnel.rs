@@ -18,8 +18,8 @@ const FRAME_BYTES: usize = 64 << 10;
 /// A short exchange needs no acknowledgement at all.
 const ACKNOWLEDGE_BYTES: usize = WINDOW_BYTES / 4;
 
-pub trait Wire: AsyncRead + AsyncWrite + Send + Unpin {}
-impl<T: AsyncRead + AsyncWrite + Send + Unpin> Wire for T {}
+pub trait AsyncStream: AsyncRead + AsyncWrite + Send + Unpin {}
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> AsyncStream for T {}
 
 /// Frames for a call, or for its answer.
 pub fn frames() -> (mpsc::Sender<TunnelFrame>, ReceiverStream<TunnelFrame>) {

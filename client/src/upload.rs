@@ -17,7 +17,7 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Status};
 
-use crate::{Connection, OnProgress, Patience, Snapshot};
+use crate::{Connection, OnProgress, RetryBudget, Snapshot};
 
 const HASHES_A_CALL: usize = 20_000;
 
@@ -92,9 +92,9 @@ async fn upload(
     verify: bool,
     on_progress: OnProgress,
 ) -> anyhow::Result<()> {
-    let (mut missing, mut patience) = (
+    let (mut missing, mut retry_budget) = (
         find_missing(connection, blobs, verify).await?,
-        Patience::default(),
+        RetryBudget::default(),
     );
     let total = missing.iter().map(|blob| blob.source.size()).sum::<u64>();
     while !missing.is_empty() {
@@ -126,7 +126,7 @@ async fn upload(
             Err(status) => status.into(),
         };
         missing = loop {
-            patience.bear(error, reached).await?;
+            retry_budget.wait(error, reached).await?;
             match find_missing(connection, blobs, verify).await {
                 Ok(missing) => break missing,
                 Err(next) => error = next,

@@ -4,20 +4,20 @@
 
 use runyard_proto::{AutoMlJob, CommandJob, Content, DataInput, Input, Output, RunStatus, text};
 
-use crate::{Child, Decision, Situation, after, merit, next_trials, ranked};
+use crate::{Child, Decision, ParentState, after, next_trials, ranked, signed_score};
 
 pub const PREPARE: &str = "prepare";
 pub const FINISH: &str = "finish";
 pub const MODEL_OUTPUT: &str = "best_model";
 
 /// The search ends once so many trials in a row have not beaten the best.
-const PATIENCE: usize = 20;
+const TIMEOUT: usize = 20;
 const HOPELESS_FAILURES: usize = 5;
 /// For a trial to start and to write its results, beyond the time that it may search.
 const SPARE_SECONDS: u64 = 120;
-const LONGEST_TRIAL_SECONDS: u64 = 30 * 24 * 3600;
+const MAX_TRIAL_SECONDS: u64 = 30 * 24 * 3600;
 
-pub(crate) fn decide(automl: &AutoMlJob, situation: Situation) -> Decision {
+pub(crate) fn decide(automl: &AutoMlJob, situation: ParentState) -> Decision {
     if let Some(decision) = Decision::awaiting(PREPARE, situation) {
         return decision;
     }
@@ -39,7 +39,7 @@ pub(crate) fn decide(automl: &AutoMlJob, situation: Situation) -> Decision {
     let deadline = deadline(automl, situation);
     let reaches = |best: &Child, goal| {
         best.score()
-            .is_some_and(|score| merit(&objective, score) >= merit(&objective, goal))
+            .is_some_and(|score| signed_score(&objective, score) >= signed_score(&objective, goal))
     };
     let (cause, stops_running) = match best {
         None if ended.len() >= HOPELESS_FAILURES.min(limits.max_total as usize) => {
@@ -60,7 +60,7 @@ pub(crate) fn decide(automl: &AutoMlJob, situation: Situation) -> Decision {
                     .iter()
                     .filter(|trial| trial.ended_at > best.ended_at)
                     .count()
-                    >= PATIENCE =>
+                    >= TIMEOUT =>
         {
             ("the score no longer improved", false)
         }
@@ -98,7 +98,7 @@ pub(crate) fn decide(automl: &AutoMlJob, situation: Situation) -> Decision {
 }
 
 /// Waiting for the first node and its environment does not count.
-fn deadline(automl: &AutoMlJob, situation: Situation) -> Option<i64> {
+fn deadline(automl: &AutoMlJob, situation: ParentState) -> Option<i64> {
     let limit = automl
         .limits
         .map(|limits| limits.timeout_seconds)
@@ -108,14 +108,19 @@ fn deadline(automl: &AutoMlJob, situation: Situation) -> Option<i64> {
 
 /// The folders that a child is given.
 #[derive(Default)]
-pub struct Handed {
+pub struct ChildInputs {
     pub programs: Content,
     pub prepared: DataInput,
     /// A folder for each trial that has completed: its `result` for the last child, and else its `summary`.
     pub trials: DataInput,
 }
 
-pub fn child(automl: &AutoMlJob, key: &str, situation: Situation, handed: Handed) -> CommandJob {
+pub fn child(
+    automl: &AutoMlJob,
+    key: &str,
+    situation: ParentState,
+    handed: ChildInputs,
+) -> CommandJob {
     let mut job = automl.task.clone().unwrap_or_default();
     let (data, model) = (
         std::mem::take(&mut job.inputs),
@@ -145,7 +150,7 @@ pub fn child(automl: &AutoMlJob, key: &str, situation: Situation, handed: Handed
             let limits = left
                 .into_iter()
                 .chain(Some(trial_seconds).filter(|seconds| *seconds > 0));
-            let seconds = limits.fold(LONGEST_TRIAL_SECONDS, u64::min);
+            let seconds = limits.fold(MAX_TRIAL_SECONDS, u64::min);
             arguments = format!("trial --number {number} --seconds {seconds}");
             job.timeout_seconds = seconds + SPARE_SECONDS;
             (job.inputs, job.outputs) = (inputs("earlier"), folders(&["summary", "result"]));

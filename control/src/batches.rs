@@ -58,7 +58,7 @@ pub struct Tally {
 }
 
 #[derive(Default)]
-pub struct Ledger {
+pub struct LeaseTable {
     pub tally: Tally,
     /// Those from here on have never been handed out.
     next_fresh: u64,
@@ -71,7 +71,7 @@ impl Tally {
     }
 }
 
-impl Ledger {
+impl LeaseTable {
     pub fn restore(total: u64, stored: impl IntoIterator<Item = Batch>) -> Self {
         let mut ledger = Self {
             tally: Tally {

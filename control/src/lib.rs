@@ -32,7 +32,7 @@ pub struct Child {
 }
 
 #[derive(Clone, Copy, Default)]
-pub struct Situation<'a> {
+pub struct ParentState<'a> {
     pub now: i64,
     pub created_at: i64,
     pub is_canceled: bool,
@@ -59,7 +59,7 @@ pub struct Verdict {
     pub reason: String,
 }
 
-pub fn decide(job: &JobSpec, situation: Situation) -> Decision {
+pub fn decide(job: &JobSpec, situation: ParentState) -> Decision {
     let mut decision = match &job.r#type {
         _ if situation.is_canceled => Decision::end(RunStatus::Canceled, "Canceled on request."),
         Some(Type::Sweep(sweep)) => sweep::decide(sweep, situation),
@@ -90,7 +90,7 @@ pub fn decide(job: &JobSpec, situation: Situation) -> Decision {
 }
 
 /// Why the result of a parent that completes is less than was asked for, as in "2 of 10 trials failed".
-pub fn shortfall(job: &JobSpec, situation: Situation) -> Option<String> {
+pub fn shortfall(job: &JobSpec, situation: ParentState) -> Option<String> {
     let trials = situation.numbered();
     let failed: Vec<_> = trials
         .iter()
@@ -132,7 +132,7 @@ impl Decision {
     }
 
     /// Sees through a child that its parent cannot do without. `None` once that has completed.
-    fn awaiting(key: &str, situation: Situation) -> Option<Self> {
+    fn awaiting(key: &str, situation: ParentState) -> Option<Self> {
         match situation.child(key) {
             None => Some(Self::start([key])),
             Some(child) if child.status == RunStatus::Completed => None,
@@ -144,7 +144,7 @@ impl Decision {
     }
 }
 
-impl<'a> Situation<'a> {
+impl<'a> ParentState<'a> {
     pub fn child(&self, key: &str) -> Option<&'a Child> {
         self.children.iter().find(|child| child.key == key)
     }
@@ -180,7 +180,7 @@ impl Child {
 }
 
 /// Higher is better, and NaN is worst.
-fn merit(objective: &Objective, value: f64) -> f64 {
+fn signed_score(objective: &Objective, value: f64) -> f64 {
     match value {
         _ if value.is_nan() => f64::NEG_INFINITY,
         _ if objective.minimize => -value,
@@ -194,7 +194,7 @@ pub fn ranked<'a>(
     children: impl IntoIterator<Item = &'a Child>,
 ) -> Vec<&'a Child> {
     let mut ranked: Vec<_> = children.into_iter().collect();
-    let rank = |child: &Child| child.score().map(|score| merit(objective, score));
+    let rank = |child: &Child| child.score().map(|score| signed_score(objective, score));
     ranked.sort_by(|a, b| {
         rank(b)
             .partial_cmp(&rank(a))

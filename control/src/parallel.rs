@@ -3,7 +3,7 @@
 use runyard_proto::{CommandJob, DataInput, DataType, Input, ParallelJob, RunStatus};
 use serde_json::json;
 
-use crate::{Decision, Situation, batches::Tally};
+use crate::{Decision, ParentState, batches::Tally};
 
 pub const COLLECT: &str = "collect";
 
@@ -11,7 +11,7 @@ const DEFAULT_TIMEOUT_SECONDS: u64 = 60;
 const RUNNER: &str =
     "\"$(command -v python || echo python3)\" \"${{inputs.runyard_programs}}/parallel.py\"";
 
-pub(crate) fn decide(parallel: &ParallelJob, situation: Situation) -> Decision {
+pub(crate) fn decide(parallel: &ParallelJob, situation: ParentState) -> Decision {
     let (workers, tally) = (
         situation.numbered(),
         situation.batches.cloned().unwrap_or_default(),

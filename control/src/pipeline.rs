@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use runyard_proto::{PipelineJob, RunStatus, text};
 
-use crate::{Decision, Situation};
+use crate::{Decision, ParentState};
 
-pub(crate) fn decide(pipeline: &PipelineJob, situation: Situation) -> Decision {
+pub(crate) fn decide(pipeline: &PipelineJob, situation: ParentState) -> Decision {
     let statuses: BTreeMap<_, _> = situation
         .children
         .iter()

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use runyard_proto::{EarlyTermination, Objective, RunStatus, early_termination::Policy, text};
 
-use crate::{Child, merit};
+use crate::{Child, signed_score};
 
 /// Each is judged at the last evaluation point that it has reached, against every trial that has reached it too.
 pub(crate) fn laggards(
@@ -27,7 +27,7 @@ pub(crate) fn laggards(
                     .reports
                     .get(..interval)?
                     .iter()
-                    .map(|value| merit(objective, *value))
+                    .map(|value| signed_score(objective, *value))
                     .collect::<Vec<_>>(),
             )
         };
@@ -46,7 +46,7 @@ pub(crate) fn laggards(
             Policy::Median(_) => ("median", highest(&merits(trial)?)),
             Policy::SlackFactor(_) | Policy::SlackAmount(_) => ("bandit", highest(&merits(trial)?)),
         };
-        let shown = |value| text::number(merit(objective, value));
+        let shown = |value| text::number(signed_score(objective, value));
         let metric = &objective.primary_metric;
         let reason = || {
             format!(

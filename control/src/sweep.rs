@@ -2,12 +2,12 @@
 
 use runyard_proto::{Objective, RunStatus, SweepJob, text};
 
-use crate::{Child, Decision, Situation, after, next_trials, ranked, sampling, stopping};
+use crate::{Child, Decision, ParentState, after, next_trials, ranked, sampling, stopping};
 
 /// A broken script should not be started a thousand times.
 const HOPELESS_FAILURES: usize = 10;
 
-pub(crate) fn decide(sweep: &SweepJob, situation: Situation) -> Decision {
+pub(crate) fn decide(sweep: &SweepJob, situation: ParentState) -> Decision {
     let (limits, objective) = (
         sweep.limits.unwrap_or_default(),
         sweep.objective.clone().unwrap_or_default(),
@@ -57,7 +57,7 @@ pub(crate) fn decide(sweep: &SweepJob, situation: Situation) -> Decision {
     }
 }
 
-pub(crate) fn shortfall(sweep: &SweepJob, situation: Situation) -> Option<String> {
+pub(crate) fn shortfall(sweep: &SweepJob, situation: ParentState) -> Option<String> {
     let seconds = sweep.limits?.timeout_seconds;
     (seconds > 0 && situation.now >= after(situation.created_at, seconds))
         .then(|| "it reached its time limit".into())

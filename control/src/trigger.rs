@@ -12,7 +12,7 @@ use runyard_proto::{Frequency, Recurrence, Trigger, trigger::Kind};
 use windows_timezones::WindowsTimezone;
 
 /// A century, after which a recurrence is taken never to come.
-const MOST_DAYS: usize = 36_525;
+const MAX_DAYS: usize = 36_525;
 const MINUTE: i64 = 60_000;
 
 pub struct Times {
@@ -107,7 +107,7 @@ impl Times {
                 let days = from
                     .date()
                     .series(1.day())
-                    .take(MOST_DAYS)
+                    .take(MAX_DAYS)
                     .filter(|day| self.is_due(rule, *day));
                 days.filter_map(|day| self.times_on(rule, day).filter(|at| *at > time).min())
                     .next()?

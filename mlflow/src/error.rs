@@ -56,7 +56,7 @@ impl Error {
         Self(StatusCode::NOT_FOUND, "ENDPOINT_NOT_FOUND", message)
     }
 
-    pub fn may_pass(&self) -> bool {
+    pub fn is_retryable(&self) -> bool {
         self.0 == StatusCode::SERVICE_UNAVAILABLE
     }
 

@@ -3,8 +3,8 @@
 use runyard_proto::{RunStatus, text};
 
 use crate::{
-    ComputeName, End, Needs, NodeName, Planner, Refusal, Request, Terms, Timestamp, fit::Room,
-    needs::Demand, node::NodeEntry,
+    ComputeName, Constraints, End, NodeName, Planner, Refusal, Request, SchedulingOptions,
+    Timestamp, fit::FreeCapacity, needs::Demand, node::NodeEntry,
 };
 
 impl Planner {
@@ -13,8 +13,8 @@ impl Planner {
         &self,
         compute: ComputeName,
         request: Request,
-        needs: &Needs,
-        terms: &Terms,
+        needs: &Constraints,
+        terms: &SchedulingOptions,
     ) -> Result<(), Refusal> {
         let Some(entry) = self.computes.get(&compute) else {
             return Err(Refusal::UnknownCompute(compute));
@@ -66,7 +66,7 @@ impl Planner {
         let largest = match policy.is_attached() {
             // Until a first machine has joined, anything may fit.
             true => sizes()
-                .find(|size| Room::empty(*size).fit(*request).is_ok())
+                .find(|size| FreeCapacity::empty(*size).fit(*request).is_ok())
                 .or_else(|| sizes().max_by_key(|size| (size.gpus, size.cpu_millis, size.memory))),
             false if policy.max_nodes == 0 => return Err(Refusal::NoNodesAllowed(compute.clone())),
             false if policy.pods.is_some() => None,
@@ -77,7 +77,7 @@ impl Planner {
                 .find(|node| node.record.machine.is_some())
                 .map(|node| node.record.capacity),
         };
-        Room::empty(largest.unwrap_or(policy.node_capacity))
+        FreeCapacity::empty(largest.unwrap_or(policy.node_capacity))
             .fit(*request)
             .map_err(|shortfall| {
                 let (wanted, offered) = shortfall.describe();
@@ -165,7 +165,7 @@ impl Planner {
             .request
             .need(slice.unwrap_or(node.record.capacity))
             .gpus;
-        let (mut room, mut count) = (Room::empty(node.record.capacity), 0);
+        let (mut room, mut count) = (FreeCapacity::empty(node.record.capacity), 0);
         let has_gpus = |count| {
             node.record
                 .machine
@@ -190,7 +190,7 @@ impl Planner {
         for (group, runs) in self.computes[&node.record.compute].queue.groups() {
             let demand @ Demand { request, needs, .. } = &group.demand;
             let reason = match (
-                Room::empty(node.record.capacity).fit(*request),
+                FreeCapacity::empty(node.record.capacity).fit(*request),
                 node.disk(),
                 &node.record.machine,
             ) {

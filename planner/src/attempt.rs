@@ -17,14 +17,14 @@ pub struct Attempt {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub interruption: Option<Interruption>,
     /// It was let onto nodes that are kept for this run, and must begin to leave them by then.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub gives_way: Option<(RunId, Timestamp)>,
+    #[serde(default, rename = "gives_way", skip_serializing_if = "Option::is_none")]
+    pub backfill_deadline: Option<(RunId, Timestamp)>,
     /// A spot run that has waited very long is not preempted before this.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub safe_until: Option<Timestamp>,
     /// Of one that was followed by another.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub blame: Option<Blame>,
+    pub blame: Option<FailureKind>,
     pub end: Option<End>,
 }
 
@@ -67,7 +67,7 @@ pub enum Interruption {
 
 /// Each has its own limit on the number of attempts.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Blame {
+pub enum FailureKind {
     User,
     Platform,
     Preemption,
@@ -81,7 +81,7 @@ impl Attempt {
             started_at: None,
             exited_at: None,
             interruption: None,
-            gives_way: None,
+            backfill_deadline: None,
             safe_until: None,
             blame: None,
             end: None,
@@ -140,7 +140,7 @@ impl Attempt {
     /// Whether what is left of it has no reason to go on.
     pub(crate) fn is_winding_down(&self) -> bool {
         let has_failed =
-            |rank: &Rank| rank.outcome.is_some() && !rank.has_succeeded() && !rank.is_spare();
+            |rank: &Rank| rank.outcome.is_some() && !rank.has_succeeded() && !rank.is_optional();
         self.interruption.is_some()
             || self.ranks.iter().any(has_failed)
             || !self.ranks.iter().any(Rank::is_at_work)
@@ -189,11 +189,11 @@ impl Rank {
     }
 
     pub(crate) fn is_at_work(&self) -> bool {
-        self.outcome.is_none() && self.standing != Standing::Serving && !self.is_spare()
+        self.outcome.is_none() && self.standing != Standing::Serving && !self.is_optional()
     }
 
     /// The attempt goes on without it, and is judged without it.
-    pub(crate) fn is_spare(&self) -> bool {
+    pub(crate) fn is_optional(&self) -> bool {
         self.standing == Standing::Spare
     }
 

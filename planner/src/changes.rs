@@ -57,7 +57,7 @@ pub enum Effect {
 
 /// What has changed since the last decision.
 #[derive(Default)]
-pub(crate) struct Touched {
+pub(crate) struct Dirty {
     pub runs: BTreeSet<RunId>,
     pub ended: Vec<Run>,
     pub nodes: BTreeSet<NodeName>,
@@ -72,7 +72,7 @@ pub(crate) struct Touched {
     pub effects: Vec<Effect>,
 }
 
-impl Touched {
+impl Dirty {
     pub fn compute(&mut self, name: &ComputeName) {
         self.computes.insert(name.clone());
         self.to_schedule.insert(name.clone());
@@ -87,30 +87,27 @@ impl Touched {
 
 impl Planner {
     pub(crate) fn take_changes(&mut self) -> Changes {
-        let touched = std::mem::take(&mut self.touched);
+        let dirty = std::mem::take(&mut self.dirty);
         let mut changes = Changes {
-            runs: touched.ended,
-            accounts: touched
+            runs: dirty.ended,
+            accounts: dirty
                 .accounts
                 .iter()
                 .map(|user| self.accounts[user].record.clone())
                 .collect(),
-            removed_nodes: touched.forgotten,
-            spans: touched.spans,
-            lost_nodes: touched.lost,
+            removed_nodes: dirty.forgotten,
+            spans: dirty.spans,
+            lost_nodes: dirty.lost,
             counters: self.counters,
-            effects: touched.effects,
-            rescheduled: touched.scheduled.into_iter().collect(),
+            effects: dirty.effects,
+            rescheduled: dirty.scheduled.into_iter().collect(),
             ..Changes::default()
         };
-        changes.runs.extend(
-            touched
-                .runs
-                .iter()
-                .filter_map(|run| self.run(*run).cloned()),
-        );
+        changes
+            .runs
+            .extend(dirty.runs.iter().filter_map(|run| self.run(*run).cloned()));
         changes.runs.sort_by_key(|run| run.id);
-        for name in &touched.nodes {
+        for name in &dirty.nodes {
             if self
                 .nodes
                 .get(name)
@@ -122,13 +119,13 @@ impl Planner {
                     .push(node.stored.insert(node.record.clone()).clone());
             }
         }
-        for name in touched.computes {
+        for name in dirty.computes {
             match self.computes.get(&name) {
                 Some(compute) => changes.computes.push(compute.record.clone()),
                 None => changes.removed_computes.push(name),
             }
         }
-        let agents: BTreeSet<_> = touched
+        let agents: BTreeSet<_> = dirty
             .desired
             .iter()
             .filter_map(|name| Some(self.nodes.get(name)?.agent()))
@@ -161,7 +158,7 @@ impl Planner {
                 .filter(|_| !has_started)
                 .map(|peer| peer.contact.clone());
             let host = request
-                .filter(|it| *it == Request::Guest)
+                .filter(|it| *it == Request::OnInstance)
                 .and_then(|_| self.host_on(node)?.live_attempt());
             let (_, gpus) = host.map_or(rank, |host| &host.ranks[0]).share(request);
             Some(Assignment {

@@ -10,7 +10,7 @@ impl Planner {
             let run = self.run_mut(id);
             run.clock_shift += millis;
             if let Some(attempt) = run.live_attempt_mut() {
-                let gives_way = attempt.gives_way.as_mut().map(|(_, at)| at);
+                let backfill_deadline = attempt.backfill_deadline.as_mut().map(|(_, at)| at);
                 let left = attempt
                     .ranks
                     .iter_mut()
@@ -23,7 +23,7 @@ impl Planner {
                 .into_iter()
                 .flatten();
                 others
-                    .chain(gives_way)
+                    .chain(backfill_deadline)
                     .chain(left)
                     .chain([&mut attempt.assigned_at])
                     .for_each(shift);
@@ -40,7 +40,7 @@ impl Planner {
             let times = [
                 &mut node.record.idle_since,
                 &mut node.record.created_at,
-                &mut node.rests_until,
+                &mut node.quarantined_until,
             ];
             times.into_iter().flatten().for_each(shift);
         }
@@ -52,8 +52,8 @@ impl Planner {
                 .failure
                 .iter_mut()
                 .for_each(|failure| shift(&mut failure.retry_at));
-            self.touched.compute(&name);
-            self.touched.to_schedule.insert(name);
+            self.dirty.compute(&name);
+            self.dirty.to_schedule.insert(name);
         }
     }
 

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Capacity, ComputeName, NodeName, Planner, Pods, Quota, Refusal, RunId, Timestamp, UserName,
-    queue::Queue, quotas::Tenancy, reservation::Reservation,
+    queue::Queue, quotas::UserUsage, reservation::Reservation,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -98,7 +98,7 @@ pub(crate) struct ComputeEntry {
     pub nodes: BTreeSet<NodeName>,
     pub queue: Queue,
     /// Of the users who have live commands on it.
-    pub tenancies: BTreeMap<UserName, Tenancy>,
+    pub user_usages: BTreeMap<UserName, UserUsage>,
     /// As they were last worked out.
     pub reservations: Vec<Reservation>,
     /// The nodes of those before them.
@@ -115,7 +115,7 @@ impl ComputeEntry {
             record,
             nodes: BTreeSet::new(),
             queue: Queue::default(),
-            tenancies: BTreeMap::new(),
+            user_usages: BTreeMap::new(),
             reservations: Vec::new(),
             kept_before: BTreeSet::new(),
             last_success: None,
@@ -148,7 +148,7 @@ impl Planner {
             self.computes
                 .insert(name.clone(), ComputeEntry::new(record));
         }
-        self.touched.compute(&name);
+        self.dirty.compute(&name);
         Ok(())
     }
 
@@ -163,7 +163,7 @@ impl Planner {
             .flat_map(|node| self.runs_on_machine_of(node));
         self.refuse_if_any(placed.chain(entry.queue.runs()))?;
         self.compute_mut(name).record.deleting = true;
-        self.touched.compute(name);
+        self.dirty.compute(name);
         Ok(())
     }
 

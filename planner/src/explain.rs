@@ -7,7 +7,7 @@ use crate::{
     node::NodeEntry,
     order::{Claim, Class},
     queue::Group,
-    quotas::Excess,
+    quotas::QuotaViolation,
     reservation::Reservation,
 };
 
@@ -36,7 +36,7 @@ impl Planner {
         if let Some(node) = records.find(|node| matches!(node.state, NodeState::Unreachable { .. }))
         {
             let (name, left) = (&node.name, self.time_left(now, node));
-            let is_spare = ranks().any(|rank| rank.node == *name && rank.is_spare());
+            let is_spare = ranks().any(|rank| rank.node == *name && rank.is_optional());
             let fate = if is_spare {
                 "goes on without it"
             } else {
@@ -53,10 +53,9 @@ impl Planner {
             names(|_| true),
             ranks().find(|rank| rank.build.is_some() && rank.may_need_build()),
         );
-        let failed = attempt
-            .ranks
-            .iter()
-            .find(|rank| rank.has_ended_by_itself() && !rank.has_succeeded() && !rank.is_spare());
+        let failed = attempt.ranks.iter().find(|rank| {
+            rank.has_ended_by_itself() && !rank.has_succeeded() && !rank.is_optional()
+        });
         match (run.stop, attempt.phase(), &attempt.interruption) {
             (_, Phase::Finalizing, _) if attempt.ranks.iter().any(|rank| rank.has_freed_share) => {
                 format!(
@@ -124,7 +123,7 @@ impl Planner {
             return place + &self.explain_pod_limit(now, compute);
         }
         let obstacles = || {
-            let (first, more) = self.verdicts(now, run, group, text::MOST_NAMED);
+            let (first, more) = self.verdicts(now, run, group, text::MAX_NAMED);
             text::and_more(
                 &first
                     .iter()
@@ -194,7 +193,7 @@ impl Planner {
 
     fn explain_quota(&self, now: Timestamp, run: &Run, group: &Group) -> Option<String> {
         let (owner, allowance) = (&group.owner, self.allowance(&run.compute, &group.owner));
-        if let Some(Excess {
+        if let Some(QuotaViolation {
             limit,
             held,
             wanted,

@@ -27,7 +27,8 @@ pub enum Request {
     },
     /// A job on an instance. It takes all the CPUs, and so waits for the one before it. It starts only beside the
     /// instance's own run, which takes none, and uses that run's GPUs.
-    Guest,
+    #[serde(rename = "Guest")]
+    OnInstance,
     /// It fits on any node, however full.
     Nothing,
 }
@@ -83,7 +84,7 @@ impl Request {
         match self {
             Self::WholeNode => node,
             Self::Nothing => Capacity::default(),
-            Self::Guest => Capacity {
+            Self::OnInstance => Capacity {
                 cpu_millis: node.cpu_millis,
                 ..Capacity::default()
             },
@@ -131,7 +132,7 @@ impl Request {
         let of_gpus = self.gpu_thousandths(node) as f64 / 1000.0 / f64::from(node.gpus.max(1));
         match self {
             // An instance's user pays for its node once, whether it has jobs or not.
-            Self::Guest => 0.0,
+            Self::OnInstance => 0.0,
             _ if self.is_hosting() => 1.0,
             _ => Capacity {
                 gpus: 0,
@@ -150,7 +151,7 @@ impl Request {
     /// What its processes are held to.
     pub(crate) fn limits(self, node: Capacity) -> Capacity {
         match self {
-            Self::WholeNode | Self::Guest | Self::Nothing => node,
+            Self::WholeNode | Self::OnInstance | Self::Nothing => node,
             Self::Share {
                 cpu_millis,
                 memory,
@@ -172,7 +173,7 @@ impl Request {
 
     /// As large as its part of the CPUs or of the GPUs, so that it cannot starve its neighbours.
     fn part_of_memory(self, node: Capacity) -> u64 {
-        const LEAST: u64 = 512 << 20;
+        const MIN_MEMORY: u64 = 512 << 20;
         // An instance's own run has no CPU, and the whole node.
         if self.is_hosting() {
             return node.memory;
@@ -183,7 +184,7 @@ impl Request {
         let by_gpus = part(self.gpu_thousandths(node), u64::from(node.gpus) * 1000);
         by_cpus
             .max(by_gpus)
-            .max(LEAST.into())
+            .max(MIN_MEMORY.into())
             .min(node.memory.into()) as u64
     }
 }
@@ -213,14 +214,14 @@ impl Shortfall {
 
 /// What is left of a node, real or imagined.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Room {
+pub(crate) struct FreeCapacity {
     pub capacity: Capacity,
     pub free: Capacity,
     /// The thousandths that are taken of each GPU that holds fractions. None of these counts as free.
     pub shared: BTreeMap<GpuId, u32>,
 }
 
-impl Room {
+impl FreeCapacity {
     pub fn empty(capacity: Capacity) -> Self {
         Self {
             capacity,

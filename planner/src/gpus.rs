@@ -6,7 +6,8 @@ use runyard_proto::{WithheldGpu, text};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    GpuId, Machine, MachineId, Needs, NodeName, Planner, Request, fit::Room, node::NodeEntry,
+    Constraints, GpuId, Machine, MachineId, NodeName, Planner, Request, fit::FreeCapacity,
+    node::NodeEntry,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -15,7 +16,7 @@ pub struct GpuKind {
     pub memory: u64,
 }
 
-impl Needs {
+impl Constraints {
     pub(crate) fn names_a_gpu(&self) -> bool {
         !self.gpu_model.is_empty() || self.gpu_memory > 0
     }
@@ -49,7 +50,7 @@ impl Needs {
 }
 
 impl Machine {
-    pub(crate) fn suits(&self, gpu: &GpuId, needs: &Needs) -> bool {
+    pub(crate) fn suits(&self, gpu: &GpuId, needs: &Constraints) -> bool {
         !needs.names_a_gpu()
             || self
                 .gpu_kinds
@@ -58,7 +59,7 @@ impl Machine {
     }
 
     /// Whether it has that many GPUs of the right kind, in whatever state.
-    pub(crate) fn has_gpus(&self, count: u32, needs: &Needs) -> bool {
+    pub(crate) fn has_gpus(&self, count: u32, needs: &Constraints) -> bool {
         self.gpus
             .iter()
             .filter(|gpu| self.suits(gpu, needs))
@@ -93,7 +94,7 @@ impl Planner {
             return;
         };
         node.withheld = withheld;
-        self.touched.to_schedule.insert(node.record.compute.clone());
+        self.dirty.to_schedule.insert(node.record.compute.clone());
     }
 
     /// Why the node's agent does not let a GPU be given out.
@@ -124,7 +125,7 @@ impl Planner {
     pub(crate) fn sound_gpus<'a>(
         &'a self,
         node: &'a NodeEntry,
-        needs: &'a Needs,
+        needs: &'a Constraints,
     ) -> impl Iterator<Item = &'a GpuId> {
         let is_sound = move |gpu: &&GpuId| self.withheld(node, gpu).is_none_or(|it| !it.is_broken);
         let suitable = move |machine: &'a Machine| {
@@ -141,7 +142,7 @@ impl Planner {
     }
 
     /// A node that has not connected yet gets the benefit of the doubt.
-    pub(crate) fn has_sound_gpus(&self, node: &NodeEntry, count: u32, needs: &Needs) -> bool {
+    pub(crate) fn has_sound_gpus(&self, node: &NodeEntry, count: u32, needs: &Constraints) -> bool {
         let count = count.max(needs.names_a_gpu().into()) as usize;
         node.record.machine.is_none() || self.sound_gpus(node, needs).take(count).count() == count
     }
@@ -149,7 +150,7 @@ impl Planner {
     pub(crate) fn free_gpus<'a>(
         &'a self,
         node: &'a NodeEntry,
-        needs: &'a Needs,
+        needs: &'a Constraints,
     ) -> impl Iterator<Item = &'a GpuId> {
         let is_free = move |gpu: &&GpuId| {
             self.holder_of(node, gpu).is_none() && self.withheld(node, gpu).is_none()
@@ -161,8 +162,8 @@ impl Planner {
     pub(crate) fn pick_gpus(
         &self,
         node: &NodeEntry,
-        room: &Room,
-        (request, needs): (Request, &Needs),
+        room: &FreeCapacity,
+        (request, needs): (Request, &Constraints),
         chosen: &[(MachineId, GpuId)],
     ) -> Option<Vec<GpuId>> {
         let joinable = room

@@ -8,8 +8,8 @@ use runyard_proto::{
 };
 
 use crate::{
-    ChildOf, ComputeName, ContentKey, EnvironmentKey, GpuId, Machine, Needs, NodeName, PodNews,
-    Policy, Request, RunId, RunName, SessionId, Terms, UserName,
+    ChildOf, ComputeName, Constraints, ContentKey, EnvironmentKey, GpuId, Machine, NodeName,
+    PodEvent, Policy, Request, RunId, RunName, SchedulingOptions, SessionId, UserName,
 };
 
 #[derive(Clone, Debug)]
@@ -19,8 +19,8 @@ pub enum Input {
         name: RunName,
         compute: ComputeName,
         request: Request,
-        needs: Needs,
-        terms: Terms,
+        needs: Constraints,
+        terms: SchedulingOptions,
         uses: Vec<(ContentKey, u64)>,
         environment: Option<EnvironmentKey>,
         timeout_seconds: Option<u64>,
@@ -43,7 +43,7 @@ pub enum Input {
     /// With all that descends from it.
     Cancel(RunId),
     /// The same, for a reason that the run will give.
-    Dismiss {
+    CancelWithReason {
         run: RunId,
         reason: String,
     },
@@ -119,7 +119,7 @@ pub enum Input {
     NodeVanished(NodeName),
     Pod {
         node: NodeName,
-        news: PodNews,
+        news: PodEvent,
     },
     /// The provider has confirmed that the machine is gone.
     NodeDeleted(NodeName),

@@ -4,25 +4,27 @@
 //! makes the returned [`Changes`] durable, and only then acts on them. It decides again no later than
 //! [`Planner::next_deadline`].
 
-mod accounts;
 mod admission;
 mod attached;
 mod attempt;
+mod availability;
 mod builds;
 mod changes;
 mod clock;
 mod compute;
 mod explain;
-mod family;
+mod fair_share;
 mod fit;
 mod gpus;
 mod ids;
 mod input;
 mod needs;
 mod node;
+mod node_health;
+mod node_index;
 mod nodes;
-mod obstacles;
 mod order;
+mod parent_runs;
 mod placement;
 mod pods;
 mod pools;
@@ -31,37 +33,28 @@ mod queue;
 mod quotas;
 mod reports;
 mod reservation;
-mod roster;
+mod retry_policy;
 mod run;
 mod runs;
 mod scaling;
 mod shares;
-mod strikes;
 mod targets;
 #[cfg(test)]
 mod tests;
 mod timers;
+mod unschedulable_reasons;
 mod usage;
-mod vacancy;
-mod verdict;
 mod views;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{
-    accounts::AccountEntry,
-    changes::Touched,
-    compute::ComputeEntry,
-    roster::Roster,
-    timers::{Timer, Timers},
-};
 pub use crate::{
-    accounts::{Account, UserView},
-    attempt::{Attempt, Blame, Interruption, Rank},
+    attempt::{Attempt, FailureKind, Interruption, Rank},
     changes::{Changes, Effect, LostNode},
     compute::{Compute, Policy, Pool, ProviderFailure},
+    fair_share::{Account, UserView},
     fit::{Capacity, Request},
     gpus::GpuKind,
     ids::{
@@ -69,13 +62,20 @@ pub use crate::{
         SessionId, Timestamp, UserName,
     },
     input::{Input, Refusal, Report},
-    needs::Needs,
+    needs::Constraints,
     node::{Abandoned, Machine, Node, NodeState},
-    pods::{Hold, HoldCause, PodNews, Pods, Purpose},
+    pods::{PendingCause, PendingReason, PodBinding, PodEvent, Pods},
     quotas::Quota,
-    run::{ChildOf, End, Run, RunKind, Stop, Terms},
+    run::{ChildOf, End, Run, RunKind, SchedulingOptions, Stop},
     usage::NodeSpan,
     views::{ComputeView, NodeView},
+};
+use crate::{
+    changes::Dirty,
+    compute::ComputeEntry,
+    fair_share::AccountEntry,
+    node_index::NodeIndex,
+    timers::{Timer, Timers},
 };
 
 #[derive(Clone, Copy, Debug)]
@@ -126,7 +126,7 @@ pub struct Planner {
     counters: Counters,
     /// Boxed, since a tree that is filled in order is half empty.
     runs: BTreeMap<RunId, Box<Run>>,
-    nodes: Roster,
+    nodes: NodeIndex,
     computes: BTreeMap<ComputeName, ComputeEntry>,
     accounts: BTreeMap<UserName, AccountEntry>,
     /// Set by [`Input::Halt`]: nothing more is placed, and nodes go as they fall idle.
@@ -144,7 +144,7 @@ pub struct Planner {
     /// How many ranks of spot runs are on nodes.
     spot_ranks: usize,
     timers: Timers,
-    touched: Touched,
+    dirty: Dirty,
 }
 
 impl Planner {
@@ -159,7 +159,7 @@ impl Planner {
             settings,
             counters: snapshot.counters,
             runs: BTreeMap::new(),
-            nodes: Roster::default(),
+            nodes: NodeIndex::default(),
             computes: BTreeMap::new(),
             halting: false,
             builds: BTreeMap::new(),
@@ -168,10 +168,10 @@ impl Planner {
             taken_gpus: BTreeMap::new(),
             spot_ranks: 0,
             timers: Timers::default(),
-            touched: Touched::default(),
+            dirty: Dirty::default(),
         };
         for compute in snapshot.computes {
-            planner.touched.to_schedule.insert(compute.name.clone());
+            planner.dirty.to_schedule.insert(compute.name.clone());
             planner
                 .computes
                 .insert(compute.name.clone(), ComputeEntry::new(compute));
@@ -217,7 +217,7 @@ impl Planner {
                 self.check_parent(child_of.as_ref())?;
                 self.check_submit(compute.clone(), request, &needs, &terms)?;
                 let is_lone = self.computes[&compute]
-                    .tenancies
+                    .user_usages
                     .get(&terms.owner)
                     .is_none_or(|it| it.live == 0);
                 let run = Run::new(self.next_run_id(), name, compute, RunKind::Command(request));
@@ -259,7 +259,7 @@ impl Planner {
                 reason,
             } => self.conclude_controlled(now, run, status, reason)?,
             Input::Cancel(run) => self.cancel(now, run, None),
-            Input::Dismiss { run, reason } => self.cancel(now, run, Some(reason)),
+            Input::CancelWithReason { run, reason } => self.cancel(now, run, Some(reason)),
             Input::Preempt(run) => self.preempt_on_request(run)?,
             Input::PutCompute { name, policy } => self.put_compute(name, policy)?,
             Input::DeleteCompute(name) => self.delete_compute(&name)?,
@@ -359,29 +359,31 @@ impl Planner {
                 Timer::Run(run) => self.expire_run(now, run),
                 Timer::Stall(run) => self.give_up_finalizing(now, run),
                 Timer::Node(node) => self.expire_node(now, &node),
-                Timer::Rest(node) if self.nodes.contains_key(&node) => self.set_rest(&node, None),
-                Timer::Rest(_) => {}
-                Timer::Compute(compute) => drop(self.touched.to_schedule.insert(compute)),
+                Timer::Quarantine(node) if self.nodes.contains_key(&node) => {
+                    self.set_rest(&node, None)
+                }
+                Timer::Quarantine(_) => {}
+                Timer::Compute(compute) => drop(self.dirty.to_schedule.insert(compute)),
             }
         }
         // First, since removing a node can free GPUs for any compute.
-        for compute in self.touched.to_schedule.clone() {
+        for compute in self.dirty.to_schedule.clone() {
             self.release_surplus(&compute);
         }
         // The room of a slice that has idled out is free at once, for computes that were served before.
         let mut has_new_room = true;
         while std::mem::take(&mut has_new_room) {
             let sharers = self.share_machines(now);
-            for compute in std::mem::take(&mut self.touched.to_schedule) {
+            for compute in std::mem::take(&mut self.dirty.to_schedule) {
                 if !sharers.contains(&compute) && !self.has_pods(&compute) {
                     self.place_queued(now, std::slice::from_ref(&compute));
                 }
                 has_new_room |= self.resize(now, &compute);
-                self.touched.scheduled.insert(compute);
+                self.dirty.scheduled.insert(compute);
             }
         }
         // What scheduling itself touched is already accounted for.
-        self.touched.to_schedule.clear();
+        self.dirty.to_schedule.clear();
         self.refresh_timers();
         self.take_changes()
     }

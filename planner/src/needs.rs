@@ -8,10 +8,10 @@ use serde::{Deserialize, Serialize};
 use crate::{Capacity, ContentKey, NodeName, Planner, Request, Run, node::NodeEntry};
 
 /// A node's cache holds about so many things, and what has gone from it only costs a download.
-const MOST_REMEMBERED: usize = 256;
+const MAX_REMEMBERED: usize = 256;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Needs {
+pub struct Constraints {
     /// Of datastores that are used in place.
     pub folders: Vec<String>,
     /// The bytes of its code and inputs.
@@ -25,7 +25,7 @@ pub struct Needs {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Demand {
     pub request: Request,
-    pub needs: Needs,
+    pub needs: Constraints,
     /// How many nodes must each have the above.
     pub nodes: u32,
 }
@@ -35,7 +35,7 @@ impl Demand {
     pub fn describe(&self) -> String {
         let mut each = match self.request {
             Request::Nothing => "any node".into(),
-            Request::Guest => "its turn on the instance".into(),
+            Request::OnInstance => "its turn on the instance".into(),
             request if request.is_hosting() => "the instance's node".into(),
             Request::WholeNode if self.nodes == 1 => "a whole node".into(),
             Request::WholeNode => format!("{} whole nodes", self.nodes),
@@ -67,7 +67,7 @@ impl Demand {
 
 /// What a node is known to have. After a restart its agent says again, and its runs show again.
 #[derive(Clone, Default)]
-pub(crate) struct Holdings {
+pub(crate) struct NodeContents {
     folders: BTreeMap<String, bool>,
     recently_used: VecDeque<ContentKey>,
 }
@@ -83,7 +83,7 @@ impl Run {
 }
 
 impl NodeEntry {
-    pub fn meets(&self, needs: &Needs) -> bool {
+    pub fn meets(&self, needs: &Constraints) -> bool {
         self.holds_on_disk(needs)
             && needs
                 .folders
@@ -92,7 +92,7 @@ impl NodeEntry {
     }
 
     /// Unlike [`Self::meets`], it gives the benefit of the doubt.
-    pub fn may_meet(&self, needs: &Needs) -> bool {
+    pub fn may_meet(&self, needs: &Constraints) -> bool {
         self.holds_on_disk(needs)
             && needs
                 .folders
@@ -100,7 +100,7 @@ impl NodeEntry {
                 .all(|folder| self.holdings.folders.get(folder) != Some(&false))
     }
 
-    pub fn holds_on_disk(&self, needs: &Needs) -> bool {
+    pub fn holds_on_disk(&self, needs: &Constraints) -> bool {
         self.disk().is_none_or(|disk| disk >= needs.disk)
     }
 
@@ -113,7 +113,7 @@ impl NodeEntry {
     }
 
     /// As in "node-1 does not have /data mounted".
-    pub fn lack(&self, needs: &Needs) -> Option<String> {
+    pub fn lack(&self, needs: &Constraints) -> Option<String> {
         if !self.holds_on_disk(needs) {
             return Some(format!("has a disk of only {}", text::bytes(self.disk()?)));
         }
@@ -140,7 +140,7 @@ impl NodeEntry {
         let used = &mut self.holdings.recently_used;
         used.retain(|key| run.uses.iter().all(|(other, _)| other != key));
         used.extend(run.uses.iter().map(|(key, _)| key.clone()));
-        used.drain(..used.len().saturating_sub(MOST_REMEMBERED));
+        used.drain(..used.len().saturating_sub(MAX_REMEMBERED));
     }
 }
 
@@ -150,6 +150,6 @@ impl Planner {
             return;
         };
         node.holdings.folders = folders;
-        self.touched.to_schedule.insert(node.record.compute.clone());
+        self.dirty.to_schedule.insert(node.record.compute.clone());
     }
 }

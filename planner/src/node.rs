@@ -6,8 +6,9 @@ use runyard_proto::WithheldGpu;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Capacity, Compute, ComputeName, GpuId, GpuKind, Hold, MachineId, NodeName, Purpose, Request,
-    RunId, SessionId, Timestamp, fit::Room, needs::Holdings, strikes::Strikes,
+    Capacity, Compute, ComputeName, GpuId, GpuKind, MachineId, NodeName, PendingReason, PodBinding,
+    Request, RunId, SessionId, Timestamp, fit::FreeCapacity, needs::NodeContents,
+    node_health::NodeHealth,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -29,7 +30,7 @@ pub struct Node {
     pub price: Option<f64>,
     /// Of a pod.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub purpose: Option<Purpose>,
+    pub purpose: Option<PodBinding>,
 }
 
 impl Node {
@@ -117,26 +118,26 @@ pub(crate) struct NodeEntry {
     /// Its machine is about to be taken away.
     pub is_evicted: bool,
     /// Why its pod has no place yet.
-    pub hold: Option<Hold>,
+    pub hold: Option<PendingReason>,
     /// These three are kept on the node that has the agent.
     pub withheld: BTreeMap<GpuId, WithheldGpu>,
     /// GPUs that the agent offered when the node was last empty, and no longer does.
     pub vanished: BTreeMap<GpuId, WithheldGpu>,
-    pub strikes: Strikes,
+    pub health: NodeHealth,
     /// It, or its host, has failed too many runs in a row.
-    pub rests_until: Option<Timestamp>,
+    pub quarantined_until: Option<Timestamp>,
     /// Runs of which a rank is here, builds included.
     pub runs: BTreeSet<RunId>,
     /// Each has its capacity booked in `room`.
     pub slices: BTreeSet<NodeName>,
-    pub room: Room,
-    pub holdings: Holdings,
+    pub room: FreeCapacity,
+    pub holdings: NodeContents,
 }
 
 impl NodeEntry {
     pub fn new(record: Node) -> Self {
         Self {
-            room: Room::empty(record.capacity),
+            room: FreeCapacity::empty(record.capacity),
             has_been_ready: !matches!(record.state, NodeState::Starting { .. }),
             record,
             stored: None,
@@ -148,16 +149,16 @@ impl NodeEntry {
             hold: None,
             withheld: BTreeMap::new(),
             vanished: BTreeMap::new(),
-            strikes: Strikes::default(),
-            rests_until: None,
+            health: NodeHealth::default(),
+            quarantined_until: None,
             runs: BTreeSet::new(),
             slices: BTreeSet::new(),
-            holdings: Holdings::default(),
+            holdings: NodeContents::default(),
         }
     }
 
     pub fn takes_work(&self) -> bool {
-        let is_barred = self.record.drained || self.is_evicted || self.rests_until.is_some();
+        let is_barred = self.record.drained || self.is_evicted || self.quarantined_until.is_some();
         self.record.state == NodeState::Connected && self.unready.is_none() && !is_barred
     }
 

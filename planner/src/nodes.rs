@@ -4,10 +4,10 @@ use runyard_proto::{WithheldGpu, text};
 
 use crate::{
     ComputeName, Effect, LostNode, Machine, Node, NodeName, NodeState, Planner, ProviderFailure,
-    Refusal, SessionId, Timestamp, fit::Room, node::NodeEntry,
+    Refusal, SessionId, Timestamp, fit::FreeCapacity, node::NodeEntry,
 };
 
-const LONGEST_BACKOFF_SECONDS: u64 = 300;
+const MAX_BACKOFF_SECONDS: u64 = 300;
 
 impl Planner {
     pub(crate) fn create_node(&mut self, now: Timestamp, compute: &ComputeName) {
@@ -41,7 +41,7 @@ impl Planner {
         match node.state {
             NodeState::Starting { .. } => {
                 node.state = NodeState::Starting { since: now };
-                self.touched.effects.push(Effect::CreateNode {
+                self.dirty.effects.push(Effect::CreateNode {
                     node: node.name.clone(),
                     provider,
                 });
@@ -51,13 +51,13 @@ impl Planner {
             }
             NodeState::Lost => {}
             NodeState::Releasing { .. } => {
-                self.touched.effects.push(Effect::DeleteNode {
+                self.dirty.effects.push(Effect::DeleteNode {
                     node: node.name.clone(),
                     provider,
                 });
             }
         }
-        self.touched.node(&node);
+        self.dirty.node(&node);
         let (name, abandoned) = (node.name.clone(), node.abandoned.clone());
         self.nodes.insert(NodeEntry::new(node));
         for attempt in abandoned {
@@ -120,11 +120,11 @@ impl Planner {
             } else {
                 machine.capacity_within(size)
             };
-            node.room = Room::empty(node.record.capacity);
+            node.room = FreeCapacity::empty(node.record.capacity);
             node.record.machine = Some(machine);
             node.record.idle_since.get_or_insert(now);
         }
-        self.touched.node(&node.record);
+        self.dirty.node(&node.record);
         if first_time && !is_pod {
             self.fail_oversized(now, name);
         }
@@ -150,7 +150,7 @@ impl Planner {
         node.has_been_ready = true;
         let compute = node.record.compute.clone();
         if self.compute_mut(&compute).record.failure.take().is_some() {
-            self.touched.compute(&compute);
+            self.dirty.compute(&compute);
         }
     }
 
@@ -202,7 +202,7 @@ impl Planner {
         }
         for name in self.with_slices(&name) {
             let node = self.node_mut(&name);
-            (node.record.drained, node.rests_until, node.strikes) =
+            (node.record.drained, node.quarantined_until, node.health) =
                 (drained, None, Default::default());
         }
         Ok(())
@@ -233,13 +233,13 @@ impl Planner {
         let in_a_row = failure
             .as_ref()
             .map_or(1, |last| last.in_a_row + u32::from(last.retry_at <= now));
-        let retry_at = now.after(2u64.saturating_pow(in_a_row).min(LONGEST_BACKOFF_SECONDS));
+        let retry_at = now.after(2u64.saturating_pow(in_a_row).min(MAX_BACKOFF_SECONDS));
         *failure = Some(ProviderFailure {
             error,
             in_a_row,
             retry_at,
         });
-        self.touched.compute(compute);
+        self.dirty.compute(compute);
     }
 
     pub(crate) fn lose_node(&mut self, now: Timestamp, name: &NodeName, why: &str) {
@@ -250,7 +250,7 @@ impl Planner {
         self.lose_attempts(now, name, runs, &format!("Node {name} was lost: {why}."));
         let Node { compute, host, .. } = &self.nodes[name].record;
         if host.is_none() {
-            self.touched.lost.push(LostNode {
+            self.dirty.lost.push(LostNode {
                 node: name.clone(),
                 compute: compute.clone(),
                 why: why.into(),
@@ -283,7 +283,7 @@ impl Planner {
         node.session = None;
         node.record.state = NodeState::Releasing { why: why.into() };
         match self.provider_of(name).cloned() {
-            Some(provider) => self.touched.effects.push(Effect::DeleteNode {
+            Some(provider) => self.dirty.effects.push(Effect::DeleteNode {
                 node: name.clone(),
                 provider,
             }),
@@ -295,13 +295,13 @@ impl Planner {
         if !self.nodes.get(name).is_some_and(NodeEntry::is_releasing) {
             return;
         }
-        self.touched.spans.push(self.span_of(&self.nodes[name]));
+        self.dirty.spans.push(self.span_of(&self.nodes[name]));
         self.return_to_host(name);
         self.free_abandoned(name, |_| true);
         if let Some(node) = self.nodes.remove(name) {
             self.compute_mut(&node.record.compute).nodes.remove(name);
-            self.touched.node(&node.record);
-            self.touched.forgotten.push(name.clone());
+            self.dirty.node(&node.record);
+            self.dirty.forgotten.push(name.clone());
         }
     }
 
@@ -311,7 +311,7 @@ impl Planner {
             .nodes
             .get_mut(name)
             .expect("callers have looked the node up");
-        self.touched.node(&node.record);
+        self.dirty.node(&node.record);
         node
     }
 }

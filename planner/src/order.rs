@@ -8,7 +8,7 @@ use crate::{ComputeName, Planner, Run, RunId, Timestamp, queue::Group};
 
 /// The least goes first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Turn {
+pub(crate) struct QueueKey {
     pub class: Class,
     pub claim: Claim,
     run: RunId,
@@ -33,9 +33,9 @@ pub(crate) enum Claim {
 }
 
 /// A walk through some computes' queues. Unless a run is [served](Self::go_on), the rest of its group is passed over.
-pub(crate) struct Turns(BinaryHeap<Reverse<(Turn, ComputeName, Arc<Group>)>>);
+pub(crate) struct QueueIter(BinaryHeap<Reverse<(QueueKey, ComputeName, Arc<Group>)>>);
 
-impl Turns {
+impl QueueIter {
     pub fn new<'a>(
         planner: &Planner,
         now: Timestamp,
@@ -85,7 +85,7 @@ impl Planner {
         compute: &ComputeName,
         group: &Group,
         run: RunId,
-    ) -> Turn {
+    ) -> QueueKey {
         let class = match self.overdue_at(compute, group, run) {
             Some(at) if at <= now => Class::Overdue,
             _ if group.is_spot => Class::Spot(Reverse(group.priority)),
@@ -98,7 +98,7 @@ impl Planner {
                 score: self.score(now, &group.owner),
             },
         };
-        Turn { class, claim, run }
+        QueueKey { class, claim, run }
     }
 
     pub(crate) fn overdue_at(
@@ -150,7 +150,7 @@ impl Planner {
                 let [first, last] =
                     [0, runs.len() - 1].map(|at| self.turn(now, &run.compute, group, runs[at]));
                 runs.partition_point(|other| {
-                    Turn {
+                    QueueKey {
                         run: *other,
                         ..last
                     } < own

@@ -5,9 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use crate::{
     Attempt, ComputeName, Planner, Rank, RunId, Timestamp, UserName,
     node::NodeEntry,
-    order::{Class, Turns},
+    order::{Class, QueueIter},
     queue::Group,
-    quotas::{Allowance, Holding},
+    quotas::{Holding, RemainingQuota},
     reservation::Reservation,
     targets::{Search, Target},
 };
@@ -37,7 +37,7 @@ impl Planner {
         if self.halting {
             return;
         }
-        let (mut round, mut turns) = (Round::default(), Turns::new(self, now, computes));
+        let (mut round, mut turns) = (Round::default(), QueueIter::new(self, now, computes));
         while let Some((id, group)) = turns.next(self, now) {
             if self.serve(now, id, &group, &mut round) {
                 turns.go_on(self, now, id, group);
@@ -103,7 +103,7 @@ impl Planner {
         now: Timestamp,
         id: RunId,
         group: &Group,
-        left: Allowance,
+        left: RemainingQuota,
         kept: &[Reservation],
     ) -> bool {
         let find = |kept: &[&Reservation]| {
@@ -140,8 +140,8 @@ impl Planner {
         let promise = hindered(&targets)
             .into_iter()
             .filter_map(|it| Some((it.run, self.leaving_time(it)?)));
-        let gives_way = promise.min_by_key(|(_, at)| *at);
-        self.start(now, id, group, targets, gives_way);
+        let backfill_deadline = promise.min_by_key(|(_, at)| *at);
+        self.start(now, id, group, targets, backfill_deadline);
         true
     }
 
@@ -151,7 +151,7 @@ impl Planner {
         id: RunId,
         group: &Group,
         targets: Vec<Target>,
-        gives_way: Option<(RunId, Timestamp)>,
+        backfill_deadline: Option<(RunId, Timestamp)>,
     ) {
         let compute = self.runs[&id].compute.clone();
         let is_overdue = self.turn(now, &compute, group, id).class == Class::Overdue;
@@ -171,7 +171,7 @@ impl Planner {
                 }
             });
         let attempt = Attempt {
-            gives_way,
+            backfill_deadline,
             safe_until,
             ..Attempt::new(now, ranks.collect())
         };

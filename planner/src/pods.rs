@@ -9,11 +9,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Capacity, ComputeName, End, Node, NodeName, NodeState, Planner, Run, RunId, Timestamp,
-    UserName, node::NodeEntry, order::Turns, queue::Group, quotas::Holding, targets::Target,
+    UserName, node::NodeEntry, order::QueueIter, queue::Group, quotas::Holding, targets::Target,
 };
 
 /// Long enough for another job that has half its pods to get the room.
-const LONGEST_STEP_BACK_SECONDS: u64 = 60;
+const MAX_STEP_BACK_SECONDS: u64 = 60;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Pods {
@@ -22,7 +22,7 @@ pub struct Pods {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Purpose {
+pub struct PodBinding {
     pub run: RunId,
     pub attempt: u32,
     /// The first of the pods that were asked for together.
@@ -31,9 +31,9 @@ pub struct Purpose {
 
 /// What the provider has seen of a pod.
 #[derive(Clone, Debug, PartialEq)]
-pub enum PodNews {
+pub enum PodEvent {
     /// It has no place yet, and its start timeout does not run.
-    Held(Hold),
+    Held(PendingReason),
     Placed,
     /// It is about to be taken away, as in "because …".
     Disrupted(String),
@@ -42,14 +42,14 @@ pub enum PodNews {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Hold {
+pub struct PendingReason {
     /// A sentence.
     pub why: String,
-    pub cause: HoldCause,
+    pub cause: PendingCause,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum HoldCause {
+pub enum PendingCause {
     /// The pod is there, but has no node.
     Room,
     /// The namespace will not take the pod.
@@ -128,7 +128,7 @@ impl Planner {
             self.nodes[*node]
                 .hold
                 .as_ref()
-                .is_some_and(|it| it.cause == HoldCause::Quota)
+                .is_some_and(|it| it.cause == PendingCause::Quota)
         };
         let is_split = (1..nodes.len()).contains(&nodes.iter().filter(is_over_quota).count());
         let split_at = self.nodes[&nodes[0]].record.created_at.filter(|_| is_split);
@@ -146,7 +146,7 @@ impl Planner {
             self.start(now, id, &group, targets.collect(), None);
             return None;
         } else if deadline.is_some_and(|at| at <= now) {
-            let until = now.after(pods.gang_timeout_seconds.min(LONGEST_STEP_BACK_SECONDS));
+            let until = now.after(pods.gang_timeout_seconds.min(MAX_STEP_BACK_SECONDS));
             self.compute_mut(&self.runs[&id].compute.clone())
                 .stepped_back
                 .insert(id, until);
@@ -165,7 +165,7 @@ impl Planner {
             let promised = promised.entry(group.owner).or_default();
             *promised = *promised + self.least_holding(compute, &group.demand);
         }
-        let mut turns = Turns::new(self, now, [compute]);
+        let mut turns = QueueIter::new(self, now, [compute]);
         while let Some((id, group)) = turns.next(self, now) {
             let entry = &self.computes[compute];
             if !ordered.contains(&id) && !entry.stepped_back.contains_key(&id) {
@@ -214,7 +214,7 @@ impl Planner {
                 &self.computes[&compute].record,
                 NodeState::Starting { since: now },
             );
-            let purpose = Some(Purpose {
+            let purpose = Some(PodBinding {
                 run: id,
                 attempt,
                 gang: names[0].clone(),
@@ -230,7 +230,7 @@ impl Planner {
         }
     }
 
-    pub(crate) fn hear_of_pod(&mut self, now: Timestamp, name: &NodeName, news: PodNews) {
+    pub(crate) fn hear_of_pod(&mut self, now: Timestamp, name: &NodeName, news: PodEvent) {
         let Some(node) = self
             .nodes
             .get(name)
@@ -243,17 +243,19 @@ impl Planner {
             self.awaiting(node).map(|run| run.id),
         );
         match (news, placed) {
-            (PodNews::Held(hold), _) if node.is_starting() && node.hold.as_ref() != Some(&hold) => {
+            (PodEvent::Held(hold), _)
+                if node.is_starting() && node.hold.as_ref() != Some(&hold) =>
+            {
                 self.node_mut(name).hold = Some(hold);
             }
-            (PodNews::Placed, _) if node.is_starting() && node.hold.is_some() => {
+            (PodEvent::Placed, _) if node.is_starting() && node.hold.is_some() => {
                 let node = self.node_mut(name);
                 (node.hold, node.record.state) = (None, NodeState::Starting { since: now });
             }
-            (PodNews::Held(_) | PodNews::Placed, _) => {}
-            (PodNews::Disrupted(why), Some(run)) => self.vacate(run, name, why),
-            (PodNews::Disrupted(_), None) => self.release(name, "its pod is being taken away"),
-            (PodNews::Ended(outcome), _) => {
+            (PodEvent::Held(_) | PodEvent::Placed, _) => {}
+            (PodEvent::Disrupted(why), Some(run)) => self.vacate(run, name, why),
+            (PodEvent::Disrupted(_), None) => self.release(name, "its pod is being taken away"),
+            (PodEvent::Ended(outcome), _) => {
                 let compute = node.record.compute.clone();
                 match (
                     placed.and_then(|run| {
@@ -290,7 +292,7 @@ impl Planner {
                     && node
                         .hold
                         .as_ref()
-                        .is_some_and(|it| it.cause != HoldCause::Other)
+                        .is_some_and(|it| it.cause != PendingCause::Other)
             })
     }
 

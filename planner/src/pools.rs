@@ -3,8 +3,9 @@
 //! A slice is a booking on its host, and has no agent of its own, so it is there at once and costs nothing to give up.
 
 use crate::{
-    Abandoned, Capacity, ComputeName, GpuId, Needs, Node, NodeName, NodeState, Planner, Refusal,
-    Request, RunId, Timestamp, fit::Room, needs::Demand, node::NodeEntry, targets::Target,
+    Abandoned, Capacity, ComputeName, Constraints, GpuId, Node, NodeName, NodeState, Planner,
+    Refusal, Request, RunId, Timestamp, fit::FreeCapacity, needs::Demand, node::NodeEntry,
+    targets::Target,
 };
 
 /// What a node of `size` gets of a machine, if it is carved for `request`. `None` if the machine has too few GPUs.
@@ -109,7 +110,7 @@ impl Planner {
             self.computes[compute].record.policy.node_capacity,
             request,
         )
-        .filter(|slice| Room::empty(*slice).fit(request).is_ok())
+        .filter(|slice| FreeCapacity::empty(*slice).fit(request).is_ok())
     }
 
     /// The same, if the machine has the GPUs for it.
@@ -136,7 +137,7 @@ impl Planner {
         let slices = machines().filter_map(|machine| slice_of(machine, size, request));
         let largest = slices.max_by_key(|it| {
             (
-                Room::empty(*it).fit(request).is_ok(),
+                FreeCapacity::empty(*it).fit(request).is_ok(),
                 it.gpus,
                 it.cpu_millis,
                 it.memory,
@@ -165,7 +166,7 @@ impl Planner {
         if self.halting
             || !sharers
                 .iter()
-                .any(|name| self.touched.to_schedule.contains(name))
+                .any(|name| self.dirty.to_schedule.contains(name))
         {
             return Vec::new();
         }
@@ -182,14 +183,14 @@ impl Planner {
             self.carve_minimum(now, compute);
         }
         self.place_queued(now, &sharers);
-        self.touched.to_schedule.extend(sharers.iter().cloned());
+        self.dirty.to_schedule.extend(sharers.iter().cloned());
         sharers
     }
 
     fn carve_minimum(&mut self, now: Timestamp, compute: &ComputeName) {
         let demand = Demand {
             request: Request::WholeNode,
-            needs: Needs::default(),
+            needs: Constraints::default(),
             nodes: 1,
         };
         while self.computes[compute].record.policy.min_nodes as usize > self.slice_count(compute) {
@@ -240,7 +241,7 @@ impl Planner {
         let mut ranks = Vec::new();
         for Target { node, slice, gpus } in targets {
             let taken = slice.map_or(demand.request, Capacity::as_share);
-            let is_short = |room: &Room| {
+            let is_short = |room: &FreeCapacity| {
                 let opens = gpus
                     .iter()
                     .filter(|gpu| !room.shared.contains_key(gpu))
@@ -279,7 +280,7 @@ impl Planner {
                 .map(Capacity::as_share),
             None => Some(*request),
         };
-        least.is_some_and(|least| Room::empty(node.record.capacity).fit(least).is_ok())
+        least.is_some_and(|least| FreeCapacity::empty(node.record.capacity).fit(least).is_ok())
             && self.has_sound_gpus(node, request.need(node.record.capacity).gpus, needs)
     }
 
@@ -350,7 +351,11 @@ impl Planner {
     }
 
     /// The host's room if the slices that `goes` picks were gone.
-    pub(crate) fn room_without(&self, host: &NodeEntry, goes: impl Fn(&NodeEntry) -> bool) -> Room {
+    pub(crate) fn room_without(
+        &self,
+        host: &NodeEntry,
+        goes: impl Fn(&NodeEntry) -> bool,
+    ) -> FreeCapacity {
         let mut room = host.room.clone();
         let gone = host
             .slices

@@ -69,7 +69,7 @@ impl Planner {
         let attempt = self.runs[&id].live_attempt();
         if !attempt.is_some_and(|it| {
             it.rank_on(node)
-                .is_some_and(|rank| it.ranks[rank].is_spare())
+                .is_some_and(|rank| it.ranks[rank].is_optional())
         }) {
             self.preempt(id, why);
         }
@@ -81,9 +81,9 @@ impl Planner {
             return;
         };
         let is_exposed = attempt.safe_until.take_if(|until| *until <= now).is_some();
-        let due = attempt.gives_way.take_if(|(_, at)| *at <= now);
+        let due = attempt.backfill_deadline.take_if(|(_, at)| *at <= now);
         if is_exposed {
-            self.touched
+            self.dirty
                 .to_schedule
                 .insert(self.runs[&id].compute.clone());
         }

@@ -30,7 +30,7 @@ pub(crate) struct Holding {
 
 /// One user's commands on one compute.
 #[derive(Default)]
-pub(crate) struct Tenancy {
+pub(crate) struct UserUsage {
     /// Queued ones too.
     pub live: usize,
     /// How many ranks each has on nodes, and what those hold.
@@ -40,7 +40,7 @@ pub(crate) struct Tenancy {
 
 /// What is left of a compute's quota, and for a pool of that of its machines.
 #[derive(Clone, Copy)]
-pub(crate) struct Allowance([Remainder; 2]);
+pub(crate) struct RemainingQuota([Remainder; 2]);
 
 #[derive(Clone, Copy, Default)]
 struct Remainder {
@@ -49,7 +49,7 @@ struct Remainder {
 }
 
 /// The first limit that a run would pass, with each figure in words.
-pub(crate) struct Excess {
+pub(crate) struct QuotaViolation {
     pub limit: String,
     pub held: String,
     pub wanted: String,
@@ -90,16 +90,16 @@ impl Sub for Holding {
     }
 }
 
-impl Allowance {
+impl RemainingQuota {
     pub fn allows(self, wanted: Holding) -> bool {
         self.passed_by(wanted).is_none()
     }
 
-    pub fn excess(self, wanted: Holding) -> Option<Excess> {
+    pub fn excess(self, wanted: Holding) -> Option<QuotaViolation> {
         let (figures, (scale, noun)) = self.passed_by(wanted)?;
         let [limit, held, wanted] =
             figures.map(|amount| text::counted(amount as f64 / scale, noun));
-        Some(Excess {
+        Some(QuotaViolation {
             limit,
             held,
             wanted,
@@ -200,7 +200,7 @@ impl Remainder {
 }
 
 impl Planner {
-    pub(crate) fn allowance(&self, compute: &ComputeName, user: &UserName) -> Allowance {
+    pub(crate) fn allowance(&self, compute: &ComputeName, user: &UserName) -> RemainingQuota {
         let mut machines = None;
         if self.computes[compute].record.policy.pool.is_some() {
             let drawn_on = self
@@ -210,7 +210,7 @@ impl Planner {
                 .map(|attached| self.remainder(attached, user))
                 .reduce(Remainder::or);
         }
-        Allowance([self.remainder(compute, user), machines.unwrap_or_default()])
+        RemainingQuota([self.remainder(compute, user), machines.unwrap_or_default()])
     }
 
     /// A pool may draw on several attached computes, and one of them may have room in its quota where another has none.
@@ -229,7 +229,7 @@ impl Planner {
         let Some(&quota) = quotas.get(user).or_else(|| quotas.get(&"*".into())) else {
             return Remainder::default();
         };
-        let own = entry.tenancies.get(user).map(|it| Holding {
+        let own = entry.user_usages.get(user).map(|it| Holding {
             runs: it.placed.len() as u64,
             ..it.held
         });
@@ -258,8 +258,8 @@ impl Planner {
             .filter(|entry| entry.record.policy.pool.is_some());
         let mut held = Holding::default();
         for id in pools
-            .filter_map(|pool| pool.tenancies.get(user))
-            .flat_map(|tenancy| tenancy.placed.keys())
+            .filter_map(|pool| pool.user_usages.get(user))
+            .flat_map(|user_usage| user_usage.placed.keys())
         {
             let ranks = self.runs[id]
                 .live_attempt()
@@ -320,8 +320,8 @@ impl Planner {
         &self,
         compute: &ComputeName,
         demand: &Demand,
-        allowance: Allowance,
-    ) -> Option<Excess> {
+        allowance: RemainingQuota,
+    ) -> Option<QuotaViolation> {
         if allowance.is_unlimited() {
             None
         } else {
@@ -329,13 +329,13 @@ impl Planner {
         }
     }
 
-    pub(crate) fn tenancy_mut(&mut self, id: RunId) -> &mut Tenancy {
+    pub(crate) fn tenancy_mut(&mut self, id: RunId) -> &mut UserUsage {
         let (compute, user) = (
             self.runs[&id].compute.clone(),
             self.runs[&id].terms.owner.clone(),
         );
         self.compute_mut(&compute)
-            .tenancies
+            .user_usages
             .entry(user)
             .or_default()
     }

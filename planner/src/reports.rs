@@ -36,7 +36,7 @@ impl Planner {
             phase: report.phase,
             contact: known.contact.clone().or(report.contact),
             // An agent that finds a spare rank dead after a restart does not know that it was one.
-            standing: if is_build || known.is_spare() {
+            standing: if is_build || known.is_optional() {
                 known.standing
             } else {
                 report.standing

@@ -7,18 +7,18 @@ use std::collections::BTreeMap;
 
 use crate::{
     Capacity, ComputeName, MachineId, NodeName, Planner, Run, RunId, Timestamp,
+    availability::{Availability, When},
     needs::Demand,
     node::NodeEntry,
     queue::Group,
-    quotas::{Allowance, Holding},
+    quotas::{Holding, RemainingQuota},
     targets::Target,
-    vacancy::{Vacancy, When},
 };
 
 /// What a run is taken to need before its command starts, from which its time limit counts.
 const START_ALLOWANCE_SECONDS: u64 = 60;
 /// Small in tests, so that the simulation goes both ways.
-const MOST_CONSIDERED: usize = if cfg!(test) { 2 } else { 128 };
+const MAX_CONSIDERED: usize = if cfg!(test) { 2 } else { 128 };
 
 pub(crate) struct Reservation {
     pub run: RunId,
@@ -43,7 +43,7 @@ impl Planner {
         now: Timestamp,
         id: RunId,
         group: &Group,
-        allowance: Allowance,
+        allowance: RemainingQuota,
         earlier: &[Reservation],
     ) -> Option<Reservation> {
         let (compute, demand) = (&self.runs[&id].compute, &group.demand);
@@ -108,7 +108,7 @@ impl Planner {
             .into_iter()
             .map(|slice| self.emptying(now, group, slice))
             .collect();
-        old.sort_by_key(Vacancy::rating);
+        old.sort_by_key(Availability::rating);
         let needed = (0..old.len())
             .find(|gone| self.slices_allowed(compute, *gone) >= slices)
             .unwrap_or(old.len());
@@ -124,7 +124,7 @@ impl Planner {
         is_open: impl Fn(&&NodeEntry) -> bool,
     ) -> Vec<&NodeEntry> {
         let entry = &self.computes[compute];
-        if entry.nodes.len() <= MOST_CONSIDERED
+        if entry.nodes.len() <= MAX_CONSIDERED
             || entry.record.policy.pool.is_some()
             || self.may_preempt(group)
         {
@@ -140,18 +140,18 @@ impl Planner {
             .emptiest_first(compute)
             .filter(|node| !entry.kept_before.contains(&node.record.name));
         let others = others.filter(|node| is_open(node) && self.could_hold(node, &group.demand));
-        kept.chain(others.take(MOST_CONSIDERED + group.demand.nodes as usize))
+        kept.chain(others.take(MAX_CONSIDERED + group.demand.nodes as usize))
             .collect()
     }
 
     fn soonest(
         &self,
-        mut all: Vec<Vacancy>,
+        mut all: Vec<Availability>,
         wanted: usize,
         mut slices: usize,
         demand: &Demand,
-    ) -> Option<Vec<Vacancy>> {
-        all.sort_by_key(Vacancy::rating);
+    ) -> Option<Vec<Availability>> {
+        all.sort_by_key(Availability::rating);
         let (mut chosen, mut gpus_left) = (Vec::new(), BTreeMap::new());
         for vacancy in all {
             let node = &self.nodes[&vacancy.node];
@@ -175,7 +175,7 @@ impl Planner {
         now: Timestamp,
         run: RunId,
         group: &Group,
-        chosen: Vec<Vacancy>,
+        chosen: Vec<Availability>,
     ) -> Reservation {
         let when = chosen
             .iter()
@@ -183,7 +183,7 @@ impl Planner {
             .max()
             .unwrap_or(When::Unknown);
         let mut nodes = BTreeMap::<_, Capacity>::new();
-        for Vacancy { node, taken, .. } in &chosen {
+        for Availability { node, taken, .. } in &chosen {
             let all = nodes.entry(node.clone()).or_default();
             (all.cpu_millis, all.memory) =
                 (all.cpu_millis + taken.cpu_millis, all.memory + taken.memory);

@@ -4,8 +4,8 @@ use runyard_proto::{Phase, Priority, RunStatus};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Attempt, ComputeName, ContentKey, EnvironmentKey, Needs, Request, RunId, RunName, Timestamp,
-    UserName,
+    Attempt, ComputeName, Constraints, ContentKey, EnvironmentKey, Request, RunId, RunName,
+    Timestamp, UserName,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -14,8 +14,8 @@ pub struct Run {
     pub name: RunName,
     pub compute: ComputeName,
     pub kind: RunKind,
-    pub needs: Needs,
-    pub terms: Terms,
+    pub needs: Constraints,
+    pub terms: SchedulingOptions,
     /// When it was submitted, its owner had nothing else on the compute.
     pub is_lone: bool,
     /// What it has a node fetch, with the size of each.
@@ -39,7 +39,7 @@ pub struct Run {
 
 /// Whose a command is, and how it is to be scheduled.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Terms {
+pub struct SchedulingOptions {
     pub owner: UserName,
     /// Empty in store format 7.
     #[serde(default)]
@@ -52,7 +52,7 @@ pub struct Terms {
     pub retries: u32,
 }
 
-impl Default for Terms {
+impl Default for SchedulingOptions {
     fn default() -> Self {
         Self {
             owner: UserName::default(),
@@ -111,8 +111,8 @@ impl Run {
             name,
             compute,
             kind,
-            needs: Needs::default(),
-            terms: Terms::default(),
+            needs: Constraints::default(),
+            terms: SchedulingOptions::default(),
             is_lone: false,
             uses: Vec::new(),
             environment: None,
@@ -182,7 +182,7 @@ impl Run {
         let attempt = self.live_attempt()?;
         [
             self.deadline(),
-            attempt.gives_way.map(|(_, at)| at),
+            attempt.backfill_deadline.map(|(_, at)| at),
             attempt.safe_until,
         ]
         .into_iter()

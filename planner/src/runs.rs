@@ -8,7 +8,7 @@ impl Planner {
     /// Takes in a new run.
     pub(crate) fn admit(&mut self, run: Run) {
         self.counters.runs = run.id.0;
-        self.touched.runs.insert(run.id);
+        self.dirty.runs.insert(run.id);
         self.restore_run(run);
     }
 
@@ -36,7 +36,7 @@ impl Planner {
             return;
         };
         self.compute_mut(&compute).queue.insert(group, id);
-        self.touched.to_schedule.insert(compute);
+        self.dirty.to_schedule.insert(compute);
     }
 
     pub(crate) fn dequeue(&mut self, id: RunId) {
@@ -45,7 +45,7 @@ impl Planner {
             return;
         };
         self.compute_mut(&compute).queue.remove(&group, id);
-        self.touched.to_schedule.insert(compute);
+        self.dirty.to_schedule.insert(compute);
     }
 
     /// The first reason to stop a run stands, but see [`Self::cancel`].
@@ -93,7 +93,7 @@ impl Planner {
             self.tenancy_mut(id).live -= 1;
         }
         self.unindex_environment(id);
-        self.touched.runs.insert(id);
+        self.dirty.runs.insert(id);
         let Some(run) = self.runs.remove(&id) else {
             return;
         };
@@ -103,7 +103,7 @@ impl Planner {
         run.environment
             .iter()
             .for_each(|environment| self.stop_unneeded_builds(now, environment));
-        self.touched.ended.push(Run {
+        self.dirty.ended.push(Run {
             end: Some(end),
             ..*run
         });
@@ -111,7 +111,7 @@ impl Planner {
 
     /// Marks the run as changed.
     pub(crate) fn run_mut(&mut self, id: RunId) -> &mut Run {
-        self.touched.runs.insert(id);
+        self.dirty.runs.insert(id);
         self.runs.get_mut(&id).expect("indexes hold only live runs")
     }
 
@@ -138,9 +138,7 @@ impl Planner {
         for node in silent {
             self.lose_node(now, &node, "the scheduler was stopped");
         }
-        self.touched
-            .to_schedule
-            .extend(self.computes.keys().cloned());
+        self.dirty.to_schedule.extend(self.computes.keys().cloned());
         Ok(())
     }
 }

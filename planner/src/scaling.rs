@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use runyard_proto::text;
 
 use crate::{
-    ComputeName, NodeName, NodeState, Planner, RunId, Timestamp, fit::Room, needs::Demand,
-    node::NodeEntry, order::Turns, queue::Group, quotas::Holding, timers::Timer,
+    ComputeName, NodeName, NodeState, Planner, RunId, Timestamp, fit::FreeCapacity, needs::Demand,
+    node::NodeEntry, order::QueueIter, queue::Group, quotas::Holding, timers::Timer,
 };
 
 /// Where queued runs would go if the compute grew as far as they need and it may.
@@ -64,7 +64,7 @@ impl Planner {
         if entry.record.deleting && entry.nodes.is_empty() {
             self.computes.remove(compute);
             // Not to be scheduled, since another pass may follow.
-            self.touched.computes.insert(compute.clone());
+            self.dirty.computes.insert(compute.clone());
         } else if !entry.record.deleting && !self.halting {
             deadline = match entry.record.policy.pods {
                 Some(pods) => self.serve_pods(now, compute, pods),
@@ -203,7 +203,7 @@ impl Planner {
             places: Vec::new(),
         };
         let (mut turns, mut promised) = (
-            Turns::new(self, now, [compute]),
+            QueueIter::new(self, now, [compute]),
             BTreeMap::<_, Holding>::new(),
         );
         while let Some((run, group)) = turns.next(self, now) {
@@ -244,7 +244,7 @@ impl Planner {
             }
             forecast.new_nodes += missing;
             chosen.extend(rooms.len()..rooms.len() + missing);
-            rooms.resize(rooms.len() + missing, (None, Room::empty(size)));
+            rooms.resize(rooms.len() + missing, (None, FreeCapacity::empty(size)));
             chosen.iter().for_each(|at| rooms[*at].1.take(*request));
             let last = chosen
                 .iter()

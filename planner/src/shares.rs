@@ -31,11 +31,11 @@ impl Planner {
             node.runs.insert(id);
             node.note_use(&self.runs[&id]);
             if node.record.idle_since.take().is_some() {
-                self.touched.node(&node.record);
+                self.dirty.node(&node.record);
             }
             self.book(&name, request, &gpus);
             self.note_held(id, &name);
-            self.touched.desired.insert(name);
+            self.dirty.desired.insert(name);
         }
     }
 
@@ -119,7 +119,7 @@ impl Planner {
             .live_attempt()
             .into_iter()
             .flat_map(|attempt| attempt.present());
-        self.touched
+        self.dirty
             .desired
             .extend(ranks.map(|(_, rank)| rank.node.clone()));
     }
@@ -134,7 +134,7 @@ impl Planner {
             .extract_if(.., |attempt| is_gone(attempt))
             .collect::<Vec<_>>()
         {
-            self.touched.node(record);
+            self.dirty.node(record);
             if let Some(request) = gone.request {
                 room.give_back(request, &gone.gpus);
             }
@@ -142,9 +142,7 @@ impl Planner {
                 continue;
             };
             // A node of any compute may be on this machine.
-            self.touched
-                .to_schedule
-                .extend(self.computes.keys().cloned());
+            self.dirty.to_schedule.extend(self.computes.keys().cloned());
             for gpu in gone
                 .gpus
                 .into_iter()

@@ -3,11 +3,11 @@
 use std::cmp::Reverse;
 
 use crate::{
-    Blame, Capacity, GpuId, MachineId, NodeName, Planner, Request, Run,
-    fit::Room,
+    Capacity, FailureKind, GpuId, MachineId, NodeName, Planner, Request, Run,
+    fit::FreeCapacity,
     needs::Demand,
     node::NodeEntry,
-    quotas::{Allowance, Holding},
+    quotas::{Holding, RemainingQuota},
     reservation::Reservation,
 };
 
@@ -26,7 +26,7 @@ pub(crate) struct Target {
 pub(crate) struct Search<'a> {
     pub run: &'a Run,
     pub demand: &'a Demand,
-    pub allowance: Allowance,
+    pub allowance: RemainingQuota,
     /// None of these may be hindered.
     pub kept: &'a [&'a Reservation],
 }
@@ -43,7 +43,7 @@ impl Planner {
         let mut found = Found::default();
         let existing = self.nodes.with_room(compute, search.demand.request);
         let existing = existing.filter(|node| !self.is_spare(node, compute, search.demand));
-        let is_guest = search.demand.request == Request::Guest;
+        let is_guest = search.demand.request == Request::OnInstance;
         let existing = existing.filter(|node| !is_guest || self.host_on(node).is_some());
         for (node, room) in self.best_first(search, existing, |node| {
             self.could_hold(node, search.demand)
@@ -80,7 +80,13 @@ impl Planner {
         }) {
             let slice = booking(host)?;
             while room.fit(slice.as_share()).is_ok()
-                && self.try_target(search, host, &Room::empty(slice), Some(slice), &mut found)
+                && self.try_target(
+                    search,
+                    host,
+                    &FreeCapacity::empty(slice),
+                    Some(slice),
+                    &mut found,
+                )
             {
                 room.take(slice.as_share());
                 if found.targets.len() == wanted {
@@ -91,7 +97,7 @@ impl Planner {
         None
     }
 
-    /// The instance's own run, on whose GPUs a [guest](Request::Guest) works.
+    /// The instance's own run, on whose GPUs a [guest](Request::OnInstance) works.
     pub(crate) fn host_on(&self, node: &NodeEntry) -> Option<&Run> {
         let is_host = |run: &&Run| run.request().is_some_and(Request::is_hosting);
         node.runs.iter().map(|run| &*self.runs[run]).find(is_host)
@@ -107,11 +113,11 @@ impl Planner {
         &Search { run, demand, .. }: &Search<'a>,
         nodes: impl Iterator<Item = &'a NodeEntry>,
         taken_of: impl Fn(&NodeEntry) -> Option<Request>,
-    ) -> impl Iterator<Item = (&'a NodeEntry, Room)> {
+    ) -> impl Iterator<Item = (&'a NodeEntry, FreeCapacity)> {
         let failed = run
             .attempts
             .iter()
-            .filter(|attempt| attempt.blame == Some(Blame::Platform));
+            .filter(|attempt| attempt.blame == Some(FailureKind::Platform));
         let failed = failed
             .flat_map(|attempt| &attempt.ranks)
             .filter_map(|rank| self.nodes.get(&rank.node));
@@ -162,7 +168,7 @@ impl Planner {
         &self,
         search: &Search,
         node: &NodeEntry,
-        room: &Room,
+        room: &FreeCapacity,
         slice: Option<Capacity>,
         found: &mut Found,
     ) -> bool {

@@ -10,7 +10,7 @@ pub(crate) enum Timer {
     /// Put off by every report from an attempt that is storing its results.
     Stall(RunId),
     Node(NodeName),
-    Rest(NodeName),
+    Quarantine(NodeName),
     Compute(ComputeName),
 }
 
@@ -57,21 +57,21 @@ impl Timers {
 impl Planner {
     /// A compute's own timer is set when it is resized.
     pub(crate) fn refresh_timers(&mut self) {
-        for run in &self.touched.runs {
+        for run in &self.dirty.runs {
             self.timers.set(
                 Timer::Run(*run),
                 self.runs.get(run).and_then(|run| run.next_event()),
             );
         }
-        for name in &self.touched.nodes {
+        for name in &self.dirty.nodes {
             let deadline = self
                 .nodes
                 .get(name)
                 .and_then(|node| self.node_deadline(&node.record));
             self.timers.set(Timer::Node(name.clone()), deadline);
             self.timers.set(
-                Timer::Rest(name.clone()),
-                self.nodes.get(name).and_then(|node| node.rests_until),
+                Timer::Quarantine(name.clone()),
+                self.nodes.get(name).and_then(|node| node.quarantined_until),
             );
         }
     }

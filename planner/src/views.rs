@@ -4,7 +4,7 @@ use runyard_proto::{self as proto, text};
 
 use crate::{
     Compute, ComputeName, GpuId, Node, NodeName, NodeState, Planner, Run, RunName, Timestamp,
-    node::NodeEntry, order::Turns,
+    node::NodeEntry, order::QueueIter,
 };
 
 pub struct ComputeView {
@@ -145,7 +145,7 @@ impl Planner {
         most: usize,
         can_read: CanRead,
     ) -> Vec<proto::QueuedRun> {
-        let (mut turns, mut shown) = (Turns::new(self, now, [compute]), Vec::new());
+        let (mut turns, mut shown) = (QueueIter::new(self, now, [compute]), Vec::new());
         while let Some((id, group)) = turns.next(self, now).filter(|_| shown.len() < most) {
             let run = &self.runs[&id];
             shown.push(proto::QueuedRun {

@@ -2,7 +2,7 @@
 
 use std::io::{self, Read};
 
-const LONGEST_BODY: usize = 1 << 20;
+const MAX_BODY: usize = 1 << 20;
 pub const HEAD_BYTES: usize = 5;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -44,7 +44,7 @@ impl Message {
     /// Room for the body that follows this head.
     pub fn body_for([_, length @ ..]: [u8; HEAD_BYTES]) -> io::Result<Vec<u8>> {
         match u32::from_be_bytes(length) as usize {
-            length @ ..=LONGEST_BODY => Ok(vec![0; length]),
+            length @ ..=MAX_BODY => Ok(vec![0; length]),
             _ => Err(io::ErrorKind::InvalidData.into()),
         }
     }

@@ -49,14 +49,14 @@ pub fn counted(count: impl std::fmt::Display, noun: &str) -> String {
     format!("{count} {noun}{}", if count == "1" { "" } else { "s" })
 }
 
-pub const MOST_NAMED: usize = 3;
+pub const MAX_NAMED: usize = 3;
 
 /// `a, b, c and 4 more`.
 pub fn some_of<S: AsRef<str>>(items: impl IntoIterator<Item = S>) -> String {
     let mut items = items.into_iter();
     let named: Vec<_> = items
         .by_ref()
-        .take(MOST_NAMED)
+        .take(MAX_NAMED)
         .map(|item| item.as_ref().to_owned())
         .collect();
     and_more(&named, items.count())

@@ -13,7 +13,7 @@ from typing import Any
 from runyard_serving.tools import jupyter_command
 
 # One that ends sooner would end again.
-SHORTEST_LIFE_SECONDS = 30
+MIN_LIFE_SECONDS = 30
 
 
 def run_script(script: dict[str, Any], home: Path) -> None:
@@ -48,7 +48,7 @@ def main(scripts: list[dict[str, Any]]) -> int:
     while True:
         began = time.monotonic()
         code = subprocess.run(command, cwd=home).returncode
-        if time.monotonic() - began < SHORTEST_LIFE_SECONDS:
+        if time.monotonic() - began < MIN_LIFE_SECONDS:
             return code or 1
         print("JupyterLab has ended, and is started again.", flush=True)
 

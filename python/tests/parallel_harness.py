@@ -13,7 +13,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 PROGRAM = str(Path(__file__).parents[1] / "programs/parallel.py")
-PATIENCE_SECONDS = 60
+TIMEOUT_SECONDS = 60
 PRELUDE = """\
 import os, signal, subprocess, sys, time
 from pathlib import Path
@@ -27,7 +27,7 @@ def append(name, text):
 
 
 def wait_for(condition):
-    deadline = time.monotonic() + PATIENCE_SECONDS
+    deadline = time.monotonic() + TIMEOUT_SECONDS
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.01)
@@ -100,7 +100,7 @@ class Scheduler:
         return self._workers[-1]
 
     def finish(self, *arguments, code=0):
-        status = self.start(*arguments).wait(PATIENCE_SECONDS)
+        status = self.start(*arguments).wait(TIMEOUT_SECONDS)
         log = (self.folder / "log").read_text()
         assert status == code, log
         return log

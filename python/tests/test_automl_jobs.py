@@ -25,7 +25,7 @@ def job(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MLFLOW_TRACKING_URI", store)
     # Each trial then ends after its first configuration.
-    monkeypatch.setattr(trial, "SHORTEST", 0)
+    monkeypatch.setattr(trial, "MIN_SECONDS", 0)
 
     def child(command):
         run_id = client.create_run("0").info.run_id

@@ -3,7 +3,7 @@
 use rustix::time::{ClockId, clock_gettime};
 
 /// Less is left to add up, since a clock that is being steered drifts all the time.
-const LEAST_JUMP_MILLIS: i64 = 1000;
+const MIN_JUMP_MILLIS: i64 = 1000;
 
 pub(crate) struct ClockWatch {
     booted_at: i64,
@@ -18,7 +18,7 @@ impl ClockWatch {
 
     /// How far it has jumped since the last jump, in milliseconds.
     pub fn jump(&mut self) -> Option<i64> {
-        let has_jumped = |now: &i64| (now - self.booted_at).abs() >= LEAST_JUMP_MILLIS;
+        let has_jumped = |now: &i64| (now - self.booted_at).abs() >= MIN_JUMP_MILLIS;
         // The process may have been paused between reading the two clocks.
         let now = Some(booted_at())
             .filter(has_jumped)

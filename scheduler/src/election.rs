@@ -14,19 +14,19 @@ use tokio::{
 use tonic::{Code, Status};
 
 use crate::{
-    Site, api,
+    ProcessState, api,
     blobs::owner,
     error::storage_failure,
+    leadership::Term,
     net::Listener,
     origin,
     provider::LocalProvider,
-    store::{Deposed, Lease, Store},
-    term::Term,
+    store::{Lease, LeaseLost, Store},
 };
 
 pub(crate) const RENEW_EVERY: Duration = Duration::from_secs(1);
 const LEASE: Duration = Duration::from_secs(7);
-const LOOK_EVERY: Duration = Duration::from_millis(250);
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(1);
 /// Far more often than a scheduler is forgotten.
 const ANNOUNCE_EVERY: Duration = Duration::from_secs(3600);
@@ -34,10 +34,10 @@ const ANNOUNCE_EVERY: Duration = Duration::from_secs(3600);
 /// Why this process must never lead, and so exits.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-struct Unfit(&'static str);
+struct FatalConfigError(&'static str);
 
 pub(crate) struct Candidate {
-    site: Arc<Site>,
+    process: Arc<ProcessState>,
     /// The answer to every call while it does not lead. `None` until it has first looked at the lease.
     refusal: watch::Sender<Option<Status>>,
     last_epoch: Option<i64>,
@@ -47,9 +47,9 @@ pub(crate) struct Candidate {
 }
 
 impl Candidate {
-    pub fn new(site: Arc<Site>) -> Self {
+    pub fn new(process: Arc<ProcessState>) -> Self {
         Self {
-            site,
+            process,
             refusal: watch::Sender::new(None),
             last_epoch: None,
             watched: None,
@@ -59,28 +59,30 @@ impl Candidate {
 
     /// `None` if the process is to exit. A passing failure is an error only at the very first try.
     pub async fn win(&mut self, listener: &mut Listener) -> anyhow::Result<Option<Term>> {
-        let (site, refusal) = (self.site.clone(), self.refusal.subscribe());
-        if site.exit.is_cancelled() {
+        let (process, refusal) = (self.process.clone(), self.refusal.subscribe());
+        if process.exit.is_cancelled() {
             return Ok(None);
         }
         if refusal.borrow().is_none()
-            && let Some(term) = self.try_to_lead(&Store::connect(&site.location)?).await?
+            && let Some(term) = self
+                .try_to_lead(&Store::connect(&process.location)?)
+                .await?
         {
             return Ok(Some(term));
         }
-        let over = site.exit.child_token();
-        if origin::original_of(&site.home).is_none()
-            && let Err(error) = LocalProvider::keep_agents_running(&site, over.clone()).await
+        let over = process.exit.child_token();
+        if origin::original_of(&process.home).is_none()
+            && let Err(error) = LocalProvider::keep_agents_running(&process, over.clone()).await
         {
             tracing::warn!(%error, "cannot look after this machine's nodes");
         }
         let campaign = async {
             let _ends_standing_by = over.clone().drop_guard();
-            site.exit.run_until_cancelled(self.campaign()).await
+            process.exit.run_until_cancelled(self.campaign()).await
         };
         let (won, served) = tokio::join!(
             campaign,
-            api::stand_by(site.clone(), refusal, listener, over.clone())
+            api::stand_by(process.clone(), refusal, listener, over.clone())
         );
         served.and(won.transpose())
     }
@@ -96,17 +98,17 @@ impl Candidate {
             sleep(PAUSE_AFTER_FAILURE).await;
             // New connections each time, since those of the last try may hang.
             let watch = async {
-                let store = Store::connect(&self.site.location)?;
+                let store = Store::connect(&self.process.location)?;
                 loop {
                     if let Some(term) = self.try_to_lead(&store).await? {
                         return anyhow::Ok(term);
                     }
-                    sleep(LOOK_EVERY).await;
+                    sleep(POLL_INTERVAL).await;
                 }
             };
             match watch.await {
                 Ok(term) => return Ok(term),
-                Err(error) if error.is::<Unfit>() => return Err(error),
+                Err(error) if error.is::<FatalConfigError>() => return Err(error),
                 Err(error) => {
                     // The leader could not renew either, and gets its full time once the store is back.
                     self.watched = None;
@@ -117,7 +119,7 @@ impl Candidate {
     }
 
     async fn try_to_lead(&mut self, store: &Store) -> anyhow::Result<Option<Term>> {
-        self.site.reserve.tend();
+        self.process.reserve.tend();
         let Some(store) = timeout(LEASE, self.try_to_take(store))
             .await
             .context("the store does not answer")??
@@ -125,30 +127,32 @@ impl Candidate {
             return Ok(None);
         };
         self.last_epoch = Some(store.epoch());
-        Term::begin(self.site.clone(), store).await.map(Some)
+        Term::begin(self.process.clone(), store).await.map(Some)
     }
 
     async fn try_to_take(&mut self, store: &Store) -> anyhow::Result<Option<Store>> {
-        let site = self.site.clone();
-        store.check_reachable(&site.location).await?;
+        let process = self.process.clone();
+        store.check_reachable(&process.location).await?;
         // Whoever changes what is checked here changes the lease afterwards, so that is read first.
         let lease = store.lease().await?;
         ensure!(
             store.has_this_format().await?,
-            Unfit("a newer Runyard has upgraded the store; upgrade this one too")
+            FatalConfigError("a newer Runyard has upgraded the store; upgrade this one too")
         );
-        let has_blobs = store.setting(owner::SETTING).await? == site.blob_mark;
+        let has_blobs = store.setting(owner::SETTING).await? == process.blob_mark;
         ensure!(
             has_blobs,
-            Unfit("the blobs have been moved; set `blobs` in config.toml to their new place")
+            FatalConfigError(
+                "the blobs have been moved; set `blobs` in config.toml to their new place"
+            )
         );
         let has_live_leader = self
             .watched
             .as_ref()
             .is_some_and(|(seen, _)| *seen != lease && !lease.holder.is_empty());
         ensure!(
-            !(has_live_leader && site.config.blobs.is_none()),
-            Unfit(
+            !(has_live_leader && process.config.blobs.is_none()),
+            FatalConfigError(
                 "a standby must share the leader's blobs; move them with `runyard server migrate --blobs URL`"
             )
         );
@@ -160,15 +164,15 @@ impl Candidate {
             .filter(|(seen, _)| *seen == lease)
             .map_or(Instant::now(), |(_, since)| since);
         let is_free = lease.holder.is_empty()
-            || (lease.holder == site.own.id && may_be_own)
+            || (lease.holder == process.own.id && may_be_own)
             || since.elapsed() > LEASE;
-        if (is_free || !site.location.is_postgres())
-            && let Some(store) = store.take_lease(&lease, &site.own.id).await?
+        if (is_free || !process.location.is_postgres())
+            && let Some(store) = store.take_lease(&lease, &process.own.id).await?
         {
             return Ok(Some(store));
         }
-        site.read_peers(store).await?;
-        announce_if_due(&site, store, &mut self.announced).await?;
+        process.read_peers(store).await?;
+        announce_if_due(&process, store, &mut self.announced).await?;
         let hint = "name every scheduler in RUNYARD_SERVER, with commas between";
         self.refuse_with(refuse(
             Code::Unavailable,
@@ -188,13 +192,13 @@ impl Candidate {
         {
             tracing::warn!(why, "not leading");
         }
-        self.site.publish_standing(Some(why));
+        self.process.publish_leader_status(Some(why));
     }
 }
 
 /// Returns why it no longer leads.
-pub(crate) async fn keep_lease(site: &Site, store: &Store) -> anyhow::Error {
-    if !site.location.is_postgres() {
+pub(crate) async fn keep_lease(process: &ProcessState, store: &Store) -> anyhow::Error {
+    if !process.location.is_postgres() {
         return std::future::pending().await;
     }
     let renew = async {
@@ -207,11 +211,11 @@ pub(crate) async fn keep_lease(site: &Site, store: &Store) -> anyhow::Error {
             loop {
                 match tokio::time::timeout_at(deadline, store.renew_lease()).await {
                     Ok(Ok(())) => break,
-                    Ok(Err(error)) if error.is::<Deposed>() => return error,
+                    Ok(Err(error)) if error.is::<LeaseLost>() => return error,
                     Ok(Err(error)) => failure = error,
                     Err(_) => return failure,
                 }
-                sleep(LOOK_EVERY).await;
+                sleep(POLL_INTERVAL).await;
             }
         }
     };
@@ -219,8 +223,8 @@ pub(crate) async fn keep_lease(site: &Site, store: &Store) -> anyhow::Error {
         let mut announced = Instant::now();
         loop {
             // A store that fails here fails the renewal too.
-            let _ = site.read_peers(store).await;
-            let _ = announce_if_due(site, store, &mut announced).await;
+            let _ = process.read_peers(store).await;
+            let _ = announce_if_due(process, store, &mut announced).await;
             sleep(RENEW_EVERY).await;
         }
     };
@@ -230,15 +234,19 @@ pub(crate) async fn keep_lease(site: &Site, store: &Store) -> anyhow::Error {
     }
 }
 
-async fn announce_if_due(site: &Site, store: &Store, last: &mut Instant) -> anyhow::Result<()> {
+async fn announce_if_due(
+    process: &ProcessState,
+    store: &Store,
+    last: &mut Instant,
+) -> anyhow::Result<()> {
     if last.elapsed() > ANNOUNCE_EVERY
-        || !site
+        || !process
             .peers
             .borrow()
             .iter()
-            .any(|peer| peer.id == site.own.id)
+            .any(|peer| peer.id == process.own.id)
     {
-        store.announce(&site.own).await?;
+        store.announce(&process.own).await?;
         *last = Instant::now();
     }
     Ok(())

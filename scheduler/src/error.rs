@@ -10,7 +10,7 @@ use runyard_planner::Refusal;
 use runyard_proto::{lock, refusal::refuse};
 use tonic::{Code, Status};
 
-use crate::store::Deposed;
+use crate::store::LeaseLost;
 
 static LAST_FAILURE: Mutex<Option<(Instant, String)>> = Mutex::new(None);
 
@@ -41,7 +41,7 @@ pub(crate) fn recent_failure() -> Option<String> {
 }
 
 pub(crate) fn storage_failure(error: &anyhow::Error) -> Status {
-    if error.is::<Deposed>() {
+    if error.is::<LeaseLost>() {
         return Status::unavailable(error.to_string());
     }
     if error.chain().any(is_disk_full) {
@@ -155,7 +155,7 @@ pub(crate) fn with_hint(status: &Status) -> String {
 }
 
 /// Whether the same call may succeed later.
-pub(crate) fn may_pass(status: &Status) -> bool {
+pub(crate) fn is_retryable(status: &Status) -> bool {
     matches!(
         status.code(),
         Code::Unavailable | Code::ResourceExhausted | Code::Aborted

@@ -1,37 +1,37 @@
 //! The service around the planner: gRPC, the store, blobs, logs and providers.
 
+mod agents;
 mod api;
 mod auth;
-mod berths;
+pub mod backup;
 mod blobs;
 mod budget;
 mod clock;
+mod compute_cache;
 mod config;
-mod courier;
 mod credentials;
+mod disk_reserve;
 mod election;
-mod engine;
+mod encryption;
 mod error;
-mod fleet;
-mod janitor;
-mod known_computes;
+mod gc;
 mod leader;
+mod leadership;
 mod logs;
 mod metrics;
 mod net;
+mod notify;
 mod origin;
+mod planner_task;
+mod process;
 mod provider;
 mod reflect;
-mod reserve;
-mod site;
 mod store;
 #[cfg(test)]
 mod suites;
-mod term;
-pub mod transfer;
+mod tunnel_pool;
 mod urls;
-mod vault;
-mod wakers;
+mod webhooks;
 
 use std::{path::PathBuf, sync::Arc};
 
@@ -39,8 +39,8 @@ use runyard_planner::Timestamp;
 use runyard_proto::Capacity;
 use tokio::{net::TcpListener, sync::watch};
 
-pub use crate::{auth::new_secret, config::Config, origin::claim_home, site::check_home};
-use crate::{election::Candidate, net::Listener, site::Site, term::Shared};
+pub use crate::{auth::new_secret, config::Config, origin::claim_home, process::check_home};
+use crate::{election::Candidate, leadership::Shared, net::Listener, process::ProcessState};
 
 pub struct Options {
     /// An absolute path. The local nodes' folders go here, and by default the store and the blobs.
@@ -57,7 +57,7 @@ pub struct Options {
 
 /// What commands on this machine need to know of a scheduler.
 #[derive(Clone, Default, PartialEq)]
-pub struct Standing {
+pub struct LeaderStatus {
     /// Why it does not lead, if it does not.
     pub waits_for: Option<String>,
     /// Its own URL, and then the other schedulers' addresses.
@@ -67,7 +67,7 @@ pub struct Standing {
 }
 
 pub struct Scheduler {
-    site: Arc<Site>,
+    process: Arc<ProcessState>,
     listener: Listener,
 }
 
@@ -79,34 +79,39 @@ impl Scheduler {
     /// Opens the store and the blobs. Calls wait until [`Self::serve`].
     pub async fn open(options: Options, listener: TcpListener) -> anyhow::Result<Self> {
         net::allow_many_connections();
-        let site = Site::open(options, listener.local_addr()?).await?;
-        let listener = Listener::start(listener, site.tls.clone(), site.config.tls);
+        let process = ProcessState::open(options, listener.local_addr()?).await?;
+        let listener = Listener::start(listener, process.tls.clone(), process.config.tls);
         Ok(Self {
-            site: Arc::new(site),
+            process: Arc::new(process),
             listener,
         })
     }
 
     /// That of the nodes on its own machine, if it may start any.
     pub fn local_cache(&self) -> Option<PathBuf> {
-        self.site.runs_jobs_here.then(|| self.site.cache_folder())
+        self.process
+            .runs_jobs_here
+            .then(|| self.process.cache_folder())
     }
 
     /// It first changes once calls are answered.
-    pub fn standing(&self) -> watch::Receiver<Standing> {
-        self.site.standing.subscribe()
+    pub fn leader_status(&self) -> watch::Receiver<LeaderStatus> {
+        self.process.leader_status.subscribe()
     }
 
     /// Stands by and leads in turn, until `stop`, a `StopServer` call, or a personal scheduler's quiet spell.
     /// Nodes and their runs are left as they are, for the next leader to take over.
     pub async fn serve(self, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
-        let Self { site, mut listener } = self;
+        let Self {
+            process,
+            mut listener,
+        } = self;
         tracing::info!(
-            url = site.url,
-            installation = site.installation,
+            url = process.url,
+            installation = process.installation,
             "the scheduler is listening"
         );
-        let mut candidate = Candidate::new(site.clone());
+        let mut candidate = Candidate::new(process.clone());
         let terms = async {
             while let Some(term) = candidate.win(&mut listener).await? {
                 candidate.note_end(term.serve(&mut listener).await);
@@ -115,7 +120,7 @@ impl Scheduler {
         };
         let stopping = async {
             stop.await;
-            site.exit.cancel();
+            process.exit.cancel();
             std::future::pending().await
         };
         tokio::select! {

@@ -11,18 +11,18 @@ use runyard_proto::{AppendLogResponse, LogStream, blob::CHUNK_BYTES, lock};
 
 use crate::{
     blobs::Blobs,
+    notify::KeyedNotify,
     store::{LogKey, Segment, SegmentData, Store},
-    wakers::Wakers,
 };
 
 const SEGMENT_BYTES: usize = 4 << 20;
-pub(crate) const LONGEST_ROW_BYTES: usize = 32 << 10;
+pub(crate) const MAX_ROW_BYTES: usize = 32 << 10;
 
 pub(crate) struct Logs {
     store: Store,
     blobs: Blobs,
     open: Mutex<BTreeMap<LogKey, Arc<tokio::sync::Mutex<Tail>>>>,
-    pub grown: Wakers<RunId>,
+    pub grown: KeyedNotify<RunId>,
 }
 
 struct Tail {
@@ -43,7 +43,7 @@ impl Logs {
             store,
             blobs,
             open: Mutex::default(),
-            grown: Wakers::default(),
+            grown: KeyedNotify::default(),
         }
     }
 
@@ -92,7 +92,7 @@ impl Logs {
     async fn flush(&self, key: LogKey, tail: &mut Tail) -> anyhow::Result<()> {
         let (data, _pin) = match tail.pending.len() {
             0 => return Ok(()),
-            1..=LONGEST_ROW_BYTES => (SegmentData::Row(tail.pending.clone()), None),
+            1..=MAX_ROW_BYTES => (SegmentData::Row(tail.pending.clone()), None),
             _ => {
                 let (hash, pin) = self
                     .blobs
@@ -173,7 +173,7 @@ impl Logs {
         let mut data = Vec::new();
         for segment in self
             .store
-            .log_segments_after(key, offset, CHUNK_BYTES / LONGEST_ROW_BYTES)
+            .log_segments_after(key, offset, CHUNK_BYTES / MAX_ROW_BYTES)
             .await?
         {
             let skip = (offset + data.len() as u64).saturating_sub(segment.start);

@@ -38,7 +38,7 @@ pub(crate) struct Metrics {
 
 /// What is counted when it is asked for.
 #[derive(Default)]
-pub(crate) struct Census {
+pub(crate) struct GaugeSnapshot {
     runs: Family<Labels<2>, Gauge>,
     nodes: Family<Labels<2>, Gauge>,
     gpus: Family<Labels<1>, Gauge>,
@@ -73,7 +73,7 @@ impl Metrics {
     }
 
     /// Only the leader has a census.
-    pub fn encode(&self, census: Option<Census>, has_room: bool) -> String {
+    pub fn encode(&self, census: Option<GaugeSnapshot>, has_room: bool) -> String {
         let mut all = Registry::with_prefix("runyard");
         all.register(
             "leader",
@@ -121,7 +121,7 @@ impl Metrics {
             "Time taken to make a decision durable",
             self.commit_seconds.clone(),
         );
-        if let Some(Census {
+        if let Some(GaugeSnapshot {
             runs,
             nodes,
             gpus,
@@ -139,7 +139,7 @@ impl Metrics {
     }
 }
 
-impl Census {
+impl GaugeSnapshot {
     pub fn take(planner: &Planner) -> Self {
         let census = Self::default();
         for view in planner

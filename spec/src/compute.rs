@@ -3,8 +3,8 @@
 use runyard_proto::{ComputeSpec, ComputeType, Quota};
 
 use crate::{
-    Definition, Kind, diagnostic::Result, docker_args, fields::Fields, grammar, hosts, kubernetes,
-    names, ports, reader::Reader, reference, sizes, yaml::Node,
+    Definition, Kind, diagnostic::Result, docker_args, fields::Fields, grammar, hosts,
+    inputs_outputs, kubernetes, names, reader::Reader, reference, sizes, yaml::Node,
 };
 
 const TYPES: &[&str] = &[
@@ -78,7 +78,7 @@ pub(crate) fn read_common(fields: &Fields, of: ComputeType) -> Result<ComputeSpe
             docker_args::mount(node.text()?.trim()).map_err(|why| node.error(why))
         })?,
         caches: fields.list("caches", |node| reference::name(node, names::cache))?,
-        environment_variables: ports::read_variables(fields.get("environment_variables"))?,
+        environment_variables: inputs_outputs::read_variables(fields.get("environment_variables"))?,
         run_as_submitter: switch("run_as_submitter")?,
         quotas: quotas.collect::<Result<_>>()?,
         network_interface: fields.text("network_interface")?.trim().into(),

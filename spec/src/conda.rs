@@ -5,7 +5,7 @@ use runyard_proto::CondaSpec;
 use crate::{
     check,
     diagnostic::{Result, suggest},
-    ports,
+    inputs_outputs,
     reader::Reader,
     requirements, slips,
     yaml::{Entry, Node},
@@ -57,7 +57,7 @@ pub(crate) fn read(reader: &mut Reader, node: &Node) -> Result<CondaSpec> {
     }
 
     let mut conda = CondaSpec {
-        variables: ports::read_variables(root.get("variables"))?,
+        variables: inputs_outputs::read_variables(root.get("variables"))?,
         ..CondaSpec::default()
     };
     for channel in root

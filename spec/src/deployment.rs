@@ -9,7 +9,7 @@ use crate::{
     diagnostic::Result,
     environment,
     fields::Fields,
-    grammar, job, ports,
+    grammar, inputs_outputs, job,
     reader::Reader,
     reference::{self, Reference},
     resources,
@@ -47,7 +47,7 @@ pub(crate) fn read(reader: &mut Reader, root: &Node, type_name: &str) -> Result<
         environment: fields.read("environment", |node| {
             environment::read_for_job(reader, node)
         })?,
-        environment_variables: ports::read_variables(fields.get("environment_variables"))?,
+        environment_variables: inputs_outputs::read_variables(fields.get("environment_variables"))?,
         compute: fields
             .read("compute", |node| job::read_compute(reader, node))?
             .unwrap_or_default(),
@@ -197,7 +197,7 @@ fn read_batch(flat: &Node) -> Result<BatchSettings> {
         mini_batch_size: number(own, "mini_batch_size", 10)?,
         max_retries: number(retries, "max_retries", 3)?,
         timeout_seconds: number(retries, "timeout", 30)?,
-        error_threshold: Some(crate::parents::threshold(number(
+        error_threshold: Some(crate::composite::threshold(number(
             own,
             "error_threshold",
             0,

@@ -16,7 +16,7 @@ pub(crate) struct Source {
 }
 
 #[derive(Clone, Debug)]
-pub(crate) struct Place {
+pub(crate) struct Span {
     pub source: Arc<Source>,
     /// From 1, or 0 for the source as a whole.
     pub line: usize,
@@ -26,11 +26,11 @@ pub(crate) struct Place {
 pub struct Diagnostic {
     pub message: String,
     pub hint: Option<String>,
-    place: Place,
+    place: Span,
     has_excerpt: bool,
 }
 
-impl Place {
+impl Span {
     pub fn whole(source: Source) -> Self {
         Self {
             source: Arc::new(source),

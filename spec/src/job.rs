@@ -8,7 +8,7 @@ use crate::{
     diagnostic::{Diagnostic, Result},
     environment,
     fields::Fields,
-    grammar, names, ports,
+    grammar, inputs_outputs, names,
     reader::Reader,
     reference::{self, Reference},
     resources, scheduling, services, slips,
@@ -65,10 +65,10 @@ pub(crate) fn read_command(
     is_serverless: bool,
 ) -> Result<CommandJob> {
     let program = read_program(reader, fields, is_serverless)?;
-    let inputs = ports::read_inputs(reader, fields.get("inputs"))?;
+    let inputs = inputs_outputs::read_inputs(reader, fields.get("inputs"))?;
     Ok(CommandJob {
         inputs,
-        outputs: ports::read_outputs(reader, fields.get("outputs"))?,
+        outputs: inputs_outputs::read_outputs(reader, fields.get("outputs"))?,
         ..program
     })
 }
@@ -105,7 +105,7 @@ pub(crate) fn read_settings(
             .map_or(Ok(0), Node::whole_number)
     };
     let settings = CommandJob {
-        environment_variables: ports::read_variables(fields.get("environment_variables"))?,
+        environment_variables: inputs_outputs::read_variables(fields.get("environment_variables"))?,
         resources: fields.read("resources", |node| {
             resources::read(reader, node, is_serverless)
         })?,

@@ -1,9 +1,9 @@
 //! Azure ML's YAML files to validated `runyard.v1` messages. Nothing here uses the network.
 
-mod braces;
 pub mod check;
 pub mod command;
 mod component;
+mod composite;
 mod compute;
 mod conda;
 mod curated;
@@ -17,19 +17,19 @@ mod environment;
 mod fields;
 mod grammar;
 mod hosts;
+mod inputs_outputs;
 mod instance;
 mod job;
 mod kind;
 pub mod kubernetes;
 pub mod macros;
 pub mod names;
-mod parents;
-mod ports;
 mod reader;
 mod reference;
 mod requirements;
 mod resources;
 mod restrictions;
+mod template;
 
 mod schedule;
 mod scheduling;
@@ -49,13 +49,13 @@ use runyard_proto::{
 };
 
 pub use self::restrictions::{RESTRICTING_KEYS, Restriction};
+use crate::{composite::Registered, diagnostic::Result, reader::Reader, yaml::Node};
 pub use crate::{
     curated::for_notebooks as notebook_environment,
     diagnostic::{Diagnostic, nearest, suggest},
     grammar::key_reference,
     kind::{Kind, looks_like_azure_ml},
 };
-use crate::{diagnostic::Result, parents::Registered, reader::Reader, yaml::Node};
 
 /// A parsed file that may still be edited, and has not been validated.
 #[derive(Clone)]
@@ -75,7 +75,7 @@ pub struct Document {
 
 pub struct Incomplete {
     pub component: AssetRef,
-    place: diagnostic::Place,
+    place: diagnostic::Span,
     draft: Draft,
     kind: Kind,
     paths: Paths,

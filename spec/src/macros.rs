@@ -2,7 +2,7 @@
 
 use runyard_proto::{Input, JobPart, JobSpec, content::Location, input, job_spec::Type};
 
-use crate::braces::replace_expressions;
+use crate::template::replace_expressions;
 
 const NAME: &str = "name";
 const TRIGGER_TIME: &str = "creation_context.trigger_time";

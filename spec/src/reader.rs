@@ -9,9 +9,9 @@ use runyard_proto::{Content, content::Location};
 
 use crate::{
     Definition, Document, Paths,
-    diagnostic::{Diagnostic, Place, Result},
+    composite::Registered,
+    diagnostic::{Diagnostic, Result, Span},
     names,
-    parents::Registered,
     restrictions::Restriction,
     slips,
     yaml::{self, Entry, Node},
@@ -26,7 +26,7 @@ pub(crate) struct Reader {
     pub registered: Registered,
     warnings: Vec<Diagnostic>,
     unsupported: Vec<Diagnostic>,
-    azure_only: Vec<(String, Place)>,
+    azure_only: Vec<(String, Span)>,
     pub restrictions: Vec<Restriction>,
     referenced_files: Vec<PathBuf>,
     nested_files: usize,
@@ -88,7 +88,7 @@ impl Reader {
         self.warnings.push(warning);
     }
 
-    pub fn unsupported(&mut self, place: &Place, what: &str, hint: &str) {
+    pub fn unsupported(&mut self, place: &Span, what: &str, hint: &str) {
         self.unsupported.push(
             place
                 .error(format!("{what} is not supported yet"))
@@ -132,7 +132,7 @@ impl Reader {
     }
 
     /// It comes first, since no other change would help.
-    pub fn unsupported_as_a_whole(&mut self, place: &Place, what: &str, hint: &str) {
+    pub fn unsupported_as_a_whole(&mut self, place: &Span, what: &str, hint: &str) {
         self.unsupported(place, what, hint);
         self.unsupported.rotate_right(1);
     }
@@ -189,7 +189,7 @@ impl Reader {
     }
 
     /// A file or folder to upload, as `written` at `place`.
-    pub fn local_content(&self, place: &Place, written: &str) -> Result<(Content, PathBuf)> {
+    pub fn local_content(&self, place: &Span, written: &str) -> Result<(Content, PathBuf)> {
         if written.trim().is_empty() {
             return Err(place
                 .error("the path is empty")
@@ -212,7 +212,7 @@ impl Reader {
         ))
     }
 
-    pub fn resolve(&self, place: &Place, written: &str) -> Result<PathBuf> {
+    pub fn resolve(&self, place: &Span, written: &str) -> Result<PathBuf> {
         if self.paths == Paths::Refused {
             let hint = "register it, and name it as in `azureml:NAME:1`, or submit the file with `runyard job create`";
             return Err(place
@@ -226,7 +226,7 @@ impl Reader {
 }
 
 /// Relative to the file that holds it. Backslashes are separators, unless a file really has them in its name.
-pub(crate) fn resolve(place: &Place, written: &str) -> PathBuf {
+pub(crate) fn resolve(place: &Span, written: &str) -> PathBuf {
     let written = written
         .strip_prefix("file://")
         .or(written.strip_prefix("file:"))
@@ -247,7 +247,7 @@ pub(crate) fn resolve(place: &Place, written: &str) -> PathBuf {
     }
 }
 
-fn require_existing(place: &Place, path: &Path) -> Result<()> {
+fn require_existing(place: &Span, path: &Path) -> Result<()> {
     let Err(error) = path.metadata() else {
         return Ok(());
     };

@@ -4,7 +4,7 @@ use runyard_proto::CondaSpec;
 
 use crate::{
     Paths,
-    diagnostic::{Place, Result},
+    diagnostic::{Result, Span},
     reader::Reader,
     yaml::read_source,
 };
@@ -15,7 +15,7 @@ const MAX_LINES: usize = 20_000;
 pub(crate) fn add_line(
     reader: &mut Reader,
     conda: &mut CondaSpec,
-    place: &Place,
+    place: &Span,
     line: &str,
     depth: usize,
 ) -> Result<()> {
@@ -69,7 +69,7 @@ fn is_url(text: &str) -> bool {
 fn include(
     reader: &mut Reader,
     conda: &mut CondaSpec,
-    place: &Place,
+    place: &Span,
     written: &str,
     depth: usize,
 ) -> Result<()> {
@@ -101,7 +101,7 @@ fn include(
 }
 
 /// Makes a file or folder travel with the environment. Returns its path within the build.
-fn attach(reader: &Reader, conda: &mut CondaSpec, place: &Place, written: &str) -> Result<String> {
+fn attach(reader: &Reader, conda: &mut CondaSpec, place: &Span, written: &str) -> Result<String> {
     let (content, path) = reader.local_content(place, written)?;
     let folder = format!(
         "local/{:.12}",

@@ -5,10 +5,10 @@ use std::collections::HashMap;
 use runyard_proto::{CommandJob, text};
 
 use crate::{
-    braces::{expressions, whole_expression},
     diagnostic::{Diagnostic, Result, nearest, suggest},
     macros,
     reader::Reader,
+    template::{expressions, whole_expression},
     yaml::{Entry, Node, Value},
 };
 

@@ -4,7 +4,7 @@ use std::convert::Infallible;
 
 use runyard_proto::{AssetRef, blob, text};
 
-use crate::{braces::replace_expressions, names};
+use crate::{names, template::replace_expressions};
 
 pub const DEFAULT_DATASTORE: &str = "workspaceblobstore";
 

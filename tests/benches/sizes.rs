@@ -18,9 +18,9 @@ use runyard_proto::{
     CancelRunRequest, CommandJob, JobEnvironment, JobSpec, SubmitRunRequest, job_spec,
 };
 use support::{
-    Yard,
-    bed::ON_HOST,
-    children, option,
+    TestHome, children,
+    components::ON_HOST,
+    option,
     services::{Minio, Postgres},
     stdout, text,
 };
@@ -32,7 +32,7 @@ const GB: u64 = 1_000_000_000;
 const ON_POOL: &str = "compute: pool";
 
 /// Returns the command line's peak, in KiB.
-type Case = fn(&Yard, u64) -> u64;
+type Case = fn(&TestHome, u64) -> u64;
 
 const CASES: [(&str, u64, Case); 6] = [
     ("bytes of log", 10 * GB, log),
@@ -82,13 +82,13 @@ fn measure(case: Case, size: u64, on_postgres: bool) -> ([u64; 3], f64) {
     let places = services.as_ref().map(|(postgres, minio)| {
         format!("store = '{}'\nblobs = '{}'", postgres.url(), minio.url())
     });
-    let yard = Yard::with_config(&format!(
+    let home = TestHome::with_config(&format!(
         "max_calls_per_second = 1000000\n{}",
         places.unwrap_or_default()
     ));
-    let server = yard.serve("127.0.0.1:0");
-    let (agent, began) = (yard.attach("a", &yard.pool()), Instant::now());
-    let client = case(&yard, size);
+    let server = home.serve("127.0.0.1:0");
+    let (agent, began) = (home.attach("a", &home.pool()), Instant::now());
+    let client = case(&home, size);
     (
         [
             peak(server.process.0.id()),
@@ -113,21 +113,21 @@ fn peak(pid: u32) -> u64 {
         .unwrap_or(0)
 }
 
-fn shell(yard: &Yard, script: &str) -> Command {
+fn shell(home: &TestHome, script: &str) -> Command {
     let mut command = Command::new("sh");
-    command.args(["-c", script]).current_dir(yard.path(""));
+    command.args(["-c", script]).current_dir(home.path(""));
     command
 }
 
 /// Runs a command of Runyard's into a shell's. Returns what that prints, and the first one's peak.
-fn piped(yard: &Yard, arguments: &str, into: &str) -> (String, u64) {
-    let mut client = yard
+fn piped(home: &TestHome, arguments: &str, into: &str) -> (String, u64) {
+    let mut client = home
         .command(arguments)
         .stdout(Stdio::piped())
         .stderr(Stdio::null())
         .spawn()
         .unwrap();
-    let reader = shell(yard, into)
+    let reader = shell(home, into)
         .stdin(client.stdout.take().unwrap())
         .stdout(Stdio::piped())
         .spawn()
@@ -140,23 +140,23 @@ fn piped(yard: &Yard, arguments: &str, into: &str) -> (String, u64) {
     (text(&reader.wait_with_output().unwrap().stdout), most)
 }
 
-fn stream(yard: &Yard, command: &str, rest: &str, into: &str) -> (String, u64) {
+fn stream(home: &TestHome, command: &str, rest: &str, into: &str) -> (String, u64) {
     piped(
-        yard,
+        home,
         &format!(
             "job create --stream -n large -f {}",
-            yard.job(command, &format!("{ON_HOST}\n{ON_POOL}\n{rest}"))
+            home.job(command, &format!("{ON_HOST}\n{ON_POOL}\n{rest}"))
         ),
         into,
     )
 }
 
 /// What `command` prints must be both followed and stored as it is.
-fn printed(yard: &Yard, command: &str) -> u64 {
-    let expected = stdout(&mut shell(yard, &format!("({command}) 2>&1 | cksum")));
+fn printed(home: &TestHome, command: &str) -> u64 {
+    let expected = stdout(&mut shell(home, &format!("({command}) 2>&1 | cksum")));
     let (followed, stored) = (
-        stream(yard, command, "", "cksum"),
-        piped(yard, "job logs -n large", "cksum"),
+        stream(home, command, "", "cksum"),
+        piped(home, "job logs -n large", "cksum"),
     );
     assert_eq!([&followed.0, &stored.0], [&expected; 2]);
     followed.1.max(stored.1)
@@ -167,23 +167,23 @@ fn numbers(bytes: u64) -> String {
     format!("seq {bytes} | head -c {bytes}")
 }
 
-fn log(yard: &Yard, bytes: u64) -> u64 {
-    printed(yard, &numbers(bytes))
+fn log(home: &TestHome, bytes: u64) -> u64 {
+    printed(home, &numbers(bytes))
 }
 
-fn line(yard: &Yard, bytes: u64) -> u64 {
-    let whole = printed(yard, &format!("{} | tr '\\n' ' '", numbers(bytes)));
-    let (length, tail) = piped(yard, "job logs -n large --tail 1", "wc -c");
+fn line(home: &TestHome, bytes: u64) -> u64 {
+    let whole = printed(home, &format!("{} | tr '\\n' ' '", numbers(bytes)));
+    let (length, tail) = piped(home, "job logs -n large --tail 1", "wc -c");
     assert_eq!(length.trim(), bytes.to_string());
     whole.max(tail)
 }
 
-fn error(yard: &Yard, bytes: u64) -> u64 {
+fn error(home: &TestHome, bytes: u64) -> u64 {
     let most = printed(
-        yard,
+        home,
         &format!("{} | tr '\\n' ' ' >&2; exit 1", numbers(bytes)),
     );
-    let reason = yard.expect("large", "Failed");
+    let reason = home.expect("large", "Failed");
     assert!(
         reason.contains("Its last line was") && reason.len() < 1000,
         "{reason}"
@@ -191,13 +191,13 @@ fn error(yard: &Yard, bytes: u64) -> u64 {
     most
 }
 
-fn data(yard: &Yard, bytes: u64) -> u64 {
+fn data(home: &TestHome, bytes: u64) -> u64 {
     let expected = stdout(&mut shell(
-        yard,
+        home,
         &format!("{} | tee data | cksum", numbers(bytes)),
     ));
     let (seen, most) = stream(
-        yard,
+        home,
         "cksum <'${{inputs.data}}'",
         "inputs: {data: {type: uri_file, path: data}}",
         "cat",
@@ -207,23 +207,23 @@ fn data(yard: &Yard, bytes: u64) -> u64 {
 }
 
 /// Up as an input, back as other content, listed, and downloaded.
-fn files(yard: &Yard, count: u64) -> u64 {
+fn files(home: &TestHome, count: u64) -> u64 {
     stdout(&mut shell(
-        yard,
+        home,
         &format!("mkdir data && seq {count} | split -l 1 -a 6 - data/"),
     ));
     let command = format!(
         "ls '${{{{inputs.data}}}}' | wc -l; seq -f 'out %g' {count} | split -l 1 -a 6 - outputs/"
     );
     let (seen, running) = stream(
-        yard,
+        home,
         &command,
         "inputs: {data: {type: uri_folder, path: data}}",
         "cat",
     );
-    let (listed, listing) = piped(yard, "job files -n large -o tsv", "grep -c ^outputs/");
-    let (_, downloading) = piped(yard, "job download -n large -p got", "cat");
-    let downloaded = children(yard.path("got/artifacts/outputs"))
+    let (listed, listing) = piped(home, "job files -n large -o tsv", "grep -c ^outputs/");
+    let (_, downloading) = piped(home, "job download -n large -p got", "cat");
+    let downloaded = children(home.path("got/artifacts/outputs"))
         .count()
         .to_string();
     assert_eq!(
@@ -233,16 +233,16 @@ fn files(yard: &Yard, count: u64) -> u64 {
     running.max(listing).max(downloading)
 }
 
-fn runs(yard: &Yard, count: u64) -> u64 {
-    yard.ok("compute create --name empty --type attached --set allow_host_environment=true");
-    let addresses = vec![yard.json("server status")["url"].as_str().unwrap().into()];
+fn runs(home: &TestHome, count: u64) -> u64 {
+    home.ok("compute create --name empty --type attached --set allow_host_environment=true");
+    let addresses = vec![home.json("server status")["url"].as_str().unwrap().into()];
     tokio::runtime::Runtime::new().unwrap().block_on(async {
         let connection = Connection::new(
             &Target {
                 addresses,
                 ..Target::default()
             },
-            &yard.read("home/token"),
+            &home.read("home/token"),
         )
         .unwrap();
         let submit_and_cancel = async |number| {
@@ -282,7 +282,7 @@ fn runs(yard: &Yard, count: u64) -> u64 {
             .await;
     });
     let (listed, most) = piped(
-        yard,
+        home,
         "job list --all-results",
         r#"grep '^    "command"' | sort -u | wc -l"#,
     );

@@ -4,7 +4,7 @@ import tempfile
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
-from yard import PATIENCE, REPOSITORY, Yard
+from yard import TIMEOUT, REPOSITORY, Yard
 
 
 def require(program):
@@ -38,7 +38,7 @@ def serving(yard, monkeypatch):
 
 @pytest.fixture(scope="module")
 def browser():
-    expect.set_options(timeout=PATIENCE * 1000)
+    expect.set_options(timeout=TIMEOUT * 1000)
     # It can resolve no name, so nothing of the browser's own leaves the machine either.
     arguments = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--no-proxy-server"]
     with sync_playwright() as playwright:
@@ -52,7 +52,7 @@ def open_tab(browser):
 
     def open_tab(url, **options):
         contexts.append(browser.new_context(**{"viewport": {"width": 1360, "height": 900}, **options}))
-        contexts[-1].set_default_timeout(PATIENCE * 1000)
+        contexts[-1].set_default_timeout(TIMEOUT * 1000)
         tab = contexts[-1].new_page()
         tab.on("pageerror", lambda error: faults.append(error.stack))
         tab.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))

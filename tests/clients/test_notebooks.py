@@ -12,7 +12,7 @@ import nbformat
 import pytest
 from jupyter_client.manager import start_new_kernel
 from nbclient import NotebookClient
-from yard import PATIENCE, REPOSITORY
+from yard import TIMEOUT, REPOSITORY
 
 
 def assert_trained(metrics, files):
@@ -54,7 +54,7 @@ def test_a_notebook_that_ends_by_waiting_is_saved_with_the_end_of_its_run(yard, 
         "open('go', 'w').close(); client.jobs.stream('saved')",
     ]
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in cells])
-    NotebookClient(notebook, timeout=PATIENCE, allow_errors=True).execute(cwd=str(yard.root))
+    NotebookClient(notebook, timeout=TIMEOUT, allow_errors=True).execute(cwd=str(yard.root))
     view = notebook.cells[0].outputs[-1].data["text/html"]
     assert f"● {status}" in view
     assert "last words" in view
@@ -71,10 +71,10 @@ def test_waiting_draws_a_view_again_whose_last_update_came_between_two_cells(yar
         yard.open("go")
         shown = ""
         while "● Completed" not in shown:
-            message = await client.kc.get_iopub_msg(timeout=PATIENCE)
+            message = await client.kc.get_iopub_msg(timeout=TIMEOUT)
             shown = message["content"].get("data", {}).get("text/html", "")
 
-    client = NotebookClient(notebook, timeout=PATIENCE, on_cell_executed=end_the_run_after_the_first_cell)
+    client = NotebookClient(notebook, timeout=TIMEOUT, on_cell_executed=end_the_run_after_the_first_cell)
     client.execute(cwd=str(yard.root))
     assert "● Completed" in notebook.cells[0].outputs[-1].data["text/html"]
 
@@ -87,22 +87,22 @@ def test_waiting_shows_the_end_of_a_run_in_a_view_that_has_stopped_following(yar
         "open('go', 'w').close(); run.wait();",
     ]
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in cells])
-    NotebookClient(notebook, timeout=PATIENCE).execute(cwd=str(yard.root))
+    NotebookClient(notebook, timeout=TIMEOUT).execute(cwd=str(yard.root))
     assert "● Completed" in notebook.cells[1].outputs[-1].data["text/html"]
 
 
 def test_a_view_goes_on_after_its_cell_and_across_a_restart_of_the_scheduler(yard):
     yard.submit("live", "printf '<b>1%%\\r<b>50%%\\n'; log loss 2 1; gate go; log loss 1 2; echo finished")
-    manager, kernel = start_new_kernel(startup_timeout=PATIENCE)
+    manager, kernel = start_new_kernel(startup_timeout=TIMEOUT)
 
     def next_view_with(*parts):
         while True:
-            html = kernel.get_iopub_msg(timeout=PATIENCE)["content"].get("data", {}).get("text/html", "")
+            html = kernel.get_iopub_msg(timeout=TIMEOUT)["content"].get("data", {}).get("text/html", "")
             if all(part in html for part in parts):
                 return html
 
     try:
-        kernel.execute("import runyard; runyard.MLClient().jobs.get('live')", reply=True, timeout=PATIENCE)
+        kernel.execute("import runyard; runyard.MLClient().jobs.get('live')", reply=True, timeout=TIMEOUT)
         assert "1%" not in next_view_with("● Running", "&lt;b&gt;50%", "<b>2</b>")
         manager.interrupt_kernel()
         yard.kill_scheduler()

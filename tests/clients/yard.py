@@ -13,7 +13,7 @@ from pathlib import Path
 REPOSITORY = Path(__file__).resolve().parents[2]
 PROGRAM = Path(sys.executable).with_name("runyard")
 # Only a failing test waits this long.
-PATIENCE = 60
+TIMEOUT = 60
 
 # For a job's shell: `log KEY VALUE STEP`, `param KEY VALUE`, and `gate NAME`, which waits for `Yard.open`.
 TOOLS = r"""
@@ -28,7 +28,7 @@ gate() { until [ -e "$GATES/$1" ]; do sleep 0.05; done; }
 
 
 def wait_for(what, find):
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT
     while not (found := find()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
         time.sleep(0.05)
@@ -95,7 +95,7 @@ class Yard:
         """The status, the headers and the body."""
         request = urllib.request.Request(self.url + path, body, headers)
         try:
-            reply = urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=PATIENCE)
+            reply = urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=TIMEOUT)
         except urllib.error.HTTPError as refusal:
             reply = refusal
         with reply:

@@ -5,7 +5,7 @@ use runyard_proto::{DESCRIPTORS, JoinToken};
 use serde_json::Value;
 use tonic::{Code, transport::Channel};
 
-use crate::support::{GATE, Yard, assert_contains, children, wait_until};
+use crate::support::{GATE, TestHome, assert_contains, children, wait_until};
 
 /// A letter for each kind of token that is good for anything: a join token, an idle agent's and a working one's, and
 /// a user's who has no role, or is a viewer, a member, an admin of the workspace, or an admin of the server.
@@ -79,40 +79,40 @@ const ROUTES: [(&str, &str, &str); 10] = [
 ];
 
 /// Those that are good for nothing have the letter `-`.
-fn tokens(yard: &Yard, join: &str) -> Vec<(char, String)> {
+fn tokens(home: &TestHome, join: &str) -> Vec<(char, String)> {
     let secret = |text: &str| JoinToken::from_text(text).unwrap().secret;
     let of_node = |name: &str| {
         secret(
-            serde_json::from_str::<Value>(&yard.read(&format!("machines/{name}/node.json")))
+            serde_json::from_str::<Value>(&home.read(&format!("machines/{name}/node.json")))
                 .unwrap()["token"]
                 .as_str()
                 .unwrap(),
         )
     };
     let of_attempt = std::fs::read_to_string(
-        children(yard.path("machines/working/attempts"))
+        children(home.path("machines/working/attempts"))
             .next()
             .unwrap()
             .join("token"),
     )
     .unwrap();
     let (disabled, revoked) = (
-        yard.token_of("disabled", "--admin"),
-        yard.json("token create"),
+        home.token_of("disabled", "--admin"),
+        home.json("token create"),
     );
-    yard.ok("user disable -n disabled");
-    yard.ok(&format!(
+    home.ok("user disable -n disabled");
+    home.ok(&format!(
         "token revoke --id {}",
         revoked["id"].as_str().unwrap()
     ));
     let expired = [
-        secret(&yard.ok("compute join-token -n pool --expires-in 1s")),
-        yard.ok("token create --expires-in 1s --query token -o tsv")
+        secret(&home.ok("compute join-token -n pool --expires-in 1s")),
+        home.ok("token create --expires-in 1s --query token -o tsv")
             .trim()
             .into(),
     ];
     wait_until("the tokens to expire", || {
-        yard.list("token list")
+        home.list("token list")
             .iter()
             .any(|token| token["expired"] == true)
     });
@@ -126,7 +126,7 @@ fn tokens(yard: &Yard, join: &str) -> Vec<(char, String)> {
     let users = users
         .iter()
         .enumerate()
-        .map(|(number, flags)| yard.token_of(&format!("user{number}"), flags));
+        .map(|(number, flags)| home.token_of(&format!("user{number}"), flags));
     let valid = VALID.chars().zip(
         [secret(join), of_node("idle"), of_node("working")]
             .into_iter()
@@ -171,28 +171,28 @@ async fn call(channel: Channel, token: &str, path: &str) -> Result<(), tonic::St
 
 #[test]
 fn each_token_reaches_what_its_kind_and_role_allow_and_nothing_else() {
-    let yard = Yard::new();
-    let join = yard.pool();
-    let _working = yard.attach("working", &join);
-    yard.ok(&format!(
+    let home = TestHome::new();
+    let join = home.pool();
+    let _working = home.attach("working", &join);
+    home.ok(&format!(
         "job create -n working -f {}",
-        yard.job(
+        home.job(
             &format!("echo up; {GATE}"),
             "environment: host\ncompute: pool"
         )
     ));
-    yard.wait_for_log("working", "up");
-    let _idle = yard.attach("idle", &join);
-    yard.ok("workspace create -n other");
-    let tokens = tokens(&yard, &join);
+    home.wait_for_log("working", "up");
+    let _idle = home.attach("idle", &join);
+    home.ok("workspace create -n other");
+    let tokens = tokens(&home, &join);
 
     for (kind, token) in &tokens {
         assert_eq!(
-            ["/healthz", "/readyz"].map(|path| yard.http(token, "GET", path, "").0),
+            ["/healthz", "/readyz"].map(|path| home.http(token, "GET", path, "").0),
             [200, 200]
         );
         for (allowed, method, path) in ROUTES {
-            let (status, body) = yard.http(token, method, path, "");
+            let (status, body) = home.http(token, method, path, "");
             let expected: &[u16] = if allowed.contains(*kind) {
                 &[200]
             } else if *kind == '-' {
@@ -224,7 +224,7 @@ fn each_token_reaches_what_its_kind_and_role_allow_and_nothing_else() {
             .count()
     );
     tokio::runtime::Runtime::new().unwrap().block_on(async {
-        let channel = Channel::from_shared(format!("http://{}", yard.read("home/listen")))
+        let channel = Channel::from_shared(format!("http://{}", home.read("home/listen")))
             .unwrap()
             .connect()
             .await
@@ -257,11 +257,11 @@ fn each_token_reaches_what_its_kind_and_role_allow_and_nothing_else() {
 
 #[test]
 fn a_jobs_token_writes_to_its_own_run_and_its_inputs_and_dies_with_its_attempt() {
-    let yard = Yard::new();
+    let home = TestHome::new();
     let named = |name: &str, command: &str, rest: &str| {
-        yard.ok(&format!(
+        home.ok(&format!(
             "job create -n {name} --stream -f {}",
-            yard.job(command, &format!("environment: host\n{rest}"))
+            home.job(command, &format!("environment: host\n{rest}"))
         ))
     };
     let first_token = named(
@@ -288,24 +288,24 @@ fn a_jobs_token_writes_to_its_own_run_and_its_inputs_and_dies_with_its_attempt()
 
 #[test]
 fn a_join_token_can_be_revoked_and_so_can_a_node_that_has_runs() {
-    let yard = Yard::new();
-    let token = yard.pool();
-    let mut agent = yard.attach("a", &token);
-    yard.ok("compute join-token -n pool --revoke");
+    let home = TestHome::new();
+    let token = home.pool();
+    let mut agent = home.attach("a", &token);
+    home.ok("compute join-token -n pool --revoke");
     assert_contains(
-        crate::support::text(&yard.agent_command("b", &token).output().unwrap().stderr),
+        crate::support::text(&home.agent_command("b", &token).output().unwrap().stderr),
         &["not valid, or has expired"],
     );
 
-    yard.ok("compute drain -n pool --node a");
-    let name = yard.submit(
+    home.ok("compute drain -n pool --node a");
+    let name = home.submit(
         &format!("echo up; {GATE}"),
         "environment: host\ncompute: pool",
     );
-    yard.wait_for_reason(&name, "a is drained");
-    yard.ok("compute resume -n pool --node a");
-    yard.wait_for_log(&name, "up");
-    yard.ok("compute remove-node -n pool --node a --force");
+    home.wait_for_reason(&name, "a is drained");
+    home.ok("compute resume -n pool --node a");
+    home.wait_for_log(&name, "up");
+    home.ok("compute remove-node -n pool --node a --force");
     assert!(agent.process.wait().success());
-    yard.wait_for_reason(&name, "Node a was removed");
+    home.wait_for_reason(&name, "Node a was removed");
 }

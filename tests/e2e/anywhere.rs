@@ -4,9 +4,9 @@ use runyard_needs::needs;
 use serde_json::{Value, json};
 
 use crate::support::{
-    GATE, Yard, assert_contains,
-    bed::{IN_CONTAINER, ON_HOST, tool},
+    GATE, TestHome, assert_contains,
     cluster::{Cluster, SMALL_PODS},
+    components::{IN_CONTAINER, ON_HOST, tool},
     lines, wait_for, wait_until,
 };
 
@@ -21,37 +21,37 @@ const REPORT: &str = r#"report() {
 
 /// With the compute `c`.
 struct Suite<'a> {
-    yard: &'a Yard,
+    home: &'a TestHome,
     environment: &'a str,
 }
 
 #[needs(docker)]
 #[test]
 fn in_docker() {
-    let yard = Yard::with_config(CONFIG);
-    yard.cluster("c", 2);
+    let home = TestHome::with_config(CONFIG);
+    home.cluster("c", 2);
     Suite {
-        yard: &yard,
+        home: &home,
         environment: IN_CONTAINER,
     }
     .run();
-    yard.assert_nothing_is_left();
+    home.assert_nothing_is_left();
 }
 
 #[needs(busybox)]
 #[test]
 fn as_processes() {
     let path = format!("{}:{}", std::env::var("PATH").unwrap(), tool("").display());
-    let yard = Yard::with_config(CONFIG)
+    let home = TestHome::with_config(CONFIG)
         .without_docker()
         .with_variable("PATH", path);
-    yard.cluster("c", 2);
+    home.cluster("c", 2);
     Suite {
-        yard: &yard,
+        home: &home,
         environment: ON_HOST,
     }
     .run();
-    yard.assert_nothing_is_left();
+    home.assert_nothing_is_left();
 }
 
 #[needs(kubernetes)]
@@ -60,7 +60,7 @@ fn in_pods() {
     let cluster = Cluster::start(CONFIG);
     cluster.attach("c", SMALL_PODS);
     Suite {
-        yard: &cluster.yard,
+        home: &cluster.home,
         environment: IN_CONTAINER,
     }
     .run();
@@ -79,19 +79,19 @@ impl Suite<'_> {
     }
 
     fn submit(&self, command: &str, rest: &str) -> String {
-        self.yard.submit(
+        self.home.submit(
             command,
             &format!("{}\ncompute: c\n{rest}", self.environment),
         )
     }
 
     fn code_and_data_come_and_results_go(&self) {
-        let yard = self.yard;
-        yard.write(
+        let home = self.home;
+        home.write(
             "src/sum.sh",
             r#"awk '{ sum += $1 } END { print sum }' "$1/numbers""#,
         );
-        yard.write("data/numbers", lines(1..=100));
+        home.write("data/numbers", lines(1..=100));
         let command = format!(
             "{REPORT}\nsum=$(sh sum.sh ${{{{inputs.data}}}}); report sum $sum; echo $WORD >outputs/word; echo $sum >${{{{outputs.result}}}}/sum"
         );
@@ -100,31 +100,31 @@ impl Suite<'_> {
             &command,
             &format!("code: src\nenvironment_variables: {{WORD: hello}}\n{ports}"),
         );
-        yard.expect(&run, "Completed");
+        home.expect(&run, "Completed");
         assert_eq!(
-            yard.json(&format!("job metrics -n {run}"))["sum"][0]["value"],
+            home.json(&format!("job metrics -n {run}"))["sum"][0]["value"],
             5050.0
         );
-        assert_eq!(yard.output_file(&run, "result/sum"), "5050\n");
-        assert_eq!(yard.artifact(&run, "outputs/word"), "hello\n");
+        assert_eq!(home.output_file(&run, "result/sum"), "5050\n");
+        assert_eq!(home.artifact(&run, "outputs/word"), "hello\n");
     }
 
     fn a_log_is_live_and_byte_for_byte(&self) {
-        let yard = self.yard;
+        let home = self.home;
         let run = self.submit(
             &format!(r"printf 'a\200\r\303'; {GATE}; printf '\251\0'; seq 200000 >/dev/stderr; printf end"),
             "",
         );
-        let follower = yard.start(&format!("job logs --follow -n {run}"));
+        let follower = home.start(&format!("job logs --follow -n {run}"));
         wait_until("the first bytes", || {
             follower.stdout.so_far() == b"a\x80\r\xc3"
         });
         let memory = || {
-            yard.json(&format!("job metrics --system -n {run}"))["memory_bytes"][0]["value"]
+            home.json(&format!("job metrics --system -n {run}"))["memory_bytes"][0]["value"]
                 .as_f64()
         };
         assert!(wait_for("a sample", memory) > 0.0);
-        yard.open_gate_of(&run);
+        home.open_gate_of(&run);
         assert!(
             follower.finish().stdout
                 == [b"a\x80\r\xc3\xa9\0", lines(1..=200_000).as_bytes(), b"end"].concat()
@@ -138,37 +138,37 @@ impl Suite<'_> {
             "resources: {memory: 64m}",
         );
         assert_eq!(
-            self.yard.expect(&failing, "Failed"),
+            self.home.expect(&failing, "Failed"),
             "The command exited with code 3. Its last line was: no such column"
         );
         assert_contains(
-            self.yard.expect(&hungry, "Failed"),
+            self.home.expect(&hungry, "Failed"),
             &["out of memory", "64"],
         );
         assert_eq!(
             (
-                self.yard.show(&hungry)["exit_code"].as_i64(),
-                self.yard.attempts(&hungry).len()
+                self.home.show(&hungry)["exit_code"].as_i64(),
+                self.home.attempts(&hungry).len()
             ),
             (Some(137), 1)
         );
     }
 
     fn a_run_is_cancelled_and_times_out(&self) {
-        let yard = self.yard;
+        let home = self.home;
         let polite = self.submit(
             &format!("trap 'echo saved >outputs/state; exit 0' TERM; echo up; {GATE}"),
             "",
         );
         let stubborn = self.submit(&format!("trap '' TERM; {GATE}"), "limits: {timeout: 1}");
-        yard.wait_for_log(&polite, "up");
-        yard.ok(&format!("job cancel -n {polite}"));
+        home.wait_for_log(&polite, "up");
+        home.ok(&format!("job cancel -n {polite}"));
         assert_eq!(
-            yard.expect(&polite, "Canceled"),
+            home.expect(&polite, "Canceled"),
             "Canceled on request. The command exited with code 0."
         );
-        assert!(yard.file_paths(&polite).contains(&"outputs/state".into()));
-        assert_contains(yard.expect(&stubborn, "Canceled"), &["time limit"]);
+        assert!(home.file_paths(&polite).contains(&"outputs/state".into()));
+        assert_contains(home.expect(&stubborn, "Canceled"), &["time limit"]);
     }
 
     fn a_sweep_finds_its_best_trial(&self) {
@@ -176,7 +176,7 @@ impl Suite<'_> {
         let search =
             "search_space: {x: {type: choice, values: [3, 9, 5]}}\nsampling_algorithm: grid
 objective: {goal: maximize, primary_metric: score}\nlimits: {max_total_trials: 3}";
-        self.yard.create(
+        self.home.create(
             "s",
             &format!(
                 "type: sweep\ncompute: c\ntrial: {{command: {command}, {}}}\n{search}",
@@ -184,7 +184,7 @@ objective: {goal: maximize, primary_metric: score}\nlimits: {max_total_trials: 3
             ),
         );
         assert_eq!(
-            self.yard.expect("s", "Completed"),
+            self.home.expect("s", "Completed"),
             "Trials: 3 completed, 0 stopped, 0 failed. The best is s_1, with score 9."
         );
     }
@@ -196,15 +196,15 @@ objective: {goal: maximize, primary_metric: score}\nlimits: {max_total_trials: 3
     command: echo $(($(cat ${{inputs.number}}/n) * 2))
     inputs: {number: '${{parent.jobs.make.outputs.number}}'}
     ENVIRONMENT";
-        self.yard.create(
+        self.home.create(
             "p",
             &format!(
                 "type: pipeline\ncompute: c\njobs:{}",
                 steps.replace("ENVIRONMENT", self.environment)
             ),
         );
-        self.yard.expect("p", "Completed");
-        assert_eq!(self.yard.logs("p_use"), "42\n");
+        self.home.expect("p", "Completed");
+        assert_eq!(self.home.logs("p_use"), "42\n");
     }
 
     fn nodes_reach_each_other(&self) {
@@ -214,10 +214,10 @@ else until echo from-$RANK-of-$WORLD_SIZE | busybox nc $MASTER_ADDR $MASTER_PORT
             command,
             "resources: {instance_count: 2}\ndistribution: {type: pytorch}",
         );
-        self.yard.expect(&run, "Completed");
-        assert_eq!(self.yard.artifact(&run, "outputs/heard"), "from-1-of-2\n");
+        self.home.expect(&run, "Completed");
+        assert_eq!(self.home.artifact(&run, "outputs/heard"), "from-1-of-2\n");
         assert_eq!(
-            self.yard.json(&format!(
+            self.home.json(&format!(
                 "job show -n {run} --query attempts[].length(nodes)"
             )),
             json!([2])

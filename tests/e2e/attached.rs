@@ -7,8 +7,8 @@ use runyard_proto::JoinToken;
 use rustix::process::Signal;
 
 use crate::support::{
-    Background, Daemon, GATE, Yard, assert_contains,
-    bed::{self, IMAGE},
+    Background, Daemon, GATE, TestHome, assert_contains,
+    components::{self, IMAGE},
     sandbox::Network,
     services::free_port,
     stdout, text,
@@ -26,40 +26,40 @@ fn refusal(mut command: Command) -> String {
 
 #[test]
 fn machines_join_with_one_token_and_a_folder_stays_the_same_node_until_it_is_removed() {
-    let yard = Yard::new();
-    let token = yard.pool();
-    let name = yard.submit(&format!("echo $RUNYARD_NODE$RUNYARD_JOIN; {GATE}"), ON_POOL);
-    yard.wait_for_reason(&name, "compute join-token -n pool");
-    let mut first = Daemon::start(yard.agent_command("a", &token), yard.path("a.log"));
-    yard.wait_for_log(&name, "a\n");
-    let mut second = yard.attach("b", &token);
-    assert_eq!(yard.complete("echo $RUNYARD_NODE", ON_POOL), "b\n");
+    let home = TestHome::new();
+    let token = home.pool();
+    let name = home.submit(&format!("echo $RUNYARD_NODE$RUNYARD_JOIN; {GATE}"), ON_POOL);
+    home.wait_for_reason(&name, "compute join-token -n pool");
+    let mut first = Daemon::start(home.agent_command("a", &token), home.path("a.log"));
+    home.wait_for_log(&name, "a\n");
+    let mut second = home.attach("b", &token);
+    assert_eq!(home.complete("echo $RUNYARD_NODE", ON_POOL), "b\n");
     assert_contains(
-        yard.refused("compute remove-node -n pool --node a", 1),
+        home.refused("compute remove-node -n pool --node a", 1),
         &[&name],
     );
 
     assert!(first.end(Signal::TERM).success());
-    yard.wait_for_node("a", "unreachable");
-    let mut first = Daemon::start(yard.command("agent --dir machines/a"), yard.path("a.log"));
-    yard.open_gates();
-    yard.expect(&name, "Completed");
+    home.wait_for_node("a", "unreachable");
+    let mut first = Daemon::start(home.command("agent --dir machines/a"), home.path("a.log"));
+    home.open_gates();
+    home.expect(&name, "Completed");
     assert_eq!(
         (
-            yard.attempts(&name).len(),
-            yard.json("compute show -n pool")["node_count"].as_u64()
+            home.attempts(&name).len(),
+            home.json("compute show -n pool")["node_count"].as_u64()
         ),
         (1, Some(2))
     );
     let secret = JoinToken::from_text(&token).unwrap().secret;
     let kept =
         JoinToken::from_text(
-            serde_json::from_str::<serde_json::Value>(&yard.read("machines/a/node.json")).unwrap()
+            serde_json::from_str::<serde_json::Value>(&home.read("machines/a/node.json")).unwrap()
                 ["token"]
                 .as_str()
                 .unwrap(),
         );
-    let logged = first.log() + &yard.read("home/server.log");
+    let logged = first.log() + &home.read("home/server.log");
     assert!(
         [&secret, &token, &kept.clone().unwrap().secret]
             .iter()
@@ -67,52 +67,52 @@ fn machines_join_with_one_token_and_a_folder_stays_the_same_node_until_it_is_rem
     );
     assert_ne!(kept.unwrap().secret, secret);
 
-    yard.ok("compute remove-node -n pool --node a");
-    assert!(first.process.wait().success() && !yard.path("machines/a/node.json").exists());
+    home.ok("compute remove-node -n pool --node a");
+    assert!(first.process.wait().success() && !home.path("machines/a/node.json").exists());
     assert_eq!(
-        yard.json("compute list-nodes -n pool --query [].name"),
+        home.json("compute list-nodes -n pool --query [].name"),
         serde_json::json!(["b"])
     );
 
     // Removed behind its back, it joins again if it is given the token.
     second.end(Signal::TERM);
-    yard.ok("compute remove-node -n pool --node b");
+    home.ok("compute remove-node -n pool --node b");
     second.start_again();
-    yard.wait_for_node("b", "idle");
+    home.wait_for_node("b", "idle");
 }
 
 #[test]
 fn a_copy_of_a_nodes_folder_is_turned_away_and_disturbs_no_run() {
-    let yard = Yard::new();
-    let _original = yard.attach("a", &yard.pool());
-    let name = yard.submit(&format!("echo up; {GATE}"), ON_POOL);
-    yard.wait_for_log(&name, "up");
-    yard.write("clone/node.json", yard.read("machines/a/node.json"));
-    let clone = Daemon::start(yard.command("agent --dir clone"), yard.path("clone.log"));
+    let home = TestHome::new();
+    let _original = home.attach("a", &home.pool());
+    let name = home.submit(&format!("echo up; {GATE}"), ON_POOL);
+    home.wait_for_log(&name, "up");
+    home.write("clone/node.json", home.read("machines/a/node.json"));
+    let clone = Daemon::start(home.command("agent --dir clone"), home.path("clone.log"));
     wait_until("the copy to be told", || {
         clone.log().contains("another agent is connected as a")
     });
-    yard.open_gates();
-    yard.expect(&name, "Completed");
-    assert_eq!(yard.attempts(&name).len(), 1);
+    home.open_gates();
+    home.expect(&name, "Completed");
+    assert_eq!(home.attempts(&name).len(), 1);
 }
 
 #[test]
 fn a_join_token_only_joins_and_only_while_its_compute_exists() {
-    let (yard, other) = (Yard::new(), Yard::new());
-    let token = yard.pool();
-    let mut as_user = yard.command("job list");
+    let (home, other) = (TestHome::new(), TestHome::new());
+    let token = home.pool();
+    let mut as_user = home.command("job list");
     as_user.env(
         "RUNYARD_TOKEN",
         JoinToken::from_text(&token).unwrap().secret,
     );
     assert_contains(refusal(as_user), &["this kind of token"]);
     assert_contains(
-        refusal(yard.agent_command("a", &token[..40])),
+        refusal(home.agent_command("a", &token[..40])),
         &["not a join token"],
     );
     assert_contains(
-        refusal(yard.agent_command("no/slash", &token)),
+        refusal(home.agent_command("no/slash", &token)),
         &["cannot be a node's name"],
     );
     let cut = JoinToken {
@@ -120,30 +120,30 @@ fn a_join_token_only_joins_and_only_while_its_compute_exists() {
         ..JoinToken::from_text(&token).unwrap()
     };
     assert_contains(
-        refusal(yard.agent_command("a", &cut.to_text())),
+        refusal(home.agent_command("a", &cut.to_text())),
         &["not a join token"],
     );
     assert_contains(
-        yard.refused("compute create --name pool --type amlcompute", 1),
+        home.refused("compute create --name pool --type amlcompute", 1),
         &["its type is attached"],
     );
-    yard.write("pool.yml", "name: pool\ntype: attached");
-    assert_eq!(yard.json("validate -f pool.yml")["type"], "attached");
-    yard.ok("compute create --name cluster");
+    home.write("pool.yml", "name: pool\ntype: attached");
+    assert_eq!(home.json("validate -f pool.yml")["type"], "attached");
+    home.ok("compute create --name cluster");
     assert_contains(
-        yard.refused("compute join-token -n cluster", 1),
+        home.refused("compute join-token -n cluster", 1),
         &["is a cluster", "--type attached"],
     );
 
-    drop(yard.attach("a", &token));
+    drop(home.attach("a", &token));
     assert_contains(
-        refusal(yard.agent_command("a", &other.pool())),
+        refusal(home.agent_command("a", &other.pool())),
         &["another installation"],
     );
-    yard.ok("compute delete -n pool");
-    yard.pool();
+    home.ok("compute delete -n pool");
+    home.pool();
     assert_contains(
-        refusal(yard.agent_command("b", &token)),
+        refusal(home.agent_command("b", &token)),
         &["the join token is not valid"],
     );
 }
@@ -151,12 +151,12 @@ fn a_join_token_only_joins_and_only_while_its_compute_exists() {
 #[needs(root, ip)]
 #[test]
 fn off_loopback_there_is_only_tls_and_an_agent_trusts_only_the_pinned_certificate() {
-    let (network, yard) = (Network::make(), Yard::new());
+    let (network, home) = (Network::make(), TestHome::new());
     let address = format!("{}:{}", network.near, free_port());
-    let _server = yard.serve(&address);
-    let token = yard.pool();
-    let _agent = yard.attach_with("a", network.far(&yard.agent_command("a", &token)));
-    assert_eq!(yard.complete("echo over tls", ON_POOL), "over tls\n");
+    let _server = home.serve(&address);
+    let token = home.pool();
+    let _agent = home.attach_with("a", network.far(&home.agent_command("a", &token)));
+    assert_eq!(home.complete("echo over tls", ON_POOL), "over tls\n");
 
     let curl = |arguments: &[&str]| {
         stdout(
@@ -171,7 +171,7 @@ fn off_loopback_there_is_only_tls_and_an_agent_trusts_only_the_pinned_certificat
         curl(&[&format!("http://{address}/healthz")]),
         &["needs TLS"],
     );
-    let certificate = yard.path("home/certificate.pem").display().to_string();
+    let certificate = home.path("home/certificate.pem").display().to_string();
     assert_eq!(
         curl(&[
             "--cacert",
@@ -180,19 +180,19 @@ fn off_loopback_there_is_only_tls_and_an_agent_trusts_only_the_pinned_certificat
         ]),
         "leading\n"
     );
-    assert!(!yard.read("home/certificate.pem").contains("PRIVATE"));
+    assert!(!home.read("home/certificate.pem").contains("PRIVATE"));
 
     let client = |fingerprint: &str| {
-        let mut command = yard.command("job list");
+        let mut command = home.command("job list");
         command
             .env("RUNYARD_SERVER", &address)
-            .env("RUNYARD_TOKEN", yard.read("home/token"));
+            .env("RUNYARD_TOKEN", home.read("home/token"));
         network.far(command.env("RUNYARD_FINGERPRINT", fingerprint))
     };
     assert_contains(refusal(client("")), &["not trusted", "RUNYARD_FINGERPRINT"]);
     assert_contains(
         stdout(&mut client(
-            yard.json("server status")["fingerprint"].as_str().unwrap(),
+            home.json("server status")["fingerprint"].as_str().unwrap(),
         )),
         &["over tls"],
     );
@@ -201,7 +201,7 @@ fn off_loopback_there_is_only_tls_and_an_agent_trusts_only_the_pinned_certificat
         ..JoinToken::from_text(&token).unwrap()
     };
     assert_contains(
-        refusal(network.far(&yard.agent_command("b", &misled.to_text()))),
+        refusal(network.far(&home.agent_command("b", &misled.to_text()))),
         &["not the pinned one"],
     );
 }
@@ -209,25 +209,25 @@ fn off_loopback_there_is_only_tls_and_an_agent_trusts_only_the_pinned_certificat
 #[test]
 fn clients_get_the_sites_certificate_and_agents_still_the_pinned_one() {
     let port = free_port();
-    let yard = Yard::with_config(&format!(
+    let home = TestHome::with_config(&format!(
         "tls_certificate = 'site.crt'\ntls_key = 'site.key'\naddresses = ['https://localhost:{port}']"
     ));
-    assert_contains(yard.refused("server", 1), &["cannot read", "site.crt"]);
+    assert_contains(home.refused("server", 1), &["cannot read", "site.crt"]);
     let arguments = "req -x509 -newkey rsa:2048 -nodes -keyout site.key -out site.crt -subj /CN=site \
                      -addext subjectAltName=DNS:localhost -addext basicConstraints=CA:FALSE";
     stdout(
         Command::new("openssl")
             .args(arguments.split(' '))
-            .current_dir(yard.path("home")),
+            .current_dir(home.path("home")),
     );
-    let _server = yard.serve(&format!("127.0.0.1:{port}"));
-    let _agent = yard.attach("a", &yard.pool());
-    let mut client = yard.command("compute list");
+    let _server = home.serve(&format!("127.0.0.1:{port}"));
+    let _agent = home.attach("a", &home.pool());
+    let mut client = home.command("compute list");
     client
         .env("RUNYARD_SERVER", format!("https://localhost:{port}"))
-        .env("RUNYARD_TOKEN", yard.read("home/token"));
+        .env("RUNYARD_TOKEN", home.read("home/token"));
     assert_contains(
-        stdout(client.env("SSL_CERT_FILE", yard.path("home/site.crt"))),
+        stdout(client.env("SSL_CERT_FILE", home.path("home/site.crt"))),
         &["attached"],
     );
 }
@@ -235,37 +235,37 @@ fn clients_get_the_sites_certificate_and_agents_still_the_pinned_one() {
 #[needs(root, ip, mlflow3)]
 #[test]
 fn training_goes_on_while_its_cable_is_out() {
-    let (network, yard) = (Network::make(), Yard::new());
-    let _server = yard.serve(&format!("{}:{}", network.near, free_port()));
-    let agent = yard.attach_with("a", network.far(&yard.agent_command("a", &yard.pool())));
-    let training = Training::start(&yard);
+    let (network, home) = (Network::make(), TestHome::new());
+    let _server = home.serve(&format!("{}:{}", network.near, free_port()));
+    let agent = home.attach_with("a", network.far(&home.agent_command("a", &home.pool())));
+    let training = Training::start(&home);
     network.plug(false);
-    yard.wait_for_reason(&training.name, "Node a is unreachable");
+    home.wait_for_reason(&training.name, "Node a is unreachable");
     wait_until("the agent to notice", || {
         agent.log().contains("the scheduler is away")
     });
-    Training::wait_for_more_steps(&yard);
+    Training::wait_for_more_steps(&home);
     network.plug(true);
-    training.finish(&yard);
+    training.finish(&home);
 }
 
 #[needs(docker)]
 #[test]
 fn an_agent_in_a_container_names_the_mount_that_it_needs_and_works_with_it() {
-    let yard = Yard::new();
+    let home = TestHome::new();
     let (token, folder) = (
-        yard.pool(),
-        yard.path("machines/boxed").display().to_string(),
+        home.pool(),
+        home.path("machines/boxed").display().to_string(),
     );
     let in_container = |more_mounts: &[&str]| {
         let mut command =
-            yard.docker(&["run", "--rm", "--network", "host", "--env", "RUNYARD_JOIN"]);
+            home.docker(&["run", "--rm", "--network", "host", "--env", "RUNYARD_JOIN"]);
         command.args([
             "--user",
             &format!(
                 "{}:{}",
                 rustix::process::geteuid().as_raw(),
-                bed::docker_group()
+                components::docker_group()
             ),
         ]);
         // The image has no C library, and the folder is there in any case, but empty.
@@ -280,7 +280,7 @@ fn an_agent_in_a_container_names_the_mount_that_it_needs_and_works_with_it() {
         command
             .arg(format!(
                 "--volume={}:/var/run/docker.sock",
-                bed::docker_socket()
+                components::docker_socket()
             ))
             .args(more_mounts);
         command
@@ -295,20 +295,20 @@ fn an_agent_in_a_container_names_the_mount_that_it_needs_and_works_with_it() {
         refusal(in_container(&["--tmpfs", &format!("{folder}:mode=1777")])),
         &[&format!("-v {folder}:{folder}")],
     );
-    assert!(yard.node("boxed").is_null());
+    assert!(home.node("boxed").is_null());
 
-    let _agent = yard.attach_with(
+    let _agent = home.attach_with(
         "boxed",
         in_container(&["-v", &format!("{folder}:{folder}")]),
     );
     assert_eq!(
-        yard.complete(
+        home.complete(
             "echo $RUNYARD_NODE",
-            &format!("{}\ncompute: pool", bed::IN_CONTAINER)
+            &format!("{}\ncompute: pool", components::IN_CONTAINER)
         ),
         "boxed\n"
     );
     wait_until("the run's folder to go", || {
-        yard.attempt_folders().is_empty()
+        home.attempt_folders().is_empty()
     });
 }

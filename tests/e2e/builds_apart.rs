@@ -3,8 +3,8 @@
 use runyard_needs::needs;
 
 use crate::support::{
-    Yard, assert_contains,
-    bed::{self, IN_CONTAINER},
+    TestHome, assert_contains,
+    components::{self, IN_CONTAINER},
     machines,
     team::Team,
     web::Recorder,
@@ -25,17 +25,17 @@ for top in "/opt", "/runyard":
 pathlib.Path("cats.py").write_text(f"FOUND = {found}")
 "##;
 
-fn environment(yard: &Yard, package: &str, script: &str) -> String {
+fn environment(home: &TestHome, package: &str, script: &str) -> String {
     let mut pip = "six".to_owned();
     if !package.is_empty() {
-        yard.write(&format!("own/{package}.py"), "");
+        home.write(&format!("own/{package}.py"), "");
         let setup = format!(
             "from setuptools import setup\nsetup(name='{package}', version='1', py_modules=['{package}'])"
         );
-        yard.write("own/setup.py", format!("{script}\n{setup}"));
+        home.write("own/setup.py", format!("{script}\n{setup}"));
         pip += ", ./own";
     }
-    yard.write(
+    home.write(
         "conda.yml",
         format!("dependencies: [python=3.11, pip, {{pip: [{pip}]}}]"),
     );
@@ -88,23 +88,24 @@ fn a_build_script_neither_reads_nor_changes_another_environment_or_the_caches() 
 fn a_dockerfile_shares_no_cache_and_reaches_no_closed_address() {
     let stand_in = Recorder::at("127.0.0.77", 200);
     let open = Recorder::answering(200);
-    let Team { ana, ben, .. } = &Team::of(Yard::with_config("metadata_addresses = ['127.0.0.77']"));
-    let build = |yard: &Yard, steps: &str| {
-        yard.write(
+    let Team { ana, ben, .. } =
+        &Team::of(TestHome::with_config("metadata_addresses = ['127.0.0.77']"));
+    let build = |home: &TestHome, steps: &str| {
+        home.write(
             "context/Dockerfile",
-            format!("FROM {}\n{steps}", bed::IMAGE),
+            format!("FROM {}\n{steps}", components::IMAGE),
         );
-        yard.submit("cat /seen", "environment: {build: {path: context}}")
+        home.submit("cat /seen", "environment: {build: {path: context}}")
     };
     let use_cache =
         "RUN --mount=type=cache,target=/cache echo one >>/cache/file && cp /cache/file /seen";
-    for (yard, steps) in [
+    for (home, steps) in [
         (ana, use_cache.to_owned()),
         (ben, format!("{use_cache} && true")),
     ] {
-        let name = build(yard, &steps);
-        yard.expect(&name, "Completed");
-        assert_eq!(yard.logs(&name), "one\n");
+        let name = build(home, &steps);
+        home.expect(&name, "Completed");
+        assert_eq!(home.logs(&name), "one\n");
     }
 
     let fetch = format!(
@@ -132,21 +133,21 @@ fn a_dockerfile_shares_no_cache_and_reaches_no_closed_address() {
 fn a_colleagues_latest_version_gets_no_secret_that_is_not_theirs() {
     let Team { ana, cat, .. } = &Team::new();
     ana.piped("secret set -n KEY", "hunter2");
-    for yard in [ana, cat] {
-        yard.write(
+    for home in [ana, cat] {
+        home.write(
             "env.yml",
             format!("name: train\nimage: localhost/{}", rand::random::<u32>()),
         );
-        yard.ok("environment create -f env.yml");
+        home.ok("environment create -f env.yml");
         let variables = "environment_variables: {KEY: '${{secrets.KEY}}'}";
-        yard.write(
+        home.write(
             "step.yml",
             format!(
                 "name: step\ncommand: echo {}\n{IN_CONTAINER}\n{variables}",
                 rand::random::<u32>()
             ),
         );
-        yard.ok("component create -f step.yml");
+        home.ok("component create -f step.yml");
     }
     let with = |environment: &str| {
         format!(
@@ -192,9 +193,9 @@ fn a_label_is_moved_only_by_the_owner_of_its_version_or_an_admin() {
     let Team {
         ana, cat, admin, ..
     } = &Team::new();
-    for (yard, weight) in [(ana, "1"), (cat, "2")] {
-        yard.write("model/weight", weight);
-        yard.ok("model create -n churn -p model");
+    for (home, weight) in [(ana, "1"), (cat, "2")] {
+        home.write("model/weight", weight);
+        home.ok("model create -n churn -p model");
     }
     ana.ok("model update -n churn -v 1 --add-label prod");
     assert_contains(

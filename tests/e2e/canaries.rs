@@ -7,8 +7,8 @@ use runyard_proto::{BlobChunk, FindMissingBlobsRequest, blob};
 use serde_json::json;
 
 use crate::support::{
-    GATE, Yard, assert_contains,
-    bed::{self, IN_CONTAINER},
+    GATE, TestHome, assert_contains,
+    components::{self, IN_CONTAINER},
     stdout,
     team::Team,
     text,
@@ -25,16 +25,19 @@ environment:
     scoring_route: {port: 8501, path: /cgi-bin/score}";
 
 /// An endpoint `web` whose deployment `blue` answers every request with `answer`, on port 8501 of its own network.
-pub fn deploy(yard: &Yard, answer: &str, rest: &str) {
-    yard.write("server/score", format!("#!/bin/sh\necho\necho {answer}\n"));
+pub fn deploy(home: &TestHome, answer: &str, rest: &str) {
+    home.write("server/score", format!("#!/bin/sh\necho\necho {answer}\n"));
     let steps = "COPY score /www/\nCOPY --chmod=755 score /www/cgi-bin/\nCMD [\"httpd\", \"-f\", \"-p\", \"8501\", \"-h\", \"/www\"]";
-    yard.write("server/Dockerfile", format!("FROM {}\n{steps}", bed::IMAGE));
-    yard.write(
+    home.write(
+        "server/Dockerfile",
+        format!("FROM {}\n{steps}", components::IMAGE),
+    );
+    home.write(
         "deployment.yml",
         format!("name: blue\nendpoint_name: web\n{CUSTOM_CONTAINER}\n{rest}"),
     );
-    yard.ok("online-endpoint create -n web");
-    yard.ok("online-deployment create -f deployment.yml --all-traffic");
+    home.ok("online-endpoint create -n web");
+    home.ok("online-deployment create -f deployment.yml --all-traffic");
 }
 
 /// Each line of `text` that has a marker with this prefix, around the marker.
@@ -69,7 +72,7 @@ const PRIVATE: [&str; 19] = [
 ];
 
 /// Returns the name of the run that is still going.
-fn plant_private_things(ana: &Yard) -> String {
+fn plant_private_things(ana: &TestHome) -> String {
     for (path, kind) in [
         ("code/a", "code"),
         ("in/a", "input"),
@@ -82,7 +85,7 @@ fn plant_private_things(ana: &Yard) -> String {
     ana.write("context/note", "private_context");
     ana.write(
         "context/Dockerfile",
-        format!("FROM {}\nCOPY note /note", bed::IMAGE),
+        format!("FROM {}\nCOPY note /note", components::IMAGE),
     );
     let command = r#"say() { echo private_$1; }; say log; say output >${{outputs.o}}/a; say artifact >outputs/file
         wget -qO- --header "Authorization: Bearer $MLFLOW_TRACKING_TOKEN" $MLFLOW_TRACKING_URI/api/2.0/mlflow/runs/log-parameter \
@@ -182,7 +185,7 @@ fn a_member_of_another_workspace_finds_nothing_with_every_name_and_hash() {
     let mut seen = admin.survey(&ben.new_token(), &names);
     ben.write(
         "context/Dockerfile",
-        format!("FROM {}\nRUN ls /", bed::IMAGE),
+        format!("FROM {}\nRUN ls /", components::IMAGE),
     );
     let look = "grep -rs private_ /runyard /opt /tmp /www /note || true; env";
     seen += &ben.complete(
@@ -194,7 +197,7 @@ fn a_member_of_another_workspace_finds_nothing_with_every_name_and_hash() {
         "from/Dockerfile",
         format!(
             "FROM {}\nCOPY --from={} /note /note",
-            bed::IMAGE,
+            components::IMAGE,
             image["name"].as_str().unwrap()
         ),
     );
@@ -275,7 +278,7 @@ fn a_manifest_gives_no_file_that_its_sender_could_not_read() {
 fn no_credential_is_in_the_store_a_backup_a_log_or_a_reply() {
     let web = Recorder::answering(200);
     let url = |kind: &str| format!("http://user:credential_{kind}@{}/x", web.address);
-    let admin = Yard::new()
+    let admin = TestHome::new()
         .with_variable("PIP_EXTRA_INDEX_URL", url("of_node"))
         .with_variable("http_proxy", "");
     let Team {
@@ -334,7 +337,7 @@ fn no_credential_is_in_the_store_a_backup_a_log_or_a_reply() {
 
     ana.write(
         "context/Dockerfile",
-        format!("FROM {}\nRUN env", bed::IMAGE),
+        format!("FROM {}\nRUN env", components::IMAGE),
     );
     // The secret also comes one byte to a write, and between bytes that are not text.
     let command = format!(
@@ -394,17 +397,17 @@ inputs: {{a: {{type: uri_file, path: 'azureml:thing:1'}}, b: {{type: uri_file, p
 #[test]
 fn a_teams_home_of_format_7_gives_each_workspace_its_own_files_and_keeps_no_credential_in_the_clear()
  {
-    let (yard, fixture) = (
-        Yard::new(),
-        bed::repository().join("tests/fixtures/team-home"),
+    let (home, fixture) = (
+        TestHome::new(),
+        components::repository().join("tests/fixtures/team-home"),
     );
     stdout(
         Command::new("cp")
             .arg("-R")
             .arg(fixture.join("home/."))
-            .arg(yard.path("home")),
+            .arg(home.path("home")),
     );
-    assert_ne!(yard.files_with("home", "credential_of_lake"), "");
+    assert_ne!(home.files_with("home", "credential_of_lake"), "");
     let contents = [
         "data of both",
         "data of vision",
@@ -416,12 +419,12 @@ fn a_teams_home_of_format_7_gives_each_workspace_its_own_files_and_keeps_no_cred
         ("vision", [true, true, true, false, false]),
         ("speech", [true, false, false, true, true]),
     ] {
-        let token = yard.ok(&format!(
+        let token = home.ok(&format!(
             "token create --user of-{workspace} --query token -o tsv"
         ));
         let can_read = |content: &str| {
             let request = json!({"hashes": [blob::hash(content.as_bytes())]}).to_string();
-            yard.http(
+            home.http(
                 token.trim(),
                 "POST",
                 "/ui/call/Blobs/DownloadBlobs",
@@ -433,30 +436,30 @@ fn a_teams_home_of_format_7_gives_each_workspace_its_own_files_and_keeps_no_cred
         assert_eq!(contents.map(can_read), expected, "{workspace}");
         let length = "https://user:credential_in_job@localhost\n".len();
         assert_eq!(
-            yard.ok(&format!("job rerun -n counted -w {workspace} --stream")),
+            home.ok(&format!("job rerun -n counted -w {workspace} --stream")),
             format!("{length}\n")
         );
     }
     assert_eq!(
-        yard.json("compute show -n shared")["environment_variables"]["API_KEY"],
+        home.json("compute show -n shared")["environment_variables"]["API_KEY"],
         "credential_of_compute"
     );
 
     // With no deployment, whoever gets in finds nothing.
     let key = std::fs::read_to_string(fixture.join("endpoint-key")).unwrap();
     let status = || {
-        yard.http(key.trim(), "POST", "/endpoints/vision/web/score", "{}")
+        home.http(key.trim(), "POST", "/endpoints/vision/web/score", "{}")
             .0
     };
-    yard.ok("user disable -n of-speech");
+    home.ok("user disable -n of-speech");
     assert_eq!(status(), 404);
     assert_contains(
-        text(&yard.output("user disable -n of-vision").stderr),
+        text(&home.output("user disable -n of-vision").stderr),
         &["web that of-vision has read end in 1 h"],
     );
-    yard.ok("online-endpoint regenerate-keys -n web -w vision");
+    home.ok("online-endpoint regenerate-keys -n web -w vision");
     assert_eq!(status(), 401);
 
-    yard.ok("server stop --force");
-    assert_eq!(yard.files_with("home", "credential_"), "");
+    home.ok("server stop --force");
+    assert_eq!(home.files_with("home", "credential_"), "");
 }

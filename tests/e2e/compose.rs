@@ -5,8 +5,8 @@ use std::process::Command;
 use runyard_needs::needs;
 
 use crate::support::{
-    GATE, Yard, assert_contains,
-    bed::{self, IN_CONTAINER, tool},
+    GATE, TestHome, assert_contains,
+    components::{self, IN_CONTAINER, tool},
     lines, machines,
     services::{PASSWORD, free_port},
     stdout, text, wait_until,
@@ -15,7 +15,7 @@ use crate::support::{
 struct Project {
     image: String,
     /// Holds the `.env` and the configuration, and is a user's home.
-    yard: Yard,
+    home: TestHome,
     nodes: tempfile::TempDir,
 }
 
@@ -24,16 +24,17 @@ impl Project {
         let name = format!("runyard-test-{:08x}", rand::random::<u32>());
         let project = Self {
             image: format!("localhost/{name}"),
-            yard: Yard::new(),
+            home: TestHome::new(),
             nodes: tempfile::tempdir().unwrap(),
         };
-        bed::build_own_image(&project.image);
-        let (debian, tools) = (machines::image(), bed::repository().join(".tools"));
+        components::build_own_image(&project.image);
+        let (debian, tools) = (machines::image(), components::repository().join(".tools"));
         let listen = format!("127.0.0.1:{}", free_port());
         let config =
-            std::fs::read_to_string(bed::repository().join("deploy/compose/config.toml")).unwrap();
+            std::fs::read_to_string(components::repository().join("deploy/compose/config.toml"))
+                .unwrap();
         project
-            .yard
+            .home
             .write("config.toml", config.replace("127.0.0.1:7070", &listen));
         let settings = format!(
             "COMPOSE_PROJECT_NAME={name}\nRUNYARD_IMAGE={}\nRUNYARD_LISTEN={listen}\nRUNYARD_NODES={}\nTOOLS={}\n\
@@ -42,18 +43,20 @@ impl Project {
             project.nodes.path().display(),
             tools.display()
         );
-        project.yard.write(".env", settings);
+        project.home.write(".env", settings);
         project
     }
 
     fn compose(&self, arguments: &str) -> Command {
         let mut command = Command::new(tool("docker-compose"));
         for file in ["deploy/compose/compose.yml", "tests/fixtures/compose.yml"] {
-            command.arg("--file").arg(bed::repository().join(file));
+            command
+                .arg("--file")
+                .arg(components::repository().join(file));
         }
         command
             .arg("--project-directory")
-            .arg(self.yard.path(""))
+            .arg(self.home.path(""))
             .args(arguments.split(' '));
         command
     }
@@ -66,7 +69,7 @@ impl Drop for Project {
                 "{}",
                 text(&self.compose("logs --tail 20").output().unwrap().stdout)
             );
-            self.yard.output("job cancel -n hardy");
+            self.home.output("job cancel -n hardy");
         }
         let _ = self.compose("down --volumes --timeout 1").output();
         let _ = Command::new("docker").args(["rmi", &self.image]).output();
@@ -77,46 +80,46 @@ impl Drop for Project {
 #[test]
 fn a_scheduler_on_postgres_and_s3_runs_jobs_on_two_agents() {
     let project = Project::new();
-    let yard = &project.yard;
+    let home = &project.home;
     stdout(&mut project.compose("up --wait scheduler"));
     let login = stdout(
         &mut project
             .compose("exec -T scheduler runyard token create --user admin --query login -o tsv"),
     );
-    yard.piped("login", &login);
-    yard.ok("compute create -n boxes --type attached");
+    home.piped("login", &login);
+    home.ok("compute create -n boxes --type attached");
     stdout(project.compose("up --detach").env(
         "RUNYARD_JOIN",
-        yard.ok("compute join-token -n boxes").trim(),
+        home.ok("compute join-token -n boxes").trim(),
     ));
     wait_until("both agents", || {
-        yard.json("compute show -n boxes")["node_counts"]["idle"] == 2
+        home.json("compute show -n boxes")["node_counts"]["idle"] == 2
     });
 
     let command = format!("seq 3; {GATE}; seq 4 6; echo kept >outputs/result");
-    yard.create(
+    home.create(
         "hardy",
         &format!("command: {command}\ncompute: boxes\n{IN_CONTAINER}"),
     );
-    yard.wait_for_log("hardy", "3\n");
-    let other = yard.submit("true", &format!("compute: boxes\n{IN_CONTAINER}"));
-    yard.expect(&other, "Completed");
+    home.wait_for_log("hardy", "3\n");
+    let other = home.submit("true", &format!("compute: boxes\n{IN_CONTAINER}"));
+    home.expect(&other, "Completed");
     assert_ne!(
-        yard.attempts(&other)[0]["nodes"],
-        yard.attempts("hardy")[0]["nodes"]
+        home.attempts(&other)[0]["nodes"],
+        home.attempts("hardy")[0]["nodes"]
     );
 
     // As for an upgrade, with no join token any more.
     stdout(&mut project.compose("up --wait --force-recreate --no-deps scheduler agent-1 agent-2"));
     wait_until("its end", || {
-        yard.output("job connect-ssh -n hardy -- touch go");
-        yard.show("hardy")["status"] == "Completed"
+        home.output("job connect-ssh -n hardy -- touch go");
+        home.show("hardy")["status"] == "Completed"
     });
     assert_eq!(
-        (yard.logs("hardy"), yard.attempts("hardy").len()),
+        (home.logs("hardy"), home.attempts("hardy").len()),
         (lines(1..=6), 1)
     );
-    assert_eq!(yard.artifact("hardy", "outputs/result"), "kept\n");
+    assert_eq!(home.artifact("hardy", "outputs/result"), "kept\n");
     assert_contains(
         stdout(&mut project.compose("exec -T s3 ls /data/runyard")),
         &["blobs"],

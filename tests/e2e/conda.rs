@@ -5,8 +5,8 @@ use std::{fs, thread};
 use runyard_needs::needs;
 
 use crate::support::{
-    GATE, Yard, assert_contains,
-    bed::{self, IMAGE},
+    GATE, TestHome, assert_contains,
+    components::{self, IMAGE},
     wait_until,
 };
 
@@ -15,33 +15,33 @@ const CONDA: &str = "environment: {conda_file: conda.yml}";
 #[needs(docker, micromamba)]
 #[test]
 fn only_a_change_that_matters_rebuilds_and_twenty_runs_share_one_build() {
-    let yard = Yard::new();
-    yard.write(
+    let home = TestHome::new();
+    home.write(
         "conda.yml",
         "name: a\nchannels: [conda-forge]\ndependencies:\n- zstd=1.5.6\n- bzip2\n",
     );
-    assert_contains(yard.complete("zstd --version", CONDA), &["1.5.6"]);
+    assert_contains(home.complete("zstd --version", CONDA), &["1.5.6"]);
 
     let reworded = "# tools\r\nname: b\r\nprefix: /x\r\ndependencies:\r\n  - bzip2  # why\r\n  - zstd=1.5.6\r\nchannels:\r\n  - conda-forge\r\n";
-    yard.write("conda.yml", reworded);
-    yard.complete("zstd --version", CONDA);
-    assert_eq!(yard.builds().len(), 1);
+    home.write("conda.yml", reworded);
+    home.complete("zstd --version", CONDA);
+    assert_eq!(home.builds().len(), 1);
 
-    yard.write("conda.yml", reworded.replace("1.5.6", "1.5.7"));
+    home.write("conda.yml", reworded.replace("1.5.6", "1.5.7"));
     let shared = format!("{CONDA}\nresources: {{cpu: 0.25}}");
     thread::scope(|scope| {
         for _ in 0..20 {
-            scope.spawn(|| assert_contains(yard.complete("zstd --version", &shared), &["1.5.7"]));
+            scope.spawn(|| assert_contains(home.complete("zstd --version", &shared), &["1.5.7"]));
         }
     });
-    let [newest, _] = &yard.builds()[..] else {
+    let [newest, _] = &home.builds()[..] else {
         panic!("expected one more build")
     };
     assert_contains(
-        yard.logs(newest),
+        home.logs(newest),
         &["- conda zstd=1.5.6", "+ conda zstd=1.5.7"],
     );
-    yard.assert_nothing_is_left();
+    home.assert_nothing_is_left();
 }
 
 #[needs(docker, micromamba)]
@@ -49,130 +49,130 @@ fn only_a_change_that_matters_rebuilds_and_twenty_runs_share_one_build() {
 fn a_job_may_change_its_environment_and_the_next_does_not_see_it() {
     // An overlay cannot be made of a folder with a comma in its path.
     for (cache, is_mounted) in [("cache", true), ("cache,2", false)] {
-        let yard = Yard::with_config(&format!("cache_dir = '{cache}'"));
-        yard.write(
+        let home = TestHome::with_config(&format!("cache_dir = '{cache}'"));
+        home.write(
             "conda.yml",
             "dependencies: [python=3.11, pip: [six==1.16.0]]",
         );
         let version = "python -c 'import six; print(six.__version__)'";
-        let changing = yard.submit(
+        let changing = home.submit(
             &format!("{version} && pip install -qq six==1.17.0 && {version}"),
             CONDA,
         );
-        yard.expect(&changing, "Completed");
-        assert_contains(yard.logs(&changing), &["1.16.0\n1.17.0\n"]);
-        assert_eq!(yard.show(&changing)["used"]["image"].is_null(), is_mounted);
+        home.expect(&changing, "Completed");
+        assert_contains(home.logs(&changing), &["1.16.0\n1.17.0\n"]);
+        assert_eq!(home.show(&changing)["used"]["image"].is_null(), is_mounted);
 
         let compiled = || {
-            fs::read_dir(yard.path(&format!("home/{cache}/conda/bytecode")))
+            fs::read_dir(home.path(&format!("home/{cache}/conda/bytecode")))
                 .map_or(0, Iterator::count)
         };
         // An image has its own copy, and the folder goes once that is made.
         wait_until("the bytecode", || compiled() == usize::from(is_mounted));
-        let traced = yard.complete("python -Bvc 'import six; print(six.__version__)'", CONDA);
+        let traced = home.complete("python -Bvc 'import six; print(six.__version__)'", CONDA);
         assert_contains(
             traced,
             &["__pycache__/six.cpython-311.pyc matches", "\n1.16.0\n"],
         );
-        assert_eq!(yard.builds().len(), 1);
-        yard.assert_nothing_is_left();
+        assert_eq!(home.builds().len(), 1);
+        home.assert_nothing_is_left();
     }
 }
 
 #[needs(docker, micromamba)]
 #[test]
 fn a_conflict_is_streamed_and_fails_every_waiting_run() {
-    let yard = Yard::with_config("serverless_max_nodes = 2");
-    yard.write("conda.yml", "dependencies: [python=3.7, numpy>=2]");
-    let runs = [(); 3].map(|()| yard.submit("true", CONDA));
-    let follower = yard.start(&format!("job stream -n {}", runs[0]));
+    let home = TestHome::with_config("serverless_max_nodes = 2");
+    home.write("conda.yml", "dependencies: [python=3.7, numpy>=2]");
+    let runs = [(); 3].map(|()| home.submit("true", CONDA));
+    let follower = home.start(&format!("job stream -n {}", runs[0]));
     for name in &runs {
         assert_contains(
-            yard.expect(name, "Failed"),
+            home.expect(name, "Failed"),
             &["incompatible", "numpy >=2", "python =3.7"],
         );
     }
     follower.stderr.wait_for("==> Installing conda packages");
     assert_eq!(
-        (follower.finish().status.code(), yard.builds().len()),
+        (follower.finish().status.code(), home.builds().len()),
         (Some(1), 1)
     );
-    yard.assert_nothing_is_left();
+    home.assert_nothing_is_left();
 }
 
 #[needs(docker, micromamba)]
 #[test]
 fn a_node_without_micromamba_takes_it_from_an_image_and_need_not_be_root() {
     let stand_in = "localhost/runyard-test/micromamba:1";
-    let yard = Yard::with_config(&format!("[images]\n'mambaorg/micromamba*' = '{stand_in}'"))
+    let home = TestHome::with_config(&format!("[images]\n'mambaorg/micromamba*' = '{stand_in}'"))
         .without_micromamba();
-    yard.write(
+    home.write(
         "maker/Dockerfile",
         format!("FROM {IMAGE}\nCOPY micromamba /bin/"),
     );
     let installed = std::env::split_paths(&std::env::var_os("PATH").unwrap())
         .map(|folder| folder.join("micromamba"))
         .find(|path| path.exists());
-    fs::copy(installed.unwrap(), yard.path("maker/micromamba")).unwrap();
-    bed::docker(&[
+    fs::copy(installed.unwrap(), home.path("maker/micromamba")).unwrap();
+    components::docker(&[
         "build",
         "--tag",
         stand_in,
-        yard.path("maker").to_str().unwrap(),
+        home.path("maker").to_str().unwrap(),
     ]);
 
-    let yard = yard.unprivileged();
-    yard.write(
+    let home = home.unprivileged();
+    home.write(
         "conda.yml",
         "dependencies: [zstd]\nvariables: {GREETING: hello}",
     );
     assert_contains(
-        yard.complete("echo $GREETING; command -v zstd", CONDA),
+        home.complete("echo $GREETING; command -v zstd", CONDA),
         &["hello\n/opt/runyard/envs/"],
     );
-    bed::docker(&["rmi", stand_in]);
+    components::docker(&["rmi", stand_in]);
 
-    let on_busybox = yard.submit(
+    let on_busybox = home.submit(
         "true",
         &format!("environment: {{conda_file: conda.yml, image: '{IMAGE}'}}"),
     );
     assert_contains(
-        yard.expect(&on_busybox, "Failed"),
+        home.expect(&on_busybox, "Failed"),
         &["needs an image with glibc"],
     );
-    yard.assert_nothing_is_left();
+    home.assert_nothing_is_left();
 }
 
 #[needs(micromamba)]
 #[test]
 fn files_beside_the_conda_file_are_installed_and_a_bad_package_is_named() {
-    let yard = Yard::new().without_docker();
-    yard.write(
+    let home = TestHome::new().without_docker();
+    home.write(
         "conda.yml",
         "channels: [defaults]\ndependencies:\n- python=3.11\n- pip: [-r requirements.txt, -e ./pkg]",
     );
-    yard.write("requirements.txt", "six==1.16.0\n");
-    yard.write(
+    home.write("requirements.txt", "six==1.16.0\n");
+    home.write(
         "pkg/pyproject.toml",
         "[project]\nname = 'ours'\nversion = '1'\n",
     );
-    yard.write("pkg/ours.py", "ANSWER = 42\n");
+    home.write("pkg/ours.py", "ANSWER = 42\n");
     assert_eq!(
-        yard.complete(
+        home.complete(
             "python -c 'import ours, six; print(ours.ANSWER, six.__version__)'",
             CONDA
         ),
         "42 1.16.0\n"
     );
 
-    yard.write("requirements.txt", "six==0.0.404\n");
+    home.write("requirements.txt", "six==0.0.404\n");
     assert_contains(
-        yard.expect(&yard.submit("true", CONDA), "Failed"),
+        home.expect(&home.submit("true", CONDA), "Failed"),
         &["six==0.0.404"],
     );
-    yard.assert_nothing_is_left();
+    home.assert_nothing_is_left();
     assert_eq!(
-        fs::read_dir(yard.path("home/cache/conda/envs"))
+        fs::read_dir(home.path("home/cache/conda/envs"))
             .unwrap()
             .count(),
         1,
@@ -183,73 +183,73 @@ fn files_beside_the_conda_file_are_installed_and_a_bad_package_is_named() {
 #[needs(pypi)]
 #[test]
 fn a_plain_process_may_change_its_packages_and_no_other_sees_it() {
-    let yard = Yard::new().without_docker().without_micromamba();
+    let home = TestHome::new().without_docker().without_micromamba();
     let rest = "environment: {conda_file: {dependencies: [python, pip]}}\nresources: {cpu: 0.1}";
     let check =
         "pip --version >/dev/null; python -c 'import pip; print(hasattr(pip, \"patched\"))'";
-    let beside = yard.submit(&format!("echo up; {GATE}; {check}"), rest);
-    yard.wait_for_log(&beside, "up");
-    yard.complete("pip uninstall --yes pip; ! python -c 'import pip'", rest);
-    assert_eq!(yard.complete(check, rest), "False\n");
-    yard.open_gates();
-    yard.expect(&beside, "Completed");
+    let beside = home.submit(&format!("echo up; {GATE}; {check}"), rest);
+    home.wait_for_log(&beside, "up");
+    home.complete("pip uninstall --yes pip; ! python -c 'import pip'", rest);
+    assert_eq!(home.complete(check, rest), "False\n");
+    home.open_gates();
+    home.expect(&beside, "Completed");
     assert_eq!(
-        (yard.logs(&beside).as_str(), yard.builds().len()),
+        (home.logs(&beside).as_str(), home.builds().len()),
         ("up\nFalse\n", 1)
     );
 
-    yard.complete(
+    home.complete(
         "echo patched = 1 >>\"$(python -c 'import pip; print(pip.__file__)')\"",
         rest,
     );
-    yard.assert_attempts_are_gone();
-    assert_eq!(yard.complete(check, rest), "False\n");
+    home.assert_attempts_are_gone();
+    assert_eq!(home.complete(check, rest), "False\n");
 }
 
 #[needs(pypi)]
 #[test]
 fn a_node_without_docker_refuses_another_python_or_an_image_that_it_cannot_use() {
-    let yard = Yard::with_config("[images]\n'waived/*' = ''")
+    let home = TestHome::with_config("[images]\n'waived/*' = ''")
         .without_docker()
         .without_micromamba();
     let job = |python: &str, image: &str| {
-        yard.submit(
+        home.submit(
             "true",
             &format!("environment: {{{image} conda_file: {{dependencies: ['{python}']}}}}"),
         )
     };
     assert_contains(
-        yard.expect(&job("python=3.2", ""), "Failed"),
+        home.expect(&job("python=3.2", ""), "Failed"),
         &["python=3.2", "micromamba"],
     );
     assert_contains(
-        yard.expect(&job("python", "image: cuda/base,"), "Failed"),
+        home.expect(&job("python", "image: cuda/base,"), "Failed"),
         &["cuda/base needs Docker"],
     );
-    yard.expect(&job("python>=3.2", "image: waived/base,"), "Completed");
+    home.expect(&job("python>=3.2", "image: waived/base,"), "Completed");
 }
 
 #[needs(pypi)]
 #[test]
 fn a_step_is_not_reused_once_its_conda_files_variables_have_changed() {
-    let yard = Yard::new().without_docker().without_micromamba();
+    let home = TestHome::new().without_docker().without_micromamba();
     for (name, rate, is_reused) in [
         ("first", "0.1", false),
         ("same", "0.1", true),
         ("other", "0.5", false),
     ] {
-        yard.write(
+        home.write(
             "conda.yml",
             format!("dependencies: [python]\nvariables: {{RATE: '{rate}'}}"),
         );
-        yard.create(
+        home.create(
             name,
             &format!("type: pipeline\njobs: {{s: {{command: echo $RATE, {CONDA}}}}}"),
         );
-        yard.expect(name, "Completed");
+        home.expect(name, "Completed");
         let step = format!("{name}_s");
         assert_eq!(
-            (yard.logs(&step), yard.show(&step)["reused"] == true),
+            (home.logs(&step), home.show(&step)["reused"] == true),
             (format!("{rate}\n"), is_reused)
         );
     }

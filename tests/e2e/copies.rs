@@ -5,31 +5,31 @@ use std::{fs, process::Command};
 use runyard_needs::needs;
 
 use crate::support::{
-    GATE, Yard, assert_contains, bed::ON_HOST, stdout, wait_until, web::Recorder,
+    GATE, TestHome, assert_contains, components::ON_HOST, stdout, wait_until, web::Recorder,
 };
 
 #[test]
 fn a_restored_or_copied_home_acts_on_nothing_until_it_is_resumed() {
-    let (yard, receiver) = (Yard::new(), Recorder::answering(200));
-    yard.ok(&format!(
+    let (home, receiver) = (TestHome::new(), Recorder::answering(200));
+    home.ok(&format!(
         "webhook create -n chat --url http://{} --events run.ended",
         receiver.address
     ));
-    let ledger = yard.path("ledger");
+    let ledger = home.path("ledger");
     let command = format!(
         "echo $RUNYARD_ATTEMPT_NUMBER >>'{}'; echo up; {GATE}",
         ledger.display()
     );
-    let live = yard.submit(&command, ON_HOST);
-    yard.wait_for_log(&live, "up");
-    let (restored, copied) = (Yard::new(), Yard::new());
-    yard.ok("server backup saved");
-    stdout(restored.command("server restore").arg(yard.path("saved")));
-    yard.ok("server stop --keep-nodes");
+    let live = home.submit(&command, ON_HOST);
+    home.wait_for_log(&live, "up");
+    let (restored, copied) = (TestHome::new(), TestHome::new());
+    home.ok("server backup saved");
+    stdout(restored.command("server restore").arg(home.path("saved")));
+    home.ok("server stop --keep-nodes");
     stdout(
         Command::new("cp")
             .arg("-a")
-            .arg(yard.path("home/."))
+            .arg(home.path("home/."))
             .arg(copied.path("home")),
     );
 
@@ -37,7 +37,7 @@ fn a_restored_or_copied_home_acts_on_nothing_until_it_is_resumed() {
         (&restored, "restored from a backup"),
         (&copied, "a copy of"),
     ] {
-        yard.show(&live);
+        home.show(&live);
         assert_eq!(copy.show(&live)["status"], "Running");
         assert_eq!(copy.json("server status")["role"], "inert");
         let job = copy.job("true", ON_HOST);
@@ -48,35 +48,35 @@ fn a_restored_or_copied_home_acts_on_nothing_until_it_is_resumed() {
         assert_contains(copy.refused("server gc", 1), &["inert"]);
         copy.ok("server stop --force");
     }
-    yard.open_gates();
-    yard.expect(&live, "Completed");
+    home.open_gates();
+    home.expect(&live, "Completed");
     receiver.wait_for_event("run.ended");
     assert_eq!(
-        (yard.read("ledger").as_str(), receiver.received().len()),
+        (home.read("ledger").as_str(), receiver.received().len()),
         ("1\n", 1)
     );
 
-    yard.ok("server stop");
+    home.ok("server stop");
     restored.ok("server resume");
     assert_eq!(restored.open_gates_until_end(&live)["status"], "Completed");
     wait_until("its own event", || receiver.received().len() == 2);
-    assert_eq!(yard.read("ledger"), "1\n2\n");
+    assert_eq!(home.read("ledger"), "1\n2\n");
 }
 
 #[needs(pypi)]
 #[test]
 fn a_moved_home_works_with_the_environments_that_it_had_built() {
-    let (yard, moved) = (
-        Yard::new().without_docker().without_micromamba(),
-        Yard::new(),
+    let (home, moved) = (
+        TestHome::new().without_docker().without_micromamba(),
+        TestHome::new(),
     );
     let moved = moved.without_docker().without_micromamba();
     let with_pip = "environment: {conda_file: {dependencies: [python, pip]}}";
-    yard.complete("pip --version", with_pip);
-    yard.ok("server stop --keep-nodes");
+    home.complete("pip --version", with_pip);
+    home.ok("server stop --keep-nodes");
     fs::remove_dir_all(moved.path("home")).unwrap();
-    fs::rename(yard.path("home"), moved.path("home")).unwrap();
-    wait_until("its agent to notice", || yard.processes().is_empty());
+    fs::rename(home.path("home"), moved.path("home")).unwrap();
+    wait_until("its agent to notice", || home.processes().is_empty());
     assert_contains(
         moved.complete("pip --version", with_pip),
         &[&moved.path("home").to_string_lossy()],
@@ -85,24 +85,24 @@ fn a_moved_home_works_with_the_environments_that_it_had_built() {
 
 #[test]
 fn a_backup_has_the_homes_of_local_instances() {
-    let (yard, restored) = (Yard::new(), Yard::new());
-    yard.ok("compute list");
-    let home = "home/instances/desk/ana";
+    let (home, restored) = (TestHome::new(), TestHome::new());
+    home.ok("compute list");
+    let home_folder = "home/instances/desk/ana";
     for (name, content) in [("kept", "same"), ("work.ipynb", "first"), ("dropped", "")] {
-        yard.write(&format!("{home}/{name}"), content);
+        home.write(&format!("{home_folder}/{name}"), content);
     }
-    std::os::unix::fs::symlink("work.ipynb", yard.path(&format!("{home}/latest"))).unwrap();
-    yard.ok("server backup saved");
-    yard.write(&format!("{home}/work.ipynb"), "second");
-    fs::remove_file(yard.path(&format!("{home}/dropped"))).unwrap();
-    yard.ok("server backup saved");
-    stdout(restored.command("server restore").arg(yard.path("saved")));
+    std::os::unix::fs::symlink("work.ipynb", home.path(&format!("{home_folder}/latest"))).unwrap();
+    home.ok("server backup saved");
+    home.write(&format!("{home_folder}/work.ipynb"), "second");
+    fs::remove_file(home.path(&format!("{home_folder}/dropped"))).unwrap();
+    home.ok("server backup saved");
+    stdout(restored.command("server restore").arg(home.path("saved")));
     assert_eq!(
-        ["kept", "latest"].map(|name| restored.read(&format!("{home}/{name}"))),
+        ["kept", "latest"].map(|name| restored.read(&format!("{home_folder}/{name}"))),
         ["same", "second"]
     );
     assert!(
-        restored.path(&format!("{home}/latest")).is_symlink()
-            && !restored.path(&format!("{home}/dropped")).exists()
+        restored.path(&format!("{home_folder}/latest")).is_symlink()
+            && !restored.path(&format!("{home_folder}/dropped")).exists()
     );
 }

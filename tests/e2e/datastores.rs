@@ -5,8 +5,8 @@ use std::{fs, process::Command};
 use runyard_needs::needs;
 
 use crate::support::{
-    Background, Yard, assert_contains,
-    bed::{IN_CONTAINER, ON_HOST},
+    Background, TestHome, assert_contains,
+    components::{IN_CONTAINER, ON_HOST},
     proxy::Proxy,
     sandbox::SmallDisk,
     services::{Minio, PASSWORD, free_port, http_status},
@@ -16,27 +16,27 @@ use crate::support::{
 #[needs(docker)]
 #[test]
 fn a_mounted_folder_is_used_in_place_at_the_same_path_and_only_outputs_can_be_written() {
-    let yard = Yard::new();
-    yard.write("nfs/sets/small", "rows\n");
+    let home = TestHome::new();
+    home.write("nfs/sets/small", "rows\n");
     // Copying or hashing this would not end in time.
-    fs::File::create(yard.path("nfs/sets/huge"))
+    fs::File::create(home.path("nfs/sets/huge"))
         .unwrap()
         .set_len(2 << 40)
         .unwrap();
-    yard.ok("datastore create -n nfs --path nfs");
-    yard.ok("data create -n sets -p azureml://datastores/nfs/paths/sets");
+    home.ok("datastore create -n nfs --path nfs");
+    home.ok("data create -n sets -p azureml://datastores/nfs/paths/sets");
     let ports = "inputs: {data: {path: 'azureml:sets:1'}}
 outputs: {saved: {name: checkpoints, path: 'azureml://datastores/nfs/paths/runs/${{name}}'}}";
     let script = "echo ${{inputs.data}}; cp ${{inputs.data}}/small ${{outputs.saved}}; touch ${{inputs.data}}/new || echo refused";
-    let name = yard.submit(script, &format!("{IN_CONTAINER}\n{ports}"));
-    yard.expect(&name, "Completed");
+    let name = home.submit(script, &format!("{IN_CONTAINER}\n{ports}"));
+    home.expect(&name, "Completed");
     assert_contains(
-        yard.logs(&name),
-        &[&format!("{}\n", yard.path("nfs/sets").display()), "refused"],
+        home.logs(&name),
+        &[&format!("{}\n", home.path("nfs/sets").display()), "refused"],
     );
-    assert_eq!(yard.read(&format!("nfs/runs/{name}/small")), "rows\n");
+    assert_eq!(home.read(&format!("nfs/runs/{name}/small")), "rows\n");
     assert!(
-        yard.file_paths(&name)
+        home.file_paths(&name)
             .iter()
             .all(|path| !path.contains("small"))
     );
@@ -44,42 +44,42 @@ outputs: {saved: {name: checkpoints, path: 'azureml://datastores/nfs/paths/runs/
     let later =
         |path: &str| format!("{ON_HOST}\ninputs: {{data: {{type: uri_folder, path: '{path}'}}}}");
     assert_eq!(
-        yard.complete(
+        home.complete(
             "cat ${{inputs.data}}/small",
             &later("azureml:checkpoints@latest")
         ),
         "rows\n"
     );
-    std::os::unix::fs::symlink(yard.path("home"), yard.path("nfs/away")).unwrap();
-    let outside = yard.submit(
+    std::os::unix::fs::symlink(home.path("home"), home.path("nfs/away")).unwrap();
+    let outside = home.submit(
         "true",
         &format!(
             "{IN_CONTAINER}\noutputs: {{o: {{path: 'azureml://datastores/nfs/paths/away/o'}}}}"
         ),
     );
     assert_contains(
-        yard.expect(&outside, "Failed"),
+        home.expect(&outside, "Failed"),
         &["a link leads out of the datastore"],
     );
-    let missing = yard.submit("true", &later("azureml://datastores/nfs/paths/typo"));
+    let missing = home.submit("true", &later("azureml://datastores/nfs/paths/typo"));
     assert_contains(
-        yard.expect(&missing, "Failed"),
+        home.expect(&missing, "Failed"),
         &["nfs/typo", "it does not exist"],
     );
     assert_contains(
-        yard.refused("data create -n x -p azureml://datastores/nsf/paths/a", 1),
+        home.refused("data create -n x -p azureml://datastores/nsf/paths/a", 1),
         &["runyard datastore create"],
     );
-    yard.assert_nothing_is_left();
+    home.assert_nothing_is_left();
 }
 
 #[needs(root)]
 #[test]
 fn a_node_without_the_mount_is_passed_over_and_the_reason_says_so() {
-    let yard = Yard::new();
-    let token = yard.pool();
-    yard.write("mnt/nfs/data", "");
-    yard.ok("datastore create -n nfs --path mnt/nfs");
+    let home = TestHome::new();
+    let token = home.pool();
+    home.write("mnt/nfs/data", "");
+    home.ok("datastore create -n nfs --path mnt/nfs");
     let mut hidden = Command::new("unshare");
     hidden.args([
         "--mount",
@@ -88,41 +88,41 @@ fn a_node_without_the_mount_is_passed_over_and_the_reason_says_so() {
         r#"mount -t tmpfs none mnt && exec "$@""#,
         "sh",
     ]);
-    let _without = yard.attach_with("a", yard.wrapped(hidden, &yard.agent_command("a", &token)));
+    let _without = home.attach_with("a", home.wrapped(hidden, &home.agent_command("a", &token)));
     let rest = format!(
         "{ON_HOST}\ncompute: pool\ninputs: {{data: {{path: 'azureml://datastores/nfs/paths/'}}}}"
     );
-    let name = yard.submit("echo $RUNYARD_NODE", &rest);
-    yard.wait_for_reason(
+    let name = home.submit("echo $RUNYARD_NODE", &rest);
+    home.wait_for_reason(
         &name,
-        &format!("a does not have {} mounted", yard.path("mnt/nfs").display()),
+        &format!("a does not have {} mounted", home.path("mnt/nfs").display()),
     );
     assert_eq!(
-        yard.complete("echo $RUNYARD_NODE", &format!("{ON_HOST}\ncompute: pool")),
+        home.complete("echo $RUNYARD_NODE", &format!("{ON_HOST}\ncompute: pool")),
         "a\n"
     );
-    let _with = crate::support::Daemon::start(yard.agent_command("b", &token), yard.path("b.log"));
-    yard.expect(&name, "Completed");
-    assert_eq!(yard.logs(&name), "b\n");
+    let _with = crate::support::Daemon::start(home.agent_command("b", &token), home.path("b.log"));
+    home.expect(&name, "Completed");
+    assert_eq!(home.logs(&name), "b\n");
 }
 
 #[needs(root)]
 #[test]
 fn an_input_that_no_nodes_disk_can_hold_is_refused_at_submit() {
-    let yard = Yard::new();
-    let token = yard.pool();
-    let _disk = SmallDisk::mount(yard.path("machines"), 64);
-    let _agent = yard.attach("a", &token);
-    fs::File::create(yard.path("large"))
+    let home = TestHome::new();
+    let token = home.pool();
+    let _disk = SmallDisk::mount(home.path("machines"), 64);
+    let _agent = home.attach("a", &token);
+    fs::File::create(home.path("large"))
         .unwrap()
         .set_len(80 << 20)
         .unwrap();
-    let job = yard.job(
+    let job = home.job(
         "true",
         &format!("{ON_HOST}\ncompute: pool\ninputs: {{data: {{path: large}}}}"),
     );
     assert_contains(
-        yard.refused(&format!("job create -f {job}"), 1),
+        home.refused(&format!("job create -f {job}"), 1),
         &["80 MiB", "holds 64 MiB", "datastore"],
     );
 }
@@ -130,18 +130,18 @@ fn an_input_that_no_nodes_disk_can_hold_is_refused_at_submit() {
 #[needs(minio)]
 #[test]
 fn a_bucket_is_written_and_read_with_stored_credentials_and_an_unchanged_file_is_fetched_once() {
-    let (yard, minio) = (Yard::new(), Minio::start());
+    let (home, minio) = (TestHome::new(), Minio::start());
     let proxy = Proxy::to(minio.port);
     let create = |key: &str| {
         let place = format!(
             "name: lake\ntype: s3\nbucket: bucket\nprefix: team\nendpoint: http://127.0.0.1:{}",
             proxy.port
         );
-        yard.write(
+        home.write(
             "lake.yml",
             format!("{place}\ncredentials: {{access_key_id: runyard, secret_access_key: {key}}}"),
         );
-        yard.ok("datastore create -f lake.yml")
+        home.ok("datastore create -f lake.yml")
     };
     let mut shown = create(PASSWORD);
     let writing =
@@ -151,12 +151,12 @@ fn a_bucket_is_written_and_read_with_stored_credentials_and_an_unchanged_file_is
             "cd ${{{{outputs.out}}}}; mkdir d; echo {word} >'d/a+b c%20#'; head -c 20000000 /dev/zero >big"
         )
     };
-    yard.complete(&write("one"), &writing);
+    home.complete(&write("one"), &writing);
     let reading = |path: &str| format!("{ON_HOST}\ninputs: {{data: {{path: '{path}'}}}}");
     let read = |path: &str| {
         let before = proxy.forwarded();
         (
-            yard.complete(
+            home.complete(
                 "cd ${{inputs.data}}; grep -r . d; wc -c <big",
                 &reading(path),
             ),
@@ -168,7 +168,7 @@ fn a_bucket_is_written_and_read_with_stored_credentials_and_an_unchanged_file_is
         ("d/a+b c%20#:one\n20000000\n".into(), true)
     );
     let merging = writing.replace("{path:", "{if_exists: merge, path:");
-    yard.complete(
+    home.complete(
         "mkdir ${{outputs.out}}/d; echo two >${{outputs.out}}/d/'a+b c%20#'",
         &merging,
     );
@@ -180,12 +180,12 @@ fn a_bucket_is_written_and_read_with_stored_credentials_and_an_unchanged_file_is
         "{ON_HOST}\ninputs: {{data: {{path: 'azureml://datastores/lake/paths/x', mode: direct}}}}"
     );
     assert_eq!(
-        yard.complete("echo ${{inputs.data}}", &direct),
+        home.complete("echo ${{inputs.data}}", &direct),
         "s3://bucket/team/x\n"
     );
     assert_contains(
-        yard.expect(
-            &yard.submit("true", &reading("s3://bucket/team/none")),
+        home.expect(
+            &home.submit("true", &reading("s3://bucket/team/none")),
             "Failed",
         ),
         &["it does not exist"],
@@ -194,35 +194,35 @@ fn a_bucket_is_written_and_read_with_stored_credentials_and_an_unchanged_file_is
     let single = format!(
         "{ON_HOST}\noutputs: {{out: {{type: uri_file, path: 's3://bucket/team/one.npy'}}}}"
     );
-    let misnamed = yard.submit("echo x >${{outputs.out}}.npy", &single);
+    let misnamed = home.submit("echo x >${{outputs.out}}.npy", &single);
     assert_contains(
-        yard.expect(&misnamed, "Failed"),
+        home.expect(&misnamed, "Failed"),
         &["must write one file at its path"],
     );
     assert!(
-        yard.file_paths(&misnamed)
+        home.file_paths(&misnamed)
             .contains(&"named-outputs/out/out.npy".into())
     );
-    yard.ok("datastore update -f lake.yml --set credentials=null description=kept");
-    yard.complete("echo x >${{outputs.out}}", &single);
+    home.ok("datastore update -f lake.yml --set credentials=null description=kept");
+    home.complete("echo x >${{outputs.out}}", &single);
 
     shown += &create("hunter2-is-wrong");
-    let denied = yard.submit("true", &reading("azureml://datastores/lake/paths/é set"));
-    assert_contains(yard.expect(&denied, "Failed"), &["access is denied"]);
-    let unsent = yard.submit(&write("saved"), &writing);
+    let denied = home.submit("true", &reading("azureml://datastores/lake/paths/é set"));
+    assert_contains(home.expect(&denied, "Failed"), &["access is denied"]);
+    let unsent = home.submit(&write("saved"), &writing);
     assert_contains(
-        yard.expect(&unsent, "Failed"),
+        home.expect(&unsent, "Failed"),
         &["Cannot write s3://bucket/team/é set", "kept with the run"],
     );
     assert!(
-        yard.file_paths(&unsent)
+        home.file_paths(&unsent)
             .contains(&"named-outputs/out/big".into())
     );
     shown += &[
-        yard.ok("datastore list"),
-        yard.ok("job list"),
-        yard.read("home/server.log"),
-        yard.read("home/agents.log"),
+        home.ok("datastore list"),
+        home.ok("job list"),
+        home.read("home/server.log"),
+        home.read("home/agents.log"),
     ]
     .concat();
     assert!(!shown.contains("hunter2"), "{shown}");
@@ -230,8 +230,8 @@ fn a_bucket_is_written_and_read_with_stored_credentials_and_an_unchanged_file_is
 
 #[test]
 fn a_file_on_the_web_is_fetched_again_only_when_it_has_changed() {
-    let (yard, port) = (Yard::new(), free_port());
-    yard.write("site/é table.csv", "one");
+    let (home, port) = (TestHome::new(), free_port());
+    home.write("site/é table.csv", "one");
     let server = Background::start(
         Command::new("python3")
             .args([
@@ -241,7 +241,7 @@ fn a_file_on_the_web_is_fetched_again_only_when_it_has_changed() {
                 "127.0.0.1",
                 &port.to_string(),
             ])
-            .current_dir(yard.path("site")),
+            .current_dir(home.path("site")),
     );
     wait_until("the web server", || http_status(port, "/") == Some(200));
     let reading = |name: &str| {
@@ -250,16 +250,16 @@ fn a_file_on_the_web_is_fetched_again_only_when_it_has_changed() {
         )
     };
     let read = || {
-        yard.complete(
+        home.complete(
             "basename ${{inputs.data}}; cat ${{inputs.data}}",
             &reading("%C3%A9%20table.csv"),
         )
     };
     assert_eq!([read(), read()], ["é table.csv\none"; 2]);
-    yard.write("site/é table.csv", "longer");
+    home.write("site/é table.csv", "longer");
     assert_eq!(read(), "é table.csv\nlonger");
     assert_contains(
-        yard.expect(&yard.submit("true", &reading("none")), "Failed"),
+        home.expect(&home.submit("true", &reading("none")), "Failed"),
         &["/none?****", "404"],
     );
     server.stderr.wait_for("GET /none");
@@ -267,5 +267,5 @@ fn a_file_on_the_web_is_fetched_again_only_when_it_has_changed() {
         text(&server.stderr.so_far()).matches("GET /%C3%A9").count(),
         2
     );
-    assert!(!yard.ok("job list").contains("hunter2"));
+    assert!(!home.ok("job list").contains("hunter2"));
 }

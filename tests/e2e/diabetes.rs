@@ -3,7 +3,7 @@
 use runyard_needs::needs;
 use serde_json::Value;
 
-use crate::support::{Yard, assert_contains, example::Example, wait_until};
+use crate::support::{TestHome, assert_contains, example::Example, wait_until};
 
 fn assert_trained(run: &Value, rate: &str, r2: f64) {
     assert_eq!(
@@ -32,8 +32,8 @@ fn assert_trained(run: &Value, rate: &str, r2: f64) {
     );
 }
 
-fn trains_once_built_and_releases_its_node(yard: &Yard, runtime: &str, also_shown: &[&str]) {
-    let mut example = Example::open(yard, "diabetes");
+fn trains_once_built_and_releases_its_node(home: &TestHome, runtime: &str, also_shown: &[&str]) {
+    let mut example = Example::open(home, "diabetes");
     let (first, shown) = example.run_job();
     assert_trained(&first, "0.1", 0.491);
     assert_contains(&shown, also_shown);
@@ -65,12 +65,12 @@ fn trains_once_built_and_releases_its_node(yard: &Yard, runtime: &str, also_show
             "Found data diabetes:1",
         ],
     );
-    let [build] = &yard.builds()[..] else {
+    let [build] = &home.builds()[..] else {
         panic!("the second run built again")
     };
-    yard.ok(&format!("job download -n {build} --download-path build"));
+    home.ok(&format!("job download -n {build} --download-path build"));
     assert_contains(
-        yard.read("build/artifacts/outputs/pip-packages.txt"),
+        home.read("build/artifacts/outputs/pip-packages.txt"),
         &["scikit-learn=="],
     );
 
@@ -81,37 +81,41 @@ fn trains_once_built_and_releases_its_node(yard: &Yard, runtime: &str, also_show
         &["Ridge"],
     );
 
-    let [node] = &yard.list("compute list-nodes -n cpu-cluster")[..] else {
+    let [node] = &home.list("compute list-nodes -n cpu-cluster")[..] else {
         panic!("expected one node")
     };
     assert_eq!(
         (node["state"].as_str(), node["runtime"].as_str()),
         (Some("idle"), Some(runtime))
     );
-    yard.ok("compute update -n cpu-cluster --idle-time-before-scale-down 3");
+    home.ok("compute update -n cpu-cluster --idle-time-before-scale-down 3");
     wait_until("the node's release", || {
-        yard.list("compute list-nodes -n cpu-cluster").is_empty()
+        home.list("compute list-nodes -n cpu-cluster").is_empty()
     });
-    assert_eq!(yard.processes().len(), 1, "only the scheduler is left");
-    yard.assert_nothing_is_left();
+    assert_eq!(home.processes().len(), 1, "only the scheduler is left");
+    home.assert_nothing_is_left();
 }
 
 #[needs(docker, micromamba)]
 #[test]
 fn on_docker() {
-    trains_once_built_and_releases_its_node(&Yard::new(), "docker", &["Assembling the base image"]);
+    trains_once_built_and_releases_its_node(
+        &TestHome::new(),
+        "docker",
+        &["Assembling the base image"],
+    );
 }
 
 #[needs(micromamba)]
 #[test]
 fn where_no_engine_answers() {
     let shown = ["nothing isolates it", "Installing conda packages"];
-    trains_once_built_and_releases_its_node(&Yard::new().without_docker(), "process", &shown);
+    trains_once_built_and_releases_its_node(&TestHome::new().without_docker(), "process", &shown);
 }
 
 #[needs(pypi)]
 #[test]
 fn with_neither_an_engine_nor_micromamba() {
-    let yard = Yard::new().without_docker().without_micromamba();
-    trains_once_built_and_releases_its_node(&yard, "process", &["Making a virtual environment"]);
+    let home = TestHome::new().without_docker().without_micromamba();
+    trains_once_built_and_releases_its_node(&home, "process", &["Making a virtual environment"]);
 }

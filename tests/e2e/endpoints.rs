@@ -14,7 +14,9 @@ use runyard_needs::needs;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::support::{Yard, assert_contains, bed, serving::Caller, signal, stdout, wait_until};
+use crate::support::{
+    TestHome, assert_contains, components, serving::Caller, signal, stdout, wait_until,
+};
 
 const SCRIPT: &str = "import json, os, time
 def init():
@@ -30,30 +32,30 @@ def run(body):
 const PATIENT: &str = "request_settings: {max_queue_wait_ms: 200000, request_timeout_ms: 200000}";
 
 /// With the endpoint `web`, and a file for its deployment `blue`.
-fn yard_with_endpoint(settings: &str) -> Yard {
-    let yard = Yard::new().with_serving_python();
-    yard.write("src/score.py", SCRIPT);
-    yard.write("model/weight", "2");
+fn yard_with_endpoint(settings: &str) -> TestHome {
+    let home = TestHome::new().with_serving_python();
+    home.write("src/score.py", SCRIPT);
+    home.write("model/weight", "2");
     let program = "environment: host\ncode_configuration: {code: src, scoring_script: score.py}";
     let share = "resources: {requests: {cpu: 0.25}}";
-    yard.write(
+    home.write(
         "d.yml",
         format!(
             "name: blue\nendpoint_name: web\nmodel: {{path: model}}\n{program}\n{share}\n{settings}"
         ),
     );
-    yard.ok("online-endpoint create -n web");
-    yard
+    home.ok("online-endpoint create -n web");
+    home
 }
 
-fn finish(yard: &Yard) {
-    yard.ok("online-endpoint delete -n web");
-    yard.assert_nothing_is_left();
+fn finish(home: &TestHome) {
+    home.ok("online-endpoint delete -n web");
+    home.assert_nothing_is_left();
 }
 
 /// Returns the statuses and the answers that three callers got meanwhile. `work` can wait for an answer.
 fn under_load(
-    yard: &Yard,
+    home: &TestHome,
     work: impl FnOnce(&dyn Fn(&dyn Fn(&Value) -> bool)),
 ) -> Vec<(u16, Value)> {
     struct Ends<'a>(&'a AtomicBool);
@@ -72,7 +74,7 @@ fn under_load(
     };
     thread::scope(|scope| {
         let _ends = Ends(&is_over);
-        for caller in [(); 3].map(|()| yard.caller("web")) {
+        for caller in [(); 3].map(|()| home.caller("web")) {
             scope.spawn(|| call(caller));
         }
         work(&|is_it| {
@@ -90,16 +92,16 @@ fn under_load(
 #[needs(serving)]
 #[test]
 fn under_steady_load_an_update_fails_no_request_and_a_killed_replica_is_replaced() {
-    let yard = yard_with_endpoint(&format!("instance_count: 2\n{PATIENT}"));
-    yard.ok("online-deployment create -f d.yml --all-traffic");
+    let home = yard_with_endpoint(&format!("instance_count: 2\n{PATIENT}"));
+    home.ok("online-deployment create -f d.yml --all-traffic");
     let (first, known) = (
-        yard.wait_for_replicas("blue", 2),
+        home.wait_for_replicas("blue", 2),
         RefCell::new(BTreeSet::new()),
     );
-    let answers = under_load(&yard, |wait_for_answer| {
+    let answers = under_load(&home, |wait_for_answer| {
         wait_for_answer(&|answer| answer["y"] == 2);
-        yard.write("model/weight", "3");
-        yard.ok("online-deployment update -f d.yml");
+        home.write("model/weight", "3");
+        home.ok("online-deployment update -f d.yml");
         // From both new replicas, so that any other server is a replacement.
         wait_for_answer(&|answer| {
             known
@@ -114,19 +116,19 @@ fn under_steady_load_an_update_fails_no_request_and_a_killed_replica_is_replaced
         "of {}",
         answers.len()
     );
-    let second = yard.wait_for_replicas("blue", 2);
+    let second = home.wait_for_replicas("blue", 2);
     assert!(
         second.iter().all(|name| !first.contains(name)),
         "{first:?} {second:?}"
     );
-    let counts = yard.json("online-deployment show -e web -n blue --query requests_last_hour");
+    let counts = home.json("online-deployment show -e web -n blue --query requests_last_hour");
     assert_eq!(
         (&counts["count"], &counts["failed"]),
         (&json!(answers.len()), &json!(0))
     );
 
     let known = known.into_inner();
-    let answers = under_load(&yard, |wait_for_answer| {
+    let answers = under_load(&home, |wait_for_answer| {
         signal(*known.first().unwrap() as u32, Signal::KILL);
         wait_for_answer(&|answer| {
             answer["server"]
@@ -140,55 +142,55 @@ fn under_steady_load_an_update_fails_no_request_and_a_killed_replica_is_replaced
         .filter(|(status, _)| *status != 200)
         .collect();
     assert!(matches!(failed[..], [] | [(502, _)]), "{failed:?}");
-    let third = yard.wait_for_replicas("blue", 2);
+    let third = home.wait_for_replicas("blue", 2);
     assert_eq!(third.iter().filter(|name| second.contains(name)).count(), 1);
 
-    yard.crash_scheduler();
-    assert_eq!(yard.caller("web").post(r#"{"x": 2}"#).json()["y"], 6);
-    assert_eq!(yard.wait_for_replicas("blue", 2), third);
-    assert!(third.iter().all(|name| yard.attempts(name).len() == 1));
-    finish(&yard);
+    home.crash_scheduler();
+    assert_eq!(home.caller("web").post(r#"{"x": 2}"#).json()["y"], 6);
+    assert_eq!(home.wait_for_replicas("blue", 2), third);
+    assert!(third.iter().all(|name| home.attempts(name).len() == 1));
+    finish(&home);
 }
 
 #[needs(serving)]
 #[test]
 fn the_old_replica_serves_on_through_a_crash_of_the_scheduler_in_mid_update() {
-    let yard = yard_with_endpoint(PATIENT);
-    yard.ok("online-deployment create -f d.yml --all-traffic");
-    let old = yard.wait_for_replicas("blue", 1);
+    let home = yard_with_endpoint(PATIENT);
+    home.ok("online-deployment create -f d.yml --all-traffic");
+    let old = home.wait_for_replicas("blue", 1);
     let gate = format!(
         "print('loading', flush=True)\nwhile not os.path.exists({}): time.sleep(0.05)",
-        json!(yard.path("go"))
+        json!(home.path("go"))
     );
-    yard.write("src/score.py", format!("{SCRIPT}\n{gate}"));
-    yard.write("model/weight", "3");
-    yard.ok("online-deployment update -f d.yml --no-wait");
+    home.write("src/score.py", format!("{SCRIPT}\n{gate}"));
+    home.write("model/weight", "3");
+    home.ok("online-deployment update -f d.yml --no-wait");
     wait_until("the new one to load", || {
-        yard.ok("online-deployment get-logs -e web -n blue")
+        home.ok("online-deployment get-logs -e web -n blue")
             .contains("loading")
     });
-    yard.crash_scheduler();
-    let caller = yard.caller("web");
+    home.crash_scheduler();
+    let caller = home.caller("web");
     assert_eq!(caller.post(r#"{"x": 1}"#).json()["y"], 2);
-    assert_eq!(yard.show(&old[0])["status"], "Running");
-    yard.write("go", "");
+    assert_eq!(home.show(&old[0])["status"], "Running");
+    home.write("go", "");
     wait_until("the new one to answer", || {
         caller.post(r#"{"x": 1}"#).json()["y"] == 3
     });
-    yard.expect(&old[0], "Canceled");
-    finish(&yard);
+    home.expect(&old[0], "Canceled");
+    finish(&home);
 }
 
 #[needs(serving)]
 #[test]
 fn a_replica_is_listed_only_once_its_run_can_be_asked_for() {
-    let yard = yard_with_endpoint("compute: pool\ninstance_count: 40");
+    let home = yard_with_endpoint("compute: pool\ninstance_count: 40");
     // It has no machine, so they stay queued.
-    yard.pool();
+    home.pool();
     let named = |name: &str| json!({"workspace": "default", "name": name});
-    let creating = yard.start("online-deployment create -f d.yml --no-wait");
+    let creating = home.start("online-deployment create -f d.yml --no-wait");
     let are_all_listed = |_| {
-        let endpoint = yard.page_call("Endpoints/GetEndpoint", &named("web"));
+        let endpoint = home.page_call("Endpoints/GetEndpoint", &named("web"));
         let replicas = endpoint["deployments"][0]["replicas"]
             .as_array()
             .into_iter()
@@ -198,7 +200,7 @@ fn a_replica_is_listed_only_once_its_run_can_be_asked_for() {
             .collect();
         for name in &names {
             assert_eq!(
-                yard.page_call("Runs/GetRun", &named(name))["job"]["name"],
+                home.page_call("Runs/GetRun", &named(name))["job"]["name"],
                 *name
             );
         }
@@ -207,15 +209,15 @@ fn a_replica_is_listed_only_once_its_run_can_be_asked_for() {
     // Submitting them all takes less than a pause between two looks.
     wait_until("every replica", || (0..100).any(are_all_listed));
     assert!(creating.finish().status.success());
-    finish(&yard);
+    finish(&home);
 }
 
 #[needs(serving)]
 #[test]
 fn keys_traffic_mirroring_and_the_header_decide_who_answers() {
-    let yard = yard_with_endpoint(PATIENT);
-    yard.ok("online-deployment create -f d.yml");
-    let mut caller = yard.caller("web");
+    let home = yard_with_endpoint(PATIENT);
+    home.ok("online-deployment create -f d.yml");
+    let mut caller = home.caller("web");
     let ask = |caller: &Caller, deployment| caller.post_to(deployment, r#"{"x": 7}"#);
     assert_contains(ask(&caller, "").body, &["No deployment of web has traffic"]);
     assert_eq!(
@@ -226,16 +228,16 @@ fn keys_traffic_mirroring_and_the_header_decide_who_answers() {
         (json!(14), 404)
     );
 
-    yard.write("model/weight", "3");
-    yard.ok("online-deployment create -f d.yml -n green");
+    home.write("model/weight", "3");
+    home.ok("online-deployment create -f d.yml -n green");
     assert_contains(
-        yard.refused(
+        home.refused(
             "online-endpoint update -n web --traffic blue=60,green=60",
             2,
         ),
         &["add up to 120"],
     );
-    yard.ok("online-endpoint update -n web --traffic blue=50,green=50");
+    home.ok("online-endpoint update -n web --traffic blue=50,green=50");
     let answers = (0..60)
         .map(|_| ask(&caller, ""))
         .map(|it| format!("{} {}", it.deployment, it.json()["y"]));
@@ -244,39 +246,39 @@ fn keys_traffic_mirroring_and_the_header_decide_who_answers() {
         ["blue 14".into(), "green 21".into()].into()
     );
     assert_contains(
-        yard.refused("online-deployment delete -e web -n green", 1),
+        home.refused("online-deployment delete -e web -n green", 1),
         &["50% of the traffic"],
     );
 
-    yard.ok("online-endpoint update -n web --traffic blue=100 --mirror-traffic green=50");
+    home.ok("online-endpoint update -n web --traffic blue=100 --mirror-traffic green=50");
     wait_until("a copy to reach green", || {
         assert_eq!(caller.post(r#"{"x": 99}"#).json()["y"], 198);
-        yard.ok("online-deployment get-logs -e web -n green")
+        home.ok("online-deployment get-logs -e web -n green")
             .contains("scoring {'x': 99}")
     });
 
-    let keys = yard.json("online-endpoint regenerate-keys -n web");
+    let keys = home.json("online-endpoint regenerate-keys -n web");
     assert_eq!(ask(&caller, "").status, 401);
     for name in ["primaryKey", "secondaryKey"] {
         caller.key = keys[name].as_str().unwrap().into();
         assert_eq!(
             (
                 ask(&caller, "").status,
-                yard.files_with("home", &caller.key)
+                home.files_with("home", &caller.key)
             ),
             (200, String::new())
         );
     }
-    yard.ok("online-endpoint update -n web --auth-mode aml_token");
+    home.ok("online-endpoint update -n web --auth-mode aml_token");
     assert_eq!(
-        (ask(&caller, "").status, ask(&yard.caller("web"), "").status),
+        (ask(&caller, "").status, ask(&home.caller("web"), "").status),
         (401, 200)
     );
 
-    let viewer = yard.user("vera", "--role viewer");
-    yard.write("request.json", "\u{feff}{\"x\": 4}\r\n");
+    let viewer = home.user("vera", "--role viewer");
+    home.write("request.json", "\u{feff}{\"x\": 4}\r\n");
     assert_eq!(
-        yard.json("online-endpoint invoke -n web -r request.json -d green")["y"],
+        home.json("online-endpoint invoke -n web -r request.json -d green")["y"],
         12
     );
     assert_eq!(
@@ -289,117 +291,117 @@ fn keys_traffic_mirroring_and_the_header_decide_who_answers() {
             &["member"],
         );
     }
-    finish(&yard);
+    finish(&home);
 }
 
 #[needs(serving)]
 #[test]
 fn a_failed_init_shows_its_traceback_and_takes_no_traffic() {
-    let yard = yard_with_endpoint(PATIENT);
+    let home = yard_with_endpoint(PATIENT);
     let traceback = [
         "Traceback",
         "score.py\", line 4, in init",
         "invalid literal for int() with base 10: 'heavy'",
     ];
-    yard.write("model/weight", "heavy");
+    home.write("model/weight", "heavy");
     assert_contains(
-        yard.refused("online-deployment create -f d.yml --all-traffic", 1),
+        home.refused("online-deployment create -f d.yml --all-traffic", 1),
         &traceback,
     );
     assert_contains(
-        yard.ok("online-deployment get-logs -e web -n blue"),
+        home.ok("online-deployment get-logs -e web -n blue"),
         &traceback,
     );
     assert_eq!(
-        yard.json("online-endpoint show -n web --query traffic"),
+        home.json("online-endpoint show -n web --query traffic"),
         json!({"blue": 0})
     );
     assert_contains(
-        yard.refused("online-endpoint update -n web --traffic blue=100", 1),
+        home.refused("online-endpoint update -n web --traffic blue=100", 1),
         &["not ready for traffic"],
     );
-    assert_eq!(yard.caller("web").post_to("blue", "{}").status, 503);
+    assert_eq!(home.caller("web").post_to("blue", "{}").status, 503);
 
-    yard.write("model/weight", "2");
-    yard.ok("online-deployment create -f d.yml --all-traffic");
-    let good = yard.wait_for_replicas("blue", 1);
-    yard.write("model/weight", "heavy");
+    home.write("model/weight", "2");
+    home.ok("online-deployment create -f d.yml --all-traffic");
+    let good = home.wait_for_replicas("blue", 1);
+    home.write("model/weight", "heavy");
     assert_contains(
-        yard.refused("online-deployment update -f d.yml", 1),
+        home.refused("online-deployment update -f d.yml", 1),
         &["'heavy'", "what ran before goes on"],
     );
-    assert_eq!(yard.caller("web").post(r#"{"x": 1}"#).json()["y"], 2);
-    assert_eq!(yard.wait_for_replicas("blue", 1), good);
-    finish(&yard);
+    assert_eq!(home.caller("web").post(r#"{"x": 1}"#).json()["y"], 2);
+    assert_eq!(home.wait_for_replicas("blue", 1), good);
+    finish(&home);
 }
 
 #[needs(serving)]
 #[test]
 fn a_full_queue_answers_429_and_a_slow_or_failing_model_408_and_424() {
-    let yard =
+    let home =
         yard_with_endpoint("request_settings: {max_queue_wait_ms: 50, request_timeout_ms: 200000}");
-    yard.ok("online-deployment create -f d.yml --all-traffic");
-    let (caller, gated) = (yard.caller("web"), |gate| {
-        json!({"x": 1, "gate": yard.path(gate)}).to_string()
+    home.ok("online-deployment create -f d.yml --all-traffic");
+    let (caller, gated) = (home.caller("web"), |gate| {
+        json!({"x": 1, "gate": home.path(gate)}).to_string()
     });
     assert_eq!(caller.post("{}").status, 424);
     assert_contains(
-        yard.refused("online-endpoint invoke -n web", 1),
+        home.refused("online-endpoint invoke -n web", 1),
         &["424", "get-logs"],
     );
     thread::scope(|scope| {
-        let slow = scope.spawn(|| yard.caller("web").post(&gated("first")).status);
+        let slow = scope.spawn(|| home.caller("web").post(&gated("first")).status);
         wait_until("the replica to be busy", || {
-            yard.ok("online-deployment get-logs -e web -n blue")
+            home.ok("online-deployment get-logs -e web -n blue")
                 .contains("first")
         });
         let turned_away = caller.post(r#"{"x": 1}"#).status;
-        yard.write("first", "");
+        home.write("first", "");
         assert_eq!((turned_away, slow.join().unwrap()), (429, 200));
     });
-    let replicas = yard.wait_for_replicas("blue", 1);
-    yard.ok(
+    let replicas = home.wait_for_replicas("blue", 1);
+    home.ok(
         "online-deployment update -e web -n blue --set request_settings.request_timeout_ms=100",
     );
     assert_eq!(caller.post(&gated("second")).status, 408);
-    yard.write("second", "");
+    home.write("second", "");
     assert_eq!(
-        yard.wait_for_replicas("blue", 1),
+        home.wait_for_replicas("blue", 1),
         replicas,
         "a setting of the gateway's replaces no replica"
     );
-    finish(&yard);
+    finish(&home);
 }
 
 #[needs(serving)]
 #[test]
 fn replicas_follow_the_load_on_a_cluster_and_come_back_from_zero() {
     let scaling = "scale_settings: {type: target_utilization, min_instances: 0, max_instances: 2, scale_down_delay: 2}";
-    let yard = yard_with_endpoint(&format!("compute: azureml:cpus\n{scaling}\n{PATIENT}"));
-    yard.ok("compute create -n cpus --size Standard_D1_v2 --max-instances 2 --idle-time-before-scale-down 1");
+    let home = yard_with_endpoint(&format!("compute: azureml:cpus\n{scaling}\n{PATIENT}"));
+    home.ok("compute create -n cpus --size Standard_D1_v2 --max-instances 2 --idle-time-before-scale-down 1");
     let too_many = "online-deployment create -f d.yml --set resources=null scale_settings=null instance_count=3";
-    assert_contains(yard.refused(too_many, 1), &["3 nodes at once", "only 2"]);
-    yard.ok("online-deployment create -f d.yml --all-traffic");
-    yard.wait_for_replicas("blue", 0);
+    assert_contains(home.refused(too_many, 1), &["3 nodes at once", "only 2"]);
+    home.ok("online-deployment create -f d.yml --all-traffic");
+    home.wait_for_replicas("blue", 0);
     assert_contains(
-        yard.ok("online-deployment show -e web -n blue"),
+        home.ok("online-deployment show -e web -n blue"),
         &["scaled to zero"],
     );
     wait_until("the cluster to shrink", || {
-        yard.list("compute list-nodes -n cpus").is_empty()
+        home.list("compute list-nodes -n cpus").is_empty()
     });
-    let answers = under_load(&yard, |_| drop(yard.wait_for_replicas("blue", 2)));
+    let answers = under_load(&home, |_| drop(home.wait_for_replicas("blue", 2)));
     assert!(
         !answers.is_empty() && answers.iter().all(|(status, _)| *status == 200),
         "{:?}",
         answers.first()
     );
-    yard.wait_for_replicas("blue", 0);
-    finish(&yard);
+    home.wait_for_replicas("blue", 0);
+    finish(&home);
 }
 
 /// Writes an MLflow model that gives 2 a + b to the folder `table`, and one that doubles tensors to `tensors`.
-pub fn save_mlflow_models(yard: &Yard) {
+pub fn save_mlflow_models(home: &TestHome) {
     let script = "import mlflow.pyfunc, numpy as np
 from mlflow.types import ColSpec, Schema, TensorSpec
 def save(folder, function, *inputs):
@@ -415,28 +417,28 @@ save('tensors', lambda given: {'twice': 2 * given['pixels']}, TensorSpec(np.dtyp
         python
             .args(["-c", script])
             .env("MLFLOW_DISABLE_TELEMETRY", "true")
-            .current_dir(yard.path("")),
+            .current_dir(home.path("")),
     );
 }
 
 #[needs(serving)]
 #[test]
 fn an_mlflow_model_needs_no_script_on_an_attached_machine_or_a_part_of_one() {
-    let yard = yard_with_endpoint("").without_docker();
-    let _machine = yard.attach("box", &yard.pool());
-    save_mlflow_models(&yard);
-    yard.ok("compute create -n carved --size Standard_D1_v2 --set provider=pool allow_host_environment=true");
+    let home = yard_with_endpoint("").without_docker();
+    let _machine = home.attach("box", &home.pool());
+    save_mlflow_models(&home);
+    home.ok("compute create -n carved --size Standard_D1_v2 --set provider=pool allow_host_environment=true");
     for (model, compute) in [("table", "pool"), ("tensors", "carved")] {
         let rest = format!(
             "environment: host\ncompute: azureml:{compute}\nresources: {{limits: {{cpu: 0.5}}}}\n{PATIENT}"
         );
-        yard.write(
+        home.write(
             "m.yml",
             format!("endpoint_name: web\nmodel: {{type: mlflow_model, path: {model}}}\n{rest}"),
         );
-        yard.ok(&format!("online-deployment create -f m.yml -n {model}"));
+        home.ok(&format!("online-deployment create -f m.yml -n {model}"));
     }
-    let caller = yard.caller("web");
+    let caller = home.caller("web");
     let ask = |deployment, data: Value| {
         caller.post_to(deployment, &json!({"input_data": data}).to_string())
     };
@@ -458,24 +460,27 @@ fn an_mlflow_model_needs_no_script_on_an_attached_machine_or_a_part_of_one() {
     assert_contains(misfit.body, &["does not fit the model"]);
     assert_contains(caller.post_to("table", "{}").body, &["no input_data"]);
     assert!(
-        !yard
+        !home
             .ok("online-deployment get-logs -e web -n tensors")
             .contains("Traceback")
     );
-    yard.ok("online-endpoint delete -n web");
+    home.ok("online-endpoint delete -n web");
 }
 
 #[needs(docker)]
 #[test]
 fn a_custom_container_has_its_own_routes_and_is_replaced_when_its_probe_fails() {
-    let yard = Yard::new();
-    yard.write("model/weight", "42");
+    let home = TestHome::new();
+    home.write("model/weight", "42");
     let serve = "mkdir -p /tmp/www/cgi-bin && cd /tmp/www && echo ok >alive && cp /predict cgi-bin && exec httpd -f -p 8501";
     let predict = "#!/bin/sh\necho; body=$(head -c $CONTENT_LENGTH); echo $body $(cat /models/sums/3/model/weight)
 [ $body != die ] || rm /tmp/www/alive";
-    yard.write("image/predict", predict);
+    home.write("image/predict", predict);
     let steps = format!("COPY predict /\nRUN chmod +x /predict\nCMD [\"sh\", \"-c\", \"{serve}\"]");
-    yard.write("image/Dockerfile", format!("FROM {}\n{steps}", bed::IMAGE));
+    home.write(
+        "image/Dockerfile",
+        format!("FROM {}\n{steps}", components::IMAGE),
+    );
     let deployment = "name: blue\nendpoint_name: web\nmodel: {name: sums, version: 3, path: model}
 model_mount_path: /models
 liveness_probe: {period: 1, failure_threshold: 3, initial_delay: 200}
@@ -485,19 +490,19 @@ environment:
     liveness_route: {port: 8501, path: /alive}
     readiness_route: {port: 8501, path: /alive}
     scoring_route: {port: 8501, path: /cgi-bin/predict}";
-    yard.write(
+    home.write(
         "d.yml",
         format!("{deployment}\nreadiness_probe: {{timeout: 60}}\n{PATIENT}"),
     );
-    yard.ok("online-endpoint create -n web");
-    yard.ok("online-deployment create -f d.yml --all-traffic");
-    let (caller, first) = (yard.caller("web"), yard.wait_for_replicas("blue", 1));
+    home.ok("online-endpoint create -n web");
+    home.ok("online-deployment create -f d.yml --all-traffic");
+    let (caller, first) = (home.caller("web"), home.wait_for_replicas("blue", 1));
     assert_eq!(caller.post("hello").body, "hello 42\n");
     caller.post("die");
     assert_contains(
-        yard.expect(&first[0], "Canceled"),
+        home.expect(&first[0], "Canceled"),
         &["liveness probe failed", "404"],
     );
     assert_eq!(caller.post("again").body, "again 42\n");
-    finish(&yard);
+    finish(&home);
 }

@@ -5,14 +5,14 @@ use std::collections::BTreeSet;
 use runyard_needs::needs;
 use serde_json::{Value, json};
 
-use crate::support::{Yard, assert_contains, example::Example};
+use crate::support::{TestHome, assert_contains, example::Example};
 
 fn name_of(run: &Value) -> &str {
     run["name"].as_str().unwrap()
 }
 
-fn nodes_used_by(yard: &Yard, parent: &str) -> usize {
-    let nodes = yard.list(&format!(
+fn nodes_used_by(home: &TestHome, parent: &str) -> usize {
+    let nodes = home.list(&format!(
         "job list -p {parent} --query [].attempts[].nodes[]"
     ));
     nodes
@@ -33,14 +33,14 @@ fn last(run: &Value, metric: &str) -> f64 {
 #[needs(docker, micromamba)]
 #[test]
 fn the_sweep_and_the_pipeline() {
-    let yard = Yard::new();
-    let mut example = Example::open(&yard, "sweep");
+    let home = TestHome::new();
+    let mut example = Example::open(&home, "sweep");
     let (run, _) = example.run_job();
     let sweep = name_of(&run);
     assert_eq!(
         (
             run["children"].as_array().unwrap().len(),
-            nodes_used_by(&yard, sweep)
+            nodes_used_by(&home, sweep)
         ),
         (8, 2)
     );
@@ -58,10 +58,10 @@ fn the_sweep_and_the_pipeline() {
         &["MLPClassifier"],
     );
 
-    let mut example = Example::open(&yard, "pipeline");
+    let mut example = Example::open(&home, "pipeline");
     let (run, _) = example.run_job();
     let pipeline = name_of(&run);
-    assert_eq!(nodes_used_by(&yard, &format!("{pipeline}_predict")), 2);
+    assert_eq!(nodes_used_by(&home, &format!("{pipeline}_predict")), 2);
     example.run(&[("NAME", pipeline)]);
     let predictions = example.read("named-outputs/predictions/predictions");
     let rows: Vec<_> = predictions
@@ -81,22 +81,22 @@ fn the_sweep_and_the_pipeline() {
 
     let (again, _) = example.run_job();
     assert_eq!(
-        yard.of_children(name_of(&again), "reused"),
+        home.of_children(name_of(&again), "reused"),
         json!([true, false, false])
     );
     assert_ne!(
-        yard.output_file(name_of(&again), "predictions/predictions"),
+        home.output_file(name_of(&again), "predictions/predictions"),
         predictions
     );
-    assert_eq!(yard.builds().len(), 1);
-    yard.assert_nothing_is_left();
+    assert_eq!(home.builds().len(), 1);
+    home.assert_nothing_is_left();
 }
 
 #[needs(docker, micromamba)]
 #[test]
 fn the_diabetes_model_goes_from_training_to_both_kinds_of_endpoint() {
-    let yard = Yard::new();
-    let mut example = Example::open(&yard, "endpoints");
+    let home = TestHome::new();
+    let mut example = Example::open(&home, "endpoints");
     example.run_job();
     let online: [f64; 2] = serde_json::from_str(&example.run(&[])).unwrap();
     assert!(
@@ -111,23 +111,23 @@ fn the_diabetes_model_goes_from_training_to_both_kinds_of_endpoint() {
         "diabetes.csv,0,{:.1}\ndiabetes.csv,1,{:.1}\n",
         online[0], online[1]
     )));
-    assert_eq!((predictions.lines().count(), yard.builds().len()), (442, 1));
+    assert_eq!((predictions.lines().count(), home.builds().len()), (442, 1));
     example.run(&[]);
-    yard.refused("online-endpoint show -n diabetes", 1);
-    yard.assert_nothing_is_left();
+    home.refused("online-endpoint show -n diabetes", 1);
+    home.assert_nothing_is_left();
 }
 
 #[needs(docker, micromamba)]
 #[test]
 fn automl_whose_model_a_pipeline_then_loads() {
-    let yard = Yard::new();
-    let mut example = Example::open(&yard, "automl");
+    let home = TestHome::new();
+    let mut example = Example::open(&home, "automl");
     let (run, _) = example.run_job();
     let name = name_of(&run);
     assert_eq!(
         (
             run["children"].as_array().unwrap().len(),
-            nodes_used_by(&yard, name)
+            nodes_used_by(&home, name)
         ),
         (6, 2)
     );
@@ -147,20 +147,20 @@ fn automl_whose_model_a_pipeline_then_loads() {
             ["klein", "groß"][row % 50 / 25]
         )
     });
-    yard.write(
+    home.write(
         "table.csv",
         format!(
             "\u{feff}Länge;Tag;Art\r\n{};;\r\n",
             rows.collect::<String>()
         ),
     );
-    yard.write(
+    home.write(
         "src/use.py",
         "import sys, mlflow, pandas
 rows = pandas.DataFrame({'Länge': [2.5, 48.5], 'Tag': [1, 1]})
 print('Predicted', *mlflow.pyfunc.load_model(sys.argv[1]).predict(rows))",
     );
-    yard.write(
+    home.write(
         "conda.yml",
         example.read("named-outputs/best_model/conda.yaml"),
     );
@@ -178,15 +178,15 @@ print('Predicted', *mlflow.pyfunc.load_model(sys.argv[1]).predict(rows))",
     code: src
     command: python use.py ${{inputs.model}}
     inputs: {model: '${{parent.jobs.search.outputs.best_model}}'}";
-    yard.write("p.yml", pipeline);
-    yard.ok("job create -n p -f p.yml --stream");
-    assert_contains(yard.logs("p_use"), &["Predicted klein groß"]);
+    home.write("p.yml", pipeline);
+    home.ok("job create -n p -f p.yml --stream");
+    assert_contains(home.logs("p_use"), &["Predicted klein groß"]);
     assert_contains(
-        yard.show("p_search").to_string(),
+        home.show("p_search").to_string(),
         &["it reached exit_score", "enable_model_explainability"],
     );
 
-    yard.ok("job create -n typo -f p.yml --set jobs.search.target_column_name=art");
-    assert_contains(yard.expect("typo", "Failed"), &["Länge", "Tag", "Art"]);
-    yard.assert_nothing_is_left();
+    home.ok("job create -n typo -f p.yml --set jobs.search.target_column_name=art");
+    assert_contains(home.expect("typo", "Failed"), &["Länge", "Tag", "Art"]);
+    home.assert_nothing_is_left();
 }

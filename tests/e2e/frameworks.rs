@@ -4,9 +4,9 @@ use runyard_needs::needs;
 use serde_json::json;
 
 use crate::support::{
-    Yard, assert_contains,
-    bed::{self, IN_CONTAINER, ON_HOST},
-    machines::{Lab, distributed_environment},
+    TestHome, assert_contains,
+    components::{self, IN_CONTAINER, ON_HOST},
+    machines::{TestNetwork, distributed_environment},
 };
 
 const ALL_REDUCE: &str = "python -c \"import socket, sys; from mpi4py import MPI; world = MPI.COMM_WORLD; \
@@ -23,42 +23,42 @@ fn pair(framework: &str) -> String {
     )
 }
 
-fn logs(yard: &Yard, run: &str) -> [String; 4] {
-    [0, 1, 2, 3].map(|rank| yard.ok(&format!("job logs -n {run} --rank {rank}")))
+fn logs(home: &TestHome, run: &str) -> [String; 4] {
+    [0, 1, 2, 3].map(|rank| home.ok(&format!("job logs -n {run} --rank {rank}")))
 }
 
 #[needs(ssh, machine, mpi)]
 #[test]
 fn pytorch_and_mpi_reduce_across_two_machines_and_a_lost_peer_is_the_platforms_failure() {
-    let lab = Lab::start("node_lost_after_seconds = 20\ncancel_grace_seconds = 2");
-    let (yard, machines) = (
-        &lab.yard,
-        ["a", "b"].map(|name| lab.switch_on(name, "cron")),
+    let network = TestNetwork::start("node_lost_after_seconds = 20\ncancel_grace_seconds = 2");
+    let (home, machines) = (
+        &network.home,
+        ["a", "b"].map(|name| network.switch_on(name, "cron")),
     );
     for (machine, name) in machines.iter().zip(["a", "b"]) {
-        lab.introduce(machine, name, "User root");
+        network.introduce(machine, name, "User root");
     }
     machines[1].sh("mkdir /dev/infiniband && mknod /dev/infiniband/uverbs0 c 1 3");
     // BusyBox's image gets its C library from the machine.
     let environment = distributed_environment().unwrap().display().to_string();
     let mounts =
         format!("['{environment}:{environment}:ro', '/usr/lib:/lib:ro', '/usr/lib64:/lib64:ro']");
-    yard.write(
+    home.write(
         "pool.yml",
         format!(
             "name: pool\ntype: attached\nhosts: [a, b]\nnetwork_interface: eth0\nmounts: {mounts}"
         ),
     );
-    yard.ok("compute create -f pool.yml");
+    home.ok("compute create -f pool.yml");
     let job = |framework| format!("{IN_CONTAINER}\ncompute: pool\n{}", pair(framework));
 
-    let code = bed::repository().join("examples/distributed/src");
-    let run = yard.submit(
+    let code = components::repository().join("examples/distributed/src");
+    let run = home.submit(
         "hostname; ls /dev/infiniband || true; python fit_line.py --steps 200",
         &format!("{}\ncode: {}", job("pytorch"), code.display()),
     );
-    yard.expect(&run, "Completed");
-    for (rank, log) in logs(yard, &run).iter().enumerate() {
+    home.expect(&run, "Completed");
+    for (rank, log) in logs(home, &run).iter().enumerate() {
         assert!(
             log.starts_with(if rank < 2 { "a\nls: " } else { "b\nuverbs0\n" }),
             "{log}"
@@ -72,32 +72,32 @@ fn pytorch_and_mpi_reduce_across_two_machines_and_a_lost_peer_is_the_platforms_f
         );
     }
     assert_contains(
-        yard.file_paths(&run).join(" "),
+        home.file_paths(&run).join(" "),
         &["outputs/checkpoint.pt", "user_logs/std_log_process_3.txt"],
     );
 
-    let run = yard.submit(
+    let run = home.submit(
         &ALL_REDUCE.replace(
             "ENDING",
             "assert world.Split_type(MPI.COMM_TYPE_SHARED).size == 2",
         ),
         &job("mpi"),
     );
-    yard.expect(&run, "Completed");
+    home.expect(&run, "Completed");
     assert_eq!(
-        logs(yard, &run),
+        logs(home, &run),
         ["a 0 6\n", "a 1 6\n", "b 2 6\n", "b 3 6\n"]
     );
 
     let waiting = "python -c \"import os, torch.distributed as d; d.init_process_group('gloo'); print('met'); \
                    [d.barrier() for _ in range(10**9 if os.environ['RUNYARD_ATTEMPT_NUMBER'] == '1' else 1)]\"";
-    let run = yard.submit(waiting, &job("pytorch"));
-    yard.wait_for_log(&run, "met");
+    let run = home.submit(waiting, &job("pytorch"));
+    home.wait_for_log(&run, "met");
     machines[1].reboot();
-    yard.expect(&run, "Completed");
-    assert_eq!(yard.attempts(&run).len(), 2);
+    home.expect(&run, "Completed");
+    assert_eq!(home.attempts(&run).len(), 2);
     assert_contains(
-        yard.ok(&format!("job logs -n {run} --attempt 1")),
+        home.ok(&format!("job logs -n {run} --attempt 1")),
         &["RuntimeError"],
     );
 }
@@ -106,16 +106,16 @@ fn pytorch_and_mpi_reduce_across_two_machines_and_a_lost_peer_is_the_platforms_f
 #[needs(mpi)]
 #[test]
 fn the_distributed_example_ends_gloos_threads_before_python_exits() {
-    let yard = Yard::new();
-    let code = bed::repository().join("examples/distributed/src");
+    let home = TestHome::new();
+    let code = components::repository().join("examples/distributed/src");
     let command = "python -c \"import gc, os, fit_line; gc.disable(); fit_line.main(); \
                    os.system(f'cat /proc/{os.getpid()}/task/*/comm')\" --steps 2";
-    let run = yard.submit(
+    let run = home.submit(
         command,
         &format!("{ON_HOST}\n{}\ncode: {}", pair("pytorch"), code.display()),
     );
-    yard.expect(&run, "Completed");
-    for log in logs(&yard, &run) {
+    home.expect(&run, "Completed");
+    for log in logs(&home, &run) {
         assert_contains(&log, &["\npython\n"]);
         assert!(!log.contains("gloo_"), "{log}");
     }
@@ -124,39 +124,39 @@ fn the_distributed_example_ends_gloos_threads_before_python_exits() {
 #[needs(mpi)]
 #[test]
 fn mpirun_starts_plain_processes_on_two_nodes_of_one_machine_and_the_rank_that_fails_is_named() {
-    let (yard, job) = (Yard::new(), format!("{ON_HOST}\n{}", pair("mpi")));
-    let run = yard.submit(&ALL_REDUCE.replace("ENDING", ""), &job);
-    yard.expect(&run, "Completed");
+    let (home, job) = (TestHome::new(), format!("{ON_HOST}\n{}", pair("mpi")));
+    let run = home.submit(&ALL_REDUCE.replace("ENDING", ""), &job);
+    home.expect(&run, "Completed");
     assert_eq!(
-        logs(&yard, &run).map(|log| log.split_once(' ').unwrap().1.to_owned()),
+        logs(&home, &run).map(|log| log.split_once(' ').unwrap().1.to_owned()),
         ["0 6\n", "1 6\n", "2 6\n", "3 6\n"]
     );
 
     // The others have left MPI by then. Inside it they could fail on the closed sockets before rank 3's exit is seen.
     let ending = "import os, signal; world.gather(0, root=3); world.rank == 3 and (print('no good'), os._exit(7)); signal.pause()";
-    let run = yard.submit(&ALL_REDUCE.replace("ENDING", ending), &job);
+    let run = home.submit(&ALL_REDUCE.replace("ENDING", ending), &job);
     assert_contains(
-        yard.expect(&run, "Failed"),
+        home.expect(&run, "Failed"),
         &["Rank 3 failed first, on serverless-", "code 7", "no good"],
     );
     assert_eq!(
-        (&yard.show(&run)["exit_code"], yard.attempts(&run).len()),
+        (&home.show(&run)["exit_code"], home.attempts(&run).len()),
         (&json!(7), 1)
     );
-    yard.assert_nothing_is_left();
+    home.assert_nothing_is_left();
 }
 
 #[needs(docker)]
 #[test]
 fn an_environment_without_mpirun_says_what_to_add() {
-    let yard = Yard::new();
-    let run = yard.submit(
+    let home = TestHome::new();
+    let run = home.submit(
         "true",
         &format!("{IN_CONTAINER}\ndistribution: {{type: mpi}}\nresources: {{instance_count: 2}}"),
     );
     assert_contains(
-        yard.expect(&run, "Failed"),
+        home.expect(&run, "Failed"),
         &["mpi_log.txt", "Add the conda package openmpi"],
     );
-    yard.assert_nothing_is_left();
+    home.assert_nothing_is_left();
 }

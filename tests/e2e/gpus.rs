@@ -4,25 +4,25 @@ use runyard_needs::needs;
 use serde_json::{Value, json};
 
 use crate::support::{
-    GATE, Yard, assert_contains,
-    bed::{self, IN_CONTAINER, ON_HOST},
+    GATE, TestHome, assert_contains,
+    components::{self, IN_CONTAINER, ON_HOST},
     tap::SocketTap,
     wait_for, wait_until,
 };
 
-fn with_nvml(init_result: u32) -> Yard {
-    let yard = Yard::with_config("sample_seconds = 1\nidle_gpu_warning_seconds = 1");
-    let folder = yard.path("");
-    bed::build_nvml(&folder, init_result);
-    yard.with_variable("LD_LIBRARY_PATH", folder)
+fn with_nvml(init_result: u32) -> TestHome {
+    let home = TestHome::with_config("sample_seconds = 1\nidle_gpu_warning_seconds = 1");
+    let folder = home.path("");
+    components::build_nvml(&folder, init_result);
+    home.with_variable("LD_LIBRARY_PATH", folder)
 }
 
-fn node_of(yard: &Yard) -> Value {
-    yard.ok("compute create -n gpu --size machine --min-instances 1");
+fn node_of(home: &TestHome) -> Value {
+    home.ok("compute create -n gpu --size machine --min-instances 1");
     // Its machine is described once its session is open, a moment after it has become idle.
     let is_ready = |node: &Value| node["state"] == "idle" && !node["machine"].is_null();
     wait_for("the node", || {
-        yard.list("compute list-nodes -n gpu")
+        home.list("compute list-nodes -n gpu")
             .into_iter()
             .find(is_ready)
     })
@@ -40,8 +40,8 @@ fn nvml_warnings(node: &Value) -> Vec<&str> {
 
 #[test]
 fn gpus_are_found_given_out_by_uuid_and_sampled() {
-    let yard = with_nvml(0);
-    let node = node_of(&yard);
+    let home = with_nvml(0);
+    let node = node_of(&home);
     assert_eq!((&node["gpus"], nvml_warnings(&node)), (&json!(2), vec![]));
     assert_eq!(
         node["machine"]["gpus"][1],
@@ -49,11 +49,11 @@ fn gpus_are_found_given_out_by_uuid_and_sampled() {
     );
 
     let job = format!("{ON_HOST}\ncompute: gpu\nresources: {{gpu: 1, cpu: 0.1}}");
-    let runs = [(); 2].map(|()| yard.submit(&format!("echo $CUDA_VISIBLE_DEVICES; {GATE}"), &job));
-    yard.wait_for_log(&runs[0], "GPU-stub-0\n");
-    yard.wait_for_log(&runs[1], "GPU-stub-1\n");
+    let runs = [(); 2].map(|()| home.submit(&format!("echo $CUDA_VISIBLE_DEVICES; {GATE}"), &job));
+    home.wait_for_log(&runs[0], "GPU-stub-0\n");
+    home.wait_for_log(&runs[1], "GPU-stub-1\n");
     let sample = |metric: &str| {
-        yard.json(&format!("job metrics --system -n {}", runs[1]))[metric][0]["value"].as_f64()
+        home.json(&format!("job metrics --system -n {}", runs[1]))[metric][0]["value"].as_f64()
     };
     assert_eq!(
         wait_for("a sample", || sample("gpu_0_utilization_percent")),
@@ -68,7 +68,7 @@ fn gpus_are_found_given_out_by_uuid_and_sampled() {
         [Some(250.5), Some(61.0)]
     );
     assert_eq!(
-        yard.complete("echo \"[${CUDA_VISIBLE_DEVICES-unset}]\"", ON_HOST),
+        home.complete("echo \"[${CUDA_VISIBLE_DEVICES-unset}]\"", ON_HOST),
         "[]\n",
         "a job that asks for none sees none"
     );
@@ -76,12 +76,12 @@ fn gpus_are_found_given_out_by_uuid_and_sampled() {
 
 #[test]
 fn a_run_is_warned_of_gpus_that_its_size_has_and_the_machine_lacks_and_of_an_empty_output() {
-    let yard = with_nvml(9);
-    yard.ok("compute create -n gpu --size Standard_NC6");
+    let home = with_nvml(9);
+    home.ok("compute create -n gpu --size Standard_NC6");
     let job = format!("{ON_HOST}\ncompute: gpu\noutputs: {{model: {{}}, plots: {{}}}}");
-    let name = yard.submit("touch model.pt ${{outputs.plots}}/a", &job);
-    yard.expect(&name, "Completed");
-    let warnings = yard.show(&name)["warnings"].to_string();
+    let name = home.submit("touch model.pt ${{outputs.plots}}/a", &job);
+    home.expect(&name, "Completed");
+    let warnings = home.show(&name)["warnings"].to_string();
     assert_contains(
         &warnings,
         &[
@@ -94,11 +94,11 @@ fn a_run_is_warned_of_gpus_that_its_size_has_and_the_machine_lacks_and_of_an_emp
 
 #[test]
 fn a_gpu_in_mig_mode_is_not_offered() {
-    let yard = with_nvml(0);
-    yard.write("gpu0.mig", "1");
-    let node = node_of(&yard);
+    let home = with_nvml(0);
+    home.write("gpu0.mig", "1");
+    let node = node_of(&home);
     assert_eq!(node["gpus"], 1);
-    assert!(!crate::support::text(&yard.output("doctor").stdout).contains("reinstall"));
+    assert!(!crate::support::text(&home.output("doctor").stdout).contains("reinstall"));
     assert_contains(
         node["warnings"].to_string(),
         &["GPU 0 cannot be used (it is in MIG mode)"],
@@ -108,50 +108,50 @@ fn a_gpu_in_mig_mode_is_not_offered() {
 #[needs(docker)]
 #[test]
 fn the_engine_is_asked_for_exactly_the_runs_gpu_and_one_that_cannot_give_it_says_so() {
-    let yard = with_nvml(0);
-    let tap = SocketTap::between(&yard.path("engine.sock"), bed::docker_socket());
-    let host = format!("unix://{}", yard.path("engine.sock").display());
-    let yard = yard.with_variable("DOCKER_HOST", host);
-    yard.write("gpu0.computing", "4711");
-    let name = yard.submit("true", &format!("{IN_CONTAINER}\nresources: {{gpu: 1}}"));
+    let home = with_nvml(0);
+    let tap = SocketTap::between(&home.path("engine.sock"), components::docker_socket());
+    let host = format!("unix://{}", home.path("engine.sock").display());
+    let home = home.with_variable("DOCKER_HOST", host);
+    home.write("gpu0.computing", "4711");
+    let name = home.submit("true", &format!("{IN_CONTAINER}\nresources: {{gpu: 1}}"));
     assert_contains(
-        yard.expect(&name, "Failed"),
+        home.expect(&name, "Failed"),
         &["nvidia", "NVIDIA Container Toolkit"],
     );
     let request = r#""DeviceRequests":[{"Driver":"nvidia","DeviceIDs":["GPU-stub-1"],"Capabilities":[["gpu"]]}]"#;
     assert_contains(tap.requests(), &[request]);
     assert!(!tap.requests().contains("GPU-stub-0"));
-    yard.assert_nothing_is_left();
+    home.assert_nothing_is_left();
 }
 
 #[test]
 fn with_no_library_the_node_is_a_quiet_cpu_node() {
     // The loader stops at a file of that name which is no library, so this hides a real driver too.
-    let yard = Yard::new();
-    let folder = yard.path("");
+    let home = TestHome::new();
+    let folder = home.path("");
     if std::path::Path::new("/proc/driver/nvidia").exists() {
-        yard.write("libnvidia-ml.so.1", "not a library");
+        home.write("libnvidia-ml.so.1", "not a library");
     }
-    let node = node_of(&yard.with_variable("LD_LIBRARY_PATH", folder));
+    let node = node_of(&home.with_variable("LD_LIBRARY_PATH", folder));
     assert_eq!((&node["gpus"], nvml_warnings(&node)), (&json!(0), vec![]));
 }
 
 #[test]
 fn a_library_that_fails_to_start_gives_a_cpu_node_with_a_warning() {
     const DRIVER_NOT_LOADED: u32 = 9;
-    let yard = with_nvml(DRIVER_NOT_LOADED);
-    let node = node_of(&yard);
+    let home = with_nvml(DRIVER_NOT_LOADED);
+    let node = node_of(&home);
     assert_eq!(node["gpus"], 0);
     assert_contains(
         nvml_warnings(&node).concat(),
         &["driver is not loaded", "nvidia-smi"],
     );
-    yard.complete("true", &format!("{ON_HOST}\ncompute: gpu"));
+    home.complete("true", &format!("{ON_HOST}\ncompute: gpu"));
 }
 
-fn on_gpu(yard: &Yard, share: &str) -> String {
+fn on_gpu(home: &TestHome, share: &str) -> String {
     let resources = format!("resources: {{cpu: 0.1, {share}}}");
-    yard.submit(
+    home.submit(
         &format!("echo $CUDA_VISIBLE_DEVICES; {GATE}"),
         &format!("{ON_HOST}\ncompute: pool\n{resources}"),
     )
@@ -159,26 +159,26 @@ fn on_gpu(yard: &Yard, share: &str) -> String {
 
 #[test]
 fn fractions_share_a_gpu_and_one_that_a_stranger_holds_is_not_given_out() {
-    let yard = with_nvml(0);
+    let home = with_nvml(0);
     for (file, pid) in [
         ("gpu0.computing", "4711"),
         ("gpu1.computing", "12"),
         ("gpu1.drawing", "12"),
     ] {
-        yard.write(file, pid);
+        home.write(file, pid);
     }
-    let _agent = yard.attach("a", &yard.pool());
-    let halves = [(); 2].map(|()| on_gpu(&yard, "gpu: 0.5, gpu_model: stub, gpu_memory: 16GB"));
+    let _agent = home.attach("a", &home.pool());
+    let halves = [(); 2].map(|()| on_gpu(&home, "gpu: 0.5, gpu_model: stub, gpu_memory: 16GB"));
     halves
         .iter()
-        .for_each(|half| yard.wait_for_log(half, "GPU-stub-1\n"));
-    let third = on_gpu(&yard, "gpu: 0.5");
+        .for_each(|half| home.wait_for_log(half, "GPU-stub-1\n"));
+    let third = on_gpu(&home, "gpu: 0.5");
     assert_eq!(
-        yard.json(&format!("job explain -n {third}"))["nodes"],
+        home.json(&format!("job explain -n {third}"))["nodes"],
         json!([{"node": "a", "obstacle": "withholds GPU 0, which is used by process 4711", "remedy": "end that process"}])
     );
     assert_contains(
-        yard.ok("top -o table"),
+        home.ok("top -o table"),
         &[
             "1 of 2 GPUs given out",
             "withheld: it is used by process 4711",
@@ -186,36 +186,36 @@ fn fractions_share_a_gpu_and_one_that_a_stranger_holds_is_not_given_out() {
             "0.5 GPUs",
         ],
     );
-    std::fs::remove_file(yard.path("gpu0.computing")).unwrap();
-    yard.wait_for_log(&third, "GPU-stub-0\n");
+    std::fs::remove_file(home.path("gpu0.computing")).unwrap();
+    home.wait_for_log(&third, "GPU-stub-0\n");
 
-    let other = yard.job(
+    let other = home.job(
         "true",
         &format!("{ON_HOST}\ncompute: pool\nresources: {{gpu: 1, gpu_model: A100}}"),
     );
     assert_contains(
-        yard.refused(&format!("job create -f {other}"), 1),
+        home.refused(&format!("job create -f {other}"), 1),
         &["1 GPU (A100)", "2 × Stub GPU with 16 GiB"],
     );
-    let odd = yard.job("true", &format!("{ON_HOST}\nresources: {{gpu: 1.5}}"));
+    let odd = home.job("true", &format!("{ON_HOST}\nresources: {{gpu: 1.5}}"));
     assert_contains(
-        yard.refused(&format!("validate -f {odd}"), 2),
+        home.refused(&format!("validate -f {odd}"), 2),
         &["a fraction of one"],
     );
 }
 
 #[test]
 fn an_agent_offers_only_the_gpus_that_it_is_given() {
-    let yard = with_nvml(0);
-    let token = yard.pool();
+    let home = with_nvml(0);
+    let token = home.pool();
     let _agents = [("a", "1"), ("b", "GPU-stub-0,7"), ("c", "none")].map(|(name, gpus)| {
-        let mut command = yard.agent_command(name, &token);
+        let mut command = home.agent_command(name, &token);
         command.args(["--gpus", gpus]);
-        yard.attach_with(name, command)
+        home.attach_with(name, command)
     });
     let offered = |node| {
         wait_for("its machine", || {
-            yard.node(node)["machine"]["gpus"].as_array().cloned()
+            home.node(node)["machine"]["gpus"].as_array().cloned()
         })
         .iter()
         .map(|gpu| gpu["uuid"].clone())
@@ -225,79 +225,79 @@ fn an_agent_offers_only_the_gpus_that_it_is_given() {
         ["a", "b", "c"].map(offered),
         [json!(["GPU-stub-1"]), json!(["GPU-stub-0"]), json!([])]
     );
-    assert_contains(yard.node("b")["warnings"].to_string(), &["names 7"]);
+    assert_contains(home.node("b")["warnings"].to_string(), &["names 7"]);
     assert_contains(
-        yard.refused("agent --dir machines/d --gpus 0-1", 1),
+        home.refused("agent --dir machines/d --gpus 0-1", 1),
         &["numbers or UUIDs"],
     );
 }
 
 #[test]
 fn a_run_whose_gpu_fails_is_retried_on_another_and_the_gpu_is_withdrawn() {
-    let yard = with_nvml(0);
-    let _agent = yard.attach("a", &yard.pool());
-    let run = on_gpu(&yard, "gpu: 1");
-    yard.wait_for_log(&run, "GPU-stub-0\n");
-    yard.write("gpu0.errors", "2");
-    yard.wait_for_log(&run, "GPU-stub-1\n");
+    let home = with_nvml(0);
+    let _agent = home.attach("a", &home.pool());
+    let run = on_gpu(&home, "gpu: 1");
+    home.wait_for_log(&run, "GPU-stub-0\n");
+    home.write("gpu0.errors", "2");
+    home.wait_for_log(&run, "GPU-stub-1\n");
     assert_eq!(
-        yard.attempts(&run)[0]["reason"],
+        home.attempts(&run)[0]["reason"],
         "Its GPU GPU-stub-0 on a has had 2 uncorrectable memory errors."
     );
-    yard.open_gates();
-    yard.expect(&run, "Completed");
+    home.open_gates();
+    home.expect(&run, "Completed");
 
     // This command dies of it before the agent has looked.
     let lose = format!(
         "[ $RUNYARD_ATTEMPT_NUMBER = 2 ] || {{ touch '{}'; exit 1; }}",
-        yard.path("gpu1.lost").display()
+        home.path("gpu1.lost").display()
     );
-    let run = yard.submit(
+    let run = home.submit(
         &lose,
         &format!("{ON_HOST}\ncompute: pool\nresources: {{gpu: 1}}"),
     );
-    yard.wait_for_reason(
+    home.wait_for_reason(
         &run,
         "This is a retry: Its GPU GPU-stub-1 on a has vanished",
     );
-    std::fs::remove_file(yard.path("gpu0.errors")).unwrap();
-    yard.expect(&run, "Completed");
-    assert_eq!(yard.attempts(&run)[1]["gpus"], json!(["GPU-stub-0"]));
+    std::fs::remove_file(home.path("gpu0.errors")).unwrap();
+    home.expect(&run, "Completed");
+    assert_eq!(home.attempts(&run)[1]["gpus"], json!(["GPU-stub-0"]));
 }
 
 #[test]
 fn a_run_that_leaves_a_gpu_idle_is_warned() {
-    let yard = with_nvml(0);
-    yard.write("gpu1.idle", "");
-    let run = yard.submit(GATE, &format!("{ON_HOST}\nresources: {{gpu: 2}}"));
-    wait_until("a warning", || yard.show(&run)["warnings"] != json!([]));
+    let home = with_nvml(0);
+    home.write("gpu1.idle", "");
+    let run = home.submit(GATE, &format!("{ON_HOST}\nresources: {{gpu: 2}}"));
+    wait_until("a warning", || home.show(&run)["warnings"] != json!([]));
     assert_contains(
-        yard.show(&run)["warnings"].to_string(),
+        home.show(&run)["warnings"].to_string(),
         &["1 of its 2 GPUs stood idle", "(number 1)"],
     );
 }
 
 #[test]
 fn a_gpu_that_hangs_is_withdrawn_alone() {
-    let yard = with_nvml(0);
-    yard.configure("sample_seconds = 1\nnode_lost_after_seconds = 4");
-    node_of(&yard);
+    let home = with_nvml(0);
+    home.configure("sample_seconds = 1\nnode_lost_after_seconds = 4");
+    node_of(&home);
     let job = format!("{ON_HOST}\ncompute: gpu\nresources: {{gpu: 1, cpu: 0.1}}");
-    let healthy = yard.submit(&format!("echo $CUDA_VISIBLE_DEVICES; {GATE}"), &job);
-    yard.wait_for_log(&healthy, "GPU-stub-0");
-    yard.write("gpu1.hung", "1");
-    let withheld = || yard.json("compute list-nodes -n gpu --query [0].machine.gpus[].withheld");
+    let healthy = home.submit(&format!("echo $CUDA_VISIBLE_DEVICES; {GATE}"), &job);
+    home.wait_for_log(&healthy, "GPU-stub-0");
+    home.write("gpu1.hung", "1");
+    let withheld = || home.json("compute list-nodes -n gpu --query [0].machine.gpus[].withheld");
     wait_until("the GPU to be withdrawn", || {
         withheld() == json!(["does not answer the driver's calls"])
     });
-    let next = yard.submit("echo $CUDA_VISIBLE_DEVICES", &job);
-    yard.open_gates();
-    yard.expect(&healthy, "Completed");
-    yard.expect(&next, "Completed");
+    let next = home.submit("echo $CUDA_VISIBLE_DEVICES", &job);
+    home.open_gates();
+    home.expect(&healthy, "Completed");
+    home.expect(&next, "Completed");
     assert_eq!(
-        (yard.attempts(&healthy).len(), yard.logs(&next).as_str()),
+        (home.attempts(&healthy).len(), home.logs(&next).as_str()),
         (1, "GPU-stub-0\n")
     );
-    std::fs::remove_file(yard.path("gpu1.hung")).unwrap();
+    std::fs::remove_file(home.path("gpu1.hung")).unwrap();
     wait_until("the GPU to return", || withheld() == json!([]));
 }

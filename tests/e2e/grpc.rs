@@ -5,10 +5,10 @@ use std::process::{Command, Output};
 use runyard_needs::needs;
 use serde_json::{Value, json};
 
-use crate::support::{Yard, assert_contains, bed, text};
+use crate::support::{TestHome, assert_contains, components, text};
 
-fn grpcurl(yard: &Yard, token: Option<&str>, request: Option<Value>, method: &str) -> Output {
-    let mut command = Command::new(bed::tool("grpcurl"));
+fn grpcurl(home: &TestHome, token: Option<&str>, request: Option<Value>, method: &str) -> Output {
+    let mut command = Command::new(components::tool("grpcurl"));
     command.arg("-plaintext");
     command.args(token.iter().flat_map(|token| {
         [
@@ -21,7 +21,7 @@ fn grpcurl(yard: &Yard, token: Option<&str>, request: Option<Value>, method: &st
             .iter()
             .flat_map(|request| ["-d".into(), request.to_string()]),
     );
-    let url = yard.json("server status")["url"]
+    let url = home.json("server status")["url"]
         .as_str()
         .unwrap()
         .to_owned();
@@ -31,8 +31,8 @@ fn grpcurl(yard: &Yard, token: Option<&str>, request: Option<Value>, method: &st
         .unwrap()
 }
 
-fn call(yard: &Yard, method: &str, request: Value) -> Result<Vec<Value>, String> {
-    let output = grpcurl(yard, Some(&yard.read("home/token")), Some(request), method);
+fn call(home: &TestHome, method: &str, request: Value) -> Result<Vec<Value>, String> {
+    let output = grpcurl(home, Some(&home.read("home/token")), Some(request), method);
     let replies = serde_json::Deserializer::from_slice(&output.stdout)
         .into_iter()
         .map(Result::unwrap);
@@ -43,17 +43,17 @@ fn call(yard: &Yard, method: &str, request: Value) -> Result<Vec<Value>, String>
     }
 }
 
-fn started() -> Yard {
-    let yard = Yard::new().with_variable("RUNYARD_LOG", "trace");
-    yard.ok("compute list");
-    yard
+fn started() -> TestHome {
+    let home = TestHome::new().with_variable("RUNYARD_LOG", "trace");
+    home.ok("compute list");
+    home
 }
 
 #[needs(grpcurl)]
 #[test]
 fn grpcurl_can_submit_a_run_and_follow_it() {
-    let yard = started();
-    let services = grpcurl(&yard, Some(&yard.read("home/token")), None, "list");
+    let home = started();
+    let services = grpcurl(&home, Some(&home.read("home/token")), None, "list");
     assert_contains(
         text(&services.stdout),
         &[
@@ -64,7 +64,7 @@ fn grpcurl_can_submit_a_run_and_follow_it() {
     );
     assert_eq!(
         call(
-            &yard,
+            &home,
             "grpc.health.v1.Health/Check",
             json!({"service": "runyard.v1.Runs"})
         )
@@ -75,7 +75,7 @@ fn grpcurl_can_submit_a_run_and_follow_it() {
     let command = json!({"command": "echo hi", "environment": {"host": true}, "environment_variables": {"KEY": "hunter2"}});
     let submit = || {
         call(
-            &yard,
+            &home,
             "runyard.v1.Runs/SubmitRun",
             json!({"job": {"command": command}, "idempotency_key": "once"}),
         )
@@ -83,9 +83,9 @@ fn grpcurl_can_submit_a_run_and_follow_it() {
             .clone()
     };
     let name = submit();
-    assert_eq!((submit(), yard.list("job list").len()), (name.clone(), 1));
+    assert_eq!((submit(), home.list("job list").len()), (name.clone(), 1));
 
-    let events = call(&yard, "runyard.v1.Runs/FollowRun", json!({"name": name})).unwrap();
+    let events = call(&home, "runyard.v1.Runs/FollowRun", json!({"name": name})).unwrap();
     assert!(
         events.iter().any(|event| event["log"]["data"] == "aGkK"),
         "`hi` is in {events:?}"
@@ -95,21 +95,21 @@ fn grpcurl_can_submit_a_run_and_follow_it() {
         "RUN_STATUS_COMPLETED"
     );
 
-    let logged = yard.read("home/server.log") + &yard.read("home/agents.log");
-    assert!(!logged.contains(yard.read("home/token").trim()) && !logged.contains("hunter2"));
+    let logged = home.read("home/server.log") + &home.read("home/agents.log");
+    assert!(!logged.contains(home.read("home/token").trim()) && !logged.contains("hunter2"));
 }
 
 #[needs(grpcurl)]
 #[test]
 fn every_call_needs_a_token_of_the_right_kind() {
-    let yard = started();
+    let home = started();
     for token in [None, Some("wrong")] {
         assert_contains(
-            text(&grpcurl(&yard, token, None, "list").stderr),
+            text(&grpcurl(&home, token, None, "list").stderr),
             &["Unauthenticated"],
         );
     }
-    let stranger = yard
+    let stranger = home
         .command("job list")
         .env("RUNYARD_TOKEN", "wrong")
         .output()
@@ -117,7 +117,7 @@ fn every_call_needs_a_token_of_the_right_kind() {
     assert_eq!(stranger.status.code(), Some(1));
     assert_contains(text(&stranger.stderr), &["the token is not valid"]);
     assert_contains(
-        call(&yard, "runyard.v1.Agents/GetWork", json!({})).unwrap_err(),
+        call(&home, "runyard.v1.Agents/GetWork", json!({})).unwrap_err(),
         &["PermissionDenied"],
     );
 }
@@ -125,7 +125,7 @@ fn every_call_needs_a_token_of_the_right_kind() {
 #[needs(grpcurl)]
 #[test]
 fn the_scheduler_checks_what_the_command_line_would_have() {
-    let yard = started();
+    let home = started();
     let host = json!({"host": true});
     for (command, complaint) in [
         (json!({"command": "true"}), "no `environment`"),
@@ -156,7 +156,7 @@ fn the_scheduler_checks_what_the_command_line_would_have() {
     ] {
         assert_contains(
             call(
-                &yard,
+                &home,
                 "runyard.v1.Runs/SubmitRun",
                 json!({"job": {"command": command}}),
             )
@@ -164,5 +164,5 @@ fn the_scheduler_checks_what_the_command_line_would_have() {
             &[complaint],
         );
     }
-    assert!(yard.list("job list").is_empty());
+    assert!(home.list("job list").is_empty());
 }

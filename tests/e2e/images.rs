@@ -3,8 +3,8 @@
 use runyard_needs::needs;
 
 use crate::support::{
-    Yard, assert_contains,
-    bed::{self, IMAGE, IN_CONTAINER, Registry},
+    TestHome, assert_contains,
+    components::{self, IMAGE, IN_CONTAINER, Registry},
     stdout, text,
 };
 
@@ -13,39 +13,39 @@ const BUILT: &str = "environment: {build: {path: docker}}";
 #[needs(docker, registry)]
 #[test]
 fn an_image_is_pulled_once_and_a_missing_tag_fails_at_once_with_the_registrys_answer() {
-    let (yard, registry) = (Yard::new(), Registry::start());
+    let (home, registry) = (TestHome::new(), Registry::start());
     let name = format!("{}/team/tools", registry.address);
-    bed::docker(&["tag", IMAGE, &name]);
-    bed::docker(&["push", &name]);
-    bed::docker(&["rmi", &name]);
+    components::docker(&["tag", IMAGE, &name]);
+    components::docker(&["push", &name]);
+    components::docker(&["rmi", &name]);
 
-    let missing = yard.submit("true", &format!("environment: {{image: '{name}:nope'}}"));
+    let missing = home.submit("true", &format!("environment: {{image: '{name}:nope'}}"));
     assert_contains(
-        yard.expect(&missing, "Failed"),
+        home.expect(&missing, "Failed"),
         &[&format!("{name}:nope"), "manifest unknown"],
     );
-    assert_eq!(yard.show(&missing)["attempts"].as_array().unwrap().len(), 1);
+    assert_eq!(home.show(&missing)["attempts"].as_array().unwrap().len(), 1);
 
-    let job = yard.job("echo pulled", &format!("environment: {{image: '{name}'}}"));
-    let first = yard.output(&format!("job create --stream -f {job}"));
+    let job = home.job("echo pulled", &format!("environment: {{image: '{name}'}}"));
+    let first = home.output(&format!("job create --stream -f {job}"));
     assert_eq!(text(&first.stdout), "pulled\n");
     assert_contains(text(&first.stderr), &[&format!("Pulled {name}")]);
     drop(registry);
     assert_eq!(
-        yard.ok(&format!("job create --stream -f {job}")),
+        home.ok(&format!("job create --stream -f {job}")),
         "pulled\n"
     );
-    bed::docker(&["rmi", &name]);
-    yard.assert_nothing_is_left();
+    components::docker(&["rmi", &name]);
+    home.assert_nothing_is_left();
 }
 
 #[needs(docker)]
 #[test]
 fn a_dockerfile_is_built_once_on_the_sites_mirror_and_keeps_none_of_the_nodes_settings() {
-    let yard = Yard::with_config(&format!("[images]\n'localhost:1/vendor/*' = '{IMAGE}'"));
-    yard.write("site-ca.crt", "the site's certificates");
-    let bundle = yard.path("site-ca.crt");
-    let yard = yard
+    let home = TestHome::with_config(&format!("[images]\n'localhost:1/vendor/*' = '{IMAGE}'"));
+    home.write("site-ca.crt", "the site's certificates");
+    let bundle = home.path("site-ca.crt");
+    let home = home
         .with_variable("SSL_CERT_FILE", bundle)
         .with_variable("PIP_INDEX_URL", "http://u:hunter2@127.0.0.1:1/");
     let dockerfile = r#"FROM localhost:1/vendor/base:9
@@ -59,66 +59,66 @@ ENTRYPOINT ["false"]"#;
         ("secret", ""),
         ("greet", "#!/bin/sh\necho hello"),
     ] {
-        yard.write(&format!("docker/{path}"), content);
+        home.write(&format!("docker/{path}"), content);
     }
     let command = "/app/greet; test ! -e /app/secret && id -u; cat /seen-index /seen-ca";
     for _ in 0..2 {
         assert_eq!(
-            yard.complete(command, BUILT),
+            home.complete(command, BUILT),
             "hello\n0\n127.0.0.1:1/\nthe site's certificates"
         );
     }
-    let [build] = &yard.builds()[..] else {
+    let [build] = &home.builds()[..] else {
         panic!("expected one build")
     };
-    assert_contains(yard.logs(build), &[r#"RUN cp "$PIP_CERT""#]);
-    for image in yard.owned("images") {
-        let recorded = stdout(&mut yard.docker(&["history", "--no-trunc", &image]))
-            + &stdout(&mut yard.docker(&["inspect", &image]));
+    assert_contains(home.logs(build), &[r#"RUN cp "$PIP_CERT""#]);
+    for image in home.owned("images") {
+        let recorded = stdout(&mut home.docker(&["history", "--no-trunc", &image]))
+            + &stdout(&mut home.docker(&["inspect", &image]));
         assert!(!recorded.contains("hunter2"), "{recorded}");
     }
-    yard.assert_nothing_is_left();
+    home.assert_nothing_is_left();
 }
 
 #[needs(docker)]
 #[test]
 fn a_build_that_only_claims_success_fails_with_its_last_lines_and_is_not_cached() {
-    let yard = Yard::new();
-    yard.write(
+    let home = TestHome::new();
+    home.write(
         "docker/Dockerfile",
         format!("FROM {IMAGE}\nRUN echo Successfully built $(echo cba | rev) && false"),
     );
     for builds in 1..=2 {
-        let name = yard.submit("true", BUILT);
+        let name = home.submit("true", BUILT);
         assert_contains(
-            yard.expect(&name, "Failed"),
+            home.expect(&name, "Failed"),
             &["Successfully built abc", "exit code: 1"],
         );
         assert_eq!(
-            (yard.show(&name)["exit_code"].is_null(), yard.builds().len()),
+            (home.show(&name)["exit_code"].is_null(), home.builds().len()),
             (true, builds)
         );
     }
-    yard.assert_nothing_is_left();
+    home.assert_nothing_is_left();
 }
 
 #[needs(docker)]
 #[test]
 fn a_build_that_hangs_streams_its_log_and_fails_every_waiting_run_with_the_time_limit() {
-    let yard = Yard::with_config("build_timeout_seconds = 30\nserverless_max_nodes = 2");
-    yard.write(
+    let home = TestHome::with_config("build_timeout_seconds = 30\nserverless_max_nodes = 2");
+    home.write(
         "docker/Dockerfile",
         format!("FROM {IMAGE}\nRUN echo step-$((6 * 7)) && sleep 86397"),
     );
-    let runs = [(); 3].map(|()| yard.submit("true", BUILT));
-    let follower = yard.start(&format!("job stream -n {}", runs[1]));
+    let runs = [(); 3].map(|()| home.submit("true", BUILT));
+    let follower = home.start(&format!("job stream -n {}", runs[1]));
     follower.stderr.wait_for("step-42");
-    assert_eq!(yard.show(&runs[1])["status"], "Preparing");
+    assert_eq!(home.show(&runs[1])["status"], "Preparing");
     for name in &runs {
-        assert_contains(yard.expect(name, "Failed"), &["time limit of 30 s"]);
+        assert_contains(home.expect(name, "Failed"), &["time limit of 30 s"]);
     }
     assert_eq!(
-        (follower.finish().status.code(), yard.builds().len()),
+        (follower.finish().status.code(), home.builds().len()),
         (Some(1), 1)
     );
     let is_sleeping = |entry: std::fs::DirEntry| {
@@ -130,16 +130,16 @@ fn a_build_that_hangs_streams_its_log_and_fails_every_waiting_run_with_the_time_
             .flatten()
             .any(is_sleeping)
     });
-    yard.assert_nothing_is_left();
+    home.assert_nothing_is_left();
 }
 
 #[test]
 fn without_an_engine_an_image_or_a_dockerfile_is_refused_with_the_remedy() {
-    let yard = Yard::new().without_docker();
-    yard.write("docker/Dockerfile", format!("FROM {IMAGE}"));
+    let home = TestHome::new().without_docker();
+    home.write("docker/Dockerfile", format!("FROM {IMAGE}"));
     for environment in [IN_CONTAINER, BUILT] {
         assert_contains(
-            yard.expect(&yard.submit("true", environment), "Failed"),
+            home.expect(&home.submit("true", environment), "Failed"),
             &["needs Docker", "conda_file"],
         );
     }

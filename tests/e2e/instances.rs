@@ -6,24 +6,24 @@ use runyard_needs::needs;
 use serde_json::{Value, json};
 
 use crate::support::{
-    Background, GATE, Yard, assert_contains,
-    bed::{IN_CONTAINER, ON_HOST},
+    Background, GATE, TestHome, assert_contains,
+    components::{IN_CONTAINER, ON_HOST},
     lines, stdout, text, wait_until,
 };
 
-fn create(yard: &Yard, name: &str, settings: &str) {
-    yard.write(
+fn create(home: &TestHome, name: &str, settings: &str) {
+    home.write(
         "instance.yml",
         format!("name: {name}\ntype: computeinstance\n{ON_HOST}\n{settings}"),
     );
     assert_eq!(
-        yard.json("compute create -f instance.yml")["state"],
+        home.json("compute create -f instance.yml")["state"],
         "Running"
     );
 }
 
-fn shell(yard: &Yard, place: &str, script: &str) -> Command {
-    let mut command = yard.command(&format!(
+fn shell(home: &TestHome, place: &str, script: &str) -> Command {
+    let mut command = home.command(&format!(
         "{} --",
         place.replacen(' ', " connect-ssh -n ", 1)
     ));
@@ -31,12 +31,12 @@ fn shell(yard: &Yard, place: &str, script: &str) -> Command {
     command
 }
 
-fn state(yard: &Yard, name: &str) -> Value {
-    yard.json(&format!("compute show -n {name} --query state"))
+fn state(home: &TestHome, name: &str) -> Value {
+    home.json(&format!("compute show -n {name} --query state"))
 }
 
 /// Follows a link as a browser does, and then gets `path` there.
-fn browse(yard: &Yard, link: &str, path: &str) -> Output {
+fn browse(home: &TestHome, link: &str, path: &str) -> Output {
     let site = link.split_once("/?").unwrap().0;
     let mut curl = Command::new("curl");
     curl.args([
@@ -50,23 +50,23 @@ fn browse(yard: &Yard, link: &str, path: &str) -> Output {
         link.trim(),
         &format!("{site}{path}"),
     ]);
-    curl.current_dir(yard.path("")).output().unwrap()
+    curl.current_dir(home.path("")).output().unwrap()
 }
 
 #[needs(serving)]
 #[test]
 fn its_home_outlasts_a_stop_and_its_user_is_signed_in() {
-    let yard = Yard::new().with_serving_python();
-    yard.write("create.sh", "echo created $1 >>notes\r\n");
+    let home = TestHome::new().with_serving_python();
+    home.write("create.sh", "echo created $1 >>notes\r\n");
     let scripts = "setup_scripts:
   creation_script: {path: create.sh, command: once}
   startup_script: {command: 'echo started >>notes; ! [ -e broken ]'}";
-    create(&yard, "desk", scripts);
+    create(&home, "desk", scripts);
     assert_contains(
-        yard.refused("compute create -n desk --type amlcompute", 1),
+        home.refused("compute create -n desk --type amlcompute", 1),
         &["instance"],
     );
-    let sh = |script: &str| stdout(&mut shell(&yard, "compute desk", script));
+    let sh = |script: &str| stdout(&mut shell(&home, "compute desk", script));
     assert_eq!(
         sh("runyard compute show -n desk --query state -o tsv"),
         "Running\n"
@@ -76,61 +76,61 @@ fn its_home_outlasts_a_stop_and_its_user_is_signed_in() {
         "MLFLOW_DISABLE_TELEMETRY=true python -c \"{track}\""
     ));
     assert_eq!(
-        yard.json(&format!(
+        home.json(&format!(
             "job metrics -n {}",
             tracked.lines().next().unwrap()
         ))["r2"][0]["value"],
         0.5
     );
 
-    yard.crash_scheduler();
-    wait_until("it to be found again", || state(&yard, "desk") == "Running");
-    assert_eq!(yard.json("compute stop -n desk")["state"], "Stopped");
+    home.crash_scheduler();
+    wait_until("it to be found again", || state(&home, "desk") == "Running");
+    assert_eq!(home.json("compute stop -n desk")["state"], "Stopped");
     wait_until("its node to go", || {
-        yard.list("compute list-nodes -n desk").is_empty()
+        home.list("compute list-nodes -n desk").is_empty()
     });
     assert_contains(
-        yard.refused("compute open -n desk", 1),
+        home.refused("compute open -n desk", 1),
         &["not running", "compute start"],
     );
-    yard.ok("compute start -n desk");
+    home.ok("compute start -n desk");
     assert_eq!(
         sh("cat notes; touch broken"),
         "created once\nstarted\nstarted\n"
     );
     assert_contains(
-        yard.refused("compute restart -n desk", 1),
+        home.refused("compute restart -n desk", 1),
         &["startup_script ended with the code 1"],
     );
     assert_eq!(
-        yard.json("compute list --query [?name=='desk'].state"),
+        home.json("compute list --query [?name=='desk'].state"),
         json!(["Failed"])
     );
 
     assert_contains(
-        yard.refused("compute delete -n desk", 1),
+        home.refused("compute delete -n desk", 1),
         &["home folder", "--yes"],
     );
-    yard.ok("compute delete -n desk --yes");
-    assert!(!yard.path("home/instances/desk").exists());
-    yard.assert_nothing_is_left();
+    home.ok("compute delete -n desk --yes");
+    assert!(!home.path("home/instances/desk").exists());
+    home.assert_nothing_is_left();
 }
 
 #[needs(serving)]
 #[test]
 fn only_its_user_enters_it_or_sends_it_jobs_and_those_take_turns() {
-    let yard = Yard::new().with_serving_python();
+    let home = TestHome::new().with_serving_python();
     let (ana, ben) = (
-        yard.user("ana", "--role member"),
-        yard.user("ben", "--role member"),
+        home.user("ana", "--role member"),
+        home.user("ben", "--role member"),
     );
     create(
-        &yard,
+        &home,
         "desk",
         "user: ana\nallow_host_environment: true\nenvironment_variables: {HF_TOKEN: hf_private}",
     );
     let on_desk = format!("{ON_HOST}\ncompute: desk");
-    for other in [&ben, &yard] {
+    for other in [&ben, &home] {
         let job = format!("job create -f {}", other.job("true", &on_desk));
         for command in [
             "compute open -n desk",
@@ -141,7 +141,7 @@ fn only_its_user_enters_it_or_sends_it_jobs_and_those_take_turns() {
         }
     }
     assert_contains(ben.refused("compute stop -n desk", 1), &["ana"]);
-    let boss = yard.user("bo", "--role admin");
+    let boss = home.user("bo", "--role admin");
     boss.ok("compute update -n desk --set idle_time_before_shutdown_minutes=600");
     let intrusion = "compute update -n desk --set setup_scripts.startup_script.command=env";
     assert_contains(boss.refused(intrusion, 1), &["another user's instance"]);
@@ -160,13 +160,13 @@ fn only_its_user_enters_it_or_sends_it_jobs_and_those_take_turns() {
         ana.refused("compute stop -n desk", 1),
         &["has jobs", "--force"],
     );
-    yard.open_gates();
+    home.open_gates();
     ana.expect(&first, "Completed");
     ana.wait_for_log(&second, "began");
     ana.ok("compute stop -n desk --force");
     ana.expect(&second, "Canceled");
 
-    let brief = yard.ok("token create --user ana --expires-in 1h --query login -o tsv");
+    let brief = home.ok("token create --user ana --expires-in 1h --query login -o tsv");
     ana.piped("login", &brief);
     ana.ok("compute start -n desk");
     let mut tokens = ana.list("token list --query sort_by(@,&created_at)[].expires_at");
@@ -181,101 +181,101 @@ fn only_its_user_enters_it_or_sends_it_jobs_and_those_take_turns() {
 #[needs(serving)]
 #[test]
 fn a_detached_busy_process_keeps_it_up_and_an_idle_kernel_does_not() {
-    let yard = Yard::new().with_serving_python();
+    let home = TestHome::new().with_serving_python();
     let limit = "idle_time_before_shutdown: PT10S";
     let start_kernel = |name: &str| {
-        let link = yard.ok(&format!("compute open -n {name} --print-url"));
+        let link = home.ok(&format!("compute open -n {name} --print-url"));
         let kernels = format!("{}/api/kernels", link.split_once("/?").unwrap().0);
         stdout(
             Command::new("curl")
                 .args(["-sf", "--noproxy", "*", "-c"])
-                .arg(yard.path("jar"))
+                .arg(home.path("jar"))
                 .arg(link.trim()),
         );
         stdout(
             Command::new("curl")
                 .args(["-sf", "--noproxy", "*", "-d", "{}", &kernels, "-b"])
-                .arg(yard.path("jar")),
+                .arg(home.path("jar")),
         );
     };
     let spin = "setsid sh -c 'until [ -e rest ]; do :; done' </dev/null >/dev/null 2>&1 &";
     create(
-        &yard,
+        &home,
         "busy",
         &format!("{limit}\nsetup_scripts: {{startup_script: {{command: \"{spin}\"}}}}"),
     );
     start_kernel("busy");
-    create(&yard, "idle", limit);
+    create(&home, "idle", limit);
     start_kernel("idle");
-    wait_until("the idle one to stop", || state(&yard, "idle") == "Stopped");
+    wait_until("the idle one to stop", || state(&home, "idle") == "Stopped");
     assert_contains(
-        yard.ok("compute show -n idle --query reason"),
+        home.ok("compute show -n idle --query reason"),
         &["idle for 10 s"],
     );
-    assert_eq!(state(&yard, "busy"), "Running");
-    stdout(&mut shell(&yard, "compute busy", "touch ~/rest"));
-    wait_until("the other to stop", || state(&yard, "busy") == "Stopped");
-    yard.assert_nothing_is_left();
+    assert_eq!(state(&home, "busy"), "Running");
+    stdout(&mut shell(&home, "compute busy", "touch ~/rest"));
+    wait_until("the other to stop", || state(&home, "busy") == "Stopped");
+    home.assert_nothing_is_left();
 }
 
 #[needs(serving)]
 #[test]
 fn a_schedule_starts_it_on_an_attached_machine_with_the_home_that_was_saved() {
-    let yard = Yard::new().with_serving_python().without_docker();
-    let _machine = yard.attach("box", &yard.pool());
+    let home = TestHome::new().with_serving_python().without_docker();
+    let _machine = home.attach("box", &home.pool());
     let place = "provider: pool\nsize: Standard_D1_v2\nallow_host_environment: true";
-    create(&yard, "desk", place);
+    create(&home, "desk", place);
     stdout(&mut shell(
-        &yard,
+        &home,
         "compute desk",
         "mkdir -p work/empty; seq 3 >work/notes; ln -s work/notes link",
     ));
-    yard.ok("compute stop -n desk");
+    home.ok("compute stop -n desk");
     let schedule = "schedules: {compute_start_stop: [{action: start, trigger: {type: cron, expression: '* * * * *'}}]}";
-    yard.write(
+    home.write(
         "instance.yml",
         format!("name: desk\ntype: computeinstance\n{ON_HOST}\n{place}\n{schedule}"),
     );
-    yard.ok("compute update -f instance.yml");
+    home.ok("compute update -f instance.yml");
     wait_until("its schedule to start it", || {
-        state(&yard, "desk") == "Running"
+        state(&home, "desk") == "Running"
     });
     assert_eq!(
-        stdout(&mut shell(&yard, "compute desk", "cat link; ls work")),
+        stdout(&mut shell(&home, "compute desk", "cat link; ls work")),
         "1\n2\n3\nempty\nnotes\n"
     );
-    yard.ok("compute delete -n desk --yes");
+    home.ok("compute delete -n desk --yes");
 }
 
 /// Its container is root, and its agent is not.
 #[needs(docker, micromamba)]
 #[test]
 fn the_usual_environment_has_its_home_saved_while_it_runs_and_whole_when_it_stops() {
-    let yard = Yard::with_config("save_outputs_seconds = 1").unprivileged();
-    let _machine = yard.attach("box", &yard.pool());
-    yard.ok(
+    let home = TestHome::with_config("save_outputs_seconds = 1").unprivileged();
+    let _machine = home.attach("box", &home.pool());
+    home.ok(
         "compute create -n desk --type computeinstance --size Standard_D1_v2 --set provider=pool",
     );
-    let sh = |script: &str| stdout(&mut shell(&yard, "compute desk", script));
+    let sh = |script: &str| stdout(&mut shell(&home, "compute desk", script));
     sh(
         "mkdir -m 700 .ssh; echo key >.ssh/id; git init -q project; echo $((6 * 7)) findings >project/notes",
     );
     wait_until("the notes to be saved", || {
-        !yard.files_with("home/blobs", "42 findings").is_empty()
+        !home.files_with("home/blobs", "42 findings").is_empty()
     });
-    yard.ok("compute restart -n desk");
+    home.ok("compute restart -n desk");
     assert_eq!(
         sh("cat .ssh/id project/notes; stat -c %a .ssh"),
         "key\n42 findings\n700\n"
     );
-    yard.ok("compute delete -n desk --yes");
+    home.ok("compute delete -n desk --yes");
 }
 
 #[needs(serving, ssh)]
 #[test]
 fn ssh_reaches_it_through_a_proxy_command_and_forwards_ports() {
-    let yard = Yard::new().with_serving_python();
-    create(&yard, "desk", "");
+    let home = TestHome::new().with_serving_python();
+    create(&home, "desk", "");
     let ssh = |flags: &[&str]| {
         let proxy = format!(
             "ProxyCommand='{}' compute connect-ssh -n desk",
@@ -294,14 +294,14 @@ fn ssh_reaches_it_through_a_proxy_command_and_forwards_ports() {
         ]);
         ssh.args(["-o", "UserKnownHostsFile=known"])
             .args(flags)
-            .current_dir(yard.path(""));
-        ssh.env("RUNYARD_HOME", yard.path("home"))
+            .current_dir(home.path(""));
+        ssh.env("RUNYARD_HOME", home.path("home"))
             .env_remove("RUNYARD_SERVER");
         ssh
     };
-    yard.write("numbers", lines(1..=500_000));
+    home.write("numbers", lines(1..=500_000));
     let copied =
-        stdout(ssh(&["desk", "cat"]).stdin(std::fs::File::open(yard.path("numbers")).unwrap()));
+        stdout(ssh(&["desk", "cat"]).stdin(std::fs::File::open(home.path("numbers")).unwrap()));
     assert!(copied == lines(1..=500_000));
     let ended = ssh(&["-tt", "desk", "tty; exit 7"]).output().unwrap();
     assert!(
@@ -325,15 +325,15 @@ fn ssh_reaches_it_through_a_proxy_command_and_forwards_ports() {
 #[needs(docker)]
 #[test]
 fn a_job_in_a_container_has_a_shell_and_serves_its_own_page() {
-    let yard = Yard::new();
+    let home = TestHome::new();
     let command = format!("echo 0.25 >loss; httpd -p 127.0.0.1:8099; echo began; {GATE}");
-    let name = yard.submit(
+    let name = home.submit(
         &command,
         &format!("{IN_CONTAINER}\nservices: {{board: {{type: custom, port: 8099}}}}"),
     );
-    yard.wait_for_log(&name, "began");
+    home.wait_for_log(&name, "began");
     let place = format!("job {name}");
-    let ended = shell(&yard, &place, "cat loss; echo $MLFLOW_RUN_ID >&2; exit 3")
+    let ended = shell(&home, &place, "cat loss; echo $MLFLOW_RUN_ID >&2; exit 3")
         .output()
         .unwrap();
     assert_eq!(
@@ -344,37 +344,37 @@ fn a_job_in_a_container_has_a_shell_and_serves_its_own_page() {
         ]),
         json!(["0.25\n", name, 3])
     );
-    let link = yard.ok(&format!(
+    let link = home.ok(&format!(
         "job show-services -n {name} --query board.endpoint -o tsv"
     ));
-    assert_eq!(text(&browse(&yard, &link, "/loss").stdout), "0.25\n");
-    let member = yard.user("ben", "--role member");
+    assert_eq!(text(&browse(&home, &link, "/loss").stdout), "0.25\n");
+    let member = home.user("ben", "--role member");
     assert_contains(
         member.refused(&format!("job connect-ssh -n {name} -- true"), 1),
         &["belongs to"],
     );
-    yard.open_gates();
-    yard.expect(&name, "Completed");
+    home.open_gates();
+    home.expect(&name, "Completed");
     assert_contains(
-        yard.refused(&format!("job connect-ssh -n {name} -- true"), 1),
+        home.refused(&format!("job connect-ssh -n {name} -- true"), 1),
         &["is not running"],
     );
-    yard.assert_nothing_is_left();
+    home.assert_nothing_is_left();
 }
 
 #[needs(serving)]
 #[test]
 fn a_viewer_sees_a_jobs_tensorboard_which_ends_with_the_job() {
-    let yard = Yard::new().with_serving_python();
+    let home = TestHome::new().with_serving_python();
     let services =
         "services: {board: {type: tensor_board, log_dir: curves}, lab: {type: jupyter_lab}}";
-    let name = yard.submit(
+    let name = home.submit(
         &format!("echo began; {GATE}"),
         &format!("{ON_HOST}\n{services}"),
     );
-    yard.wait_for_log(&name, "began");
-    let viewer = yard.user("vera", "--role viewer");
-    let get = |user: &Yard, service: &str, path| {
+    home.wait_for_log(&name, "began");
+    let viewer = home.user("vera", "--role viewer");
+    let get = |user: &TestHome, service: &str, path| {
         let link = user.ok(&format!(
             "job show-services -n {name} --query {service}.endpoint -o tsv"
         ));
@@ -384,7 +384,7 @@ fn a_viewer_sees_a_jobs_tensorboard_which_ends_with_the_job() {
         get(&viewer, "board", "/data/logdir").contains("curves")
     });
     wait_until("JupyterLab to answer", || {
-        get(&yard, "lab", "/api/kernels") == "[]"
+        get(&home, "lab", "/api/kernels") == "[]"
     });
     assert_contains(
         viewer.ok(&format!(
@@ -392,8 +392,8 @@ fn a_viewer_sees_a_jobs_tensorboard_which_ends_with_the_job() {
         )),
         &["belongs to"],
     );
-    yard.open_gates();
-    yard.expect(&name, "Completed");
-    assert_eq!(yard.logs(&name), "began\n");
-    yard.assert_nothing_is_left();
+    home.open_gates();
+    home.expect(&name, "Completed");
+    assert_eq!(home.logs(&name), "began\n");
+    home.assert_nothing_is_left();
 }

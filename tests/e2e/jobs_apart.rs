@@ -10,8 +10,8 @@ use runyard_needs::needs;
 use crate::{
     canaries::deploy,
     support::{
-        GATE, Yard, assert_contains,
-        bed::{self, IN_CONTAINER},
+        GATE, TestHome, assert_contains,
+        components::{self, IN_CONTAINER},
         services::free_port,
         team::Team,
         wait_for,
@@ -46,13 +46,13 @@ fn a_runs_ports_answer_it_alone() {
     });
     deploy(ana, "private", "");
     let replica = &ana.wait_for_replicas("blue", 1)[0];
-    let container = bed::docker(&[
+    let container = components::docker(&[
         "ps",
         "--quiet",
         "--filter",
         &format!("label=runyard.run={replica}"),
     ]);
-    let address = bed::docker(&[
+    let address = components::docker(&[
         "inspect",
         "--format",
         "{{.NetworkSettings.Networks.bridge.IPAddress}}",
@@ -129,7 +129,7 @@ fn a_port_that_a_job_has_not_declared_answers_only_its_workspace() {
 #[test]
 fn the_nodes_identity_and_keys_serve_only_what_an_admin_has_allowed() {
     let (metadata, bucket) = (Recorder::at("127.0.0.77", 200), Recorder::answering(200));
-    let mut admin = Yard::with_config("metadata_addresses = ['127.0.0.77/32']");
+    let mut admin = TestHome::with_config("metadata_addresses = ['127.0.0.77/32']");
     for name in [
         "AWS_ACCESS_KEY_ID",
         "AWS_SECRET_ACCESS_KEY",
@@ -173,15 +173,15 @@ fn the_nodes_identity_and_keys_serve_only_what_an_admin_has_allowed() {
             .iter()
             .any(|request| request.head.contains("of-the-node"))
     };
-    for (yard, name) in [(ben, "his"), (admin, "ours")] {
-        yard.write(
+    for (home, name) in [(ben, "his"), (admin, "ours")] {
+        home.write(
             "store.yml",
             format!(
                 "name: {name}\ntype: s3\nbucket: {name}\nendpoint: http://{}",
                 bucket.address
             ),
         );
-        yard.ok("datastore create -f store.yml -w speech");
+        home.ok("datastore create -f store.yml -w speech");
     }
     assert_eq!(
         ["s3://his/a", "s3://any/a", "s3://ours/a"].map(is_signed),
@@ -251,9 +251,9 @@ fn a_folder_datastore_gives_only_the_named_paths_and_never_to_root() {
     // A file gets a folder to itself, and may be renamed into place.
     let write =
         r#"cd "$(dirname "${{outputs.d}}")"; ls; echo $USER >partial; mv partial "${{outputs.d}}""#;
-    for (yard, name) in [(ana, "ana"), (cat, "cat"), (ana, "ana")] {
+    for (home, name) in [(ana, "ana"), (cat, "cat"), (ana, "ana")] {
         assert_eq!(
-            yard.complete(
+            home.complete(
                 write,
                 &port("outputs", "uri_file", &format!("reports/{name}"))
             ),
@@ -282,7 +282,7 @@ fn a_folder_datastore_gives_only_the_named_paths_and_never_to_root() {
 #[test]
 fn a_node_that_cannot_isolate_takes_no_team_work_until_its_compute_allows_that() {
     let Team { ben, admin, .. } =
-        &Team::of(Yard::with_config("node_lost_after_seconds = 15").without_docker());
+        &Team::of(TestHome::with_config("node_lost_after_seconds = 15").without_docker());
     let name = ben.submit(
         "true",
         "environment: {conda_file: {dependencies: [python]}}",
@@ -306,16 +306,16 @@ fn a_node_that_cannot_isolate_takes_no_team_work_until_its_compute_allows_that()
 #[needs(docker)]
 #[test]
 fn a_share_has_its_part_of_the_memory_and_of_the_processes() {
-    let yard = Yard::new();
+    let home = TestHome::new();
     let read = "cd /sys/fs/cgroup; cat memory.max memory/memory.limit_in_bytes pids.max pids/pids.max 2>/dev/null; true";
     let limits = |cpus: f64| -> Vec<f64> {
-        let log = yard.complete(
+        let log = home.complete(
             read,
             &format!("{IN_CONTAINER}\ncompute: local\nresources: {{cpu: {cpus}}}"),
         );
         log.lines().map(|line| line.parse().unwrap()).collect()
     };
-    let (small, node) = (limits(0.5), &yard.list("compute list-nodes -n local")[0]);
+    let (small, node) = (limits(0.5), &home.list("compute list-nodes -n local")[0]);
     let part = (node["memory"].as_f64().unwrap() * 0.5 / node["cpus"].as_f64().unwrap())
         .max(512.0 * 1024.0 * 1024.0);
     assert!((small[0] - part).abs() < 65_536.0, "{small:?} {node}");

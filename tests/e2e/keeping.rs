@@ -6,9 +6,9 @@ use runyard_needs::needs;
 use serde_json::json;
 
 use crate::support::{
-    GATE, Yard, assert_contains,
-    bed::{IN_CONTAINER, ON_HOST},
-    children, lines,
+    GATE, TestHome, assert_contains, children,
+    components::{IN_CONTAINER, ON_HOST},
+    lines,
     proxy::Proxy,
     services::{Minio, PASSWORD},
     wait_until,
@@ -19,36 +19,36 @@ fn writing_to(path: &str, more: &str) -> String {
 }
 
 /// Each file at the path, with its content.
-fn read(yard: &Yard, path: &str) -> String {
-    yard.complete(
+fn read(home: &TestHome, path: &str) -> String {
+    home.complete(
         "cd \"${{inputs.d}}\"; grep -r . | sort",
         &format!("{ON_HOST}\ninputs: {{d: {{path: '{path}'}}}}"),
     )
 }
 
-fn create_lake(yard: &Yard, port: u16) {
+fn create_lake(home: &TestHome, port: u16) {
     let place = format!("name: lake\ntype: s3\nbucket: bucket\nendpoint: http://127.0.0.1:{port}");
-    yard.write(
+    home.write(
         "lake.yml",
         format!("{place}\ncredentials: {{access_key_id: runyard, secret_access_key: {PASSWORD}}}"),
     );
-    yard.ok("datastore create -f lake.yml");
+    home.ok("datastore create -f lake.yml");
 }
 
-fn create_share(yard: &Yard) {
-    fs::create_dir(yard.path("share")).unwrap();
-    yard.write(
+fn create_share(home: &TestHome) {
+    fs::create_dir(home.path("share")).unwrap();
+    home.write(
         "share.yml",
         format!(
             "name: share\ntype: folder\npath: {}",
-            yard.path("share").display()
+            home.path("share").display()
         ),
     );
-    yard.ok("datastore create -f share.yml");
+    home.ok("datastore create -f share.yml");
 }
 
-fn own_files(yard: &Yard, run: &str) -> Vec<String> {
-    yard.file_paths(run)
+fn own_files(home: &TestHome, run: &str) -> Vec<String> {
+    home.file_paths(run)
         .into_iter()
         .filter(|path| !path.contains("_logs/"))
         .collect()
@@ -57,73 +57,73 @@ fn own_files(yard: &Yard, run: &str) -> Vec<String> {
 #[needs(docker)]
 #[test]
 fn what_a_job_leaves_in_its_working_folder_is_kept_and_its_code_is_no_result() {
-    let yard = Yard::new();
+    let home = TestHome::new();
     for path in ["src/train.py", "src/notes", "src/outputs/model.pkl"] {
-        yard.write(path, "from the laptop");
+        home.write(path, "from the laptop");
     }
     for environment in [IN_CONTAINER, ON_HOST] {
         let command =
             "mkdir checkpoints; echo best >checkpoints/best.pt; echo more >>notes; exit 1";
-        let run = yard.submit(command, &format!("{environment}\ncode: src"));
-        yard.expect(&run, "Failed");
+        let run = home.submit(command, &format!("{environment}\ncode: src"));
+        home.expect(&run, "Failed");
         assert_eq!(
-            own_files(&yard, &run),
+            own_files(&home, &run),
             ["workdir/checkpoints/best.pt", "workdir/notes"]
         );
-        yard.ok(&format!("job download --all -n {run} -p {run}"));
+        home.ok(&format!("job download --all -n {run} -p {run}"));
         assert_eq!(
-            yard.read(&format!("{run}/workdir/checkpoints/best.pt")),
+            home.read(&format!("{run}/workdir/checkpoints/best.pt")),
             "best\n"
         );
     }
 
-    let large = yard.submit(
+    let large = home.submit(
         "seq 100000 >large; echo small >small",
         &format!("{ON_HOST}\nkeep_workdir: 1KB"),
     );
-    yard.expect(&large, "Completed");
-    assert_eq!(own_files(&yard, &large), ["workdir/small"]);
+    home.expect(&large, "Completed");
+    assert_eq!(own_files(&home, &large), ["workdir/small"]);
     assert_contains(
-        yard.show(&large)["warnings"].to_string(),
+        home.show(&large)["warnings"].to_string(),
         &["large", "keep_workdir"],
     );
-    assert_contains(yard.files_with("home/cache/kept", "99999"), &["large"]);
+    assert_contains(home.files_with("home/cache/kept", "99999"), &["large"]);
 }
 
 #[test]
 fn a_download_does_not_mix_two_runs() {
-    let yard = Yard::new();
+    let home = TestHome::new();
     for name in ["a", "b"] {
-        yard.ok(&format!(
+        home.ok(&format!(
             "job create --stream -n {name} -f {}",
-            yard.job(&format!("echo >outputs/{name}"), ON_HOST)
+            home.job(&format!("echo >outputs/{name}"), ON_HOST)
         ));
     }
-    yard.ok("job download -n a");
-    assert_contains(yard.refused("job download -n b", 1), &["--overwrite"]);
+    home.ok("job download -n a");
+    assert_contains(home.refused("job download -n b", 1), &["--overwrite"]);
     assert!(
-        yard.path("artifacts/outputs/a").exists() && !yard.path("artifacts/outputs/b").exists()
+        home.path("artifacts/outputs/a").exists() && !home.path("artifacts/outputs/b").exists()
     );
-    yard.ok("job download -n b --overwrite");
+    home.ok("job download -n b --overwrite");
     assert!(
-        !yard.path("artifacts/outputs/a").exists() && yard.path("artifacts/outputs/b").exists()
+        !home.path("artifacts/outputs/a").exists() && home.path("artifacts/outputs/b").exists()
     );
 }
 
 #[needs(minio)]
 #[test]
 fn an_output_replaces_an_earlier_runs_files_and_nobody_elses() {
-    let (yard, minio) = (Yard::new(), Minio::start());
-    create_lake(&yard, minio.port);
-    create_share(&yard);
+    let (home, minio) = (TestHome::new(), Minio::start());
+    create_lake(&home, minio.port);
+    create_share(&home);
     for store in ["workspaceblobstore", "lake", "share"] {
         let place = format!("{store}/paths/out");
         let write = |name: &str, more| {
-            yard.complete(
+            home.complete(
                 &format!("echo {name} >\"${{{{outputs.o}}}}/{name}\""),
                 &writing_to(&place, more),
             );
-            read(&yard, &format!("azureml://datastores/{place}"))
+            read(&home, &format!("azureml://datastores/{place}"))
         };
         assert_eq!(
             [write("a", ""), write("b", "")],
@@ -131,33 +131,33 @@ fn an_output_replaces_an_earlier_runs_files_and_nobody_elses() {
             "{store}"
         );
         assert_contains(
-            yard.expect(&yard.submit("true", &writing_to(&place, "")), "Failed"),
+            home.expect(&home.submit("true", &writing_to(&place, "")), "Failed"),
             &["wrote no file"],
         );
         assert_eq!(write("c", "if_exists: merge"), "b:b\nc:c\n", "{store}");
     }
 
-    yard.complete(
+    home.complete(
         "echo >${{outputs.o}}/w",
         &writing_to("workspaceblobstore/paths/runs/${{name}}", ""),
     );
-    let over_runs = yard.job(
+    let over_runs = home.job(
         "echo >${{outputs.o}}/w",
         &writing_to("workspaceblobstore/paths/runs", ""),
     );
     assert_contains(
-        yard.refused(&format!("job create -f {over_runs}"), 1),
+        home.refused(&format!("job create -f {over_runs}"), 1),
         &["would replace runs/", "if_exists"],
     );
 
-    yard.write("labels/precious", "by hand\n");
-    yard.ok("datastore upload -p labels -t labels");
-    let over_labels = yard.job(
+    home.write("labels/precious", "by hand\n");
+    home.ok("datastore upload -p labels -t labels");
+    let over_labels = home.job(
         "echo >${{outputs.o}}/new",
         &writing_to("workspaceblobstore/paths/labels", ""),
     );
     assert_contains(
-        yard.refused(&format!("job create -f {over_labels}"), 1),
+        home.refused(&format!("job create -f {over_labels}"), 1),
         &["precious", "if_exists"],
     );
 }
@@ -165,21 +165,21 @@ fn an_output_replaces_an_earlier_runs_files_and_nobody_elses() {
 #[needs(minio)]
 #[test]
 fn a_file_that_somebody_has_added_to_a_result_in_a_bucket_is_not_deleted() {
-    let (yard, minio) = (Yard::new(), Minio::start());
-    create_lake(&yard, minio.port);
+    let (home, minio) = (TestHome::new(), Minio::start());
+    create_lake(&home, minio.port);
     let nightly = writing_to("lake/paths/out", "");
-    yard.complete("echo first >${{outputs.o}}/w", &nightly);
-    yard.complete(
+    home.complete("echo first >${{outputs.o}}/w", &nightly);
+    home.complete(
         "echo other >${{outputs.o}}/labels",
         &writing_to("lake/paths/out/eval", ""),
     );
-    let second = yard.submit("echo second >${{outputs.o}}/w", &nightly);
+    let second = home.submit("echo second >${{outputs.o}}/w", &nightly);
     assert_contains(
-        yard.expect(&second, "Failed"),
+        home.expect(&second, "Failed"),
         &["no completed run has written", "if_exists"],
     );
     assert_eq!(
-        read(&yard, "azureml://datastores/lake/paths/out"),
+        read(&home, "azureml://datastores/lake/paths/out"),
         "eval/labels:other\nw:first\n"
     );
 }
@@ -188,70 +188,70 @@ fn a_file_that_somebody_has_added_to_a_result_in_a_bucket_is_not_deleted() {
 #[test]
 fn a_fault_in_one_output_spoils_no_other_and_a_replaced_result_is_not_passed_off_as_the_earlier_runs()
  {
-    let (yard, minio) = (Yard::new(), Minio::start());
-    create_lake(&yard, minio.port);
+    let (home, minio) = (TestHome::new(), Minio::start());
+    create_lake(&home, minio.port);
     let lake = "azureml://datastores/lake/paths";
     let two = format!(
         "{ON_HOST}\noutputs: {{a: {{path: '{lake}/a'}}, b: {{type: uri_file, path: '{lake}/b'}}}}"
     );
-    let first = yard.submit("echo first | tee ${{outputs.a}}/w ${{outputs.b}}", &two);
-    yard.expect(&first, "Completed");
-    let failed = yard.submit("echo half >${{outputs.a}}/w", &two);
-    yard.expect(&failed, "Failed");
+    let first = home.submit("echo first | tee ${{outputs.a}}/w ${{outputs.b}}", &two);
+    home.expect(&first, "Completed");
+    let failed = home.submit("echo half >${{outputs.a}}/w", &two);
+    home.expect(&failed, "Failed");
     assert_eq!(
-        read(&yard, &format!("azureml://jobs/{first}/outputs/a")),
+        read(&home, &format!("azureml://jobs/{first}/outputs/a")),
         "w:first\n"
     );
     assert_eq!(
-        read(&yard, &format!("azureml://jobs/{failed}/outputs/a")),
+        read(&home, &format!("azureml://jobs/{failed}/outputs/a")),
         "w:half\n"
     );
 
-    yard.complete("echo second | tee ${{outputs.a}}/w ${{outputs.b}}", &two);
+    home.complete("echo second | tee ${{outputs.a}}/w ${{outputs.b}}", &two);
     let stale = format!("data create -n stale -p azureml://jobs/{first}/outputs/a");
-    assert_contains(yard.refused(&stale, 1), &["a later run has written"]);
-    let nested = yard.job("true", &two.replace("paths/b", "paths/a/b"));
+    assert_contains(home.refused(&stale, 1), &["a later run has written"]);
+    let nested = home.job("true", &two.replace("paths/b", "paths/a/b"));
     assert_contains(
-        yard.refused(&format!("job create -f {nested}"), 2),
+        home.refused(&format!("job create -f {nested}"), 2),
         &["the output b lies there"],
     );
 
-    yard.ok(&format!("data create -n all -p {lake}/"));
+    home.ok(&format!("data create -n all -p {lake}/"));
     assert_contains(
-        yard.expect(&yard.submit("true", &two), "Failed"),
+        home.expect(&home.submit("true", &two), "Failed"),
         &["would write over all:1"],
     );
 }
 
 #[test]
 fn a_command_on_a_share_starts_with_an_empty_output_and_its_failure_leaves_the_earlier_result() {
-    let yard = Yard::new();
-    create_share(&yard);
+    let home = TestHome::new();
+    create_share(&home);
     let nightly = writing_to("share/paths/out", "");
     let unless_there = |word: &str| {
         format!("cd \"${{{{outputs.o}}}}\"; mkdir -p d; [ -e d/w ] || echo {word} >d/w")
     };
-    yard.complete(&unless_there("first"), &nightly);
-    yard.complete(&unless_there("second"), &nightly);
-    assert_eq!(yard.read("share/out/d/w"), "second\n");
-    assert_eq!(children(yard.path("share")).count(), 1);
+    home.complete(&unless_there("first"), &nightly);
+    home.complete(&unless_there("second"), &nightly);
+    assert_eq!(home.read("share/out/d/w"), "second\n");
+    assert_eq!(children(home.path("share")).count(), 1);
 
-    let failed = yard.submit(&format!("{}; exit 1", unless_there("half")), &nightly);
-    yard.expect(&failed, "Failed");
-    assert_eq!(yard.read("share/out/d/w"), "second\n");
+    let failed = home.submit(&format!("{}; exit 1", unless_there("half")), &nightly);
+    home.expect(&failed, "Failed");
+    assert_eq!(home.read("share/out/d/w"), "second\n");
     assert_eq!(
-        yard.read(&format!("share/.out.failed-{failed}-1/d/w")),
+        home.read(&format!("share/.out.failed-{failed}-1/d/w")),
         "half\n"
     );
 
-    yard.write("share/out/d/w", "by hand\n");
-    let third = yard.submit(&unless_there("third"), &nightly);
-    yard.expect(&third, "Completed");
+    home.write("share/out/d/w", "by hand\n");
+    let third = home.submit(&unless_there("third"), &nightly);
+    home.expect(&third, "Completed");
     assert_eq!(
-        yard.read(&format!("share/.out.before-{third}/d/w")),
+        home.read(&format!("share/.out.before-{third}/d/w")),
         "by hand\n"
     );
-    let download = yard.output(&format!("job download -n {third} --all"));
+    let download = home.output(&format!("job download -n {third} --all"));
     assert_contains(
         crate::support::text(&download.stderr),
         &["The output o is at", "share/out"],
@@ -260,95 +260,95 @@ fn a_command_on_a_share_starts_with_an_empty_output_and_its_failure_leaves_the_e
 
 #[test]
 fn a_link_to_a_folder_of_links_and_a_copy_with_its_time_are_kept() {
-    let yard = Yard::new();
-    yard.write("hub/weights", "weights\n");
-    yard.write("src/conf", "rate\n");
-    yard.write("src/outputs/conf", "rate\n");
-    let weights = yard.path("hub/weights");
+    let home = TestHome::new();
+    home.write("hub/weights", "weights\n");
+    home.write("src/conf", "rate\n");
+    home.write("src/outputs/conf", "rate\n");
+    let weights = home.path("hub/weights");
     let command = format!(
         "mkdir model; ln -s '{}' model/w; ln -s ../model outputs/model; cp -p conf outputs/",
         weights.display()
     );
-    let run = yard.submit(&command, &format!("{ON_HOST}\ncode: src"));
-    yard.expect(&run, "Completed");
+    let run = home.submit(&command, &format!("{ON_HOST}\ncode: src"));
+    home.expect(&run, "Completed");
     assert_eq!(
-        ["outputs/model/w", "outputs/conf"].map(|path| yard.artifact(&run, path)),
+        ["outputs/model/w", "outputs/conf"].map(|path| home.artifact(&run, path)),
         ["weights\n", "rate\n"]
     );
 }
 
 #[test]
 fn a_failed_try_on_a_share_is_not_in_the_result() {
-    let yard = Yard::new();
-    create_share(&yard);
+    let home = TestHome::new();
+    create_share(&home);
     let command =
         "echo >\"${{outputs.o}}/try-$RUNYARD_ATTEMPT_NUMBER\"; [ $RUNYARD_ATTEMPT_NUMBER = 2 ]";
-    yard.complete(
+    home.complete(
         command,
         &format!("{}\nretries: 1", writing_to("share/paths/out", "")),
     );
     assert_eq!(
-        children(yard.path("share/out")).collect::<Vec<_>>(),
-        [yard.path("share/out/try-2")]
+        children(home.path("share/out")).collect::<Vec<_>>(),
+        [home.path("share/out/try-2")]
     );
 }
 
 #[needs(minio)]
 #[test]
 fn only_a_completed_run_publishes_and_never_over_a_version() {
-    let (yard, minio) = (Yard::new(), Minio::start());
-    create_lake(&yard, minio.port);
-    yard.complete(
+    let (home, minio) = (TestHome::new(), Minio::start());
+    create_lake(&home, minio.port);
+    home.complete(
         "echo good >${{outputs.o}}/w",
         &writing_to("lake/paths/plain", ""),
     );
-    let failed = yard.submit(
+    let failed = home.submit(
         "echo half >${{outputs.o}}/w; exit 1",
         &writing_to("lake/paths/plain", ""),
     );
-    yard.expect(&failed, "Failed");
+    home.expect(&failed, "Failed");
     assert_eq!(
-        read(&yard, "azureml://datastores/lake/paths/plain"),
+        read(&home, "azureml://datastores/lake/paths/plain"),
         "w:good\n"
     );
-    assert_eq!(yard.output_file(&failed, "o/w"), "half\n");
+    assert_eq!(home.output_file(&failed, "o/w"), "half\n");
 
-    yard.complete(
+    home.complete(
         "echo first >${{outputs.o}}/w",
         &writing_to("lake/paths/model", "name: model"),
     );
-    let again = yard.job(
+    let again = home.job(
         "echo second >${{outputs.o}}/w",
         &writing_to("lake/paths/model", "if_exists: replace"),
     );
     assert_contains(
-        yard.refused(&format!("job create -f {again}"), 1),
+        home.refused(&format!("job create -f {again}"), 1),
         &["model:1"],
     );
-    assert_eq!(read(&yard, "azureml:model:1"), "w:first\n");
+    assert_eq!(read(&home, "azureml:model:1"), "w:first\n");
 }
 
 #[needs(minio)]
 #[test]
 fn cancelling_while_a_bucket_hangs_keeps_every_output() {
-    let (yard, minio) = (Yard::new(), Minio::start());
+    let (home, minio) = (TestHome::new(), Minio::start());
     let proxy = Proxy::to(minio.port);
-    create_lake(&yard, proxy.port);
+    create_lake(&home, proxy.port);
     let command =
         format!("echo week >outputs/model; echo report >${{{{outputs.o}}}}/r; echo up; {GATE}");
-    let run = yard.submit(&command, &writing_to("lake/paths/report", ""));
-    yard.wait_for_log(&run, "up");
+    let run = home.submit(&command, &writing_to("lake/paths/report", ""));
+    home.wait_for_log(&run, "up");
     proxy.stall();
-    yard.open_gates();
+    home.open_gates();
     wait_until("its own files", || {
-        yard.file_paths(&run).contains(&"outputs/model".into())
+        home.file_paths(&run).contains(&"outputs/model".into())
     });
-    yard.ok(&format!("job cancel -n {run}"));
-    yard.expect(&run, "Canceled");
+    home.ok(&format!("job cancel -n {run}"));
+    home.expect(&run, "Canceled");
     assert_eq!(
         [
-            yard.artifact(&run, "outputs/model"),
-            yard.output_file(&run, "o/r")
+            home.artifact(&run, "outputs/model"),
+            home.output_file(&run, "o/r")
         ],
         ["week\n", "report\n"]
     );
@@ -356,102 +356,102 @@ fn cancelling_while_a_bucket_hangs_keeps_every_output() {
 
 #[test]
 fn results_that_cannot_be_stored_wait_on_the_machine_while_it_takes_other_work() {
-    let yard = Yard::with_config("finalize_timeout_seconds = 2");
-    let _machine = yard.attach("box", &yard.pool());
+    let home = TestHome::with_config("finalize_timeout_seconds = 2");
+    let _machine = home.attach("box", &home.pool());
     let on_pool = format!("{ON_HOST}\ncompute: pool");
-    let run = yard.submit(
+    let run = home.submit(
         &format!("echo up; {GATE}; seq 500000 >outputs/model"),
         &on_pool,
     );
-    yard.wait_for_log(&run, "up");
-    let next = yard.submit("sleep 999", &on_pool);
-    fs::rename(yard.path("home/blobs"), yard.path("away")).unwrap();
-    yard.write("home/blobs", "");
-    yard.open_gates();
-    wait_until("the next run to start", || !yard.attempts(&next).is_empty());
-    assert_eq!(yard.show(&run)["status"], "Finalizing");
+    home.wait_for_log(&run, "up");
+    let next = home.submit("sleep 999", &on_pool);
+    fs::rename(home.path("home/blobs"), home.path("away")).unwrap();
+    home.write("home/blobs", "");
+    home.open_gates();
+    wait_until("the next run to start", || !home.attempts(&next).is_empty());
+    assert_eq!(home.show(&run)["status"], "Finalizing");
 
-    fs::remove_file(yard.path("home/blobs")).unwrap();
-    fs::rename(yard.path("away"), yard.path("home/blobs")).unwrap();
-    yard.expect(&run, "Completed");
-    assert!(yard.artifact(&run, "outputs/model") == lines(1..=500_000));
-    yard.ok(&format!("job cancel -n {next}"));
-    yard.expect(&next, "Canceled");
+    fs::remove_file(home.path("home/blobs")).unwrap();
+    fs::rename(home.path("away"), home.path("home/blobs")).unwrap();
+    home.expect(&run, "Completed");
+    assert!(home.artifact(&run, "outputs/model") == lines(1..=500_000));
+    home.ok(&format!("job cancel -n {next}"));
+    home.expect(&next, "Canceled");
 }
 
 #[test]
 fn a_replaced_checkpoint_is_freed() {
-    let yard = Yard::with_config("save_outputs_seconds = 1");
+    let home = TestHome::with_config("save_outputs_seconds = 1");
     let command = format!(
         "for n in 1 2 3; do seq $n 300000 >t; mv t outputs/last; echo saved $n; {GATE}; rm go; done"
     );
-    let run = yard.submit(&command, &format!("{ON_HOST}\nresume: true"));
+    let run = home.submit(&command, &format!("{ON_HOST}\nresume: true"));
     let is_stored = |first| {
         let hash = runyard_proto::blob::hash(lines(first..=300_000).as_bytes());
-        children(yard.path("home/blobs"))
+        children(home.path("home/blobs"))
             .flat_map(children)
             .any(|blob| hash.ends_with(blob.file_name().unwrap().to_str().unwrap()))
     };
     for first in 1..=3 {
-        yard.wait_for_log(&run, &format!("saved {first}"));
+        home.wait_for_log(&run, &format!("saved {first}"));
         wait_until("the save", || is_stored(first));
-        yard.open_gates();
+        home.open_gates();
     }
-    yard.expect(&run, "Completed");
-    yard.ok("server gc");
+    home.expect(&run, "Completed");
+    home.ok("server gc");
     assert_eq!([1, 2, 3].map(is_stored), [false, false, true]);
 }
 
 #[test]
 fn good_bytes_heal_a_damaged_blob_and_a_lost_manifest_stops_no_collection() {
-    let yard = Yard::new();
+    let home = TestHome::new();
     let blobs = || {
-        children(yard.path("home/blobs"))
+        children(home.path("home/blobs"))
             .flat_map(children)
             .filter(|path| path.is_file())
     };
     let holding = |part: &str| {
         blobs().find(|path| String::from_utf8_lossy(&fs::read(path).unwrap()).contains(part))
     };
-    yard.write("src/a-script", "the code itself");
-    let job = yard.job(
+    home.write("src/a-script", "the code itself");
+    let job = home.job(
         "echo weights-$((6 * 7)) >outputs/model",
         &format!("{ON_HOST}\ncode: src"),
     );
-    yard.ok(&format!("job create --stream -n first -f {job}"));
+    home.ok(&format!("job create --stream -n first -f {job}"));
     fs::write(holding("weights-42").unwrap(), "weights-43\n").unwrap();
-    yard.ok(&format!("job create --stream -n second -f {job}"));
+    home.ok(&format!("job create --stream -n second -f {job}"));
     assert_eq!(
-        ["first", "second"].map(|run| yard.artifact(run, "outputs/model")),
+        ["first", "second"].map(|run| home.artifact(run, "outputs/model")),
         ["weights-42\n"; 2]
     );
 
-    yard.ok(&format!(
+    home.ok(&format!(
         "job create --stream -n junk -f {}",
-        yard.job("echo junk-$((1 + 1)) >outputs/j", ON_HOST)
+        home.job("echo junk-$((1 + 1)) >outputs/j", ON_HOST)
     ));
     fs::remove_file(holding("a-script").unwrap()).unwrap();
-    yard.ok("job delete -n junk");
-    yard.ok("server gc");
+    home.ok("job delete -n junk");
+    home.ok("server gc");
     assert_eq!(holding("junk-2"), None);
     assert!(holding("the code itself").is_some());
 }
 
 #[test]
 fn what_a_live_pipeline_a_schedule_or_a_deployment_needs_is_not_deleted() {
-    let yard = Yard::new();
-    create_share(&yard);
-    yard.ok("compute create -n later");
-    yard.piped("secret set -n KEY", "a secret");
-    yard.ok(&format!(
+    let home = TestHome::new();
+    create_share(&home);
+    home.ok("compute create -n later");
+    home.piped("secret set -n KEY", "a secret");
+    home.ok(&format!(
         "job create --stream -n source -f {}",
-        yard.job("echo >outputs/f", ON_HOST)
+        home.job("echo >outputs/f", ON_HOST)
     ));
     let needy = "{command: 'true', environment: host, compute: later, environment_variables: {K: '${{secrets.KEY}}'},
        outputs: {o: {path: 'azureml://datastores/share/paths/x'}}, inputs: {i: {path: 'FROM'}}}";
     let waiting = format!("{{command: '{GATE}', environment: host, outputs: {{o: }}}}");
     let second = needy.replace("FROM", "${{parent.jobs.a.outputs.o}}");
-    yard.create(
+    home.create(
         "p",
         &format!("type: pipeline\njobs:\n  a: {waiting}\n  b: {second}"),
     );
@@ -462,60 +462,60 @@ fn what_a_live_pipeline_a_schedule_or_a_deployment_needs_is_not_deleted() {
     ];
     deletions
         .iter()
-        .for_each(|deletion| assert_contains(yard.refused(deletion, 1), &["needed by the run p"]));
-    assert_eq!(yard.open_gates_until_end("p")["status"], "Completed");
+        .for_each(|deletion| assert_contains(home.refused(deletion, 1), &["needed by the run p"]));
+    assert_eq!(home.open_gates_until_end("p")["status"], "Completed");
 
     let job = needy.replace("FROM", "runs:/source/outputs");
-    yard.write(
+    home.write(
         "s.yml",
         format!("name: s\ntrigger: {{type: cron, expression: '0 0 1 6 *'}}\ncreate_job: {job}"),
     );
-    yard.ok("schedule create -f s.yml --set create_job.type=command");
+    home.ok("schedule create -f s.yml --set create_job.type=command");
     for deletion in deletions.iter().chain(&["job delete -n source"]) {
-        assert_contains(yard.refused(deletion, 1), &["needed by the schedule s"]);
+        assert_contains(home.refused(deletion, 1), &["needed by the schedule s"]);
     }
-    yard.ok("schedule delete -n s");
+    home.ok("schedule delete -n s");
 
-    yard.write("score/score.py", "");
-    yard.ok("batch-endpoint create -n bulk");
+    home.write("score/score.py", "");
+    home.ok("batch-endpoint create -n bulk");
     let code = "code_configuration: {code: score, scoring_script: score.py}";
-    yard.write(
+    home.write(
         "d.yml",
         format!("name: d\nendpoint_name: bulk\nmodel: {{path: score}}\n{code}\n{ON_HOST}\ncompute: later"),
     );
-    yard.ok("batch-deployment create -f d.yml");
+    home.ok("batch-deployment create -f d.yml");
     assert_contains(
-        yard.refused(deletions[0], 1),
+        home.refused(deletions[0], 1),
         &["needed by the deployment bulk/d"],
     );
-    yard.ok("batch-endpoint delete -n bulk --yes");
+    home.ok("batch-endpoint delete -n bulk --yes");
     deletions
         .iter()
         .chain(&["job delete -n source"])
-        .for_each(|deletion| drop(yard.ok(deletion)));
+        .for_each(|deletion| drop(home.ok(deletion)));
 }
 
 #[test]
 fn what_a_repeated_compute_create_does_not_name_stays() {
-    let yard = Yard::new();
+    let home = TestHome::new();
     let settings =
         "tier: low_priority\nsize: Standard_NC6\nmax_instances: 8\nquotas: {'*': {runs: 1}}";
-    yard.write("c.yml", format!("name: gpu\ntype: amlcompute\n{settings}"));
-    yard.ok("compute create -f c.yml");
+    home.write("c.yml", format!("name: gpu\ntype: amlcompute\n{settings}"));
+    home.ok("compute create -f c.yml");
     let show = || {
-        yard.json("compute show -n gpu --query [size,tier,max_instances,idle_time_before_scale_down,quotas]")
+        home.json("compute show -n gpu --query [size,tier,max_instances,idle_time_before_scale_down,quotas]")
     };
     let quotas = show()[4].clone();
     assert_eq!(quotas["*"]["runs"], 1);
-    yard.ok("compute create -n gpu --idle-time-before-scale-down 7");
-    yard.write("c.yml", "name: gpu\ntype: amlcompute\nmax_instances: 2");
-    yard.ok("compute create -f c.yml");
+    home.ok("compute create -n gpu --idle-time-before-scale-down 7");
+    home.write("c.yml", "name: gpu\ntype: amlcompute\nmax_instances: 2");
+    home.ok("compute create -f c.yml");
     assert_eq!(
         show(),
         json!(["Standard_NC6", "low_priority", 2, 7, quotas])
     );
-    yard.write("c.yml", "name: gpu\ntype: amlcompute\nquotas: null");
-    yard.ok("compute update -f c.yml");
+    home.write("c.yml", "name: gpu\ntype: amlcompute\nquotas: null");
+    home.ok("compute update -f c.yml");
     assert_eq!(
         (show()[0].clone(), show()[4]["*"].is_null()),
         (json!("Standard_NC6"), true)

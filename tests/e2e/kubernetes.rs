@@ -5,28 +5,28 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::support::{
-    GATE, Yard, assert_contains,
-    bed::{self, IN_CONTAINER},
+    GATE, TestHome, assert_contains,
     cluster::{Cluster, SMALL_PODS},
+    components::{self, IN_CONTAINER},
     lines, stdout, text, wait_until,
 };
 
 fn submit(cluster: &Cluster, command: &str, rest: &str) -> String {
     cluster
-        .yard
+        .home
         .submit(command, &format!("{IN_CONTAINER}\ncompute: c\n{rest}"))
 }
 
 #[test]
 fn a_scheduler_that_no_pod_could_reach_says_so() {
-    let yard = Yard::new();
+    let home = TestHome::new();
     let attach = "compute attach --type kubernetes --namespace ml";
     assert_contains(
-        yard.refused(attach, 1),
+        home.refused(attach, 1),
         &["deploy/Dockerfile", "--agent-image"],
     );
     assert_contains(
-        yard.refused(&format!("{attach} --agent-image a:1"), 1),
+        home.refused(&format!("{attach} --agent-image a:1"), 1),
         &["loopback", "--listen"],
     );
 }
@@ -52,13 +52,13 @@ fn kubernetes_places_the_pods_and_its_reasons_become_the_runs() {
     a_run_that_fills_its_disk_is_not_retried_for_ever(&cluster);
     an_evicted_run_goes_on_in_another_pod(&cluster);
     restricted_pods_use_a_datastore_on_a_volume(&cluster);
-    cluster.yard.ok("compute detach -n c");
+    cluster.home.ok("compute detach -n c");
     cluster.assert_nothing_is_left();
 }
 
 fn mistakes_are_refused_at_once(cluster: &Cluster) {
-    let (yard, attach) = (&cluster.yard, cluster.attaching("c", ""));
-    let refusal = |from, to| yard.refused(&attach.replace(from, to), 1);
+    let (home, attach) = (&cluster.home, cluster.attaching("c", ""));
+    let refusal = |from, to| home.refused(&attach.replace(from, to), 1);
     assert_contains(
         refusal("--namespace ml", "--namespace default"),
         &["may not create, get, list, watch, delete pods in default"],
@@ -67,13 +67,13 @@ fn mistakes_are_refused_at_once(cluster: &Cluster) {
         refusal("own-kubeconfig", "missing"),
         &["scheduler's machine", "missing"],
     );
-    yard.write("broken", "users: [{name: a, user: {token: hunter2}");
+    home.write("broken", "users: [{name: a, user: {token: hunter2}");
     assert!(!refusal("own-kubeconfig", "broken").contains("hunter2"));
     assert_contains(
-        yard.refused(&format!("{attach} --set service_account=typo"), 1),
+        home.refused(&format!("{attach} --set service_account=typo"), 1),
         &["typo", "not found"],
     );
-    yard.ok(&format!("{attach} --build-compute nowhere"));
+    home.ok(&format!("{attach} --build-compute nowhere"));
     for (job, parts) in [
         ("environment: host".into(), ["on Kubernetes", "`image`"]),
         (
@@ -85,9 +85,9 @@ fn mistakes_are_refused_at_once(cluster: &Cluster) {
             ["must be built", "--set build_compute=NAME"],
         ),
     ] {
-        let output = yard.output(&format!(
+        let output = home.output(&format!(
             "job create -f {}",
-            yard.job("true", &format!("compute: c\n{job}"))
+            home.job("true", &format!("compute: c\n{job}"))
         ));
         assert_contains(text(&output.stderr), &parts);
     }
@@ -100,9 +100,9 @@ fn an_instance_type_waits_for_its_node(cluster: &Cluster) {
         "resources: {instance_type: gpu}",
     );
     cluster
-        .yard
+        .home
         .wait_for_reason(&run, "didn't match Pod's node affinity/selector");
-    assert_eq!(cluster.yard.show(&run)["status"], "Queued");
+    assert_eq!(cluster.home.show(&run)["status"], "Queued");
     let [pod] = &cluster.pods_of(&run)[..] else {
         panic!("expected one pod")
     };
@@ -120,27 +120,27 @@ fn an_instance_type_waits_for_its_node(cluster: &Cluster) {
     cluster.kubectl(
         r#"patch node node --subresource status -p {"status":{"capacity":{"nvidia.com/gpu":"1"}}}"#,
     );
-    cluster.yard.expect(&run, "Completed");
+    cluster.home.expect(&run, "Completed");
     assert_eq!(
-        cluster.yard.logs(&run),
+        cluster.home.logs(&run),
         "as given\n",
         "it sees neither the agent's files nor a token"
     );
     cluster.kubectl("taint node node nvidia.com/gpu-");
     assert_contains(
-        cluster.yard.show(&run)["used"].to_string(),
+        cluster.home.show(&run)["used"].to_string(),
         &["/busybox@sha256:"],
     );
 }
 
 fn half_a_gang_is_given_back(cluster: &Cluster) {
-    let yard = &cluster.yard;
+    let home = &cluster.home;
     let pair = submit(
         cluster,
         "true",
         "resources: {instance_type: gpu, instance_count: 2}",
     );
-    yard.wait_for_reason(&pair, "It has 1 of its 2 pods");
+    home.wait_for_reason(&pair, "It has 1 of its 2 pods");
     let pods = cluster.pods_of(&pair);
     let label = |pod: &Value, name: &str| {
         pod["metadata"]["labels"][format!("kueue.x-k8s.io/{name}")]
@@ -160,20 +160,20 @@ fn half_a_gang_is_given_back(cluster: &Cluster) {
         "2"
     );
     let single = submit(cluster, "true", "resources: {instance_type: gpu}");
-    yard.wait_for_reason(&pair, "has given the others back");
-    yard.expect(&single, "Completed");
+    home.wait_for_reason(&pair, "has given the others back");
+    home.expect(&single, "Completed");
     cluster.kubectl(
         r#"patch node node --subresource status -p {"status":{"capacity":{"nvidia.com/gpu":"2"}}}"#,
     );
-    yard.expect(&pair, "Completed");
-    assert_eq!(yard.attempts(&pair).len(), 1, "waiting costs no attempt");
+    home.expect(&pair, "Completed");
+    assert_eq!(home.attempts(&pair).len(), 1, "waiting costs no attempt");
 
     let busy = submit(
         cluster,
         &format!("echo up; {GATE}"),
         "resources: {instance_type: gpu}",
     );
-    yard.wait_for_log(&busy, "up");
+    home.wait_for_log(&busy, "up");
     let mut curl = std::process::Command::new("curl");
     curl.args([
         "--silent",
@@ -181,12 +181,12 @@ fn half_a_gang_is_given_back(cluster: &Cluster) {
         "--noproxy",
         "*",
         "--oauth2-bearer",
-        yard.read("home/token").trim(),
+        home.read("home/token").trim(),
     ]);
-    let metrics = stdout(curl.arg(format!("https://{}/metrics", yard.read("home/listen"))));
+    let metrics = stdout(curl.arg(format!("https://{}/metrics", home.read("home/listen"))));
     assert_contains(metrics, &["runyard_gpus_assigned{compute=\"c\"} 1\n"]);
-    yard.open_gate_of(&busy);
-    yard.expect(&busy, "Completed");
+    home.open_gate_of(&busy);
+    home.expect(&busy, "Completed");
 }
 
 fn a_quota_is_waited_out(cluster: &Cluster) {
@@ -195,24 +195,24 @@ fn a_quota_is_waited_out(cluster: &Cluster) {
         hard == "0"
     });
     let [run, unwanted] = [(); 2].map(|()| submit(cluster, "true", ""));
-    cluster.yard.wait_for_reason(&run, "exceeded quota: none");
-    cluster.yard.ok(&format!("job cancel -n {unwanted}"));
+    cluster.home.wait_for_reason(&run, "exceeded quota: none");
+    cluster.home.ok(&format!("job cancel -n {unwanted}"));
     cluster.kubectl("delete quota none");
-    cluster.yard.expect(&run, "Completed");
+    cluster.home.expect(&run, "Completed");
     assert_eq!(
-        cluster.yard.expect(&unwanted, "Canceled"),
+        cluster.home.expect(&unwanted, "Canceled"),
         "Canceled while it was queued."
     );
 }
 
 fn a_missing_image_fails_the_run(cluster: &Cluster) {
     let image = format!("{}/typo:1", cluster.repository);
-    let run = cluster.yard.submit(
+    let run = cluster.home.submit(
         "true",
         &format!("compute: c\nenvironment: {{image: '{image}'}}"),
     );
     assert_contains(
-        cluster.yard.expect(&run, "Failed"),
+        cluster.home.expect(&run, "Failed"),
         &[
             &image,
             "could not be pulled",
@@ -229,18 +229,18 @@ fn a_run_that_fills_its_disk_is_not_retried_for_ever(cluster: &Cluster) {
         "resources: {instance_type: cramped}",
     );
     assert_contains(
-        cluster.yard.expect(&run, "Failed"),
+        cluster.home.expect(&run, "Failed"),
         &["Gave up after 1 attempt", "(Evicted)", "ephemeral"],
     );
 }
 
 fn an_evicted_run_goes_on_in_another_pod(cluster: &Cluster) {
-    let yard = &cluster.yard;
+    let home = &cluster.home;
     let command = format!(
         "cat outputs/state 2>/dev/null && exit; trap 'echo step 7 >outputs/state; exit 1' TERM; echo up; {GATE}"
     );
     let run = submit(cluster, &command, "");
-    yard.wait_for_log(&run, "up");
+    home.wait_for_log(&run, "up");
     let pod = cluster.pod_name(&run);
     let eviction =
         json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}});
@@ -248,16 +248,16 @@ fn an_evicted_run_goes_on_in_another_pod(cluster: &Cluster) {
         &format!("create --raw /api/v1/namespaces/ml/pods/{pod}/eviction -f -"),
         &eviction.to_string(),
     );
-    yard.expect(&run, "Completed");
-    assert_eq!(yard.logs(&run), "step 7\n");
+    home.expect(&run, "Completed");
+    assert_eq!(home.logs(&run), "step 7\n");
     assert_contains(
-        yard.attempts(&run)[0]["reason"].to_string(),
+        home.attempts(&run)[0]["reason"].to_string(),
         &["Preempted", "Eviction API"],
     );
 }
 
 fn restricted_pods_use_a_datastore_on_a_volume(cluster: &Cluster) {
-    let yard = &cluster.yard;
+    let home = &cluster.home;
     cluster.add_volume("data");
     let claim = "{accessModes: [ReadWriteOnce], resources: {requests: {storage: 1Gi}}}";
     cluster.feed(
@@ -266,22 +266,22 @@ fn restricted_pods_use_a_datastore_on_a_volume(cluster: &Cluster) {
             "apiVersion: v1\nkind: PersistentVolumeClaim\nmetadata: {{name: data}}\nspec: {claim}"
         ),
     );
-    yard.write("share.yml", "name: share\ntype: folder\npath: /mnt/share");
-    yard.ok("datastore create -f share.yml");
+    home.write("share.yml", "name: share\ntype: folder\npath: /mnt/share");
+    home.ok("datastore create -f share.yml");
     let job = format!(
         "{IN_CONTAINER}\ncompute: c\noutputs: {{out: {{path: 'azureml://datastores/share/paths/out'}}}}"
     );
     let command = "touch ~/mine && whoami && id -u >${{outputs.out}}/uid";
     assert_contains(
-        yard.refused(&format!("job create -f {}", yard.job(command, &job)), 1),
+        home.refused(&format!("job create -f {}", home.job(command, &job)), 1),
         &["volumes: [CLAIM:/mnt/share]"],
     );
 
     cluster.kubectl("label namespace ml pod-security.kubernetes.io/enforce=restricted");
     wait_until("the standard to be enforced", || {
-        text(&yard.output("compute update -n c").stderr).contains("`run_as_user`")
+        text(&home.output("compute update -n c").stderr).contains("`run_as_user`")
     });
-    let changed = yard.json(
+    let changed = home.json(
         "compute update -n c --set run_as_user=1234 volumes=data:/mnt/share tier=low_priority",
     );
     assert_eq!(changed["tier"], "low_priority");
@@ -292,7 +292,7 @@ fn restricted_pods_use_a_datastore_on_a_volume(cluster: &Cluster) {
         ),
         (&json!("research"), &json!({"accelerator": "a100"}))
     );
-    yard.complete(command, &job);
+    home.complete(command, &job);
     assert_eq!(cluster.sh("cat /var/lib/cluster/data/out/uid"), "1234\n");
 }
 
@@ -310,8 +310,8 @@ fn a_pod_outlives_its_agent_its_scheduler_and_the_api_server() {
         submit(&cluster, counting, ""),
         submit(&cluster, "true", "resources: {instance_type: late}"),
     );
-    cluster.yard.wait_for_log(&run, "3\n");
-    cluster.yard.wait_for_reason(&waiting, "no room");
+    cluster.home.wait_for_log(&run, "3\n");
+    cluster.home.wait_for_reason(&waiting, "no room");
     let pod = cluster.pod_name(&run);
 
     cluster.sh("pkill -KILL -f '^/usr/bin/runyard agent'");
@@ -331,10 +331,10 @@ fn a_pod_outlives_its_agent_its_scheduler_and_the_api_server() {
     stray["metadata"]["labels"]["runyard/owner"] = "original".into();
     cluster.feed("create -f -", &stray.to_string());
     cluster.server.start_again();
-    cluster.yard.wait_for_server(&mut cluster.server);
+    cluster.home.wait_for_server(&mut cluster.server);
     cluster.wait_until("get pod stray --ignore-not-found", str::is_empty);
     cluster.kubectl("delete pod foreign");
-    cluster.yard.wait_for_reason(&waiting, "no room");
+    cluster.home.wait_for_reason(&waiting, "no room");
 
     // A server that has started after the deletion cannot continue a watch from before it.
     let unplaced = cluster.pod_name(&waiting);
@@ -346,13 +346,13 @@ fn a_pod_outlives_its_agent_its_scheduler_and_the_api_server() {
     assert_ne!(cluster.pod_name(&waiting), unplaced);
     cluster.kubectl("label node node ready=yes");
 
-    let yard = &cluster.yard;
-    yard.expect(&waiting, "Completed");
-    yard.wait_for_reason(&run, "Running on");
-    yard.open_gate_of(&run);
-    yard.expect(&run, "Completed");
-    let last = yard.artifact(&run, "outputs/last").trim().parse().unwrap();
-    assert!(yard.logs(&run) == lines(1..=last) && yard.attempts(&run).len() == 1);
+    let home = &cluster.home;
+    home.expect(&waiting, "Completed");
+    home.wait_for_reason(&run, "Running on");
+    home.open_gate_of(&run);
+    home.expect(&run, "Completed");
+    let last = home.artifact(&run, "outputs/last").trim().parse().unwrap();
+    assert!(home.logs(&run) == lines(1..=last) && home.attempts(&run).len() == 1);
     cluster.assert_nothing_is_left();
 }
 
@@ -360,13 +360,13 @@ fn a_pod_outlives_its_agent_its_scheduler_and_the_api_server() {
 #[test]
 fn the_examples_run_unchanged_with_environments_that_docker_builds() {
     let cluster = Cluster::start("");
-    let (yard, examples) = (&cluster.yard, bed::repository().join("examples"));
+    let (home, examples) = (&cluster.home, components::repository().join("examples"));
     cluster.attach(
         "cpu-cluster",
         &format!("{SMALL_PODS}\n  Standard_D1_v2: {{resources: {{requests: {{cpu: 100m}}}}}}"),
     );
     let run_example = |name: &str| {
-        serde_json::from_str::<Value>(&stdout(yard.command("run").arg(examples.join(name))))
+        serde_json::from_str::<Value>(&stdout(home.command("run").arg(examples.join(name))))
             .unwrap()[0]
             .take()
     };
@@ -378,15 +378,15 @@ fn the_examples_run_unchanged_with_environments_that_docker_builds() {
     );
     let name = diabetes["name"].as_str().unwrap();
     assert_contains(
-        yard.show(name)["used"].to_string(),
+        home.show(name)["used"].to_string(),
         &["/built@sha256:", "scikit-learn"],
     );
-    assert_contains(yard.output_file(name, "model/model.joblib"), &["Ridge"]);
+    assert_contains(home.output_file(name, "model/model.joblib"), &["Ridge"]);
     let sweep = run_example("sweep");
     assert_eq!(
         (
             sweep["children"].as_array().unwrap().len(),
-            yard.builds().len()
+            home.builds().len()
         ),
         (8, 1)
     );
@@ -400,7 +400,7 @@ fn the_examples_run_unchanged_with_environments_that_docker_builds() {
             > Some(0.95)
     );
 
-    yard.ok("online-endpoint create -n diabetes --set compute=cpu-cluster");
+    home.ok("online-endpoint create -n diabetes --set compute=cpu-cluster");
     for (create, file) in [
         ("environment create", "environment"),
         ("job create --stream", "job"),
@@ -410,30 +410,33 @@ fn the_examples_run_unchanged_with_environments_that_docker_builds() {
         ),
     ] {
         stdout(
-            yard.command(&format!("{create} -f"))
+            home.command(&format!("{create} -f"))
                 .arg(examples.join(format!("endpoints/{file}.yml"))),
         );
     }
-    let mut invoke = yard.command("online-endpoint invoke -n diabetes -r");
+    let mut invoke = home.command("online-endpoint invoke -n diabetes -r");
     let answer: [f64; 2] =
         serde_json::from_str(&stdout(invoke.arg(examples.join("endpoints/request.json")))).unwrap();
     assert!(
         (190.0..215.0).contains(&answer[0]) && (60.0..85.0).contains(&answer[1]),
         "{answer:?}"
     );
-    yard.ok("online-endpoint delete -n diabetes");
+    home.ok("online-endpoint delete -n diabetes");
 
-    a_custom_container_runs_its_own_command(yard);
-    yard.write(
+    a_custom_container_runs_its_own_command(home);
+    home.write(
         "bad/Dockerfile",
-        format!("FROM {}\nRUN echo no such package && false", bed::IMAGE),
+        format!(
+            "FROM {}\nRUN echo no such package && false",
+            components::IMAGE
+        ),
     );
-    let unbuilt = yard.submit(
+    let unbuilt = home.submit(
         "true",
         "compute: cpu-cluster\nenvironment: {build: {path: bad}}",
     );
     assert_contains(
-        yard.expect(&unbuilt, "Failed"),
+        home.expect(&unbuilt, "Failed"),
         &[
             "Its environment was not built",
             "runyard job logs -n build_",
@@ -442,12 +445,12 @@ fn the_examples_run_unchanged_with_environments_that_docker_builds() {
     cluster.assert_nothing_is_left();
 }
 
-fn a_custom_container_runs_its_own_command(yard: &Yard) {
-    yard.write("model/weight", "42");
+fn a_custom_container_runs_its_own_command(home: &TestHome) {
+    home.write("model/weight", "42");
     let serve = r#"CMD ["httpd", "-f", "-p", "8501", "-h", "/models/sums/3/model"]"#;
-    yard.write(
+    home.write(
         "image/Dockerfile",
-        format!("FROM {}\nRUN touch /built\n{serve}", bed::IMAGE),
+        format!("FROM {}\nRUN touch /built\n{serve}", components::IMAGE),
     );
     let routes = ["liveness", "readiness", "scoring"]
         .map(|route| format!("{route}_route: {{port: 8501, path: /weight}}"))
@@ -455,18 +458,18 @@ fn a_custom_container_runs_its_own_command(yard: &Yard) {
     let served = format!(
         "model: {{name: sums, version: 3, path: model}}\nmodel_mount_path: /models\nenvironment: {{build: {{path: image}}, inference_config: {{{routes}}}}}"
     );
-    yard.write(
+    home.write(
         "d.yml",
         format!("name: blue\nendpoint_name: web\ntype: kubernetes\n{served}"),
     );
-    yard.ok("online-endpoint create -n web --set compute=cpu-cluster");
-    yard.ok("online-deployment create -f d.yml --all-traffic");
+    home.ok("online-endpoint create -n web --set compute=cpu-cluster");
+    home.ok("online-deployment create -f d.yml --all-traffic");
     // Its probes have read the model. This server takes no POST, and says so itself.
     assert_contains(
-        yard.refused("online-endpoint invoke -n web -r model/weight", 1),
+        home.refused("online-endpoint invoke -n web -r model/weight", 1),
         &["501"],
     );
-    yard.ok("online-endpoint delete -n web");
+    home.ok("online-endpoint delete -n web");
 }
 
 #[needs(kubernetes)]
@@ -478,7 +481,7 @@ fn the_charts_scheduler_runs_jobs_in_its_own_namespace() {
     // This cluster has no Services.
     let api = cluster.sh("hostname -i");
     let env = json!([{"name": "KUBERNETES_SERVICE_HOST", "value": api.trim()}, {"name": "KUBERNETES_SERVICE_PORT", "value": "6443"}]);
-    cluster.yard.write(
+    cluster.home.write(
         "values.json",
         json!({"image": image, "scheduler": {"advertiseService": false, "env": env}}).to_string(),
     );

@@ -5,14 +5,16 @@ use serde_json::Value;
 
 use crate::{
     canaries::deploy,
-    support::{Yard, assert_contains, bed, serving::Caller, team::Team, text, wait_until},
+    support::{
+        TestHome, assert_contains, components, serving::Caller, team::Team, text, wait_until,
+    },
 };
 
-fn is_good(admin: &Yard, token: &str) -> bool {
+fn is_good(admin: &TestHome, token: &str) -> bool {
     admin.http(token, "GET", "/metrics", "").0 == 200
 }
 
-fn first_token_of(admin: &Yard, user: &str) -> Value {
+fn first_token_of(admin: &TestHome, user: &str) -> Value {
     admin.list(&format!("token list --user {user}")).remove(0)["id"].take()
 }
 
@@ -23,7 +25,7 @@ fn revoking_a_token_revokes_all_that_were_made_with_it() {
     } = &Team::new();
     let (login, colleague) = (first_token_of(admin, "ana"), cat.new_token());
     let child = ana.json("token create");
-    let through_child = Yard::new();
+    let through_child = TestHome::new();
     through_child.piped("login", child["login"].as_str().unwrap());
     let grandchild = through_child.new_token();
     let separate = admin.ok("token create --user ana --query token -o tsv");
@@ -60,7 +62,7 @@ fn an_admin_sees_what_a_user_did_in_every_workspace() {
 fn a_leavers_instance_stops_and_their_keys_end_but_their_deployment_goes_on() {
     let Team {
         ana, cat, admin, ..
-    } = &Team::of(Yard::with_config("endpoint_key_grace_seconds = 0"));
+    } = &Team::of(TestHome::with_config("endpoint_key_grace_seconds = 0"));
     ana.piped("secret set -n KEY", "hunter2");
     deploy(
         ana,
@@ -75,7 +77,7 @@ fn a_leavers_instance_stops_and_their_keys_end_but_their_deployment_goes_on() {
     ana.write("desk/python", "#!/bin/sh\nexec sleep 3600\n");
     ana.write(
         "desk/Dockerfile",
-        format!("FROM {}\nCOPY --chmod=755 python /bin/", bed::IMAGE),
+        format!("FROM {}\nCOPY --chmod=755 python /bin/", components::IMAGE),
     );
     ana.ok("compute create --no-wait -f desk.yml");
     let is_held = || {

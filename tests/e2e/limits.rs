@@ -5,8 +5,8 @@ use std::fs;
 use runyard_needs::needs;
 
 use crate::support::{
-    GATE, Yard, assert_contains,
-    bed::{self, IN_CONTAINER, ON_HOST},
+    GATE, TestHome, assert_contains,
+    components::{self, IN_CONTAINER, ON_HOST},
     tap::SocketTap,
     wait_for, wait_until,
 };
@@ -17,10 +17,10 @@ const HOG: &str = "dd if=/dev/zero of=/dev/null bs=200M";
 #[needs(docker)]
 #[test]
 fn only_a_run_that_passes_its_memory_limit_is_told_so() {
-    let yard = Yard::with_config("cancel_grace_seconds = 1");
+    let home = TestHome::with_config("cancel_grace_seconds = 1");
     for environment in [IN_CONTAINER, ON_HOST] {
         let submit = |command: &str| {
-            yard.submit(
+            home.submit(
                 command,
                 &format!("{environment}\nresources: {{memory: 64m}}"),
             )
@@ -30,37 +30,37 @@ fn only_a_run_that_passes_its_memory_limit_is_told_so() {
             (format!("{HOG} || exit 3"), 3),
         ] {
             let name = submit(&command);
-            assert_contains(yard.expect(&name, "Failed"), &["memory", "64 MiB"]);
-            assert_eq!(yard.show(&name)["exit_code"], code);
+            assert_contains(home.expect(&name, "Failed"), &["memory", "64 MiB"]);
+            assert_eq!(home.show(&name)["exit_code"], code);
         }
         assert_eq!(
-            yard.expect(&submit("exit 137"), "Failed"),
+            home.expect(&submit("exit 137"), "Failed"),
             "The command exited with code 137 (SIGKILL)."
         );
 
         let stubborn = submit("trap '' TERM; echo up; while true; do sleep 1; done");
-        yard.wait_for_log(&stubborn, "up");
-        yard.ok(&format!("job cancel -n {stubborn}"));
+        home.wait_for_log(&stubborn, "up");
+        home.ok(&format!("job cancel -n {stubborn}"));
         assert_eq!(
-            yard.expect(&stubborn, "Canceled"),
+            home.expect(&stubborn, "Canceled"),
             "Canceled on request. The command exited with code 137 (SIGKILL)."
         );
     }
-    yard.assert_nothing_is_left();
+    home.assert_nothing_is_left();
 }
 
 #[needs(docker)]
 #[test]
 fn shared_memory_is_ample_by_default_and_a_full_one_names_its_key() {
-    let yard = Yard::new();
+    let home = TestHome::new();
     let fill = "dd if=/dev/zero of=/dev/shm/block bs=1M count=256";
-    yard.complete(fill, IN_CONTAINER);
-    let cramped = yard.submit(
+    home.complete(fill, IN_CONTAINER);
+    let cramped = home.submit(
         fill,
         &format!("{IN_CONTAINER}\nresources: {{shm_size: 64m}}"),
     );
     assert_contains(
-        yard.expect(&cramped, "Failed"),
+        home.expect(&cramped, "Failed"),
         &["/dev/shm", "64 MiB", "resources.shm_size"],
     );
 }
@@ -68,16 +68,16 @@ fn shared_memory_is_ample_by_default_and_a_full_one_names_its_key() {
 #[needs(docker)]
 #[test]
 fn a_cpu_share_is_a_limit() {
-    let yard = Yard::new();
+    let home = TestHome::new();
     let quota = "cat /sys/fs/cgroup/cpu.max 2>/dev/null || cat /sys/fs/cgroup/cpu/cpu.cfs_quota_us";
     assert!(
-        yard.complete(quota, &format!("{IN_CONTAINER}\nresources: {{cpu: 500m}}"))
+        home.complete(quota, &format!("{IN_CONTAINER}\nresources: {{cpu: 500m}}"))
             .split_whitespace()
             .next()
             == Some("50000")
     );
     assert_eq!(
-        yard.complete(
+        home.complete(
             "OMP_NUM_THREADS= nproc",
             &format!("{ON_HOST}\nresources: {{cpu: 1}}")
         ),
@@ -88,44 +88,44 @@ fn a_cpu_share_is_a_limit() {
 #[needs(docker)]
 #[test]
 fn what_a_run_uses_is_sampled() {
-    let yard = Yard::with_config("sample_seconds = 1");
+    let home = TestHome::with_config("sample_seconds = 1");
     for environment in [IN_CONTAINER, ON_HOST] {
-        let name = yard.submit(
+        let name = home.submit(
             &format!("dd if=/dev/zero of=/dev/null bs=50M & {GATE}"),
             environment,
         );
         let samples = wait_for("samples that show the work", || {
-            let samples = yard.json(&format!("job metrics --system -n {name}"));
+            let samples = home.json(&format!("job metrics --system -n {name}"));
             let last = |metric: &str| samples[metric].as_array()?.last()?["value"].as_f64();
             (last("memory_bytes")? > f64::from(50 << 20) && last("cpus")? > 0.0).then_some(samples)
         });
         assert!(samples["disk_free_bytes"][0]["value"].as_f64() > Some(0.0));
         assert_eq!(
-            yard.json(&format!("job metrics -n {name}")),
+            home.json(&format!("job metrics -n {name}")),
             serde_json::json!({})
         );
-        yard.open_gates();
-        yard.expect(&name, "Completed");
+        home.open_gates();
+        home.expect(&name, "Completed");
     }
 }
 
 #[needs(docker)]
 #[test]
 fn an_engine_that_gives_no_figures_is_named_and_the_rest_is_still_sampled() {
-    let yard = Yard::with_config("sample_seconds = 1");
-    let socket = yard.path("engine.sock");
-    let _tap = SocketTap::hiding(&socket, bed::docker_socket(), Some("/stats?"));
-    let yard = yard.with_variable("DOCKER_HOST", format!("unix://{}", socket.display()));
-    let name = yard.submit(GATE, IN_CONTAINER);
-    let samples = || yard.json(&format!("job metrics --system -n {name}"));
+    let home = TestHome::with_config("sample_seconds = 1");
+    let socket = home.path("engine.sock");
+    let _tap = SocketTap::hiding(&socket, components::docker_socket(), Some("/stats?"));
+    let home = home.with_variable("DOCKER_HOST", format!("unix://{}", socket.display()));
+    let name = home.submit(GATE, IN_CONTAINER);
+    let samples = || home.json(&format!("job metrics --system -n {name}"));
     wait_until("samples", || {
         samples()["disk_free_bytes"]
             .as_array()
             .is_some_and(|points| points.len() > 2)
     });
     assert!(samples()["memory_bytes"].is_null());
-    yard.open_gates();
-    let followed = yard
+    home.open_gates();
+    let followed = home
         .command(&format!("job stream -n {name}"))
         .output()
         .unwrap();
@@ -139,7 +139,7 @@ fn an_engine_that_gives_no_figures_is_named_and_the_rest_is_still_sampled() {
 #[needs(root)]
 #[test]
 fn a_node_offers_no_more_than_its_control_groups_ancestors_allow() {
-    let yard = Yard::new();
+    let home = TestHome::new();
     let name = format!("runyard-test-{}", std::process::id());
     let limits: &[_] = if fs::exists("/sys/fs/cgroup/cgroup.controllers").unwrap() {
         &[
@@ -159,19 +159,19 @@ fn a_node_offers_no_more_than_its_control_groups_ancestors_allow() {
         fs::write(format!("{}/{file}", parent(controller)), limit).unwrap();
         script += &format!("echo $$ >{}/child/cgroup.procs && ", parent(controller));
     }
-    let confined = yard.command("compute create -n confined --min-instances 1 --size machine");
+    let confined = home.command("compute create -n confined --min-instances 1 --size machine");
     let mut shell = std::process::Command::new("sh");
     shell
         .args(["-c", &format!("{script}exec \"$@\""), "sh"])
         .arg(confined.get_program())
         .args(confined.get_args());
-    crate::support::stdout(shell.env("RUNYARD_HOME", yard.path("home")));
+    crate::support::stdout(shell.env("RUNYARD_HOME", home.path("home")));
 
     let machine = wait_for("the node", || {
-        Some(yard.list("compute list-nodes -n confined").first()?["machine"].clone())
+        Some(home.list("compute list-nodes -n confined").first()?["machine"].clone())
             .filter(|it| !it.is_null())
     });
-    yard.assert_nothing_is_left();
+    home.assert_nothing_is_left();
     for (controller, ..) in limits {
         let _ = fs::remove_dir(parent(controller) + "/child")
             .and_then(|()| fs::remove_dir(parent(controller)));
@@ -184,16 +184,16 @@ fn a_node_offers_no_more_than_its_control_groups_ancestors_allow() {
 
 #[test]
 fn plain_processes_get_different_cpus_while_there_are_enough() {
-    let yard = Yard::new();
+    let home = TestHome::new();
     let cpus = std::thread::available_parallelism().unwrap().get().min(4);
     let command = format!("grep Cpus_allowed_list /proc/self/status; {GATE}");
     let runs: Vec<_> = (0..cpus)
-        .map(|_| yard.submit(&command, &format!("{ON_HOST}\nresources: {{cpu: 1}}")))
+        .map(|_| home.submit(&command, &format!("{ON_HOST}\nresources: {{cpu: 1}}")))
         .collect();
-    runs.iter().for_each(|name| yard.wait_for_log(name, "\n"));
+    runs.iter().for_each(|name| home.wait_for_log(name, "\n"));
     assert_eq!(
         runs.iter()
-            .map(|name| yard.logs(name))
+            .map(|name| home.logs(name))
             .collect::<std::collections::BTreeSet<_>>()
             .len(),
         cpus

@@ -6,22 +6,22 @@ use runyard_needs::needs;
 use rustix::pty;
 
 use crate::support::{
-    Collected, GATE, Owned, Yard, assert_contains,
-    bed::{Engine, IN_CONTAINER, ON_HOST},
+    Collected, GATE, Owned, TestHome, assert_contains,
+    components::{IN_CONTAINER, ON_HOST, SecondDocker},
     text, wait_until,
 };
 
 #[test]
 fn python_lines_show_without_flushing_and_runyards_own_words_are_apart() {
-    let yard = Yard::new();
+    let home = TestHome::new();
     let script = "import os, time\nfor line in 'one', 'two':\n  print(line)\n  while not os.path.exists('go'): time.sleep(0.05)\n  os.remove('go')";
-    let follower = yard.start(&format!(
+    let follower = home.start(&format!(
         "job create --stream -f {}",
-        yard.job(&format!("python3 -c \"{script}\""), ON_HOST)
+        home.job(&format!("python3 -c \"{script}\""), ON_HOST)
     ));
     for line in ["one\n", "two\n"] {
         follower.stdout.wait_for(line);
-        yard.open_gates();
+        home.open_gates();
     }
     let output = follower.finish();
     assert_eq!(
@@ -34,22 +34,22 @@ fn python_lines_show_without_flushing_and_runyards_own_words_are_apart() {
 #[needs(docker)]
 #[test]
 fn each_of_200_logs_is_whole_before_its_run_is_final() {
-    let yard = Yard::new();
+    let home = TestHome::new();
     let job = format!("{IN_CONTAINER}\nresources: {{cpu: 0.5}}");
     thread::scope(|scope| {
         for _ in 0..8 {
             scope
-                .spawn(|| (0..25).for_each(|_| assert_eq!(yard.complete("echo hi", &job), "hi\n")));
+                .spawn(|| (0..25).for_each(|_| assert_eq!(home.complete("echo hi", &job), "hi\n")));
         }
     });
     assert_eq!(
         (
-            yard.list("job list").len(),
-            yard.list("job list --all-results").len()
+            home.list("job list").len(),
+            home.list("job list --all-results").len()
         ),
         (50, 200)
     );
-    yard.assert_nothing_is_left();
+    home.assert_nothing_is_left();
 }
 
 #[needs(docker, dockerd, root)]
@@ -64,34 +64,34 @@ fn the_engines_log_driver_does_not_matter() {
             "--log-opt=max-file=1",
         ],
     ] {
-        let engine = Engine::start(settings);
-        let yard = Yard::new().with_variable("DOCKER_HOST", &engine.host);
-        assert!(yard.complete("seq 20000", IN_CONTAINER) == expected);
-        yard.assert_nothing_is_left();
+        let engine = SecondDocker::start(settings);
+        let home = TestHome::new().with_variable("DOCKER_HOST", &engine.host);
+        assert!(home.complete("seq 20000", IN_CONTAINER) == expected);
+        home.assert_nothing_is_left();
     }
 }
 
 #[needs(docker)]
 #[test]
 fn bytes_that_are_not_text_and_a_split_character_arrive_unchanged() {
-    let yard = Yard::new();
+    let home = TestHome::new();
     let expected = b"a\x80b\n\xc3\xa9\nerror\n\0\r\nno newline";
     for environment in [IN_CONTAINER, ON_HOST] {
-        let name = yard.submit(
+        let name = home.submit(
             &format!(
                 r"printf 'a\200b\n\303'; {GATE}; printf '\251\n'; echo error >/dev/stderr; printf '\0\r\nno newline'"
             ),
             environment,
         );
-        let follower = yard.start(&format!("job logs --follow -n {name}"));
+        let follower = home.start(&format!("job logs --follow -n {name}"));
         wait_until("the character's first byte", || {
             follower.stdout.so_far() == expected[..5]
         });
-        yard.open_gates();
+        home.open_gates();
         assert_eq!(follower.finish().stdout, expected);
-        assert_eq!(yard.output(&format!("job logs -n {name}")).stdout, expected);
+        assert_eq!(home.output(&format!("job logs -n {name}")).stdout, expected);
         assert_eq!(
-            yard.output(&format!("job logs --tail 1 -n {name}")).stdout,
+            home.output(&format!("job logs --tail 1 -n {name}")).stdout,
             b"no newline"
         );
     }
@@ -99,28 +99,28 @@ fn bytes_that_are_not_text_and_a_split_character_arrive_unchanged() {
 
 #[test]
 fn runs_that_share_the_screen_show_a_split_character_whole() {
-    let yard = Yard::new();
-    let split = yard.job(
+    let home = TestHome::new();
+    let split = home.job(
         &format!(r"printf 'caf\303'; {GATE}; printf '\251\n'"),
         &format!("{ON_HOST}\nname: split"),
     );
-    let follower = yard.start(&format!(
+    let follower = home.start(&format!(
         "run {split} {}",
-        yard.job("echo other", &format!("{ON_HOST}\nname: whole"))
+        home.job("echo other", &format!("{ON_HOST}\nname: whole"))
     ));
     follower.stderr.wait_for("whole | other\n");
-    yard.wait_for_log("split", "caf");
-    yard.open_gates();
+    home.wait_for_log("split", "caf");
+    home.open_gates();
     assert_contains(text(&follower.finish().stderr), &["split | café\n"]);
 }
 
 #[needs(docker)]
 #[test]
 fn ten_thousand_updates_redraw_one_line_of_a_terminal_live() {
-    let yard = Yard::new();
+    let home = TestHome::new();
     let updates =
         |range: &str| format!(r"for i in $(seq {range}); do printf '\rstep %s.' $i; done");
-    let job = yard.job(
+    let job = home.job(
         &format!("{}; {GATE}; {}", updates("1 5000"), updates("5001 10000")),
         IN_CONTAINER,
     );
@@ -135,7 +135,7 @@ fn ten_thousand_updates_redraw_one_line_of_a_terminal_live() {
         .open(pty::ptsname(&master, Vec::new()).unwrap().to_str().unwrap())
         .unwrap();
     let mut follower = Owned(
-        yard.command(&format!("run {job}"))
+        home.command(&format!("run {job}"))
             .stdout(terminal.try_clone().unwrap())
             .stderr(terminal)
             .spawn()
@@ -156,7 +156,7 @@ fn ten_thousand_updates_redraw_one_line_of_a_terminal_live() {
 
     written.wait_for("step 5000.");
     assert_eq!(progress_lines(&written.so_far()), ["step 5000."]);
-    yard.open_gates();
+    home.open_gates();
     assert!(follower.wait().success());
     let written = written.finish();
     assert_eq!(progress_lines(&written), ["step 10000."]);
@@ -166,23 +166,23 @@ fn ten_thousand_updates_redraw_one_line_of_a_terminal_live() {
 #[test]
 fn a_follower_that_never_reads_holds_up_nobody_and_costs_no_memory() {
     const LOG_BYTES: usize = 400 << 20;
-    let yard = Yard::new();
-    let name = yard.submit(
+    let home = TestHome::new();
+    let name = home.submit(
         &format!("echo up; {GATE}; head -c {LOG_BYTES} /dev/zero"),
         ON_HOST,
     );
     let mut stalled = Owned(
-        yard.command(&format!("job logs --follow -n {name}"))
+        home.command(&format!("job logs --follow -n {name}"))
             .stdout(Stdio::piped())
             .spawn()
             .unwrap(),
     );
     std::io::Read::read_exact(stalled.0.stdout.as_mut().unwrap(), &mut [0; 3]).unwrap();
-    let reader = yard.start(&format!("job stream -n {name}"));
-    yard.open_gates();
+    let reader = home.start(&format!("job stream -n {name}"));
+    home.open_gates();
     assert_eq!(reader.finish().stdout.len(), LOG_BYTES + 3);
 
-    for (pid, command) in yard.processes() {
+    for (pid, command) in home.processes() {
         let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
         let peak_kib: usize = status
             .split_once("VmHWM:")

@@ -7,8 +7,8 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::support::{
-    GATE, Yard, assert_contains,
-    bed::{self, ON_HOST, tool},
+    GATE, TestHome, assert_contains,
+    components::{self, ON_HOST, tool},
     manual::{Page, shell_blocks},
     services::{Minio, Postgres, free_port},
     wait_until,
@@ -19,19 +19,19 @@ const BUILDS: &str = "it is a build, a benchmark or the tests themselves";
 const OVER_SSH: &str = "ssh.rs attaches real machines with these flags";
 
 /// With a job.yml that makes the run `hello`.
-fn with_job(yard: Yard, settings: &str) -> Yard {
-    yard.write(
+fn with_job(home: TestHome, settings: &str) -> TestHome {
+    home.write(
         "job.yml",
         format!(
             "name: hello\ncommand: echo $((6 * 7)) | tee outputs/answer\n{ON_HOST}\n{settings}"
         ),
     );
-    yard
+    home
 }
 
 /// The page's YAML block that has `part`.
 fn shown_file(page: &str, part: &str) -> String {
-    let text = fs::read_to_string(bed::repository().join(page)).unwrap();
+    let text = fs::read_to_string(components::repository().join(page)).unwrap();
     text.split("```")
         .filter_map(|block| block.strip_prefix("yaml\n"))
         .find(|file| file.contains(part))
@@ -42,7 +42,7 @@ fn shown_file(page: &str, part: &str) -> String {
 #[test]
 fn every_page_with_commands_is_opened_by_a_test() {
     let tests = [include_str!("manual.rs"), include_str!("packages.rs")].concat();
-    let names = fs::read_dir(bed::repository().join("docs"))
+    let names = fs::read_dir(components::repository().join("docs"))
         .unwrap()
         .map(|entry| entry.unwrap().file_name());
     let pages = names
@@ -75,7 +75,7 @@ fn every_page_with_commands_is_opened_by_a_test() {
 
 #[test]
 fn a_first_job() {
-    let (yard, mut readme) = (with_job(Yard::new(), ""), Page::open("README.md"));
+    let (home, mut readme) = (with_job(TestHome::new(), ""), Page::open("README.md"));
     readme
         .skip(
             "run examples/diabetes",
@@ -83,83 +83,83 @@ fn a_first_job() {
         )
         .skip("scripts/", BUILDS);
     let said = readme.run(
-        &yard,
+        &home,
         &[("cargo install", ": cargo install"), ("NAME", "hello")],
     );
     assert_contains(said, &["42\n", "\"Completed\""]);
     assert_eq!(
-        yard.sh("cat $(find . -name answer -not -path './home/*')"),
+        home.sh("cat $(find . -name answer -not -path './home/*')"),
         "42\n"
     );
 }
 
 #[test]
 fn coming_from_azure_ml_and_the_queue() {
-    let yard = with_job(Yard::new(), "compute: azureml:cpu-cluster");
+    let home = with_job(TestHome::new(), "compute: azureml:cpu-cluster");
     assert_contains(
-        Page::open("docs/azure-ml.md").run(&yard, &[]),
+        Page::open("docs/azure-ml.md").run(&home, &[]),
         &["\"unsupported\": []", "42\n"],
     );
     let mut queue = Page::open("docs/queue.md");
-    assert_contains(queue.run(&yard, &[("NAME", "hello")]), &["cpu-cluster"]);
-    yard.ok("user create -n ana --role member");
-    queue.run(&yard, &[("gpu-cluster", "cpu-cluster")]);
+    assert_contains(queue.run(&home, &[("NAME", "hello")]), &["cpu-cluster"]);
+    home.ok("user create -n ana --role member");
+    queue.run(&home, &[("gpu-cluster", "cpu-cluster")]);
     assert_eq!(
-        yard.json("compute show -n cpu-cluster")["quotas"]["ana"]["gpu"].as_f64(),
+        home.json("compute show -n cpu-cluster")["quotas"]["ana"]["gpu"].as_f64(),
         Some(16.0)
     );
 }
 
 #[test]
 fn the_page_schedules_and_webhooks() {
-    let (yard, hook) = (
-        with_job(Yard::new(), "").with_own_programs(),
+    let (home, hook) = (
+        with_job(TestHome::new(), "").with_own_programs(),
         Recorder::answering(200),
     );
     Page::open("docs/webhooks.md").run(
-        &yard,
+        &home,
         &[("https://hooks.example", &format!("http://{}", hook.address))],
     );
     assert_contains(&hook.received()[0].head, &["POST /T0KEN "]);
 
-    yard.write_program("bin/browser", "echo \"$1\" >>\"$0.links\"");
-    let yard = yard.with_variable("BROWSER", "browser");
-    Page::open("docs/page.md").run(&yard, &[]);
+    home.write_program("bin/browser", "echo \"$1\" >>\"$0.links\"");
+    let home = home.with_variable("BROWSER", "browser");
+    Page::open("docs/page.md").run(&home, &[]);
     wait_until("the run's link", || {
-        yard.sh("cat bin/browser.links || true").contains("hello")
+        home.sh("cat bin/browser.links || true").contains("hello")
     });
 
-    yard.write("schedule.yml", shown_file("docs/pipelines.md", "trigger:"));
-    yard.write(
+    home.write("schedule.yml", shown_file("docs/pipelines.md", "trigger:"));
+    home.write(
         "pipeline.yml",
         format!("type: pipeline\njobs:\n  only:\n    command: 'true'\n    {ON_HOST}"),
     );
-    Page::open("docs/pipelines.md").run(&yard, &[]);
-    let run = &yard.list("job list")[0];
+    Page::open("docs/pipelines.md").run(&home, &[]);
+    let run = &home.list("job list")[0];
     assert_eq!(run["properties"]["runyard.schedule"], "nightly");
-    yard.expect(run["name"].as_str().unwrap(), "Completed");
+    home.expect(run["name"].as_str().unwrap(), "Completed");
 }
 
 #[needs(mlflow3)]
 #[test]
 fn workspaces_datastores_and_mlflow() {
-    let (yard, mut data, share) = (
-        Yard::new(),
+    let (home, mut data, share) = (
+        TestHome::new(),
         Page::open("docs/data.md"),
         tempfile::tempdir().unwrap(),
     );
-    data.run(&yard, &[]);
-    data.run(&yard, &[("/mnt/nas", share.path().to_str().unwrap())]);
-    assert_eq!(yard.json("datastore show -n nas -w dev")["type"], "folder");
+    data.run(&home, &[]);
+    data.run(&home, &[("/mnt/nas", share.path().to_str().unwrap())]);
+    assert_eq!(home.json("datastore show -n nas -w dev")["type"], "folder");
 
     let logging = "import mlflow; mlflow.start_run(run_name='outside'); mlflow.end_run()";
     let python = format!(
         "MLFLOW_DISABLE_TELEMETRY=true '{}' -c \"{logging}\"",
         tool("python-mlflow3").display()
     );
-    yard.sh(&(Page::open("docs/mlflow.md").next(&[]) + &python));
+    home.sh(&(Page::open("docs/mlflow.md").next(&[]) + &python));
     assert_eq!(
-        yard.json("job list -w dev --type mlflow --query [].display_name"),
+        home.json("job list -w dev --type mlflow --query [].display_name"),
         json!(["outside"])
     );
 }
@@ -167,41 +167,41 @@ fn workspaces_datastores_and_mlflow() {
 #[needs(grpcurl)]
 #[test]
 fn grpcurl() {
-    let (yard, program) = (Yard::new(), format!("'{}' ", tool("grpcurl").display()));
-    yard.ok("job list");
+    let (home, program) = (TestHome::new(), format!("'{}' ", tool("grpcurl").display()));
+    home.ok("job list");
     let changes = [
         ("grpcurl ", program.as_str()),
         ("~/.local/share/runyard", "home"),
     ];
     assert_contains(
-        Page::open("docs/grpc.md").run(&yard, &changes),
+        Page::open("docs/grpc.md").run(&home, &changes),
         &["runyard.v1.Runs\n", "RUN_STATUS_COMPLETED"],
     );
-    assert_eq!(yard.logs("hello"), "hi\n");
+    assert_eq!(home.logs("hello"), "hi\n");
 }
 
 #[needs(serving)]
 #[test]
 fn endpoints() {
-    let (yard, mut page) = (
-        Yard::new().with_serving_python(),
+    let (home, mut page) = (
+        TestHome::new().with_serving_python(),
         Page::open("docs/endpoints.md"),
     );
-    yard.write(
+    home.write(
         "src/online.py",
         "import json\ndef init(): pass\ndef run(body): return [sum(json.loads(body))]",
     );
-    yard.write(
+    home.write(
         "src/batch.py",
         "def init(): pass\ndef run(files): return [open(file).read() for file in files]",
     );
-    yard.write("request.json", "[40, 2]");
-    yard.write("data/patients", "442");
+    home.write("request.json", "[40, 2]");
+    home.write("data/patients", "442");
     let deployment = |name: &str, endpoint: &str, script: &str| {
         let served = format!(
             "model: {{path: data}}\ncode_configuration: {{code: src, scoring_script: {script}}}"
         );
-        yard.write(
+        home.write(
             &format!("{name}.yml"),
             format!("name: {name}\nendpoint_name: {endpoint}\n{served}\n{ON_HOST}"),
         );
@@ -211,22 +211,22 @@ fn endpoints() {
     deployment("ridge", "diabetes-batch", "batch.py");
 
     assert_eq!(
-        page.run(&yard, &[])
+        page.run(&home, &[])
             .replace([' ', '\n'], "")
             .matches("[42]")
             .count(),
         2
     );
-    yard.ok("online-deployment create -f green.yml");
-    page.run(&yard, &[]);
+    home.ok("online-deployment create -f green.yml");
+    page.run(&home, &[]);
     assert_eq!(
-        yard.json("online-endpoint show -n diabetes")["mirror_traffic"],
+        home.json("online-endpoint show -n diabetes")["mirror_traffic"],
         json!({"green": 10})
     );
-    yard.ok("online-endpoint delete -n diabetes");
-    page.run(&yard, &[]);
+    home.ok("online-endpoint delete -n diabetes");
+    page.run(&home, &[]);
     assert_eq!(
-        yard.sh("cat $(find . -name predictions.csv -not -path './home/*')"),
+        home.sh("cat $(find . -name predictions.csv -not -path './home/*')"),
         "442\n"
     );
 }
@@ -234,11 +234,11 @@ fn endpoints() {
 #[needs(serving)]
 #[test]
 fn an_instance() {
-    let (yard, mut page) = (
-        Yard::new().with_serving_python(),
+    let (home, mut page) = (
+        TestHome::new().with_serving_python(),
         Page::open("docs/instances.md"),
     );
-    yard.write(
+    home.write(
         "desk.yml",
         format!("name: desk\ntype: computeinstance\n{ON_HOST}"),
     );
@@ -247,51 +247,51 @@ fn an_instance() {
         page.next(&[("RUN --node-index 1 -- nvidia-smi", "busy -- echo beside")]),
     );
     let (until_stop, from_stop) = life.split_at(life.find("runyard compute stop").unwrap());
-    yard.sh(until_stop);
-    yard.create("busy", &format!("command: echo began; {GATE}\n{ON_HOST}"));
-    yard.wait_for_log("busy", "began");
+    home.sh(until_stop);
+    home.create("busy", &format!("command: echo began; {GATE}\n{ON_HOST}"));
+    home.wait_for_log("busy", "began");
     assert_eq!(
-        yard.sh(&format!("{{ {shells} }} <<<'echo inside'")),
+        home.sh(&format!("{{ {shells} }} <<<'echo inside'")),
         "inside\nbeside\n"
     );
-    yard.open_gates();
-    yard.expect("busy", "Completed");
-    assert_contains(yard.sh(from_stop), &["\"Stopped\""]);
-    yard.refused("compute show -n desk", 1);
+    home.open_gates();
+    home.expect("busy", "Completed");
+    assert_contains(home.sh(from_stop), &["\"Stopped\""]);
+    home.refused("compute show -n desk", 1);
 }
 
 #[test]
 fn a_teams_server_and_its_machines() {
-    let (yard, mut team, mut machines) = (
-        Yard::new(),
+    let (home, mut team, mut machines) = (
+        TestHome::new(),
         Page::open("docs/team.md"),
         Page::open("docs/machines.md"),
     );
     let mut server = team.start(
-        &yard,
+        &home,
         &[("0.0.0.0:7070", &format!("127.0.0.1:{}", free_port()))],
     );
-    yard.wait_for_server(&mut server);
+    home.wait_for_server(&mut server);
     team.skip("--ssh", OVER_SSH);
-    assert_contains(machines.skip("--ssh", OVER_SSH).run(&yard, &[]), &["curl"]);
-    let token = yard.ok("compute join-token -n boxes");
+    assert_contains(machines.skip("--ssh", OVER_SSH).run(&home, &[]), &["curl"]);
+    let token = home.ok("compute join-token -n boxes");
     let changes = [
         ("runyard agent --install", "true"),
         ("=TOKEN", &format!("={}", token.trim())),
         ("DIR", "box"),
     ];
-    let mut agent = machines.start(&yard, &changes);
-    let is_idle = || yard.json("compute show -n boxes")["node_counts"]["idle"] == 1;
+    let mut agent = machines.start(&home, &changes);
+    let is_idle = || home.json("compute show -n boxes")["node_counts"]["idle"] == 1;
     wait_until("the machine to join", is_idle);
     agent.end(Signal::TERM);
-    let _agent = Page::open("docs/preemption.md").start(&yard, &[("DIR", "box")]);
-    yard.ok("compute update -n boxes --set allow_host_environment=true");
+    let _agent = Page::open("docs/preemption.md").start(&home, &[("DIR", "box")]);
+    home.ok("compute update -n boxes --set allow_host_environment=true");
 
-    team.run(&yard, &[]);
-    assert_eq!(yard.json("compute show -n gpu-cluster")["max_instances"], 8);
-    let (block, laptop) = (team.next(&[]), with_job(Yard::new(), "compute: boxes"));
+    team.run(&home, &[]);
+    assert_eq!(home.json("compute show -n gpu-cluster")["max_instances"], 8);
+    let (block, laptop) = (team.next(&[]), with_job(TestHome::new(), "compute: boxes"));
     let (on_server, on_laptop) = block.split_once("\n\n").unwrap();
-    let said = yard.sh(on_server);
+    let said = home.sh(on_server);
     let token = serde_json::Deserializer::from_str(&said)
         .into_iter::<Value>()
         .last()
@@ -302,25 +302,28 @@ fn a_teams_server_and_its_machines() {
         &["42\n"],
     );
 
-    yard.sh(&format!("{{ {} }} <<<hunter2", team.next(&[])));
+    home.sh(&format!("{{ {} }} <<<hunter2", team.next(&[])));
     assert_contains(laptop.ok("secret list"), &["HF_TOKEN"]);
-    assert_contains(team.run(&yard, &[]), &["boxes", "node_seconds"]);
+    assert_contains(team.run(&home, &[]), &["boxes", "node_seconds"]);
 }
 
 #[needs(postgres, minio)]
 #[test]
 fn operating_a_scheduler() {
     let (postgres, minio) = (Postgres::start(), Minio::start());
-    let (yard, mut page) = (
-        with_job(Yard::with_config("run_jobs_here = true"), "compute: local"),
+    let (home, mut page) = (
+        with_job(
+            TestHome::with_config("run_jobs_here = true"),
+            "compute: local",
+        ),
         Page::open("docs/operations.md"),
     );
     let address = format!("127.0.0.1:{}", free_port());
-    let mut server = page.start(&yard, &[("0.0.0.0:7070", &address)]);
-    yard.wait_for_server(&mut server);
-    yard.ok("job create -f job.yml --stream");
+    let mut server = page.start(&home, &[("0.0.0.0:7070", &address)]);
+    home.wait_for_server(&mut server);
+    home.ok("job create -f job.yml --stream");
 
-    let (token, status) = (yard.json("token create"), yard.json("server status"));
+    let (token, status) = (home.json("token create"), home.json("server status"));
     let (token, fingerprint) = (
         format!("TOKEN={}", token["token"]),
         format!("PRINT={}", status["fingerprint"]),
@@ -331,7 +334,7 @@ fn operating_a_scheduler() {
         ("PRINT=…", &fingerprint),
     ]);
     assert_eq!(
-        Yard::new().sh(&format!("{variables}runyard job logs -n hello")),
+        TestHome::new().sh(&format!("{variables}runyard job logs -n hello")),
         "42\n"
     );
 
@@ -339,14 +342,14 @@ fn operating_a_scheduler() {
         format!("'{}'", postgres.url()),
         format!("'{}'", minio.url()),
     );
-    let mut moved = page.start(&yard, &[("postgres://…", &store), ("s3://…", &blobs)]);
+    let mut moved = page.start(&home, &[("postgres://…", &store), ("s3://…", &blobs)]);
     server.process.wait();
-    yard.wait_for_server(&mut moved);
-    assert_contains(yard.read("home/config.toml"), &["postgres://", "s3://"]);
+    home.wait_for_server(&mut moved);
+    assert_contains(home.read("home/config.toml"), &["postgres://", "s3://"]);
 
-    let restored = Yard::new();
+    let restored = TestHome::new();
     page.run(
-        &yard,
+        &home,
         &[
             ("/backups/runyard", "backup"),
             (

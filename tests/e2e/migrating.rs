@@ -5,13 +5,13 @@ use std::{fs, os::unix::fs::PermissionsExt, process::Command};
 use runyard_needs::needs;
 use serde_json::json;
 
-use crate::support::{Yard, assert_contains, bed::ON_HOST, stdout, text};
+use crate::support::{TestHome, assert_contains, components::ON_HOST, stdout, text};
 
 #[test]
 fn a_template_that_calls_az_runs_unchanged_on_the_stand_in() {
-    let yard = Yard::new();
-    yard.ok("stand-in bin");
-    let job = yard.job(
+    let home = TestHome::new();
+    home.ok("stand-in bin");
+    let job = home.job(
         "echo ${{inputs.a}}${{inputs.b}} $AZUREML_ARM_WORKSPACE_NAME",
         &format!("{ON_HOST}\ninputs: {{a: 1, b: 2}}"),
     );
@@ -29,8 +29,8 @@ fn a_template_that_calls_az_runs_unchanged_on_the_stand_in() {
     let mut shell = Command::new("sh");
     let output = shell
         .args(["-c", &template])
-        .env("RUNYARD_HOME", yard.path("home"))
-        .current_dir(yard.path(""))
+        .env("RUNYARD_HOME", home.path("home"))
+        .current_dir(home.path(""))
         .output()
         .unwrap();
     assert_eq!(
@@ -41,80 +41,80 @@ fn a_template_that_calls_az_runs_unchanged_on_the_stand_in() {
     );
     assert_contains(text(&output.stderr), &["stand-in, and has no `storage`"]);
 
-    yard.write("real/az", "#!/bin/sh\necho real $1");
-    fs::set_permissions(yard.path("real/az"), fs::Permissions::from_mode(0o755)).unwrap();
-    let path = std::env::join_paths([yard.path("bin"), yard.path("real")]).unwrap();
+    home.write("real/az", "#!/bin/sh\necho real $1");
+    fs::set_permissions(home.path("real/az"), fs::Permissions::from_mode(0o755)).unwrap();
+    let path = std::env::join_paths([home.path("bin"), home.path("real")]).unwrap();
     assert_eq!(
         stdout(
-            Command::new(yard.path("bin/az"))
+            Command::new(home.path("bin/az"))
                 .arg("storage")
                 .env("PATH", path)
         ),
         "real storage\n"
     );
-    assert_contains(yard.refused("stand-in real", 1), &["exists"]);
+    assert_contains(home.refused("stand-in real", 1), &["exists"]);
 }
 
 #[test]
 fn bash_completes_nouns_and_flags() {
-    let yard = Yard::new();
+    let home = TestHome::new();
     let complete = "COMP_WORDS=(runyard job rerun --reb); COMP_CWORD=3; _runyard runyard --reb rerun; echo $COMPREPLY";
-    yard.write("completions", yard.ok("completions bash") + complete);
+    home.write("completions", home.ok("completions bash") + complete);
     assert_eq!(
-        stdout(Command::new("bash").arg(yard.path("completions"))),
+        stdout(Command::new("bash").arg(home.path("completions"))),
         "--rebuild\n"
     );
 }
 
 #[test]
 fn configuration_adds_sizes_to_azures() {
-    let yard = Yard::with_config("[sizes]\ntiny = {cpus = 0.5, memory = '256MB'}");
+    let home = TestHome::with_config("[sizes]\ntiny = {cpus = 0.5, memory = '256MB'}");
     let sizes =
-        yard.json("compute list-sizes --query [?name=='tiny'||name=='Standard_NC24ads_A100_v4'].[cpus,memory,gpus]");
+        home.json("compute list-sizes --query [?name=='tiny'||name=='Standard_NC24ads_A100_v4'].[cpus,memory,gpus]");
     assert_eq!(sizes, json!([[0.5, 256 << 20, 0], [24, 220u64 << 30, 1]]));
     assert_eq!(
-        yard.json("compute create -n small --size TINY --query node_size.memory"),
+        home.json("compute create -n small --size TINY --query node_size.memory"),
         256 << 20
     );
     assert_eq!(
-        yard.show(&yard.submit(
+        home.show(&home.submit(
             "true",
             &format!("{ON_HOST}\nresources: {{instance_type: tiny}}")
         ))["compute"],
         "serverless-tiny"
     );
     assert_contains(
-        yard.refused("compute create -n odd --size Standard_Z9", 2),
+        home.refused("compute create -n odd --size Standard_Z9", 2),
         &["Standard_Z9", "list-sizes", "[sizes]"],
     );
 }
 
 #[test]
 fn a_code_folder_loses_its_git_keeps_modes_and_dotfiles_and_its_large_file_is_named() {
-    let yard = Yard::new();
+    let home = TestHome::new();
     for (path, content) in [
         ("src/.git/HEAD", "x"),
         ("src/run.sh", "#!/bin/sh\necho ran"),
         ("src/empty/.keep", ""),
     ] {
-        yard.write(path, content);
+        home.write(path, content);
     }
-    fs::set_permissions(yard.path("src/run.sh"), fs::Permissions::from_mode(0o755)).unwrap();
-    fs::File::create(yard.path("src/weights.bin"))
+    fs::set_permissions(home.path("src/run.sh"), fs::Permissions::from_mode(0o755)).unwrap();
+    fs::File::create(home.path("src/weights.bin"))
         .unwrap()
         .set_len(500_000_000)
         .unwrap();
-    let name = yard.submit(
+    let name = home.submit(
         "./run.sh; ls -A . empty; wc -c <weights.bin",
         &format!("{ON_HOST}\ncode: src"),
     );
-    yard.expect(&name, "Completed");
+    home.expect(&name, "Completed");
     assert_eq!(
-        yard.logs(&name),
+        home.logs(&name),
         "ran\n.:\nempty\nlogs\noutputs\nrun.sh\nweights.bin\n\nempty:\n.keep\n500000000\n"
     );
     assert_contains(
-        yard.show(&name)["warnings"].to_string(),
+        home.show(&name)["warnings"].to_string(),
         &["weights.bin (476.8 MiB)", ".amlignore"],
     );
 }
@@ -122,18 +122,18 @@ fn a_code_folder_loses_its_git_keeps_modes_and_dotfiles_and_its_large_file_is_na
 #[needs(micromamba)]
 #[test]
 fn a_conda_file_with_siblings_builds_from_elsewhere_and_again_when_only_its_requirements_change() {
-    let yard = Yard::new().without_docker();
-    yard.write(
+    let home = TestHome::new().without_docker();
+    home.write(
         "a project/env/conda.yml",
         "dependencies:\n- python=3.11\n- pip: [-r requirements.txt, -e ./pkg]",
     );
-    yard.write(
+    home.write(
         "a project/env/pkg/pyproject.toml",
         "[project]\nname = 'ours'\nversion = '1'\n",
     );
-    yard.write("a project/env/pkg/ours.py", "ANSWER = 42\n");
+    home.write("a project/env/pkg/ours.py", "ANSWER = 42\n");
     let command = "command: python -c 'import ours, six; print(ours.ANSWER, six.__version__)'";
-    yard.write(
+    home.write(
         "a project/jobs/job.yml",
         format!("{command}\nenvironment: {{conda_file: ..\\env\\conda.yml}}"),
     );
@@ -143,13 +143,13 @@ fn a_conda_file_with_siblings_builds_from_elsewhere_and_again_when_only_its_requ
             .encode_utf16()
             .flat_map(u16::to_le_bytes)
             .collect();
-        yard.write("a project/env/requirements.txt", utf16);
+        home.write("a project/env/requirements.txt", utf16);
         let printed = stdout(
-            yard.command("job create --stream -f")
+            home.command("job create --stream -f")
                 .arg("a project/jobs/job.yml"),
         );
         assert_eq!(
-            (printed, yard.builds().len()),
+            (printed, home.builds().len()),
             (format!("42 {version}\n"), builds)
         );
     }
@@ -158,25 +158,25 @@ fn a_conda_file_with_siblings_builds_from_elsewhere_and_again_when_only_its_requ
 #[needs(micromamba)]
 #[test]
 fn a_conda_file_that_was_exported_on_another_system_builds_or_names_what_linux_lacks() {
-    let yard = Yard::new().without_docker();
+    let home = TestHome::new().without_docker();
     let exported = |packages: &str| {
         let file = format!(
             "\u{feff}name: base\nchannels:\n  - defaults\ndependencies:\n{packages}prefix: C:\\Users\\me\\conda\n"
         );
-        yard.write("conda.yml", file.replace('\n', "\r\n"));
-        yard.submit(
+        home.write("conda.yml", file.replace('\n', "\r\n"));
+        home.submit(
             "python -c 'import six; print(six.__version__)'",
             "environment: {conda_file: conda.yml}",
         )
     };
     let portable = exported("  - python=3.11\n  - pip:\n      - six==1.16.0\n");
-    yard.expect(&portable, "Completed");
-    assert_eq!(yard.logs(&portable), "1.16.0\n");
+    home.expect(&portable, "Completed");
+    assert_eq!(home.logs(&portable), "1.16.0\n");
     for package in [
         "vs2015_runtime=14.27.29016=h5e58377_2",
         "python=3.11.5=hb885b13_0",
     ] {
-        let reason = yard.expect(&exported(&format!("  - {package}\n")), "Failed");
+        let reason = home.expect(&exported(&format!("  - {package}\n")), "Failed");
         assert_contains(
             reason,
             &[
@@ -191,7 +191,7 @@ fn a_conda_file_that_was_exported_on_another_system_builds_or_names_what_linux_l
 #[needs(micromamba)]
 #[test]
 fn a_curated_environment_is_built_from_its_recipe_and_an_unknown_one_is_refused() {
-    let yard = Yard::new().without_docker();
+    let home = TestHome::new().without_docker();
     let imports =
         "import mlflow, pandas, sklearn; from azureml.core import Run; pandas.DataFrame.append";
     let script = &format!("python -c '{imports}; print(sklearn.__version__[:3])'");
@@ -200,14 +200,14 @@ fn a_curated_environment_is_built_from_its_recipe_and_an_unknown_one_is_refused(
         "azureml://registries/azureml/environments/sklearn-1.5/versions/9",
     ] {
         assert_eq!(
-            yard.complete(script, &format!("environment: {name}")),
+            home.complete(script, &format!("environment: {name}")),
             "1.5\n"
         );
     }
-    assert_eq!(yard.builds().len(), 1);
-    let unknown = yard.job("true", "environment: azureml:AzureML-sklearn-1.55@latest");
+    assert_eq!(home.builds().len(), 1);
+    let unknown = home.job("true", "environment: azureml:AzureML-sklearn-1.55@latest");
     assert_contains(
-        yard.refused(&format!("job create -f {unknown}"), 2),
+        home.refused(&format!("job create -f {unknown}"), 2),
         &["AzureML-sklearn-1.55", "sklearn-1.5,"],
     );
 }

@@ -5,29 +5,29 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::support::{
-    Yard, assert_contains,
-    bed::{self, ON_HOST},
+    TestHome, assert_contains,
+    components::{self, ON_HOST},
     signal, wait_until,
 };
 
-fn submit(yard: &Yard, python: &str, arguments: &str) -> String {
+fn submit(home: &TestHome, python: &str, arguments: &str) -> String {
     let rest = format!(
         "{ON_HOST}\ncode: {}",
-        bed::repository()
+        components::repository()
             .join("tests/fixtures/log_with_mlflow.py")
             .display()
     );
-    yard.submit(
+    home.submit(
         &format!(
             "'{}' log_with_mlflow.py {arguments}",
-            bed::tool(python).display()
+            components::tool(python).display()
         ),
         &rest,
     )
 }
 
-fn values(yard: &Yard, name: &str, metric: &str) -> Value {
-    yard.json(&format!("job metrics -n {name}"))[metric]
+fn values(home: &TestHome, name: &str, metric: &str) -> Value {
+    home.json(&format!("job metrics -n {name}"))[metric]
         .as_array()
         .into_iter()
         .flatten()
@@ -38,18 +38,18 @@ fn values(yard: &Yard, name: &str, metric: &str) -> Value {
 #[needs(mlflow2, mlflow3)]
 #[test]
 fn what_a_script_logs_lands_on_its_run_while_it_trains() {
-    let yard = Yard::new();
+    let home = TestHome::new();
     for python in ["python-mlflow2", "python-mlflow3"] {
-        let name = submit(&yard, python, "");
-        yard.wait_for_log(
+        let name = submit(&home, python, "");
+        home.wait_for_log(
             &name,
             "refused: INVALID_PARAMETER_VALUE\nread back: {'rate': '0.1'}",
         );
         wait_until("the artifact", || {
-            yard.file_paths(&name)
+            home.file_paths(&name)
                 .contains(&"reports/é report.txt".into())
         });
-        let run = yard.show(&name);
+        let run = home.show(&name);
         assert_eq!(
             (&run["status"], &run["parameters"], &run["tags"]["note"]),
             (
@@ -59,16 +59,16 @@ fn what_a_script_logs_lands_on_its_run_while_it_trains() {
             )
         );
         let losses = json!([[0, 0.9], [1, 0.1 + 0.2], [2, "NaN"], [3, "Infinity"]]);
-        assert_eq!(values(&yard, &name, "train loss"), losses);
+        assert_eq!(values(&home, &name, "train loss"), losses);
 
         // The next call finds no agent, and is held until there is one.
-        signal(yard.agent_pid("serverless-1"), Signal::KILL);
-        yard.open_gates();
-        yard.expect(&name, "Completed");
+        signal(home.agent_pid("serverless-1"), Signal::KILL);
+        home.open_gates();
+        home.expect(&name, "Completed");
         assert_eq!(
             (
-                values(&yard, &name, "train loss"),
-                values(&yard, &name, "accuracy")
+                values(&home, &name, "train loss"),
+                values(&home, &name, "accuracy")
             ),
             (losses, json!([[0, 0.75]]))
         );
@@ -78,27 +78,27 @@ fn what_a_script_logs_lands_on_its_run_while_it_trains() {
 #[needs(mlflow3)]
 #[test]
 fn a_script_that_raises_fails_although_its_client_reports_finished() {
-    let yard = Yard::new();
-    let name = submit(&yard, "python-mlflow3", "raise");
-    yard.wait_for_log(&name, "read back");
-    yard.open_gates();
+    let home = TestHome::new();
+    let name = submit(&home, "python-mlflow3", "raise");
+    home.wait_for_log(&name, "read back");
+    home.open_gates();
     assert_contains(
-        yard.expect(&name, "Failed"),
+        home.expect(&name, "Failed"),
         &["code 1", "RuntimeError: the loss diverged"],
     );
-    assert_eq!(values(&yard, &name, "accuracy"), json!([[0, 0.75]]));
+    assert_eq!(values(&home, &name, "accuracy"), json!([[0, 0.75]]));
 }
 
 #[test]
 fn the_tracking_port_needs_the_jobs_token_and_keeps_artifacts_within_the_run() {
-    let yard = Yard::new();
+    let home = TestHome::new();
     let script = r#"
         call() { printf '%s HTTP/1.0\r\nAuthorization: Bearer %s\r\nContent-Length: 0\r\n\r\n' "$1" "$2" >&3; head -1 <&3; } 3<>/dev/tcp/127.0.0.1/${MLFLOW_TRACKING_URI##*:}
         call "GET /api/2.0/mlflow/runs/get?run_id=$MLFLOW_RUN_ID" wrong
         call "GET /api/2.0/mlflow/runs/get?run_id=$MLFLOW_RUN_ID" $MLFLOW_TRACKING_TOKEN
         call "GET /api/2.0/mlflow/runs/get?run_id=another" $MLFLOW_TRACKING_TOKEN
         call "PUT /api/2.0/mlflow-artifacts/artifacts/$MLFLOW_EXPERIMENT_ID/$MLFLOW_RUN_ID/artifacts/..%2Fout" $MLFLOW_TRACKING_TOKEN"#;
-    let log = yard.complete(script, ON_HOST);
+    let log = home.complete(script, ON_HOST);
     assert!(
         log.lines()
             .map(|line| line.split(' ').nth(1).unwrap())
@@ -112,7 +112,7 @@ fn a_job_that_names_its_own_server_keeps_it() {
     let rest =
         format!("{ON_HOST}\nenvironment_variables: {{MLFLOW_TRACKING_URI: 'http://127.0.0.1:1'}}");
     assert_eq!(
-        Yard::new().complete(
+        TestHome::new().complete(
             "echo $MLFLOW_TRACKING_URI$MLFLOW_RUN_ID$MLFLOW_TRACKING_TOKEN",
             &rest
         ),

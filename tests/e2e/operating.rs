@@ -3,16 +3,16 @@
 use std::{fs, process::Command};
 
 use crate::support::{
-    GATE, Yard, assert_contains,
-    bed::{ON_HOST, repository},
+    GATE, TestHome, assert_contains,
+    components::{ON_HOST, repository},
     services::{free_port, http_status},
     stdout, text, wait_for,
 };
 
 #[test]
 fn probes_need_no_token_and_metrics_count_what_happened() {
-    let (yard, port) = (Yard::new(), free_port());
-    let _server = yard.serve(&format!("127.0.0.1:{port}"));
+    let (home, port) = (TestHome::new(), free_port());
+    let _server = home.serve(&format!("127.0.0.1:{port}"));
     let paths = [
         "/healthz",
         "/readyz",
@@ -25,10 +25,10 @@ fn probes_need_no_token_and_metrics_count_what_happened() {
     );
 
     let on_local = format!("{ON_HOST}\ncompute: local");
-    yard.expect(&yard.submit("printf 12345; false", &on_local), "Failed");
-    let [running, _queued] = [(); 2].map(|()| yard.submit(GATE, &on_local));
-    yard.wait_for_reason(&running, "Running on");
-    let header = format!("authorization: Bearer {}", yard.read("home/token").trim());
+    home.expect(&home.submit("printf 12345; false", &on_local), "Failed");
+    let [running, _queued] = [(); 2].map(|()| home.submit(GATE, &on_local));
+    home.wait_for_reason(&running, "Running on");
+    let header = format!("authorization: Bearer {}", home.read("home/token").trim());
     let metrics = stdout(Command::new("curl").args([
         "-sSf",
         "--noproxy",
@@ -47,12 +47,12 @@ fn probes_need_no_token_and_metrics_count_what_happened() {
         "# EOF\n",
     ];
     assert_contains(metrics, &expected);
-    yard.ok("server stop --force");
+    home.ok("server stop --force");
 }
 
 #[test]
 fn what_is_past_a_limit_is_refused_with_the_limit() {
-    let yard = Yard::new();
+    let home = TestHome::new();
     let laughs: String = (1..40)
         .map(|level| format!("a{level}: &a{level} [*a{0}, *a{0}]\n", level - 1))
         .collect();
@@ -61,72 +61,72 @@ fn what_is_past_a_limit_is_refused_with_the_limit() {
         (format!("a0: &a0 x\n{laughs}"), "alias"),
         (format!("description: {}", "x".repeat(5 << 20)), "4 MiB"),
     ] {
-        yard.write("bad.yml", format!("command: echo\n{ON_HOST}\n{content}"));
-        assert_contains(yard.refused("job create -f bad.yml", 2), &[complaint]);
+        home.write("bad.yml", format!("command: echo\n{ON_HOST}\n{content}"));
+        assert_contains(home.refused("job create -f bad.yml", 2), &[complaint]);
     }
-    let large = yard.job(
+    let large = home.job(
         "true",
         &format!("{ON_HOST}\ndescription: {}", "x".repeat(2 << 20)),
     );
     assert_contains(
-        yard.refused(&format!("job create -f {large}"), 2),
+        home.refused(&format!("job create -f {large}"), 2),
         &["larger than 1 MiB"],
     );
-    fs::File::create(yard.path("sparse"))
+    fs::File::create(home.path("sparse"))
         .unwrap()
         .set_len((1 << 40) + 1)
         .unwrap();
     assert_contains(
-        yard.refused("data create -n huge -t uri_file -p sparse", 2),
+        home.refused("data create -n huge -t uri_file -p sparse", 2),
         &["at most 1 TiB", "split it"],
     );
-    assert!(yard.list("job list").is_empty());
+    assert!(home.list("job list").is_empty());
 }
 
 #[test]
 fn a_command_that_passes_the_log_limit_is_stopped_once_and_its_log_kept() {
-    let yard = Yard::with_config("max_log_size = '1MB'");
-    let name = yard.submit("seq 300000; sleep 999", ON_HOST);
+    let home = TestHome::with_config("max_log_size = '1MB'");
+    let name = home.submit("seq 300000; sleep 999", ON_HOST);
     assert_contains(
-        yard.expect(&name, "Failed"),
+        home.expect(&name, "Failed"),
         &["limit of 1 MiB", "max_log_size"],
     );
-    assert!(yard.logs(&name).len() > 1 << 20 && yard.attempts(&name).len() == 1);
+    assert!(home.logs(&name).len() > 1 << 20 && home.attempts(&name).len() == 1);
 }
 
 #[test]
 fn calls_past_the_rate_limit_are_refused_and_later_ones_are_not() {
-    let yard = Yard::with_config("max_calls_per_second = 1");
+    let home = TestHome::with_config("max_calls_per_second = 1");
     let refused = wait_for("a refusal", || {
-        Some(yard.output("job list")).filter(|output| !output.status.success())
+        Some(home.output("job list")).filter(|output| !output.status.success())
     });
     assert_contains(
         text(&refused.stderr),
         &["more than 1 calls in a second", "max_calls_per_second"],
     );
     wait_for("an answer", || {
-        yard.output("job list").status.success().then_some(())
+        home.output("job list").status.success().then_some(())
     });
 }
 
 #[test]
 fn a_list_that_is_printed_as_it_arrives_is_the_same_in_every_format() {
-    let yard = Yard::new();
-    assert_eq!(yard.ok("job list"), "[]\n");
-    let name = yard.submit(
+    let home = TestHome::new();
+    assert_eq!(home.ok("job list"), "[]\n");
+    let name = home.submit(
         "cd outputs; for i in $(seq 1200); do echo $i >\"$i: 'x\"; done",
         ON_HOST,
     );
-    yard.expect(&name, "Completed");
+    home.expect(&name, "Completed");
     for format in ["json", "yaml", "tsv"] {
         let list = format!("job files -n {name} -o {format}");
         assert!(
-            yard.ok(&list) == yard.ok(&format!("{list} --query @")),
+            home.ok(&list) == home.ok(&format!("{list} --query @")),
             "{format}"
         );
     }
     assert_eq!(
-        yard.ok(&format!("job files -n {name} -o table"))
+        home.ok(&format!("job files -n {name} -o table"))
             .matches(": 'x")
             .count(),
         1200

@@ -6,10 +6,10 @@ use runyard_needs::needs;
 use serde_json::Value;
 
 use crate::support::{
-    GATE, Yard, assert_contains,
-    bed::{self, IN_CONTAINER},
+    GATE, TestHome, assert_contains,
+    components::{self, IN_CONTAINER},
     lines,
-    machines::{Lab, Machine},
+    machines::{Machine, TestNetwork},
     manual::Page,
     stdout,
 };
@@ -20,11 +20,11 @@ const SUDO: &str = r#"set -e; sudo() { as=root; [ "$1" != -u ] || { as=$2; shift
 #[needs(ssh, jq, micromamba, machine)]
 #[test]
 fn the_archive_and_the_debian_package_work_outside_the_checkout() {
-    let (folder, lab) = (tempfile::tempdir().unwrap(), Lab::start(""));
-    let mut package = Command::new(bed::repository().join("scripts/package"));
+    let (folder, network) = (tempfile::tempdir().unwrap(), TestNetwork::start(""));
+    let mut package = Command::new(components::repository().join("scripts/package"));
     let made = stdout(
         package
-            .arg(bed::stripped_program(folder.path()))
+            .arg(components::stripped_program(folder.path()))
             .arg(folder.path()),
     );
     let [archive, debian] = made.lines().collect::<Vec<_>>()[..] else {
@@ -37,7 +37,7 @@ fn the_archive_and_the_debian_package_work_outside_the_checkout() {
     );
     the_archive_trains_the_example(archive, &mut page);
 
-    let machine = lab.switch_on_sharing("server", "systemd", &[folder.path()]);
+    let machine = network.switch_on_sharing("server", "systemd", &[folder.path()]);
     machine.sh(&format!(
         "dpkg -i {debian} && systemd-analyze verify --man=no /usr/lib/systemd/system/runyard-*"
     ));
@@ -70,15 +70,15 @@ fn the_archive_and_the_debian_package_work_outside_the_checkout() {
 }
 
 fn the_archive_trains_the_example(archive: &str, page: &mut Page) {
-    let yard = Yard::new().without_docker();
+    let home = TestHome::new().without_docker();
     stdout(
         Command::new("tar")
             .args(["--strip-components=1", "-xf", archive, "-C"])
-            .arg(yard.path("")),
+            .arg(home.path("")),
     );
-    let program = yard.path("runyard");
-    let yard = yard.with_program(program);
-    let said = page.run(&yard, &[]);
+    let program = home.path("runyard");
+    let home = home.with_program(program);
+    let said = page.run(&home, &[]);
     let run = &serde_json::Deserializer::from_str(&said)
         .into_iter::<Value>()
         .last()

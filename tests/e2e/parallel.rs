@@ -7,11 +7,11 @@ use rustix::{
 };
 use serde_json::json;
 
-use crate::support::{Yard, assert_contains, lines, services::Postgres, signal, wait_until};
+use crate::support::{TestHome, assert_contains, lines, services::Postgres, signal, wait_until};
 
 /// Over 40 files that each hold their number, in 20 mini-batches on two nodes.
-fn create(yard: &Yard, name: &str, body: &str, settings: &str) {
-    (1..=40).for_each(|number| yard.write(&format!("data/{number:02}"), number.to_string()));
+fn create(home: &TestHome, name: &str, body: &str, settings: &str) {
+    (1..=40).for_each(|number| home.write(&format!("data/{number:02}"), number.to_string()));
     let script = format!(
         "import os, time
 def init():
@@ -21,7 +21,7 @@ def run(batch):
     {body}
     return numbers"
     );
-    yard.write("src/score.py", script);
+    home.write("src/score.py", script);
     let pipeline = "type: pipeline\ncompute: c\noutputs: {rows: {type: uri_file}}\njobs:
   score:
     type: parallel
@@ -36,7 +36,7 @@ def run(batch):
     } else {
         "resources: {instance_count: 2}"
     };
-    yard.create(
+    home.create(
         name,
         &format!(
             "{pipeline}\n    {resources}\n    {}",
@@ -46,144 +46,146 @@ def run(batch):
 }
 
 /// Mini-batches from the sixth on are held until the file `go` is in the test's folder.
-fn hold(yard: &Yard) -> String {
-    let go = yard.path("go");
+fn hold(home: &TestHome) -> String {
+    let go = home.path("go");
     format!(
         "if numbers[0] > 10: print('holding', flush=True)
     while numbers[0] > 10 and not os.path.exists({go:?}): time.sleep(0.05)"
     )
 }
 
-fn wait_for_both_workers(yard: &Yard) {
-    yard.wait_for_child_log("p_score_0", "holding");
-    yard.wait_for_child_log("p_score_1", "holding");
+fn wait_for_both_workers(home: &TestHome) {
+    home.wait_for_child_log("p_score_0", "holding");
+    home.wait_for_child_log("p_score_1", "holding");
 }
 
-fn each_row_is_there_once_after_a_node_and_the_scheduler_have_died(yard: &Yard) {
-    yard.cluster("c", 2);
+fn each_row_is_there_once_after_a_node_and_the_scheduler_have_died(home: &TestHome) {
+    home.cluster("c", 2);
     create(
-        yard,
+        home,
         "p",
-        &hold(yard),
+        &hold(home),
         "retry_settings: {timeout: 600, max_retries: 0}",
     );
-    wait_for_both_workers(yard);
+    wait_for_both_workers(home);
     wait_until("five to be done", || {
-        yard.show("p_score")["reason"]
+        home.show("p_score")["reason"]
             .to_string()
             .contains("5 of 20 mini-batches")
     });
-    yard.crash_scheduler();
+    home.crash_scheduler();
 
     // An agent that exits would be started again, so it is frozen, and its work killed.
-    let node = yard.attempts("p_score_0")[0]["nodes"][0]
+    let node = home.attempts("p_score_0")[0]["nodes"][0]
         .as_str()
         .unwrap()
         .to_owned();
-    signal(yard.agent_pid(&node), Signal::STOP);
+    signal(home.agent_pid(&node), Signal::STOP);
     let of_worker = crate::support::processes_with(&format!("RUNYARD_NODE={node}"));
-    let ours = yard.processes();
+    let ours = home.processes();
     for (pid, _) in of_worker.iter().filter(|it| ours.contains(it)) {
         // It may have ended with its parent.
         let killed = kill_process(Pid::from_raw(*pid as i32).unwrap(), Signal::KILL);
         assert!(matches!(killed, Ok(()) | Err(Errno::SRCH)), "{killed:?}");
     }
-    yard.write("go", "");
-    yard.expect("p", "Completed");
+    home.write("go", "");
+    home.expect("p", "Completed");
     assert_contains(
-        yard.show("p_score")["reason"].to_string(),
+        home.show("p_score")["reason"].to_string(),
         &["20 of 20 mini-batches succeeded."],
     );
-    assert_eq!(yard.output_file("p", "rows/rows"), lines(1..=40));
-    assert_eq!(yard.attempts("p_score_0")[0]["status"], "Failed");
+    assert_eq!(home.output_file("p", "rows/rows"), lines(1..=40));
+    assert_eq!(home.attempts("p_score_0")[0]["status"], "Failed");
 }
 
 const SOON_LOST: &str = "node_lost_after_seconds = 8";
 
 #[test]
 fn each_mini_batch_is_in_the_result_once_whatever_dies() {
-    each_row_is_there_once_after_a_node_and_the_scheduler_have_died(&Yard::with_config(SOON_LOST));
+    each_row_is_there_once_after_a_node_and_the_scheduler_have_died(&TestHome::with_config(
+        SOON_LOST,
+    ));
 }
 
 #[needs(postgres)]
 #[test]
 fn on_postgresql_too() {
     let postgres = Postgres::start();
-    let yard = Yard::with_config(&format!("{SOON_LOST}\nstore = '{}'", postgres.url()));
-    each_row_is_there_once_after_a_node_and_the_scheduler_have_died(&yard);
+    let home = TestHome::with_config(&format!("{SOON_LOST}\nstore = '{}'", postgres.url()));
+    each_row_is_there_once_after_a_node_and_the_scheduler_have_died(&home);
 }
 
 #[test]
 fn a_mini_batch_is_retried_and_the_thresholds_decide_what_its_failure_means() {
-    let yard = Yard::new();
-    yard.cluster("c", 2);
-    let once = yard.path("failed once");
+    let home = TestHome::new();
+    home.cluster("c", 2);
+    let once = home.path("failed once");
     let body = format!(
         "if 1 in numbers and not os.path.exists({once:?}): open({once:?}, 'w'); os._exit(9)
     if 39 in numbers: raise ValueError('bad row')"
     );
-    create(&yard, "lenient", &body, "mini_batch_error_threshold: 1");
-    yard.expect("lenient", "Completed");
+    create(&home, "lenient", &body, "mini_batch_error_threshold: 1");
+    home.expect("lenient", "Completed");
     assert_contains(
-        yard.expect("lenient_score", "Completed"),
+        home.expect("lenient_score", "Completed"),
         &["19 of 20", "ValueError: bad row"],
     );
-    assert_eq!(yard.output_file("lenient", "rows/rows"), lines(1..=38));
+    assert_eq!(home.output_file("lenient", "rows/rows"), lines(1..=38));
 
-    create(&yard, "strict", &body, "error_threshold: 1");
+    create(&home, "strict", &body, "error_threshold: 1");
     assert_contains(
-        yard.expect("strict", "Failed"),
+        home.expect("strict", "Failed"),
         &["error_threshold allows 1", "ValueError: bad row"],
     );
     let hangs = "if 3 in numbers: time.sleep(999)";
     create(
-        &yard,
+        &home,
         "slow",
         hangs,
         "mini_batch_error_threshold: 0\nretry_settings: {timeout: 1, max_retries: 1}",
     );
     assert_contains(
-        yard.expect("slow", "Failed"),
+        home.expect("slow", "Failed"),
         &["mini_batch_error_threshold allows 0", "timeout"],
     );
 }
 
 #[test]
 fn cancelling_the_pipeline_ends_the_workers() {
-    let yard = Yard::new();
-    yard.cluster("c", 2);
-    create(&yard, "p", &hold(&yard), "retry_settings: {timeout: 600}");
-    wait_for_both_workers(&yard);
-    yard.ok("job cancel -n p");
-    yard.expect("p", "Canceled");
+    let home = TestHome::new();
+    home.cluster("c", 2);
+    create(&home, "p", &hold(&home), "retry_settings: {timeout: 600}");
+    wait_for_both_workers(&home);
+    home.ok("job cancel -n p");
+    home.expect("p", "Canceled");
     assert_eq!(
-        yard.of_children("p_score", "status"),
+        home.of_children("p_score", "status"),
         json!(["Canceled", "Canceled"])
     );
-    yard.assert_nothing_is_left();
+    home.assert_nothing_is_left();
 }
 
 #[test]
 fn no_mini_batch_may_fail_unless_the_file_says_so_and_then_the_result_is_not_reused() {
-    let yard = Yard::new();
-    yard.cluster("c", 2);
+    let home = TestHome::new();
+    home.cluster("c", 2);
     let (body, once) = (
         "if 39 in numbers: raise ValueError('bad row')",
         "retry_settings: {max_retries: 0}",
     );
-    create(&yard, "unsaid", body, once);
+    create(&home, "unsaid", body, once);
     assert_contains(
-        yard.expect("unsaid", "Failed"),
+        home.expect("unsaid", "Failed"),
         &["error_threshold: -1", "ValueError: bad row"],
     );
     for name in ["allowed", "again"] {
-        create(&yard, name, body, &format!("{once}\nerror_threshold: -1"));
+        create(&home, name, body, &format!("{once}\nerror_threshold: -1"));
         assert_contains(
-            yard.wait(name)["warnings"].to_string(),
+            home.wait(name)["warnings"].to_string(),
             &["score", "1 of 20"],
         );
         assert_eq!(
-            yard.of_children(name, "[status,reused]"),
+            home.of_children(name, "[status,reused]"),
             json!([["Completed", false]])
         );
     }
@@ -191,27 +193,27 @@ fn no_mini_batch_may_fail_unless_the_file_says_so_and_then_the_result_is_not_reu
 
 #[test]
 fn mini_batches_that_write_one_path_fail_the_step_and_lose_nothing() {
-    let yard = Yard::new();
-    yard.cluster("c", 2);
+    let home = TestHome::new();
+    home.cluster("c", 2);
     let body = "open(os.path.join(os.environ['AZURE_ML_OUTPUT_files'], 'scores.csv'), 'w').write(str(numbers[0]))";
-    create(&yard, "p", body, "");
-    assert_contains(yard.expect("p", "Failed"), &["scores.csv"]);
+    create(&home, "p", body, "");
+    assert_contains(home.expect("p", "Failed"), &["scores.csv"]);
     assert_eq!(
-        yard.output_file("p_score", "files/scores.mini-batch-19.csv"),
+        home.output_file("p_score", "files/scores.mini-batch-19.csv"),
         "39"
     );
 }
 
 #[test]
 fn a_subprocess_that_is_killed_for_memory_fails_the_step_although_the_script_goes_on() {
-    let yard = Yard::new();
-    yard.cluster("c", 2);
+    let home = TestHome::new();
+    home.cluster("c", 2);
     let hungry = "python3 -c 'import time; rows = bytes([1]) * 400_000_000; time.sleep(999)'";
     create(
-        &yard,
+        &home,
         "p",
         &format!("os.system(\"{hungry}\")"),
         "resources: {memory: 200m}",
     );
-    assert_contains(yard.expect("p", "Failed"), &["memory"]);
+    assert_contains(home.expect("p", "Failed"), &["memory"]);
 }

@@ -3,20 +3,20 @@
 use runyard_needs::needs;
 use serde_json::json;
 
-use crate::support::{GATE, Yard, assert_contains, services::Postgres, text};
+use crate::support::{GATE, TestHome, assert_contains, services::Postgres, text};
 
 const ON_SHARED: &str = "environment: host\ncompute: shared";
 
-fn with_shared_compute(yard: Yard) -> Yard {
-    yard.ok("compute create -n shared --set allow_host_environment=true");
-    yard
+fn with_shared_compute(home: TestHome) -> TestHome {
+    home.ok("compute create -n shared --set allow_host_environment=true");
+    home
 }
 
-fn members_change_only_what_they_own(yard: &Yard) {
+fn members_change_only_what_they_own(home: &TestHome) {
     let (ana, ben, lead) = (
-        yard.user("ana", ""),
-        yard.user("ben", ""),
-        yard.user("lead", "--role admin"),
+        home.user("ana", ""),
+        home.user("ben", ""),
+        home.user("lead", "--role admin"),
     );
     assert_eq!(
         ana.json("whoami --query [name,roles]"),
@@ -82,12 +82,12 @@ fn members_change_only_what_they_own(yard: &Yard) {
             "{entry:?} is not in {audit:?}"
         );
     }
-    assert!(yard.ok("audit").contains("CreateToken") && !lead.ok("audit").contains("CreateToken"));
+    assert!(home.ok("audit").contains("CreateToken") && !lead.ok("audit").contains("CreateToken"));
     assert_eq!(ben.json("usage --by user --query [].name"), json!(["ana"]));
 
     // All of it is in the store.
-    yard.crash_scheduler();
-    yard.ok("compute list");
+    home.crash_scheduler();
+    home.ok("compute list");
     assert_contains(
         ben.refused("schedule delete -n nightly", 1),
         &["belongs to ana"],
@@ -103,21 +103,21 @@ fn members_change_only_what_they_own(yard: &Yard) {
 
 #[test]
 fn members_change_only_what_they_own_and_the_audit_list_has_it() {
-    members_change_only_what_they_own(&with_shared_compute(Yard::new()));
+    members_change_only_what_they_own(&with_shared_compute(TestHome::new()));
 }
 
 #[needs(postgres)]
 #[test]
 fn on_postgresql_too() {
     let postgres = Postgres::start();
-    members_change_only_what_they_own(&with_shared_compute(Yard::on(&postgres)));
+    members_change_only_what_they_own(&with_shared_compute(TestHome::on(&postgres)));
 }
 
 #[test]
 fn a_role_is_for_one_workspace_and_goes_with_it() {
-    let yard = Yard::new();
-    yard.ok("workspace create -n vision");
-    let ana = yard.user("ana", "-w vision --role admin");
+    let home = TestHome::new();
+    home.ok("workspace create -n vision");
+    let ana = home.user("ana", "-w vision --role admin");
     assert_eq!(
         ana.json("workspace list --query [].name"),
         json!(["vision"])
@@ -135,8 +135,8 @@ fn a_role_is_for_one_workspace_and_goes_with_it() {
     );
     assert_contains(ana.refused("workspace create -n another", 1), &["no role"]);
     assert_contains(ana.refused("server stop", 1), &["runyard logout"]);
-    yard.ok("workspace delete -n vision");
-    yard.ok("workspace create -n vision");
+    home.ok("workspace delete -n vision");
+    home.ok("workspace create -n vision");
     ana.refused("job list -w vision", 1);
     ana.ok("logout");
     assert_contains(
@@ -151,8 +151,8 @@ fn a_role_is_for_one_workspace_and_goes_with_it() {
 
 #[test]
 fn disabling_a_user_stops_their_tokens_their_streams_and_their_schedules() {
-    let yard = with_shared_compute(Yard::new());
-    let ana = yard.user("ana", "");
+    let home = with_shared_compute(TestHome::new());
+    let ana = home.user("ana", "");
     ana.write("s.yml", "name: nightly\ntrigger: {type: cron, expression: 0 0 1 1 *}\ncreate_job: {command: 'true', environment: host, compute: shared}");
     ana.ok("schedule create -f s.yml");
     let save = r#"curl -fs -H "authorization: Bearer $MLFLOW_TRACKING_TOKEN" -d {} $MLFLOW_TRACKING_URI/api/2.0/mlflow/logged-models"#;
@@ -162,45 +162,45 @@ fn disabling_a_user_stops_their_tokens_their_streams_and_their_schedules() {
     let own = ana.json("token create --expires-in 999d");
     assert_eq!(
         own["expires_at"],
-        yard.json("token list --user ana")[0]["expires_at"]
+        home.json("token list --user ana")[0]["expires_at"]
     );
     assert_contains(
         ana.refused("token create --user ben", 1),
         &["only the server's admins"],
     );
 
-    let robot = yard.user("robot", "--service-account");
+    let robot = home.user("robot", "--service-account");
     assert_contains(robot.refused("token create", 1), &["service account"]);
 
-    yard.ok("user disable -n ana");
+    home.ok("user disable -n ana");
     assert_eq!(following.finish().status.code(), Some(1));
     assert_contains(ana.refused("job list", 1), &["the user ana is disabled"]);
     assert_eq!(
-        yard.json("schedule show -n nightly --query [is_enabled,next_at]"),
+        home.json("schedule show -n nightly --query [is_enabled,next_at]"),
         json!([false, null])
     );
     assert_contains(
-        yard.refused("schedule trigger -n nightly", 1),
+        home.refused("schedule trigger -n nightly", 1),
         &["disabled"],
     );
-    yard.open_gates();
-    yard.expect(&run, "Completed");
-    yard.ok("user enable -n ana");
+    home.open_gates();
+    home.expect(&run, "Completed");
+    home.ok("user enable -n ana");
     ana.ok("job list");
-    let me = yard.json("whoami")["name"].as_str().unwrap().to_owned();
+    let me = home.json("whoami")["name"].as_str().unwrap().to_owned();
     assert_contains(
-        yard.refused(&format!("user disable -n {me}"), 1),
+        home.refused(&format!("user disable -n {me}"), 1),
         &["runs the scheduler"],
     );
-    assert_eq!(yard.files_with("home", own["token"].as_str().unwrap()), "");
+    assert_eq!(home.files_with("home", own["token"].as_str().unwrap()), "");
 }
 
 #[test]
 fn through_mlflow_too_members_change_only_what_they_own() {
-    let yard = Yard::new();
-    let (ana, ben) = (yard.token_of("ana", ""), yard.token_of("ben", ""));
+    let home = TestHome::new();
+    let (ana, ben) = (home.token_of("ana", ""), home.token_of("ben", ""));
     let post = |token: &str, route: &str, body: serde_json::Value| {
-        yard.http(
+        home.http(
             token,
             "POST",
             &format!("/api/2.0/mlflow/{route}"),
@@ -228,7 +228,7 @@ fn through_mlflow_too_members_change_only_what_they_own() {
         "/model/info/model_id",
     );
     assert_eq!(
-        yard.http(
+        home.http(
             &ana,
             "PUT",
             &format!("/api/2.0/mlflow-artifacts/artifacts/0/{run}/artifacts/m/x"),
@@ -275,7 +275,7 @@ fn through_mlflow_too_members_change_only_what_they_own() {
         );
     }
     assert!(
-        yard.list("audit --query [].[user,action,outcome]")
+        home.list("audit --query [].[user,action,outcome]")
             .contains(&json!(["ben", "mlflow runs/delete", "denied"]))
     );
 }

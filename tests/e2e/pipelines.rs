@@ -3,7 +3,9 @@
 use runyard_needs::needs;
 use serde_json::json;
 
-use crate::support::{GATE, Yard, assert_contains, bed::IN_CONTAINER, services::Postgres};
+use crate::support::{
+    GATE, TestHome, assert_contains, components::IN_CONTAINER, services::Postgres,
+};
 
 const GREET: &str = "name: greet
 environment: host
@@ -50,55 +52,55 @@ jobs:
     inputs: {text: '${{parent.jobs.named.outputs.text}}'}
   side: {environment: host, command: echo aside > outputs/left, outputs: {artifacts: }}"#;
 
-fn every_kind_of_step_gets_what_is_bound_to_it(yard: &Yard) {
-    yard.cluster("one", 2);
-    yard.cluster("two", 1);
+fn every_kind_of_step_gets_what_is_bound_to_it(home: &TestHome) {
+    home.cluster("one", 2);
+    home.cluster("two", 1);
     for (path, content) in [
         ("greet.yml", GREET),
         ("shout.yml", SHOUT),
         ("note.txt", "a note\n"),
     ] {
-        yard.write(path, content);
+        home.write(path, content);
     }
-    yard.ok("component create -f greet.yml");
-    yard.create("p", WHOLE);
-    assert_eq!(yard.expect("p", "Completed"), "5 steps completed.");
+    home.ok("component create -f greet.yml");
+    home.create("p", WHOLE);
+    assert_eq!(home.expect("p", "Completed"), "5 steps completed.");
     assert_eq!(
-        yard.output_file("p", "all/all"),
+        home.output_file("p", "all/all"),
         "hello\nHI THERE\na note\naside\nit's $USER\n"
     );
     assert_eq!(
-        ["p_named", "p_nested_upper"].map(|step| yard.show(step)["compute"].take()),
+        ["p_named", "p_nested_upper"].map(|step| home.show(step)["compute"].take()),
         ["two", "one"]
     );
     assert_eq!(
-        yard.json("data list -n greetings --query [].version"),
+        home.json("data list -n greetings --query [].version"),
         json!(["1"])
     );
 
-    yard.ok("job create -n again -f p.yml --set inputs.who=nobody");
-    yard.expect("again", "Completed");
+    home.ok("job create -n again -f p.yml --set inputs.who=nobody");
+    home.expect("again", "Completed");
     assert_eq!(
-        yard.of_children("again", "reused"),
+        home.of_children("again", "reused"),
         json!([false, true, true, false, true])
     );
-    assert_eq!(yard.show("again_nested_upper")["reused"], true);
+    assert_eq!(home.show("again_nested_upper")["reused"], true);
     assert_eq!(
-        yard.output_file("again", "all/all"),
+        home.output_file("again", "all/all"),
         "hello\nHI THERE\na note\naside\nnobody\n"
     );
 }
 
 #[test]
 fn inline_steps_files_registered_components_and_nested_pipelines_are_bound_together() {
-    every_kind_of_step_gets_what_is_bound_to_it(&Yard::new());
+    every_kind_of_step_gets_what_is_bound_to_it(&TestHome::new());
 }
 
 #[needs(postgres)]
 #[test]
 fn on_postgresql_too() {
     let postgres = Postgres::start();
-    every_kind_of_step_gets_what_is_bound_to_it(&Yard::on(&postgres));
+    every_kind_of_step_gets_what_is_bound_to_it(&TestHome::on(&postgres));
 }
 
 /// `left` and `right` wait at the gate, and `last` needs `left`.
@@ -113,80 +115,80 @@ fn fork(settings: &str, left_ends: &str) -> String {
 
 #[test]
 fn independent_steps_run_side_by_side_through_a_crash_and_are_cancelled_together() {
-    let yard = Yard::new();
-    yard.cluster("c", 2);
+    let home = TestHome::new();
+    home.cluster("c", 2);
     let start = |name: &str| {
-        yard.create(name, &fork("force_rerun: true", GATE));
-        yard.wait_for_child_log(&format!("{name}_left"), "began");
-        yard.wait_for_child_log(&format!("{name}_right"), "began");
+        home.create(name, &fork("force_rerun: true", GATE));
+        home.wait_for_child_log(&format!("{name}_left"), "began");
+        home.wait_for_child_log(&format!("{name}_right"), "began");
     };
     start("p");
-    assert_eq!(yard.of_children("p", "detail")[2], "It needs left.");
-    yard.crash_scheduler();
-    yard.open_gates();
-    yard.expect("p", "Completed");
+    assert_eq!(home.of_children("p", "detail")[2], "It needs left.");
+    home.crash_scheduler();
+    home.open_gates();
+    home.expect("p", "Completed");
     assert_eq!(
-        yard.json("job list -p p --query [].length(attempts)"),
+        home.json("job list -p p --query [].length(attempts)"),
         json!([1, 1, 1])
     );
 
     start("q");
     assert_contains(
-        yard.show("q_left")["reuse_reason"].to_string(),
+        home.show("q_left")["reuse_reason"].to_string(),
         &["`force_rerun`"],
     );
-    yard.ok("job cancel -n q");
-    yard.expect("q", "Canceled");
+    home.ok("job cancel -n q");
+    home.expect("q", "Canceled");
     assert_eq!(
-        yard.json("job list -p q --query [].status"),
+        home.json("job list -p q --query [].status"),
         json!(["Canceled", "Canceled"])
     );
-    yard.assert_nothing_is_left();
+    home.assert_nothing_is_left();
 }
 
 #[test]
 fn a_failed_step_stops_the_others_only_if_the_settings_say_so() {
-    let yard = Yard::new();
-    yard.cluster("c", 2);
-    yard.create("stops", &fork("continue_on_step_failure: false", "exit 3"));
+    let home = TestHome::new();
+    home.cluster("c", 2);
+    home.create("stops", &fork("continue_on_step_failure: false", "exit 3"));
     assert_contains(
-        yard.expect("stops", "Failed"),
+        home.expect("stops", "Failed"),
         &["stops_left failed", "Not run: last."],
     );
-    assert_eq!(yard.show("stops_right")["status"], "Canceled");
+    assert_eq!(home.show("stops_right")["status"], "Canceled");
 
-    yard.create("goes", &fork("", "exit 3"));
-    yard.wait_for_log("goes", "Failed goes_left");
-    yard.wait_for_child_log("goes_right", "began");
-    yard.open_gates();
-    yard.expect("goes", "Failed");
-    assert_eq!(yard.show("goes_right")["status"], "Completed");
+    home.create("goes", &fork("", "exit 3"));
+    home.wait_for_log("goes", "Failed goes_left");
+    home.wait_for_child_log("goes_right", "began");
+    home.open_gates();
+    home.expect("goes", "Failed");
+    assert_eq!(home.show("goes_right")["status"], "Completed");
 }
 
 #[test]
 fn a_step_that_cannot_run_refuses_the_whole_pipeline_at_once() {
-    let yard = Yard::new();
-    yard.cluster("c", 1);
-    yard.write(
+    let home = TestHome::new();
+    home.cluster("c", 1);
+    home.write(
         "p.yml",
         fork("", "true").replace("last: {", "last: {compute: absent, "),
     );
-    assert_contains(yard.refused("job create -f p.yml", 1), &["last", "absent"]);
-    yard.write(
+    assert_contains(home.refused("job create -f p.yml", 1), &["last", "absent"]);
+    home.write(
         "p.yml",
         fork("", "true").replace("outputs.out}", "outputs.oat}"),
     );
     assert_contains(
-        yard.refused("job create -f p.yml", 2),
+        home.refused("job create -f p.yml", 2),
         &["p.yml:7", "`oat`", "one of: out"],
     );
-    assert_eq!(yard.json("job list"), json!([]));
+    assert_eq!(home.json("job list"), json!([]));
 }
 
 #[test]
 fn a_sweep_step_hands_on_its_best_trials_output() {
-    let yard = Yard::new();
-    yard.write(
+    let home = TestHome::new();
+    home.write(
         "trial.yml",
         r#"name: trial
 environment: host
@@ -207,19 +209,19 @@ command: >-
     limits: {max_total_trials: 3}
   use: {environment: host, command: \"cat '${{inputs.m}}/x'\", inputs: {m: '${{parent.jobs.search.outputs.model}}'}}";
     for name in ["p", "q"] {
-        yard.create(name, pipeline);
-        yard.expect(name, "Completed");
-        assert_eq!(yard.logs(&format!("{name}_use")), "2\n");
+        home.create(name, pipeline);
+        home.expect(name, "Completed");
+        assert_eq!(home.logs(&format!("{name}_use")), "2\n");
     }
-    assert_eq!(yard.of_children("q", "reused"), json!([true, true]));
+    assert_eq!(home.of_children("q", "reused"), json!([true, true]));
 }
 
 #[needs(docker)]
 #[test]
 fn an_output_that_is_on_the_node_is_not_fetched_again() {
-    let yard = Yard::new();
-    yard.cluster("c", 1);
-    yard.create(
+    let home = TestHome::new();
+    home.cluster("c", 1);
+    home.create(
         "p",
         &format!(
             "type: pipeline\ncompute: c\njobs:
@@ -233,10 +235,10 @@ fn an_output_that_is_on_the_node_is_not_fetched_again() {
     inputs: {{big: '${{{{parent.jobs.make.outputs.big}}}}'}}"
         ),
     );
-    yard.expect("p", "Completed");
+    home.expect("p", "Completed");
     assert_eq!(
-        yard.logs("p_read"),
-        yard.logs("p_make") + "3000000\n",
+        home.logs("p_read"),
+        home.logs("p_make") + "3000000\n",
         "the very same file"
     );
 }

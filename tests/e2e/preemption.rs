@@ -5,19 +5,19 @@ use rustix::process::Signal;
 use serde_json::json;
 
 use crate::support::{
-    GATE, Yard, assert_contains,
-    bed::{IN_CONTAINER, ON_HOST},
+    GATE, TestHome, assert_contains,
+    components::{IN_CONTAINER, ON_HOST},
     wait_until,
 };
 
 const SPOT: &str = "queue_settings: {job_tier: spot}";
 
-fn has_file(yard: &Yard, run: &str, path: &str) -> bool {
-    yard.file_paths(run).iter().any(|other| other == path)
+fn has_file(home: &TestHome, run: &str, path: &str) -> bool {
+    home.file_paths(run).iter().any(|other| other == path)
 }
 
-fn outputs(yard: &Yard, run: &str, attempt: u32) -> Vec<String> {
-    let files = yard.list(&format!("job files -n {run} --attempt {attempt}"));
+fn outputs(home: &TestHome, run: &str, attempt: u32) -> Vec<String> {
+    let files = home.list(&format!("job files -n {run} --attempt {attempt}"));
     files
         .iter()
         .map(|file| file["path"].as_str().unwrap().to_owned())
@@ -27,46 +27,46 @@ fn outputs(yard: &Yard, run: &str, attempt: u32) -> Vec<String> {
 
 /// `first` must print `ready`. Returns the second attempt's log.
 fn preempted(
-    yard: &Yard,
+    home: &TestHome,
     first: &str,
     second: &str,
     rest: &str,
     before: impl Fn(&str),
 ) -> (String, String) {
-    let run = yard.submit(
+    let run = home.submit(
         &format!("if [ $RUNYARD_ATTEMPT_NUMBER = 1 ]; then {first}; else {second}; fi"),
         rest,
     );
     before(&run);
-    yard.wait_for_log(&run, "ready");
-    yard.ok(&format!("job preempt -n {run}"));
-    yard.expect(&run, "Completed");
-    let log = yard.logs(&run);
+    home.wait_for_log(&run, "ready");
+    home.ok(&format!("job preempt -n {run}"));
+    home.expect(&run, "Completed");
+    let log = home.logs(&run);
     (run, log)
 }
 
 #[needs(docker)]
 #[test]
 fn row_27_an_evicted_counter_gets_a_signal_and_a_grace_period_and_goes_on_elsewhere() {
-    let yard = Yard::new();
-    let token = yard.pool();
-    let mut command = yard.agent_command("a", &token);
+    let home = TestHome::new();
+    let token = home.pool();
+    let mut command = home.agent_command("a", &token);
     command.args(["--evicted-when", "test -e notice"]);
-    let _first = yard.attach_with("a", command);
+    let _first = home.attach_with("a", command);
     let counter = "n=$(cat outputs/counter 2>/dev/null || echo 0); echo from $n; \
                    trap 'sleep 1; echo 6 >outputs/counter; echo saved; exit 0' TERM; \
                    while [ $n -lt 8 ]; do n=$((n + 1)); echo $n >outputs/counter; echo at $n; [ $n != 5 ] || { sleep 999 & wait; }; done";
-    let run = yard.submit(counter, &format!("{IN_CONTAINER}\ncompute: pool"));
-    yard.wait_for_log(&run, "at 5");
-    let _second = yard.attach("b", &token);
-    yard.write("notice", "");
-    yard.expect(&run, "Completed");
+    let run = home.submit(counter, &format!("{IN_CONTAINER}\ncompute: pool"));
+    home.wait_for_log(&run, "at 5");
+    let _second = home.attach("b", &token);
+    home.write("notice", "");
+    home.expect(&run, "Completed");
     assert_eq!(
-        yard.ok(&format!("job logs -n {run} --attempt 1")),
+        home.ok(&format!("job logs -n {run} --attempt 1")),
         "from 0\nat 1\nat 2\nat 3\nat 4\nat 5\nsaved\n"
     );
-    assert_eq!(yard.logs(&run), "from 6\nat 7\nat 8\n");
-    let attempts = yard.attempts(&run);
+    assert_eq!(home.logs(&run), "from 6\nat 7\nat 8\n");
+    let attempts = home.attempts(&run);
     assert_contains(
         attempts[0]["reason"].to_string(),
         &["Preempted because node a is being taken away"],
@@ -75,15 +75,15 @@ fn row_27_an_evicted_counter_gets_a_signal_and_a_grace_period_and_goes_on_elsewh
         (&attempts[0]["preempted"], &attempts[1]["nodes"]),
         (&json!(true), &json!(["b"]))
     );
-    std::fs::remove_file(yard.path("notice")).unwrap();
-    yard.wait_for_node("a", "idle");
+    std::fs::remove_file(home.path("notice")).unwrap();
+    home.wait_for_node("a", "idle");
 }
 
 #[test]
 fn with_no_notice_a_run_goes_on_from_its_last_whole_checkpoint() {
-    let yard = Yard::with_config("save_outputs_seconds = 1\nnode_lost_after_seconds = 4");
-    let token = yard.pool();
-    let first = yard.attach("a", &token);
+    let home = TestHome::with_config("save_outputs_seconds = 1\nnode_lost_after_seconds = 4");
+    let token = home.pool();
+    let first = home.attach("a", &token);
     let write = format!(
         "echo old >outputs/old; echo whole >outputs/model; exec 4>>outputs/history; echo line >&4; {GATE}; rm outputs/old; \
          exec 3>outputs/model; printf half >&3; echo >outputs/marker; sleep 999"
@@ -91,20 +91,20 @@ fn with_no_notice_a_run_goes_on_from_its_last_whole_checkpoint() {
     let command = format!(
         "if [ $RUNYARD_NODE = a ]; then {write}; else cd outputs; ls; cat model history; fi"
     );
-    let run = yard.submit(&command, &format!("{ON_HOST}\ncompute: pool\n{SPOT}"));
+    let run = home.submit(&command, &format!("{ON_HOST}\ncompute: pool\n{SPOT}"));
     wait_until("the first save", || {
-        has_file(&yard, &run, "outputs/history")
+        has_file(&home, &run, "outputs/history")
     });
-    yard.open_gates();
+    home.open_gates();
     wait_until("a save while the model is half written", || {
-        has_file(&yard, &run, "outputs/marker")
+        has_file(&home, &run, "outputs/marker")
     });
     first.signal(Signal::STOP);
-    let _second = yard.attach("b", &token);
-    yard.expect(&run, "Completed");
+    let _second = home.attach("b", &token);
+    home.expect(&run, "Completed");
     // The old file may be the only whole checkpoint, so it stays until the one that is being written has been saved.
     assert_eq!(
-        yard.logs(&run),
+        home.logs(&run),
         "history\nmarker\nmodel\nold\nwhole\nline\n"
     );
 }
@@ -112,28 +112,28 @@ fn with_no_notice_a_run_goes_on_from_its_last_whole_checkpoint() {
 #[needs(docker)]
 #[test]
 fn what_is_being_written_when_the_signal_comes_replaces_nothing() {
-    let yard = Yard::with_config("save_outputs_seconds = 1");
-    yard.ok(&format!(
+    let home = TestHome::with_config("save_outputs_seconds = 1");
+    home.ok(&format!(
         "user update -n {} --uid 4321 --gid 4321",
-        yard.json("whoami")["name"].as_str().unwrap()
+        home.json("whoami")["name"].as_str().unwrap()
     ));
-    yard.ok("compute create -n own --set run_as_submitter=true");
+    home.ok("compute create -n own --set run_as_submitter=true");
     let first = format!(
         "echo whole >outputs/model; {GATE}; exec 3>outputs/model; printf half >&3; echo ready; sleep 999"
     );
     let (run, log) = preempted(
-        &yard,
+        &home,
         &first,
         "ls outputs; cat outputs/model",
         &format!("{IN_CONTAINER}\ncompute: own\n{SPOT}"),
         |run| {
-            wait_until("a save", || has_file(&yard, run, "outputs/model"));
-            yard.open_gates();
+            wait_until("a save", || has_file(&home, run, "outputs/model"));
+            home.open_gates();
         },
     );
     assert_eq!(log, "model\nwhole\n");
     assert_eq!(
-        [outputs(&yard, &run, 1), outputs(&yard, &run, 2)],
+        [outputs(&home, &run, 1), outputs(&home, &run, 2)],
         [
             vec!["outputs/model", "outputs/model.partial"],
             vec!["outputs/model"]
@@ -143,32 +143,32 @@ fn what_is_being_written_when_the_signal_comes_replaces_nothing() {
 
 #[test]
 fn a_rehearsal_resumes_with_the_newest_file_newest_and_without_half_a_checkpoint_folder() {
-    let yard = Yard::new();
+    let home = TestHome::new();
     let first = "cd outputs; for name in z a m; do echo >$name; sleep 0.05; done; echo kept >'${{outputs.model}}/part'; \
                  mkdir step-9; echo >step-9/weights; sleep 0.05; exec 3>step-9/optimizer; echo ready; sleep 999";
     let second = "ls -t outputs; cat '${{outputs.model}}/part'; rm outputs/a";
     let (run, log) = preempted(
-        &yard,
+        &home,
         first,
         second,
         &format!("{ON_HOST}\noutputs: {{model: }}"),
         |_| (),
     );
     assert_eq!(log, "m\na\nz\nkept\n");
-    assert!(outputs(&yard, &run, 1).contains(&"outputs/step-9.partial/weights".into()));
+    assert!(outputs(&home, &run, 1).contains(&"outputs/step-9.partial/weights".into()));
     assert_eq!(
-        outputs(&yard, &run, 2),
+        outputs(&home, &run, 2),
         ["outputs/m", "outputs/z", "named-outputs/model/part"]
     );
     assert_contains(
-        yard.refused(&format!("job preempt -n {run}"), 1),
+        home.refused(&format!("job preempt -n {run}"), 1),
         &["only a command that is on its nodes"],
     );
 
     let afresh = format!("{ON_HOST}\nresume: false");
     assert_eq!(
         preempted(
-            &yard,
+            &home,
             "echo >outputs/a; echo ready; sleep 999",
             "ls outputs",
             &afresh,
@@ -181,64 +181,64 @@ fn a_rehearsal_resumes_with_the_newest_file_newest_and_without_half_a_checkpoint
 
 #[test]
 fn every_node_resumes_from_all_shards_and_an_unchanged_copy_undoes_no_peers_change() {
-    let yard = Yard::new();
+    let home = TestHome::new();
     let log_metric = "curl -s --noproxy '*' -H \"authorization: Bearer $MLFLOW_TRACKING_TOKEN\" -o /dev/null \
         $MLFLOW_TRACKING_URI/api/2.0/mlflow/runs/log-metric -d \"{\\\"run_id\\\": \\\"$MLFLOW_RUN_ID\\\", \\\"key\\\": \\\"loss\\\", \
         \\\"value\\\": $RANK, \\\"step\\\": $RUNYARD_ATTEMPT_NUMBER, \\\"timestamp\\\": 1}\"";
     let first = format!("echo first >outputs/shard-$RANK; {log_metric}; echo ready; sleep 999");
     let second = format!("cat outputs/*; echo second >outputs/shard-$RANK; {log_metric}");
     let (run, log) = preempted(
-        &yard,
+        &home,
         &first,
         &second,
         &format!("{ON_HOST}\nresources: {{instance_count: 2}}"),
         |run| {
             wait_until("the second rank", || {
-                yard.ok(&format!("job logs -n {run} --rank 1")) == "ready\n"
+                home.ok(&format!("job logs -n {run} --rank 1")) == "ready\n"
             });
         },
     );
     assert_eq!(log, "first\nfirst\n");
-    yard.ok(&format!("job download -n {run} -p got"));
+    home.ok(&format!("job download -n {run} -p got"));
     assert_eq!(
-        [0, 1].map(|rank| yard.read(&format!("got/artifacts/outputs/shard-{rank}"))),
+        [0, 1].map(|rank| home.read(&format!("got/artifacts/outputs/shard-{rank}"))),
         ["second\n"; 2]
     );
     assert_eq!(
-        yard.json(&format!("job metrics -n {run} --query loss[].[step,value]")),
+        home.json(&format!("job metrics -n {run} --query loss[].[step,value]")),
         json!([[1, 0.0], [1, 1.0], [2, 0.0], [2, 1.0]])
     );
 }
 
 #[test]
 fn a_spot_run_gives_way_to_an_ordinary_one_and_comes_back() {
-    let yard = Yard::new();
+    let home = TestHome::new();
     let on_local = format!("{ON_HOST}\ncompute: local");
-    let spot = yard.submit(
+    let spot = home.submit(
         "cat outputs/note || { echo back >outputs/note; echo ready; sleep 999; }",
         &format!("{on_local}\n{SPOT}"),
     );
-    yard.wait_for_log(&spot, "ready");
-    let ordinary = yard.submit(GATE, &on_local);
-    yard.wait_for_reason(
+    home.wait_for_log(&spot, "ready");
+    let ordinary = home.submit(GATE, &on_local);
+    home.wait_for_reason(
         &spot,
         &format!("This is a retry: Preempted for {ordinary}."),
     );
-    yard.wait_for_reason(&ordinary, "Running");
-    yard.open_gates();
-    yard.expect(&spot, "Completed");
-    assert_eq!(yard.logs(&spot), "back\n");
+    home.wait_for_reason(&ordinary, "Running");
+    home.open_gates();
+    home.expect(&spot, "Completed");
+    assert_eq!(home.logs(&spot), "back\n");
 }
 
 #[test]
 fn a_closed_file_is_whole_however_soon_the_kill_comes_and_an_open_database_is_saved() {
-    let yard = Yard::with_config("save_outputs_seconds = 1").unprivileged();
+    let home = TestHome::with_config("save_outputs_seconds = 1").unprivileged();
     let first = "umask 077; echo 1 >t; mv t outputs/ckpt; kill -9 $$";
     let command = format!(
         "if [ $RUNYARD_ATTEMPT_NUMBER = 1 ]; then {first}; fi; ls outputs; cat outputs/ckpt"
     );
     assert_eq!(
-        yard.complete(&command, &format!("{ON_HOST}\nresume: true\nretries: 1")),
+        home.complete(&command, &format!("{ON_HOST}\nresume: true\nretries: 1")),
         "ckpt\n1\n"
     );
 
@@ -251,9 +251,9 @@ fn a_closed_file_is_whole_however_soon_the_kill_comes_and_an_open_database_is_sa
         "db.execute('create table t as select 42'); db.commit(); print('ready'); time.sleep(999)",
     );
     let read = python("print(*db.execute('select * from t').fetchone())");
-    let saved = |run: &str| wait_until("a save", || has_file(&yard, run, "outputs/study.db"));
+    let saved = |run: &str| wait_until("a save", || has_file(&home, run, "outputs/study.db"));
     assert_eq!(
-        preempted(&yard, &write, &read, &format!("{ON_HOST}\n{SPOT}"), saved).1,
+        preempted(&home, &write, &read, &format!("{ON_HOST}\n{SPOT}"), saved).1,
         "42\n"
     );
 }

@@ -7,19 +7,19 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::support::{
-    GATE, Yard, assert_contains, bed, children, signal, text, wait_for, wait_until,
+    GATE, TestHome, assert_contains, children, components, signal, text, wait_for, wait_until,
 };
 
 const ON_CLOUD: &str = "environment: host\ncompute: cloud";
 
 /// A test puts what is to go wrong into `before-create`, `after-create` and `before-delete`.
-fn cloud(config: &str, settings: &str) -> Yard {
-    let yard = Yard::with_config(&format!(
+fn cloud(config: &str, settings: &str) -> TestHome {
+    let home = TestHome::with_config(&format!(
         "{config}\n[providers.sky]\ntype = 'command'\ncreate = '../sky/create'\nlist = '../sky/list'\ndelete = '../sky/delete'\n\
          list_every_seconds = 1\n{settings}\n[providers.sky.variables]\nREGION = 'north'"
     ));
     let program = |name: &str, script: &str| {
-        yard.write_program(
+        home.write_program(
             &format!("sky/{name}"),
             &format!("cd ../sky; mkdir -p machines\n{script}"),
         )
@@ -39,59 +39,59 @@ fn cloud(config: &str, settings: &str) -> Yard {
         r#"[ ! -e before-delete ] || . ./before-delete
            kill -KILL $(cat "machines/$RUNYARD_NODE"); rm -f "machines/$RUNYARD_NODE""#,
     );
-    yard.write("sky/flags", "");
-    yard.ok("compute create -n cloud --provider sky --size standard_d2s_v3 --tier low_priority --tags team=a --max-instances 1 \
+    home.write("sky/flags", "");
+    home.ok("compute create -n cloud --provider sky --size standard_d2s_v3 --tier low_priority --tags team=a --max-instances 1 \
              --idle-time-before-scale-down 1 --set allow_host_environment=true");
-    yard
+    home
 }
 
-fn machines(yard: &Yard) -> usize {
-    children(yard.path("sky/machines")).count()
+fn machines(home: &TestHome) -> usize {
+    children(home.path("sky/machines")).count()
 }
 
-fn nodes(yard: &Yard) -> Vec<Value> {
-    yard.list("compute list-nodes -n cloud")
+fn nodes(home: &TestHome) -> Vec<Value> {
+    home.list("compute list-nodes -n cloud")
 }
 
-fn wait_for_nothing(yard: &Yard) {
+fn wait_for_nothing(home: &TestHome) {
     wait_until("its list and ours to be empty", || {
-        nodes(yard).is_empty() && machines(yard) == 0
+        nodes(home).is_empty() && machines(home) == 0
     });
 }
 
 #[test]
 fn row_2_a_run_shows_the_providers_refusal_and_the_next_try_and_then_runs_and_is_charged() {
-    let yard = cloud(
+    let home = cloud(
         "[prices]\nStandard_D2s_v3 = {dedicated = 7200, low_priority = 3600}",
         "",
     );
-    yard.write(
+    home.write(
         "sky/before-create",
         "echo quota exceeded in $REGION >&2; grep ^token= boot-$RUNYARD_NODE >&2; exit 1",
     );
-    let name = yard.submit("sleep 1", &format!("{ON_CLOUD}\nexperiment_name: trial"));
-    yard.wait_for_reason(
+    let name = home.submit("sleep 1", &format!("{ON_CLOUD}\nexperiment_name: trial"));
+    home.wait_for_reason(
         &name,
         "quota exceeded in north token=****. The next try is in ",
     );
     assert_contains(
-        yard.json("compute show -n cloud")["provider_error"]
+        home.json("compute show -n cloud")["provider_error"]
             .as_str()
             .unwrap(),
         &["quota exceeded"],
     );
-    fs::remove_file(yard.path("sky/before-create")).unwrap();
-    yard.expect(&name, "Completed");
+    fs::remove_file(home.path("sky/before-create")).unwrap();
+    home.expect(&name, "Completed");
     assert_eq!(
-        yard.read("sky/orders").lines().next(),
+        home.read("sky/orders").lines().next(),
         Some(r#"cloud-1 Standard_D2s_v3 2 low_priority north {"team":"a"}"#)
     );
-    wait_for_nothing(&yard);
+    wait_for_nothing(&home);
 
-    yard.ok(&format!("job delete -n {name}"));
-    yard.ok("compute delete -n cloud");
+    home.ok(&format!("job delete -n {name}"));
+    home.ok("compute delete -n cloud");
     let [compute, run, user, experiment] = ["compute", "run", "user", "experiment"]
-        .map(|by| yard.json(&format!("usage --by {by}"))[0].clone());
+        .map(|by| home.json(&format!("usage --by {by}"))[0].clone());
     assert_eq!(
         [&compute["name"], &run["name"], &experiment["name"]],
         ["cloud", &name, "trial"]
@@ -109,114 +109,114 @@ fn row_2_a_run_shows_the_providers_refusal_and_the_next_try_and_then_runs_and_is
     );
     assert!(figure("idle_cost") >= 1.0, "{compute}");
     assert_eq!(
-        yard.json("usage --since 2020-01-01 --until 2020-02-01"),
+        home.json("usage --since 2020-01-01 --until 2020-02-01"),
         json!([])
     );
 }
 
 #[test]
 fn an_agent_that_inherits_the_variables_of_create_offers_all_its_gpus() {
-    let yard = cloud("", "");
-    bed::build_nvml(&yard.path("sky"), 0);
-    yard.write(
+    let home = cloud("", "");
+    components::build_nvml(&home.path("sky"), 0);
+    home.write(
         "sky/before-create",
         "export LD_LIBRARY_PATH=$PWD; echo $RUNYARD_GPU_COUNT >count",
     );
-    yard.ok("compute create -n pair --provider sky --size Standard_NC12 --min-instances 1 --max-instances 1");
+    home.ok("compute create -n pair --provider sky --size Standard_NC12 --min-instances 1 --max-instances 1");
     let offered = || {
-        yard.list("compute list-nodes -n pair").first()?["machine"]["gpus"]
+        home.list("compute list-nodes -n pair").first()?["machine"]["gpus"]
             .as_array()
             .map(Vec::len)
     };
     assert_eq!(
         (
             wait_for("its machine", offered),
-            yard.read("sky/count").trim()
+            home.read("sky/count").trim()
         ),
         (2, "2")
     );
-    yard.ok("compute delete -n pair");
+    home.ok("compute delete -n pair");
 }
 
 #[test]
 fn row_6_a_create_that_times_out_leaves_no_machine_even_one_that_comes_late() {
-    let yard = cloud("", "timeout_seconds = 3");
-    yard.write(
+    let home = cloud("", "timeout_seconds = 3");
+    home.write(
         "sky/before-create",
         "echo $$ >machines/$RUNYARD_NODE; rm before-create; sleep 999",
     );
-    let name = yard.submit("true", ON_CLOUD);
-    yard.expect(&name, "Completed");
-    assert_ne!(yard.attempts(&name)[0]["nodes"], json!(["cloud-1"]));
-    assert_contains(yard.read("home/server.log"), &["did not end within 3 s"]);
+    let name = home.submit("true", ON_CLOUD);
+    home.expect(&name, "Completed");
+    assert_ne!(home.attempts(&name)[0]["nodes"], json!(["cloud-1"]));
+    assert_contains(home.read("home/server.log"), &["did not end within 3 s"]);
     assert!(
-        yard.processes()
+        home.processes()
             .iter()
             .all(|(_, line)| !line.contains("sleep 999"))
     );
-    yard.write("sky/machines/cloud-1", "");
-    wait_for_nothing(&yard);
+    home.write("sky/machines/cloud-1", "");
+    wait_for_nothing(&home);
 }
 
 #[test]
 fn row_6_a_node_is_released_only_once_the_provider_confirms_also_across_a_restart() {
-    let yard = cloud("", "");
-    yard.write(
+    let home = cloud("", "");
+    home.write(
         "sky/before-delete",
         "[ -e up ] || { echo the API is down >&2; exit 1; }; [ -e go ] || exit 0",
     );
-    yard.complete("true", ON_CLOUD);
+    home.complete("true", ON_CLOUD);
     let says = |part: &str| {
         wait_until(part, || {
-            nodes(&yard)[0]["reason"].as_str().unwrap().contains(part)
+            nodes(&home)[0]["reason"].as_str().unwrap().contains(part)
         })
     };
     says("That has failed so far: the API is down");
-    yard.crash_scheduler();
-    yard.write("sky/up", "");
+    home.crash_scheduler();
+    home.write("sky/up", "");
     says("the provider still lists it");
     assert_eq!(
-        (&nodes(&yard)[0]["state"], machines(&yard)),
+        (&nodes(&home)[0]["state"], machines(&home)),
         (&json!("releasing"), 1)
     );
-    yard.write("sky/go", "");
-    wait_for_nothing(&yard);
+    home.write("sky/go", "");
+    wait_for_nothing(&home);
 }
 
 #[test]
 fn row_6_a_cancel_during_create_leaves_no_machine() {
-    let yard = cloud("", "");
-    yard.write("sky/before-create", GATE);
-    let name = yard.submit("true", ON_CLOUD);
-    wait_until("the order", || yard.path("sky/orders").exists());
-    yard.ok(&format!("job cancel -n {name}"));
-    let deleting = yard.start("compute delete -n cloud");
-    wait_until("the release", || nodes(&yard)[0]["state"] == "releasing");
-    yard.write("sky/after-create", "touch made");
-    yard.write("sky/go", "");
+    let home = cloud("", "");
+    home.write("sky/before-create", GATE);
+    let name = home.submit("true", ON_CLOUD);
+    wait_until("the order", || home.path("sky/orders").exists());
+    home.ok(&format!("job cancel -n {name}"));
+    let deleting = home.start("compute delete -n cloud");
+    wait_until("the release", || nodes(&home)[0]["state"] == "releasing");
+    home.write("sky/after-create", "touch made");
+    home.write("sky/go", "");
     assert!(deleting.finish().status.success());
-    assert_eq!((yard.path("sky/made").exists(), machines(&yard)), (true, 0));
+    assert_eq!((home.path("sky/made").exists(), machines(&home)), (true, 0));
 }
 
 #[test]
 fn row_7_a_node_that_never_registers_is_written_off_and_replaced() {
-    let yard = cloud("", "start_timeout_seconds = 12");
-    yard.write(
+    let home = cloud("", "start_timeout_seconds = 12");
+    home.write(
         "sky/before-create",
         format!("touch machines/$RUNYARD_NODE; echo '{GATE}' >next; mv next before-create; exit 0"),
     );
-    let name = yard.submit(&format!("echo up; {GATE}"), ON_CLOUD);
-    yard.wait_for_reason(&name, "the agent of cloud-1 did not connect within 12 s");
-    yard.write("sky/go", "");
-    yard.wait_for_log(&name, "up");
+    let name = home.submit(&format!("echo up; {GATE}"), ON_CLOUD);
+    home.wait_for_reason(&name, "the agent of cloud-1 did not connect within 12 s");
+    home.write("sky/go", "");
+    home.wait_for_log(&name, "up");
     assert_eq!(
-        (machines(&yard), yard.path("sky/machines/cloud-1").exists()),
+        (machines(&home), home.path("sky/machines/cloud-1").exists()),
         (1, false)
     );
 
     // Its boot script is no secret on a cloud, and so is good for nothing once the node is up.
-    let node = nodes(&yard)[0]["name"].as_str().unwrap().to_owned();
-    let script = yard.read(&format!("sky/boot-{node}"));
+    let node = nodes(&home)[0]["name"].as_str().unwrap().to_owned();
+    let script = home.read(&format!("sky/boot-{node}"));
     let token = JoinToken::from_text(
         script
             .lines()
@@ -224,14 +224,14 @@ fn row_7_a_node_that_never_registers_is_written_off_and_replaced() {
             .unwrap(),
     )
     .unwrap();
-    assert_eq!(yard.http(&token.secret, "HEAD", "/runyard", "").0, 401);
+    assert_eq!(home.http(&token.secret, "HEAD", "/runyard", "").0, 401);
 
     // A machine that the cloud takes away is not waited for.
     let machine = format!("sky/machines/{node}");
-    signal(yard.read(&machine).trim().parse().unwrap(), Signal::KILL);
-    fs::remove_file(yard.path(&machine)).unwrap();
+    signal(home.read(&machine).trim().parse().unwrap(), Signal::KILL);
+    fs::remove_file(home.path(&machine)).unwrap();
     let first = wait_for("a retry", || {
-        yard.attempts(&name)
+        home.attempts(&name)
             .into_iter()
             .find(|attempt| attempt["status"] == "Failed")
     });
@@ -240,43 +240,43 @@ fn row_7_a_node_that_never_registers_is_written_off_and_replaced() {
 
 #[test]
 fn a_machine_that_ends_before_its_agent_connects_is_replaced_at_once() {
-    let yard = cloud("", "");
-    yard.write(
+    let home = cloud("", "");
+    home.write(
         "sky/before-create",
         format!("echo '{GATE}' >next; mv next before-create; exit 0"),
     );
-    let name = yard.submit("true", ON_CLOUD);
-    yard.wait_for_reason(
+    let name = home.submit("true", ON_CLOUD);
+    home.wait_for_reason(
         &name,
         "the machine of cloud-1 ended before its agent connected",
     );
-    yard.write("sky/go", "");
-    yard.expect(&name, "Completed");
+    home.write("sky/go", "");
+    home.expect(&name, "Completed");
 }
 
 #[test]
 fn a_node_without_its_scheduler_powers_off_but_not_while_it_has_results() {
-    let yard = cloud("", "");
-    yard.write_program("sky/off", "touch \"$(dirname \"$0\")/is-off-$1\"");
-    yard.write("sky/before-create", "echo --power-off-after 12 --power-off-with ./off-$RUNYARD_NODE >flags; echo \"./off $RUNYARD_NODE\" >off-$RUNYARD_NODE; chmod +x off-*");
-    let name = yard.submit(&format!("echo up; {GATE}"), ON_CLOUD);
-    yard.wait_for_log(&name, "up");
-    yard.ok("compute update -n cloud --min-instances 2 --max-instances 2");
+    let home = cloud("", "");
+    home.write_program("sky/off", "touch \"$(dirname \"$0\")/is-off-$1\"");
+    home.write("sky/before-create", "echo --power-off-after 12 --power-off-with ./off-$RUNYARD_NODE >flags; echo \"./off $RUNYARD_NODE\" >off-$RUNYARD_NODE; chmod +x off-*");
+    let name = home.submit(&format!("echo up; {GATE}"), ON_CLOUD);
+    home.wait_for_log(&name, "up");
+    home.ok("compute update -n cloud --min-instances 2 --max-instances 2");
     wait_until("a second node", || {
-        nodes(&yard).iter().any(|node| node["state"] == "idle")
+        nodes(&home).iter().any(|node| node["state"] == "idle")
     });
-    yard.crash_scheduler();
-    yard.open_gates();
+    home.crash_scheduler();
+    home.open_gates();
     wait_until("the idle node to power off", || {
-        yard.path("sky/is-off-cloud-2").exists()
+        home.path("sky/is-off-cloud-2").exists()
     });
-    yard.expect(&name, "Completed");
-    assert!(!yard.path("sky/is-off-cloud-1").exists());
+    home.expect(&name, "Completed");
+    assert!(!home.path("sky/is-off-cloud-1").exists());
 }
 
 #[test]
 fn serverless_jobs_get_their_size_from_the_default_provider_within_its_limits() {
-    let yard = cloud(
+    let home = cloud(
         "default_provider = 'sky'\nserverless_max_nodes = 1\nserverless_sizes = ['Standard_F2s_v2']",
         "",
     );
@@ -286,11 +286,11 @@ fn serverless_jobs_get_their_size_from_the_default_provider_within_its_limits() 
         )
     };
     let runs =
-        [(); 2].map(|()| yard.submit(&format!("echo up; {GATE}"), &sized("standard_f2s_v2")));
-    yard.wait_for_log(&runs[0], "up");
-    yard.wait_for_reason(&runs[1], "1 of at most 1 node");
-    assert_eq!(yard.complete("echo usual", "environment: host"), "usual\n");
-    let orders = yard.read("sky/orders");
+        [(); 2].map(|()| home.submit(&format!("echo up; {GATE}"), &sized("standard_f2s_v2")));
+    home.wait_for_log(&runs[0], "up");
+    home.wait_for_reason(&runs[1], "1 of at most 1 node");
+    assert_eq!(home.complete("echo usual", "environment: host"), "usual\n");
+    let orders = home.read("sky/orders");
     assert_eq!(
         orders
             .lines()
@@ -299,7 +299,7 @@ fn serverless_jobs_get_their_size_from_the_default_provider_within_its_limits() 
         ["Standard_F2s_v2", "Standard_DS3_v2"]
     );
     let refusal =
-        |rest: &str| yard.refused(&format!("job create -f {}", yard.job("true", rest)), 1);
+        |rest: &str| home.refused(&format!("job create -f {}", home.job("true", rest)), 1);
     assert_contains(
         refusal(&sized("Standard_ND96asr_v4")),
         &["cannot have the size", "Standard_F2s_v2"],
@@ -310,7 +310,7 @@ fn serverless_jobs_get_their_size_from_the_default_provider_within_its_limits() 
     );
     assert_contains(
         text(
-            &yard
+            &home
                 .output("compute create -n other --provider skye")
                 .stderr,
         ),
@@ -320,19 +320,19 @@ fn serverless_jobs_get_their_size_from_the_default_provider_within_its_limits() 
 
 #[test]
 fn an_upload_that_stalls_has_a_deadline_and_then_frees_its_rented_node() {
-    let yard = cloud("finalize_timeout_seconds = 4", "");
-    let run = yard.submit(
+    let home = cloud("finalize_timeout_seconds = 4", "");
+    let run = home.submit(
         &format!("echo up; {GATE}; seq 500000 >outputs/model"),
         ON_CLOUD,
     );
-    yard.wait_for_log(&run, "up");
-    fs::rename(yard.path("home/blobs"), yard.path("away")).unwrap();
-    yard.write("home/blobs", "");
-    yard.open_gates();
-    assert_contains(yard.expect(&run, "Failed"), &["no headway"]);
+    home.wait_for_log(&run, "up");
+    fs::rename(home.path("home/blobs"), home.path("away")).unwrap();
+    home.write("home/blobs", "");
+    home.open_gates();
+    assert_contains(home.expect(&run, "Failed"), &["no headway"]);
     assert_eq!(
-        (&yard.show(&run)["exit_code"], yard.attempts(&run).len()),
+        (&home.show(&run)["exit_code"], home.attempts(&run).len()),
         (&json!(0), 1)
     );
-    wait_for_nothing(&yard);
+    wait_for_nothing(&home);
 }

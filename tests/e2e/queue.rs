@@ -5,25 +5,27 @@ use std::fs::File;
 use rustix::{pty, termios};
 use serde_json::json;
 
-use crate::support::{Collected, GATE, Owned, Yard, assert_contains, bed::ON_HOST, wait_until};
+use crate::support::{
+    Collected, GATE, Owned, TestHome, assert_contains, components::ON_HOST, wait_until,
+};
 
 fn on_shared(rest: &str) -> String {
     format!("{ON_HOST}\ncompute: shared\n{rest}")
 }
 
-fn with_cluster(settings: &str) -> Yard {
-    let yard = Yard::new();
-    yard.ok(&format!(
+fn with_cluster(settings: &str) -> TestHome {
+    let home = TestHome::new();
+    home.ok(&format!(
         "compute create -n shared --set allow_host_environment=true {settings}"
     ));
-    yard
+    home
 }
 
 #[test]
 fn a_single_job_gets_the_next_node_from_a_sweep_of_a_thousand_trials() {
-    let yard = with_cluster("--max-instances 1");
-    let ana = yard.user("ana", "--role member");
-    yard.write(
+    let home = with_cluster("--max-instances 1");
+    let ana = home.user("ana", "--role member");
+    home.write(
         "sweep.yml",
         format!(
             "type: sweep\nname: many\ncompute: shared\ntrial: {{command: 'echo up; {GATE}', {ON_HOST}}}\n\
@@ -31,11 +33,11 @@ fn a_single_job_gets_the_next_node_from_a_sweep_of_a_thousand_trials() {
              objective: {{goal: minimize, primary_metric: loss}}\nlimits: {{max_total_trials: 1000, max_concurrent_trials: 1000}}"
         ),
     );
-    yard.ok("job create -f sweep.yml");
+    home.ok("job create -f sweep.yml");
     wait_until("every trial to be queued", || {
-        yard.json("compute show -n shared")["queued_runs"] == 999
+        home.json("compute show -n shared")["queued_runs"] == 999
     });
-    yard.wait_for_log("many_0", "up");
+    home.wait_for_log("many_0", "up");
     let single = ana.submit(GATE, &on_shared(""));
     assert!(
         ana.show(&single)["reason"]
@@ -43,38 +45,38 @@ fn a_single_job_gets_the_next_node_from_a_sweep_of_a_thousand_trials() {
             .unwrap()
             .starts_with("Place 1 of 1000")
     );
-    let explained = yard.json("job explain -n many");
+    let explained = home.json("job explain -n many");
     assert_eq!(
         (&explained["name"], &explained["place"]),
         (&json!("many_1"), &json!(2))
     );
-    yard.open_gates();
+    home.open_gates();
     ana.wait_for_reason(&single, "Running");
-    assert_eq!(yard.show("many_1")["status"], "Queued");
+    assert_eq!(home.show("many_1")["status"], "Queued");
     assert_contains(ana.refused("job preempt -n many_0", 1), &["many_0"]);
 }
 
 #[test]
 fn priorities_order_the_queue_and_a_quota_holds_one_user_back() {
-    let yard = with_cluster("--max-instances 2 --set quotas.ana.runs=1");
-    yard.ok("compute update -n shared --set quotas.ana.cpu=64 quotas.*.gpu=4");
+    let home = with_cluster("--max-instances 2 --set quotas.ana.runs=1");
+    home.ok("compute update -n shared --set quotas.ana.cpu=64 quotas.*.gpu=4");
     let quotas = json!({"*": {"gpu": 4, "cpu": null, "runs": null}, "ana": {"gpu": null, "cpu": 64, "runs": 1}});
-    assert_eq!(yard.json("compute show -n shared")["quotas"], quotas);
-    let ana = yard.user("ana", "--role member");
+    assert_eq!(home.json("compute show -n shared")["quotas"], quotas);
+    let ana = home.user("ana", "--role member");
     let hers = [(); 2].map(|()| ana.submit(GATE, &on_shared("")));
-    let running = yard.submit(GATE, &on_shared(""));
+    let running = home.submit(GATE, &on_shared(""));
     [&hers[0], &running]
         .iter()
-        .for_each(|run| yard.wait_for_reason(run, "Running"));
+        .for_each(|run| home.wait_for_reason(run, "Running"));
     let [low, high] = ["low", "High"].map(|it| {
-        yard.submit(
+        home.submit(
             "true",
             &on_shared(&format!("queue_settings: {{priority: {it}}}")),
         )
     });
 
     assert_eq!(
-        yard.json("top --query computes[0].queue[].name"),
+        home.json("top --query computes[0].queue[].name"),
         json!([high, hers[1], low])
     );
     let explained = ana.ok(&format!("job explain -n {} -o table", hers[1]));
@@ -82,7 +84,7 @@ fn priorities_order_the_queue_and_a_quota_holds_one_user_back() {
         explained,
         &["The quota of ana there is 1 run", "raise `quotas`"],
     );
-    let explained = yard.ok(&format!("job explain -n {low} -o table"));
+    let explained = home.ok(&format!("job explain -n {low} -o table"));
     assert_contains(
         explained,
         &[
@@ -92,20 +94,20 @@ fn priorities_order_the_queue_and_a_quota_holds_one_user_back() {
             "--max-instances",
         ],
     );
-    yard.ok(&format!("job cancel -n {running}"));
-    yard.expect(&low, "Completed");
+    home.ok(&format!("job cancel -n {running}"));
+    home.expect(&low, "Completed");
     assert!(
-        yard.show(&high)["ended_at"].as_str().unwrap()
-            <= yard.attempts(&low)[0]["assigned_at"].as_str().unwrap()
+        home.show(&high)["ended_at"].as_str().unwrap()
+            <= home.attempts(&low)[0]["assigned_at"].as_str().unwrap()
     );
     assert_eq!(ana.show(&hers[1])["status"], "Queued");
-    yard.ok("compute update -n shared --set quotas.ana.runs=2");
+    home.ok("compute update -n shared --set quotas.ana.runs=2");
     ana.wait_for_reason(&hers[1], "Running");
 }
 
 #[test]
 fn top_keeps_a_small_terminal_up_to_date() {
-    let yard = with_cluster("--max-instances 1");
+    let home = with_cluster("--max-instances 1");
     let master =
         pty::openpt(pty::OpenptFlags::RDWR | pty::OpenptFlags::NOCTTY | pty::OpenptFlags::CLOEXEC)
             .unwrap();
@@ -124,7 +126,7 @@ fn top_keeps_a_small_terminal_up_to_date() {
         .write(true)
         .open(pty::ptsname(&master, Vec::new()).unwrap().to_str().unwrap())
         .unwrap();
-    let _top = Owned(yard.command("top").stdout(terminal).spawn().unwrap());
+    let _top = Owned(home.command("top").stdout(terminal).spawn().unwrap());
     let written = Collected::from(File::from(master));
     let shows = |parts: &[&str]| {
         let mut screen = vt100::Parser::new(16, 100, 0);
@@ -134,7 +136,7 @@ fn top_keeps_a_small_terminal_up_to_date() {
             .all(|part| screen.screen().contents().contains(part))
     };
     wait_until("an empty screen", || shows(&["0 of 0 nodes busy"]));
-    let runs: Vec<_> = (0..13).map(|_| yard.submit(GATE, &on_shared(""))).collect();
+    let runs: Vec<_> = (0..13).map(|_| home.submit(GATE, &on_shared(""))).collect();
     wait_until("the runs", || {
         shows(&[
             "1 of 1 node busy",

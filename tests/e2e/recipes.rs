@@ -6,15 +6,17 @@ use runyard_needs::needs;
 use serde_json::{Value, json};
 
 use crate::support::{
-    Daemon, GATE, Yard, assert_contains,
-    bed::{self, tool},
-    machines::Lab,
+    Daemon, GATE, TestHome, assert_contains,
+    components::{self, tool},
+    machines::TestNetwork,
     services::free_port,
     stdout, wait_for, wait_until,
 };
 
 fn provider(recipe: &str, variables: &str) -> String {
-    let folder = bed::repository().join("deploy/providers").join(recipe);
+    let folder = components::repository()
+        .join("deploy/providers")
+        .join(recipe);
     let programs = ["create", "list", "delete"]
         .map(|name| format!("{name} = '{}'\n", folder.join(name).display()))
         .concat();
@@ -24,8 +26,8 @@ fn provider(recipe: &str, variables: &str) -> String {
 }
 
 /// One spot node with a GPU.
-fn order(yard: &Yard, recipe: &str) {
-    yard.ok(&format!(
+fn order(home: &TestHome, recipe: &str) {
+    home.ok(&format!(
         "compute create -n GPU_cluster --provider {recipe} --size standard_nc4as_t4_v3 --tier low_priority --min-instances 1 --tags 1Team=a,b=$(c) owner=@token"
     ));
 }
@@ -33,28 +35,28 @@ fn order(yard: &Yard, recipe: &str) {
 #[needs(ssh, jq, machine)]
 #[test]
 fn slurm_goes_from_no_nodes_to_a_finished_job_and_back() {
-    let lab = Lab::start(&provider("slurm", "OPTIONS = '--partition main --time 60'"));
-    let (yard, slurm) = (&lab.yard, lab.switch_on("slurm", "slurm"));
+    let network = TestNetwork::start(&provider("slurm", "OPTIONS = '--partition main --time 60'"));
+    let (home, slurm) = (&network.home, network.switch_on("slurm", "slurm"));
     for program in ["sbatch", "squeue", "scancel"] {
-        yard.write_program(
+        home.write_program(
             &format!("bin/{program}"),
             &format!("exec docker exec -i {} {program} \"$@\"", slurm.name()),
         );
     }
-    yard.ok("compute create -n hpc --provider slurm --size Standard_F2s_v2 --idle-time-before-scale-down 1 --set allow_host_environment=true");
-    let name = yard.submit(
+    home.ok("compute create -n hpc --provider slurm --size Standard_F2s_v2 --idle-time-before-scale-down 1 --set allow_host_environment=true");
+    let name = home.submit(
         &format!("echo tasks ${{SLURM_NTASKS:-unset}}; {GATE}"),
         "environment: host\ncompute: hpc",
     );
-    yard.wait_for_log(&name, "tasks unset\n");
+    home.wait_for_log(&name, "tasks unset\n");
     assert_eq!(
         slurm.sh("squeue --noheader --format '%T %C %m %l'"),
         "RUNNING 2 4G 1:00:00\n"
     );
     slurm.sh("cd /tmp/runyard.*/node/attempts/*/job/work && touch go");
-    yard.expect(&name, "Completed");
+    home.expect(&name, "Completed");
     wait_until("the node to go", || {
-        yard.list("compute list-nodes -n hpc").is_empty()
+        home.list("compute list-nodes -n hpc").is_empty()
     });
     assert_eq!(
         slurm.sh(
@@ -63,22 +65,22 @@ fn slurm_goes_from_no_nodes_to_a_finished_job_and_back() {
         ""
     );
 
-    yard.ok(
+    home.ok(
         "compute create -n huge --provider slurm --size Standard_NC4as_T4_v3 --min-instances 1",
     );
     let error = wait_for("Slurm's refusal", || {
-        yard.json("compute show -n huge")["provider_error"]
+        home.json("compute show -n huge")["provider_error"]
             .as_str()
             .map(String::from)
     });
     assert_contains(error, &["sbatch: error"]);
-    yard.ok("compute delete -n huge");
+    home.ok("compute delete -n huge");
 }
 
 #[needs(aws, jq)]
 #[test]
 fn ec2_instances_are_created_once_tagged_and_terminated() {
-    let (port, yard) = (free_port(), Yard::new().with_own_programs());
+    let (port, home) = (free_port(), TestHome::new().with_own_programs());
     let mut moto = Command::new(tool("python-aws"));
     moto.args([
         "-m",
@@ -88,20 +90,20 @@ fn ec2_instances_are_created_once_tagged_and_terminated() {
         "--port",
         &port.to_string(),
     ]);
-    let _moto = Daemon::start(moto, yard.path("moto.log"));
+    let _moto = Daemon::start(moto, home.path("moto.log"));
     wait_until("moto", || TcpStream::connect(("127.0.0.1", port)).is_ok());
     let settings = "AWS_ACCESS_KEY_ID=a AWS_SECRET_ACCESS_KEY=b AWS_DEFAULT_REGION=eu-west-1 AWS_EC2_METADATA_DISABLED=true NO_PROXY=*";
     let real = format!(
         "'{}' -m awscli --endpoint-url http://127.0.0.1:{port}",
         tool("python-aws").display()
     );
-    yard.write_program(
+    home.write_program(
         "bin/aws",
         &format!("{settings} {real} \"$@\" && echo \"$*\" >>\"$0.calls\""),
     );
     let ec2 = |arguments: &str| {
         stdout(
-            Command::new(yard.path("bin/aws"))
+            Command::new(home.path("bin/aws"))
                 .arg("ec2")
                 .args(arguments.split(' ')),
         )
@@ -117,7 +119,7 @@ fn ec2_instances_are_created_once_tagged_and_terminated() {
     let stranger = ec2(&format!(
         "run-instances --image-id {image} --query Instances[0].InstanceId --output text"
     ));
-    yard.configure(&provider(
+    home.configure(&provider(
         "aws",
         &format!(
             "IMAGE = 'none'\nGPU_IMAGE = '{image}'\nSUBNET = '{subnet}'\nSECURITY_GROUP = '{group}'"
@@ -130,14 +132,14 @@ fn ec2_instances_are_created_once_tagged_and_terminated() {
         .unwrap()
     };
 
-    order(&yard, "aws");
+    order(&home, "aws");
     // moto would list an instance that it is still making.
     wait_until("the order to be answered", || {
         assert_eq!(
-            yard.json("compute show -n GPU_cluster")["provider_error"],
+            home.json("compute show -n GPU_cluster")["provider_error"],
             Value::Null
         );
-        yard.read("bin/aws.calls").contains("--client-token")
+        home.read("bin/aws.calls").contains("--client-token")
     });
     let instance = ours()[0].take();
     assert_eq!(
@@ -155,13 +157,13 @@ fn ec2_instances_are_created_once_tagged_and_terminated() {
         );
     }
     let id = instance["InstanceId"].as_str().unwrap();
-    yard.write(
+    home.write(
         "boot.64",
         ec2(&format!(
             "describe-instance-attribute --instance-id {id} --attribute userData --query UserData.Value --output text"
         )),
     );
-    let boot = stdout(Command::new("base64").arg("-d").arg(yard.path("boot.64")));
+    let boot = stdout(Command::new("base64").arg("-d").arg(home.path("boot.64")));
     assert!(
         boot.starts_with("#!/bin/bash\n")
             && boot.contains("--power-off-after")
@@ -169,10 +171,10 @@ fn ec2_instances_are_created_once_tagged_and_terminated() {
     );
 
     // The next scheduler orders the node again, and the release waits its turn.
-    yard.crash_scheduler();
-    yard.ok("compute delete -n GPU_cluster");
+    home.crash_scheduler();
+    home.ok("compute delete -n GPU_cluster");
     assert_eq!(
-        yard.read("bin/aws.calls").matches("--client-token").count(),
+        home.read("bin/aws.calls").matches("--client-token").count(),
         1
     );
     assert_eq!(ours()[0]["State"]["Name"], "terminated");
@@ -192,7 +194,7 @@ fn recorded(
     listing: &str,
     empty: &str,
 ) -> Vec<String> {
-    let yard = Yard::with_config(&provider(recipe, variables)).with_own_programs();
+    let home = TestHome::with_config(&provider(recipe, variables)).with_own_programs();
     let script = format!(
         r#"echo "$(printf '%s|' "$@")" >>"$0.calls"
            case " $* " in
@@ -202,18 +204,18 @@ fn recorded(
            *) if [ -e "$0.exists" ]; then echo "{listing}"; else echo '{empty}'; fi ;;
            esac"#
     );
-    yard.write_program(&format!("bin/{program}"), &script);
-    order(&yard, recipe);
+    home.write_program(&format!("bin/{program}"), &script);
+    order(&home, recipe);
     wait_until("the machine", || {
         assert_eq!(
-            yard.json("compute show -n GPU_cluster")["provider_error"],
+            home.json("compute show -n GPU_cluster")["provider_error"],
             Value::Null
         );
-        yard.path(&format!("bin/{program}.exists")).exists()
+        home.path(&format!("bin/{program}.exists")).exists()
     });
-    yard.ok("compute delete -n GPU_cluster");
-    assert!(!yard.path(&format!("bin/{program}.exists")).exists());
-    yard.read(&format!("bin/{program}.calls"))
+    home.ok("compute delete -n GPU_cluster");
+    assert!(!home.path(&format!("bin/{program}.exists")).exists());
+    home.read(&format!("bin/{program}.calls"))
         .lines()
         .map(Into::into)
         .collect()
@@ -320,13 +322,13 @@ fn google_is_called_with_documented_flags() {
 #[needs(ssh, jq, machine)]
 #[test]
 fn the_clouds_boot_script_makes_a_machine_a_node_that_deallocates_itself_once_unwanted() {
-    let lab = Lab::start(&provider(
+    let network = TestNetwork::start(&provider(
         "azure",
         "RESOURCE_GROUP = 'g'\nSUBNET = '/s'\nSSH_PUBLIC_KEY = 'k.pub'",
     ));
-    let (yard, machine) = (&lab.yard, lab.switch_on("vm", "systemd"));
+    let (home, machine) = (&network.home, network.switch_on("vm", "systemd"));
     // A `curl` that answers for Azure, so that nothing is sent there.
-    yard.write_program(
+    home.write_program(
         "curl",
         r#"case "$*" in
            *169.254.169.254*/oauth2/token*) echo '{"access_token":"t.0","expires_in":"1"}' ;;
@@ -336,30 +338,30 @@ fn the_clouds_boot_script_makes_a_machine_a_node_that_deallocates_itself_once_un
            esac"#,
     );
     machine.sh("mv /usr/bin/curl /usr/bin/real-curl");
-    bed::docker(&[
+    components::docker(&[
         "cp",
-        yard.path("curl").to_str().unwrap(),
+        home.path("curl").to_str().unwrap(),
         &format!("{}:/usr/bin/", machine.name()),
     ]);
     let boot = format!(
         r#"while [ "$1" != --custom-data ]; do shift; done; docker exec -i {} sh -c 'cat >/boot.sh; bash /boot.sh' <"$2""#,
         machine.name()
     );
-    yard.write_program(
+    home.write_program(
         "bin/az",
         &format!("case $2 in create) {boot} ;; list) echo [] ;; esac"),
     );
-    yard.ok("compute create -n cloud --provider azure --max-instances 1");
+    home.ok("compute create -n cloud --provider azure --max-instances 1");
     assert_eq!(
-        yard.complete(
+        home.complete(
             "hostname",
-            &format!("{}\ncompute: cloud", bed::IN_CONTAINER)
+            &format!("{}\ncompute: cloud", components::IN_CONTAINER)
         ),
         "vm\n"
     );
     machine.sh("bash /boot.sh && [ ! -e /asked ]");
     // This cloud deletes nothing, and the machine finds itself unwanted.
-    yard.ok("compute delete -n cloud");
+    home.ok("compute delete -n cloud");
     machine.wait_until("[ -e /asked ]");
     assert_contains(
         machine.sh("cat /asked"),

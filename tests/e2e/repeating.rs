@@ -6,8 +6,8 @@ use runyard_needs::needs;
 use serde_json::json;
 
 use crate::support::{
-    GATE, Yard, assert_contains,
-    bed::{self, Engine, IMAGE, ON_HOST, Registry},
+    GATE, TestHome, assert_contains,
+    components::{self, IMAGE, ON_HOST, Registry, SecondDocker},
     services::PASSWORD,
     stdout,
 };
@@ -15,37 +15,37 @@ use crate::support::{
 /// Each build of it prints another word.
 const BUILT: &str = "environment: {build: {path: docker}}";
 
-fn write_dockerfile(yard: &Yard) {
-    yard.write(
+fn write_dockerfile(home: &TestHome) {
+    home.write(
         "docker/Dockerfile",
         format!(
             "FROM {IMAGE}\nRUN cat /proc/sys/kernel/random/uuid >/built # {}",
-            yard.path("").display()
+            home.path("").display()
         ),
     );
 }
 
-fn rerun(yard: &Yard, arguments: &str) -> String {
-    yard.ok(&format!("job rerun --stream -n {arguments}"))
+fn rerun(home: &TestHome, arguments: &str) -> String {
+    home.ok(&format!("job rerun --stream -n {arguments}"))
 }
 
 #[test]
 fn a_run_records_its_commit_and_versions_and_a_rerun_keeps_to_them() {
-    let yard = Yard::new();
+    let home = TestHome::new();
     let git = |arguments: &str| {
         let author = ["-c", "user.name=test", "-c", "user.email=test@localhost"];
         stdout(
             Command::new("git")
                 .args(author)
                 .args(arguments.split(' '))
-                .current_dir(yard.path("repo")),
+                .current_dir(home.path("repo")),
         )
     };
     let write = |word: &str| {
         ["repo/src/code", "table"]
             .iter()
-            .for_each(|path| yard.write(path, word));
-        yard.ok("data create -n table -t uri_file -p table");
+            .for_each(|path| home.write(path, word));
+        home.ok("data create -n table -t uri_file -p table");
     };
     write("1");
     [
@@ -56,31 +56,31 @@ fn a_run_records_its_commit_and_versions_and_a_rerun_keeps_to_them() {
     ]
     .into_iter()
     .for_each(|it| drop(git(it)));
-    let job = yard.job(
+    let job = home.job(
         "cat code ${{inputs.data}}",
         &format!("{ON_HOST}\ncode: repo/src\ninputs: {{data: {{path: 'azureml:table@latest'}}}}"),
     );
-    assert_eq!(yard.ok(&format!("job create -s -n first -f {job}")), "11");
+    assert_eq!(home.ok(&format!("job create -s -n first -f {job}")), "11");
     let expected = json!({"commit": git("rev-parse HEAD").trim(), "branch": "work", "repository": "https://****@git.example/r", "dirty": false});
     assert_eq!(
-        yard.json("job show -n first --query [used.git,inputs.data.asset]"),
+        home.json("job show -n first --query [used.git,inputs.data.asset]"),
         json!([expected, "table:1"])
     );
 
     write("2");
-    assert_eq!(yard.ok(&format!("job create -s -n second -f {job}")), "22");
+    assert_eq!(home.ok(&format!("job create -s -n second -f {job}")), "22");
     assert_eq!(
-        yard.show("second")["properties"]["azureml.git.dirty"],
+        home.show("second")["properties"]["azureml.git.dirty"],
         "True"
     );
-    assert_eq!(rerun(&yard, "first --new-name again"), "11");
-    assert_eq!(yard.show("again")["used"], yard.show("first")["used"]);
+    assert_eq!(rerun(&home, "first --new-name again"), "11");
+    assert_eq!(home.show("again")["used"], home.show("first")["used"]);
 }
 
 #[needs(micromamba, pypi)]
 #[test]
 fn an_evicted_environment_is_built_again_with_the_recorded_versions_until_a_rebuild() {
-    let yard = Yard::new().without_docker();
+    let home = TestHome::new().without_docker();
     let publish = |version: u32| {
         let script = r#"
 import sys, zipfile
@@ -93,158 +93,158 @@ with zipfile.ZipFile(f"{sys.argv[2]}/ours-{version}-py3-none-any.whl", "w") as w
         stdout(
             Command::new("python3")
                 .args(["-c", script, &version.to_string()])
-                .arg(yard.path("index")),
+                .arg(home.path("index")),
         );
     };
     let port = crate::support::services::free_port().to_string();
-    yard.write(
+    home.write(
         "conda.yml",
         format!(
             "dependencies:\n- python=3.11\n- pip: [--no-index, '-f http://127.0.0.1:{port}/', ours]"
         ),
     );
-    fs::create_dir(yard.path("index")).unwrap();
+    fs::create_dir(home.path("index")).unwrap();
     let mut serve = Command::new("python3");
     let _index = crate::support::Background::start(
         serve
             .args(["-m", "http.server", "--bind", "127.0.0.1", &port])
-            .current_dir(yard.path("index")),
+            .current_dir(home.path("index")),
     );
     publish(1);
-    let job = yard.job("python -m ours", "environment: {conda_file: conda.yml}");
-    assert_eq!(yard.ok(&format!("job create -s -n first -f {job}")), "1\n");
-    let packages = yard.show("first")["used"]["packages"].take();
+    let job = home.job("python -m ours", "environment: {conda_file: conda.yml}");
+    assert_eq!(home.ok(&format!("job create -s -n first -f {job}")), "1\n");
+    let packages = home.show("first")["used"]["packages"].take();
     assert_contains(packages.to_string(), &["\"ours==1\"", "\"python=3.11."]);
 
     publish(2);
-    let evict = || fs::remove_dir_all(yard.path("home/cache/conda/envs")).unwrap();
+    let evict = || fs::remove_dir_all(home.path("home/cache/conda/envs")).unwrap();
     evict();
-    assert_eq!(rerun(&yard, "first --new-name again"), "1\n");
+    assert_eq!(rerun(&home, "first --new-name again"), "1\n");
     assert_eq!(
-        (yard.builds().len(), &yard.show("again")["used"]["packages"]),
+        (home.builds().len(), &home.show("again")["used"]["packages"]),
         (2, &packages)
     );
-    assert_eq!(yard.ok(&format!("job create -s --rebuild -f {job}")), "2\n");
+    assert_eq!(home.ok(&format!("job create -s --rebuild -f {job}")), "2\n");
     assert_eq!(
         (
-            yard.ok(&format!("job create -s -f {job}")),
-            rerun(&yard, "first")
+            home.ok(&format!("job create -s -f {job}")),
+            rerun(&home, "first")
         ),
         ("2\n".into(), "1\n".into())
     );
-    assert_eq!(yard.builds().len(), 3);
+    assert_eq!(home.builds().len(), 3);
 }
 
 #[needs(docker, registry)]
 #[test]
 fn a_rerun_pulls_the_first_runs_image_by_its_digest_although_the_tag_has_moved() {
-    let (yard, registry) = (Yard::new(), Registry::start());
+    let (home, registry) = (TestHome::new(), Registry::start());
     let name = format!("{}/app:1", registry.address);
     let publish = |word: &str| {
-        yard.write(
+        home.write(
             "app/Dockerfile",
             format!("FROM {IMAGE}\nENV WORD={word} AT={}", registry.address),
         );
-        bed::docker(&["build", "--tag", &name, yard.path("app").to_str().unwrap()]);
-        bed::docker(&["push", &name]);
-        bed::docker(&["rmi", &name]);
+        components::docker(&["build", "--tag", &name, home.path("app").to_str().unwrap()]);
+        components::docker(&["push", &name]);
+        components::docker(&["rmi", &name]);
     };
-    let job = yard.job("echo $WORD", &format!("environment: {{image: '{name}'}}"));
+    let job = home.job("echo $WORD", &format!("environment: {{image: '{name}'}}"));
     publish("old");
     assert_eq!(
-        yard.ok(&format!("job create -s -n first -f {job}")),
+        home.ok(&format!("job create -s -n first -f {job}")),
         "old\n"
     );
-    let digest = yard.show("first")["used"]["image"]["digest"]
+    let digest = home.show("first")["used"]["image"]["digest"]
         .as_str()
         .unwrap()
         .to_owned();
-    yard.assert_attempts_are_gone();
-    bed::docker(&["rmi", &name]);
+    home.assert_attempts_are_gone();
+    components::docker(&["rmi", &name]);
     publish("new");
     assert_eq!(
         (
-            yard.ok(&format!("job create -s -f {job}")),
-            rerun(&yard, "first")
+            home.ok(&format!("job create -s -f {job}")),
+            rerun(&home, "first")
         ),
         ("new\n".into(), "old\n".into())
     );
-    yard.assert_attempts_are_gone();
-    bed::docker(&["rmi", &digest, &name]);
+    home.assert_attempts_are_gone();
+    components::docker(&["rmi", &digest, &name]);
 }
 
 #[needs(docker, registry)]
 #[test]
 fn a_rebuild_takes_the_newest_image_for_its_own_workspace_alone() {
-    let (yard, registry) = (Yard::new(), Registry::start());
+    let (home, registry) = (TestHome::new(), Registry::start());
     let name = format!("{}/app:1", registry.address);
     let build = |word: &str| {
-        yard.write(
+        home.write(
             "app/Dockerfile",
             format!("FROM {IMAGE}\nENV WORD={word} AT={}", registry.address),
         );
-        bed::docker(&["build", "--tag", &name, yard.path("app").to_str().unwrap()]);
+        components::docker(&["build", "--tag", &name, home.path("app").to_str().unwrap()]);
     };
     build("new");
-    bed::docker(&["push", &name]);
-    bed::docker(&["rmi", &name]);
+    components::docker(&["push", &name]);
+    components::docker(&["rmi", &name]);
     build("old");
-    yard.ok("workspace create -n prod");
-    let job = yard.job("echo $WORD", &format!("environment: {{image: '{name}'}}"));
+    home.ok("workspace create -n prod");
+    let job = home.job("echo $WORD", &format!("environment: {{image: '{name}'}}"));
     let printed = ["", "--rebuild", "", "-w prod"]
-        .map(|flags| yard.ok(&format!("job create -s -f {job} {flags}")));
+        .map(|flags| home.ok(&format!("job create -s -f {job} {flags}")));
     assert_eq!(printed, ["old\n", "new\n", "new\n", "old\n"]);
-    yard.assert_attempts_are_gone();
-    bed::docker(&["rmi", &name]);
+    home.assert_attempts_are_gone();
+    components::docker(&["rmi", &name]);
 }
 
 #[needs(docker)]
 #[test]
 fn prepare_builds_a_jobs_environment_for_one_compute_and_rebuild_builds_it_anew() {
-    let yard = Yard::new();
-    write_dockerfile(&yard);
-    yard.ok("compute create -n one --max-instances 1");
-    let job = yard.job("cat /built", BUILT);
+    let home = TestHome::new();
+    write_dockerfile(&home);
+    home.ok("compute create -n one --max-instances 1");
+    let job = home.job("cat /built", BUILT);
     let is_prepared =
-        |compute: &str| yard.json(&format!("compute is-prepared -n {compute} -f {job}"));
+        |compute: &str| home.json(&format!("compute is-prepared -n {compute} -f {job}"));
     assert_eq!(is_prepared("one"), false);
     assert_eq!(
-        yard.json(&format!("compute prepare -n one -f {job}"))["status"],
+        home.json(&format!("compute prepare -n one -f {job}"))["status"],
         "Completed"
     );
     assert_eq!([is_prepared("one"), is_prepared("local")], [true, false]);
-    let run = |flags: &str| yard.ok(&format!("job create -s -f {job} --set compute=one {flags}"));
-    let (first, builds) = (run(""), yard.builds().len());
+    let run = |flags: &str| home.ok(&format!("job create -s -f {job} --set compute=one {flags}"));
+    let (first, builds) = (run(""), home.builds().len());
     let rebuilt = run("--rebuild");
     assert!(
         builds == 1 && rebuilt != first && run("") == rebuilt,
         "{builds} {first} {rebuilt}"
     );
-    yard.ok("workspace create -n prod");
+    home.ok("workspace create -n prod");
     assert!(![first, rebuilt].contains(&run("-w prod")));
-    yard.assert_nothing_is_left();
+    home.assert_nothing_is_left();
 }
 
 #[needs(docker, dockerd, root)]
 #[test]
 fn one_machine_builds_an_environment_and_the_other_takes_it_from_the_blobs() {
-    let (engine, yard) = (Engine::start(&[]), Yard::new());
+    let (engine, home) = (SecondDocker::start(&[]), TestHome::new());
     // Both need the very same base.
-    bed::docker(&[
+    components::docker(&[
         "save",
         "--output",
-        yard.path("base.tar").to_str().unwrap(),
+        home.path("base.tar").to_str().unwrap(),
         IMAGE,
     ]);
-    bed::docker(&[
+    components::docker(&[
         "--host",
         &engine.host,
         "load",
         "--input",
-        yard.path("base.tar").to_str().unwrap(),
+        home.path("base.tar").to_str().unwrap(),
     ]);
-    write_dockerfile(&yard);
-    let token = yard.pool();
+    write_dockerfile(&home);
+    let token = home.pool();
     let mut other = Command::new("unshare");
     other.args([
         "--uts",
@@ -253,45 +253,45 @@ fn one_machine_builds_an_environment_and_the_other_takes_it_from_the_blobs() {
         r#"echo other >/proc/sys/kernel/hostname && exec "$@""#,
         "sh",
     ]);
-    let mut other = yard.wrapped(other, &yard.agent_command("b", &token));
+    let mut other = home.wrapped(other, &home.agent_command("b", &token));
     other.env("DOCKER_HOST", &engine.host);
-    let _agents = [yard.attach("a", &token), yard.attach_with("b", other)];
+    let _agents = [home.attach("a", &token), home.attach_with("b", other)];
 
     let runs = [(); 2].map(|()| {
-        yard.submit(
+        home.submit(
             &format!("cat /built; {GATE}"),
             &format!("{BUILT}\ncompute: pool"),
         )
     });
-    runs.iter().for_each(|run| yard.wait_for_log(run, "\n"));
-    assert_eq!(yard.logs(&runs[0]), yard.logs(&runs[1]));
+    runs.iter().for_each(|run| home.wait_for_log(run, "\n"));
+    assert_eq!(home.logs(&runs[0]), home.logs(&runs[1]));
     assert_ne!(
-        yard.attempts(&runs[0])[0]["nodes"],
-        yard.attempts(&runs[1])[0]["nodes"]
+        home.attempts(&runs[0])[0]["nodes"],
+        home.attempts(&runs[1])[0]["nodes"]
     );
-    yard.open_gates();
+    home.open_gates();
     runs.iter()
-        .for_each(|run| drop(yard.expect(run, "Completed")));
+        .for_each(|run| drop(home.expect(run, "Completed")));
 }
 
 #[needs(docker, registry)]
 #[test]
 fn a_private_registry_is_reached_through_dockers_login_or_helper_and_carries_built_images() {
     let registry = Registry::private();
-    let yard = Yard::with_config(&format!("registry = '{}/built'", registry.address));
+    let home = TestHome::with_config(&format!("registry = '{}/built'", registry.address));
     let (path, config) = (
         format!(
             "{}:{}",
-            yard.path("bin").display(),
+            home.path("bin").display(),
             std::env::var("PATH").unwrap()
         ),
-        yard.path("docker-home"),
+        home.path("docker-home"),
     );
-    let yard = yard
+    let home = home
         .with_variable("PATH", path)
         .with_variable("DOCKER_CONFIG", &config);
     let docker = |arguments: &[&str]| {
-        bed::docker(&[&["--config", config.to_str().unwrap()], arguments].concat())
+        components::docker(&[&["--config", config.to_str().unwrap()], arguments].concat())
     };
     let name = format!("{}/private:1", registry.address);
     docker(&[
@@ -310,20 +310,20 @@ fn a_private_registry_is_reached_through_dockers_login_or_helper_and_carries_bui
     .into_iter()
     .for_each(|it| drop(docker(it)));
     let private = format!("environment: {{image: '{name}'}}");
-    assert_eq!(yard.complete("echo pulled", &private), "pulled\n");
-    yard.assert_attempts_are_gone();
+    assert_eq!(home.complete("echo pulled", &private), "pulled\n");
+    home.assert_attempts_are_gone();
     docker(&["rmi", &name]);
-    yard.write("docker-home/config.json", "{}");
+    home.write("docker-home/config.json", "{}");
     assert_contains(
-        yard.expect(&yard.submit("true", &private), "Failed"),
+        home.expect(&home.submit("true", &private), "Failed"),
         &["docker login"],
     );
 
-    yard.write(
+    home.write(
         "docker-home/config.json",
         json!({"credHelpers": {&registry.address: "test"}}).to_string(),
     );
-    yard.write(
+    home.write(
         "bin/docker-credential-test",
         format!(
             "#!/bin/sh\ncat >/dev/null\necho '{}'",
@@ -331,46 +331,46 @@ fn a_private_registry_is_reached_through_dockers_login_or_helper_and_carries_bui
         ),
     );
     fs::set_permissions(
-        yard.path("bin/docker-credential-test"),
+        home.path("bin/docker-credential-test"),
         fs::Permissions::from_mode(0o755),
     )
     .unwrap();
-    write_dockerfile(&yard);
-    let first = yard.complete("cat /built", BUILT);
-    yard.assert_attempts_are_gone();
-    yard.remove_images();
-    assert_eq!(yard.complete("cat /built", BUILT), first);
+    write_dockerfile(&home);
+    let first = home.complete("cat /built", BUILT);
+    home.assert_attempts_are_gone();
+    home.remove_images();
+    assert_eq!(home.complete("cat /built", BUILT), first);
     assert_eq!(
-        yard.json("job list --type build --query [0].reason"),
+        home.json("job list --type build --query [0].reason"),
         "The environment was taken from an earlier build."
     );
-    assert!(!yard.read("home/agents.log").contains(PASSWORD));
-    yard.assert_nothing_is_left();
+    assert!(!home.read("home/agents.log").contains(PASSWORD));
+    home.assert_nothing_is_left();
 }
 
 #[needs(docker)]
 #[test]
 fn a_rerun_has_its_dockerfiles_first_image_or_is_refused() {
-    let yard = Yard::new();
-    write_dockerfile(&yard);
-    let first = yard.ok(&format!(
+    let home = TestHome::new();
+    write_dockerfile(&home);
+    let first = home.ok(&format!(
         "job create -s -n first -f {}",
-        yard.job("cat /built", BUILT)
+        home.job("cat /built", BUILT)
     ));
-    assert_eq!(rerun(&yard, "first"), first);
-    yard.assert_nothing_is_left();
-    yard.remove_images();
-    let again = yard.json("job rerun -n first")["name"]
+    assert_eq!(rerun(&home, "first"), first);
+    home.assert_nothing_is_left();
+    home.remove_images();
+    let again = home.json("job rerun -n first")["name"]
         .as_str()
         .unwrap()
         .to_owned();
     // Docker's own cache may still hold the very image.
-    match yard.wait(&again) {
-        run if run["status"] == "Completed" => assert_eq!(yard.logs(&again), first),
+    match home.wait(&again) {
+        run if run["status"] == "Completed" => assert_eq!(home.logs(&again), first),
         run => assert_contains(
             run["reason"].to_string(),
             &["The first run's image", "--rebuild"],
         ),
     }
-    assert_ne!(rerun(&yard, "first --rebuild"), first);
+    assert_ne!(rerun(&home, "first --rebuild"), first);
 }

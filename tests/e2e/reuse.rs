@@ -5,8 +5,8 @@ use runyard_needs::needs;
 use serde_json::json;
 
 use crate::support::{
-    Yard, assert_contains,
-    bed::{self, IMAGE},
+    TestHome, assert_contains,
+    components::{self, IMAGE},
     stdout, variable,
 };
 
@@ -26,18 +26,24 @@ jobs:
 
 /// Runs the chain from a folder of its own, and returns what each step says.
 #[track_caller]
-fn run_from_clone(yard: &Yard, name: &str, text: &str, status: &str, options: &str) -> [String; 2] {
+fn run_from_clone(
+    home: &TestHome,
+    name: &str,
+    text: &str,
+    status: &str,
+    options: &str,
+) -> [String; 2] {
     for (path, content) in [
         ("job.yml", CHAIN),
         ("src/count.sh", "wc -w < \"$1\""),
         ("text.txt", text),
     ] {
-        yard.write(&format!("{name}/{path}"), content);
+        home.write(&format!("{name}/{path}"), content);
     }
-    yard.ok(&format!("job create -n {name} -f {name}/job.yml {options}"));
-    yard.expect(name, status);
+    home.ok(&format!("job create -n {name} -f {name}/job.yml {options}"));
+    home.expect(name, status);
     ["count", "report"].map(|step| {
-        yard.show(&format!("{name}_{step}"))["reuse_reason"]
+        home.show(&format!("{name}_{step}"))["reuse_reason"]
             .as_str()
             .unwrap()
             .into()
@@ -46,8 +52,8 @@ fn run_from_clone(yard: &Yard, name: &str, text: &str, status: &str, options: &s
 
 #[test]
 fn a_fresh_clone_is_reused_and_a_changed_byte_or_a_deleted_output_is_run_again() {
-    let yard = Yard::new();
-    let run = |name, text| run_from_clone(&yard, name, text, "Completed", "");
+    let home = TestHome::new();
+    let run = |name, text| run_from_clone(&home, name, text, "Completed", "");
     assert_eq!(
         run("first", "a b c"),
         ["Not reused: no step like it has run before."; 2]
@@ -59,13 +65,13 @@ fn a_fresh_clone_is_reused_and_a_changed_byte_or_a_deleted_output_is_run_again()
         "{count} {report}"
     );
     assert_eq!(
-        yard.json("job list -p clone --query [].[reused,length(attempts[?node])]"),
+        home.json("job list -p clone --query [].[reused,length(attempts[?node])]"),
         json!([[true, 0], [true, 0]])
     );
     assert_eq!(
         (
-            yard.logs("clone_count").as_str(),
-            yard.logs("clone_report").as_str()
+            home.logs("clone_count").as_str(),
+            home.logs("clone_report").as_str()
         ),
         ("counted\n", "3\n")
     );
@@ -78,7 +84,7 @@ fn a_fresh_clone_is_reused_and_a_changed_byte_or_a_deleted_output_is_run_again()
     );
     assert_contains(report, &["Reused first_report"]);
 
-    yard.ok("job delete -n first");
+    home.ok("job delete -n first");
     let [count, _] = run("deleted", "a b c");
     assert_eq!(
         count,
@@ -86,8 +92,8 @@ fn a_fresh_clone_is_reused_and_a_changed_byte_or_a_deleted_output_is_run_again()
     );
     assert_eq!(
         (
-            yard.output_file("clone_count", "count/count"),
-            yard.logs("clone_count")
+            home.output_file("clone_count", "count/count"),
+            home.logs("clone_count")
         ),
         ("3\n".into(), "counted\n".into())
     );
@@ -95,10 +101,10 @@ fn a_fresh_clone_is_reused_and_a_changed_byte_or_a_deleted_output_is_run_again()
 
 #[test]
 fn a_failed_pipeline_goes_on_from_the_step_that_failed() {
-    let yard = Yard::new();
+    let home = TestHome::new();
     let failing = "--set jobs.report.inputs.code=1";
-    run_from_clone(&yard, "first", "a", "Failed", failing);
-    let [count, report] = run_from_clone(&yard, "same", "a", "Failed", failing);
+    run_from_clone(&home, "first", "a", "Failed", failing);
+    let [count, report] = run_from_clone(&home, "same", "a", "Failed", failing);
     assert_contains(
         count + &report,
         &[
@@ -106,7 +112,7 @@ fn a_failed_pipeline_goes_on_from_the_step_that_failed() {
             "first_report was the same, but ended Failed",
         ],
     );
-    let [count, report] = run_from_clone(&yard, "mended", "a", "Completed", "");
+    let [count, report] = run_from_clone(&home, "mended", "a", "Completed", "");
     assert_contains(
         count + &report,
         &[
@@ -118,18 +124,18 @@ fn a_failed_pipeline_goes_on_from_the_step_that_failed() {
 
 #[test]
 fn a_step_that_may_have_seen_something_else_is_not_reused() {
-    let yard = Yard::new();
-    yard.write("shared/table.csv", "1,2\n");
-    yard.write(
+    let home = TestHome::new();
+    home.write("shared/table.csv", "1,2\n");
+    home.write(
         "store.yml",
         format!(
             "name: shared\ntype: folder\npath: {}",
-            yard.path("shared").display()
+            home.path("shared").display()
         ),
     );
-    yard.ok("datastore create -f store.yml");
-    yard.ok("data create -n table -t uri_file -p azureml://datastores/shared/paths/table.csv");
-    yard.write(
+    home.ok("datastore create -f store.yml");
+    home.ok("data create -n table -t uri_file -p azureml://datastores/shared/paths/table.csv");
+    home.write(
         "dice.yml",
         "name: dice\nenvironment: host\ncommand: date\nis_deterministic: false",
     );
@@ -143,15 +149,15 @@ jobs:
   dice: {component: ./dice.yml}
   versioned: {environment: host, command: echo, inputs: {x: {type: uri_file, path: 'azureml:table@latest'}}}"#;
     for name in ["p", "q"] {
-        yard.create(name, pipeline);
-        yard.expect(name, "Completed");
+        home.create(name, pipeline);
+        home.expect(name, "Completed");
     }
     assert_eq!(
-        yard.of_children("q", "reused"),
+        home.of_children("q", "reused"),
         json!([false, true, false, true])
     );
     let reasons = ["it used the model registry", "`is_deterministic: false`"];
-    assert_contains(yard.of_children("q", "detail").to_string(), &reasons);
+    assert_contains(home.of_children("q", "detail").to_string(), &reasons);
 }
 
 /// What a step prints, in this order.
@@ -186,7 +192,7 @@ const CANNOT_MATTER: [&str; 13] = [
 
 /// A step and its surroundings, with how often each thing has been changed.
 struct World {
-    yard: Yard,
+    home: TestHome,
     counts: std::collections::BTreeMap<&'static str, u32>,
     image: String,
 }
@@ -198,30 +204,30 @@ impl World {
             .entry(what)
             .and_modify(|count| *count += 1)
             .or_insert(1);
-        let (yard, value) = (&self.yard, format!("secret number {count}"));
+        let (home, value) = (&self.home, format!("secret number {count}"));
         match what {
-            "secret" => yard.piped("secret set -n KEY", &value),
-            "other_secret" => yard.piped("secret set -n OTHER", &value),
-            "compute_variable" => drop(yard.ok(&format!(
+            "secret" => home.piped("secret set -n KEY", &value),
+            "other_secret" => home.piped("secret set -n OTHER", &value),
+            "compute_variable" => drop(home.ok(&format!(
                 "compute update -n c --set environment_variables.SITE={count}"
             ))),
             "compute_size_limit" => {
-                drop(yard.ok(&format!("compute update -n c --max-instances {count}")))
+                drop(home.ok(&format!("compute update -n c --max-instances {count}")))
             }
-            "share" => yard.write("share/in/table", format!("{count}\n")),
-            "other_share_file" => yard.write("share/other", format!("{count}\n")),
+            "share" => home.write("share/in/table", format!("{count}\n")),
+            "other_share_file" => home.write("share/other", format!("{count}\n")),
             "image" | "other_image" => {
-                let container = bed::docker(&["create", IMAGE, "true"]);
+                let container = components::docker(&["create", IMAGE, "true"]);
                 let name = format!("{}:{what}", self.image);
-                let _ = yard.docker(&["rmi", &name]).output();
-                bed::docker(&[
+                let _ = home.docker(&["rmi", &name]).output();
+                components::docker(&[
                     "commit",
                     "--change",
                     &format!("ENV LAYER={count}"),
                     container.trim(),
                     &name,
                 ]);
-                bed::docker(&["rm", container.trim()]);
+                components::docker(&["rm", container.trim()]);
             }
             _ => {}
         }
@@ -229,9 +235,9 @@ impl World {
 
     /// Returns whether the step was reused, having checked its result.
     fn run(&self, name: &str) -> bool {
-        let (yard, count) = (&self.yard, |what: &str| self.counts[what]);
+        let (home, count) = (&self.home, |what: &str| self.counts[what]);
         let folder = format!("clone-{}", count("clone"));
-        let write = |path: &str, content: String| yard.write(&format!("{folder}/{path}"), content);
+        let write = |path: &str, content: String| home.write(&format!("{folder}/{path}"), content);
         write("src/code", format!("{}\n", count("code")));
         write("src/.amlignore", "*.log".into());
         write("src/debug.log", count("ignored_file").to_string());
@@ -242,7 +248,7 @@ impl World {
         let folders = (1..=count("empty_folder")).map(|number| format!("data/empty/{number}"));
         let run = |program| {
             let mut it = std::process::Command::new(program);
-            it.current_dir(yard.path(&folder));
+            it.current_dir(home.path(&folder));
             it
         };
         stdout(run("chmod").arg("+x").args(executables));
@@ -280,18 +286,18 @@ impl World {
         });
         let pipeline = json!({"type": "pipeline", "experiment_name": format!("e{}", count("experiment")), "jobs": {"s": step}});
         write("job.yml", pipeline.to_string());
-        yard.ok(&format!("job create -n {name} -f {folder}/job.yml"));
-        yard.expect(name, "Completed");
+        home.ok(&format!("job create -n {name} -f {folder}/job.yml"));
+        home.expect(name, "Completed");
         let expected: String = MATTERS
             .iter()
             .map(|what| format!("{}\n", count(what)))
             .collect();
         assert_eq!(
-            yard.output_file(&format!("{name}_s"), "seen/seen"),
+            home.output_file(&format!("{name}_s"), "seen/seen"),
             expected,
             "{name}"
         );
-        yard.show(&format!("{name}_s"))["reused"] == true
+        home.show(&format!("{name}_s"))["reused"] == true
     }
 }
 
@@ -299,20 +305,20 @@ impl World {
 #[needs(docker)]
 #[test]
 fn a_step_is_reused_exactly_when_what_has_changed_cannot_change_its_result() {
-    let yard = Yard::new();
-    yard.write("share/other", "");
-    yard.write(
+    let home = TestHome::new();
+    home.write("share/other", "");
+    home.write(
         "share.yml",
         format!(
             "name: share\ntype: folder\npath: {}",
-            yard.path("share").display()
+            home.path("share").display()
         ),
     );
-    yard.ok("datastore create -f share.yml");
-    yard.ok("compute create -n c");
+    home.ok("datastore create -f share.yml");
+    home.ok("compute create -n c");
     let image = format!("localhost/runyard-test/moving-{:x}", rand::random::<u32>());
     let mut world = World {
-        yard,
+        home,
         counts: <_>::default(),
         image,
     };
@@ -328,11 +334,11 @@ fn a_step_is_reused_exactly_when_what_has_changed_cannot_change_its_result() {
             is_reused,
             CANNOT_MATTER.contains(&what),
             "{}",
-            world.yard.show(&format!("{what}_s"))["reuse_reason"]
+            world.home.show(&format!("{what}_s"))["reuse_reason"]
         );
     }
-    world.yard.assert_nothing_is_left();
-    bed::docker(&[
+    world.home.assert_nothing_is_left();
+    components::docker(&[
         "rmi",
         &format!("{}:image", world.image),
         &format!("{}:other_image", world.image),

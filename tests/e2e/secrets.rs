@@ -4,31 +4,33 @@ use std::fs;
 
 use runyard_needs::needs;
 
-use crate::support::{GATE, Yard, assert_contains, bed::IMAGE, stdout, text, web::Recorder};
+use crate::support::{
+    GATE, TestHome, assert_contains, components::IMAGE, stdout, text, web::Recorder,
+};
 
 const VALUE: &str = "hunter2-$(id)'x";
 const USES_IT: &str =
     "environment: host\ncompute: shared\nenvironment_variables: {KEY: 'a ${{secrets.KEY}}'}";
 
-fn assert_is_in_no_record(yard: &Yard, runs: &[&str]) {
+fn assert_is_in_no_record(home: &TestHome, runs: &[&str]) {
     let shown: String = runs
         .iter()
-        .map(|run| yard.ok(&format!("job show -n {run}")))
+        .map(|run| home.ok(&format!("job show -n {run}")))
         .collect();
     let listed = shown
-        + &yard.ok("secret list")
-        + &yard.ok("audit")
-        + &yard.read("home/server.log")
-        + &yard.read("home/agents.log");
+        + &home.ok("secret list")
+        + &home.ok("audit")
+        + &home.read("home/server.log")
+        + &home.read("home/agents.log");
     assert!(!listed.contains("hunter2"), "{listed}");
 }
 
 #[test]
 fn its_owner_says_who_may_use_a_secret_up_to_the_moment_that_a_run_starts() {
-    let yard = Yard::new().with_variable("RUNYARD_LOG", "trace");
-    yard.ok("compute create -n shared --max-instances 1 --set allow_host_environment=true");
-    let (ana, ben) = (yard.user("ana", ""), yard.user("ben", ""));
-    let refusal = |own: &Yard, command: &str, code| {
+    let home = TestHome::new().with_variable("RUNYARD_LOG", "trace");
+    home.ok("compute create -n shared --max-instances 1 --set allow_host_environment=true");
+    let (ana, ben) = (home.user("ana", ""), home.user("ben", ""));
+    let refusal = |own: &TestHome, command: &str, code| {
         own.refused(
             &format!("job create -f {}", own.job(command, USES_IT)),
             code,
@@ -47,9 +49,9 @@ fn its_owner_says_who_may_use_a_secret_up_to_the_moment_that_a_run_starts() {
         refusal(&ben, "true", 1),
         &["ben may not use the secret KEY", "secret share"],
     );
-    assert_contains(refusal(&yard, "true", 1), &["may not use"]);
+    assert_contains(refusal(&home, "true", 1), &["may not use"]);
     assert_contains(
-        yard.refused("secret share -n KEY --with *", 1),
+        home.refused("secret share -n KEY --with *", 1),
         &["only its owner"],
     );
 
@@ -71,20 +73,20 @@ fn its_owner_says_who_may_use_a_secret_up_to_the_moment_that_a_run_starts() {
     let waiting = ben.submit("true", USES_IT);
     ben.wait_for_log(&holding, "up");
     ana.ok("secret unshare -n KEY --with ben");
-    yard.open_gates();
+    home.open_gates();
     assert_contains(
         ben.expect(&waiting, "Failed"),
         &["ben may not use the secret KEY"],
     );
     assert_eq!(ben.logs(&holding), format!("up\n{}\n", VALUE.len() + 2));
-    yard.assert_attempts_are_gone();
-    assert_eq!(yard.files_with("home", "hunter2"), "");
+    home.assert_attempts_are_gone();
+    assert_eq!(home.files_with("home", "hunter2"), "");
 
     let careless = ana.submit("echo \"$KEY\"; exit 1", USES_IT);
     assert_contains(ana.expect(&careless, "Failed"), &["a ****"]);
     assert_eq!(ana.logs(&careless), "a ****\n");
-    assert_is_in_no_record(&yard, &[&holding, &waiting, &careless]);
-    yard.piped("secret set -n KEY", "replaced");
+    assert_is_in_no_record(&home, &[&holding, &waiting, &careless]);
+    home.piped("secret set -n KEY", "replaced");
     assert_eq!(
         ana.complete("echo $KEY | tr a-z A-Z", USES_IT),
         "A REPLACED\n"
@@ -93,10 +95,10 @@ fn its_owner_says_who_may_use_a_secret_up_to_the_moment_that_a_run_starts() {
 
 #[test]
 fn steps_and_trials_get_secrets_and_a_backup_has_their_key() {
-    let (yard, restored) = (Yard::new(), Yard::new());
-    yard.piped("secret set -n KEY", "hunter2");
-    yard.ok("server backup saved");
-    stdout(restored.command("server restore").arg(yard.path("saved")));
+    let (home, restored) = (TestHome::new(), TestHome::new());
+    home.piped("secret set -n KEY", "hunter2");
+    home.ok("server backup saved");
+    stdout(restored.command("server restore").arg(home.path("saved")));
     restored.ok("server resume");
     let step = "{command: '[ ${#K} = 7 ]', environment: host, environment_variables: {K: '${{secrets.KEY}}'}}";
     let sweep = "type: sweep, sampling_algorithm: grid, search_space: {x: {type: choice, values: [1]}}, \
@@ -123,62 +125,62 @@ fn steps_and_trials_get_secrets_and_a_backup_has_their_key() {
 #[needs(docker)]
 #[test]
 fn a_dockerfile_gets_a_secret_which_is_in_no_image_and_no_log() {
-    let yard = Yard::new();
-    yard.piped("secret set -n KEY", VALUE);
-    yard.write(
+    let home = TestHome::new();
+    home.piped("secret set -n KEY", VALUE);
+    home.write(
         "image/Dockerfile",
         format!("FROM {IMAGE}\nRUN echo \"got $KEY\"; printf %s \"$KEY\" | wc -c >/length"),
     );
     assert_eq!(
-        yard.complete(
+        home.complete(
             "cat /length; echo \"[$KEY]\"",
             "environment: {build: {path: image}, secrets: [KEY]}"
         ),
         format!("{}\n[]\n", VALUE.len())
     );
-    let build = yard.builds().remove(0);
-    assert_contains(yard.logs(&build), &["got ****"]);
+    let build = home.builds().remove(0);
+    assert_contains(home.logs(&build), &["got ****"]);
     // One that has no files cannot be saved.
     let save = |image: &&String| {
-        yard.docker(&["save", image, "-o"])
-            .arg(yard.path(image))
+        home.docker(&["save", image, "-o"])
+            .arg(home.path(image))
             .output()
             .unwrap()
             .status
             .success()
     };
-    assert!(yard.owned("images").iter().filter(save).count() >= 2);
-    yard.assert_attempts_are_gone();
-    assert_eq!(yard.files_with("", "hunter2"), "");
+    assert!(home.owned("images").iter().filter(save).count() >= 2);
+    home.assert_attempts_are_gone();
+    assert_eq!(home.files_with("", "hunter2"), "");
 }
 
 #[test]
 fn pip_gets_a_secret_which_is_not_in_the_builds_log() {
-    let (yard, index) = (
-        Yard::new().without_docker().without_micromamba(),
+    let (home, index) = (
+        TestHome::new().without_docker().without_micromamba(),
         Recorder::answering(200),
     );
-    yard.piped("secret set -n KEY", "hunter2");
+    home.piped("secret set -n KEY", "hunter2");
     let pip = format!(
         "['--no-index', '--find-links http://{}/${{KEY}}/', private-package]",
         index.address
     );
-    let name = yard.submit(
+    let name = home.submit(
         "true",
         &format!("environment: {{secrets: [KEY], conda_file: {{dependencies: [python, {{pip: {pip}}}]}}}}"),
     );
-    assert_contains(yard.expect(&name, "Failed"), &["private-package"]);
+    assert_contains(home.expect(&name, "Failed"), &["private-package"]);
     assert!(index.received()[0].head.starts_with("GET /hunter2/ "));
-    let build = yard.builds().remove(0);
-    assert_contains(yard.logs(&build), &["/****/"]);
-    assert!(!yard.logs(&build).contains("hunter2"));
-    assert_is_in_no_record(&yard, &[&name, &build]);
+    let build = home.builds().remove(0);
+    assert_contains(home.logs(&build), &["/****/"]);
+    assert!(!home.logs(&build).contains("hunter2"));
+    assert_is_in_no_record(&home, &[&name, &build]);
 }
 
 #[test]
 fn a_firing_that_was_refused_cannot_be_repeated_past_the_checks() {
-    let yard = Yard::new();
-    let (ana, ben) = (yard.user("ana", ""), yard.user("ben", ""));
+    let home = TestHome::new();
+    let (ana, ben) = (home.user("ana", ""), home.user("ben", ""));
     ana.piped("secret set -n KEY", "x");
     ana.ok("secret share -n KEY --with ben");
     ben.ok("environment create -n e --image localhost/none");

@@ -8,25 +8,25 @@ use std::{
 use runyard_needs::needs;
 use serde_json::json;
 
-use crate::support::{Yard, assert_contains, bed::IN_CONTAINER};
+use crate::support::{TestHome, assert_contains, components::IN_CONTAINER};
 
 #[needs(docker)]
 #[test]
 fn a_pools_node_has_its_machines_mounts_caches_and_variables_and_its_own() {
-    let yard = Yard::new();
-    let _agent = yard.attach("a", &yard.pool());
-    yard.write("share/note", "shared");
-    let mounts = json!([format!("{}:/data:ro", yard.path("share").display())]);
-    yard.write("pool.yml", format!("name: pool\ntype: attached\nmounts: {mounts}\ncaches: [HF_HOME]\nenvironment_variables: {{A: machine, B: machine, C: machine}}"));
-    yard.ok("compute create -f pool.yml");
+    let home = TestHome::new();
+    let _agent = home.attach("a", &home.pool());
+    home.write("share/note", "shared");
+    let mounts = json!([format!("{}:/data:ro", home.path("share").display())]);
+    home.write("pool.yml", format!("name: pool\ntype: attached\nmounts: {mounts}\ncaches: [HF_HOME]\nenvironment_variables: {{A: machine, B: machine, C: machine}}"));
+    home.ok("compute create -f pool.yml");
     assert_eq!(
-        yard.json("compute update -n pool --description kept")["mounts"],
+        home.json("compute update -n pool --description kept")["mounts"],
         mounts
     );
-    yard.ok("compute create -n small --provider pool --size Standard_D1_v2 --set environment_variables.B=cluster environment_variables.C=cluster");
-    let (ana, ben) = (yard.user("ana", ""), yard.user("ben", ""));
+    home.ok("compute create -n small --provider pool --size Standard_D1_v2 --set environment_variables.B=cluster environment_variables.C=cluster");
+    let (ana, ben) = (home.user("ana", ""), home.user("ben", ""));
     let command = "cat /data/note; touch /data/x 2>/dev/null || echo ' read-only'; echo $A $B $C; echo >>$HF_HOME/uses; wc -l <$HF_HOME/uses";
-    let run = |own: &Yard| {
+    let run = |own: &TestHome| {
         own.complete(
             command,
             &format!("{IN_CONTAINER}\ncompute: small\nenvironment_variables: {{C: job}}"),
@@ -37,11 +37,11 @@ fn a_pools_node_has_its_machines_mounts_caches_and_variables_and_its_own() {
         [1, 2, 1].map(|uses| format!("shared read-only\nmachine cluster job\n{uses}\n"))
     );
     assert_eq!(
-        yard.json("compute list-nodes -n small --query [].[host,cpus]"),
+        home.json("compute list-nodes -n small --query [].[host,cpus]"),
         json!([["a", 1]])
     );
 
-    fs::remove_dir_all(yard.path("share")).unwrap();
+    fs::remove_dir_all(home.path("share")).unwrap();
     assert_contains(
         ana.expect(
             &ana.submit("true", &format!("{IN_CONTAINER}\ncompute: small")),
@@ -53,7 +53,7 @@ fn a_pools_node_has_its_machines_mounts_caches_and_variables_and_its_own() {
 
 #[test]
 fn an_update_changes_only_what_it_names() {
-    let yard = Yard::new();
+    let home = TestHome::new();
     let settings = "description: 'Größe: \"1\"'\ntags: {a: '1.10'}\nenvironment_variables: {A: 'no', B: ''}\n\
         quotas: {ana: {gpu: 0.5, runs: 2}, '*': {cpu: 8}}\nmounts: ['/srv:/data:ro']\ncaches: [HF_HOME]\n\
         allow_docker_args: true\nallow_host_mounts: [/srv]\nnetwork_interface: ib0";
@@ -64,9 +64,9 @@ fn an_update_changes_only_what_it_names() {
         ),
         ("pool", "type: attached"),
     ] {
-        yard.write("c.yml", format!("name: {name}\n{own}\n{settings}"));
-        let mut expected = yard.json("compute create -f c.yml");
-        assert_eq!(yard.json(&format!("compute update -n {name}")), expected);
+        home.write("c.yml", format!("name: {name}\n{own}\n{settings}"));
+        let mut expected = home.json("compute create -f c.yml");
+        assert_eq!(home.json(&format!("compute update -n {name}")), expected);
 
         let flags =
             "--tags b=2 --set quotas.ana.runs=3 environment_variables.C=c caches=TORCH_HOME";
@@ -75,7 +75,7 @@ fn an_update_changes_only_what_it_names() {
         expected["environment_variables"]["C"] = json!("c");
         expected["caches"] = json!(["TORCH_HOME"]);
         assert_eq!(
-            yard.json(&format!("compute update -n {name} {flags}")),
+            home.json(&format!("compute update -n {name} {flags}")),
             expected
         );
     }
@@ -84,14 +84,14 @@ fn an_update_changes_only_what_it_names() {
 #[needs(docker)]
 #[test]
 fn docker_args_need_the_computes_permission_and_mounts_stay_within_its_folders() {
-    let yard = Yard::new();
-    yard.ok("compute create -n c");
+    let home = TestHome::new();
+    home.ok("compute create -n c");
     let (ana, open) = (
-        yard.user("ana", ""),
-        yard.path("open").display().to_string(),
+        home.user("ana", ""),
+        home.path("open").display().to_string(),
     );
-    yard.write("open/set/note", "mounted\n");
-    symlink("/etc", yard.path("open/link")).unwrap();
+    home.write("open/set/note", "mounted\n");
+    symlink("/etc", home.path("open/link")).unwrap();
     let with = |arguments: &str| {
         format!(
             "{IN_CONTAINER}\ncompute: c\nresources: {{docker_args: {}}}",
@@ -118,13 +118,13 @@ fn docker_args_need_the_computes_permission_and_mounts_stay_within_its_folders()
         &["cannot have `--privileged`"],
     );
 
-    yard.write(
+    home.write(
         "c.yml",
         format!(
             "name: c\ntype: amlcompute\nallow_docker_args: true\nallow_host_mounts: ['{open}']"
         ),
     );
-    yard.ok("compute update -f c.yml");
+    home.ok("compute update -f c.yml");
     let as_docker_29 = with("--ulimit nofile=1024:9000");
     assert_eq!(ana.complete("ulimit -n", &as_docker_29), "9000\n");
     let command = "cat /set/note; ulimit -n; ls /dev/mine; readlink /proc/self/ns/ipc; echo $((0x$(awk '/CapEff/ {print $2}' /proc/self/status) >> 19 & 1))";
@@ -155,19 +155,19 @@ fn docker_args_need_the_computes_permission_and_mounts_stay_within_its_folders()
 #[needs(docker, root)]
 #[test]
 fn a_job_runs_under_its_submitters_uid_with_a_home_and_their_rights_on_a_share() {
-    let yard = Yard::new().unprivileged();
-    yard.ok("compute create -n nfs --set run_as_submitter=true caches=HF_HOME");
-    fs::create_dir_all(yard.path("share/ana")).unwrap();
-    chown(yard.path("share/ana"), Some(4001), None).unwrap();
-    yard.write(
+    let home = TestHome::new().unprivileged();
+    home.ok("compute create -n nfs --set run_as_submitter=true caches=HF_HOME");
+    fs::create_dir_all(home.path("share/ana")).unwrap();
+    chown(home.path("share/ana"), Some(4001), None).unwrap();
+    home.write(
         "share.yml",
         format!(
             "name: share\ntype: folder\npath: '{}'",
-            yard.path("share").display()
+            home.path("share").display()
         ),
     );
-    yard.ok("datastore create -f share.yml");
-    let ana = yard.user("ana", "");
+    home.ok("datastore create -f share.yml");
+    let ana = home.user("ana", "");
     ana.write("code/note", "code");
     let into = |folder: &str| {
         format!(
@@ -181,7 +181,7 @@ fn a_job_runs_under_its_submitters_uid_with_a_home_and_their_rights_on_a_share()
         ),
         &["ana has none", "--uid"],
     );
-    yard.ok("user update -n ana --uid 4001 --gid 4000 --groups 4002");
+    home.ok("user update -n ana --uid 4001 --gid 4000 --groups 4002");
     let command = "set -e; id -un; id -G >/dev/stderr; umask 077; touch ~/x $HF_HOME/x note outputs/x ${{outputs.kept}}/x \"${{outputs.out}}/x\"";
     let name = ana.submit(command, &into("ana"));
     ana.expect(&name, "Completed");
@@ -191,10 +191,10 @@ fn a_job_runs_under_its_submitters_uid_with_a_home_and_their_rights_on_a_share()
             .iter()
             .all(|path| ana.file_paths(&name).contains(&(*path).into()))
     );
-    assert_eq!(yard.path("share/ana/new/x").metadata().unwrap().uid(), 4001);
+    assert_eq!(home.path("share/ana/new/x").metadata().unwrap().uid(), 4001);
     assert_contains(
         ana.expect(&ana.submit("true", &into("other")), "Failed"),
         &["cannot create it"],
     );
-    yard.assert_attempts_are_gone();
+    home.assert_attempts_are_gone();
 }

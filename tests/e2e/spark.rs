@@ -6,14 +6,15 @@ use runyard_needs::needs;
 use serde_json::{Value, json};
 
 use crate::support::{
-    Background, Yard, assert_contains, bed, machines::Lab, manual::Page, stdout, text, wait_until,
+    Background, TestHome, assert_contains, components, machines::TestNetwork, manual::Page, stdout,
+    text, wait_until,
 };
 
 const README: &str = "examples/spark/README.md";
 
 /// A conda environment with Spark 4 and Java.
 fn spark_folder() -> PathBuf {
-    bed::tool("python-spark")
+    components::tool("python-spark")
         .parent()
         .unwrap()
         .with_file_name("python-spark")
@@ -26,11 +27,13 @@ fn spark_path() -> String {
 }
 
 fn fixture(name: &str) -> PathBuf {
-    bed::repository().join("tests/fixtures/spark").join(name)
+    components::repository()
+        .join("tests/fixtures/spark")
+        .join(name)
 }
 
 fn diabetes() -> PathBuf {
-    bed::repository().join("examples/diabetes/data/diabetes.csv")
+    components::repository().join("examples/diabetes/data/diabetes.csv")
 }
 
 /// What the example should write, worked out without Spark.
@@ -73,11 +76,11 @@ fn only_csv_in(folder: PathBuf) -> String {
 #[needs(docker, micromamba, spark)]
 #[test]
 fn the_example_and_a_pipeline_run_in_the_curated_environment() {
-    let yard = Yard::new();
+    let home = TestHome::new();
     let mut readme = Page::open(README);
-    let output = yard
+    let output = home
         .shell(&readme.next(&[]))
-        .current_dir(bed::repository())
+        .current_dir(components::repository())
         .output()
         .unwrap();
     readme.skip(
@@ -101,26 +104,26 @@ fn the_example_and_a_pipeline_run_in_the_curated_environment() {
             "|decade|patients|",
         ],
     );
-    yard.ok(&format!("job download --all -n {name} -p got"));
+    home.ok(&format!("job download --all -n {name} -p got"));
     assert_eq!(
-        only_csv_in(yard.path("got/named-outputs/summary")),
+        only_csv_in(home.path("got/named-outputs/summary")),
         summary_by_age()
     );
     assert_contains(
-        yard.file_paths(name).join(" "),
+        home.file_paths(name).join(" "),
         &["logs/spark/master.log", "logs/spark/executor-0000-1.log"],
     );
 
     // Each kind of file reaches an executor, which writes to a folder that its container has mounted.
-    yard.write("src/lib/shout.py", "def shout(word): return word.upper()");
-    yard.write("src/sent.txt", "file");
-    yard.write("packed.txt", "archive");
+    home.write("src/lib/shout.py", "def shout(word): return word.upper()");
+    home.write("src/sent.txt", "file");
+    home.write("packed.txt", "archive");
     stdout(
         Command::new("tar")
             .args(["-czf", "src/bundle.tar.gz", "packed.txt"])
-            .current_dir(yard.path("")),
+            .current_dir(home.path("")),
     );
-    yard.write(
+    home.write(
         "src/write.py",
         "import sys, pyspark, shout
 read = lambda name: shout.shout(open(pyspark.SparkFiles.get(name)).read())
@@ -128,7 +131,7 @@ pyspark.SparkContext().parallelize(['sent.txt', 'unpacked/packed.txt'], 1).map(r
     );
     let tool = |name: &str| {
         let mut command = Command::new(spark_folder().join("bin").join(name));
-        command.current_dir(yard.path(""));
+        command.current_dir(home.path(""));
         command
     };
     let jars = spark_folder().join("lib/python3.11/site-packages/pyspark/jars/*");
@@ -139,23 +142,23 @@ pyspark.SparkContext().parallelize(['sent.txt', 'unpacked/packed.txt'], 1).map(r
             .arg(fixture("Total.java")),
     );
     stdout(tool("jar").args(["cf", "src/total.jar", "-C", "classes", "."]));
-    fs::create_dir(yard.path("share")).unwrap();
-    yard.write(
+    fs::create_dir(home.path("share")).unwrap();
+    home.write(
         "share.yml",
         format!(
             "name: share\ntype: folder\npath: {}",
-            yard.path("share").display()
+            home.path("share").display()
         ),
     );
-    yard.ok("datastore create -f share.yml");
-    yard.write(
+    home.ok("datastore create -f share.yml");
+    home.write(
         "write.yml",
         "name: write\ntype: spark\ncode: src\nentry: {file: write.py}\nargs: ${{outputs.words}}
 py_files: [lib/shout.py]\nfiles: [sent.txt]\narchives: ['bundle.tar.gz#unpacked']
 outputs: {words: {type: uri_folder, mode: direct}}",
     );
-    yard.ok("component create -f write.yml");
-    yard.create(
+    home.ok("component create -f write.yml");
+    home.create(
         "p",
         "type: pipeline\ninputs: {label: 'Lines; $HOME *'}\njobs:
   write:
@@ -172,38 +175,38 @@ outputs: {words: {type: uri_folder, mode: direct}}",
     conf: {spark.dynamicAllocation.enabled: True, spark.dynamicAllocation.maxExecutors: 1}",
     );
     for step in ["p_write", "p_count"] {
-        yard.wait_for_child(step);
-        yard.expect(step, "Completed");
+        home.wait_for_child(step);
+        home.expect(step, "Completed");
     }
-    yard.expect("p", "Completed");
-    assert_eq!(yard.read("share/deep/words/part-00000"), "FILE\nARCHIVE\n");
-    assert_contains(yard.logs("p_count"), &["Lines; $HOME * 2\n"]);
-    assert_eq!(yard.builds().len(), 1);
-    yard.assert_nothing_is_left();
+    home.expect("p", "Completed");
+    assert_eq!(home.read("share/deep/words/part-00000"), "FILE\nARCHIVE\n");
+    assert_contains(home.logs("p_count"), &["Lines; $HOME * 2\n"]);
+    assert_eq!(home.builds().len(), 1);
+    home.assert_nothing_is_left();
 }
 
 #[needs(ssh, machine, spark)]
 #[test]
 fn executors_span_two_machines_that_share_a_folder_and_the_job_outlives_their_loss() {
-    let (share, lab) = (
+    let (share, network) = (
         tempfile::tempdir().unwrap(),
-        Lab::start("cancel_grace_seconds = 2"),
+        TestNetwork::start("cancel_grace_seconds = 2"),
     );
-    let yard = &lab.yard;
+    let home = &network.home;
     let machines = ["a", "b"].map(|name| {
-        let machine = lab.switch_on_sharing(name, "cron", &[share.path(), &spark_folder()]);
-        lab.introduce(&machine, name, "User root");
+        let machine = network.switch_on_sharing(name, "cron", &[share.path(), &spark_folder()]);
+        network.introduce(&machine, name, "User root");
         machine
     });
     let settings = format!(
         "allow_host_environment: true\nenvironment_variables: {{PATH: '{}'}}",
         spark_path()
     );
-    yard.write(
+    home.write(
         "pool.yml",
         format!("name: pool\ntype: attached\nhosts: [a, b]\n{settings}"),
     );
-    yard.ok("compute create -f pool.yml");
+    home.ok("compute create -f pool.yml");
     let changes = [
         ("/mnt/shared", share.path().to_str().unwrap()),
         ("shared", "share"),
@@ -215,21 +218,21 @@ fn executors_span_two_machines_that_share_a_folder_and_the_job_outlives_their_lo
     let commands = Page::open(README)
         .skip("run examples/spark", "the last test runs it")
         .next(&changes);
-    stdout(yard.shell(&commands).current_dir(bed::repository()));
-    yard.expect("example", "Completed");
+    stdout(home.shell(&commands).current_dir(components::repository()));
+    home.expect("example", "Completed");
     assert_eq!(
         only_csv_in(share.path().join("summaries/example")),
         summary_by_age()
     );
-    assert_contains(yard.logs("example"), &["Executors ran on: a b\n"]);
-    assert_eq!(yard.show("example")["warnings"], json!([]));
+    assert_contains(home.logs("example"), &["Executors ran on: a b\n"]);
+    assert_eq!(home.show("example")["warnings"], json!([]));
 
-    yard.write("word", "hunter2");
+    home.write("word", "hunter2");
     stdout(
-        yard.command("secret set -n WORD")
-            .stdin(fs::File::open(yard.path("word")).unwrap()),
+        home.command("secret set -n WORD")
+            .stdin(fs::File::open(home.path("word")).unwrap()),
     );
-    yard.create(
+    home.create(
         "hardy",
         &format!(
             "type: spark\ncompute: pool\nenvironment: host\ncode: {}\nentry: {{file: survive.py}}\n\
@@ -239,8 +242,8 @@ fn executors_span_two_machines_that_share_a_folder_and_the_job_outlives_their_lo
             fixture("").display()
         ),
     );
-    yard.wait_for_log("hardy", "On both machines: [(0, 2450), (1, 2500)]");
-    let log = yard.logs("hardy");
+    home.wait_for_log("hardy", "On both machines: [(0, 2450), (1, 2500)]");
+    let log = home.logs("hardy");
     assert_contains(
         &log,
         &[
@@ -259,7 +262,7 @@ fn executors_span_two_machines_that_share_a_folder_and_the_job_outlives_their_lo
         .unwrap();
     let (driver, other) = (&machines[driver], &machines[1 - driver]);
 
-    let link = yard.ok("job show-services -n hardy --query spark_ui.endpoint -o tsv");
+    let link = home.ok("job show-services -n hardy --query spark_ui.endpoint -o tsv");
     let mut browse = Command::new("curl");
     browse.args([
         "--silent",
@@ -302,20 +305,20 @@ fn executors_span_two_machines_that_share_a_folder_and_the_job_outlives_their_lo
 
     other.reboot();
     wait_until("the other machine to have left the run", || {
-        !yard.show("hardy")["reason"].as_str().unwrap().contains(',')
+        !home.show("hardy")["reason"].as_str().unwrap().contains(',')
     });
     fs::write(share.path().join("go"), "").unwrap();
     assert_contains(
-        yard.expect("hardy", "Completed"),
+        home.expect("hardy", "Completed"),
         &["It went on without its workers on "],
     );
     assert_contains(
-        yard.logs("hardy"),
+        home.logs("hardy"),
         &["After losing a machine: [(0, 2450), (1, 2500)]"],
     );
-    assert_eq!(yard.attempts("hardy").len(), 1);
+    assert_eq!(home.attempts("hardy").len(), 1);
     assert_eq!(
-        yard.json("data show -n summaries --label latest")["version"],
+        home.json("data show -n summaries --label latest")["version"],
         "1"
     );
 }
@@ -325,15 +328,15 @@ fn executors_span_two_machines_that_share_a_folder_and_the_job_outlives_their_lo
 fn a_notebooks_session_answers_only_to_its_token_and_ends_when_idle() {
     let program = PathBuf::from(env!("CARGO_BIN_EXE_runyard"));
     let path = format!("{}:{}", program.parent().unwrap().display(), spark_path());
-    let yard = Yard::new().without_docker().with_variable("PATH", path);
-    let mut notebook = Command::new(bed::tool("python-spark"));
-    crate::support::copy_variables(&yard.command(""), &mut notebook);
+    let home = TestHome::new().without_docker().with_variable("PATH", path);
+    let mut notebook = Command::new(components::tool("python-spark"));
+    crate::support::copy_variables(&home.command(""), &mut notebook);
     notebook
-        .env("PYTHONPATH", bed::repository().join("python/client"))
+        .env("PYTHONPATH", components::repository().join("python/client"))
         .arg("-B")
         .arg(fixture("session.py"));
     let output =
-        Background::start(notebook.arg(diabetes()).current_dir(yard.path(""))).finish_or_end();
+        Background::start(notebook.arg(diabetes()).current_dir(home.path(""))).finish_or_end();
     assert!(output.status.success(), "{}", text(&output.stderr));
     assert_contains(
         text(&output.stdout),
@@ -344,30 +347,30 @@ fn a_notebooks_session_answers_only_to_its_token_and_ends_when_idle() {
             "has ended, as it does when idle",
         ],
     );
-    yard.assert_nothing_is_left();
+    home.assert_nothing_is_left();
 }
 
 #[needs(spark, mlflow2)]
 #[test]
 fn a_job_fails_with_its_drivers_error_and_an_environment_without_spark_says_what_to_do() {
-    let yard = Yard::new().without_docker();
-    yard.write("src/fail.py", "raise ValueError('no such column')");
+    let home = TestHome::new().without_docker();
+    home.write("src/fail.py", "raise ValueError('no such column')");
     let job = |path: &str| {
         format!(
             "type: spark\ncode: src\nentry: {{file: fail.py}}\nenvironment: host\nconf: {{spark.executor.instances: 2}}\n\
              environment_variables: {{PATH: '{path}', SPARK_HOME: ''}}"
         )
     };
-    yard.create("bug", &job(&spark_path()));
+    home.create("bug", &job(&spark_path()));
     assert_contains(
-        yard.expect("bug", "Failed"),
+        home.expect("bug", "Failed"),
         &["code 1", "ValueError: no such column"],
     );
     assert_eq!(
-        yard.json("job list --type spark --query [].attempts[].length(nodes)"),
+        home.json("job list --type spark --query [].attempts[].length(nodes)"),
         json!([2])
     );
-    yard.create(
+    home.create(
         "bare",
         &job(&format!(
             "{}/bin",
@@ -375,8 +378,8 @@ fn a_job_fails_with_its_drivers_error_and_an_environment_without_spark_says_what
         )),
     );
     assert_contains(
-        yard.expect("bare", "Failed"),
+        home.expect("bare", "Failed"),
         &["The environment has no Spark", "Leave `environment` out"],
     );
-    yard.assert_nothing_is_left();
+    home.assert_nothing_is_left();
 }

@@ -10,8 +10,8 @@ use runyard_needs::needs;
 use crate::{
     canaries::deploy,
     support::{
-        Yard, assert_contains, bed::IN_CONTAINER, serving::Caller, team::Team, wait_until,
-        web::Recorder,
+        TestHome, assert_contains, components::IN_CONTAINER, serving::Caller, team::Team,
+        wait_until, web::Recorder,
     },
 };
 
@@ -21,7 +21,7 @@ const LARGE: &str = "Standard_ND96isr_H100_v5";
 
 #[test]
 fn members_rent_only_small_machines_until_an_admin_lists_more() {
-    let Team { ben, admin, .. } = &Team::of(Yard::with_config(CLOUD));
+    let Team { ben, admin, .. } = &Team::of(TestHome::with_config(CLOUD));
     let on = |size: &str| format!("{IN_CONTAINER}\nresources: {{instance_type: {size}}}");
     assert_contains(
         ben.refused_job("true", &on(LARGE)),
@@ -62,7 +62,7 @@ fn members_rent_only_small_machines_until_an_admin_lists_more() {
     );
     admin.ok("server stop --force");
 
-    let Team { ben, .. } = &Team::of(Yard::with_config(&format!(
+    let Team { ben, .. } = &Team::of(TestHome::with_config(&format!(
         "serverless_sizes = ['{LARGE}']\n{CLOUD}"
     )));
     ben.ok(&format!("job validate -f {}", ben.job("true", &on(LARGE))));
@@ -70,7 +70,7 @@ fn members_rent_only_small_machines_until_an_admin_lists_more() {
 
 #[test]
 fn a_key_that_promises_less_access_is_refused_unless_an_admin_has_waived_it() {
-    let yard = Yard::with_config("waived_keys = ['hbi_workspace']");
+    let home = TestHome::with_config("waived_keys = ['hbi_workspace']");
     for (command, file, key) in [
         (
             "online-endpoint",
@@ -93,9 +93,9 @@ fn a_key_that_promises_less_access_is_refused_unless_an_admin_has_waived_it() {
             "enable_root_access",
         ),
     ] {
-        yard.write("file.yml", file);
+        home.write("file.yml", file);
         assert_contains(
-            yard.refused(&format!("{command} create -f file.yml"), 2),
+            home.refused(&format!("{command} create -f file.yml"), 2),
             &[key, "waived_keys"],
         );
     }
@@ -105,18 +105,18 @@ fn a_key_that_promises_less_access_is_refused_unless_an_admin_has_waived_it() {
         "compute create -n inside --enable-node-public-ip false",
         "compute create -n inside --vnet-name v --subnet s",
     ] {
-        assert_contains(yard.refused(command, 2), &["waived_keys"]);
+        assert_contains(home.refused(command, 2), &["waived_keys"]);
     }
-    yard.ok("compute create -n outside --enable-node-public-ip");
+    home.ok("compute create -n outside --enable-node-public-ip");
     assert_contains(
-        yard.json("validate -f file.yml --kind compute")["unsupported"].to_string(),
+        home.json("validate -f file.yml --kind compute")["unsupported"].to_string(),
         &["enable_root_access"],
     );
-    yard.write(
+    home.write(
         "file.yml",
         "name: open\npublic_network_access: Enabled\nhbi_workspace: true",
     );
-    yard.ok("workspace create -f file.yml");
+    home.ok("workspace create -f file.yml");
 }
 
 /// Sends the head of a request, and `sent` bytes of its body.
@@ -143,7 +143,7 @@ fn begin_request(caller: &Caller, size: usize, sent: usize) -> TcpStream {
 fn a_caller_that_stops_reading_or_sending_keeps_nobody_from_an_endpoint() {
     let Team {
         ana, cat, admin, ..
-    } = &Team::of(Yard::with_config("endpoint_buffer_size = '4MB'"));
+    } = &Team::of(TestHome::with_config("endpoint_buffer_size = '4MB'"));
     // A request of one byte gets far more than the sockets and the budget hold.
     let answer = r#"ok; head -c "${CONTENT_LENGTH:-0}" >/dev/null; [ "${CONTENT_LENGTH:-0}" != 1 ] || head -c 200000000 /dev/zero"#;
     deploy(
@@ -178,22 +178,22 @@ fn a_caller_that_stops_reading_or_sending_keeps_nobody_from_an_endpoint() {
 
 #[test]
 fn a_silent_webhook_delays_no_other() {
-    let (silent, hook, yard) = (
+    let (silent, hook, home) = (
         TcpListener::bind("127.0.0.1:0").unwrap(),
         Recorder::answering(200),
-        Yard::new(),
+        TestHome::new(),
     );
-    yard.ok(&format!(
+    home.ok(&format!(
         "webhook create -n silent --url http://{}",
         silent.local_addr().unwrap()
     ));
-    yard.ok(&format!(
+    home.ok(&format!(
         "webhook create -n prompt --url http://{}",
         hook.address
     ));
-    yard.complete("true", "environment: host");
+    home.complete("true", "environment: host");
     let (_unanswered, _) = silent.accept().unwrap();
-    let second = yard.submit("true", "environment: host");
+    let second = home.submit("true", "environment: host");
     wait_until("the second event", || {
         hook.received()
             .iter()
@@ -201,7 +201,7 @@ fn a_silent_webhook_delays_no_other() {
     });
     // The first request to the silent one has not timed out yet.
     assert!(
-        yard.list("webhook list")
+        home.list("webhook list")
             .iter()
             .all(|webhook| webhook["last_error"].is_null())
     );

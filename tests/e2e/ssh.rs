@@ -7,8 +7,8 @@ use serde_json::{Value, json};
 
 use crate::support::{
     GATE, assert_contains,
-    bed::{self, IN_CONTAINER},
-    machines::{Lab, Machine},
+    components::{self, IN_CONTAINER},
+    machines::{Machine, TestNetwork},
     stdout, text, wait_until,
     web::Recorder,
 };
@@ -30,19 +30,19 @@ fn assert_is_bare(machine: &Machine) {
 #[needs(ssh, machine)]
 #[test]
 fn two_machines_are_attached_and_shared_and_one_is_lost_and_the_other_detached() {
-    let (lab, hook) = (
-        Lab::start("node_lost_after_seconds = 8"),
+    let (network, hook) = (
+        TestNetwork::start("node_lost_after_seconds = 8"),
         Recorder::answering(200),
     );
-    let (yard, a, b) = (
-        &lab.yard,
-        lab.switch_on("a", "systemd"),
-        lab.switch_on("b", "cron"),
+    let (home, a, b) = (
+        &network.home,
+        network.switch_on("a", "systemd"),
+        network.switch_on("b", "cron"),
     );
-    lab.introduce(&a, "first", "User root");
-    lab.introduce(&b, "second", "ProxyJump first");
+    network.introduce(&a, "first", "User root");
+    network.introduce(&b, "second", "ProxyJump first");
     b.sh("echo '@daily true' | crontab -u ana -");
-    let attached = yard.json("compute attach -n pool --ssh first ana@second");
+    let attached = home.json("compute attach -n pool --ssh first ana@second");
     assert_eq!(
         (
             &attached["node_counts"]["idle"],
@@ -51,7 +51,7 @@ fn two_machines_are_attached_and_shared_and_one_is_lost_and_the_other_detached()
         (&json!(2), &json!("ana@second"))
     );
     assert!(
-        yard.json("server status")["addresses"][0]
+        home.json("server status")["addresses"][0]
             .as_str()
             .unwrap()
             .starts_with("https://")
@@ -64,78 +64,78 @@ fn two_machines_are_attached_and_shared_and_one_is_lost_and_the_other_detached()
     }
     ["a", "b"]
         .iter()
-        .for_each(|node| yard.wait_for_node(node, "idle"));
+        .for_each(|node| home.wait_for_node(node, "idle"));
 
     // The file says nothing of the team's machines, and each of its nodes has all the CPUs of one.
-    yard.write(
+    home.write(
         "cluster.yml",
         "name: cpu-cluster\ntype: amlcompute\nsize: Standard_F72s_v2\nmax_instances: 2",
     );
     assert_eq!(
-        yard.json("compute create -f cluster.yml")["provider"],
+        home.json("compute create -f cluster.yml")["provider"],
         "pool"
     );
     let job =
         format!("hostname; [ $RUNYARD_ATTEMPT_NUMBER = 2 ] || {GATE}; echo done >outputs/result");
     let runs = [(); 2].map(|()| {
-        yard.submit(
+        home.submit(
             &job,
             &format!("{IN_CONTAINER}\ncompute: azureml:cpu-cluster"),
         )
     });
     let [on_a, on_b] = &runs;
-    yard.wait_for_log(on_a, "a\n");
-    yard.wait_for_log(on_b, "b\n");
+    home.wait_for_log(on_a, "a\n");
+    home.wait_for_log(on_b, "b\n");
     assert_eq!(
-        yard.json("compute list-nodes -n cpu-cluster --query [].host"),
+        home.json("compute list-nodes -n cpu-cluster --query [].host"),
         json!(["a", "b"])
     );
-    assert!(yard.owned("containers").is_empty());
+    assert!(home.owned("containers").is_empty());
 
-    yard.ok(&format!(
+    home.ok(&format!(
         "webhook create -n ops --events node.lost --url http://{}",
         hook.address
     ));
-    lab.unplug(&b);
+    network.unplug(&b);
     assert_eq!(hook.wait_for_event("node.lost")["node"]["name"], "b");
-    yard.wait_for_reason(on_b, "This is a retry");
+    home.wait_for_reason(on_b, "This is a retry");
     open_gates(&a);
     runs.iter()
-        .for_each(|run| drop(yard.expect(run, "Completed")));
+        .for_each(|run| drop(home.expect(run, "Completed")));
     assert_eq!(
-        (yard.logs(on_b).as_str(), yard.attempts(on_b).len()),
+        (home.logs(on_b).as_str(), home.attempts(on_b).len()),
         ("a\n", 2)
     );
 
     // Attaching again is an upgrade, under which a run goes on.
-    let last = yard.submit(&job, &format!("{IN_CONTAINER}\ncompute: pool"));
-    yard.wait_for_log(&last, "a\n");
-    yard.ok("compute attach -n pool --ssh first");
-    let detaching = yard.start("compute detach -n pool --node first");
+    let last = home.submit(&job, &format!("{IN_CONTAINER}\ncompute: pool"));
+    home.wait_for_log(&last, "a\n");
+    home.ok("compute attach -n pool --ssh first");
+    let detaching = home.start("compute detach -n pool --node first");
     detaching.stderr.wait_for("Draining");
-    assert_eq!(yard.node("a")["state"], "draining");
+    assert_eq!(home.node("a")["state"], "draining");
     open_gates(&a);
     assert!(detaching.finish().status.success());
     assert_eq!(
         (
-            yard.wait(&last)["attempts"].as_array().unwrap().len(),
-            yard.node("a")
+            home.wait(&last)["attempts"].as_array().unwrap().len(),
+            home.node("a")
         ),
         (1, Value::Null)
     );
-    assert!(yard.file_paths(&last).contains(&"outputs/result".into()));
+    assert!(home.file_paths(&last).contains(&"outputs/result".into()));
     assert_is_bare(&a);
 
-    yard.write(
+    home.write(
         "ssh_config",
-        yard.read("ssh_config")
+        home.read("ssh_config")
             .replace("ProxyJump first", "ProxyCommand false"),
     );
     assert_contains(
-        yard.refused("compute detach -n pool", 1),
+        home.refused("compute detach -n pool", 1),
         &["connecting over SSH", "--force"],
     );
-    let forced = yard.output("compute detach -n pool --force");
+    let forced = home.output("compute detach -n pool --force");
     assert_contains(
         text(&forced.stderr),
         &["--uninstall", "Deleted compute pool"],
@@ -149,15 +149,15 @@ fn two_machines_are_attached_and_shared_and_one_is_lost_and_the_other_detached()
 #[needs(ssh, machine)]
 #[test]
 fn a_failure_names_its_step_and_its_remedy_and_one_pasted_line_adds_a_machine() {
-    let lab = Lab::start("");
-    let (yard, machine) = (&lab.yard, lab.switch_on("box", "systemd"));
+    let network = TestNetwork::start("");
+    let (home, machine) = (&network.home, network.switch_on("box", "systemd"));
     let refusal =
-        |destination: &str| yard.refused(&format!("compute attach -n pool --ssh {destination}"), 1);
+        |destination: &str| home.refused(&format!("compute attach -n pool --ssh {destination}"), 1);
     assert_contains(
         refusal(&format!("root@{}", machine.address)),
         &["Host key verification failed", "once, and check the key"],
     );
-    lab.introduce(&machine, "box", "");
+    network.introduce(&machine, "box", "");
     assert_contains(
         refusal("nobody@box"),
         &["connecting over SSH", "ssh-copy-id nobody@box"],
@@ -167,7 +167,7 @@ fn a_failure_names_its_step_and_its_remedy_and_one_pasted_line_adds_a_machine() 
         &["checking Docker", "the group `docker`"],
     );
     assert_contains(
-        yard.refused("compute attach --ssh=-oProxyCommand=id", 2),
+        home.refused("compute attach --ssh=-oProxyCommand=id", 2),
         &["cannot be a machine's address"],
     );
     for (program, behaviour, step) in [
@@ -193,23 +193,23 @@ fn a_failure_names_its_step_and_its_remedy_and_one_pasted_line_adds_a_machine() 
     }
     assert_is_bare(&machine);
 
-    yard.write("vm.yml", "name: vm\ntype: virtualmachine\nresource_id: /subscriptions/s/virtualMachines/box\nssh_settings: {admin_username: ana}");
+    home.write("vm.yml", "name: vm\ntype: virtualmachine\nresource_id: /subscriptions/s/virtualMachines/box\nssh_settings: {admin_username: ana}");
     assert_eq!(
-        yard.json("compute attach -f vm.yml")["type"],
+        home.json("compute attach -f vm.yml")["type"],
         "virtualmachine"
     );
     assert_eq!(
-        yard.complete("hostname", &format!("{IN_CONTAINER}\ncompute: azureml:vm")),
+        home.complete("hostname", &format!("{IN_CONTAINER}\ncompute: azureml:vm")),
         "box\n"
     );
     assert_contains(
         refusal("ana@box"),
         &["already the node box of another compute"],
     );
-    yard.ok("compute detach -n vm");
+    home.ok("compute detach -n vm");
     assert_is_bare(&machine);
 
-    let line = yard.ok("compute join-token -n pool --line");
+    let line = home.ok("compute join-token -n pool --line");
     let misled = machine
         .command(&line.replacen("sha256//", "sha256//A", 1))
         .output()
@@ -217,18 +217,18 @@ fn a_failure_names_its_step_and_its_remedy_and_one_pasted_line_adds_a_machine() 
     assert_contains(text(&misled.stderr), &["pinned public key"]);
     let installed: Value = serde_json::from_str(&machine.sh(&line)).unwrap();
     assert_eq!(installed["service"], "systemd");
-    yard.wait_for_node("box", "idle");
+    home.wait_for_node("box", "idle");
     let doctor = format!(
         "{0}/runyard doctor --dir {0} --query \"[?check != 'disk'].status\" -o tsv",
         installed["dir"].as_str().unwrap()
     );
     assert_eq!(machine.sh(&doctor), "ok\nok\nok\nok\n");
-    assert_eq!(yard.complete("hostname", IN_CONTAINER), "box\n");
+    assert_eq!(home.complete("hostname", IN_CONTAINER), "box\n");
     assert_contains(
-        yard.refused(
+        home.refused(
             &format!(
                 "job create -f {}",
-                yard.job("true", "environment: host\ncompute: local")
+                home.job("true", "environment: host\ncompute: local")
             ),
             1,
         ),
@@ -241,7 +241,7 @@ fn a_failure_names_its_step_and_its_remedy_and_one_pasted_line_adds_a_machine() 
         (sick.status.code(), text(&sick.stdout).as_str()),
         (Some(1), "failed\nok\nok\nok\n")
     );
-    yard.ok("compute remove-node -n pool --node box");
+    home.ok("compute remove-node -n pool --node box");
     wait_until("the service to rest", || {
         machine.sh("systemctl is-active 'runyard-*' || true").trim() != "active"
     });
@@ -250,9 +250,9 @@ fn a_failure_names_its_step_and_its_remedy_and_one_pasted_line_adds_a_machine() 
 #[needs(ssh, machine)]
 #[test]
 fn a_notebook_of_the_first_sdk_attaches_prepares_and_removes_a_machine() {
-    let lab = Lab::start("");
-    let (yard, machine) = (&lab.yard, lab.switch_on("box", "cron"));
-    lab.introduce(&machine, "box", "");
+    let network = TestNetwork::start("");
+    let (home, machine) = (&network.home, network.switch_on("box", "cron"));
+    network.introduce(&machine, "box", "");
     let script = r#"
 import os, sys
 os.symlink(sys.argv[2], "bin/runyard")
@@ -266,10 +266,10 @@ remove_legacy_compute_target(experiment, ".", "vm")
 "#;
     let mut python = Command::new("python3");
     python
-        .args(["-B", "-c", script, bed::IMAGE])
-        .env("PYTHONPATH", bed::repository().join("python/client"));
+        .args(["-B", "-c", script, components::IMAGE])
+        .env("PYTHONPATH", components::repository().join("python/client"));
     assert_eq!(
-        stdout(&mut yard.wrapped(python, &yard.command(""))),
+        stdout(&mut home.wrapped(python, &home.command(""))),
         "['box']\n"
     );
     assert_is_bare(&machine);

@@ -4,9 +4,9 @@ use runyard_needs::needs;
 use rustix::process::Signal;
 
 use crate::support::{
-    Daemon, GATE, Yard, assert_contains,
-    bed::ON_HOST,
-    children, lines,
+    Daemon, GATE, TestHome, assert_contains, children,
+    components::ON_HOST,
+    lines,
     proxy::Proxy,
     services::{Minio, PASSWORD, Postgres, free_port, http_status},
     text,
@@ -16,7 +16,7 @@ use crate::support::{
 
 struct Scheduler {
     daemon: Daemon,
-    yard: Yard,
+    home: TestHome,
     port: u16,
 }
 
@@ -26,10 +26,10 @@ impl Scheduler {
             "store = '{store}'\nblobs = '{}'\nserverless_idle_seconds = 1",
             minio.url()
         );
-        let (yard, port) = (Yard::with_config(&config), free_port());
+        let (home, port) = (TestHome::with_config(&config), free_port());
         Self {
-            daemon: yard.serve(&format!("127.0.0.1:{port}")),
-            yard,
+            daemon: home.serve(&format!("127.0.0.1:{port}")),
+            home,
             port,
         }
     }
@@ -48,28 +48,28 @@ fn a_standby_takes_over_from_a_killed_a_paused_and_a_stopped_leader_and_nothing_
     let (postgres, minio) = (Postgres::start(), Minio::start());
     let mut first = Scheduler::start(&postgres.url(), &minio);
     // The agent's token names the first alone. It learns of the second.
-    let _agent = first.yard.attach("a", &first.yard.pool());
+    let _agent = first.home.attach("a", &first.home.pool());
     let mut second = Scheduler::start(&postgres.url(), &minio);
-    assert_eq!(second.yard.json("server status")["role"], "standby");
+    assert_eq!(second.home.json("server status")["role"], "standby");
     assert_eq!(
-        second.yard.list("compute list-nodes -n pool").len(),
+        second.home.list("compute list-nodes -n pool").len(),
         1,
         "a command in its home finds the leader"
     );
     wait_until("the agent to learn", || {
         first
-            .yard
+            .home
             .read("machines/a/node.json")
             .contains(&format!(":{}", second.port))
     });
 
-    let client = Yard::new()
+    let client = TestHome::new()
         .with_variable(
             "RUNYARD_SERVER",
             format!("127.0.0.1:{},127.0.0.1:{}", first.port, second.port),
         )
-        .with_variable("RUNYARD_TOKEN", first.yard.read("home/token"));
-    let training = Training::start(&first.yard);
+        .with_variable("RUNYARD_TOKEN", first.home.read("home/token"));
+    let training = Training::start(&first.home);
     let follower = client.start(&format!("job stream -n {}", training.name));
     follower.stdout.wait_for("\n10\n");
     let mut acknowledged = Vec::new();
@@ -99,15 +99,15 @@ fn a_standby_takes_over_from_a_killed_a_paused_and_a_stopped_leader_and_nothing_
     assert!(first.daemon.end(Signal::TERM).success());
     submit_and_see_it_train();
     first.daemon.start_again();
-    first.yard.wait_for_server(&mut first.daemon);
-    let log = training.finish(&first.yard);
+    first.home.wait_for_server(&mut first.daemon);
+    let log = training.finish(&first.home);
     assert!(text(&follower.finish().stdout) == log);
     acknowledged
         .iter()
         .for_each(|name| drop(client.expect(name, "Completed")));
     assert_eq!(client.list("job list").len(), acknowledged.len() + 1);
 
-    first.yard.ok("server stop");
+    first.home.ok("server stop");
     assert!(
         second.daemon.is_running(),
         "stopping a standby leaves the leader"
@@ -121,23 +121,23 @@ fn a_local_node_of_the_old_leader_finishes_its_run_and_leaves_nothing() {
     let (postgres, minio) = (Postgres::start(), Minio::start());
     let [mut first, second] = [(); 2].map(|()| Scheduler::start(&postgres.url(), &minio));
     wait_until("the leader to know", || {
-        first.yard.json("server status")["addresses"][1].is_string()
+        first.home.json("server status")["addresses"][1].is_string()
     });
-    let name = first.yard.submit(
+    let name = first.home.submit(
         &format!("echo up; {GATE}"),
         &format!("{ON_HOST}\ncompute: local"),
     );
-    first.yard.wait_for_log(&name, "up");
+    first.home.wait_for_log(&name, "up");
     first.daemon.end(Signal::TERM);
     second.wait_until_it(true);
-    crate::support::signal(first.yard.agent_pid("local-1"), Signal::KILL);
+    crate::support::signal(first.home.agent_pid("local-1"), Signal::KILL);
     first.daemon.start_again();
-    first.yard.open_gates();
+    first.home.open_gates();
 
-    second.yard.expect(&name, "Completed");
-    assert_eq!(second.yard.attempts(&name).len(), 1);
+    second.home.expect(&name, "Completed");
+    assert_eq!(second.home.attempts(&name).len(), 1);
     wait_until("the node to go", || {
-        children(first.yard.path("home/nodes")).count() == 0 && first.yard.processes().len() == 1
+        children(first.home.path("home/nodes")).count() == 0 && first.home.processes().len() == 1
     });
 }
 
@@ -146,7 +146,7 @@ fn a_local_node_of_the_old_leader_finishes_its_run_and_leaves_nothing() {
 fn a_standby_with_a_copy_of_the_leaders_blobs_is_refused() {
     let postgres = Postgres::start();
     let [first, second] =
-        [(); 2].map(|()| Yard::with_config(&format!("store = '{}'", postgres.url())));
+        [(); 2].map(|()| TestHome::with_config(&format!("store = '{}'", postgres.url())));
     first.ok("compute list");
     second.write(
         "home/blobs/runyard-owner",
@@ -162,7 +162,7 @@ fn a_standby_with_a_copy_of_the_leaders_blobs_is_refused() {
 #[test]
 fn the_schedulers_credentials_work_from_its_environment_and_reach_no_job() {
     let (postgres, minio) = (Postgres::start(), Minio::start());
-    let yard = Yard::with_config(&format!(
+    let home = TestHome::with_config(&format!(
         "store = '{}'\nblobs = 's3://bucket'",
         postgres.url().replace(&format!(":{PASSWORD}"), "")
     ))
@@ -170,7 +170,7 @@ fn the_schedulers_credentials_work_from_its_environment_and_reach_no_job() {
     .with_variable("AWS_ENDPOINT", format!("http://127.0.0.1:{}", minio.port))
     .with_variable("AWS_ACCESS_KEY_ID", "runyard")
     .with_variable("AWS_SECRET_ACCESS_KEY", PASSWORD);
-    let log = yard.complete("env | tee outputs/variables", ON_HOST);
+    let log = home.complete("env | tee outputs/variables", ON_HOST);
     assert!(log.contains("RUNYARD_NODE") && !log.contains(PASSWORD));
 }
 
@@ -180,26 +180,26 @@ fn a_database_and_a_bucket_that_go_away_and_return_cost_nothing() {
     let (mut postgres, mut minio) = (Postgres::start(), Minio::start());
     let proxy = Proxy::to(postgres.port);
     let scheduler = Scheduler::start(&postgres.url_at(proxy.port), &minio);
-    let yard = &scheduler.yard;
-    let _agent = yard.attach("a", &yard.pool());
-    let training = Training::start(yard);
+    let home = &scheduler.home;
+    let _agent = home.attach("a", &home.pool());
+    let training = Training::start(home);
     let small = format!("{ON_HOST}\ncompute: pool\nresources: {{cpu: 0.2}}");
 
     // Commands then look for a leader among several addresses.
     drop(Scheduler::start(&postgres.url(), &minio));
     wait_until("the leader to know", || {
-        yard.json("server status")["addresses"][1].is_string()
+        home.json("server status")["addresses"][1].is_string()
     });
     postgres.crash();
-    assert_contains(yard.refused("job list", 1), &["storage failed"]);
+    assert_contains(home.refused("job list", 1), &["storage failed"]);
     scheduler.wait_until_it(false);
-    assert_contains(yard.refused("job list", 1), &["storage failed"]);
-    let submitted_meanwhile = yard.start(&format!(
+    assert_contains(home.refused("job list", 1), &["storage failed"]);
+    let submitted_meanwhile = home.start(&format!(
         "job create --stream -f {}",
-        yard.job("echo at last", &small)
+        home.job("echo at last", &small)
     ));
     submitted_meanwhile.stderr.wait_for("trying again");
-    Training::wait_for_more_steps(yard);
+    Training::wait_for_more_steps(home);
     postgres.resume();
     assert_eq!(text(&submitted_meanwhile.finish().stdout), "at last\n");
 
@@ -209,15 +209,15 @@ fn a_database_and_a_bucket_that_go_away_and_return_cost_nothing() {
     scheduler.wait_until_it(true);
 
     minio.crash();
-    let name = yard.submit("seq 2000000 | tee outputs/copy", &small);
-    yard.wait_for_reason(
+    let name = home.submit("seq 2000000 | tee outputs/copy", &small);
+    home.wait_for_reason(
         &name,
         "It may have to wait, since the scheduler's storage failed: Generic S3 error",
     );
     minio.resume();
-    yard.expect(&name, "Completed");
-    assert!(yard.logs(&name) == lines(1..=2_000_000));
-    training.finish(yard);
+    home.expect(&name, "Completed");
+    assert!(home.logs(&name) == lines(1..=2_000_000));
+    training.finish(home);
     assert!(!scheduler.daemon.log().contains(PASSWORD));
 }
 
@@ -251,7 +251,7 @@ fn a_wrong_password_or_bucket_is_named_at_the_start_without_the_secret() {
             "AWS_ACCESS_KEY_ID",
         ),
     ] {
-        let said = Yard::with_config(&config).refused("job list", 1);
+        let said = TestHome::with_config(&config).refused("job list", 1);
         assert!(
             said.contains(complaint) && !said.contains("wrong-secret") && !said.contains(PASSWORD),
             "{said}"
@@ -264,9 +264,9 @@ fn a_wrong_password_or_bucket_is_named_at_the_start_without_the_secret() {
 fn a_database_that_cannot_hold_every_text_is_refused() {
     let postgres = Postgres::start();
     postgres.execute("CREATE DATABASE postgres1 ENCODING 'LATIN1' TEMPLATE template0");
-    let yard = Yard::with_config(&format!("store = '{}1'", postgres.url()));
+    let home = TestHome::with_config(&format!("store = '{}1'", postgres.url()));
     assert_contains(
-        yard.refused("job list", 1),
+        home.refused("job list", 1),
         &["has the encoding LATIN1", "ENCODING 'UTF8'"],
     );
 }

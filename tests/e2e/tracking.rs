@@ -6,8 +6,8 @@ use runyard_needs::needs;
 use serde_json::{Value, json};
 
 use crate::support::{
-    Background, Yard, assert_contains,
-    bed::{self, ON_HOST},
+    Background, TestHome, assert_contains,
+    components::{self, ON_HOST},
     services::{Minio, Postgres},
     stdout, text, wait_for,
 };
@@ -15,7 +15,7 @@ use crate::support::{
 const QUIET: [(&str, &str); 2] = [("MLFLOW_DISABLE_TELEMETRY", "true"), ("DO_NOT_TRACK", "1")];
 
 fn fixture(path: &str) -> String {
-    bed::repository()
+    components::repository()
         .join("tests/fixtures")
         .join(path)
         .display()
@@ -23,25 +23,29 @@ fn fixture(path: &str) -> String {
 }
 
 fn python(client: &str, script: &str) -> Command {
-    let mut command = Command::new(bed::tool(client));
+    let mut command = Command::new(components::tool(client));
     command.arg(fixture(script)).envs(QUIET);
     command
 }
 
 /// As a notebook that uses the workspace `dev` would run it.
-fn outside(yard: &Yard, client: &str, script: &str) -> Command {
+fn outside(home: &TestHome, client: &str, script: &str) -> Command {
     let (uri, mut command) = (
-        yard.json("workspace create -n dev")["mlflow_tracking_uri"].take(),
+        home.json("workspace create -n dev")["mlflow_tracking_uri"].take(),
         python(client, script),
     );
     command
         .env("MLFLOW_TRACKING_URI", uri.as_str().unwrap())
-        .env("MLFLOW_TRACKING_TOKEN", yard.read("home/token").trim());
+        .env("MLFLOW_TRACKING_TOKEN", home.read("home/token").trim());
     command
 }
 
 fn in_job(client: &str, script: &str) -> String {
-    format!("'{}' '{}'", bed::tool(client).display(), fixture(script))
+    format!(
+        "'{}' '{}'",
+        components::tool(client).display(),
+        fixture(script)
+    )
 }
 
 fn differences(path: &str, real: &Value, ours: &Value) -> Vec<String> {
@@ -86,9 +90,9 @@ fn assert_alike_with(client: &str, flags: &[&str], ours: impl FnOnce() -> String
     );
 }
 
-fn scenario_from_outside(yard: &Yard, client: &str) -> String {
+fn scenario_from_outside(home: &TestHome, client: &str) -> String {
     text(
-        &outside(yard, client, "mlflow/scenario.py")
+        &outside(home, client, "mlflow/scenario.py")
             .arg("p")
             .output()
             .unwrap()
@@ -99,13 +103,13 @@ fn scenario_from_outside(yard: &Yard, client: &str) -> String {
 #[needs(mlflow1, mlflow3)]
 #[test]
 fn a_notebook_with_mlflow_1_gets_what_a_real_server_gives() {
-    let yard = Yard::new();
+    let home = TestHome::new();
     assert_like_the_real_server("python-mlflow1", || {
-        scenario_from_outside(&yard, "python-mlflow1")
+        scenario_from_outside(&home, "python-mlflow1")
     });
-    assert_ne!(yard.json("model list -w dev"), json!([]));
+    assert_ne!(home.json("model list -w dev"), json!([]));
     assert_eq!(
-        (yard.json("model list"), yard.json("job list --type mlflow")),
+        (home.json("model list"), home.json("job list --type mlflow")),
         (json!([]), json!([]))
     );
 }
@@ -113,12 +117,15 @@ fn a_notebook_with_mlflow_1_gets_what_a_real_server_gives() {
 #[needs(mlflow2, mlflow3)]
 #[test]
 fn a_job_with_mlflow_2_gets_what_a_real_server_gives() {
-    let (yard, scenario) = (Yard::new(), in_job("python-mlflow2", "mlflow/scenario.py"));
+    let (home, scenario) = (
+        TestHome::new(),
+        in_job("python-mlflow2", "mlflow/scenario.py"),
+    );
     let command = format!(
         "unset MLFLOW_RUN_ID MLFLOW_EXPERIMENT_NAME MLFLOW_EXPERIMENT_ID; {scenario} p --as-a-job 2>logs/errors || :"
     );
     assert_alike_with("python-mlflow2", &["--as-a-job"], || {
-        yard.complete(&command, ON_HOST)
+        home.complete(&command, ON_HOST)
     });
 }
 
@@ -126,43 +133,43 @@ fn a_job_with_mlflow_2_gets_what_a_real_server_gives() {
 #[test]
 fn a_notebook_with_mlflow_3_gets_what_a_real_server_gives_on_postgresql_and_s3() {
     let (postgres, minio) = (Postgres::start(), Minio::start());
-    let yard = Yard::with_config(&format!(
+    let home = TestHome::with_config(&format!(
         "store = '{}'\nblobs = '{}'",
         postgres.url(),
         minio.url()
     ));
     assert_like_the_real_server("python-mlflow3", || {
-        scenario_from_outside(&yard, "python-mlflow3")
+        scenario_from_outside(&home, "python-mlflow3")
     });
 }
 
 #[needs(mlflow1, mlflow2, mlflow3)]
 #[test]
 fn a_model_that_a_script_registers_while_the_scheduler_is_down_is_an_asset_that_outlives_its_run() {
-    let yard = Yard::new();
+    let home = TestHome::new();
     for (client, version) in ["python-mlflow1", "python-mlflow2", "python-mlflow3"]
         .into_iter()
         .zip(1..)
     {
-        let name = yard.submit(
+        let name = home.submit(
             &format!("{} line", in_job(client, "mlflow/train.py")),
             ON_HOST,
         );
-        yard.wait_for_log(&name, "trained\n");
-        yard.crash_scheduler();
-        yard.open_gates();
-        let log = yard.attempt_folders().pop().unwrap().join("control/log");
+        home.wait_for_log(&name, "trained\n");
+        home.crash_scheduler();
+        home.open_gates();
+        let log = home.attempt_folders().pop().unwrap().join("control/log");
         wait_for("the script to go on", || {
             std::fs::read_to_string(&log)
                 .ok()
                 .filter(|log| log.contains("registering"))
         });
-        yard.expect(&name, "Completed");
-        assert_contains(yard.logs(&name), &["predicts 6"]);
+        home.expect(&name, "Completed");
+        assert_contains(home.logs(&name), &["predicts 6"]);
 
         let (run, metrics) = (
-            yard.show(&name),
-            yard.json(&format!("job metrics -n {name}")),
+            home.show(&name),
+            home.json(&format!("job metrics -n {name}")),
         );
         assert_eq!(
             (&run["display_name"], &run["parameters"]["fit_intercept"]),
@@ -173,23 +180,23 @@ fn a_model_that_a_script_registers_while_the_scheduler_is_down_is_an_asset_that_
             [Some(1); 2],
             "{client}"
         );
-        let children = yard.json(&format!(
+        let children = home.json(&format!(
             "job list --parent-job-name {name} --query [].[display_name,status,type]"
         ));
         assert_eq!(children, json!([["fold", "Completed", "mlflow"]]));
-        assert!(yard.file_paths(&name).contains(&"model/MLmodel".into()));
-        let model = yard.json("model show -n line --query [version,type,job_name]");
+        assert!(home.file_paths(&name).contains(&"model/MLmodel".into()));
+        let model = home.json("model show -n line --query [version,type,job_name]");
         assert_eq!(model, json!([version.to_string(), "mlflow_model", name]));
-        yard.ok(&format!(
+        home.ok(&format!(
             "model create -n copy -t mlflow_model -p azureml://jobs/{name}/outputs/artifacts/paths/model"
         ));
-        yard.ok(&format!("job delete -n {name}"));
-        yard.assert_attempts_are_gone();
+        home.ok(&format!("job delete -n {name}"));
+        home.assert_attempts_are_gone();
     }
-    yard.ok("server gc");
+    home.ok("server gc");
     let inputs = "inputs: {model: {type: mlflow_model, path: 'azureml:line@latest'}}";
     assert_contains(
-        yard.complete("ls ${{inputs.model}}", &format!("{ON_HOST}\n{inputs}")),
+        home.complete("ls ${{inputs.model}}", &format!("{ON_HOST}\n{inputs}")),
         &["MLmodel", "model.pkl"],
     );
 }
@@ -197,19 +204,19 @@ fn a_model_that_a_script_registers_while_the_scheduler_is_down_is_an_asset_that_
 #[needs(mlflow3)]
 #[test]
 fn every_script_of_a_job_can_choose_an_experiment_and_still_logs_to_the_jobs_run() {
-    let yard = Yard::new();
-    yard.write(
+    let home = TestHome::new();
+    home.write(
         "log.py",
         "import mlflow, sys\nmlflow.set_experiment('other')\nwith mlflow.start_run(): mlflow.log_param(sys.argv[1], 1)",
     );
-    let python = format!("'{}' log.py", bed::tool("python-mlflow3").display());
-    let name = yard.submit(
+    let python = format!("'{}' log.py", components::tool("python-mlflow3").display());
+    let name = home.submit(
         &format!("{python} first && {python} second"),
         &format!("{ON_HOST}\ncode: log.py"),
     );
-    yard.expect(&name, "Completed");
+    home.expect(&name, "Completed");
     assert_eq!(
-        yard.show(&name)["parameters"],
+        home.show(&name)["parameters"],
         json!({"first": "1", "second": "1"})
     );
 }
@@ -217,17 +224,17 @@ fn every_script_of_a_job_can_choose_an_experiment_and_still_logs_to_the_jobs_run
 #[needs(mlflow3)]
 #[test]
 fn odd_values_and_many_names_are_all_kept_in_a_job_and_outside() {
-    let yard = Yard::new();
-    let name = yard.submit(&in_job("python-mlflow3", "mlflow/extremes.py"), ON_HOST);
-    yard.expect(&name, "Completed");
-    let from_outside = stdout(&mut outside(&yard, "python-mlflow3", "mlflow/extremes.py"));
-    let other = yard.ok("job list -w dev --type mlflow --query [0].name -o tsv");
+    let home = TestHome::new();
+    let name = home.submit(&in_job("python-mlflow3", "mlflow/extremes.py"), ON_HOST);
+    home.expect(&name, "Completed");
+    let from_outside = stdout(&mut outside(&home, "python-mlflow3", "mlflow/extremes.py"));
+    let other = home.ok("job list -w dev --type mlflow --query [0].name -o tsv");
     for (printed, run) in [
-        (yard.logs(&name), name),
+        (home.logs(&name), name),
         (from_outside, format!("{} -w dev", other.trim())),
     ] {
         assert_contains(printed, &["1000 502 3000\nnan nan inf -inf\n"]);
-        let metrics = yard.json(&format!("job metrics -n {run}"));
+        let metrics = home.json(&format!("job metrics -n {run}"));
         let odd: Vec<_> = metrics["odd"]
             .as_array()
             .unwrap()
@@ -243,7 +250,7 @@ fn odd_values_and_many_names_are_all_kept_in_a_job_and_outside() {
             (502, &json!(2999.0))
         );
         assert_eq!(
-            yard.show(&run)["parameters"].as_object().unwrap().len(),
+            home.show(&run)["parameters"].as_object().unwrap().len(),
             1000
         );
     }
@@ -251,10 +258,10 @@ fn odd_values_and_many_names_are_all_kept_in_a_job_and_outside() {
 
 #[test]
 fn the_schedulers_mlflow_routes_need_a_users_token() {
-    let yard = Yard::new();
+    let home = TestHome::new();
     let (join_token, url) = (
-        yard.pool(),
-        yard.ok("workspace show --query mlflow_tracking_uri -o tsv"),
+        home.pool(),
+        home.ok("workspace show --query mlflow_tracking_uri -o tsv"),
     );
     let ask = |token: &str, path: &str| {
         let header = format!("authorization: Bearer {token}");
@@ -269,7 +276,7 @@ fn the_schedulers_mlflow_routes_need_a_users_token() {
     };
     let (route, token) = (
         "/api/2.0/mlflow/experiments/get?experiment_id=0",
-        yard.read("home/token"),
+        home.read("home/token"),
     );
     assert_contains(
         ask("wrong", route),
@@ -299,22 +306,22 @@ fn the_schedulers_mlflow_routes_need_a_users_token() {
 #[needs(mlflow1, mlflow3)]
 #[test]
 fn a_script_of_the_first_sdk_records_its_results_on_python_3_7_and_later() {
-    let yard = Yard::new();
-    yard.write("table.csv", "x,y\n1,2\n2,4\n3,6\n");
+    let home = TestHome::new();
+    home.write("table.csv", "x,y\n1,2\n2,4\n3,6\n");
     let rest = format!("{ON_HOST}\ninputs: {{training_data: {{type: uri_file, path: table.csv}}}}");
     for (client, version) in [("python-mlflow1", 1), ("python-mlflow3", 2)] {
-        let name = yard.submit(&in_job(client, "sdk_v1/train.py"), &rest);
-        yard.expect(&name, "Completed");
+        let name = home.submit(&in_job(client, "sdk_v1/train.py"), &rest);
+        home.expect(&name, "Completed");
         let registered = format!("registered: v1-model {version}");
         assert_contains(
-            yard.logs(&name),
+            home.logs(&name),
             &[
                 "header: x,y\nrows: 3",
                 &registered,
                 "refused: Workspace.from_config is not available",
             ],
         );
-        let values = yard.json(&format!(
+        let values = home.json(&format!(
             "job metrics -n {name} --query [loss,scores,diverged,\"curve.y\",\"classes.count\"][*][*].value"
         ));
         assert_eq!(
@@ -327,12 +334,12 @@ fn a_script_of_the_first_sdk_records_its_results_on_python_3_7_and_later() {
                 [3.0, 4.0]
             ])
         );
-        assert_eq!(yard.show(&name)["tags"]["classes.label.1"], "dog");
+        assert_eq!(home.show(&name)["tags"]["classes.label.1"], "dog");
         assert_contains(
-            yard.file_paths(&name).join(" "),
+            home.file_paths(&name).join(" "),
             &["images/fit.png", "reports/notes.txt", "reports/stream.txt"],
         );
     }
-    yard.ok("model download -n v1-model -p got");
-    assert_contains(yard.read("got/v1-model/model.json"), &["\"slope\": 2.0"]);
+    home.ok("model download -n v1-model -p got");
+    assert_contains(home.read("got/v1-model/model.json"), &["\"slope\": 2.0"]);
 }

@@ -12,8 +12,8 @@ use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
 use runyard_needs::needs;
 
 use crate::support::{
-    Yard,
-    bed::{IN_CONTAINER, ON_HOST},
+    TestHome,
+    components::{IN_CONTAINER, ON_HOST},
     stdout, variable,
 };
 
@@ -241,24 +241,24 @@ fn unpack(archive: PathBuf) -> PathBuf {
     folder
 }
 
-fn check_seed(yard: &Yard, seed: u64, environment: &str) {
+fn check_seed(home: &TestHome, seed: u64, environment: &str) {
     let (name, mut writer) = (format!("seed{seed}"), Writer::new(seed));
     let scripts = [writer.script(70), writer.script(40)];
-    let expected = yard.path(&format!("{name}/expected"));
+    let expected = home.path(&format!("{name}/expected"));
     fs::create_dir_all(&expected).unwrap();
     let mut trees = Vec::new();
     for (number, script) in scripts.iter().enumerate() {
-        yard.write(
+        home.write(
             &format!("{name}/src/{number}.sh"),
             [IN_JOB.as_bytes(), script].concat(),
         );
-        yard.write(
+        home.write(
             &format!("{name}/expect.sh"),
             [EXPECTED.as_bytes(), script].concat(),
         );
         let places = [
-            ("DATA", yard.path("data")),
-            ("SCRATCH", yard.path("scratch")),
+            ("DATA", home.path("data")),
+            ("SCRATCH", home.path("scratch")),
         ];
         stdout(
             Command::new("sh")
@@ -268,7 +268,7 @@ fn check_seed(yard: &Yard, seed: u64, environment: &str) {
         );
         trees.push(describe(&expected));
     }
-    yard.create(
+    home.create(
         &name,
         &format!(
             r#"type: pipeline
@@ -293,13 +293,13 @@ jobs:
     command: tar -cf "${{{{outputs.seen}}}}" -C "${{{{inputs.tree}}}}" ."#
         ),
     );
-    yard.wait_for_child_log(&format!("{name}_write"), "ready");
-    yard.ok(&format!("job preempt -n {name}_write"));
-    yard.expect(&name, "Completed");
+    home.wait_for_child_log(&format!("{name}_write"), "ready");
+    home.ok(&format!("job preempt -n {name}_write"));
+    home.expect(&name, "Completed");
 
-    let output = |step: &str, path: &str| yard.path(&format!("{name}/{step}/named-outputs/{path}"));
+    let output = |step: &str, path: &str| home.path(&format!("{name}/{step}/named-outputs/{path}"));
     for step in ["write", "read"] {
-        yard.ok(&format!(
+        home.ok(&format!(
             "job download --all -n {name}_{step} -p {name}/{step}"
         ));
     }
@@ -321,29 +321,29 @@ jobs:
     stdout(
         Command::new("chmod")
             .args(["-R", "u+w"])
-            .arg(yard.path(&name)),
+            .arg(home.path(&name)),
     );
 }
 
 /// `RUNYARD_SEED` is the first seed, and `RUNYARD_SEEDS` says how many to try.
-fn check_seeds(yard: &Yard, usual_first: u64, environment: &str) {
+fn check_seeds(home: &TestHome, usual_first: u64, environment: &str) {
     for (path, content) in [
         ("data/table", "1,2\n"),
         ("data/images/cat/1.png", "cat"),
         ("scratch/weights", "heavy\n"),
     ] {
-        yard.write(path, content);
+        home.write(path, content);
     }
     let first = variable("RUNYARD_SEED", usual_first);
     (first..first + variable("RUNYARD_SEEDS", 3))
-        .for_each(|seed| check_seed(yard, seed, environment));
+        .for_each(|seed| check_seed(home, seed, environment));
 }
 
 #[needs(docker)]
 #[test]
 fn random_trees_come_back_whole_from_a_container() {
     check_seeds(
-        &Yard::with_config("save_outputs_seconds = 1"),
+        &TestHome::with_config("save_outputs_seconds = 1"),
         1000,
         IN_CONTAINER,
     );
@@ -352,7 +352,7 @@ fn random_trees_come_back_whole_from_a_container() {
 #[test]
 fn random_trees_come_back_whole_from_a_plain_process() {
     check_seeds(
-        &Yard::with_config("save_outputs_seconds = 1"),
+        &TestHome::with_config("save_outputs_seconds = 1"),
         2000,
         ON_HOST,
     );

@@ -3,13 +3,15 @@
 use runyard_needs::needs;
 use serde_json::{Value, json};
 
-use crate::support::{Yard, assert_contains, bed::ON_HOST, services::Postgres, wait_for};
+use crate::support::{
+    TestHome, assert_contains, components::ON_HOST, services::Postgres, wait_for,
+};
 
-fn track(yard: &Yard, name: &str, losses: &[Value], rate: &str) -> String {
+fn track(home: &TestHome, name: &str, losses: &[Value], rate: &str) -> String {
     let post = |route: &str, body: Value| {
         let path = format!("/api/2.0/mlflow/runs/{route}");
-        let (status, reply) = yard.http(
-            yard.read("home/token").trim(),
+        let (status, reply) = home.http(
+            home.read("home/token").trim(),
             "POST",
             &path,
             &body.to_string(),
@@ -31,17 +33,17 @@ fn track(yard: &Yard, name: &str, losses: &[Value], rate: &str) -> String {
     run.as_str().unwrap().into()
 }
 
-fn runs_are_found_sorted_and_charted(yard: &Yard) {
-    yard.ok("compute create --name brief --idle-time-before-scale-down 0");
-    let failed = yard.submit(
+fn runs_are_found_sorted_and_charted(home: &TestHome) {
+    home.ok("compute create --name brief --idle-time-before-scale-down 0");
+    let failed = home.submit(
         "exit 1",
         &format!("{ON_HOST}\ncompute: brief\ndisplay_name: job\ntags: {{team: 100%}}"),
     );
-    yard.expect(&failed, "Failed");
-    let first = track(yard, "Ärger", &[json!(9), json!(-2)], "1e-3");
-    track(yard, "b_1", &[json!(10)], "0.02");
-    track(yard, "b-2", &[json!(-0.5)], "10");
-    track(yard, "nan", &[json!("NaN")], "auto");
+    home.expect(&failed, "Failed");
+    let first = track(home, "Ärger", &[json!(9), json!(-2)], "1e-3");
+    track(home, "b_1", &[json!(10)], "0.02");
+    track(home, "b-2", &[json!(-0.5)], "10");
+    track(home, "nan", &[json!("NaN")], "auto");
 
     let loss = |operator, value| json!({"field": "RUN_FIELD_METRIC", "key": "loss", "operator": operator, "value": value});
     let rate =
@@ -84,9 +86,9 @@ fn runs_are_found_sorted_and_charted(yard: &Yard) {
         (json!({"conditions": [loss("<=", "-0.5")]}), "b-2 Ärger"),
         (json!({"conditions": [rate]}), "nan b_1 Ärger"),
     ] {
-        assert_eq!(yard.searched(&request).join(" "), expected, "{request}");
+        assert_eq!(home.searched(&request).join(" "), expected, "{request}");
     }
-    let experiments = yard.page_call("Views/ListExperiments", &json!({}));
+    let experiments = home.page_call("Views/ListExperiments", &json!({}));
     let counts = experiments["experiments"]
         .as_array()
         .unwrap()
@@ -95,12 +97,12 @@ fn runs_are_found_sorted_and_charted(yard: &Yard) {
     assert_eq!(counts.collect::<Value>(), json!([[4, 4], [1, 0]]));
 
     assert_eq!(
-        yard.page_call("Views/ListMetrics", &json!({"name": first}))["names"],
+        home.page_call("Views/ListMetrics", &json!({"name": first}))["names"],
         json!(["loss", "épochs"])
     );
     let chart = |marks: &Value| {
         let request = json!({"name": first, "charts": [{"metric": "loss", "marks": marks}]});
-        yard.page_call("Views/ReadCharts", &request)["charts"][0].clone()
+        home.page_call("Views/ReadCharts", &request)["charts"][0].clone()
     };
     let whole = chart(&json!([]));
     assert_eq!(
@@ -110,7 +112,7 @@ fn runs_are_found_sorted_and_charted(yard: &Yard) {
     assert_eq!(chart(&whole["marks"])["points"], json!([]));
 
     let node = wait_for("the node to go", || {
-        let history = yard.page_call("Computes/ListNodeHistory", &json!({"compute": "brief"}));
+        let history = home.page_call("Computes/ListNodeHistory", &json!({"compute": "brief"}));
         Some(history["nodes"][0].clone()).filter(|node| node["gone_at"] != 0)
     });
     assert_contains(node["reason"].as_str().unwrap(), &["idle"]);
@@ -118,12 +120,12 @@ fn runs_are_found_sorted_and_charted(yard: &Yard) {
 
 #[test]
 fn on_sqlite() {
-    runs_are_found_sorted_and_charted(&Yard::new());
+    runs_are_found_sorted_and_charted(&TestHome::new());
 }
 
 #[needs(postgres)]
 #[test]
 fn on_postgresql() {
     let postgres = Postgres::start();
-    runs_are_found_sorted_and_charted(&Yard::on(&postgres));
+    runs_are_found_sorted_and_charted(&TestHome::on(&postgres));
 }

@@ -6,12 +6,13 @@ use runyard_needs::needs;
 use serde_json::json;
 
 use crate::support::{
-    Yard, assert_contains, bed::ON_HOST, services::Postgres, stdout, wait_until, web::Recorder,
+    TestHome, assert_contains, components::ON_HOST, services::Postgres, stdout, wait_until,
+    web::Recorder,
 };
 
-fn events_arrive(yard: &Yard) {
+fn events_arrive(home: &TestHome) {
     let hook = Recorder::answering(500);
-    yard.piped(
+    home.piped(
         &format!(
             "webhook create -n chat --signed --url http://{}/hunter2",
             hook.address
@@ -19,23 +20,23 @@ fn events_arrive(yard: &Yard) {
         "key",
     );
     assert_contains(
-        yard.refused("webhook test -n chat", 1),
+        home.refused("webhook test -n chat", 1),
         &["it answered 500"],
     );
     assert_contains(
-        yard.refused("webhook create -n x --url http://h --events run.end", 2),
+        home.refused("webhook create -n x --url http://h --events run.end", 2),
         &["did you mean `run.ended`"],
     );
-    let name = yard.submit(
+    let name = home.submit(
         "echo '<!channel>'; exit 3",
         &format!("{ON_HOST}\nproperties: {{runyard.schedule: false}}"),
     );
     wait_until("a failed delivery", || {
-        yard.json("webhook list")[0]["last_error"].is_string()
+        home.json("webhook list")[0]["last_error"].is_string()
     });
-    yard.crash_scheduler();
+    home.crash_scheduler();
     hook.answer(200);
-    yard.ok("compute list");
+    home.ok("compute list");
     let event = hook.wait_for_event("run.ended");
     assert_eq!(
         (&event["run"]["exit_code"], &event["text"]),
@@ -46,11 +47,11 @@ fn events_arrive(yard: &Yard) {
     );
 
     let request = hook.received().pop().unwrap();
-    yard.write("body", &request.body);
+    home.write("body", &request.body);
     let digest = stdout(
         Command::new("openssl")
             .args(["dgst", "-sha256", "-r", "-hmac", "key"])
-            .arg(yard.path("body")),
+            .arg(home.path("body")),
     );
     assert_contains(
         &request.head,
@@ -60,15 +61,15 @@ fn events_arrive(yard: &Yard) {
         ],
     );
 
-    yard.write("s.yml", "name: nightly\ntrigger: {type: cron, expression: 0 0 1 1 *}\ncreate_job: {command: 'false', environment: host}");
-    yard.ok("schedule create -f s.yml");
-    yard.ok("schedule trigger -n nightly");
+    home.write("s.yml", "name: nightly\ntrigger: {type: cron, expression: 0 0 1 1 *}\ncreate_job: {command: 'false', environment: host}");
+    home.ok("schedule create -f s.yml");
+    home.ok("schedule trigger -n nightly");
     assert_eq!(
         hook.wait_for_event("schedule.failed")["schedule"],
         "nightly"
     );
     wait_until("nothing to be pending", || {
-        yard.json("webhook list")[0]["pending"] == 0
+        home.json("webhook list")[0]["pending"] == 0
     });
     assert_eq!(
         hook.received()
@@ -77,18 +78,18 @@ fn events_arrive(yard: &Yard) {
             .count(),
         3
     );
-    assert!(!(yard.ok("webhook list") + &yard.ok("audit")).contains("hunter2"));
-    assert_eq!(yard.files_with("home", "/hunter2"), "");
+    assert!(!(home.ok("webhook list") + &home.ok("audit")).contains("hunter2"));
+    assert_eq!(home.files_with("home", "/hunter2"), "");
 }
 
 #[test]
 fn a_runs_end_and_a_failed_schedule_are_posted_and_signed() {
-    events_arrive(&Yard::new());
+    events_arrive(&TestHome::new());
 }
 
 #[needs(postgres)]
 #[test]
 fn on_postgresql_too() {
     let postgres = Postgres::start();
-    events_arrive(&Yard::on(&postgres));
+    events_arrive(&TestHome::on(&postgres));
 }

@@ -8,8 +8,8 @@ use std::{
 use serde_json::Value;
 
 use super::{
-    Daemon, Yard,
-    bed::{self, Registry, docker, tool},
+    Daemon, TestHome,
+    components::{self, Registry, docker, tool},
     machines,
     services::free_port,
     stdout, wait_until,
@@ -23,7 +23,7 @@ pub struct Cluster {
     // They are dropped in this order.
     _container: Container,
     pub server: Daemon,
-    pub yard: Yard,
+    pub home: TestHome,
     /// As the machine's engine and the cluster both know it.
     pub repository: String,
     name: String,
@@ -50,8 +50,11 @@ impl Cluster {
             "{{(index .IPAM.Config 0).Gateway}}",
             &name,
         ]);
-        let images = format!("[images]\n'{}' = '{repository}/busybox:1'", bed::IMAGE);
-        let yard = Yard::with_config(&format!(
+        let images = format!(
+            "[images]\n'{}' = '{repository}/busybox:1'",
+            components::IMAGE
+        );
+        let home = TestHome::with_config(&format!(
             "{config}\nrun_jobs_here = true\nregistry = '{repository}/built'\n{images}"
         ));
 
@@ -76,14 +79,14 @@ impl Cluster {
         );
         let real = |name: &str| tool(name).canonicalize().unwrap();
         for (source, target) in [
-            (yard.path(""), "/state"),
+            (home.path(""), "/state"),
             (registry.folder.path().into(), "/state/images:ro"),
             (real("../kubernetes"), "/kubernetes:ro"),
             (real("bridge").parent().unwrap().into(), "/cni:ro"),
             (real("docker-registry"), "/registry:ro"),
             (real("busybox"), "/busybox:ro"),
             (
-                bed::repository().join("tests/fixtures/machine"),
+                components::repository().join("tests/fixtures/machine"),
                 "/fixture:ro",
             ),
         ] {
@@ -92,11 +95,11 @@ impl Cluster {
         stdout(run.args([&machines::image(), "/fixture/kubernetes.sh", port]));
         push_images(&repository);
 
-        let server = yard.serve(&format!("{}:{}", gateway.trim(), free_port()));
+        let server = home.serve(&format!("{}:{}", gateway.trim(), free_port()));
         let cluster = Self {
             _container: container,
             server,
-            yard,
+            home,
             repository,
             name,
             _registry: registry,
@@ -106,7 +109,7 @@ impl Cluster {
         cluster.kubectl("create namespace ml");
         cluster.wait_until("get serviceaccount default", |_| true);
         cluster.helm("install runyard --set scheduler.enabled=false");
-        let admin = cluster.yard.read("kubeconfig");
+        let admin = cluster.home.read("kubeconfig");
         let token = admin
             .split_once("token: ")
             .unwrap()
@@ -114,7 +117,7 @@ impl Cluster {
             .split_whitespace()
             .next()
             .unwrap();
-        cluster.yard.write(
+        cluster.home.write(
             "own-kubeconfig",
             admin.replace(token, cluster.kubectl("create token runyard").trim()),
         );
@@ -124,12 +127,12 @@ impl Cluster {
     /// Attaches `ml` as a compute.
     #[track_caller]
     pub fn attach(&self, name: &str, settings: &str) {
-        self.yard.ok(&self.attaching(name, settings));
+        self.home.ok(&self.attaching(name, settings));
     }
 
     /// The arguments that would.
     pub fn attaching(&self, name: &str, settings: &str) -> String {
-        self.yard.write(
+        self.home.write(
             "attached.yml",
             format!("name: {name}\ntype: kubernetes\n{settings}"),
         );
@@ -145,10 +148,10 @@ impl Cluster {
         command
             .args(["--namespace", "ml"])
             .args(arguments.split_whitespace())
-            .current_dir(self.yard.path(""));
+            .current_dir(self.home.path(""));
         command
             .env("KUBECONFIG", "kubeconfig")
-            .env("HOME", self.yard.path(""));
+            .env("HOME", self.home.path(""));
         command
     }
 
@@ -162,7 +165,7 @@ impl Cluster {
     pub fn helm(&self, arguments: &str) -> String {
         stdout(
             self.client("helm", arguments)
-                .arg(bed::repository().join("deploy/chart")),
+                .arg(components::repository().join("deploy/chart")),
         )
     }
 
@@ -196,7 +199,7 @@ impl Cluster {
                 Command::new("docker").args(["logs", &self.name]).output()
             );
             // Without its file, it would try a port of this machine.
-            let has_file = std::fs::read_to_string(self.yard.path("kubeconfig"))
+            let has_file = std::fs::read_to_string(self.home.path("kubeconfig"))
                 .is_ok_and(|it| it.contains("current-context: test"));
             let output = has_file.then(|| self.client("kubectl", arguments).output().unwrap());
             output.is_some_and(|output| {
@@ -262,16 +265,16 @@ impl Cluster {
             "get pods,secrets,configmaps,services -l owner!=helm -o name",
             |left| left == "configmap/kube-root-ca.crt\n",
         );
-        self.yard.assert_nothing_is_left();
+        self.home.assert_nothing_is_left();
     }
 }
 
 fn push_images(repository: &str) {
     let [agent, busybox, pause] =
         ["runyard", "busybox", "pause"].map(|name| format!("{repository}/{name}:1"));
-    bed::build_own_image(&agent);
-    docker(&["tag", bed::IMAGE, &busybox]);
-    let container = docker(&["create", bed::IMAGE, "true"]);
+    components::build_own_image(&agent);
+    docker(&["tag", components::IMAGE, &busybox]);
+    let container = docker(&["create", components::IMAGE, "true"]);
     docker(&[
         "commit",
         "--change",
@@ -291,7 +294,7 @@ fn push_images(repository: &str) {
 impl Drop for Cluster {
     fn drop(&mut self) {
         // While there is a scheduler to say whose they are.
-        self.yard.remove_images();
+        self.home.remove_images();
         if std::thread::panicking() {
             let described = self
                 .client("kubectl", "get pods,events --request-timeout 10s")
@@ -303,7 +306,7 @@ impl Drop for Cluster {
                     .unwrap_or_default()
             );
         }
-        self.yard.output("server stop --force");
+        self.home.output("server stop --force");
     }
 }
 

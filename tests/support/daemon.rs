@@ -5,7 +5,7 @@ use std::{fs, path::PathBuf, process::Command};
 use rustix::process::Signal;
 use serde_json::Value;
 
-use super::{Owned, Yard, signal, text, wait_until};
+use super::{Owned, TestHome, signal, text, wait_until};
 
 pub struct Daemon {
     command: Command,
@@ -56,7 +56,7 @@ impl Daemon {
     }
 }
 
-impl Yard {
+impl TestHome {
     /// Returns once it leads or stands by.
     pub fn serve(&self, address: &str) -> Daemon {
         let mut server = Daemon::start(

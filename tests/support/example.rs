@@ -4,25 +4,25 @@ use std::process::Command;
 
 use serde_json::Value;
 
-use super::{Yard, bed, manual::Page, stdout, text};
+use super::{TestHome, components, manual::Page, stdout, text};
 
 pub struct Example<'a> {
-    yard: &'a Yard,
+    home: &'a TestHome,
     folder: String,
     readme: Page,
 }
 
 impl<'a> Example<'a> {
-    pub fn open(yard: &'a Yard, name: &str) -> Self {
+    pub fn open(home: &'a TestHome, name: &str) -> Self {
         stdout(
             Command::new("cp")
                 .arg("-r")
-                .arg(bed::repository().join("examples"))
-                .arg(yard.path("")),
+                .arg(components::repository().join("examples"))
+                .arg(home.path("")),
         );
         let folder = format!("examples/{name}");
         Self {
-            yard,
+            home,
             readme: Page::open(&format!("{folder}/README.md")).by_line(),
             folder,
         }
@@ -48,13 +48,13 @@ impl<'a> Example<'a> {
     /// A file that a command has left.
     #[track_caller]
     pub fn read(&self, path: &str) -> String {
-        self.yard.read(&format!("{}/{path}", self.folder))
+        self.home.read(&format!("{}/{path}", self.folder))
     }
 
     #[track_caller]
     fn next(&mut self, changes: &[(&str, &str)]) -> Command {
-        let mut shell = self.yard.shell(&self.readme.next(changes));
-        shell.current_dir(self.yard.path(&self.folder));
+        let mut shell = self.home.shell(&self.readme.next(changes));
+        shell.current_dir(self.home.path(&self.folder));
         shell
     }
 }

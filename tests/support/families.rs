@@ -3,9 +3,9 @@
 use rustix::process::Signal;
 use serde_json::Value;
 
-use super::{Yard, services::Postgres, signal, wait_for, wait_until};
+use super::{TestHome, services::Postgres, signal, wait_for, wait_until};
 
-impl Yard {
+impl TestHome {
     pub fn on(postgres: &Postgres) -> Self {
         Self::with_config(&format!("store = '{}'", postgres.url()))
     }

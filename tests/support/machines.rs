@@ -7,19 +7,19 @@ use std::{
 };
 
 use super::{
-    Daemon, Owned, Yard,
-    bed::{self, docker},
+    Daemon, Owned, TestHome,
+    components::{self, docker},
     services::free_port,
     stdout, wait_until,
 };
 
 /// A team's scheduler, and a user's ssh set-up with which to reach the machines.
-pub struct Lab {
+pub struct TestNetwork {
     network: String,
     machines: RefCell<Vec<String>>,
     // It is dropped before the yard.
     _server: Daemon,
-    pub yard: Yard,
+    pub home: TestHome,
 }
 
 pub struct Machine {
@@ -29,19 +29,19 @@ pub struct Machine {
 
 /// As `scripts/setup` has imported it.
 pub fn image() -> String {
-    let size = bed::tool("machine.tar").metadata().unwrap().len();
+    let size = components::tool("machine.tar").metadata().unwrap().len();
     format!("localhost/runyard-test/machine:{size}")
 }
 
 /// A conda environment with PyTorch and Open MPI, which every machine has at the same path.
 pub fn distributed_environment() -> Option<PathBuf> {
-    bed::repository()
+    components::repository()
         .join(".tools/distributed")
         .canonicalize()
         .ok()
 }
 
-impl Lab {
+impl TestNetwork {
     pub fn start(config: &str) -> Self {
         let network = format!("runyard-test-{:08x}", rand::random::<u32>());
         docker(&["network", "create", &network]);
@@ -52,32 +52,32 @@ impl Lab {
             "{{(index .IPAM.Config 0).Gateway}}",
             &network,
         ]);
-        let yard = Yard::with_config(config).with_own_programs();
+        let home = TestHome::with_config(config).with_own_programs();
         stdout(
             Command::new("ssh-keygen")
                 .args(["-q", "-t", "ed25519", "-N", "", "-f"])
-                .arg(yard.path("key")),
+                .arg(home.path("key")),
         );
         let ssh = stdout(Command::new("sh").args(["-c", "command -v ssh"]));
         // It would read the real user's configuration, whatever HOME says. A jump's ssh is given this path unquoted.
-        yard.write_program(
+        home.write_program(
             "bin/ssh",
             &format!(
                 "cd '{}' && exec {} -F ssh_config \"$@\"",
-                yard.path("").display(),
+                home.path("").display(),
                 ssh.trim()
             ),
         );
-        yard.write(
+        home.write(
             "ssh_config",
             "IdentityFile key\nUserKnownHostsFile known_hosts\nBatchMode yes\nStrictHostKeyChecking yes\n",
         );
-        let server = yard.serve(&format!("{}:{}", gateway.trim(), free_port()));
+        let server = home.serve(&format!("{}:{}", gateway.trim(), free_port()));
         Self {
             network,
             machines: RefCell::default(),
             _server: server,
-            yard,
+            home,
         }
     }
 
@@ -115,11 +115,13 @@ impl Lab {
         }
         run.arg(format!(
             "--volume={}:/key.pub:ro",
-            self.yard.path("key.pub").display()
+            self.home.path("key.pub").display()
         ));
         run.arg(format!(
             "--volume={}:/fixture:ro",
-            bed::repository().join("tests/fixtures/machine").display()
+            components::repository()
+                .join("tests/fixtures/machine")
+                .display()
         ));
         // Its programs know their own path.
         run.args(
@@ -149,7 +151,7 @@ impl Lab {
         machine.wait_until("docker info && pgrep -x sshd");
         let mut image = Owned(
             Command::new("docker")
-                .args(["save", bed::IMAGE])
+                .args(["save", components::IMAGE])
                 .stdout(Stdio::piped())
                 .spawn()
                 .unwrap(),
@@ -165,9 +167,9 @@ impl Lab {
     /// Gives the machine a name in the user's configuration, and its key a place in their known hosts.
     pub fn introduce(&self, machine: &Machine, name: &str, settings: &str) {
         let add = |file: &str, text: String| {
-            self.yard.write(
+            self.home.write(
                 file,
-                std::fs::read_to_string(self.yard.path(file)).unwrap_or_default() + &text,
+                std::fs::read_to_string(self.home.path(file)).unwrap_or_default() + &text,
             )
         };
         add(
@@ -229,7 +231,7 @@ impl Machine {
     }
 }
 
-impl Drop for Lab {
+impl Drop for TestNetwork {
     fn drop(&mut self) {
         let _ = Command::new("docker")
             .args(["rm", "--force", "--volumes"])

@@ -2,7 +2,7 @@
 
 use std::{collections::VecDeque, fs, path::Path, process::Command};
 
-use super::{Daemon, Yard, bed, stdout};
+use super::{Daemon, TestHome, components, stdout};
 
 /// What stands on the page, and what a reader would put in its place.
 type Changes<'a> = &'a [(&'a str, &'a str)];
@@ -14,7 +14,7 @@ pub struct Page {
 }
 
 pub fn shell_blocks(path: impl AsRef<Path>) -> VecDeque<String> {
-    let text = fs::read_to_string(bed::repository().join(path)).unwrap();
+    let text = fs::read_to_string(components::repository().join(path)).unwrap();
     text.split("```")
         .skip(1)
         .step_by(2)
@@ -63,18 +63,18 @@ impl Page {
 
     /// Returns its standard output.
     #[track_caller]
-    pub fn run(&mut self, yard: &Yard, changes: Changes) -> String {
-        yard.sh(&self.next(changes))
+    pub fn run(&mut self, home: &TestHome, changes: Changes) -> String {
+        home.sh(&self.next(changes))
     }
 
     /// For a block whose last command stays in the foreground.
     #[track_caller]
-    pub fn start(&mut self, yard: &Yard, changes: Changes) -> Daemon {
+    pub fn start(&mut self, home: &TestHome, changes: Changes) -> Daemon {
         let block = self.next(changes);
         let (before, last) = block.split_at(block.trim_end().rfind('\n').map_or(0, |at| at + 1));
         Daemon::start(
-            yard.shell(&format!("{before}exec env {last}")),
-            yard.path("foreground.log"),
+            home.shell(&format!("{before}exec env {last}")),
+            home.path("foreground.log"),
         )
     }
 }
@@ -90,7 +90,7 @@ impl Drop for Page {
     }
 }
 
-impl Yard {
+impl TestHome {
     #[track_caller]
     pub fn sh(&self, script: &str) -> String {
         stdout(&mut self.shell(script))

@@ -1,8 +1,8 @@
 //! Drives the real binary, each time in a home of its own. Shared by the tests and the benchmark.
 #![allow(dead_code)]
 
-pub mod bed;
 pub mod cluster;
+pub mod components;
 mod daemon;
 pub mod example;
 mod families;
@@ -16,10 +16,10 @@ pub mod serving;
 pub mod survey;
 pub mod tap;
 pub mod team;
+mod test_home;
 mod traces;
 pub mod training;
 pub mod web;
-mod yard;
 
 use std::{
     fs,
@@ -33,10 +33,10 @@ use std::{
 use rustix::process::{Pid, Signal};
 
 #[allow(unused_imports)]
-pub use self::{daemon::Daemon, traces::children, yard::Yard};
+pub use self::{daemon::Daemon, test_home::TestHome, traces::children};
 use crate::WAIT_TIMEOUT;
 
-/// A job's shell waits here until [`Yard::open_gates`].
+/// A job's shell waits here until [`TestHome::open_gates`].
 pub const GATE: &str = "until [ -f go ]; do sleep 0.05; done";
 
 /// Asking often means starting a program, which takes CPU time from the tests beside this one.

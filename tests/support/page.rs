@@ -2,9 +2,9 @@
 
 use serde_json::Value;
 
-use super::Yard;
+use super::TestHome;
 
-impl Yard {
+impl TestHome {
     /// The first reply. `method` is as in `Runs/GetRun`.
     #[track_caller]
     pub fn page_call(&self, method: &str, request: &Value) -> Value {

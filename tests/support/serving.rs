@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::{Yard, services::tool, wait_for};
+use super::{TestHome, services::tool, wait_for};
 
 /// It keeps its connection open.
 pub struct Caller {
@@ -79,7 +79,7 @@ impl Answer {
     }
 }
 
-impl Yard {
+impl TestHome {
     /// With `environment: host`, its runs find Azure's inference server, MLflow, JupyterLab and TensorBoard.
     pub fn with_serving_python(self) -> Self {
         let programs = tool("../python-serving/bin").canonicalize().unwrap();

@@ -5,7 +5,7 @@ use prost_reflect::{DescriptorPool, FieldDescriptor, Kind, MessageDescriptor};
 use runyard_proto::DESCRIPTORS;
 use serde_json::{Value, json};
 
-use super::{Yard, children};
+use super::{TestHome, children};
 
 /// Its stream has no end, and carries no data.
 const ENDLESS: &str = "Watch";
@@ -86,7 +86,7 @@ fn decoded(value: &Value) -> String {
     }
 }
 
-impl Yard {
+impl TestHome {
     pub fn blob_hashes(&self) -> Vec<String> {
         let blobs = children(self.path("home/blobs"))
             .filter(|path| path.is_dir())

@@ -8,23 +8,23 @@ use std::{
 
 use runyard_client::{Connection, Target};
 
-use super::{Yard, text};
+use super::{TestHome, text};
 
 /// Two workspaces: ana and cat are members of `vision`, vic is its viewer, and ben is a member of `speech`.
 pub struct Team {
-    pub ana: Yard,
-    pub cat: Yard,
-    pub vic: Yard,
-    pub ben: Yard,
-    pub admin: Yard,
+    pub ana: TestHome,
+    pub cat: TestHome,
+    pub vic: TestHome,
+    pub ben: TestHome,
+    pub admin: TestHome,
 }
 
 impl Team {
     pub fn new() -> Self {
-        Self::of(Yard::new())
+        Self::of(TestHome::new())
     }
 
-    pub fn of(admin: Yard) -> Self {
+    pub fn of(admin: TestHome) -> Self {
         admin.ok("workspace create -n vision");
         admin.ok("workspace create -n speech");
         let user = |name, role, workspace| {
@@ -42,7 +42,7 @@ impl Team {
     }
 }
 
-impl Yard {
+impl TestHome {
     /// Another bare token of whoever is logged in.
     pub fn new_token(&self) -> String {
         self.ok("token create --query token -o tsv").trim().into()
@@ -75,9 +75,9 @@ impl Yard {
     }
 
     /// Adds a user, and returns a home of theirs that is logged in.
-    pub fn user(&self, name: &str, flags: &str) -> Yard {
+    pub fn user(&self, name: &str, flags: &str) -> TestHome {
         self.ok(&format!("user create -n {name} {flags}"));
-        let own = Yard::new();
+        let own = TestHome::new();
         own.piped(
             "login",
             &self.ok(&format!("token create --user {name} --query login -o tsv")),
@@ -113,7 +113,10 @@ impl Yard {
             &format!("{relative}.text"),
             format!("#!/bin/bash\n{script}"),
         );
-        super::bed::copy_program(self.path(&format!("{relative}.text")), self.path(relative));
+        super::components::copy_program(
+            self.path(&format!("{relative}.text")),
+            self.path(relative),
+        );
         std::fs::set_permissions(self.path(relative), std::fs::Permissions::from_mode(0o755))
             .unwrap();
     }

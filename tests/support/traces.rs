@@ -4,9 +4,9 @@ use std::{fs, path::PathBuf, process::Command};
 
 use serde_json::Value;
 
-use super::{Yard, processes_with, text, wait_for, wait_until};
+use super::{TestHome, processes_with, text, wait_for, wait_until};
 
-impl Yard {
+impl TestHome {
     pub fn attempt_folders(&self) -> Vec<PathBuf> {
         let nodes = children(self.path("home/nodes")).chain(children(self.path("machines")));
         nodes
@@ -124,7 +124,7 @@ pub fn children(folder: PathBuf) -> impl Iterator<Item = PathBuf> {
         .map(|entry| entry.path())
 }
 
-impl Drop for Yard {
+impl Drop for TestHome {
     fn drop(&mut self) {
         if std::thread::panicking() {
             let all = children(self.path("")).chain(children(self.path("home")));

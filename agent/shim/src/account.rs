@@ -7,7 +7,7 @@ use std::{
     path::Path,
 };
 
-use crate::{handoff::Launch, ownership};
+use crate::{ownership, protocol::Launch};
 
 pub fn prepare(launch: &Launch) -> io::Result<()> {
     let [uid, gid, ..] = launch.account[..] else {

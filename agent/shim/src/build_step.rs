@@ -15,12 +15,12 @@ use std::{
 
 use crate::{
     firewall::{CLOSED_ADDRESS, Firewall},
-    handoff::BEHIND_FIREWALL,
+    protocol::BEHIND_FIREWALL,
     seccomp,
 };
 
 /// Prints what the agent hands over for a ticket, which is an address and a password.
-pub fn redeem(ticket: &Path) -> io::Result<()> {
+pub fn fetch_secret(ticket: &Path) -> io::Result<()> {
     let ticket = fs::read_to_string(ticket)?;
     let (address, password) = ticket.split_once(' ').unwrap_or_default();
     let mut stream = TcpStream::connect(address)?;

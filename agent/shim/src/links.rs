@@ -9,7 +9,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use crate::{handoff::Launch, sys};
+use crate::{protocol::Launch, sys};
 
 /// A link that cannot be replaced stays, and the agent reports it.
 pub fn replace_with_copies(launch: &Launch) {

@@ -4,25 +4,26 @@
 //! the command ended. It needs nothing from the agent, which is why a dead agent harms no run.
 
 mod account;
-mod attend;
 mod build_step;
+mod children;
 mod command;
-mod crew;
-mod door;
+mod control_socket;
+mod exec_shell;
 #[allow(dead_code)]
 mod firewall;
 mod listeners;
 // The agent compiles this file too, and each side uses half of it.
-#[allow(dead_code)]
-mod handoff;
 mod limits;
 mod links;
 mod mask;
 mod mpi;
+mod open_files;
 mod output;
 mod ownership;
 mod pod;
 mod processes;
+#[allow(dead_code)]
+mod protocol;
 mod relay;
 mod seccomp;
 mod share;
@@ -33,7 +34,6 @@ mod supervise;
 mod sys;
 #[allow(dead_code)]
 mod usage;
-mod writers;
 
 use std::{
     env, fs,
@@ -47,7 +47,7 @@ use std::{
 };
 
 use crate::{
-    handoff::{Exit, Launch},
+    protocol::{Exit, Launch},
     sys::Signals,
 };
 
@@ -81,10 +81,12 @@ fn main() -> ExitCode {
         [mode, rules, command @ ..] if mode == "behind" => {
             build_step::run_behind_firewall(rules.as_ref(), command)
         }
-        [mode, ticket] if mode == "redeem" => build_step::redeem(Path::new(ticket)).map(|()| 0),
+        [mode, ticket] if mode == "redeem" => {
+            build_step::fetch_secret(Path::new(ticket)).map(|()| 0)
+        }
         [mode, arguments @ ..] if mode == "mpi-launch" => mpi::launch_daemon(arguments),
         [mode] if mode == "mpi-process" => mpi::stand_in_for_process(),
-        [mode] if mode == "attend" => attend::attend().map(|()| 0),
+        [mode] if mode == "attend" => exec_shell::exec_shell().map(|()| 0),
         _ => Err(io::Error::other(
             "usage: shim run|pod CONTROL_FOLDER | reclaim FOLDER | create FOLDER... | as-owner-of FOLDER COMMAND... | redeem TICKET \
              | behind FIREWALL [COMMAND...] | share STEP PATH OTHER DETAIL [UID GID...] | mpi-launch HOST COMMAND... \
@@ -93,19 +95,19 @@ fn main() -> ExitCode {
     };
     ExitCode::from(result.unwrap_or_else(|error| {
         eprintln!("runyard shim: {error}");
-        handoff::SHIM_FAILED
+        protocol::SHIM_FAILED
     }))
 }
 
 fn run(control: &Path, signals: &Signals) -> io::Result<u8> {
     // Whoever starts the container a second time must not run the command a second time.
-    let mut pid_file = fs::File::create_new(control.join(handoff::PID_FILE))?;
+    let mut pid_file = fs::File::create_new(control.join(protocol::PID_FILE))?;
     pid_file.write_all(format!("{}\n", std::process::id()).as_bytes())?;
     // Its space is taken now, so that a job which fills the disk does not lose its exit status.
     let partial = control.join("exit.partial");
     let mut exit_file = fs::File::create(&partial)?;
     exit_file.write_all(&[0; 4096])?;
-    let launch = Launch::decode(&fs::read_to_string(control.join(handoff::LAUNCH_FILE))?);
+    let launch = Launch::decode(&fs::read_to_string(control.join(protocol::LAUNCH_FILE))?);
     sys::allow_many_files();
     let exit = supervise::run(control, &launch, signals).unwrap_or_else(|error| Exit {
         code: 127,
@@ -119,6 +121,6 @@ fn run(control: &Path, signals: &Signals) -> io::Result<u8> {
     }
     exit_file.write_all_at(exit.encode().as_bytes(), 0)?;
     // The rename makes it appear whole.
-    fs::rename(partial, control.join(handoff::EXIT_FILE))?;
+    fs::rename(partial, control.join(protocol::EXIT_FILE))?;
     Ok(exit.code as u8)
 }

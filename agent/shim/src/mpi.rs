@@ -16,15 +16,15 @@ use std::{
 
 use crate::{
     command,
-    handoff::Launch,
+    protocol::Launch,
     sockets::{RETRY_PAUSE, serve},
     sys,
 };
 
 /// For the other node's container to start.
-const PATIENCE: Duration = Duration::from_secs(600);
+const TIMEOUT: Duration = Duration::from_secs(600);
 const READ_TIMEOUT: Duration = Duration::from_secs(30);
-const LONGEST_REQUEST: u64 = 1 << 20;
+const MAX_REQUEST: u64 = 1 << 20;
 /// Of the variables by which a process finds its daemon and its place.
 const PREFIXES: [&str; 4] = ["OMPI_", "PMIX_", "PRTE_", "OPAL_"];
 
@@ -72,10 +72,7 @@ pub fn listen(launch: &Launch) -> io::Result<Receiver<(Request, TcpStream)>> {
 fn read_request(stream: &TcpStream, key: &str) -> Option<Request> {
     let mut text = String::new();
     stream.set_read_timeout(Some(READ_TIMEOUT)).ok()?;
-    stream
-        .take(LONGEST_REQUEST)
-        .read_to_string(&mut text)
-        .ok()?;
+    stream.take(MAX_REQUEST).read_to_string(&mut text).ok()?;
     let mut fields = text.split('\0');
     let shown = fields.next()?;
     // Every byte is compared, so that the time tells nothing.
@@ -147,7 +144,7 @@ fn call(address: &str, fields: Vec<String>) -> io::Result<u8> {
             Ok(stream) => break stream,
             Err(error)
                 if error.kind() == io::ErrorKind::ConnectionRefused
-                    && began.elapsed() < PATIENCE => {}
+                    && began.elapsed() < TIMEOUT => {}
             Err(error) => {
                 let remedy =
                     "nodes must reach each other's ports; see the compute's `network_interface`";

@@ -8,14 +8,14 @@ use std::{
 };
 
 use crate::{
-    handoff::{ALIVE_FILE, START_FILE, STOP_FILE, USAGE_FILE},
     processes,
+    protocol::{ALIVE_FILE, START_FILE, STOP_FILE, USAGE_FILE},
     sys::{self, SIGINT, SIGTERM, Signals},
     usage::Usage,
 };
 
-const START_LOOK: Duration = Duration::from_millis(10);
-const STOP_LOOK: Duration = Duration::from_millis(100);
+const START_POLL_INTERVAL: Duration = Duration::from_millis(10);
+const STOP_POLL_INTERVAL: Duration = Duration::from_millis(100);
 const USAGE_INTERVAL: Duration = Duration::from_millis(500);
 
 pub fn serve(control: &Path, signals: &Signals) -> io::Result<u8> {
@@ -25,7 +25,7 @@ pub fn serve(control: &Path, signals: &Signals) -> io::Result<u8> {
     lock.lock()?;
     fs::rename(partial, alive)?;
     while !control.join(START_FILE).exists() {
-        if signals.wait(START_LOOK) == Some(SIGTERM) {
+        if signals.wait(START_POLL_INTERVAL) == Some(SIGTERM) {
             return Ok(128 + SIGTERM as u8);
         }
     }
@@ -53,7 +53,7 @@ fn stand_in_for_agent(control: PathBuf) {
                 .and_then(|()| fs::rename(partial, control.join(USAGE_FILE)));
             next_sample = Instant::now() + USAGE_INTERVAL;
         }
-        thread::sleep(STOP_LOOK);
+        thread::sleep(STOP_POLL_INTERVAL);
     }
     sys::send(std::process::id(), SIGINT);
 }

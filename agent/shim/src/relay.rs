@@ -10,7 +10,7 @@ use std::{
 };
 
 use crate::{
-    handoff::TRACKING_SOCKET,
+    protocol::TRACKING_SOCKET,
     sockets::{RETRY_PAUSE, pump, serve, socket_path},
 };
 

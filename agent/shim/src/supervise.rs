@@ -9,21 +9,21 @@ use std::{
 
 use crate::{
     account,
-    crew::Crew,
+    children::Children,
     firewall::{self, Firewall},
-    handoff::{Exit, Launch, OpenFiles, RESERVE_FILE, SERVING_FILE, STOPPING_FILE},
-    limits, output, processes, seccomp,
+    limits, open_files, output, processes,
+    protocol::{Exit, Launch, OpenFiles, RESERVE_FILE, SERVING_FILE, STOPPING_FILE},
+    seccomp,
     sys::{self, Reaped, SIGCHLD, SIGCONT, SIGINT, SIGKILL, SIGSTOP, SIGTERM, Signals},
-    writers,
 };
 
 /// How often memory and `/dev/shm` are looked at.
 const WATCH_INTERVAL: Duration = Duration::from_millis(100);
-const LONGEST_WATCH_INTERVAL: Duration = Duration::from_secs(5);
+const MAX_WATCH_INTERVAL: Duration = Duration::from_secs(5);
 /// Lets something like the `tee` in `cmd > >(tee file)` finish after the command has.
 const LINGER: Duration = Duration::from_millis(500);
 /// A finished run should not wait long for a server that it left behind.
-const LONGEST_LEFTOVER_GRACE: Duration = Duration::from_secs(5);
+const MAX_LEFTOVER_GRACE: Duration = Duration::from_secs(5);
 
 pub fn run(control: &Path, launch: &Launch, signals: &Signals) -> io::Result<Exit> {
     sys::become_subreaper()?;
@@ -40,12 +40,12 @@ pub fn run(control: &Path, launch: &Launch, signals: &Signals) -> io::Result<Exi
         seccomp::enforce(Firewall::decode(&launch.firewall))?;
     }
     account::prepare(launch)?;
-    let mut crew =
-        Crew::start(control, launch).inspect_err(|_| processes::signal_all(&[SIGKILL]))?;
-    let mut exit = wait_for_all(control, &mut crew, launch, signals);
+    let mut children =
+        Children::start(control, launch).inspect_err(|_| processes::signal_all(&[SIGKILL]))?;
+    let mut exit = wait_for_all(control, &mut children, launch, signals);
     let _ = fs::remove_file(control.join(RESERVE_FILE));
     let mut is_stopped = exit.terminated;
-    for copier in crew.copiers {
+    for copier in children.copiers {
         exit.log_is_cut |= copier.finish(|| {
             is_stopped |= signals
                 .wait(Duration::ZERO)
@@ -88,7 +88,7 @@ impl Ending {
     fn of_leftovers(launch: &Launch) -> Self {
         Self::after(
             LINGER,
-            Duration::from_secs(launch.grace_seconds).min(LONGEST_LEFTOVER_GRACE),
+            Duration::from_secs(launch.grace_seconds).min(MAX_LEFTOVER_GRACE),
         )
     }
 
@@ -113,13 +113,18 @@ impl Ending {
         };
         if self.is_cut_short {
             processes::signal_all(&[SIGSTOP]);
-            writers::note_unfinished(control, launch, &mut self.unfinished);
+            open_files::note_unfinished(control, launch, &mut self.unfinished);
         }
         processes::signal_all(signals);
     }
 }
 
-fn wait_for_all(control: &Path, crew: &mut Crew, launch: &Launch, signals: &Signals) -> Exit {
+fn wait_for_all(
+    control: &Path,
+    children: &mut Children,
+    launch: &Launch,
+    signals: &Signals,
+) -> Exit {
     let (mut exit, mut ending, mut is_serving) = (Exit::default(), None, false);
     let mut next_watch = Instant::now() + WATCH_INTERVAL;
     let mut killed_for_memory = BTreeSet::new();
@@ -136,7 +141,7 @@ fn wait_for_all(control: &Path, crew: &mut Crew, launch: &Launch, signals: &Sign
         }
     };
     loop {
-        if ending.is_none() && !crew.is_at_work() {
+        if ending.is_none() && !children.is_at_work() {
             if !launch.serves_peers {
                 ending = Some(Ending::of_leftovers(launch));
             } else if !is_serving {
@@ -147,11 +152,11 @@ fn wait_for_all(control: &Path, crew: &mut Crew, launch: &Launch, signals: &Sign
             Reaped::Child { pid, code } => {
                 // The first failure stands. A server that is stopped once the work is done has not failed.
                 let counts = code != 0 && exit.code == 0 && !(is_serving && ending.is_some());
-                if let Some(log) = crew.note_exit(pid, code).filter(|_| counts) {
+                if let Some(log) = children.note_exit(pid, code).filter(|_| counts) {
                     exit.code = code;
                     exit.failed_log = log;
                     note_failure(&mut exit);
-                    ending.get_or_insert(if crew.is_empty() {
+                    ending.get_or_insert(if children.is_empty() {
                         Ending::of_leftovers(launch)
                     } else {
                         Ending::cutting_short(launch)
@@ -173,18 +178,18 @@ fn wait_for_all(control: &Path, crew: &mut Crew, launch: &Launch, signals: &Sign
                 Ending::cutting_short(launch)
             });
         }
-        if let Some(Err(error)) = ending.is_none().then(|| crew.serve_requests()) {
+        if let Some(Err(error)) = ending.is_none().then(|| children.serve_requests()) {
             (exit.start_error, ending) = (error.to_string(), Some(Ending::cutting_short(launch)));
         }
         if ending.is_none() {
-            crew.attend_visitors();
+            children.attend_visitors();
         }
         let now = Instant::now();
         ending
             .iter_mut()
             .for_each(|ending| ending.go_on(now, control, launch));
         if next_watch <= now {
-            writers::answer_if_asked(control, launch);
+            open_files::answer_if_asked(control, launch);
             exit.shm_was_full |= launch.contained && limits::shm_is_full();
             if launch.memory_limit > 0 {
                 killed_for_memory.extend(limits::enforce_memory(launch.memory_limit));
@@ -200,7 +205,7 @@ fn wait_for_all(control: &Path, crew: &mut Crew, launch: &Launch, signals: &Sign
                 ending = Some(Ending::cutting_short(launch));
             }
             // On a machine with many processes a look is slow, and looking should stay a small part of the time.
-            next_watch = now + (now.elapsed() * 50).clamp(WATCH_INTERVAL, LONGEST_WATCH_INTERVAL);
+            next_watch = now + (now.elapsed() * 50).clamp(WATCH_INTERVAL, MAX_WATCH_INTERVAL);
         }
     }
     exit.shm_was_full |= launch.contained && limits::shm_is_full();

@@ -9,7 +9,7 @@ use runyard_proto::{Command, LogStream, Outcome, OutcomeKind, Phase, Preparation
 
 use super::{
     Attempt, Folder, distribution,
-    outcome::{Circumstances, judge},
+    outcome::{ExitContext, judge},
     staging::Paths,
     strict,
 };
@@ -17,10 +17,10 @@ use crate::{
     environment::{self, Ready},
     failure::Failure,
     firewall::CLOSED_ADDRESS,
-    handoff::Launch,
     identity::Runtime,
+    protocol::Launch,
     results::{self, Tracking},
-    runtime::{Confinement, Ending, Sandbox},
+    runtime::{Ending, Sandbox, SandboxSpec},
 };
 
 const LOG_CHECK_INTERVAL: Duration = Duration::from_secs(1);
@@ -30,7 +30,7 @@ const NOTABLE_PREPARATION: Duration = Duration::from_millis(100);
 struct Prepared {
     ready: Ready,
     launch: Launch,
-    confinement: Confinement,
+    confinement: SandboxSpec,
     /// The ports of all the job's nodes.
     peers: Vec<SocketAddr>,
 }
@@ -127,7 +127,7 @@ impl Attempt {
         if let (Ending::Killed { .. } | Ending::Missing, Some(engine)) = (&ending, engine)
             && let Err(error) = self.folder.reclaim(engine, &self.node.cache).await
         {
-            self.say(format!(
+            self.log_system(format!(
                 "The files that the command wrote as root could not be handed over: {error:#}."
             ));
         }
@@ -152,7 +152,7 @@ impl Attempt {
             .logs
             .iter()
             .find(|log| log.stream != LogStream::System && log.path.ends_with(&exit.failed_log));
-        let circumstances = Circumstances {
+        let circumstances = ExitContext {
             stop_requested: assignment.stop,
             passed_log_limit: self.log_is_too_long().then_some(self.work.max_log_bytes),
             memory_limit: self.memory_limit(&assignment),
@@ -194,7 +194,7 @@ impl Attempt {
             if is_failure {
                 self.warn("closed address", notice)
             } else {
-                self.say(notice)
+                self.log_system(notice)
             }
         }
         if is_failure && let Some(reason) = self.broken_gpu().await {
@@ -255,22 +255,22 @@ impl Attempt {
         let (layout, rank) = (command.layout(), self.folder.id.rank);
         let mut peers = Vec::new();
         if layout.is_spark() || layout.is_distributed() {
-            let meeting = self.meet(layout, ports).await?;
+            let rendezvous = self.meet(layout, ports).await?;
             if layout.is_spark() {
-                self.join_spark(&mut launch, &meeting, &assignment);
+                self.join_spark(&mut launch, &rendezvous, &assignment);
             } else {
                 distribution::distribute(
                     &mut launch,
                     layout,
                     rank,
-                    &meeting,
+                    &rendezvous,
                     &self.work.launch_key,
                 );
             }
             launch
                 .ports
-                .extend(meeting.peers[rank as usize].iter().map(SocketAddr::port));
-            peers = meeting.peers.concat();
+                .extend(rendezvous.peers[rank as usize].iter().map(SocketAddr::port));
+            peers = rendezvous.peers.concat();
         }
         self.check_gpus(&assignment).await?;
         Ok(Prepared {
@@ -289,7 +289,7 @@ impl Attempt {
         if let (Runtime::Process { why }, Some(_)) =
             (&self.node.identity.runtime, &self.work.environment)
         {
-            self.say(format!(
+            self.log_system(format!(
                 "This job runs as a plain process, and nothing isolates it: {why}."
             ));
         }
@@ -342,7 +342,7 @@ impl Attempt {
         sandbox: &Sandbox<'_>,
         ready: &Ready,
         launch: Launch,
-        confinement: Confinement,
+        confinement: SandboxSpec,
     ) -> Result<(), Failure> {
         // Trying again would meet the same limits.
         let blame = |error: anyhow::Error| match command.docker {
@@ -352,7 +352,7 @@ impl Attempt {
         let create = |options| {
             sandbox.create(
                 launch.clone(),
-                Confinement {
+                SandboxSpec {
                     options,
                     ..confinement.clone()
                 },
@@ -378,7 +378,7 @@ impl Attempt {
             create(options).await.map_err(blame)?;
             started = sandbox.start().await;
             if started.is_ok() && choices.len() == 0 {
-                self.say(
+                self.log_system(
                     "It has the RDMA devices, but Docker here may not let it lock much memory.",
                 );
             }

@@ -5,8 +5,8 @@ use std::{collections::HashSet, fs, net::SocketAddr};
 use runyard_proto::{Device, DockerOptions, Framework, Layout, Ulimit};
 use serde_json::json;
 
-use super::meeting::Meeting;
-use crate::handoff::{Launch, Process};
+use super::rendezvous::Rendezvous;
+use crate::protocol::{Launch, Process};
 
 const RDMA_DEVICES: &str = "/dev/infiniband";
 const REQUIRE_OPEN_MPI: &str = r#"mpirun --version 2>&1 | grep -q -e 'Open MPI' -e OpenRTE || {
@@ -19,24 +19,26 @@ pub(super) fn distribute(
     launch: &mut Launch,
     layout: Layout,
     node: u32,
-    meeting: &Meeting,
+    rendezvous: &Rendezvous,
     key: &str,
 ) {
     let process = |rank| Process {
         rank,
         is_server: rank >= layout.workers(),
         variables: match layout.framework() {
-            Framework::Tensorflow => vec![("TF_CONFIG".into(), tf_config(layout, rank, meeting))],
-            _ => of_pytorch(layout, rank, meeting),
+            Framework::Tensorflow => {
+                vec![("TF_CONFIG".into(), tf_config(layout, rank, rendezvous))]
+            }
+            _ => of_pytorch(layout, rank, rendezvous),
         },
     };
     launch.processes = layout.processes_on(node).map(process).collect();
     launch.serves_peers = launch.processes.iter().any(|process| process.is_server);
-    let mut defaults = of_interface(meeting);
+    let mut defaults = of_interface(rendezvous);
     if layout.framework() == Framework::Mpi {
-        defaults.extend(of_mpi(meeting, &launch.variables));
+        defaults.extend(of_mpi(rendezvous, &launch.variables));
         (launch.mpi_address, launch.mpi_key) =
-            (meeting.peers[node as usize][1].to_string(), key.into());
+            (rendezvous.peers[node as usize][1].to_string(), key.into());
         launch.serves_peers = node > 0;
         launch.mpi_script = if node == 0 {
             mpirun(layout)
@@ -49,8 +51,8 @@ pub(super) fn distribute(
 }
 
 /// Those of `torchrun`. MPI's processes get them too, since many use PyTorch.
-fn of_pytorch(layout: Layout, rank: u32, meeting: &Meeting) -> Variables {
-    let (master, (node, local_rank)) = (meeting.peers[0][0], layout.place_of(rank));
+fn of_pytorch(layout: Layout, rank: u32, rendezvous: &Rendezvous) -> Variables {
+    let (master, (node, local_rank)) = (rendezvous.peers[0][0], layout.place_of(rank));
     let numbers = [
         ("MASTER_PORT", master.port().into()),
         ("WORLD_SIZE", layout.workers()),
@@ -67,10 +69,10 @@ fn of_pytorch(layout: Layout, rank: u32, meeting: &Meeting) -> Variables {
         .collect()
 }
 
-fn tf_config(layout: Layout, rank: u32, meeting: &Meeting) -> String {
+fn tf_config(layout: Layout, rank: u32, rendezvous: &Rendezvous) -> String {
     let address = |process| {
         let (node, place) = layout.place_of(process);
-        meeting.peers[node as usize][place as usize].to_string()
+        rendezvous.peers[node as usize][place as usize].to_string()
     };
     let mut cluster = json!({"worker": (0..layout.workers()).map(address).collect::<Vec<_>>()});
     if layout.processes() > layout.workers() {
@@ -86,11 +88,15 @@ fn tf_config(layout: Layout, rank: u32, meeting: &Meeting) -> String {
 }
 
 /// Gloo would go by the host's name, which often leads to loopback. NCCL chooses well unless it is told otherwise.
-fn of_interface(meeting: &Meeting) -> Variables {
-    let Some(name) = meeting.interface.as_ref().map(|interface| &interface.name) else {
+fn of_interface(rendezvous: &Rendezvous) -> Variables {
+    let Some(name) = rendezvous
+        .interface
+        .as_ref()
+        .map(|interface| &interface.name)
+    else {
         return Vec::new();
     };
-    let nccl = meeting
+    let nccl = rendezvous
         .is_chosen
         .then(|| ("NCCL_SOCKET_IFNAME".into(), format!("={name}")));
     [("GLOO_SOCKET_IFNAME".into(), name.clone())]
@@ -99,9 +105,9 @@ fn of_interface(meeting: &Meeting) -> Variables {
         .collect()
 }
 
-fn of_mpi(meeting: &Meeting, given: &Variables) -> Variables {
+fn of_mpi(rendezvous: &Rendezvous, given: &Variables) -> Variables {
     let each = |show: fn(&[SocketAddr]) -> String| {
-        meeting
+        rendezvous
             .peers
             .iter()
             .map(|peer| show(peer))
@@ -111,17 +117,17 @@ fn of_mpi(meeting: &Meeting, given: &Variables) -> Variables {
     let mut variables = vec![
         ("RUNYARD_MPI_PEERS", each(|peer| peer[1].to_string())),
         ("AZ_BATCH_HOST_LIST", each(|peer| peer[0].ip().to_string())),
-        ("AZ_BATCH_MASTER_NODE", meeting.peers[0][0].to_string()),
+        ("AZ_BATCH_MASTER_NODE", rendezvous.peers[0][0].to_string()),
         (
             "AZ_BATCHAI_MPI_MASTER_NODE",
-            meeting.peers[0][0].ip().to_string(),
+            rendezvous.peers[0][0].ip().to_string(),
         ),
         // Only the first node knows where its own shim is. The first name is Open MPI 4's, and the second 5's.
         ("OMPI_MCA_plm_rsh_no_tree_spawn", "1".into()),
         ("PRTE_MCA_plm_ssh_no_tree_spawn", "1".into()),
     ];
     // It would try Docker's bridge too, which has the same address on every machine. It refuses both lists at once.
-    if let Some(interface) = meeting
+    if let Some(interface) = rendezvous
         .interface
         .as_ref()
         .filter(|_| !given.iter().any(|(name, _)| name.ends_with("_if_exclude")))
@@ -129,7 +135,7 @@ fn of_mpi(meeting: &Meeting, given: &Variables) -> Variables {
         let names = ["OMPI_MCA_btl_tcp_if_include", "OMPI_MCA_oob_tcp_if_include"];
         // Open MPI 5's launcher refuses to be told of loopback.
         let of_launcher =
-            (!meeting.peers[0][0].ip().is_loopback()).then_some("PRTE_MCA_prte_if_include");
+            (!rendezvous.peers[0][0].ip().is_loopback()).then_some("PRTE_MCA_prte_if_include");
         variables.extend(
             names
                 .into_iter()
@@ -138,13 +144,13 @@ fn of_mpi(meeting: &Meeting, given: &Variables) -> Variables {
         );
     }
     // With two nodes on one machine, ranks disagree on who shares memory with whom, and what relies on that hangs.
-    if meeting
+    if rendezvous
         .peers
         .iter()
         .map(|peer| peer[0].ip())
         .collect::<HashSet<_>>()
         .len()
-        < meeting.peers.len()
+        < rendezvous.peers.len()
     {
         variables.extend([
             ("OMPI_MCA_btl", "self,tcp".into()),

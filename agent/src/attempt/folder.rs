@@ -26,16 +26,16 @@ use runyard_proto::{AttemptId, Framework, Layout, LogStream, pod};
 
 use crate::{
     cache::Cache,
-    docker::{ContainerEnd, ContainerSpec, Engine, Mount},
+    docker::{ContainerEnd, ContainerSpec, Docker, Mount},
     environment, files,
-    handoff::{EXIT_FILE, LOG_FILE, MPI_LOG_FILE, log_file},
     identity::{self, Identity, Runtime},
+    protocol::{EXIT_FILE, LOG_FILE, MPI_LOG_FILE, log_file},
     runtime::{self, JOB_MOUNT, SHIM_MOUNT},
 };
 
 const ATTEMPTS: &str = "attempts";
 /// For a container whose shim has ended. Removing it before the engine has noticed makes the engine kill it as well.
-const EXIT_PATIENCE: Duration = Duration::from_secs(2);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Default)]
 pub(crate) struct Folder {
@@ -255,7 +255,7 @@ impl Folder {
     }
 
     /// Kills whatever of the attempt is running, and removes its container.
-    pub async fn end_processes(&self, engine: Option<&Engine>) -> anyhow::Result<()> {
+    pub async fn end_processes(&self, engine: Option<&Docker>) -> anyhow::Result<()> {
         let has_exited = self.control().join(EXIT_FILE).exists();
         if !has_exited {
             runtime::kill_all(self).await;
@@ -264,14 +264,13 @@ impl Folder {
             return Ok(());
         };
         if has_exited {
-            let _ =
-                tokio::time::timeout(EXIT_PATIENCE, engine.wait_for_container(&self.name)).await;
+            let _ = tokio::time::timeout(EXIT_TIMEOUT, engine.wait_for_container(&self.name)).await;
         }
         engine.remove_container(&self.name).await
     }
 
     /// Does what a shim that was killed could not: gives an agent that is not root what the job wrote as root.
-    pub async fn reclaim(&self, engine: &Engine, cache: &Cache) -> anyhow::Result<()> {
+    pub async fn reclaim(&self, engine: &Docker, cache: &Cache) -> anyhow::Result<()> {
         if self.image().is_none() || rustix::process::geteuid().is_root() {
             return Ok(());
         }
@@ -293,7 +292,7 @@ impl Folder {
     /// For work that needs the rights that the command had in its container. Returns whether it succeeded.
     pub async fn run_shim_in_container(
         &self,
-        engine: &Engine,
+        engine: &Docker,
         cache: &Cache,
         mut arguments: Vec<String>,
         mount: Mount,
@@ -327,7 +326,7 @@ impl Folder {
     }
 
     /// Works however far the attempt got, and can be repeated.
-    pub async fn remove(&self, engine: Option<&Engine>, cache: &Cache) -> anyhow::Result<()> {
+    pub async fn remove(&self, engine: Option<&Docker>, cache: &Cache) -> anyhow::Result<()> {
         self.end_processes(engine).await?;
         if self.is_build() {
             environment::sweep(cache).await?;

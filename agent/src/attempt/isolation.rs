@@ -10,9 +10,9 @@ use crate::{
     failure::Failure,
     files,
     firewall::{CLOSED_ADDRESS, Firewall, Network},
-    handoff::Launch,
     machine::network,
     mask::Mask,
+    protocol::Launch,
 };
 
 impl Attempt {

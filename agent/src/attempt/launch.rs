@@ -6,7 +6,7 @@ use runyard_proto::{Assignment, Command};
 
 use super::{
     Attempt,
-    setting::Applied,
+    compute_config::Applied,
     staging::{INPUTS_MOUNT, Paths},
     strict,
 };
@@ -14,8 +14,8 @@ use crate::{
     docker::Mount,
     environment::{CA_MOUNT, Ready},
     failure::Failure,
-    handoff::Launch,
-    runtime::{Confinement, Sandbox},
+    protocol::Launch,
+    runtime::{Sandbox, SandboxSpec},
 };
 
 const PYTHON_MOUNT: &str = "/runyard/python";
@@ -29,7 +29,7 @@ impl Attempt {
         ready: &Ready,
         paths: &Paths,
         applied: Applied,
-    ) -> Result<(Launch, Confinement), Failure> {
+    ) -> Result<(Launch, SandboxSpec), Failure> {
         let (mut variables, mut mounts) = (BTreeMap::new(), applied.mounts);
         if sandbox.is_container() {
             let ca_bundle = self.node.site.ca_bundle.clone();
@@ -145,7 +145,7 @@ impl Attempt {
                 .collect(),
             ..Launch::default()
         };
-        let confinement = Confinement {
+        let confinement = SandboxSpec {
             image: ready.image.clone(),
             overlay: ready.overlay.clone(),
             run_name: self.work.run_name.clone(),

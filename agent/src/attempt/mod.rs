@@ -1,23 +1,23 @@
 //! One attempt, from its assignment until nothing of it is left on the node.
 
 mod command;
+mod compute_config;
 mod distribution;
 mod folder;
 mod isolation;
 mod launch;
-mod meeting;
 mod observing;
 mod outcome;
 mod refuge;
+mod rendezvous;
 mod reporter;
 mod sampling;
 mod serving;
-mod setting;
 mod shares;
 mod spark;
 mod staging;
 mod strict;
-mod watching;
+mod watchdog;
 
 use std::{fs, io::Write, sync::Arc, time::Duration};
 
@@ -40,7 +40,7 @@ use crate::{
     failure::Failure,
     files, housekeeping,
     results::{self, Closings, Spool},
-    retry::persistently,
+    retry::retry_forever,
 };
 
 const OPENING_TRIES: u32 = 60;
@@ -61,7 +61,7 @@ pub(crate) struct Attempt {
     assigned: watch::Receiver<Option<Assignment>>,
 }
 
-pub(crate) async fn live(
+pub(crate) async fn run(
     node: Arc<Node>,
     id: AttemptId,
     assigned: watch::Receiver<Option<Assignment>>,
@@ -149,7 +149,7 @@ impl Attempt {
                     id: Some(folder.id),
                 };
                 let work =
-                    persistently(|| async { node.connection.agents().get_work(request).await })
+                    retry_forever(|| async { node.connection.agents().get_work(request).await })
                         .await?
                         .into_inner();
                 files::write_atomically(&folder.work_file(), &work.encode_to_vec(), 0o600)?;
@@ -353,7 +353,7 @@ impl Attempt {
 
     /// Adds to the run's warnings. A later one with the same key takes its place.
     pub fn warn(&self, key: &str, warning: String) {
-        self.say(&warning);
+        self.log_system(&warning);
         let warning = KeyValue {
             key: key.into(),
             value: self.without_secrets(&warning),
@@ -364,7 +364,7 @@ impl Attempt {
     }
 
     /// Tells the user something, apart from the command's output.
-    pub fn say(&self, message: impl AsRef<str>) {
+    pub fn log_system(&self, message: impl AsRef<str>) {
         self.write_to_journal(format!("{}\n", self.without_secrets(message.as_ref())).as_bytes());
     }
 

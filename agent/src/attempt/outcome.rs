@@ -4,7 +4,7 @@ use regex::Regex;
 use runyard_proto::{Outcome, OutcomeKind, text};
 
 use crate::{
-    handoff::{Exit, SHIM_FAILED},
+    protocol::{Exit, SHIM_FAILED},
     runtime::Ending,
 };
 
@@ -82,7 +82,7 @@ impl Signal {
     }
 }
 
-pub(super) struct Circumstances {
+pub(super) struct ExitContext {
     pub stop_requested: bool,
     pub passed_log_limit: Option<u64>,
     pub memory_limit: Option<u64>,
@@ -94,7 +94,7 @@ pub(super) struct Circumstances {
     pub log_tail: String,
 }
 
-pub(super) fn judge(ending: Ending, circumstances: &Circumstances) -> Outcome {
+pub(super) fn judge(ending: Ending, circumstances: &ExitContext) -> Outcome {
     use OutcomeKind::*;
     let log_is_cut = matches!(
         ending,
@@ -162,7 +162,7 @@ pub(super) fn judge(ending: Ending, circumstances: &Circumstances) -> Outcome {
     }
 }
 
-fn describe_exit(exit: &Exit, circumstances: &Circumstances) -> String {
+fn describe_exit(exit: &Exit, circumstances: &ExitContext) -> String {
     let mut sentences = vec![describe_code(exit.code)];
     let tail = &circumstances.log_tail;
     let blames_shm = SHM_SIGNS.iter().any(|sign| tail.contains(sign))
@@ -230,7 +230,7 @@ fn describe_code(code: i32) -> String {
     }
 }
 
-fn describe_memory(circumstances: &Circumstances) -> String {
+fn describe_memory(circumstances: &ExitContext) -> String {
     match circumstances.memory_limit {
         Some(limit) => format!(
             "It ran out of memory: a process was killed at the limit of {}. Raise `resources.memory`, or use a larger node.",
@@ -256,7 +256,7 @@ mod tests {
     use super::*;
 
     fn outcome(exit: Exit, stop_requested: bool, log_tail: &str) -> (OutcomeKind, String) {
-        let circumstances = Circumstances {
+        let circumstances = ExitContext {
             stop_requested,
             passed_log_limit: None,
             memory_limit: Some(64 << 20),

@@ -58,7 +58,7 @@ impl Attempt {
             } else {
                 misses += 1;
                 if misses == MISSES_BEFORE_NOTICE {
-                    self.say(format!(
+                    self.log_system(format!(
                         "The engine on {} does not say what the command uses, so samples of its CPU and memory are missing. See `docker stats` there.",
                         self.node_name()
                     ));

@@ -9,10 +9,10 @@ use crate::{
     docker::Mount,
     failure::Failure,
     files,
-    handoff::{Launch, SHELL_FOLDER},
     machine::network,
-    runtime::{Confinement, JOB_MOUNT, Sandbox},
-    tunnels::{Door, OpenDoor},
+    protocol::{Launch, SHELL_FOLDER},
+    runtime::{JOB_MOUNT, Sandbox, SandboxSpec},
+    tunnels::{TunnelRegistration, TunnelTarget},
 };
 
 const PORTS_FILE: &str = "ports.json";
@@ -78,8 +78,8 @@ impl Attempt {
         command: &Command,
         sandbox: &Sandbox<'_>,
         listening: &Listening,
-    ) -> OpenDoor<'_> {
-        self.node.tunnels.open(Door {
+    ) -> TunnelRegistration<'_> {
+        self.node.tunnels.open(TunnelTarget {
             folder: self.folder.clone(),
             is_container: sandbox.is_container(),
             has_own_network: command.runs_image,
@@ -95,7 +95,7 @@ impl Attempt {
         sandbox: &Sandbox<'_>,
         listening: &Listening,
         launch: &mut Launch,
-        confinement: &mut Confinement,
+        confinement: &mut SandboxSpec,
     ) -> Result<(), Failure> {
         launch.ports.extend(listening.ports.values());
         launch.ports.sort();
@@ -169,7 +169,7 @@ impl Attempt {
         lasting_home: &str,
         sandbox: &Sandbox<'_>,
         launch: &mut Launch,
-        confinement: &mut Confinement,
+        confinement: &mut SandboxSpec,
     ) -> std::io::Result<()> {
         let mut home = sandbox.job_folder().join("home");
         fs::create_dir_all(self.folder.job().join("home"))?;

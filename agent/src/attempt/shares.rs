@@ -237,7 +237,7 @@ impl Attempt {
                 self.move_on_share(output, &output.path, &private, account)
                     .await?;
                 // A node that is lost cannot move it back.
-                self.say(format!(
+                self.log_system(format!(
                     "Until the command ends, the output {} is at {}.",
                     output.port,
                     private.display()

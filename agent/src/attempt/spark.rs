@@ -2,24 +2,24 @@
 
 use runyard_proto::Assignment;
 
-use super::{Attempt, meeting::Meeting};
-use crate::handoff::{Launch, Process};
+use super::{Attempt, rendezvous::Rendezvous};
+use crate::protocol::{Launch, Process};
 
 impl Attempt {
     /// The first node has the master and the driver. The others only serve it.
     pub(super) fn join_spark(
         &self,
         launch: &mut Launch,
-        meeting: &Meeting,
+        rendezvous: &Rendezvous,
         assignment: &Assignment,
     ) {
         let (rank, secret) = (self.folder.id.rank, &self.work.launch_key);
-        let nodes: Vec<_> = meeting
+        let nodes: Vec<_> = rendezvous
             .peers
             .iter()
             .map(|peer| peer[0].to_string())
             .collect();
-        let own = &meeting.peers[rank as usize];
+        let own = &rendezvous.peers[rank as usize];
         let memory = self
             .memory_limit(assignment)
             .unwrap_or(self.node.machine.host_memory);

@@ -17,7 +17,7 @@ use super::{
     COPIES, Cache, KEPT, READY_MARKER, SPARES,
     usage::{OwnImage, PACKAGE_CACHES, PACKAGES_STAMP, REMOVAL_LOCK},
 };
-use crate::{docker::Engine, files, machine};
+use crate::{docker::Docker, files, machine};
 
 const CONDA_FOLDERS: [&str; 5] = [
     "conda/builds",
@@ -87,7 +87,7 @@ impl Cache {
         self.budget.look.notified().await;
     }
 
-    pub async fn evict(&self, engine: Option<&Engine>) -> anyhow::Result<()> {
+    pub async fn evict(&self, engine: Option<&Docker>) -> anyhow::Result<()> {
         // Set first, so that an attempt which goes meanwhile asks for another pass.
         self.budget.is_exceeded.store(true, Relaxed);
         let budget = self.budget.bytes.load(Relaxed);
@@ -122,7 +122,7 @@ impl Cache {
     /// Returns the size of what is left.
     async fn shrink(
         &self,
-        engine: Option<&Engine>,
+        engine: Option<&Docker>,
         budget: u64,
         wanted_free: u64,
     ) -> anyhow::Result<u64> {
@@ -165,7 +165,7 @@ impl Cache {
     }
 
     /// Leaves what has been used since it was listed.
-    async fn remove(&self, entry: Entry, engine: Option<&Engine>) -> anyhow::Result<bool> {
+    async fn remove(&self, entry: Entry, engine: Option<&Docker>) -> anyhow::Result<bool> {
         let Entry {
             kind,
             path,

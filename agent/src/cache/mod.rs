@@ -25,7 +25,7 @@ pub(crate) use self::{
     layout::{Access, Destination},
     spares::{is_worth_a_spare, seal},
 };
-use crate::{files, retry::persistently};
+use crate::{files, retry::retry_forever};
 
 /// In a built folder. Without it, the folder is unfinished, or has served to make an image.
 pub(crate) const READY_MARKER: &str = ".runyard-ready";
@@ -153,7 +153,7 @@ impl Cache {
     }
 
     pub async fn manifest(&self, connection: &Connection, hash: &str) -> anyhow::Result<Manifest> {
-        persistently(|| runyard_client::download_manifest(connection, hash)).await
+        retry_forever(|| runyard_client::download_manifest(connection, hash)).await
     }
 
     /// Downloads those of the files that are not here.
@@ -168,7 +168,7 @@ impl Cache {
             ..file.clone()
         };
         let wanted: Arc<[File]> = wanted.iter().map(without_path).collect();
-        persistently(|| async {
+        retry_forever(|| async {
             let (cache, wanted) = (self.clone(), wanted.clone());
             let missing = files::blocking(move || Ok(cache.missing(&wanted))).await?;
             if missing.is_empty() {

@@ -14,10 +14,10 @@ use serde::{Deserialize, Serialize};
 use super::Cache;
 use crate::{
     attempt::Folder,
-    docker::Engine,
+    docker::Docker,
     failure::Failure,
     files,
-    handoff::{LAUNCH_FILE, Launch},
+    protocol::{LAUNCH_FILE, Launch},
 };
 
 pub(super) const PACKAGE_CACHES: &str = "conda/caches";
@@ -109,7 +109,7 @@ impl Cache {
     }
 
     /// Its id, if the engine has it.
-    pub async fn use_image(&self, engine: &Engine, name: &str) -> Result<Option<String>, Failure> {
+    pub async fn use_image(&self, engine: &Docker, name: &str) -> Result<Option<String>, Failure> {
         if !self.use_file(self.image_record(name)).await? && engine.is_own_image(name) {
             self.own_image(engine, name).await?;
         }
@@ -117,7 +117,7 @@ impl Cache {
     }
 
     /// Only such an image is ever removed.
-    pub async fn own_image(&self, engine: &Engine, name: &str) -> Result<(), Failure> {
+    pub async fn own_image(&self, engine: &Docker, name: &str) -> Result<(), Failure> {
         if let Some((id, size)) = engine.image_id_and_size(name).await? {
             let record = serde_json::to_vec(&OwnImage {
                 name: name.into(),

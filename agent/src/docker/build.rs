@@ -14,7 +14,7 @@ use runyard_client::OnProgress;
 use runyard_proto::blob;
 use tokio_util::io::{ReaderStream, SyncIoBridge};
 
-use super::{Engine, INSTALLATION_LABEL, WORKSPACE_LABEL, engine_message, failed};
+use super::{Docker, INSTALLATION_LABEL, WORKSPACE_LABEL, engine_message, failed};
 use crate::failure::Failure;
 
 const PIPE_BYTES: usize = 1 << 20;
@@ -33,7 +33,7 @@ pub(crate) enum Builder<'a> {
     Classic,
 }
 
-impl Engine {
+impl Docker {
     /// For the classic builder: the context's folder `content` at `target`, on top of `base`.
     /// The copy comes last, because that builder compares the whole file system after each later step.
     pub fn own_dockerfile(

@@ -23,7 +23,7 @@ use runyard_client::Backoff;
 use runyard_proto::{Device, DockerOptions, Ulimit};
 
 use super::{
-    CHECK_TIMEOUT, Engine, NODE_LABEL, OWNER_LABEL, Overlay, engine_message, failed, has_status,
+    CHECK_TIMEOUT, Docker, NODE_LABEL, OWNER_LABEL, Overlay, engine_message, failed, has_status,
 };
 use crate::{firewall::Network, runtime::Usage};
 
@@ -62,7 +62,7 @@ pub(crate) enum ContainerEnd {
     Missing,
 }
 
-impl Engine {
+impl Docker {
     /// Replaces a container of the same name, which a crash between creating and starting can leave.
     pub async fn create_container(&self, name: &str, spec: ContainerSpec) -> anyhow::Result<()> {
         let body = self.container_body(spec);

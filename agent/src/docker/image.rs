@@ -8,15 +8,15 @@ use runyard_client::OnProgress;
 use runyard_proto::Image;
 
 use super::{
-    EVERY_WORKSPACE, Engine, INSTALLATION_LABEL, WORKSPACE_LABEL, engine_message, failed,
+    Docker, EVERY_WORKSPACE, INSTALLATION_LABEL, WORKSPACE_LABEL, engine_message, failed,
     has_status, login,
 };
 use crate::failure::Failure;
 
 /// bollard's own timeout ends with the response's headers, and a stream can hang for ever.
-const LONGEST_SILENCE: Duration = Duration::from_secs(600);
+const MAX_SILENCE: Duration = Duration::from_secs(600);
 
-impl Engine {
+impl Docker {
     /// `None` if the engine does not have it.
     pub async fn image_id(&self, name: &str) -> Result<Option<String>, Failure> {
         Ok(self.image_id_and_size(name).await?.map(|(id, _)| id))
@@ -146,10 +146,10 @@ impl Engine {
         let stalled = |_| {
             anyhow::anyhow!(
                 "the pull of {name} made no progress for {} s",
-                LONGEST_SILENCE.as_secs()
+                MAX_SILENCE.as_secs()
             )
         };
-        while let Some(event) = tokio::time::timeout(LONGEST_SILENCE, events.next())
+        while let Some(event) = tokio::time::timeout(MAX_SILENCE, events.next())
             .await
             .map_err(stalled)?
         {

@@ -8,14 +8,14 @@ use docker_credential::{CredentialRetrievalError, DockerCredential};
 /// Under this name Docker keeps the login for its own registry.
 const DOCKER_HUB: &str = "https://index.docker.io/v1/";
 /// A helper may be waiting for a keyring's prompt, which nobody sees.
-const HELPER_PATIENCE: Duration = Duration::from_secs(60);
+const HELPER_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// They are read each time, since a helper's expire.
 pub(super) async fn for_image(image: &str) -> Option<DockerCredentials> {
     let server = registry_of(image).to_owned();
     let serveraddress = Some(server.clone());
     let looked_up = tokio::task::spawn_blocking(move || docker_credential::get_credential(&server));
-    match tokio::time::timeout(HELPER_PATIENCE, looked_up)
+    match tokio::time::timeout(HELPER_TIMEOUT, looked_up)
         .await
         .ok()?
         .ok()?

@@ -18,7 +18,7 @@ use std::{
     time::Duration,
 };
 
-use bollard::{Docker, errors::Error};
+use bollard::errors::Error;
 use runyard_proto::JoinToken;
 
 pub(crate) use self::{
@@ -39,17 +39,17 @@ pub(crate) const NO_WORKSPACE: &str = "-";
 const NODE_LABEL: &str = "runyard.node";
 const OWNER_LABEL: &str = "runyard.owner";
 
-pub(crate) struct Engine {
+pub(crate) struct Docker {
     address: String,
     /// Made on first use, because bollard refuses to make one while the socket is missing.
-    client: OnceLock<Docker>,
+    client: OnceLock<bollard::Docker>,
     passed_last_check: AtomicBool,
     installation: String,
     node: String,
     owner: String,
 }
 
-impl Engine {
+impl Docker {
     /// `DOCKER_HOST` is obeyed, with no fallback to another engine.
     pub fn configured_address() -> String {
         std::env::var("DOCKER_HOST")
@@ -70,15 +70,16 @@ impl Engine {
         }
     }
 
-    fn client(&self) -> Result<&Docker, Error> {
+    fn client(&self) -> Result<&bollard::Docker, Error> {
         if let Some(client) = self.client.get() {
             return Ok(client);
         }
-        let client =
-            Docker::connect_with_host(&self.address)?.with_request_modifier(|mut request| {
+        let client = bollard::Docker::connect_with_host(&self.address)?.with_request_modifier(
+            |mut request| {
                 login::mend_header(request.headers_mut());
                 request
-            });
+            },
+        );
         Ok(self.client.get_or_init(|| client))
     }
 

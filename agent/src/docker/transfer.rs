@@ -9,12 +9,12 @@ use futures::TryStreamExt;
 use tokio::io::AsyncWriteExt;
 use tokio_util::io::ReaderStream;
 
-use super::{Engine, failed, image::split_reference, login};
+use super::{Docker, failed, image::split_reference, login};
 
 /// The engine answers only once it has done most of the work. The scheduler's time limit ends a build before this.
 const RESPONSE_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
 
-impl Engine {
+impl Docker {
     pub(super) fn patient_client(&self, action: &str) -> anyhow::Result<bollard::Docker> {
         Ok(self
             .client()

@@ -7,7 +7,7 @@ use runyard_proto::blob;
 use super::{conda::image_from_folder, mirrors, package_cache, step::Step};
 use crate::{
     attempt::Attempt,
-    docker::{EVERY_WORKSPACE, Engine},
+    docker::{Docker, EVERY_WORKSPACE},
     failure::Failure,
 };
 
@@ -23,14 +23,14 @@ pub(super) fn key(attempt: &Attempt) -> String {
     blob::hash([SCRIPT, VARIABLES, &channel(attempt)].concat().as_bytes())[..16].into()
 }
 
-pub(super) fn name(attempt: &Attempt, engine: &Engine) -> String {
+pub(super) fn name(attempt: &Attempt, engine: &Docker) -> String {
     engine.own_image("base", &key(attempt))
 }
 
 /// Returns the image's name.
 pub(super) async fn ensure(
     attempt: &Attempt,
-    engine: &Engine,
+    engine: &Docker,
     micromamba: &Path,
 ) -> Result<String, Failure> {
     let (key, name) = (key(attempt), name(attempt, engine));

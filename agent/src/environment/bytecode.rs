@@ -11,7 +11,7 @@ use super::mounted_prefix;
 use crate::{
     Node,
     cache::Cache,
-    docker::{ContainerEnd, ContainerSpec, Engine, Mount},
+    docker::{ContainerEnd, ContainerSpec, Docker, Mount},
     files, identity,
     runtime::SHIM_MOUNT,
 };
@@ -44,7 +44,7 @@ pub(super) fn start(node: &Arc<Node>, key: &str, base: &str) {
 
 pub(super) async fn ensure(
     node: &Node,
-    engine: &Engine,
+    engine: &Docker,
     key: &str,
     base: &str,
 ) -> anyhow::Result<PathBuf> {
@@ -59,7 +59,7 @@ fn lock_name(key: &str) -> String {
     format!("{key}-bytecode")
 }
 
-async fn compile(node: &Node, engine: &Engine, key: &str, base: &str) -> anyhow::Result<()> {
+async fn compile(node: &Node, engine: &Docker, key: &str, base: &str) -> anyhow::Result<()> {
     let (layer, packages) = (layer(&node.cache, key), node.cache.environment(key));
     if layer.exists() {
         return Ok(());

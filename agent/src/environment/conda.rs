@@ -12,7 +12,7 @@ use super::{
 use crate::{
     attempt::Attempt,
     cache::{Access, Destination, READY_MARKER},
-    docker::{Builder, Engine, Mount},
+    docker::{Builder, Docker, Mount},
     failure::Failure,
     files,
 };
@@ -37,7 +37,7 @@ impl Install<'_> {
     pub async fn build_for_containers(
         self,
         attempt: &Attempt,
-        engine: &Engine,
+        engine: &Docker,
         image: Option<&String>,
     ) -> Result<(), Failure> {
         let micromamba = micromamba::obtain(attempt, engine).await?;
@@ -293,11 +293,11 @@ impl Install<'_> {
 /// Of the built folder, with its bytecode.
 pub(super) async fn make_image(
     attempt: &Attempt,
-    engine: &Engine,
+    engine: &Docker,
     key: &str,
     base: &str,
 ) -> Result<(), Failure> {
-    attempt.say("==> Building the image");
+    attempt.log_system("==> Building the image");
     let (node, name, prefix) = (
         &attempt.node,
         engine.own_image("environment", key),
@@ -321,7 +321,7 @@ pub(super) async fn make_image(
 /// `dockerfile` finds the folders, one on top of the other, as `content`.
 pub(super) async fn image_from_folder(
     attempt: &Attempt,
-    engine: &Engine,
+    engine: &Docker,
     name: &str,
     dockerfile: String,
     folders: Vec<PathBuf>,

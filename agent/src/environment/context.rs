@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     attempt::Attempt,
-    docker::{BuildContext, Builder, Engine},
+    docker::{BuildContext, Builder, Docker},
     failure::Failure,
     mask::Mask,
 };
@@ -24,7 +24,7 @@ const MAX_DOCKERFILE_BYTES: u64 = 1 << 20;
 /// With the site's mirrors in its `FROM` lines.
 pub(super) async fn read_dockerfile(
     attempt: &Attempt,
-    engine: &Engine,
+    engine: &Docker,
     build: &DockerBuild,
 ) -> Result<Dockerfile, Failure> {
     let node = &attempt.node;
@@ -69,7 +69,7 @@ pub(super) async fn read_dockerfile(
 
 pub(super) async fn build(
     attempt: &Attempt,
-    engine: &Engine,
+    engine: &Docker,
     build: &DockerBuild,
     key: &str,
 ) -> Result<(), Failure> {
@@ -168,7 +168,7 @@ pub(super) async fn build(
                     runyard_proto::text::shorten(&answer, 600)
                 ),
             );
-            attempt.say(format!("error: {answer}"));
+            attempt.log_system(format!("error: {answer}"));
             Err(failure)
         }
         built => built,
@@ -178,7 +178,7 @@ pub(super) async fn build(
 /// The engine reads these itself, with the node's rights.
 async fn require_usable_sources(
     attempt: &Attempt,
-    engine: &Engine,
+    engine: &Docker,
     dockerfile: &Dockerfile,
 ) -> Result<(), Failure> {
     let is_name = |name: &String| {

@@ -7,7 +7,7 @@ use runyard_proto::blob;
 use crate::{attempt::Attempt, files};
 
 /// More differences than this, and it is another environment altogether.
-const MOST_CHANGES: usize = 12;
+const MAX_CHANGES: usize = 12;
 
 fn folder(attempt: &Attempt) -> PathBuf {
     attempt
@@ -45,7 +45,7 @@ pub(super) fn explain(attempt: &Attempt, recipe: &[String]) -> String {
         .iter()
         .filter_map(|(_, text)| changes(text, &recipe))
         .min_by_key(Vec::len);
-    match nearest.filter(|changes| changes.len() <= MOST_CHANGES) {
+    match nearest.filter(|changes| changes.len() <= MAX_CHANGES) {
         None => "==> Building a new environment".into(),
         Some(changes) if changes.is_empty() => {
             "==> Building the environment again, since it has been removed".into()

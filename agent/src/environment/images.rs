@@ -5,12 +5,12 @@ use std::{fs, path::PathBuf};
 use runyard_proto::{EnvironmentSpec, blob};
 
 use super::mirrors;
-use crate::{attempt::Attempt, docker::Engine, failure::Failure, files};
+use crate::{attempt::Attempt, docker::Docker, failure::Failure, files};
 
 /// Returns its id. An image that the engine has is used with no call to a registry.
 pub(super) async fn ensure(
     attempt: &Attempt,
-    engine: &Engine,
+    engine: &Docker,
     name: &str,
 ) -> Result<String, Failure> {
     match attempt.node.cache.use_image(engine, name).await? {
@@ -19,18 +19,18 @@ pub(super) async fn ensure(
     }
 }
 
-async fn pull(attempt: &Attempt, engine: &Engine, name: &str) -> Result<String, Failure> {
+async fn pull(attempt: &Attempt, engine: &Docker, name: &str) -> Result<String, Failure> {
     let activity = attempt.reporter.activity(format!("pulling {name}")).shown();
     let id = engine.pull(name, activity.on_progress()).await?;
     attempt.node.cache.own_image(engine, name).await?;
-    attempt.say(format!("Pulled {name} ({id:.19})."));
+    attempt.log_system(format!("Pulled {name} ({id:.19})."));
     Ok(id)
 }
 
 /// The engine has every workspace's built images, and gives one to whoever has its name or its id.
 pub(super) async fn require_usable(
     attempt: &Attempt,
-    engine: &Engine,
+    engine: &Docker,
     spec: &EnvironmentSpec,
     name: &str,
 ) -> Result<(), Failure> {
@@ -58,7 +58,7 @@ fn refresh_mark(attempt: &Attempt, spec: &EnvironmentSpec, name: &str) -> PathBu
 /// other jobs run in what that names.
 pub(super) async fn refresh(
     attempt: &Attempt,
-    engine: &Engine,
+    engine: &Docker,
     spec: &EnvironmentSpec,
     name: &str,
 ) -> Result<(), Failure> {
@@ -75,14 +75,14 @@ pub(super) async fn refresh(
         };
         match newest.await {
             Ok((new, _)) if new == old => {
-                attempt.say(format!("The newest {name} is the one that was here."))
+                attempt.log_system(format!("The newest {name} is the one that was here."))
             }
             Ok((new, digest)) => {
-                attempt.say(format!("The newest {name} is another, {new:.19}."));
+                attempt.log_system(format!("The newest {name} is another, {new:.19}."));
                 noted = format!("{old} {digest}");
             }
             // It may never have come from a registry.
-            Err(failure) => attempt.say(format!(
+            Err(failure) => attempt.log_system(format!(
                 "The {name} that was here is used, since no newer one could be asked for. {failure}"
             )),
         }
@@ -94,7 +94,7 @@ pub(super) async fn refresh(
 /// What [`refresh`] has found, unless the node's admin has given the name to another image since.
 pub(super) async fn refreshed(
     attempt: &Attempt,
-    engine: &Engine,
+    engine: &Docker,
     spec: &EnvironmentSpec,
     name: String,
 ) -> Result<String, Failure> {
@@ -110,7 +110,7 @@ pub(super) async fn refreshed(
 /// What `spec.image` stands for on this node. For a rerun, that is the first run's image wherever it can still be had.
 pub(super) async fn choose(
     attempt: &Attempt,
-    engine: &Engine,
+    engine: &Docker,
     spec: &EnvironmentSpec,
 ) -> Result<String, Failure> {
     let name = mirrors::image(&spec.image, &attempt.work);

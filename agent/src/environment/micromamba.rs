@@ -8,7 +8,7 @@ use super::{images, mirrors};
 use crate::{
     attempt::Attempt,
     cache::Cache,
-    docker::{ContainerSpec, Engine},
+    docker::{ContainerSpec, Docker},
     failure::Failure,
     files,
 };
@@ -32,12 +32,12 @@ pub(super) fn find(cache: &Cache) -> Option<PathBuf> {
         .ok()
 }
 
-pub(super) async fn obtain(attempt: &Attempt, engine: &Engine) -> Result<PathBuf, Failure> {
+pub(super) async fn obtain(attempt: &Attempt, engine: &Docker) -> Result<PathBuf, Failure> {
     if let Some(program) = find(&attempt.node.cache) {
         return Ok(program);
     }
     let name = mirrors::image(IMAGE, &attempt.work);
-    attempt.say(format!(
+    attempt.log_system(format!(
         "==> micromamba is not on the node's PATH, so it is taken from the image {name}"
     ));
     let image = images::ensure(attempt, engine, &name)

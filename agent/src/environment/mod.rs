@@ -29,7 +29,7 @@ pub(crate) use self::publishing::publish;
 use crate::{
     attempt::Attempt,
     cache::{Cache, READY_MARKER},
-    docker::{Engine, Overlay},
+    docker::{Docker, Overlay},
     failure::Failure,
     files,
 };
@@ -243,7 +243,7 @@ impl Plan {
             .map(|_| Ready { image, ..ready }))
     }
 
-    fn base_of_packages(&self, attempt: &Attempt, engine: &Engine) -> String {
+    fn base_of_packages(&self, attempt: &Attempt, engine: &Docker) -> String {
         self.bases
             .last()
             .cloned()
@@ -407,7 +407,7 @@ pub(crate) async fn build(attempt: &Attempt) -> Result<&'static str, Failure> {
     if let (Some(engine), Some(image)) = (&node.docker, image)
         && let Err(error) = sharing::take(attempt, engine, &image).await
     {
-        attempt.say(format!("That failed, so it is built here: {error:#}"));
+        attempt.log_system(format!("That failed, so it is built here: {error:#}"));
     }
     // Finding it enters it in the cache's accounts.
     let was_taken = plan.find(attempt).await?.is_some();
@@ -451,13 +451,13 @@ pub(crate) async fn build(attempt: &Attempt) -> Result<&'static str, Failure> {
             let handed = hand_on.await;
             built.image = handed
                 .inspect_err(|error| {
-                    attempt.say(format!("That failed, so each builds its own: {error}"))
+                    attempt.log_system(format!("That failed, so each builds its own: {error}"))
                 })
                 .ok();
             sharing::record(attempt, &packages_key, built).await?;
         }
     }
-    attempt.say("==> The environment is ready");
+    attempt.log_system("==> The environment is ready");
     Ok(if was_taken {
         "The environment was taken from an earlier build."
     } else {
@@ -472,7 +472,7 @@ async fn make(
     recorded: Option<&Packages>,
 ) -> Result<Option<Packages>, Failure> {
     let (node, key) = (&attempt.node, plan.key());
-    attempt.say(history::explain(attempt, &plan.recipe));
+    attempt.log_system(history::explain(attempt, &plan.recipe));
     let conda = match (&node.docker, &plan.spec.build, &plan.spec.conda) {
         (Some(engine), Some(build), _) => {
             return context::build(attempt, engine, build, &key)
@@ -488,7 +488,7 @@ async fn make(
         _ => return Err(anyhow::anyhow!("the environment needs no build").into()),
     };
     if recorded.is_some() {
-        attempt.say("==> Using the versions that its first build recorded. `--rebuild` would resolve them afresh");
+        attempt.log_system("==> Using the versions that its first build recorded. `--rebuild` would resolve them afresh");
     }
     match &node.docker {
         Some(engine) => {

@@ -11,7 +11,7 @@ use super::{bytecode, mounted_prefix};
 use crate::{
     Node,
     attempt::{Attempt, Folder},
-    docker::{ContainerEnd, ContainerSpec, Engine, Mount, Overlay},
+    docker::{ContainerEnd, ContainerSpec, Docker, Mount, Overlay},
     failure::Failure,
     runtime::SHIM_MOUNT,
 };
@@ -41,7 +41,7 @@ fn over(lower: Vec<PathBuf>, own: &Path, target: PathBuf) -> std::io::Result<Ove
 /// It depends on the engine's rights and on the file systems, so the node tries it once, with any image.
 pub(super) async fn is_possible(
     attempt: &Attempt,
-    engine: &Engine,
+    engine: &Docker,
     image: &str,
 ) -> Result<bool, Failure> {
     let (node, folder) = (&attempt.node, &attempt.folder);

@@ -3,7 +3,7 @@
 use runyard_proto::{Image, PodImage, RecordBuildRequest};
 
 use super::{Plan, conda, mirrors, packages, sharing};
-use crate::{attempt::Attempt, failure::Failure, retry::persistently};
+use crate::{attempt::Attempt, failure::Failure, retry::retry_forever};
 
 /// Returns a sentence on how it went.
 pub(crate) async fn publish(attempt: &Attempt) -> Result<&'static str, Failure> {
@@ -66,6 +66,7 @@ pub(crate) async fn publish(attempt: &Attempt) -> Result<&'static str, Failure> 
         published,
         ..RecordBuildRequest::default()
     };
-    persistently(|| async { node.connection.agents().record_build(request.clone()).await }).await?;
+    retry_forever(|| async { node.connection.agents().record_build(request.clone()).await })
+        .await?;
     Ok("The image is ready for Kubernetes.")
 }

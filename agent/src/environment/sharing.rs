@@ -7,7 +7,7 @@ use runyard_proto::{
     BuildClaim, BuiltEnvironment, ClaimBuildRequest, File, RecordBuildRequest, SharedImage,
 };
 
-use crate::{attempt::Attempt, docker::Engine, files, retry::persistently};
+use crate::{attempt::Attempt, docker::Docker, files, retry::retry_forever};
 
 /// Waits while another machine builds it. An empty `image_key` asks for no image.
 pub(super) async fn claim(
@@ -22,7 +22,7 @@ pub(super) async fn claim(
     };
     let mut waiting = None;
     loop {
-        let claim = persistently(|| async {
+        let claim = retry_forever(|| async {
             attempt
                 .node
                 .connection
@@ -36,7 +36,7 @@ pub(super) async fn claim(
             return Ok(claim);
         }
         waiting.get_or_insert_with(|| {
-            attempt.say(format!(
+            attempt.log_system(format!(
                 "==> Waiting for {}, which builds the same environment",
                 claim.builder
             ));
@@ -59,7 +59,7 @@ pub(super) async fn record(
         built: Some(built),
         published: None,
     };
-    persistently(|| async {
+    retry_forever(|| async {
         attempt
             .node
             .connection
@@ -73,7 +73,7 @@ pub(super) async fn record(
 
 pub(super) async fn hand_on(
     attempt: &Attempt,
-    engine: &Engine,
+    engine: &Docker,
     key: &str,
 ) -> anyhow::Result<SharedImage> {
     let (name, shared) = (
@@ -89,13 +89,13 @@ pub(super) async fn hand_on(
         .shown();
     if !attempt.work.registry.is_empty() {
         let reference = format!("{}:{key}", attempt.work.registry);
-        attempt.say(format!("==> Pushing {reference}, for other machines"));
+        attempt.log_system(format!("==> Pushing {reference}, for other machines"));
         return engine.push(&name, &reference).await.map(|()| SharedImage {
             reference,
             ..shared
         });
     }
-    attempt.say("==> Storing the image with the scheduler, for other machines");
+    attempt.log_system("==> Storing the image with the scheduler, for other machines");
     let archive = tempfile::NamedTempFile::new_in(&attempt.folder.root)?.into_temp_path();
     engine.save(&name, &archive).await?;
     let opened = fs::File::open(&archive)?;
@@ -120,10 +120,10 @@ pub(super) async fn hand_on(
 
 pub(super) async fn take(
     attempt: &Attempt,
-    engine: &Engine,
+    engine: &Docker,
     image: &SharedImage,
 ) -> anyhow::Result<()> {
-    attempt.say("==> Taking the image that was built earlier");
+    attempt.log_system("==> Taking the image that was built earlier");
     let (node, activity) = (
         &attempt.node,
         attempt

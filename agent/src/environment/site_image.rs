@@ -14,10 +14,10 @@ use super::{
 use crate::{
     attempt::Attempt,
     cache::SHIM,
-    docker::{BuildContext, Builder, Engine, NO_WORKSPACE},
+    docker::{BuildContext, Builder, Docker, NO_WORKSPACE},
     failure::Failure,
     firewall::Firewall,
-    handoff::BEHIND_FIREWALL,
+    protocol::BEHIND_FIREWALL,
 };
 
 const MOUNT: &str = "/run/runyard";
@@ -38,7 +38,7 @@ pub(super) fn additions(image: &str, has_firewall: bool) -> Additions {
 /// Returns its name.
 pub(super) async fn site_image(
     attempt: &Attempt,
-    engine: &Engine,
+    engine: &Docker,
     ticket: Option<String>,
     firewall: Option<&Firewall>,
 ) -> Result<String, Failure> {

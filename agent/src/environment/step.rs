@@ -7,10 +7,10 @@ use runyard_proto::text;
 use super::{CA_MOUNT, CONDA_MOUNT, mounted_prefix};
 use crate::{
     attempt::Attempt,
-    docker::{Engine, Mount},
+    docker::{Docker, Mount},
     failure::Failure,
-    handoff::Launch,
-    runtime::{Confinement, Ending, Sandbox},
+    protocol::Launch,
+    runtime::{Ending, Sandbox, SandboxSpec},
 };
 
 const MICROMAMBA_MOUNT: &str = "/runyard/micromamba";
@@ -31,7 +31,7 @@ pub(super) struct Step<'a> {
     pub key: String,
     pub mounts: Vec<Mount>,
     /// The engine and the image to run in. `None` runs on the node itself.
-    pub container: Option<(&'a Engine, String)>,
+    pub container: Option<(&'a Docker, String)>,
 }
 
 impl Step<'_> {
@@ -108,11 +108,11 @@ impl Step<'_> {
         sandbox
             .create(
                 launch,
-                Confinement {
+                SandboxSpec {
                     image,
                     mounts,
                     run_name: attempt.work.run_name.clone(),
-                    ..Confinement::default()
+                    ..SandboxSpec::default()
                 },
             )
             .await?;

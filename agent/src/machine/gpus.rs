@@ -15,12 +15,12 @@ use nvml_wrapper::{
 use runyard_proto::{Gpu, GpuUsage, WithheldGpu, lock, text};
 
 /// A GPU that takes longer to answer gets no new run.
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 /// After this, its run is given up too.
-const LONGEST_SILENCE: Duration = Duration::from_secs(60);
+const MAX_SILENCE: Duration = Duration::from_secs(60);
 /// Without persistence mode, the driver takes seconds to wake each GPU.
-const INIT_PATIENCE: Duration = Duration::from_secs(60);
-const DESCRIBE_PATIENCE: Duration = Duration::from_secs(15);
+const INIT_TIMEOUT: Duration = Duration::from_secs(60);
+const DESCRIBE_TIMEOUT: Duration = Duration::from_secs(15);
 
 #[derive(Default)]
 pub(crate) struct Gpus {
@@ -52,7 +52,7 @@ impl Gpus {
             .filter(|name| *name != "none")
             .collect();
         let init = || Ok(Nvml::init().and_then(|nvml| Ok((nvml.device_count()?, Arc::new(nvml))))?);
-        match unless_it_hangs(INIT_PATIENCE, init) {
+        match unless_it_hangs(INIT_TIMEOUT, init) {
             // No library means an ordinary machine with no GPU.
             Err(error) if matches!(error.downcast_ref(), Some(NvmlError::LibloadingError(_))) => {}
             Err(error) => gpus.warnings.push(format!(
@@ -61,7 +61,7 @@ impl Gpus {
             Ok((count, nvml)) => {
                 for index in (0..count).filter(|index| is_allotted(count, *index)) {
                     let library = nvml.clone();
-                    let gpu = unless_it_hangs(DESCRIBE_PATIENCE, move || describe(&library, index));
+                    let gpu = unless_it_hangs(DESCRIBE_TIMEOUT, move || describe(&library, index));
                     let is_it = |name: &mut &str| {
                         name.parse() == Ok(index) || gpu.as_ref().is_ok_and(|it| it.uuid == *name)
                     };
@@ -141,8 +141,8 @@ impl Gpus {
         };
         // If no GPU answers, it is the driver that hangs, and their runs may well be computing.
         let is_its_own_fault =
-            self.lines.len() == 1 || self.lines.values().any(|line| line.silence() < PATIENCE);
-        let is_broken = silence >= LONGEST_SILENCE && is_its_own_fault;
+            self.lines.len() == 1 || self.lines.values().any(|line| line.silence() < TIMEOUT);
+        let is_broken = silence >= MAX_SILENCE && is_its_own_fault;
         Some(WithheldGpu {
             reason: "does not answer the driver's calls".into(),
             is_broken,
@@ -169,7 +169,7 @@ impl Line {
             };
             tokio::task::spawn_blocking(call).await.ok()
         };
-        let answered = tokio::time::timeout(PATIENCE.saturating_sub(self.silence()), answer).await;
+        let answered = tokio::time::timeout(TIMEOUT.saturating_sub(self.silence()), answer).await;
         answered.ok().flatten().ok_or_else(|| self.silence())
     }
 
@@ -214,7 +214,7 @@ fn find_trouble(nvml: &Nvml, uuid: &str) -> Option<WithheldGpu> {
             text::counted(count, "uncorrectable memory error")
         )),
         Ok((_, device)) => Some(WithheldGpu {
-            reason: format!("is used by process {}", stranger(&device)?),
+            reason: format!("is used by process {}", foreign_process(&device)?),
             is_broken: false,
         }),
     }
@@ -222,20 +222,20 @@ fn find_trouble(nvml: &Nvml, uuid: &str) -> Option<WithheldGpu> {
 
 /// For the calls of an agent that is starting. One that hangs is left behind on its thread.
 fn unless_it_hangs<T: Send + 'static>(
-    patience: Duration,
+    retry_budget: Duration,
     call: impl FnOnce() -> anyhow::Result<T> + Send + 'static,
 ) -> anyhow::Result<T> {
     let (sender, receiver) = mpsc::channel();
     let thread = std::thread::spawn(move || drop(sender.send(call())));
     let answer = receiver
-        .recv_timeout(patience)
+        .recv_timeout(retry_budget)
         .map_err(|_| anyhow!("it does not answer"))?;
     let _ = thread.join();
     answer
 }
 
 /// A desktop's programs also draw, and an MPS server is only there for others.
-fn stranger(device: &Device) -> Option<u32> {
+fn foreign_process(device: &Device) -> Option<u32> {
     let drawing = device.running_graphics_processes().unwrap_or_default();
     let is_server = |pid| {
         std::fs::read_to_string(format!("/proc/{pid}/comm"))

@@ -4,8 +4,8 @@ use std::{collections::BTreeMap, convert::Infallible, fs, path::Path, time::Dura
 
 use tokio::sync::watch;
 
-const LOOK_EVERY: Duration = Duration::from_secs(2);
-const LONGEST_LOOK: Duration = Duration::from_secs(10);
+const POLL_INTERVAL: Duration = Duration::from_secs(2);
+const MAX_POLL_INTERVAL: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub(crate) struct Mounts {
@@ -28,7 +28,7 @@ impl Mounts {
                 if !stuck.contains_key(&folder) {
                     let path = folder.clone();
                     let mut look = tokio::task::spawn_blocking(move || is_mounted(path.as_ref()));
-                    match tokio::time::timeout(LONGEST_LOOK, &mut look).await {
+                    match tokio::time::timeout(MAX_POLL_INTERVAL, &mut look).await {
                         Ok(answer) => is_there = answer.unwrap_or(false),
                         Err(_) => drop(stuck.insert(folder.clone(), look)),
                     }
@@ -37,7 +37,7 @@ impl Mounts {
             }
             self.found
                 .send_if_modified(|current| std::mem::replace(current, found.clone()) != found);
-            let _ = tokio::time::timeout(LOOK_EVERY, wanted.changed()).await;
+            let _ = tokio::time::timeout(POLL_INTERVAL, wanted.changed()).await;
         }
     }
 }

@@ -14,7 +14,7 @@ use crate::{
 };
 
 const TRIES: u32 = 4;
-const LONGEST_SILENCE: Duration = Duration::from_secs(120);
+const MAX_SILENCE: Duration = Duration::from_secs(120);
 
 fn client(firewall: Option<Firewall>) -> reqwest::Result<Client> {
     let redirects = Policy::custom(move |redirect| match &firewall {
@@ -23,8 +23,8 @@ fn client(firewall: Option<Firewall>) -> reqwest::Result<Client> {
     });
     let builder = Client::builder().user_agent("runyard").redirect(redirects);
     builder
-        .connect_timeout(LONGEST_SILENCE)
-        .read_timeout(LONGEST_SILENCE)
+        .connect_timeout(MAX_SILENCE)
+        .read_timeout(MAX_SILENCE)
         .build()
 }
 

@@ -14,15 +14,15 @@ use runyard_proto::{File, blob, text, tree::local_path};
 use super::{
     code::Code,
     collector::{Collector, Condition},
-    ledger::{Ledger, Saved, Stamp},
     open_files::{self, Held, ask_shim},
+    upload_index::{Saved, Stamp, UploadIndex},
     walk::{Entry, Listing, Tree, Walker},
 };
 use crate::{
     attempt::Attempt,
     cache::{Access, Destination},
     files,
-    handoff::OpenFiles,
+    protocol::OpenFiles,
 };
 
 /// How long a save waits for a moment at which no file is being written.
@@ -81,7 +81,7 @@ pub(crate) async fn restore_outputs(attempt: &Attempt) -> anyhow::Result<()> {
     let count = text::counted(manifest.files.len(), "file");
     let size = text::bytes(manifest.files.iter().map(|file| file.size).sum());
     let order = work.resumed_order.clone();
-    let mut ledger = Ledger::load(folder);
+    let mut upload_index = UploadIndex::load(folder);
     files::blocking(move || {
         let mut time = SystemTime::now() - RESTORED_AGE;
         for file in order
@@ -104,7 +104,7 @@ pub(crate) async fn restore_outputs(attempt: &Attempt) -> anyhow::Result<()> {
                 path: path.into(),
                 ..file.clone()
             };
-            ledger.note(
+            upload_index.note(
                 output,
                 Saved {
                     file,
@@ -114,10 +114,10 @@ pub(crate) async fn restore_outputs(attempt: &Attempt) -> anyhow::Result<()> {
                 },
             );
         }
-        ledger.store()
+        upload_index.store()
     })
     .await?;
-    attempt.say(format!(
+    attempt.log_system(format!(
         "It starts with the last attempt's outputs: {count}, {size}."
     ));
     Ok(())
@@ -160,7 +160,7 @@ async fn save_regularly(attempt: &Attempt, interval: Option<Duration>) -> Infall
         match interval.filter(|interval| last_save.elapsed() >= *interval) {
             Some(interval) => {
                 if let Err(error) = saver.save_outputs(interval.min(MAX_WAIT)).await {
-                    attempt.say(format!(
+                    attempt.log_system(format!(
                         "Its outputs could not be saved this time: {error}."
                     ));
                 }
@@ -210,14 +210,14 @@ impl<'a> Saver<'a> {
             return Ok(());
         }
         let folder = self.attempt.folder.clone();
-        let mut ledger = files::blocking(move || Ok(Ledger::load(&folder))).await?;
+        let mut upload_index = files::blocking(move || Ok(UploadIndex::load(&folder))).await?;
         entries.retain(|entry| {
             let rest = Duration::from_secs(entry.file.size / LOGS_BYTES_A_SECOND);
             let is_due = copied_at
                 .get(&entry.source)
                 .is_none_or(|at| at.elapsed() >= rest);
             is_due
-                && ledger
+                && upload_index
                     .saved(entry)
                     .is_none_or(|saved| saved.stamp != entry.stamp)
         });
@@ -240,28 +240,38 @@ impl<'a> Saver<'a> {
             for entry in &entries {
                 let open = open_files::find(&open, &collector.walker, entry);
                 let is_usable = |open| {
-                    held.is_usable(entry, open, &collector.walker, &ledger, SystemTime::now())
+                    held.is_usable(
+                        entry,
+                        open,
+                        &collector.walker,
+                        &upload_index,
+                        SystemTime::now(),
+                    )
                 };
                 let is_unfinished = resumes && open.is_some_and(|open| !is_usable(open));
                 // Some frameworks keep their checkpoints here.
-                if !is_unfinished || ledger.saved(entry).is_none_or(|saved| saved.is_unfinished) {
+                if !is_unfinished
+                    || upload_index
+                        .saved(entry)
+                        .is_none_or(|saved| saved.is_unfinished)
+                {
                     let _ = collector.keep(
                         entry,
                         Condition {
                             is_open: open.is_some(),
                             is_unfinished,
                         },
-                        &mut ledger,
+                        &mut upload_index,
                     );
                 }
             }
-            ledger.store()
+            upload_index.store()
         })
         .await
     }
 
     /// A checkpoint is often several files, so it waits for a quiet moment, though not for files that stay open.
-    async fn save_outputs(&self, patience: Duration) -> io::Result<()> {
+    async fn save_outputs(&self, retry_budget: Duration) -> io::Result<()> {
         let trees = all_trees(self.attempt);
         let held = Held::load(&self.attempt.folder);
         let began = Instant::now();
@@ -282,7 +292,7 @@ impl<'a> Saver<'a> {
                 .filter(counts)
                 .eq(after.entries.iter().filter(counts))
                 && !after.entries.iter().filter(counts).any(is_open);
-            if is_quiet || began.elapsed() > patience {
+            if is_quiet || began.elapsed() > retry_budget {
                 let is_same_tree = before.entries.len() == after.entries.len();
                 break (before, open, is_same_tree);
             }
@@ -297,7 +307,7 @@ impl<'a> Saver<'a> {
             };
             let mut save = Save {
                 collector: &collector,
-                ledger: Ledger::load(&folder),
+                upload_index: UploadIndex::load(&folder),
                 open,
                 held,
             };
@@ -315,7 +325,7 @@ impl<'a> Saver<'a> {
 /// One pass over a listing that has stood for a moment.
 struct Save<'a> {
     collector: &'a Collector,
-    ledger: Ledger,
+    upload_index: UploadIndex,
     open: OpenFiles,
     held: Held,
 }
@@ -327,23 +337,23 @@ impl Save<'_> {
         let mut disturbed = HashSet::new();
         for entry in entries
             .iter()
-            .filter(|entry| !self.ledger.is_current(entry))
+            .filter(|entry| !self.upload_index.is_current(entry))
         {
             let open = open_files::find(&self.open, walker, entry);
             if open.is_some_and(|open| {
                 !self
                     .held
-                    .is_usable(entry, open, walker, &self.ledger, SystemTime::now())
+                    .is_usable(entry, open, walker, &self.upload_index, SystemTime::now())
             }) {
                 // It may be the checkpoint that is to take the place of one which has just been removed.
                 let is_log = Tree::of_artifacts("logs").holds(&entry.output, &entry.file.path);
                 is_whole &= is_log || self.held.is_open_for_good(entry, SystemTime::now());
                 continue;
             }
-            match self
-                .collector
-                .stage(entry, self.ledger.saved(entry).map(|saved| &saved.file))
-            {
+            match self.collector.stage(
+                entry,
+                self.upload_index.saved(entry).map(|saved| &saved.file),
+            ) {
                 Err(error) if error.kind() == io::ErrorKind::StorageFull => return Err(error),
                 // Whoever has written it since it was listed has changed its stamp.
                 Ok(copy) if copy.stamp == entry.stamp => copies.push((entry, copy, open.is_some())),
@@ -356,7 +366,7 @@ impl Save<'_> {
         let mut records = Vec::new();
         for (entry, copy, is_open) in copies {
             if !disturbed.contains(&(&entry.output, open_files::group(&entry.file.path))) {
-                let known = self.ledger.saved(entry).cloned();
+                let known = self.upload_index.saved(entry).cloned();
                 let condition = Condition {
                     is_open,
                     is_unfinished: false,
@@ -365,14 +375,14 @@ impl Save<'_> {
                     &entry.output,
                     copy,
                     condition,
-                    &mut self.ledger,
+                    &mut self.upload_index,
                     known.as_ref(),
                 )?);
             }
         }
         // An old checkpoint goes only once the new one is saved.
-        records.extend(self.ledger.remove_missing(trees, entries, !is_whole));
+        records.extend(self.upload_index.remove_missing(trees, entries, !is_whole));
         self.collector.spool.append(records)?;
-        self.ledger.store()
+        self.upload_index.store()
     }
 }

@@ -11,7 +11,7 @@ use prost::Message;
 use runyard_proto::{File, Manifest, tree};
 
 use super::{
-    ledger::Stamp,
+    upload_index::Stamp,
     walk::{Entry, Listing},
 };
 use crate::attempt::Folder;

@@ -14,7 +14,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     Spool,
-    ledger::{Ledger, Saved, Stamp},
+    upload_index::{Saved, Stamp, UploadIndex},
     walk::{Entry, Walker, descriptor_path},
 };
 use crate::attempt::{Attempt, Reporter};
@@ -69,7 +69,7 @@ impl Collector {
         Some(is_collected)
     }
 
-    pub fn patiently<T>(&self, mut write: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+    pub fn retry<T>(&self, mut write: impl FnMut() -> io::Result<T>) -> io::Result<T> {
         let mut waiting = None;
         loop {
             match write() {
@@ -153,7 +153,7 @@ impl Collector {
         output: &str,
         staged: Staged,
         condition: Condition,
-        ledger: &mut Ledger,
+        upload_index: &mut UploadIndex,
         known: Option<&Saved>,
     ) -> io::Result<Option<Record>> {
         let Staged {
@@ -171,7 +171,7 @@ impl Collector {
         if is_news && let Some(content) = content {
             self.spool.keep_staged(&file.hash, content)?;
         }
-        ledger.note(
+        upload_index.note(
             output,
             Saved {
                 file: file.clone(),
@@ -190,13 +190,24 @@ impl Collector {
     }
 
     /// Stages the entry, and tells the scheduler if it has changed.
-    pub fn keep(&self, entry: &Entry, condition: Condition, ledger: &mut Ledger) -> io::Result<()> {
-        let known = ledger.saved(entry).cloned();
-        self.patiently(|| {
+    pub fn keep(
+        &self,
+        entry: &Entry,
+        condition: Condition,
+        upload_index: &mut UploadIndex,
+    ) -> io::Result<()> {
+        let known = upload_index.saved(entry).cloned();
+        self.retry(|| {
             let mut staged = self.stage(entry, known.as_ref().map(|known| &known.file))?;
             // It may have changed while it was being copied, and must then not pass for current.
             staged.stamp = entry.stamp;
-            let record = self.admit(&entry.output, staged, condition, ledger, known.as_ref())?;
+            let record = self.admit(
+                &entry.output,
+                staged,
+                condition,
+                upload_index,
+                known.as_ref(),
+            )?;
             self.spool.append(record.into_iter().collect())
         })
     }

@@ -20,7 +20,7 @@ use runyard_proto::{MlflowCall, MlflowReply, blob::CHUNK_BYTES};
 use tokio_util::io::ReaderStream;
 
 use super::Spool;
-use crate::{Node, retry::persistently};
+use crate::{Node, retry::retry_forever};
 
 /// `upload` holds the content of the call's file, if it has one.
 pub(super) async fn forward(
@@ -57,7 +57,7 @@ pub(super) async fn forward(
                 .into_inner(),
         )
     };
-    persistently(send).await.map_err(failed)
+    retry_forever(send).await.map_err(failed)
 }
 
 /// A file comes through the node's cache, so a model that many jobs load is fetched once.

@@ -23,13 +23,13 @@ use runyard_proto::{File, HOME_UNSAVED, Manifest, SaveHomeRequest, blob, lock};
 use tempfile::TempPath;
 use walkdir::WalkDir;
 
-use super::{collector::Collector, ledger::Stamp, open_files, walk};
+use super::{collector::Collector, open_files, upload_index::Stamp, walk};
 use crate::{
     attempt::Attempt,
     cache::{Access, Destination},
     failure::Failure,
     files,
-    retry::persistently,
+    retry::retry_forever,
 };
 
 const INDEX: &str = "index";
@@ -139,7 +139,7 @@ impl<'a> Home<'a> {
             tokio::time::sleep(Duration::from_secs(settings.save_seconds.max(1).into())).await;
             let _ = open_files::ask_shim(self.attempt).await;
             if let Err(error) = self.save(false).await {
-                self.attempt.say(format!(
+                self.attempt.log_system(format!(
                     "Its home folder could not be saved this time: {error:#}."
                 ));
             }
@@ -229,8 +229,8 @@ impl<'a> Home<'a> {
                     manifest: hash.clone(),
                 },
             );
-            persistently(|| upload_blobs(&node.connection, &blobs, Arc::new(|_, _| ()))).await?;
-            persistently(|| async { node.connection.agents().save_home(request.clone()).await })
+            retry_forever(|| upload_blobs(&node.connection, &blobs, Arc::new(|_, _| ()))).await?;
+            retry_forever(|| async { node.connection.agents().save_home(request.clone()).await })
                 .await?;
         }
         *lock(&self.saved) = Saved {

@@ -15,13 +15,13 @@ use tokio_util::sync::CancellationToken;
 use crate::{
     attempt::{Attempt, Log},
     files, machine,
-    retry::persistently,
+    retry::retry_forever,
 };
 
 /// Followers get bytes at once. This is only how long those may wait to be made durable.
 const FLUSH_AFTER: Duration = Duration::from_secs(3);
 /// A burst of short lines should not become a call for each.
-const SHORTEST_GAP: Duration = Duration::from_millis(10);
+const MIN_GAP: Duration = Duration::from_millis(10);
 /// The end of the log is kept, for explaining a failure. What is stored before that is freed in steps of this size.
 const KEPT_BYTES: u64 = 16 << 20;
 const KEPT_ON_A_FULL_DISK: u64 = 256 << 10;
@@ -58,7 +58,7 @@ pub(crate) async fn ship_log(
                 .append_log(request.clone())
                 .await
         };
-        persistently(call).await.map(tonic::Response::into_inner)
+        retry_forever(call).await.map(tonic::Response::into_inner)
     };
     // An adopted log may have been shipped, and freed, in part.
     let mut at = if file.metadata()?.len() > 0 {
@@ -90,7 +90,7 @@ pub(crate) async fn ship_log(
         if kept_from > at.received.max(reported_gap) {
             reported_gap = kept_from;
             let gap = format!("Bytes {} to {kept_from} of the log", at.received);
-            attempt.say(format!(
+            attempt.log_system(format!(
                 "{gap} read as zeros: the scheduler had stored them, and was then restored from a backup."
             ));
         }
@@ -107,9 +107,7 @@ pub(crate) async fn ship_log(
             unstored_since =
                 (at.stored < at.received).then(|| unstored_since.unwrap_or_else(Instant::now));
             if reaches_end {
-                ended
-                    .run_until_cancelled(tokio::time::sleep(SHORTEST_GAP))
-                    .await;
+                ended.run_until_cancelled(tokio::time::sleep(MIN_GAP)).await;
             }
         } else if is_last_pass {
             return Ok(());

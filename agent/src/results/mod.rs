@@ -7,7 +7,6 @@ mod collector;
 mod experiment;
 mod forwarding;
 mod home;
-mod ledger;
 mod logs;
 mod open_files;
 mod outputs;
@@ -17,6 +16,7 @@ mod shares;
 mod spool;
 mod tracking;
 mod unfinished;
+mod upload_index;
 mod walk;
 mod workdir;
 

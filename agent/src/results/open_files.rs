@@ -10,13 +10,13 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use super::{
-    ledger::Ledger,
+    upload_index::UploadIndex,
     walk::{Entry, Walker},
 };
 use crate::{
     attempt::{Attempt, Folder},
     files,
-    handoff::{ANSWER_FILE, OpenFile, OpenFiles, QUESTION_FILE},
+    protocol::{ANSWER_FILE, OpenFile, OpenFiles, QUESTION_FILE},
 };
 
 const ANSWER_PAUSE: Duration = Duration::from_millis(50);
@@ -92,7 +92,7 @@ impl Held {
         entry: &Entry,
         open: OpenFile,
         walker: &Walker,
-        ledger: &Ledger,
+        upload_index: &UploadIndex,
         time: SystemTime,
     ) -> bool {
         let Ok(content) = walker.open(&entry.source) else {
@@ -104,7 +104,10 @@ impl Held {
         if entry.stamp.modified_at() + STILL > time {
             return false;
         }
-        if ledger.saved(entry).is_some_and(|saved| !saved.was_open) {
+        if upload_index
+            .saved(entry)
+            .is_some_and(|saved| !saved.was_open)
+        {
             return self.is_open_for_good(entry, time);
         }
         open.is_read_write || self.has(entry) || is_lines_of_text(&content, entry.file.size)

@@ -8,9 +8,9 @@ use super::{
     checkpoints::all_trees,
     code::Code,
     collector::{Collector, Condition},
-    ledger::Ledger,
     publishing,
     unfinished::Unfinished,
+    upload_index::UploadIndex,
     walk::{Entry, Listing, Tree},
     workdir::Workdir,
 };
@@ -60,7 +60,7 @@ async fn keep(
         drop(collector.take_turn());
         let mut pass = FinalPass {
             code: Code::of(&folder),
-            ledger: Ledger::load(&folder),
+            upload_index: UploadIndex::load(&folder),
             collector: Arc::new(collector),
             refuge,
             findings: Findings::default(),
@@ -100,12 +100,12 @@ impl Findings {
     fn tell(self, attempt: &Attempt) -> Result<(), Failure> {
         if !self.set_aside.is_empty() {
             let names = text::some_of(self.set_aside);
-            attempt.say(format!(
+            attempt.log_system(format!(
                 "Kept under other names, since they may be half written: {names}."
             ));
         }
         if !self.passed_over.is_empty() {
-            attempt.say(format!(
+            attempt.log_system(format!(
                 "Not kept of its working folder: {}.",
                 text::some_of(self.passed_over)
             ));
@@ -137,7 +137,7 @@ impl Findings {
 struct FinalPass {
     collector: Arc<Collector>,
     code: Code,
-    ledger: Ledger,
+    upload_index: UploadIndex,
     /// For files that cannot be stored.
     refuge: PathBuf,
     findings: Findings,
@@ -159,9 +159,9 @@ impl FinalPass {
         let present = entries.clone();
         let mut torn = Vec::new();
         if let Some(unfinished) = &unfinished {
-            torn = unfinished.set_aside(&collector.walker, &self.ledger, &mut entries);
+            torn = unfinished.set_aside(&collector.walker, &self.upload_index, &mut entries);
             // Its node may be about to go. Otherwise all is read again, since a write to mapped memory changes no stamp.
-            entries.retain(|entry| !self.ledger.is_current(entry));
+            entries.retain(|entry| !self.upload_index.is_current(entry));
         }
         for entry in &entries {
             problems.extend(self.keep(entry, Condition::default()));
@@ -178,11 +178,11 @@ impl FinalPass {
         }
         // An old checkpoint goes only once the new one is saved.
         let spares_files = !torn.is_empty() || !problems.is_empty();
-        let removals = self
-            .ledger
-            .remove_missing(trees, &[present, torn].concat(), spares_files);
+        let removals =
+            self.upload_index
+                .remove_missing(trees, &[present, torn].concat(), spares_files);
         self.findings.problems = problems;
-        collector.patiently(|| collector.spool.append(removals.clone()))
+        collector.retry(|| collector.spool.append(removals.clone()))
     }
 
     fn keep_workdir(&mut self, max_bytes: u64) {
@@ -227,13 +227,17 @@ impl FinalPass {
 
     /// Returns what went wrong, if anything.
     fn keep(&mut self, entry: &Entry, condition: Condition) -> Option<String> {
-        let mut kept = self.collector.keep(entry, condition, &mut self.ledger);
+        let mut kept = self
+            .collector
+            .keep(entry, condition, &mut self.upload_index);
         if kept
             .as_ref()
             .is_err_and(|error| error.kind() == io::ErrorKind::PermissionDenied)
         {
             runyard_client::tree::open_up(&entry.source, 0o500);
-            kept = self.collector.keep(entry, condition, &mut self.ledger);
+            kept = self
+                .collector
+                .keep(entry, condition, &mut self.upload_index);
         }
         let error = kept.err()?;
         self.leave_on_node(entry);

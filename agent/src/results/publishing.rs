@@ -18,11 +18,11 @@ use crate::{
     failure::Failure,
     files,
     remote::{Earlier, Plan, Upload},
-    retry::persistently,
+    retry::retry_forever,
 };
 
 /// The first look at a bucket only spares a run that could not be published, so it must not hold the start up.
-const FIRST_LOOK_TIMEOUT: Duration = Duration::from_secs(3);
+const PRECHECK_TIMEOUT: Duration = Duration::from_secs(3);
 
 fn for_buckets(attempt: &Attempt) -> impl Iterator<Item = &Port> {
     attempt.outputs().filter(|output| {
@@ -46,7 +46,7 @@ pub(crate) async fn claim_places(attempt: &Attempt) -> Result<(), Failure> {
     }
     for output in for_buckets(attempt) {
         let upload = Upload::new(output)?;
-        let earlier = tokio::time::timeout(FIRST_LOOK_TIMEOUT, upload.earlier()).await;
+        let earlier = tokio::time::timeout(PRECHECK_TIMEOUT, upload.earlier()).await;
         let newest_change = earlier
             .ok()
             .and_then(|earlier| earlier.ok()??.newest_change());
@@ -106,7 +106,7 @@ pub(super) async fn claim(
             .claim_place(request.clone())
             .await
     };
-    let answer = persistently(call).await?.into_inner();
+    let answer = retry_forever(call).await?.into_inner();
     if answer.refusal.is_empty() {
         Ok(answer)
     } else {
@@ -147,7 +147,7 @@ async fn publish_all(attempt: &Attempt) -> Result<(), Failure> {
                 .get_publication(request)
                 .await
         };
-        publication = persistently(call).await?.into_inner();
+        publication = retry_forever(call).await?.into_inner();
     }
     if !publication.is_publisher {
         return Ok(());

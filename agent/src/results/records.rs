@@ -15,10 +15,10 @@ use runyard_proto::{FileRecord, Record, StoreRecordsRequest, WORKDIR_OUTPUT, rec
 use tokio_util::sync::CancellationToken;
 use tonic::{Code, Status};
 
-use crate::{attempt::Attempt, retry::persistently};
+use crate::{attempt::Attempt, retry::retry_forever};
 
 /// Each call costs the scheduler a commit, so a script that logs in a tight loop gets batches.
-const SHORTEST_GAP: Duration = Duration::from_millis(100);
+const MIN_GAP: Duration = Duration::from_millis(100);
 
 /// Returns once `ended` is set and every record is stored or refused. One refusal does not keep the rest back.
 pub(crate) async fn ship_records(
@@ -52,7 +52,7 @@ pub(crate) async fn ship_records(
         }
         ended
             .run_until_cancelled(async {
-                tokio::join!(length.changed(), tokio::time::sleep(SHORTEST_GAP))
+                tokio::join!(length.changed(), tokio::time::sleep(MIN_GAP))
             })
             .await;
     }
@@ -133,5 +133,5 @@ async fn store(
         };
         anyhow::Ok(stored.map_err(as_transient)?)
     };
-    persistently(upload_and_store).await.map(drop)
+    retry_forever(upload_and_store).await.map(drop)
 }

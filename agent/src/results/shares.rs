@@ -70,7 +70,7 @@ impl<'a> Share<'a> {
             )));
         }
         if aside.symlink_metadata().is_ok() {
-            self.attempt.say(format!(
+            self.attempt.log_system(format!(
                 "What was in the output {} has been moved to {}.",
                 self.output.name,
                 shown(&aside)
@@ -141,7 +141,7 @@ impl<'a> Share<'a> {
             )
             .await
         {
-            Ok(true) => self.attempt.say(format!(
+            Ok(true) => self.attempt.log_system(format!(
                 "The output {} is as it was before. Whatever this attempt wrote there is in {}.",
                 self.output.name,
                 shown(&failed)

@@ -23,7 +23,7 @@ use crate::attempt::Folder;
 /// Far more than any one record.
 const BATCH_BYTES: usize = 512 << 10;
 /// Ten of MLflow's largest batches.
-const MOST_UNANSWERED: usize = 10_000;
+const MAX_UNANSWERED: usize = 10_000;
 
 pub(crate) struct Spool {
     file: File,
@@ -130,7 +130,7 @@ impl Spool {
         {
             for record in records.into_iter().flat_map(|record| record.record) {
                 last.extend(identity(&record));
-                last.drain(..last.len().saturating_sub(MOST_UNANSWERED));
+                last.drain(..last.len().saturating_sub(MAX_UNANSWERED));
                 spool.summary().note(record);
             }
             length = next;

@@ -41,12 +41,12 @@ use crate::{
     Node,
     attempt::{Attempt, Folder},
     files,
-    handoff::TRACKING_SOCKET,
+    protocol::TRACKING_SOCKET,
 };
 
 const FULL_DISK_PAUSE: Duration = Duration::from_millis(500);
 /// For the scheduler's view of the run, before the spool's will do.
-const PATIENCE: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(2);
 /// What is left of a message beside the rest of a forwarded call.
 const MAX_BODY_BYTES: usize = MAX_MESSAGE_BYTES - (1 << 20);
 
@@ -214,7 +214,7 @@ impl Tracking {
         if self.is_cut_off.load(Relaxed) && self.spool.drained().now_or_never().is_none() {
             return None;
         }
-        let answer = tokio::time::timeout(PATIENCE, answer).await.ok();
+        let answer = tokio::time::timeout(TIMEOUT, answer).await.ok();
         self.is_cut_off.store(answer.is_none(), Relaxed);
         answer
     }
@@ -343,7 +343,7 @@ impl Tracking {
     }
 
     async fn append(&self, records: Vec<Record>) -> Result<(), Error> {
-        Ok(patiently(|| ready(self.spool.append(records.clone()))).await?)
+        Ok(retry(|| ready(self.spool.append(records.clone()))).await?)
     }
 
     async fn put_artifact(
@@ -394,7 +394,7 @@ impl Tracking {
     }
 
     async fn receive(&self, body: Body) -> Result<(File, TempPath), Error> {
-        let (file, staged) = patiently(|| ready(self.spool.temporary_file()))
+        let (file, staged) = retry(|| ready(self.spool.temporary_file()))
             .await?
             .into_parts();
         let (file, mut hasher, mut chunks) = (
@@ -410,7 +410,7 @@ impl Tracking {
                 let (file, chunk) = (file.clone(), chunk.clone());
                 files::blocking(move || file.write_all_at(&chunk, offset))
             };
-            patiently(write).await?;
+            retry(write).await?;
             hasher.update(&chunk);
         }
         Ok((
@@ -425,7 +425,7 @@ impl Tracking {
 }
 
 /// On a full disk a call waits, as the command's output does.
-async fn patiently<T, F: Future<Output = io::Result<T>>>(write: impl Fn() -> F) -> io::Result<T> {
+async fn retry<T, F: Future<Output = io::Result<T>>>(write: impl Fn() -> F) -> io::Result<T> {
     loop {
         match write().await {
             Err(error) if error.kind() == io::ErrorKind::StorageFull => {}

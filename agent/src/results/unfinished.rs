@@ -11,13 +11,13 @@ use runyard_proto::{UNFINISHED_SUFFIX, blob, tree};
 
 use super::{
     closings::{Closing, Closings},
-    ledger::Ledger,
     open_files::{self, Held},
+    upload_index::UploadIndex,
     walk::{Entry, Walker},
 };
 use crate::{
     attempt::Attempt,
-    handoff::{EXIT_FILE, Exit, OpenFiles, UNFINISHED_FILE},
+    protocol::{EXIT_FILE, Exit, OpenFiles, UNFINISHED_FILE},
 };
 
 /// How long after the kernel has closed a dead process's files the shim hears of its death.
@@ -76,7 +76,7 @@ impl Unfinished {
     pub fn set_aside(
         &self,
         walker: &Walker,
-        ledger: &Ledger,
+        upload_index: &UploadIndex,
         entries: &mut Vec<Entry>,
     ) -> Vec<Entry> {
         let taken: HashSet<_> = entries
@@ -86,9 +86,9 @@ impl Unfinished {
         let mut new_names = BTreeMap::new();
         for torn in entries
             .iter()
-            .filter(|entry| self.is_torn(entry, walker, ledger))
+            .filter(|entry| self.is_torn(entry, walker, upload_index))
         {
-            let extent = extent_of(torn, ledger, entries);
+            let extent = extent_of(torn, upload_index, entries);
             let mut name = format!("{extent}{UNFINISHED_SUFFIX}");
             while taken.contains(&(&torn.output, name.as_str())) {
                 name += UNFINISHED_SUFFIX;
@@ -113,8 +113,8 @@ impl Unfinished {
         }
     }
 
-    fn is_torn(&self, entry: &Entry, walker: &Walker, ledger: &Ledger) -> bool {
-        let is_saved = ledger
+    fn is_torn(&self, entry: &Entry, walker: &Walker, upload_index: &UploadIndex) -> bool {
+        let is_saved = upload_index
             .saved(entry)
             .is_some_and(|it| it.stamp.has_same_writes(entry.stamp) && !it.is_unfinished);
         if !entry.file.is_regular() || is_saved {
@@ -123,7 +123,7 @@ impl Unfinished {
         if let Some(open) = open_files::find(&self.open, walker, entry) {
             return !self
                 .held
-                .is_usable(entry, open, walker, ledger, self.signalled_at);
+                .is_usable(entry, open, walker, upload_index, self.signalled_at);
         }
         let Some(since) = self.suspect_since else {
             return false;
@@ -133,22 +133,25 @@ impl Unfinished {
             Closing::At(time) => time > since,
             Closing::Unknown => entry.stamp.modified_at() > since,
         };
-        let open = crate::handoff::OpenFile {
+        let open = crate::protocol::OpenFile {
             inode: entry.stamp.inode,
             is_read_write: false,
         };
-        was_open && !self.held.is_usable(entry, open, walker, ledger, since)
+        was_open
+            && !self
+                .held
+                .is_usable(entry, open, walker, upload_index, since)
     }
 }
 
 /// A new folder whose last file is torn is half a checkpoint. One that has had files since is not.
-fn extent_of<'a>(torn: &'a Entry, ledger: &Ledger, entries: &[Entry]) -> &'a str {
+fn extent_of<'a>(torn: &'a Entry, upload_index: &UploadIndex, entries: &[Entry]) -> &'a str {
     let path = torn.file.path.as_str();
     let Some((folder, _)) = path.rsplit_once('/') else {
         return path;
     };
     let is_whole_tree = torn.output.is_empty() && !folder.contains('/');
-    if is_whole_tree || ledger.has_any_file_below(&torn.output, folder) {
+    if is_whole_tree || upload_index.has_any_file_below(&torn.output, folder) {
         return path;
     }
     let Ok(born) = fs::metadata(&torn.source).and_then(|it| it.created()) else {

@@ -17,7 +17,7 @@ use runyard_proto::{
 use rustix::fs::{Mode, OFlags};
 use walkdir::{DirEntry, WalkDir};
 
-use super::ledger::Stamp;
+use super::upload_index::Stamp;
 use crate::attempt::Folder;
 
 /// A folder to keep, and where its files go among the run's.

@@ -9,15 +9,15 @@ use std::{
     time::Duration,
 };
 
-pub use self::pod::furnish_pod;
+pub use self::pod::init_pod;
 pub(crate) use self::process::kill_all;
 pub(crate) use crate::usage::Usage;
 use crate::{
     Node,
     attempt::{Folder, Reporter},
-    docker::{ContainerEnd, ContainerSpec, Engine, Mount, Overlay},
+    docker::{ContainerEnd, ContainerSpec, Docker, Mount, Overlay},
     files,
-    handoff::{EXIT_FILE, Exit, LAUNCH_FILE, Launch, PID_FILE, RESERVE_FILE},
+    protocol::{EXIT_FILE, Exit, LAUNCH_FILE, Launch, PID_FILE, RESERVE_FILE},
 };
 
 pub(crate) const SHIM_MOUNT: &str = "/runyard/shim";
@@ -37,14 +37,14 @@ pub(crate) struct Sandbox<'a> {
 
 #[derive(Clone, Copy)]
 enum Kind<'a> {
-    Container(&'a Engine),
+    Container(&'a Docker),
     Pod,
     Process,
 }
 
 /// What a command is held to, and what else its container sees.
 #[derive(Clone, Default)]
-pub(crate) struct Confinement {
+pub(crate) struct SandboxSpec {
     pub image: String,
     pub run_name: String,
     pub mounts: Vec<Mount>,
@@ -68,7 +68,7 @@ pub(crate) enum Ending {
 }
 
 impl<'a> Sandbox<'a> {
-    pub fn new(node: &'a Node, folder: &'a Folder, engine: Option<&'a Engine>) -> Self {
+    pub fn new(node: &'a Node, folder: &'a Folder, engine: Option<&'a Docker>) -> Self {
         let kind = if folder.is_in_pod {
             Kind::Pod
         } else {
@@ -98,7 +98,7 @@ impl<'a> Sandbox<'a> {
     pub async fn create(
         &self,
         mut launch: Launch,
-        mut confinement: Confinement,
+        mut confinement: SandboxSpec,
     ) -> anyhow::Result<()> {
         let control = self.folder.control();
         for stale in [EXIT_FILE, PID_FILE] {
@@ -230,7 +230,7 @@ impl<'a> Sandbox<'a> {
         }
     }
 
-    async fn wait_for_container(&self, engine: &Engine) -> Ending {
+    async fn wait_for_container(&self, engine: &Docker) -> Ending {
         let mut changes = self.node.watcher.watch(&self.folder.control());
         // The shim's word comes well before the engine has taken the container down.
         let recorded = async {

@@ -11,7 +11,7 @@ use crate::{
     attempt::Folder,
     cache::SHIM,
     files,
-    handoff::{ALIVE_FILE, START_FILE, STOP_FILE, USAGE_FILE},
+    protocol::{ALIVE_FILE, START_FILE, STOP_FILE, USAGE_FILE},
     usage::Usage,
 };
 
@@ -19,7 +19,7 @@ use crate::{
 const GIVEN_UP_FILE: &str = "given-up";
 
 /// Puts in place all that Docker's containers get as mounts, before the job's container starts.
-pub fn furnish_pod(node_folder: &Path) -> io::Result<()> {
+pub fn init_pod(node_folder: &Path) -> io::Result<()> {
     let shared = node_folder.join(SHARED_FOLDER);
     WRITABLE_FOLDERS
         .into_iter()

@@ -8,7 +8,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use crate::{
     attempt::Folder,
     files,
-    handoff::PID_FILE,
+    protocol::PID_FILE,
     usage::{self, Usage},
 };
 

@@ -2,7 +2,7 @@
 //!
 //! The node's folder gets a copy of the program, and a `start` script that whatever keeps it running calls.
 
-mod keeper;
+mod init_system;
 mod script;
 
 use std::{
@@ -15,11 +15,11 @@ use anyhow::{Context, bail};
 use runyard_proto::{AGENT_LOCK_FILE, GetTimeRequest, INSTALLATION_HEADER, JoinToken};
 use rustix::process::{Flock, FlockType, Signal};
 
-pub use self::keeper::Keeper;
+pub use self::init_system::InitSystem;
 use crate::{
     Options,
     cache::Cache,
-    docker::Engine,
+    docker::Docker,
     files,
     identity::{self, Identity},
     joining,
@@ -32,7 +32,7 @@ const LOG: &str = "agent.log";
 
 pub struct Installed {
     pub node: String,
-    pub keeper: Keeper,
+    pub keeper: InitSystem,
 }
 
 /// It has the host's name in it, since machines often share their users' homes.
@@ -67,10 +67,10 @@ pub async fn install(options: &Options) -> anyhow::Result<Installed> {
     match installed.await {
         Ok(node) => Ok(Installed {
             node,
-            keeper: keeper::start(folder).context("cannot start the agent")?,
+            keeper: init_system::start(folder).context("cannot start the agent")?,
         }),
         // What was running before must not stay down for a failed upgrade.
-        Err(error) if was_installed => keeper::start(folder).and(Err(error)),
+        Err(error) if was_installed => init_system::start(folder).and(Err(error)),
         Err(error) => Err(error),
     }
 }
@@ -97,7 +97,7 @@ async fn join(options: &Options) -> anyhow::Result<String> {
 
 /// Its runs go on.
 async fn stop(folder: &Path) -> anyhow::Result<()> {
-    keeper::stop(folder)?;
+    init_system::stop(folder)?;
     let Ok(lock) = fs::File::open(folder.join(AGENT_LOCK_FILE)) else {
         return Ok(());
     };
@@ -133,8 +133,8 @@ pub async fn uninstall(options: &Options) -> anyhow::Result<Vec<PathBuf>> {
     crate::clear(folder, identity.as_ref(), &cache).await?;
     let engine = identity.map_or_else(
         || {
-            Some(Engine::new(
-                Engine::configured_address(),
+            Some(Docker::new(
+                Docker::configured_address(),
                 &JoinToken::default(),
             ))
         },

@@ -11,7 +11,7 @@ use clap::{Args, ValueEnum};
 use runyard_agent::{
     Options, PowerOff,
     doctor::{self, Finding, Verdict},
-    service::{self, Keeper},
+    service::{self, InitSystem},
 };
 use runyard_proto::{JoinToken, text};
 use tokio_util::sync::CancellationToken;
@@ -138,7 +138,7 @@ pub async fn run(arguments: Arguments) -> Exit {
         return DONE;
     }
     if arguments.pod == Some(PodRole::Furnish) {
-        runyard_agent::furnish_pod(&options.folder).context("cannot prepare the pod's volume")?;
+        runyard_agent::init_pod(&options.folder).context("cannot prepare the pod's volume")?;
         return DONE;
     }
     let (signal, winding_down) = (daemon::stop_signal()?, CancellationToken::new());
@@ -199,9 +199,9 @@ async fn install(options: &Options, without_docker: bool) -> Exit {
         ),
     );
     let service = match installed.keeper {
-        Keeper::Systemd => Some("systemd"),
-        Keeper::Cron => Some("cron"),
-        Keeper::Nothing => None,
+        InitSystem::Systemd => Some("systemd"),
+        InitSystem::Cron => Some("cron"),
+        InitSystem::Nothing => None,
     };
     if service.is_none() {
         terminal::warn(format!(

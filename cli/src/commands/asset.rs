@@ -11,8 +11,8 @@ use runyard_spec::Definition;
 use super::{DONE, Exit, asset_flags::KindFlags, job::download};
 use crate::{
     connect::Context,
-    documents::{self, Overrides, Tags},
     error::{bad_input, refused},
+    load::{self, Overrides, Tags},
     output::{asset as json, table},
     terminal,
 };
@@ -162,7 +162,7 @@ pub async fn run<F: KindFlags>(context: &Context, command: Command<F>) -> Exit {
             let Definition::Asset(asset) = document.definition else {
                 unreachable!("it was validated as an asset")
             };
-            documents::create_asset(context, *asset)
+            load::create_asset(context, *asset)
                 .await?
                 .asset
                 .unwrap_or_default()

@@ -6,7 +6,7 @@ use clap::Args;
 use runyard_proto::AssetKind;
 use runyard_spec::Kind;
 
-use crate::documents::{Flag, path_flag};
+use crate::load::{Flag, path_flag};
 
 pub trait KindFlags: Args {
     const KINDS: (Kind, AssetKind);

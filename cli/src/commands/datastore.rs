@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use super::{DONE, Exit};
 use crate::{
     connect::Context,
-    documents::{self, Overrides, Tags, path_flag},
+    load::{self, Overrides, Tags, path_flag},
     output::{json::optional, table},
     terminal,
 };
@@ -149,7 +149,7 @@ pub async fn run(context: &Context, command: Command) -> Exit {
                 },
                 target_path.unwrap_or_default(),
             );
-            documents::upload(
+            load::upload(
                 &context.connect().await?,
                 vec![(ContentRole::Data, &mut content)],
             )

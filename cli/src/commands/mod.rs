@@ -2,6 +2,7 @@
 
 #[cfg(target_os = "linux")]
 mod agent;
+mod app_proxy;
 mod asset;
 mod asset_flags;
 mod audit;
@@ -16,7 +17,6 @@ mod endpoint;
 mod init;
 mod job;
 mod login;
-mod pages;
 mod reference;
 mod run;
 mod schedule;
@@ -36,7 +36,7 @@ use std::{path::PathBuf, process::ExitCode};
 use clap::Subcommand;
 
 pub use self::configure::default_workspace;
-use crate::{connect::Context, interrupt, stand_in};
+use crate::{az_alias, connect::Context, interrupt};
 
 type Exit = anyhow::Result<ExitCode>;
 
@@ -201,7 +201,7 @@ impl Command {
             Self::Configure(arguments) => configure::run(&arguments),
             Self::Completions { shell } => reference::completions(shell),
             Self::ManPages { folder } => reference::man_pages(&folder),
-            Self::StandIn { folder } => stand_in::install(&folder).and(DONE),
+            Self::StandIn { folder } => az_alias::install(&folder).and(DONE),
             Self::Server(arguments) => server::run(context, arguments).await,
             #[cfg(target_os = "linux")]
             Self::Agent(arguments) => agent::run(arguments).await,

@@ -16,13 +16,13 @@ use tonic::Code;
 use super::{Exit, compute::instance, endpoint::rollout, job::results};
 use crate::{
     connect::Context,
-    documents::{self, Overrides},
     follow::{self, Display, LogTarget},
+    load::{self, Overrides},
     output::{json, table},
     project, terminal,
 };
 
-const MOST_FILES_LISTED: usize = 30;
+const MAX_FILES_LISTED: usize = 30;
 
 #[derive(Args)]
 pub struct Arguments {
@@ -55,7 +55,7 @@ pub async fn run(
     );
     let (mut requests, mut endpoints, mut deployments) = (Vec::new(), Vec::new(), Vec::new());
     for document in project::load(&paths, &overrides)? {
-        let document = documents::complete(context, document).await?;
+        let document = load::complete(context, document).await?;
         match document.definition {
             Definition::Schedule(schedule) => terminal::step(
                 "Scheduled",
@@ -66,7 +66,7 @@ pub async fn run(
             Definition::Endpoint(endpoint) => endpoints.push(*endpoint),
             Definition::Deployment(deployment) => deployments.push(*deployment),
             Definition::Asset(asset) => {
-                let reply = documents::create_asset(context, *asset).await?;
+                let reply = load::create_asset(context, *asset).await?;
                 let asset = reply.asset.unwrap_or_default();
                 terminal::step(
                     if reply.created { "Registered" } else { "Found" },
@@ -92,7 +92,7 @@ pub async fn run(
             Definition::Job(job) => {
                 requests.push(SubmitRunRequest {
                     rebuild,
-                    ..documents::prepare(context, *job, &document.warnings).await?
+                    ..load::prepare(context, *job, &document.warnings).await?
                 });
             }
         }
@@ -111,7 +111,7 @@ pub async fn run(
     }
     let mut submitted = Vec::new();
     for request in requests {
-        let run = documents::submit(context, request).await?;
+        let run = load::submit(context, request).await?;
         terminal::step(
             "Submitted",
             format!("{} to {}", title(&json::run(&run)), run.compute),
@@ -142,13 +142,13 @@ pub async fn run(
     for run in &ended {
         let mut shown = json::run(run);
         shown["metrics"] = context
-            .patiently(
+            .retry(
                 || 0,
                 async |_| results::metrics(context, &run.name, 0, false).await,
             )
             .await?;
         let files = context
-            .patiently(|| 0, async |_| results::files(context, &run.name, 0).await)
+            .retry(|| 0, async |_| results::files(context, &run.name, 0).await)
             .await?;
         shown["files"] = files
             .iter()
@@ -286,9 +286,9 @@ fn summarize(run: &Value) -> String {
     let files = run["files"].as_array().map_or(&[][..], Vec::as_slice);
     if !files.is_empty() {
         sections.push(table::files(
-            &files.iter().take(MOST_FILES_LISTED).cloned().collect(),
+            &files.iter().take(MAX_FILES_LISTED).cloned().collect(),
         ));
-        let more = files.len().saturating_sub(MOST_FILES_LISTED);
+        let more = files.len().saturating_sub(MAX_FILES_LISTED);
         sections
             .extend((more > 0).then(|| format!("… and {more} more: runyard job files -n {name}")));
         sections.extend(

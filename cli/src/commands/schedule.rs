@@ -12,7 +12,7 @@ use runyard_spec::{Definition, Kind};
 use super::{DONE, Exit, job::print_run};
 use crate::{
     connect::Context,
-    documents::{self, Overrides, Tags},
+    load::{self, Overrides, Tags},
     output::{schedule, table},
     terminal,
 };
@@ -71,7 +71,7 @@ pub async fn run(context: &Context, command: Command) -> Exit {
                 Kind::Schedule,
             )?;
             let Definition::Schedule(schedule) =
-                documents::complete(context, document).await?.definition
+                load::complete(context, document).await?.definition
             else {
                 unreachable!("it was validated as a schedule")
             };
@@ -109,7 +109,7 @@ pub async fn run(context: &Context, command: Command) -> Exit {
             let request = TriggerScheduleRequest {
                 workspace,
                 name,
-                idempotency_key: documents::idempotency_key(),
+                idempotency_key: load::idempotency_key(),
             };
             return print_run(
                 context,
@@ -141,7 +141,7 @@ pub async fn run(context: &Context, command: Command) -> Exit {
 
 pub async fn put(context: &Context, mut schedule: Schedule) -> anyhow::Result<Schedule> {
     if let Some(job) = schedule.job.take() {
-        schedule.job = documents::prepare(context, job, &[]).await?.job;
+        schedule.job = load::prepare(context, job, &[]).await?.job;
     }
     let request = PutScheduleRequest {
         workspace: context.workspace.clone(),

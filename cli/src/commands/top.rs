@@ -21,7 +21,7 @@ use crate::{
 
 const REFRESH: Duration = Duration::from_secs(1);
 /// A table needs its heading, a row, and a line that says what is left out.
-const LEAST_LINES: usize = 3;
+const MIN_LINES: usize = 3;
 
 #[derive(Args)]
 pub struct Arguments {
@@ -248,10 +248,10 @@ fn draw(heading: &str, tables: Vec<String>) -> io::Result<()> {
             .map(|table| 1 + table.lines().count().min(most))
             .sum::<usize>()
     };
-    let most = (LEAST_LINES..height.into())
+    let most = (MIN_LINES..height.into())
         .rev()
         .find(|most| needed(*most) < height.into())
-        .unwrap_or(LEAST_LINES);
+        .unwrap_or(MIN_LINES);
     let mut lines = vec![heading.to_owned()];
     for table in &tables {
         let count = table.lines().count();

@@ -8,7 +8,7 @@ use runyard_spec::{Diagnostic, Draft, Kind, Paths};
 use serde_json::json;
 
 use super::{DONE, Exit};
-use crate::{connect::Context, documents::Overrides};
+use crate::{connect::Context, load::Overrides};
 
 #[derive(Args)]
 pub struct Arguments {

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::{DONE, Exit};
 use crate::{
     connect::{Context, server_url},
-    documents::{self, Overrides, Tags},
+    load::{self, Overrides, Tags},
     output::table,
     terminal,
 };
@@ -94,7 +94,7 @@ pub async fn run(context: &Context, command: Command) -> Exit {
                 ),
             ];
             let document = overrides.load(file.as_deref(), &flags, &tags, Kind::Workspace)?;
-            documents::require_waivers(context, &document).await?;
+            load::require_waivers(context, &document).await?;
             let Definition::Workspace(workspace) = document.definition else {
                 unreachable!("it was validated as a workspace")
             };

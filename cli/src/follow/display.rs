@@ -16,7 +16,7 @@ use crate::{
     terminal::{self, StatusLine},
 };
 
-const MOST_BOARD_ROWS: usize = 12;
+const MAX_BOARD_ROWS: usize = 12;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum LogTarget {
@@ -92,7 +92,7 @@ impl Display {
         if !self.shows_stages {
             return;
         }
-        let board = board::lines(run, MOST_BOARD_ROWS);
+        let board = board::lines(run, MAX_BOARD_ROWS);
         if status.is_final() && !board.is_empty() {
             self.say(state, &format!("\n{}\n", board[1..].join("\n")));
         }

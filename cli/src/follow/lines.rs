@@ -1,7 +1,7 @@
 //! Whole lines out of a stream of bytes, for output that shares the screen with other output.
 
 /// A line longer than this is shown in pieces, so that memory stays flat.
-const LONGEST_LINE: usize = 64 << 10;
+const MAX_LINE_LENGTH: usize = 64 << 10;
 
 #[derive(Default)]
 pub struct Lines {
@@ -20,8 +20,8 @@ impl Lines {
                 }
                 _ => {
                     let starts_character = byte & 0xc0 != 0x80;
-                    if self.partial.len() >= LONGEST_LINE + 3
-                        || (self.partial.len() >= LONGEST_LINE && starts_character)
+                    if self.partial.len() >= MAX_LINE_LENGTH + 3
+                        || (self.partial.len() >= MAX_LINE_LENGTH && starts_character)
                     {
                         lines.push(self.take());
                     }
@@ -58,7 +58,7 @@ mod tests {
 
     #[test]
     fn an_endless_line_is_cut_between_characters() {
-        let text = "€".repeat(LONGEST_LINE);
+        let text = "€".repeat(MAX_LINE_LENGTH);
         let mut lines = Lines::default();
         let pieces = lines.push(text.as_bytes());
         assert_eq!(

@@ -4,7 +4,7 @@ use comfy_table::{Attribute, Cell, Color, ContentArrangement, Table, presets};
 use runyard_proto::text;
 use serde_json::{Value, json};
 
-const LONGEST_CELL: usize = 2000;
+const MAX_CELL_LENGTH: usize = 2000;
 const NARROWEST_WRAPPED: u16 = 40;
 
 fn blank() -> Table {
@@ -80,7 +80,7 @@ fn words(key: &str, value: &Value) -> String {
 }
 
 fn cell(key: &str, value: &Value) -> Cell {
-    let cell = Cell::new(text::shorten(&words(key, value), LONGEST_CELL));
+    let cell = Cell::new(text::shorten(&words(key, value), MAX_CELL_LENGTH));
     match (key, value.as_str()) {
         ("status", Some("Completed")) => cell.fg(Color::Green),
         ("status", Some("Failed")) | ("state", Some("unreachable")) => cell.fg(Color::Red),

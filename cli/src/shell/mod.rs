@@ -76,7 +76,7 @@ pub async fn run(
     }
     sender.send(Message::Command(command)).await?;
     tokio::spawn(feed(input, sender));
-    Ok(converse(
+    Ok(run_session(
         &connection,
         place,
         messages,
@@ -108,7 +108,7 @@ async fn feed(
 }
 
 /// Returns the exit code.
-async fn converse(
+async fn run_session(
     connection: &Connection,
     place: Place,
     mut messages: mpsc::Receiver<Message>,

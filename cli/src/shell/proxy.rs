@@ -4,7 +4,7 @@
 
 use std::{fs, io::Write, os::unix::fs::OpenOptionsExt, sync::Arc};
 
-use runyard_client::{Connection, tunnel::Wire};
+use runyard_client::{Connection, tunnel::AsyncStream};
 use runyard_proto::{Place, TunnelOpening, shell::Message, tunnel_opening::Target};
 use russh::{
     Channel, ChannelId, ChannelMsg, ChannelOpenFailure, Pty,
@@ -28,7 +28,7 @@ struct Proxy {
 pub async fn serve(
     connection: Connection,
     place: Place,
-    stream: impl Wire + 'static,
+    stream: impl AsyncStream + 'static,
 ) -> anyhow::Result<()> {
     let mut config = Config::default();
     (config.keys, config.inactivity_timeout) =
@@ -79,7 +79,7 @@ impl Proxy {
         );
         let ended = tokio::select! {
             () = translate => return,
-            ended = super::converse(&self.connection, self.place, messages, (Box::pin(outputs.0), Box::pin(outputs.1))) => ended,
+            ended = super::run_session(&self.connection, self.place, messages, (Box::pin(outputs.0), Box::pin(outputs.1))) => ended,
         };
         if let Err(why) = &ended {
             let _ = answers

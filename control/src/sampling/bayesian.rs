@@ -5,11 +5,11 @@ use rand::{Rng, RngExt};
 use runyard_proto::Objective;
 use statrs::distribution::{Continuous, ContinuousCDF, Normal};
 
-use super::{Outcome, Space, Tried};
-use crate::merit;
+use super::{Observation, Outcome, Space};
+use crate::signed_score;
 
 /// Fitting costs the cube of this. Beyond it, the best and the latest trials are kept.
-const MOST_POINTS: usize = 200;
+const MAX_POINTS: usize = 200;
 const CANDIDATES: usize = 1000;
 const LENGTH_SCALES: [f64; 6] = [0.07, 0.14, 0.25, 0.4, 0.7, 1.2];
 const NOISES: [f64; 3] = [1e-5, 1e-2, 0.2];
@@ -18,7 +18,7 @@ const NOISES: [f64; 3] = [1e-5, 1e-2, 0.2];
 pub(super) fn propose(
     space: &Space,
     objective: &Objective,
-    tried: &[Tried],
+    tried: &[Observation],
     spread: Vec<f64>,
     random: &mut impl Rng,
 ) -> Vec<f64> {
@@ -34,9 +34,9 @@ pub(super) fn propose(
     let merits = standardised(objective, tried, (space.dimensions() + 3).clamp(5, 12));
     let mut order: Vec<_> = (0..merits.len()).collect();
     order.sort_by(|a, b| merits[*b].total_cmp(&merits[*a]));
-    if order.len() > MOST_POINTS {
-        order[MOST_POINTS / 2..].sort_by(|a, b| b.cmp(a));
-        order.truncate(MOST_POINTS);
+    if order.len() > MAX_POINTS {
+        order[MAX_POINTS / 2..].sort_by(|a, b| b.cmp(a));
+        order.truncate(MAX_POINTS);
     }
     let points: Vec<_> = order.iter().map(|index| known[*index].as_slice()).collect();
     let Some(process) = Process::fit(
@@ -74,9 +74,9 @@ pub(super) fn propose(
 /// With mean 0 and deviation 1. Empty if fewer than `least` have a score.
 ///
 /// A trial that failed counts as the worst. One that still runs counts as middling, so that the next goes elsewhere.
-fn standardised(objective: &Objective, tried: &[Tried], least: usize) -> Vec<f64> {
-    let merit_of = |trial: &Tried| match trial.result {
-        Outcome::Score(score) if score.is_finite() => Some(merit(objective, score)),
+fn standardised(objective: &Objective, tried: &[Observation], least: usize) -> Vec<f64> {
+    let merit_of = |trial: &Observation| match trial.result {
+        Outcome::Score(score) if score.is_finite() => Some(signed_score(objective, score)),
         _ => None,
     };
     let mut scored: Vec<_> = tried.iter().filter_map(merit_of).collect();
@@ -95,19 +95,19 @@ fn standardised(objective: &Objective, tried: &[Tried], least: usize) -> Vec<f64
     } else {
         (best - worst).max(f64::MIN_POSITIVE)
     };
-    let warped = |trial: &Tried| {
-        let merit = merit_of(trial).unwrap_or(if matches!(trial.result, Outcome::Pending) {
+    let warped = |trial: &Observation| {
+        let signed_score = merit_of(trial).unwrap_or(if matches!(trial.result, Outcome::Pending) {
             median
         } else {
             worst
         });
-        -((best - merit) / unit).ln_1p()
+        -((best - signed_score) / unit).ln_1p()
     };
     let merits = DVector::from_iterator(tried.len(), tried.iter().map(warped));
     let (mean, deviation) = (merits.mean(), merits.variance().sqrt().max(1e-12));
     merits
         .iter()
-        .map(|merit| (merit - mean) / deviation)
+        .map(|signed_score| (signed_score - mean) / deviation)
         .collect()
 }
 

@@ -13,7 +13,7 @@ use self::space::Space;
 pub use self::space::{Values, names};
 
 /// An earlier trial.
-pub struct Tried {
+pub struct Observation {
     pub point: Vec<f64>,
     pub result: Outcome,
 }
@@ -35,7 +35,7 @@ pub fn trial_count(sweep: &SweepJob) -> u64 {
 }
 
 /// The point, for later calls, and its values. Bayesian sampling can take a second.
-pub fn propose(sweep: &SweepJob, number: u64, tried: &[Tried]) -> (Vec<f64>, Values) {
+pub fn propose(sweep: &SweepJob, number: u64, tried: &[Observation]) -> (Vec<f64>, Values) {
     let (space, sampling) = (Space::of(sweep), sweep.sampling.unwrap_or_default());
     let seed = sampling.seed.unwrap_or_default();
     // Mixed first, so that neighbouring seeds share no trials.

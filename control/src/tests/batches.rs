@@ -12,7 +12,10 @@ const RETRIES: u32 = 2;
 fn each_mini_batch_is_settled_once_by_a_try_that_really_ran() {
     for seed in 0..2000 {
         let mut random = Xoshiro256PlusPlus::seed_from_u64(seed);
-        let (mut ledger, mut stored) = (Ledger::restore(TOTAL, []), BTreeMap::<u64, Batch>::new());
+        let (mut ledger, mut stored) = (
+            LeaseTable::restore(TOTAL, []),
+            BTreeMap::<u64, Batch>::new(),
+        );
         let (mut attempts, mut last_word) = ([1, 1], BTreeMap::new());
         let (mut ran, mut failures) = (BTreeSet::new(), BTreeMap::<u64, u32>::new());
         for step in 0.. {
@@ -23,7 +26,7 @@ fn each_mini_batch_is_settled_once_by_a_try_that_really_ran() {
             );
             if is_stormy && random.random_bool(0.1) {
                 attempts[run] += 1;
-                ledger = Ledger::restore(TOTAL, stored.values().cloned());
+                ledger = LeaseTable::restore(TOTAL, stored.values().cloned());
             }
             let attempt = if is_stormy && random.random_bool(0.2) {
                 random.random_range(1..=attempts[run])

@@ -1,6 +1,6 @@
 use runyard_proto::{RunStatus::*, early_termination::Policy, job_spec::Type, *};
 
-use crate::{Child, Decision, Situation, batches::Tally, decide};
+use crate::{Child, Decision, ParentState, batches::Tally, decide};
 
 fn child(key: impl ToString, status: RunStatus, reports: &[f64]) -> Child {
     let key = key.to_string();
@@ -20,7 +20,7 @@ fn decided(job: Type, now: i64, children: &[Child]) -> Decision {
             r#type: Some(job),
             ..<_>::default()
         },
-        Situation {
+        ParentState {
             now,
             children,
             ..<_>::default()
@@ -274,7 +274,7 @@ fn a_parallel_step_fails_above_a_threshold_and_not_at_it() {
     let fails = |it| {
         decide(
             &job(it),
-            Situation {
+            ParentState {
                 children: &workers,
                 batches: Some(&tally),
                 ..<_>::default()

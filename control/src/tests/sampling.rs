@@ -2,7 +2,7 @@ use std::{collections::BTreeSet, f64::consts::PI};
 
 use runyard_proto::{distribution::Kind, *};
 
-use crate::sampling::{Outcome, Tried, Values, propose, trial_count};
+use crate::sampling::{Observation, Outcome, Values, propose, trial_count};
 
 fn drawn(kind: Kind, log: bool, q: f64) -> Distribution {
     Distribution {
@@ -187,7 +187,7 @@ fn a_grid_has_each_combination_once_with_nested_choices_too() {
 
 /// The best loss of 50 trials, of which `at_once` are proposed before any of them has a result.
 fn search(sweep: &SweepJob, at_once: usize, loss: fn(&[f64]) -> f64) -> f64 {
-    let (mut tried, mut losses) = (Vec::<Tried>::new(), Vec::new());
+    let (mut tried, mut losses) = (Vec::<Observation>::new(), Vec::new());
     for number in 0..50 {
         let (point, values) = propose(sweep, number, &tried);
         losses.push(loss(
@@ -196,7 +196,7 @@ fn search(sweep: &SweepJob, at_once: usize, loss: fn(&[f64]) -> f64) -> f64 {
                 .map(|value| value.parse().unwrap())
                 .collect::<Vec<_>>(),
         ));
-        tried.push(Tried {
+        tried.push(Observation {
             point,
             result: Outcome::Pending,
         });
@@ -295,7 +295,7 @@ fn bayesian_sampling_repeats_no_trial_while_others_are_left() {
     for number in 0..14 {
         let (point, values) = propose(&sweep, number, &tried);
         assert_eq!(seen.insert(values), number < 12);
-        tried.push(Tried {
+        tried.push(Observation {
             point,
             result: [
                 Outcome::Score(1.0),

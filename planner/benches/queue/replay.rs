@@ -156,11 +156,11 @@ impl Replay<'_> {
             } else {
                 Request::WholeNode
             },
-            needs: Needs::default(),
-            terms: Terms {
+            needs: Constraints::default(),
+            terms: SchedulingOptions {
                 owner: job.user.into(),
                 nodes: job.gpus.div_ceil(GPUS_A_NODE),
-                ..Terms::default()
+                ..SchedulingOptions::default()
             },
             uses: Vec::new(),
             environment: None,

@@ -5,9 +5,9 @@ use crate::{Request::WholeNode, *};
 
 const HOUR: u64 = 3600;
 
-fn limited(world: &mut World, request: Request, terms: Terms, seconds: u64) -> RunId {
+fn limited(world: &mut World, request: Request, terms: SchedulingOptions, seconds: u64) -> RunId {
     world
-        .offer("c", (request, Needs::default()), terms, Some(seconds))
+        .offer("c", (request, Constraints::default()), terms, Some(seconds))
         .unwrap()
 }
 
@@ -33,9 +33,9 @@ fn a_higher_priority_goes_first() {
     let [low, medium, high] = [Priority::Low, Priority::Medium, Priority::High].map(|priority| {
         world.submit_on(
             WholeNode,
-            Terms {
+            SchedulingOptions {
                 priority,
-                ..Terms::default()
+                ..SchedulingOptions::default()
             },
         )
     });
@@ -53,7 +53,7 @@ fn a_single_job_gets_the_next_free_node_from_a_sweep_whatever_its_owner_has_used
     let mut world = World::of_machines(2);
     let earlier = world.submit_on(
         WholeNode,
-        Terms {
+        SchedulingOptions {
             nodes: 2,
             ..by("heavy")
         },
@@ -75,7 +75,7 @@ fn users_take_turns_and_recent_use_counts_across_a_restart_until_it_fades() {
         let mut world = World::of_machines(2);
         let earlier = world.submit_on(
             WholeNode,
-            Terms {
+            SchedulingOptions {
                 nodes: 2,
                 ..by("heavy")
             },
@@ -97,12 +97,12 @@ fn users_take_turns_and_recent_use_counts_across_a_restart_until_it_fades() {
 #[test]
 fn a_short_run_passes_the_blocked_head_and_a_long_or_unlimited_one_does_not() {
     let mut world = World::of_machines(2);
-    let first = limited(&mut world, WholeNode, Terms::default(), HOUR);
+    let first = limited(&mut world, WholeNode, SchedulingOptions::default(), HOUR);
     world.reach(first, Phase::Running);
     let head = world.submit_on(WholeNode, on_nodes(2));
     let (unlimited, long) = (
         world.submit(WholeNode),
-        limited(&mut world, WholeNode, Terms::default(), HOUR),
+        limited(&mut world, WholeNode, SchedulingOptions::default(), HOUR),
     );
     let explanation = world.planner.explain_fully(world.now, &world.runs[&long]);
     assert_eq!(
@@ -116,7 +116,7 @@ fn a_short_run_passes_the_blocked_head_and_a_long_or_unlimited_one_does_not() {
             .starts_by,
         3_630_000
     );
-    let short = limited(&mut world, WholeNode, Terms::default(), 3540);
+    let short = limited(&mut world, WholeNode, SchedulingOptions::default(), 3540);
     assert_eq!(
         [head, unlimited, long, short].map(|run| world.is_placed(run)),
         [false, false, false, true]
@@ -168,7 +168,7 @@ fn a_quota_holds_its_user_alone_and_is_kept_for_their_earlier_run() {
     );
     let exempt = world.submit_on(
         gpus(2),
-        Terms {
+        SchedulingOptions {
             nodes: 2,
             ..by("free")
         },
@@ -182,8 +182,8 @@ fn a_quota_holds_its_user_alone_and_is_kept_for_their_earlier_run() {
     let refusal = world
         .offer(
             "c",
-            (WholeNode, Needs::default()),
-            Terms {
+            (WholeNode, Constraints::default()),
+            SchedulingOptions {
                 nodes: 2,
                 ..by("one")
             },

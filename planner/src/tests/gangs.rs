@@ -37,7 +37,7 @@ fn a_cluster_grows_only_for_a_gang_that_it_can_hold_whole() {
     world.provide();
     assert_eq!(runs.map(|run| world.present(run).len()), [2, 0]);
     let refusal = world
-        .offer("c", (WholeNode, Needs::default()), on_nodes(4), None)
+        .offer("c", (WholeNode, Constraints::default()), on_nodes(4), None)
         .unwrap_err();
     assert_eq!(
         refusal.to_string(),
@@ -119,9 +119,9 @@ fn retries_cover_the_users_failures_apart_from_the_platforms() {
     let mut world = World::of_machines(1);
     let run = world.submit_on(
         WholeNode,
-        Terms {
+        SchedulingOptions {
             retries: 1,
-            ..Terms::default()
+            ..SchedulingOptions::default()
         },
     );
     world.finish(run, PlatformFailure, "No engine.");
@@ -132,9 +132,9 @@ fn retries_cover_the_users_failures_apart_from_the_platforms() {
 
     let run = world.submit_on(
         WholeNode,
-        Terms {
+        SchedulingOptions {
             retries: 1,
-            ..Terms::default()
+            ..SchedulingOptions::default()
         },
     );
     world.finish(run, UserFailure, "No such image.");
@@ -233,7 +233,7 @@ fn a_pool_carves_all_of_a_gang_or_nothing_and_may_put_it_on_one_machine() {
         .unwrap();
     let first = world.submit_to("p", WholeNode).unwrap();
     let gang = world
-        .offer("p", (WholeNode, Needs::default()), on_nodes(2), None)
+        .offer("p", (WholeNode, Constraints::default()), on_nodes(2), None)
         .unwrap();
     let later = world.submit_to("p", WholeNode).unwrap();
     assert_eq!(world.nodes.len(), 2);
@@ -244,7 +244,7 @@ fn a_pool_carves_all_of_a_gang_or_nothing_and_may_put_it_on_one_machine() {
     );
     assert!(!world.is_placed(later));
     assert!(matches!(
-        world.offer("p", (WholeNode, Needs::default()), on_nodes(3), None),
+        world.offer("p", (WholeNode, Constraints::default()), on_nodes(3), None),
         Err(Refusal::TooFewNodes { offered: 2, .. })
     ));
 }
@@ -283,7 +283,7 @@ fn a_gang_goes_on_when_the_machine_under_a_spare_slice_is_evicted() {
         })
         .unwrap();
     let run = world
-        .offer("p", (WholeNode, Needs::default()), on_nodes(2), None)
+        .offer("p", (WholeNode, Constraints::default()), on_nodes(2), None)
         .unwrap();
     world.reach(run, Phase::Running);
     stand(&mut world, run, 1, Standing::Spare);

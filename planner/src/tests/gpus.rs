@@ -54,13 +54,13 @@ fn fractions_fill_one_gpu_and_keep_it_from_whole_ones_until_the_last_has_gone() 
 fn a_model_is_matched_by_whole_words_and_memory_as_it_is_sold() {
     let mut world = World::of_machines(1);
     let mut given = |gpu_model: &str, gib: u64| {
-        let needs = Needs {
+        let needs = Constraints {
             gpu_model: gpu_model.into(),
             gpu_memory: gib * GIB,
-            ..Needs::default()
+            ..Constraints::default()
         };
         let run = world
-            .offer("c", (gpus(1), needs), Terms::default(), None)
+            .offer("c", (gpus(1), needs), SchedulingOptions::default(), None)
             .map_err(|it| it.to_string())?;
         let gpu = world.assignment(run).gpu_uuids.concat();
         world.succeed(run);
@@ -84,12 +84,17 @@ fn a_model_is_matched_by_whole_words_and_memory_as_it_is_sold() {
 #[test]
 fn a_run_fails_once_a_clusters_first_node_shows_another_model() {
     let mut world = World::new(policy(0, 2));
-    let needs = Needs {
+    let needs = Constraints {
         gpu_model: "H100".into(),
-        ..Needs::default()
+        ..Constraints::default()
     };
     let run = world
-        .offer("c", (Request::WholeNode, needs), Terms::default(), None)
+        .offer(
+            "c",
+            (Request::WholeNode, needs),
+            SchedulingOptions::default(),
+            None,
+        )
         .unwrap();
     world.provide();
     assert!(

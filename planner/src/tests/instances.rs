@@ -6,12 +6,12 @@ use crate::Request;
 #[test]
 fn guests_wait_for_their_host_take_turns_and_use_its_gpus() {
     let mut world = World::new(policy(0, 1));
-    let first = world.submit(Request::Guest);
+    let first = world.submit(Request::OnInstance);
     world.provide();
     assert!(!world.is_placed(first));
     let (host, second) = (
         world.submit(Request::hosting(2)),
-        world.submit(Request::Guest),
+        world.submit(Request::OnInstance),
     );
     assert_eq!(
         [host, first, second].map(|run| world.is_placed(run)),

@@ -1,9 +1,9 @@
 use runyard_proto::RunStatus;
 
 use super::world::*;
-use crate::{Input, Machine, Needs, NodeName, Policy, Refusal, Request, RunId};
+use crate::{Constraints, Input, Machine, NodeName, Policy, Refusal, Request, RunId};
 
-fn submit(world: &mut World, needs: Needs, uses: &[(&str, u64)]) -> Result<RunId, Refusal> {
+fn submit(world: &mut World, needs: Constraints, uses: &[(&str, u64)]) -> Result<RunId, Refusal> {
     world.submit_with(
         "c",
         (Request::WholeNode, needs),
@@ -30,10 +30,16 @@ fn a_run_goes_to_the_idle_node_that_has_most_of_what_it_uses() {
     let mut world = World::new(policy(3, 3));
     world.provide();
     let first = [[("a", 1)], [("image", 2)], [("data", 9)]]
-        .map(|uses| submit(&mut world, Needs::default(), &uses).unwrap());
+        .map(|uses| submit(&mut world, Constraints::default(), &uses).unwrap());
     first.iter().for_each(|run| world.succeed(*run));
-    let later = [(); 2]
-        .map(|()| submit(&mut world, Needs::default(), &[("image", 2), ("data", 9)]).unwrap());
+    let later = [(); 2].map(|()| {
+        submit(
+            &mut world,
+            Constraints::default(),
+            &[("image", 2), ("data", 9)],
+        )
+        .unwrap()
+    });
     assert_eq!(
         later.map(|run| world.node_of(run)),
         [world.node_of(first[2]), world.node_of(first[1])]
@@ -45,10 +51,10 @@ fn a_cluster_that_lacks_a_mount_keeps_one_node_to_watch_for_it_and_starts_no_mor
     let mut world = World::new(policy(0, 4));
     let run = submit(
         &mut world,
-        Needs {
+        Constraints {
             folders: vec!["/nfs".into()],
             disk: 0,
-            ..Needs::default()
+            ..Constraints::default()
         },
         &[],
     )
@@ -73,10 +79,10 @@ fn nodes_that_have_not_looked_yet_are_no_reason_to_start_more() {
     for _ in 0..2 {
         submit(
             &mut world,
-            Needs {
+            Constraints {
                 folders: vec!["/nfs".into()],
                 disk: 0,
-                ..Needs::default()
+                ..Constraints::default()
             },
             &[],
         )
@@ -94,9 +100,9 @@ fn data_that_no_known_disk_holds_is_refused() {
     world.provide();
     let refusal = submit(
         &mut world,
-        Needs {
+        Constraints {
             disk: 101 * GIB,
-            ..Needs::default()
+            ..Constraints::default()
         },
         &[],
     )
@@ -112,9 +118,9 @@ fn data_that_a_new_nodes_disk_does_not_hold_fails_its_run_and_frees_the_node() {
     let mut world = World::new(policy(0, 1));
     let run = submit(
         &mut world,
-        Needs {
+        Constraints {
             disk: 101 * GIB,
-            ..Needs::default()
+            ..Constraints::default()
         },
         &[],
     )
@@ -156,9 +162,9 @@ fn a_pool_is_judged_by_its_machines_disks_and_not_by_those_of_its_slices() {
     let results = [500, 501].map(|gib| {
         submit(
             &mut world,
-            Needs {
+            Constraints {
                 disk: gib * GIB,
-                ..Needs::default()
+                ..Constraints::default()
             },
             &[],
         )

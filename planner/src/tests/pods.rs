@@ -15,7 +15,7 @@ fn ordered(world: &mut World) -> Vec<NodeName> {
         .collect()
 }
 
-fn hear(world: &mut World, node: &NodeName, news: PodNews) {
+fn hear(world: &mut World, node: &NodeName, news: PodEvent) {
     world
         .apply(Input::Pod {
             node: node.clone(),
@@ -24,10 +24,10 @@ fn hear(world: &mut World, node: &NodeName, news: PodNews) {
         .unwrap();
 }
 
-fn no_room() -> PodNews {
-    PodNews::Held(Hold {
+fn no_room() -> PodEvent {
+    PodEvent::Held(PendingReason {
         why: "No room.".into(),
-        cause: HoldCause::Room,
+        cause: PendingCause::Room,
     })
 }
 
@@ -61,7 +61,7 @@ fn a_pod_may_wait_for_room_for_ever_but_not_for_its_agent() {
         (world.status(run), world.reason(run).as_str()),
         (RunStatus::Queued, "No room.")
     );
-    hear(&mut world, &pod, PodNews::Placed);
+    hear(&mut world, &pod, PodEvent::Placed);
     world.pass(SETTINGS.node_start_timeout_seconds - 1);
     assert_eq!(world.effects, []);
     world.pass(1);
@@ -101,9 +101,9 @@ fn two_gangs_that_each_have_half_do_not_block_each_other_for_ever() {
 fn a_gang_that_a_quota_has_split_gives_back_pods_that_have_no_node_either() {
     let mut world = World::new(of_pods(4));
     let [split, whole] = [(); 2].map(|()| world.submit_on(gpus(1), on_nodes(2)));
-    let over_quota = PodNews::Held(Hold {
+    let over_quota = PodEvent::Held(PendingReason {
         why: "Over quota.".into(),
-        cause: HoldCause::Quota,
+        cause: PendingCause::Quota,
     });
     for (pod, news) in ordered(&mut world).iter().zip([
         no_room(),
@@ -126,7 +126,7 @@ fn a_gang_that_a_quota_has_split_gives_back_pods_that_have_no_node_either() {
 fn a_disruption_costs_no_attempt_and_the_kubelets_evictions_are_bounded() {
     let mut world = World::new(of_pods(2));
     let run = world.submit(cpus(1));
-    let evicted = PodNews::Ended(Outcome::new(OutcomeKind::PlatformFailure, "Evicted."));
+    let evicted = PodEvent::Ended(Outcome::new(OutcomeKind::PlatformFailure, "Evicted."));
     for is_disruption in [true, true, true, false, false, false] {
         world.provide();
         let pod = world.node_of(run);
@@ -134,7 +134,7 @@ fn a_disruption_costs_no_attempt_and_the_kubelets_evictions_are_bounded() {
             hear(
                 &mut world,
                 &pod,
-                PodNews::Disrupted("because of a drain".into()),
+                PodEvent::Disrupted("because of a drain".into()),
             );
         }
         hear(&mut world, &pod, evicted.clone());

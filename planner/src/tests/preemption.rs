@@ -3,8 +3,8 @@ use runyard_proto::{OutcomeKind::*, Phase, RunStatus};
 use super::world::*;
 use crate::{Request::WholeNode, *};
 
-fn spot() -> Terms {
-    Terms {
+fn spot() -> SchedulingOptions {
+    SchedulingOptions {
         is_spot: true,
         ..by("thrifty")
     }
@@ -76,7 +76,7 @@ fn several_waiting_runs_clear_their_nodes_at_once_also_in_a_pool() {
         .unwrap();
     let spots = [(); 3].map(|()| {
         world
-            .offer("p", (WholeNode, Needs::default()), spot(), None)
+            .offer("p", (WholeNode, Constraints::default()), spot(), None)
             .unwrap()
     });
     let ordinary = [

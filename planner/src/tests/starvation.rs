@@ -12,10 +12,10 @@ use crate::{Request::WholeNode, *};
 
 const HISTORIES: u64 = 60;
 const TICK: u64 = 600;
-const LONGEST_RUN: u64 = 3600;
+const MAX_RUN: u64 = 3600;
 const USERS: [&str; 3] = ["one", "other", "victim"];
 /// A run is overdue after the patience. Each user's may then be ahead of it, and wait for one run to end and run itself.
-const BOUND: u64 = SETTINGS.queue_patience_seconds + 2 * USERS.len() as u64 * (LONGEST_RUN + TICK);
+const BOUND: u64 = SETTINGS.queue_patience_seconds + 2 * USERS.len() as u64 * (MAX_RUN + TICK);
 
 struct Siege {
     world: World,
@@ -70,13 +70,13 @@ impl Siege {
         }
     }
 
-    fn submit(&mut self, request: Request, terms: Terms) -> RunId {
+    fn submit(&mut self, request: Request, terms: SchedulingOptions) -> RunId {
         let compute = self.computes.choose(&mut self.random).unwrap();
-        let limit = [None, Some(LONGEST_RUN + TICK)]
+        let limit = [None, Some(MAX_RUN + TICK)]
             .choose(&mut self.random)
             .unwrap();
         self.world
-            .offer(compute, (request, Needs::default()), terms, *limit)
+            .offer(compute, (request, Constraints::default()), terms, *limit)
             .unwrap()
     }
 
@@ -90,7 +90,7 @@ impl Siege {
             for _ in waiting.count()..4 {
                 self.submit(
                     gpus(1),
-                    Terms {
+                    SchedulingOptions {
                         priority: Priority::High,
                         ..by(user)
                     },
@@ -108,7 +108,7 @@ impl Siege {
             let end = self
                 .world
                 .now
-                .after(self.random.random_range(TICK..=LONGEST_RUN));
+                .after(self.random.random_range(TICK..=MAX_RUN));
             if self.world.assignment(run).stop {
                 self.world.finish(run, OutcomeKind::Stopped, "");
                 self.ends.remove(&run);
@@ -128,7 +128,7 @@ fn a_large_run_of_the_lowest_priority_completes_in_bounded_time() {
     for seed in 0..HISTORIES {
         let mut siege = Siege::new(seed);
         (0..6).for_each(|_| siege.tick());
-        let terms = Terms {
+        let terms = SchedulingOptions {
             nodes: siege.random.random_range(1..=3),
             priority: Priority::Low,
             is_spot: siege.random.random(),
@@ -153,7 +153,7 @@ fn a_large_run_of_the_lowest_priority_completes_in_bounded_time() {
         while siege.world.runs[&victim].end.is_none() {
             longest = longest.max(since.seconds_until(siege.world.now));
             assert!(
-                longest <= BOUND + LONGEST_RUN,
+                longest <= BOUND + MAX_RUN,
                 "seed {seed}: {}",
                 siege.world.reason(victim)
             );

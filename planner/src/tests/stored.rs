@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use runyard_proto::{Assignment, Phase};
 
-use crate::{fit::Room, quotas::Holding, *};
+use crate::{fit::FreeCapacity, quotas::Holding, *};
 
 #[derive(Default)]
 pub struct Stored {
@@ -105,7 +105,7 @@ impl Stored {
                 .is_none_or(|deadline| deadline > now)
         );
         check_shares(planner, desired);
-        check_tenancies(planner);
+        check_user_usages(planner);
 
         let queued: BTreeSet<_> = planner
             .computes
@@ -186,7 +186,7 @@ fn check_shares(planner: &Planner, desired: &BTreeMap<NodeName, Vec<Assignment>>
                 .iter()
                 .map(|wanted| wanted.id.unwrap().run))
         );
-        let mut room = Room::empty(node.record.capacity);
+        let mut room = FreeCapacity::empty(node.record.capacity);
         for slice in planner
             .nodes
             .values()
@@ -224,10 +224,10 @@ fn check_shares(planner: &Planner, desired: &BTreeMap<NodeName, Vec<Assignment>>
     assert_eq!(taken, planner.taken_gpus);
 }
 
-fn check_tenancies(planner: &Planner) {
+fn check_user_usages(planner: &Planner) {
     let mut spot_ranks = 0;
     for (compute, entry) in &planner.computes {
-        for (user, tenancy) in &entry.tenancies {
+        for (user, user_usage) in &entry.user_usages {
             let runs = || {
                 planner.live_runs().filter(|run| {
                     run.request().is_some() && (&run.compute, &run.terms.owner) == (compute, user)
@@ -258,10 +258,10 @@ fn check_tenancies(planner: &Planner) {
             }
             assert_eq!(
                 (
-                    tenancy.live,
+                    user_usage.live,
                     Holding {
-                        runs: tenancy.placed.len() as u64,
-                        ..tenancy.held
+                        runs: user_usage.placed.len() as u64,
+                        ..user_usage.held
                     }
                 ),
                 (runs().count(), held)

@@ -72,17 +72,17 @@ pub fn gpus(gpus: u32) -> Request {
     }
 }
 
-pub fn by(owner: &str) -> Terms {
-    Terms {
+pub fn by(owner: &str) -> SchedulingOptions {
+    SchedulingOptions {
         owner: owner.into(),
-        ..Terms::default()
+        ..SchedulingOptions::default()
     }
 }
 
-pub fn on_nodes(nodes: u32) -> Terms {
-    Terms {
+pub fn on_nodes(nodes: u32) -> SchedulingOptions {
+    SchedulingOptions {
         nodes,
-        ..Terms::default()
+        ..SchedulingOptions::default()
     }
 }
 
@@ -198,8 +198,8 @@ impl World {
     ) -> Result<RunId, Refusal> {
         self.submit_with(
             "c",
-            (request, Needs::default()),
-            Terms::default(),
+            (request, Constraints::default()),
+            SchedulingOptions::default(),
             timeout,
             environment,
             &[],
@@ -226,19 +226,24 @@ impl World {
     }
 
     pub fn submit_to(&mut self, compute: &str, request: Request) -> Result<RunId, Refusal> {
-        self.offer(compute, (request, Needs::default()), Terms::default(), None)
+        self.offer(
+            compute,
+            (request, Constraints::default()),
+            SchedulingOptions::default(),
+            None,
+        )
     }
 
-    pub fn submit_on(&mut self, request: Request, terms: Terms) -> RunId {
-        self.offer("c", (request, Needs::default()), terms, None)
+    pub fn submit_on(&mut self, request: Request, terms: SchedulingOptions) -> RunId {
+        self.offer("c", (request, Constraints::default()), terms, None)
             .unwrap()
     }
 
     pub fn offer(
         &mut self,
         compute: &str,
-        asked: (Request, Needs),
-        terms: Terms,
+        asked: (Request, Constraints),
+        terms: SchedulingOptions,
         timeout_seconds: Option<u64>,
     ) -> Result<RunId, Refusal> {
         self.submit_with(compute, asked, terms, timeout_seconds, None, &[])
@@ -247,8 +252,8 @@ impl World {
     pub fn submit_with(
         &mut self,
         compute: &str,
-        (request, needs): (Request, Needs),
-        terms: Terms,
+        (request, needs): (Request, Constraints),
+        terms: SchedulingOptions,
         timeout_seconds: Option<u64>,
         environment: Option<&str>,
         uses: &[(&str, u64)],

@@ -17,7 +17,7 @@ from ._records import Deployment, Endpoint, Record
 from ._run import Run
 from ._sources import Given, source_of
 
-_LOOK_AGAIN_SECONDS = 0.5
+_POLL_INTERVAL_SECONDS = 0.5
 
 
 class _Endpoints(Operations):
@@ -124,7 +124,7 @@ class _Deployments(Operations):
             while (latest := settled()) is None:
                 if timeout is not None and time.monotonic() - began >= timeout:
                     raise TimeoutError(f"gave up after {timeout} seconds; the deployment goes on")
-                time.sleep(_LOOK_AGAIN_SECONDS)
+                time.sleep(_POLL_INTERVAL_SECONDS)
             if latest.provisioning_state == "Failed":
                 hint = "`online_deployments.get_logs` has the whole log"
                 raise RunyardError(f"the deployment {latest.name} has failed. {latest.reason}", hint)

@@ -55,7 +55,7 @@ ALGORITHMS = {
 }
 
 # Smoothing and ARIMA are fitted once for each series and origin.
-MOST_CLASSICAL_FITS = 500
+MAX_CLASSICAL_FITS = 500
 
 
 def usable(settings: Settings, rows: int, classical_fits: int, notices: Notices) -> list[str]:
@@ -87,7 +87,7 @@ def usable(settings: Settings, rows: int, classical_fits: int, notices: Notices)
 
 def _affordable(algorithm: Algorithm, rows: int, classical_fits: int) -> bool:
     if algorithm.classical and algorithm.tunable:
-        return classical_fits <= MOST_CLASSICAL_FITS
+        return classical_fits <= MAX_CLASSICAL_FITS
     return rows <= (algorithm.most_rows or rows)
 
 

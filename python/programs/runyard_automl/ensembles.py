@@ -19,9 +19,9 @@ from .model.values import Array, Column
 from .prepared import Prepared
 from .records import Summary
 
-MOST_CANDIDATES, MOST_OF_AN_ALGORITHM = 20, 3
+MAX_CANDIDATES, MAX_OF_AN_ALGORITHM = 20, 3
 VOTES = 15
-MOST_STACKED, STACK_FOLDS = 6, 5
+MAX_STACKED, STACK_FOLDS = 6, 5
 
 
 @dataclass
@@ -50,7 +50,7 @@ def _candidates(summaries: dict[Path, Summary]) -> list[Plan]:
     chosen: list[Plan] = []
     for folder, trial in sorted(summaries.items(), key=lambda item: (item[1].shortfall, item[1].loss)):
         alike = [plan.trials[0].config for plan in chosen if plan.trials[0].algorithm == trial.algorithm]
-        if len(chosen) < MOST_CANDIDATES and len(alike) < MOST_OF_AN_ALGORITHM and trial.config not in alike:
+        if len(chosen) < MAX_CANDIDATES and len(alike) < MAX_OF_AN_ALGORITHM and trial.config not in alike:
             chosen.append(Plan(ALGORITHMS[trial.algorithm].title, [trial], records.load_predictions(folder), [1.0]))
     return chosen
 
@@ -76,7 +76,7 @@ def _vote(singles: list[Plan], scorer: Scorer) -> list[Plan]:
 
 def _stack(singles: list[Plan], prepared: Prepared) -> list[Plan]:
     """Its own predictions are cross-validated too, so that its score compares with the others'."""
-    members, validated = singles[:MOST_STACKED], prepared.validated
+    members, validated = singles[:MAX_STACKED], prepared.validated
     distinct, positions = np.unique(validated, return_inverse=True)
     if len(members) < 2 or len(distinct) < 2 * STACK_FOLDS:
         return []

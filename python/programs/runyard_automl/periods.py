@@ -11,7 +11,7 @@ from .model.values import Column, read_columns
 from .settings import Settings
 
 # A series is held as one value for each period, so a wrong frequency or one wild date could fill the memory.
-MOST_PERIODS_A_ROW = 1000
+MAX_PERIODS_A_ROW = 1000
 
 
 def dated(table: pd.DataFrame, source: str, time: Column, identifiers: list[Column]) -> pd.DataFrame:
@@ -34,7 +34,7 @@ def one_row_a_period(
 ) -> pd.DataFrame:
     table = table.assign(**{STEP: frequency.steps(table[time])}).sort_values(time, kind="stable")
     spans = table.groupby(SERIES)[STEP].agg(lambda steps: steps.max() - steps.min())
-    if spans.sum() > MOST_PERIODS_A_ROW * len(table):
+    if spans.sum() > MAX_PERIODS_A_ROW * len(table):
         raise InputError(
             f"`{source}` runs from {table[time].min()} to {table[time].max()}, so with one period every {frequency} "
             "nearly all are empty. Correct the dates, or set a longer `forecasting.frequency`."

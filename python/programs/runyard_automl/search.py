@@ -26,7 +26,7 @@ STEPS_A_PARAMETER = 12
 # One step of the search can make a configuration several times as costly.
 COST_MARGIN = 3
 # After so many trials without a gain, a search leaves the best configuration's neighbourhood.
-PATIENCE = 2
+TIMEOUT = 2
 
 
 @dataclass
@@ -67,7 +67,7 @@ class Search:
                 start, loss = self.best.config, self.best.loss
         elif earlier:
             self.losses[_key(start)] = earlier.loss
-            loss = earlier.loss if self.choice.stalled < PATIENCE else None
+            loss = earlier.loss if self.choice.stalled < TIMEOUT else None
         if self.space.domains:
             self._walk(start, loss, seed)
         if self.best is None:

@@ -15,7 +15,7 @@ from .messages import counted
 from .metrics import Scorer
 from .prepared import Prepared
 
-SHORTEST, LONGEST = 5, 900
+MIN_SECONDS, MAX_SECONDS = 5, 900
 # The cells, summed over the folds, up to which a search takes the shortest time.
 SMALL = 100_000
 # The search has this share of the trial's time. The rest is for its last fit to overrun, and for the results.
@@ -51,4 +51,4 @@ def run(
 
 def search_seconds(prepared: Prepared) -> float:
     cells = sum(len(fold.training) for fold in prepared.folds) * max(len(prepared.columns), 10)
-    return min(SHORTEST * math.sqrt(max(cells / SMALL, 1)), LONGEST)
+    return min(MIN_SECONDS * math.sqrt(max(cells / SMALL, 1)), MAX_SECONDS)

@@ -16,8 +16,8 @@ from .step import StepError, say, setting
 _BLOCK_BYTES = 1 << 20
 _PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
 # Long enough for the node's agent or the scheduler to be upgraded.
-_PATIENCE_SECONDS = 30 * 60
-_LONGEST_PAUSE_SECONDS = 5.0
+_TIMEOUT_SECONDS = 30 * 60
+_MAX_PAUSE_SECONDS = 5.0
 
 
 class Lease(NamedTuple):
@@ -70,12 +70,12 @@ class Server:
             except (OSError, HTTPException) as error:
                 trouble = str(error)
             if deadline is None:
-                deadline = time.monotonic() + _PATIENCE_SECONDS
+                deadline = time.monotonic() + _TIMEOUT_SECONDS
                 say(f"A call to the job's server failed and is being repeated: {trouble}")
             elif time.monotonic() > deadline:
-                raise StepError(f"{url} has failed for {_PATIENCE_SECONDS // 60} minutes: {trouble}")
+                raise StepError(f"{url} has failed for {_TIMEOUT_SECONDS // 60} minutes: {trouble}")
             time.sleep(pause)
-            pause = min(pause * 2, _LONGEST_PAUSE_SECONDS)
+            pause = min(pause * 2, _MAX_PAUSE_SECONDS)
         raise StepError("The worker is stopping.")
 
 

@@ -14,7 +14,7 @@ from .setup import LOG_LEVEL
 
 LOGS = Path("logs", "spark")
 POLL_SECONDS = 0.1
-MOST_RESTARTS = 5
+MAX_RESTARTS = 5
 # The launcher has counted memory already. If the worker did too, a script that asked for more would wait for ever.
 UNCOUNTED_MEMORY = "1000t"
 # Daemons do little, and should take little from the executors.
@@ -82,7 +82,7 @@ class Worker:
         code = self._process.poll()
         if code is None:
             return
-        if self._restarts == MOST_RESTARTS:
+        if self._restarts == MAX_RESTARTS:
             sys.exit(f"{_last_words(self._log)}Spark's worker keeps ending, last with code {code}.")
         print(f"Spark's worker ended with code {code}, and is started again.", flush=True)
         self._process, self._restarts = (

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 CONF_VARIABLE = "RUNYARD_SPARK_CONF_"
 # What a JVM takes beside its heap, by Spark's own rule for YARN and Kubernetes.
-LEAST_OVERHEAD, OVERHEAD_FACTOR = 384 << 20, 0.1
+MIN_OVERHEAD, OVERHEAD_FACTOR = 384 << 20, 0.1
 
 
 @dataclass(frozen=True)
@@ -81,4 +81,4 @@ def executors_on(rank: int, application: Application, node: Node) -> int:
 
 
 def _with_overhead(heap: int) -> int:
-    return heap + max(LEAST_OVERHEAD, int(heap * OVERHEAD_FACTOR))
+    return heap + max(MIN_OVERHEAD, int(heap * OVERHEAD_FACTOR))

@@ -4,7 +4,7 @@ import { session, stream } from "./api.js";
 import { clock } from "./format.js";
 
 /** The scheduler says something every 5 seconds. */
-const LONGEST_SILENCE = 12_000;
+const MAX_SILENCE = 12_000;
 const RETRY_PAUSE = 1000;
 /** A view spends at most a fifth of its time reading, so that a large one does not burden the scheduler. */
 const REST_FACTOR = 4;
@@ -26,7 +26,7 @@ export class Live {
   constructor(request, signal, onFailure) {
     Object.assign(this, { request, signal, onFailure });
     // By the wall clock, which jumps when a laptop wakes. Its connections may then be dead with no sign of it.
-    const watchdog = setInterval(() => Date.now() - this.#heardAt > LONGEST_SILENCE && this.#connection.abort(), 1000);
+    const watchdog = setInterval(() => Date.now() - this.#heardAt > MAX_SILENCE && this.#connection.abort(), 1000);
     signal.addEventListener("abort", () => (clearInterval(watchdog), this.#connection.abort()));
     // A browser opens six connections to a host, so tabs in the background must give theirs up.
     document.addEventListener("visibilitychange", () => document.hidden && this.#connection.abort(), { signal });
@@ -77,7 +77,7 @@ export class Live {
       try {
         for await (const change of stream("Views/Watch", this.request, connection.signal)) {
           // What is read only now was held up while the machine slept.
-          if (Date.now() - this.#heardAt > LONGEST_SILENCE) break;
+          if (Date.now() - this.#heardAt > MAX_SILENCE) break;
           freshAt = this.#heardAt = Date.now();
           const due = this.#readers.filter(
             ({ topics }) => isFirst || topics.some((topic) => topic === "tick" || change[topic]),

@@ -9,7 +9,7 @@ import { inspector } from "./inspector.js";
 import { isMapping, Pipeline } from "./pipeline.js";
 
 const KINDS = { COMPONENT: "Components", DATA: "Data", MODEL: "Models" };
-const LARGEST_FILE = 256 << 10;
+const MAX_FILE_BYTES = 256 << 10;
 
 class Designer {
   /** Definitions, by the text that names them. */
@@ -193,7 +193,7 @@ class Designer {
 
   async #open(input) {
     const [file] = input.files;
-    const bytes = new Uint8Array(await file.slice(0, LARGEST_FILE + 1).arrayBuffer());
+    const bytes = new Uint8Array(await file.slice(0, MAX_FILE_BYTES + 1).arrayBuffer());
     input.value = "";
     const { json, problem: fault } = await this.#readFile(bytes);
     if (!json)

@@ -5,12 +5,12 @@ import { bytes, duration, number } from "../core/format.js";
 import { scale, ticks, timeTicks } from "./scale.js";
 
 const [HEIGHT, TOP, RIGHT, BOTTOM] = [190, 8, 14, 22];
-const SHORTEST_DRAG = 8;
-const MOST_IN_CAPTION = 2;
+const MIN_DRAG = 8;
+const MAX_IN_CAPTION = 2;
 
 /** As many as there are colours. */
-export const MOST_COMPARED = 10;
-const colourOf = (index) => `var(--series-${index % MOST_COMPARED})`;
+export const MAX_COMPARED = 10;
+const colourOf = (index) => `var(--series-${index % MAX_COMPARED})`;
 
 export const swatch = (index) => h("i", { class: "swatch", style: { background: colourOf(index) } });
 
@@ -61,7 +61,7 @@ export class Chart {
     patch(
       this.heading,
       h("strong", { title: this.title }, this.title),
-      h("span", { class: "last" }, drawn.length <= MOST_IN_CAPTION && drawn.map(last)),
+      h("span", { class: "last" }, drawn.length <= MAX_IN_CAPTION && drawn.map(last)),
       this.isZoomed && h("button", { key: "all", onclick: () => this.onZoom(null) }, "Show all"),
       h(
         "button",
@@ -174,7 +174,7 @@ export class Chart {
   #endDrag(to) {
     const from = this.#dragFrom;
     this.#dragFrom = null;
-    if (from !== null && Math.abs(to - from) >= SHORTEST_DRAG)
+    if (from !== null && Math.abs(to - from) >= MIN_DRAG)
       this.onZoom([Math.min(from, to), Math.max(from, to)].map(this.x.value));
   }
 

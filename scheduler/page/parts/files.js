@@ -5,9 +5,9 @@ import { h, patch, problem } from "../core/dom.js";
 import { bytes } from "../core/format.js";
 import { empty } from "./widgets.js";
 
-const MOST_SHOWN = 1000;
-const LONGEST_TEXT = 256 << 10;
-const LARGEST_IMAGE = 20 << 20;
+const MAX_SHOWN = 1000;
+const MAX_TEXT_LENGTH = 256 << 10;
+const MAX_IMAGE_BYTES = 20 << 20;
 const IMAGES = new Map(
   Object.entries({ png: "png", jpg: "jpeg", jpeg: "jpeg", gif: "gif", webp: "webp", svg: "svg+xml", bmp: "bmp" }),
 );
@@ -28,8 +28,8 @@ export function files({ workspace, signal: viewSignal }, live, about) {
 
   async function content(file) {
     const image = IMAGES.get(file.path.split(".").at(-1).toLowerCase());
-    if (image && file.size > LARGEST_IMAGE) return empty(`Images above ${bytes(LARGEST_IMAGE)} are not shown.`);
-    const data = (await readBytes(...source(file), viewSignal, image ? LARGEST_IMAGE : LONGEST_TEXT)).bytes;
+    if (image && file.size > MAX_IMAGE_BYTES) return empty(`Images above ${bytes(MAX_IMAGE_BYTES)} are not shown.`);
+    const data = (await readBytes(...source(file), viewSignal, image ? MAX_IMAGE_BYTES : MAX_TEXT_LENGTH)).bytes;
     if (image) return h("img", { src: `data:image/${image};base64,${toBase64(data)}`, alt: file.path });
     if (data.includes(0)) return empty("This is not text.");
     return [
@@ -70,9 +70,9 @@ export function files({ workspace, signal: viewSignal }, live, about) {
       );
     patch(
       list,
-      found.slice(0, MOST_SHOWN).map(entry),
+      found.slice(0, MAX_SHOWN).map(entry),
       found.length === 0 && empty(filter ? "No file matches." : "There are no files yet."),
-      found.length > MOST_SHOWN && empty(`These are the first ${MOST_SHOWN}. Filter them to see others.`),
+      found.length > MAX_SHOWN && empty(`These are the first ${MAX_SHOWN}. Filter them to see others.`),
     );
   }
 
@@ -81,7 +81,7 @@ export function files({ workspace, signal: viewSignal }, live, about) {
     async (signal) => {
       const matching = [];
       for await (const file of stream("Runs/ListRunFiles", about(), signal)) {
-        if (pathOf(file).toLowerCase().includes(filter) && matching.push(file) > MOST_SHOWN) break;
+        if (pathOf(file).toLowerCase().includes(filter) && matching.push(file) > MAX_SHOWN) break;
       }
       found = matching;
       const current = chosen && found.find((file) => pathOf(file) === pathOf(chosen));

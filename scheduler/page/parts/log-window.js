@@ -6,9 +6,9 @@ import { stretches, Terminal } from "./terminal.js";
 
 const STEP_BYTES = 32 << 10;
 /** A follower that is further behind skips to the end. */
-const MOST_BEHIND = 256 << 10;
-const MOST_ROWS = 4000;
-const MOST_BYTES = 1 << 20;
+const MAX_BEHIND = 256 << 10;
+const MAX_ROWS = 4000;
+const MAX_BYTES = 1 << 20;
 
 export class LogWindow {
   element = h("div", { class: "screen", tabindex: 0, role: "log", "aria-live": "off", "aria-label": "Log text" });
@@ -52,7 +52,7 @@ export class LogWindow {
 
   async follow(signal) {
     const { bytes } = await this.#read(
-      { offset: this.terminal.end, max_bytes: this.terminal.end ? MOST_BEHIND : STEP_BYTES },
+      { offset: this.terminal.end, max_bytes: this.terminal.end ? MAX_BEHIND : STEP_BYTES },
       signal,
     );
     if (this.terminal.end + bytes.length < this.length) {
@@ -85,7 +85,7 @@ export class LogWindow {
     this.#keepingPlace(() => {
       const all = [...rows, ...this.terminal.rows];
       const cut = all.findIndex(
-        (row, index) => index >= rows.length + MOST_ROWS || row.offset > this.start + MOST_BYTES,
+        (row, index) => index >= rows.length + MAX_ROWS || row.offset > this.start + MAX_BYTES,
       );
       if (cut > 0) {
         this.terminal = new Terminal(all[cut].offset);
@@ -102,7 +102,7 @@ export class LogWindow {
     this.terminal.write(bytes);
     // Those that a cursor can still reach stay, and so do those that somebody who scrolls down is looking at.
     const isKept = (row, index) =>
-      index >= before - 200 || (rows.length - index <= MOST_ROWS && row.offset >= this.terminal.end - MOST_BYTES);
+      index >= before - 200 || (rows.length - index <= MAX_ROWS && row.offset >= this.terminal.end - MAX_BYTES);
     rows.splice(0, rows.findIndex(isKept)).forEach((row) => row.element?.remove());
     this.draw();
   }

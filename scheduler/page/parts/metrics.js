@@ -6,11 +6,11 @@ import { number } from "../core/format.js";
 import { Chart, swatch } from "./chart.js";
 import { empty } from "./widgets.js";
 
-const MOST_CHARTS = 24;
-const MOST_LINES_A_CALL = 200;
+const MAX_CHARTS = 24;
+const MAX_LINES_A_CALL = 200;
 const BUCKETS = 400;
 /** Once this many have been added up, they are all thinned afresh. */
-const MOST_POINTS = 6 * BUCKETS;
+const MAX_POINTS = 6 * BUCKETS;
 
 const SAMPLES = {
   gpu_utilization_percent: "GPU use (%)",
@@ -72,7 +72,7 @@ export class Metrics {
     ].filter((title) => all.some((series) => series.title === title));
     const matching = titles.filter((title) => title.toLowerCase().includes(this.#filter));
     this.#groups = new Map(
-      matching.slice(0, MOST_CHARTS).map((title) => [
+      matching.slice(0, MAX_CHARTS).map((title) => [
         title,
         this.#group(
           title,
@@ -103,8 +103,8 @@ export class Metrics {
     const due = [...this.#groups.values()].flatMap((group) =>
       group.series.filter((series) => series.source === source).map((series) => ({ group, series })),
     );
-    for (let at = 0; at < due.length; at += MOST_LINES_A_CALL)
-      await this.#readLines(due.slice(at, at + MOST_LINES_A_CALL), about, signal);
+    for (let at = 0; at < due.length; at += MAX_LINES_A_CALL)
+      await this.#readLines(due.slice(at, at + MAX_LINES_A_CALL), about, signal);
   }
 
   async #readLines(due, about, signal) {
@@ -113,7 +113,7 @@ export class Metrics {
       const span = zoom && { [isTime ? "timestamps" : "steps"]: { first: Math.floor(first), last: Math.ceil(last) } };
       return {
         metric: series.metric,
-        marks: series.isOutdated || series.points.length > MOST_POINTS ? [] : series.marks,
+        marks: series.isOutdated || series.points.length > MAX_POINTS ? [] : series.marks,
         ...span,
       };
     });
@@ -156,8 +156,8 @@ export class Metrics {
     patch(
       this.note,
       matchCount === 0 && empty(this.#filter ? "No metric matches." : nothing),
-      matchCount > MOST_CHARTS &&
-        empty(`These are ${MOST_CHARTS} of ${matchCount} metrics. Filter them to see others.`),
+      matchCount > MAX_CHARTS &&
+        empty(`These are ${MAX_CHARTS} of ${matchCount} metrics. Filter them to see others.`),
     );
   }
 

@@ -4,12 +4,12 @@ import { call } from "../core/api.js";
 import { h, patch } from "../core/dom.js";
 import { isNumeric, number, parameter } from "../core/format.js";
 import { address } from "../core/route.js";
-import { MOST_COMPARED } from "./chart.js";
+import { MAX_COMPARED } from "./chart.js";
 import { scale } from "./scale.js";
 import { empty, panel, status, table } from "./widgets.js";
 
 const [HEIGHT, TOP, BOTTOM, SIDE, AXIS_GAP] = [280, 34, 12, 90, 150];
-const MOST_ROWS = 100;
+const MAX_ROWS = 100;
 
 export function sweep(context, live) {
   const [plot, board] = [h("div", { class: "scrolls" }), h("div")];
@@ -63,7 +63,7 @@ export function sweep(context, live) {
     ];
     const compare = address(
       [context.workspace, "compare"],
-      trials.slice(0, MOST_COMPARED).map(({ name }) => ["run", name]),
+      trials.slice(0, MAX_COMPARED).map(({ name }) => ["run", name]),
     );
     const all = address([context.workspace, "runs"], { parent: run.name });
     patch(
@@ -73,14 +73,14 @@ export function sweep(context, live) {
         : [
             table(
               columns,
-              trials.slice(0, MOST_ROWS),
+              trials.slice(0, MAX_ROWS),
               ({ key }) => key,
               ({ name }) => name === pointed && "pointed",
             ),
             h(
               "p",
               { class: "row" },
-              h("a", { href: compare }, `Compare the best ${Math.min(MOST_COMPARED, trials.length)}`),
+              h("a", { href: compare }, `Compare the best ${Math.min(MAX_COMPARED, trials.length)}`),
               h("a", { href: all }, "List all trials"),
             ),
           ],

@@ -1,6 +1,6 @@
 // A log's bytes as a terminal would leave them: colours, `\r`, and the cursor moves of progress bars.
 
-const LONGEST_ROW = 4000;
+const MAX_ROW = 4000;
 /** How far up a cursor can go. */
 const SCREEN_ROWS = 60;
 const ESCAPE = /\x1b(?:\[([0-?]*)[ -/]*([@-~])|\][^\x07\x1b]{0,500}(?:\x07|\x1b\\)|[ -/]*[0-Z\\^-~])/y;
@@ -76,7 +76,7 @@ export class Terminal {
   }
 
   #put(character) {
-    if (this.#column >= LONGEST_ROW) this.#nextRow(this.end);
+    if (this.#column >= MAX_ROW) this.#nextRow(this.end);
     const { text, styles } = this.#row;
     while (text.length < this.#column) text.push(" "), styles.push(PLAIN);
     [text[this.#column], styles[this.#column]] = [character, this.#style];
@@ -86,7 +86,7 @@ export class Terminal {
   #obey(command, numbers) {
     const count = numbers[0] || 1;
     const column = { C: this.#column + count, D: this.#column - count, G: count - 1, F: 0 }[command] ?? this.#column;
-    this.#column = Math.max(0, Math.min(column, LONGEST_ROW));
+    this.#column = Math.max(0, Math.min(column, MAX_ROW));
     if (command === "m") this.#style = restyled(this.#style, numbers);
     if (command === "A" || command === "F") this.#up = Math.min(this.#up + count, SCREEN_ROWS, this.rows.length - 1);
     if (command === "B") this.#up = Math.max(0, this.#up - count);

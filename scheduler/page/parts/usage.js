@@ -16,7 +16,7 @@ const GROUPS = [
   ["EXPERIMENT", "By experiment"],
   ["RUN", "By run"],
 ];
-const MOST_ROWS = 50;
+const MAX_ROWS = 50;
 
 /** @param {string} [compute] the only one to show */
 export function usage(live, compute) {
@@ -39,7 +39,7 @@ export function usage(live, compute) {
         { by: `USAGE_GROUPING_${group}`, since: Date.now() - days * 86_400_000 },
         signal,
       );
-      const rows = reply.rows.filter(({ name }) => !compute || name === compute).slice(0, MOST_ROWS);
+      const rows = reply.rows.filter(({ name }) => !compute || name === compute).slice(0, MAX_ROWS);
       const columns = [
         { title: "Name", class: "name", cell: ({ name }) => name },
         ...figures("used", ""),

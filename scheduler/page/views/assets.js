@@ -8,7 +8,7 @@ import { dataType, environmentFile, place } from "../parts/job-file.js";
 import { ask, empty, facts, panel, runLink, table, tabs, time } from "../parts/widgets.js";
 
 const NOUNS = { data: "data", models: "model", environments: "environment", components: "component" };
-const MOST_ROWS = 500;
+const MAX_ROWS = 500;
 
 function typeOf({ data, model, environment, component }) {
   if (environment)
@@ -71,7 +71,7 @@ export function assetsView(context) {
               { title: "Created", cell: ({ created_at }) => time(created_at) },
               { title: "Description", class: "wraps quiet", cell: ({ description }) => description.slice(0, 200) },
             ],
-            matching.slice(0, MOST_ROWS),
+            matching.slice(0, MAX_ROWS),
             (asset) => asset.name,
           )
         : empty(
@@ -79,7 +79,7 @@ export function assetsView(context) {
               ? "None matches."
               : ["There are none yet. See ", h("code", {}, `runyard ${NOUNS[section]} create`), "."],
           ),
-      matching.length > MOST_ROWS && empty(`These are the first ${MOST_ROWS}. Search to see others.`),
+      matching.length > MAX_ROWS && empty(`These are the first ${MAX_ROWS}. Search to see others.`),
     );
   }
 
@@ -126,7 +126,7 @@ export function assetsView(context) {
             { title: "Version", cell: (it) => [versionLink(it, it.version), labels(it)] },
             { title: "Created", cell: (it) => time(it.created_at) },
           ],
-          assets.slice(0, MOST_ROWS),
+          assets.slice(0, MAX_ROWS),
           (it) => it.version,
           (it) => it === asset && "pointed",
         ),

@@ -3,7 +3,7 @@
 import { call } from "../core/api.js";
 import { h, patch } from "../core/dom.js";
 import { parameter, reference } from "../core/format.js";
-import { MOST_COMPARED, swatch } from "../parts/chart.js";
+import { MAX_COMPARED, swatch } from "../parts/chart.js";
 import { parametersOf, portsOf } from "../parts/job-file.js";
 import { Metrics } from "../parts/metrics.js";
 import { empty, panel, runLink, status, table, took } from "../parts/widgets.js";
@@ -31,7 +31,7 @@ function settingsOf(run) {
 }
 
 export function compareView(context) {
-  const names = [...new Set(context.query.getAll("run"))].slice(0, MOST_COMPARED);
+  const names = [...new Set(context.query.getAll("run"))].slice(0, MAX_COMPARED);
   if (names.length === 0) return empty("Tick some runs in the list to compare them.");
   const [live, legend, differences] = [context.live(), h("ul", { class: "legend" }), h("div")];
   let [runs, showsAll] = [[], false];

@@ -8,8 +8,8 @@ import { instanceControls, instanceNotes, isInstance, readInstance } from "../pa
 import { usage } from "../parts/usage.js";
 import { ask, empty, meter, panel, runLink, status, table, time } from "../parts/widgets.js";
 
-const MOST_NODES = 200;
-const MOST_EVENTS = 50;
+const MAX_NODES = 200;
+const MAX_EVENTS = 50;
 
 export function computeView(context) {
   const [name] = context.path;
@@ -25,7 +25,7 @@ export function computeView(context) {
       call("Computes/GetOverview", { compute: name }, signal),
     ]);
     const instance = isInstance(compute.spec) && (await readInstance(name, signal));
-    const nodes = overview.nodes.slice(0, MOST_NODES);
+    const nodes = overview.nodes.slice(0, MAX_NODES);
     patch(
       now,
       heading(context, compute, instance),
@@ -214,7 +214,7 @@ function events(lives) {
     ])
     .filter(({ at }) => at > 0)
     .sort((a, b) => b.at - a.at)
-    .slice(0, MOST_EVENTS);
+    .slice(0, MAX_EVENTS);
   const columns = [
     { title: "When", cell: ({ at }) => time(at) },
     { title: "Node", cell: ({ name }) => name },

@@ -6,7 +6,7 @@ import { number, reference, word } from "../core/format.js";
 import { address } from "../core/route.js";
 import { empty, facts, meter, panel, runLink, status, table, time } from "../parts/widgets.js";
 
-const MOST_MINUTES = 15;
+const MAX_MINUTES = 15;
 
 const whole = (count) => Number(count).toLocaleString("en");
 
@@ -118,6 +118,6 @@ function requestTable({ total, minutes }) {
     latency("95th percentile", "p95_milliseconds"),
     latency("99th percentile", "p99_milliseconds"),
   ];
-  const rows = [total, ...minutes.slice(-MOST_MINUTES).reverse()];
+  const rows = [total, ...minutes.slice(-MAX_MINUTES).reverse()];
   return table(columns, rows, (span) => (span === total ? "all" : span.began_at));
 }

@@ -4,7 +4,7 @@ import { call } from "../core/api.js";
 import { h, patch, problem } from "../core/dom.js";
 import { capitalized, counted, number, parameter, word } from "../core/format.js";
 import { address, keepQuery } from "../core/route.js";
-import { MOST_COMPARED } from "../parts/chart.js";
+import { MAX_COMPARED } from "../parts/chart.js";
 import { empty, runLink, select, status, table, time, took } from "../parts/widgets.js";
 
 const PAGE = 50;
@@ -124,7 +124,7 @@ export function runsView(context) {
         type: "checkbox",
         "aria-label": `Compare ${run.job.display_name}`,
         checked: chosen.has(run.name),
-        disabled: chosen.size >= MOST_COMPARED && !chosen.has(run.name),
+        disabled: chosen.size >= MAX_COMPARED && !chosen.has(run.name),
         onchange: () => (chosen.delete(run.name) || chosen.add(run.name), draw()),
       });
     const logged = (column) => {
@@ -224,7 +224,7 @@ export function runsView(context) {
       ),
       h(
         "button",
-        { class: "primary", disabled: chosen.size < 2, onclick: compare, title: `Tick 2 to ${MOST_COMPARED} runs` },
+        { class: "primary", disabled: chosen.size < 2, onclick: compare, title: `Tick 2 to ${MAX_COMPARED} runs` },
         `Compare${chosen.size ? ` ${chosen.size}` : ""}`,
       ),
     );

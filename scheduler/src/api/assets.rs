@@ -18,7 +18,7 @@ impl Assets for Leader {
         &self,
         request: Request<CreateAssetRequest>,
     ) -> Reply<CreateAssetResponse> {
-        let person = auth::user(&request)?;
+        let principal = auth::user(&request)?;
         let request = request.into_inner();
         let (workspace, asset) = (
             self.workspace(&request.workspace).await?,
@@ -42,7 +42,7 @@ impl Assets for Leader {
                 .collect(),
             _ => Vec::new(),
         };
-        self.secret_values(&workspace, &person, secrets).await?;
+        self.secret_values(&workspace, &principal, secrets).await?;
         let mut pins = Vec::new();
         if let Some(asset::Spec::Data(data) | asset::Spec::Model(data)) = &mut asset.spec {
             let located = self
@@ -72,7 +72,7 @@ impl Assets for Leader {
         );
         let (asset, created) = match self
             .store
-            .create_asset(&workspace, &person.name, asset, OnRepeat::Keep)
+            .create_asset(&workspace, &principal.name, asset, OnRepeat::Keep)
             .await
             .or_unavailable()?
         {
@@ -116,7 +116,7 @@ impl Assets for Leader {
     }
 
     async fn update_asset(&self, request: Request<UpdateAssetRequest>) -> Reply<Asset> {
-        let (person, request) = (auth::user(&request)?, request.into_inner());
+        let (principal, request) = (auth::user(&request)?, request.into_inner());
         let (workspace, kind) = (self.workspace(&request.workspace).await?, request.kind());
         let reference = request.asset.unwrap_or_default();
         check::reference(&reference)
@@ -131,10 +131,10 @@ impl Assets for Leader {
             &reference.name,
             self.asset(&workspace, kind, &reference).await?.version,
         );
-        self.require_own_asset(&person, &workspace, kind, &reference)
+        self.require_own_asset(&principal, &workspace, kind, &reference)
             .await?;
         for label in &request.add_labels {
-            self.require_movable_label(&person, &workspace, kind, &reference.name, label)
+            self.require_movable_label(&principal, &workspace, kind, &reference.name, label)
                 .await?;
         }
         let change = |asset: &mut Asset| {
@@ -164,11 +164,11 @@ impl Assets for Leader {
         &self,
         request: Request<ArchiveAssetRequest>,
     ) -> Reply<ArchiveAssetResponse> {
-        let (person, request) = (auth::user(&request)?, request.into_inner());
+        let (principal, request) = (auth::user(&request)?, request.into_inner());
         let (workspace, kind) = (self.workspace(&request.workspace).await?, request.kind());
         let asset = AssetRef::new(request.name, request.version);
         check::reference(&asset).map_err(invalid)?;
-        self.require_own_asset(&person, &workspace, kind, &asset)
+        self.require_own_asset(&principal, &workspace, kind, &asset)
             .await?;
         match self
             .store
@@ -186,7 +186,7 @@ impl Leader {
     /// Jobs and deployments follow a label, so taking it from a version is a change to that version.
     pub(super) async fn require_movable_label(
         &self,
-        person: &auth::Person,
+        principal: &auth::Principal,
         workspace: &str,
         kind: AssetKind,
         name: &str,
@@ -213,13 +213,13 @@ impl Leader {
         let what = format!("the label {label} is on {name}:{}, which", holder.version);
         owners
             .iter()
-            .try_for_each(|owner| person.require_own(workspace, owner, &what))
+            .try_for_each(|owner| principal.require_own(workspace, owner, &what))
     }
 
     /// Each version has an owner. With an empty version, all must be theirs.
     pub(super) async fn require_own_asset(
         &self,
-        person: &auth::Person,
+        principal: &auth::Principal,
         workspace: &str,
         kind: AssetKind,
         asset: &AssetRef,
@@ -230,7 +230,7 @@ impl Leader {
             .await
             .or_unavailable()?;
         owners.iter().try_for_each(|owner| {
-            person.require_own(
+            principal.require_own(
                 workspace,
                 owner,
                 &format!("a version of the {} {}", kind.name(), asset.name),

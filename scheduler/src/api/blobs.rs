@@ -14,12 +14,12 @@ use crate::{
     auth,
     blobs::{Access, READS_AT_ONCE, Staged},
     budget::Budget,
+    disk_reserve::has_room_to_spare,
     error::{OrUnavailable, disk_full, invalid},
     leader::{
         Leader,
         references::content::{not_uploaded, require_hashes},
     },
-    reserve::has_room_to_spare,
 };
 
 /// An upload that breaks keeps what it committed, so the next one need not send it again.
@@ -214,9 +214,9 @@ impl Leader {
         let rest = first.size.saturating_sub(arrived);
         self.reserve
             .require_room_for(rest.min(CHUNK_BYTES as u64) as usize)
-            .inspect_err(|_| self.janitor.hurry())?;
+            .inspect_err(|_| self.gc.hurry())?;
         if !has_room_to_spare(self.blobs.staging(), rest) {
-            self.janitor.hurry();
+            self.gc.hurry();
             let message = format!(
                 "the scheduler's disk has no room for a file of {}",
                 text::bytes(first.size)

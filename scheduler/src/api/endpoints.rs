@@ -9,12 +9,12 @@ use tonic::{Code, Request, Response, Status};
 
 use super::{Reply, with_target};
 use crate::{
-    auth::{self, Person, new_secret},
+    auth::{self, Principal, new_secret},
     error::{OrUnavailable, invalid},
     leader::{
         Leader,
         endpoints::{
-            Kept,
+            EndpointHandle,
             gateway::{self, Call},
             unknown_deployment,
         },
@@ -22,19 +22,19 @@ use crate::{
     store::{DeploymentRecord, EndpointRecord},
 };
 
-const MOST_DEPLOYMENTS: usize = 50;
-const LARGEST_DEFINITION: usize = 64 << 10;
+const MAX_DEPLOYMENTS: usize = 50;
+const MAX_DEFINITION_BYTES: usize = 64 << 10;
 /// For replicas to end, beyond their grace period.
-const END_PATIENCE: Duration = Duration::from_secs(120);
+const END_TIMEOUT: Duration = Duration::from_secs(120);
 
 fn require_small(definition: &impl prost::Message) -> Result<(), Status> {
     let too_large = || {
         invalid(format!(
             "the definition is larger than {}",
-            text::bytes(LARGEST_DEFINITION as u64)
+            text::bytes(MAX_DEFINITION_BYTES as u64)
         ))
     };
-    (definition.encoded_len() <= LARGEST_DEFINITION)
+    (definition.encoded_len() <= MAX_DEFINITION_BYTES)
         .then_some(())
         .ok_or_else(too_large)
 }
@@ -43,7 +43,7 @@ fn require_small(definition: &impl prost::Message) -> Result<(), Status> {
 impl Endpoints for Leader {
     async fn put_endpoint(&self, request: Request<PutEndpointRequest>) -> Reply<Endpoint> {
         let (
-            person,
+            principal,
             PutEndpointRequest {
                 workspace,
                 endpoint,
@@ -59,11 +59,11 @@ impl Endpoints for Leader {
             .and(require_small(&endpoint))?;
         let (workspace, _turn) = (
             self.workspace(&workspace).await?,
-            self.settings_turn.lock().await,
+            self.settings_lock.lock().await,
         );
         if self.endpoints.find(&workspace, &endpoint.name).is_some() {
             let kept = self
-                .own_endpoint(&person, &workspace, &endpoint.name)
+                .own_endpoint(&principal, &workspace, &endpoint.name)
                 .await?;
             self.change_endpoint(&kept, |record| update(record, endpoint))
                 .await?;
@@ -73,7 +73,7 @@ impl Endpoints for Leader {
         let first = Endpoint {
             name,
             is_batch,
-            owner: person.name.clone(),
+            owner: principal.name.clone(),
             created_at: unix_millis(),
             ..<_>::default()
         };
@@ -140,13 +140,13 @@ impl Endpoints for Leader {
         &self,
         request: Request<EndpointName>,
     ) -> Reply<DeleteEndpointResponse> {
-        let (person, EndpointName { workspace, name }) =
+        let (principal, EndpointName { workspace, name }) =
             (auth::user(&request)?, request.into_inner());
-        let kept = self.own_endpoint(&person, &workspace, &name).await?;
+        let kept = self.own_endpoint(&principal, &workspace, &name).await?;
         self.remove_deployments(&kept, None).await?;
         let _turns = (
-            self.settings_turn.lock().await,
-            self.endpoints.turn.lock().await,
+            self.settings_lock.lock().await,
+            self.endpoints.lock.lock().await,
         );
         if !kept.now().deployments.is_empty() {
             return Err(refuse(
@@ -164,7 +164,7 @@ impl Endpoints for Leader {
     }
 
     async fn put_deployment(&self, request: Request<PutDeploymentRequest>) -> Reply<Deployment> {
-        let (person, request) = (auth::user(&request)?, request.into_inner());
+        let (principal, request) = (auth::user(&request)?, request.into_inner());
         let given = Deployment {
             replicas: Vec::new(),
             requests: None,
@@ -174,14 +174,14 @@ impl Endpoints for Leader {
             .map_err(invalid)
             .and(require_small(&given))?;
         let (kept, name) = (
-            self.own_endpoint(&person, &request.workspace, &given.endpoint)
+            self.own_endpoint(&principal, &request.workspace, &given.endpoint)
                 .await?,
             given.name.clone(),
         );
         let endpoint = kept.now().endpoint.clone();
         require_kind(&endpoint, given.online().is_none())?;
         let mut given = Deployment {
-            owner: person.name.clone(),
+            owner: principal.name.clone(),
             created_at: unix_millis(),
             ..given
         };
@@ -190,11 +190,11 @@ impl Endpoints for Leader {
         }
         let (mut wanted, _held) = self.revision_of(&kept.workspace, &endpoint, given).await?;
         let put = |record: &mut EndpointRecord| {
-            if record.deployments.len() >= MOST_DEPLOYMENTS
+            if record.deployments.len() >= MAX_DEPLOYMENTS
                 && !record.deployments.contains_key(&name)
             {
                 return Err(invalid(format!(
-                    "an endpoint has at most {MOST_DEPLOYMENTS} deployments; delete one"
+                    "an endpoint has at most {MAX_DEPLOYMENTS} deployments; delete one"
                 )));
             }
             let old = record.deployments.remove(&name).unwrap_or_default();
@@ -247,7 +247,7 @@ impl Endpoints for Leader {
         request: Request<DeploymentName>,
     ) -> Reply<DeleteDeploymentResponse> {
         let (
-            person,
+            principal,
             DeploymentName {
                 workspace,
                 endpoint,
@@ -255,7 +255,7 @@ impl Endpoints for Leader {
             },
         ) = (auth::user(&request)?, request.into_inner());
         self.remove_deployments(
-            &self.own_endpoint(&person, &workspace, &endpoint).await?,
+            &self.own_endpoint(&principal, &workspace, &endpoint).await?,
             Some(&name),
         )
         .await?;
@@ -263,26 +263,26 @@ impl Endpoints for Leader {
     }
 
     async fn get_credentials(&self, request: Request<EndpointName>) -> Reply<Credentials> {
-        let (person, EndpointName { workspace, name }) =
+        let (principal, EndpointName { workspace, name }) =
             (auth::user(&request)?, request.into_inner());
         Ok(Response::new(
-            self.credentials_of(&self.endpoint(&workspace, &name).await?, &person)
+            self.credentials_of(&self.endpoint(&workspace, &name).await?, &principal)
                 .await?,
         ))
     }
 
     async fn regenerate_key(&self, request: Request<RegenerateKeyRequest>) -> Reply<Credentials> {
         let (
-            person,
+            principal,
             RegenerateKeyRequest {
                 workspace,
                 name,
                 secondary,
             },
         ) = (auth::user(&request)?, request.into_inner());
-        let kept = self.own_endpoint(&person, &workspace, &name).await?;
+        let kept = self.own_endpoint(&principal, &workspace, &name).await?;
         self.regenerate_keys(&kept, secondary.into()).await?;
-        Ok(Response::new(self.credentials_of(&kept, &person).await?))
+        Ok(Response::new(self.credentials_of(&kept, &principal).await?))
     }
 
     async fn score(&self, request: Request<ScoreRequest>) -> Reply<ScoreResponse> {
@@ -350,12 +350,12 @@ impl Endpoints for Leader {
 impl Leader {
     async fn own_endpoint(
         &self,
-        person: &Person,
+        principal: &Principal,
         workspace: &str,
         name: &str,
-    ) -> Result<Arc<Kept>, Status> {
+    ) -> Result<Arc<EndpointHandle>, Status> {
         let kept = self.endpoint(workspace, name).await?;
-        person
+        principal
             .require_own(
                 &kept.workspace,
                 &kept.now().endpoint.owner,
@@ -365,7 +365,11 @@ impl Leader {
     }
 
     /// The named one, or all.
-    async fn remove_deployments(&self, kept: &Arc<Kept>, only: Option<&str>) -> Result<(), Status> {
+    async fn remove_deployments(
+        &self,
+        kept: &Arc<EndpointHandle>,
+        only: Option<&str>,
+    ) -> Result<(), Status> {
         let is_meant = |name: &String| only.is_none_or(|only| only == name);
         let mark = |record: &mut EndpointRecord| {
             only.map_or(Ok(()), |name| require_unused(record, name))?;
@@ -404,7 +408,7 @@ impl Leader {
                 "they go on ending; delete it again later",
             )
         };
-        tokio::time::timeout(grace + END_PATIENCE, gone)
+        tokio::time::timeout(grace + END_TIMEOUT, gone)
             .await
             .map(drop)
             .map_err(late)

@@ -9,13 +9,13 @@ use tonic::{Code, Request, Response, Status};
 
 use super::Reply;
 use crate::{
-    auth::{self, Person, person_named},
+    auth::{self, Principal, principal_named},
     credentials,
     error::{OrUnavailable, invalid, vault_failure},
     leader::{
         Leader,
         dependents::Needed,
-        instances::{Kept, jobs_on},
+        instances::{InstanceHandle, jobs_on},
         tunnels::ServedPage,
     },
     provider,
@@ -23,8 +23,8 @@ use crate::{
 };
 
 /// For a user who is not an admin.
-const MOST_EACH: usize = 10;
-const STOP_PATIENCE: Duration = Duration::from_secs(600);
+const MAX_PER_USER: usize = 10;
+const STOP_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// Whoever sets it has the user's home and token.
 fn what_runs_in(instance: &Instance) -> impl PartialEq {
@@ -44,7 +44,7 @@ fn what_runs_in(instance: &Instance) -> impl PartialEq {
 impl Instances for Leader {
     async fn put_instance(&self, request: Request<PutInstanceRequest>) -> Reply<Instance> {
         let (
-            person,
+            principal,
             PutInstanceRequest {
                 workspace,
                 instance,
@@ -58,19 +58,22 @@ impl Instances for Leader {
         credentials::seal_variables(self.keys(), &mut compute)
             .await
             .map_err(vault_failure)?;
-        let _turn = self.settings_turn.lock().await;
+        let _turn = self.settings_lock.lock().await;
         let kept = self
             .instances
             .has(&compute.name)
-            .then(|| self.own_instance(&person, &compute.name))
+            .then(|| self.own_instance(&principal, &compute.name))
             .transpose()?;
         let mut record = match &kept {
             Some(kept) => InstanceRecord::clone(&kept.now()),
-            None => self.new_record(&person, &workspace, &compute.name).await?,
+            None => {
+                self.new_record(&principal, &workspace, &compute.name)
+                    .await?
+            }
         };
         let old = std::mem::take(&mut record.instance);
         let compute = self.settle_compute(
-            &person,
+            &principal,
             compute,
             &old,
             !(record.live_run.is_empty() && record.wanted_run.is_empty()),
@@ -90,8 +93,8 @@ impl Instances for Leader {
         };
         check::instance(&record.instance).map_err(invalid)?;
         self.limit_idle_time(&mut record.instance);
-        if record.user() != person.name && what_runs_in(&record.instance) != what_runs_in(&old) {
-            person.require_admin(
+        if record.user() != principal.name && what_runs_in(&record.instance) != what_runs_in(&old) {
+            principal.require_admin(
                 "change the environment, variables or scripts of another user's instance",
             )?;
         }
@@ -104,7 +107,7 @@ impl Instances for Leader {
             match old.compute {
                 Some(before) => drop(self.put(before).await?),
                 None => {
-                    self.engine
+                    self.planner
                         .apply(Input::DeleteCompute(compute.name.into()))
                         .await?
                 }
@@ -114,7 +117,7 @@ impl Instances for Leader {
         let Some(kept) = kept else {
             record.instance.run.clear();
             record.switch_on();
-            record.note_sign_in(&person);
+            record.note_sign_in(&principal);
             self.store.put_instance(&record).await.or_unavailable()?;
             return Ok(Response::new(self.keep_instance(record).view()));
         };
@@ -133,13 +136,13 @@ impl Instances for Leader {
     }
 
     async fn get_instance(&self, request: Request<InstanceName>) -> Reply<Instance> {
-        let (person, mut instance) = (
+        let (principal, mut instance) = (
             auth::user(&request)?,
             self.instance(&request.get_ref().name)?.view(),
         );
-        person.require(Role::Viewer, &instance.workspace)?;
+        principal.require(Role::Viewer, &instance.workspace)?;
         let compute = instance.compute.get_or_insert_default();
-        if person.admin || person.name == compute.assigned_user {
+        if principal.admin || principal.name == compute.assigned_user {
             compute.environment_variables = credentials::open_variables(&self.home, compute)?;
         }
         Ok(Response::new(instance))
@@ -147,7 +150,7 @@ impl Instances for Leader {
 
     async fn switch_instance(&self, request: Request<SwitchInstanceRequest>) -> Reply<Instance> {
         let (
-            person,
+            principal,
             SwitchInstanceRequest {
                 name,
                 stop,
@@ -155,17 +158,17 @@ impl Instances for Leader {
                 force,
             },
         ) = (auth::user(&request)?, request.into_inner());
-        let kept = self.own_instance(&person, &name)?;
+        let kept = self.own_instance(&principal, &name)?;
         if stop {
             self.clear_jobs(&name, force).await?;
         }
         let switch = |record: &mut InstanceRecord| {
             if stop {
-                record.switch_off(format!("It was stopped by {}.", person.name));
+                record.switch_off(format!("It was stopped by {}.", principal.name));
             }
             if start {
                 record.switch_on();
-                record.note_sign_in(&person);
+                record.note_sign_in(&principal);
             }
         };
         self.change_instance(&kept, switch)
@@ -177,13 +180,13 @@ impl Instances for Leader {
         &self,
         request: Request<InstanceName>,
     ) -> Reply<DeleteInstanceResponse> {
-        let (person, InstanceName { name }) = (auth::user(&request)?, request.into_inner());
-        let kept = self.own_instance(&person, &name)?;
+        let (principal, InstanceName { name }) = (auth::user(&request)?, request.into_inner());
+        let kept = self.own_instance(&principal, &name)?;
         self.clear_jobs(&name, false).await?;
         self.require_unneeded(Needed::Compute(&name)).await?;
         let switch_off = |record: &mut InstanceRecord| {
             record.instance.schedules.clear();
-            record.switch_off(format!("{} is deleting it.", person.name));
+            record.switch_off(format!("{} is deleting it.", principal.name));
         };
         self.change_instance(&kept, switch_off).await?;
         let mut records = kept.record.subscribe();
@@ -194,12 +197,12 @@ impl Instances for Leader {
                 "delete it again later",
             )
         };
-        tokio::time::timeout(STOP_PATIENCE, records.wait_for(|it| it.live_run.is_empty()))
+        tokio::time::timeout(STOP_TIMEOUT, records.wait_for(|it| it.live_run.is_empty()))
             .await
             .map(drop)
             .map_err(late)?;
         match self
-            .engine
+            .planner
             .apply(Input::DeleteCompute(name.as_str().into()))
             .await
         {
@@ -221,7 +224,7 @@ impl Instances for Leader {
                 "remove it by hand, and delete the instance again",
             ));
         }
-        let _turn = self.instances.turn.lock().await;
+        let _turn = self.instances.lock.lock().await;
         self.store.delete_instance(&name).await.or_unavailable()?;
         lock(&self.instances.all).remove(&name);
         self.pages.close(&ServedPage::Instance(name));
@@ -232,18 +235,22 @@ impl Instances for Leader {
 
 impl Leader {
     /// Admins may stop and change it, though not enter it.
-    fn own_instance(&self, person: &Person, name: &str) -> Result<Arc<Kept>, Status> {
+    fn own_instance(
+        &self,
+        principal: &Principal,
+        name: &str,
+    ) -> Result<Arc<InstanceHandle>, Status> {
         let kept = self.instance(name)?;
         let (record, what) = (kept.now(), format!("the instance {name}"));
-        person.require(Role::Member, &record.instance.workspace)?;
-        person
+        principal.require(Role::Member, &record.instance.workspace)?;
+        principal
             .require_own(&record.instance.workspace, record.user(), &what)
             .map(|()| kept)
     }
 
     async fn new_record(
         &self,
-        person: &Person,
+        principal: &Principal,
         workspace: &str,
         name: &str,
     ) -> Result<InstanceRecord, Status> {
@@ -261,11 +268,11 @@ impl Leader {
         }
         if lock(&self.instances.all)
             .values()
-            .filter(|it| it.now().user() == person.name)
+            .filter(|it| it.now().user() == principal.name)
             .count()
-            >= MOST_EACH
+            >= MAX_PER_USER
         {
-            person.require_admin(&format!("have more than {MOST_EACH} instances"))?;
+            principal.require_admin(&format!("have more than {MAX_PER_USER} instances"))?;
         }
         let instance = Instance {
             workspace: self.workspace(workspace).await?,
@@ -282,7 +289,7 @@ impl Leader {
     /// Fills in what was not given, and checks that this user may ask for the rest.
     fn settle_compute(
         &self,
-        person: &Person,
+        principal: &Principal,
         given: ComputeSpec,
         old: &Instance,
         is_on: bool,
@@ -290,7 +297,7 @@ impl Leader {
         let (provider, size, assigned_user) = (
             self.default_provider().into(),
             sizes::DEFAULT.into(),
-            person.name.clone(),
+            principal.name.clone(),
         );
         let before = old.compute.clone().unwrap_or(ComputeSpec {
             provider,
@@ -329,15 +336,18 @@ impl Leader {
             ..plain.clone()
         };
         if compute != plain {
-            person.require_admin(
+            principal.require_admin(
                 "set an instance's `user`, `provider`, `mounts`, `run_as_submitter` or what it allows",
             )?;
         }
         let is_new_size = compute.size != before.size || old.compute.is_none();
-        if is_new_size && !person.admin && !self.is_for_everyone(&compute.size, &compute.provider) {
+        if is_new_size
+            && !principal.admin
+            && !self.is_for_everyone(&compute.size, &compute.provider)
+        {
             return Err(self.size_refusal("instances", &compute.size));
         }
-        person_named(self, &compute.assigned_user).require(Role::Member, &old.workspace)?;
+        principal_named(self, &compute.assigned_user).require(Role::Member, &old.workspace)?;
         let fixed =
             |message: &str, hint: &str| Err(refuse(Code::FailedPrecondition, message, hint));
         let is_pool = provider::is_pool(&self.config, &compute.provider);
@@ -366,7 +376,7 @@ impl Leader {
     async fn clear_jobs(&self, name: &str, force: bool) -> Result<(), Status> {
         let owned = name.to_owned();
         let jobs = self
-            .engine
+            .planner
             .read(move |planner| jobs_on(planner, &owned))
             .await?;
         if !(force || jobs.is_empty()) {
@@ -380,8 +390,8 @@ impl Leader {
             return Err(refuse(Code::FailedPrecondition, message, hint));
         }
         for (run, ..) in jobs {
-            self.engine
-                .apply(Input::Dismiss {
+            self.planner
+                .apply(Input::CancelWithReason {
                     run,
                     reason: "Canceled, since its instance was stopped.".into(),
                 })

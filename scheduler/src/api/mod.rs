@@ -5,11 +5,11 @@ mod assets;
 mod blobs;
 mod computes;
 mod endpoints;
+mod health;
 mod instances;
 mod mlflow;
 mod page;
 mod people;
-mod probes;
 mod runs;
 mod schedules;
 mod secrets;
@@ -35,13 +35,13 @@ use tokio_util::sync::CancellationToken;
 use tonic::{Status, service::Routes, transport::Server};
 
 use crate::{
-    Shared, Site, auth,
+    ProcessState, Shared, auth,
     leader::{self, Leader},
     net::Listener,
 };
 
 /// For calls that are under way when serving ends. A client that has stopped reading must not hold it up.
-const LAST_WORDS: Duration = Duration::from_secs(1);
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
 
 type Reply<T> = Result<tonic::Response<T>, Status>;
 type Stream<T> = futures::stream::BoxStream<'static, Result<T, Status>>;
@@ -95,11 +95,11 @@ pub(crate) async fn lead(shared: Arc<Shared>, listener: &mut Listener) -> anyhow
             auth::require_token,
         ));
     let router = page::routes(
-        shared.site.clone(),
+        shared.process.clone(),
         Some((leader.clone(), services.clone())),
     )
     .merge(services)
-    .merge(probes::routes(shared.site.clone(), Some(shared.clone())))
+    .merge(health::routes(shared.process.clone(), Some(shared.clone())))
     .merge(leader::endpoints::routes(leader.clone()))
     .merge(computes::joining::routes(leader.clone()))
     .merge(mlflow::routes(leader));
@@ -108,7 +108,7 @@ pub(crate) async fn lead(shared: Arc<Shared>, listener: &mut Listener) -> anyhow
 
 /// Answers probes, and refuses every call, until `over`.
 pub(crate) async fn stand_by(
-    site: Arc<Site>,
+    process: Arc<ProcessState>,
     refusal: watch::Receiver<Option<Status>>,
     listener: &mut Listener,
     over: CancellationToken,
@@ -124,8 +124,8 @@ pub(crate) async fn stand_by(
     let server = Server::builder().max_connection_age(Duration::from_secs(1));
     serve(
         server,
-        page::routes(site.clone(), None)
-            .merge(probes::routes(site, None))
+        page::routes(process.clone(), None)
+            .merge(health::routes(process, None))
             .fallback(refuse),
         listener,
         over,
@@ -153,6 +153,6 @@ async fn serve(
         .serve_with_incoming_shutdown(listener.connections(cut), over.cancelled());
     tokio::select! {
         served = serving => Ok(served?),
-        () = async { over.cancelled().await; tokio::time::sleep(LAST_WORDS).await } => Ok(()),
+        () = async { over.cancelled().await; tokio::time::sleep(DRAIN_TIMEOUT).await } => Ok(()),
     }
 }

@@ -6,7 +6,7 @@ use tonic::{Code, Request, Response, Status};
 
 use super::{Reply, with_target};
 use crate::{
-    auth::{self, person_named},
+    auth::{self, principal_named},
     error::{OrUnavailable, invalid},
     leader::Leader,
 };
@@ -46,7 +46,7 @@ impl People for Leader {
                 .or_unavailable()
                 .map(|()| user)
         };
-        Ok(Response::new(auth::People::change(&self.0, create).await?))
+        Ok(Response::new(auth::Users::change(&self.0, create).await?))
     }
 
     async fn update_user(&self, request: Request<UpdateUserRequest>) -> Reply<User> {
@@ -85,17 +85,17 @@ impl People for Leader {
             }
             Ok(user)
         };
-        let mut user = auth::People::change(&self.0, update).await?;
+        let mut user = auth::Users::change(&self.0, update).await?;
         user.notes = self.withdraw_access(&user.name, None).await?;
         Ok(Response::new(user))
     }
 
     async fn list_users(&self, request: Request<ListUsersRequest>) -> Reply<ListUsersResponse> {
-        let person = auth::user(&request)?;
+        let principal = auth::user(&request)?;
         let shown = |name: &String| {
-            let mut user = User::clone(&person_named(self, name));
+            let mut user = User::clone(&principal_named(self, name));
             user.roles
-                .retain(|workspace, _| person.role_in(workspace) >= Role::Viewer);
+                .retain(|workspace, _| principal.role_in(workspace) >= Role::Viewer);
             user
         };
         Ok(Response::new(ListUsersResponse {
@@ -116,7 +116,7 @@ impl People for Leader {
                 .await
                 .or_unavailable()
         };
-        auth::People::change(&self.0, set).await?;
+        auth::Users::change(&self.0, set).await?;
         self.blobs.forget_granted_folders();
         Ok(Response::new(SetRoleResponse {
             notes: self.withdraw_access(&user.name, Some(&workspace)).await?,
@@ -141,26 +141,26 @@ impl People for Leader {
         &self,
         request: Request<CreateTicketRequest>,
     ) -> Reply<CreateTicketResponse> {
-        let (person, headers) = (
+        let (principal, headers) = (
             auth::user(&request)?,
             request.metadata().clone().into_headers(),
         );
-        if person.service_account {
-            person.require_admin("make a token for a service account")?;
+        if principal.service_account {
+            principal.require_admin("make a token for a service account")?;
         }
         let ticket = self
             .tickets
             .issue(auth::presented(&headers).unwrap_or_default())?;
         Ok(with_target(
             CreateTicketResponse { ticket },
-            person.name.clone(),
+            principal.name.clone(),
         ))
     }
 
     async fn list_tokens(&self, request: Request<ListTokensRequest>) -> Reply<ListTokensResponse> {
-        let (person, wanted) = (auth::user(&request)?, &request.get_ref().user);
+        let (principal, wanted) = (auth::user(&request)?, &request.get_ref().user);
         let is_listed = |token: &&Token| {
-            (person.admin || token.user == person.name)
+            (principal.admin || token.user == principal.name)
                 && (wanted.is_empty() || token.user == *wanted)
         };
         let mut tokens: Vec<_> = self
@@ -179,9 +179,9 @@ impl People for Leader {
         &self,
         request: Request<RevokeTokenRequest>,
     ) -> Reply<RevokeTokenResponse> {
-        let (person, directory) = (auth::user(&request)?, self.people.now());
+        let (principal, directory) = (auth::user(&request)?, self.people.now());
         let found = directory.tokens.iter().find(|(_, it)| {
-            it.id == request.get_ref().id && (person.admin || it.user == person.name)
+            it.id == request.get_ref().id && (principal.admin || it.user == principal.name)
         });
         // It may be the secret that was given by mistake, so it is not repeated.
         let unknown = || {
@@ -210,7 +210,7 @@ impl People for Leader {
 
     async fn list_audit(&self, request: Request<ListAuditRequest>) -> Reply<ListAuditResponse> {
         let (
-            person,
+            principal,
             ListAuditRequest {
                 workspace,
                 user,
@@ -230,9 +230,9 @@ impl People for Leader {
         );
         let workspaces = [
             workspace.as_str(),
-            if person.admin { "" } else { &workspace },
+            if principal.admin { "" } else { &workspace },
         ];
-        let workspaces = if all_workspaces && person.admin {
+        let workspaces = if all_workspaces && principal.admin {
             None
         } else {
             Some(workspaces)

@@ -10,7 +10,7 @@ use crate::{
     leader::{
         Leader,
         references::assets::require_same_workspace,
-        timetable::{self, firing, times},
+        schedules::{self, firing, times},
     },
 };
 
@@ -18,7 +18,7 @@ use crate::{
 impl Schedules for Leader {
     async fn put_schedule(&self, request: Request<PutScheduleRequest>) -> Reply<Schedule> {
         let (
-            person,
+            principal,
             PutScheduleRequest {
                 workspace,
                 schedule,
@@ -27,7 +27,7 @@ impl Schedules for Leader {
         let (workspace, now) = (self.workspace(&workspace).await?, unix_millis());
         let schedule = schedule.ok_or_else(|| invalid("the request has no schedule"))?;
         let mut schedule = Schedule {
-            owner: person.name.clone(),
+            owner: principal.name.clone(),
             created_at: now,
             fired_until: now,
             last_run: String::new(),
@@ -55,10 +55,10 @@ impl Schedules for Leader {
         self.validate(
             schedule.owner.clone(),
             trial,
-            timetable::origin_of(&schedule),
+            schedules::origin_of(&schedule),
         )
         .await?;
-        let _turn = self.timetable.turn.lock().await;
+        let _turn = self.schedules.lock.lock().await;
         if let Some((_, old)) = self
             .store
             .schedules(Some(&workspace), Some(&schedule.name))
@@ -66,7 +66,7 @@ impl Schedules for Leader {
             .or_unavailable()?
             .pop()
         {
-            person.require_own(
+            principal.require_own(
                 &workspace,
                 &old.owner,
                 &format!("the schedule {}", old.name),
@@ -111,15 +111,15 @@ impl Schedules for Leader {
 
     async fn enable_schedule(&self, request: Request<EnableScheduleRequest>) -> Reply<Schedule> {
         let (
-            person,
+            principal,
             EnableScheduleRequest {
                 workspace,
                 name,
                 disable,
             },
         ) = (auth::user(&request)?, request.into_inner());
-        let _turn = self.timetable.turn.lock().await;
-        let (workspace, old) = self.own_schedule(&person, &workspace, &name).await?;
+        let _turn = self.schedules.lock.lock().await;
+        let (workspace, old) = self.own_schedule(&principal, &workspace, &name).await?;
         let fired_until = if old.disabled {
             unix_millis().max(old.fired_until)
         } else {
@@ -138,14 +138,14 @@ impl Schedules for Leader {
 
     async fn trigger_schedule(&self, request: Request<TriggerScheduleRequest>) -> Reply<Run> {
         let (
-            person,
+            principal,
             TriggerScheduleRequest {
                 workspace,
                 name,
                 idempotency_key,
             },
         ) = (auth::user(&request)?, request.into_inner());
-        let (workspace, schedule) = self.own_schedule(&person, &workspace, &name).await?;
+        let (workspace, schedule) = self.own_schedule(&principal, &workspace, &name).await?;
         let id = self
             .fire(
                 &schedule,
@@ -160,15 +160,15 @@ impl Schedules for Leader {
         &self,
         request: Request<ScheduleName>,
     ) -> Reply<DeleteScheduleResponse> {
-        let (person, ScheduleName { workspace, name }) =
+        let (principal, ScheduleName { workspace, name }) =
             (auth::user(&request)?, request.into_inner());
-        let _turn = self.timetable.turn.lock().await;
-        let (workspace, _) = self.own_schedule(&person, &workspace, &name).await?;
+        let _turn = self.schedules.lock.lock().await;
+        let (workspace, _) = self.own_schedule(&principal, &workspace, &name).await?;
         self.store
             .delete_schedule(&workspace, &name)
             .await
             .or_unavailable()?;
-        self.timetable.changed.notify_one();
+        self.schedules.changed.notify_one();
         Ok(Response::new(DeleteScheduleResponse {}))
     }
 }
@@ -193,18 +193,18 @@ impl Leader {
 
     async fn own_schedule(
         &self,
-        person: &auth::Person,
+        principal: &auth::Principal,
         workspace: &str,
         name: &str,
     ) -> Result<(String, Schedule), Status> {
         let (workspace, schedule) = self.schedule(workspace, name).await?;
-        person
+        principal
             .require_own(&workspace, &schedule.owner, &format!("the schedule {name}"))
             .map(|()| (workspace, schedule))
     }
 
     pub(super) async fn disable_schedules_of(&self, owner: &str) -> Result<(), Status> {
-        let _turn = self.timetable.turn.lock().await;
+        let _turn = self.schedules.lock.lock().await;
         for (workspace, schedule) in self.store.schedules(None, None).await.or_unavailable()? {
             if schedule.owner == owner && !schedule.disabled {
                 self.keep_schedule(
@@ -225,7 +225,7 @@ impl Leader {
             .put_schedule(workspace, &schedule)
             .await
             .or_unavailable()?;
-        self.timetable.changed.notify_one();
+        self.schedules.changed.notify_one();
         Ok(Response::new(view(schedule)))
     }
 }

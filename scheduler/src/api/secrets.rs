@@ -8,21 +8,20 @@ use tonic::{Code, Request, Response};
 
 use super::Reply;
 use crate::{
-    auth,
+    auth, encryption,
     error::{OrUnavailable, invalid, vault_failure},
     leader::{
         Leader,
         dependents::Needed,
-        secrets::{EVERYONE, place},
+        secrets::{EVERYONE, associated_data},
     },
-    vault,
 };
 
 #[tonic::async_trait]
 impl Secrets for Leader {
     async fn set_secret(&self, request: Request<SetSecretRequest>) -> Reply<Secret> {
         let (
-            person,
+            principal,
             SetSecretRequest {
                 workspace,
                 name,
@@ -44,28 +43,28 @@ impl Secrets for Leader {
             .iter()
             .filter(|user| *user != EVERYONE)
             .try_for_each(|user| self.known_user(user).map(drop))?;
-        let _turn = self.settings_turn.lock().await;
+        let _turn = self.settings_lock.lock().await;
         let (mut secret, mut sealed) = match self.secret(&workspace, &name).await {
             Err(status) if status.code() == Code::NotFound && value.is_some() => (
                 Secret {
                     name: name.clone(),
-                    owner: person.name.clone(),
+                    owner: principal.name.clone(),
                     ..Secret::default()
                 },
                 Vec::new(),
             ),
             found => found?,
         };
-        person.require_own(&workspace, &secret.owner, &format!("the secret {name}"))?;
+        principal.require_own(&workspace, &secret.owner, &format!("the secret {name}"))?;
         if let Some(value) = value {
-            sealed = vault::seal(self, &place(&workspace, &name), value.as_bytes())
+            sealed = encryption::seal(self, &associated_data(&workspace, &name), value.as_bytes())
                 .await
                 .map_err(vault_failure)?;
             // The former owner's jobs must go on working.
-            let former = std::mem::replace(&mut secret.owner, person.name.clone());
+            let former = std::mem::replace(&mut secret.owner, principal.name.clone());
             secret
                 .users
-                .extend((former != person.name).then_some(former));
+                .extend((former != principal.name).then_some(former));
         }
         if let Some(user) = remove_users
             .iter()
@@ -79,7 +78,7 @@ impl Secrets for Leader {
             ));
         }
         // An admin could otherwise read any secret by running a job.
-        if !add_users.is_empty() && secret.owner != person.name {
+        if !add_users.is_empty() && secret.owner != principal.name {
             let message = format!(
                 "only its owner, {}, can say who may use {name}",
                 secret.owner
@@ -126,13 +125,13 @@ impl Secrets for Leader {
         &self,
         request: Request<DeleteSecretRequest>,
     ) -> Reply<DeleteSecretResponse> {
-        let (person, DeleteSecretRequest { workspace, name }) =
+        let (principal, DeleteSecretRequest { workspace, name }) =
             (auth::user(&request)?, request.into_inner());
         let (workspace, _turn) = (
             self.workspace(&workspace).await?,
-            self.settings_turn.lock().await,
+            self.settings_lock.lock().await,
         );
-        person.require_own(
+        principal.require_own(
             &workspace,
             &self.secret(&workspace, &name).await?.0.owner,
             &format!("the secret {name}"),

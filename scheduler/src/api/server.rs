@@ -7,7 +7,7 @@ use runyard_proto::{refusal::refuse, server_server::Server, *};
 use tonic::{Code, Request, Response, Status};
 
 use super::Reply;
-use crate::{blobs::Thoroughness, error::OrUnavailable, janitor, leader::Leader, origin};
+use crate::{blobs::GcMode, error::OrUnavailable, gc, leader::Leader, origin};
 
 const TIME_TO_ANSWER: Duration = Duration::from_millis(200);
 
@@ -15,7 +15,7 @@ const TIME_TO_ANSWER: Duration = Duration::from_millis(200);
 impl Server for Leader {
     async fn get_server_status(&self, _: Request<GetServerStatusRequest>) -> Reply<ServerStatus> {
         let (live_runs, nodes) = self
-            .engine
+            .planner
             .read(|planner| (planner.live_run_count(), planner.node_count()))
             .await?;
         Ok(Response::new(ServerStatus {
@@ -71,7 +71,7 @@ impl Server for Leader {
     ) -> Reply<CollectGarbageResponse> {
         let tidied = self
             .shutdown
-            .run_until_cancelled(janitor::tidy(self, Thoroughness::Everything))
+            .run_until_cancelled(gc::collect(self, GcMode::Everything))
             .await;
         Ok(Response::new(
             tidied
@@ -88,7 +88,7 @@ impl Leader {
             self.exit.cancel();
             return Ok(());
         }
-        self.engine.apply(Input::Halt { force }).await.map_err(|status| match status.code() {
+        self.planner.apply(Input::Halt { force }).await.map_err(|status| match status.code() {
             Code::FailedPrecondition => {
                 let hint = "wait for them, cancel them with `--force`, or leave them running with `--keep-nodes`";
                 refuse(status.code(), status.message(), hint)
@@ -98,7 +98,7 @@ impl Leader {
         // A node that cannot be released now stays in the store, for the next start to release.
         let _then_exit = self.exit.clone().drop_guard();
         let computes = self
-            .engine
+            .planner
             .read(|planner| planner.compute_names().cloned().collect::<Vec<_>>())
             .await?;
         let emptied = computes.into_iter().map(|compute| {

@@ -7,27 +7,27 @@ use tonic::{Code, Request, Response, Status, Streaming};
 
 use super::{Reply, Stream};
 use crate::{
-    auth::{self, Person},
-    berths::{Address, Tunnel, VISITORS_PATIENCE},
+    auth::{self, Principal},
     error::invalid,
     leader::{
         Leader,
         tunnels::{ServedPage, proxy, require_owner},
     },
     store::StoredRun,
+    tunnel_pool::{INTERACTIVE_TIMEOUT, RankAddress, Tunnel},
 };
 
 impl Leader {
     /// Not even an admin gets in as somebody else, since a command has its owner's secrets.
     async fn run_to_enter(
         &self,
-        person: &Person,
+        principal: &Principal,
         place: &Place,
         is_for_viewers: bool,
     ) -> Result<StoredRun, Status> {
         let run = match place.instance.as_str() {
             "" => {
-                person.require(
+                principal.require(
                     Role::Viewer,
                     Some(&place.workspace)
                         .filter(|it| !it.is_empty())
@@ -35,15 +35,20 @@ impl Leader {
                 )?;
                 self.stored_run(&place.workspace, &place.run).await?
             }
-            name => self.run_of_instance(person, name).await?,
+            name => self.run_of_instance(principal, name).await?,
         };
         if !is_for_viewers {
-            require_owner(person, &run.workspace, &run.owner, run.state.name.as_str())?;
+            require_owner(
+                principal,
+                &run.workspace,
+                &run.owner,
+                run.state.name.as_str(),
+            )?;
         }
         Ok(run)
     }
 
-    async fn running_at(&self, run: &StoredRun, rank: u32) -> Result<Address, Status> {
+    async fn running_at(&self, run: &StoredRun, rank: u32) -> Result<RankAddress, Status> {
         run.check_rank(LogStream::System, rank)?;
         let (name, hint) = (
             &run.state.name,
@@ -65,13 +70,13 @@ impl Tunnels for Leader {
     type OpenTunnelStream = Stream<TunnelFrame>;
 
     async fn open_page(&self, request: Request<OpenPageRequest>) -> Reply<OpenPageResponse> {
-        let (person, headers) = (
+        let (principal, headers) = (
             auth::user(&request)?,
             request.metadata().clone().into_headers(),
         );
         let OpenPageRequest { place, service } = request.into_inner();
         let place = place.ok_or_else(|| invalid("the request has no `place`"))?;
-        let run = self.run_to_enter(&person, &place, true).await?;
+        let run = self.run_to_enter(&principal, &place, true).await?;
         let page = match run
             .job
             .keeper()
@@ -80,7 +85,7 @@ impl Tunnels for Leader {
             Some(keeper) => ServedPage::Instance(keeper.instance.clone()),
             None => ServedPage::of_job(&run, place.node, service)?,
         };
-        page.admit(self, &person)?;
+        page.admit(self, &principal)?;
         self.running_at(&run, place.node).await?;
         let port = self.serve_page(page).await?.into();
         let ticket = self
@@ -97,7 +102,7 @@ impl Tunnels for Leader {
         &self,
         request: Request<Streaming<TunnelFrame>>,
     ) -> Reply<Self::OpenTunnelStream> {
-        let (person, headers) = (
+        let (principal, headers) = (
             auth::user(&request)?,
             request.metadata().clone().into_headers(),
         );
@@ -114,13 +119,13 @@ impl Tunnels for Leader {
                 "the first frame needs `open`, with `place`, and `shell` or `port`",
             ));
         };
-        let entered = self.run_to_enter(&person, &place, false).await;
+        let entered = self.run_to_enter(&principal, &place, false).await;
         if matches!(target, Target::Shell(_)) {
             let (target, workspace) = (
                 format!("{}{}", place.instance, place.run),
                 entered.as_ref().map(|run| run.workspace.clone()),
             );
-            let (user, action) = (person.name.clone(), "OpenTunnel".into());
+            let (user, action) = (principal.name.clone(), "OpenTunnel".into());
             let entry = AuditEntry {
                 user,
                 action,
@@ -138,8 +143,8 @@ impl Tunnels for Leader {
         let run = entered?;
         let address = self.running_at(&run, place.node).await?;
         let Tunnel { stream, ending } = self
-            .berths
-            .open_within(VISITORS_PATIENCE, &address, target)
+            .tunnel_pool
+            .open_within(INTERACTIVE_TIMEOUT, &address, target)
             .await?;
         let (leader, (outgoing, answer)) = (self.clone(), tunnel::frames());
         let instance = run
@@ -147,7 +152,7 @@ impl Tunnels for Leader {
             .keeper()
             .map(|keeper| keeper.instance.clone())
             .unwrap_or_default();
-        let lapse = auth::lapse(
+        let until_revoked = auth::until_revoked(
             self.0.clone(),
             auth::presented(&headers)
                 .map(auth::hash_token)
@@ -158,7 +163,7 @@ impl Tunnels for Leader {
         self.spawn(async move {
             tokio::select! {
                 _ = tunnel::splice(stream, None, incoming, &outgoing) => {}
-                () = lapse => {}
+                () = until_revoked => {}
             }
         });
         // The end of the data is held back until it is known that something was reached at all.

@@ -6,11 +6,11 @@ use tonic::{Code, Request, Response, Status};
 
 use super::Reply;
 use crate::{
-    courier::{self, Address},
+    encryption,
     error::{OrUnavailable, invalid, vault_failure},
     leader::Leader,
     store::{Delivery, EVENTS},
-    vault,
+    webhooks::{self, WebhookTarget},
 };
 
 #[tonic::async_trait]
@@ -54,10 +54,14 @@ impl Webhooks for Leader {
             signed: !signing_key.is_empty(),
             ..Webhook::default()
         };
-        let address = serde_json::to_vec(&Address { url, signing_key }).or_unavailable()?;
-        let sealed = vault::seal(self, &courier::place(&workspace, &webhook.name), &address)
-            .await
-            .map_err(vault_failure)?;
+        let address = serde_json::to_vec(&WebhookTarget { url, signing_key }).or_unavailable()?;
+        let sealed = encryption::seal(
+            self,
+            &webhooks::associated_data(&workspace, &webhook.name),
+            &address,
+        )
+        .await
+        .map_err(vault_failure)?;
         self.store
             .put_webhook(&workspace, &webhook, &sealed)
             .await
@@ -108,7 +112,7 @@ impl Webhooks for Leader {
                 "check the URL",
             )
         };
-        courier::send(
+        webhooks::send(
             self,
             &Delivery {
                 workspace,

@@ -44,13 +44,13 @@ impl Workspaces for Leader {
         &self,
         request: Request<ListWorkspacesRequest>,
     ) -> Reply<ListWorkspacesResponse> {
-        let (person, all) = (
+        let (principal, all) = (
             auth::user(&request)?,
             self.store.workspaces(None).await.or_unavailable()?,
         );
         let workspaces = all
             .into_iter()
-            .filter(|it| person.role_in(&it.name) >= Role::Viewer)
+            .filter(|it| principal.role_in(&it.name) >= Role::Viewer)
             .map(shown)
             .collect();
         Ok(Response::new(ListWorkspacesResponse { workspaces }))
@@ -68,12 +68,12 @@ impl Workspaces for Leader {
                 "name another one",
             ));
         }
-        crate::janitor::tidy(self, crate::blobs::Thoroughness::Indexed)
+        crate::gc::collect(self, crate::blobs::GcMode::Indexed)
             .await
             .or_unavailable()?;
         // Its roles go with it.
         let (store, deleted) = (self.store.clone(), name.clone());
-        if !auth::People::change(&self.0, async move {
+        if !auth::Users::change(&self.0, async move {
             store.delete_workspace(&deleted).await.or_unavailable()
         })
         .await?
@@ -92,14 +92,14 @@ impl Workspaces for Leader {
     }
 
     async fn put_datastore(&self, request: Request<PutDatastoreRequest>) -> Reply<Datastore> {
-        let (person, request) = (auth::user(&request)?, request.into_inner());
+        let (principal, request) = (auth::user(&request)?, request.into_inner());
         let (workspace, datastore) = (
             self.workspace(&request.workspace).await?,
             request.datastore.unwrap_or_default(),
         );
         check::datastore(&datastore).map_err(invalid)?;
         if datastore.r#type() == DatastoreType::Folder {
-            person.require_admin("make a datastore of a folder on the nodes")?;
+            principal.require_admin("make a datastore of a folder on the nodes")?;
         }
         let old = self
             .datastores(&workspace)
@@ -107,7 +107,7 @@ impl Workspaces for Leader {
             .into_iter()
             .find(|old| old.name == datastore.name);
         if let Some(old) = &old {
-            person.require_own(
+            principal.require_own(
                 &workspace,
                 &old.owner,
                 &format!("the datastore {}", old.name),
@@ -120,7 +120,7 @@ impl Workspaces for Leader {
         let old = old.filter(|old| is_same(old) && datastore.credentials.is_empty());
         let mut datastore = Datastore {
             credentials: old.map_or(datastore.credentials, |old| old.credentials),
-            owner: person.name.clone(),
+            owner: principal.name.clone(),
             ..datastore
         };
         credentials::seal_keys(self.keys(), &workspace, &mut datastore)
@@ -158,11 +158,11 @@ impl Workspaces for Leader {
         &self,
         request: Request<GetDatastoreRequest>,
     ) -> Reply<DeleteDatastoreResponse> {
-        let (person, GetDatastoreRequest { workspace, name }) =
+        let (principal, GetDatastoreRequest { workspace, name }) =
             (auth::user(&request)?, request.into_inner());
         let workspace = self.workspace(&workspace).await?;
         let datastore = self.datastore(&workspace, &name).await?;
-        person.require_own(
+        principal.require_own(
             &workspace,
             &datastore.owner,
             &format!("the datastore {name}"),
@@ -234,7 +234,7 @@ impl Workspaces for Leader {
             ));
         }
         if !lost.is_empty() {
-            self.janitor.note_garbage();
+            self.gc.note_garbage();
         }
         Ok(Response::new(AddDatastoreFilesResponse {}))
     }

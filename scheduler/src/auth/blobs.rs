@@ -31,20 +31,20 @@ pub(crate) async fn blob_access(shared: &Shared, caller: &Caller) -> Result<Acce
         return Ok(Access::of_workspace(only));
     }
     match caller {
-        Caller::User(person) => {
+        Caller::User(principal) => {
             let workspaces = all
                 .into_iter()
-                .filter(|workspace| person.role_in(workspace) >= Role::Viewer)
+                .filter(|workspace| principal.role_in(workspace) >= Role::Viewer)
                 .collect();
             Ok(Access {
-                uploader: user_grantee(&person.name),
+                uploader: user_grantee(&principal.name),
                 workspaces,
             })
         }
         Caller::Node(node) => {
             let workspaces = shared
                 .store
-                .workspaces_of_runs(&shared.fleet.runs_on(node))
+                .workspaces_of_runs(&shared.agents.runs_on(node))
                 .await
                 .or_unavailable()?;
             Ok(Access {

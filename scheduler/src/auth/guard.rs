@@ -162,9 +162,12 @@ async fn pass_on(shared: &Arc<Shared>, request: Request, next: Next) -> Result<R
     }
     let response = respond(None).await;
     if matches!(need, Need::In(..)) && method.is_server_streaming() {
-        let lapse = people::lapse(shared.clone(), hash, workspace);
-        return Ok(response
-            .map(|body| Body::new(StreamBody::new(BodyStream::new(body).take_until(lapse)))));
+        let until_revoked = people::until_revoked(shared.clone(), hash, workspace);
+        return Ok(response.map(|body| {
+            Body::new(StreamBody::new(
+                BodyStream::new(body).take_until(until_revoked),
+            ))
+        }));
     }
     Ok(response)
 }
@@ -201,16 +204,16 @@ fn admit(shared: &Shared, caller: &Caller, need: Need, workspace: &str) -> Resul
         | (Need::AnyUser, Caller::User(_))
         | (Need::Agent, Caller::Node(_))
         | (Need::JoinToken, Caller::Joining(_)) => Ok(()),
-        (Need::In(role, _), Caller::User(person)) => person.require(role, workspace),
-        (Need::ServerAdmin, Caller::User(person)) => person.require_admin("do that"),
-        (Need::Blobs(role), Caller::User(person)) => {
-            let best = person
+        (Need::In(role, _), Caller::User(principal)) => principal.require(role, workspace),
+        (Need::ServerAdmin, Caller::User(principal)) => principal.require_admin("do that"),
+        (Need::Blobs(role), Caller::User(principal)) => {
+            let best = principal
                 .roles
                 .keys()
-                .max_by_key(|workspace| person.role_in(workspace));
-            person.require(role, best.map_or(DEFAULT_WORKSPACE, String::as_str))
+                .max_by_key(|workspace| principal.role_in(workspace));
+            principal.require(role, best.map_or(DEFAULT_WORKSPACE, String::as_str))
         }
-        (Need::Blobs(_), Caller::Node(node)) if shared.fleet.has_work(node) => Ok(()),
+        (Need::Blobs(_), Caller::Node(node)) if shared.agents.has_work(node) => Ok(()),
         (Need::Blobs(_), Caller::Node(_)) => {
             Err(Status::failed_precondition("this node has no attempt"))
         }

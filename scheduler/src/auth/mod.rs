@@ -25,14 +25,14 @@ use tonic::{Code, Status};
 pub(crate) use self::{
     blobs::blob_access,
     guard::{API, Audited, Target, audit, concluded, describe, require_token},
-    people::{People, Person, holder_of, lapse, person_named},
+    people::{Principal, Users, principal_named, token_owner, until_revoked},
     tickets::{TICKET_PREFIX, Tickets},
 };
 use crate::{
-    Shared, Site,
+    ProcessState, Shared,
     budget::{self, BodyError, Budget, Permit},
     error::{OrUnavailable, invalid},
-    store::Holder,
+    store::TokenOwner,
 };
 
 pub(crate) const TOKEN_HINT: &str = "use `runyard login`, or send `authorization: Bearer TOKEN` with a token from `runyard token create` \
@@ -40,7 +40,7 @@ pub(crate) const TOKEN_HINT: &str = "use `runyard login`, or send `authorization
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Caller {
-    User(Person),
+    User(Principal),
     Node(NodeName),
     /// A machine with a compute's join token.
     Joining(ComputeName),
@@ -50,18 +50,18 @@ impl Caller {
     /// As the audit list has it.
     pub fn name(&self) -> String {
         match self {
-            Self::User(person) => person.name.clone(),
+            Self::User(principal) => principal.name.clone(),
             Self::Node(node) => format!("node {node}"),
             Self::Joining(compute) => format!("join token of {compute}"),
         }
     }
 }
 
-impl From<Holder> for Caller {
-    fn from(holder: Holder) -> Self {
+impl From<TokenOwner> for Caller {
+    fn from(holder: TokenOwner) -> Self {
         match holder {
-            Holder::Node(node) => Self::Node(node),
-            Holder::Joining(compute) => Self::Joining(compute),
+            TokenOwner::Node(node) => Self::Node(node),
+            TokenOwner::Joining(compute) => Self::Joining(compute),
         }
     }
 }
@@ -90,13 +90,13 @@ pub fn new_secret() -> String {
 
 /// When a token that is made now expires. A lifetime of 0 means `usual`.
 pub(crate) fn expiry(lifetime_seconds: u64, usual: u64) -> Result<i64, Status> {
-    const LONGEST_SECONDS: u64 = 3650 * 24 * 3600;
+    const MAX_SECONDS: u64 = 3650 * 24 * 3600;
     let seconds = if lifetime_seconds == 0 {
         usual
     } else {
         lifetime_seconds
     };
-    if seconds > LONGEST_SECONDS {
+    if seconds > MAX_SECONDS {
         return Err(invalid("a token lasts at most 3650 days"));
     }
     Ok(runyard_proto::unix_millis() + seconds as i64 * 1000)
@@ -191,8 +191,9 @@ pub(crate) fn bearing(token: &str) -> HeaderMap {
 }
 
 /// The token in any scheduler's home is good for all of them.
-pub(crate) fn home_owner(site: &Site, hash: &str) -> Option<String> {
-    site.peers
+pub(crate) fn home_owner(process: &ProcessState, hash: &str) -> Option<String> {
+    process
+        .peers
         .borrow()
         .iter()
         .find(|peer| peer.token_hash == hash)
@@ -203,10 +204,10 @@ pub(crate) async fn identify(shared: &Shared, headers: &HeaderMap) -> Result<Cal
     let token = presented(headers)
         .ok_or_else(|| refuse(Code::Unauthenticated, "this call needs a token", TOKEN_HINT))?;
     let caller = look_up(shared, hash_token(token)).await?;
-    if let Caller::User(person) = &caller {
+    if let Caller::User(principal) = &caller {
         shared
             .gate
-            .count_call(&person.name, shared.config.max_calls_per_second)?;
+            .count_call(&principal.name, shared.config.max_calls_per_second)?;
     }
     shared.gate.note_activity();
     Ok(caller)
@@ -220,8 +221,8 @@ async fn look_up(shared: &Shared, hash: String) -> Result<Caller, Status> {
     if let Some(node) = node {
         return Ok(Caller::Node(node));
     }
-    if let Some(person) = people::holder_of(shared, &hash)? {
-        return Ok(Caller::User(person));
+    if let Some(principal) = people::token_owner(shared, &hash)? {
+        return Ok(Caller::User(principal));
     }
     let Some(caller) = shared
         .store
@@ -239,7 +240,7 @@ async fn look_up(shared: &Shared, hash: String) -> Result<Caller, Status> {
                 TOKEN_HINT,
             )
         };
-        return people::holder_of(shared, &hash)?
+        return people::token_owner(shared, &hash)?
             .map(Caller::User)
             .ok_or_else(invalid);
     };
@@ -253,9 +254,9 @@ async fn look_up(shared: &Shared, hash: String) -> Result<Caller, Status> {
 }
 
 /// For plain HTTP, which only users call.
-pub(crate) async fn http_user(shared: &Shared, headers: &HeaderMap) -> Result<Person, Status> {
+pub(crate) async fn http_user(shared: &Shared, headers: &HeaderMap) -> Result<Principal, Status> {
     match identify(shared, headers).await? {
-        Caller::User(person) => Ok(person),
+        Caller::User(principal) => Ok(principal),
         _ => Err(Status::permission_denied("this call needs a user's token")),
     }
 }
@@ -277,9 +278,9 @@ pub(crate) fn joining<T>(request: &tonic::Request<T>) -> Result<ComputeName, Sta
     }
 }
 
-pub(crate) fn user<T>(request: &tonic::Request<T>) -> Result<Person, Status> {
+pub(crate) fn user<T>(request: &tonic::Request<T>) -> Result<Principal, Status> {
     match request.extensions().get() {
-        Some(Caller::User(person)) => Ok(person.clone()),
+        Some(Caller::User(principal)) => Ok(principal.clone()),
         _ => Err(Status::permission_denied("this call needs a user's token")),
     }
 }

@@ -23,14 +23,14 @@ pub(crate) struct Directory {
     pub tokens: HashMap<String, Token>,
 }
 
-pub(crate) struct People {
+pub(crate) struct Users {
     directory: watch::Sender<Arc<Directory>>,
-    turn: Mutex<()>,
+    lock: Mutex<()>,
 }
 
 /// A user who is making a call, or for whom a run or a schedule acts.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Person {
+pub(crate) struct Principal {
     user: User,
     /// Of the token that they have shown, unless that is a home's.
     pub expires_at: Option<i64>,
@@ -38,7 +38,7 @@ pub(crate) struct Person {
     pub token: Option<String>,
 }
 
-impl Deref for Person {
+impl Deref for Principal {
     type Target = User;
 
     fn deref(&self) -> &User {
@@ -46,7 +46,7 @@ impl Deref for Person {
     }
 }
 
-impl Person {
+impl Principal {
     pub fn role_in(&self, workspace: &str) -> Role {
         match (self.disabled, self.admin) {
             (true, _) => Role::Unspecified,
@@ -151,11 +151,11 @@ async fn read(store: &Store) -> anyhow::Result<Arc<Directory>> {
     }))
 }
 
-impl People {
+impl Users {
     pub async fn load(store: &Store) -> anyhow::Result<Self> {
         Ok(Self {
             directory: watch::Sender::new(read(store).await?),
-            turn: Mutex::default(),
+            lock: Mutex::default(),
         })
     }
 
@@ -171,7 +171,7 @@ impl People {
     ) -> Result<T, Status> {
         let shared = shared.clone();
         let changing = tokio::spawn(async move {
-            let _turn = shared.people.turn.lock().await;
+            let _turn = shared.people.lock.lock().await;
             let written = write.await;
             let directory = read(&shared.store)
                 .await
@@ -187,7 +187,7 @@ impl People {
 }
 
 /// Whoever runs a scheduler has its store, and so is an admin whatever that says.
-pub(crate) fn person_named(shared: &Shared, name: &str) -> Person {
+pub(crate) fn principal_named(shared: &Shared, name: &str) -> Principal {
     let known = shared.people.now().users.get(name).cloned();
     let mut user = known.unwrap_or_else(|| User {
         name: name.into(),
@@ -196,7 +196,7 @@ pub(crate) fn person_named(shared: &Shared, name: &str) -> Person {
     if shared.peers.borrow().iter().any(|peer| peer.user == name) {
         (user.admin, user.disabled) = (true, false);
     }
-    Person {
+    Principal {
         user,
         expires_at: None,
         token: None,
@@ -204,9 +204,9 @@ pub(crate) fn person_named(shared: &Shared, name: &str) -> Person {
 }
 
 /// `None` if the token is no user's.
-pub(crate) fn holder_of(shared: &Shared, hash: &str) -> Result<Option<Person>, Status> {
+pub(crate) fn token_owner(shared: &Shared, hash: &str) -> Result<Option<Principal>, Status> {
     if let Some(name) = super::home_owner(shared, hash) {
-        return Ok(Some(person_named(shared, &name)));
+        return Ok(Some(principal_named(shared, &name)));
     }
     let Some(Token {
         id,
@@ -217,29 +217,29 @@ pub(crate) fn holder_of(shared: &Shared, hash: &str) -> Result<Option<Person>, S
     else {
         return Ok(None);
     };
-    match person_named(shared, &user) {
-        person if person.disabled => Err(disabled(&user, Code::Unauthenticated)),
+    match principal_named(shared, &user) {
+        principal if principal.disabled => Err(disabled(&user, Code::Unauthenticated)),
         _ if expires_at <= unix_millis() => {
             let hint = format!(
                 "ask an admin for `runyard token create --user {user}`, and give that to `runyard login`"
             );
             Err(refuse(Code::Unauthenticated, "the token has expired", hint))
         }
-        person => Ok(Some(Person {
+        principal => Ok(Some(Principal {
             expires_at: Some(expires_at),
             token: Some(id),
-            ..person
+            ..principal
         })),
     }
 }
 
 /// Returns once the token is no longer good for reading the workspace.
-pub(crate) async fn lapse(shared: Arc<Shared>, hash: String, workspace: String) {
+pub(crate) async fn until_revoked(shared: Arc<Shared>, hash: String, workspace: String) {
     let mut changes = shared.people.directory.subscribe();
-    while let Ok(Some(person)) = holder_of(&shared, &hash)
-        && person.role_in(&workspace) >= Role::Viewer
+    while let Ok(Some(principal)) = token_owner(&shared, &hash)
+        && principal.role_in(&workspace) >= Role::Viewer
     {
-        let left = person
+        let left = principal
             .expires_at
             .map_or(u64::MAX, |at| (at - unix_millis()).max(0) as u64);
         let _ = tokio::time::timeout(Duration::from_millis(left), changes.changed()).await;

@@ -9,12 +9,12 @@ use std::{
 use runyard_proto::{lock, refusal::refuse};
 use tonic::{Code, Status};
 
-use super::{Person, hash_token, new_secret, people};
+use super::{Principal, hash_token, new_secret, people};
 use crate::Shared;
 
 pub(crate) const TICKET_PREFIX: &str = "ticket_";
 const LIFETIME: Duration = Duration::from_secs(600);
-const MOST_EACH: usize = 100;
+const MAX_PER_USER: usize = 100;
 
 /// By hash: when each was made, and the hash of the token that asked for it.
 #[derive(Default)]
@@ -24,8 +24,8 @@ impl Tickets {
     pub fn issue(&self, token: &str) -> Result<String, Status> {
         let (mut open, asker) = (lock(&self.0), hash_token(token));
         open.retain(|_, (made, _)| made.elapsed() < LIFETIME);
-        if open.values().filter(|(_, other)| *other == asker).count() >= MOST_EACH {
-            let message = format!("{MOST_EACH} links to the page have not been used");
+        if open.values().filter(|(_, other)| *other == asker).count() >= MAX_PER_USER {
+            let message = format!("{MAX_PER_USER} links to the page have not been used");
             return Err(refuse(
                 Code::ResourceExhausted,
                 message,
@@ -38,9 +38,9 @@ impl Tickets {
     }
 
     /// `None` also if the token that asked for it has been revoked since.
-    pub fn redeem(&self, shared: &Shared, ticket: &str) -> Result<Option<Person>, Status> {
+    pub fn redeem(&self, shared: &Shared, ticket: &str) -> Result<Option<Principal>, Status> {
         self.take(ticket)
-            .map_or(Ok(None), |asker| people::holder_of(shared, &asker))
+            .map_or(Ok(None), |asker| people::token_owner(shared, &asker))
     }
 
     /// Returns the hash of the token that asked for it.

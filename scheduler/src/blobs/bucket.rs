@@ -30,7 +30,7 @@ use super::{
 
 const PART_BYTES: u64 = 8 << 20;
 /// S3 allows 10,000.
-const MOST_PARTS: u64 = 9000;
+const MAX_PARTS: u64 = 9000;
 const PARTS_AT_ONCE: usize = 3;
 const SMALL_BLOBS_AT_ONCE: usize = 16;
 
@@ -98,7 +98,7 @@ impl Bucket {
                 .put_multipart(&self.key(&path_of(&blob.hash)?))
                 .await
                 .map_err(failed)?;
-            let part_bytes = PART_BYTES.max(blob.size.div_ceil(MOST_PARTS));
+            let part_bytes = PART_BYTES.max(blob.size.div_ceil(MAX_PARTS));
             let mut parts = WriteMultipart::new_with_chunk_size(upload, part_bytes as usize);
             if let Err(error) = send_parts(&blob.path, &mut parts).await {
                 // Parts of an upload that is never ended are paid for.

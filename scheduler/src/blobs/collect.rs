@@ -16,10 +16,10 @@ use crate::store::{Grant, IndexedBlob};
 /// The migration adds it to a store that has been used before.
 const TO_DO_SETTING: &str = "blobs_lack_grants";
 /// Shorter than the lease. After a longer pause another leader may have stored the same content again.
-const LONGEST_HESITATION: Duration = Duration::from_secs(4);
+const MAX_DELETE_DELAY: Duration = Duration::from_secs(4);
 
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Thoroughness {
+pub(crate) enum GcMode {
     Indexed,
     /// Also what a crash has left, which takes a listing of the whole backend.
     Everything,
@@ -60,7 +60,7 @@ impl Referred {
 
 impl Blobs {
     /// Returns how many blobs and bytes it freed. Only one may run at a time.
-    pub async fn collect(&self, thoroughness: Thoroughness) -> anyhow::Result<(u64, u64)> {
+    pub async fn collect(&self, thoroughness: GcMode) -> anyhow::Result<(u64, u64)> {
         let (sweep, now) = (self.pins.begin_sweep(), unix_millis());
         let referred = self.referred().await?;
         // 0 is for a blob that has lost a reference which the store knew of.
@@ -89,7 +89,7 @@ impl Blobs {
                 self.remove_grants(&sweep, grants).await?;
             }
         }
-        if thoroughness == Thoroughness::Everything {
+        if thoroughness == GcMode::Everything {
             count += self
                 .delete_unindexed(&sweep, &referred, now - self.grace_millis)
                 .await?;
@@ -190,7 +190,7 @@ impl Blobs {
         self.forget_granted_folders();
         self.store.unindex_blobs(&hashes).await?;
         anyhow::ensure!(
-            began.elapsed() < LONGEST_HESITATION,
+            began.elapsed() < MAX_DELETE_DELAY,
             "the store was too slow for deleting to be safe"
         );
         Ok(self.backend.delete(hashes).await?)

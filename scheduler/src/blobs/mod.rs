@@ -7,9 +7,9 @@ mod backend;
 mod bucket;
 mod collect;
 mod folder;
+mod manifest_cache;
 pub(crate) mod owner;
 mod pins;
-mod whole;
 
 use std::{
     collections::{HashMap, HashSet},
@@ -29,10 +29,10 @@ use runyard_proto::{Manifest, blob, lock, unix_millis};
 pub(crate) use self::{
     access::Access,
     backend::{Backend, BlobLocation, Staged},
-    collect::Thoroughness,
+    collect::GcMode,
     pins::Pin,
 };
-use self::{access::GrantedFolders, pins::Pins, whole::WholeManifests};
+use self::{access::GrantedFolders, manifest_cache::ManifestCache, pins::Pins};
 use crate::store::{IndexedBlob, Store};
 
 /// Room for the most files that a folder may have.
@@ -46,7 +46,7 @@ pub(crate) struct Blobs {
     backend: Arc<dyn Backend>,
     store: Store,
     pins: Arc<Pins>,
-    whole: Arc<WholeManifests>,
+    whole: Arc<ManifestCache>,
     granted_folders: Arc<GrantedFolders>,
     /// Indexed, but found damaged or gone. They stay indexed, since a mount or a bucket may only be away.
     vanished: Arc<Mutex<HashSet<String>>>,

@@ -18,10 +18,10 @@ use tonic::{Code, Status};
 
 pub(crate) use self::upgrade::seal_stored_credentials;
 use crate::{
+    encryption::{self, Sealer},
     error::{OrUnavailable, vault_failure},
     reflect,
     store::Store,
-    vault::{self, Sealer},
 };
 
 /// In place of an owner: every member of the workspace may use it.
@@ -50,7 +50,8 @@ fn open(home: &Path, place: &str, text: &str) -> Result<String, Status> {
     let Some(sealed) = ciphertext(text) else {
         return Ok(text.into());
     };
-    String::from_utf8(vault::open(home, place, &sealed).map_err(vault_failure)?).or_unavailable()
+    String::from_utf8(encryption::open(home, place, &sealed).map_err(vault_failure)?)
+        .or_unavailable()
 }
 
 fn place_of_urls(workspace: &str) -> String {

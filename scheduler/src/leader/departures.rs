@@ -4,7 +4,7 @@ use runyard_proto::{Role, lock, text};
 use tonic::Status;
 
 use super::Leader;
-use crate::{auth::person_named, error::OrUnavailable};
+use crate::{auth::principal_named, error::OrUnavailable};
 
 impl Leader {
     /// Returns what has become of the user's things, in one workspace or in all, as sentences.
@@ -18,9 +18,9 @@ impl Leader {
         let mut notes = tokio::spawn(async move { leader.settle_departures().await })
             .await
             .or_unavailable()??;
-        let person = person_named(self, user);
+        let principal = principal_named(self, user);
         for workspace in self.store.workspaces(only).await.or_unavailable()? {
-            if person.role_in(&workspace.name) < Role::Member {
+            if principal.role_in(&workspace.name) < Role::Member {
                 notes.extend(self.what_is_left(user, &workspace.name).await?);
             }
         }
@@ -63,12 +63,12 @@ impl Leader {
     }
 
     pub(crate) fn has_left(&self, user: &str, workspace: &str) -> bool {
-        person_named(self, user).role_in(workspace) < Role::Member
+        principal_named(self, user).role_in(workspace) < Role::Member
     }
 
     async fn what_is_left(&self, user: &str, workspace: &str) -> Result<Vec<String>, Status> {
         let own = (user.to_owned(), workspace.to_owned());
-        let runs = self.engine.read(move |planner| {
+        let runs = self.planner.read(move |planner| {
             let live = planner
                 .live_runs()
                 .filter(|run| run.terms.owner.as_str() == own.0 && run.terms.workspace == own.1);

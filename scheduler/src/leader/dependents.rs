@@ -12,7 +12,7 @@ use tonic::{Code, Status};
 use super::{Leader, references::locate::lies_in};
 use crate::{
     error::OrUnavailable,
-    store::{Store, Tracked},
+    store::{MlflowEntity, Store},
 };
 
 #[derive(Clone, Copy)]
@@ -39,7 +39,7 @@ impl Leader {
                 .map(|run| run.id)
                 .collect()
         };
-        for id in self.engine.read(tops).await? {
+        for id in self.planner.read(tops).await? {
             let run = self.store.run(id).await.or_unavailable()?;
             if run.job.keeper().is_none() && needed.is_in_job(&run.workspace, &run.job) {
                 dependents.push(format!("the run {}", run.state.name));
@@ -143,7 +143,7 @@ pub(crate) async fn runs_that_schedules_read(
                     .map(Into::into),
                 Ok(Uri::LoggedModel(id)) => {
                     let model = store
-                        .tracked(&workspace, Tracked::LoggedModel, &id)
+                        .tracked(&workspace, MlflowEntity::LoggedModel, &id)
                         .await?
                         .unwrap_or_default();
                     model["info"]["source_run_id"].as_str().map(Into::into)

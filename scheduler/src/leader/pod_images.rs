@@ -13,8 +13,8 @@ use super::{
 };
 use crate::{
     Shared,
-    error::{OrUnavailable, may_pass, with_hint},
-    store::{Fact, Note, StoredRun},
+    error::{OrUnavailable, is_retryable, with_hint},
+    store::{AttemptMetadata, EnvironmentRecord, StoredRun},
 };
 
 pub(crate) enum ImageState {
@@ -46,14 +46,14 @@ pub(crate) async fn await_image(
     shared: &Arc<Shared>,
     run: &StoredRun,
     settings: &KubernetesSpec,
-    patience: Duration,
+    retry_budget: Duration,
 ) -> Result<ImageState, Status> {
     let leader = Leader(shared.clone());
     if let Some(image) = leader.pod_image(run).await? {
         return Ok(ImageState::Ready(image));
     }
     let (build, is_new) = match leader.build_for(run, settings).await {
-        Err(status) if !may_pass(&status) => {
+        Err(status) if !is_retryable(&status) => {
             return Ok(ImageState::Failed(format!(
                 "Its environment cannot be built: {}.",
                 with_hint(&status)
@@ -72,7 +72,7 @@ pub(crate) async fn await_image(
             .end
             .is_none()
     {
-        let _ = tokio::time::timeout(patience, changed.woken()).await;
+        let _ = tokio::time::timeout(retry_budget, changed.woken()).await;
     }
     let Run {
         name,
@@ -108,7 +108,11 @@ pub(crate) async fn pin_image(
     attempt: AttemptId,
     image: &PodImage,
 ) -> Result<PodImage, Status> {
-    let note = (Note::PodImage, String::new(), image.encode_to_vec());
+    let note = (
+        AttemptMetadata::PodImage,
+        String::new(),
+        image.encode_to_vec(),
+    );
     shared
         .store
         .put_notes(attempt, vec![note])
@@ -152,7 +156,7 @@ impl Leader {
     ) -> Result<Option<PodImage>, Status> {
         let note = self
             .store
-            .note(attempt, Note::PodImage, "")
+            .note(attempt, AttemptMetadata::PodImage, "")
             .await
             .or_unavailable()?;
         note.map(|bytes| PodImage::decode(&*bytes))
@@ -165,7 +169,7 @@ impl Leader {
         if run.job.command().is_some_and(needs_docker) {
             let known: Option<PodImage> = self
                 .store
-                .fact(Fact::Published, &self.published_key(run))
+                .fact(EnvironmentRecord::Published, &self.published_key(run))
                 .await
                 .or_unavailable()?;
             return Ok(known.filter(|known| known.image.is_some()));
@@ -194,7 +198,11 @@ impl Leader {
         image: &PodImage,
     ) -> Result<(), Status> {
         self.store
-            .put_fact(Fact::Published, &self.published_key(run), image)
+            .put_fact(
+                EnvironmentRecord::Published,
+                &self.published_key(run),
+                image,
+            )
             .await
             .or_unavailable()
     }
@@ -206,10 +214,10 @@ impl Leader {
         run: &StoredRun,
         settings: &KubernetesSpec,
     ) -> Result<(RunId, bool), Status> {
-        let (key, _turn) = (self.published_key(run), self.publishing_turn.lock().await);
+        let (key, _turn) = (self.published_key(run), self.publishing_lock.lock().await);
         if let Some(id) = self
             .store
-            .fact::<u64>(Fact::Publisher, &key)
+            .fact::<u64>(EnvironmentRecord::Publisher, &key)
             .await
             .or_unavailable()?
             && let Ok(last) = self.store.run(RunId(id)).await
@@ -250,7 +258,7 @@ impl Leader {
             .await?
             .id;
         self.store
-            .put_fact(Fact::Publisher, &key, &id.0)
+            .put_fact(EnvironmentRecord::Publisher, &key, &id.0)
             .await
             .or_unavailable()
             .map(|()| (id, true))

@@ -8,15 +8,14 @@ use tonic::{Code, Status};
 
 use super::Leader;
 use crate::{
-    auth::{Person, person_named},
-    credentials,
+    auth::{Principal, principal_named},
+    credentials, encryption,
     error::{OrUnavailable, invalid, vault_failure},
-    vault,
 };
 
 pub(crate) const EVERYONE: &str = "*";
 
-pub(crate) fn place(workspace: &str, name: &str) -> String {
+pub(crate) fn associated_data(workspace: &str, name: &str) -> String {
     format!("secret {name} of {workspace}")
 }
 
@@ -47,12 +46,12 @@ impl Leader {
     pub(crate) async fn secret_values(
         &self,
         workspace: &str,
-        person: &Person,
+        principal: &Principal,
         names: Vec<String>,
     ) -> Result<BTreeMap<String, String>, Status> {
-        let (user, mut values) = (&person.name, BTreeMap::new());
+        let (user, mut values) = (&principal.name, BTreeMap::new());
         for name in names {
-            person.require(Role::Member, workspace)?;
+            principal.require(Role::Member, workspace)?;
             let (secret, sealed) = self.secret(workspace, &name).await?;
             if !may_use(&secret, user) {
                 let owner = secret.owner;
@@ -65,7 +64,7 @@ impl Leader {
                     hint,
                 ));
             }
-            let value = vault::open(&self.home, &place(workspace, &name), &sealed)
+            let value = encryption::open(&self.home, &associated_data(workspace, &name), &sealed)
                 .map_err(vault_failure)?;
             values.insert(name, String::from_utf8_lossy(&value).into_owned());
         }
@@ -88,7 +87,7 @@ impl Leader {
             // The server's admins can act as anyone anyway.
             for author in authors
                 .iter()
-                .filter(|author| *author != user && !person_named(self, author).admin)
+                .filter(|author| *author != user && !principal_named(self, author).admin)
             {
                 let Some(credential) = self.credential_kept_from(workspace, job, author).await?
                 else {

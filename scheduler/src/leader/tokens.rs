@@ -7,12 +7,12 @@ use super::Leader;
 use crate::{auth, error::OrUnavailable};
 
 const USUAL_LIFETIME_SECONDS: u64 = 90 * 24 * 3600;
-const MOST_TOKENS_EACH: usize = 200;
+const MAX_TOKENS_PER_USER: usize = 200;
 
 impl Leader {
     pub(crate) async fn issue_token(
         &self,
-        person: &auth::Person,
+        principal: &auth::Principal,
         request: CreateTokenRequest,
     ) -> Result<CreateTokenResponse, Status> {
         let CreateTokenRequest {
@@ -21,12 +21,12 @@ impl Leader {
             lifetime_seconds,
         } = request;
         let user = if user.is_empty() {
-            person.name.clone()
+            principal.name.clone()
         } else {
             user
         };
-        if user != person.name || person.service_account {
-            person.require_admin("make a token for a service account or for another user")?;
+        if user != principal.name || principal.service_account {
+            principal.require_admin("make a token for a service account or for another user")?;
             self.known_user(&user)?;
         }
         let (created_at, mut expires_at) = (
@@ -34,7 +34,7 @@ impl Leader {
             auth::expiry(lifetime_seconds, USUAL_LIFETIME_SECONDS)?,
         );
         // A stolen token could otherwise renew itself for ever.
-        if let Some(own) = person.expires_at.filter(|_| !person.admin) {
+        if let Some(own) = principal.expires_at.filter(|_| !principal.admin) {
             expires_at = expires_at.min(own);
         }
         if self
@@ -44,11 +44,11 @@ impl Leader {
             .values()
             .filter(|it| it.user == user && it.expires_at > created_at)
             .count()
-            >= MOST_TOKENS_EACH
+            >= MAX_TOKENS_PER_USER
         {
             return Err(refuse(
                 Code::FailedPrecondition,
-                format!("{user} has {MOST_TOKENS_EACH} tokens"),
+                format!("{user} has {MAX_TOKENS_PER_USER} tokens"),
                 "revoke some with `runyard token revoke`",
             ));
         }
@@ -68,7 +68,7 @@ impl Leader {
         let (leader, hash, maker) = (
             self.clone(),
             auth::hash_token(&secret),
-            person.token.clone(),
+            principal.token.clone(),
         );
         // The maker is looked up in turn with revocations, so that none passes it by.
         let add = async move {
@@ -80,7 +80,7 @@ impl Leader {
                 .or_unavailable()
                 .map(|()| token)
         };
-        let token = auth::People::change(&self.0, add).await?;
+        let token = auth::Users::change(&self.0, add).await?;
         let login = self.token_for(secret.clone(), String::new()).to_text();
         Ok(CreateTokenResponse {
             token: Some(token),
@@ -124,7 +124,7 @@ impl Leader {
                 .or_unavailable()
                 .map(|()| revoked)
         };
-        auth::People::change(&self.0, revoke).await
+        auth::Users::change(&self.0, revoke).await
     }
 
     pub(crate) fn known_user(&self, name: &str) -> Result<User, Status> {

@@ -115,6 +115,6 @@ pub(crate) async fn refresh_folders(shared: &Shared) -> anyhow::Result<()> {
             .flat_map(|run| run.needs.folders.clone())
             .collect::<Vec<_>>()
     };
-    add_folders(shared, shared.engine.read(needed).await?);
+    add_folders(shared, shared.planner.read(needed).await?);
     Ok(())
 }

@@ -9,7 +9,7 @@ use std::{
 };
 
 use futures::Stream;
-use runyard_client::tunnel::Wire;
+use runyard_client::tunnel::AsyncStream;
 use tokio::{
     io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf},
     net::{TcpListener, TcpStream},
@@ -25,11 +25,11 @@ const TLS_HANDSHAKE: u8 = 0x16;
 const NEEDS_TLS: &[u8] =
     b"HTTP/1.1 400 Bad Request\r\nconnection: close\r\n\r\nThis port needs TLS: use https://\n";
 
-pub(crate) struct Listener(mpsc::Receiver<Box<dyn Wire>>);
+pub(crate) struct Listener(mpsc::Receiver<Box<dyn AsyncStream>>);
 
 /// It breaks when its term is over, so that the peer looks for the leader again.
 pub(crate) struct Connection {
-    wire: Box<dyn Wire>,
+    wire: Box<dyn AsyncStream>,
     cut: Pin<Box<WaitForCancellationFutureOwned>>,
 }
 
@@ -85,7 +85,7 @@ async fn open(
     peer: SocketAddr,
     tls: TlsAcceptor,
     requires_tls: bool,
-) -> io::Result<Box<dyn Wire>> {
+) -> io::Result<Box<dyn AsyncStream>> {
     stream.set_nodelay(true)?;
     let mut first = [0];
     stream.peek(&mut first).await?;
@@ -102,7 +102,7 @@ async fn open(
 }
 
 impl Connection {
-    fn wire(&mut self, context: &mut Context<'_>) -> io::Result<Pin<&mut dyn Wire>> {
+    fn wire(&mut self, context: &mut Context<'_>) -> io::Result<Pin<&mut dyn AsyncStream>> {
         match self.cut.as_mut().poll(context) {
             Poll::Ready(()) => Err(io::ErrorKind::ConnectionAborted.into()),
             Poll::Pending => Ok(Pin::new(&mut *self.wire)),

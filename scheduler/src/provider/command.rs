@@ -18,8 +18,8 @@ use rustix::process::{Pid, Signal, kill_process_group};
 use serde::Deserialize;
 use tokio::{process::Command, sync::Semaphore};
 
-use super::{Order, Provider, join_script};
-use crate::Site;
+use super::{CreateNodeRequest, Provider, join_script};
+use crate::ProcessState;
 
 /// A vendor's CLI takes 100 MB or more of memory, and its API limits the rate.
 const PROGRAMS_AT_ONCE: usize = 8;
@@ -39,7 +39,7 @@ pub(crate) struct Settings {
 }
 
 pub(super) struct CommandProvider {
-    site: Arc<Site>,
+    process: Arc<ProcessState>,
     settings: Settings,
     turns: Semaphore,
     /// An order waits here before it is looked at, since its node may be given up meanwhile.
@@ -58,9 +58,9 @@ impl Drop for Group {
 }
 
 impl CommandProvider {
-    pub fn new(site: Arc<Site>, settings: Settings) -> Self {
+    pub fn new(process: Arc<ProcessState>, settings: Settings) -> Self {
         Self {
-            site,
+            process,
             settings,
             turns: Semaphore::new(PROGRAMS_AT_ONCE),
             creations: Semaphore::new(PROGRAMS_AT_ONCE),
@@ -95,7 +95,7 @@ impl CommandProvider {
     ) -> anyhow::Result<String> {
         let _turn = self.turns.acquire().await?;
         let (path, limit) = (
-            self.site.home.join(program),
+            self.process.home.join(program),
             self.settings
                 .timeout_seconds
                 .map_or(300, NonZeroU32::get)
@@ -107,9 +107,9 @@ impl CommandProvider {
         command
             .envs(&self.settings.variables)
             .envs(variables.iter().cloned())
-            .env("RUNYARD_INSTALLATION", &self.site.installation);
+            .env("RUNYARD_INSTALLATION", &self.process.installation);
         command
-            .current_dir(&self.site.home)
+            .current_dir(&self.process.home)
             .stdin(Stdio::null())
             .stdout(output.try_clone()?)
             .stderr(errors.try_clone()?);
@@ -148,7 +148,7 @@ impl CommandProvider {
             said.metadata()?.len().saturating_sub(64 << 10),
         ))?;
         said.take(64 << 10).read_to_end(&mut bytes)?;
-        match last_words(&String::from_utf8_lossy(&bytes), hidden) {
+        match failure_summary(&String::from_utf8_lossy(&bytes), hidden) {
             words if words.is_empty() => bail!("{} ended with {status}", program.display()),
             words => bail!("{words}"),
         }
@@ -156,7 +156,7 @@ impl CommandProvider {
 }
 
 /// They are shown to users. A vendor's CLI may quote the boot script, as it is or encoded, so no long word is kept.
-fn last_words(output: &str, hidden: &[&str]) -> String {
+fn failure_summary(output: &str, hidden: &[&str]) -> String {
     let output = hidden.iter().fold(
         text::without_secrets(&text::printable(output)),
         |text, secret| text.replace(secret, "****"),
@@ -186,26 +186,26 @@ fn last_words(output: &str, hidden: &[&str]) -> String {
 impl Provider for CommandProvider {
     async fn create(
         &self,
-        Order {
+        CreateNodeRequest {
             node,
             compute,
             secret,
-        }: Order,
+        }: CreateNodeRequest,
     ) -> anyhow::Result<()> {
         let (token, size) = (
             JoinToken {
                 is_exposed: true,
-                ..self.site.token_for(secret, node.to_string())
+                ..self.process.token_for(secret, node.to_string())
             },
-            self.site
+            self.process
                 .config
                 .capacity_of(&compute.size)
                 .unwrap_or_default(),
         );
         let mut script = tempfile::Builder::new()
             .prefix("join-")
-            .tempfile_in(&self.site.home)?;
-        script.write_all(join_script(&self.site, &token).as_bytes())?;
+            .tempfile_in(&self.process.home)?;
+        script.write_all(join_script(&self.process, &token).as_bytes())?;
         // `machine` has no figures.
         let figure = |value: u64, is_known: bool| {
             if is_known {
@@ -240,7 +240,10 @@ impl Provider for CommandProvider {
                 .into(),
             ),
             ("RUNYARD_TAGS", serde_json::to_string(&compute.tags)?),
-            ("RUNYARD_SIZE", self.site.config.spelling_of(&compute.size)),
+            (
+                "RUNYARD_SIZE",
+                self.process.config.spelling_of(&compute.size),
+            ),
             ("RUNYARD_COMPUTE", compute.name),
         ];
         self.run(
@@ -285,7 +288,7 @@ impl Provider for CommandProvider {
                 is_name,
                 "{} must print only nodes' names, one a line, and printed {:?}",
                 program.display(),
-                last_words(line, &[])
+                failure_summary(line, &[])
             );
             Ok(line.into())
         };
@@ -307,7 +310,7 @@ mod tests {
             "QUJD".repeat(20)
         );
         assert_eq!(
-            super::last_words(&said, &["hunter2"]),
+            super::failure_summary(&said, &["hunter2"]),
             "ERROR: quota exceeded for **** in ****"
         );
     }

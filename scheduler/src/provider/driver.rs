@@ -9,10 +9,10 @@ use std::{
 use runyard_planner::{Effect, Input, Node, NodeName, NodeState, Snapshot};
 use tokio::task::JoinHandle;
 
-use super::{KUBERNETES, LOCAL, Order, Provider, kubernetes};
-use crate::{Shared, auth, store::Holder};
+use super::{CreateNodeRequest, KUBERNETES, LOCAL, Provider, kubernetes};
+use crate::{Shared, auth, store::TokenOwner};
 
-const LONGEST_RETRY: Duration = Duration::from_secs(60);
+const MAX_RETRY: Duration = Duration::from_secs(60);
 
 pub(crate) struct Driver {
     shared: Arc<Shared>,
@@ -92,7 +92,7 @@ async fn create(shared: &Arc<Shared>, node: NodeName, provider: &str) {
         let name = node.clone();
         // Its agent may have connected since a restart asked for it again.
         let is_wanted = |node: &&Node| matches!(node.state, NodeState::Starting { .. });
-        let read = shared.engine.read(move |planner| {
+        let read = shared.planner.read(move |planner| {
             planner
                 .node(&name)
                 .filter(is_wanted)
@@ -107,26 +107,26 @@ async fn create(shared: &Arc<Shared>, node: NodeName, provider: &str) {
             .store
             .add_token(
                 &auth::hash_token(&secret),
-                &Holder::Node(node.clone()),
+                &TokenOwner::Node(node.clone()),
                 None,
             )
             .await?;
-        let order = Order {
+        let request = CreateNodeRequest {
             node: node.clone(),
             compute,
             secret,
         };
         match provider {
-            KUBERNETES => kubernetes::create(shared, order).await,
-            _ => shared.providers.get(provider)?.create(order).await,
+            KUBERNETES => kubernetes::create(shared, request).await,
+            _ => shared.providers.get(provider)?.create(request).await,
         }
     };
     if let Err(error) = created.await {
         let error = format!("{error:#}");
         tracing::warn!(%node, error, "a node could not be created");
         shared
-            .engine
-            .tell(Input::NodeFailedToStart { node, error })
+            .planner
+            .send(Input::NodeFailedToStart { node, error })
             .await;
     }
 }
@@ -144,16 +144,16 @@ async fn delete(shared: &Shared, node: NodeName, provider: &str) {
     while let Err(error) = delete().await {
         let error = format!("{error:#}");
         tracing::warn!(%node, error, "a node could not be released yet");
-        shared.fleet.set_release_error(&node, error);
+        shared.agents.set_release_error(&node, error);
         tokio::time::sleep(pause).await;
-        pause = LONGEST_RETRY.min(pause * 2);
+        pause = MAX_RETRY.min(pause * 2);
     }
-    shared.engine.tell(Input::NodeDeleted(node)).await;
+    shared.planner.send(Input::NodeDeleted(node)).await;
 }
 
 /// Compares each command provider's list with the planner's, now and then. A `create` that timed out may yet make its
 /// machine, and a cloud takes machines away.
-pub(crate) fn keep_in_step(shared: &Arc<Shared>) {
+pub(crate) fn spawn_reconcilers(shared: &Arc<Shared>) {
     kubernetes::keep_watching(shared);
     for name in shared.providers.commands.keys() {
         let (owned, name) = (shared.clone(), name.clone());
@@ -176,7 +176,7 @@ async fn compare(shared: &Shared, name: &str) -> anyhow::Result<()> {
     let (provider, key) = (&shared.providers.commands[name], name.to_owned());
     // The planner is asked before the listing for what may be missing, and after it for what may be too many.
     let is_silent = |node: &&Node| matches!(node.state, NodeState::Unreachable { .. });
-    let silent = shared.engine.read(move |it| {
+    let silent = shared.planner.read(move |it| {
         it.nodes_from(&key)
             .filter(is_silent)
             .map(|node| node.name.clone())
@@ -191,14 +191,14 @@ async fn compare(shared: &Shared, name: &str) -> anyhow::Result<()> {
     for node in made.into_iter().filter(|node| !listed.contains(node)) {
         let error = format!("the machine of {node} ended before its agent connected");
         shared
-            .engine
-            .tell(Input::NodeFailedToStart { node, error })
+            .planner
+            .send(Input::NodeFailedToStart { node, error })
             .await;
     }
     for node in silent.into_iter().filter(|node| !listed.contains(node)) {
-        shared.engine.tell(Input::NodeVanished(node)).await;
+        shared.planner.send(Input::NodeVanished(node)).await;
     }
-    let leaked = shared.engine.read(|planner| {
+    let leaked = shared.planner.read(|planner| {
         listed
             .into_iter()
             .filter(|node| planner.node(node).is_none())

@@ -2,9 +2,9 @@
 
 use runyard_proto::{JoinToken, text::shell_word};
 
-use crate::Site;
+use crate::ProcessState;
 
-pub(crate) fn join_script(site: &Site, token: &JoinToken) -> String {
+pub(crate) fn join_script(process: &ProcessState, token: &JoinToken) -> String {
     let settings = [
         (
             "addresses",
@@ -16,7 +16,7 @@ pub(crate) fn join_script(site: &Site, token: &JoinToken) -> String {
                 .join(" "),
         ),
         ("architecture", std::env::consts::ARCH.into()),
-        ("pin", site.public_key_pin.clone()),
+        ("pin", process.public_key_pin.clone()),
         ("secret", token.secret.clone()),
         ("token", token.to_text()),
     ];

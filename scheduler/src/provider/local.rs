@@ -22,15 +22,15 @@ use rustix::process::{Flock, FlockType, PidfdFlags, Signal};
 use tokio::{io::unix::AsyncFd, process::Command, task::JoinHandle};
 use tokio_util::sync::CancellationToken;
 
-use super::{Order, Provider};
-use crate::{Site, engine::EngineHandle};
+use super::{CreateNodeRequest, Provider};
+use crate::{ProcessState, planner_task::PlannerHandle};
 
 const RESTART_PAUSE: Duration = Duration::from_secs(1);
 const PURGE_TIMEOUT: Duration = Duration::from_secs(600);
 
 pub(crate) struct LocalProvider {
     launcher: Arc<Launcher>,
-    site: Arc<Site>,
+    process: Arc<ProcessState>,
     shutdown: CancellationToken,
     supervisors: Mutex<HashMap<NodeName, (CancellationToken, JoinHandle<()>)>>,
 }
@@ -42,21 +42,21 @@ struct Launcher {
     log: PathBuf,
     /// The scheduler's own credentials, which a plain process would inherit.
     withheld: Vec<OsString>,
-    engine: EngineHandle,
+    planner: PlannerHandle,
 }
 
 impl LocalProvider {
     pub fn new(
-        site: &Arc<Site>,
-        engine: EngineHandle,
+        process: &Arc<ProcessState>,
+        planner: PlannerHandle,
         shutdown: CancellationToken,
     ) -> io::Result<Self> {
-        let (nodes, log) = (site.home.join("nodes"), site.home.join("agents.log"));
+        let (nodes, log) = (process.home.join("nodes"), process.home.join("agents.log"));
         fs::create_dir_all(&nodes)?;
-        let (program, cache) = (site.program.clone(), site.cache_folder());
+        let (program, cache) = (process.program.clone(), process.cache_folder());
         let is_withheld = |name: &OsString| {
             name.to_str()
-                .is_some_and(|name| site.config.is_storage_credential(name))
+                .is_some_and(|name| process.config.is_storage_credential(name))
         };
         let withheld = std::env::vars_os()
             .map(|(name, _)| name)
@@ -68,11 +68,11 @@ impl LocalProvider {
             nodes,
             cache,
             log,
-            engine,
+            planner,
         });
         Ok(Self {
             launcher,
-            site: site.clone(),
+            process: process.clone(),
             shutdown,
             supervisors: Mutex::default(),
         })
@@ -80,10 +80,10 @@ impl LocalProvider {
 
     /// For a standby: the leader cannot start again an agent that is on this machine, or clear up after it.
     pub async fn keep_agents_running(
-        site: &Arc<Site>,
+        process: &Arc<ProcessState>,
         until: CancellationToken,
     ) -> anyhow::Result<()> {
-        let provider = Self::new(site, EngineHandle::new().0, until)?;
+        let provider = Self::new(process, PlannerHandle::new().0, until)?;
         provider
             .list()
             .await?
@@ -132,17 +132,17 @@ impl LocalProvider {
 impl Provider for LocalProvider {
     async fn create(
         &self,
-        Order {
+        CreateNodeRequest {
             ref node, secret, ..
-        }: Order,
+        }: CreateNodeRequest,
     ) -> anyhow::Result<()> {
         ensure!(
-            self.site.runs_jobs_here,
+            self.process.runs_jobs_here,
             "this scheduler runs no jobs on its own machine (`run_jobs_here` in config.toml)"
         );
         let token = JoinToken {
-            addresses: self.site.local_addresses(),
-            ..self.site.token_for(secret, node.to_string())
+            addresses: self.process.local_addresses(),
+            ..self.process.token_for(secret, node.to_string())
         };
         let folder = self.launcher.folder(node);
         fs::create_dir_all(&folder)
@@ -171,7 +171,7 @@ impl Provider for LocalProvider {
         ensure!(
             output.status.success(),
             "{}",
-            last_words(&output.stderr, output.status)
+            failure_summary(&output.stderr, output.status)
         );
         Ok(())
     }
@@ -235,8 +235,8 @@ impl Launcher {
                 }
                 tracing::warn!(%node, error, "an agent has exited, and will be started again");
                 // The planner takes notice only if the node has never connected.
-                self.engine
-                    .tell(Input::NodeFailedToStart {
+                self.planner
+                    .send(Input::NodeFailedToStart {
                         node: node.clone(),
                         error,
                     })
@@ -271,7 +271,7 @@ impl Launcher {
             start.max(log.metadata()?.len().saturating_sub(4096)),
         ))?;
         log.read_to_end(&mut tail)?;
-        Ok(last_words(&tail, status))
+        Ok(failure_summary(&tail, status))
     }
 
     /// The process that holds the node's lock. The descriptor stays tied to it, whatever becomes of its id.
@@ -298,7 +298,7 @@ impl Launcher {
     }
 }
 
-fn last_words(log: &[u8], status: ExitStatus) -> String {
+fn failure_summary(log: &[u8], status: ExitStatus) -> String {
     let log = String::from_utf8_lossy(log);
     let last_error = log
         .lines()

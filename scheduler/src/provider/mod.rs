@@ -16,10 +16,10 @@ use runyard_proto::{Capacity, ComputeSpec};
 use serde::Deserialize;
 
 pub(crate) use self::{
-    driver::{Driver, keep_in_step},
+    driver::{Driver, spawn_reconcilers},
     local::LocalProvider,
 };
-use crate::{Config, Site};
+use crate::{Config, ProcessState};
 
 pub(crate) const LOCAL: &str = "local";
 pub(crate) const KUBERNETES: &str = "kubernetes";
@@ -34,7 +34,7 @@ pub(crate) enum Settings {
 }
 
 /// A machine to create.
-pub(crate) struct Order {
+pub(crate) struct CreateNodeRequest {
     pub node: NodeName,
     pub compute: ComputeSpec,
     /// The node's credential.
@@ -45,7 +45,7 @@ pub(crate) struct Order {
 #[async_trait]
 pub(crate) trait Provider: Send + Sync {
     /// Returns once the machine is on its way.
-    async fn create(&self, order: Order) -> anyhow::Result<()>;
+    async fn create(&self, request: CreateNodeRequest) -> anyhow::Result<()>;
 
     /// Returns once nothing of the node is left.
     async fn delete(&self, node: &NodeName) -> anyhow::Result<()>;
@@ -60,18 +60,19 @@ pub(crate) struct Providers {
 }
 
 impl Providers {
-    pub fn new(site: &Arc<Site>, local: LocalProvider) -> Self {
-        let commands = site
-            .config
-            .providers
-            .iter()
-            .filter_map(|(name, settings)| match settings {
-                Settings::Command(settings) => Some((
-                    name.clone(),
-                    command::CommandProvider::new(site.clone(), settings.clone()),
-                )),
-                Settings::Pool { .. } => None,
-            });
+    pub fn new(process: &Arc<ProcessState>, local: LocalProvider) -> Self {
+        let commands =
+            process
+                .config
+                .providers
+                .iter()
+                .filter_map(|(name, settings)| match settings {
+                    Settings::Command(settings) => Some((
+                        name.clone(),
+                        command::CommandProvider::new(process.clone(), settings.clone()),
+                    )),
+                    Settings::Pool { .. } => None,
+                });
         Self {
             local,
             commands: commands.collect(),
@@ -95,7 +96,7 @@ impl Providers {
 
 /// What the planner must know of a provider.
 #[derive(Default)]
-pub(crate) struct Traits {
+pub(crate) struct ProviderCapabilities {
     pub pool: Option<Pool>,
     pub start_timeout_seconds: Option<u64>,
 }
@@ -104,21 +105,21 @@ pub(crate) fn rents_machines(config: &Config, name: &str) -> bool {
     matches!(config.providers.get(name), Some(Settings::Command(_)))
 }
 
-pub(crate) fn traits(config: &Config, name: &str) -> anyhow::Result<Traits> {
-    let pool = |computes: &[String]| Traits {
+pub(crate) fn capabilities(config: &Config, name: &str) -> anyhow::Result<ProviderCapabilities> {
+    let pool = |computes: &[String]| ProviderCapabilities {
         pool: Some(Pool {
             of: computes.iter().map(|name| name.as_str().into()).collect(),
         }),
-        ..Traits::default()
+        ..ProviderCapabilities::default()
     };
     match config.providers.get(name) {
         Some(Settings::Pool { computes }) => Ok(pool(computes)),
-        Some(Settings::Command(it)) => Ok(Traits {
+        Some(Settings::Command(it)) => Ok(ProviderCapabilities {
             start_timeout_seconds: it.start_timeout_seconds.map(|it| it.get().into()),
-            ..Traits::default()
+            ..ProviderCapabilities::default()
         }),
         None if name == POOL => Ok(pool(&[])),
-        None if name == LOCAL => Ok(Traits::default()),
+        None if name == LOCAL => Ok(ProviderCapabilities::default()),
         None => {
             let known = config
                 .providers
@@ -134,13 +135,13 @@ pub(crate) fn traits(config: &Config, name: &str) -> anyhow::Result<Traits> {
 }
 
 pub(crate) fn is_pool(config: &Config, name: &str) -> bool {
-    traits(config, name).is_ok_and(|traits| traits.pool.is_some())
+    capabilities(config, name).is_ok_and(|capabilities| capabilities.pool.is_some())
 }
 
 /// What a node of this size is expected to have. On the scheduler's own machine, a size is an upper limit.
-pub(crate) fn node_capacity(site: &Site, provider: &str, size: Capacity) -> Capacity {
+pub(crate) fn node_capacity(process: &ProcessState, provider: &str, size: Capacity) -> Capacity {
     let Capacity { cpus, memory, gpus } = if provider == LOCAL {
-        site.machine
+        process.machine
     } else {
         size
     };
@@ -161,5 +162,5 @@ pub(crate) fn check_settings(config: &Config) -> anyhow::Result<()> {
     config
         .default_provider
         .iter()
-        .try_for_each(|name| traits(config, name).map(drop))
+        .try_for_each(|name| capabilities(config, name).map(drop))
 }

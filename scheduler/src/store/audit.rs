@@ -6,7 +6,7 @@ use sqlx::{AnyConnection, query_scalar};
 
 use super::{
     Store, outside_sequence,
-    rows::{self, Cell},
+    rows::{self, SqlValue},
 };
 
 /// Gives each its id and its time.
@@ -25,7 +25,7 @@ pub(super) async fn add(
             entry.id.into(),
             workspace.into(),
             user.into(),
-            Cell::Bytes(Some(entry.encode_to_vec())),
+            SqlValue::Bytes(Some(entry.encode_to_vec())),
         ]
     };
     let rows: Vec<_> = entries

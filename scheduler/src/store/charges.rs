@@ -10,7 +10,7 @@ use sqlx::{AnyConnection, query_scalar};
 
 use super::{
     Store, StoredRun,
-    rows::{self, Cell},
+    rows::{self, SqlValue},
 };
 
 #[derive(Serialize, Deserialize)]
@@ -120,7 +120,7 @@ async fn put(connection: &mut AnyConnection, charges: Vec<Charge>) -> anyhow::Re
         anyhow::Ok(vec![
             it.id.as_str().into(),
             it.until.into(),
-            Cell::Text(Some(serde_json::to_string(it)?)),
+            SqlValue::Text(Some(serde_json::to_string(it)?)),
         ])
     };
     // One statement may not change a row twice.

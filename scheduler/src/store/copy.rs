@@ -5,7 +5,7 @@ use sqlx::{AssertSqlSafe, Row, any::AnyRow, query, raw_sql};
 
 use super::{
     Store,
-    rows::{self, Cell},
+    rows::{self, SqlValue},
 };
 
 /// In an order that their references allow, each column with its kind: a number, text or bytes.
@@ -157,11 +157,11 @@ impl Store {
     }
 }
 
-fn cells(row: &AnyRow, listed: &str) -> sqlx::Result<Vec<Cell>> {
+fn cells(row: &AnyRow, listed: &str) -> sqlx::Result<Vec<SqlValue>> {
     let cell = |(index, (_, kind))| match kind {
-        "n" => row.try_get::<_, usize>(index).map(Cell::Number),
-        "t" => row.try_get(index).map(Cell::Text),
-        _ => row.try_get(index).map(Cell::Bytes),
+        "n" => row.try_get::<_, usize>(index).map(SqlValue::Number),
+        "t" => row.try_get(index).map(SqlValue::Text),
+        _ => row.try_get(index).map(SqlValue::Bytes),
     };
     columns(listed).enumerate().map(cell).collect()
 }

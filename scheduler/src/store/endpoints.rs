@@ -84,7 +84,7 @@ pub(crate) struct Revision {
 
 impl DeploymentRecord {
     /// Its newest revision has neither served nor failed yet.
-    pub fn is_on_trial(&self) -> bool {
+    pub fn is_rolling_out(&self) -> bool {
         !self.is_proven && self.failure.is_empty()
     }
 

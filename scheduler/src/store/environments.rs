@@ -6,7 +6,7 @@ use sqlx::{query, query_scalar};
 use super::Store;
 
 #[derive(Clone, Copy)]
-pub(crate) enum Fact {
+pub(crate) enum EnvironmentRecord {
     /// By workspace and recipe: which resolving of it jobs get.
     Generation,
     /// By workspace and an agent's key: a BuiltEnvironment.
@@ -20,7 +20,7 @@ pub(crate) enum Fact {
     Publisher,
 }
 
-impl Fact {
+impl EnvironmentRecord {
     fn name(self) -> &'static str {
         match self {
             Self::Generation => "generation",
@@ -36,7 +36,7 @@ impl Fact {
 impl Store {
     pub async fn fact<T: Message + Default>(
         &self,
-        kind: Fact,
+        kind: EnvironmentRecord,
         hash: &str,
     ) -> anyhow::Result<Option<T>> {
         let sql = "SELECT value FROM environment_facts WHERE kind = $1 AND hash = $2";
@@ -51,7 +51,7 @@ impl Store {
     /// Writes nothing if it is known.
     pub async fn put_fact<T: Message + Default + PartialEq>(
         &self,
-        kind: Fact,
+        kind: EnvironmentRecord,
         hash: &str,
         value: &T,
     ) -> anyhow::Result<()> {

@@ -8,7 +8,7 @@ use sqlx::{AnyConnection, AssertSqlSafe, Row, any::AnyRow, query, query_scalar};
 use super::{
     Store, blobs, node_files,
     results::{BAND, PAGE_ROWS},
-    rows::{self, Cell},
+    rows::{self, SqlValue},
 };
 
 /// What a [`File`] is stored as, here and in `paths`.
@@ -39,7 +39,7 @@ pub(super) struct Change {
     pub is_removal: bool,
 }
 
-pub(super) fn file_cells(file: &File) -> [Cell; 7] {
+pub(super) fn file_cells(file: &File) -> [SqlValue; 7] {
     [
         file.path.as_str().into(),
         (file.size as i64).into(),
@@ -76,7 +76,7 @@ impl Change {
     }
 
     /// The run, the attempt, and then [`COLUMNS`].
-    pub fn row(&self, id: AttemptId) -> Vec<Cell> {
+    pub fn row(&self, id: AttemptId) -> Vec<SqlValue> {
         let mut cells = vec![
             (id.run as i64).into(),
             i64::from(id.number).into(),
@@ -91,7 +91,7 @@ impl Change {
     }
 
     /// The run, the attempt, the output and the path.
-    pub fn key(&self, id: AttemptId) -> Vec<Cell> {
+    pub fn key(&self, id: AttemptId) -> Vec<SqlValue> {
         let mut cells = self.row(id);
         cells.truncate(4);
         cells

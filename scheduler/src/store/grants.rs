@@ -36,7 +36,7 @@ pub(super) async fn add(
     hashes: &[String],
     kept_until: i64,
 ) -> sqlx::Result<()> {
-    let mut rows: Vec<Vec<rows::Cell>> = Vec::new();
+    let mut rows: Vec<Vec<rows::SqlValue>> = Vec::new();
     // In one order, two writers cannot deadlock.
     for hash in hashes.iter().collect::<std::collections::BTreeSet<_>>() {
         rows.push(vec![

@@ -9,7 +9,7 @@ use sqlx::{AnyConnection, FromRow};
 use super::{
     Store,
     results::{attempt_id, text},
-    rows::{self, Cell},
+    rows::{self, SqlValue},
 };
 
 /// The value of a tag that has been removed. It is not UTF-8, so no tag has it.
@@ -17,7 +17,7 @@ pub(super) const REMOVED: &[u8] = &[0xff];
 
 /// What else is kept of an attempt by name, beside its parameters and tags.
 #[derive(Clone, Copy)]
-pub(crate) enum Note {
+pub(crate) enum AttemptMetadata {
     /// The hash of its UsedEnvironment.
     Used,
     /// By output, an AssetRef.
@@ -58,7 +58,7 @@ pub(crate) enum Note {
     ModelOutput,
 }
 
-impl Note {
+impl AttemptMetadata {
     pub(super) fn name(self) -> &'static str {
         match self {
             Self::Used => "used",
@@ -95,7 +95,7 @@ pub(crate) struct Labels {
 }
 
 impl Labels {
-    pub fn notes(&self, kind: Note) -> impl Iterator<Item = (&str, &[u8])> {
+    pub fn notes(&self, kind: AttemptMetadata) -> impl Iterator<Item = (&str, &[u8])> {
         self.notes
             .iter()
             .filter(move |(of, ..)| of == kind.name())
@@ -103,18 +103,18 @@ impl Labels {
     }
 
     pub fn last_board(&self) -> Option<Board> {
-        self.notes(Note::Board)
+        self.notes(AttemptMetadata::Board)
             .find_map(|(_, board)| Board::decode(board).ok())
     }
 
     /// Those that its agents and the scheduler have noted.
     pub fn warnings(&self) -> Vec<String> {
         let mut warnings: Vec<_> = self
-            .notes(Note::Warning)
+            .notes(AttemptMetadata::Warning)
             .map(|(_, warning)| text(warning.into()))
             .collect();
         let paths = some_of(
-            self.notes(Note::Collision)
+            self.notes(AttemptMetadata::Collision)
                 .map(|(path, _)| tree::shown(path)),
         );
         if !paths.is_empty() {
@@ -134,11 +134,11 @@ impl Labels {
 pub(super) async fn put_notes(
     connection: &mut AnyConnection,
     id: AttemptId,
-    notes: Vec<(Note, String, Vec<u8>)>,
+    notes: Vec<(AttemptMetadata, String, Vec<u8>)>,
 ) -> sqlx::Result<()> {
     let first = super::outside_sequence(notes.len());
-    let row = |((kind, name, value), sequence): ((Note, String, Vec<u8>), u64)| {
-        let numbers = [id.run as i64, id.number.into(), sequence as i64].map(Cell::from);
+    let row = |((kind, name, value), sequence): ((AttemptMetadata, String, Vec<u8>), u64)| {
+        let numbers = [id.run as i64, id.number.into(), sequence as i64].map(SqlValue::from);
         let cells = [
             kind.name().into(),
             name.as_bytes().into(),
@@ -158,7 +158,7 @@ impl Store {
     pub async fn put_notes(
         &self,
         id: AttemptId,
-        notes: Vec<(Note, String, Vec<u8>)>,
+        notes: Vec<(AttemptMetadata, String, Vec<u8>)>,
     ) -> anyhow::Result<()> {
         let mut transaction = self.begin().await?;
         put_notes(&mut transaction, id, notes).await?;
@@ -169,7 +169,7 @@ impl Store {
     pub async fn note(
         &self,
         id: AttemptId,
-        kind: Note,
+        kind: AttemptMetadata,
         name: &str,
     ) -> anyhow::Result<Option<Vec<u8>>> {
         let sql =

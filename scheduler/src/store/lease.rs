@@ -10,7 +10,7 @@ const FORGOTTEN_AFTER_MILLIS: i64 = 7 * 24 * 3600 * 1000;
 
 #[derive(Debug, thiserror::Error)]
 #[error("another scheduler has taken over")]
-pub(crate) struct Deposed;
+pub(crate) struct LeaseLost;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Lease {
@@ -72,7 +72,7 @@ impl Store {
         Ok(self
             .take_lease(&self.lease().await?, "")
             .await?
-            .ok_or(Deposed)?)
+            .ok_or(LeaseLost)?)
     }
 
     pub fn epoch(&self) -> i64 {
@@ -95,7 +95,7 @@ impl Store {
         if updated.rows_affected() == 1 {
             Ok(())
         } else {
-            Err(Deposed.into())
+            Err(LeaseLost.into())
         }
     }
 
@@ -136,7 +136,7 @@ impl Store {
             .bind(self.epoch)
             .fetch_optional(&mut *transaction)
             .await?
-            .ok_or(Deposed)?;
+            .ok_or(LeaseLost)?;
         Ok(transaction)
     }
 

@@ -25,20 +25,21 @@ mod endpoints;
 mod environments;
 mod files;
 mod grants;
-mod inheritance;
 mod instances;
 mod labels;
 mod lease;
 mod location;
 mod logs;
+mod mlflow_entities;
 mod node_files;
+mod output_assets;
 mod paths;
 mod people;
 mod places;
-mod planning;
-mod publications;
+mod planner_state;
 mod references;
 mod results;
+mod resume;
 mod rewriting;
 mod rows;
 mod runs;
@@ -49,7 +50,6 @@ mod secrets;
 mod series;
 mod submissions;
 mod tokens;
-mod tracked;
 mod webhooks;
 mod workspaces;
 
@@ -64,26 +64,26 @@ pub(crate) use self::{
     charges::{Charge, Charged},
     children::{Copied, PastStep},
     endpoints::{DeploymentRecord, EndpointRecord, KeyHolder, Revision},
-    environments::Fact,
+    environments::EnvironmentRecord,
     grants::{Grant, node_grantee, user_grantee},
     instances::InstanceRecord,
-    labels::{Labels, Note},
-    lease::{Deposed, Lease, Peer},
+    labels::{AttemptMetadata, Labels},
+    lease::{Lease, LeaseLost, Peer},
     location::StoreLocation,
     logs::{LogKey, Segment, SegmentData},
+    mlflow_entities::MlflowEntity,
+    output_assets::Publication,
     paths::{Existing as ExistingFiles, Tree},
-    planning::Batch,
-    publications::Publication,
+    planner_state::Batch,
     references::ManifestUsers,
     results::merge_ranks,
     rewriting::Records,
     runs::{RunFilter, StoredRun},
     schedules::SCHEDULE_PROPERTY,
     search::Condition,
-    series::Marks,
+    series::MetricCursor,
     submissions::{Existing, NewRun},
-    tokens::Holder,
-    tracked::Tracked,
+    tokens::TokenOwner,
     webhooks::{Delivery, EVENTS},
     workspaces::DEFAULT_WORKSPACE,
 };

@@ -8,11 +8,11 @@ use runyard_proto::{AttemptId, WORKDIR_OUTPUT, blob, tree};
 use sqlx::{AnyConnection, Row, any::AnyRow, query};
 
 use super::{
-    Note,
+    AttemptMetadata,
     files::{self, COLUMNS, Change, with_keys},
     labels::put_notes,
     results::BAND,
-    rows::{self, Cell},
+    rows::{self, SqlValue},
 };
 
 /// What the nodes have at one path.
@@ -87,7 +87,9 @@ pub(super) async fn apply(
         old_rows.extend(before.iter().skip(1).map(|row| row.key(id)));
         old_hashes.extend(before.iter().map(|row| row.file.hash.clone()));
         match name {
-            Some(name) if after.len() > 1 => collisions.push((Note::Collision, name, Vec::new())),
+            Some(name) if after.len() > 1 => {
+                collisions.push((AttemptMetadata::Collision, name, Vec::new()))
+            }
             Some(name) if before.len() > 1 => settled.push(name),
             _ => {}
         }
@@ -115,9 +117,9 @@ pub(super) async fn apply(
         let key = [
             (id.run as i64).into(),
             i64::from(id.number).into(),
-            Note::Collision.name().into(),
+            AttemptMetadata::Collision.name().into(),
         ];
-        let cells = key.into_iter().chain([Cell::from(name.as_bytes())]);
+        let cells = key.into_iter().chain([SqlValue::from(name.as_bytes())]);
         rows::bound(sql.into(), cells)
             .execute(&mut *connection)
             .await?;

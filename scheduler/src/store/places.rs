@@ -17,7 +17,7 @@ pub(crate) struct Writer {
 }
 
 /// A version of an asset whose files share a place with an output.
-pub(crate) struct Holder {
+pub(crate) struct AssetAtPlace {
     pub workspace: String,
     pub version: AssetRef,
 }
@@ -91,7 +91,7 @@ impl Store {
         &self,
         place: &External,
         or_around: bool,
-    ) -> anyhow::Result<Option<Holder>> {
+    ) -> anyhow::Result<Option<AssetAtPlace>> {
         let place = canonical(place);
         let sql = "SELECT workspace, spec FROM assets WHERE kind IN ('data', 'model')";
         let mut rows = query_as::<_, (String, Vec<u8>)>(sql).fetch(&self.readers);
@@ -106,7 +106,7 @@ impl Store {
             if blob::below(&place, &content).is_some()
                 || (or_around && blob::below(&content, &place).is_some())
             {
-                return Ok(Some(Holder {
+                return Ok(Some(AssetAtPlace {
                     workspace,
                     version: AssetRef::new(asset.name, asset.version),
                 }));

@@ -9,8 +9,8 @@ use sqlx::query;
 
 use super::{
     Store, files,
-    labels::{Note, REMOVED},
-    rows::{self, Cell},
+    labels::{AttemptMetadata, REMOVED},
+    rows::{self, SqlValue},
     search,
 };
 
@@ -56,9 +56,9 @@ impl Store {
         let (mut metrics, mut labels) = (Vec::new(), BTreeMap::new());
         let (mut latest, mut title, no_key) = (BTreeMap::new(), None, String::new());
         for Record { sequence, record } in records {
-            let row = |rest: Vec<Cell>| {
+            let row = |rest: Vec<SqlValue>| {
                 [id.run as i64, id.number.into(), *sequence as i64]
-                    .map(Cell::from)
+                    .map(SqlValue::from)
                     .into_iter()
                     .chain(rest)
                     .collect()
@@ -83,7 +83,7 @@ impl Store {
                         value.to_bits() as i64,
                         timestamp,
                     ]
-                    .map(Cell::from);
+                    .map(SqlValue::from);
                     metrics.push(row([metric.name.as_bytes().into()]
                         .into_iter()
                         .chain(numbers)
@@ -117,9 +117,9 @@ impl Store {
                     | record::Record::Observation(KeyValue { key, value })),
                 ) => {
                     let kind = if matches!(note, record::Record::Warning(_)) {
-                        Note::Warning
+                        AttemptMetadata::Warning
                     } else {
-                        Note::Observation
+                        AttemptMetadata::Observation
                     }
                     .name();
                     labels.insert(
@@ -133,8 +133,8 @@ impl Store {
                 }
                 Some(record::Record::Preparation(preparation)) => {
                     let (kind, value) = (
-                        Note::Preparation.name(),
-                        Cell::Bytes(Some(preparation.encode_to_vec())),
+                        AttemptMetadata::Preparation.name(),
+                        SqlValue::Bytes(Some(preparation.encode_to_vec())),
                     );
                     labels.insert(
                         (kind, &no_key),
@@ -152,7 +152,9 @@ impl Store {
                 name.as_bytes().into(),
             ];
             key.into_iter()
-                .chain([point.step, point.timestamp, point.value.to_bits() as i64].map(Cell::from))
+                .chain(
+                    [point.step, point.timestamp, point.value.to_bits() as i64].map(SqlValue::from),
+                )
                 .collect()
         });
         let latest = latest.collect();

@@ -161,7 +161,7 @@ impl Store {
         let update = "UPDATE runs SET title = column2, words = column3
                       FROM (VALUES ?) AS new WHERE id = column1 AND words IS NULL";
         loop {
-            let runs: Vec<(String, String, Vec<u8>, Option<Vec<u8>>)> = query_as(select)
+            let runs = query_as::<_, (String, String, Vec<u8>, Option<Vec<u8>>)>(select)
                 .bind(runyard_mlflow::NAME_TAG.as_bytes())
                 .fetch_all(&self.readers)
                 .await?;

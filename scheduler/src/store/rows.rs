@@ -8,29 +8,29 @@ use sqlx::{
     query::Query,
 };
 
-const MOST_ROWS: usize = 64;
+const MAX_ROWS: usize = 64;
 
 /// A NULL has a type too.
 #[derive(Clone)]
-pub(super) enum Cell {
+pub(super) enum SqlValue {
     Number(Option<i64>),
     Text(Option<String>),
     Bytes(Option<Vec<u8>>),
 }
 
-impl From<i64> for Cell {
+impl From<i64> for SqlValue {
     fn from(number: i64) -> Self {
         Self::Number(Some(number))
     }
 }
 
-impl From<&str> for Cell {
+impl From<&str> for SqlValue {
     fn from(text: &str) -> Self {
         Self::Text(Some(text.into()))
     }
 }
 
-impl From<&[u8]> for Cell {
+impl From<&[u8]> for SqlValue {
     fn from(bytes: &[u8]) -> Self {
         Self::Bytes(Some(bytes.into()))
     }
@@ -44,11 +44,11 @@ pub(super) fn is_postgres(connection: &AnyConnection) -> bool {
 fn statements<'a>(
     is_postgres: bool,
     sql: &'a str,
-    mut rows: &'a [Vec<Cell>],
+    mut rows: &'a [Vec<SqlValue>],
 ) -> impl Iterator<Item = Query<'static, Any, AnyArguments>> + 'a {
     std::iter::from_fn(move || {
         // Powers of two keep the number of prepared statements small.
-        let (these, rest) = rows.split_at(1 << rows.len().min(MOST_ROWS).checked_ilog2()?);
+        let (these, rest) = rows.split_at(1 << rows.len().min(MAX_ROWS).checked_ilog2()?);
         rows = rest;
         let (mut places, mut number) = (String::new(), 0);
         for (column, _) in these.iter().flat_map(|row| row.iter().enumerate()) {
@@ -71,14 +71,14 @@ fn statements<'a>(
 /// `sql` is this program's own.
 pub(super) fn bound(
     sql: String,
-    values: impl Iterator<Item = Cell>,
+    values: impl Iterator<Item = SqlValue>,
 ) -> Query<'static, Any, AnyArguments> {
     values.fold(
         sqlx::query(AssertSqlSafe(sql)),
         |statement, cell| match cell {
-            Cell::Number(number) => statement.bind(number),
-            Cell::Text(text) => statement.bind(text),
-            Cell::Bytes(bytes) => statement.bind(bytes),
+            SqlValue::Number(number) => statement.bind(number),
+            SqlValue::Text(text) => statement.bind(text),
+            SqlValue::Bytes(bytes) => statement.bind(bytes),
         },
     )
 }
@@ -86,7 +86,7 @@ pub(super) fn bound(
 pub(super) async fn execute(
     connection: &mut AnyConnection,
     sql: &str,
-    rows: &[Vec<Cell>],
+    rows: &[Vec<SqlValue>],
 ) -> sqlx::Result<()> {
     for statement in statements(is_postgres(connection), sql, rows) {
         statement.execute(&mut *connection).await?;
@@ -97,7 +97,7 @@ pub(super) async fn execute(
 pub(super) async fn fetch(
     connection: &mut AnyConnection,
     sql: &str,
-    rows: &[Vec<Cell>],
+    rows: &[Vec<SqlValue>],
 ) -> sqlx::Result<Vec<AnyRow>> {
     let mut found = Vec::new();
     for statement in statements(is_postgres(connection), sql, rows) {
@@ -107,7 +107,7 @@ pub(super) async fn fetch(
 }
 
 /// For `IN (?)`.
-pub(super) fn list(texts: &[String]) -> Vec<Vec<Cell>> {
+pub(super) fn list(texts: &[String]) -> Vec<Vec<SqlValue>> {
     texts
         .iter()
         .map(|text| vec![text.as_str().into()])

@@ -8,11 +8,11 @@ use sqlx::{Row, any::AnyRow};
 
 use super::{
     Store,
-    rows::{self, Cell},
+    rows::{self, SqlValue},
 };
 
-const LONGEST_TITLE: usize = 200;
-const LONGEST_WORDS: usize = 2000;
+const MAX_TITLE_LENGTH: usize = 200;
+const MAX_WORDS_LENGTH: usize = 2000;
 
 /// A float's bits, as a number that sorts as the float does.
 const METRIC_ORDER: &str =
@@ -41,7 +41,7 @@ pub(crate) struct ExperimentCounts {
 }
 
 /// `status` and `last_attempt`.
-pub(super) fn state_cells(run: &Run) -> [Cell; 2] {
+pub(super) fn state_cells(run: &Run) -> [SqlValue; 2] {
     [
         (run.status() as i64).into(),
         (run.attempts.len().max(1) as i64).into(),
@@ -49,7 +49,7 @@ pub(super) fn state_cells(run: &Run) -> [Cell; 2] {
 }
 
 /// `title` and `words`.
-pub(super) fn text_cells(name: &str, owner: &str, compute: &str, job: &JobSpec) -> [Cell; 2] {
+pub(super) fn text_cells(name: &str, owner: &str, compute: &str, job: &JobSpec) -> [SqlValue; 2] {
     let tags = job.tags.iter().map(|(key, value)| format!("{key}={value}"));
     let words: Vec<_> = [name, owner, compute, &job.experiment_name]
         .map(String::from)
@@ -61,11 +61,11 @@ pub(super) fn text_cells(name: &str, owner: &str, compute: &str, job: &JobSpec) 
     } else {
         &job.display_name
     });
-    [title, folded(&words.join(" "), LONGEST_WORDS)].map(|text| Cell::Text(Some(text)))
+    [title, folded(&words.join(" "), MAX_WORDS_LENGTH)].map(|text| SqlValue::Text(Some(text)))
 }
 
 pub(super) fn title(display_name: &str) -> String {
-    folded(display_name, LONGEST_TITLE)
+    folded(display_name, MAX_TITLE_LENGTH)
 }
 
 /// PostgreSQL's text cannot hold a NUL.
@@ -77,10 +77,10 @@ fn folded(text: &str, longest: usize) -> String {
 
 /// What users typed is only ever among the values.
 #[derive(Default)]
-struct Values(Vec<Cell>);
+struct Values(Vec<SqlValue>);
 
 impl Values {
-    fn add(&mut self, value: impl Into<Cell>) -> String {
+    fn add(&mut self, value: impl Into<SqlValue>) -> String {
         self.0.push(value.into());
         format!("${}", self.0.len())
     }
@@ -135,7 +135,7 @@ impl Values {
             all.push(format!("status IN ({})", statuses.join(", ")));
         }
         for word in &request.words {
-            let escaped = folded(word, LONGEST_WORDS)
+            let escaped = folded(word, MAX_WORDS_LENGTH)
                 .replace('!', "!!")
                 .replace('%', "!%")
                 .replace('_', "!_");

@@ -32,13 +32,13 @@ fn point((step, bits, timestamp): (i64, i64, i64)) -> MetricPoint {
 }
 
 /// How far a metric has been read: the last sequence of each band, since each rank's points rise within its own.
-pub(crate) struct Marks(Vec<i64>);
+pub(crate) struct MetricCursor(Vec<i64>);
 
 fn band_start(sequence: i64) -> i64 {
     sequence - sequence.rem_euclid(BAND as i64)
 }
 
-impl Marks {
+impl MetricCursor {
     pub fn new(given: impl IntoIterator<Item = i64>) -> Self {
         let mut given: Vec<_> = given
             .into_iter()
@@ -185,7 +185,7 @@ impl Store {
     pub async fn each_new_point(
         &self,
         (id, system, name): (AttemptId, bool, &str),
-        marks: &mut Marks,
+        marks: &mut MetricCursor,
         mut each: impl FnMut(MetricPoint),
     ) -> anyhow::Result<()> {
         // As one text, since fetching a row costs several times as much as finding it.

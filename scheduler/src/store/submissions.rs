@@ -9,9 +9,9 @@ use serde_json::to_string as json;
 use sqlx::{AnyConnection, FromRow, query};
 
 use super::{
-    StoredRun,
-    rows::{self, Cell},
-    search, tracked,
+    StoredRun, mlflow_entities,
+    rows::{self, SqlValue},
+    search,
 };
 
 #[derive(Clone)]
@@ -101,7 +101,7 @@ impl Submissions {
             vec![
                 run.workspace.as_str().into(),
                 run.name.as_str().into(),
-                Cell::Text(run.idempotency_key.clone()),
+                SqlValue::Text(run.idempotency_key.clone()),
             ]
         };
         for row in rows::fetch(
@@ -175,7 +175,8 @@ impl Submissions {
             let (state, ended_at) = (json(record)?, record.end.as_ref().map(|end| end.at.0));
             let (workspace, name) = (&run.workspace, &run.job.experiment_name);
             if let Entry::Vacant(unknown) = experiments.entry((workspace, name)) {
-                unknown.insert(tracked::ensure_experiment(connection, workspace, name).await?);
+                unknown
+                    .insert(mlflow_entities::ensure_experiment(connection, workspace, name).await?);
             }
             let (spec, experiment) = (run.job.encode_to_vec(), &experiments[&(workspace, name)]);
             let (hash, warnings) = (blob::hash(&spec), json(&run.warnings)?);
@@ -191,9 +192,9 @@ impl Submissions {
                 &run.parent,
             ];
             let rest = [
-                Cell::Text(run.idempotency_key.clone()),
+                SqlValue::Text(run.idempotency_key.clone()),
                 run.created_at.into(),
-                Cell::Number(ended_at),
+                SqlValue::Number(ended_at),
             ];
             let words =
                 search::text_cells(&run.name, &run.owner, record.compute.as_str(), &run.job);
@@ -204,13 +205,13 @@ impl Submissions {
             runs.push(
                 [(id.0 as i64).into()]
                     .into_iter()
-                    .chain(texts.map(Cell::from))
+                    .chain(texts.map(SqlValue::from))
                     .chain(rest)
                     .collect(),
             );
             jobs.insert(
                 hash.clone(),
-                vec![hash.as_str().into(), Cell::Bytes(Some(spec))],
+                vec![hash.as_str().into(), SqlValue::Bytes(Some(spec))],
             );
         }
         let sql = match rows::is_postgres(connection) {

@@ -7,7 +7,7 @@ use sqlx::{AnyConnection, query, query_as};
 use super::Store;
 
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) enum Holder {
+pub(crate) enum TokenOwner {
     Node(NodeName),
     /// Any machine that is to join this compute.
     Joining(ComputeName),
@@ -17,7 +17,7 @@ impl Store {
     pub async fn add_token(
         &self,
         hash: &str,
-        holder: &Holder,
+        holder: &TokenOwner,
         expires_at: Option<i64>,
     ) -> anyhow::Result<()> {
         let mut transaction = self.begin().await?;
@@ -35,7 +35,13 @@ impl Store {
             .bind(node.as_str())
             .execute(&mut *transaction)
             .await?;
-        add(&mut transaction, hash, &Holder::Node(node.clone()), None).await?;
+        add(
+            &mut transaction,
+            hash,
+            &TokenOwner::Node(node.clone()),
+            None,
+        )
+        .await?;
         Ok(transaction.commit().await?)
     }
 
@@ -47,7 +53,7 @@ impl Store {
             .await
     }
 
-    pub async fn find_token(&self, hash: &str) -> anyhow::Result<Option<Holder>> {
+    pub async fn find_token(&self, hash: &str) -> anyhow::Result<Option<TokenOwner>> {
         find(&mut *self.readers.acquire().await?, hash).await
     }
 }
@@ -55,15 +61,15 @@ impl Store {
 pub(super) async fn add(
     connection: &mut AnyConnection,
     hash: &str,
-    holder: &Holder,
+    holder: &TokenOwner,
     expires_at: Option<i64>,
 ) -> anyhow::Result<()> {
     let (sql, name) = match holder {
-        Holder::Node(node) => (
+        TokenOwner::Node(node) => (
             "INSERT INTO tokens (hash, node, expires_at) VALUES ($1, $2, $3)",
             node.as_str(),
         ),
-        Holder::Joining(compute) => (
+        TokenOwner::Joining(compute) => (
             "INSERT INTO tokens (hash, compute, expires_at) VALUES ($1, $2, $3)",
             compute.as_str(),
         ),
@@ -80,7 +86,7 @@ pub(super) async fn add(
 pub(super) async fn find(
     connection: &mut AnyConnection,
     hash: &str,
-) -> anyhow::Result<Option<Holder>> {
+) -> anyhow::Result<Option<TokenOwner>> {
     let sql = "SELECT node, compute FROM tokens WHERE hash = $1 AND (expires_at IS NULL OR expires_at > $2)";
     let row: Option<(Option<String>, Option<String>)> = query_as(sql)
         .bind(hash)
@@ -89,6 +95,6 @@ pub(super) async fn find(
         .await?;
     let (node, compute) = row.unwrap_or_default();
     Ok(node
-        .map(|node| Holder::Node(node.into()))
-        .or(compute.map(|compute| Holder::Joining(compute.into()))))
+        .map(|node| TokenOwner::Node(node.into()))
+        .or(compute.map(|compute| TokenOwner::Joining(compute.into()))))
 }

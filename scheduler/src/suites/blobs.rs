@@ -6,9 +6,9 @@ use runyard_client::IncomingBlob;
 use runyard_planner::RunId;
 use runyard_proto::*;
 
-use super::{Bed, file_record, numbered, on_every_backend};
+use super::{Fixture, file_record, numbered, on_every_backend};
 use crate::{
-    blobs::{Access, Blobs, Staged, Thoroughness, owner},
+    blobs::{Access, Blobs, GcMode, Staged, owner},
     logs::Logs,
     store::LogKey,
 };
@@ -20,7 +20,7 @@ on_every_backend!(
     a_place_belongs_to_one_store,
 );
 
-async fn empty_small_and_large_blobs_come_back_whole_and_in_ranges(bed: Bed) {
+async fn empty_small_and_large_blobs_come_back_whole_and_in_ranges(bed: Fixture) {
     let large: Vec<_> = (0..5_000_000_u32).flat_map(u32::to_le_bytes).collect();
     let contents = [&[][..], b"small", &large];
     let hashes: Vec<_> = contents.iter().map(|data| blob::hash(data)).collect();
@@ -77,7 +77,7 @@ async fn empty_small_and_large_blobs_come_back_whole_and_in_ranges(bed: Bed) {
     assert_eq!(std::fs::read_dir(bed.blobs.staging()).unwrap().count(), 0);
 }
 
-async fn only_what_nothing_refers_to_is_collected(mut bed: Bed) {
+async fn only_what_nothing_refers_to_is_collected(mut bed: Fixture) {
     let (blobs, backend) = (
         bed.blobs.clone(),
         bed.blob_location.open(bed.home.path()).unwrap(),
@@ -157,7 +157,7 @@ async fn only_what_nothing_refers_to_is_collected(mut bed: Bed) {
         while unix_millis() <= written {
             tokio::task::yield_now().await;
         }
-        blobs.collect(Thoroughness::Everything).await.unwrap();
+        blobs.collect(GcMode::Everything).await.unwrap();
         backend.list().try_collect::<Vec<_>>().await.unwrap().len()
     };
     assert_eq!(
@@ -186,7 +186,7 @@ async fn only_what_nothing_refers_to_is_collected(mut bed: Bed) {
     );
 }
 
-async fn a_manifest_is_known_to_be_whole_for_only_as_long_as_it_is(bed: Bed) {
+async fn a_manifest_is_known_to_be_whole_for_only_as_long_as_it_is(bed: Fixture) {
     for grace in [Duration::ZERO, Duration::from_secs(3600)] {
         let blobs = Blobs::new(
             bed.blob_location.open(bed.home.path()).unwrap(),
@@ -219,7 +219,7 @@ async fn a_manifest_is_known_to_be_whole_for_only_as_long_as_it_is(bed: Bed) {
         while unix_millis() <= promised {
             tokio::task::yield_now().await;
         }
-        let (collected, _) = blobs.collect(Thoroughness::Indexed).await.unwrap();
+        let (collected, _) = blobs.collect(GcMode::Indexed).await.unwrap();
         let is_whole = blobs.find_files(&hash, &manifest).await.unwrap().is_ok();
         let expected = if grace.is_zero() {
             (2, false, false)
@@ -230,7 +230,7 @@ async fn a_manifest_is_known_to_be_whole_for_only_as_long_as_it_is(bed: Bed) {
     }
 }
 
-async fn a_place_belongs_to_one_store(bed: Bed) {
+async fn a_place_belongs_to_one_store(bed: Fixture) {
     let backend = bed.blob_location.open(bed.home.path()).unwrap();
     let claim = async |installation| {
         owner::claim(&*backend, &bed.blob_location, &bed.store, installation).await

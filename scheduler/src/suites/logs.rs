@@ -1,7 +1,7 @@
 use runyard_planner::RunId;
 use runyard_proto::{AppendLogResponse, LogStream};
 
-use super::{Bed, on_every_backend};
+use super::{Fixture, on_every_backend};
 use crate::{logs::Logs, store::LogKey};
 
 on_every_backend!(
@@ -19,7 +19,7 @@ async fn whole(logs: &Logs, key: LogKey) -> Vec<u8> {
     all
 }
 
-async fn overlaps_are_trimmed_gaps_are_refused_and_only_flushed_bytes_are_stored(mut bed: Bed) {
+async fn overlaps_are_trimmed_gaps_are_refused_and_only_flushed_bytes_are_stored(mut bed: Fixture) {
     let key = LogKey::new(RunId(bed.attempt("run").await.run), 1, 0, LogStream::User);
     let open = || Logs::new(bed.store.clone(), bed.blobs.clone());
     let (logs, at) = (open(), |received, stored| AppendLogResponse {
@@ -48,7 +48,7 @@ async fn overlaps_are_trimmed_gaps_are_refused_and_only_flushed_bytes_are_stored
     assert_eq!(whole(&open(), key).await, b"a\0cdef");
 }
 
-async fn rows_blobs_and_the_tail_read_as_one_log(mut bed: Bed) {
+async fn rows_blobs_and_the_tail_read_as_one_log(mut bed: Fixture) {
     let key = LogKey::new(RunId(bed.attempt("run").await.run), 1, 0, LogStream::User);
     let logs = Logs::new(bed.store.clone(), bed.blobs.clone());
     let text: String = (0..300_000).map(|line| format!("{line:07}\n")).collect();

@@ -26,21 +26,21 @@ macro_rules! on_every_backend {
         mod $test {
             #[tokio::test]
             async fn sqlite_and_a_folder() {
-                super::$test($crate::suites::Bed::open(None).await).await;
+                super::$test($crate::suites::Fixture::open(None).await).await;
             }
 
             #[runyard_needs::needs(postgres, minio)]
             #[tokio::test]
             async fn postgres_and_s3() {
                 let services = ($crate::suites::Postgres::start(), $crate::suites::Minio::start());
-                super::super::$test($crate::suites::Bed::open(Some(services)).await).await;
+                super::super::$test($crate::suites::Fixture::open(Some(services)).await).await;
             }
         }
     )*};
 }
 use on_every_backend;
 
-struct Bed {
+struct Fixture {
     location: StoreLocation,
     blob_location: BlobLocation,
     store: Store,
@@ -51,7 +51,7 @@ struct Bed {
     _services: Option<(Postgres, Minio)>,
 }
 
-impl Bed {
+impl Fixture {
     /// With the lease, a user, and the compute `pool`.
     async fn open(services: Option<(Postgres, Minio)>) -> Self {
         let home = tempfile::tempdir().unwrap();

@@ -1,9 +1,10 @@
 use runyard_planner::{Input, Machine, RunId};
 use runyard_proto::{record::Record, *};
 
-use super::{Bed, file_record, numbered, on_every_backend};
+use super::{Fixture, file_record, numbered, on_every_backend};
 use crate::store::{
-    AssetCreation, Deposed, Existing, Holder, Marks, OnRepeat, RunFilter, Store, StoreLocation,
+    AssetCreation, Existing, LeaseLost, MetricCursor, OnRepeat, RunFilter, Store, StoreLocation,
+    TokenOwner,
 };
 
 on_every_backend!(
@@ -37,7 +38,7 @@ fn tag(value: &str) -> Record {
     })
 }
 
-async fn a_snapshot_has_the_live_runs_and_a_batch_that_is_dropped_leaves_nothing(mut bed: Bed) {
+async fn a_snapshot_has_the_live_runs_and_a_batch_that_is_dropped_leaves_nothing(mut bed: Fixture) {
     let (ended, live) = (
         bed.submit("ended", JobSpec::default()).await,
         bed.submit("live", JobSpec::default()).await,
@@ -45,15 +46,15 @@ async fn a_snapshot_has_the_live_runs_and_a_batch_that_is_dropped_leaves_nothing
     bed.apply(Input::Cancel(ended)).await;
     let (mut batch, unfinished) = (
         bed.store.batch(),
-        Bed::new_run("unfinished", JobSpec::default()),
+        Fixture::new_run("unfinished", JobSpec::default()),
     );
     let same_name = crate::store::NewRun {
         idempotency_key: None,
-        ..Bed::new_run("live", JobSpec::default())
+        ..Fixture::new_run("live", JobSpec::default())
     };
     let same_key = crate::store::NewRun {
         name: "other".into(),
-        ..Bed::new_run("ended", JobSpec::default())
+        ..Fixture::new_run("ended", JobSpec::default())
     };
     batch
         .look_up(&[&unfinished, &same_name, &same_key])
@@ -92,7 +93,7 @@ async fn a_snapshot_has_the_live_runs_and_a_batch_that_is_dropped_leaves_nothing
     );
 }
 
-async fn a_chart_has_the_points_from_before_a_resume_once(mut bed: Bed) {
+async fn a_chart_has_the_points_from_before_a_resume_once(mut bed: Fixture) {
     let first = bed.attempt("run").await;
     let second = AttemptId { number: 2, ..first };
     bed.store
@@ -103,7 +104,7 @@ async fn a_chart_has_the_points_from_before_a_resume_once(mut bed: Bed) {
         .await
         .unwrap();
     bed.store.inherit(second).await.unwrap();
-    let (mut marks, mut values) = (Marks::new([]), Vec::new());
+    let (mut marks, mut values) = (MetricCursor::new([]), Vec::new());
     bed.store
         .each_new_point((second, false, "loss"), &mut marks, |point| {
             values.push(point.value)
@@ -114,7 +115,7 @@ async fn a_chart_has_the_points_from_before_a_resume_once(mut bed: Bed) {
         .add_records(second, &numbered([metric("loss", 3.0)]))
         .await
         .unwrap();
-    marks = Marks::new(marks.into_list());
+    marks = MetricCursor::new(marks.into_list());
     bed.store
         .each_new_point((second, false, "loss"), &mut marks, |point| {
             values.push(point.value)
@@ -124,7 +125,7 @@ async fn a_chart_has_the_points_from_before_a_resume_once(mut bed: Bed) {
     assert_eq!(values, [1.0, 2.0, 3.0]);
 }
 
-async fn records_sent_again_change_nothing_and_values_come_back_exactly(mut bed: Bed) {
+async fn records_sent_again_change_nothing_and_values_come_back_exactly(mut bed: Fixture) {
     let id = bed.attempt("run").await;
     let values = [
         f64::NAN,
@@ -180,7 +181,7 @@ async fn records_sent_again_change_nothing_and_values_come_back_exactly(mut bed:
     }
 }
 
-async fn runs_and_files_come_in_pages_in_one_order(mut bed: Bed) {
+async fn runs_and_files_come_in_pages_in_one_order(mut bed: Fixture) {
     let (id, ..) = (
         bed.attempt("first").await,
         bed.attempt("second").await,
@@ -234,7 +235,7 @@ async fn runs_and_files_come_in_pages_in_one_order(mut bed: Bed) {
     assert!(listed[0].1.size == 1 << 40 && listed[0].1.executable);
 }
 
-async fn an_asset_gets_a_new_version_only_for_new_content(bed: Bed) {
+async fn an_asset_gets_a_new_version_only_for_new_content(bed: Fixture) {
     let create = async |version: &str, image: &str| {
         let spec = Some(asset::Spec::Environment(EnvironmentSpec {
             image: image.into(),
@@ -289,7 +290,7 @@ async fn an_asset_gets_a_new_version_only_for_new_content(bed: Bed) {
     );
 }
 
-async fn a_token_goes_with_its_node_or_compute(mut bed: Bed) {
+async fn a_token_goes_with_its_node_or_compute(mut bed: Fixture) {
     let machine = Machine {
         id: "m".into(),
         cpu_millis: 1000,
@@ -305,8 +306,8 @@ async fn a_token_goes_with_its_node_or_compute(mut bed: Bed) {
     })
     .await;
     let holders = [
-        ("of the node", Holder::Node("box".into())),
-        ("of the pool", Holder::Joining("pool".into())),
+        ("of the node", TokenOwner::Node("box".into())),
+        ("of the pool", TokenOwner::Joining("pool".into())),
     ];
     let removals = [
         Input::RemoveNode {
@@ -324,7 +325,7 @@ async fn a_token_goes_with_its_node_or_compute(mut bed: Bed) {
     }
 }
 
-async fn a_deposed_leader_cannot_write(mut bed: Bed) {
+async fn a_deposed_leader_cannot_write(mut bed: Fixture) {
     let (id, standby) = (
         bed.attempt("run").await,
         Store::open(&bed.location).await.unwrap(),
@@ -343,7 +344,7 @@ async fn a_deposed_leader_cannot_write(mut bed: Bed) {
     let mut paused = bed.store.batch();
     if bed.location.is_postgres() {
         paused
-            .look_up(&[&Bed::new_run("late", JobSpec::default())])
+            .look_up(&[&Fixture::new_run("late", JobSpec::default())])
             .await
             .unwrap();
     }
@@ -368,13 +369,13 @@ async fn a_deposed_leader_cannot_write(mut bed: Bed) {
         old.add_records(id, &numbered([tag("late")])).await,
         old.delete_run(RunId(id.run)).await,
         old.unindex_blobs(&["hash".into()]).await,
-        old.add_token("hash", &Holder::Joining("pool".into()), None)
+        old.add_token("hash", &TokenOwner::Joining("pool".into()), None)
             .await,
     ];
     assert!(
         writes
             .into_iter()
-            .all(|write| write.unwrap_err().is::<Deposed>())
+            .all(|write| write.unwrap_err().is::<LeaseLost>())
     );
     assert_eq!(leader.load_snapshot().await.unwrap().runs.len(), 1);
     leader
@@ -383,7 +384,7 @@ async fn a_deposed_leader_cannot_write(mut bed: Bed) {
         .unwrap();
 }
 
-async fn a_deleted_run_leaves_no_row_and_frees_its_name(mut bed: Bed) {
+async fn a_deleted_run_leaves_no_row_and_frees_its_name(mut bed: Fixture) {
     let (doomed, kept) = (bed.attempt("doomed").await, bed.attempt("kept").await);
     let records = numbered(
         (0..4500)
@@ -426,7 +427,7 @@ async fn a_deleted_run_leaves_no_row_and_frees_its_name(mut bed: Bed) {
     assert_ne!(bed.attempt("doomed").await, doomed);
 }
 
-async fn a_copy_has_everything_or_nothing(mut bed: Bed) {
+async fn a_copy_has_everything_or_nothing(mut bed: Fixture) {
     let id = bed.attempt("run").await;
     bed.store
         .add_records(

@@ -7,12 +7,12 @@ use runyard_proto::{distribution::Kind, early_termination::Policy, job_spec::Typ
 use super::{Checked, MIN_CPUS, MIN_MEMORY, environment, reference, require};
 use crate::{command, diagnostic::suggest, grammar::find_circle, names};
 
-const MOST_TRIALS: u32 = 1000;
-const MOST_PARAMETERS: usize = 1000;
-const MOST_WORKERS: u32 = 1000;
-const MOST_PROCESSES: u32 = 16_000;
-const MOST_PROCESSES_ON_A_NODE: u32 = 256;
-const MOST_RETRIES: u32 = 100;
+const MAX_TRIALS: u32 = 1000;
+const MAX_PARAMETERS: usize = 1000;
+const MAX_WORKERS: u32 = 1000;
+const MAX_PROCESSES: u32 = 16_000;
+const MAX_PROCESSES_ON_A_NODE: u32 = 256;
+const MAX_RETRIES: u32 = 100;
 
 pub fn job(job: &JobSpec) -> Checked {
     if !job.name.is_empty() {
@@ -99,8 +99,8 @@ fn command(command: &CommandJob) -> Checked {
     super::serving::services(&command.services)?;
     layout(command)?;
     require(
-        command.retries <= MOST_RETRIES,
-        &format!("`retries` may be at most {MOST_RETRIES}"),
+        command.retries <= MAX_RETRIES,
+        &format!("`retries` may be at most {MAX_RETRIES}"),
     )?;
     command::render(command)
         .map(drop)
@@ -114,9 +114,9 @@ pub(crate) fn layout(command: &CommandJob) -> Checked {
         &format!("`instance_count` may be at most {MAX_NODES}"),
     )?;
     require(
-        processes <= MOST_PROCESSES.min(nodes * MOST_PROCESSES_ON_A_NODE),
+        processes <= MAX_PROCESSES.min(nodes * MAX_PROCESSES_ON_A_NODE),
         &format!(
-            "a job has at most {MOST_PROCESSES_ON_A_NODE} processes on a node, and {MOST_PROCESSES} in all"
+            "a job has at most {MAX_PROCESSES_ON_A_NODE} processes on a node, and {MAX_PROCESSES} in all"
         ),
     )?;
     require(
@@ -162,8 +162,8 @@ fn search(objective: Option<&Objective>, limits: Option<TrialLimits>) -> Checked
         "the job has no `primary_metric`",
     )?;
     require(
-        (1..=MOST_TRIALS).contains(&limits.unwrap_or_default().max_total),
-        &format!("a search has from 1 to {MOST_TRIALS} trials"),
+        (1..=MAX_TRIALS).contains(&limits.unwrap_or_default().max_total),
+        &format!("a search has from 1 to {MAX_TRIALS} trials"),
     )
 }
 
@@ -171,8 +171,8 @@ pub(crate) fn sweep(sweep: &SweepJob) -> Checked {
     search(sweep.objective.as_ref(), sweep.limits)?;
     let search_space = runyard_control::sampling::names(sweep);
     require(
-        (1..=MOST_PARAMETERS).contains(&search_space.len()),
-        &format!("a `search_space` has from 1 to {MOST_PARAMETERS} parameters"),
+        (1..=MAX_PARAMETERS).contains(&search_space.len()),
+        &format!("a `search_space` has from 1 to {MAX_PARAMETERS} parameters"),
     )?;
     sweep.search_space.values().try_for_each(distribution)?;
     let is_grid = sweep
@@ -202,7 +202,7 @@ fn is_countable(distribution: &Distribution) -> bool {
 }
 
 pub(crate) fn distribution(checked: &Distribution) -> Checked {
-    const LARGEST_EXPONENT: f64 = 700.0;
+    const MAX_EXPONENT: f64 = 700.0;
     require(
         checked.q >= 0.0 && checked.q.is_finite(),
         "`q` must be above 0",
@@ -226,7 +226,7 @@ pub(crate) fn distribution(checked: &Distribution) -> Checked {
                 "`min_value` is above `max_value`",
             )?;
             require(
-                !checked.log || *max < LARGEST_EXPONENT,
+                !checked.log || *max < MAX_EXPONENT,
                 "the bounds of a log distribution are exponents: write -6.9 for 0.001",
             )
         }
@@ -251,8 +251,8 @@ pub(crate) fn parallel(parallel: &ParallelJob) -> Checked {
         "a parallel job needs an `entry_script`",
     )?;
     require(
-        parallel.instance_count <= MOST_WORKERS,
-        &format!("`instance_count` may be at most {MOST_WORKERS}"),
+        parallel.instance_count <= MAX_WORKERS,
+        &format!("`instance_count` may be at most {MAX_WORKERS}"),
     )?;
     let has_own_server = task
         .environment_variables

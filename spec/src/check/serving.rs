@@ -8,9 +8,9 @@ use runyard_proto::{deployment::Kind, *};
 use super::{Checked, compute, environment, require};
 use crate::{docker_args, names};
 
-const MOST_REPLICAS: u32 = 1000;
-const LONGEST_REQUEST_MILLISECONDS: u32 = 3_600_000;
-const MOST_SERVICES: usize = 16;
+const MAX_REPLICAS: u32 = 1000;
+const MAX_REQUEST_MILLISECONDS: u32 = 3_600_000;
+const MAX_SERVICES: usize = 16;
 
 pub fn endpoint(endpoint: &Endpoint) -> Checked {
     names::endpoint(&endpoint.name)?;
@@ -70,18 +70,18 @@ fn online(settings: &OnlineSettings) -> Checked {
         &format!("min_instances is {min}, but max_instances is {max}"),
     )?;
     require(
-        (1..=MOST_REPLICAS).contains(&max),
-        &format!("a deployment has from 1 to {MOST_REPLICAS} instances"),
+        (1..=MAX_REPLICAS).contains(&max),
+        &format!("a deployment has from 1 to {MAX_REPLICAS} instances"),
     )?;
     require(
         (1..=100).contains(&settings.target_utilization_percent),
         "a target utilization is from 1 to 100",
     )?;
     require(
-        (1..=LONGEST_REQUEST_MILLISECONDS).contains(&settings.request_timeout_milliseconds)
-            && settings.max_queue_wait_milliseconds <= LONGEST_REQUEST_MILLISECONDS,
+        (1..=MAX_REQUEST_MILLISECONDS).contains(&settings.request_timeout_milliseconds)
+            && settings.max_queue_wait_milliseconds <= MAX_REQUEST_MILLISECONDS,
         &format!(
-            "`request_timeout_ms` is from 1 to {LONGEST_REQUEST_MILLISECONDS}, and `max_queue_wait_ms` no more"
+            "`request_timeout_ms` is from 1 to {MAX_REQUEST_MILLISECONDS}, and `max_queue_wait_ms` no more"
         ),
     )?;
     require(
@@ -141,8 +141,8 @@ pub(super) fn routes(config: &InferenceConfig) -> Checked {
 
 pub(super) fn services(services: &BTreeMap<String, Service>) -> Checked {
     require(
-        services.len() <= MOST_SERVICES,
-        &format!("a job has at most {MOST_SERVICES} services"),
+        services.len() <= MAX_SERVICES,
+        &format!("a job has at most {MAX_SERVICES} services"),
     )?;
     services.iter().try_for_each(|(name, service)| {
         names::node(name).map_err(|rule| rule.replace("a node's", "a service's"))?;

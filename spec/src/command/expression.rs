@@ -3,7 +3,7 @@
 use runyard_proto::{CommandJob, input, piece::Piece};
 
 use super::Error;
-use crate::{braces::expressions, diagnostic::suggest, macros};
+use crate::{diagnostic::suggest, macros, template::expressions};
 
 /// Far above real use, and it bounds what a long value named over and over expands to.
 const MAX_EXPRESSIONS: usize = 2000;

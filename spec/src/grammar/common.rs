@@ -2,8 +2,8 @@
 
 use super::shape::{Check, Keys, Object, Shape, Shape::*};
 use crate::{
-    diagnostic::Result, environment, job, names, ports, reader::Reader, reference, resources,
-    yaml::Node,
+    diagnostic::Result, environment, inputs_outputs, job, names, reader::Reader, reference,
+    resources, yaml::Node,
 };
 
 pub(super) const ENVIRONMENT: Shape = By(
@@ -42,7 +42,7 @@ pub(super) const OUTPUTS: Shape = By(
             names::pipeline_port,
             |reader, node| match reader.is_binding(node) {
                 true => Ok(()),
-                false => ports::read_output(reader, node).map(drop),
+                false => inputs_outputs::read_output(reader, node).map(drop),
             },
         )
     },
@@ -196,7 +196,7 @@ fn check_input(reader: &mut Reader, node: &Node) -> Result<()> {
         );
         return Ok(());
     }
-    ports::read_input(reader, node).map(drop)
+    inputs_outputs::read_input(reader, node).map(drop)
 }
 
 fn check_path(reader: &mut Reader, node: &Node) -> Result<()> {

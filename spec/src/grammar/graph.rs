@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::{
-    braces::expressions,
     diagnostic::{Result, suggest},
+    template::expressions,
     yaml::{Entry, Node, Value},
 };
 

@@ -26,7 +26,7 @@ pub(crate) use self::{
     pipeline::is_key_of_steps,
     shape::{Object, Shape, choose, number},
 };
-use crate::{Definition, Kind, diagnostic::Result, parents, reader::Reader, yaml::Node};
+use crate::{Definition, Kind, composite, diagnostic::Result, reader::Reader, yaml::Node};
 
 const JOBS: &[(&str, Object)] = &[
     ("sweep", sweep::JOB),
@@ -80,7 +80,7 @@ pub(crate) fn read(reader: &mut Reader, root: &Node, kind: Kind) -> Result<Defin
             Kind::Job if name == "spark" => {
                 Definition::Job(crate::spark::read_job(reader, root)?.into())
             }
-            Kind::Job => Definition::Job(parents::read(reader, root, name)?.into()),
+            Kind::Job => Definition::Job(composite::read(reader, root, name)?.into()),
             Kind::Schedule => Definition::Schedule(crate::schedule::read(reader, root)?.into()),
             Kind::Compute => Definition::Instance(crate::instance::read(reader, root)?.into()),
             Kind::OnlineEndpoint | Kind::BatchEndpoint => {

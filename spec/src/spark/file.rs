@@ -13,7 +13,7 @@ use crate::{
     diagnostic::Result,
     environment,
     fields::Fields,
-    job, ports,
+    inputs_outputs, job,
     reader::Reader,
     resources,
     yaml::Node,
@@ -31,8 +31,8 @@ const COMMON_SETTINGS: [&str; 5] = [
 pub(crate) fn read_job(reader: &mut Reader, root: &Node) -> Result<JobSpec> {
     let described = job::describe(reader, &Fields::checked(root, "a Spark job"))?;
     let ports = (
-        ports::read_inputs(reader, root.get("inputs"))?,
-        ports::read_outputs(reader, root.get("outputs"))?,
+        inputs_outputs::read_inputs(reader, root.get("inputs"))?,
+        inputs_outputs::read_outputs(reader, root.get("outputs"))?,
     );
     let command = read(reader, root, None, ports, described.compute.is_empty())?;
     Ok(JobSpec {

@@ -3,11 +3,11 @@
 use runyard_proto::Spark;
 
 const DYNAMIC: &str = "spark.dynamicAllocation.enabled";
-const MOST_EXECUTORS: u32 = 10_000;
-const MOST_CORES: u32 = 1024;
+const MAX_EXECUTORS: u32 = 10_000;
+const MAX_CORES: u32 = 1024;
 const DEFAULT_MEMORY: u64 = 1 << 30;
 /// Spark refuses less.
-const LEAST_MEMORY: u64 = 450 << 20;
+const MIN_MEMORY: u64 = 450 << 20;
 /// The launcher sets these.
 const RESERVED: [&str; 9] = [
     "spark.master",
@@ -48,7 +48,7 @@ impl Shape {
         };
         let memory = |key: &str| {
             value(key).map_or(Ok(DEFAULT_MEMORY), |text| {
-                let bytes = parse_memory(text).filter(|bytes| *bytes >= LEAST_MEMORY);
+                let bytes = parse_memory(text).filter(|bytes| *bytes >= MIN_MEMORY);
                 bytes.ok_or_else(|| {
                     format!(
                         "{key} is `{text}`, but must be at least 450m, written as in `512m` or `2g`"
@@ -63,19 +63,19 @@ impl Shape {
                 return Err(format!("{DYNAMIC} is `{other}`, but must be true or false"));
             }
         };
-        count("spark.driver.cores", 1, MOST_CORES)?;
+        count("spark.driver.cores", 1, MAX_CORES)?;
         let executors = if is_dynamic {
-            let most = count("spark.dynamicAllocation.maxExecutors", 1, MOST_EXECUTORS)?
+            let most = count("spark.dynamicAllocation.maxExecutors", 1, MAX_EXECUTORS)?
                 .ok_or("dynamic allocation needs spark.dynamicAllocation.maxExecutors; add it under `conf`")?;
             count("spark.dynamicAllocation.minExecutors", 0, most)?;
             count("spark.executor.instances", 0, most)?;
             most
         } else {
-            count("spark.executor.instances", 1, MOST_EXECUTORS)?.unwrap_or(1)
+            count("spark.executor.instances", 1, MAX_EXECUTORS)?.unwrap_or(1)
         };
         Ok(Self {
             executors,
-            executor_cores: count("spark.executor.cores", 1, MOST_CORES)?.unwrap_or(1),
+            executor_cores: count("spark.executor.cores", 1, MAX_CORES)?.unwrap_or(1),
             executor_memory: memory("spark.executor.memory")?,
             driver_memory: memory("spark.driver.memory")?,
             is_dynamic,

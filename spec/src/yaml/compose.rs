@@ -1,11 +1,11 @@
 //! Making trees from the parts of others. Each part keeps its place, and so its line and its folder.
 
 use super::{Entry, Node, Scalar, Value};
-use crate::diagnostic::{Place, Result};
+use crate::diagnostic::{Result, Span};
 
 impl Node {
     /// It stays text, whatever it looks like.
-    pub fn text_at(place: &Place, text: &str) -> Self {
+    pub fn text_at(place: &Span, text: &str) -> Self {
         Self {
             value: Value::Scalar(Scalar {
                 text: text.into(),
@@ -15,7 +15,7 @@ impl Node {
         }
     }
 
-    pub fn null_at(place: &Place) -> Self {
+    pub fn null_at(place: &Span) -> Self {
         Self {
             value: Value::Scalar(Scalar::plain("")),
             place: place.clone(),

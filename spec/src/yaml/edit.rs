@@ -1,7 +1,7 @@
 //! Changing a tree from the command line, before it is validated.
 
 use super::{Entry, Node, Scalar, Value};
-use crate::diagnostic::{Place, Result, Source};
+use crate::diagnostic::{Result, Source, Span};
 
 /// `a.b=value`. As in a file, `true` is a boolean and `null` removes the key.
 pub(crate) fn set(root: &mut Node, assignment: &str) -> Result<()> {
@@ -58,8 +58,8 @@ pub(crate) fn set_tag(root: &mut Node, name: &str, value: &str) -> Result<()> {
     )
 }
 
-fn argument(root: &Node, name: String) -> Place {
-    Place::whole(Source {
+fn argument(root: &Node, name: String) -> Span {
+    Span::whole(Source {
         name,
         text: String::new(),
         folder: root.place.source.folder.clone(),

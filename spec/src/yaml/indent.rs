@@ -5,7 +5,7 @@
 use saphyr_parser::{Parser, ScanError};
 
 /// Each repair reads the text again.
-const MOST_BYTES_READ: usize = 32 << 20;
+const MAX_BYTES_READ: usize = 32 << 20;
 
 /// `None` if that is not all that is wrong with it.
 pub(super) fn repaired(text: &str) -> Option<String> {
@@ -14,7 +14,7 @@ pub(super) fn repaired(text: &str) -> Option<String> {
         .iter()
         .map(|line| line.len() - line.trim_start_matches([' ', '-']).len())
         .max()?;
-    while bytes_read < MOST_BYTES_READ {
+    while bytes_read < MAX_BYTES_READ {
         let text = lines.join("\n");
         bytes_read += text.len();
         let Some(error) = first_error(&text) else {

@@ -13,12 +13,12 @@ pub(crate) use self::{
     scalar::{Scalar, ScalarType},
     source::{read_source, read_text},
 };
-use crate::diagnostic::{Diagnostic, Place, Result, Source, suggest};
+use crate::diagnostic::{Diagnostic, Result, Source, Span, suggest};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Node {
     pub value: Value,
-    pub place: Place,
+    pub place: Span,
 }
 
 #[derive(Clone, Debug)]
@@ -32,7 +32,7 @@ pub(crate) enum Value {
 #[derive(Clone, Debug)]
 pub(crate) struct Entry {
     pub key: String,
-    pub place: Place,
+    pub place: Span,
     pub node: Node,
 }
 
@@ -52,7 +52,7 @@ impl Node {
         };
         Self {
             value: Value::Mapping(Vec::new()),
-            place: Place::whole(source),
+            place: Span::whole(source),
         }
     }
 

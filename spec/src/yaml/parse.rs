@@ -5,7 +5,7 @@ use std::{collections::HashMap, path::Path};
 use saphyr_parser::{Event, Parser, ScalarStyle, ScanError, StrInput};
 
 use super::{Entry, Node, Scalar, Value, indent, read_source};
-use crate::diagnostic::{Diagnostic, Place, Result};
+use crate::diagnostic::{Diagnostic, Result, Span};
 
 const MAX_DEPTH: usize = 64;
 /// Bounds what aliases may expand to, in bytes of memory, roughly.
@@ -16,20 +16,20 @@ pub(crate) fn parse_file(path: &Path) -> Result<Node> {
 }
 
 pub(crate) fn parse_built_in(name: &str, text: &str) -> Result<Node> {
-    parse(&Place::whole(crate::diagnostic::Source {
+    parse(&Span::whole(crate::diagnostic::Source {
         name: name.into(),
         text: text.into(),
         folder: ".".into(),
     }))
 }
 
-pub(crate) fn parse(file: &Place) -> Result<Node> {
+pub(crate) fn parse(file: &Span) -> Result<Node> {
     let text = &file.source.text;
     parse_text(file, text)
         .or_else(|error| indent::repaired(text).map_or(Err(error), |text| parse_text(file, &text)))
 }
 
-fn parse_text(file: &Place, text: &str) -> Result<Node> {
+fn parse_text(file: &Span, text: &str) -> Result<Node> {
     let mut builder = Builder {
         parser: Parser::new_from_str(text),
         file,
@@ -58,7 +58,7 @@ fn parse_text(file: &Place, text: &str) -> Result<Node> {
 
 struct Builder<'a> {
     parser: Parser<'a, StrInput<'a>>,
-    file: &'a Place,
+    file: &'a Span,
     anchors: HashMap<usize, Anchor>,
     weight: usize,
 }
@@ -69,7 +69,7 @@ struct Anchor {
 }
 
 impl<'a> Builder<'a> {
-    fn next(&mut self) -> Result<(Event<'a>, Place)> {
+    fn next(&mut self) -> Result<(Event<'a>, Span)> {
         match self.parser.next_event() {
             Some(Ok((event, span))) => Ok((event, self.file.at_line(span.start.line()))),
             Some(Err(error)) => Err(self.syntax_error(&error)),
@@ -77,7 +77,7 @@ impl<'a> Builder<'a> {
         }
     }
 
-    fn node(&mut self, event: Event<'a>, place: Place, depth: usize) -> Result<Node> {
+    fn node(&mut self, event: Event<'a>, place: Span, depth: usize) -> Result<Node> {
         if depth > MAX_DEPTH {
             return Err(too_deep(&place));
         }
@@ -178,7 +178,7 @@ impl<'a> Builder<'a> {
         Ok(entries)
     }
 
-    fn charge(&mut self, weight: usize, place: &Place) -> Result<()> {
+    fn charge(&mut self, weight: usize, place: &Span) -> Result<()> {
         self.weight += weight;
         if self.weight > MAX_WEIGHT {
             let error = place.error(format!(
@@ -225,7 +225,7 @@ impl<'a> Builder<'a> {
     }
 }
 
-fn too_deep(place: &Place) -> Diagnostic {
+fn too_deep(place: &Span) -> Diagnostic {
     place
         .error(format!("values are nested more than {MAX_DEPTH} deep"))
         .with_hint("flatten them")

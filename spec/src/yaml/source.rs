@@ -8,11 +8,11 @@ use std::{
 
 use runyard_proto::text;
 
-use crate::diagnostic::{Place, Result, Source};
+use crate::diagnostic::{Result, Source, Span};
 
 const MAX_FILE_BYTES: u64 = 4 << 20;
 
-pub(crate) fn read_source(path: &Path) -> Result<Place> {
+pub(crate) fn read_source(path: &Path) -> Result<Span> {
     let folder = path
         .parent()
         .filter(|folder| !folder.as_os_str().is_empty())
@@ -21,9 +21,9 @@ pub(crate) fn read_source(path: &Path) -> Result<Place> {
 }
 
 /// With `\n` for every line end.
-pub(crate) fn read_text(name: &str, folder: &Path, from: io::Result<impl Read>) -> Result<Place> {
+pub(crate) fn read_text(name: &str, folder: &Path, from: io::Result<impl Read>) -> Result<Span> {
     let place = |text| {
-        Place::whole(Source {
+        Span::whole(Source {
             name: name.into(),
             text,
             folder: folder.into(),

@@ -8,7 +8,7 @@ use crate::{
     faults::{Excuse, Storm},
     results::{Composite, Kind},
     site::{MACHINES, Site},
-    support::{Yard, children, eventually, stdout, text},
+    support::{TestHome, children, eventually, stdout, text},
     work::{Job, STEPS, Work},
 };
 
@@ -26,7 +26,7 @@ pub struct Audit {
 }
 
 impl Audit {
-    pub fn of(client: &Yard, site: &Site, storm: &Storm, followed: &[(&Work, Output)]) -> Self {
+    pub fn of(client: &TestHome, site: &Site, storm: &Storm, followed: &[(&Work, Output)]) -> Self {
         let mut audit = Self::default();
         eventually(|| {
             audit.leaks = leaks(client, site);
@@ -66,7 +66,7 @@ impl Audit {
 
     fn check_run(
         &mut self,
-        client: &Yard,
+        client: &TestHome,
         storm: &Storm,
         job: &Job,
         run: &Value,
@@ -177,7 +177,13 @@ impl Audit {
         }
     }
 
-    fn check_composite(&mut self, client: &Yard, job: &Composite, run: &Value, followed: &Output) {
+    fn check_composite(
+        &mut self,
+        client: &TestHome,
+        job: &Composite,
+        run: &Value,
+        followed: &Output,
+    ) {
         let name = run["name"].as_str().unwrap();
         if run["status"] != "Completed" || !followed.status.success() {
             return self.lost.push(format!(
@@ -230,7 +236,7 @@ impl Audit {
     }
 }
 
-fn leaks(client: &Yard, site: &Site) -> Vec<String> {
+fn leaks(client: &TestHome, site: &Site) -> Vec<String> {
     let listed = client.output("compute list-nodes -n cluster -o tsv --query [].[name,reason]");
     let mut found: Vec<_> = (text(&listed.stdout) + &text(&listed.stderr))
         .lines()
@@ -247,16 +253,16 @@ fn leaks(client: &Yard, site: &Site) -> Vec<String> {
         .chain(site.schedulers.iter().map(|it| &it.daemon))
         .map(|it| it.process.0.id())
         .collect();
-    for yard in site.schedulers.iter().map(|scheduler| &scheduler.yard) {
+    for home in site.schedulers.iter().map(|scheduler| &scheduler.home) {
         let folders = ["home/nodes".into(), "home/cache/pins".into()]
             .into_iter()
             .chain(MACHINES.map(|name| format!("machines/{name}/cache/pins")));
         let left = folders
-            .flat_map(|folder: String| children(yard.path(&folder)))
-            .chain(yard.attempt_folders());
+            .flat_map(|folder: String| children(home.path(&folder)))
+            .chain(home.attempt_folders());
         found.extend(left.map(|path| format!("folder {}", path.display())));
         found.extend(
-            yard.processes()
+            home.processes()
                 .iter()
                 .filter(|(pid, _)| !daemons.contains(pid))
                 .map(|(_, line)| format!("process {line}")),

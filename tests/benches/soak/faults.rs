@@ -17,7 +17,7 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use crate::{
     site::{MACHINES, Site},
-    support::{Yard, text, wait_until},
+    support::{TestHome, text, wait_until},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -112,7 +112,7 @@ impl Storm {
     }
 
     /// One fault, after a random pause. When it returns, everything is there again.
-    pub fn strike(&mut self, site: &mut Site, client: &Yard) {
+    pub fn strike(&mut self, site: &mut Site, client: &TestHome) {
         if self.rest_of_round.is_empty() {
             self.rest_of_round = self.round.clone();
             self.rest_of_round.shuffle(&mut self.random);
@@ -154,7 +154,7 @@ impl Storm {
                 let mut agents: Vec<_> = site
                     .schedulers
                     .iter()
-                    .flat_map(|scheduler| scheduler.yard.processes())
+                    .flat_map(|scheduler| scheduler.home.processes())
                     .collect();
                 agents.retain(|(_, line)| {
                     line.contains(" agent --dir ") && line.contains("/home/nodes/")

@@ -39,7 +39,7 @@ fn main() -> ExitCode {
         ["sqlite", "postgres"].contains(&store.as_str()),
         "--store is sqlite or postgres"
     );
-    support::bed::set_up(&["docker", "dockerd", "postgres", "minio"]);
+    support::components::set_up(&["docker", "dockerd", "postgres", "minio"]);
     println!("{runs} runs on {store}, with --seed {seed}");
     let (mut random, began) = (StdRng::seed_from_u64(seed.into()), Instant::now());
     let jobs: Vec<_> = (0..runs)

@@ -4,7 +4,7 @@ use std::{fs, process::Output};
 
 use rand::{RngExt, rngs::StdRng, seq::IndexedRandom};
 
-use crate::support::{Yard, bed, lines};
+use crate::support::{TestHome, components, lines};
 
 const FILES: u64 = 12;
 
@@ -31,7 +31,9 @@ impl Composite {
         Self {
             number,
             kind,
-            environment: [bed::IN_CONTAINER, bed::ON_HOST].choose(random).unwrap(),
+            environment: [components::IN_CONTAINER, components::ON_HOST]
+                .choose(random)
+                .unwrap(),
             compute: ["pool", "cluster"].choose(random).unwrap(),
             first: 100 * random.random_range(1..=8),
         }
@@ -42,7 +44,7 @@ impl Composite {
         lines(self.first..=self.first + FILES - 1)
     }
 
-    pub fn submit_and_follow(&self, client: &Yard) -> Output {
+    pub fn submit_and_follow(&self, client: &TestHome) -> Output {
         let file = format!("job-of-{}.yml", self.number);
         client.write(
             &file,
@@ -58,7 +60,7 @@ impl Composite {
             .finish_or_end()
     }
 
-    fn job(&self, client: &Yard) -> String {
+    fn job(&self, client: &TestHome) -> String {
         let Self {
             number,
             environment,
@@ -137,7 +139,7 @@ command: |
         }
     }
 
-    pub fn has_right_result(&self, client: &Yard, run: &str) -> bool {
+    pub fn has_right_result(&self, client: &TestHome, run: &str) -> bool {
         client.ok(&format!(
             "job download -n {run} --output-name result -p got --overwrite"
         ));

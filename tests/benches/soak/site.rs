@@ -3,9 +3,8 @@
 use std::fs;
 
 use crate::support::{
-    Daemon, Yard,
-    bed::Engine,
-    children,
+    Daemon, TestHome, children,
+    components::SecondDocker,
     proxy::Proxy,
     services::{Minio, Postgres, free_port, http_status},
     wait_for, wait_until,
@@ -19,7 +18,7 @@ pub struct Scheduler {
     pub daemon: Daemon,
     /// Clients and attached machines come through it.
     pub proxy: Proxy,
-    pub yard: Yard,
+    pub home: TestHome,
     port: u16,
 }
 
@@ -27,15 +26,15 @@ pub struct Scheduler {
 pub struct Site {
     pub agents: Vec<Daemon>,
     pub schedulers: Vec<Scheduler>,
-    pub engine: Engine,
+    pub engine: SecondDocker,
     pub services: Option<(Postgres, Minio)>,
 }
 
 impl Site {
     /// Returns a client of it too.
-    pub fn start(on_postgres: bool) -> (Yard, Self) {
+    pub fn start(on_postgres: bool) -> (TestHome, Self) {
         let (engine, services) = (
-            Engine::start(&[]),
+            SecondDocker::start(&[]),
             on_postgres.then(|| (Postgres::start(), Minio::start())),
         );
         let places = services.as_ref().map(|(postgres, minio)| {
@@ -49,18 +48,18 @@ impl Site {
                 proxy.port,
                 places.clone().unwrap_or_default()
             );
-            let yard = Yard::with_config(&config).with_variable("DOCKER_HOST", &engine.host);
+            let home = TestHome::with_config(&config).with_variable("DOCKER_HOST", &engine.host);
             Scheduler {
-                daemon: yard.serve(&format!("127.0.0.1:{port}")),
+                daemon: home.serve(&format!("127.0.0.1:{port}")),
                 proxy,
-                yard,
+                home,
                 port,
             }
         };
         let schedulers: Vec<_> = (0..1 + usize::from(on_postgres))
             .map(start_scheduler)
             .collect();
-        let first = &schedulers[0].yard;
+        let first = &schedulers[0].home;
         let status = wait_for("the leader to know its standby", || {
             Some(first.json("server status"))
                 .filter(|status| status["addresses"][schedulers.len() - 1].is_string())
@@ -77,7 +76,7 @@ impl Site {
             .iter()
             .map(|it| it.as_str().unwrap())
             .collect();
-        let client = Yard::new()
+        let client = TestHome::new()
             .with_variable("DOCKER_HOST", &engine.host)
             .with_variable("RUNYARD_SERVER", addresses.join(","))
             .with_variable("RUNYARD_TOKEN", first.read("home/token"))
@@ -118,8 +117,8 @@ impl Site {
             .tempdir()
             .unwrap()
             .keep();
-        for (number, Scheduler { yard, .. }) in self.schedulers.iter().enumerate() {
-            let files = children(yard.path("")).chain(children(yard.path("home")));
+        for (number, Scheduler { home, .. }) in self.schedulers.iter().enumerate() {
+            let files = children(home.path("")).chain(children(home.path("home")));
             for log in
                 files.filter(|path| path.extension().is_some_and(|extension| extension == "log"))
             {

@@ -6,7 +6,7 @@ use rand::{RngExt, rngs::StdRng, seq::IndexedRandom};
 
 use crate::{
     results::Composite,
-    support::{Yard, bed, lines},
+    support::{TestHome, components, lines},
 };
 
 pub const STEPS: u64 = 4;
@@ -35,7 +35,7 @@ impl Work {
         }
     }
 
-    pub fn submit_and_follow(&self, client: &Yard) -> Output {
+    pub fn submit_and_follow(&self, client: &TestHome) -> Output {
         match self {
             Self::Plain(job) => job.submit_and_follow(client),
             Self::Composite(job) => job.submit_and_follow(client),
@@ -68,7 +68,7 @@ impl Job {
     }
 
     /// The same command a person would use, which must ride out every fault by itself.
-    pub fn submit_and_follow(&self, client: &Yard) -> Output {
+    pub fn submit_and_follow(&self, client: &TestHome) -> Output {
         let Self {
             number,
             exit_code,
@@ -77,10 +77,10 @@ impl Job {
             ..
         } = self;
         let (environment, wget, ledger) = match self.is_in_container {
-            true => (bed::IN_CONTAINER, "wget".into(), "/dev/null".into()),
+            true => (components::IN_CONTAINER, "wget".into(), "/dev/null".into()),
             false => (
-                bed::ON_HOST,
-                format!("'{}' wget", bed::tool("busybox").display()),
+                components::ON_HOST,
+                format!("'{}' wget", components::tool("busybox").display()),
                 client.path("ledger"),
             ),
         };

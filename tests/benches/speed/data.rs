@@ -18,9 +18,9 @@ use crate::{
 
 pub fn of_a_large_file() {
     let (site, bytes) = (Site::start(), scaled(5_000_000_000));
-    let (size, path) = (format!("{} GB", bytes as f64 / 1e9), site.yard.path("data"));
+    let (size, path) = (format!("{} GB", bytes as f64 / 1e9), site.home.path("data"));
     site.shell(&format!("head -c {bytes} /dev/urandom >data"));
-    site.yard
+    site.home
         .ok("data create --name large --type uri_file --path data");
     let copy = || {
         site.shell("sync");
@@ -110,26 +110,26 @@ fn written_by(pid: u32) -> u64 {
 pub fn of_many_files() {
     let (site, count) = (Site::start(), scaled(100_000));
     (0..count).for_each(|number| {
-        site.yard.write(
+        site.home.write(
             &format!("code/{}/{number}.py", number / 100),
             number.to_string(),
         )
     });
     // A younger file is read every time, since it could change and keep its time.
     let settled = SystemTime::now() + Duration::from_secs(4);
-    site.yard
+    site.home
         .ok("compute create --name empty --type attached --set allow_host_environment=true");
     let submit = format!(
         "job create -f {}",
-        site.yard
+        site.home
             .job("true", "environment: host\ncompute: empty\ncode: code")
     );
     poll("the files to age", || SystemTime::now() > settled);
-    site.yard.ok(&submit);
+    site.home.ok(&submit);
     site.shell("sync");
     let [own, find] = medians(
         scaled(11),
-        [&mut || seconds(|| site.yard.ok(&submit)), &mut || {
+        [&mut || seconds(|| site.home.ok(&submit)), &mut || {
             seconds(|| site.shell("find code -type f -printf '%s %T@ %p\\n' >/dev/null"))
         }],
     );

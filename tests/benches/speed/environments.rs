@@ -11,7 +11,7 @@ use std::{
 
 use crate::{
     site::{Site, poll},
-    support::{bed, machines, option, stdout},
+    support::{components, machines, option, stdout},
     table::{Target, duration, row},
 };
 
@@ -32,10 +32,10 @@ const PASSED_ON: [&str; 8] = [
 ];
 
 pub fn measure() {
-    let (site, base) = (Site::start(), machines::image());
+    let (site, base) = (Site::start(), &machines::image());
     let (conda_file, packages) = match option("--divide", 1) {
         1 => (
-            fs::read_to_string(bed::repository().join("examples/diabetes/conda.yml")).unwrap(),
+            fs::read_to_string(components::repository().join("examples/diabetes/conda.yml")).unwrap(),
             "mlflow, sklearn.linear_model",
         ),
         _ => {
@@ -60,21 +60,21 @@ pub fn measure() {
         ),
     ];
     for (work, conda_file, most) in stages {
-        site.yard.write("context/conda.yml", conda_file);
+        site.home.write("context/conda.yml", conda_file);
         let rest = format!(
             "compute: pool\nenvironment: {{image: '{base}', conda_file: context/conda.yml}}"
         );
         let own = lines_after(&mut site.job(&format!("python -c \"{script}\""), &rest));
-        poll("the bytecode", || site.yard.owned("containers").is_empty());
+        poll("the bytecode", || site.home.owned("containers").is_empty());
 
         let build = r#"docker build --quiet --no-cache --network host --tag "$0" context >&2 &&
                        docker run --rm --network host "$0" /env/bin/python -c "$1""#;
         let built = lines_after(
             Command::new("sh")
                 .args(["-c", build, &image, &script])
-                .current_dir(site.yard.path("")),
+                .current_dir(site.home.path("")),
         );
-        bed::docker(&["rmi", &image]);
+        components::docker(&["rmi", &image]);
         let shown = |[first, imported]: [f64; 2]| {
             format!(
                 "{} ({} with its imports)",
@@ -100,7 +100,7 @@ fn write_context(site: &Site, base: &str) {
         ["SSL_CERT_FILE", "PIP_CERT", "MAMBA_SSL_VERIFY"].map(|name| format!("{name}=/ca.crt "));
     let install = "/micromamba create --yes --no-rc --prefix /env --file /conda.yml && /micromamba clean --all --force-pkgs-dirs --yes";
     let variables: String = set.chain(trust).collect();
-    site.yard.write(
+    site.home.write(
         "context/Dockerfile",
         format!(
             "FROM {base}\nCOPY micromamba ca.crt conda.yml /\nRUN export {variables}PIP_NO_CACHE_DIR=1 && {install}\n"
@@ -108,12 +108,12 @@ fn write_context(site: &Site, base: &str) {
     );
     fs::copy(
         std::env::var("SSL_CERT_FILE").unwrap_or(CA_BUNDLE.into()),
-        site.yard.path("context/ca.crt"),
+        site.home.path("context/ca.crt"),
     )
     .unwrap();
     fs::copy(
         stdout(Command::new("sh").args(["-c", "command -v micromamba"])).trim(),
-        site.yard.path("context/micromamba"),
+        site.home.path("context/micromamba"),
     )
     .unwrap();
 }

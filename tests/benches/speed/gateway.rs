@@ -2,7 +2,7 @@
 
 use crate::{
     scaled,
-    support::{Yard, serving::Caller},
+    support::{TestHome, serving::Caller},
     table::{self, Target},
 };
 
@@ -10,16 +10,16 @@ const SCRIPT: &str =
     "import os\ndef init(): pass\ndef run(body): return int(os.environ['RUNYARD_PORT_server'])";
 
 pub fn measure() {
-    let yard = Yard::new().with_serving_python();
-    yard.write("src/score.py", SCRIPT);
+    let home = TestHome::new().with_serving_python();
+    home.write("src/score.py", SCRIPT);
     let program = "environment: host\ncode_configuration: {code: src, scoring_script: score.py}";
-    yard.write(
+    home.write(
         "d.yml",
         format!("name: blue\nendpoint_name: web\n{program}"),
     );
-    yard.ok("online-endpoint create -n web");
-    yard.ok("online-deployment create -f d.yml --all-traffic");
-    let gateway = yard.caller("web");
+    home.ok("online-endpoint create -n web");
+    home.ok("online-deployment create -f d.yml --all-traffic");
+    let gateway = home.caller("web");
     let replica = Caller::new(
         format!("http://127.0.0.1:{}/score", gateway.post("{}").json()),
         String::new(),
@@ -38,5 +38,5 @@ pub fn measure() {
         (through - direct) * 1000.0,
         Target::AtMost(1.0, "ms added"),
     );
-    yard.ok("online-endpoint delete -n web");
+    home.ok("online-endpoint delete -n web");
 }

@@ -9,14 +9,14 @@ use crate::{
     peers::{Slurm, words},
     scaled,
     site::{ON_HOST, Site},
-    support::{bed::docker, machines},
+    support::{components::docker, machines},
     table::{Target, duration, medians, row, seconds},
 };
 
 pub fn measure() {
     let (site, slurm, lines) = (Site::start(), Slurm::start(), scaled(1_000_000));
     let line = format!("seq -f %099.0f {lines}");
-    let (seq, image) = (words(&line), machines::image());
+    let (seq, image) = (words(&line), &machines::image());
     let expected: String = (1..=lines)
         .map(|number| format!("{number:099}\n"))
         .collect();

@@ -21,7 +21,7 @@ mod throughput;
 
 use std::process::Command;
 
-use support::{bed, option, services::tool};
+use support::{components, option, services::tool};
 
 /// At full size, one step takes minutes.
 const WAIT_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(1800);
@@ -52,7 +52,7 @@ fn main() {
     if let Some((_, measure, _)) = CASES.iter().find(|(name, ..)| *name == inside) {
         return measure();
     }
-    bed::set_up(&[
+    components::set_up(&[
         "machine",
         "micromamba",
         "nomad",

@@ -5,7 +5,7 @@ use std::{fs, process::Command};
 use crate::{
     peers::{Nomad, Slurm},
     site::{ON_HOST, Site},
-    support::{Daemon, bed, stdout},
+    support::{Daemon, components, stdout},
     table::{Target, figure, row},
 };
 
@@ -62,17 +62,20 @@ fn children_of(daemon: &Daemon) -> Vec<u32> {
 
 pub fn measure() {
     let site = Site::start();
-    stdout(&mut site.job("true", &format!("{}\ncompute: pool", bed::IN_CONTAINER)));
-    let name = site.yard.submit("echo started; exec sleep 600", ON_HOST);
-    site.yard.wait_for_log(&name, "started");
+    stdout(&mut site.job(
+        "true",
+        &format!("{}\ncompute: pool", components::IN_CONTAINER),
+    ));
+    let name = site.home.submit("echo started; exec sleep 600", ON_HOST);
+    site.home.wait_for_log(&name, "started");
     let own = [
         vec![pid(&site.server)],
         vec![pid(&site.agent)],
         children_of(&site.agent),
     ]
     .map(mib_with_data);
-    site.yard.ok(&format!("job cancel -n {name}"));
-    site.yard.expect(&name, "Canceled");
+    site.home.ok(&format!("job cancel -n {name}"));
+    site.home.expect(&name, "Canceled");
 
     let (nomad, slurm) = (Nomad::start(), Slurm::start());
     let end_job = nomad.start_waiting_job();

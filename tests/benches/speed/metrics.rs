@@ -11,7 +11,7 @@ use crate::{
     scaled,
     site::{ON_HOST, Site, poll},
     support::{
-        Daemon, bed,
+        Daemon, components,
         services::{free_port, tool},
         stdout,
     },
@@ -22,7 +22,7 @@ pub fn measure() {
     let (site, calls, points) = (Site::start(), scaled(2000), scaled(100_000));
     let (python, script) = (
         tool("python-mlflow3"),
-        bed::repository().join("tests/benches/speed/log_metrics.py"),
+        components::repository().join("tests/benches/speed/log_metrics.py"),
     );
     let line = format!(
         "'{}' '{}' {calls} {points}",
@@ -39,7 +39,7 @@ pub fn measure() {
             .env("MLFLOW_TRACKING_URI", format!("http://127.0.0.1:{port}"));
         client
             .env("MLFLOW_DISABLE_TELEMETRY", "true")
-            .current_dir(site.yard.path(""));
+            .current_dir(site.home.path(""));
         client
     };
     let (idle_port, _idle_server) = serve_nothing(points);
@@ -70,12 +70,12 @@ pub fn measure() {
     ]);
     command
         .arg(port.to_string())
-        .current_dir(site.yard.path(""));
+        .current_dir(site.home.path(""));
     command.envs([
         ("MLFLOW_DISABLE_TELEMETRY", "true"),
         ("MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false"),
     ]);
-    let mut server = Daemon::start(command, site.yard.path("mlflow.log"));
+    let mut server = Daemon::start(command, site.home.path("mlflow.log"));
     poll("MLflow's server", || {
         assert!(server.is_running(), "{}", server.log());
         TcpStream::connect(("127.0.0.1", port)).is_ok()

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use crate::{
     scaled,
     site::{ON_HOST, Site},
-    support::Yard,
+    support::TestHome,
     table::{Target, duration, medians, row, seconds},
 };
 
@@ -21,7 +21,7 @@ struct Browser {
 }
 
 impl Browser {
-    fn of(yard: &Yard) -> Self {
+    fn of(home: &TestHome) -> Self {
         runyard_client::tls::install_provider();
         Self {
             runtime: tokio::runtime::Runtime::new().unwrap(),
@@ -30,8 +30,8 @@ impl Browser {
                 .timeout(Duration::from_secs(600))
                 .build()
                 .unwrap(),
-            url: format!("http://{}", yard.read("home/listen")),
-            token: yard.read("home/token").trim().into(),
+            url: format!("http://{}", home.read("home/listen")),
+            token: home.read("home/token").trim().into(),
         }
     }
 
@@ -82,7 +82,7 @@ impl Browser {
 
 pub fn of_many_runs() {
     let (site, count) = (Site::start(), scaled(100_000).max(20));
-    let browser = Browser::of(&site.yard);
+    let browser = Browser::of(&site.home);
     let searches = [
         ("the newest", json!({})),
         ("those with a word", json!({"words": ["run-1-of"]})),
@@ -122,11 +122,11 @@ pub fn of_many_runs() {
 
 pub fn of_a_long_log() {
     let (site, bytes) = (Site::start(), scaled(1_000_000_000));
-    let browser = Browser::of(&site.yard);
+    let browser = Browser::of(&site.home);
     let print = |bytes: u64| format!("seq {bytes} | head -c {bytes}; echo needle");
-    let [short, long] = [bytes / 10, bytes].map(|bytes| site.yard.submit(&print(bytes), ON_HOST));
+    let [short, long] = [bytes / 10, bytes].map(|bytes| site.home.submit(&print(bytes), ON_HOST));
     for name in [&short, &long] {
-        site.yard.expect(name, "Completed");
+        site.home.expect(name, "Completed");
     }
     site.shell(&format!("({}) >copy", print(bytes)));
     let jump = |name: &str, length: u64| {

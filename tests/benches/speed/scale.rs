@@ -27,7 +27,7 @@ use tokio_stream::wrappers::UnboundedReceiverStream;
 use crate::{
     memory, scaled,
     site::{self, CONFIG, poll},
-    support::{Yard, services::free_port},
+    support::{TestHome, services::free_port},
     table::{self, duration, figure, rate, row, seconds},
 };
 
@@ -108,12 +108,12 @@ pub fn measure() {
 }
 
 fn at_size(runs: u64, nodes: u64) -> Figures {
-    let (yard, fleet) = (Yard::with_config(CONFIG), Arc::new(Fleet::default()));
-    let mut server = yard.serve(&format!("127.0.0.1:{}", free_port()));
+    let (home, fleet) = (TestHome::with_config(CONFIG), Arc::new(Fleet::default()));
+    let mut server = home.serve(&format!("127.0.0.1:{}", free_port()));
     let (runtime, target, token) = (
         Runtime::new().unwrap(),
-        site::target(&yard),
-        JoinToken::from_text(&yard.pool()).unwrap(),
+        site::target(&home),
+        JoinToken::from_text(&home.pool()).unwrap(),
     );
     let _context = runtime.enter();
     let joining = Connection::new(&target, &token.secret).unwrap();
@@ -142,7 +142,7 @@ fn at_size(runs: u64, nodes: u64) -> Figures {
     let user = |number| {
         Connection::new(
             &target,
-            &yard.token_of(&format!("user-{number}"), "--role member"),
+            &home.token_of(&format!("user-{number}"), "--role member"),
         )
         .unwrap()
     };
@@ -170,7 +170,7 @@ fn at_size(runs: u64, nodes: u64) -> Figures {
             fleet.connected.load(Relaxed) == nodes
         });
     });
-    assert_eq!(yard.json("compute show -n pool")["queued_runs"], runs);
+    assert_eq!(home.json("compute show -n pool")["queued_runs"], runs);
 
     let cpu_before = cpu_seconds(server.process.0.id());
     let placing = seconds(|| {

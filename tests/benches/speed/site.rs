@@ -10,7 +10,7 @@ use runyard_proto::{
     CommandJob, EnvironmentSpec, JobEnvironment, JobResources, JobSpec, SubmitRunRequest, job_spec,
 };
 
-use crate::support::{Daemon, Yard, stdout};
+use crate::support::{Daemon, TestHome, stdout};
 
 pub const CONFIG: &str = "max_calls_per_second = 1000000";
 pub const ON_HOST: &str = "environment: host\ncompute: pool";
@@ -18,25 +18,25 @@ pub const ON_HOST: &str = "environment: host\ncompute: pool";
 pub struct Site {
     pub agent: Daemon,
     pub server: Daemon,
-    pub yard: Yard,
+    pub home: TestHome,
 }
 
 impl Site {
     pub fn start() -> Self {
-        let yard = Yard::with_config(CONFIG);
-        let server = yard.serve("127.0.0.1:0");
+        let home = TestHome::with_config(CONFIG);
+        let server = home.serve("127.0.0.1:0");
         Self {
-            agent: yard.attach("a", &yard.pool()),
+            agent: home.attach("a", &home.pool()),
             server,
-            yard,
+            home,
         }
     }
 
     /// `runyard job create --stream`.
     pub fn job(&self, command: &str, rest: &str) -> Command {
-        self.yard.command(&format!(
+        self.home.command(&format!(
             "job create --stream -f {}",
-            self.yard.job(command, rest)
+            self.home.job(command, rest)
         ))
     }
 
@@ -44,26 +44,26 @@ impl Site {
         stdout(
             Command::new("sh")
                 .args(["-c", script])
-                .current_dir(self.yard.path("")),
+                .current_dir(self.home.path("")),
         )
     }
 
     /// A run is cleared away after it has ended, which must not slow whoever is timed next.
     pub fn wait_for_clean_up(&self) {
-        poll("the clean-up", || self.yard.attempt_folders().is_empty());
+        poll("the clean-up", || self.home.attempt_folders().is_empty());
     }
 }
 
-pub fn target(yard: &Yard) -> Target {
+pub fn target(home: &TestHome) -> Target {
     Target {
-        addresses: vec![yard.json("server status")["url"].as_str().unwrap().into()],
+        addresses: vec![home.json("server status")["url"].as_str().unwrap().into()],
         ..Target::default()
     }
 }
 
 /// Within a runtime.
-pub fn connect(yard: &Yard) -> Connection {
-    Connection::new(&target(yard), &yard.read("home/token")).unwrap()
+pub fn connect(home: &TestHome) -> Connection {
+    Connection::new(&target(home), &home.read("home/token")).unwrap()
 }
 
 /// The job `true` on `pool`, as the command line would send it.

@@ -6,7 +6,7 @@ use crate::{
     peers::{HyperQueue, Nomad, Slurm, words},
     scaled,
     site::{ON_HOST, Site},
-    support::{bed, stdout},
+    support::{components, stdout},
     table::{Target, duration, medians, row, seconds},
 };
 
@@ -16,12 +16,12 @@ pub fn measure() {
         let mut job = site.job("true", rest);
         (seconds(|| stdout(&mut job)), site.wait_for_clean_up()).0
     };
-    let line = format!("docker run --rm --network host {} true", bed::IMAGE);
+    let line = format!("docker run --rm --network host {} true", components::IMAGE);
     let docker = words(&line);
     let [container, bare, slurm_container, process, srun] = medians(
         rounds,
         [
-            &mut || own(&format!("{}\ncompute: pool", bed::IN_CONTAINER)),
+            &mut || own(&format!("{}\ncompute: pool", components::IN_CONTAINER)),
             &mut || seconds(|| stdout(Command::new(docker[0]).args(&docker[1..]))),
             &mut || seconds(|| stdout(&mut slurm.srun(&docker))),
             &mut || own(ON_HOST),

@@ -15,7 +15,7 @@ use crate::{
     peers::{AT_ONCE, HyperQueue, Nomad, Slurm},
     scaled,
     site::{self, Site, poll},
-    support::{bed, stdout},
+    support::{components, stdout},
     table::{Target, medians, rate, row, seconds},
 };
 
@@ -63,7 +63,7 @@ pub fn of_processes() {
 
 pub fn of_containers() {
     let (site, count) = (Site::start(), scaled(100));
-    let own = |at_once| run_no_ops(&site, count, Some(bed::IMAGE), at_once);
+    let own = |at_once| run_no_ops(&site, count, Some(components::IMAGE), at_once);
     let bare = |at_once| on_the_engine(count, at_once);
     let [own_few, few, own_many, many] = medians(
         scaled(3),
@@ -100,14 +100,14 @@ fn nomad(count: u64, in_container: bool) -> String {
 /// Returns how many it ran in a second. Their size lets the node run `at_once` of them.
 fn run_no_ops(site: &Site, count: u64, image: Option<&str>, at_once: usize) -> f64 {
     let completed = || {
-        site.yard
+        site.home
             .list("job list --all-results")
             .iter()
             .filter(|run| run["status"] == "Completed")
             .count()
     };
     let (runtime, before) = (Runtime::new().unwrap(), completed());
-    let connection = runtime.block_on(async { site::connect(&site.yard) });
+    let connection = runtime.block_on(async { site::connect(&site.home) });
     let compute = || {
         let asked = async {
             connection
@@ -154,7 +154,7 @@ fn on_the_engine(count: u64, at_once: usize) -> f64 {
             ..HostConfig::default()
         });
         let body = ContainerCreateBody {
-            image: Some(bed::IMAGE.into()),
+            image: Some(components::IMAGE.into()),
             cmd: Some(vec!["true".into()]),
             host_config,
             ..<_>::default()

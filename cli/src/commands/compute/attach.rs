@@ -16,16 +16,16 @@ use super::compute_flags::{Described, Request};
 use crate::{
     commands::{DONE, Exit},
     connect::Context,
-    documents::{Overrides, Tags},
     error::{bad_input, refused},
+    load::{Overrides, Tags},
     output::{json, table},
     ssh, terminal,
 };
 
 const KUBERNETES: &str = "Kubernetes";
 const TOKEN_SECONDS: u64 = 900;
-const READY_PATIENCE: Duration = Duration::from_secs(60);
-const LOOK_AGAIN: Duration = Duration::from_millis(200);
+const READY_TIMEOUT: Duration = Duration::from_secs(60);
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
 #[derive(Args)]
 pub struct Arguments {
@@ -380,14 +380,14 @@ async fn attach_host(
             );
             return Ok(());
         }
-        if began.elapsed() > READY_PATIENCE {
+        if began.elapsed() > READY_TIMEOUT {
             let hint = format!("on that machine, run `{dir}/runyard doctor --dir {dir}`");
             return Err(refused(
                 format!("{destination}: waiting for its agent: {}", found.reason),
                 hint,
             ));
         }
-        tokio::time::sleep(LOOK_AGAIN).await;
+        tokio::time::sleep(POLL_INTERVAL).await;
     }
 }
 

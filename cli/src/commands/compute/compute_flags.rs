@@ -10,8 +10,8 @@ use tonic::Code;
 
 use crate::{
     Context,
-    documents::{self, Flag, Overrides, Tags, draft_of},
     error::{bad_input, refused},
+    load::{self, Flag, Overrides, Tags, draft_of},
     output::{instance, json, kubernetes},
 };
 
@@ -247,13 +247,13 @@ impl Request<'_> {
     }
 
     async fn validate(&self, context: &Context, draft: Draft) -> anyhow::Result<Described> {
-        let document = documents::validate(
+        let document = load::validate(
             &self.overrides.edit(draft, self.flags, self.tags)?,
             self.file,
             Kind::Compute,
         )?;
-        documents::accept(&document)?;
-        documents::require_waivers(context, &document).await?;
+        load::accept(&document)?;
+        load::require_waivers(context, &document).await?;
         match document.definition {
             Definition::Compute(spec) => Ok(Described::Compute(spec)),
             Definition::Instance(instance) => Ok(Described::Instance(instance)),

@@ -17,7 +17,7 @@ use crate::{
     terminal::{self, StatusLine},
 };
 
-const LOOK_AGAIN: Duration = Duration::from_secs(1);
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Args)]
 pub struct Arguments {
@@ -125,7 +125,7 @@ async fn detach_node(
             );
         }
         status.show(&format!("waiting for {}", text::some_of(&found.runs)), 0, 0);
-        tokio::time::sleep(LOOK_AGAIN).await;
+        tokio::time::sleep(POLL_INTERVAL).await;
     }
     drop(status);
     // The machine comes first, so that a try which cannot reach it can be repeated.

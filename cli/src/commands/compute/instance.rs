@@ -10,8 +10,8 @@ use tonic::Code;
 use crate::{
     commands::{DONE, Exit, endpoint::rollout},
     connect::Context,
-    documents,
     error::refused,
+    load,
     output::{instance, json, table},
     terminal,
 };
@@ -102,7 +102,7 @@ async fn settle(context: &Context, instance: Instance) -> anyhow::Result<Instanc
 
 pub async fn put(context: &Context, mut new: Instance) -> anyhow::Result<Instance> {
     let connection = context.connect().await?;
-    documents::upload(&connection, new.contents_mut()).await?;
+    load::upload(&connection, new.contents_mut()).await?;
     let request = PutInstanceRequest {
         workspace: context.workspace.clone(),
         instance: Some(new),

@@ -14,7 +14,7 @@ use runyard_proto::{
 };
 
 use self::compute_flags::{Described, Description};
-use super::{DONE, Exit, pages};
+use super::{DONE, Exit, app_proxy};
 use crate::{
     connect::Context,
     output::{json, table},
@@ -127,7 +127,7 @@ pub async fn run(context: &Context, command: Command) -> Exit {
         Command::Open {
             instance,
             print_url,
-        } => return pages::open_instance(context, instance.name, print_url).await,
+        } => return app_proxy::open_instance(context, instance.name, print_url).await,
         Command::ConnectSsh { instance, visit } => {
             return crate::shell::run(
                 context,

@@ -11,8 +11,8 @@ use runyard_spec::{Definition, Kind, check::MIN_CPUS};
 use crate::{
     commands::{DONE, Exit, job::print_run},
     connect::Context,
-    documents::{self, Overrides, Tags},
     follow::{self, Display, LogTarget},
+    load::{self, Overrides, Tags},
 };
 
 #[derive(Args)]
@@ -51,7 +51,7 @@ async fn request(
         &Tags::default(),
         Kind::Job,
     )?;
-    let Definition::Job(job) = documents::complete(context, document).await?.definition else {
+    let Definition::Job(job) = load::complete(context, document).await?.definition else {
         unreachable!("it was validated as a job")
     };
     let several = || {
@@ -110,11 +110,11 @@ async fn request(
         r#type: Some(job_spec::Type::Command(command)),
         ..JobSpec::default()
     };
-    documents::prepare(context, job, &[]).await
+    load::prepare(context, job, &[]).await
 }
 
 pub async fn prepare(context: &Context, Prepare { arguments, detach }: Prepare) -> Exit {
-    let run = documents::submit(context, request(context, arguments).await?).await?;
+    let run = load::submit(context, request(context, arguments).await?).await?;
     if detach {
         return print_run(context, &run).and(DONE);
     }

@@ -12,12 +12,12 @@ use serde_json::{Value, json};
 use crate::{
     commands::{DONE, Exit, endpoint, job},
     connect::Context,
-    documents::{self, Overrides, Tags},
     error::bad_input,
+    load::{self, Overrides, Tags},
     output,
 };
 
-const MOST_LISTED: usize = 50;
+const MAX_LISTED: usize = 50;
 
 #[derive(Args)]
 pub struct Arguments {
@@ -67,7 +67,7 @@ pub async fn run(context: &Context, mut arguments: Arguments) -> Exit {
     let file_name = file_name.and_then(|assignment| Some(assignment.split_once('=')?.1.to_owned()));
     let is_local = |input: &String| !input.starts_with("azureml:") && !input.contains(":/");
     let input = match arguments.input.clone() {
-        Some(path) if is_local(&path) => documents::path_flag(Some(&path.into()))?,
+        Some(path) if is_local(&path) => load::path_flag(Some(&path.into()))?,
         other => other,
     };
     // They are read as those of a job that does nothing.
@@ -92,12 +92,12 @@ pub async fn run(context: &Context, mut arguments: Arguments) -> Exit {
     document
         .unsupported
         .retain(|error| !error.message.starts_with("the job has no "));
-    documents::accept(&document)?;
+    load::accept(&document)?;
     let Definition::Job(mut job) = document.definition else {
         unreachable!("it was validated as a job")
     };
     endpoint::get(context, &arguments.name, true).await?;
-    documents::upload(&context.connect().await?, job.contents_mut()).await?;
+    load::upload(&context.connect().await?, job.contents_mut()).await?;
     let no_ports = || {
         bad_input(
             "the file is not one of inputs and outputs",
@@ -122,13 +122,13 @@ pub async fn run(context: &Context, mut arguments: Arguments) -> Exit {
         mini_batch_size: arguments.mini_batch_size,
         output_file_name: arguments.output_file_name.or(file_name),
         environment_variables: command.environment_variables,
-        idempotency_key: documents::idempotency_key(),
+        idempotency_key: load::idempotency_key(),
     };
     context.is_committed.set(true);
     let invoke = async |connection: runyard_client::Connection| {
         Ok(connection.endpoints().invoke_batch(request.clone()).await?)
     };
-    let run = context.patiently(|| 0, invoke).await?.into_inner();
+    let run = context.retry(|| 0, invoke).await?.into_inner();
     if arguments.stream {
         crate::terminal::step("Submitted", format!("{} to {}", run.name, run.compute));
         return job::stream(context, run.name.clone(), Some(run)).await;
@@ -166,7 +166,7 @@ pub async fn list_jobs(context: &Context, of: &str, deployment: Option<&str>) ->
         found.extend(page.runs.iter().filter(is_meant).map(output::json::run));
         page_token = page.next_page_token;
         if page_token.is_empty()
-            || found.len() >= MOST_LISTED
+            || found.len() >= MAX_LISTED
             || page
                 .runs
                 .last()
@@ -175,7 +175,7 @@ pub async fn list_jobs(context: &Context, of: &str, deployment: Option<&str>) ->
             break;
         }
     }
-    found.truncate(MOST_LISTED);
+    found.truncate(MAX_LISTED);
     let columns = ["name", "status", "display_name", "created_at"];
     context
         .output

@@ -16,8 +16,8 @@ use crate::{
         job::results,
     },
     connect::Context,
-    documents::{self, Overrides, Tags},
     error::refused,
+    load::{self, Overrides, Tags},
     output::{endpoint as shown, table},
     terminal,
 };
@@ -148,7 +148,7 @@ impl Description {
             &Tags::default(),
             kind,
         )?;
-        documents::require_waivers(context, &document).await?;
+        load::require_waivers(context, &document).await?;
         let Definition::Deployment(new) = document.definition else {
             unreachable!("it was validated as a deployment")
         };

@@ -16,8 +16,8 @@ use tonic::Code;
 use super::{DONE, Exit};
 use crate::{
     connect::{Context, server_url},
-    documents::{self, Flag, Overrides, Tags},
     error::refused,
+    load::{self, Flag, Overrides, Tags},
     output::{endpoint, table},
     terminal,
 };
@@ -98,7 +98,7 @@ impl Description {
         let document =
             self.overrides
                 .load_over(&current, self.file.as_deref(), &flags, &self.tags, kind)?;
-        documents::require_waivers(context, &document).await?;
+        load::require_waivers(context, &document).await?;
         match document.definition {
             Definition::Endpoint(endpoint) => Ok(*endpoint),
             _ => unreachable!("it was validated as an endpoint"),

@@ -7,12 +7,12 @@ use runyard_proto::{Deployment, Endpoint, ProvisioningState, PutDeploymentReques
 use crate::{
     commands::{endpoint, endpoint::deployment},
     connect::{Context, server_url},
-    documents,
     error::refused,
+    load,
     terminal::{self, StatusLine},
 };
 
-const LOOK_AGAIN: Duration = Duration::from_millis(200);
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
 /// Looks until `waiting_for` has nothing to say, and shows what it says meanwhile.
 pub async fn wait<T>(
@@ -34,8 +34,8 @@ pub async fn wait<T>(
         {
             terminal::step("Waiting", &reason);
         }
-        tokio::time::sleep(LOOK_AGAIN).await;
-        latest = context.patiently(|| 0, async |_| look().await).await?;
+        tokio::time::sleep(POLL_INTERVAL).await;
+        latest = context.retry(|| 0, async |_| look().await).await?;
     }
     Ok(latest)
 }
@@ -51,7 +51,7 @@ pub async fn deploy(
         new.name.clone(),
     );
     endpoint::get(context, &of, new.online().is_none()).await?;
-    documents::upload(&connection, new.contents_mut()).await?;
+    load::upload(&connection, new.contents_mut()).await?;
     let request = PutDeploymentRequest {
         workspace: context.workspace.clone(),
         deployment: Some(new),

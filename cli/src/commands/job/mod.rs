@@ -15,16 +15,16 @@ use runyard_proto::{
 };
 use runyard_spec::{Definition, Kind};
 
-use super::{DONE, Exit, pages, ui};
+use super::{DONE, Exit, app_proxy, ui};
 use crate::{
     connect::Context,
-    documents::{self, Overrides, Tags},
     follow::{self, Display, LogTarget},
+    load::{self, Overrides, Tags},
     output::{board, json, table},
     terminal,
 };
 
-const MOST_CHILDREN_SHOWN: usize = 50;
+const MAX_CHILDREN_SHOWN: usize = 50;
 
 #[derive(Subcommand)]
 #[command(defer = true)]
@@ -59,12 +59,12 @@ pub enum Command {
     /// Open a shell beside a running command, or run one command there. It is also a ProxyCommand for ssh
     ConnectSsh {
         #[command(flatten)]
-        node: pages::NamedNode,
+        node: app_proxy::NamedNode,
         #[command(flatten)]
         visit: crate::shell::Arguments,
     },
     /// Print links to a running job's `services`. Each signs in one browser, within ten minutes
-    ShowServices(pages::NamedNode),
+    ShowServices(app_proxy::NamedNode),
     /// Hide a run from lists
     Archive(Named),
     /// Undo archiving
@@ -123,7 +123,7 @@ pub struct Create {
     #[arg(short, long)]
     name: Option<String>,
     #[command(flatten)]
-    manner: Manner,
+    submit_flags: SubmitFlags,
     #[command(flatten)]
     overrides: Overrides,
     /// Accepted as in `az ml`. The file is checked all the same
@@ -132,7 +132,7 @@ pub struct Create {
 }
 
 #[derive(Args)]
-struct Manner {
+struct SubmitFlags {
     /// Follow it, as `job stream` does
     #[arg(short, long)]
     stream: bool,
@@ -155,7 +155,7 @@ pub struct Rerun {
     #[arg(short, long)]
     compute: Option<String>,
     #[command(flatten)]
-    manner: Manner,
+    submit_flags: SubmitFlags,
 }
 
 pub async fn run(context: &Context, command: Command) -> Exit {
@@ -227,7 +227,7 @@ pub async fn run(context: &Context, command: Command) -> Exit {
         Command::ConnectSsh { node, visit } => {
             return crate::shell::run(context, node.place(context), visit).await;
         }
-        Command::ShowServices(node) => pages::show_services(context, node).await?,
+        Command::ShowServices(node) => app_proxy::show_services(context, node).await?,
         Command::Explain(Named { name }) => explain::run(context, name).await?,
         Command::Preempt(Named { name }) => {
             let run = context
@@ -306,7 +306,7 @@ pub fn print_run(context: &Context, run: &Run) -> anyhow::Result<()> {
         shown["id"].take();
         shown["children"].take();
         shown["timeline"] = time_spent(run).into();
-        let board = board::lines(run, MOST_CHILDREN_SHOWN).join("\n");
+        let board = board::lines(run, MAX_CHILDREN_SHOWN).join("\n");
         let attempts = shown["attempts"].take();
         let attempts = (!run.attempts.is_empty()).then(|| {
             table::rows(
@@ -362,11 +362,11 @@ async fn prepare(
         &Tags::default(),
         Kind::Job,
     )?;
-    let document = documents::complete(context, document).await?;
+    let document = load::complete(context, document).await?;
     let Definition::Job(job) = document.definition else {
         unreachable!("it was validated as a job")
     };
-    documents::prepare(context, *job, &document.warnings).await
+    load::prepare(context, *job, &document.warnings).await
 }
 
 async fn create(
@@ -374,16 +374,21 @@ async fn create(
     Create {
         file,
         name,
-        manner,
+        submit_flags,
         overrides,
         ..
     }: Create,
 ) -> Exit {
     let request = SubmitRunRequest {
-        rebuild: manner.rebuild,
+        rebuild: submit_flags.rebuild,
         ..prepare(context, &file, name, &overrides).await?
     };
-    show_submitted(context, documents::submit(context, request).await?, &manner).await
+    show_submitted(
+        context,
+        load::submit(context, request).await?,
+        &submit_flags,
+    )
+    .await
 }
 
 async fn rerun(
@@ -392,15 +397,15 @@ async fn rerun(
         name,
         new_name,
         compute,
-        manner,
+        submit_flags,
     }: Rerun,
 ) -> Exit {
     let request = RerunRunRequest {
         workspace: context.workspace.clone(),
         name,
         new_name: new_name.unwrap_or_default(),
-        idempotency_key: documents::idempotency_key(),
-        rebuild: manner.rebuild,
+        idempotency_key: load::idempotency_key(),
+        rebuild: submit_flags.rebuild,
         compute: compute
             .unwrap_or_default()
             .trim_start_matches("azureml:")
@@ -408,7 +413,7 @@ async fn rerun(
     };
     context.is_committed.set(true);
     let run = context
-        .patiently(
+        .retry(
             || 0,
             async |connection| {
                 Ok(connection
@@ -419,14 +424,14 @@ async fn rerun(
             },
         )
         .await?;
-    show_submitted(context, run, &manner).await
+    show_submitted(context, run, &submit_flags).await
 }
 
-async fn show_submitted(context: &Context, run: Run, manner: &Manner) -> Exit {
-    if manner.web.web {
+async fn show_submitted(context: &Context, run: Run, submit_flags: &SubmitFlags) -> Exit {
+    if submit_flags.web.web {
         ui::show_run(context, &run.name).await;
     }
-    if manner.stream {
+    if submit_flags.stream {
         terminal::step("Submitted", format!("{} to {}", run.name, run.compute));
         return stream(context, run.name.clone(), Some(run)).await;
     }

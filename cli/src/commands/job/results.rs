@@ -142,7 +142,7 @@ pub async fn copy_log(
         }
         Ok(())
     };
-    context.patiently(|| end.borrow().offset, copy_rest).await?;
+    context.retry(|| end.borrow().offset, copy_rest).await?;
     to.into_inner().flush()?;
     Ok(end.into_inner())
 }

@@ -9,11 +9,11 @@ use tonic::Status;
 
 use crate::{connect::Context, output::json};
 
-const SHORTEST_GAP: Duration = Duration::from_millis(500);
+const MIN_GAP: Duration = Duration::from_millis(500);
 /// The scheduler says something every 5 seconds.
-const LONGEST_SILENCE: Duration = Duration::from_secs(15);
+const MAX_SILENCE: Duration = Duration::from_secs(15);
 const LOG_BYTES: u64 = 16 << 10;
-const MOST_CHARTS: usize = 12;
+const MAX_CHARTS: usize = 12;
 const BUCKETS: u32 = 200;
 
 struct Watcher<'a> {
@@ -45,7 +45,7 @@ pub async fn run(context: &Context, name: String) -> anyhow::Result<()> {
         let mut stale = watcher.last.clone();
         stale["stale"] = true.into();
         watcher.print(stale)?;
-        tokio::time::sleep(SHORTEST_GAP).await;
+        tokio::time::sleep(MIN_GAP).await;
         context.look_again().await;
     }
 }
@@ -59,7 +59,7 @@ impl Watcher<'_> {
         };
         let mut changes = connection.views().watch(request).await?.into_inner();
         loop {
-            let next = tokio::time::timeout(LONGEST_SILENCE, changes.message()).await;
+            let next = tokio::time::timeout(MAX_SILENCE, changes.message()).await;
             next.unwrap_or(Ok(None))?
                 .ok_or_else(|| Status::unavailable("the scheduler has fallen silent"))?;
             let (picture, has_ended) = self.read(connection).await?;
@@ -67,7 +67,7 @@ impl Watcher<'_> {
             if has_ended {
                 return Ok(());
             }
-            tokio::time::sleep(SHORTEST_GAP).await;
+            tokio::time::sleep(MIN_GAP).await;
         }
     }
 
@@ -146,7 +146,7 @@ impl Watcher<'_> {
                 ..<_>::default()
             }
         };
-        let charts = names.into_iter().take(MOST_CHARTS).map(ask).collect();
+        let charts = names.into_iter().take(MAX_CHARTS).map(ask).collect();
         let request = ReadChartsRequest {
             workspace,
             name,

@@ -5,9 +5,9 @@ use std::{fs, io, os::unix::fs::FileExt};
 use anyhow::Context;
 
 use crate::{
-    connect::LOOK_AGAIN,
+    connect::POLL_INTERVAL,
     error::refused,
-    home::{Home, Presence, process_namespace},
+    home::{Home, ServerInfo, process_namespace},
 };
 
 /// The file is overwritten and never shortened, so that it can be changed on a full disk.
@@ -33,7 +33,7 @@ impl Claim {
                 claim.write("").with_context(cannot_write)?;
                 return Ok(claim);
             }
-            tokio::time::sleep(LOOK_AGAIN).await;
+            tokio::time::sleep(POLL_INTERVAL).await;
         }
         Err(refused(
             format!(
@@ -44,11 +44,11 @@ impl Claim {
         ))
     }
 
-    pub fn announce(&self, presence: Presence) -> io::Result<()> {
-        self.write(&serde_json::to_string(&Presence {
+    pub fn announce(&self, server_info: ServerInfo) -> io::Result<()> {
+        self.write(&serde_json::to_string(&ServerInfo {
             pid: std::process::id(),
             namespace: process_namespace(),
-            ..presence
+            ..server_info
         })?)
     }
 

@@ -20,13 +20,13 @@ use super::{DONE, Exit};
 use crate::{
     connect::{self, Context},
     error::refused,
-    home::{Home, Presence, ServerState, process_namespace},
+    home::{Home, ServerInfo, ServerState, process_namespace},
     output::table,
     terminal,
 };
 
 /// Longer than a scheduler takes to wind down with its store away.
-const EXIT_PATIENCE: Duration = Duration::from_secs(15);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(15);
 
 #[derive(Args)]
 pub struct Arguments {
@@ -103,11 +103,11 @@ pub async fn run(context: &Context, arguments: Arguments) -> Exit {
 }
 
 /// The home's scheduler, unless another is configured.
-async fn local_presence() -> anyhow::Result<Option<Presence>> {
+async fn local_presence() -> anyhow::Result<Option<ServerInfo>> {
     if connect::configured_server().is_some() {
         Ok(None)
     } else {
-        connect::presence(&Home::locate()?).await
+        connect::server_info(&Home::locate()?).await
     }
 }
 
@@ -119,12 +119,12 @@ fn none_is_running() -> anyhow::Result<String> {
 }
 
 async fn status(context: &Context) -> Exit {
-    let presence = local_presence().await?;
-    let own_url = presence
+    let server_info = local_presence().await?;
+    let own_url = server_info
         .as_ref()
-        .and_then(|presence| presence.addresses.first().cloned());
-    let (status, waits_for) = match presence {
-        Some(Presence {
+        .and_then(|server_info| server_info.addresses.first().cloned());
+    let (status, waits_for) = match server_info {
+        Some(ServerInfo {
             waits_for: why @ Some(_),
             pid,
             addresses,
@@ -204,7 +204,7 @@ async fn resume(context: &Context) -> Exit {
     // It drops its connections as it begins to act.
     let (mut server, deadline) = (
         context.connect().await?.server(),
-        Instant::now() + EXIT_PATIENCE,
+        Instant::now() + EXIT_TIMEOUT,
     );
     while !server
         .get_server_status(GetServerStatusRequest {})
@@ -215,7 +215,7 @@ async fn resume(context: &Context) -> Exit {
             Instant::now() < deadline,
             "the scheduler has not begun to act; see `runyard server status`"
         );
-        tokio::time::sleep(connect::LOOK_AGAIN).await;
+        tokio::time::sleep(connect::POLL_INTERVAL).await;
     }
     terminal::step(
         "Resumed",
@@ -233,20 +233,20 @@ async fn stop(force: bool, keep_nodes: bool) -> Exit {
             hint,
         ));
     }
-    let presence = local_presence().await?;
+    let server_info = local_presence().await?;
     // A call would find the leader, which is another home's.
-    let what = match presence
+    let what = match server_info
         .as_ref()
-        .filter(|presence| keep_nodes || presence.waits_for.is_some())
+        .filter(|server_info| keep_nodes || server_info.waits_for.is_some())
     {
-        Some(presence) if presence.namespace != process_namespace() => {
+        Some(server_info) if server_info.namespace != process_namespace() => {
             return Err(refused(
                 "the scheduler runs in a container or on another machine",
                 "send it SIGTERM there",
             ));
         }
-        Some(presence) => {
-            let pid = rustix::process::Pid::from_raw(presence.pid as i32)
+        Some(server_info) => {
+            let pid = rustix::process::Pid::from_raw(server_info.pid as i32)
                 .ok_or_else(|| anyhow::anyhow!("it has no id"))?;
             rustix::process::kill_process(pid, rustix::process::Signal::TERM)?;
             "the scheduler; its nodes and runs go on"
@@ -269,9 +269,9 @@ async fn stop(force: bool, keep_nodes: bool) -> Exit {
             "the scheduler and the nodes that it started"
         }
     };
-    if let Some(stopping) = presence {
+    if let Some(stopping) = server_info {
         let home = Home::locate()?;
-        let deadline = Instant::now() + EXIT_PATIENCE;
+        let deadline = Instant::now() + EXIT_TIMEOUT;
         while matches!(home.server_state()?, ServerState::Running(now) if now.pid == stopping.pid) {
             if Instant::now() > deadline {
                 let message = format!(
@@ -283,7 +283,7 @@ async fn stop(force: bool, keep_nodes: bool) -> Exit {
                     "it may be frozen; killing it harms no run",
                 ));
             }
-            tokio::time::sleep(connect::LOOK_AGAIN).await;
+            tokio::time::sleep(connect::POLL_INTERVAL).await;
         }
     }
     terminal::step("Stopped", what);

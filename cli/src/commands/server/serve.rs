@@ -8,13 +8,13 @@ use std::{
 };
 
 use anyhow::Context;
-use runyard_scheduler::{Options, Scheduler, Standing};
+use runyard_scheduler::{LeaderStatus, Options, Scheduler};
 use tokio::net::TcpListener;
 
 use crate::{
     commands::{DONE, Exit, daemon, server::claim::Claim},
     error::bad_input,
-    home::{Home, Presence},
+    home::{Home, ServerInfo},
 };
 
 pub async fn run(listen: Option<String>, personal: bool) -> Exit {
@@ -53,23 +53,23 @@ pub async fn run(listen: Option<String>, personal: bool) -> Exit {
         fs::write(home.path().join("listen"), listening.to_string())?;
     }
     if let Some(cache) = scheduler.local_cache() {
-        tokio::spawn(async move { runyard_agent::engine_stamp::keep_fresh(&cache).await });
+        tokio::spawn(async move { runyard_agent::docker_last_seen::keep_fresh(&cache).await });
     }
-    let mut standing = scheduler.standing();
+    let mut leader_status = scheduler.leader_status();
     let announce = async {
-        while standing.changed().await.is_ok() {
-            let Standing {
+        while leader_status.changed().await.is_ok() {
+            let LeaderStatus {
                 waits_for,
                 addresses,
                 fingerprint,
                 installation,
-            } = standing.borrow_and_update().clone();
-            claim.announce(Presence {
+            } = leader_status.borrow_and_update().clone();
+            claim.announce(ServerInfo {
                 waits_for,
                 addresses,
                 fingerprint,
                 installation,
-                ..Presence::default()
+                ..ServerInfo::default()
             })?;
         }
         std::future::pending().await

@@ -4,14 +4,14 @@ use std::path::{PathBuf, absolute};
 
 use clap::Subcommand;
 use runyard_proto::text;
-use runyard_scheduler::transfer;
+use runyard_scheduler::backup;
 use serde_json::json;
 
 use crate::{
     commands::{DONE, Exit, server::claim::Claim},
     connect::{self, Context},
     error::refused,
-    home::{Home, Presence},
+    home::{Home, ServerInfo},
     terminal,
 };
 
@@ -53,16 +53,16 @@ pub async fn run(context: &Context, command: Command) -> Exit {
     let (config, progress) = (home.config()?, terminal::transfer("copying blobs".into()));
     let claim = async |command: &str, hint| {
         let claim = Claim::take(&home, hint).await?;
-        claim.announce(Presence {
+        claim.announce(ServerInfo {
             busy: Some(command.into()),
-            ..Presence::default()
+            ..ServerInfo::default()
         })?;
         anyhow::Ok(claim)
     };
     let (word, copied) = match command {
         Command::Backup { folder } => (
             "Backed up",
-            transfer::back_up(home.path(), &config, &absolute(folder)?, progress).await?,
+            backup::back_up(home.path(), &config, &absolute(folder)?, progress).await?,
         ),
         Command::Restore {
             folder,
@@ -76,7 +76,7 @@ pub async fn run(context: &Context, command: Command) -> Exit {
             .await?;
             (
                 "Restored",
-                transfer::restore(
+                backup::restore(
                     home.path(),
                     &config,
                     &absolute(folder)?,
@@ -94,7 +94,7 @@ pub async fn run(context: &Context, command: Command) -> Exit {
             .await?;
             (
                 "Migrated",
-                transfer::migrate(
+                backup::migrate(
                     home.path(),
                     &config,
                     store.as_deref(),

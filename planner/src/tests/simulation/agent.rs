@@ -178,10 +178,12 @@ impl Simulation {
             });
         }
         match phase {
-            Phase::Preparing => drop(self.witness.ready.insert(id)),
-            Phase::Running => self.witness.note_start(node, id, run.terms.nodes),
+            Phase::Preparing => {
+                self.oracle.ready.insert(id);
+            }
+            Phase::Running => self.oracle.note_start(node, id, run.terms.nodes),
             Phase::Finalizing if ending == Some(OutcomeKind::Succeeded) => {
-                drop(self.witness.successes.insert(id))
+                self.oracle.successes.insert(id);
             }
             _ => {}
         }

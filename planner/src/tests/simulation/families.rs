@@ -1,6 +1,6 @@
 //! Sweeps, pipelines, parallel steps and AutoML, under their real controllers, which may act twice on one view.
 
-use runyard_control::{Child, Situation, batches::Tally};
+use runyard_control::{Child, ParentState, batches::Tally};
 use runyard_proto::{
     AutoMlJob, Binding, CommandJob, DataInput, EarlyTermination, JobSpec, ParallelJob, PipelineJob,
     RunStatus, Step, SweepJob, TrialLimits, early_termination::Policy, job_spec::Type,
@@ -150,7 +150,7 @@ impl Simulation {
                 succeeded,
                 ..Tally::default()
             };
-            let situation = Situation {
+            let situation = ParentState {
                 now: self.now.0,
                 created_at: 0,
                 is_canceled: parent.stop.is_some(),
@@ -178,10 +178,10 @@ impl Simulation {
                     .find(|run| as_child(run).key == key)
                     .unwrap()
                     .id;
-                self.witness
+                self.oracle
                     .events
                     .extend(reason.contains("bandit").then_some("a trial stopped early"));
-                self.tell(Input::Dismiss { run, reason });
+                self.tell(Input::CancelWithReason { run, reason });
             }
             if let Some(verdict) = decision.verdict {
                 self.tell(Input::Conclude {
@@ -271,7 +271,7 @@ impl Simulation {
                     step.name
                 );
             }
-            self.witness
+            self.oracle
                 .events
                 .extend(match (parent.status(), &job.r#type) {
                     (RunStatus::Completed, Some(Type::Pipeline(_))) => Some("a completed pipeline"),

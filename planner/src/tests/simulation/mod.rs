@@ -13,7 +13,7 @@ use std::{collections::BTreeMap, panic};
 
 use rand::{RngExt, SeedableRng, rngs::Xoshiro256PlusPlus};
 
-use self::{agent::Agent, promises::Witness, scheduler::Scheduler};
+use self::{agent::Agent, promises::Oracle, scheduler::Scheduler};
 use super::{
     stored::Stored,
     world::{GIB, machine, of_pods, policy, pooled},
@@ -53,7 +53,7 @@ struct Simulation {
     agents: BTreeMap<NodeName, Agent>,
     /// The cluster's nodes share a machine with an attached one, as with the local provider.
     one_machine: bool,
-    witness: Witness,
+    oracle: Oracle,
 }
 
 impl Simulation {
@@ -68,7 +68,7 @@ impl Simulation {
             stored: Stored::default(),
             scheduler: None,
             agents: BTreeMap::new(),
-            witness: Witness::default(),
+            oracle: Oracle::default(),
         };
         simulation.start_scheduler();
         simulation.put_cluster(0, 3);
@@ -110,7 +110,7 @@ impl Simulation {
         ));
     }
 
-    fn run(mut self) -> Witness {
+    fn run(mut self) -> Oracle {
         self.is_stormy = true;
         for _ in 0..STEPS {
             self.take_a_step();
@@ -118,7 +118,7 @@ impl Simulation {
         }
         self.is_stormy = false;
         self.settle();
-        self.witness
+        self.oracle
     }
 
     /// False once the storm is over.
@@ -151,10 +151,10 @@ fn every_history_keeps_the_promises_and_settles() {
         number("RUNYARD_HISTORIES").map_or((0, HISTORIES), |count| (rand::random::<u32>(), count));
     let mut seen = BTreeMap::<_, u64>::new();
     for seed in (u64::from(first)..).take(count as usize) {
-        let witness = panic::catch_unwind(|| Simulation::new(seed, false).run());
-        let witness =
-            witness.unwrap_or_else(|_| panic!("replay that history with RUNYARD_SEED={seed}"));
-        witness
+        let oracle = panic::catch_unwind(|| Simulation::new(seed, false).run());
+        let oracle =
+            oracle.unwrap_or_else(|_| panic!("replay that history with RUNYARD_SEED={seed}"));
+        oracle
             .events
             .into_iter()
             .for_each(|event| *seen.entry(event).or_default() += 1);

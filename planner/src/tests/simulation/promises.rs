@@ -9,15 +9,16 @@ use super::{
     agent::{Id, is_spare},
 };
 use crate::{
-    Changes, NodeName, Request, Run, RunId, RunName, Timestamp, fit::Room, tests::world::SETTINGS,
+    Changes, NodeName, Request, Run, RunId, RunName, Timestamp, fit::FreeCapacity,
+    tests::world::SETTINGS,
 };
 
-/// How many different texts [`Witness::events`] can hold.
+/// How many different texts [`Oracle::events`] can hold.
 pub const KINDS_OF_EVENT: usize = 22;
 
 /// What really happened.
 #[derive(Default)]
-pub struct Witness {
+pub struct Oracle {
     pub acknowledged: Vec<(RunId, RunName)>,
     pub starts: Vec<(NodeName, Id)>,
     /// Ranks that have had their image and data, and ranks whose command has succeeded.
@@ -30,7 +31,7 @@ pub struct Witness {
     pub events: BTreeSet<&'static str>,
 }
 
-impl Witness {
+impl Oracle {
     pub fn note_start(&mut self, node: &NodeName, id: Id, nodes: u32) {
         let are_all_ready = (0..nodes).all(|rank| self.ready.contains(&(id.0, id.1, rank)));
         assert!(
@@ -47,7 +48,7 @@ impl Witness {
 impl Simulation {
     /// After every step.
     pub(super) fn check_promises(&self) {
-        for (id, name) in &self.witness.acknowledged {
+        for (id, name) in &self.oracle.acknowledged {
             assert!(
                 self.stored
                     .runs
@@ -63,7 +64,7 @@ impl Simulation {
                 .nodes
                 .get(name)
                 .unwrap_or_else(|| panic!("the machine of {name} is leaked"));
-            let mut room = Room::empty(node.capacity);
+            let mut room = FreeCapacity::empty(node.capacity);
             for (id, held) in agent
                 .held
                 .iter()
@@ -116,7 +117,7 @@ impl Simulation {
             for (index, old) in before.iter().enumerate() {
                 for rank in (0..old.ranks.len()).filter(|rank| old.ranks[*rank].left_at.is_none()) {
                     let event = self.check_cause(run, index, rank, scheduler_start);
-                    self.witness.events.extend(event);
+                    self.oracle.events.extend(event);
                 }
                 let event = match (&old.end, &run.attempts[index].end) {
                     (None, Some(end)) if end.reason.contains("environment was not built") => {
@@ -159,7 +160,7 @@ impl Simulation {
                     }
                     _ => None,
                 };
-                self.witness.events.extend(event);
+                self.oracle.events.extend(event);
             }
             if let Some(end) = run
                 .end
@@ -177,34 +178,30 @@ impl Simulation {
                 );
                 let has_done_its_part = |rank| {
                     let id = (run.id, run.attempts.len() as u32, rank);
-                    let has_started = || {
-                        self.witness
-                            .starts
-                            .iter()
-                            .any(|(_, started)| *started == id)
-                    };
-                    self.witness.successes.contains(&id) || (is_spare(id) && has_started())
+                    let has_started =
+                        || self.oracle.starts.iter().any(|(_, started)| *started == id);
+                    self.oracle.successes.contains(&id) || (is_spare(id) && has_started())
                 };
                 assert!(
                     (0..run.terms.nodes).all(has_done_its_part),
                     "{} completed without a rank",
                     run.name
                 );
-                self.witness
+                self.oracle
                     .events
                     .extend((!lost.is_empty()).then_some("a success without a spare rank"));
-                self.witness
+                self.oracle
                     .events
                     .extend((run.compute.as_str() == "pods").then_some("a success in a pod"));
-                self.witness
+                self.oracle
                     .events
                     .extend((run.terms.nodes > 1).then_some("a gang's success"));
-                self.witness.events.extend(
+                self.oracle.events.extend(
                     run.request()
                         .and_then(Request::fraction)
                         .map(|_| "a success on a fraction"),
                 );
-                self.witness.events.insert(if run.attempts.len() > 1 {
+                self.oracle.events.insert(if run.attempts.len() > 1 {
                     "a retry's success"
                 } else {
                     "a success"
@@ -252,7 +249,7 @@ impl Simulation {
         let mut reasons = planner
             .zip(limited)
             .map(|(planner, run)| planner.explain(self.now, run));
-        self.witness.events.extend(
+        self.oracle.events.extend(
             reasons
                 .any(|it| it.contains("The quota of"))
                 .then_some("a run that waited for its quota"),
@@ -288,7 +285,7 @@ impl Simulation {
         if reason.contains("environment was not built") {
             None
         } else if reason.contains("was lost") {
-            let silent_since = self.witness.heard_at[node].max(scheduler_start);
+            let silent_since = self.oracle.heard_at[node].max(scheduler_start);
             assert!(
                 silent_since.after(SETTINGS.node_lost_after_seconds) <= self.now,
                 "{node} was given up early"
@@ -300,7 +297,7 @@ impl Simulation {
             })
         } else if reason.contains("came back without") {
             assert!(
-                self.witness.wiped.contains(&id),
+                self.oracle.wiped.contains(&id),
                 "{id:?} was given up, although {node} holds it"
             );
             Some("a node that came back empty")

@@ -42,7 +42,7 @@ impl Simulation {
 
     pub(super) fn crash_scheduler(&mut self, when: &'static str) {
         self.trace(format_args!("{when}"));
-        self.witness.events.insert(when);
+        self.oracle.events.insert(when);
         self.scheduler = None;
         self.agents.values_mut().for_each(|agent| agent.link = None);
     }
@@ -129,7 +129,7 @@ impl Simulation {
             return self.crash_scheduler("a crash before a commit");
         }
         for (node, ..) in greeted.iter().filter(|(.., is_accepted)| *is_accepted) {
-            self.witness.heard_at.insert(node.clone(), self.now);
+            self.oracle.heard_at.insert(node.clone(), self.now);
         }
         self.check_decision(&changes, scheduler.started_at);
         let is_new = |run: &&Run| {
@@ -150,7 +150,7 @@ impl Simulation {
         if self.fails(0.01) {
             return self.crash_scheduler("a crash between a commit and its effects");
         }
-        self.witness.acknowledged.extend(submitted);
+        self.oracle.acknowledged.extend(submitted);
         scheduler.effects.extend(changes.effects);
         let mut to_send: Vec<_> = changes
             .desired
@@ -229,7 +229,7 @@ impl Simulation {
                 .or_insert_with(|| Agent::new(machine));
         }
         if has_failed {
-            self.witness.events.insert("a provider's failure");
+            self.oracle.events.insert("a provider's failure");
             self.tell(Input::NodeFailedToStart {
                 node,
                 error: "quota exceeded".into(),

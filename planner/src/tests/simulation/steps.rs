@@ -5,7 +5,8 @@ use runyard_proto::{Outcome, OutcomeKind, Priority, WithheldGpu};
 
 use super::{LIMITED, Simulation, agent::MOUNT};
 use crate::{
-    ChildOf, Hold, HoldCause, Input, Needs, NodeName, PodNews, Request, Terms, tests::world::GIB,
+    ChildOf, Constraints, Input, NodeName, PendingCause, PendingReason, PodEvent, Request,
+    SchedulingOptions, tests::world::GIB,
 };
 
 type Step = fn(&mut Simulation, &NodeName);
@@ -115,7 +116,7 @@ impl Simulation {
             .random_range(0..=if compute == "halves" { 1 } else { 2 });
         // The planner cannot know that a cluster's nodes will share one machine, and the scheduler refuses such a gang.
         let may_be_gang = !(self.one_machine && compute == "cluster");
-        let terms = Terms {
+        let terms = SchedulingOptions {
             workspace: String::new(),
             owner: self.pick(vec!["one", "other", LIMITED]).unwrap().into(),
             nodes: if may_be_gang && self.random.random_bool(0.25) {
@@ -152,7 +153,7 @@ impl Simulation {
             } else {
                 share
             },
-            needs: Needs {
+            needs: Constraints {
                 folders: self
                     .random
                     .random_bool(0.2)
@@ -209,18 +210,18 @@ impl Simulation {
         let Some(node) = self.pick(pods.map(|node| node.name.clone()).collect()) else {
             return;
         };
-        let ended = |kind| PodNews::Ended(Outcome::new(kind, "Its pod has ended."));
+        let ended = |kind| PodEvent::Ended(Outcome::new(kind, "Its pod has ended."));
         let news = vec![
-            PodNews::Held(Hold {
+            PodEvent::Held(PendingReason {
                 why: "There is no room.".into(),
-                cause: HoldCause::Room,
+                cause: PendingCause::Room,
             }),
-            PodNews::Held(Hold {
+            PodEvent::Held(PendingReason {
                 why: "It is over a quota.".into(),
-                cause: HoldCause::Quota,
+                cause: PendingCause::Quota,
             }),
-            PodNews::Placed,
-            PodNews::Disrupted("because its pod was deleted".into()),
+            PodEvent::Placed,
+            PodEvent::Disrupted("because its pod was deleted".into()),
             ended(OutcomeKind::PlatformFailure),
             ended(OutcomeKind::UserFailure),
         ];
@@ -363,7 +364,7 @@ impl Simulation {
         self.trace(format_args!("{node} is wiped"));
         self.break_link(node);
         let held = std::mem::take(&mut self.agents.get_mut(node).unwrap().held);
-        self.witness.wiped.extend(held.into_keys());
+        self.oracle.wiped.extend(held.into_keys());
     }
 
     fn set_unready(&mut self, node: &NodeName, unready: Option<String>) {

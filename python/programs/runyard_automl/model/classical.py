@@ -12,7 +12,7 @@ from .members import Query
 from .timeline import ORIGIN, STEP, Timeline, rows_by_series
 from .values import Array
 
-SHORTEST_FIT, LONGEST_FIT = 10, 500
+MIN_FIT, MAX_FIT = 10, 500
 
 
 @dataclass
@@ -42,9 +42,9 @@ class Classical:
             return np.full(count, past[-season:].mean())
         if self.algorithm == "seasonal_naive":
             return np.resize(past[-season:], count)
-        if self.algorithm != "naive" and len(past) >= SHORTEST_FIT and np.ptp(past) > 0:
-            recent = past[-max(LONGEST_FIT, 4 * season) :]
-            seasonal = self.config["seasonal"] and season > 1 and len(recent) > 2 * season + SHORTEST_FIT // 2
+        if self.algorithm != "naive" and len(past) >= MIN_FIT and np.ptp(past) > 0:
+            recent = past[-max(MAX_FIT, 4 * season) :]
+            seasonal = self.config["seasonal"] and season > 1 and len(recent) > 2 * season + MIN_FIT // 2
             fit = self._arima if self.algorithm == "auto_arima" else self._smoothing
             mean, scale = recent.mean(), recent.std() or 1.0
             try:

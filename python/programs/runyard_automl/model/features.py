@@ -14,11 +14,11 @@ from sklearn.preprocessing import TargetEncoder
 
 from .values import Array, Column
 
-MOST_INDICATORS = 32
-MOST_TERMS = 500
+MAX_INDICATORS = 32
+MAX_TERMS = 500
 # Bounds what one text column adds to the matrix, which is dense.
-MOST_TERM_CELLS = 50_000_000
-LARGEST = 1e30
+MAX_TERM_CELLS = 50_000_000
+MAX_VALUE = 1e30
 
 
 class Featuriser:
@@ -37,7 +37,7 @@ class Featuriser:
 def _joined(parts: list[Array], rows: int) -> Array:
     matrix = np.column_stack([np.empty((rows, 0)), *parts])
     # Some learners compute in 32 bits, and none takes a matrix without columns.
-    return matrix.clip(-LARGEST, LARGEST, out=matrix) if matrix.shape[1] else np.zeros((rows, 1))
+    return matrix.clip(-MAX_VALUE, MAX_VALUE, out=matrix) if matrix.shape[1] else np.zeros((rows, 1))
 
 
 class Encoder:
@@ -104,7 +104,7 @@ class Categories(Encoder):
         self.fill = self.filler(values, "")
         counts = values.fillna(self.fill).value_counts()
         self.known = counts.index
-        self.indicators = 0 if "one_hot_encoder" in self.blocked else min(int((counts > 1).sum()), MOST_INDICATORS)
+        self.indicators = 0 if "one_hot_encoder" in self.blocked else min(int((counts > 1).sum()), MAX_INDICATORS)
         self.means = None
         needs_more = self.indicators < (counts > 1).sum()
         if needs_more and "cat_target_encoder" not in self.blocked and len(values) >= 10:
@@ -138,7 +138,7 @@ class Texts(Encoder):
         except ValueError:  # No word occurs twice.
             self.terms = None
             return self.encode(values)
-        wanted = min(counts.shape[1], MOST_TERMS, max(20, MOST_TERM_CELLS // len(values)))
+        wanted = min(counts.shape[1], MAX_TERMS, max(20, MAX_TERM_CELLS // len(values)))
         with warnings.catch_warnings(action="ignore"):
             selector = SelectKBest(f_classif if self.class_count else f_regression, k=wanted).fit(counts, target)
         self.chosen = selector.get_support(indices=True)

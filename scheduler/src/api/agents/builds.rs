@@ -12,11 +12,11 @@ use crate::{
     blobs::Access,
     error::{OrUnavailable, invalid},
     leader::{Leader, references::content::require_hashes},
-    store::Fact,
+    store::EnvironmentRecord,
 };
 
 /// The waiting agent then says for whom it waits, and asks again.
-const LONGEST_WAIT: Duration = Duration::from_secs(3);
+const MAX_WAIT: Duration = Duration::from_secs(3);
 
 pub(in crate::api) fn prepared_key(
     workspace: &str,
@@ -44,9 +44,12 @@ impl Leader {
             .workspace;
         let key = built_key(&workspace, &request.key)?;
         let share = !request.image_key.is_empty()
-            && (self.config.registry.is_some() || self.fleet.has_several_machines());
-        let mut built: Option<BuiltEnvironment> =
-            self.store.fact(Fact::Built, &key).await.or_unavailable()?;
+            && (self.config.registry.is_some() || self.agents.has_several_machines());
+        let mut built: Option<BuiltEnvironment> = self
+            .store
+            .fact(EnvironmentRecord::Built, &key)
+            .await
+            .or_unavailable()?;
         if let Some(built) = &mut built {
             let archives: Vec<_> = built
                 .image
@@ -77,7 +80,7 @@ impl Leader {
         }
         let (node, builder) = {
             let mut builders = lock(&self.builders);
-            builders.retain(|_, (node, id)| self.fleet.holds(node, *id));
+            builders.retain(|_, (node, id)| self.agents.holds(node, *id));
             builders.entry(key).or_insert(claimant.clone()).clone()
         };
         if builder == claimant.1 {
@@ -88,8 +91,8 @@ impl Leader {
             });
         }
         let mut changed = self.run_changed.subscribe(RunId(builder.run));
-        if self.fleet.holds(&node, builder) {
-            let _ = tokio::time::timeout(LONGEST_WAIT, changed.woken()).await;
+        if self.agents.holds(&node, builder) {
+            let _ = tokio::time::timeout(MAX_WAIT, changed.woken()).await;
         }
         let name = self
             .store
@@ -121,7 +124,7 @@ impl Leader {
         self.bring_files(node, workspace, &archives).await?;
         let old: BuiltEnvironment = self
             .store
-            .fact(Fact::Built, &key)
+            .fact(EnvironmentRecord::Built, &key)
             .await
             .or_unavailable()?
             .unwrap_or_default();
@@ -135,7 +138,7 @@ impl Leader {
             image,
         };
         self.store
-            .put_fact(Fact::Built, &key, &built)
+            .put_fact(EnvironmentRecord::Built, &key, &built)
             .await
             .or_unavailable()
     }
@@ -170,7 +173,7 @@ impl Leader {
         Ok(self
             .store
             .fact(
-                Fact::Prepared,
+                EnvironmentRecord::Prepared,
                 &prepared_key(&workspace, &compute.name, spec),
             )
             .await

@@ -14,17 +14,17 @@ use self::session::machine_for_planner;
 use super::{Reply, Stream, with_target};
 use crate::{
     auth,
-    engine::Joiner,
-    error::{OrUnavailable, invalid, may_pass, with_hint},
+    error::{OrUnavailable, invalid, is_retryable, with_hint},
     leader::Leader,
+    planner_task::JoiningMachine,
     store::LogKey,
 };
 
-const SHORTEST_CREDENTIAL: usize = 32;
+const MIN_CREDENTIAL: usize = 32;
 
 /// An agent repeats a call that fails with FAILED_PRECONDITION, and shows no hint.
 fn final_refusal(status: Status) -> Status {
-    if may_pass(&status) {
+    if is_retryable(&status) {
         status
     } else {
         invalid(with_hint(&status))
@@ -32,12 +32,12 @@ fn final_refusal(status: Status) -> Status {
 }
 
 fn hash_of(credential: &str) -> Result<String, Status> {
-    let is_long = credential.trim().len() >= SHORTEST_CREDENTIAL;
+    let is_long = credential.trim().len() >= MIN_CREDENTIAL;
     is_long
         .then(|| auth::hash_token(credential))
         .ok_or_else(|| {
             invalid(format!(
-                "a credential has at least {SHORTEST_CREDENTIAL} characters"
+                "a credential has at least {MIN_CREDENTIAL} characters"
             ))
         })
 }
@@ -57,8 +57,8 @@ impl Agents for Leader {
         runyard_spec::names::node(&name).map_err(invalid)?;
         let machine = machine_for_planner(&machine.unwrap_or_default());
         let node = self
-            .engine
-            .join(Joiner {
+            .planner
+            .join(JoiningMachine {
                 compute,
                 name,
                 machine,
@@ -98,7 +98,7 @@ impl Agents for Leader {
         request: Request<Streaming<AgentMessage>>,
     ) -> Reply<Self::SessionStream> {
         Ok(Response::new(
-            self.converse(auth::node(&request)?, request.into_inner()),
+            self.run_session(auth::node(&request)?, request.into_inner()),
         ))
     }
 
@@ -107,8 +107,8 @@ impl Agents for Leader {
         request: Request<Streaming<TunnelFrame>>,
     ) -> Reply<Self::OfferTunnelStream> {
         let answer = self
-            .berths
-            .park(&auth::node(&request)?, request.into_inner());
+            .tunnel_pool
+            .register(&auth::node(&request)?, request.into_inner());
         Ok(Response::new(Box::pin(futures::StreamExt::map(answer, Ok))))
     }
 
@@ -224,7 +224,7 @@ impl Agents for Leader {
         self.bring_files(&auth::caller(&request)?, &run.workspace, &uploaded)
             .await?;
         let call = request.into_inner();
-        if call.path == crate::leader::family::LEASE_ROUTE {
+        if call.path == crate::leader::parent_runs::LEASE_ROUTE {
             return Ok(Response::new(
                 self.lease_mini_batch(&run, id, &call.body).await?,
             ));
@@ -237,7 +237,7 @@ impl Agents for Leader {
 impl Leader {
     fn fence<T>(&self, request: &Request<T>, id: Option<AttemptId>) -> Result<AttemptId, Status> {
         let node = auth::node(request)?;
-        id.filter(|id| self.fleet.holds(&node, *id))
+        id.filter(|id| self.agents.holds(&node, *id))
             .ok_or_else(|| Status::failed_precondition("the attempt is not this node's"))
     }
 }

@@ -11,8 +11,8 @@ use super::{builds::prepared_key, final_refusal};
 use crate::{
     auth::Caller,
     error::{OrUnavailable, invalid},
-    leader::{Leader, family::OBSERVES},
-    store::{Fact, Note, Tracked, merge_ranks},
+    leader::{Leader, parent_runs::OBSERVES},
+    store::{AttemptMetadata, EnvironmentRecord, MlflowEntity, merge_ranks},
 };
 
 impl Leader {
@@ -52,7 +52,7 @@ impl Leader {
             .await
             .or_unavailable()?
         {
-            self.janitor.note_garbage();
+            self.gc.note_garbage();
         }
         if !linked.is_empty() {
             self.drop_known_points(id, &mut linked).await?;
@@ -64,7 +64,7 @@ impl Leader {
                 .filter_map(metric)
                 .any(|metric| !metric.system)
         {
-            self.families.note_metrics(RunId(id.run));
+            self.parents.note_metrics(RunId(id.run));
         }
         let are_only_samples = linked.is_empty()
             && records
@@ -171,7 +171,7 @@ impl Leader {
         self.store
             .add_all_tracked(
                 &run.workspace,
-                Tracked::ModelMetric,
+                MlflowEntity::ModelMetric,
                 run.state.id,
                 bodies.collect(),
             )
@@ -201,13 +201,13 @@ impl Leader {
         }
         let hash = blob::hash(&used.encode_to_vec());
         self.store
-            .put_fact(Fact::Used, &hash, &used)
+            .put_fact(EnvironmentRecord::Used, &hash, &used)
             .await
             .or_unavailable()?;
         if let Some(spec) = run.job.environment() {
             self.store
                 .put_fact(
-                    Fact::Prepared,
+                    EnvironmentRecord::Prepared,
                     &prepared_key(&run.workspace, run.state.compute.as_str(), spec),
                     &true,
                 )
@@ -215,7 +215,10 @@ impl Leader {
                 .or_unavailable()?;
         }
         self.store
-            .put_notes(id, vec![(Note::Used, String::new(), hash.into())])
+            .put_notes(
+                id,
+                vec![(AttemptMetadata::Used, String::new(), hash.into())],
+            )
             .await
             .or_unavailable()
     }

@@ -11,9 +11,9 @@ use tokio::sync::oneshot;
 use tonic::{Code, Status, Streaming};
 
 use crate::{
+    agents::Session,
     api::Stream,
     error::invalid,
-    fleet::Session,
     leader::{Leader, computes::millis},
     provider::kubernetes,
 };
@@ -29,14 +29,14 @@ struct AgentFacts {
 
 impl Leader {
     /// The id is taken before the agent hears anything, so a hello that was held up cannot outrank a later one.
-    pub(in crate::api) fn converse(
+    pub(in crate::api) fn run_session(
         &self,
         node: NodeName,
         mut messages: Streaming<AgentMessage>,
     ) -> Stream<DesiredSet> {
         let id = SessionId(LAST_SESSION.fetch_add(1, Ordering::Relaxed));
         let (opened, session) = oneshot::channel();
-        let (leader, mut wants_tunnels) = (self.clone(), self.berths.demand(&node));
+        let (leader, mut wants_tunnels) = (self.clone(), self.tunnel_pool.demand(&node));
         // On a task of its own, so that the planner hears of the session's end however early that comes.
         self.spawn(async move {
             match leader.open_session(&node, id, &mut messages).await {
@@ -49,13 +49,13 @@ impl Leader {
                     evicted
                         .run_until_cancelled(leader.listen(&node, id, agent, messages))
                         .await;
-                    leader.berths.clear(&node);
+                    leader.tunnel_pool.clear(&node);
                 }
                 Err(status) => drop(opened.send(Err(status))),
             }
             leader
-                .engine
-                .tell(Input::Disconnected { node, session: id })
+                .planner
+                .send(Input::Disconnected { node, session: id })
                 .await;
         });
         let (leader, heartbeat) = (self.clone(), self.config.heartbeat());
@@ -114,7 +114,7 @@ impl Leader {
                 "upgrade the scheduler first",
             ));
         }
-        if self.fleet.has_other_agent(node, hello.process) {
+        if self.agents.has_other_agent(node, hello.process) {
             return Err(Status::unavailable(format!(
                 "another agent is connected as {node}; if this folder is a copy of its, join with an empty one"
             )));
@@ -146,8 +146,8 @@ impl Leader {
             withheld: withheld(hello.withheld_gpus),
             attempts: hello.attempts.into_iter().map(for_planner).collect(),
         };
-        self.engine.apply(connected).await?;
-        let session = self.fleet.open_session(node, id, hello.process, machine);
+        self.planner.apply(connected).await?;
+        let session = self.agents.open_session(node, id, hello.process, machine);
         Ok((
             session.ok_or_else(|| Status::unavailable("the node has a newer session"))?,
             agent,
@@ -175,8 +175,8 @@ impl Leader {
                 }) => {
                     if last_withheld.replace(withheld_gpus.clone()).as_ref() != Some(&withheld_gpus)
                     {
-                        self.engine
-                            .tell(Input::Withheld {
+                        self.planner
+                            .send(Input::Withheld {
                                 node: node.clone(),
                                 session,
                                 withheld: withheld(withheld_gpus),
@@ -184,19 +184,19 @@ impl Leader {
                             .await;
                     }
                     if last_folders.replace(folders.clone()).as_ref() != Some(&folders) {
-                        self.engine
-                            .tell(Input::Folders {
+                        self.planner
+                            .send(Input::Folders {
                                 node: node.clone(),
                                 session,
                                 folders,
                             })
                             .await;
                     }
-                    self.fleet.set_usage(node, usage);
+                    self.agents.set_usage(node, usage);
                     let unready = self.why_unready(&agent, &unready_reason);
                     if last_unready.replace(unready.clone()).as_ref() != Some(&unready) {
-                        self.engine
-                            .tell(Input::Readiness {
+                        self.planner
+                            .send(Input::Readiness {
                                 node: node.clone(),
                                 session,
                                 unready,
@@ -204,8 +204,8 @@ impl Leader {
                             .await;
                     }
                     if is_evicted {
-                        self.engine
-                            .tell(Input::Evicted {
+                        self.planner
+                            .send(Input::Evicted {
                                 node: node.clone(),
                                 session,
                             })
@@ -222,8 +222,10 @@ impl Leader {
                             report.contact.is_some(),
                         ),
                     );
-                    if self.fleet.holds(node, id)
-                        && self.fleet.set_activity(RunId(id.run), Some(report.clone()))
+                    if self.agents.holds(node, id)
+                        && self
+                            .agents
+                            .set_activity(RunId(id.run), Some(report.clone()))
                     {
                         self.run_changed.wake(&RunId(id.run));
                     }
@@ -233,8 +235,8 @@ impl Leader {
                         continue;
                     }
                     self.review(node, &mut report).await;
-                    self.engine
-                        .tell(Input::Reported {
+                    self.planner
+                        .send(Input::Reported {
                             node: node.clone(),
                             session,
                             report: for_planner(report),

@@ -7,11 +7,11 @@ use runyard_proto::*;
 use tonic::Status;
 
 use crate::{
-    auth::{self, person_named},
+    auth::{self, principal_named},
     credentials::{Opener, is_credential_variable},
-    error::{OrUnavailable, invalid, may_pass, with_hint},
-    leader::{Leader, family::OBSERVES},
-    store::{Note, StoredRun},
+    error::{OrUnavailable, invalid, is_retryable, with_hint},
+    leader::{Leader, parent_runs::OBSERVES},
+    store::{AttemptMetadata, StoredRun},
 };
 
 /// What the run's owner needs rights for. They may have lost those while it waited.
@@ -36,7 +36,7 @@ impl Leader {
         let run = self.store.run(RunId(id.run)).await.or_unavailable()?;
         let (granted, refusal) = match self.grant(&run, node).await {
             Ok(granted) => (granted, String::new()),
-            Err(status) if may_pass(&status) => return Err(status),
+            Err(status) if is_retryable(&status) => return Err(status),
             Err(status) => {
                 let nothing = Granted {
                     command: runs_command(&run).then(Command::default),
@@ -142,7 +142,7 @@ impl Leader {
                     .unwrap_or_default(),
             ),
         };
-        let owner = person_named(self, &run.owner).acting_for(&run.workspace, job.command());
+        let owner = principal_named(self, &run.owner).acting_for(&run.workspace, job.command());
         let mut secrets = self.secret_values(&run.workspace, &owner, needed).await?;
         secrets.extend(self.service_secrets(run).await?);
         let computes = self.computes_of(run, node).await?;
@@ -206,12 +206,15 @@ impl Leader {
     async fn launch_key(&self, id: AttemptId) -> Result<String, Status> {
         let proposed = auth::new_secret().into_bytes();
         self.store
-            .put_notes(id, vec![(Note::LaunchKey, String::new(), proposed)])
+            .put_notes(
+                id,
+                vec![(AttemptMetadata::LaunchKey, String::new(), proposed)],
+            )
             .await
             .or_unavailable()?;
         let first = self
             .store
-            .note(id, Note::LaunchKey, "")
+            .note(id, AttemptMetadata::LaunchKey, "")
             .await
             .or_unavailable()?;
         String::from_utf8(first.unwrap_or_default()).or_unavailable()

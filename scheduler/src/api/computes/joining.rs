@@ -18,7 +18,7 @@ use crate::{
     error::{OrUnavailable, refused},
     leader::Leader,
     provider::join_script,
-    store::Holder,
+    store::TokenOwner,
 };
 
 const USUAL_LIFETIME_SECONDS: u64 = 24 * 3600;
@@ -83,7 +83,7 @@ async fn program(
 impl Leader {
     pub(in crate::api) async fn require_attached(&self, compute: &str) -> Result<(), Status> {
         let compute = ComputeName::from(compute);
-        self.engine
+        self.planner
             .read(|planner| planner.check_join(compute))
             .await?
             .map_err(|refusal| match refusal {
@@ -105,7 +105,7 @@ impl Leader {
         let expires_at = auth::expiry(request.lifetime_seconds, USUAL_LIFETIME_SECONDS)?;
         let (token, holder) = (
             self.token_for(auth::new_secret(), String::new()),
-            Holder::Joining(request.compute.into()),
+            TokenOwner::Joining(request.compute.into()),
         );
         self.store
             .add_token(&auth::hash_token(&token.secret), &holder, Some(expires_at))

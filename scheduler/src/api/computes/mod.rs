@@ -13,7 +13,7 @@ use tonic::{Code, Request, Response, Status};
 
 use super::Reply;
 use crate::{
-    auth::{self, Person},
+    auth::{self, Principal},
     credentials,
     error::{OrUnavailable, invalid},
     leader::{Leader, computes::keep_present_hosts, dependents::Needed},
@@ -21,12 +21,12 @@ use crate::{
 };
 
 /// How long a caller waits for nodes to go, beyond the grace period of their runs.
-const RELEASE_PATIENCE: Duration = Duration::from_secs(60);
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[tonic::async_trait]
 impl Computes for Leader {
     async fn put_compute(&self, request: Request<PutComputeRequest>) -> Reply<Compute> {
-        let person = auth::user(&request)?;
+        let principal = auth::user(&request)?;
         let mut spec = request.into_inner().compute.unwrap_or_default();
         if self.is_built_in(&spec.name) {
             return Err(invalid(format!(
@@ -52,20 +52,24 @@ impl Computes for Leader {
         self.check_kubernetes(&mut spec).await?;
         let spec = self.put(spec).await?;
         provider::kubernetes::keep_watching(&self.0);
-        Ok(Response::new(self.describe_compute(&person, spec).await?))
+        Ok(Response::new(
+            self.describe_compute(&principal, spec).await?,
+        ))
     }
 
     async fn get_compute(&self, request: Request<GetComputeRequest>) -> Reply<Compute> {
-        let person = auth::user(&request)?;
+        let principal = auth::user(&request)?;
         let spec = self.compute_spec(&request.get_ref().name).await?;
-        Ok(Response::new(self.describe_compute(&person, spec).await?))
+        Ok(Response::new(
+            self.describe_compute(&principal, spec).await?,
+        ))
     }
 
     async fn list_computes(
         &self,
         request: Request<ListComputesRequest>,
     ) -> Reply<ListComputesResponse> {
-        let person = auth::user(&request)?;
+        let principal = auth::user(&request)?;
         let mut computes = Vec::new();
         for spec in self
             .computes
@@ -73,7 +77,7 @@ impl Computes for Leader {
             .into_iter()
             .filter(|spec| !self.is_serverless(&spec.name))
         {
-            computes.push(self.describe_compute(&person, spec).await?);
+            computes.push(self.describe_compute(&principal, spec).await?);
         }
         Ok(Response::new(ListComputesResponse { computes }))
     }
@@ -94,7 +98,7 @@ impl Computes for Leader {
         }
         self.require_unneeded(Needed::Compute(name.as_str()))
             .await?;
-        self.engine
+        self.planner
             .apply(Input::DeleteCompute(name.clone()))
             .await
             .map_err(|status| match status.code() {
@@ -112,11 +116,11 @@ impl Computes for Leader {
     }
 
     async fn list_nodes(&self, request: Request<ListNodesRequest>) -> Reply<ListNodesResponse> {
-        let person = auth::user(&request)?;
+        let principal = auth::user(&request)?;
         let name = ComputeName::from(self.compute_spec(&request.get_ref().compute).await?.name);
-        let view = self
-            .engine
-            .read(move |planner| planner.view_compute_for(now(), &name, &|it| person.can_read(it)));
+        let view = self.planner.read(move |planner| {
+            planner.view_compute_for(now(), &name, &|it| principal.can_read(it))
+        });
         let nodes = view.await?.map(|view| view.nodes).unwrap_or_default();
         Ok(Response::new(ListNodesResponse {
             nodes: nodes.into_iter().map(|it| self.describe_node(it)).collect(),
@@ -175,7 +179,7 @@ impl Computes for Leader {
             node,
             force,
         } = request.into_inner();
-        self.engine
+        self.planner
             .apply(Input::RemoveNode {
                 node: node.into(),
                 compute: compute.into(),
@@ -191,7 +195,7 @@ impl Computes for Leader {
             node,
             resume,
         } = request.into_inner();
-        self.engine
+        self.planner
             .apply(Input::Drain {
                 node: node.into(),
                 compute: compute.into(),
@@ -213,7 +217,7 @@ impl Computes for Leader {
 impl Leader {
     async fn describe_compute(
         &self,
-        person: &Person,
+        principal: &Principal,
         mut spec: ComputeSpec,
     ) -> Result<Compute, Status> {
         let view = self.view_compute(&spec.name).await?;
@@ -223,12 +227,12 @@ impl Leader {
             spec.environment_variables.clear();
             if !self
                 .instance(&spec.name)
-                .is_ok_and(|kept| person.can_read(&kept.now().instance.workspace))
+                .is_ok_and(|kept| principal.can_read(&kept.now().instance.workspace))
             {
                 spec.description.clear();
                 spec.tags.clear();
             }
-        } else if !person.admin {
+        } else if !principal.admin {
             spec.environment_variables
                 .values_mut()
                 .for_each(|value| *value = MASK.into());
@@ -269,7 +273,7 @@ impl Leader {
     }
 
     pub(super) fn explain_node(&self, view: &planner::NodeView) -> String {
-        let error = self.fleet.release_error(&view.node.name);
+        let error = self.agents.release_error(&view.node.name);
         error.map_or(view.reason.clone(), |error| {
             format!("{} That has failed so far: {error}.", view.reason)
         })
@@ -283,12 +287,12 @@ impl Leader {
     ) -> Result<(), Status> {
         let deadline = Instant::now()
             + Duration::from_secs(self.config.cancel_grace_seconds.into())
-            + RELEASE_PATIENCE;
+            + RELEASE_TIMEOUT;
         let mut changed = self.compute_changed.subscribe(name.clone());
         loop {
             let name = name.clone();
             let view = self
-                .engine
+                .planner
                 .read(move |planner| planner.view_compute(now(), &name))
                 .await?;
             let Some(view) = view.filter(|view| !is_done(view)) else {

@@ -5,10 +5,10 @@ use runyard_proto::*;
 use tonic::Status;
 
 use super::shown;
-use crate::{auth::Person, error::OrUnavailable, leader::Leader, now};
+use crate::{auth::Principal, error::OrUnavailable, leader::Leader, now};
 
-const MOST_QUEUED: usize = 50;
-const MOST_PAST_NODES: usize = 200;
+const MAX_QUEUED: usize = 50;
+const MAX_PAST_NODES: usize = 200;
 const HISTORY_MILLISECONDS: i64 = 30 * 24 * 3_600_000;
 /// In GPUs. Use fades, but never reaches 0.
 const NEGLIGIBLE_USE: f64 = 0.005;
@@ -16,16 +16,16 @@ const NEGLIGIBLE_USE: f64 = 0.005;
 impl Leader {
     pub(in crate::api) async fn overview(
         &self,
-        person: Person,
+        principal: Principal,
         only: String,
     ) -> Result<Overview, Status> {
         if !only.is_empty() {
             self.compute_spec(&only).await?;
         }
         let read = move |planner: &Planner| {
-            let can_read = |workspace: &str| person.can_read(workspace);
+            let can_read = |workspace: &str| principal.can_read(workspace);
             let view = |name: &ComputeName| {
-                let queue = planner.view_queue(now(), name, MOST_QUEUED, &can_read);
+                let queue = planner.view_queue(now(), name, MAX_QUEUED, &can_read);
                 Some((planner.view_compute_for(now(), name, &can_read)?, queue))
             };
             let names = planner
@@ -41,7 +41,7 @@ impl Leader {
             });
             (names.filter_map(view).collect::<Vec<_>>(), users.collect())
         };
-        let (views, users) = self.engine.read(read).await?;
+        let (views, users) = self.planner.read(read).await?;
         let computes = views.into_iter().map(|(view, queue)| ComputeOverview {
             name: view.compute.name.to_string(),
             nodes: view
@@ -63,7 +63,7 @@ impl Leader {
         compute: &str,
     ) -> Result<Vec<NodeLife>, Status> {
         self.compute_spec(compute).await?;
-        let present = self.engine.read(Planner::node_spans).await?;
+        let present = self.planner.read(Planner::node_spans).await?;
         let mut nodes = self
             .store
             .gone_nodes(compute, unix_millis() - HISTORY_MILLISECONDS)
@@ -83,13 +83,13 @@ impl Leader {
         nodes.sort_by(|a, b| (b.created_at, &b.name).cmp(&(a.created_at, &a.name)));
         // One that went between the two reads is in both.
         nodes.dedup_by_key(|node| (node.created_at, node.name.clone()));
-        nodes.truncate(MOST_PAST_NODES);
+        nodes.truncate(MAX_PAST_NODES);
         Ok(nodes)
     }
 
     pub(in crate::api) fn describe_node(&self, view: NodeView) -> Node {
         let (machine, usage) = self
-            .fleet
+            .agents
             .describe(view.node.host.as_ref().unwrap_or(&view.node.name));
         Node {
             name: view.node.name.to_string(),

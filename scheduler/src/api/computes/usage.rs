@@ -6,13 +6,13 @@ use runyard_proto::*;
 use tonic::Status;
 
 use crate::{
-    auth::Person,
+    auth::Principal,
     error::OrUnavailable,
     leader::Leader,
     store::{Charge, Charged},
 };
 
-const MOST_ROWS: usize = 10_000;
+const MAX_ROWS: usize = 10_000;
 
 struct Tally<'a> {
     request: &'a GetUsageRequest,
@@ -117,9 +117,9 @@ impl Tally<'_> {
                 .partial_cmp(&weight(a))
                 .unwrap_or(std::cmp::Ordering::Equal)
         });
-        if rows.len() > MOST_ROWS {
+        if rows.len() > MAX_ROWS {
             let mut rest = Usage::default();
-            rows.drain(MOST_ROWS - 1..)
+            rows.drain(MAX_ROWS - 1..)
                 .flat_map(|row| row.used)
                 .for_each(|used| add(&mut rest, used, 1.0));
             rows.push(UsageRow {
@@ -134,7 +134,7 @@ impl Tally<'_> {
 impl Leader {
     pub(in crate::api) async fn usage(
         &self,
-        person: &Person,
+        principal: &Principal,
         request: &GetUsageRequest,
     ) -> Result<Vec<UsageRow>, Status> {
         let read = |planner: &runyard_planner::Planner| {
@@ -146,7 +146,7 @@ impl Leader {
                 placed.map(|run| run.id).collect::<Vec<_>>(),
             )
         };
-        let (spans, placed) = self.engine.read(read).await?;
+        let (spans, placed) = self.planner.read(read).await?;
         let mut live: Vec<_> = spans.iter().map(Charge::of_node).collect();
         for id in placed {
             let run = self.store.run(id).await.or_unavailable()?;
@@ -168,7 +168,7 @@ impl Leader {
                 request,
                 rows: BTreeMap::new(),
             },
-            |workspace: &str| person.role_in(workspace) >= Role::Viewer,
+            |workspace: &str| principal.role_in(workspace) >= Role::Viewer,
         );
         let count_ended = |charge: Charge| {
             if !live.contains_key(&charge.id) {

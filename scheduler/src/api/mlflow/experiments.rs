@@ -8,7 +8,7 @@ use runyard_proto::{MAX_KEY_BYTES, unix_millis};
 use serde_json::{Value, json};
 
 use super::{Call, Result, Stored, done};
-use crate::store::Tracked;
+use crate::store::MlflowEntity;
 
 const ATTRIBUTES: Attributes = &[
     ("name", "/name"),
@@ -128,7 +128,7 @@ impl Call<'_> {
         let stored = self
             .leader
             .store
-            .tracked(self.workspace, Tracked::Experiment, id)
+            .tracked(self.workspace, MlflowEntity::Experiment, id)
             .await
             .stored()?;
         Ok(stored.or_else(|| (id == "0").then(|| new_experiment(DEFAULT_EXPERIMENT))))
@@ -138,7 +138,13 @@ impl Call<'_> {
         let id = experiment["experiment_id"].as_str().unwrap_or_default();
         self.leader
             .store
-            .put_tracked(self.workspace, Tracked::Experiment, id, None, experiment)
+            .put_tracked(
+                self.workspace,
+                MlflowEntity::Experiment,
+                id,
+                None,
+                experiment,
+            )
             .await
             .stored()
     }
@@ -173,7 +179,7 @@ impl Call<'_> {
         let mut all = self
             .leader
             .store
-            .all_tracked(self.workspace, Tracked::Experiment, "")
+            .all_tracked(self.workspace, MlflowEntity::Experiment, "")
             .await
             .stored()?;
         if all

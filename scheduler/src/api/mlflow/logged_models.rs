@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::{Call, Result, Stored, done};
 use crate::{
     leader::runs::naming::generate_name,
-    store::{Tracked, Tree},
+    store::{MlflowEntity, Tree},
 };
 
 const ATTRIBUTES: Attributes = &[
@@ -62,7 +62,7 @@ impl Call<'_> {
                     .await
                     .stored()?;
                 return store
-                    .remove_tracked(self.workspace, Tracked::LoggedModel, id)
+                    .remove_tracked(self.workspace, MlflowEntity::LoggedModel, id)
                     .await
                     .stored()
                     .map(|()| Some(done()));
@@ -85,7 +85,7 @@ impl Call<'_> {
         }
         model["info"]["last_updated_timestamp_ms"] = unix_millis().into();
         store
-            .put_tracked(self.workspace, Tracked::LoggedModel, id, None, &model)
+            .put_tracked(self.workspace, MlflowEntity::LoggedModel, id, None, &model)
             .await
             .stored()?;
         Ok(Some(json!({"model": self.with_metrics(model).await?})))
@@ -96,7 +96,7 @@ impl Call<'_> {
         runyard_spec::names::asset(id).map_err(|_| missing())?;
         self.leader
             .store
-            .tracked(self.workspace, Tracked::LoggedModel, id)
+            .tracked(self.workspace, MlflowEntity::LoggedModel, id)
             .await
             .stored()?
             .ok_or_else(missing)
@@ -110,7 +110,7 @@ impl Call<'_> {
         let mut metrics = self
             .leader
             .store
-            .all_tracked(self.workspace, Tracked::ModelMetric, &start)
+            .all_tracked(self.workspace, MlflowEntity::ModelMetric, &start)
             .await
             .stored()?;
         // The last one counts in a search.
@@ -153,7 +153,7 @@ impl Call<'_> {
         let model = json!({"info": info, "data": {"params": labels_json(&arguments.labels("params"))}, "owner": self.user.name, "attempt": attempt});
         self.leader
             .store
-            .put_tracked(self.workspace, Tracked::LoggedModel, &id, run, &model)
+            .put_tracked(self.workspace, MlflowEntity::LoggedModel, &id, run, &model)
             .await
             .stored()?;
         Ok(json!({"model": without_own_fields(model)}))
@@ -189,7 +189,7 @@ impl Call<'_> {
         for model in self
             .leader
             .store
-            .all_tracked(self.workspace, Tracked::LoggedModel, "")
+            .all_tracked(self.workspace, MlflowEntity::LoggedModel, "")
             .await
             .stored()?
         {

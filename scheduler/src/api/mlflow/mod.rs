@@ -17,7 +17,7 @@ use tonic::Status;
 
 pub(super) use self::{http::routes, run_search::tags_of};
 use crate::{
-    auth::{Person, person_named},
+    auth::{Principal, principal_named},
     leader::Leader,
     store::StoredRun,
 };
@@ -27,7 +27,7 @@ type Result<T = Value> = std::result::Result<T, Error>;
 struct Call<'a> {
     leader: &'a Leader,
     workspace: &'a str,
-    user: &'a Person,
+    user: &'a Principal,
     /// The run whose script makes the call, if one does.
     job: Option<&'a StoredRun>,
     method: &'a str,
@@ -75,7 +75,7 @@ impl Leader {
         match self
             .answer(
                 &run.workspace,
-                &person_named(self, &run.owner).for_live_job(),
+                &principal_named(self, &run.owner).for_live_job(),
                 Some(&run),
                 call,
             )
@@ -90,7 +90,7 @@ impl Leader {
                 file: Some(file),
                 ..MlflowReply::default()
             }),
-            Err(error) if error.may_pass() => Err(Status::unavailable(error.2)),
+            Err(error) if error.is_retryable() => Err(Status::unavailable(error.2)),
             Err(error) => Ok(json(error.0.as_u16(), error.json().to_string())),
         }
     }
@@ -98,7 +98,7 @@ impl Leader {
     async fn answer(
         &self,
         workspace: &str,
-        user: &Person,
+        user: &Principal,
         job: Option<&StoredRun>,
         request: MlflowCall,
     ) -> Result<Answer> {
@@ -143,7 +143,7 @@ impl Call<'_> {
         let _turn = if is_read || noun == "runs" {
             None
         } else {
-            Some(self.leader.tracking_turn.lock().await)
+            Some(self.leader.tracking_lock.lock().await)
         };
         let answer = match noun {
             "runs" if verb == "search" => Some(self.search_runs().await?),

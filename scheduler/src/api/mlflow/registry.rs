@@ -14,7 +14,7 @@ use super::{
     Call, Result, Stored, done,
     versions::{show_version, stage_named, stage_of},
 };
-use crate::store::Tracked;
+use crate::store::MlflowEntity;
 
 const ATTRIBUTES: Attributes = &[
     ("name", "/name"),
@@ -118,7 +118,7 @@ impl Call<'_> {
             "delete" => {
                 store.retire_model(self.workspace, name).await.stored()?;
                 return store
-                    .remove_tracked(self.workspace, Tracked::RegisteredModel, name)
+                    .remove_tracked(self.workspace, MlflowEntity::RegisteredModel, name)
                     .await
                     .stored()
                     .map(|()| Some(done()));
@@ -148,7 +148,7 @@ impl Call<'_> {
         store
             .put_tracked(
                 self.workspace,
-                Tracked::RegisteredModel,
+                MlflowEntity::RegisteredModel,
                 name,
                 None,
                 &model.record,
@@ -173,7 +173,7 @@ impl Call<'_> {
         let record = self
             .leader
             .store
-            .tracked(self.workspace, Tracked::RegisteredModel, name)
+            .tracked(self.workspace, MlflowEntity::RegisteredModel, name)
             .await
             .stored()?;
         Ok(Registered::new(
@@ -260,7 +260,7 @@ impl Call<'_> {
         for record in self
             .leader
             .store
-            .all_tracked(self.workspace, Tracked::RegisteredModel, "")
+            .all_tracked(self.workspace, MlflowEntity::RegisteredModel, "")
             .await
             .stored()?
         {

@@ -11,7 +11,7 @@ use runyard_proto::{MAX_MESSAGE_BYTES, RunStatus};
 use serde_json::{Value, json};
 
 use super::{Call, Result, Stored};
-use crate::store::{Labels, Note, StoredRun};
+use crate::store::{AttemptMetadata, Labels, StoredRun};
 
 const ATTRIBUTES: Attributes = &[
     ("run_id run_uuid", "/info/run_id"),
@@ -69,8 +69,8 @@ impl Call<'_> {
             json!({
                 "info": info(run, &tags),
                 "data": run_data(&metrics.remove(id).unwrap_or_default(), &labels.parameters, &tags),
-                "inputs": {"dataset_inputs": linked(Note::DatasetInput), "model_inputs": linked(Note::ModelInput)},
-                "outputs": {"model_outputs": linked(Note::ModelOutput)},
+                "inputs": {"dataset_inputs": linked(AttemptMetadata::DatasetInput), "model_inputs": linked(AttemptMetadata::ModelInput)},
+                "outputs": {"model_outputs": linked(AttemptMetadata::ModelOutput)},
             })
         };
         Ok(runs.iter().zip(&ids).map(show).collect())

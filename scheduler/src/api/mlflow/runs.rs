@@ -12,7 +12,7 @@ use super::{Call, Result, Stored, done, run_search::tags_of};
 use crate::{
     error::OrUnavailable,
     leader::{Leader, runs::naming::generate_name},
-    store::{Labels, NewRun, Note, StoredRun, outside_sequence},
+    store::{AttemptMetadata, Labels, NewRun, StoredRun, outside_sequence},
 };
 
 const MODEL_HISTORY_TAG: &str = "mlflow.log-model.history";
@@ -55,13 +55,16 @@ impl Call<'_> {
                 self.link(
                     &run,
                     &[
-                        ("datasets", Note::DatasetInput),
-                        ("models", Note::ModelInput),
+                        ("datasets", AttemptMetadata::DatasetInput),
+                        ("models", AttemptMetadata::ModelInput),
                     ],
                 )
                 .await?
             }
-            "outputs" => self.link(&run, &[("models", Note::ModelOutput)]).await?,
+            "outputs" => {
+                self.link(&run, &[("models", AttemptMetadata::ModelOutput)])
+                    .await?
+            }
             _ => match Batch::of(&format!("runs/{verb}"), arguments)? {
                 Some(batch) => self.log(&run, batch).await?,
                 None => return Ok(None),
@@ -117,7 +120,7 @@ impl Call<'_> {
         let run = self
             .leader
             .store
-            .run(self.leader.engine.submit(run, None).await?)
+            .run(self.leader.planner.submit(run, None).await?)
             .await
             .stored()?;
         self.add_records(&run, records).await?;
@@ -155,7 +158,7 @@ impl Call<'_> {
 
     async fn log(&self, run: &StoredRun, batch: Batch) -> Result<()> {
         let _turn = if batch.has_parameters() {
-            Some(self.leader.parameters_turn.lock().await)
+            Some(self.leader.parameters_lock.lock().await)
         } else {
             None
         };
@@ -223,7 +226,7 @@ impl Call<'_> {
     }
 
     /// Notes the datasets and logged models under each key, once each.
-    async fn link(&self, run: &StoredRun, keys: &[(&str, Note)]) -> Result<()> {
+    async fn link(&self, run: &StoredRun, keys: &[(&str, AttemptMetadata)]) -> Result<()> {
         let notes = keys.iter().flat_map(|(key, kind)| {
             self.arguments.list(key).iter().map(|item| {
                 let identity = json!([

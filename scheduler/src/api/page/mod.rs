@@ -21,11 +21,11 @@ use runyard_proto::refusal;
 use serde_json::{Value, json};
 use tonic::{Code, Status};
 
-use crate::{Site, leader::Leader};
+use crate::{ProcessState, leader::Leader};
 
 /// Each with its path below `page/`.
 const FILES: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/page.rs"));
-const LARGEST_FORM: usize = 16 << 10;
+const MAX_FORM_BYTES: usize = 16 << 10;
 
 #[derive(Clone)]
 struct Page {
@@ -37,13 +37,13 @@ struct Page {
 struct Refusal(Status);
 
 /// A scheduler that does not lead has no `leader`, and serves the page so that it can say so.
-pub(super) fn routes(site: Arc<Site>, leader: Option<(Leader, Router)>) -> Router {
+pub(super) fn routes(process: Arc<ProcessState>, leader: Option<(Leader, Router)>) -> Router {
     let calls = match leader {
         Some((leader, services)) => Router::new()
             .route("/ui/call/{service}/{method}", post(bridge::call))
             .route("/ui/download", post(download::send))
             .route("/ui/sign-in", post(sign_in::sign_in))
-            .layer(DefaultBodyLimit::max(LARGEST_FORM))
+            .layer(DefaultBodyLimit::max(MAX_FORM_BYTES))
             .with_state(Page { leader, services }),
         None => Router::new().route(
             "/ui/{*call}",
@@ -56,7 +56,7 @@ pub(super) fn routes(site: Arc<Site>, leader: Option<(Leader, Router)>) -> Route
             "/page/{*path}",
             get(async |Path(path): Path<String>| file(&path)),
         )
-        .route_layer(middleware::from_fn_with_state(site, origin::guard))
+        .route_layer(middleware::from_fn_with_state(process, origin::guard))
 }
 
 fn file(path: &str) -> Response {

@@ -10,7 +10,7 @@ use axum::{
 };
 use url::{Host, Url};
 
-use crate::{Site, net};
+use crate::{ProcessState, net};
 
 /// Images are `data:` URLs, which have no origin even in a tab of their own.
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; connect-src 'self'; \
@@ -35,8 +35,12 @@ const HEADERS: [(HeaderName, &str); 6] = [
 const UNKNOWN_NAME: &str = "This scheduler does not know itself by that name. Use its IP address, or add the URL to \
     `addresses` in its config.toml.\n";
 
-pub(super) async fn guard(State(site): State<Arc<Site>>, request: Request, next: Next) -> Response {
-    let mut response = match refusal(&request, &site.addresses()) {
+pub(super) async fn guard(
+    State(process): State<Arc<ProcessState>>,
+    request: Request,
+    next: Next,
+) -> Response {
+    let mut response = match refusal(&request, &process.addresses()) {
         Some(refusal) => refusal.into_response(),
         None => next.run(request).await,
     };

@@ -30,14 +30,14 @@ pub(super) async fn sign_in(
             "run `runyard ui` again",
         )
     };
-    let person = leader.tickets.redeem(&leader, given)?.ok_or_else(spent)?;
+    let principal = leader.tickets.redeem(&leader, given)?.ok_or_else(spent)?;
     if auth::http_user(&leader, &headers)
         .await
-        .is_ok_and(|present| present.name == person.name)
+        .is_ok_and(|present| present.name == principal.name)
     {
         return Ok(Json(json!({})));
     }
-    let left = person
+    let left = principal
         .expires_at
         .map_or(LIFETIME_SECONDS, |at| (at - unix_millis()) / 1000);
     let lifetime_seconds = left.clamp(1, LIFETIME_SECONDS) as u64;
@@ -46,7 +46,7 @@ pub(super) async fn sign_in(
         lifetime_seconds,
         ..<_>::default()
     };
-    let made = leader.issue_token(&person, request).await?;
+    let made = leader.issue_token(&principal, request).await?;
     Ok(Json(
         json!({"token": made.secret, "id": made.token.map(|token| token.id)}),
     ))

@@ -10,7 +10,7 @@ use tonic::{Code, Request, Response};
 use self::follow::position;
 use super::{Reply, Stream, with_target};
 use crate::{
-    auth::{self, Person},
+    auth::{self, Principal},
     error::{OrUnavailable, invalid},
     leader::{
         Leader,
@@ -21,17 +21,17 @@ use crate::{
 };
 
 const DEFAULT_PAGE: u32 = 50;
-const LARGEST_PAGE: u32 = 500;
+const MAX_PAGE_SIZE: u32 = 500;
 
 impl Leader {
     async fn own_run(
         &self,
-        person: &Person,
+        principal: &Principal,
         workspace: &str,
         name: &str,
     ) -> Result<StoredRun, tonic::Status> {
         let run = self.stored_run(workspace, name).await?;
-        person
+        principal
             .require_own(&run.workspace, &run.owner, &format!("the run {name}"))
             .map(|()| run)
     }
@@ -103,14 +103,14 @@ impl Runs for Leader {
 
     async fn archive_run(&self, request: Request<ArchiveRunRequest>) -> Reply<Run> {
         let (
-            person,
+            principal,
             ArchiveRunRequest {
                 workspace,
                 name,
                 restore,
             },
         ) = (auth::user(&request)?, request.into_inner());
-        let mut run = self.own_run(&person, &workspace, &name).await?;
+        let mut run = self.own_run(&principal, &workspace, &name).await?;
         for member in self.family_of(run.clone()).await? {
             self.store
                 .archive_run(member, !restore)
@@ -137,7 +137,7 @@ impl Runs for Leader {
         let limit = if request.page_size == 0 {
             DEFAULT_PAGE
         } else {
-            request.page_size.min(LARGEST_PAGE)
+            request.page_size.min(MAX_PAGE_SIZE)
         };
         let before = match request.page_token.as_str() {
             "" => i64::MAX,
@@ -169,24 +169,24 @@ impl Runs for Leader {
     }
 
     async fn cancel_run(&self, request: Request<CancelRunRequest>) -> Reply<Run> {
-        let (person, CancelRunRequest { workspace, name }) =
+        let (principal, CancelRunRequest { workspace, name }) =
             (auth::user(&request)?, request.into_inner());
-        let mut run = self.own_run(&person, &workspace, &name).await?;
+        let mut run = self.own_run(&principal, &workspace, &name).await?;
         match run.state.kind {
             RunKind::Mlflow if run.state.end.is_none() => {
                 self.set_mlflow_status(&mut run, RunStatus::Canceled, unix_millis())
                     .await?
             }
-            _ => self.engine.apply(Input::Cancel(run.state.id)).await?,
+            _ => self.planner.apply(Input::Cancel(run.state.id)).await?,
         }
         Ok(Response::new(self.view_run(&mut run).await?))
     }
 
     async fn preempt_run(&self, request: Request<PreemptRunRequest>) -> Reply<Run> {
-        let (person, PreemptRunRequest { workspace, name }) =
+        let (principal, PreemptRunRequest { workspace, name }) =
             (auth::user(&request)?, request.into_inner());
-        let mut run = self.own_run(&person, &workspace, &name).await?;
-        self.engine.apply(Input::Preempt(run.state.id)).await?;
+        let mut run = self.own_run(&principal, &workspace, &name).await?;
+        self.planner.apply(Input::Preempt(run.state.id)).await?;
         Ok(Response::new(self.view_run(&mut run).await?))
     }
 
@@ -195,7 +195,7 @@ impl Runs for Leader {
         let mut run = self.stored_run(&workspace, &name).await?;
         let id = run.state.id;
         if let Some(live) = self
-            .engine
+            .planner
             .read(move |planner| Some(planner.explain_fully(now(), planner.run(id)?)))
             .await?
         {
@@ -211,12 +211,12 @@ impl Runs for Leader {
     }
 
     async fn delete_run(&self, request: Request<DeleteRunRequest>) -> Reply<DeleteRunResponse> {
-        let (person, DeleteRunRequest { workspace, name }) =
+        let (principal, DeleteRunRequest { workspace, name }) =
             (auth::user(&request)?, request.into_inner());
-        let run = self.own_run(&person, &workspace, &name).await?;
+        let run = self.own_run(&principal, &workspace, &name).await?;
         let parent = run.state.child_of.as_ref().map(|of| of.parent);
         let has_live_parent = self
-            .engine
+            .planner
             .read(move |planner| parent.is_some_and(|id| planner.run(id).is_some()))
             .await?;
         if let Some(live) =
@@ -239,7 +239,7 @@ impl Runs for Leader {
             self.store.delete_run(member).await.or_unavailable()?;
             self.logs.discard(member);
         }
-        self.janitor.note_deletion();
+        self.gc.note_deletion();
         Ok(Response::new(DeleteRunResponse {}))
     }
 
@@ -319,12 +319,12 @@ impl Runs for Leader {
         &self,
         request: Request<ListRunFilesRequest>,
     ) -> Reply<Self::ListRunFilesStream> {
-        let (person, request) = (auth::user(&request)?, request.into_inner());
+        let (principal, request) = (auth::user(&request)?, request.into_inner());
         let run = self.stored_run(&request.workspace, &request.name).await?;
         Ok(Response::new(self.list_files(
             run,
             request,
-            &person.name,
+            &principal.name,
         )?))
     }
 }

@@ -7,14 +7,14 @@ use super::thinning::Thinning;
 use crate::{
     error::{OrUnavailable, invalid},
     leader::Leader,
-    store::Marks,
+    store::MetricCursor,
 };
 
-const MOST_CHARTS: usize = 200;
+const MAX_CHARTS: usize = 200;
 const USUAL_BUCKETS: u32 = 500;
-const MOST_BUCKETS: u32 = 2000;
+const MAX_BUCKETS: u32 = 2000;
 /// In one reply, so that it fits a message.
-const MOST_BUCKETS_IN_ALL: usize = 150_000;
+const MAX_BUCKETS_IN_ALL: usize = 150_000;
 
 impl Leader {
     pub(super) async fn charts(&self, request: ReadChartsRequest) -> Result<Vec<Chart>, Status> {
@@ -26,9 +26,9 @@ impl Leader {
             charts: wanted,
             buckets,
         } = request;
-        if wanted.len() > MOST_CHARTS {
+        if wanted.len() > MAX_CHARTS {
             return Err(invalid(format!(
-                "one call reads at most {MOST_CHARTS} charts"
+                "one call reads at most {MAX_CHARTS} charts"
             )));
         }
         let id = self
@@ -38,9 +38,9 @@ impl Leader {
         let buckets = if buckets == 0 {
             USUAL_BUCKETS
         } else {
-            buckets.min(MOST_BUCKETS)
+            buckets.min(MAX_BUCKETS)
         };
-        let buckets = (buckets as usize).min(MOST_BUCKETS_IN_ALL / wanted.len().max(1));
+        let buckets = (buckets as usize).min(MAX_BUCKETS_IN_ALL / wanted.len().max(1));
         let mut charts = Vec::new();
         for ChartRequest {
             metric,
@@ -52,7 +52,7 @@ impl Leader {
             if marks.len() > 2 * MAX_NODES as usize {
                 return Err(invalid("`marks` is not one that ReadCharts gave"));
             }
-            let (mut marks, mut thinning) = (Marks::new(marks), Thinning::new(buckets));
+            let (mut marks, mut thinning) = (MetricCursor::new(marks), Thinning::new(buckets));
             let holds = |span: Option<Span>, at| {
                 span.is_none_or(|span| (span.first..=span.last).contains(&at))
             };

@@ -10,7 +10,7 @@ use crate::{
     leader::Leader,
 };
 
-const LARGEST_FILE: usize = 256 << 10;
+const MAX_FILE_BYTES: usize = 256 << 10;
 
 impl Leader {
     pub(super) async fn job_file(
@@ -18,8 +18,8 @@ impl Leader {
         request: ReadJobFileRequest,
     ) -> Result<ReadJobFileResponse, Status> {
         let (workspace, content) = (self.workspace(&request.workspace).await?, request.content);
-        if content.len() > LARGEST_FILE {
-            let limit = text::bytes(LARGEST_FILE as u64);
+        if content.len() > MAX_FILE_BYTES {
+            let limit = text::bytes(MAX_FILE_BYTES as u64);
             return Err(invalid(format!(
                 "the file is larger than {limit}; submit it with `runyard job create`"
             )));

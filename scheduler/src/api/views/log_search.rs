@@ -10,7 +10,7 @@ use crate::{
     store::LogKey,
 };
 
-const LONGEST_TEXT: usize = 1000;
+const MAX_TEXT_LENGTH: usize = 1000;
 const WINDOW_BYTES: u64 = 1 << 20;
 /// Short calls let the caller show its progress, and give up.
 const WINDOWS_A_CALL: usize = 64;
@@ -26,9 +26,9 @@ impl Leader {
             text,
             backwards,
         } = request;
-        if !(1..=LONGEST_TEXT).contains(&text.len()) {
+        if !(1..=MAX_TEXT_LENGTH).contains(&text.len()) {
             return Err(invalid(format!(
-                "the text to find has 1 to {LONGEST_TEXT} bytes"
+                "the text to find has 1 to {MAX_TEXT_LENGTH} bytes"
             )));
         }
         let (from, text) = (from.unwrap_or_default(), text.to_ascii_lowercase());

@@ -8,14 +8,14 @@ use tonic::Status;
 use crate::{
     error::{OrUnavailable, invalid},
     leader::Leader,
-    store::{Condition, StoredRun, Tracked},
+    store::{Condition, MlflowEntity, StoredRun},
 };
 
 const USUAL_PAGE: u32 = 50;
-const LARGEST_PAGE: u32 = 200;
-const MOST_TERMS: usize = 20;
-const MOST_COLUMNS: usize = 200;
-const LONGEST_CELL: usize = 200;
+const MAX_PAGE_SIZE: u32 = 200;
+const MAX_TERMS: usize = 20;
+const MAX_COLUMNS: usize = 200;
+const MAX_CELL_LENGTH: usize = 200;
 
 impl Leader {
     pub(super) async fn matching_runs(
@@ -28,17 +28,17 @@ impl Leader {
             request.statuses.len(),
         ]
         .iter()
-        .any(|it| *it > MOST_TERMS)
+        .any(|it| *it > MAX_TERMS)
         {
             return Err(invalid(format!(
-                "a search has at most {MOST_TERMS} words, and as many conditions"
+                "a search has at most {MAX_TERMS} words, and as many conditions"
             )));
         }
         request.workspace = self.workspace(&request.workspace).await?;
         request.page_size = if request.page_size == 0 {
             USUAL_PAGE
         } else {
-            request.page_size.min(LARGEST_PAGE)
+            request.page_size.min(MAX_PAGE_SIZE)
         };
         let conditions = request
             .conditions
@@ -84,12 +84,12 @@ impl Leader {
                 ..JobSpec::default()
             });
             let cut = |(key, value): (String, String)| {
-                (key, text::shorten(&value, LONGEST_CELL).into_owned())
+                (key, text::shorten(&value, MAX_CELL_LENGTH).into_owned())
             };
             run.parameters = labels
                 .parameters
                 .into_iter()
-                .take(MOST_COLUMNS)
+                .take(MAX_COLUMNS)
                 .map(cut)
                 .collect();
             // A run that has many must still show the one that the list is sorted by.
@@ -99,7 +99,7 @@ impl Leader {
                 .into_iter()
                 .enumerate();
             let last = last
-                .filter(|(place, (name, _))| *place < MOST_COLUMNS || *name == request.order_key);
+                .filter(|(place, (name, _))| *place < MAX_COLUMNS || *name == request.order_key);
             RunRow {
                 run: Some(run),
                 metrics: last.map(|(_, (name, point))| (name, point.value)).collect(),
@@ -123,7 +123,7 @@ impl Leader {
             .or_unavailable()?;
         let known = self
             .store
-            .all_tracked(&workspace, Tracked::Experiment, "")
+            .all_tracked(&workspace, MlflowEntity::Experiment, "")
             .await
             .or_unavailable()?;
         let names: HashMap<_, _> = known

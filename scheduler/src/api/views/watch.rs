@@ -8,8 +8,8 @@ use tonic::Status;
 
 use crate::{api::Stream, leader::Leader, store::StoredRun};
 
-const SHORTEST_GAP: Duration = Duration::from_millis(200);
-const LONGEST_GAP: Duration = Duration::from_secs(5);
+const MIN_GAP: Duration = Duration::from_millis(200);
+const MAX_GAP: Duration = Duration::from_secs(5);
 
 const STATE: Change = Change {
     state: true,
@@ -59,14 +59,14 @@ impl Leader {
         Box::pin(async_stream::try_stream! {
             yield ALL;
             loop {
-                tokio::time::sleep(SHORTEST_GAP).await;
+                tokio::time::sleep(MIN_GAP).await;
                 let mut wake_ups: Vec<BoxFuture<Change>> = Vec::new();
                 wake_ups.extend(of_all.as_mut().map(|it| it.woken().map(|()| ALL).boxed()));
                 if let Some((by_id, compute)) = &mut of_run {
                     wake_ups.extend(by_id.iter_mut().map(|(it, change)| it.woken().map(|()| *change).boxed()));
                     wake_ups.push(compute.woken().map(|()| STATE).boxed());
                 }
-                let next = tokio::time::timeout(LONGEST_GAP - SHORTEST_GAP, select_all(wake_ups));
+                let next = tokio::time::timeout(MAX_GAP - MIN_GAP, select_all(wake_ups));
                 let change = match leader.shutdown.run_until_cancelled(next).await {
                     Some(Ok((first, _, rest))) => Ok(rest.into_iter().filter_map(FutureExt::now_or_never).fold(first, both)),
                     Some(Err(_)) => Ok(Change::default()),

@@ -1,6 +1,6 @@
 //! What a Kubernetes compute must have, and what a job may ask of one.
 
-use runyard_planner::{ComputeName, Needs, Pods, Policy, Request};
+use runyard_planner::{ComputeName, Constraints, Pods, Policy, Request};
 use runyard_proto::{refusal::refuse, *};
 use runyard_spec::{check, docker_args::is_within, kubernetes::share_of};
 use tonic::{Code, Status};
@@ -85,7 +85,7 @@ impl Leader {
         &self,
         (compute, settings): (&str, &KubernetesSpec),
         job: &CommandJob,
-        needs: &Needs,
+        needs: &Constraints,
     ) -> Result<Request, Status> {
         let resources = job.resources.clone().unwrap_or_default();
         let lacks_volume = |folder: &&String| {

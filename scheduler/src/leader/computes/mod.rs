@@ -24,7 +24,7 @@ impl Leader {
             .map_err(vault_failure)?;
         if spec.is_attached() {
             check::compute(&spec).map_err(invalid)?;
-            let _turn = self.settings_turn.lock().await;
+            let _turn = self.settings_lock.lock().await;
             let old = self.computes.get(&spec.name).unwrap_or_default();
             let known: BTreeMap<_, _> = old
                 .hosts
@@ -37,7 +37,7 @@ impl Leader {
                 keep_present_hosts(&mut spec, &view);
             }
             return self
-                .engine
+                .planner
                 .put_compute(
                     spec.clone(),
                     Policy {
@@ -54,7 +54,7 @@ impl Leader {
                 ..kubernetes::policy(&spec, settings)
             };
             return self
-                .engine
+                .planner
                 .put_compute(spec.clone(), policy)
                 .await
                 .map(|()| spec);
@@ -66,7 +66,7 @@ impl Leader {
             spec.size = sizes::DEFAULT.into();
         }
         check::compute(&spec).map_err(invalid)?;
-        let traits = provider::traits(&self.config, &spec.provider)
+        let capabilities = provider::capabilities(&self.config, &spec.provider)
             .map_err(|error| invalid(error.to_string()))?;
         let capacity = provider::node_capacity(self, &spec.provider, self.capacity_of(&spec.size)?);
         let policy = Policy {
@@ -79,15 +79,15 @@ impl Leader {
             min_nodes: spec.min_instances,
             max_nodes: spec.max_instances,
             idle_seconds: spec.idle_seconds_before_scale_down,
-            pool: traits.pool,
+            pool: capabilities.pool,
             pods: None,
-            start_timeout_seconds: traits.start_timeout_seconds,
+            start_timeout_seconds: capabilities.start_timeout_seconds,
             price: self.config.price_of(&spec.size, spec.low_priority),
             shares_machine: spec.provider == provider::LOCAL,
             is_low_priority: spec.low_priority,
             quotas: quotas_of(&spec),
         };
-        self.engine.put_compute(spec.clone(), policy).await?;
+        self.planner.put_compute(spec.clone(), policy).await?;
         Ok(spec)
     }
 
@@ -126,7 +126,7 @@ impl Leader {
     pub(crate) async fn view_compute(&self, name: &str) -> Result<ComputeView, Status> {
         let key = ComputeName::from(name);
         let view = self
-            .engine
+            .planner
             .read(move |planner| planner.view_compute(now(), &key))
             .await?;
         view.ok_or_else(|| refused(Refusal::UnknownCompute(name.into())))

@@ -4,7 +4,7 @@ use runyard_proto::{refusal::refuse, *};
 use runyard_spec::sizes;
 use tonic::{Code, Status};
 
-use crate::{auth::person_named, leader::Leader, provider};
+use crate::{auth::principal_named, leader::Leader, provider};
 
 pub(crate) const LOCAL_COMPUTE: &str = "local";
 pub(crate) const SERVERLESS: &str = "serverless";
@@ -36,7 +36,7 @@ impl Leader {
         };
         if let Some((_, size)) = name.split_once('-').filter(|_| self.is_serverless(&name))
             && !self.is_for_everyone(size, self.default_provider())
-            && !(self.config.serverless_sizes.is_empty() && person_named(self, user).admin)
+            && !(self.config.serverless_sizes.is_empty() && principal_named(self, user).admin)
         {
             return Err(self.size_refusal("serverless jobs", size));
         }

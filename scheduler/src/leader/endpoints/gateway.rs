@@ -20,9 +20,9 @@ use serde_json::json;
 use tokio::time::timeout;
 
 use super::{
-    Kept,
-    pool::{Pool, Slot, Ticket, Turned},
+    EndpointHandle,
     relay::{self, Busy},
+    replica_set::{Rejection, ReplicaSet, Slot, Ticket},
 };
 use crate::{
     budget::{self, BodyError, Permit},
@@ -33,9 +33,9 @@ use crate::{
 };
 
 pub(crate) const DEPLOYMENT_HEADER: &str = "azureml-model-deployment";
-const LARGEST_REQUEST: usize = 32 << 20;
+const MAX_REQUEST_BYTES: usize = 32 << 20;
 /// Replicas that a request may be offered to, if it reaches none of them.
-const MOST_TRIES: usize = 5;
+const MAX_TRIES: usize = 5;
 
 #[derive(Clone)]
 pub(crate) struct Call {
@@ -97,7 +97,7 @@ async fn serve(
     };
     let (body, permit) = match budget::read_body(
         body,
-        LARGEST_REQUEST,
+        MAX_REQUEST_BYTES,
         &leader.endpoint_buffers,
         &caller,
     )
@@ -107,7 +107,7 @@ async fn serve(
         Err(BodyError::TooLarge) => {
             let message = format!(
                 "A request has at most {}. Use a batch endpoint.",
-                text::bytes(LARGEST_REQUEST as u64)
+                text::bytes(MAX_REQUEST_BYTES as u64)
             );
             return refusal(StatusCode::PAYLOAD_TOO_LARGE, message);
         }
@@ -139,7 +139,11 @@ async fn serve(
     answer(&leader, &kept, call).await
 }
 
-pub(crate) async fn answer(leader: &Leader, kept: &Arc<Kept>, mut call: Call) -> Response {
+pub(crate) async fn answer(
+    leader: &Leader,
+    kept: &Arc<EndpointHandle>,
+    mut call: Call,
+) -> Response {
     let record = kept.now();
     let named = call
         .headers
@@ -186,7 +190,7 @@ fn draw(shares: &BTreeMap<String, u32>) -> Option<String> {
     found.map(|(name, _)| name.clone())
 }
 
-async fn answer_by(leader: &Leader, kept: &Kept, name: &str, call: Call) -> Response {
+async fn answer_by(leader: &Leader, kept: &EndpointHandle, name: &str, call: Call) -> Response {
     let (began, record) = (Instant::now(), kept.now());
     let Some((deployment, pool)) = record.deployments.get(name).zip(kept.pool(name)) else {
         return refusal(
@@ -201,11 +205,11 @@ async fn answer_by(leader: &Leader, kept: &Kept, name: &str, call: Call) -> Resp
         )
     };
     let turned_away = |why| match why {
-        Turned::Busy => refusal(
+        Rejection::Busy => refusal(
             StatusCode::TOO_MANY_REQUESTS,
             "Every replica is busy. Try again, or raise `instance_count` or `max_queue_wait_ms`.",
         ),
-        Turned::NoneIsReady => refusal(
+        Rejection::NoneIsReady => refusal(
             StatusCode::SERVICE_UNAVAILABLE,
             format!("No replica is ready. {}", see()),
         ),
@@ -214,7 +218,7 @@ async fn answer_by(leader: &Leader, kept: &Kept, name: &str, call: Call) -> Resp
         Some(_) => forward(leader, &pool, &deployment.settings(), call)
             .await
             .unwrap_or_else(turned_away),
-        None => turned_away(Turned::NoneIsReady),
+        None => turned_away(Rejection::NoneIsReady),
     };
     lock(&pool.counts).add(unix_millis(), response.status().as_u16(), began.elapsed());
     if let Ok(name) = name.parse() {
@@ -225,13 +229,13 @@ async fn answer_by(leader: &Leader, kept: &Kept, name: &str, call: Call) -> Resp
 
 async fn forward(
     leader: &Leader,
-    pool: &Arc<Pool>,
+    pool: &Arc<ReplicaSet>,
     settings: &OnlineSettings,
     call: Call,
-) -> Result<Response, Turned> {
+) -> Result<Response, Rejection> {
     let limit = Duration::from_millis(settings.request_timeout_milliseconds.into());
     let (ticket, call) = (Arc::new(pool.admit(settings)?), Arc::new(call));
-    for _ in 0..MOST_TRIES {
+    for _ in 0..MAX_TRIES {
         let slot = ticket.slot(settings).await?;
         // On a task of its own, since the replica goes on working although the caller hangs up.
         let sending = tokio::spawn(send(
@@ -244,7 +248,7 @@ async fn forward(
             return Ok(response);
         }
     }
-    Err(Turned::NoneIsReady)
+    Err(Rejection::NoneIsReady)
 }
 
 /// `None` if the replica has seen nothing of it.

@@ -6,13 +6,13 @@ use axum::http::HeaderMap;
 use runyard_proto::{Credentials, Token, lock, refusal::refuse, text, unix_millis};
 use tonic::{Code, Status};
 
-use super::Kept;
+use super::EndpointHandle;
 use crate::{
-    auth::{self, Person, hash_token, new_secret},
+    auth::{self, Principal, hash_token, new_secret},
+    encryption,
     error::{OrUnavailable, vault_failure},
     leader::Leader,
     store::{EndpointRecord, KeyHolder},
-    vault,
 };
 
 const TOKEN_MILLISECONDS: i64 = 24 * 3600 * 1000;
@@ -20,7 +20,7 @@ const TOKEN_MILLISECONDS: i64 = 24 * 3600 * 1000;
 /// The primary and the secondary.
 pub(super) type Keys = [String; 2];
 
-fn place(workspace: &str, record: &EndpointRecord) -> String {
+fn associated_data(workspace: &str, record: &EndpointRecord) -> String {
     format!(
         "keys of the endpoint {} of {workspace}",
         record.endpoint.name
@@ -44,9 +44,9 @@ impl Leader {
                 hint,
             )
         };
-        let opened = vault::open(
+        let opened = encryption::open(
             &self.home,
-            &place(workspace, record),
+            &associated_data(workspace, record),
             record.sealed.as_ref().ok_or_else(none)?,
         );
         let text = String::from_utf8_lossy(&opened.map_err(vault_failure)?).into_owned();
@@ -59,7 +59,12 @@ impl Leader {
         record: &mut EndpointRecord,
         keys: Keys,
     ) -> Result<(), Status> {
-        let sealed = vault::seal(self, &place(workspace, record), keys.join(" ").as_bytes()).await;
+        let sealed = encryption::seal(
+            self,
+            &associated_data(workspace, record),
+            keys.join(" ").as_bytes(),
+        )
+        .await;
         (record.sealed, record.key_hashes) = (
             Some(sealed.map_err(vault_failure)?),
             keys.map(|it| hash_token(&it)).into(),
@@ -68,7 +73,8 @@ impl Leader {
     }
 
     fn key_from(&self, seed: &str) -> Result<String, Status> {
-        vault::digest(&self.home, format!("endpoint key {seed}").as_bytes()).map_err(vault_failure)
+        encryption::digest(&self.home, format!("endpoint key {seed}").as_bytes())
+            .map_err(vault_failure)
     }
 
     fn renew(&self, holder: &mut KeyHolder, slot: usize) -> Result<(), Status> {
@@ -81,8 +87,8 @@ impl Leader {
 
     pub(crate) async fn credentials_of(
         &self,
-        kept: &Arc<Kept>,
-        person: &Person,
+        kept: &Arc<EndpointHandle>,
+        principal: &Principal,
     ) -> Result<Credentials, Status> {
         let (record, expires_at) = (kept.now(), unix_millis() + TOKEN_MILLISECONDS);
         let keys = self.keys_of(&kept.workspace, &record)?;
@@ -90,8 +96,8 @@ impl Leader {
             let token = token(
                 &keys,
                 expires_at,
-                &person.name,
-                person.token.as_deref().unwrap_or_default(),
+                &principal.name,
+                principal.token.as_deref().unwrap_or_default(),
             );
             return Ok(Credentials {
                 token,
@@ -99,10 +105,10 @@ impl Leader {
                 ..Credentials::default()
             });
         }
-        let [primary_key, secondary_key] = match &person.token {
+        let [primary_key, secondary_key] = match &principal.token {
             None => keys,
             Some(token) => {
-                self.change_endpoint(kept, |record| self.own_keys(record, &person.name, token))
+                self.change_endpoint(kept, |record| self.own_keys(record, &principal.name, token))
                     .await?
             }
         };
@@ -121,11 +127,11 @@ impl Leader {
     ) -> Result<Keys, Status> {
         let holders = &mut record.key_holders;
         holders.retain(|holder| holder.ends_at.is_none_or(|end| end > unix_millis()));
-        let place = holders
+        let associated_data = holders
             .iter()
             .position(|it| it.user == user && it.ends_at.is_none())
             .unwrap_or(holders.len());
-        if place == holders.len() {
+        if associated_data == holders.len() {
             let mut holder = KeyHolder {
                 user: user.into(),
                 ..KeyHolder::default()
@@ -134,7 +140,7 @@ impl Leader {
             self.renew(&mut holder, 1)?;
             holders.push(holder);
         }
-        let (holder, directory) = (&mut holders[place], self.people.now());
+        let (holder, directory) = (&mut holders[associated_data], self.people.now());
         holder
             .tokens
             .retain(|id| id != token && directory.tokens.values().any(|known| known.id == *id));
@@ -148,10 +154,10 @@ impl Leader {
     /// Everyone's. `slot` is 0 for the primary key.
     pub(crate) async fn regenerate_keys(
         &self,
-        kept: &Arc<Kept>,
+        kept: &Arc<EndpointHandle>,
         slot: usize,
     ) -> Result<(), Status> {
-        let _turn = self.settings_turn.lock().await;
+        let _turn = self.settings_lock.lock().await;
         let mut changed = EndpointRecord::clone(&kept.now());
         let mut keys = self.keys_of(&kept.workspace, &changed)?;
         keys[slot] = new_secret();
@@ -169,10 +175,10 @@ impl Leader {
 
     pub(crate) async fn end_keys_of_leavers(
         &self,
-        kept: &Arc<Kept>,
+        kept: &Arc<EndpointHandle>,
     ) -> Result<Vec<String>, Status> {
         if let Some(leaver) = self.leaver_with_shared_keys(kept).await? {
-            let _turn = self.settings_turn.lock().await;
+            let _turn = self.settings_lock.lock().await;
             let mut changed = EndpointRecord::clone(&kept.now());
             let old = KeyHolder {
                 user: leaver,
@@ -194,7 +200,10 @@ impl Leader {
     }
 
     /// The audit list tells who has read the keys of an endpoint from store format 7.
-    async fn leaver_with_shared_keys(&self, kept: &Kept) -> Result<Option<String>, Status> {
+    async fn leaver_with_shared_keys(
+        &self,
+        kept: &EndpointHandle,
+    ) -> Result<Option<String>, Status> {
         let record = kept.now();
         if record.has_private_keys || record.endpoint.is_batch {
             return Ok(None);
@@ -249,7 +258,7 @@ impl Leader {
     /// Not at once, since the team's applications may be using them.
     async fn end_keys(
         &self,
-        kept: &Arc<Kept>,
+        kept: &Arc<EndpointHandle>,
         ends: impl Fn(&KeyHolder) -> bool,
     ) -> Result<Vec<String>, Status> {
         let ends = |holder: &KeyHolder| holder.ends_at.is_none() && ends(holder);
@@ -275,7 +284,7 @@ impl Leader {
     }
 
     /// Returns whom its budget counts for.
-    pub(super) fn admit(&self, kept: &Kept, headers: &HeaderMap) -> Option<String> {
+    pub(super) fn admit(&self, kept: &EndpointHandle, headers: &HeaderMap) -> Option<String> {
         let (record, given) = (kept.now(), auth::presented(headers)?);
         let hash = hash_token(given);
         if record.endpoint.auth_mode().is_key() {
@@ -308,7 +317,7 @@ impl Leader {
                         .any(|it| it.id == made_with);
                 (hash_token(&signed) == hash && !is_revoked).then(|| user.to_owned())?
             }
-            _ => auth::holder_of(self, &hash).ok()??.name.clone(),
+            _ => auth::token_owner(self, &hash).ok()??.name.clone(),
         };
         (!self.has_left(&user, &kept.workspace)).then_some(user)
     }

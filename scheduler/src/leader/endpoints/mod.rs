@@ -1,13 +1,13 @@
 //! Endpoints: the stored records, the tasks that keep their replicas going, and the gateway in front of those.
 
 mod batch;
+mod controller;
 mod counts;
 pub(crate) mod gateway;
-mod keeper;
 mod keys;
-mod pool;
 mod relay;
 mod replica;
+mod replica_set;
 mod revision;
 mod view;
 
@@ -21,42 +21,42 @@ use tokio::sync::watch;
 use tonic::{Code, Status};
 
 pub(crate) use self::gateway::routes;
-use self::pool::Pool;
+use self::replica_set::ReplicaSet;
 use super::Leader;
 use crate::{Shared, error::OrUnavailable, store::EndpointRecord};
 
 #[derive(Default)]
-pub(crate) struct KeptEndpoints {
+pub(crate) struct EndpointRegistry {
     /// By workspace and name.
-    pub all: Mutex<BTreeMap<(String, String), Arc<Kept>>>,
+    pub all: Mutex<BTreeMap<(String, String), Arc<EndpointHandle>>>,
     /// Held to read a record and write it back.
-    pub turn: tokio::sync::Mutex<()>,
+    pub lock: tokio::sync::Mutex<()>,
 }
 
-pub(crate) struct Kept {
+pub(crate) struct EndpointHandle {
     pub workspace: String,
     /// As last committed.
     pub record: watch::Sender<Arc<EndpointRecord>>,
     /// By deployment. Each has a keeper.
-    pools: Mutex<HashMap<String, Arc<Pool>>>,
+    pools: Mutex<HashMap<String, Arc<ReplicaSet>>>,
 }
 
-impl KeptEndpoints {
+impl EndpointRegistry {
     pub fn any_is_online(&self) -> bool {
         lock(&self.all)
             .values()
             .any(|kept| !kept.now().endpoint.is_batch)
     }
 
-    pub(crate) fn find(&self, workspace: &str, name: &str) -> Option<Arc<Kept>> {
+    pub(crate) fn find(&self, workspace: &str, name: &str) -> Option<Arc<EndpointHandle>> {
         lock(&self.all)
             .get(&(workspace.into(), name.into()))
             .cloned()
     }
 
-    pub(crate) fn add(&self, workspace: &str, record: EndpointRecord) -> Arc<Kept> {
+    pub(crate) fn add(&self, workspace: &str, record: EndpointRecord) -> Arc<EndpointHandle> {
         let key = (workspace.to_owned(), record.endpoint.name.clone());
-        let kept = Kept {
+        let kept = EndpointHandle {
             workspace: workspace.into(),
             record: watch::Sender::new(record.into()),
             pools: <_>::default(),
@@ -65,12 +65,12 @@ impl KeptEndpoints {
     }
 }
 
-impl Kept {
+impl EndpointHandle {
     pub(crate) fn now(&self) -> Arc<EndpointRecord> {
         self.record.borrow().clone()
     }
 
-    fn pool(&self, deployment: &str) -> Option<Arc<Pool>> {
+    fn pool(&self, deployment: &str) -> Option<Arc<ReplicaSet>> {
         lock(&self.pools).get(deployment).cloned()
     }
 }
@@ -84,7 +84,11 @@ pub(crate) async fn keep_endpoints(shared: &Arc<Shared>) -> anyhow::Result<()> {
 }
 
 impl Leader {
-    pub(crate) async fn endpoint(&self, workspace: &str, name: &str) -> Result<Arc<Kept>, Status> {
+    pub(crate) async fn endpoint(
+        &self,
+        workspace: &str,
+        name: &str,
+    ) -> Result<Arc<EndpointHandle>, Status> {
         self.endpoints
             .find(&self.workspace(workspace).await?, name)
             .ok_or_else(|| unknown_endpoint(name))
@@ -92,10 +96,10 @@ impl Leader {
 
     pub(crate) async fn change_endpoint<T>(
         &self,
-        kept: &Arc<Kept>,
+        kept: &Arc<EndpointHandle>,
         change: impl FnOnce(&mut EndpointRecord) -> Result<T, Status>,
     ) -> Result<T, Status> {
-        let _turn = self.endpoints.turn.lock().await;
+        let _turn = self.endpoints.lock.lock().await;
         let mut record = EndpointRecord::clone(&kept.now());
         let name = &record.endpoint.name;
         if !self
@@ -116,7 +120,7 @@ impl Leader {
         Ok(result)
     }
 
-    fn match_pools(&self, kept: &Arc<Kept>, record: &EndpointRecord) {
+    fn match_pools(&self, kept: &Arc<EndpointHandle>, record: &EndpointRecord) {
         let mut pools = lock(&kept.pools);
         pools.retain(|name, _| record.deployments.contains_key(name));
         for name in record
@@ -125,8 +129,8 @@ impl Leader {
             .filter(|_| !record.endpoint.is_batch)
         {
             let pool = pools.entry(name.clone()).or_insert_with(|| {
-                let pool = Arc::<Pool>::default();
-                self.spawn_unless_inert(keeper::keep(
+                let pool = Arc::<ReplicaSet>::default();
+                self.spawn_unless_inert(controller::keep(
                     self.clone(),
                     kept.clone(),
                     name.clone(),

@@ -14,7 +14,7 @@ use tokio::{
     time::{Instant, timeout_at},
 };
 
-use super::pool::{Slot, Ticket};
+use super::replica_set::{Slot, Ticket};
 use crate::{
     budget::{Budget, MAX_SILENCE, Permit},
     leader::tunnels::http::{Channel, drop_hop_headers},

@@ -11,10 +11,9 @@ use runyard_proto::{tunnel_opening::Target, *};
 use tokio::{sync::Notify, time::timeout};
 use tonic::Status;
 
-use super::{pool::Pool, revision::SERVER};
+use super::{replica_set::ReplicaSet, revision::SERVER};
 use crate::{
-    berths::Address,
-    error::{OrUnavailable, invalid, may_pass, with_hint},
+    error::{OrUnavailable, invalid, is_retryable, with_hint},
     leader::{
         Leader,
         submit::Origin,
@@ -22,15 +21,16 @@ use crate::{
     },
     now,
     store::Revision,
+    tunnel_pool::RankAddress,
 };
 
 /// Between probes while it takes no requests, so that it starts to as soon as it can.
 const EAGER_PERIOD: Duration = Duration::from_millis(100);
 const QUEUED_PERIOD: Duration = Duration::from_secs(1);
 /// After this long without an answer, another is started in its place.
-const LONGEST_SILENCE: Duration = Duration::from_secs(30);
+const MAX_SILENCE: Duration = Duration::from_secs(30);
 /// Servers close an idle connection after 2 s or more. A request that met such a closing could not be sent again.
-const LONGEST_REUSE: Duration = Duration::from_secs(1);
+const MAX_REUSE: Duration = Duration::from_secs(1);
 /// For an answer that is streamed, beyond the request's timeout.
 const DRAIN_MARGIN: Duration = Duration::from_secs(60);
 
@@ -47,7 +47,7 @@ pub(super) struct Replica {
 pub(super) struct State {
     /// Its name is chosen before its run is submitted.
     pub has_run: bool,
-    pub address: Option<Address>,
+    pub address: Option<RankAddress>,
     pub is_ready: bool,
     pub has_been_ready: bool,
     pub is_stopping: bool,
@@ -79,7 +79,7 @@ impl State {
         self.address.is_some()
             && self
                 .unready_since
-                .is_some_and(|since| since.elapsed() > LONGEST_SILENCE)
+                .is_some_and(|since| since.elapsed() > MAX_SILENCE)
     }
 
     pub fn is_unknown(&self) -> bool {
@@ -103,7 +103,7 @@ impl Replica {
             .and_then(|spec| spec.inference_config.clone());
         let state = State {
             has_run,
-            unknown_until: Some(Instant::now() + LONGEST_SILENCE),
+            unknown_until: Some(Instant::now() + MAX_SILENCE),
             ..State::default()
         };
         Self {
@@ -148,7 +148,7 @@ impl Replica {
     pub async fn send(
         &self,
         leader: &Leader,
-        address: &Address,
+        address: &RankAddress,
         request: impl Fn() -> Request<Body>,
     ) -> Sent {
         let kept = std::iter::from_fn(|| self.state().idle.pop()).find(is_usable);
@@ -180,7 +180,7 @@ impl Replica {
 
     async fn probe(
         &self,
-        (leader, address): (&Leader, &Address),
+        (leader, address): (&Leader, &RankAddress),
         route: fn(&InferenceConfig) -> &Option<Route>,
         probe: Probe,
     ) -> Result<(), String> {
@@ -211,7 +211,7 @@ impl Replica {
 }
 
 fn is_usable((channel, since): &(Channel, Instant)) -> bool {
-    channel.is_open() && since.elapsed() < LONGEST_REUSE
+    channel.is_open() && since.elapsed() < MAX_REUSE
 }
 
 fn seconds(count: u32) -> Duration {
@@ -225,7 +225,7 @@ fn allowance(probe: Probe) -> Duration {
 
 /// Since the command's start, or this scheduler's.
 struct Probing {
-    address: Address,
+    address: RankAddress,
     alive_until: Instant,
     /// Of liveness, in a row. One slow probe can use up the whole allowance.
     failures: u32,
@@ -235,10 +235,10 @@ struct Probing {
 }
 
 /// The task that sees a replica through.
-pub(super) struct Minder<S> {
+pub(super) struct ReplicaSupervisor<S> {
     pub leader: Leader,
     pub workspace: String,
-    pub pool: Arc<Pool>,
+    pub pool: Arc<ReplicaSet>,
     pub replica: Arc<Replica>,
     /// To submit it from, if that has not been done.
     pub revision: Option<Revision>,
@@ -246,12 +246,12 @@ pub(super) struct Minder<S> {
     pub settings: S,
 }
 
-impl<S: Fn() -> OnlineSettings> Minder<S> {
-    pub async fn mind(self) {
+impl<S: Fn() -> OnlineSettings> ReplicaSupervisor<S> {
+    pub async fn run(self) {
         let ending = loop {
             match self.follow().await {
                 Ok(ending) => break ending,
-                Err(status) if may_pass(&status) => {
+                Err(status) if is_retryable(&status) => {
                     self.replica.state().reason = status.message().into()
                 }
                 Err(status) => {
@@ -310,14 +310,14 @@ impl<S: Fn() -> OnlineSettings> Minder<S> {
             let look = move |planner: &Planner| {
                 let run = planner.run(id)?;
                 Some((
-                    Address::of(planner, run, 0),
+                    RankAddress::of(planner, run, 0),
                     run.stop.is_some(),
                     planner.is_crowded_out(now(), run),
                     planner.explain(now(), run),
                 ))
             };
             let Some((address, is_told, is_crowded_out, reason)) =
-                self.leader.engine.read(look).await?
+                self.leader.planner.read(look).await?
             else {
                 break;
             };
@@ -335,18 +335,19 @@ impl<S: Fn() -> OnlineSettings> Minder<S> {
             };
             let mut pause = QUEUED_PERIOD;
             if is_stopping {
-                let patience = Duration::from_millis(settings.request_timeout_milliseconds.into())
-                    + DRAIN_MARGIN;
+                let retry_budget =
+                    Duration::from_millis(settings.request_timeout_milliseconds.into())
+                        + DRAIN_MARGIN;
                 if !is_told
                     && (in_flight == 0
-                        || draining_since.get_or_insert_with(Instant::now).elapsed() > patience)
+                        || draining_since.get_or_insert_with(Instant::now).elapsed() > retry_budget)
                 {
                     let reason = death
                         .clone()
                         .unwrap_or("Its deployment no longer needs it.".into());
                     self.leader
-                        .engine
-                        .apply(Input::Dismiss { run: id, reason })
+                        .planner
+                        .apply(Input::CancelWithReason { run: id, reason })
                         .await?;
                 }
             } else if let Some(address) = address {
@@ -371,7 +372,7 @@ impl<S: Fn() -> OnlineSettings> Minder<S> {
         Ok(Ending {
             is_failure,
             has_run: true,
-            reason: self.leader.last_words(&run).await,
+            reason: self.leader.failure_summary(&run).await,
         })
     }
 
@@ -389,7 +390,7 @@ impl<S: Fn() -> OnlineSettings> Minder<S> {
     async fn examine(
         &self,
         probing: &mut Option<Probing>,
-        address: Address,
+        address: RankAddress,
         settings: &OnlineSettings,
     ) -> Result<Duration, String> {
         let [liveness, readiness] =

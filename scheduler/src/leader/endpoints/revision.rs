@@ -23,7 +23,7 @@ use crate::{
 pub(super) const SERVER: &str = "server";
 const INFERENCE_SERVER: &str = "azureml-inference-server-http";
 const USUAL_MODEL_ROOT: &str = "/var/azureml-app/azureml-models";
-const LARGEST_CONDA_FILE: u64 = 1 << 20;
+const MAX_CONDA_FILE_BYTES: u64 = 1 << 20;
 
 /// What holds its blobs until it is stored.
 pub(super) type Held = (Resolved, Vec<Pin>);
@@ -237,7 +237,7 @@ impl Leader {
         }
         let mut environment = match (&deployment.environment, find("conda.yaml")) {
             (Some(environment), _) => environment.clone(),
-            (None, Some(file)) if file.size <= LARGEST_CONDA_FILE => {
+            (None, Some(file)) if file.size <= MAX_CONDA_FILE_BYTES => {
                 let bytes = self
                     .blobs
                     .read(&file.hash, 0..file.size)

@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use runyard_proto::*;
 
-use super::{Kept, pool::Pool};
+use super::{EndpointHandle, replica_set::ReplicaSet};
 use crate::store::DeploymentRecord;
 
-impl Kept {
+impl EndpointHandle {
     pub(crate) fn view(&self) -> Endpoint {
         let record = self.now();
         let mut endpoint = record.endpoint.clone();
@@ -104,7 +104,7 @@ fn described(
     all.iter().map(describe).collect()
 }
 
-fn reason(pool: &Pool, replicas: &[Replica], may_rest: bool) -> String {
+fn reason(pool: &ReplicaSet, replicas: &[Replica], may_rest: bool) -> String {
     let count = |is_outdated| {
         replicas
             .iter()

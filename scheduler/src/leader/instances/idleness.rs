@@ -10,14 +10,14 @@ use tokio::{io::AsyncReadExt, time::timeout};
 
 use super::JUPYTER;
 use crate::{
-    berths::Address,
     leader::{
         Leader,
         tunnels::http::{Channel, Sent},
     },
+    tunnel_pool::RankAddress,
 };
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 /// Of one CPU, or of a GPU. An idle JupyterLab takes a fraction of this.
 const BUSY_PERCENT: u64 = 5;
 const BUSY_BYTES_A_SECOND: u64 = 100 << 10;
@@ -33,7 +33,7 @@ pub(super) struct Sample {
 
 impl Leader {
     /// `None` unless JupyterLab answers.
-    pub(super) async fn ask_jupyter(&self, address: &Address, path: &str) -> Option<Value> {
+    pub(super) async fn ask_jupyter(&self, address: &RankAddress, path: &str) -> Option<Value> {
         let key = self
             .service_key(runyard_planner::RunId(address.attempt.run))
             .await
@@ -56,19 +56,19 @@ impl Leader {
                 .into_body();
             serde_json::from_slice(&axum::body::to_bytes(Body::new(body), 1 << 20).await.ok()?).ok()
         };
-        timeout(PATIENCE, ask).await.ok()?
+        timeout(TIMEOUT, ask).await.ok()?
     }
 
     /// `None` if the node does not answer.
-    pub(super) async fn sample(&self, address: &Address) -> Option<Sample> {
+    pub(super) async fn sample(&self, address: &RankAddress) -> Option<Sample> {
         let (tunnel, mut bytes) = (
-            self.berths
+            self.tunnel_pool
                 .open(address, Target::Activity(true))
                 .await
                 .ok()?,
             Vec::new(),
         );
-        timeout(PATIENCE, tunnel.stream.take(1024).read_to_end(&mut bytes))
+        timeout(TIMEOUT, tunnel.stream.take(1024).read_to_end(&mut bytes))
             .await
             .ok()?
             .ok()?;

@@ -1,7 +1,7 @@
 //! Compute instances: a cluster of at most one node, and a run on it that has JupyterLab.
 
+mod controller;
 mod idleness;
-mod keeper;
 mod own_run;
 
 use std::{
@@ -18,7 +18,7 @@ use tonic::{Code, Status};
 use super::{Leader, runs::naming::name_suffix, tunnels::require_owner};
 use crate::{
     Shared,
-    auth::{Person, person_named},
+    auth::{Principal, principal_named},
     error::OrUnavailable,
     provider,
     store::{InstanceRecord, StoredRun},
@@ -28,34 +28,34 @@ use crate::{
 pub(crate) const JUPYTER: &str = "jupyter";
 
 #[derive(Default)]
-pub(crate) struct KeptInstances {
-    pub all: Mutex<BTreeMap<String, Arc<Kept>>>,
+pub(crate) struct InstanceRegistry {
+    pub all: Mutex<BTreeMap<String, Arc<InstanceHandle>>>,
     /// Held to read a record and write it back.
-    pub turn: tokio::sync::Mutex<()>,
+    pub lock: tokio::sync::Mutex<()>,
 }
 
-pub(crate) struct Kept {
+pub(crate) struct InstanceHandle {
     /// As last committed.
     pub record: watch::Sender<Arc<InstanceRecord>>,
-    seen: Mutex<Seen>,
+    seen: Mutex<ObservedState>,
     pub wake: Notify,
 }
 
 /// Of its live run.
 #[derive(Default)]
-struct Seen {
+struct ObservedState {
     run: Option<RunId>,
     is_ready: bool,
     reason: String,
     used_at: Option<Instant>,
 }
 
-impl Kept {
+impl InstanceHandle {
     pub(crate) fn now(&self) -> Arc<InstanceRecord> {
         self.record.borrow().clone()
     }
 
-    fn seen(&self) -> MutexGuard<'_, Seen> {
+    fn seen(&self) -> MutexGuard<'_, ObservedState> {
         lock(&self.seen)
     }
 
@@ -91,10 +91,10 @@ impl InstanceRecord {
         (self.has_failed, self.stops_after_jobs, self.note) = (false, false, String::new());
     }
 
-    pub(crate) fn note_sign_in(&mut self, person: &Person) {
-        if person.name == self.user() {
-            self.signed_in_until = person.expires_at;
-            self.signed_in_with.clone_from(&person.token);
+    pub(crate) fn note_sign_in(&mut self, principal: &Principal) {
+        if principal.name == self.user() {
+            self.signed_in_until = principal.expires_at;
+            self.signed_in_with.clone_from(&principal.token);
         }
     }
 
@@ -105,8 +105,8 @@ impl InstanceRecord {
     }
 }
 
-impl KeptInstances {
-    fn find(&self, name: &str) -> Option<Arc<Kept>> {
+impl InstanceRegistry {
+    fn find(&self, name: &str) -> Option<Arc<InstanceHandle>> {
         lock(&self.all).get(name).cloned()
     }
 
@@ -154,7 +154,7 @@ pub(crate) fn jobs_on(planner: &Planner, instance: &str) -> Vec<(RunId, String, 
     let is_job = |kind| {
         matches!(
             kind,
-            RunKind::Command(Request::Guest) | RunKind::Controlled { .. }
+            RunKind::Command(Request::OnInstance) | RunKind::Controlled { .. }
         )
     };
     let jobs = planner
@@ -182,15 +182,15 @@ fn not_running(name: &str) -> Status {
 }
 
 impl Leader {
-    pub(crate) fn keep_instance(&self, record: InstanceRecord) -> Arc<Kept> {
+    pub(crate) fn keep_instance(&self, record: InstanceRecord) -> Arc<InstanceHandle> {
         let name = record.name().to_owned();
-        let kept = Arc::new(Kept {
+        let kept = Arc::new(InstanceHandle {
             record: watch::Sender::new(record.into()),
             seen: <_>::default(),
             wake: Notify::new(),
         });
         lock(&self.instances.all).insert(name, kept.clone());
-        self.spawn_unless_inert(keeper::keep(self.clone(), kept.clone()));
+        self.spawn_unless_inert(controller::keep(self.clone(), kept.clone()));
         kept
     }
 
@@ -205,11 +205,11 @@ impl Leader {
         }
     }
 
-    pub(crate) fn instance(&self, name: &str) -> Result<Arc<Kept>, Status> {
+    pub(crate) fn instance(&self, name: &str) -> Result<Arc<InstanceHandle>, Status> {
         self.instances.find(name).ok_or_else(|| unknown(name))
     }
 
-    fn is_kept(&self, kept: &Arc<Kept>) -> bool {
+    fn is_kept(&self, kept: &Arc<InstanceHandle>) -> bool {
         self.instances
             .find(kept.now().name())
             .is_some_and(|found| Arc::ptr_eq(&found, kept))
@@ -217,10 +217,10 @@ impl Leader {
 
     pub(crate) async fn change_instance(
         &self,
-        kept: &Arc<Kept>,
+        kept: &Arc<InstanceHandle>,
         change: impl FnOnce(&mut InstanceRecord),
     ) -> Result<(), Status> {
-        let _turn = self.instances.turn.lock().await;
+        let _turn = self.instances.lock.lock().await;
         let mut record = InstanceRecord::clone(&kept.now());
         if !self.is_kept(kept) {
             return Err(unknown(record.name()));
@@ -242,13 +242,13 @@ impl Leader {
 
     pub(crate) fn workspace_of_own_instance(
         &self,
-        person: &Person,
+        principal: &Principal,
         name: &str,
     ) -> Result<String, Status> {
         let record = self.instance(name)?.now();
         let workspace = &record.instance.workspace;
         require_owner(
-            person,
+            principal,
             workspace,
             record.user(),
             &format!("the instance {name}"),
@@ -265,10 +265,10 @@ impl Leader {
 
     pub(crate) async fn run_of_instance(
         &self,
-        person: &Person,
+        principal: &Principal,
         name: &str,
     ) -> Result<StoredRun, Status> {
-        self.workspace_of_own_instance(person, name)?;
+        self.workspace_of_own_instance(principal, name)?;
         self.store
             .run(self.live_run_of_instance(name)?)
             .await
@@ -301,11 +301,11 @@ impl Leader {
                 hint,
             ));
         }
-        self.workspace_of_own_instance(&person_named(self, owner), name)?;
+        self.workspace_of_own_instance(&principal_named(self, owner), name)?;
         if self.instance(name)?.now().wanted_run.is_empty() {
             Err(not_running(name))
         } else {
-            Ok(Request::Guest)
+            Ok(Request::OnInstance)
         }
     }
 }

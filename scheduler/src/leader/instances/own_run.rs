@@ -9,7 +9,7 @@ use tonic::Status;
 
 use super::JUPYTER;
 use crate::{
-    auth::person_named,
+    auth::principal_named,
     blobs::Pin,
     error::{OrUnavailable, invalid},
     leader::{
@@ -156,7 +156,7 @@ impl Leader {
         }
         if let Some(name) = instance {
             self.revoke_tokens_of(name, &run.owner).await?;
-            let mut user = person_named(self, &run.owner);
+            let mut user = principal_named(self, &run.owner);
             let record = self.instance(name)?.now();
             (user.expires_at, user.token) = (record.signed_in_until, record.signed_in_with.clone());
             let request = CreateTokenRequest {
@@ -236,7 +236,7 @@ impl Leader {
             .chain([manifest])
             .collect();
         self.store.expire_blobs(&hashes).await.or_unavailable()?;
-        self.janitor.note_garbage();
+        self.gc.note_garbage();
         Ok(())
     }
 }

@@ -7,12 +7,12 @@ use tonic::{Code, Status};
 
 use super::content::require_type;
 use crate::{
-    auth::person_named,
+    auth::principal_named,
     blobs::Pin,
     credentials::{self, Opener},
     error::{OrUnavailable, invalid},
     leader::Leader,
-    store::{Note, StoredRun, Tracked, Tree},
+    store::{AttemptMetadata, MlflowEntity, StoredRun, Tree},
 };
 
 #[derive(Default)]
@@ -164,7 +164,7 @@ impl Leader {
             Uri::LoggedModel(id) => {
                 let model = self
                     .store
-                    .tracked(workspace, Tracked::LoggedModel, &id)
+                    .tracked(workspace, MlflowEntity::LoggedModel, &id)
                     .await
                     .or_unavailable()?
                     .unwrap_or_default();
@@ -203,11 +203,11 @@ impl Leader {
         let Some(mut datastore) =
             holders.max_by_key(|it| (it.name == place.datastore, it.location.len()))
         else {
-            port.may_use_node_credentials = person_named(self, opener.user).admin;
+            port.may_use_node_credentials = principal_named(self, opener.user).admin;
             return Ok(());
         };
         // The node would sign with them for whatever endpoint the datastore's owner has named.
-        port.may_use_node_credentials = person_named(self, &datastore.owner).admin;
+        port.may_use_node_credentials = principal_named(self, &datastore.owner).admin;
         let keys = credentials::open_keys(&self.home, workspace, &datastore)?;
         opener.masked.extend(
             keys.iter()
@@ -257,7 +257,7 @@ impl Leader {
         for (name, output) in outputs.iter_mut().filter(|_| run.state.is_controlled()) {
             let place = self
                 .store
-                .note(run.last_attempt(), Note::Place, name)
+                .note(run.last_attempt(), AttemptMetadata::Place, name)
                 .await
                 .or_unavailable()?;
             output.external = place.and_then(|place| External::decode(place.as_slice()).ok());

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use runyard_planner::{ContentKey, Needs};
+use runyard_planner::{Constraints, ContentKey};
 use runyard_proto::*;
 use runyard_spec::uri::{self, Uri};
 use tonic::{Code, Status};
@@ -15,7 +15,7 @@ use crate::{
     blobs::Pin,
     error::{OrUnavailable, invalid},
     leader::{Leader, submit::Origin},
-    store::Fact,
+    store::EnvironmentRecord,
 };
 
 /// An image's size is known only to the nodes. This weighs it against data.
@@ -65,13 +65,13 @@ impl Resolved {
         self.folders.dedup();
     }
 
-    pub fn needs(&self) -> Needs {
+    pub fn needs(&self) -> Constraints {
         let disk =
             Some(self.bytes_by_blob.values().sum()).filter(|bytes| *bytes >= NEGLIGIBLE_BYTES);
-        Needs {
+        Constraints {
             folders: self.folders.clone(),
             disk: disk.unwrap_or(0),
-            ..Needs::default()
+            ..Constraints::default()
         }
     }
 
@@ -230,7 +230,10 @@ impl Leader {
     ) -> Result<u32, Status> {
         Ok(self
             .store
-            .fact(Fact::Generation, &generation_key(workspace, spec))
+            .fact(
+                EnvironmentRecord::Generation,
+                &generation_key(workspace, spec),
+            )
             .await
             .or_unavailable()?
             .unwrap_or(0))
@@ -245,7 +248,7 @@ impl Leader {
         if self.generation(workspace, spec).await? < spec.generation {
             let key = generation_key(workspace, spec);
             self.store
-                .put_fact(Fact::Generation, &key, &spec.generation)
+                .put_fact(EnvironmentRecord::Generation, &key, &spec.generation)
                 .await
                 .or_unavailable()?;
         }

@@ -1,6 +1,6 @@
 //! A run's name, what is shown of it, and what it leaves behind.
 
-mod last_words;
+mod failure_summary;
 pub(crate) mod naming;
 pub(crate) mod places;
 mod publications;

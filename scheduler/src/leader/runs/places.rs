@@ -5,12 +5,12 @@ use runyard_proto::{refusal::refuse, *};
 use tonic::{Code, Status};
 
 use crate::{
-    error::{OrUnavailable, invalid, may_pass, with_hint},
+    error::{OrUnavailable, invalid, is_retryable, with_hint},
     leader::{
         Leader,
         references::{locate::canonical, resolve::kind_of},
     },
-    store::{Note, StoredRun, Tree},
+    store::{AttemptMetadata, StoredRun, Tree},
 };
 
 const OWN_PATH: &str = "put `${{name}}` in its `path`, so that each run has a place of its own";
@@ -157,7 +157,7 @@ impl Leader {
             .get(name)
             .ok_or_else(|| invalid("the job has no such output"))?;
         match self.become_writer(run, output, &request).await {
-            Err(status) if may_pass(&status) => return Err(status),
+            Err(status) if is_retryable(&status) => return Err(status),
             Err(status) => {
                 let refusal = format!("Nothing was written to its place: {}.", with_hint(&status));
                 return Ok(ClaimPlaceResponse {
@@ -175,7 +175,7 @@ impl Leader {
             return Ok(ClaimPlaceResponse::default());
         }
         let note = (
-            Note::StaleUntil,
+            AttemptMetadata::StaleUntil,
             name.clone(),
             request.newest_change().to_string().into(),
         );
@@ -185,7 +185,7 @@ impl Leader {
             .or_unavailable()?;
         let first = self
             .store
-            .note(first_attempt, Note::StaleUntil, name)
+            .note(first_attempt, AttemptMetadata::StaleUntil, name)
             .await
             .or_unavailable()?
             .unwrap_or_default();
@@ -264,7 +264,7 @@ impl Leader {
     }
 
     async fn is_live(&self, run: Option<RunId>) -> Result<bool, Status> {
-        self.engine
+        self.planner
             .read(move |planner| run.is_some_and(|run| planner.run(run).is_some()))
             .await
     }

@@ -11,11 +11,11 @@ use super::places::version_taken;
 use crate::{
     error::{OrUnavailable, invalid},
     leader::{Leader, references::resolve::kind_of, workspaces::require_fitting_paths},
-    store::{self, Note, StoredRun, Tree},
+    store::{self, AttemptMetadata, StoredRun, Tree},
 };
 
 /// They are entered in the built-in datastore while the planner waits.
-const MOST_PUBLISHED_FILES: usize = 20_000;
+const MAX_PUBLISHED_FILES: usize = 20_000;
 
 impl Leader {
     /// An error that cannot pass says why the run must not complete.
@@ -107,7 +107,11 @@ impl Leader {
     async fn require_one_writer(&self, id: AttemptId, name: &str) -> Result<(), Status> {
         match self
             .store
-            .note(id, Note::Collision, &format!("named-outputs/{name}/{name}"))
+            .note(
+                id,
+                AttemptMetadata::Collision,
+                &format!("named-outputs/{name}/{name}"),
+            )
             .await
             .or_unavailable()?
         {
@@ -128,12 +132,15 @@ impl Leader {
         }
         let own = of_rank.rank.to_string().into_bytes();
         self.store
-            .put_notes(id, vec![(Note::Publisher, String::new(), own.clone())])
+            .put_notes(
+                id,
+                vec![(AttemptMetadata::Publisher, String::new(), own.clone())],
+            )
             .await
             .or_unavailable()?;
         if self
             .store
-            .note(id, Note::Publisher, "")
+            .note(id, AttemptMetadata::Publisher, "")
             .await
             .or_unavailable()?
             != Some(own)
@@ -177,7 +184,10 @@ impl Leader {
             return Ok(rank == 0);
         }
         self.store
-            .put_notes(id, vec![(Note::Collected, rank.to_string(), Vec::new())])
+            .put_notes(
+                id,
+                vec![(AttemptMetadata::Collected, rank.to_string(), Vec::new())],
+            )
             .await
             .or_unavailable()?;
         Ok(self
@@ -185,7 +195,7 @@ impl Leader {
             .labels(id)
             .await
             .or_unavailable()?
-            .notes(Note::Collected)
+            .notes(AttemptMetadata::Collected)
             .count()
             == nodes)
     }
@@ -216,7 +226,7 @@ fn check_output(name: &str, output: &Output, manifest: &Manifest) -> Result<(), 
     let most = if output.built_in_path.is_empty() {
         blob::MAX_FILES
     } else {
-        MOST_PUBLISHED_FILES
+        MAX_PUBLISHED_FILES
     };
     if manifest.files.len() > most {
         return Err(invalid(format!(

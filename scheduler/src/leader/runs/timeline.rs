@@ -4,12 +4,12 @@ use prost::Message;
 use runyard_planner::{Attempt, Timestamp};
 use runyard_proto::{Phase, Preparation, Stage, StageKind};
 
-use crate::store::{Labels, Note, StoredRun};
+use crate::store::{AttemptMetadata, Labels, StoredRun};
 
 /// `labels` are the last attempt's, so only that one's preparation is divided.
 pub(crate) fn of(run: &StoredRun, labels: &Labels) -> Vec<Stage> {
     let preparation = labels
-        .notes(Note::Preparation)
+        .notes(AttemptMetadata::Preparation)
         .next()
         .and_then(|(_, it)| Preparation::decode(it).ok());
     let (state, mut marks) = (&run.state, Vec::new());

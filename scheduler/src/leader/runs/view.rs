@@ -9,10 +9,10 @@ use crate::{
     error::{OrUnavailable, disk_full, recent_failure},
     leader::{
         Leader,
-        family::{OBSERVES, POINT, REUSE},
+        parent_runs::{OBSERVES, POINT, REUSE},
     },
     now,
-    store::{Fact, Note, StoredRun},
+    store::{AttemptMetadata, EnvironmentRecord, StoredRun},
 };
 
 impl Leader {
@@ -50,7 +50,7 @@ impl Leader {
             };
             live.into_iter().map(explained).collect::<Vec<_>>()
         };
-        let explanations = self.engine.read(explain).await?;
+        let explanations = self.planner.read(explain).await?;
         let mut views = Vec::new();
         for (run, explanation) in runs.iter_mut().zip(explanations) {
             let mut reason = String::new();
@@ -74,19 +74,19 @@ impl Leader {
             .labels(run.last_attempt())
             .await
             .or_unavailable()?;
-        if let Some((_, hash)) = labels.notes(Note::Used).next() {
+        if let Some((_, hash)) = labels.notes(AttemptMetadata::Used).next() {
             view.used = self
                 .store
-                .fact(Fact::Used, &String::from_utf8_lossy(hash))
+                .fact(EnvironmentRecord::Used, &String::from_utf8_lossy(hash))
                 .await
                 .or_unavailable()?;
         }
-        let registered = labels.notes(Note::Registered);
+        let registered = labels.notes(AttemptMetadata::Registered);
         view.registered = registered
             .filter_map(|(output, asset)| Some((output.into(), AssetRef::decode(asset).ok()?)))
             .collect();
         view.board = self
-            .families
+            .parents
             .board(run.state.id)
             .filter(|_| run.state.end.is_none())
             .or(labels.last_board());
@@ -122,10 +122,10 @@ impl Leader {
                 .filter(|rank| rank.phase == Phase::NeedsBuild);
             let of_build = || {
                 building
-                    .filter_map(|rank| self.fleet.activity(rank.build.as_ref()?.0))
+                    .filter_map(|rank| self.agents.activity(rank.build.as_ref()?.0))
                     .next()
             };
-            self.fleet
+            self.agents
                 .activity(state.id)
                 .filter(|report| report.phase() == attempt.phase())
                 .or_else(of_build)
@@ -150,7 +150,7 @@ impl Leader {
         }
         if state.is_controlled() {
             let summary = self
-                .families
+                .parents
                 .summary(state.id)
                 .unwrap_or_else(|| "Starting".into());
             reason = format!("{summary}. {reason}").trim_end().into();

@@ -1,11 +1,11 @@
 //! What a command asks of the planner, and whether its compute could ever give that.
 
-use runyard_planner::{ComputeName, Needs, Refusal, Request, Terms};
+use runyard_planner::{ComputeName, Constraints, Refusal, Request, SchedulingOptions};
 use runyard_proto::*;
 use tonic::Status;
 
 use crate::{
-    auth::person_named,
+    auth::principal_named,
     error::refused,
     leader::{Leader, computes::millis, references::resolve::Resolved},
     provider,
@@ -14,8 +14,8 @@ use crate::{
 pub(crate) struct Demand {
     pub compute: ComputeName,
     pub request: Request,
-    pub needs: Needs,
-    pub terms: Terms,
+    pub needs: Constraints,
+    pub terms: SchedulingOptions,
 }
 
 impl Leader {
@@ -27,8 +27,8 @@ impl Leader {
         resolved: &Resolved,
     ) -> Result<Demand, Status> {
         let compute = self.compute_for(owner, compute, command).await?;
-        let person = person_named(self, owner).acting_for(workspace, Some(command));
-        self.check_permissions(&person, &compute, command)?;
+        let principal = principal_named(self, owner).acting_for(workspace, Some(command));
+        self.check_permissions(&principal, &compute, command)?;
         let for_build = command
             .environment
             .iter()
@@ -36,7 +36,7 @@ impl Leader {
             .flat_map(|spec| spec.secrets.clone());
         self.secret_values(
             workspace,
-            &person,
+            &principal,
             for_build
                 .chain(runyard_spec::command::secrets_of(command))
                 .collect(),
@@ -48,7 +48,7 @@ impl Leader {
             command.resources.clone().unwrap_or_default(),
             command.queue_settings.unwrap_or_default(),
         );
-        let needs = Needs {
+        let needs = Constraints {
             gpu_model: resources.gpu_model.clone(),
             gpu_memory: resources.gpu_memory,
             ..resolved.needs()
@@ -66,7 +66,7 @@ impl Leader {
                 None => share(&resources),
             },
             needs,
-            terms: Terms {
+            terms: SchedulingOptions {
                 owner: owner.into(),
                 workspace: workspace.into(),
                 nodes: command.layout().nodes,
@@ -92,7 +92,7 @@ impl Leader {
             terms,
         }: Demand,
     ) -> Result<(), Status> {
-        self.engine
+        self.planner
             .read(move |planner| planner.check_submit(compute, request, &needs, &terms))
             .await?
             .map_err(refused)
@@ -137,7 +137,7 @@ impl Leader {
         let each = match demand.request {
             Request::WholeNode => self.capacity_of(&spec.size)?.gpus.min(self.machine.gpus),
             Request::Share { gpus, .. } => gpus,
-            Request::Guest | Request::Nothing => 0,
+            Request::OnInstance | Request::Nothing => 0,
         };
         match self
             .machine

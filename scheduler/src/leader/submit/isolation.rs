@@ -5,7 +5,7 @@ use runyard_proto::{refusal::refuse, *};
 use tonic::{Code, Status};
 
 use crate::{
-    auth::person_named,
+    auth::principal_named,
     error::OrUnavailable,
     leader::{Leader, computes::serverless::LOCAL_COMPUTE},
     store::StoredRun,
@@ -45,14 +45,14 @@ impl Leader {
     ) -> Result<Option<ComputeSpec>, Status> {
         let node = node.clone();
         let name = self
-            .engine
+            .planner
             .read(move |planner| Some(planner.node(&node)?.compute.clone()))
             .await?;
         Ok(name.and_then(|name| self.computes.get(name.as_str())))
     }
 
     fn is_unconfined(&self, run: &StoredRun) -> bool {
-        person_named(self, &run.owner).admin
+        principal_named(self, &run.owner).admin
             && (self.personal || run.state.compute.as_str() == LOCAL_COMPUTE)
     }
 
@@ -81,7 +81,7 @@ impl Leader {
             .now()
             .users
             .values()
-            .any(|user| !user.disabled && !person_named(self, &user.name).admin)
+            .any(|user| !user.disabled && !principal_named(self, &user.name).admin)
     }
 
     /// Why an attached machine takes no work, if that is for want of isolation.
@@ -125,7 +125,7 @@ impl Leader {
     }
 
     fn runs_plain_processes(&self, node: &NodeName) -> bool {
-        self.fleet
+        self.agents
             .describe(node)
             .0
             .is_some_and(|machine| machine.runtime == PROCESS_RUNTIME)
@@ -164,9 +164,9 @@ impl Leader {
             return Ok(());
         }
         setting.has_own_caches = true;
-        setting.account = person_named(self, &run.owner).account.clone();
+        setting.account = principal_named(self, &run.owner).account.clone();
         if setting.account.is_none() {
-            let _turn = self.settings_turn.lock().await;
+            let _turn = self.settings_lock.lock().await;
             let uid = self.store.stand_in_uid(&run.owner).await.or_unavailable()?;
             setting.account = Some(UnixAccount {
                 uid,

@@ -13,7 +13,7 @@ use tonic::{Code, Status};
 use self::demand::Demand;
 use super::{
     Leader,
-    family::INHERITED,
+    parent_runs::INHERITED,
     references::resolve::Resolved,
     runs::{
         naming::generate_name,
@@ -22,11 +22,11 @@ use super::{
     workspaces::add_folders,
 };
 use crate::{
-    auth::{self, person_named},
+    auth::{self, principal_named},
     credentials::Opener,
-    engine::{Accepted, Submission},
     error::{OrUnavailable, invalid, name_taken, with_hint},
     now,
+    planner_task::{Accepted, Submission},
     store::NewRun,
 };
 
@@ -147,7 +147,7 @@ impl Leader {
             }
         }
         // A schedule's owner may have lost the role since.
-        person_named(self, &owner)
+        principal_named(self, &owner)
             .acting_for(&workspace, job.command())
             .require(Role::Member, &workspace)?;
         check::job(&job).map_err(invalid)?;
@@ -204,7 +204,7 @@ impl Leader {
             input: Some(input),
             audit_entry,
         };
-        let (id, is_new, command) = self.engine.submit_and_read(submission, read).await?;
+        let (id, is_new, command) = self.planner.submit_and_read(submission, read).await?;
         if rebuild {
             let mut stored = self.store.run(id).await.or_unavailable()?;
             for spec in stored.job.environments_mut().collect::<Vec<_>>() {

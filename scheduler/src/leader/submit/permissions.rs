@@ -6,7 +6,7 @@ use runyard_spec::docker_args::is_within;
 use tonic::{Code, Status};
 
 use crate::{
-    auth::{Person, person_named},
+    auth::{Principal, principal_named},
     credentials,
     leader::{Leader, computes::serverless::LOCAL_COMPUTE},
     provider,
@@ -30,14 +30,14 @@ impl Leader {
     }
 
     /// Whoever has the scheduler's machine anyway needs nobody's permission there.
-    fn has_free_hand(&self, owner: &Person, compute: &ComputeSpec) -> bool {
+    fn has_free_hand(&self, owner: &Principal, compute: &ComputeSpec) -> bool {
         owner.admin && (self.personal || compute.name == LOCAL_COMPUTE)
     }
 
     /// Each of these gives a job the node, or a part of it, that a container would not.
     pub(crate) fn check_permissions(
         &self,
-        owner: &Person,
+        owner: &Principal,
         compute: &ComputeSpec,
         job: &CommandJob,
     ) -> Result<(), Status> {
@@ -134,7 +134,7 @@ impl Leader {
             return Ok(None);
         };
         let (owner, own) = (
-            person_named(self, &run.owner),
+            principal_named(self, &run.owner),
             self.compute_spec(run.state.compute.as_str()).await?,
         );
         self.check_permissions(&owner, &own, job)?;
@@ -159,7 +159,7 @@ impl Leader {
         user: &str,
         computes: impl IntoIterator<Item = ComputeSpec>,
     ) -> Result<Setting, Status> {
-        let owner = person_named(self, user);
+        let owner = principal_named(self, user);
         let mut setting = Setting {
             user: owner.name.clone(),
             ..Setting::default()
@@ -181,7 +181,7 @@ impl Leader {
     }
 }
 
-fn account_of(owner: &Person, compute: &str) -> Result<UnixAccount, Status> {
+fn account_of(owner: &Principal, compute: &str) -> Result<UnixAccount, Status> {
     let name = &owner.name;
     let hint =
         format!("an admin can give it with `runyard user update -n {name} --uid UID --gid GID`");

@@ -1,6 +1,6 @@
 //! What a Spark job leaves to the scheduler: Spark itself, and how many nodes it gets.
 
-use runyard_planner::{Planner, Terms};
+use runyard_planner::{Planner, SchedulingOptions};
 use runyard_proto::*;
 use runyard_spec::spark::{self, Shape};
 use tonic::Status;
@@ -62,7 +62,7 @@ impl Leader {
             .demand_of((&run.workspace, &run.owner), &compute, job, resolved)
             .await?;
         let nodes = self
-            .engine
+            .planner
             .read(move |planner| most_nodes(planner, &demand, executors.min(MAX_NODES)))
             .await?;
         job.resources.get_or_insert_default().instance_count = nodes;
@@ -105,7 +105,7 @@ fn most_nodes(
                 compute.clone(),
                 *request,
                 needs,
-                &Terms {
+                &SchedulingOptions {
                     nodes: *nodes,
                     ..terms.clone()
                 },

@@ -13,11 +13,11 @@ use tonic::Code;
 
 use crate::{
     Shared,
-    berths::{Address, Tunnel},
+    tunnel_pool::{RankAddress, Tunnel},
 };
 
 /// For a tunnel to say why it has closed.
-const LAST_WORDS: Duration = Duration::from_millis(500);
+const DRAIN_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// A connection to a server in a command.
 pub(crate) struct Channel(http1::SendRequest<Body>);
@@ -33,11 +33,11 @@ impl Channel {
     /// On a new connection.
     pub async fn send_once(
         shared: &Shared,
-        address: &Address,
+        address: &RankAddress,
         target: Target,
         request: Request<Body>,
     ) -> Sent {
-        let Tunnel { stream, ending } = match shared.berths.open(address, target).await {
+        let Tunnel { stream, ending } = match shared.tunnel_pool.open(address, target).await {
             Ok(tunnel) => tunnel,
             Err(status) => return Sent::Unreached(status.message().into()),
         };
@@ -49,7 +49,7 @@ impl Channel {
             Err(error) => Sent::BrokeOff(error.to_string()),
         };
         if let Sent::BrokeOff(_) | Sent::Unreached(_) = sent
-            && let Ok(Ok(Err(status))) = tokio::time::timeout(LAST_WORDS, ending).await
+            && let Ok(Ok(Err(status))) = tokio::time::timeout(DRAIN_TIMEOUT, ending).await
             && status.code() == Code::NotFound
         {
             return Sent::Unreached(status.message().into());

@@ -1,16 +1,16 @@
 //! Reaching into a running command, and serving the pages that it has.
 
+mod app_proxy;
 pub(crate) mod http;
-mod pages;
 pub(crate) mod proxy;
 
 use runyard_planner::RunId;
 use runyard_proto::{refusal::refuse, *};
 use tonic::{Code, Status};
 
-pub(crate) use self::pages::{Pages, ServedPage};
+pub(crate) use self::app_proxy::{AppProxies, ServedPage};
 use super::Leader;
-use crate::{auth::Person, berths::Address};
+use crate::{auth::Principal, tunnel_pool::RankAddress};
 
 impl Leader {
     /// `None` while the command is not running there.
@@ -18,25 +18,25 @@ impl Leader {
         &self,
         run: RunId,
         rank: u32,
-    ) -> Result<Option<Address>, Status> {
-        self.engine
-            .read(move |planner| Address::of(planner, planner.run(run)?, rank))
+    ) -> Result<Option<RankAddress>, Status> {
+        self.planner
+            .read(move |planner| RankAddress::of(planner, planner.run(run)?, rank))
             .await
     }
 }
 
 pub(crate) fn require_owner(
-    person: &Person,
+    principal: &Principal,
     workspace: &str,
     owner: &str,
     name: &str,
 ) -> Result<(), Status> {
-    if person.name != owner {
+    if principal.name != owner {
         return Err(refuse(
             Code::PermissionDenied,
             format!("{name} belongs to {owner}"),
             "nobody else can use it",
         ));
     }
-    person.require(Role::Member, workspace)
+    principal.require(Role::Member, workspace)
 }

@@ -75,7 +75,7 @@ fn not_signed_in() -> Status {
 fn admit(leader: &Leader, page: &ServedPage, token_hash: &str) -> Result<String, Status> {
     page.admit(
         leader,
-        &auth::holder_of(leader, token_hash)?.ok_or_else(not_signed_in)?,
+        &auth::token_owner(leader, token_hash)?.ok_or_else(not_signed_in)?,
     )
 }
 
@@ -271,9 +271,9 @@ async fn pass_on(
     };
     match upgrade.filter(|_| response.status() == StatusCode::SWITCHING_PROTOCOLS) {
         Some((_, browser)) => {
-            let (server, lapse) = (
+            let (server, until_revoked) = (
                 hyper::upgrade::on(&mut response),
-                auth::lapse(leader.0.clone(), hash, workspace),
+                auth::until_revoked(leader.0.clone(), hash, workspace),
             );
             leader.spawn(async move {
                 let (Ok(browser), Ok(server)) = tokio::join!(browser, server) else {
@@ -282,7 +282,7 @@ async fn pass_on(
                 let (mut browser, mut server) = (TokioIo::new(browser), TokioIo::new(server));
                 tokio::select! {
                     _ = tokio::io::copy_bidirectional(&mut browser, &mut server) => {}
-                    () = lapse => {}
+                    () = until_revoked => {}
                 }
             });
         }

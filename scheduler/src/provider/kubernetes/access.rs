@@ -55,7 +55,7 @@ impl From<kube::Error> for Failed {
 
 impl Failed {
     /// Waiting may help. An API server that has just started refuses what its roles allow.
-    pub fn may_pass(&self) -> bool {
+    pub fn is_retryable(&self) -> bool {
         let is_of_the_moment = [
             "exceeded quota",
             r#"resource "pods" in API group"#,
@@ -172,7 +172,9 @@ impl Access {
         .await
         {
             Err(failed)
-                if failed.code == 403 && failed.may_pass() && failed.message.contains("quota") =>
+                if failed.code == 403
+                    && failed.is_retryable()
+                    && failed.message.contains("quota") =>
             {
                 Ok(())
             }

@@ -17,7 +17,7 @@ use kube::{
     Api, ResourceExt,
     api::{DeleteParams, PostParams},
 };
-use runyard_planner::{Hold, HoldCause, Input, Node, NodeName, NodeState, PodNews};
+use runyard_planner::{Input, Node, NodeName, NodeState, PendingCause, PendingReason, PodEvent};
 use runyard_proto::{
     AttemptId, Command, ComputeSpec, Image, InstanceType, JobResources, JoinToken, KubernetesSpec,
     Outcome, OutcomeKind, blob, lock,
@@ -33,13 +33,13 @@ use self::{
     access::{Failed, call},
     manifest::{Manifest, OWNER_LABEL, pod_name},
 };
-use super::{KUBERNETES, Order};
-use crate::{Config, Shared, auth::person_named, leader::pod_images};
+use super::{CreateNodeRequest, KUBERNETES};
+use crate::{Config, Shared, auth::principal_named, leader::pod_images};
 
 /// Room can also come from pods that are not Runyard's.
 const ASK_AGAIN: Duration = Duration::from_secs(5);
-const LOOK_AGAIN: Duration = Duration::from_millis(250);
-const DELETION_PATIENCE: Duration = Duration::from_secs(20);
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
+const DELETION_TIMEOUT: Duration = Duration::from_secs(20);
 /// A pod whose node has gone would be terminating for ever.
 const UNLIST_AFTER_SECONDS: i64 = 300;
 /// A kubelet reports what has happened to a container a second or two later.
@@ -145,10 +145,10 @@ pub(crate) async fn check(
     Ok(())
 }
 
-async fn tell(shared: &Shared, node: &NodeName, news: PodNews) {
+async fn send(shared: &Shared, node: &NodeName, news: PodEvent) {
     shared
-        .engine
-        .tell(Input::Pod {
+        .planner
+        .send(Input::Pod {
             node: node.clone(),
             news,
         })
@@ -158,7 +158,7 @@ async fn tell(shared: &Shared, node: &NodeName, news: PodNews) {
 async fn known(shared: &Shared, node: &NodeName) -> anyhow::Result<Option<Node>> {
     let name = node.clone();
     Ok(shared
-        .engine
+        .planner
         .read(move |planner| planner.node(&name).cloned())
         .await?)
 }
@@ -166,11 +166,11 @@ async fn known(shared: &Shared, node: &NodeName) -> anyhow::Result<Option<Node>>
 /// Returns once the pod is there, will never be, or is no longer wanted. Meanwhile it tells what it waits for.
 pub(super) async fn create(
     shared: &Arc<Shared>,
-    Order {
+    CreateNodeRequest {
         node,
         compute,
         secret,
-    }: Order,
+    }: CreateNodeRequest,
 ) -> anyhow::Result<()> {
     let clusters = &shared.providers.kubernetes;
     // It is in the pod's specification, so the agent trades it at once.
@@ -197,10 +197,10 @@ pub(super) async fn create(
             clusters.pod_has_gone.notified(),
         );
         let (run, refuse) = (shared.store.run(purpose.run).await?, async |reason| {
-            tell(
+            send(
                 shared,
                 &node,
-                PodNews::Ended(Outcome::new(OutcomeKind::UserFailure, reason)),
+                PodEvent::Ended(Outcome::new(OutcomeKind::UserFailure, reason)),
             )
             .await;
             Ok(())
@@ -217,12 +217,12 @@ pub(super) async fn create(
             }
             pod_images::ImageState::Failed(reason) => return refuse(reason).await,
             pod_images::ImageState::Building(why) => {
-                tell(
+                send(
                     shared,
                     &node,
-                    PodNews::Held(Hold {
+                    PodEvent::Held(PendingReason {
                         why,
-                        cause: HoldCause::Other,
+                        cause: PendingCause::Other,
                     }),
                 )
                 .await;
@@ -253,7 +253,7 @@ pub(super) async fn create(
                 .environment()
                 .is_some_and(|spec| spec.generation > 0 && !spec.needs_build()),
             instance_type: &instance_type,
-            account: person_named(shared, &run.owner)
+            account: principal_named(shared, &run.owner)
                 .account
                 .clone()
                 .filter(|_| compute.run_as_submitter),
@@ -274,16 +274,16 @@ pub(super) async fn create(
                     .message
                     .split_once(" is forbidden: ")
                     .map_or(&*failed.message, |(_, why)| why);
-                if !failed.may_pass() {
+                if !failed.is_retryable() {
                     return refuse(format!("Kubernetes refuses its pod: {said}.")).await;
                 }
                 let why = format!("Kubernetes has not taken its pod yet: {said}.");
                 let cause = if said.contains("quota") {
-                    HoldCause::Quota
+                    PendingCause::Quota
                 } else {
-                    HoldCause::Other
+                    PendingCause::Other
                 };
-                tell(shared, &node, PodNews::Held(Hold { why, cause })).await;
+                send(shared, &node, PodEvent::Held(PendingReason { why, cause })).await;
             }
             Ok(is_own) => {
                 lock(&clusters.own).extend(is_own.then_some(node));
@@ -373,7 +373,7 @@ pub(super) async fn delete(shared: &Shared, node: &NodeName) -> anyhow::Result<(
             return Ok(());
         }
         remove(&pods, &pod).await?;
-        let deadline = Instant::now() + DELETION_PATIENCE;
+        let deadline = Instant::now() + DELETION_TIMEOUT;
         loop {
             let pod_has_gone = clusters.pod_has_gone.notified();
             if call(pods.get_metadata_opt(&name)).await?.is_none() {
@@ -394,7 +394,7 @@ pub(super) async fn delete(shared: &Shared, node: &NodeName) -> anyhow::Result<(
 async fn await_status<T>(
     shared: &Shared,
     node: &NodeName,
-    patience: Duration,
+    retry_budget: Duration,
     find: impl Fn(&Pod) -> Option<T>,
 ) -> Option<T> {
     let look = async {
@@ -402,11 +402,14 @@ async fn await_status<T>(
         loop {
             match find(&call(pods.get(&name)).await.ok()?) {
                 Some(found) => return Some(found),
-                None => sleep(LOOK_AGAIN).await,
+                None => sleep(POLL_INTERVAL).await,
             }
         }
     };
-    tokio::time::timeout(patience, look).await.ok().flatten()
+    tokio::time::timeout(retry_budget, look)
+        .await
+        .ok()
+        .flatten()
 }
 
 /// An agent sees only that its command was stopped from outside. Kubernetes knows by whom.
@@ -419,7 +422,7 @@ pub(crate) async fn review(shared: &Shared, node: &NodeName, outcome: Outcome) -
     match await_status(shared, node, STATUS_LAG, find).await {
         Some(Ok(cause)) => cause,
         Some(Err(why)) => {
-            tell(shared, node, PodNews::Disrupted(why)).await;
+            send(shared, node, PodEvent::Disrupted(why)).await;
             Outcome {
                 reason: "The command was stopped with its pod.".into(),
                 ..outcome

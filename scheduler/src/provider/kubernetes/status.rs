@@ -1,7 +1,7 @@
 //! What a pod's status means for its run.
 
 use k8s_openapi::api::core::v1::{ContainerStatus, Pod, PodCondition};
-use runyard_planner::{Hold, HoldCause, PodNews};
+use runyard_planner::{PendingCause, PendingReason, PodEvent};
 use runyard_proto::{Outcome, OutcomeKind, text};
 
 use super::manifest::JOB_CONTAINER;
@@ -24,7 +24,7 @@ const WRONG_IMAGE: [&str; 8] = [
     "no match for platform",
 ];
 
-pub(super) fn news_of(pod: &Pod) -> PodNews {
+pub(super) fn news_of(pod: &Pod) -> PodEvent {
     let has_ended = pod
         .status
         .iter()
@@ -33,10 +33,10 @@ pub(super) fn news_of(pod: &Pod) -> PodNews {
     let unplaced = condition(pod, "PodScheduled").filter(|it| it.status == "False");
     match unplaced {
         _ if has_ended => {
-            PodNews::Ended(cause_of_end(pod).unwrap_or_else(|| lost("Its pod has ended.")))
+            PodEvent::Ended(cause_of_end(pod).unwrap_or_else(|| lost("Its pod has ended.")))
         }
-        _ if let Some(why) = disruption(pod) => PodNews::Disrupted(why),
-        _ if let Some(outcome) = could_not_start(pod) => PodNews::Ended(outcome),
+        _ if let Some(why) = disruption(pod) => PodEvent::Disrupted(why),
+        _ if let Some(outcome) = could_not_start(pod) => PodEvent::Ended(outcome),
         Some(it) if it.reason.as_deref() == Some("SchedulingGated") => {
             let gates = pod
                 .spec
@@ -45,9 +45,9 @@ pub(super) fn news_of(pod: &Pod) -> PodNews {
                 .flatten()
                 .map(|gate| &gate.name);
             let why = format!("Its pod waits to be admitted by {}.", text::some_of(gates));
-            PodNews::Held(Hold {
+            PodEvent::Held(PendingReason {
                 why,
-                cause: HoldCause::Room,
+                cause: PendingCause::Room,
             })
         }
         Some(it) => {
@@ -62,12 +62,12 @@ pub(super) fn news_of(pod: &Pod) -> PodNews {
                 "Kubernetes has no room for its pod: {}.",
                 words(said.map(Into::into).as_ref())
             );
-            PodNews::Held(Hold {
+            PodEvent::Held(PendingReason {
                 why,
-                cause: HoldCause::Room,
+                cause: PendingCause::Room,
             })
         }
-        None => PodNews::Placed,
+        None => PodEvent::Placed,
     }
 }
 
@@ -264,7 +264,7 @@ mod tests {
 
     use super::*;
 
-    fn news(status: Value) -> PodNews {
+    fn news(status: Value) -> PodEvent {
         let containers = json!([{"name": "job", "resources": {"limits": {"memory": "2Gi"}}}]);
         let spec = json!({"containers": containers, "schedulingGates": [{"name": "kueue.x-k8s.io/admission"}]});
         news_of(
@@ -275,7 +275,7 @@ mod tests {
 
     fn job(phase: &str, state: Value) -> (OutcomeKind, String) {
         let job = json!({"name": "job", "image": "a:1", "imageID": "", "ready": false, "restartCount": 0, "state": state});
-        let PodNews::Ended(outcome) = news(json!({"phase": phase, "containerStatuses": [job]}))
+        let PodEvent::Ended(outcome) = news(json!({"phase": phase, "containerStatuses": [job]}))
         else {
             panic!()
         };
@@ -323,8 +323,8 @@ mod tests {
         let beside = |job| {
             news(json!({"initContainerStatuses": agent, "containerStatuses": status("job", job)}))
         };
-        assert_eq!(beside(json!({"running": {}})), PodNews::Placed);
-        assert!(matches!(beside(json!({"waiting": {}})), PodNews::Ended(_)));
+        assert_eq!(beside(json!({"running": {}})), PodEvent::Placed);
+        assert!(matches!(beside(json!({"waiting": {}})), PodEvent::Ended(_)));
     }
 
     #[test]
@@ -343,9 +343,9 @@ mod tests {
         let why = "Its pod waits to be admitted by kueue.x-k8s.io/admission.".into();
         assert_eq!(
             news(gated),
-            PodNews::Held(Hold {
+            PodEvent::Held(PendingReason {
                 why,
-                cause: HoldCause::Room
+                cause: PendingCause::Room
             })
         );
     }

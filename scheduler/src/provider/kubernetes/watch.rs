@@ -12,13 +12,13 @@ use kube::{
     },
 };
 use runyard_client::Backoff;
-use runyard_planner::{Input, Node, NodeName, NodeState, PodNews};
+use runyard_planner::{Input, Node, NodeName, NodeState, PodEvent};
 use runyard_proto::lock;
 
 use super::{
     Access, KUBERNETES, has_own_label, known,
     manifest::{INSTALLATION_LABEL, NODE_ANNOTATION, pod_name},
-    remove, status, tell,
+    remove, send, status,
 };
 use crate::{Shared, leader::pod_images};
 
@@ -92,10 +92,10 @@ async fn follow(shared: &Arc<Shared>, access: &Access) -> anyhow::Result<Infalli
             }
             Ok(Event::InitDone) => {
                 for node in std::mem::take(&mut unlisted) {
-                    tell(
+                    send(
                         shared,
                         &node,
-                        PodNews::Ended(status::lost("Its pod has disappeared.")),
+                        PodEvent::Ended(status::lost("Its pod has disappeared.")),
                     )
                     .await;
                 }
@@ -103,12 +103,12 @@ async fn follow(shared: &Arc<Shared>, access: &Access) -> anyhow::Result<Infalli
             Ok(Event::Delete(pod)) => {
                 if let Some(Node { name, .. }) = node_of(shared, &pod).await? {
                     if let Some(why) = status::disruption(&pod) {
-                        tell(shared, &name, PodNews::Disrupted(why)).await;
+                        send(shared, &name, PodEvent::Disrupted(why)).await;
                     }
-                    tell(
+                    send(
                         shared,
                         &name,
-                        PodNews::Ended(status::lost("Its pod was deleted.")),
+                        PodEvent::Ended(status::lost("Its pod was deleted.")),
                     )
                     .await;
                 }
@@ -150,7 +150,7 @@ async fn node_of(shared: &Shared, pod: &Pod) -> anyhow::Result<Option<Node>> {
 async fn nodes_with_pods(shared: &Shared, access: &Access) -> anyhow::Result<HashSet<NodeName>> {
     let own = lock(&shared.providers.kubernetes.own).clone();
     let nodes = shared
-        .engine
+        .planner
         .read(|planner| planner.nodes_from(KUBERNETES).cloned().collect::<Vec<_>>())
         .await?;
     let is_here = |compute: &str| {
@@ -183,13 +183,13 @@ async fn consider(
     }
     if let Some(error) = status::last_words_of_agent(pod) {
         shared
-            .engine
-            .tell(Input::NodeFailedToStart {
+            .planner
+            .send(Input::NodeFailedToStart {
                 node: node.clone(),
                 error,
             })
             .await;
     }
-    tell(shared, &node, status::news_of(pod)).await;
+    send(shared, &node, status::news_of(pod)).await;
     Ok(())
 }

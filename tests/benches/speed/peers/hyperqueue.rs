@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use crate::support::{bed, services::tool, stdout};
+use crate::support::{components, services::tool, stdout};
 
 pub struct HyperQueue;
 
@@ -15,7 +15,7 @@ impl HyperQueue {
         );
         let mut python = Command::new(tool("python-hyperqueue"));
         python
-            .arg(bed::repository().join(script))
+            .arg(components::repository().join(script))
             .current_dir(folder.path());
         let printed = stdout(
             python

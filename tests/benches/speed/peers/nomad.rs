@@ -10,7 +10,7 @@ use tokio::runtime::Runtime;
 use super::AT_ONCE;
 use crate::{
     site::poll,
-    support::{Daemon, bed, services::tool},
+    support::{Daemon, components, services::tool},
 };
 
 const CONFIG: &str = r#"
@@ -97,7 +97,7 @@ impl Nomad {
             json!({"command": command[0], "args": command[1..]}),
         );
         if in_container {
-            (config["image"], config["network_mode"]) = (bed::IMAGE.into(), "host".into());
+            (config["image"], config["network_mode"]) = (components::IMAGE.into(), "host".into());
         }
         let driver = if in_container { "docker" } else { "raw_exec" };
         let task = json!({"Name": "task", "Driver": driver, "Config": config, "Resources": {"CPU": 50, "MemoryMB": 64},

@@ -7,7 +7,7 @@ use tempfile::TempDir;
 use super::AT_ONCE;
 use crate::{
     site::poll,
-    support::{Daemon, bed, services::tool, stdout},
+    support::{Daemon, components, services::tool, stdout},
 };
 
 const SHARED: [&str; 3] = ["dev", "proc", "sys"];
@@ -33,7 +33,7 @@ impl Slurm {
         );
         fs::write(root.join("run/docker.sock"), "").unwrap();
         let shared = SHARED.map(|name| (format!("/{name}"), name)).into_iter();
-        for (source, target) in shared.chain([(bed::docker_socket(), "run/docker.sock")]) {
+        for (source, target) in shared.chain([(components::docker_socket(), "run/docker.sock")]) {
             stdout(
                 Command::new("mount")
                     .args(["--rbind", &source])
@@ -41,7 +41,7 @@ impl Slurm {
             );
         }
         let config =
-            fs::read_to_string(bed::repository().join("tests/fixtures/machine/slurm.conf"))
+            fs::read_to_string(components::repository().join("tests/fixtures/machine/slurm.conf"))
                 .unwrap();
         let config = config
             .replace("CPUs=4", &format!("CPUs={AT_ONCE}"))

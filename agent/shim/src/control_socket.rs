@@ -1,0 +1,59 @@
+//! The agent's way in to a running command: to a port on its own network, or to a shell beside it.
+
+use std::{
+    fs::{self, File},
+    io::{self, Read, Write},
+    net::{Ipv4Addr, Shutdown, TcpStream},
+    os::unix::{
+        fs::{MetadataExt, PermissionsExt, chown},
+        net::{UnixListener, UnixStream},
+    },
+    path::Path,
+    sync::mpsc::{self, Receiver, Sender},
+    thread,
+};
+
+use crate::{
+    protocol::DOOR_SOCKET,
+    sockets::{pump, serve, socket_path},
+    sys,
+};
+
+/// Returns the connections that ask for a shell. Each comes with a SIGCHLD to wake the shim.
+pub fn open(control: &Path) -> io::Result<Receiver<UnixStream>> {
+    let folder = File::open(control)?;
+    let (path, owner) = (socket_path(&folder, DOOR_SOCKET), folder.metadata()?);
+    let listener = UnixListener::bind(&path)?;
+    // For the agent alone, which may not be root.
+    fs::set_permissions(&path, fs::Permissions::from_mode(0o600))?;
+    chown(&path, Some(owner.uid()), None)?;
+    let (visitors, receiver) = mpsc::channel();
+    serve(
+        move || listener.accept(),
+        move |caller| admit(caller, &visitors),
+    );
+    Ok(receiver)
+}
+
+fn admit(mut caller: UnixStream, visitors: &Sender<UnixStream>) -> io::Result<()> {
+    let mut port = [0; 2];
+    caller.read_exact(&mut port)?;
+    let port @ 1.. = u16::from_be_bytes(port) else {
+        caller.write_all(&[0])?;
+        let _ = visitors.send(caller);
+        sys::send(std::process::id(), sys::SIGCHLD);
+        return Ok(());
+    };
+    let server = TcpStream::connect((Ipv4Addr::LOCALHOST, port));
+    caller.write_all(&[server.is_err().into()])?;
+    let server = server?;
+    server.set_nodelay(true)?;
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            let _ = pump(&caller, &server);
+            let _ = server.shutdown(Shutdown::Write);
+        });
+        let _ = pump(&server, &caller);
+        caller.shutdown(Shutdown::Both)
+    })
+}

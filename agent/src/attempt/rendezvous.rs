@@ -1,0 +1,146 @@
+//! How the nodes of a distributed job find each other. None starts until all have their image, data and ports.
+
+use std::{
+    fs,
+    net::{IpAddr, SocketAddr, UdpSocket},
+};
+
+use anyhow::Context;
+use prost::Message;
+use runyard_proto::{Contact, Framework, Layout, text};
+
+use super::Attempt;
+use crate::{
+    failure::Failure,
+    files,
+    machine::network::{self, Interface},
+};
+
+const CONTACT_FILE: &str = "contact.pb";
+
+pub(super) struct Rendezvous {
+    /// Each node's address, with each of its ports.
+    pub peers: Vec<Vec<SocketAddr>>,
+    pub interface: Option<Interface>,
+    /// The compute has named it.
+    pub is_chosen: bool,
+}
+
+impl Attempt {
+    /// `claims` keep other jobs off its ports.
+    pub(super) async fn meet(
+        &self,
+        layout: Layout,
+        claims: &mut Vec<UdpSocket>,
+    ) -> Result<Rendezvous, Failure> {
+        let urls = self.node.identity.addresses();
+        let (route, mut interfaces) =
+            files::blocking(move || Ok((network::route_to(&urls), network::interfaces()))).await?;
+        let chosen = self
+            .work
+            .setting
+            .as_ref()
+            .map_or("", |setting| &setting.network_interface);
+        let address = match (interfaces.iter().find(|it| it.name == chosen), &route) {
+            (Some(interface), _) => interface.network.addr,
+            (None, Ok((own, _))) if chosen.is_empty() => *own,
+            (None, Err(error)) if chosen.is_empty() => {
+                return Err(anyhow::anyhow!("{error}").into());
+            }
+            (None, _) => {
+                let known = text::some_of(
+                    interfaces
+                        .iter()
+                        .filter(|it| it.network.addr.is_ipv4())
+                        .map(|it| &it.name),
+                );
+                return Err(Failure::User(format!(
+                    "{} has no address on the interface {chosen}, only on {known}. Change the compute's `network_interface`.",
+                    self.node_name()
+                )));
+            }
+        };
+        let contact = self.claim_contact(address, layout, claims)?;
+        self.reporter.offer(contact);
+        let peers = self
+            .assignment(|assignment| !assignment.peers.is_empty())
+            .await
+            .peers;
+        let reach = |peer: Contact| {
+            let mut host: IpAddr = peer.address.parse().context("a peer has no address")?;
+            // Such a peer is on the scheduler's machine.
+            if let (true, Ok((_, scheduler))) =
+                (host.is_loopback() && !address.is_loopback(), &route)
+            {
+                host = *scheduler;
+            }
+            anyhow::Ok(
+                peer.ports
+                    .into_iter()
+                    .map(|port| SocketAddr::new(host, port as u16))
+                    .collect(),
+            )
+        };
+        Ok(Rendezvous {
+            peers: peers.into_iter().map(reach).collect::<Result<_, _>>()?,
+            interface: interfaces
+                .extract_if(.., |it| it.network.addr == address)
+                .next(),
+            is_chosen: !chosen.is_empty(),
+        })
+    }
+
+    /// The peers may have been told an earlier agent's.
+    fn claim_contact(
+        &self,
+        address: IpAddr,
+        layout: Layout,
+        claims: &mut Vec<UdpSocket>,
+    ) -> anyhow::Result<Contact> {
+        if let Some(earlier) = self.claim_ports_again(claims) {
+            anyhow::ensure!(
+                claims.len() == earlier.ports.len(),
+                "another job has taken its port"
+            );
+            return Ok(earlier);
+        }
+        *claims = network::claim_free_ports(match layout.framework() {
+            Framework::Tensorflow => layout.processes_on(self.folder.id.rank).count(),
+            Framework::Mpi => 2,
+            // The master's own, and the web pages of the master and of the worker.
+            Framework::Spark => 3,
+            Framework::Pytorch | Framework::Unspecified => 1,
+        })?;
+        let ports = claims
+            .iter()
+            .map(|claim| Ok(claim.local_addr()?.port().into()))
+            .collect::<anyhow::Result<_>>()?;
+        let contact = Contact {
+            address: address.to_string(),
+            ports,
+        };
+        files::write_atomically(
+            &self.folder.root.join(CONTACT_FILE),
+            &contact.encode_to_vec(),
+            0o600,
+        )?;
+        Ok(contact)
+    }
+
+    /// Those that an earlier agent had claimed, as far as they are to be had.
+    pub(super) fn claim_ports_again(&self, claims: &mut Vec<UdpSocket>) -> Option<Contact> {
+        let contact = Contact::decode(
+            fs::read(self.folder.root.join(CONTACT_FILE))
+                .ok()?
+                .as_slice(),
+        )
+        .ok()?;
+        claims.extend(
+            contact
+                .ports
+                .iter()
+                .filter_map(|port| network::claim_port(*port as u16).ok()),
+        );
+        Some(contact)
+    }
+}

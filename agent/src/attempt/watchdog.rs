@@ -1,0 +1,132 @@
+//! Noticing that a running command gets nowhere, or that its GPU has failed.
+
+use std::{
+    convert::Infallible,
+    time::{Duration, Instant, SystemTime},
+};
+
+use runyard_proto::{Assignment, Standing, WithheldGpu, text};
+use walkdir::WalkDir;
+
+use super::Attempt;
+use crate::{files, protocol::SERVING_FILE};
+
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
+/// Looking at the files is slow, so a stalled command's are not looked at every time.
+const STALLED_INTERVAL: Duration = Duration::from_secs(5);
+/// The driver lists a process for a moment after its end.
+const FOREIGN_PROCESS_TIMEOUT: Duration = Duration::from_secs(5);
+
+impl Attempt {
+    /// A busy GPU is no sign of progress: ranks that wait for each other in NCCL keep theirs at 100%.
+    pub(super) async fn watch_standing(&self, limit_seconds: u64) -> Infallible {
+        let (mut last, mut since) = (self.signs_of_progress(), Instant::now());
+        let mut is_stalled = false;
+        while !self.folder.control().join(SERVING_FILE).exists() {
+            tokio::time::sleep(if is_stalled {
+                STALLED_INTERVAL
+            } else {
+                POLL_INTERVAL
+            })
+            .await;
+            let is_overdue =
+                |since: Instant| limit_seconds > 0 && since.elapsed().as_secs() >= limit_seconds;
+            if limit_seconds > 0 && std::mem::replace(&mut last, self.signs_of_progress()) != last {
+                since = Instant::now();
+            } else if is_overdue(since) {
+                since = since.max(self.last_write().await.unwrap_or(since));
+            }
+            if is_overdue(since) && !is_stalled {
+                self.log_system(format!(
+                    "Nothing has been printed, logged or written here for {}.",
+                    text::seconds(limit_seconds)
+                ));
+            }
+            is_stalled = is_overdue(since);
+            self.reporter.stand(if is_stalled {
+                Standing::Stalled
+            } else {
+                Standing::Unspecified
+            });
+        }
+        let is_spare = self
+            .work
+            .command
+            .as_ref()
+            .is_some_and(|command| command.layout().is_spark());
+        self.reporter.stand(if is_spare {
+            Standing::Spare
+        } else {
+            Standing::Serving
+        });
+        std::future::pending().await
+    }
+
+    fn signs_of_progress(&self) -> (u64, u64) {
+        (self.output_lengths().sum(), self.spool.logged())
+    }
+
+    async fn last_write(&self) -> Option<Instant> {
+        let entries = WalkDir::new(self.folder.job()).into_iter().flatten();
+        let times = entries
+            .filter_map(|entry| entry.metadata().ok()?.modified().ok())
+            .filter(|it| *it <= SystemTime::now());
+        let newest = files::blocking(move || Ok(times.max())).await.ok()??;
+        Instant::now().checked_sub(newest.elapsed().ok()?)
+    }
+
+    /// Returns once the node finds one of the attempt's GPUs broken.
+    pub(super) async fn gpu_failure(&self) {
+        let uuids = self.assignment(|_| true).await.gpu_uuids;
+        let is_broken = |why: Option<&WithheldGpu>| why.is_some_and(|why| why.is_broken);
+        let mut conditions = self.node.condition.subscribe();
+        let _ = conditions
+            .wait_for(|it| {
+                uuids
+                    .iter()
+                    .any(|uuid| is_broken(it.withheld_gpus.get(uuid)))
+            })
+            .await;
+    }
+
+    /// A command dies of a failing GPU before the node has noticed.
+    pub(super) async fn broken_gpu(&self) -> Option<String> {
+        let (uuids, mut known) = (
+            self.gpu_uuids(),
+            self.node.condition.borrow().withheld_gpus.clone(),
+        );
+        known.extend(self.node.machine.gpu_troubles(uuids.clone()).await);
+        let (uuid, why) = known
+            .into_iter()
+            .find(|(uuid, why)| why.is_broken && uuids.contains(uuid))?;
+        Some(format!(
+            "Its GPU {uuid} on {} {}.",
+            self.node_name(),
+            why.reason
+        ))
+    }
+
+    /// Somebody may have taken one while the image was being fetched.
+    pub(super) async fn check_gpus(&self, assignment: &Assignment) -> anyhow::Result<()> {
+        let began = Instant::now();
+        loop {
+            let troubles = self
+                .node
+                .machine
+                .gpu_troubles(assignment.gpu_uuids.clone())
+                .await;
+            match troubles
+                .into_iter()
+                .find(|(_, why)| why.is_broken || !assignment.shares_gpu)
+            {
+                None => return Ok(()),
+                Some((uuid, why)) if why.is_broken || began.elapsed() > FOREIGN_PROCESS_TIMEOUT => {
+                    // From now on the process counts as a stranger's.
+                    runyard_proto::lock(&self.node.assigned_gpus).retain(|own| *own != uuid);
+                    anyhow::bail!("its GPU {uuid} {}", why.reason)
+                }
+                Some(_) => tokio::time::sleep(POLL_INTERVAL).await,
+            }
+        }
+    }
+}

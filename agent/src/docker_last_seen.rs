@@ -1,0 +1,39 @@
+//! When this machine last heard from Docker. By that a new node tells an engine that is restarting from none at all.
+
+use std::{
+    convert::Infallible,
+    fs,
+    path::Path,
+    time::{Duration, SystemTime},
+};
+
+use runyard_proto::JoinToken;
+
+use crate::docker::Docker;
+
+/// In the cache, which a machine's nodes share.
+const FILE: &str = "engine-seen";
+/// For this long, an engine that is away is waited for, where a node would otherwise do without.
+const MAX_RESTART: Duration = Duration::from_secs(120);
+const POLL_INTERVAL: Duration = Duration::from_secs(10);
+
+pub(crate) fn renew(cache: &Path) {
+    let stamp = fs::create_dir_all(cache).and_then(|()| fs::File::create(cache.join(FILE)));
+    let _ = stamp.and_then(|stamp| stamp.set_modified(SystemTime::now()));
+}
+
+pub(crate) fn is_fresh(cache: &Path) -> bool {
+    let last_seen = fs::metadata(cache.join(FILE)).and_then(|stamp| stamp.modified());
+    last_seen.is_ok_and(|at| at.elapsed().is_ok_and(|ago| ago < MAX_RESTART))
+}
+
+/// For a scheduler that starts nodes on its own machine, where there is often none to renew it.
+pub async fn keep_fresh(cache: &Path) -> Infallible {
+    let engine = Docker::new(Docker::configured_address(), &JoinToken::default());
+    loop {
+        if engine.check().await.is_ok() {
+            renew(cache);
+        }
+        tokio::time::sleep(POLL_INTERVAL).await;
+    }
+}

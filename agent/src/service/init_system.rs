@@ -1,0 +1,183 @@
+//! What keeps an installed agent running: systemd where that can be had, and else cron.
+
+use std::{
+    env, fs,
+    io::Write,
+    os::unix::process::CommandExt,
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+};
+
+use anyhow::{Context, ensure};
+use runyard_proto::{blob, text::shell_word};
+
+use super::{LOG, START};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum InitSystem {
+    Systemd,
+    /// It starts the agent at boot, in a loop that starts it again if it fails.
+    Cron,
+    /// Only that loop, so a reboot ends it.
+    Nothing,
+}
+
+fn is_root() -> bool {
+    rustix::process::geteuid().is_root()
+}
+
+fn name_of(folder: &Path) -> String {
+    format!(
+        "runyard-agent-{:.8}",
+        blob::hash(folder.as_os_str().as_encoded_bytes())
+    )
+}
+
+/// Hosts that share a home share its units.
+fn unit_name(folder: &Path) -> String {
+    if is_root() {
+        name_of(folder)
+    } else {
+        format!("{}-{}", name_of(folder), crate::joining::host_name())
+    }
+}
+
+fn unit_file(folder: &Path) -> PathBuf {
+    let units = if is_root() {
+        "/etc/systemd/system".into()
+    } else {
+        env::home_dir()
+            .unwrap_or_default()
+            .join(".config/systemd/user")
+    };
+    units.join(unit_name(folder) + ".service")
+}
+
+/// Returns what it printed.
+fn run(program: &str, arguments: &[&str], input: &str) -> anyhow::Result<String> {
+    let mut command = Command::new(program);
+    command
+        .args((program == "systemctl" && !is_root()).then_some("--user"))
+        .args(arguments);
+    let spawned = command
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn();
+    let mut child = spawned.with_context(|| format!("cannot run {program}"))?;
+    child
+        .stdin
+        .take()
+        .iter_mut()
+        .try_for_each(|stdin| stdin.write_all(input.as_bytes()))?;
+    let output = child.wait_with_output()?;
+    ensure!(
+        output.status.success(),
+        "{program} failed: {}",
+        String::from_utf8_lossy(&output.stderr).trim()
+    );
+    Ok(String::from_utf8(output.stdout)?)
+}
+
+/// A user's services need lingering, or they end at logout and do not start at boot.
+fn has_systemd() -> bool {
+    let lingers = || {
+        run("loginctl", &["--no-ask-password", "enable-linger"], "")
+            .and_then(|_| run("systemctl", &["show-environment"], ""))
+    };
+    Path::new("/run/systemd/system").exists() && (is_root() || lingers().is_ok())
+}
+
+pub(super) fn start(folder: &Path) -> anyhow::Result<InitSystem> {
+    let script = folder.join(START).display().to_string();
+    ensure!(
+        !script.contains(['%', '$', '"', '\\', '\n']),
+        "systemd and cron would misread the path {script}; give another --dir"
+    );
+    if has_systemd() {
+        let this_host = format!(
+            "ConditionHost={}\n",
+            rustix::system::uname().nodename().to_string_lossy()
+        );
+        let (target, condition) = if is_root() {
+            ("multi-user", "")
+        } else {
+            ("default", this_host.as_str())
+        };
+        // Runs outlive their agent, so only that is ever killed.
+        let unit = format!(
+            "[Unit]\nDescription=Runyard agent\nAfter=network-online.target docker.service\n{condition}\n\
+             [Service]\nExecStart=/bin/sh \"{script}\"\nKillMode=process\nOOMPolicy=continue\nRestart=on-failure\nRestartSec=5\n\n\
+             [Install]\nWantedBy={target}.target\n"
+        );
+        let file = unit_file(folder);
+        fs::create_dir_all(file.parent().unwrap_or(folder))?;
+        fs::write(&file, unit).with_context(|| format!("cannot write {}", file.display()))?;
+        run("systemctl", &["daemon-reload"], "")?;
+        return run("systemctl", &["enable", "--now", &unit_name(folder)], "")
+            .and(Ok(InitSystem::Systemd));
+    }
+    let (script, log) = (
+        shell_word(&script),
+        shell_word(&folder.join(LOG).to_string_lossy()),
+    );
+    let again = format!("while [ -x {script} ] && ! {script} >>{log} 2>&1; do sleep 5; done");
+    let has_cron = edit_crontab(folder, Some(format!("@reboot {again}"))).is_ok();
+    let mut command = Command::new("sh");
+    command
+        .args(["-c", &format!("trap '' HUP; {again} &")])
+        .env_clear()
+        .current_dir("/")
+        .process_group(0);
+    command
+        .stdin(Stdio::null())
+        .stdout(Stdio::null())
+        .stderr(Stdio::null())
+        .status()
+        .context("cannot run sh")?;
+    Ok(if has_cron {
+        InitSystem::Cron
+    } else {
+        InitSystem::Nothing
+    })
+}
+
+/// So that nothing starts it at boot. systemd also ends it.
+pub(super) fn stop(folder: &Path) -> anyhow::Result<()> {
+    if !unit_file(folder).exists() {
+        // There may be no cron.
+        let _ = edit_crontab(folder, None);
+        return Ok(());
+    }
+    run("systemctl", &["disable", "--now", &unit_name(folder)], "")?;
+    fs::remove_file(unit_file(folder))?;
+    run("systemctl", &["daemon-reload"], "").map(drop)
+}
+
+/// The user's other lines stay.
+fn edit_crontab(folder: &Path, line: Option<String>) -> anyhow::Result<()> {
+    let mark = format!(" # {}", name_of(folder));
+    let old = match run("crontab", &["-l"], "") {
+        Err(error)
+            if ["no crontab", "No such file"]
+                .iter()
+                .any(|words| error.to_string().contains(words)) =>
+        {
+            String::new()
+        }
+        listed => listed?,
+    };
+    let kept = old
+        .lines()
+        .filter(|line| !line.ends_with(&mark))
+        .map(String::from);
+    let new: String = kept
+        .chain(line.map(|line| line + &mark))
+        .map(|line| line + "\n")
+        .collect();
+    if new == old {
+        Ok(())
+    } else {
+        run("crontab", &["-"], &new).map(drop)
+    }
+}

@@ -1,0 +1,172 @@
+//! What is known of the agents but never stored: sessions, desired sets, usage, and what attempts are doing.
+
+use std::{collections::HashMap, sync::Mutex};
+
+use runyard_planner::{NodeName, RunId, SessionId};
+use runyard_proto::{Assignment, AttemptId, AttemptReport, Machine, MachineUsage, lock, pod};
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
+
+#[derive(Default)]
+pub(crate) struct AgentRegistry {
+    nodes: Mutex<HashMap<NodeName, AgentEntry>>,
+    activities: Mutex<HashMap<RunId, AttemptReport>>,
+}
+
+#[derive(Default)]
+struct AgentEntry {
+    /// Only ever holds what has been committed.
+    desired: watch::Sender<Vec<Assignment>>,
+    session: Option<(SessionId, CancellationToken)>,
+    /// The agent process that has the session.
+    process: u64,
+    machine: Option<Machine>,
+    usage: Option<MachineUsage>,
+    /// Why the provider has not removed the node yet.
+    release_error: Option<String>,
+}
+
+pub(crate) struct Session {
+    pub desired: watch::Receiver<Vec<Assignment>>,
+    pub evicted: CancellationToken,
+}
+
+impl AgentRegistry {
+    pub fn set_desired(&self, node: NodeName, assignments: Vec<Assignment>) {
+        lock(&self.nodes)
+            .entry(node)
+            .or_default()
+            .desired
+            .send_if_modified(|current| {
+                let changed = *current != assignments;
+                *current = assignments;
+                changed
+            });
+    }
+
+    pub fn remove(&self, node: &NodeName) {
+        if let Some(AgentEntry {
+            session: Some((_, evicted)),
+            ..
+        }) = lock(&self.nodes).remove(node)
+        {
+            evicted.cancel();
+        }
+    }
+
+    /// Two agents with copies of one folder would take turns, and each would seem to have lost the other's runs.
+    pub fn has_other_agent(&self, node: &NodeName, process: u64) -> bool {
+        let is_live = |link: &&AgentEntry| {
+            link.session
+                .as_ref()
+                .is_some_and(|(_, evicted)| !evicted.is_cancelled())
+        };
+        lock(&self.nodes)
+            .get(node)
+            .filter(is_live)
+            .is_some_and(|link| link.process != process)
+    }
+
+    /// Evicts the node's older session. Of two that race, the one with the later id stays.
+    pub fn open_session(
+        &self,
+        node: &NodeName,
+        id: SessionId,
+        process: u64,
+        machine: Machine,
+    ) -> Option<Session> {
+        let mut nodes = lock(&self.nodes);
+        let link = nodes.get_mut(node).filter(|link| {
+            link.session
+                .as_ref()
+                .is_none_or(|(other, _)| other.0 < id.0)
+        })?;
+        let evicted = CancellationToken::new();
+        if let Some((_, old)) = link.session.replace((id, evicted.clone())) {
+            old.cancel();
+        }
+        (link.machine, link.process) = (Some(machine), process);
+        Some(Session {
+            desired: link.desired.subscribe(),
+            evicted,
+        })
+    }
+
+    /// The fence: only the node that holds an attempt may write its results.
+    pub fn holds(&self, node: &NodeName, id: AttemptId) -> bool {
+        let nodes = lock(&self.nodes);
+        nodes.get(node).is_some_and(|link| {
+            link.desired
+                .borrow()
+                .iter()
+                .any(|assignment| assignment.id == Some(id) && !assignment.discard)
+        })
+    }
+
+    pub fn has_work(&self, node: &NodeName) -> bool {
+        lock(&self.nodes).get(node).is_some_and(|link| {
+            link.desired
+                .borrow()
+                .iter()
+                .any(|assignment| !assignment.discard)
+        })
+    }
+
+    pub fn runs_on(&self, node: &NodeName) -> Vec<u64> {
+        let nodes = lock(&self.nodes);
+        let Some(link) = nodes.get(node) else {
+            return Vec::new();
+        };
+        link.desired
+            .borrow()
+            .iter()
+            .filter_map(|assignment| Some(assignment.id?.run))
+            .collect()
+    }
+
+    pub fn has_several_machines(&self) -> bool {
+        let nodes = lock(&self.nodes);
+        // A pod takes no image from another node.
+        let mut ids = nodes
+            .values()
+            .flat_map(|link| &link.machine)
+            .filter(|it| it.runtime != pod::RUNTIME)
+            .map(|it| &it.id);
+        ids.next().is_some_and(|first| ids.any(|id| id != first))
+    }
+
+    pub fn set_usage(&self, node: &NodeName, usage: Option<MachineUsage>) {
+        if let Some(link) = lock(&self.nodes).get_mut(node) {
+            link.usage = usage;
+        }
+    }
+
+    pub fn set_release_error(&self, node: &NodeName, error: String) {
+        if let Some(link) = lock(&self.nodes).get_mut(node) {
+            link.release_error = Some(error);
+        }
+    }
+
+    pub fn release_error(&self, node: &NodeName) -> Option<String> {
+        lock(&self.nodes).get(node)?.release_error.clone()
+    }
+
+    pub fn describe(&self, node: &NodeName) -> (Option<Machine>, Option<MachineUsage>) {
+        lock(&self.nodes)
+            .get(node)
+            .map(|link| (link.machine.clone(), link.usage.clone()))
+            .unwrap_or_default()
+    }
+
+    /// Returns whether that changes what is shown.
+    pub fn set_activity(&self, run: RunId, report: Option<AttemptReport>) -> bool {
+        match report.filter(|report| report.progress.is_some()) {
+            Some(report) => lock(&self.activities).insert(run, report.clone()) != Some(report),
+            None => lock(&self.activities).remove(&run).is_some(),
+        }
+    }
+
+    pub fn activity(&self, run: RunId) -> Option<AttemptReport> {
+        lock(&self.activities).get(&run).cloned()
+    }
+}

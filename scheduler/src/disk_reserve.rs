@@ -1,0 +1,106 @@
+//! Disk space held back beside a SQLite store, so that runs can be cancelled and deleted when the disk is full.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    sync::Mutex,
+};
+
+use runyard_proto::lock;
+use rustix::fs::{FallocateFlags, fallocate, statvfs};
+use tonic::Status;
+
+use crate::error::disk_full;
+
+const MAX_RESERVE_BYTES: u64 = 32 << 20;
+const MAX_MARGIN: u64 = 256 << 20;
+/// An agent's write of up to this much may use half of the reserve, so that runs can end.
+const SMALL_WRITE: usize = 64 << 10;
+
+pub(crate) struct DiskReserve {
+    home: PathBuf,
+    size: u64,
+    is_held: Mutex<bool>,
+}
+
+/// As much as is wanted, if that cannot be told.
+fn free_bytes(folder: &Path) -> u64 {
+    statvfs(folder).map_or(u64::MAX, |disk| disk.f_bavail.saturating_mul(disk.f_frsize))
+}
+
+/// A large write must leave some room, so that one job's files and logs cannot stop everyone else's work.
+pub(crate) fn has_room_to_spare(folder: &Path, bytes: u64) -> bool {
+    let Ok(disk) = statvfs(folder) else {
+        return true;
+    };
+    let margin = if bytes > SMALL_WRITE as u64 {
+        MAX_MARGIN.min(disk.f_blocks.saturating_mul(disk.f_frsize) / 8)
+    } else {
+        0
+    };
+    disk.f_bavail.saturating_mul(disk.f_frsize) >= bytes.saturating_add(margin)
+}
+
+impl DiskReserve {
+    pub fn new(home: &Path, is_needed: bool) -> Self {
+        let disk = statvfs(home).map_or(0, |disk| disk.f_blocks.saturating_mul(disk.f_frsize));
+        let size = if is_needed {
+            MAX_RESERVE_BYTES.min(disk / 8)
+        } else {
+            0
+        };
+        let reserve = Self {
+            home: home.into(),
+            size,
+            is_held: Mutex::new(home.join("reserve").exists()),
+        };
+        reserve.tend();
+        reserve
+    }
+
+    /// Gives the space up if the disk is full, and takes it back once there is room. Returns whether there is.
+    pub fn tend(&self) -> bool {
+        if self.size == 0 {
+            return true;
+        }
+        let (mut is_held, path, free) = (
+            lock(&self.is_held),
+            self.home.join("reserve"),
+            free_bytes(&self.home),
+        );
+        if *is_held && free < self.size / 4 {
+            tracing::error!(home = %self.home.display(), "the disk is full, so new runs and results must wait");
+            let _ = fs::remove_file(path);
+            *is_held = false;
+        } else if !*is_held && free >= self.size * 2 {
+            // A file system that cannot set space aside goes without.
+            let _ = fs::File::create(path)
+                .map(|file| fallocate(file, FallocateFlags::empty(), 0, self.size));
+            *is_held = true;
+        }
+        *is_held
+    }
+
+    /// For new work.
+    pub fn require_room(&self) -> Result<(), Status> {
+        if self.tend() {
+            Ok(())
+        } else {
+            Err(disk_full())
+        }
+    }
+
+    /// For the results of work that is under way.
+    pub fn require_room_for(&self, bytes: usize) -> Result<(), Status> {
+        if self.size > 0 && bytes > SMALL_WRITE && !has_room_to_spare(&self.home, bytes as u64) {
+            return Err(disk_full());
+        }
+        self.require_room().or_else(|full| {
+            if bytes <= SMALL_WRITE && free_bytes(&self.home) > self.size / 2 {
+                Ok(())
+            } else {
+                Err(full)
+            }
+        })
+    }
+}

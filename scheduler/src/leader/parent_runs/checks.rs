@@ -1,0 +1,264 @@
+//! Finding out how a step's surroundings stand now: its secrets, its compute, its image and its outside data.
+//!
+//! Every attempt of a step records these as observations. Only a node can see the last two, so before such a step is
+//! reused a hidden run looks at them. That run takes no share of its node, and is deleted once it has been read.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use prost::Message;
+use runyard_control::reuse::{self, Observations};
+use runyard_planner::{ChildOf, RunId};
+use runyard_proto::{job_spec::Type, *};
+use tonic::Status;
+
+use super::{OBSERVES, controller::Controller};
+use crate::{
+    auth::principal_named,
+    encryption,
+    error::{OrUnavailable, is_retryable, with_hint},
+    leader::{
+        Leader,
+        submit::{Origin, new_run},
+    },
+    provider,
+    store::{AttemptMetadata, StoredRun},
+};
+
+/// The observations, or why they cannot be had.
+pub(super) type Found = Result<Observations, String>;
+
+/// A controller's checks, each by its key.
+#[derive(Default)]
+pub(super) struct Checks {
+    results: BTreeMap<String, Found>,
+    pub live: BTreeSet<RunId>,
+    /// By step, the key of the check that it has asked for.
+    awaited: BTreeMap<String, String>,
+}
+
+impl Checks {
+    pub fn is_pending_for(&self, step: &str) -> bool {
+        self.awaited
+            .get(step)
+            .is_some_and(|key| !self.results.contains_key(key))
+    }
+}
+
+impl Leader {
+    /// What the scheduler itself knows of a command's surroundings.
+    pub(crate) fn observe(
+        &self,
+        compute: &ComputeSpec,
+        setting: &Setting,
+        secrets: &BTreeMap<String, String>,
+    ) -> Result<Observations, Status> {
+        let mut observations = reuse::observe_compute(compute, setting);
+        // Only a pod could list these, so they are a blind spot.
+        for volume in compute
+            .kubernetes
+            .iter()
+            .flat_map(|settings| &settings.volumes)
+        {
+            observations.insert(
+                format!("the files in the volume {}", volume.claim),
+                String::new(),
+            );
+        }
+        for (name, value) in secrets {
+            let digest = encryption::digest(&self.home, value.as_bytes()).or_unavailable()?;
+            observations.insert(format!("the secret {name}"), digest);
+        }
+        Ok(observations)
+    }
+
+    pub(crate) async fn record_observations(
+        &self,
+        id: AttemptId,
+        observations: Observations,
+    ) -> Result<(), Status> {
+        let notes = observations
+            .into_iter()
+            .map(|(what, digest)| (AttemptMetadata::Observation, what, digest.into()));
+        self.store
+            .put_notes(id, notes.collect())
+            .await
+            .or_unavailable()
+    }
+
+    pub(super) async fn observations_of(&self, run: &StoredRun) -> Result<Observations, Status> {
+        let labels = self
+            .store
+            .labels(run.last_attempt())
+            .await
+            .or_unavailable()?;
+        let notes = labels.notes(AttemptMetadata::Observation);
+        Ok(notes
+            .map(|(what, digest)| (what.into(), String::from_utf8_lossy(digest).into()))
+            .collect())
+    }
+}
+
+impl Controller {
+    /// `None` while a node is looking. `job` is the step's, resolved.
+    pub(super) async fn observe_now(
+        &mut self,
+        step: &str,
+        job: &JobSpec,
+    ) -> Result<Option<Found>, Status> {
+        if let Some(key) = self.checks.awaited.get(step) {
+            return Ok(self.checks.results.get(key).cloned());
+        }
+        let (leader, parent) = (&self.leader, &self.parent);
+        let command = job.template().cloned().unwrap_or_default();
+        let compute = leader
+            .compute_for(&parent.owner, &job.compute, &command)
+            .await?;
+        let check = check_of(&command);
+        let has_outside_data =
+            !check.inputs.is_empty() || !compute.mounts.is_empty() || has_mounts(&check);
+        let has_image = check
+            .environment
+            .as_ref()
+            .is_some_and(|environment| environment.spec.is_some());
+        // A pool's jobs also get what the compute of their machine gives.
+        if !has_outside_data && !has_image && !provider::is_pool(&leader.config, &compute.provider)
+        {
+            let names = runyard_spec::command::secrets_of(&command);
+            let secrets = leader
+                .secret_values(
+                    &parent.workspace,
+                    &principal_named(leader, &parent.owner),
+                    names,
+                )
+                .await?;
+            let setting = leader.setting_on(&parent.owner, [compute.clone()])?;
+            return Ok(Some(Ok(leader.observe(&compute, &setting, &secrets)?)));
+        }
+        let job = JobSpec {
+            compute: compute.name,
+            r#type: Some(Type::Command(check)),
+            ..JobSpec::default()
+        };
+        // Steps share a check, until one that has really run may have changed what it looks at.
+        let have_run = self
+            .members
+            .iter()
+            .filter(|it| it.run.state.end.is_some() && !it.run.state.is_reused())
+            .count();
+        let key = format!("check-{:.12}-{have_run}", blob::hash(&job.encode_to_vec()));
+        if !self.checks.results.contains_key(&key) {
+            match self.submit_check(&key, job).await {
+                Ok(id) => self.read_child(id).await?,
+                Err(status) if is_retryable(&status) => return Err(status),
+                Err(status) => drop(
+                    self.checks
+                        .results
+                        .insert(key.clone(), Err(with_hint(&status))),
+                ),
+            }
+        }
+        self.checks.awaited.insert(step.into(), key.clone());
+        Ok(self.checks.results.get(&key).cloned())
+    }
+
+    async fn submit_check(&self, key: &str, mut job: JobSpec) -> Result<RunId, Status> {
+        let parent = &self.parent;
+        job.name = format!("{:.200}_{key}", parent.state.name.as_str());
+        job.experiment_name.clone_from(&parent.job.experiment_name);
+        job.properties.insert(OBSERVES.into(), String::new());
+        let mut run = new_run(
+            parent.workspace.clone(),
+            parent.owner.clone(),
+            job,
+            format!("{}\t\t{key}", parent.state.id.0),
+        );
+        let Some(command) = run.job.command_mut() else {
+            return Err(Status::internal("a check is a command"));
+        };
+        let mut resolved = self
+            .leader
+            .resolve(&parent.workspace, command, Origin::Scheduler)
+            .await?;
+        let child_of = ChildOf {
+            parent: parent.state.id,
+            key: key.into(),
+        };
+        let input = self
+            .leader
+            .plan(&mut run, &mut resolved, Some(child_of))
+            .await?;
+        self.leader.planner.submit(run, Some(input)).await
+    }
+
+    pub(super) async fn read_check(&mut self, key: String, run: &StoredRun) -> Result<(), Status> {
+        let Some(end) = &run.state.end else {
+            self.checks.live.insert(run.state.id);
+            return Ok(());
+        };
+        if !self.checks.results.contains_key(&key) {
+            let found = match end.status {
+                RunStatus::Completed => Ok(self.leader.observations_of(run).await?),
+                _ => Err(end.reason.trim_end_matches('.').into()),
+            };
+            self.checks.results.insert(key, found);
+        }
+        self.checks.live.remove(&run.state.id);
+        self.leader
+            .store
+            .delete_run(run.state.id)
+            .await
+            .or_unavailable()
+    }
+}
+
+/// A job with all of the command that an attempt observes, and nothing else.
+fn check_of(command: &CommandJob) -> CommandJob {
+    let is_outside = |input: &Input| {
+        input
+            .data()
+            .and_then(|data| data.content.as_ref()?.external())
+            .is_some()
+    };
+    let secrets = runyard_spec::command::secrets_of(command)
+        .into_iter()
+        .enumerate();
+    let variables = secrets.map(|(number, name)| {
+        (
+            format!("SECRET_{number}"),
+            format!("${{{{secrets.{name}}}}}"),
+        )
+    });
+    let docker = command
+        .resources
+        .as_ref()
+        .and_then(|resources| resources.docker.clone());
+    CommandJob {
+        command: "true".into(),
+        only_observes: true,
+        environment: command.environment.clone(),
+        inputs: command
+            .inputs
+            .clone()
+            .into_iter()
+            .filter(|(_, input)| is_outside(input))
+            .collect(),
+        environment_variables: variables.collect(),
+        resources: Some(JobResources {
+            docker,
+            ..JobResources::default()
+        }),
+        queue_settings: command.queue_settings.map(|settings| QueueSettings {
+            spot: false,
+            ..settings
+        }),
+        ..CommandJob::default()
+    }
+}
+
+fn has_mounts(command: &CommandJob) -> bool {
+    command
+        .resources
+        .iter()
+        .flat_map(|resources| &resources.docker)
+        .any(|docker| !docker.mounts.is_empty())
+}

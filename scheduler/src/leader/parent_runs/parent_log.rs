@@ -1,0 +1,108 @@
+//! A parent's log: a line when a child starts, and one when it ends.
+
+use std::collections::HashSet;
+
+use runyard_control::Child;
+use runyard_planner::RunId;
+use runyard_proto::{Board, LogStream, RunStatus, text};
+use tonic::Status;
+
+use crate::{error::OrUnavailable, leader::Leader, store::LogKey};
+
+const MAX_LINE_LENGTH: usize = 400;
+
+pub(super) struct ParentLog {
+    key: LogKey,
+    length: u64,
+    /// The first two words of each line, or the whole of a warning. So a restart repeats nothing.
+    told: HashSet<String>,
+}
+
+fn topic(line: &str) -> String {
+    if line.starts_with("Warning: ") {
+        line.into()
+    } else {
+        line.split([' ', ':']).take(2).collect::<Vec<_>>().join(" ")
+    }
+}
+
+impl ParentLog {
+    pub async fn open(leader: &Leader, run: RunId) -> Result<Self, Status> {
+        let (key, mut log) = (LogKey::new(run, 1, 0, LogStream::User), Vec::new());
+        while let more = leader
+            .logs
+            .read(key, log.len() as u64)
+            .await
+            .or_unavailable()?
+            && !more.is_empty()
+        {
+            log.extend(more);
+        }
+        Ok(Self {
+            key,
+            length: log.len() as u64,
+            told: String::from_utf8_lossy(&log).lines().map(topic).collect(),
+        })
+    }
+
+    pub fn has_told_end_of(&self, child: &Child) -> bool {
+        self.told
+            .contains(&format!("{} {}", child.status.name(), child.name))
+    }
+
+    pub async fn record(
+        &mut self,
+        leader: &Leader,
+        children: &[Child],
+        board: &Board,
+    ) -> Result<(), Status> {
+        let mut lines = Vec::new();
+        for child in children.iter().filter(|child| !self.has_told_end_of(child)) {
+            let row = board
+                .rows
+                .iter()
+                .find(|row| row.name == child.name)
+                .cloned()
+                .unwrap_or_default();
+            let line = |word: &str, detail: &str| {
+                format!(
+                    "{word} {}{}{detail}",
+                    child.name,
+                    if detail.is_empty() { "" } else { ": " }
+                )
+            };
+            lines.extend((!row.reused).then(|| line("Submitted", &row.detail)));
+            if child.status.is_final() {
+                let says_more = child.status != RunStatus::Completed || row.reused;
+                let detail = if says_more {
+                    child.reason.clone()
+                } else {
+                    row.score.map(text::number).unwrap_or_default()
+                };
+                lines.push(line(child.status.name(), &detail));
+            }
+        }
+        lines.extend(
+            board
+                .warnings
+                .iter()
+                .map(|warning| format!("Warning: {warning}")),
+        );
+        let lines = lines.iter().map(|line| {
+            text::shorten(&text::printable(&line.replace('\n', " ")), MAX_LINE_LENGTH).into_owned()
+        });
+        let new: String = lines
+            .filter(|line| self.told.insert(topic(line)))
+            .map(|line| line + "\n")
+            .collect();
+        if !new.is_empty() {
+            self.length = leader
+                .logs
+                .append(self.key, self.length, new.as_bytes(), true)
+                .await
+                .or_unavailable()?
+                .stored;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,323 @@
+//! A pipeline's steps: binding their data, and reusing earlier ones.
+
+use runyard_control::reuse::{Fingerprint, Observations, blind_spot, obstacle};
+use runyard_planner::{RunId, Stop};
+use runyard_proto::{job_spec::Type, *};
+use tonic::Status;
+
+use super::{
+    OBSERVES, REUSE,
+    controller::{ChildRun, Controller},
+};
+use crate::{
+    blobs::Pin,
+    error::{OrUnavailable, invalid},
+    leader::Leader,
+    store::{AttemptMetadata, Labels, PastStep, StoredRun},
+};
+
+/// Parts of MLflow's routes whose answers change over time.
+const REGISTRY_NOUNS: [&str; 4] = [
+    "/registered-models/",
+    "/model-versions/",
+    "/runs/search",
+    "/logged-models/search",
+];
+
+pub(super) enum Reuse {
+    Of(RunId),
+    No,
+}
+
+impl Controller {
+    fn step(&self, key: &str) -> Option<&Step> {
+        self.parent.job.steps().iter().find(|step| step.name == key)
+    }
+
+    pub(super) async fn step_job(&self, key: &str, pins: &mut Vec<Pin>) -> Result<JobSpec, Status> {
+        let mut job = self
+            .step(key)
+            .and_then(|step| step.job.clone())
+            .unwrap_or_default();
+        for input in job.data_inputs_mut().collect::<Vec<_>>() {
+            let Some(Binding { step, port }) = input.binding.take() else {
+                continue;
+            };
+            let source = match self.member(&step) {
+                Some(member) => {
+                    self.leader
+                        .output_as_input(&member.run, &port, pins)
+                        .await?
+                }
+                None => self
+                    .parent
+                    .job
+                    .inputs()
+                    .get(&port)
+                    .and_then(Input::data)
+                    .cloned()
+                    .ok_or_else(|| invalid(format!("{port} is not bound")))?,
+            };
+            // Whether it is a file is a fact, whatever the step declares.
+            let is_declared = ![input.r#type(), source.r#type()].contains(&DataType::UriFile)
+                && input.r#type() != DataType::Unspecified;
+            *input = DataInput {
+                r#type: if is_declared {
+                    input.r#type
+                } else {
+                    source.r#type
+                },
+                direct: input.direct || source.direct,
+                ..source
+            };
+        }
+        if job.display_name.is_empty() {
+            job.display_name = key.into();
+        }
+        Ok(job)
+    }
+
+    /// Notes in the step's job why it is or is not reused. `None` while a node looks at its surroundings.
+    pub(super) async fn consider_reuse(
+        &mut self,
+        key: &str,
+        job: &mut JobSpec,
+    ) -> Result<Option<Reuse>, Status> {
+        let Some(step) = self.step(key) else {
+            return Ok(Some(Reuse::No));
+        };
+        let found = match self.bar(step, job) {
+            Some(why) => Err(why),
+            None => {
+                let fingerprint = fingerprint(step, job);
+                job.properties.insert(OBSERVES.into(), String::new());
+                let Some(found) = self.find_original(key, job, fingerprint).await? else {
+                    return Ok(None);
+                };
+                found
+            }
+        };
+        let (reuse, reason) = match found {
+            Ok(original) => (
+                Reuse::Of(original.run),
+                format!(
+                    "Reused {}, which had the same code, environment, inputs and settings.",
+                    original.name
+                ),
+            ),
+            Err(why) => (Reuse::No, format!("Not reused: {why}.")),
+        };
+        job.properties.insert(REUSE.into(), reason);
+        Ok(Some(reuse))
+    }
+
+    /// A node is asked only if a step with the same job has completed.
+    async fn find_original(
+        &mut self,
+        key: &str,
+        job: &JobSpec,
+        of_job: Fingerprint,
+    ) -> Result<Option<Result<PastStep, String>>, Status> {
+        let Some(last) = self.past_step(&of_job.key()).await? else {
+            return Ok(Some(Err(self.why_none_is_like(key, &of_job).await?)));
+        };
+        let observations = match self.observe_now(key, job).await? {
+            None => return Ok(None),
+            Some(Err(why)) => {
+                return Ok(Some(Err(format!(
+                    "its image and data could not be looked at ({why})"
+                ))));
+            }
+            Some(Ok(observations)) => observations,
+        };
+        if let Some(why) = blind_spot(&observations) {
+            return Ok(Some(Err(why)));
+        }
+        let whole = of_job.with(&observations);
+        let Some(same) = self.past_step(&whole.key()).await? else {
+            let changed = whole.differences(&last.fingerprint.with(&last.observations));
+            return Ok(Some(Err(format!("{changed} changed since {}", last.name))));
+        };
+        Ok(Some(
+            match (
+                self.leader
+                    .store
+                    .kept_run(same.run)
+                    .await
+                    .or_unavailable()?,
+                &same.flaw,
+            ) {
+                (_, Some(flaw)) => Err(format!("{} was the same, but {flaw}", same.name)),
+                (None, _) => Err(format!(
+                    "{} was the same, but it has been deleted with its outputs",
+                    same.name
+                )),
+                (Some(_), None) => Ok(same),
+            },
+        ))
+    }
+
+    async fn why_none_is_like(&self, key: &str, of_job: &Fingerprint) -> Result<String, Status> {
+        Ok(match self.past_step(&self.name_hash(key)).await? {
+            None => "no step like it has run before".into(),
+            Some(last) => match (of_job.differences(&last.fingerprint), last.flaw) {
+                (changed, _) if !changed.is_empty() => {
+                    format!("{changed} changed since {}", last.name)
+                }
+                (_, Some(flaw)) => format!("{} was the same, but {flaw}", last.name),
+                (_, None) => format!(
+                    "{} was the same, but ended {}",
+                    last.name,
+                    last.status.name()
+                ),
+            },
+        })
+    }
+
+    async fn past_step(&self, hash: &str) -> Result<Option<PastStep>, Status> {
+        self.leader
+            .store
+            .past_step(&self.parent.workspace, hash)
+            .await
+            .or_unavailable()
+    }
+
+    /// What rules out reuse, whatever has run before.
+    fn bar(&self, step: &Step, job: &JobSpec) -> Option<String> {
+        match &self.parent.job.r#type {
+            Some(Type::Pipeline(pipeline)) if pipeline.force_rerun => {
+                Some("the pipeline has `force_rerun`".into())
+            }
+            _ if step.nondeterministic => {
+                Some("its component has `is_deterministic: false`".into())
+            }
+            _ => obstacle(job),
+        }
+    }
+
+    fn name_hash(&self, step: &str) -> String {
+        blob::hash(format!("{}\0{step}", self.parent.job.experiment_name).as_bytes())
+    }
+
+    /// Keeps a step that has ended for those that come later.
+    pub(super) async fn note_end(&self, key: &str, run: &StoredRun) -> Result<(), Status> {
+        let Some(step) = self.step(key) else {
+            return Ok(());
+        };
+        let store = &self.leader.store;
+        let labels = store.labels(run.last_attempt()).await.or_unavailable()?;
+        let observations = self.leader.observations_of(run).await?;
+        let bar = self.bar(step, &run.job);
+        let noted = labels
+            .notes(AttemptMetadata::Flaw)
+            .next()
+            .map(|(_, flaw)| String::from_utf8_lossy(flaw).into_owned());
+        let used_registry = labels
+            .notes(AttemptMetadata::UsedRegistry)
+            .next()
+            .map(|_| "it used the model registry or searched for runs");
+        let flaw = noted
+            .or(used_registry.or(memory_kill(&labels)).map(Into::into))
+            .or(bar.as_ref().map(|why| format!("then {why}")));
+        let past = PastStep {
+            run: run.state.id,
+            name: run.state.name.to_string(),
+            status: run.state.status(),
+            fingerprint: fingerprint(step, &run.job),
+            observations,
+            flaw,
+        };
+        let mut hashes = vec![self.name_hash(key)];
+        if past.status == RunStatus::Completed && !run.state.is_reused() && bar.is_none() {
+            hashes.extend([
+                past.fingerprint.key(),
+                past.fingerprint.with(&past.observations).key(),
+            ]);
+        }
+        store
+            .put_past_step(&run.workspace, &hashes, &past)
+            .await
+            .or_unavailable()
+    }
+
+    /// For a parent that is a step: what its children have observed, and why its result may be short.
+    pub(super) async fn note_surroundings(&self) -> Result<(), Status> {
+        if !self.parent.job.properties.contains_key(OBSERVES) {
+            return Ok(());
+        }
+        let mut flaw = runyard_control::shortfall(&self.parent.job, self.situation());
+        let mut all = Observations::new();
+        for ChildRun { run, .. } in &self.members {
+            if run.state.stop == Some(Stop::Cancel) && run.state.dismissal.is_none() {
+                flaw.get_or_insert(format!("{} was cancelled", run.state.name));
+            }
+            let labels = self
+                .leader
+                .store
+                .labels(run.last_attempt())
+                .await
+                .or_unavailable()?;
+            flaw = flaw.or(memory_kill(&labels).map(Into::into));
+            for (what, digest) in self.leader.observations_of(run).await? {
+                if *all.entry(what.clone()).or_insert(digest.clone()) != digest {
+                    flaw.get_or_insert(format!("{what} changed while it ran"));
+                }
+            }
+        }
+        let id = self.parent.last_attempt();
+        self.leader.record_observations(id, all).await?;
+        let notes = flaw.map(|flaw| (AttemptMetadata::Flaw, String::new(), flaw.into()));
+        self.leader
+            .store
+            .put_notes(id, notes.into_iter().collect())
+            .await
+            .or_unavailable()
+    }
+}
+
+fn memory_kill(labels: &Labels) -> Option<&'static str> {
+    let mut warnings = labels.notes(AttemptMetadata::Warning);
+    warnings
+        .any(|(about, _)| about == MEMORY_KILL_WARNING)
+        .then_some("a process was killed for memory")
+}
+
+/// A seed that the scheduler chose is no difference.
+fn fingerprint(step: &Step, job: &JobSpec) -> Fingerprint {
+    let mut job = job.clone();
+    if let (Some(Type::Sweep(run)), Some(Type::Sweep(written))) = (
+        &mut job.r#type,
+        step.job.as_ref().and_then(|job| job.r#type.as_ref()),
+    ) {
+        run.sampling = written.sampling;
+    }
+    Fingerprint::of(&job)
+}
+
+impl Leader {
+    /// What a step reads from the registry is in none of its inputs, and what it writes there in none of its outputs.
+    pub(crate) async fn note_registry_use(
+        &self,
+        run: &StoredRun,
+        attempt: AttemptId,
+        path: &str,
+    ) -> Result<(), Status> {
+        let route = path.split('?').next().unwrap_or_default();
+        let mut next = Some(attempt).filter(|_| {
+            run.state.child_of.is_some() && REGISTRY_NOUNS.iter().any(|noun| route.contains(noun))
+        });
+        while let Some(id) = next {
+            self.store
+                .put_notes(
+                    id,
+                    vec![(AttemptMetadata::UsedRegistry, String::new(), Vec::new())],
+                )
+                .await
+                .or_unavailable()?;
+            next = lock(&self.parents.parents)
+                .get(&RunId(id.run))
+                .map(|parent| AttemptId::new(parent.0, 1));
+        }
+        Ok(())
+    }
+}

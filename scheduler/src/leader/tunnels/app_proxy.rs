@@ -1,0 +1,213 @@
+//! A port for each page that a command serves.
+//!
+//! Such a page is its owner's code. On the scheduler's own port it could read the token of the scheduler's page.
+
+use std::{
+    collections::HashMap,
+    net::SocketAddr,
+    sync::{Arc, Mutex},
+};
+
+use futures::StreamExt;
+use hyper::{server::conn::http1, service::service_fn};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use runyard_planner::RunId;
+use runyard_proto::{refusal::refuse, *};
+use tokio::{net::TcpListener, sync::OnceCell};
+use tokio_util::sync::CancellationToken;
+use tonic::{Code, Status};
+
+use super::{proxy, require_owner};
+use crate::{
+    auth::{Principal, Tickets, new_secret},
+    error::OrUnavailable,
+    leader::Leader,
+    net::Listener,
+    store::StoredRun,
+};
+
+#[derive(Default)]
+pub(crate) struct AppProxies {
+    pub tickets: Tickets,
+    open: Mutex<HashMap<ServedPage, (u16, CancellationToken)>>,
+    secret: OnceCell<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum ServedPage {
+    Instance(String),
+    Job {
+        workspace: String,
+        owner: String,
+        run: RunId,
+        rank: u32,
+        service: String,
+        of: ServiceType,
+    },
+}
+
+impl ServedPage {
+    pub(crate) fn of_job(run: &StoredRun, rank: u32, service: String) -> Result<Self, Status> {
+        let services = run
+            .job
+            .command()
+            .filter(|it| it.keeper.is_none())
+            .into_iter()
+            .flat_map(|it| &it.services);
+        let mut pages =
+            services.filter(|(_, it)| it.r#type().is_page() && (rank == 0 || it.on_all_nodes));
+        let Some((_, found)) = pages.find(|(name, _)| **name == service) else {
+            let message = format!(
+                "{} has no service {service} on its node {rank}",
+                run.state.name
+            );
+            return Err(refuse(
+                Code::NotFound,
+                message,
+                "a job's file lists them under `services`",
+            ));
+        };
+        let (workspace, owner) = (run.workspace.clone(), run.owner.clone());
+        Ok(Self::Job {
+            workspace,
+            owner,
+            run: run.state.id,
+            rank,
+            service,
+            of: found.r#type(),
+        })
+    }
+
+    /// Returns its workspace.
+    pub(crate) fn admit(&self, leader: &Leader, principal: &Principal) -> Result<String, Status> {
+        match self {
+            Self::Instance(name) => leader.workspace_of_own_instance(principal, name),
+            Self::Job {
+                workspace,
+                of: ServiceType::TensorBoard,
+                ..
+            } => principal
+                .require(Role::Viewer, workspace)
+                .map(|()| workspace.clone()),
+            Self::Job {
+                workspace, owner, ..
+            } => require_owner(principal, workspace, owner, "the job").map(|()| workspace.clone()),
+        }
+    }
+}
+
+impl AppProxies {
+    pub(crate) fn close(&self, page: &ServedPage) {
+        lock(&self.open)
+            .remove(page)
+            .into_iter()
+            .for_each(|(_, closing)| closing.cancel());
+    }
+}
+
+impl Leader {
+    /// Nobody who lacks the store can make it up.
+    pub(crate) async fn signature(&self, text: &str) -> Result<String, Status> {
+        let secret = self
+            .pages
+            .secret
+            .get_or_try_init(|| async { self.store.setting_or("page_key", &new_secret()).await });
+        let key = blake3::derive_key("runyard pages", secret.await.or_unavailable()?.as_bytes());
+        Ok(blake3::keyed_hash(&key, text.as_bytes()).to_string())
+    }
+
+    pub(crate) async fn service_key(&self, run: RunId) -> Result<String, Status> {
+        self.signature(&format!("the services of {}", run.0)).await
+    }
+
+    /// Returns its port.
+    pub(crate) async fn serve_page(&self, page: ServedPage) -> Result<u16, Status> {
+        if let Some((port, _)) = lock(&self.pages.open).get(&page) {
+            return Ok(*port);
+        }
+        let earlier = if let ServedPage::Instance(name) = &page {
+            self.instances.page_port(name)
+        } else {
+            None
+        };
+        let socket = self.bind_page(earlier).await?;
+        let (own, closing) = (
+            socket.local_addr().or_unavailable()?.port(),
+            self.shutdown.child_token(),
+        );
+        let port = lock(&self.pages.open)
+            .entry(page.clone())
+            .or_insert((own, closing.clone()))
+            .0;
+        if port == own {
+            self.spawn(serve(self.clone(), page.clone(), socket, closing));
+            match page {
+                ServedPage::Instance(name) if earlier != Some(port) => {
+                    self.note_page_port(&name, port).await?
+                }
+                ServedPage::Instance(_) => {}
+                ServedPage::Job { run, .. } => {
+                    drop(self.spawn(close_at_end(self.clone(), run, page)))
+                }
+            }
+        }
+        Ok(port)
+    }
+
+    async fn bind_page(&self, earlier: Option<u16>) -> Result<TcpListener, Status> {
+        let [first, last] = self.config.page_ports.unwrap_or_default();
+        for port in earlier
+            .filter(|port| last == 0 || (first..=last).contains(port))
+            .into_iter()
+            .chain(first..=last)
+        {
+            if let Ok(socket) = TcpListener::bind(SocketAddr::new(self.listening.ip(), port)).await
+            {
+                return Ok(socket);
+            }
+        }
+        Err(refuse(
+            Code::FailedPrecondition,
+            "no port is free for the page",
+            "widen `page_ports` in config.toml",
+        ))
+    }
+}
+
+async fn close_at_end(leader: Leader, run: RunId, page: ServedPage) {
+    let mut changes = leader.run_changed.subscribe(run);
+    while leader
+        .planner
+        .read(move |planner| planner.run(run).is_some())
+        .await
+        .unwrap_or(false)
+    {
+        changes.woken().await;
+    }
+    leader.pages.close(&page);
+}
+
+async fn serve(leader: Leader, page: ServedPage, socket: TcpListener, closing: CancellationToken) {
+    // WebSockets need HTTP/1.
+    let mut tls = rustls::ServerConfig::clone(leader.tls.config());
+    tls.alpn_protocols = vec![b"http/1.1".into()];
+    let (port, page) = (
+        socket.local_addr().map_or(0, |address| address.port()),
+        Arc::new(page),
+    );
+    let mut listener = Listener::start(socket, Arc::new(tls).into(), leader.config.tls);
+    let mut connections = std::pin::pin!(
+        listener
+            .connections(closing.clone())
+            .take_until(closing.cancelled())
+    );
+    while let Some(Ok(connection)) = connections.next().await {
+        let (leader, page) = (leader.clone(), page.clone());
+        let service =
+            service_fn(move |request| proxy::answer(leader.clone(), page.clone(), port, request));
+        let serving = http1::Builder::new()
+            .timer(TokioTimer::new())
+            .serve_connection(TokioIo::new(connection), service);
+        tokio::spawn(serving.with_upgrades());
+    }
+}

@@ -1,0 +1,163 @@
+//! What only MLflow knows of, kept as its own JSON.
+
+use runyard_planner::RunId;
+use serde_json::Value;
+use sqlx::{AnyConnection, query, query_scalar};
+
+use super::Store;
+
+#[derive(Clone, Copy)]
+pub(crate) enum MlflowEntity {
+    Experiment,
+    /// By name. A model that was made as an asset has none until MLflow changes it.
+    RegisteredModel,
+    LoggedModel,
+    /// Its id starts with its logged model's.
+    ModelMetric,
+}
+
+impl MlflowEntity {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Experiment => "experiment",
+            Self::RegisteredModel => "registered_model",
+            Self::LoggedModel => "logged_model",
+            Self::ModelMetric => "model_metric",
+        }
+    }
+}
+
+/// Returns its id.
+pub(super) async fn ensure_experiment(
+    connection: &mut AnyConnection,
+    workspace: &str,
+    name: &str,
+) -> sqlx::Result<String> {
+    let (id, body) = (
+        runyard_mlflow::experiment_id(name),
+        runyard_mlflow::new_experiment(name).to_string(),
+    );
+    let sql = "INSERT INTO tracked (workspace, kind, id, body) VALUES ($1, 'experiment', $2, $3) ON CONFLICT DO NOTHING";
+    query(sql)
+        .bind(workspace)
+        .bind(&id)
+        .bind(body)
+        .execute(connection)
+        .await
+        .map(|_| id)
+}
+
+fn decode(bodies: Vec<String>) -> anyhow::Result<Vec<Value>> {
+    bodies
+        .iter()
+        .map(|body| Ok(serde_json::from_str(body)?))
+        .collect()
+}
+
+impl Store {
+    pub async fn tracked(
+        &self,
+        workspace: &str,
+        kind: MlflowEntity,
+        id: &str,
+    ) -> anyhow::Result<Option<Value>> {
+        let sql = "SELECT body FROM tracked WHERE workspace = $1 AND kind = $2 AND id = $3";
+        Ok(decode(
+            query_scalar(sql)
+                .bind(workspace)
+                .bind(kind.name())
+                .bind(id)
+                .fetch_all(&self.readers)
+                .await?,
+        )?
+        .pop())
+    }
+
+    /// Those whose id starts with `start`, by id. Ids are ASCII, and so sort before `~~`.
+    pub async fn all_tracked(
+        &self,
+        workspace: &str,
+        kind: MlflowEntity,
+        start: &str,
+    ) -> anyhow::Result<Vec<Value>> {
+        let sql = "SELECT body FROM tracked WHERE workspace = $1 AND kind = $2 AND id >= $3 AND id < $3 || '~~' ORDER BY id";
+        decode(
+            query_scalar(sql)
+                .bind(workspace)
+                .bind(kind.name())
+                .bind(start)
+                .fetch_all(&self.readers)
+                .await?,
+        )
+    }
+
+    pub async fn logged_models_of(&self, run: RunId) -> anyhow::Result<Vec<Value>> {
+        let sql = "SELECT body FROM tracked WHERE run = $1 AND kind = 'logged_model'";
+        decode(
+            query_scalar(sql)
+                .bind(run.0 as i64)
+                .fetch_all(&self.readers)
+                .await?,
+        )
+    }
+
+    /// It goes when `run` is deleted. A later write does not change that.
+    pub async fn put_tracked(
+        &self,
+        workspace: &str,
+        kind: MlflowEntity,
+        id: &str,
+        run: Option<RunId>,
+        body: &Value,
+    ) -> anyhow::Result<()> {
+        let sql = "INSERT INTO tracked (workspace, kind, id, run, body) VALUES ($1, $2, $3, $4, $5)
+                   ON CONFLICT (workspace, kind, id) DO UPDATE SET body = $5";
+        let insert = query(sql)
+            .bind(workspace)
+            .bind(kind.name())
+            .bind(id)
+            .bind(run.map(|run| run.0 as i64));
+        self.write(insert.bind(body.to_string())).await.map(drop)
+    }
+
+    /// Each with its id. One that is there stays as it is.
+    pub async fn add_all_tracked(
+        &self,
+        workspace: &str,
+        kind: MlflowEntity,
+        run: RunId,
+        all: Vec<(String, Value)>,
+    ) -> anyhow::Result<()> {
+        let row = |(id, body): &(String, Value)| {
+            vec![
+                workspace.into(),
+                kind.name().into(),
+                id.as_str().into(),
+                (run.0 as i64).into(),
+                body.to_string().as_str().into(),
+            ]
+        };
+        let sql =
+            "INSERT INTO tracked (workspace, kind, id, run, body) VALUES ? ON CONFLICT DO NOTHING";
+        let mut transaction = self.begin().await?;
+        super::rows::execute(
+            &mut transaction,
+            sql,
+            &all.iter().map(row).collect::<Vec<_>>(),
+        )
+        .await?;
+        Ok(transaction.commit().await?)
+    }
+
+    pub async fn remove_tracked(
+        &self,
+        workspace: &str,
+        kind: MlflowEntity,
+        id: &str,
+    ) -> anyhow::Result<()> {
+        let sql = "DELETE FROM tracked WHERE workspace = $1 AND kind = $2 AND id = $3";
+        self.write(query(sql).bind(workspace).bind(kind.name()).bind(id))
+            .await
+            .map(drop)
+    }
+}

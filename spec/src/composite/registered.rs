@@ -1,0 +1,84 @@
+//! Registered components, which the caller fetches, read as if they were files.
+
+use runyard_proto::{AssetRef, ComponentSpec, Content, EnvironmentSpec};
+use serde_json::Value as Json;
+
+use crate::{
+    diagnostic::{Result, Source, Span},
+    yaml::{Entry, Node, Scalar, Value},
+};
+
+#[derive(Clone, Default)]
+pub(crate) struct Registered {
+    fetched: Vec<(AssetRef, ComponentSpec)>,
+    /// The first that was asked for and has not been fetched.
+    pub wanted: Option<(AssetRef, Span)>,
+}
+
+impl Registered {
+    pub fn add(&mut self, reference: AssetRef, component: ComponentSpec) {
+        self.fetched.push((reference, component));
+        self.wanted = None;
+    }
+
+    pub(super) fn read(&mut self, reference: AssetRef, at: &Node) -> Result<Node> {
+        let Some(index) = self
+            .fetched
+            .iter()
+            .position(|(known, _)| *known == reference)
+        else {
+            self.wanted = Some((reference, at.place.clone()));
+            return Err(at.error("the component has not been fetched"));
+        };
+        let component = &self.fetched[index].1;
+        let mut definition: Json = serde_json::from_str(&component.definition)
+            .map_err(|why| at.error(format!("{reference} is damaged: {why}")))?;
+        for pointer in component.code.keys().chain(component.environments.keys()) {
+            // No file can hold a NUL.
+            definition
+                .pointer_mut(pointer)
+                .into_iter()
+                .for_each(|key| *key = format!("\0{index}\0{pointer}").into());
+        }
+        let source = Source {
+            name: format!("the component {reference}"),
+            text: String::new(),
+            folder: at.place.source.folder.clone(),
+        };
+        Ok(node(&definition, &Span::whole(source)))
+    }
+
+    /// What the node stands for, if it is the code of a registered component.
+    pub fn code(&self, node: &Node) -> Option<Content> {
+        self.find(node)
+            .and_then(|(component, pointer)| component.code.get(pointer).cloned())
+    }
+
+    pub fn environment(&self, node: &Node) -> Option<EnvironmentSpec> {
+        self.find(node)
+            .and_then(|(component, pointer)| component.environments.get(pointer).cloned())
+    }
+
+    fn find<'a>(&self, node: &'a Node) -> Option<(&ComponentSpec, &'a str)> {
+        let (index, pointer) = node.text().ok()?.strip_prefix('\0')?.split_once('\0')?;
+        Some((&self.fetched.get(index.parse::<usize>().ok()?)?.1, pointer))
+    }
+}
+
+fn node(json: &Json, place: &Span) -> Node {
+    let entry = |(key, json): (&String, &Json)| Entry {
+        key: key.clone(),
+        place: place.clone(),
+        node: node(json, place),
+    };
+    let value = match json {
+        Json::String(text) => return Node::text_at(place, text),
+        Json::Array(items) => Value::List(items.iter().map(|item| node(item, place)).collect()),
+        Json::Object(keys) => Value::Mapping(keys.iter().map(entry).collect()),
+        other => Value::Scalar(Scalar::plain(&other.to_string())),
+    };
+    Node {
+        value,
+        place: place.clone(),
+    }
+}
