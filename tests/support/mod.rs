@@ -42,10 +42,27 @@ pub const GATE: &str = "until [ -f go ]; do sleep 0.05; done";
 /// Asking often means starting a program, which takes CPU time from the tests beside this one.
 const MAX_POLL_INTERVAL: Duration = Duration::from_millis(250);
 
-pub fn eventually(mut holds: impl FnMut() -> bool) -> bool {
+/// How long a command may run. One that installs packages, or starts Spark or pods, can take
+/// minutes on a busy machine. The test's name says whether it does, by what it needs.
+fn command_timeout() -> Duration {
+    let thread = thread::current();
+    let needs = thread.name().and_then(|name| name.split_once("::needs_"));
+    let mut components = needs.into_iter().flat_map(|(_, list)| list.split('_'));
+    if components.any(|name| ["kubernetes", "micromamba", "pypi", "spark"].contains(&name)) {
+        4 * WAIT_TIMEOUT
+    } else {
+        WAIT_TIMEOUT
+    }
+}
+
+pub fn eventually(holds: impl FnMut() -> bool) -> bool {
+    holds_within(WAIT_TIMEOUT, holds)
+}
+
+fn holds_within(timeout: Duration, mut holds: impl FnMut() -> bool) -> bool {
     let started = Instant::now();
     while !holds() {
-        if started.elapsed() > WAIT_TIMEOUT {
+        if started.elapsed() > timeout {
             return false;
         }
         thread::sleep((started.elapsed() / 4).clamp(Duration::from_millis(5), MAX_POLL_INTERVAL));
@@ -115,7 +132,8 @@ pub fn output(command: &mut Command) -> Output {
     let pid = child.id();
     let (sender, receiver) = mpsc::channel();
     thread::spawn(move || sender.send(child.wait_with_output().unwrap()));
-    if let Ok(output) = receiver.recv_timeout(WAIT_TIMEOUT) {
+    let timeout = command_timeout();
+    if let Ok(output) = receiver.recv_timeout(timeout) {
         return output;
     }
     signal(pid, Signal::KILL);
@@ -124,7 +142,7 @@ pub fn output(command: &mut Command) -> Output {
         .recv_timeout(Duration::from_secs(1))
         .map(|output| text(&output.stderr));
     panic!(
-        "{command:?} has not ended after {WAIT_TIMEOUT:?}:\n{}",
+        "{command:?} has not ended after {timeout:?}:\n{}",
         printed.unwrap_or_default()
     );
 }
@@ -219,8 +237,12 @@ impl Collected {
 pub struct Owned(pub Child);
 
 impl Owned {
+    #[track_caller]
     pub fn wait(&mut self) -> std::process::ExitStatus {
-        wait_for("a command to exit", || self.0.try_wait().unwrap())
+        let timeout = command_timeout();
+        let has_ended = holds_within(timeout, || self.0.try_wait().unwrap().is_some());
+        assert!(has_ended, "a command has not ended after {timeout:?}");
+        self.0.wait().unwrap()
     }
 }
 
