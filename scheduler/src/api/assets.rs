@@ -20,10 +20,8 @@ impl Assets for Leader {
     ) -> Reply<CreateAssetResponse> {
         let principal = auth::user(&request)?;
         let request = request.into_inner();
-        let (workspace, asset) = (
-            self.workspace(&request.workspace).await?,
-            request.asset.unwrap_or_default(),
-        );
+        let workspace = self.workspace(&request.workspace).await?;
+        let asset = request.asset.unwrap_or_default();
         let mut asset = Asset {
             source: String::new(),
             run: String::new(),
@@ -32,50 +30,37 @@ impl Assets for Leader {
         };
         check::asset(&asset).map_err(invalid)?;
         self.reserve.require_room()?;
-        // Others will build it with their own rights, so it may name only secrets that its author has anyway.
-        let secrets = match &asset.spec {
-            Some(asset::Spec::Environment(spec)) => spec.secrets.clone(),
-            Some(asset::Spec::Component(it)) => it
-                .environments
-                .values()
-                .flat_map(|spec| spec.secrets.clone())
-                .collect(),
-            _ => Vec::new(),
-        };
-        self.secret_values(&workspace, &principal, secrets).await?;
+        // Others will build the asset with their own rights, so it may name only secrets that its author has anyway.
+        self.secret_values(&workspace, &principal, secrets_named_by(&asset))
+            .await?;
+
         let mut pins = Vec::new();
         if let Some(asset::Spec::Data(data) | asset::Spec::Model(data)) = &mut asset.spec {
-            let located = self
-                .locate(
-                    &workspace,
-                    data.r#type(),
-                    &data.content.take().unwrap_or_default(),
-                )
-                .await?;
-            (data.content, asset.source, asset.run, pins) = (
-                Some(located.content),
-                located.source,
-                located.run,
-                located.pins,
-            );
+            let content = data.content.take().unwrap_or_default();
+            let located = self.locate(&workspace, data.r#type(), &content).await?;
+            data.content = Some(located.content);
+            asset.source = located.source;
+            asset.run = located.run;
+            pins = located.pins;
         }
         if asset.data().is_none() {
             for (_, content) in asset.contents_mut() {
                 pins.extend(self.check_folder(content).await?);
             }
         }
+
         let conflict = format!(
             "the {} {}:{} exists, with other content",
             asset.kind().name(),
             asset.name,
             asset.version
         );
-        let (asset, created) = match self
+        let creation = self
             .store
             .create_asset(&workspace, &principal.name, asset, OnRepeat::Keep)
             .await
-            .or_unavailable()?
-        {
+            .or_unavailable()?;
+        let (asset, created) = match creation {
             AssetCreation::Created(asset) => (asset, true),
             AssetCreation::Unchanged(asset) => (asset, false),
             AssetCreation::Conflict => {
@@ -91,7 +76,8 @@ impl Assets for Leader {
 
     async fn get_asset(&self, request: Request<GetAssetRequest>) -> Reply<Asset> {
         let request = request.into_inner();
-        let (workspace, kind) = (self.workspace(&request.workspace).await?, request.kind());
+        let workspace = self.workspace(&request.workspace).await?;
+        let kind = request.kind();
         Ok(Response::new(
             self.asset(&workspace, kind, &request.asset.unwrap_or_default())
                 .await?,
@@ -116,30 +102,32 @@ impl Assets for Leader {
     }
 
     async fn update_asset(&self, request: Request<UpdateAssetRequest>) -> Reply<Asset> {
-        let (principal, request) = (auth::user(&request)?, request.into_inner());
-        let (workspace, kind) = (self.workspace(&request.workspace).await?, request.kind());
+        let principal = auth::user(&request)?;
+        let request = request.into_inner();
+        let workspace = self.workspace(&request.workspace).await?;
+        let kind = request.kind();
         let reference = request.asset.unwrap_or_default();
-        check::reference(&reference)
-            .and(
-                request
-                    .add_labels
-                    .iter()
-                    .try_for_each(|label| names::label(label)),
-            )
-            .map_err(invalid)?;
-        let reference = AssetRef::new(
-            &reference.name,
-            self.asset(&workspace, kind, &reference).await?.version,
-        );
+        check::reference(&reference).map_err(invalid)?;
+        for label in &request.add_labels {
+            names::label(label).map_err(invalid)?;
+        }
+
+        let version = self.asset(&workspace, kind, &reference).await?.version;
+        let reference = AssetRef::new(&reference.name, version);
         self.require_own_asset(&principal, &workspace, kind, &reference)
             .await?;
         for label in &request.add_labels {
             self.require_movable_label(&principal, &workspace, kind, &reference.name, label)
                 .await?;
         }
+
         let change = |asset: &mut Asset| {
-            asset.description = request.description.unwrap_or(asset.description.clone());
-            asset.stage = request.stage.unwrap_or(asset.stage.clone());
+            if let Some(description) = request.description {
+                asset.description = description;
+            }
+            if let Some(stage) = request.stage {
+                asset.stage = stage;
+            }
             asset
                 .tags
                 .retain(|key, _| !request.remove_tags.contains(key));
@@ -164,21 +152,23 @@ impl Assets for Leader {
         &self,
         request: Request<ArchiveAssetRequest>,
     ) -> Reply<ArchiveAssetResponse> {
-        let (principal, request) = (auth::user(&request)?, request.into_inner());
-        let (workspace, kind) = (self.workspace(&request.workspace).await?, request.kind());
+        let principal = auth::user(&request)?;
+        let request = request.into_inner();
+        let workspace = self.workspace(&request.workspace).await?;
+        let kind = request.kind();
         let asset = AssetRef::new(request.name, request.version);
         check::reference(&asset).map_err(invalid)?;
         self.require_own_asset(&principal, &workspace, kind, &asset)
             .await?;
-        match self
+        let exists = self
             .store
             .set_archived(&workspace, kind, &asset, !request.restore)
             .await
-            .or_unavailable()?
-        {
-            true => Ok(Response::new(ArchiveAssetResponse {})),
-            false => Err(unknown_asset(kind, &asset)),
+            .or_unavailable()?;
+        if !exists {
+            return Err(unknown_asset(kind, &asset));
         }
+        Ok(Response::new(ArchiveAssetResponse {}))
     }
 }
 
@@ -211,12 +201,13 @@ impl Leader {
             .await
             .or_unavailable()?;
         let what = format!("the label {label} is on {name}:{}, which", holder.version);
-        owners
-            .iter()
-            .try_for_each(|owner| principal.require_own(workspace, owner, &what))
+        for owner in &owners {
+            principal.require_own(workspace, owner, &what)?;
+        }
+        Ok(())
     }
 
-    /// Each version has an owner. With an empty version, all must be theirs.
+    /// Each version has an owner. With an empty version, the principal must own them all.
     pub(super) async fn require_own_asset(
         &self,
         principal: &auth::Principal,
@@ -229,12 +220,22 @@ impl Leader {
             .asset_owners(workspace, kind, &asset.name, &asset.version)
             .await
             .or_unavailable()?;
-        owners.iter().try_for_each(|owner| {
-            principal.require_own(
-                workspace,
-                owner,
-                &format!("a version of the {} {}", kind.name(), asset.name),
-            )
-        })
+        let what = format!("a version of the {} {}", kind.name(), asset.name);
+        for owner in &owners {
+            principal.require_own(workspace, owner, &what)?;
+        }
+        Ok(())
+    }
+}
+
+fn secrets_named_by(asset: &Asset) -> Vec<String> {
+    match &asset.spec {
+        Some(asset::Spec::Environment(spec)) => spec.secrets.clone(),
+        Some(asset::Spec::Component(component)) => component
+            .environments
+            .values()
+            .flat_map(|spec| spec.secrets.clone())
+            .collect(),
+        _ => Vec::new(),
     }
 }

@@ -27,7 +27,7 @@ const COMMIT_EVERY_BLOBS: usize = 2000;
 const COMMIT_EVERY_BYTES: u64 = 256 << 20;
 const WRITE_BACK_BYTES: u64 = 16 << 20;
 
-/// Each holds a blocking thread, and needs another to finish, so they must never take them all.
+/// Each upload holds a blocking thread, and needs another to finish, so uploads must never take them all.
 static UPLOADS: LazyLock<Budget> = LazyLock::new(|| Budget::new(128, 64));
 
 #[tonic::async_trait]
@@ -80,6 +80,7 @@ impl Blobs for Leader {
         };
         let permit = UPLOADS.try_take(&caller.name(), 1).ok_or_else(busy)?;
         let access = auth::blob_access(self, &caller).await?;
+
         let (sender, receiver) = mpsc::channel(4);
         let leader = self.clone();
         let writing = tokio::task::spawn_blocking(move || {
@@ -87,9 +88,11 @@ impl Blobs for Leader {
             leader.write_chunks(&access, receiver)
         });
         let mut chunks = request.into_inner();
-        while let Some(chunk) = chunks.message().await?
-            && sender.send(chunk).await.is_ok()
-        {}
+        while let Some(chunk) = chunks.message().await? {
+            if sender.send(chunk).await.is_err() {
+                break;
+            }
+        }
         drop(sender);
         writing.await.or_unavailable()??;
         Ok(Response::new(UploadBlobsResponse {}))
@@ -110,8 +113,10 @@ impl Blobs for Leader {
             .into_iter()
             .collect();
         let found = self.store.find_blobs(&readable).await.or_unavailable()?;
+
         let pieces = hashes.into_iter().flat_map(move |hash| {
             let size = found.get(&hash).map(|blob| blob.size);
+            // The offset applies to the first blob only.
             let first = std::mem::take(&mut offset).min(size.unwrap_or(0));
             // Even an empty blob has one piece.
             let starts = (first..size.unwrap_or(0).max(first + 1)).step_by(CHUNK_BYTES);
@@ -119,13 +124,11 @@ impl Blobs for Leader {
         });
         let leader = self.clone();
         let read = move |(hash, offset, size)| leader.clone().read_piece(hash, offset, size);
-        Ok(Response::new(
-            stream::iter(pieces)
-                .map(read)
-                .buffered(READS_AT_ONCE)
-                .into_stream()
-                .boxed(),
-        ))
+        let chunks = stream::iter(pieces)
+            .map(read)
+            .buffered(READS_AT_ONCE)
+            .into_stream();
+        Ok(Response::new(chunks.boxed()))
     }
 }
 
@@ -172,11 +175,14 @@ impl Leader {
                 .block_on(self.blobs.keep(staged, &access.uploader))
                 .or_unavailable()
         };
-        let (mut staged, mut staged_bytes, mut current) = (Vec::new(), 0, None);
+        let mut staged = Vec::new();
+        let mut staged_bytes = 0;
+        let mut current = None;
         while let Some(chunk) = chunks.blocking_recv() {
-            let mut incoming = current
-                .take()
-                .map_or_else(|| self.begin_blob(access, &chunk), Ok)?;
+            let mut incoming = match current.take() {
+                Some(incoming) => incoming,
+                None => self.begin_blob(access, &chunk)?,
+            };
             require_size(incoming.length() + chunk.data.len() as u64)?;
             incoming.write(&chunk.data).or_unavailable()?;
             self.metrics.uploaded_bytes.inc_by(chunk.data.len() as u64);
@@ -185,6 +191,7 @@ impl Leader {
                 current = Some(incoming);
                 continue;
             }
+
             let Some(blob) = Staged::new(incoming).or_unavailable()? else {
                 let hint = "a file may have changed while it was being uploaded; try again";
                 return Err(refuse(
@@ -200,8 +207,12 @@ impl Leader {
                 staged_bytes = 0;
             }
         }
+
         keep(staged)?;
-        current.map_or(Ok(()), |_| Err(invalid("the upload ended inside a blob")))
+        if current.is_some() {
+            return Err(invalid("the upload ended inside a blob"));
+        }
+        Ok(())
     }
 
     fn begin_blob(&self, access: &Access, first: &BlobChunk) -> Result<IncomingBlob, Status> {
@@ -227,6 +238,7 @@ impl Leader {
                 refusal::hint(&disk_full()).unwrap_or_default(),
             ));
         }
+
         let mut incoming =
             IncomingBlob::begin(self.staging(access), &first.hash, first.size, arrived)
                 .or_unavailable()?;
@@ -268,14 +280,13 @@ impl Leader {
                 "send all of it",
             ));
         }
+
         for start in (0..first.offset).step_by(CHUNK_BYTES) {
-            let piece = self.blobs.read(
-                &first.base,
-                start..first.offset.min(start + CHUNK_BYTES as u64),
-            );
-            incoming
-                .write(&Handle::current().block_on(piece).or_unavailable()?)
+            let end = first.offset.min(start + CHUNK_BYTES as u64);
+            let piece = Handle::current()
+                .block_on(self.blobs.read(&first.base, start..end))
                 .or_unavailable()?;
+            incoming.write(&piece).or_unavailable()?;
         }
         Ok(())
     }
@@ -296,15 +307,12 @@ fn start_writing_back(blob: &IncomingBlob, just_added: u64) {
 }
 
 fn require_size(bytes: u64) -> Result<(), Status> {
-    let too_large = || {
-        format!(
+    if bytes > blob::MAX_FILE_BYTES {
+        let message = format!(
             "a file may be at most {}",
             text::bytes(blob::MAX_FILE_BYTES)
-        )
-    };
-    if bytes > blob::MAX_FILE_BYTES {
-        Err(refuse(Code::InvalidArgument, too_large(), "split it"))
-    } else {
-        Ok(())
+        );
+        return Err(refuse(Code::InvalidArgument, message, "split it"));
     }
+    Ok(())
 }

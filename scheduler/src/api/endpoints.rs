@@ -19,7 +19,7 @@ use crate::{
             unknown_deployment,
         },
     },
-    store::{DeploymentRecord, EndpointRecord},
+    store::{DeploymentRecord, EndpointRecord, Revision},
 };
 
 const MAX_DEPLOYMENTS: usize = 50;
@@ -28,54 +28,49 @@ const MAX_DEFINITION_BYTES: usize = 64 << 10;
 const END_TIMEOUT: Duration = Duration::from_secs(120);
 
 fn require_small(definition: &impl prost::Message) -> Result<(), Status> {
-    let too_large = || {
-        invalid(format!(
+    if definition.encoded_len() > MAX_DEFINITION_BYTES {
+        return Err(invalid(format!(
             "the definition is larger than {}",
             text::bytes(MAX_DEFINITION_BYTES as u64)
-        ))
-    };
-    (definition.encoded_len() <= MAX_DEFINITION_BYTES)
-        .then_some(())
-        .ok_or_else(too_large)
+        )));
+    }
+    Ok(())
 }
 
 #[tonic::async_trait]
 impl Endpoints for Leader {
     async fn put_endpoint(&self, request: Request<PutEndpointRequest>) -> Reply<Endpoint> {
-        let (
-            principal,
-            PutEndpointRequest {
-                workspace,
-                endpoint,
-            },
-        ) = (auth::user(&request)?, request.into_inner());
+        let principal = auth::user(&request)?;
+        let PutEndpointRequest {
+            workspace,
+            endpoint,
+        } = request.into_inner();
         let endpoint = Endpoint {
             deployments: Vec::new(),
             scoring_path: String::new(),
             ..endpoint.unwrap_or_default()
         };
-        check::endpoint(&endpoint)
-            .map_err(invalid)
-            .and(require_small(&endpoint))?;
-        let (workspace, _turn) = (
-            self.workspace(&workspace).await?,
-            self.settings_lock.lock().await,
-        );
+        check::endpoint(&endpoint).map_err(invalid)?;
+        require_small(&endpoint)?;
+
+        let workspace = self.workspace(&workspace).await?;
+        let _guard = self.settings_lock.lock().await;
         if self.endpoints.find(&workspace, &endpoint.name).is_some() {
-            let kept = self
+            let handle = self
                 .own_endpoint(&principal, &workspace, &endpoint.name)
                 .await?;
-            self.change_endpoint(&kept, |record| update(record, endpoint))
+            self.change_endpoint(&handle, |record| update(record, endpoint))
                 .await?;
-            return Ok(Response::new(kept.view()));
+            return Ok(Response::new(handle.view()));
         }
-        let Endpoint { name, is_batch, .. } = endpoint.clone();
+
+        let is_batch = endpoint.is_batch;
         let first = Endpoint {
-            name,
+            name: endpoint.name.clone(),
             is_batch,
             owner: principal.name.clone(),
             created_at: unix_millis(),
-            ..<_>::default()
+            ..Endpoint::default()
         };
         let mut record = EndpointRecord {
             endpoint: first,
@@ -108,10 +103,10 @@ impl Endpoints for Leader {
         let workspace = self.workspace(&request.get_ref().workspace).await?;
         let all: Vec<_> = lock(&self.endpoints.all)
             .values()
-            .filter(|it| it.workspace == workspace)
+            .filter(|handle| handle.workspace == workspace)
             .cloned()
             .collect();
-        let mut endpoints: Vec<_> = all.iter().map(|kept| kept.view()).collect();
+        let mut endpoints: Vec<_> = all.iter().map(|handle| handle.view()).collect();
         for deployment in endpoints
             .iter_mut()
             .flat_map(|endpoint| &mut endpoint.deployments)
@@ -140,15 +135,13 @@ impl Endpoints for Leader {
         &self,
         request: Request<EndpointName>,
     ) -> Reply<DeleteEndpointResponse> {
-        let (principal, EndpointName { workspace, name }) =
-            (auth::user(&request)?, request.into_inner());
-        let kept = self.own_endpoint(&principal, &workspace, &name).await?;
-        self.remove_deployments(&kept, None).await?;
-        let _turns = (
-            self.settings_lock.lock().await,
-            self.endpoints.lock.lock().await,
-        );
-        if !kept.now().deployments.is_empty() {
+        let principal = auth::user(&request)?;
+        let EndpointName { workspace, name } = request.into_inner();
+        let handle = self.own_endpoint(&principal, &workspace, &name).await?;
+        self.remove_deployments(&handle, None).await?;
+        let _settings_guard = self.settings_lock.lock().await;
+        let _endpoints_guard = self.endpoints.lock.lock().await;
+        if !handle.now().deployments.is_empty() {
             return Err(refuse(
                 Code::Aborted,
                 format!("{name} has just been given a deployment"),
@@ -156,29 +149,29 @@ impl Endpoints for Leader {
             ));
         }
         self.store
-            .delete_endpoint(&kept.workspace, &name)
+            .delete_endpoint(&handle.workspace, &name)
             .await
             .or_unavailable()?;
-        lock(&self.endpoints.all).remove(&(kept.workspace.clone(), name));
+        lock(&self.endpoints.all).remove(&(handle.workspace.clone(), name));
         Ok(Response::new(DeleteEndpointResponse {}))
     }
 
     async fn put_deployment(&self, request: Request<PutDeploymentRequest>) -> Reply<Deployment> {
-        let (principal, request) = (auth::user(&request)?, request.into_inner());
+        let principal = auth::user(&request)?;
+        let request = request.into_inner();
         let given = Deployment {
             replicas: Vec::new(),
             requests: None,
             ..request.deployment.unwrap_or_default()
         };
-        check::deployment(&given)
-            .map_err(invalid)
-            .and(require_small(&given))?;
-        let (kept, name) = (
-            self.own_endpoint(&principal, &request.workspace, &given.endpoint)
-                .await?,
-            given.name.clone(),
-        );
-        let endpoint = kept.now().endpoint.clone();
+        check::deployment(&given).map_err(invalid)?;
+        require_small(&given)?;
+
+        let handle = self
+            .own_endpoint(&principal, &request.workspace, &given.endpoint)
+            .await?;
+        let name = given.name.clone();
+        let endpoint = handle.now().endpoint.clone();
         require_kind(&endpoint, given.online().is_none())?;
         let mut given = Deployment {
             owner: principal.name.clone(),
@@ -188,101 +181,52 @@ impl Endpoints for Leader {
         if let Some(deployment::Kind::Batch(settings)) = &mut given.kind {
             settings.error_threshold.get_or_insert(0);
         }
-        let (mut wanted, _held) = self.revision_of(&kept.workspace, &endpoint, given).await?;
-        let put = |record: &mut EndpointRecord| {
-            if record.deployments.len() >= MAX_DEPLOYMENTS
-                && !record.deployments.contains_key(&name)
-            {
-                return Err(invalid(format!(
-                    "an endpoint has at most {MAX_DEPLOYMENTS} deployments; delete one"
-                )));
-            }
-            let old = record.deployments.remove(&name).unwrap_or_default();
-            if old.is_deleting {
-                return Err(refuse(
-                    Code::FailedPrecondition,
-                    format!("{name} is being deleted"),
-                    "wait until it is gone",
-                ));
-            }
-            let (before, after) = (&old.wanted.deployment, &mut wanted.deployment);
-            let is_same = old.wanted.job == wanted.job
-                && before.owner == after.owner
-                && old.failure.is_empty();
-            after.created_at = if old.wanted.number > 0 {
-                before.created_at
-            } else {
-                after.created_at
-            };
-            wanted.number = old.wanted.number + u64::from(!is_same);
-            let is_proven = record.endpoint.is_batch || (is_same && old.is_proven);
-            let takes_over = request.takes_over || (old.takes_over && is_same);
-            let fallback = if old.is_proven {
-                Some(old.wanted)
-            } else {
-                old.fallback
-            }
-            .filter(|_| !is_proven);
-            if takes_over && is_proven {
-                record.give_all_to(&name);
-            }
-            let (failure, takes_over) = (String::new(), takes_over && !is_proven);
-            let new = DeploymentRecord {
-                wanted,
-                fallback,
-                is_proven,
-                failure,
-                takes_over,
-                ..old
-            };
-            record.deployments.insert(name.clone(), new.clone());
-            Ok(new)
-        };
-        let record = self.change_endpoint(&kept, put).await?;
-        Ok(Response::new(kept.view_deployment(&name, &record)))
+
+        let (wanted, _held) = self
+            .revision_of(&handle.workspace, &endpoint, given)
+            .await?;
+        let put =
+            |record: &mut EndpointRecord| put_revision(record, &name, wanted, request.takes_over);
+        let record = self.change_endpoint(&handle, put).await?;
+        Ok(Response::new(handle.view_deployment(&name, &record)))
     }
 
     async fn delete_deployment(
         &self,
         request: Request<DeploymentName>,
     ) -> Reply<DeleteDeploymentResponse> {
-        let (
-            principal,
-            DeploymentName {
-                workspace,
-                endpoint,
-                name,
-            },
-        ) = (auth::user(&request)?, request.into_inner());
-        self.remove_deployments(
-            &self.own_endpoint(&principal, &workspace, &endpoint).await?,
-            Some(&name),
-        )
-        .await?;
+        let principal = auth::user(&request)?;
+        let DeploymentName {
+            workspace,
+            endpoint,
+            name,
+        } = request.into_inner();
+        let handle = self.own_endpoint(&principal, &workspace, &endpoint).await?;
+        self.remove_deployments(&handle, Some(&name)).await?;
         Ok(Response::new(DeleteDeploymentResponse {}))
     }
 
     async fn get_credentials(&self, request: Request<EndpointName>) -> Reply<Credentials> {
-        let (principal, EndpointName { workspace, name }) =
-            (auth::user(&request)?, request.into_inner());
+        let principal = auth::user(&request)?;
+        let EndpointName { workspace, name } = request.into_inner();
+        let handle = self.endpoint(&workspace, &name).await?;
         Ok(Response::new(
-            self.credentials_of(&self.endpoint(&workspace, &name).await?, &principal)
-                .await?,
+            self.credentials_of(&handle, &principal).await?,
         ))
     }
 
     async fn regenerate_key(&self, request: Request<RegenerateKeyRequest>) -> Reply<Credentials> {
-        let (
-            principal,
-            RegenerateKeyRequest {
-                workspace,
-                name,
-                secondary,
-            },
-        ) = (auth::user(&request)?, request.into_inner());
-        let kept = self.own_endpoint(&principal, &workspace, &name).await?;
-        self.regenerate_keys(&kept, secondary.into()).await?;
-        Ok(Response::new(self.credentials_of(&kept, &principal).await?))
+        let principal = auth::user(&request)?;
+        let RegenerateKeyRequest {
+            workspace,
+            name,
+            secondary,
+        } = request.into_inner();
+        let handle = self.own_endpoint(&principal, &workspace, &name).await?;
+        self.regenerate_keys(&handle, secondary.into()).await?;
+        Ok(Response::new(
+            self.credentials_of(&handle, &principal).await?,
+        ))
     }
 
     async fn score(&self, request: Request<ScoreRequest>) -> Reply<ScoreResponse> {
@@ -293,8 +237,8 @@ impl Endpoints for Leader {
             deployment,
             body,
         } = request.into_inner();
-        let kept = self.endpoint(&workspace, &name).await?;
-        require_kind(&kept.now().endpoint, false)?;
+        let handle = self.endpoint(&workspace, &name).await?;
+        require_kind(&handle.now().endpoint, false)?;
         let mut headers = HeaderMap::from_iter([(
             header::CONTENT_TYPE,
             HeaderValue::from_static("application/json"),
@@ -302,7 +246,7 @@ impl Endpoints for Leader {
         if !deployment.is_empty() {
             let name = deployment
                 .parse()
-                .map_err(|_| unknown_deployment(&kept.now(), &deployment))?;
+                .map_err(|_| unknown_deployment(&handle.now(), &deployment))?;
             headers.insert(gateway::DEPLOYMENT_HEADER, name);
         }
         let call = Call {
@@ -314,7 +258,7 @@ impl Endpoints for Leader {
             caller,
             _permit: None,
         };
-        let (head, body) = gateway::answer(self, &kept, call).await.into_parts();
+        let (head, body) = gateway::answer(self, &handle, call).await.into_parts();
         let lost = |_| {
             refuse(
                 Code::Aborted,
@@ -332,17 +276,17 @@ impl Endpoints for Leader {
     }
 
     async fn invoke_batch(&self, request: Request<InvokeBatchRequest>) -> Reply<Run> {
-        let (owner, request) = (auth::user(&request)?.name.clone(), request.into_inner());
-        let kept = self.endpoint(&request.workspace, &request.name).await?;
-        require_kind(&kept.now().endpoint, true)?;
+        let owner = auth::user(&request)?.name.clone();
+        let request = request.into_inner();
+        let handle = self.endpoint(&request.workspace, &request.name).await?;
+        require_kind(&handle.now().endpoint, true)?;
         let id = self
-            .invoke((kept.workspace.clone(), owner), &kept.now(), request)
+            .invoke((handle.workspace.clone(), owner), &handle.now(), request)
             .await?
             .id;
-        let run = self
-            .view_run(&mut self.store.run(id).await.or_unavailable()?)
-            .await?;
-        let target = format!("{} {}", kept.now().endpoint.name, run.name);
+        let mut stored = self.store.run(id).await.or_unavailable()?;
+        let run = self.view_run(&mut stored).await?;
+        let target = format!("{} {}", handle.now().endpoint.name, run.name);
         Ok(with_target(run, target))
     }
 }
@@ -354,86 +298,139 @@ impl Leader {
         workspace: &str,
         name: &str,
     ) -> Result<Arc<EndpointHandle>, Status> {
-        let kept = self.endpoint(workspace, name).await?;
-        principal
-            .require_own(
-                &kept.workspace,
-                &kept.now().endpoint.owner,
-                &format!("the endpoint {name}"),
-            )
-            .map(|()| kept)
+        let handle = self.endpoint(workspace, name).await?;
+        principal.require_own(
+            &handle.workspace,
+            &handle.now().endpoint.owner,
+            &format!("the endpoint {name}"),
+        )?;
+        Ok(handle)
     }
 
-    /// The named one, or all.
+    /// Removes the deployment named by `only`, or else all of them, and waits until they are gone.
     async fn remove_deployments(
         &self,
-        kept: &Arc<EndpointHandle>,
+        handle: &Arc<EndpointHandle>,
         only: Option<&str>,
     ) -> Result<(), Status> {
-        let is_meant = |name: &String| only.is_none_or(|only| only == name);
+        let is_removed = |name: &String| only.is_none_or(|only| only == name);
         let mark = |record: &mut EndpointRecord| {
-            only.map_or(Ok(()), |name| require_unused(record, name))?;
+            if let Some(name) = only {
+                require_unused(record, name)?;
+            }
             let EndpointRecord {
                 endpoint,
                 deployments,
                 ..
             } = record;
-            endpoint.traffic.retain(|name, _| !is_meant(name));
-            endpoint.mirror_traffic.retain(|name, _| !is_meant(name));
-            if is_meant(&endpoint.default_deployment) {
+            endpoint.traffic.retain(|name, _| !is_removed(name));
+            endpoint.mirror_traffic.retain(|name, _| !is_removed(name));
+            if is_removed(&endpoint.default_deployment) {
                 endpoint.default_deployment.clear();
             }
-            deployments.retain(|name, _| !(endpoint.is_batch && is_meant(name)));
-            deployments
-                .iter_mut()
-                .filter(|(name, _)| is_meant(name))
-                .for_each(|(_, it)| it.is_deleting = true);
+            deployments.retain(|name, _| !(endpoint.is_batch && is_removed(name)));
+            for (name, deployment) in deployments {
+                if is_removed(name) {
+                    deployment.is_deleting = true;
+                }
+            }
             Ok(())
         };
-        self.change_endpoint(kept, mark).await?;
-        let (mut records, grace) = (
-            kept.record.subscribe(),
-            Duration::from_secs(self.config.cancel_grace_seconds.into()),
-        );
+        self.change_endpoint(handle, mark).await?;
+
+        let mut records = handle.record.subscribe();
+        let grace = Duration::from_secs(self.config.cancel_grace_seconds.into());
         let gone = records.wait_for(|record| {
             !record
                 .deployments
                 .iter()
-                .any(|(name, it)| is_meant(name) && it.is_deleting)
+                .any(|(name, deployment)| is_removed(name) && deployment.is_deleting)
         });
-        let late = |_| {
-            refuse(
+        if tokio::time::timeout(grace + END_TIMEOUT, gone)
+            .await
+            .is_err()
+        {
+            return Err(refuse(
                 Code::Aborted,
                 "not every replica has ended yet",
                 "they go on ending; delete it again later",
-            )
-        };
-        tokio::time::timeout(grace + END_TIMEOUT, gone)
-            .await
-            .map(drop)
-            .map_err(late)
+            ));
+        }
+        Ok(())
     }
 }
 
-fn require_kind(endpoint: &Endpoint, is_batch: bool) -> Result<(), Status> {
-    let (name, noun) = (&endpoint.name, endpoint.noun());
-    let other = || {
-        refuse(
+/// Makes `wanted` the deployment's revision. Until it has proven itself, the last proven revision stays as the fallback.
+fn put_revision(
+    record: &mut EndpointRecord,
+    name: &str,
+    mut wanted: Revision,
+    takes_over: bool,
+) -> Result<DeploymentRecord, Status> {
+    if record.deployments.len() >= MAX_DEPLOYMENTS && !record.deployments.contains_key(name) {
+        return Err(invalid(format!(
+            "an endpoint has at most {MAX_DEPLOYMENTS} deployments; delete one"
+        )));
+    }
+    let old = record.deployments.remove(name).unwrap_or_default();
+    if old.is_deleting {
+        return Err(refuse(
             Code::FailedPrecondition,
-            format!("{name} is another kind of endpoint"),
-            format!("see `runyard {noun} show -n {name}`"),
-        )
+            format!("{name} is being deleted"),
+            "wait until it is gone",
+        ));
+    }
+
+    let is_same = old.wanted.job == wanted.job
+        && old.wanted.deployment.owner == wanted.deployment.owner
+        && old.failure.is_empty();
+    if old.wanted.number > 0 {
+        wanted.deployment.created_at = old.wanted.deployment.created_at;
+    }
+    wanted.number = old.wanted.number + u64::from(!is_same);
+
+    let is_proven = record.endpoint.is_batch || (is_same && old.is_proven);
+    let takes_over = takes_over || (old.takes_over && is_same);
+    let fallback = if is_proven {
+        None
+    } else if old.is_proven {
+        Some(old.wanted)
+    } else {
+        old.fallback
     };
-    (endpoint.is_batch == is_batch)
-        .then_some(())
-        .ok_or_else(other)
+    if takes_over && is_proven {
+        record.give_all_to(name);
+    }
+
+    let new = DeploymentRecord {
+        wanted,
+        fallback,
+        is_proven,
+        failure: String::new(),
+        takes_over: takes_over && !is_proven,
+        ..old
+    };
+    record.deployments.insert(name.into(), new.clone());
+    Ok(new)
+}
+
+fn require_kind(endpoint: &Endpoint, is_batch: bool) -> Result<(), Status> {
+    if endpoint.is_batch == is_batch {
+        return Ok(());
+    }
+    let name = &endpoint.name;
+    let noun = endpoint.noun();
+    Err(refuse(
+        Code::FailedPrecondition,
+        format!("{name} is another kind of endpoint"),
+        format!("see `runyard {noun} show -n {name}`"),
+    ))
 }
 
 fn require_unused(record: &EndpointRecord, name: &str) -> Result<(), Status> {
-    record
-        .deployments
-        .get(name)
-        .ok_or_else(|| unknown_deployment(record, name))?;
+    if !record.deployments.contains_key(name) {
+        return Err(unknown_deployment(record, name));
+    }
     let Some(share) = record.endpoint.traffic.get(name) else {
         return Ok(());
     };
@@ -448,7 +445,7 @@ fn require_unused(record: &EndpointRecord, name: &str) -> Result<(), Status> {
     ))
 }
 
-/// Shares of 0 are not kept.
+/// Applies a new definition. Traffic and the default deployment stay if it leaves them out. Shares of 0 are dropped.
 fn update(record: &mut EndpointRecord, mut new: Endpoint) -> Result<(), Status> {
     let old = &record.endpoint;
     require_kind(old, new.is_batch)?;

@@ -14,7 +14,7 @@ use crate::{ProcessState, Shared, auth, metrics::GaugeSnapshot};
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
-type Role = State<(Arc<ProcessState>, Option<Arc<Shared>>)>;
+type HealthState = State<(Arc<ProcessState>, Option<Arc<Shared>>)>;
 
 /// Only the leader has a term.
 pub(super) fn routes(process: Arc<ProcessState>, term: Option<Arc<Shared>>) -> Router {
@@ -25,9 +25,9 @@ pub(super) fn routes(process: Arc<ProcessState>, term: Option<Arc<Shared>>) -> R
         .with_state((process, term))
 }
 
-/// It needs no token, so it gives no details.
+/// This route needs no token, so it gives no details.
 async fn readiness(
-    State((process, term)): Role,
+    State((process, term)): HealthState,
     Query(query): Query<HashMap<String, String>>,
 ) -> impl IntoResponse {
     match (query.get("installation"), term) {
@@ -39,7 +39,7 @@ async fn readiness(
     }
 }
 
-async fn metrics(State((process, term)): Role, headers: HeaderMap) -> Response {
+async fn metrics(State((process, term)): HealthState, headers: HeaderMap) -> Response {
     // A standby knows only the tokens in the schedulers' homes.
     let is_user = match &term {
         Some(shared) => auth::http_user(shared, &headers).await.is_ok(),
@@ -56,13 +56,10 @@ async fn metrics(State((process, term)): Role, headers: HeaderMap) -> Response {
         )
             .into_response();
     }
-    let census = match term {
+    let gauges = match term {
         Some(shared) => shared.planner.read(GaugeSnapshot::take).await.ok(),
         None => None,
     };
-    (
-        [(header::CONTENT_TYPE, OPEN_METRICS)],
-        process.metrics.encode(census, process.reserve.tend()),
-    )
-        .into_response()
+    let body = process.metrics.encode(gauges, process.reserve.tend());
+    ([(header::CONTENT_TYPE, OPEN_METRICS)], body).into_response()
 }

@@ -26,7 +26,7 @@ use crate::{
 const MAX_PER_USER: usize = 10;
 const STOP_TIMEOUT: Duration = Duration::from_secs(600);
 
-/// Whoever sets it has the user's home and token.
+/// The settings that run code in an instance. Whoever sets them gains its user's home folder and token.
 fn what_runs_in(instance: &Instance) -> impl PartialEq {
     let settings = instance
         .compute
@@ -43,13 +43,11 @@ fn what_runs_in(instance: &Instance) -> impl PartialEq {
 #[tonic::async_trait]
 impl Instances for Leader {
     async fn put_instance(&self, request: Request<PutInstanceRequest>) -> Reply<Instance> {
-        let (
-            principal,
-            PutInstanceRequest {
-                workspace,
-                instance,
-            },
-        ) = (auth::user(&request)?, request.into_inner());
+        let principal = auth::user(&request)?;
+        let PutInstanceRequest {
+            workspace,
+            instance,
+        } = request.into_inner();
         let given = instance.unwrap_or_default();
         let mut compute = given
             .compute
@@ -58,35 +56,27 @@ impl Instances for Leader {
         credentials::seal_variables(self.keys(), &mut compute)
             .await
             .map_err(vault_failure)?;
-        let _turn = self.settings_lock.lock().await;
-        let kept = self
-            .instances
-            .has(&compute.name)
-            .then(|| self.own_instance(&principal, &compute.name))
-            .transpose()?;
-        let mut record = match &kept {
-            Some(kept) => InstanceRecord::clone(&kept.now()),
+
+        let _guard = self.settings_lock.lock().await;
+        let handle = if self.instances.has(&compute.name) {
+            Some(self.own_instance(&principal, &compute.name)?)
+        } else {
+            None
+        };
+        let mut record = match &handle {
+            Some(handle) => InstanceRecord::clone(&handle.now()),
             None => {
                 self.new_record(&principal, &workspace, &compute.name)
                     .await?
             }
         };
         let old = std::mem::take(&mut record.instance);
-        let compute = self.settle_compute(
-            &principal,
-            compute,
-            &old,
-            !(record.live_run.is_empty() && record.wanted_run.is_empty()),
-        )?;
-        let Instance {
-            workspace,
-            created_at,
-            ..
-        } = old.clone();
+        let is_on = !record.live_run.is_empty() || !record.wanted_run.is_empty();
+        let compute = self.resolve_instance_compute(&principal, compute, &old, is_on)?;
         record.instance = Instance {
             compute: Some(compute.clone()),
-            workspace,
-            created_at,
+            workspace: old.workspace.clone(),
+            created_at: old.created_at,
             state: 0,
             reason: String::new(),
             ..given
@@ -98,23 +88,15 @@ impl Instances for Leader {
                 "change the environment, variables or scripts of another user's instance",
             )?;
         }
+
         let mut pins = Vec::new();
         for (_, content) in record.instance.contents_mut() {
             pins.extend(self.check_folder(content).await?);
         }
-        self.put(compute.clone()).await?;
-        if let Err(refusal) = self.validate_own_run(&record).await {
-            match old.compute {
-                Some(before) => drop(self.put(before).await?),
-                None => {
-                    self.planner
-                        .apply(Input::DeleteCompute(compute.name.into()))
-                        .await?
-                }
-            }
-            return Err(refusal);
-        }
-        let Some(kept) = kept else {
+        self.put_compute_of_instance(&record, compute, old.compute)
+            .await?;
+
+        let Some(handle) = handle else {
             record.instance.run.clear();
             record.switch_on();
             record.note_sign_in(&principal);
@@ -130,16 +112,13 @@ impl Instances for Leader {
                 ..record.instance
             };
         };
-        self.change_instance(&kept, update)
-            .await
-            .map(|()| Response::new(kept.view()))
+        self.change_instance(&handle, update).await?;
+        Ok(Response::new(handle.view()))
     }
 
     async fn get_instance(&self, request: Request<InstanceName>) -> Reply<Instance> {
-        let (principal, mut instance) = (
-            auth::user(&request)?,
-            self.instance(&request.get_ref().name)?.view(),
-        );
+        let principal = auth::user(&request)?;
+        let mut instance = self.instance(&request.get_ref().name)?.view();
         principal.require(Role::Viewer, &instance.workspace)?;
         let compute = instance.compute.get_or_insert_default();
         if principal.admin || principal.name == compute.assigned_user {
@@ -149,16 +128,14 @@ impl Instances for Leader {
     }
 
     async fn switch_instance(&self, request: Request<SwitchInstanceRequest>) -> Reply<Instance> {
-        let (
-            principal,
-            SwitchInstanceRequest {
-                name,
-                stop,
-                start,
-                force,
-            },
-        ) = (auth::user(&request)?, request.into_inner());
-        let kept = self.own_instance(&principal, &name)?;
+        let principal = auth::user(&request)?;
+        let SwitchInstanceRequest {
+            name,
+            stop,
+            start,
+            force,
+        } = request.into_inner();
+        let handle = self.own_instance(&principal, &name)?;
         if stop {
             self.clear_jobs(&name, force).await?;
         }
@@ -171,36 +148,27 @@ impl Instances for Leader {
                 record.note_sign_in(&principal);
             }
         };
-        self.change_instance(&kept, switch)
-            .await
-            .map(|()| Response::new(kept.view()))
+        self.change_instance(&handle, switch).await?;
+        Ok(Response::new(handle.view()))
     }
 
     async fn delete_instance(
         &self,
         request: Request<InstanceName>,
     ) -> Reply<DeleteInstanceResponse> {
-        let (principal, InstanceName { name }) = (auth::user(&request)?, request.into_inner());
-        let kept = self.own_instance(&principal, &name)?;
+        let principal = auth::user(&request)?;
+        let InstanceName { name } = request.into_inner();
+        let handle = self.own_instance(&principal, &name)?;
         self.clear_jobs(&name, false).await?;
         self.require_unneeded(Needed::Compute(&name)).await?;
+
         let switch_off = |record: &mut InstanceRecord| {
             record.instance.schedules.clear();
             record.switch_off(format!("{} is deleting it.", principal.name));
         };
-        self.change_instance(&kept, switch_off).await?;
-        let mut records = kept.record.subscribe();
-        let late = |_| {
-            refuse(
-                Code::Aborted,
-                format!("{name} has not stopped yet"),
-                "delete it again later",
-            )
-        };
-        tokio::time::timeout(STOP_TIMEOUT, records.wait_for(|it| it.live_run.is_empty()))
-            .await
-            .map(drop)
-            .map_err(late)?;
+        self.change_instance(&handle, switch_off).await?;
+        wait_until_stopped(&handle, &name).await?;
+
         match self
             .planner
             .apply(Input::DeleteCompute(name.as_str().into()))
@@ -211,11 +179,56 @@ impl Instances for Leader {
         }
         self.wait_for_compute(name.as_str().into(), |view| !view.compute.deleting)
             .await?;
-        let homes = self.lasting_homes(&name);
-        if let Some(error) = tokio::fs::remove_dir_all(&homes)
-            .await
-            .err()
-            .filter(|_| homes.exists())
+        self.remove_homes(&name).await?;
+
+        let _guard = self.instances.lock.lock().await;
+        self.store.delete_instance(&name).await.or_unavailable()?;
+        lock(&self.instances.all).remove(&name);
+        self.pages.close(&ServedPage::Instance(name));
+        handle.wake.notify_one();
+        Ok(Response::new(DeleteInstanceResponse {}))
+    }
+}
+
+async fn wait_until_stopped(handle: &InstanceHandle, name: &str) -> Result<(), Status> {
+    let mut records = handle.record.subscribe();
+    let stopped = records.wait_for(|record| record.live_run.is_empty());
+    if tokio::time::timeout(STOP_TIMEOUT, stopped).await.is_err() {
+        return Err(refuse(
+            Code::Aborted,
+            format!("{name} has not stopped yet"),
+            "delete it again later",
+        ));
+    }
+    Ok(())
+}
+
+impl Leader {
+    /// Puts the instance's compute, and undoes that if the instance's own run would not be accepted on it.
+    async fn put_compute_of_instance(
+        &self,
+        record: &InstanceRecord,
+        compute: ComputeSpec,
+        before: Option<ComputeSpec>,
+    ) -> Result<(), Status> {
+        self.put(compute.clone()).await?;
+        let Err(refusal) = self.validate_own_run(record).await else {
+            return Ok(());
+        };
+        if let Some(before) = before {
+            self.put(before).await?;
+        } else {
+            self.planner
+                .apply(Input::DeleteCompute(compute.name.into()))
+                .await?;
+        }
+        Err(refusal)
+    }
+
+    async fn remove_homes(&self, instance: &str) -> Result<(), Status> {
+        let homes = self.lasting_homes(instance);
+        if let Err(error) = tokio::fs::remove_dir_all(&homes).await
+            && homes.exists()
         {
             let message = format!("cannot remove {}: {error}", homes.display());
             return Err(refuse(
@@ -224,28 +237,21 @@ impl Instances for Leader {
                 "remove it by hand, and delete the instance again",
             ));
         }
-        let _turn = self.instances.lock.lock().await;
-        self.store.delete_instance(&name).await.or_unavailable()?;
-        lock(&self.instances.all).remove(&name);
-        self.pages.close(&ServedPage::Instance(name));
-        kept.wake.notify_one();
-        Ok(Response::new(DeleteInstanceResponse {}))
+        Ok(())
     }
-}
 
-impl Leader {
-    /// Admins may stop and change it, though not enter it.
+    /// Admins may stop and change an instance, though not enter it.
     fn own_instance(
         &self,
         principal: &Principal,
         name: &str,
     ) -> Result<Arc<InstanceHandle>, Status> {
-        let kept = self.instance(name)?;
-        let (record, what) = (kept.now(), format!("the instance {name}"));
+        let handle = self.instance(name)?;
+        let record = handle.now();
+        let what = format!("the instance {name}");
         principal.require(Role::Member, &record.instance.workspace)?;
-        principal
-            .require_own(&record.instance.workspace, record.user(), &what)
-            .map(|()| kept)
+        principal.require_own(&record.instance.workspace, record.user(), &what)?;
+        Ok(handle)
     }
 
     async fn new_record(
@@ -266,18 +272,17 @@ impl Leader {
                 "choose another name",
             ));
         }
-        if lock(&self.instances.all)
+        let owned = lock(&self.instances.all)
             .values()
-            .filter(|it| it.now().user() == principal.name)
-            .count()
-            >= MAX_PER_USER
-        {
+            .filter(|handle| handle.now().user() == principal.name)
+            .count();
+        if owned >= MAX_PER_USER {
             principal.require_admin(&format!("have more than {MAX_PER_USER} instances"))?;
         }
         let instance = Instance {
             workspace: self.workspace(workspace).await?,
             created_at: unix_millis(),
-            ..<_>::default()
+            ..Instance::default()
         };
         Ok(InstanceRecord {
             scheduled_until: instance.created_at,
@@ -287,24 +292,20 @@ impl Leader {
     }
 
     /// Fills in what was not given, and checks that this user may ask for the rest.
-    fn settle_compute(
+    fn resolve_instance_compute(
         &self,
         principal: &Principal,
         given: ComputeSpec,
         old: &Instance,
         is_on: bool,
     ) -> Result<ComputeSpec, Status> {
-        let (provider, size, assigned_user) = (
-            self.default_provider().into(),
-            sizes::DEFAULT.into(),
-            principal.name.clone(),
-        );
-        let before = old.compute.clone().unwrap_or(ComputeSpec {
-            provider,
-            size,
-            assigned_user,
-            ..<_>::default()
-        });
+        let defaults = ComputeSpec {
+            provider: self.default_provider().into(),
+            size: sizes::DEFAULT.into(),
+            assigned_user: principal.name.clone(),
+            ..ComputeSpec::default()
+        };
+        let before = old.compute.clone().unwrap_or(defaults);
         let or_before = |given: &String, before: &String| {
             if given.is_empty() {
                 before.clone()
@@ -312,6 +313,7 @@ impl Leader {
                 given.clone()
             }
         };
+
         // What any member may choose.
         let plain = ComputeSpec {
             name: given.name.clone(),
@@ -340,6 +342,7 @@ impl Leader {
                 "set an instance's `user`, `provider`, `mounts`, `run_as_submitter` or what it allows",
             )?;
         }
+
         let is_new_size = compute.size != before.size || old.compute.is_none();
         if is_new_size
             && !principal.admin
@@ -348,29 +351,39 @@ impl Leader {
             return Err(self.size_refusal("instances", &compute.size));
         }
         principal_named(self, &compute.assigned_user).require(Role::Member, &old.workspace)?;
-        let fixed =
+        self.check_instance_change(&before, &compute, old.compute.is_some(), is_on)?;
+        Ok(compute)
+    }
+
+    fn check_instance_change(
+        &self,
+        before: &ComputeSpec,
+        compute: &ComputeSpec,
+        exists: bool,
+        is_on: bool,
+    ) -> Result<(), Status> {
+        let refused =
             |message: &str, hint: &str| Err(refuse(Code::FailedPrecondition, message, hint));
-        let is_pool = provider::is_pool(&self.config, &compute.provider);
-        match () {
-            () if old.compute.is_some() && compute.provider != before.provider => fixed(
+        if exists && compute.provider != before.provider {
+            return refused(
                 "an instance's provider cannot change",
                 "create another instance",
-            ),
-            () if is_on
-                && (&compute.size, &compute.assigned_user)
-                    != (&before.size, &before.assigned_user) =>
-            {
-                fixed(
-                    "an instance's size and user change only while it is stopped",
-                    "stop it first",
-                )
-            }
-            () if is_pool && self.capacity_of(&compute.size)?.memory == u64::MAX => fixed(
+            );
+        }
+        if is_on && (compute.size != before.size || compute.assigned_user != before.assigned_user) {
+            return refused(
+                "an instance's size and user change only while it is stopped",
+                "stop it first",
+            );
+        }
+        let is_pool = provider::is_pool(&self.config, &compute.provider);
+        if is_pool && self.capacity_of(&compute.size)?.memory == u64::MAX {
+            return refused(
                 "an instance on attached machines needs a size of its own",
                 "see `runyard compute list-sizes`",
-            ),
-            () => Ok(compute),
+            );
         }
+        Ok(())
     }
 
     async fn clear_jobs(&self, name: &str, force: bool) -> Result<(), Status> {
@@ -379,7 +392,7 @@ impl Leader {
             .planner
             .read(move |planner| jobs_on(planner, &owned))
             .await?;
-        if !(force || jobs.is_empty()) {
+        if !force && !jobs.is_empty() {
             let message = format!(
                 "{name} has jobs: {}",
                 text::some_of(jobs.iter().map(|(_, name, _)| name))

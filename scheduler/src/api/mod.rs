@@ -1,4 +1,4 @@
-//! The ways in: gRPC, MLflow, the page and probes.
+//! The scheduler's interfaces: gRPC, MLflow, the web page and health checks.
 
 mod agents;
 mod assets;
@@ -53,9 +53,24 @@ fn with_target<T>(reply: T, target: String) -> tonic::Response<T> {
     response
 }
 
-/// Until the term ends.
+/// Serves every interface until the term ends.
 pub(crate) async fn lead(shared: Arc<Shared>, listener: &mut Listener) -> anyhow::Result<()> {
     let leader = Leader(shared.clone());
+    let services = grpc_services(&leader).await?;
+    let router = page::routes(
+        shared.process.clone(),
+        Some((leader.clone(), services.clone())),
+    )
+    .merge(services)
+    .merge(health::routes(shared.process.clone(), Some(shared.clone())))
+    .merge(leader::endpoints::routes(leader.clone()))
+    .merge(computes::joining::routes(leader.clone()))
+    .merge(mlflow::routes(leader));
+    serve(Server::builder(), router, listener, shared.shutdown.clone()).await
+}
+
+/// The gRPC services, with health and reflection, behind the guard that authorises each call.
+async fn grpc_services(leader: &Leader) -> anyhow::Result<axum::Router> {
     let (health, health_service) = tonic_health::server::health_reporter();
     let reflection = || {
         tonic_reflection::server::Builder::configure()
@@ -88,30 +103,17 @@ pub(crate) async fn lead(shared: Arc<Shared>, listener: &mut Listener) -> anyhow
         ViewsServer,
         WorkspacesServer
     );
-    let services = routes
-        .into_axum_router()
-        .layer(axum::middleware::from_fn_with_state(
-            shared.clone(),
-            auth::require_token,
-        ));
-    let router = page::routes(
-        shared.process.clone(),
-        Some((leader.clone(), services.clone())),
-    )
-    .merge(services)
-    .merge(health::routes(shared.process.clone(), Some(shared.clone())))
-    .merge(leader::endpoints::routes(leader.clone()))
-    .merge(computes::joining::routes(leader.clone()))
-    .merge(mlflow::routes(leader));
-    serve(Server::builder(), router, listener, shared.shutdown.clone()).await
+
+    let guard = axum::middleware::from_fn_with_state(leader.0.clone(), auth::require_token);
+    Ok(routes.into_axum_router().layer(guard))
 }
 
-/// Answers probes, and refuses every call, until `over`.
+/// Answers health checks, and refuses every call, until `shutdown`.
 pub(crate) async fn stand_by(
     process: Arc<ProcessState>,
     refusal: watch::Receiver<Option<Status>>,
     listener: &mut Listener,
-    over: CancellationToken,
+    shutdown: CancellationToken,
 ) -> anyhow::Result<()> {
     let refuse = async move || {
         refusal
@@ -122,25 +124,20 @@ pub(crate) async fn stand_by(
     };
     // Only a client that connects again looks for the leader again.
     let server = Server::builder().max_connection_age(Duration::from_secs(1));
-    serve(
-        server,
-        page::routes(process.clone(), None)
-            .merge(health::routes(process, None))
-            .fallback(refuse),
-        listener,
-        over,
-    )
-    .await
+    let router = page::routes(process.clone(), None)
+        .merge(health::routes(process, None))
+        .fallback(refuse);
+    serve(server, router, listener, shutdown).await
 }
 
 async fn serve(
     server: Server,
     router: axum::Router,
     listener: &mut Listener,
-    over: CancellationToken,
+    shutdown: CancellationToken,
 ) -> anyhow::Result<()> {
-    let cut = CancellationToken::new();
-    let _cuts_what_is_left = cut.clone().drop_guard();
+    let disconnect = CancellationToken::new();
+    let _disconnect_on_return = disconnect.clone().drop_guard();
     let serving = server
         .accept_http1(true)
         .initial_stream_window_size(STREAM_WINDOW_BYTES)
@@ -150,9 +147,13 @@ async fn serve(
         .http2_keepalive_interval(Some(Duration::from_secs(10)))
         .http2_keepalive_timeout(Some(Duration::from_secs(30)))
         .add_routes(router.into())
-        .serve_with_incoming_shutdown(listener.connections(cut), over.cancelled());
+        .serve_with_incoming_shutdown(listener.connections(disconnect), shutdown.cancelled());
+    let drain_deadline = async {
+        shutdown.cancelled().await;
+        tokio::time::sleep(DRAIN_TIMEOUT).await;
+    };
     tokio::select! {
         served = serving => Ok(served?),
-        () = async { over.cancelled().await; tokio::time::sleep(DRAIN_TIMEOUT).await } => Ok(()),
+        () = drain_deadline => Ok(()),
     }
 }

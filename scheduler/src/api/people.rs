@@ -18,15 +18,16 @@ impl People for Leader {
     }
 
     async fn create_user(&self, request: Request<CreateUserRequest>) -> Reply<User> {
-        let (leader, mut user) = (
-            self.clone(),
-            User {
-                notes: Vec::new(),
-                ..request.into_inner().user.unwrap_or_default()
-            },
-        );
+        let leader = self.clone();
+        let mut user = User {
+            notes: Vec::new(),
+            ..request.into_inner().user.unwrap_or_default()
+        };
         names::user(&user.name).map_err(invalid)?;
-        user.account.iter().try_for_each(check_account)?;
+        if let Some(account) = &user.account {
+            check_account(account)?;
+        }
+
         let create = async move {
             if leader.people.now().users.contains_key(&user.name) {
                 let hint = "change it with `runyard user update` or `runyard user grant`";
@@ -39,27 +40,23 @@ impl People for Leader {
             for (workspace, role) in std::mem::take(&mut user.roles) {
                 user.roles.insert(leader.workspace(&workspace).await?, role);
             }
-            leader
-                .store
-                .put_user(&user)
-                .await
-                .or_unavailable()
-                .map(|()| user)
+            leader.store.put_user(&user).await.or_unavailable()?;
+            Ok(user)
         };
         Ok(Response::new(auth::Users::change(&self.0, create).await?))
     }
 
     async fn update_user(&self, request: Request<UpdateUserRequest>) -> Reply<User> {
-        let (
-            leader,
-            UpdateUserRequest {
-                name,
-                admin,
-                disabled,
-                account,
-            },
-        ) = (self.clone(), request.into_inner());
-        account.iter().try_for_each(check_account)?;
+        let leader = self.clone();
+        let UpdateUserRequest {
+            name,
+            admin,
+            disabled,
+            account,
+        } = request.into_inner();
+        if let Some(account) = &account {
+            check_account(account)?;
+        }
         if (admin == Some(false) || disabled == Some(true))
             && self.peers.borrow().iter().any(|peer| peer.user == name)
         {
@@ -70,9 +67,11 @@ impl People for Leader {
                 "to revoke the token in its home, remove that file and start it again",
             ));
         }
+
         let update = async move {
             let old = leader.known_user(&name)?;
-            let (admin, disabled) = (admin.unwrap_or(old.admin), disabled.unwrap_or(old.disabled));
+            let admin = admin.unwrap_or(old.admin);
+            let disabled = disabled.unwrap_or(old.disabled);
             let user = User {
                 admin,
                 disabled,
@@ -104,15 +103,14 @@ impl People for Leader {
     }
 
     async fn set_role(&self, request: Request<SetRoleRequest>) -> Reply<SetRoleResponse> {
-        let (store, request) = (self.store.clone(), request.into_inner());
-        let (workspace, user) = (
-            self.workspace(&request.workspace).await?,
-            self.known_user(&request.user)?,
-        );
-        let place = workspace.clone();
+        let store = self.store.clone();
+        let request = request.into_inner();
+        let workspace = self.workspace(&request.workspace).await?;
+        let user = self.known_user(&request.user)?;
+        let role_workspace = workspace.clone();
         let set = async move {
             store
-                .set_role(&request.user, &place, request.role())
+                .set_role(&request.user, &role_workspace, request.role())
                 .await
                 .or_unavailable()
         };
@@ -141,10 +139,8 @@ impl People for Leader {
         &self,
         request: Request<CreateTicketRequest>,
     ) -> Reply<CreateTicketResponse> {
-        let (principal, headers) = (
-            auth::user(&request)?,
-            request.metadata().clone().into_headers(),
-        );
+        let principal = auth::user(&request)?;
+        let headers = request.metadata().clone().into_headers();
         if principal.service_account {
             principal.require_admin("make a token for a service account")?;
         }
@@ -158,7 +154,8 @@ impl People for Leader {
     }
 
     async fn list_tokens(&self, request: Request<ListTokensRequest>) -> Reply<ListTokensResponse> {
-        let (principal, wanted) = (auth::user(&request)?, &request.get_ref().user);
+        let principal = auth::user(&request)?;
+        let wanted = &request.get_ref().user;
         let is_listed = |token: &&Token| {
             (principal.admin || token.user == principal.name)
                 && (wanted.is_empty() || token.user == *wanted)
@@ -179,11 +176,12 @@ impl People for Leader {
         &self,
         request: Request<RevokeTokenRequest>,
     ) -> Reply<RevokeTokenResponse> {
-        let (principal, directory) = (auth::user(&request)?, self.people.now());
-        let found = directory.tokens.iter().find(|(_, it)| {
-            it.id == request.get_ref().id && (principal.admin || it.user == principal.name)
+        let principal = auth::user(&request)?;
+        let directory = self.people.now();
+        let found = directory.tokens.iter().find(|(_, token)| {
+            token.id == request.get_ref().id && (principal.admin || token.user == principal.name)
         });
-        // It may be the secret that was given by mistake, so it is not repeated.
+        // The id may be a secret that was given by mistake, so the message does not repeat it.
         let unknown = || {
             refuse(
                 Code::NotFound,
@@ -192,6 +190,7 @@ impl People for Leader {
             )
         };
         let (_, token) = found.ok_or_else(unknown)?;
+
         let revoked = self.revoke_with_descendants(&token.id).await?;
         let others = revoked.iter().filter(|other| other.id != token.id);
         let mut notes: Vec<_> = others
@@ -209,33 +208,28 @@ impl People for Leader {
     }
 
     async fn list_audit(&self, request: Request<ListAuditRequest>) -> Reply<ListAuditResponse> {
-        let (
-            principal,
-            ListAuditRequest {
-                workspace,
-                user,
-                before,
-                page_size,
-                all_workspaces,
-            },
-        ) = (auth::user(&request)?, request.into_inner());
+        let principal = auth::user(&request)?;
+        let ListAuditRequest {
+            workspace,
+            user,
+            before,
+            page_size,
+            all_workspaces,
+        } = request.into_inner();
         let workspace = self.workspace(&workspace).await?;
-        let (before, limit) = (
-            if before == 0 { i64::MAX } else { before },
-            if page_size == 0 {
-                100
-            } else {
-                page_size.min(1000)
-            },
-        );
-        let workspaces = [
-            workspace.as_str(),
-            if principal.admin { "" } else { &workspace },
-        ];
-        let workspaces = if all_workspaces && principal.admin {
+        let before = if before == 0 { i64::MAX } else { before };
+        let limit = if page_size == 0 {
+            100
+        } else {
+            page_size.min(1000)
+        };
+        // Changes to the server itself are listed under the empty workspace, and only admins see them.
+        let workspaces = if !principal.admin {
+            Some([workspace.as_str(), workspace.as_str()])
+        } else if all_workspaces {
             None
         } else {
-            Some(workspaces)
+            Some([workspace.as_str(), ""])
         };
         let entries = self
             .store
@@ -252,7 +246,10 @@ fn check_account(UnixAccount { uid, gid, groups }: &UnixAccount) -> Result<(), S
             .into_iter()
             .chain(groups)
             .all(|id| *id != u32::MAX);
-    is_valid
-        .then_some(())
-        .ok_or_else(|| invalid("an account has up to 1000 groups, and ids below 4294967295"))
+    if !is_valid {
+        return Err(invalid(
+            "an account has up to 1000 groups, and ids below 4294967295",
+        ));
+    }
+    Ok(())
 }

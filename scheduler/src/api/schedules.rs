@@ -17,14 +17,13 @@ use crate::{
 #[tonic::async_trait]
 impl Schedules for Leader {
     async fn put_schedule(&self, request: Request<PutScheduleRequest>) -> Reply<Schedule> {
-        let (
-            principal,
-            PutScheduleRequest {
-                workspace,
-                schedule,
-            },
-        ) = (auth::user(&request)?, request.into_inner());
-        let (workspace, now) = (self.workspace(&workspace).await?, unix_millis());
+        let principal = auth::user(&request)?;
+        let PutScheduleRequest {
+            workspace,
+            schedule,
+        } = request.into_inner();
+        let workspace = self.workspace(&workspace).await?;
+        let now = unix_millis();
         let schedule = schedule.ok_or_else(|| invalid("the request has no schedule"))?;
         let mut schedule = Schedule {
             owner: principal.name.clone(),
@@ -51,6 +50,7 @@ impl Schedules for Leader {
                     .await?,
             );
         }
+
         let trial = firing(&workspace, &schedule, now, String::new());
         self.validate(
             schedule.owner.clone(),
@@ -58,14 +58,14 @@ impl Schedules for Leader {
             schedules::origin_of(&schedule),
         )
         .await?;
-        let _turn = self.schedules.lock.lock().await;
-        if let Some((_, old)) = self
+
+        let _guard = self.schedules.lock.lock().await;
+        let mut existing = self
             .store
             .schedules(Some(&workspace), Some(&schedule.name))
             .await
-            .or_unavailable()?
-            .pop()
-        {
+            .or_unavailable()?;
+        if let Some((_, old)) = existing.pop() {
             principal.require_own(
                 &workspace,
                 &old.owner,
@@ -75,16 +75,16 @@ impl Schedules for Leader {
             if old.trigger == schedule.trigger && !old.disabled {
                 schedule.fired_until = old.fired_until;
             }
-            (schedule.created_at, schedule.last_run) = (old.created_at, old.last_run);
+            schedule.created_at = old.created_at;
+            schedule.last_run = old.last_run;
         }
-        self.keep_schedule(&workspace, schedule).await
+        self.store_schedule(&workspace, schedule).await
     }
 
     async fn get_schedule(&self, request: Request<ScheduleName>) -> Reply<Schedule> {
         let ScheduleName { workspace, name } = request.into_inner();
-        Ok(Response::new(view(
-            self.schedule(&workspace, &name).await?.1,
-        )))
+        let (_, schedule) = self.schedule(&workspace, &name).await?;
+        Ok(Response::new(view(schedule)))
     }
 
     async fn list_schedules(
@@ -110,48 +110,37 @@ impl Schedules for Leader {
     }
 
     async fn enable_schedule(&self, request: Request<EnableScheduleRequest>) -> Reply<Schedule> {
-        let (
-            principal,
-            EnableScheduleRequest {
-                workspace,
-                name,
-                disable,
-            },
-        ) = (auth::user(&request)?, request.into_inner());
-        let _turn = self.schedules.lock.lock().await;
+        let principal = auth::user(&request)?;
+        let EnableScheduleRequest {
+            workspace,
+            name,
+            disable,
+        } = request.into_inner();
+        let _guard = self.schedules.lock.lock().await;
         let (workspace, old) = self.own_schedule(&principal, &workspace, &name).await?;
         let fired_until = if old.disabled {
             unix_millis().max(old.fired_until)
         } else {
             old.fired_until
         };
-        self.keep_schedule(
-            &workspace,
-            Schedule {
-                disabled: disable,
-                fired_until,
-                ..old
-            },
-        )
-        .await
+        let schedule = Schedule {
+            disabled: disable,
+            fired_until,
+            ..old
+        };
+        self.store_schedule(&workspace, schedule).await
     }
 
     async fn trigger_schedule(&self, request: Request<TriggerScheduleRequest>) -> Reply<Run> {
-        let (
-            principal,
-            TriggerScheduleRequest {
-                workspace,
-                name,
-                idempotency_key,
-            },
-        ) = (auth::user(&request)?, request.into_inner());
+        let principal = auth::user(&request)?;
+        let TriggerScheduleRequest {
+            workspace,
+            name,
+            idempotency_key,
+        } = request.into_inner();
         let (workspace, schedule) = self.own_schedule(&principal, &workspace, &name).await?;
-        let id = self
-            .fire(
-                &schedule,
-                firing(&workspace, &schedule, unix_millis(), idempotency_key),
-            )
-            .await?;
+        let submission = firing(&workspace, &schedule, unix_millis(), idempotency_key);
+        let id = self.fire(&schedule, submission).await?;
         let mut run = self.store.run(id).await.or_unavailable()?;
         Ok(Response::new(self.view_run(&mut run).await?))
     }
@@ -160,9 +149,9 @@ impl Schedules for Leader {
         &self,
         request: Request<ScheduleName>,
     ) -> Reply<DeleteScheduleResponse> {
-        let (principal, ScheduleName { workspace, name }) =
-            (auth::user(&request)?, request.into_inner());
-        let _turn = self.schedules.lock.lock().await;
+        let principal = auth::user(&request)?;
+        let ScheduleName { workspace, name } = request.into_inner();
+        let _guard = self.schedules.lock.lock().await;
         let (workspace, _) = self.own_schedule(&principal, &workspace, &name).await?;
         self.store
             .delete_schedule(&workspace, &name)
@@ -174,7 +163,7 @@ impl Schedules for Leader {
 }
 
 impl Leader {
-    /// With its workspace's name.
+    /// Returns the workspace's name and the schedule.
     async fn schedule(&self, workspace: &str, name: &str) -> Result<(String, Schedule), Status> {
         let workspace = self.workspace(workspace).await?;
         let mut found = self
@@ -198,29 +187,25 @@ impl Leader {
         name: &str,
     ) -> Result<(String, Schedule), Status> {
         let (workspace, schedule) = self.schedule(workspace, name).await?;
-        principal
-            .require_own(&workspace, &schedule.owner, &format!("the schedule {name}"))
-            .map(|()| (workspace, schedule))
+        principal.require_own(&workspace, &schedule.owner, &format!("the schedule {name}"))?;
+        Ok((workspace, schedule))
     }
 
     pub(super) async fn disable_schedules_of(&self, owner: &str) -> Result<(), Status> {
-        let _turn = self.schedules.lock.lock().await;
+        let _guard = self.schedules.lock.lock().await;
         for (workspace, schedule) in self.store.schedules(None, None).await.or_unavailable()? {
             if schedule.owner == owner && !schedule.disabled {
-                self.keep_schedule(
-                    &workspace,
-                    Schedule {
-                        disabled: true,
-                        ..schedule
-                    },
-                )
-                .await?;
+                let disabled = Schedule {
+                    disabled: true,
+                    ..schedule
+                };
+                self.store_schedule(&workspace, disabled).await?;
             }
         }
         Ok(())
     }
 
-    async fn keep_schedule(&self, workspace: &str, schedule: Schedule) -> Reply<Schedule> {
+    async fn store_schedule(&self, workspace: &str, schedule: Schedule) -> Reply<Schedule> {
         self.store
             .put_schedule(workspace, &schedule)
             .await
@@ -231,10 +216,10 @@ impl Leader {
 }
 
 fn view(schedule: Schedule) -> Schedule {
-    let next_at = times(&schedule)
-        .ok()
-        .filter(|_| !schedule.disabled)
-        .and_then(|times| times.next_after(schedule.fired_until));
+    let next_at = match times(&schedule) {
+        Ok(times) if !schedule.disabled => times.next_after(schedule.fired_until),
+        _ => None,
+    };
     Schedule {
         next_at: next_at.unwrap_or(0),
         ..schedule

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use runyard_proto::{refusal::refuse, secrets_server::Secrets, *};
 use runyard_spec::names;
-use tonic::{Code, Request, Response};
+use tonic::{Code, Request, Response, Status};
 
 use super::Reply;
 use crate::{
@@ -20,16 +20,14 @@ use crate::{
 #[tonic::async_trait]
 impl Secrets for Leader {
     async fn set_secret(&self, request: Request<SetSecretRequest>) -> Reply<Secret> {
-        let (
-            principal,
-            SetSecretRequest {
-                workspace,
-                name,
-                value,
-                add_users,
-                remove_users,
-            },
-        ) = (auth::user(&request)?, request.into_inner());
+        let principal = auth::user(&request)?;
+        let SetSecretRequest {
+            workspace,
+            name,
+            value,
+            add_users,
+            remove_users,
+        } = request.into_inner();
         let workspace = self.workspace(&workspace).await?;
         names::secret(&name).map_err(invalid)?;
         if value.as_ref().is_some_and(|value| {
@@ -39,11 +37,13 @@ impl Secrets for Leader {
                 "a secret is text of 1 to {MAX_VALUE_BYTES} bytes, with no NUL in it"
             )));
         }
-        add_users
-            .iter()
-            .filter(|user| *user != EVERYONE)
-            .try_for_each(|user| self.known_user(user).map(drop))?;
-        let _turn = self.settings_lock.lock().await;
+        for user in &add_users {
+            if user != EVERYONE {
+                self.known_user(user)?;
+            }
+        }
+
+        let _guard = self.settings_lock.lock().await;
         let (mut secret, mut sealed) = match self.secret(&workspace, &name).await {
             Err(status) if status.code() == Code::NotFound && value.is_some() => (
                 Secret {
@@ -62,44 +62,12 @@ impl Secrets for Leader {
                 .map_err(vault_failure)?;
             // The former owner's jobs must go on working.
             let former = std::mem::replace(&mut secret.owner, principal.name.clone());
-            secret
-                .users
-                .extend((former != principal.name).then_some(former));
+            if former != principal.name {
+                secret.users.push(former);
+            }
         }
-        if let Some(user) = remove_users
-            .iter()
-            .find(|user| !secret.users.contains(user))
-        {
-            let hint = "`runyard secret list` shows with whom it is; to keep one out of `*`, unshare that and name the others";
-            return Err(refuse(
-                Code::FailedPrecondition,
-                format!("{name} is not shared with {user} by name"),
-                hint,
-            ));
-        }
-        // An admin could otherwise read any secret by running a job.
-        if !add_users.is_empty() && secret.owner != principal.name {
-            let message = format!(
-                "only its owner, {}, can say who may use {name}",
-                secret.owner
-            );
-            return Err(refuse(
-                Code::PermissionDenied,
-                message,
-                "an admin can delete it, or give it a new value",
-            ));
-        }
-        let users: BTreeSet<_> = secret
-            .users
-            .into_iter()
-            .chain(add_users)
-            .filter(|user| !remove_users.contains(user))
-            .collect();
-        let secret = Secret {
-            users: users.into_iter().collect(),
-            updated_at: unix_millis(),
-            ..secret
-        };
+        change_sharing(&mut secret, &principal, add_users, &remove_users)?;
+        secret.updated_at = unix_millis();
         self.store
             .put_secret(&workspace, &secret, &sealed)
             .await
@@ -111,9 +79,10 @@ impl Secrets for Leader {
         &self,
         request: Request<ListSecretsRequest>,
     ) -> Reply<ListSecretsResponse> {
+        let workspace = self.workspace(&request.get_ref().workspace).await?;
         let all = self
             .store
-            .secrets(&self.workspace(&request.get_ref().workspace).await?, None)
+            .secrets(&workspace, None)
             .await
             .or_unavailable()?;
         Ok(Response::new(ListSecretsResponse {
@@ -125,17 +94,12 @@ impl Secrets for Leader {
         &self,
         request: Request<DeleteSecretRequest>,
     ) -> Reply<DeleteSecretResponse> {
-        let (principal, DeleteSecretRequest { workspace, name }) =
-            (auth::user(&request)?, request.into_inner());
-        let (workspace, _turn) = (
-            self.workspace(&workspace).await?,
-            self.settings_lock.lock().await,
-        );
-        principal.require_own(
-            &workspace,
-            &self.secret(&workspace, &name).await?.0.owner,
-            &format!("the secret {name}"),
-        )?;
+        let principal = auth::user(&request)?;
+        let DeleteSecretRequest { workspace, name } = request.into_inner();
+        let workspace = self.workspace(&workspace).await?;
+        let _guard = self.settings_lock.lock().await;
+        let (secret, _) = self.secret(&workspace, &name).await?;
+        principal.require_own(&workspace, &secret.owner, &format!("the secret {name}"))?;
         self.require_unneeded(Needed::Secret {
             workspace: &workspace,
             name: &name,
@@ -147,4 +111,45 @@ impl Secrets for Leader {
             .or_unavailable()?;
         Ok(Response::new(DeleteSecretResponse {}))
     }
+}
+
+fn change_sharing(
+    secret: &mut Secret,
+    principal: &auth::Principal,
+    add_users: Vec<String>,
+    remove_users: &[String],
+) -> Result<(), Status> {
+    let name = &secret.name;
+    if let Some(user) = remove_users
+        .iter()
+        .find(|user| !secret.users.contains(user))
+    {
+        let hint = "`runyard secret list` shows with whom it is; to keep one out of `*`, unshare that and name the others";
+        return Err(refuse(
+            Code::FailedPrecondition,
+            format!("{name} is not shared with {user} by name"),
+            hint,
+        ));
+    }
+    // An admin could otherwise read any secret by running a job.
+    if !add_users.is_empty() && secret.owner != principal.name {
+        let message = format!(
+            "only its owner, {}, can say who may use {name}",
+            secret.owner
+        );
+        return Err(refuse(
+            Code::PermissionDenied,
+            message,
+            "an admin can delete it, or give it a new value",
+        ));
+    }
+
+    let users: BTreeSet<_> = secret
+        .users
+        .drain(..)
+        .chain(add_users)
+        .filter(|user| !remove_users.contains(user))
+        .collect();
+    secret.users = users.into_iter().collect();
+    Ok(())
 }

@@ -39,7 +39,8 @@ impl Server for Leader {
     }
 
     async fn stop_server(&self, request: Request<StopServerRequest>) -> Reply<StopServerResponse> {
-        let (leader, force) = (self.clone(), request.get_ref().force);
+        let leader = self.clone();
+        let force = request.get_ref().force;
         // On a task of its own, so that a caller who hangs up does not leave the scheduler halted but alive.
         let stopping = tokio::spawn(async move { leader.stop(force).await });
         stopping
@@ -55,7 +56,7 @@ impl Server for Leader {
                 .replace_setting(origin::RESTORED_SETTING, "")
                 .await
                 .or_unavailable()?;
-            // The next term acts. This one must first answer, and add to the audit list.
+            // The next term is no longer inert. This term must first answer, and add to the audit list.
             let shutdown = self.shutdown.clone();
             self.spawn(async move {
                 tokio::time::sleep(TIME_TO_ANSWER).await;
@@ -69,32 +70,31 @@ impl Server for Leader {
         &self,
         _: Request<CollectGarbageRequest>,
     ) -> Reply<CollectGarbageResponse> {
-        let tidied = self
+        let collected = self
             .shutdown
             .run_until_cancelled(gc::collect(self, GcMode::Everything))
-            .await;
-        Ok(Response::new(
-            tidied
-                .ok_or_else(|| Status::unavailable("the scheduler is stopping"))?
-                .or_unavailable()?,
-        ))
+            .await
+            .ok_or_else(|| Status::unavailable("the scheduler is stopping"))?;
+        Ok(Response::new(collected.or_unavailable()?))
     }
 }
 
 impl Leader {
     async fn stop(&self, force: bool) -> Result<(), Status> {
-        // Its nodes and runs are the original's.
+        // An inert scheduler's nodes and runs belong to the installation that it was copied from.
         if self.inertia.is_some() {
             self.exit.cancel();
             return Ok(());
         }
-        self.planner.apply(Input::Halt { force }).await.map_err(|status| match status.code() {
-            Code::FailedPrecondition => {
-                let hint = "wait for them, cancel them with `--force`, or leave them running with `--keep-nodes`";
-                refuse(status.code(), status.message(), hint)
+
+        if let Err(status) = self.planner.apply(Input::Halt { force }).await {
+            if status.code() != Code::FailedPrecondition {
+                return Err(status);
             }
-            _ => status,
-        })?;
+            let hint = "wait for them, cancel them with `--force`, or leave them running with `--keep-nodes`";
+            return Err(refuse(status.code(), status.message(), hint));
+        }
+
         // A node that cannot be released now stays in the store, for the next start to release.
         let _then_exit = self.exit.clone().drop_guard();
         let computes = self

@@ -1,5 +1,7 @@
 //! The `Tunnels` service: who may reach what in a running command.
 
+use std::time::Duration;
+
 use futures::{StreamExt, TryStreamExt};
 use runyard_client::tunnel;
 use runyard_proto::{refusal::refuse, tunnel_opening::Target, tunnels_server::Tunnels, *};
@@ -17,6 +19,9 @@ use crate::{
     tunnel_pool::{INTERACTIVE_TIMEOUT, RankAddress, Tunnel},
 };
 
+/// How long a tunnel that closed without any data waits for the agent to say why.
+const ENDING_TIMEOUT: Duration = Duration::from_millis(200);
+
 impl Leader {
     /// Not even an admin gets in as somebody else, since a command has its owner's secrets.
     async fn run_to_enter(
@@ -27,12 +32,11 @@ impl Leader {
     ) -> Result<StoredRun, Status> {
         let run = match place.instance.as_str() {
             "" => {
-                principal.require(
-                    Role::Viewer,
-                    Some(&place.workspace)
-                        .filter(|it| !it.is_empty())
-                        .map_or(crate::store::DEFAULT_WORKSPACE, |it| it),
-                )?;
+                let workspace = match place.workspace.as_str() {
+                    "" => crate::store::DEFAULT_WORKSPACE,
+                    named => named,
+                };
+                principal.require(Role::Viewer, workspace)?;
                 self.stored_run(&place.workspace, &place.run).await?
             }
             name => self.run_of_instance(principal, name).await?,
@@ -50,18 +54,34 @@ impl Leader {
 
     async fn running_at(&self, run: &StoredRun, rank: u32) -> Result<RankAddress, Status> {
         run.check_rank(LogStream::System, rank)?;
-        let (name, hint) = (
-            &run.state.name,
-            format!("see `runyard job show -n {}`", run.state.name),
-        );
-        let idle = || {
+        self.address_of(run.state.id, rank).await?.ok_or_else(|| {
+            let name = &run.state.name;
             refuse(
                 Code::FailedPrecondition,
                 format!("the command of {name} is not running"),
-                hint,
+                format!("see `runyard job show -n {name}`"),
             )
+        })
+    }
+
+    async fn audit_shell(
+        &self,
+        principal: &Principal,
+        place: &Place,
+        entered: &Result<StoredRun, Status>,
+    ) {
+        let (workspace, code) = match entered {
+            Ok(run) => (run.workspace.clone(), Code::Ok),
+            Err(status) => (String::new(), status.code()),
         };
-        self.address_of(run.state.id, rank).await?.ok_or_else(idle)
+        let entry = AuditEntry {
+            user: principal.name.clone(),
+            action: "OpenTunnel".into(),
+            target: format!("{}{}", place.instance, place.run),
+            workspace,
+            ..AuditEntry::default()
+        };
+        auth::audit(self, entry, code).await;
     }
 }
 
@@ -70,10 +90,8 @@ impl Tunnels for Leader {
     type OpenTunnelStream = Stream<TunnelFrame>;
 
     async fn open_page(&self, request: Request<OpenPageRequest>) -> Reply<OpenPageResponse> {
-        let (principal, headers) = (
-            auth::user(&request)?,
-            request.metadata().clone().into_headers(),
-        );
+        let principal = auth::user(&request)?;
+        let headers = request.metadata().clone().into_headers();
         let OpenPageRequest { place, service } = request.into_inner();
         let place = place.ok_or_else(|| invalid("the request has no `place`"))?;
         let run = self.run_to_enter(&principal, &place, true).await?;
@@ -102,10 +120,8 @@ impl Tunnels for Leader {
         &self,
         request: Request<Streaming<TunnelFrame>>,
     ) -> Reply<Self::OpenTunnelStream> {
-        let (principal, headers) = (
-            auth::user(&request)?,
-            request.metadata().clone().into_headers(),
-        );
+        let principal = auth::user(&request)?;
+        let headers = request.metadata().clone().into_headers();
         let mut incoming = request.into_inner();
         let opening = incoming
             .message()
@@ -119,26 +135,10 @@ impl Tunnels for Leader {
                 "the first frame needs `open`, with `place`, and `shell` or `port`",
             ));
         };
+
         let entered = self.run_to_enter(&principal, &place, false).await;
         if matches!(target, Target::Shell(_)) {
-            let (target, workspace) = (
-                format!("{}{}", place.instance, place.run),
-                entered.as_ref().map(|run| run.workspace.clone()),
-            );
-            let (user, action) = (principal.name.clone(), "OpenTunnel".into());
-            let entry = AuditEntry {
-                user,
-                action,
-                target,
-                workspace: workspace.unwrap_or_default(),
-                ..<_>::default()
-            };
-            auth::audit(
-                self,
-                entry,
-                entered.as_ref().map_or_else(Status::code, |_| Code::Ok),
-            )
-            .await;
+            self.audit_shell(&principal, &place, &entered).await;
         }
         let run = entered?;
         let address = self.running_at(&run, place.node).await?;
@@ -146,19 +146,18 @@ impl Tunnels for Leader {
             .tunnel_pool
             .open_within(INTERACTIVE_TIMEOUT, &address, target)
             .await?;
-        let (leader, (outgoing, answer)) = (self.clone(), tunnel::frames());
+
+        let leader = self.clone();
+        let (outgoing, mut answer) = tunnel::frames();
         let instance = run
             .job
             .keeper()
             .map(|keeper| keeper.instance.clone())
             .unwrap_or_default();
-        let until_revoked = auth::until_revoked(
-            self.0.clone(),
-            auth::presented(&headers)
-                .map(auth::hash_token)
-                .unwrap_or_default(),
-            run.workspace,
-        );
+        let token_hash = auth::presented(&headers)
+            .map(auth::hash_token)
+            .unwrap_or_default();
+        let until_revoked = auth::until_revoked(self.0.clone(), token_hash, run.workspace);
         let incoming = incoming.inspect_ok(move |_| leader.instances.note_use(&instance));
         self.spawn(async move {
             tokio::select! {
@@ -166,13 +165,17 @@ impl Tunnels for Leader {
                 () = until_revoked => {}
             }
         });
+
         // The end of the data is held back until it is known that something was reached at all.
         Ok(Response::new(Box::pin(async_stream::try_stream! {
-            let (mut answer, mut ending, mut has_data) = (answer, Some(ending), false);
+            let mut ending = Some(ending);
+            let mut has_data = false;
             while let Some(frame) = answer.next().await {
                 has_data |= !frame.data.is_empty();
-                if let Some(ending) = ending.take_if(|_| frame.end && !has_data)
-                    && let Ok(Ok(ended)) = tokio::time::timeout(std::time::Duration::from_millis(200), ending).await
+                if frame.end
+                    && !has_data
+                    && let Some(ending) = ending.take()
+                    && let Ok(Ok(ended)) = tokio::time::timeout(ENDING_TIMEOUT, ending).await
                 {
                     ended?;
                 }

@@ -42,6 +42,7 @@ impl Webhooks for Leader {
                 runyard_spec::suggest(unknown, EVENTS),
             ));
         }
+
         let events = EVENTS
             .map(String::from)
             .into_iter()
@@ -54,14 +55,11 @@ impl Webhooks for Leader {
             signed: !signing_key.is_empty(),
             ..Webhook::default()
         };
-        let address = serde_json::to_vec(&WebhookTarget { url, signing_key }).or_unavailable()?;
-        let sealed = encryption::seal(
-            self,
-            &webhooks::associated_data(&workspace, &webhook.name),
-            &address,
-        )
-        .await
-        .map_err(vault_failure)?;
+        let target = serde_json::to_vec(&WebhookTarget { url, signing_key }).or_unavailable()?;
+        let associated_data = webhooks::associated_data(&workspace, &webhook.name);
+        let sealed = encryption::seal(self, &associated_data, &target)
+            .await
+            .map_err(vault_failure)?;
         self.store
             .put_webhook(&workspace, &webhook, &sealed)
             .await
@@ -74,10 +72,8 @@ impl Webhooks for Leader {
         &self,
         request: Request<ListWebhooksRequest>,
     ) -> Reply<ListWebhooksResponse> {
-        let (workspace, mut webhooks) = (
-            self.workspace(&request.get_ref().workspace).await?,
-            Vec::new(),
-        );
+        let workspace = self.workspace(&request.get_ref().workspace).await?;
+        let mut webhooks = Vec::new();
         for (webhook, _) in self
             .store
             .webhooks(&workspace, None)
@@ -112,16 +108,12 @@ impl Webhooks for Leader {
                 "check the URL",
             )
         };
-        webhooks::send(
-            self,
-            &Delivery {
-                workspace,
-                webhook,
-                ..event
-            },
-        )
-        .await
-        .map_err(failed)?;
+        let delivery = Delivery {
+            workspace,
+            webhook,
+            ..event
+        };
+        webhooks::send(self, &delivery).await.map_err(failed)?;
         Ok(Response::new(TestWebhookResponse {}))
     }
 
@@ -136,26 +128,25 @@ impl Webhooks for Leader {
 }
 
 impl Leader {
-    /// The names of its workspace and of itself.
+    /// Checks that the webhook exists. Returns its workspace's name and its own.
     async fn known_webhook(
         &self,
         WebhookName { workspace, name }: WebhookName,
     ) -> Result<(String, String), Status> {
         let workspace = self.workspace(&workspace).await?;
         names::asset(&name).map_err(invalid)?;
-        match self
+        let found = self
             .store
             .webhooks(&workspace, Some(&name))
             .await
-            .or_unavailable()?
-            .is_empty()
-        {
-            true => Err(refuse(
+            .or_unavailable()?;
+        if found.is_empty() {
+            return Err(refuse(
                 Code::NotFound,
                 format!("there is no webhook named {name}"),
                 "see `runyard webhook list`",
-            )),
-            false => Ok((workspace, name)),
+            ));
         }
+        Ok((workspace, name))
     }
 }

@@ -30,27 +30,19 @@ impl Workspaces for Leader {
 
     async fn get_workspace(&self, request: Request<GetWorkspaceRequest>) -> Reply<Workspace> {
         let name = self.workspace(&request.get_ref().name).await?;
-        Ok(Response::new(shown(
-            self.store
-                .workspaces(Some(&name))
-                .await
-                .or_unavailable()?
-                .pop()
-                .unwrap_or_default(),
-        )))
+        let mut found = self.store.workspaces(Some(&name)).await.or_unavailable()?;
+        Ok(Response::new(shown(found.pop().unwrap_or_default())))
     }
 
     async fn list_workspaces(
         &self,
         request: Request<ListWorkspacesRequest>,
     ) -> Reply<ListWorkspacesResponse> {
-        let (principal, all) = (
-            auth::user(&request)?,
-            self.store.workspaces(None).await.or_unavailable()?,
-        );
+        let principal = auth::user(&request)?;
+        let all = self.store.workspaces(None).await.or_unavailable()?;
         let workspaces = all
             .into_iter()
-            .filter(|it| principal.role_in(&it.name) >= Role::Viewer)
+            .filter(|workspace| principal.role_in(&workspace.name) >= Role::Viewer)
             .map(shown)
             .collect();
         Ok(Response::new(ListWorkspacesResponse { workspaces }))
@@ -71,13 +63,13 @@ impl Workspaces for Leader {
         crate::gc::collect(self, crate::blobs::GcMode::Indexed)
             .await
             .or_unavailable()?;
-        // Its roles go with it.
-        let (store, deleted) = (self.store.clone(), name.clone());
-        if !auth::Users::change(&self.0, async move {
-            store.delete_workspace(&deleted).await.or_unavailable()
-        })
-        .await?
-        {
+
+        // The workspace's roles are deleted with it.
+        let store = self.store.clone();
+        let workspace = name.clone();
+        let delete = async move { store.delete_workspace(&workspace).await.or_unavailable() };
+        let is_deleted = auth::Users::change(&self.0, delete).await?;
+        if !is_deleted {
             let hint = "only an empty workspace can be deleted, so that no work is lost by a slip";
             return Err(refuse(
                 Code::FailedPrecondition,
@@ -92,11 +84,10 @@ impl Workspaces for Leader {
     }
 
     async fn put_datastore(&self, request: Request<PutDatastoreRequest>) -> Reply<Datastore> {
-        let (principal, request) = (auth::user(&request)?, request.into_inner());
-        let (workspace, datastore) = (
-            self.workspace(&request.workspace).await?,
-            request.datastore.unwrap_or_default(),
-        );
+        let principal = auth::user(&request)?;
+        let request = request.into_inner();
+        let workspace = self.workspace(&request.workspace).await?;
+        let mut datastore = request.datastore.unwrap_or_default();
         check::datastore(&datastore).map_err(invalid)?;
         if datastore.r#type() == DatastoreType::Folder {
             principal.require_admin("make a datastore of a folder on the nodes")?;
@@ -113,16 +104,16 @@ impl Workspaces for Leader {
                 &format!("the datastore {}", old.name),
             )?;
         }
-        // The file in a repository usually has no secrets.
-        let is_same = |old: &Datastore| {
-            (&old.location, &old.settings) == (&datastore.location, &datastore.settings)
-        };
-        let old = old.filter(|old| is_same(old) && datastore.credentials.is_empty());
-        let mut datastore = Datastore {
-            credentials: old.map_or(datastore.credentials, |old| old.credentials),
-            owner: principal.name.clone(),
-            ..datastore
-        };
+
+        // A datastore's file in a repository usually has no secrets, so putting it again keeps the stored ones.
+        if let Some(old) = old
+            && old.location == datastore.location
+            && old.settings == datastore.settings
+            && datastore.credentials.is_empty()
+        {
+            datastore.credentials = old.credentials;
+        }
+        datastore.owner = principal.name.clone();
         credentials::seal_keys(self.keys(), &workspace, &mut datastore)
             .await
             .map_err(vault_failure)?;
@@ -136,19 +127,17 @@ impl Workspaces for Leader {
 
     async fn get_datastore(&self, request: Request<GetDatastoreRequest>) -> Reply<Datastore> {
         let GetDatastoreRequest { workspace, name } = request.into_inner();
-        Ok(Response::new(without_secrets(
-            self.datastore(&self.workspace(&workspace).await?, &name)
-                .await?,
-        )))
+        let workspace = self.workspace(&workspace).await?;
+        let datastore = self.datastore(&workspace, &name).await?;
+        Ok(Response::new(without_secrets(datastore)))
     }
 
     async fn list_datastores(
         &self,
         request: Request<ListDatastoresRequest>,
     ) -> Reply<ListDatastoresResponse> {
-        let datastores = self
-            .datastores(&self.workspace(&request.get_ref().workspace).await?)
-            .await?;
+        let workspace = self.workspace(&request.get_ref().workspace).await?;
+        let datastores = self.datastores(&workspace).await?;
         Ok(Response::new(ListDatastoresResponse {
             datastores: datastores.into_iter().map(without_secrets).collect(),
         }))
@@ -158,8 +147,8 @@ impl Workspaces for Leader {
         &self,
         request: Request<GetDatastoreRequest>,
     ) -> Reply<DeleteDatastoreResponse> {
-        let (principal, GetDatastoreRequest { workspace, name }) =
-            (auth::user(&request)?, request.into_inner());
+        let principal = auth::user(&request)?;
+        let GetDatastoreRequest { workspace, name } = request.into_inner();
         let workspace = self.workspace(&workspace).await?;
         let datastore = self.datastore(&workspace, &name).await?;
         principal.require_own(
@@ -210,6 +199,7 @@ impl Workspaces for Leader {
                 "copy the files there with your usual tools",
             ));
         }
+
         let folder = uri::relative_path(&path).map_err(invalid)?;
         let (manifest, _pins) = self.checked_manifest(&content.unwrap_or_default()).await?;
         let entries = manifest.into_entries();
@@ -253,10 +243,11 @@ fn shown(workspace: Workspace) -> Workspace {
 }
 
 fn without_secrets(mut datastore: Datastore) -> Datastore {
-    datastore.credentials.values_mut().for_each(String::clear);
-    datastore
-        .settings
-        .values_mut()
-        .for_each(|value| *value = text::without_secrets(value));
+    for value in datastore.credentials.values_mut() {
+        value.clear();
+    }
+    for value in datastore.settings.values_mut() {
+        *value = text::without_secrets(value);
+    }
     datastore
 }

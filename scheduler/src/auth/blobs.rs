@@ -24,7 +24,7 @@ pub(crate) async fn blob_access(shared: &Shared, caller: &Caller) -> Result<Acce
         .await
         .or_unavailable()?
         .into_iter()
-        .map(|it| it.name)
+        .map(|workspace| workspace.name)
         .collect();
     // With one workspace, an upload can be for no other. That spares a second write when it is named there.
     if let [only] = &all[..] {
@@ -60,12 +60,12 @@ pub(crate) async fn blob_access(shared: &Shared, caller: &Caller) -> Result<Acce
 pub(super) fn manifests_in(request: &mut DynamicMessage) -> Vec<String> {
     let mut hashes = Vec::new();
     reflect::visit_messages(request, &mut |message| {
-        if message.descriptor().name() == "Content" {
-            let hash = message.get_field_by_name("manifest");
-            hashes.extend(
-                hash.and_then(|hash| hash.as_str().map(str::to_owned))
-                    .filter(|hash| !hash.is_empty()),
-            );
+        if message.descriptor().name() == "Content"
+            && let Some(field) = message.get_field_by_name("manifest")
+            && let Some(hash) = field.as_str()
+            && !hash.is_empty()
+        {
+            hashes.push(hash.to_owned());
         }
     });
     hashes
@@ -133,8 +133,9 @@ impl Leader {
             .grant(&access, workspace, hashes)
             .await
             .or_unavailable()?;
-        unreadable
-            .first()
-            .map_or(Ok(()), |hash| Err(not_uploaded(hash)))
+        match unreadable.first() {
+            Some(hash) => Err(not_uploaded(hash)),
+            None => Ok(()),
+        }
     }
 }

@@ -56,21 +56,20 @@ pub(crate) async fn require_token(
     tokio::select! {
         biased;
         response = pass_on(&shared, request, next) => response.unwrap_or_else(refuse),
-        // A call that waits for a store which is away should hear that, and not of a broken connection.
+        // A call that waits for an unreachable store should fail with that reason, not with a broken connection.
         failure = shared.failed() => failure.into_http(),
     }
 }
 
 async fn pass_on(shared: &Arc<Shared>, request: Request, next: Next) -> Result<Response, Status> {
     let (mut head, mut body) = request.into_parts();
-    // Before its token is looked at, since an agent that is not known would take itself for removed.
-    if let Some(why) = shared
-        .inertia
-        .as_ref()
-        .filter(|_| head.uri.path().starts_with("/runyard.v1.Agents/"))
+    // Comes before authentication, since an agent whose token is refused concludes that its node was removed.
+    if let Some(why) = &shared.inertia
+        && head.uri.path().starts_with("/runyard.v1.Agents/")
     {
         return Err(origin::refusal(Code::Unavailable, why));
     }
+
     let caller = identify(shared, &head.headers).await?;
     head.extensions.insert(caller.clone());
     let Some(name) = head
@@ -83,35 +82,37 @@ async fn pass_on(shared: &Arc<Shared>, request: Request, next: Next) -> Result<R
         admit(shared, &caller, Need::AnyUser, "")?;
         return Ok(next.run(Request::from_parts(head, body)).await);
     };
+
     let unknown =
         || Status::unimplemented("this scheduler has no such call; it may need upgrading");
-    let (need, changed) = rules::of(&name).ok_or_else(unknown)?;
-    if let Some(why) = shared
-        .inertia
-        .as_ref()
-        .filter(|_| !rules::is_allowed_while_inert(&name))
+    let (need, audited_fields) = rules::of(&name).ok_or_else(unknown)?;
+    if let Some(why) = &shared.inertia
+        && !rules::is_allowed_while_inert(&name)
     {
         return Err(origin::refusal(Code::FailedPrecondition, why));
     }
     let method = describe(&name).ok_or_else(unknown)?;
-    let (mut message, mut permit) = (None, None);
-    let is_read_here =
-        changed.is_some() || matches!(caller, Caller::User(_)) && !method.is_client_streaming();
-    if is_read_here || matches!(need, Need::In(..)) {
-        let (bytes, held) = shared.gate.read_body(&caller.name(), body).await?;
-        message = Some(
-            decode(&method, &bytes)
-                .ok_or_else(|| invalid("the request is not one plain message"))?,
-        );
-        (body, permit) = (bytes.into(), Some(held));
+
+    let is_in_workspace = matches!(need, Need::In(..));
+    let is_single_user_message = matches!(caller, Caller::User(_)) && !method.is_client_streaming();
+    let mut message = None;
+    let mut permit = None;
+    if audited_fields.is_some() || is_single_user_message || is_in_workspace {
+        let (bytes, body_permit) = shared.gate.read_body(&caller.name(), body).await?;
+        let decoded = decode(&method, &bytes)
+            .ok_or_else(|| invalid("the request is not one plain message"))?;
+        message = Some(decoded);
+        body = bytes.into();
+        permit = Some(body_permit);
     }
+
     let manifests = message.as_mut().map(manifests_in).unwrap_or_default();
     let field = |path: &str| message.as_ref().and_then(|message| field(message, path));
     let workspace = match need {
         Need::In(_, path) => field(path).unwrap_or(DEFAULT_WORKSPACE.into()),
         _ => String::new(),
     };
-    let hash = presented(&head.headers).map(hash_token).unwrap_or_default();
+    let token_hash = presented(&head.headers).map(hash_token).unwrap_or_default();
     let mut admitted = admit(shared, &caller, need, &workspace);
     if admitted.is_ok() {
         admitted = Leader(shared.clone())
@@ -119,16 +120,13 @@ async fn pass_on(shared: &Arc<Shared>, request: Request, next: Next) -> Result<R
             .await;
     }
     if admitted.is_ok()
-        && let Some(mut sealed) = message.clone().filter(|_| rules::stores_urls(&name))
+        && let Some(message) = &message
+        && rules::stores_urls(&name)
+        && let Some(sealed) = sealed_body(shared, &name, &caller, &workspace, message).await?
     {
-        let owner = owner_of_credentials(&name, &caller, &sealed);
-        if credentials::seal_urls(shared.keys(), (&workspace, &owner), &mut sealed)
-            .await
-            .map_err(vault_failure)?
-        {
-            body = encode(&sealed).into();
-        }
+        body = sealed;
     }
+
     let respond = async move |audit_entry: Option<AuditEntry>| {
         let _permit = permit;
         if let Some(entry) = audit_entry {
@@ -139,37 +137,52 @@ async fn pass_on(shared: &Arc<Shared>, request: Request, next: Next) -> Result<R
             Err(status) => status.into_http(),
         }
     };
-    if let Some(paths) = changed.filter(|_| field("validate_only").is_none()) {
+    if let Some(paths) = audited_fields
+        && field("validate_only").is_none()
+    {
+        let target: Vec<_> = paths.split_whitespace().filter_map(field).collect();
         let entry = AuditEntry {
             user: caller.name(),
             action: name.rsplit('/').next().unwrap_or_default().into(),
-            target: paths
-                .split_whitespace()
-                .filter_map(field)
-                .collect::<Vec<_>>()
-                .join(" "),
+            target: target.join(" "),
             workspace,
             ..AuditEntry::default()
         };
-        // On a task of its own, so that hanging up does not keep a change off the list.
-        return tokio::spawn(respond_and_audit(
-            shared.clone(),
-            respond(Some(entry.clone())),
-            entry,
-        ))
-        .await
-        .map_err(|error| Status::internal(error.to_string()));
+        let response = respond(Some(entry.clone()));
+        // On a task of its own, so that hanging up does not keep a change off the audit list.
+        let task = tokio::spawn(respond_and_audit(shared.clone(), response, entry));
+        return task
+            .await
+            .map_err(|error| Status::internal(error.to_string()));
     }
+
     let response = respond(None).await;
-    if matches!(need, Need::In(..)) && method.is_server_streaming() {
-        let until_revoked = people::until_revoked(shared.clone(), hash, workspace);
-        return Ok(response.map(|body| {
-            Body::new(StreamBody::new(
-                BodyStream::new(body).take_until(until_revoked),
-            ))
-        }));
+    if is_in_workspace && method.is_server_streaming() {
+        let revoked = people::until_revoked(shared.clone(), token_hash, workspace);
+        return Ok(response.map(|body| stream_until(body, revoked)));
     }
     Ok(response)
+}
+
+/// The request with the credentials in its URLs sealed. `None` if there is nothing to seal.
+async fn sealed_body(
+    shared: &Shared,
+    method: &str,
+    caller: &Caller,
+    workspace: &str,
+    request: &DynamicMessage,
+) -> Result<Option<Body>, Status> {
+    let mut sealed = request.clone();
+    let owner = owner_of_credentials(method, caller, request);
+    let has_changed = credentials::seal_urls(shared.keys(), (workspace, &owner), &mut sealed)
+        .await
+        .map_err(vault_failure)?;
+    Ok(has_changed.then(|| encode(&sealed).into()))
+}
+
+fn stream_until(body: Body, end: impl Future<Output = ()> + Send + 'static) -> Body {
+    let frames = BodyStream::new(body).take_until(end);
+    Body::new(StreamBody::new(frames))
 }
 
 async fn respond_and_audit(
@@ -247,7 +260,7 @@ pub(crate) fn describe(name: &str) -> Option<MethodDescriptor> {
     let (service, method) = name.split_once('/')?;
     API.get_service_by_name(&format!("runyard.v1.{service}"))?
         .methods()
-        .find(|it| it.name() == method)
+        .find(|candidate| candidate.name() == method)
 }
 
 /// The body must be exactly one uncompressed message, so that what is checked is what the method will read.
@@ -255,9 +268,10 @@ fn decode(method: &MethodDescriptor, body: &[u8]) -> Option<DynamicMessage> {
     let ([0, length @ ..], message) = body.split_first_chunk::<5>()? else {
         return None;
     };
-    DynamicMessage::decode(method.input(), message)
-        .ok()
-        .filter(|_| u32::from_be_bytes(*length) as usize == message.len())
+    if u32::from_be_bytes(*length) as usize != message.len() {
+        return None;
+    }
+    DynamicMessage::decode(method.input(), message).ok()
 }
 
 fn encode(message: &DynamicMessage) -> Vec<u8> {
@@ -265,7 +279,7 @@ fn encode(message: &DynamicMessage) -> Vec<u8> {
     [&[0][..], &(bytes.len() as u32).to_be_bytes(), &bytes].concat()
 }
 
-/// What is registered or deployed for others to run is theirs to use.
+/// Credentials in something that is registered or deployed for others to run are shared with them.
 fn owner_of_credentials(method: &str, caller: &Caller, request: &DynamicMessage) -> String {
     match method {
         "Assets/CreateAsset" | "Workspaces/PutDatastore" => credentials::SHARED.into(),
@@ -288,7 +302,7 @@ fn has_field(request: &DynamicMessage, outer: &str, inner: &str) -> bool {
     })
 }
 
-/// As text, if it is set. Anything but a name has its field's name before it.
+/// The field at a dotted path, if it is set. A string is given as it is, and any other value as `name=value`.
 fn field(message: &DynamicMessage, path: &str) -> Option<String> {
     let (name, rest) = path.split_once('.').unwrap_or((path, ""));
     let is_role = message
@@ -297,9 +311,11 @@ fn field(message: &DynamicMessage, path: &str) -> Option<String> {
         .kind()
         .as_enum()
         .is_some();
-    let value = message
-        .get_field_by_name(name)
-        .filter(|_| is_role || message.has_field_by_name(name))?;
+    if !is_role && !message.has_field_by_name(name) {
+        return None;
+    }
+
+    let value = message.get_field_by_name(name)?;
     Some(match &*value {
         Value::Message(inner) => field(inner, rest)?,
         Value::String(text) => text.clone(),
@@ -308,14 +324,8 @@ fn field(message: &DynamicMessage, path: &str) -> Option<String> {
             Role::try_from(*number).unwrap_or_default().name()
         ),
         Value::List(items) => {
-            format!(
-                "{name}={}",
-                items
-                    .iter()
-                    .filter_map(Value::as_str)
-                    .collect::<Vec<_>>()
-                    .join(",")
-            )
+            let texts: Vec<_> = items.iter().filter_map(Value::as_str).collect();
+            format!("{name}={}", texts.join(","))
         }
         Value::Bool(is_on) => format!("{name}={is_on}"),
         other => format!("{name}={}", other.as_u32()?),

@@ -10,29 +10,24 @@ use super::{
 const HEADING: &str = "\n## Methods\n";
 
 fn comment(file: &FileDescriptor, path: &[i32]) -> String {
-    let places = &file
+    let locations = &file
         .file_descriptor_proto()
         .source_code_info
         .as_ref()
         .unwrap()
         .location;
-    let text = places
+    let text = locations
         .iter()
-        .find(|place| place.path == path)
+        .find(|location| location.path == path)
         .unwrap()
         .leading_comments();
     text.split_whitespace().collect::<Vec<_>>().join(" ")
 }
 
 fn row(method: &MethodDescriptor) -> String {
-    let caller = match rules::of(&format!(
-        "{}/{}",
-        method.parent_service().name(),
-        method.name()
-    ))
-    .unwrap()
-    .0
-    {
+    let name = format!("{}/{}", method.parent_service().name(), method.name());
+    let (need, _) = rules::of(&name).unwrap();
+    let caller = match need {
         Need::AnyToken => "any token".into(),
         Need::AnyUser => "any user".into(),
         Need::In(role, _) => format!("{role:?}").to_lowercase(),
@@ -56,7 +51,8 @@ fn the_reference_has_every_method() {
     let page = expect_test::expect_file!["../../../docs/grpc.md"];
     let mut text = page.data().split_once(HEADING).unwrap().0.to_owned() + HEADING;
     for service in API.services() {
-        let (name, file) = (service.name(), service.parent_file());
+        let name = service.name();
+        let file = service.parent_file();
         text += &format!(
             "\n### [{name}](../proto/{})\n\n{}\n\n",
             file.name(),

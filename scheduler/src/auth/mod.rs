@@ -47,7 +47,7 @@ pub(crate) enum Caller {
 }
 
 impl Caller {
-    /// As the audit list has it.
+    /// The caller's name in the audit list.
     pub fn name(&self) -> String {
         match self {
             Self::User(principal) => principal.name.clone(),
@@ -58,8 +58,8 @@ impl Caller {
 }
 
 impl From<TokenOwner> for Caller {
-    fn from(holder: TokenOwner) -> Self {
-        match holder {
+    fn from(owner: TokenOwner) -> Self {
+        match owner {
             TokenOwner::Node(node) => Self::Node(node),
             TokenOwner::Joining(compute) => Self::Joining(compute),
         }
@@ -79,7 +79,7 @@ pub(crate) struct Gate {
 #[derive(Default)]
 struct KnownNodes {
     by_hash: HashMap<String, NodeName>,
-    /// What was read before a removal must not be remembered after it.
+    /// Counts calls of `forget_node`: a token that was read before a removal must not be cached after it.
     removals: u64,
 }
 
@@ -88,11 +88,11 @@ pub fn new_secret() -> String {
     blob::hash(&rand::random::<[u8; 32]>())
 }
 
-/// When a token that is made now expires. A lifetime of 0 means `usual`.
-pub(crate) fn expiry(lifetime_seconds: u64, usual: u64) -> Result<i64, Status> {
+/// When a token that is made now expires. A lifetime of 0 means `default_seconds`.
+pub(crate) fn expiry(lifetime_seconds: u64, default_seconds: u64) -> Result<i64, Status> {
     const MAX_SECONDS: u64 = 3650 * 24 * 3600;
     let seconds = if lifetime_seconds == 0 {
-        usual
+        default_seconds
     } else {
         lifetime_seconds
     };
@@ -129,7 +129,8 @@ impl Gate {
         let mut rates = lock(&self.rates);
         let (since, calls) = rates.entry(user.into()).or_insert((Instant::now(), 0));
         if since.elapsed() >= Duration::from_secs(1) {
-            (*since, *calls) = (Instant::now(), 0);
+            *since = Instant::now();
+            *calls = 0;
         }
         *calls = calls.saturating_add(1);
         if *calls <= limit {
@@ -181,13 +182,13 @@ pub(crate) fn presented(headers: &HeaderMap) -> Option<&str> {
     scheme.eq_ignore_ascii_case("bearer").then(|| token.trim())
 }
 
-/// For a token that came in a request's body. One that no header could hold counts as none.
+/// For a token that came in a request's body. A token that is not a valid header value counts as absent.
 pub(crate) fn bearing(token: &str) -> HeaderMap {
-    format!("Bearer {token}")
-        .parse()
-        .into_iter()
-        .map(|value| (axum::http::header::AUTHORIZATION, value))
-        .collect()
+    let mut headers = HeaderMap::new();
+    if let Ok(value) = format!("Bearer {token}").parse() {
+        headers.insert(axum::http::header::AUTHORIZATION, value);
+    }
+    headers
 }
 
 /// The token in any scheduler's home is good for all of them.
@@ -224,13 +225,9 @@ async fn look_up(shared: &Shared, hash: String) -> Result<Caller, Status> {
     if let Some(principal) = people::token_owner(shared, &hash)? {
         return Ok(Caller::User(principal));
     }
-    let Some(caller) = shared
-        .store
-        .find_token(&hash)
-        .await
-        .or_unavailable()?
-        .map(Caller::from)
-    else {
+
+    let owner = shared.store.find_token(&hash).await.or_unavailable()?;
+    let Some(caller) = owner.map(Caller::from) else {
         // A standby may have only just started.
         shared.read_peers(&shared.store).await.or_unavailable()?;
         let invalid = || {
@@ -244,6 +241,7 @@ async fn look_up(shared: &Shared, hash: String) -> Result<Caller, Status> {
             .map(Caller::User)
             .ok_or_else(invalid);
     };
+
     let mut nodes = lock(&shared.gate.nodes);
     if let Caller::Node(node) = &caller
         && nodes.removals == removals

@@ -32,9 +32,9 @@ pub(crate) struct Users {
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Principal {
     user: User,
-    /// Of the token that they have shown, unless that is a home's.
+    /// When the presented token expires. `None` for the token in a scheduler's home.
     pub expires_at: Option<i64>,
-    /// That token's id.
+    /// The presented token's id.
     pub token: Option<String>,
 }
 
@@ -48,15 +48,16 @@ impl Deref for Principal {
 
 impl Principal {
     pub fn role_in(&self, workspace: &str) -> Role {
-        match (self.disabled, self.admin) {
-            (true, _) => Role::Unspecified,
-            (_, true) => Role::Admin,
-            _ => self
-                .roles
-                .get(workspace)
-                .and_then(|role| Role::try_from(*role).ok())
-                .unwrap_or_default(),
+        if self.disabled {
+            return Role::Unspecified;
         }
+        if self.admin {
+            return Role::Admin;
+        }
+        self.roles
+            .get(workspace)
+            .and_then(|role| Role::try_from(*role).ok())
+            .unwrap_or_default()
     }
 
     pub fn can_read(&self, workspace: &str) -> bool {
@@ -84,7 +85,8 @@ impl Principal {
     }
 
     pub fn require(&self, role: Role, workspace: &str) -> Result<(), Status> {
-        let (name, needed) = (&self.name, role.name());
+        let name = &self.name;
+        let needed = role.name();
         let message = match self.role_in(workspace) {
             own if own >= role => return Ok(()),
             _ if self.disabled => return Err(disabled(name, Code::PermissionDenied)),
@@ -101,24 +103,21 @@ impl Principal {
     }
 
     pub fn require_admin(&self, what: &str) -> Result<(), Status> {
-        let message = || {
-            format!(
-                "only the server's admins can {what}, and {} is not one",
-                self.name
-            )
-        };
         if self.admin {
-            Ok(())
-        } else {
-            Err(refuse(
-                Code::PermissionDenied,
-                message(),
-                "`runyard user list` shows who is",
-            ))
+            return Ok(());
         }
+        let message = format!(
+            "only the server's admins can {what}, and {} is not one",
+            self.name
+        );
+        Err(refuse(
+            Code::PermissionDenied,
+            message,
+            "`runyard user list` shows who is",
+        ))
     }
 
-    /// Members change only what they own. What has an empty `owner` is the admins'.
+    /// Members change only what they own. Only admins change something whose `owner` is empty.
     pub fn require_own(&self, workspace: &str, owner: &str, what: &str) -> Result<(), Status> {
         if owner == self.name || self.role_in(workspace) == Role::Admin {
             return Ok(());
@@ -171,7 +170,7 @@ impl Users {
     ) -> Result<T, Status> {
         let shared = shared.clone();
         let changing = tokio::spawn(async move {
-            let _turn = shared.people.lock.lock().await;
+            let _guard = shared.people.lock.lock().await;
             let written = write.await;
             let directory = read(&shared.store)
                 .await
@@ -194,7 +193,8 @@ pub(crate) fn principal_named(shared: &Shared, name: &str) -> Principal {
         ..User::default()
     });
     if shared.peers.borrow().iter().any(|peer| peer.user == name) {
-        (user.admin, user.disabled) = (true, false);
+        user.admin = true;
+        user.disabled = false;
     }
     Principal {
         user,
@@ -217,31 +217,34 @@ pub(crate) fn token_owner(shared: &Shared, hash: &str) -> Result<Option<Principa
     else {
         return Ok(None);
     };
-    match principal_named(shared, &user) {
-        principal if principal.disabled => Err(disabled(&user, Code::Unauthenticated)),
-        _ if expires_at <= unix_millis() => {
-            let hint = format!(
-                "ask an admin for `runyard token create --user {user}`, and give that to `runyard login`"
-            );
-            Err(refuse(Code::Unauthenticated, "the token has expired", hint))
-        }
-        principal => Ok(Some(Principal {
-            expires_at: Some(expires_at),
-            token: Some(id),
-            ..principal
-        })),
+
+    let principal = principal_named(shared, &user);
+    if principal.disabled {
+        return Err(disabled(&user, Code::Unauthenticated));
     }
+    if expires_at <= unix_millis() {
+        let hint = format!(
+            "ask an admin for `runyard token create --user {user}`, and give that to `runyard login`"
+        );
+        return Err(refuse(Code::Unauthenticated, "the token has expired", hint));
+    }
+    Ok(Some(Principal {
+        expires_at: Some(expires_at),
+        token: Some(id),
+        ..principal
+    }))
 }
 
 /// Returns once the token is no longer good for reading the workspace.
 pub(crate) async fn until_revoked(shared: Arc<Shared>, hash: String, workspace: String) {
     let mut changes = shared.people.directory.subscribe();
-    while let Ok(Some(principal)) = token_owner(&shared, &hash)
-        && principal.role_in(&workspace) >= Role::Viewer
-    {
-        let left = principal
+    while let Ok(Some(principal)) = token_owner(&shared, &hash) {
+        if !principal.can_read(&workspace) {
+            break;
+        }
+        let millis_left = principal
             .expires_at
             .map_or(u64::MAX, |at| (at - unix_millis()).max(0) as u64);
-        let _ = tokio::time::timeout(Duration::from_millis(left), changes.changed()).await;
+        let _ = tokio::time::timeout(Duration::from_millis(millis_left), changes.changed()).await;
     }
 }

@@ -1,4 +1,4 @@
-//! What each gRPC method needs of its caller. One that is not listed cannot be called.
+//! What each gRPC method needs of its caller. A method that is not listed cannot be called.
 //!
 //! A method that changes something which has an owner checks that itself.
 
@@ -22,7 +22,8 @@ const VIEWER: Need = Need::In(Role::Viewer, "workspace");
 const MEMBER: Need = Need::In(Role::Member, "workspace");
 const ADMIN: Need = Need::In(Role::Admin, "workspace");
 
-/// Each with the request's fields that say what it changes, for the audit list. One that only reads has none.
+/// A method, what it needs, and the request's fields that name what it changes, for the audit list. A method that only
+/// reads has `None`.
 const RULES: &[(&str, Need, Option<&str>)] = &[
     ("Agents/Join", Need::JoinToken, Some("name")),
     ("Agents/Renew", Need::Agent, None),
@@ -227,7 +228,7 @@ const CHANGES_WHILE_INERT: [&str; 9] = [
 pub(super) fn is_allowed_while_inert(method: &str) -> bool {
     let only_reads = match of(method) {
         Some((Need::Agent | Need::JoinToken | Need::Blobs(Role::Member), _)) | None => false,
-        Some((_, changed)) => changed.is_none() && method != "Webhooks/TestWebhook",
+        Some((_, audited_fields)) => audited_fields.is_none() && method != "Webhooks/TestWebhook",
     };
     only_reads
         || CHANGES_WHILE_INERT
@@ -246,7 +247,7 @@ pub(super) fn of(method: &str) -> Option<(Need, Option<&'static str>)> {
     RULES
         .iter()
         .find(|(name, ..)| *name == method)
-        .map(|(_, need, changed)| (*need, *changed))
+        .map(|(_, need, audited_fields)| (*need, *audited_fields))
 }
 
 #[cfg(test)]
@@ -260,13 +261,13 @@ mod tests {
             .flat_map(|service| service.methods().collect::<Vec<_>>())
         {
             let name = format!("{}/{}", method.parent_service().name(), method.name());
-            let (need, changed) = of(&name).unwrap_or_else(|| panic!("{name} has no rule"));
+            let (need, audited_fields) = of(&name).unwrap_or_else(|| panic!("{name} has no rule"));
             let workspace = if let Need::In(_, field) = need {
                 Some(field)
             } else {
                 None
             };
-            for path in changed
+            for path in audited_fields
                 .unwrap_or_default()
                 .split_whitespace()
                 .chain(workspace)
@@ -274,11 +275,8 @@ mod tests {
                 let mut message = Some(method.input());
                 for part in path.split('.') {
                     let field = message.and_then(|message| message.get_field_by_name(part));
-                    message = field
-                        .unwrap_or_else(|| panic!("{name} has no {path}"))
-                        .kind()
-                        .as_message()
-                        .cloned();
+                    let field = field.unwrap_or_else(|| panic!("{name} has no {path}"));
+                    message = field.kind().as_message().cloned();
                 }
             }
         }

@@ -16,15 +16,31 @@ pub(crate) const TICKET_PREFIX: &str = "ticket_";
 const LIFETIME: Duration = Duration::from_secs(600);
 const MAX_PER_USER: usize = 100;
 
-/// By hash: when each was made, and the hash of the token that asked for it.
+/// The unused tickets, by their hashes.
 #[derive(Default)]
-pub(crate) struct Tickets(Mutex<HashMap<String, (Instant, String)>>);
+pub(crate) struct Tickets(Mutex<HashMap<String, Ticket>>);
+
+struct Ticket {
+    issued_at: Instant,
+    /// Of the token that asked for the ticket.
+    token_hash: String,
+}
+
+impl Ticket {
+    fn is_fresh(&self) -> bool {
+        self.issued_at.elapsed() < LIFETIME
+    }
+}
 
 impl Tickets {
     pub fn issue(&self, token: &str) -> Result<String, Status> {
-        let (mut open, asker) = (lock(&self.0), hash_token(token));
-        open.retain(|_, (made, _)| made.elapsed() < LIFETIME);
-        if open.values().filter(|(_, other)| *other == asker).count() >= MAX_PER_USER {
+        let mut unused = lock(&self.0);
+        let token_hash = hash_token(token);
+        unused.retain(|_, ticket| ticket.is_fresh());
+        let of_token = unused
+            .values()
+            .filter(|ticket| ticket.token_hash == token_hash);
+        if of_token.count() >= MAX_PER_USER {
             let message = format!("{MAX_PER_USER} links to the page have not been used");
             return Err(refuse(
                 Code::ResourceExhausted,
@@ -33,21 +49,30 @@ impl Tickets {
             ));
         }
         let ticket = format!("{TICKET_PREFIX}{}", new_secret());
-        open.insert(hash_token(&ticket), (Instant::now(), asker));
+        let issued_at = Instant::now();
+        unused.insert(
+            hash_token(&ticket),
+            Ticket {
+                issued_at,
+                token_hash,
+            },
+        );
         Ok(ticket)
     }
 
-    /// `None` also if the token that asked for it has been revoked since.
+    /// `None` also if the token that asked for the ticket has been revoked since.
     pub fn redeem(&self, shared: &Shared, ticket: &str) -> Result<Option<Principal>, Status> {
-        self.take(ticket)
-            .map_or(Ok(None), |asker| people::token_owner(shared, &asker))
+        match self.take(ticket) {
+            Some(token_hash) => people::token_owner(shared, &token_hash),
+            None => Ok(None),
+        }
     }
 
-    /// Returns the hash of the token that asked for it.
+    /// Uses up the ticket, and returns the hash of the token that asked for it.
     pub fn take(&self, ticket: &str) -> Option<String> {
         lock(&self.0)
             .remove(&hash_token(ticket))
-            .filter(|(made, _)| made.elapsed() < LIFETIME)
-            .map(|(_, asker)| asker)
+            .filter(Ticket::is_fresh)
+            .map(|ticket| ticket.token_hash)
     }
 }

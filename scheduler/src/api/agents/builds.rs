@@ -27,7 +27,17 @@ pub(in crate::api) fn prepared_key(
 }
 
 fn built_key(workspace: &str, agents_key: &str) -> Result<String, Status> {
-    require_hashes(&[agents_key.into()]).map(|()| format!("{workspace} {agents_key}"))
+    require_hashes(&[agents_key.into()])?;
+    Ok(format!("{workspace} {agents_key}"))
+}
+
+fn archive_hashes(built: &BuiltEnvironment) -> Vec<String> {
+    built
+        .image
+        .iter()
+        .flat_map(|image| &image.archive)
+        .map(|file| file.hash.clone())
+        .collect()
 }
 
 impl Leader {
@@ -45,29 +55,9 @@ impl Leader {
         let key = built_key(&workspace, &request.key)?;
         let share = !request.image_key.is_empty()
             && (self.config.registry.is_some() || self.agents.has_several_machines());
-        let mut built: Option<BuiltEnvironment> = self
-            .store
-            .fact(EnvironmentRecord::Built, &key)
-            .await
-            .or_unavailable()?;
-        if let Some(built) = &mut built {
-            let archives: Vec<_> = built
-                .image
-                .iter()
-                .flat_map(|image| &image.archive)
-                .map(|file| file.hash.clone())
-                .collect();
-            // Nothing refers to an archive, so it is kept only while it is asked for.
-            let missing = self
-                .blobs
-                .missing(&Access::of_workspace(&workspace), archives, false)
-                .await;
-            let is_there = missing.or_unavailable()?.is_empty();
-            built.image = built
-                .image
-                .take()
-                .filter(|image| is_there && image.key == request.image_key);
-        }
+        let built = self
+            .earlier_build(&workspace, &key, &request.image_key)
+            .await?;
         if built
             .as_ref()
             .is_some_and(|built| built.image.is_some() || !share)
@@ -78,6 +68,7 @@ impl Leader {
                 ..BuildClaim::default()
             });
         }
+
         let (node, builder) = {
             let mut builders = lock(&self.builders);
             builders.retain(|_, (node, id)| self.agents.holds(node, *id));
@@ -90,6 +81,7 @@ impl Leader {
                 ..BuildClaim::default()
             });
         }
+
         let mut changed = self.run_changed.subscribe(RunId(builder.run));
         if self.agents.holds(&node, builder) {
             let _ = tokio::time::timeout(MAX_WAIT, changed.woken()).await;
@@ -107,6 +99,35 @@ impl Leader {
         })
     }
 
+    /// The recorded build, without its image if that is not the wanted one or its archive is gone.
+    async fn earlier_build(
+        &self,
+        workspace: &str,
+        key: &str,
+        image_key: &str,
+    ) -> Result<Option<BuiltEnvironment>, Status> {
+        let built: Option<BuiltEnvironment> = self
+            .store
+            .fact(EnvironmentRecord::Built, key)
+            .await
+            .or_unavailable()?;
+        let Some(mut built) = built else {
+            return Ok(None);
+        };
+
+        // Nothing refers to an archive, so it is kept only while it is asked for.
+        let access = Access::of_workspace(workspace);
+        let missing = self
+            .blobs
+            .missing(&access, archive_hashes(&built), false)
+            .await
+            .or_unavailable()?;
+        built.image = built
+            .image
+            .filter(|image| missing.is_empty() && image.key == image_key);
+        Ok(Some(built))
+    }
+
     pub(in crate::api) async fn note_build(
         &self,
         node: &Caller,
@@ -115,13 +136,8 @@ impl Leader {
     ) -> Result<(), Status> {
         let key = built_key(workspace, &key)?;
         let new = built.ok_or_else(|| invalid("the request has no build"))?;
-        let archives: Vec<_> = new
-            .image
-            .iter()
-            .flat_map(|image| &image.archive)
-            .map(|it| it.hash.clone())
-            .collect();
-        self.bring_files(node, workspace, &archives).await?;
+        self.bring_files(node, workspace, &archive_hashes(&new))
+            .await?;
         let old: BuiltEnvironment = self
             .store
             .fact(EnvironmentRecord::Built, &key)
@@ -129,10 +145,11 @@ impl Leader {
             .or_unavailable()?
             .unwrap_or_default();
         // A new leader knows of no claims, so two may have built at once.
-        let image = new
-            .image
-            .filter(|_| old.packages.is_none() || old.packages == new.packages)
-            .or(old.image);
+        let image = if old.packages.is_none() || old.packages == new.packages {
+            new.image.or(old.image)
+        } else {
+            old.image
+        };
         let built = BuiltEnvironment {
             packages: old.packages.or(new.packages),
             image,
@@ -148,10 +165,8 @@ impl Leader {
         user: &str,
         request: SubmitRunRequest,
     ) -> Result<bool, Status> {
-        let (workspace, mut job) = (
-            self.workspace(&request.workspace).await?,
-            request.job.unwrap_or_default(),
-        );
+        let workspace = self.workspace(&request.workspace).await?;
+        let mut job = request.job.unwrap_or_default();
         let compute = self
             .compute_for(
                 user,
@@ -161,23 +176,18 @@ impl Leader {
             .await?;
         let environment = job
             .command_mut()
-            .and_then(|command| command.environment.as_mut());
-        self.resolve_environment(
-            &workspace,
-            environment.ok_or_else(|| invalid("the job has no environment"))?,
-        )
-        .await?;
+            .and_then(|command| command.environment.as_mut())
+            .ok_or_else(|| invalid("the job has no environment"))?;
+        self.resolve_environment(&workspace, environment).await?;
         let Some(spec) = job.environment() else {
             return Ok(true);
         };
-        Ok(self
+        let key = prepared_key(&workspace, &compute.name, spec);
+        let prepared = self
             .store
-            .fact(
-                EnvironmentRecord::Prepared,
-                &prepared_key(&workspace, &compute.name, spec),
-            )
+            .fact(EnvironmentRecord::Prepared, &key)
             .await
-            .or_unavailable()?
-            .unwrap_or(false))
+            .or_unavailable()?;
+        Ok(prepared.unwrap_or(false))
     }
 }

@@ -32,14 +32,12 @@ fn final_refusal(status: Status) -> Status {
 }
 
 fn hash_of(credential: &str) -> Result<String, Status> {
-    let is_long = credential.trim().len() >= MIN_CREDENTIAL;
-    is_long
-        .then(|| auth::hash_token(credential))
-        .ok_or_else(|| {
-            invalid(format!(
-                "a credential has at least {MIN_CREDENTIAL} characters"
-            ))
-        })
+    if credential.trim().len() < MIN_CREDENTIAL {
+        return Err(invalid(format!(
+            "a credential has at least {MIN_CREDENTIAL} characters"
+        )));
+    }
+    Ok(auth::hash_token(credential))
 }
 
 #[tonic::async_trait]
@@ -56,15 +54,13 @@ impl Agents for Leader {
         } = request.into_inner();
         runyard_spec::names::node(&name).map_err(invalid)?;
         let machine = machine_for_planner(&machine.unwrap_or_default());
-        let node = self
-            .planner
-            .join(JoiningMachine {
-                compute,
-                name,
-                machine,
-                credential_hash: hash_of(&credential)?,
-            })
-            .await?;
+        let joining = JoiningMachine {
+            compute,
+            name,
+            machine,
+            credential_hash: hash_of(&credential)?,
+        };
+        let node = self.planner.join(joining).await?;
         tracing::info!(%node, "a machine has joined");
         Ok(with_target(
             JoinResponse {
@@ -75,11 +71,9 @@ impl Agents for Leader {
     }
 
     async fn renew(&self, request: Request<RenewRequest>) -> Reply<RenewResponse> {
-        let (leader, node, hash) = (
-            self.clone(),
-            auth::node(&request)?,
-            hash_of(&request.get_ref().credential)?,
-        );
+        let leader = self.clone();
+        let node = auth::node(&request)?;
+        let hash = hash_of(&request.get_ref().credential)?;
         // On a task of its own, so that the old token is forgotten although the caller hangs up.
         let replace = async move {
             let replaced = leader.store.replace_credentials(&node, &hash).await;
@@ -139,12 +133,12 @@ impl Agents for Leader {
         self.reserve.require_room_for(request.data.len())?;
         self.metrics.log_bytes.inc_by(request.data.len() as u64);
         let key = LogKey::new(RunId(id.run), id.number, request.rank, request.stream());
-        Ok(Response::new(
-            self.logs
-                .append(key, request.offset, &request.data, request.flush)
-                .await
-                .or_unavailable()?,
-        ))
+        let appended = self
+            .logs
+            .append(key, request.offset, &request.data, request.flush)
+            .await
+            .or_unavailable()?;
+        Ok(Response::new(appended))
     }
 
     async fn store_records(
@@ -162,7 +156,8 @@ impl Agents for Leader {
     async fn claim_place(&self, request: Request<ClaimPlaceRequest>) -> Reply<ClaimPlaceResponse> {
         let id = self.fence(&request, request.get_ref().id)?;
         let run = self.store.run(RunId(id.run)).await.or_unavailable()?;
-        let first_attempt = AttemptId::new(id.run, if self.resumes(&run) { 1 } else { id.number });
+        let number = if self.resumes(&run) { 1 } else { id.number };
+        let first_attempt = AttemptId::new(id.run, number);
         Ok(Response::new(
             self.claim_place_for(&run, first_attempt, request.into_inner())
                 .await?,

@@ -31,56 +31,60 @@ impl Leader {
         let hashes = hashes.collect::<Result<Vec<_>, _>>()?;
         let _pin = self.require_blobs(&hashes).await?;
         self.link_metrics_to_models(id, &records).await?;
+
         // MLflow 3 sends a run's earlier points again, to tie them to a model. Those may be in this very batch.
         let mut linked: Vec<_> = records
             .extract_if(.., |record| {
-                metric(record).is_some_and(|it| !it.model_id.is_empty())
+                metric(record).is_some_and(|metric| !metric.model_id.is_empty())
             })
             .collect();
         let mut rank = None;
-        if records
+        let changes_files = records
             .iter()
-            .any(|it| matches!(it.record, Some(Kind::File(_) | Kind::RemovedFile(_))))
-        {
+            .any(|record| matches!(record.record, Some(Kind::File(_) | Kind::RemovedFile(_))));
+        if changes_files {
             let run = self.store.run(RunId(id.run)).await.or_unavailable()?;
             self.bring_files(node, &run.workspace, &hashes).await?;
             rank = (run.state.terms.nodes > 1).then_some(of_rank.rank);
         }
-        if self
+        let left_garbage = self
             .store
             .add_records_of_node(id, rank, &records)
             .await
-            .or_unavailable()?
-        {
+            .or_unavailable()?;
+        if left_garbage {
             self.gc.note_garbage();
         }
         if !linked.is_empty() {
             self.drop_known_points(id, &mut linked).await?;
             self.store.add_records(id, &linked).await.or_unavailable()?;
         }
-        if !linked.is_empty()
+
+        let has_user_metrics = !linked.is_empty()
             || records
                 .iter()
                 .filter_map(metric)
-                .any(|metric| !metric.system)
-        {
+                .any(|metric| !metric.system);
+        if has_user_metrics {
             self.parents.note_metrics(RunId(id.run));
         }
         let are_only_samples = linked.is_empty()
             && records
                 .iter()
-                .all(|it| metric(it).is_some_and(|it| it.system));
+                .all(|record| metric(record).is_some_and(|metric| metric.system));
         for record in records {
             match record.record {
                 Some(Kind::Used(used)) => self.note_environment(id, &used).await?,
-                Some(Kind::OutputsCollected(_))
-                    if self.is_last_to_collect(id, of_rank.rank).await? =>
-                {
-                    self.plan_publications(id).await.map_err(final_refusal)?
+                Some(Kind::OutputsCollected(_)) => {
+                    let is_last = self.is_last_to_collect(id, of_rank.rank).await?;
+                    if is_last {
+                        self.plan_publications(id).await.map_err(final_refusal)?;
+                    }
                 }
                 _ => {}
             }
         }
+
         self.results_changed.wake(&RunId(id.run));
         if !are_only_samples {
             self.anything_changed.wake(&());
@@ -88,7 +92,7 @@ impl Leader {
         Ok(())
     }
 
-    /// Those that the attempt has with the same step, time and value.
+    /// Drops the metric points that the attempt already has with the same step, time and value.
     pub(in crate::api) async fn drop_known_points(
         &self,
         id: AttemptId,
@@ -110,12 +114,10 @@ impl Leader {
             .remove(&id)
             .unwrap_or_default();
         let mut spans = BTreeMap::new();
-        for (name, point) in records
-            .iter()
-            .filter_map(metric)
-            .map(|metric| (&metric.name, metric.point.unwrap_or_default()))
-        {
-            // The usual point comes after all others, and costs no look.
+        for metric in records.iter().filter_map(metric) {
+            let name = &metric.name;
+            let point = metric.point.unwrap_or_default();
+            // The usual point comes after all others, and needs no query.
             if latest
                 .get(name)
                 .is_some_and(|last| (point.step, point.timestamp) <= (last.step, last.timestamp))
@@ -123,9 +125,11 @@ impl Leader {
                 let (from, to) = spans
                     .entry(name)
                     .or_insert((point.timestamp, point.timestamp));
-                (*from, *to) = (point.timestamp.min(*from), point.timestamp.max(*to));
+                *from = point.timestamp.min(*from);
+                *to = point.timestamp.max(*to);
             }
         }
+
         let mut known = HashSet::new();
         for (name, (from, to)) in spans {
             let points = self
@@ -151,7 +155,7 @@ impl Leader {
         let linked: Vec<_> = records
             .iter()
             .filter_map(metric)
-            .filter(|it| runyard_spec::names::asset(&it.model_id).is_ok())
+            .filter(|metric| runyard_spec::names::asset(&metric.model_id).is_ok())
             .collect();
         if linked.is_empty() {
             return Ok(());
@@ -159,14 +163,8 @@ impl Leader {
         let run = self.store.run(RunId(id.run)).await.or_unavailable()?;
         let bodies = linked.into_iter().map(|metric| {
             let body = runyard_mlflow::model_metric_json(metric, run.state.name.as_str());
-            (
-                format!(
-                    "{}/{:.32}",
-                    metric.model_id,
-                    blob::hash(body.to_string().as_bytes())
-                ),
-                body,
-            )
+            let hash = blob::hash(body.to_string().as_bytes());
+            (format!("{}/{:.32}", metric.model_id, hash), body)
         });
         self.store
             .add_all_tracked(
@@ -180,17 +178,15 @@ impl Leader {
     }
 
     async fn note_environment(&self, id: AttemptId, used: &UsedEnvironment) -> Result<(), Status> {
-        let (mut used, run) = (
-            used.clone(),
-            self.store.run(RunId(id.run)).await.or_unavailable()?,
-        );
+        let mut used = used.clone();
+        let run = self.store.run(RunId(id.run)).await.or_unavailable()?;
         let rank = run
             .state
             .live_attempt()
             .and_then(|attempt| attempt.ranks.get(id.rank as usize));
-        if let Some((rank, image)) = rank
-            .zip(used.image.as_mut())
-            .filter(|_| self.is_kubernetes(&run.state.compute))
+        if let Some(rank) = rank
+            && let Some(image) = &mut used.image
+            && self.is_kubernetes(&run.state.compute)
         {
             crate::provider::kubernetes::identify(self, &rank.node, image).await;
             if run.job.properties.contains_key(OBSERVES) {
@@ -199,18 +195,16 @@ impl Leader {
                     .await?;
             }
         }
+
         let hash = blob::hash(&used.encode_to_vec());
         self.store
             .put_fact(EnvironmentRecord::Used, &hash, &used)
             .await
             .or_unavailable()?;
         if let Some(spec) = run.job.environment() {
+            let key = prepared_key(&run.workspace, run.state.compute.as_str(), spec);
             self.store
-                .put_fact(
-                    EnvironmentRecord::Prepared,
-                    &prepared_key(&run.workspace, run.state.compute.as_str(), spec),
-                    &true,
-                )
+                .put_fact(EnvironmentRecord::Prepared, &key, &true)
                 .await
                 .or_unavailable()?;
         }
@@ -231,7 +225,7 @@ fn metric(record: &Record) -> Option<&MetricRecord> {
     }
 }
 
-/// Returns the hash of the blob that it refers to, if any.
+/// Returns the hash of the blob that the record refers to, if any.
 fn check_record(record: &Record) -> Result<Option<String>, Status> {
     let (key, value) = match &record.record {
         Some(Kind::File(FileRecord {
@@ -250,7 +244,7 @@ fn check_record(record: &Record) -> Result<Option<String>, Status> {
             output,
             file: Some(file),
             ..
-        })) if (file.path.clone() + output).contains('\0') => {
+        })) if file.path.contains('\0') || output.contains('\0') => {
             return Err(invalid("a path cannot hold a NUL character"));
         }
         Some(

@@ -27,6 +27,14 @@ struct AgentFacts {
     runtime: String,
 }
 
+/// What the planner was last told from this session's heartbeats. `None` before the first.
+#[derive(Default)]
+struct LastHeartbeat {
+    withheld_gpus: Option<BTreeMap<String, WithheldGpu>>,
+    folders: Option<BTreeMap<String, bool>>,
+    unready: Option<Option<String>>,
+}
+
 impl Leader {
     /// The id is taken before the agent hears anything, so a hello that was held up cannot outrank a later one.
     pub(in crate::api) fn run_session(
@@ -36,7 +44,8 @@ impl Leader {
     ) -> Stream<DesiredSet> {
         let id = SessionId(LAST_SESSION.fetch_add(1, Ordering::Relaxed));
         let (opened, session) = oneshot::channel();
-        let (leader, mut wants_tunnels) = (self.clone(), self.tunnel_pool.demand(&node));
+        let leader = self.clone();
+        let mut wants_tunnels = self.tunnel_pool.demand(&node);
         // On a task of its own, so that the planner hears of the session's end however early that comes.
         self.spawn(async move {
             match leader.open_session(&node, id, &mut messages).await {
@@ -51,16 +60,21 @@ impl Leader {
                         .await;
                     leader.tunnel_pool.clear(&node);
                 }
-                Err(status) => drop(opened.send(Err(status))),
+                Err(status) => {
+                    let _ = opened.send(Err(status));
+                }
             }
             leader
                 .planner
                 .send(Input::Disconnected { node, session: id })
                 .await;
         });
-        let (leader, heartbeat) = (self.clone(), self.config.heartbeat());
+
+        let leader = self.clone();
+        let heartbeat = self.config.heartbeat();
         Box::pin(async_stream::try_stream! {
-            let Session { mut desired, evicted } = session.await.map_err(|_| Status::unavailable("the scheduler is stopping"))??;
+            let opened = session.await.map_err(|_| Status::unavailable("the scheduler is stopping"))?;
+            let Session { mut desired, evicted } = opened?;
             let mut folders = leader.folders.subscribe();
             loop {
                 let to_look_for = folders.borrow_and_update().clone();
@@ -87,13 +101,12 @@ impl Leader {
     }
 
     /// The scheduler's own reasons come first. They are looked at with each heartbeat, since settings change.
-    fn why_unready(&self, agent: &AgentFacts, its_reason: &str) -> Option<String> {
-        let outdated = agent
-            .is_outdated
-            .then(|| "its agent is of an older release; upgrade it".to_owned());
-        outdated
-            .or_else(|| self.lack_of_isolation(&agent.compute, &agent.runtime))
-            .or(unready(its_reason))
+    fn why_unready(&self, agent: &AgentFacts, agents_reason: &str) -> Option<String> {
+        if agent.is_outdated {
+            return Some("its agent is of an older release; upgrade it".to_owned());
+        }
+        self.lack_of_isolation(&agent.compute, &agent.runtime)
+            .or(unready(agents_reason))
     }
 
     async fn open_session(
@@ -119,7 +132,8 @@ impl Leader {
                 "another agent is connected as {node}; if this folder is a copy of its, join with an empty one"
             )));
         }
-        // It would drop links and pass over failures, which the run's file is promised that it does not.
+
+        // An older agent would drop links and ignore failures, against what the job's file is promised.
         let is_outdated = hello.protocol_version < PROTOCOL_VERSION;
         if is_outdated {
             self.providers.upgrade_if_local(node);
@@ -132,6 +146,7 @@ impl Leader {
         for report in &mut hello.attempts {
             self.review(node, report).await;
         }
+
         let compute = self.compute_of_node(node).await?.unwrap_or_default().name;
         let agent = AgentFacts {
             is_outdated,
@@ -147,11 +162,11 @@ impl Leader {
             attempts: hello.attempts.into_iter().map(for_planner).collect(),
         };
         self.planner.apply(connected).await?;
-        let session = self.agents.open_session(node, id, hello.process, machine);
-        Ok((
-            session.ok_or_else(|| Status::unavailable("the node has a newer session"))?,
-            agent,
-        ))
+        let session = self
+            .agents
+            .open_session(node, id, hello.process, machine)
+            .ok_or_else(|| Status::unavailable("the node has a newer session"))?;
+        Ok((session, agent))
     }
 
     /// Passes on only what a decision needs: a new phase or standing, headway in finalizing, or a change in readiness.
@@ -162,72 +177,29 @@ impl Leader {
         agent: AgentFacts,
         mut messages: Streaming<AgentMessage>,
     ) {
-        let (mut last_unready, mut last_folders, mut passed_on) = (None, None, HashMap::new());
-        let mut last_withheld = None;
+        let mut last_heartbeat = LastHeartbeat::default();
+        let mut passed_on = HashMap::new();
         while let Some(message) = self.next_message(&mut messages).await {
             match message {
-                Message::Heartbeat(Heartbeat {
-                    usage,
-                    unready_reason,
-                    folders,
-                    withheld_gpus,
-                    is_evicted,
-                }) => {
-                    if last_withheld.replace(withheld_gpus.clone()).as_ref() != Some(&withheld_gpus)
-                    {
-                        self.planner
-                            .send(Input::Withheld {
-                                node: node.clone(),
-                                session,
-                                withheld: withheld(withheld_gpus),
-                            })
-                            .await;
-                    }
-                    if last_folders.replace(folders.clone()).as_ref() != Some(&folders) {
-                        self.planner
-                            .send(Input::Folders {
-                                node: node.clone(),
-                                session,
-                                folders,
-                            })
-                            .await;
-                    }
-                    self.agents.set_usage(node, usage);
-                    let unready = self.why_unready(&agent, &unready_reason);
-                    if last_unready.replace(unready.clone()).as_ref() != Some(&unready) {
-                        self.planner
-                            .send(Input::Readiness {
-                                node: node.clone(),
-                                session,
-                                unready,
-                            })
-                            .await;
-                    }
-                    if is_evicted {
-                        self.planner
-                            .send(Input::Evicted {
-                                node: node.clone(),
-                                session,
-                            })
-                            .await;
-                    }
+                Message::Heartbeat(heartbeat) => {
+                    self.handle_heartbeat(node, session, &agent, heartbeat, &mut last_heartbeat)
+                        .await;
                 }
                 Message::Attempt(mut report) => {
-                    let (id, step) = (
-                        report.id.unwrap_or_default(),
-                        (
-                            report.phase,
-                            report.headway,
-                            report.standing,
-                            report.contact.is_some(),
-                        ),
+                    let id = report.id.unwrap_or_default();
+                    let step = (
+                        report.phase,
+                        report.headway,
+                        report.standing,
+                        report.contact.is_some(),
                     );
-                    if self.agents.holds(node, id)
-                        && self
+                    if self.agents.holds(node, id) {
+                        let has_changed = self
                             .agents
-                            .set_activity(RunId(id.run), Some(report.clone()))
-                    {
-                        self.run_changed.wake(&RunId(id.run));
+                            .set_activity(RunId(id.run), Some(report.clone()));
+                        if has_changed {
+                            self.run_changed.wake(&RunId(id.run));
+                        }
                     }
                     if report.phase() == Phase::Done {
                         passed_on.remove(&id);
@@ -235,13 +207,12 @@ impl Leader {
                         continue;
                     }
                     self.review(node, &mut report).await;
-                    self.planner
-                        .send(Input::Reported {
-                            node: node.clone(),
-                            session,
-                            report: for_planner(report),
-                        })
-                        .await;
+                    let input = Input::Reported {
+                        node: node.clone(),
+                        session,
+                        report: for_planner(report),
+                    };
+                    self.planner.send(input).await;
                 }
                 Message::Hello(_) => return,
             }
@@ -249,10 +220,54 @@ impl Leader {
         tracing::info!(%node, "an agent has disconnected");
     }
 
+    async fn handle_heartbeat(
+        &self,
+        node: &NodeName,
+        session: SessionId,
+        agent: &AgentFacts,
+        heartbeat: Heartbeat,
+        last: &mut LastHeartbeat,
+    ) {
+        if remember_if_changed(&mut last.withheld_gpus, &heartbeat.withheld_gpus) {
+            let input = Input::Withheld {
+                node: node.clone(),
+                session,
+                withheld: withheld(heartbeat.withheld_gpus),
+            };
+            self.planner.send(input).await;
+        }
+        if remember_if_changed(&mut last.folders, &heartbeat.folders) {
+            let input = Input::Folders {
+                node: node.clone(),
+                session,
+                folders: heartbeat.folders,
+            };
+            self.planner.send(input).await;
+        }
+        self.agents.set_usage(node, heartbeat.usage);
+
+        let unready = self.why_unready(agent, &heartbeat.unready_reason);
+        if remember_if_changed(&mut last.unready, &unready) {
+            let input = Input::Readiness {
+                node: node.clone(),
+                session,
+                unready,
+            };
+            self.planner.send(input).await;
+        }
+        if heartbeat.is_evicted {
+            let input = Input::Evicted {
+                node: node.clone(),
+                session,
+            };
+            self.planner.send(input).await;
+        }
+    }
+
     async fn review(&self, node: &NodeName, report: &mut AttemptReport) {
         if let Some(outcome) = report
             .outcome
-            .take_if(|it| it.kind() == OutcomeKind::PlatformFailure)
+            .take_if(|outcome| outcome.kind() == OutcomeKind::PlatformFailure)
         {
             report.outcome = Some(kubernetes::review(self, node, outcome).await);
         }
@@ -271,6 +286,15 @@ impl Leader {
             }
         }
     }
+}
+
+/// Stores `value` in `last`, and returns whether it differs from what was there.
+fn remember_if_changed<T: Clone + PartialEq>(last: &mut Option<T>, value: &T) -> bool {
+    let has_changed = last.as_ref() != Some(value);
+    if has_changed {
+        *last = Some(value.clone());
+    }
+    has_changed
 }
 
 pub(in crate::api) fn machine_for_planner(machine: &Machine) -> planner::Machine {
@@ -298,9 +322,9 @@ pub(in crate::api) fn machine_for_planner(machine: &Machine) -> planner::Machine
 }
 
 fn withheld(gpus: BTreeMap<String, WithheldGpu>) -> BTreeMap<GpuId, WithheldGpu> {
-    let shortened = |it: WithheldGpu| WithheldGpu {
-        reason: text::shorten(&it.reason, 300).into(),
-        ..it
+    let shortened = |gpu: WithheldGpu| WithheldGpu {
+        reason: text::shorten(&gpu.reason, 300).into(),
+        ..gpu
     };
     gpus.into_iter()
         .map(|(uuid, why)| (uuid.into(), shortened(why)))
@@ -312,7 +336,8 @@ fn unready(reason: &str) -> Option<String> {
 }
 
 fn for_planner(report: AttemptReport) -> Report {
-    let (id, phase) = (report.id.unwrap_or_default(), report.phase());
+    let id = report.id.unwrap_or_default();
+    let phase = report.phase();
     let shortened = |outcome: Outcome| Outcome {
         reason: text::shorten(&outcome.reason, MAX_REASON_CHARACTERS).into(),
         ..outcome

@@ -14,7 +14,7 @@ use crate::{
     store::{AttemptMetadata, StoredRun},
 };
 
-/// What the run's owner needs rights for. They may have lost those while it waited.
+/// The parts of the work that the run's owner needs rights for. They may have lost those rights while the run waited.
 #[derive(Default)]
 struct Granted {
     command: Option<Command>,
@@ -34,20 +34,7 @@ fn runs_command(run: &StoredRun) -> bool {
 impl Leader {
     pub(super) async fn work_for(&self, node: &NodeName, id: AttemptId) -> Result<Work, Status> {
         let run = self.store.run(RunId(id.run)).await.or_unavailable()?;
-        let (granted, refusal) = match self.grant(&run, node).await {
-            Ok(granted) => (granted, String::new()),
-            Err(status) if is_retryable(&status) => return Err(status),
-            Err(status) => {
-                let nothing = Granted {
-                    command: runs_command(&run).then(Command::default),
-                    ..Granted::default()
-                };
-                (
-                    nothing,
-                    format!("It could not be started: {}.", with_hint(&status)),
-                )
-            }
-        };
+        let (granted, refusal) = self.grant_or_refusal(&run, node).await?;
         let Granted {
             command,
             environment,
@@ -57,19 +44,37 @@ impl Leader {
             channel_mirrors,
             masked,
         } = granted;
-        let (attempt, resumes) = (AttemptId::new(id.run, id.number), self.resumes(&run));
+
+        let attempt = AttemptId::new(id.run, id.number);
+        let resumes = self.resumes(&run);
         let (resumed, resumed_order) = if resumes && id.number > 1 {
             self.resume(&run.workspace, id).await?
         } else {
             Default::default()
         };
+
         let observes = run.job.properties.contains_key(OBSERVES) && command.is_some();
         if observes && let Some(setting) = &setting {
             let compute = self.compute_spec(run.state.compute.as_str()).await?;
             self.record_observations(attempt, self.observe(&compute, setting, &secrets)?)
                 .await?;
         }
-        let of_user = run.job.command().filter(|job| job.keeper.is_none());
+
+        let user_job = run.job.command().filter(|job| job.keeper.is_none());
+        let keep_workdir = user_job.map_or(0, |job| {
+            job.keep_workdir.unwrap_or(self.config.keep_workdir)
+        });
+        let save_seconds = if resumes {
+            self.config.save_outputs_seconds
+        } else {
+            0
+        };
+        // Of a sweep's many trials, only one trial's outputs are ever read.
+        let caches_outputs = run.state.child_of.is_some()
+            && run
+                .job
+                .command()
+                .is_some_and(|job| job.search_space.is_empty());
         let framework = command.as_ref().map(|command| command.layout().framework());
         let needs_key = matches!(framework, Some(Framework::Mpi | Framework::Spark));
         let pod_image = if self.is_kubernetes(&run.state.compute) {
@@ -77,26 +82,22 @@ impl Leader {
         } else {
             None
         };
+        let launch_key = if needs_key {
+            self.launch_key(attempt).await?
+        } else {
+            String::new()
+        };
+
         Ok(Work {
             pod_image,
             observes,
-            keep_workdir: of_user.map_or(0, |job| {
-                job.keep_workdir.unwrap_or(self.config.keep_workdir)
-            }),
+            keep_workdir,
             publishes: run.job.publishes(),
-            save_seconds: if resumes {
-                self.config.save_outputs_seconds
-            } else {
-                0
-            },
+            save_seconds,
             resumed,
             resumed_order,
             idle_gpu_warning_seconds: self.config.idle_gpu_warning_seconds,
-            launch_key: if needs_key {
-                self.launch_key(attempt).await?
-            } else {
-                String::new()
-            },
+            launch_key,
             home: self.home_of(&run),
             tags: crate::api::mlflow::tags_of(&run, &Default::default()),
             secrets,
@@ -106,12 +107,7 @@ impl Leader {
             refusal,
             run_name: run.state.name.to_string(),
             environment,
-            // Of a sweep's many trials, only one's are ever read.
-            caches_outputs: run.state.child_of.is_some()
-                && run
-                    .job
-                    .command()
-                    .is_some_and(|it| it.search_space.is_empty()),
+            caches_outputs,
             experiment_name: run.job.experiment_name,
             command,
             image_mirrors: self.config.images.clone(),
@@ -126,34 +122,54 @@ impl Leader {
         })
     }
 
+    /// A permanent refusal grants nothing, and comes with the reason for which the attempt is to fail.
+    async fn grant_or_refusal(
+        &self,
+        run: &StoredRun,
+        node: &NodeName,
+    ) -> Result<(Granted, String), Status> {
+        match self.grant(run, node).await {
+            Ok(granted) => Ok((granted, String::new())),
+            Err(status) if is_retryable(&status) => Err(status),
+            Err(status) => {
+                let nothing = Granted {
+                    command: runs_command(run).then(Command::default),
+                    ..Granted::default()
+                };
+                let refusal = format!("It could not be started: {}.", with_hint(&status));
+                Ok((nothing, refusal))
+            }
+        }
+    }
+
     async fn grant(&self, run: &StoredRun, node: &NodeName) -> Result<Granted, Status> {
         let mut opener = Opener::new(&self.home, &run.workspace, &run.owner);
         let mut job = run.job.clone();
         opener.open_job(&mut job)?;
-        let (command, needed) = match job.command().filter(|_| runs_command(run)) {
-            Some(job) => (
-                Some(self.command_for(run, job, &mut opener).await?),
-                runyard_spec::command::secrets_of(job),
-            ),
-            None => (
-                None,
-                job.environment()
-                    .map(|spec| spec.secrets.clone())
-                    .unwrap_or_default(),
-            ),
+
+        let mut command = None;
+        let needed = if let Some(command_job) = job.command()
+            && runs_command(run)
+        {
+            command = Some(self.command_for(run, command_job, &mut opener).await?);
+            runyard_spec::command::secrets_of(command_job)
+        } else {
+            job.environment()
+                .map(|spec| spec.secrets.clone())
+                .unwrap_or_default()
         };
         let owner = principal_named(self, &run.owner).acting_for(&run.workspace, job.command());
         let mut secrets = self.secret_values(&run.workspace, &owner, needed).await?;
         secrets.extend(self.service_secrets(run).await?);
+
         let computes = self.computes_of(run, node).await?;
         let mut setting = self.setting_for(run, (node, &computes)).await?;
-        for (name, value) in setting
-            .iter_mut()
-            .flat_map(|setting| &mut setting.variables)
-        {
-            opener.open_text(value)?;
-            if is_credential_variable(name, value) {
-                opener.masked.push(value.clone());
+        if let Some(setting) = &mut setting {
+            for (name, value) in &mut setting.variables {
+                opener.open_text(value)?;
+                if is_credential_variable(name, value) {
+                    opener.masked.push(value.clone());
+                }
             }
         }
         let channel_mirrors = self.config.channels.clone();
@@ -184,22 +200,19 @@ impl Leader {
         for port in command.inputs.iter_mut().chain(&mut command.outputs) {
             self.add_credentials(opener, port).await?;
         }
-        let root = run
-            .job
-            .properties
-            .get(runyard_mlflow::ROOT_TAG)
-            .map(|root| ("AZUREML_ROOT_RUN_ID", root.clone()));
-        for (name, text) in root
-            .into_iter()
-            .chain([("AZUREML_ARM_WORKSPACE_NAME", run.workspace.clone())])
-        {
+
+        let mut set_default = |name: &str, text: String| {
             let value = Template {
                 pieces: vec![Piece {
                     piece: Some(piece::Piece::Text(text)),
                 }],
             };
             command.variables.entry(name.into()).or_insert(value);
+        };
+        if let Some(root) = run.job.properties.get(runyard_mlflow::ROOT_TAG) {
+            set_default("AZUREML_ROOT_RUN_ID", root.clone());
         }
+        set_default("AZUREML_ARM_WORKSPACE_NAME", run.workspace.clone());
         Ok(command)
     }
 

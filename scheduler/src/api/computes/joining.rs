@@ -21,7 +21,7 @@ use crate::{
     store::TokenOwner,
 };
 
-const USUAL_LIFETIME_SECONDS: u64 = 24 * 3600;
+const DEFAULT_LIFETIME_SECONDS: u64 = 24 * 3600;
 
 pub(in crate::api) fn routes(leader: Leader) -> Router {
     Router::new()
@@ -43,21 +43,17 @@ async fn script(
     State(leader): State<Leader>,
     headers: HeaderMap,
 ) -> Result<String, (StatusCode, String)> {
-    match (
-        auth::identify(&leader, &headers).await.map_err(refusal)?,
-        auth::presented(&headers),
-    ) {
-        (Caller::Joining(_), Some(secret)) => Ok(join_script(
-            &leader,
-            &leader.token_for(secret.into(), String::new()),
-        )),
-        _ => Err(refusal(Status::permission_denied(
+    let caller = auth::identify(&leader, &headers).await.map_err(refusal)?;
+    let (Caller::Joining(_), Some(secret)) = (caller, auth::presented(&headers)) else {
+        return Err(refusal(Status::permission_denied(
             "this needs a compute's join token",
-        ))),
-    }
+        )));
+    };
+    let token = leader.token_for(secret.into(), String::new());
+    Ok(join_script(&leader, &token))
 }
 
-/// The one that is running, even if its file has been replaced since: an agent must not be newer than its scheduler.
+/// Serves the binary that is running, even if its file has been replaced since: an agent must not be newer than its scheduler.
 async fn program(
     State(leader): State<Leader>,
     headers: HeaderMap,
@@ -73,11 +69,8 @@ async fn program(
         .or_unavailable()
         .map_err(refusal)?
         .len();
-    Ok((
-        [(header::CONTENT_LENGTH, size)],
-        Body::from_stream(ReaderStream::with_capacity(file, 256 << 10)),
-    )
-        .into_response())
+    let body = Body::from_stream(ReaderStream::with_capacity(file, 256 << 10));
+    Ok(([(header::CONTENT_LENGTH, size)], body).into_response())
 }
 
 impl Leader {
@@ -102,21 +95,18 @@ impl Leader {
         request: CreateJoinTokenRequest,
     ) -> Result<CreateJoinTokenResponse, Status> {
         self.require_attached(&request.compute).await?;
-        let expires_at = auth::expiry(request.lifetime_seconds, USUAL_LIFETIME_SECONDS)?;
-        let (token, holder) = (
-            self.token_for(auth::new_secret(), String::new()),
-            TokenOwner::Joining(request.compute.into()),
-        );
+        let expires_at = auth::expiry(request.lifetime_seconds, DEFAULT_LIFETIME_SECONDS)?;
+        let token = self.token_for(auth::new_secret(), String::new());
+        let owner = TokenOwner::Joining(request.compute.into());
         self.store
-            .add_token(&auth::hash_token(&token.secret), &holder, Some(expires_at))
+            .add_token(&auth::hash_token(&token.secret), &owner, Some(expires_at))
             .await
             .or_unavailable()?;
-        let (public_key_pin, script) = (self.public_key_pin.clone(), join_script(self, &token));
         Ok(CreateJoinTokenResponse {
             token: token.to_text(),
             expires_at,
-            public_key_pin,
-            script,
+            public_key_pin: self.public_key_pin.clone(),
+            script: join_script(self, &token),
         })
     }
 }

@@ -119,11 +119,14 @@ impl Computes for Leader {
         let principal = auth::user(&request)?;
         let name = ComputeName::from(self.compute_spec(&request.get_ref().compute).await?.name);
         let view = self.planner.read(move |planner| {
-            planner.view_compute_for(now(), &name, &|it| principal.can_read(it))
+            planner.view_compute_for(now(), &name, &|workspace| principal.can_read(workspace))
         });
         let nodes = view.await?.map(|view| view.nodes).unwrap_or_default();
         Ok(Response::new(ListNodesResponse {
-            nodes: nodes.into_iter().map(|it| self.describe_node(it)).collect(),
+            nodes: nodes
+                .into_iter()
+                .map(|node| self.describe_node(node))
+                .collect(),
         }))
     }
 
@@ -164,13 +167,12 @@ impl Computes for Leader {
     ) -> Reply<RevokeJoinTokensResponse> {
         let compute = &request.get_ref().compute;
         self.require_attached(compute).await?;
-        Ok(Response::new(RevokeJoinTokensResponse {
-            count: self
-                .store
-                .revoke_join_tokens(compute)
-                .await
-                .or_unavailable()?,
-        }))
+        let count = self
+            .store
+            .revoke_join_tokens(compute)
+            .await
+            .or_unavailable()?;
+        Ok(Response::new(RevokeJoinTokensResponse { count }))
     }
 
     async fn remove_node(&self, request: Request<RemoveNodeRequest>) -> Reply<RemoveNodeResponse> {
@@ -206,11 +208,9 @@ impl Computes for Leader {
     }
 
     async fn get_usage(&self, request: Request<GetUsageRequest>) -> Reply<GetUsageResponse> {
-        Ok(Response::new(GetUsageResponse {
-            rows: self
-                .usage(&auth::user(&request)?, request.get_ref())
-                .await?,
-        }))
+        let principal = auth::user(&request)?;
+        let rows = self.usage(&principal, request.get_ref()).await?;
+        Ok(Response::new(GetUsageResponse { rows }))
     }
 }
 
@@ -223,45 +223,30 @@ impl Leader {
         let view = self.view_compute(&spec.name).await?;
         keep_present_hosts(&mut spec, &view);
         if spec.is_instance() {
-            // Every user sees every compute, and these are for the instance's workspace.
+            // Every user sees every compute, but an instance's details are for its workspace alone.
             spec.environment_variables.clear();
-            if !self
+            let can_read = self
                 .instance(&spec.name)
-                .is_ok_and(|kept| principal.can_read(&kept.now().instance.workspace))
-            {
+                .is_ok_and(|handle| principal.can_read(&handle.now().instance.workspace));
+            if !can_read {
                 spec.description.clear();
                 spec.tags.clear();
             }
         } else if !principal.admin {
-            spec.environment_variables
-                .values_mut()
-                .for_each(|value| *value = MASK.into());
+            for value in spec.environment_variables.values_mut() {
+                *value = MASK.into();
+            }
         } else if let Ok(variables) = credentials::open_variables(&self.home, &spec) {
             spec.environment_variables = variables;
         }
+
         let count = |state: NodeState| {
-            (
-                state.name(),
-                view.nodes.iter().filter(|node| node.state == state).count() as u32,
-            )
-        };
-        let most = |a: planner::Capacity, b: planner::Capacity| planner::Capacity {
-            cpu_millis: a.cpu_millis.max(b.cpu_millis),
-            memory: a.memory.max(b.memory),
-            gpus: a.gpus.max(b.gpus),
-        };
-        let node_capacity = match view.compute.policy.node_capacity.memory == u64::MAX {
-            true => view
-                .nodes
-                .iter()
-                .map(|node| node.node.capacity)
-                .reduce(most)
-                .unwrap_or_default(),
-            false => view.compute.policy.node_capacity,
+            let nodes = view.nodes.iter().filter(|node| node.state == state);
+            (state.name(), nodes.count() as u32)
         };
         Ok(Compute {
             spec: Some(spec),
-            node_capacity: Some(shown(node_capacity)),
+            node_capacity: Some(shown(node_capacity(&view))),
             node_counts: NodeState::ALL.map(count).into(),
             queued_runs: view.queued_runs as u64,
             provider_error: view
@@ -274,9 +259,10 @@ impl Leader {
 
     pub(super) fn explain_node(&self, view: &planner::NodeView) -> String {
         let error = self.agents.release_error(&view.node.name);
-        error.map_or(view.reason.clone(), |error| {
-            format!("{} That has failed so far: {error}.", view.reason)
-        })
+        match error {
+            Some(error) => format!("{} That has failed so far: {error}.", view.reason),
+            None => view.reason.clone(),
+        }
     }
 
     /// Waits for the compute to go, or to be as `is_done` wants it, while its nodes are released.
@@ -315,6 +301,24 @@ impl Leader {
             }
         }
     }
+}
+
+/// The size of the compute's nodes. Where it sets none, the most that any node has of each resource.
+fn node_capacity(view: &ComputeView) -> planner::Capacity {
+    let configured = view.compute.policy.node_capacity;
+    if configured.memory != u64::MAX {
+        return configured;
+    }
+    let max = |a: planner::Capacity, b: planner::Capacity| planner::Capacity {
+        cpu_millis: a.cpu_millis.max(b.cpu_millis),
+        memory: a.memory.max(b.memory),
+        gpus: a.gpus.max(b.gpus),
+    };
+    view.nodes
+        .iter()
+        .map(|node| node.node.capacity)
+        .reduce(max)
+        .unwrap_or_default()
 }
 
 pub(super) fn shown(capacity: planner::Capacity) -> Capacity {

@@ -33,11 +33,11 @@ impl Leader {
                 .filter(|name| only.is_empty() || name.as_str() == only);
             let users = planner
                 .view_users(now())
-                .filter(|it| it.held.max(it.recent) >= NEGLIGIBLE_USE);
-            let users = users.map(|it| UserShare {
-                name: it.user.to_string(),
-                held: it.held,
-                recent: it.recent,
+                .filter(|share| share.held.max(share.recent) >= NEGLIGIBLE_USE);
+            let users = users.map(|share| UserShare {
+                name: share.user.to_string(),
+                held: share.held,
+                recent: share.recent,
             });
             (names.filter_map(view).collect::<Vec<_>>(), users.collect())
         };
@@ -72,16 +72,16 @@ impl Leader {
         nodes.extend(
             present
                 .into_iter()
-                .filter(|it| it.compute.as_str() == compute)
-                .map(|it| NodeLife {
-                    name: it.node.to_string(),
-                    created_at: it.since.0,
+                .filter(|span| span.compute.as_str() == compute)
+                .map(|span| NodeLife {
+                    name: span.node.to_string(),
+                    created_at: span.since.0,
                     gone_at: 0,
-                    reason: it.why_released,
+                    reason: span.why_released,
                 }),
         );
         nodes.sort_by(|a, b| (b.created_at, &b.name).cmp(&(a.created_at, &a.name)));
-        // One that went between the two reads is in both.
+        // A node that went between the two reads is in both.
         nodes.dedup_by_key(|node| (node.created_at, node.name.clone()));
         nodes.truncate(MAX_PAST_NODES);
         Ok(nodes)

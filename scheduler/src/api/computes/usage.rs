@@ -16,17 +16,22 @@ const MAX_ROWS: usize = 10_000;
 
 struct Tally<'a> {
     request: &'a GetUsageRequest,
-    /// What was used and what was idle, by name and workspace.
-    rows: BTreeMap<(String, String), (Usage, Usage)>,
+    /// By name and workspace.
+    rows: BTreeMap<(String, String), Totals>,
+}
+
+#[derive(Default)]
+struct Totals {
+    used: Usage,
+    idle: Usage,
 }
 
 fn add(total: &mut Usage, more: Usage, sign: f64) {
     total.node_seconds += sign * more.node_seconds;
     total.gpu_seconds += sign * more.gpu_seconds;
-    total.cost = more
-        .cost
-        .map(|cost| total.cost.unwrap_or(0.0) + sign * cost)
-        .or(total.cost);
+    if let Some(cost) = more.cost {
+        total.cost = Some(total.cost.unwrap_or(0.0) + sign * cost);
+    }
 }
 
 impl Tally<'_> {
@@ -50,6 +55,7 @@ impl Tally<'_> {
             gpu_seconds: seconds * charge.gpus,
             cost,
         };
+
         let of_compute = |name| (name, String::new());
         let key = match (self.request.by(), charge.charged) {
             (UsageGrouping::Unspecified | UsageGrouping::Compute, Charged::Node { part_of }) => {
@@ -59,17 +65,12 @@ impl Tally<'_> {
                         cost: None,
                         ..held
                     };
-                    add(
-                        &mut self.rows.entry(of_compute(host)).or_default().1,
-                        taken,
-                        -1.0,
-                    );
+                    let totals = self.rows.entry(of_compute(host)).or_default();
+                    add(&mut totals.idle, taken, -1.0);
                 }
-                return add(
-                    &mut self.rows.entry(of_compute(charge.compute)).or_default().1,
-                    held,
-                    1.0,
-                );
+                let totals = self.rows.entry(of_compute(charge.compute)).or_default();
+                add(&mut totals.idle, held, 1.0);
+                return;
             }
             (UsageGrouping::Unspecified | UsageGrouping::Compute, _) => of_compute(charge.compute),
             (_, Charged::Node { .. }) => return,
@@ -85,7 +86,7 @@ impl Tally<'_> {
             ) => (experiment, workspace),
             (UsageGrouping::Run, Charged::Run { run, workspace, .. }) => (run, workspace),
         };
-        let (used, idle) = self.rows.entry(key).or_default();
+        let Totals { used, idle } = self.rows.entry(key).or_default();
         add(used, held, 1.0);
         add(idle, held, -1.0);
     }
@@ -96,12 +97,12 @@ impl Tally<'_> {
             UsageGrouping::Unspecified | UsageGrouping::Compute
         );
         // Runs that each need most of a different resource can add up to more than their node.
-        let at_least_zero = |it: Usage| Usage {
-            node_seconds: it.node_seconds.max(0.0),
-            gpu_seconds: it.gpu_seconds.max(0.0),
-            cost: it.cost.map(|cost| cost.max(0.0)),
+        let at_least_zero = |usage: Usage| Usage {
+            node_seconds: usage.node_seconds.max(0.0),
+            gpu_seconds: usage.gpu_seconds.max(0.0),
+            cost: usage.cost.map(|cost| cost.max(0.0)),
         };
-        let row = |((name, workspace), (used, idle))| UsageRow {
+        let row = |((name, workspace), Totals { used, idle })| UsageRow {
             name,
             workspace,
             used: Some(used),
@@ -110,7 +111,7 @@ impl Tally<'_> {
         let mut rows: Vec<_> = self.rows.into_iter().map(row).collect();
         let weight = |row: &UsageRow| {
             row.used
-                .map(|it| (it.cost, it.gpu_seconds, it.node_seconds))
+                .map(|usage| (usage.cost, usage.gpu_seconds, usage.node_seconds))
         };
         rows.sort_by(|a, b| {
             weight(b)
@@ -119,9 +120,9 @@ impl Tally<'_> {
         });
         if rows.len() > MAX_ROWS {
             let mut rest = Usage::default();
-            rows.drain(MAX_ROWS - 1..)
-                .flat_map(|row| row.used)
-                .for_each(|used| add(&mut rest, used, 1.0));
+            for used in rows.drain(MAX_ROWS - 1..).filter_map(|row| row.used) {
+                add(&mut rest, used, 1.0);
+            }
             rows.push(UsageRow {
                 used: Some(rest),
                 ..UsageRow::default()
@@ -158,18 +159,17 @@ impl Leader {
                     .flat_map(|(index, attempt)| Charge::of_attempt(&run, index, attempt)),
             );
         }
-        // What has ended meanwhile is in both, and counts once.
+        // A charge that has ended meanwhile is both live and stored, and counts once.
         let live: HashMap<_, _> = live
             .into_iter()
             .map(|charge| (charge.id.clone(), charge))
             .collect();
-        let (mut tally, may_see) = (
-            Tally {
-                request,
-                rows: BTreeMap::new(),
-            },
-            |workspace: &str| principal.role_in(workspace) >= Role::Viewer,
-        );
+
+        let mut tally = Tally {
+            request,
+            rows: BTreeMap::new(),
+        };
+        let may_see = |workspace: &str| principal.role_in(workspace) >= Role::Viewer;
         let count_ended = |charge: Charge| {
             if !live.contains_key(&charge.id) {
                 tally.count(charge, may_see);
@@ -179,8 +179,9 @@ impl Leader {
             .charges_since(request.since, count_ended)
             .await
             .or_unavailable()?;
-        live.into_values()
-            .for_each(|charge| tally.count(charge, may_see));
+        for charge in live.into_values() {
+            tally.count(charge, may_see);
+        }
         Ok(tally.finish())
     }
 }
@@ -218,30 +219,20 @@ mod tests {
             request: &request,
             rows: BTreeMap::new(),
         };
-        tally.count(
-            charge("boxes", 4, 1.0, 8, None, Charged::Node { part_of: None }),
-            |_| true,
-        );
-        tally.count(
-            charge(
-                "gpu",
-                2,
-                1.0,
-                2,
-                Some(3.0),
-                Charged::Node {
-                    part_of: Some(("boxes".into(), 0.25)),
-                },
-            ),
-            |_| true,
-        );
+        let machine = Charged::Node { part_of: None };
+        let slice = Charged::Node {
+            part_of: Some(("boxes".into(), 0.25)),
+        };
+        tally.count(charge("boxes", 4, 1.0, 8, None, machine), |_| true);
+        tally.count(charge("gpu", 2, 1.0, 2, Some(3.0), slice), |_| true);
         tally.count(charge("gpu", 1, 0.5, 1, Some(3.0), run), |_| true);
-        let hours = |it: Option<Usage>| {
-            it.map_or([0.0; 3], |it| {
+
+        let hours = |usage: Option<Usage>| {
+            usage.map_or([0.0; 3], |usage| {
                 [
-                    it.node_seconds / 3600.0,
-                    it.gpu_seconds / 3600.0,
-                    it.cost.unwrap_or(0.0),
+                    usage.node_seconds / 3600.0,
+                    usage.gpu_seconds / 3600.0,
+                    usage.cost.unwrap_or(0.0),
                 ]
             })
         };

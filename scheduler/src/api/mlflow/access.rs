@@ -1,4 +1,4 @@
-//! Who may change what through MLflow. A job acts for its owner, and with less.
+//! Who may change what through MLflow. A job acts for its owner, with fewer rights.
 
 use axum::http::StatusCode;
 use runyard_planner::RunKind;
@@ -35,31 +35,27 @@ impl Call<'_> {
 
     /// An empty version means all.
     pub(super) async fn require_own_versions(&self, name: &str, version: &str) -> Result<()> {
-        Ok(self
-            .leader
-            .require_own_asset(
-                self.user,
-                self.workspace,
-                AssetKind::Model,
-                &AssetRef::new(name, version),
-            )
-            .await?)
+        let asset = AssetRef::new(name, version);
+        self.leader
+            .require_own_asset(self.user, self.workspace, AssetKind::Model, &asset)
+            .await?;
+        Ok(())
     }
 
-    /// A job writes to its own family, to the runs whose outputs it reads, and to those that clients have made.
+    /// A job writes to the runs under its own root run, to the runs whose outputs it reads, and to runs that MLflow
+    /// clients have made.
     pub(super) fn require_writable(&self, run: &StoredRun) -> Result<()> {
         let name = run.state.name.as_str();
         let Some(job) = self.job else {
             return self.require_own(&run.owner, &format!("the run {name}"));
         };
-        let sources = job
+        let mut sources = job
             .job
             .inputs()
             .values()
             .filter_map(|input| uri::parse(&input.data()?.source).ok());
-        let is_input = sources
-            .into_iter()
-            .any(|uri| matches!(uri, Uri::Run { name: source, .. } if source == name));
+        let is_input =
+            sources.any(|uri| matches!(uri, Uri::Run { name: source, .. } if source == name));
         if run.owner == job.owner
             && (run.root() == job.root() || run.state.kind == RunKind::Mlflow || is_input)
         {
@@ -74,47 +70,42 @@ impl Call<'_> {
         .into())
     }
 
-    /// What training logs is left out, since it would bury the rest.
+    /// Audits deletions, restores and changes to the registry. What training logs would flood the audit list.
     pub(super) async fn audit(&self, route: &str, error: Option<&runyard_mlflow::Error>) {
         let (noun, verb) = route.split_once('/').unwrap_or((route, ""));
         let is_notable = ["registered-models", "model-versions"].contains(&noun)
             || ["delete", "restore"].contains(&verb);
-        if self.method == "DELETE" || (is_notable && !self.is_read(noun, verb)) {
-            let named = [
-                "name",
-                "version",
-                "alias",
-                "stage",
-                "run_id",
-                "experiment_id",
-            ]
-            .map(|key| self.arguments.text(key));
-            let entry = AuditEntry {
-                user: self.user.name.clone(),
-                action: format!(
-                    "mlflow {}{route}",
-                    if self.method == "DELETE" {
-                        "DELETE "
-                    } else {
-                        ""
-                    }
-                ),
-                workspace: self.workspace.into(),
-                target: named
-                    .into_iter()
-                    .filter(|text| !text.is_empty())
-                    .collect::<Vec<_>>()
-                    .join(" "),
-                ..AuditEntry::default()
-            };
-            let failure = |error: &runyard_mlflow::Error| {
-                if error.0 == StatusCode::FORBIDDEN {
-                    Code::PermissionDenied
-                } else {
-                    Code::Unknown
-                }
-            };
-            auth::audit(self.leader, entry, error.map_or(Code::Ok, failure)).await;
+        let is_delete = self.method == "DELETE";
+        let is_audited = is_delete || (is_notable && !self.is_read(noun, verb));
+        if !is_audited {
+            return;
         }
+
+        let method = if is_delete { "DELETE " } else { "" };
+        let target: Vec<_> = [
+            "name",
+            "version",
+            "alias",
+            "stage",
+            "run_id",
+            "experiment_id",
+        ]
+        .into_iter()
+        .map(|key| self.arguments.text(key))
+        .filter(|text| !text.is_empty())
+        .collect();
+        let entry = AuditEntry {
+            user: self.user.name.clone(),
+            action: format!("mlflow {method}{route}"),
+            workspace: self.workspace.into(),
+            target: target.join(" "),
+            ..AuditEntry::default()
+        };
+        let code = match error {
+            None => Code::Ok,
+            Some(error) if error.0 == StatusCode::FORBIDDEN => Code::PermissionDenied,
+            Some(_) => Code::Unknown,
+        };
+        auth::audit(self.leader, entry, code).await;
     }
 }

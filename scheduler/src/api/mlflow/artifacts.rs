@@ -33,43 +33,25 @@ impl Call<'_> {
                 .map(Answer::from);
         }
         let (root, within) = self.artifact_root(path).await?;
-        match root {
-            _ if self.method == "GET" => {}
-            Root::Tree(Tree::Run { id, .. }) => {
-                self.require_writable(&self.leader.store.run(RunId(id.run)).await.stored()?)?
-            }
-            Root::Tree(Tree::LoggedModel { id, .. }) => {
-                self.require_own_record(&self.logged_model(id).await?, "the logged model")?
-            }
-            Root::Tree(Tree::Datastore { .. }) | Root::Version(_) => {}
+        if self.method == "GET" {
+            let files = self.artifacts_at(&root, &within).await?;
+            let file = files
+                .into_iter()
+                .find(|file| file.path == within)
+                .ok_or_else(|| Error::not_found(format!("there is no artifact {path}")))?;
+            return Ok(Answer::File(file));
         }
-        match (self.method, root, upload) {
-            ("GET", root, _) => {
-                let file = self
-                    .artifacts_at(&root, &within)
-                    .await?
-                    .into_iter()
-                    .find(|file| file.path == within);
-                return file
-                    .map(Answer::File)
-                    .ok_or_else(|| Error::not_found(format!("there is no artifact {path}")));
+
+        let tree = self.writable_tree(root).await?;
+        match (self.method, upload) {
+            ("PUT", Some(file)) if !within.is_empty() => {
+                let file = File {
+                    path: within,
+                    ..file
+                };
+                self.put_artifact(tree, file).await?;
             }
-            (_, Root::Version(asset), _) => {
-                return Err(Error::invalid(format!(
-                    "the files of the model {asset} never change"
-                )));
-            }
-            ("PUT", Root::Tree(tree), Some(file)) if !within.is_empty() => {
-                self.put_artifact(
-                    tree,
-                    File {
-                        path: within,
-                        ..file
-                    },
-                )
-                .await?
-            }
-            ("DELETE", Root::Tree(tree), _) => self
+            ("DELETE", _) => self
                 .leader
                 .store
                 .remove_files(tree, &within)
@@ -85,7 +67,31 @@ impl Call<'_> {
         Ok(done().into())
     }
 
-    /// Returns the rest of the path too.
+    /// The root's tree of files, if the caller may change it.
+    async fn writable_tree<'a>(&self, root: Root<'a>) -> Result<Tree<'a>> {
+        let tree = match root {
+            Root::Tree(tree) => tree,
+            Root::Version(asset) => {
+                return Err(Error::invalid(format!(
+                    "the files of the model {asset} never change"
+                )));
+            }
+        };
+        match tree {
+            Tree::Run { id, .. } => {
+                let run = self.leader.store.run(RunId(id.run)).await.stored()?;
+                self.require_writable(&run)?;
+            }
+            Tree::LoggedModel { id, .. } => {
+                let model = self.logged_model(id).await?;
+                self.require_own_record(&model, "the logged model")?;
+            }
+            Tree::Datastore { .. } => {}
+        }
+        Ok(tree)
+    }
+
+    /// Splits an artifact's path into its root and the path within that root.
     async fn artifact_root<'a>(&'a self, path: &'a str) -> Result<(Root<'a>, String)> {
         let parts: Vec<_> = path
             .split('/')
@@ -97,25 +103,14 @@ impl Call<'_> {
             }
             [_, "models", id, "artifacts", ref rest @ ..] if id.starts_with("m-") => {
                 self.logged_model(id).await?;
-                (
-                    Root::Tree(Tree::LoggedModel {
-                        workspace: self.workspace,
-                        id,
-                    }),
-                    rest,
-                )
+                let workspace = self.workspace;
+                (Root::Tree(Tree::LoggedModel { workspace, id }), rest)
             }
-            [_, run, "artifacts", ref rest @ ..] => (
-                Root::Tree(Tree::Run {
-                    id: self
-                        .leader
-                        .stored_run(self.workspace, run)
-                        .await?
-                        .last_attempt(),
-                    output: "",
-                }),
-                rest,
-            ),
+            [_, run, "artifacts", ref rest @ ..] => {
+                let run = self.leader.stored_run(self.workspace, run).await?;
+                let id = run.last_attempt();
+                (Root::Tree(Tree::Run { id, output: "" }), rest)
+            }
             _ => {
                 return Err(Error::not_found(format!(
                     "{path} is not within a run's or a model's artifacts"
@@ -123,12 +118,12 @@ impl Call<'_> {
             }
         };
         let within = rest.join("/");
-        match within.is_empty() || blob::is_contained_path(&within) {
-            true => Ok((root, within)),
-            false => Err(Error::invalid(format!(
+        if !within.is_empty() && !blob::is_contained_path(&within) {
+            return Err(Error::invalid(format!(
                 "{path} is too long, or leaves its run's artifacts"
-            ))),
+            )));
         }
+        Ok((root, within))
     }
 
     async fn artifacts_at(&self, root: &Root<'_>, path: &str) -> Result<Vec<File>> {
@@ -159,33 +154,30 @@ impl Call<'_> {
             .await?;
         match tree {
             Tree::Run { id, .. } => {
-                let record = Some(record::Record::File(FileRecord {
+                let file = FileRecord {
                     file: Some(file),
                     ..FileRecord::default()
-                }));
+                };
+                let record = Record {
+                    sequence: outside_sequence(1),
+                    record: Some(record::Record::File(file)),
+                };
                 self.leader
                     .store
-                    .add_records(
-                        id,
-                        &[Record {
-                            sequence: outside_sequence(1),
-                            record,
-                        }],
-                    )
+                    .add_records(id, &[record])
                     .await
                     .stored()?;
-                self.leader
-                    .results_changed
-                    .wake(&runyard_planner::RunId(id.run));
+                self.leader.results_changed.wake(&RunId(id.run));
                 Ok(())
             }
-            Tree::LoggedModel { id, .. } => self
-                .leader
-                .store
-                .put_files((self.workspace, id), "", &[file], ExistingFiles::Overwrite)
-                .await
-                .map(drop)
-                .stored(),
+            Tree::LoggedModel { id, .. } => {
+                self.leader
+                    .store
+                    .put_files((self.workspace, id), "", &[file], ExistingFiles::Overwrite)
+                    .await
+                    .stored()?;
+                Ok(())
+            }
             Tree::Datastore { .. } => Err(Error::invalid("a datastore holds no artifacts")),
         }
     }
@@ -195,22 +187,21 @@ impl Call<'_> {
         let (root, within) = self.artifact_root(folder).await?;
         let mut entries = BTreeMap::new();
         for file in self.artifacts_at(&root, &within).await? {
-            match blob::below(&within, &file.path)
-                .filter(|rest| !rest.is_empty())
-                .map(|rest| (rest, rest.split_once('/')))
-            {
-                Some((name, None)) if file.is_folder() => {
-                    entries.insert(name.to_owned(), json!({"path": blob::join(prefix, name), "is_dir": true}))
-                }
-                Some((_, Some((name, _)))) => {
-                    entries.insert(name.to_owned(), json!({"path": blob::join(prefix, name), "is_dir": true}))
-                }
-                Some((name, None)) => entries.insert(
-                    name.into(),
-                    json!({"path": blob::join(prefix, name), "is_dir": false, "file_size": file.size}),
-                ),
-                None => None,
+            let Some(rest) = blob::below(&within, &file.path).filter(|rest| !rest.is_empty())
+            else {
+                continue;
             };
+            let (name, is_folder) = match rest.split_once('/') {
+                Some((name, _)) => (name, true),
+                None => (rest, file.is_folder()),
+            };
+            let path = blob::join(prefix, name);
+            let entry = if is_folder {
+                json!({"path": path, "is_dir": true})
+            } else {
+                json!({"path": path, "is_dir": false, "file_size": file.size})
+            };
+            entries.insert(name.to_owned(), entry);
         }
         Ok(if entries.is_empty() {
             done()
@@ -220,7 +211,8 @@ impl Call<'_> {
     }
 
     pub(super) async fn list_run_artifacts(&self) -> Result {
-        let (run, path) = (self.run().await?, self.arguments.text("path"));
+        let run = self.run().await?;
+        let path = self.arguments.text("path");
         let root = artifact_root(&run.job.experiment_name, run.state.name.as_str());
         let mut listing = self.list_artifacts(&blob::join(&root, path), path).await?;
         listing["root_uri"] = format!("mlflow-artifacts:/{root}").into();

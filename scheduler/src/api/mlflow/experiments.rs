@@ -2,12 +2,12 @@
 
 use runyard_mlflow::{
     DEFAULT_EXPERIMENT, Error, edit_labels, experiment_id, labels_json, new_experiment,
-    search::{self, Attributes, Fact, Search},
+    search::{Attributes, Search},
 };
 use runyard_proto::{MAX_KEY_BYTES, unix_millis};
 use serde_json::{Value, json};
 
-use super::{Call, Result, Stored, done};
+use super::{Call, Result, Stored, done, search_reply};
 use crate::store::MlflowEntity;
 
 const ATTRIBUTES: Attributes = &[
@@ -38,50 +38,20 @@ impl Call<'_> {
         match verb {
             "get" | "get-by-name" => return Ok(Some(json!({"experiment": experiment}))),
             "set-experiment-tag" => {
-                let (key, value) = (
-                    arguments.required("key")?.into(),
-                    arguments.text("value").into(),
-                );
+                let key = arguments.required("key")?.into();
+                let value = arguments.text("value").into();
                 edit_labels(&mut experiment["tags"], |tags| {
-                    drop(tags.insert(key, value))
+                    tags.insert(key, value);
                 });
             }
             "delete-experiment-tag" => edit_labels(&mut experiment["tags"], |tags| {
-                drop(tags.remove(arguments.text("key")))
+                tags.remove(arguments.text("key"));
             }),
             "delete" | "restore" => {
-                if let Some(job) = self.job {
-                    let message = format!(
-                        "the job {} cannot delete or restore a whole experiment",
-                        job.state.name
-                    );
-                    return Err(tonic::Status::permission_denied(message).into());
-                }
-                // That hides everybody's runs in it.
-                for owner in self
-                    .leader
-                    .store
-                    .run_owners(self.workspace, arguments.text("experiment_id"))
-                    .await
-                    .stored()?
-                {
-                    self.require_own(&owner, "a run in the experiment")?;
-                }
-                self.leader
-                    .store
-                    .archive_experiment(
-                        self.workspace,
-                        arguments.text("experiment_id"),
-                        verb == "delete",
-                    )
-                    .await
-                    .stored()?;
-                experiment["lifecycle_stage"] = if verb == "delete" {
-                    "deleted"
-                } else {
-                    "active"
-                }
-                .into();
+                let is_deleted = verb == "delete";
+                self.archive_experiment(is_deleted).await?;
+                let stage = if is_deleted { "deleted" } else { "active" };
+                experiment["lifecycle_stage"] = stage.into();
             }
             "update" => {
                 return Err(Error::invalid(
@@ -91,9 +61,29 @@ impl Call<'_> {
             _ => return Ok(None),
         }
         experiment["last_update_time"] = unix_millis().into();
-        self.put_experiment(&experiment)
+        self.put_experiment(&experiment).await?;
+        Ok(Some(done()))
+    }
+
+    /// Deleting an experiment hides everybody's runs in it, so the caller must be allowed to change them all.
+    async fn archive_experiment(&self, is_archived: bool) -> Result<()> {
+        if let Some(job) = self.job {
+            let message = format!(
+                "the job {} cannot delete or restore a whole experiment",
+                job.state.name
+            );
+            return Err(tonic::Status::permission_denied(message).into());
+        }
+
+        let store = &self.leader.store;
+        let id = self.arguments.text("experiment_id");
+        for owner in store.run_owners(self.workspace, id).await.stored()? {
+            self.require_own(&owner, "a run in the experiment")?;
+        }
+        store
+            .archive_experiment(self.workspace, id, is_archived)
             .await
-            .map(|()| Some(done()))
+            .stored()
     }
 
     pub(super) async fn experiment(&self, id: &str) -> Result {
@@ -102,25 +92,23 @@ impl Call<'_> {
             .ok_or_else(|| Error::not_found(format!("there is no experiment with the id {id}")))
     }
 
-    /// One that can take new runs and models.
+    /// The request's experiment, if it can take new runs and models.
     pub(super) async fn active_experiment(&self) -> Result {
-        let experiment = self
-            .experiment(
-                Some(self.arguments.text("experiment_id"))
-                    .filter(|id| !id.is_empty())
-                    .unwrap_or("0"),
-            )
-            .await?;
-        match experiment["lifecycle_stage"] == "active" {
-            true => Ok(experiment),
-            false => Err(Error::invalid(format!(
+        let id = match self.arguments.text("experiment_id") {
+            "" => "0",
+            id => id,
+        };
+        let experiment = self.experiment(id).await?;
+        if experiment["lifecycle_stage"] != "active" {
+            return Err(Error::invalid(format!(
                 "the experiment {} is deleted; restore it first",
                 experiment["name"]
-            ))),
+            )));
         }
+        Ok(experiment)
     }
 
-    /// The default one exists before anything is stored of it.
+    /// The default experiment exists before anything is stored of it.
     async fn find_experiment(&self, id: &str) -> Result<Option<Value>> {
         if id.parse::<u64>().is_err() {
             return Ok(None);
@@ -131,7 +119,10 @@ impl Call<'_> {
             .tracked(self.workspace, MlflowEntity::Experiment, id)
             .await
             .stored()?;
-        Ok(stored.or_else(|| (id == "0").then(|| new_experiment(DEFAULT_EXPERIMENT))))
+        if stored.is_none() && id == "0" {
+            return Ok(Some(new_experiment(DEFAULT_EXPERIMENT)));
+        }
+        Ok(stored)
     }
 
     async fn put_experiment(&self, experiment: &Value) -> Result<()> {
@@ -157,10 +148,8 @@ impl Call<'_> {
             )));
         }
         let mut experiment = new_experiment(name);
-        (experiment["tags"], experiment["created_by"]) = (
-            labels_json(&self.arguments.labels("tags")),
-            self.new_id().into(),
-        );
+        experiment["tags"] = labels_json(&self.arguments.labels("tags"));
+        experiment["created_by"] = self.new_id().into();
         match self.find_experiment(&experiment_id(name)).await? {
             Some(existing) if existing["created_by"] == experiment["created_by"] => {}
             Some(_) => return Err(Error::exists(format!("the experiment {name:?} exists"))),
@@ -191,21 +180,12 @@ impl Call<'_> {
         all.retain(|experiment| {
             self.is_in_view("view_type", experiment["lifecycle_stage"] == "deleted")
         });
-        let ranked = |it: Value| {
-            Some((
-                search.rank(&it, |key| {
-                    search::labelled(&it["tags"], &key.name, Fact::of)
-                })?,
-                it,
-            ))
-        };
-        Ok(search::reply(
+        search_reply(
             "experiments",
-            search.page(
-                all.into_iter().filter_map(ranked).collect(),
-                &self.arguments,
-                1000,
-            )?,
-        ))
+            &search,
+            all.into_iter(),
+            &self.arguments,
+            1000,
+        )
     }
 }

@@ -1,4 +1,4 @@
-//! The way in for clients outside any job: `/api/…` for the default workspace, and `/workspaces/NAME/api/…`.
+//! MLflow over HTTP, for clients outside any job: `/api/…` for the default workspace, and `/workspaces/NAME/api/…`.
 
 use std::io::Write;
 
@@ -40,46 +40,46 @@ async fn respond(leader: &Leader, request: Request) -> Result<Response> {
         Some(rest) => rest.split_at(rest.find('/').unwrap_or(0)),
         None => ("", sent),
     };
-    // Before a body is taken in, and before it shows whether the workspace exists.
+
+    // Authorise before reading the body, and before revealing whether the workspace exists.
     let needed = if head.method == Method::PUT {
         Role::Member
     } else {
         Role::Viewer
     };
-    user.require(
-        needed,
-        if workspace.is_empty() {
-            crate::store::DEFAULT_WORKSPACE
-        } else {
-            workspace
-        },
-    )?;
+    let named_workspace = if workspace.is_empty() {
+        crate::store::DEFAULT_WORKSPACE
+    } else {
+        workspace
+    };
+    user.require(needed, named_workspace)?;
     let only_reads = head.method == Method::GET
         || ["/search", "/get-latest-versions"]
             .iter()
             .any(|end| path.ends_with(end));
-    if let Some(why) = leader.inertia.as_ref().filter(|_| !only_reads) {
+    if let Some(why) = &leader.inertia
+        && !only_reads
+    {
         return Err(crate::origin::refusal(tonic::Code::FailedPrecondition, why).into());
     }
+
     let workspace = leader.workspace(workspace).await?;
     let mut call = MlflowCall {
         method: head.method.to_string(),
         path: path.into(),
         idempotency_key: auth::new_secret(),
-        ..<_>::default()
+        ..MlflowCall::default()
     };
     let mut _permit = None;
-    if head.method == Method::PUT
-        && matches!(
-            Route::of(path.split('?').next().unwrap_or_default())?,
-            Route::Artifact(_)
-        )
-    {
+    let without_query = path.split('?').next().unwrap_or_default();
+    if head.method == Method::PUT && matches!(Route::of(without_query)?, Route::Artifact(_)) {
         call.file = Some(receive(leader, &workspace, body).await?);
     } else {
         let (bytes, permit) = leader.gate.read_body(&user.name, body).await?;
-        (call.body, _permit) = (bytes, Some(permit));
+        call.body = bytes;
+        _permit = Some(permit);
     }
+
     Ok(match leader.answer(&workspace, &user, None, call).await? {
         Answer::Text(text) => ([(header::CONTENT_TYPE, "application/json")], text).into_response(),
         Answer::File(file) => send(leader.clone(), file),
@@ -87,10 +87,8 @@ async fn respond(leader: &Leader, request: Request) -> Result<Response> {
 }
 
 async fn receive(leader: &Leader, workspace: &str, body: Body) -> Result<File> {
-    let (mut staged, mut hasher) = (
-        tempfile::NamedTempFile::new_in(leader.blobs.staging())?,
-        blake3::Hasher::new(),
-    );
+    let mut staged = tempfile::NamedTempFile::new_in(leader.blobs.staging())?;
+    let mut hasher = blake3::Hasher::new();
     let mut chunks = body.into_data_stream();
     while let Some(chunk) = chunks
         .try_next()
@@ -98,7 +96,8 @@ async fn receive(leader: &Leader, workspace: &str, body: Body) -> Result<File> {
         .map_err(|error| Error::invalid(format!("the upload broke off: {error}")))?
     {
         leader.reserve.require_room_for(chunk.len())?;
-        if hasher.update(&chunk).count() > blob::MAX_FILE_BYTES {
+        hasher.update(&chunk);
+        if hasher.count() > blob::MAX_FILE_BYTES {
             return Err(Error::invalid(format!(
                 "a file may be at most {}",
                 text::bytes(blob::MAX_FILE_BYTES)
@@ -119,22 +118,16 @@ async fn receive(leader: &Leader, workspace: &str, body: Body) -> Result<File> {
     Ok(file)
 }
 
-/// A browser must not take it for a page of the scheduler's.
+/// The headers keep a browser from rendering the file as a page of the scheduler's origin.
 fn send(leader: Leader, File { hash, size, .. }: File) -> Response {
     let read = move |start: u64| {
-        let (leader, hash) = (leader.clone(), hash.clone());
-        async move {
-            leader
-                .blobs
-                .read(&hash, start..size.min(start + blob::CHUNK_BYTES as u64))
-                .await
-        }
+        let leader = leader.clone();
+        let hash = hash.clone();
+        let end = size.min(start + blob::CHUNK_BYTES as u64);
+        async move { leader.blobs.read(&hash, start..end).await }
     };
-    let body = Body::from_stream(
-        stream::iter((0..size).step_by(blob::CHUNK_BYTES))
-            .map(read)
-            .buffered(4),
-    );
+    let starts = (0..size).step_by(blob::CHUNK_BYTES);
+    let body = Body::from_stream(stream::iter(starts).map(read).buffered(4));
     let kind = [
         (header::CONTENT_TYPE, "application/octet-stream"),
         (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),

@@ -31,7 +31,8 @@ const ATTRIBUTES: Attributes = &[
 
 impl Call<'_> {
     pub(super) async fn logged_models(&self, rest: &str) -> Result<Option<Value>> {
-        let (store, arguments) = (&self.leader.store, &self.arguments);
+        let store = &self.leader.store;
+        let arguments = &self.arguments;
         let (id, part) = match (self.method, rest) {
             ("POST", "") => return self.create_logged_model().await.map(Some),
             ("POST", "search") => return self.search_logged_models().await.map(Some),
@@ -45,27 +46,20 @@ impl Call<'_> {
             ("GET", "") => return Ok(Some(json!({"model": self.with_metrics(model).await?}))),
             ("GET", "artifacts/directories") => {
                 let path = arguments.text("artifact_directory_path");
-                return self
-                    .list_artifacts(&blob::join(&format!("0/models/{id}/artifacts"), path), path)
-                    .await
-                    .map(Some);
+                let folder = blob::join(&format!("0/models/{id}/artifacts"), path);
+                return self.list_artifacts(&folder, path).await.map(Some);
             }
             ("DELETE", "") => {
+                let workspace = self.workspace;
                 store
-                    .remove_files(
-                        Tree::LoggedModel {
-                            workspace: self.workspace,
-                            id,
-                        },
-                        "",
-                    )
+                    .remove_files(Tree::LoggedModel { workspace, id }, "")
                     .await
                     .stored()?;
-                return store
-                    .remove_tracked(self.workspace, MlflowEntity::LoggedModel, id)
+                store
+                    .remove_tracked(workspace, MlflowEntity::LoggedModel, id)
                     .await
-                    .stored()
-                    .map(|()| Some(done()));
+                    .stored()?;
+                return Ok(Some(done()));
             }
             ("PATCH", "") => model["info"]["status"] = arguments.required("status")?.into(),
             ("PATCH", "tags") => edit_labels(&mut model["info"]["tags"], |tags| {
@@ -79,7 +73,9 @@ impl Call<'_> {
                 })
             }
             ("DELETE", _) if let Some(key) = part.strip_prefix("tags/") => {
-                edit_labels(&mut model["info"]["tags"], |tags| drop(tags.remove(key)))
+                edit_labels(&mut model["info"]["tags"], |tags| {
+                    tags.remove(key);
+                })
             }
             _ => return Ok(None),
         }
@@ -113,7 +109,7 @@ impl Call<'_> {
             .all_tracked(self.workspace, MlflowEntity::ModelMetric, &start)
             .await
             .stored()?;
-        // The last one counts in a search.
+        // A search uses each metric's last point.
         let time = |metric: &Value| (metric["step"].as_i64(), metric["timestamp"].as_i64());
         let value = |metric: &Value| metric["value"].as_f64().unwrap_or(0.0);
         metrics.sort_by(|a, b| time(a).cmp(&time(b)).then(value(a).total_cmp(&value(b))));
@@ -122,35 +118,44 @@ impl Call<'_> {
     }
 
     async fn create_logged_model(&self) -> Result {
-        let (arguments, id, now) = (
-            &self.arguments,
-            format!("m-{}", self.new_id()),
-            unix_millis(),
-        );
+        let arguments = &self.arguments;
+        let id = format!("m-{}", self.new_id());
+        let now = unix_millis();
         let experiment = self.active_experiment().await?["experiment_id"].take();
         let mut attempt = 0;
         let run = match arguments.text("source_run_id") {
             "" => None,
             name => {
-                // Its files appear among that run's.
+                // The model's files appear among the source run's.
                 let run = self.leader.stored_run(self.workspace, name).await?;
                 attempt = run.last_attempt().number;
-                self.require_writable(&run).map(|()| Some(run.state.id))?
+                self.require_writable(&run)?;
+                Some(run.state.id)
             }
         };
+
+        let name = arguments
+            .required("name")
+            .map_or_else(|_| generate_name(), String::from);
+        let experiment_id = experiment.as_str().unwrap_or_default();
         let info = json!({
             "model_id": id,
             "experiment_id": experiment,
-            "name": arguments.required("name").map_or_else(|_| generate_name(), String::from),
+            "name": name,
             "creation_timestamp_ms": now,
             "last_updated_timestamp_ms": now,
-            "artifact_uri": format!("mlflow-artifacts:/{}/models/{id}/artifacts", experiment.as_str().unwrap_or_default()),
+            "artifact_uri": format!("mlflow-artifacts:/{experiment_id}/models/{id}/artifacts"),
             "status": "LOGGED_MODEL_PENDING",
             "model_type": arguments.text("model_type"),
             "source_run_id": arguments.text("source_run_id"),
             "tags": labels_json(&arguments.labels("tags")),
         });
-        let model = json!({"info": info, "data": {"params": labels_json(&arguments.labels("params"))}, "owner": self.user.name, "attempt": attempt});
+        let model = json!({
+            "info": info,
+            "data": {"params": labels_json(&arguments.labels("params"))},
+            "owner": self.user.name,
+            "attempt": attempt,
+        });
         self.leader
             .store
             .put_tracked(self.workspace, MlflowEntity::LoggedModel, &id, run, &model)
@@ -160,51 +165,37 @@ impl Call<'_> {
     }
 
     async fn search_logged_models(&self) -> Result {
-        let ordering = |order: &Value| {
-            let field = order["field_name"].as_str().unwrap_or_default();
-            let key = field.split_once('.').map_or(field.into(), |(scope, name)| {
-                format!("{scope}.`{}`", name.trim_matches('`').replace('`', "``"))
-            });
-            format!(
-                "{key} {}",
-                if order["ascending"] == false {
-                    "DESC"
-                } else {
-                    "ASC"
-                }
-            )
-        };
         let order: Vec<_> = self
             .arguments
             .list("order_by")
             .iter()
-            .map(ordering)
+            .map(order_clause)
             .collect();
         let order = order
             .iter()
             .map(String::as_str)
             .chain(["creation_time DESC", "model_id"]);
         let search = Search::new(ATTRIBUTES, self.arguments.text("filter"), order)?;
-        let mut found = Vec::new();
-        for model in self
+
+        let experiments = self.arguments.list("experiment_ids");
+        let models = self
             .leader
             .store
             .all_tracked(self.workspace, MlflowEntity::LoggedModel, "")
             .await
-            .stored()?
-        {
-            if self
-                .arguments
-                .list("experiment_ids")
-                .contains(&model["info"]["experiment_id"])
+            .stored()?;
+        let mut found = Vec::new();
+        for model in models {
+            if !experiments.contains(&model["info"]["experiment_id"]) {
+                continue;
+            }
+            let model = self.with_metrics(model).await?;
+            let is_wanted = self.arguments.list("datasets").is_empty()
+                || self.wanted_metrics(&model).count() > 0;
+            if is_wanted
+                && let Some(rank) = search.rank(&model, |key| self.model_facts(&model, key))
             {
-                let model = self.with_metrics(model).await?;
-                let is_wanted = self.arguments.list("datasets").is_empty()
-                    || self.wanted_metrics(&model).count() > 0;
-                let rank = search
-                    .rank(&model, |key| self.model_facts(&model, key))
-                    .filter(|_| is_wanted);
-                found.extend(rank.map(|rank| (rank, model)));
+                found.push((rank, model));
             }
         }
         Ok(search::reply(
@@ -213,7 +204,7 @@ impl Call<'_> {
         ))
     }
 
-    /// Those that were measured on one of the search's datasets, if it names any.
+    /// The model's metrics that were measured on one of the search's datasets, if it names any.
     fn wanted_metrics<'a>(
         &'a self,
         model: &'a Value,
@@ -221,7 +212,10 @@ impl Call<'_> {
         let datasets = self.arguments.list("datasets");
         let metrics = model["data"]["metrics"].as_array().into_iter().flatten();
         metrics.filter(move |metric| {
-            datasets.is_empty() || datasets.iter().any(|dataset| is_on(metric, dataset))
+            datasets.is_empty()
+                || datasets
+                    .iter()
+                    .any(|dataset| is_measured_on(metric, dataset))
         })
     }
 
@@ -232,7 +226,8 @@ impl Call<'_> {
                     .ordering
                     .and_then(|number| self.arguments.list("order_by").get(number));
                 let counts = |metric: &&Value| {
-                    metric["key"] == *key.name && ordering.is_none_or(|it| is_on(metric, it))
+                    metric["key"] == *key.name
+                        && ordering.is_none_or(|dataset| is_measured_on(metric, dataset))
                 };
                 let latest = self.wanted_metrics(model).rfind(counts);
                 latest
@@ -246,6 +241,21 @@ impl Call<'_> {
     }
 }
 
+/// Turns an entry of `order_by` into the text that the other searches take, such as ``metrics.`loss` DESC``.
+fn order_clause(order: &Value) -> String {
+    let field = order["field_name"].as_str().unwrap_or_default();
+    let key = match field.split_once('.') {
+        Some((scope, name)) => format!("{scope}.`{}`", name.trim_matches('`').replace('`', "``")),
+        None => field.into(),
+    };
+    let direction = if order["ascending"] == false {
+        "DESC"
+    } else {
+        "ASC"
+    };
+    format!("{key} {direction}")
+}
+
 fn without_own_fields(mut model: Value) -> Value {
     if let Some(fields) = model.as_object_mut() {
         fields.retain(|key, _| key != "owner" && key != "attempt");
@@ -254,7 +264,7 @@ fn without_own_fields(mut model: Value) -> Value {
 }
 
 /// `dataset` may leave out the digest, or the name too.
-fn is_on(metric: &Value, dataset: &Value) -> bool {
+fn is_measured_on(metric: &Value, dataset: &Value) -> bool {
     let is_same = |key: &&str| {
         dataset[key]
             .as_str()

@@ -10,7 +10,10 @@ mod run_search;
 mod runs;
 mod versions;
 
-use runyard_mlflow::{Arguments, Error, Route};
+use runyard_mlflow::{
+    Arguments, Error, Route,
+    search::{self, Fact, Key, Search},
+};
 use runyard_proto::{File, MlflowCall, MlflowReply};
 use serde_json::Value;
 use tonic::Status;
@@ -59,7 +62,7 @@ impl<T> Stored<T> for anyhow::Result<T> {
 }
 
 impl Leader {
-    /// A fault that may pass is the gRPC call's, so that the agent tries again and the script never sees it.
+    /// A transient error fails the gRPC call, so that the agent tries again and the script never sees it.
     pub(super) async fn answer_job(
         &self,
         run: StoredRun,
@@ -70,18 +73,11 @@ impl Leader {
             json: text.into(),
             file: None,
         };
-        let may_be_done =
+        let is_repeated_deletion =
             call.is_repeat && (call.method == "DELETE" || call.path.ends_with("/delete-tag"));
-        match self
-            .answer(
-                &run.workspace,
-                &principal_named(self, &run.owner).for_live_job(),
-                Some(&run),
-                call,
-            )
-            .await
-        {
-            Err(error) if may_be_done && error.0 == axum::http::StatusCode::NOT_FOUND => {
+        let owner = principal_named(self, &run.owner).for_live_job();
+        match self.answer(&run.workspace, &owner, Some(&run), call).await {
+            Err(error) if is_repeated_deletion && error.0 == axum::http::StatusCode::NOT_FOUND => {
                 Ok(json(200, done().to_string()))
             }
             Ok(Answer::Text(text)) => Ok(json(200, text)),
@@ -103,7 +99,8 @@ impl Leader {
         request: MlflowCall,
     ) -> Result<Answer> {
         let (path, query) = request.path.split_once('?').unwrap_or((&request.path, ""));
-        let (route, arguments) = (Route::of(path)?, Arguments::new(query, &request.body)?);
+        let route = Route::of(path)?;
+        let arguments = Arguments::new(query, &request.body)?;
         let call = Call {
             leader: self,
             workspace,
@@ -140,7 +137,7 @@ impl Call<'_> {
             self.require_member()?;
             self.leader.reserve.require_room()?;
         }
-        let _turn = if is_read || noun == "runs" {
+        let _guard = if is_read || noun == "runs" {
             None
         } else {
             Some(self.leader.tracking_lock.lock().await)
@@ -166,7 +163,7 @@ impl Call<'_> {
             .ok_or_else(|| Error::unserved(&format!("{} {route}", self.method)))
     }
 
-    /// Whether the request's view takes in something that is deleted, or something that is not.
+    /// Whether the view type in the argument `key` includes an entity that is, or is not, deleted.
     fn is_in_view(&self, key: &str, is_deleted: bool) -> bool {
         match self.arguments.text(key) {
             "ALL" => true,
@@ -179,6 +176,23 @@ impl Call<'_> {
     fn new_id(&self) -> String {
         runyard_proto::blob::hash(self.key.as_bytes())[..32].into()
     }
+}
+
+/// Filters and orders entities that can be searched by their attributes and tags alone, and replies with one page.
+fn search_reply(
+    key: &str,
+    search: &Search,
+    entities: impl Iterator<Item = Value>,
+    arguments: &Arguments,
+    page_size: i64,
+) -> Result {
+    let ranked = entities.filter_map(|entity| {
+        let tags = |key: &Key| search::labelled(&entity["tags"], &key.name, Fact::of);
+        let rank = search.rank(&entity, tags)?;
+        Some((rank, entity))
+    });
+    let page = search.page(ranked.collect(), arguments, page_size)?;
+    Ok(search::reply(key, page))
 }
 
 fn done() -> Value {

@@ -4,14 +4,14 @@ use std::collections::BTreeMap;
 
 use runyard_mlflow::{
     Error, edit_labels, labels_json,
-    search::{self, Attributes, Fact, Search},
+    search::{Attributes, Search},
 };
 use runyard_proto::{Asset, unix_millis};
 use runyard_spec::names;
 use serde_json::{Value, json};
 
 use super::{
-    Call, Result, Stored, done,
+    Call, Result, Stored, done, search_reply,
     versions::{show_version, stage_named, stage_of},
 };
 use crate::store::MlflowEntity;
@@ -26,7 +26,7 @@ const ATTRIBUTES: Attributes = &[
 ];
 
 pub(super) struct Registered {
-    /// What is kept of it apart from its versions.
+    /// What is stored of the model apart from its versions.
     record: Value,
     /// Newest first.
     pub versions: Vec<Asset>,
@@ -44,7 +44,7 @@ impl Registered {
         })
     }
 
-    /// The newest of each stage.
+    /// The newest version of each stage.
     fn latest(&self) -> Vec<&Asset> {
         self.versions
             .iter()
@@ -57,10 +57,11 @@ impl Registered {
 
     fn show(&self) -> Value {
         let mut shown = self.record.clone();
-        let aliases = self.versions.iter().flat_map(|it| {
-            it.labels
+        let aliases = self.versions.iter().flat_map(|version| {
+            version
+                .labels
                 .iter()
-                .map(|alias| json!({"alias": alias, "version": it.version}))
+                .map(|alias| json!({"alias": alias, "version": version.version}))
         });
         let changes = self
             .versions
@@ -70,20 +71,19 @@ impl Registered {
             .chain(shown["last_updated_timestamp"].as_i64())
             .max()
             .into();
-        (shown["latest_versions"], shown["aliases"]) = (
-            self.latest().into_iter().map(show_version).collect(),
-            aliases.collect(),
-        );
-        shown
-            .as_object_mut()
-            .and_then(|fields| fields.shift_remove("owner"));
+        shown["latest_versions"] = self.latest().into_iter().map(show_version).collect();
+        shown["aliases"] = aliases.collect();
+        if let Some(fields) = shown.as_object_mut() {
+            fields.shift_remove("owner");
+        }
         shown
     }
 }
 
 impl Call<'_> {
     pub(super) async fn registered_models(&self, verb: &str) -> Result<Option<Value>> {
-        let (store, arguments) = (&self.leader.store, &self.arguments);
+        let store = &self.leader.store;
+        let arguments = &self.arguments;
         let mut model = match verb {
             "search" | "list" => return self.search_registered_models().await.map(Some),
             "create" => self.new_registered_model().await?,
@@ -100,42 +100,27 @@ impl Call<'_> {
         }
         match verb {
             "get" => return Ok(Some(json!({"registered_model": model.show()}))),
-            "get-latest-versions" => {
-                let stages = arguments
-                    .texts("stages")
-                    .into_iter()
-                    .map(stage_named)
-                    .collect::<Result<Vec<_>>>()?;
-                let wanted = model
-                    .latest()
-                    .into_iter()
-                    .filter(|version| stages.is_empty() || stages.contains(&stage_of(version)));
-                return Ok(Some(
-                    json!({"model_versions": wanted.map(show_version).collect::<Value>()}),
-                ));
-            }
+            "get-latest-versions" => return self.latest_versions(&model).map(Some),
             "alias" => return self.alias(&model).await.map(Some),
             "delete" => {
                 store.retire_model(self.workspace, name).await.stored()?;
-                return store
+                store
                     .remove_tracked(self.workspace, MlflowEntity::RegisteredModel, name)
                     .await
-                    .stored()
-                    .map(|()| Some(done()));
+                    .stored()?;
+                return Ok(Some(done()));
             }
             "create" => {}
             "update" => model.record["description"] = arguments.text("description").into(),
             "set-tag" => {
-                let (key, value) = (
-                    arguments.required("key")?.into(),
-                    arguments.text("value").into(),
-                );
+                let key = arguments.required("key")?.into();
+                let value = arguments.text("value").into();
                 edit_labels(&mut model.record["tags"], |tags| {
-                    drop(tags.insert(key, value))
+                    tags.insert(key, value);
                 });
             }
             "delete-tag" => edit_labels(&mut model.record["tags"], |tags| {
-                drop(tags.remove(arguments.text("key")))
+                tags.remove(arguments.text("key"));
             }),
             "rename" => {
                 return Err(Error::invalid(
@@ -158,6 +143,22 @@ impl Call<'_> {
         Ok(Some(json!({"registered_model": model.show()})))
     }
 
+    fn latest_versions(&self, model: &Registered) -> Result {
+        let stages = self
+            .arguments
+            .texts("stages")
+            .into_iter()
+            .map(stage_named)
+            .collect::<Result<Vec<_>>>()?;
+        let versions: Value = model
+            .latest()
+            .into_iter()
+            .filter(|version| stages.is_empty() || stages.contains(&stage_of(version)))
+            .map(show_version)
+            .collect();
+        Ok(json!({"model_versions": versions}))
+    }
+
     pub(super) async fn registered(&self) -> Result<Registered> {
         let name = self.arguments.required("name")?;
         let found = if names::asset(name).is_ok() {
@@ -176,14 +177,13 @@ impl Call<'_> {
             .tracked(self.workspace, MlflowEntity::RegisteredModel, name)
             .await
             .stored()?;
-        Ok(Registered::new(
-            record,
-            self.leader
-                .store
-                .model_versions(self.workspace, name)
-                .await
-                .stored()?,
-        ))
+        let versions = self
+            .leader
+            .store
+            .model_versions(self.workspace, name)
+            .await
+            .stored()?;
+        Ok(Registered::new(record, versions))
     }
 
     async fn new_registered_model(&self) -> Result<Registered> {
@@ -196,11 +196,14 @@ impl Call<'_> {
         {
             return Err(Error::exists(format!("the registered model {name} exists")));
         }
-        let (description, tags) = (
-            self.arguments.text("description"),
-            labels_json(&self.arguments.labels("tags")),
-        );
-        let record = json!({"name": name, "creation_timestamp": unix_millis(), "description": description, "tags": tags, "created_by": self.new_id(), "owner": self.user.name});
+        let record = json!({
+            "name": name,
+            "creation_timestamp": unix_millis(),
+            "description": self.arguments.text("description"),
+            "tags": labels_json(&self.arguments.labels("tags")),
+            "created_by": self.new_id(),
+            "owner": self.user.name,
+        });
         Ok(Registered {
             record,
             versions: Vec::new(),
@@ -215,20 +218,23 @@ impl Call<'_> {
             .find(|version| version.labels.contains(&alias));
         match self.method {
             "GET" => {
-                let found = holder.or(model
-                    .versions
-                    .first()
-                    .filter(|_| alias.eq_ignore_ascii_case("latest")));
+                let found = if alias.eq_ignore_ascii_case("latest") {
+                    holder.or(model.versions.first())
+                } else {
+                    holder
+                };
                 let found = found.ok_or_else(|| {
                     Error::invalid(format!("no version of the model has the alias {alias:?}"))
                 })?;
                 return Ok(json!({"model_version": show_version(found)}));
             }
-            "DELETE" if let Some(holder) = holder => drop(
-                self.change_version(holder, |it| it.labels.retain(|label| *label != alias))
-                    .await?,
-            ),
-            "DELETE" => {}
+            "DELETE" => {
+                if let Some(holder) = holder {
+                    let remove_alias =
+                        |version: &mut Asset| version.labels.retain(|label| *label != alias);
+                    self.change_version(holder, remove_alias).await?;
+                }
+            }
             _ => {
                 names::label(&alias).map_err(Error::invalid)?;
                 let name = self.arguments.text("name");
@@ -257,41 +263,30 @@ impl Call<'_> {
             self.arguments.texts("order_by").into_iter().chain(["name"]),
         )?;
         let mut all = BTreeMap::<String, (Option<Value>, Vec<Asset>)>::new();
-        for record in self
+        let records = self
             .leader
             .store
             .all_tracked(self.workspace, MlflowEntity::RegisteredModel, "")
             .await
-            .stored()?
-        {
-            all.insert(
-                record["name"].as_str().unwrap_or_default().into(),
-                (Some(record), Vec::new()),
-            );
+            .stored()?;
+        for record in records {
+            let name = record["name"].as_str().unwrap_or_default().to_owned();
+            all.insert(name, (Some(record), Vec::new()));
         }
-        for version in self
+        let versions = self
             .leader
             .store
             .model_versions(self.workspace, "")
             .await
-            .stored()?
-        {
-            all.entry(version.name.clone()).or_default().1.push(version);
+            .stored()?;
+        for version in versions {
+            let (_, of_model) = all.entry(version.name.clone()).or_default();
+            of_model.push(version);
         }
+
         let shown = all
             .into_values()
             .filter_map(|(record, versions)| Some(Registered::new(record, versions)?.show()));
-        let ranked = |it: Value| {
-            Some((
-                search.rank(&it, |key| {
-                    search::labelled(&it["tags"], &key.name, Fact::of)
-                })?,
-                it,
-            ))
-        };
-        Ok(search::reply(
-            "registered_models",
-            search.page(shown.filter_map(ranked).collect(), &self.arguments, 100)?,
-        ))
+        search_reply("registered_models", &search, shown, &self.arguments, 100)
     }
 }

@@ -1,6 +1,6 @@
 //! Runs as MLflow shows them, and `runs/search`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use runyard_mlflow::{
     NAME_TAG, run_data, run_info,
@@ -23,7 +23,7 @@ const ATTRIBUTES: Attributes = &[
     ("artifact_uri", "/info/artifact_uri"),
 ];
 
-/// The job's own, those of its properties that MLflow knows as tags, and on top what was logged.
+/// The job's tags and its `mlflow.*` properties, overridden by the tags that were logged.
 pub(in crate::api) fn tags_of(run: &StoredRun, labels: &Labels) -> BTreeMap<String, String> {
     let mut tags = run.job.tags.clone();
     tags.extend(
@@ -33,14 +33,12 @@ pub(in crate::api) fn tags_of(run: &StoredRun, labels: &Labels) -> BTreeMap<Stri
             .into_iter()
             .filter(|(key, _)| key.starts_with("mlflow.")),
     );
-    tags.insert(
-        NAME_TAG.into(),
-        if run.job.display_name.is_empty() {
-            run.state.name.to_string()
-        } else {
-            run.job.display_name.clone()
-        },
-    );
+    let name = if run.job.display_name.is_empty() {
+        run.state.name.to_string()
+    } else {
+        run.job.display_name.clone()
+    };
+    tags.insert(NAME_TAG.into(), name);
     tags.retain(|key, _| key == NAME_TAG || !labels.is_removed(key));
     tags.extend(labels.tags.clone());
     tags
@@ -53,10 +51,8 @@ impl Call<'_> {
 
     async fn show_runs(&self, runs: &[StoredRun]) -> Result<Vec<Value>> {
         let ids = runs.iter().map(StoredRun::last_attempt).collect::<Vec<_>>();
-        let (mut labels, mut metrics) = (
-            self.leader.store.labels_of(&ids).await.stored()?,
-            self.leader.store.latest_metrics(&ids).await.stored()?,
-        );
+        let mut labels = self.leader.store.labels_of(&ids).await.stored()?;
+        let mut metrics = self.leader.store.latest_metrics(&ids).await.stored()?;
         let show = |(run, id): (&StoredRun, _)| {
             let labels = labels.remove(id).unwrap_or_default();
             let tags = tags_of(run, &labels);
@@ -66,58 +62,64 @@ impl Call<'_> {
                     .filter_map(|(_, body)| serde_json::from_slice::<Value>(body).ok())
                     .collect::<Value>()
             };
+            let metrics = metrics.remove(id).unwrap_or_default();
             json!({
                 "info": info(run, &tags),
-                "data": run_data(&metrics.remove(id).unwrap_or_default(), &labels.parameters, &tags),
-                "inputs": {"dataset_inputs": linked(AttemptMetadata::DatasetInput), "model_inputs": linked(AttemptMetadata::ModelInput)},
+                "data": run_data(&metrics, &labels.parameters, &tags),
+                "inputs": {
+                    "dataset_inputs": linked(AttemptMetadata::DatasetInput),
+                    "model_inputs": linked(AttemptMetadata::ModelInput),
+                },
                 "outputs": {"model_outputs": linked(AttemptMetadata::ModelOutput)},
             })
         };
         Ok(runs.iter().zip(&ids).map(show).collect())
     }
 
-    /// Of each run that matches, only its place in the order is held.
+    /// Only the sort key and the id of each match are held in memory. The runs of the page are then read again.
     pub(super) async fn search_runs(&self) -> Result {
-        let (store, arguments) = (&self.leader.store, &self.arguments);
-        let search = Search::new(
-            ATTRIBUTES,
-            arguments.text("filter"),
-            arguments
-                .texts("order_by")
-                .into_iter()
-                .chain(["start_time DESC", "run_id"]),
-        )?;
+        let store = &self.leader.store;
+        let arguments = &self.arguments;
+        let order = arguments
+            .texts("order_by")
+            .into_iter()
+            .chain(["start_time DESC", "run_id"]);
+        let search = Search::new(ATTRIBUTES, arguments.text("filter"), order)?;
+
         let mut found = Vec::new();
-        let experiments: std::collections::BTreeSet<_> = arguments
+        let experiments: BTreeSet<_> = arguments
             .texts("experiment_ids")
             .into_iter()
             .filter(|id| id.parse::<u64>().is_ok())
             .collect();
         for experiment in experiments {
             let mut after = RunId(0);
-            while let mut runs = store
-                .runs_in_experiment(self.workspace, experiment, after)
-                .await
-                .stored()?
-                && let Some(last) = runs.last()
-            {
+            loop {
+                let mut runs = store
+                    .runs_in_experiment(self.workspace, experiment, after)
+                    .await
+                    .stored()?;
+                let Some(last) = runs.last() else {
+                    break;
+                };
                 after = last.state.id;
                 runs.retain(|run| self.is_in_view("run_view_type", run.archived));
                 for (run, shown) in runs.iter().zip(self.show_runs(&runs).await?) {
-                    found.extend(
-                        search
-                            .rank(&shown, |key| facts(&shown, key))
-                            .map(|rank| (rank, run.state.id)),
-                    );
+                    if let Some(rank) = search.rank(&shown, |key| facts(&shown, key)) {
+                        found.push((rank, run.state.id));
+                    }
                 }
             }
         }
+
         let (ids, mut token) = search.page(found, arguments, 1000)?;
-        let (mut page, mut bytes) = (Vec::new(), 0);
+        let mut page = Vec::new();
+        let mut bytes = 0;
         for ids in ids.chunks(64) {
             // A job's reply passes through its agent, as one message.
             if self.job.is_some() && bytes > MAX_MESSAGE_BYTES / 4 {
-                token = Some((search::page_bounds(arguments, 1)?.0 + page.len()).to_string());
+                let (start, _) = search::page_bounds(arguments, 1)?;
+                token = Some((start + page.len()).to_string());
                 break;
             }
             let runs = futures::future::try_join_all(ids.iter().map(|id| store.run(*id)))

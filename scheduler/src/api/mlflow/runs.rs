@@ -22,7 +22,8 @@ impl Call<'_> {
         if verb == "create" {
             return self.create_run().await.map(Some);
         }
-        let (store, arguments) = (&self.leader.store, &self.arguments);
+        let store = &self.leader.store;
+        let arguments = &self.arguments;
         let mut run = self.run().await?;
         if verb != "get" {
             self.require_writable(&run)?;
@@ -52,14 +53,11 @@ impl Call<'_> {
             }
             "log-model" => self.note_model(&run).await?,
             "log-inputs" => {
-                self.link(
-                    &run,
-                    &[
-                        ("datasets", AttemptMetadata::DatasetInput),
-                        ("models", AttemptMetadata::ModelInput),
-                    ],
-                )
-                .await?
+                let keys = [
+                    ("datasets", AttemptMetadata::DatasetInput),
+                    ("models", AttemptMetadata::ModelInput),
+                ];
+                self.link(&run, &keys).await?
             }
             "outputs" => {
                 self.link(&run, &[("models", AttemptMetadata::ModelOutput)])
@@ -85,15 +83,13 @@ impl Call<'_> {
     }
 
     async fn create_run(&self) -> Result {
-        let (experiment, mut tags) = (
-            self.active_experiment().await?,
-            self.arguments.labels("tags"),
-        );
-        let given_name =
-            Some(self.arguments.text("run_name").to_owned()).filter(|name| !name.is_empty());
-        let display_name = given_name
-            .or(tags.remove(NAME_TAG))
-            .unwrap_or_else(generate_name);
+        let experiment = self.active_experiment().await?;
+        let mut tags = self.arguments.labels("tags");
+        let tagged_name = tags.remove(NAME_TAG);
+        let display_name = match self.arguments.text("run_name") {
+            "" => tagged_name.unwrap_or_else(generate_name),
+            given => given.to_owned(),
+        };
         let job = JobSpec {
             display_name,
             experiment_name: experiment["name"].as_str().unwrap_or_default().into(),
@@ -117,12 +113,9 @@ impl Call<'_> {
                 .number("start_time")
                 .unwrap_or_else(unix_millis),
         };
-        let run = self
-            .leader
-            .store
-            .run(self.leader.planner.submit(run, None).await?)
-            .await
-            .stored()?;
+
+        let id = self.leader.planner.submit(run, None).await?;
+        let run = self.leader.store.run(id).await.stored()?;
         self.add_records(&run, records).await?;
         Ok(json!({"run": self.show_run(&run).await?}))
     }
@@ -140,24 +133,22 @@ impl Call<'_> {
             "KILLED" => Some(RunStatus::Canceled),
             _ => None,
         };
-        if let Some(status) = status.filter(|_| run.state.kind == RunKind::Mlflow) {
-            let before = run.state.end.as_ref().map(|end| end.at.0);
-            self.leader
-                .set_mlflow_status(
-                    run,
-                    status,
-                    self.arguments
-                        .number("end_time")
-                        .or(before)
-                        .unwrap_or_else(unix_millis),
-                )
-                .await?;
+        if let Some(status) = status
+            && run.state.kind == RunKind::Mlflow
+        {
+            let earlier_end = run.state.end.as_ref().map(|end| end.at.0);
+            let ended_at = self
+                .arguments
+                .number("end_time")
+                .or(earlier_end)
+                .unwrap_or_else(unix_millis);
+            self.leader.set_mlflow_status(run, status, ended_at).await?;
         }
         Ok(json!({"run_info": self.show_run(run).await?["info"]}))
     }
 
     async fn log(&self, run: &StoredRun, batch: Batch) -> Result<()> {
-        let _turn = if batch.has_parameters() {
+        let _guard = if batch.has_parameters() {
             Some(self.leader.parameters_lock.lock().await)
         } else {
             None
@@ -179,7 +170,8 @@ impl Call<'_> {
 
     /// A point that the run has is not added again, so that a client may repeat a call.
     async fn add_records(&self, run: &StoredRun, records: Vec<record::Record>) -> Result<()> {
-        let (id, sequences) = (run.last_attempt(), outside_sequence(records.len())..);
+        let id = run.last_attempt();
+        let sequences = outside_sequence(records.len())..;
         let mut records: Vec<_> = records
             .into_iter()
             .zip(sequences)
@@ -195,7 +187,7 @@ impl Call<'_> {
         Ok(())
     }
 
-    /// How MLflow 1 and 2 note a model. The oldest go when the tag is full.
+    /// MLflow 1 and 2 record a run's models in a tag. The oldest models are dropped when the tag is full.
     async fn note_model(&self, run: &StoredRun) -> Result<()> {
         let model: Value = serde_json::from_str(self.arguments.required("model_json")?)
             .map_err(|_| Error::invalid("`model_json` is not JSON"))?;
@@ -214,15 +206,9 @@ impl Call<'_> {
         history.push(model.into_iter().collect());
         history.dedup();
         let mut texts = (0..history.len()).map(|start| json!(history[start..]).to_string());
-        self.log(
-            run,
-            Batch::of_tags(
-                texts
-                    .find(|text| text.len() <= MAX_VALUE_BYTES)
-                    .map(|text| (MODEL_HISTORY_TAG.into(), text)),
-            ),
-        )
-        .await
+        let fitting = texts.find(|text| text.len() <= MAX_VALUE_BYTES);
+        let tag = fitting.map(|text| (MODEL_HISTORY_TAG.into(), text));
+        self.log(run, Batch::of_tags(tag)).await
     }
 
     /// Notes the datasets and logged models under each key, once each.
@@ -235,11 +221,8 @@ impl Call<'_> {
                     item["model_id"],
                     item["step"]
                 ]);
-                (
-                    *kind,
-                    runyard_proto::blob::hash(identity.to_string().as_bytes()),
-                    item.to_string().into_bytes(),
-                )
+                let hash = runyard_proto::blob::hash(identity.to_string().as_bytes());
+                (*kind, hash, item.to_string().into_bytes())
             })
         });
         self.leader
@@ -250,10 +233,8 @@ impl Call<'_> {
     }
 
     pub(super) async fn metric_history(&self) -> Result<String> {
-        let (id, key) = (
-            self.run().await?.last_attempt(),
-            self.arguments.required("metric_key")?,
-        );
+        let id = self.run().await?.last_attempt();
+        let key = self.arguments.required("metric_key")?;
         // MLflow 1 asks for no page, and would not ask for a second.
         let (start, size) = search::page_bounds(&self.arguments, i64::MAX)?;
         let points = self

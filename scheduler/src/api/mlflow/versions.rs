@@ -1,8 +1,8 @@
-//! `model-versions/…`. Each is a version of a model asset, and one that MLflow deletes is archived.
+//! `model-versions/…`. Each is a version of a model asset, and a version that MLflow deletes is archived.
 
 use runyard_mlflow::{
     Error, labels_json,
-    search::{self, Attributes, Fact, Search},
+    search::{Attributes, Search},
 };
 use runyard_proto::{
     Asset, AssetKind, AssetRef, DataSpec, DataType, asset, blob, text, unix_millis,
@@ -10,10 +10,10 @@ use runyard_proto::{
 use runyard_spec::uri;
 use serde_json::{Value, json};
 
-use super::{Call, Result, Stored, artifacts::REGISTRY, done, registry::Registered};
+use super::{Call, Result, Stored, artifacts::REGISTRY, done, registry::Registered, search_reply};
 use crate::{
     credentials,
-    leader::references::assets::require_same_workspace,
+    leader::references::{assets::require_same_workspace, locate::Located},
     store::{AssetCreation, OnRepeat},
 };
 
@@ -77,13 +77,14 @@ impl Call<'_> {
         if verb == "search" {
             return self.search_versions().await.map(Some);
         }
-        let (model, arguments) = (self.registered().await?, &self.arguments);
+        let model = self.registered().await?;
+        let arguments = &self.arguments;
         if verb == "create" {
-            let version = match model
+            let existing = model
                 .versions
                 .into_iter()
-                .find(|version| version.idempotency_key == self.new_id())
-            {
+                .find(|version| version.idempotency_key == self.new_id());
+            let version = match existing {
                 Some(made_by_an_earlier_try) => made_by_an_earlier_try,
                 None => self.create_version().await?,
             };
@@ -93,52 +94,59 @@ impl Call<'_> {
         let changed = match verb {
             "get" => version.clone(),
             "get-download-uri" => {
-                return Ok(Some(
-                    json!({"artifact_uri": self.download_uri(version).await?}),
-                ));
+                let uri = self.download_uri(version).await?;
+                return Ok(Some(json!({"artifact_uri": uri})));
             }
             "update" => {
-                self.change_version(version, |it| {
-                    it.description = arguments.text("description").into()
+                self.change_version(version, |asset| {
+                    asset.description = arguments.text("description").into();
                 })
                 .await?
             }
             "set-tag" => {
-                let (key, value) = (
-                    arguments.required("key")?.into(),
-                    arguments.text("value").into(),
-                );
-                self.change_version(version, |it| drop(it.tags.insert(key, value)))
-                    .await?
+                let key = arguments.required("key")?.into();
+                let value = arguments.text("value").into();
+                self.change_version(version, |asset| {
+                    asset.tags.insert(key, value);
+                })
+                .await?
             }
             "delete-tag" => {
-                self.change_version(version, |it| drop(it.tags.remove(arguments.text("key"))))
-                    .await?
+                self.change_version(version, |asset| {
+                    asset.tags.remove(arguments.text("key"));
+                })
+                .await?
             }
             "delete" => {
-                return self
-                    .change_version(version, |it| (it.archived, it.labels) = (true, Vec::new()))
-                    .await
-                    .map(|_| Some(done()));
+                self.change_version(version, |asset| {
+                    asset.archived = true;
+                    asset.labels.clear();
+                })
+                .await?;
+                return Ok(Some(done()));
             }
-            "transition-stage" => {
-                self.require_own_versions(&version.name, &version.version)
-                    .await?;
-                let stage = stage_named(arguments.required("stage")?)?;
-                let displaces = arguments.0["archive_existing_versions"] == true
-                    && STAGES[1..3].contains(&stage);
-                for other in model.versions.iter().filter(|it| {
-                    displaces && stage_of(it) == stage && it.version != version.version
-                }) {
-                    self.change_version(other, |it| it.stage = STAGES[3].into())
-                        .await?;
-                }
-                self.change_version(version, |it| it.stage = stage.into())
-                    .await?
-            }
+            "transition-stage" => self.transition_stage(&model, version).await?,
             _ => return Ok(None),
         };
         Ok(Some(json!({"model_version": show_version(&changed)})))
+    }
+
+    async fn transition_stage(&self, model: &Registered, version: &Asset) -> Result<Asset> {
+        self.require_own_versions(&version.name, &version.version)
+            .await?;
+        let stage = stage_named(self.arguments.required("stage")?)?;
+        let archives_others =
+            self.arguments.0["archive_existing_versions"] == true && STAGES[1..3].contains(&stage);
+        if archives_others {
+            for other in &model.versions {
+                if stage_of(other) == stage && other.version != version.version {
+                    self.change_version(other, |asset| asset.stage = STAGES[3].into())
+                        .await?;
+                }
+            }
+        }
+        self.change_version(version, |asset| asset.stage = stage.into())
+            .await
     }
 
     pub(super) fn version_in<'a>(&self, model: &'a Registered) -> Result<&'a Asset> {
@@ -179,29 +187,23 @@ impl Call<'_> {
 
     /// A model that is one file is that file, and not a folder with it.
     async fn download_uri(&self, version: &Asset) -> Result<String> {
-        let located = self
-            .leader
-            .stored(
-                version
-                    .data()
-                    .and_then(|data| data.content.clone())
-                    .unwrap_or_default(),
-            )
-            .await?;
-        Ok(
-            match (located.content.external(), &located.manifest.files[..]) {
-                (Some(external), _) => external.shown(),
-                (None, [file]) if !file.path.contains('/') && file.path != "MLmodel" => {
-                    blob::join(&files_uri(version), &file.path)
-                }
-                (None, _) => files_uri(version),
-            },
-        )
+        let content = version
+            .data()
+            .and_then(|data| data.content.clone())
+            .unwrap_or_default();
+        let located = self.leader.stored(content).await?;
+        let uri = match (located.content.external(), &located.manifest.files[..]) {
+            (Some(external), _) => external.shown(),
+            (None, [file]) if !file.path.contains('/') && file.path != "MLmodel" => {
+                blob::join(&files_uri(version), &file.path)
+            }
+            (None, _) => files_uri(version),
+        };
+        Ok(uri)
     }
 
-    /// The files are the source's as they are now, and stay when its run is deleted.
-    async fn create_version(&self) -> Result<Asset> {
-        let (arguments, source) = (&self.arguments, self.arguments.required("source")?);
+    /// The files that a new version's `source` holds now.
+    async fn locate_source(&self, source: &str) -> Result<Located> {
         let shown = text::without_secrets(source);
         require_same_workspace(self.workspace, uri::workspace_named(source))?;
         let located = match (source.strip_prefix("mlflow-artifacts:"), uri::parse(source)) {
@@ -215,8 +217,15 @@ impl Call<'_> {
                 )));
             }
         };
-        let located =
-            located.ok_or_else(|| Error::not_found(format!("there are no files at {shown}")))?;
+        located.ok_or_else(|| Error::not_found(format!("there are no files at {shown}")))
+    }
+
+    /// The version keeps a snapshot of the source's files, which outlives the run that made them.
+    async fn create_version(&self) -> Result<Asset> {
+        let arguments = &self.arguments;
+        let source = arguments.required("source")?;
+        let located = self.locate_source(source).await?;
+
         let is_mlflow_model = located
             .manifest
             .files
@@ -231,31 +240,30 @@ impl Call<'_> {
             name: arguments.text("name").into(),
             description: arguments.text("description").into(),
             tags: arguments.labels("tags"),
-            properties: arguments
-                .required("run_link")
-                .into_iter()
-                .map(|link| (RUN_LINK.into(), link.into()))
-                .collect(),
             spec: Some(asset::Spec::Model(DataSpec {
                 r#type: data_type.into(),
                 content: Some(located.content),
             })),
-            source: shown,
+            source: text::without_secrets(source),
             run: arguments.required("run_id").map_or(located.run, Into::into),
             idempotency_key: self.new_id(),
             ..Asset::default()
         };
+        if let Ok(link) = arguments.required("run_link") {
+            asset.properties.insert(RUN_LINK.into(), link.into());
+        }
+
         let holder = (self.workspace, credentials::SHARED);
         credentials::seal_urls_of(self.leader.keys(), holder, "Asset", &mut asset)
             .await
             .stored()?;
-        match self
+        let creation = self
             .leader
             .store
             .create_asset(self.workspace, &self.user.name, asset, OnRepeat::AddVersion)
             .await
-            .stored()?
-        {
+            .stored()?;
+        match creation {
             AssetCreation::Created(asset) | AssetCreation::Unchanged(asset) => Ok(asset),
             AssetCreation::Conflict => Err(Error::exists("that version exists")),
         }
@@ -279,21 +287,7 @@ impl Call<'_> {
             .model_versions(self.workspace, "")
             .await
             .stored()?;
-        let ranked = |it: Value| {
-            Some((
-                search.rank(&it, |key| {
-                    search::labelled(&it["tags"], &key.name, Fact::of)
-                })?,
-                it,
-            ))
-        };
-        Ok(search::reply(
-            "model_versions",
-            search.page(
-                all.iter().map(show_version).filter_map(ranked).collect(),
-                &self.arguments,
-                10_000,
-            )?,
-        ))
+        let shown = all.iter().map(show_version);
+        search_reply("model_versions", &search, shown, &self.arguments, 10_000)
     }
 }

@@ -30,7 +30,7 @@ pub(super) async fn call(
     request: Request,
 ) -> Result<Response, Refusal> {
     let (head, body) = request.into_parts();
-    // Before a body is taken in.
+    // Authenticate before reading the body.
     auth::http_user(&page.leader, &head.headers).await?;
     let json = axum::body::to_bytes(body, MAX_MESSAGE_BYTES).await;
     let json = json.map_err(|_| invalid("the request broke off, or is too large"))?;
@@ -41,12 +41,18 @@ pub(super) async fn call(
         loop {
             match replies.message().await {
                 Ok(Some(reply)) => yield line(&reply),
-                Ok(None) => break yield Ok(b"{\"end\":true}\n".into()),
-                Err(status) => break yield Ok(format!("{}\n", Refusal(status).json()).into()),
+                Ok(None) => {
+                    yield Ok(b"{\"end\":true}\n".into());
+                    break;
+                }
+                Err(status) => {
+                    yield Ok(format!("{}\n", Refusal(status).json()).into());
+                    break;
+                }
             }
         }
     };
-    // The second tells nginx not to hold lines back.
+    // `x-accel-buffering` tells nginx not to hold lines back.
     let headers = [
         (header::CONTENT_TYPE.as_str(), "application/x-ndjson"),
         ("x-accel-buffering", "no"),
@@ -72,19 +78,19 @@ impl Page {
     ) -> Result<Streaming<DynamicMessage>, Status> {
         let unknown = || Status::unimplemented("this scheduler has no such call; reload the page");
         let method: MethodDescriptor = auth::describe(name)
-            .filter(|it| !it.is_client_streaming())
+            .filter(|method| !method.is_client_streaming())
             .ok_or_else(unknown)?;
-        let message = DynamicMessage::deserialize(
-            method.input(),
-            &mut serde_json::Deserializer::from_slice(json),
-        );
-        let message = message
+        let mut deserializer = serde_json::Deserializer::from_slice(json);
+        let message = DynamicMessage::deserialize(method.input(), &mut deserializer)
             .map_err(|error| invalid(format!("the request does not fit {name}: {error}")))?;
-        let token = headers
-            .get(header::AUTHORIZATION)
-            .map(|token| (header::AUTHORIZATION, token.clone()));
-        let metadata = MetadataMap::from_headers(token.into_iter().collect());
-        let request = tonic::Request::from_parts(metadata, <_>::default(), message);
+
+        let mut forwarded = HeaderMap::new();
+        if let Some(token) = headers.get(header::AUTHORIZATION) {
+            forwarded.insert(header::AUTHORIZATION, token.clone());
+        }
+        let metadata = MetadataMap::from_headers(forwarded);
+        let request = tonic::Request::from_parts(metadata, tonic::Extensions::default(), message);
+
         let path = format!("/runyard.v1.{name}")
             .parse()
             .map_err(|_| unknown())?;
@@ -97,7 +103,7 @@ impl Page {
     }
 }
 
-/// With the type of the replies.
+/// A codec for dynamic messages. It holds the type of the replies.
 #[derive(Clone)]
 struct AnyMessage(MessageDescriptor);
 

@@ -29,7 +29,7 @@ pub(super) async fn send(State(page): State<Page>, form: Bytes) -> Result<Respon
     let data = |chunk: DynamicMessage| {
         chunk
             .get_field_by_name("data")
-            .and_then(|it| it.as_bytes().cloned())
+            .and_then(|value| value.as_bytes().cloned())
     };
     let saved_as = format!(
         "attachment; filename*=UTF-8''{}",
@@ -39,9 +39,6 @@ pub(super) async fn send(State(page): State<Page>, form: Bytes) -> Result<Respon
         (header::CONTENT_TYPE, "application/octet-stream"),
         (header::CONTENT_DISPOSITION, &saved_as),
     ];
-    Ok((
-        headers,
-        Body::from_stream(chunks.map_ok(move |chunk| data(chunk).unwrap_or_default())),
-    )
-        .into_response())
+    let body = Body::from_stream(chunks.map_ok(move |chunk| data(chunk).unwrap_or_default()));
+    Ok((headers, body).into_response())
 }

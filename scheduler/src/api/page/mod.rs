@@ -23,7 +23,7 @@ use tonic::{Code, Status};
 
 use crate::{ProcessState, leader::Leader};
 
-/// Each with its path below `page/`.
+/// Each file's path below `page/`, and its content.
 const FILES: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/page.rs"));
 const MAX_FORM_BYTES: usize = 16 << 10;
 
@@ -80,7 +80,8 @@ impl From<Status> for Refusal {
 
 impl Refusal {
     fn json(&self) -> Value {
-        let (code, message) = (format!("{:?}", self.0.code()), self.0.message());
+        let code = format!("{:?}", self.0.code());
+        let message = self.0.message();
         json!({"error": {"code": code, "message": message, "hint": refusal::hint(&self.0)}})
     }
 }

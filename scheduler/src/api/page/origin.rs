@@ -58,28 +58,38 @@ fn refusal(request: &Request, addresses: &[String]) -> Option<(StatusCode, &'sta
             .map(|value| value.to_str().unwrap_or_default())
     };
     let host = text(header::HOST)
-        .or(request.uri().authority().map(|it| it.as_str()))
+        .or(request
+            .uri()
+            .authority()
+            .map(|authority| authority.as_str()))
         .unwrap_or_default();
     if !is_known(host, addresses) {
         return Some((StatusCode::MISDIRECTED_REQUEST, UNKNOWN_NAME));
     }
-    // A proxy may have replaced the host, but not the origin.
-    let is_own = |origin: &str| {
-        origin
-            .split_once("://")
-            .is_some_and(|(_, authority)| authority == host)
-            || addresses
-                .iter()
-                .flat_map(|it| Url::parse(it))
-                .any(|it| it.origin().ascii_serialization() == origin)
-    };
-    (!text(header::ORIGIN).is_none_or(is_own)).then_some((
-        StatusCode::FORBIDDEN,
-        "Only the scheduler's own page may make this request.\n",
-    ))
+    if let Some(origin) = text(header::ORIGIN)
+        && !is_own_origin(origin, host, addresses)
+    {
+        return Some((
+            StatusCode::FORBIDDEN,
+            "Only the scheduler's own page may make this request.\n",
+        ));
+    }
+    None
 }
 
-/// Somebody else's name may have been pointed at this machine, to give their page its origin. An IP address cannot be.
+/// A proxy may have replaced the host, but not the origin.
+fn is_own_origin(origin: &str, host: &str, addresses: &[String]) -> bool {
+    let matches_host = origin
+        .split_once("://")
+        .is_some_and(|(_, authority)| authority == host);
+    matches_host
+        || addresses
+            .iter()
+            .filter_map(|address| Url::parse(address).ok())
+            .any(|url| url.origin().ascii_serialization() == origin)
+}
+
+/// Guards against DNS rebinding: somebody else's domain may point at this machine. An IP address cannot be rebound.
 fn is_known(host: &str, addresses: &[String]) -> bool {
     let host_of = |url: &str| Url::parse(url).ok()?.host().map(|host| host.to_owned());
     match host_of(&format!("http://{host}")) {

@@ -37,17 +37,17 @@ pub(super) async fn sign_in(
     {
         return Ok(Json(json!({})));
     }
-    let left = principal
+
+    let seconds_left = principal
         .expires_at
         .map_or(LIFETIME_SECONDS, |at| (at - unix_millis()) / 1000);
-    let lifetime_seconds = left.clamp(1, LIFETIME_SECONDS) as u64;
+    let lifetime_seconds = seconds_left.clamp(1, LIFETIME_SECONDS) as u64;
     let request = CreateTokenRequest {
         description: "the web page".into(),
         lifetime_seconds,
-        ..<_>::default()
+        ..CreateTokenRequest::default()
     };
-    let made = leader.issue_token(&principal, request).await?;
-    Ok(Json(
-        json!({"token": made.secret, "id": made.token.map(|token| token.id)}),
-    ))
+    let issued = leader.issue_token(&principal, request).await?;
+    let id = issued.token.map(|token| token.id);
+    Ok(Json(json!({"token": issued.secret, "id": id})))
 }

@@ -13,29 +13,47 @@ use crate::{
     store::{LogKey, StoredRun, Tree},
 };
 
-/// Where logs appear among a run's files. Those of the command are where Azure puts them.
-fn log_files(layout: Layout) -> Vec<(String, LogStream, u32)> {
-    let of_process = |rank| match layout.is_distributed() {
-        true => (
-            format!("user_logs/std_log_process_{rank}.txt"),
-            LogStream::User,
+/// A log, and the path at which it appears among a run's files.
+struct LogFile {
+    path: String,
+    stream: LogStream,
+    rank: u32,
+}
+
+/// The command's logs have the paths that Azure gives them.
+fn log_files(layout: Layout) -> Vec<LogFile> {
+    let of_process = |rank| {
+        let path = if layout.is_distributed() {
+            format!("user_logs/std_log_process_{rank}.txt")
+        } else {
+            "user_logs/std_log.txt".into()
+        };
+        LogFile {
+            path,
+            stream: LogStream::User,
             rank,
-        ),
-        false => ("user_logs/std_log.txt".into(), LogStream::User, rank),
+        }
     };
     let of_nodes = |name: &'static str, stream| {
-        (0..layout.nodes).map(move |node| match node {
-            0 => (format!("{name}.txt"), stream, node),
-            _ => (format!("{name}_node_{node}.txt"), stream, node),
+        (0..layout.nodes).map(move |node| {
+            let path = match node {
+                0 => format!("{name}.txt"),
+                _ => format!("{name}_node_{node}.txt"),
+            };
+            LogFile {
+                path,
+                stream,
+                rank: node,
+            }
         })
     };
-    let of_mpi = of_nodes("user_logs/mpi_log", LogStream::Mpi)
-        .filter(|_| layout.framework() == Framework::Mpi);
-    (0..layout.processes())
-        .map(of_process)
-        .chain(of_mpi)
-        .chain(of_nodes("system_logs/runyard", LogStream::System))
-        .collect()
+
+    let mut files: Vec<_> = (0..layout.processes()).map(of_process).collect();
+    if layout.framework() == Framework::Mpi {
+        files.extend(of_nodes("user_logs/mpi_log", LogStream::Mpi));
+    }
+    files.extend(of_nodes("system_logs/runyard", LogStream::System));
+    files
 }
 
 fn listed(output: &str, file: File) -> RunFile {
@@ -75,12 +93,13 @@ impl Leader {
     ) -> Result<Stream<RunFile>, Status> {
         let leader = self.clone();
         let id = run.attempt_id(request.attempt)?;
-        // Scripts leave keys and other people's data there without a thought.
+        // Scripts leave keys and other people's data in the working directory without a thought.
         let may_read_workdir = run.owner == reader;
         Ok(Box::pin(async_stream::try_stream! {
             for file in leader.model_files(&run, id).await? {
                 yield listed("", file);
             }
+
             let mut links = BTreeSet::new();
             let mut last = None;
             loop {
@@ -89,7 +108,10 @@ impl Leader {
                 if last.is_none() {
                     break;
                 }
-                for (output, file) in page.into_iter().filter(|(output, _)| may_read_workdir || output != WORKDIR_OUTPUT) {
+                for (output, file) in page {
+                    if output == WORKDIR_OUTPUT && !may_read_workdir {
+                        continue;
+                    }
                     if request.whole_tree || file.is_regular() {
                         yield listed(&output, file);
                     } else if file.is_link() {
@@ -97,7 +119,9 @@ impl Leader {
                     }
                 }
             }
-            for output in links.iter().map(|(output, _)| output).collect::<BTreeSet<_>>() {
+
+            let outputs_with_links: BTreeSet<_> = links.iter().map(|(output, _)| output).collect();
+            for output in outputs_with_links {
                 for file in leader.select(Tree::Run { id, output }, "", Links::Follow).await? {
                     let is_link = |path: &str| links.contains(&(output.clone(), path.into()));
                     if file.is_regular() && (is_link(&file.path) || tree::parents(&file.path).any(is_link)) {
@@ -105,7 +129,8 @@ impl Leader {
                     }
                 }
             }
-            for (path, stream, rank) in log_files(run.layout()) {
+
+            for LogFile { path, stream, rank } in log_files(run.layout()) {
                 let key = LogKey::new(run.state.id, id.number, rank, stream);
                 let size = leader.logs.length(key).await.or_unavailable()?;
                 if size > 0 || (stream == LogStream::User && !run.state.attempts.is_empty()) {

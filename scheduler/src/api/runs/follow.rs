@@ -1,4 +1,4 @@
-//! Following a run. A follower is only a set of offsets, and is served when it reads, so a slow one costs nothing.
+//! Following a run. A follower is only a set of offsets, and is served when it reads, so a slow follower costs nothing.
 
 use std::collections::BTreeMap;
 
@@ -41,19 +41,25 @@ impl Leader {
             let mut run_changed = leader.run_changed.subscribe(run.state.id);
             let mut compute_changed = leader.compute_changed.subscribe(run.state.compute.clone());
             let mut log_grown = leader.logs.grown.subscribe(run.state.id);
-            let (mut build_changed, mut build_log_grown) = (None, None);
+            let mut build_changed = None;
+            let mut build_log_grown = None;
             let mut offsets = BTreeMap::new();
-            let (mut sent, mut state_changed) = (None, true);
+            let mut last_sent = None;
+            let mut state_changed = true;
             loop {
-                let mut news = None;
+                let mut new_view = None;
                 if state_changed {
-                    news = Some(leader.view_run(&mut run).await?).filter(|view| sent.as_ref() != Some(view));
-                    sent = news.clone().or(sent);
+                    let view = leader.view_run(&mut run).await?;
+                    if last_sent.as_ref() != Some(&view) {
+                        last_sent = Some(view.clone());
+                        new_view = Some(view);
+                    }
                     let build = run.state.live_attempt().and_then(|attempt| attempt.build());
                     build_changed = build.map(|(id, _)| leader.run_changed.subscribe(*id));
                     build_log_grown = build.map(|(id, _)| leader.logs.grown.subscribe(*id));
                 }
-                for step in steps(&run, &request, news) {
+
+                for step in steps(&run, &request, new_view) {
                     let (name, key) = match step {
                         Step::Log(name, key) => (name, key),
                         Step::Run(view) => {
@@ -61,7 +67,7 @@ impl Leader {
                             continue;
                         }
                     };
-                    let offset = offsets.entry(key).or_insert_with(|| resumed(&request, &name, key));
+                    let offset = offsets.entry(key).or_insert_with(|| resume_offset(&request, &name, key));
                     // A log that grows as fast as it is read must not hold back the rest.
                     let end = leader.logs.length(key).await.or_unavailable()?;
                     while *offset < end {
@@ -77,13 +83,16 @@ impl Leader {
                 if run.state.end.is_some() {
                     break;
                 }
+
+                let build_changes = OptionFuture::from(build_changed.as_mut().map(|changed| changed.woken()));
+                let build_log_grows = OptionFuture::from(build_log_grown.as_mut().map(|grown| grown.woken()));
                 let woken = tokio::select! {
                     biased;
                     () = run_changed.woken() => Ok(true),
-                    Some(()) = OptionFuture::from(build_changed.as_mut().map(|changed| changed.woken())) => Ok(true),
+                    Some(()) = build_changes => Ok(true),
                     () = compute_changed.woken() => Ok(true),
                     () = log_grown.woken() => Ok(false),
-                    Some(()) = OptionFuture::from(build_log_grown.as_mut().map(|grown| grown.woken())) => Ok(false),
+                    Some(()) = build_log_grows => Ok(false),
                     () = leader.shutdown.cancelled() => Err(Status::unavailable("the scheduler is stopping")),
                 };
                 state_changed = woken?;
@@ -93,59 +102,74 @@ impl Leader {
 }
 
 /// The chosen logs, with the run's new state, if any, at the point in them that it belongs to.
-fn steps(run: &StoredRun, request: &FollowRunRequest, mut news: Option<Run>) -> Vec<Step> {
+fn steps(run: &StoredRun, request: &FollowRunRequest, mut new_view: Option<Run>) -> Vec<Step> {
     let state = &run.state;
     let mut steps = Vec::new();
-    for (attempt, number) in state
-        .attempts
-        .iter()
-        .zip(1..)
-        .filter(|(_, number)| *number >= request.first_attempt)
-    {
+    for (attempt, number) in state.attempts.iter().zip(1..) {
+        if number < request.first_attempt {
+            continue;
+        }
         let mut announce = |steps: &mut Vec<_>, status| {
-            steps.extend(
-                news.take_if(|_| attempt.status() == status)
-                    .map(|view| Step::Run(Box::new(view))),
-            );
+            if attempt.status() == status
+                && let Some(view) = new_view.take()
+            {
+                steps.push(Step::Run(Box::new(view)));
+            }
         };
-        let own = |stream, rank| {
-            Step::Log(
-                state.name.clone(),
-                LogKey::new(state.id, number, rank, stream),
-            )
+        let own_log = |stream, rank| {
+            let key = LogKey::new(state.id, number, rank, stream);
+            Step::Log(state.name.clone(), key)
         };
-        let build = attempt.build().cloned().filter(|_| !request.skip_build_log);
-        let mut build_log =
-            build.map(|(id, name)| Step::Log(name, LogKey::new(id, 1, 0, LogStream::User)));
-        steps
-            .extend(build_log.take_if(|_| attempt.ranks.iter().any(|rank| rank.environment_built)));
+
+        // The log of a build that has finished comes before the new state.
+        let mut build_log = None;
+        if !request.skip_build_log
+            && let Some((id, name)) = attempt.build()
+        {
+            build_log = Some(Step::Log(
+                name.clone(),
+                LogKey::new(*id, 1, 0, LogStream::User),
+            ));
+        }
+        let is_built = attempt.ranks.iter().any(|rank| rank.environment_built);
+        if is_built && let Some(log) = build_log.take() {
+            steps.push(log);
+        }
         announce(&mut steps, RunStatus::Preparing);
-        steps.extend(build_log);
-        let (node, _) = run.layout().place_of(request.rank);
-        steps.extend((!request.skip_system_log).then(|| own(LogStream::System, node)));
+        if let Some(log) = build_log {
+            steps.push(log);
+        }
+
+        if !request.skip_system_log {
+            let (node, _) = run.layout().place_of(request.rank);
+            steps.push(own_log(LogStream::System, node));
+        }
         announce(&mut steps, RunStatus::Running);
-        // The first bytes can overtake the word that the command has started, which would then land inside a line.
-        let has_started = attempt.status() != RunStatus::Preparing;
-        let has_mpirun =
-            has_started && run.layout().framework() == Framework::Mpi && !request.skip_system_log;
-        steps.extend(has_mpirun.then(|| own(LogStream::Mpi, 0)));
-        steps.extend(
-            (has_started && !request.skip_user_log).then(|| own(LogStream::User, request.rank)),
-        );
+
+        // The command's first bytes can overtake the report that it has started, which would then land inside a line.
+        if attempt.status() == RunStatus::Preparing {
+            continue;
+        }
+        if run.layout().framework() == Framework::Mpi && !request.skip_system_log {
+            steps.push(own_log(LogStream::Mpi, 0));
+        }
+        if !request.skip_user_log {
+            steps.push(own_log(LogStream::User, request.rank));
+        }
     }
-    // It has no attempts, but a log all the same: its children's comings and goings, or that of the run it reuses.
-    let has_log = state.is_controlled() && !request.skip_user_log;
-    steps.extend(has_log.then(|| {
-        Step::Log(
-            state.name.clone(),
-            LogKey::new(state.id, 1, 0, LogStream::User),
-        )
-    }));
-    steps.extend(news.map(|view| Step::Run(Box::new(view))));
+
+    // A controlled run has no attempts, but has a log: its children's starts and ends, or the log of the run it reuses.
+    if state.is_controlled() && !request.skip_user_log {
+        let key = LogKey::new(state.id, 1, 0, LogStream::User);
+        steps.push(Step::Log(state.name.clone(), key));
+    }
+    if let Some(view) = new_view {
+        steps.push(Step::Run(Box::new(view)));
+    }
     steps
 }
 
-fn resumed(request: &FollowRunRequest, name: &RunName, key: LogKey) -> u64 {
+fn resume_offset(request: &FollowRunRequest, name: &RunName, key: LogKey) -> u64 {
     let is_this_log = |at: &&LogPosition| {
         at.run == name.as_str() && LogKey::new(key.run, at.attempt, at.rank, at.stream()) == key
     };

@@ -20,7 +20,7 @@ use crate::{
     store::{LogKey, RunFilter, StoredRun},
 };
 
-const DEFAULT_PAGE: u32 = 50;
+const DEFAULT_PAGE_SIZE: u32 = 50;
 const MAX_PAGE_SIZE: u32 = 500;
 
 impl Leader {
@@ -31,17 +31,16 @@ impl Leader {
         name: &str,
     ) -> Result<StoredRun, tonic::Status> {
         let run = self.stored_run(workspace, name).await?;
-        principal
-            .require_own(&run.workspace, &run.owner, &format!("the run {name}"))
-            .map(|()| run)
+        principal.require_own(&run.workspace, &run.owner, &format!("the run {name}"))?;
+        Ok(run)
     }
 
     async fn submitted(&self, Submitted { id, is_new, view }: Submitted) -> Reply<Run> {
         let run = match view {
             Some(view) => view,
             None => {
-                self.view_run(&mut self.store.run(id).await.or_unavailable()?)
-                    .await?
+                let mut stored = self.store.run(id).await.or_unavailable()?;
+                self.view_run(&mut stored).await?
             }
         };
         let name = run.name.clone();
@@ -61,59 +60,49 @@ impl Runs for Leader {
     type ListRunFilesStream = Stream<RunFile>;
 
     async fn submit_run(&self, request: Request<SubmitRunRequest>) -> Reply<Run> {
-        let (owner, audit_entry) = (
-            auth::user(&request)?.name.clone(),
-            request.extensions().get().cloned(),
-        );
+        let owner = auth::user(&request)?.name.clone();
+        let audit_entry = request.extensions().get().cloned();
         let mut request = request.into_inner();
         // What `job show` prints can be submitted, and must not pass for a schedule's run or a rerun.
-        request
-            .job
-            .iter_mut()
-            .for_each(|job| job.properties.retain(|key, _| !key.starts_with(OWN_PREFIX)));
-        if request.validate_only {
-            return self
-                .validate(owner, request, Origin::Client)
-                .await
-                .map(|()| Response::new(Run::default()));
+        if let Some(job) = &mut request.job {
+            job.properties.retain(|key, _| !key.starts_with(OWN_PREFIX));
         }
-        self.submitted(
-            self.submit(owner, request, Origin::Client, audit_entry)
-                .await?,
-        )
-        .await
+        if request.validate_only {
+            self.validate(owner, request, Origin::Client).await?;
+            return Ok(Response::new(Run::default()));
+        }
+        let submitted = self
+            .submit(owner, request, Origin::Client, audit_entry)
+            .await?;
+        self.submitted(submitted).await
     }
 
     async fn rerun_run(&self, request: Request<RerunRunRequest>) -> Reply<Run> {
-        let (owner, audit_entry) = (
-            auth::user(&request)?.name.clone(),
-            request.extensions().get().cloned(),
-        );
+        let owner = auth::user(&request)?.name.clone();
+        let audit_entry = request.extensions().get().cloned();
         let submitted = self.rerun(owner, request.into_inner(), audit_entry).await?;
         self.submitted(submitted).await
     }
 
     async fn is_prepared(&self, request: Request<SubmitRunRequest>) -> Reply<IsPreparedResponse> {
-        Ok(Response::new(IsPreparedResponse {
-            prepared: self
-                .has_prepared(&auth::user(&request)?.name, request.into_inner())
-                .await?,
-        }))
+        let principal = auth::user(&request)?;
+        let prepared = self
+            .has_prepared(&principal.name, request.into_inner())
+            .await?;
+        Ok(Response::new(IsPreparedResponse { prepared }))
     }
 
     async fn archive_run(&self, request: Request<ArchiveRunRequest>) -> Reply<Run> {
-        let (
-            principal,
-            ArchiveRunRequest {
-                workspace,
-                name,
-                restore,
-            },
-        ) = (auth::user(&request)?, request.into_inner());
+        let principal = auth::user(&request)?;
+        let ArchiveRunRequest {
+            workspace,
+            name,
+            restore,
+        } = request.into_inner();
         let mut run = self.own_run(&principal, &workspace, &name).await?;
-        for member in self.family_of(run.clone()).await? {
+        for id in self.family_of(run.clone()).await? {
             self.store
-                .archive_run(member, !restore)
+                .archive_run(id, !restore)
                 .await
                 .or_unavailable()?;
         }
@@ -125,17 +114,15 @@ impl Runs for Leader {
 
     async fn get_run(&self, request: Request<GetRunRequest>) -> Reply<Run> {
         let GetRunRequest { workspace, name } = request.into_inner();
-        Ok(Response::new(
-            self.view_run(&mut self.stored_run(&workspace, &name).await?)
-                .await?,
-        ))
+        let mut run = self.stored_run(&workspace, &name).await?;
+        Ok(Response::new(self.view_run(&mut run).await?))
     }
 
     async fn list_runs(&self, request: Request<ListRunsRequest>) -> Reply<ListRunsResponse> {
         let request = request.into_inner();
         let workspace = self.workspace(&request.workspace).await?;
         let limit = if request.page_size == 0 {
-            DEFAULT_PAGE
+            DEFAULT_PAGE_SIZE
         } else {
             request.page_size.min(MAX_PAGE_SIZE)
         };
@@ -148,6 +135,7 @@ impl Runs for Leader {
         if !request.parent.is_empty() {
             self.stored_run(&workspace, &request.parent).await?;
         }
+
         let filter = RunFilter {
             of: request.r#type(),
             parent: &request.parent,
@@ -158,10 +146,10 @@ impl Runs for Leader {
             .list_runs(&workspace, filter, before, limit)
             .await
             .or_unavailable()?;
-        let last = stored.last().filter(|_| may_have_more);
-        let next_page_token = last
-            .map(|run| run.state.id.0.to_string())
-            .unwrap_or_default();
+        let next_page_token = match stored.last() {
+            Some(last) if may_have_more => last.state.id.0.to_string(),
+            _ => String::new(),
+        };
         Ok(Response::new(ListRunsResponse {
             runs: self.view_runs(&mut stored).await?,
             next_page_token,
@@ -169,8 +157,8 @@ impl Runs for Leader {
     }
 
     async fn cancel_run(&self, request: Request<CancelRunRequest>) -> Reply<Run> {
-        let (principal, CancelRunRequest { workspace, name }) =
-            (auth::user(&request)?, request.into_inner());
+        let principal = auth::user(&request)?;
+        let CancelRunRequest { workspace, name } = request.into_inner();
         let mut run = self.own_run(&principal, &workspace, &name).await?;
         match run.state.kind {
             RunKind::Mlflow if run.state.end.is_none() => {
@@ -183,8 +171,8 @@ impl Runs for Leader {
     }
 
     async fn preempt_run(&self, request: Request<PreemptRunRequest>) -> Reply<Run> {
-        let (principal, PreemptRunRequest { workspace, name }) =
-            (auth::user(&request)?, request.into_inner());
+        let principal = auth::user(&request)?;
+        let PreemptRunRequest { workspace, name } = request.into_inner();
         let mut run = self.own_run(&principal, &workspace, &name).await?;
         self.planner.apply(Input::Preempt(run.state.id)).await?;
         Ok(Response::new(self.view_run(&mut run).await?))
@@ -194,11 +182,11 @@ impl Runs for Leader {
         let GetRunRequest { workspace, name } = request.into_inner();
         let mut run = self.stored_run(&workspace, &name).await?;
         let id = run.state.id;
-        if let Some(live) = self
+        let live = self
             .planner
             .read(move |planner| Some(planner.explain_fully(now(), planner.run(id)?)))
-            .await?
-        {
+            .await?;
+        if let Some(live) = live {
             return Ok(Response::new(live));
         }
         let Run { status, reason, .. } = self.view_run(&mut run).await?;
@@ -211,19 +199,16 @@ impl Runs for Leader {
     }
 
     async fn delete_run(&self, request: Request<DeleteRunRequest>) -> Reply<DeleteRunResponse> {
-        let (principal, DeleteRunRequest { workspace, name }) =
-            (auth::user(&request)?, request.into_inner());
+        let principal = auth::user(&request)?;
+        let DeleteRunRequest { workspace, name } = request.into_inner();
         let run = self.own_run(&principal, &workspace, &name).await?;
         let parent = run.state.child_of.as_ref().map(|of| of.parent);
         let has_live_parent = self
             .planner
             .read(move |planner| parent.is_some_and(|id| planner.run(id).is_some()))
             .await?;
-        if let Some(live) =
-            has_live_parent
-                .then_some(&run.parent)
-                .or(run.state.end.is_none().then_some(&name))
-        {
+        if has_live_parent || run.state.end.is_none() {
+            let live = if has_live_parent { &run.parent } else { &name };
             let hint = format!("wait for it, or end it with `runyard job cancel -n {live}`");
             return Err(refusal::refuse(
                 Code::FailedPrecondition,
@@ -231,13 +216,14 @@ impl Runs for Leader {
                 hint,
             ));
         }
-        let family = self.family_of(run).await?;
-        self.require_unread(&name, &family).await?;
+
+        let run_tree = self.family_of(run).await?;
+        self.require_unread(&name, &run_tree).await?;
         self.reserve.tend();
         // Children go first, so that a call which breaks off can be repeated.
-        for member in family.into_iter().rev() {
-            self.store.delete_run(member).await.or_unavailable()?;
-            self.logs.discard(member);
+        for id in run_tree.into_iter().rev() {
+            self.store.delete_run(id).await.or_unavailable()?;
+            self.logs.discard(id);
         }
         self.gc.note_deletion();
         Ok(Response::new(DeleteRunResponse {}))
@@ -251,7 +237,8 @@ impl Runs for Leader {
     }
 
     async fn read_log(&self, request: Request<ReadLogRequest>) -> Reply<Self::ReadLogStream> {
-        let (leader, request) = (self.clone(), request.into_inner());
+        let leader = self.clone();
+        let request = request.into_inner();
         let run = self.stored_run(&request.workspace, &request.name).await?;
         run.check_rank(request.stream(), request.rank)?;
         let key = LogKey::new(
@@ -260,32 +247,34 @@ impl Runs for Leader {
             request.rank,
             request.stream(),
         );
-        let whole = self.logs.length(key).await.or_unavailable()?;
+        let log_length = self.logs.length(key).await.or_unavailable()?;
         let mut offset = match request.tail_lines {
             Some(lines) => self
                 .logs
-                .start_of_last_lines(key, whole, lines)
+                .start_of_last_lines(key, log_length, lines)
                 .await
                 .or_unavailable()?,
             None => request
                 .tail_bytes
-                .map_or(request.offset, |bytes| whole.saturating_sub(bytes)),
+                .map_or(request.offset, |bytes| log_length.saturating_sub(bytes)),
         };
-        let end = request
-            .max_bytes
-            .map_or(whole, |most| whole.min(offset.saturating_add(most)));
+        let end = request.max_bytes.map_or(log_length, |max_bytes| {
+            log_length.min(offset.saturating_add(max_bytes))
+        });
+
         Ok(Response::new(Box::pin(async_stream::try_stream! {
             loop {
                 let mut data = leader.logs.read(key, offset).await.or_unavailable()?;
                 data.truncate(end.saturating_sub(offset) as usize);
                 let length = data.len() as u64;
-                yield LogChunk { position: Some(position(&request.name, key, offset)), data, length: whole };
+                yield LogChunk { position: Some(position(&request.name, key, offset)), data, length: log_length };
                 offset += length;
                 if offset >= end {
                     break;
                 }
                 if length == 0 {
-                    Err(tonic::Status::data_loss(format!("a part of the log of {} is missing from the store", request.name)))?;
+                    let message = format!("a part of the log of {} is missing from the store", request.name);
+                    Err(tonic::Status::data_loss(message))?;
                 }
             }
         })))
@@ -295,7 +284,8 @@ impl Runs for Leader {
         &self,
         request: Request<ReadMetricsRequest>,
     ) -> Reply<Self::ReadMetricsStream> {
-        let (leader, request) = (self.clone(), request.into_inner());
+        let leader = self.clone();
+        let request = request.into_inner();
         let id = self
             .stored_run(&request.workspace, &request.name)
             .await?
@@ -305,7 +295,8 @@ impl Runs for Leader {
             loop {
                 let mut rows = leader.store.metrics_after(id, request.system, last.as_ref()).await.or_unavailable()?;
                 for series in rows.chunk_by(|a, b| a.name == b.name) {
-                    yield MetricSeries { name: series[0].name.clone(), points: series.iter().map(|row| row.point).collect() };
+                    let points = series.iter().map(|row| row.point).collect();
+                    yield MetricSeries { name: series[0].name.clone(), points };
                 }
                 last = rows.pop();
                 if last.is_none() {
@@ -319,12 +310,10 @@ impl Runs for Leader {
         &self,
         request: Request<ListRunFilesRequest>,
     ) -> Reply<Self::ListRunFilesStream> {
-        let (principal, request) = (auth::user(&request)?, request.into_inner());
+        let principal = auth::user(&request)?;
+        let request = request.into_inner();
         let run = self.stored_run(&request.workspace, &request.name).await?;
-        Ok(Response::new(self.list_files(
-            run,
-            request,
-            &principal.name,
-        )?))
+        let files = self.list_files(run, request, &principal.name)?;
+        Ok(Response::new(files))
     }
 }

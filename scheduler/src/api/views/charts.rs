@@ -11,7 +11,7 @@ use crate::{
 };
 
 const MAX_CHARTS: usize = 200;
-const USUAL_BUCKETS: u32 = 500;
+const DEFAULT_BUCKETS: u32 = 500;
 const MAX_BUCKETS: u32 = 2000;
 /// In one reply, so that it fits a message.
 const MAX_BUCKETS_IN_ALL: usize = 150_000;
@@ -36,11 +36,12 @@ impl Leader {
             .await?
             .attempt_id(attempt)?;
         let buckets = if buckets == 0 {
-            USUAL_BUCKETS
+            DEFAULT_BUCKETS
         } else {
             buckets.min(MAX_BUCKETS)
         };
         let buckets = (buckets as usize).min(MAX_BUCKETS_IN_ALL / wanted.len().max(1));
+
         let mut charts = Vec::new();
         for ChartRequest {
             metric,
@@ -52,7 +53,8 @@ impl Leader {
             if marks.len() > 2 * MAX_NODES as usize {
                 return Err(invalid("`marks` is not one that ReadCharts gave"));
             }
-            let (mut marks, mut thinning) = (MetricCursor::new(marks), Thinning::new(buckets));
+            let mut cursor = MetricCursor::new(marks);
+            let mut thinning = Thinning::new(buckets);
             let holds = |span: Option<Span>, at| {
                 span.is_none_or(|span| (span.first..=span.last).contains(&at))
             };
@@ -62,14 +64,14 @@ impl Leader {
                 }
             };
             self.store
-                .each_new_point((id, system, &metric), &mut marks, add)
+                .each_new_point((id, system, &metric), &mut cursor, add)
                 .await
                 .or_unavailable()?;
             charts.push(Chart {
                 metric,
                 points: thinning.points(),
                 count: thinning.count,
-                marks: marks.into_list(),
+                marks: cursor.into_list(),
             });
         }
         Ok(charts)

@@ -17,7 +17,8 @@ impl Leader {
         &self,
         request: ReadJobFileRequest,
     ) -> Result<ReadJobFileResponse, Status> {
-        let (workspace, content) = (self.workspace(&request.workspace).await?, request.content);
+        let workspace = self.workspace(&request.workspace).await?;
+        let content = request.content;
         if content.len() > MAX_FILE_BYTES {
             let limit = text::bytes(MAX_FILE_BYTES as u64);
             return Err(invalid(format!(
@@ -37,9 +38,10 @@ impl Leader {
                 "the file's aliases expand to too much; submit it with `runyard job create`",
             ));
         }
+
         let mut response = ReadJobFileResponse {
             json,
-            ..<_>::default()
+            ..ReadJobFileResponse::default()
         };
         match self.with_components(&workspace, document).await? {
             Ok(Document {
@@ -48,10 +50,8 @@ impl Leader {
                 unsupported,
                 ..
             }) if unsupported.is_empty() => {
-                (response.job, response.warnings) = (
-                    Some(*job),
-                    warnings.iter().map(Diagnostic::summary).collect(),
-                );
+                response.job = Some(*job);
+                response.warnings = warnings.iter().map(Diagnostic::summary).collect();
             }
             Ok(Document { unsupported, .. }) => response.problem = unsupported.first().map(problem),
             Err(error) => response.problem = Some(problem(&error)),

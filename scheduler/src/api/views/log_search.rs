@@ -13,7 +13,7 @@ use crate::{
 const MAX_TEXT_LENGTH: usize = 1000;
 const WINDOW_BYTES: u64 = 1 << 20;
 /// Short calls let the caller show its progress, and give up.
-const WINDOWS_A_CALL: usize = 64;
+const MAX_WINDOWS_PER_CALL: usize = 64;
 
 impl Leader {
     pub(super) async fn find_in_log(
@@ -31,7 +31,8 @@ impl Leader {
                 "the text to find has 1 to {MAX_TEXT_LENGTH} bytes"
             )));
         }
-        let (from, text) = (from.unwrap_or_default(), text.to_ascii_lowercase());
+        let from = from.unwrap_or_default();
+        let text = text.to_ascii_lowercase();
         let run = self.stored_run(&workspace, &from.run).await?;
         run.check_rank(from.stream(), from.rank)?;
         let key = LogKey::new(
@@ -41,12 +42,17 @@ impl Leader {
             from.stream(),
         );
         let length = self.logs.length(key).await.or_unavailable()?;
-        let (mut offset, goal) = (from.offset.min(length), if backwards { 0 } else { length });
-        for _ in 0..WINDOWS_A_CALL {
-            let (start, end) = match backwards {
-                _ if offset == goal => break,
-                true => (offset.saturating_sub(WINDOW_BYTES), offset),
-                false => (offset, length.min(offset + WINDOW_BYTES)),
+
+        let mut offset = from.offset.min(length);
+        let goal = if backwards { 0 } else { length };
+        for _ in 0..MAX_WINDOWS_PER_CALL {
+            if offset == goal {
+                break;
+            }
+            let (start, end) = if backwards {
+                (offset.saturating_sub(WINDOW_BYTES), offset)
+            } else {
+                (offset, length.min(offset + WINDOW_BYTES))
             };
             // A match that starts in the window may end after it.
             let reach = length.min(end + text.len() as u64 - 1);

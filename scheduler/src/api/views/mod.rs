@@ -19,13 +19,14 @@ impl Views for Leader {
 
     async fn watch(&self, request: Request<WatchRequest>) -> Reply<Self::WatchStream> {
         let WatchRequest { workspace, run } = request.into_inner();
-        Ok(Response::new(match run.as_str() {
-            "" => self
-                .workspace(&workspace)
-                .await
-                .map(|_| self.changes(None))?,
-            name => self.changes(Some(&self.stored_run(&workspace, name).await?)),
-        }))
+        let changes = if run.is_empty() {
+            self.workspace(&workspace).await?;
+            self.changes(None)
+        } else {
+            let run = self.stored_run(&workspace, &run).await?;
+            self.changes(Some(&run))
+        };
+        Ok(Response::new(changes))
     }
 
     async fn search_runs(&self, request: Request<SearchRunsRequest>) -> Reply<SearchRunsResponse> {

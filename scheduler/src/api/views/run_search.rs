@@ -8,10 +8,10 @@ use tonic::Status;
 use crate::{
     error::{OrUnavailable, invalid},
     leader::Leader,
-    store::{Condition, MlflowEntity, StoredRun},
+    store::{Condition, Labels, MlflowEntity, StoredRun},
 };
 
-const USUAL_PAGE: u32 = 50;
+const DEFAULT_PAGE_SIZE: u32 = 50;
 const MAX_PAGE_SIZE: u32 = 200;
 const MAX_TERMS: usize = 20;
 const MAX_COLUMNS: usize = 200;
@@ -22,13 +22,9 @@ impl Leader {
         &self,
         mut request: SearchRunsRequest,
     ) -> Result<SearchRunsResponse, Status> {
-        if [
-            request.words.len(),
-            request.conditions.len(),
-            request.statuses.len(),
-        ]
-        .iter()
-        .any(|it| *it > MAX_TERMS)
+        if request.words.len() > MAX_TERMS
+            || request.conditions.len() > MAX_TERMS
+            || request.statuses.len() > MAX_TERMS
         {
             return Err(invalid(format!(
                 "a search has at most {MAX_TERMS} words, and as many conditions"
@@ -36,7 +32,7 @@ impl Leader {
         }
         request.workspace = self.workspace(&request.workspace).await?;
         request.page_size = if request.page_size == 0 {
-            USUAL_PAGE
+            DEFAULT_PAGE_SIZE
         } else {
             request.page_size.min(MAX_PAGE_SIZE)
         };
@@ -45,6 +41,7 @@ impl Leader {
             .iter()
             .map(condition)
             .collect::<Result<Vec<_>, _>>()?;
+
         let (ids, total) = self
             .store
             .search_runs(&request, &conditions)
@@ -52,8 +49,11 @@ impl Leader {
             .or_unavailable()?;
         let mut stored = Vec::new();
         for id in ids {
-            stored.extend(self.store.kept_run(id).await.or_unavailable()?);
+            if let Some(run) = self.store.kept_run(id).await.or_unavailable()? {
+                stored.push(run);
+            }
         }
+
         let views = self.view_runs(&mut stored).await?;
         let attempts = stored
             .iter()
@@ -65,45 +65,10 @@ impl Leader {
             .latest_metrics(&attempts)
             .await
             .or_unavailable()?;
-        let row = |(mut run, id): (Run, &AttemptId)| {
-            let mut labels = labels.remove(id).unwrap_or_default();
-            let JobSpec {
-                name,
-                display_name,
-                experiment_name,
-                ..
-            } = run.job.take().unwrap_or_default();
-            let display_name = labels
-                .tags
-                .remove(runyard_mlflow::NAME_TAG)
-                .unwrap_or(display_name);
-            run.job = Some(JobSpec {
-                name,
-                display_name,
-                experiment_name,
-                ..JobSpec::default()
-            });
-            let cut = |(key, value): (String, String)| {
-                (key, text::shorten(&value, MAX_CELL_LENGTH).into_owned())
-            };
-            run.parameters = labels
-                .parameters
-                .into_iter()
-                .take(MAX_COLUMNS)
-                .map(cut)
-                .collect();
-            // A run that has many must still show the one that the list is sorted by.
-            let last = metrics
-                .remove(id)
-                .unwrap_or_default()
-                .into_iter()
-                .enumerate();
-            let last = last
-                .filter(|(place, (name, _))| *place < MAX_COLUMNS || *name == request.order_key);
-            RunRow {
-                run: Some(run),
-                metrics: last.map(|(_, (name, point))| (name, point.value)).collect(),
-            }
+        let row = |(run, id): (Run, &AttemptId)| {
+            let labels = labels.remove(id).unwrap_or_default();
+            let metrics = metrics.remove(id).unwrap_or_default();
+            table_row(run, labels, metrics, &request.order_key)
         };
         Ok(SearchRunsResponse {
             rows: views.into_iter().zip(&attempts).map(row).collect(),
@@ -128,23 +93,62 @@ impl Leader {
             .or_unavailable()?;
         let names: HashMap<_, _> = known
             .iter()
-            .filter_map(|it| Some((it["experiment_id"].as_str()?, it["name"].as_str()?)))
+            .filter_map(|experiment| {
+                let id = experiment["experiment_id"].as_str()?;
+                Some((id, experiment["name"].as_str()?))
+            })
             .collect();
-        let summaries = counts.into_iter().filter_map(|it| {
-            let name = (*names.get(it.id.as_str())?).into();
+        let summaries = counts.into_iter().filter_map(|count| {
+            let name = (*names.get(count.id.as_str())?).into();
             Some(ExperimentSummary {
                 name,
-                runs: it.runs,
-                live_runs: it.live_runs,
-                last_run_at: it.last_run_at,
+                runs: count.runs,
+                live_runs: count.live_runs,
+                last_run_at: count.last_run_at,
             })
         });
         Ok(summaries.collect())
     }
 }
 
+/// Cuts a run down to what a table of runs shows.
+fn table_row(
+    mut run: Run,
+    mut labels: Labels,
+    metrics: impl IntoIterator<Item = (String, MetricPoint)>,
+    order_key: &str,
+) -> RunRow {
+    let job = run.job.take().unwrap_or_default();
+    let logged_name = labels.tags.remove(runyard_mlflow::NAME_TAG);
+    run.job = Some(JobSpec {
+        name: job.name,
+        display_name: logged_name.unwrap_or(job.display_name),
+        experiment_name: job.experiment_name,
+        ..JobSpec::default()
+    });
+    run.parameters = labels
+        .parameters
+        .into_iter()
+        .take(MAX_COLUMNS)
+        .map(|(key, value)| (key, text::shorten(&value, MAX_CELL_LENGTH).into_owned()))
+        .collect();
+
+    // A run with many metrics must still show the metric that the list is sorted by.
+    let metrics = metrics
+        .into_iter()
+        .enumerate()
+        .filter(|(index, (name, _))| *index < MAX_COLUMNS || name == order_key)
+        .map(|(_, (name, point))| (name, point.value))
+        .collect();
+    RunRow {
+        run: Some(run),
+        metrics,
+    }
+}
+
 fn condition(given: &RunCondition) -> Result<Condition, Status> {
-    let (key, value) = (given.key.clone(), given.value.clone());
+    let key = given.key.clone();
+    let value = given.value.clone();
     let one_of = |what: &str, operators: &[&'static str]| {
         let found = operators
             .iter()

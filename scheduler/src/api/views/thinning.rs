@@ -2,12 +2,12 @@
 
 use runyard_proto::MetricPoint;
 
-/// With its place in the series.
+/// A point with its index in the series.
 type Kept = Option<(u64, MetricPoint)>;
 
-/// It takes a series of unknown length in one pass: whenever its buckets run out, neighbours are merged.
+/// Takes a series of unknown length in one pass: whenever its buckets run out, neighbours are merged.
 pub(super) struct Thinning {
-    most_buckets: usize,
+    max_buckets: usize,
     width: u64,
     buckets: Vec<Bucket>,
     ends: [Kept; 2],
@@ -36,9 +36,9 @@ impl Bucket {
 }
 
 impl Thinning {
-    pub fn new(most_buckets: usize) -> Self {
+    pub fn new(max_buckets: usize) -> Self {
         Self {
-            most_buckets: most_buckets.max(1),
+            max_buckets: max_buckets.max(1),
             width: 1,
             buckets: Vec::new(),
             ends: [None; 2],
@@ -47,26 +47,25 @@ impl Thinning {
     }
 
     pub fn add(&mut self, point: MetricPoint) {
-        if self.count / self.width == self.most_buckets as u64 {
+        if self.count / self.width == self.max_buckets as u64 {
             let merge =
                 |pair: &[Bucket]| pair.iter().copied().fold(Bucket::default(), Bucket::merged);
             self.buckets = self.buckets.chunks(2).map(merge).collect();
             self.width *= 2;
         }
-        let (kept, index) = (
-            Some((self.count, point)),
-            (self.count / self.width) as usize,
-        );
-        let alone = match point.value.is_finite() {
-            true => Bucket {
+        let kept = Some((self.count, point));
+        let index = (self.count / self.width) as usize;
+        let alone = if point.value.is_finite() {
+            Bucket {
                 lowest: kept,
                 highest: kept,
                 not_finite: None,
-            },
-            false => Bucket {
+            }
+        } else {
+            Bucket {
                 not_finite: kept,
                 ..Bucket::default()
-            },
+            }
         };
         self.buckets.resize(index + 1, Bucket::default());
         self.buckets[index] = self.buckets[index].merged(alone);
@@ -78,10 +77,10 @@ impl Thinning {
         let extremes = self
             .buckets
             .iter()
-            .flat_map(|it| [it.lowest, it.highest, it.not_finite]);
-        let by_place: std::collections::BTreeMap<_, _> =
+            .flat_map(|bucket| [bucket.lowest, bucket.highest, bucket.not_finite]);
+        let by_index: std::collections::BTreeMap<_, _> =
             extremes.chain(self.ends).flatten().collect();
-        by_place.into_values().collect()
+        by_index.into_values().collect()
     }
 }
 
@@ -91,13 +90,13 @@ mod tests {
 
     fn steps_kept(buckets: usize, count: i64, value: impl Fn(i64) -> f64) -> Vec<i64> {
         let mut thinning = Thinning::new(buckets);
-        (0..count).for_each(|step| {
+        for step in 0..count {
             thinning.add(MetricPoint {
                 step,
                 value: value(step),
                 timestamp: 0,
-            })
-        });
+            });
+        }
         thinning.points().iter().map(|point| point.step).collect()
     }
 

@@ -1,4 +1,4 @@
-//! Word of changes. It carries no data, so a watcher that was away only has to read again.
+//! Notifications of changes. They carry no data, so a watcher that was away only has to read again.
 
 use std::time::Duration;
 
@@ -32,7 +32,7 @@ const ALL: Change = Change {
     log: true,
 };
 
-fn both(a: Change, b: Change) -> Change {
+fn merge(a: Change, b: Change) -> Change {
     Change {
         state: a.state || b.state,
         results: a.results || b.results,
@@ -50,7 +50,7 @@ impl Leader {
                 (&leader.results_changed, RESULTS),
                 (&leader.logs.grown, LOG),
             ];
-            let by_id = by_id.map(|(wakers, change)| (wakers.subscribe(state.id), change));
+            let by_id = by_id.map(|(notify, change)| (notify.subscribe(state.id), change));
             (
                 by_id,
                 leader.compute_changed.subscribe(state.compute.clone()),
@@ -61,14 +61,21 @@ impl Leader {
             loop {
                 tokio::time::sleep(MIN_GAP).await;
                 let mut wake_ups: Vec<BoxFuture<Change>> = Vec::new();
-                wake_ups.extend(of_all.as_mut().map(|it| it.woken().map(|()| ALL).boxed()));
+                if let Some(anything) = &mut of_all {
+                    wake_ups.push(anything.woken().map(|()| ALL).boxed());
+                }
                 if let Some((by_id, compute)) = &mut of_run {
-                    wake_ups.extend(by_id.iter_mut().map(|(it, change)| it.woken().map(|()| *change).boxed()));
+                    for (subscription, change) in by_id {
+                        wake_ups.push(subscription.woken().map(|()| *change).boxed());
+                    }
                     wake_ups.push(compute.woken().map(|()| STATE).boxed());
                 }
                 let next = tokio::time::timeout(MAX_GAP - MIN_GAP, select_all(wake_ups));
                 let change = match leader.shutdown.run_until_cancelled(next).await {
-                    Some(Ok((first, _, rest))) => Ok(rest.into_iter().filter_map(FutureExt::now_or_never).fold(first, both)),
+                    Some(Ok((first, _, rest))) => {
+                        let also_ready = rest.into_iter().filter_map(FutureExt::now_or_never);
+                        Ok(also_ready.fold(first, merge))
+                    }
                     Some(Err(_)) => Ok(Change::default()),
                     None => Err(Status::unavailable("the scheduler is stopping")),
                 };
