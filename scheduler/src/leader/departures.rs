@@ -13,7 +13,7 @@ impl Leader {
         user: &str,
         only: Option<&str>,
     ) -> Result<Vec<String>, Status> {
-        // On a task of its own, so that hanging up leaves nothing half done.
+        // On a task of its own, so that a client that disconnects leaves nothing half done.
         let leader = self.clone();
         let mut notes = tokio::spawn(async move { leader.settle_departures().await })
             .await
@@ -21,35 +21,42 @@ impl Leader {
         let principal = principal_named(self, user);
         for workspace in self.store.workspaces(only).await.or_unavailable()? {
             if principal.role_in(&workspace.name) < Role::Member {
-                notes.extend(self.what_is_left(user, &workspace.name).await?);
+                notes.extend(
+                    self.describe_remaining_resources(user, &workspace.name)
+                        .await?,
+                );
             }
         }
         Ok(notes)
     }
 
-    /// It goes by the roles as they are now, so it can be repeated.
+    /// Stops the instances of former members and releases their endpoints. It goes by the current roles, so it can be repeated.
     pub(crate) async fn settle_departures(&self) -> Result<Vec<String>, Status> {
         let mut notes = Vec::new();
         let instances: Vec<_> = lock(&self.instances.all).values().cloned().collect();
-        for kept in instances {
-            let record = kept.now();
-            let (name, user) = (record.name(), record.user());
+        for handle in instances {
+            let record = handle.now();
+            let name = record.name();
+            let user = record.user();
             if !record.wanted_run.is_empty() && self.has_left(user, &record.instance.workspace) {
                 let note =
                     format!("It was stopped, since {user} is no longer a member of its workspace.");
-                self.change_instance(&kept, |record| record.switch_off(note))
+                self.change_instance(&handle, |record| record.switch_off(note))
                     .await?;
                 notes.push(format!(
                     "The instance {name} is being stopped. Its home folder is kept."
                 ));
             }
         }
+
         let endpoints: Vec<_> = lock(&self.endpoints.all).values().cloned().collect();
-        for kept in endpoints {
-            let (endpoint, workspace) = (&kept.now().endpoint, &kept.workspace);
+        for handle in endpoints {
+            let endpoint = &handle.now().endpoint;
+            let workspace = &handle.workspace;
             if !endpoint.owner.is_empty() && self.has_left(&endpoint.owner, workspace) {
-                self.change_endpoint(&kept, |record| {
-                    Ok(std::mem::take(&mut record.endpoint.owner))
+                self.change_endpoint(&handle, |record| {
+                    record.endpoint.owner.clear();
+                    Ok(())
                 })
                 .await?;
                 notes.push(format!(
@@ -57,7 +64,7 @@ impl Leader {
                     endpoint.name
                 ));
             }
-            notes.extend(self.end_keys_of_leavers(&kept).await?);
+            notes.extend(self.expire_keys_of_former_members(&handle).await?);
         }
         Ok(notes)
     }
@@ -66,50 +73,50 @@ impl Leader {
         principal_named(self, user).role_in(workspace) < Role::Member
     }
 
-    async fn what_is_left(&self, user: &str, workspace: &str) -> Result<Vec<String>, Status> {
-        let own = (user.to_owned(), workspace.to_owned());
+    async fn describe_remaining_resources(
+        &self,
+        user: &str,
+        workspace: &str,
+    ) -> Result<Vec<String>, Status> {
+        let owner = user.to_owned();
+        let workspace_name = workspace.to_owned();
         let runs = self.planner.read(move |planner| {
-            let live = planner
-                .live_runs()
-                .filter(|run| run.terms.owner.as_str() == own.0 && run.terms.workspace == own.1);
+            let live = planner.live_runs().filter(|run| {
+                run.terms.owner.as_str() == owner && run.terms.workspace == workspace_name
+            });
             live.map(|run| run.name.to_string()).collect::<Vec<_>>()
         });
         let schedules = self
             .store
             .schedules(Some(workspace), None)
             .await
-            .or_unavailable()?
-            .into_iter();
-        let secrets = self
-            .store
-            .secrets(workspace, None)
-            .await
-            .or_unavailable()?
-            .into_iter();
-        let datastores = self.datastores(workspace).await?.into_iter();
+            .or_unavailable()?;
+        let schedules = schedules
+            .into_iter()
+            .filter(|(_, schedule)| schedule.owner == user)
+            .map(|(_, schedule)| schedule.name)
+            .collect();
+        let secrets = self.store.secrets(workspace, None).await.or_unavailable()?;
+        let secrets = secrets
+            .into_iter()
+            .filter(|(secret, _)| secret.owner == user)
+            .map(|(secret, _)| secret.name)
+            .collect();
+        let datastores = self.datastores(workspace).await?;
+        let datastores = datastores
+            .into_iter()
+            .filter(|datastore| datastore.owner == user)
+            .map(|datastore| datastore.name)
+            .collect();
+
         let lists: [(&str, Vec<String>); 4] = [
             ("runs that go on", runs.await?),
-            (
-                "schedules that no longer run",
-                schedules
-                    .filter(|(_, it)| it.owner == user)
-                    .map(|(_, it)| it.name)
-                    .collect(),
-            ),
+            ("schedules that no longer run", schedules),
             (
                 "secrets that stay shared until an admin deletes them",
-                secrets
-                    .filter(|(it, _)| it.owner == user)
-                    .map(|(it, _)| it.name)
-                    .collect(),
+                secrets,
             ),
-            (
-                "datastores",
-                datastores
-                    .filter(|it| it.owner == user)
-                    .map(|it| it.name)
-                    .collect(),
-            ),
+            ("datastores", datastores),
         ];
         let sentence = |(what, names): (&str, Vec<String>)| {
             let named = &names[..names.len().min(20)];

@@ -12,7 +12,7 @@ use tonic::{Code, Status};
 use super::{Leader, references::locate::lies_in};
 use crate::{
     error::OrUnavailable,
-    store::{MlflowEntity, Store},
+    store::{DeploymentRecord, MlflowEntity, Store},
 };
 
 #[derive(Clone, Copy)]
@@ -32,49 +32,34 @@ impl Leader {
     pub(crate) async fn require_unneeded(&self, needed: Needed<'_>) -> Result<(), Status> {
         let mut dependents = Vec::new();
         // A child needs nothing that its parent's job does not name.
-        let tops = |planner: &runyard_planner::Planner| -> Vec<_> {
+        let top_level_runs = |planner: &runyard_planner::Planner| -> Vec<_> {
             planner
                 .live_runs()
                 .filter(|run| run.child_of.is_none())
                 .map(|run| run.id)
                 .collect()
         };
-        for id in self.planner.read(tops).await? {
+        for id in self.planner.read(top_level_runs).await? {
             let run = self.store.run(id).await.or_unavailable()?;
             if run.job.keeper().is_none() && needed.is_in_job(&run.workspace, &run.job) {
                 dependents.push(format!("the run {}", run.state.name));
             }
         }
+
         for (workspace, schedule) in self.store.schedules(None, None).await.or_unavailable()? {
             let job = self
                 .with_assets(&workspace, schedule.job.unwrap_or_default())
                 .await;
-            dependents.extend(
-                needed
-                    .is_in_job(&workspace, &job)
-                    .then(|| format!("the schedule {}", schedule.name)),
-            );
+            if needed.is_in_job(&workspace, &job) {
+                dependents.push(format!("the schedule {}", schedule.name));
+            }
         }
+
         for (workspace, record) in self.store.endpoints().await.or_unavailable()? {
-            for (name, deployment) in record
-                .deployments
-                .iter()
-                .filter(|(_, deployment)| !deployment.is_deleting)
-            {
-                let is_needed =
-                    deployment
-                        .fallback
-                        .iter()
-                        .chain([&deployment.wanted])
-                        .any(|revision| match &revision.deployment.kind {
-                            Some(Kind::Pipeline(pipeline)) => {
-                                needed.is_in_pipeline(&workspace, pipeline)
-                            }
-                            _ => needed.is_in_job(&workspace, &revision.job),
-                        });
-                dependents.extend(
-                    is_needed.then(|| format!("the deployment {}/{name}", record.endpoint.name)),
-                );
+            for (name, deployment) in &record.deployments {
+                if !deployment.is_deleting && needed.is_in_deployment(&workspace, deployment) {
+                    dependents.push(format!("the deployment {}/{name}", record.endpoint.name));
+                }
             }
         }
         refuse_if_any(needed.name(), dependents)
@@ -85,23 +70,22 @@ impl Leader {
         let read = runs_that_schedules_read(&self.store)
             .await
             .or_unavailable()?;
-        let readers = read.into_iter().filter(|(_, run)| family.contains(run));
-        refuse_if_any(
-            name,
-            readers
-                .map(|(schedule, _)| format!("the schedule {schedule}"))
-                .collect(),
-        )
+        let readers = read
+            .into_iter()
+            .filter(|(_, run)| family.contains(run))
+            .map(|(schedule, _)| format!("the schedule {schedule}"))
+            .collect();
+        refuse_if_any(name, readers)
     }
 
-    /// With what its registered data and environments stand for now.
+    /// The job, with its registered data and environments resolved to their current versions.
     async fn with_assets(&self, workspace: &str, mut job: JobSpec) -> JobSpec {
         for part in job.parts_mut() {
             let inputs = match part {
                 JobPart::PipelineInputs(inputs) => inputs,
                 JobPart::Command { command, .. } => {
-                    if let Some(environment) =
-                        command.environment.as_mut().filter(|it| it.asset.is_some())
+                    if let Some(environment) = &mut command.environment
+                        && environment.asset.is_some()
                     {
                         let _ = self.resolve_environment(workspace, environment).await;
                     }
@@ -120,7 +104,7 @@ impl Leader {
     }
 }
 
-/// Each with the name of a schedule that reads it.
+/// The runs whose files schedules read, each with the name of such a schedule.
 pub(crate) async fn runs_that_schedules_read(
     store: &Store,
 ) -> anyhow::Result<Vec<(String, RunId)>> {
@@ -131,15 +115,15 @@ pub(crate) async fn runs_that_schedules_read(
             .iter()
             .flat_map(with_steps)
             .flat_map(|job| job.inputs().values());
-        for written in inputs
+        let uris: Vec<_> = inputs
             .filter_map(|input| uri_of(input.data()?.content.as_ref()?))
-            .collect::<Vec<_>>()
-        {
+            .collect();
+        for written in uris {
             let name = match uri::parse(written) {
                 Ok(Uri::Run { name, .. }) => Some(name),
                 Ok(Uri::Datastore { path, .. }) => path
                     .strip_prefix("azureml/")
-                    .and_then(|it| it.split('/').next())
+                    .and_then(|rest| rest.split('/').next())
                     .map(Into::into),
                 Ok(Uri::LoggedModel(id)) => {
                     let model = store
@@ -151,12 +135,9 @@ pub(crate) async fn runs_that_schedules_read(
                 _ => None,
             };
             let Some(name) = name else { continue };
-            read.extend(
-                store
-                    .find_run(&workspace, &name)
-                    .await?
-                    .map(|run| (schedule.name.clone(), run.state.id)),
-            );
+            if let Some(run) = store.find_run(&workspace, &name).await? {
+                read.push((schedule.name.clone(), run.state.id));
+            }
         }
     }
     Ok(read)
@@ -170,7 +151,7 @@ impl Needed<'_> {
         }
     }
 
-    fn is_of(self, other: &str) -> bool {
+    fn is_visible_in(self, other: &str) -> bool {
         match self {
             Self::Compute(_) => true,
             Self::Datastore { workspace, .. } | Self::Secret { workspace, .. } => {
@@ -179,40 +160,26 @@ impl Needed<'_> {
         }
     }
 
+    fn is_in_deployment(self, workspace: &str, deployment: &DeploymentRecord) -> bool {
+        let mut revisions = deployment.fallback.iter().chain([&deployment.wanted]);
+        revisions.any(|revision| match &revision.deployment.kind {
+            Some(Kind::Pipeline(pipeline)) => self.is_in_pipeline(workspace, pipeline),
+            _ => self.is_in_job(workspace, &revision.job),
+        })
+    }
+
     fn is_in_job(self, workspace: &str, job: &JobSpec) -> bool {
         let is_in = |job: &JobSpec| match self {
             Self::Compute(name) => job.compute == name && job.template().is_some(),
-            Self::Secret { name, .. } => job.template().is_some_and(|command| {
-                let of_build = command
-                    .environment
-                    .iter()
-                    .flat_map(|it| &it.spec)
-                    .flat_map(|spec| spec.secrets.clone());
-                of_build
-                    .chain(secrets_of(command))
-                    .any(|secret| secret == name)
-            }),
-            Self::Datastore { datastore, .. } => {
-                let mut contents = job
-                    .inputs()
-                    .values()
-                    .filter_map(|input| input.data()?.content.as_ref());
-                let is_placed_in = |place: &External| {
-                    place.datastore == datastore.name || lies_in(&place.url, datastore)
-                };
-                contents.any(|it| {
-                    it.external().is_some_and(is_placed_in)
-                        || uri_of(it).is_some_and(|it| names(it, datastore))
-                }) || job
-                    .outputs()
-                    .values()
-                    .any(|output| names(&output.path, datastore))
-            }
+            Self::Secret { name, .. } => job
+                .template()
+                .is_some_and(|command| uses_secret(command, name)),
+            Self::Datastore { datastore, .. } => uses_datastore(job, datastore),
         };
-        self.is_of(workspace) && with_steps(job).into_iter().any(is_in)
+        self.is_visible_in(workspace) && with_steps(job).into_iter().any(is_in)
     }
 
-    /// Its steps are not known before it is given its inputs, so its file is searched.
+    /// A pipeline's steps are not known before it is given its inputs, so its file is searched.
     fn is_in_pipeline(self, workspace: &str, pipeline: &PipelineSettings) -> bool {
         let texts = pipeline
             .component
@@ -220,7 +187,8 @@ impl Needed<'_> {
             .map(|component| &component.definition)
             .chain([&pipeline.settings]);
         let mut documents = texts.filter_map(|text| serde_json::from_str(text).ok());
-        self.is_of(workspace) && documents.any(|document| self.is_in_document("", &document))
+        self.is_visible_in(workspace)
+            && documents.any(|document| self.is_in_document("", &document))
     }
 
     fn is_in_document(self, key: &str, value: &Value) -> bool {
@@ -233,7 +201,7 @@ impl Needed<'_> {
                 ["compute", "default_compute"].contains(&key) && is_named_by(text)
             }
             (Value::String(text), Self::Datastore { datastore, .. }) => {
-                (key == "default_datastore" && is_named_by(text)) || names(text, datastore)
+                (key == "default_datastore" && is_named_by(text)) || points_into(text, datastore)
             }
             (Value::String(text), Self::Secret { name, .. }) => text
                 .replace(' ', "")
@@ -243,7 +211,38 @@ impl Needed<'_> {
     }
 }
 
-fn names(uri: &str, datastore: &Datastore) -> bool {
+fn uses_secret(command: &CommandJob, name: &str) -> bool {
+    let build_secrets = command
+        .environment
+        .iter()
+        .flat_map(|environment| &environment.spec)
+        .flat_map(|spec| spec.secrets.clone());
+    build_secrets
+        .chain(secrets_of(command))
+        .any(|secret| secret == name)
+}
+
+fn uses_datastore(job: &JobSpec, datastore: &Datastore) -> bool {
+    let is_in_datastore = |content: &Content| match &content.location {
+        Some(Location::External(place)) => {
+            place.datastore == datastore.name || lies_in(&place.url, datastore)
+        }
+        Some(Location::Uri(uri)) => points_into(uri, datastore),
+        _ => false,
+    };
+    let reads = job
+        .inputs()
+        .values()
+        .filter_map(|input| input.data()?.content.as_ref())
+        .any(is_in_datastore);
+    reads
+        || job
+            .outputs()
+            .values()
+            .any(|output| points_into(&output.path, datastore))
+}
+
+fn points_into(uri: &str, datastore: &Datastore) -> bool {
     matches!(uri::parse(uri), Ok(Uri::Datastore { name, .. }) if name == datastore.name)
         || lies_in(uri, datastore)
 }

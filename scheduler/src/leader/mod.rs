@@ -1,4 +1,4 @@
-//! What a leading scheduler does, whoever asks: it takes in jobs, and keeps going what submits runs of its own.
+//! The leading scheduler's logic: it accepts jobs, and runs the controllers that submit runs of their own.
 
 pub(crate) mod computes;
 mod departures;

@@ -1,4 +1,4 @@
-//! The image that a run's pods start from. One that must be built is made by a run on a compute that has Docker.
+//! The image that a run's pods start from. An image that must be built is made by a run on a compute that has Docker.
 
 use std::{sync::Arc, time::Duration};
 
@@ -19,18 +19,21 @@ use crate::{
 
 pub(crate) enum ImageState {
     Ready(PodImage),
-    /// Each has whole sentences.
+    /// The texts of `Building` and `Failed` are whole sentences.
     Building(String),
     Failed(String),
 }
 
-/// Only a Docker engine can tell the command of a custom container.
-fn needs_docker(job: &CommandJob) -> bool {
+fn needs_build(job: &CommandJob) -> bool {
     job.environment
         .iter()
-        .flat_map(|it| &it.spec)
+        .flat_map(|environment| &environment.spec)
         .any(EnvironmentSpec::needs_build)
-        || job.keeper.as_ref().is_some_and(|keeper| keeper.runs_image)
+}
+
+/// Only a Docker engine can tell the command of a custom container.
+fn needs_docker(job: &CommandJob) -> bool {
+    needs_build(job) || job.keeper.as_ref().is_some_and(|keeper| keeper.runs_image)
 }
 
 fn build_compute(settings: &KubernetesSpec) -> &str {
@@ -41,17 +44,18 @@ fn build_compute(settings: &KubernetesSpec) -> &str {
     }
 }
 
-/// Starts its build if it needs one, and waits for a change in that for up to `patience`.
+/// Starts the image's build if the run needs one, and waits up to `timeout` for that build to change.
 pub(crate) async fn await_image(
     shared: &Arc<Shared>,
     run: &StoredRun,
     settings: &KubernetesSpec,
-    retry_budget: Duration,
+    timeout: Duration,
 ) -> Result<ImageState, Status> {
     let leader = Leader(shared.clone());
     if let Some(image) = leader.pod_image(run).await? {
         return Ok(ImageState::Ready(image));
     }
+
     let (build, is_new) = match leader.build_for(run, settings).await {
         Err(status) if !is_retryable(&status) => {
             return Ok(ImageState::Failed(format!(
@@ -61,45 +65,37 @@ pub(crate) async fn await_image(
         }
         started => started?,
     };
+
     let mut changed = leader.run_changed.subscribe(build);
-    if !is_new
-        && leader
-            .store
-            .run(build)
-            .await
-            .or_unavailable()?
-            .state
-            .end
-            .is_none()
-    {
-        let _ = tokio::time::timeout(retry_budget, changed.woken()).await;
+    if !is_new {
+        let stored = leader.store.run(build).await.or_unavailable()?;
+        if stored.state.end.is_none() {
+            let _ = tokio::time::timeout(timeout, changed.woken()).await;
+        }
     }
+
+    let mut stored = leader.store.run(build).await.or_unavailable()?;
     let Run {
         name,
         reason,
         compute,
         status,
         ..
-    } = leader
-        .view_run(&mut leader.store.run(build).await.or_unavailable()?)
-        .await?;
-    Ok(
-        match (
-            leader.pod_image(run).await?,
-            RunStatus::try_from(status).unwrap_or_default(),
-        ) {
-            (Some(image), _) => ImageState::Ready(image),
-            (_, RunStatus::Failed | RunStatus::Canceled) => ImageState::Failed(format!(
-                "Its environment was not built (see `runyard job logs -n {name}`). {reason}"
-            )),
-            (_, RunStatus::Queued) => ImageState::Building(format!(
-                "Its environment's build, {name}, is queued. {reason}"
-            )),
-            _ => ImageState::Building(format!(
-                "Waiting for {name} to build its environment on {compute}."
-            )),
-        },
-    )
+    } = leader.view_run(&mut stored).await?;
+    if let Some(image) = leader.pod_image(run).await? {
+        return Ok(ImageState::Ready(image));
+    }
+    Ok(match RunStatus::try_from(status).unwrap_or_default() {
+        RunStatus::Failed | RunStatus::Canceled => ImageState::Failed(format!(
+            "Its environment was not built (see `runyard job logs -n {name}`). {reason}"
+        )),
+        RunStatus::Queued => ImageState::Building(format!(
+            "Its environment's build, {name}, is queued. {reason}"
+        )),
+        _ => ImageState::Building(format!(
+            "Waiting for {name} to build its environment on {compute}."
+        )),
+    })
 }
 
 /// All of an attempt's pods start from the first image that is given, although that may be built again meanwhile.
@@ -118,20 +114,18 @@ pub(crate) async fn pin_image(
         .put_notes(attempt, vec![note])
         .await
         .or_unavailable()?;
-    Ok(Leader(shared.clone())
-        .pinned_image(attempt)
-        .await?
-        .unwrap_or_default())
+    let pinned = Leader(shared.clone()).pinned_image(attempt).await?;
+    Ok(pinned.unwrap_or_default())
 }
 
 /// The registry may have dropped the image, so the next run that needs it has it pushed again.
 pub(crate) async fn forget_published(shared: &Arc<Shared>, run: RunId) -> Result<(), Status> {
     let leader = Leader(shared.clone());
     let run = leader.store.run(run).await.or_unavailable()?;
-    match run.job.command().is_some_and(needs_docker) {
-        true => leader.note_published(&run, &PodImage::default()).await,
-        false => Ok(()),
+    if run.job.command().is_some_and(needs_docker) {
+        leader.note_published(&run, &PodImage::default()).await?;
     }
+    Ok(())
 }
 
 impl Leader {
@@ -141,13 +135,11 @@ impl Leader {
             .environment()
             .map(|spec| spec.build_key(&run.workspace))
             .unwrap_or_default();
-        blob::hash(
-            format!(
-                "{:?} {:?} {recipe}",
-                self.config.registry, self.config.images
-            )
-            .as_bytes(),
-        )
+        let text = format!(
+            "{:?} {:?} {recipe}",
+            self.config.registry, self.config.images
+        );
+        blob::hash(text.as_bytes())
     }
 
     pub(crate) async fn pinned_image(
@@ -164,7 +156,7 @@ impl Leader {
             .or_unavailable()
     }
 
-    /// `None` until it has been built.
+    /// `None` until the image has been built.
     async fn pod_image(&self, run: &StoredRun) -> Result<Option<PodImage>, Status> {
         if run.job.command().is_some_and(needs_docker) {
             let known: Option<PodImage> = self
@@ -178,7 +170,7 @@ impl Leader {
             let pinned = spec
                 .pinned_image
                 .as_ref()
-                .map(|it| it.digest.clone())
+                .map(|image| image.digest.clone())
                 .filter(|digest| !digest.is_empty());
             let name = pinned.unwrap_or_else(|| mirrored(&spec.image, &self.config.images));
             PodImage {
@@ -208,13 +200,14 @@ impl Leader {
     }
 
     /// The build that the run shares with all that wait for the same image, and whether it has just been submitted.
-    /// One that failed before the run was submitted says nothing about it.
+    /// A build that failed before the run was submitted is not held against the run.
     async fn build_for(
         &self,
         run: &StoredRun,
         settings: &KubernetesSpec,
     ) -> Result<(RunId, bool), Status> {
-        let (key, _turn) = (self.published_key(run), self.publishing_lock.lock().await);
+        let key = self.published_key(run);
+        let _guard = self.publishing_lock.lock().await;
         if let Some(id) = self
             .store
             .fact::<u64>(EnvironmentRecord::Publisher, &key)
@@ -223,13 +216,14 @@ impl Leader {
             && let Ok(last) = self.store.run(RunId(id)).await
         {
             let is_published = self.pod_image(run).await?.is_some();
-            let counts = |end: runyard_planner::End| {
+            let failed_since_submit = |end: runyard_planner::End| {
                 end.status != RunStatus::Completed && end.at.0 >= run.created_at
             };
-            if is_published || last.state.end.is_none_or(counts) {
+            if is_published || last.state.end.is_none_or(failed_since_submit) {
                 return Ok((RunId(id), false));
             }
         }
+
         let command = CommandJob {
             command: "true".into(),
             publishes: true,
@@ -251,8 +245,9 @@ impl Leader {
         let request = SubmitRunRequest {
             workspace: run.workspace.clone(),
             job: Some(job),
-            ..<_>::default()
+            ..SubmitRunRequest::default()
         };
+
         let id = self
             .submit(run.owner.clone(), request, Origin::Scheduler, None)
             .await?
@@ -260,8 +255,8 @@ impl Leader {
         self.store
             .put_fact(EnvironmentRecord::Publisher, &key, &id.0)
             .await
-            .or_unavailable()
-            .map(|()| (id, true))
+            .or_unavailable()?;
+        Ok((id, true))
     }
 
     /// Whether the job's image could be had on the compute.
@@ -280,26 +275,23 @@ impl Leader {
             Some(spec) => spec.kubernetes.is_none() && !spec.is_instance(),
             None => self.is_built_in(builder),
         };
-        let is_pushed = job
-            .environment
-            .iter()
-            .flat_map(|it| &it.spec)
-            .any(EnvironmentSpec::needs_build);
-        let missing = [
-            (!can_build).then(|| {
-                format!(
-                    "name a compute that has Docker with `runyard compute update -n {compute} --set build_compute=NAME` \
-                     (`local` needs `run_jobs_here = true` in config.toml)"
-                )
-            }),
-            (is_pushed && self.config.registry.is_none()).then(|| {
-                "set `registry` in the scheduler's config.toml to a repository that the cluster can pull from".into()
-            }),
-        ];
-        let missing: Vec<_> = missing.into_iter().flatten().collect();
+        let is_pushed = needs_build(job);
+
+        let mut missing = Vec::new();
+        if !can_build {
+            missing.push(format!(
+                "name a compute that has Docker with `runyard compute update -n {compute} --set build_compute=NAME` \
+                 (`local` needs `run_jobs_here = true` in config.toml)"
+            ));
+        }
+        if is_pushed && self.config.registry.is_none() {
+            let hint = "set `registry` in the scheduler's config.toml to a repository that the cluster can pull from";
+            missing.push(hint.into());
+        }
         if missing.is_empty() {
             return Ok(());
         }
+
         let need = if is_pushed {
             "must be built"
         } else {

@@ -24,7 +24,7 @@ use crate::{
     error::{OrUnavailable, invalid, is_retryable},
 };
 
-/// Of the times that have passed while no scheduler ran. A week of a schedule for every minute must not flood the queue.
+/// Limits the runs for times that passed while no scheduler ran. A week of a schedule for every minute must not flood the queue.
 const MAX_CATCH_UP_RUNS: usize = 24;
 /// Times are by the wall clock, which can jump.
 const MAX_SLEEP: Duration = Duration::from_secs(30);
@@ -73,61 +73,57 @@ pub(crate) async fn keep_schedules(shared: Arc<Shared>) {
 }
 
 impl Leader {
-    /// Returns when the next is due.
+    /// Returns when the next schedule is due.
     async fn fire_all(&self) -> Result<Option<i64>, Status> {
-        let _turn = self.schedules.lock.lock().await;
-        let (mut upcoming, mut failure) = (Vec::new(), None);
+        let _guard = self.schedules.lock.lock().await;
+        let mut upcoming = Vec::new();
+        let mut failure = None;
         for (workspace, mut schedule) in self.store.schedules(None, None).await.or_unavailable()? {
-            let Some(times) = times(&schedule).ok().filter(|_| !schedule.disabled) else {
+            let Ok(times) = times(&schedule) else {
                 continue;
             };
-            let (mut due, mut skipped, now) = (VecDeque::new(), 0, unix_millis());
-            for time in std::iter::successors(times.next_after(schedule.fired_until), |last| {
-                times.next_after(*last)
-            })
-            .take_while(|time| *time <= now)
-            {
-                due.push_back(time);
-                skipped += usize::from(due.len() > MAX_CATCH_UP_RUNS && due.pop_front().is_some());
+            if schedule.disabled {
+                continue;
             }
+
+            let (due, skipped) = due_times(&times, schedule.fired_until, unix_millis());
+            let mut warning = (skipped > 0).then(|| {
+    format!("the scheduler was down, and {skipped} earlier times of this schedule were left out")
+});
             for time in due {
-                let skipped = Some(std::mem::take(&mut skipped)).filter(|count| *count > 0);
-                let warning = skipped.map(|count| {
-                    format!("the scheduler was down, and {count} earlier times of this schedule were left out")
-                });
-                let key = format!(
-                    "schedule {} {}",
-                    &blob::hash(schedule.name.as_bytes())[..32],
-                    time
-                );
-                // One that is stuck must not hold up the others.
-                let fired = self
-                    .fire_or_record(&workspace, &schedule, time, key, warning)
-                    .await;
-                let Ok(id) = fired.map_err(|status| failure = Some(status)) else {
-                    break;
+                let name_hash = blob::hash(schedule.name.as_bytes());
+                let key = format!("schedule {} {}", &name_hash[..32], time);
+                let id = match self
+                    .fire_or_record(&workspace, &schedule, time, key, warning.take())
+                    .await
+                {
+                    Ok(id) => id,
+                    // A schedule that is stuck must not hold up the others.
+                    Err(status) => {
+                        failure = Some(status);
+                        break;
+                    }
                 };
-                (schedule.fired_until, schedule.last_run) = (
-                    time,
-                    self.store
-                        .run(id)
-                        .await
-                        .or_unavailable()?
-                        .state
-                        .name
-                        .to_string(),
-                );
+                let run = self.store.run(id).await.or_unavailable()?;
+                schedule.fired_until = time;
+                schedule.last_run = run.state.name.to_string();
                 self.store
                     .put_schedule(&workspace, &schedule)
                     .await
                     .or_unavailable()?;
             }
-            upcoming.extend(times.next_after(schedule.fired_until));
+
+            if let Some(next) = times.next_after(schedule.fired_until) {
+                upcoming.push(next);
+            }
         }
-        failure.map_or(Ok(upcoming.into_iter().min()), Err)
+        match failure {
+            Some(status) => Err(status),
+            None => Ok(upcoming.into_iter().min()),
+        }
     }
 
-    /// Nobody is there to be told of a refusal, so it is kept as a failed run.
+    /// No client is there to be told of a refusal, so the refusal is stored as a failed run.
     async fn fire_or_record(
         &self,
         workspace: &str,
@@ -163,11 +159,28 @@ impl Leader {
         schedule: &Schedule,
         request: SubmitRunRequest,
     ) -> Result<RunId, Status> {
-        Ok(self
+        let submitted = self
             .submit(schedule.owner.clone(), request, origin_of(schedule), None)
-            .await?
-            .id)
+            .await?;
+        Ok(submitted.id)
     }
+}
+
+/// The latest [`MAX_CATCH_UP_RUNS`] times that are due, and the number of earlier times that were skipped.
+fn due_times(times: &Times, fired_until: i64, now: i64) -> (VecDeque<i64>, usize) {
+    let mut due = VecDeque::new();
+    let mut skipped = 0;
+    let unfired = std::iter::successors(times.next_after(fired_until), |last| {
+        times.next_after(*last)
+    });
+    for time in unfired.take_while(|time| *time <= now) {
+        due.push_back(time);
+        if due.len() > MAX_CATCH_UP_RUNS {
+            due.pop_front();
+            skipped += 1;
+        }
+    }
+    (due, skipped)
 }
 
 pub(crate) fn origin_of(schedule: &Schedule) -> Origin {

@@ -42,14 +42,15 @@ impl Leader {
         })
     }
 
-    /// Fails unless the user may use them all.
+    /// Fails unless the user may use all of the secrets.
     pub(crate) async fn secret_values(
         &self,
         workspace: &str,
         principal: &Principal,
         names: Vec<String>,
     ) -> Result<BTreeMap<String, String>, Status> {
-        let (user, mut values) = (&principal.name, BTreeMap::new());
+        let user = &principal.name;
+        let mut values = BTreeMap::new();
         for name in names {
             principal.require(Role::Member, workspace)?;
             let (secret, sealed) = self.secret(workspace, &name).await?;
@@ -74,7 +75,8 @@ impl Leader {
     /// Any member can add the version that `@latest` means, and what it holds runs with the job's credentials.
     pub(crate) async fn require_trusted_authors(
         &self,
-        (workspace, user): (&str, &str),
+        workspace: &str,
+        user: &str,
         job: &CommandJob,
         unpinned: &[(AssetKind, AssetRef)],
     ) -> Result<(), Status> {
@@ -85,11 +87,11 @@ impl Leader {
                 .await
                 .or_unavailable()?;
             // The server's admins can act as anyone anyway.
-            for author in authors
+            let others = authors
                 .iter()
-                .filter(|author| *author != user && !principal_named(self, author).admin)
-            {
-                let Some(credential) = self.credential_kept_from(workspace, job, author).await?
+                .filter(|author| *author != user && !principal_named(self, author).admin);
+            for author in others {
+                let Some(credential) = self.credential_denied_to(workspace, job, author).await?
                 else {
                     continue;
                 };
@@ -106,15 +108,16 @@ impl Leader {
         Ok(())
     }
 
-    /// One that the job's command gets, and that `user` may not use.
-    async fn credential_kept_from(
+    /// Describes a credential that the job's command gets, and that `user` may not use.
+    async fn credential_denied_to(
         &self,
         workspace: &str,
         job: &CommandJob,
         user: &str,
     ) -> Result<Option<String>, Status> {
         for name in runyard_spec::command::secrets_of(job) {
-            if !may_use(&self.secret(workspace, &name).await?.0, user) {
+            let (secret, _) = self.secret(workspace, &name).await?;
+            if !may_use(&secret, user) {
                 return Ok(Some(format!(
                     "the secret {name}, which is not shared with them"
                 )));
@@ -131,7 +134,7 @@ impl Leader {
             .environment_variables
             .values()
             .chain([&job.command])
-            .any(|it| credentials::has_sealed_url(it));
+            .any(|text| credentials::has_sealed_url(text));
         Ok(has_url.then(|| "the password or token in one of its URLs".into()))
     }
 }

@@ -29,33 +29,33 @@ impl Leader {
             principal.require_admin("make a token for a service account or for another user")?;
             self.known_user(&user)?;
         }
-        let (created_at, mut expires_at) = (
-            unix_millis(),
-            auth::expiry(lifetime_seconds, USUAL_LIFETIME_SECONDS)?,
-        );
+
+        let created_at = unix_millis();
+        let mut expires_at = auth::expiry(lifetime_seconds, USUAL_LIFETIME_SECONDS)?;
         // A stolen token could otherwise renew itself for ever.
-        if let Some(own) = principal.expires_at.filter(|_| !principal.admin) {
+        if !principal.admin
+            && let Some(own) = principal.expires_at
+        {
             expires_at = expires_at.min(own);
         }
-        if self
+
+        let live_tokens = self
             .people
             .now()
             .tokens
             .values()
-            .filter(|it| it.user == user && it.expires_at > created_at)
-            .count()
-            >= MAX_TOKENS_PER_USER
-        {
+            .filter(|token| token.user == user && token.expires_at > created_at)
+            .count();
+        if live_tokens >= MAX_TOKENS_PER_USER {
             return Err(refuse(
                 Code::FailedPrecondition,
                 format!("{user} has {MAX_TOKENS_PER_USER} tokens"),
                 "revoke some with `runyard token revoke`",
             ));
         }
-        let (secret, id) = (
-            format!("runyard_{}", auth::new_secret()),
-            auth::new_secret()[..12].to_owned(),
-        );
+
+        let secret = format!("runyard_{}", auth::new_secret());
+        let id = auth::new_secret()[..12].to_owned();
         let description = text::shorten(&description, 200).into();
         let mut token = Token {
             id,
@@ -65,22 +65,21 @@ impl Leader {
             expires_at,
             made_with: Vec::new(),
         };
-        let (leader, hash, maker) = (
-            self.clone(),
-            auth::hash_token(&secret),
-            principal.token.clone(),
-        );
-        // The maker is looked up in turn with revocations, so that none passes it by.
+        let leader = self.clone();
+        let hash = auth::hash_token(&secret);
+        let creator = principal.token.clone();
+        // The creating token is looked up under the same lock as revocations, so that none of them misses the new token.
         let add = async move {
-            token.made_with = leader.lineage(maker)?;
+            token.made_with = leader.lineage(creator)?;
             leader
                 .store
                 .add_user_token(&hash, &token)
                 .await
-                .or_unavailable()
-                .map(|()| token)
+                .or_unavailable()?;
+            Ok(token)
         };
         let token = auth::Users::change(&self.0, add).await?;
+
         let login = self.token_for(secret.clone(), String::new()).to_text();
         Ok(CreateTokenResponse {
             token: Some(token),
@@ -89,7 +88,7 @@ impl Leader {
         })
     }
 
-    /// The token's id, and those of its makers that are still there.
+    /// The token's id, and the ids of the tokens that it descends from and that still exist.
     fn lineage(&self, id: Option<String>) -> Result<Vec<String>, Status> {
         let Some(id) = id else { return Ok(Vec::new()) };
         let directory = self.people.now();
@@ -101,28 +100,31 @@ impl Leader {
                 "sign in, and start it again",
             )
         };
-        let makers = find(&id)
-            .ok_or_else(revoked)?
+        let token = find(&id).ok_or_else(revoked)?;
+        let ancestors = token
             .made_with
             .iter()
-            .filter(|maker| find(maker).is_some());
-        Ok([id.clone()].into_iter().chain(makers.cloned()).collect())
+            .filter(|ancestor| find(ancestor).is_some());
+        let mut lineage = vec![id];
+        lineage.extend(ancestors.cloned());
+        Ok(lineage)
     }
 
-    /// Returns all that are gone.
+    /// Returns every token that was revoked.
     pub(crate) async fn revoke_with_descendants(&self, id: &str) -> Result<Vec<Token>, Status> {
-        let (leader, id) = (self.clone(), id.to_owned());
+        let leader = self.clone();
+        let id = id.to_owned();
         let revoke = async move {
             let tokens = leader.people.now().tokens.clone().into_iter();
             let (hashes, revoked): (Vec<_>, _) = tokens
-                .filter(|(_, it)| it.id == id || it.made_with.contains(&id))
+                .filter(|(_, token)| token.id == id || token.made_with.contains(&id))
                 .unzip();
             leader
                 .store
                 .remove_user_tokens(&hashes)
                 .await
-                .or_unavailable()
-                .map(|()| revoked)
+                .or_unavailable()?;
+            Ok(revoked)
         };
         auth::Users::change(&self.0, revoke).await
     }

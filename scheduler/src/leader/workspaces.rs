@@ -20,21 +20,22 @@ impl Leader {
             return Ok(DEFAULT_WORKSPACE.into());
         }
         names::workspace(requested).map_err(invalid)?;
-        if !self
+        let found = self
             .store
             .workspaces(Some(requested))
             .await
-            .or_unavailable()?
-            .is_empty()
-        {
+            .or_unavailable()?;
+        if !found.is_empty() {
             return Ok(requested.into());
         }
+
         let others = self.store.workspaces(None).await.or_unavailable()?;
         let create = format!("create it with `runyard workspace create --name {requested}`");
-        let hint = runyard_spec::nearest(requested, others.iter().map(|other| other.name.as_str()))
-            .map_or(create.clone(), |nearest| {
-                format!("did you mean {nearest}? If not, {create}")
-            });
+        let names = others.iter().map(|other| other.name.as_str());
+        let hint = match runyard_spec::nearest(requested, names) {
+            Some(nearest) => format!("did you mean {nearest}? If not, {create}"),
+            None => create,
+        };
         Err(refuse(
             Code::NotFound,
             format!("there is no workspace named {requested}"),
@@ -42,7 +43,7 @@ impl Leader {
         ))
     }
 
-    /// With their sealed credentials.
+    /// The workspace's datastores, with their sealed credentials.
     pub(crate) async fn datastores(&self, workspace: &str) -> Result<Vec<Datastore>, Status> {
         let mut all = self
             .store
@@ -56,7 +57,7 @@ impl Leader {
             all.push(Datastore {
                 name: uri::DEFAULT_DATASTORE.into(),
                 r#type: DatastoreType::BuiltIn.into(),
-                ..<_>::default()
+                ..Datastore::default()
             });
         }
         Ok(all)
@@ -93,22 +94,23 @@ pub(crate) fn require_fitting_paths(folder: &str, files: &[File]) -> Result<(), 
     }
 }
 
-/// Has agents look for them. None is dropped within a term, since a queued run may still need it.
+/// Has the agents look for these folders. No folder is dropped within a term, since a queued run may still need it.
 pub(crate) fn add_folders(shared: &Shared, folders: impl IntoIterator<Item = String>) {
     shared.folders.send_if_modified(|known| {
         let all: BTreeSet<_> = known.iter().cloned().chain(folders).collect();
-        std::mem::replace(known, all.into_iter().collect()).len() != known.len()
+        let is_modified = all.len() != known.len();
+        *known = all.into_iter().collect();
+        is_modified
     });
 }
 
 pub(crate) async fn refresh_folders(shared: &Shared) -> anyhow::Result<()> {
     let datastores = shared.store.datastores(None).await?.into_iter();
-    add_folders(
-        shared,
-        datastores
-            .filter(|it| it.r#type() == DatastoreType::Folder)
-            .map(|it| it.location),
-    );
+    let folders = datastores
+        .filter(|datastore| datastore.r#type() == DatastoreType::Folder)
+        .map(|datastore| datastore.location);
+    add_folders(shared, folders);
+
     let needed = |planner: &runyard_planner::Planner| {
         planner
             .live_runs()

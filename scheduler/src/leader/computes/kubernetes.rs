@@ -15,7 +15,7 @@ use crate::{
     },
 };
 
-fn unfit(message: String, hint: impl AsRef<str>) -> Status {
+fn failed_precondition(message: String, hint: impl AsRef<str>) -> Status {
     refuse(Code::FailedPrecondition, message, hint.as_ref())
 }
 
@@ -47,18 +47,22 @@ impl Leader {
         let name = &compute.name;
         if settings.agent_image.is_empty() {
             let hint = "build deploy/Dockerfile, push it where the cluster can pull, and give it as `--agent-image`";
-            return Err(unfit(format!("{name} needs an image for its agents"), hint));
+            return Err(failed_precondition(
+                format!("{name} needs an image for its agents"),
+                hint,
+            ));
         }
         if self.listening.ip().is_loopback() && self.config.addresses.is_empty() {
             let hint = "start it with `runyard server --listen ADDRESS:PORT`, on an address that pods can reach";
-            return Err(unfit(
+            return Err(failed_precondition(
                 "the scheduler listens on loopback only, where no pod finds it".into(),
                 hint,
             ));
         }
+
         let unusable = |error: anyhow::Error| {
             let hint = "check `--kubeconfig`, `--context` and `--namespace`; the chart in deploy/ has the Role that it needs";
-            unfit(
+            failed_precondition(
                 format!("the cluster of {name} cannot be used: {error:#}"),
                 hint,
             )
@@ -71,8 +75,12 @@ impl Leader {
             let message = format!(
                 "the namespace, kubeconfig and context of {name} cannot change while it has pods"
             );
-            return Err(unfit(message, "let its runs end, or cancel them"));
+            return Err(failed_precondition(
+                message,
+                "let its runs end, or cancel them",
+            ));
         }
+
         kubernetes::check(self, compute, &settings)
             .await
             .map_err(unusable)?;
@@ -83,7 +91,8 @@ impl Leader {
     /// What each of the job's pods counts as in quotas and accounts.
     pub(crate) fn request_on_kubernetes(
         &self,
-        (compute, settings): (&str, &KubernetesSpec),
+        compute: &str,
+        settings: &KubernetesSpec,
         job: &CommandJob,
         needs: &Constraints,
     ) -> Result<Request, Status> {
@@ -94,12 +103,13 @@ impl Leader {
                 .iter()
                 .any(|volume| is_within(&volume.path, folder))
         };
-        let obstacles = [
-            (
-                job.environment.as_ref().is_none_or(|it| it.spec.is_none()),
-                "`environment: host`",
-                "name an `image`",
-            ),
+
+        let is_on_host = job
+            .environment
+            .as_ref()
+            .is_none_or(|environment| environment.spec.is_none());
+        let unsupported = [
+            (is_on_host, "`environment: host`", "name an `image`"),
             (
                 resources.docker.is_some(),
                 "`docker_args`",
@@ -116,15 +126,16 @@ impl Leader {
                 "use an `instance_type` whose `nodeSelector` picks those GPUs",
             ),
         ];
-        if let Some((_, what, hint)) = obstacles.into_iter().find(|(applies, ..)| *applies) {
-            return Err(unfit(
+        if let Some((_, what, hint)) = unsupported.into_iter().find(|(applies, ..)| *applies) {
+            return Err(failed_precondition(
                 format!("{compute} is on Kubernetes, where a job cannot have {what}"),
                 hint,
             ));
         }
+
         if let Some(folder) = needs.folders.iter().find(lacks_volume) {
             let hint = format!("an admin can give the compute `volumes: [CLAIM:{folder}]`");
-            return Err(unfit(
+            return Err(failed_precondition(
                 format!(
                     "the pods of {compute} do not mount {folder}, where a datastore of the job is"
                 ),
@@ -132,9 +143,10 @@ impl Leader {
             ));
         }
         self.check_image_source(compute, settings, job)?;
-        let chosen = kubernetes::instance_type(&self.config, settings, &resources);
-        let Capacity { cpus, memory, gpus } =
-            share_of(&chosen.map_err(|why| invalid(format!("{compute} {why}")))?);
+
+        let instance_type = kubernetes::instance_type(&self.config, settings, &resources)
+            .map_err(|why| invalid(format!("{compute} {why}")))?;
+        let Capacity { cpus, memory, gpus } = share_of(&instance_type);
         Ok(Request::Share {
             cpu_millis: Some(millis(cpus).max(1)),
             memory,

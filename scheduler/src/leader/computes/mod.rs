@@ -23,53 +23,60 @@ impl Leader {
             .await
             .map_err(vault_failure)?;
         if spec.is_attached() {
-            check::compute(&spec).map_err(invalid)?;
-            let _turn = self.settings_lock.lock().await;
-            let old = self.computes.get(&spec.name).unwrap_or_default();
-            let known: BTreeMap<_, _> = old
-                .hosts
-                .into_iter()
-                .chain(spec.hosts)
-                .map(|host| (host.node.clone(), host))
-                .collect();
-            spec.hosts = known.into_values().collect();
-            if let Ok(view) = self.view_compute(&spec.name).await {
-                keep_present_hosts(&mut spec, &view);
-            }
-            return self
-                .planner
-                .put_compute(
-                    spec.clone(),
-                    Policy {
-                        quotas: quotas_of(&spec),
-                        ..Policy::ATTACHED
-                    },
-                )
-                .await
-                .map(|()| spec);
+            return self.put_attached(spec).await;
         }
-        if let Some(settings) = &spec.kubernetes {
-            let policy = Policy {
+        let policy = match &spec.kubernetes {
+            Some(settings) => Policy {
                 quotas: quotas_of(&spec),
                 ..kubernetes::policy(&spec, settings)
-            };
-            return self
-                .planner
-                .put_compute(spec.clone(), policy)
-                .await
-                .map(|()| spec);
+            },
+            None => {
+                self.fill_cluster_defaults(&mut spec);
+                self.cluster_policy(&spec)?
+            }
+        };
+        self.planner.put_compute(spec.clone(), policy).await?;
+        Ok(spec)
+    }
+
+    async fn put_attached(&self, mut spec: ComputeSpec) -> Result<ComputeSpec, Status> {
+        check::compute(&spec).map_err(invalid)?;
+        let _guard = self.settings_lock.lock().await;
+        let old = self.computes.get(&spec.name).unwrap_or_default();
+        let hosts: BTreeMap<_, _> = old
+            .hosts
+            .into_iter()
+            .chain(spec.hosts)
+            .map(|host| (host.node.clone(), host))
+            .collect();
+        spec.hosts = hosts.into_values().collect();
+        if let Ok(view) = self.view_compute(&spec.name).await {
+            keep_present_hosts(&mut spec, &view);
         }
+
+        let policy = Policy {
+            quotas: quotas_of(&spec),
+            ..Policy::ATTACHED
+        };
+        self.planner.put_compute(spec.clone(), policy).await?;
+        Ok(spec)
+    }
+
+    fn fill_cluster_defaults(&self, spec: &mut ComputeSpec) {
         if spec.provider.is_empty() {
             spec.provider = self.default_provider().into();
         }
         if spec.size.is_empty() {
             spec.size = sizes::DEFAULT.into();
         }
-        check::compute(&spec).map_err(invalid)?;
+    }
+
+    fn cluster_policy(&self, spec: &ComputeSpec) -> Result<Policy, Status> {
+        check::compute(spec).map_err(invalid)?;
         let capabilities = provider::capabilities(&self.config, &spec.provider)
             .map_err(|error| invalid(error.to_string()))?;
         let capacity = provider::node_capacity(self, &spec.provider, self.capacity_of(&spec.size)?);
-        let policy = Policy {
+        Ok(Policy {
             provider: Some(spec.provider.clone()),
             node_capacity: planner::Capacity {
                 cpu_millis: millis(capacity.cpus),
@@ -85,13 +92,11 @@ impl Leader {
             price: self.config.price_of(&spec.size, spec.low_priority),
             shares_machine: spec.provider == provider::LOCAL,
             is_low_priority: spec.low_priority,
-            quotas: quotas_of(&spec),
-        };
-        self.planner.put_compute(spec.clone(), policy).await?;
-        Ok(spec)
+            quotas: quotas_of(spec),
+        })
     }
 
-    /// The built-in ones are made on first use.
+    /// Built-in computes are made on first use.
     pub(crate) async fn compute_spec(&self, name: &str) -> Result<ComputeSpec, Status> {
         if let Some(spec) = self.computes.get(name) {
             return Ok(spec);
@@ -99,17 +104,16 @@ impl Leader {
         if self.is_built_in(name) {
             return self.put(self.built_in(name)).await;
         }
+
         let unknown = refused(Refusal::UnknownCompute(name.into()));
         let others = self.computes.all();
         let nearest = runyard_spec::nearest(name, others.iter().map(|other| other.name.as_str()));
+        let Some(nearest) = nearest else {
+            return Err(unknown);
+        };
         let create = refusal::hint(&unknown).unwrap_or_default();
-        Err(nearest.map_or(unknown.clone(), |nearest| {
-            refusal::refuse(
-                Code::NotFound,
-                unknown.message(),
-                format!("did you mean {nearest}? If not, {create}"),
-            )
-        }))
+        let hint = format!("did you mean {nearest}? If not, {create}");
+        Err(refusal::refuse(Code::NotFound, unknown.message(), hint))
     }
 
     pub(crate) fn capacity_of(&self, size: &str) -> Result<Capacity, Status> {

@@ -29,12 +29,14 @@ impl Leader {
         let resources = job.resources.clone().unwrap_or_default();
         let name = match (named, resources.instance_type.to_lowercase().as_str()) {
             ("" | SERVERLESS, "") => self.serverless_for(&resources)?,
-            ("" | SERVERLESS, size) => self
-                .capacity_of(&resources.instance_type)
-                .map(|_| format!("{SERVERLESS}-{size}"))?,
+            ("" | SERVERLESS, size) => {
+                self.capacity_of(&resources.instance_type)?;
+                format!("{SERVERLESS}-{size}")
+            }
             (name, _) => name.to_owned(),
         };
-        if let Some((_, size)) = name.split_once('-').filter(|_| self.is_serverless(&name))
+        if self.is_serverless(&name)
+            && let Some((_, size)) = name.split_once('-')
             && !self.is_for_everyone(size, self.default_provider())
             && !(self.config.serverless_sizes.is_empty() && principal_named(self, user).admin)
         {
@@ -52,7 +54,9 @@ impl Leader {
                 .any(|listed| listed.eq_ignore_ascii_case(size));
         }
         !provider::rents_machines(&self.config, provider)
-            || self.small_sizes().any(|it| it.eq_ignore_ascii_case(size))
+            || self
+                .small_sizes()
+                .any(|small| small.eq_ignore_ascii_case(size))
     }
 
     fn small_sizes(&self) -> impl Iterator<Item = &str> {
@@ -81,15 +85,13 @@ impl Leader {
     }
 
     /// For a job that names no size. As in Azure, it gets GPUs only by asking for them.
-    fn serverless_for(
-        &self,
-        JobResources {
-            cpus, memory, gpus, ..
-        }: &JobResources,
-    ) -> Result<String, Status> {
+    fn serverless_for(&self, resources: &JobResources) -> Result<String, Status> {
         let provider = self.default_provider();
-        let usual = self.capacity_of(self.usual_size())?;
-        if *gpus <= usual.gpus && *cpus <= usual.cpus && *memory <= usual.memory {
+        let default = self.capacity_of(self.default_size())?;
+        if resources.gpus <= default.gpus
+            && resources.cpus <= default.cpus
+            && resources.memory <= default.memory
+        {
             return Ok(SERVERLESS.into());
         }
         if provider == provider::LOCAL || provider::is_pool(&self.config, provider) {
@@ -97,7 +99,7 @@ impl Leader {
         }
         let message = format!(
             "the job asks for more than {} has, which is the size of a job that names none",
-            self.usual_size()
+            self.default_size()
         );
         Err(refuse(
             Code::FailedPrecondition,
@@ -106,7 +108,7 @@ impl Leader {
         ))
     }
 
-    fn usual_size(&self) -> &str {
+    fn default_size(&self) -> &str {
         if self.default_provider() == provider::LOCAL {
             sizes::MACHINE_WITHOUT_GPUS
         } else {
@@ -132,22 +134,23 @@ impl Leader {
             sizes::MACHINE
         } else {
             name.split_once('-')
-                .map_or(self.usual_size(), |(_, size)| size)
+                .map_or(self.default_size(), |(_, size)| size)
+        };
+        let provider = if is_local {
+            provider::LOCAL
+        } else {
+            self.default_provider()
+        };
+        let max_instances = if is_local {
+            1
+        } else {
+            self.config.serverless_max_nodes
         };
         ComputeSpec {
             name: name.into(),
             size: size.into(),
-            provider: if is_local {
-                provider::LOCAL
-            } else {
-                self.default_provider()
-            }
-            .into(),
-            max_instances: if is_local {
-                1
-            } else {
-                self.config.serverless_max_nodes
-            },
+            provider: provider.into(),
+            max_instances,
             idle_seconds_before_scale_down: self.config.serverless_idle_seconds,
             ..ComputeSpec::default()
         }

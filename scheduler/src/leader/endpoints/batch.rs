@@ -21,7 +21,7 @@ use crate::{
 const DATA: &str = "job_data_path";
 const SCORE: &str = "score";
 
-/// It lacks only its data.
+/// The job of a batch model deployment, which lacks only its input data.
 pub(super) fn parallel_job(
     deployment: &Deployment,
     settings: &BatchSettings,
@@ -38,10 +38,14 @@ pub(super) fn parallel_job(
         "AZUREML_BI_OUTPUT_PATH".into(),
         format!("${{{{outputs.{SCORE}}}}}"),
     );
-    let script = Some(deployment.scoring_script.clone()).filter(|script| !script.is_empty());
+    let entry_script = if deployment.scoring_script.is_empty() {
+        "runyard:score_mlflow_batch.py".into()
+    } else {
+        deployment.scoring_script.clone()
+    };
     ParallelJob {
         task: Some(task),
-        entry_script: script.unwrap_or("runyard:score_mlflow_batch.py".into()),
+        entry_script,
         append_row_to: rows_path(&settings.output_file_name),
         input: DATA.into(),
         mini_batch_size: settings.mini_batch_size,
@@ -83,10 +87,9 @@ impl Leader {
                 .asset(workspace, AssetKind::Component, reference)
                 .await?;
             *reference = AssetRef::new(asset.name, asset.version);
-            pipeline.component = if let Some(asset::Spec::Component(it)) = asset.spec {
-                Some(it)
-            } else {
-                None
+            pipeline.component = match asset.spec {
+                Some(asset::Spec::Component(component)) => Some(component),
+                _ => None,
             };
         }
         let component = pipeline
@@ -110,10 +113,11 @@ impl Leader {
         mut request: InvokeBatchRequest,
     ) -> Result<Submitted, Status> {
         let endpoint = &record.endpoint;
-        let name = Some(&request.deployment)
-            .filter(|it| !it.is_empty())
-            .unwrap_or(&endpoint.default_deployment)
-            .clone();
+        let name = if request.deployment.is_empty() {
+            endpoint.default_deployment.clone()
+        } else {
+            request.deployment.clone()
+        };
         if name.is_empty() {
             let hint = "name one with `--deployment-name`, or create one with `--set-default`";
             return Err(refuse(
@@ -127,12 +131,13 @@ impl Leader {
             .get(&name)
             .ok_or_else(|| unknown_deployment(record, &name))?
             .wanted;
+
         let mut resolved = Resolved::default();
         let (mut job, origin) = match &revision.deployment.kind {
-            Some(Kind::Pipeline(it)) => (
-                self.pipeline_job(&workspace, it, &request).await?,
-                Origin::Client,
-            ),
+            Some(Kind::Pipeline(pipeline)) => {
+                let job = self.pipeline_job(&workspace, pipeline, &request).await?;
+                (job, Origin::Client)
+            }
             _ => {
                 self.resolve_inputs(
                     &workspace,
@@ -141,16 +146,18 @@ impl Leader {
                     &mut resolved,
                 )
                 .await?;
-                (
-                    with_data(revision.job.clone(), &request)?,
-                    Origin::Scheduler,
-                )
+                let job = with_data(revision.job.clone(), &request)?;
+                (job, Origin::Scheduler)
             }
         };
-        (job.name, job.display_name) = (request.job_name, format!("{}/{name}", endpoint.name));
-        job.experiment_name = Some(request.experiment_name)
-            .filter(|it| !it.is_empty())
-            .unwrap_or(endpoint.name.clone());
+
+        job.name = request.job_name;
+        job.display_name = format!("{}/{name}", endpoint.name);
+        job.experiment_name = if request.experiment_name.is_empty() {
+            endpoint.name.clone()
+        } else {
+            request.experiment_name
+        };
         job.properties.extend([
             (ENDPOINT_PROPERTY.into(), endpoint.name.clone()),
             (DEPLOYMENT_PROPERTY.into(), name),
@@ -165,55 +172,75 @@ impl Leader {
         self.submit(owner, request, origin, None).await
     }
 
-    /// Its steps depend on its values, so it is read anew for each, as the file of a job that names its component.
+    /// A pipeline's steps depend on its input values, so each request is read anew, as a job file that names the component.
     async fn pipeline_job(
         &self,
         workspace: &str,
         pipeline: &PipelineSettings,
         request: &InvokeBatchRequest,
     ) -> Result<JobSpec, Status> {
-        let input = |input: &Input| match &input.value {
-            Some(input::Value::Literal(text)) => json!(text),
-            _ => json!({"path": "azureml:data:1"}),
-        };
-        let file = json!({
-            "type": "pipeline",
-            "component": format!("azureml:{}", pipeline.asset.clone().unwrap_or(AssetRef::new("deployed", "1"))),
-            "settings": serde_json::from_str::<Value>(&pipeline.settings).unwrap_or(json!({})),
-            "inputs": request.inputs.iter().map(|(name, it)| (name, input(it))).collect::<Value>(),
-            "outputs": request.output_paths.iter().map(|(name, path)| (name, json!({"path": path}))).collect::<Value>(),
-        });
+        let file = job_file(pipeline, request);
         let component = pipeline.component.clone().unwrap_or_default();
         let read = move || {
             let draft = Draft::from_reader("the request", file.to_string().as_bytes())?;
             let mut document = draft.validate(runyard_spec::Kind::Job, Paths::Refused)?;
-            document
-                .incomplete
-                .take()
-                .map_or(Ok(document), |incomplete| incomplete.supply(component))
+            match document.incomplete.take() {
+                Some(incomplete) => incomplete.supply(component),
+                None => Ok(document),
+            }
         };
         let document = tokio::task::spawn_blocking(read).await.or_unavailable()?;
         let document = self
             .with_components(workspace, document)
             .await?
             .map_err(refused_file)?;
-        let mut job = match (document.definition, document.unsupported.into_iter().next()) {
-            (Definition::Job(job), None) => *job,
-            (_, refusal) => {
-                return Err(refusal.map_or(invalid("the component is no pipeline"), refused_file));
-            }
+        if let Some(unsupported) = document.unsupported.into_iter().next() {
+            return Err(refused_file(unsupported));
+        }
+        let Definition::Job(job) = document.definition else {
+            return Err(invalid("the component is no pipeline"));
         };
+
+        let mut job = *job;
         if let Some(Type::Pipeline(pipeline)) = &mut job.r#type {
-            pipeline.inputs.extend(
-                request
-                    .inputs
-                    .clone()
-                    .into_iter()
-                    .filter(|(_, input)| input.data().is_some()),
-            );
+            for (name, input) in &request.inputs {
+                if input.data().is_some() {
+                    pipeline.inputs.insert(name.clone(), input.clone());
+                }
+            }
         }
         Ok(job)
     }
+}
+
+/// A job file that runs the pipeline's component with the request's values. Its data inputs are placeholders.
+fn job_file(pipeline: &PipelineSettings, request: &InvokeBatchRequest) -> Value {
+    let value_of = |input: &Input| match &input.value {
+        Some(input::Value::Literal(text)) => json!(text),
+        _ => json!({"path": "azureml:data:1"}),
+    };
+    let component = pipeline
+        .asset
+        .clone()
+        .unwrap_or(AssetRef::new("deployed", "1"));
+    let settings: Value = serde_json::from_str(&pipeline.settings).unwrap_or(json!({}));
+    let inputs: Value = request
+        .inputs
+        .iter()
+        .map(|(name, input)| (name, value_of(input)))
+        .collect();
+    let outputs: Value = request
+        .output_paths
+        .iter()
+        .map(|(name, path)| (name, json!({"path": path})))
+        .collect();
+    json!({
+        "type": "pipeline",
+        "component": format!("azureml:{component}"),
+        "settings": settings,
+        "inputs": inputs,
+        "outputs": outputs,
+    })
 }
 
 fn with_data(mut job: JobSpec, request: &InvokeBatchRequest) -> Result<JobSpec, Status> {
@@ -226,10 +253,9 @@ fn with_data(mut job: JobSpec, request: &InvokeBatchRequest) -> Result<JobSpec, 
             hint,
         ));
     };
-    let (task, mut data) = (
-        parallel.task.get_or_insert_default(),
-        DataInput::clone(data),
-    );
+
+    let task = parallel.task.get_or_insert_default();
+    let mut data = DataInput::clone(data);
     if data.r#type() != DataType::UriFile {
         // A batch deployment's `run()` always gets files.
         data.set_type(DataType::UriFolder);
@@ -249,6 +275,7 @@ fn with_data(mut job: JobSpec, request: &InvokeBatchRequest) -> Result<JobSpec, 
             .path
             .clone_from(path);
     }
+
     if let Some(file_name) = &request.output_file_name {
         check::output_file_name(file_name).map_err(invalid)?;
         parallel.append_row_to = rows_path(file_name);

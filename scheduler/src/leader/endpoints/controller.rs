@@ -26,133 +26,129 @@ const MAX_BACKOFF: Duration = Duration::from_secs(300);
 
 struct DeploymentController {
     leader: Leader,
-    kept: Arc<EndpointHandle>,
+    handle: Arc<EndpointHandle>,
     name: String,
-    pool: Arc<ReplicaSet>,
+    replica_set: Arc<ReplicaSet>,
     /// Replicas from before this scheduler, which stay listed while their runs are looked up.
     inherited: BTreeSet<String>,
     scaler: Scaler,
     load_read_at: Instant,
-    /// How many replicas of which revision have failed in a row, and when the last did.
-    crashes: Option<(u64, u32, Instant)>,
+    crashes: Option<Crashes>,
 }
 
-pub(super) async fn keep(
+/// Replicas of one revision that have failed in a row.
+#[derive(Clone, Copy)]
+struct Crashes {
+    revision: u64,
+    count: u32,
+    last_at: Instant,
+}
+
+pub(super) async fn run(
     leader: Leader,
-    kept: Arc<EndpointHandle>,
+    handle: Arc<EndpointHandle>,
     name: String,
-    pool: Arc<ReplicaSet>,
+    replica_set: Arc<ReplicaSet>,
 ) {
-    let inherited: BTreeSet<_> = kept
-        .now()
-        .deployments
-        .get(&name)
-        .iter()
-        .flat_map(|record| record.replicas.keys().cloned())
-        .collect();
+    let inherited: BTreeSet<_> = match handle.now().deployments.get(&name) {
+        Some(record) => record.replicas.keys().cloned().collect(),
+        None => BTreeSet::new(),
+    };
     let scaler = Scaler::starting_with(unix_millis(), inherited.len() as u32);
-    let mut keeper = DeploymentController {
+    let mut controller = DeploymentController {
         leader,
-        kept,
+        handle,
         name,
-        pool,
+        replica_set,
         inherited,
         scaler,
         load_read_at: Instant::now(),
         crashes: None,
     };
-    while keeper
-        .kept
-        .pool(&keeper.name)
-        .is_some_and(|pool| Arc::ptr_eq(&pool, &keeper.pool))
+    while controller
+        .handle
+        .replica_set(&controller.name)
+        .is_some_and(|replica_set| Arc::ptr_eq(&replica_set, &controller.replica_set))
     {
-        if let Err(status) = keeper.act().await {
-            *lock(&keeper.pool.trouble) = status.message().into();
+        if let Err(status) = controller.reconcile().await {
+            *lock(&controller.replica_set.last_error) = status.message().into();
         }
-        let _ = tokio::time::timeout(TICK, keeper.pool.wake_keeper.notified()).await;
+        let _ = tokio::time::timeout(TICK, controller.replica_set.wake_controller.notified()).await;
     }
 }
 
 impl DeploymentController {
-    /// Each change of the record wakes it again, so it makes one at a time.
-    async fn act(&mut self) -> Result<(), Status> {
-        let endpoint = self.kept.now();
+    /// Each change of the record wakes the task again, so a call makes at most one change.
+    async fn reconcile(&mut self) -> Result<(), Status> {
+        let endpoint = self.handle.now();
         let Some(record) = endpoint.deployments.get(&self.name) else {
             return Ok(());
         };
         self.adopt(record).await?;
-        let all = self.pool.all();
+        let all = self.replica_set.all();
         if let Some((replica, ending)) = all
             .iter()
-            .find_map(|it| Some((it, it.state().ending.clone()?)))
+            .find_map(|replica| Some((replica, replica.state().ending.clone()?)))
         {
             return self.handle_exit(replica, ending).await;
         }
         if record.is_deleting && all.is_empty() {
-            let remove =
-                |endpoint: &mut EndpointRecord| Ok(endpoint.deployments.remove(&self.name));
             return self
-                .leader
-                .change_endpoint(&self.kept, remove)
-                .await
-                .map(drop);
+                .change(|endpoint, name| {
+                    endpoint.deployments.remove(name);
+                })
+                .await;
         }
-        let (wanted, number) = (
-            self.wanted(record),
-            record.in_force().map(|revision| revision.number),
-        );
-        if wanted > 0
-            && all
-                .iter()
-                .any(|it| Some(it.revision) != number && it.state().is_unknown())
-        {
+
+        let wanted = self.wanted(record);
+        let number = record.in_force().map(|revision| revision.number);
+        let is_unknown_and_outdated = |replica: &Arc<Replica>| {
+            Some(replica.revision) != number && replica.state().is_unknown()
+        };
+        if wanted > 0 && all.iter().any(is_unknown_and_outdated) {
             return Ok(());
         }
+
         let (stopping, live): (Vec<_>, Vec<_>) =
             all.iter().partition(|replica| replica.state().is_stopping);
-        let describe = |replica: &&Arc<Replica>| {
-            let state = replica.state();
-            replicas::Replica {
-                is_current: Some(replica.revision) == number && !state.has_gone_silent(),
-                is_running: state.address.is_some(),
-                is_ready: state.is_ready,
-                is_crowded_out: state.is_crowded_out,
-            }
-        };
-        let seen: Vec<_> = live.iter().map(describe).collect();
-        let step = replicas::next_step(wanted, &seen, !stopping.is_empty());
-        step.retire
-            .into_iter()
-            .for_each(|place| live[place].retire());
-        let ready = seen
+        let described: Vec<_> = live
+            .iter()
+            .map(|replica| describe(replica, number))
+            .collect();
+        let step = replicas::next_step(wanted, &described, !stopping.is_empty());
+        for index in step.retire {
+            live[index].retire();
+        }
+
+        let ready = described
             .iter()
             .filter(|replica| replica.is_current && replica.is_ready)
             .count();
         let Some(revision) = record.in_force() else {
             return Ok(());
         };
-        let least = revision
+        let min_ready = revision
             .deployment
             .online()
             .map_or(1, |settings| settings.min_instances.max(1));
-        if record.is_rolling_out() && ready >= least as usize {
+        if record.is_rolling_out() && ready >= min_ready as usize {
             return self
                 .change(|endpoint, name| promote(endpoint, name, revision.number))
                 .await;
         }
         if ready >= wanted {
-            lock(&self.pool.trouble).clear();
+            lock(&self.replica_set.last_error).clear();
         }
+
         if step.start == 0 || self.is_backing_off(revision.number) {
             return Ok(());
         }
         let stem = format!("{:.100}_{:.100}", endpoint.endpoint.name, self.name);
         let names = (0..step.start).map(|_| (format!("{stem}_{}", name_suffix()), revision.number));
         self.change(|endpoint, name| {
-            endpoint
-                .deployments
-                .entry(name.into())
-                .and_modify(|record| record.replicas.extend(names));
+            if let Some(record) = endpoint.deployments.get_mut(name) {
+                record.replicas.extend(names);
+            }
         })
         .await
     }
@@ -162,17 +158,16 @@ impl DeploymentController {
             change(endpoint, &self.name);
             Ok(())
         };
-        self.leader.change_endpoint(&self.kept, change).await
+        self.leader.change_endpoint(&self.handle, change).await
     }
 
     /// Gives each replica in the record its task.
     async fn adopt(&self, record: &DeploymentRecord) -> Result<(), Status> {
-        let known = self.pool.all();
-        for (name, number) in record
-            .replicas
-            .iter()
-            .filter(|(name, _)| known.iter().all(|it| it.name != **name))
-        {
+        let known = self.replica_set.all();
+        for (name, number) in &record.replicas {
+            if known.iter().any(|replica| replica.name == *name) {
+                continue;
+            }
             let revision = record
                 .in_force()
                 .filter(|revision| revision.number == *number)
@@ -182,7 +177,7 @@ impl DeploymentController {
                 None => self
                     .leader
                     .store
-                    .find_run(&self.kept.workspace, name)
+                    .find_run(&self.handle.workspace, name)
                     .await
                     .or_unavailable()?
                     .map(|run| run.job),
@@ -193,31 +188,27 @@ impl DeploymentController {
                 job.as_ref(),
                 self.inherited.contains(name),
             ));
-            lock(&self.pool.replicas).push(replica.clone());
-            let (kept, name) = (self.kept.clone(), self.name.clone());
+            lock(&self.replica_set.replicas).push(replica.clone());
+
+            let handle = self.handle.clone();
+            let name = self.name.clone();
             let settings = move || {
-                kept.now()
+                handle
+                    .now()
                     .deployments
                     .get(&name)
                     .map(DeploymentRecord::settings)
                     .unwrap_or_default()
             };
-            let (leader, workspace, pool) = (
-                self.leader.clone(),
-                self.kept.workspace.clone(),
-                self.pool.clone(),
-            );
-            self.leader.spawn(
-                ReplicaSupervisor {
-                    leader,
-                    workspace,
-                    pool,
-                    replica,
-                    revision,
-                    settings,
-                }
-                .run(),
-            );
+            let supervisor = ReplicaSupervisor {
+                leader: self.leader.clone(),
+                workspace: self.handle.workspace.clone(),
+                replica_set: self.replica_set.clone(),
+                replica,
+                revision,
+                settings,
+            };
+            self.leader.spawn(supervisor.run());
         }
         Ok(())
     }
@@ -235,21 +226,29 @@ impl DeploymentController {
                 record.last_replica.clone_from(&replica.name);
             }
             if never_served && is_rolling_out {
-                (record.failure, record.takes_over) = (ending.reason.clone(), false);
+                record.failure = ending.reason.clone();
+                record.takes_over = false;
             }
         })
         .await?;
-        lock(&self.pool.replicas).retain(|other| !Arc::ptr_eq(other, replica));
+        lock(&self.replica_set.replicas).retain(|other| !Arc::ptr_eq(other, replica));
+
         if ending.is_failure {
-            let earlier = self
-                .crashes
-                .filter(|(of, _, at)| *of == replica.revision && at.elapsed() < 2 * MAX_BACKOFF);
-            self.crashes = Some((
-                replica.revision,
-                earlier.map_or(0, |(_, count, _)| count) + 1,
-                Instant::now(),
-            ));
-            *lock(&self.pool.trouble) = format!(
+            let earlier = match self.crashes {
+                Some(crashes)
+                    if crashes.revision == replica.revision
+                        && crashes.last_at.elapsed() < 2 * MAX_BACKOFF =>
+                {
+                    crashes.count
+                }
+                _ => 0,
+            };
+            self.crashes = Some(Crashes {
+                revision: replica.revision,
+                count: earlier + 1,
+                last_at: Instant::now(),
+            });
+            *lock(&self.replica_set.last_error) = format!(
                 "{} has failed. {}",
                 replica.name,
                 text::shorten(&ending.reason, 2000)
@@ -258,42 +257,52 @@ impl DeploymentController {
         Ok(())
     }
 
-    /// The first that fails is replaced at once.
+    /// The first replica that fails is replaced at once.
     fn is_backing_off(&self, revision: u64) -> bool {
         let pause =
             |count: u32| Duration::from_secs((1 << (count - 1).min(16)) - 1).min(MAX_BACKOFF);
-        self.crashes
-            .is_some_and(|(of, count, at)| of == revision && at.elapsed() < pause(count))
+        self.crashes.is_some_and(|crashes| {
+            crashes.revision == revision && crashes.last_at.elapsed() < pause(crashes.count)
+        })
     }
 
     fn wanted(&mut self, record: &DeploymentRecord) -> usize {
         if record.in_force().is_none() {
             return 0;
         }
-        let (settings, elapsed) = (record.settings(), self.load_read_at.elapsed());
+        let settings = record.settings();
+        let elapsed = self.load_read_at.elapsed();
         let is_rolling_out = record.is_rolling_out();
         if elapsed.as_secs() >= settings.polling_seconds.max(1).into() {
             self.load_read_at = Instant::now();
-            let load = self.pool.take_request_seconds() / elapsed.as_secs_f64();
+            let mut load = self.replica_set.take_request_seconds() / elapsed.as_secs_f64();
             // Requests that have piled up before the first replica say little of how many are needed.
-            let load = if self.pool.ready_count() == 0 {
-                load.min(f64::MIN_POSITIVE)
-            } else {
-                load
-            };
-            self.scaler.observe(
-                &settings,
-                unix_millis(),
-                if is_rolling_out {
-                    load.max(f64::MIN_POSITIVE)
-                } else {
-                    load
-                },
-            );
+            if self.replica_set.ready_count() == 0 {
+                load = load.min(f64::MIN_POSITIVE);
+            }
+            if is_rolling_out {
+                load = load.max(f64::MIN_POSITIVE);
+            }
+            self.scaler.observe(&settings, unix_millis(), load);
         }
-        self.scaler
-            .wanted(&settings)
-            .max((is_rolling_out || self.pool.has_requests()).into()) as usize
+
+        let wanted = self.scaler.wanted(&settings) as usize;
+        if is_rolling_out || self.replica_set.has_requests() {
+            wanted.max(1)
+        } else {
+            wanted
+        }
+    }
+}
+
+/// The replica as `runyard_control` sees it. `current` is the number of the revision in force.
+fn describe(replica: &Replica, current: Option<u64>) -> replicas::Replica {
+    let state = replica.state();
+    replicas::Replica {
+        is_current: Some(replica.revision) == current && !state.has_gone_silent(),
+        is_running: state.address.is_some(),
+        is_ready: state.is_ready,
+        is_crowded_out: state.is_crowded_out,
     }
 }
 
@@ -306,8 +315,10 @@ fn promote(endpoint: &mut EndpointRecord, name: &str, number: u64) {
     else {
         return;
     };
-    (record.is_proven, record.fallback) = (true, None);
-    if std::mem::take(&mut record.takes_over) {
+    record.is_proven = true;
+    record.fallback = None;
+    if record.takes_over {
+        record.takes_over = false;
         endpoint.give_all_to(name);
     }
 }

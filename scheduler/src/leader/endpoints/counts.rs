@@ -8,7 +8,7 @@ use std::{
 use runyard_proto::{RequestCounts, RequestSpan};
 
 const MINUTE: i64 = 60_000;
-/// From one bucket of latencies to the next.
+/// The ratio between the latencies of neighbouring buckets.
 const GROWTH: f64 = 1.1;
 
 #[derive(Default)]
@@ -19,7 +19,7 @@ struct Span {
     began_at: i64,
     rejected: u64,
     failed: u64,
-    /// By the logarithm of their microseconds.
+    /// Counts of requests, by the logarithm of their latency in microseconds.
     latencies: BTreeMap<i32, u64>,
 }
 
@@ -40,10 +40,8 @@ impl Counts {
             span.rejected += 1;
         } else {
             span.failed += u64::from(status >= 400);
-            *span
-                .latencies
-                .entry((took.as_micros().max(1) as f64).log(GROWTH).round() as i32)
-                .or_default() += 1;
+            let bucket = (took.as_micros().max(1) as f64).log(GROWTH).round() as i32;
+            *span.latencies.entry(bucket).or_default() += 1;
         }
     }
 
@@ -54,11 +52,11 @@ impl Counts {
             ..Span::default()
         };
         for span in recent() {
-            (total.rejected, total.failed) =
-                (total.rejected + span.rejected, total.failed + span.failed);
-            span.latencies
-                .iter()
-                .for_each(|(bucket, count)| *total.latencies.entry(*bucket).or_default() += count);
+            total.rejected += span.rejected;
+            total.failed += span.failed;
+            for (bucket, count) in &span.latencies {
+                *total.latencies.entry(*bucket).or_default() += count;
+            }
         }
         RequestCounts {
             total: Some(total.shown()),
@@ -76,11 +74,13 @@ impl Span {
         let answered: u64 = self.latencies.values().sum();
         let percentile = |percent: u64| {
             let mut seen = 0;
-            let found = self.latencies.iter().find(|(_, count)| {
-                seen += **count;
-                seen * 100 >= answered * percent
-            });
-            found.map_or(0.0, |(bucket, _)| GROWTH.powi(*bucket) / 1000.0)
+            for (bucket, count) in &self.latencies {
+                seen += count;
+                if seen * 100 >= answered * percent {
+                    return GROWTH.powi(*bucket) / 1000.0;
+                }
+            }
+            0.0
         };
         RequestSpan {
             began_at: self.began_at,
@@ -102,13 +102,10 @@ mod tests {
     fn percentiles_are_within_five_percent_and_an_hour_is_kept() {
         let mut counts = Counts::default();
         counts.add(0, 500, Duration::from_secs(99));
-        (1..=100).for_each(|at| {
-            counts.add(
-                61 * MINUTE + at * 1000,
-                200,
-                Duration::from_millis(at as u64),
-            )
-        });
+        for at in 1..=100 {
+            let took = Duration::from_millis(at as u64);
+            counts.add(61 * MINUTE + at * 1000, 200, took);
+        }
         counts.add(63 * MINUTE, 429, Duration::from_secs(9));
         let RequestCounts { total, minutes } = counts.shown(63 * MINUTE);
         let total = total.unwrap();

@@ -40,26 +40,23 @@ const MAX_TRIES: usize = 5;
 #[derive(Clone)]
 pub(crate) struct Call {
     pub method: Method,
-    /// Below the endpoint's own.
+    /// Relative to the endpoint's own path.
     pub path: String,
     pub query: Option<String>,
     pub headers: HeaderMap,
     pub body: Bytes,
     pub caller: String,
-    /// For the body's bytes.
+    /// Holds the body's bytes in the buffer budget.
     pub _permit: Option<Arc<Permit>>,
 }
 
 pub(crate) fn routes(leader: Leader) -> Router {
-    ["", "/", "/{*path}"]
-        .iter()
-        .fold(Router::new(), |router, rest| {
-            router.route(
-                &format!("/endpoints/{{workspace}}/{{name}}{rest}"),
-                any(serve),
-            )
-        })
-        .with_state(leader)
+    let mut router = Router::new();
+    for rest in ["", "/", "/{*path}"] {
+        let path = format!("/endpoints/{{workspace}}/{{name}}{rest}");
+        router = router.route(&path, any(serve));
+    }
+    router.with_state(leader)
 }
 
 fn refusal(status: StatusCode, message: impl AsRef<str>) -> Response {
@@ -73,55 +70,54 @@ fn refusal(status: StatusCode, message: impl AsRef<str>) -> Response {
     response
 }
 
+fn unauthorized() -> Response {
+    let message = "There is no such endpoint, or this is not its key or token. Send `Authorization: Bearer KEY` \
+                   with what `runyard online-endpoint get-credentials` prints.";
+    let response = refusal(StatusCode::UNAUTHORIZED, message);
+    ([(header::WWW_AUTHENTICATE, "Bearer")], response).into_response()
+}
+
+fn body_refusal(error: BodyError) -> Response {
+    match error {
+        BodyError::TooLarge => {
+            let message = format!(
+                "A request has at most {}. Use a batch endpoint.",
+                text::bytes(MAX_REQUEST_BYTES as u64)
+            );
+            refusal(StatusCode::PAYLOAD_TOO_LARGE, message)
+        }
+        BodyError::OverBudget => {
+            let message = "Too many large requests are under way. Try again, or raise the scheduler's `endpoint_buffer_size`.";
+            refusal(StatusCode::TOO_MANY_REQUESTS, message)
+        }
+        BodyError::BrokeOff => refusal(
+            StatusCode::REQUEST_TIMEOUT,
+            "The request did not arrive whole.",
+        ),
+    }
+}
+
 async fn serve(
     State(leader): State<Leader>,
     Path(parts): Path<BTreeMap<String, String>>,
     request: Request,
 ) -> Response {
     let (head, body) = request.into_parts();
-    // A stranger is not told which endpoints there are.
-    let kept = leader
-        .endpoints
-        .find(&parts["workspace"], &parts["name"])
-        .filter(|it| !it.now().endpoint.is_batch);
-    let Some((caller, kept)) =
-        kept.and_then(|kept| Some((leader.admit(&kept, &head.headers)?, kept)))
-    else {
-        let message = "There is no such endpoint, or this is not its key or token. Send `Authorization: Bearer KEY` \
-                       with what `runyard online-endpoint get-credentials` prints.";
-        return (
-            [(header::WWW_AUTHENTICATE, "Bearer")],
-            refusal(StatusCode::UNAUTHORIZED, message),
-        )
-            .into_response();
+    // An unauthenticated caller is not told which endpoints exist.
+    let found = leader.endpoints.find(&parts["workspace"], &parts["name"]);
+    let Some(handle) = found.filter(|handle| !handle.now().endpoint.is_batch) else {
+        return unauthorized();
     };
-    let (body, permit) = match budget::read_body(
-        body,
-        MAX_REQUEST_BYTES,
-        &leader.endpoint_buffers,
-        &caller,
-    )
-    .await
-    {
+    let Some(caller) = leader.admit(&handle, &head.headers) else {
+        return unauthorized();
+    };
+
+    let read = budget::read_body(body, MAX_REQUEST_BYTES, &leader.endpoint_buffers, &caller).await;
+    let (body, permit) = match read {
         Ok(read) => read,
-        Err(BodyError::TooLarge) => {
-            let message = format!(
-                "A request has at most {}. Use a batch endpoint.",
-                text::bytes(MAX_REQUEST_BYTES as u64)
-            );
-            return refusal(StatusCode::PAYLOAD_TOO_LARGE, message);
-        }
-        Err(BodyError::OverBudget) => {
-            let message = "Too many large requests are under way. Try again, or raise the scheduler's `endpoint_buffer_size`.";
-            return refusal(StatusCode::TOO_MANY_REQUESTS, message);
-        }
-        Err(BodyError::BrokeOff) => {
-            return refusal(
-                StatusCode::REQUEST_TIMEOUT,
-                "The request did not arrive whole.",
-            );
-        }
+        Err(error) => return body_refusal(error),
     };
+
     let path = format!(
         "/{}",
         head.uri.path().splitn(5, '/').nth(4).unwrap_or_default()
@@ -136,15 +132,15 @@ async fn serve(
         caller,
         _permit: Some(permit.into()),
     };
-    answer(&leader, &kept, call).await
+    answer(&leader, &handle, call).await
 }
 
 pub(crate) async fn answer(
     leader: &Leader,
-    kept: &Arc<EndpointHandle>,
+    handle: &Arc<EndpointHandle>,
     mut call: Call,
 ) -> Response {
-    let record = kept.now();
+    let record = handle.now();
     let named = call
         .headers
         .get(DEPLOYMENT_HEADER)
@@ -160,7 +156,11 @@ pub(crate) async fn answer(
     }
     call.headers
         .insert(header::HOST, HeaderValue::from_static("localhost"));
-    let Some(name) = named.clone().or_else(|| draw(&record.endpoint.traffic)) else {
+
+    let Some(name) = named
+        .clone()
+        .or_else(|| pick_deployment(&record.endpoint.traffic))
+    else {
         let name = &record.endpoint.name;
         let hint = format!(
             "Give one some with `runyard online-endpoint update -n {name} --traffic NAME=100`."
@@ -170,57 +170,76 @@ pub(crate) async fn answer(
             format!("No deployment of {name} has traffic. {hint}"),
         );
     };
-    if let Some(mirror) = draw(&record.endpoint.mirror_traffic).filter(|_| named.is_none()) {
-        let (owned, kept, call) = (leader.clone(), kept.clone(), call.clone());
+    if named.is_none()
+        && let Some(mirror) = pick_deployment(&record.endpoint.mirror_traffic)
+    {
+        let mirror_leader = leader.clone();
+        let handle = handle.clone();
+        let call = call.clone();
         leader.spawn(async move {
-            let mut body = answer_by(&owned, &kept, &mirror, call).await.into_body();
+            let mut body = answer_from_deployment(&mirror_leader, &handle, &mirror, call)
+                .await
+                .into_body();
             while let Some(Ok(_)) = body.frame().await {}
         });
     }
-    answer_by(leader, kept, &name, call).await
+    answer_from_deployment(leader, handle, &name, call).await
 }
 
-/// By percentages.
-fn draw(shares: &BTreeMap<String, u32>) -> Option<String> {
-    let (drawn, mut passed) = (rand::random_range(0..100), 0);
-    let found = shares.iter().find(|(_, share)| {
-        passed += **share;
-        drawn < passed
-    });
-    found.map(|(name, _)| name.clone())
+/// Picks a deployment at random by its percentage. `None` if the draw falls beyond their sum.
+fn pick_deployment(shares: &BTreeMap<String, u32>) -> Option<String> {
+    let drawn = rand::random_range(0..100);
+    let mut passed = 0;
+    for (name, share) in shares {
+        passed += *share;
+        if drawn < passed {
+            return Some(name.clone());
+        }
+    }
+    None
 }
 
-async fn answer_by(leader: &Leader, kept: &EndpointHandle, name: &str, call: Call) -> Response {
-    let (began, record) = (Instant::now(), kept.now());
-    let Some((deployment, pool)) = record.deployments.get(name).zip(kept.pool(name)) else {
+async fn answer_from_deployment(
+    leader: &Leader,
+    handle: &EndpointHandle,
+    name: &str,
+    call: Call,
+) -> Response {
+    let began = Instant::now();
+    let record = handle.now();
+    let (Some(deployment), Some(replica_set)) =
+        (record.deployments.get(name), handle.replica_set(name))
+    else {
         return refusal(
             StatusCode::NOT_FOUND,
             format!("{} has no deployment named {name}.", record.endpoint.name),
         );
     };
-    let see = || {
+
+    let hint = || {
         format!(
             "See `runyard online-deployment show -e {} -n {name}`.",
             record.endpoint.name
         )
     };
-    let turned_away = |why| match why {
+    let reject = |why| match why {
         Rejection::Busy => refusal(
             StatusCode::TOO_MANY_REQUESTS,
             "Every replica is busy. Try again, or raise `instance_count` or `max_queue_wait_ms`.",
         ),
         Rejection::NoneIsReady => refusal(
             StatusCode::SERVICE_UNAVAILABLE,
-            format!("No replica is ready. {}", see()),
+            format!("No replica is ready. {}", hint()),
         ),
     };
+
     let mut response = match deployment.in_force() {
-        Some(_) => forward(leader, &pool, &deployment.settings(), call)
+        Some(_) => forward(leader, &replica_set, &deployment.settings(), call)
             .await
-            .unwrap_or_else(turned_away),
-        None => turned_away(Rejection::NoneIsReady),
+            .unwrap_or_else(reject),
+        None => reject(Rejection::NoneIsReady),
     };
-    lock(&pool.counts).add(unix_millis(), response.status().as_u16(), began.elapsed());
+    lock(&replica_set.counts).add(unix_millis(), response.status().as_u16(), began.elapsed());
     if let Ok(name) = name.parse() {
         response.headers_mut().insert(DEPLOYMENT_HEADER, name);
     }
@@ -229,20 +248,22 @@ async fn answer_by(leader: &Leader, kept: &EndpointHandle, name: &str, call: Cal
 
 async fn forward(
     leader: &Leader,
-    pool: &Arc<ReplicaSet>,
+    replica_set: &Arc<ReplicaSet>,
     settings: &OnlineSettings,
     call: Call,
 ) -> Result<Response, Rejection> {
-    let limit = Duration::from_millis(settings.request_timeout_milliseconds.into());
-    let (ticket, call) = (Arc::new(pool.admit(settings)?), Arc::new(call));
+    let request_timeout = Duration::from_millis(settings.request_timeout_milliseconds.into());
+    let ticket = Arc::new(replica_set.admit(settings)?);
+    let call = Arc::new(call);
     for _ in 0..MAX_TRIES {
         let slot = ticket.slot(settings).await?;
         // On a task of its own, since the replica goes on working although the caller hangs up.
         let sending = tokio::spawn(send(
             leader.clone(),
-            (ticket.clone(), slot),
+            ticket.clone(),
+            slot,
             call.clone(),
-            limit,
+            request_timeout,
         ));
         if let Ok(Some(response)) = sending.await {
             return Ok(response);
@@ -251,42 +272,54 @@ async fn forward(
     Err(Rejection::NoneIsReady)
 }
 
-/// `None` if the replica has seen nothing of it.
+/// `None` if the replica has seen nothing of the request.
 async fn send(
     leader: Leader,
-    (ticket, slot): (Arc<Ticket>, Slot),
+    ticket: Arc<Ticket>,
+    slot: Slot,
     call: Arc<Call>,
-    limit: Duration,
+    request_timeout: Duration,
 ) -> Option<Response> {
-    let (path, query) = (slot.replica.path_for(&call.path), call.query.as_ref());
-    let Ok(uri) = query
-        .map_or(path.into(), |query| format!("{path}?{query}"))
-        .parse::<Uri>()
-    else {
+    let path = slot.replica.path_for(&call.path);
+    let path_and_query = match &call.query {
+        Some(query) => format!("{path}?{query}"),
+        None => path.into(),
+    };
+    let Ok(uri) = path_and_query.parse::<Uri>() else {
         return Some(refusal(StatusCode::BAD_REQUEST, "The path is not valid."));
     };
     let request = || {
         let mut request = Request::new(Body::from(call.body.clone()));
-        (*request.method_mut(), *request.uri_mut()) = (call.method.clone(), uri.clone());
+        *request.method_mut() = call.method.clone();
+        *request.uri_mut() = uri.clone();
         request.headers_mut().clone_from(&call.headers);
         request
     };
-    match timeout(limit, slot.replica.send(&leader, &slot.address, request)).await {
+
+    match timeout(
+        request_timeout,
+        slot.replica.send(&leader, &slot.address, request),
+    )
+    .await
+    {
         Ok(Sent::Answered(answer, channel)) => {
             let busy = Busy {
                 _ticket: ticket,
                 slot,
                 channel,
             };
+            let budget = leader.endpoint_buffers.clone();
+            let caller = call.caller.clone();
             Some(relay::pass_back(
                 answer,
                 busy,
-                limit,
-                (leader.endpoint_buffers.clone(), call.caller.clone()),
+                request_timeout,
+                budget,
+                caller,
             ))
         }
         Ok(Sent::Unreached(_)) => None,
-        // It may have had an effect, or be what killed the replica, so it goes to no other.
+        // The request may have had an effect, or may have killed the replica, so it is sent to no other replica.
         Ok(Sent::BrokeOff(why)) => Some(refusal(
             StatusCode::BAD_GATEWAY,
             format!("The replica {} did not answer: {why}.", slot.replica.name),
@@ -294,7 +327,7 @@ async fn send(
         Err(_) => {
             let message = format!(
                 "The model took more than {} ms, its `request_timeout_ms`.",
-                limit.as_millis()
+                request_timeout.as_millis()
             );
             Some(refusal(StatusCode::REQUEST_TIMEOUT, message))
         }

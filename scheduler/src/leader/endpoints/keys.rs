@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use axum::http::HeaderMap;
-use runyard_proto::{Credentials, Token, lock, refusal::refuse, text, unix_millis};
+use runyard_proto::{AuditEntry, Credentials, Token, lock, refusal::refuse, text, unix_millis};
 use tonic::{Code, Status};
 
 use super::EndpointHandle;
@@ -27,7 +27,7 @@ fn associated_data(workspace: &str, record: &EndpointRecord) -> String {
     )
 }
 
-/// A token needs no row: it is its expiry and whose it is, signed with the primary key.
+/// A token needs no row: it holds its expiry and its owner, signed with the primary key.
 fn token([primary, _]: &Keys, expires_at: i64, user: &str, made_with: &str) -> String {
     let key = blake3::derive_key("runyard endpoint token", primary.as_bytes());
     let claims = format!("{expires_at}.{made_with}.{user}");
@@ -44,13 +44,12 @@ impl Leader {
                 hint,
             )
         };
-        let opened = encryption::open(
-            &self.home,
-            &associated_data(workspace, record),
-            record.sealed.as_ref().ok_or_else(none)?,
-        );
-        let text = String::from_utf8_lossy(&opened.map_err(vault_failure)?).into_owned();
-        Ok(<[_; 2]>::from(text.split_once(' ').unwrap_or_default()).map(Into::into))
+        let sealed = record.sealed.as_ref().ok_or_else(none)?;
+        let opened = encryption::open(&self.home, &associated_data(workspace, record), sealed)
+            .map_err(vault_failure)?;
+        let text = String::from_utf8_lossy(&opened);
+        let (primary, secondary) = text.split_once(' ').unwrap_or_default();
+        Ok([primary.into(), secondary.into()])
     }
 
     pub(crate) async fn set_keys(
@@ -64,11 +63,10 @@ impl Leader {
             &associated_data(workspace, record),
             keys.join(" ").as_bytes(),
         )
-        .await;
-        (record.sealed, record.key_hashes) = (
-            Some(sealed.map_err(vault_failure)?),
-            keys.map(|it| hash_token(&it)).into(),
-        );
+        .await
+        .map_err(vault_failure)?;
+        record.sealed = Some(sealed);
+        record.key_hashes = keys.map(|key| hash_token(&key)).into();
         Ok(())
     }
 
@@ -87,11 +85,12 @@ impl Leader {
 
     pub(crate) async fn credentials_of(
         &self,
-        kept: &Arc<EndpointHandle>,
+        handle: &Arc<EndpointHandle>,
         principal: &Principal,
     ) -> Result<Credentials, Status> {
-        let (record, expires_at) = (kept.now(), unix_millis() + TOKEN_MILLISECONDS);
-        let keys = self.keys_of(&kept.workspace, &record)?;
+        let record = handle.now();
+        let expires_at = unix_millis() + TOKEN_MILLISECONDS;
+        let keys = self.keys_of(&handle.workspace, &record)?;
         if !record.endpoint.auth_mode().is_key() {
             let token = token(
                 &keys,
@@ -108,8 +107,10 @@ impl Leader {
         let [primary_key, secondary_key] = match &principal.token {
             None => keys,
             Some(token) => {
-                self.change_endpoint(kept, |record| self.own_keys(record, &principal.name, token))
-                    .await?
+                self.change_endpoint(handle, |record| {
+                    self.own_keys(record, &principal.name, token)
+                })
+                .await?
             }
         };
         Ok(Credentials {
@@ -127,11 +128,11 @@ impl Leader {
     ) -> Result<Keys, Status> {
         let holders = &mut record.key_holders;
         holders.retain(|holder| holder.ends_at.is_none_or(|end| end > unix_millis()));
-        let associated_data = holders
+        let index = holders
             .iter()
-            .position(|it| it.user == user && it.ends_at.is_none())
+            .position(|holder| holder.user == user && holder.ends_at.is_none())
             .unwrap_or(holders.len());
-        if associated_data == holders.len() {
+        if index == holders.len() {
             let mut holder = KeyHolder {
                 user: user.into(),
                 ..KeyHolder::default()
@@ -140,7 +141,9 @@ impl Leader {
             self.renew(&mut holder, 1)?;
             holders.push(holder);
         }
-        let (holder, directory) = (&mut holders[associated_data], self.people.now());
+
+        let holder = &mut holders[index];
+        let directory = self.people.now();
         holder
             .tokens
             .retain(|id| id != token && directory.tokens.values().any(|known| known.id == *id));
@@ -151,91 +154,110 @@ impl Leader {
         ])
     }
 
-    /// Everyone's. `slot` is 0 for the primary key.
+    /// Regenerates one of the two keys for every holder. `slot` is 0 for the primary key.
     pub(crate) async fn regenerate_keys(
         &self,
-        kept: &Arc<EndpointHandle>,
+        handle: &Arc<EndpointHandle>,
         slot: usize,
     ) -> Result<(), Status> {
-        let _turn = self.settings_lock.lock().await;
-        let mut changed = EndpointRecord::clone(&kept.now());
-        let mut keys = self.keys_of(&kept.workspace, &changed)?;
+        let _guard = self.settings_lock.lock().await;
+        let mut changed = EndpointRecord::clone(&handle.now());
+        let mut keys = self.keys_of(&handle.workspace, &changed)?;
         keys[slot] = new_secret();
-        self.set_keys(&kept.workspace, &mut changed, keys).await?;
+        self.set_keys(&handle.workspace, &mut changed, keys).await?;
         let regenerate = |record: &mut EndpointRecord| {
-            (record.sealed, record.key_hashes) = (changed.sealed, changed.key_hashes);
+            record.sealed = changed.sealed;
+            record.key_hashes = changed.key_hashes;
             record.key_holders.retain(|holder| holder.ends_at.is_none());
-            record
-                .key_holders
-                .iter_mut()
-                .try_for_each(|holder| self.renew(holder, slot))
+            for holder in &mut record.key_holders {
+                self.renew(holder, slot)?;
+            }
+            Ok(())
         };
-        self.change_endpoint(kept, regenerate).await
+        self.change_endpoint(handle, regenerate).await
     }
 
-    pub(crate) async fn end_keys_of_leavers(
+    pub(crate) async fn expire_keys_of_former_members(
         &self,
-        kept: &Arc<EndpointHandle>,
+        handle: &Arc<EndpointHandle>,
     ) -> Result<Vec<String>, Status> {
-        if let Some(leaver) = self.leaver_with_shared_keys(kept).await? {
-            let _turn = self.settings_lock.lock().await;
-            let mut changed = EndpointRecord::clone(&kept.now());
+        if let Some(former_member) = self.former_member_with_shared_keys(handle).await? {
+            let _guard = self.settings_lock.lock().await;
+            let mut changed = EndpointRecord::clone(&handle.now());
             let old = KeyHolder {
-                user: leaver,
+                user: former_member,
                 hashes: changed.key_hashes.clone(),
                 ..KeyHolder::default()
             };
-            self.set_keys(&kept.workspace, &mut changed, [new_secret(), new_secret()])
-                .await?;
+            self.set_keys(
+                &handle.workspace,
+                &mut changed,
+                [new_secret(), new_secret()],
+            )
+            .await?;
             let replace = |record: &mut EndpointRecord| {
-                (record.sealed, record.key_hashes) = (changed.sealed, changed.key_hashes);
+                record.sealed = changed.sealed;
+                record.key_hashes = changed.key_hashes;
                 record.has_private_keys = true;
                 record.key_holders.push(old);
                 Ok(())
             };
-            self.change_endpoint(kept, replace).await?;
+            self.change_endpoint(handle, replace).await?;
         }
-        self.end_keys(kept, |holder| self.has_left(&holder.user, &kept.workspace))
-            .await
+        self.expire_keys(handle, |holder| {
+            self.has_left(&holder.user, &handle.workspace)
+        })
+        .await
     }
 
-    /// The audit list tells who has read the keys of an endpoint from store format 7.
-    async fn leaver_with_shared_keys(
+    /// An endpoint from store format 7 has shared keys, and only the audit list tells who has read them.
+    async fn former_member_with_shared_keys(
         &self,
-        kept: &EndpointHandle,
+        handle: &EndpointHandle,
     ) -> Result<Option<String>, Status> {
-        let record = kept.now();
+        let record = handle.now();
         if record.has_private_keys || record.endpoint.is_batch {
             return Ok(None);
         }
         let users = self.people.now().users.keys().cloned().collect::<Vec<_>>();
-        for user in users
-            .into_iter()
-            .filter(|user| self.has_left(user, &kept.workspace))
-        {
-            let mut before = i64::MAX;
-            while let page = self
-                .store
-                .audit_entries(Some([&kept.workspace; 2]), &user, before, 1000)
-                .await
-                .or_unavailable()?
-                && let Some(last) = page.last()
+        for user in users {
+            if self.has_left(&user, &handle.workspace)
+                && self
+                    .has_read_keys(&user, &handle.workspace, &record.endpoint.name)
+                    .await?
             {
-                before = last.id;
-                let is_reading =
-                    |action: &str| ["GetCredentials", "RegenerateKey"].contains(&action);
-                let readings = page
-                    .iter()
-                    .filter(|entry| entry.outcome == "done" && is_reading(&entry.action));
-                if readings
-                    .map(|entry| entry.target.split(' ').next())
-                    .any(|name| name == Some(&record.endpoint.name))
-                {
-                    return Ok(Some(user));
-                }
+                return Ok(Some(user));
             }
         }
         Ok(None)
+    }
+
+    async fn has_read_keys(
+        &self,
+        user: &str,
+        workspace: &str,
+        endpoint: &str,
+    ) -> Result<bool, Status> {
+        let reads_keys = |entry: &AuditEntry| {
+            entry.outcome == "done"
+                && ["GetCredentials", "RegenerateKey"].contains(&entry.action.as_str())
+                && entry.target.split(' ').next() == Some(endpoint)
+        };
+        let mut before = i64::MAX;
+        loop {
+            let page = self
+                .store
+                .audit_entries(Some([workspace; 2]), user, before, 1000)
+                .await
+                .or_unavailable()?;
+            let Some(last) = page.last() else {
+                return Ok(false);
+            };
+            if page.iter().any(reads_keys) {
+                return Ok(true);
+            }
+            before = last.id;
+        }
     }
 
     pub(crate) async fn end_keys_read_with(
@@ -244,30 +266,32 @@ impl Leader {
     ) -> Result<Vec<String>, Status> {
         let endpoints: Vec<_> = lock(&self.endpoints.all).values().cloned().collect();
         let mut notes = Vec::new();
-        for kept in endpoints {
-            notes.extend(
-                self.end_keys(&kept, |holder| {
-                    revoked.iter().any(|it| holder.tokens.contains(&it.id))
-                })
-                .await?,
-            );
+        for handle in endpoints {
+            let was_read_with_revoked = |holder: &KeyHolder| {
+                revoked
+                    .iter()
+                    .any(|token| holder.tokens.contains(&token.id))
+            };
+            notes.extend(self.expire_keys(&handle, was_read_with_revoked).await?);
         }
         Ok(notes)
     }
 
-    /// Not at once, since the team's applications may be using them.
-    async fn end_keys(
+    /// The keys expire after a grace period, since the team's applications may be using them.
+    async fn expire_keys(
         &self,
-        kept: &Arc<EndpointHandle>,
+        handle: &Arc<EndpointHandle>,
         ends: impl Fn(&KeyHolder) -> bool,
     ) -> Result<Vec<String>, Status> {
         let ends = |holder: &KeyHolder| holder.ends_at.is_none() && ends(holder);
-        if !kept.now().key_holders.iter().any(ends) {
+        if !handle.now().key_holders.iter().any(ends) {
             return Ok(Vec::new());
         }
         let grace = self.config.endpoint_key_grace_seconds;
         let end = |record: &mut EndpointRecord| {
-            let (name, workspace, mut notes) = (&record.endpoint.name, &kept.workspace, Vec::new());
+            let name = &record.endpoint.name;
+            let workspace = &handle.workspace;
+            let mut notes = Vec::new();
             for holder in record.key_holders.iter_mut().filter(|holder| ends(holder)) {
                 holder.ends_at = Some(unix_millis() + i64::from(grace) * 1000);
                 notes.push(format!(
@@ -280,45 +304,46 @@ impl Leader {
             }
             Ok(notes)
         };
-        self.change_endpoint(kept, end).await
+        self.change_endpoint(handle, end).await
     }
 
-    /// Returns whom its budget counts for.
-    pub(super) fn admit(&self, kept: &EndpointHandle, headers: &HeaderMap) -> Option<String> {
-        let (record, given) = (kept.now(), auth::presented(headers)?);
+    /// Authenticates a request. Returns the caller whose buffer budget the request counts against.
+    pub(super) fn admit(&self, handle: &EndpointHandle, headers: &HeaderMap) -> Option<String> {
+        let record = handle.now();
+        let given = auth::presented(headers)?;
         let hash = hash_token(given);
         if record.endpoint.auth_mode().is_key() {
-            let has_it = |holder: &&KeyHolder| {
+            let has_key = |holder: &&KeyHolder| {
                 holder.hashes.contains(&hash)
                     && holder.ends_at.is_none_or(|end| end > unix_millis())
             };
             let holder = record
                 .key_holders
                 .iter()
-                .find(has_it)
+                .find(has_key)
                 .map(|holder| holder.user.clone());
             return holder.or_else(|| record.key_hashes.contains(&hash).then_some(hash));
         }
+
         let user = match given.splitn(4, '.').collect::<Vec<_>>()[..] {
             [_, expiry, made_with, user] => {
                 let expires_at = expiry.parse().ok().filter(|at| *at > unix_millis())?;
-                let signed = token(
-                    &self.keys_of(&kept.workspace, &record).ok()?,
-                    expires_at,
-                    user,
-                    made_with,
-                );
+                let keys = self.keys_of(&handle.workspace, &record).ok()?;
+                let signed = token(&keys, expires_at, user, made_with);
                 let is_revoked = !made_with.is_empty()
                     && !self
                         .people
                         .now()
                         .tokens
                         .values()
-                        .any(|it| it.id == made_with);
-                (hash_token(&signed) == hash && !is_revoked).then(|| user.to_owned())?
+                        .any(|token| token.id == made_with);
+                if hash_token(&signed) != hash || is_revoked {
+                    return None;
+                }
+                user.to_owned()
             }
             _ => auth::token_owner(self, &hash).ok()??.name.clone(),
         };
-        (!self.has_left(&user, &kept.workspace)).then_some(user)
+        (!self.has_left(&user, &handle.workspace)).then_some(user)
     }
 }

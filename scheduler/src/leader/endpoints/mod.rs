@@ -37,15 +37,15 @@ pub(crate) struct EndpointHandle {
     pub workspace: String,
     /// As last committed.
     pub record: watch::Sender<Arc<EndpointRecord>>,
-    /// By deployment. Each has a keeper.
-    pools: Mutex<HashMap<String, Arc<ReplicaSet>>>,
+    /// By deployment. Each has a controller.
+    replica_sets: Mutex<HashMap<String, Arc<ReplicaSet>>>,
 }
 
 impl EndpointRegistry {
     pub fn any_is_online(&self) -> bool {
         lock(&self.all)
             .values()
-            .any(|kept| !kept.now().endpoint.is_batch)
+            .any(|handle| !handle.now().endpoint.is_batch)
     }
 
     pub(crate) fn find(&self, workspace: &str, name: &str) -> Option<Arc<EndpointHandle>> {
@@ -56,12 +56,12 @@ impl EndpointRegistry {
 
     pub(crate) fn add(&self, workspace: &str, record: EndpointRecord) -> Arc<EndpointHandle> {
         let key = (workspace.to_owned(), record.endpoint.name.clone());
-        let kept = EndpointHandle {
+        let handle = EndpointHandle {
             workspace: workspace.into(),
             record: watch::Sender::new(record.into()),
-            pools: <_>::default(),
+            replica_sets: Mutex::default(),
         };
-        lock(&self.all).entry(key).or_insert(kept.into()).clone()
+        lock(&self.all).entry(key).or_insert(handle.into()).clone()
     }
 }
 
@@ -70,15 +70,15 @@ impl EndpointHandle {
         self.record.borrow().clone()
     }
 
-    fn pool(&self, deployment: &str) -> Option<Arc<ReplicaSet>> {
-        lock(&self.pools).get(deployment).cloned()
+    fn replica_set(&self, deployment: &str) -> Option<Arc<ReplicaSet>> {
+        lock(&self.replica_sets).get(deployment).cloned()
     }
 }
 
 pub(crate) async fn keep_endpoints(shared: &Arc<Shared>) -> anyhow::Result<()> {
     for (workspace, record) in shared.store.endpoints().await? {
-        let kept = shared.endpoints.add(&workspace, record);
-        Leader(shared.clone()).match_pools(&kept, &kept.now());
+        let handle = shared.endpoints.add(&workspace, record);
+        Leader(shared.clone()).sync_replica_sets(&handle, &handle.now());
     }
     Ok(())
 }
@@ -96,49 +96,46 @@ impl Leader {
 
     pub(crate) async fn change_endpoint<T>(
         &self,
-        kept: &Arc<EndpointHandle>,
+        handle: &Arc<EndpointHandle>,
         change: impl FnOnce(&mut EndpointRecord) -> Result<T, Status>,
     ) -> Result<T, Status> {
-        let _turn = self.endpoints.lock.lock().await;
-        let mut record = EndpointRecord::clone(&kept.now());
+        let _guard = self.endpoints.lock.lock().await;
+        let mut record = EndpointRecord::clone(&handle.now());
         let name = &record.endpoint.name;
-        if !self
-            .endpoints
-            .find(&kept.workspace, name)
-            .is_some_and(|found| Arc::ptr_eq(&found, kept))
-        {
+        let registered = self.endpoints.find(&handle.workspace, name);
+        if !registered.is_some_and(|found| Arc::ptr_eq(&found, handle)) {
             return Err(unknown_endpoint(name));
         }
+
         let result = change(&mut record)?;
         self.store
-            .put_endpoint(&kept.workspace, &record)
+            .put_endpoint(&handle.workspace, &record)
             .await
             .or_unavailable()?;
-        kept.record.send_replace(record.into());
-        self.match_pools(kept, &kept.now());
+        handle.record.send_replace(record.into());
+        self.sync_replica_sets(handle, &handle.now());
         self.anything_changed.wake(&());
         Ok(result)
     }
 
-    fn match_pools(&self, kept: &Arc<EndpointHandle>, record: &EndpointRecord) {
-        let mut pools = lock(&kept.pools);
-        pools.retain(|name, _| record.deployments.contains_key(name));
-        for name in record
-            .deployments
-            .keys()
-            .filter(|_| !record.endpoint.is_batch)
-        {
-            let pool = pools.entry(name.clone()).or_insert_with(|| {
-                let pool = Arc::<ReplicaSet>::default();
-                self.spawn_unless_inert(controller::keep(
+    fn sync_replica_sets(&self, handle: &Arc<EndpointHandle>, record: &EndpointRecord) {
+        let mut replica_sets = lock(&handle.replica_sets);
+        replica_sets.retain(|name, _| record.deployments.contains_key(name));
+        if record.endpoint.is_batch {
+            return;
+        }
+        for name in record.deployments.keys() {
+            let replica_set = replica_sets.entry(name.clone()).or_insert_with(|| {
+                let replica_set = Arc::<ReplicaSet>::default();
+                self.spawn_unless_inert(controller::run(
                     self.clone(),
-                    kept.clone(),
+                    handle.clone(),
                     name.clone(),
-                    pool.clone(),
+                    replica_set.clone(),
                 ));
-                pool
+                replica_set
             });
-            pool.wake_keeper.notify_one();
+            replica_set.wake_controller.notify_one();
         }
     }
 }
@@ -153,17 +150,14 @@ fn unknown_endpoint(name: &str) -> Status {
 }
 
 pub(crate) fn unknown_deployment(record: &EndpointRecord, name: &str) -> Status {
-    let hint = match record.deployments.is_empty() {
-        true => {
-            format!(
-                "create one with `runyard {} create`",
-                record.endpoint.noun().replace("endpoint", "deployment")
-            )
-        }
-        false => format!(
+    let hint = if record.deployments.is_empty() {
+        let noun = record.endpoint.noun().replace("endpoint", "deployment");
+        format!("create one with `runyard {noun} create`")
+    } else {
+        format!(
             "it has {}",
             runyard_proto::text::some_of(record.deployments.keys())
-        ),
+        )
     };
     refuse(
         Code::NotFound,

@@ -29,31 +29,35 @@ pub(super) struct Busy {
 
 struct Relay {
     answer: Incoming,
-    /// Until the replica has sent all.
+    /// Held until the replica has sent its whole answer.
     busy: Option<Busy>,
     stays_open: bool,
     /// What the caller has not taken yet. With no permit, the budget had no room for it.
     unsent: VecDeque<(Bytes, Option<Permit>)>,
-    budget: (Budget, String),
+    budget: Budget,
+    /// Whose share of the budget the unsent bytes count against.
+    caller: String,
     /// How long the replica may pause, and how long in all it may be kept waiting.
     limit: Duration,
 }
 
-/// `budget` is with whom it counts for.
+/// Buffered bytes count against `caller`'s share of `budget`.
 pub(super) fn pass_back(
     answer: Response<Incoming>,
     busy: Busy,
     limit: Duration,
-    budget: (Budget, String),
+    budget: Budget,
+    caller: String,
 ) -> Response {
     let (mut head, answer) = answer.into_parts();
     let closes = head
         .headers
         .get(header::CONNECTION)
-        .is_some_and(|it| it.as_bytes().eq_ignore_ascii_case(b"close"));
+        .is_some_and(|value| value.as_bytes().eq_ignore_ascii_case(b"close"));
     let stays_open = !closes && head.version == Version::HTTP_11;
+
     drop_hop_headers(&mut head.headers);
-    // It has the origin of the scheduler's page.
+    // The answer has the origin of the scheduler's page.
     head.headers.remove(header::SET_COOKIE);
     head.headers.insert(
         header::CONTENT_SECURITY_POLICY,
@@ -66,6 +70,7 @@ pub(super) fn pass_back(
         );
         head.status = StatusCode::FAILED_DEPENDENCY;
     }
+
     let (sender, mut receiver) = mpsc::channel(1);
     let relay = Relay {
         answer,
@@ -73,6 +78,7 @@ pub(super) fn pass_back(
         stays_open,
         unsent: VecDeque::new(),
         budget,
+        caller,
         limit,
     };
     let relaying = tokio::spawn(relay.run(sender));
@@ -91,7 +97,8 @@ pub(super) fn pass_back(
 impl Relay {
     /// `None` if either side has broken off, or has taken too long.
     async fn run(mut self, caller: mpsc::Sender<Bytes>) -> Option<()> {
-        let (mut last_read, mut last_sent) = (Instant::now(), Instant::now());
+        let mut last_read = Instant::now();
+        let mut last_sent = Instant::now();
         let mut wait_left = self.limit;
         while self.busy.is_some() || !self.unsent.is_empty() {
             let now = Instant::now();
@@ -107,7 +114,10 @@ impl Relay {
             };
             tokio::select! {
                 room = timeout_at(send_by, caller.reserve()), if !self.unsent.is_empty() => {
-                    room.ok()?.ok()?.send(self.unsent.pop_front()?.0);
+                    let room = room.ok()?.ok()?;
+                    let (chunk, permit) = self.unsent.pop_front()?;
+                    room.send(chunk);
+                    drop(permit);
                     last_sent = Instant::now();
                     if is_held_up {
                         wait_left = wait_left.saturating_sub(now.elapsed());
@@ -137,8 +147,7 @@ impl Relay {
             slot.replica.keep_open(channel);
         }
         if let Some(data) = data {
-            let (budget, caller) = &self.budget;
-            let permit = budget.try_take(caller, data.len());
+            let permit = self.budget.try_take(&self.caller, data.len());
             self.unsent.push_back((data, permit));
         }
     }

@@ -24,10 +24,10 @@ use crate::{
     tunnel_pool::RankAddress,
 };
 
-/// Between probes while it takes no requests, so that it starts to as soon as it can.
+/// Between probes while a replica takes no requests, so that it starts to as soon as it can.
 const EAGER_PERIOD: Duration = Duration::from_millis(100);
 const QUEUED_PERIOD: Duration = Duration::from_secs(1);
-/// After this long without an answer, another is started in its place.
+/// After this long without an answer, a replacement is started.
 const MAX_SILENCE: Duration = Duration::from_secs(30);
 /// Servers close an idle connection after 2 s or more. A request that met such a closing could not be sent again.
 const MAX_REUSE: Duration = Duration::from_secs(1);
@@ -37,7 +37,7 @@ const DRAIN_MARGIN: Duration = Duration::from_secs(60);
 pub(super) struct Replica {
     pub name: String,
     pub revision: u64,
-    /// A custom container's.
+    /// Set only for a custom container.
     routes: Option<InferenceConfig>,
     state: Mutex<State>,
     pub wake: Notify,
@@ -45,7 +45,7 @@ pub(super) struct Replica {
 
 #[derive(Default)]
 pub(super) struct State {
-    /// Its name is chosen before its run is submitted.
+    /// A replica's name is chosen before its run is submitted.
     pub has_run: bool,
     pub address: Option<RankAddress>,
     pub is_ready: bool,
@@ -56,7 +56,7 @@ pub(super) struct State {
     pub in_flight: u32,
     pub ending: Option<Ending>,
     unready_since: Option<Instant>,
-    /// One that ran before this scheduler may be serving well, until a probe has had time to say otherwise.
+    /// A replica that ran before this scheduler may be serving well, until a probe has had time to say otherwise.
     unknown_until: Option<Instant>,
     /// Connections that its server has kept open, and since when.
     idle: Vec<(Channel, Instant)>,
@@ -64,7 +64,7 @@ pub(super) struct State {
 
 #[derive(Clone)]
 pub(super) struct Ending {
-    /// Otherwise it was told to stop, or somebody canceled its run.
+    /// False if the replica was told to stop, or somebody canceled its run.
     pub is_failure: bool,
     pub has_run: bool,
     pub reason: String,
@@ -89,9 +89,26 @@ impl State {
                 .is_some_and(|until| Instant::now() < until)
     }
 
+    /// Takes the run's `reason` if the replica has no address, or a new one.
+    fn update_from(&mut self, run: &mut LiveRun) {
+        if self.address != run.address || run.address.is_none() {
+            self.set_unready(std::mem::take(&mut run.reason));
+            self.address = run.address.clone();
+            self.unready_since = None;
+        }
+        if run.address.is_none() {
+            self.unknown_until = None;
+        }
+        self.is_crowded_out = run.is_crowded_out;
+        self.is_stopping |= run.is_told_to_stop;
+    }
+
     fn set_unready(&mut self, reason: String) {
-        self.unready_since = self.unready_since.or(self.is_ready.then(Instant::now));
-        (self.is_ready, self.reason) = (false, reason);
+        if self.is_ready && self.unready_since.is_none() {
+            self.unready_since = Some(Instant::now());
+        }
+        self.is_ready = false;
+        self.reason = reason;
         self.idle.clear();
     }
 }
@@ -126,11 +143,13 @@ impl Replica {
 
     /// `/score` stands for a custom container's scoring route.
     pub fn path_for<'a>(&'a self, path: &'a str) -> &'a str {
-        self.routes
-            .iter()
-            .flat_map(|it| &it.scoring)
-            .find(|_| path == "/score")
-            .map_or(path, |route| &route.path)
+        if path == "/score"
+            && let Some(routes) = &self.routes
+            && let Some(route) = &routes.scoring
+        {
+            return &route.path;
+        }
+        path
     }
 
     fn target(&self, route: fn(&InferenceConfig) -> &Option<Route>) -> (Target, &str) {
@@ -151,25 +170,31 @@ impl Replica {
         address: &RankAddress,
         request: impl Fn() -> Request<Body>,
     ) -> Sent {
-        let kept = std::iter::from_fn(|| self.state().idle.pop()).find(is_usable);
-        if let Some((channel, _)) = kept
-            && let sent @ (Sent::Answered(..) | Sent::BrokeOff(_)) = channel.send(request()).await
-        {
-            return sent;
+        if let Some(channel) = self.take_idle_channel() {
+            let sent = channel.send(request()).await;
+            if !matches!(sent, Sent::Unreached(_)) {
+                return sent;
+            }
         }
-        let sent = Channel::send_once(
-            leader,
-            address,
-            self.target(|routes| &routes.scoring).0,
-            request(),
-        )
-        .await;
+
+        let (target, _) = self.target(|routes| &routes.scoring);
+        let sent = Channel::send_once(leader, address, target, request()).await;
         if let Sent::Unreached(why) = &sent {
             self.state()
                 .set_unready(format!("A request did not reach it: {why}."));
             self.wake.notify_one();
         }
         sent
+    }
+
+    /// Closes the unusable connections that it passes over.
+    fn take_idle_channel(&self) -> Option<Channel> {
+        loop {
+            let idle = self.state().idle.pop()?;
+            if is_usable(&idle) {
+                return Some(idle.0);
+            }
+        }
     }
 
     pub fn keep_open(&self, channel: Channel) {
@@ -180,7 +205,8 @@ impl Replica {
 
     async fn probe(
         &self,
-        (leader, address): (&Leader, &RankAddress),
+        leader: &Leader,
+        address: &RankAddress,
         route: fn(&InferenceConfig) -> &Option<Route>,
         probe: Probe,
     ) -> Result<(), String> {
@@ -191,12 +217,8 @@ impl Replica {
         let request = request
             .body(Body::empty())
             .map_err(|error| error.to_string())?;
-        match timeout(
-            seconds(probe.timeout_seconds),
-            Channel::send_once(leader, address, target, request),
-        )
-        .await
-        {
+        let sending = Channel::send_once(leader, address, target, request);
+        match timeout(seconds(probe.timeout_seconds), sending).await {
             Ok(Sent::Answered(answer, _)) if (200..400).contains(&answer.status().as_u16()) => {
                 Ok(())
             }
@@ -214,35 +236,135 @@ fn is_usable((channel, since): &(Channel, Instant)) -> bool {
     channel.is_open() && since.elapsed() < MAX_REUSE
 }
 
+/// Whether a stopping replica's requests have ended or run out of time. The first call that finds any starts the clock.
+fn is_drained(
+    in_flight: u32,
+    draining_since: &mut Option<Instant>,
+    settings: &OnlineSettings,
+) -> bool {
+    if in_flight == 0 {
+        return true;
+    }
+    let request_timeout = Duration::from_millis(settings.request_timeout_milliseconds.into());
+    let since = draining_since.get_or_insert_with(Instant::now);
+    since.elapsed() > request_timeout + DRAIN_MARGIN
+}
+
 fn seconds(count: u32) -> Duration {
     Duration::from_secs(count.into())
 }
 
-/// How long it may fail.
-fn allowance(probe: Probe) -> Duration {
+/// How long the probe may fail.
+fn failure_window(probe: Probe) -> Duration {
     seconds(probe.period_seconds) * probe.failure_threshold
 }
 
-/// Since the command's start, or this scheduler's.
+/// The state of a replica's probes, since its command or this scheduler started.
 struct Probing {
     address: RankAddress,
     alive_until: Instant,
-    /// Of liveness, in a row. One slow probe can use up the whole allowance.
+    /// Failures of the liveness probe in a row. One slow probe can use up the whole allowance.
     failures: u32,
     ready_until: Instant,
-    /// Of the readiness probe, in a row.
+    /// Successes of the readiness probe in a row.
     successes: u32,
 }
 
-/// The task that sees a replica through.
+impl Probing {
+    fn new(address: RankAddress, liveness: Probe, readiness: Probe) -> Self {
+        let first_deadline = |probe: Probe| {
+            Instant::now() + seconds(probe.initial_delay_seconds) + failure_window(probe)
+        };
+        Self {
+            address,
+            alive_until: first_deadline(liveness),
+            failures: 0,
+            ready_until: first_deadline(readiness),
+            successes: 0,
+        }
+    }
+
+    /// Fails if the replica counts as dead.
+    fn record_liveness(
+        &mut self,
+        result: Result<(), String>,
+        liveness: Probe,
+    ) -> Result<(), String> {
+        let Err(why) = result else {
+            self.failures = 0;
+            self.alive_until = Instant::now() + failure_window(liveness);
+            return Ok(());
+        };
+        self.failures = self.failures.saturating_add(1);
+        if self.failures >= liveness.failure_threshold && Instant::now() > self.alive_until {
+            return Err(format!("Its liveness probe failed: {why}."));
+        }
+        Ok(())
+    }
+
+    /// Fails if the replica has not become ready in time.
+    fn record_readiness(
+        &mut self,
+        result: Result<(), String>,
+        readiness: Probe,
+        state: &mut State,
+    ) -> Result<(), String> {
+        let is_overdue = Instant::now() > self.ready_until;
+        match result {
+            Ok(()) => {
+                self.successes = self.successes.saturating_add(1);
+                if state.is_ready || self.successes >= readiness.success_threshold {
+                    self.ready_until = Instant::now() + failure_window(readiness);
+                    state.is_ready = true;
+                    state.has_been_ready = true;
+                    state.unready_since = None;
+                    state.reason.clear();
+                }
+            }
+            Err(why) => {
+                self.successes = 0;
+                if is_overdue && !state.has_been_ready {
+                    return Err(format!("It never became ready: {why}."));
+                }
+                if is_overdue || !state.is_ready {
+                    state.set_unready(format!("It is not ready: {why}."));
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// What the planner knows of a replica's live run.
+struct LiveRun {
+    address: Option<RankAddress>,
+    is_told_to_stop: bool,
+    is_crowded_out: bool,
+    reason: String,
+}
+
+impl LiveRun {
+    /// `None` once the run has ended.
+    fn read(planner: &Planner, id: RunId) -> Option<Self> {
+        let run = planner.run(id)?;
+        Some(Self {
+            address: RankAddress::of(planner, run, 0),
+            is_told_to_stop: run.stop.is_some(),
+            is_crowded_out: planner.is_crowded_out(now(), run),
+            reason: planner.explain(now(), run),
+        })
+    }
+}
+
+/// The task that submits a replica's run, probes it, and follows it to its end.
 pub(super) struct ReplicaSupervisor<S> {
     pub leader: Leader,
     pub workspace: String,
-    pub pool: Arc<ReplicaSet>,
+    pub replica_set: Arc<ReplicaSet>,
     pub replica: Arc<Replica>,
-    /// To submit it from, if that has not been done.
+    /// To submit the replica's run from, if that has not been done.
     pub revision: Option<Revision>,
-    /// The deployment's, as they are now.
+    /// Returns the deployment's current settings.
     pub settings: S,
 }
 
@@ -266,19 +388,20 @@ impl<S: Fn() -> OnlineSettings> ReplicaSupervisor<S> {
             tokio::time::sleep(QUEUED_PERIOD).await;
         };
         let mut state = self.replica.state();
-        (state.is_ready, state.ending) = (false, Some(ending));
-        self.pool.wake_keeper.notify_one();
+        state.is_ready = false;
+        state.ending = Some(ending);
+        self.replica_set.wake_controller.notify_one();
     }
 
     async fn submit(&self) -> Result<RunId, Status> {
         let name = self.replica.name.clone();
-        if let Some(run) = self
+        let existing = self
             .leader
             .store
             .find_run(&self.workspace, &name)
             .await
-            .or_unavailable()?
-        {
+            .or_unavailable()?;
+        if let Some(run) = existing {
             return Ok(run.state.id);
         }
         let Revision {
@@ -287,62 +410,42 @@ impl<S: Fn() -> OnlineSettings> ReplicaSupervisor<S> {
             .revision
             .clone()
             .ok_or_else(|| invalid("it is outdated"))?;
-        let (workspace, job) = (self.workspace.clone(), Some(JobSpec { name, ..job }));
         let request = SubmitRunRequest {
-            workspace,
-            job,
+            workspace: self.workspace.clone(),
+            job: Some(JobSpec { name, ..job }),
             ..SubmitRunRequest::default()
         };
-        Ok(self
+        let submitted = self
             .leader
             .submit(deployment.owner, request, Origin::Scheduler, None)
-            .await?
-            .id)
+            .await?;
+        Ok(submitted.id)
     }
 
     async fn follow(&self) -> Result<Ending, Status> {
-        let (id, replica) = (self.submit().await?, &self.replica);
+        let id = self.submit().await?;
+        let replica = &self.replica;
         replica.state().has_run = true;
         self.leader.anything_changed.wake(&());
+
         let mut changes = self.leader.run_changed.subscribe(id);
-        let (mut probing, mut draining_since, mut death) = (None, None, None);
-        loop {
-            let look = move |planner: &Planner| {
-                let run = planner.run(id)?;
-                Some((
-                    RankAddress::of(planner, run, 0),
-                    run.stop.is_some(),
-                    planner.is_crowded_out(now(), run),
-                    planner.explain(now(), run),
-                ))
-            };
-            let Some((address, is_told, is_crowded_out, reason)) =
-                self.leader.planner.read(look).await?
-            else {
-                break;
-            };
-            let (settings, before) = ((self.settings)(), self.summary());
+        let mut probing = None;
+        let mut draining_since = None;
+        let mut probe_failure = None;
+        let read = move |planner: &Planner| LiveRun::read(planner, id);
+        while let Some(mut run) = self.leader.planner.read(read).await? {
+            let settings = (self.settings)();
+            let before = self.summary();
             let (is_stopping, in_flight) = {
                 let mut state = replica.state();
-                if state.address != address || address.is_none() {
-                    state.set_unready(reason);
-                    (state.address, state.unready_since) = (address.clone(), None);
-                }
-                state.unknown_until.take_if(|_| address.is_none());
-                (state.is_crowded_out, state.is_stopping) =
-                    (is_crowded_out, state.is_stopping || is_told);
+                state.update_from(&mut run);
                 (state.is_stopping, state.in_flight)
             };
+
             let mut pause = QUEUED_PERIOD;
             if is_stopping {
-                let retry_budget =
-                    Duration::from_millis(settings.request_timeout_milliseconds.into())
-                        + DRAIN_MARGIN;
-                if !is_told
-                    && (in_flight == 0
-                        || draining_since.get_or_insert_with(Instant::now).elapsed() > retry_budget)
-                {
-                    let reason = death
+                if !run.is_told_to_stop && is_drained(in_flight, &mut draining_since, &settings) {
+                    let reason = probe_failure
                         .clone()
                         .unwrap_or("Its deployment no longer needs it.".into());
                     self.leader
@@ -350,15 +453,19 @@ impl<S: Fn() -> OnlineSettings> ReplicaSupervisor<S> {
                         .apply(Input::CancelWithReason { run: id, reason })
                         .await?;
                 }
-            } else if let Some(address) = address {
-                match self.examine(&mut probing, address, &settings).await {
+            } else if let Some(address) = run.address {
+                match self.run_probes(&mut probing, address, &settings).await {
                     Ok(period) => pause = period,
-                    Err(reason) => (death, ()) = (Some(reason), replica.retire()),
+                    Err(reason) => {
+                        probe_failure = Some(reason);
+                        replica.retire();
+                    }
                 }
             }
+
             if self.summary() != before {
-                self.pool.freed.notify_waiters();
-                self.pool.wake_keeper.notify_one();
+                self.replica_set.freed.notify_waiters();
+                self.replica_set.wake_controller.notify_one();
                 self.leader.anything_changed.wake(&());
             }
             tokio::select! {
@@ -367,8 +474,9 @@ impl<S: Fn() -> OnlineSettings> ReplicaSupervisor<S> {
                 () = tokio::time::sleep(pause) => {}
             }
         }
+
         let run = self.leader.store.run(id).await.or_unavailable()?;
-        let is_failure = death.is_some() || run.state.status() != RunStatus::Canceled;
+        let is_failure = probe_failure.is_some() || run.state.status() != RunStatus::Canceled;
         Ok(Ending {
             is_failure,
             has_run: true,
@@ -386,74 +494,39 @@ impl<S: Fn() -> OnlineSettings> ReplicaSupervisor<S> {
         ]
     }
 
-    /// Returns when to probe again, or why it counts as dead.
-    async fn examine(
+    /// Returns when to probe again, or why the replica counts as dead.
+    async fn run_probes(
         &self,
         probing: &mut Option<Probing>,
         address: RankAddress,
         settings: &OnlineSettings,
     ) -> Result<Duration, String> {
-        let [liveness, readiness] =
-            [settings.liveness_probe, settings.readiness_probe].map(Option::unwrap_or_default);
-        let first_deadline =
-            |probe: Probe| Instant::now() + seconds(probe.initial_delay_seconds) + allowance(probe);
+        let liveness = settings.liveness_probe.unwrap_or_default();
+        let readiness = settings.readiness_probe.unwrap_or_default();
         probing.take_if(|probing| probing.address != address);
-        let probing = probing.get_or_insert_with(|| Probing {
-            alive_until: first_deadline(liveness),
-            ready_until: first_deadline(readiness),
-            successes: 0,
-            failures: 0,
-            address,
-        });
-        let (replica, place) = (&self.replica, (&self.leader, &probing.address));
+        let probing = probing.get_or_insert_with(|| Probing::new(address, liveness, readiness));
+
+        let replica = &self.replica;
+        let address = &probing.address;
         let ready = replica
-            .probe(place, |routes| &routes.readiness, readiness)
+            .probe(&self.leader, address, |routes| &routes.readiness, readiness)
             .await;
         let alive = match &replica.routes {
             Some(routes) if routes.liveness != routes.readiness => {
                 replica
-                    .probe(place, |routes| &routes.liveness, liveness)
+                    .probe(&self.leader, address, |routes| &routes.liveness, liveness)
                     .await
             }
             _ => ready.clone(),
         };
-        probing.failures = if alive.is_ok() {
-            0
-        } else {
-            probing.failures.saturating_add(1)
-        };
-        match alive {
-            Ok(()) => probing.alive_until = Instant::now() + allowance(liveness),
-            Err(why)
-                if probing.failures >= liveness.failure_threshold
-                    && Instant::now() > probing.alive_until =>
-            {
-                return Err(format!("Its liveness probe failed: {why}."));
-            }
-            Err(_) => {}
-        }
-        let (mut state, is_overdue) = (replica.state(), Instant::now() > probing.ready_until);
-        probing.successes = if ready.is_ok() {
-            probing.successes.saturating_add(1)
-        } else {
-            0
-        };
-        match ready {
-            Ok(()) if state.is_ready || probing.successes >= readiness.success_threshold => {
-                probing.ready_until = Instant::now() + allowance(readiness);
-                (state.is_ready, state.has_been_ready, state.unready_since) = (true, true, None);
-                state.reason.clear();
-            }
-            Err(why) if is_overdue && !state.has_been_ready => {
-                return Err(format!("It never became ready: {why}."));
-            }
-            Err(why) if is_overdue || !state.is_ready => {
-                state.set_unready(format!("It is not ready: {why}."))
-            }
-            _ => {}
-        }
-        let is_hopeful = !state.is_ready && probing.successes == 0 && !state.has_gone_silent();
-        Ok(if is_hopeful {
+
+        probing.record_liveness(alive, liveness)?;
+        let mut state = replica.state();
+        probing.record_readiness(ready, readiness, &mut state)?;
+
+        let may_be_ready_soon =
+            !state.is_ready && probing.successes == 0 && !state.has_gone_silent();
+        Ok(if may_be_ready_soon {
             EAGER_PERIOD
         } else {
             seconds(liveness.period_seconds.min(readiness.period_seconds))

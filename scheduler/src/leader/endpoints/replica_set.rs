@@ -11,21 +11,21 @@ use tokio::{sync::Notify, time::timeout};
 use super::{counts::Counts, replica::Replica};
 use crate::tunnel_pool::RankAddress;
 
-/// Beyond what the replicas can take at once.
+/// How many requests may wait, beyond what the replicas can take at once.
 const MAX_QUEUE: usize = 256;
-/// For a request that finds no replica ready.
+/// How long a request waits if it finds no replica ready.
 const START_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
 pub(super) struct ReplicaSet {
     pub replicas: Mutex<Vec<Arc<Replica>>>,
     pub counts: Mutex<Counts>,
-    /// What keeps the keeper from starting a replica.
-    pub trouble: Mutex<String>,
-    pub wake_keeper: Notify,
+    /// What keeps the controller from starting a replica.
+    pub last_error: Mutex<String>,
+    pub wake_controller: Notify,
     /// A replica has become ready, or has finished a request.
     pub freed: Notify,
-    /// It is fair, and only its holder looks for a replica, so requests are served in order.
+    /// This lock is fair, and only its holder looks for a replica, so requests are served in order.
     queue_lock: tokio::sync::Mutex<()>,
     load: Mutex<Load>,
 }
@@ -33,7 +33,7 @@ pub(super) struct ReplicaSet {
 #[derive(Default)]
 struct Load {
     requests: usize,
-    /// Their number, times how long there were so many, since the last reading.
+    /// The number of requests, integrated over the time since the last reading.
     request_seconds: f64,
     changed_at: Option<Instant>,
 }
@@ -45,7 +45,7 @@ pub(super) struct Ticket(Arc<ReplicaSet>);
 pub(super) struct Slot {
     pub replica: Arc<Replica>,
     pub address: RankAddress,
-    pool: Arc<ReplicaSet>,
+    replica_set: Arc<ReplicaSet>,
 }
 
 pub(super) enum Rejection {
@@ -81,7 +81,7 @@ impl ReplicaSet {
         lock(&self.load).requests > 0
     }
 
-    /// Since the last call.
+    /// The request-seconds since the last call.
     pub fn take_request_seconds(&self) -> f64 {
         std::mem::take(&mut lock(&self.load).catch_up().request_seconds)
     }
@@ -96,34 +96,36 @@ impl ReplicaSet {
         Ok(Ticket(self.clone()))
     }
 
-    fn try_take(self: &Arc<Self>, most: u32) -> Option<Slot> {
+    fn try_take(self: &Arc<Self>, max_in_flight: u32) -> Option<Slot> {
         let mut replicas = lock(&self.replicas);
-        let (place, _) = replicas
+        let (index, _) = replicas
             .iter()
             .enumerate()
-            .filter_map(|(place, it)| {
-                Some((
-                    place,
-                    Some(it.state()).filter(|it| it.takes_requests())?.in_flight,
-                ))
+            .filter_map(|(index, replica)| {
+                let state = replica.state();
+                let has_room = state.takes_requests() && state.in_flight < max_in_flight;
+                has_room.then_some((index, state.in_flight))
             })
-            .filter(|(_, in_flight)| *in_flight < most)
             .min_by_key(|(_, in_flight)| *in_flight)?;
+
         // To the back, so that equals take turns.
-        let replica = replicas.remove(place);
+        let replica = replicas.remove(index);
         replicas.push(replica.clone());
         let mut state = replica.state();
-        let address = state.address.clone().filter(|_| state.takes_requests())?;
+        if !state.takes_requests() {
+            return None;
+        }
+        let address = state.address.clone()?;
         state.in_flight += 1;
         drop(state);
         Some(Slot {
             replica,
             address,
-            pool: self.clone(),
+            replica_set: self.clone(),
         })
     }
 
-    async fn until<T>(&self, mut find: impl FnMut() -> Option<T>) -> T {
+    async fn wait_for<T>(&self, mut find: impl FnMut() -> Option<T>) -> T {
         loop {
             let freed = self.freed.notified();
             match find() {
@@ -136,24 +138,27 @@ impl ReplicaSet {
 
 impl Ticket {
     pub async fn slot(&self, settings: &OnlineSettings) -> Result<Slot, Rejection> {
-        let (pool, mut wait) = (&self.0, settings.max_queue_wait_milliseconds);
-        if pool.ready_count() == 0 {
-            pool.wake_keeper.notify_one();
-            let started = pool.until(|| (pool.ready_count() > 0).then_some(()));
+        let replica_set = &self.0;
+        let mut wait = settings.max_queue_wait_milliseconds;
+        if replica_set.ready_count() == 0 {
+            replica_set.wake_controller.notify_one();
+            let started = replica_set.wait_for(|| (replica_set.ready_count() > 0).then_some(()));
             timeout(START_TIMEOUT, started)
                 .await
                 .map_err(|_| Rejection::NoneIsReady)?;
-            // All that have waited for it come at once.
+            // All the requests that have waited for the first replica come at once.
             wait = wait.max(settings.request_timeout_milliseconds);
         }
+
         let take = async {
-            let _first = pool.queue_lock.lock().await;
-            pool.until(|| pool.try_take(settings.max_concurrent_requests))
+            let _guard = replica_set.queue_lock.lock().await;
+            replica_set
+                .wait_for(|| replica_set.try_take(settings.max_concurrent_requests))
                 .await
         };
         match timeout(Duration::from_millis(wait.into()), take).await {
             Ok(slot) => Ok(slot),
-            Err(_) if pool.ready_count() == 0 => Err(Rejection::NoneIsReady),
+            Err(_) if replica_set.ready_count() == 0 => Err(Rejection::NoneIsReady),
             Err(_) => Err(Rejection::Busy),
         }
     }
@@ -173,6 +178,6 @@ impl Drop for Slot {
             self.replica.wake.notify_one();
         }
         drop(state);
-        self.pool.freed.notify_waiters();
+        self.replica_set.freed.notify_waiters();
     }
 }

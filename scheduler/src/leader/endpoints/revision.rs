@@ -1,6 +1,6 @@
 //! From a deployment to the job that serves its model.
 
-use runyard_proto::{deployment::Kind, refusal::refuse, *};
+use runyard_proto::{deployment::Kind, job_spec::Type, refusal::refuse, *};
 use runyard_spec::{Draft, deployment::MODEL};
 use tonic::{Code, Status};
 
@@ -22,35 +22,99 @@ use crate::{
 /// The service as which a replica's server listens.
 pub(super) const SERVER: &str = "server";
 const INFERENCE_SERVER: &str = "azureml-inference-server-http";
-const USUAL_MODEL_ROOT: &str = "/var/azureml-app/azureml-models";
+const DEFAULT_MODEL_ROOT: &str = "/var/azureml-app/azureml-models";
 const MAX_CONDA_FILE_BYTES: u64 = 1 << 20;
 
-/// What holds its blobs until it is stored.
-pub(super) type Held = (Resolved, Vec<Pin>);
+/// The pins that keep a revision's blobs from being collected until it is stored.
+pub(super) type RevisionPins = (Resolved, Vec<Pin>);
 
-fn lacking(message: &str, hint: &str) -> Status {
+fn invalid_with_hint(message: &str, hint: &str) -> Status {
     refuse(Code::InvalidArgument, message, hint)
 }
 
+/// Whether the deployment is a custom container, which runs its image's own command.
+fn runs_image(deployment: &Deployment) -> bool {
+    let spec = deployment
+        .environment
+        .as_ref()
+        .and_then(|environment| environment.spec.as_ref());
+    deployment.online().is_some() && spec.is_some_and(|spec| spec.inference_config.is_some())
+}
+
 impl Leader {
-    /// Fixes what the deployment refers to, and checks that its job could be submitted.
+    /// Pins what the deployment refers to, and checks that its job could be submitted.
     pub(crate) async fn revision_of(
         &self,
         workspace: &str,
         endpoint: &Endpoint,
         mut deployment: Deployment,
-    ) -> Result<(Revision, Held), Status> {
-        let (mut resolved, mut pins) = (Resolved::default(), Vec::new());
+    ) -> Result<(Revision, RevisionPins), Status> {
+        let mut resolved = Resolved::default();
+        let mut pins = Vec::new();
         if let Some(Kind::Pipeline(pipeline)) = &mut deployment.kind {
             pins = self.resolve_component(workspace, pipeline).await?;
-            return Ok((
-                Revision {
-                    deployment,
-                    ..Revision::default()
-                },
-                (resolved, pins),
-            ));
+            let revision = Revision {
+                deployment,
+                ..Revision::default()
+            };
+            return Ok((revision, (resolved, pins)));
         }
+
+        let command = self
+            .scoring_command(workspace, &mut deployment, &mut resolved, &mut pins)
+            .await?;
+        self.require_trusted_authors(workspace, &deployment.owner, &command, &resolved.unpinned)
+            .await?;
+
+        let (job_type, type_to_validate) = match &deployment.kind {
+            Some(Kind::Batch(settings)) => {
+                self.batch_jobs(workspace, &deployment, settings, command, &mut pins)
+                    .await?
+            }
+            _ => {
+                self.online_jobs(workspace, &deployment, command, &mut pins)
+                    .await?
+            }
+        };
+        let compute = if deployment.compute.is_empty() {
+            &endpoint.compute
+        } else {
+            &deployment.compute
+        };
+        let mut job = JobSpec {
+            display_name: format!("{}/{}", endpoint.name, deployment.name),
+            compute: compute.clone(),
+            ..JobSpec::default()
+        };
+        let job_to_validate = JobSpec {
+            r#type: Some(type_to_validate),
+            ..job.clone()
+        };
+        job.r#type = Some(job_type);
+
+        let request = SubmitRunRequest {
+            workspace: workspace.into(),
+            job: Some(job_to_validate),
+            ..SubmitRunRequest::default()
+        };
+        self.validate(deployment.owner.clone(), request, Origin::Scheduler)
+            .await?;
+        let revision = Revision {
+            number: 0,
+            deployment,
+            job,
+        };
+        Ok((revision, (resolved, pins)))
+    }
+
+    /// What online and batch model deployments share: a command with their code, model and environment.
+    async fn scoring_command(
+        &self,
+        workspace: &str,
+        deployment: &mut Deployment,
+        resolved: &mut Resolved,
+        pins: &mut Vec<Pin>,
+    ) -> Result<CommandJob, Status> {
         let mut command = CommandJob {
             code: deployment.code.clone(),
             environment_variables: deployment.environment_variables.clone(),
@@ -59,19 +123,14 @@ impl Leader {
             ..CommandJob::default()
         };
         let model = self
-            .place_model(workspace, &mut deployment, &mut resolved, &mut pins)
+            .place_model(workspace, deployment, resolved, pins)
             .await?;
         if let Some(environment) = &mut deployment.environment {
             pins.extend(self.resolve_environment(workspace, environment).await?);
         }
-        let spec = deployment
-            .environment
-            .as_ref()
-            .and_then(|it| it.spec.as_ref());
-        let runs_image = deployment.online().is_some()
-            && spec.is_some_and(|spec| spec.inference_config.is_some());
+
         let files = model.as_ref().map_or(&[][..], |(_, files)| files);
-        let mut environment = self.environment_for(&deployment, files, runs_image).await?;
+        let mut environment = self.environment_for(deployment, files).await?;
         if deployment.environment.is_none() {
             pins.extend(
                 self.resolve_environment(workspace, &mut environment)
@@ -86,68 +145,51 @@ impl Leader {
                 format!("${{{{inputs.{MODEL}}}}}"),
             );
         }
-        pins.extend(self.check_script(&deployment).await?);
-        self.require_trusted_authors((workspace, &deployment.owner), &command, &resolved.unpinned)
-            .await?;
-        let mut job = JobSpec {
-            display_name: format!("{}/{}", endpoint.name, deployment.name),
-            compute: Some(&deployment.compute)
-                .filter(|name| !name.is_empty())
-                .unwrap_or(&endpoint.compute)
-                .clone(),
-            ..JobSpec::default()
+        pins.extend(self.check_script(deployment).await?);
+        Ok(command)
+    }
+
+    /// Returns the job to store, and a copy to validate, which has a stand-in for the input data.
+    async fn batch_jobs(
+        &self,
+        workspace: &str,
+        deployment: &Deployment,
+        settings: &BatchSettings,
+        command: CommandJob,
+        pins: &mut Vec<Pin>,
+    ) -> Result<(Type, Type), Status> {
+        let parallel = batch::parallel_job(deployment, settings, command);
+        let data = self.programs(workspace, pins).await?;
+        let mut to_validate = parallel.clone();
+        let task = to_validate.task.get_or_insert_default();
+        task.inputs.insert(parallel.input.clone(), data.into());
+        Ok((Type::Parallel(parallel), Type::Parallel(to_validate)))
+    }
+
+    /// Returns a replica's job, and a copy to validate, which stands for all the replicas.
+    async fn online_jobs(
+        &self,
+        workspace: &str,
+        deployment: &Deployment,
+        command: CommandJob,
+        pins: &mut Vec<Pin>,
+    ) -> Result<(Type, Type), Status> {
+        let programs = if runs_image(deployment) {
+            None
+        } else {
+            Some(self.programs(workspace, pins).await?)
         };
-        let trial = match &deployment.kind {
-            Some(Kind::Batch(settings)) => {
-                let mut parallel = batch::parallel_job(&deployment, settings, command);
-                job.r#type = Some(job_spec::Type::Parallel(parallel.clone()));
-                let data = self.programs(workspace, &mut pins).await?;
-                parallel
-                    .task
-                    .get_or_insert_default()
-                    .inputs
-                    .insert(parallel.input.clone(), data.into());
-                JobSpec {
-                    r#type: Some(job_spec::Type::Parallel(parallel)),
-                    ..job.clone()
-                }
-            }
-            _ => {
-                let programs = if runs_image {
-                    None
-                } else {
-                    Some(self.programs(workspace, &mut pins).await?)
-                };
-                let mut command = replica_command(&deployment, command, programs);
-                job.r#type = Some(job_spec::Type::Command(command.clone()));
-                // Replicas that take whole nodes must all fit at once, as the nodes of one job must.
-                let resources = command.resources.get_or_insert_default();
-                if (resources.cpus, resources.memory, resources.gpus) == (0.0, 0, 0) {
-                    resources.instance_count = deployment
-                        .online()
-                        .map_or(0, |settings| settings.min_instances);
-                }
-                JobSpec {
-                    r#type: Some(job_spec::Type::Command(command)),
-                    ..job.clone()
-                }
-            }
-        };
-        let request = SubmitRunRequest {
-            workspace: workspace.into(),
-            job: Some(trial),
-            ..<_>::default()
-        };
-        self.validate(deployment.owner.clone(), request, Origin::Scheduler)
-            .await?;
-        Ok((
-            Revision {
-                number: 0,
-                deployment,
-                job,
-            },
-            (resolved, pins),
-        ))
+        let command = replica_command(deployment, command, programs);
+
+        // Replicas that take whole nodes must all fit at once, as the nodes of one job must.
+        let mut to_validate = command.clone();
+        let resources = to_validate.resources.get_or_insert_default();
+        if resources.cpus == 0.0 && resources.memory == 0 && resources.gpus == 0 {
+            resources.instance_count = deployment
+                .online()
+                .map_or(0, |settings| settings.min_instances);
+        }
+        Ok((Type::Command(command), Type::Command(to_validate)))
     }
 
     /// Returns the folder around the model, which is what Azure gives a script, and the model's own files.
@@ -171,44 +213,36 @@ impl Leader {
                     .push((AssetKind::Model, AssetRef::new(&asset.name, &asset.version)));
             }
             *reference = AssetRef::new(&asset.name, &asset.version);
-            (deployment.model_folder, deployment.model_name) =
-                (asset.folder_name, Some(reference.clone()));
-            (source, model.r#type) = (asset.source, DataType::CustomModel.into());
+            deployment.model_folder = asset.folder_name;
+            deployment.model_name = Some(reference.clone());
+            source = asset.source;
+            model.r#type = DataType::CustomModel.into();
         }
-        let mut inputs = [(
-            MODEL.into(),
-            DataInput {
-                binding: None,
-                ..model
-            }
-            .into(),
-        )]
-        .into();
+
+        model.binding = None;
+        let mut inputs = [(MODEL.into(), model.into())].into();
         self.resolve_inputs(workspace, &mut inputs, Origin::Client, resolved)
             .await?;
         let model = inputs[MODEL].data().cloned().unwrap_or_default();
         let content = model.content.clone().unwrap_or_default();
         if content.external().is_some() {
             let hint = "download it, and register the folder with `runyard model create`";
-            return Err(lacking(
+            return Err(invalid_with_hint(
                 "a deployment's model cannot be in a bucket or on a share",
                 hint,
             ));
         }
+
         let (Manifest { files, .. }, _pin) = self.manifest(&content).await?;
         if deployment.model_folder.is_empty() {
-            deployment.model_folder = folder_in(
-                if source.is_empty() {
-                    &model.source
-                } else {
-                    &source
-                },
-                &files,
-            );
+            let source = if source.is_empty() {
+                &model.source
+            } else {
+                &source
+            };
+            deployment.model_folder = folder_in(source, &files);
         }
-        let folder = Some(deployment.model_folder.as_str())
-            .filter(|it| blob::is_contained_path(it))
-            .unwrap_or_default();
+        let folder = contained_or(&deployment.model_folder, "");
         let within = files.iter().map(|file| File {
             path: blob::join(folder, &file.path),
             ..file.clone()
@@ -225,16 +259,18 @@ impl Leader {
         &self,
         deployment: &Deployment,
         model: &[File],
-        runs_image: bool,
     ) -> Result<JobEnvironment, Status> {
-        let (find, has_script) = (
-            |name: &str| model.iter().find(|file| file.path == name),
-            !deployment.scoring_script.is_empty(),
-        );
+        let find = |name: &str| model.iter().find(|file| file.path == name);
+        let has_script = !deployment.scoring_script.is_empty();
+        let runs_image = runs_image(deployment);
         if !has_script && !runs_image && find("MLmodel").is_none() {
             let hint = "give `code_configuration`, a model with an MLmodel file at its top, or `inference_config`";
-            return Err(lacking("nothing in the deployment says how to score", hint));
+            return Err(invalid_with_hint(
+                "nothing in the deployment says how to score",
+                hint,
+            ));
         }
+
         let mut environment = match (&deployment.environment, find("conda.yaml")) {
             (Some(environment), _) => environment.clone(),
             (None, Some(file)) if file.size <= MAX_CONDA_FILE_BYTES => {
@@ -244,9 +280,9 @@ impl Leader {
                     .await
                     .or_unavailable()?;
                 let conda = Draft::from_reader("the model's conda.yaml", &bytes[..])
-                    .and_then(|it| it.as_conda_file());
+                    .and_then(|draft| draft.as_conda_file());
                 let conda = conda.map_err(|error| {
-                    lacking(&error.to_string(), "give the deployment an `environment`")
+                    invalid_with_hint(&error.to_string(), "give the deployment an `environment`")
                 })?;
                 let spec = EnvironmentSpec {
                     conda: Some(conda),
@@ -258,27 +294,24 @@ impl Leader {
                 }
             }
             (None, _) => {
-                return Err(lacking(
+                return Err(invalid_with_hint(
                     "the deployment has no `environment`",
                     "add one, as a job has",
                 ));
             }
         };
+
         // With no version, the resolver finds the newest that suits the Python and the other packages.
-        let needed = [
-            (INFERENCE_SERVER, deployment.online().is_some()),
-            ("pandas", !has_script),
-        ];
-        if let Some(conda) = environment
-            .spec
-            .as_mut()
-            .and_then(|spec| spec.conda.as_mut())
-            .filter(|_| !runs_image)
+        if !runs_image
+            && let Some(spec) = &mut environment.spec
+            && let Some(conda) = &mut spec.conda
         {
-            needed
-                .iter()
-                .filter(|(_, is_needed)| *is_needed)
-                .for_each(|(package, _)| conda.add_unless_named(package));
+            if deployment.online().is_some() {
+                conda.add_unless_named(INFERENCE_SERVER);
+            }
+            if !has_script {
+                conda.add_unless_named("pandas");
+            }
         }
         Ok(environment)
     }
@@ -292,7 +325,7 @@ impl Leader {
         if script.is_empty() || manifest.files.iter().any(|file| file.path == script) {
             return Ok(pins);
         }
-        Err(lacking(
+        Err(invalid_with_hint(
             &format!("the deployment's code has no {script}"),
             "`scoring_script` is a path inside `code`",
         ))
@@ -301,21 +334,26 @@ impl Leader {
 
 /// As `Asset.folder_name`, for a model that came from a URI.
 fn folder_in(source: &str, files: &[File]) -> String {
+    let last_part = source.trim_end_matches('/').rsplit('/').next();
     match (
-        source
-            .trim_end_matches('/')
-            .rsplit('/')
-            .next()
-            .filter(|name| blob::is_contained_path(name)),
+        last_part.filter(|name| blob::is_contained_path(name)),
         files,
     ) {
-        (Some(name), [only]) if only.path == name => ".",
-        (name, _) => name.unwrap_or(MODEL),
+        (Some(name), [only]) if only.path == name => ".".into(),
+        (Some(name), _) => name.into(),
+        (None, _) => MODEL.into(),
     }
-    .into()
 }
 
-/// With no `programs`, its image's own command runs.
+fn contained_or<'a>(path: &'a str, default: &'a str) -> &'a str {
+    if blob::is_contained_path(path) {
+        path
+    } else {
+        default
+    }
+}
+
+/// With no `programs`, the image's own command runs.
 fn replica_command(
     deployment: &Deployment,
     mut command: CommandJob,
@@ -323,28 +361,23 @@ fn replica_command(
 ) -> CommandJob {
     let root = deployment
         .online()
-        .map(|it| it.model_mount_path.as_str())
+        .map(|settings| settings.model_mount_path.as_str())
         .filter(|path| !path.is_empty());
     let AssetRef { name, version, .. } = deployment.model_name.clone().unwrap_or_default();
-    let or = |text: String, usual: &str| {
-        if blob::is_contained_path(&text) {
-            text
-        } else {
-            usual.into()
-        }
-    };
+    let model_path = format!(
+        "{}/{}/{}",
+        root.unwrap_or(DEFAULT_MODEL_ROOT),
+        contained_or(&name, MODEL),
+        contained_or(&version, "1")
+    );
     command.keeper = Some(Keeper {
         endpoint: deployment.endpoint.clone(),
         deployment: deployment.name.clone(),
         runs_image: programs.is_none(),
-        model_path: format!(
-            "{}/{}/{}",
-            root.unwrap_or(USUAL_MODEL_ROOT),
-            or(name, MODEL),
-            or(version, "1")
-        ),
+        model_path,
         ..Keeper::default()
     });
+
     command
         .inputs
         .insert("script".into(), Input::literal(&deployment.scoring_script));
@@ -354,18 +387,17 @@ fn replica_command(
         command.command = program("serve.py") + " \"${{inputs.script}}\"";
     } else {
         command.command = ": the image has its own".into();
-        let of_script = [
-            ("AZUREML_ENTRY_SCRIPT", "${{inputs.script}}"),
-            ("AML_APP_ROOT", "/runyard/job/work"),
-        ];
-        for (name, value) in of_script
-            .into_iter()
-            .filter(|_| !deployment.scoring_script.is_empty())
-        {
-            command
-                .environment_variables
-                .entry(name.into())
-                .or_insert(value.into());
+        if !deployment.scoring_script.is_empty() {
+            let defaults = [
+                ("AZUREML_ENTRY_SCRIPT", "${{inputs.script}}"),
+                ("AML_APP_ROOT", "/runyard/job/work"),
+            ];
+            for (name, value) in defaults {
+                command
+                    .environment_variables
+                    .entry(name.into())
+                    .or_insert(value.into());
+            }
         }
     }
     command

@@ -28,74 +28,75 @@ impl EndpointHandle {
 
     pub(crate) fn view_deployment(&self, name: &str, record: &DeploymentRecord) -> Deployment {
         let stored = record.wanted.deployment.clone();
-        let Some(pool) = self.pool(name) else {
+        let Some(replica_set) = self.replica_set(name) else {
             return Deployment {
                 state: ProvisioningState::Succeeded.into(),
                 ..stored
             };
         };
-        let (submitted, unsubmitted) = pool
+        let (submitted, unsubmitted) = replica_set
             .all()
             .into_iter()
             .partition(|replica| replica.state().has_run);
-        let [replicas, unsubmitted] = [submitted, unsubmitted].map(|some| described(some, record));
-        let state = match record {
-            DeploymentRecord {
-                is_deleting: true, ..
-            } => ProvisioningState::Deleting,
-            _ if !record.failure.is_empty() => ProvisioningState::Failed,
-            DeploymentRecord {
-                is_proven: false,
-                fallback: None,
-                ..
-            } => ProvisioningState::Creating,
-            _ if !record.is_proven
-                || record
-                    .replicas
-                    .values()
-                    .any(|number| *number != record.wanted.number) =>
-            {
-                ProvisioningState::Updating
-            }
-            _ => ProvisioningState::Succeeded,
-        };
-        let may_rest =
+        let replicas = view_replicas(submitted, record);
+        let unsubmitted = view_replicas(unsubmitted, record);
+
+        let state = provisioning_state(record);
+        let may_scale_to_zero =
             state == ProvisioningState::Succeeded && record.settings().min_instances == 0;
         let reason = if record.failure.is_empty() {
-            reason(&pool, &[replicas.clone(), unsubmitted].concat(), may_rest)
+            reason(
+                &replica_set,
+                &[replicas.clone(), unsubmitted].concat(),
+                may_scale_to_zero,
+            )
         } else {
             record.failure.clone()
         };
-        let (requests, last_replica) = (
-            Some(lock(&pool.counts).shown(unix_millis())),
-            record.last_replica.clone(),
-        );
+        let requests = Some(lock(&replica_set.counts).shown(unix_millis()));
         Deployment {
             state: state.into(),
             reason,
             replicas,
             requests,
-            last_replica,
+            last_replica: record.last_replica.clone(),
             ..stored
         }
     }
 }
 
-fn described(
+fn provisioning_state(record: &DeploymentRecord) -> ProvisioningState {
+    let is_outdated = |number: &u64| *number != record.wanted.number;
+    if record.is_deleting {
+        ProvisioningState::Deleting
+    } else if !record.failure.is_empty() {
+        ProvisioningState::Failed
+    } else if !record.is_proven && record.fallback.is_none() {
+        ProvisioningState::Creating
+    } else if !record.is_proven || record.replicas.values().any(is_outdated) {
+        ProvisioningState::Updating
+    } else {
+        ProvisioningState::Succeeded
+    }
+}
+
+fn view_replicas(
     mut all: Vec<Arc<super::replica::Replica>>,
     record: &DeploymentRecord,
 ) -> Vec<Replica> {
     all.sort_by_key(|replica| (replica.revision, replica.name.clone()));
     let describe = |replica: &Arc<super::replica::Replica>| {
         let state = replica.state();
+        let shown_state = if state.is_stopping || state.ending.is_some() {
+            ReplicaState::Stopping
+        } else if state.is_ready {
+            ReplicaState::Ready
+        } else {
+            ReplicaState::Starting
+        };
         Replica {
             name: replica.name.clone(),
-            state: match (state.is_stopping || state.ending.is_some(), state.is_ready) {
-                (true, _) => ReplicaState::Stopping,
-                (_, true) => ReplicaState::Ready,
-                _ => ReplicaState::Starting,
-            }
-            .into(),
+            state: shown_state.into(),
             reason: state.reason.clone(),
             is_outdated: replica.revision != record.wanted.number,
             requests_in_flight: state.in_flight,
@@ -104,30 +105,37 @@ fn described(
     all.iter().map(describe).collect()
 }
 
-fn reason(pool: &ReplicaSet, replicas: &[Replica], may_rest: bool) -> String {
+fn reason(replica_set: &ReplicaSet, replicas: &[Replica], may_scale_to_zero: bool) -> String {
     let count = |is_outdated| {
         replicas
             .iter()
-            .filter(|it| it.state() == ReplicaState::Ready && it.is_outdated == is_outdated)
+            .filter(|replica| {
+                replica.state() == ReplicaState::Ready && replica.is_outdated == is_outdated
+            })
             .count()
     };
-    let mut parts = vec![match (count(false), count(true)) {
-        (0, 0) if replicas.is_empty() && may_rest => {
+    let new_ready = count(false);
+    let old_ready = count(true);
+    let readiness = match (new_ready, old_ready) {
+        (0, 0) if replicas.is_empty() && may_scale_to_zero => {
             "It has scaled to zero. A request starts a replica.".into()
         }
         (0, 0) => "No replica is ready.".into(),
         (1, 0) => "1 replica is ready.".into(),
         (new, 0) => format!("{new} replicas are ready."),
         (new, old) => format!("{new} new and {old} old replicas are ready."),
-    }];
+    };
+
+    let mut parts = vec![readiness];
     if let Some(waiting) = replicas
         .iter()
-        .find(|it| it.state() == ReplicaState::Starting && !it.reason.is_empty())
+        .find(|replica| replica.state() == ReplicaState::Starting && !replica.reason.is_empty())
     {
         parts.push(format!("{}: {}", waiting.name, waiting.reason));
     }
-    if (count(false), count(true)) == (0, 1)
-        && pool
+    if new_ready == 0
+        && old_ready == 1
+        && replica_set
             .all()
             .iter()
             .any(|replica| replica.state().is_crowded_out)
@@ -135,6 +143,9 @@ fn reason(pool: &ReplicaSet, replicas: &[Replica], may_rest: bool) -> String {
         parts.push("The last old replica stays until a new one is ready, so the compute needs room for both.".into());
         parts.push("Raise its `max_instances`, or cancel the old replica's run and go without one meanwhile.".into());
     }
-    parts.extend(Some(lock(&pool.trouble).clone()).filter(|trouble| !trouble.is_empty()));
+    let last_error = lock(&replica_set.last_error).clone();
+    if !last_error.is_empty() {
+        parts.push(last_error);
+    }
     parts.join(" ")
 }

@@ -19,49 +19,52 @@ use crate::{
     tunnel_pool::RankAddress,
 };
 
-const WHILE_STARTING: Duration = Duration::from_millis(250);
+const STARTING_POLL_INTERVAL: Duration = Duration::from_millis(250);
+const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(2);
 const MAX_PAUSE: Duration = Duration::from_secs(30);
 
 struct InstanceController {
     leader: Leader,
-    kept: Arc<InstanceHandle>,
+    handle: Arc<InstanceHandle>,
     /// Where JupyterLab has answered, and what was going on there.
-    last_look: Option<(RankAddress, Option<Sample>)>,
+    jupyter: Option<(RankAddress, Option<Sample>)>,
 }
 
-pub(super) async fn keep(leader: Leader, kept: Arc<InstanceHandle>) {
-    let name = kept.now().name().to_owned();
+pub(super) async fn run(leader: Leader, handle: Arc<InstanceHandle>) {
+    let name = handle.now().name().to_owned();
     let mut changes = leader.compute_changed.subscribe(name.as_str().into());
     if leader.instances.page_port(&name).is_some() {
         let _ = leader.serve_page(ServedPage::Instance(name)).await;
     }
-    let mut keeper = InstanceController {
+    let mut controller = InstanceController {
         leader,
-        kept,
-        last_look: None,
+        handle,
+        jupyter: None,
     };
-    while keeper.leader.is_kept(&keeper.kept) {
-        let pause = keeper.act().await.unwrap_or_else(|status| {
-            keeper.kept.seen().reason = status.message().into();
-            Duration::from_secs(2)
-        });
+    while controller.leader.is_registered(&controller.handle) {
+        let pause = match controller.reconcile().await {
+            Ok(pause) => pause,
+            Err(status) => {
+                controller.handle.observed().reason = status.message().into();
+                PAUSE_AFTER_FAILURE
+            }
+        };
         tokio::select! {
             () = changes.woken() => {}
-            () = keeper.kept.wake.notified() => {}
+            () = controller.handle.wake.notified() => {}
             () = tokio::time::sleep(pause) => {}
         }
     }
 }
 
-/// Whether the last of the times that have passed is a stop's, and the next time.
+/// Returns whether the latest schedule time that has passed is for a stop, and the next schedule time.
 fn due(record: &InstanceRecord, now: i64) -> (Option<bool>, Option<i64>) {
-    let (mut passed, mut upcoming) = (Vec::new(), Vec::new());
-    for schedule in record
-        .instance
-        .schedules
-        .iter()
-        .filter(|schedule| !schedule.disabled)
-    {
+    let mut passed = Vec::new();
+    let mut upcoming = Vec::new();
+    for schedule in &record.instance.schedules {
+        if schedule.disabled {
+            continue;
+        }
         let Ok(times) = Times::new(
             &schedule.trigger.clone().unwrap_or_default(),
             record.instance.created_at,
@@ -71,23 +74,22 @@ fn due(record: &InstanceRecord, now: i64) -> (Option<bool>, Option<i64>) {
         let all = std::iter::successors(times.next_after(record.scheduled_until), |last| {
             times.next_after(*last)
         });
-        passed.extend(
-            all.take_while(|time| *time <= now)
-                .last()
-                .map(|time| (time, schedule.stops)),
-        );
-        upcoming.extend(times.next_after(now));
+        if let Some(time) = all.take_while(|time| *time <= now).last() {
+            passed.push((time, schedule.stops));
+        }
+        if let Some(time) = times.next_after(now) {
+            upcoming.push(time);
+        }
     }
-    (
-        passed.into_iter().max().map(|(_, stops)| stops),
-        upcoming.into_iter().min(),
-    )
+    let stops = passed.into_iter().max().map(|(_, stops)| stops);
+    (stops, upcoming.into_iter().min())
 }
 
 impl InstanceController {
-    /// Returns how long nothing needs doing. Each change of the record wakes it again, so it makes one at a time.
-    async fn act(&mut self) -> Result<Duration, Status> {
-        let (record, time) = (self.kept.now(), unix_millis());
+    /// Returns how long nothing needs doing. Each change of the record wakes the task again, so a call makes at most one change.
+    async fn reconcile(&mut self) -> Result<Duration, Status> {
+        let record = self.handle.now();
+        let time = unix_millis();
         let (stops, next) = due(&record, time);
         if let Some(stops) = stops {
             return self
@@ -101,6 +103,7 @@ impl InstanceController {
                 })
                 .await;
         }
+
         let until_next = next.map_or(MAX_PAUSE, |next| {
             Duration::from_millis((next - time) as u64)
         });
@@ -110,38 +113,39 @@ impl InstanceController {
             .planner
             .read(move |planner| jobs_on(planner, &name))
             .await?;
-        for (run, ..) in jobs
-            .iter()
-            .filter(|(.., is_parent)| !is_parent && record.wanted_run.is_empty())
-        {
-            self.leader
-                .planner
-                .apply(Input::CancelWithReason {
-                    run: *run,
-                    reason: "Canceled, since its instance has stopped.".into(),
-                })
-                .await?;
+        let is_wanted = !record.wanted_run.is_empty();
+        for (run, _, is_parent) in &jobs {
+            if !is_wanted && !is_parent {
+                self.cancel(*run, "Canceled, since its instance has stopped.")
+                    .await?;
+            }
         }
-        let pause = match (record.wanted_run.is_empty(), record.live_run.is_empty()) {
-            (true, true) => MAX_PAUSE,
-            (false, _) if record.stops_after_jobs && jobs.is_empty() => {
-                self.change(|record| record.switch_off("It was stopped by its schedule.".into()))
-                    .await?
-            }
-            (false, true) => {
-                self.change(|record| record.live_run.clone_from(&record.wanted_run))
-                    .await?
-            }
-            (_, false) => self.follow(&record, !jobs.is_empty()).await?,
+
+        let pause = if is_wanted && record.stops_after_jobs && jobs.is_empty() {
+            self.change(|record| record.switch_off("It was stopped by its schedule.".into()))
+                .await?
+        } else if !record.live_run.is_empty() {
+            self.follow(&record, !jobs.is_empty()).await?
+        } else if is_wanted {
+            self.change(|record| record.live_run.clone_from(&record.wanted_run))
+                .await?
+        } else {
+            MAX_PAUSE
         };
         Ok(pause.min(until_next).min(MAX_PAUSE))
     }
 
     async fn change(&self, change: impl FnOnce(&mut InstanceRecord)) -> Result<Duration, Status> {
+        self.leader.change_instance(&self.handle, change).await?;
+        Ok(STARTING_POLL_INTERVAL)
+    }
+
+    async fn cancel(&self, run: RunId, reason: &str) -> Result<(), Status> {
+        let reason = reason.into();
         self.leader
-            .change_instance(&self.kept, change)
+            .planner
+            .apply(Input::CancelWithReason { run, reason })
             .await
-            .map(|()| WHILE_STARTING)
     }
 
     async fn follow(
@@ -150,59 +154,59 @@ impl InstanceController {
         has_jobs: bool,
     ) -> Result<Duration, Status> {
         let is_wanted = record.wanted_run == record.live_run;
-        let known = self.kept.seen().run;
+        let known = self.handle.observed().run;
         let Some(id) = known else {
             return self.find_run(record, is_wanted).await;
         };
-        let look = move |planner: &Planner| {
-            planner.run(id).map(|run| {
-                (
-                    RankAddress::of(planner, run, 0),
-                    planner.explain(now(), run),
-                )
-            })
+        let read = move |planner: &Planner| {
+            let run = planner.run(id)?;
+            let address = RankAddress::of(planner, run, 0);
+            Some((address, planner.explain(now(), run)))
         };
-        let Some((address, reason)) = self.leader.planner.read(look).await? else {
+        let Some((address, reason)) = self.leader.planner.read(read).await? else {
             return self.handle_exit(record, id).await;
         };
         if !is_wanted {
-            self.leader
-                .planner
-                .apply(Input::CancelWithReason {
-                    run: id,
-                    reason: "Its instance was stopped.".into(),
-                })
-                .await?;
-            return Ok(WHILE_STARTING);
+            self.cancel(id, "Its instance was stopped.").await?;
+            return Ok(STARTING_POLL_INTERVAL);
         }
-        self.last_look
-            .take_if(|(answered_at, _)| Some(&*answered_at) != address.as_ref());
-        if let (Some(address), None) = (&address, &self.last_look)
-            && self
-                .leader
-                .ask_jupyter(address, "/api/kernels")
-                .await
-                .is_some()
-        {
-            (self.last_look, self.kept.seen().used_at) =
-                (Some((address.clone(), None)), Some(Instant::now()));
-        }
-        let is_ready = self.last_look.is_some();
+
+        self.probe_jupyter(address.as_ref()).await;
+        let is_ready = self.jupyter.is_some();
         let setting_up = address.is_some() && !is_ready;
-        self.kept.seen().reason = if setting_up {
+        self.handle.observed().reason = if setting_up {
             "Running its set-up scripts, and starting JupyterLab.".into()
         } else {
             reason
         };
-        if std::mem::replace(&mut self.kept.seen().is_ready, is_ready) != is_ready {
+        let was_ready = std::mem::replace(&mut self.handle.observed().is_ready, is_ready);
+        if was_ready != is_ready {
             self.leader.anything_changed.wake(&());
         }
+
+        if !is_ready {
+            return Ok(STARTING_POLL_INTERVAL);
+        }
         match record.instance.idle_seconds {
-            _ if !is_ready => Ok(WHILE_STARTING),
             0 => Ok(MAX_PAUSE),
             seconds => {
                 self.stop_if_idle(Duration::from_secs(seconds), has_jobs)
                     .await
+            }
+        }
+    }
+
+    /// Asks JupyterLab at the run's current address, unless it has already answered there.
+    async fn probe_jupyter(&mut self, address: Option<&RankAddress>) {
+        self.jupyter
+            .take_if(|(answered_at, _)| Some(&*answered_at) != address);
+        if let Some(address) = address
+            && self.jupyter.is_none()
+        {
+            let answer = self.leader.ask_jupyter(address, "/api/kernels").await;
+            if answer.is_some() {
+                self.jupyter = Some((address.clone(), None));
+                self.handle.observed().used_at = Some(Instant::now());
             }
         }
     }
@@ -220,18 +224,15 @@ impl InstanceController {
         };
         match found {
             Ok(Some(id)) => {
-                self.kept.seen().run = Some(id);
+                self.handle.observed().run = Some(id);
                 self.change(|record| record.instance.run.clone_from(&record.live_run))
                     .await
             }
             Ok(None) => self.end(None).await,
             Err(status) if is_retryable(&status) => Err(status),
             Err(status) => {
-                self.end(Some(format!(
-                    "It could not be started: {}.",
-                    with_hint(&status)
-                )))
-                .await
+                let failure = format!("It could not be started: {}.", with_hint(&status));
+                self.end(Some(failure)).await
             }
         }
     }
@@ -245,6 +246,7 @@ impl InstanceController {
         self.leader
             .revoke_tokens_of(record.name(), &run.owner)
             .await?;
+
         let has_failed = run.state.status() == RunStatus::Failed;
         let outcome = run
             .state
@@ -252,28 +254,31 @@ impl InstanceController {
             .last()
             .and_then(|attempt| attempt.ranks.first()?.outcome.as_ref());
         let unsaved = outcome
-            .map(|it| it.reason.clone())
+            .map(|outcome| outcome.reason.clone())
             .filter(|reason| reason.starts_with(HOME_UNSAVED));
         let failure = if has_failed && unsaved.is_none() {
             Some(self.leader.failure_summary(&run).await)
         } else {
             unsaved
         };
-        (self.last_look, *self.kept.seen()) = (None, ObservedState::default());
+        self.jupyter = None;
+        *self.handle.observed() = ObservedState::default();
         self.end(failure).await
     }
 
     async fn end(&self, failure: Option<String>) -> Result<Duration, Status> {
         self.change(|record| {
-            if std::mem::take(&mut record.live_run) == record.wanted_run {
+            let ended_run = std::mem::take(&mut record.live_run);
+            if ended_run == record.wanted_run {
                 record.switch_off("Its run was canceled.".into());
             }
             // A restart would go on from an older home as if nothing were amiss.
-            if let Some(failure) =
-                failure.filter(|it| record.wanted_run.is_empty() || it.starts_with(HOME_UNSAVED))
+            if let Some(failure) = failure
+                && (record.wanted_run.is_empty() || failure.starts_with(HOME_UNSAVED))
             {
                 record.wanted_run.clear();
-                (record.has_failed, record.note) = (true, failure);
+                record.has_failed = true;
+                record.note = failure;
             }
         })
         .await
@@ -281,34 +286,32 @@ impl InstanceController {
 
     async fn stop_if_idle(&mut self, limit: Duration, has_jobs: bool) -> Result<Duration, Status> {
         let period = (limit / 4).min(MAX_PAUSE);
-        let Some((address, last)) = &mut self.last_look else {
+        let Some((address, last)) = &mut self.jupyter else {
             return Ok(period);
         };
         if has_jobs {
-            self.kept.seen().used_at = Some(Instant::now());
+            self.handle.observed().used_at = Some(Instant::now());
         }
-        // Over a shorter time, answering these questions would itself look like work.
-        if let Some(rest) = last
+
+        // Over a shorter time, taking the samples would itself look like work.
+        if let Some(remaining) = last
             .as_ref()
             .and_then(|last| period.checked_sub(last.at.elapsed()))
         {
-            return Ok(rest);
+            return Ok(remaining);
         }
         let sample = self.leader.sample(address).await;
-        if sample
-            .as_ref()
-            .zip(last.as_ref())
-            .is_none_or(|(sample, last)| sample.shows_use_since(last))
-        {
-            self.kept.seen().used_at = Some(Instant::now());
+        let may_be_in_use = match (&sample, &*last) {
+            (Some(sample), Some(last)) => sample.shows_use_since(last),
+            _ => true,
+        };
+        if may_be_in_use {
+            self.handle.observed().used_at = Some(Instant::now());
         }
         *last = sample;
-        if self
-            .kept
-            .seen()
-            .used_at
-            .is_some_and(|at| at.elapsed() >= limit)
-        {
+
+        let used_at = self.handle.observed().used_at;
+        if used_at.is_some_and(|at| at.elapsed() >= limit) {
             let note = format!(
                 "It was stopped, having been idle for {}.",
                 text::seconds(limit.as_secs())

@@ -22,12 +22,12 @@ const TIMEOUT: Duration = Duration::from_secs(10);
 const BUSY_PERCENT: u64 = 5;
 const BUSY_BYTES_A_SECOND: u64 = 100 << 10;
 
-/// The last look.
+/// What an instance was doing at one moment.
 pub(super) struct Sample {
     pub at: Instant,
     activity: Activity,
     /// Each kernel's and terminal's last activity, by Jupyter's own clock.
-    stamps: Vec<Value>,
+    last_activity: Vec<Value>,
     has_busy_kernel: bool,
 }
 
@@ -51,62 +51,65 @@ impl Leader {
             else {
                 return None;
             };
-            let body = Some(answer)
-                .filter(|answer| answer.status().is_success())?
-                .into_body();
-            serde_json::from_slice(&axum::body::to_bytes(Body::new(body), 1 << 20).await.ok()?).ok()
+            if !answer.status().is_success() {
+                return None;
+            }
+            let body = Body::new(answer.into_body());
+            let bytes = axum::body::to_bytes(body, 1 << 20).await.ok()?;
+            serde_json::from_slice(&bytes).ok()
         };
         timeout(TIMEOUT, ask).await.ok()?
     }
 
     /// `None` if the node does not answer.
     pub(super) async fn sample(&self, address: &RankAddress) -> Option<Sample> {
-        let (tunnel, mut bytes) = (
-            self.tunnel_pool
-                .open(address, Target::Activity(true))
-                .await
-                .ok()?,
-            Vec::new(),
-        );
+        let tunnel = self
+            .tunnel_pool
+            .open(address, Target::Activity(true))
+            .await
+            .ok()?;
+        let mut bytes = Vec::new();
         timeout(TIMEOUT, tunnel.stream.take(1024).read_to_end(&mut bytes))
             .await
             .ok()?
             .ok()?;
-        let (at, activity) = (Instant::now(), Activity::decode(bytes.as_slice()).ok()?);
+        let at = Instant::now();
+        let activity = Activity::decode(bytes.as_slice()).ok()?;
+
         let (kernels, terminals) = tokio::join!(
             self.ask_jupyter(address, "/api/kernels"),
             self.ask_jupyter(address, "/api/terminals")
         );
-        let all = || {
+        let sessions = || {
             kernels
                 .iter()
                 .chain(&terminals)
                 .flat_map(Value::as_array)
                 .flatten()
         };
-        let stamps = all().map(|it| it["last_activity"].clone()).collect();
+        let last_activity = sessions()
+            .map(|session| session["last_activity"].clone())
+            .collect();
         Some(Sample {
             at,
             activity,
-            stamps,
-            has_busy_kernel: all().any(|it| it["execution_state"] == "busy"),
+            last_activity,
+            has_busy_kernel: sessions().any(|session| session["execution_state"] == "busy"),
         })
     }
 }
 
 impl Sample {
     pub fn shows_use_since(&self, earlier: &Self) -> bool {
-        let (milliseconds, now, then) = (
-            (self.at - earlier.at).as_millis() as u64,
-            self.activity,
-            earlier.activity,
-        );
+        let milliseconds = (self.at - earlier.at).as_millis() as u64;
+        let now = self.activity;
+        let then = earlier.activity;
+        let cpu_milliseconds = now.cpu_milliseconds.saturating_sub(then.cpu_milliseconds);
+        let written_bytes = now.written_bytes.saturating_sub(then.written_bytes);
         self.has_busy_kernel
-            || self.stamps != earlier.stamps
-            || now.cpu_milliseconds.saturating_sub(then.cpu_milliseconds) * 100
-                > milliseconds * BUSY_PERCENT
-            || now.written_bytes.saturating_sub(then.written_bytes)
-                > milliseconds * BUSY_BYTES_A_SECOND / 1000
+            || self.last_activity != earlier.last_activity
+            || cpu_milliseconds * 100 > milliseconds * BUSY_PERCENT
+            || written_bytes > milliseconds * BUSY_BYTES_A_SECOND / 1000
             || u64::from(now.gpu_percent) > BUSY_PERCENT
     }
 }

@@ -37,11 +37,11 @@ pub(crate) struct InstanceRegistry {
 pub(crate) struct InstanceHandle {
     /// As last committed.
     pub record: watch::Sender<Arc<InstanceRecord>>,
-    seen: Mutex<ObservedState>,
+    observed: Mutex<ObservedState>,
     pub wake: Notify,
 }
 
-/// Of its live run.
+/// What the controller has observed of the instance's live run.
 #[derive(Default)]
 struct ObservedState {
     run: Option<RunId>,
@@ -55,24 +55,25 @@ impl InstanceHandle {
         self.record.borrow().clone()
     }
 
-    fn seen(&self) -> MutexGuard<'_, ObservedState> {
-        lock(&self.seen)
+    fn observed(&self) -> MutexGuard<'_, ObservedState> {
+        lock(&self.observed)
     }
 
     pub(crate) fn view(&self) -> Instance {
-        let (record, seen) = (self.now(), self.seen());
+        let record = self.now();
+        let observed = self.observed();
         let state = match (record.wanted_run.as_str(), record.live_run.as_str()) {
             ("", "") if record.has_failed => InstanceState::Failed,
             ("", "") => InstanceState::Stopped,
             ("", _) => InstanceState::Stopping,
-            (wanted, live) if wanted == live && seen.is_ready => InstanceState::Running,
+            (wanted, live) if wanted == live && observed.is_ready => InstanceState::Running,
             _ => InstanceState::Starting,
         };
         let reason = match state {
             InstanceState::Running if record.stops_after_jobs => {
                 "It stops once its jobs have ended, by its schedule."
             }
-            InstanceState::Running | InstanceState::Starting => &seen.reason,
+            InstanceState::Running | InstanceState::Starting => &observed.reason,
             _ => &record.note,
         };
         Instance {
@@ -88,7 +89,9 @@ impl InstanceRecord {
         if self.wanted_run.is_empty() {
             self.wanted_run = format!("{}_{}", self.name(), name_suffix());
         }
-        (self.has_failed, self.stops_after_jobs, self.note) = (false, false, String::new());
+        self.has_failed = false;
+        self.stops_after_jobs = false;
+        self.note.clear();
     }
 
     pub(crate) fn note_sign_in(&mut self, principal: &Principal) {
@@ -99,8 +102,10 @@ impl InstanceRecord {
     }
 
     pub(crate) fn switch_off(&mut self, note: String) {
-        if !std::mem::take(&mut self.wanted_run).is_empty() {
-            (self.stops_after_jobs, self.note) = (false, note);
+        if !self.wanted_run.is_empty() {
+            self.wanted_run.clear();
+            self.stops_after_jobs = false;
+            self.note = note;
         }
     }
 }
@@ -115,28 +120,26 @@ impl InstanceRegistry {
     }
 
     pub fn any_is_scheduled(&self) -> bool {
-        lock(&self.all).values().any(|kept| {
-            kept.now()
+        lock(&self.all).values().any(|handle| {
+            handle
+                .now()
                 .instance
                 .schedules
                 .iter()
-                .any(|it| !it.stops && !it.disabled)
+                .any(|schedule| !schedule.stops && !schedule.disabled)
         })
     }
 
     pub(crate) fn note_use(&self, name: &str) {
-        self.find(name)
-            .into_iter()
-            .for_each(|kept| kept.seen().used_at = Some(Instant::now()));
+        if let Some(handle) = self.find(name) {
+            handle.observed().used_at = Some(Instant::now());
+        }
     }
 
     pub(crate) fn page_port(&self, name: &str) -> Option<u16> {
-        self.find(name)?
-            .now()
-            .page_port
-            .try_into()
-            .ok()
-            .filter(|port| *port > 0)
+        let record = self.find(name)?.now();
+        let port = u16::try_from(record.page_port).ok()?;
+        (port > 0).then_some(port)
     }
 }
 
@@ -184,14 +187,14 @@ fn not_running(name: &str) -> Status {
 impl Leader {
     pub(crate) fn keep_instance(&self, record: InstanceRecord) -> Arc<InstanceHandle> {
         let name = record.name().to_owned();
-        let kept = Arc::new(InstanceHandle {
+        let handle = Arc::new(InstanceHandle {
             record: watch::Sender::new(record.into()),
-            seen: <_>::default(),
+            observed: Mutex::default(),
             wake: Notify::new(),
         });
-        lock(&self.instances.all).insert(name, kept.clone());
-        self.spawn_unless_inert(controller::keep(self.clone(), kept.clone()));
-        kept
+        lock(&self.instances.all).insert(name, handle.clone());
+        self.spawn_unless_inert(controller::run(self.clone(), handle.clone()));
+        handle
     }
 
     /// A rented machine that is forgotten costs as much as one that works.
@@ -199,7 +202,7 @@ impl Leader {
         let is_rented = instance
             .compute
             .as_ref()
-            .is_some_and(|it| provider::rents_machines(&self.config, &it.provider));
+            .is_some_and(|compute| provider::rents_machines(&self.config, &compute.provider));
         if is_rented && instance.idle_seconds == 0 {
             instance.idle_seconds = self.config.instance_idle_seconds;
         }
@@ -209,26 +212,26 @@ impl Leader {
         self.instances.find(name).ok_or_else(|| unknown(name))
     }
 
-    fn is_kept(&self, kept: &Arc<InstanceHandle>) -> bool {
+    fn is_registered(&self, handle: &Arc<InstanceHandle>) -> bool {
         self.instances
-            .find(kept.now().name())
-            .is_some_and(|found| Arc::ptr_eq(&found, kept))
+            .find(handle.now().name())
+            .is_some_and(|found| Arc::ptr_eq(&found, handle))
     }
 
     pub(crate) async fn change_instance(
         &self,
-        kept: &Arc<InstanceHandle>,
+        handle: &Arc<InstanceHandle>,
         change: impl FnOnce(&mut InstanceRecord),
     ) -> Result<(), Status> {
-        let _turn = self.instances.lock.lock().await;
-        let mut record = InstanceRecord::clone(&kept.now());
-        if !self.is_kept(kept) {
+        let _guard = self.instances.lock.lock().await;
+        let mut record = InstanceRecord::clone(&handle.now());
+        if !self.is_registered(handle) {
             return Err(unknown(record.name()));
         }
         change(&mut record);
         self.store.put_instance(&record).await.or_unavailable()?;
-        kept.record.send_replace(record.into());
-        kept.wake.notify_one();
+        handle.record.send_replace(record.into());
+        handle.wake.notify_one();
         self.anything_changed.wake(&());
         Ok(())
     }
@@ -247,18 +250,14 @@ impl Leader {
     ) -> Result<String, Status> {
         let record = self.instance(name)?.now();
         let workspace = &record.instance.workspace;
-        require_owner(
-            principal,
-            workspace,
-            record.user(),
-            &format!("the instance {name}"),
-        )
-        .map(|()| workspace.clone())
+        let described = format!("the instance {name}");
+        require_owner(principal, workspace, record.user(), &described)?;
+        Ok(workspace.clone())
     }
 
     pub(crate) fn live_run_of_instance(&self, name: &str) -> Result<RunId, Status> {
         self.instance(name)?
-            .seen()
+            .observed()
             .run
             .ok_or_else(|| not_running(name))
     }
@@ -288,10 +287,9 @@ impl Leader {
             .as_ref()
             .is_some_and(|keeper| keeper.instance == *name)
         {
-            return Ok(Request::hosting(
-                provider::node_capacity(self, &compute.provider, self.capacity_of(&compute.size)?)
-                    .gpus,
-            ));
+            let size = self.capacity_of(&compute.size)?;
+            let capacity = provider::node_capacity(self, &compute.provider, size);
+            return Ok(Request::hosting(capacity.gpus));
         }
         if job.keeper.is_some() {
             let hint = "name a cluster, or leave `compute` out";

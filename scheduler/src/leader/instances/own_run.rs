@@ -28,46 +28,75 @@ fn token_description(instance: &str) -> String {
     format!("the instance {instance}, until it stops")
 }
 
-/// Its builds have its job too.
+/// The instance whose own run this is. The builds for that run have the same job, and do not count.
 fn instance_of(run: &StoredRun) -> Option<&str> {
-    let keeper = run
-        .job
-        .keeper()
-        .filter(|_| matches!(run.state.kind, RunKind::Command(_)))?;
-    Some(keeper.instance.as_str()).filter(|name| !name.is_empty())
+    let instance = run.job.keeper()?.instance.as_str();
+    let is_command = matches!(run.state.kind, RunKind::Command(_));
+    (is_command && !instance.is_empty()).then_some(instance)
+}
+
+/// Gives the command the instance's setup scripts as inputs.
+fn add_setup_scripts(command: &mut CommandJob, instance: &Instance) {
+    let mut scripts = Vec::new();
+    for (name, script) in [
+        ("creation_script", &instance.creation_script),
+        ("startup_script", &instance.startup_script),
+    ] {
+        let Some(script) = script else { continue };
+        scripts.push(json!({
+            "name": name,
+            "command": script.command,
+            "timeout_seconds": script.timeout_seconds,
+        }));
+        if let Some(file) = &script.file {
+            let input = DataInput {
+                r#type: DataType::UriFile.into(),
+                content: Some(file.clone()),
+                ..DataInput::default()
+            };
+            command.inputs.insert(name.into(), input.into());
+        }
+    }
+    command
+        .inputs
+        .insert("scripts".into(), Input::literal(json!(scripts).to_string()));
 }
 
 impl Leader {
     pub(crate) async fn validate_own_run(&self, record: &InstanceRecord) -> Result<(), Status> {
-        let (request, _held) = self.own_run_request(record).await?;
+        let (request, _pins) = self.own_run_request(record).await?;
         self.validate(record.user().into(), request, Origin::Scheduler)
             .await
     }
 
     pub(super) async fn submit_own_run(&self, record: &InstanceRecord) -> Result<RunId, Status> {
-        let (mut request, _held) = self.own_run_request(record).await?;
+        let (mut request, _pins) = self.own_run_request(record).await?;
         request
             .job
             .get_or_insert_default()
             .name
             .clone_from(&record.live_run);
-        Ok(self
+        let submitted = self
             .submit(record.user().into(), request, Origin::Scheduler, None)
-            .await?
-            .id)
+            .await?;
+        Ok(submitted.id)
     }
 
-    /// Beside it is what keeps its blobs from being collected.
+    /// Also returns the pins that keep the request's blobs from being collected.
     async fn own_run_request(
         &self,
         record: &InstanceRecord,
     ) -> Result<(SubmitRunRequest, (Vec<Pin>, Resolved)), Status> {
-        let (instance, mut pins) = (&record.instance, Vec::new());
-        let usual =
-            || runyard_spec::notebook_environment().map_err(|error| invalid(error.to_string()));
+        let instance = &record.instance;
+        let environment = match &instance.environment {
+            Some(environment) => environment.clone(),
+            None => {
+                runyard_spec::notebook_environment().map_err(|error| invalid(error.to_string()))?
+            }
+        };
         let mut command = CommandJob {
             command: program("instance.py") + " \"${{inputs.scripts}}\"",
-            environment: Some(instance.environment.clone().map_or_else(usual, Ok)?),
+            environment: Some(environment),
             environment_variables: [("RUNYARD_WORKSPACE".into(), instance.workspace.clone())]
                 .into(),
             services: [(JUPYTER.into(), Service::default())].into(),
@@ -78,53 +107,28 @@ impl Leader {
             resume: Some(false),
             ..CommandJob::default()
         };
-        let mut scripts = Vec::new();
-        for (name, script) in [
-            ("creation_script", &instance.creation_script),
-            ("startup_script", &instance.startup_script),
-        ] {
-            let Some(SetupScript {
-                file,
-                command: text,
-                timeout_seconds,
-            }) = script.clone()
-            else {
-                continue;
-            };
-            scripts
-                .push(json!({"name": name, "command": text, "timeout_seconds": timeout_seconds}));
-            let input = |file| DataInput {
-                r#type: DataType::UriFile.into(),
-                content: Some(file),
-                ..<_>::default()
-            };
-            command
-                .inputs
-                .extend(file.map(|file| (name.into(), input(file).into())));
-        }
-        command
-            .inputs
-            .insert("scripts".into(), Input::literal(json!(scripts).to_string()));
-        command.inputs.insert(
-            PROGRAMS.into(),
-            self.programs(&instance.workspace, &mut pins).await?.into(),
-        );
+        add_setup_scripts(&mut command, instance);
+        let mut pins = Vec::new();
+        let programs = self.programs(&instance.workspace, &mut pins).await?;
+        command.inputs.insert(PROGRAMS.into(), programs.into());
+
         let resolved = self
             .resolve(&instance.workspace, &mut command, Origin::Client)
             .await?;
         self.require_trusted_authors(
-            (&instance.workspace, record.user()),
+            &instance.workspace,
+            record.user(),
             &command,
             &resolved.unpinned,
         )
         .await?;
-        if let Some(conda) = command
-            .environment
-            .as_mut()
-            .and_then(|it| it.spec.as_mut()?.conda.as_mut())
+        if let Some(environment) = &mut command.environment
+            && let Some(spec) = &mut environment.spec
+            && let Some(conda) = &mut spec.conda
         {
             conda.add_unless_named("jupyterlab");
         }
+
         let job = JobSpec {
             display_name: record.name().into(),
             compute: record.name().into(),
@@ -134,7 +138,7 @@ impl Leader {
         let request = SubmitRunRequest {
             workspace: instance.workspace.clone(),
             job: Some(job),
-            ..<_>::default()
+            ..SubmitRunRequest::default()
         };
         Ok((request, (pins, resolved)))
     }
@@ -144,7 +148,8 @@ impl Leader {
         &self,
         run: &StoredRun,
     ) -> Result<BTreeMap<String, String>, Status> {
-        let (mut secrets, instance) = (BTreeMap::new(), instance_of(run));
+        let mut secrets = BTreeMap::new();
+        let instance = instance_of(run);
         let mut services = run
             .job
             .command()
@@ -158,10 +163,11 @@ impl Leader {
             self.revoke_tokens_of(name, &run.owner).await?;
             let mut user = principal_named(self, &run.owner);
             let record = self.instance(name)?.now();
-            (user.expires_at, user.token) = (record.signed_in_until, record.signed_in_with.clone());
+            user.expires_at = record.signed_in_until;
+            user.token = record.signed_in_with.clone();
             let request = CreateTokenRequest {
                 description: token_description(name),
-                ..<_>::default()
+                ..CreateTokenRequest::default()
             };
             let token = self.issue_token(&user, request).await?;
             secrets.insert(INSTANCE_TOKEN.into(), token.secret);
@@ -170,18 +176,17 @@ impl Leader {
     }
 
     pub(super) async fn revoke_tokens_of(&self, instance: &str, user: &str) -> Result<(), Status> {
-        let (directory, description) = (self.people.now(), token_description(instance));
-        for token in directory
-            .tokens
-            .values()
-            .filter(|it| it.user == user && it.description == description)
-        {
-            self.revoke_with_descendants(&token.id).await?;
+        let directory = self.people.now();
+        let description = token_description(instance);
+        for token in directory.tokens.values() {
+            if token.user == user && token.description == description {
+                self.revoke_with_descendants(&token.id).await?;
+            }
         }
         Ok(())
     }
 
-    /// On the scheduler's own machine, with a folder for each user that it has had.
+    /// The folder on the scheduler's own machine that holds a home for each user that the instance has had.
     pub(crate) fn lasting_homes(&self, instance: &str) -> PathBuf {
         self.home.join("instances").join(instance)
     }
@@ -206,22 +211,21 @@ impl Leader {
     }
 
     pub(crate) async fn keep_home(&self, run: StoredRun, manifest: String) -> Result<(), Status> {
-        let kept = self.instance(
-            instance_of(&run)
-                .ok_or_else(|| Status::failed_precondition("it is no instance's run"))?,
-        )?;
+        let name = instance_of(&run)
+            .ok_or_else(|| Status::failed_precondition("it is no instance's run"))?;
+        let handle = self.instance(name)?;
         let _pins = self
             .check_folder(&Content::uploaded(manifest.clone()))
             .await?;
-        let replaced = kept.now().saved_homes.get(&run.owner).cloned();
-        self.change_instance(&kept, |record| {
-            drop(record.saved_homes.insert(run.owner, manifest))
+        let replaced = handle.now().saved_homes.get(&run.owner).cloned();
+        self.change_instance(&handle, |record| {
+            record.saved_homes.insert(run.owner, manifest);
         })
         .await?;
-        match replaced {
-            Some(replaced) => self.free_saved_home(replaced).await,
-            None => Ok(()),
+        if let Some(replaced) = replaced {
+            self.free_saved_home(replaced).await?;
         }
+        Ok(())
     }
 
     /// Files that the later save has too are still referred to, and stay.

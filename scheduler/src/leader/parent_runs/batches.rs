@@ -16,15 +16,17 @@ use crate::{
     store::{AttemptMetadata, StoredRun, Tree},
 };
 
-/// Workers reach it as they reach MLflow, so their calls wait out an outage, and come after the files that they have put.
+/// Workers reach this route as they reach MLflow, so their calls wait out an outage, and come after the files that they have put.
 pub(crate) const LEASE_ROUTE: &str = "/api/2.0/mlflow/runyard/next-mini-batch";
 
-/// Among a worker's artifacts. It holds `NUMBER.TRY` for each mini-batch, and `end.SLOT` for what came after the last.
+/// A folder among a worker's artifacts. It holds `NUMBER.TRY` for each mini-batch, and `end.SLOT` for what came after the last.
 const RESULTS: &str = "mini_batches";
 const MAX_ERROR_LENGTH: usize = 500;
+const NOT_A_WORKER: &str =
+    "this run is no worker of a live parallel step; rerun the step as a whole";
 
 pub(super) struct LeaseState {
-    ledger: LeaseTable,
+    table: LeaseTable,
     /// Every worker must split the input alike.
     digest: String,
     max_retries: u32,
@@ -39,7 +41,7 @@ struct LeaseRequest {
 }
 
 impl Leader {
-    async fn open_book(&self, parent: RunId) -> Result<Option<LeaseState>, Status> {
+    async fn load_lease_state(&self, parent: RunId) -> Result<Option<LeaseState>, Status> {
         let run = self.store.run(parent).await.or_unavailable()?;
         let Some(Type::Parallel(parallel)) = &run.job.r#type else {
             return Ok(None);
@@ -52,12 +54,10 @@ impl Leader {
         let (total, digest) = split
             .and_then(|split| serde_json::from_slice(&split).ok())
             .unwrap_or_default();
-        let ledger = LeaseTable::restore(
-            total,
-            self.store.mini_batches(parent).await.or_unavailable()?,
-        );
+        let batches = self.store.mini_batches(parent).await.or_unavailable()?;
+        let table = LeaseTable::restore(total, batches);
         Ok(Some(LeaseState {
-            ledger,
+            table,
             digest,
             max_retries: parallel.max_retries,
         }))
@@ -65,16 +65,16 @@ impl Leader {
 
     pub(super) async fn tally(
         &self,
-        family: &ParentHandle,
+        handle: &ParentHandle,
         parent: RunId,
     ) -> Result<Tally, Status> {
-        let mut book = family.ledger.lock().await;
-        if book.is_none() {
-            *book = self.open_book(parent).await?;
+        let mut state = handle.leases.lock().await;
+        if state.is_none() {
+            *state = self.load_lease_state(parent).await?;
         }
-        Ok(book
+        Ok(state
             .as_ref()
-            .map(|book| book.ledger.tally.clone())
+            .map(|state| state.table.tally.clone())
             .unwrap_or_default())
     }
 
@@ -101,34 +101,34 @@ impl Leader {
         id: AttemptId,
         body: &[u8],
     ) -> Result<Result<Value, String>, Status> {
-        const STRANGER: &str =
-            "this run is no worker of a live parallel step; rerun the step as a whole";
+        let request: LeaseRequest = match serde_json::from_slice(body) {
+            Ok(request) => request,
+            Err(error) => return Ok(Err(format!("the request is not valid: {error}"))),
+        };
+        let Some(parent) = worker.state.child_of.as_ref().map(|of| of.parent) else {
+            return Ok(Err(NOT_A_WORKER.into()));
+        };
+        let Some(handle) = self.parents.of(parent) else {
+            return Ok(Err(NOT_A_WORKER.into()));
+        };
+
+        // The state is put back only once the store agrees with it, so a call that fails or is dropped leaves no trace.
+        let mut cached = handle.leases.lock().await;
+        let state = match cached.take() {
+            Some(state) => Some(state),
+            None => self.load_lease_state(parent).await?,
+        };
+        let Some(mut state) = state else {
+            return Ok(Err(NOT_A_WORKER.into()));
+        };
+
         let LeaseRequest {
             slot,
             total,
             digest,
             finished,
-        } = match serde_json::from_slice(body) {
-            Ok(request) => request,
-            Err(error) => return Ok(Err(format!("the request is not valid: {error}"))),
-        };
-        let parent = worker.state.child_of.as_ref().map(|of| of.parent);
-        let Some((parent, family)) =
-            parent.and_then(|parent| Some((parent, self.parents.of(parent)?)))
-        else {
-            return Ok(Err(STRANGER.into()));
-        };
-        // It is put back only once the store has the same, so a call that fails or is dropped leaves no trace.
-        let mut kept = family.ledger.lock().await;
-        let book = if kept.is_some() {
-            kept.take()
-        } else {
-            self.open_book(parent).await?
-        };
-        let Some(mut book) = book else {
-            return Ok(Err(STRANGER.into()));
-        };
-        if book.ledger.tally.total == 0 && total > 0 {
+        } = request;
+        if state.table.tally.total == 0 && total > 0 {
             let split = vec![(
                 AttemptMetadata::Split,
                 String::new(),
@@ -138,63 +138,68 @@ impl Leader {
                 .put_notes(AttemptId::new(parent.0, 1), split)
                 .await
                 .or_unavailable()?;
-            (book.ledger.tally.total, book.digest) = (total.into(), digest.clone());
+            state.table.tally.total = total.into();
+            state.digest = digest.clone();
         }
-        if (book.ledger.tally.total, &book.digest) != (total.into(), &digest) {
+        if (state.table.tally.total, &state.digest) != (total.into(), &digest) {
             return Ok(Err(
                 "this worker sees other data than the first did; the input must not change while the step runs".into(),
             ));
         }
+
         let holder = Holder {
             run: id.run,
             attempt: id.number,
             slot,
         };
-        let finished = finished.map(|it| Finished {
-            error: text::shorten(&it.error, MAX_ERROR_LENGTH).into(),
-            ..it
+        let mut changed = Vec::new();
+        if let Some(mut finished) = finished {
+            finished.error = text::shorten(&finished.error, MAX_ERROR_LENGTH).into();
+            if let Some(batch) = state.table.finish(holder, finished, state.max_retries) {
+                changed.push(batch);
+            }
+        }
+        let live = self.live_holders(&state.table).await?;
+        let leased = state.table.lease(holder, |holder| {
+            live.contains(&(holder.run, holder.attempt))
         });
-        let settled =
-            finished.and_then(|finished| book.ledger.finish(holder, finished, book.max_retries));
-        let mut live: BTreeSet<_> = book
-            .ledger
+        if let Some(batch) = &leased {
+            changed.push(batch.clone());
+        }
+
+        self.store
+            .put_mini_batches(parent, &changed)
+            .await
+            .or_unavailable()?;
+        *cached = Some(state);
+        handle.wake.notify_one();
+        let answer = match leased {
+            Some(batch) => json!({"number": batch.number, "try": batch.tries}),
+            None => json!({}),
+        };
+        Ok(Ok(answer))
+    }
+
+    /// The run and attempt number of each lease holder whose attempt is still live.
+    async fn live_holders(&self, table: &LeaseTable) -> Result<BTreeSet<(u64, u32)>, Status> {
+        let mut holders: BTreeSet<_> = table
             .holders()
             .map(|holder| (holder.run, holder.attempt))
             .collect();
         let keep_live = move |planner: &runyard_planner::Planner| {
-            let attempt_of = |run| {
-                planner
-                    .run(RunId(run))
-                    .and_then(|run| run.live_attempt().map(|_| run.attempts.len() as u32))
-            };
-            live.retain(|(run, attempt)| attempt_of(*run) == Some(*attempt));
-            live
+            holders.retain(|(run, attempt)| {
+                planner.run(RunId(*run)).is_some_and(|run| {
+                    run.live_attempt().is_some() && run.attempts.len() as u32 == *attempt
+                })
+            });
+            holders
         };
-        let live = self.planner.read(keep_live).await?;
-        let leased = book.ledger.lease(holder, |holder| {
-            live.contains(&(holder.run, holder.attempt))
-        });
-        self.store
-            .put_mini_batches(
-                parent,
-                &settled
-                    .into_iter()
-                    .chain(leased.clone())
-                    .collect::<Vec<_>>(),
-            )
-            .await
-            .or_unavailable()?;
-        *kept = Some(book);
-        family.wake.notify_one();
-        Ok(Ok(leased.map_or(
-            json!({}),
-            |batch| json!({"number": batch.number, "try": batch.tries}),
-        )))
+        self.planner.read(keep_live).await
     }
 }
 
 impl Controller {
-    /// Of each mini-batch, the files of the try that settled it, in a folder that has its number.
+    /// For each mini-batch, the files of the try that settled it, in a folder named by the mini-batch's number.
     pub(super) async fn batch_results(&self) -> Result<Vec<File>, Status> {
         let batches = self
             .leader
@@ -204,19 +209,21 @@ impl Controller {
             .or_unavailable()?;
         let settled = batches.iter().filter(|batch| batch.state == State::Settled);
         let counted: HashMap<_, _> = settled
-            .map(|it| (format!("{}.{}", it.number, it.tries), it))
+            .map(|batch| (format!("{}.{}", batch.number, batch.tries), batch))
             .collect();
+
         let mut results = Vec::new();
-        for (worker, member) in self.children.iter().zip(&self.members) {
-            let attempts = member.run.state.attempts.len() as u32;
-            for id in (1..=attempts).map(|number| AttemptId::new(member.run.state.id.0, number)) {
-                for file in self
+        for (worker, child_run) in self.children.iter().zip(&self.child_runs) {
+            let attempts = child_run.run.state.attempts.len() as u32;
+            for id in (1..=attempts).map(|number| AttemptId::new(child_run.run.state.id.0, number))
+            {
+                let files = self
                     .leader
                     .store
                     .files_at(Tree::Run { id, output: "" }, RESULTS)
                     .await
-                    .or_unavailable()?
-                {
+                    .or_unavailable()?;
+                for file in files {
                     let Some((folder, rest)) =
                         blob::below(RESULTS, &file.path).and_then(|path| path.split_once('/'))
                     else {

@@ -1,4 +1,4 @@
-//! Finding out how a step's surroundings stand now: its secrets, its compute, its image and its outside data.
+//! Observing the current state of what a step depends on outside its job: its secrets, its compute, its image and its outside data.
 //!
 //! Every attempt of a step records these as observations. Only a node can see the last two, so before such a step is
 //! reused a hidden run looks at them. That run takes no share of its node, and is deleted once it has been read.
@@ -25,14 +25,14 @@ use crate::{
 };
 
 /// The observations, or why they cannot be had.
-pub(super) type Found = Result<Observations, String>;
+pub(super) type CheckResult = Result<Observations, String>;
 
 /// A controller's checks, each by its key.
 #[derive(Default)]
 pub(super) struct Checks {
-    results: BTreeMap<String, Found>,
+    results: BTreeMap<String, CheckResult>,
     pub live: BTreeSet<RunId>,
-    /// By step, the key of the check that it has asked for.
+    /// For each step, the key of the check that the step has asked for.
     awaited: BTreeMap<String, String>,
 }
 
@@ -53,7 +53,7 @@ impl Leader {
         secrets: &BTreeMap<String, String>,
     ) -> Result<Observations, Status> {
         let mut observations = reuse::observe_compute(compute, setting);
-        // Only a pod could list these, so they are a blind spot.
+        // Only a pod could list a volume's files, so they are a blind spot.
         for volume in compute
             .kubernetes
             .iter()
@@ -99,16 +99,17 @@ impl Leader {
 }
 
 impl Controller {
-    /// `None` while a node is looking. `job` is the step's, resolved.
+    /// `None` while a check is running on a node. `job` is the step's, resolved.
     pub(super) async fn observe_now(
         &mut self,
         step: &str,
         job: &JobSpec,
-    ) -> Result<Option<Found>, Status> {
+    ) -> Result<Option<CheckResult>, Status> {
         if let Some(key) = self.checks.awaited.get(step) {
             return Ok(self.checks.results.get(key).cloned());
         }
-        let (leader, parent) = (&self.leader, &self.parent);
+        let leader = &self.leader;
+        let parent = &self.parent;
         let command = job.template().cloned().unwrap_or_default();
         let compute = leader
             .compute_for(&parent.owner, &job.compute, &command)
@@ -120,41 +121,41 @@ impl Controller {
             .environment
             .as_ref()
             .is_some_and(|environment| environment.spec.is_some());
+
         // A pool's jobs also get what the compute of their machine gives.
         if !has_outside_data && !has_image && !provider::is_pool(&leader.config, &compute.provider)
         {
             let names = runyard_spec::command::secrets_of(&command);
+            let owner = principal_named(leader, &parent.owner);
             let secrets = leader
-                .secret_values(
-                    &parent.workspace,
-                    &principal_named(leader, &parent.owner),
-                    names,
-                )
+                .secret_values(&parent.workspace, &owner, names)
                 .await?;
             let setting = leader.setting_on(&parent.owner, [compute.clone()])?;
-            return Ok(Some(Ok(leader.observe(&compute, &setting, &secrets)?)));
+            let observations = leader.observe(&compute, &setting, &secrets)?;
+            return Ok(Some(Ok(observations)));
         }
+
         let job = JobSpec {
             compute: compute.name,
             r#type: Some(Type::Command(check)),
             ..JobSpec::default()
         };
-        // Steps share a check, until one that has really run may have changed what it looks at.
+        // Steps share a check, until a step that has really run may have changed what the check observes.
         let have_run = self
-            .members
+            .child_runs
             .iter()
-            .filter(|it| it.run.state.end.is_some() && !it.run.state.is_reused())
+            .filter(|child| child.run.state.end.is_some() && !child.run.state.is_reused())
             .count();
         let key = format!("check-{:.12}-{have_run}", blob::hash(&job.encode_to_vec()));
         if !self.checks.results.contains_key(&key) {
             match self.submit_check(&key, job).await {
                 Ok(id) => self.read_child(id).await?,
                 Err(status) if is_retryable(&status) => return Err(status),
-                Err(status) => drop(
+                Err(status) => {
                     self.checks
                         .results
-                        .insert(key.clone(), Err(with_hint(&status))),
-                ),
+                        .insert(key.clone(), Err(with_hint(&status)));
+                }
             }
         }
         self.checks.awaited.insert(step.into(), key.clone());
@@ -166,12 +167,14 @@ impl Controller {
         job.name = format!("{:.200}_{key}", parent.state.name.as_str());
         job.experiment_name.clone_from(&parent.job.experiment_name);
         job.properties.insert(OBSERVES.into(), String::new());
+        let idempotency_key = format!("{}\t\t{key}", parent.state.id.0);
         let mut run = new_run(
             parent.workspace.clone(),
             parent.owner.clone(),
             job,
-            format!("{}\t\t{key}", parent.state.id.0),
+            idempotency_key,
         );
+
         let Some(command) = run.job.command_mut() else {
             return Err(Status::internal("a check is a command"));
         };
@@ -211,7 +214,7 @@ impl Controller {
     }
 }
 
-/// A job with all of the command that an attempt observes, and nothing else.
+/// A job with the parts of the command that an attempt observes, and nothing else.
 fn check_of(command: &CommandJob) -> CommandJob {
     let is_outside = |input: &Input| {
         input

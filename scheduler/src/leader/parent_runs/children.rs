@@ -1,7 +1,7 @@
 //! Making a child.
 
 use runyard_control::{
-    automl, parallel,
+    Child, automl, parallel,
     sampling::{self, Observation, Outcome},
 };
 use runyard_mlflow::{PARENT_TAG, ROOT_TAG};
@@ -9,7 +9,11 @@ use runyard_planner::{ChildOf, Input};
 use runyard_proto::{job_spec::Type, *};
 use tonic::{Code, Status};
 
-use super::{OBSERVES, POINT, controller::Controller, steps::Reuse};
+use super::{
+    OBSERVES, POINT,
+    controller::{ChildRun, Controller},
+    steps::Reuse,
+};
 use crate::{
     blobs::Pin,
     error::{OrUnavailable, invalid, is_retryable},
@@ -20,21 +24,23 @@ use crate::{
     store::{NewRun, Tree},
 };
 
-/// It leaves room for a suffix within a run's 255.
+/// Leaves room for a suffix within a run's 255.
 const MAX_NAME_LENGTH: usize = 240;
 
 impl Controller {
-    /// One that is refused is kept as a failed run, which says why. Returns false if it waits for a check.
+    /// A child that is refused is stored as a failed run, which says why. Returns false if the child waits for a check.
     pub(super) async fn start(&mut self, key: &str) -> Result<bool, Status> {
         if self.checks.is_pending_for(key) {
             return Ok(false);
         }
         let name = self.free_name(key).await?;
-        let (mut run, mut pins) = (self.new_child(key, &name, JobSpec::default()), Vec::new());
+        let mut run = self.new_child(key, &name, JobSpec::default());
+        let mut pins = Vec::new();
         let child_of = Some(ChildOf {
             parent: self.parent.state.id,
             key: key.into(),
         });
+
         let submit = async {
             let job = self.job_of(key, &mut pins).await?;
             run = self.new_child(key, &name, job);
@@ -54,11 +60,15 @@ impl Controller {
             }
             submitted => submitted,
         };
+
         match submitted {
-            // It is being cancelled, as the next round will see.
+            // The parent is being cancelled, as the next round will see.
             Err(status) if status.code() == Code::Aborted => Ok(true),
             Err(status) => Err(status),
-            Ok(Some(id)) => self.read_child(id).await.map(|()| true),
+            Ok(Some(id)) => {
+                self.read_child(id).await?;
+                Ok(true)
+            }
             Ok(None) => Ok(false),
         }
     }
@@ -92,38 +102,40 @@ impl Controller {
 
     async fn free_name(&self, key: &str) -> Result<String, Status> {
         let name = format!("{}_{key}", self.parent.state.name);
-        let is_free = name.len() <= MAX_NAME_LENGTH
-            && self
+        if name.len() <= MAX_NAME_LENGTH {
+            let taken = self
                 .leader
                 .store
                 .find_run(&self.parent.workspace, &name)
                 .await
-                .or_unavailable()?
-                .is_none();
-        Ok(if is_free {
-            name
-        } else {
-            format!("{name:.MAX_NAME_LENGTH$}_{:08x}", rand::random::<u32>())
-        })
+                .or_unavailable()?;
+            if taken.is_none() {
+                return Ok(name);
+            }
+        }
+        Ok(format!(
+            "{name:.MAX_NAME_LENGTH$}_{:08x}",
+            rand::random::<u32>()
+        ))
     }
 
     fn new_child(&self, key: &str, name: &str, mut job: JobSpec) -> NewRun {
-        let (parent, parent_name) = (&self.parent, self.parent.state.name.to_string());
-        (job.name, job.experiment_name) = (name.into(), parent.job.experiment_name.clone());
-        let is_inherited = |key: &str| key == OBSERVES || !key.starts_with(OWN_PREFIX);
-        let inherited = parent
-            .job
-            .properties
-            .clone()
-            .into_iter()
-            .filter(|(key, _)| is_inherited(key));
-        job.properties = [(ROOT_TAG.into(), parent_name.clone())]
-            .into_iter()
-            .chain(inherited)
-            .chain(job.properties)
-            .collect();
+        let parent = &self.parent;
+        let parent_name = parent.state.name.to_string();
+        job.name = name.into();
+        job.experiment_name = parent.job.experiment_name.clone();
+
+        let own_properties = std::mem::take(&mut job.properties);
+        job.properties.insert(ROOT_TAG.into(), parent_name.clone());
+        for (key, value) in &parent.job.properties {
+            if key == OBSERVES || !key.starts_with(OWN_PREFIX) {
+                job.properties.insert(key.clone(), value.clone());
+            }
+        }
+        job.properties.extend(own_properties);
         job.properties
             .insert(PARENT_TAG.into(), parent_name.clone());
+
         // No client's key can hold a tab.
         let key = format!("{}\t{key}", parent.state.id.0);
         NewRun {
@@ -137,7 +149,7 @@ impl Controller {
             compute: self.parent.job.compute.clone(),
             ..JobSpec::default()
         };
-        let workspace = self.parent.workspace.clone();
+
         let mut command = match self.parent.job.r#type.clone() {
             Some(Type::Pipeline(_)) => return self.step_job(key, pins).await,
             Some(Type::Sweep(sweep)) => {
@@ -148,53 +160,15 @@ impl Controller {
                 );
                 command
             }
-            Some(Type::Parallel(it)) => {
-                let results = match key {
-                    parallel::COLLECT => Some(
-                        self.leader
-                            .folder(&workspace, self.batch_results().await?, pins)
-                            .await?,
-                    ),
-                    _ => None,
-                };
-                parallel::child(
-                    &it,
-                    self.leader.programs(&workspace, pins).await?,
-                    results,
-                    self.has_gpus().await,
-                )
-            }
-            Some(Type::Automl(it)) => {
-                let mut handed = automl::ChildInputs {
-                    programs: self
-                        .leader
-                        .programs(&workspace, pins)
-                        .await?
-                        .content
-                        .unwrap_or_default(),
-                    ..<_>::default()
-                };
-                if let Some(prepare) = self.member(automl::PREPARE) {
-                    handed.prepared = self
-                        .leader
-                        .output_as_input(&prepare.run, "prepared", pins)
-                        .await?;
-                    let files = self
-                        .outputs_of_trials(if key == automl::FINISH {
-                            "result"
-                        } else {
-                            "summary"
-                        })
-                        .await?;
-                    handed.trials = self.leader.folder(&workspace, files, pins).await?;
-                }
-                automl::child(&it, key, self.situation(), handed)
-            }
+            Some(Type::Parallel(parallel)) => self.parallel_child(&parallel, key, pins).await?,
+            Some(Type::Automl(automl)) => self.automl_child(&automl, key, pins).await?,
             Some(Type::Command(_)) | None => return Err(invalid("a command makes no children")),
         };
+
         for output in command.outputs.values_mut() {
-            // The parent registers the one that counts.
-            (output.asset, output.pipeline_output) = (None, String::new());
+            // The parent registers the output that counts.
+            output.asset = None;
+            output.pipeline_output = String::new();
             if command.search_space.is_empty() {
                 output.path =
                     runyard_spec::uri::with_run_name(&output.path, self.parent.state.name.as_str());
@@ -206,74 +180,121 @@ impl Controller {
         })
     }
 
-    async fn trial(&self, sweep: SweepJob, key: &str) -> Result<(Vec<f64>, CommandJob), Status> {
-        let tried = self
-            .children
+    async fn parallel_child(
+        &self,
+        job: &ParallelJob,
+        key: &str,
+        pins: &mut Vec<Pin>,
+    ) -> Result<CommandJob, Status> {
+        let workspace = &self.parent.workspace;
+        let results = if key == parallel::COLLECT {
+            let files = self.batch_results().await?;
+            Some(self.leader.folder(workspace, files, pins).await?)
+        } else {
+            None
+        };
+        let programs = self.leader.programs(workspace, pins).await?;
+        Ok(parallel::child(
+            job,
+            programs,
+            results,
+            self.has_gpus().await,
+        ))
+    }
+
+    async fn automl_child(
+        &mut self,
+        job: &AutomlJob,
+        key: &str,
+        pins: &mut Vec<Pin>,
+    ) -> Result<CommandJob, Status> {
+        let programs = self.leader.programs(&self.parent.workspace, pins).await?;
+        let mut inputs = automl::ChildInputs {
+            programs: programs.content.unwrap_or_default(),
+            ..automl::ChildInputs::default()
+        };
+        if let Some(prepare) = self.child_run(automl::PREPARE) {
+            inputs.prepared = self
+                .leader
+                .output_as_input(&prepare.run, "prepared", pins)
+                .await?;
+            let output = if key == automl::FINISH {
+                "result"
+            } else {
+                "summary"
+            };
+            let files = self.outputs_of_trials(output).await?;
+            inputs.trials = self
+                .leader
+                .folder(&self.parent.workspace, files, pins)
+                .await?;
+        }
+        Ok(automl::child(job, key, self.parent_state(), inputs))
+    }
+
+    /// Where each of a sweep's trials lies in the search space, and how it has done.
+    fn trial_observations(&self) -> Vec<Observation> {
+        let observe = |(child, child_run): (&Child, &ChildRun)| {
+            let point = serde_json::from_str(child_run.run.job.properties.get(POINT)?).ok()?;
+            let result = match (child.status, child.score()) {
+                (RunStatus::Completed | RunStatus::Canceled, Some(score)) => Outcome::Score(score),
+                (status, _) if status.is_final() => Outcome::Failed,
+                _ => Outcome::Pending,
+            };
+            Some(Observation { point, result })
+        };
+        self.children
             .iter()
-            .zip(&self.members)
-            .filter_map(|(child, member)| {
-                let result = match (child.status, child.score()) {
-                    (RunStatus::Completed | RunStatus::Canceled, Some(score)) => {
-                        Outcome::Score(score)
-                    }
-                    (status, _) if status.is_final() => Outcome::Failed,
-                    _ => Outcome::Pending,
-                };
-                Some(Observation {
-                    point: serde_json::from_str(member.run.job.properties.get(POINT)?).ok()?,
-                    result,
-                })
-            });
+            .zip(&self.child_runs)
+            .filter_map(observe)
+            .collect()
+    }
+
+    async fn trial(&self, sweep: SweepJob, key: &str) -> Result<(Vec<f64>, CommandJob), Status> {
         let is_bayesian = sweep
             .sampling
             .is_some_and(|sampling| sampling.algorithm() == SamplingAlgorithm::Bayesian);
-        let (tried, number) = (
-            if is_bayesian {
-                tried.collect()
-            } else {
-                Vec::new()
-            },
-            key.parse().unwrap_or_default(),
-        );
+        let observations = if is_bayesian {
+            self.trial_observations()
+        } else {
+            Vec::new()
+        };
+        let number = key.parse().unwrap_or_default();
         let propose = move || {
-            let (point, search_space) = sampling::propose(&sweep, number, &tried);
-            (
-                point,
-                CommandJob {
-                    search_space,
-                    ..sweep.trial.unwrap_or_default()
-                },
-            )
+            let (point, search_space) = sampling::propose(&sweep, number, &observations);
+            let command = CommandJob {
+                search_space,
+                ..sweep.trial.unwrap_or_default()
+            };
+            (point, command)
         };
         tokio::task::spawn_blocking(propose)
             .await
             .map_err(|error| Status::internal(error.to_string()))
     }
 
-    /// Each completed trial's, in a folder that has its number.
+    /// The files of each completed trial's `output`, in a folder named by the trial's number.
     async fn outputs_of_trials(&mut self, output: &'static str) -> Result<Vec<File>, Status> {
         let mut all = Vec::new();
-        for (child, member) in self.children.iter().zip(&self.members) {
-            let id = member.run.state.id;
+        for (child, child_run) in self.children.iter().zip(&self.child_runs) {
+            let id = child_run.run.state.id;
             if child.status != RunStatus::Completed || child.key == automl::PREPARE {
                 continue;
             }
-            if !self.folders.contains_key(&(id, output)) {
+            if !self.output_files.contains_key(&(id, output)) {
+                let tree = Tree::Run {
+                    id: child_run.run.last_attempt(),
+                    output,
+                };
                 let files = self
                     .leader
                     .store
-                    .files_at(
-                        Tree::Run {
-                            id: member.run.last_attempt(),
-                            output,
-                        },
-                        "",
-                    )
+                    .files_at(tree, "")
                     .await
                     .or_unavailable()?;
-                self.folders.insert((id, output), files);
+                self.output_files.insert((id, output), files);
             }
-            all.extend(self.folders[&(id, output)].iter().map(|file| File {
+            all.extend(self.output_files[&(id, output)].iter().map(|file| File {
                 path: blob::join(&child.key, &file.path),
                 ..file.clone()
             }));
@@ -281,12 +302,13 @@ impl Controller {
         Ok(all)
     }
 
-    /// Whether a worker gets any. The machines of an attached compute are taken to be alike.
+    /// Whether a worker gets any GPU. The machines of an attached compute are taken to be alike.
     async fn has_gpus(&self) -> bool {
         let task = self.parent.job.template().cloned().unwrap_or_default();
-        let resources @ JobResources {
+        let resources = task.resources.clone().unwrap_or_default();
+        let JobResources {
             cpus, memory, gpus, ..
-        } = task.resources.clone().unwrap_or_default();
+        } = resources;
         let Ok(compute) = self
             .leader
             .compute_for(&self.parent.owner, &self.parent.job.compute, &task)
@@ -305,16 +327,19 @@ impl Controller {
         if cpus > 0.0 || memory > 0 || gpus > 0 {
             return gpus > 0;
         }
+
         let view = self
             .leader
             .planner
             .read(move |planner| planner.view_compute(crate::now(), &compute.name.into()))
             .await;
-        view.ok()
-            .flatten()
-            .is_some_and(|view| match view.compute.policy.is_attached() {
-                true => view.nodes.iter().any(|node| node.node.capacity.gpus > 0),
-                false => view.compute.policy.node_capacity.gpus > 0,
-            })
+        let Ok(Some(view)) = view else {
+            return false;
+        };
+        if view.compute.policy.is_attached() {
+            view.nodes.iter().any(|node| node.node.capacity.gpus > 0)
+        } else {
+            view.compute.policy.node_capacity.gpus > 0
+        }
     }
 }

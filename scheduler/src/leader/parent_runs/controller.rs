@@ -19,26 +19,26 @@ use crate::{
     store::{AttemptMetadata, StoredRun},
 };
 
-/// So that a thousand trials that are to start do not keep one waiting that is to stop.
+/// Limits the starts in one round, so that a thousand trials that are to start do not delay one that is to stop.
 const MAX_STARTS: usize = 16;
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(2);
 /// Deadlines are in wall-clock time, which can jump.
 const MAX_SLEEP: Duration = Duration::from_secs(30);
 /// Rounds take at most a third of the time, however fast metrics come.
-const REST_PER_ROUND: u32 = 2;
+const PAUSE_FACTOR: u32 = 2;
 
 pub(super) struct Controller {
     pub leader: Leader,
-    pub family: Arc<ParentHandle>,
+    pub handle: Arc<ParentHandle>,
     pub parent: StoredRun,
-    /// In the order of their creation, and in step with each other.
+    /// In the order of their creation. The next field has the same children at the same indices.
     pub children: Vec<Child>,
-    pub members: Vec<ChildRun>,
+    pub child_runs: Vec<ChildRun>,
     pub tally: Option<Tally>,
-    pub journal: ParentLog,
+    pub log: ParentLog,
     pub checks: Checks,
     /// The files of outputs that have been read, by run and name.
-    pub folders: BTreeMap<(RunId, &'static str), Vec<File>>,
+    pub output_files: BTreeMap<(RunId, &'static str), Vec<File>>,
 }
 
 pub(super) struct ChildRun {
@@ -47,13 +47,13 @@ pub(super) struct ChildRun {
     pub other_metrics: BTreeSet<String>,
     /// The name that an AutoML trial has given itself.
     pub title: String,
-    /// Once it has ended.
+    /// Complete once the child has ended.
     pub warnings: Vec<String>,
 }
 
-pub(super) async fn control(leader: Leader, id: RunId, family: Arc<ParentHandle>) {
+pub(super) async fn control(leader: Leader, id: RunId, handle: Arc<ParentHandle>) {
     loop {
-        let status = match run(&leader, id, &family).await {
+        let status = match run(&leader, id, &handle).await {
             Ok(()) => return,
             Err(status) => status,
         };
@@ -66,7 +66,7 @@ pub(super) async fn control(leader: Leader, id: RunId, family: Arc<ParentHandle>
     }
 }
 
-async fn run(leader: &Leader, id: RunId, family: &Arc<ParentHandle>) -> Result<(), Status> {
+async fn run(leader: &Leader, id: RunId, handle: &Arc<ParentHandle>) -> Result<(), Status> {
     let parent = leader.store.run(id).await.or_unavailable()?;
     if let RunKind::Controlled {
         reuses: Some(original),
@@ -75,6 +75,7 @@ async fn run(leader: &Leader, id: RunId, family: &Arc<ParentHandle>) -> Result<(
         let verdict = leader.take_results_of(original, &parent).await?;
         return conclude(leader, &parent, verdict).await;
     }
+
     let known = leader.store.children(&parent).await.or_unavailable()?;
     let live = leader
         .planner
@@ -85,24 +86,26 @@ async fn run(leader: &Leader, id: RunId, family: &Arc<ParentHandle>) -> Result<(
                 .collect::<Vec<_>>()
         })
         .await?;
-    lock(&family.changed).extend(known.into_iter().chain(live));
+    lock(&handle.changed).extend(known.into_iter().chain(live));
     let mut controller = Controller {
-        journal: ParentLog::open(leader, id).await?,
+        log: ParentLog::open(leader, id).await?,
         leader: leader.clone(),
-        family: family.clone(),
+        handle: handle.clone(),
         parent,
         children: Vec::new(),
-        members: Vec::new(),
+        child_runs: Vec::new(),
         tally: None,
         checks: Checks::default(),
-        folders: BTreeMap::new(),
+        output_files: BTreeMap::new(),
     };
+
     while controller.parent.state.end.is_none() {
         let began = std::time::Instant::now();
         controller.catch_up().await?;
-        let decision = runyard_control::decide(&controller.parent.job, controller.situation());
+        let decision = runyard_control::decide(&controller.parent.job, controller.parent_state());
         let board = controller.publish().await?;
-        let rest = began.elapsed().min(Duration::from_secs(1)) * REST_PER_ROUND;
+        let pause = began.elapsed().min(Duration::from_secs(1)) * PAUSE_FACTOR;
+
         if let Some(verdict) = decision.verdict {
             if controller.checks.live.is_empty() {
                 return controller.finish(verdict, board).await;
@@ -111,40 +114,22 @@ async fn run(leader: &Leader, id: RunId, family: &Arc<ParentHandle>) -> Result<(
                 leader.planner.apply(Input::Cancel(*check)).await?;
             }
         }
-        for (key, reason) in decision.stop {
-            if let Some(member) = controller.member(&key) {
-                leader
-                    .planner
-                    .apply(Input::CancelWithReason {
-                        run: member.run.state.id,
-                        reason,
-                    })
-                    .await?;
-            }
-        }
-        let mut started = 0;
-        for key in &decision.start {
-            started += usize::from(controller.start(key).await?);
-            if started == MAX_STARTS {
-                break;
-            }
-        }
+        controller.stop_children(decision.stop).await?;
+        let started = controller.start_children(&decision.start).await?;
+
         if started == 0 {
-            tokio::time::sleep(rest).await;
-            let due = decision
-                .wake_at
-                .map(|at| Duration::from_millis((at - unix_millis()).max(0) as u64));
-            let _ = tokio::time::timeout(
-                due.unwrap_or(MAX_SLEEP).min(MAX_SLEEP),
-                family.wake.notified(),
-            )
-            .await;
+            tokio::time::sleep(pause).await;
+            let until_due = match decision.wake_at {
+                Some(at) => Duration::from_millis((at - unix_millis()).max(0) as u64),
+                None => MAX_SLEEP,
+            };
+            let _ = tokio::time::timeout(until_due.min(MAX_SLEEP), handle.wake.notified()).await;
         }
     }
     Ok(())
 }
 
-/// Outputs become assets in the commit that completes it, as a command's do.
+/// Outputs become assets in the commit that completes the run, as a command's do.
 async fn conclude(leader: &Leader, run: &StoredRun, mut verdict: Verdict) -> Result<(), Status> {
     if verdict.status == RunStatus::Completed {
         match leader.plan_publications(run.last_attempt()).await {
@@ -168,7 +153,7 @@ async fn conclude(leader: &Leader, run: &StoredRun, mut verdict: Verdict) -> Res
 }
 
 impl Controller {
-    pub fn situation(&self) -> ParentState<'_> {
+    pub fn parent_state(&self) -> ParentState<'_> {
         ParentState {
             now: unix_millis(),
             created_at: self.parent.created_at + self.parent.state.clock_shift,
@@ -178,43 +163,68 @@ impl Controller {
         }
     }
 
-    pub fn member(&self, key: &str) -> Option<&ChildRun> {
-        self.members
+    pub fn child_run(&self, key: &str) -> Option<&ChildRun> {
+        self.child_runs
             .get(self.children.iter().position(|child| child.key == key)?)
     }
 
-    async fn catch_up(&mut self) -> Result<(), Status> {
-        let changed = std::mem::take(&mut *lock(&self.family.changed));
-        for id in changed
-            .into_iter()
-            .filter(|id| *id != self.parent.state.id)
-            .collect::<Vec<_>>()
-        {
-            self.read_child(id).await?;
+    /// Takes each child's key, with the reason that the child will give.
+    async fn stop_children(&self, children: Vec<(String, String)>) -> Result<(), Status> {
+        for (key, reason) in children {
+            if let Some(child_run) = self.child_run(&key) {
+                let run = child_run.run.state.id;
+                self.leader
+                    .planner
+                    .apply(Input::CancelWithReason { run, reason })
+                    .await?;
+            }
         }
-        // These come last. A child that was cancelled with its parent, or a worker that ended because all was done,
-        // must not be seen without the cause.
+        Ok(())
+    }
+
+    /// Returns how many children were started.
+    async fn start_children(&mut self, keys: &[String]) -> Result<usize, Status> {
+        let mut started = 0;
+        for key in keys {
+            let has_started = self.start(key).await?;
+            if has_started {
+                started += 1;
+            }
+            if started == MAX_STARTS {
+                break;
+            }
+        }
+        Ok(started)
+    }
+
+    async fn catch_up(&mut self) -> Result<(), Status> {
+        let changed = std::mem::take(&mut *lock(&self.handle.changed));
+        for id in changed {
+            if id != self.parent.state.id {
+                self.read_child(id).await?;
+            }
+        }
+
+        // The parent's state and the tally are read last. A child that was cancelled with its parent, or a worker that
+        // ended because all was done, must not be seen without the cause.
         let id = self.parent.state.id;
-        match self
+        let live_state = self
             .leader
             .planner
             .read(move |planner| planner.run(id).cloned())
-            .await?
-        {
+            .await?;
+        match live_state {
             Some(state) => self.parent.state = state,
             None => self.parent = self.leader.store.run(id).await.or_unavailable()?,
         }
         if self.parent.job.run_type() == RunType::Parallel {
-            self.tally = Some(self.leader.tally(&self.family, id).await?);
+            self.tally = Some(self.leader.tally(&self.handle, id).await?);
         }
         Ok(())
     }
 
     pub async fn read_child(&mut self, id: RunId) -> Result<(), Status> {
-        let (store, run) = (
-            &self.leader.store,
-            self.leader.store.run(id).await.or_unavailable()?,
-        );
+        let run = self.leader.store.run(id).await.or_unavailable()?;
         let Some(of) = run
             .state
             .child_of
@@ -226,71 +236,35 @@ impl Controller {
         if run.job.listed_type() == RunType::Check {
             return self.read_check(of.key, &run).await;
         }
-        let (attempt, place) = (
-            run.last_attempt(),
-            self.members
-                .binary_search_by_key(&id, |member| member.run.state.id),
-        );
-        let same_attempt = place.ok().filter(|index| {
-            self.members[*index].run.state.attempts.len() == run.state.attempts.len()
+
+        let position = self
+            .child_runs
+            .binary_search_by_key(&id, |child_run| child_run.run.state.id);
+        let same_attempt = position.ok().filter(|index| {
+            self.child_runs[*index].run.state.attempts.len() == run.state.attempts.len()
         });
         if same_attempt.is_some_and(|index| self.children[index].status.is_final()) {
             return Ok(());
         }
+
         // Another rank's new points could come before those that have been read.
-        let continued = same_attempt.filter(|_| run.state.terms.nodes == 1);
-        let mut reports = continued
-            .map(|index| std::mem::take(&mut self.children[index].reports))
-            .unwrap_or_default();
-        let mut member = ChildRun {
+        let mut reports = match same_attempt {
+            Some(index) if run.state.terms.nodes == 1 => {
+                std::mem::take(&mut self.children[index].reports)
+            }
+            _ => Vec::new(),
+        };
+        let mut child_run = ChildRun {
             run,
             other_metrics: BTreeSet::new(),
             title: String::new(),
             warnings: Vec::new(),
         };
-        if let Some(objective) = self
-            .parent
-            .job
-            .objective()
-            .filter(|_| !member.run.state.attempts.is_empty())
-        {
-            let new = store.metric_points(
-                attempt,
-                &objective.primary_metric,
-                i64::MIN..=i64::MAX,
-                (reports.len() as i64, i64::MAX),
-            );
-            reports.extend(new.await.or_unavailable()?.iter().map(|point| point.value));
-            if reports.is_empty() {
-                member.other_metrics = store
-                    .latest_metrics(&[attempt])
-                    .await
-                    .or_unavailable()?
-                    .into_values()
-                    .flat_map(BTreeMap::into_keys)
-                    .collect();
-            }
-        }
-        let is_automl = self.parent.job.run_type() == RunType::Automl;
-        if is_automl || member.run.state.end.is_some() {
-            let labels = store.labels(attempt).await.or_unavailable()?;
-            member.warnings = member.run.warnings.clone();
-            member.warnings.extend(
-                labels
-                    .last_board()
-                    .into_iter()
-                    .flat_map(|board| board.warnings),
-            );
-            member.warnings.extend(labels.warnings());
-            if is_automl {
-                member.title = labels
-                    .tags
-                    .get(runyard_mlflow::NAME_TAG)
-                    .cloned()
-                    .unwrap_or_default();
-            }
-        }
-        let (state, end) = (&member.run.state, member.run.state.end.as_ref());
+        self.read_metrics(&mut child_run, &mut reports).await?;
+        self.read_labels(&mut child_run).await?;
+
+        let state = &child_run.run.state;
+        let end = state.end.as_ref();
         let child = Child {
             key: of.key,
             name: state.name.to_string(),
@@ -299,27 +273,84 @@ impl Controller {
             ended_at: end.map_or(0, |end| end.at.0),
             reports,
         };
-        // A step's end is noted before the journal has it, and so once.
-        if child.status.is_final() && !self.journal.has_told_end_of(&child) {
-            self.note_end(&child.key, &member.run).await?;
+        // A step's end is noted before it is logged, so the log tells whether it has been noted.
+        if child.status.is_final() && !self.log.has_logged_end_of(&child) {
+            self.note_end(&child.key, &child_run.run).await?;
         }
-        match place {
-            Ok(index) => (self.children[index], self.members[index]) = (child, member),
+        match position {
+            Ok(index) => {
+                self.children[index] = child;
+                self.child_runs[index] = child_run;
+            }
             Err(index) => {
                 self.children.insert(index, child);
-                self.members.insert(index, member);
+                self.child_runs.insert(index, child_run);
             }
         }
         Ok(())
     }
 
-    /// Tells the journal and the followers.
+    /// Appends the primary metric's new values to `reports`.
+    async fn read_metrics(
+        &self,
+        child_run: &mut ChildRun,
+        reports: &mut Vec<f64>,
+    ) -> Result<(), Status> {
+        let Some(objective) = self.parent.job.objective() else {
+            return Ok(());
+        };
+        if child_run.run.state.attempts.is_empty() {
+            return Ok(());
+        }
+
+        let store = &self.leader.store;
+        let attempt = child_run.run.last_attempt();
+        let unread = (reports.len() as i64, i64::MAX);
+        let points = store
+            .metric_points(
+                attempt,
+                &objective.primary_metric,
+                i64::MIN..=i64::MAX,
+                unread,
+            )
+            .await
+            .or_unavailable()?;
+        reports.extend(points.iter().map(|point| point.value));
+        if reports.is_empty() {
+            let latest = store.latest_metrics(&[attempt]).await.or_unavailable()?;
+            child_run.other_metrics = latest.into_values().flat_map(BTreeMap::into_keys).collect();
+        }
+        Ok(())
+    }
+
+    /// Reads the child's warnings, and an AutoML trial's title.
+    async fn read_labels(&self, child_run: &mut ChildRun) -> Result<(), Status> {
+        let is_automl = self.parent.job.run_type() == RunType::Automl;
+        if !is_automl && child_run.run.state.end.is_none() {
+            return Ok(());
+        }
+
+        let attempt = child_run.run.last_attempt();
+        let labels = self.leader.store.labels(attempt).await.or_unavailable()?;
+        child_run.warnings = child_run.run.warnings.clone();
+        if let Some(board) = labels.last_board() {
+            child_run.warnings.extend(board.warnings);
+        }
+        child_run.warnings.extend(labels.warnings());
+        if is_automl && let Some(title) = labels.tags.get(runyard_mlflow::NAME_TAG) {
+            child_run.title = title.clone();
+        }
+        Ok(())
+    }
+
+    /// Writes the parent's log, and wakes the clients that follow the parent.
     async fn publish(&mut self) -> Result<Board, Status> {
         let board = self.board().await?;
-        self.journal
+        self.log
             .record(&self.leader, &self.children, &board)
             .await?;
-        *lock(&self.family.board) = Some(board.clone());
+        *lock(&self.handle.board) = Some(board.clone());
+
         // The reason of a parent, and of its own parents, may be a child's.
         let mut run = Some(self.parent.state.id);
         while let Some(id) = run {
@@ -331,7 +362,7 @@ impl Controller {
 
     async fn finish(&self, verdict: Verdict, board: Board) -> Result<(), Status> {
         self.adopt_results().await?;
-        self.note_surroundings().await?;
+        self.record_dependencies().await?;
         let last_board = vec![(AttemptMetadata::Board, String::new(), board.encode_to_vec())];
         self.leader
             .store

@@ -38,7 +38,7 @@ pub(crate) const POINT: &str = "runyard.point";
 #[derive(Default)]
 pub(crate) struct ParentRegistry {
     by_parent: Mutex<HashMap<RunId, Arc<ParentHandle>>>,
-    /// Of each live child.
+    /// The parent of each live child.
     parents: Mutex<HashMap<RunId, RunId>>,
 }
 
@@ -49,10 +49,10 @@ struct ParentHandle {
     wake: Notify,
     board: Mutex<Option<Board>>,
     /// `None` until it is read from the store, and after a write has failed.
-    ledger: tokio::sync::Mutex<Option<batches::LeaseState>>,
+    leases: tokio::sync::Mutex<Option<batches::LeaseState>>,
 }
 
-/// For each run that is live when a term begins, and each that a commit has changed. A parent comes before its children.
+/// Called for each run that is live when a term begins, and each that a commit has changed. A parent comes before its children.
 pub(crate) fn track(shared: &Arc<Shared>, run: &Run) {
     let parents = &shared.parents;
     if let Some(of) = &run.child_of {
@@ -66,13 +66,13 @@ pub(crate) fn track(shared: &Arc<Shared>, run: &Run) {
         lock(&parents.by_parent).remove(&run.id);
     } else if run.is_controlled() {
         lock(&parents.by_parent).entry(run.id).or_insert_with(|| {
-            let family = Arc::<ParentHandle>::default();
+            let handle = Arc::<ParentHandle>::default();
             shared.spawn_unless_inert(controller::control(
                 Leader(shared.clone()),
                 run.id,
-                family.clone(),
+                handle.clone(),
             ));
-            family
+            handle
         });
         parents.note_change(run.id, run.id);
     }
@@ -84,17 +84,17 @@ impl ParentRegistry {
     }
 
     fn note_change(&self, parent: RunId, run: RunId) {
-        if let Some(family) = self.of(parent) {
-            lock(&family.changed).insert(run);
-            family.wake.notify_one();
+        if let Some(handle) = self.of(parent) {
+            lock(&handle.changed).insert(run);
+            handle.wake.notify_one();
         }
     }
 
     pub(crate) fn note_metrics(&self, run: RunId) {
         let parent = lock(&self.parents).get(&run).copied();
-        parent
-            .into_iter()
-            .for_each(|parent| self.note_change(parent, run));
+        if let Some(parent) = parent {
+            self.note_change(parent, run);
+        }
     }
 
     pub(crate) fn board(&self, parent: RunId) -> Option<Board> {
@@ -109,15 +109,18 @@ impl ParentRegistry {
 impl Leader {
     /// The run, and then all that descends from it.
     pub(crate) async fn family_of(&self, run: StoredRun) -> Result<Vec<RunId>, Status> {
-        let (mut family, mut unvisited) = (Vec::new(), vec![run]);
+        let mut ids = Vec::new();
+        let mut unvisited = vec![run];
         while let Some(run) = unvisited.pop() {
-            family.push(run.state.id);
+            ids.push(run.state.id);
             if run.state.is_controlled() {
                 for child in self.store.children(&run).await.or_unavailable()? {
-                    unvisited.extend(self.store.kept_run(child).await.or_unavailable()?);
+                    if let Some(child) = self.store.kept_run(child).await.or_unavailable()? {
+                        unvisited.push(child);
+                    }
                 }
             }
         }
-        Ok(family)
+        Ok(ids)
     }
 }

@@ -15,7 +15,7 @@ pub(super) struct ParentLog {
     key: LogKey,
     length: u64,
     /// The first two words of each line, or the whole of a warning. So a restart repeats nothing.
-    told: HashSet<String>,
+    logged: HashSet<String>,
 }
 
 fn topic(line: &str) -> String {
@@ -28,25 +28,28 @@ fn topic(line: &str) -> String {
 
 impl ParentLog {
     pub async fn open(leader: &Leader, run: RunId) -> Result<Self, Status> {
-        let (key, mut log) = (LogKey::new(run, 1, 0, LogStream::User), Vec::new());
-        while let more = leader
-            .logs
-            .read(key, log.len() as u64)
-            .await
-            .or_unavailable()?
-            && !more.is_empty()
-        {
+        let key = LogKey::new(run, 1, 0, LogStream::User);
+        let mut log = Vec::new();
+        loop {
+            let more = leader
+                .logs
+                .read(key, log.len() as u64)
+                .await
+                .or_unavailable()?;
+            if more.is_empty() {
+                break;
+            }
             log.extend(more);
         }
         Ok(Self {
             key,
             length: log.len() as u64,
-            told: String::from_utf8_lossy(&log).lines().map(topic).collect(),
+            logged: String::from_utf8_lossy(&log).lines().map(topic).collect(),
         })
     }
 
-    pub fn has_told_end_of(&self, child: &Child) -> bool {
-        self.told
+    pub fn has_logged_end_of(&self, child: &Child) -> bool {
+        self.logged
             .contains(&format!("{} {}", child.status.name(), child.name))
     }
 
@@ -57,24 +60,26 @@ impl ParentLog {
         board: &Board,
     ) -> Result<(), Status> {
         let mut lines = Vec::new();
-        for child in children.iter().filter(|child| !self.has_told_end_of(child)) {
+        for child in children
+            .iter()
+            .filter(|child| !self.has_logged_end_of(child))
+        {
             let row = board
                 .rows
                 .iter()
                 .find(|row| row.name == child.name)
                 .cloned()
                 .unwrap_or_default();
-            let line = |word: &str, detail: &str| {
-                format!(
-                    "{word} {}{}{detail}",
-                    child.name,
-                    if detail.is_empty() { "" } else { ": " }
-                )
+            let line = |event: &str, detail: &str| {
+                let separator = if detail.is_empty() { "" } else { ": " };
+                format!("{event} {}{separator}{detail}", child.name)
             };
-            lines.extend((!row.reused).then(|| line("Submitted", &row.detail)));
+            if !row.reused {
+                lines.push(line("Submitted", &row.detail));
+            }
             if child.status.is_final() {
-                let says_more = child.status != RunStatus::Completed || row.reused;
-                let detail = if says_more {
+                let shows_reason = child.status != RunStatus::Completed || row.reused;
+                let detail = if shows_reason {
                     child.reason.clone()
                 } else {
                     row.score.map(text::number).unwrap_or_default()
@@ -88,13 +93,18 @@ impl ParentLog {
                 .iter()
                 .map(|warning| format!("Warning: {warning}")),
         );
-        let lines = lines.iter().map(|line| {
-            text::shorten(&text::printable(&line.replace('\n', " ")), MAX_LINE_LENGTH).into_owned()
-        });
-        let new: String = lines
-            .filter(|line| self.told.insert(topic(line)))
-            .map(|line| line + "\n")
-            .collect();
+
+        let mut new = String::new();
+        for line in lines {
+            let one_line = line.replace('\n', " ");
+            let printable = text::printable(&one_line);
+            let line = text::shorten(&printable, MAX_LINE_LENGTH);
+            let is_new = self.logged.insert(topic(&line));
+            if is_new {
+                new.push_str(&line);
+                new.push('\n');
+            }
+        }
         if !new.is_empty() {
             self.length = leader
                 .logs

@@ -1,4 +1,4 @@
-//! Handing results from run to run. A parent gets rows of its own, so that it reads like any other run.
+//! Handing results from run to run. A parent gets rows of its own, so that it can be read like any other run.
 
 use prost::Message;
 use runyard_control::{Verdict, automl, parallel, sweep};
@@ -17,31 +17,33 @@ use crate::{
     store::{AttemptMetadata, Copied, StoredRun, Tree, outside_sequence},
 };
 
-/// As a step's output, it stands for the step's artifacts.
+/// As the name of a step's output, this stands for the step's artifacts.
 const ARTIFACTS: &str = "artifacts";
 
 impl Controller {
     /// The one child whose results are its parent's. A pipeline has none.
     pub(super) fn source(&self) -> Option<&ChildRun> {
-        let (job, situation) = (&self.parent.job, self.situation());
+        let job = &self.parent.job;
+        let parent_state = self.parent_state();
         let completed = |key| {
-            situation
+            parent_state
                 .child(key)
                 .filter(|child| child.status == RunStatus::Completed)
         };
         let child = match job.run_type() {
-            RunType::Sweep => sweep::best(job.objective()?, &situation.numbered()),
+            RunType::Sweep => sweep::best(job.objective()?, &parent_state.numbered()),
             RunType::Automl => completed(automl::FINISH),
-            // One that has failed over colliding files holds them all.
-            RunType::Parallel => situation.child(parallel::COLLECT),
+            // A collect run that has failed over colliding files still holds them all.
+            RunType::Parallel => parent_state.child(parallel::COLLECT),
             _ => None,
         };
-        self.member(&child?.key)
+        self.child_run(&child?.key)
     }
 
-    /// Also for a parent that has failed, so that what was achieved is not lost.
+    /// Copies the children's results to the parent, even if it has failed, so that what was achieved is not lost.
     pub(super) async fn adopt_results(&self) -> Result<(), Status> {
-        let (leader, parent) = (&self.leader, &self.parent);
+        let leader = &self.leader;
+        let parent = &self.parent;
         if let Some(ChildRun { run, .. }) = self.source() {
             for name in parent.job.outputs().keys().map(String::as_str).chain([""]) {
                 leader.adopt_output(run, name, parent, name).await?;
@@ -52,24 +54,18 @@ impl Controller {
                 .await
                 .or_unavailable();
         }
-        for ChildRun { run, .. } in self
-            .members
-            .iter()
-            .filter(|member| member.run.state.status() == RunStatus::Completed)
-        {
-            for (name, output) in run
-                .job
-                .outputs()
-                .iter()
-                .filter(|(_, output)| !output.pipeline_output.is_empty())
-            {
+
+        for ChildRun { run, .. } in &self.child_runs {
+            if run.state.status() != RunStatus::Completed {
+                continue;
+            }
+            for (name, output) in run.job.outputs() {
+                if output.pipeline_output.is_empty() {
+                    continue;
+                }
+                let name = leader.where_written(run, name).await?;
                 leader
-                    .adopt_output(
-                        run,
-                        leader.where_written(run, name).await?,
-                        parent,
-                        &output.pipeline_output,
-                    )
+                    .adopt_output(run, name, parent, &output.pipeline_output)
                     .await?;
             }
         }
@@ -78,7 +74,7 @@ impl Controller {
 }
 
 impl Leader {
-    /// An empty name is the artifacts.
+    /// An empty name means the artifacts.
     async fn adopt_output(
         &self,
         from: &StoredRun,
@@ -92,18 +88,17 @@ impl Leader {
             .remove(name)
             .unwrap_or_default();
         if let Some(place) = &output.external {
+            let note = (
+                AttemptMetadata::Place,
+                new_name.into(),
+                place.encode_to_vec(),
+            );
             self.store
-                .put_notes(
-                    to.last_attempt(),
-                    vec![(
-                        AttemptMetadata::Place,
-                        new_name.into(),
-                        place.encode_to_vec(),
-                    )],
-                )
+                .put_notes(to.last_attempt(), vec![note])
                 .await
                 .or_unavailable()?;
         }
+
         let copied = Copied::Output {
             from: name,
             to: new_name,
@@ -114,13 +109,12 @@ impl Leader {
             .await
             .or_unavailable()?;
         if name.is_empty() {
-            self.adopt_logged_models(from, to, new_name).await
-        } else {
-            Ok(())
+            self.adopt_logged_models(from, to, new_name).await?;
         }
+        Ok(())
     }
 
-    /// MLflow 3 keeps them apart from the artifacts, among which they are shown.
+    /// MLflow 3 keeps logged models apart from the artifacts, among which they are shown.
     async fn adopt_logged_models(
         &self,
         from: &StoredRun,
@@ -133,19 +127,18 @@ impl Leader {
             record: Some(record::Record::File(FileRecord {
                 output: output.into(),
                 file: Some(file),
-                ..<_>::default()
+                ..FileRecord::default()
             })),
         };
         let first = outside_sequence(files.len());
         let records: Vec<_> = files.into_iter().zip(first..).map(record).collect();
         if records.is_empty() {
-            Ok(())
-        } else {
-            self.store
-                .add_records(to.last_attempt(), &records)
-                .await
-                .or_unavailable()
+            return Ok(());
         }
+        self.store
+            .add_records(to.last_attempt(), &records)
+            .await
+            .or_unavailable()
     }
 
     /// For a step that reuses `original`.
@@ -161,51 +154,45 @@ impl Leader {
                 .or_unavailable()?;
             self.adopt_logged_models(&original, run, "").await?;
         }
-        // Only if it is there afterwards was it whole.
-        Ok(match self.store.kept_run(original).await.or_unavailable()? {
-            Some(_) => Verdict {
-                status: RunStatus::Completed,
-                reason: run.job.properties.get(REUSE).cloned().unwrap_or_default(),
-            },
-            None => Verdict {
+
+        // The copy is known to be complete only if the original still exists afterwards.
+        let remaining = self.store.kept_run(original).await.or_unavailable()?;
+        if remaining.is_none() {
+            let reason =
+                "The run that it was reusing has just been deleted. Submit the pipeline again.";
+            return Ok(Verdict {
                 status: RunStatus::Failed,
-                reason: "The run that it was reusing has just been deleted. Submit the pipeline again.".into(),
-            },
+                reason: reason.into(),
+            });
+        }
+        Ok(Verdict {
+            status: RunStatus::Completed,
+            reason: run.job.properties.get(REUSE).cloned().unwrap_or_default(),
         })
     }
 
-    /// The output itself, or the empty name of the artifacts.
+    /// Returns `output`, or the empty name if `output` stands for the artifacts.
     async fn where_written<'a>(&self, run: &StoredRun, output: &'a str) -> Result<&'a str, Status> {
-        let is_unwritten = async || {
-            Ok::<_, Status>(
-                self.store
-                    .files_at(
-                        Tree::Run {
-                            id: run.last_attempt(),
-                            output,
-                        },
-                        "",
-                    )
-                    .await
-                    .or_unavailable()?
-                    .is_empty(),
-            )
+        if output != ARTIFACTS {
+            return Ok(output);
+        }
+        let tree = Tree::Run {
+            id: run.last_attempt(),
+            output,
         };
-        Ok(if output == ARTIFACTS && is_unwritten().await? {
-            ""
-        } else {
-            output
-        })
+        let files = self.store.files_at(tree, "").await.or_unavailable()?;
+        Ok(if files.is_empty() { "" } else { output })
     }
 
-    /// `run` has ended.
+    /// `run` must have ended.
     pub(super) async fn output_as_input(
         &self,
         run: &StoredRun,
         name: &str,
         pins: &mut Vec<Pin>,
     ) -> Result<DataInput, Status> {
-        let (name, run_name) = (self.where_written(run, name).await?, &run.state.name);
+        let name = self.where_written(run, name).await?;
+        let run_name = &run.state.name;
         let output = self.outputs_of(run).await?.remove(name).unwrap_or_default();
         let source = format!(
             "azureml://jobs/{run_name}/outputs/{}",
@@ -222,15 +209,11 @@ impl Leader {
                 ..input
             });
         }
-        let written = self
-            .written_output(
-                run.last_attempt(),
-                name,
-                input.r#type() == DataType::UriFile,
-            )
-            .await;
+
+        let is_file = input.r#type() == DataType::UriFile;
+        let written = self.written_output(run.last_attempt(), name, is_file).await;
         let mut entries = written
-            .map_err(|status| within(run_name.as_str(), status))?
+            .map_err(|status| prefix_with_run(run_name.as_str(), status))?
             .into_entries();
         if name.is_empty() {
             entries.extend(self.model_files(run, run.last_attempt()).await?);
@@ -246,6 +229,6 @@ impl Leader {
     }
 }
 
-fn within(run: &str, status: Status) -> Status {
+fn prefix_with_run(run: &str, status: Status) -> Status {
     Status::new(status.code(), format!("in {run}, {}", status.message()))
 }

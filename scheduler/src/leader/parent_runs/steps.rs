@@ -17,7 +17,7 @@ use crate::{
 };
 
 /// Parts of MLflow's routes whose answers change over time.
-const REGISTRY_NOUNS: [&str; 4] = [
+const REGISTRY_ROUTES: [&str; 4] = [
     "/registered-models/",
     "/model-versions/",
     "/runs/search",
@@ -43,10 +43,10 @@ impl Controller {
             let Some(Binding { step, port }) = input.binding.take() else {
                 continue;
             };
-            let source = match self.member(&step) {
-                Some(member) => {
+            let source = match self.child_run(&step) {
+                Some(child_run) => {
                     self.leader
-                        .output_as_input(&member.run, &port, pins)
+                        .output_as_input(&child_run.run, &port, pins)
                         .await?
                 }
                 None => self
@@ -77,7 +77,7 @@ impl Controller {
         Ok(job)
     }
 
-    /// Notes in the step's job why it is or is not reused. `None` while a node looks at its surroundings.
+    /// Notes in the step's job why it is or is not reused. `None` while a check is running on a node.
     pub(super) async fn consider_reuse(
         &mut self,
         key: &str,
@@ -86,7 +86,7 @@ impl Controller {
         let Some(step) = self.step(key) else {
             return Ok(Some(Reuse::No));
         };
-        let found = match self.bar(step, job) {
+        let found = match self.reuse_blocker(step, job) {
             Some(why) => Err(why),
             None => {
                 let fingerprint = fingerprint(step, job);
@@ -97,6 +97,7 @@ impl Controller {
                 found
             }
         };
+
         let (reuse, reason) = match found {
             Ok(original) => (
                 Reuse::Of(original.run),
@@ -116,11 +117,13 @@ impl Controller {
         &mut self,
         key: &str,
         job: &JobSpec,
-        of_job: Fingerprint,
+        job_fingerprint: Fingerprint,
     ) -> Result<Option<Result<PastStep, String>>, Status> {
-        let Some(last) = self.past_step(&of_job.key()).await? else {
-            return Ok(Some(Err(self.why_none_is_like(key, &of_job).await?)));
+        let Some(last) = self.past_step(&job_fingerprint.key()).await? else {
+            let why = self.why_no_match(key, &job_fingerprint).await?;
+            return Ok(Some(Err(why)));
         };
+
         let observations = match self.observe_now(key, job).await? {
             None => return Ok(None),
             Some(Err(why)) => {
@@ -133,44 +136,50 @@ impl Controller {
         if let Some(why) = blind_spot(&observations) {
             return Ok(Some(Err(why)));
         }
-        let whole = of_job.with(&observations);
-        let Some(same) = self.past_step(&whole.key()).await? else {
-            let changed = whole.differences(&last.fingerprint.with(&last.observations));
+
+        let full_fingerprint = job_fingerprint.with(&observations);
+        let Some(same) = self.past_step(&full_fingerprint.key()).await? else {
+            let changed = full_fingerprint.differences(&last.fingerprint.with(&last.observations));
             return Ok(Some(Err(format!("{changed} changed since {}", last.name))));
         };
-        Ok(Some(
-            match (
-                self.leader
-                    .store
-                    .kept_run(same.run)
-                    .await
-                    .or_unavailable()?,
-                &same.flaw,
-            ) {
-                (_, Some(flaw)) => Err(format!("{} was the same, but {flaw}", same.name)),
-                (None, _) => Err(format!(
-                    "{} was the same, but it has been deleted with its outputs",
-                    same.name
-                )),
-                (Some(_), None) => Ok(same),
-            },
-        ))
+        let original = self
+            .leader
+            .store
+            .kept_run(same.run)
+            .await
+            .or_unavailable()?;
+        let found = if let Some(flaw) = &same.flaw {
+            Err(format!("{} was the same, but {flaw}", same.name))
+        } else if original.is_none() {
+            Err(format!(
+                "{} was the same, but it has been deleted with its outputs",
+                same.name
+            ))
+        } else {
+            Ok(same)
+        };
+        Ok(Some(found))
     }
 
-    async fn why_none_is_like(&self, key: &str, of_job: &Fingerprint) -> Result<String, Status> {
-        Ok(match self.past_step(&self.name_hash(key)).await? {
-            None => "no step like it has run before".into(),
-            Some(last) => match (of_job.differences(&last.fingerprint), last.flaw) {
-                (changed, _) if !changed.is_empty() => {
-                    format!("{changed} changed since {}", last.name)
-                }
-                (_, Some(flaw)) => format!("{} was the same, but {flaw}", last.name),
-                (_, None) => format!(
-                    "{} was the same, but ended {}",
-                    last.name,
-                    last.status.name()
-                ),
-            },
+    async fn why_no_match(
+        &self,
+        key: &str,
+        job_fingerprint: &Fingerprint,
+    ) -> Result<String, Status> {
+        let Some(last) = self.past_step(&self.name_hash(key)).await? else {
+            return Ok("no step like it has run before".into());
+        };
+        let changed = job_fingerprint.differences(&last.fingerprint);
+        if !changed.is_empty() {
+            return Ok(format!("{changed} changed since {}", last.name));
+        }
+        Ok(match last.flaw {
+            Some(flaw) => format!("{} was the same, but {flaw}", last.name),
+            None => format!(
+                "{} was the same, but ended {}",
+                last.name,
+                last.status.name()
+            ),
         })
     }
 
@@ -183,7 +192,7 @@ impl Controller {
     }
 
     /// What rules out reuse, whatever has run before.
-    fn bar(&self, step: &Step, job: &JobSpec) -> Option<String> {
+    fn reuse_blocker(&self, step: &Step, job: &JobSpec) -> Option<String> {
         match &self.parent.job.r#type {
             Some(Type::Pipeline(pipeline)) if pipeline.force_rerun => {
                 Some("the pipeline has `force_rerun`".into())
@@ -199,7 +208,7 @@ impl Controller {
         blob::hash(format!("{}\0{step}", self.parent.job.experiment_name).as_bytes())
     }
 
-    /// Keeps a step that has ended for those that come later.
+    /// Records a step that has ended, so that later steps can reuse it.
     pub(super) async fn note_end(&self, key: &str, run: &StoredRun) -> Result<(), Status> {
         let Some(step) = self.step(key) else {
             return Ok(());
@@ -207,18 +216,9 @@ impl Controller {
         let store = &self.leader.store;
         let labels = store.labels(run.last_attempt()).await.or_unavailable()?;
         let observations = self.leader.observations_of(run).await?;
-        let bar = self.bar(step, &run.job);
-        let noted = labels
-            .notes(AttemptMetadata::Flaw)
-            .next()
-            .map(|(_, flaw)| String::from_utf8_lossy(flaw).into_owned());
-        let used_registry = labels
-            .notes(AttemptMetadata::UsedRegistry)
-            .next()
-            .map(|_| "it used the model registry or searched for runs");
-        let flaw = noted
-            .or(used_registry.or(memory_kill(&labels)).map(Into::into))
-            .or(bar.as_ref().map(|why| format!("then {why}")));
+        let reuse_blocker = self.reuse_blocker(step, &run.job);
+        let flaw = recorded_flaw(&labels)
+            .or_else(|| reuse_blocker.as_ref().map(|why| format!("then {why}")));
         let past = PastStep {
             run: run.state.id,
             name: run.state.name.to_string(),
@@ -227,8 +227,10 @@ impl Controller {
             observations,
             flaw,
         };
+
         let mut hashes = vec![self.name_hash(key)];
-        if past.status == RunStatus::Completed && !run.state.is_reused() && bar.is_none() {
+        if past.status == RunStatus::Completed && !run.state.is_reused() && reuse_blocker.is_none()
+        {
             hashes.extend([
                 past.fingerprint.key(),
                 past.fingerprint.with(&past.observations).key(),
@@ -240,14 +242,14 @@ impl Controller {
             .or_unavailable()
     }
 
-    /// For a parent that is a step: what its children have observed, and why its result may be short.
-    pub(super) async fn note_surroundings(&self) -> Result<(), Status> {
+    /// For a parent that is a step, records what its children have observed, and why its result may be incomplete.
+    pub(super) async fn record_dependencies(&self) -> Result<(), Status> {
         if !self.parent.job.properties.contains_key(OBSERVES) {
             return Ok(());
         }
-        let mut flaw = runyard_control::shortfall(&self.parent.job, self.situation());
+        let mut flaw = runyard_control::shortfall(&self.parent.job, self.parent_state());
         let mut all = Observations::new();
-        for ChildRun { run, .. } in &self.members {
+        for ChildRun { run, .. } in &self.child_runs {
             if run.state.stop == Some(Stop::Cancel) && run.state.dismissal.is_none() {
                 flaw.get_or_insert(format!("{} was cancelled", run.state.name));
             }
@@ -259,11 +261,13 @@ impl Controller {
                 .or_unavailable()?;
             flaw = flaw.or(memory_kill(&labels).map(Into::into));
             for (what, digest) in self.leader.observations_of(run).await? {
-                if *all.entry(what.clone()).or_insert(digest.clone()) != digest {
+                let first_seen = all.entry(what.clone()).or_insert(digest.clone());
+                if *first_seen != digest {
                     flaw.get_or_insert(format!("{what} changed while it ran"));
                 }
             }
         }
+
         let id = self.parent.last_attempt();
         self.leader.record_observations(id, all).await?;
         let notes = flaw.map(|flaw| (AttemptMetadata::Flaw, String::new(), flaw.into()));
@@ -273,6 +277,17 @@ impl Controller {
             .await
             .or_unavailable()
     }
+}
+
+/// What the attempt has recorded that makes its result unfit for reuse.
+fn recorded_flaw(labels: &Labels) -> Option<String> {
+    if let Some((_, flaw)) = labels.notes(AttemptMetadata::Flaw).next() {
+        return Some(String::from_utf8_lossy(flaw).into_owned());
+    }
+    if labels.notes(AttemptMetadata::UsedRegistry).next().is_some() {
+        return Some("it used the model registry or searched for runs".into());
+    }
+    memory_kill(labels).map(Into::into)
 }
 
 fn memory_kill(labels: &Labels) -> Option<&'static str> {
@@ -285,10 +300,10 @@ fn memory_kill(labels: &Labels) -> Option<&'static str> {
 /// A seed that the scheduler chose is no difference.
 fn fingerprint(step: &Step, job: &JobSpec) -> Fingerprint {
     let mut job = job.clone();
-    if let (Some(Type::Sweep(run)), Some(Type::Sweep(written))) = (
-        &mut job.r#type,
-        step.job.as_ref().and_then(|job| job.r#type.as_ref()),
-    ) {
+    if let Some(Type::Sweep(run)) = &mut job.r#type
+        && let Some(step_job) = &step.job
+        && let Some(Type::Sweep(written)) = &step_job.r#type
+    {
         run.sampling = written.sampling;
     }
     Fingerprint::of(&job)
@@ -303,15 +318,16 @@ impl Leader {
         path: &str,
     ) -> Result<(), Status> {
         let route = path.split('?').next().unwrap_or_default();
-        let mut next = Some(attempt).filter(|_| {
-            run.state.child_of.is_some() && REGISTRY_NOUNS.iter().any(|noun| route.contains(noun))
-        });
+        let uses_registry = REGISTRY_ROUTES.iter().any(|part| route.contains(part));
+        if run.state.child_of.is_none() || !uses_registry {
+            return Ok(());
+        }
+
+        let mut next = Some(attempt);
         while let Some(id) = next {
+            let note = (AttemptMetadata::UsedRegistry, String::new(), Vec::new());
             self.store
-                .put_notes(
-                    id,
-                    vec![(AttemptMetadata::UsedRegistry, String::new(), Vec::new())],
-                )
+                .put_notes(id, vec![note])
                 .await
                 .or_unavailable()?;
             next = lock(&self.parents.parents)

@@ -18,12 +18,9 @@ impl Leader {
         asset: &AssetRef,
     ) -> Result<Asset, Status> {
         check::reference(asset).map_err(invalid)?;
-        require_same_workspace(
-            workspace,
-            Some(&asset.workspace)
-                .filter(|named| !named.is_empty())
-                .map(String::as_str),
-        )?;
+        if !asset.workspace.is_empty() {
+            require_same_workspace(workspace, Some(&asset.workspace))?;
+        }
         self.store
             .find_asset(workspace, kind, asset)
             .await
@@ -41,11 +38,10 @@ impl Leader {
             .ok()
             .and_then(|document| document.incomplete.take())
         {
-            read = match self
+            let found = self
                 .asset(workspace, AssetKind::Component, &incomplete.component)
-                .await
-                .map(|it| it.spec)
-            {
+                .await;
+            read = match found.map(|asset| asset.spec) {
                 Ok(Some(asset::Spec::Component(component))) => {
                     spawn_blocking(move || incomplete.supply(component))
                         .await
@@ -68,7 +64,7 @@ impl Leader {
     }
 }
 
-/// This workspace may have something else of the same name.
+/// Refuses a reference to another workspace, since this one may have something else of the same name.
 pub(crate) fn require_same_workspace(workspace: &str, named: Option<&str>) -> Result<(), Status> {
     let Some(other) = named.filter(|named| !named.eq_ignore_ascii_case(workspace)) else {
         return Ok(());

@@ -15,10 +15,10 @@ impl Leader {
     pub(crate) async fn require_blobs(&self, hashes: &[String]) -> Result<Pin, Status> {
         require_hashes(hashes)?;
         let (found, pin) = self.blobs.find(hashes).await.or_unavailable()?;
-        hashes
-            .iter()
-            .find(|hash| !found.contains_key(*hash))
-            .map_or(Ok(pin), |hash| Err(not_uploaded(hash)))
+        if let Some(missing) = hashes.iter().find(|hash| !found.contains_key(*hash)) {
+            return Err(not_uploaded(missing));
+        }
+        Ok(pin)
     }
 
     pub(crate) async fn checked_manifest(
@@ -32,13 +32,11 @@ impl Leader {
             .find_files(content.manifest(), &manifest)
             .await
             .or_unavailable()?;
-        Ok((
-            manifest,
-            vec![pin, found.map_err(|hash| not_uploaded(&hash))?],
-        ))
+        let files_pin = found.map_err(|hash| not_uploaded(&hash))?;
+        Ok((manifest, vec![pin, files_pin]))
     }
 
-    /// Its files are not looked for.
+    /// Reads the manifest, without checking that its files have been uploaded.
     pub(crate) async fn manifest(&self, content: &Content) -> Result<(Manifest, Pin), Status> {
         let hash = content.manifest().to_owned();
         if hash.is_empty() {
@@ -49,16 +47,16 @@ impl Leader {
                 hint,
             ));
         }
+
         require_hashes(std::slice::from_ref(&hash))?;
         let (found, pin) = self
             .blobs
             .find(std::slice::from_ref(&hash))
             .await
             .or_unavailable()?;
-        let manifest = self
-            .blobs
-            .read_manifest(found.get(&hash).ok_or_else(|| not_uploaded(&hash))?)
-            .await;
+        let stored = found.get(&hash).ok_or_else(|| not_uploaded(&hash))?;
+
+        let manifest = self.blobs.read_manifest(stored).await;
         if manifest.is_err() && self.blobs.is_distrusted(&hash) {
             let message = format!("the stored list of files {hash} is damaged or gone");
             return Err(refuse(
@@ -75,7 +73,8 @@ impl Leader {
     }
 
     pub(crate) async fn check_folder(&self, content: &Content) -> Result<Vec<Pin>, Status> {
-        Ok(self.checked_manifest(content).await?.1)
+        let (_, pins) = self.checked_manifest(content).await?;
+        Ok(pins)
     }
 
     pub(crate) async fn check_environment(
@@ -107,16 +106,11 @@ pub(crate) fn require_few_enough_files(manifest: &Manifest) -> Result<(), Status
 }
 
 pub(crate) fn require_hashes(texts: &[String]) -> Result<(), Status> {
-    let not_a_hash = |text: &String| {
-        invalid(format!(
-            "{:?} is not a BLAKE3 hash in hex",
-            text::shorten(text, 80)
-        ))
-    };
-    texts
-        .iter()
-        .find(|text| !blob::is_hash(text))
-        .map_or(Ok(()), |text| Err(not_a_hash(text)))
+    if let Some(text) = texts.iter().find(|text| !blob::is_hash(text)) {
+        let shown = text::shorten(text, 80);
+        return Err(invalid(format!("{shown:?} is not a BLAKE3 hash in hex")));
+    }
+    Ok(())
 }
 
 pub(crate) fn not_uploaded(hash: &str) -> Status {
@@ -128,12 +122,13 @@ pub(crate) fn not_uploaded(hash: &str) -> Status {
 }
 
 pub(crate) fn require_type(data_type: DataType, manifest: &Manifest) -> Result<(), Status> {
-    match manifest.files.len() {
-        count if count != 1 && data_type == DataType::UriFile => Err(refuse(
+    let count = manifest.files.len();
+    if count != 1 && data_type == DataType::UriFile {
+        return Err(refuse(
             Code::InvalidArgument,
             format!("a uri_file is one file, but this has {count}"),
             "use `type: uri_folder`",
-        )),
-        _ => Ok(()),
+        ));
     }
+    Ok(())
 }

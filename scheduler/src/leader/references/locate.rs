@@ -1,5 +1,7 @@
 //! From a URI to the files that it names now, or to a place that nodes reach by themselves.
 
+use std::collections::BTreeMap;
+
 use prost::Message;
 use runyard_proto::{content::Location, refusal::refuse, tree::Links, *};
 use runyard_spec::uri::{self, Uri};
@@ -50,7 +52,7 @@ pub(crate) fn lies_in(url: &str, datastore: &Datastore) -> bool {
         && blob::below(&plain(&datastore.location), &plain(&url)).is_some()
 }
 
-/// One text for all the ways of writing a place.
+/// The same text for every way of writing a location.
 pub(crate) fn canonical(place: &External) -> String {
     let shown = place.shown();
     let url = as_container_url(shown.split('?').next().unwrap_or_default()).unwrap_or(shown);
@@ -74,10 +76,8 @@ impl Leader {
         let located = match &content.location {
             Some(Location::Uri(written)) => {
                 super::assets::require_same_workspace(workspace, uri::workspace_named(written))?;
-                let (source, uri) = (
-                    text::without_secrets(written),
-                    uri::parse(written).map_err(invalid)?,
-                );
+                let source = text::without_secrets(written);
+                let uri = uri::parse(written).map_err(invalid)?;
                 let missing = || {
                     let hint = "`runyard job files -n NAME` lists a run's, and `runyard datastore upload` adds to the built-in datastore";
                     refuse(
@@ -86,10 +86,8 @@ impl Leader {
                         hint,
                     )
                 };
-                Located {
-                    source: source.clone(),
-                    ..self.follow_uri(workspace, uri).await?.ok_or_else(missing)?
-                }
+                let found = self.follow_uri(workspace, uri).await?.ok_or_else(missing)?;
+                Located { source, ..found }
             }
             Some(Location::External(_)) => {
                 return Err(invalid("`external` is the scheduler's to set; give `uri`"));
@@ -133,19 +131,20 @@ impl Leader {
         uri: Uri,
     ) -> Result<Option<Located>, Status> {
         Ok(match uri {
-            Uri::Web(url) | Uri::Bucket(url) => Some(
-                External {
+            Uri::Web(url) | Uri::Bucket(url) => {
+                let external = External {
                     url,
                     ..External::default()
-                }
-                .into(),
-            ),
+                };
+                Some(external.into())
+            }
             Uri::Run { name, output, path } => {
-                self.in_run(&self.stored_run(workspace, &name).await?, &output, &path)
-                    .await?
+                let run = self.stored_run(workspace, &name).await?;
+                self.in_run(&run, &output, &path).await?
             }
             Uri::Datastore { name, path } => {
-                match external_place(&self.datastore(workspace, &name).await?, &path) {
+                let datastore = self.datastore(workspace, &name).await?;
+                match external_place(&datastore, &path) {
                     Some(external) => Some(external.into()),
                     None => self.in_built_in_datastore(workspace, &path).await?,
                 }
@@ -179,7 +178,7 @@ impl Leader {
         })
     }
 
-    /// Gives a port at a URL the settings of the datastore that it lies in. That is done when its attempt starts, so
+    /// Gives a port at a URL the settings of the datastore that it lies in. That is done when the attempt starts, so
     /// that a datastore or a key which came while the run waited counts.
     pub(crate) async fn add_credentials(
         &self,
@@ -187,26 +186,25 @@ impl Leader {
         port: &mut Port,
     ) -> Result<(), Status> {
         let workspace = opener.workspace;
-        let Some(place) = port
-            .external
-            .as_mut()
-            .filter(|place| !place.url.is_empty() && !port.direct)
-        else {
+        let Some(place) = &mut port.external else {
             return Ok(());
         };
+        if place.url.is_empty() || port.direct {
+            return Ok(());
+        }
+
         let url = as_container_url(&place.url).unwrap_or(place.url.clone());
-        let holders = self
-            .datastores(workspace)
-            .await?
+        let datastores = self.datastores(workspace).await?;
+        let best_match = datastores
             .into_iter()
-            .filter(|datastore| lies_in(&url, datastore));
-        let Some(mut datastore) =
-            holders.max_by_key(|it| (it.name == place.datastore, it.location.len()))
-        else {
+            .filter(|datastore| lies_in(&url, datastore))
+            .max_by_key(|datastore| (datastore.name == place.datastore, datastore.location.len()));
+        let Some(mut datastore) = best_match else {
             port.may_use_node_credentials = principal_named(self, opener.user).admin;
             return Ok(());
         };
-        // The node would sign with them for whatever endpoint the datastore's owner has named.
+
+        // The node would sign with its own credentials for whatever endpoint the datastore's owner has named.
         port.may_use_node_credentials = principal_named(self, &datastore.owner).admin;
         let keys = credentials::open_keys(&self.home, workspace, &datastore)?;
         opener.masked.extend(
@@ -214,10 +212,9 @@ impl Leader {
                 .filter(|(name, _)| !name.ends_with("_id"))
                 .map(|(_, key)| key.clone()),
         );
-        datastore
-            .settings
-            .values_mut()
-            .try_for_each(|value| opener.open_text(value))?;
+        for value in datastore.settings.values_mut() {
+            opener.open_text(value)?;
+        }
         port.settings
             .extend(datastore.settings.into_iter().chain(keys));
         place.url = url;
@@ -235,26 +232,31 @@ impl Leader {
         if found.is_none() {
             found = self.files_of_type(workspace, path).await?;
         }
-        // Where Azure puts an output that names no path.
-        match (found, &path.splitn(4, '/').collect::<Vec<_>>()[..]) {
-            (None, ["azureml", run, output, rest @ ..])
-                if *output != WORKDIR_OUTPUT
-                    && let Some(run) =
-                        self.store.find_run(workspace, run).await.or_unavailable()? =>
-            {
-                self.in_run(&run, output, rest.first().unwrap_or(&"")).await
-            }
-            (found, _) => Ok(found),
+        if found.is_some() {
+            return Ok(found);
         }
+
+        // Where Azure puts an output that names no path.
+        let parts: Vec<_> = path.splitn(4, '/').collect();
+        if let ["azureml", run, output, rest @ ..] = &parts[..]
+            && *output != WORKDIR_OUTPUT
+            && let Some(run) = self.store.find_run(workspace, run).await.or_unavailable()?
+        {
+            return self.in_run(&run, output, rest.first().unwrap_or(&"")).await;
+        }
+        Ok(None)
     }
 
-    /// As declared. A parent's lie where the child that made them put them.
+    /// The run's declared outputs. A parent's outputs lie where the child that made them put them.
     pub(crate) async fn outputs_of(
         &self,
         run: &StoredRun,
-    ) -> Result<std::collections::BTreeMap<String, Output>, Status> {
+    ) -> Result<BTreeMap<String, Output>, Status> {
         let mut outputs = run.job.outputs().clone();
-        for (name, output) in outputs.iter_mut().filter(|_| run.state.is_controlled()) {
+        if !run.state.is_controlled() {
+            return Ok(outputs);
+        }
+        for (name, output) in &mut outputs {
             let place = self
                 .store
                 .note(run.last_attempt(), AttemptMetadata::Place, name)
@@ -280,6 +282,7 @@ impl Leader {
                 hint,
             ));
         }
+
         let place = self
             .outputs_of(run)
             .await?
@@ -294,17 +297,14 @@ impl Leader {
                 Some(place.join(path).into())
             }
             None => {
-                self.snapshot(
-                    &run.workspace,
-                    Tree::Run {
-                        id: run.last_attempt(),
-                        output,
-                    },
-                    path,
-                )
-                .await?
+                let tree = Tree::Run {
+                    id: run.last_attempt(),
+                    output,
+                };
+                self.snapshot(&run.workspace, tree, path).await?
             }
         };
+
         if found.is_none() && output.is_empty() {
             for (folder, id) in self.model_folders(run, run.last_attempt()).await? {
                 if let Some(rest) = blob::below(&folder, path) {
@@ -325,19 +325,20 @@ impl Leader {
         &self,
         run: &StoredRun,
         id: AttemptId,
-    ) -> Result<std::collections::BTreeMap<String, String>, Status> {
+    ) -> Result<BTreeMap<String, String>, Status> {
         let mut models = self
             .store
             .logged_models_of(run.state.id)
             .await
             .or_unavailable()?;
-        let began = |number: u32| {
+        let assigned_at = |number: u32| {
             run.state
                 .attempts
                 .get(number as usize - 1)
                 .map(|attempt| attempt.assigned_at.0)
         };
-        let span = began(id.number).unwrap_or(i64::MIN)..began(id.number + 1).unwrap_or(i64::MAX);
+        let span = assigned_at(id.number).unwrap_or(i64::MIN)
+            ..assigned_at(id.number + 1).unwrap_or(i64::MAX);
         // A model that 0.1.0 stored has only its time to go by.
         let is_of_attempt = |model: &serde_json::Value| match model["attempt"].as_u64() {
             Some(number) => number == u64::from(id.number),
@@ -349,6 +350,7 @@ impl Leader {
             model["info"]["status"] == "LOGGED_MODEL_READY" && is_of_attempt(model)
         });
         models.sort_by_key(|model| model["info"]["creation_timestamp_ms"].as_i64());
+
         let folder = |model: &serde_json::Value| {
             let name = model["info"]["name"]
                 .as_str()
@@ -358,7 +360,7 @@ impl Leader {
         Ok(models.iter().filter_map(folder).collect())
     }
 
-    /// Those of the models that the run has logged, at the paths at which its artifacts show them.
+    /// The files of the models that the run has logged, at the paths at which its artifacts show them.
     pub(crate) async fn model_files(
         &self,
         run: &StoredRun,
@@ -366,29 +368,23 @@ impl Leader {
     ) -> Result<Vec<File>, Status> {
         let mut all = Vec::new();
         for (folder, model) in self.model_folders(run, id).await? {
-            if self
+            let artifacts = self
                 .store
                 .files_at(Tree::Run { id, output: "" }, &folder)
                 .await
-                .or_unavailable()?
-                .is_empty()
-            {
-                let files = self
-                    .store
-                    .files_at(
-                        Tree::LoggedModel {
-                            workspace: &run.workspace,
-                            id: &model,
-                        },
-                        "",
-                    )
-                    .await
-                    .or_unavailable()?;
-                all.extend(files.into_iter().map(|file| File {
-                    path: blob::join(&folder, &file.path),
-                    ..file
-                }));
+                .or_unavailable()?;
+            if !artifacts.is_empty() {
+                continue;
             }
+            let tree = Tree::LoggedModel {
+                workspace: &run.workspace,
+                id: &model,
+            };
+            let files = self.store.files_at(tree, "").await.or_unavailable()?;
+            all.extend(files.into_iter().map(|file| File {
+                path: blob::join(&folder, &file.path),
+                ..file
+            }));
         }
         Ok(all)
     }
@@ -444,9 +440,11 @@ impl Leader {
         else {
             return Ok(None);
         };
-        let (folder, is_deep) = folder
-            .strip_suffix("**")
-            .map_or((folder, false), |it| (it.trim_end_matches('/'), true));
+        let (folder, is_deep) = match folder.strip_suffix("**") {
+            Some(top) => (top.trim_end_matches('/'), true),
+            None => (folder, false),
+        };
+
         let chosen = |file: File| {
             let path = blob::below(folder, &file.path)?.to_owned();
             let is_chosen =
@@ -460,30 +458,26 @@ impl Leader {
             .filter_map(chosen)
             .collect();
         if files.is_empty() {
-            Ok(None)
-        } else {
-            self.keep_manifest(workspace, Manifest::from_entries(files))
-                .await
-                .map(Some)
+            return Ok(None);
         }
+        self.keep_manifest(workspace, Manifest::from_entries(files))
+            .await
+            .map(Some)
     }
 
-    /// Of files that the workspace has.
+    /// Stores a manifest of files that the workspace already has.
     pub(crate) async fn keep_manifest(
         &self,
         workspace: &str,
         manifest: Manifest,
     ) -> Result<Located, Status> {
         manifest.check().map_err(invalid)?;
-        let held = self
-            .require_blobs(
-                &manifest
-                    .files
-                    .iter()
-                    .map(|file| file.hash.clone())
-                    .collect::<Vec<_>>(),
-            )
-            .await?;
+        let hashes: Vec<_> = manifest
+            .files
+            .iter()
+            .map(|file| file.hash.clone())
+            .collect();
+        let files_pin = self.require_blobs(&hashes).await?;
         let (hash, pin) = self
             .blobs
             .put(manifest.encode_to_vec().into(), Some(workspace))
@@ -492,7 +486,7 @@ impl Leader {
         Ok(Located {
             content: Content::uploaded(hash),
             manifest,
-            pins: vec![held, pin],
+            pins: vec![files_pin, pin],
             ..Located::default()
         })
     }
@@ -500,30 +494,16 @@ impl Leader {
 
 /// `None` in the built-in datastore.
 pub(crate) fn external_place(datastore: &Datastore, path: &str) -> Option<External> {
-    let (location, top) = (
-        datastore.location.clone(),
-        External {
-            datastore: datastore.name.clone(),
-            ..External::default()
-        },
-    );
+    let mut top = External {
+        datastore: datastore.name.clone(),
+        ..External::default()
+    };
     match datastore.r#type() {
-        DatastoreType::BuiltIn | DatastoreType::Unspecified => None,
-        DatastoreType::Folder => Some(
-            External {
-                folder: location,
-                ..top
-            }
-            .join(path),
-        ),
-        _ => Some(
-            External {
-                url: location,
-                ..top
-            }
-            .join(path),
-        ),
+        DatastoreType::BuiltIn | DatastoreType::Unspecified => return None,
+        DatastoreType::Folder => top.folder = datastore.location.clone(),
+        _ => top.url = datastore.location.clone(),
     }
+    Some(top.join(path))
 }
 
 /// For `https://ACCOUNT.blob.…/CONTAINER/PATH`, unless it has a token of its own.

@@ -1,9 +1,8 @@
-//! Inputs that the scheduler makes up itself.
+//! Inputs that the scheduler generates itself.
 
 use runyard_proto::*;
 use tonic::Status;
 
-use super::locate::Located;
 use crate::{
     blobs::{Access, Pin},
     error::OrUnavailable,
@@ -12,7 +11,7 @@ use crate::{
 
 pub(crate) const PROGRAMS: &str = "runyard_programs";
 
-/// The command that runs one of the input [`PROGRAMS`].
+/// The command that runs one of the programs in the input [`PROGRAMS`].
 pub(crate) fn program(file: &str) -> String {
     format!("exec \"$(command -v python || echo python3)\" \"${{{{inputs.{PROGRAMS}}}}}/{file}\"")
 }
@@ -31,7 +30,9 @@ impl Leader {
         };
         let files: Vec<_> = runyard_python::PROGRAMS.iter().map(file).collect();
         let hashes: Vec<_> = files.iter().map(|file| file.hash.clone()).collect();
-        pins.push(self.blobs.find(&hashes).await.or_unavailable()?.1);
+        let (_, pin) = self.blobs.find(&hashes).await.or_unavailable()?;
+        pins.push(pin);
+
         let missing = self
             .blobs
             .missing(&Access::of_workspace(workspace), hashes, false)
@@ -39,13 +40,12 @@ impl Leader {
             .or_unavailable()?;
         for (file, (_, text)) in files.iter().zip(runyard_python::PROGRAMS) {
             if missing.contains(&file.hash) {
-                pins.push(
-                    self.blobs
-                        .put(text.as_bytes().into(), Some(workspace))
-                        .await
-                        .or_unavailable()?
-                        .1,
-                );
+                let (_, pin) = self
+                    .blobs
+                    .put(text.as_bytes().into(), Some(workspace))
+                    .await
+                    .or_unavailable()?;
+                pins.push(pin);
             }
         }
         self.folder(workspace, files, pins).await
@@ -58,22 +58,14 @@ impl Leader {
         pins: &mut Vec<Pin>,
     ) -> Result<DataInput, Status> {
         files.sort_by(|a, b| a.path.cmp(&b.path));
-        let Located {
-            content,
-            pins: held,
-            ..
-        } = self
-            .keep_manifest(
-                workspace,
-                Manifest {
-                    files,
-                    ..Manifest::default()
-                },
-            )
-            .await?;
-        pins.extend(held);
+        let manifest = Manifest {
+            files,
+            ..Manifest::default()
+        };
+        let located = self.keep_manifest(workspace, manifest).await?;
+        pins.extend(located.pins);
         Ok(DataInput {
-            content: Some(content),
+            content: Some(located.content),
             ..DataInput::default()
         })
     }

@@ -1,4 +1,4 @@
-//! Fixing what a job refers to, so that its run means the same whenever it starts.
+//! Pinning what a job refers to, so that its run means the same whenever it starts.
 
 use std::collections::BTreeMap;
 
@@ -18,15 +18,15 @@ use crate::{
     store::EnvironmentRecord,
 };
 
-/// An image's size is known only to the nodes. This weighs it against data.
+/// An image's size is known only to the nodes. This estimate weighs an image against data.
 const USUAL_IMAGE_BYTES: u64 = 2 << 30;
-/// Less fits anywhere, and need not set a run apart from others in the queue.
+/// Anything smaller fits anywhere, and need not set a run apart from others in the queue.
 const NEGLIGIBLE_BYTES: u64 = 1 << 20;
 
 #[derive(Default)]
 pub(crate) struct Resolved {
     pub warnings: Vec<String>,
-    /// Code that it names by `@latest` or a label, with the version that this means now.
+    /// Code that the job names by `@latest` or a label, with the version that this resolves to now.
     pub unpinned: Vec<(AssetKind, AssetRef)>,
     folders: Vec<String>,
     uses: BTreeMap<ContentKey, u64>,
@@ -41,13 +41,12 @@ impl Resolved {
         let files = || located.manifest.files.iter();
         self.bytes_by_blob
             .extend(files().map(|file| (blob::short(&file.hash), file.size)));
-        if let bytes @ NEGLIGIBLE_BYTES.. = files().map(|file| file.size).sum() {
+        let bytes: u64 = files().map(|file| file.size).sum();
+        if bytes >= NEGLIGIBLE_BYTES {
             self.uses.insert(key(located.content.manifest()), bytes);
         }
-        if let Some(external) = located
-            .content
-            .external()
-            .filter(|external| !external.url.is_empty())
+        if let Some(external) = located.content.external()
+            && !external.url.is_empty()
         {
             self.uses.insert(key(&external.url), USUAL_IMAGE_BYTES);
         }
@@ -56,37 +55,34 @@ impl Resolved {
     }
 
     fn add_external(&mut self, external: Option<&External>) {
-        self.folders.extend(
-            external
-                .map(|external| external.folder.clone())
-                .filter(|folder| !folder.is_empty()),
-        );
+        if let Some(external) = external
+            && !external.folder.is_empty()
+        {
+            self.folders.push(external.folder.clone());
+        }
         self.folders.sort();
         self.folders.dedup();
     }
 
     pub fn needs(&self) -> Constraints {
-        let disk =
-            Some(self.bytes_by_blob.values().sum()).filter(|bytes| *bytes >= NEGLIGIBLE_BYTES);
+        let bytes: u64 = self.bytes_by_blob.values().sum();
         Constraints {
             folders: self.folders.clone(),
-            disk: disk.unwrap_or(0),
+            disk: if bytes >= NEGLIGIBLE_BYTES { bytes } else { 0 },
             ..Constraints::default()
         }
     }
 
-    /// A run's own outputs are among them, so that the node is known to have those for the runs that read them.
+    /// Includes the run's own outputs, so that the planner knows which node has them when a later run reads them.
     pub fn uses(&self, run: &str, job: &JobSpec) -> Vec<(ContentKey, u64)> {
-        let outputs = (!job.outputs().is_empty()).then(|| (outputs_key(run), 0));
-        let image = job
-            .environment()
-            .map(|spec| (key(&spec.recipe_key()), USUAL_IMAGE_BYTES));
-        self.uses
-            .clone()
-            .into_iter()
-            .chain(image)
-            .chain(outputs)
-            .collect()
+        let mut uses: Vec<_> = self.uses.clone().into_iter().collect();
+        if let Some(spec) = job.environment() {
+            uses.push((key(&spec.recipe_key()), USUAL_IMAGE_BYTES));
+        }
+        if !job.outputs().is_empty() {
+            uses.push((outputs_key(run), 0));
+        }
+        uses
     }
 }
 
@@ -123,34 +119,34 @@ impl Leader {
                 ..Located::default()
             });
         }
+
         let environment = job.environment.get_or_insert_default();
         let is_unpinned = origin == Origin::Client
             && environment
                 .asset
                 .as_ref()
-                .is_some_and(|it| it.version.is_empty());
-        resolved._pins.extend(match (origin, &environment.spec) {
+                .is_some_and(|asset| asset.version.is_empty());
+        let pins = match (origin, &environment.spec) {
             (Origin::Client, _) => self.resolve_environment(workspace, environment).await?,
             (Origin::Scheduler, Some(spec)) => self.check_environment(spec).await?,
             (Origin::Scheduler, None) => Vec::new(),
-        });
-        if is_unpinned {
-            resolved.unpinned.extend(
-                environment
-                    .asset
-                    .clone()
-                    .map(|asset| (AssetKind::Environment, asset)),
-            );
+        };
+        resolved._pins.extend(pins);
+        if is_unpinned && let Some(asset) = &environment.asset {
+            resolved
+                .unpinned
+                .push((AssetKind::Environment, asset.clone()));
         }
+
         if origin == Origin::Client {
             self.supply_spark(workspace, job).await?;
         }
         self.resolve_inputs(workspace, &mut job.inputs, origin, &mut resolved)
-            .await
-            .map(|()| resolved)
+            .await?;
+        Ok(resolved)
     }
 
-    /// Those that are still bound are passed over.
+    /// Skips inputs that still have a binding.
     pub(crate) async fn resolve_inputs(
         &self,
         workspace: &str,
@@ -158,12 +154,12 @@ impl Leader {
         origin: Origin,
         resolved: &mut Resolved,
     ) -> Result<(), Status> {
-        for input in inputs
+        let unbound: Vec<_> = inputs
             .values_mut()
             .filter_map(Input::data_mut)
             .filter(|input| input.binding.is_none())
-            .collect::<Vec<_>>()
-        {
+            .collect();
+        for input in unbound {
             let content = input.content.take().unwrap_or_default();
             let located = match (origin, input.asset.clone(), content.external()) {
                 (Origin::Client, Some(reference), _) => {
@@ -178,16 +174,13 @@ impl Leader {
                     self.locate("", DataType::UriFolder, &content).await?
                 }
             };
+
             if origin == Origin::Client {
                 input.source.clone_from(&located.source);
             }
             if let Ok(Uri::Run { name, .. }) = uri::parse(&input.source) {
-                *resolved.uses.entry(outputs_key(&name)).or_default() += located
-                    .manifest
-                    .files
-                    .iter()
-                    .map(|file| file.size)
-                    .sum::<u64>();
+                let bytes: u64 = located.manifest.files.iter().map(|file| file.size).sum();
+                *resolved.uses.entry(outputs_key(&name)).or_default() += bytes;
             }
             input.content = Some(resolved.add(located));
         }
@@ -211,35 +204,35 @@ impl Leader {
         } else if let Some(spec) = &environment.spec {
             pins = self.check_environment(spec).await?;
         }
+
         if let Some(spec) = &mut environment.spec {
             spec.secrets_of = if spec.secrets.is_empty() {
                 String::new()
             } else {
                 workspace.into()
             };
-            (spec.generation, spec.pinned_image) = (self.generation(workspace, spec).await?, None);
+            spec.generation = self.generation(workspace, spec).await?;
+            spec.pinned_image = None;
         }
         Ok(pins)
     }
 
-    /// The one that the workspace's jobs get.
+    /// The generation of the environment that the workspace's jobs get.
     pub(crate) async fn generation(
         &self,
         workspace: &str,
         spec: &EnvironmentSpec,
     ) -> Result<u32, Status> {
-        Ok(self
+        let key = generation_key(workspace, spec);
+        let stored = self
             .store
-            .fact(
-                EnvironmentRecord::Generation,
-                &generation_key(workspace, spec),
-            )
+            .fact(EnvironmentRecord::Generation, &key)
             .await
-            .or_unavailable()?
-            .unwrap_or(0))
+            .or_unavailable()?;
+        Ok(stored.unwrap_or(0))
     }
 
-    /// For the environment of a run that is stored, so that a submit which is refused or repeated changes nothing.
+    /// Call this only once the run is stored, so that a submit which is refused or repeated changes nothing.
     pub(crate) async fn adopt_generation(
         &self,
         workspace: &str,
@@ -262,23 +255,21 @@ impl Leader {
         reference: AssetRef,
         input: &mut DataInput,
     ) -> Result<Located, Status> {
-        let [first, second] = match input.r#type().is_model() {
-            true => [AssetKind::Model, AssetKind::Data],
-            false => [AssetKind::Data, AssetKind::Model],
+        let (first, second) = if input.r#type().is_model() {
+            (AssetKind::Model, AssetKind::Data)
+        } else {
+            (AssetKind::Data, AssetKind::Model)
         };
         let asset = match self.asset(workspace, first, &reference).await {
             Err(status) if status.code() == Code::NotFound => {
-                let found = self.asset(workspace, second, &reference).await;
-                found.map_err(|other| {
-                    if other.code() == Code::NotFound {
-                        status
-                    } else {
-                        other
-                    }
-                })?
+                match self.asset(workspace, second, &reference).await {
+                    Err(other) if other.code() == Code::NotFound => return Err(status),
+                    found => found?,
+                }
             }
             found => found?,
         };
+
         let data = asset.data().cloned().unwrap_or_default();
         if input.r#type() == DataType::Unspecified {
             input.r#type = data.r#type;
@@ -287,42 +278,43 @@ impl Leader {
             version: asset.version,
             ..reference
         });
+
         let located = self.stored(data.content.unwrap_or_default()).await?;
-        located.content.external().map_or_else(
-            || require_type(input.r#type(), &located.manifest),
-            |_| Ok(()),
-        )?;
+        if located.content.external().is_none() {
+            require_type(input.r#type(), &located.manifest)?;
+        }
         Ok(located)
     }
 
     pub(crate) async fn place_outputs(
         &self,
-        (workspace, run): (&str, &str),
+        workspace: &str,
+        run: &str,
         outputs: impl Iterator<Item = (&String, &mut Output)>,
         resolved: &mut Resolved,
     ) -> Result<(), Status> {
         for (name, output) in outputs {
-            (output.external, output.built_in_path) = (None, String::new());
-            match Some(&output.path)
-                .filter(|path| !path.is_empty())
-                .map(|path| uri::for_output(path, run, name))
-                .transpose()
-                .map_err(invalid)?
-            {
-                Some(Uri::Bucket(url)) => {
-                    output.external = Some(External {
-                        url,
-                        ..External::default()
-                    })
-                }
-                Some(Uri::Datastore { name, path }) => {
-                    match external_place(&self.datastore(workspace, &name).await?, &path) {
-                        None => output.built_in_path = path,
-                        external => output.external = external,
+            output.external = None;
+            output.built_in_path = String::new();
+            if !output.path.is_empty() {
+                match uri::for_output(&output.path, run, name).map_err(invalid)? {
+                    Uri::Bucket(url) => {
+                        output.external = Some(External {
+                            url,
+                            ..External::default()
+                        });
                     }
+                    Uri::Datastore { name, path } => {
+                        let datastore = self.datastore(workspace, &name).await?;
+                        match external_place(&datastore, &path) {
+                            Some(external) => output.external = Some(external),
+                            None => output.built_in_path = path,
+                        }
+                    }
+                    _ => {}
                 }
-                _ => {}
             }
+
             resolved.add_external(output.external.as_ref());
             self.require_free_version(workspace, name, output).await?;
             self.check_place(workspace, name, output).await?;

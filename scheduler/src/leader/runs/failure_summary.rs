@@ -31,16 +31,18 @@ impl Leader {
             .read_all(key, length.saturating_sub(TAIL_BYTES)..length)
             .await
             .unwrap_or_default();
-        // In a long log, the first that is left of it has nothing to do with the end.
-        let is_telling = run.state.status() == RunStatus::Failed && length <= TAIL_BYTES;
-        match first_traceback(&String::from_utf8_lossy(&tail)).filter(|_| is_telling) {
-            Some(traceback) => format!("Its program failed:\n{}", text::shorten(&traceback, 6000)),
-            None => reason,
+        // In a log that is longer than its tail, the tail's first traceback may have nothing to do with the failure.
+        if run.state.status() == RunStatus::Failed
+            && length <= TAIL_BYTES
+            && let Some(traceback) = first_traceback(&String::from_utf8_lossy(&tail))
+        {
+            return format!("Its program failed:\n{}", text::shorten(&traceback, 6000));
         }
+        reason
     }
 }
 
-/// The later ones are the server's own, about the first. Any before the server's word of a failure were handled.
+/// Later tracebacks are the server's own, caused by the first. Any before the server's [`INIT_FAILED`] line were handled.
 fn first_traceback(log: &str) -> Option<String> {
     let log = &log[log.find(INIT_FAILED).unwrap_or(0)..];
     let lines: Vec<_> = log[log.find(TRACEBACK)?..].lines().collect();

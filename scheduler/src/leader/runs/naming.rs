@@ -18,7 +18,7 @@ pub(crate) fn generate_name() -> String {
     format!("{}_{}_{}", word(ADJECTIVES), word(NOUNS), name_suffix())
 }
 
-/// It has no vowels, so that it spells nothing.
+/// The suffix has no vowels, so that it spells nothing.
 pub(crate) fn name_suffix() -> String {
     let letter = |_| {
         b"bcdfghjklmnpqrstvwxyz0123456789"

@@ -16,7 +16,7 @@ use crate::{
 const OWN_PATH: &str = "put `${{name}}` in its `path`, so that each run has a place of its own";
 
 impl Leader {
-    /// `output` has been placed. It is asked at submit, and again before anything is written.
+    /// For an output that has been placed. It is checked at submit, and again before anything is written.
     pub(crate) async fn check_place(
         &self,
         workspace: &str,
@@ -75,13 +75,12 @@ impl Leader {
         name: &str,
         path: &str,
     ) -> Result<(), Status> {
-        if self
+        let files = self
             .store
             .files_at(Tree::Datastore { workspace }, path)
             .await
-            .or_unavailable()?
-            .is_empty()
-        {
+            .or_unavailable()?;
+        if files.is_empty() {
             return Ok(());
         }
         Err(invalid(format!(
@@ -101,10 +100,11 @@ impl Leader {
             .last_writer(&run.workspace, place)
             .await
             .or_unavailable()?;
-        if last
-            .zip(run.state.end.as_ref())
-            .is_none_or(|(last, end)| last.claimed_at <= end.at.0)
-        {
+        let is_replaced = match (last, &run.state.end) {
+            (Some(last), Some(end)) => last.claimed_at > end.at.0,
+            _ => false,
+        };
+        if !is_replaced {
             return Ok(());
         }
         let message = format!(
@@ -132,15 +132,15 @@ impl Leader {
         else {
             return Ok(());
         };
-        match self
+        let existing = self
             .store
             .find_asset(workspace, kind_of(output), asset)
             .await
-            .or_unavailable()?
-        {
-            Some(_) => Err(version_taken(name, asset)),
-            None => Ok(()),
+            .or_unavailable()?;
+        if existing.is_some() {
+            return Err(version_taken(name, asset));
         }
+        Ok(())
     }
 
     /// What was at the place before `first_attempt` began is no part of the result.
@@ -174,6 +174,7 @@ impl Leader {
         {
             return Ok(ClaimPlaceResponse::default());
         }
+
         let note = (
             AttemptMetadata::StaleUntil,
             name.clone(),
@@ -190,6 +191,7 @@ impl Leader {
             .or_unavailable()?
             .unwrap_or_default();
         let stale_until = String::from_utf8_lossy(&first).parse().unwrap_or(0);
+
         let place = output.external.clone().unwrap_or_default();
         let writer = self
             .store
@@ -210,7 +212,8 @@ impl Leader {
         output: &Output,
         request: &ClaimPlaceRequest,
     ) -> Result<(), Status> {
-        let (workspace, name) = (&run.workspace, &request.output);
+        let workspace = &run.workspace;
+        let name = &request.output;
         let place = output
             .external
             .as_ref()
@@ -226,6 +229,7 @@ impl Leader {
         if output.merges() {
             return Ok(());
         }
+
         loop {
             let last = self
                 .store
@@ -236,28 +240,36 @@ impl Leader {
             if last_run == Some(run.state.id) {
                 return Ok(());
             }
-            if let Some(last) = last_run.filter(|_| !request.only_asks) {
+            if !request.only_asks
+                && let Some(last) = last_run
+            {
                 self.require_done_with(last, name, place).await?;
             }
             if let Some(newest) = request.newest_change {
                 self.require_no_version(workspace, name, place, true)
                     .await?;
                 // In a folder, a failed run's files cannot be told from a person's. They are all moved aside.
-                let is_of_runs =
+                let was_written_by_runs =
                     last.is_some_and(|last| place.url.is_empty() || newest <= last.written_until);
-                // The first look may come while an earlier run is sending its files.
-                let may_settle = request.only_asks && self.is_live(last_run).await?;
-                if !is_of_runs && !may_settle && output.if_exists() != IfExists::Replace {
+                // A request that only asks may come while an earlier run is sending its files.
+                let may_be_uploading = request.only_asks && self.is_live(last_run).await?;
+                if !was_written_by_runs
+                    && !may_be_uploading
+                    && output.if_exists() != IfExists::Replace
+                {
                     return Err(occupied(name, &format!("files in {}", place.shown())));
                 }
             }
-            if request.only_asks
-                || self
-                    .store
-                    .claim_place(workspace, place, last_run, run.state.id)
-                    .await
-                    .or_unavailable()?
-            {
+
+            if request.only_asks {
+                return Ok(());
+            }
+            let is_claimed = self
+                .store
+                .claim_place(workspace, place, last_run, run.state.id)
+                .await
+                .or_unavailable()?;
+            if is_claimed {
                 return Ok(());
             }
         }
@@ -282,7 +294,10 @@ impl Leader {
         let mut user = writer.state;
         let has_result = user.status() == RunStatus::Completed;
         while user.end.is_some() {
-            let Some(child_of) = user.child_of.filter(|_| has_result) else {
+            if !has_result {
+                return Ok(());
+            }
+            let Some(child_of) = user.child_of else {
                 return Ok(());
             };
             user = self
@@ -309,46 +324,41 @@ impl Leader {
 pub(crate) fn require_separate_places(job: &JobSpec) -> Result<(), Status> {
     let place_of = |output: &Output| match &output.external {
         Some(place) => Some(canonical(place)),
-        None => Some(format!("built-in://{}", output.built_in_path))
-            .filter(|_| !output.built_in_path.is_empty()),
+        None if output.built_in_path.is_empty() => None,
+        None => Some(format!("built-in://{}", output.built_in_path)),
     };
     let outputs: Vec<_> = job
         .outputs()
         .iter()
-        .filter_map(|(name, it)| Some((name, place_of(it)?)))
+        .filter_map(|(name, output)| Some((name, place_of(output)?)))
         .collect();
     let in_folder = |input: &Input| {
-        Some(canonical(
-            input
-                .data()?
-                .content
-                .as_ref()?
-                .external()
-                .filter(|it| it.url.is_empty())?,
-        ))
+        let place = input.data()?.content.as_ref()?.external()?;
+        place.url.is_empty().then(|| canonical(place))
     };
     let inputs: Vec<_> = job
         .inputs()
         .iter()
-        .filter_map(|(name, it)| Some((name, in_folder(it)?)))
+        .filter_map(|(name, input)| Some((name, in_folder(input)?)))
         .collect();
-    for (name, place) in outputs
-        .iter()
-        .filter(|(name, _)| !job.outputs()[*name].merges())
-    {
+
+    for (name, place) in &outputs {
+        if job.outputs()[*name].merges() {
+            continue;
+        }
         let other_outputs = outputs
             .iter()
             .filter(|(other, _)| other != name)
             .map(|port| ("output", port));
-        let mut others = other_outputs.chain(inputs.iter().map(|port| ("input", port)));
-        if let Some((kind, (other, _))) =
-            others.find(|(_, (_, other))| blob::below(place, other).is_some())
-        {
-            let message = format!(
-                "the output {name} replaces all that is at its path, and the {kind} {other} lies there"
-            );
-            let hint = format!("give {name} a path of its own, or `if_exists: merge`");
-            return Err(refuse(Code::InvalidArgument, message, hint));
+        let inputs = inputs.iter().map(|port| ("input", port));
+        for (kind, (other, other_place)) in other_outputs.chain(inputs) {
+            if blob::below(place, other_place).is_some() {
+                let message = format!(
+                    "the output {name} replaces all that is at its path, and the {kind} {other} lies there"
+                );
+                let hint = format!("give {name} a path of its own, or `if_exists: merge`");
+                return Err(refuse(Code::InvalidArgument, message, hint));
+            }
         }
     }
     Ok(())
@@ -356,20 +366,20 @@ pub(crate) fn require_separate_places(job: &JobSpec) -> Result<(), Status> {
 
 /// Outside the scheduler's own store, the best trial's files must not be replaced by a later trial's.
 pub(crate) fn require_own_paths<'a>(
-    of_trial: impl Iterator<Item = (&'a String, &'a Output)>,
+    trial_outputs: impl Iterator<Item = (&'a String, &'a Output)>,
 ) -> Result<(), Status> {
     let is_shared =
         |output: &Output| runyard_spec::uri::with_run_name(&output.path, "") == output.path;
-    match { of_trial }
-        .find(|(_, output)| output.external.is_some() && !output.merges() && is_shared(output))
-    {
-        Some((name, _)) => Err(refuse(
-            Code::InvalidArgument,
-            format!("every trial would write the output {name} to one place"),
-            OWN_PATH,
-        )),
-        None => Ok(()),
+    for (name, output) in trial_outputs {
+        if output.external.is_some() && !output.merges() && is_shared(output) {
+            return Err(refuse(
+                Code::InvalidArgument,
+                format!("every trial would write the output {name} to one place"),
+                OWN_PATH,
+            ));
+        }
     }
+    Ok(())
 }
 
 pub(crate) fn version_taken(output: &str, asset: &AssetRef) -> Status {

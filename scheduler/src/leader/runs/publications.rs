@@ -14,11 +14,11 @@ use crate::{
     store::{self, AttemptMetadata, StoredRun, Tree},
 };
 
-/// They are entered in the built-in datastore while the planner waits.
+/// Published files are entered in the built-in datastore while the planner waits.
 const MAX_PUBLISHED_FILES: usize = 20_000;
 
 impl Leader {
-    /// An error that cannot pass says why the run must not complete.
+    /// An error that is not retryable says why the run must not complete.
     pub(crate) async fn plan_publications(&self, id: AttemptId) -> Result<(), Status> {
         let run = self.store.run(RunId(id.run)).await.or_unavailable()?;
         for (name, output) in self.outputs_of(&run).await? {
@@ -26,75 +26,81 @@ impl Leader {
             if is_file && run.state.terms.nodes > 1 {
                 self.require_one_writer(id, &name).await?;
             }
-            if output.asset.is_none() && output.built_in_path.is_empty() {
-                continue;
+            if output.asset.is_some() || !output.built_in_path.is_empty() {
+                self.plan_publication(&run, id, name, output).await?;
             }
-            let located = match output.external.clone() {
-                Some(external) => external.into(),
-                None => {
-                    let manifest = self.written_output(id, &name, is_file).await?;
-                    check_output(&name, &output, &manifest)?;
-                    self.check_place(&run.workspace, &name, &output).await?;
-                    if manifest.files.is_empty()
-                        && !output.built_in_path.is_empty()
-                        && !output.merges()
-                    {
-                        self.require_nothing_at(&run.workspace, &name, &output.built_in_path)
-                            .await?;
-                    }
-                    self.keep_manifest(&run.workspace, manifest).await?
-                }
-            };
-            require_fitting_paths(
-                &output.built_in_path,
-                &located.manifest.clone().into_entries(),
-            )?;
-            let asset = asset_of(&run, &name, &output, located.content);
-            if let Some(asset) = asset.as_ref().filter(|asset| !asset.version.is_empty()) {
-                self.require_free_version(&run.workspace, &name, &output)
-                    .await?;
-                if self
-                    .store
-                    .is_version_planned(&run.workspace, id.run, asset)
-                    .await
-                    .or_unavailable()?
-                {
-                    return Err(version_taken(
-                        &name,
-                        &AssetRef::new(&asset.name, &asset.version),
-                    ));
-                }
-            }
-            let merges = output.merges();
-            let publication = store::Publication {
-                output: name,
-                asset,
-                path: output.built_in_path,
-                is_file,
-                merges,
-            };
-            self.store
-                .plan_publication(id, publication)
-                .await
-                .or_unavailable()?;
         }
         Ok(())
     }
 
-    /// An empty name is the artifacts.
+    async fn plan_publication(
+        &self,
+        run: &StoredRun,
+        id: AttemptId,
+        name: String,
+        output: Output,
+    ) -> Result<(), Status> {
+        let workspace = &run.workspace;
+        let is_file = output.r#type() == DataType::UriFile;
+        let merges = output.merges();
+        let located = match output.external.clone() {
+            Some(external) => external.into(),
+            None => {
+                let manifest = self.written_output(id, &name, is_file).await?;
+                check_output(&name, &output, &manifest)?;
+                self.check_place(workspace, &name, &output).await?;
+                if manifest.files.is_empty() && !output.built_in_path.is_empty() && !merges {
+                    self.require_nothing_at(workspace, &name, &output.built_in_path)
+                        .await?;
+                }
+                self.keep_manifest(workspace, manifest).await?
+            }
+        };
+        require_fitting_paths(
+            &output.built_in_path,
+            &located.manifest.clone().into_entries(),
+        )?;
+
+        let asset = asset_of(run, &name, &output, located.content);
+        if let Some(asset) = &asset
+            && !asset.version.is_empty()
+        {
+            self.require_free_version(workspace, &name, &output).await?;
+            let is_planned = self
+                .store
+                .is_version_planned(workspace, id.run, asset)
+                .await
+                .or_unavailable()?;
+            if is_planned {
+                let reference = AssetRef::new(&asset.name, &asset.version);
+                return Err(version_taken(&name, &reference));
+            }
+        }
+
+        let publication = store::Publication {
+            output: name,
+            asset,
+            path: output.built_in_path,
+            is_file,
+            merges,
+        };
+        self.store
+            .plan_publication(id, publication)
+            .await
+            .or_unavailable()?;
+        Ok(())
+    }
+
+    /// An empty name means the artifacts.
     pub(crate) async fn written_output(
         &self,
         id: AttemptId,
         name: &str,
         is_file: bool,
     ) -> Result<Manifest, Status> {
-        let entries = self
-            .select(
-                Tree::Run { id, output: name },
-                if is_file { name } else { "" },
-                Links::Keep,
-            )
-            .await?;
+        let tree = Tree::Run { id, output: name };
+        let path = if is_file { name } else { "" };
+        let entries = self.select(tree, path, Links::Keep).await?;
         if is_file && !matches!(&entries[..], [file] if file.path == name && file.is_regular()) {
             return Err(invalid(format!(
                 "the output {name} is a uri_file, but the command wrote no file at its path"
@@ -105,16 +111,13 @@ impl Leader {
 
     /// A folder can hold what each node wrote, but a file cannot.
     async fn require_one_writer(&self, id: AttemptId, name: &str) -> Result<(), Status> {
-        match self
+        let path = format!("named-outputs/{name}/{name}");
+        let collision = self
             .store
-            .note(
-                id,
-                AttemptMetadata::Collision,
-                &format!("named-outputs/{name}/{name}"),
-            )
+            .note(id, AttemptMetadata::Collision, &path)
             .await
-            .or_unavailable()?
-        {
+            .or_unavailable()?;
+        match collision {
             None => Ok(()),
             Some(_) => Err(invalid(format!(
                 "its nodes wrote different files to the output {name}, which is one file. They are kept as {name} and {}; \
@@ -130,23 +133,24 @@ impl Leader {
         if !self.is_last_to_collect(id, of_rank.rank).await? {
             return Ok(Publication::default());
         }
-        let own = of_rank.rank.to_string().into_bytes();
+
+        let own_rank = of_rank.rank.to_string().into_bytes();
         self.store
             .put_notes(
                 id,
-                vec![(AttemptMetadata::Publisher, String::new(), own.clone())],
+                vec![(AttemptMetadata::Publisher, String::new(), own_rank.clone())],
             )
             .await
             .or_unavailable()?;
-        if self
+        let publisher = self
             .store
             .note(id, AttemptMetadata::Publisher, "")
             .await
-            .or_unavailable()?
-            != Some(own)
-        {
+            .or_unavailable()?;
+        if publisher != Some(own_rank) {
             return Ok(Publication::default());
         }
+
         // Another rank may have been the one to be refused.
         self.plan_publications(id).await?;
         let mut publication = Publication {
@@ -160,9 +164,8 @@ impl Leader {
                 .as_ref()
                 .is_some_and(|place| !place.url.is_empty())
             {
-                let located = self
-                    .keep_manifest(&run.workspace, self.written_output(id, name, false).await?)
-                    .await?;
+                let manifest = self.written_output(id, name, false).await?;
+                let located = self.keep_manifest(&run.workspace, manifest).await?;
                 publication
                     .manifests
                     .insert(name.clone(), located.content.manifest().into());
@@ -179,7 +182,7 @@ impl Leader {
     ) -> Result<bool, Status> {
         let run = self.store.run(RunId(id.run)).await.or_unavailable()?;
         let nodes = run.state.terms.nodes as usize;
-        // Spark's later ranks are spare, and may never report.
+        // Spark's later ranks are optional, and may never report.
         if nodes == 1 || run.layout().is_spark() {
             return Ok(rank == 0);
         }
@@ -190,14 +193,8 @@ impl Leader {
             )
             .await
             .or_unavailable()?;
-        Ok(self
-            .store
-            .labels(id)
-            .await
-            .or_unavailable()?
-            .notes(AttemptMetadata::Collected)
-            .count()
-            == nodes)
+        let labels = self.store.labels(id).await.or_unavailable()?;
+        Ok(labels.notes(AttemptMetadata::Collected).count() == nodes)
     }
 }
 
@@ -223,14 +220,14 @@ fn asset_of(run: &StoredRun, name: &str, output: &Output, content: Content) -> O
 }
 
 fn check_output(name: &str, output: &Output, manifest: &Manifest) -> Result<(), Status> {
-    let most = if output.built_in_path.is_empty() {
+    let max_files = if output.built_in_path.is_empty() {
         blob::MAX_FILES
     } else {
         MAX_PUBLISHED_FILES
     };
-    if manifest.files.len() > most {
+    if manifest.files.len() > max_files {
         return Err(invalid(format!(
-            "the output {name} has more than {most} files, so it is only kept with the run"
+            "the output {name} has more than {max_files} files, so it is only kept with the run"
         )));
     }
     match &output.asset {

@@ -6,25 +6,49 @@ use runyard_proto::{Phase, Preparation, Stage, StageKind};
 
 use crate::store::{AttemptMetadata, Labels, StoredRun};
 
-/// `labels` are the last attempt's, so only that one's preparation is divided.
+/// The beginning of a stage.
+struct Mark {
+    kind: StageKind,
+    attempt: u32,
+    at: i64,
+}
+
+impl Mark {
+    fn new(kind: StageKind, attempt: u32, at: i64) -> Self {
+        Self { kind, attempt, at }
+    }
+}
+
+/// `labels` are the last attempt's, so only that attempt's preparation is divided into stages.
 pub(crate) fn of(run: &StoredRun, labels: &Labels) -> Vec<Stage> {
     let preparation = labels
         .notes(AttemptMetadata::Preparation)
         .next()
-        .and_then(|(_, it)| Preparation::decode(it).ok());
-    let (state, mut marks) = (&run.state, Vec::new());
-    let mut waits_since =
-        Some(run.created_at).filter(|_| state.request().is_some() || !state.attempts.is_empty());
+        .and_then(|(_, bytes)| Preparation::decode(bytes).ok());
+    let state = &run.state;
+    let last_number = state.attempts.len() as u32;
+    let is_ever_queued = state.request().is_some() || !state.attempts.is_empty();
+
+    let mut marks = Vec::new();
+    let mut waits_since = is_ever_queued.then_some(run.created_at);
     for (attempt, number) in state.attempts.iter().zip(1..) {
-        let preparation = preparation.filter(|_| number == state.attempts.len() as u32);
-        marks.extend(waits_since.map(|since| (StageKind::Queue, number, since)));
-        marks.extend(beginnings(attempt, preparation).map(|(kind, at)| (kind, number, at)));
+        if let Some(since) = waits_since {
+            marks.push(Mark::new(StageKind::Queue, number, since));
+        }
+        let preparation = if number == last_number {
+            preparation
+        } else {
+            None
+        };
+        for (kind, at) in beginnings(attempt, preparation) {
+            marks.push(Mark::new(kind, number, at));
+        }
         waits_since = attempt.end.as_ref().map(|end| end.at.0);
     }
-    if state.end.is_none() || state.attempts.is_empty() {
-        marks.extend(
-            waits_since.map(|since| (StageKind::Queue, state.attempts.len() as u32 + 1, since)),
-        );
+    if (state.end.is_none() || state.attempts.is_empty())
+        && let Some(since) = waits_since
+    {
+        marks.push(Mark::new(StageKind::Queue, last_number + 1, since));
     }
     stages(marks, state.end.as_ref().map(|end| end.at.0))
 }
@@ -34,13 +58,14 @@ fn beginnings(
     preparation: Option<Preparation>,
 ) -> impl Iterator<Item = (StageKind, i64)> {
     let time = |at: Option<Timestamp>| at.map(|at| at.0);
-    let (assigned, started) = (attempt.assigned_at.0, time(attempt.started_at));
+    let assigned = attempt.assigned_at.0;
+    let started = time(attempt.started_at);
     let boot = attempt
         .ranks
         .iter()
         .filter_map(|rank| rank.node_boot)
         .max_by_key(|(_, connected)| *connected);
-    // The agent's clock is not the scheduler's, so it gives lengths.
+    // The agent's clock is not the scheduler's, so the agent reports durations.
     let after = |milliseconds: u64| {
         (assigned + milliseconds.min(1 << 40) as i64).min(started.unwrap_or(i64::MAX))
     };
@@ -72,10 +97,10 @@ fn beginnings(
     marks.into_iter().filter_map(|(kind, at)| Some((kind, at?)))
 }
 
-/// Each lasts until the next begins. What lies before the run, such as an old node's start, shrinks to nothing.
-fn stages(marks: Vec<(StageKind, u32, i64)>, end: Option<i64>) -> Vec<Stage> {
+/// Each stage lasts until the next begins. What lies before the run, such as an old node's start, shrinks to nothing.
+fn stages(marks: Vec<Mark>, end: Option<i64>) -> Vec<Stage> {
     let mut stages = Vec::<Stage>::new();
-    for (kind, attempt, at) in marks {
+    for Mark { kind, attempt, at } in marks {
         let began_at = stages.last().map_or(at, |last| at.max(last.began_at));
         stages.pop_if(|last| last.began_at == began_at);
         match stages.last_mut() {
@@ -90,10 +115,9 @@ fn stages(marks: Vec<(StageKind, u32, i64)>, end: Option<i64>) -> Vec<Stage> {
             ended_at: 0,
         });
     }
-    stages
-        .last_mut()
-        .into_iter()
-        .for_each(|last| last.ended_at = end.map_or(0, |end| end.max(last.began_at)));
+    if let Some(last) = stages.last_mut() {
+        last.ended_at = end.map_or(0, |end| end.max(last.began_at));
+    }
     stages
 }
 
@@ -103,12 +127,15 @@ mod tests {
 
     fn lengths(marks: &[(StageKind, i64)]) -> Vec<(StageKind, i64)> {
         let stages = stages(
-            marks.iter().map(|&(kind, at)| (kind, 1, at)).collect(),
+            marks
+                .iter()
+                .map(|&(kind, at)| Mark::new(kind, 1, at))
+                .collect(),
             Some(200),
         );
         stages
             .iter()
-            .map(|it| (it.kind(), it.ended_at - it.began_at))
+            .map(|stage| (stage.kind(), stage.ended_at - stage.began_at))
             .collect()
     }
 

@@ -51,6 +51,7 @@ impl Leader {
             live.into_iter().map(explained).collect::<Vec<_>>()
         };
         let explanations = self.planner.read(explain).await?;
+
         let mut views = Vec::new();
         for (run, explanation) in runs.iter_mut().zip(explanations) {
             let mut reason = String::new();
@@ -85,25 +86,27 @@ impl Leader {
         view.registered = registered
             .filter_map(|(output, asset)| Some((output.into(), AssetRef::decode(asset).ok()?)))
             .collect();
-        view.board = self
-            .parents
-            .board(run.state.id)
-            .filter(|_| run.state.end.is_none())
-            .or(labels.last_board());
-        view.warnings
-            .extend(view.board.iter().flat_map(|board| board.warnings.clone()));
+
+        let live_board = if run.state.end.is_none() {
+            self.parents.board(run.state.id)
+        } else {
+            None
+        };
+        view.board = live_board.or(labels.last_board());
+        if let Some(board) = &view.board {
+            view.warnings.extend(board.warnings.clone());
+        }
         view.warnings.extend(labels.warnings());
+
         if let Some(job) = &mut view.job {
             let placed = self.outputs_of(run).await?;
-            job.outputs_mut().for_each(|(name, output)| {
-                output.external = placed.get(name).and_then(|it| it.external.clone())
-            });
+            for (name, output) in job.outputs_mut() {
+                output.external = placed.get(name).and_then(|placed| placed.external.clone());
+            }
             job.tags.retain(|tag, _| !labels.is_removed(tag));
-            job.display_name = labels
-                .tags
-                .get(runyard_mlflow::NAME_TAG)
-                .unwrap_or(&job.display_name)
-                .clone();
+            if let Some(name) = labels.tags.get(runyard_mlflow::NAME_TAG) {
+                job.display_name.clone_from(name);
+            }
         }
         view.timeline = super::timeline::of(run, &labels);
         Ok(Run {
@@ -113,35 +116,46 @@ impl Leader {
         })
     }
 
-    pub(crate) fn view(&self, run: &StoredRun, mut reason: String) -> Run {
-        let state = &run.state;
-        let activity = |attempt: &planner::Attempt| {
-            let building = attempt
+    /// What the agent reports of the live attempt, or else of the build that the attempt waits for.
+    fn progress_of(&self, state: &planner::Run) -> Option<Progress> {
+        let attempt = state.live_attempt()?;
+        let of_build = || {
+            attempt
                 .ranks
                 .iter()
-                .filter(|rank| rank.phase == Phase::NeedsBuild);
-            let of_build = || {
-                building
-                    .filter_map(|rank| self.agents.activity(rank.build.as_ref()?.0))
-                    .next()
-            };
-            self.agents
-                .activity(state.id)
-                .filter(|report| report.phase() == attempt.phase())
-                .or_else(of_build)
+                .filter(|rank| rank.phase == Phase::NeedsBuild)
+                .find_map(|rank| self.agents.activity(rank.build.as_ref()?.0))
         };
-        let progress = state
-            .live_attempt()
-            .and_then(activity)
-            .and_then(|report| report.progress);
-        if let Some(progress) = &progress {
+        let own = self
+            .agents
+            .activity(state.id)
+            .filter(|report| report.phase() == attempt.phase());
+        own.or_else(of_build)?.progress
+    }
+
+    /// Why results may not be stored now.
+    fn storage_trouble(&self) -> Option<String> {
+        if let Some(failure) = recent_failure() {
+            return Some(failure);
+        }
+        let has_room = self.reserve.tend();
+        (!has_room).then(|| disk_full().message().into())
+    }
+
+    /// Adds to the planner's `reason` what only the agents and the controllers know.
+    fn live_reason(
+        &self,
+        state: &planner::Run,
+        progress: Option<&Progress>,
+        mut reason: String,
+    ) -> String {
+        if let Some(progress) = progress {
             reason = format!("{}: {}.", reason.trim_end_matches('.'), progress.activity);
         }
         if state
             .live_attempt()
             .is_some_and(|attempt| attempt.phase() == Phase::Finalizing)
-            && let Some(trouble) = recent_failure()
-                .or_else(|| (!self.reserve.tend()).then(|| disk_full().message().into()))
+            && let Some(trouble) = self.storage_trouble()
         {
             reason = format!(
                 "{reason} It may have to wait, since {}.",
@@ -155,6 +169,14 @@ impl Leader {
                 .unwrap_or_else(|| "Starting".into());
             reason = format!("{summary}. {reason}").trim_end().into();
         }
+        reason
+    }
+
+    pub(crate) fn view(&self, run: &StoredRun, reason: String) -> Run {
+        let state = &run.state;
+        let progress = self.progress_of(state);
+        let reason = self.live_reason(state, progress.as_ref(), reason);
+
         let (run_type, mut job) = match state.kind {
             RunKind::Command(_) | RunKind::Controlled { .. } => {
                 (run.job.listed_type(), run.job.clone())
@@ -170,14 +192,15 @@ impl Leader {
         let reuse_reason = job.properties.remove(REUSE).unwrap_or_default();
         job.properties.remove(POINT);
         job.properties.remove(OBSERVES);
-        let ending =
-            state
-                .end
-                .as_ref()
-                .map(|end| match end.status == RunStatus::Completed && !reused {
-                    true => format!("{} {reuse_reason}", end.reason).trim_end().into(),
-                    false => end.reason.clone(),
-                });
+
+        let ending = state.end.as_ref().map(|end| {
+            if end.status == RunStatus::Completed && !reused {
+                format!("{} {reuse_reason}", end.reason).trim_end().into()
+            } else {
+                end.reason.clone()
+            }
+        });
+
         Run {
             reused,
             reuse_reason,
@@ -209,23 +232,27 @@ impl Leader {
 
 impl StoredRun {
     pub(crate) fn layout(&self) -> Layout {
-        self.job
-            .command()
-            .filter(|_| self.state.request().is_some())
-            .map(CommandJob::layout)
-            .unwrap_or_default()
+        match self.job.command() {
+            Some(command) if self.state.request().is_some() => command.layout(),
+            _ => Layout::default(),
+        }
     }
 
     pub(crate) fn check_rank(&self, stream: LogStream, rank: u32) -> Result<(), Status> {
         let is_of_node = matches!(stream, LogStream::System | LogStream::Mpi);
-        let ranks = match if is_of_node {
-            self.layout().nodes
+        let layout = self.layout();
+        let count = if is_of_node {
+            layout.nodes
         } else {
-            self.layout().processes()
-        } {
-            count if rank < count => return Ok(()),
-            1 => "only rank 0".into(),
-            count => format!("the ranks 0 to {}", count - 1),
+            layout.processes()
+        };
+        if rank < count {
+            return Ok(());
+        }
+        let ranks = if count == 1 {
+            "only rank 0".into()
+        } else {
+            format!("the ranks 0 to {}", count - 1)
         };
         Err(Status::not_found(format!(
             "{} has {ranks}",
@@ -233,7 +260,7 @@ impl StoredRun {
         )))
     }
 
-    /// 0 means the last.
+    /// A `number` of 0 means the last attempt.
     pub(crate) fn attempt_id(&self, number: u32) -> Result<AttemptId, Status> {
         let last = self.last_attempt().number;
         if number > last {

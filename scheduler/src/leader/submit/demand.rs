@@ -1,5 +1,7 @@
 //! What a command asks of the planner, and whether its compute could ever give that.
 
+use std::path::Path;
+
 use runyard_planner::{ComputeName, Constraints, Refusal, Request, SchedulingOptions};
 use runyard_proto::*;
 use tonic::Status;
@@ -21,7 +23,8 @@ pub(crate) struct Demand {
 impl Leader {
     pub(crate) async fn demand_of(
         &self,
-        (workspace, owner): (&str, &str),
+        workspace: &str,
+        owner: &str,
         compute: &str,
         command: &CommandJob,
         resolved: &Resolved,
@@ -29,53 +32,52 @@ impl Leader {
         let compute = self.compute_for(owner, compute, command).await?;
         let principal = principal_named(self, owner).acting_for(workspace, Some(command));
         self.check_permissions(&principal, &compute, command)?;
-        let for_build = command
+
+        let build_secrets = command
             .environment
             .iter()
-            .flat_map(|it| &it.spec)
+            .flat_map(|environment| &environment.spec)
             .flat_map(|spec| spec.secrets.clone());
-        self.secret_values(
-            workspace,
-            &principal,
-            for_build
-                .chain(runyard_spec::command::secrets_of(command))
-                .collect(),
-        )
-        .await?;
-        self.require_trusted_authors((workspace, owner), command, &resolved.unpinned)
+        let secrets = build_secrets
+            .chain(runyard_spec::command::secrets_of(command))
+            .collect();
+        self.secret_values(workspace, &principal, secrets).await?;
+        self.require_trusted_authors(workspace, owner, command, &resolved.unpinned)
             .await?;
-        let (resources, queue) = (
-            command.resources.clone().unwrap_or_default(),
-            command.queue_settings.unwrap_or_default(),
-        );
+
+        let resources = command.resources.clone().unwrap_or_default();
         let needs = Constraints {
             gpu_model: resources.gpu_model.clone(),
             gpu_memory: resources.gpu_memory,
             ..resolved.needs()
         };
+        let request = match &compute.kubernetes {
+            Some(settings) => {
+                self.request_on_kubernetes(&compute.name, settings, command, &needs)?
+            }
+            None if compute.is_instance() => self.request_on_instance(owner, &compute, command)?,
+            None if command.only_observes => Request::Nothing,
+            None => share(&resources),
+        };
+        let queue = command.queue_settings.unwrap_or_default();
+        let priority = match queue.priority() {
+            Priority::Unspecified => Priority::Medium,
+            priority => priority,
+        };
+        let terms = SchedulingOptions {
+            owner: owner.into(),
+            workspace: workspace.into(),
+            nodes: command.layout().nodes,
+            priority,
+            is_spot: queue.spot,
+            retries: command.retries,
+        };
+
         let demand = Demand {
             compute: compute.name.as_str().into(),
-            request: match &compute.kubernetes {
-                Some(settings) => {
-                    self.request_on_kubernetes((&compute.name, settings), command, &needs)?
-                }
-                None if compute.is_instance() => {
-                    self.request_on_instance(owner, &compute, command)?
-                }
-                None if command.only_observes => Request::Nothing,
-                None => share(&resources),
-            },
+            request,
             needs,
-            terms: SchedulingOptions {
-                owner: owner.into(),
-                workspace: workspace.into(),
-                nodes: command.layout().nodes,
-                priority: Some(queue.priority())
-                    .filter(|it| *it != Priority::Unspecified)
-                    .unwrap_or(Priority::Medium),
-                is_spot: queue.spot,
-                retries: command.retries,
-            },
+            terms,
         };
         if compute.provider == provider::LOCAL {
             self.check_own_machine(&compute, &demand)?;
@@ -83,15 +85,13 @@ impl Leader {
         Ok(demand)
     }
 
-    pub(crate) async fn check_demand(
-        &self,
-        Demand {
+    pub(crate) async fn check_demand(&self, demand: Demand) -> Result<(), Status> {
+        let Demand {
             compute,
             request,
             needs,
             terms,
-        }: Demand,
-    ) -> Result<(), Status> {
+        } = demand;
         self.planner
             .read(move |planner| planner.check_submit(compute, request, &needs, &terms))
             .await?
@@ -115,18 +115,11 @@ impl Leader {
 
     /// The compute may have no node now, but its nodes' disk and GPUs are this machine's.
     fn check_own_machine(&self, spec: &ComputeSpec, demand: &Demand) -> Result<(), Status> {
-        let (compute, bytes, cache) = (
-            demand.compute.clone(),
-            demand.needs.disk,
-            self.cache_folder(),
-        );
-        let disk = cache
-            .ancestors()
-            .filter(|_| bytes > 0)
-            .find_map(|folder| rustix::fs::statvfs(folder).ok());
-        if let Some(offered) = disk
-            .map(|disk| disk.f_blocks * disk.f_frsize)
-            .filter(|it| (1..bytes).contains(it))
+        let compute = demand.compute.clone();
+        let bytes = demand.needs.disk;
+        if bytes > 0
+            && let Some(offered) = disk_size(&self.cache_folder())
+            && (1..bytes).contains(&offered)
         {
             return Err(refused(Refusal::NoDiskHolds {
                 compute,
@@ -134,35 +127,43 @@ impl Leader {
                 offered,
             }));
         }
-        let each = match demand.request {
+
+        let gpus_per_node = match demand.request {
             Request::WholeNode => self.capacity_of(&spec.size)?.gpus.min(self.machine.gpus),
             Request::Share { gpus, .. } => gpus,
             Request::OnInstance | Request::Nothing => 0,
         };
-        match self
-            .machine
-            .gpus
-            .checked_div(each)
-            .filter(|offered| (1..demand.terms.nodes).contains(offered))
+        let wanted = demand.terms.nodes;
+        if let Some(offered) = self.machine.gpus.checked_div(gpus_per_node)
+            && (1..wanted).contains(&offered)
         {
-            Some(offered) => Err(refused(Refusal::TooFewNodes {
+            return Err(refused(Refusal::TooFewNodes {
                 compute,
-                wanted: demand.terms.nodes,
+                wanted,
                 offered,
-            })),
-            None => Ok(()),
+            }));
         }
+        Ok(())
     }
 }
 
+/// The size of the file system that holds `folder`, which need not exist yet.
+fn disk_size(folder: &Path) -> Option<u64> {
+    let disk = folder
+        .ancestors()
+        .find_map(|folder| rustix::fs::statvfs(folder).ok())?;
+    Some(disk.f_blocks * disk.f_frsize)
+}
+
 fn share(resources: &JobResources) -> Request {
-    match (resources.cpus > 0.0, resources.memory, resources.gpus) {
-        (false, 0, 0) => Request::WholeNode,
-        (has_cpus, memory, gpus) => Request::Share {
-            cpu_millis: has_cpus.then(|| millis(resources.cpus).max(1)),
-            memory,
-            gpus,
-            gpu_thousandths: resources.gpu_thousandths,
-        },
+    let has_cpus = resources.cpus > 0.0;
+    if !has_cpus && resources.memory == 0 && resources.gpus == 0 {
+        return Request::WholeNode;
+    }
+    Request::Share {
+        cpu_millis: has_cpus.then(|| millis(resources.cpus).max(1)),
+        memory: resources.memory,
+        gpus: resources.gpus,
+        gpu_thousandths: resources.gpu_thousandths,
     }
 }

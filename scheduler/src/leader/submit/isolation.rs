@@ -11,7 +11,7 @@ use crate::{
     store::StoredRun,
 };
 
-/// Those of AWS, Azure, Google, Oracle and Alibaba. Link-local addresses also serve containers' and pods' identities.
+/// The metadata services of AWS, Azure, Google, Oracle and Alibaba. Link-local addresses also serve containers' and pods' identities.
 const METADATA_NETWORKS: [&str; 5] = [
     "169.254.0.0/16",
     "168.63.129.16",
@@ -24,7 +24,7 @@ const CANNOT_ISOLATE: &str =
     "it has no Docker, so its jobs could read and change each other's files and the agent's";
 
 impl Leader {
-    /// The compute of the run's machine, if the run's own is a pool, and then its own.
+    /// The compute of the run's machine if the run is on a pool, followed by the run's own compute.
     pub(crate) async fn computes_of(
         &self,
         run: &StoredRun,
@@ -32,8 +32,10 @@ impl Leader {
     ) -> Result<Vec<ComputeSpec>, Status> {
         let own = self.compute_spec(run.state.compute.as_str()).await?;
         let mut computes = Vec::new();
-        if crate::provider::is_pool(&self.config, &own.provider) {
-            computes.extend(self.compute_of_node(machine).await?);
+        if crate::provider::is_pool(&self.config, &own.provider)
+            && let Some(compute) = self.compute_of_node(machine).await?
+        {
+            computes.push(compute);
         }
         computes.push(own);
         Ok(computes)
@@ -91,7 +93,7 @@ impl Leader {
             && self
                 .computes
                 .get(compute)
-                .is_some_and(|it| it.is_attached() && !it.allow_host_environment);
+                .is_some_and(|spec| spec.is_attached() && !spec.allow_host_environment);
         (is_refused && self.is_team()).then(|| {
             format!(
                 "{CANNOT_ISOLATE}. Start Docker and attach it again, or give {compute} `allow_host_environment: true`"
@@ -125,17 +127,16 @@ impl Leader {
     }
 
     fn runs_plain_processes(&self, node: &NodeName) -> bool {
-        self.agents
-            .describe(node)
-            .0
-            .is_some_and(|machine| machine.runtime == PROCESS_RUNTIME)
+        let (machine, ..) = self.agents.describe(node);
+        machine.is_some_and(|machine| machine.runtime == PROCESS_RUNTIME)
     }
 
     /// Root on a share could read and delete everyone's files.
     pub(crate) async fn add_account_for_shares(
         &self,
         run: &StoredRun,
-        (node, computes): (&NodeName, &[ComputeSpec]),
+        node: &NodeName,
+        computes: &[ComputeSpec],
         setting: &mut Setting,
     ) -> Result<(), Status> {
         let Some(job) = run.job.command() else {
@@ -163,10 +164,11 @@ impl Leader {
         {
             return Ok(());
         }
+
         setting.has_own_caches = true;
         setting.account = principal_named(self, &run.owner).account.clone();
         if setting.account.is_none() {
-            let _turn = self.settings_lock.lock().await;
+            let _guard = self.settings_lock.lock().await;
             let uid = self.store.stand_in_uid(&run.owner).await.or_unavailable()?;
             setting.account = Some(UnixAccount {
                 uid,

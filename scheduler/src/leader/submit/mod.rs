@@ -3,6 +3,7 @@
 pub(crate) mod demand;
 mod isolation;
 pub(crate) mod permissions;
+mod rerun;
 pub(crate) mod spark;
 
 use runyard_planner::{ChildOf, Input, Planner, RunId};
@@ -13,7 +14,6 @@ use tonic::{Code, Status};
 use self::demand::Demand;
 use super::{
     Leader,
-    parent_runs::INHERITED,
     references::resolve::Resolved,
     runs::{
         naming::generate_name,
@@ -32,14 +32,13 @@ use crate::{
 
 const MAX_JOB_BYTES: usize = 1 << 20;
 const MAX_IDEMPOTENCY_KEY_BYTES: usize = 200;
-/// Of the properties that the scheduler sets.
+/// The prefix of the properties that the scheduler sets.
 pub(crate) const OWN_PREFIX: &str = "runyard.";
 /// Marks a run that was refused before its job was resolved, so that nothing in that job can be trusted.
 pub(crate) const UNRESOLVED_PROPERTY: &str = "runyard.unresolved";
 pub(crate) const SCHEDULED_FOR_PROPERTY: &str = "runyard.scheduled_for";
 /// Marks a job whose macros have been replaced by one run's values.
 const MACROS_FILLED_PROPERTY: &str = "runyard.macros_filled";
-const RERUN_PROPERTY: &str = "runyard.rerun_of";
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Origin {
@@ -50,17 +49,17 @@ pub(crate) enum Origin {
 
 pub(crate) struct Submitted {
     pub id: RunId,
-    /// Its audit entry has then been stored with it.
+    /// A new run's audit entry has been stored with the run.
     pub is_new: bool,
-    /// Of a new command, which has nothing else in the store yet.
+    /// Set only for a new command, which has nothing else in the store yet.
     pub view: Option<Run>,
 }
 
 struct Prepared {
     run: NewRun,
     input: Input,
-    /// They keep its blobs from being collected until it is stored.
-    _held: (Resolved, Vec<Resolved>),
+    /// Their pins keep the run's blobs from being collected until the run is stored.
+    _pins: (Resolved, Vec<Resolved>),
 }
 
 impl Leader {
@@ -71,16 +70,11 @@ impl Leader {
         request: SubmitRunRequest,
         origin: Origin,
     ) -> Result<(), Status> {
-        let Prepared { run, input, .. } = self
-            .prepare(
-                owner,
-                SubmitRunRequest {
-                    rebuild: false,
-                    ..request
-                },
-                origin,
-            )
-            .await?;
+        let request = SubmitRunRequest {
+            rebuild: false,
+            ..request
+        };
+        let Prepared { run, input, .. } = self.prepare(owner, request, origin).await?;
         if let Input::Submit {
             compute,
             request,
@@ -89,20 +83,24 @@ impl Leader {
             ..
         } = input
         {
-            self.check_demand(Demand {
+            let demand = Demand {
                 compute,
                 request,
                 needs,
                 terms,
-            })
-            .await?;
+            };
+            self.check_demand(demand).await?;
         }
+
         let taken = self
             .store
             .find_run(&run.workspace, &run.name)
             .await
             .or_unavailable()?;
-        taken.map_or(Ok(()), |_| Err(name_taken(&run.name)))
+        if taken.is_some() {
+            return Err(name_taken(&run.name));
+        }
+        Ok(())
     }
 
     async fn prepare(
@@ -111,46 +109,23 @@ impl Leader {
         request: SubmitRunRequest,
         origin: Origin,
     ) -> Result<Prepared, Status> {
-        if prost::Message::encoded_len(&request) > MAX_JOB_BYTES {
-            let message = format!(
-                "the job is larger than {}",
-                text::bytes(MAX_JOB_BYTES as u64)
-            );
-            return Err(refuse(
-                Code::InvalidArgument,
-                message,
-                "pass large values as data",
-            ));
-        }
-        if request.idempotency_key.len() > MAX_IDEMPOTENCY_KEY_BYTES
-            || request.idempotency_key.contains(char::is_control)
-        {
-            return Err(invalid(format!(
-                "`idempotency_key` has at most {MAX_IDEMPOTENCY_KEY_BYTES} bytes, and no control characters"
-            )));
-        }
+        check_request_limits(&request)?;
         self.reserve.require_room()?;
         let workspace = self.workspace(&request.workspace).await?;
+
         let mut job = request
             .job
             .ok_or_else(|| invalid("the request has no job"))?;
-        forget_places(&mut job);
-        for part in job
-            .parts_mut()
-            .into_iter()
-            .filter(|_| origin == Origin::Client)
-        {
-            if let JobPart::Command { command, .. } = part {
-                command.keeper = None;
-                command.publishes = false;
-                command.only_observes = false;
-            }
+        clear_output_locations(&mut job);
+        if origin == Origin::Client {
+            clear_internal_fields(&mut job);
         }
         // A schedule's owner may have lost the role since.
         principal_named(self, &owner)
             .acting_for(&workspace, job.command())
             .require(Role::Member, &workspace)?;
         check::job(&job).map_err(invalid)?;
+
         let mut run = NewRun {
             warnings: request.warnings,
             ..new_run(workspace, owner, job, request.idempotency_key)
@@ -161,15 +136,15 @@ impl Leader {
         self.check_outputs_of_parents(&run).await?;
         if request.rebuild {
             for spec in run.job.environments_mut().collect::<Vec<_>>() {
-                (spec.generation, spec.pinned_image) =
-                    (self.generation(&run.workspace, spec).await? + 1, None);
+                spec.generation = self.generation(&run.workspace, spec).await? + 1;
+                spec.pinned_image = None;
             }
         }
         let input = self.plan(&mut run, &mut resolved, None).await?;
         Ok(Prepared {
             run,
             input,
-            _held: (resolved, parts),
+            _pins: (resolved, parts),
         })
     }
 
@@ -181,23 +156,19 @@ impl Leader {
         audit_entry: Option<AuditEntry>,
     ) -> Result<Submitted, Status> {
         let rebuild = request.rebuild;
-        let Prepared { run, input, _held } = self.prepare(owner, request, origin).await?;
+        let Prepared { run, input, _pins } = self.prepare(owner, request, origin).await?;
         let audit_entry = audit_entry.map(|entry| {
-            auth::concluded(
-                AuditEntry {
-                    target: run.name.clone(),
-                    ..entry
-                },
-                Code::Ok,
-            )
+            let entry = AuditEntry {
+                target: run.name.clone(),
+                ..entry
+            };
+            auth::concluded(entry, Code::Ok)
         });
+
         let read = |planner: &Planner, Accepted { id, is_new }| {
             let command = planner.run(id).filter(|run| is_new && !run.is_controlled());
-            (
-                id,
-                is_new,
-                command.map(|run| (run.clone(), planner.explain(now(), run))),
-            )
+            let explained = command.map(|run| (run.clone(), planner.explain(now(), run)));
+            (id, is_new, explained)
         };
         let submission = Submission {
             run: run.clone(),
@@ -205,6 +176,7 @@ impl Leader {
             audit_entry,
         };
         let (id, is_new, command) = self.planner.submit_and_read(submission, read).await?;
+
         if rebuild {
             let mut stored = self.store.run(id).await.or_unavailable()?;
             for spec in stored.job.environments_mut().collect::<Vec<_>>() {
@@ -215,24 +187,26 @@ impl Leader {
         Ok(Submitted { id, is_new, view })
     }
 
-    /// Returns what a command needs. For any other job, that is empty, and beside it is what holds its parts' blobs.
+    /// For a command, returns what it needs. For any other job the first value is empty, and the second pins its parts' blobs.
     async fn resolve_job(
         &self,
         run: &mut NewRun,
         origin: Origin,
     ) -> Result<(Resolved, Vec<Resolved>), Status> {
-        let (workspace, is_command, mut all) =
-            (&run.workspace, run.job.command().is_some(), Vec::new());
+        let workspace = &run.workspace;
+        let is_command = run.job.command().is_some();
+        let mut parts = Vec::new();
         for part in run.job.parts_mut() {
-            all.push(match part {
+            match part {
                 JobPart::PipelineInputs(inputs) => {
                     let mut resolved = Resolved::default();
                     self.resolve_inputs(workspace, inputs, origin, &mut resolved)
-                        .await
-                        .map(|()| resolved)?
+                        .await?;
+                    parts.push(resolved);
                 }
                 JobPart::Command { command, .. } if is_command => {
-                    return Ok((self.resolve(workspace, command, origin).await?, all));
+                    let resolved = self.resolve(workspace, command, origin).await?;
+                    return Ok((resolved, parts));
                 }
                 // A step that cannot run is refused now, and not days into its pipeline.
                 JobPart::Command {
@@ -242,27 +216,27 @@ impl Leader {
                 } => {
                     let check = async {
                         let mut resolved = self.resolve(workspace, command, origin).await?;
-                        self.place_outputs(
-                            (workspace, &run.name),
-                            command.clone().outputs.iter_mut(),
-                            &mut resolved,
-                        )
-                        .await?;
-                        self.check_demand(
-                            self.demand_of((workspace, &run.owner), compute, command, &resolved)
-                                .await?,
-                        )
-                        .await?;
+                        let mut outputs = command.outputs.clone();
+                        self.place_outputs(workspace, &run.name, outputs.iter_mut(), &mut resolved)
+                            .await?;
+                        let demand = self
+                            .demand_of(workspace, &run.owner, compute, command, &resolved)
+                            .await?;
+                        self.check_demand(demand).await?;
                         Ok(resolved)
                     };
-                    check.await.map_err(|status| of_step(&step, status))?
+                    parts.push(
+                        check
+                            .await
+                            .map_err(|status| prefix_with_step(&step, status))?,
+                    );
                 }
-            });
+            }
         }
-        Ok((Resolved::default(), all))
+        Ok((Resolved::default(), parts))
     }
 
-    /// What concerns the whole job, where [`Self::demand_of`] sees one command.
+    /// Checks the credentials of the whole job, whereas [`Self::demand_of`] sees one command.
     async fn check_credentials(&self, run: &mut NewRun, origin: Origin) -> Result<(), Status> {
         Opener::new(&self.home, &run.workspace, &run.owner).open_job(&mut run.job.clone())?;
         let components = std::mem::take(&mut run.job.unpinned_components).into_iter();
@@ -270,15 +244,17 @@ impl Leader {
             .map(|component| (AssetKind::Component, component))
             .collect();
         for part in run.job.parts_mut() {
-            if let (JobPart::Command { command, .. }, Origin::Client) = (part, origin) {
-                self.require_trusted_authors((&run.workspace, &run.owner), command, &unpinned)
+            if origin == Origin::Client
+                && let JobPart::Command { command, .. } = part
+            {
+                self.require_trusted_authors(&run.workspace, &run.owner, command, &unpinned)
                     .await?;
             }
         }
         Ok(())
     }
 
-    /// What only a pipeline or a sweep can get wrong.
+    /// Checks what only a pipeline or a sweep can get wrong.
     async fn check_outputs_of_parents(&self, run: &NewRun) -> Result<(), Status> {
         let mut unvisited = vec![&run.job];
         while let Some(job) = unvisited.pop() {
@@ -291,7 +267,8 @@ impl Leader {
             } else if job.run_type() == RunType::Sweep {
                 let mut outputs = job.outputs().clone();
                 self.place_outputs(
-                    (&run.workspace, &run.name),
+                    &run.workspace,
+                    &run.name,
                     outputs.iter_mut(),
                     &mut Resolved::default(),
                 )
@@ -311,12 +288,13 @@ impl Leader {
     ) -> Result<Input, Status> {
         // A pipeline's outputs lie where its steps put them.
         if run.job.run_type() != RunType::Pipeline {
-            self.place_outputs((&run.workspace, &run.name), run.job.outputs_mut(), resolved)
+            self.place_outputs(&run.workspace, &run.name, run.job.outputs_mut(), resolved)
                 .await?;
             require_separate_places(&run.job)?;
         }
         self.arrange_spark(run, resolved).await?;
         run.warnings.append(&mut resolved.warnings);
+
         let name = run.name.as_str().into();
         if let Some(Type::Sweep(sweep)) = &mut run.job.r#type {
             sweep
@@ -328,6 +306,7 @@ impl Leader {
         let Some(command) = run.job.command() else {
             return Ok(controlled(run, child_of, None, None));
         };
+
         let Demand {
             compute,
             request,
@@ -335,141 +314,68 @@ impl Leader {
             terms,
         } = self
             .demand_of(
-                (&run.workspace, &run.owner),
+                &run.workspace,
+                &run.owner,
                 &run.job.compute,
                 command,
                 resolved,
             )
             .await?;
-        run.warnings.extend(self.missing_gpus(&compute));
+        if let Some(warning) = self.missing_gpus(&compute) {
+            run.warnings.push(warning);
+        }
         add_folders(self, needs.folders.clone());
         let builds_on_node =
             !command.publishes && !command.only_observes && !self.is_kubernetes(&compute);
+        let environment = match run.job.environment() {
+            Some(spec) if spec.needs_build() && builds_on_node => {
+                Some(spec.build_key(&run.workspace).into())
+            }
+            _ => None,
+        };
         Ok(Input::Submit {
-            timeout_seconds: Some(command.timeout_seconds).filter(|seconds| *seconds > 0),
+            timeout_seconds: (command.timeout_seconds > 0).then_some(command.timeout_seconds),
             needs,
             terms,
             uses: resolved.uses(&run.name, &run.job),
-            environment: run
-                .job
-                .environment()
-                .filter(|it| it.needs_build() && builds_on_node)
-                .map(|it| it.build_key(&run.workspace).into()),
+            environment,
             name,
             compute,
             request,
             child_of,
         })
     }
+}
 
-    pub(crate) async fn rerun(
-        &self,
-        owner: String,
-        request: RerunRunRequest,
-        audit_entry: Option<AuditEntry>,
-    ) -> Result<Submitted, Status> {
-        let RerunRunRequest {
-            workspace,
-            name,
-            new_name,
-            idempotency_key,
-            rebuild,
-            compute,
-        } = request;
-        let mut job = JobSpec {
-            name: new_name,
-            ..self.job_to_repeat(&workspace, &name).await?
-        };
-        if !compute.is_empty() {
-            move_to(&mut job, &compute);
-        }
-        let request = SubmitRunRequest {
-            workspace,
-            job: Some(job),
-            idempotency_key,
-            rebuild,
-            ..SubmitRunRequest::default()
-        };
-        self.submit(owner, request, Origin::Scheduler, audit_entry)
-            .await
+fn check_request_limits(request: &SubmitRunRequest) -> Result<(), Status> {
+    if prost::Message::encoded_len(request) > MAX_JOB_BYTES {
+        let message = format!(
+            "the job is larger than {}",
+            text::bytes(MAX_JOB_BYTES as u64)
+        );
+        return Err(refuse(
+            Code::InvalidArgument,
+            message,
+            "pass large values as data",
+        ));
     }
-
-    pub(crate) async fn job_to_repeat(
-        &self,
-        workspace: &str,
-        name: &str,
-    ) -> Result<JobSpec, Status> {
-        let mut stored = self.stored_run(workspace, name).await?;
-        let first = self.view_run(&mut stored).await?;
-        if matches!(
-            first.r#type(),
-            RunType::Build | RunType::Check | RunType::Mlflow
-        ) {
-            let message = format!(
-                "{name} is of the type {}, and has no command to run again",
-                first.r#type().name()
-            );
-            return Err(refuse(
-                Code::FailedPrecondition,
-                message,
-                "see `runyard job list`",
-            ));
-        }
-        if first.r#type() == RunType::Service {
-            let message =
-                format!("{name} belongs to a deployment or an instance, which starts its own runs");
-            return Err(refuse(
-                Code::FailedPrecondition,
-                message,
-                "see `runyard job list`",
-            ));
-        }
-        if stored.job.properties.contains_key(UNRESOLVED_PROPERTY) {
-            let message =
-                format!("{name} was refused when its schedule fired, so there is no run to repeat");
-            return Err(refuse(
-                Code::FailedPrecondition,
-                message,
-                "use `runyard schedule trigger`",
-            ));
-        }
-        let mut job = stored.job;
-        let is_of_that_run = |key: &str| key.starts_with(OWN_PREFIX) || INHERITED.contains(&key);
-        job.properties
-            .retain(|key, _| !is_of_that_run(key) || key == MACROS_FILLED_PROPERTY);
-        job.properties.insert(RERUN_PROPERTY.into(), name.into());
-        if let (Some(spec), Some(used)) = (
-            job.command_mut()
-                .and_then(|command| command.environment.as_mut()?.spec.as_mut()),
-            first.used,
-        ) && (!spec.image.is_empty() || spec.build.is_some())
-        {
-            spec.pinned_image = if spec.conda.is_some() {
-                used.base
-            } else {
-                used.image
-            };
-        }
-        Ok(job)
+    let key = &request.idempotency_key;
+    if key.len() > MAX_IDEMPOTENCY_KEY_BYTES || key.contains(char::is_control) {
+        return Err(invalid(format!(
+            "`idempotency_key` has at most {MAX_IDEMPOTENCY_KEY_BYTES} bytes, and no control characters"
+        )));
     }
+    Ok(())
+}
 
-    pub(crate) async fn job_to_schedule(
-        &self,
-        workspace: &str,
-        name: &str,
-    ) -> Result<JobSpec, Status> {
-        let job = self.job_to_repeat(workspace, name).await?;
-        if job.properties.contains_key(MACROS_FILLED_PROPERTY) {
-            let message = format!(
-                "{name} has its own name or trigger time filled in, so every run would get those"
-            );
-            return Err(refuse(
-                Code::FailedPrecondition,
-                message,
-                "name its job file under `create_job`",
-            ));
+/// Clears the fields that only the scheduler may set.
+fn clear_internal_fields(job: &mut JobSpec) {
+    for part in job.parts_mut() {
+        if let JobPart::Command { command, .. } = part {
+            command.keeper = None;
+            command.publishes = false;
+            command.only_observes = false;
         }
-        Ok(job)
     }
 }
 
@@ -481,28 +387,29 @@ fn fill_macros(run: &mut NewRun) {
         .get(SCHEDULED_FOR_PROPERTY)
         .and_then(|time| time.parse().ok());
     let trigger_time = format!("{:.0}", scheduled_for.unwrap_or_else(jiff::Timestamp::now));
-    if macros::fill(
-        &mut run.job,
-        &macros::Values {
-            name: &run.name,
-            trigger_time: &trigger_time,
-        },
-    ) {
+    let values = macros::Values {
+        name: &run.name,
+        trigger_time: &trigger_time,
+    };
+    let has_macros = macros::fill(&mut run.job, &values);
+    if has_macros {
         run.job
             .properties
             .insert(MACROS_FILLED_PROPERTY.into(), "true".into());
     }
 }
 
-/// An empty `key` is none.
+/// An empty `key` means that the run has no idempotency key.
 pub(crate) fn new_run(workspace: String, owner: String, mut job: JobSpec, key: String) -> NewRun {
-    let name = Some(std::mem::take(&mut job.name))
-        .filter(|name| !name.is_empty())
-        .unwrap_or_else(generate_name);
+    let name = if job.name.is_empty() {
+        generate_name()
+    } else {
+        std::mem::take(&mut job.name)
+    };
     if job.experiment_name.is_empty() {
         job.experiment_name = runyard_mlflow::DEFAULT_EXPERIMENT.into();
     }
-    let idempotency_key = Some(key).filter(|key| !key.is_empty());
+    let idempotency_key = (!key.is_empty()).then_some(key);
     NewRun {
         workspace,
         owner,
@@ -515,7 +422,7 @@ pub(crate) fn new_run(workspace: String, owner: String, mut job: JobSpec, key: S
     }
 }
 
-/// A run with no attempts. With a `refusal`, it is the record of one that nobody was there to be refused.
+/// A run with no attempts. With a `refusal`, it records a submission that failed when no client was there to be told.
 pub(crate) fn controlled(
     run: &NewRun,
     child_of: Option<ChildOf>,
@@ -538,7 +445,7 @@ pub(crate) fn controlled(
     }
 }
 
-fn of_step(step: &str, status: Status) -> Status {
+fn prefix_with_step(step: &str, status: Status) -> Status {
     match step {
         "" => status,
         step => refuse(
@@ -550,25 +457,14 @@ fn of_step(step: &str, status: Status) -> Status {
 }
 
 /// Where an output lies is the scheduler's to say. A client could otherwise name any folder of a node.
-fn forget_places(job: &mut JobSpec) {
-    job.outputs_mut()
-        .for_each(|(_, output)| (output.external, output.built_in_path) = (None, String::new()));
-    if let Some(Type::Pipeline(pipeline)) = &mut job.r#type {
-        pipeline
-            .steps
-            .iter_mut()
-            .flat_map(|step| &mut step.job)
-            .for_each(forget_places);
+fn clear_output_locations(job: &mut JobSpec) {
+    for (_, output) in job.outputs_mut() {
+        output.external = None;
+        output.built_in_path = String::new();
     }
-}
-
-/// Steps that name another compute than their pipeline's keep it.
-fn move_to(job: &mut JobSpec, compute: &str) {
-    let old = std::mem::replace(&mut job.compute, compute.into());
     if let Some(Type::Pipeline(pipeline)) = &mut job.r#type {
-        let steps = pipeline.steps.iter_mut().flat_map(|step| &mut step.job);
-        steps
-            .filter(|step| step.compute == old)
-            .for_each(|step| move_to(step, compute));
+        for step in pipeline.steps.iter_mut().flat_map(|step| &mut step.job) {
+            clear_output_locations(step);
+        }
     }
 }

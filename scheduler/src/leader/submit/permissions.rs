@@ -30,11 +30,11 @@ impl Leader {
     }
 
     /// Whoever has the scheduler's machine anyway needs nobody's permission there.
-    fn has_free_hand(&self, owner: &Principal, compute: &ComputeSpec) -> bool {
+    fn is_unrestricted(&self, owner: &Principal, compute: &ComputeSpec) -> bool {
         owner.admin && (self.personal || compute.name == LOCAL_COMPUTE)
     }
 
-    /// Each of these gives a job the node, or a part of it, that a container would not.
+    /// Checks that the compute allows all that the job asks for.
     pub(crate) fn check_permissions(
         &self,
         owner: &Principal,
@@ -42,22 +42,26 @@ impl Leader {
         job: &CommandJob,
     ) -> Result<(), Status> {
         self.check_provider(compute)?;
-        let name = &compute.name;
         if compute.run_as_submitter {
-            account_of(owner, name)?;
+            account_of(owner, &compute.name)?;
         }
-        let image = job
-            .environment
-            .iter()
-            .flat_map(|it| &it.spec)
-            .map(|spec| spec.image.as_str())
-            .next();
-        // No agent sees a pod's image before it runs.
-        if let (Some(registry), Some(image), Some(_)) =
-            (&self.config.registry, image, &compute.kubernetes)
-            && image
-                .strip_prefix(registry.as_str())
-                .is_some_and(|rest| rest.starts_with([':', '@']))
+        if compute.kubernetes.is_some() {
+            // No permission would give a pod access to its node. `request_on_kubernetes` refuses that with its own message.
+            return self.check_pod_image(job);
+        }
+        if self.is_unrestricted(owner, compute) {
+            return Ok(());
+        }
+        self.check_host_access(owner, compute, job)
+    }
+
+    /// No agent sees a pod's image before it runs.
+    fn check_pod_image(&self, job: &CommandJob) -> Result<(), Status> {
+        if let Some(registry) = &self.config.registry
+            && let Some(environment) = &job.environment
+            && let Some(spec) = &environment.spec
+            && let Some(rest) = spec.image.strip_prefix(registry.as_str())
+            && rest.starts_with([':', '@'])
         {
             let hint = "name the Dockerfile or the conda file that it is made from";
             return Err(refuse(
@@ -66,6 +70,17 @@ impl Leader {
                 hint,
             ));
         }
+        Ok(())
+    }
+
+    /// The host environment, Docker flags and host mounts each give a job a part of the node that a container would not.
+    fn check_host_access(
+        &self,
+        owner: &Principal,
+        compute: &ComputeSpec,
+        job: &CommandJob,
+    ) -> Result<(), Status> {
+        let name = &compute.name;
         let denied = |what: &str, setting: &str| {
             let local = if owner.admin && self.runs_jobs_here {
                 "`compute: local`, or "
@@ -80,6 +95,15 @@ impl Leader {
                 hint,
             ))
         };
+
+        let is_on_host = job
+            .environment
+            .as_ref()
+            .is_none_or(|environment| environment.spec.is_none());
+        if is_on_host && !compute.allow_host_environment {
+            return denied("`environment: host`", "allow_host_environment: true");
+        }
+
         let DockerOptions {
             mounts,
             ipc,
@@ -95,6 +119,10 @@ impl Leader {
             && ulimits.is_empty()
             && devices.is_empty()
             && capabilities.is_empty());
+        if has_flags && !compute.allow_docker_args {
+            return denied("`docker_args`", "allow_docker_args: true");
+        }
+
         let outside = mounts.iter().find(|mount| {
             !compute
                 .allow_host_mounts
@@ -102,16 +130,6 @@ impl Leader {
                 .any(|folder| is_within(folder, &mount.source))
         });
         match outside {
-            // No permission would get a pod these, and it is refused them in words of its own.
-            _ if self.has_free_hand(owner, compute) || compute.kubernetes.is_some() => Ok(()),
-            _ if job.environment.as_ref().is_none_or(|it| it.spec.is_none())
-                && !compute.allow_host_environment =>
-            {
-                denied("`environment: host`", "allow_host_environment: true")
-            }
-            _ if has_flags && !compute.allow_docker_args => {
-                denied("`docker_args`", "allow_docker_args: true")
-            }
             Some(Mount { source, .. }) => denied(
                 &format!("mounting {source}"),
                 &format!("allow_host_mounts: [{source}]"),
@@ -120,35 +138,30 @@ impl Leader {
         }
     }
 
-    /// As things stand when the attempt starts, since a permission may have been taken back while it waited.
+    /// Checks the permissions again when the attempt starts, since one may have been revoked while the run waited.
     pub(crate) async fn setting_for(
         &self,
         run: &StoredRun,
         (node, computes): (&NodeName, &[ComputeSpec]),
     ) -> Result<Option<Setting>, Status> {
-        let Some(job) = run
-            .job
-            .command()
-            .filter(|_| matches!(run.state.kind, RunKind::Command(_)))
-        else {
+        let (Some(job), RunKind::Command(_)) = (run.job.command(), run.state.kind) else {
             return Ok(None);
         };
-        let (owner, own) = (
-            principal_named(self, &run.owner),
-            self.compute_spec(run.state.compute.as_str()).await?,
-        );
-        self.check_permissions(&owner, &own, job)?;
-        let allowed_folders = if self.has_free_hand(&owner, &own) {
+        let owner = principal_named(self, &run.owner);
+        let compute = self.compute_spec(run.state.compute.as_str()).await?;
+        self.check_permissions(&owner, &compute, job)?;
+        let allowed_folders = if self.is_unrestricted(&owner, &compute) {
             vec!["/".into()]
         } else {
-            own.allow_host_mounts.clone()
+            compute.allow_host_mounts.clone()
         };
         self.require_isolation(run, node, computes)?;
+
         let mut setting = Setting {
             allowed_folders,
             ..self.setting_on(&run.owner, computes.iter().cloned())?
         };
-        self.add_account_for_shares(run, (node, computes), &mut setting)
+        self.add_account_for_shares(run, node, computes, &mut setting)
             .await?;
         Ok(Some(setting))
     }

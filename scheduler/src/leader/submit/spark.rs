@@ -42,6 +42,7 @@ impl Leader {
         let Some(application) = &job.spark else {
             return Ok(());
         };
+
         let executors = Shape::of(application).map_err(invalid)?.executors;
         job.services
             .insert(spark::UI_SERVICE.into(), Service::default());
@@ -58,61 +59,53 @@ impl Leader {
             ));
             return Ok(());
         }
+
         let demand = self
-            .demand_of((&run.workspace, &run.owner), &compute, job, resolved)
+            .demand_of(&run.workspace, &run.owner, &compute, job, resolved)
             .await?;
         let nodes = self
             .planner
-            .read(move |planner| most_nodes(planner, &demand, executors.min(MAX_NODES)))
+            .read(move |planner| max_nodes(planner, &demand, executors.min(MAX_NODES)))
             .await?;
         job.resources.get_or_insert_default().instance_count = nodes;
         Ok(())
     }
 }
 
-/// As in "the input sales". Each node would have a copy of its own, at a path of its own.
+/// Names a port that is not on a shared folder, as in "the input sales". Each node would have its own copy, at its own path.
 fn unshared_port(job: &CommandJob) -> Option<String> {
     let is_shared = |place: Option<&External>| place.is_some_and(|place| !place.folder.is_empty());
-    let mut inputs = job
-        .inputs
-        .iter()
-        .filter_map(|(name, input)| Some((name, input.data()?)));
-    let input =
-        inputs.find(|(_, data)| !is_shared(data.content.as_ref().and_then(Content::external)));
-    let output = job
-        .outputs
-        .iter()
-        .find(|(_, output)| !is_shared(output.external.as_ref()));
-    input
-        .map(|(name, _)| format!("the input {name}"))
-        .or(output.map(|(name, _)| format!("the output {name}")))
+    for (name, input) in &job.inputs {
+        if let Some(data) = input.data()
+            && !is_shared(data.content.as_ref().and_then(Content::external))
+        {
+            return Some(format!("the input {name}"));
+        }
+    }
+    for (name, output) in &job.outputs {
+        if !is_shared(output.external.as_ref()) {
+            return Some(format!("the output {name}"));
+        }
+    }
+    None
 }
 
-/// Up to `wanted`, as many as its compute and its owner's quota could ever give it at once.
-fn most_nodes(
-    planner: &Planner,
-    Demand {
-        compute,
-        request,
-        needs,
-        terms,
-    }: &Demand,
-    wanted: u32,
-) -> u32 {
+/// The most nodes, up to `wanted`, that the job's compute and its owner's quota could ever give it at once.
+fn max_nodes(planner: &Planner, demand: &Demand, wanted: u32) -> u32 {
     let is_admitted = |nodes: &u32| {
+        let terms = SchedulingOptions {
+            nodes: *nodes,
+            ..demand.terms.clone()
+        };
         planner
             .check_submit(
-                compute.clone(),
-                *request,
-                needs,
-                &SchedulingOptions {
-                    nodes: *nodes,
-                    ..terms.clone()
-                },
+                demand.compute.clone(),
+                demand.request,
+                &demand.needs,
+                &terms,
             )
             .is_ok()
     };
-    1 + (2..=wanted)
-        .collect::<Vec<_>>()
-        .partition_point(is_admitted) as u32
+    let candidates: Vec<_> = (2..=wanted).collect();
+    1 + candidates.partition_point(is_admitted) as u32
 }

@@ -11,7 +11,7 @@ use std::{
 use futures::StreamExt;
 use hyper::{server::conn::http1, service::service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
-use runyard_planner::RunId;
+use runyard_planner::{Planner, RunId};
 use runyard_proto::{refusal::refuse, *};
 use tokio::{net::TcpListener, sync::OnceCell};
 use tokio_util::sync::CancellationToken;
@@ -48,15 +48,11 @@ pub(crate) enum ServedPage {
 
 impl ServedPage {
     pub(crate) fn of_job(run: &StoredRun, rank: u32, service: String) -> Result<Self, Status> {
-        let services = run
-            .job
-            .command()
-            .filter(|it| it.keeper.is_none())
-            .into_iter()
-            .flat_map(|it| &it.services);
-        let mut pages =
-            services.filter(|(_, it)| it.r#type().is_page() && (rank == 0 || it.on_all_nodes));
-        let Some((_, found)) = pages.find(|(name, _)| **name == service) else {
+        let command = run.job.command().filter(|command| command.keeper.is_none());
+        let found = command
+            .and_then(|command| command.services.get(&service))
+            .filter(|found| found.r#type().is_page() && (rank == 0 || found.on_all_nodes));
+        let Some(found) = found else {
             let message = format!(
                 "{} has no service {service} on its node {rank}",
                 run.state.name
@@ -67,10 +63,9 @@ impl ServedPage {
                 "a job's file lists them under `services`",
             ));
         };
-        let (workspace, owner) = (run.workspace.clone(), run.owner.clone());
         Ok(Self::Job {
-            workspace,
-            owner,
+            workspace: run.workspace.clone(),
+            owner: run.owner.clone(),
             run: run.state.id,
             rank,
             service,
@@ -78,7 +73,7 @@ impl ServedPage {
         })
     }
 
-    /// Returns its workspace.
+    /// Checks that the principal may open the page, and returns the page's workspace.
     pub(crate) fn admit(&self, leader: &Leader, principal: &Principal) -> Result<String, Status> {
         match self {
             Self::Instance(name) => leader.workspace_of_own_instance(principal, name),
@@ -86,27 +81,30 @@ impl ServedPage {
                 workspace,
                 of: ServiceType::TensorBoard,
                 ..
-            } => principal
-                .require(Role::Viewer, workspace)
-                .map(|()| workspace.clone()),
+            } => {
+                principal.require(Role::Viewer, workspace)?;
+                Ok(workspace.clone())
+            }
             Self::Job {
                 workspace, owner, ..
-            } => require_owner(principal, workspace, owner, "the job").map(|()| workspace.clone()),
+            } => {
+                require_owner(principal, workspace, owner, "the job")?;
+                Ok(workspace.clone())
+            }
         }
     }
 }
 
 impl AppProxies {
     pub(crate) fn close(&self, page: &ServedPage) {
-        lock(&self.open)
-            .remove(page)
-            .into_iter()
-            .for_each(|(_, closing)| closing.cancel());
+        if let Some((_, closing)) = lock(&self.open).remove(page) {
+            closing.cancel();
+        }
     }
 }
 
 impl Leader {
-    /// Nobody who lacks the store can make it up.
+    /// The signature cannot be forged without access to the store.
     pub(crate) async fn signature(&self, text: &str) -> Result<String, Status> {
         let secret = self
             .pages
@@ -120,47 +118,44 @@ impl Leader {
         self.signature(&format!("the services of {}", run.0)).await
     }
 
-    /// Returns its port.
+    /// Starts the page's proxy unless it is running, and returns its port.
     pub(crate) async fn serve_page(&self, page: ServedPage) -> Result<u16, Status> {
         if let Some((port, _)) = lock(&self.pages.open).get(&page) {
             return Ok(*port);
         }
-        let earlier = if let ServedPage::Instance(name) = &page {
+
+        let previous_port = if let ServedPage::Instance(name) = &page {
             self.instances.page_port(name)
         } else {
             None
         };
-        let socket = self.bind_page(earlier).await?;
-        let (own, closing) = (
-            socket.local_addr().or_unavailable()?.port(),
-            self.shutdown.child_token(),
-        );
+        let socket = self.bind_page(previous_port).await?;
+        let bound_port = socket.local_addr().or_unavailable()?.port();
+        let closing = self.shutdown.child_token();
+
         let port = lock(&self.pages.open)
             .entry(page.clone())
-            .or_insert((own, closing.clone()))
+            .or_insert((bound_port, closing.clone()))
             .0;
-        if port == own {
+        if port == bound_port {
             self.spawn(serve(self.clone(), page.clone(), socket, closing));
             match page {
-                ServedPage::Instance(name) if earlier != Some(port) => {
+                ServedPage::Instance(name) if previous_port != Some(port) => {
                     self.note_page_port(&name, port).await?
                 }
                 ServedPage::Instance(_) => {}
                 ServedPage::Job { run, .. } => {
-                    drop(self.spawn(close_at_end(self.clone(), run, page)))
+                    self.spawn(close_at_end(self.clone(), run, page));
                 }
             }
         }
         Ok(port)
     }
 
-    async fn bind_page(&self, earlier: Option<u16>) -> Result<TcpListener, Status> {
+    async fn bind_page(&self, previous_port: Option<u16>) -> Result<TcpListener, Status> {
         let [first, last] = self.config.page_ports.unwrap_or_default();
-        for port in earlier
-            .filter(|port| last == 0 || (first..=last).contains(port))
-            .into_iter()
-            .chain(first..=last)
-        {
+        let preferred = previous_port.filter(|port| last == 0 || (first..=last).contains(port));
+        for port in preferred.into_iter().chain(first..=last) {
             if let Ok(socket) = TcpListener::bind(SocketAddr::new(self.listening.ip(), port)).await
             {
                 return Ok(socket);
@@ -176,12 +171,8 @@ impl Leader {
 
 async fn close_at_end(leader: Leader, run: RunId, page: ServedPage) {
     let mut changes = leader.run_changed.subscribe(run);
-    while leader
-        .planner
-        .read(move |planner| planner.run(run).is_some())
-        .await
-        .unwrap_or(false)
-    {
+    let is_live = move |planner: &Planner| planner.run(run).is_some();
+    while leader.planner.read(is_live).await.unwrap_or(false) {
         changes.woken().await;
     }
     leader.pages.close(&page);
@@ -191,10 +182,9 @@ async fn serve(leader: Leader, page: ServedPage, socket: TcpListener, closing: C
     // WebSockets need HTTP/1.
     let mut tls = rustls::ServerConfig::clone(leader.tls.config());
     tls.alpn_protocols = vec![b"http/1.1".into()];
-    let (port, page) = (
-        socket.local_addr().map_or(0, |address| address.port()),
-        Arc::new(page),
-    );
+
+    let port = socket.local_addr().map_or(0, |address| address.port());
+    let page = Arc::new(page);
     let mut listener = Listener::start(socket, Arc::new(tls).into(), leader.config.tls);
     let mut connections = std::pin::pin!(
         listener
@@ -202,7 +192,8 @@ async fn serve(leader: Leader, page: ServedPage, socket: TcpListener, closing: C
             .take_until(closing.cancelled())
     );
     while let Some(Ok(connection)) = connections.next().await {
-        let (leader, page) = (leader.clone(), page.clone());
+        let leader = leader.clone();
+        let page = page.clone();
         let service =
             service_fn(move |request| proxy::answer(leader.clone(), page.clone(), port, request));
         let serving = http1::Builder::new()

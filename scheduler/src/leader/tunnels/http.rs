@@ -16,7 +16,7 @@ use crate::{
     tunnel_pool::{RankAddress, Tunnel},
 };
 
-/// For a tunnel to say why it has closed.
+/// How long to wait for a tunnel to say why it has closed.
 const DRAIN_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// A connection to a server in a command.
@@ -30,7 +30,7 @@ pub(crate) enum Sent {
 }
 
 impl Channel {
-    /// On a new connection.
+    /// Sends the request on a new connection.
     pub async fn send_once(
         shared: &Shared,
         address: &RankAddress,
@@ -75,13 +75,13 @@ impl Channel {
     }
 }
 
-/// Those that describe one connection, and not the message.
+/// Removes the headers that describe one connection, and not the message.
 pub(crate) fn drop_hop_headers(headers: &mut HeaderMap) {
     let named = headers
         .get_all(header::CONNECTION)
         .iter()
         .flat_map(|value| value.to_str())
-        .flat_map(|it| it.split(','));
+        .flat_map(|list| list.split(','));
     let named: Vec<_> = named.map(|name| name.trim().to_owned()).collect();
     let always = [
         "connection",

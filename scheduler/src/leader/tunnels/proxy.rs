@@ -1,6 +1,6 @@
 //! One request to a page that a command serves.
 //!
-//! A browser sends a cookie to every port of a host, and so to other people's pages. It is therefore never passed on,
+//! A browser sends a cookie to every port of a host, and so to other people's pages. The session cookie is therefore never passed on,
 //! and never counts for a request that another page has made.
 
 use std::{convert::Infallible, sync::Arc};
@@ -10,7 +10,7 @@ use axum::{
     http::{HeaderMap, HeaderValue, Method, Request, StatusCode, header},
     response::{IntoResponse, Redirect, Response},
 };
-use hyper::body::Incoming;
+use hyper::{body::Incoming, upgrade::OnUpgrade};
 use hyper_util::rt::TokioIo;
 use runyard_proto::{refusal::refuse, tunnel_opening::Target, *};
 use tonic::{Code, Status};
@@ -42,24 +42,22 @@ pub(super) async fn answer(
         .and_then(|query| query.strip_prefix(TICKET)?.strip_prefix('='));
     let answered = match ticket {
         Some(ticket) => sign_in(&leader, &page, port, ticket, request.headers()).await,
-        None => pass_on(&leader, &page, port, request).await,
+        None => forward(&leader, &page, port, request).await,
     };
-    Ok(answered.unwrap_or_else(|status| {
-        let code = match status.code() {
-            Code::Unauthenticated => StatusCode::UNAUTHORIZED,
-            Code::PermissionDenied => StatusCode::FORBIDDEN,
-            _ => StatusCode::SERVICE_UNAVAILABLE,
-        };
-        let hint = refusal::hint(&status)
-            .map(|hint| format!(": {hint}"))
-            .unwrap_or_default();
-        (
-            code,
-            [(header::X_CONTENT_TYPE_OPTIONS, "nosniff")],
-            format!("{}{hint}\n", status.message()),
-        )
-            .into_response()
-    }))
+    Ok(answered.unwrap_or_else(error_response))
+}
+
+fn error_response(status: Status) -> Response {
+    let code = match status.code() {
+        Code::Unauthenticated => StatusCode::UNAUTHORIZED,
+        Code::PermissionDenied => StatusCode::FORBIDDEN,
+        _ => StatusCode::SERVICE_UNAVAILABLE,
+    };
+    let hint = refusal::hint(&status)
+        .map(|hint| format!(": {hint}"))
+        .unwrap_or_default();
+    let body = format!("{}{hint}\n", status.message());
+    (code, [(header::X_CONTENT_TYPE_OPTIONS, "nosniff")], body).into_response()
 }
 
 fn not_signed_in() -> Status {
@@ -73,10 +71,8 @@ fn not_signed_in() -> Status {
 
 /// Returns the page's workspace.
 fn admit(leader: &Leader, page: &ServedPage, token_hash: &str) -> Result<String, Status> {
-    page.admit(
-        leader,
-        &auth::token_owner(leader, token_hash)?.ok_or_else(not_signed_in)?,
-    )
+    let principal = auth::token_owner(leader, token_hash)?.ok_or_else(not_signed_in)?;
+    page.admit(leader, &principal)
 }
 
 async fn cookie_for(
@@ -86,10 +82,8 @@ async fn cookie_for(
     expires_at: i64,
 ) -> Result<String, Status> {
     let claim = format!("{token_hash}.{expires_at}");
-    Ok(format!(
-        "{claim}.{}",
-        leader.signature(&format!("{page:?} {claim}")).await?
-    ))
+    let signature = leader.signature(&format!("{page:?} {claim}")).await?;
+    Ok(format!("{claim}.{signature}"))
 }
 
 async fn sign_in(
@@ -105,10 +99,11 @@ async fn sign_in(
         .take(ticket)
         .ok_or_else(not_signed_in)?;
     admit(leader, page, &hash)?;
+
     let value = cookie_for(leader, page, &hash, unix_millis() + LIFETIME_SECONDS * 1000).await?;
     let is_local = ["localhost:", "127.", "[::1]"]
         .iter()
-        .any(|start| text(headers, "host").starts_with(start));
+        .any(|start| header_text(headers, "host").starts_with(start));
     let secure = if leader.config.tls && !is_local {
         "; Secure"
     } else {
@@ -120,7 +115,7 @@ async fn sign_in(
     Ok(([(header::SET_COOKIE, cookie)], Redirect::to("/")).into_response())
 }
 
-fn text<'a>(headers: &'a HeaderMap, name: &str) -> &'a str {
+fn header_text<'a>(headers: &'a HeaderMap, name: &str) -> &'a str {
     headers
         .get(name)
         .map_or("", |value| value.to_str().unwrap_or("?"))
@@ -148,17 +143,17 @@ fn is_private(cookie: &[u8]) -> bool {
 }
 
 /// Returns the hash of the token that the browser was signed in with.
-async fn visitor(
+async fn authenticate(
     leader: &Leader,
     page: &ServedPage,
     port: u16,
     headers: &HeaderMap,
 ) -> Result<String, Status> {
     let name = format!("runyard_{port}=");
-    for value in cookies(headers)
+    let values: Vec<_> = cookies(headers)
         .filter_map(|cookie| cookie.strip_prefix(&name))
-        .collect::<Vec<_>>()
-    {
+        .collect();
+    for value in values {
         if let [hash, time, _] = value.split('.').collect::<Vec<_>>()[..]
             && let Some(expires_at) = time.parse().ok().filter(|at| *at > unix_millis())
             && auth::hash_token(&cookie_for(leader, page, hash, expires_at).await?)
@@ -171,29 +166,37 @@ async fn visitor(
 }
 
 fn require_own_origin(method: &Method, headers: &HeaderMap) -> Result<(), Status> {
-    let origin = text(headers, "origin");
+    let origin = header_text(headers, "origin");
     let is_own = origin.is_empty()
         || origin
             .split_once("://")
-            .is_some_and(|(_, host)| host == text(headers, "host"));
-    let is_followed_link = method == Method::GET && text(headers, "sec-fetch-dest") == "document";
-    let is_from_here =
-        matches!(text(headers, "sec-fetch-site"), "" | "none" | "same-origin") || is_followed_link;
+            .is_some_and(|(_, host)| host == header_text(headers, "host"));
+    let is_followed_link =
+        method == Method::GET && header_text(headers, "sec-fetch-dest") == "document";
+    let is_from_here = matches!(
+        header_text(headers, "sec-fetch-site"),
+        "" | "none" | "same-origin"
+    ) || is_followed_link;
     // A service worker would outlive its page, and see the next one that gets this port.
-    (is_own && is_from_here && !headers.contains_key("service-worker"))
-        .then_some(())
-        .ok_or_else(|| Status::permission_denied("only the page itself may make this request"))
+    let is_service_worker = headers.contains_key("service-worker");
+    if !is_own || !is_from_here || is_service_worker {
+        return Err(Status::permission_denied(
+            "only the page itself may make this request",
+        ));
+    }
+    Ok(())
 }
 
-async fn pass_on(
+async fn forward(
     leader: &Leader,
     page: &ServedPage,
     port: u16,
     mut request: Request<Incoming>,
 ) -> Result<Response, Status> {
-    let hash = visitor(leader, page, port, request.headers()).await?;
+    let hash = authenticate(leader, page, port, request.headers()).await?;
     let workspace = admit(leader, page, &hash)?;
     require_own_origin(request.method(), request.headers())?;
+
     let (run, rank, service, is_jupyter) = match page {
         ServedPage::Instance(name) => (leader.live_run_of_instance(name)?, 0, JUPYTER.into(), true),
         ServedPage::Job {
@@ -204,7 +207,9 @@ async fn pass_on(
             ..
         } => (*run, *rank, service.clone(), *of == ServiceType::JupyterLab),
     };
-    if let (ServedPage::Instance(name), false) = (page, request.method() == Method::GET) {
+    if let ServedPage::Instance(name) = page
+        && request.method() != Method::GET
+    {
         leader.instances.note_use(name);
     }
     let starting = |why: String| {
@@ -218,92 +223,102 @@ async fn pass_on(
         .address_of(run, rank)
         .await?
         .ok_or_else(|| starting("its command is not running".into()))?;
-    let upgrade = request
-        .headers()
-        .get(header::UPGRADE)
-        .cloned()
-        .map(|to| (to, hyper::upgrade::on(&mut request)));
-    let own_origin = format!("http://{}", text(request.headers(), "host"));
-    let headers = request.headers_mut();
-    let public = cookies(headers)
+
+    let protocol = request.headers().get(header::UPGRADE).cloned();
+    let browser_upgrade = protocol.is_some().then(|| hyper::upgrade::on(&mut request));
+    let own_origin = format!("http://{}", header_text(request.headers(), "host"));
+    rewrite_request_headers(request.headers_mut(), protocol);
+    if is_jupyter {
+        let key = leader.service_key(run).await?;
+        let authorization = HeaderValue::try_from(format!("token {key}")).or_unavailable()?;
+        request
+            .headers_mut()
+            .insert(header::AUTHORIZATION, authorization);
+    }
+
+    let target = Target::Service(service);
+    let mut response =
+        match Channel::send_once(leader, &address, target, request.map(Body::new)).await {
+            Sent::Answered(response, _) => response,
+            Sent::Unreached(why) | Sent::BrokeOff(why) => return Err(starting(why)),
+        };
+
+    if let Some(browser_upgrade) = browser_upgrade
+        && response.status() == StatusCode::SWITCHING_PROTOCOLS
+    {
+        let server_upgrade = hyper::upgrade::on(&mut response);
+        let until_revoked = auth::until_revoked(leader.0.clone(), hash, workspace);
+        leader.spawn(relay_upgraded(
+            browser_upgrade,
+            server_upgrade,
+            until_revoked,
+        ));
+    } else {
+        drop_hop_headers(response.headers_mut());
+    }
+    rewrite_response_headers(response.headers_mut(), &own_origin);
+    Ok(response.map(Body::new))
+}
+
+/// `upgrade` is the protocol that the browser has asked to switch to.
+fn rewrite_request_headers(headers: &mut HeaderMap, upgrade: Option<HeaderValue>) {
+    let public_cookies = cookies(headers)
         .filter(|cookie| !is_private(cookie.as_bytes()))
         .collect::<Vec<_>>()
         .join("; ");
     drop_hop_headers(headers);
     headers.remove(header::COOKIE);
-    headers.extend(
-        public
-            .parse()
-            .ok()
-            .filter(|_| !public.is_empty())
-            .map(|value| (header::COOKIE, value)),
-    );
-    headers.insert(
-        header::CONNECTION,
-        HeaderValue::from_static(if upgrade.is_some() {
-            "Upgrade"
-        } else {
-            "close"
-        }),
-    );
-    headers.extend(
-        upgrade
-            .as_ref()
-            .map(|(to, _)| (header::UPGRADE, to.clone())),
-    );
-    if is_jupyter {
-        headers.insert(
-            header::AUTHORIZATION,
-            HeaderValue::try_from(format!("token {}", leader.service_key(run).await?))
-                .or_unavailable()?,
-        );
-    }
-    let mut response = match Channel::send_once(
-        leader,
-        &address,
-        Target::Service(service),
-        request.map(Body::new),
-    )
-    .await
+    if !public_cookies.is_empty()
+        && let Ok(value) = public_cookies.parse()
     {
-        Sent::Answered(response, _) => response,
-        Sent::Unreached(why) | Sent::BrokeOff(why) => return Err(starting(why)),
-    };
-    match upgrade.filter(|_| response.status() == StatusCode::SWITCHING_PROTOCOLS) {
-        Some((_, browser)) => {
-            let (server, until_revoked) = (
-                hyper::upgrade::on(&mut response),
-                auth::until_revoked(leader.0.clone(), hash, workspace),
-            );
-            leader.spawn(async move {
-                let (Ok(browser), Ok(server)) = tokio::join!(browser, server) else {
-                    return;
-                };
-                let (mut browser, mut server) = (TokioIo::new(browser), TokioIo::new(server));
-                tokio::select! {
-                    _ = tokio::io::copy_bidirectional(&mut browser, &mut server) => {}
-                    () = until_revoked => {}
-                }
-            });
-        }
-        None => drop_hop_headers(response.headers_mut()),
+        headers.insert(header::COOKIE, value);
     }
-    let headers = response.headers_mut();
+
+    if let Some(protocol) = upgrade {
+        headers.insert(header::CONNECTION, HeaderValue::from_static("Upgrade"));
+        headers.insert(header::UPGRADE, protocol);
+    } else {
+        headers.insert(header::CONNECTION, HeaderValue::from_static("close"));
+    }
+}
+
+async fn relay_upgraded(
+    browser: OnUpgrade,
+    server: OnUpgrade,
+    until_revoked: impl Future<Output = ()>,
+) {
+    let (Ok(browser), Ok(server)) = tokio::join!(browser, server) else {
+        return;
+    };
+    let mut browser = TokioIo::new(browser);
+    let mut server = TokioIo::new(server);
+    tokio::select! {
+        _ = tokio::io::copy_bidirectional(&mut browser, &mut server) => {}
+        () = until_revoked => {}
+    }
+}
+
+fn rewrite_response_headers(headers: &mut HeaderMap, own_origin: &str) {
     // The page does not know of TLS, and would send the browser to plain HTTP.
-    let path = text(headers, "location")
-        .strip_prefix(&own_origin)
-        .filter(|it| it.starts_with('/') && !it.starts_with("//"));
-    if let Some(path) = path.and_then(|path| path.parse().ok()) {
+    if let Some(path) = header_text(headers, "location").strip_prefix(own_origin)
+        && path.starts_with('/')
+        && !path.starts_with("//")
+        && let Ok(path) = path.parse()
+    {
         headers.insert(header::LOCATION, path);
     }
-    let set: Vec<_> = headers
+
+    let public_cookies: Vec<_> = headers
         .get_all(header::SET_COOKIE)
         .iter()
-        .filter(|it| !is_private(it.as_bytes()))
+        .filter(|cookie| !is_private(cookie.as_bytes()))
         .cloned()
         .collect();
     headers.remove(header::SET_COOKIE);
-    headers.extend(set.into_iter().map(|cookie| (header::SET_COOKIE, cookie)));
+    for cookie in public_cookies {
+        headers.append(header::SET_COOKIE, cookie);
+    }
+
     headers.insert(
         header::X_FRAME_OPTIONS,
         HeaderValue::from_static("SAMEORIGIN"),
@@ -312,5 +327,4 @@ async fn pass_on(
         "cross-origin-resource-policy",
         HeaderValue::from_static("same-origin"),
     );
-    Ok(response.map(Body::new))
 }
