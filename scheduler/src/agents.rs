@@ -45,29 +45,28 @@ impl AgentRegistry {
     }
 
     pub fn remove(&self, node: &NodeName) {
-        if let Some(AgentEntry {
-            session: Some((_, evicted)),
-            ..
-        }) = lock(&self.nodes).remove(node)
+        if let Some(entry) = lock(&self.nodes).remove(node)
+            && let Some((_, evicted)) = entry.session
         {
             evicted.cancel();
         }
     }
 
-    /// Two agents with copies of one folder would take turns, and each would seem to have lost the other's runs.
+    /// Two agents with copies of one folder would evict each other, and each would seem to have lost the other's runs.
     pub fn has_other_agent(&self, node: &NodeName, process: u64) -> bool {
-        let is_live = |link: &&AgentEntry| {
-            link.session
+        let is_live = |entry: &&AgentEntry| {
+            entry
+                .session
                 .as_ref()
                 .is_some_and(|(_, evicted)| !evicted.is_cancelled())
         };
         lock(&self.nodes)
             .get(node)
             .filter(is_live)
-            .is_some_and(|link| link.process != process)
+            .is_some_and(|entry| entry.process != process)
     }
 
-    /// Evicts the node's older session. Of two that race, the one with the later id stays.
+    /// Evicts the node's older session. If two sessions race, the one with the later id stays.
     pub fn open_session(
         &self,
         node: &NodeName,
@@ -76,18 +75,21 @@ impl AgentRegistry {
         machine: Machine,
     ) -> Option<Session> {
         let mut nodes = lock(&self.nodes);
-        let link = nodes.get_mut(node).filter(|link| {
-            link.session
-                .as_ref()
-                .is_none_or(|(other, _)| other.0 < id.0)
-        })?;
+        let entry = nodes.get_mut(node)?;
+        if let Some((current, _)) = &entry.session
+            && current.0 >= id.0
+        {
+            return None;
+        }
+
         let evicted = CancellationToken::new();
-        if let Some((_, old)) = link.session.replace((id, evicted.clone())) {
+        if let Some((_, old)) = entry.session.replace((id, evicted.clone())) {
             old.cancel();
         }
-        (link.machine, link.process) = (Some(machine), process);
+        entry.machine = Some(machine);
+        entry.process = process;
         Some(Session {
-            desired: link.desired.subscribe(),
+            desired: entry.desired.subscribe(),
             evicted,
         })
     }
@@ -95,8 +97,9 @@ impl AgentRegistry {
     /// The fence: only the node that holds an attempt may write its results.
     pub fn holds(&self, node: &NodeName, id: AttemptId) -> bool {
         let nodes = lock(&self.nodes);
-        nodes.get(node).is_some_and(|link| {
-            link.desired
+        nodes.get(node).is_some_and(|entry| {
+            entry
+                .desired
                 .borrow()
                 .iter()
                 .any(|assignment| assignment.id == Some(id) && !assignment.discard)
@@ -104,8 +107,9 @@ impl AgentRegistry {
     }
 
     pub fn has_work(&self, node: &NodeName) -> bool {
-        lock(&self.nodes).get(node).is_some_and(|link| {
-            link.desired
+        lock(&self.nodes).get(node).is_some_and(|entry| {
+            entry
+                .desired
                 .borrow()
                 .iter()
                 .any(|assignment| !assignment.discard)
@@ -114,10 +118,11 @@ impl AgentRegistry {
 
     pub fn runs_on(&self, node: &NodeName) -> Vec<u64> {
         let nodes = lock(&self.nodes);
-        let Some(link) = nodes.get(node) else {
+        let Some(entry) = nodes.get(node) else {
             return Vec::new();
         };
-        link.desired
+        entry
+            .desired
             .borrow()
             .iter()
             .filter_map(|assignment| Some(assignment.id?.run))
@@ -129,21 +134,21 @@ impl AgentRegistry {
         // A pod takes no image from another node.
         let mut ids = nodes
             .values()
-            .flat_map(|link| &link.machine)
-            .filter(|it| it.runtime != pod::RUNTIME)
-            .map(|it| &it.id);
+            .flat_map(|entry| &entry.machine)
+            .filter(|machine| machine.runtime != pod::RUNTIME)
+            .map(|machine| &machine.id);
         ids.next().is_some_and(|first| ids.any(|id| id != first))
     }
 
     pub fn set_usage(&self, node: &NodeName, usage: Option<MachineUsage>) {
-        if let Some(link) = lock(&self.nodes).get_mut(node) {
-            link.usage = usage;
+        if let Some(entry) = lock(&self.nodes).get_mut(node) {
+            entry.usage = usage;
         }
     }
 
     pub fn set_release_error(&self, node: &NodeName, error: String) {
-        if let Some(link) = lock(&self.nodes).get_mut(node) {
-            link.release_error = Some(error);
+        if let Some(entry) = lock(&self.nodes).get_mut(node) {
+            entry.release_error = Some(error);
         }
     }
 
@@ -154,11 +159,11 @@ impl AgentRegistry {
     pub fn describe(&self, node: &NodeName) -> (Option<Machine>, Option<MachineUsage>) {
         lock(&self.nodes)
             .get(node)
-            .map(|link| (link.machine.clone(), link.usage.clone()))
+            .map(|entry| (entry.machine.clone(), entry.usage.clone()))
             .unwrap_or_default()
     }
 
-    /// Returns whether that changes what is shown.
+    /// Returns whether the activity that users see has changed.
     pub fn set_activity(&self, run: RunId, report: Option<AttemptReport>) -> bool {
         match report.filter(|report| report.progress.is_some()) {
             Some(report) => lock(&self.activities).insert(run, report.clone()) != Some(report),

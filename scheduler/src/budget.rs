@@ -1,4 +1,4 @@
-//! An amount of something, such as memory, that callers share, and of which none of them can take all.
+//! A resource, such as memory, that callers share, with a limit in total and a limit per caller.
 
 use std::{
     collections::HashMap,
@@ -11,7 +11,7 @@ use http_body_util::BodyExt;
 use runyard_proto::lock;
 use tokio::time::timeout;
 
-/// Of a caller that is sending a request, or reading an answer.
+/// How long a caller may stall while it sends a request or reads a response.
 pub(crate) const MAX_SILENCE: Duration = Duration::from_secs(30);
 const BODY_TIMEOUT: Duration = Duration::from_secs(600);
 /// A body of up to this size is not counted, so that a caller's large requests hold up no small one.
@@ -20,7 +20,7 @@ pub(crate) const SMALL_BODY_BYTES: usize = 64 << 10;
 #[derive(Clone)]
 pub(crate) struct Budget {
     total: usize,
-    each: usize,
+    per_caller: usize,
     taken: Arc<Mutex<Taken>>,
 }
 
@@ -38,10 +38,10 @@ pub(crate) struct Permit {
 }
 
 impl Budget {
-    pub fn new(total: usize, each: usize) -> Self {
+    pub fn new(total: usize, per_caller: usize) -> Self {
         Self {
             total,
-            each,
+            per_caller,
             taken: Arc::default(),
         }
     }
@@ -62,12 +62,13 @@ impl Budget {
 
 impl Permit {
     fn try_grow_to(&mut self, amount: usize) -> bool {
-        let more @ 1.. = amount.saturating_sub(self.amount) else {
+        let more = amount.saturating_sub(self.amount);
+        if more == 0 {
             return true;
-        };
+        }
         let mut taken = lock(&self.budget.taken);
         let own = taken.by_caller.get(&self.caller).copied().unwrap_or(0);
-        if taken.total + more > self.budget.total || own + more > self.budget.each {
+        if taken.total + more > self.budget.total || own + more > self.budget.per_caller {
             return false;
         }
         taken.total += more;
@@ -83,8 +84,8 @@ pub(crate) enum BodyError {
     BrokeOff,
 }
 
-/// The room is taken before the bytes are. Without room they are read and dropped, since a caller that is still sending
-/// would not see the refusal.
+/// The budget is reserved before the bytes are read. A body that is over budget is read and discarded, since a caller that
+/// is still sending would not see the refusal.
 pub(crate) async fn read_body(
     mut body: Body,
     limit: usize,
@@ -95,12 +96,16 @@ pub(crate) async fn read_body(
     if announced > limit {
         return Err(BodyError::TooLarge);
     }
-    let has_room = |permit: &mut Permit, size: usize| {
+    let try_reserve = |permit: &mut Permit, size: usize| {
         permit.try_grow_to(size.saturating_sub(SMALL_BODY_BYTES))
     };
     let mut permit = budget.empty_permit(caller);
-    let mut kept =
-        has_room(&mut permit, announced).then(|| (Vec::with_capacity(announced), permit));
+    let mut kept = if try_reserve(&mut permit, announced) {
+        Some((Vec::with_capacity(announced), permit))
+    } else {
+        None
+    };
+
     let read = async {
         let mut size = 0;
         while let Some(frame) = timeout(MAX_SILENCE, body.frame())
@@ -115,9 +120,12 @@ pub(crate) async fn read_body(
             if size > limit {
                 return Err(BodyError::TooLarge);
             }
-            kept.take_if(|(_, permit)| !has_room(permit, size));
-            if let Some((bytes, _)) = &mut kept {
-                bytes.extend_from_slice(&data);
+            if let Some((bytes, permit)) = &mut kept {
+                if try_reserve(permit, size) {
+                    bytes.extend_from_slice(&data);
+                } else {
+                    kept = None;
+                }
             }
         }
         Ok(())
@@ -125,8 +133,9 @@ pub(crate) async fn read_body(
     timeout(BODY_TIMEOUT, read)
         .await
         .map_err(|_| BodyError::BrokeOff)??;
-    kept.map(|(bytes, permit)| (bytes.into(), permit))
-        .ok_or(BodyError::OverBudget)
+
+    let (bytes, permit) = kept.ok_or(BodyError::OverBudget)?;
+    Ok((bytes.into(), permit))
 }
 
 impl Drop for Permit {
@@ -151,8 +160,10 @@ mod tests {
     fn one_caller_leaves_room_for_another() {
         let budget = Budget::new(10, 6);
         let mut first = budget.try_take("ana", 4).unwrap();
-        assert!(first.try_grow_to(6) && !first.try_grow_to(7));
-        assert!(budget.try_take("ana", 1).is_none() && budget.try_take("ben", 5).is_none());
+        assert!(first.try_grow_to(6));
+        assert!(!first.try_grow_to(7));
+        assert!(budget.try_take("ana", 1).is_none());
+        assert!(budget.try_take("ben", 5).is_none());
         let second = budget.try_take("ben", 4);
         assert!(second.is_some());
         drop(first);

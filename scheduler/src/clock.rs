@@ -2,7 +2,7 @@
 
 use rustix::time::{ClockId, clock_gettime};
 
-/// Less is left to add up, since a clock that is being steered drifts all the time.
+/// Smaller differences are left to add up, since a clock that NTP slews drifts all the time.
 const MIN_JUMP_MILLIS: i64 = 1000;
 
 pub(crate) struct ClockWatch {
@@ -16,15 +16,20 @@ impl ClockWatch {
         }
     }
 
-    /// How far it has jumped since the last jump, in milliseconds.
+    /// How far the wall clock has jumped since the last jump, in milliseconds.
     pub fn jump(&mut self) -> Option<i64> {
-        let has_jumped = |now: &i64| (now - self.booted_at).abs() >= MIN_JUMP_MILLIS;
-        // The process may have been paused between reading the two clocks.
-        let now = Some(booted_at())
-            .filter(has_jumped)
-            .map(|_| booted_at())
-            .filter(has_jumped)?;
-        Some(now - std::mem::replace(&mut self.booted_at, now))
+        let has_jumped = |now: i64| (now - self.booted_at).abs() >= MIN_JUMP_MILLIS;
+        if !has_jumped(booted_at()) {
+            return None;
+        }
+        // Measure again: the process may have been paused between reading the two clocks.
+        let now = booted_at();
+        if !has_jumped(now) {
+            return None;
+        }
+        let jump = now - self.booted_at;
+        self.booted_at = now;
+        Some(jump)
     }
 }
 

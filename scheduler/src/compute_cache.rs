@@ -1,4 +1,4 @@
-//! The computes' specifications as last committed, since every run's submission and start needs its own.
+//! The computes' specifications as last committed, since every run's submission and start needs its compute's.
 
 use std::{collections::BTreeMap, sync::Mutex};
 
@@ -21,7 +21,7 @@ impl ComputeCache {
         lock(&self.0).get(name).cloned()
     }
 
-    /// By name.
+    /// Sorted by name.
     pub fn all(&self) -> Vec<ComputeSpec> {
         lock(&self.0).values().cloned().collect()
     }

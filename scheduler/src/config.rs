@@ -53,7 +53,7 @@ pub struct Config {
     pub(crate) images: BTreeMap<String, String>,
     pub(crate) channels: BTreeMap<String, String>,
     pub(crate) registry: Option<String>,
-    sizes: BTreeMap<String, Figures>,
+    sizes: BTreeMap<String, ConfiguredSize>,
     pub(crate) run_jobs_here: Option<bool>,
     pub(crate) default_provider: Option<String>,
     pub(crate) providers: BTreeMap<String, provider::Settings>,
@@ -83,17 +83,15 @@ impl Price {
     fn of_tier(&self, is_low_priority: bool) -> f64 {
         match *self {
             Self::ByTier { low_priority, .. } if is_low_priority => low_priority,
-            Self::ByTier {
-                dedicated: price, ..
-            }
-            | Self::Flat(price) => price,
+            Self::ByTier { dedicated, .. } => dedicated,
+            Self::Flat(price) => price,
         }
     }
 }
 
 #[derive(Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Figures {
+struct ConfiguredSize {
     cpus: f64,
     #[serde(deserialize_with = "size")]
     memory: u64,
@@ -101,6 +99,16 @@ struct Figures {
     gpus: u32,
     #[serde(default)]
     gpu_model: String,
+}
+
+impl ConfiguredSize {
+    fn capacity(&self) -> Capacity {
+        Capacity {
+            cpus: self.cpus,
+            memory: self.memory,
+            gpus: self.gpus,
+        }
+    }
 }
 
 impl Default for Config {
@@ -175,9 +183,10 @@ fn size_or_false<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<u6
 /// In TOML, a line that is added at the end of the file belongs to the last table.
 fn refuse_misplaced_settings(text: &str) -> anyhow::Result<()> {
     let is_setting = |key: &&String| {
-        let alone = toml::Table::from_iter([((*key).clone(), toml::Value::Boolean(true))])
-            .try_into::<Config>();
-        !alone.is_err_and(|error| error.message().starts_with("unknown field"))
+        let alone = toml::Table::from_iter([((*key).clone(), toml::Value::Boolean(true))]);
+        !alone
+            .try_into::<Config>()
+            .is_err_and(|error| is_unknown_field(&error))
     };
     for (name, value) in &text.parse::<toml::Table>().unwrap_or_default() {
         if let Some(key) = value
@@ -192,6 +201,31 @@ fn refuse_misplaced_settings(text: &str) -> anyhow::Result<()> {
     Ok(())
 }
 
+fn is_unknown_field(error: &toml::de::Error) -> bool {
+    error.message().starts_with("unknown field")
+}
+
+/// The parser's own report quotes the line, which may hold a password.
+fn describe_parse_error(text: &str, error: &toml::de::Error) -> anyhow::Error {
+    let line = error
+        .span()
+        .map_or(1, |span| text[..span.start].matches('\n').count() + 1);
+    // The message quotes the unknown key, and then the valid keys.
+    let mut quoted = error.message().split('`').skip(1).step_by(2);
+    if is_unknown_field(error)
+        && let Some(key) = quoted.next()
+    {
+        return anyhow::anyhow!(
+            "line {line}: `{key}` is not a key ({})",
+            runyard_spec::suggest(key, quoted)
+        );
+    }
+    anyhow::anyhow!(
+        "line {line}: {}",
+        runyard_proto::text::without_secrets(error.message())
+    )
+}
+
 impl Config {
     /// A missing file means the defaults.
     pub fn load(path: &Path) -> anyhow::Result<Self> {
@@ -204,87 +238,115 @@ impl Config {
 
     pub(crate) fn parse(text: &str) -> anyhow::Result<Self> {
         refuse_misplaced_settings(text)?;
-        // The parser's own report quotes the line, which may hold a password.
-        let config: Self = toml::from_str(text).map_err(|error| {
-            let line = error
-                .span()
-                .map_or(1, |span| text[..span.start].matches('\n').count() + 1);
-            let mut quoted = error.message().split('`').skip(1).step_by(2);
-            match quoted
-                .next()
-                .filter(|_| error.message().starts_with("unknown field"))
-            {
-                Some(key) => {
-                    anyhow::anyhow!(
-                        "line {line}: `{key}` is not a key ({})",
-                        runyard_spec::suggest(key, quoted)
-                    )
-                }
-                None => anyhow::anyhow!(
-                    "line {line}: {}",
-                    runyard_proto::text::without_secrets(error.message())
-                ),
-            }
-        })?;
-        for (key, value) in [
-            ("node_lost_after_seconds", config.node_lost_after_seconds),
+        let config: Self =
+            toml::from_str(text).map_err(|error| describe_parse_error(text, &error))?;
+        config.validate()?;
+        Ok(config)
+    }
+
+    fn validate(&self) -> anyhow::Result<()> {
+        self.check_ranges()?;
+        self.check_sizes_and_prices()?;
+        self.check_metadata_addresses()?;
+        self.check_waived_keys()?;
+        provider::check_settings(self)?;
+
+        let images = self.images.values().filter(|image| !image.is_empty());
+        for image in images.chain(&self.registry) {
+            runyard_spec::names::image(image).map_err(anyhow::Error::msg)?;
+        }
+        ensure!(
+            self.retention_days
+                .is_none_or(|days| days > 0.0 && days <= 100_000.0),
+            "`retention_days` must be above 0 and at most 100000; leave it out to keep runs for ever"
+        );
+        ensure!(
+            self.tls_certificate.is_some() == self.tls_key.is_some(),
+            "`tls_certificate` and `tls_key` go together"
+        );
+        for address in &self.addresses {
+            runyard_client::Target::check_address(address)?;
+        }
+        if let Some(store) = &self.store {
+            StoreLocation::parse(store)?;
+        }
+        if let Some(blobs) = &self.blobs {
+            BlobLocation::parse(blobs)?;
+        }
+        Ok(())
+    }
+
+    fn check_ranges(&self) -> anyhow::Result<()> {
+        let values = [
+            ("node_lost_after_seconds", self.node_lost_after_seconds),
             (
                 "node_start_timeout_seconds",
-                config.node_start_timeout_seconds,
+                self.node_start_timeout_seconds,
             ),
-            ("build_timeout_seconds", config.build_timeout_seconds),
-            ("exit_after_quiet_seconds", config.exit_after_quiet_seconds),
-            ("finalize_timeout_seconds", config.finalize_timeout_seconds),
-            ("max_calls_per_second", config.max_calls_per_second.into()),
-            ("max_attempts", config.max_attempts.into()),
-            ("sample_seconds", config.sample_seconds.into()),
+            ("build_timeout_seconds", self.build_timeout_seconds),
+            ("exit_after_quiet_seconds", self.exit_after_quiet_seconds),
+            ("finalize_timeout_seconds", self.finalize_timeout_seconds),
+            ("max_calls_per_second", self.max_calls_per_second.into()),
+            ("max_attempts", self.max_attempts.into()),
+            ("sample_seconds", self.sample_seconds.into()),
             (
                 "idle_gpu_warning_seconds",
-                config.idle_gpu_warning_seconds.into(),
+                self.idle_gpu_warning_seconds.into(),
             ),
-            ("save_outputs_seconds", config.save_outputs_seconds.into()),
-            ("queue_patience_seconds", config.queue_patience_seconds),
+            ("save_outputs_seconds", self.save_outputs_seconds.into()),
+            ("queue_patience_seconds", self.queue_patience_seconds),
             (
                 "fair_share_half_life_seconds",
-                config.fair_share_half_life_seconds,
+                self.fair_share_half_life_seconds,
             ),
-            ("serverless_max_nodes", config.serverless_max_nodes.into()),
-        ] {
+            ("serverless_max_nodes", self.serverless_max_nodes.into()),
+        ];
+        for (key, value) in values {
             ensure!(
                 (1..=u32::MAX.into()).contains(&value),
                 "`{key}` must be from 1 to {}",
                 u32::MAX
             );
         }
-        for (name, figures) in &config.sizes {
+        Ok(())
+    }
+
+    fn check_sizes_and_prices(&self) -> anyhow::Result<()> {
+        for (name, size) in &self.sizes {
             runyard_spec::names::size(name).map_err(anyhow::Error::msg)?;
             ensure!(
-                figures.cpus >= runyard_spec::check::MIN_CPUS,
+                size.cpus >= runyard_spec::check::MIN_CPUS,
                 "the size {name} needs `cpus` above 0"
             );
         }
-        for size in config
+
+        let named_sizes = self
             .prices
             .keys()
-            .chain(&config.serverless_sizes)
-            .chain([&config.serverless_size])
-        {
+            .chain(&self.serverless_sizes)
+            .chain([&self.serverless_size]);
+        for size in named_sizes {
             ensure!(
-                config.capacity_of(size).is_some(),
+                self.capacity_of(size).is_some(),
                 "the size `{size}` is unknown: {}",
                 sizes::HINT
             );
         }
-        for (size, price) in &config.prices {
+
+        for (size, price) in &self.prices {
             let is_valid = [false, true]
                 .iter()
-                .all(|tier| (0.0..1e9).contains(&price.of_tier(*tier)));
+                .all(|is_low_priority| (0.0..1e9).contains(&price.of_tier(*is_low_priority)));
             ensure!(
                 is_valid,
                 "the price of {size} must be a number, and at least 0"
             );
         }
-        for network in &config.metadata_addresses {
+        Ok(())
+    }
+
+    fn check_metadata_addresses(&self) -> anyhow::Result<()> {
+        for network in &self.metadata_addresses {
             let (address, length) = network.split_once('/').unwrap_or((network, "0"));
             let is_valid =
                 address.parse::<std::net::IpAddr>().is_ok() && length.parse::<u8>().is_ok();
@@ -293,7 +355,11 @@ impl Config {
                 "`metadata_addresses` has {network}, which is not an address such as 10.0.0.9 or 10.0.0.0/24"
             );
         }
-        for key in &config.waived_keys {
+        Ok(())
+    }
+
+    fn check_waived_keys(&self) -> anyhow::Result<()> {
+        for key in &self.waived_keys {
             let known = runyard_spec::RESTRICTING_KEYS;
             ensure!(
                 known.contains(&key.as_str()),
@@ -301,40 +367,7 @@ impl Config {
                 runyard_spec::suggest(key, known.into_iter())
             );
         }
-        provider::check_settings(&config)?;
-        for image in config
-            .images
-            .values()
-            .filter(|image| !image.is_empty())
-            .chain(&config.registry)
-        {
-            runyard_spec::names::image(image).map_err(anyhow::Error::msg)?;
-        }
-        ensure!(
-            config
-                .retention_days
-                .is_none_or(|days| days > 0.0 && days <= 100_000.0),
-            "`retention_days` must be above 0 and at most 100000; leave it out to keep runs for ever"
-        );
-        ensure!(
-            config.tls_certificate.is_some() == config.tls_key.is_some(),
-            "`tls_certificate` and `tls_key` go together"
-        );
-        config
-            .addresses
-            .iter()
-            .try_for_each(|address| runyard_client::Target::check_address(address))?;
-        config
-            .store
-            .as_deref()
-            .map(StoreLocation::parse)
-            .transpose()?;
-        config
-            .blobs
-            .as_deref()
-            .map(BlobLocation::parse)
-            .transpose()?;
-        Ok(config)
+        Ok(())
     }
 
     pub(crate) fn store_location(&self, home: &Path) -> anyhow::Result<StoreLocation> {
@@ -356,11 +389,11 @@ impl Config {
             .as_deref()
             .and_then(|url| url.trim().split_once("://"))
             .map(|(scheme, _)| scheme);
-        let of_bucket = [("s3", "AWS_"), ("az", "AZURE_"), ("gs", "GOOGLE_")];
+        let bucket_prefixes = [("s3", "AWS_"), ("az", "AZURE_"), ("gs", "GOOGLE_")];
         (self.store.is_some() && name == "PGPASSWORD")
-            || of_bucket
+            || bucket_prefixes
                 .iter()
-                .any(|(own, prefix)| scheme == Some(own) && name.starts_with(prefix))
+                .any(|(bucket, prefix)| scheme == Some(bucket) && name.starts_with(prefix))
     }
 
     /// The files of the certificate and of its key.
@@ -371,64 +404,44 @@ impl Config {
         ))
     }
 
-    /// The configured ones first, which take the place of Azure's.
+    /// The configured sizes come first, and replace Azure's sizes of the same name.
     pub(crate) fn listed_sizes(&self) -> Vec<Size> {
-        let own = self.sizes.iter().map(
-            |(
-                name,
-                Figures {
-                    cpus,
-                    memory,
-                    gpus,
-                    gpu_model,
-                },
-            )| Size {
-                name: name.clone(),
-                capacity: Some(Capacity {
-                    cpus: *cpus,
-                    memory: *memory,
-                    gpus: *gpus,
-                }),
-                gpu_model: gpu_model.clone(),
-            },
-        );
-        let is_replaced = |size: &Size| {
-            self.sizes
-                .keys()
-                .any(|name| name.eq_ignore_ascii_case(&size.name))
-        };
-        own.chain(
-            sizes::LISTED
-                .iter()
-                .filter(|size| !is_replaced(size))
-                .cloned(),
-        )
-        .collect()
+        let configured = self.sizes.iter().map(|(name, size)| Size {
+            name: name.clone(),
+            capacity: Some(size.capacity()),
+            gpu_model: size.gpu_model.clone(),
+        });
+        let built_in = sizes::LISTED
+            .iter()
+            .filter(|size| self.configured_size(&size.name).is_none())
+            .cloned();
+        configured.chain(built_in).collect()
     }
 
-    /// As it is listed, whatever letter case a file has it in.
+    fn configured_size(&self, size: &str) -> Option<&ConfiguredSize> {
+        self.sizes
+            .iter()
+            .find(|(name, _)| name.eq_ignore_ascii_case(size))
+            .map(|(_, configured)| configured)
+    }
+
+    /// The size's name as it is listed, whatever letter case a file has it in.
     pub(crate) fn spelling_of(&self, size: &str) -> String {
         self.listed_sizes()
             .into_iter()
-            .map(|it| it.name)
+            .map(|listed| listed.name)
             .find(|name| name.eq_ignore_ascii_case(size))
             .unwrap_or(size.into())
     }
 
     pub(crate) fn capacity_of(&self, size: &str) -> Option<Capacity> {
-        let own = self
-            .sizes
-            .iter()
-            .find(|(name, _)| name.eq_ignore_ascii_case(size));
-        own.map(|(_, own)| Capacity {
-            cpus: own.cpus,
-            memory: own.memory,
-            gpus: own.gpus,
-        })
-        .or_else(|| sizes::capacity(size))
+        match self.configured_size(size) {
+            Some(configured) => Some(configured.capacity()),
+            None => sizes::capacity(size),
+        }
     }
 
-    /// For a node and an hour.
+    /// The price of one node for one hour.
     pub(crate) fn price_of(&self, size: &str, is_low_priority: bool) -> Option<f64> {
         self.prices
             .iter()
@@ -468,24 +481,19 @@ impl Config {
 mod tests {
     use super::Config;
 
+    fn error_of(text: &str) -> String {
+        Config::parse(text).err().unwrap().to_string()
+    }
+
     #[test]
     fn a_mistake_names_its_line_and_the_valid_keys_but_not_its_value() {
-        let error = Config::parse("max_attempts = 2\nstroe = \"postgres://u:hunter2@db\"")
-            .err()
-            .unwrap()
-            .to_string();
+        let error = error_of("max_attempts = 2\nstroe = \"postgres://u:hunter2@db\"");
         assert!(
-            error.starts_with("line 2: `stroe` is not a key (did you mean `store`?)")
-                && !error.contains("hunter2"),
+            error.starts_with("line 2: `stroe` is not a key (did you mean `store`?)"),
             "{error}"
         );
-        assert!(
-            Config::parse("sample_seconds = 0")
-                .err()
-                .unwrap()
-                .to_string()
-                .contains("must be from 1")
-        );
+        assert!(!error.contains("hunter2"), "{error}");
+        assert!(error_of("sample_seconds = 0").contains("must be from 1"));
     }
 
     #[test]
@@ -497,23 +505,15 @@ mod tests {
             "cache_budget",
             "addresses",
         ] {
-            let error = Config::parse(&format!("{key} = 'mysql://u:hunter2@db'"))
-                .err()
-                .unwrap()
-                .to_string();
+            let error = error_of(&format!("{key} = 'mysql://u:hunter2@db'"));
             assert!(!error.contains("hunter2"), "{error}");
         }
     }
 
     #[test]
     fn a_setting_that_was_added_below_a_table_is_not_taken_for_a_mirror() {
-        let error = Config::parse("[channels]\n'*' = 'conda-forge'\nstore = 'postgres://db/x'")
-            .err()
-            .unwrap();
-        assert!(
-            error.to_string().starts_with("`store` is under [channels]"),
-            "{error}"
-        );
+        let error = error_of("[channels]\n'*' = 'conda-forge'\nstore = 'postgres://db/x'");
+        assert!(error.starts_with("`store` is under [channels]"), "{error}");
     }
 
     #[test]

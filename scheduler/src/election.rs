@@ -1,6 +1,6 @@
 //! Winning the lease, and keeping it.
 //!
-//! No clocks are compared. A standby takes a lease that it has watched stand still, and every write checks the
+//! No clocks are compared. A standby takes a lease that it has seen go unrenewed, and every write checks the
 //! epoch, so a wrong guess costs a reconnection and nothing else.
 
 use std::{sync::Arc, time::Duration};
@@ -28,7 +28,7 @@ pub(crate) const RENEW_EVERY: Duration = Duration::from_secs(1);
 const LEASE: Duration = Duration::from_secs(7);
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(1);
-/// Far more often than a scheduler is forgotten.
+/// Far shorter than the time after which the store forgets a silent scheduler.
 const ANNOUNCE_EVERY: Duration = Duration::from_secs(3600);
 
 /// Why this process must never lead, and so exits.
@@ -38,10 +38,10 @@ struct FatalConfigError(&'static str);
 
 pub(crate) struct Candidate {
     process: Arc<ProcessState>,
-    /// The answer to every call while it does not lead. `None` until it has first looked at the lease.
+    /// The answer to every call while this process does not lead. `None` until the lease has first been read.
     refusal: watch::Sender<Option<Status>>,
     last_epoch: Option<i64>,
-    /// The lease as last seen, and since when it has been so.
+    /// The lease as last seen, and since when it has been unchanged.
     watched: Option<(Lease, Instant)>,
     announced: Instant,
 }
@@ -57,56 +57,49 @@ impl Candidate {
         }
     }
 
-    /// `None` if the process is to exit. A passing failure is an error only at the very first try.
+    /// `None` if the process is to exit. A transient failure is an error only at the very first try.
     pub async fn win(&mut self, listener: &mut Listener) -> anyhow::Result<Option<Term>> {
-        let (process, refusal) = (self.process.clone(), self.refusal.subscribe());
+        let process = self.process.clone();
+        let refusal = self.refusal.subscribe();
         if process.exit.is_cancelled() {
             return Ok(None);
         }
-        if refusal.borrow().is_none()
-            && let Some(term) = self
-                .try_to_lead(&Store::connect(&process.location)?)
-                .await?
-        {
-            return Ok(Some(term));
+        let is_first_try = refusal.borrow().is_none();
+        if is_first_try {
+            let store = Store::connect(&process.location)?;
+            if let Some(term) = self.try_to_lead(&store).await? {
+                return Ok(Some(term));
+            }
         }
-        let over = process.exit.child_token();
+
+        let standby_over = process.exit.child_token();
         if origin::original_of(&process.home).is_none()
-            && let Err(error) = LocalProvider::keep_agents_running(&process, over.clone()).await
+            && let Err(error) =
+                LocalProvider::keep_agents_running(&process, standby_over.clone()).await
         {
             tracing::warn!(%error, "cannot look after this machine's nodes");
         }
         let campaign = async {
-            let _ends_standing_by = over.clone().drop_guard();
+            let _ends_standing_by = standby_over.clone().drop_guard();
             process.exit.run_until_cancelled(self.campaign()).await
         };
         let (won, served) = tokio::join!(
             campaign,
-            api::stand_by(process.clone(), refusal, listener, over.clone())
+            api::stand_by(process.clone(), refusal, listener, standby_over.clone())
         );
         served.and(won.transpose())
     }
 
     pub fn note_end(&mut self, failure: Option<Status>) {
-        failure
-            .into_iter()
-            .for_each(|failure| self.refuse_with(failure));
+        if let Some(failure) = failure {
+            self.refuse_with(failure);
+        }
     }
 
     async fn campaign(&mut self) -> anyhow::Result<Term> {
         loop {
             sleep(PAUSE_AFTER_FAILURE).await;
-            // New connections each time, since those of the last try may hang.
-            let watch = async {
-                let store = Store::connect(&self.process.location)?;
-                loop {
-                    if let Some(term) = self.try_to_lead(&store).await? {
-                        return anyhow::Ok(term);
-                    }
-                    sleep(POLL_INTERVAL).await;
-                }
-            };
-            match watch.await {
+            match self.poll_lease().await {
                 Ok(term) => return Ok(term),
                 Err(error) if error.is::<FatalConfigError>() => return Err(error),
                 Err(error) => {
@@ -118,12 +111,23 @@ impl Candidate {
         }
     }
 
+    async fn poll_lease(&mut self) -> anyhow::Result<Term> {
+        // New connections each time, since those of the last try may hang.
+        let store = Store::connect(&self.process.location)?;
+        loop {
+            if let Some(term) = self.try_to_lead(&store).await? {
+                return Ok(term);
+            }
+            sleep(POLL_INTERVAL).await;
+        }
+    }
+
     async fn try_to_lead(&mut self, store: &Store) -> anyhow::Result<Option<Term>> {
         self.process.reserve.tend();
-        let Some(store) = timeout(LEASE, self.try_to_take(store))
+        let taken = timeout(LEASE, self.try_to_take(store))
             .await
-            .context("the store does not answer")??
-        else {
+            .context("the store does not answer")??;
+        let Some(store) = taken else {
             return Ok(None);
         };
         self.last_epoch = Some(store.epoch());
@@ -133,13 +137,41 @@ impl Candidate {
     async fn try_to_take(&mut self, store: &Store) -> anyhow::Result<Option<Store>> {
         let process = self.process.clone();
         store.check_reachable(&process.location).await?;
-        // Whoever changes what is checked here changes the lease afterwards, so that is read first.
+        // Whoever changes the format or the blobs' location changes the lease afterwards, so the lease is read first.
         let lease = store.lease().await?;
+        self.check_may_lead(store, &lease).await?;
+
+        // Otherwise two copies of one home, with one id, would depose each other for ever.
+        let may_be_own = self.refusal.borrow().is_none() || self.last_epoch == Some(lease.epoch);
+        let since = match self.watched.take() {
+            Some((seen, since)) if seen == lease => since,
+            _ => Instant::now(),
+        };
+        let is_free = lease.holder.is_empty()
+            || (lease.holder == process.own.id && may_be_own)
+            || since.elapsed() > LEASE;
+        if (is_free || !process.location.is_postgres())
+            && let Some(store) = store.take_lease(&lease, &process.own.id).await?
+        {
+            return Ok(Some(store));
+        }
+
+        process.read_peers(store).await?;
+        announce_if_due(&process, store, &mut self.announced).await?;
+        let message = format!("this scheduler stands by for {}", lease.holder);
+        let hint = "name every scheduler in RUNYARD_SERVER, with commas between";
+        self.refuse_with(refuse(Code::Unavailable, message, hint));
+        self.watched = Some((lease, since));
+        Ok(None)
+    }
+
+    /// Fails with a [`FatalConfigError`] if this process must never lead.
+    async fn check_may_lead(&self, store: &Store, lease: &Lease) -> anyhow::Result<()> {
         ensure!(
             store.has_this_format().await?,
             FatalConfigError("a newer Runyard has upgraded the store; upgrade this one too")
         );
-        let has_blobs = store.setting(owner::SETTING).await? == process.blob_mark;
+        let has_blobs = store.setting(owner::SETTING).await? == self.process.blob_mark;
         ensure!(
             has_blobs,
             FatalConfigError(
@@ -149,54 +181,27 @@ impl Candidate {
         let has_live_leader = self
             .watched
             .as_ref()
-            .is_some_and(|(seen, _)| *seen != lease && !lease.holder.is_empty());
+            .is_some_and(|(seen, _)| seen != lease && !lease.holder.is_empty());
         ensure!(
-            !(has_live_leader && process.config.blobs.is_none()),
+            !(has_live_leader && self.process.config.blobs.is_none()),
             FatalConfigError(
                 "a standby must share the leader's blobs; move them with `runyard server migrate --blobs URL`"
             )
         );
-        // Otherwise two copies of one home, with one id, would depose each other for ever.
-        let may_be_own = self.refusal.borrow().is_none() || self.last_epoch == Some(lease.epoch);
-        let since = self
-            .watched
-            .take()
-            .filter(|(seen, _)| *seen == lease)
-            .map_or(Instant::now(), |(_, since)| since);
-        let is_free = lease.holder.is_empty()
-            || (lease.holder == process.own.id && may_be_own)
-            || since.elapsed() > LEASE;
-        if (is_free || !process.location.is_postgres())
-            && let Some(store) = store.take_lease(&lease, &process.own.id).await?
-        {
-            return Ok(Some(store));
-        }
-        process.read_peers(store).await?;
-        announce_if_due(&process, store, &mut self.announced).await?;
-        let hint = "name every scheduler in RUNYARD_SERVER, with commas between";
-        self.refuse_with(refuse(
-            Code::Unavailable,
-            format!("this scheduler stands by for {}", lease.holder),
-            hint,
-        ));
-        self.watched = Some((lease, since));
-        Ok(None)
+        Ok(())
     }
 
     fn refuse_with(&self, refusal: Status) {
         let why = refusal.message().to_owned();
-        if self
-            .refusal
-            .send_replace(Some(refusal))
-            .is_none_or(|before| before.message() != why)
-        {
+        let previous = self.refusal.send_replace(Some(refusal));
+        if previous.is_none_or(|previous| previous.message() != why) {
             tracing::warn!(why, "not leading");
         }
         self.process.publish_leader_status(Some(why));
     }
 }
 
-/// Returns why it no longer leads.
+/// Returns why this process no longer leads.
 pub(crate) async fn keep_lease(process: &ProcessState, store: &Store) -> anyhow::Error {
     if !process.location.is_postgres() {
         return std::future::pending().await;
@@ -204,10 +209,8 @@ pub(crate) async fn keep_lease(process: &ProcessState, store: &Store) -> anyhow:
     let renew = async {
         loop {
             sleep(RENEW_EVERY).await;
-            let (mut failure, deadline) = (
-                anyhow::anyhow!("the store does not answer"),
-                Instant::now() + LEASE,
-            );
+            let mut failure = anyhow::anyhow!("the store does not answer");
+            let deadline = Instant::now() + LEASE;
             loop {
                 match tokio::time::timeout_at(deadline, store.renew_lease()).await {
                     Ok(Ok(())) => break,
@@ -239,13 +242,12 @@ async fn announce_if_due(
     store: &Store,
     last: &mut Instant,
 ) -> anyhow::Result<()> {
-    if last.elapsed() > ANNOUNCE_EVERY
-        || !process
-            .peers
-            .borrow()
-            .iter()
-            .any(|peer| peer.id == process.own.id)
-    {
+    let is_listed = process
+        .peers
+        .borrow()
+        .iter()
+        .any(|peer| peer.id == process.own.id);
+    if last.elapsed() > ANNOUNCE_EVERY || !is_listed {
         store.announce(&process.own).await?;
         *last = Instant::now();
     }

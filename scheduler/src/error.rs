@@ -32,7 +32,7 @@ pub(crate) fn unavailable(error: &anyhow::Error) -> Status {
     status
 }
 
-/// For telling a run whose results are stuck why they may be.
+/// The latest storage failure, if it is recent. It may explain why a run's results are stuck.
 pub(crate) fn recent_failure() -> Option<String> {
     lock(&LAST_FAILURE)
         .clone()
@@ -56,13 +56,15 @@ pub(crate) fn storage_failure(error: &anyhow::Error) -> Status {
 }
 
 fn is_disk_full(cause: &(dyn std::error::Error + 'static)) -> bool {
-    match (cause.downcast_ref::<io::Error>(), cause.downcast_ref()) {
-        (Some(error), _) => matches!(
+    if let Some(error) = cause.downcast_ref::<io::Error>() {
+        return matches!(
             error.kind(),
             io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded
-        ),
+        );
+    }
+    match cause.downcast_ref() {
         // SQLite's code, and PostgreSQL's.
-        (_, Some(sqlx::Error::Database(error))) => {
+        Some(sqlx::Error::Database(error)) => {
             matches!(error.code().as_deref(), Some("13" | "53100"))
         }
         _ => false,

@@ -70,28 +70,25 @@ fn is_being_backed_up(home: &std::path::Path) -> bool {
 }
 
 pub(crate) async fn run_periodically(shared: Arc<Shared>) {
-    let interval = shared
-        .config
-        .retention()
-        .map_or(HOUR, |kept| (kept / 2).clamp(Duration::from_secs(1), HOUR));
+    let interval = shared.config.retention().map_or(HOUR, |retention| {
+        (retention / 2).clamp(Duration::from_secs(1), HOUR)
+    });
     let mut next_sweep = Instant::now() + FIRST_SWEEP;
     loop {
         while is_being_backed_up(&shared.home) {
             sleep(Duration::from_secs(1)).await;
         }
         let began = Instant::now();
-        let thoroughness = if began < next_sweep {
+        let mode = if began < next_sweep {
             GcMode::Indexed
         } else {
+            next_sweep = began + SWEEP_EVERY;
             GcMode::Everything
         };
-        if thoroughness == GcMode::Everything {
-            next_sweep = began + SWEEP_EVERY;
-        }
-        if let Err(error) = collect(&shared, thoroughness).await {
+        if let Err(error) = collect(&shared, mode).await {
             unavailable(&error.context("cannot collect garbage"));
         }
-        // A collection reads every reference, so a script that deletes many runs gets few of them.
+        // A collection reads every reference, so a script that deletes many runs triggers only a few collections.
         sleep(HOUR.min(began.elapsed() * 10)).await;
         let pause = interval.min(next_sweep.saturating_duration_since(Instant::now()));
         let _ = timeout(pause, shared.gc.wait_for_work()).await;
@@ -100,27 +97,29 @@ pub(crate) async fn run_periodically(shared: Arc<Shared>) {
 
 pub(crate) async fn collect(
     shared: &Shared,
-    thoroughness: GcMode,
+    mode: GcMode,
 ) -> anyhow::Result<CollectGarbageResponse> {
-    let _turn = shared.gc.lock.lock().await;
+    let _guard = shared.gc.lock.lock().await;
     shared.reserve.tend();
-    if let Some(kept) = shared.config.retention() {
-        let read: Vec<_> = runs_that_schedules_read(&shared.store)
+    if let Some(retention) = shared.config.retention() {
+        let still_read: Vec<_> = runs_that_schedules_read(&shared.store)
             .await?
             .into_iter()
             .map(|(_, run)| run)
             .collect();
+        let cutoff = unix_millis().saturating_sub(retention.as_millis() as i64);
         shared
             .store
-            .delete_runs_ended_before(unix_millis().saturating_sub(kept.as_millis() as i64), &read)
+            .delete_runs_ended_before(cutoff, &still_read)
             .await?;
     }
+
     let runs = shared.store.purge_deleted_runs().await?;
     let has_garbage = shared.gc.has_garbage.swap(false, Ordering::Relaxed);
-    if runs == 0 && !has_garbage && thoroughness == GcMode::Indexed {
+    if runs == 0 && !has_garbage && mode == GcMode::Indexed {
         return Ok(CollectGarbageResponse::default());
     }
-    let (blobs, bytes) = shared.blobs.collect(thoroughness).await?;
+    let (blobs, bytes) = shared.blobs.collect(mode).await?;
     tracing::info!(runs, blobs, bytes, "collected garbage");
     shared.metrics.collected_bytes.inc_by(bytes);
     Ok(CollectGarbageResponse { runs, blobs, bytes })

@@ -1,4 +1,4 @@
-//! One spell as the leader.
+//! One term as the leader.
 //!
 //! A term builds all that it knows from the store, and ends if a commit fails, since memory is then ahead of the
 //! store. So recovery from a failure, a restart and a takeover are the same code.
@@ -47,14 +47,14 @@ use crate::{
     tunnel_pool::TunnelPool,
 };
 
-/// For each step of winding down, so that a store that is away cannot hold it up.
+/// For each step of winding down, so that an unreachable store cannot hold it up.
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// What every part of a leading scheduler can reach.
 pub(crate) struct Shared {
     pub process: Arc<ProcessState>,
     pub store: Store,
-    /// Why it acts on nothing outside itself, if that is so.
+    /// Why the scheduler is inert, if it is: it then acts on nothing outside itself.
     pub inertia: Option<String>,
     pub blobs: Blobs,
     pub logs: Logs,
@@ -70,9 +70,9 @@ pub(crate) struct Shared {
     pub endpoint_buffers: Budget,
     pub people: Users,
     pub tickets: Tickets,
-    /// Webhooks may have something to hear.
+    /// Wakes the webhook dispatcher, since there may be events to deliver.
     pub event_happened: tokio::sync::Notify,
-    /// Secrets, endpoints, instances and an attached compute's hosts are read before they are written.
+    /// Held for a read-modify-write of secrets, endpoints, instances or an attached compute's hosts.
     pub settings_lock: tokio::sync::Mutex<()>,
     pub gc: Gc,
     pub parents: ParentRegistry,
@@ -80,19 +80,19 @@ pub(crate) struct Shared {
     pub providers: Providers,
     pub run_changed: KeyedNotify<RunId>,
     pub compute_changed: KeyedNotify<ComputeName>,
-    /// Metrics, parameters, tags and files.
+    /// Woken when a run's metrics, parameters, tags or files change.
     pub results_changed: KeyedNotify<RunId>,
     /// Held to see that a parameter has no other value, and to store it.
     pub parameters_lock: tokio::sync::Mutex<()>,
-    /// Of what lists show.
+    /// Woken when anything that a list shows changes.
     pub anything_changed: KeyedNotify<()>,
-    /// Those that datastores name, for agents to look for.
+    /// The folders that datastores name, for agents to look for.
     pub folders: watch::Sender<Vec<String>>,
     /// Who is building each environment, by the agents' key.
     pub builders: Mutex<HashMap<String, (NodeName, AttemptId)>>,
     /// Held while it is decided whether an image for pods needs a build.
     pub publishing_lock: tokio::sync::Mutex<()>,
-    /// MLflow's experiments and models are read before they are written.
+    /// Held for a read-modify-write of MLflow's experiments and models.
     pub tracking_lock: tokio::sync::Mutex<()>,
     /// Ends the term.
     pub shutdown: CancellationToken,
@@ -108,7 +108,57 @@ impl Deref for Shared {
 }
 
 impl Shared {
-    /// What sealing a credential takes.
+    async fn load(
+        process: Arc<ProcessState>,
+        store: Store,
+        planner: PlannerHandle,
+    ) -> anyhow::Result<Self> {
+        let shutdown = process.exit.child_token();
+        let blobs = Blobs::new(
+            process.backend.clone(),
+            store.clone(),
+            process.config.upload_grace(),
+        );
+        let local = LocalProvider::new(&process, planner.clone(), shutdown.clone())?;
+        let buffer_size = process.config.endpoint_buffer_size as usize;
+        Ok(Self {
+            inertia: origin::inertia(&process.home, &store).await?,
+            logs: Logs::new(store.clone(), blobs.clone()),
+            providers: Providers::new(&process, local),
+            computes: ComputeCache::default(),
+            agents: AgentRegistry::default(),
+            tunnel_pool: TunnelPool::default(),
+            endpoints: EndpointRegistry::default(),
+            instances: InstanceRegistry::default(),
+            pages: AppProxies::default(),
+            gate: Gate::default(),
+            endpoint_buffers: Budget::new(buffer_size.saturating_mul(4), buffer_size),
+            people: Users::load(&store).await?,
+            event_happened: tokio::sync::Notify::new(),
+            settings_lock: tokio::sync::Mutex::default(),
+            gc: Gc::default(),
+            parents: ParentRegistry::default(),
+            schedules: ScheduleRegistry::default(),
+            run_changed: KeyedNotify::default(),
+            compute_changed: KeyedNotify::default(),
+            results_changed: KeyedNotify::default(),
+            parameters_lock: tokio::sync::Mutex::default(),
+            anything_changed: KeyedNotify::default(),
+            tickets: Tickets::default(),
+            folders: watch::Sender::default(),
+            builders: Mutex::default(),
+            publishing_lock: tokio::sync::Mutex::default(),
+            tracking_lock: tokio::sync::Mutex::default(),
+            failure: OnceLock::new(),
+            process,
+            store,
+            blobs,
+            planner,
+            shutdown,
+        })
+    }
+
+    /// The home and the store, which are needed to encrypt a credential.
     pub fn keys(&self) -> (&std::path::Path, &Store) {
         (&self.home, &self.store)
     }
@@ -149,81 +199,42 @@ impl Term {
     /// Loads the state, and starts to act on it. `store` holds the lease.
     pub async fn begin(process: Arc<ProcessState>, store: Store) -> anyhow::Result<Self> {
         let (planner, inbox) = PlannerHandle::new();
-        let shutdown = process.exit.child_token();
-        let blobs = Blobs::new(
-            process.backend.clone(),
-            store.clone(),
-            process.config.upload_grace(),
-        );
-        let local = LocalProvider::new(&process, planner.clone(), shutdown.clone())?;
-        let buffer_size = process.config.endpoint_buffer_size as usize;
-        let term = Self(Arc::new(Shared {
-            inertia: origin::inertia(&process.home, &store).await?,
-            logs: Logs::new(store.clone(), blobs.clone()),
-            providers: Providers::new(&process, local),
-            computes: ComputeCache::default(),
-            agents: AgentRegistry::default(),
-            tunnel_pool: TunnelPool::default(),
-            endpoints: EndpointRegistry::default(),
-            instances: InstanceRegistry::default(),
-            pages: AppProxies::default(),
-            gate: Gate::default(),
-            endpoint_buffers: Budget::new(buffer_size.saturating_mul(4), buffer_size),
-            people: Users::load(&store).await?,
-            event_happened: tokio::sync::Notify::new(),
-            settings_lock: tokio::sync::Mutex::default(),
-            gc: Gc::default(),
-            parents: ParentRegistry::default(),
-            schedules: ScheduleRegistry::default(),
-            run_changed: KeyedNotify::default(),
-            compute_changed: KeyedNotify::default(),
-            results_changed: KeyedNotify::default(),
-            parameters_lock: tokio::sync::Mutex::default(),
-            anything_changed: KeyedNotify::default(),
-            tickets: Tickets::default(),
-            folders: watch::Sender::default(),
-            builders: Mutex::default(),
-            publishing_lock: tokio::sync::Mutex::default(),
-            tracking_lock: tokio::sync::Mutex::default(),
-            failure: OnceLock::new(),
-            process,
-            store,
-            blobs,
-            planner,
-            shutdown,
-        }));
-        let shared = term.0.clone();
-        term.0.spawn(async move {
-            shared.end_term(unavailable(
-                &election::keep_lease(&shared, &shared.store).await,
-            ))
+        let term = Self(Arc::new(Shared::load(process, store, planner).await?));
+        let shared = &term.0;
+
+        let lease_holder = shared.clone();
+        shared.spawn(async move {
+            let error = election::keep_lease(&lease_holder, &lease_holder.store).await;
+            lease_holder.end_term(unavailable(&error));
         });
+
         let start = async {
-            term.0.blobs.grant_what_is_referred_to().await?;
-            PlannerTask::start(term.0.clone(), inbox).await?;
-            refresh_folders(&term.0).await?;
-            refresh_computes(&term.0).await?;
-            keep_endpoints(&term.0).await?;
-            keep_instances(&term.0).await
+            shared.blobs.grant_what_is_referred_to().await?;
+            PlannerTask::start(shared.clone(), inbox).await?;
+            refresh_folders(shared).await?;
+            refresh_computes(shared).await?;
+            keep_endpoints(shared).await?;
+            keep_instances(shared).await
         };
-        term.0
+        shared
             .shutdown
             .run_until_cancelled(start)
             .await
             .transpose()?;
-        if let Some(why) = &term.0.inertia {
+        if let Some(why) = &shared.inertia {
             tracing::warn!(why, "this scheduler is inert until `runyard server resume`");
             return Ok(term);
         }
+
         // The last term may have ended between a change of roles and what follows from it.
-        let leader = Leader(term.0.clone());
-        term.0
-            .spawn(async move { drop(leader.settle_departures().await) });
-        term.0.spawn(gc::run_periodically(term.0.clone()));
-        term.0.spawn(keep_schedules(term.0.clone()));
-        term.0
-            .spawn(crate::webhooks::keep_delivering(term.0.clone()));
-        crate::provider::spawn_reconcilers(&term.0);
+        let leader = Leader(shared.clone());
+        shared.spawn(async move {
+            let _ = leader.settle_departures().await;
+        });
+        shared.spawn(gc::run_periodically(shared.clone()));
+        shared.spawn(keep_schedules(shared.clone()));
+        shared.spawn(crate::webhooks::keep_delivering(shared.clone()));
+        crate::provider::spawn_reconcilers(shared);
         Ok(term)
     }
 
@@ -234,7 +245,7 @@ impl Term {
         shared.metrics.terms.inc();
         shared.publish_leader_status(None);
         if shared.personal {
-            shared.spawn(exit_after_quiet_spell(shared.clone()));
+            shared.spawn(exit_when_idle(shared.clone()));
         }
         if let Err(error) = api::lead(shared.clone(), listener).await {
             shared.end_term(Status::internal(format!("{error:#}")));
@@ -255,10 +266,10 @@ impl Drop for Term {
     }
 }
 
-async fn exit_after_quiet_spell(shared: Arc<Shared>) {
-    let spell = Duration::from_secs(shared.config.exit_after_quiet_seconds);
+async fn exit_when_idle(shared: Arc<Shared>) {
+    let idle_timeout = Duration::from_secs(shared.config.exit_after_quiet_seconds);
     loop {
-        tokio::time::sleep(spell.saturating_sub(shared.gate.quiet_for())).await;
+        tokio::time::sleep(idle_timeout.saturating_sub(shared.gate.quiet_for())).await;
         let is_unused = shared
             .planner
             .read(|planner| planner.node_count() + planner.live_run_count() == 0)
@@ -266,10 +277,12 @@ async fn exit_after_quiet_spell(shared: Arc<Shared>) {
         let is_awaited = !shared.schedules.is_empty()
             || shared.endpoints.any_is_online()
             || shared.instances.any_is_scheduled();
-        match is_unused.map(|is_unused| (is_unused && !is_awaited) || shared.inertia.is_some()) {
-            Ok(true) if shared.gate.quiet_for() >= spell => break,
-            Ok(true) => {}
-            _ => shared.gate.note_activity(),
+        let may_exit =
+            is_unused.is_ok_and(|is_unused| (is_unused && !is_awaited) || shared.inertia.is_some());
+        if !may_exit {
+            shared.gate.note_activity();
+        } else if shared.gate.quiet_for() >= idle_timeout {
+            break;
         }
     }
     tracing::info!("exiting after a quiet spell");

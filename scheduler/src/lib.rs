@@ -87,19 +87,19 @@ impl Scheduler {
         })
     }
 
-    /// That of the nodes on its own machine, if it may start any.
+    /// The cache folder of the nodes on the scheduler's own machine, if it may start any.
     pub fn local_cache(&self) -> Option<PathBuf> {
         self.process
             .runs_jobs_here
             .then(|| self.process.cache_folder())
     }
 
-    /// It first changes once calls are answered.
+    /// The status first changes once calls are answered.
     pub fn leader_status(&self) -> watch::Receiver<LeaderStatus> {
         self.process.leader_status.subscribe()
     }
 
-    /// Stands by and leads in turn, until `stop`, a `StopServer` call, or a personal scheduler's quiet spell.
+    /// Stands by and leads in turn, until `stop`, a `StopServer` call, or a personal scheduler's idle timeout.
     /// Nodes and their runs are left as they are, for the next leader to take over.
     pub async fn serve(self, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
         let Self {
@@ -114,7 +114,8 @@ impl Scheduler {
         let mut candidate = Candidate::new(process.clone());
         let terms = async {
             while let Some(term) = candidate.win(&mut listener).await? {
-                candidate.note_end(term.serve(&mut listener).await);
+                let failure = term.serve(&mut listener).await;
+                candidate.note_end(failure);
             }
             anyhow::Ok(())
         };

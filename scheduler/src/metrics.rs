@@ -72,91 +72,88 @@ impl Metrics {
             .inc_by(count);
     }
 
-    /// Only the leader has a census.
-    pub fn encode(&self, census: Option<GaugeSnapshot>, has_room: bool) -> String {
-        let mut all = Registry::with_prefix("runyard");
-        all.register(
+    /// Only the leader has a snapshot.
+    pub fn encode(&self, snapshot: Option<GaugeSnapshot>, has_room: bool) -> String {
+        let mut registry = Registry::with_prefix("runyard");
+        registry.register(
             "leader",
             "Whether this scheduler leads",
-            ConstGauge::new(i64::from(census.is_some())),
+            ConstGauge::new(i64::from(snapshot.is_some())),
         );
-        all.register(
+        registry.register(
             "disk_full",
             "Whether new runs are refused for lack of space",
             ConstGauge::new(i64::from(!has_room)),
         );
-        all.register(
+        registry.register(
             "terms",
             "Times that it has begun to lead",
             self.terms.clone(),
         );
-        all.register("runs_submitted", "Runs accepted", self.submitted.clone());
-        all.register(
+        registry.register("runs_submitted", "Runs accepted", self.submitted.clone());
+        registry.register(
             "runs_ended",
             "Runs and builds that reached a final status",
             self.ended.clone(),
         );
-        all.register(
+        registry.register(
             "retries",
             "Attempts beyond the first, of runs that have ended",
             self.retried.clone(),
         );
-        all.register(
+        registry.register(
             "log_bytes",
             "Bytes of logs received",
             self.log_bytes.clone(),
         );
-        all.register(
+        registry.register(
             "uploaded_bytes",
             "Bytes of code, data and results received",
             self.uploaded_bytes.clone(),
         );
-        all.register(
+        registry.register(
             "collected_bytes",
             "Bytes of blobs deleted",
             self.collected_bytes.clone(),
         );
-        all.register(
+        registry.register(
             "commit_seconds",
             "Time taken to make a decision durable",
             self.commit_seconds.clone(),
         );
-        if let Some(GaugeSnapshot {
-            runs,
-            nodes,
-            gpus,
-            assigned_gpus,
-        }) = census
-        {
-            all.register("runs", "Live runs and builds", runs);
-            all.register("nodes", "Nodes", nodes);
-            all.register("gpus", "GPUs that nodes offer", gpus);
-            all.register("gpus_assigned", "GPUs that runs hold", assigned_gpus);
+        if let Some(snapshot) = snapshot {
+            snapshot.register(&mut registry);
         }
+
         let mut text = String::new();
-        let _ = prometheus_client::encoding::text::encode(&mut text, &all);
+        let _ = prometheus_client::encoding::text::encode(&mut text, &registry);
         text
     }
 }
 
 impl GaugeSnapshot {
     pub fn take(planner: &Planner) -> Self {
-        let census = Self::default();
-        for view in planner
+        let snapshot = Self::default();
+        snapshot.count_nodes(planner);
+        snapshot.count_runs(planner);
+        snapshot
+    }
+
+    /// Also gives each compute its series of runs and of assigned GPUs, at 0.
+    fn count_nodes(&self, planner: &Planner) {
+        let views = planner
             .compute_names()
-            .filter_map(|name| planner.view_compute(now(), name))
-        {
+            .filter_map(|name| planner.view_compute(now(), name));
+        for view in views {
             let compute = || ("compute", view.compute.name.to_string());
             for state in NodeState::ALL {
                 let count = view.nodes.iter().filter(|node| node.state == state).count();
-                census
-                    .nodes
+                self.nodes
                     .get_or_create(&[compute(), ("state", state.name())])
                     .set(count as i64);
             }
             for status in LIVE {
-                census
-                    .runs
+                self.runs
                     .get_or_create(&[compute(), ("status", status.name().into())])
                     .set(0);
             }
@@ -165,37 +162,44 @@ impl GaugeSnapshot {
                 .iter()
                 .map(|node| i64::from(node.node.capacity.gpus))
                 .sum();
-            census.gpus.get_or_create(&[compute()]).set(gpus);
-            census.assigned_gpus.get_or_create(&[compute()]).set(0);
+            self.gpus.get_or_create(&[compute()]).set(gpus);
+            self.assigned_gpus.get_or_create(&[compute()]).set(0);
         }
+    }
+
+    fn count_runs(&self, planner: &Planner) {
         let mut assigned = std::collections::HashSet::new();
         for run in planner.live_runs() {
             let compute = || ("compute", run.compute.to_string());
-            census
-                .runs
+            self.runs
                 .get_or_create(&[compute(), ("status", run.status().name().into())])
                 .inc();
-            for (_, rank) in run
-                .live_attempt()
-                .into_iter()
-                .flat_map(|attempt| attempt.present())
-            {
-                // Fractions of one GPU count as that one.
-                let new = rank
-                    .gpus
-                    .iter()
-                    .filter(|gpu| assigned.insert((&rank.node, *gpu)))
-                    .count();
-                // A pod's GPUs are Kubernetes's to name, and all are its run's.
-                let pod = planner
-                    .node(&rank.node)
-                    .filter(|node| node.purpose.is_some());
-                census
-                    .assigned_gpus
-                    .get_or_create(&[compute()])
-                    .inc_by(pod.map_or(new as i64, |pod| pod.capacity.gpus.into()));
+            let Some(attempt) = run.live_attempt() else {
+                continue;
+            };
+            for (_, rank) in attempt.present() {
+                // A GPU that several runs share counts once.
+                let mut count = 0;
+                for gpu in &rank.gpus {
+                    if assigned.insert((&rank.node, gpu)) {
+                        count += 1;
+                    }
+                }
+                // Kubernetes chooses a pod's GPUs, and all of them belong to the pod's run.
+                if let Some(node) = planner.node(&rank.node)
+                    && node.purpose.is_some()
+                {
+                    count = node.capacity.gpus.into();
+                }
+                self.assigned_gpus.get_or_create(&[compute()]).inc_by(count);
             }
         }
-        census
+    }
+
+    fn register(self, registry: &mut Registry) {
+        registry.register("runs", "Live runs and builds", self.runs);
+        registry.register("nodes", "Nodes", self.nodes);
+        registry.register("gpus", "GPUs that nodes offer", self.gpus);
+        registry.register("gpus_assigned", "GPUs that runs hold", self.assigned_gpus);
     }
 }

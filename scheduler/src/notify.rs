@@ -15,7 +15,7 @@ pub(crate) struct KeyedNotify<K>(Arc<Mutex<HashMap<K, watch::Sender<()>>>>);
 pub(crate) struct Subscription<K: Eq + Hash> {
     key: K,
     receiver: watch::Receiver<()>,
-    wakers: KeyedNotify<K>,
+    notify: KeyedNotify<K>,
 }
 
 impl<K> Default for KeyedNotify<K> {
@@ -30,7 +30,7 @@ impl<K: Eq + Hash + Clone> KeyedNotify<K> {
         Subscription {
             key,
             receiver,
-            wakers: Self(self.0.clone()),
+            notify: Self(self.0.clone()),
         }
     }
 
@@ -50,8 +50,8 @@ impl<K: Eq + Hash> Subscription<K> {
 
 impl<K: Eq + Hash> Drop for Subscription<K> {
     fn drop(&mut self) {
-        let mut senders = lock(&self.wakers.0);
-        // The receiver is given up under the lock, so that the last one out knows that it is last.
+        let mut senders = lock(&self.notify.0);
+        // The receiver is given up under the lock, so that the last subscriber sees that it is the last.
         self.receiver = watch::channel(()).1;
         if senders
             .get(&self.key)

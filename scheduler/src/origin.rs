@@ -16,11 +16,11 @@ use tonic::{Code, Status};
 
 use crate::{net, store::Store};
 
-/// In the store, so that it holds for every scheduler that uses it. Empty once it is resumed.
+/// Kept in the store, so that it applies to every scheduler of the store. Empty after `runyard server resume`.
 pub(crate) const RESTORED_SETTING: &str = "restored";
 const FILE: &str = "origin";
 
-/// What the file says of itself. A copy of it is another file, and one that is moved within its disk is the same.
+/// The `origin` file's own identity, as recorded in it. Copying the file changes that, and moving it within a disk does not.
 #[derive(Serialize, Deserialize)]
 struct Origin {
     host: String,
@@ -40,35 +40,40 @@ impl Origin {
         })
     }
 
-    fn noted_in(home: &Path) -> Option<Self> {
+    fn recorded_in(home: &Path) -> Option<Self> {
         serde_json::from_slice(&fs::read(home.join(FILE)).ok()?).ok()
     }
 
     /// Some file systems number their files anew when they are mounted.
     fn is_same_file(&self, other: &Self) -> bool {
-        self.created
-            .zip(other.created)
-            .map_or(self.inode == other.inode, |(own, others)| own == others)
+        match (self.created, other.created) {
+            (Some(own), Some(others)) => own == others,
+            _ => self.inode == other.inode,
+        }
     }
 }
 
 /// Where the original is, if the home is a copy.
 pub(crate) fn original_of(home: &Path) -> Option<String> {
-    let (noted, now) = (Origin::noted_in(home)?, Origin::of(home).ok()?);
-    let has_moved = noted.host == now.host
-        && noted.home != now.home
-        && matches!(noted.home.join(FILE).try_exists(), Ok(false));
-    (!noted.is_same_file(&now) && !has_moved)
-        .then(|| format!("{} on {}", noted.home.display(), noted.host))
+    let recorded = Origin::recorded_in(home)?;
+    let now = Origin::of(home).ok()?;
+    let has_moved = recorded.host == now.host
+        && recorded.home != now.home
+        && matches!(recorded.home.join(FILE).try_exists(), Ok(false));
+    if recorded.is_same_file(&now) || has_moved {
+        return None;
+    }
+    Some(format!("{} on {}", recorded.home.display(), recorded.host))
 }
 
-/// Makes it the original, here and from now on.
+/// Makes this home the original, here and from now on.
 pub fn claim_home(home: &Path) -> anyhow::Result<()> {
     let claim = || {
-        let is_noted = |now: &Origin| {
-            Origin::noted_in(home).is_some_and(|it| it.is_same_file(now) && it.home == home)
-        };
-        if Origin::of(home).is_ok_and(|now| is_noted(&now)) {
+        if let Ok(now) = Origin::of(home)
+            && let Some(recorded) = Origin::recorded_in(home)
+            && recorded.is_same_file(&now)
+            && recorded.home == home
+        {
             return Ok(());
         }
         fs::File::create(home.join(FILE))?;
@@ -83,8 +88,10 @@ pub(crate) async fn inertia(home: &Path, store: &Store) -> anyhow::Result<Option
         .setting(RESTORED_SETTING)
         .await?
         .is_some_and(|value| !value.is_empty());
-    let copied = original_of(home).map(|original| format!("it is a copy of {original}"));
-    Ok(copied.or(is_restored.then(|| "it was restored from a backup".into())))
+    if let Some(original) = original_of(home) {
+        return Ok(Some(format!("it is a copy of {original}")));
+    }
+    Ok(is_restored.then(|| "it was restored from a backup".into()))
 }
 
 pub(crate) fn refusal(code: Code, why: &str) -> Status {

@@ -30,7 +30,7 @@ const MAX_OVERSLEEP: Duration = Duration::from_secs(20);
 const COMMIT_TIMEOUT: Duration = Duration::from_secs(60);
 
 type Reply<T> = oneshot::Sender<Result<T, Status>>;
-/// Called once the batch's fate is known.
+/// Called once the batch has been committed, or has failed.
 type Answer = Box<dyn FnOnce(Result<&Planner, Status>) + Send>;
 type SubmitAnswer = Box<dyn FnOnce(Result<(&Planner, Accepted), Status>) + Send>;
 
@@ -42,18 +42,25 @@ pub(crate) enum Message {
     Read(Answer),
 }
 
+impl Message {
+    /// An input whose result nobody waits for.
+    fn without_reply(input: Input) -> Self {
+        Self::Apply(input.into(), oneshot::channel().0)
+    }
+}
+
 pub(crate) struct Submission {
     pub run: NewRun,
-    /// With none, the run is an MLflow client's, and only needs an id.
+    /// Without an input, the run is an MLflow client's, and only needs an id.
     pub input: Option<Input>,
-    /// Stored with the run, if that is new.
+    /// Stored with the run, if the run is new.
     pub audit_entry: Option<AuditEntry>,
 }
 
 #[derive(Clone, Copy)]
 pub(crate) struct Accepted {
     pub id: RunId,
-    /// Otherwise it is an earlier run with the same idempotency key.
+    /// If false, `id` is that of an earlier run with the same idempotency key.
     pub is_new: bool,
 }
 
@@ -78,24 +85,19 @@ impl PlannerHandle {
         self.call(|reply| Message::Apply(input.into(), reply)).await
     }
 
-    /// Does not wait for the commit. If that fails, agents are made to tell everything again.
+    /// Does not wait for the commit. If the commit fails, agents are made to report everything again.
     pub async fn send(&self, input: Input) {
-        let _ = self
-            .0
-            .send(Message::Apply(input.into(), oneshot::channel().0))
-            .await;
+        let _ = self.0.send(Message::without_reply(input)).await;
     }
 
     pub async fn submit(&self, run: NewRun, input: Option<Input>) -> Result<RunId, Status> {
-        self.submit_and_read(
-            Submission {
-                run,
-                input,
-                audit_entry: None,
-            },
-            |_, accepted| accepted.id,
-        )
-        .await
+        let submission = Submission {
+            run,
+            input,
+            audit_entry: None,
+        };
+        self.submit_and_read(submission, |_, accepted| accepted.id)
+            .await
     }
 
     /// Reads once the run is durable.
@@ -106,7 +108,7 @@ impl PlannerHandle {
     ) -> Result<T, Status> {
         self.call(|reply| {
             let answer = move |result: Result<(&Planner, _), _>| {
-                drop(reply.send(result.map(|(it, run)| read(it, run))))
+                let _ = reply.send(result.map(|(planner, accepted)| read(planner, accepted)));
             };
             Message::Submit(submission.into(), Box::new(answer))
         })
@@ -118,8 +120,8 @@ impl PlannerHandle {
             .await
     }
 
-    pub async fn join(&self, joiner: JoiningMachine) -> Result<NodeName, Status> {
-        self.call(|reply| Message::Join(joiner, reply)).await
+    pub async fn join(&self, joining: JoiningMachine) -> Result<NodeName, Status> {
+        self.call(|reply| Message::Join(joining, reply)).await
     }
 
     /// Sees only what is durable.
@@ -128,7 +130,9 @@ impl PlannerHandle {
         read: impl FnOnce(&Planner) -> T + Send + 'static,
     ) -> Result<T, Status> {
         self.call(|reply| {
-            Message::Read(Box::new(move |planner| drop(reply.send(planner.map(read)))))
+            Message::Read(Box::new(move |planner| {
+                let _ = reply.send(planner.map(read));
+            }))
         })
         .await
     }
@@ -156,17 +160,19 @@ impl PlannerTask {
             .computes
             .update(shared.store.compute_specs().await?, &[]);
         let mut providers = provider::Driver::new(shared.clone());
-        let news = if shared.inertia.is_some() {
+        let inputs = if shared.inertia.is_some() {
             Vec::new()
         } else {
             providers.take_over(&snapshot).await?
         };
         let mut planner = Planner::restore(now(), shared.config.planner_settings(), snapshot);
-        news.into_iter()
-            .try_for_each(|input| planner.apply(now(), input))?;
-        planner
-            .live_runs()
-            .for_each(|run| parent_runs::track(&shared, run));
+        for input in inputs {
+            planner.apply(now(), input)?;
+        }
+        for run in planner.live_runs() {
+            parent_runs::track(&shared, run);
+        }
+
         let task = Self {
             shared: shared.clone(),
             planner,
@@ -197,22 +203,18 @@ impl PlannerTask {
                 Ok(changes) => self.act(changes),
                 Err(error) => {
                     let status = unavailable(&error);
-                    answers
-                        .into_iter()
-                        .for_each(|answer| answer(Err(status.clone())));
-                    return self.shared.end_term(status);
+                    for answer in answers {
+                        answer(Err(status.clone()));
+                    }
+                    self.shared.end_term(status);
+                    return;
                 }
             }
-            answers
-                .into_iter()
-                .for_each(|answer| answer(Ok(&self.planner)));
+            for answer in answers {
+                answer(Ok(&self.planner));
+            }
 
-            let deadline = self
-                .planner
-                .next_deadline()
-                .filter(|_| self.shared.inertia.is_none());
-            let sleep = deadline
-                .map(|it| Duration::from_millis((it.0 - now().0).max(0) as u64).min(MAX_SLEEP));
+            let sleep = self.time_to_next_deadline();
             let asleep_at = steady_millis();
             tokio::select! {
                 _ = inbox.recv_many(&mut messages, INBOX_CAPACITY) => {}
@@ -220,12 +222,19 @@ impl PlannerTask {
             }
             let millis = steady_millis() - asleep_at;
             if sleep.is_some_and(|sleep| millis > (sleep + MAX_OVERSLEEP).as_millis() as i64) {
-                messages.insert(
-                    0,
-                    Message::Apply(Input::Paused { millis }.into(), oneshot::channel().0),
-                );
+                messages.insert(0, Message::without_reply(Input::Paused { millis }));
             }
         }
+    }
+
+    /// `None` if only a message can give the planner something to do.
+    fn time_to_next_deadline(&self) -> Option<Duration> {
+        let deadline = self.planner.next_deadline()?;
+        if self.shared.inertia.is_some() {
+            return None;
+        }
+        let millis = (deadline.0 - now().0).max(0) as u64;
+        Some(Duration::from_millis(millis).min(MAX_SLEEP))
     }
 
     async fn commit(
@@ -235,52 +244,24 @@ impl PlannerTask {
     ) -> anyhow::Result<Changes> {
         self.shared.reserve.tend();
         let mut batch = self.shared.store.batch();
-        let new_runs = messages.iter().filter_map(|it| {
-            if let Message::Submit(it, _) = it {
-                Some(&it.run)
-            } else {
-                None
-            }
-        });
-        // A failure comes last, so that every caller hears of it.
-        let looked_up = batch.look_up(&new_runs.collect::<Vec<_>>()).await;
+        let new_runs: Vec<_> = messages
+            .iter()
+            .filter_map(|message| match message {
+                Message::Submit(submission, _) => Some(&submission.run),
+                _ => None,
+            })
+            .collect();
+        // A failure is returned only once every message has its answer queued, so that every caller hears of it.
+        let looked_up = batch.look_up(&new_runs).await;
         if let Some(millis) = self.clock.jump() {
             tracing::warn!(millis, "the clock has been set");
             self.planner.apply(now(), Input::ClockJumped { millis })?;
         }
         for message in messages {
-            match message {
-                Message::Apply(input, reply) => {
-                    answers.push(answer(
-                        reply,
-                        self.planner.apply(now(), *input).map_err(refused),
-                    ));
-                }
-                Message::PutCompute(spec, policy, reply) => {
-                    let name = ComputeName::from(spec.name.as_str());
-                    let applied = self
-                        .planner
-                        .apply(now(), Input::PutCompute { name, policy });
-                    answers.push(answer(
-                        reply,
-                        applied
-                            .map(|()| batch.put_compute_spec(*spec))
-                            .map_err(refused),
-                    ));
-                }
-                Message::Submit(submission, answer) => {
-                    let accepted = self.submit(&mut batch, *submission);
-                    answers.push(Box::new(move |committed| {
-                        answer(committed.and_then(|it| Ok((it, accepted?))))
-                    }));
-                }
-                Message::Join(joiner, reply) => {
-                    answer_unless_failed(answers, reply, self.join(&mut batch, joiner).await)?
-                }
-                Message::Read(read) => answers.push(read),
-            }
+            self.handle(message, &mut batch, answers).await?;
         }
         looked_up?;
+
         let changes = if self.shared.inertia.is_some() {
             self.planner.stand_still()
         } else {
@@ -301,35 +282,74 @@ impl PlannerTask {
         Ok(changes)
     }
 
+    /// Applies the message, and queues its answer for after the commit.
+    async fn handle(
+        &mut self,
+        message: Message,
+        batch: &mut Batch,
+        answers: &mut Vec<Answer>,
+    ) -> anyhow::Result<()> {
+        match message {
+            Message::Apply(input, reply) => {
+                let applied = self.planner.apply(now(), *input);
+                answers.push(answer(reply, applied.map_err(refused)));
+            }
+            Message::PutCompute(spec, policy, reply) => {
+                let name = ComputeName::from(spec.name.as_str());
+                let applied = self
+                    .planner
+                    .apply(now(), Input::PutCompute { name, policy });
+                if applied.is_ok() {
+                    batch.put_compute_spec(*spec);
+                }
+                answers.push(answer(reply, applied.map_err(refused)));
+            }
+            Message::Submit(submission, answer) => {
+                let accepted = self.submit(batch, *submission);
+                answers.push(Box::new(move |committed| {
+                    answer(committed.and_then(|planner| Ok((planner, accepted?))))
+                }));
+            }
+            Message::Join(joining, reply) => match self.join(batch, joining).await {
+                Ok(joined) => answers.push(answer(reply, joined)),
+                Err(error) => {
+                    // The store has failed. The caller gets that status with the rest of the batch.
+                    answers.push(answer(reply, Err(Status::unavailable(""))));
+                    return Err(error);
+                }
+            },
+            Message::Read(read) => answers.push(read),
+        }
+        Ok(())
+    }
+
     async fn join(
         &mut self,
         batch: &mut Batch,
-        joiner: JoiningMachine,
+        joining: JoiningMachine,
     ) -> anyhow::Result<Result<NodeName, Status>> {
         let JoiningMachine {
             compute,
             name,
             machine,
             credential_hash,
-        } = joiner;
+        } = joining;
         match batch.find_token(&credential_hash).await? {
             Some(TokenOwner::Node(node)) => return Ok(Ok(node)),
             Some(_) => return Ok(Err(invalid("the credential must be a new secret"))),
             None => {}
         }
         let node = self.planner.free_node_name(&name);
-        let joined = self.planner.apply(
-            now(),
-            Input::Join {
-                node: node.clone(),
-                compute,
-                machine,
-            },
-        );
-        Ok(joined
-            .map(|()| batch.add_credential(credential_hash, node.clone()))
-            .map(|()| node)
-            .map_err(refused))
+        let input = Input::Join {
+            node: node.clone(),
+            compute,
+            machine,
+        };
+        if let Err(refusal) = self.planner.apply(now(), input) {
+            return Ok(Err(refused(refusal)));
+        }
+        batch.add_credential(credential_hash, node.clone());
+        Ok(Ok(node))
     }
 
     fn submit(&mut self, batch: &mut Batch, submission: Submission) -> Result<Accepted, Status> {
@@ -356,7 +376,9 @@ impl PlannerTask {
             }
         };
         if accepted.is_new {
-            batch.audit_entries.extend(audit_entry);
+            if let Some(entry) = audit_entry {
+                batch.audit_entries.push(entry);
+            }
             batch.submissions.add(accepted.id, run);
         }
         Ok(accepted)
@@ -376,15 +398,13 @@ impl PlannerTask {
         for (node, assignments) in changes.desired {
             shared.agents.set_desired(node, assignments);
         }
-        if !changes.lost_nodes.is_empty()
-            || changes
-                .runs
-                .iter()
-                .any(|run| run.end.is_some() && run.child_of.is_none())
-        {
+        let is_top_level_end = |run: &Run| run.end.is_some() && run.child_of.is_none();
+        if !changes.lost_nodes.is_empty() || changes.runs.iter().any(is_top_level_end) {
             shared.event_happened.notify_one();
         }
-        changes.runs.iter().for_each(|run| announce(shared, run));
+        for run in &changes.runs {
+            announce(shared, run);
+        }
         for compute in &changes.rescheduled {
             shared.compute_changed.wake(compute);
         }
@@ -399,7 +419,8 @@ fn announce(shared: &Arc<Shared>, run: &Run) {
         .end
         .as_ref()
         .map(|end| end.reason.lines().next().unwrap_or_default());
-    let (attempt, status) = (run.attempts.len(), run.status().name());
+    let attempt = run.attempts.len();
+    let status = run.status().name();
     if run.end.is_none() && attempt <= 1 {
         tracing::debug!(run = %run.name, attempt, status, "a run changed");
     } else {
@@ -412,16 +433,15 @@ fn announce(shared: &Arc<Shared>, run: &Run) {
             .retried
             .inc_by(run.attempts.len().saturating_sub(1) as u64);
     }
+
     let live_attempt = run.live_attempt().map(|_| run.attempts.len() as u32);
     if live_attempt.is_none() {
         shared.agents.set_activity(run.id, None);
     }
-    for key in shared
-        .logs
-        .open_logs(run.id)
-        .into_iter()
-        .filter(|key| Some(key.attempt) != live_attempt)
-    {
+    for key in shared.logs.open_logs(run.id) {
+        if Some(key.attempt) == live_attempt {
+            continue;
+        }
         let owned = shared.clone();
         shared.spawn(async move {
             while let Err(error) = owned.logs.close(key).await {
@@ -430,24 +450,13 @@ fn announce(shared: &Arc<Shared>, run: &Run) {
             }
         });
     }
+
     parent_runs::track(shared, run);
     shared.run_changed.wake(&run.id);
 }
 
-/// A failure of the store is passed on. The caller hears of it with the rest of the batch.
-fn answer_unless_failed<T: Send + 'static>(
-    answers: &mut Vec<Answer>,
-    reply: Reply<T>,
-    result: anyhow::Result<Result<T, Status>>,
-) -> anyhow::Result<()> {
-    let (result, failure) = result.map_or_else(
-        |error| (Err(Status::unavailable("")), Err(error)),
-        |result| (result, Ok(())),
-    );
-    answers.push(answer(reply, result));
-    failure
-}
-
 fn answer<T: Send + 'static>(reply: Reply<T>, result: Result<T, Status>) -> Answer {
-    Box::new(move |committed| drop(reply.send(committed.and(result))))
+    Box::new(move |committed| {
+        let _ = reply.send(committed.and(result));
+    })
 }

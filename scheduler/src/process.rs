@@ -16,7 +16,7 @@ use crate::{
     Config, LeaderStatus, Options,
     auth::{hash_token, new_secret},
     backup::BACKUP_MARKER,
-    blobs::{Backend, owner},
+    blobs::{Backend, BlobLocation, owner},
     disk_reserve::DiskReserve,
     metrics::Metrics,
     net::{self, Certificate},
@@ -28,7 +28,7 @@ pub(crate) const INSTALLATION_SETTING: &str = "installation";
 
 pub(crate) struct ProcessState {
     pub home: PathBuf,
-    /// As found at the start. After an upgrade, the new version is there.
+    /// The executable's path as found at the start. After an upgrade, the new version is at that path.
     pub program: PathBuf,
     pub config: Config,
     pub personal: bool,
@@ -40,13 +40,13 @@ pub(crate) struct ProcessState {
     pub own: Peer,
     pub installation: String,
     pub fingerprint: String,
-    /// Of the certificate that curl is shown.
+    /// The pin of the certificate that curl is shown.
     pub public_key_pin: String,
     /// Whether the `local` provider may be used.
     pub runs_jobs_here: bool,
     pub location: StoreLocation,
     pub backend: Arc<dyn Backend>,
-    /// The store's, when the backend was checked against it.
+    /// The store's blob marker, as it was when the backend was checked against it.
     pub blob_mark: Option<String>,
     pub reserve: DiskReserve,
     pub metrics: Metrics,
@@ -63,13 +63,16 @@ pub async fn check_home(home: &Path, config: &Config) -> anyhow::Result<()> {
         "{} is a backup, which the next backup would write over. Use `runyard server restore` in another home",
         home.display()
     );
-    let (in_home, location) = (StoreLocation::in_home(home), config.store_location(home)?);
+    let in_home = StoreLocation::in_home(home);
+    let location = config.store_location(home)?;
     ensure!(
         !(Store::exists(&in_home).await? && location.is_postgres()),
         "config.toml names {location} as the store, but this home's runs are in {in_home}. \
          Move them with `runyard server migrate`, or move that file away to do without them"
     );
-    if let Some(original) = origin::original_of(home).filter(|_| location.is_postgres()) {
+    if let Some(original) = origin::original_of(home)
+        && location.is_postgres()
+    {
         anyhow::bail!(
             "{} is a copy of {original}, and would act on the same store. Give a standby a home of its own, \
              or use `runyard server resume` if the original is gone for good",
@@ -77,6 +80,30 @@ pub async fn check_home(home: &Path, config: &Config) -> anyhow::Result<()> {
         );
     }
     Ok(())
+}
+
+/// Ties the blobs to the store's installation, and returns the installation's id.
+async fn claim_blobs(
+    backend: &dyn Backend,
+    blob_location: &BlobLocation,
+    store: &Store,
+    location: &StoreLocation,
+) -> anyhow::Result<String> {
+    let is_marked = backend
+        .marker()
+        .await
+        .with_context(|| format!("cannot read {blob_location}"))?
+        .is_some();
+    ensure!(
+        !is_marked || store.setting(INSTALLATION_SETTING).await?.is_some(),
+        "{blob_location} holds an installation's blobs, but {location} is empty. Name that installation's store, \
+             fill this one with `runyard server restore`, or choose another place for blobs"
+    );
+    let installation = store
+        .setting_or(INSTALLATION_SETTING, &new_secret()[..12])
+        .await?;
+    owner::claim(backend, blob_location, store, &installation).await?;
+    Ok(installation)
 }
 
 impl ProcessState {
@@ -89,28 +116,15 @@ impl ProcessState {
             personal,
             machine,
         } = options;
-        let (location, blob_location) =
-            (config.store_location(&home)?, config.blob_location(&home)?);
+        let location = config.store_location(&home)?;
+        let blob_location = config.blob_location(&home)?;
         let reserve = DiskReserve::new(&home, !location.is_postgres());
         let store = Store::open(&location).await?;
         if origin::original_of(&home).is_none() {
             origin::claim_home(&home)?;
         }
         let backend = blob_location.open(&home)?;
-        let is_marked = backend
-            .marker()
-            .await
-            .with_context(|| format!("cannot read {blob_location}"))?
-            .is_some();
-        ensure!(
-            !is_marked || store.setting(INSTALLATION_SETTING).await?.is_some(),
-            "{blob_location} holds an installation's blobs, but {location} is empty. Name that installation's store, \
-             fill this one with `runyard server restore`, or choose another place for blobs"
-        );
-        let installation = store
-            .setting_or(INSTALLATION_SETTING, &new_secret()[..12])
-            .await?;
-        owner::claim(&*backend, &blob_location, &store, &installation).await?;
+        let installation = claim_blobs(&*backend, &blob_location, &store, &location).await?;
         let blob_mark = store.setting(owner::SETTING).await?;
 
         let addresses = net::advertised(listening, &config);
@@ -129,10 +143,13 @@ impl ProcessState {
             .await
             .with_context(|| format!("cannot write to {location}"))?;
         let peers = store.peers().await?;
+
         crate::encryption::warn_of_missing_key(&home, &store).await?;
-        let sealed = crate::credentials::seal_stored_credentials(&home, &store).await;
-        sealed.with_context(|| format!("cannot encrypt the credentials in {location}"))?;
+        crate::credentials::seal_stored_credentials(&home, &store)
+            .await
+            .with_context(|| format!("cannot encrypt the credentials in {location}"))?;
         store.close().await;
+
         Ok(Self {
             listening,
             tls,
@@ -168,27 +185,23 @@ impl ProcessState {
 
     /// `node` is empty unless the secret is a node's own.
     pub fn token_for(&self, secret: String, node: String) -> JoinToken {
-        let (installation, fingerprint) = (self.installation.clone(), self.fingerprint.clone());
         JoinToken {
             addresses: self.addresses(),
             secret,
-            installation,
+            installation: self.installation.clone(),
             node,
-            fingerprint,
+            fingerprint: self.fingerprint.clone(),
             is_exposed: false,
         }
     }
 
-    /// For a compute that names none.
+    /// The provider of a compute that names none.
     pub fn default_provider(&self) -> &str {
-        self.config
-            .default_provider
-            .as_deref()
-            .unwrap_or(if self.runs_jobs_here {
-                provider::LOCAL
-            } else {
-                provider::POOL
-            })
+        match &self.config.default_provider {
+            Some(name) => name,
+            None if self.runs_jobs_here => provider::LOCAL,
+            None => provider::POOL,
+        }
     }
 
     /// The same as [`Self::addresses`], for this machine.
@@ -197,13 +210,9 @@ impl ProcessState {
     }
 
     fn with_other_schedulers(&self, mut addresses: Vec<String>) -> Vec<String> {
-        for address in self
-            .peers
-            .borrow()
-            .iter()
-            .filter(|peer| peer.id != self.own.id)
-            .flat_map(|peer| &peer.addresses)
-        {
+        let peers = self.peers.borrow();
+        let others = peers.iter().filter(|peer| peer.id != self.own.id);
+        for address in others.flat_map(|peer| &peer.addresses) {
             if !addresses.contains(address) {
                 addresses.push(address.clone());
             }
@@ -212,21 +221,23 @@ impl ProcessState {
     }
 
     pub fn publish_leader_status(&self, waits_for: Option<String>) {
-        let (fingerprint, installation) = (self.fingerprint.clone(), self.installation.clone());
-        let leader_status = LeaderStatus {
+        let status = LeaderStatus {
             waits_for,
             addresses: self.local_addresses(),
-            fingerprint,
-            installation,
+            fingerprint: self.fingerprint.clone(),
+            installation: self.installation.clone(),
         };
         self.leader_status.send_if_modified(|current| {
-            std::mem::replace(current, leader_status.clone()) != leader_status
+            let changed = *current != status;
+            *current = status;
+            changed
         });
     }
 
     pub async fn read_peers(&self, store: &Store) -> anyhow::Result<()> {
         let peers = store.peers().await?;
-        if self.peers.send_replace(peers.clone()) != peers {
+        let previous = self.peers.send_replace(peers.clone());
+        if previous != peers {
             let LeaderStatus {
                 waits_for,
                 addresses,
@@ -239,7 +250,7 @@ impl ProcessState {
         Ok(())
     }
 
-    /// That of the nodes on the scheduler's own machine.
+    /// The cache of the nodes on the scheduler's own machine.
     pub fn cache_folder(&self) -> PathBuf {
         self.home.join(&self.config.cache_dir)
     }

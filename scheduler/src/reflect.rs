@@ -6,7 +6,7 @@ use prost_reflect::{DynamicMessage, Value};
 
 use crate::auth::API;
 
-/// The message itself, and then every one within it.
+/// Visits the message itself, and then every nested message.
 pub(crate) fn visit_messages(
     message: &mut DynamicMessage,
     visit: &mut impl FnMut(&mut DynamicMessage),
@@ -30,7 +30,7 @@ fn items(value: &mut Value) -> Vec<&mut Value> {
     }
 }
 
-/// Every text in the message, but for the keys of maps.
+/// Visits every string in the message, except the keys of maps.
 pub(crate) fn visit_texts(message: &mut DynamicMessage, visit: &mut impl FnMut(&mut String)) {
     visit_messages(message, &mut |message| {
         for item in message.fields_mut().flat_map(|(_, value)| items(value)) {
@@ -41,7 +41,7 @@ pub(crate) fn visit_texts(message: &mut DynamicMessage, visit: &mut impl FnMut(&
     });
 }
 
-/// Changes a message of the API through its descriptor. `name` is as in `JobSpec`.
+/// Changes a message of the API through its descriptor. `name` is the message's type, such as `JobSpec`.
 pub(crate) fn edit<M: Message + Default, T>(
     name: &str,
     message: &mut M,

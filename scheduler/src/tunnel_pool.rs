@@ -20,32 +20,53 @@ use tonic::{Status, Streaming};
 const MAX_OFFERS: usize = 64;
 /// For an agent to hear that tunnels are wanted, and to connect.
 const TIMEOUT: Duration = Duration::from_secs(3);
-/// A person has no other replica to turn to.
+/// Longer, since an interactive session has no other replica to fall back on.
 pub(crate) const INTERACTIVE_TIMEOUT: Duration = Duration::from_secs(30);
 /// For what was written just before a stream was dropped.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
-pub(crate) struct TunnelPool(Mutex<HashMap<NodeName, Arc<IdleTunnel>>>);
+pub(crate) struct TunnelPool(Mutex<HashMap<NodeName, Arc<NodeTunnels>>>);
 
 #[derive(Default)]
-struct IdleTunnel {
+struct NodeTunnels {
     is_wanted: watch::Sender<bool>,
-    offers: Mutex<VecDeque<(Streaming<TunnelFrame>, mpsc::Sender<TunnelFrame>)>>,
+    offers: Mutex<VecDeque<Offer>>,
     offered: Notify,
+}
+
+/// The two directions of a tunnel that is not in use yet.
+struct Offer {
+    incoming: Streaming<TunnelFrame>,
+    outgoing: mpsc::Sender<TunnelFrame>,
+}
+
+impl NodeTunnels {
+    /// Waits for an offer whose agent is still connected.
+    async fn take_offer(&self) -> Offer {
+        loop {
+            let offered = self.offered.notified();
+            let offer = lock(&self.offers).pop_back();
+            match offer {
+                Some(offer) if offer.outgoing.is_closed() => {}
+                Some(offer) => return offer,
+                None => offered.await,
+            }
+        }
+    }
 }
 
 /// One node's part of an attempt whose command is running.
 #[derive(Clone, PartialEq)]
 pub(crate) struct RankAddress {
-    /// The one with the agent: of a pool's node, its host.
+    /// The node that has the agent. For a pool's node, that is its host.
     pub node: NodeName,
     pub attempt: AttemptId,
 }
 
 pub(crate) struct Tunnel {
     pub stream: Box<dyn AsyncStream>,
-    /// It fails with NOT_FOUND if nothing was reached.
+    /// Fails with NOT_FOUND if the target was not reached.
     pub ending: JoinHandle<Result<(), Status>>,
 }
 
@@ -56,13 +77,9 @@ impl RankAddress {
             .ranks
             .get(rank as usize)
             .filter(|part| part.phase == Phase::Running)?;
+        let host = planner.node(&part.node)?.host.as_ref();
         Some(Self {
-            node: planner
-                .node(&part.node)?
-                .host
-                .as_ref()
-                .unwrap_or(&part.node)
-                .clone(),
+            node: host.unwrap_or(&part.node).clone(),
             attempt: AttemptId {
                 run: run.id.0,
                 number: run.attempts.len() as u32,
@@ -73,11 +90,11 @@ impl RankAddress {
 }
 
 impl TunnelPool {
-    fn of(&self, node: &NodeName) -> Arc<IdleTunnel> {
+    fn of(&self, node: &NodeName) -> Arc<NodeTunnels> {
         lock(&self.0).entry(node.clone()).or_default().clone()
     }
 
-    /// Whether the node should offer any. Most never need to.
+    /// Whether the node should offer tunnels. Most nodes never need to.
     pub fn demand(&self, node: &NodeName) -> watch::Receiver<bool> {
         self.of(node).is_wanted.subscribe()
     }
@@ -87,20 +104,20 @@ impl TunnelPool {
         node: &NodeName,
         incoming: Streaming<TunnelFrame>,
     ) -> ReceiverStream<TunnelFrame> {
-        let ((outgoing, answer), berth) = (tunnel::frames(), self.of(node));
-        let mut offers = lock(&berth.offers);
+        let (outgoing, answer) = tunnel::frames();
+        let tunnels = self.of(node);
+        let mut offers = lock(&tunnels.offers);
         offers.truncate(MAX_OFFERS - 1);
-        offers.push_front((incoming, outgoing));
-        berth.offered.notify_waiters();
+        offers.push_front(Offer { incoming, outgoing });
+        tunnels.offered.notify_waiters();
         answer
     }
 
-    /// Those of an agent that has gone silent may lead nowhere.
+    /// Drops the node's offers, which may lead nowhere once its agent has gone silent.
     pub fn clear(&self, node: &NodeName) {
-        lock(&self.0)
-            .get(node)
-            .into_iter()
-            .for_each(|berth| lock(&berth.offers).clear());
+        if let Some(tunnels) = lock(&self.0).get(node) {
+            lock(&tunnels.offers).clear();
+        }
     }
 
     pub fn remove(&self, node: &NodeName) {
@@ -114,29 +131,19 @@ impl TunnelPool {
 
     pub async fn open_within(
         &self,
-        retry_budget: Duration,
+        timeout: Duration,
         address: &RankAddress,
         target: Target,
     ) -> Result<Tunnel, Status> {
-        let berth = self.of(&address.node);
-        berth
+        let tunnels = self.of(&address.node);
+        tunnels
             .is_wanted
             .send_if_modified(|is_wanted| !std::mem::replace(is_wanted, true));
-        let take = async {
-            loop {
-                let offered = berth.offered.notified();
-                let offer = lock(&berth.offers).pop_back();
-                match offer {
-                    Some((_, outgoing)) if outgoing.is_closed() => {}
-                    Some(offer) => return offer,
-                    None => offered.await,
-                }
-            }
-        };
-        let silent = |_| Status::not_found(format!("its node {} does not answer", address.node));
-        let (incoming, outgoing) = tokio::time::timeout(retry_budget, take)
+        let timed_out = |_| Status::not_found(format!("its node {} does not answer", address.node));
+        let Offer { incoming, outgoing } = tokio::time::timeout(timeout, tunnels.take_offer())
             .await
-            .map_err(silent)?;
+            .map_err(timed_out)?;
+
         let opening = TunnelOpening {
             attempt: Some(address.attempt),
             target: Some(target),
@@ -146,11 +153,16 @@ impl TunnelPool {
         // A server that hangs would otherwise keep the tunnel of each request that has been given up.
         let dropped = CancellationToken::new();
         let guard = dropped.clone().drop_guard();
+        // The closure does nothing but own the guard, so that the guard is dropped with the stream.
         let stream = Box::new(InspectReader::new(stream, move |_: &[u8]| _ = &guard));
+        let drained = async move {
+            dropped.cancelled().await;
+            tokio::time::sleep(DRAIN_TIMEOUT).await;
+        };
         let carry = async move {
             tokio::select! {
                 ended = tunnel::splice(own, Some(opening), incoming, &outgoing) => ended,
-                () = async { dropped.cancelled().await; tokio::time::sleep(DRAIN_TIMEOUT).await } => Ok(()),
+                () = drained => Ok(()),
             }
         };
         Ok(Tunnel {

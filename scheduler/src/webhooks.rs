@@ -1,4 +1,4 @@
-//! Sending events to webhooks. One that is not answered with a 2xx is sent again, ever more rarely, for a day.
+//! Sending events to webhooks. An event that is not answered with a 2xx is sent again, ever more rarely, for a day.
 
 use std::{collections::HashSet, sync::Arc, time::Duration};
 
@@ -15,7 +15,7 @@ const MAX_SLEEP: Duration = Duration::from_secs(60);
 const STORE_PAUSE: Duration = Duration::from_secs(5);
 const HOUR_MILLIS: i64 = 3600 * 1000;
 
-/// Kept sealed.
+/// Stored encrypted.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct WebhookTarget {
     pub url: String,
@@ -26,30 +26,27 @@ pub(crate) fn associated_data(workspace: &str, name: &str) -> String {
     format!("webhook {name} of {workspace}")
 }
 
-/// Each webhook has a round of its own, so one that is silent delays no other.
+/// Each webhook has a round of its own, so a webhook that does not answer delays no other.
 pub(crate) async fn keep_delivering(shared: Arc<Shared>) {
-    let (mut rounds, mut busy) = (FuturesUnordered::new(), HashSet::new());
+    let mut rounds = FuturesUnordered::new();
+    let mut busy = HashSet::new();
     loop {
         let mut sleep = Duration::MAX;
         match shared.store.next_deliveries().await {
             Ok(waiting) => {
-                for (webhook, due_at) in waiting
-                    .into_iter()
-                    .filter(|(it, _)| !busy.contains(it))
-                    .collect::<Vec<_>>()
-                {
-                    match due_at - unix_millis() {
-                        left @ 1.. => {
-                            sleep = sleep.min(Duration::from_millis(left as u64)).min(MAX_SLEEP)
-                        }
-                        _ => {
-                            busy.insert(webhook.clone());
-                            rounds.push(
-                                shared
-                                    .spawn(deliver_round(shared.clone(), webhook.clone()))
-                                    .map(|_| webhook),
-                            );
-                        }
+                for (webhook, due_at) in waiting {
+                    if busy.contains(&webhook) {
+                        continue;
+                    }
+                    let millis_left = due_at - unix_millis();
+                    if millis_left > 0 {
+                        sleep = sleep
+                            .min(Duration::from_millis(millis_left as u64))
+                            .min(MAX_SLEEP);
+                    } else {
+                        busy.insert(webhook.clone());
+                        let round = shared.spawn(deliver_round(shared.clone(), webhook.clone()));
+                        rounds.push(round.map(|_| webhook));
                     }
                 }
             }
@@ -59,7 +56,9 @@ pub(crate) async fn keep_delivering(shared: Arc<Shared>) {
             }
         }
         tokio::select! {
-            Some(webhook) = rounds.next() => drop(busy.remove(&webhook)),
+            Some(webhook) = rounds.next() => {
+                busy.remove(&webhook);
+            }
             _ = tokio::time::timeout(sleep, shared.event_happened.notified()) => {}
         }
     }
@@ -73,37 +72,30 @@ async fn deliver_round(shared: Arc<Shared>, (workspace, webhook): (String, Strin
 }
 
 async fn deliver_due(shared: &Shared, workspace: &str, webhook: &str) -> anyhow::Result<()> {
-    let deliver = async |delivery: Delivery| {
-        let error = send(shared, &delivery)
-            .await
-            .err()
-            .map(|error| format!("{error:#}"));
-        let (now, webhook) = (unix_millis(), &delivery.webhook);
+    let due = shared.store.due_deliveries(workspace, webhook).await?;
+    try_join_all(due.into_iter().map(|delivery| deliver(shared, delivery))).await?;
+    Ok(())
+}
+
+/// Tries once, and records whether and when to try again. Only a failure of the store is an error.
+async fn deliver(shared: &Shared, delivery: Delivery) -> anyhow::Result<()> {
+    let mut retry = None;
+    if let Err(error) = send(shared, &delivery).await {
+        let error = format!("{error:#}");
+        let now = unix_millis();
         let age = now - delivery.created_at;
         let is_given_up = age > 24 * HOUR_MILLIS;
-        error.iter().for_each(|error| {
-            tracing::warn!(
-                webhook,
-                error,
-                is_given_up,
-                "an event could not be delivered"
-            )
-        });
-        let again = error
-            .filter(|_| !is_given_up)
-            .map(|error| (now + age.clamp(1000, HOUR_MILLIS), error));
-        shared.store.settle_delivery(&delivery, again).await
-    };
-    try_join_all(
-        shared
-            .store
-            .due_deliveries(workspace, webhook)
-            .await?
-            .into_iter()
-            .map(deliver),
-    )
-    .await
-    .map(drop)
+        tracing::warn!(
+            webhook = &delivery.webhook,
+            error,
+            is_given_up,
+            "an event could not be delivered"
+        );
+        if !is_given_up {
+            retry = Some((now + age.clamp(1000, HOUR_MILLIS), error));
+        }
+    }
+    shared.store.settle_delivery(&delivery, retry).await
 }
 
 /// No error holds the URL.
@@ -120,11 +112,9 @@ pub(crate) async fn send(shared: &Shared, delivery: &Delivery) -> anyhow::Result
         .await?
         .pop()
         .context("it has been deleted")?;
-    let WebhookTarget { url, signing_key } = serde_json::from_slice(&encryption::open(
-        &shared.home,
-        &associated_data(workspace, webhook),
-        &sealed,
-    )?)?;
+    let target = encryption::open(&shared.home, &associated_data(workspace, webhook), &sealed)?;
+    let WebhookTarget { url, signing_key } = serde_json::from_slice(&target)?;
+
     runyard_client::tls::install_provider();
     let client = reqwest::Client::builder()
         .redirect(reqwest::redirect::Policy::none())
@@ -135,23 +125,25 @@ pub(crate) async fn send(shared: &Shared, delivery: &Delivery) -> anyhow::Result
         .header("content-type", "application/json")
         .header("user-agent", "runyard");
     if !signing_key.is_empty() {
-        let tag = hmac::sign(
-            &hmac::Key::new(hmac::HMAC_SHA256, signing_key.as_bytes()),
-            body.as_bytes(),
-        );
-        let digits: String = tag
-            .as_ref()
-            .iter()
-            .map(|byte| format!("{byte:02x}"))
-            .collect();
-        request = request.header("runyard-signature", format!("sha256={digits}"));
+        request = request.header("runyard-signature", signature(&signing_key, body));
     }
-    let sent = request.body(body.clone()).send().await;
-    let status = sent
-        .map_err(|error| {
-            anyhow::anyhow!("{}", anyhow::Error::new(error.without_url()).root_cause())
-        })?
-        .status();
+
+    let response = request.body(body.clone()).send().await.map_err(|error| {
+        let error = anyhow::Error::new(error.without_url());
+        anyhow::anyhow!("{}", error.root_cause())
+    })?;
+    let status = response.status();
     ensure!(status.is_success(), "it answered {status}");
     Ok(())
+}
+
+fn signature(signing_key: &str, body: &str) -> String {
+    let key = hmac::Key::new(hmac::HMAC_SHA256, signing_key.as_bytes());
+    let tag = hmac::sign(&key, body.as_bytes());
+    let digits: String = tag
+        .as_ref()
+        .iter()
+        .map(|byte| format!("{byte:02x}"))
+        .collect();
+    format!("sha256={digits}")
 }

@@ -26,7 +26,7 @@ use crate::{
 
 /// In place of an owner: every member of the workspace may use it.
 pub(crate) const SHARED: &str = "";
-/// Of a ciphertext in base64: a key's id, a nonce and a tag.
+/// The shortest ciphertext in base64, which has only a key's id, a nonce and a tag.
 const MIN_SEALED_CHARACTERS: usize = 48;
 /// A shorter value is a switch or a number, and masking it would spoil every log.
 const MIN_VARIABLE_BYTES: usize = 8;
@@ -38,23 +38,21 @@ fn ciphertext(text: &str) -> Option<Vec<u8>> {
     BASE64_URL_SAFE_NO_PAD.decode(encoded).ok()
 }
 
-fn seal(sealer: &Sealer, place: &str, value: &str) -> anyhow::Result<String> {
-    Ok(format!(
-        "{MASK}{}",
-        BASE64_URL_SAFE_NO_PAD.encode(sealer.seal(place, value.as_bytes())?)
-    ))
+fn seal(sealer: &Sealer, associated_data: &str, value: &str) -> anyhow::Result<String> {
+    let sealed = sealer.seal(associated_data, value.as_bytes())?;
+    Ok(format!("{MASK}{}", BASE64_URL_SAFE_NO_PAD.encode(sealed)))
 }
 
 /// What is not sealed comes back as it is.
-fn open(home: &Path, place: &str, text: &str) -> Result<String, Status> {
+fn open(home: &Path, associated_data: &str, text: &str) -> Result<String, Status> {
     let Some(sealed) = ciphertext(text) else {
         return Ok(text.into());
     };
-    String::from_utf8(encryption::open(home, place, &sealed).map_err(vault_failure)?)
-        .or_unavailable()
+    let opened = encryption::open(home, associated_data, &sealed).map_err(vault_failure)?;
+    String::from_utf8(opened).or_unavailable()
 }
 
-fn place_of_urls(workspace: &str) -> String {
+fn url_associated_data(workspace: &str) -> String {
     format!("credential in a URL of {workspace}")
 }
 
@@ -65,10 +63,10 @@ fn is_clear(credential: &str) -> bool {
 pub(crate) fn has_sealed_url(text: &str) -> bool {
     credentials::in_urls(text)
         .into_iter()
-        .any(|place| ciphertext(&text[place]).is_some())
+        .any(|range| ciphertext(&text[range]).is_some())
 }
 
-/// Only `owner`'s runs in the workspace can then use them. Returns whether there were any.
+/// Seals the credentials in the message's URLs, for `owner`'s runs in the workspace alone. Returns whether there were any.
 pub(crate) async fn seal_urls(
     (home, store): (&Path, &Store),
     (workspace, owner): (&str, &str),
@@ -78,28 +76,31 @@ pub(crate) async fn seal_urls(
     reflect::visit_texts(message, &mut |text| {
         has_any |= credentials::in_urls(text)
             .into_iter()
-            .any(|place| is_clear(&text[place]));
+            .any(|range| is_clear(&text[range]));
     });
     if !has_any {
         return Ok(false);
     }
-    let (sealer, mut failure) = (Sealer::new(home, store).await?, None);
+
+    let sealer = Sealer::new(home, store).await?;
+    let associated_data = url_associated_data(workspace);
+    let mut failure = None;
     reflect::visit_texts(message, &mut |text| {
-        for place in credentials::in_urls(text).into_iter().rev() {
-            let credential = &text[place.clone()];
+        for range in credentials::in_urls(text).into_iter().rev() {
+            let credential = &text[range.clone()];
             if is_clear(credential) {
-                match seal(
-                    &sealer,
-                    &place_of_urls(workspace),
-                    &format!("{owner}\0{credential}"),
-                ) {
-                    Ok(sealed) => text.replace_range(place, &sealed),
+                let owned = format!("{owner}\0{credential}");
+                match seal(&sealer, &associated_data, &owned) {
+                    Ok(sealed) => text.replace_range(range, &sealed),
                     Err(error) => failure = Some(error),
                 }
             }
         }
     });
-    failure.map_or(Ok(true), Err)
+    match failure {
+        Some(error) => Err(error),
+        None => Ok(true),
+    }
 }
 
 /// As [`seal_urls`]. `name` is that of the message's type.
@@ -135,11 +136,11 @@ impl<'a> Opener<'a> {
     }
 
     pub fn open_text(&mut self, text: &mut String) -> Result<(), Status> {
-        for place in credentials::in_urls(text).into_iter().rev() {
+        for range in credentials::in_urls(text).into_iter().rev() {
             let opened = open(
                 self.home,
-                &place_of_urls(self.workspace),
-                &text[place.clone()],
+                &url_associated_data(self.workspace),
+                &text[range.clone()],
             )?;
             let (owner, credential) = opened.split_once('\0').unwrap_or((SHARED, &opened));
             if owner != SHARED && owner != self.user {
@@ -151,18 +152,19 @@ impl<'a> Opener<'a> {
             if credential != MASK {
                 self.masked.extend(credentials::to_mask(credential));
             }
-            text.replace_range(place, credential);
+            text.replace_range(range, credential);
         }
         Ok(())
     }
 
-    /// Of what it runs. Those in its description and its tags serve nothing, and stay sealed.
+    /// Opens the credentials in what the job runs. Those in its description and its tags are not needed, and stay sealed.
     pub fn open_job(&mut self, job: &mut JobSpec) -> Result<(), Status> {
         // Nearly every job has none, and this is much quicker than looking at each text.
-        if memchr::memmem::find(&prost::Message::encode_to_vec(job), MASK.as_bytes()).is_none() {
+        let encoded = prost::Message::encode_to_vec(job);
+        if memchr::memmem::find(&encoded, MASK.as_bytes()).is_none() {
             return Ok(());
         }
-        let mut runs = JobSpec {
+        let mut runnable = JobSpec {
             r#type: job.r#type.clone(),
             ..JobSpec::default()
         };
@@ -174,14 +176,16 @@ impl<'a> Opener<'a> {
                 }
             })
         };
-        reflect::edit("JobSpec", &mut runs, open_all).or_unavailable()?;
-        opened.map(|()| job.r#type = runs.r#type)
+        reflect::edit("JobSpec", &mut runnable, open_all).or_unavailable()?;
+        opened?;
+        job.r#type = runnable.r#type;
+        Ok(())
     }
 }
 
 async fn seal_values(
     (home, store): (&Path, &Store),
-    place: &str,
+    associated_data: &str,
     values: &mut BTreeMap<String, String>,
 ) -> anyhow::Result<()> {
     if values.values().all(|value| ciphertext(value).is_some()) {
@@ -192,23 +196,23 @@ async fn seal_values(
         .values_mut()
         .filter(|value| ciphertext(value).is_none())
     {
-        *value = seal(&sealer, place, value)?;
+        *value = seal(&sealer, associated_data, value)?;
     }
     Ok(())
 }
 
 fn open_values(
     home: &Path,
-    place: &str,
+    associated_data: &str,
     values: &BTreeMap<String, String>,
 ) -> Result<BTreeMap<String, String>, Status> {
     values
         .iter()
-        .map(|(name, value)| Ok((name.clone(), open(home, place, value)?)))
+        .map(|(name, value)| Ok((name.clone(), open(home, associated_data, value)?)))
         .collect()
 }
 
-fn place_of_variables(compute: &ComputeSpec) -> String {
+fn variable_associated_data(compute: &ComputeSpec) -> String {
     format!("variable of the compute {}", compute.name)
 }
 
@@ -218,7 +222,7 @@ pub(crate) async fn seal_variables(
 ) -> anyhow::Result<()> {
     seal_values(
         keys,
-        &place_of_variables(compute),
+        &variable_associated_data(compute),
         &mut compute.environment_variables,
     )
     .await
@@ -230,7 +234,7 @@ pub(crate) fn open_variables(
 ) -> Result<BTreeMap<String, String>, Status> {
     open_values(
         home,
-        &place_of_variables(compute),
+        &variable_associated_data(compute),
         &compute.environment_variables,
     )
 }
@@ -259,7 +263,7 @@ pub(crate) fn is_credential_variable(name: &str, value: &str) -> bool {
             .any(|word| WORDS.contains(&word) || word.ends_with("PASSWORD"))
 }
 
-fn place_of_keys(workspace: &str, datastore: &Datastore) -> String {
+fn key_associated_data(workspace: &str, datastore: &Datastore) -> String {
     format!("key of the datastore {} of {workspace}", datastore.name)
 }
 
@@ -270,7 +274,7 @@ pub(crate) async fn seal_keys(
 ) -> anyhow::Result<()> {
     seal_values(
         keys,
-        &place_of_keys(workspace, datastore),
+        &key_associated_data(workspace, datastore),
         &mut datastore.credentials,
     )
     .await
@@ -283,7 +287,7 @@ pub(crate) fn open_keys(
 ) -> Result<BTreeMap<String, String>, Status> {
     open_values(
         home,
-        &place_of_keys(workspace, datastore),
+        &key_associated_data(workspace, datastore),
         &datastore.credentials,
     )
 }

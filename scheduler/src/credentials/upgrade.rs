@@ -8,28 +8,25 @@ use runyard_proto::{Asset, ComputeSpec, Datastore, External, JobSpec, Schedule};
 use super::{SHARED, seal_keys, seal_urls_of, seal_variables};
 use crate::store::{EndpointRecord, InstanceRecord, Records, Store};
 
-/// The migration adds it to a store that has been used before.
+/// The migration adds this setting to a store that has been used before.
 const TO_DO_SETTING: &str = "credentials_are_clear";
 
-/// It goes on where it was cut off, and needs no lease.
+/// Resumes where it was interrupted, and needs no lease.
 pub(crate) async fn seal_stored_credentials(home: &Path, store: &Store) -> anyhow::Result<()> {
     if store.setting(TO_DO_SETTING).await?.is_none() {
         return Ok(());
     }
     for kind in Records::ALL {
         let mut after = String::new();
-        while let page = store.records_after(kind, &after).await?
-            && let Some(last) = page.last()
-        {
+        loop {
+            let page = store.records_after(kind, &after).await?;
+            let Some(last) = page.last() else {
+                break;
+            };
             after = last.key.clone();
             for record in page {
-                let sealed = sealed(
-                    (home, store),
-                    kind,
-                    (&record.workspace, &record.owner),
-                    &record.bytes,
-                )
-                .await?;
+                let holder = (record.workspace.as_str(), record.owner.as_str());
+                let sealed = seal_record((home, store), kind, holder, &record.bytes).await?;
                 if let Some(bytes) = sealed {
                     store.replace_record(kind, &record, &bytes).await?;
                 }
@@ -39,8 +36,8 @@ pub(crate) async fn seal_stored_credentials(home: &Path, store: &Store) -> anyho
     store.erase_old_content(TO_DO_SETTING).await
 }
 
-/// `None` if it has no credential in the clear.
-async fn sealed(
+/// `None` if the record has no credential in the clear.
+async fn seal_record(
     keys: (&Path, &Store),
     kind: Records,
     (workspace, owner): (&str, &str),
@@ -49,51 +46,51 @@ async fn sealed(
     let shared = (workspace, SHARED);
     match kind {
         Records::Jobs => {
-            changed(bytes, async |job: &mut JobSpec| {
+            edit_encoded(bytes, async |job: &mut JobSpec| {
                 seal_urls_of(keys, (workspace, owner), "JobSpec", job).await
             })
             .await
         }
         Records::Assets | Records::Publications => {
-            changed(bytes, async |asset: &mut Asset| {
+            edit_encoded(bytes, async |asset: &mut Asset| {
                 seal_urls_of(keys, shared, "Asset", asset).await
             })
             .await
         }
         Records::Places => {
-            changed(bytes, async |place: &mut External| {
+            edit_encoded(bytes, async |place: &mut External| {
                 seal_urls_of(keys, shared, "External", place).await
             })
             .await
         }
         Records::Schedules => {
-            changed(bytes, async |schedule: &mut Schedule| {
+            edit_encoded(bytes, async |schedule: &mut Schedule| {
                 let owner = schedule.owner.clone();
                 seal_urls_of(keys, (workspace, &owner), "Schedule", schedule).await
             })
             .await
         }
         Records::Computes => {
-            changed(bytes, async |compute: &mut ComputeSpec| {
+            edit_encoded(bytes, async |compute: &mut ComputeSpec| {
                 seal_variables(keys, compute).await
             })
             .await
         }
         Records::Datastores => {
-            changed(bytes, async |datastore: &mut Datastore| {
+            edit_encoded(bytes, async |datastore: &mut Datastore| {
                 seal_keys(keys, workspace, datastore).await?;
                 seal_urls_of(keys, shared, "Datastore", datastore).await
             })
             .await
         }
         Records::Endpoints => {
-            changed(bytes, async |record: &mut EndpointRecord| {
+            edit_encoded(bytes, async |record: &mut EndpointRecord| {
                 seal_endpoint(keys, workspace, record).await
             })
             .await
         }
         Records::Instances => {
-            changed(bytes, async |record: &mut InstanceRecord| {
+            edit_encoded(bytes, async |record: &mut InstanceRecord| {
                 let user = record.user().to_owned();
                 seal_variables(keys, record.instance.compute.get_or_insert_default()).await?;
                 seal_urls_of(keys, (workspace, &user), "Instance", &mut record.instance).await
@@ -109,10 +106,7 @@ async fn seal_endpoint(
     record: &mut EndpointRecord,
 ) -> anyhow::Result<()> {
     for deployment in record.deployments.values_mut() {
-        for revision in [Some(&mut deployment.wanted), deployment.fallback.as_mut()]
-            .into_iter()
-            .flatten()
-        {
+        for revision in std::iter::once(&mut deployment.wanted).chain(&mut deployment.fallback) {
             let owner = if record.endpoint.is_batch {
                 SHARED.into()
             } else {
@@ -131,7 +125,8 @@ async fn seal_endpoint(
     Ok(())
 }
 
-async fn changed<M: Message + Default + Clone + PartialEq>(
+/// `None` if `change` leaves the message as it was.
+async fn edit_encoded<M: Message + Default + Clone + PartialEq>(
     bytes: &[u8],
     change: impl AsyncFnOnce(&mut M) -> anyhow::Result<()>,
 ) -> anyhow::Result<Option<Vec<u8>>> {

@@ -27,53 +27,30 @@ pub(crate) struct Certificate {
 }
 
 #[derive(Debug)]
-struct Choice {
+struct Resolver {
     own: Arc<CertifiedKey>,
-    of_site: Option<Arc<CertifiedKey>>,
+    site: Option<Arc<CertifiedKey>>,
 }
 
-impl ResolvesServerCert for Choice {
+impl ResolvesServerCert for Resolver {
     fn resolve(&self, hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
-        let of_site = self
-            .of_site
-            .as_ref()
-            .filter(|_| hello.server_name() != Some(tls::PINNED_NAME));
-        Some(of_site.unwrap_or(&self.own).clone())
+        match &self.site {
+            Some(site) if hello.server_name() != Some(tls::PINNED_NAME) => Some(site.clone()),
+            _ => Some(self.own.clone()),
+        }
     }
 }
 
 impl Certificate {
     pub async fn load_or_make(store: &Store, addresses: &[String]) -> anyhow::Result<Self> {
-        let hosts = addresses
-            .iter()
-            .filter_map(|address| Some(url::Url::parse(address).ok()?.host_str()?.to_owned()));
-        let names = [
-            tls::PINNED_NAME.into(),
-            "localhost".into(),
-            "127.0.0.1".into(),
-            super::host_name(),
-        ];
-        let names = names
-            .into_iter()
-            .chain(hosts)
-            .map(|name| name.trim_matches(['[', ']']).to_owned());
-        let made = rcgen::generate_simple_self_signed(
-            names.filter(|name| name.is_ascii()).collect::<Vec<_>>(),
-        )?;
-        let pem = store
-            .setting_or(
-                SETTING,
-                &(made.cert.pem() + &made.signing_key.serialize_pem()),
-            )
-            .await?;
-        let key =
-            read(pem.as_bytes(), pem.as_bytes()).context("the stored certificate is damaged")?;
+        let made = rcgen::generate_simple_self_signed(subject_names(addresses))?;
+        let made_pem = made.cert.pem() + &made.signing_key.serialize_pem();
+        let pem = store.setting_or(SETTING, &made_pem).await?;
+        let key = parse_pem(pem.as_bytes(), pem.as_bytes())
+            .context("the stored certificate is damaged")?;
+        let public_pem = pem.split("-----BEGIN PRIVATE").next().unwrap_or_default();
         Ok(Self {
-            public_pem: pem
-                .split("-----BEGIN PRIVATE")
-                .next()
-                .unwrap_or_default()
-                .into(),
+            public_pem: public_pem.into(),
             key,
         })
     }
@@ -87,53 +64,71 @@ impl Certificate {
         let _ = std::fs::write(home.join("certificate.pem"), &self.public_pem);
     }
 
-    /// With the public key that a client which names no host is shown, as curl pins it.
+    /// Also returns the pin, in curl's format, of the public key that is shown to a client that names no host.
     pub fn acceptor(
         &self,
-        of_site: Option<(PathBuf, PathBuf)>,
+        site: Option<(PathBuf, PathBuf)>,
     ) -> anyhow::Result<(TlsAcceptor, String)> {
-        let load = |(chain, key): (PathBuf, PathBuf)| {
-            let bytes = |path: &Path| {
-                std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))
-            };
-            read(&bytes(&chain)?, &bytes(&key)?).with_context(|| {
-                format!(
-                    "{} and {} are not a certificate and its key, in PEM",
-                    chain.display(),
-                    key.display()
-                )
-            })
-        };
-        let choice = Choice {
+        let resolver = Resolver {
             own: self.key.clone(),
-            of_site: of_site.map(load).transpose()?,
+            site: site
+                .map(|(chain, key)| load_files(&chain, &key))
+                .transpose()?,
         };
-        let shown = choice
-            .of_site
-            .as_ref()
-            .unwrap_or(&choice.own)
+
+        let shown = resolver.site.as_ref().unwrap_or(&resolver.own);
+        let public_key = shown
             .key
             .public_key()
             .context("the key has no public part")?;
-        let pin = format!(
-            "sha256//{}",
-            BASE64_STANDARD.encode(ring::digest::digest(&ring::digest::SHA256, &shown))
-        );
+        let digest = ring::digest::digest(&ring::digest::SHA256, &public_key);
+        let pin = format!("sha256//{}", BASE64_STANDARD.encode(digest));
+
         let mut config = ServerConfig::builder_with_provider(tls::provider())
             .with_safe_default_protocol_versions()?
             .with_no_client_auth()
-            .with_cert_resolver(Arc::new(choice));
+            .with_cert_resolver(Arc::new(resolver));
         config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
         Ok((Arc::new(config).into(), pin))
     }
 }
 
-fn read(chain: &[u8], key: &[u8]) -> anyhow::Result<Arc<CertifiedKey>> {
+fn subject_names(addresses: &[String]) -> Vec<String> {
+    let hosts = addresses
+        .iter()
+        .filter_map(|address| Some(url::Url::parse(address).ok()?.host_str()?.to_owned()));
+    let fixed = [
+        tls::PINNED_NAME.into(),
+        "localhost".into(),
+        "127.0.0.1".into(),
+        super::host_name(),
+    ];
+    fixed
+        .into_iter()
+        .chain(hosts)
+        .map(|name| name.trim_matches(['[', ']']).to_owned())
+        .filter(|name| name.is_ascii())
+        .collect()
+}
+
+fn load_files(chain: &Path, key: &Path) -> anyhow::Result<Arc<CertifiedKey>> {
+    let read = |path: &Path| {
+        std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))
+    };
+    parse_pem(&read(chain)?, &read(key)?).with_context(|| {
+        format!(
+            "{} and {} are not a certificate and its key, in PEM",
+            chain.display(),
+            key.display()
+        )
+    })
+}
+
+fn parse_pem(chain: &[u8], key: &[u8]) -> anyhow::Result<Arc<CertifiedKey>> {
     // The parser's own error may quote a line of the key.
     let chain = CertificateDer::pem_slice_iter(chain)
         .collect::<Result<Vec<_>, _>>()
-        .ok();
-    let chain = chain
+        .ok()
         .filter(|chain| !chain.is_empty())
         .context("there is no certificate")?;
     let key = PrivateKeyDer::from_pem_slice(key)

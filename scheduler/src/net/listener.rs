@@ -27,9 +27,9 @@ const NEEDS_TLS: &[u8] =
 
 pub(crate) struct Listener(mpsc::Receiver<Box<dyn AsyncStream>>);
 
-/// It breaks when its term is over, so that the peer looks for the leader again.
+/// A connection that breaks when its term is over, so that the peer looks for the leader again.
 pub(crate) struct Connection {
-    wire: Box<dyn AsyncStream>,
+    stream: Box<dyn AsyncStream>,
     cut: Pin<Box<WaitForCancellationFutureOwned>>,
 }
 
@@ -50,13 +50,11 @@ impl Listener {
                         continue;
                     }
                 };
-                let (sender, opening) = (
-                    sender.clone(),
-                    open(stream, peer, tls.clone(), requires_tls),
-                );
+                let sender = sender.clone();
+                let opening = open(stream, peer, tls.clone(), requires_tls);
                 tokio::spawn(async move {
-                    if let Ok(Ok(wire)) = tokio::time::timeout(HANDSHAKE_TIMEOUT, opening).await {
-                        let _ = sender.send(wire).await;
+                    if let Ok(Ok(stream)) = tokio::time::timeout(HANDSHAKE_TIMEOUT, opening).await {
+                        let _ = sender.send(stream).await;
                     }
                 });
             }
@@ -69,10 +67,10 @@ impl Listener {
         cut: CancellationToken,
     ) -> impl Stream<Item = io::Result<Connection>> {
         futures::stream::poll_fn(move |context| {
-            let wire = std::task::ready!(self.0.poll_recv(context));
-            Poll::Ready(wire.map(|wire| {
+            let stream = std::task::ready!(self.0.poll_recv(context));
+            Poll::Ready(stream.map(|stream| {
                 Ok(Connection {
-                    wire,
+                    stream,
                     cut: Box::pin(cut.clone().cancelled_owned()),
                 })
             }))
@@ -102,10 +100,10 @@ async fn open(
 }
 
 impl Connection {
-    fn wire(&mut self, context: &mut Context<'_>) -> io::Result<Pin<&mut dyn AsyncStream>> {
+    fn stream(&mut self, context: &mut Context<'_>) -> io::Result<Pin<&mut dyn AsyncStream>> {
         match self.cut.as_mut().poll(context) {
             Poll::Ready(()) => Err(io::ErrorKind::ConnectionAborted.into()),
-            Poll::Pending => Ok(Pin::new(&mut *self.wire)),
+            Poll::Pending => Ok(Pin::new(&mut *self.stream)),
         }
     }
 }
@@ -122,7 +120,7 @@ impl AsyncRead for Connection {
         context: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        self.wire(context)?.poll_read(context, buffer)
+        self.stream(context)?.poll_read(context, buffer)
     }
 }
 
@@ -132,14 +130,14 @@ impl AsyncWrite for Connection {
         context: &mut Context<'_>,
         data: &[u8],
     ) -> Poll<io::Result<usize>> {
-        self.wire(context)?.poll_write(context, data)
+        self.stream(context)?.poll_write(context, data)
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.wire(context)?.poll_flush(context)
+        self.stream(context)?.poll_flush(context)
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.wire(context)?.poll_shutdown(context)
+        self.stream(context)?.poll_shutdown(context)
     }
 }

@@ -2,7 +2,8 @@
 
 use std::{
     collections::{BTreeMap, HashMap},
-    io::{Read, Seek, SeekFrom, Write},
+    fs::File,
+    io::{self, Read, Seek, SeekFrom, Write},
     num::NonZeroU32,
     path::{Path, PathBuf},
     process::Stdio,
@@ -24,6 +25,7 @@ use crate::ProcessState;
 /// A vendor's CLI takes 100 MB or more of memory, and its API limits the rate.
 const PROGRAMS_AT_ONCE: usize = 8;
 const MAX_LIST_BYTES: u64 = 16 << 20;
+const MAX_ERROR_BYTES: u64 = 64 << 10;
 
 #[derive(Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -41,19 +43,22 @@ pub(crate) struct Settings {
 pub(super) struct CommandProvider {
     process: Arc<ProcessState>,
     settings: Settings,
-    turns: Semaphore,
-    /// An order waits here before it is looked at, since its node may be given up meanwhile.
+    /// Limits how many programs run at once.
+    programs: Semaphore,
+    /// A request to create a node waits here before it is checked, since the node may be given up meanwhile.
     pub creations: Semaphore,
     /// When each machine that has not been deleted since was made.
     made: Mutex<HashMap<NodeName, Instant>>,
 }
 
-/// Ends a program that is given up, with all that it has started.
-struct Group(Option<Pid>);
+/// Kills a program that is abandoned, with all that it has started.
+struct ProcessGroupGuard(Option<Pid>);
 
-impl Drop for Group {
+impl Drop for ProcessGroupGuard {
     fn drop(&mut self) {
-        let _ = self.0.map(|group| kill_process_group(group, Signal::KILL));
+        if let Some(group) = self.0 {
+            let _ = kill_process_group(group, Signal::KILL);
+        }
     }
 }
 
@@ -62,19 +67,15 @@ impl CommandProvider {
         Self {
             process,
             settings,
-            turns: Semaphore::new(PROGRAMS_AT_ONCE),
+            programs: Semaphore::new(PROGRAMS_AT_ONCE),
             creations: Semaphore::new(PROGRAMS_AT_ONCE),
             made: Mutex::default(),
         }
     }
 
     pub fn list_interval(&self) -> Duration {
-        Duration::from_secs(
-            self.settings
-                .list_every_seconds
-                .map_or(60, NonZeroU32::get)
-                .into(),
-        )
+        let seconds = self.settings.list_every_seconds.map_or(60, NonZeroU32::get);
+        Duration::from_secs(seconds.into())
     }
 
     /// A cloud may take a while to list a new machine.
@@ -86,29 +87,29 @@ impl CommandProvider {
             .collect()
     }
 
-    /// Returns what it printed. `hidden` is taken out of its complaint.
+    /// Returns what the program printed. The `hidden` texts are masked in its error message.
     async fn run(
         &self,
         program: &Path,
         variables: &[(&str, String)],
         hidden: &[&str],
     ) -> anyhow::Result<String> {
-        let _turn = self.turns.acquire().await?;
-        let (path, limit) = (
-            self.process.home.join(program),
-            self.settings
-                .timeout_seconds
-                .map_or(300, NonZeroU32::get)
-                .into(),
-        );
+        let _permit = self.programs.acquire().await?;
+        let path = self.process.home.join(program);
+        let limit = self
+            .settings
+            .timeout_seconds
+            .map_or(300, NonZeroU32::get)
+            .into();
+
         // In files, output cannot block the program, and a daemon that it leaves behind cannot hold up its end.
-        let (mut output, mut errors) = (tempfile::tempfile()?, tempfile::tempfile()?);
+        let mut output = tempfile::tempfile()?;
+        let mut errors = tempfile::tempfile()?;
         let mut command = Command::new(&path);
         command
             .envs(&self.settings.variables)
             .envs(variables.iter().cloned())
-            .env("RUNYARD_INSTALLATION", &self.process.installation);
-        command
+            .env("RUNYARD_INSTALLATION", &self.process.installation)
             .current_dir(&self.process.home)
             .stdin(Stdio::null())
             .stdout(output.try_clone()?)
@@ -117,7 +118,8 @@ impl CommandProvider {
             .process_group(0)
             .spawn()
             .with_context(|| format!("cannot run {}", path.display()))?;
-        let mut group = Group(child.id().and_then(|id| Pid::from_raw(id as i32)));
+
+        let mut group = ProcessGroupGuard(child.id().and_then(|id| Pid::from_raw(id as i32)));
         let Ok(status) = tokio::time::timeout(Duration::from_secs(limit), child.wait()).await
         else {
             bail!(
@@ -127,7 +129,8 @@ impl CommandProvider {
             );
         };
         group.0 = None;
-        let (status, mut bytes) = (status?, Vec::new());
+        let status = status?;
+
         if status.success() {
             ensure!(
                 output.metadata()?.len() <= MAX_LIST_BYTES,
@@ -135,78 +138,94 @@ impl CommandProvider {
                 program.display(),
                 text::bytes(MAX_LIST_BYTES)
             );
+            let mut bytes = Vec::new();
             output.rewind()?;
             output.read_to_end(&mut bytes)?;
             return Ok(String::from_utf8_lossy(&bytes).into_owned());
         }
-        let said = if errors.metadata()?.len() > 0 {
+
+        let report = if errors.metadata()?.len() > 0 {
             &mut errors
         } else {
             &mut output
         };
-        said.seek(SeekFrom::Start(
-            said.metadata()?.len().saturating_sub(64 << 10),
-        ))?;
-        said.take(64 << 10).read_to_end(&mut bytes)?;
-        match failure_summary(&String::from_utf8_lossy(&bytes), hidden) {
-            words if words.is_empty() => bail!("{} ended with {status}", program.display()),
-            words => bail!("{words}"),
+        let summary = failure_summary(&read_tail(report)?, hidden);
+        if summary.is_empty() {
+            bail!("{} ended with {status}", program.display());
         }
+        bail!("{summary}")
     }
 }
 
-/// They are shown to users. A vendor's CLI may quote the boot script, as it is or encoded, so no long word is kept.
+fn read_tail(file: &mut File) -> io::Result<String> {
+    let start = file.metadata()?.len().saturating_sub(MAX_ERROR_BYTES);
+    file.seek(SeekFrom::Start(start))?;
+    let mut bytes = Vec::new();
+    file.take(MAX_ERROR_BYTES).read_to_end(&mut bytes)?;
+    Ok(String::from_utf8_lossy(&bytes).into_owned())
+}
+
+/// The last lines, for users to see. A vendor's CLI may quote the boot script, as it is or encoded, so no long word is kept.
 fn failure_summary(output: &str, hidden: &[&str]) -> String {
-    let output = hidden.iter().fold(
-        text::without_secrets(&text::printable(output)),
-        |text, secret| text.replace(secret, "****"),
-    );
+    let mut output = text::without_secrets(&text::printable(output));
+    for secret in hidden {
+        output = output.replace(secret, "****");
+    }
     let lines: Vec<_> = output
         .lines()
         .filter(|line| !line.trim().is_empty())
         .collect();
-    let words = lines[lines.len().saturating_sub(5)..]
-        .iter()
-        .flat_map(|line| line.split_whitespace());
     let is_encoded = |word: &str| {
         word.split(|c: char| !c.is_ascii_alphanumeric() && c != '+')
             .any(|run| run.len() > 60)
     };
-    text::shorten(
-        &words
-            .map(|word| if is_encoded(word) { "****" } else { word })
-            .collect::<Vec<_>>()
-            .join(" "),
-        700,
-    )
-    .into()
+    let words: Vec<_> = lines[lines.len().saturating_sub(5)..]
+        .iter()
+        .flat_map(|line| line.split_whitespace())
+        .map(|word| if is_encoded(word) { "****" } else { word })
+        .collect();
+    text::shorten(&words.join(" "), 700).into()
+}
+
+fn is_node_name(line: &str) -> bool {
+    let is_numbered = line
+        .rsplit_once('-')
+        .is_some_and(|(_, number)| number.parse::<u64>().is_ok());
+    is_numbered
+        && line.starts_with(char::is_alphabetic)
+        && line
+            .chars()
+            .all(|c| c.is_ascii_alphanumeric() || "-_".contains(c))
 }
 
 #[async_trait]
 impl Provider for CommandProvider {
-    async fn create(
-        &self,
-        CreateNodeRequest {
+    async fn create(&self, request: CreateNodeRequest) -> anyhow::Result<()> {
+        let CreateNodeRequest {
             node,
             compute,
             secret,
-        }: CreateNodeRequest,
-    ) -> anyhow::Result<()> {
-        let (token, size) = (
-            JoinToken {
-                is_exposed: true,
-                ..self.process.token_for(secret, node.to_string())
-            },
-            self.process
-                .config
-                .capacity_of(&compute.size)
-                .unwrap_or_default(),
-        );
+        } = request;
+        let token = JoinToken {
+            is_exposed: true,
+            ..self.process.token_for(secret, node.to_string())
+        };
         let mut script = tempfile::Builder::new()
             .prefix("join-")
             .tempfile_in(&self.process.home)?;
         script.write_all(join_script(&self.process, &token).as_bytes())?;
-        // `machine` has no figures.
+
+        let size = self
+            .process
+            .config
+            .capacity_of(&compute.size)
+            .unwrap_or_default();
+        let tier = if compute.low_priority {
+            "low_priority"
+        } else {
+            "dedicated"
+        };
+        // The size `machine` has no figures.
         let figure = |value: u64, is_known: bool| {
             if is_known {
                 value.to_string()
@@ -230,15 +249,7 @@ impl Provider for CommandProvider {
                 "RUNYARD_GPU_COUNT",
                 figure(size.gpus.into(), size.gpus < u32::MAX),
             ),
-            (
-                "RUNYARD_TIER",
-                if compute.low_priority {
-                    "low_priority"
-                } else {
-                    "dedicated"
-                }
-                .into(),
-            ),
+            ("RUNYARD_TIER", tier.into()),
             ("RUNYARD_TAGS", serde_json::to_string(&compute.tags)?),
             (
                 "RUNYARD_SIZE",
@@ -272,32 +283,24 @@ impl Provider for CommandProvider {
     }
 
     async fn list(&self) -> anyhow::Result<Vec<NodeName>> {
-        let (program, is_of_name) = (&self.settings.list, |c: char| {
-            c.is_ascii_alphanumeric() || "-_".contains(c)
-        });
+        let program = &self.settings.list;
         let printed = self.run(program, &[], &[]).await?;
-        // Whatever is listed and not known is deleted, so stray words must not pass for names.
-        let name = |line: &str| {
-            let is_numbered = line
-                .rsplit_once('-')
-                .is_some_and(|(_, number)| number.parse::<u64>().is_ok());
-            let is_name = is_numbered
-                && line.starts_with(char::is_alphabetic)
-                && line.chars().all(is_of_name);
+        let mut nodes = Vec::new();
+        for line in printed
+            .lines()
+            .map(str::trim)
+            .filter(|line| !line.is_empty())
+        {
+            // Whatever is listed and not known is deleted, so stray words must not pass for names.
             ensure!(
-                is_name,
+                is_node_name(line),
                 "{} must print only nodes' names, one a line, and printed {:?}",
                 program.display(),
                 failure_summary(line, &[])
             );
-            Ok(line.into())
-        };
-        printed
-            .lines()
-            .map(str::trim)
-            .filter(|line| !line.is_empty())
-            .map(name)
-            .collect()
+            nodes.push(line.into());
+        }
+        Ok(nodes)
     }
 }
 
@@ -305,12 +308,12 @@ impl Provider for CommandProvider {
 mod tests {
     #[test]
     fn a_complaint_keeps_its_words_and_loses_what_may_be_a_token() {
-        let said = format!(
+        let output = format!(
             "\n\x1b[31mERROR:\x1b[0m quota exceeded\nfor hunter2 in data='{}'\n",
             "QUJD".repeat(20)
         );
         assert_eq!(
-            super::failure_summary(&said, &["hunter2"]),
+            super::failure_summary(&output, &["hunter2"]),
             "ERROR: quota exceeded for **** in ****"
         );
     }

@@ -5,16 +5,13 @@ use runyard_proto::{JoinToken, text::shell_word};
 use crate::ProcessState;
 
 pub(crate) fn join_script(process: &ProcessState, token: &JoinToken) -> String {
+    let addresses: Vec<_> = token
+        .addresses
+        .iter()
+        .map(|address| address.trim_end_matches('/'))
+        .collect();
     let settings = [
-        (
-            "addresses",
-            token
-                .addresses
-                .iter()
-                .map(|it| it.trim_end_matches('/'))
-                .collect::<Vec<_>>()
-                .join(" "),
-        ),
+        ("addresses", addresses.join(" ")),
         ("architecture", std::env::consts::ARCH.into()),
         ("pin", process.public_key_pin.clone()),
         ("secret", token.secret.clone()),

@@ -1,6 +1,6 @@
 //! Nodes on the scheduler's own machine: an agent process and a folder each.
 //!
-//! Agents outlive the scheduler. One that exits is started again, as a service manager would on a real machine.
+//! Agents outlive the scheduler. An agent that exits is started again, as a service manager would on a real machine.
 
 use std::{
     collections::HashMap,
@@ -51,9 +51,8 @@ impl LocalProvider {
         planner: PlannerHandle,
         shutdown: CancellationToken,
     ) -> io::Result<Self> {
-        let (nodes, log) = (process.home.join("nodes"), process.home.join("agents.log"));
+        let nodes = process.home.join("nodes");
         fs::create_dir_all(&nodes)?;
-        let (program, cache) = (process.program.clone(), process.cache_folder());
         let is_withheld = |name: &OsString| {
             name.to_str()
                 .is_some_and(|name| process.config.is_storage_credential(name))
@@ -64,10 +63,10 @@ impl LocalProvider {
             .collect();
         let launcher = Arc::new(Launcher {
             withheld,
-            program,
+            program: process.program.clone(),
             nodes,
-            cache,
-            log,
+            cache: process.cache_folder(),
+            log: process.home.join("agents.log"),
             planner,
         });
         Ok(Self {
@@ -78,26 +77,24 @@ impl LocalProvider {
         })
     }
 
-    /// For a standby: the leader cannot start again an agent that is on this machine, or clear up after it.
+    /// For a standby: the leader cannot restart an agent that is on this machine, or clear up after it.
     pub async fn keep_agents_running(
         process: &Arc<ProcessState>,
         until: CancellationToken,
     ) -> anyhow::Result<()> {
         let provider = Self::new(process, PlannerHandle::new().0, until)?;
-        provider
-            .list()
-            .await?
-            .iter()
-            .for_each(|node| provider.adopt(node));
+        for node in provider.list().await? {
+            provider.adopt(&node);
+        }
         Ok(())
     }
 
-    /// For each node that an earlier scheduler process created.
+    /// Supervises a node that an earlier scheduler process created.
     pub(super) fn adopt(&self, node: &NodeName) {
         self.start_supervising(node, None);
     }
 
-    /// Its runs go on, under an agent of this scheduler's release. A node on another machine is left alone.
+    /// The node's runs go on, under an agent of this scheduler's release. A node on another machine is left alone.
     pub(super) fn restart_agent(&self, node: &NodeName) {
         if let Ok(Some(agent)) = self.launcher.find_agent(node) {
             let _ = rustix::process::pidfd_send_signal(&agent, Signal::TERM);
@@ -111,11 +108,8 @@ impl LocalProvider {
 
     fn start_supervising(&self, node: &NodeName, token: Option<String>) {
         let stop = self.shutdown.child_token();
-        let task = tokio::spawn(self.launcher.clone().keep_running(
-            node.clone(),
-            token,
-            stop.clone(),
-        ));
+        let launcher = self.launcher.clone();
+        let task = tokio::spawn(launcher.keep_running(node.clone(), token, stop.clone()));
         lock(&self.supervisors).insert(node.clone(), (stop, task));
     }
 
@@ -130,19 +124,15 @@ impl LocalProvider {
 
 #[async_trait]
 impl Provider for LocalProvider {
-    async fn create(
-        &self,
-        CreateNodeRequest {
-            ref node, secret, ..
-        }: CreateNodeRequest,
-    ) -> anyhow::Result<()> {
+    async fn create(&self, request: CreateNodeRequest) -> anyhow::Result<()> {
+        let node = &request.node;
         ensure!(
             self.process.runs_jobs_here,
             "this scheduler runs no jobs on its own machine (`run_jobs_here` in config.toml)"
         );
         let token = JoinToken {
             addresses: self.process.local_addresses(),
-            ..self.process.token_for(secret, node.to_string())
+            ..self.process.token_for(request.secret, node.to_string())
         };
         let folder = self.launcher.folder(node);
         fs::create_dir_all(&folder)
@@ -154,7 +144,7 @@ impl Provider for LocalProvider {
     async fn delete(&self, node: &NodeName) -> anyhow::Result<()> {
         self.stop_supervising(node).await;
         if let Some(agent) = self.launcher.find_agent(node)? {
-            // It holds nothing that is still wanted, and it may be frozen.
+            // The agent holds nothing that is still wanted, and it may be frozen.
             let _ = rustix::process::pidfd_send_signal(&agent, Signal::KILL);
             exited(agent).await?;
         }
@@ -195,11 +185,12 @@ impl Launcher {
 
     fn agent(&self, node: &NodeName) -> Command {
         // The binary may have been removed since the scheduler started, by `cargo clean` say.
-        let mut command = Command::new(if self.program.exists() {
+        let program = if self.program.exists() {
             &self.program
         } else {
             Path::new("/proc/self/exe")
-        });
+        };
+        let mut command = Command::new(program);
         command
             .arg("agent")
             .arg("--dir")
@@ -209,7 +200,7 @@ impl Launcher {
         for name in &self.withheld {
             command.env_remove(name);
         }
-        // In a group of its own, it is spared the Ctrl-C that stops a scheduler in the foreground.
+        // In a process group of its own, the agent is spared the Ctrl-C that stops a scheduler in the foreground.
         command
             .current_dir("/")
             .stdin(Stdio::null())
@@ -230,7 +221,7 @@ impl Launcher {
                     .await
                     .unwrap_or_else(|error| format!("{error:#}"));
                 if token.is_none() && !self.folder(&node).join(AGENT_LOCK_FILE).exists() {
-                    // It was told that its node is released, and has cleared up.
+                    // The agent was told that its node is released, and has cleared up.
                     return;
                 }
                 tracing::warn!(%node, error, "an agent has exited, and will be started again");
@@ -247,7 +238,7 @@ impl Launcher {
         stop.run_until_cancelled(supervise).await;
     }
 
-    /// Waits for the node's agent to exit, having started one if there is none. Returns its last words.
+    /// Waits for the node's agent to exit, having started one if there is none. Returns why it exited.
     async fn run_agent(&self, node: &NodeName, token: Option<&str>) -> anyhow::Result<String> {
         if let Some(agent) = self.find_agent(node)? {
             exited(agent).await?;
@@ -257,19 +248,19 @@ impl Launcher {
         let start = log.metadata()?.len();
         // In the environment, the token stays out of process listings.
         let mut command = self.agent(node);
-        command
-            .envs(token.map(|token| ("RUNYARD_JOIN", token)))
-            .stdout(log.try_clone()?)
-            .stderr(log.try_clone()?);
+        if let Some(token) = token {
+            command.env("RUNYARD_JOIN", token);
+        }
+        command.stdout(log.try_clone()?).stderr(log.try_clone()?);
         let status = command
             .spawn()
             .context("cannot start an agent")?
             .wait()
             .await?;
+
+        let tail_start = start.max(log.metadata()?.len().saturating_sub(4096));
+        log.seek(io::SeekFrom::Start(tail_start))?;
         let mut tail = Vec::new();
-        log.seek(io::SeekFrom::Start(
-            start.max(log.metadata()?.len().saturating_sub(4096)),
-        ))?;
         log.read_to_end(&mut tail)?;
         Ok(failure_summary(&tail, status))
     }
@@ -280,21 +271,18 @@ impl Launcher {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
             file => file?,
         };
-        let holder = || {
-            io::Result::Ok(
-                rustix::process::fcntl_getlk(&file, &Flock::from(FlockType::WriteLock))?
-                    .and_then(|lock| lock.pid),
-            )
+        let holder = || -> io::Result<_> {
+            let lock = rustix::process::fcntl_getlk(&file, &Flock::from(FlockType::WriteLock))?;
+            Ok(lock.and_then(|lock| lock.pid))
         };
         let Some(pid) = holder()? else {
             return Ok(None);
         };
         let process = rustix::process::pidfd_open(pid, PidfdFlags::empty());
-        Ok(if holder()? == Some(pid) {
-            Some(process?)
-        } else {
-            None
-        })
+        if holder()? != Some(pid) {
+            return Ok(None);
+        }
+        Ok(Some(process?))
     }
 }
 
@@ -304,7 +292,10 @@ fn failure_summary(log: &[u8], status: ExitStatus) -> String {
         .lines()
         .rev()
         .find_map(|line| line.strip_prefix("error: "));
-    last_error.map_or_else(|| format!("its agent ended with {status}"), Into::into)
+    match last_error {
+        Some(error) => error.into(),
+        None => format!("its agent ended with {status}"),
+    }
 }
 
 #[allow(unsafe_code)]
@@ -312,5 +303,6 @@ async fn exited(process: OwnedFd) -> io::Result<()> {
     // SAFETY: an `OwnedFd` keeps the same open descriptor for as long as it lives.
     let process =
         unsafe { AsyncFd::register_with_interest(process, tokio::io::Interest::READABLE) }?;
-    process.readable().await.map(drop)
+    let _ready = process.readable().await?;
+    Ok(())
 }

@@ -4,7 +4,6 @@ mod command;
 mod driver;
 mod join_script;
 pub(crate) mod kubernetes;
-pub(crate) use self::join_script::join_script;
 mod local;
 
 use std::{collections::BTreeMap, sync::Arc};
@@ -17,6 +16,7 @@ use serde::Deserialize;
 
 pub(crate) use self::{
     driver::{Driver, spawn_reconcilers},
+    join_script::join_script,
     local::LocalProvider,
 };
 use crate::{Config, ProcessState};
@@ -61,21 +61,16 @@ pub(crate) struct Providers {
 
 impl Providers {
     pub fn new(process: &Arc<ProcessState>, local: LocalProvider) -> Self {
-        let commands =
-            process
-                .config
-                .providers
-                .iter()
-                .filter_map(|(name, settings)| match settings {
-                    Settings::Command(settings) => Some((
-                        name.clone(),
-                        command::CommandProvider::new(process.clone(), settings.clone()),
-                    )),
-                    Settings::Pool { .. } => None,
-                });
+        let mut commands = BTreeMap::new();
+        for (name, settings) in &process.config.providers {
+            if let Settings::Command(settings) = settings {
+                let provider = command::CommandProvider::new(process.clone(), settings.clone());
+                commands.insert(name.clone(), provider);
+            }
+        }
         Self {
             local,
-            commands: commands.collect(),
+            commands,
             kubernetes: kubernetes::Clusters::default(),
         }
     }
@@ -84,7 +79,7 @@ impl Providers {
         self.local.restart_agent(node);
     }
 
-    /// A pool is none of these, since the planner carves its nodes itself. Nor is Kubernetes, whose nodes depend on runs.
+    /// A pool is no [`Provider`], since the planner carves its nodes itself. Nor is Kubernetes, whose nodes depend on runs.
     fn get(&self, name: &str) -> anyhow::Result<&dyn Provider> {
         match self.commands.get(name) {
             Some(provider) => Ok(provider),
@@ -114,8 +109,10 @@ pub(crate) fn capabilities(config: &Config, name: &str) -> anyhow::Result<Provid
     };
     match config.providers.get(name) {
         Some(Settings::Pool { computes }) => Ok(pool(computes)),
-        Some(Settings::Command(it)) => Ok(ProviderCapabilities {
-            start_timeout_seconds: it.start_timeout_seconds.map(|it| it.get().into()),
+        Some(Settings::Command(settings)) => Ok(ProviderCapabilities {
+            start_timeout_seconds: settings
+                .start_timeout_seconds
+                .map(|seconds| seconds.get().into()),
             ..ProviderCapabilities::default()
         }),
         None if name == POOL => Ok(pool(&[])),
@@ -159,8 +156,8 @@ pub(crate) fn check_settings(config: &Config) -> anyhow::Result<()> {
             "the provider `{name}` is built in; choose another name"
         );
     }
-    config
-        .default_provider
-        .iter()
-        .try_for_each(|name| capabilities(config, name).map(drop))
+    if let Some(name) = &config.default_provider {
+        capabilities(config, name)?;
+    }
+    Ok(())
 }

@@ -13,7 +13,7 @@ use runyard_proto::{KubernetesSpec, text};
 use serde_json::json;
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(30);
-/// All that is ever done, and only to pods. The chart's Role has the same.
+/// All the verbs that the scheduler uses, and only on pods. The Helm chart's Role grants the same.
 const VERBS: [&str; 5] = ["create", "get", "list", "watch", "delete"];
 
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -27,7 +27,7 @@ pub(crate) struct Access {
 #[derive(Debug, thiserror::Error)]
 #[error("{message}")]
 pub(super) struct Failed {
-    /// HTTP's, or 0 if there was no answer.
+    /// The HTTP status, or 0 if there was no answer.
     pub code: u16,
     pub message: String,
 }
@@ -36,7 +36,7 @@ impl From<kube::Error> for Failed {
     fn from(error: kube::Error) -> Self {
         let (code, message) = match error {
             kube::Error::Api(status) => (status.code, status.message),
-            // It would quote what a credential plug-in has printed.
+            // The error would quote what a credential plug-in has printed.
             kube::Error::Auth(_) => (401, "the kubeconfig's user could not be signed in".into()),
             other => {
                 let cause = anyhow::Chain::new(&other)
@@ -54,44 +54,37 @@ impl From<kube::Error> for Failed {
 }
 
 impl Failed {
-    /// Waiting may help. An API server that has just started refuses what its roles allow.
+    /// Whether waiting may help. An API server that has just started refuses what its roles allow.
     pub fn is_retryable(&self) -> bool {
-        let is_of_the_moment = [
+        let transient_signs = [
             "exceeded quota",
             r#"resource "pods" in API group"#,
             "service account",
             "status unknown for quota",
         ];
         !matches!(self.code, 400 | 403 | 422)
-            || is_of_the_moment
+            || transient_signs
                 .iter()
                 .any(|sign| self.message.contains(sign))
     }
 }
 
 pub(super) async fn call<T>(call: impl Future<Output = kube::Result<T>>) -> Result<T, Failed> {
-    let silent = |_| Failed {
+    let timed_out = |_| Failed {
         code: 0,
         message: "its API server does not answer (it timed out)".into(),
     };
     Ok(tokio::time::timeout(CALL_TIMEOUT, call)
         .await
-        .map_err(silent)??)
+        .map_err(timed_out)??)
 }
 
 impl Access {
-    pub fn of(
-        KubernetesSpec {
-            namespace,
-            kubeconfig,
-            context,
-            ..
-        }: &KubernetesSpec,
-    ) -> Self {
+    pub fn of(spec: &KubernetesSpec) -> Self {
         Self {
-            namespace: namespace.clone(),
-            kubeconfig: kubeconfig.clone(),
-            context: context.clone(),
+            namespace: spec.namespace.clone(),
+            kubeconfig: spec.kubeconfig.clone(),
+            context: spec.context.clone(),
         }
     }
 
@@ -113,19 +106,19 @@ impl Access {
 
     /// A file's current context can change, and the compute must not follow it into another cluster.
     pub fn fixed_context(&self) -> anyhow::Result<String> {
-        match self.file()?.filter(|_| self.context.is_empty()) {
-            Some(file) => file
+        match self.file()? {
+            Some(file) if self.context.is_empty() => file
                 .current_context
                 .context("the kubeconfig has no current context"),
-            None => Ok(self.context.clone()),
+            _ => Ok(self.context.clone()),
         }
     }
 
     pub(super) async fn connect(&self) -> anyhow::Result<Api<Pod>> {
         runyard_client::tls::install_provider();
         let options = KubeConfigOptions {
-            context: Some(self.context.clone()).filter(|it| !it.is_empty()),
-            ..<_>::default()
+            context: (!self.context.is_empty()).then(|| self.context.clone()),
+            ..KubeConfigOptions::default()
         };
         let mut config = match self.file()? {
             Some(file) => Config::from_custom_kubeconfig(file, &options)
@@ -141,36 +134,41 @@ impl Access {
         Ok(Api::namespaced(client, &self.namespace))
     }
 
-    /// Creates nothing.
+    /// Checks that pods like `sample` may run in the namespace. Creates nothing.
     pub(super) async fn check(&self, sample: &Pod) -> anyhow::Result<()> {
-        let (pods, namespace, mut denied) = (self.connect().await?, &self.namespace, Vec::new());
+        let pods = self.connect().await?;
+        self.check_permissions(&pods).await?;
+        self.check_admission(&pods, sample).await
+    }
+
+    async fn check_permissions(&self, pods: &Api<Pod>) -> anyhow::Result<()> {
+        let namespace = &self.namespace;
         let reviews = Api::<SelfSubjectAccessReview>::all(pods.clone().into_client());
+        let mut denied = Vec::new();
         for verb in VERBS {
-            let asked = json!({"spec": {"resourceAttributes": {"namespace": namespace, "resource": "pods", "verb": verb}}});
-            let answer =
-                call(reviews.create(&PostParams::default(), &serde_json::from_value(asked)?))
-                    .await?;
-            denied.extend(
-                answer
-                    .status
-                    .is_none_or(|status| !status.allowed)
-                    .then_some(verb),
-            );
+            let attributes = json!({"namespace": namespace, "resource": "pods", "verb": verb});
+            let review =
+                serde_json::from_value(json!({"spec": {"resourceAttributes": attributes}}))?;
+            let answer = call(reviews.create(&PostParams::default(), &review)).await?;
+            if answer.status.is_none_or(|status| !status.allowed) {
+                denied.push(verb);
+            }
         }
         ensure!(
             denied.is_empty(),
             "its account may not {} pods in {namespace}",
             denied.join(", ")
         );
-        match call(pods.create(
-            &PostParams {
-                dry_run: true,
-                ..PostParams::default()
-            },
-            sample,
-        ))
-        .await
-        {
+        Ok(())
+    }
+
+    async fn check_admission(&self, pods: &Api<Pod>, sample: &Pod) -> anyhow::Result<()> {
+        let namespace = &self.namespace;
+        let dry_run = PostParams {
+            dry_run: true,
+            ..PostParams::default()
+        };
+        match call(pods.create(&dry_run, sample)).await {
             Err(failed)
                 if failed.code == 403
                     && failed.is_retryable()

@@ -19,7 +19,7 @@ const STORING_SECONDS: u32 = 300;
 pub(super) struct Manifest<'a> {
     pub installation: &'a str,
     pub owner: &'a str,
-    /// Of the nodes of its gang.
+    /// When the gang's nodes were created.
     pub created_at: Option<Timestamp>,
     pub settings: &'a KubernetesSpec,
     pub node: &'a NodeName,
@@ -28,7 +28,7 @@ pub(super) struct Manifest<'a> {
     pub run_name: &'a str,
     pub command: &'a Command,
     pub image: &'a str,
-    /// Its tag may have moved.
+    /// Set if the image's tag may have moved.
     pub pulls_afresh: bool,
     pub instance_type: &'a InstanceType,
     pub account: Option<UnixAccount>,
@@ -36,14 +36,15 @@ pub(super) struct Manifest<'a> {
     pub grace_seconds: u32,
 }
 
-/// It is also a label's value, so it has at most 63 letters. A restored backup uses the numbers of its original again.
+/// The name is also a label's value, so it has at most 63 characters. A restored backup reuses its original's node numbers,
+/// which the suffix tells apart.
 pub(super) fn pod_name(
     installation: &str,
     node: &NodeName,
     created_at: Option<Timestamp>,
 ) -> String {
-    let suffix =
-        blob::hash(format!("{installation} {}", created_at.map_or(0, |at| at.0)).as_bytes());
+    let created_at = created_at.map_or(0, |at| at.0);
+    let suffix = blob::hash(format!("{installation} {created_at}").as_bytes());
     let (compute, number) = node
         .as_str()
         .rsplit_once('-')
@@ -53,65 +54,88 @@ pub(super) fn pod_name(
         .replace('_', "-")
 }
 
+fn non_empty(text: &str) -> Option<&str> {
+    (!text.is_empty()).then_some(text)
+}
+
+fn toleration(toleration: &Toleration) -> Value {
+    json!({
+        "key": non_empty(&toleration.key),
+        "operator": non_empty(&toleration.operator),
+        "value": non_empty(&toleration.value),
+        "effect": non_empty(&toleration.effect),
+    })
+}
+
 impl Manifest<'_> {
     pub fn to_pod(&self) -> serde_json::Result<Pod> {
-        let (
-            settings,
-            InstanceType {
-                node_selector,
-                tolerations,
-                ..
-            },
-        ) = (self.settings, self.instance_type);
-        let given = |text: &str| (!text.is_empty()).then(|| text.to_owned());
-        let toleration = |Toleration {
-                              key,
-                              operator,
-                              value,
-                              effect,
-                          }: &Toleration| json!({"key": given(key), "operator": given(operator), "value": given(value), "effect": given(effect)});
-        let mut volumes = vec![
-            json!({"name": "runyard", "emptyDir": {}}),
-            json!({"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": self.command.shm_size.to_string()}}),
-        ];
-        volumes.extend(settings.volumes.iter().enumerate().map(
-            |(index, it)| json!({"name": format!("claim-{index}"), "persistentVolumeClaim": {"claimName": it.claim}}),
-        ));
-        let mut sidecar = self.agent(AGENT_CONTAINER, "sidecar");
-        sidecar["restartPolicy"] = "Always".into();
-        sidecar["env"] = json!([{"name": "RUNYARD_JOIN", "value": self.join_token}, {"name": "TMPDIR", "value": NODE_FOLDER}]);
+        let settings = self.settings;
+        let InstanceType {
+            node_selector,
+            tolerations,
+            ..
+        } = self.instance_type;
+        let pull_secrets: Value = settings
+            .image_pull_secrets
+            .iter()
+            .map(|name| json!({"name": name}))
+            .collect();
         serde_json::from_value(json!({
             "metadata": self.metadata(),
             "spec": {
                 "restartPolicy": "Never",
                 "terminationGracePeriodSeconds": self.grace_seconds.saturating_add(STORING_SECONDS),
                 "enableServiceLinks": false,
-                "serviceAccountName": given(&settings.service_account),
+                "serviceAccountName": non_empty(&settings.service_account),
                 "automountServiceAccountToken": !settings.service_account.is_empty(),
-                "imagePullSecrets": settings.image_pull_secrets.iter().map(|name| json!({"name": name})).collect::<Value>(),
+                "imagePullSecrets": pull_secrets,
                 "nodeSelector": node_selector,
                 "tolerations": tolerations.iter().map(toleration).collect::<Value>(),
                 "securityContext": self.pod_security(),
-                "volumes": volumes,
-                "initContainers": [self.agent("furnish", "furnish"), sidecar],
+                "volumes": self.volumes(),
+                "initContainers": [self.agent("furnish", "furnish"), self.sidecar()],
                 "containers": [self.job()],
             },
         }))
     }
 
+    fn volumes(&self) -> Vec<Value> {
+        let shm_size = self.command.shm_size.to_string();
+        let mut volumes = vec![
+            json!({"name": "runyard", "emptyDir": {}}),
+            json!({"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": shm_size}}),
+        ];
+        for (index, volume) in self.settings.volumes.iter().enumerate() {
+            volumes.push(json!({
+                "name": format!("claim-{index}"),
+                "persistentVolumeClaim": {"claimName": volume.claim},
+            }));
+        }
+        volumes
+    }
+
+    fn sidecar(&self) -> Value {
+        let mut sidecar = self.agent(AGENT_CONTAINER, "sidecar");
+        sidecar["restartPolicy"] = "Always".into();
+        sidecar["env"] = json!([
+            {"name": "RUNYARD_JOIN", "value": self.join_token},
+            {"name": "TMPDIR", "value": NODE_FOLDER},
+        ]);
+        sidecar
+    }
+
     fn metadata(&self) -> Value {
-        let (mut labels, mut annotations) = (
-            self.settings.labels.clone(),
-            self.settings.annotations.clone(),
-        );
+        let mut labels = self.settings.labels.clone();
+        let mut annotations = self.settings.annotations.clone();
         let put = |map: &mut BTreeMap<_, _>, key: &str, value: &str| {
-            drop(map.insert(key.to_owned(), value.to_owned()))
+            map.insert(key.to_owned(), value.to_owned());
         };
         put(&mut labels, "app.kubernetes.io/managed-by", "runyard");
         put(&mut labels, INSTALLATION_LABEL, self.installation);
         put(&mut labels, OWNER_LABEL, self.owner);
         put(&mut annotations, NODE_ANNOTATION, self.node.as_str());
         put(&mut annotations, "runyard/run", self.run_name);
+
         // A week's training is worth more than a node that could be given up a little sooner.
         annotations
             .entry("cluster-autoscaler.kubernetes.io/safe-to-evict".into())
@@ -123,6 +147,7 @@ impl Manifest<'_> {
         annotations
             .entry("linkerd.io/inject".into())
             .or_insert("disabled".into());
+
         let name_of = |node| pod_name(self.installation, node, self.created_at);
         if !self.settings.queue.is_empty() {
             put(
@@ -131,7 +156,8 @@ impl Manifest<'_> {
                 &self.settings.queue,
             );
         }
-        if let nodes @ 2.. = self.command.layout().nodes {
+        let nodes = self.command.layout().nodes;
+        if nodes > 1 {
             put(
                 &mut labels,
                 "kueue.x-k8s.io/pod-group-name",
@@ -181,9 +207,13 @@ impl Manifest<'_> {
 
     fn claim_mounts(&self) -> impl Iterator<Item = Value> {
         let volumes = self.settings.volumes.iter().enumerate();
-        volumes.map(
-            |(index, it)| json!({"name": format!("claim-{index}"), "mountPath": it.path, "readOnly": it.read_only}),
-        )
+        volumes.map(|(index, volume)| {
+            json!({
+                "name": format!("claim-{index}"),
+                "mountPath": volume.path,
+                "readOnly": volume.read_only,
+            })
+        })
     }
 
     fn agent(&self, name: &str, role: &str) -> Value {
@@ -201,34 +231,37 @@ impl Manifest<'_> {
         })
     }
 
-    fn job(&self) -> Value {
+    fn job_mounts(&self) -> Vec<Value> {
         let mount = |within: String, path: &str, is_writable: bool| {
             let within = format!("{SHARED_FOLDER}/{within}");
-            json!({"name": "runyard", "subPath": within.trim_end_matches('/'), "mountPath": path, "readOnly": !is_writable})
+            json!({
+                "name": "runyard",
+                "subPath": within.trim_end_matches('/'),
+                "mountPath": path,
+                "readOnly": !is_writable,
+            })
         };
         let mut mounts = vec![
             mount(String::new(), SHARED_MOUNT, false),
             json!({"name": "shm", "mountPath": "/dev/shm"}),
         ];
-        mounts.extend(
-            WRITABLE_FOLDERS
-                .map(|name| mount(name.into(), &format!("{SHARED_MOUNT}/{name}"), true)),
-        );
-        let moved = self
-            .command
-            .inputs
-            .iter()
-            .filter(|input| !input.mount_at.is_empty());
-        mounts.extend(moved.map(|input| {
-            mount(
-                format!("{INPUTS_FOLDER}/{}", input.name),
-                &input.mount_at,
-                false,
-            )
-        }));
-        mounts
-            .extend((self.user().uid > 0).then(|| mount(PASSWD_FILE.into(), "/etc/passwd", false)));
+        for name in WRITABLE_FOLDERS {
+            mounts.push(mount(name.into(), &format!("{SHARED_MOUNT}/{name}"), true));
+        }
+        for input in &self.command.inputs {
+            if !input.mount_at.is_empty() {
+                let within = format!("{INPUTS_FOLDER}/{}", input.name);
+                mounts.push(mount(within, &input.mount_at, false));
+            }
+        }
+        if self.user().uid > 0 {
+            mounts.push(mount(PASSWD_FILE.into(), "/etc/passwd", false));
+        }
         mounts.extend(self.claim_mounts());
+        mounts
+    }
+
+    fn job(&self) -> Value {
         let InstanceType {
             requests, limits, ..
         } = self.instance_type;
@@ -236,17 +269,18 @@ impl Manifest<'_> {
         let has_gpus = limits
             .iter()
             .any(|(name, count)| name.starts_with("nvidia.com/") && count != "0");
+        let env = (!has_gpus).then(|| json!([{"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}]));
         json!({
             "name": JOB_CONTAINER,
             "image": self.image,
             "imagePullPolicy": if self.pulls_afresh { "Always" } else { "IfNotPresent" },
             "command": JOB_COMMAND,
             "workingDir": "/",
-            "env": (!has_gpus).then(|| json!([{"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}])),
+            "env": env,
             "resources": {"requests": requests, "limits": limits},
             "securityContext": self.container_security(),
             "terminationMessagePolicy": "FallbackToLogsOnError",
-            "volumeMounts": mounts,
+            "volumeMounts": self.job_mounts(),
         })
     }
 }

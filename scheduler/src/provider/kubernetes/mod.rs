@@ -1,4 +1,4 @@
-//! Nodes that are pods. The planner says for which run each is, and Kubernetes says where it goes.
+//! Nodes that are pods. The planner decides which run each pod is for, and Kubernetes decides where it goes.
 
 mod access;
 mod manifest;
@@ -17,7 +17,9 @@ use kube::{
     Api, ResourceExt,
     api::{DeleteParams, PostParams},
 };
-use runyard_planner::{Input, Node, NodeName, NodeState, PendingCause, PendingReason, PodEvent};
+use runyard_planner::{
+    Input, Node, NodeName, NodeState, PendingCause, PendingReason, PodBinding, PodEvent, Timestamp,
+};
 use runyard_proto::{
     AttemptId, Command, ComputeSpec, Image, InstanceType, JobResources, JoinToken, KubernetesSpec,
     Outcome, OutcomeKind, blob, lock,
@@ -34,10 +36,14 @@ use self::{
     manifest::{Manifest, OWNER_LABEL, pod_name},
 };
 use super::{CreateNodeRequest, KUBERNETES};
-use crate::{Config, Shared, auth::principal_named, leader::pod_images};
+use crate::{
+    Config, Shared,
+    auth::principal_named,
+    leader::pod_images::{self, ImageState},
+};
 
 /// Room can also come from pods that are not Runyard's.
-const ASK_AGAIN: Duration = Duration::from_secs(5);
+const RETRY_INTERVAL: Duration = Duration::from_secs(5);
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
 const DELETION_TIMEOUT: Duration = Duration::from_secs(20);
 /// A pod whose node has gone would be terminating for ever.
@@ -62,17 +68,12 @@ impl Clusters {
             return Ok(pods.clone());
         }
         let pods = access.connect().await?;
-        Ok(self
-            .clients
-            .lock()
-            .await
-            .entry(access.clone())
-            .or_insert(pods)
-            .clone())
+        let mut clients = self.clients.lock().await;
+        Ok(clients.entry(access.clone()).or_insert(pods).clone())
     }
 }
 
-/// The mark of the blobs' place is new after a restore.
+/// The value of the owner label. It comes from the blobs' marker, which is new after a restore.
 fn owner(shared: &Shared) -> String {
     format!(
         "{:.12}",
@@ -84,7 +85,7 @@ fn has_own_label(shared: &Shared, pod: &impl ResourceExt) -> bool {
     pod.labels().get(OWNER_LABEL) == Some(&owner(shared))
 }
 
-/// A pod whose agent has come here is this scheduler's, whoever created it.
+/// A pod whose agent has connected to this scheduler is this scheduler's, whoever created it.
 pub(crate) fn adopt(shared: &Shared, node: &NodeName) {
     lock(&shared.providers.kubernetes.own).insert(node.clone());
 }
@@ -110,32 +111,30 @@ pub(crate) async fn check(
     let node = NodeName::from("trial-0");
     // Whoever submits has a uid of their own, which is not known yet.
     let run_as_user = settings.run_as_user.max(compute.run_as_submitter.into());
-    for name in settings
-        .instance_types
-        .keys()
-        .cloned()
-        .chain([String::new()])
-    {
+    let settings_with_user = KubernetesSpec {
+        run_as_user,
+        ..settings.clone()
+    };
+    let names = settings.instance_types.keys().cloned();
+    for name in names.chain([String::new()]) {
         let job = JobResources {
             instance_type: name,
             ..JobResources::default()
         };
+        let instance_type =
+            instance_type(&shared.config, settings, &job).map_err(anyhow::Error::msg)?;
         let manifest = Manifest {
             installation: &shared.installation,
             owner: &owner(shared),
             created_at: None,
-            settings: &KubernetesSpec {
-                run_as_user,
-                ..settings.clone()
-            },
+            settings: &settings_with_user,
             node: &node,
             gang: &node,
             run_name: "",
             command: &Command::default(),
             image: &settings.agent_image,
             pulls_afresh: false,
-            instance_type: &instance_type(&shared.config, settings, &job)
-                .map_err(anyhow::Error::msg)?,
+            instance_type: &instance_type,
             account: None,
             join_token: "",
             grace_seconds: 0,
@@ -155,7 +154,7 @@ async fn send(shared: &Shared, node: &NodeName, news: PodEvent) {
         .await;
 }
 
-async fn known(shared: &Shared, node: &NodeName) -> anyhow::Result<Option<Node>> {
+async fn read_node(shared: &Shared, node: &NodeName) -> anyhow::Result<Option<Node>> {
     let name = node.clone();
     Ok(shared
         .planner
@@ -163,17 +162,15 @@ async fn known(shared: &Shared, node: &NodeName) -> anyhow::Result<Option<Node>>
         .await?)
 }
 
-/// Returns once the pod is there, will never be, or is no longer wanted. Meanwhile it tells what it waits for.
-pub(super) async fn create(
-    shared: &Arc<Shared>,
-    CreateNodeRequest {
+/// Returns once the pod exists, will never exist, or is no longer wanted. Meanwhile it reports what it waits for.
+pub(super) async fn create(shared: &Arc<Shared>, request: CreateNodeRequest) -> anyhow::Result<()> {
+    let CreateNodeRequest {
         node,
         compute,
         secret,
-    }: CreateNodeRequest,
-) -> anyhow::Result<()> {
+    } = request;
     let clusters = &shared.providers.kubernetes;
-    // It is in the pod's specification, so the agent trades it at once.
+    // The token is in the pod's specification, so the agent exchanges it at once.
     let token = JoinToken {
         is_exposed: true,
         ..shared.token_for(secret, node.to_string())
@@ -181,163 +178,185 @@ pub(super) async fn create(
     .to_text();
     let is_wanted = |node: &Node| matches!(node.state, NodeState::Starting { .. });
     while let Some(Node {
-        purpose: Some(purpose),
+        purpose: Some(binding),
         created_at,
         ..
-    }) = known(shared, &node).await?.filter(is_wanted)
+    }) = read_node(shared, &node).await?.filter(is_wanted)
     {
-        // An admin may be mending what the pod waits for.
+        // Read anew each time, since an admin may be mending what the pod waits for.
         let compute = shared
             .computes
             .get(&compute.name)
             .context("the compute has been deleted")?;
-        let settings = compute.kubernetes.unwrap_or_default();
-        let (mut changed, pod_has_gone) = (
-            shared.run_changed.subscribe(purpose.run),
-            clusters.pod_has_gone.notified(),
-        );
-        let (run, refuse) = (shared.store.run(purpose.run).await?, async |reason| {
-            send(
-                shared,
-                &node,
-                PodEvent::Ended(Outcome::new(OutcomeKind::UserFailure, reason)),
-            )
-            .await;
-            Ok(())
-        });
-        let job = run.job.command().context("the run has no command")?;
-        let image = match pod_images::await_image(shared, &run, &settings, ASK_AGAIN).await? {
-            pod_images::ImageState::Ready(image) => {
-                let attempt = AttemptId::new(purpose.run.0, purpose.attempt);
-                pod_images::pin_image(shared, attempt, &image)
-                    .await?
-                    .image
-                    .unwrap_or_default()
-                    .name
-            }
-            pod_images::ImageState::Failed(reason) => return refuse(reason).await,
-            pod_images::ImageState::Building(why) => {
-                send(
-                    shared,
-                    &node,
-                    PodEvent::Held(PendingReason {
-                        why,
-                        cause: PendingCause::Other,
-                    }),
-                )
-                .await;
-                continue;
-            }
-        };
-        let instance_type = match instance_type(
-            &shared.config,
-            &settings,
-            &job.resources.clone().unwrap_or_default(),
-        ) {
-            Ok(instance_type) => instance_type,
-            Err(why) => return refuse(format!("{} {why}", compute.name)).await,
-        };
-        let manifest = Manifest {
-            installation: &shared.installation,
-            owner: &owner(shared),
-            created_at,
-            settings: &settings,
-            node: &node,
-            gang: &purpose.gang,
-            run_name: run.state.name.as_str(),
-            command: &runyard_spec::command::render(job)
-                .map_err(|error| anyhow::anyhow!("{error}"))?,
-            image: &image,
-            pulls_afresh: run
-                .job
-                .environment()
-                .is_some_and(|spec| spec.generation > 0 && !spec.needs_build()),
-            instance_type: &instance_type,
-            account: principal_named(shared, &run.owner)
-                .account
-                .clone()
-                .filter(|_| compute.run_as_submitter),
-            join_token: &token,
-            grace_seconds: shared.config.cancel_grace_seconds,
-        };
-        let pod = manifest.to_pod()?;
-        let created = match clusters.pods(&Access::of(&settings)).await {
-            Ok(pods) => create_once(shared, &pods, &pod).await,
-            Err(error) => Err(Failed {
-                code: 0,
-                message: format!("{error:#}"),
-            }),
-        };
-        match created {
-            Err(failed) => {
-                let said = failed
-                    .message
-                    .split_once(" is forbidden: ")
-                    .map_or(&*failed.message, |(_, why)| why);
-                if !failed.is_retryable() {
-                    return refuse(format!("Kubernetes refuses its pod: {said}.")).await;
+        let mut run_changed = shared.run_changed.subscribe(binding.run);
+        let pod_has_gone = clusters.pod_has_gone.notified();
+
+        match try_create(shared, &node, &binding, created_at, compute, &token).await? {
+            Creation::Exists { is_own } => {
+                if is_own {
+                    adopt(shared, &node);
                 }
-                let why = format!("Kubernetes has not taken its pod yet: {said}.");
-                let cause = if said.contains("quota") {
-                    PendingCause::Quota
-                } else {
-                    PendingCause::Other
-                };
-                send(shared, &node, PodEvent::Held(PendingReason { why, cause })).await;
-            }
-            Ok(is_own) => {
-                lock(&clusters.own).extend(is_own.then_some(node));
                 return Ok(());
             }
-        }
-        tokio::select! {
-            () = changed.woken() => {}
-            () = pod_has_gone => {}
-            () = sleep(ASK_AGAIN) => {}
+            Creation::Refused(reason) => {
+                let outcome = Outcome::new(OutcomeKind::UserFailure, reason);
+                send(shared, &node, PodEvent::Ended(outcome)).await;
+                return Ok(());
+            }
+            Creation::AwaitsImage(why) => {
+                let reason = PendingReason {
+                    why,
+                    cause: PendingCause::Other,
+                };
+                send(shared, &node, PodEvent::Held(reason)).await;
+            }
+            Creation::Pending(reason) => {
+                send(shared, &node, PodEvent::Held(reason)).await;
+                tokio::select! {
+                    () = run_changed.woken() => {}
+                    () = pod_has_gone => {}
+                    () = sleep(RETRY_INTERVAL) => {}
+                }
+            }
         }
     }
     Ok(())
 }
 
-/// Whether the pod of that name is this scheduler's. It looks first, since a full quota refuses a pod that is there too.
-async fn create_once(shared: &Shared, pods: &Api<Pod>, pod: &Pod) -> Result<bool, Failed> {
-    match call(pods.get_metadata_opt(&pod.name_any())).await? {
-        Some(found) => Ok(has_own_label(shared, &found)),
-        None => call(pods.create(&PostParams::default(), pod))
-            .await
-            .map(|_| true),
+/// How one try to create a pod went.
+enum Creation {
+    Exists {
+        is_own: bool,
+    },
+    /// The run fails with this reason.
+    Refused(String),
+    /// The try has already waited for the image's build, so the next needs no pause.
+    AwaitsImage(String),
+    Pending(PendingReason),
+}
+
+impl From<Failed> for Creation {
+    fn from(failed: Failed) -> Self {
+        let said = failed
+            .message
+            .split_once(" is forbidden: ")
+            .map_or(&*failed.message, |(_, why)| why);
+        if !failed.is_retryable() {
+            return Self::Refused(format!("Kubernetes refuses its pod: {said}."));
+        }
+        let why = format!("Kubernetes has not taken its pod yet: {said}.");
+        let cause = if said.contains("quota") {
+            PendingCause::Quota
+        } else {
+            PendingCause::Other
+        };
+        Self::Pending(PendingReason { why, cause })
     }
 }
 
-/// Its namespace's pods, and its own name there.
+async fn try_create(
+    shared: &Arc<Shared>,
+    node: &NodeName,
+    binding: &PodBinding,
+    created_at: Option<Timestamp>,
+    compute: ComputeSpec,
+    join_token: &str,
+) -> anyhow::Result<Creation> {
+    let settings = compute.kubernetes.unwrap_or_default();
+    let run = shared.store.run(binding.run).await?;
+    let job = run.job.command().context("the run has no command")?;
+
+    let image = match pod_images::await_image(shared, &run, &settings, RETRY_INTERVAL).await? {
+        ImageState::Ready(image) => image,
+        ImageState::Failed(reason) => return Ok(Creation::Refused(reason)),
+        ImageState::Building(why) => return Ok(Creation::AwaitsImage(why)),
+    };
+    let attempt = AttemptId::new(binding.run.0, binding.attempt);
+    let pinned = pod_images::pin_image(shared, attempt, &image).await?;
+    let image = pinned.image.unwrap_or_default().name;
+
+    let resources = job.resources.clone().unwrap_or_default();
+    let instance_type = match instance_type(&shared.config, &settings, &resources) {
+        Ok(instance_type) => instance_type,
+        Err(why) => return Ok(Creation::Refused(format!("{} {why}", compute.name))),
+    };
+    let command = runyard_spec::command::render(job).map_err(|error| anyhow::anyhow!("{error}"))?;
+    let pulls_afresh = run
+        .job
+        .environment()
+        .is_some_and(|spec| spec.generation > 0 && !spec.needs_build());
+    let account = if compute.run_as_submitter {
+        principal_named(shared, &run.owner).account.clone()
+    } else {
+        None
+    };
+    let manifest = Manifest {
+        installation: &shared.installation,
+        owner: &owner(shared),
+        created_at,
+        settings: &settings,
+        node,
+        gang: &binding.gang,
+        run_name: run.state.name.as_str(),
+        command: &command,
+        image: &image,
+        pulls_afresh,
+        instance_type: &instance_type,
+        account,
+        join_token,
+        grace_seconds: shared.config.cancel_grace_seconds,
+    };
+    let pod = manifest.to_pod()?;
+
+    let clusters = &shared.providers.kubernetes;
+    let created = match clusters.pods(&Access::of(&settings)).await {
+        Ok(pods) => create_once(shared, &pods, &pod).await,
+        Err(error) => Err(Failed {
+            code: 0,
+            message: format!("{error:#}"),
+        }),
+    };
+    Ok(match created {
+        Ok(is_own) => Creation::Exists { is_own },
+        Err(failed) => failed.into(),
+    })
+}
+
+/// Returns whether the pod is this scheduler's. It looks first, since a full quota refuses even a pod that already exists.
+async fn create_once(shared: &Shared, pods: &Api<Pod>, pod: &Pod) -> Result<bool, Failed> {
+    match call(pods.get_metadata_opt(&pod.name_any())).await? {
+        Some(found) => Ok(has_own_label(shared, &found)),
+        None => {
+            call(pods.create(&PostParams::default(), pod)).await?;
+            Ok(true)
+        }
+    }
+}
+
+/// The API for the pods of the node's namespace, and the name of the node's pod.
 async fn locate(shared: &Shared, node: &NodeName) -> anyhow::Result<Option<(Api<Pod>, String)>> {
     let Some(Node {
         compute,
         created_at,
         ..
-    }) = known(shared, node).await?
+    }) = read_node(shared, node).await?
     else {
         return Ok(None);
     };
     let Some(settings) = shared
         .computes
         .get(compute.as_str())
-        .and_then(|it| it.kubernetes)
+        .and_then(|spec| spec.kubernetes)
     else {
         return Ok(None);
     };
-    let pods = shared
-        .providers
-        .kubernetes
-        .pods(&Access::of(&settings))
-        .await?;
-    Ok(Some((
-        pods,
-        pod_name(&shared.installation, node, created_at),
-    )))
+    let clusters = &shared.providers.kubernetes;
+    let pods = clusters.pods(&Access::of(&settings)).await?;
+    let name = pod_name(&shared.installation, node, created_at);
+    Ok(Some((pods, name)))
 }
 
-/// Nothing in it is wanted any more. With no grace at all it is unlisted while it may still run.
+/// Nothing in the pod is wanted any more. With a grace period of 0, Kubernetes unlists a pod that may still be running.
 async fn remove(pods: &Api<Pod>, pod: &impl ResourceExt) -> Result<(), Failed> {
     let seconds_late = pod
         .meta()
@@ -349,12 +368,8 @@ async fn remove(pods: &Api<Pod>, pod: &impl ResourceExt) -> Result<(), Failed> {
     } else {
         1
     };
-    match call(pods.delete(
-        &pod.name_any(),
-        &DeleteParams::default().grace_period(grace),
-    ))
-    .await
-    {
+    let params = DeleteParams::default().grace_period(grace);
+    match call(pods.delete(&pod.name_any(), &params)).await {
         Err(failed) if failed.code != 404 => Err(failed),
         _ => Ok(()),
     }
@@ -383,45 +398,47 @@ pub(super) async fn delete(shared: &Shared, node: &NodeName) -> anyhow::Result<(
                 Instant::now() < deadline,
                 "the pod {name} is still terminating"
             );
-            let _ = tokio::time::timeout(ASK_AGAIN, pod_has_gone).await;
+            let _ = tokio::time::timeout(RETRY_INTERVAL, pod_has_gone).await;
         }
     }
     lock(&clusters.own).remove(node);
     Ok(())
 }
 
-/// `None` if the node is no pod, or its status does not show that in time.
+/// `None` if the node is no pod, or its status does not satisfy `find` in time.
 async fn await_status<T>(
     shared: &Shared,
     node: &NodeName,
-    retry_budget: Duration,
+    timeout: Duration,
     find: impl Fn(&Pod) -> Option<T>,
 ) -> Option<T> {
-    let look = async {
+    let poll = async {
         let (pods, name) = locate(shared, node).await.ok()??;
         loop {
-            match find(&call(pods.get(&name)).await.ok()?) {
+            let pod = call(pods.get(&name)).await.ok()?;
+            match find(&pod) {
                 Some(found) => return Some(found),
                 None => sleep(POLL_INTERVAL).await,
             }
         }
     };
-    tokio::time::timeout(retry_budget, look)
-        .await
-        .ok()
-        .flatten()
+    tokio::time::timeout(timeout, poll).await.ok().flatten()
 }
 
 /// An agent sees only that its command was stopped from outside. Kubernetes knows by whom.
 pub(crate) async fn review(shared: &Shared, node: &NodeName, outcome: Outcome) -> Outcome {
-    let find = |pod: &Pod| {
-        status::disruption(pod)
-            .map(Err)
-            .or_else(|| status::cause_of_end(pod).map(Ok))
+    enum Cause {
+        Disrupted(String),
+        Ended(Outcome),
+    }
+
+    let find = |pod: &Pod| match status::disruption(pod) {
+        Some(why) => Some(Cause::Disrupted(why)),
+        None => status::cause_of_end(pod).map(Cause::Ended),
     };
     match await_status(shared, node, STATUS_LAG, find).await {
-        Some(Ok(cause)) => cause,
-        Some(Err(why)) => {
+        Some(Cause::Ended(cause)) => cause,
+        Some(Cause::Disrupted(why)) => {
             send(shared, node, PodEvent::Disrupted(why)).await;
             Outcome {
                 reason: "The command was stopped with its pod.".into(),
@@ -432,31 +449,26 @@ pub(crate) async fn review(shared: &Shared, node: &NodeName, outcome: Outcome) -
     }
 }
 
-/// Adds what the name stood for when the pod's container started.
+/// Adds the id and the digest that the image's name stood for when the pod's container started.
 pub(crate) async fn identify(shared: &Shared, node: &NodeName, image: &mut Image) {
     let find = |pod: &Pod| {
         status::job_status(pod)
-            .map(|it| it.image_id.clone())
+            .map(|job| job.image_id.clone())
             .filter(|id| !id.is_empty())
     };
     let Some(id) = await_status(shared, node, IMAGE_ID_LAG, find).await else {
         return;
     };
     // An image that was imported has a digest too, under a name that no registry has.
-    let is_pullable = id.split_once('@').is_some_and(|(repository, _)| {
-        image
-            .name
-            .rsplit('/')
-            .next()
-            .and_then(|last| last.split([':', '@']).next())
-            == repository.rsplit('/').next()
-    });
-    (image.digest, image.id) = (
-        if is_pullable {
-            id.clone()
-        } else {
-            String::new()
-        },
-        id,
-    );
+    let last_part = image.name.rsplit('/').next();
+    let short_name = last_part.and_then(|last| last.split([':', '@']).next());
+    let is_pullable = id
+        .split_once('@')
+        .is_some_and(|(repository, _)| short_name == repository.rsplit('/').next());
+    image.digest = if is_pullable {
+        id.clone()
+    } else {
+        String::new()
+    };
+    image.id = id;
 }

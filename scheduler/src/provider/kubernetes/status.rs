@@ -12,7 +12,7 @@ const PULL_FAILURES: [&str; 4] = [
     "InvalidImageName",
     "ErrImageNeverPull",
 ];
-/// As containerd and CRI-O say that the name is at fault. Anything else may be one node's trouble, or the registry's.
+/// How containerd and CRI-O say that the image's name is at fault. Anything else may be one node's trouble, or the registry's.
 const WRONG_IMAGE: [&str; 8] = [
     "not found",
     "manifest unknown",
@@ -24,69 +24,69 @@ const WRONG_IMAGE: [&str; 8] = [
     "no match for platform",
 ];
 
-pub(super) fn news_of(pod: &Pod) -> PodEvent {
-    let has_ended = pod
+pub(super) fn event_of(pod: &Pod) -> PodEvent {
+    let phase = pod
         .status
-        .iter()
-        .flat_map(|it| &it.phase)
-        .any(|phase| phase == "Failed" || phase == "Succeeded");
-    let unplaced = condition(pod, "PodScheduled").filter(|it| it.status == "False");
-    match unplaced {
-        _ if has_ended => {
-            PodEvent::Ended(cause_of_end(pod).unwrap_or_else(|| lost("Its pod has ended.")))
-        }
-        _ if let Some(why) = disruption(pod) => PodEvent::Disrupted(why),
-        _ if let Some(outcome) = could_not_start(pod) => PodEvent::Ended(outcome),
-        Some(it) if it.reason.as_deref() == Some("SchedulingGated") => {
-            let gates = pod
-                .spec
-                .iter()
-                .flat_map(|spec| &spec.scheduling_gates)
-                .flatten()
-                .map(|gate| &gate.name);
-            let why = format!("Its pod waits to be admitted by {}.", text::some_of(gates));
-            PodEvent::Held(PendingReason {
-                why,
-                cause: PendingCause::Room,
-            })
-        }
-        Some(it) => {
-            // The rest is about what Kubernetes has tried in order to make room.
-            let said = it.message.as_deref().and_then(|said| {
-                said.split(" no new claims")
-                    .next()?
-                    .split(" preemption:")
-                    .next()
-            });
-            let why = format!(
-                "Kubernetes has no room for its pod: {}.",
-                words(said.map(Into::into).as_ref())
-            );
-            PodEvent::Held(PendingReason {
-                why,
-                cause: PendingCause::Room,
-            })
-        }
-        None => PodEvent::Placed,
+        .as_ref()
+        .and_then(|status| status.phase.as_deref());
+    if matches!(phase, Some("Failed" | "Succeeded")) {
+        let outcome = cause_of_end(pod).unwrap_or_else(|| lost("Its pod has ended."));
+        return PodEvent::Ended(outcome);
     }
+    if let Some(why) = disruption(pod) {
+        return PodEvent::Disrupted(why);
+    }
+    if let Some(outcome) = could_not_start(pod) {
+        return PodEvent::Ended(outcome);
+    }
+    match condition(pod, "PodScheduled") {
+        Some(scheduled) if scheduled.status == "False" => PodEvent::Held(PendingReason {
+            why: why_unscheduled(pod, scheduled),
+            cause: PendingCause::Room,
+        }),
+        _ => PodEvent::Placed,
+    }
+}
+
+fn why_unscheduled(pod: &Pod, scheduled: &PodCondition) -> String {
+    if scheduled.reason.as_deref() == Some("SchedulingGated") {
+        let gates = pod
+            .spec
+            .iter()
+            .flat_map(|spec| &spec.scheduling_gates)
+            .flatten()
+            .map(|gate| &gate.name);
+        return format!("Its pod waits to be admitted by {}.", text::some_of(gates));
+    }
+    let mut message = scheduled.message.as_deref().unwrap_or_default();
+    // The rest is about what Kubernetes has tried in order to make room.
+    for marker in [" no new claims", " preemption:"] {
+        if let Some((before, _)) = message.split_once(marker) {
+            message = before;
+        }
+    }
+    format!(
+        "Kubernetes has no room for its pod: {}.",
+        one_line(Some(message))
+    )
 }
 
 pub(super) fn lost(reason: impl Into<String>) -> Outcome {
     Outcome::new(OutcomeKind::PlatformFailure, reason)
 }
 
-/// Why it is being taken away through no fault of the job's, as in "because …".
-/// The kubelet's evictions are not among these, since a job that fills a disk would be evicted for ever.
+/// Why the pod is being taken away through no fault of the job's, as in "because …".
+/// The kubelet's evictions do not count, since a job that fills a disk would be evicted for ever.
 pub(super) fn disruption(pod: &Pod) -> Option<String> {
     // The second is Kueue's.
     let target = ["DisruptionTarget", "TerminationTarget"]
         .into_iter()
         .find_map(|name| condition(pod, name));
-    match target.filter(|it| it.status == "True") {
-        Some(it) if it.reason.as_deref() == Some("TerminationByKubelet") => None,
-        Some(it) => Some(format!(
+    match target.filter(|target| target.status == "True") {
+        Some(target) if target.reason.as_deref() == Some("TerminationByKubelet") => None,
+        Some(target) => Some(format!(
             "because Kubernetes takes its pod away ({})",
-            words(it.message.as_ref())
+            one_line(target.message.as_deref())
         )),
         None => pod
             .metadata
@@ -96,58 +96,56 @@ pub(super) fn disruption(pod: &Pod) -> Option<String> {
     }
 }
 
-/// What Kubernetes knows of why the job's container is no more.
+/// What Kubernetes knows of why the job's container has ended.
 pub(super) fn cause_of_end(pod: &Pod) -> Option<Outcome> {
     let status = pod.status.as_ref()?;
-    if let Some(reason) = status
-        .reason
-        .as_ref()
-        .filter(|_| status.phase.as_deref() == Some("Failed"))
+    if status.phase.as_deref() == Some("Failed")
+        && let Some(reason) = &status.reason
     {
+        let message = one_line(status.message.as_deref());
         return Some(lost(format!(
-            "Kubernetes ended its pod ({reason}): {}.",
-            words(status.message.as_ref())
+            "Kubernetes ended its pod ({reason}): {message}."
         )));
     }
-    let ends =
-        statuses(pod).filter_map(|it| Some((&it.name, it.state.as_ref()?.terminated.as_ref()?)));
+
+    let ends = statuses(pod).filter_map(|container| {
+        let end = container.state.as_ref()?.terminated.as_ref()?;
+        Some((&container.name, end))
+    });
     let (name, end) = ends
         .filter(|(_, end)| end.exit_code != 0)
         .min_by_key(|(name, _)| *name != JOB_CONTAINER)?;
     let reason = end.reason.as_deref().unwrap_or("Error");
-    Some(match (name.as_str(), reason) {
-        (JOB_CONTAINER, "OOMKilled") => {
-            let resources = pod
-                .spec
-                .iter()
-                .flat_map(|spec| &spec.containers)
-                .flat_map(|it| &it.resources);
-            let limit = resources
-                .flat_map(|it| &it.limits)
-                .find_map(|limits| limits.get("memory"));
-            let when = limit.map_or("when its node had none left".into(), |limit| {
-                format!("at the limit of {}", limit.0)
-            });
-            let reason = format!(
-                "It ran out of memory: Kubernetes killed its container {when} (OOMKilled). Raise `resources.memory`, or use a larger instance type."
-            );
-            Outcome {
-                exit_code: Some(end.exit_code),
-                ..Outcome::new(OutcomeKind::UserFailure, reason)
-            }
-        }
-        _ => {
-            let said = end
-                .message
-                .as_ref()
-                .map(|said| format!(": {}", words(Some(said))))
-                .unwrap_or_default();
-            lost(format!(
-                "Its pod's container `{name}` ended with code {} ({reason}){said}.",
-                end.exit_code
-            ))
-        }
-    })
+    if name == JOB_CONTAINER && reason == "OOMKilled" {
+        return Some(out_of_memory(pod, end.exit_code));
+    }
+    let said = match &end.message {
+        Some(message) => format!(": {}", one_line(Some(message))),
+        None => String::new(),
+    };
+    Some(lost(format!(
+        "Its pod's container `{name}` ended with code {} ({reason}){said}.",
+        end.exit_code
+    )))
+}
+
+fn out_of_memory(pod: &Pod, exit_code: i32) -> Outcome {
+    let limit = pod
+        .spec
+        .iter()
+        .flat_map(|spec| &spec.containers)
+        .find_map(|container| container.resources.as_ref()?.limits.as_ref()?.get("memory"));
+    let when = match limit {
+        Some(limit) => format!("at the limit of {}", limit.0),
+        None => "when its node had none left".into(),
+    };
+    let reason = format!(
+        "It ran out of memory: Kubernetes killed its container {when} (OOMKilled). Raise `resources.memory`, or use a larger instance type."
+    );
+    Outcome {
+        exit_code: Some(exit_code),
+        ..Outcome::new(OutcomeKind::UserFailure, reason)
+    }
 }
 
 /// Once the job's container has run, the kubelet may take its time over restarting the agent.
@@ -163,18 +161,16 @@ fn could_not_start(pod: &Pod) -> Option<Outcome> {
 /// Kubernetes would try for ever, while the pod holds its GPUs.
 fn failure_to_start(container: &ContainerStatus) -> Option<Outcome> {
     let waiting = container.state.as_ref()?.waiting.as_ref()?;
-    let (reason, said, image) = (
-        waiting.reason.as_deref()?,
-        words(waiting.message.as_ref()),
-        &container.image,
-    );
+    let reason = waiting.reason.as_deref()?;
+    let said = one_line(waiting.message.as_deref());
+    let image = &container.image;
     Some(match reason {
         // The kubelet limits its own rate, and will try again.
         _ if said.contains("pull QPS exceeded") => return None,
         _ if PULL_FAILURES.contains(&reason) && container.name != JOB_CONTAINER => lost(format!(
             "The agent's image {image} could not be pulled: {said}. Check the compute's `agent_image` and `image_pull_secrets`."
         )),
-        // Before 1.32 it does not repeat the cause, which the next try will show.
+        // Before 1.32 the kubelet does not repeat the cause, which the next try will show.
         "ImagePullBackOff" if said.ends_with('"') && !said.contains(": ") => return None,
         "ErrImagePull" | "ImagePullBackOff"
             if !WRONG_IMAGE
@@ -205,34 +201,31 @@ pub(super) fn lacks_its_image(pod: &Pod) -> bool {
 }
 
 /// The last line of an agent that has exited before. That matters only if it has never connected.
-pub(super) fn last_words_of_agent(pod: &Pod) -> Option<String> {
-    let said = statuses(pod).find_map(|it| {
-        it.last_state
-            .as_ref()?
-            .terminated
-            .as_ref()?
-            .message
-            .as_ref()
+pub(super) fn agent_failure(pod: &Pod) -> Option<String> {
+    let message = statuses(pod).find_map(|container| {
+        let end = container.last_state.as_ref()?.terminated.as_ref()?;
+        end.message.as_ref()
     })?;
-    let line = said
+    let last_error = message
         .lines()
         .rev()
-        .find_map(|line| line.strip_prefix("error: "))
-        .or(said.lines().last())?;
-    Some(format!("its agent exited: {}.", words(Some(&line.into()))))
+        .find_map(|line| line.strip_prefix("error: "));
+    let line = last_error.or(message.lines().last())?;
+    Some(format!("its agent exited: {}.", one_line(Some(line))))
 }
 
 pub(super) fn job_status(pod: &Pod) -> Option<&ContainerStatus> {
-    statuses(pod).find(|it| it.name == JOB_CONTAINER)
+    statuses(pod).find(|container| container.name == JOB_CONTAINER)
 }
 
 fn statuses(pod: &Pod) -> impl Iterator<Item = &ContainerStatus> {
     pod.status
         .iter()
-        .flat_map(|it| {
-            it.init_container_statuses
+        .flat_map(|status| {
+            status
+                .init_container_statuses
                 .iter()
-                .chain(&it.container_statuses)
+                .chain(&status.container_statuses)
         })
         .flatten()
 }
@@ -246,16 +239,11 @@ fn condition<'a>(pod: &'a Pod, name: &str) -> Option<&'a PodCondition> {
         .find(|condition| condition.type_ == name)
 }
 
-fn words(said: Option<&String>) -> String {
-    let said = text::without_secrets(&text::printable(said.map_or("", |said| said)));
-    text::shorten(
-        said.split_whitespace()
-            .collect::<Vec<_>>()
-            .join(" ")
-            .trim_end_matches('.'),
-        700,
-    )
-    .into()
+/// A message of Kubernetes, made fit to quote within a sentence.
+fn one_line(message: Option<&str>) -> String {
+    let message = text::without_secrets(&text::printable(message.unwrap_or_default()));
+    let words: Vec<_> = message.split_whitespace().collect();
+    text::shorten(words.join(" ").trim_end_matches('.'), 700).into()
 }
 
 #[cfg(test)]
@@ -264,18 +252,16 @@ mod tests {
 
     use super::*;
 
-    fn news(status: Value) -> PodEvent {
+    fn event(status: Value) -> PodEvent {
         let containers = json!([{"name": "job", "resources": {"limits": {"memory": "2Gi"}}}]);
         let spec = json!({"containers": containers, "schedulingGates": [{"name": "kueue.x-k8s.io/admission"}]});
-        news_of(
-            &serde_json::from_value(json!({"metadata": {}, "spec": spec, "status": status}))
-                .unwrap(),
-        )
+        let pod = json!({"metadata": {}, "spec": spec, "status": status});
+        event_of(&serde_json::from_value(pod).unwrap())
     }
 
     fn job(phase: &str, state: Value) -> (OutcomeKind, String) {
         let job = json!({"name": "job", "image": "a:1", "imageID": "", "ready": false, "restartCount": 0, "state": state});
-        let PodEvent::Ended(outcome) = news(json!({"phase": phase, "containerStatuses": [job]}))
+        let PodEvent::Ended(outcome) = event(json!({"phase": phase, "containerStatuses": [job]}))
         else {
             panic!()
         };
@@ -288,20 +274,16 @@ mod tests {
             "Failed",
             json!({"terminated": {"exitCode": 137, "reason": "OOMKilled"}}),
         );
-        assert!(
-            kind == OutcomeKind::UserFailure && reason.contains("at the limit of 2Gi"),
-            "{reason}"
-        );
+        assert_eq!(kind, OutcomeKind::UserFailure, "{reason}");
+        assert!(reason.contains("at the limit of 2Gi"), "{reason}");
     }
 
     #[test]
     fn a_pull_is_retried_only_if_its_fault_may_pass() {
-        let kind = |said| {
-            job(
-                "Pending",
-                json!({"waiting": {"reason": "ErrImagePull", "message": said}}),
-            )
-            .0
+        let kind = |message| {
+            let waiting = json!({"reason": "ErrImagePull", "message": message});
+            let (kind, _) = job("Pending", json!({"waiting": waiting}));
+            kind
         };
         assert_eq!(
             ["a:1: not found", "401 Unauthorized"].map(kind),
@@ -321,7 +303,7 @@ mod tests {
             json!({"waiting": {"reason": "ErrImagePull", "message": "not found"}}),
         );
         let beside = |job| {
-            news(json!({"initContainerStatuses": agent, "containerStatuses": status("job", job)}))
+            event(json!({"initContainerStatuses": agent, "containerStatuses": status("job", job)}))
         };
         assert_eq!(beside(json!({"running": {}})), PodEvent::Placed);
         assert!(matches!(beside(json!({"waiting": {}})), PodEvent::Ended(_)));
@@ -330,11 +312,8 @@ mod tests {
     #[test]
     fn a_container_that_cannot_start_ends_its_pod_before_the_agent_has_gone() {
         let end = json!({"exitCode": 128, "reason": "StartError", "message": "no such mount"});
-        assert!(
-            job("Running", json!({"terminated": end}))
-                .1
-                .contains("(StartError): no such mount")
-        );
+        let (_, reason) = job("Running", json!({"terminated": end}));
+        assert!(reason.contains("(StartError): no such mount"));
     }
 
     #[test]
@@ -342,7 +321,7 @@ mod tests {
         let gated = json!({"conditions": [{"type": "PodScheduled", "status": "False", "reason": "SchedulingGated"}]});
         let why = "Its pod waits to be admitted by kueue.x-k8s.io/admission.".into();
         assert_eq!(
-            news(gated),
+            event(gated),
             PodEvent::Held(PendingReason {
                 why,
                 cause: PendingCause::Room

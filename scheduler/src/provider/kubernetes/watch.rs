@@ -16,13 +16,13 @@ use runyard_planner::{Input, Node, NodeName, NodeState, PodEvent};
 use runyard_proto::lock;
 
 use super::{
-    Access, KUBERNETES, has_own_label, known,
+    Access, KUBERNETES, has_own_label,
     manifest::{INSTALLATION_LABEL, NODE_ANNOTATION, pod_name},
-    remove, send, status,
+    read_node, remove, send, status,
 };
 use crate::{Shared, leader::pod_images};
 
-/// After so many, the credentials are read again, since they may have been replaced.
+/// After this many failures, the credentials are read again, since they may have been replaced.
 const FAILURES_IN_A_ROW: u32 = 3;
 
 /// Starts a watch for each namespace that a compute has, and ends the others.
@@ -34,35 +34,33 @@ pub(crate) fn keep_watching(shared: &Arc<Shared>) {
         .computes
         .all()
         .iter()
-        .flat_map(|it| &it.kubernetes)
+        .flat_map(|compute| &compute.kubernetes)
         .map(Access::of)
         .collect();
     let mut watches = lock(&shared.providers.kubernetes.watches);
     watches.retain(|access, _| wanted.contains(access));
     for access in wanted {
         watches.entry(access.clone()).or_insert_with(|| {
-            let (shared, stop) = (shared.clone(), shared.shutdown.child_token());
-            tokio::spawn(stop.clone().run_until_cancelled_owned(async move {
-                let mut backoff = Backoff::default();
-                loop {
-                    let Err(error) = follow(&shared, &access).await;
-                    tracing::warn!(
-                        namespace = access.namespace,
-                        error = format!("{error:#}"),
-                        "cannot watch pods; runs go on"
-                    );
-                    shared
-                        .providers
-                        .kubernetes
-                        .clients
-                        .lock()
-                        .await
-                        .remove(&access);
-                    backoff.pause().await;
-                }
-            }));
+            let stop = shared.shutdown.child_token();
+            let watch = follow_forever(shared.clone(), access);
+            tokio::spawn(stop.clone().run_until_cancelled_owned(watch));
             stop.drop_guard()
         });
+    }
+}
+
+async fn follow_forever(shared: Arc<Shared>, access: Access) {
+    let mut backoff = Backoff::default();
+    loop {
+        let Err(error) = follow(&shared, &access).await;
+        tracing::warn!(
+            namespace = access.namespace,
+            error = format!("{error:#}"),
+            "cannot watch pods; runs go on"
+        );
+        let clusters = &shared.providers.kubernetes;
+        clusters.clients.lock().await.remove(&access);
+        backoff.pause().await;
     }
 }
 
@@ -72,10 +70,11 @@ async fn follow(shared: &Arc<Shared>, access: &Access) -> anyhow::Result<Infalli
     let own =
         watcher::Config::default().labels(&format!("{INSTALLATION_LABEL}={}", shared.installation));
     let mut events = pin!(watcher::watcher(pods.clone(), own).default_backoff());
-    let (mut unlisted, mut failures) = (HashSet::new(), 0);
+    let mut unlisted = HashSet::new();
+    let mut failures = 0;
     while let Some(event) = events.next().await {
         match event {
-            // It comes before the listing is asked for, and also when that will fail.
+            // This event comes before the listing is asked for, even if the listing then fails.
             Ok(Event::Init) => {
                 unlisted = nodes_with_pods(shared, access).await?;
                 continue;
@@ -83,21 +82,17 @@ async fn follow(shared: &Arc<Shared>, access: &Access) -> anyhow::Result<Infalli
             Ok(Event::InitApply(pod) | Event::Apply(pod)) => {
                 if let Some(node) = node_of(shared, &pod).await? {
                     unlisted.remove(&node.name);
-                    consider(shared, node, &pod).await?;
+                    report_status(shared, node, &pod).await?;
                 } else if has_own_label(shared, &pod) && pod.metadata.deletion_timestamp.is_none() {
-                    // A node is committed before its pod is created, and forgotten only after that has gone.
+                    // A node is committed before its pod is created, and forgotten only after the pod has gone.
                     tracing::warn!(pod = pod.name_any(), "deleting a pod that is no node");
                     remove(&pods, &pod).await?;
                 }
             }
             Ok(Event::InitDone) => {
                 for node in std::mem::take(&mut unlisted) {
-                    send(
-                        shared,
-                        &node,
-                        PodEvent::Ended(status::lost("Its pod has disappeared.")),
-                    )
-                    .await;
+                    let outcome = status::lost("Its pod has disappeared.");
+                    send(shared, &node, PodEvent::Ended(outcome)).await;
                 }
             }
             Ok(Event::Delete(pod)) => {
@@ -105,12 +100,8 @@ async fn follow(shared: &Arc<Shared>, access: &Access) -> anyhow::Result<Infalli
                     if let Some(why) = status::disruption(&pod) {
                         send(shared, &name, PodEvent::Disrupted(why)).await;
                     }
-                    send(
-                        shared,
-                        &name,
-                        PodEvent::Ended(status::lost("Its pod was deleted.")),
-                    )
-                    .await;
+                    let outcome = status::lost("Its pod was deleted.");
+                    send(shared, &name, PodEvent::Ended(outcome)).await;
                 }
                 shared.providers.kubernetes.pod_has_gone.notify_waiters();
             }
@@ -141,12 +132,12 @@ async fn node_of(shared: &Shared, pod: &Pod) -> anyhow::Result<Option<Node>> {
         .get(NODE_ANNOTATION)
         .map_or("", String::as_str)
         .into();
-    let is_it =
+    let is_this_pod =
         |node: &Node| pod_name(&shared.installation, &name, node.created_at) == pod.name_any();
-    Ok(known(shared, &name).await?.filter(is_it))
+    Ok(read_node(shared, &name).await?.filter(is_this_pod))
 }
 
-/// Those of the namespace's nodes whose pods are known to have been created.
+/// The namespace's nodes whose pods are known to have been created.
 async fn nodes_with_pods(shared: &Shared, access: &Access) -> anyhow::Result<HashSet<NodeName>> {
     let own = lock(&shared.providers.kubernetes.own).clone();
     let nodes = shared
@@ -157,39 +148,32 @@ async fn nodes_with_pods(shared: &Shared, access: &Access) -> anyhow::Result<Has
         shared
             .computes
             .get(compute)
-            .and_then(|it| it.kubernetes)
-            .is_some_and(|it| Access::of(&it) == *access)
+            .and_then(|spec| spec.kubernetes)
+            .is_some_and(|settings| Access::of(&settings) == *access)
     };
-    let has_pod = nodes
+    let has_pod =
+        |node: &Node| own.contains(&node.name) || !matches!(node.state, NodeState::Starting { .. });
+    Ok(nodes
         .into_iter()
-        .filter(|it| own.contains(&it.name) || !matches!(it.state, NodeState::Starting { .. }));
-    Ok(has_pod
+        .filter(has_pod)
         .filter(|node| is_here(node.compute.as_str()))
         .map(|node| node.name)
         .collect())
 }
 
-async fn consider(
-    shared: &Arc<Shared>,
-    Node {
-        name: node,
-        purpose,
-        ..
-    }: Node,
-    pod: &Pod,
-) -> anyhow::Result<()> {
-    if let Some(purpose) = purpose.filter(|_| status::lacks_its_image(pod)) {
-        pod_images::forget_published(shared, purpose.run).await?;
+async fn report_status(shared: &Arc<Shared>, node: Node, pod: &Pod) -> anyhow::Result<()> {
+    if let Some(binding) = &node.purpose
+        && status::lacks_its_image(pod)
+    {
+        pod_images::forget_published(shared, binding.run).await?;
     }
-    if let Some(error) = status::last_words_of_agent(pod) {
-        shared
-            .planner
-            .send(Input::NodeFailedToStart {
-                node: node.clone(),
-                error,
-            })
-            .await;
+    if let Some(error) = status::agent_failure(pod) {
+        let input = Input::NodeFailedToStart {
+            node: node.name.clone(),
+            error,
+        };
+        shared.planner.send(input).await;
     }
-    send(shared, &node, status::news_of(pod)).await;
+    send(shared, &node.name, status::event_of(pod)).await;
     Ok(())
 }
